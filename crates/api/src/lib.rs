@@ -1,0 +1,1 @@
+//! Resource types, and how manifests and API objects become the model.

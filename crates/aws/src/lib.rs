@@ -1,0 +1,1 @@
+//! Every AWS call that Joiner makes.

@@ -1,0 +1,1 @@
+//! Kubernetes client, watches, Lease and events.

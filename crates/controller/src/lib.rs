@@ -1,0 +1,1 @@
+//! Watches in, actions out; events and metrics.

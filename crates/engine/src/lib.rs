@@ -1,0 +1,1 @@
+//! The index and the node life cycle, as a pure step.

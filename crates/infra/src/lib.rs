@@ -1,0 +1,1 @@
+//! The AWS resources that Joiner needs, as data.

@@ -1,0 +1,1 @@
+//! Packing, consolidation and their explanations.

@@ -1,0 +1,1 @@
+//! A cloud, kubelets and a cluster in memory, on a virtual clock.

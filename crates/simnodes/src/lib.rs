@@ -1,0 +1,1 @@
+//! The simulated cloud and kubelets, attached to a real API server.
