@@ -1,1 +1,45 @@
 //! The records that every decision is made from.
+//!
+//! `api` turns manifests and API objects into these records, `catalog` adds what can be bought, and together
+//! they form a [`Snapshot`]. The planner answers a snapshot with a [`Plan`], which `verify` judges.
+
+mod budget;
+mod catalog;
+mod claim;
+pub mod cloud;
+mod condition;
+pub mod interruption;
+pub mod keys;
+mod node;
+mod node_class;
+mod plan;
+mod pod;
+mod pool;
+pub mod quantity;
+mod resources;
+mod selector;
+mod settings;
+mod snapshot;
+mod storage;
+mod supply;
+mod taint;
+mod workload;
+
+pub use budget::*;
+pub use catalog::*;
+pub use claim::*;
+pub use condition::*;
+pub use jiff::{SignedDuration, Timestamp};
+pub use node::*;
+pub use node_class::*;
+pub use plan::*;
+pub use pod::*;
+pub use pool::*;
+pub use resources::*;
+pub use selector::*;
+pub use settings::*;
+pub use snapshot::*;
+pub use storage::*;
+pub use supply::*;
+pub use taint::*;
+pub use workload::*;

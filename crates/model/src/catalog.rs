@@ -1,0 +1,72 @@
+//! Facts about a region's instance types, before any node class shapes them.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Catalog {
+    pub region: String,
+    /// Zone ids by zone name, where known.
+    pub zone_ids: BTreeMap<String, String>,
+    pub types: Vec<InstanceType>,
+    /// What a reader must know about these prices, such as that they are another region's.
+    pub caveats: Vec<String>,
+}
+
+/// One entry of a catalogue file. Prices are USD an hour.
+#[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
+pub struct InstanceType {
+    pub name: String,
+    /// `amd64` or `arm64`.
+    pub arch: String,
+    pub vcpus: u32,
+    pub memory_mib: u64,
+    /// On the default network card.
+    pub max_enis: u32,
+    pub ipv4_per_eni: u32,
+    pub zones: Vec<String>,
+    pub on_demand: f64,
+    /// By zone.
+    #[serde(default)]
+    pub spot: BTreeMap<String, f64>,
+    #[serde(default)]
+    pub windows_on_demand: Option<f64>,
+    #[serde(default)]
+    pub windows_spot: BTreeMap<String, f64>,
+    #[serde(default)]
+    pub gpu_count: u32,
+    #[serde(default)]
+    pub gpu_name: Option<String>,
+    #[serde(default)]
+    pub gpu_manufacturer: Option<String>,
+    /// Of one GPU.
+    #[serde(default)]
+    pub gpu_memory_mib: u64,
+    #[serde(default)]
+    pub accelerator_count: u32,
+    #[serde(default)]
+    pub accelerator_name: Option<String>,
+    #[serde(default)]
+    pub neuron_cores: Option<u32>,
+    #[serde(default)]
+    pub efa_interfaces: u32,
+    #[serde(default)]
+    pub local_nvme_gb: u64,
+    #[serde(default)]
+    pub cpu_manufacturer: Option<String>,
+    #[serde(default)]
+    pub cpu_clock_mhz: Option<u32>,
+    /// `None` on bare metal.
+    #[serde(default)]
+    pub hypervisor: Option<String>,
+    #[serde(default)]
+    pub ebs_bandwidth_mbps: Option<u32>,
+    #[serde(default)]
+    pub network_bandwidth_mbps: Option<u32>,
+    #[serde(default)]
+    pub encryption_in_transit: Option<bool>,
+    /// How many EBS volumes can be attached, where that does not depend on network interfaces.
+    #[serde(default)]
+    pub dedicated_ebs_attachments: Option<u32>,
+}

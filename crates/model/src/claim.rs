@@ -1,0 +1,42 @@
+//! NodeClaims.
+
+use jiff::Timestamp;
+
+use crate::{Conditions, Labels, NodeTemplate, Resources, keys};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct NodeClaim {
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub generation: i64,
+    pub labels: Labels,
+    pub annotations: Labels,
+    pub created: Timestamp,
+    pub deleted: Option<Timestamp>,
+    /// It carries the termination finalizer.
+    pub finalizer: bool,
+    /// Of the pool that owns it.
+    pub pool_uid: Option<String>,
+    /// The spec. Its labels and annotations are empty: a claim has them in its own metadata.
+    pub template: NodeTemplate,
+    pub requests: Resources,
+    pub status: ClaimStatus,
+}
+
+impl NodeClaim {
+    pub fn pool(&self) -> Option<&str> {
+        self.labels.get(keys::NODE_POOL).map(String::as_str)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct ClaimStatus {
+    pub node_name: Option<String>,
+    pub provider_id: Option<String>,
+    pub image_id: Option<String>,
+    pub capacity: Resources,
+    pub allocatable: Resources,
+    pub last_pod_event: Option<Timestamp>,
+    pub conditions: Conditions,
+}

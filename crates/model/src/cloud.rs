@@ -1,0 +1,1 @@
+//! Calls to the cloud and their replies, as data.

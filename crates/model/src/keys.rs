@@ -1,0 +1,72 @@
+//! Well-known names of labels, annotations, taints, finalizers and resources.
+
+pub const HOSTNAME: &str = "kubernetes.io/hostname";
+pub const ARCH: &str = "kubernetes.io/arch";
+pub const OS: &str = "kubernetes.io/os";
+pub const ZONE: &str = "topology.kubernetes.io/zone";
+pub const ZONE_ID: &str = "topology.k8s.aws/zone-id";
+pub const REGION: &str = "topology.kubernetes.io/region";
+pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
+pub const WINDOWS_BUILD: &str = "node.kubernetes.io/windows-build";
+pub const EXCLUDE_FROM_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+
+pub const NODE_POOL: &str = "karpenter.sh/nodepool";
+pub const CAPACITY_TYPE: &str = "karpenter.sh/capacity-type";
+pub const REGISTERED: &str = "karpenter.sh/registered";
+pub const INITIALIZED: &str = "karpenter.sh/initialized";
+pub const DO_NOT_SYNC_TAINTS: &str = "karpenter.sh/do-not-sync-taints";
+pub const NODE_CLASS: &str = "karpenter.k8s.aws/ec2nodeclass";
+pub const RESERVATION_ID: &str = "karpenter.k8s.aws/capacity-reservation-id";
+pub const RESERVATION_TYPE: &str = "karpenter.k8s.aws/capacity-reservation-type";
+pub const RESERVATION_INTERRUPTIBLE: &str = "karpenter.k8s.aws/capacity-reservation-interruptible";
+/// What the labels that describe an instance type start with.
+pub const INSTANCE_PREFIX: &str = "karpenter.k8s.aws/instance-";
+pub const INSTANCE_FAMILY: &str = "karpenter.k8s.aws/instance-family";
+
+pub const DO_NOT_DISRUPT: &str = "karpenter.sh/do-not-disrupt";
+pub const POOL_HASH: &str = "karpenter.sh/nodepool-hash";
+pub const POOL_HASH_VERSION: &str = "karpenter.sh/nodepool-hash-version";
+pub const CLASS_HASH: &str = "karpenter.k8s.aws/ec2nodeclass-hash";
+pub const CLASS_HASH_VERSION: &str = "karpenter.k8s.aws/ec2nodeclass-hash-version";
+pub const TERMINATION_TIMESTAMP: &str = "karpenter.sh/nodeclaim-termination-timestamp";
+pub const MIN_VALUES_RELAXED: &str = "karpenter.sh/nodeclaim-min-values-relaxed";
+pub const PRICE_OVERLAY_APPLIED: &str = "karpenter.sh/price-overlay-applied";
+pub const CAPACITY_OVERLAY_APPLIED: &str = "karpenter.sh/capacity-overlay-applied";
+pub const TAGGED: &str = "karpenter.k8s.aws/tagged";
+pub const INSTANCE_PROFILE_NAME: &str = "karpenter.k8s.aws/instance-profile-name";
+
+pub const UNREGISTERED_TAINT: &str = "karpenter.sh/unregistered";
+pub const DISRUPTED_TAINT: &str = "karpenter.sh/disrupted";
+pub const UNSCHEDULABLE_TAINT: &str = "node.kubernetes.io/unschedulable";
+pub const TERMINATION_FINALIZER: &str = "karpenter.sh/termination";
+pub const CLASS_FINALIZER: &str = "karpenter.k8s.aws/termination";
+
+pub const CPU: &str = "cpu";
+pub const MEMORY: &str = "memory";
+pub const PODS: &str = "pods";
+pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
+/// Not a resource of a node: the key under which limits count nodes.
+pub const NODES: &str = "nodes";
+pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
+pub const WINDOWS_ADDRESS: &str = "vpc.amazonaws.com/PrivateIPv4Address";
+
+pub const EBS_DRIVER: &str = "ebs.csi.aws.com";
+
+/// The label that an older or driver-specific key stands for. The model holds only the former.
+pub fn canonical(key: &str) -> &str {
+    match key {
+        "beta.kubernetes.io/arch" => ARCH,
+        "beta.kubernetes.io/os" => OS,
+        "beta.kubernetes.io/instance-type" => INSTANCE_TYPE,
+        "failure-domain.beta.kubernetes.io/zone" | "topology.ebs.csi.aws.com/zone" => ZONE,
+        "failure-domain.beta.kubernetes.io/region" => REGION,
+        other => other,
+    }
+}
+
+/// Whether the machine decides this label. A pool's requirement on any other key gives its nodes that label.
+pub fn is_set_by_machine(key: &str) -> bool {
+    key.starts_with("karpenter.k8s.aws/")
+        || [HOSTNAME, ARCH, OS, ZONE, ZONE_ID, REGION, INSTANCE_TYPE, WINDOWS_BUILD, NODE_POOL, CAPACITY_TYPE]
+            .contains(&key)
+}

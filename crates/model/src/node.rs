@@ -1,0 +1,31 @@
+//! Nodes.
+
+use jiff::Timestamp;
+
+use crate::{Conditions, Labels, Resources, Taint};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Node {
+    pub name: String,
+    pub uid: String,
+    pub resource_version: String,
+    pub labels: Labels,
+    pub annotations: Labels,
+    pub created: Timestamp,
+    pub deleted: Option<Timestamp>,
+    /// It carries the termination finalizer.
+    pub finalizer: bool,
+    pub provider_id: Option<String>,
+    pub cordoned: bool,
+    pub taints: Vec<Taint>,
+    pub capacity: Resources,
+    pub allocatable: Resources,
+    pub conditions: Conditions,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct VolumeAttachment {
+    pub name: String,
+    pub node_name: String,
+    pub volume_name: Option<String>,
+}

@@ -1,0 +1,192 @@
+//! Pods, cut down to what decisions need.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use jiff::{SignedDuration, Timestamp};
+
+use crate::{Labels, Resources, Selector, Taint, Toleration};
+
+/// What differs between the replicas of a workload. They share the rest, as a [`PodSpec`].
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Pod {
+    pub namespace: String,
+    pub name: String,
+    /// Empty for a pod made from a manifest.
+    pub uid: String,
+    pub spec: Arc<PodSpec>,
+    pub owner: Option<Arc<Owner>>,
+    /// Names of the PersistentVolumeClaims that it mounts, those of ephemeral volumes included.
+    pub volume_claims: Vec<String>,
+    pub node_name: Option<String>,
+    pub phase: Phase,
+    pub ready: bool,
+    /// kube-scheduler has tried it and found no node.
+    pub unschedulable: bool,
+    /// kube-scheduler is preempting other pods for it.
+    pub nominated: bool,
+    pub created: Timestamp,
+    pub started: Option<Timestamp>,
+    /// Its `deletionTimestamp`: when its grace period ends.
+    pub deleted: Option<Timestamp>,
+}
+
+impl Pod {
+    /// `namespace/name`.
+    pub fn id(&self) -> String {
+        format!("{}/{}", self.namespace, self.name)
+    }
+
+    /// It has run to its end, and holds no resources.
+    pub fn is_finished(&self) -> bool {
+        matches!(self.phase, Phase::Succeeded | Phase::Failed)
+    }
+
+    pub fn is_daemon(&self) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.kind == "DaemonSet")
+    }
+
+    /// The kubelet runs it from a file; the API holds only its mirror.
+    pub fn is_static(&self) -> bool {
+        self.owner.as_ref().is_some_and(|owner| owner.kind == "Node")
+    }
+
+    /// It would need another node if its own went away.
+    pub fn is_movable(&self) -> bool {
+        !self.is_daemon() && !self.is_static() && !self.is_finished() && self.deleted.is_none()
+    }
+}
+
+/// A pod's controller, in the pod's namespace.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Owner {
+    pub kind: String,
+    pub name: String,
+}
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+pub enum Phase {
+    #[default]
+    Pending,
+    Running,
+    Succeeded,
+    Failed,
+}
+
+/// A pod's labels and scheduling rules, as admission leaves them. Node label keys are [`crate::keys::canonical`].
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct PodSpec {
+    pub labels: Labels,
+    /// All that kube-scheduler reserves: sidecars, overhead and the pod's own slot included.
+    pub requests: Resources,
+    /// `nodeSelector`, and the operating system that `spec.os` names.
+    pub node_selector: Selector,
+    /// Required node affinity: one term must hold. Empty when there is none. `matchFields` is on the hostname.
+    pub node_terms: Vec<Selector>,
+    pub preferred_node_terms: Vec<Weighted<Selector>>,
+    pub tolerations: Vec<Toleration>,
+    pub spread: Vec<Spread>,
+    pub affinity: Vec<AffinityTerm>,
+    pub anti_affinity: Vec<AffinityTerm>,
+    pub preferred_affinity: Vec<Weighted<AffinityTerm>>,
+    pub preferred_anti_affinity: Vec<Weighted<AffinityTerm>>,
+    pub host_ports: Vec<HostPort>,
+    pub priority: i32,
+    /// Of the class `system-cluster-critical` or `system-node-critical`.
+    pub critical: bool,
+    /// It names a scheduler other than the default one.
+    pub other_scheduler: bool,
+    pub gated: bool,
+    /// It asks for devices through dynamic resource allocation.
+    pub resource_claims: bool,
+    pub protection: Protection,
+    pub termination_grace: SignedDuration,
+    /// `controller.kubernetes.io/pod-deletion-cost`.
+    pub deletion_cost: i32,
+}
+
+impl PodSpec {
+    pub fn tolerates(&self, taint: &Taint) -> bool {
+        self.tolerations.iter().any(|toleration| toleration.covers(taint))
+    }
+}
+
+/// What a pod's `karpenter.sh/do-not-disrupt` says.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
+pub enum Protection {
+    #[default]
+    None,
+    Always,
+    /// For this long after the pod has started.
+    For(SignedDuration),
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct Weighted<T> {
+    pub weight: i32,
+    pub term: T,
+}
+
+/// A topology spread constraint. It counts pods of the pod's own namespace.
+#[derive(Debug, Clone, PartialEq, Eq, Hash)]
+pub struct Spread {
+    pub topology_key: String,
+    /// With `matchLabelKeys` merged in.
+    pub selector: Selector,
+    pub max_skew: u32,
+    pub min_domains: u32,
+    /// `DoNotSchedule` rather than `ScheduleAnyway`.
+    pub required: bool,
+    pub honor_node_affinity: bool,
+    pub honor_taints: bool,
+}
+
+impl Default for Spread {
+    fn default() -> Self {
+        Self {
+            topology_key: String::new(),
+            selector: Selector::nothing(),
+            max_skew: 1,
+            min_domains: 1,
+            required: true,
+            honor_node_affinity: true,
+            honor_taints: false,
+        }
+    }
+}
+
+/// A term of pod affinity or anti-affinity.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct AffinityTerm {
+    pub topology_key: String,
+    /// With `matchLabelKeys` and `mismatchLabelKeys` merged in.
+    pub selector: Selector,
+    /// With neither these nor a namespace selector, the pod's own namespace is meant.
+    pub namespaces: Vec<String>,
+    pub namespace_selector: Option<Selector>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
+pub struct HostPort {
+    /// `TCP`, `UDP` or `SCTP`.
+    pub protocol: String,
+    pub port: u16,
+    /// `None` is every address.
+    pub address: Option<IpAddr>,
+}
+
+impl HostPort {
+    pub fn clashes_with(&self, other: &Self) -> bool {
+        self.port == other.port
+            && self.protocol == other.protocol
+            && (self.address.is_none() || other.address.is_none() || self.address == other.address)
+    }
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct DaemonSet {
+    pub namespace: String,
+    pub name: String,
+    /// With the tolerations that the DaemonSet controller adds, and without its pinning to one node.
+    pub spec: Arc<PodSpec>,
+}

@@ -1,0 +1,100 @@
+//! Labels, and the expressions that select nodes and pods by them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+pub type Labels = BTreeMap<String, String>;
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+pub enum Operator {
+    #[default]
+    In,
+    NotIn,
+    Exists,
+    DoesNotExist,
+    Gt,
+    Lt,
+    Gte,
+    Lte,
+}
+
+/// A condition on one label.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Requirement {
+    pub key: String,
+    pub operator: Operator,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub values: Vec<String>,
+    /// On pools and claims: how many distinct values a claim must leave open.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub min_values: Option<u32>,
+}
+
+impl Requirement {
+    pub fn new(key: &str, operator: Operator, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
+        Self { key: key.to_owned(), operator, values: values.into_iter().map(Into::into).collect(), min_values: None }
+    }
+
+    pub fn equals(key: &str, value: &str) -> Self {
+        Self::new(key, Operator::In, [value])
+    }
+
+    /// Whether a label with this value, or without one, meets the requirement.
+    pub fn accepts(&self, value: Option<&str>) -> bool {
+        let listed = || value.is_some_and(|value| self.values.iter().any(|listed| listed == value));
+        let order = || Some(value?.parse::<i64>().ok()?.cmp(&self.values.first()?.parse().ok()?));
+        match self.operator {
+            Operator::In => listed(),
+            Operator::NotIn => !listed(),
+            Operator::Exists => value.is_some(),
+            Operator::DoesNotExist => value.is_none(),
+            Operator::Gt => order().is_some_and(|order| order.is_gt()),
+            Operator::Lt => order().is_some_and(|order| order.is_lt()),
+            Operator::Gte => order().is_some_and(|order| order.is_ge()),
+            Operator::Lte => order().is_some_and(|order| order.is_le()),
+        }
+    }
+
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.accepts(labels.get(&self.key).map(String::as_str))
+    }
+}
+
+impl fmt::Display for Requirement {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {:?}", self.key, self.operator)?;
+        match self.operator {
+            Operator::Exists | Operator::DoesNotExist => Ok(()),
+            Operator::In | Operator::NotIn => write!(f, " [{}]", self.values.join(", ")),
+            _ => write!(f, " {}", self.values.join(", ")),
+        }
+    }
+}
+
+/// Requirements that must all hold. With none, everything is selected.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Selector(pub Vec<Requirement>);
+
+impl Selector {
+    /// What Kubernetes means by an absent label selector or an empty node selector term.
+    pub fn nothing() -> Self {
+        Self(vec![Requirement::default()])
+    }
+
+    pub fn from_labels(labels: &Labels) -> Self {
+        Self(labels.iter().map(|(key, value)| Requirement::equals(key, value)).collect())
+    }
+
+    pub fn matches(&self, labels: &Labels) -> bool {
+        self.0.iter().all(|requirement| requirement.matches(labels))
+    }
+}
+
+impl fmt::Display for Selector {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and "))
+    }
+}

@@ -1,0 +1,98 @@
+//! Settings that affect decisions: Karpenter's, and Joiner's own.
+
+use jiff::SignedDuration;
+
+use crate::Limits;
+
+/// Those of the whole cluster.
+#[derive(Debug, Clone, PartialEq)]
+pub struct Settings {
+    pub batch_idle: SignedDuration,
+    pub batch_max: SignedDuration,
+    pub ignore_preferences: bool,
+    pub min_values_best_effort: bool,
+    pub ignore_resource_claims: bool,
+    pub vm_memory_overhead: f64,
+    pub reserved_enis: u32,
+    pub gates: FeatureGates,
+    /// Joiner binds the pods of a new node. Without that, plans leave slack for kube-scheduler.
+    pub bind_pods: bool,
+    /// Over all pools together.
+    pub cluster_limits: Limits,
+    /// Pods of a lower priority get no new node.
+    pub priority_cutoff: Option<i32>,
+    /// How much dearer than the planned type an alternative on a NodeClaim may be, as a share of its price.
+    pub alternative_margin: f64,
+    pub commitments: Vec<Commitment>,
+}
+
+impl Default for Settings {
+    fn default() -> Self {
+        Self {
+            batch_idle: SignedDuration::from_secs(1),
+            batch_max: SignedDuration::from_secs(10),
+            ignore_preferences: false,
+            min_values_best_effort: false,
+            ignore_resource_claims: true,
+            vm_memory_overhead: 0.075,
+            reserved_enis: 0,
+            gates: FeatureGates::default(),
+            bind_pods: true,
+            cluster_limits: Limits::new(),
+            priority_cutoff: None,
+            alternative_margin: 0.05,
+            commitments: Vec::new(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub struct FeatureGates {
+    pub reserved_capacity: bool,
+    pub node_repair: bool,
+    pub spot_to_spot_consolidation: bool,
+    pub node_overlay: bool,
+    pub static_capacity: bool,
+    pub capacity_buffer: bool,
+}
+
+impl Default for FeatureGates {
+    fn default() -> Self {
+        Self {
+            reserved_capacity: true,
+            node_repair: false,
+            spot_to_spot_consolidation: false,
+            node_overlay: false,
+            static_capacity: false,
+            capacity_buffer: false,
+        }
+    }
+}
+
+/// On-demand use that is paid for whether or not it happens.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Commitment {
+    /// Covers `hourly` USD of on-demand prices, in one instance family or in any.
+    SavingsPlan {
+        family: Option<String>,
+        hourly: f64,
+    },
+    ReservedInstances {
+        instance_type: String,
+        zone: Option<String>,
+        count: u32,
+    },
+}
+
+/// Those of one pool.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct PoolSettings {
+    /// USD an hour for each node, beside the instance's price.
+    pub node_cost: f64,
+    /// The share of each new node's CPU and memory that the plan leaves free, from 0 to 1.
+    pub headroom: f64,
+    /// The share of a new node's CPU or memory that several pods of one workload may take together.
+    pub max_workload_share: Option<f64>,
+    /// Spot is bought only once the pool has this many nodes that are not spot.
+    pub on_demand_floor: u32,
+}

@@ -1,0 +1,136 @@
+//! What can be bought.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::{Labels, Resources, keys};
+
+/// In the order in which they are preferred.
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum CapacityType {
+    Reserved,
+    Spot,
+    #[default]
+    OnDemand,
+}
+
+impl CapacityType {
+    pub const ALL: [Self; 3] = [Self::Reserved, Self::Spot, Self::OnDemand];
+
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Reserved => "reserved",
+            Self::Spot => "spot",
+            Self::OnDemand => "on-demand",
+        }
+    }
+
+    pub fn from_labels(labels: &Labels) -> Option<Self> {
+        let label = labels.get(keys::CAPACITY_TYPE)?;
+        Self::ALL.into_iter().find(|known| known.as_str() == label)
+    }
+}
+
+impl fmt::Display for CapacityType {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(self.as_str())
+    }
+}
+
+/// An instance type as one node class launches it, with NodeOverlays applied.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct MachineType {
+    pub name: String,
+    /// Every label that does not depend on the offering or the pool: type, region, system, size and so on.
+    pub labels: Labels,
+    pub capacity: Resources,
+    pub allocatable: Resources,
+    /// How many volumes of each CSI driver can be attached. A driver that is not listed has no limit.
+    pub volume_limits: BTreeMap<String, u32>,
+    pub burst: Option<Burst>,
+    pub capacity_overlaid: bool,
+    pub offerings: Vec<Offering>,
+}
+
+/// How a burstable type charges for CPU.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Burst {
+    /// What the whole machine may use for its price.
+    pub baseline_millicores: i64,
+    /// USD for each vCPU-hour above that.
+    pub surcharge: f64,
+}
+
+impl Burst {
+    /// USD an hour on top of the price, if all of `requested_millicores` is used.
+    pub fn cost(&self, requested_millicores: i64) -> f64 {
+        (requested_millicores - self.baseline_millicores).max(0) as f64 / 1000.0 * self.surcharge
+    }
+}
+
+/// One way to buy a type.
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Offering {
+    pub zone: String,
+    pub zone_id: Option<String>,
+    pub capacity_type: CapacityType,
+    /// USD an hour. A reservation is paid for already, so its price is next to nothing.
+    pub price: f64,
+    pub price_overlaid: bool,
+    pub reservation: Option<Box<Reservation>>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Reservation {
+    pub id: String,
+    /// `default` or `capacity-block`.
+    pub kind: String,
+    pub interruptible: bool,
+    /// Slots that neither an instance nor a NodeClaim has taken.
+    pub free_slots: u32,
+}
+
+impl Offering {
+    pub fn labels(&self) -> impl Iterator<Item = (&'static str, &str)> {
+        let reservation = self.reservation.as_deref();
+        [
+            (keys::ZONE, Some(self.zone.as_str())),
+            (keys::ZONE_ID, self.zone_id.as_deref()),
+            (keys::CAPACITY_TYPE, Some(self.capacity_type.as_str())),
+            (keys::RESERVATION_ID, reservation.map(|held| held.id.as_str())),
+            (keys::RESERVATION_TYPE, reservation.map(|held| held.kind.as_str())),
+            (
+                keys::RESERVATION_INTERRUPTIBLE,
+                reservation.map(|held| if held.interruptible { "true" } else { "false" }),
+            ),
+        ]
+        .into_iter()
+        .filter_map(|(key, value)| Some((key, value?)))
+    }
+}
+
+/// Offerings that cannot be had just now. In each field, `None` stands for all.
+#[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct Bar {
+    pub instance_type: Option<String>,
+    pub zone: Option<String>,
+    pub capacity_type: Option<CapacityType>,
+    pub reservation_id: Option<String>,
+    pub node_class: Option<String>,
+}
+
+pub type Bars = BTreeSet<Bar>;
+
+impl Bar {
+    pub fn covers(&self, node_class: &str, instance_type: &str, offering: &Offering) -> bool {
+        let allows = |wanted: &Option<String>, value: &str| wanted.as_ref().is_none_or(|wanted| wanted == value);
+        allows(&self.instance_type, instance_type)
+            && allows(&self.zone, &offering.zone)
+            && allows(&self.node_class, node_class)
+            && allows(&self.reservation_id, offering.reservation.as_ref().map_or("", |held| &held.id))
+            && self.capacity_type.is_none_or(|barred| barred == offering.capacity_type)
+    }
+}
