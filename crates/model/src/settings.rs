@@ -1,12 +1,26 @@
 //! Settings that affect decisions: Karpenter's, and Joiner's own.
 
+mod table;
+mod values;
+
 use jiff::SignedDuration;
 
-use crate::Limits;
+pub use table::{CLUSTER_SETTINGS, POOL_SETTINGS, Setting};
+pub use values::parse_duration;
+
+use crate::interruption::{InterruptionSettings, MaintenancePolicies, RebalancePolicy};
+use crate::{DisruptionSettings, Limits};
+
+/// The name of the ConfigMap that holds [`CLUSTER_SETTINGS`].
+pub const CONFIG_MAP: &str = "joiner-settings";
+pub const ANNOTATION_PREFIX: &str = "joiner.sh/";
 
 /// Those of the whole cluster.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
+    pub cluster_name: String,
+    /// Decide and report, but change nothing.
+    pub dry_run: bool,
     pub batch_idle: SignedDuration,
     pub batch_max: SignedDuration,
     pub ignore_preferences: bool,
@@ -24,11 +38,14 @@ pub struct Settings {
     /// How much dearer than the planned type an alternative on a NodeClaim may be, as a share of its price.
     pub alternative_margin: f64,
     pub commitments: Vec<Commitment>,
+    pub interruption: InterruptionSettings,
 }
 
 impl Default for Settings {
     fn default() -> Self {
         Self {
+            cluster_name: String::new(),
+            dry_run: false,
             batch_idle: SignedDuration::from_secs(1),
             batch_max: SignedDuration::from_secs(10),
             ignore_preferences: false,
@@ -42,6 +59,7 @@ impl Default for Settings {
             priority_cutoff: None,
             alternative_margin: 0.05,
             commitments: Vec::new(),
+            interruption: InterruptionSettings::default(),
         }
     }
 }
@@ -95,4 +113,7 @@ pub struct PoolSettings {
     pub max_workload_share: Option<f64>,
     /// Spot is bought only once the pool has this many nodes that are not spot.
     pub on_demand_floor: u32,
+    pub disruption: DisruptionSettings,
+    pub on_rebalance: Option<RebalancePolicy>,
+    pub on_maintenance: MaintenancePolicies,
 }
