@@ -1,0 +1,105 @@
+//! Child processes that do not outlive their test.
+
+use std::fs::{self, File};
+use std::net::TcpListener;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Child, Command, ExitStatus, Stdio};
+
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+
+/// A running program. It is killed when this is dropped, and when the test process dies in any way.
+pub struct Process {
+    child: Child,
+    /// Kills the child once its standard input, which only the test process holds open, is closed.
+    watchdog: Child,
+    log: PathBuf,
+}
+
+impl Process {
+    /// Starts `command` with both of its outputs appended to the file `log`.
+    pub fn spawn(command: &mut Command, log: &Path) -> Self {
+        let file = File::options().create(true).append(true).open(log).expect("the log file opens");
+        command.stdin(Stdio::null()).stdout(file.try_clone().expect("the log file clones")).stderr(file);
+        let child = command.spawn().unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
+        let watchdog = Command::new("sh")
+            .args(["-c", r#"read -r _; kill -9 "$0""#, &child.id().to_string()])
+            .stdin(Stdio::piped())
+            .stdout(Stdio::null())
+            .stderr(Stdio::null())
+            .process_group(0)
+            .spawn()
+            .expect("sh runs");
+        Self { child, watchdog, log: log.to_owned() }
+    }
+
+    pub fn id(&self) -> u32 {
+        self.child.id()
+    }
+
+    /// How it ended, if it has.
+    pub fn exit_status(&mut self) -> Option<ExitStatus> {
+        let status = self.child.try_wait().expect("the child can be waited for");
+        if status.is_some() {
+            // Its id is free for another process now.
+            let _ = self.watchdog.kill();
+        }
+        status
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill(Pid::from_raw(self.child.id().cast_signed()), signal).expect("the child takes signals");
+    }
+
+    /// Asks it to stop, as a kubelet would, and waits until it has.
+    pub fn terminate(&mut self) -> ExitStatus {
+        self.signal(Signal::SIGTERM);
+        crate::eventually("the process to stop", || self.exit_status())
+    }
+
+    /// All that it has printed.
+    pub fn log(&self) -> String {
+        String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
+    }
+
+    pub fn log_tail(&self, lines: usize) -> String {
+        let log = self.log();
+        let all: Vec<&str> = log.lines().collect();
+        all[all.len().saturating_sub(lines)..].join("\n")
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        for process in [&mut self.watchdog, &mut self.child] {
+            let _ = process.kill();
+            let _ = process.wait();
+        }
+    }
+}
+
+/// A loopback port that was free a moment ago.
+pub fn free_port() -> u16 {
+    let listener = TcpListener::bind("127.0.0.1:0").expect("a loopback port is free");
+    listener.local_addr().expect("a listener has an address").port()
+}
+
+/// Starts a server on a free port and waits until `ready`. Another process may take the port first, so a server
+/// that exits is tried again.
+pub(crate) fn serve(name: &str, mut start: impl FnMut(u16) -> Process, ready: impl Fn(u16) -> bool) -> (Process, u16) {
+    let mut log = String::new();
+    for _ in 0..3 {
+        let port = free_port();
+        let mut process = start(port);
+        let started = crate::eventually(&format!("{name} to start"), || match process.exit_status() {
+            Some(_) => Some(false),
+            None => ready(port).then_some(true),
+        });
+        if started {
+            return (process, port);
+        }
+        log = process.log_tail(20);
+    }
+    panic!("{name} does not start:\n{log}");
+}
