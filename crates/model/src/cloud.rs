@@ -4,6 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jiff::{SignedDuration, Timestamp};
+use serde::{Deserialize, Serialize};
 
 use crate::{
     Bar, CapacityType, Catalog, Labels, NodeClaim, NodeClass, NodeClassStatus, Offering, Resources, interruption, keys,
@@ -132,7 +133,7 @@ pub struct Candidate {
 pub enum LaunchOutcome {
     /// `bars` are the offerings that were tried before this one and had no capacity.
     Launched { instance: Box<Instance>, bars: Vec<Bar> },
-    /// Nothing was launched, for want of capacity, quota or addresses. Unless `token_spent`, the cloud was not asked.
+    /// Nothing was launched, for want of capacity, quota or addresses. `token_spent` is as for `Refused`.
     NoCapacity { bars: Vec<Bar>, error: CloudError, token_spent: bool },
     /// This call launched nothing. If `token_spent`, no call with this token did or will, and a retry needs a new
     /// one. Otherwise this says nothing about earlier calls, so a retry keeps the token.
@@ -143,7 +144,8 @@ pub enum LaunchOutcome {
     TokenMismatch,
 }
 
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase", default)]
 pub struct Instance {
     pub id: String,
     pub state: InstanceState,
@@ -181,7 +183,8 @@ pub fn instance_id(provider_id: &str) -> Option<&str> {
     provider_id.strip_prefix("aws://")?.rsplit('/').next().filter(|id| id.starts_with("i-"))
 }
 
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "camelCase")]
 pub enum InstanceState {
     #[default]
     Pending,

@@ -23,6 +23,7 @@ pub struct NodeClass {
     pub deleted: Option<Timestamp>,
     /// It carries the termination finalizer.
     pub finalizer: bool,
+    pub other_finalizers: Vec<String>,
     pub spec: NodeClassSpec,
     pub status: NodeClassStatus,
 }
