@@ -30,43 +30,49 @@ pub struct InstanceType {
     /// By zone.
     #[serde(default)]
     pub spot: BTreeMap<String, f64>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub windows_on_demand: Option<f64>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "BTreeMap::is_empty")]
     pub windows_spot: BTreeMap<String, f64>,
     #[serde(default)]
     pub gpu_count: u32,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gpu_name: Option<String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gpu_manufacturer: Option<String>,
     /// Of one GPU.
     #[serde(default)]
     pub gpu_memory_mib: u64,
     #[serde(default)]
     pub accelerator_count: u32,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub accelerator_name: Option<String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub neuron_cores: Option<u32>,
     #[serde(default)]
     pub efa_interfaces: u32,
     #[serde(default)]
     pub local_nvme_gb: u64,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cpu_manufacturer: Option<String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cpu_clock_mhz: Option<u32>,
     /// `None` on bare metal.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hypervisor: Option<String>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub ebs_bandwidth_mbps: Option<u32>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub network_bandwidth_mbps: Option<u32>,
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub encryption_in_transit: Option<bool>,
     /// How many EBS volumes can be attached, where that does not depend on network interfaces.
-    #[serde(default)]
+    #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dedicated_ebs_attachments: Option<u32>,
+    /// EC2's `MaximumEbsAttachments` where each further network interface takes one of them.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared_ebs_attachments: Option<u32>,
+    /// How many pods can have a security group of their own. Without it, the number is estimated from the size.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub branch_interfaces: Option<u32>,
 }

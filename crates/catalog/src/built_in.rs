@@ -1,0 +1,99 @@
+//! The catalogue that ships with Joiner. `scripts/catalog.py` generates its data.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::io::Read;
+use std::sync::LazyLock;
+
+use joiner_model::{Catalog, InstanceType};
+use serde::Deserialize;
+
+use crate::CatalogError;
+
+pub const DEFAULT_REGION: &str = "us-east-1";
+
+#[derive(Deserialize)]
+struct Data {
+    price_date: String,
+    price_region: String,
+    types: Vec<InstanceType>,
+    unpriced: Vec<String>,
+    without_spot: BTreeSet<String>,
+    regions: BTreeMap<String, Vec<Zone>>,
+}
+
+#[derive(Deserialize)]
+struct Zone {
+    name: String,
+    id: Option<String>,
+    /// A `0` or `1` for each priced type, then for each unpriced one.
+    offers: String,
+}
+
+impl Zone {
+    fn offers(&self, position: usize) -> bool {
+        self.offers.as_bytes().get(position) == Some(&b'1')
+    }
+}
+
+static DATA: LazyLock<Data> = LazyLock::new(|| {
+    let mut json = String::new();
+    let mut unpacked = flate2::read::GzDecoder::new(&include_bytes!("../data/ec2.json.gz")[..]);
+    unpacked.read_to_string(&mut json).expect("the generated catalogue is gzip");
+    serde_json::from_str(&json).expect("the generated catalogue has the expected fields")
+});
+
+/// The regions that [`built_in`] knows.
+pub fn regions() -> Vec<String> {
+    DATA.regions.keys().cloned().collect()
+}
+
+/// `us-west-2` for `us-west-2a` and for the Local Zone `us-west-2-lax-1a`.
+pub fn region_of_zone(zone: &str) -> Option<&str> {
+    let number = zone.find(|c: char| c.is_ascii_digit())?;
+    let end = number + zone[number..].find(|c: char| !c.is_ascii_digit())?;
+    zone[..number].ends_with('-').then(|| &zone[..end])
+}
+
+pub fn built_in(region: &str) -> Result<Catalog, CatalogError> {
+    let unknown = || CatalogError::UnknownRegion { region: region.to_owned(), known: regions() };
+    let zones = DATA.regions.get(region).ok_or_else(unknown)?;
+    let offered = |(position, entry): (usize, &InstanceType)| {
+        let zones: Vec<_> = zones.iter().filter(|zone| zone.offers(position)).map(|zone| zone.name.clone()).collect();
+        let spot_zones = zones.iter().filter(|_| !DATA.without_spot.contains(&entry.name));
+        let spot = spot_zones.map(|zone| (zone.clone(), entry.on_demand)).collect();
+        (!zones.is_empty()).then(|| InstanceType { zones, spot, ..entry.clone() })
+    };
+    let types: Vec<_> = DATA.types.iter().enumerate().filter_map(offered).collect();
+    Ok(Catalog {
+        region: region.to_owned(),
+        zone_ids: zones.iter().filter_map(|zone| Some((zone.name.clone(), zone.id.clone()?))).collect(),
+        caveats: [Some(price_caveat(region)), unpriced_caveat(zones, &types)].into_iter().flatten().collect(),
+        types,
+    })
+}
+
+fn price_caveat(region: &str) -> String {
+    let Data { price_date, price_region, .. } = &*DATA;
+    let elsewhere = if region == price_region { String::new() } else { format!(", and for those of {region}") };
+    format!(
+        "prices are {price_region}'s Linux on-demand prices of {price_date}; \
+         they stand in for spot and Windows prices{elsewhere}"
+    )
+}
+
+/// Names a family once where none of its sizes has a price.
+fn unpriced_caveat(zones: &[Zone], priced: &[InstanceType]) -> Option<String> {
+    let priced_families: BTreeSet<_> = priced.iter().map(|entry| family(&entry.name)).collect();
+    let left_out: BTreeSet<_> = (DATA.types.len()..)
+        .zip(&DATA.unpriced)
+        .filter(|(position, _)| zones.iter().any(|zone| zone.offers(*position)))
+        .map(|(_, name)| if priced_families.contains(family(name)) { name } else { family(name) })
+        .collect();
+    (!left_out.is_empty()).then(|| {
+        format!("not offered, as the built-in catalogue has no price: {}", Vec::from_iter(left_out).join(", "))
+    })
+}
+
+pub(crate) fn family(instance_type: &str) -> &str {
+    instance_type.split_once('.').map_or(instance_type, |(family, _)| family)
+}

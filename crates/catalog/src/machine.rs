@@ -1,0 +1,129 @@
+//! Instance types as one node class launches them.
+
+use std::collections::BTreeMap;
+
+use joiner_model::{
+    CapacityReservation, CapacityType, Catalog, InstanceType, MachineType, NodeClass, NodeOverlay, NodePool, Offering,
+    Reservation, Settings, keys,
+};
+
+use crate::{Observed, allocatable, devices, labels, overlay};
+
+/// A reservation is paid for already. Its price is not zero, so that smaller types still sort first.
+const RESERVED_PRICE_SHARE: f64 = 1e-7;
+
+/// All that shapes a type, beside its node class.
+#[derive(Debug, Clone, Copy)]
+pub struct Shaping<'a> {
+    pub settings: &'a Settings,
+    /// Those in force: the feature gate is not looked at here.
+    pub overlays: &'a [NodeOverlay],
+    pub observed: &'a Observed,
+    /// Matters only where [`crate::depends_on_pool`] says so.
+    pub pool: Option<&'a NodePool>,
+}
+
+impl<'a> Shaping<'a> {
+    pub fn new(settings: &'a Settings) -> Self {
+        static NOTHING: Observed = Observed::new();
+        Self { settings, overlays: &[], observed: &NOTHING, pool: None }
+    }
+}
+
+/// The types that `class` can launch, in the catalogue's order.
+///
+/// Subnets and images in the class's status narrow them down; a class without a status may use every zone.
+/// Reservations come with no free slots: the caller knows how many are left.
+pub fn machine_types(catalog: &Catalog, class: &NodeClass, shaping: &Shaping) -> Vec<MachineType> {
+    let shop = Shop { catalog, class, settings: shaping.settings, own_disks: class.disks().len() };
+    let mut machines: Vec<_> = catalog.types.iter().filter_map(|entry| shop.machine(entry)).collect();
+    shaping.observed.correct(class, &mut machines);
+    if !shaping.overlays.is_empty() {
+        overlay::apply(shaping.overlays, &class.name, shaping.pool, &mut machines);
+    }
+    machines
+}
+
+/// The catalogue's own caveats, and that Linux prices stand in for those of any Windows class among `classes`.
+pub fn caveats<'a>(catalog: &Catalog, mut classes: impl Iterator<Item = &'a NodeClass>) -> Vec<String> {
+    let said = catalog.caveats.iter().any(|caveat| caveat.contains("Windows"));
+    let unpriced = catalog.types.iter().all(|entry| entry.windows_on_demand.is_none());
+    let windows = (!said && unpriced && classes.any(|class| class.family().is_windows()))
+        .then(|| "the catalogue has no Windows prices; Linux prices stand in for them".to_owned());
+    catalog.caveats.iter().cloned().chain(windows).collect()
+}
+
+struct Shop<'a> {
+    catalog: &'a Catalog,
+    class: &'a NodeClass,
+    settings: &'a Settings,
+    own_disks: usize,
+}
+
+impl Shop<'_> {
+    fn machine(&self, entry: &InstanceType) -> Option<MachineType> {
+        let (family, status) = (self.class.family(), &self.class.status);
+        let labels = labels::labels(entry, &self.catalog.region, family);
+        let boots = !(family.is_windows() && entry.arch != "amd64")
+            && (status.amis.is_empty() || status.image_for(&labels).is_some());
+        let offerings = Some(self.offerings(entry)).filter(|offerings| boots && !offerings.is_empty())?;
+        let capacity = allocatable::capacity(entry, self.class, self.settings);
+        Some(MachineType {
+            name: entry.name.clone(),
+            labels,
+            allocatable: allocatable::allocatable(entry, self.class, &capacity),
+            capacity,
+            volume_limits: BTreeMap::from([(keys::EBS_DRIVER.into(), devices::ebs_attachments(entry, self.own_disks))]),
+            burst: devices::burst(entry, family),
+            capacity_overlaid: false,
+            offerings,
+        })
+    }
+
+    fn offerings(&self, entry: &InstanceType) -> Vec<Offering> {
+        let (on_demand, spot) = match entry.windows_on_demand.filter(|_| self.class.family().is_windows()) {
+            Some(price) => (price, &entry.windows_spot),
+            None => (entry.on_demand, &entry.spot),
+        };
+        let subnets = &self.class.status.subnets;
+        let mut offerings = Vec::new();
+        for zone in &entry.zones {
+            let subnet = subnets.iter().find(|subnet| subnet.zone == *zone);
+            if subnet.is_none() && !subnets.is_empty() {
+                continue;
+            }
+            let zone_id = subnet.and_then(|subnet| subnet.zone_id.as_ref()).or_else(|| self.catalog.zone_ids.get(zone));
+            let offering = |capacity_type, price, reservation| Offering {
+                zone: zone.clone(),
+                zone_id: zone_id.cloned(),
+                capacity_type,
+                price,
+                price_overlaid: false,
+                reservation,
+            };
+            let prices = [(CapacityType::OnDemand, Some(&on_demand)), (CapacityType::Spot, spot.get(zone))];
+            for (capacity_type, price) in prices {
+                offerings
+                    .extend(price.filter(|price| **price > 0.0).map(|price| offering(capacity_type, *price, None)));
+            }
+            offerings.extend(self.reservations(entry, zone).map(|held| {
+                offering(CapacityType::Reserved, on_demand * RESERVED_PRICE_SHARE, Some(Box::new(reservation(held))))
+            }));
+        }
+        offerings
+    }
+
+    fn reservations(&self, entry: &InstanceType, zone: &str) -> impl Iterator<Item = &CapacityReservation> {
+        self.class.status.capacity_reservations.iter().filter(move |held| {
+            self.settings.gates.reserved_capacity
+                && held.instance_type == entry.name
+                && held.availability_zone == zone
+                && held.state != "expiring"
+        })
+    }
+}
+
+fn reservation(held: &CapacityReservation) -> Reservation {
+    let kind = if held.reservation_type.is_empty() { "default" } else { &held.reservation_type };
+    Reservation { id: held.id.clone(), kind: kind.to_owned(), interruptible: held.interruptible, free_slots: 0 }
+}

@@ -1,0 +1,55 @@
+//! NodeOverlays.
+
+use joiner_model::{Labels, MachineType, NodeOverlay, NodePool, Offering, PriceChange, keys};
+
+/// Whether two pools of one node class could get different types from these overlays.
+pub fn depends_on_pool(overlays: &[NodeOverlay]) -> bool {
+    let mut requirements = overlays.iter().flat_map(|overlay| &overlay.selector.0);
+    requirements.any(|requirement| requirement.key == keys::NODE_POOL || !keys::is_set_by_machine(&requirement.key))
+}
+
+/// An offering gets the price of the heaviest overlay that selects it. A type gets each resource from the
+/// heaviest overlay that selects any of its offerings. At equal weight the later name wins.
+pub(crate) fn apply(overlays: &[NodeOverlay], class: &str, pool: Option<&NodePool>, machines: &mut [MachineType]) {
+    let mut lightest_first: Vec<_> = overlays.iter().collect();
+    lightest_first.sort_by_key(|overlay| (overlay.weight, &overlay.name));
+    let mut shared = pool.map(|pool| pool.template.labels.clone()).unwrap_or_default();
+    shared.extend(pool.map(|pool| (keys::NODE_POOL.to_owned(), pool.name.clone())));
+    shared.insert(keys::NODE_CLASS.to_owned(), class.to_owned());
+    for MachineType { labels, capacity, allocatable, capacity_overlaid, offerings, .. } in machines {
+        let selects = |overlay: &NodeOverlay, offering: &Offering| selects(overlay, offering, [labels, &shared]);
+        for overlay in &lightest_first {
+            if !overlay.capacity.extended.is_empty() && offerings.iter().any(|offering| selects(overlay, offering)) {
+                capacity.extended.extend(overlay.capacity.extended.clone());
+                allocatable.extended.extend(overlay.capacity.extended.clone());
+                *capacity_overlaid = true;
+            }
+        }
+        for offering in offerings {
+            let mut heaviest_first = lightest_first.iter().rev();
+            if let Some(change) =
+                heaviest_first.find_map(|overlay| overlay.price.filter(|_| selects(overlay, offering)))
+            {
+                offering.price = changed(offering.price, change);
+                offering.price_overlaid = true;
+            }
+        }
+    }
+}
+
+fn selects(overlay: &NodeOverlay, offering: &Offering, others: [&Labels; 2]) -> bool {
+    overlay.selector.0.iter().all(|requirement| {
+        let own = offering.labels().find(|(key, _)| *key == requirement.key).map(|(_, value)| value);
+        requirement
+            .accepts(own.or_else(|| others.iter().find_map(|labels| Some(labels.get(&requirement.key)?.as_str()))))
+    })
+}
+
+fn changed(price: f64, change: PriceChange) -> f64 {
+    match change {
+        PriceChange::Set(price) => price,
+        PriceChange::Add(amount) => price + amount,
+        PriceChange::Percent(percent) => price * (1.0 + percent / 100.0),
+    }
+    .max(0.0)
+}

@@ -1,0 +1,119 @@
+//! The domains that a spread is measured over.
+
+use std::collections::BTreeSet;
+
+use joiner_model::{Labels, NodePool, Operator, PodSpec, Requirement, Selector, Snapshot, Spread, Toleration};
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::place::{Launch, Place, untolerated};
+use crate::purchase::{is_open, unmet_by};
+
+/// Which nodes take part in a spread.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(crate) struct Eligibility<'a> {
+    /// A node must have the keys of all the pod's required spreads.
+    keys: Vec<&'a str>,
+    selection: Option<(&'a Selector, &'a [Selector])>,
+    tolerations: Option<&'a [Toleration]>,
+}
+
+impl<'a> Eligibility<'a> {
+    pub fn new(spec: &'a PodSpec, spread: &Spread) -> Self {
+        Self {
+            keys: spec.spread.iter().filter(|spread| spread.required).map(|spread| &*spread.topology_key).collect(),
+            selection: spread.honor_node_affinity.then_some((&spec.node_selector, &spec.node_terms)),
+            tolerations: spread.honor_taints.then_some(&spec.tolerations),
+        }
+    }
+
+    pub fn admits(&self, place: Place) -> bool {
+        let selected = |(selector, terms)| place.meets_any(std::slice::from_ref(selector)) && place.meets_any(terms);
+        self.keys.iter().all(|key| place.domain(key).is_some())
+            && self.selection.is_none_or(selected)
+            && self.tolerates(place)
+    }
+
+    fn tolerates(&self, place: Place) -> bool {
+        self.tolerations.is_none_or(|tolerations| untolerated(place.taints(), tolerations).is_none())
+    }
+
+    /// The ways to be selected, each a list of requirements that must all hold.
+    fn ways(&self) -> Vec<Vec<&'a Requirement>> {
+        match self.selection {
+            None => vec![Vec::new()],
+            Some((selector, [])) => vec![selector.0.iter().collect()],
+            Some((selector, terms)) => terms.iter().map(|term| selector.0.iter().chain(&term.0).collect()).collect(),
+        }
+    }
+}
+
+/// What the pools could launch.
+pub(crate) struct Prospects<'a> {
+    launches: Vec<Launch<'a>>,
+    /// For some label keys, one launch for each pool and combination of their values.
+    samples: FxHashMap<BTreeSet<&'a str>, Vec<Launch<'a>>>,
+}
+
+impl<'a> Prospects<'a> {
+    pub fn new(snapshot: &'a Snapshot) -> Self {
+        static UNCHOSEN: Labels = Labels::new();
+        let mut launches = Vec::new();
+        for supply in snapshot.pools.iter().filter(|supply| supply.pool.replicas.is_none()) {
+            let pool = &*supply.pool;
+            for machine in supply.types.iter() {
+                let ruled_out = |requirement: &Requirement| {
+                    machine.labels.get(&requirement.key).is_some_and(|value| !requirement.accepts(Some(value)))
+                };
+                if !pool.template.requirements.iter().any(ruled_out) {
+                    let offered =
+                        machine.offerings.iter().map(|offering| Launch { pool, machine, offering, chosen: &UNCHOSEN });
+                    launches.extend(offered.filter(|launch| unmet_by(*launch, |key| !is_open(pool, key)).is_none()));
+                }
+            }
+        }
+        Self { launches, samples: FxHashMap::default() }
+    }
+
+    pub fn domains(&mut self, key: &'a str, eligibility: &Eligibility<'a>) -> FxHashSet<&'a str> {
+        let ways = eligibility.ways();
+        let selected_by = ways.iter().flatten().map(|requirement| requirement.key.as_str());
+        let keys: BTreeSet<_> = selected_by.chain(eligibility.keys.iter().copied()).collect();
+        let samples = self.samples.entry(keys).or_insert_with_key(|keys| {
+            let mut seen = FxHashSet::default();
+            let values =
+                |launch: &Launch<'a>| (&launch.pool.name, keys.iter().map(|key| launch.label(key)).collect::<Vec<_>>());
+            self.launches.iter().filter(|launch| seen.insert(values(launch))).copied().collect()
+        });
+        let mut domains = FxHashSet::default();
+        for launch in samples.iter().filter(|launch| eligibility.tolerates(launch.named(""))) {
+            for way in &ways {
+                let selected = way.iter().all(|requirement| !values(*launch, &requirement.key, way).is_empty());
+                let labelled = eligibility.keys.iter().all(|key| values(*launch, key, way).iter().any(Option::is_some));
+                if selected && labelled {
+                    domains.extend(values(*launch, key, way).into_iter().flatten());
+                }
+            }
+        }
+        domains
+    }
+}
+
+/// The values, or the absence, that a new node could have for `key` while it meets `wanted`.
+fn values<'a>(launch: Launch<'a>, key: &str, wanted: &[&'a Requirement]) -> Vec<Option<&'a str>> {
+    let mut possible = if is_open(launch.pool, key) {
+        open_values(launch.pool, key, wanted)
+    } else {
+        vec![launch.named("").label(key)]
+    };
+    possible.retain(|value| wanted.iter().all(|requirement| requirement.key != key || requirement.accepts(*value)));
+    possible
+}
+
+fn open_values<'a>(pool: &'a NodePool, key: &str, wanted: &[&'a Requirement]) -> Vec<Option<&'a str>> {
+    let own = || pool.template.requirements.iter().filter(|requirement| requirement.key == key);
+    let lists = own()
+        .chain(wanted.iter().copied())
+        .filter(|requirement| requirement.key == key && requirement.operator == Operator::In);
+    let named = lists.flat_map(|requirement| &requirement.values).map(|value| Some(value.as_str()));
+    named.chain([None]).filter(|value| own().all(|requirement| requirement.accepts(*value))).collect()
+}

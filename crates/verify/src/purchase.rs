@@ -1,0 +1,217 @@
+//! Whether each new node can be bought, and holds its pods whichever of its types EC2 gives.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use joiner_model::{
+    CapacityType, Labels, Limits, MachineType, NodePool, Offering, PlannedNode, PoolSupply, Requirement, Resources,
+    Snapshot, keys,
+};
+use rustc_hash::FxHashMap;
+
+use crate::fit::{Load, Room};
+use crate::place::{Launch, Place};
+use crate::{Fault, Rule};
+
+const PRICE_TOLERANCE: f64 = 1e-9;
+
+/// Checks the nodes. Returns those whose pool and type exist, for the rules between nodes.
+pub(crate) fn check<'a>(
+    snapshot: &'a Snapshot,
+    nodes: &'a [PlannedNode],
+    faults: &mut Vec<Fault>,
+) -> Vec<(Place<'a>, &'a PlannedNode)> {
+    let mut shops: BTreeMap<&str, Shop> = BTreeMap::new();
+    let mut slots: BTreeMap<&str, (u32, u32)> = BTreeMap::new();
+    let mut places = Vec::new();
+    for node in nodes {
+        let Some(supply) = snapshot.pools.iter().find(|supply| supply.pool.name == node.pool && can_launch(supply))
+        else {
+            faults.push(Fault::of_node(&node.name, Rule::PoolClosed(node.pool.clone())));
+            continue;
+        };
+        let shop = shops.entry(&node.pool).or_insert_with(|| Shop::new(snapshot, supply));
+        let Some(launch) = shop.buy(node, faults) else { continue };
+        if let Some(held) = &launch.offering.reservation {
+            slots.entry(&held.id).or_insert((held.free_slots, 0)).1 += 1;
+        }
+        places.push((launch.named(&node.name), node));
+    }
+    for (id, (free, taken)) in slots.into_iter().filter(|(_, (free, taken))| taken > free) {
+        faults.push(Fault::of_plan(Rule::ReservationFull { id: id.to_owned(), free, taken }));
+    }
+    for (name, shop) in &shops {
+        check_limits(snapshot, Some(name), &shop.pool.limits, &shop.bought, faults);
+    }
+    let bought = shops.values().map(|shop| &shop.bought).sum();
+    check_limits(snapshot, None, &snapshot.settings.cluster_limits, &bought, faults);
+    places
+}
+
+fn can_launch(supply: &PoolSupply) -> bool {
+    supply.blocked.is_none() && supply.pool.replicas.is_none() && supply.pool.deleted.is_none()
+}
+
+/// A limit that is passed already is a fault only if the plan adds to it.
+fn check_limits(snapshot: &Snapshot, pool: Option<&str>, limits: &Limits, bought: &Resources, faults: &mut Vec<Fault>) {
+    for (resource, &limit) in limits.iter().filter(|(resource, _)| bought.get(resource) > 0) {
+        let hosts = snapshot
+            .hosts
+            .iter()
+            .filter(|host| host.pool.as_deref().is_some_and(|own| pool.is_none_or(|pool| pool == own)));
+        let amounts = hosts.map(|host| if resource == keys::NODES { 1 } else { host.capacity.get(resource) });
+        let total = amounts.fold(bought.get(resource), i64::saturating_add);
+        if total > limit {
+            let rule = Rule::Limit { pool: pool.map(str::to_owned), resource: resource.clone(), total, limit };
+            faults.push(Fault::of_plan(rule));
+        }
+    }
+}
+
+/// Zone, capacity type, reservation and chosen labels.
+type Site<'a> = (&'a str, CapacityType, Option<&'a str>, &'a Labels);
+
+/// A type at a site, with what its DaemonSets leave of it.
+type Offer<'a> = (Launch<'a>, Room<'a>);
+
+/// One pool's part of the plan.
+struct Shop<'a> {
+    snapshot: &'a Snapshot,
+    pool: &'a NodePool,
+    types: FxHashMap<&'a str, &'a MachineType>,
+    /// Those that instance types decide.
+    min_values: Vec<(&'a str, u32)>,
+    /// Each type is judged once for each site. `None` is not offered there.
+    judged: FxHashMap<Site<'a>, FxHashMap<&'a str, Option<Offer<'a>>>>,
+    /// Capacity, with the count of nodes as one more resource.
+    bought: Resources,
+}
+
+impl<'a> Shop<'a> {
+    fn new(snapshot: &'a Snapshot, supply: &'a PoolSupply) -> Self {
+        let by_type = |key: &str| supply.types.iter().any(|machine| machine.labels.contains_key(key));
+        let requirements = supply.pool.template.requirements.iter();
+        let min_values =
+            requirements.filter_map(|requirement| Some((requirement.key.as_str(), requirement.min_values?)));
+        Self {
+            snapshot,
+            pool: &supply.pool,
+            types: supply.types.iter().map(|machine| (machine.name.as_str(), machine)).collect(),
+            min_values: min_values.filter(|(key, _)| by_type(key)).collect(),
+            judged: FxHashMap::default(),
+            bought: Resources::default(),
+        }
+    }
+
+    fn buy(&mut self, node: &'a PlannedNode, faults: &mut Vec<Fault>) -> Option<Launch<'a>> {
+        let site =
+            (&*node.offering.zone, node.offering.capacity_type, reservation_id(&node.offering), &node.chosen_labels);
+        let mut judged = self.judged.remove(&site).unwrap_or_default();
+        let others = node.alternatives.iter().filter(|name| **name != node.instance_type);
+        let names = [&node.instance_type].into_iter().chain(others);
+        for name in names.clone() {
+            judged.entry(name).or_insert_with(|| self.judge(node, name, faults));
+        }
+        let own = judged[node.instance_type.as_str()].as_ref().map(|(launch, _)| *launch);
+        if let Some(own) = own {
+            let offered: Vec<_> = names.filter_map(|name| judged[name.as_str()].as_ref()).collect();
+            self.check_node(node, own, faults);
+            self.check_alternatives(node, own, &offered, faults);
+            let mut largest = Resources::from_iter([(keys::NODES, 1)]);
+            offered.iter().for_each(|(launch, _)| largest.raise_to(&launch.machine.capacity));
+            self.bought += &largest;
+        }
+        self.judged.insert(site, judged);
+        own
+    }
+
+    /// Whether the pool may launch this type where `node` is, and what its DaemonSets leave of it.
+    fn judge(&self, node: &'a PlannedNode, name: &str, faults: &mut Vec<Fault>) -> Option<Offer<'a>> {
+        let mut report = |rule| faults.push(Fault::of_node(&node.name, rule));
+        let found = self.types.get(name).and_then(|machine| {
+            Some((*machine, machine.offerings.iter().find(|offering| is_same_market(offering, &node.offering))?))
+        });
+        let Some((machine, offering)) = found else {
+            report(Rule::NotOffered(name.to_owned()));
+            return None;
+        };
+        let launch = Launch { pool: self.pool, machine, offering, chosen: &node.chosen_labels };
+        if self.snapshot.bars.iter().any(|bar| bar.covers(&self.pool.template.node_class, name, offering)) {
+            report(Rule::Barred(name.to_owned()));
+        }
+        if let Some(requirement) = unmet_by(launch, |_| true) {
+            report(Rule::PoolRequirement { instance_type: name.to_owned(), requirement });
+        }
+        let mut room = Room::new(&machine.allocatable, &machine.volume_limits);
+        let daemons = self.snapshot.daemon_sets.iter().filter(|daemon| launch.named(&node.name).runs(&daemon.spec));
+        daemons.for_each(|daemon| room.reserve(&daemon.spec));
+        Some((launch, room))
+    }
+
+    fn check_node(&self, node: &PlannedNode, own: Launch, faults: &mut Vec<Fault>) {
+        let mut report = |rule| faults.push(Fault::of_node(&node.name, rule));
+        if node.alternatives.first().is_some_and(|first| *first != node.instance_type) {
+            report(Rule::AlternativeOrder);
+        }
+        let (planned, offered) = (node.offering.price, own.offering.price);
+        if planned.is_nan() || (planned - offered).abs() > PRICE_TOLERANCE {
+            report(Rule::Price { planned, offered });
+        }
+        for key in node.chosen_labels.keys().filter(|key| !is_open(self.pool, key)) {
+            report(Rule::LabelNotOpen(key.clone()));
+        }
+        let cutoff = self.snapshot.settings.priority_cutoff.unwrap_or(i32::MIN);
+        let too_low = node.pods.iter().find(|pod| pod.spec.priority < cutoff);
+        faults.extend(too_low.map(|pod| Fault::new(&node.name, pod, Rule::PriorityCutoff)));
+    }
+
+    fn check_alternatives(&self, node: &PlannedNode, own: Launch, offered: &[&Offer], faults: &mut Vec<Fault>) {
+        let load = Load::new(&self.snapshot.storage, own.named(&node.name), node.pods.iter().map(|pod| &**pod), faults);
+        let topology_keys: BTreeSet<_> = (load.kinds.iter().flat_map(|pod| crate::topology::keys_of(&pod.spec)))
+            .filter(|key| ![keys::HOSTNAME, keys::ZONE].contains(key))
+            .collect();
+        for (launch, room) in offered {
+            load.check(launch.named(&node.name), room, faults);
+            if let Some(key) = topology_keys.iter().find(|key| launch.label(key) != own.label(key)) {
+                let rule =
+                    Rule::AlternativeDomain { instance_type: launch.machine.name.clone(), key: (*key).to_owned() };
+                faults.push(Fault::of_node(&node.name, rule));
+            }
+        }
+        let relaxed = node.min_values_relaxed && self.snapshot.settings.min_values_best_effort;
+        if relaxed || node.offering.capacity_type == CapacityType::Reserved {
+            return;
+        }
+        for &(key, wanted) in &self.min_values {
+            let found = offered.iter().filter_map(|(launch, _)| launch.label(key)).collect::<BTreeSet<_>>().len();
+            if found < wanted as usize {
+                faults.push(Fault::of_node(&node.name, Rule::MinValues { key: key.to_owned(), found, wanted }));
+            }
+        }
+    }
+}
+
+fn reservation_id(offering: &Offering) -> Option<&str> {
+    offering.reservation.as_ref().map(|held| held.id.as_str())
+}
+
+fn is_same_market(one: &Offering, other: &Offering) -> bool {
+    one.capacity_type == other.capacity_type && one.zone == other.zone && reservation_id(one) == reservation_id(other)
+}
+
+/// Whether a node of the pool gets this label by a choice among the pool's requirements.
+pub(crate) fn is_open(pool: &NodePool, key: &str) -> bool {
+    !keys::is_set_by_machine(key)
+        && !pool.template.labels.contains_key(key)
+        && pool.template.requirements.iter().any(|requirement| requirement.key == key)
+}
+
+/// The first demand of its pool that a launch fails. A template label that the machine contradicts is one.
+pub(crate) fn unmet_by(launch: Launch, matters: impl Fn(&str) -> bool) -> Option<Requirement> {
+    let template = &launch.pool.template;
+    let fails =
+        |requirement: &&Requirement| !requirement.accepts(launch.label(&requirement.key)) && matters(&requirement.key);
+    template.requirements.iter().find(fails).cloned().or_else(|| {
+        let (key, value) = template.labels.iter().find(|(key, value)| launch.label(key) != Some(value))?;
+        Some(Requirement::equals(key, value))
+    })
+}
