@@ -1,0 +1,91 @@
+//! What has happened in a run.
+
+use std::collections::BTreeMap;
+
+use joiner_engine::{Action, Decision, KubeEvent, MetricValue};
+use joiner_model::cloud::CloudCall;
+use joiner_model::{ApiCall, Timestamp};
+
+use crate::cluster::{Change, as_pod, is_waiting};
+use crate::time::seconds;
+
+/// The state of the cluster from `time` until the next sample.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Sample {
+    pub time: Timestamp,
+    pub hourly_cost: f64,
+    pub machines: usize,
+    pub waiting_pods: usize,
+}
+
+#[derive(Debug, Default)]
+pub struct Log {
+    pub decisions: Vec<(Timestamp, Decision)>,
+    pub warnings: Vec<(Timestamp, String)>,
+    /// Promises of the engine that it has broken.
+    pub violations: Vec<(Timestamp, String)>,
+    /// Leaves out calls and events, which are many in a long run.
+    pub brief: bool,
+    pub events: Vec<(Timestamp, KubeEvent)>,
+    pub notifications: Vec<serde_json::Value>,
+    /// As they were sent, whether or not they succeeded.
+    pub api_calls: Vec<(Timestamp, ApiCall)>,
+    pub cloud_calls: Vec<(Timestamp, CloudCall)>,
+    /// By metric, summed over its labels.
+    pub counters: BTreeMap<&'static str, u64>,
+    /// How many have run, by name.
+    pub jobs: BTreeMap<&'static str, u64>,
+    pub samples: Vec<Sample>,
+    /// Pods that the controller evicted or deleted, apart from those of DaemonSets.
+    pub evictions: u64,
+    pub crashes: u64,
+    pub(crate) cost_changed: bool,
+    pub(crate) waiting_pods: usize,
+    /// Seconds that pods had waited by this time.
+    waited: (f64, Timestamp),
+}
+
+impl Log {
+    pub(crate) fn note(&mut self, now: Timestamp, action: &Action) {
+        match action {
+            Action::Decided(decision) => self.decisions.push((now, decision.clone())),
+            Action::Warn(warning) => self.warnings.push((now, warning.clone())),
+            Action::Run(job) => *self.jobs.entry(job.name()).or_default() += 1,
+            Action::Measure(metric) => {
+                if let MetricValue::Count(count) = metric.value {
+                    *self.counters.entry(metric.name).or_default() += count;
+                }
+            }
+            _ if self.brief => {}
+            Action::Notify(body) => self.notifications.push(body.clone()),
+            Action::Record(event) => self.events.push((now, event.clone())),
+            Action::Api { call, .. } => self.api_calls.push((now, call.clone())),
+            Action::Cloud { call, .. } => self.cloud_calls.push((now, call.clone())),
+        }
+    }
+
+    pub(crate) fn observe(&mut self, now: Timestamp, change: &Change) {
+        let [was, is] =
+            [&change.old, &change.new].map(|it| it.as_ref().and_then(as_pod).is_some_and(|pod| is_waiting(pod)));
+        if was != is {
+            self.waited = (self.pending_seconds(now), now);
+            self.waiting_pods = self.waiting_pods + usize::from(is) - usize::from(was);
+        }
+    }
+
+    /// The time that pods have spent without a node, summed over pods.
+    pub fn pending_seconds(&self, now: Timestamp) -> f64 {
+        let (so_far, since) = self.waited;
+        so_far + self.waiting_pods as f64 * seconds(since, now)
+    }
+
+    /// Those with this reason, such as `provisioned` or `drifted`.
+    pub fn decided(&self, reason: &str) -> Vec<&Decision> {
+        self.decisions.iter().map(|(_, decision)| decision).filter(|decision| decision.reason == reason).collect()
+    }
+
+    /// The Kubernetes events with this reason, such as `DisruptionBlocked`.
+    pub fn recorded(&self, reason: &str) -> Vec<&KubeEvent> {
+        self.events.iter().map(|(_, event)| event).filter(|event| event.reason == reason).collect()
+    }
+}

@@ -1,0 +1,187 @@
+//! Builders of workloads and their budgets. All are in the namespace `default`, with the label `app: NAME`.
+
+use std::sync::Arc;
+
+use joiner_model::{
+    AffinityTerm, Allowance, DaemonSet, Object, Phase, Pod, PodBudget, PodSpec, Protection, Requirement, Resources,
+    Selector, SignedDuration, Spread, Timestamp, Toleration, Workload, keys, quantity,
+};
+
+use crate::workloads::set_key;
+
+const NAMESPACE: &str = "default";
+
+#[derive(Debug, Clone)]
+pub struct Pods(pub Workload);
+
+fn pods(kind: &str, name: &str, replicas: u32) -> Pods {
+    let template = Arc::new(PodSpec {
+        labels: [("app".into(), name.into())].into(),
+        requests: Resources { cpu: 100, memory: 128 << 20, pods: 1, ..Resources::default() },
+        termination_grace: SignedDuration::from_secs(30),
+        ..PodSpec::default()
+    });
+    let (kind, namespace, name) = (kind.into(), NAMESPACE.into(), name.into());
+    Pods(Workload { kind, namespace, name, replicas, template, ..Workload::default() })
+}
+
+/// Each pod asks for 100m and 128Mi, here and in the other builders.
+pub fn deployment(name: &str, replicas: u32) -> Pods {
+    pods("Deployment", name, replicas)
+}
+
+pub fn stateful_set(name: &str, replicas: u32) -> Pods {
+    pods("StatefulSet", name, replicas)
+}
+
+/// For [`crate::Sim::run_job`].
+pub fn job(name: &str, parallelism: u32) -> Pods {
+    pods("Job", name, parallelism)
+}
+
+/// With the tolerations that the DaemonSet controller adds.
+pub fn daemon_set(name: &str) -> Pods {
+    let added = ["not-ready", "unreachable", "unschedulable"].map(|key| format!("node.kubernetes.io/{key}"));
+    added.iter().fold(pods("DaemonSet", name, 0), |set, key| set.tolerate(key))
+}
+
+/// A pod that nothing replaces.
+pub fn bare_pod(name: &str) -> Pods {
+    pods("Pod", name, 1)
+}
+
+fn app(name: &str) -> Selector {
+    Selector(vec![Requirement::equals("app", name)])
+}
+
+impl Pods {
+    pub fn with(mut self, edit: impl FnOnce(&mut PodSpec)) -> Self {
+        edit(Arc::make_mut(&mut self.0.template));
+        self
+    }
+
+    #[track_caller]
+    pub fn request(self, resource: &str, amount: &str) -> Self {
+        let amount = quantity::parse(resource, amount).expect("a quantity");
+        self.with(|spec| spec.requests.set(resource, amount))
+    }
+
+    pub fn cpu(self, amount: &str) -> Self {
+        self.request(keys::CPU, amount)
+    }
+
+    pub fn memory(self, amount: &str) -> Self {
+        self.request(keys::MEMORY, amount)
+    }
+
+    pub fn select(self, key: &str, value: &str) -> Self {
+        self.with(|spec| spec.node_selector.0.push(Requirement::equals(key, value)))
+    }
+
+    pub fn tolerate(self, key: &str) -> Self {
+        self.with(|spec| spec.tolerations.push(Toleration { key: Some(key.into()), ..Toleration::default() }))
+    }
+
+    pub fn tolerate_all(self) -> Self {
+        self.with(|spec| spec.tolerations.push(Toleration::default()))
+    }
+
+    /// A hard spread of its own pods, with a skew of 1.
+    pub fn spread(self, topology_key: &str) -> Self {
+        let spread = Spread { topology_key: topology_key.into(), selector: app(&self.0.name), ..Spread::default() };
+        self.with(|spec| spec.spread.push(spread))
+    }
+
+    /// A required anti-affinity to its own pods.
+    pub fn one_per(self, topology_key: &str) -> Self {
+        let term =
+            AffinityTerm { topology_key: topology_key.into(), selector: app(&self.0.name), ..AffinityTerm::default() };
+        self.with(|spec| spec.anti_affinity.push(term))
+    }
+
+    /// A required affinity to the pods of a workload.
+    pub fn near(self, workload: &str, topology_key: &str) -> Self {
+        let term =
+            AffinityTerm { topology_key: topology_key.into(), selector: app(workload), ..AffinityTerm::default() };
+        self.with(|spec| spec.affinity.push(term))
+    }
+
+    pub fn do_not_disrupt(self) -> Self {
+        self.with(|spec| spec.protection = Protection::Always)
+    }
+
+    pub fn priority(self, priority: i32) -> Self {
+        self.with(|spec| spec.priority = priority)
+    }
+
+    fn pod(&self, index: usize) -> Pod {
+        let Workload { namespace, name, template, kind, .. } = &self.0;
+        let owner = (kind != "Pod").then(|| set_key(&self.0).1);
+        let name = if owner.is_some() { format!("{name}-{index}") } else { name.clone() };
+        Pod { namespace: namespace.clone(), name, spec: template.clone(), owner, ..Pod::default() }
+    }
+
+    pub(super) fn running_on(self, nodes: &[&str], now: Timestamp) -> Vec<Object> {
+        let running = |(index, node): (usize, &&str)| {
+            let (node_name, started) = (Some((*node).to_owned()), Some(now));
+            Object::Pod(Pod { node_name, started, phase: Phase::Running, ready: true, ..self.pod(index) }.into())
+        };
+        let mut objects: Vec<_> =
+            nodes.iter().cycle().take(self.0.replicas as usize).enumerate().map(running).collect();
+        objects.extend((self.0.kind != "Pod").then(|| self.into()));
+        objects
+    }
+}
+
+impl From<Pods> for Workload {
+    fn from(builder: Pods) -> Self {
+        builder.0
+    }
+}
+
+impl From<Pods> for Object {
+    fn from(builder: Pods) -> Self {
+        match builder.0.kind.as_str() {
+            "Pod" => Self::Pod(builder.pod(0).into()),
+            "DaemonSet" => {
+                let Workload { namespace, name, template: spec, .. } = builder.0;
+                Self::DaemonSet(DaemonSet { namespace, name, spec })
+            }
+            _ => Self::Workload(builder.0.into()),
+        }
+    }
+}
+
+#[derive(Debug, Clone)]
+pub struct PdbBuilder(pub PodBudget);
+
+/// Lets one pod of the workload be unavailable.
+pub fn pdb(workload: &str) -> PdbBuilder {
+    let budget = PodBudget {
+        namespace: NAMESPACE.into(),
+        name: workload.into(),
+        selector: app(workload),
+        ..PodBudget::default()
+    };
+    PdbBuilder(budget).max_unavailable(1)
+}
+
+impl PdbBuilder {
+    pub fn max_unavailable(self, pods: u32) -> Self {
+        Self(PodBudget { max_unavailable: Some(Allowance::Count(pods)), min_available: None, ..self.0 })
+    }
+
+    pub fn min_available(self, pods: u32) -> Self {
+        Self(PodBudget { min_available: Some(Allowance::Count(pods)), max_unavailable: None, ..self.0 })
+    }
+
+    pub fn always_allow_unhealthy(self) -> Self {
+        Self(PodBudget { always_allow_unhealthy: true, ..self.0 })
+    }
+}
+
+impl From<PdbBuilder> for Object {
+    fn from(builder: PdbBuilder) -> Self {
+        Self::PodBudget(builder.0.into())
+    }
+}

@@ -1,0 +1,102 @@
+//! PodDisruptionBudgets: their status, and what the Eviction API makes of them.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use joiner_model::{Allowance, ApiError, Kind, Object, ObjectKey, Phase, Pod, PodBudget};
+
+use super::{Order, Workloads};
+use crate::cluster::{Change, Cluster, as_pod};
+
+struct Covered {
+    budget: Arc<PodBudget>,
+    pods: BTreeMap<String, Arc<Pod>>,
+    dirty: bool,
+}
+
+#[derive(Default)]
+pub struct Budgets {
+    all: BTreeMap<ObjectKey, Covered>,
+    dirty: bool,
+}
+
+fn covers(budget: &PodBudget, pod: &Pod) -> bool {
+    budget.namespace == pod.namespace && budget.selector.matches(&pod.spec.labels)
+}
+
+impl Budgets {
+    pub fn observe(&mut self, cluster: &Cluster, change: &Change) {
+        match (&change.new, change.key.kind) {
+            (Some(Object::PodBudget(budget)), _) => {
+                let known = self.all.remove(&change.key).filter(|old| old.budget.selector == budget.selector);
+                let selected =
+                    || cluster.pods().filter(|pod| covers(budget, pod)).map(|pod| (pod.name.clone(), pod.clone()));
+                let pods = known.map_or_else(|| selected().collect(), |old| old.pods);
+                self.all.insert(change.key.clone(), Covered { budget: budget.clone(), pods, dirty: true });
+                self.dirty = true;
+            }
+            (None, Kind::PodBudget) => drop(self.all.remove(&change.key)),
+            (_, Kind::Pod) => {
+                for covered in self.all.values_mut().filter(|it| it.budget.namespace == change.key.namespace) {
+                    let was_covered = covered.pods.remove(&change.key.name).is_some();
+                    let pod = change.new.as_ref().and_then(as_pod).filter(|pod| covers(&covered.budget, pod));
+                    covered.pods.extend(pod.map(|pod| (pod.name.clone(), pod.clone())));
+                    covered.dirty |= was_covered || pod.is_some();
+                    self.dirty |= covered.dirty;
+                }
+            }
+            _ => {}
+        }
+    }
+
+    pub fn reconcile(&mut self, workloads: &Workloads) -> Vec<Order> {
+        if !std::mem::take(&mut self.dirty) {
+            return Vec::new();
+        }
+        let status = |covered: &mut Covered| {
+            std::mem::take(&mut covered.dirty).then_some(())?;
+            let disruptions_allowed = covered.slack(workloads).max(0) as u32;
+            let budget = PodBudget { disruptions_allowed, ..(*covered.budget).clone() };
+            Some(Order::Put(Object::PodBudget(budget.into())))
+        };
+        self.all.values_mut().filter_map(status).collect()
+    }
+
+    pub fn check_eviction(&self, workloads: &Workloads, pod: &Pod) -> Result<(), ApiError> {
+        if pod.phase != Phase::Running || pod.deleted.is_some() {
+            return Ok(());
+        }
+        let mut covering = self.all.values().filter(|covered| covers(&covered.budget, pod));
+        let Some(covered) = covering.next() else { return Ok(()) };
+        if covering.next().is_some() {
+            let message = "This pod has more than one PodDisruptionBudget, which eviction does not support.";
+            return Err(ApiError::Failed(message.into()));
+        }
+        if covered.slack(workloads) >= i64::from(pod.ready) || (!pod.ready && covered.budget.always_allow_unhealthy) {
+            return Ok(());
+        }
+        Err(ApiError::TooManyRequests("Cannot evict pod as it would violate the pod's disruption budget.".into()))
+    }
+}
+
+impl Covered {
+    /// Healthy pods, less those that the budget asks for.
+    fn slack(&self, workloads: &Workloads) -> i64 {
+        let healthy = self.pods.values().filter(|pod| pod.ready && pod.deleted.is_none()).count() as i64;
+        let expected = || {
+            let owners: BTreeSet<_> = self.pods.values().filter_map(|pod| workloads.key_of(pod)).collect();
+            owners
+                .iter()
+                .filter_map(|key| workloads.sets.get(key))
+                .fold(0, |sum: u32, set| sum.saturating_add(set.replicas))
+        };
+        let needed = match (self.budget.max_unavailable, self.budget.min_available) {
+            (None, Some(Allowance::Count(count))) => count,
+            (None, Some(share)) => share.of(expected()),
+            (Some(unavailable), _) if expected() > 0 => expected().saturating_sub(unavailable.of(expected())),
+            // With no pod expected, Kubernetes allows no disruption.
+            _ => return 0,
+        };
+        healthy - i64::from(needed)
+    }
+}

@@ -1,0 +1,81 @@
+//! The DaemonSet controller.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use joiner_model::{DaemonSet, Kind, Node, Object, ObjectKey, Owner, Pod, Requirement, Selector, keys};
+
+use super::Order;
+use crate::cluster::{Change, Cluster, as_pod};
+use crate::scheduler::{suits, tolerates};
+
+#[derive(Default)]
+pub struct Daemons {
+    /// By node and DaemonSet.
+    pods: BTreeMap<String, BTreeMap<ObjectKey, ObjectKey>>,
+    dirty_nodes: BTreeSet<String>,
+    /// DaemonSets that have changed or gone. Their pods are all replaced at once.
+    outdated: BTreeSet<ObjectKey>,
+}
+
+/// The node that a DaemonSet's pod is for.
+fn target(pod: &Pod) -> Option<&String> {
+    pod.node_name.as_ref().or_else(|| pod.spec.node_terms.first()?.0.last()?.values.first())
+}
+
+impl Daemons {
+    pub fn observe(&mut self, cluster: &Cluster, change: &Change) {
+        match change.key.kind {
+            Kind::Node => drop(self.dirty_nodes.insert(change.key.name.clone())),
+            Kind::DaemonSet => {
+                self.outdated.extend(change.old.as_ref().map(Object::key));
+                self.dirty_nodes.extend(cluster.seats.keys().cloned());
+            }
+            _ => {
+                let pod = change.new.as_ref().or(change.old.as_ref()).and_then(as_pod).filter(|pod| pod.is_daemon());
+                let Some((pod, (node, owner))) = pod.and_then(|pod| Some((pod, target(pod).zip(pod.owner.as_ref())?)))
+                else {
+                    return;
+                };
+                let set = ObjectKey::new(Kind::DaemonSet, &pod.namespace, &owner.name);
+                let on_node = self.pods.entry(node.clone()).or_default();
+                if change.new.is_some() {
+                    on_node.insert(set, change.key.clone());
+                } else {
+                    on_node.remove(&set);
+                    self.dirty_nodes.insert(node.clone());
+                }
+            }
+        }
+    }
+
+    pub fn reconcile(&mut self, cluster: &Cluster) -> Vec<Order> {
+        let mut orders = Vec::new();
+        for name in std::mem::take(&mut self.dirty_nodes) {
+            let Some(node) = cluster.node(&name) else {
+                orders.extend(self.pods.remove(&name).into_iter().flatten().map(|(_, pod)| Order::Delete(pod)));
+                continue;
+            };
+            let present = self.pods.entry(name).or_default();
+            let outdated = present.iter().filter(|(set, _)| self.outdated.contains(set));
+            orders.extend(outdated.map(|(_, pod)| Order::Delete(pod.clone())));
+            for set in cluster.daemon_sets() {
+                let wanted = suits(&set.spec, &node.labels);
+                match present.get(&ObjectKey::new(Kind::DaemonSet, &set.namespace, &set.name)) {
+                    Some(pod) if !wanted => orders.push(Order::Delete(pod.clone())),
+                    None if wanted && tolerates(&set.spec, node) => orders.push(Order::Create(pinned_pod(set, node))),
+                    _ => {}
+                }
+            }
+        }
+        self.outdated.clear();
+        orders
+    }
+}
+
+fn pinned_pod(set: &DaemonSet, node: &Node) -> Pod {
+    let mut spec = (*set.spec).clone();
+    spec.node_terms = vec![Selector(vec![Requirement::equals(keys::HOSTNAME, &node.name)])];
+    let owner = Owner { kind: "DaemonSet".into(), name: set.name.clone() };
+    Pod { namespace: set.namespace.clone(), spec: spec.into(), owner: Some(Arc::new(owner)), ..Pod::default() }
+}

@@ -1,0 +1,221 @@
+//! The clock, and the loop that lets every part of the simulation act in turn.
+
+mod api;
+mod audit;
+mod control;
+mod controller;
+mod kubelets;
+mod load;
+mod pods;
+mod view;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use fastrand::Rng;
+use joiner_engine::Config;
+use joiner_model::{Catalog, Kind, SignedDuration, Timestamp};
+
+pub use self::load::dumped_at;
+use crate::cluster::Cluster;
+use crate::scheduler::Scheduler;
+use crate::time::later;
+use crate::workloads::{Budgets, Daemons, Workloads};
+use crate::{Log, SimCloud};
+
+/// Monday, 5 January 2026, at midnight UTC.
+pub const START: Timestamp = Timestamp::constant(1_767_571_200, 0);
+/// Longer than the engine waits for a node to register.
+const QUIET: SignedDuration = SignedDuration::from_mins(20);
+const SETTLE_LIMIT: SignedDuration = SignedDuration::from_hours(12);
+
+/// How long things take inside the cluster.
+#[derive(Debug, Clone, Copy, PartialEq)]
+pub struct Delays {
+    /// Each way of a call to the API server.
+    pub api: SignedDuration,
+    /// Each way of a call to the cloud.
+    pub cloud: SignedDuration,
+    /// From a write until the controller hears of it. Each kind keeps its own order, and no other.
+    pub watch: SignedDuration,
+    /// Of a planning job.
+    pub job: SignedDuration,
+    /// From a crash until another controller leads.
+    pub restart: SignedDuration,
+    /// From its binding until a pod is Running and Ready.
+    pub pod_start: SignedDuration,
+    /// How long a deleted pod takes to end, unless its grace period is shorter.
+    pub pod_stop: SignedDuration,
+    /// Calls and watch events are delayed at random, by up to this many times their delay.
+    pub jitter: f64,
+}
+
+impl Default for Delays {
+    fn default() -> Self {
+        let (ms, seconds) = (SignedDuration::from_millis, SignedDuration::from_secs);
+        Self {
+            api: ms(10),
+            cloud: ms(200),
+            watch: ms(20),
+            job: ms(100),
+            restart: seconds(15),
+            pod_start: seconds(5),
+            pod_stop: seconds(5),
+            jitter: 0.0,
+        }
+    }
+}
+
+/// The chances of what can go wrong inside the cluster, each from 0 to 1.
+#[derive(Debug, Clone, Copy, Default, PartialEq)]
+pub struct Faults {
+    /// A call to the API server fails, and has no effect.
+    pub api_errors: f64,
+    /// A call to the API server takes effect, and its reply is lost.
+    pub lost_api_replies: f64,
+    /// The controller dies just before any one call.
+    pub crashes: f64,
+}
+
+type Happening = Box<dyn FnOnce(&mut Sim)>;
+
+/// A cluster and its cloud, run by the real engine. The same seed and the same steps give the same run.
+pub struct Sim {
+    /// Of the next controller to start. The first starts when the clock does.
+    pub config: Config,
+    pub cloud: SimCloud,
+    pub delays: Delays,
+    pub faults: Faults,
+    pub log: Log,
+    /// For choices that should follow from the seed.
+    pub rng: Rng,
+    now: Timestamp,
+    started: Timestamp,
+    last_activity: Timestamp,
+    agenda: BTreeMap<(Timestamp, u64), Happening>,
+    scheduled: u64,
+    cluster: Cluster,
+    scheduler: Scheduler,
+    workloads: Workloads,
+    daemons: Daemons,
+    budgets: Budgets,
+    controller: controller::Controller,
+    kubelets: kubelets::Kubelets,
+    audit: audit::Audit,
+}
+
+impl Sim {
+    /// An empty cluster.
+    pub fn at(start: Timestamp, catalog: Arc<Catalog>, seed: u64) -> Self {
+        let mut rng = Rng::with_seed(seed);
+        Self {
+            config: Config { cluster_name: "simulated".into(), catalog: catalog.clone(), ..Config::default() },
+            cloud: SimCloud::new(catalog, rng.u64(..)),
+            delays: Delays::default(),
+            faults: Faults::default(),
+            log: Log::default(),
+            now: start,
+            started: start,
+            last_activity: start,
+            agenda: BTreeMap::new(),
+            scheduled: 0,
+            cluster: Cluster::default(),
+            scheduler: Scheduler::new(rng.fork()),
+            workloads: Workloads::default(),
+            daemons: Daemons::default(),
+            budgets: Budgets::default(),
+            controller: controller::Controller::starting_at(start),
+            kubelets: kubelets::Kubelets::default(),
+            audit: audit::Audit::default(),
+            rng,
+        }
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.now
+    }
+
+    pub fn elapsed(&self) -> SignedDuration {
+        self.now.duration_since(self.started)
+    }
+
+    /// Does something once the clock has gone on by `delay`.
+    pub fn after(&mut self, delay: SignedDuration, happening: impl FnOnce(&mut Self) + 'static) {
+        self.scheduled += 1;
+        self.agenda.insert((later(self.now, delay), self.scheduled), Box::new(happening));
+    }
+
+    pub fn run_for(&mut self, length: SignedDuration) {
+        self.run_until(length, |_| false);
+    }
+
+    /// Runs until `done` holds, which is asked after every moment, for at most `limit`. Whether it came to hold.
+    pub fn run_until(&mut self, limit: SignedDuration, mut done: impl FnMut(&Self) -> bool) -> bool {
+        let end = later(self.now, limit);
+        loop {
+            self.finish_moment();
+            if done(self) {
+                return true;
+            }
+            if self.now >= end {
+                return false;
+            }
+            self.now = self.next_moment().map_or(end, |next| next.clamp(self.now, end));
+        }
+    }
+
+    /// Runs until no pod, node or claim has changed for 20 minutes. False if that takes more than 12 hours.
+    pub fn try_settle(&mut self) -> bool {
+        self.last_activity = self.now;
+        self.run_until(SETTLE_LIMIT, |sim| sim.now >= later(sim.last_activity, QUIET))
+    }
+
+    fn next_moment(&self) -> Option<Timestamp> {
+        let agenda = self.agenda.first_key_value().map(|((due, _), _)| *due);
+        let quiet = Some(later(self.last_activity, QUIET)).filter(|due| *due > self.now);
+        let parts = [agenda, quiet, self.cloud.next_change(), self.scheduler.next_retry(), self.controller_due()];
+        parts.into_iter().flatten().min()
+    }
+
+    /// Does all that is due now.
+    fn finish_moment(&mut self) {
+        loop {
+            self.spread_changes();
+            if let Some(entry) = self.agenda.first_entry().filter(|entry| entry.key().0 <= self.now) {
+                entry.remove()(self);
+            } else if !(self.run_kubelets() || self.run_workloads() || self.run_scheduler() || self.run_controller()) {
+                return self.take_sample();
+            }
+        }
+    }
+
+    /// Tells each part of the cluster about the latest writes.
+    fn spread_changes(&mut self) {
+        while let changes = self.cluster.take_changes()
+            && !changes.is_empty()
+        {
+            for change in changes {
+                if matches!(change.key.kind, Kind::Pod | Kind::Node | Kind::NodeClaim) {
+                    self.last_activity = self.now;
+                }
+                self.scheduler.observe(&change);
+                self.workloads.observe(&change);
+                self.daemons.observe(&self.cluster, &change);
+                self.budgets.observe(&self.cluster, &change);
+                self.log.observe(self.now, &change);
+                self.audit_change(&change);
+                self.follow_up(&change);
+                self.send_to_watch(change);
+            }
+        }
+    }
+
+    fn happens(&mut self, chance: f64) -> bool {
+        chance > 0.0 && self.rng.f64() < chance
+    }
+
+    fn jittered(&mut self, delay: SignedDuration) -> SignedDuration {
+        let extra = delay.as_secs_f64() * 1000.0 * self.delays.jitter * self.rng.f64();
+        delay.saturating_add(SignedDuration::from_millis(extra as i64))
+    }
+}

@@ -1,0 +1,185 @@
+//! Kubelets, the cloud controller, the node lifecycle controller and the garbage collector.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use joiner_model::cloud::InstanceState;
+use joiner_model::{Condition, Effect, Kind, Node, NodeClaim, Object, ObjectKey, Phase, SignedDuration, Taint, keys};
+
+use super::Sim;
+use crate::cluster::{Change, is_ready};
+use crate::{Machine, Stage};
+
+const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
+const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
+/// How long a kubelet may be silent before its node is no longer Ready.
+const MONITOR_GRACE: SignedDuration = SignedDuration::from_secs(50);
+/// How long pods tolerate such a node by default.
+const DEFAULT_TOLERATION: SignedDuration = SignedDuration::from_mins(5);
+
+#[derive(Default)]
+pub struct Kubelets {
+    /// The last stage that each has reported, by node.
+    reported: BTreeMap<String, Stage>,
+    silent: BTreeSet<String>,
+    /// Nodes whose instance is terminated.
+    gone: BTreeSet<String>,
+}
+
+impl Kubelets {
+    pub fn is_alive(&self, node: &str) -> bool {
+        !self.silent.contains(node)
+    }
+
+    pub fn assume_settled(&mut self, node: &str) {
+        self.reported.insert(node.to_owned(), Stage::Settled);
+    }
+}
+
+fn is_health_taint(taint: &Taint) -> bool {
+    [NOT_READY_TAINT, UNREACHABLE_TAINT].contains(&taint.key.as_str())
+}
+
+impl Sim {
+    /// Whether any machine had news.
+    pub(super) fn run_kubelets(&mut self) -> bool {
+        let changed = self.cloud.advance(self.now);
+        for machine in changed.iter().filter_map(|id| self.cloud.machine(id)).cloned().collect::<Vec<_>>() {
+            self.log.cost_changed = true;
+            match machine.node() {
+                Some(node) => self.report(&machine, node),
+                None if machine.stage == Stage::Off => self.power_off(&machine),
+                None => {}
+            }
+        }
+        !changed.is_empty()
+    }
+
+    fn report(&mut self, machine: &Machine, mut reported: Node) {
+        let name = &machine.node_name;
+        match self.kubelets.reported.insert(name.clone(), machine.stage) {
+            None => {
+                (reported.uid, reported.created) = (self.new_uid(), self.now);
+                self.cluster.put(Object::Node(reported.into()));
+                let limits = machine.kubelet.volume_limits.clone();
+                self.cluster.put(Object::CsiNode { name: name.clone(), limits });
+            }
+            Some(stage) if stage == machine.stage || !self.kubelets.is_alive(name) => {}
+            Some(_) => self.cluster.edit_node(name, |node| {
+                (node.capacity, node.allocatable) = (reported.capacity, reported.allocatable);
+                reported.conditions.0.into_iter().for_each(|condition| node.conditions.set(condition));
+                let lifted =
+                    |taint: &Taint| machine.stage == Stage::Settled && machine.kubelet.startup_taints.contains(taint);
+                node.taints.retain(|taint| !lifted(taint));
+            }),
+        }
+    }
+
+    fn power_off(&mut self, machine: &Machine) {
+        let name = &machine.node_name;
+        if self.cluster.node(name).is_some() {
+            if machine.instance.state == InstanceState::Terminated {
+                self.kubelets.gone.insert(name.clone());
+                self.delete_if_gone(name);
+            }
+            self.silence(name);
+        }
+    }
+
+    /// The node's kubelet stops answering, for good.
+    pub fn silence(&mut self, node: &str) {
+        if self.kubelets.silent.insert(node.to_owned()) {
+            let node = node.to_owned();
+            self.after(MONITOR_GRACE, move |sim| sim.set_condition(&node, "Ready", None));
+        }
+    }
+
+    /// Sets a condition of a node, such as `Ready` or `KernelReady`. `None` is `Unknown`.
+    pub fn set_condition(&mut self, node: &str, kind: &str, status: Option<bool>) {
+        let condition = Condition { kind: kind.into(), status, since: self.now, ..Condition::default() };
+        self.cluster.edit_node(node, |node| node.conditions.set(condition));
+    }
+
+    fn delete_if_gone(&mut self, name: &str) {
+        if self.kubelets.gone.contains(name) && self.cluster.node(name).is_some_and(|node| !is_ready(node)) {
+            self.cluster.delete(self.now, &ObjectKey::node(name));
+        }
+    }
+
+    /// What Kubernetes' own controllers do about a write.
+    pub(super) fn follow_up(&mut self, change: &Change) {
+        match (&change.old, &change.new) {
+            (Some(Object::Node(old)), Some(Object::Node(new))) => self.node_changed(Some(old), new),
+            (None, Some(Object::Node(new))) => self.node_changed(None, new),
+            (Some(Object::Node(node)), None) => {
+                self.kubelets.gone.remove(&node.name);
+                self.kubelets.silent.remove(&node.name);
+            }
+            (Some(Object::Pod(pod)), None) if !pod.volume_claims.is_empty() => {
+                pod.node_name.iter().for_each(|node| self.detach_later(node.clone()));
+            }
+            (Some(Object::NodeClaim(claim)), None) => self.collect_node_of(claim),
+            (Some(Object::NodePool(pool)), None) => {
+                let owned = self.cluster.claims().filter(|claim| claim.pool_uid.as_ref() == Some(&pool.uid));
+                for key in owned.map(|claim| ObjectKey::claim(&claim.name)).collect::<Vec<_>>() {
+                    self.cluster.delete(self.now, &key);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    fn collect_node_of(&mut self, claim: &NodeClaim) {
+        if let Some(node) = &claim.status.node_name {
+            self.cluster.delete(self.now, &ObjectKey::global(Kind::Node, node));
+        }
+    }
+
+    fn node_changed(&mut self, old: Option<&Node>, new: &Node) {
+        self.cluster.edit_node(&new.name, sync_taints);
+        let pods: Vec<_> = self.cluster.pods_on(&new.name).cloned().collect();
+        let evicting = |taint: &&Taint| taint.effect == Effect::NoExecute && !is_health_taint(taint);
+        for taint in new.taints.iter().filter(evicting) {
+            pods.iter()
+                .filter(|pod| !pod.spec.tolerates(taint))
+                .for_each(|pod| self.delete_pod(&ObjectKey::pod(pod), None));
+        }
+        let ready = is_ready(new);
+        if old.is_some_and(is_ready) == ready {
+            return;
+        }
+        for pod in pods {
+            self.cluster.edit_pod(&ObjectKey::pod(&pod), |pod| pod.ready = ready && pod.phase == Phase::Running);
+            self.start_later(&pod);
+        }
+        if !ready {
+            self.delete_if_gone(&new.name);
+            let name = new.name.clone();
+            self.after(DEFAULT_TOLERATION, move |sim| sim.evict_from_unready(&name));
+        }
+    }
+
+    fn evict_from_unready(&mut self, name: &str) {
+        let ready = self.cluster.node(name).and_then(|node| node.conditions.get("Ready"));
+        if ready.is_some_and(|it| it.status != Some(true) && self.now.duration_since(it.since) >= DEFAULT_TOLERATION) {
+            let pods = self.cluster.pods_on(name).filter(|pod| pod.is_movable()).map(|pod| ObjectKey::pod(pod));
+            pods.collect::<Vec<_>>().iter().for_each(|key| self.delete_pod(key, None));
+        }
+    }
+}
+
+/// Gives a node the taints that follow from its readiness and its cordon.
+fn sync_taints(node: &mut Node) {
+    let unhealthy = match node.conditions.get("Ready").map(|condition| condition.status) {
+        Some(Some(false)) => Some(NOT_READY_TAINT),
+        Some(None) => Some(UNREACHABLE_TAINT),
+        _ => None,
+    };
+    let wanted = [unhealthy, node.cordoned.then_some(keys::UNSCHEDULABLE_TAINT)];
+    let is_synced = |taint: &Taint| is_health_taint(taint) || taint.key == keys::UNSCHEDULABLE_TAINT;
+    node.taints.retain(|taint| !is_synced(taint) || wanted.contains(&Some(taint.key.as_str())));
+    for key in wanted.into_iter().flatten() {
+        if !node.taints.iter().any(|taint| taint.key == key) {
+            node.taints.push(Taint::new(key, Effect::NoSchedule));
+        }
+    }
+}

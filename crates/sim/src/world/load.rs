@@ -1,0 +1,175 @@
+//! Starting from a cluster that exists already.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use joiner_model::{
+    CapacityType, Catalog, ClaimStatus, Condition, Conditions, Kind, Labels, Node, NodeClaim, NodeTemplate, Object,
+    Phase, Pod, Timestamp, keys,
+};
+
+use super::Sim;
+use crate::Machine;
+
+/// The latest moment that these objects know of, which is about when they were dumped.
+pub fn dumped_at(objects: &[Object]) -> Option<Timestamp> {
+    let times = objects.iter().flat_map(|object| match object {
+        Object::Pod(pod) => vec![pod.created, pod.started.unwrap_or_default()],
+        Object::Node(node) => node.conditions.0.iter().map(|it| it.since).chain([node.created]).collect(),
+        Object::NodeClaim(claim) => vec![claim.created],
+        _ => Vec::new(),
+    });
+    times.max().filter(|latest| *latest > Timestamp::UNIX_EPOCH)
+}
+
+fn price(catalog: &Catalog, labels: &Labels) -> Option<f64> {
+    let name = labels.get(keys::INSTANCE_TYPE)?;
+    let kind = catalog.types.iter().find(|kind| kind.name == *name)?;
+    let (on_demand, spot) = match labels.get(keys::OS).is_some_and(|os| os == "windows") {
+        true => (kind.windows_on_demand.unwrap_or(kind.on_demand), &kind.windows_spot),
+        false => (kind.on_demand, &kind.spot),
+    };
+    Some(match CapacityType::from_labels(labels).unwrap_or_default() {
+        CapacityType::Reserved => 0.0,
+        CapacityType::Spot => labels.get(keys::ZONE).and_then(|zone| spot.get(zone)).copied().unwrap_or(on_demand),
+        CapacityType::OnDemand => on_demand,
+    })
+}
+
+impl Sim {
+    /// Adds manifests or a dump. Each Node gets a running machine, and one of a pool gets a NodeClaim if it has none.
+    pub fn load(&mut self, mut objects: Vec<Object>) {
+        objects.sort_by_cached_key(|object| {
+            [Kind::Node, Kind::CsiNode, Kind::Pod].iter().position(|it| *it == object.key().kind)
+        });
+        let mut claims = BTreeMap::new();
+        for object in objects {
+            match object {
+                Object::NodeClaim(claim) => {
+                    claims.extend(claim.status.provider_id.clone().map(|id| (id, claim.clone())));
+                    self.apply(Object::NodeClaim(claim));
+                }
+                Object::Node(node) => {
+                    let claim = node.provider_id.as_ref().and_then(|id| claims.get(id)).cloned();
+                    self.load_node(Arc::unwrap_or_clone(node), claim);
+                }
+                Object::Pod(pod) if pod.is_finished() => {}
+                Object::Pod(pod) => {
+                    self.workloads.adopt(&pod);
+                    self.apply(Object::Pod(pod));
+                }
+                other => self.apply(other),
+            }
+        }
+    }
+
+    /// Makes a pod that comes from outside fit this cluster.
+    pub(super) fn admit(&mut self, pod: &mut Pod) {
+        if pod.created == Timestamp::UNIX_EPOCH {
+            pod.created = self.now;
+        }
+        if pod.node_name.as_ref().is_none_or(|node| self.cluster.node(node).is_none()) {
+            (pod.node_name, pod.phase, pod.ready, pod.started) = (None, Phase::Pending, false, None);
+        } else if let Some(deleted) = pod.deleted {
+            self.stop_later(pod, deleted.duration_since(self.now));
+        } else if pod.phase == Phase::Pending {
+            self.start_later(pod);
+        }
+    }
+
+    pub(crate) fn load_node(&mut self, mut node: Node, claim: Option<Arc<NodeClaim>>) {
+        if node.created == Timestamp::UNIX_EPOCH {
+            node.created = self.now;
+        }
+        if node.conditions.get("Ready").is_none() {
+            node.conditions.0.extend(met(&["Ready"], node.created).0);
+        }
+        let claim = claim.or_else(|| self.claim_for(&mut node));
+        let mut machine = Machine::behind(&node, price(&self.cloud.catalog, &node.labels).unwrap_or(0.0), self.now);
+        match &claim {
+            Some(claim) => self.furnish(&mut machine, claim),
+            // The garbage collector would take it for a leak.
+            None => drop(machine.instance.tags.remove(keys::NODE_POOL)),
+        }
+        self.kubelets.assume_settled(&node.name);
+        self.cloud.add_machine(machine);
+        self.apply(Object::Node(node.into()));
+    }
+
+    /// Gives the instance what its class would have launched it with, so that nothing unknown counts as drift.
+    fn furnish(&self, machine: &mut Machine, claim: &NodeClaim) {
+        let instance = &mut machine.instance;
+        instance.tags.insert(joiner_model::cloud::CLAIM_TAG.into(), claim.name.clone());
+        let Some(resolved) = self.cluster.class(&claim.template.node_class).map(|it| self.cloud.resolve(it)) else {
+            return;
+        };
+        let status = resolved.status;
+        let image = status.image_for(&claim.labels).map(|image| image.id.clone());
+        instance.image_id = claim.status.image_id.clone().or(image).unwrap_or_default();
+        instance.subnet_id = status.subnets.into_iter().find(|it| it.zone == instance.zone).unwrap_or_default().id;
+        instance.security_group_ids = status.security_groups.into_iter().map(|group| group.id).collect();
+        (instance.instance_profile, instance.placement_group_id) =
+            (status.instance_profile, resolved.placement_group_id);
+    }
+
+    /// Makes up and stores the claim that the node's pool would have had for it.
+    fn claim_for(&mut self, node: &mut Node) -> Option<Arc<NodeClaim>> {
+        let pool = self.cluster.pool(node.labels.get(keys::NODE_POOL)?)?.clone();
+        let serial = self.cluster.next_version();
+        let zone = node.labels.get(keys::ZONE).map_or("", String::as_str);
+        let made_up = format!("aws:///{zone}/i-1{serial:016x}");
+        node.provider_id =
+            node.provider_id.take().filter(|id| joiner_model::cloud::instance_id(id).is_some()).or(Some(made_up));
+        node.labels.extend(
+            self.labels_of_type(node, &pool.template.node_class)
+                .into_iter()
+                .filter(|(key, _)| !node.labels.contains_key(key))
+                .collect::<Vec<_>>(),
+        );
+        let labels = node.labels.clone().into_iter().filter(|(key, _)| key != keys::HOSTNAME).collect();
+        node.labels.extend([keys::REGISTERED, keys::INITIALIZED].map(|key| (key.into(), "true".into())));
+        node.finalizer = true;
+        let claim = Arc::new(NodeClaim {
+            name: format!("{}-{serial}", pool.name),
+            generation: 1,
+            labels,
+            created: node.created,
+            finalizer: true,
+            pool_uid: Some(pool.uid.clone()),
+            template: NodeTemplate { labels: Labels::new(), annotations: Labels::new(), ..pool.template.clone() },
+            status: ClaimStatus {
+                node_name: Some(node.name.clone()),
+                provider_id: node.provider_id.clone(),
+                capacity: node.capacity.clone(),
+                allocatable: node.allocatable.clone(),
+                conditions: met(&["Launched", "Registered", "Initialized", "Ready"], node.created),
+                ..ClaimStatus::default()
+            },
+            ..NodeClaim::default()
+        });
+        self.apply(Object::NodeClaim(claim.clone()));
+        Some(claim)
+    }
+
+    /// The labels that registration would have given a node of this type and class.
+    fn labels_of_type(&self, node: &Node, class: &str) -> Labels {
+        let known = self.cluster.class(class).zip(node.labels.get(keys::INSTANCE_TYPE));
+        let mut labels =
+            known.and_then(|(class, name)| self.cloud.machine_type(class, name)).unwrap_or_default().labels;
+        labels.insert(keys::NODE_CLASS.into(), class.into());
+        labels.insert(keys::CAPACITY_TYPE.into(), CapacityType::OnDemand.to_string());
+        labels
+    }
+}
+
+fn met(kinds: &[&str], since: Timestamp) -> Conditions {
+    let condition = |kind: &&str| Condition {
+        kind: (*kind).into(),
+        reason: (*kind).into(),
+        status: Some(true),
+        since,
+        observed_generation: 1,
+        ..Condition::default()
+    };
+    Conditions(kinds.iter().map(condition).collect())
+}

@@ -1,0 +1,4 @@
+//! The simulator's own parts, and the engine as it behaves in them.
+
+mod cloud;
+mod kubernetes;
