@@ -1,0 +1,47 @@
+//! Joins requests about single things into one call.
+
+use std::collections::{BTreeSet, HashMap};
+use std::time::Duration;
+
+use joiner_model::cloud::{CloudError, ErrorKind};
+use tokio::sync::{mpsc, oneshot};
+
+use crate::error::Result;
+
+/// EC2 takes at most this many filter values in a call.
+const MOST_KEYS: usize = 190;
+const GATHER: Duration = Duration::from_millis(35);
+
+pub(crate) type Answers<V> = HashMap<String, V>;
+
+pub(crate) struct Batcher<V>(mpsc::UnboundedSender<(String, oneshot::Sender<Result<Option<V>>>)>);
+
+impl<V: Clone + Send + 'static> Batcher<V> {
+    /// One `call` runs at a time, so batches grow when AWS is slow.
+    pub fn spawn<F>(call: impl Fn(Vec<String>) -> F + Send + 'static) -> Self
+    where
+        F: Future<Output = Result<Answers<V>>> + Send,
+    {
+        let (sender, mut receiver) = mpsc::unbounded_channel::<(String, oneshot::Sender<_>)>();
+        tokio::spawn(async move {
+            while let Some(first) = receiver.recv().await {
+                tokio::time::sleep(GATHER).await;
+                let rest = std::iter::from_fn(|| receiver.try_recv().ok());
+                let waiting: Vec<_> = std::iter::once(first).chain(rest).take(MOST_KEYS).collect();
+                let keys: BTreeSet<_> = waiting.iter().map(|(key, _)| key.clone()).collect();
+                let answers = call(keys.into_iter().collect()).await;
+                for (key, reply) in waiting {
+                    let _ = reply.send(answers.as_ref().map(|all| all.get(&key).cloned()).map_err(Clone::clone));
+                }
+            }
+        });
+        Self(sender)
+    }
+
+    /// `None` if the call's answer did not mention `key`.
+    pub async fn ask(&self, key: &str) -> Result<Option<V>> {
+        let (reply, answer) = oneshot::channel();
+        let _ = self.0.send((key.to_owned(), reply));
+        answer.await.unwrap_or_else(|_| Err(CloudError::new(ErrorKind::Unavailable, "Stopped", "shutting down")))
+    }
+}

@@ -1,0 +1,113 @@
+//! The account's own catalogue: types and zones from EC2, prices from the Price List API and the spot market.
+
+mod prices;
+mod types;
+
+use std::collections::{BTreeMap, HashMap};
+
+use joiner_model::{Catalog, InstanceType};
+
+use self::prices::{OnDemandPrices, SpotPrices};
+pub(crate) use self::types::architecture;
+use crate::Session;
+use crate::error::{Result, invalid};
+
+impl Session {
+    /// The built-in catalogue of this region. A region that it lacks gets the default region's prices, and no zones.
+    pub fn built_in_catalog(&self) -> Catalog {
+        joiner_catalog::built_in(&self.region).unwrap_or_else(|_| {
+            let other = joiner_catalog::built_in(joiner_catalog::DEFAULT_REGION).unwrap_or_default();
+            let without_zones = |known| InstanceType { zones: Vec::new(), spot: BTreeMap::new(), ..known };
+            let types = other.types.into_iter().map(without_zones).collect();
+            Catalog { region: self.region.clone(), types, ..Catalog::default() }
+        })
+    }
+
+    /// Fails if EC2 does not list its types. Prices that cannot be had come from `fallback`, and a caveat says so.
+    pub async fn catalog(&self, fallback: &Catalog, isolated_vpc: bool) -> Result<Catalog> {
+        let (described, zones, on_demand, spot) = tokio::join!(
+            self.instance_types(),
+            self.offered_zones(),
+            self.on_demand_prices(isolated_vpc),
+            self.spot_prices()
+        );
+        let (described, mut zones) = (described?, zones?);
+        let mut caveats = Vec::new();
+        // China's prices are in yuan, and must not be compared with built-in ones in dollars.
+        let in_yuan = self.region.starts_with("cn-");
+        let on_demand = on_demand
+            .inspect(|_| caveats.extend(in_yuan.then(|| "prices are in CNY, not USD".to_owned())))
+            .inspect_err(|error| {
+                caveats.push(format!("on-demand prices are built in or from an earlier lookup: {error}"))
+            })
+            .ok();
+        let spot = spot
+            .inspect_err(|error| {
+                caveats.push(format!("spot prices are on-demand prices or from an earlier lookup: {error}"))
+            })
+            .ok()
+            .filter(|_| !in_yuan || on_demand.is_some());
+        let usable = if in_yuan && on_demand.is_some() { &[] } else { fallback.types.as_slice() };
+        let prices =
+            Prices { on_demand, spot, fallback: usable.iter().map(|known| (known.name.as_str(), known)).collect() };
+
+        let (mut types, mut unpriced) = (Vec::new(), Vec::new());
+        for (mut facts, sells_spot) in described {
+            let Some(offered) = zones.remove(&facts.name) else { continue };
+            facts.zones = offered.into_iter().collect();
+            match prices.apply(&mut facts, sells_spot) {
+                Some(()) => types.push(facts),
+                None => unpriced.push(facts.name),
+            }
+        }
+        if types.is_empty() {
+            return Err(invalid(
+                "EmptyCatalog",
+                format!("EC2 offers no instance type with a known price in {}", self.region),
+            ));
+        }
+        types.sort_by(|a, b| a.name.cmp(&b.name));
+        unpriced.sort();
+        caveats.extend(
+            (!unpriced.is_empty()).then(|| format!("not offered, for want of a price: {}", unpriced.join(", "))),
+        );
+        // Zone names differ between accounts, so the built-in ids would be wrong.
+        let zone_ids = prices.spot.map(|spot| spot.zone_ids).unwrap_or_default();
+        Ok(Catalog { region: self.region.clone(), zone_ids, types, caveats })
+    }
+}
+
+struct Prices<'a> {
+    on_demand: Option<OnDemandPrices>,
+    spot: Option<SpotPrices>,
+    fallback: HashMap<&'a str, &'a InstanceType>,
+}
+
+impl Prices<'_> {
+    /// `None` if nothing has a price for the type.
+    fn apply(&self, facts: &mut InstanceType, sells_spot: bool) -> Option<()> {
+        let name = facts.name.as_str();
+        let old = self.fallback.get(name);
+        let live = self.on_demand.as_ref();
+        facts.on_demand = live.and_then(|live| live.linux.get(name).copied()).or(old.map(|old| old.on_demand))?;
+        facts.windows_on_demand = match live {
+            Some(live) => live.windows.get(name).copied(),
+            None => old.and_then(|old| old.windows_on_demand),
+        };
+        facts.branch_interfaces = old.and_then(|old| old.branch_interfaces);
+        let in_zones = |price: &dyn Fn(&String) -> Option<f64>| {
+            facts.zones.iter().filter(|_| sells_spot).filter_map(|zone| Some((zone.clone(), price(zone)?))).collect()
+        };
+        (facts.spot, facts.windows_spot) = match &self.spot {
+            Some(live) => (
+                in_zones(&|zone| live.linux.get(name)?.get(zone).copied()),
+                in_zones(&|zone| live.windows.get(name)?.get(zone).copied()),
+            ),
+            None => (
+                in_zones(&|zone| old.and_then(|old| old.spot.get(zone).copied()).or(Some(facts.on_demand))),
+                in_zones(&|zone| old?.windows_spot.get(zone).copied()),
+            ),
+        };
+        Some(())
+    }
+}

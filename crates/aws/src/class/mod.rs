@@ -1,0 +1,95 @@
+//! Resolves a node class's selectors into its status.
+
+mod images;
+mod network;
+mod profile;
+mod reservations;
+mod validate;
+
+use joiner_model::cloud::{ClassProblem, CloudError, ResolvedClass};
+use joiner_model::{Conditions, NodeClass, NodeClassStatus, SelectorTerm};
+
+use crate::Aws;
+use crate::error::{Result, is_transient};
+
+/// Why a part of a class did not resolve.
+pub(crate) struct Problem(ClassProblem);
+
+impl Problem {
+    /// AWS answered, and the class is at fault.
+    fn new(reason: &str, message: impl Into<String>) -> Self {
+        Self(ClassProblem { reason: reason.to_owned(), message: message.into(), transient: false })
+    }
+
+    fn no_match(reason: &str, field: &str, terms: &[SelectorTerm]) -> Self {
+        let terms: Vec<_> = terms.iter().map(describe).collect();
+        Self::new(reason, format!("nothing matches spec.{field}: {}", terms.join(" or ")))
+    }
+}
+
+/// A failed lookup says nothing about what a selector matches, even if it was denied.
+impl From<CloudError> for Problem {
+    fn from(error: CloudError) -> Self {
+        let reason = if is_transient(&error) { "LookupFailed" } else { "LookupRefused" };
+        Self(ClassProblem { reason: reason.to_owned(), message: error.to_string(), transient: true })
+    }
+}
+
+type Resolved<T> = Result<T, Problem>;
+
+impl Aws {
+    pub(crate) async fn resolve_class(&self, class: &NodeClass) -> ResolvedClass {
+        let (subnets, groups, images, profile, reservations, placement) = tokio::join!(
+            self.subnets(class),
+            self.security_groups(class),
+            self.images(class),
+            self.profile(class),
+            self.reservations(class),
+            self.placement_group(class),
+        );
+        let (mut resolved, old) = (ResolvedClass::default(), class.status.clone());
+        let reserved = (old.capacity_reservations, Default::default());
+        let (capacity_reservations, free_slots) =
+            settle(&mut resolved, NodeClass::RESERVATIONS_READY, reservations, reserved);
+        resolved.free_slots = free_slots;
+        resolved.placement_group_id = settle(&mut resolved, NodeClass::PLACEMENT_GROUP_READY, placement, None);
+        resolved.status = NodeClassStatus {
+            subnets: settle(&mut resolved, NodeClass::SUBNETS_READY, subnets, old.subnets),
+            security_groups: settle(&mut resolved, NodeClass::SECURITY_GROUPS_READY, groups, old.security_groups),
+            amis: settle(&mut resolved, NodeClass::AMIS_READY, images, old.amis),
+            instance_profile: settle(&mut resolved, NodeClass::INSTANCE_PROFILE_READY, profile, old.instance_profile),
+            capacity_reservations,
+            conditions: Conditions::default(),
+        };
+        let validated = self.validate(class, &resolved).await;
+        settle(&mut resolved, NodeClass::VALIDATION_SUCCEEDED, validated, ());
+        resolved
+    }
+
+    pub(crate) async fn release_class(&self, class: &NodeClass) -> Result<()> {
+        self.delete_templates_of(&class.name).await?;
+        self.delete_profiles_of(class).await
+    }
+}
+
+/// Records a problem, and gives what the status should now hold.
+fn settle<T: Default>(resolved: &mut ResolvedClass, condition: &'static str, found: Resolved<T>, old: T) -> T {
+    found.unwrap_or_else(|Problem(problem)| {
+        let value = if problem.transient { old } else { T::default() };
+        resolved.problems.insert(condition, problem);
+        value
+    })
+}
+
+fn describe(term: &SelectorTerm) -> String {
+    let fields = [
+        ("alias", &term.alias),
+        ("id", &term.id),
+        ("name", &term.name),
+        ("owner", &term.owner),
+        ("ssmParameter", &term.ssm_parameter),
+    ];
+    let fields = fields.into_iter().filter_map(|(field, value)| Some(format!("{field} {}", value.as_ref()?)));
+    let tags = term.tags.iter().map(|(key, value)| format!("tag {key}={value}"));
+    format!("({})", fields.chain(tags).collect::<Vec<_>>().join(", "))
+}

@@ -1,0 +1,110 @@
+//! Finds out before any launch whether a class can launch.
+
+use aws_sdk_ec2::types::{InstanceNetworkInterfaceSpecification, LaunchTemplateSpecification, ResourceType};
+use backon::Retryable;
+use joiner_model::cloud::{CloudError, ErrorKind, ResolvedClass};
+use joiner_model::{Labels, NodeClass, Subnet, keys};
+
+use super::{Problem, Resolved};
+use crate::error::{Result, is_transient};
+use crate::launch::{Choice, Template, Variant, fleet_request};
+use crate::session::BACKOFF;
+use crate::{Aws, tags};
+
+/// Karpenter's policy asks for a pool's tag on everything that is created.
+const POOL: &str = "dry-run";
+
+impl Aws {
+    pub(super) async fn validate(&self, class: &NodeClass, resolved: &ResolvedClass) -> Resolved<()> {
+        if let Some(fault) = tags::fault(&class.spec.tags) {
+            return Err(Problem::new("TagValidationFailed", fault));
+        }
+        let status = &resolved.status;
+        let (true, Some(image), Some(subnet)) =
+            (resolved.problems.is_empty(), status.amis.first(), status.subnets.first())
+        else {
+            let waiting = resolved.problems.keys().copied().collect::<Vec<_>>().join(", ");
+            let mut problem = Problem::new("DependenciesNotReady", format!("waiting for {waiting}"));
+            problem.0.transient = resolved.problems.values().all(|problem| problem.transient);
+            return Err(problem);
+        };
+        let class = NodeClass { status: status.clone(), ..class.clone() };
+        let cluster = self.cluster(class.family()).await?;
+        let labels = Labels::from([(keys::NODE_POOL.to_owned(), POOL.to_owned())]);
+        let variant = Variant {
+            image_id: image.id.clone(),
+            placement_group_id: resolved.placement_group_id.clone(),
+            ..Variant::default()
+        };
+        let template = Template::new(&self.settings, &cluster, &class, &labels, &[], variant)
+            .map_err(|error| Problem::new("UserDataInvalid", error.message))?;
+        if self.settings.disable_dry_run || self.settings.read_only {
+            return Ok(());
+        }
+        let is_arm = image.requirements.iter().any(|rule| rule.key == keys::ARCH && rule.accepts(Some("arm64")));
+        let instance_type = if is_arm { "m6g.large" } else { "m5.large" };
+        let runs = self.dry_runs(&class, &template, subnet, instance_type);
+        self.validations
+            .get(&format!("{} {}", template.name, subnet.id), runs)
+            .await
+            .map_err(|error| if is_transient(&error) { error.into() } else { Problem::new(&error.code, error.message) })
+    }
+
+    /// An error's code is the reason for the condition.
+    async fn dry_runs(
+        &self,
+        class: &NodeClass,
+        template: &Template,
+        subnet: &Subnet,
+        instance_type: &str,
+    ) -> Result<()> {
+        // The other two need a template that exists.
+        self.ensure_template(template).await.map_err(|error| failed_check("CreateLaunchTemplate", error))?;
+        let tags = tags::of_pool(&self.settings.cluster_name, class, POOL);
+        let choice = Choice::new(instance_type, subnet, template);
+        let fleet = fleet_request(&self.session.ec2, class, &[choice], &tags).dry_run(true);
+        let fleet = || async { self.session.send("ec2:CreateFleet", || fleet.clone().send()).await.map(drop) };
+        self.dry_run("CreateFleet", template, fleet).await?;
+
+        let interface = InstanceNetworkInterfaceSpecification::builder().device_index(0).subnet_id(&subnet.id);
+        let groups = class.status.security_groups.iter().map(|group| group.id.clone()).collect();
+        let run = (self.session.ec2.run_instances().dry_run(true).min_count(1).max_count(1))
+            .launch_template(LaunchTemplateSpecification::builder().launch_template_name(&template.name).build())
+            .instance_type(instance_type.into())
+            .network_interfaces(interface.set_groups(Some(groups)).build())
+            .set_tag_specifications(tags::specifications(
+                &[ResourceType::Instance, ResourceType::Volume, ResourceType::NetworkInterface],
+                &tags,
+            ));
+        let run = || async { self.session.send("ec2:RunInstances", || run.clone().send()).await.map(drop) };
+        self.dry_run("RunInstances", template, run).await
+    }
+
+    async fn dry_run<F>(&self, action: &str, template: &Template, call: impl Fn() -> F) -> Result<()>
+    where
+        F: Future<Output = Result<()>>,
+    {
+        // EC2 learns of a new template or profile with a delay.
+        let is_missing = |error: &CloudError| {
+            error.kind == ErrorKind::NotFound || error.message.to_lowercase().contains("instance profile")
+        };
+        match call.retry(BACKOFF).when(is_missing).await {
+            Err(error) if is_missing(&error) => {
+                self.launches.templates.forget(&template.name);
+                Err(failed_check(action, error))
+            }
+            Err(error) if error.kind != ErrorKind::Invalid => Err(failed_check(action, error)),
+            // The sample instance type may be what EC2 objects to, so this does not stop real launches.
+            Err(error) if error.code != "DryRunOperation" => {
+                self.session.warn_once(&format!("{action} {}", error.code), &format!("a dry run says {error}"));
+                Ok(())
+            }
+            _ => Ok(()),
+        }
+    }
+}
+
+fn failed_check(action: &str, error: CloudError) -> CloudError {
+    let check = if error.kind == ErrorKind::Denied { "AuthCheckFailed" } else { "Failed" };
+    CloudError::new(error.kind, &format!("{action}{check}"), error.to_string())
+}

@@ -1,0 +1,81 @@
+//! What a new node must know about the cluster: from settings, and from EKS only where those fall short.
+
+use joiner_bootstrap::Cluster;
+use joiner_model::ImageFamily;
+use joiner_model::cloud::CloudError;
+
+use crate::error::{Result, invalid};
+use crate::{Aws, lock};
+
+#[derive(Debug, Clone, Default)]
+pub(crate) struct EksCluster {
+    endpoint: Option<String>,
+    ca_bundle: Option<String>,
+    service_cidr: Option<String>,
+    version: Option<String>,
+}
+
+impl Aws {
+    pub(crate) async fn cluster(&self, family: ImageFamily) -> Result<Cluster> {
+        let settings = &self.settings;
+        let unset: Vec<_> = [
+            ("CLUSTER_ENDPOINT", settings.cluster_endpoint.is_none()),
+            ("CLUSTER_CA_BUNDLE", settings.cluster_ca_bundle.is_none()),
+            ("CLUSTER_CIDR", settings.cluster_cidr.is_none() && family == ImageFamily::Al2023),
+        ]
+        .into_iter()
+        .filter_map(|(name, unset)| unset.then_some(name))
+        .collect();
+        let eks = if unset.is_empty() || family == ImageFamily::Custom {
+            EksCluster::default()
+        } else {
+            let hint = |error: CloudError| CloudError {
+                message: format!("{}; outside EKS, set {}", error.message, unset.join(" and ")),
+                ..error
+            };
+            self.eks_cluster().await.map_err(hint)?
+        };
+        Ok(Cluster {
+            name: settings.cluster_name.clone(),
+            endpoint: settings.cluster_endpoint.clone().or(eks.endpoint).unwrap_or_default(),
+            ca_bundle: settings.cluster_ca_bundle.clone().or(eks.ca_bundle),
+            service_cidr: settings.cluster_cidr.clone().or(eks.service_cidr),
+            dns_ip: settings.cluster_dns.clone(),
+        })
+    }
+
+    pub(crate) async fn kubernetes_version(&self) -> Result<String> {
+        let known = lock(&self.kubernetes_version).clone().filter(|_| !self.settings.eks_control_plane);
+        let version = match known {
+            Some(version) => Some(version),
+            None => self.eks_cluster().await?.version,
+        };
+        version.ok_or_else(|| invalid("NoVersion", "EKS gives no Kubernetes version for the cluster"))
+    }
+
+    /// A cluster's endpoint, CA and range outlive an outage of EKS, so the last answer stands in for a failed one.
+    async fn eks_cluster(&self) -> Result<EksCluster> {
+        let fetch = async {
+            let described = self.describe_cluster().await;
+            let mut last = lock(&self.last_eks_cluster);
+            described.map(|cluster| last.insert(cluster).clone()).or_else(|error| last.clone().ok_or(error))
+        };
+        self.eks_cluster.get("", fetch).await
+    }
+
+    async fn describe_cluster(&self) -> Result<EksCluster> {
+        let request = || self.session.eks.describe_cluster().name(&self.settings.cluster_name).send();
+        let cluster = self.session.send("eks:DescribeCluster", request).await?.cluster;
+        Ok(cluster.map_or_else(EksCluster::default, |cluster| EksCluster {
+            endpoint: cluster.endpoint,
+            ca_bundle: cluster.certificate_authority.and_then(|authority| authority.data),
+            service_cidr: (cluster.kubernetes_network_config)
+                .and_then(|network| network.service_ipv4_cidr.or(network.service_ipv6_cidr)),
+            version: cluster.version,
+        }))
+    }
+}
+
+pub(crate) fn is_ipv6(cluster: &Cluster) -> bool {
+    cluster.dns_ip.as_ref().or(cluster.service_cidr.as_ref()).is_some_and(|address| address.contains(':'))
+}

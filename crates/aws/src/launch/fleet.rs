@@ -1,0 +1,108 @@
+//! The `CreateFleet` request for one machine.
+
+use aws_sdk_ec2::Client;
+use aws_sdk_ec2::operation::create_fleet::builders::CreateFleetFluentBuilder;
+use aws_sdk_ec2::types::{
+    DefaultTargetCapacityType, FleetLaunchTemplateConfigRequest, FleetLaunchTemplateOverridesRequest,
+    FleetLaunchTemplateSpecificationRequest, FleetOnDemandAllocationStrategy, FleetReservationType, FleetType,
+    OnDemandOptionsRequest, ReservedCapacityOptionsRequest, ResourceType, SpotAllocationStrategy, SpotOptionsRequest,
+    TargetCapacitySpecificationRequest,
+};
+use joiner_model::{CapacityType, Labels, NodeClass, Subnet};
+
+use super::template::{Market, Template};
+use crate::tags;
+
+/// One machine that EC2 may give.
+#[derive(Debug, Clone, PartialEq)]
+pub(crate) struct Choice {
+    pub instance_type: String,
+    pub subnet: Subnet,
+    pub template: String,
+    pub image_id: String,
+    pub market: Market,
+    pub price_overlaid: bool,
+}
+
+impl Choice {
+    pub fn new(instance_type: &str, subnet: &Subnet, template: &Template) -> Self {
+        Self {
+            instance_type: instance_type.to_owned(),
+            subnet: subnet.clone(),
+            template: template.name.clone(),
+            image_id: template.variant.image_id.clone(),
+            market: template.variant.market.clone(),
+            price_overlaid: false,
+        }
+    }
+
+    pub fn capacity_type(&self) -> CapacityType {
+        match self.market {
+            Market::OnDemand => CapacityType::OnDemand,
+            Market::Spot => CapacityType::Spot,
+            _ => CapacityType::Reserved,
+        }
+    }
+}
+
+/// `choices` are in one kind of market, best first. Their priority is their rank and not their price, because the
+/// planner's order also weighs overlays, commitments and surcharges that EC2 knows nothing of.
+pub(crate) fn fleet_request(
+    ec2: &Client,
+    class: &NodeClass,
+    choices: &[Choice],
+    tags: &Labels,
+) -> CreateFleetFluentBuilder {
+    let request = (ec2.create_fleet().r#type(FleetType::Instant).set_context(class.spec.context.clone()))
+        .set_launch_template_configs(Some(configurations(choices)))
+        .set_tag_specifications(tags::specifications(
+            &[ResourceType::Instance, ResourceType::Volume, ResourceType::Fleet],
+            tags,
+        ));
+    let (request, target) = match choices.first().map(|choice| &choice.market) {
+        Some(Market::Spot) => {
+            let strategy = match choices.iter().any(|choice| choice.price_overlaid) {
+                true => SpotAllocationStrategy::CapacityOptimizedPrioritized,
+                false => SpotAllocationStrategy::PriceCapacityOptimized,
+            };
+            let options = SpotOptionsRequest::builder().allocation_strategy(strategy);
+            (request.spot_options(options.build()), DefaultTargetCapacityType::Spot)
+        }
+        Some(Market::Block(_)) => (request, DefaultTargetCapacityType::CapacityBlock),
+        Some(Market::Interruptible(_)) => {
+            let options = ReservedCapacityOptionsRequest::builder()
+                .reservation_types(FleetReservationType::InterruptibleCapacityReservation);
+            (request.reserved_capacity_options(options.build()), DefaultTargetCapacityType::ReservedCapacity)
+        }
+        _ => {
+            let options =
+                OnDemandOptionsRequest::builder().allocation_strategy(FleetOnDemandAllocationStrategy::Prioritized);
+            (request.on_demand_options(options.build()), DefaultTargetCapacityType::OnDemand)
+        }
+    };
+    let one = TargetCapacitySpecificationRequest::builder().total_target_capacity(1);
+    request.target_capacity_specification(one.default_target_capacity_type(target).build())
+}
+
+fn configurations(choices: &[Choice]) -> Vec<FleetLaunchTemplateConfigRequest> {
+    let mut by_template: Vec<(&str, Vec<_>)> = Vec::new();
+    for (rank, choice) in (0u32..).zip(choices) {
+        let entry = FleetLaunchTemplateOverridesRequest::builder()
+            .instance_type(choice.instance_type.as_str().into())
+            .subnet_id(&choice.subnet.id)
+            .availability_zone(&choice.subnet.zone)
+            .image_id(&choice.image_id)
+            .priority(rank.into())
+            .build();
+        match by_template.iter_mut().find(|(name, _)| *name == choice.template) {
+            Some((_, overrides)) => overrides.push(entry),
+            None => by_template.push((&choice.template, vec![entry])),
+        }
+    }
+    let configuration = |(name, overrides)| {
+        let template = FleetLaunchTemplateSpecificationRequest::builder().launch_template_name(name).version("$Latest");
+        let configuration = FleetLaunchTemplateConfigRequest::builder().launch_template_specification(template.build());
+        configuration.set_overrides(Some(overrides)).build()
+    };
+    by_template.into_iter().map(configuration).collect()
+}

@@ -1,0 +1,115 @@
+//! Which offerings of a launch go into its fleet, and with which template each.
+
+use std::cmp::Reverse;
+use std::collections::BTreeSet;
+use std::mem::discriminant;
+use std::sync::Arc;
+
+use joiner_model::cloud::{Candidate, Launch};
+use joiner_model::{Bar, CapacityType, NodeClaim, Offering, keys};
+
+use super::template::{Market, Template, Variant};
+use crate::Aws;
+use crate::error::{Result, invalid};
+
+const MOST_TYPES: usize = 60;
+/// EC2's limits on one fleet.
+const MOST_TEMPLATES: usize = 50;
+const MOST_OVERRIDES: usize = 300;
+const EFA: &str = "vpc.amazonaws.com/efa";
+const TENANCY: &str = "karpenter.k8s.aws/instance-tenancy";
+const PARTITION: &str = "karpenter.k8s.aws/placement-group-partition";
+
+pub(super) struct Offer<'a> {
+    pub candidate: &'a Candidate,
+    pub offering: &'a Offering,
+    pub template: Arc<Template>,
+}
+
+impl Aws {
+    /// Best first. Empty if `bars` cover everything.
+    pub(super) async fn offers<'a>(&self, launch: &'a Launch, bars: &[Bar]) -> Result<Vec<Offer<'a>>> {
+        let (claim, class) = (&launch.claim, &launch.class);
+        let cluster = self.cluster(class.family()).await?;
+        let placement_group_id = self.placement_group_id(class).await?;
+        let common = Variant {
+            dedicated: needs_dedicated(claim),
+            partition: placement_group_id.as_ref().and_then(|_| partition(claim)),
+            placement_group_id,
+            ..Variant::default()
+        };
+        let taints = [claim.template.taints.as_slice(), &claim.template.startup_taints].concat();
+        let (mut offers, mut templates) = (Vec::new(), Vec::<Arc<Template>>::new());
+        let open = open_offerings(launch, bars);
+        for &(candidate, offering) in &open {
+            let Some(image) = class.status.image_for(&candidate.labels) else { continue };
+            let efa_interfaces = if claim.requests.get(EFA) > 0 { candidate.capacity.get(EFA) } else { 0 };
+            let variant = Variant {
+                image_id: image.id.clone(),
+                max_pods: Some(candidate.capacity.pods).filter(|pods| *pods > 0),
+                efa_interfaces: efa_interfaces.try_into().unwrap_or(0),
+                market: market(offering),
+                ..common.clone()
+            };
+            let template = match templates.iter().find(|template| template.variant == variant) {
+                Some(template) => Arc::clone(template),
+                None if templates.len() == MOST_TEMPLATES => continue,
+                None => {
+                    let mut labels = claim.labels.clone();
+                    labels.insert(keys::CAPACITY_TYPE.to_owned(), offering.capacity_type.to_string());
+                    let template = Arc::new(Template::new(&self.settings, &cluster, class, &labels, &taints, variant)?);
+                    templates.push(Arc::clone(&template));
+                    template
+                }
+            };
+            offers.push(Offer { candidate, offering, template });
+        }
+        if offers.is_empty() && !open.is_empty() {
+            return Err(invalid("NoImage", format!("no image of {} suits the claim's instance types", class.name)));
+        }
+        Ok(offers)
+    }
+}
+
+/// A fleet buys in one kind of market, takes each type once in a zone, and names at most one capacity block.
+fn open_offerings<'a>(launch: &'a Launch, bars: &[Bar]) -> Vec<(&'a Candidate, &'a Offering)> {
+    let of_candidate = |candidate: &'a Candidate| {
+        let is_open = |offering: &&Offering| {
+            !bars.iter().any(|bar| bar.covers(&launch.class.name, &candidate.instance_type, offering))
+        };
+        let mut offerings: Vec<_> = candidate.offerings.iter().filter(is_open).map(|one| (candidate, one)).collect();
+        offerings.sort_by_key(|(_, offering)| Reverse(offering.reservation.as_ref().map(|held| held.free_slots)));
+        offerings
+    };
+    let by_type = launch.candidates.iter().map(of_candidate).filter(|offerings| !offerings.is_empty());
+    let mut open: Vec<_> = by_type.take(MOST_TYPES).flatten().collect();
+    let Some(first) = open.first().map(|(_, offering)| market(offering)) else { return open };
+    let mut pools = BTreeSet::new();
+    open.retain(|&(candidate, offering)| {
+        discriminant(&market(offering)) == discriminant(&first)
+            && pools.insert((&candidate.instance_type, &offering.zone))
+    });
+    open.truncate(if matches!(first, Market::Block(_)) { 1 } else { MOST_OVERRIDES });
+    open
+}
+
+fn market(offering: &Offering) -> Market {
+    match &offering.reservation {
+        Some(reservation) => Market::of_reservation(reservation),
+        None if offering.capacity_type == CapacityType::Spot => Market::Spot,
+        None => Market::OnDemand,
+    }
+}
+
+fn needs_dedicated(claim: &NodeClaim) -> bool {
+    claim.labels.get(TENANCY).is_some_and(|tenancy| tenancy == "dedicated")
+        || claim.template.requirements.iter().any(|rule| rule.key == TENANCY && !rule.accepts(Some("default")))
+}
+
+/// EC2 picks the partition unless the claim restricts it. A group has at most 7.
+fn partition(claim: &NodeClaim) -> Option<i32> {
+    let rules: Vec<_> = claim.template.requirements.iter().filter(|rule| rule.key == PARTITION).collect();
+    let allowed = |number: &i32| rules.iter().all(|rule| rule.accepts(Some(&number.to_string())));
+    let labelled = claim.labels.get(PARTITION).and_then(|number| number.parse().ok());
+    labelled.or_else(|| (1..=7).find(allowed).filter(|_| !(1..=7).all(|number| allowed(&number))))
+}

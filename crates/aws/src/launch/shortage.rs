@@ -1,0 +1,72 @@
+//! Which offerings an error of EC2 rules out.
+
+use joiner_model::{Bar, CapacityType, Catalog};
+
+use super::fleet::Choice;
+use super::template::Market;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(super) enum Shortage {
+    /// Of one type in one zone.
+    Capacity,
+    /// Of vCPUs in the account's regional quota.
+    Quota,
+    Addresses,
+    /// The account cannot buy spot at all.
+    Spot,
+}
+
+impl Shortage {
+    pub fn of(code: &str) -> Option<Self> {
+        Some(match code {
+            "InsufficientInstanceCapacity"
+            | "InsufficientCapacity"
+            | "UnfulfillableCapacity"
+            | "Unsupported"
+            | "ReservationCapacityExceeded"
+            | "MaxFleetCountExceeded"
+            | "SpotMaxPriceTooLow" => Self::Capacity,
+            "VcpuLimitExceeded" | "MaxSpotInstanceCountExceeded" | "InstanceLimitExceeded" => Self::Quota,
+            "InsufficientFreeAddressesInSubnet" => Self::Addresses,
+            "AuthFailure.ServiceLinkedRoleCreationNotPermitted" => Self::Spot,
+            _ => return None,
+        })
+    }
+
+    /// `grouped` names the class if it has a placement group, which can be full while the zone is not.
+    pub fn bars(self, choice: &Choice, catalog: &Catalog, grouped: Option<&str>) -> Vec<Bar> {
+        let capacity_type = Some(choice.capacity_type());
+        let of_type = |name: &str| Bar { instance_type: Some(name.to_owned()), capacity_type, ..Bar::default() };
+        match (self, &choice.market) {
+            // The zone may have another subnet, which the caller knows.
+            (Self::Addresses, _) => Vec::new(),
+            (Self::Spot, _) => vec![Bar { capacity_type: Some(CapacityType::Spot), ..Bar::default() }],
+            (Self::Quota, Market::OnDemand | Market::Spot) => {
+                over_quota(&choice.instance_type, catalog).chain([choice.instance_type.as_str()]).map(of_type).collect()
+            }
+            (_, Market::OnDemand | Market::Spot) => {
+                let (zone, node_class) = (Some(choice.subnet.zone.clone()), grouped.map(str::to_owned));
+                vec![Bar { zone, node_class, ..of_type(&choice.instance_type) }]
+            }
+            (_, reserved) => {
+                vec![Bar { reservation_id: reserved.reservation_id().map(str::to_owned), ..Bar::default() }]
+            }
+        }
+    }
+}
+
+/// The types that count against the same quota as `refused`, and need at least as much of it.
+fn over_quota<'a>(refused: &'a str, catalog: &'a Catalog) -> impl Iterator<Item = &'a str> {
+    let vcpus = catalog.types.iter().find(|known| known.name == refused).map_or(u32::MAX, |known| known.vcpus);
+    let as_large = catalog.types.iter().filter(move |other| other.vcpus >= vcpus).map(|other| other.name.as_str());
+    as_large.filter(move |other| quota_group(other) == quota_group(refused))
+}
+
+/// EC2 has one vCPU quota for the standard families, and one for each other group of them.
+fn quota_group(instance_type: &str) -> &str {
+    match instance_type.split(|letter: char| !letter.is_ascii_alphabetic()).next().unwrap_or_default() {
+        "a" | "c" | "d" | "h" | "i" | "im" | "is" | "m" | "r" | "t" | "z" => "standard",
+        "g" | "gr" | "vt" => "g",
+        other => other,
+    }
+}

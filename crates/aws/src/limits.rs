@@ -1,0 +1,51 @@
+//! Keeps each action below its request rate.
+
+use std::collections::HashMap;
+use std::num::NonZeroU32;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
+
+use crate::lock;
+
+/// Requests bunch up on their way, so a part of each bucket is left unused.
+const BURST_SHARE: f64 = 0.8;
+
+pub(crate) struct Limits {
+    factor: f64,
+    /// The async mutex makes waiters take turns in the order that they came.
+    by_action: Mutex<HashMap<&'static str, Arc<tokio::sync::Mutex<DefaultDirectRateLimiter>>>>,
+}
+
+impl Limits {
+    pub fn new(factor: f64) -> Self {
+        Self { factor, by_action: Mutex::default() }
+    }
+
+    pub async fn wait(&self, action: &'static str) {
+        let new = || Arc::new(RateLimiter::direct(self.quota(action)).into());
+        let limiter = Arc::clone(lock(&self.by_action).entry(action).or_insert_with(new));
+        limiter.lock().await.until_ready().await;
+    }
+
+    fn quota(&self, action: &str) -> Quota {
+        let (size, refill) = bucket(action);
+        let burst = NonZeroU32::new((size * self.factor * BURST_SHARE) as u32).unwrap_or(NonZeroU32::MIN);
+        let period = Duration::try_from_secs_f64(1.0 / (refill * self.factor)).ok();
+        period.and_then(Quota::with_period).unwrap_or(Quota::per_second(burst)).allow_burst(burst)
+    }
+}
+
+/// Size and refill per second, from "Request throttling for the Amazon EC2 API" in the EC2 Developer Guide.
+/// Actions of other services are held to EC2's defaults.
+fn bucket(action: &str) -> (f64, f64) {
+    match action {
+        "ec2:RunInstances" => (5.0, 2.0),
+        "ec2:CreateTags" => (100.0, 10.0),
+        "ec2:TerminateInstances" => (100.0, 5.0),
+        "pricing:GetProducts" => (10.0, 5.0),
+        _ if [":Describe", ":Get", ":List"].iter().any(|verb| action.contains(verb)) => (100.0, 20.0),
+        _ => (50.0, 5.0),
+    }
+}
