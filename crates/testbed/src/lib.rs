@@ -3,14 +3,20 @@
 //! Programs are installed on first use by `scripts/testbed.py`. They listen on free loopback ports and die with the
 //! test that started them. Everything here panics on failure.
 
+pub mod aws;
+mod bill;
+pub mod cloudwatch;
 mod control_plane;
+mod controller;
 mod http;
 mod moto;
 mod process;
 mod tools;
 mod wait;
 
+pub use bill::{Bill, Trial};
 pub use control_plane::{ControlPlane, has_condition};
+pub use controller::{Cluster, Controller, is_ready};
 pub use http::http_get;
 pub use moto::{Moto, aws_variables};
 pub use process::{Process, free_port};

@@ -1,0 +1,196 @@
+//! What IAM is asked for each request, after the Service Authorization Reference.
+
+use std::collections::BTreeMap;
+
+use super::account::ACCOUNT;
+use super::ec2::Ec2;
+use super::xml::text;
+use super::{Params, Request, Tags};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Access {
+    pub action: String,
+    /// An ARN, or `*` where the action has no resource. A resource that is being created has the id `*`.
+    pub resource: String,
+    /// Condition keys, such as `aws:RequestTag/Name`, `aws:ResourceTag/Name`, `aws:TagKeys` or `ec2:CreateAction`.
+    pub context: BTreeMap<String, Vec<String>>,
+}
+
+impl Access {
+    fn with(mut self, key: &str, value: &str) -> Self {
+        self.context.entry(key.to_owned()).or_default().push(value.to_owned());
+        self
+    }
+
+    fn asking(self, tags: &Tags) -> Self {
+        let add = |access: Self, (key, value): (&String, &String)| {
+            access.with(&format!("aws:RequestTag/{key}"), value).with("aws:TagKeys", key)
+        };
+        tags.iter().fold(self, add)
+    }
+
+    fn tagged(self, tags: &Tags) -> Self {
+        tags.iter().fold(self, |access, (key, value)| access.with(&format!("aws:ResourceTag/{key}"), value))
+    }
+}
+
+/// Instance profiles by name, as the requests so far describe them.
+pub(super) type Profiles = BTreeMap<String, Profile>;
+
+#[derive(Debug, Clone, Default)]
+pub(super) struct Profile {
+    path: String,
+    tags: Tags,
+    role: Option<String>,
+}
+
+pub(super) fn accesses(request: &Request, ec2: &Ec2, profiles: &mut Profiles) -> Vec<Access> {
+    let asker = Asker(request);
+    let (action, params) = (request.action.as_str(), &request.params);
+    let instance = |id: &str| asker.on(action, asker.ec2_arn("instance", id)).tagged(&ec2.memory.instance_tags(id));
+    match action {
+        "ec2:CreateFleet" | "ec2:RunInstances" => asker.launch(ec2, profiles),
+        "ec2:CreateLaunchTemplate" => {
+            asker.creations(request.name(), &params.tag_specifications(), &["launch-template"])
+        }
+        "ec2:DeleteLaunchTemplate" => vec![asker.template(action, ec2, params.get("LaunchTemplateName"))],
+        "ec2:TerminateInstances" => params.values("InstanceId").into_iter().map(instance).collect(),
+        "ec2:GetConsoleOutput" => vec![instance(params.get("InstanceId"))],
+        "ec2:CreateTags" => {
+            params.values("ResourceId").into_iter().map(|id| instance(id).asking(&params.tags("Tag"))).collect()
+        }
+        _ if params.has("InstanceProfileName") => asker.profile(profiles),
+        _ => vec![asker.on(action, asker.resource())],
+    }
+}
+
+struct Asker<'a>(&'a Request);
+
+impl Asker<'_> {
+    fn on(&self, action: &str, resource: String) -> Access {
+        Access { action: action.to_owned(), resource, ..Access::default() }.with("aws:RequestedRegion", &self.0.region)
+    }
+
+    fn arn(&self, service: &str, account: &str, resource: &str) -> String {
+        let region = self.0.region.as_str();
+        let partitions = [("cn-", "aws-cn"), ("us-gov-", "aws-us-gov")];
+        let partition = partitions.iter().find(|(start, _)| region.starts_with(start)).map_or("aws", |(_, name)| name);
+        format!("arn:{partition}:{service}:{}:{account}:{resource}", if service == "iam" { "" } else { region })
+    }
+
+    fn ec2_arn(&self, kind: &str, id: &str) -> String {
+        self.arn("ec2", if ["image", "snapshot"].contains(&kind) { "" } else { ACCOUNT }, &format!("{kind}/{id}"))
+    }
+
+    fn resource(&self) -> String {
+        let last = |path: &str| path.rsplit('/').next().unwrap_or_default().to_owned();
+        let Request { json, params, path, .. } = self.0;
+        match self.0.service() {
+            "eks" => self.arn("eks", ACCOUNT, &format!("cluster/{}", last(path))),
+            "sqs" => self.arn("sqs", ACCOUNT, &last(json["QueueUrl"].as_str().unwrap_or(text(&json["QueueName"])))),
+            "ssm" => {
+                let name = text(&json["Name"]).trim_start_matches('/');
+                self.arn(
+                    "ssm",
+                    if name.starts_with("aws/service/") { "" } else { ACCOUNT },
+                    &format!("parameter/{name}"),
+                )
+            }
+            "autoscaling" if !self.0.name().starts_with("Describe") => {
+                let group = params.get("AutoScalingGroupName");
+                self.arn("autoscaling", ACCOUNT, &format!("autoScalingGroup:id:autoScalingGroupName/{group}"))
+            }
+            _ => "*".to_owned(),
+        }
+    }
+
+    fn template(&self, action: &str, ec2: &Ec2, name: &str) -> Access {
+        let tags = ec2.templates.get(name).and_then(|created| created.tag_specifications().remove("launch-template"));
+        self.on(action, self.ec2_arn("launch-template", "lt-0")).tagged(&tags.unwrap_or_default())
+    }
+
+    /// Creating a resource of each kind, and tagging it if tags are given.
+    fn creations(&self, name: &str, tags: &BTreeMap<String, Tags>, kinds: &[&str]) -> Vec<Access> {
+        let one = |kind: &&str| {
+            let ask =
+                |action: &str| self.on(action, self.ec2_arn(kind, "*")).asking(tags.get(*kind).unwrap_or(&Tags::new()));
+            let tagging = tags.contains_key(*kind).then(|| ask("ec2:CreateTags").with("ec2:CreateAction", name));
+            [ask(&format!("ec2:{name}"))].into_iter().chain(tagging)
+        };
+        kinds.iter().flat_map(one).collect()
+    }
+
+    /// A fleet needs all that `RunInstances` needs, since it calls that in the caller's name.
+    fn launch(&self, ec2: &Ec2, profiles: &Profiles) -> Vec<Access> {
+        let params = &self.0.params;
+        let mut all = Vec::new();
+        let mut uses =
+            vec![(params.get("LaunchTemplate.LaunchTemplateName").to_owned(), params.each("NetworkInterface"))];
+        if self.0.name() == "CreateFleet" {
+            all = self.creations("CreateFleet", &params.tag_specifications(), &["fleet", "instance", "volume"]);
+            let name = |config: &Params| config.get("LaunchTemplateSpecification.LaunchTemplateName").to_owned();
+            uses = params
+                .each("LaunchTemplateConfigs")
+                .iter()
+                .map(|config| (name(config), config.each("Overrides")))
+                .collect();
+        }
+        for (name, places) in &uses {
+            let data = ec2.templates.get(name).map(|created| created.under("LaunchTemplateData")).unwrap_or_default();
+            let mut tags = data.tag_specifications();
+            tags.extend(params.tag_specifications());
+            let mut kinds = vec!["instance", "volume", "network-interface"];
+            kinds.extend(tags.contains_key("spot-instances-request").then_some("spot-instances-request"));
+            all.extend(self.creations("RunInstances", &tags, &kinds));
+            let mut used = vec![
+                ("image", data.get("ImageId")),
+                ("security-group", data.get("NetworkInterface.1.SecurityGroupId.1")),
+                ("placement-group", data.get("Placement.GroupId")),
+                ("snapshot", data.get("BlockDeviceMapping.1.Ebs.SnapshotId")),
+                ("capacity-reservation", data.get(super::fleet::RESERVATION)),
+            ];
+            used.extend(places.iter().map(|place| ("subnet", place.get("SubnetId"))));
+            for action in [&self.0.action, "ec2:RunInstances"] {
+                all.push(self.template(action, ec2, name));
+                all.extend(
+                    used.iter()
+                        .filter(|(_, id)| !id.is_empty())
+                        .map(|(kind, id)| self.on(action, self.ec2_arn(kind, id))),
+                );
+            }
+            // A profile that no request made is taken to hold a role of its own name.
+            let profile = data.get("IamInstanceProfile.Name");
+            let role = profiles.get(profile).and_then(|made| made.role.as_deref()).unwrap_or(profile);
+            all.extend((!role.is_empty()).then(|| self.pass_role(role)));
+        }
+        all.sort();
+        all.dedup();
+        all
+    }
+
+    fn pass_role(&self, role: &str) -> Access {
+        let service = if self.0.region.starts_with("cn-") { "ec2.amazonaws.com.cn" } else { "ec2.amazonaws.com" };
+        self.on("iam:PassRole", self.arn("iam", ACCOUNT, &format!("role/{role}"))).with("iam:PassedToService", service)
+    }
+
+    fn profile(&self, profiles: &mut Profiles) -> Vec<Access> {
+        let params = &self.0.params;
+        let name = params.get("InstanceProfileName");
+        let profile = profiles.entry(name.to_owned()).or_insert(Profile { path: "/".to_owned(), ..Profile::default() });
+        if self.0.name() == "CreateInstanceProfile" {
+            profile.path = params.0.get("Path").cloned().unwrap_or("/".to_owned());
+            profile.tags = params.tags("Tags.member");
+        }
+        let arn = self.arn("iam", ACCOUNT, &format!("instance-profile{}{name}", profile.path));
+        let on = |action| self.on(action, arn.clone()).tagged(&profile.tags).asking(&params.tags("Tags.member"));
+        let mut all = vec![on(&self.0.action)];
+        match self.0.name() {
+            "CreateInstanceProfile" => all.push(on("iam:TagInstanceProfile")),
+            "AddRoleToInstanceProfile" => {
+                all.push(self.pass_role(profile.role.insert(params.get("RoleName").to_owned())))
+            }
+            _ => {}
+        }
+        all
+    }
+}
