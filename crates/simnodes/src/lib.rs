@@ -1,1 +1,11 @@
-//! The simulated cloud and kubelets, attached to a real API server.
+//! The simulated cloud and stand-in kubelets, attached to a real API server.
+
+mod api;
+mod claims;
+mod cloud;
+mod kubelets;
+mod node;
+mod pod;
+
+pub use claims::run_kubelets_for_claims;
+pub use cloud::SimulatedCloud;

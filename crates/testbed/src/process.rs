@@ -21,7 +21,15 @@ impl Process {
     /// Starts `command` with both of its outputs appended to the file `log`.
     pub fn spawn(command: &mut Command, log: &Path) -> Self {
         let file = File::options().create(true).append(true).open(log).expect("the log file opens");
-        command.stdin(Stdio::null()).stdout(file.try_clone().expect("the log file clones")).stderr(file);
+        command.stdout(file.try_clone().expect("the log file clones")).stderr(file);
+        let mut process = Self::spawn_on_terminal(command);
+        process.log = log.to_owned();
+        process
+    }
+
+    /// Starts `command` with its outputs left as they are, and so with no log.
+    pub fn spawn_on_terminal(command: &mut Command) -> Self {
+        command.stdin(Stdio::null());
         let child = command.spawn().unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
         let watchdog = Command::new("sh")
             .args(["-c", r#"read -r _; kill -9 "$0""#, &child.id().to_string()])
@@ -31,7 +39,7 @@ impl Process {
             .process_group(0)
             .spawn()
             .expect("sh runs");
-        Self { child, watchdog, log: log.to_owned() }
+        Self { child, watchdog, log: PathBuf::new() }
     }
 
     pub fn id(&self) -> u32 {

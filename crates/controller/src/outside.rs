@@ -1,0 +1,152 @@
+//! Everything that the engine asks of the world, each as a task that ends in an [`Answer`].
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use joiner_api::Resource;
+use joiner_cluster::{Client, Occurrence, Term, Throttle};
+use joiner_engine::{CallId, Job, JobResult, KubeEvent, Metric, MetricValue};
+use joiner_model::cloud::{CloudCall, CloudError, CloudReply, LaunchOutcome};
+use joiner_model::interruption::{Call, Reply};
+use joiner_model::{ApiCall, ApiError};
+use k8s_openapi::api::core::v1::ObjectReference;
+use serde_json::Value;
+
+use crate::metrics::metric;
+use crate::{Cloud, Webhook, calls};
+
+/// Dashboards and alerts select events by it.
+const COMPONENT: &str = "karpenter";
+
+pub enum Outcome {
+    Api(CallId, Result<Vec<Value>, ApiError>),
+    Cloud(CallId, CloudReply),
+    Job(JobResult),
+}
+
+pub struct Answer {
+    pub outcome: Outcome,
+    pub measured: Vec<Metric>,
+}
+
+pub struct Outside {
+    pub client: Client,
+    pub throttle: Throttle,
+    pub cloud: Arc<dyn Cloud>,
+    pub webhook: Option<Webhook>,
+}
+
+/// Never returns once the Lease is lost, so that a call that has waited is not sent late.
+async fn while_leading(term: Option<&Term>) {
+    if term.is_some_and(|term| !term.is_held()) {
+        std::future::pending().await
+    }
+}
+
+fn seconds_since(start: Instant) -> MetricValue {
+    MetricValue::Seconds(start.elapsed().as_secs_f64())
+}
+
+impl Outside {
+    pub async fn call_api(&self, term: Option<&Term>, id: CallId, call: ApiCall, urgent: bool) -> Answer {
+        let _permit = self.throttle.admit(urgent).await;
+        while_leading(term).await;
+        let start = Instant::now();
+        let result = calls::send(&self.client, &call).await;
+        let (verb, kind) = calls::describe(&call);
+        let code = match &result {
+            Ok(_) => "200".into(),
+            Err(error) => {
+                tracing::debug!(verb, kind = kind.as_str(), %error, "an API call failed");
+                error.code().map_or("<error>".into(), |code| code.to_string())
+            }
+        };
+        let measured = vec![
+            metric("client_go_request_total", &[("code", &code), ("method", verb)], MetricValue::Count(1)),
+            metric(
+                "client_go_request_duration_seconds",
+                &[("kind", kind.as_str()), ("verb", verb)],
+                seconds_since(start),
+            ),
+        ];
+        Answer { outcome: Outcome::Api(id, result.map_err(calls::classify)), measured }
+    }
+
+    pub async fn call_cloud(&self, term: Option<&Term>, id: CallId, call: CloudCall) -> Answer {
+        while_leading(term).await;
+        let (start, method) = (Instant::now(), method(&call));
+        let reply = match (call, &self.webhook) {
+            (CloudCall::Interruption(Call::Notify(_)), None) => CloudReply::Interruption(Reply::Done),
+            (CloudCall::Interruption(Call::Notify(notification)), Some(webhook)) => {
+                let posted = webhook.post(&notification).await;
+                posted.map_or_else(CloudReply::Failed, |()| CloudReply::Interruption(Reply::Done))
+            }
+            (call, _) => self.cloud.call(call).await,
+        };
+        let (method, provider) = (("method", method), ("provider", self.cloud.name()));
+        let mut measured =
+            vec![metric("karpenter_cloudprovider_duration_seconds", &[method, provider], seconds_since(start))];
+        if let Some(error) = failure(&reply) {
+            tracing::debug!(method = method.1, %error, "a cloud call failed");
+            let labels = [("error", error.code.as_str()), method, provider];
+            measured.push(metric("karpenter_cloudprovider_errors_total", &labels, MetricValue::Count(1)));
+        }
+        Answer { outcome: Outcome::Cloud(id, reply), measured }
+    }
+
+    pub async fn record(&self, term: Option<&Term>, event: KubeEvent) {
+        let KubeEvent { object: key, uid, warning, reason, message } = event;
+        let resource = Resource::of(key.kind);
+        let object = ObjectReference {
+            api_version: Some(resource.api_version()),
+            kind: Some(resource.kind.into()),
+            namespace: resource.namespaced.then_some(key.namespace),
+            name: Some(key.name),
+            uid: Some(uid),
+            ..Default::default()
+        };
+        let _permit = self.throttle.admit(false).await;
+        while_leading(term).await;
+        let occurrence = Occurrence { object, warning, reason: reason.into(), message };
+        if let Err(error) = joiner_cluster::record(&self.client, COMPONENT, occurrence).await {
+            tracing::debug!(reason, %error, "an event was not recorded");
+        }
+    }
+}
+
+/// Takes the thread until the job is done.
+pub fn run_job(job: Job) -> Answer {
+    let (start, name) = (Instant::now(), job.name());
+    let result = job.run();
+    tracing::debug!(job = name, seconds = start.elapsed().as_secs_f64(), "a job is done");
+    let controller = if name == "provision" { "provisioner" } else { "disruption" };
+    let took =
+        metric("karpenter_scheduler_scheduling_duration_seconds", &[("controller", controller)], seconds_since(start));
+    Answer { outcome: Outcome::Job(result), measured: vec![took] }
+}
+
+/// Karpenter's name for the call, where it has one.
+fn method(call: &CloudCall) -> &'static str {
+    match call {
+        CloudCall::LoadCatalog => "GetInstanceTypes",
+        CloudCall::Launch(_) => "Create",
+        CloudCall::FindInstance { .. } | CloudCall::DescribeInstance { .. } => "Get",
+        CloudCall::ListInstances => "List",
+        CloudCall::Terminate { .. } => "Delete",
+        CloudCall::TagInstance { .. } => "Tag",
+        CloudCall::ResolveClass(_) | CloudCall::ReleaseClass(_) => "NodeClass",
+        CloudCall::SweepTemplates | CloudCall::SweepProfiles { .. } => "Sweep",
+        CloudCall::Interruption(_) => "Interruption",
+    }
+}
+
+fn failure(reply: &CloudReply) -> Option<&CloudError> {
+    use LaunchOutcome::{NoCapacity, Refused, Unknown};
+    match reply {
+        CloudReply::Failed(error)
+        | CloudReply::Launch { outcome: NoCapacity { error, .. } | Refused { error, .. } | Unknown(error), .. } => {
+            Some(error)
+        }
+        _ => None,
+    }
+}

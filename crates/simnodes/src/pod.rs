@@ -1,0 +1,62 @@
+//! What a kubelet does to a pod. No container runs.
+
+use std::time::Duration;
+
+use joiner_model::Timestamp;
+use kube::api::{DeleteParams, Preconditions};
+use serde_json::{Value, json};
+
+use crate::api::{Api, persist, pods};
+
+/// A pod takes this long to start or to stop, so that disruption budgets have something to hold back.
+const DELAY: Duration = Duration::from_millis(500);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum Chore {
+    Start,
+    Stop,
+}
+
+impl Chore {
+    pub fn of(pod: &Value) -> Option<Self> {
+        let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
+        let ready = conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True");
+        let ended = matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
+        if pod["metadata"]["deletionTimestamp"].is_string() {
+            Some(Self::Stop)
+        } else {
+            (!ready && !ended).then_some(Self::Start)
+        }
+    }
+
+    pub async fn run(self, api: &Api, pod: &Value) {
+        let field = |name: &str| pod["metadata"][name].as_str().unwrap_or_default();
+        let (pods, name) = (pods().in_namespace(field("namespace")), field("name"));
+        tokio::time::sleep(DELAY).await;
+        match self {
+            Self::Start => {
+                let patch = json!({"metadata": {"uid": field("uid")}, "status": running(pod)});
+                persist(name, || api.patch_status(&pods, name, &patch)).await;
+            }
+            Self::Stop => {
+                let this_one = Preconditions { uid: Some(field("uid").to_owned()), resource_version: None };
+                let params = DeleteParams::default().grace_period(0).preconditions(this_one);
+                persist(name, || api.delete(&pods, name, &params)).await;
+            }
+        }
+    }
+}
+
+fn running(pod: &Value) -> Value {
+    let now = Timestamp::now();
+    let conditions = ["Initialized", "ContainersReady", "Ready"]
+        .map(|kind| json!({"type": kind, "status": "True", "lastTransitionTime": now}));
+    let started = |container: &Value| {
+        json!({
+            "name": container["name"], "image": container["image"], "imageID": "", "restartCount": 0,
+            "ready": true, "started": true, "state": {"running": {"startedAt": now}},
+        })
+    };
+    let containers: Vec<Value> = pod["spec"]["containers"].as_array().into_iter().flatten().map(started).collect();
+    json!({"phase": "Running", "startTime": now, "conditions": conditions, "containerStatuses": containers})
+}

@@ -1,0 +1,121 @@
+//! The real bill: what the nodes cost once every pod of a scenario runs, beside what `joiner plan` promised.
+
+use std::collections::BTreeMap;
+use std::time::{Duration, Instant};
+
+use serde::Serialize;
+use serde_json::{Value, json};
+
+use crate::{Cluster, eventually_within, until};
+
+const LIMIT: Duration = Duration::from_secs(1200);
+
+#[derive(Debug, Clone, Default)]
+pub struct Trial {
+    /// A manifest that both kubectl and `joiner plan` read. Its pods must come from Deployments or stand alone.
+    pub scenario: String,
+    pub catalog: Option<String>,
+    /// Leave all binding to kube-scheduler.
+    pub binding_off: bool,
+    /// Start the controller before the pods exist, so that it plans them as they come.
+    pub live: bool,
+    /// Further flags of the controller.
+    pub flags: Vec<String>,
+}
+
+#[derive(Debug, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Bill {
+    pub pods: usize,
+    pub planned_nodes: usize,
+    pub planned_hourly_cost: f64,
+    pub hourly_cost: f64,
+    /// From the start of the controller until every pod ran.
+    pub seconds: f64,
+    /// In the form of a plan's.
+    pub nodes: Vec<Value>,
+}
+
+impl Bill {
+    pub fn ratio(&self) -> f64 {
+        self.hourly_cost / self.planned_hourly_cost
+    }
+}
+
+impl Trial {
+    /// Nodes become ready in random order. Consolidation is held back, so it mends nothing that landed badly.
+    pub fn measure(&self, cluster: &Cluster) -> Bill {
+        let settings = cluster.folder().join("settings.json");
+        let data = json!({"bind-pods": (!self.binding_off).to_string()});
+        let config_map =
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "joiner-settings"}, "data": data});
+        std::fs::write(&settings, config_map.to_string()).expect("the settings are written");
+        let settings = settings.to_string_lossy();
+        let catalog: Vec<&str> = self.catalog.iter().flat_map(|file| ["--catalog", file]).collect();
+        let files = ["-f", &settings, "-f", &self.scenario];
+
+        let planned = cluster.joiner(&["plan", "-o", "json"]).args(files).args(&catalog).output().expect("joiner runs");
+        assert!(planned.status.success(), "not every pod has a place:\n{}", String::from_utf8_lossy(&planned.stderr));
+        let plan: Value = serde_json::from_slice(&planned.stdout).expect("a plan is JSON");
+        let planned_nodes = plan["nodes"].as_array().expect("a plan has nodes");
+        let pods = planned_nodes.iter().filter_map(|node| node["pods"].as_array()).map(Vec::len).sum();
+
+        let mut flags = [&["--disable-leader-election", "--simulated-jitter=500"], &catalog[..]].concat();
+        flags.extend(self.flags.iter().map(String::as_str));
+        let start = || (Instant::now(), cluster.simulated(&flags));
+        let early = self.live.then(start);
+        cluster.kubectl(&[&["apply", "--server-side"], &files[..]].concat());
+        for pool in cluster.kubectl(&["get", "nodepools", "-o", "name"]).lines() {
+            let no_disruption = r#"{"spec": {"disruption": {"budgets": [{"nodes": "0"}]}}}"#;
+            cluster.kubectl(&["patch", pool, "--type=merge", "--patch", no_disruption]);
+        }
+        until("kube-scheduler to try every pod", || {
+            let tried = |pod: &&Value| pod["status"]["conditions"].is_array();
+            cluster.workload_pods().iter().filter(tried).count() == pods
+        });
+        let (began, _controller) = early.unwrap_or_else(start);
+        eventually_within(LIMIT, "every pod to run", || {
+            // Listing them all is work for the API server.
+            std::thread::sleep(Duration::from_millis(pods as u64 * 2));
+            cluster.is_settled_with(pods).then_some(())
+        });
+        Bill {
+            pods,
+            planned_nodes: planned_nodes.len(),
+            planned_hourly_cost: plan["hourlyCost"].as_f64().expect("a plan has a cost"),
+            hourly_cost: cluster.hourly_cost(),
+            seconds: began.elapsed().as_secs_f64(),
+            nodes: placement(cluster),
+        }
+    }
+}
+
+fn placement(cluster: &Cluster) -> Vec<Value> {
+    let (mut by_node, mut counts) = (BTreeMap::<String, Vec<String>>::new(), BTreeMap::<String, usize>::new());
+    for pod in cluster.workload_pods() {
+        let text = |pointer| pod.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+        let namespace = text("/metadata/namespace");
+        // A ReplicaSet is named after its Deployment and a hash.
+        let name = match text("/metadata/ownerReferences/0/name").rsplit_once('-') {
+            Some((deployment, _)) => {
+                let count = counts.entry(format!("{namespace}/{deployment}")).or_default();
+                *count += 1;
+                format!("{deployment}-{}", *count - 1)
+            }
+            None => text("/metadata/name").to_owned(),
+        };
+        by_node.entry(text("/spec/nodeName").to_owned()).or_default().push(format!("{namespace}/{name}"));
+    }
+    let describe = |node: Value| {
+        let (name, labels) = (node["metadata"]["name"].as_str().unwrap_or_default(), &node["metadata"]["labels"]);
+        json!({
+            "name": name,
+            "nodePool": labels["karpenter.sh/nodepool"],
+            "instanceType": labels["node.kubernetes.io/instance-type"],
+            "zone": labels["topology.kubernetes.io/zone"],
+            "capacityType": labels["karpenter.sh/capacity-type"],
+            "pods": by_node.remove(name).unwrap_or_default(),
+        })
+    };
+    cluster.nodes().into_iter().map(describe).collect()
+}

@@ -1,0 +1,106 @@
+//! The test bed by hand: a local cluster to watch, and the measurement of the real bill.
+
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result, bail, ensure};
+use clap::Parser;
+use joiner_testbed::{Cluster, ControlPlane, Process, Trial, checkout, folder, tool};
+use tokio::signal::unix::{SignalKind, signal};
+
+#[derive(Parser)]
+struct Cli {
+    /// The joiner binary [default: build it, without AWS]
+    #[arg(long, global = true, value_name = "FILE")]
+    joiner: Option<PathBuf>,
+    #[command(subcommand)]
+    task: Task,
+}
+
+#[derive(clap::Subcommand)]
+enum Task {
+    /// Run a real control plane and `joiner controller --cloud simulated` until Ctrl-C
+    Cluster {
+        /// Flags of the controller
+        #[arg(last = true)]
+        flags: Vec<String>,
+    },
+    /// Run a scenario on such a cluster, and compare the bill with the plan
+    Bill {
+        scenario: String,
+        #[arg(long, value_name = "FILE")]
+        catalog: Option<String>,
+        /// Leave all binding to kube-scheduler
+        #[arg(long)]
+        binding_off: bool,
+        /// Start the controller before the pods exist
+        #[arg(long)]
+        live: bool,
+        /// Print JSON, with the pods of each node
+        #[arg(long)]
+        json: bool,
+        /// Flags of the controller
+        #[arg(last = true)]
+        flags: Vec<String>,
+    },
+}
+
+fn main() -> Result<()> {
+    let cli = Cli::parse();
+    let joiner = cli.joiner.map_or_else(build_joiner, Ok)?;
+    eprintln!("Starting etcd, kube-apiserver, kube-scheduler and kube-controller-manager.");
+    let cluster = Cluster::new(ControlPlane::start_out_of_turn(), joiner);
+    match cli.task {
+        Task::Cluster { flags } => tokio::runtime::Runtime::new()?.block_on(serve(&cluster, &flags)),
+        Task::Bill { scenario, catalog, binding_off, live, json, flags } => {
+            let bill = Trial { scenario, catalog, binding_off, live, flags }.measure(&cluster);
+            if json {
+                println!("{}", serde_json::to_string_pretty(&bill)?);
+            }
+            eprintln!(
+                "plan: {} pods on {} nodes, ${:.4} an hour",
+                bill.pods, bill.planned_nodes, bill.planned_hourly_cost
+            );
+            eprintln!("bill: {} nodes after {:.0} s, ${:.4} an hour", bill.nodes.len(), bill.seconds, bill.hourly_cost);
+            eprintln!("ratio: {:.3}", bill.ratio());
+            Ok(())
+        }
+    }
+}
+
+/// With this program's own profile, so that it lands beside it.
+fn build_joiner() -> Result<PathBuf> {
+    let mut cargo = Command::new(env!("CARGO"));
+    cargo.args(["build", "--package=joiner", "--no-default-features"]).current_dir(checkout());
+    cargo.args((!cfg!(debug_assertions)).then_some("--release"));
+    ensure!(cargo.status().context("cannot run cargo")?.success(), "joiner does not build");
+    Ok(std::env::current_exe()?.with_file_name("joiner"))
+}
+
+async fn serve(cluster: &Cluster, flags: &[String]) -> Result<()> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let kubeconfig = folder().join("kubeconfig");
+    std::fs::copy(cluster.kubeconfig(), &kubeconfig)?;
+    let mut command = cluster.controller_command(&["--cloud=simulated"]);
+    command.args(flags).env("TMPDIR", cluster.folder());
+    let mut controller = Process::spawn_on_terminal(&mut command);
+    println!(
+        "\nThe cluster is up, with no nodes. Ctrl-C removes it. In another terminal:\n\n    \
+         export KUBECONFIG='{}' PATH='{}':\"$PATH\"\n    \
+         kubectl apply -f '{}'\n    \
+         kubectl get nodeclaims --watch\n",
+        kubeconfig.display(),
+        tool("kubernetes").display(),
+        checkout().join("examples").display(),
+    );
+    loop {
+        tokio::select! {
+            _ = interrupt.recv() => return Ok(()),
+            _ = terminate.recv() => return Ok(()),
+            () = tokio::time::sleep(std::time::Duration::from_millis(500)) => {}
+        }
+        if let Some(status) = controller.exit_status() {
+            bail!("the controller ended with {status}");
+        }
+    }
+}
