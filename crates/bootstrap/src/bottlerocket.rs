@@ -1,0 +1,100 @@
+//! Bottlerocket: the user's TOML, with our settings written over it.
+
+use std::collections::BTreeMap;
+
+use toml_edit::{Array, DocumentMut, Item, Table, TableLike, Value};
+
+use crate::{Error, Job};
+
+const RAID_COMMANDS: [&str; 2] = [
+    "apiclient ephemeral-storage init",
+    "apiclient ephemeral-storage bind --dirs /var/lib/containerd /var/lib/kubelet /var/log/pods",
+];
+
+pub fn write(job: &Job) -> Result<String, Error> {
+    let mut document = job.own.parse::<DocumentMut>().map_err(|error| {
+        let before = error.span().and_then(|span| job.own.get(..span.start)).unwrap_or_default();
+        Error::Unreadable(format!("is not TOML at line {}: {}", before.split('\n').count(), error.message()))
+    })?;
+    let settings = table(document.as_table_mut(), "settings")?;
+    let kubernetes = table(settings, "kubernetes")?;
+    write_values(job, kubernetes);
+    write_tables(job, kubernetes)?;
+    if job.wants_raid() {
+        let command = table(table(settings, "bootstrap-commands")?, "000-mount-instance-storage")?;
+        let commands: Array = RAID_COMMANDS.iter().map(|line| line.split(' ').collect::<Array>()).collect();
+        command.insert("commands", commands.into());
+        command.insert("mode", "always".into());
+        command.insert("essential", true.into());
+    }
+    Ok(document.to_string())
+}
+
+fn write_values(job: &Job, kubernetes: &mut dyn TableLike) {
+    let config = &job.registration.config;
+    let dns = match config.cluster_dns.as_slice() {
+        [] => None,
+        [address] => Some(Value::from(address)),
+        addresses => Some(addresses.iter().collect()),
+    };
+    // Older releases take a percentage only as text.
+    let percent = |percent: i32| Value::from(percent.to_string());
+    let values = [
+        ("api-server", Some(Value::from(&job.cluster.endpoint))),
+        ("cluster-name", Some(Value::from(&job.cluster.name))),
+        ("cluster-certificate", job.cluster.ca_bundle.as_ref().map(Value::from)),
+        ("cluster-dns-ip", dns),
+        ("max-pods", config.max_pods.map(|pods| i64::from(pods).into())),
+        ("eviction-max-pod-grace-period", config.eviction_max_pod_grace_period.map(|time| i64::from(time).into())),
+        ("image-gc-high-threshold-percent", config.image_gc_high_threshold_percent.map(percent)),
+        ("image-gc-low-threshold-percent", config.image_gc_low_threshold_percent.map(percent)),
+        ("cpu-cfs-quota-enforced", config.cpu_cfs_quota.map(Value::from)),
+    ];
+    for (key, value) in values {
+        if let Some(value) = value {
+            kubernetes.insert(key, Item::Value(value));
+        }
+    }
+}
+
+fn write_tables(job: &Job, kubernetes: &mut dyn TableLike) -> Result<(), Error> {
+    fn texts<V: ToString>(map: &BTreeMap<String, V>) -> BTreeMap<String, String> {
+        map.iter().map(|(key, value)| (key.clone(), value.to_string())).collect()
+    }
+    let config = &job.registration.config;
+    for (name, entries) in [
+        ("node-labels", job.registration.labels.clone()),
+        ("kube-reserved", config.kube_reserved.clone().into()),
+        ("system-reserved", config.system_reserved.clone().into()),
+        ("eviction-hard", texts(&config.eviction_hard)),
+        ("eviction-soft", texts(&config.eviction_soft)),
+        ("eviction-soft-grace-period", config.eviction_soft_grace_period.clone()),
+    ] {
+        for (key, value) in entries {
+            table(kubernetes, name)?.insert(&key, value.into());
+        }
+    }
+
+    // A taint that the pool does not list would keep the planned pods off the node.
+    let mut by_key = BTreeMap::<&str, Array>::new();
+    for taint in &job.registration.taints {
+        by_key.entry(&taint.key).or_default().push(format!("{}:{:?}", taint.value, taint.effect));
+    }
+    let taints = table(kubernetes, "node-taints")?;
+    taints.clear();
+    for (key, effects) in by_key {
+        taints.insert(key, effects.into());
+    }
+    Ok(())
+}
+
+/// The table under `key`, which is added if need be.
+fn table<'a>(parent: &'a mut dyn TableLike, key: &str) -> Result<&'a mut dyn TableLike, Error> {
+    if !parent.contains_key(key) {
+        let mut empty = Table::new();
+        empty.set_implicit(true);
+        parent.insert(key, Item::Table(empty));
+    }
+    let found = parent.get_mut(key).and_then(Item::as_table_like_mut);
+    found.ok_or_else(|| Error::Unreadable(format!("sets {key} to something that is not a table")))
+}

@@ -1,0 +1,55 @@
+//! Windows: one PowerShell block, with the user's script and then the image's bootstrap script.
+
+use crate::{Error, Job};
+
+const OPEN: &str = "<powershell>";
+const CLOSE: &str = "</powershell>";
+
+pub fn write(job: &Job) -> Result<String, Error> {
+    let (own, trailer) = own_script(&job.own)?;
+    let (cluster, flags) = (job.cluster, job.registration.flags());
+    let parameters = [
+        ("EKSClusterName", Some(&cluster.name)),
+        ("APIServerEndpoint", Some(&cluster.endpoint)),
+        ("Base64ClusterCA", cluster.ca_bundle.as_ref()),
+        ("ServiceCIDR", cluster.service_cidr.as_ref()),
+        ("DNSClusterIP", job.registration.config.cluster_dns.first()),
+        ("KubeletExtraArgs", Some(&flags)),
+    ];
+    let mut script = String::from(r#"& "$env:ProgramFiles\Amazon\EKS\Start-EKSBootstrap.ps1""#);
+    for (name, value) in parameters {
+        if let Some(value) = value {
+            script += &format!(" `\n  -{name} {}", quote(value));
+        }
+    }
+    Ok(format!("{OPEN}\n{own}\n\n{script}\n{CLOSE}{trailer}\n"))
+}
+
+/// The user's script without its own tags, if it has them, and what follows them, such as `<persist>`.
+fn own_script(text: &str) -> Result<(&str, &str), Error> {
+    let text = text.trim();
+    let (script, trailer) = text.strip_prefix(OPEN).and_then(|rest| rest.split_once(CLOSE)).unwrap_or((text, ""));
+    let has_tag = |text: &str| [OPEN, CLOSE].iter().any(|tag| text.to_ascii_lowercase().contains(tag));
+    if has_tag(script) || has_tag(trailer) {
+        return Err(Error::Unreadable(format!("must be plain PowerShell, or start with one {OPEN} block")));
+    }
+    Ok((script.trim(), trailer))
+}
+
+/// An expression that gives `text`. It is plain ASCII, because PowerShell takes typographic quotes for quotes and
+/// reads a script in the local code page; and it holds no closing tag, which would end the block.
+fn quote(text: &str) -> String {
+    let mut quoted = String::from("'");
+    let mut is_sum = false;
+    for unit in text.encode_utf16() {
+        match u8::try_from(unit).map(char::from) {
+            Ok('\'') => quoted += "''",
+            Ok(plain @ ' '..='~') if !(plain == '/' && quoted.ends_with('<')) => quoted.push(plain),
+            _ => {
+                quoted += &format!("' + [char]{unit} + '");
+                is_sum = true;
+            }
+        }
+    }
+    if is_sum { format!("({quoted}')") } else { quoted + "'" }
+}
