@@ -18,6 +18,8 @@ pub struct InterruptionSettings {
     pub group_nodes: GroupMode,
     /// Complete the launch hooks of Auto Scaling groups once the node is Ready.
     pub launch_hooks: bool,
+    /// The names of the hooks that are Joiner's to answer. Empty for all but those of EKS's managed node groups.
+    pub hook_names: Vec<String>,
     /// How long a termination hook is kept waiting for a drain.
     pub hook_limit: SignedDuration,
     /// How long before maintenance starts a node is drained, whatever the budgets say.
@@ -28,6 +30,15 @@ pub struct InterruptionSettings {
     pub on_maintenance: MaintenancePolicies,
 }
 
+impl InterruptionSettings {
+    pub fn answers_hook(&self, name: &str) -> bool {
+        match self.hook_names.as_slice() {
+            [] => !["Terminate-LC-Hook", "Launch-LC-Hook"].contains(&name),
+            names => names.iter().any(|listed| listed == name),
+        }
+    }
+}
+
 impl Default for InterruptionSettings {
     fn default() -> Self {
         Self {
@@ -35,6 +46,7 @@ impl Default for InterruptionSettings {
             zonal_shift: false,
             group_nodes: GroupMode::default(),
             launch_hooks: false,
+            hook_names: Vec::new(),
             hook_limit: SignedDuration::from_hours(1),
             maintenance_lead: SignedDuration::from_hours(1),
             on_rebalance: RebalancePolicy::default(),

@@ -79,6 +79,13 @@ pub const CLUSTER_SETTINGS: &[Setting<Settings>] = &[
         set: |to, text| switch(text).map(|on| to.interruption.launch_hooks = on),
     },
     Setting {
+        key: "hook-names",
+        default: "",
+        example: "drain, node-ready",
+        meaning: "The lifecycle hooks that Joiner answers. With none set, all but those of EKS's managed node groups.",
+        set: |to, text| list(text, ',', parsed).map(|names| to.interruption.hook_names = names),
+    },
+    Setting {
         key: "hook-limit",
         default: "1h",
         example: "20m",

@@ -1,0 +1,135 @@
+//! What a user chooses.
+
+use std::collections::BTreeSet;
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Part {
+    Queue,
+    ControllerRole,
+    /// With the agent's role and the service-linked role for spot.
+    NodeRoles,
+}
+
+impl Part {
+    pub const ALL: [Self; 3] = [Self::Queue, Self::ControllerRole, Self::NodeRoles];
+}
+
+/// How pods come by a role.
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub enum Identity {
+    #[default]
+    PodIdentity,
+    /// With the URL of the cluster's OIDC issuer.
+    Irsa(String),
+}
+
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub struct Options {
+    pub parts: BTreeSet<Part>,
+    /// There is no EKS cluster.
+    pub self_managed: bool,
+    pub identity: Identity,
+    pub namespace: String,
+    pub service_account: String,
+    /// If set, the agent has a role of its own.
+    pub agent_service_account: Option<String>,
+    /// Nodes are let in by the aws-auth ConfigMap, not by access entries.
+    pub aws_auth: bool,
+    pub ipv6: bool,
+    /// Names or ARNs of other roles that node classes may use.
+    pub pass_roles: Vec<String>,
+    /// ARNs of further managed policies.
+    pub controller_policies: Vec<String>,
+    pub node_policies: Vec<String>,
+    /// Further log groups that the agent may write. A `*` stands for any text.
+    pub log_groups: Vec<String>,
+}
+
+impl Default for Options {
+    fn default() -> Self {
+        Self {
+            parts: Part::ALL.into(),
+            self_managed: false,
+            identity: Identity::default(),
+            namespace: "kube-system".into(),
+            service_account: "joiner".into(),
+            agent_service_account: None,
+            aws_auth: false,
+            ipv6: false,
+            pass_roles: Vec::new(),
+            controller_policies: Vec::new(),
+            node_policies: Vec::new(),
+            log_groups: Vec::new(),
+        }
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+pub enum Error {
+    #[error("{flag} {value:?} is not {expected}")]
+    Malformed { flag: &'static str, value: String, expected: &'static str },
+    #[error(
+        "a self-managed cluster has no Pod Identity: give --oidc-issuer, or leave the role out with --only queue,node-roles"
+    )]
+    NoIssuer,
+    #[error("the controller and the agent cannot share the service account {0:?}")]
+    SharedAccount(String),
+    #[error("the role {role} would have {found} {what}, and IAM allows {limit}")]
+    OverLimit { role: String, what: &'static str, found: usize, limit: usize },
+}
+
+/// Whether `text` has only letters, digits and the characters of `others`, and fits in `longest`.
+pub(crate) fn is_made_of(text: &str, others: &str, longest: usize) -> bool {
+    (1..=longest).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
+}
+
+pub(crate) fn require(holds: bool, flag: &'static str, value: &str, expected: &'static str) -> Result<(), Error> {
+    if holds { Ok(()) } else { Err(Error::Malformed { flag, value: value.to_owned(), expected }) }
+}
+
+impl Options {
+    /// No value that passes can open a variable in a policy or a template.
+    pub(crate) fn check(&self) -> Result<(), Error> {
+        let is_name = |name: &str, others| is_made_of(name, others, 253) && name == name.to_ascii_lowercase();
+        require(is_name(&self.namespace, "-"), "--namespace", &self.namespace, "the name of a namespace")?;
+        let agent = self.agent_service_account.iter().map(|name| ("--agent-service-account", name));
+        for (flag, name) in agent.chain([("--service-account", &self.service_account)]) {
+            require(is_name(name, "-."), flag, name, "the name of a service account")?;
+        }
+        if self.agent_service_account.as_ref() == Some(&self.service_account) {
+            return Err(Error::SharedAccount(self.service_account.clone()));
+        }
+        for role in &self.pass_roles {
+            let is_role = !role.contains(':') || role.starts_with("arn:") && role.contains(":role/");
+            require(is_role && is_made_of(role, "+=,.@_-:/*", 600), "--pass-role", role, "a role's name or ARN")?;
+        }
+        for (flag, arns) in [("--controller-policy", &self.controller_policies), ("--node-policy", &self.node_policies)]
+        {
+            for arn in arns {
+                let is_arn = arn.starts_with("arn:") && arn.contains(":policy/") && is_made_of(arn, "+=,.@_-:/", 2048);
+                require(is_arn, flag, arn, "the ARN of a managed policy")?;
+            }
+        }
+        for group in &self.log_groups {
+            require(is_made_of(group, "_-/.#*", 512), "--log-group", group, "the name of a log group")?;
+        }
+        self.check_identity()
+    }
+
+    fn check_identity(&self) -> Result<(), Error> {
+        match &self.identity {
+            Identity::Irsa(url) => {
+                let is_url = url.strip_prefix("https://").is_some_and(|rest| is_made_of(rest, "-._/", 247));
+                require(is_url, "--oidc-issuer", url, "an https URL without a port or a query")
+            }
+            Identity::PodIdentity if self.self_managed && self.has_pod_roles() => Err(Error::NoIssuer),
+            Identity::PodIdentity => Ok(()),
+        }
+    }
+
+    /// Whether any of the chosen parts is a role for pods.
+    pub fn has_pod_roles(&self) -> bool {
+        self.parts.contains(&Part::ControllerRole)
+            || self.parts.contains(&Part::NodeRoles) && self.agent_service_account.is_some()
+    }
+}

@@ -1,0 +1,98 @@
+//! A CloudFormation template.
+
+use serde_json::{Value, json};
+
+use crate::{Description, Resource, SPOT_SERVICE};
+
+pub fn cloudformation(description: &Description) -> String {
+    let mut template = json!({"AWSTemplateFormatVersion": "2010-09-09", "Description": description.title()});
+    for resource in &description.resources {
+        add(description, resource, &mut template);
+    }
+    for (name, value) in description.outputs() {
+        template["Outputs"][logical_id(name, "")] = json!({"Value": value});
+    }
+    super::yaml(template)
+}
+
+fn logical_id(suffix: &str, kind: &str) -> String {
+    let capital = |word: &str| word.split_at_checked(1).map(|(first, rest)| first.to_uppercase() + rest);
+    suffix.split('-').filter_map(capital).collect::<String>() + kind
+}
+
+fn arn_of(id: &str) -> Value {
+    json!({"Fn::GetAtt": [id, "Arn"]})
+}
+
+fn add(description: &Description, resource: &Resource, template: &mut Value) {
+    let (suffix, cluster) = (description.suffix_of(resource), &description.site.cluster);
+    let role_arn = arn_of(&logical_id(&suffix, "Role"));
+    let (kind, mut properties) = match resource {
+        Resource::Queue(queue) => {
+            let policy = json!({"Queues": [{"Ref": "Queue"}], "PolicyDocument": queue.policy});
+            template["Resources"]["QueuePolicy"] = json!({"Type": "AWS::SQS::QueuePolicy", "Properties": policy});
+            let properties = json!({
+                "QueueName": queue.name,
+                "MessageRetentionPeriod": queue.retention_seconds,
+                "DelaySeconds": queue.delay_seconds,
+                "VisibilityTimeout": queue.visibility_seconds,
+                "MaximumMessageSize": queue.max_message_bytes,
+                "SqsManagedSseEnabled": queue.encrypted,
+            });
+            ("SQS::Queue", properties)
+        }
+        Resource::Rule(rule) => {
+            let targets: Vec<_> = rule.targets.keys().map(|id| json!({"Id": id, "Arn": arn_of("Queue")})).collect();
+            (
+                "Events::Rule",
+                json!({"Name": rule.name, "EventPattern": rule.pattern, "State": "ENABLED", "Targets": targets}),
+            )
+        }
+        Resource::Role(role) => {
+            let inline =
+                role.inline_policies.iter().map(|(name, policy)| json!({"PolicyName": name, "PolicyDocument": policy}));
+            let properties = json!({
+                "RoleName": role.name,
+                "AssumeRolePolicyDocument": role.trust,
+                "ManagedPolicyArns": role.managed_policies,
+                "Policies": inline.collect::<Vec<_>>(),
+            });
+            ("IAM::Role", properties)
+        }
+        Resource::AccessEntry(entry) => {
+            ("EKS::AccessEntry", json!({"ClusterName": cluster, "PrincipalArn": role_arn, "Type": entry.kind}))
+        }
+        Resource::PodIdentity(identity) => {
+            let properties = json!({
+                "ClusterName": cluster,
+                "Namespace": identity.namespace,
+                "ServiceAccount": identity.service_account,
+                "RoleArn": role_arn,
+            });
+            ("EKS::PodIdentityAssociation", properties)
+        }
+        Resource::SpotRole => return add_spot_role(template),
+    };
+    let tags = description.site.tags_of("cloudformation").into_iter();
+    properties["Tags"] = tags.map(|(key, value)| json!({"Key": key, "Value": value})).collect();
+    let id = logical_id(&suffix, kind.rsplit(':').next().unwrap_or(kind));
+    template["Resources"][id] = json!({"Type": format!("AWS::{kind}"), "Properties": properties});
+}
+
+/// A stack cannot ask whether the role exists, and fails if it does.
+fn add_spot_role(template: &mut Value) {
+    template["Parameters"]["CreateSpotRole"] = json!({
+        "Type": "String",
+        "AllowedValues": ["true", "false"],
+        "Default": "false",
+        "Description": "Set to true if the account has no AWSServiceRoleForEC2Spot yet",
+    });
+    template["Conditions"]["SpotRoleIsMissing"] = json!({"Fn::Equals": [{"Ref": "CreateSpotRole"}, "true"]});
+    template["Resources"]["SpotServiceLinkedRole"] = json!({
+        "Type": "AWS::IAM::ServiceLinkedRole",
+        "Condition": "SpotRoleIsMissing",
+        "DeletionPolicy": "Retain",
+        "UpdateReplacePolicy": "Retain",
+        "Properties": {"AWSServiceName": SPOT_SERVICE},
+    });
+}

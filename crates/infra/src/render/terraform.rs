@@ -1,0 +1,135 @@
+//! A Terraform file. It has no provider block, so that it fits into any module.
+
+use serde_json::{Value, json};
+
+use crate::{Description, Queue, Resource, Role, Rule, SPOT_SERVICE};
+
+/// Each with its expression.
+type Attributes = Vec<(&'static str, String)>;
+
+pub fn terraform(description: &Description) -> String {
+    let mut file = File { description, text: format!("# {}.\n", description.title()) };
+    description.resources.iter().for_each(|resource| file.add(resource));
+    for (name, value) in description.outputs() {
+        file.block(&format!("output \"{}\"", label(name)), vec![("value", literal(value))]);
+    }
+    file.text
+}
+
+fn label(suffix: &str) -> String {
+    format!("joiner_{suffix}").trim_end_matches('_').replace('-', "_")
+}
+
+/// JSON is an expression of HCL, once its template marks are escaped.
+fn literal(value: impl Into<Value>) -> String {
+    let mut value = value.into();
+    value.sort_all_objects();
+    format!("{value:#}").replace("${", "$${").replace("%{", "%%{").replace("\": ", "\" : ").replace('\n', "\n  ")
+}
+
+fn encoded(document: &Value) -> String {
+    format!("jsonencode({})", literal(document.clone()))
+}
+
+struct File<'a> {
+    description: &'a Description,
+    text: String,
+}
+
+impl File<'_> {
+    /// Laid out as `terraform fmt` would: the signs of one-line attributes aligned, longer ones below them.
+    fn block(&mut self, head: &str, attributes: Attributes) {
+        let (long, short): (Vec<_>, Vec<_>) = attributes.into_iter().partition(|(_, value)| value.contains('\n'));
+        let width = short.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+        let short = short.iter().map(|(name, value)| format!("  {name:width$} = {value}\n"));
+        let body: String = short.chain(long.iter().map(|(name, value)| format!("  {name} = {value}\n"))).collect();
+        self.text += &format!("\n{head} {{\n{body}}}\n");
+    }
+
+    /// Returns the resource's address.
+    fn resource(&mut self, kind: &str, suffix: &str, attributes: Attributes) -> String {
+        self.block(&format!("resource \"aws_{kind}\" \"{}\"", label(suffix)), attributes);
+        format!("aws_{kind}.{}", label(suffix))
+    }
+
+    fn tagged(&mut self, kind: &str, suffix: &str, mut attributes: Attributes) -> String {
+        attributes.push(("tags", literal(json!(self.description.site.tags_of("terraform")))));
+        self.resource(kind, suffix, attributes)
+    }
+
+    fn add(&mut self, resource: &Resource) {
+        let suffix = self.description.suffix_of(resource);
+        let cluster = ("cluster_name", literal(&*self.description.site.cluster));
+        let role_arn = format!("aws_iam_role.{}.arn", label(&suffix));
+        match resource {
+            Resource::Queue(queue) => self.queue(queue),
+            Resource::Rule(rule) => self.rule(&suffix, rule),
+            Resource::Role(role) => self.role(&suffix, role),
+            Resource::AccessEntry(entry) => {
+                let attributes = vec![cluster, ("principal_arn", role_arn), ("type", literal(&*entry.kind))];
+                self.tagged("eks_access_entry", &suffix, attributes);
+            }
+            Resource::PodIdentity(identity) => {
+                let attributes = vec![
+                    cluster,
+                    ("namespace", literal(&*identity.namespace)),
+                    ("service_account", literal(&*identity.service_account)),
+                    ("role_arn", role_arn),
+                ];
+                self.tagged("eks_pod_identity_association", &suffix, attributes);
+            }
+            Resource::SpotRole => self.spot_role(),
+        }
+    }
+
+    fn queue(&mut self, queue: &Queue) {
+        let attributes = vec![
+            ("name", literal(&*queue.name)),
+            ("message_retention_seconds", literal(queue.retention_seconds)),
+            ("delay_seconds", literal(queue.delay_seconds)),
+            ("visibility_timeout_seconds", literal(queue.visibility_seconds)),
+            ("max_message_size", literal(queue.max_message_bytes)),
+            ("sqs_managed_sse_enabled", literal(queue.encrypted)),
+            ("policy", encoded(&queue.policy)),
+        ];
+        self.tagged("sqs_queue", "", attributes);
+    }
+
+    fn rule(&mut self, suffix: &str, rule: &Rule) {
+        let attributes = vec![("name", literal(&*rule.name)), ("event_pattern", encoded(&rule.pattern))];
+        let address = self.tagged("cloudwatch_event_rule", suffix, attributes);
+        for id in rule.targets.keys() {
+            let queue_arn = format!("aws_sqs_queue.{}.arn", label(""));
+            let attributes =
+                vec![("rule", format!("{address}.name")), ("target_id", literal(&**id)), ("arn", queue_arn)];
+            self.resource("cloudwatch_event_target", &format!("{suffix}_{id}"), attributes);
+        }
+    }
+
+    fn role(&mut self, suffix: &str, role: &Role) {
+        let attributes = vec![("name", literal(&*role.name)), ("assume_role_policy", encoded(&role.trust))];
+        let owner = ("role", format!("{}.name", self.tagged("iam_role", suffix, attributes)));
+        for (name, policy) in &role.inline_policies {
+            let attributes = vec![("name", literal(&**name)), owner.clone(), ("policy", encoded(policy))];
+            self.resource("iam_role_policy", &format!("{suffix}_{name}"), attributes);
+        }
+        if !role.managed_policies.is_empty() {
+            let arns = format!("toset({})", literal(json!(role.managed_policies)));
+            let attributes = vec![owner, ("policy_arn", "each.value".into()), ("for_each", arns)];
+            self.resource("iam_role_policy_attachment", suffix, attributes);
+        }
+    }
+
+    /// Terraform cannot ask whether the role exists, and fails if it does.
+    fn spot_role(&mut self) {
+        let help = literal("Set to true if the account has no AWSServiceRoleForEC2Spot yet");
+        let variable = vec![("description", help), ("type", "bool".into()), ("default", literal(false))];
+        self.block("variable \"joiner_create_spot_role\"", variable);
+        let count = "var.joiner_create_spot_role ? 1 : 0".into();
+        self.resource(
+            "iam_service_linked_role",
+            "spot",
+            vec![("count", count), ("aws_service_name", literal(SPOT_SERVICE))],
+        );
+    }
+}
