@@ -1,7 +1,6 @@
 //! Joins requests about single things into one call.
 
 use std::collections::{BTreeSet, HashMap};
-use std::time::Duration;
 
 use joiner_model::cloud::{CloudError, ErrorKind};
 use tokio::sync::{mpsc, oneshot};
@@ -10,14 +9,13 @@ use crate::error::Result;
 
 /// EC2 takes at most this many filter values in a call.
 const MOST_KEYS: usize = 190;
-const GATHER: Duration = Duration::from_millis(35);
 
 pub(crate) type Answers<V> = HashMap<String, V>;
 
 pub(crate) struct Batcher<V>(mpsc::UnboundedSender<(String, oneshot::Sender<Result<Option<V>>>)>);
 
 impl<V: Clone + Send + 'static> Batcher<V> {
-    /// One `call` runs at a time, so batches grow when AWS is slow.
+    /// One `call` runs at a time, and the next one takes all that came meanwhile.
     pub fn spawn<F>(call: impl Fn(Vec<String>) -> F + Send + 'static) -> Self
     where
         F: Future<Output = Result<Answers<V>>> + Send,
@@ -25,7 +23,6 @@ impl<V: Clone + Send + 'static> Batcher<V> {
         let (sender, mut receiver) = mpsc::unbounded_channel::<(String, oneshot::Sender<_>)>();
         tokio::spawn(async move {
             while let Some(first) = receiver.recv().await {
-                tokio::time::sleep(GATHER).await;
                 let rest = std::iter::from_fn(|| receiver.try_recv().ok());
                 let waiting: Vec<_> = std::iter::once(first).chain(rest).take(MOST_KEYS).collect();
                 let keys: BTreeSet<_> = waiting.iter().map(|(key, _)| key.clone()).collect();

@@ -5,6 +5,7 @@ use std::num::NonZeroU32;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
+use backon::ExponentialBuilder;
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 
 use crate::lock;
@@ -27,6 +28,12 @@ impl Limits {
         let new = || Arc::new(RateLimiter::direct(self.quota(action)).into());
         let limiter = Arc::clone(lock(&self.by_action).entry(action).or_insert_with(new));
         limiter.lock().await.until_ready().await;
+    }
+
+    /// Four retries. The first comes once a slow bucket has refilled by one, and each later one waits twice as long.
+    pub fn backoff(&self) -> ExponentialBuilder {
+        let first = Duration::try_from_secs_f64(0.2 / self.factor).unwrap_or_default();
+        ExponentialBuilder::new().with_min_delay(first).with_max_times(4).with_jitter()
     }
 
     fn quota(&self, action: &str) -> Quota {

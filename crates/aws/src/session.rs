@@ -11,7 +11,7 @@ use aws_config::{BehaviorVersion, Region, SdkConfig};
 use aws_smithy_runtime_api::client::orchestrator::HttpResponse;
 use aws_smithy_runtime_api::client::result::SdkError;
 use aws_smithy_types::error::metadata::ProvideErrorMetadata;
-use backon::{ExponentialBuilder, Retryable};
+use backon::Retryable;
 use futures::FutureExt;
 use joiner_model::cloud::CloudError;
 
@@ -19,8 +19,6 @@ use crate::error::{Result, failed, invalid, is_transient};
 use crate::limits::Limits;
 use crate::lock;
 
-pub(crate) const BACKOFF: ExponentialBuilder =
-    ExponentialBuilder::new().with_min_delay(Duration::from_millis(200)).with_max_times(4).with_jitter();
 /// Longer than a long poll of SQS.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(60);
 
@@ -80,7 +78,7 @@ impl Session {
             }
             .boxed()
         };
-        attempt.retry(BACKOFF).when(is_transient).await.map_err(|error| during(action, error))
+        attempt.retry(self.limits.backoff()).when(is_transient).await.map_err(|error| during(action, error))
     }
 
     /// Every item of a list, or an error if any page fails. `split` gives a page's items and the next one's token.

@@ -8,7 +8,6 @@ use joiner_model::{Labels, NodeClass, Subnet, keys};
 use super::{Problem, Resolved};
 use crate::error::{Result, is_transient};
 use crate::launch::{Choice, Template, Variant, fleet_request};
-use crate::session::BACKOFF;
 use crate::{Aws, tags};
 
 /// Karpenter's policy asks for a pool's tag on everything that is created.
@@ -88,7 +87,7 @@ impl Aws {
         let is_missing = |error: &CloudError| {
             error.kind == ErrorKind::NotFound || error.message.to_lowercase().contains("instance profile")
         };
-        match call.retry(BACKOFF).when(is_missing).await {
+        match call.retry(self.session.limits.backoff()).when(is_missing).await {
             Err(error) if is_missing(&error) => {
                 self.launches.templates.forget(&template.name);
                 Err(failed_check(action, error))

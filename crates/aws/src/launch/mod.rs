@@ -27,7 +27,7 @@ use self::offers::Offer;
 pub(crate) use self::template::{Template, Variant};
 use crate::error::{failed, invalid};
 use crate::memo::Memo;
-use crate::session::{BACKOFF, during};
+use crate::session::during;
 use crate::{Aws, lock, tags};
 
 const ACTION: &str = "ec2:CreateFleet";
@@ -128,7 +128,7 @@ impl Aws {
 
     /// Sends the order until EC2 answers it or the retries run out. It is `in_doubt` once a call may have bought.
     async fn place(&self, order: Arc<Order>, token: &str, mut in_doubt: bool, waited: &mut Duration) -> LaunchOutcome {
-        let mut delays = BACKOFF.build();
+        let mut delays = self.session.limits.backoff().build();
         let error = loop {
             let (error, sent) = match self.ensure_templates(&order, waited).await {
                 Err(error) => (error, false),

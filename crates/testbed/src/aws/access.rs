@@ -59,6 +59,12 @@ pub(super) fn accesses(request: &Request, ec2: &Ec2, profiles: &mut Profiles) ->
         "ec2:CreateTags" => {
             params.values("ResourceId").into_iter().map(|id| instance(id).asking(&params.tags("Tag"))).collect()
         }
+        "sqs:DeleteMessageBatch" => vec![asker.on("sqs:DeleteMessage", asker.resource())],
+        "arc-zonal-shift:GetManagedResource" => {
+            let encoded = request.path.rsplit('/').next().unwrap_or_default();
+            let (arn, _) = form_urlencoded::parse(encoded.as_bytes()).next().unwrap_or_default();
+            vec![asker.on(action, "*".to_owned()).with("arc-zonal-shift:ResourceIdentifier", &arn)]
+        }
         _ if params.has("InstanceProfileName") => asker.profile(profiles),
         _ => vec![asker.on(action, asker.resource())],
     }

@@ -159,9 +159,10 @@ impl Ec2 {
         let mut instances: Vec<_> =
             items(&listed[element]).iter().flat_map(|held| items(&held["instancesSet"])).cloned().collect();
         for instance in &mut instances {
-            // moto drops a template's security groups.
+            // moto drops a template's security groups and instance profile.
             if let Some(known) = self.memory.find(action, "instanceId", text(&instance["instanceId"])) {
                 instance["groupSet"] = known["groupSet"].clone();
+                instance["iamInstanceProfile"] = known["iamInstanceProfile"].clone();
             }
         }
         Ok(instances)

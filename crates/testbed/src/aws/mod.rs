@@ -6,10 +6,13 @@
 
 mod access;
 mod account;
+mod direct;
 mod ec2;
+mod eks;
 mod fleet;
 mod limits;
 mod memory;
+mod policy;
 mod request;
 mod server;
 mod xml;
@@ -27,6 +30,7 @@ pub use self::access::Access;
 pub use self::account::{CLUSTER, DISCOVERY, IMAGES, KUBERNETES_VERSION, SPOT_SHARE, TYPES, WINDOWS_LICENCE};
 use self::ec2::Ec2;
 pub use self::memory::{tag_set, tags_of};
+pub use self::policy::allows;
 pub use self::request::{Params, Reply, Request, Tags};
 use self::server::{Shared, State};
 pub use self::xml::items;
@@ -118,6 +122,11 @@ impl StrictAws {
     /// The parameters that each launch template was created with, by name.
     pub fn templates(&self) -> BTreeMap<String, Params> {
         self.state.lock().ec2.templates.clone()
+    }
+
+    /// The cluster's access entries and Pod Identity associations.
+    pub fn eks_resources(&self) -> Vec<Value> {
+        self.state.lock().eks.all()
     }
 
     /// As Karpenter's sweep would. moto is not told.

@@ -83,9 +83,9 @@ impl Request {
             _ if is_query => params.get("Action").to_owned(),
             ("eks", "GET", ["", "clusters", _]) => "DescribeCluster".to_owned(),
             ("arc-zonal-shift", "GET", ["", "managedresources", _]) => "GetManagedResource".to_owned(),
-            (_, method, _) => match header("x-amz-target").rsplit_once('.') {
+            (_, method, segments) => match header("x-amz-target").rsplit_once('.') {
                 Some((_, name)) => name.to_owned(),
-                None => format!("{method} {path}"),
+                None => super::eks::action(method, segments).unwrap_or_else(|| format!("{method} {path}")),
             },
         };
         let json = serde_json::from_slice(body).unwrap_or_default();

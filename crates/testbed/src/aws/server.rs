@@ -19,6 +19,7 @@ pub(super) type Interceptor = Box<dyn FnMut(&Request) -> Option<Fault> + Send>;
 #[derive(Default)]
 pub(super) struct State {
     pub ec2: Ec2,
+    pub eks: super::eks::Eks,
     pub rates: Rates,
     pub price_factor: f64,
     pub backdated: bool,
@@ -87,7 +88,7 @@ impl State {
             "pricing:GetProducts" => Some(account::products(request, &self.ec2.region, self.price_factor)),
             "ssm:GetParameter" if parameter.starts_with("/aws/") => Some(account::public_parameter(parameter)),
             "eks:DescribeCluster" if request.path == format!("/clusters/{CLUSTER}") => Some(account::eks_cluster()),
-            _ => None,
+            _ => self.eks.answer(request),
         }
     }
 }

@@ -1,0 +1,70 @@
+//! Access entries and Pod Identity associations of the cluster [`CLUSTER`], which moto lacks.
+
+use std::collections::BTreeMap;
+
+use serde_json::{Value, json};
+
+use super::account::CLUSTER;
+use super::xml::text;
+use super::{Reply, Request};
+
+/// The name of the action that a method and the segments of a path stand for.
+pub(super) fn action(method: &str, segments: &[&str]) -> Option<String> {
+    let (["", "clusters", _, collection], id) = segments.split_at_checked(4)? else { return None };
+    let kinds = [("access-entries", "AccessEntry"), ("pod-identity-associations", "PodIdentityAssociation")];
+    let (_, kind) = kinds.into_iter().find(|(name, _)| name == collection)?;
+    match (method, id) {
+        ("POST", []) => Some(format!("Create{kind}")),
+        ("GET", []) if kind == "PodIdentityAssociation" => Some(format!("List{kind}s")),
+        ("GET", [_]) => Some(format!("Describe{kind}")),
+        ("DELETE", [_]) => Some(format!("Delete{kind}")),
+        _ => None,
+    }
+}
+
+#[derive(Default)]
+pub(super) struct Eks {
+    /// By the name of the key under which EKS answers with it, and its id.
+    stored: BTreeMap<(&'static str, String), Value>,
+}
+
+impl Eks {
+    pub fn all(&self) -> Vec<Value> {
+        self.stored.values().cloned().collect()
+    }
+
+    pub fn answer(&mut self, request: &Request) -> Option<Reply> {
+        let name = request.name();
+        let kinds = [("AccessEntry", "accessEntry"), ("PodIdentity", "association")];
+        let (_, kind) = kinds.into_iter().find(|(part, _)| request.service() == "eks" && name.contains(part))?;
+        let missing = || Reply::error(404, "ResourceNotFoundException", "It could not be found.");
+        let Some(rest) = request.path.strip_prefix(&format!("/clusters/{CLUSTER}/")) else { return Some(missing()) };
+        let id = rest.split_once('/').and_then(|(_, id)| form_urlencoded::parse(id.as_bytes()).next());
+        let key = (kind, id.map(|(id, _)| id.into_owned()).unwrap_or_default());
+        let found = |item: Option<Value>| item.map_or_else(missing, |item| Reply::Json(json!({kind: item})));
+        Some(match name {
+            _ if name.starts_with("Create") => self.create(kind, request.json.clone()),
+            _ if name.starts_with("Describe") => found(self.stored.get(&key).cloned()),
+            _ if name.starts_with("Delete") => found(self.stored.remove(&key)),
+            _ => {
+                let ids = self.stored.keys().filter(|(stored, _)| *stored == kind);
+                Reply::Json(
+                    json!({"associations": ids.map(|(_, id)| json!({"associationId": id})).collect::<Vec<_>>()}),
+                )
+            }
+        })
+    }
+
+    fn create(&mut self, kind: &'static str, mut item: Value) -> Reply {
+        let id = match item["principalArn"].as_str() {
+            Some(arn) => arn.to_owned(),
+            None => format!("a-{}.{}", text(&item["namespace"]), text(&item["serviceAccount"])),
+        };
+        item["associationId"] = json!(id);
+        match self.stored.entry((kind, id)).or_insert(item.clone()) {
+            // Only the same client token repeats a request.
+            first if *first == item => Reply::Json(json!({kind: item})),
+            _ => Reply::error(409, "ResourceInUseException", "It is already in use on this cluster."),
+        }
+    }
+}
