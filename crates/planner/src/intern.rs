@@ -1,0 +1,43 @@
+//! Small numbers for values that repeat.
+
+use std::hash::Hash;
+use std::ops::Index;
+
+use rustc_hash::FxHashMap;
+
+/// Numbers count from 0 in the order of first sight, so they do not depend on hashing.
+pub struct Interner<T> {
+    values: Vec<T>,
+    numbers: FxHashMap<T, usize>,
+}
+
+impl<T> Default for Interner<T> {
+    fn default() -> Self {
+        Self { values: Vec::new(), numbers: FxHashMap::default() }
+    }
+}
+
+impl<T: Hash + Eq + Clone> Interner<T> {
+    pub fn intern(&mut self, value: T) -> usize {
+        *self.numbers.entry(value).or_insert_with_key(|value| {
+            self.values.push(value.clone());
+            self.values.len() - 1
+        })
+    }
+
+    pub fn find(&self, value: &T) -> Option<usize> {
+        self.numbers.get(value).copied()
+    }
+
+    pub fn values(&self) -> &[T] {
+        &self.values
+    }
+}
+
+impl<T> Index<usize> for Interner<T> {
+    type Output = T;
+
+    fn index(&self, number: usize) -> &T {
+        &self.values[number]
+    }
+}

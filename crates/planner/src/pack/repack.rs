@@ -1,0 +1,74 @@
+//! Takes a few nodes apart, wasteful ones above all, and keeps the new packing of their pods if it is cheaper.
+
+use fastrand::Rng;
+use itertools::Itertools;
+
+use super::batch::Batch;
+use super::build::Builder;
+use super::fill::{Node, Stock};
+use super::prices::Prices;
+use crate::limits::Budget;
+
+/// In items looked at.
+const WORK: usize = 150_000;
+/// Nearer than this to the relaxation's cost, there is nothing to be had.
+const CLOSE_ENOUGH: f64 = 1.004;
+const TRIES_FOR_EACH_NODE: usize = 12;
+const MOST_NODES_AT_ONCE: usize = 5;
+/// How far a try may stray from the best buy.
+const WHIMS: [f64; 3] = [0.01, 0.05, 0.2];
+
+pub fn repack(batch: &Batch, prices: &Prices, nodes: Vec<Node>, budget: &mut Budget) -> Vec<Node> {
+    let with_waste = |node: Node| ((node.cost - prices.value(&node.contents)).max(0.0), node);
+    let value: f64 = nodes.iter().map(|node| prices.value(&node.contents)).sum();
+    let mut cost: f64 = nodes.iter().map(|node| node.cost).sum();
+    let mut nodes = nodes.into_iter().map(with_waste).collect_vec();
+    // A fixed seed: the same input gives the same plan.
+    let mut random = Rng::with_seed(0);
+    let (mut work, mut failures) = (0, 0);
+    while work < WORK && cost > value * CLOSE_ENOUGH && failures < TRIES_FOR_EACH_NODE * nodes.len() {
+        let count = random.usize(1..=MOST_NODES_AT_ONCE.min(nodes.len()));
+        let picked = pick(&nodes, count, &mut random);
+        let old = picked.iter().map(|place| &nodes[*place].1).collect_vec();
+        let mut freed = budget.clone();
+        old.iter().for_each(|node| freed.refund(&batch.kinds[node.kind].draws));
+        let mut builder = Builder::new(batch, pooled(&old), freed);
+        if !builder.finish_exactly() {
+            let whim = WHIMS[random.usize(..WHIMS.len())];
+            builder.buy_greedily(prices, &[], 0.0, &mut || 1.0 + whim * random.f64());
+            builder.settle_for_best();
+        }
+        work += builder.work + nodes.len() / 8;
+        let saving =
+            old.iter().map(|node| node.cost).sum::<f64>() - builder.nodes.iter().map(|node| node.cost).sum::<f64>();
+        failures = if builder.stock.is_empty() && saving > 1e-12 { 0 } else { failures + 1 };
+        // An equal packing is kept too: it gives the next tries something new to work on.
+        if builder.stock.is_empty() && saving > -1e-12 {
+            picked.into_iter().sorted_unstable().rev().for_each(|place| drop(nodes.swap_remove(place)));
+            nodes.extend(builder.nodes.into_iter().map(with_waste));
+            (*budget, cost) = (builder.budget, cost - saving);
+        }
+    }
+    nodes.into_iter().map(|(_, node)| node).collect()
+}
+
+/// Distinct places. The first ones are drawn in proportion to their waste, the last one evenly.
+fn pick(nodes: &[(f64, Node)], count: usize, random: &mut Rng) -> Vec<usize> {
+    let total: f64 = nodes.iter().map(|(waste, _)| waste).sum();
+    let mut picked = Vec::new();
+    for turn in 0..count {
+        let mut mark = random.f64() * total;
+        let by_waste = nodes.iter().position(|(waste, _)| {
+            mark -= waste;
+            mark < 0.0
+        });
+        let by_waste = by_waste.filter(|place| !picked.contains(place) && (turn == 0 || turn + 1 < count));
+        picked.push(by_waste.unwrap_or_else(|| random.usize(..nodes.len())));
+    }
+    picked.into_iter().unique().collect()
+}
+
+fn pooled(nodes: &[&Node]) -> Stock {
+    let all = nodes.iter().map(|node| node.contents.iter().copied()).kmerge();
+    all.coalesce(|a, b| if a.0 == b.0 { Ok((a.0, a.1 + b.1)) } else { Err((a, b)) }).collect()
+}

@@ -1,0 +1,222 @@
+//! Two small simplex methods over a dense basis inverse.
+//!
+//! Column generation solves thousands of programs of a few rows, most of them warm, and must stop after a
+//! count of steps rather than a time. General solvers offer neither.
+
+const TOLERANCE: f64 = 1e-9;
+
+struct Inverse {
+    size: usize,
+    cells: Vec<f64>,
+}
+
+impl Inverse {
+    fn diagonal(entries: impl ExactSizeIterator<Item = f64>) -> Self {
+        let size = entries.len();
+        let mut cells = vec![0.0; size * size];
+        entries.enumerate().for_each(|(at, entry)| cells[at * size + at] = entry);
+        Self { size, cells }
+    }
+
+    fn row(&self, row: usize) -> &[f64] {
+        &self.cells[row * self.size..][..self.size]
+    }
+
+    /// Brings in the column whose image is `direction`, and moves the duals by its reduced cost.
+    fn pivot(&mut self, leaving: usize, direction: &[f64], duals: &mut [f64], reduced: f64) {
+        let (before, rest) = self.cells.split_at_mut(leaving * self.size);
+        let (pivot, after) = rest.split_at_mut(self.size);
+        pivot.iter_mut().for_each(|cell| *cell /= direction[leaving]);
+        let factors = direction[..leaving].iter().chain(&direction[leaving + 1..]);
+        let rows = before.chunks_exact_mut(self.size).chain(after.chunks_exact_mut(self.size));
+        for (row, factor) in rows.zip(factors).filter(|(_, factor)| **factor != 0.0) {
+            row.iter_mut().zip(&*pivot).for_each(|(cell, unit)| *cell -= factor * unit);
+        }
+        duals.iter_mut().zip(&*pivot).for_each(|(dual, unit)| *dual += reduced * unit);
+    }
+}
+
+pub fn dot(a: &[f64], b: &[f64]) -> f64 {
+    a.iter().zip(b).map(|(a, b)| a * b).sum()
+}
+
+pub struct Column {
+    pub cost: f64,
+    pub entries: Vec<(usize, f64)>,
+}
+
+impl Column {
+    pub fn worth(&self, duals: &[f64]) -> f64 {
+        self.entries.iter().map(|(row, amount)| duals[*row] * amount).sum()
+    }
+}
+
+/// The cheapest amounts of columns that cover each row's demand. Columns can be added between solves.
+pub struct Covering {
+    pub columns: Vec<Column>,
+    pub duals: Vec<f64>,
+    inverse: Inverse,
+    /// By row of the inverse: a column, or `None` for some row's surplus.
+    basis: Vec<Option<usize>>,
+    levels: Vec<f64>,
+}
+
+impl Covering {
+    /// Column `i` of `singles` covers row `i` alone.
+    pub fn new(demand: &[f64], singles: Vec<Column>) -> Self {
+        let amounts: Vec<_> = singles.iter().map(|column| column.entries[0].1).collect();
+        // Demands a hair apart keep the method from cycling.
+        let nudge = |row: usize| 1.0 + 1e-7 * (row + 1) as f64;
+        Self {
+            duals: singles.iter().zip(&amounts).map(|(column, amount)| column.cost / amount).collect(),
+            inverse: Inverse::diagonal(amounts.iter().map(|amount| 1.0 / amount)),
+            basis: (0..singles.len()).map(Some).collect(),
+            levels: (0..singles.len()).map(|row| demand[row] * nudge(row) / amounts[row]).collect(),
+            columns: singles,
+        }
+    }
+
+    pub fn solve(&mut self) {
+        let rows = self.duals.len();
+        let mut direction = vec![0.0; rows];
+        for _ in 0..20 * rows + 50 {
+            let scale = self.duals.iter().copied().fold(0.0, f64::max);
+            let (entering, reduced) = if let Some(row) = self.duals.iter().position(|dual| *dual < -TOLERANCE * scale) {
+                (0..rows).for_each(|at| direction[at] = -self.inverse.row(at)[row]);
+                (None, self.duals[row])
+            } else {
+                let gains = self.columns.iter().map(|column| column.worth(&self.duals) / column.cost).enumerate();
+                let Some((best, _)) = gains.filter(|(_, gain)| *gain > 1.0 + 1e-6).max_by(|a, b| a.1.total_cmp(&b.1))
+                else {
+                    return;
+                };
+                let column = &self.columns[best];
+                (0..rows).for_each(|at| direction[at] = column.worth(self.inverse.row(at)));
+                (Some(best), column.cost - column.worth(&self.duals))
+            };
+            let steps = (0..rows).filter(|at| direction[*at] > 1e-7).map(|at| (at, self.levels[at] / direction[at]));
+            let Some((leaving, step)) = steps.min_by(|a, b| a.1.total_cmp(&b.1)) else { return };
+            self.levels.iter_mut().zip(&direction).for_each(|(level, rate)| *level = (*level - step * rate).max(0.0));
+            (self.levels[leaving], self.basis[leaving]) = (step, entering);
+            self.inverse.pivot(leaving, &direction, &mut self.duals, reduced);
+        }
+    }
+
+    /// The columns in use, with their amounts.
+    pub fn solution(&self) -> impl Iterator<Item = (usize, f64)> {
+        self.basis
+            .iter()
+            .zip(&self.levels)
+            .filter_map(|(column, level)| Some(((*column)?, *level)))
+            .filter(|(_, level)| *level > 1e-5)
+    }
+}
+
+/// Something that a knapsack may hold any fraction of, up to `most`.
+#[derive(Debug, Clone, Copy)]
+pub struct Article<'s> {
+    pub value: f64,
+    pub size: &'s [f64],
+    pub most: f64,
+}
+
+/// The most valuable amounts that fit `room`, and what a unit of each dimension is worth at that point.
+pub fn fractional_knapsack(articles: &[Article], room: &[f64]) -> (Vec<f64>, Vec<f64>) {
+    let dimensions = room.len();
+    let mut inverse = Inverse::diagonal((0..dimensions).map(|_| 1.0));
+    let (mut amounts, mut worth) = (vec![0.0; articles.len()], vec![0.0; dimensions]);
+    let (mut basis, mut levels): (Vec<Option<usize>>, _) = (vec![None; dimensions], room.to_vec());
+    let mut direction = vec![0.0; dimensions];
+    let scale = articles.iter().map(|article| article.value * article.most).fold(0.0, f64::max);
+    for _ in 0..3 * articles.len() + 20 {
+        let (entering, reduced) = if let Some(slack) = worth.iter().position(|worth| *worth < -TOLERANCE * scale) {
+            (0..dimensions).for_each(|at| direction[at] = inverse.row(at)[slack]);
+            (None, -worth[slack])
+        } else {
+            let Some((best, reduced)) = most_promising(articles, &amounts, &worth, TOLERANCE * scale) else { break };
+            (0..dimensions).for_each(|at| direction[at] = dot(inverse.row(at), articles[best].size));
+            (Some(best), reduced)
+        };
+        let sign = reduced.signum();
+        let most = |variable: Option<usize>| variable.map_or(f64::INFINITY, |article| articles[article].most);
+        let steps = (0..dimensions).filter(|at| direction[*at].abs() > TOLERANCE).map(|at| {
+            let rate = sign * direction[at];
+            (at, if rate > 0.0 { levels[at] / rate } else { (levels[at] - most(basis[at])) / rate })
+        });
+        let blocking = steps.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, step)| *step < most(entering));
+        let step = blocking.map_or(most(entering), |(_, step)| step.max(0.0));
+        if step.is_infinite() {
+            break;
+        }
+        levels.iter_mut().zip(&direction).for_each(|(level, rate)| *level -= sign * step * rate);
+        let reached = entering.map_or(0.0, |article| amounts[article]) + sign * step;
+        entering.into_iter().for_each(|article| amounts[article] = reached);
+        if let Some((leaving, _)) = blocking {
+            if let Some(article) = basis[leaving] {
+                amounts[article] = if sign * direction[leaving] > 0.0 { 0.0 } else { articles[article].most };
+            }
+            (basis[leaving], levels[leaving]) = (entering, reached);
+            inverse.pivot(leaving, &direction, &mut worth, reduced);
+        }
+    }
+    basis
+        .iter()
+        .zip(&levels)
+        .for_each(|(article, level)| article.iter().for_each(|article| amounts[*article] = level.max(0.0)));
+    (amounts, worth.into_iter().map(|worth| worth.max(0.0)).collect())
+}
+
+/// The article whose move to its other bound would gain most. One in the basis gains nothing.
+fn most_promising(articles: &[Article], amounts: &[f64], worth: &[f64], least_gain: f64) -> Option<(usize, f64)> {
+    let (mut best, mut best_gain) = (None, least_gain);
+    for (index, (article, amount)) in articles.iter().zip(amounts).enumerate() {
+        let reduced = article.value - dot(worth, article.size);
+        let gain = if *amount > 0.0 { -reduced } else { reduced } * article.most;
+        if gain > best_gain {
+            (best, best_gain) = (Some((index, reduced)), gain);
+        }
+    }
+    best
+}
+
+#[cfg(test)]
+mod tests {
+    use microlp::{ComparisonOp, OptimizationDirection, Problem};
+
+    use super::*;
+
+    #[test]
+    fn the_knapsack_agrees_with_a_general_solver() {
+        let mut random = fastrand::Rng::with_seed(1);
+        for _ in 0..200 {
+            let sizes: Vec<Vec<f64>> =
+                (0..random.usize(1..12)).map(|_| (0..3).map(|_| random.f64() * 0.3).collect()).collect();
+            let articles: Vec<_> = sizes
+                .iter()
+                .map(|size| Article { value: random.f64(), size, most: f64::from(random.u32(1..8)) })
+                .collect();
+            let mut reference = Problem::new(OptimizationDirection::Maximize);
+            let variables: Vec<_> =
+                articles.iter().map(|article| reference.add_var(article.value, (0.0, article.most))).collect();
+            for at in 0..3 {
+                let row: Vec<_> = variables.iter().zip(&sizes).map(|(variable, size)| (*variable, size[at])).collect();
+                reference.add_constraint(row, ComparisonOp::Le, 1.0);
+            }
+            let (amounts, _) = fractional_knapsack(&articles, &[1.0; 3]);
+            let value: f64 = articles.iter().zip(amounts).map(|(article, amount)| article.value * amount).sum();
+            assert!((value - reference.solve().unwrap().into_solution().unwrap().objective()).abs() < 1e-6);
+        }
+    }
+
+    #[test]
+    fn the_covering_program_mixes_columns() {
+        let single = |row| Column { cost: 1.0, entries: vec![(row, 1.0)] };
+        let mut program = Covering::new(&[4.0, 5.0], vec![single(0), single(1)]);
+        program.columns.push(Column { cost: 2.0, entries: vec![(0, 2.0), (1, 1.0)] });
+        program.columns.push(Column { cost: 2.0, entries: vec![(0, 1.0), (1, 2.0)] });
+        program.solve();
+        let amounts: Vec<_> = program.solution().map(|(column, amount)| (column, amount.round() as u32)).collect();
+        assert_eq!(amounts, [(2, 1), (3, 2)]);
+        assert!((dot(&program.duals, &[4.0, 5.0]) - 6.0).abs() < 1e-6);
+    }
+}
