@@ -154,7 +154,6 @@ impl Driver {
                 tracing::debug!(object = %event.object, reason = event.reason, "{}", event.message);
                 let _ = self.events.try_send((term, event));
             }
-            Action::Notify(_) => {}
             Action::Measure(metric) => self.metrics.record(metric),
             Action::Decided(decision) => {
                 let (reason, cost_change) = (decision.reason, (decision.cost_change * 1e6).round() / 1e6);

@@ -9,3 +9,4 @@ mod pod;
 
 pub use claims::run_kubelets_for_claims;
 pub use cloud::SimulatedCloud;
+pub use node::find_real_node;

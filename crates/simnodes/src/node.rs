@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use joiner_cluster::{Collection, Error};
+use joiner_cluster::{Client, Collection, Error};
 use joiner_model::cloud::InstanceState;
-use joiner_model::{Node, Taint, Timestamp};
+use joiner_model::{Node, Taint, Timestamp, keys};
 use joiner_sim::{Machine, Stage};
 use kube::api::DeleteParams;
 use serde::Deserialize;
@@ -42,6 +42,17 @@ pub async fn run(api: &Api, mut machines: watch::Receiver<Machine>) {
             }
         }
     }
+}
+
+/// The name of a pool's node that a real kubelet runs, if there is one. A simulated cloud would not know its instance.
+pub async fn find_real_node(client: &Client) -> Result<Option<String>, Error> {
+    let mut found = None;
+    let note = |node: Value| {
+        if node["status"]["nodeInfo"]["containerRuntimeVersion"].as_str().is_some_and(|runtime| !runtime.is_empty()) {
+            found = node["metadata"]["name"].as_str().map(str::to_owned);
+        }
+    };
+    joiner_cluster::list(client, &nodes().with_labels(keys::NODE_POOL), note).await.map(|()| found)
 }
 
 async fn report(api: &Api, machine: &Machine, node: &Node) -> Result<(), Error> {
