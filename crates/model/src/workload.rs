@@ -15,6 +15,8 @@ pub struct Workload {
     pub template: Arc<PodSpec>,
     /// Pods of an older revision are still being replaced.
     pub rolling_out: bool,
+    /// A restart would make each new pod Ready before it takes an old one away.
+    pub surges: bool,
 }
 
 /// A PodDisruptionBudget.

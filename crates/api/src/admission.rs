@@ -1,0 +1,129 @@
+//! What the API server does to a pod as it is created, for pods that it has not seen.
+
+use std::collections::BTreeMap;
+
+use joiner_model::{Operator, PodSpec, Resources, Selector, Toleration, keys};
+
+use crate::convert::{Amounts, Demands, Draft};
+
+const SYSTEM_PRIORITIES: [(&str, i32); 2] =
+    [("system-cluster-critical", 2_000_000_000), ("system-node-critical", 2_000_001_000)];
+
+/// An object that shapes the pods created after it.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Rule {
+    /// A LimitRange's requests for containers that name none.
+    DefaultRequests(Amounts),
+    Priority {
+        value: i32,
+        global_default: bool,
+    },
+    Runtime(Runtime),
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Runtime {
+    pub overhead: Amounts,
+    pub node_selector: Selector,
+    pub tolerations: Vec<Toleration>,
+}
+
+#[derive(Debug, Clone, Default, PartialEq)]
+pub struct Admission {
+    /// By namespace, then name.
+    default_requests: BTreeMap<String, BTreeMap<String, Amounts>>,
+    priorities: BTreeMap<String, (i32, bool)>,
+    runtimes: BTreeMap<String, Runtime>,
+}
+
+impl Admission {
+    pub fn insert(&mut self, namespace: &str, name: &str, rule: Rule) {
+        let name = name.to_owned();
+        match rule {
+            Rule::DefaultRequests(requests) => {
+                self.default_requests.entry(namespace.to_owned()).or_default().insert(name, requests);
+            }
+            Rule::Priority { value, global_default } => drop(self.priorities.insert(name, (value, global_default))),
+            Rule::Runtime(runtime) => drop(self.runtimes.insert(name, runtime)),
+        }
+    }
+
+    pub fn remove(&mut self, kind: &str, namespace: &str, name: &str) {
+        match kind {
+            "LimitRange" => {
+                if let Some(ranges) = self.default_requests.get_mut(namespace) {
+                    ranges.remove(name);
+                    if ranges.is_empty() {
+                        self.default_requests.remove(namespace);
+                    }
+                }
+            }
+            "PriorityClass" => drop(self.priorities.remove(name)),
+            "RuntimeClass" => drop(self.runtimes.remove(name)),
+            _ => {}
+        }
+    }
+
+    /// The kind and name of each class that the pod names and that is not known.
+    pub fn missing<'a>(&self, draft: &'a Draft) -> impl Iterator<Item = (&'static str, &'a str)> + use<'a> {
+        let priority = (draft.priority_class.as_deref())
+            .filter(|name| draft.priority.is_none() && self.priority(Some(name)).is_none());
+        let runtime = (draft.runtime_class.as_deref())
+            .filter(|name| draft.demands.overhead.is_empty() && !self.runtimes.contains_key(*name));
+        priority.map(|name| ("PriorityClass", name)).into_iter().chain(runtime.map(|name| ("RuntimeClass", name)))
+    }
+
+    pub fn admit(&self, namespace: &str, mut draft: Draft) -> PodSpec {
+        self.fill_requests(namespace, &mut draft.demands);
+        if let Some(runtime) = draft.runtime_class.as_ref().and_then(|name| self.runtimes.get(name)) {
+            if draft.demands.overhead.is_empty() {
+                draft.demands.overhead = runtime.overhead.clone();
+            }
+            add_new(&mut draft.spec.node_selector.0, &runtime.node_selector.0);
+            add_new(&mut draft.spec.tolerations, &runtime.tolerations);
+        }
+        draft.priority = draft.priority.or_else(|| self.priority(draft.priority_class.as_deref()));
+        let needs_address = !draft.host_network && runs_on_windows(&draft.spec);
+        let mut spec = draft.into_spec();
+        if needs_address {
+            // EKS's webhook adds this, so manifests do not show it.
+            spec.requests.raise_to(&Resources::from_iter([(keys::WINDOWS_ADDRESS, 1)]));
+        }
+        spec
+    }
+
+    fn fill_requests(&self, namespace: &str, demands: &mut Demands) {
+        for defaults in self.default_requests.get(namespace).into_iter().flat_map(BTreeMap::values) {
+            demands.containers.iter_mut().for_each(|container| container.requests.fill_from(defaults));
+        }
+    }
+
+    fn priority(&self, class: Option<&str>) -> Option<i32> {
+        let Some(class) = class else {
+            return self.priorities.values().filter(|(_, global)| *global).map(|(value, _)| *value).min();
+        };
+        system_priority(class).or_else(|| self.priorities.get(class).map(|(value, _)| *value))
+    }
+}
+
+pub fn system_priority(class: &str) -> Option<i32> {
+    SYSTEM_PRIORITIES.iter().find(|(name, _)| *name == class).map(|(_, value)| *value)
+}
+
+pub fn add_new<T: Clone + PartialEq>(list: &mut Vec<T>, items: &[T]) {
+    for item in items {
+        if !list.contains(item) {
+            list.push(item.clone());
+        }
+    }
+}
+
+fn runs_on_windows(spec: &PodSpec) -> bool {
+    let demands_windows = |selector: &Selector| {
+        selector
+            .0
+            .iter()
+            .any(|rule| rule.key == keys::OS && rule.operator == Operator::In && rule.values == ["windows"])
+    };
+    demands_windows(&spec.node_selector) || (!spec.node_terms.is_empty() && spec.node_terms.iter().all(demands_windows))
+}

@@ -1,0 +1,51 @@
+//! Joiner's ConfigMap and annotations, read by the table in the model.
+
+use joiner_model::{ANNOTATION_PREFIX, CLUSTER_SETTINGS, Labels, POOL_SETTINGS, PoolSettings, Setting, Settings};
+use k8s_openapi::api::core::v1::ConfigMap;
+
+use super::{Record, Source};
+use crate::problem::{Result, suggestion};
+
+pub fn config_map(mut source: Source) -> Result<Record> {
+    let ConfigMap { data, .. } = source.parse()?;
+    let data = data.unwrap_or_default();
+    for (key, text) in &data {
+        if let Err(message) = set(CLUSTER_SETTINGS, &mut Settings::default(), key, text) {
+            source.warn(format_args!("data.{key}"), message);
+        }
+    }
+    Ok(Record::Config(data))
+}
+
+/// The flags with the ConfigMap's data laid over them.
+pub fn configured(flags: &Settings, data: &Labels) -> Settings {
+    let mut settings = flags.clone();
+    for (key, text) in data {
+        // What is malformed was warned of when the ConfigMap was read.
+        let _ = set(CLUSTER_SETTINGS, &mut settings, key, text);
+    }
+    settings
+}
+
+pub fn pool_settings(source: &mut Source, annotations: &Labels, template_annotations: &Labels) -> PoolSettings {
+    let mut settings = PoolSettings::default();
+    for (key, text) in annotations {
+        // Joiner stamps pools with hashes, which are no settings.
+        let Some(name) = key.strip_prefix(ANNOTATION_PREFIX).filter(|name| !name.contains("hash")) else { continue };
+        if let Err(message) = set(POOL_SETTINGS, &mut settings, name, text) {
+            source.warn(format_args!("metadata.annotations.{key}"), message);
+        }
+    }
+    for key in template_annotations.keys().filter(|key| key.starts_with(ANNOTATION_PREFIX)) {
+        let field = format!("spec.template.metadata.annotations.{key}");
+        source.warn(field, "has no effect on the template; move it to the NodePool's own metadata");
+    }
+    settings
+}
+
+fn set<T>(table: &[Setting<T>], target: &mut T, key: &str, text: &str) -> std::result::Result<(), String> {
+    let Some(setting) = table.iter().find(|setting| setting.key == key) else {
+        return Err(format!("unknown setting, ignored{}", suggestion(key, table.iter().map(|setting| setting.key))));
+    };
+    (setting.set)(target, text.trim()).map_err(|expected| format!("{text:?} is ignored: {expected}"))
+}

@@ -1,0 +1,176 @@
+//! Makes the pods that workloads lack, and frees those whose nodes are not in the input.
+
+use std::collections::{HashMap, HashSet};
+use std::sync::Arc;
+
+use joiner_model::{DaemonSet, Object, Owner, Phase, Pod, Workload};
+
+use super::world::World;
+use super::{Entry, MAX_PODS};
+use crate::Problem;
+use crate::convert::{Autoscaler, WorkloadDraft};
+
+type Workloads = Vec<Entry<Box<WorkloadDraft>>>;
+
+/// The namespace, kind and name of a workload.
+type Key<'a> = (&'a str, &'a str, &'a str);
+
+impl World {
+    pub fn make_pods(
+        &mut self,
+        mut pods: Vec<Arc<Pod>>,
+        mut workloads: Workloads,
+        autoscalers: &HashMap<(String, Owner), Autoscaler>,
+    ) -> Vec<Arc<Pod>> {
+        pods.retain(|pod| !pod.is_finished());
+        let mut pods = self.free_homeless(pods);
+        for workload in workloads.iter_mut().map(|entry| &mut entry.record.record) {
+            let target = Owner { kind: workload.kind.clone(), name: workload.name.clone() };
+            if let Some(Autoscaler { min, max, .. }) = autoscalers.get(&(workload.namespace.clone(), target)) {
+                workload.replicas = if self.options.at_max { *max } else { workload.replicas.max(*min) };
+            }
+        }
+        // Their pods' names are fixed, so they choose first.
+        workloads.sort_by_key(|entry| entry.record.record.kind != "StatefulSet");
+        let lacking = lacking(&workloads, &pods);
+        let mut names: HashSet<_> = pods.iter().map(|pod| pod.id()).collect();
+        let mut room = MAX_PODS;
+        for (entry, count) in workloads.into_iter().zip(lacking) {
+            if count > room {
+                let message = format!("{count} replicas would pass the limit of {MAX_PODS} pods in one plan");
+                let field =
+                    if entry.record.record.kind.ends_with("Job") { "spec.parallelism" } else { "spec.replicas" };
+                self.remarks.errors.push((entry.origin, entry.identity.blame(Problem::at(field, message))));
+                continue;
+            }
+            room -= count;
+            self.expand(entry, count, &mut names, &mut pods);
+        }
+        pods
+    }
+
+    fn expand(
+        &mut self,
+        entry: Entry<Box<WorkloadDraft>>,
+        count: u32,
+        names: &mut HashSet<String>,
+        pods: &mut Vec<Arc<Pod>>,
+    ) {
+        let WorkloadDraft { record, mut template, first_ordinal, claim_templates } = *entry.record;
+        let volumes = std::mem::take(&mut template.volumes);
+        let workload = Workload { template: self.admit(&entry.origin, &entry.identity, template), ..record };
+        let Workload { namespace, name: prefix, .. } = &workload;
+        let owner = Arc::new(Owner { kind: workload.kind.clone(), name: prefix.clone() });
+        let unused = (u64::from(first_ordinal)..).map(|ordinal| format!("{prefix}-{ordinal}"));
+        for name in unused.filter(|name| names.insert(format!("{namespace}/{name}"))).take(count as usize) {
+            let mut volume_claims = volumes.claims_of(&name);
+            self.imply_claims(namespace, &name, &volumes.ephemeral);
+            for (volume, class) in &claim_templates {
+                volume_claims.push(format!("{volume}-{name}"));
+                self.implied_claims.push((namespace.clone(), format!("{volume}-{name}"), class.clone()));
+            }
+            pods.push(Arc::new(Pod {
+                namespace: namespace.clone(),
+                name,
+                spec: Arc::clone(&workload.template),
+                owner: Some(Arc::clone(&owner)),
+                volume_claims,
+                ..Pod::default()
+            }));
+        }
+        self.objects.push(Object::Workload(Arc::new(workload)));
+    }
+
+    pub fn imply_claims(&mut self, namespace: &str, pod: &str, ephemeral: &[(String, Option<String>)]) {
+        let claims =
+            ephemeral.iter().map(|(volume, class)| (namespace.to_owned(), format!("{pod}-{volume}"), class.clone()));
+        self.implied_claims.extend(claims);
+    }
+
+    /// `kubectl get pods -o yaml` alone asks what these pods would cost on new nodes.
+    fn free_homeless(&mut self, pods: Vec<Arc<Pod>>) -> Vec<Arc<Pod>> {
+        let (mut nodes, mut daemon_sets) = (HashSet::new(), HashSet::new());
+        for object in &self.objects {
+            match object {
+                Object::Node(node) => nodes.insert(node.name.clone()),
+                Object::DaemonSet(set) => daemon_sets.insert((set.namespace.clone(), set.name.clone())),
+                _ => continue,
+            };
+        }
+        let (mut kept, mut freed) = (Vec::with_capacity(pods.len()), 0);
+        for mut pod in pods {
+            let shows_daemon_set = pod.is_daemon() && pod.node_name.is_some() && !self.options.complete;
+            if let Some(owner) = pod.owner.as_ref().filter(|_| shows_daemon_set)
+                && daemon_sets.insert((pod.namespace.clone(), owner.name.clone()))
+            {
+                let (namespace, name, spec) = (pod.namespace.clone(), owner.name.clone(), Arc::clone(&pod.spec));
+                self.objects.push(Object::DaemonSet(DaemonSet { namespace, name, spec }));
+            }
+            if pod.node_name.as_ref().is_some_and(|node| !nodes.contains(node)) {
+                if self.options.complete || !pod.is_movable() {
+                    continue;
+                }
+                let claims = pod.volume_claims.iter().map(|claim| (pod.namespace.clone(), claim.clone(), None));
+                self.implied_claims.extend(claims);
+                let pod = Arc::make_mut(&mut pod);
+                (pod.node_name, pod.phase, pod.ready, pod.started) = (None, Phase::Pending, false, None);
+                freed += 1;
+            }
+            kept.push(pod);
+        }
+        if freed > 0 {
+            self.remarks
+                .notes
+                .push(format!("pods on nodes that are not in the input are planned afresh ({freed} of them)"));
+        }
+        kept
+    }
+}
+
+/// How many pods each workload has yet to make.
+fn lacking(workloads: &Workloads, pods: &[Arc<Pod>]) -> Vec<u32> {
+    let records = || workloads.iter().map(|entry| &entry.record.record);
+    let by_key: HashMap<Key, &Workload> = records().map(|workload| (key(workload), workload)).collect();
+    let mut present: HashMap<Key, u32> = HashMap::new();
+    for pod in pods {
+        // A StatefulSet waits for a terminating pod to give up its name.
+        let owner = pod.owner.as_deref().filter(|owner| pod.deleted.is_none() || owner.kind == "StatefulSet");
+        if let Some(maker) = owner.and_then(|owner| maker(&by_key, &pod.namespace, owner)) {
+            *present.entry(key(maker)).or_default() += 1;
+        }
+    }
+    // A CronJob counts as one run, which is this one if it has a Job under way.
+    for job in records().filter(|workload| workload.kind == "Job" && workload.replicas > 0) {
+        if let Some(owner) = &job.owner {
+            present.insert((&job.namespace, &owner.kind, &owner.name), u32::MAX);
+        }
+    }
+    let lacks = |workload: &Workload| match deployment_of(&by_key, workload) {
+        Some(_) => 0,
+        None => workload.replicas.saturating_sub(present.get(&key(workload)).copied().unwrap_or(0)),
+    };
+    records().map(lacks).collect()
+}
+
+fn key(workload: &Workload) -> Key<'_> {
+    (&workload.namespace, &workload.kind, &workload.name)
+}
+
+fn deployment_of<'a>(by_key: &HashMap<Key, &'a Workload>, replica_set: &Workload) -> Option<&'a Workload> {
+    let owner = replica_set.owner.as_ref().filter(|owner| owner.kind == "Deployment")?;
+    by_key.get(&(&*replica_set.namespace, "Deployment", &*owner.name)).copied()
+}
+
+/// The workload whose replicas a pod of this owner counts among.
+fn maker<'a>(by_key: &HashMap<Key, &'a Workload>, namespace: &str, owner: &Owner) -> Option<&'a Workload> {
+    if let Some(direct) = by_key.get(&(namespace, &*owner.kind, &*owner.name)) {
+        return deployment_of(by_key, direct).or(Some(direct));
+    }
+    // The link between them is not in the input, but it is named after its own maker.
+    let kind = match owner.kind.as_str() {
+        "ReplicaSet" => "Deployment",
+        "Job" => "CronJob",
+        _ => return None,
+    };
+    by_key.get(&(namespace, kind, owner.name.rsplit_once('-')?.0)).copied()
+}

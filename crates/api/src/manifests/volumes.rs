@@ -1,0 +1,65 @@
+//! Adds the claims that workloads would make, and the storage that a cluster would have and manifests leave out.
+
+use std::collections::{BTreeSet, HashSet};
+
+use joiner_model::{Object, StorageClass, Volume, VolumeClaim, keys};
+
+use super::world::World;
+
+/// No object of Kubernetes can have this name.
+const ASSUMED_DEFAULT: &str = "(default)";
+
+impl World {
+    pub fn settle_volumes(&mut self) {
+        let (mut claims, mut volumes, mut classes) = (HashSet::new(), HashSet::new(), HashSet::new());
+        for object in &self.objects {
+            match object {
+                Object::VolumeClaim { namespace, name, .. } => claims.insert((namespace.clone(), name.clone())),
+                Object::Volume { name, .. } => volumes.insert(name.clone()),
+                Object::StorageClass { name, .. } => classes.insert(name.clone()),
+                _ => continue,
+            };
+        }
+        for (namespace, name, class_name) in std::mem::take(&mut self.implied_claims) {
+            if claims.insert((namespace.clone(), name.clone())) {
+                let claim = VolumeClaim { class_name, ..VolumeClaim::default() };
+                self.objects.push(Object::VolumeClaim { namespace, name, claim });
+            }
+        }
+        let assumed = (!self.options.complete).then(|| ASSUMED_DEFAULT.to_owned());
+        let default = self.default_storage_class.clone().or(assumed);
+        let (mut missing_volumes, mut missing_classes) = (BTreeSet::new(), BTreeSet::new());
+        for object in &mut self.objects {
+            let Object::VolumeClaim { claim, .. } = object else { continue };
+            claim.class_name = claim.class_name.take().or_else(|| default.clone()).filter(|name| !name.is_empty());
+            match &claim.volume_name {
+                Some(volume) => missing_volumes.extend((!volumes.contains(volume)).then(|| volume.clone())),
+                None => missing_classes.extend(claim.class_name.clone().filter(|class| !classes.contains(class))),
+            }
+        }
+        if !self.options.complete {
+            self.assume(missing_volumes, missing_classes);
+        }
+    }
+
+    fn assume(&mut self, volumes: BTreeSet<String>, classes: BTreeSet<String>) {
+        let volume = || Volume { driver: Some(keys::EBS_DRIVER.to_owned()), node_terms: Vec::new() };
+        if let Some(first) = volumes.first() {
+            let others =
+                if volumes.len() > 1 { format!(" (nor are {} more)", volumes.len() - 1) } else { String::new() };
+            self.remarks
+                .notes
+                .push(format!("PersistentVolume {first} is not in the input{others}; assuming EBS in any zone"));
+        }
+        self.objects.extend(volumes.into_iter().map(|name| Object::Volume { name, volume: volume() }));
+        for name in classes {
+            let missing = match name.as_str() {
+                ASSUMED_DEFAULT => "the input has no default StorageClass".to_owned(),
+                name => format!("StorageClass {name} is not in the input"),
+            };
+            self.remarks.notes.push(format!("{missing}; assuming EBS volumes that are made in their pod's zone"));
+            let class = StorageClass { volume: volume(), waits_for_consumer: true };
+            self.objects.push(Object::StorageClass { name, class });
+        }
+    }
+}

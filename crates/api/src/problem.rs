@@ -1,0 +1,97 @@
+//! What is wrong with the input, and where.
+
+use std::fmt::{self, Display};
+
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
+pub struct Problem {
+    /// Empty for an object that came from no file.
+    pub file: String,
+    pub line: Option<usize>,
+    /// Such as `Deployment shop/web`.
+    pub object: String,
+    /// Such as `spec.template.spec.containers[0].resources`.
+    pub field: String,
+    pub message: String,
+}
+
+impl Problem {
+    pub(crate) fn new(message: impl Display) -> Self {
+        Self::at("", message)
+    }
+
+    pub(crate) fn at(field: impl Display, message: impl Display) -> Self {
+        Self { field: field.to_string(), message: message.to_string(), ..Self::default() }
+    }
+
+    /// The same problem, as seen from the object that holds `parent`.
+    pub(crate) fn under(mut self, parent: impl Display) -> Self {
+        let dot = if self.field.is_empty() || self.field.starts_with('[') { "" } else { "." };
+        self.field = format!("{parent}{dot}{}", self.field);
+        self
+    }
+
+    pub(crate) fn of(mut self, kind: &str, namespace: &str, name: &str) -> Self {
+        let slash = if namespace.is_empty() || name.is_empty() { "" } else { "/" };
+        self.object = format!("{kind} {namespace}{slash}{name}").trim_end().to_owned();
+        self
+    }
+}
+
+impl Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let place = self.line.map_or_else(|| self.file.clone(), |line| format!("{}:{line}", self.file));
+        for part in [&place, &self.object, &self.field].into_iter().filter(|part| !part.is_empty()) {
+            write!(f, "{part}: ")?;
+        }
+        f.write_str(&self.message)
+    }
+}
+
+impl std::error::Error for Problem {}
+
+/// Boxed, because every conversion returns one and nearly none fails.
+pub(crate) type Result<T> = std::result::Result<T, Box<Problem>>;
+
+pub(crate) fn fail<T>(field: impl Display, message: impl Display) -> Result<T> {
+    Err(Box::new(Problem::at(field, message)))
+}
+
+pub(crate) trait Under<T> {
+    fn under(self, parent: impl Display) -> Result<T>;
+}
+
+impl<T> Under<T> for Result<T> {
+    fn under(self, parent: impl Display) -> Result<T> {
+        self.map_err(|problem| Box::new(problem.under(parent)))
+    }
+}
+
+/// Converts each item of the list `field`, which may be absent.
+pub(crate) fn each<T, U>(
+    field: &str,
+    items: Option<Vec<T>>,
+    mut convert: impl FnMut(T) -> Result<U>,
+) -> Result<Vec<U>> {
+    let items = items.unwrap_or_default();
+    // Collecting in place would keep the far larger allocation of the Kubernetes types.
+    let mut converted = Vec::with_capacity(items.len());
+    for (index, item) in items.into_iter().enumerate() {
+        converted.push(convert(item).under(format_args!("{field}[{index}]"))?);
+    }
+    Ok(converted)
+}
+
+/// Whether the text holds something that a template engine or a person was meant to fill in.
+pub(crate) fn has_placeholder(text: &str) -> bool {
+    let encloses = |open, close| text.split_once(open).is_some_and(|(_, rest)| rest.contains(close));
+    let names_variable = text.split('$').skip(1).any(|rest| rest.starts_with(|c: char| c.is_ascii_alphabetic()));
+    names_variable || encloses("${", "}") || encloses("$(", ")") || encloses("{{", "}}") || encloses("<", ">")
+}
+
+/// The name among `known` that `written` is probably a misspelling of, as a question to append to a message.
+pub(crate) fn suggestion<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> String {
+    let written = written.to_lowercase();
+    let plausible = known.into_iter().filter(|name| name.len().abs_diff(written.len()) <= 2);
+    let nearest = plausible.map(|name| (strsim::osa_distance(&written, &name.to_lowercase()), name)).min();
+    nearest.filter(|(edits, _)| *edits <= 2).map(|(_, name)| format!("; did you mean {name}?")).unwrap_or_default()
+}

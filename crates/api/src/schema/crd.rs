@@ -1,0 +1,195 @@
+//! The CustomResourceDefinitions.
+
+use joiner_model::Kind;
+use schemars::generate::SchemaSettings;
+use schemars::transform::RecursiveTransform;
+use schemars::{JsonSchema, Schema};
+use serde_json::{Value, json};
+
+use super::{
+    BufferSpec, BufferStatus, ClaimSpec, ClaimStatus, ClassSpec, ClassStatus, OverlaySpec, OverlayStatus, PoolSpec,
+    PoolStatus, immutable_claim,
+};
+use crate::Resource;
+
+/// The name, type and JSON path of a column of `kubectl get`.
+type Column = (&'static str, &'static str, &'static str);
+
+const READY: Column = ("Ready", "string", r#".status.conditions[?(@.type=="Ready")].status"#);
+const AGE: Column = ("Age", "date", ".metadata.creationTimestamp");
+const WEIGHT: Column = ("Weight", "integer", ".spec.weight");
+const VERSION: &str = "/spec/versions/0";
+
+pub fn crds() -> Vec<Value> {
+    vec![node_class(), node_pool(), node_claim(), node_overlay(), capacity_buffer()]
+}
+
+fn node_class() -> Value {
+    Definition {
+        kind: Kind::NodeClass,
+        description: "How the EC2 instances of a NodePool are set up.",
+        short_names: &["ec2nc", "ec2ncs"],
+        columns: &[READY, AGE],
+        wide_columns: &[("Role", "string", ".spec.role")],
+    }
+    .build(schema::<ClassSpec>(), schema::<ClassStatus>())
+}
+
+fn node_pool() -> Value {
+    let mut crd = Definition {
+        kind: Kind::NodePool,
+        description: "A range of nodes that are launched as pods need them.",
+        short_names: &[],
+        columns: &[
+            ("NodeClass", "string", ".spec.template.spec.nodeClassRef.name"),
+            ("Nodes", "string", ".status.nodes"),
+            READY,
+            AGE,
+        ],
+        wide_columns: &[
+            WEIGHT,
+            ("CPU", "string", ".status.resources.cpu"),
+            ("Memory", "string", ".status.resources.memory"),
+        ],
+    }
+    .build(schema::<PoolSpec>(), schema::<PoolStatus>());
+    if let Some(version) = crd.pointer_mut(VERSION) {
+        version["subresources"]["scale"] =
+            json!({"specReplicasPath": ".spec.replicas", "statusReplicasPath": ".status.nodes"});
+    }
+    crd
+}
+
+fn node_claim() -> Value {
+    let mut spec = schema::<ClaimSpec>();
+    spec["x-kubernetes-validations"] = immutable_claim();
+    Definition {
+        kind: Kind::NodeClaim,
+        description: "One machine, from its launch to its end. Deleting it drains and terminates the node.",
+        short_names: &[],
+        columns: &[
+            ("Type", "string", r".metadata.labels.node\.kubernetes\.io/instance-type"),
+            ("Capacity", "string", r".metadata.labels.karpenter\.sh/capacity-type"),
+            ("Zone", "string", r".metadata.labels.topology\.kubernetes\.io/zone"),
+            ("Node", "string", ".status.nodeName"),
+            READY,
+            AGE,
+        ],
+        wide_columns: &[
+            ("ImageID", "string", ".status.imageID"),
+            ("ID", "string", ".status.providerID"),
+            ("NodePool", "string", r".metadata.labels.karpenter\.sh/nodepool"),
+            ("NodeClass", "string", ".spec.nodeClassRef.name"),
+            ("Drifted", "string", r#".status.conditions[?(@.type=="Drifted")].status"#),
+        ],
+    }
+    .build(spec, schema::<ClaimStatus>())
+}
+
+fn node_overlay() -> Value {
+    Definition {
+        kind: Kind::NodeOverlay,
+        description: "Corrects what is known of some instance types.",
+        short_names: &["overlays"],
+        columns: &[READY, AGE],
+        wide_columns: &[WEIGHT],
+    }
+    .build(schema::<OverlaySpec>(), schema::<OverlayStatus>())
+}
+
+fn capacity_buffer() -> Value {
+    Definition {
+        kind: Kind::CapacityBuffer,
+        description: "Spare room on running nodes, so that new pods need not wait for a launch.",
+        short_names: &["cb"],
+        columns: &[
+            ("Strategy", "string", ".spec.provisioningStrategy"),
+            ("PodTemplate", "string", ".spec.podTemplateRef.name"),
+            ("Replicas", "integer", ".status.replicas"),
+            ("Provisioning", "string", r#".status.conditions[?(@.type=="Provisioning")].status"#),
+            AGE,
+        ],
+        wide_columns: &[],
+    }
+    .build(schema::<BufferSpec>(), schema::<BufferStatus>())
+}
+
+struct Definition {
+    kind: Kind,
+    description: &'static str,
+    short_names: &'static [&'static str],
+    columns: &'static [Column],
+    wide_columns: &'static [Column],
+}
+
+impl Definition {
+    fn build(&self, spec: Value, mut status: Value) -> Value {
+        let Resource { group, version, kind, plural, namespaced, .. } = Resource::of(self.kind);
+        let conditions = &mut status["properties"]["conditions"];
+        conditions["x-kubernetes-list-type"] = json!("map");
+        conditions["x-kubernetes-list-map-keys"] = json!(["type"]);
+        let columns = [(self.columns, 0), (self.wide_columns, 1)].into_iter().flat_map(|(columns, priority)| {
+            columns.iter().map(
+                move |(name, kind, path)| json!({"name": name, "type": kind, "jsonPath": path, "priority": priority}),
+            )
+        });
+        let text = json!({"type": "string"});
+        json!({
+            "apiVersion": "apiextensions.k8s.io/v1",
+            "kind": "CustomResourceDefinition",
+            "metadata": {"name": format!("{plural}.{group}")},
+            "spec": {
+                "group": group,
+                "scope": if *namespaced { "Namespaced" } else { "Cluster" },
+                "names": {
+                    "kind": kind,
+                    "listKind": format!("{kind}List"),
+                    "plural": plural,
+                    "singular": kind.to_lowercase(),
+                    "shortNames": self.short_names,
+                    "categories": [group.split('.').next()],
+                },
+                "versions": [{
+                    "name": version,
+                    "served": true,
+                    "storage": true,
+                    "subresources": {"status": {}},
+                    "additionalPrinterColumns": columns.collect::<Value>(),
+                    "schema": {"openAPIV3Schema": {
+                        "type": "object",
+                        "description": self.description,
+                        "required": ["spec"],
+                        "properties": {
+                            "apiVersion": text, "kind": text, "metadata": {"type": "object"}, "spec": spec, "status": status,
+                        },
+                    }},
+                }],
+            },
+        })
+    }
+}
+
+fn schema<T: JsonSchema>() -> Value {
+    let mut settings = SchemaSettings::draft07().with_transform(RecursiveTransform(make_structural));
+    settings.inline_subschemas = true;
+    settings.meta_schema = None;
+    settings.into_generator().into_root_schema_for::<T>().to_value()
+}
+
+/// Kubernetes takes a subset of JSON Schema: one type for each field, no null, and signed integers only.
+fn make_structural(schema: &mut Schema) {
+    schema.remove("title");
+    if let Some(Value::Array(types)) = schema.get("type") {
+        let own = types.iter().find(|name| *name != "null").cloned().unwrap_or_default();
+        schema.insert("type".to_owned(), own);
+    }
+    if let Some(Value::Array(values)) = schema.get_mut("enum") {
+        values.retain(|value| !value.is_null());
+    }
+    if let Some(Value::String(format)) = schema.get_mut("format") {
+        *format = format.replace("uint", "int");
+    }
+    if let Some(Value::String(description)) = schema.get_mut("description") {
+        *description = description.replace('\n', " ");
+    }
+}

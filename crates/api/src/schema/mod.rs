@@ -1,0 +1,22 @@
+//! Karpenter's kinds as they are written and stored. Their doc comments become the descriptions in the CRDs.
+//!
+//! The schemas accept and keep whatever Karpenter's do, so that either set of CRDs can replace the other. The Rust
+//! types ask for less than the schemas: a manifest that lacks what only a launch needs can still be planned.
+
+mod buffer;
+mod claim;
+mod class;
+mod class_status;
+mod common;
+mod crd;
+mod overlay;
+mod pool;
+
+pub use buffer::*;
+pub use claim::*;
+pub use class::*;
+pub use class_status::*;
+pub use common::*;
+pub use crd::crds;
+pub use overlay::*;
+pub use pool::*;
