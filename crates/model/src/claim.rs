@@ -16,6 +16,7 @@ pub struct NodeClaim {
     pub deleted: Option<Timestamp>,
     /// It carries the termination finalizer.
     pub finalizer: bool,
+    pub other_finalizers: Vec<String>,
     /// Of the pool that owns it.
     pub pool_uid: Option<String>,
     /// The spec. Its labels and annotations are empty: a claim has them in its own metadata.

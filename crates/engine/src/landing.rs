@@ -1,0 +1,259 @@
+//! Getting pods onto the nodes that were bought for them.
+//!
+//! kube-scheduler does not know the plan, and would fill the first nodes with whatever comes first. So a new node
+//! registers cordoned, and its pods are bound once it is initialized. On a node that is open, room is only held
+//! for a while.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use joiner_model::{
+    ApiCall, ApiError, ApiResult, HostState, Node, NodeClaim, ObjectKey, Pod, Resources, SignedDuration, Timestamp,
+};
+use joiner_verify::{Binder, Rule};
+
+use crate::context::{Caller, Context, Cordon, NodeEdit, Part, Priority};
+use crate::index::{Changes, Index, MachineId, is_landing, is_ready};
+use crate::names::{INITIALIZED, LANDING};
+use crate::time::{later, seconds};
+
+/// From initialization: the longest wait for the nodes that a spread needs, or for the successors of evicted pods.
+const LANDING_LIMIT: SignedDuration = seconds(120);
+/// From registration: the longest that a node which does not initialize stays cordoned.
+const BOOT_LIMIT: SignedDuration = seconds(300);
+/// How long a vacant seat keeps a node cordoned.
+const SUCCESSOR_WAIT: SignedDuration = seconds(10);
+/// How long room on an open node is held. kube-scheduler backs off for 10 s at most.
+const HOLD: SignedDuration = seconds(20);
+/// A pass may look at the whole cluster, so changes are gathered for this long.
+const PACE: SignedDuration = SignedDuration::from_millis(200);
+
+#[derive(Debug, Default)]
+pub(crate) struct Landing {
+    /// Claims whose stored seats have been read.
+    known: BTreeSet<String>,
+    /// Initialized and still cordoned, by node.
+    runways: BTreeMap<String, Runway>,
+    next_pass: Option<Timestamp>,
+}
+
+#[derive(Debug)]
+struct Runway {
+    machine: MachineId,
+    limit: Timestamp,
+    /// Since when it has had no pod to wait for.
+    idle_since: Option<Timestamp>,
+    binds_under_way: usize,
+    /// A pod's spread or affinity does not hold yet.
+    blocked: bool,
+}
+
+impl Part for Landing {
+    fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
+        for name in &changes.nodes {
+            match (cx.index.node(name).cloned(), cx.index.machine_named(name)) {
+                (Some(node), Some(machine)) => self.look_at(cx, &node, &machine),
+                _ => drop(self.runways.remove(name)),
+            }
+        }
+        if !changes.claims.is_empty() && self.runways.values().any(|runway| runway.blocked) {
+            self.next_pass.get_or_insert(cx.after(PACE));
+        }
+        if self.next_pass.take_if(|due| *due <= cx.now).is_some() {
+            self.bind(cx);
+            self.lift_cordons(cx);
+        }
+    }
+
+    fn next_wake(&self) -> Option<Timestamp> {
+        self.next_pass
+    }
+
+    fn on_api(&mut self, cx: &mut Context, call: ApiCall, result: ApiResult) {
+        let ApiCall::Bind { pod, uid, node } = call else { return };
+        if let Some(runway) = self.runways.get_mut(&node) {
+            runway.binds_under_way = runway.binds_under_way.saturating_sub(1);
+        }
+        cx.index.touch(&ObjectKey::node(&node));
+        let Err(error) = result else { return cx.count("joiner_pods_bound_total", &[]) };
+        let Some(refused) = cx.index.pod(&pod.namespace, &pod.name).filter(|it| it.uid == uid).cloned() else { return };
+        cx.assume_bound(&pod, None);
+        match error {
+            // Admission refuses with the same status, but names no verb and may mind only this pod.
+            ApiError::Forbidden(message) if message.contains("pods/binding") => {
+                if cx.index.settings().bind_pods {
+                    cx.index.deny_binding();
+                    cx.warn(format!("binding is off, and plans leave slack for kube-scheduler: {message}"));
+                }
+            }
+            ApiError::Forbidden(_) | ApiError::Invalid(_) => cx.warn(format!("cannot bind {pod} to {node}: {error}")),
+            ApiError::Failed(_) | ApiError::TooManyRequests(_) => {
+                let unbound = cx.index.pod(&pod.namespace, &pod.name).is_some_and(|pod| pod.node_name.is_none());
+                if let Some(runway) = self.runways.get(&node).filter(|runway| unbound && runway.limit > cx.now) {
+                    cx.index.promise(&runway.machine, &[refused]);
+                }
+            }
+            ApiError::Conflict | ApiError::NotFound => {}
+        }
+    }
+}
+
+impl Landing {
+    /// Gives claims from before a restart their seats back.
+    pub fn restore(&mut self, cx: &mut Context, changes: &Changes) {
+        let mut restored = false;
+        for name in &changes.claims {
+            let machine = MachineId::Claim(name.clone());
+            match cx.index.claim(name).cloned() {
+                None => drop(self.known.remove(name)),
+                Some(_) if self.known.contains(name) => {}
+                Some(claim) => {
+                    self.known.insert(name.clone());
+                    if !cx.index.is_open(&machine) && !cx.index.is_held(&machine) {
+                        cx.index.restore_seats(&claim);
+                        restored = true;
+                    }
+                }
+            }
+        }
+        if restored {
+            cx.index.fill_vacancies();
+        }
+    }
+
+    fn look_at(&mut self, cx: &mut Context, node: &Node, machine: &MachineId) {
+        if node.annotations.contains_key(LANDING) {
+            match cx.index.claim_of(node).cloned().filter(|_| is_landing(node) && cx.index.settings().bind_pods) {
+                Some(claim) => return self.approach(cx, node, &claim, machine),
+                None => end_landing(cx, &node.name),
+            }
+        }
+        self.runways.remove(&node.name);
+        if cx.index.is_held(machine) {
+            hold(cx, node, machine);
+        }
+    }
+
+    fn approach(&mut self, cx: &mut Context, node: &Node, claim: &NodeClaim, machine: &MachineId) {
+        let Some(initialized) = claim.status.conditions.get(INITIALIZED).filter(|c| c.status == Some(true)) else {
+            if cx.is_due(&ObjectKey::node(&node.name), later(node.created, BOOT_LIMIT)) {
+                end_landing(cx, &node.name);
+            }
+            return;
+        };
+        self.runways.entry(node.name.clone()).or_insert_with(|| Runway {
+            machine: machine.clone(),
+            // After a long outage there is still time to bind.
+            limit: later(initialized.since, LANDING_LIMIT).max(cx.after(SUCCESSOR_WAIT)),
+            idle_since: None,
+            binds_under_way: 0,
+            blocked: false,
+        });
+        self.next_pass.get_or_insert(cx.after(PACE));
+    }
+
+    /// Binds every pod that may be bound now. One binding can allow another, on this node or the next.
+    fn bind(&mut self, cx: &mut Context) {
+        let mut queue = Vec::new();
+        for (node, runway) in &mut self.runways {
+            runway.blocked = false;
+            if cx.index.node(node).is_some_and(|node| is_ready(node)) {
+                let pods = cx.index.promised_to(&runway.machine).filter(|pod| can_bind(&cx.index, pod));
+                queue.extend(pods.map(|pod| (node.clone(), pod.clone())));
+            }
+        }
+        if queue.is_empty() {
+            return;
+        }
+        let snapshot = cx.index.snapshot_for_binding(&queue);
+        let mut binder = Binder::new(&snapshot);
+        let mut left: Vec<_> = queue.iter().collect();
+        let mut misfits = BTreeMap::<&str, BTreeSet<String>>::new();
+        let mut before = usize::MAX;
+        while left.len() < before {
+            before = left.len();
+            // Replicas come in a row, and what blocks one blocks the next.
+            let mut blocked = None;
+            left.retain(|(node, pod)| {
+                let attempt = Some((node, Arc::as_ptr(&pod.spec)));
+                if blocked != attempt {
+                    match binder.bind(node, pod).map_err(|fault| fault.rule) {
+                        Err(Rule::Spread { .. } | Rule::Affinity(_) | Rule::AntiAffinity(_)) => blocked = attempt,
+                        Err(_) => drop(misfits.entry(node).or_default().insert(pod.id())),
+                        Ok(()) => self.send(cx, node, pod),
+                    }
+                }
+                blocked == attempt
+            });
+        }
+        for (node, runway) in &mut self.runways {
+            runway.blocked = left.iter().any(|(target, _)| target == node);
+            if let Some(misfits) = misfits.get(node.as_str()) {
+                cx.index.release_seats_where(&runway.machine, |pod| misfits.contains(&pod.id()));
+            }
+        }
+    }
+
+    fn send(&mut self, cx: &mut Context, node: &str, pod: &Pod) {
+        let key = ObjectKey::pod(pod);
+        cx.assume_bound(&key, Some(node));
+        cx.api(
+            Caller::Landing,
+            ApiCall::Bind { pod: key, uid: pod.uid.clone(), node: node.to_owned() },
+            Priority::Normal,
+        );
+        self.runways.entry(node.to_owned()).and_modify(|runway| runway.binds_under_way += 1);
+    }
+
+    fn lift_cordons(&mut self, cx: &mut Context) {
+        // Pods that have yet to arrive anywhere may be what a blocked pod needs.
+        let stuck: BTreeSet<_> = self.runways.values().map(|runway| runway.machine.clone()).collect();
+        let more_to_come = cx.index.held_machines().any(|machine| {
+            cx.index.promised_to(machine).any(|pod| !stuck.contains(machine) || !can_bind(&cx.index, pod))
+        });
+        for (node, runway) in self.runways.iter_mut().filter(|(_, runway)| runway.binds_under_way == 0) {
+            let promised = || cx.index.promised_to(&runway.machine);
+            let scheduler_needed = promised().any(|pod| pod.node_name.is_none() && !can_bind(&cx.index, pod));
+            let successors_due = promised().any(|pod| pod.node_name.is_some());
+            let until = if (runway.blocked && more_to_come) || (successors_due && !scheduler_needed) {
+                runway.idle_since = None;
+                runway.limit
+            } else if cx.index.vacant_seats(&runway.machine) > 0 && !scheduler_needed {
+                later(*runway.idle_since.get_or_insert(cx.now), SUCCESSOR_WAIT).min(runway.limit)
+            } else {
+                cx.now
+            };
+            if cx.is_due(&ObjectKey::node(node), until) {
+                end_landing(cx, node);
+            }
+        }
+    }
+}
+
+/// The rest need their scheduler, which also provisions volumes and allocates devices.
+fn can_bind(index: &Index, pod: &Arc<Pod>) -> bool {
+    let bound = |claim: &String| index.storage().mount(&pod.namespace, claim).is_ok_and(|mount| mount.bound);
+    pod.node_name.is_none()
+        && !(pod.nominated || pod.spec.other_scheduler || pod.spec.gated || pod.spec.resource_claims)
+        && pod.volume_claims.iter().all(bound)
+}
+
+fn end_landing(cx: &mut Context, node: &str) {
+    cx.edit_node(node, NodeEdit { cordon: Some(Cordon::EndLanding), ..NodeEdit::default() }, Priority::Normal);
+}
+
+/// Ends the promises that a node can no longer keep, or that kube-scheduler has not taken up.
+fn hold(cx: &mut Context, node: &Node, machine: &MachineId) {
+    let Some(host) = cx.index.host(machine).filter(|host| host.state != HostState::Booting) else { return };
+    let requests: Resources = host.pods.iter().map(|pod| &pod.spec.requests).sum();
+    if host.state != HostState::Ready || !requests.fits_in(&host.allocatable) {
+        return cx.index.release_seats(machine);
+    }
+    let renewed = cx.after(HOLD);
+    let Some(end) = cx.index.hold_end(machine).map(|end| *end.get_or_insert(renewed)) else { return };
+    if cx.is_due(&ObjectKey::node(&node.name), end) {
+        // A pod that still runs on its old node has not had its chance yet.
+        cx.index.release_seats_where(machine, |pod| pod.node_name.is_none());
+        cx.index.hold_end(machine).into_iter().for_each(|end| *end = None);
+    }
+}

@@ -1,0 +1,215 @@
+//! From a launched instance to a node that takes pods.
+
+use joiner_model::cloud::{CLAIM_TAG, CloudCall, CloudReply, ErrorKind, instance_id};
+use joiner_model::{
+    ANNOTATION_PREFIX, LabelChanges, Labels, MetaPatch, Node, NodeClaim, ObjectKey, Patch, SignedDuration, keys,
+};
+
+use super::Tracker;
+use crate::Decision;
+use crate::context::{Context, Cordon, NodeEdit, Priority};
+use crate::index::{MachineId, is_initialized, is_ready};
+use crate::names::{CONSISTENT_STATE_FOUND, INITIALIZED, LAUNCHED, READY, REGISTERED};
+use crate::time::{later, seconds};
+
+const REGISTRATION_TIMEOUT: SignedDuration = seconds(15 * 60);
+/// How long a registered claim outlives a node that was removed past its finalizer.
+const NODE_MISSING_LIMIT: SignedDuration = seconds(5 * 60);
+/// How many of a pool's last claims decide whether its nodes register.
+const REGISTRATIONS_KEPT: usize = 4;
+const CLUSTER_TAG: &str = "eks:eks-cluster-name";
+const CLUSTER_TAGGED: &str = "compatibility.karpenter.k8s.aws/cluster-name-tagged";
+
+impl Tracker {
+    pub(super) fn register(&mut self, cx: &mut Context, claim: &NodeClaim, node: Option<&Node>) -> Option<CloudCall> {
+        let Some(node) = node else {
+            self.await_node(cx, claim);
+            return None;
+        };
+        self.node_missing_since = None;
+        if !cx.is_stored(&ObjectKey::node(&node.name)) {
+            return None;
+        }
+        if !is_registered(node) {
+            admit(cx, claim, node);
+            return None;
+        }
+        if !claim.status.conditions.is_true(REGISTERED) {
+            cx.edit_claim_status(&claim.name, |status| status.node_name = Some(node.name.clone()));
+            set_progress(cx, claim, LAUNCHED, Some(true), ("", ""));
+            set_progress(cx, claim, REGISTERED, Some(true), ("", ""));
+            note_registration(cx, claim, true);
+            cx.count("karpenter_nodes_created_total", &node_labels(claim));
+        }
+        initialize(cx, claim, node);
+        self.tag(cx, claim, node)
+    }
+
+    fn await_node(&mut self, cx: &mut Context, claim: &NodeClaim) {
+        let key = ObjectKey::claim(&claim.name);
+        if claim.status.conditions.is_true(REGISTERED) {
+            if cx.is_due(&key, later(*self.node_missing_since.get_or_insert(cx.now), NODE_MISSING_LIMIT)) {
+                cx.terminate(&claim.name, "garbage_collected", None);
+            }
+        } else {
+            let launched = claim.status.conditions.get(LAUNCHED).map_or(claim.created, |launched| launched.since);
+            if cx.is_due(&key, later(launched, REGISTRATION_TIMEOUT)) {
+                give_up(cx, claim, "registration_timeout", "its node did not register within 15 minutes");
+            }
+        }
+    }
+
+    fn tag(&mut self, cx: &mut Context, claim: &NodeClaim, node: &Node) -> Option<CloudCall> {
+        if claim.annotations.contains_key(keys::TAGGED) || !self.may_call(cx, claim) {
+            return None;
+        }
+        let id = instance_id(claim.status.provider_id.as_ref()?)?.to_owned();
+        let wanted = [("Name", &node.name), (CLAIM_TAG, &claim.name), (CLUSTER_TAG, &cx.cluster_name)];
+        let of_class = cx.index.class(&claim.template.node_class).map(|class| &class.spec.tags);
+        let present = [cx.index.instance_of(claim).map(|instance| &instance.tags), of_class];
+        let absent =
+            wanted.into_iter().filter(|(key, _)| !present.iter().flatten().any(|tags| tags.contains_key(*key)));
+        let tags: Labels = absent.map(|(key, value)| (key.to_owned(), value.clone())).collect();
+        if tags.is_empty() {
+            self.on_tagged(cx, claim, &CloudReply::Done);
+            return None;
+        }
+        Some(CloudCall::TagInstance { id, tags })
+    }
+
+    pub(super) fn on_tagged(&mut self, cx: &mut Context, claim: &NodeClaim, reply: &CloudReply) {
+        let CloudReply::Failed(error) = reply else {
+            let patch =
+                MetaPatch::default().annotate(keys::TAGGED, Some("true")).annotate(CLUSTER_TAGGED, Some("true"));
+            return cx.patch(ObjectKey::claim(&claim.name), Patch::Meta(patch), Priority::Normal);
+        };
+        self.failed(cx);
+        if matches!(error.kind, ErrorKind::Denied | ErrorKind::Invalid) {
+            self.next_call = cx.after(seconds(3600));
+            cx.warn(format!("cannot name instances after their nodes: {}", error.code));
+        }
+    }
+}
+
+pub(super) fn is_registered(node: &Node) -> bool {
+    node.labels.get(keys::REGISTERED).is_some_and(|value| value == "true")
+}
+
+pub(super) fn node_labels(claim: &NodeClaim) -> [(&'static str, &str); 2] {
+    [("nodepool", claim.pool().unwrap_or_default()), ("zone", claim.labels.get(keys::ZONE).map_or("", String::as_str))]
+}
+
+/// One write takes off the taint that keeps pods away, and sets the cordon that goes on doing so.
+fn admit(cx: &mut Context, claim: &NodeClaim, node: &Node) {
+    let new = !claim.status.conditions.is_true(INITIALIZED);
+    if new && !node.taints.iter().any(|taint| taint.key == keys::UNREGISTERED_TAINT) {
+        let message =
+            format!("Missing {} taint, so pods may have reached the node too early", keys::UNREGISTERED_TAINT);
+        cx.warning_event(ObjectKey::claim(&claim.name), "UnregisteredTaintMissing", message);
+    }
+    let set = |labels: &Labels| {
+        labels.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect::<LabelChanges>()
+    };
+    let mut meta =
+        MetaPatch { labels: set(&claim.labels), annotations: set(&claim.annotations), ..MetaPatch::default() };
+    let of_template = |key: &String| {
+        claim
+            .pool()
+            .and_then(|pool| cx.index.pool(pool))
+            .is_some_and(|pool| pool.template.annotations.contains_key(key))
+    };
+    meta.annotations.retain(|key, _| !key.starts_with(ANNOTATION_PREFIX) || of_template(key));
+    meta.finalizer = Some(true);
+    let syncs_taints = node.labels.get(keys::DO_NOT_SYNC_TAINTS).is_none_or(|value| value != "true");
+    let taints = claim.template.taints.iter().chain(claim.template.startup_taints.iter().filter(|_| new));
+    let lands = new && cx.index.settings().bind_pods && cx.index.is_held(&MachineId::Claim(claim.name.clone()));
+    let edit = NodeEdit {
+        meta: meta.label(keys::REGISTERED, Some("true")),
+        add_taints: taints.filter(|_| syncs_taints).cloned().collect(),
+        remove_taints: vec![keys::UNREGISTERED_TAINT],
+        cordon: lands.then_some(Cordon::StartLanding),
+        owner: Some((claim.name.clone(), claim.uid.clone())),
+    };
+    cx.edit_node(&node.name, edit, Priority::Normal);
+}
+
+fn initialize(cx: &mut Context, claim: &NodeClaim, node: &Node) {
+    let done = claim.status.conditions.is_true(INITIALIZED);
+    if is_initialized(node) {
+        if !done {
+            set_progress(cx, claim, INITIALIZED, Some(true), ("", ""));
+            check_size(cx, claim, node);
+        }
+        return;
+    }
+    match obstacle(claim, node) {
+        Some(_) if done => {}
+        Some((reason, message)) => set_progress(cx, claim, INITIALIZED, None, (reason, &message)),
+        None => {
+            let meta = MetaPatch::default().label(keys::INITIALIZED, Some("true"));
+            cx.edit_node(&node.name, NodeEdit { meta, ..NodeEdit::default() }, Priority::Normal);
+        }
+    }
+}
+
+/// Why a node is not initialized, as a condition's reason and message.
+fn obstacle(claim: &NodeClaim, node: &Node) -> Option<(&'static str, String)> {
+    if !is_ready(node) {
+        return Some(("NodeNotReady", "Node status is NotReady".to_owned()));
+    }
+    let startup = &claim.template.startup_taints;
+    if let Some(taint) = node.taints.iter().find(|taint| startup.iter().any(|own| own.is_same_as(taint))) {
+        return Some(("StartupTaintsExist", format!("Startup taint {taint} still exists")));
+    }
+    if let Some(taint) = node.taints.iter().find(|taint| taint.is_transient()) {
+        return Some(("KnownEphemeralTaintsExist", format!("Taint {taint} still exists")));
+    }
+    let (missing, _) = claim.requests.iter().find(|(name, _)| node.allocatable.get(name) == 0)?;
+    Some(("ResourceNotRegistered", format!("Resource {missing} was requested but not registered")))
+}
+
+fn check_size(cx: &mut Context, claim: &NodeClaim, node: &Node) {
+    let short =
+        claim.requests.iter().find(|(name, _)| node.capacity.get(name) < claim.status.capacity.get(name) / 10 * 9);
+    match short {
+        Some((name, _)) => {
+            let [found, expected] =
+                [&node.capacity, &claim.status.capacity].map(|r| joiner_model::quantity::format(name, r.get(name)));
+            let message = format!("expected {expected} of resource {name}, but found {found}");
+            cx.set_claim_condition(
+                &claim.name,
+                CONSISTENT_STATE_FOUND,
+                Some(false),
+                ("ConsistencyCheckFailed", &message),
+            );
+            cx.warning_event(ObjectKey::claim(&claim.name), "FailedConsistencyCheck", message);
+        }
+        None => cx.set_claim_condition(&claim.name, CONSISTENT_STATE_FOUND, Some(true), ("", "")),
+    }
+}
+
+/// Sets one of the three conditions that `Ready` sums up, and `Ready`.
+pub(super) fn set_progress(cx: &mut Context, claim: &NodeClaim, kind: &str, status: Option<bool>, why: (&str, &str)) {
+    cx.set_claim_condition(&claim.name, kind, status, why);
+    let Some(conditions) = cx.index.claim(&claim.name).map(|claim| &claim.status.conditions) else { return };
+    let open = [LAUNCHED, REGISTERED, INITIALIZED].into_iter().filter(|kind| !conditions.is_true(kind));
+    match open.map(|kind| format!("{kind}=Unknown")).collect::<Vec<_>>().join(", ").as_str() {
+        "" => cx.set_claim_condition(&claim.name, READY, Some(true), ("", "")),
+        open => cx.set_claim_condition(&claim.name, READY, None, ("ReconcilingDependents", open)),
+    }
+}
+
+pub(super) fn give_up(cx: &mut Context, claim: &NodeClaim, reason: &'static str, why: &str) {
+    note_registration(cx, claim, false);
+    cx.terminate(&claim.name, reason, None);
+    let message = format!("delete {}: {why}", claim.name);
+    cx.decide(Decision { reason, message, removed: vec![claim.name.clone()], ..Decision::default() });
+}
+
+fn note_registration(cx: &mut Context, claim: &NodeClaim, registered: bool) {
+    let Some(pool) = claim.pool().filter(|pool| cx.index.pool(pool).is_some()) else { return };
+    let last = cx.registrations.entry(pool.to_owned()).or_default();
+    last.insert(0, registered);
+    last.truncate(REGISTRATIONS_KEPT);
+    cx.index.touch(&ObjectKey::pool(pool));
+}

@@ -1,0 +1,108 @@
+//! The status of NodePools and NodeOverlays.
+
+use std::collections::BTreeMap;
+
+use joiner_model::{Kind, NodePool, Object, ObjectKey, Patch, PoolStatus, Resources, SignedDuration, Timestamp, keys};
+
+use crate::classes::sum_up;
+use crate::context::{Context, Part, Priority, condition};
+use crate::index::{Changes, Index};
+use crate::names::{NODE_CLASS_READY, READY, REGISTRATION_HEALTHY, VALIDATION_SUCCEEDED};
+
+/// Changes are gathered for this long, so that a thousand launches make a few writes.
+const PACE: SignedDuration = SignedDuration::from_millis(500);
+/// How many of a pool's last claims must have failed to register for it to be called unhealthy.
+const REGISTRATION_FAILURES: usize = 2;
+
+#[derive(Debug, Default)]
+pub(crate) struct Pools {
+    due: Option<Timestamp>,
+}
+
+impl Part for Pools {
+    fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
+        changes.others.iter().filter(|key| key.kind == Kind::NodeOverlay).for_each(|key| accept_overlay(cx, key));
+        if [&changes.pools, &changes.classes, &changes.usage].iter().any(|names| !names.is_empty()) {
+            self.due.get_or_insert(cx.after(PACE));
+        }
+        if self.due.take_if(|due| *due <= cx.now).is_some() {
+            cx.registrations.retain(|pool, _| cx.index.pool(pool).is_some());
+            let mut usage = usage(&cx.index);
+            for pool in cx.index.pools().cloned().collect::<Vec<_>>() {
+                let status = status_of(cx, &pool, usage.remove(&pool.name).unwrap_or_default());
+                cx.patch(ObjectKey::pool(&pool.name), Patch::PoolStatus(status), Priority::Normal);
+            }
+        }
+    }
+
+    fn next_wake(&self) -> Option<Timestamp> {
+        self.due
+    }
+}
+
+/// The capacity of each pool's machines, and their number under [`keys::NODES`].
+pub(crate) fn usage(index: &Index) -> BTreeMap<String, Resources> {
+    let mut usage = BTreeMap::<String, Resources>::new();
+    for (pool, claim) in index.claims().filter_map(|claim| Some((claim.pool()?, claim))) {
+        let mut capacity = claim.status.capacity.clone();
+        index
+            .node_of(claim)
+            .into_iter()
+            .flat_map(|node| node.capacity.iter())
+            .for_each(|(name, n)| capacity.set(name, n));
+        capacity.set(keys::NODES, 1);
+        *usage.entry(pool.to_owned()).or_default() += &capacity;
+    }
+    usage
+}
+
+fn status_of(cx: &mut Context, pool: &NodePool, resources: Resources) -> PoolStatus {
+    let name = &pool.template.node_class;
+    let class = cx.index.class(name).cloned();
+    let class_generation = class.as_ref().map_or(0, |class| class.generation);
+    let mut conditions = pool.status.conditions.clone();
+    let edited = pool.status.node_class_observed_generation != class_generation
+        || conditions.get(REGISTRATION_HEALTHY).is_none_or(|healthy| healthy.observed_generation != pool.generation);
+    if edited && conditions.get(REGISTRATION_HEALTHY).is_some() {
+        cx.registrations.remove(&pool.name);
+    }
+    let mut set = |kind, status, why| conditions.set(condition(cx, pool.generation, kind, status, why));
+    set(VALIDATION_SUCCEEDED, Some(true), ("", ""));
+
+    let problem = cx.index.class_problem(name).map(|problem| format!("EC2NodeClass {name} {problem}"));
+    let (status, reason) = match &class {
+        _ if problem.is_none() => (Some(true), ""),
+        None => (Some(false), "NodeClassNotFound"),
+        Some(class) if class.deleted.is_some() => (Some(false), "NodeClassTerminating"),
+        Some(class) if class.status.conditions.get(READY).is_some_and(|ready| ready.status == Some(false)) => {
+            (Some(false), "NodeClassNotReady")
+        }
+        Some(_) => (None, "NodeClassReadinessUnknown"),
+    };
+    set(NODE_CLASS_READY, status, (reason, problem.as_deref().unwrap_or_default()));
+
+    let last = cx.registrations.get(&pool.name).map_or(&[][..], Vec::as_slice);
+    if last.iter().filter(|registered| !**registered).count() >= REGISTRATION_FAILURES {
+        set(REGISTRATION_HEALTHY, Some(false), ("RegistrationFailed", "Nodes did not launch or register in time"));
+    } else if last.contains(&true) {
+        set(REGISTRATION_HEALTHY, Some(true), ("", ""));
+    } else if edited {
+        set(REGISTRATION_HEALTHY, None, ("AwaitingReconciliation", "No node has registered since the last change"));
+    }
+    sum_up(cx, pool.generation, &mut conditions, &[VALIDATION_SUCCEEDED, NODE_CLASS_READY]);
+    PoolStatus {
+        nodes: resources.get(keys::NODES),
+        resources,
+        node_class_observed_generation: class_generation,
+        conditions,
+    }
+}
+
+fn accept_overlay(cx: &mut Context, key: &ObjectKey) {
+    if let Some(Object::NodeOverlay(overlay)) = cx.index.get(key).filter(|_| cx.index.settings().gates.node_overlay) {
+        let mut conditions = overlay.conditions.clone();
+        conditions.set(condition(cx, overlay.generation, VALIDATION_SUCCEEDED, Some(true), ("", "")));
+        sum_up(cx, overlay.generation, &mut conditions, &[VALIDATION_SUCCEEDED]);
+        cx.patch(key.clone(), Patch::OverlayStatus(conditions), Priority::Normal);
+    }
+}

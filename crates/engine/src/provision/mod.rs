@@ -1,0 +1,203 @@
+//! Finding room for the pods that wait: batch, plan off the loop, check again, act.
+
+mod packing;
+mod rebase;
+
+use std::sync::Arc;
+
+use joiner_model::{ObjectKey, Plan, Pod, SignedDuration, Timestamp};
+
+pub(crate) use packing::{Packed, Packing};
+
+use crate::context::{Context, Part, Priority};
+use crate::index::Changes;
+use crate::names::is_buffer_pod;
+use crate::time::{later, seconds};
+use crate::{Decision, Job};
+
+/// Long enough to gather what one cause brings, such as the pods of several nodes or of several failed launches.
+const SHORT_WINDOW: SignedDuration = SignedDuration::from_millis(100);
+/// How soon pods without room are planned again after a change that is unlikely to help them.
+const RECHECK: SignedDuration = seconds(30);
+/// For each plan, and for each reason why pods have no room. More would only crowd out other writes.
+const EVENTS: usize = 10;
+
+/// The two lanes plan at the same time, so that an interruption never waits for a large batch.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Lane {
+    Unbound,
+    Displaced,
+}
+
+#[derive(Debug, Default)]
+struct Batch {
+    /// When it closes unless another pod comes, and when at the latest.
+    window: Option<(Timestamp, Timestamp)>,
+    running: bool,
+    /// Its last plan was overtaken by events.
+    overtaken: bool,
+    unplaced: usize,
+    planned_revision: u64,
+    recheck: Option<Timestamp>,
+}
+
+impl Batch {
+    fn extend(&mut self, now: Timestamp, idle: SignedDuration, longest: SignedDuration) {
+        let end = self.window.map_or(Timestamp::MAX, |(_, end)| end).min(later(now, longest));
+        self.window = Some((later(now, idle), end));
+    }
+
+    fn due(&self) -> Option<Timestamp> {
+        self.window.map(|(idle, end)| idle.min(end)).into_iter().chain(self.recheck).min().filter(|_| !self.running)
+    }
+
+    fn is_busy(&self) -> bool {
+        self.running || self.window.is_some()
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Provisioner {
+    unbound: Batch,
+    displaced: Batch,
+    /// Nothing is planned until the catalogue is known.
+    enabled: bool,
+}
+
+impl Part for Provisioner {
+    fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
+        let (idle, longest) = (cx.index.settings().batch_idle, cx.index.settings().batch_max);
+        let may_help = changes.supply && (cx.index.waiting().next().is_some() || !cx.buffer_pods.is_empty());
+        if changes.waiting || (may_help && self.unbound.window.is_none()) {
+            self.unbound.extend(cx.now, idle, longest);
+        }
+        if std::mem::take(&mut cx.hurry) {
+            self.unbound.extend(cx.now, SHORT_WINDOW, SHORT_WINDOW);
+        }
+        if changes.displaced || (may_help && self.displaced.unplaced > 0) {
+            self.displaced.extend(cx.now, SHORT_WINDOW, SHORT_WINDOW);
+        }
+        self.enabled = cx.catalog_known;
+        if self.enabled {
+            self.start(cx, Lane::Displaced);
+            self.start(cx, Lane::Unbound);
+        }
+        let was_replacing = std::mem::replace(&mut cx.replacing, self.displaced.is_busy());
+        if was_replacing && !cx.replacing {
+            cx.resume_drains();
+        }
+        cx.provisioning = self.unbound.is_busy() || cx.replacing;
+    }
+
+    fn next_wake(&self) -> Option<Timestamp> {
+        self.unbound.due().into_iter().chain(self.displaced.due()).min().filter(|_| self.enabled)
+    }
+}
+
+impl Provisioner {
+    pub fn unplaced(&self) -> usize {
+        self.unbound.unplaced + self.displaced.unplaced
+    }
+
+    fn batch(&mut self, lane: Lane) -> &mut Batch {
+        match lane {
+            Lane::Unbound => &mut self.unbound,
+            Lane::Displaced => &mut self.displaced,
+        }
+    }
+
+    fn start(&mut self, cx: &mut Context, lane: Lane) {
+        let batch = self.batch(lane);
+        let buffers = if lane == Lane::Unbound { cx.buffer_pods.as_slice() } else { &[] };
+        if (batch.unplaced > 0 || !buffers.is_empty()) && batch.planned_revision != cx.index.revision() {
+            batch.recheck.get_or_insert(cx.after(RECHECK));
+        }
+        if batch.due().is_none_or(|due| due > cx.now) {
+            return;
+        }
+        cx.index.fill_vacancies();
+        let in_lane = cx.index.waiting().filter(|pod| pod.node_name.is_some() == (lane == Lane::Displaced));
+        let pending: Vec<_> = in_lane.chain(buffers).cloned().collect();
+        let revision = cx.index.revision();
+        (batch.window, batch.recheck, batch.planned_revision) = (None, None, revision);
+        batch.running = !pending.is_empty();
+        if batch.running {
+            cx.run(Job::provision(Packing { lane, revision, snapshot: cx.index.snapshot_for(pending) }));
+        } else {
+            batch.unplaced = 0;
+        }
+    }
+
+    pub fn on_job(&mut self, cx: &mut Context, packed: Packed) {
+        let Packed { lane, revision, mut plan, faults } = packed;
+        if let Some(fault) = faults.first() {
+            cx.count("joiner_plans_rejected_total", &[]);
+            cx.warn(format!(
+                "a plan broke {} rules and was replaced by a simpler one; the first: {fault}",
+                faults.len()
+            ));
+        }
+        let batch = self.batch(lane);
+        batch.running = false;
+        batch.unplaced = plan.unplaced.iter().flat_map(|group| &group.pods).filter(|pod| !is_buffer_pod(pod)).count();
+        explain(cx, &plan);
+        cx.index.fill_vacancies();
+        let unchanged = cx.index.revision() == revision;
+        batch.overtaken = !unchanged && !rebase::rebase(&cx.index, &mut plan, batch.overtaken);
+        if batch.overtaken {
+            cx.count("joiner_plans_overtaken_total", &[]);
+            batch.extend(cx.now, SHORT_WINDOW, SHORT_WINDOW);
+        }
+        carry_out(cx, &plan, if lane == Lane::Displaced { Priority::Urgent } else { Priority::Normal });
+    }
+}
+
+fn real(pods: &[Arc<Pod>]) -> impl Iterator<Item = &Arc<Pod>> {
+    pods.iter().filter(|pod| !is_buffer_pod(pod))
+}
+
+fn explain(cx: &mut Context, plan: &Plan) {
+    plan.warnings.iter().for_each(|warning| cx.warn(warning.clone()));
+    for group in &plan.unplaced {
+        for pod in real(&group.pods).take(EVENTS) {
+            cx.warning_event(
+                ObjectKey::pod(pod),
+                "FailedScheduling",
+                format!("Failed to schedule pod, {}", group.reason),
+            );
+        }
+        if let Some(first) = group.pods.first() {
+            cx.warn(format!("no node for {} ({} pods like it): {}", first.id(), group.pods.len(), group.reason));
+        }
+    }
+}
+
+fn carry_out(cx: &mut Context, plan: &Plan, priority: Priority) {
+    cx.promise(&plan.placements);
+    let launched = cx.launch(&plan.nodes, "provisioned", priority);
+    let on_claims = launched.iter().zip(&plan.nodes).map(|(name, node)| (format!("nodeclaim/{name}"), &node.pods));
+    let on_hosts = plan.placements.iter().map(|placement| {
+        let kind = if cx.index.node(&placement.host).is_some() { "node" } else { "nodeclaim" };
+        (format!("{kind}/{}", placement.host), &placement.pods)
+    });
+    let nominations =
+        on_claims.chain(on_hosts).flat_map(|(target, pods)| real(pods).map(move |pod| (pod, target.clone())));
+    for (pod, target) in nominations.take(EVENTS).collect::<Vec<_>>() {
+        cx.event(ObjectKey::pod(pod), "Nominated", format!("Pod should schedule on: {target}"));
+    }
+    if plan.nodes.is_empty() {
+        return;
+    }
+    let pods: usize = plan.nodes.iter().map(|node| node.pods.len()).sum();
+    let message =
+        format!("launch {} for {pods} pods, at ${:.4} an hour", packing::shopping_list(plan), plan.hourly_cost());
+    if !cx.dry_run || cx.is_news(message.clone()) {
+        cx.decide(Decision {
+            reason: "provisioned",
+            message,
+            launched,
+            cost_change: plan.hourly_cost(),
+            ..Decision::default()
+        });
+    }
+}

@@ -1,0 +1,202 @@
+//! Chores on a timer: the catalogue, and collecting what has lost its owner.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use joiner_model::cloud::{CloudCall, CloudReply, ErrorKind, Instance, instance_id};
+use joiner_model::{CapacityType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, Timestamp, keys};
+
+use crate::Decision;
+use crate::context::{Caller, Context, NodeEdit, Part, Priority};
+use crate::index::{Changes, is_ready};
+use crate::names::LAUNCHED;
+use crate::time::{backoff, later, seconds};
+
+/// How long the first plan waits for the cloud's catalogue before it makes do with the one at hand.
+const CATALOG_WAIT: SignedDuration = seconds(30);
+/// An instance that is younger may belong to a claim that the watch has yet to show.
+const ORPHAN_AGE: SignedDuration = seconds(30);
+/// An instance that is younger may be missing from a listing only because it is new.
+const LISTED_WITHIN: SignedDuration = seconds(5 * 60);
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+enum Chore {
+    Catalog,
+    Instances,
+    Templates,
+    Profiles,
+}
+
+impl Chore {
+    const ALL: [Self; 4] = [Self::Catalog, Self::Instances, Self::Templates, Self::Profiles];
+
+    fn interval(self) -> SignedDuration {
+        SignedDuration::from_mins(match self {
+            Self::Catalog => 12 * 60,
+            Self::Instances => 2,
+            Self::Templates => 10,
+            Self::Profiles => 30,
+        })
+    }
+
+    fn call(self, cx: &Context) -> CloudCall {
+        match self {
+            Self::Catalog => CloudCall::LoadCatalog,
+            Self::Instances => CloudCall::ListInstances,
+            Self::Templates => CloudCall::SweepTemplates,
+            Self::Profiles => {
+                let of_classes = cx.index.classes().filter_map(|class| class.status.instance_profile.as_ref());
+                let of_claims =
+                    cx.index.claims().filter_map(|claim| claim.annotations.get(keys::INSTANCE_PROFILE_NAME));
+                CloudCall::SweepProfiles { keep: of_classes.chain(of_claims).cloned().collect() }
+            }
+        }
+    }
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Sweeper {
+    started: Option<Timestamp>,
+    /// A chore that is under way is not listed.
+    due: BTreeMap<Chore, Timestamp>,
+    failures: BTreeMap<Chore, u32>,
+    denied: BTreeSet<Chore>,
+    catalog_limit: Option<Timestamp>,
+    listing_asked: Timestamp,
+}
+
+impl Part for Sweeper {
+    fn reconcile(&mut self, cx: &mut Context, _: &Changes) {
+        if self.started.is_none() {
+            (self.started, self.catalog_limit) = (Some(cx.now), Some(cx.after(CATALOG_WAIT)));
+            let first = |chore: Chore| if chore <= Chore::Instances { cx.now } else { cx.after(chore.interval()) };
+            self.due = Chore::ALL.map(|chore| (chore, first(chore))).into();
+        }
+        self.catalog_limit.take_if(|limit| *limit <= cx.now);
+        cx.catalog_known = self.catalog_limit.is_none();
+        for chore in Chore::ALL {
+            if self.due.get(&chore).is_some_and(|due| *due <= cx.now) {
+                self.due.remove(&chore);
+                if chore == Chore::Instances {
+                    self.listing_asked = cx.now;
+                }
+                cx.cloud(Caller::Sweeper, chore.call(cx));
+            }
+        }
+    }
+
+    fn next_wake(&self) -> Option<Timestamp> {
+        self.due.values().copied().chain(self.catalog_limit).min()
+    }
+
+    fn on_cloud(&mut self, cx: &mut Context, call: CloudCall, reply: CloudReply) {
+        let chore = match call {
+            CloudCall::LoadCatalog => Chore::Catalog,
+            CloudCall::ListInstances => Chore::Instances,
+            CloudCall::SweepTemplates => Chore::Templates,
+            CloudCall::SweepProfiles { .. } => Chore::Profiles,
+            _ => {
+                if let CloudReply::Failed(error) = reply {
+                    cx.warn(format!("cannot end an instance that has no NodeClaim: {error}"));
+                }
+                return;
+            }
+        };
+        self.catalog_limit.take_if(|_| chore == Chore::Catalog);
+        let (mut wait, failures) = (chore.interval(), self.failures.remove(&chore).unwrap_or(0));
+        match reply {
+            CloudReply::Catalog(catalog) => cx.index.set_catalog(catalog),
+            CloudReply::Instances(instances) => {
+                // What the last controller left behind may have been too young to judge, or not listed yet.
+                if self.started.is_some_and(|started| cx.now < later(started, wait)) {
+                    wait = seconds(20);
+                }
+                collect(cx, instances, self.listing_asked);
+            }
+            CloudReply::Failed(error) => {
+                if error.kind != ErrorKind::Denied || self.denied.insert(chore) {
+                    cx.warn(format!("{} failed: {error}", describe(chore)));
+                }
+                if error.kind != ErrorKind::Denied {
+                    self.failures.insert(chore, failures + 1);
+                    wait = (backoff(failures + 1) * 10).min(wait);
+                }
+            }
+            _ => {}
+        }
+        self.due.insert(chore, cx.after(wait));
+    }
+}
+
+fn describe(chore: Chore) -> &'static str {
+    match chore {
+        Chore::Catalog => "loading instance types and prices",
+        Chore::Instances => "listing instances",
+        Chore::Templates => "deleting unused launch templates",
+        Chore::Profiles => "deleting unused instance profiles",
+    }
+}
+
+/// `instances` is a complete listing, begun at `asked`.
+fn collect(cx: &mut Context, mut instances: Vec<Instance>, asked: Timestamp) {
+    instances.retain(|instance| !instance.state.is_ending());
+    if !cx.dry_run {
+        let listed: BTreeSet<_> = instances.iter().map(|instance| instance.id.as_str()).collect();
+        let lost = cx.index.claims().filter(|claim| has_lost_instance(cx, claim, &listed, asked));
+        for name in lost.map(|claim| claim.name.clone()).collect::<Vec<_>>() {
+            cx.terminate(&name, "garbage_collected", None);
+            report(cx, format!("delete {name}: its instance is gone"), vec![name]);
+        }
+    }
+    for instance in instances {
+        match cx.index.claim_by_instance(&instance.id).cloned() {
+            Some(claim) => {
+                relabel_if_unreserved(cx, &claim, &instance);
+                cx.index.set_instance(instance);
+            }
+            None if !cx.dry_run && is_orphan(cx, &instance, asked) => end_orphan(cx, instance),
+            None => {}
+        }
+    }
+}
+
+fn has_lost_instance(cx: &Context, claim: &NodeClaim, listed: &BTreeSet<&str>, asked: Timestamp) -> bool {
+    let launched = claim.status.conditions.get(LAUNCHED).map_or(claim.created, |launched| launched.since);
+    claim.deleted.is_none()
+        && claim.status.provider_id.as_deref().and_then(instance_id).is_some_and(|id| !listed.contains(id))
+        && later(launched, LISTED_WITHIN) <= asked
+        && !cx.index.node_of(claim).is_some_and(|node| is_ready(node))
+}
+
+fn is_orphan(cx: &Context, instance: &Instance, asked: Timestamp) -> bool {
+    // A claim that has no instance yet will find this one by its tag.
+    let awaited =
+        instance.claim().and_then(|name| cx.index.claim(name)).is_some_and(|c| c.status.provider_id.is_none());
+    instance.pool().is_some() && !awaited && later(instance.launched, ORPHAN_AGE) <= asked
+}
+
+fn end_orphan(cx: &mut Context, instance: Instance) {
+    let node = cx.index.node_by_instance(&instance.id).map(|node| node.name.clone());
+    if let Some(node) = &node {
+        cx.delete(ObjectKey::node(node), Priority::Normal);
+    }
+    report(cx, format!("terminate {}: it has no NodeClaim", instance.id), node.into_iter().collect());
+    cx.cloud(Caller::Sweeper, CloudCall::Terminate { id: instance.id });
+}
+
+fn report(cx: &mut Context, message: String, removed: Vec<String>) {
+    cx.decide(Decision { reason: "garbage_collected", message, removed, ..Decision::default() });
+}
+
+/// An instance outlives its reservation, at the on-demand price.
+fn relabel_if_unreserved(cx: &mut Context, claim: &NodeClaim, instance: &Instance) {
+    if CapacityType::from_labels(&claim.labels) != Some(CapacityType::Reserved) || instance.reservation_id.is_some() {
+        return;
+    }
+    let of_reservation = [keys::RESERVATION_ID, keys::RESERVATION_TYPE, keys::RESERVATION_INTERRUPTIBLE];
+    let on_demand = MetaPatch::default().label(keys::CAPACITY_TYPE, Some(CapacityType::OnDemand.as_str()));
+    let meta = of_reservation.into_iter().fold(on_demand, |meta, key| meta.label(key, None));
+    if let Some(node) = cx.index.node_of(claim).map(|node| node.name.clone()) {
+        cx.edit_node(&node, NodeEdit { meta: meta.clone(), ..NodeEdit::default() }, Priority::Normal);
+    }
+    cx.patch(ObjectKey::claim(&claim.name), Patch::Meta(meta), Priority::Normal);
+}

@@ -1,0 +1,188 @@
+//! Every kind of record that is watched or read from a file, and the keys that name them.
+
+use std::collections::BTreeMap;
+use std::fmt;
+use std::sync::Arc;
+
+use crate::{
+    CapacityBuffer, DaemonSet, Labels, Node, NodeClaim, NodeClass, NodeOverlay, NodePool, Pod, PodBudget, PodSpec,
+    Settings, StorageClass, Volume, VolumeAttachment, VolumeClaim, Workload,
+};
+
+/// Cheap to clone.
+#[derive(Debug, Clone, PartialEq)]
+pub enum Object {
+    Pod(Arc<Pod>),
+    Node(Arc<Node>),
+    NodeClaim(Arc<NodeClaim>),
+    NodePool(Arc<NodePool>),
+    NodeClass(Arc<NodeClass>),
+    NodeOverlay(Arc<NodeOverlay>),
+    DaemonSet(DaemonSet),
+    Workload(Arc<Workload>),
+    PodBudget(Arc<PodBudget>),
+    CapacityBuffer(Arc<CapacityBuffer>),
+    PodTemplate {
+        namespace: String,
+        name: String,
+        spec: Arc<PodSpec>,
+    },
+    Namespace {
+        name: String,
+        labels: Labels,
+    },
+    VolumeClaim {
+        namespace: String,
+        name: String,
+        claim: VolumeClaim,
+    },
+    Volume {
+        name: String,
+        volume: Volume,
+    },
+    StorageClass {
+        name: String,
+        class: StorageClass,
+    },
+    /// How many volumes each CSI driver can attach to the node of this name.
+    CsiNode {
+        name: String,
+        limits: BTreeMap<String, u32>,
+    },
+    VolumeAttachment(VolumeAttachment),
+    /// The flags with Joiner's ConfigMap laid over them. There is only one, so its key has no name.
+    Settings(Arc<Settings>),
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub enum Kind {
+    Pod,
+    Node,
+    NodeClaim,
+    NodePool,
+    NodeClass,
+    NodeOverlay,
+    DaemonSet,
+    Deployment,
+    ReplicaSet,
+    StatefulSet,
+    Job,
+    PodBudget,
+    CapacityBuffer,
+    PodTemplate,
+    Namespace,
+    VolumeClaim,
+    Volume,
+    StorageClass,
+    CsiNode,
+    VolumeAttachment,
+    Settings,
+}
+
+impl Kind {
+    /// What Kubernetes calls it.
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Pod => "Pod",
+            Self::Node => "Node",
+            Self::NodeClaim => "NodeClaim",
+            Self::NodePool => "NodePool",
+            Self::NodeClass => "EC2NodeClass",
+            Self::NodeOverlay => "NodeOverlay",
+            Self::DaemonSet => "DaemonSet",
+            Self::Deployment => "Deployment",
+            Self::ReplicaSet => "ReplicaSet",
+            Self::StatefulSet => "StatefulSet",
+            Self::Job => "Job",
+            Self::PodBudget => "PodDisruptionBudget",
+            Self::CapacityBuffer => "CapacityBuffer",
+            Self::PodTemplate => "PodTemplate",
+            Self::Namespace => "Namespace",
+            Self::VolumeClaim => "PersistentVolumeClaim",
+            Self::Volume => "PersistentVolume",
+            Self::StorageClass => "StorageClass",
+            Self::CsiNode => "CSINode",
+            Self::VolumeAttachment => "VolumeAttachment",
+            Self::Settings => "ConfigMap",
+        }
+    }
+
+    /// The kind of a [`Workload`], or of an owner that is one.
+    pub fn of_workload(kind: &str) -> Option<Self> {
+        [Self::Deployment, Self::ReplicaSet, Self::StatefulSet, Self::Job].into_iter().find(|k| k.as_str() == kind)
+    }
+}
+
+#[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
+pub struct ObjectKey {
+    pub kind: Kind,
+    /// Empty for a kind that has none.
+    pub namespace: String,
+    pub name: String,
+}
+
+impl ObjectKey {
+    pub fn new(kind: Kind, namespace: &str, name: &str) -> Self {
+        Self { kind, namespace: namespace.to_owned(), name: name.to_owned() }
+    }
+
+    /// The key of an object without a namespace.
+    pub fn global(kind: Kind, name: &str) -> Self {
+        Self::new(kind, "", name)
+    }
+
+    pub fn node(name: &str) -> Self {
+        Self::global(Kind::Node, name)
+    }
+
+    pub fn claim(name: &str) -> Self {
+        Self::global(Kind::NodeClaim, name)
+    }
+
+    pub fn pool(name: &str) -> Self {
+        Self::global(Kind::NodePool, name)
+    }
+
+    pub fn pod(pod: &Pod) -> Self {
+        Self::new(Kind::Pod, &pod.namespace, &pod.name)
+    }
+
+    pub fn settings() -> Self {
+        Self::global(Kind::Settings, "")
+    }
+}
+
+impl fmt::Display for ObjectKey {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let slash = if self.namespace.is_empty() { "" } else { "/" };
+        write!(f, "{} {}{slash}{}", self.kind.as_str(), self.namespace, self.name)
+    }
+}
+
+impl Object {
+    pub fn key(&self) -> ObjectKey {
+        let (new, global) = (ObjectKey::new, ObjectKey::global);
+        match self {
+            Self::Pod(pod) => ObjectKey::pod(pod),
+            Self::Node(node) => global(Kind::Node, &node.name),
+            Self::NodeClaim(claim) => global(Kind::NodeClaim, &claim.name),
+            Self::NodePool(pool) => global(Kind::NodePool, &pool.name),
+            Self::NodeClass(class) => global(Kind::NodeClass, &class.name),
+            Self::NodeOverlay(overlay) => global(Kind::NodeOverlay, &overlay.name),
+            Self::DaemonSet(set) => new(Kind::DaemonSet, &set.namespace, &set.name),
+            Self::Workload(workload) => {
+                new(Kind::of_workload(&workload.kind).unwrap_or(Kind::ReplicaSet), &workload.namespace, &workload.name)
+            }
+            Self::PodBudget(budget) => new(Kind::PodBudget, &budget.namespace, &budget.name),
+            Self::CapacityBuffer(buffer) => new(Kind::CapacityBuffer, &buffer.namespace, &buffer.name),
+            Self::PodTemplate { namespace, name, .. } => new(Kind::PodTemplate, namespace, name),
+            Self::Namespace { name, .. } => global(Kind::Namespace, name),
+            Self::VolumeClaim { namespace, name, .. } => new(Kind::VolumeClaim, namespace, name),
+            Self::Volume { name, .. } => global(Kind::Volume, name),
+            Self::StorageClass { name, .. } => global(Kind::StorageClass, name),
+            Self::CsiNode { name, .. } => global(Kind::CsiNode, name),
+            Self::VolumeAttachment(attachment) => global(Kind::VolumeAttachment, &attachment.name),
+            Self::Settings(_) => ObjectKey::settings(),
+        }
+    }
+}
