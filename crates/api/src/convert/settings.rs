@@ -30,8 +30,10 @@ pub fn configured(flags: &Settings, data: &Labels) -> Settings {
 pub fn pool_settings(source: &mut Source, annotations: &Labels, template_annotations: &Labels) -> PoolSettings {
     let mut settings = PoolSettings::default();
     for (key, text) in annotations {
-        // Joiner stamps pools with hashes, which are no settings.
-        let Some(name) = key.strip_prefix(ANNOTATION_PREFIX).filter(|name| !name.contains("hash")) else { continue };
+        // Joiner keeps its count for the disruption rate on the pool, and that is no setting.
+        let Some(name) = key.strip_prefix(ANNOTATION_PREFIX).filter(|name| *name != "recent-disruptions") else {
+            continue;
+        };
         if let Err(message) = set(POOL_SETTINGS, &mut settings, name, text) {
             source.warn(format_args!("metadata.annotations.{key}"), message);
         }

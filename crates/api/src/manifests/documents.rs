@@ -29,20 +29,30 @@ pub struct SyntaxError {
 
 /// Splits as kubectl does, so that a syntax error costs one document: at `---` lines, and between JSON objects.
 pub fn split(text: &str) -> Vec<Document> {
-    let is_marker = |at: usize| text[at + 3..].chars().next().is_none_or(char::is_whitespace);
-    let markers = text.match_indices("\n---").map(|(at, _)| at + 1).filter(|at| is_marker(*at));
     let mut documents = Vec::new();
-    let mut start = 0;
-    for end in markers.chain([text.len()]) {
-        // A directive such as `%YAML 1.1` belongs to the document after it.
-        if end < text.len() && text[start..end].starts_with('%') && !text[start..end].contains("\n---") {
-            continue;
+    let mut add = |span: Range<usize>| match json_objects(text, span.clone()) {
+        Some(objects) => documents.extend(objects),
+        None => documents.push(Document { span, is_json: false }),
+    };
+    let (mut start, mut end, mut has_content) = (0, 0, false);
+    for line in text.split_inclusive('\n') {
+        let after =
+            |marker| line.strip_prefix(marker).filter(|rest| rest.chars().next().is_none_or(char::is_whitespace));
+        let is_blank = |rest: &str| rest.trim_start().chars().next().is_none_or(|first| first == '#');
+        if let Some(rest) = after("---").or_else(|| after("...")) {
+            if has_content {
+                add(start..end);
+            }
+            has_content = !is_blank(rest);
+            start = if has_content { end } else { end + line.len() };
+        } else {
+            // A directive such as `%YAML 1.1` is no document.
+            has_content = has_content || !(is_blank(line) || line.starts_with('%'));
         }
-        match json_objects(text, start..end) {
-            Some(objects) => documents.extend(objects),
-            None => documents.push(Document { span: start..end, is_json: false }),
-        }
-        start = end;
+        end += line.len();
+    }
+    if has_content {
+        add(start..end);
     }
     documents
 }

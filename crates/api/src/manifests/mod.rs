@@ -20,6 +20,7 @@ use serde_json::Value;
 use crate::Problem;
 use crate::convert::{self, Draft, Identity, Record};
 use crate::interner::Interner;
+use crate::problem::{Result, fail};
 use kinds::Verdict;
 use locate::{File, Origin};
 use world::{Sorted, World};
@@ -28,6 +29,8 @@ pub const MAX_FILE_BYTES: u64 = 1 << 30;
 pub const MAX_DEPTH: usize = 64;
 /// Of all workloads together.
 pub const MAX_PODS: u32 = 1_000_000;
+/// Of one static pool.
+const MAX_STATIC_NODES: u64 = 100_000;
 
 #[derive(Debug, Clone)]
 pub struct Options {
@@ -123,6 +126,11 @@ impl Manifests {
 
     fn add_from(&mut self, origin: Origin, mut object: Value) {
         drop_nulls(&mut object);
+        if object["kind"] == "List" && object["items"].is_array() {
+            // A list within a list. Its items are blamed on its own line.
+            let items = object["items"].as_array_mut().map(std::mem::take).unwrap_or_default();
+            return items.into_iter().for_each(|item| self.add_from(origin.clone(), item));
+        }
         let verdict = kinds::judge(&object);
         self.recognised += usize::from(!matches!(verdict, Ok(Verdict::NoObject)));
         let blame = |problem: Problem| {
@@ -162,7 +170,7 @@ impl Manifests {
         let mut warnings = Vec::new();
         let record = convert::record(&identity, object, &mut warnings);
         self.remarks.warnings.extend(warnings.into_iter().map(|problem| (origin.clone(), identity.blame(problem))));
-        let record = match record {
+        let record = match record.and_then(within_limits) {
             Err(problem) => return self.refuse(origin, identity.blame(*problem), object),
             Ok(Record::Skipped) => return,
             // It has been through admission, so it can shrink to its final size now.
@@ -188,8 +196,9 @@ impl Manifests {
         let Self { options, files, entries, places, specs, owners, remarks, recognised, first_bad_pool } = self;
         drop(places);
         let mut world = World::new(options, specs, owners, remarks);
-        let Sorted { pods, workloads, autoscalers, pools } = world.sort(entries);
+        let Sorted { pods, workloads, autoscalers, buffers, pools } = world.sort(entries);
         let pods = world.make_pods(pods, workloads, &autoscalers);
+        world.add_buffers(buffers, pods.len());
         world.settle_volumes();
         let no_pool = first_bad_pool.filter(|_| pools.is_empty());
         world.objects.extend(pods.into_iter().map(Object::Pod));
@@ -207,11 +216,26 @@ impl Manifests {
     }
 }
 
+fn within_limits(record: Record) -> Result<Record> {
+    match &record {
+        Record::Pool(pool) if pool.record.replicas > Some(MAX_STATIC_NODES) => {
+            fail("spec.replicas", format_args!("is above the limit of {MAX_STATIC_NODES} nodes in one pool"))
+        }
+        _ => Ok(record),
+    }
+}
+
 fn decode(reader: impl Read) -> io::Result<String> {
     let mut bytes = Vec::new();
     DecodeReaderBytesBuilder::new().strip_bom(true).build(reader).take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(io::Error::other(format!("it is larger than the limit of {} GiB", MAX_FILE_BYTES >> 30)));
+    }
+    // YAML takes a lone CR for the end of a line, as the splitting and counting here must.
+    for at in 0..bytes.len() {
+        if bytes[at] == b'\r' && bytes.get(at + 1) != Some(&b'\n') {
+            bytes[at] = b'\n';
+        }
     }
     String::from_utf8(bytes).map_err(|error| {
         let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use joiner_model::{DaemonSet, Object, Owner, Phase, Pod, Workload};
+use joiner_model::{Allowance, CapacityBuffer, DaemonSet, Object, Owner, Phase, Pod, Workload};
 
 use super::world::World;
 use super::{Entry, MAX_PODS};
@@ -37,16 +37,41 @@ impl World {
         let mut room = MAX_PODS;
         for (entry, count) in workloads.into_iter().zip(lacking) {
             if count > room {
-                let message = format!("{count} replicas would pass the limit of {MAX_PODS} pods in one plan");
                 let field =
                     if entry.record.record.kind.ends_with("Job") { "spec.parallelism" } else { "spec.replicas" };
-                self.remarks.errors.push((entry.origin, entry.identity.blame(Problem::at(field, message))));
+                self.refuse_size(entry, field, count.into());
                 continue;
             }
             room -= count;
             self.expand(entry, count, &mut names, &mut pods);
         }
         pods
+    }
+
+    /// Their pods are made later, by the engine, but count towards the limit.
+    pub fn add_buffers(&mut self, buffers: Vec<Entry<Arc<CapacityBuffer>>>, pods: usize) {
+        let mut room = u64::from(MAX_PODS).saturating_sub(pods as u64);
+        for entry in buffers {
+            let CapacityBuffer { namespace, source, replicas, percentage, .. } = &*entry.record;
+            let scale = self.objects.iter().find_map(|object| match object {
+                Object::Workload(it) if key(it) == (namespace, &source.kind, &source.name) => Some(it.replicas),
+                _ => None,
+            });
+            let share = Allowance::Percent(percentage.unwrap_or(0)).of(scale.unwrap_or(0));
+            let count = u64::from(share.max(replicas.unwrap_or(0)));
+            if count > room {
+                self.refuse_size(entry, "spec", count);
+            } else {
+                room -= count;
+                self.objects.push(Object::CapacityBuffer(entry.record));
+            }
+        }
+    }
+
+    fn refuse_size<T>(&mut self, entry: Entry<T>, field: &str, count: u64) {
+        let problem =
+            Problem::at(field, format_args!("{count} replicas would pass the limit of {MAX_PODS} pods in one plan"));
+        self.remarks.errors.push((entry.origin, entry.identity.blame(problem)));
     }
 
     fn expand(

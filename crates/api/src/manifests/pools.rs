@@ -24,12 +24,13 @@ impl World {
         if pools.is_empty() && default_if_none {
             pools.push(self.default_pool(&classes));
         }
+        let given = classes.clone();
         let has_auto_mode = pools.iter().any(|pool| pool.class_group == AUTO_MODE);
         for PoolDraft { record: mut pool, class_group, kubelet } in pools {
             let mut class = if class_group == AUTO_MODE {
-                self.auto_mode_class(&mut pool, &classes)
+                self.auto_mode_class(&mut pool, &given)
             } else {
-                classes.get(&pool.template.node_class).cloned().unwrap_or_else(|| self.default_class(&pool, &classes))
+                given.get(&pool.template.node_class).cloned().unwrap_or_else(|| self.default_class(&pool, &classes))
             };
             if let Some(kubelet) = kubelet {
                 self.add_class(&mut classes, &class);

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use joiner_model::{DaemonSet, Object, Owner, Pod, PodSpec, Settings};
+use joiner_model::{CapacityBuffer, DaemonSet, Object, Owner, Pod, PodSpec, Settings};
 
 use super::locate::Origin;
 use super::{Entry, Options, Remarks};
@@ -36,6 +36,7 @@ pub(super) struct Sorted {
     pub workloads: Vec<Entry<Box<convert::WorkloadDraft>>>,
     /// By namespace and target.
     pub autoscalers: HashMap<(String, Owner), convert::Autoscaler>,
+    pub buffers: Vec<Entry<Arc<CapacityBuffer>>>,
     pub pools: Vec<convert::PoolDraft>,
 }
 
@@ -55,6 +56,9 @@ impl World {
             let (namespace, name) = (identity.namespace.clone(), identity.name.clone());
             match record {
                 Record::Plain(Object::Pod(pod)) => sorted.pods.push(pod),
+                Record::Plain(Object::CapacityBuffer(record)) => {
+                    sorted.buffers.push(Entry { origin, identity, record })
+                }
                 Record::Plain(object) => self.objects.push(object),
                 Record::Pod(pod) => {
                     self.check_classes(&origin, &identity, &pod.draft);

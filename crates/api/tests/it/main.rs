@@ -1,0 +1,9 @@
+mod bad_input;
+mod decoder;
+mod files;
+mod pods;
+mod pools;
+mod server;
+mod settings;
+mod support;
+mod workloads;

@@ -1,0 +1,94 @@
+//! `joiner plan`.
+
+mod document;
+mod table;
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use joiner_model::{Plan, Snapshot};
+use joiner_report::Report;
+
+use crate::exit::Status;
+use crate::input::InputArgs;
+use crate::output::{self, OutputArgs, ReportArgs};
+use document::Document;
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[command(flatten)]
+    output: OutputArgs,
+    /// List every node, even of a large plan
+    #[arg(long)]
+    all_nodes: bool,
+    /// Print the times of reading, solving and verifying, and the peak memory, to stderr
+    #[arg(long)]
+    timings: bool,
+    #[command(flatten)]
+    report: ReportArgs,
+    #[command(flatten)]
+    input: InputArgs,
+}
+
+#[derive(Default)]
+struct Timings {
+    read: Duration,
+    solve: Duration,
+    verify: Duration,
+}
+
+pub fn run(args: Args) -> Result<Status> {
+    args.report.check()?;
+    let mut timings = Timings::default();
+    let start = Instant::now();
+    let mut input = args.input.load()?;
+    let snapshot = input.index().snapshot();
+    timings.read = start.elapsed();
+    let Some(mut plan) = verified_plan(&snapshot, &mut timings) else {
+        output::error("no plan passed verification; this is a bug in Joiner, not in the input");
+        return Ok(Status::Findings);
+    };
+    if let Some(cause) = &input.no_pool {
+        plan.unplaced.iter_mut().for_each(|unplaced| unplaced.reason = format!("no NodePool could be read ({cause})"));
+    }
+    plan.warnings.iter().for_each(output::warn);
+    args.output.print(&Document::new(&plan, &input), || table::render(&plan, &snapshot, args.all_nodes))?;
+    let remarks = [&input.errors[..], &plan.warnings, &input.warnings, &input.notes];
+    args.report.write(|| Report { notes: remarks.concat(), ..Report::of_plan(&plan) })?;
+    if args.timings {
+        timings.print();
+    }
+    Ok(input.status.max(if plan.unplaced.is_empty() { Status::Success } else { Status::Findings }))
+}
+
+/// The packer's plan, or the simpler planner's if that one is not legal.
+fn verified_plan(snapshot: &Snapshot, timings: &mut Timings) -> Option<Plan> {
+    [joiner_planner::plan_with_bound, joiner_planner::plan_pod_by_pod].into_iter().find_map(|planner| {
+        let plan = timed(&mut timings.solve, || planner(snapshot));
+        let faults = timed(&mut timings.verify, || joiner_verify::check(snapshot, &plan));
+        if let Some(first) = faults.first() {
+            output::warn(format_args!("a plan failed verification and was dropped: {first} ({} in all)", faults.len()));
+        }
+        faults.is_empty().then_some(plan)
+    })
+}
+
+fn timed<T>(total: &mut Duration, work: impl FnOnce() -> T) -> T {
+    let start = Instant::now();
+    let result = work();
+    *total += start.elapsed();
+    result
+}
+
+impl Timings {
+    fn print(&self) {
+        for (step, time) in [("read", self.read), ("solve", self.solve), ("verify", self.verify)] {
+            output::tell(step, format_args!("{:.1} ms", time.as_secs_f64() * 1000.0));
+        }
+        #[cfg(unix)]
+        if let Ok(usage) = nix::sys::resource::getrusage(nix::sys::resource::UsageWho::RUSAGE_SELF) {
+            let per_mebibyte = if cfg!(target_os = "macos") { 1 << 20 } else { 1 << 10 };
+            output::tell("peak memory", format_args!("{} MiB", usage.max_rss() / per_mebibyte));
+        }
+    }
+}

@@ -1,0 +1,126 @@
+//! A plan as JSON or YAML. Programs read these keys, so they are only ever added to.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use joiner_model::{CapacityType, Labels, Plan, PlannedNode, Pod};
+use joiner_report::units::{HOURS_A_MONTH, rounded};
+use serde::Serialize;
+
+use crate::input::Input;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Document<'a> {
+    region: &'a str,
+    hourly_cost: f64,
+    monthly_cost: f64,
+    lower_bound: f64,
+    extras: Extras,
+    nodes: Vec<Node<'a>>,
+    existing_nodes: Vec<ExistingNode<'a>>,
+    unschedulable: Vec<Unschedulable<'a>>,
+    notes: &'a [String],
+    warnings: Vec<&'a String>,
+    errors: &'a [String],
+}
+
+/// USD an hour, beside the instances' prices.
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Extras {
+    pub node_cost: f64,
+    pub burst_surcharge: f64,
+    pub committed: f64,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Node<'a> {
+    name: &'a str,
+    node_pool: &'a str,
+    instance_type: &'a str,
+    zone: &'a str,
+    capacity_type: CapacityType,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    reservation: Option<&'a str>,
+    hourly_cost: f64,
+    extras: Extras,
+    alternatives: &'a [String],
+    #[serde(skip_serializing_if = "Labels::is_empty")]
+    labels: &'a Labels,
+    allocatable: BTreeMap<String, String>,
+    requests: BTreeMap<String, String>,
+    pods: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct ExistingNode<'a> {
+    name: &'a str,
+    pods: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Unschedulable<'a> {
+    pod: String,
+    reason: &'a str,
+}
+
+impl<'a> Document<'a> {
+    pub fn new(plan: &'a Plan, input: &'a Input) -> Self {
+        let unschedulable = (plan.unplaced.iter())
+            .flat_map(|group| group.pods.iter().map(|pod| Unschedulable { pod: pod.id(), reason: &group.reason }));
+        Self {
+            region: &input.catalog.region,
+            hourly_cost: rounded(plan.hourly_cost()),
+            monthly_cost: (plan.hourly_cost() * HOURS_A_MONTH * 100.0).round() / 100.0,
+            lower_bound: rounded(plan.lower_bound.min(plan.hourly_cost())),
+            extras: Extras::of(&plan.nodes),
+            nodes: plan.nodes.iter().map(Node::new).collect(),
+            existing_nodes: plan
+                .placements
+                .iter()
+                .map(|it| ExistingNode { name: &it.host, pods: ids(&it.pods) })
+                .collect(),
+            unschedulable: unschedulable.collect(),
+            notes: &input.notes,
+            warnings: input.warnings.iter().chain(&plan.warnings).collect(),
+            errors: &input.errors,
+        }
+    }
+}
+
+impl Extras {
+    pub fn of(nodes: &[PlannedNode]) -> Self {
+        let sum = |part: fn(&PlannedNode) -> f64| rounded(nodes.iter().fold(0.0, |sum, node| sum + part(node)));
+        Self {
+            node_cost: sum(|node| node.extras.node_cost),
+            burst_surcharge: sum(|node| node.extras.burst_surcharge),
+            committed: sum(|node| node.extras.committed),
+        }
+    }
+}
+
+impl<'a> Node<'a> {
+    fn new(node: &'a PlannedNode) -> Self {
+        Self {
+            name: &node.name,
+            node_pool: &node.pool,
+            instance_type: &node.instance_type,
+            zone: &node.offering.zone,
+            capacity_type: node.offering.capacity_type,
+            reservation: node.offering.reservation.as_ref().map(|reservation| reservation.id.as_str()),
+            hourly_cost: rounded(node.offering.price),
+            extras: Extras::of(std::slice::from_ref(node)),
+            alternatives: &node.alternatives,
+            labels: &node.chosen_labels,
+            allocatable: node.allocatable.to_quantities(),
+            requests: node.requests.to_quantities(),
+            pods: ids(&node.pods),
+        }
+    }
+}
+
+fn ids(pods: &[Arc<Pod>]) -> Vec<String> {
+    pods.iter().map(|pod| pod.id()).collect()
+}

@@ -1,0 +1,60 @@
+//! The cluster that kubectl would talk to.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use joiner_api::{Manifests, Resource};
+use joiner_cluster::{Access, Client, Collection};
+use joiner_model::Kind;
+
+use crate::exit::Outside;
+use crate::output;
+
+const API: Outside = Outside("the Kubernetes API");
+
+#[derive(Debug, Clone, clap::Args)]
+pub struct ClusterArgs {
+    /// The kubeconfig file, in place of KUBECONFIG or ~/.kube/config
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context, in place of its current one
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+}
+
+impl ClusterArgs {
+    pub fn access(&self) -> Access {
+        Access { kubeconfig: self.kubeconfig.clone(), context: self.context.clone() }
+    }
+
+    pub(super) fn read_into(&self, manifests: &mut Manifests) -> Result<()> {
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+            let client = self.access().connect().await.context("without -f the cluster is read, but there is none")?;
+            for resource in Resource::all() {
+                list(&client, resource, manifests).await?;
+            }
+            Ok(())
+        })
+    }
+}
+
+async fn list(client: &Client, resource: &Resource, manifests: &mut Manifests) -> Result<()> {
+    let Resource { group, version, kind, plural, record, .. } = *resource;
+    let mut collection = Collection::new(group, version, kind, plural);
+    if record == Some(Kind::Settings) {
+        collection = collection.named(joiner_model::CONFIG_MAP);
+    }
+    // Without these a plan would be wrong, rather than rough.
+    let essential = matches!(record, Some(Kind::Pod | Kind::Node | Kind::NodePool | Kind::DaemonSet));
+    match joiner_cluster::list(client, &collection, |object| manifests.add(object)).await {
+        Err(error) if error.is_not_served() && !group.is_empty() => Ok(()),
+        Err(error) if error.is_forbidden() && !essential => {
+            // RBAC is checked before the kind is looked up, so this says nothing about a kind that few clusters have.
+            if kind != "NodeClass" {
+                output::warn(format_args!("not allowed to list {plural}; going on as if there were none"));
+            }
+            Ok(())
+        }
+        result => result.with_context(|| format!("cannot list {plural}")).context(API),
+    }
+}

@@ -1,0 +1,108 @@
+//! Data goes to stdout, and everything else to stderr.
+
+use std::fmt::Display;
+use std::io::{self, BufWriter, Write};
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, bail};
+use comfy_table::{Row, Table, presets};
+use joiner_report::Report;
+use serde::Serialize;
+
+/// The `apiVersion` of every JSON and YAML document that a command prints about its own work.
+pub const API_VERSION: &str = "joiner.sh/v1";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+pub enum Format {
+    Table,
+    Json,
+    Yaml,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct OutputArgs {
+    /// How to print the result
+    #[arg(short = 'o', long = "output", value_enum, default_value_t = Format::Table)]
+    pub format: Format,
+}
+
+#[derive(Debug, clap::Args)]
+pub struct ReportArgs {
+    /// Also write the result as one self-contained HTML page
+    #[arg(long, value_name = "FILE.html")]
+    report: Option<PathBuf>,
+}
+
+impl ReportArgs {
+    /// Fails before the work is done if the page has no folder to go to.
+    pub fn check(&self) -> Result<()> {
+        let folder = self.report.as_deref().and_then(Path::parent).filter(|it| *it != Path::new("") && !it.is_dir());
+        folder.map_or(Ok(()), |folder| bail!("--report: there is no folder {}", folder.display()))
+    }
+
+    pub fn write(&self, report: impl FnOnce() -> Report) -> Result<()> {
+        let Some(path) = &self.report else { return Ok(()) };
+        std::fs::write(path, report().html()).with_context(|| format!("cannot write {}", path.display()))
+    }
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Versioned<'a, T> {
+    api_version: &'static str,
+    #[serde(flatten)]
+    data: &'a T,
+}
+
+impl OutputArgs {
+    /// Prints the struct `data` with an `apiVersion` on top, or else the text that `for_people` makes.
+    pub fn print<T: Serialize>(&self, data: &T, for_people: impl FnOnce() -> String) -> Result<()> {
+        let document = Versioned { api_version: API_VERSION, data };
+        print(&match self.format {
+            Format::Table => printable(&for_people()),
+            Format::Json => serde_json::to_string_pretty(&document)?,
+            Format::Yaml => serde_saphyr::to_string(&document)?,
+        })
+    }
+}
+
+/// Prints `text` with one newline at its end. A reader that has seen enough, such as `head`, is no error.
+pub fn print(text: &str) -> Result<()> {
+    let mut out = BufWriter::new(io::stdout().lock());
+    match writeln!(out, "{}", text.trim_end_matches('\n')).and_then(|()| out.flush()) {
+        Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(()),
+        result => result.context("cannot write to standard output"),
+    }
+}
+
+/// Aligned columns without borders, as kubectl prints them. No newline follows the last row.
+pub fn table(header: &[&str], rows: impl IntoIterator<Item = impl Into<Row>>) -> String {
+    let mut table = Table::new();
+    table.load_style(presets::NOTHING).set_header(header.to_vec()).add_rows(rows);
+    for column in table.column_iter_mut() {
+        column.set_padding((0, 3));
+    }
+    table.trim_fmt()
+}
+
+pub fn note(message: impl Display) {
+    tell("note", message);
+}
+
+pub fn warn(message: impl Display) {
+    tell("warning", message);
+}
+
+pub fn error(message: impl Display) {
+    tell("error", message);
+}
+
+pub fn tell(label: &str, message: impl Display) {
+    // There is nowhere left to report a closed stderr.
+    let _ = writeln!(io::stderr(), "{label}: {}", printable(&message.to_string()));
+}
+
+/// Names come from users' files, and must not steer the terminal.
+fn printable(text: &str) -> String {
+    text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
+}

@@ -1,0 +1,10 @@
+//! Runs the real `joiner` binary, as a user would.
+
+#[cfg(feature = "aws")]
+mod aws;
+mod catalog;
+mod controller;
+mod infra;
+mod running;
+mod simulate;
+mod support;
