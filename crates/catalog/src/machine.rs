@@ -35,7 +35,8 @@ impl<'a> Shaping<'a> {
 /// Subnets and images in the class's status narrow them down; a class without a status may use every zone.
 /// Reservations come with no free slots: the caller knows how many are left.
 pub fn machine_types(catalog: &Catalog, class: &NodeClass, shaping: &Shaping) -> Vec<MachineType> {
-    let shop = Shop { catalog, class, settings: shaping.settings, own_disks: class.disks().len() };
+    let windows_prices = class.family().is_windows() && has_windows_prices(catalog);
+    let shop = Shop { catalog, class, settings: shaping.settings, own_disks: class.disks().len(), windows_prices };
     let mut machines: Vec<_> = catalog.types.iter().filter_map(|entry| shop.machine(entry)).collect();
     shaping.observed.correct(class, &mut machines);
     if !shaping.overlays.is_empty() {
@@ -47,10 +48,13 @@ pub fn machine_types(catalog: &Catalog, class: &NodeClass, shaping: &Shaping) ->
 /// The catalogue's own caveats, and that Linux prices stand in for those of any Windows class among `classes`.
 pub fn caveats<'a>(catalog: &Catalog, mut classes: impl Iterator<Item = &'a NodeClass>) -> Vec<String> {
     let said = catalog.caveats.iter().any(|caveat| caveat.contains("Windows"));
-    let unpriced = catalog.types.iter().all(|entry| entry.windows_on_demand.is_none());
-    let windows = (!said && unpriced && classes.any(|class| class.family().is_windows()))
+    let windows = (!said && !has_windows_prices(catalog) && classes.any(|class| class.family().is_windows()))
         .then(|| "the catalogue has no Windows prices; Linux prices stand in for them".to_owned());
     catalog.caveats.iter().cloned().chain(windows).collect()
+}
+
+fn has_windows_prices(catalog: &Catalog) -> bool {
+    catalog.types.iter().any(|entry| entry.windows_on_demand.is_some())
 }
 
 struct Shop<'a> {
@@ -58,6 +62,8 @@ struct Shop<'a> {
     class: &'a NodeClass,
     settings: &'a Settings,
     own_disks: usize,
+    /// The class runs Windows, and the catalogue says which types are sold with it.
+    windows_prices: bool,
 }
 
 impl Shop<'_> {
@@ -81,9 +87,10 @@ impl Shop<'_> {
     }
 
     fn offerings(&self, entry: &InstanceType) -> Vec<Offering> {
-        let (on_demand, spot) = match entry.windows_on_demand.filter(|_| self.class.family().is_windows()) {
-            Some(price) => (price, &entry.windows_spot),
-            None => (entry.on_demand, &entry.spot),
+        let (on_demand, spot) = match (self.windows_prices, entry.windows_on_demand) {
+            (true, Some(price)) => (price, &entry.windows_spot),
+            (true, None) => return Vec::new(),
+            (false, _) => (entry.on_demand, &entry.spot),
         };
         let subnets = &self.class.status.subnets;
         let mut offerings = Vec::new();

@@ -6,6 +6,7 @@
 
 mod amounts;
 mod census;
+pub mod consolidate;
 mod finish;
 mod intern;
 mod limits;

@@ -1,0 +1,255 @@
+//! Disruption: consolidation, drift, expiry and repair, static pools and buffers.
+//!
+//! A sweep looks at every claim, some seconds after a change. It removes what has expired or is past repair, and
+//! hands the candidates for voluntary disruption to a job, which answers with the first step of a move. The step
+//! is carried out, and the next sweep plans again from what came of it.
+
+mod assess;
+mod budget;
+mod buffers;
+mod drift;
+mod repair;
+mod schedule;
+mod stamp;
+mod static_pools;
+mod step;
+mod survey;
+mod sweep;
+mod wear;
+mod work;
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use joiner_model::{ApiCall, ApiResult, DisruptionReason, HostState, Kind, NodeClaim, Pod, SignedDuration, Timestamp};
+use joiner_planner::consolidate::Refusal;
+
+pub use assess::{Assessment, assess};
+pub use budget::{Allowed, budget_warning};
+pub use buffers::buffer_pods;
+pub use drift::{Cause, Drift};
+pub use repair::Repair;
+pub(crate) use stamp::claim_annotations;
+pub use survey::Blocker;
+pub(crate) use work::{Outcome, Work};
+
+use crate::context::{Context, Part};
+use crate::index::{Changes, MachineId};
+use crate::time::seconds;
+use crate::{Decision, Index, Job, Metric};
+use step::{Setback, Step, Turn};
+use survey::Survey;
+use work::{Recollection, Request};
+
+const DRIFTED: &str = "Drifted";
+const CONSOLIDATABLE: &str = "Consolidatable";
+const DISRUPTION_REASON: &str = "DisruptionReason";
+
+/// How long changes are gathered for a sweep. Pod events are stored to the same precision.
+const PACE: SignedDuration = seconds(10);
+/// How long the replacements of a move are kept for its next step.
+const NEXT_STEP_WAIT: SignedDuration = seconds(3 * 60);
+/// How long a pool rests after a step has failed. That doubles with each further failure, up to 32 times.
+const REST: SignedDuration = seconds(60);
+/// How many names a message lists.
+const NAMES_LISTED: usize = 4;
+
+#[derive(Debug, Default)]
+pub(crate) struct Disrupter {
+    next_sweep: Option<Timestamp>,
+    swept_revision: Option<u64>,
+    /// Since when searches have given way to provisioning.
+    yielding_since: Option<Timestamp>,
+    searching: bool,
+    steps: Vec<Step>,
+    steps_begun: u64,
+    recollection: Recollection,
+    moves: wear::Moves,
+    /// By claim: until when it is kept for the next step of its move.
+    kept: BTreeMap<String, Timestamp>,
+    /// By pool: how many steps have failed in a row, and until when it rests.
+    resting: BTreeMap<String, (u32, Timestamp)>,
+    /// By node: why the last try left it.
+    refused: BTreeMap<String, (DisruptionReason, Refusal)>,
+    /// By node or pool: what has been said about it, so that only a change is said again.
+    said: BTreeMap<String, String>,
+    /// What a dry run has last reported.
+    reported: BTreeSet<String>,
+    eligible: BTreeMap<DisruptionReason, usize>,
+}
+
+impl Part for Disrupter {
+    fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
+        changes.pod_events.iter().for_each(|pod| note_pod_event(cx, pod));
+        let sources = [
+            Kind::CapacityBuffer,
+            Kind::PodTemplate,
+            Kind::Deployment,
+            Kind::ReplicaSet,
+            Kind::StatefulSet,
+            Kind::Settings,
+        ];
+        if changes.others.iter().any(|key| sources.contains(&key.kind)) {
+            buffers::reconcile(cx);
+        }
+        for mut step in std::mem::take(&mut self.steps) {
+            let turn = if changes.is_empty() && step.is_idle(cx.now) { Turn::Wait } else { step.advance(cx) };
+            self.take_turn(cx, step, turn);
+        }
+        if !cx.catalog_known {
+            return;
+        }
+        if self.next_sweep.take_if(|due| *due <= cx.now).is_some() {
+            self.swept_revision = Some(cx.index.revision());
+            self.sweep(cx);
+        }
+        if self.swept_revision != Some(cx.index.revision())
+            || !changes.pools.is_empty()
+            || !changes.classes.is_empty()
+            || !changes.claims.is_empty()
+        {
+            self.sweep_by(cx.after(PACE));
+        }
+    }
+
+    fn next_wake(&self) -> Option<Timestamp> {
+        self.steps.iter().map(Step::next_wake).chain(self.next_sweep).min()
+    }
+
+    fn on_api(&mut self, _: &mut Context, call: ApiCall, result: ApiResult) {
+        self.steps.iter_mut().for_each(|step| step.on_api(&call, &result));
+    }
+}
+
+impl Disrupter {
+    pub fn on_job(&mut self, cx: &mut Context, mut outcome: Outcome) {
+        if let Some(fault) = &outcome.fault {
+            cx.count("joiner_plans_rejected_total", &[]);
+            cx.warn(format!("a plan for disruption broke a rule and was replaced by a simpler one: {fault}"));
+        }
+        let Some(id) = outcome.step else { return self.on_search(cx, outcome) };
+        let Some(position) = self.steps.iter().position(|step| step.id == id) else { return };
+        let mut step = self.steps.remove(position);
+        let turn = match (outcome.proposals.pop(), outcome.refused.pop_first()) {
+            (Some(proposal), _) => step.on_replanned(cx, proposal),
+            (None, Some((_, (_, refusal)))) => Turn::Undo(Setback::Overtaken(refusal.to_string())),
+            (None, None) => Turn::Undo(Setback::Failed("no legal plan was found for its pods".to_owned())),
+        };
+        self.take_turn(cx, step, turn);
+    }
+
+    pub fn gauges(&self, cx: &Context) -> Vec<Metric> {
+        let survey = Survey::new(&cx.index, cx.now, false);
+        let mut gauges = Vec::new();
+        for reason in DisruptionReason::ALL {
+            let eligible = self.eligible.get(&reason).copied().unwrap_or(0) as f64;
+            let word = reason.as_str().to_lowercase();
+            gauges.push(Metric::gauge("karpenter_voluntary_disruption_eligible_nodes", &[("reason", &word)], eligible));
+            gauges.extend(cx.index.pools().map(|pool| {
+                let labels = [("nodepool", pool.name.as_str()), ("reason", reason.as_str())];
+                Metric::gauge(
+                    "karpenter_nodepools_allowed_disruptions",
+                    &labels,
+                    survey.allowed(pool, reason).nodes.into(),
+                )
+            }));
+        }
+        gauges
+    }
+
+    fn sweep_by(&mut self, time: Timestamp) {
+        self.next_sweep = Some(self.next_sweep.map_or(time, |due| due.min(time)));
+    }
+
+    fn take_turn(&mut self, cx: &mut Context, step: Step, turn: Turn) {
+        match turn {
+            Turn::Wait => {}
+            Turn::Replan => self.replan(cx, &step),
+            Turn::Committed(pods) => {
+                self.resting.retain(|pool, _| step.targets.iter().all(|target| target.pool != *pool));
+                if step.proposal.reason == DisruptionReason::Underutilized {
+                    pods.iter().for_each(|pod| self.moves.count(&cx.index, pod, cx.now));
+                }
+            }
+            Turn::Done => {
+                let unfinished = step.replacements.iter().filter(|_| !step.proposal.later.is_empty());
+                self.kept.extend(unfinished.map(|claim| (claim.clone(), cx.after(NEXT_STEP_WAIT))));
+                return self.sweep_by(cx.after(PACE));
+            }
+            Turn::Undo(Setback::Overtaken(why)) => return step.undo(cx, &why),
+            Turn::Undo(Setback::Failed(why)) => {
+                for pool in step.targets.iter().map(|target| &target.pool).collect::<BTreeSet<_>>() {
+                    let (failures, until) = self.resting.entry(pool.clone()).or_default();
+                    (*until, *failures) = (cx.after(REST * (1 << (*failures).min(5))), *failures + 1);
+                }
+                return step.undo(cx, &why);
+            }
+        }
+        self.steps.push(step);
+    }
+
+    /// Has a step planned again, on a snapshot in which its nodes still have their pods.
+    fn replan(&mut self, cx: &mut Context, step: &Step) {
+        let mut work =
+            self.work(cx, Request::Again { step: step.id, proposal: step.proposal.clone() }, Recollection::default());
+        for host in work.snapshot.hosts.iter_mut().filter(|host| step.proposal.nodes.contains(&host.name)) {
+            let host = Arc::make_mut(host);
+            host.state = HostState::Closed;
+            host.pods = cx.index.pods_on(&host.name).filter(|pod| !pod.is_finished()).cloned().collect();
+        }
+        cx.run(Job::disrupt(work));
+    }
+
+    fn work(&mut self, cx: &Context, request: Request, recollection: Recollection) -> Work {
+        let mut snapshot = cx.index.snapshot();
+        snapshot.pending.extend(cx.buffer_pods.iter().cloned());
+        Work { now: cx.now, snapshot, request, wear: self.moves.wear(&cx.index, cx.now), recollection }
+    }
+}
+
+/// Restarts the wait of `consolidateAfter`. A CronJob's pods do not, or a frequent one would keep a node for ever.
+fn note_pod_event(cx: &mut Context, pod: &Pod) {
+    let job = pod.owner.as_ref().and_then(|owner| cx.index.workload(&pod.namespace, owner));
+    if job.and_then(|job| job.owner.as_ref()).is_some_and(|owner| owner.kind == "CronJob") {
+        return;
+    }
+    // Rounding up spares a write for each pod, and never lets a node go early.
+    let rounded = Timestamp::from_second((cx.now.as_second() / PACE.as_secs() + 1) * PACE.as_secs()).ok();
+    let claim = pod.node_name.as_ref().and_then(|node| cx.index.claim_of(cx.index.node(node)?));
+    if let Some(name) = claim
+        .filter(|claim| claim.deleted.is_none() && claim.status.last_pod_event < rounded)
+        .map(|claim| claim.name.clone())
+    {
+        cx.edit_claim_status(&name, |status| status.last_pod_event = rounded);
+    }
+}
+
+/// With a `terminationGracePeriod` a drain has an end, so drift does not wait for PodDisruptionBudgets and protected pods.
+fn passes_pods(reason: DisruptionReason, claim: &NodeClaim) -> bool {
+    reason == DisruptionReason::Drifted && claim.template.termination_grace_period.length.is_some()
+}
+
+/// Deletes a claim with no budget and no replacement first.
+fn remove(cx: &mut Context, claim: &NodeClaim, reason: &'static str, deadline: Option<Timestamp>, why: &str) {
+    let (message, cost_change) = (format!("remove {}: {why}", claim.name), -price_of(&cx.index, &claim.name));
+    cx.terminate(&claim.name, reason, deadline);
+    decide(cx, Decision { reason, message, removed: vec![claim.name.clone()], cost_change, ..Decision::default() });
+}
+
+/// A dry run comes to the same decision at each sweep, and repeats it only now and then.
+fn decide(cx: &mut Context, decision: Decision) {
+    if !cx.dry_run || cx.is_news(decision.message.clone()) {
+        cx.decide(decision);
+    }
+}
+
+fn price_of(index: &Index, claim: &str) -> f64 {
+    index.host(&MachineId::Claim(claim.to_owned())).and_then(|host| host.price).unwrap_or(0.0)
+}
+
+fn list(names: &[String]) -> String {
+    match names.split_at_checked(NAMES_LISTED) {
+        Some((first, rest)) if !rest.is_empty() => format!("{} and {} more", first.join(", "), rest.len()),
+        _ => names.join(", "),
+    }
+}

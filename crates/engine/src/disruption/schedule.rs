@@ -1,0 +1,222 @@
+//! What a sweep starts, and what becomes of a search's answer.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use joiner_model::{DisruptionReason, ObjectKey, Plan, SignedDuration};
+use joiner_planner::consolidate::Refusal;
+
+use super::step::{self, Step, Target};
+use super::survey::Survey;
+use super::sweep::{Verdict, candidates};
+use super::work::{Outcome, Proposal, Request, Task};
+use super::{DISRUPTION_REASON, Disrupter, PACE, budget, stamp, static_pools};
+use crate::context::Context;
+use crate::time::{later, seconds};
+use crate::{Index, Job};
+
+/// How long a search gives way to provisioning, which may never rest in a busy cluster.
+const YIELD_LIMIT: SignedDuration = seconds(60);
+/// For one sweep or search. More would only crowd out other writes.
+const EVENTS: usize = 20;
+
+impl Disrupter {
+    pub(super) fn sweep(&mut self, cx: &mut Context) {
+        self.release_strays(cx);
+        self.kept.retain(|_, until| *until > cx.now);
+        self.refused.retain(|node, _| cx.index.node(node).is_some());
+        self.said.retain(|name, _| cx.index.node(name).is_some() || cx.index.pool(name).is_some());
+        let survey = Survey::new(&cx.index, cx.now, true);
+        let verdicts: Vec<_> = cx.index.claims().filter_map(|claim| survey.verdict(claim)).collect();
+        let tasks = self.tasks(&survey, &verdicts, !cx.buffer_pods.is_empty());
+        survey.next_look().into_iter().for_each(|time| self.sweep_by(time.max(cx.after(seconds(1)))));
+        verdicts.iter().for_each(|verdict| verdict.apply(cx));
+        stamp::stamp_parents(cx);
+        self.keep_pools(cx);
+        let complaints = verdicts.iter().filter_map(|verdict| {
+            Some((&verdict.node.as_ref()?.name, format!("It stays, as {}", verdict.complaint()?)))
+        });
+        self.tell(cx, "DisruptionBlocked", complaints);
+        self.search(cx, tasks);
+    }
+
+    /// Takes off the taints and conditions that a controller before this one has left.
+    fn release_strays(&self, cx: &mut Context) {
+        let own: BTreeSet<_> = self.steps.iter().flat_map(|step| &step.proposal.nodes).collect();
+        let stray = |claim: &std::sync::Arc<joiner_model::NodeClaim>| {
+            let node = cx.index.node_of(claim).filter(|node| claim.deleted.is_none() && node.deleted.is_none())?;
+            let marked = budget::is_tainted(node) || claim.status.conditions.get(DISRUPTION_REASON).is_some();
+            (marked && !own.contains(&node.name) && !cx.is_draining(&node.name))
+                .then(|| (node.name.clone(), claim.name.clone()))
+        };
+        let strays: Vec<_> = cx.index.claims().filter(|_| !cx.dry_run).filter_map(stray).collect();
+        strays.iter().for_each(|(node, claim)| step::release(cx, node, claim));
+    }
+
+    fn keep_pools(&mut self, cx: &mut Context) {
+        let replaced = self.steps.iter().flat_map(|step| &step.targets).map(|target| target.claim.clone()).collect();
+        for pool in cx.index.pools().cloned().collect::<Vec<_>>() {
+            static_pools::reconcile(cx, &pool, &replaced);
+            let revision = format!("{:?} {:?}", pool.disruption.budgets, pool.settings.disruption.only_during.len());
+            if self.said.insert(pool.name.clone(), revision.clone()) != Some(revision) {
+                budget::budget_warning(&pool, cx.now).into_iter().for_each(|warning| cx.warn(warning));
+            }
+        }
+    }
+
+    /// Records an event on each node for which the message is a new one.
+    fn tell<'a>(
+        &mut self,
+        cx: &mut Context,
+        reason: &'static str,
+        messages: impl Iterator<Item = (&'a String, String)>,
+    ) {
+        let news: Vec<_> =
+            messages.filter(|(node, message)| self.said.get(*node) != Some(message)).take(EVENTS).collect();
+        for (node, message) in news {
+            cx.event(ObjectKey::node(node), reason, message.clone());
+            self.said.insert(node.clone(), message);
+        }
+    }
+
+    /// Empty nodes first, then drift pool by pool, so that one pool's trouble holds up no other, then consolidation.
+    fn tasks(&mut self, survey: &Survey, verdicts: &[Verdict], buffered: bool) -> Vec<Task> {
+        let replacements: BTreeSet<_> = self.steps.iter().flat_map(|step| &step.replacements).collect();
+        let consolidating = self.steps.iter().any(|step| step.proposal.reason == DisruptionReason::Underutilized);
+        let mut tasks = Vec::new();
+        for reason in DisruptionReason::ALL {
+            let by_pool = candidates(verdicts, reason);
+            self.eligible.insert(reason, by_pool.values().map(Vec::len).sum());
+            let mut task = Task { reason, nodes: Vec::new(), allowed: BTreeMap::new() };
+            for (name, mut members) in
+                by_pool.into_iter().filter(|_| !(consolidating && reason == DisruptionReason::Underutilized))
+            {
+                let is_kept = |claim: &String| {
+                    replacements.contains(claim) || self.kept.get(claim).is_some_and(|until| !survey.is_due(*until))
+                };
+                let is_for_emptiness =
+                    |verdict: &Verdict| reason == DisruptionReason::Underutilized && verdict.empty && !buffered;
+                members.retain(|(verdict, target)| !is_kept(&target.claim) && !is_for_emptiness(verdict));
+                let rests = reason != DisruptionReason::Empty
+                    && self.resting.get(name).is_some_and(|(_, until)| !survey.is_due(*until));
+                let allowed =
+                    members.first().filter(|_| !rests).map(|(verdict, _)| survey.allowed(&verdict.pool, reason));
+                let Some(allowed) = allowed.filter(|allowed| allowed.nodes > 0) else { continue };
+                // Nodes that could not be replaced last time must not keep the others from being tried.
+                members.sort_by_key(|(_, target)| {
+                    self.refused.get(&target.node).is_some_and(|(last, _)| *last == DisruptionReason::Drifted)
+                });
+                task.nodes.extend(members.into_iter().map(|(_, target)| target.node));
+                task.allowed.insert(name.to_owned(), allowed);
+                if reason == DisruptionReason::Drifted {
+                    tasks.push(Task {
+                        reason,
+                        nodes: std::mem::take(&mut task.nodes),
+                        allowed: std::mem::take(&mut task.allowed),
+                    });
+                }
+            }
+            tasks.extend((!task.nodes.is_empty()).then_some(task));
+        }
+        tasks
+    }
+
+    fn search(&mut self, cx: &mut Context, mut tasks: Vec<Task>) {
+        let is_static = |task: &mut Task| {
+            task.allowed.keys().any(|pool| cx.index.pool(pool).is_some_and(|pool| pool.replicas.is_some()))
+        };
+        for task in tasks.extract_if(.., is_static).collect::<Vec<_>>() {
+            self.replace_static(cx, &task);
+        }
+        if tasks.is_empty() {
+            self.yielding_since = None;
+            return self.reported.clear();
+        }
+        let yields = cx.provisioning && cx.now < later(*self.yielding_since.get_or_insert(cx.now), YIELD_LIMIT);
+        if yields || self.searching || !self.steps.iter().all(Step::is_planned) {
+            return self.sweep_by(cx.after(PACE));
+        }
+        (self.searching, self.yielding_since) = (true, None);
+        let recollection = std::mem::take(&mut self.recollection);
+        let work = self.work(cx, Request::Search { tasks, exhaustive: cx.dry_run }, recollection);
+        cx.run(Job::disrupt(work));
+    }
+
+    /// A static pool's node is replaced by one like it, whatever its pods need.
+    fn replace_static(&mut self, cx: &mut Context, task: &Task) {
+        let Some((pool, allowed)) =
+            task.allowed.first_key_value().and_then(|(pool, allowed)| Some((cx.index.pool(pool)?, allowed)))
+        else {
+            return;
+        };
+        if !cx.index.settings().gates.static_capacity {
+            return;
+        }
+        match static_pools::nodes_for(&cx.index, pool, task.nodes.len().min(allowed.nodes as usize)) {
+            Ok(new) => {
+                let nodes = task.nodes.iter().take(new.len()).cloned().collect();
+                let plan = Plan { nodes: new, ..Plan::default() };
+                self.begin(cx, Proposal { reason: task.reason, nodes, later: Vec::new(), plan, saving: 0.0 });
+            }
+            Err(reason) => {
+                let messages = task
+                    .nodes
+                    .iter()
+                    .map(|node| (node, format!("It stays, as {}", Refusal::NoReplacement(reason.clone()))));
+                self.tell(cx, "DisruptionBlocked", messages);
+            }
+        }
+    }
+
+    pub(super) fn on_search(&mut self, cx: &mut Context, outcome: Outcome) {
+        (self.searching, self.recollection) = (false, outcome.recollection);
+        let learnt = outcome.refused.keys().any(|node| !self.refused.contains_key(node));
+        if outcome.unfinished || (outcome.replacements_untried && learnt) {
+            self.sweep_by(cx.after(PACE));
+        }
+        for (event, drifted) in [("DisruptionBlocked", true), ("Unconsolidatable", false)] {
+            let refused =
+                outcome.refused.iter().filter(|(_, (reason, _))| (*reason == DisruptionReason::Drifted) == drifted);
+            self.tell(cx, event, refused.map(|(node, (_, refusal))| (node, format!("It stays, as {refusal}"))));
+        }
+        self.refused.extend(outcome.refused);
+        let reported = std::mem::take(&mut self.reported);
+        for proposal in outcome.proposals {
+            if !cx.dry_run {
+                self.begin(cx, proposal);
+            } else if let Some(targets) = self.confirm(&cx.index, cx.now, &proposal) {
+                let decision = step::describe(&cx.index, &proposal, &targets);
+                self.reported.insert(decision.message.clone());
+                if !reported.contains(&decision.message) {
+                    cx.decide(decision);
+                }
+            }
+        }
+    }
+
+    fn begin(&mut self, cx: &mut Context, mut proposal: Proposal) {
+        let Some(targets) = self.confirm(&cx.index, cx.now, &proposal) else { return self.sweep_by(cx.after(PACE)) };
+        if cx.dry_run {
+            return super::decide(cx, step::describe(&cx.index, &proposal, &targets));
+        }
+        proposal.nodes = targets.iter().map(|target| target.node.clone()).collect();
+        self.steps_begun += 1;
+        self.steps.push(Step::begin(cx, self.steps_begun, proposal, targets));
+    }
+
+    /// Those nodes of a proposal that may still go, now that its job is back. A consolidation needs them all.
+    fn confirm(&self, index: &Index, now: joiner_model::Timestamp, proposal: &Proposal) -> Option<Vec<Target>> {
+        let survey = Survey::new(index, now, true);
+        let mut left = BTreeMap::new();
+        let confirmed = |node: &String| {
+            let verdict = survey.verdict(index.claim_of(index.node(node)?)?)?;
+            let target = verdict.target(proposal.reason)?;
+            let left =
+                left.entry(target.pool.clone()).or_insert_with(|| survey.allowed(&verdict.pool, proposal.reason).nodes);
+            *left = left.checked_sub(1)?;
+            Some(target)
+        };
+        let targets: Vec<_> = proposal.nodes.iter().filter_map(confirmed).collect();
+        let needed = if proposal.reason == DisruptionReason::Underutilized { proposal.nodes.len() } else { 1 };
+        (targets.len() >= needed).then_some(targets)
+    }
+}

@@ -1,0 +1,250 @@
+//! The job that finds the next move, off the loop.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use joiner_model::{DisruptionReason, Plan, Pod, PoolSupply, SignedDuration, Snapshot, Timestamp};
+use joiner_planner::consolidate::{self, Finding, Judge, Memory, Method, Move, Quotas, Refusal, Wear};
+use joiner_verify::Fault;
+
+use super::budget::Allowed;
+use crate::Strategy;
+use crate::names::is_buffer_pod;
+use crate::time::{later, seconds};
+
+/// A consolidation may span this many nodes of a pool although its budget lets fewer go at once. Otherwise a pool
+/// of ten nodes with the default budget could never merge two.
+const SMALLEST_SPAN: u32 = 4;
+/// How long a set that failed is left untried, whatever has changed unnoticed.
+const MEMORY_SPAN: SignedDuration = seconds(30 * 60);
+
+/// How many nodes of a pool one consolidation may take, over all its steps.
+pub(super) fn span(allowed: &Allowed) -> u32 {
+    if allowed.nodes == 0 { 0 } else { allowed.nodes.max(SMALLEST_SPAN).min(allowed.by_rate) }
+}
+
+/// Nodes that may go for one reason.
+#[derive(Debug, Clone)]
+pub(super) struct Task {
+    pub reason: DisruptionReason,
+    pub nodes: Vec<String>,
+    /// By pool.
+    pub allowed: BTreeMap<String, Allowed>,
+}
+
+#[derive(Debug)]
+pub(super) enum Request {
+    /// In order, until one has a move; in a dry run, all of them.
+    Search { tasks: Vec<Task>, exhaustive: bool },
+    /// The same nodes, with their pods as they are now.
+    Again { step: u64, proposal: Proposal },
+}
+
+/// The first step of a move.
+#[derive(Debug, Clone, PartialEq)]
+pub(super) struct Proposal {
+    pub reason: DisruptionReason,
+    /// The nodes that go now.
+    pub nodes: Vec<String>,
+    /// Those that the budget keeps for later. Their pods will fit the new nodes, where a later pass finds room.
+    pub later: Vec<String>,
+    /// For the pods of `nodes`.
+    pub plan: Plan,
+    /// USD an hour, of the whole move.
+    pub saving: f64,
+}
+
+/// What passes hand on to each other.
+#[derive(Debug, Default)]
+pub(super) struct Recollection {
+    pub memory: Memory,
+    /// The snapshot that the memory began with, without its hosts.
+    basis: Snapshot,
+    /// Counted only where limits apply.
+    hosts: usize,
+    until: Timestamp,
+}
+
+impl Recollection {
+    fn renew(&mut self, snapshot: &Snapshot, now: Timestamp) {
+        let limited = !snapshot.settings.cluster_limits.is_empty()
+            || snapshot.pools.iter().any(|supply| !supply.pool.limits.is_empty());
+        let hosts = if limited { snapshot.hosts.len() } else { 0 };
+        let old = &self.basis;
+        let holds = now < self.until
+            && hosts >= self.hosts
+            && (&old.settings, &old.bars, &old.daemon_sets)
+                == (&snapshot.settings, &snapshot.bars, &snapshot.daemon_sets)
+            && old.pools.len() == snapshot.pools.len()
+            && old.pools.iter().zip(&snapshot.pools).all(|(old, new)| is_same_supply(old, new));
+        if !holds {
+            let basis =
+                Snapshot { hosts: Vec::new(), pending: Vec::new(), storage: Arc::default(), ..snapshot.clone() };
+            *self = Self { memory: Memory::default(), basis, hosts, until: later(now, MEMORY_SPAN) };
+        }
+        self.hosts = hosts;
+    }
+}
+
+fn is_same_supply(old: &PoolSupply, new: &PoolSupply) -> bool {
+    let (a, b) = (&old.pool, &new.pool);
+    (Arc::ptr_eq(&old.types, &new.types) || old.types == new.types)
+        && old.blocked == new.blocked
+        && (&a.template, &a.limits, &a.settings, &a.disruption, a.weight)
+            == (&b.template, &b.limits, &b.settings, &b.disruption, b.weight)
+}
+
+#[derive(Debug)]
+pub(crate) struct Work {
+    pub(super) now: Timestamp,
+    /// With buffers' pods among the pending ones.
+    pub(super) snapshot: Snapshot,
+    pub(super) request: Request,
+    pub(super) wear: Wear,
+    pub(super) recollection: Recollection,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Outcome {
+    /// The step that asked, if this was no search.
+    pub(super) step: Option<u64>,
+    pub(super) proposals: Vec<Proposal>,
+    /// By node.
+    pub(super) refused: BTreeMap<String, (DisruptionReason, Refusal)>,
+    /// Consolidation ran out of work.
+    pub(super) unfinished: bool,
+    pub(super) replacements_untried: bool,
+    /// Of a plan that was given up for a simpler one.
+    pub(super) fault: Option<Fault>,
+    pub(super) recollection: Recollection,
+}
+
+impl Work {
+    pub fn run(self, strategy: Strategy) -> Outcome {
+        let Self { now, mut snapshot, request, wear, mut recollection } = self;
+        let method = Method { pack: strategy.pack, max_new_nodes: strategy.max_replacements };
+        recollection.renew(&snapshot, now);
+        let awaited = settle(&mut snapshot, method);
+        let mut search =
+            Search { snapshot: &snapshot, wear: &wear, outcome: Outcome { recollection, ..Outcome::default() } };
+        match request {
+            Request::Search { tasks, exhaustive } => {
+                for mut task in tasks {
+                    task.nodes.retain(|node| !awaited.contains(node));
+                    search.with_fallback(method, |search, judge| search.try_task(judge, &task));
+                    if !exhaustive && !search.outcome.proposals.is_empty() {
+                        break;
+                    }
+                }
+            }
+            Request::Again { step, proposal } => {
+                search.outcome.step = Some(step);
+                search.with_fallback(method, |search, judge| search.try_again(judge, &proposal));
+            }
+        }
+        search.outcome
+    }
+}
+
+/// Gives the pending pods their room. Returns the hosts that real pods are about to come to.
+pub(super) fn settle(snapshot: &mut Snapshot, method: Method) -> BTreeSet<String> {
+    snapshot.pending.retain(|pod| !pod.spec.gated);
+    let settled = consolidate::settle(snapshot, method).into_iter();
+    settled.filter(|(_, pods)| pods.iter().any(|pod| !is_buffer_pod(pod))).map(|(host, _)| host).collect()
+}
+
+struct Search<'a> {
+    snapshot: &'a Snapshot,
+    wear: &'a Wear,
+    outcome: Outcome,
+}
+
+type Attempt = Result<Option<Proposal>, Box<Fault>>;
+
+impl Search<'_> {
+    fn with_fallback(&mut self, method: Method, attempt: impl Fn(&mut Self, &Judge) -> Attempt) {
+        for method in [method, Method { pack: joiner_planner::plan_pod_by_pod, ..method }] {
+            match attempt(self, &Judge::new(self.snapshot, method, self.wear)) {
+                Ok(proposal) => return self.outcome.proposals.extend(proposal),
+                Err(fault) => self.outcome.fault = Some(*fault),
+            }
+        }
+    }
+
+    fn try_task(&mut self, judge: &Judge, task: &Task) -> Attempt {
+        let quotas = |size: fn(&Allowed) -> u32| {
+            task.allowed.iter().map(|(pool, allowed)| (pool.clone(), size(allowed))).collect::<Quotas>()
+        };
+        let at_once = quotas(|allowed| allowed.nodes);
+        let finding = match task.reason {
+            DisruptionReason::Empty => consolidate::remove_empty(judge, &task.nodes, &at_once),
+            DisruptionReason::Drifted => consolidate::replace(judge, &task.nodes, &at_once),
+            DisruptionReason::Underutilized => {
+                let spans = quotas(span);
+                let finding =
+                    consolidate::consolidate(judge, &task.nodes, &spans, &mut self.outcome.recollection.memory);
+                match self.first_step(task.reason, finding, &at_once) {
+                    // The whole move may be legal although its first part alone is not.
+                    Err(_) if spans != at_once => {
+                        consolidate::consolidate(judge, &task.nodes, &at_once, &mut self.outcome.recollection.memory)
+                    }
+                    attempt => return attempt,
+                }
+            }
+        };
+        self.first_step(task.reason, finding, &at_once)
+    }
+
+    fn first_step(&mut self, reason: DisruptionReason, finding: Finding, at_once: &Quotas) -> Attempt {
+        self.outcome.unfinished |= finding.unfinished && reason == DisruptionReason::Underutilized;
+        self.outcome.replacements_untried |= finding.unfinished && reason == DisruptionReason::Drifted;
+        self.outcome.refused.extend(finding.refused.into_iter().map(|(node, refusal)| (node, (reason, refusal))));
+        let Some(found) = finding.found else { return Ok(None) };
+        let pools: BTreeMap<_, _> =
+            self.snapshot.hosts.iter().filter_map(|host| Some((&host.name, host.pool.as_ref()?))).collect();
+        let mut left = at_once.clone();
+        let goes_now = |node: &&String| {
+            let quota = pools.get(node).and_then(|pool| left.get_mut(*pool)).filter(|quota| **quota > 0);
+            quota.map(|quota| *quota -= 1).is_some()
+        };
+        let nodes = found.removed.iter().filter(goes_now).cloned().collect();
+        self.propose(reason, found, nodes).map(Some)
+    }
+
+    fn try_again(&mut self, judge: &Judge, old: &Proposal) -> Attempt {
+        let all = [&old.nodes[..], &old.later].concat();
+        let verdict =
+            if old.reason == DisruptionReason::Drifted { judge.evacuate(&all) } else { judge.consolidate(&all) };
+        match verdict {
+            Ok(found) => self.propose(old.reason, found, old.nodes.clone()).map(Some),
+            Err(refusal) => {
+                self.outcome.refused.extend(old.nodes.first().map(|node| (node.clone(), (old.reason, refusal))));
+                Ok(None)
+            }
+        }
+    }
+
+    /// Cuts a move down to the pods of `nodes`, and checks that.
+    fn propose(&self, reason: DisruptionReason, found: Move, nodes: Vec<String>) -> Result<Proposal, Box<Fault>> {
+        let Move { removed, mut plan, saving, .. } = found;
+        let after = consolidate::without(self.snapshot, &nodes);
+        keep_pods(&mut plan, &after.pending);
+        if let Some(fault) = joiner_verify::check(&after, &plan).into_iter().next() {
+            return Err(Box::new(fault));
+        }
+        let later = removed.into_iter().filter(|node| !nodes.contains(node)).collect();
+        Ok(Proposal { reason, nodes, later, plan, saving })
+    }
+}
+
+/// Leaves in a plan only the pods that are among `pods`, as they are there, and only the nodes that get any.
+pub(super) fn keep_pods(plan: &mut Plan, pods: &[Arc<Pod>]) {
+    let by_name: BTreeMap<_, _> = pods.iter().map(|pod| ((&pod.namespace, &pod.name), pod)).collect();
+    let keep = |planned: &mut Vec<Arc<Pod>>| {
+        *planned =
+            planned.iter().filter_map(|pod| by_name.get(&(&pod.namespace, &pod.name)).copied().cloned()).collect();
+        !planned.is_empty()
+    };
+    plan.nodes.retain_mut(|node| keep(&mut node.pods));
+    plan.placements.retain_mut(|placement| keep(&mut placement.pods));
+}

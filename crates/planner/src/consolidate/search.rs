@@ -1,0 +1,171 @@
+//! Which sets of hosts a pass tries.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use joiner_model::{Host, Resources, keys};
+
+use super::trial::{label, names};
+use super::worth::Prices;
+use super::{Finding, Judge, Memory, Move, Quotas, within};
+
+/// The work of one pass, in the units of [`Judge`]: some fifty plans on a small cluster, and a few on the largest.
+const WORK_OF_PASS: u64 = 600_000;
+/// Larger moves pack no better, and take longer to plan.
+const MAX_HOSTS: usize = 256;
+/// The sizes of the groups of neighbours in the ranking that are tried together.
+const GROUP_SIZES: [usize; 3] = [8, 2, 1];
+/// How many further groups are tried beside a move that has been found.
+const EXTENSIONS: usize = 4;
+/// How often a set is planned again without the hosts that spoiled it.
+const RETRIES: usize = 2;
+
+/// The move among `candidates` that saves most beyond what its evictions call for, as far as one pass can tell.
+pub fn consolidate(judge: &Judge, candidates: &[String], quotas: &Quotas, memory: &mut Memory) -> Finding {
+    memory.refresh(judge.snapshot);
+    let has_quota = |host: &&Host| !within(quotas, std::iter::once(*host)).is_empty();
+    let ranked = rank(judge, candidates.iter().filter_map(|name| judge.host(name)).filter(has_quota).collect());
+    let mut pass =
+        Pass { judge, quotas, memory, finding: Finding::default(), work_limit: judge.work.get() + WORK_OF_PASS };
+    pass.climb_down(&ranked);
+    let groups = groups(&ranked, quotas);
+    let start = if pass.finding.found.is_none() { pass.memory.resume } else { 0 };
+    pass.memory.resume = 0;
+    let mut extensions = 0;
+    for position in (0..groups.len()).map(|offset| (start + offset) % groups.len()) {
+        if pass.is_spent() || extensions == EXTENSIONS {
+            pass.finding.unfinished = true;
+            pass.memory.resume = if pass.finding.found.is_none() { position } else { 0 };
+            break;
+        }
+        let had_move = pass.finding.found.is_some();
+        extensions += usize::from(pass.extend(&groups[position]) && had_move);
+    }
+    pass.finish(&ranked)
+}
+
+/// Least used first: by the worth of a host's pods, and of their evictions, for its price.
+fn rank<'a>(judge: &Judge, hosts: Vec<&'a Host>) -> Vec<&'a Host> {
+    let requests = |host: &Host| judge.pods(host).map(|pod| &pod.spec.requests).sum::<Resources>();
+    let loaded: Vec<_> = hosts.into_iter().map(|host| (host, requests(host))).collect();
+    let mut demands: BTreeMap<_, Resources> = BTreeMap::new();
+    loaded.iter().for_each(|(host, requests)| *demands.entry(host.pool.as_ref()).or_default() += requests);
+    let priced = judge.snapshot.pools.iter().filter_map(|supply| {
+        let pool = Some(&supply.pool.name);
+        Some((pool, Prices::new(supply, demands.get(&pool)?)))
+    });
+    let prices: BTreeMap<_, _> = priced.collect();
+    let used = |(host, requests): (&'a Host, Resources)| {
+        let worth = prices.get(&host.pool.as_ref()).map_or(0.0, |prices| prices.worth(&requests));
+        ((worth + judge.toll(host)) / judge.cost(host).max(f64::MIN_POSITIVE), host)
+    };
+    let mut ranked: Vec<_> = loaded.into_iter().map(used).collect();
+    ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
+    ranked.into_iter().map(|(_, host)| host).collect()
+}
+
+/// Neighbours in the ranking within each pool, then within each zone of it, since volumes and spread hold pods there.
+fn groups<'a>(ranked: &[&'a Host], quotas: &Quotas) -> Vec<Vec<&'a Host>> {
+    let mut families: BTreeMap<_, Vec<(usize, &Host)>> = BTreeMap::new();
+    for (rank, host) in ranked.iter().enumerate() {
+        for zone in [None, Some(label(host, keys::ZONE))] {
+            families.entry((&host.pool, zone)).or_default().push((rank, host));
+        }
+    }
+    let mut groups = BTreeMap::new();
+    for ((pool, _), members) in &families {
+        let quota = pool.as_ref().and_then(|pool| quotas.get(pool)).map_or(1, |quota| (*quota).max(1) as usize);
+        for group in GROUP_SIZES.iter().flat_map(|size| members.chunks(quota.min(*size))) {
+            let ranks: Vec<_> = group.iter().map(|(rank, _)| *rank).collect();
+            let order = (ranks[0], std::cmp::Reverse(ranks.len()), ranks);
+            groups.insert(order, group.iter().map(|(_, host)| *host).collect());
+        }
+    }
+    groups.into_values().collect()
+}
+
+struct Pass<'p, 'a> {
+    judge: &'p Judge<'a>,
+    quotas: &'p Quotas,
+    memory: &'p mut Memory,
+    finding: Finding,
+    work_limit: u64,
+}
+
+impl<'a> Pass<'_, 'a> {
+    fn is_spent(&self) -> bool {
+        self.judge.work.get() >= self.work_limit
+    }
+
+    /// Tries as many of the least used hosts as may go, then half as many, for as long as that gets better.
+    fn climb_down(&mut self, ranked: &[&'a Host]) {
+        let mut set = within(self.quotas, ranked.iter().copied());
+        set.truncate(MAX_HOSTS);
+        // Half of the work is kept for the groups, or a large cluster would never get to them.
+        while set.len() > 1 && self.judge.work.get() + WORK_OF_PASS / 2 < self.work_limit {
+            let had_move = self.finding.found.is_some();
+            if !self.attempt(set.clone()) && had_move {
+                return;
+            }
+            set.truncate(set.len() / 2);
+        }
+    }
+
+    /// Tries a group together with the best move so far. Returns whether that took a plan.
+    fn extend(&mut self, group: &[&'a Host]) -> bool {
+        let taken = self.finding.found.iter().flat_map(|found| &found.removed).filter_map(|name| self.judge.host(name));
+        let mut set: Vec<_> = taken.collect();
+        let (before, work) = (set.len(), self.judge.work.get());
+        let new: Vec<_> = group.iter().filter(|host| !set.iter().any(|taken| taken.name == host.name)).collect();
+        set.extend(new);
+        let set = within(self.quotas, set.into_iter());
+        if set.len() > before && before < MAX_HOSTS && !self.memory.has_failed(group) {
+            self.attempt(set);
+        }
+        self.judge.work.get() > work
+    }
+
+    /// Returns whether the set, or what is left of it without those that spoil it, is the best move so far.
+    fn attempt(&mut self, set: Vec<&'a Host>) -> bool {
+        if self.memory.has_failed(&set) {
+            return false;
+        }
+        let Some(found) = self.trial(set.clone()) else {
+            self.memory.note_failure(names(&set));
+            return false;
+        };
+        let gain = |found: &Move| found.saving - found.toll;
+        let better = self.finding.found.as_ref().is_none_or(|best| gain(&found) > gain(best));
+        if better {
+            self.finding.found = Some(found);
+        }
+        better
+    }
+
+    fn trial(&mut self, mut set: Vec<&'a Host>) -> Option<Move> {
+        for retries in (0..=RETRIES).rev() {
+            let plan = self.judge.plan(&set, &BTreeSet::new());
+            let mut culprits = self.judge.stranding(&set, &plan);
+            culprits.extend(self.judge.swapped(&set, &plan));
+            if culprits.is_empty() || culprits.len() == set.len() || retries == 0 {
+                let verdict = self.judge.appraise(&set, plan);
+                if let ([only], Err(refusal)) = (&set[..], &verdict) {
+                    self.finding.refused.insert(only.name.clone(), refusal.clone());
+                }
+                return verdict.ok();
+            }
+            set.retain(|host| !culprits.contains_key(&host.name));
+            if self.memory.has_failed(&set) {
+                break;
+            }
+        }
+        None
+    }
+
+    fn finish(mut self, ranked: &[&Host]) -> Finding {
+        if let Some(found) = &mut self.finding.found {
+            let removed: BTreeSet<_> = std::mem::take(&mut found.removed).into_iter().collect();
+            found.removed = names(ranked).into_iter().filter(|name| removed.contains(name)).collect();
+        }
+        self.finding
+    }
+}

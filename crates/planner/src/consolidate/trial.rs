@@ -1,0 +1,379 @@
+//! Whether some hosts can go, and whether that pays.
+
+use std::cell::Cell;
+use std::collections::{BTreeMap, BTreeSet};
+use std::fmt;
+use std::sync::Arc;
+
+use joiner_model::{
+    CapacityType, ConsolidationPolicy, Host, HostState, MachineType, NodePool, Plan, PlannedNode, Pod, Snapshot, keys,
+};
+use rustc_hash::FxHashMap;
+
+use super::bill::{self, Usage};
+use super::{Method, Move, Wear, needs_room, without};
+
+/// Under the `Balanced` policy, the least share of a pool's cost to save for each share of its pods evicted.
+const BALANCE: f64 = 0.5;
+/// Differences below this many USD an hour are rounding.
+const NEGLIGIBLE: f64 = 1e-6;
+/// What a plan costs, counted in the pods on hosts that it must read: so much to start, and so much for each pod.
+const WORK_OF_PLAN: u64 = 10_000;
+const WORK_OF_POD: u64 = 20;
+
+/// Why hosts stay. Reads on from "it stays, as".
+#[derive(Debug, Clone, PartialEq)]
+pub enum Refusal {
+    Unplaced { pod: String, reason: String },
+    NoReplacement(String),
+    NoSaving,
+    SmallSaving { saving: f64, toll: f64 },
+    UnknownPrice,
+    SpotGate,
+    FewSpotTypes { found: usize, wanted: u32 },
+    MinValues(String),
+    OnDemandFloor,
+    TooManyNodes,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unplaced { pod, reason } => write!(f, "pod {pod} would have no node: {reason}"),
+            Self::NoReplacement(reason) => write!(f, "no replacement can be launched: {reason}"),
+            Self::NoSaving => write!(f, "no cheaper nodes hold its pods"),
+            Self::SmallSaving { saving, toll } => {
+                write!(f, "moving its pods would save ${saving:.4} an hour, and their evictions call for ${toll:.4}")
+            }
+            Self::UnknownPrice => write!(f, "the catalogue has no price for it"),
+            Self::SpotGate => write!(f, "replacing spot with spot needs the feature gate SpotToSpotConsolidation"),
+            Self::FewSpotTypes { found, wanted } => {
+                write!(f, "only {found} cheaper spot types hold its pods, and its pool asks for {wanted}")
+            }
+            Self::MinValues(key) => write!(f, "the cheaper types fall short of the pool's minValues for {key}"),
+            Self::OnDemandFloor => write!(f, "its pool would fall below its floor of on-demand nodes"),
+            Self::TooManyNodes => write!(f, "its pods would need more new nodes than one move may buy"),
+        }
+    }
+}
+
+/// The hosts that keep a set from going, where some can be singled out.
+pub(super) type Culprits = BTreeMap<String, Refusal>;
+
+struct PoolFacts<'a> {
+    pool: &'a NodePool,
+    types: FxHashMap<&'a str, &'a MachineType>,
+    /// For the `Balanced` policy: USD an hour of the pool for each eviction's weight in it.
+    cost_per_weight: f64,
+}
+
+/// Judges moves on one snapshot.
+pub struct Judge<'a> {
+    pub(super) snapshot: &'a Snapshot,
+    method: Method,
+    wear: &'a Wear,
+    hosts: FxHashMap<&'a str, &'a Host>,
+    pools: FxHashMap<&'a str, PoolFacts<'a>>,
+    resident_pods: u64,
+    pub(super) work: Cell<u64>,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(snapshot: &'a Snapshot, method: Method, wear: &'a Wear) -> Self {
+        let facts = snapshot.pools.iter().map(|supply| {
+            let pool = &*supply.pool;
+            let types = supply.types.iter().map(|machine| (machine.name.as_str(), machine)).collect();
+            (pool.name.as_str(), PoolFacts { pool, types, cost_per_weight: cost_per_weight(snapshot, pool) })
+        });
+        Self {
+            snapshot,
+            method,
+            wear,
+            hosts: snapshot.hosts.iter().map(|host| (host.name.as_str(), &**host)).collect(),
+            pools: facts.collect(),
+            resident_pods: snapshot.hosts.iter().map(|host| host.pods.len() as u64 + 1).sum(),
+            work: Cell::new(0),
+        }
+    }
+
+    /// Removing exactly these hosts, if that saves enough.
+    pub fn consolidate(&self, names: &[String]) -> Result<Move, Refusal> {
+        let set = self.hosts_named(names);
+        let plan = self.plan(&set, &BTreeSet::new());
+        self.appraise(&set, plan)
+    }
+
+    /// Removing exactly these hosts, whatever it costs.
+    pub fn evacuate(&self, names: &[String]) -> Result<Move, Refusal> {
+        let set = self.hosts_named(names);
+        let plan = self.plan(&set, &BTreeSet::new());
+        first_unplaced(&plan).map_or_else(|| Ok(self.finish(&set, plan)), Err)
+    }
+
+    pub(super) fn replace(&self, set: &[&Host], avoided: &BTreeSet<&str>) -> Result<Move, Culprits> {
+        let plan = self.plan(set, avoided);
+        if plan.unplaced.is_empty() { Ok(self.finish(set, plan)) } else { Err(self.stranding(set, &plan)) }
+    }
+
+    pub(super) fn host(&self, name: &str) -> Option<&'a Host> {
+        self.hosts.get(name).copied()
+    }
+
+    fn hosts_named(&self, names: &[String]) -> Vec<&'a Host> {
+        names.iter().filter_map(|name| self.host(name)).collect()
+    }
+
+    fn facts(&self, host: &Host) -> Option<&PoolFacts<'a>> {
+        self.pools.get(host.pool.as_deref()?)
+    }
+
+    pub(super) fn pods<'h>(&self, host: &'h Host) -> impl Iterator<Item = &'h Arc<Pod>> {
+        host.pods.iter().filter(|pod| needs_room(self.snapshot, pod))
+    }
+
+    pub(super) fn plan(&self, set: &[&Host], avoided: &BTreeSet<&str>) -> Plan {
+        let mut after = without(self.snapshot, &names(set));
+        if after.pending.is_empty() {
+            return Plan::default();
+        }
+        for host in after.hosts.iter_mut().filter(|host| host.state.takes_pods()) {
+            let headroom = self.facts(host).map_or(0.0, |facts| facts.pool.settings.headroom);
+            if avoided.contains(host.name.as_str()) {
+                Arc::make_mut(host).state = HostState::Closed;
+            } else if headroom > 0.0 {
+                // Filling the room that a pool keeps free would undo it.
+                let room = &mut Arc::make_mut(host).allocatable;
+                [&mut room.cpu, &mut room.memory]
+                    .into_iter()
+                    .for_each(|amount| *amount -= (*amount as f64 * headroom) as i64);
+            }
+        }
+        self.work.set(self.work.get() + WORK_OF_PLAN + self.resident_pods + WORK_OF_POD * after.pending.len() as u64);
+        (self.method.pack)(&after)
+    }
+
+    /// The hosts whose pods the plan could not place.
+    pub(super) fn stranding(&self, set: &[&Host], plan: &Plan) -> Culprits {
+        let reasons: FxHashMap<_, _> = plan
+            .unplaced
+            .iter()
+            .flat_map(|left| left.pods.iter().map(|pod| (Arc::as_ptr(pod), &left.reason)))
+            .collect();
+        let stranded = |pod: &Arc<Pod>| {
+            Some(Refusal::Unplaced { pod: pod.id(), reason: (*reasons.get(&Arc::as_ptr(pod))?).clone() })
+        };
+        set.iter().filter_map(|host| Some((host.name.clone(), host.pods.iter().find_map(stranded)?))).collect()
+    }
+
+    /// The hosts whose pods the plan only moves to a node of their own that is no cheaper.
+    pub(super) fn swapped(&self, set: &[&Host], plan: &Plan) -> Culprits {
+        let homes: FxHashMap<_, _> =
+            set.iter().flat_map(|host| self.pods(host).map(move |pod| (Arc::as_ptr(pod), *host))).collect();
+        let like_for_like = |node: &PlannedNode| {
+            let home = homes.get(&Arc::as_ptr(node.pods.first()?))?;
+            let same_pods = node.pods.len() == self.pods(home).count()
+                && node
+                    .pods
+                    .iter()
+                    .all(|pod| homes.get(&Arc::as_ptr(pod)).is_some_and(|other| other.name == home.name));
+            (same_pods && node.offering.price + node.extras.net() > self.cost(home) - NEGLIGIBLE)
+                .then(|| (home.name.clone(), Refusal::NoSaving))
+        };
+        plan.nodes.iter().filter_map(like_for_like).collect()
+    }
+
+    pub(super) fn appraise(&self, set: &[&Host], plan: Plan) -> Result<Move, Refusal> {
+        if let Some(refusal) = first_unplaced(&plan) {
+            return Err(refusal);
+        }
+        if plan.nodes.len() > self.method.max_new_nodes {
+            return Err(Refusal::TooManyNodes);
+        }
+        if !plan.nodes.is_empty() && set.iter().any(|host| host.price.is_none()) {
+            return Err(Refusal::UnknownPrice);
+        }
+        let mut found = self.finish(set, plan);
+        // A machine without a price still costs something, so removing it outright pays.
+        let unpriced = set.iter().any(|host| host.price.is_none());
+        match found.saving {
+            _ if unpriced => {}
+            saving if saving < NEGLIGIBLE => return Err(Refusal::NoSaving),
+            saving if saving < found.toll => return Err(Refusal::SmallSaving { saving, toll: found.toll }),
+            _ => {}
+        }
+        let mut spare = self.above_floors();
+        found.plan.nodes.iter().for_each(|node| spare.add(node));
+        if !set.iter().all(|host| spare.take(host)) {
+            return Err(Refusal::OnDemandFloor);
+        }
+        self.keep_cheaper_alternatives(&mut found)?;
+        self.check_spot(set, &found.plan)?;
+        Ok(found)
+    }
+
+    fn finish(&self, set: &[&Host], plan: Plan) -> Move {
+        let toll = set.iter().map(|host| self.toll(host)).sum();
+        Move { removed: names(set), saving: self.saving(set, &plan.nodes), toll, plan }
+    }
+
+    /// USD an hour, before commitments.
+    pub(super) fn cost(&self, host: &Host) -> f64 {
+        let extras = self.facts(host).map_or(0.0, |facts| {
+            let burst = label(host, keys::INSTANCE_TYPE).and_then(|name| facts.types.get(name)?.burst);
+            let requested = || host.pods.iter().fold(0, |sum: i64, pod| sum.saturating_add(pod.spec.requests.cpu));
+            facts.pool.settings.node_cost + burst.map_or(0.0, |burst| burst.cost(requested()))
+        });
+        host.price.unwrap_or(0.0) + extras
+    }
+
+    pub(super) fn saving(&self, set: &[&Host], bought: &[PlannedNode]) -> f64 {
+        let before: f64 = set.iter().map(|host| self.cost(host)).sum();
+        let after: f64 =
+            bought.iter().map(|node| node.offering.price + node.extras.node_cost + node.extras.burst_surcharge).sum();
+        let commitments = &self.snapshot.settings.commitments;
+        if commitments.is_empty() {
+            return before - after;
+        }
+        let gone: BTreeSet<_> = set.iter().map(|host| &host.name).collect();
+        let staying = || self.snapshot.hosts.iter().filter(|host| host.state != HostState::Leaving);
+        let new = bought.iter().filter(|node| node.offering.capacity_type == CapacityType::OnDemand).map(|node| {
+            Usage { instance_type: &node.instance_type, zone: &node.offering.zone, price: node.offering.price }
+        });
+        let kept = staying().filter(|host| !gone.contains(&host.name)).filter_map(|host| usage(host));
+        let covered_before = bill::covered(commitments, staying().filter_map(|host| usage(host)).collect());
+        (before - covered_before) - (after - bill::covered(commitments, kept.chain(new).collect()))
+    }
+
+    /// What removing a host must save.
+    pub(super) fn toll(&self, host: &Host) -> f64 {
+        let Some(facts) = self.facts(host) else { return 0.0 };
+        let settings = &facts.pool.settings.disruption;
+        let (mut weight, mut worn) = (0.0, 0.0);
+        for pod in self.pods(host) {
+            let owner = pod.owner.as_ref().filter(|_| !self.wear.is_empty());
+            let wear = owner.and_then(|owner| self.wear.get(&(pod.namespace.clone(), owner.name.clone())));
+            weight += eviction_weight(pod);
+            worn += eviction_weight(pod) * wear.unwrap_or(&1.0);
+        }
+        (settings.min_saving_per_pod * worn)
+            .max(settings.min_saving_share * self.cost(host))
+            .max(BALANCE * facts.cost_per_weight * weight)
+    }
+
+    /// Drops the alternatives with which the move would save nothing.
+    fn keep_cheaper_alternatives(&self, found: &mut Move) -> Result<(), Refusal> {
+        let margin = 1.0 + (found.saving - NEGLIGIBLE / 2.0) / found.plan.hourly_cost().max(NEGLIGIBLE);
+        for node in &mut found.plan.nodes {
+            let Some(facts) = self.pools.get(node.pool.as_str()) else { continue };
+            let (own, listed) = (&node.offering, node.alternatives.len());
+            node.alternatives.retain(|name| {
+                let mut offerings = facts.types.get(name.as_str()).into_iter().flat_map(|machine| &machine.offerings);
+                *name == node.instance_type
+                    || offerings.any(|other| {
+                        other.zone == own.zone
+                            && other.capacity_type == own.capacity_type
+                            && other.price < own.price * margin
+                    })
+            });
+            for wanted in facts.pool.template.requirements.iter().filter(|_| node.alternatives.len() < listed) {
+                let value = |name: &String| facts.types.get(name.as_str())?.labels.get(&wanted.key);
+                let values = node.alternatives.iter().filter_map(value).collect::<BTreeSet<_>>().len();
+                if (1..wanted.min_values.unwrap_or(0) as usize).contains(&values) {
+                    return Err(Refusal::MinValues(wanted.key.clone()));
+                }
+            }
+        }
+        Ok(())
+    }
+
+    /// Without a floor, one spot node would step down to ever cheaper markets, which are the most often reclaimed.
+    fn check_spot(&self, set: &[&Host], plan: &Plan) -> Result<(), Refusal> {
+        let spot = plan.nodes.iter().filter(|node| node.offering.capacity_type == CapacityType::Spot);
+        let Some(found) =
+            spot.map(|node| node.alternatives.len().max(1)).min().filter(|_| set.iter().all(|host| is_spot(host)))
+        else {
+            return Ok(());
+        };
+        if !self.snapshot.settings.gates.spot_to_spot_consolidation {
+            return Err(Refusal::SpotGate);
+        }
+        let wanted = match set {
+            [only] => self.facts(only).map_or(0, |facts| facts.pool.settings.disruption.spot_to_spot_min_types),
+            _ => 0,
+        };
+        if found < wanted as usize { Err(Refusal::FewSpotTypes { found, wanted }) } else { Ok(()) }
+    }
+
+    pub(super) fn above_floors(&self) -> AboveFloors {
+        let with_floor = self.pools.values().map(|facts| facts.pool).filter(|pool| pool.settings.on_demand_floor > 0);
+        let spare = with_floor.filter_map(|pool| {
+            let (spot, other): (Vec<_>, Vec<_>) = members(self.snapshot, pool).partition(|host| is_spot(host));
+            (!spot.is_empty())
+                .then(|| (pool.name.clone(), other.len() as i64 - i64::from(pool.settings.on_demand_floor)))
+        });
+        AboveFloors(spare.collect())
+    }
+}
+
+/// For each pool that has both spot nodes and a floor: how many other nodes it has beyond the floor.
+pub(super) struct AboveFloors(BTreeMap<String, i64>);
+
+impl AboveFloors {
+    fn add(&mut self, node: &PlannedNode) {
+        if let Some(spare) = self.0.get_mut(&node.pool).filter(|_| node.offering.capacity_type != CapacityType::Spot) {
+            *spare += 1;
+        }
+    }
+
+    /// Counts a host as gone, if the floor allows that.
+    pub fn take(&mut self, host: &Host) -> bool {
+        let spare = host.pool.as_ref().filter(|_| !is_spot(host)).and_then(|pool| self.0.get_mut(pool));
+        spare.is_none_or(|spare| {
+            *spare -= 1;
+            *spare >= 0
+        })
+    }
+}
+
+pub(super) fn names(set: &[&Host]) -> Vec<String> {
+    set.iter().map(|host| host.name.clone()).collect()
+}
+
+pub(super) fn label<'h>(host: &'h Host, key: &str) -> Option<&'h str> {
+    host.labels.get(key).map(String::as_str)
+}
+
+fn is_spot(host: &Host) -> bool {
+    CapacityType::from_labels(&host.labels) == Some(CapacityType::Spot)
+}
+
+fn usage(host: &Host) -> Option<Usage<'_>> {
+    let price = host.price.filter(|_| CapacityType::from_labels(&host.labels) == Some(CapacityType::OnDemand))?;
+    Some(Usage { instance_type: label(host, keys::INSTANCE_TYPE)?, zone: label(host, keys::ZONE)?, price })
+}
+
+fn members<'s>(snapshot: &'s Snapshot, pool: &NodePool) -> impl Iterator<Item = &'s Arc<Host>> {
+    snapshot.hosts.iter().filter(|host| host.pool.as_ref() == Some(&pool.name) && host.state != HostState::Leaving)
+}
+
+fn first_unplaced(plan: &Plan) -> Option<Refusal> {
+    plan.unplaced
+        .iter()
+        .find_map(|left| Some(Refusal::Unplaced { pod: left.pods.first()?.id(), reason: left.reason.clone() }))
+}
+
+/// 1 for an ordinary pod. Its priority and deletion cost count on Karpenter's scale.
+fn eviction_weight(pod: &Pod) -> f64 {
+    let raised =
+        f64::from(pod.spec.deletion_cost) / f64::from(1 << 27) + f64::from(pod.spec.priority) / f64::from(1 << 25);
+    (1.0 + raised).clamp(0.1, 10.0)
+}
+
+fn cost_per_weight(snapshot: &Snapshot, pool: &NodePool) -> f64 {
+    if pool.disruption.policy != ConsolidationPolicy::Balanced {
+        return 0.0;
+    }
+    let cost: f64 = members(snapshot, pool).filter_map(|host| host.price).sum();
+    let pods = members(snapshot, pool).flat_map(|host| &host.pods).filter(|pod| pod.is_movable());
+    cost / pods.map(|pod| eviction_weight(pod)).sum::<f64>().max(1.0)
+}
