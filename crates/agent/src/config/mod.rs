@@ -1,0 +1,232 @@
+//! From the configuration file and the host's names to what is read and where it goes.
+
+pub mod file;
+pub mod values;
+
+use std::collections::HashMap;
+
+use anyhow::{Context, bail, ensure};
+use jiff::tz::TimeZone;
+
+use self::file::{ChannelEntry, File, FileEntry, FilterKind, Format, JournalEntry, List, Output, Priority};
+use self::values::Timezone;
+use crate::aws::{self, Access};
+use crate::host::Host;
+use crate::logs::cloudwatch::{GroupSettings, Groups};
+use crate::logs::files::containers::ContainerSettings;
+use crate::logs::files::framing::Joining;
+use crate::logs::files::listing::Pattern;
+use crate::logs::files::plain::{FileInput, StreamName, Wrapping};
+use crate::logs::files::timestamps::TimestampFormat;
+use crate::logs::journal::Route;
+use crate::logs::parcel::Destination;
+use crate::logs::rules::{Filter, Redaction, Rules, Selection};
+use crate::logs::windows_events::{ChannelInput, EventFormat};
+
+/// The CloudWatch agent's default: an indented line continues the one before.
+const UNINDENTED: &str = r"^[^\s]";
+
+#[derive(Clone, Debug)]
+pub struct Logs {
+    pub containers: Option<ContainerSettings>,
+    pub dataplane: bool,
+    pub host: bool,
+    pub files: Vec<FileInput>,
+    pub journals: Vec<(Route, Rules)>,
+    pub channels: Vec<ChannelInput>,
+    pub selection: Selection,
+    pub groups: Groups,
+    pub access: Access,
+    redactions: Vec<Redaction>,
+}
+
+impl Logs {
+    pub fn new(file: &File, host: &Host) -> anyhow::Result<Self> {
+        check_group_name(&host.group("application")).context("the cluster's name")?;
+        let mut builder = Builder { file, host, logs: Self::without_entries(file)?, retentions: HashMap::new() };
+        let collected = &file.logs.logs_collected;
+        builder.logs.files = builder.each("files", &collected.files, Builder::file)?;
+        builder.logs.journals = builder.each("journald", &collected.journald, Builder::journal)?;
+        builder.logs.channels = builder.each("windows_events", &collected.windows_events, Builder::channel)?;
+        Ok(builder.logs)
+    }
+
+    fn without_entries(file: &File) -> anyhow::Result<Self> {
+        let own = &file.joiner.logs;
+        let redaction = |rule: &file::Redact| Redaction {
+            pattern: rule.expression.0.clone(),
+            replacement: rule.replacement.clone().unwrap_or_else(|| "[REDACTED]".to_owned()),
+        };
+        let redactions: Vec<_> = own.redact.iter().map(redaction).collect();
+        let selection = Selection {
+            include_namespaces: own.include_namespaces.0.clone(),
+            exclude_namespaces: own.exclude_namespaces.0.clone(),
+            include_labels: own.containers.include_labels.clone(),
+            exclude_labels: own.containers.exclude_labels.clone(),
+        };
+        let containers = ContainerSettings {
+            selection: selection.clone(),
+            rules: rules(&own.containers.filters, &redactions),
+            join_traces: own.containers.join_stack_traces.unwrap_or(true),
+            parse_json: own.containers.parse_json.unwrap_or(true),
+            add_labels: own.containers.add_labels,
+        };
+        let common = GroupSettings {
+            retention_days: own.retention_in_days.and_then(|retention| retention.0),
+            class: own.log_group_class.map(|class| class.name().to_owned()),
+            kms_key_id: stated(&own.kms_key_id),
+        };
+        let endpoint = stated(&file.logs.endpoint_override);
+        endpoint.as_deref().map(aws::endpoint_url).transpose().context("logs.endpoint_override")?;
+        let role_arn = stated(&file.logs.credentials.role_arn).or_else(|| stated(&file.agent.credentials.role_arn));
+        Ok(Self {
+            containers: own.containers.enabled.unwrap_or(true).then_some(containers),
+            dataplane: own.dataplane.enabled.unwrap_or(true),
+            host: own.host.enabled.unwrap_or(true),
+            files: Vec::new(),
+            journals: Vec::new(),
+            channels: Vec::new(),
+            selection,
+            groups: Groups { common, ..Default::default() },
+            access: Access { endpoint, role_arn },
+            redactions,
+        })
+    }
+
+    /// Rules that redact and do not filter.
+    pub fn redacting(&self) -> Rules {
+        rules(&[], &self.redactions)
+    }
+}
+
+/// Helm templates leave empty strings where there is no value.
+pub fn stated(text: &Option<String>) -> Option<String> {
+    text.clone().filter(|text| !text.is_empty())
+}
+
+fn rules(filters: &[file::Filter], redactions: &[Redaction]) -> Rules {
+    let filter = |filter: &file::Filter| Filter {
+        include: filter.kind == FilterKind::Include,
+        pattern: filter.expression.0.clone(),
+    };
+    Rules { filters: filters.iter().map(filter).collect(), redactions: redactions.to_vec() }
+}
+
+fn check_group_name(name: &str) -> anyhow::Result<()> {
+    let legal = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._/#".contains(letter));
+    ensure!(
+        legal && (1..=512).contains(&name.len()),
+        "{name:?} is not a log group name: use 1 to 512 of A-Z a-z 0-9 - . _ / #"
+    );
+    Ok(())
+}
+
+struct Builder<'a> {
+    file: &'a File,
+    host: &'a Host,
+    logs: Logs,
+    /// Those that entries have stated, by group.
+    retentions: HashMap<String, u32>,
+}
+
+impl Builder<'_> {
+    fn each<E, T>(
+        &mut self,
+        kind: &str,
+        list: &Option<List<E>>,
+        build: impl Fn(&mut Self, &E) -> anyhow::Result<T>,
+    ) -> anyhow::Result<Vec<T>> {
+        let entries = list.iter().flat_map(|list| &list.collect_list).enumerate();
+        let place = |index| format!("logs.logs_collected.{kind}.collect_list[{index}]");
+        entries.map(|(index, entry)| build(self, entry).with_context(|| place(index))).collect()
+    }
+
+    fn file(&mut self, entry: &FileEntry) -> anyhow::Result<FileInput> {
+        let path = &entry.file_path;
+        ensure!(
+            path.starts_with(['/', '\\']) || path.get(1..2) == Some(":"),
+            "file_path: {path:?} is not an absolute path"
+        );
+        if let Some(encoding) = &entry.encoding {
+            let known = ["utf-8", "utf8", "ascii"].contains(&encoding.to_lowercase().as_str());
+            ensure!(known, "encoding: {encoding:?} is not supported; files are read as UTF-8");
+        }
+        let blacklist = entry.blacklist.clone().map(|pattern| pattern.0);
+        let pattern = Pattern::new(&self.host.path(path), blacklist).context("file_path")?;
+        let zone = if matches!(entry.timezone, Some(Timezone::Utc)) { TimeZone::UTC } else { TimeZone::system() };
+        let timestamps = entry.timestamp_format.as_ref().map(|format| TimestampFormat::new(format, zone));
+        let timestamps = timestamps.transpose().context("timestamp_format")?;
+        let start = match (entry.multi_line_start_pattern.as_deref(), &timestamps) {
+            (Some("{timestamp_format}" | "{datetime_format}"), Some(format)) => format.pattern.as_str(),
+            (Some("{timestamp_format}"), None) => bail!("multi_line_start_pattern needs a timestamp_format"),
+            (start, _) => start.unwrap_or(UNINDENTED),
+        };
+        let joining = Joining::StartPattern(regex::bytes::Regex::new(start).context("multi_line_start_pattern")?);
+        // As the CloudWatch agent has it: the path up to its last dot.
+        let stem = path.rsplit_once('.').map_or(path.as_str(), |(stem, _)| stem);
+        let (group, stream, rules) =
+            self.output(&entry.output(), &stem.replace('\\', "/").replace([':', '*', '?', ' '], "_"))?;
+        let stream = if entry.publish_multi_logs {
+            StreamName::ForEachFile { prefix: format!("{stream}_"), separator: "_" }
+        } else {
+            StreamName::Fixed(stream)
+        };
+        Ok(FileInput { pattern, group, stream, wrapping: Wrapping::None, joining, timestamps, rules })
+    }
+
+    fn journal(&mut self, entry: &JournalEntry) -> anyhow::Result<(Route, Rules)> {
+        let (group, stream, rules) = self.output(&entry.output(), "journald")?;
+        let max_priority = entry.priority.unwrap_or(Priority::Info) as u8;
+        Ok((
+            Route::Units { units: entry.units.clone(), max_priority, destination: Destination::new(&group, &stream) },
+            rules,
+        ))
+    }
+
+    fn channel(&mut self, entry: &ChannelEntry) -> anyhow::Result<ChannelInput> {
+        let (group, stream, rules) = self.output(&entry.output(), &entry.event_name.replace(' ', "_"))?;
+        Ok(ChannelInput {
+            channel: entry.event_name.clone(),
+            destination: Destination::new(&group, &stream),
+            levels: entry.event_levels.iter().map(|level| *level as u8).collect(),
+            ids: entry.event_ids.clone(),
+            format: if matches!(entry.event_format, Some(Format::Text)) { EventFormat::Text } else { EventFormat::Xml },
+            rules,
+        })
+    }
+
+    /// Returns the group, the stream and the rules, and notes the group's settings.
+    fn output(&mut self, output: &Output, default_group: &str) -> anyhow::Result<(String, String, Rules)> {
+        let group = self.expand(output.group.unwrap_or(default_group));
+        check_group_name(&group).context("log_group_name")?;
+        let stream =
+            self.expand(output.stream.or(self.file.logs.log_stream_name.as_deref()).unwrap_or("{instance_id}"));
+        ensure!(!stream.is_empty(), "log_stream_name is empty");
+        let Groups { common, by_name } = &mut self.logs.groups;
+        let settings = by_name.entry(group.clone()).or_insert_with(|| common.clone());
+        if let Some(days) = output.retention.and_then(|retention| retention.0) {
+            let earlier = self.retentions.insert(group.clone(), days);
+            ensure!(
+                earlier.is_none_or(|earlier| earlier == days),
+                "retention_in_days differs from an earlier entry's for {group}"
+            );
+            settings.retention_days = Some(days);
+        }
+        settings.class = output.class.map(|class| class.name().to_owned()).or(settings.class.take());
+        Ok((group, stream, rules(output.filters, &self.logs.redactions)))
+    }
+
+    /// The node's name stands in for whatever is not known of the instance.
+    fn expand(&self, name: &str) -> String {
+        let Host { node, cluster, region, instance, .. } = self.host;
+        let values = [
+            ("{instance_id}", instance.id.as_ref().unwrap_or(node)),
+            ("{ip_address}", instance.address.as_ref().unwrap_or(node)),
+            ("{hostname}", node),
+            ("{local_hostname}", node),
+            ("{aws_region}", region),
+            ("{cluster_name}", cluster),
+        ];
+        values.into_iter().fold(name.to_owned(), |name, (placeholder, value)| name.replace(placeholder, value))
+    }
+}

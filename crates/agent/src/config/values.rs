@@ -1,0 +1,102 @@
+//! Values that are checked as they are read, so that an error has its line and key.
+
+use std::str::FromStr;
+
+use globset::{Glob, GlobSet, GlobSetBuilder};
+use regex::Regex;
+use serde::Deserialize;
+
+const RETENTION_DAYS: [u32; 22] =
+    [1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 2192, 2557, 2922, 3288, 3653];
+
+/// `None`, written -1, leaves a group's retention as it is.
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "i64")]
+pub struct Retention(pub Option<u32>);
+
+impl TryFrom<i64> for Retention {
+    type Error = String;
+
+    fn try_from(days: i64) -> Result<Self, String> {
+        let known = RETENTION_DAYS.into_iter().find(|known| i64::from(*known) == days);
+        if known.is_none() && days != -1 {
+            return Err(format!("CloudWatch has no retention of {days} days; use one of {RETENTION_DAYS:?}"));
+        }
+        Ok(Self(known))
+    }
+}
+
+impl FromStr for Retention {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        text.parse::<i64>().map_err(|_| "expected a number of days".to_owned())?.try_into()
+    }
+}
+
+#[derive(Clone, Copy, Debug, Deserialize)]
+#[serde(try_from = "String")]
+pub struct GroupClass {
+    infrequent: bool,
+}
+
+impl GroupClass {
+    pub fn name(self) -> &'static str {
+        if self.infrequent { "INFREQUENT_ACCESS" } else { "STANDARD" }
+    }
+}
+
+impl FromStr for GroupClass {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let classes = [Self { infrequent: false }, Self { infrequent: true }];
+        let found = classes.into_iter().find(|class| class.name().eq_ignore_ascii_case(text));
+        found.ok_or_else(|| format!("{text:?} is not a log class; use STANDARD or INFREQUENT_ACCESS"))
+    }
+}
+
+impl TryFrom<String> for GroupClass {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+pub enum Timezone {
+    #[serde(alias = "LOCAL")]
+    Local,
+    #[serde(rename = "UTC")]
+    Utc,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Pattern(pub Regex);
+
+impl TryFrom<String> for Pattern {
+    type Error = regex::Error;
+
+    fn try_from(text: String) -> Result<Self, regex::Error> {
+        Regex::new(&text).map(Self)
+    }
+}
+
+/// Names, which may have `*` in them.
+#[derive(Default, Deserialize)]
+#[serde(try_from = "Vec<String>")]
+pub struct Names(pub GlobSet);
+
+impl TryFrom<Vec<String>> for Names {
+    type Error = globset::Error;
+
+    fn try_from(names: Vec<String>) -> Result<Self, globset::Error> {
+        let mut set = GlobSetBuilder::new();
+        for name in names {
+            set.add(Glob::new(&name)?);
+        }
+        set.build().map(Self)
+    }
+}

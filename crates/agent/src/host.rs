@@ -1,0 +1,71 @@
+//! The machine that the agent runs on: its names, and where its files are.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use serde::Serialize;
+
+const MAX_LINKS: usize = 8;
+
+#[derive(Clone, Debug, Default)]
+pub struct Host {
+    pub cluster: String,
+    pub node: String,
+    pub region: String,
+    pub instance: Instance,
+    /// Where the node's own `/` or `C:\` is seen from here.
+    pub root: PathBuf,
+    pub windows: bool,
+}
+
+/// Serialises to the keys that host and dataplane records carry.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Instance {
+    #[serde(rename = "az", skip_serializing_if = "Option::is_none")]
+    pub zone: Option<String>,
+    #[serde(rename = "ec2_instance_id", skip_serializing_if = "Option::is_none")]
+    pub id: Option<String>,
+    #[serde(skip)]
+    pub address: Option<String>,
+}
+
+impl Host {
+    pub fn group(&self, name: &str) -> String {
+        format!("/aws/containerinsights/{}/{name}", self.cluster)
+    }
+
+    /// Where a path of the node is found. Drives other than `C:` are not under the root.
+    pub fn path(&self, on_node: &str) -> PathBuf {
+        let on_node = if self.windows { on_node.replace('\\', "/") } else { on_node.to_owned() };
+        let rest = on_node.strip_prefix("C:").or_else(|| on_node.strip_prefix("c:")).unwrap_or(&on_node);
+        if rest.get(1..2) == Some(":") {
+            return on_node.into();
+        }
+        rest.split('/').filter(|part| !part.is_empty()).fold(self.root.clone(), |path, part| path.join(part))
+    }
+}
+
+/// Follows symbolic links as the node would: an absolute target lies under `root`. The end need not exist.
+pub fn follow_links(root: &Path, link: &Path) -> io::Result<PathBuf> {
+    let mut path = link.to_owned();
+    for _ in 0..MAX_LINKS {
+        let Ok(target) = path.read_link() else { return Ok(path) };
+        path = match target.strip_prefix("/") {
+            Ok(relative) if !target.starts_with(root) => root.join(relative),
+            _ => path.parent().unwrap_or(root).join(target),
+        };
+    }
+    Err(io::Error::other("too many symbolic links"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn windows_paths_lie_under_the_root_unless_on_another_drive() {
+        let host = Host { root: "host".into(), windows: true, ..Default::default() };
+        assert_eq!(host.path(r"C:\var\log"), Path::new("host/var/log"));
+        assert_eq!(host.path(r"D:\logs\a.log"), Path::new("D:/logs/a.log"));
+    }
+}

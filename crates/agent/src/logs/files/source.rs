@@ -1,0 +1,147 @@
+//! A log on disk as a source: its files, its framing and the layout of its records.
+
+use std::path::PathBuf;
+use std::time::{Duration, Instant};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+use super::framing::{Flush, Framer, Joining, TRACE_MILLIS};
+use super::line::Line;
+use super::listing::Listing;
+use super::segment::{InflaterPermit, Mark};
+use super::set::{Advance, FileSet, LINE_PATIENCE, Origin, Window};
+use crate::logs::parcel::Packer;
+use crate::logs::source::{Backlog, Source, Turn};
+
+/// About what fills one batch of container records.
+const WINDOW_BYTES: usize = 320 << 10;
+/// Holds the longest line that fits in one event, with the headers of its pieces.
+const WIDE_WINDOW_BYTES: usize = 1088 << 10;
+const TRACE_PATIENCE: Duration = Duration::from_millis(TRACE_MILLIS as u64);
+
+/// Turns the records of one log into events.
+pub trait Layout: Send {
+    fn parse(bytes: &[u8]) -> Line<'_>;
+
+    /// Whether reading may begin.
+    fn is_ready(&mut self, _turn: &Turn) -> bool {
+        true
+    }
+
+    /// Whether the log is over once its files are.
+    fn is_over(&self) -> bool;
+
+    /// Returns what writes the records of one turn.
+    fn writer(&mut self) -> impl FnMut(&mut Packer, &Line);
+}
+
+/// What is stored of a log.
+#[derive(Default, Deserialize)]
+pub struct Position {
+    /// The live file, which a container's link may no longer tell.
+    pub path: Option<PathBuf>,
+    pub files: Vec<Mark>,
+}
+
+pub struct FileSource<L> {
+    files: FileSet,
+    path: Option<String>,
+    layout: L,
+    joining: Joining,
+    permit: InflaterPermit,
+    held: Option<Held>,
+    pending: Option<(Vec<Advance>, Option<Held>)>,
+}
+
+/// The end of the log, left unread because its last record may go on.
+#[derive(Clone, Copy)]
+struct Held {
+    origin: Origin,
+    bytes: u64,
+    since: Instant,
+    checked: Instant,
+}
+
+impl<L: Layout> FileSource<L> {
+    pub fn new(
+        listing: Listing,
+        marks: Vec<Mark>,
+        layout: L,
+        joining: Joining,
+        permit: InflaterPermit,
+        now: Instant,
+    ) -> Self {
+        let path = matches!(listing, Listing::File(_)).then(|| listing.to_string());
+        Self { files: FileSet::new(listing, marks, now), path, layout, joining, permit, held: None, pending: None }
+    }
+
+    fn frame(&mut self, window: &Window, wide: bool, packer: &mut Packer, turn: &Turn) -> usize {
+        let after = |waited| match waited {
+            _ if turn.closing || waited >= LINE_PATIENCE => Flush::All,
+            _ if waited >= TRACE_PATIENCE => Flush::WholeLines,
+            _ => Flush::Likely,
+        };
+        let (always, if_stuck) = if window.more {
+            (Flush::Nothing, if wide { Flush::All } else { Flush::Nothing })
+        } else {
+            (after(self.files.quiet(turn.now)), after(turn.now - self.held_since(window.origin(0), turn)))
+        };
+        let parse = |bytes| {
+            let line = L::parse(bytes);
+            Line { partial: line.partial || window.cut, ..line }
+        };
+        let mut write = self.layout.writer();
+        let emit = |line: &Line| {
+            write(packer, line);
+            !packer.is_full()
+        };
+        Framer::new(&self.joining, emit).run(&window.bytes, parse, always, if_stuck)
+    }
+
+    fn held_since(&self, origin: Origin, turn: &Turn) -> Instant {
+        self.held.filter(|held| held.origin == origin).map_or(turn.now, |held| held.since)
+    }
+}
+
+impl<L: Layout> Source for FileSource<L> {
+    fn poll(&mut self, turn: &Turn) -> anyhow::Result<Backlog> {
+        self.files.refresh(turn);
+        let backlog = self.files.backlog();
+        let resting = |held: Held| held.bytes == backlog.bytes && turn.now - held.checked < TRACE_PATIENCE;
+        if !self.layout.is_ready(turn) || !turn.closing && self.held.is_some_and(resting) {
+            return Ok(Backlog::default());
+        }
+        Ok(Backlog { ended: self.files.is_gone() && self.layout.is_over(), ..backlog })
+    }
+
+    fn read(&mut self, packer: &mut Packer, turn: &Turn) -> anyhow::Result<bool> {
+        let mut window = self.files.window(WINDOW_BYTES, false, &self.permit, turn)?;
+        let mut consumed = self.frame(&window, false, packer, turn);
+        if consumed == 0 && window.more {
+            window = self.files.window(WIDE_WINDOW_BYTES, true, &self.permit, turn)?;
+            consumed = self.frame(&window, true, packer, turn);
+        }
+        let advances = window.advances(consumed);
+        let taken: u64 = advances.iter().map(|advance| advance.bytes as u64).sum();
+        let left = self.files.backlog().bytes.saturating_sub(taken);
+        let more = window.more || packer.is_full() && left > 0;
+        let origin = window.origin(consumed);
+        let held = Held { origin, bytes: left, since: self.held_since(origin, turn), checked: turn.now };
+        let held = (!more && left > 0).then_some(held);
+        self.pending = Some((advances, held));
+        Ok(more)
+    }
+
+    fn commit(&mut self) -> Option<Value> {
+        let (advances, held) = self.pending.take()?;
+        self.held = held;
+        self.files.advance(&advances);
+        advances.iter().any(Advance::moves).then(|| json!({"path": self.path, "files": self.files.marks()}))
+    }
+
+    fn rewind(&mut self) {
+        self.pending = None;
+        self.files.forget_inflaters();
+    }
+}

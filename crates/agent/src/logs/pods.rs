@@ -1,0 +1,149 @@
+//! The details of this node's pods, from the API server or the kubelet.
+
+use std::collections::{BTreeMap, HashMap, HashSet};
+use std::pin::pin;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::StreamExt;
+use joiner_cluster::{Change, Client, Collection, in_time};
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::sync::Notify;
+use tokio::time::{sleep, timeout};
+
+use crate::status::{Status, lock};
+
+const TOPIC: &str = "pod details";
+const KUBELET_POLL: Duration = Duration::from_secs(30);
+const KUBELET_PAUSE: Duration = Duration::from_secs(1);
+
+#[derive(Debug, Deserialize)]
+#[serde(from = "Value")]
+pub struct PodFacts {
+    key: (String, String),
+    pub uid: String,
+    /// A static pod's logs are filed under the hash of its manifest, not its mirror's uid.
+    mirrored_uid: String,
+    pub ip: String,
+    pub labels: BTreeMap<String, String>,
+    pub containers: BTreeMap<String, ContainerFacts>,
+}
+
+#[derive(Debug)]
+pub struct ContainerFacts {
+    pub image: String,
+    pub hash: String,
+}
+
+impl From<Value> for PodFacts {
+    fn from(pod: Value) -> Self {
+        let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+        let (metadata, status) = (&pod["metadata"], &pod["status"]);
+        let lists = ["containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses"];
+        let container = |status: &Value| {
+            let id = text(&status["imageID"]);
+            let hash = id.rsplit("://").next().unwrap_or_default().to_owned();
+            (text(&status["name"]), ContainerFacts { image: text(&status["image"]), hash })
+        };
+        Self {
+            key: (text(&metadata["namespace"]), text(&metadata["name"])),
+            uid: text(&metadata["uid"]),
+            mirrored_uid: text(&metadata["annotations"]["kubernetes.io/config.mirror"]),
+            ip: text(&status["podIP"]),
+            labels: Deserialize::deserialize(&metadata["labels"]).unwrap_or_default(),
+            containers: lists.iter().filter_map(|list| status[list].as_array()).flatten().map(container).collect(),
+        }
+    }
+}
+
+#[derive(Clone, Default)]
+pub struct Pods {
+    known: Arc<Mutex<Known>>,
+    asked: Arc<Notify>,
+}
+
+#[derive(Default)]
+struct Known {
+    pods: HashMap<(String, String), Arc<PodFacts>>,
+    current: bool,
+}
+
+impl Pods {
+    /// A StatefulSet reuses names, so the uid must agree where it is known.
+    pub fn find(&self, namespace: &str, name: &str, uid: Option<&str>) -> Option<Arc<PodFacts>> {
+        let pod = lock(&self.known).pods.get(&(namespace.to_owned(), name.to_owned())).cloned();
+        pod.filter(|pod| uid.is_none_or(|uid| uid == pod.uid || uid == pod.mirrored_uid))
+    }
+
+    /// Whether a pod that is not found can be taken not to exist.
+    pub fn is_current(&self) -> bool {
+        lock(&self.known).current
+    }
+
+    /// Has the kubelet asked sooner.
+    pub fn ask(&self) {
+        self.asked.notify_one();
+    }
+
+    pub async fn watch(self, client: Client, node: String, status: Arc<Status>) {
+        let pods = Collection::new("", "v1", "Pod", "pods").with_fields(&format!("spec.nodeName={node}"));
+        let mut changes = pin!(joiner_cluster::watch(client, pods));
+        let mut listed: Option<HashSet<_>> = None;
+        while let Some(change) = changes.next().await {
+            let mut known = lock(&self.known);
+            known.current = false;
+            match change {
+                Change::ListStarted => listed = Some(HashSet::new()),
+                Change::Applied(pod) => {
+                    let pod = PodFacts::from(pod);
+                    listed.iter_mut().for_each(|listed| drop(listed.replace(pod.key.clone())));
+                    known.pods.insert(pod.key.clone(), Arc::new(pod));
+                }
+                Change::Deleted(pod) => drop(known.pods.remove(&PodFacts::from(pod).key)),
+                Change::ListDone => {
+                    let listed = listed.take().unwrap_or_default();
+                    known.pods.retain(|key, _| listed.contains(key));
+                }
+                Change::Failed(error) => {
+                    status.problem(
+                        TOPIC,
+                        format_args!("cannot watch this node's pods; records lack their details: {error}"),
+                    );
+                    continue;
+                }
+            }
+            if listed.is_none() {
+                known.current = true;
+                status.resolved(TOPIC);
+            }
+        }
+    }
+
+    /// `kubelet` is a client whose server is the kubelet.
+    pub async fn poll(self, kubelet: Client, status: Arc<Status>) {
+        #[derive(Deserialize)]
+        struct List {
+            items: Option<Vec<PodFacts>>,
+        }
+        loop {
+            let request = http::Request::get("/pods").body(Vec::new()).expect("the path is valid");
+            match in_time(kubelet.request::<List>(request)).await {
+                Ok(List { items }) => {
+                    let pods = items.into_iter().flatten().map(|pod| (pod.key.clone(), Arc::new(pod))).collect();
+                    *lock(&self.known) = Known { pods, current: true };
+                    status.resolved(TOPIC);
+                }
+                Err(error) => {
+                    lock(&self.known).current = false;
+                    status.problem(
+                        TOPIC,
+                        format_args!("cannot ask the kubelet for its pods; records lack their details: {error}"),
+                    );
+                }
+            }
+            sleep(KUBELET_PAUSE).await;
+            let _ = timeout(KUBELET_POLL, self.asked.notified()).await;
+        }
+    }
+}

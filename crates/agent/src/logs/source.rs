@@ -1,0 +1,50 @@
+//! What the collector needs of anything that yields logs.
+//!
+//! A source is its own buffer. It is read from its acknowledged position each time, so a failed call costs no memory.
+
+use std::time::Instant;
+
+use serde_json::Value;
+
+use super::parcel::Packer;
+use crate::status::Status;
+
+pub trait Source: Send {
+    /// Looks for news. Called several times a second, so it must be cheap.
+    fn poll(&mut self, turn: &Turn) -> anyhow::Result<Backlog>;
+
+    /// Packs what follows the acknowledged position, until the packer is full. Returns whether more is left.
+    fn read(&mut self, packer: &mut Packer, turn: &Turn) -> anyhow::Result<bool>;
+
+    /// Moves the position past the last `read`, and returns it if it is to be stored.
+    fn commit(&mut self) -> Option<Value>;
+
+    /// The last `read` was not delivered and will be repeated.
+    fn rewind(&mut self) {}
+}
+
+#[derive(Clone, Copy)]
+pub struct Turn<'a> {
+    pub now: Instant,
+    /// The agent is stopping, so nothing should wait for its continuation.
+    pub closing: bool,
+    pub status: &'a Status,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq)]
+pub struct Backlog {
+    /// Roughly how much can be read now.
+    pub bytes: u64,
+    /// Of those, the bytes that only this process still holds.
+    pub orphaned_bytes: u64,
+    /// The oldest of the backlog will soon be overwritten or deleted.
+    pub at_risk: bool,
+    /// There will never be more.
+    pub ended: bool,
+}
+
+impl Backlog {
+    pub fn of(bytes: u64) -> Self {
+        Self { bytes, ..Self::default() }
+    }
+}

@@ -1,0 +1,130 @@
+//! What the agent knows about itself: counters, and the problems that are open now.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::time::{Duration, Instant};
+
+use prometheus_client::metrics::{counter::Counter, family::Family, gauge::Gauge};
+use prometheus_client::registry::Registry;
+
+/// The agent ships its own log too, so a lasting problem must not flood it.
+const REMINDER: Duration = Duration::from_secs(60);
+/// A problem that has not recurred for this long has gone with its file or pod.
+const FORGOTTEN: Duration = Duration::from_secs(600);
+
+type Labelled = Family<Vec<(&'static str, String)>, Counter>;
+
+#[derive(Default)]
+pub struct Status {
+    pub sent_events: Counter,
+    pub sent_bytes: Counter,
+    pub filtered_events: Counter,
+    pub restamped_events: Counter,
+    pub lost_bytes: Counter,
+    pub all_dropped_events: Counter,
+    pub lag_bytes: Gauge,
+    pub lag_seconds: Gauge,
+    pub buffered_bytes: Gauge,
+    pub spool_bytes: Gauge,
+    pub sources: Gauge,
+    dropped_events: Labelled,
+    aws_errors: Labelled,
+    aws_denied: Labelled,
+    problems: Mutex<BTreeMap<String, Problem>>,
+    heartbeat: Mutex<Option<Instant>>,
+}
+
+struct Problem {
+    message: String,
+    seen: Instant,
+    logged: Instant,
+}
+
+/// No value behind these locks can be left half-changed, so a panic elsewhere does not spoil it.
+pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+impl Status {
+    /// Opens or renews the problem called `topic`.
+    pub fn problem(&self, topic: &str, message: impl Display) {
+        let (now, message) = (Instant::now(), message.to_string());
+        let mut problems = lock(&self.problems);
+        problems.retain(|_, problem| now - problem.seen < FORGOTTEN);
+        let logged = problems.get(topic).map(|known| known.logged).filter(|at| now - *at < REMINDER);
+        if logged.is_none() {
+            tracing::warn!("{message}");
+        }
+        problems.insert(topic.to_owned(), Problem { message, seen: now, logged: logged.unwrap_or(now) });
+    }
+
+    pub fn resolved(&self, topic: &str) {
+        if lock(&self.problems).remove(topic).is_some() {
+            tracing::info!("{topic} works again");
+        }
+    }
+
+    pub fn problems(&self) -> BTreeMap<String, String> {
+        let problems = lock(&self.problems);
+        let open = problems.iter().filter(|(_, problem)| problem.seen.elapsed() < FORGOTTEN);
+        open.map(|(topic, problem)| (topic.clone(), problem.message.clone())).collect()
+    }
+
+    pub fn dropped(&self, reason: &'static str, events: u64, detail: impl Display) {
+        self.dropped_events.get_or_create(&vec![("reason", reason.to_owned())]).inc_by(events);
+        self.all_dropped_events.inc_by(events);
+        tracing::error!(reason, "dropped {events} events: {detail}");
+    }
+
+    pub fn dropped_events(&self, reason: &'static str) -> u64 {
+        self.dropped_events.get(&vec![("reason", reason.to_owned())]).map_or(0, |counter| counter.get())
+    }
+
+    pub fn aws_error(&self, action: &str, code: &str) {
+        self.aws_errors.get_or_create(&vec![("action", action.to_owned()), ("code", code.to_owned())]).inc();
+    }
+
+    pub fn aws_denied(&self, action: &str) {
+        self.aws_denied.get_or_create(&vec![("action", action.to_owned())]).inc();
+    }
+
+    pub fn beat(&self) {
+        *lock(&self.heartbeat) = Some(Instant::now());
+    }
+
+    /// How long ago the collector last went round its loop; zero before it starts.
+    pub fn silence(&self) -> Duration {
+        lock(&self.heartbeat).map_or(Duration::ZERO, |at| at.elapsed())
+    }
+
+    pub fn registry(&self) -> Registry {
+        let mut registry = Registry::with_prefix("joiner_agent");
+        for (name, help, counter) in [
+            ("logs_sent_events", "Events that CloudWatch has stored", &self.sent_events),
+            ("logs_sent_bytes", "Bytes in acknowledged calls, as CloudWatch counts them", &self.sent_bytes),
+            ("logs_filtered_events", "Events left out by a filter", &self.filtered_events),
+            ("logs_restamped_events", "Events whose time was moved into CloudWatch's range", &self.restamped_events),
+            ("logs_lost_bytes", "Bytes truncated or deleted before they could be read", &self.lost_bytes),
+        ] {
+            registry.register(name, help, counter.clone());
+        }
+        for (name, help, gauge) in [
+            ("logs_lag_bytes", "Bytes of logs not yet acknowledged", &self.lag_bytes),
+            ("logs_lag_seconds", "The longest time that any source has been behind", &self.lag_seconds),
+            ("logs_buffered_bytes", "Memory held by unacknowledged batches", &self.buffered_bytes),
+            ("logs_spool_bytes", "Size of the disk spool", &self.spool_bytes),
+            ("logs_sources", "Containers, file sets, journals and channels being read", &self.sources),
+        ] {
+            registry.register(name, help, gauge.clone());
+        }
+        for (name, help, family) in [
+            ("logs_dropped_events", "Events that will never be stored", &self.dropped_events),
+            ("aws_errors", "AWS calls that failed", &self.aws_errors),
+            ("aws_denied", "AWS calls that IAM denied", &self.aws_denied),
+        ] {
+            registry.register(name, help, family.clone());
+        }
+        registry
+    }
+}

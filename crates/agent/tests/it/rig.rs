@@ -1,0 +1,91 @@
+//! The collector on real files, with a virtual clock and the test in CloudWatch's place.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use joiner_agent::config::Logs;
+use joiner_agent::config::file::File;
+use joiner_agent::host::Host;
+use joiner_agent::logs::collector::{Collector, Delivery, Failure, Limits};
+use joiner_agent::logs::inputs::add_node_inputs;
+use joiner_agent::status::Status;
+use serde_json::Value;
+
+use crate::node::Node;
+
+pub const TICK: Duration = Duration::from_millis(500);
+
+pub struct Rig {
+    collector: Collector,
+    pub status: Arc<Status>,
+    pub now: Instant,
+    pub in_flight: Vec<Delivery>,
+}
+
+pub fn limits() -> Limits {
+    let flush_interval = Duration::from_secs(5);
+    Limits { calls: 4, buffer_bytes: 4 << 20, spool_bytes: 1 << 30, orphaned_bytes: 1 << 30, flush_interval }
+}
+
+/// Each event's stream and message.
+pub fn events(delivery: &Delivery) -> Vec<(String, String)> {
+    let batches = delivery.parcel.iter().map(|batch| (&batch.destination.log_stream_name, batch.decode().unwrap()));
+    batches.flat_map(|(stream, events)| events.into_iter().map(|event| (stream.clone(), event.message))).collect()
+}
+
+pub fn log_of(message: &str) -> String {
+    serde_json::from_str::<Value>(message).unwrap()["log"].as_str().unwrap().to_owned()
+}
+
+impl Rig {
+    pub fn start(node: &Node, limits: Limits) -> Self {
+        Self::start_as(node, limits, false)
+    }
+
+    pub fn start_as(node: &Node, limits: Limits, windows: bool) -> Self {
+        let host =
+            Host { cluster: "c".into(), node: "n".into(), root: node.root().into(), windows, ..Default::default() };
+        let (status, now) = (Arc::<Status>::default(), Instant::now());
+        let mut collector = Collector::new(Some(node.path("state")), limits, status.clone(), now);
+        add_node_inputs(&mut collector, &host, &Logs::new(&File::default(), &host).unwrap(), None, now);
+        Self { collector, status, now, in_flight: Vec::new() }
+    }
+
+    /// Moves the clock on, and steps until the collector would wait.
+    pub fn tick(&mut self) {
+        self.now += TICK;
+        loop {
+            let (deliveries, wait) = self.collector.step(self.now);
+            self.in_flight.extend(deliveries);
+            if !wait.is_zero() {
+                return;
+            }
+        }
+    }
+
+    pub fn answer(&mut self, mut delivery: Delivery, outcome: Result<(), Failure>) {
+        if outcome.is_ok() {
+            delivery.parcel.clear();
+        }
+        self.collector.delivered(delivery, outcome, self.now);
+    }
+
+    /// Answers every call in the same way for so many ticks, and returns the events that were accepted.
+    pub fn run(&mut self, ticks: usize, outcome: Result<(), Failure>) -> Vec<(String, String)> {
+        let mut accepted = Vec::new();
+        for _ in 0..ticks {
+            self.tick();
+            for delivery in std::mem::take(&mut self.in_flight) {
+                accepted.extend(outcome.map(|()| events(&delivery)).unwrap_or_default());
+                self.answer(delivery, outcome);
+            }
+        }
+        accepted
+    }
+
+    /// The `log` of every record, until there has been none for longer than any patience or pause.
+    pub fn drain(&mut self) -> Vec<String> {
+        let rounds = std::iter::repeat_with(|| self.run(50, Ok(()))).take_while(|events| !events.is_empty());
+        rounds.flatten().map(|(_, message)| log_of(&message)).collect()
+    }
+}

@@ -1,0 +1,172 @@
+//! The rules of the CloudWatch Logs API.
+
+use std::collections::BTreeMap;
+use std::time::{SystemTime, UNIX_EPOCH};
+
+use serde::Deserialize;
+use serde_json::{Value, json};
+
+const HOUR: i64 = 3_600_000;
+const DAY: i64 = 24 * HOUR;
+const RETENTIONS: [i64; 22] =
+    [1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 2192, 2557, 2922, 3288, 3653];
+
+#[derive(Clone, Debug, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Event {
+    pub timestamp: i64,
+    pub message: String,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Group {
+    pub streams: BTreeMap<String, Vec<Event>>,
+    pub retention_days: Option<i64>,
+    pub class: Option<String>,
+    pub kms_key_id: Option<String>,
+}
+
+#[derive(Clone, Debug, PartialEq)]
+pub struct Refusal {
+    /// Without `Exception`.
+    pub kind: &'static str,
+    pub message: &'static str,
+}
+
+/// Is given an action and its group, and may name an error to answer with.
+type Fault = Box<dyn FnMut(&str, &str) -> Option<&'static str> + Send>;
+
+#[derive(Default)]
+pub struct Service {
+    pub groups: BTreeMap<String, Group>,
+    /// Calls that broke a rule. A correct client leaves it empty.
+    pub violations: Vec<Refusal>,
+    /// How many calls the fault has failed.
+    pub faults: usize,
+    /// The region that the last call was signed for.
+    pub region: String,
+    fault: Option<Fault>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields, rename_all = "camelCase")]
+struct Request {
+    log_group_name: String,
+    log_stream_name: String,
+    log_group_class: Option<String>,
+    kms_key_id: Option<String>,
+    retention_in_days: i64,
+    log_events: Vec<Event>,
+}
+
+fn require(holds: bool, kind: &'static str, message: &'static str) -> Result<(), Refusal> {
+    if holds { Ok(()) } else { Err(Refusal { kind, message }) }
+}
+
+fn valid(holds: bool, message: &'static str) -> Result<(), Refusal> {
+    require(holds, "InvalidParameter", message)
+}
+
+fn found<T>(thing: Option<T>, message: &'static str) -> Result<T, Refusal> {
+    thing.ok_or(Refusal { kind: "ResourceNotFound", message })
+}
+
+impl Service {
+    pub fn fail(&mut self, fault: impl FnMut(&str, &str) -> Option<&'static str> + Send + 'static) {
+        self.fault = Some(Box::new(fault));
+    }
+
+    pub fn recover(&mut self) {
+        self.fault = None;
+    }
+
+    pub fn events(&self) -> impl Iterator<Item = &Event> {
+        self.groups.values().flat_map(|group| group.streams.values().flatten())
+    }
+
+    pub(super) fn call(&mut self, action: &str, authorization: &str, body: &[u8]) -> Result<Value, Refusal> {
+        let request = self.admit(authorization, body).inspect_err(|refusal| self.violations.push(refusal.clone()))?;
+        if let Some(kind) = self.fault.as_mut().and_then(|fault| fault(action, &request.log_group_name)) {
+            self.faults += 1;
+            return Err(Refusal { kind, message: "As the test asked." });
+        }
+        self.act(action, request).inspect_err(|refusal| {
+            if !refusal.kind.starts_with("Resource") {
+                self.violations.push(refusal.clone());
+            }
+        })
+    }
+
+    fn admit(&mut self, authorization: &str, body: &[u8]) -> Result<Request, Refusal> {
+        let scope =
+            authorization.strip_prefix("AWS4-HMAC-SHA256 ").and_then(|rest| rest.split_once("/logs/aws4_request,"));
+        require(scope.is_some(), "IncompleteSignature", "The call is not signed for CloudWatch Logs.")?;
+        self.region = scope.and_then(|(scope, _)| scope.rsplit('/').next()).unwrap_or_default().to_owned();
+        serde_json::from_slice(body).map_err(|_| Refusal { kind: "Serialization", message: "The body is malformed." })
+    }
+
+    fn act(&mut self, action: &str, request: Request) -> Result<Value, Refusal> {
+        if action == "CreateLogGroup" {
+            return self.create_group(request);
+        }
+        let group = found(self.groups.get_mut(&request.log_group_name), "The log group does not exist.")?;
+        let stream = request.log_stream_name;
+        match action {
+            "PutLogEvents" => return group.put(&stream, request.log_events),
+            "CreateLogStream" => {
+                valid(
+                    (1..=512).contains(&stream.chars().count()) && !stream.contains([':', '*']),
+                    "Invalid stream name.",
+                )?;
+                require(!group.streams.contains_key(&stream), "ResourceAlreadyExists", "The log stream exists.")?;
+                group.streams.insert(stream, Vec::new());
+            }
+            "PutRetentionPolicy" => {
+                valid(RETENTIONS.contains(&request.retention_in_days), "Invalid retention.")?;
+                group.retention_days = Some(request.retention_in_days);
+            }
+            "AssociateKmsKey" => group.kms_key_id = request.kms_key_id,
+            _ => return Err(Refusal { kind: "UnknownOperation", message: "There is no such action." }),
+        }
+        Ok(json!({}))
+    }
+
+    fn create_group(&mut self, request: Request) -> Result<Value, Refusal> {
+        let Request { log_group_name: name, log_group_class: class, kms_key_id, .. } = request;
+        let legal = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._/#".contains(&byte));
+        valid(legal && (1..=512).contains(&name.len()), "Invalid group name.")?;
+        valid(matches!(class.as_deref(), None | Some("STANDARD" | "INFREQUENT_ACCESS")), "Invalid class.")?;
+        require(!self.groups.contains_key(&name), "ResourceAlreadyExists", "The log group exists.")?;
+        self.groups.insert(name, Group { class, kms_key_id, ..Default::default() });
+        Ok(json!({}))
+    }
+}
+
+impl Group {
+    fn put(&mut self, stream: &str, mut events: Vec<Event>) -> Result<Value, Refusal> {
+        let stream = found(self.streams.get_mut(stream), "The log stream does not exist.")?;
+        valid((1..=10_000).contains(&events.len()), "A batch has 1 to 10,000 events.")?;
+        valid(events.iter().all(|event| !event.message.is_empty()), "An event is empty.")?;
+        valid(
+            events.iter().map(|event| event.message.len() + 26).sum::<usize>() <= 1_048_576,
+            "The batch is too large.",
+        )?;
+        valid(events.is_sorted_by_key(|event| event.timestamp), "The events are not in order.")?;
+        valid(events[events.len() - 1].timestamp - events[0].timestamp <= DAY, "The batch spans over 24 hours.")?;
+        let now = SystemTime::now().duration_since(UNIX_EPOCH).expect("it is after 1970").as_millis() as i64;
+        let before = |time: i64| events.partition_point(|event| event.timestamp < time);
+        let (too_old, end) = (before(now - 14 * DAY), before(now + 2 * HOUR));
+        let expired = self.retention_days.map_or(0, |days| before(now - days * DAY));
+        let indices = [
+            ("tooOldLogEventEndIndex", too_old, too_old > 0),
+            ("expiredLogEventEndIndex", expired, expired > 0),
+            ("tooNewLogEventStartIndex", end, end < events.len()),
+        ];
+        let mut answer = json!({"nextSequenceToken": "0"});
+        for (key, index, _) in indices.into_iter().filter(|(.., applies)| *applies) {
+            answer["rejectedLogEventsInfo"][key] = index.into();
+        }
+        stream.extend(events.drain(too_old.max(expired)..end));
+        Ok(answer)
+    }
+}
