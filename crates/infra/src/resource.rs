@@ -75,7 +75,7 @@ pub struct PodIdentity {
     pub role_arn: String,
 }
 
-pub const SPOT_ROLE: &str = "AWSServiceRoleForEC2Spot";
+const SPOT_ROLE: &str = "AWSServiceRoleForEC2Spot";
 pub const SPOT_SERVICE: &str = "spot.amazonaws.com";
 
 impl Resource {
