@@ -249,11 +249,13 @@ fn hold(cx: &mut Context, node: &Node, machine: &MachineId) {
     if host.state != HostState::Ready || !requests.fits_in(&host.allocatable) {
         return cx.index.release_seats(machine);
     }
+    // A pod that still runs on its old node has not had its chance yet.
+    let has_chance = |pod: &Pod| pod.node_name.is_none();
+    let ticking = cx.index.vacant_seats(machine) > 0 || cx.index.promised_to(machine).any(|pod| has_chance(pod));
     let renewed = cx.after(HOLD);
-    let Some(end) = cx.index.hold_end(machine).map(|end| *end.get_or_insert(renewed)) else { return };
-    if cx.is_due(&ObjectKey::node(&node.name), end) {
-        // A pod that still runs on its old node has not had its chance yet.
-        cx.index.release_seats_where(machine, |pod| pod.node_name.is_none());
-        cx.index.hold_end(machine).into_iter().for_each(|end| *end = None);
+    let Some(end) = cx.index.hold_end(machine) else { return };
+    *end = end.or(Some(renewed)).filter(|_| ticking);
+    if end.to_owned().is_some_and(|end| cx.is_due(&ObjectKey::node(&node.name), end)) {
+        cx.index.release_seats_where(machine, has_chance);
     }
 }

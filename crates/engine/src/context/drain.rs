@@ -84,6 +84,10 @@ impl Context {
         done
     }
 
+    pub fn is_draining(&self, node: &str) -> bool {
+        self.drains.contains_key(node)
+    }
+
     /// Calls off a drain, and takes off the taint and label that it set.
     pub fn stop_drain(&mut self, node: &str) {
         self.drains.remove(node);

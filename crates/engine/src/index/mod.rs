@@ -23,6 +23,7 @@ use rustc_hash::FxHashMap;
 use hosts::HostCache;
 pub use hosts::{is_initialized, is_landing, is_ready};
 pub(crate) use seats::PodClass;
+pub(crate) use supply::Types;
 
 /// `namespace/name`.
 type PodId = Arc<str>;

@@ -31,6 +31,8 @@ pub(crate) struct Lifecycle {
 /// One claim's dealings with the cloud.
 #[derive(Debug, Default)]
 struct Tracker {
+    /// Empty until the claim is stored.
+    uid: String,
     first_seen: Timestamp,
     calling: bool,
     failures: u32,
@@ -138,6 +140,12 @@ impl Lifecycle {
     fn advance(&mut self, cx: &mut Context, claim: &Arc<NodeClaim>) {
         let key = ObjectKey::claim(&claim.name);
         let tracker = self.by_claim.entry(claim.name.clone()).or_insert_with(|| Tracker::new(cx.now, claim));
+        if tracker.uid != claim.uid {
+            if !tracker.uid.is_empty() {
+                *tracker = Tracker::new(cx.now, claim);
+            }
+            tracker.uid.clone_from(&claim.uid);
+        }
         let node = cx.index.node_of(claim).cloned();
         let call = if claim.deleted.is_some() {
             tracker.terminate(cx, claim, node.as_deref())

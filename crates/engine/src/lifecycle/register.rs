@@ -95,6 +95,10 @@ pub(super) fn is_registered(node: &Node) -> bool {
     node.labels.get(keys::REGISTERED).is_some_and(|value| value == "true")
 }
 
+pub(super) fn is_barred(node: &Node) -> bool {
+    node.taints.iter().any(|taint| taint.key == keys::UNREGISTERED_TAINT)
+}
+
 pub(super) fn node_labels(claim: &NodeClaim) -> [(&'static str, &str); 2] {
     [("nodepool", claim.pool().unwrap_or_default()), ("zone", claim.labels.get(keys::ZONE).map_or("", String::as_str))]
 }
@@ -102,7 +106,7 @@ pub(super) fn node_labels(claim: &NodeClaim) -> [(&'static str, &str); 2] {
 /// One write takes off the taint that keeps pods away, and sets the cordon that goes on doing so.
 fn admit(cx: &mut Context, claim: &NodeClaim, node: &Node) {
     let new = !claim.status.conditions.is_true(INITIALIZED);
-    if new && !node.taints.iter().any(|taint| taint.key == keys::UNREGISTERED_TAINT) {
+    if new && !is_barred(node) {
         let message =
             format!("Missing {} taint, so pods may have reached the node too early", keys::UNREGISTERED_TAINT);
         cx.warning_event(ObjectKey::claim(&claim.name), "UnregisteredTaintMissing", message);
