@@ -6,8 +6,7 @@ events:
   - {at: 7h, every: 24h, scale: {workload: shop/storefront, replicas: 40}}
   - {at: 9h, every: 24h, scale: {workload: shop/storefront, replicas: 90}}
   - {at: 11h, every: 24h, scale: {workload: shop/checkout, replicas: 24}}
-  - {at: 13h, shortage: {capacityType: spot, for: 1h}}
-  - {at: 13h10m, interrupt: {nodes: 50%}}
+  - {at: 13h, releaseImage: true}
   - {at: 15h, rollout: {workload: shop/checkout, memory: 2Gi}}
   - {at: 17h, every: 24h, scale: {workload: shop/storefront, replicas: 55}}
   - {at: 19h, every: 24h, scale: {workload: shop/checkout, replicas: 4}}

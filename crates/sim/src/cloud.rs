@@ -69,6 +69,7 @@ pub struct SimCloud {
     /// Allocatable bytes of memory by instance type, where the truth differs from the estimate.
     pub real_memory: BTreeMap<String, i64>,
     pub catalog: Arc<Catalog>,
+    zones: BTreeSet<String>,
     rng: Rng,
     state: State,
     /// Machines whose stage has changed since the last [`Self::advance`].
@@ -118,6 +119,7 @@ impl SimCloud {
             shifted_zones: BTreeSet::new(),
             settings: Arc::default(),
             real_memory: BTreeMap::new(),
+            zones: catalog.types.iter().flat_map(|kind| &kind.zones).cloned().collect(),
             catalog,
             rng: Rng::with_seed(seed),
             state: State { version: STATE_VERSION, ..State::default() },

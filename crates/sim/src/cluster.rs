@@ -67,6 +67,10 @@ impl Cluster {
         self.objects.values()
     }
 
+    pub fn object_count(&self) -> usize {
+        self.objects.len()
+    }
+
     pub fn list(&self, kind: Kind) -> impl Iterator<Item = &Object> {
         let from_first = self.objects.range(ObjectKey::global(kind, "")..);
         from_first.take_while(move |(key, _)| key.kind == kind).map(|(_, object)| object)

@@ -7,6 +7,7 @@ mod cloud;
 mod cluster;
 mod log;
 mod scheduler;
+pub mod script;
 pub mod testing;
 mod time;
 mod workloads;

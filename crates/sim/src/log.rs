@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use joiner_engine::{Action, Decision, KubeEvent, MetricValue};
 use joiner_model::cloud::CloudCall;
-use joiner_model::{ApiCall, Timestamp};
+use joiner_model::interruption::{Call, Notification};
+use joiner_model::{ApiCall, Object, Timestamp};
 
-use crate::cluster::{Change, as_pod, is_waiting};
+use crate::cluster::{Change, as_pod, is_ready, is_waiting};
 use crate::time::seconds;
 
 /// The state of the cluster from `time` until the next sample.
@@ -27,7 +28,8 @@ pub struct Log {
     /// Leaves out calls and events, which are many in a long run.
     pub brief: bool,
     pub events: Vec<(Timestamp, KubeEvent)>,
-    pub notifications: Vec<serde_json::Value>,
+    /// What users, faults and Kubernetes did.
+    pub outside: Vec<(Timestamp, String)>,
     /// As they were sent, whether or not they succeeded.
     pub api_calls: Vec<(Timestamp, ApiCall)>,
     pub cloud_calls: Vec<(Timestamp, CloudCall)>,
@@ -45,7 +47,33 @@ pub struct Log {
     waited: (f64, Timestamp),
 }
 
+fn news(Change { key, old, new }: &Change) -> Option<String> {
+    match (old, new) {
+        (Some(Object::Pod(old)), Some(Object::Pod(new))) if old.deleted != new.deleted => {
+            Some(format!("{key} is deleted"))
+        }
+        (Some(Object::Pod(old)), Some(Object::Pod(new))) if old.node_name != new.node_name => {
+            Some(format!("{key} is on {}", new.node_name.as_ref()?))
+        }
+        (Some(Object::Node(old)), Some(Object::Node(new))) if is_ready(old) != is_ready(new) => {
+            Some(format!("{key} has Ready={}", is_ready(new)))
+        }
+        (Some(Object::Node(old)), Some(Object::Node(new))) if old.deleted != new.deleted => {
+            Some(format!("{key} is deleted"))
+        }
+        (None, Some(Object::Pod(pod))) => Some(format!("{key} is created: {}", pod.spec.requests)),
+        (None, Some(Object::Node(node))) => Some(format!("{key} is created: {}", node.provider_id.as_ref()?)),
+        (None, _) => Some(format!("{key} is created")),
+        (_, None) => Some(format!("{key} is gone")),
+        _ => None,
+    }
+}
+
 impl Log {
+    pub(crate) fn tell(&mut self, now: Timestamp, text: impl FnOnce() -> String) {
+        self.outside.extend((!self.brief).then(|| (now, text())));
+    }
+
     pub(crate) fn note(&mut self, now: Timestamp, action: &Action) {
         match action {
             Action::Decided(decision) => self.decisions.push((now, decision.clone())),
@@ -57,7 +85,6 @@ impl Log {
                 }
             }
             _ if self.brief => {}
-            Action::Notify(body) => self.notifications.push(body.clone()),
             Action::Record(event) => self.events.push((now, event.clone())),
             Action::Api { call, .. } => self.api_calls.push((now, call.clone())),
             Action::Cloud { call, .. } => self.cloud_calls.push((now, call.clone())),
@@ -65,6 +92,9 @@ impl Log {
     }
 
     pub(crate) fn observe(&mut self, now: Timestamp, change: &Change) {
+        if let Some(text) = (!self.brief).then(|| news(change)).flatten() {
+            self.outside.push((now, text));
+        }
         let [was, is] =
             [&change.old, &change.new].map(|it| it.as_ref().and_then(as_pod).is_some_and(|pod| is_waiting(pod)));
         if was != is {
@@ -77,6 +107,14 @@ impl Log {
     pub fn pending_seconds(&self, now: Timestamp) -> f64 {
         let (so_far, since) = self.waited;
         so_far + self.waiting_pods as f64 * seconds(since, now)
+    }
+
+    /// What was sent to the notification webhook.
+    pub fn notifications(&self) -> Vec<&Notification> {
+        let calls = self.cloud_calls.iter();
+        calls
+            .filter_map(|(_, call)| if let CloudCall::Interruption(Call::Notify(it)) = call { Some(it) } else { None })
+            .collect()
     }
 
     /// Those with this reason, such as `provisioned` or `drifted`.

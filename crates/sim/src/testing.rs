@@ -11,6 +11,7 @@
 //! ```
 
 mod pools;
+pub mod random;
 mod workloads;
 
 use std::sync::{Arc, LazyLock};

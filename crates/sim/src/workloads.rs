@@ -18,7 +18,7 @@ pub type SetKey = (String, Arc<Owner>);
 
 /// What a controller asks of the API server.
 pub enum Order {
-    /// With no name if it is to get one made up from its owner's.
+    /// Without its volume claims, and with no name if it is to get one made up from its owner's.
     Create(Pod),
     Delete(ObjectKey),
     Put(Object),
@@ -96,16 +96,36 @@ impl Workloads {
         self.dirty.insert(key);
     }
 
-    /// Learns from a pod that is about to be loaded what its successors look like.
-    pub fn adopt(&mut self, pod: &Pod) {
-        let Some(key) = self.key_of(pod).filter(|_| pod.is_movable()) else { return };
-        let set = self.sets.entry(key).or_default();
-        if set.object.is_none() {
-            set.replicas += 1;
+    /// Learns from pods that are about to be loaded what their successors look like, and how many of them to keep.
+    pub fn adopt<'a>(&mut self, pods: impl Iterator<Item = &'a Arc<Pod>>, loaded: impl Iterator<Item = SetKey>) {
+        let mut counts: BTreeMap<SetKey, u32> = loaded.map(|key| (key, 0)).collect();
+        for pod in pods {
+            self.link_by_name(pod);
+            // A StatefulSet's terminating pod comes back under its name.
+            let key = self.key_of(pod).filter(|(_, owner)| pod.deleted.is_none() || owner.kind == "StatefulSet");
+            let Some(key) = key else { continue };
+            *counts.entry(key.clone()).or_default() += 1;
+            let set = self.sets.entry(key).or_insert_with(|| Set { replicas: u32::MAX, ..Set::default() });
+            // A pod has been through admission, and its template has not.
+            (set.template, set.owner) = (pod.spec.clone(), pod.owner.clone());
+            set.claims = (pod.name.clone(), pod.volume_claims.clone());
         }
-        // A pod has been through admission, and its template has not.
-        (set.template, set.owner) = (pod.spec.clone(), pod.owner.clone());
-        set.claims = (pod.name.clone(), pod.volume_claims.clone());
+        for (key, count) in counts {
+            self.edit(&key, |set| set.replicas = set.replicas.min(count));
+        }
+    }
+
+    /// A ReplicaSet that is missing from a dump is still named after its Deployment.
+    fn link_by_name(&mut self, pod: &Pod) {
+        let Some(key) = self.key_of(pod).filter(|key| key.1.kind == "ReplicaSet" && !self.sets.contains_key(key))
+        else {
+            return;
+        };
+        let name = key.1.name.rsplit_once('-').map_or("", |(name, _)| name).to_owned();
+        let parent = (key.0.clone(), Arc::new(Owner { kind: "Deployment".into(), name }));
+        if self.sets.contains_key(&parent) {
+            self.parents.insert(key, parent);
+        }
     }
 
     /// Changes a set, which is then reconciled and written to its object. Whether there is such a set.
@@ -157,14 +177,10 @@ impl Set {
     }
 
     fn new_pod(&self, (namespace, owner): &SetKey, name: String) -> Order {
-        let (sample, claims) = &self.claims;
-        // A claim that is named for its pod comes from a template, so each pod has its own.
-        let claim = |claim: &String| if name.is_empty() { claim.clone() } else { claim.replace(sample, &name) };
         Order::Create(Pod {
             namespace: namespace.clone(),
             spec: self.template.clone(),
             owner: Some(self.owner.as_ref().unwrap_or(owner).clone()),
-            volume_claims: claims.iter().map(claim).collect(),
             name,
             ..Pod::default()
         })

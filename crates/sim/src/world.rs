@@ -7,6 +7,7 @@ mod controller;
 mod kubelets;
 mod load;
 mod pods;
+mod story;
 mod view;
 
 use std::collections::BTreeMap;
@@ -133,6 +134,10 @@ impl Sim {
 
     pub fn now(&self) -> Timestamp {
         self.now
+    }
+
+    pub fn started(&self) -> Timestamp {
+        self.started
     }
 
     pub fn elapsed(&self) -> SignedDuration {

@@ -1,6 +1,6 @@
 //! What a node class's selectors find: made up from the selectors, so that an edit finds something else.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::hash::Hasher;
 
 use joiner_model::cloud::ResolvedClass;
@@ -97,13 +97,12 @@ impl SimCloud {
     }
 
     fn subnets(&self, spec: &NodeClassSpec) -> Vec<Subnet> {
-        let zones: BTreeSet<_> = self.catalog.types.iter().flat_map(|kind| &kind.zones).collect();
         let subnet = |zone: &String| Subnet {
             id: made_up_id("subnet", &(&spec.subnet_selector_terms, zone)),
             zone: zone.clone(),
             zone_id: self.catalog.zone_ids.get(zone).cloned(),
         };
-        zones.into_iter().map(subnet).collect()
+        self.zones.iter().map(subnet).collect()
     }
 
     fn image_release(&self, class: &NodeClass) -> u32 {

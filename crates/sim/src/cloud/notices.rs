@@ -49,7 +49,7 @@ impl SimCloud {
         let notices = &mut self.state.notices;
         match &kind {
             NoticeKind::Terminated => return self.terminate(now, id),
-            NoticeKind::Stopped => return drop(self.power_off(now, id, InstanceState::Stopped)),
+            NoticeKind::Stopped => return self.take_step(now, id, Step::Stop),
             NoticeKind::Spot { hibernate: true } => self.after(now, SignedDuration::ZERO, id, Step::Stop),
             NoticeKind::Spot { .. } | NoticeKind::Reservation => self.after(now, WARNING, id, Step::Reclaim),
             NoticeKind::Rebalance => {}

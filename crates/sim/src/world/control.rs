@@ -124,6 +124,7 @@ impl Sim {
 
     pub fn announce_instance(&mut self, id: &str, kind: NoticeKind) {
         self.audit.note(id, &kind);
+        self.log.tell(self.now, || format!("{id}: {kind:?}"));
         self.cloud.announce(self.now, id, kind);
     }
 }

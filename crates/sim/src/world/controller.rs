@@ -56,6 +56,7 @@ impl Sim {
 
     pub fn crash_for(&mut self, downtime: SignedDuration) {
         self.log.crashes += u64::from(self.controller.engine.take().is_some());
+        self.log.tell(self.now, || format!("the controller is down for {downtime:#}"));
         self.controller.life += 1;
         self.controller.polls.clear();
         self.controller.starts_at = Some(later(self.now, downtime));
@@ -185,6 +186,7 @@ impl Sim {
                     };
                     self.deliver_after(life, self.delays.job, Event::JobDone(result));
                 }
+                Action::Decided(decision) => self.audit_decision(&decision),
                 _ => {}
             }
         }

@@ -88,9 +88,14 @@ impl Sim {
     /// The node's kubelet stops answering, for good.
     pub fn silence(&mut self, node: &str) {
         if self.kubelets.silent.insert(node.to_owned()) {
+            self.log.tell(self.now, || format!("the kubelet of {node} falls silent"));
             let node = node.to_owned();
             self.after(MONITOR_GRACE, move |sim| sim.set_condition(&node, "Ready", None));
         }
+    }
+
+    pub fn is_silent(&self, node: &str) -> bool {
+        !self.kubelets.is_alive(node)
     }
 
     /// Sets a condition of a node, such as `Ready` or `KernelReady`. `None` is `Unknown`.

@@ -10,6 +10,8 @@ use joiner_model::{
 
 use super::Sim;
 use crate::Machine;
+use crate::cluster::as_pod;
+use crate::workloads::set_key;
 
 /// The latest moment that these objects know of, which is about when they were dumped.
 pub fn dumped_at(objects: &[Object]) -> Option<Timestamp> {
@@ -37,30 +39,29 @@ fn price(catalog: &Catalog, labels: &Labels) -> Option<f64> {
 }
 
 impl Sim {
-    /// Adds manifests or a dump. Each Node gets a running machine, and one of a pool gets a NodeClaim if it has none.
-    pub fn load(&mut self, mut objects: Vec<Object>) {
-        objects.sort_by_cached_key(|object| {
-            [Kind::Node, Kind::CsiNode, Kind::Pod].iter().position(|it| *it == object.key().kind)
-        });
-        let mut claims = BTreeMap::new();
-        for object in objects {
-            match object {
-                Object::NodeClaim(claim) => {
-                    claims.extend(claim.status.provider_id.clone().map(|id| (id, claim.clone())));
-                    self.apply(Object::NodeClaim(claim));
-                }
+    /// Adds a dump, or manifests whose workloads have their pods with them. Each Node gets a running machine, and one
+    /// of a pool gets a NodeClaim if it has none.
+    pub fn load(&mut self, objects: Vec<Object>) {
+        let (pods, mut rest): (Vec<_>, Vec<_>) = objects.into_iter().partition(|object| as_pod(object).is_some());
+        // Whatever a record refers to goes in before it.
+        rest.sort_by_cached_key(|object| [Kind::Node, Kind::CsiNode].iter().position(|it| *it == object.key().kind));
+        let (mut claims, mut workloads) = (BTreeMap::new(), Vec::new());
+        for object in rest {
+            match &object {
+                Object::NodeClaim(claim) => claims.extend(claim.status.provider_id.clone().zip(Some(claim.clone()))),
+                Object::Workload(workload) => workloads.push(set_key(workload)),
                 Object::Node(node) => {
                     let claim = node.provider_id.as_ref().and_then(|id| claims.get(id)).cloned();
-                    self.load_node(Arc::unwrap_or_clone(node), claim);
+                    self.load_node((**node).clone(), claim);
+                    continue;
                 }
-                Object::Pod(pod) if pod.is_finished() => {}
-                Object::Pod(pod) => {
-                    self.workloads.adopt(&pod);
-                    self.apply(Object::Pod(pod));
-                }
-                other => self.apply(other),
+                _ => {}
             }
+            self.apply(object);
         }
+        let unfinished = || pods.iter().filter_map(as_pod).filter(|pod| !pod.is_finished());
+        self.workloads.adopt(unfinished(), workloads.into_iter());
+        unfinished().for_each(|pod| self.apply(Object::Pod(pod.clone())));
     }
 
     /// Makes a pod that comes from outside fit this cluster.

@@ -58,22 +58,23 @@ impl Sim {
                 pod.name = format!("{}-{}", owner.name, suffix.collect::<String>());
             }
         }
-        self.create_claims(&pod);
+        self.create_claims(&mut pod);
         (pod.uid, pod.created) = (self.new_uid(), self.now);
         self.cluster.put(Object::Pod(pod.into()));
     }
 
-    /// A StatefulSet's new pod gets claims like those of its siblings.
-    fn create_claims(&mut self, pod: &Pod) {
-        for (index, name) in pod.volume_claims.iter().enumerate() {
+    /// Gives a new pod its siblings' claims, and its own copy of each one that is named for its pod.
+    fn create_claims(&mut self, pod: &mut Pod) {
+        let Some((sample, claims)) = self.workloads.set_of(pod).map(|set| set.claims.clone()) else { return };
+        for model in claims {
+            let is_own = model.starts_with(&format!("{sample}-")) || model.ends_with(&format!("-{sample}"));
+            let name = if is_own { model.replacen(&sample, &pod.name, 1) } else { model.clone() };
             let find = |name: &String| self.cluster.storage.claims.get(&format!("{}/{name}", pod.namespace));
-            let sample = self.workloads.set_of(pod).and_then(|set| set.claims.1.get(index));
-            if find(name).is_none()
-                && let Some(model) = sample.and_then(find)
-            {
+            if let (None, Some(model)) = (find(&name), find(&model)) {
                 let claim = VolumeClaim { class_name: model.class_name.clone(), ..VolumeClaim::default() };
                 self.cluster.put(Object::VolumeClaim { namespace: pod.namespace.clone(), name: name.clone(), claim });
             }
+            pod.volume_claims.push(name);
         }
     }
 

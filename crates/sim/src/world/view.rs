@@ -1,18 +1,14 @@
 //! Looking at a simulation.
 
 use std::collections::BTreeSet;
-use std::fmt::Write;
 use std::sync::Arc;
 
 use joiner_model::cloud::instance_id;
 use joiner_model::{Node, Phase, Pod};
 
 use super::Sim;
-use crate::cluster::{Cluster, is_ready, is_waiting};
+use crate::cluster::{Cluster, is_waiting};
 use crate::{Machine, Sample};
-
-/// How many lines of each list [`Sim::describe`] shows.
-const SHOWN: usize = 30;
 
 impl Sim {
     pub fn cluster(&self) -> &Cluster {
@@ -72,40 +68,5 @@ impl Sim {
                 .samples
                 .extend(Some(sample).filter(|_| last.is_none_or(|it| Sample { time: self.now, ..it } != sample)));
         }
-    }
-
-    /// The state and the latest decisions, for the message of a failed test.
-    pub fn describe(&self) -> String {
-        let at = |time: &joiner_model::Timestamp| format!("{:#}", time.duration_since(self.started));
-        let claims = self.cluster.claims().map(|claim| {
-            let held = claim.status.conditions.0.iter().filter(|it| it.status == Some(true)).map(|it| it.kind.as_str());
-            let (held, deleted) = (held.collect::<Vec<_>>().join(","), claim.deleted.as_ref().map(at));
-            format!("{} {:?} {held} deleted={deleted:?}", claim.name, claim.status.node_name)
-        });
-        let nodes = self.cluster.seats().map(|seat| {
-            let (node, pods) = (&seat.node, seat.pods.keys().map(|key| key.name.as_str()).take(SHOWN));
-            let bought = self.machine_of(node).map(|it| &it.instance);
-            let bought = bought.map(|it| format!("{} {} {}", it.instance_type, it.zone, it.capacity_type));
-            let taints: Vec<_> = node.taints.iter().map(ToString::to_string).collect();
-            let (ready, pods) = (is_ready(node), pods.collect::<Vec<_>>().join(" "));
-            format!("{} {} ready={ready} {taints:?}: {pods}", node.name, bought.unwrap_or_default())
-        });
-        let timed = |(time, text): &(_, String)| format!("{} {text}", at(time));
-        let decisions =
-            self.log.decisions.iter().map(|(time, it)| format!("{} {}: {}", at(time), it.reason, it.message));
-        let sections: [(&str, Vec<String>); 6] = [
-            ("violations", self.log.violations.iter().map(timed).collect()),
-            ("claims", claims.collect()),
-            ("nodes", nodes.collect()),
-            ("waiting", self.waiting_pods().into_iter().map(|pod| pod.id()).collect()),
-            ("decisions", decisions.collect()),
-            ("warnings", self.log.warnings.iter().map(timed).collect()),
-        ];
-        let mut text = format!("after {}, at {:.4} USD an hour", at(&self.now), self.hourly_cost());
-        for (title, lines) in sections.iter().filter(|(_, lines)| !lines.is_empty()) {
-            let latest = lines[lines.len().saturating_sub(SHOWN)..].join("\n  ");
-            let _ = write!(text, "\n{title} ({}):\n  {latest}", lines.len());
-        }
-        text
     }
 }

@@ -1,0 +1,97 @@
+//! Carries out a timeline.
+
+use std::rc::Rc;
+
+use joiner_model::interruption::NoticeKind;
+use joiner_model::{Bar, CapacityType, Protection};
+
+use super::timeline::{Act, Event, Interrupt, Job, Rollout, Scale, Shortage};
+use super::{ScriptError, Timeline, at, plain_pod, workload};
+use crate::Sim;
+
+impl Timeline {
+    /// Puts the events on the clock, once all that they name is known to exist.
+    pub fn schedule(self, sim: &mut Sim) -> Result<(), ScriptError> {
+        for event in &self.events {
+            check(sim, &event.act).map_err(|message| at(event.line, message))?;
+        }
+        for event in self.events {
+            sim.after(event.at, move |sim| play(sim, Rc::new(event), 1));
+        }
+        Ok(())
+    }
+}
+
+fn check(sim: &Sim, act: &Act) -> Result<(), String> {
+    let types = &sim.cloud.catalog.types;
+    let (instance_type, zone) = match act {
+        Act::Scale(Scale { workload, .. }) | Act::Rollout(Rollout { workload, .. }) => {
+            return match sim.find_workloads(workload).len() {
+                0 => Err(format!("workload: the input has no workload {workload:?}")),
+                1 => Ok(()),
+                _ => Err(format!("workload: several are named {workload:?}; write namespace/name")),
+            };
+        }
+        Act::Shortage(Shortage { instance_type, zone, .. }) => (instance_type.as_ref(), zone.as_ref()),
+        Act::Interrupt(Interrupt { zone, .. }) => (None, zone.as_ref()),
+        _ => (None, None),
+    };
+    if let Some(name) = instance_type.filter(|name| !types.iter().any(|kind| kind.name == **name)) {
+        return Err(format!("instanceType: the catalogue has no type {name:?}"));
+    }
+    match zone.filter(|zone| !types.iter().any(|kind| kind.zones.contains(zone))) {
+        Some(zone) => Err(format!("zone: the catalogue has no zone {zone:?}")),
+        None => Ok(()),
+    }
+}
+
+fn play(sim: &mut Sim, event: Rc<Event>, round: u64) {
+    match &event.act {
+        Act::Scale(scale) => sim.scale(&scale.workload, scale.replicas.0),
+        Act::Rollout(Rollout { workload, cpu, memory }) => sim.roll_out(workload, |spec| {
+            spec.requests.cpu = cpu.map_or(spec.requests.cpu, |cpu| cpu.0);
+            spec.requests.memory = memory.map_or(spec.requests.memory, |memory| memory.0);
+        }),
+        Act::Job(job) => start_job(sim, job, format!("{}-{}-{round}", job.name, event.line)),
+        Act::Interrupt(interrupt) => interrupt_spot(sim, interrupt),
+        Act::Shortage(shortage) => start_shortage(sim, shortage),
+        Act::BootFailures(failures) => {
+            // Chances add up, so that events may overlap.
+            let chance = f64::from(failures.percent) / 100.0;
+            sim.cloud.faults.boot_failures += chance;
+            sim.after(failures.length.0, move |sim| sim.cloud.faults.boot_failures -= chance);
+        }
+        Act::ReleaseImage => sim.cloud.release_image(),
+        Act::StopController(stop) => sim.crash_for(stop.length.0),
+    }
+    if let Some(every) = event.every {
+        sim.after(every, move |sim| play(sim, event, round + 1));
+    }
+}
+
+fn start_job(sim: &mut Sim, job: &Job, name: String) {
+    let mut spec = plain_pod(job.cpu.0, job.memory.0, job.gpus.into());
+    spec.protection = if job.do_not_disrupt { Protection::Always } else { Protection::None };
+    sim.run_job(workload("Job", name, job.pods.0, spec.into()), job.length.0);
+}
+
+fn interrupt_spot(sim: &mut Sim, Interrupt { nodes, zone }: &Interrupt) {
+    let spot = sim.cloud.running().map(|machine| &machine.instance).filter(|instance| {
+        instance.capacity_type == CapacityType::Spot && zone.as_ref().is_none_or(|zone| *zone == instance.zone)
+    });
+    let mut ids: Vec<_> = spot.map(|instance| instance.id.clone()).collect();
+    sim.rng.shuffle(&mut ids);
+    ids.truncate(nodes.0.of(ids.len() as u32) as usize);
+    ids.iter().for_each(|id| sim.announce_instance(id, NoticeKind::Spot { hibernate: false }));
+}
+
+fn start_shortage(sim: &mut Sim, shortage: &Shortage) {
+    let Shortage { instance_type, zone, capacity_type, length } = shortage.clone();
+    let bar = Bar { instance_type, zone, capacity_type, ..Bar::default() };
+    sim.cloud.shortages.push(bar.clone());
+    sim.after(length.0, move |sim| {
+        if let Some(index) = sim.cloud.shortages.iter().position(|other| *other == bar) {
+            sim.cloud.shortages.remove(index);
+        }
+    });
+}

@@ -1,0 +1,105 @@
+//! A random cluster put through random trouble, and what must hold of it afterwards.
+
+mod cluster;
+mod trouble;
+
+use std::collections::BTreeSet;
+
+use joiner_engine::Index;
+use joiner_model::{Kind, Object, keys};
+
+use super::{Sim, hours, mins};
+use crate::Seat;
+
+/// Plays the scenario of this seed. The error says what is wrong.
+pub fn check(seed: u64) -> (Sim, Result<(), String>) {
+    let mut sim = Sim::selling(&cluster::FAMILIES, seed);
+    let mut scenario = cluster::Scenario::set_up(&mut sim);
+    trouble::stir(&mut sim, &mut scenario);
+    trouble::calm(&mut sim, &mut scenario);
+    let verdict = judge(&mut sim, &scenario);
+    (sim, verdict)
+}
+
+fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), String> {
+    if holds { Ok(()) } else { Err(problem()) }
+}
+
+fn judge(sim: &mut Sim, scenario: &cluster::Scenario) -> Result<(), String> {
+    settles(sim)?;
+    no_placeable_pod_waits(sim, scenario)?;
+    unblock(sim, scenario);
+    settles(sim)?;
+    no_placeable_pod_waits(sim, scenario)?;
+    nothing_is_half_done(sim)?;
+    stays_put(sim)?;
+    no_empty_node_stays(sim)
+}
+
+fn settles(sim: &mut Sim) -> Result<(), String> {
+    let settled = sim.try_settle();
+    sim.log.violations.first().map_or(Ok(()), |(_, violation)| Err(violation.clone()))?;
+    require(settled, || "the cluster does not settle".into())?;
+    require(sim.leaked_instances().is_empty(), || format!("instances are leaked: {:?}", sim.leaked_instances()))
+}
+
+/// Every pod of a scenario can be placed, unless it is marked as impossible or a limit is in its way.
+fn no_placeable_pod_waits(sim: &Sim, scenario: &cluster::Scenario) -> Result<(), String> {
+    let mut waiting: BTreeSet<_> = sim.waiting_pods().iter().map(|pod| pod.id()).collect();
+    waiting.retain(|id| !id.contains(cluster::IMPOSSIBLE));
+    if scenario.pools.iter().any(|pool| !pool.0.limits.is_empty()) && !waiting.is_empty() {
+        let index = Index::of(sim.cloud.catalog.clone(), sim.config.settings.clone(), sim.cluster().objects().cloned());
+        for pod in joiner_planner::plan(&index.snapshot()).unplaced.iter().flat_map(|group| &group.pods) {
+            waiting.remove(&pod.id());
+        }
+    }
+    require(waiting.is_empty(), || format!("pods that could be placed are waiting: {waiting:?}"))
+}
+
+/// Takes away all that may hold up a drain for ever.
+fn unblock(sim: &mut Sim, scenario: &cluster::Scenario) {
+    for budget in sim.cluster().list(Kind::PodBudget).map(Object::key).collect::<Vec<_>>() {
+        sim.delete(&budget);
+    }
+    for workload in scenario.workloads.iter().filter(|it| it.0.template.protection != joiner_model::Protection::None) {
+        sim.scale(&workload.0.name, 0);
+    }
+}
+
+fn nothing_is_half_done(sim: &Sim) -> Result<(), String> {
+    for claim in sim.cluster().claims() {
+        let name = &claim.name;
+        require(claim.deleted.is_none(), || format!("claim {name} never finishes terminating"))?;
+        require(claim.status.conditions.is_true("Initialized"), || format!("claim {name} is never initialized"))?;
+        let node = claim.status.node_name.as_ref().and_then(|node| sim.cluster().node(node));
+        let node = node.ok_or_else(|| format!("claim {name} has outlived its node"))?;
+        let fenced = node.cordoned || node.taints.iter().any(|taint| taint.key == keys::DISRUPTED_TAINT);
+        require(!fenced, || format!("node {} stays closed", node.name))?;
+    }
+    let counts = [sim.cluster().claims().count(), sim.cluster().nodes().count(), sim.cloud.running().count()];
+    require(counts.iter().all(|count| *count == counts[0]), || format!("claims, nodes and machines differ: {counts:?}"))
+}
+
+fn no_empty_node_stays(sim: &Sim) -> Result<(), String> {
+    let is_spare = |seat: &&Seat| {
+        let pool = seat.node.labels.get(keys::NODE_POOL).and_then(|pool| sim.cluster().pool(pool));
+        pool.is_some_and(|pool| pool.disruption.consolidate_after.is_some())
+            && !seat.pods.values().any(|pod| pod.is_movable())
+    };
+    sim.cluster()
+        .seats()
+        .find(is_spare)
+        .map_or(Ok(()), |seat| Err(format!("node {} stays, though it is empty", seat.node.name)))
+}
+
+/// Neither this controller nor a new one finds anything more to do.
+fn stays_put(sim: &mut Sim) -> Result<(), String> {
+    let (decisions, jobs) = (sim.log.decisions.len(), sim.log.jobs.values().sum::<u64>());
+    sim.run_for(mins(30));
+    let more_jobs = sim.log.jobs.values().sum::<u64>() - jobs;
+    require(more_jobs == 0 || !sim.waiting_pods().is_empty(), || format!("{more_jobs} jobs ran with nothing changed"))?;
+    sim.crash();
+    sim.run_for(hours(1));
+    let late = sim.log.decisions.get(decisions);
+    late.map_or(Ok(()), |(_, decision)| Err(format!("a settled cluster is changed again: {}", decision.message)))
+}

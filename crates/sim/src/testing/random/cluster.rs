@@ -1,0 +1,134 @@
+//! Random pools, workloads and settings.
+
+use fastrand::Rng;
+use joiner_model::{
+    Allowance, Budget, CapacityType, ConsolidationPolicy, DisruptionReason, HostPort, Object, Owner, Pod, StorageClass,
+    Volume, VolumeClaim,
+};
+
+use crate::testing::*;
+
+pub const FAMILIES: [&str; 3] = ["c6a", "m6a", "r6a"];
+/// The name of a workload that no pool can serve.
+pub const IMPOSSIBLE: &str = "impossible";
+const TEAM: &str = "team";
+
+pub struct Scenario {
+    /// As they were last applied.
+    pub pools: Vec<PoolBuilder>,
+    pub workloads: Vec<Pods>,
+    pub rng: Rng,
+}
+
+pub fn one_in(rng: &mut Rng, cases: u32) -> bool {
+    rng.u32(..cases) == 0
+}
+
+pub fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())].clone()
+}
+
+impl Scenario {
+    pub fn set_up(sim: &mut Sim) -> Self {
+        let mut rng = sim.rng.fork();
+        sim.configure(|settings| {
+            settings.interruption.queue = (!one_in(&mut rng, 5)).then(|| "queue".into());
+            settings.bind_pods = !one_in(&mut rng, 8);
+            (settings.gates.spot_to_spot_consolidation, settings.gates.node_repair) = (rng.bool(), rng.bool());
+        });
+        let mut pools = vec![random_pool(&mut rng, "general")];
+        pools.extend(rng.bool().then(|| random_pool(&mut rng, TEAM).taint(TEAM).label(TEAM, "yes")));
+        pools.extend(one_in(&mut rng, 4).then(|| random_pool(&mut rng, "preferred").with(|pool| pool.weight = 10)));
+        pools.iter().for_each(|pool| sim.apply(pool.clone()));
+        for index in 0..rng.usize(..3) {
+            sim.apply(daemon_set(&format!("daemon{index}")).tolerate_all().cpu(pick(&mut rng, &["50m", "200m"])));
+        }
+        if one_in(&mut rng, 8) {
+            sim.apply(deployment(IMPOSSIBLE, 1).cpu("1000"));
+        }
+        let mut scenario = Self { pools, workloads: Vec::new(), rng };
+        (0..scenario.rng.usize(1..6)).for_each(|_| scenario.add_workload(sim));
+        scenario
+    }
+
+    pub fn add_workload(&mut self, sim: &mut Sim) {
+        let (rng, name) = (&mut self.rng, format!("app{}", self.workloads.len()));
+        let is_stateful = one_in(rng, 6);
+        let plain = sized(if is_stateful { stateful_set } else { deployment }(&name, rng.u32(1..9)), rng);
+        let mut workload = match rng.u32(..12) {
+            // Volumes hold a pod to a zone, which another rule could then close to it for good.
+            _ if is_stateful => plain,
+            0 | 1 => plain.spread(keys::ZONE),
+            2 => plain.one_per(keys::HOSTNAME),
+            3 => plain.spread(keys::HOSTNAME),
+            4 => plain.near(&name, keys::ZONE),
+            5 => plain.select(keys::ZONE, pick(rng, &ZONES)),
+            6 => plain.with(|spec| spec.host_ports.push(HostPort { protocol: "TCP".into(), port: 80, address: None })),
+            _ => plain,
+        };
+        if one_in(rng, 8) {
+            workload = workload.do_not_disrupt();
+        }
+        if self.pools.iter().any(|pool| pool.0.name == TEAM) && one_in(rng, 3) {
+            workload = workload.tolerate(TEAM).select(TEAM, "yes");
+        }
+        match rng.u32(..8) {
+            0 | 1 => sim.apply(pdb(&name)),
+            2 => sim.apply(pdb(&name).min_available(rng.u32(1..5))),
+            _ => {}
+        }
+        if is_stateful {
+            sim.load(with_volume(&workload));
+            sim.scale(&name, workload.0.replicas);
+        } else {
+            sim.apply(workload.clone());
+        }
+        self.workloads.push(workload);
+    }
+}
+
+pub fn sized(pods: Pods, rng: &mut Rng) -> Pods {
+    pods.cpu(pick(rng, &["100m", "250m", "500m", "1", "1500m", "3"]))
+        .memory(pick(rng, &["128Mi", "1Gi", "3Gi", "10Gi"]))
+}
+
+/// A StatefulSet with its first pod, whose claim the others copy.
+fn with_volume(set: &Pods) -> Vec<Object> {
+    let (namespace, name) = (set.0.namespace.clone(), format!("{}-0", set.0.name));
+    let volume = Volume { driver: Some(keys::EBS_DRIVER.into()), ..Volume::default() };
+    let claim = VolumeClaim { class_name: Some("gp3".into()), ..VolumeClaim::default() };
+    let owner = Some(Owner { kind: set.0.kind.clone(), name: set.0.name.clone() }.into());
+    let (volume_claims, spec) = (vec![format!("data-{name}")], set.0.template.clone());
+    vec![
+        Object::StorageClass { name: "gp3".into(), class: StorageClass { volume, waits_for_consumer: true } },
+        Object::VolumeClaim { namespace: namespace.clone(), name: volume_claims[0].clone(), claim },
+        Object::Pod(Pod { namespace, name, owner, volume_claims, spec, ..Pod::default() }.into()),
+        set.clone().into(),
+    ]
+}
+
+fn random_pool(rng: &mut Rng, name: &str) -> PoolBuilder {
+    use CapacityType::{OnDemand, Spot};
+    use ConsolidationPolicy::{Balanced, WhenEmpty, WhenEmptyOrUnderutilized};
+    let mut pool = pool(name)
+        .capacity_types(pick(rng, &[&[OnDemand][..], &[OnDemand, Spot]]))
+        .policy(pick(rng, &[WhenEmpty, Balanced, WhenEmptyOrUnderutilized, WhenEmptyOrUnderutilized]))
+        .consolidate_after(pick(rng, &[secs(0), secs(30), mins(5)]))
+        .budget(pick(rng, &[Allowance::Count(1), Allowance::Count(2), Allowance::Percent(10), Allowance::Percent(50)]));
+    if rng.bool() {
+        pool = pool.require("karpenter.k8s.aws/instance-size", &["large", "xlarge", "2xlarge"]);
+    }
+    let reasons = vec![pick(rng, &DisruptionReason::ALL)];
+    let freeze = Budget { nodes: Allowance::Count(0), reasons, schedule: Some(("20 0 * * *".into(), mins(20))) };
+    pool = match rng.u32(..12) {
+        0 => pool.never_consolidate(),
+        1 => pool.startup_taint("example.com/starting"),
+        2 => pool.expire_after(mins(25)),
+        3 => pool.limit(keys::CPU, "32"),
+        4 => pool.with(|pool| pool.disruption.budgets.push(freeze)),
+        5 => pool.with(|pool| pool.settings.disruption.surge_lone_replicas = true),
+        6 => pool.expire_after(mins(25)).with(|pool| pool.settings.disruption.gentle_expiry = true),
+        _ => pool,
+    };
+    if one_in(rng, 4) { pool.termination_grace(mins(10)) } else { pool }
+}

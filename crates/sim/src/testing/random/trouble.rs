@@ -1,0 +1,93 @@
+//! Random changes and faults, and their end.
+
+use joiner_model::interruption::NoticeKind;
+use joiner_model::{Bar, CapacityType, ObjectKey, Period};
+
+use super::cluster::{Scenario, one_in, pick, sized};
+use crate::testing::*;
+use crate::{CloudFaults, Faults, Stage};
+
+pub fn stir(sim: &mut Sim, scenario: &mut Scenario) {
+    let rng = &mut scenario.rng;
+    let mut chance = |most: f64| if rng.bool() { most * rng.f64() } else { 0.0 };
+    sim.faults = Faults { api_errors: chance(0.1), lost_api_replies: chance(0.1), crashes: chance(0.02) };
+    sim.cloud.faults = CloudFaults {
+        errors: chance(0.2),
+        lost_replies: chance(0.2),
+        other_type: chance(1.0),
+        boot_failures: chance(0.15),
+        repeated_messages: chance(0.5),
+        visibility_delay: secs(chance(20.0) as i64),
+    };
+    (sim.delays.jitter, sim.delays.watch) = (chance(3.0), sim.delays.watch.saturating_add(secs(chance(2.5) as i64)));
+    (sim.delays.job, sim.delays.pod_stop) = (secs(chance(5.0) as i64), secs(1 + chance(40.0) as i64));
+    for round in 0..scenario.rng.u32(4..16) {
+        sim.run_for(secs(pick(&mut scenario.rng, &[2, 20, 60, 180, 600])));
+        if scenario.rng.bool() { change(sim, scenario, round) } else { harm(sim, scenario) }
+    }
+    sim.run_for(mins(3));
+}
+
+/// What users do.
+fn change(sim: &mut Sim, scenario: &mut Scenario, round: u32) {
+    let rng = &mut scenario.rng;
+    let workload = pick(rng, &scenario.workloads).0.name;
+    match rng.u32(..12) {
+        0..4 => sim.scale(&workload, rng.u32(..14)),
+        4 | 5 => {
+            let cpu = pick(rng, &[100, 700, 2000]);
+            sim.roll_out(&workload, |spec| spec.requests.cpu = cpu);
+        }
+        6 | 7 => {
+            let job = sized(job(&format!("job{round}"), rng.u32(1..6)), rng);
+            sim.run_job(if one_in(rng, 3) { job.do_not_disrupt() } else { job }, mins(rng.i64(1..15)));
+        }
+        8 => scenario.add_workload(sim),
+        9 => sim.apply(node_class("default").with(|spec| spec.user_data = Some(format!("# {round}")))),
+        10 => {
+            let index = rng.usize(..scenario.pools.len());
+            scenario.pools[index] = scenario.pools[index].clone().label("revision", &round.to_string());
+            sim.apply(scenario.pools[index].clone());
+        }
+        _ => sim.apply(daemon_set("late").tolerate_all().cpu("300m").priority(pick(rng, &[0, 1000]))),
+    }
+}
+
+/// What befalls machines and the controller.
+fn harm(sim: &mut Sim, scenario: &mut Scenario) {
+    let rng = &mut scenario.rng;
+    let machines: Vec<_> = sim.cloud.running().cloned().collect();
+    let Some(machine) = rng.choice(machines) else { return };
+    let (id, node) = (&machine.instance.id, &machine.node_name);
+    match rng.u32(..12) {
+        0..3 if machine.instance.capacity_type == CapacityType::Spot => {
+            sim.announce_instance(id, NoticeKind::Spot { hibernate: false });
+        }
+        3 => {
+            sim.announce_instance(id, pick(rng, &[NoticeKind::Terminated, NoticeKind::Impaired, NoticeKind::Rebalance]))
+        }
+        4 => sim.delete(&ObjectKey::node(node)),
+        5 => {
+            let claim = machine.instance.claim().map(ObjectKey::claim);
+            claim.iter().for_each(|claim| sim.delete(claim));
+        }
+        6 if machine.stage == Stage::Settled => sim.silence(node),
+        7 => sim.cloud.shortages.push(Bar { zone: Some(machine.instance.zone.clone()), ..Bar::default() }),
+        8 => sim.cloud.shortages.push(Bar { capacity_type: Some(CapacityType::Spot), ..Bar::default() }),
+        9 => sim.cloud.release_image(),
+        _ => sim.crash_for(secs(rng.i64(15..400))),
+    }
+}
+
+/// Ends the faults, and whatever else would keep even a sound controller busy or stuck.
+pub fn calm(sim: &mut Sim, scenario: &mut Scenario) {
+    (sim.faults, sim.cloud.faults) = (Faults::default(), CloudFaults::default());
+    sim.cloud.shortages.clear();
+    let dead: Vec<_> = sim.node_names().into_iter().filter(|node| sim.is_silent(node)).collect();
+    dead.iter().for_each(|node| sim.announce(node, NoticeKind::Terminated));
+    for pool in scenario.pools.iter_mut().filter(|pool| pool.0.template.expire_after.length.is_some()) {
+        pool.0.template.expire_after = Period::default();
+        sim.apply(pool.clone());
+    }
+    sim.run_for(mins(30));
+}
