@@ -51,8 +51,18 @@ impl Source<'_> {
 pub fn read<T: DeserializeOwned>(value: &Value, mut unknown: &mut dyn FnMut(Path)) -> Result<T> {
     serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut unknown)).map_err(|error| {
         let field = error.path().to_string();
-        Box::new(Problem::at(field.trim_start_matches('.'), in_plain_words(&error.inner().to_string())))
+        let message = without_secret(&field, in_plain_words(&error.inner().to_string()));
+        Box::new(Problem::at(field.trim_start_matches('.'), message))
     })
+}
+
+/// A message quotes the value that is wrong, and people put passwords in these fields.
+fn without_secret(field: &str, message: String) -> String {
+    let is_private = |part| ["env", "args", "command", "httpHeaders", "userData", "annotations"].contains(&part);
+    match message.rsplit_once(", expected ") {
+        Some((_, expected)) if field.split(['.', '[']).any(is_private) => format!("expected {expected}"),
+        _ => message,
+    }
 }
 
 fn in_plain_words(message: &str) -> String {

@@ -76,7 +76,8 @@ pub struct Source<'a> {
 
 pub fn record(identity: &Identity, object: &Value, warnings: &mut Vec<Problem>) -> Result<Record> {
     let Identity { resource, namespace, name } = identity;
-    let source = Source { namespace, name, object, warnings };
+    let mut source = Source { namespace, name, object, warnings };
+    settings::warn_of_misplaced(&mut source, resource.kind);
     match resource.kind {
         "ConfigMap" if name != joiner_model::CONFIG_MAP => Ok(Record::Skipped),
         _ if name.is_empty() => fail("metadata.name", "is missing, or is not text"),

@@ -45,6 +45,17 @@ pub fn pool_settings(source: &mut Source, annotations: &Labels, template_annotat
     settings
 }
 
+/// Nodes and claims carry Joiner's own records under the same prefix.
+pub fn warn_of_misplaced(source: &mut Source, kind: &str) {
+    if ["NodePool", "Node", "NodeClaim"].contains(&kind) {
+        return;
+    }
+    let annotations = source.object["metadata"]["annotations"].as_object();
+    for key in annotations.into_iter().flat_map(|all| all.keys()).filter(|key| key.starts_with(ANNOTATION_PREFIX)) {
+        source.warn(format_args!("metadata.annotations.{key}"), "has no effect here; only NodePools take settings");
+    }
+}
+
 fn set<T>(table: &[Setting<T>], target: &mut T, key: &str, text: &str) -> std::result::Result<(), String> {
     let Some(setting) = table.iter().find(|setting| setting.key == key) else {
         return Err(format!("unknown setting, ignored{}", suggestion(key, table.iter().map(|setting| setting.key))));

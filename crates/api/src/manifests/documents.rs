@@ -133,15 +133,24 @@ fn explain(error: &Error, text: &str) -> SyntaxError {
         )),
         _ => said.contains("recursion limit").then(too_deep),
     };
-    let hint = if text.lines().nth(line - 1).is_some_and(|line| line.contains("{{")) {
-        "; this looks like a template, so render it first, as with `helm template`"
-    } else {
-        ""
-    };
+    let hint = hint(text, line);
     SyntaxError {
         line,
         is_limit: limit.is_some(),
         message: limit.unwrap_or_else(|| format!("not valid YAML: {said}{hint}")),
+    }
+}
+
+fn hint(text: &str, line: usize) -> &'static str {
+    let up_to_error = || text.lines().take(line);
+    if up_to_error().last().is_some_and(|line| line.contains("{{")) {
+        "; this looks like a template, so render it first, as with `helm template`"
+    } else if up_to_error().any(|line| line.contains('\u{a0}')) {
+        "; there is a no-break space on this line or above it"
+    } else if up_to_error().any(|line| line.trim_start().starts_with("//")) {
+        "; a comment starts with #, not //"
+    } else {
+        ""
     }
 }
 

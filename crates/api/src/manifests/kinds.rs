@@ -2,7 +2,8 @@
 
 use serde_json::Value;
 
-use crate::problem::{Result, fail, suggestion};
+use crate::convert::Identity;
+use crate::problem::{Result, fail, has_placeholder, suggestion};
 use crate::resource::{KARPENTER, KARPENTER_AWS};
 use crate::{Problem, Resource};
 
@@ -75,4 +76,17 @@ fn makes_pods(object: &Value) -> bool {
 /// Whether it is a NodePool of any version, so that no default pool should stand in for it.
 pub fn is_pool(object: &Value) -> bool {
     matches!(object["kind"].as_str(), Some("NodePool" | "Provisioner"))
+}
+
+/// A name that Kubernetes would refuse is planned as it is, but may not be the one that other objects refer to.
+pub fn odd_names(identity: &Identity) -> Vec<Problem> {
+    let is_plain =
+        |name: &str| name.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || b"-.".contains(&it));
+    let names = [("metadata.namespace", &identity.namespace), ("metadata.name", &identity.name)];
+    let odd = names.into_iter().filter(|(_, name)| !is_plain(name));
+    odd.map(|(field, name)| {
+        let cause = if has_placeholder(name) { "holds a placeholder" } else { "is not a name that Kubernetes allows" };
+        Problem::at(field, format_args!("{name:?} {cause}"))
+    })
+    .collect()
 }

@@ -109,6 +109,9 @@ impl Manifests {
             let origin = |item| Origin { file, document: document.span.clone(), item };
             if let Err(error) = document.parse(&text, &mut |item, object| self.add_from(origin(item), object)) {
                 let problem = Problem { line: Some(error.line), ..Problem::new(error.message) };
+                if text[document.span.clone()].contains("NodePool") {
+                    self.first_bad_pool.get_or_insert_with(|| format!("{name}: {}", problem.message));
+                }
                 self.remarks.errors.push((origin(None), problem));
                 if error.is_limit {
                     break;
@@ -125,7 +128,7 @@ impl Manifests {
     }
 
     fn add_from(&mut self, origin: Origin, mut object: Value) {
-        drop_nulls(&mut object);
+        tidy(&mut object);
         if object["kind"] == "List" && object["items"].is_array() {
             // A list within a list. Its items are blamed on its own line.
             let items = object["items"].as_array_mut().map(std::mem::take).unwrap_or_default();
@@ -167,7 +170,7 @@ impl Manifests {
     }
 
     fn convert(&mut self, origin: Origin, identity: Identity, object: &Value) {
-        let mut warnings = Vec::new();
+        let mut warnings = kinds::odd_names(&identity);
         let record = convert::record(&identity, object, &mut warnings);
         self.remarks.warnings.extend(warnings.into_iter().map(|problem| (origin.clone(), identity.blame(problem))));
         let record = match record.and_then(within_limits) {
@@ -246,14 +249,19 @@ fn decode(reader: impl Read) -> io::Result<String> {
     })
 }
 
-/// A key with nothing after it, as templates often leave behind, means what its absence means.
-fn drop_nulls(value: &mut Value) {
+/// As for kubectl, a key with nothing after it means what its absence means, and `2.0` is a whole number.
+fn tidy(value: &mut Value) {
     match value {
         Value::Object(fields) => {
             fields.retain(|_, field| !field.is_null());
-            fields.values_mut().for_each(drop_nulls);
+            fields.values_mut().for_each(tidy);
         }
-        Value::Array(items) => items.iter_mut().for_each(drop_nulls),
+        Value::Array(items) => items.iter_mut().for_each(tidy),
+        Value::Number(number) if number.is_f64() => {
+            if let Some(whole) = number.as_f64().filter(|it| it.fract() == 0.0 && it.abs() < 1e15) {
+                *value = (whole as i64).into();
+            }
+        }
         _ => {}
     }
 }

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use joiner_model::{CapacityBuffer, DaemonSet, Object, Owner, Pod, PodSpec, Settings};
+use joiner_model::{CapacityBuffer, DaemonSet, Labels, Object, Owner, Pod, PodSpec, Settings};
 
 use super::locate::Origin;
 use super::{Entry, Options, Remarks};
@@ -17,6 +17,7 @@ use crate::interner::Interner;
 pub(super) struct World {
     pub options: Options,
     pub settings: Settings,
+    configured: bool,
     admission: Admission,
     specs: Interner<PodSpec>,
     pub owners: Interner<Owner>,
@@ -82,11 +83,19 @@ impl World {
                 }
                 Record::Pool(pool) => sorted.pools.push(*pool),
                 Record::ForeignClaim(claim) => self.objects.push(Object::NodeClaim(Arc::new(*claim))),
-                Record::Config(data) => self.settings = convert::configured(&self.options.flags, &data),
+                Record::Config(data) => self.configure(origin, &identity, &data),
                 Record::Rule(_) | Record::Skipped => {}
             }
         }
         sorted
+    }
+
+    fn configure(&mut self, origin: Origin, identity: &Identity, data: &Labels) {
+        if std::mem::replace(&mut self.configured, true) {
+            let problem = Problem::new("another namespace has a ConfigMap of this name too; this one counts");
+            self.remarks.warnings.push((origin, identity.blame(problem)));
+        }
+        self.settings = convert::configured(&self.options.flags, data);
     }
 
     pub fn admit(&mut self, origin: &Origin, identity: &Identity, draft: Draft) -> Arc<PodSpec> {

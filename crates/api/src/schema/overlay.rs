@@ -1,7 +1,8 @@
 //! NodeOverlay.
 
-use schemars::JsonSchema;
+use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
+use serde_json::Value;
 
 use super::{Condition, Quantities, Requirements, rules};
 
@@ -17,6 +18,7 @@ use super::{Condition, Quantities, Requirements, rules};
 ])))]
 pub struct OverlaySpec {
     /// The offerings that it applies to. With no requirements, that is all.
+    #[schemars(transform = without_min_values)]
     pub requirements: Requirements,
     /// The price in USD an hour, in place of the listed one.
     #[schemars(pattern(r"^[0-9]+(\.[0-9]+)?$"))]
@@ -33,6 +35,16 @@ pub struct OverlaySpec {
     /// Where overlays overlap, the higher weight wins.
     #[schemars(range(min = 1, max = 10000))]
     pub weight: Option<u32>,
+}
+
+/// An overlay launches nothing, so it has no choices to count.
+fn without_min_values(requirements: &mut Schema) {
+    if let Some(Value::Object(fields)) = requirements.pointer_mut("/items/properties") {
+        fields.remove("minValues");
+    }
+    if let Some(Value::Array(rules)) = requirements.get_mut("x-kubernetes-validations") {
+        rules.retain(|rule| !rule.to_string().contains("minValues"));
+    }
 }
 
 /// Whether the overlay is in force.

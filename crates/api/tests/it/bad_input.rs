@@ -83,6 +83,31 @@ fn a_syntax_error_costs_one_document() {
 }
 
 #[test]
+fn a_pool_with_a_syntax_error_gets_no_default_in_its_place() {
+    let contents = read("kind: NodePool\nmetadata:\n\tname: a");
+    assert!(pools(&contents).is_empty() && contents.no_pool.is_some_and(|cause| cause.contains("not valid YAML")));
+}
+
+#[test]
+fn a_name_that_kubernetes_would_refuse_is_warned_of() {
+    assert_eq!(
+        remarks(&pod("'${APP}', namespace: Shop", CONTAINERS)),
+        [
+            "in.yaml:3: Pod Shop/${APP}: metadata.namespace: \"Shop\" is not a name that Kubernetes allows",
+            "in.yaml:3: Pod Shop/${APP}: metadata.name: \"${APP}\" holds a placeholder",
+        ]
+    );
+}
+
+#[test]
+fn an_error_does_not_quote_what_may_be_a_secret() {
+    for env in ["[PASSWORD=81726354]", "[{name: PASSWORD, value: 81726354}]"] {
+        let remarks = remarks(&pod("web", &format!("containers: [{{name: a, env: {env}}}]")));
+        assert!(remarks[0].contains("containers[0].env[0]") && !remarks[0].contains("81726354"), "{remarks:?}");
+    }
+}
+
+#[test]
 fn a_version_that_is_no_longer_served_is_named() {
     assert_eq!(
         remarks(&DEPLOYMENT.replace("apps/v1", "extensions/v1beta1")),

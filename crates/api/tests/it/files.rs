@@ -24,7 +24,7 @@ spec:
 apiVersion: karpenter.sh/v1
 kind: NodePool
 metadata:
-  name: größe
+  name: arm # größe
 spec:
   template:
     spec:
@@ -52,6 +52,7 @@ fn every_way_of_saving_gives_the_same_objects() {
                 .replace("  replicas: 2\n", "  replicas: 2\n  strategy:\n")
                 .replace("  name: web", "  labels: {a: }\n  name: web"),
         ),
+        ("a whole number with a point", PLAIN.replace("replicas: 2", "replicas: 2.0")),
         ("a repeated key", PLAIN.replace("  replicas: 2\n", "  replicas: 7\n  replicas: 2\n")),
         ("a merge key", PLAIN.replace("  replicas: 2\n", "  <<: &two {replicas: 2}\n")),
         ("YAML list", serde_saphyr::to_string(&list).unwrap()),

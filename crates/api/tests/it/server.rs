@@ -41,6 +41,7 @@ const CHANGES: &[(&str, &str, &str, &str)] = &[
     ("NodePool", "/template/metadata/labels", "{kubernetes.io/hostname: a}", "set by the node"),
     ("NodePool", "/disruption/budgets/1/duration", "null", "go together"),
     ("NodePool", "/disruption/budgets/0/nodes", "101%", "should match"),
+    ("NodeOverlay", "/requirements/0/minValues", "1", "unknown field"),
     ("NodeOverlay", "/price", "'1'", "exclude each other"),
     ("NodeOverlay", "/capacity", "{memory: 1Gi}", "only add extended resources"),
     ("CapacityBuffer", "/podTemplateRef", "{name: t}", "exclude each other"),

@@ -101,3 +101,15 @@ spec:
     );
     assert_eq!(pools(&contents)[0].settings, joiner_model::PoolSettings { node_cost: 0.02, ..Default::default() });
 }
+
+#[test]
+fn a_setting_on_another_kind_and_a_second_config_map_are_warned_of() {
+    let config = |namespace: &str| object("v1", "ConfigMap", &format!("joiner-settings, namespace: {namespace}"), "");
+    let misplaced = workload("Deployment", "web, annotations: {joiner.sh/headroom: 10%}", "");
+    let warnings = texts(&read([misplaced, config("a"), config("b")].join("\n---\n")).warnings);
+    assert!(
+        warnings[0].ends_with("joiner.sh/headroom: has no effect here; only NodePools take settings"),
+        "{warnings:?}"
+    );
+    assert!(warnings[1].contains("b/joiner-settings: another namespace has a ConfigMap of this name"), "{warnings:?}");
+}
