@@ -59,6 +59,12 @@ spec:
     spec:
       nodeSelector:
         kubernetes.io/arch: amd64
+      topologySpreadConstraints:
+        - topologyKey: kubernetes.io/hostname
+          maxSkew: 2
+          whenUnsatisfiable: DoNotSchedule
+          labelSelector:
+            matchLabels: {app: checkout}
       containers:
         - name: checkout
           image: example.com/checkout:1

@@ -62,16 +62,13 @@ impl InputArgs {
             self.read()?;
         let texts = |problems: Vec<Problem>| problems.iter().map(Problem::to_string).collect::<Vec<_>>();
         let (mut warnings, errors) = (texts(warnings), texts(errors));
-        show("warning", &warnings);
-        show("error", &errors);
         if recognised == 0 {
+            show("warning", &warnings);
+            show("error", &errors);
             bail!("the input holds no Kubernetes object that could be read");
         }
         let catalog = self.catalog.load_for(&zones)?;
-        if let Some(warning) = catalog::foreign_zones(&catalog, &zones) {
-            output::warn(&warning);
-            warnings.push(warning);
-        }
+        warnings.extend(catalog::foreign_zones(&catalog, &zones));
         notes.extend(open_gates(&mut settings, &objects));
         let classes = objects.iter().filter_map(|object| match object {
             Object::NodeClass(class) => Some(&**class),
@@ -79,6 +76,8 @@ impl InputArgs {
         });
         notes.extend(joiner_catalog::caveats(&catalog, classes));
         show("note", &notes);
+        show("warning", &warnings);
+        show("error", &errors);
         let status = if errors.is_empty() { Status::Success } else { Status::BadInput };
         Ok(Input { objects, settings, catalog, notes, warnings, errors, no_pool, status })
     }
@@ -102,11 +101,7 @@ impl InputArgs {
 impl Input {
     /// Moves the objects into an index.
     pub fn index(&mut self) -> Index {
-        let mut index = Index::new(Arc::new(self.catalog.clone()), Arc::new(self.settings.clone()));
-        for object in std::mem::take(&mut self.objects) {
-            index.apply(object);
-        }
-        index
+        Index::of(Arc::new(self.catalog.clone()), Arc::new(self.settings.clone()), std::mem::take(&mut self.objects))
     }
 }
 

@@ -1,6 +1,7 @@
 //! `joiner plan`.
 
 mod document;
+mod static_nodes;
 mod table;
 
 use std::time::{Duration, Instant};
@@ -13,6 +14,7 @@ use crate::exit::Status;
 use crate::input::InputArgs;
 use crate::output::{self, OutputArgs, ReportArgs};
 use document::Document;
+use static_nodes::StaticNodes;
 
 #[derive(clap::Args)]
 pub struct Args {
@@ -42,12 +44,17 @@ pub fn run(args: Args) -> Result<Status> {
     let mut timings = Timings::default();
     let start = Instant::now();
     let mut input = args.input.load()?;
-    let snapshot = input.index().snapshot();
+    let mut index = input.index();
+    let static_nodes = StaticNodes::launch(&mut index);
+    let mut snapshot = index.snapshot();
+    snapshot.pending.extend(joiner_engine::disruption::buffer_pods(&index));
+    drop(index);
     timings.read = start.elapsed();
     let Some(mut plan) = verified_plan(&snapshot, &mut timings) else {
         output::error("no plan passed verification; this is a bug in Joiner, not in the input");
         return Ok(Status::Findings);
     };
+    static_nodes.add_to(&mut plan);
     if let Some(cause) = &input.no_pool {
         plan.unplaced.iter_mut().for_each(|unplaced| unplaced.reason = format!("no NodePool could be read ({cause})"));
     }

@@ -5,6 +5,7 @@ mod aws;
 mod catalog;
 mod controller;
 mod infra;
+mod plan;
 mod running;
 mod simulate;
 mod support;

@@ -1,0 +1,71 @@
+//! The nodes that static pools lack. They are bought whatever pods there are, so pods find them as if booting.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+
+use joiner_engine::Index;
+use joiner_model::{Host, HostState, NodeClaim, NodePool, NodeTemplate, Object, Plan, PlannedNode, Requirement, keys};
+
+#[derive(Default)]
+pub struct StaticNodes {
+    nodes: Vec<PlannedNode>,
+    warnings: Vec<String>,
+}
+
+impl StaticNodes {
+    /// Adds a claim to the index for each.
+    pub fn launch(index: &mut Index) -> Self {
+        let mut launched = Self::default();
+        for pool in index.pools().filter(|pool| pool.deleted.is_none()).cloned().collect::<Vec<_>>() {
+            let Some(replicas) = pool.replicas.and_then(|replicas| usize::try_from(replicas).ok()) else { continue };
+            let hosts = index.snapshot_for(Vec::new()).hosts;
+            let is_member =
+                |host: &&Arc<Host>| host.pool.as_ref() == Some(&pool.name) && host.state != HostState::Leaving;
+            launched.grow(index, &pool, replicas.saturating_sub(hosts.iter().filter(is_member).count()));
+        }
+        launched
+    }
+
+    fn grow(&mut self, index: &mut Index, pool: &NodePool, mut missing: usize) {
+        while missing > 0 {
+            match joiner_engine::disruption::static_nodes(index, pool, missing) {
+                Ok(nodes) => {
+                    missing = missing.saturating_sub(nodes.len());
+                    nodes.iter().for_each(|node| index.apply(Object::NodeClaim(Arc::new(claim(pool, node)))));
+                    self.nodes.extend(nodes);
+                }
+                Err(why) => {
+                    return self.warnings.push(format!("NodePool {} lacks {missing} of its replicas: {why}", pool.name));
+                }
+            }
+        }
+    }
+
+    /// Lists them among the plan's new nodes, with the pods that it put on them.
+    pub fn add_to(mut self, plan: &mut Plan) {
+        let mut by_name: HashMap<_, _> = self.nodes.iter_mut().map(|node| (node.name.clone(), node)).collect();
+        plan.placements.retain(|placement| {
+            let Some(node) = by_name.get_mut(&placement.host) else { return true };
+            placement.pods.iter().for_each(|pod| node.requests += &pod.spec.requests);
+            node.pods.extend(placement.pods.iter().cloned());
+            false
+        });
+        plan.lower_bound += self.nodes.iter().map(|node| node.offering.price).sum::<f64>();
+        plan.nodes.extend(self.nodes);
+        plan.warnings.extend(self.warnings);
+    }
+}
+
+fn claim(pool: &NodePool, node: &PlannedNode) -> NodeClaim {
+    let mut labels = pool.template.labels.clone();
+    labels.extend(node.chosen_labels.clone());
+    labels.insert(keys::NODE_POOL.to_owned(), pool.name.clone());
+    let bought = node.offering.labels().chain([(keys::INSTANCE_TYPE, node.instance_type.as_str())]);
+    let requirements = bought.map(|(key, value)| Requirement::equals(key, value)).collect();
+    NodeClaim {
+        name: node.name.clone(),
+        labels,
+        template: NodeTemplate { requirements, ..pool.template.clone() },
+        ..NodeClaim::default()
+    }
+}
