@@ -47,11 +47,11 @@ impl Host {
 
 /// Follows symbolic links as the node would: an absolute target lies under `root`. The end need not exist.
 pub fn follow_links(root: &Path, link: &Path) -> io::Result<PathBuf> {
-    let mut path = link.to_owned();
+    let (mut path, real_root) = (link.to_owned(), root.canonicalize().unwrap_or_else(|_| root.to_owned()));
     for _ in 0..MAX_LINKS {
         let Ok(target) = path.read_link() else { return Ok(path) };
         path = match target.strip_prefix("/") {
-            Ok(relative) if !target.starts_with(root) => root.join(relative),
+            Ok(relative) if !target.starts_with(root) && !target.starts_with(&real_root) => root.join(relative),
             _ => path.parent().unwrap_or(root).join(target),
         };
     }

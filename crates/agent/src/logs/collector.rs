@@ -173,6 +173,17 @@ impl Collector {
         self.sources.lanes.values_mut().for_each(|lane| lane.poll_soon(now));
     }
 
+    /// Stops waiting for the calls that are out, and spools whatever would otherwise go with this process.
+    pub fn give_up(&mut self, now: Instant) {
+        for lane in self.sources.lanes.values_mut().filter(|lane| lane.in_flight.is_some()) {
+            lane.in_flight = None;
+            lane.source.rewind();
+        }
+        self.outage.fail(now, LONGEST_OUTAGE_PAUSE);
+        let status = self.status.clone();
+        while self.rescue(&Turn { now, closing: true, status: &status }) {}
+    }
+
     /// Whether, as of the last step, everything has been acknowledged.
     pub fn is_drained(&self) -> bool {
         self.sources.lanes.values().all(|lane| lane.in_flight.is_none() && (lane.flushed || !lane.has_work()))
@@ -263,7 +274,7 @@ impl Collector {
         let endangered = |lane: &Lane| {
             let stalled = self.outage.is_failing() || lane.retry.is_failing();
             let overdue = lane.orphaned_since.is_some_and(|since| turn.now - since > ORPHAN_PATIENCE);
-            lane.has_work() && (overdue || stalled && lane.backlog.at_risk)
+            lane.has_work() && !lane.flushed && (overdue || stalled && lane.backlog.at_risk)
         };
         let mut keys: Vec<_> = self.sources.lanes.iter().filter(|(_, lane)| endangered(lane)).collect();
         // If the spool is nearly full, the quietest containers get what is left.

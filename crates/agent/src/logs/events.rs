@@ -19,7 +19,8 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::parcel::{Destination, Ending, Packer};
+use super::escaped::Escaped;
+use super::parcel::{Destination, Packer};
 use super::record::{Record, RecordWriter, Stream};
 use super::rules::{Rules, Selection};
 use super::source::{Backlog, Source, Turn};
@@ -83,7 +84,7 @@ pub fn channel(
     let (queue, (sender, receiver)) = (Arc::<Mutex<Queue>>::default(), watch::channel(None));
     // k8s-event-logger printed events, so queries look for them among the containers' records.
     let destination = Destination::new(&host.group("application"), "kubernetes-events");
-    let ending = Ending::members(&json!({"kubernetes": {"container_name": "k8s-event-logger"}}));
+    let ending = Escaped::members(&json!({"kubernetes": {"container_name": "k8s-event-logger"}}));
     let writer = RecordWriter::new(destination, ending, true);
     let source = EventSource { queue: queue.clone(), writer, rules, taken: 0, acknowledged: sender };
     (source, EventWatcher { client, queue, selection, checkpoint, acknowledged: receiver, status })

@@ -48,13 +48,13 @@ fn add_journals(collector: &mut Collector, host: &Host, logs: &Logs, now: Instan
 
 #[cfg(windows)]
 fn add_channels(collector: &mut Collector, host: &Host, logs: &Logs, now: Instant) {
-    use super::parcel::Ending;
+    use super::escaped::Escaped;
     use super::windows_events::{ChannelSource, api::EventLog};
 
     for input in own_channels(host, logs).into_iter().chain(logs.channels.iter().cloned()) {
         let key = format!("channel/{} to {}", input.channel, input.destination);
         let (log, bookmark) = (EventLog::new(&input.channel), collector.sources.checkpoints.get(&key));
-        collector.sources.add(key, ChannelSource::new(log, input, Ending::members(&host.instance), bookmark), now);
+        collector.sources.add(key, ChannelSource::new(log, input, Escaped::members(&host.instance), bookmark), now);
     }
 }
 

@@ -9,9 +9,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use walkdir::WalkDir;
 
-use super::parcel::{Destination, Ending, Packer};
+use super::escaped::Escaped;
+use super::parcel::{Destination, Packer};
 use super::rules::Rules;
-use super::source::{Backlog, Source, Turn};
+use super::source::{Backlog, Damage, Source, Turn};
 use crate::host::Host;
 
 const RUNTIME_UNITS: [&str; 3] = ["kubelet.service", "containerd.service", "docker.service"];
@@ -65,6 +66,7 @@ pub struct JournalSource {
     route: Route,
     rules: Rules,
     position: Option<Position>,
+    damage: Damage,
     caught_up: Option<CaughtUp>,
     pending: Option<(Option<Position>, Option<CaughtUp>)>,
 }
@@ -86,7 +88,7 @@ pub fn last_modified(host: &Host) -> Option<SystemTime> {
 
 impl JournalSource {
     pub fn new(host: Host, route: Route, rules: Rules, position: Option<Position>) -> Self {
-        Self { host, route, rules, position, caught_up: None, pending: None }
+        Self { host, route, rules, position, damage: Damage::default(), caught_up: None, pending: None }
     }
 
     fn entries(&self, now_millis: i64) -> sdjournal::Result<impl Iterator<Item = sdjournal::Result<EntryRef>> + use<>> {
@@ -138,7 +140,7 @@ impl JournalSource {
         }
     }
 
-    fn write(&self, entry: &EntryRef, ending: &Ending, packer: &mut Packer) {
+    fn write(&self, entry: &EntryRef, ending: &Escaped, packer: &mut Packer) {
         let text = |name| entry.get(name).map(String::from_utf8_lossy);
         let keys: &[_] = match self.route {
             Route::Host => &[("host", "_HOSTNAME"), ("ident", "SYSLOG_IDENTIFIER"), ("pid", "SYSLOG_PID")],
@@ -171,7 +173,7 @@ impl Source for JournalSource {
 
     fn read(&mut self, packer: &mut Packer, turn: &Turn) -> anyhow::Result<bool> {
         let modified = last_modified(&self.host);
-        let ending = Ending::members(&self.host.instance);
+        let ending = Escaped::members(&self.host.instance);
         let (mut reached, mut count, mut more) = (self.position.clone(), 0, false);
         for entry in self.entries(packer.now())? {
             let entry = match entry {
@@ -179,8 +181,11 @@ impl Source for JournalSource {
                 // journald is in the middle of writing it.
                 Err(SdJournalError::Transient { .. }) => break,
                 Err(error) => {
-                    turn.status
-                        .problem("a journal entry", format_args!("dropped an unreadable journal entry: {error}"));
+                    self.damage.report(
+                        &error.to_string(),
+                        format_args!("the journal is damaged: {error}"),
+                        turn.status,
+                    );
                     continue;
                 }
             };

@@ -8,6 +8,7 @@
 pub mod checkpoints;
 pub mod cloudwatch;
 pub mod collector;
+pub mod escaped;
 pub mod events;
 pub mod files;
 pub mod inputs;

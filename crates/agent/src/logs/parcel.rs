@@ -10,6 +10,8 @@ use bytes::Bytes;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
+use super::escaped::Escaped;
+
 const MAX_BATCH_BYTES: usize = 1_048_576;
 const MAX_BATCH_EVENTS: usize = 10_000;
 const EVENT_OVERHEAD: usize = 26;
@@ -64,41 +66,8 @@ pub struct Batch {
 /// What one turn of a source yields. Its checkpoint moves when all of it has been acknowledged.
 pub type Parcel = VecDeque<Batch>;
 
-/// The end that many messages share, escaped once for all of them.
-#[derive(Default)]
-pub struct Ending {
-    len: usize,
-    escaped: Vec<u8>,
-}
-
-impl Ending {
-    pub fn new(text: &str) -> Self {
-        let mut escaped = Vec::new();
-        write_json(&mut escaped, text);
-        escaped.pop();
-        escaped.remove(0);
-        Self { len: text.len(), escaped }
-    }
-
-    /// Closes a JSON object with the members of `object`.
-    pub fn members(object: &impl Serialize) -> Self {
-        let text = serde_json::to_string(object).unwrap_or_default();
-        Self::new(&text.strip_prefix('{').filter(|rest| *rest != "}").map_or("}".to_owned(), |rest| format!(",{rest}")))
-    }
-}
-
 pub fn write_json(out: &mut Vec<u8>, value: &(impl Serialize + ?Sized)) {
     serde_json::to_writer(out, value).expect("strings, numbers and string-keyed maps always serialise");
-}
-
-/// How long `text` is as a JSON string, at most.
-pub fn escaped_len(text: &str) -> usize {
-    let len = |byte| match byte {
-        b'"' | b'\\' | b'\n' | b'\r' | b'\t' => 2,
-        0..0x20 => 6,
-        _ => 1,
-    };
-    text.bytes().map(len).sum::<usize>() + 2
 }
 
 /// Packs events into the batches of a parcel.
@@ -108,17 +77,33 @@ pub struct Packer {
     done: Parcel,
     bytes: usize,
     events: usize,
+    /// For the next batch.
+    capacity: usize,
     pub restamped: u64,
     pub filtered: u64,
 }
 
 impl Packer {
     pub fn new(now_millis: i64) -> Self {
-        Self { now: now_millis, open: Vec::new(), done: Parcel::new(), bytes: 0, events: 0, restamped: 0, filtered: 0 }
+        Self {
+            now: now_millis,
+            open: Vec::new(),
+            done: Parcel::new(),
+            bytes: 0,
+            events: 0,
+            capacity: 0,
+            restamped: 0,
+            filtered: 0,
+        }
     }
 
     pub fn now(&self) -> i64 {
         self.now
+    }
+
+    /// Spares a large batch the copying that its growth would take.
+    pub fn expect_raw_bytes(&mut self, bytes: usize) {
+        self.capacity = (bytes * 5).min(MAX_BATCH_BYTES / 4 * 5);
     }
 
     pub fn is_full(&self) -> bool {
@@ -126,13 +111,13 @@ impl Packer {
     }
 
     /// The longest message that may go before `ending`.
-    pub fn room(ending: &Ending) -> usize {
-        MAX_MESSAGE_BYTES.saturating_sub(ending.len)
+    pub fn room(ending: &Escaped) -> usize {
+        MAX_MESSAGE_BYTES.saturating_sub(ending.size())
     }
 
-    /// Adds one event, of at most `Packer::room(ending)` bytes.
-    pub fn push(&mut self, destination: &Arc<Destination>, millis: i64, message: &str, ending: &Ending) {
-        let size = message.len() + ending.len + EVENT_OVERHEAD;
+    /// Adds one event, of at most `Packer::room(ending)` bytes before the `ending` that many share.
+    pub fn push(&mut self, destination: &Arc<Destination>, millis: i64, message: &Escaped, ending: &Escaped) {
+        let size = message.size() + ending.size() + EVENT_OVERHEAD;
         if size == EVENT_OVERHEAD {
             return;
         }
@@ -149,16 +134,16 @@ impl Packer {
         destination: &Arc<Destination>,
         millis: i64,
         text: &str,
-        ending: &Ending,
+        ending: &Escaped,
         render: &impl Fn(&str) -> String,
     ) {
         let message = (text.len() <= Self::room(ending)).then(|| render(text));
         if let Some(message) = message.filter(|message| message.len() <= Self::room(ending)) {
-            return self.push(destination, millis, &message, ending);
+            return self.push(destination, millis, &Escaped::new(&message), ending);
         }
         if render("").len() > Self::room(ending) / 2 {
             // The wrapping is what is too long, so it is cut as text.
-            return self.push_split(destination, millis, &render(text), &Ending::default(), &str::to_owned);
+            return self.push_split(destination, millis, &render(text), &Escaped::default(), &str::to_owned);
         }
         let (first, second) = halves(text);
         self.push_split(destination, millis, first, ending, render);
@@ -172,7 +157,7 @@ impl Packer {
         millis: i64,
         fields: Value,
         (key, text): (&str, &str),
-        ending: &Ending,
+        ending: &Escaped,
     ) {
         let render = |piece: &str| {
             let mut object = fields.clone();
@@ -196,7 +181,7 @@ impl Packer {
             }
             self.done.push_back(self.open.remove(index).close());
         }
-        self.open.push_mut(OpenBatch::new(destination.clone(), stamp))
+        self.open.push_mut(OpenBatch::new(destination.clone(), stamp, std::mem::take(&mut self.capacity)))
     }
 
     pub fn finish(mut self) -> Parcel {
@@ -220,8 +205,8 @@ struct OpenBatch {
 }
 
 impl OpenBatch {
-    fn new(destination: Arc<Destination>, stamp: i64) -> Self {
-        let mut body = Vec::new();
+    fn new(destination: Arc<Destination>, stamp: i64, capacity: usize) -> Self {
+        let mut body = Vec::with_capacity(capacity);
         write_json(&mut body, &*destination);
         body.pop();
         body.extend_from_slice(br#","logEvents":["#);
@@ -234,12 +219,11 @@ impl OpenBatch {
             && self.latest.max(stamp) - self.earliest.min(stamp) <= MAX_SPAN
     }
 
-    fn push(&mut self, stamp: i64, message: &str, ending: &Ending, size: usize) {
+    fn push(&mut self, stamp: i64, message: &Escaped, ending: &Escaped, size: usize) {
         let start = self.body.len();
-        write!(self.body, r#"{{"timestamp":{stamp},"message":"#).expect("a vector takes every write");
-        write_json(&mut self.body, message);
-        self.body.pop();
-        self.body.extend_from_slice(&ending.escaped);
+        write!(self.body, r#"{{"timestamp":{stamp},"message":""#).expect("a vector takes every write");
+        self.body.extend_from_slice(message.bytes());
+        self.body.extend_from_slice(ending.bytes());
         self.body.extend_from_slice(br#""},"#);
         self.events.push((stamp, start..self.body.len()));
         self.bytes += size;
@@ -292,7 +276,12 @@ mod tests {
                 [(12_000, 3, 1), (300, 20_000, HOUR), (300, 9, 480 * HOUR)][seed as usize % 3];
             for _ in 0..count {
                 let message = "\"é".repeat(random.usize(1..longest));
-                packer.push(&destination, NOW + random.i64(-spread..spread), &message, &Ending::new("\n"));
+                packer.push(
+                    &destination,
+                    NOW + random.i64(-spread..spread),
+                    &Escaped::new(&message),
+                    &Escaped::new("\n"),
+                );
             }
             let parcel = packer.finish();
             assert_eq!(parcel.iter().map(|batch| batch.events).sum::<usize>(), count);

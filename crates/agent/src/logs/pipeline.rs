@@ -39,8 +39,10 @@ pub fn run(mut collector: Collector, sink: &Sink, runtime: &Handle, shutdown: &S
         }
         let (deliveries, wait) = collector.step(now);
         if closed && collector.is_drained() || stopped_at.is_some_and(|at| now - at >= shutdown.grace) {
+            let complete = collector.is_drained();
+            collector.give_up(now);
             collector.sources.checkpoints.rewrite();
-            return Ok(collector.is_drained());
+            return Ok(complete);
         }
         for mut delivery in deliveries {
             let outcomes = outcomes.clone();

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use serde::de::IgnoredAny;
 
-use super::parcel::{Destination, Ending, Packer, escaped_len, halves, write_json};
+use super::escaped::{Escaped, quoted_size};
+use super::parcel::{Destination, Packer, halves};
 
 /// Room for the keys, `time`, `stream` and `_p`.
 const FRAME_BYTES: usize = 160;
@@ -18,7 +19,7 @@ pub enum Stream {
 #[derive(Clone, Copy)]
 pub struct Record<'a> {
     pub millis: i64,
-    /// A valid RFC 3339 time, so it needs no escaping; or empty.
+    /// RFC 3339, or empty.
     pub time: &'a str,
     pub stream: Stream,
     /// The line goes on in the next record.
@@ -28,42 +29,66 @@ pub struct Record<'a> {
 
 pub struct RecordWriter {
     destination: Arc<Destination>,
-    ending: Ending,
+    ending: Escaped,
     parse_json: bool,
-    message: Vec<u8>,
+    message: Escaped,
+    keys: Keys,
+}
+
+/// What stands between a record's values.
+struct Keys {
+    time: Escaped,
+    by_stream: [Escaped; 2],
+    timeless: Escaped,
+    by_partial: [Escaped; 2],
+    end: Escaped,
+    processed: Escaped,
+}
+
+impl Keys {
+    fn new() -> Self {
+        Self {
+            time: Escaped::new(r#"{"time":""#),
+            by_stream: [r#"","stream":"stdout","#, r#"","stream":"stderr","#].map(Escaped::new),
+            timeless: Escaped::new("{"),
+            by_partial: [r#""_p":"F","log":""#, r#""_p":"P","log":""#].map(Escaped::new),
+            end: Escaped::new("\""),
+            processed: Escaped::new(r#","log_processed":"#),
+        }
+    }
 }
 
 impl RecordWriter {
-    pub fn new(destination: Arc<Destination>, ending: Ending, parse_json: bool) -> Self {
-        Self { destination, ending, parse_json, message: Vec::new() }
+    pub fn new(destination: Arc<Destination>, ending: Escaped, parse_json: bool) -> Self {
+        Self { destination, ending, parse_json, message: Escaped::default(), keys: Keys::new() }
     }
 
     /// A line too long for one event is split, and all its pieces but the last are marked partial.
     pub fn write(&mut self, packer: &mut Packer, record: Record) {
         let room = Packer::room(&self.ending).saturating_sub(FRAME_BYTES);
         let log = record.log;
-        let size = if log.len() < room / 8 { log.len() * 6 } else { escaped_len(log) };
+        let size = if log.len() < room / 8 { log.len() * 6 } else { quoted_size(log) };
         if size > room && log.len() > char::MAX_LEN_UTF8 * 2 {
             let (first, second) = halves(log);
             self.write(packer, Record { log: first, partial: true, ..record });
             return self.write(packer, Record { log: second, ..record });
         }
-        let message = &mut self.message;
+        let Self { message, keys, .. } = self;
         message.clear();
-        message.push(b'{');
-        if !record.time.is_empty() {
-            let stream = if record.stream == Stream::Stdout { "stdout" } else { "stderr" };
-            for part in [r#""time":""#, record.time, r#"","stream":""#, stream, r#"","#] {
-                message.extend_from_slice(part.as_bytes());
-            }
+        if record.time.is_empty() {
+            message.append(&keys.timeless);
+        } else {
+            message.append(&keys.time);
+            message.push_quoted(record.time);
+            message.append(&keys.by_stream[record.stream as usize]);
         }
-        message.extend_from_slice(if record.partial { br#""_p":"P","log":"# } else { br#""_p":"F","log":"# });
-        write_json(message, log);
+        message.append(&keys.by_partial[usize::from(record.partial)]);
+        message.push_quoted(log);
+        message.append(&keys.end);
         if self.parse_json && size + log.len() <= room && is_json_object(log) {
-            message.extend_from_slice(br#","log_processed":"#);
-            message.extend_from_slice(log.as_bytes());
+            message.append(&keys.processed);
+            message.push(log);
         }
-        let message = str::from_utf8(message).expect("it was put together from strings");
         packer.push(&self.destination, record.millis, message, &self.ending);
     }
 }

@@ -2,6 +2,8 @@
 //!
 //! A source is its own buffer. It is read from its acknowledged position each time, so a failed call costs no memory.
 
+use std::collections::HashSet;
+use std::fmt::Display;
 use std::time::Instant;
 
 use serde_json::Value;
@@ -46,5 +48,22 @@ pub struct Backlog {
 impl Backlog {
     pub fn of(bytes: u64) -> Self {
         Self { bytes, ..Self::default() }
+    }
+}
+
+/// Counts damaged entries once, although reads overlap and are repeated.
+#[derive(Default)]
+pub struct Damage(HashSet<u64>);
+
+impl Damage {
+    const REMEMBERED: usize = 4096;
+
+    pub fn report(&mut self, identity: &str, detail: impl Display, status: &Status) {
+        if self.0.len() >= Self::REMEMBERED {
+            self.0.clear();
+        }
+        if self.0.insert(xxhash_rust::xxh3::xxh3_64(identity.as_bytes())) {
+            status.dropped("unreadable", 1, detail);
+        }
     }
 }

@@ -86,6 +86,8 @@ impl World {
     fn truncate(&mut self, log: usize, copy_first: bool) {
         let live = self.live(log);
         if copy_first {
+            // An agent that first meets a file while it is being copied cannot tell the copy from an older generation.
+            self.agent.iter_mut().for_each(|agent| (0..3).for_each(|_| agent.tick()));
             fs::write(self.logs[log].container.next_name(), fs::read(&live).unwrap()).unwrap();
             self.maybe_tick();
         } else {

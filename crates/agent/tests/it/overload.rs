@@ -45,6 +45,20 @@ fn the_spool_keeps_what_the_kubelet_deletes_even_across_a_kill() {
 }
 
 #[test]
+fn a_call_that_hangs_through_the_shutdown_does_not_take_a_deleted_pods_lines_with_it() {
+    let node = Node::new();
+    let (container, mut rig) = (node.container("shop", "web"), Rig::start(&node, limits()));
+    container.write("kept");
+    rig.tick();
+    container.delete();
+    (0..4).for_each(|_| rig.tick());
+    assert_eq!(rig.in_flight.len(), 1);
+    rig.collector.give_up(rig.now);
+    drop(rig);
+    assert_eq!(Rig::start(&node, limits()).drain(), ["kept"]);
+}
+
+#[test]
 fn past_both_limits_every_dropped_line_is_counted_and_the_quiet_container_loses_none() {
     let node = Node::new();
     let mut rig = Rig::start(&node, Limits { spool_bytes: 4096, orphaned_bytes: 30_000, ..limits() });
@@ -168,7 +182,8 @@ fn an_unfinished_line_is_waited_for_and_then_sent_as_it_is() {
     append(&container.log, cri("P", "half"));
     assert_eq!(rig.run(20, Ok(())), []);
     assert_eq!(rig.drain(), ["half"]);
+    let sources = rig.status.sources.get();
     container.delete();
     rig.drain();
-    assert_eq!(rig.status.sources.get(), 3 + 2, "only the host's files and journals are left");
+    assert_eq!(rig.status.sources.get(), sources - 1);
 }

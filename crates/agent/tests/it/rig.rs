@@ -16,7 +16,7 @@ use crate::node::Node;
 pub const TICK: Duration = Duration::from_millis(500);
 
 pub struct Rig {
-    collector: Collector,
+    pub collector: Collector,
     pub status: Arc<Status>,
     pub now: Instant,
     pub in_flight: Vec<Delivery>,

@@ -8,13 +8,14 @@ use std::time::{Duration, Instant, SystemTime};
 use serde::Serialize;
 
 use super::framing::Joining;
-use super::line::Line;
+use super::line::{Clock, Line};
 use super::listing::{Listing, entries, if_missing, unrotated};
 use super::segment::InflaterPermit;
 use super::source::{FileSource, Layout, Position};
 use crate::host::{Host, Instance, follow_links};
 use crate::logs::collector::{Discovery, Sources};
-use crate::logs::parcel::{Destination, Ending, Packer};
+use crate::logs::escaped::Escaped;
+use crate::logs::parcel::{Destination, Packer};
 use crate::logs::pods::{PodFacts, Pods};
 use crate::logs::record::{Record, RecordWriter};
 use crate::logs::rules::{Rules, Selection};
@@ -167,7 +168,7 @@ struct Additions<'a> {
 }
 
 impl Container {
-    fn ending(&self) -> Ending {
+    fn ending(&self) -> Escaped {
         let (Shared { host, settings, .. }, name, pod) = (&*self.shared, &self.name, self.pod.as_deref());
         let container = pod.and_then(|pod| pod.containers.get(&name.container));
         let fields = [
@@ -186,13 +187,13 @@ impl Container {
             .filter_map(|(key, text)| Some((key, text.filter(|text| !text.is_empty())?.as_str().into())));
         let labels = pod.filter(|_| settings.add_labels).map(|pod| ("labels", serde_json::json!(pod.labels)));
         let instance = self.dataplane.then_some(&host.instance);
-        Ending::members(&Additions { kubernetes: known.chain(labels).collect(), instance })
+        Escaped::members(&Additions { kubernetes: known.chain(labels).collect(), instance })
     }
 }
 
 impl Layout for Container {
-    fn parse(bytes: &[u8]) -> Line<'_> {
-        Line::container(bytes)
+    fn parse<'a>(bytes: &'a [u8], clock: &mut Clock) -> Line<'a> {
+        Line::container(bytes, clock)
     }
 
     fn is_ready(&mut self, turn: &Turn) -> bool {

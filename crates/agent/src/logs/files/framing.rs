@@ -67,7 +67,7 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
     pub fn run(
         mut self,
         window: &'a [u8],
-        parse: impl Fn(&'a [u8]) -> Line<'a>,
+        mut parse: impl FnMut(&'a [u8]) -> Line<'a>,
         always: Flush,
         if_stuck: Flush,
     ) -> usize {
@@ -185,7 +185,12 @@ mod tests {
             records.push(String::from_utf8_lossy(&line.text).into_owned());
             true
         };
-        let consumed = Framer::new(&Joining::Traces, emit).run(window, Line::container, flush, flush);
+        let consumed = Framer::new(&Joining::Traces, emit).run(
+            window,
+            |bytes| Line::container(bytes, &mut Default::default()),
+            flush,
+            flush,
+        );
         (records, consumed)
     }
 

@@ -28,8 +28,8 @@ impl<'a> Line<'a> {
     }
 
     /// A line in neither form is shipped as it is.
-    pub fn container(bytes: &'a [u8]) -> Self {
-        let parsed = if bytes.starts_with(b"{") { Self::docker(bytes) } else { Self::cri(bytes) };
+    pub fn container(bytes: &'a [u8], clock: &mut Clock) -> Self {
+        let parsed = if bytes.starts_with(b"{") { Self::docker(bytes, clock) } else { Self::cri(bytes, clock) };
         parsed.unwrap_or_else(|| Self::plain(bytes))
     }
 
@@ -39,7 +39,7 @@ impl<'a> Line<'a> {
         str::from_utf8(&self.text).map_or_else(|_| String::from_utf8_lossy(&self.text), Cow::Borrowed)
     }
 
-    fn cri(bytes: &'a [u8]) -> Option<Self> {
+    fn cri(bytes: &'a [u8], clock: &mut Clock) -> Option<Self> {
         let (time, rest) = split_word(bytes);
         let (stream, rest) = split_word(rest);
         let (tags, text) = split_word(rest);
@@ -50,11 +50,11 @@ impl<'a> Line<'a> {
         };
         let text = text.strip_suffix(b"\r").filter(|_| !partial).unwrap_or(text);
         let time = str::from_utf8(time).ok()?;
-        let (millis, stream) = (Some(parse_time(time)?), parse_stream(stream)?);
+        let (millis, stream) = (Some(clock.millis(time)?), parse_stream(stream)?);
         Some(Self { time: time.into(), millis, stream, partial, text: text.into() })
     }
 
-    fn docker(bytes: &[u8]) -> Option<Self> {
+    fn docker(bytes: &[u8], clock: &mut Clock) -> Option<Self> {
         #[derive(Deserialize)]
         struct Entry {
             log: String,
@@ -64,7 +64,7 @@ impl<'a> Line<'a> {
         let Entry { mut log, stream, time } = serde_json::from_str(&String::from_utf8_lossy(bytes)).ok()?;
         let whole = log.strip_suffix('\n').map(|text| text.strip_suffix('\r').unwrap_or(text).len());
         log.truncate(whole.unwrap_or(log.len()));
-        let (millis, stream) = (Some(parse_time(&time)?), parse_stream(stream.as_bytes())?);
+        let (millis, stream) = (Some(clock.millis(&time)?), parse_stream(stream.as_bytes())?);
         Some(Self { time: time.into(), millis, stream, partial: whole.is_none(), text: log.into_bytes().into() })
     }
 }
@@ -73,10 +73,24 @@ fn split_word(bytes: &[u8]) -> (&[u8], &[u8]) {
     memchr::memchr(b' ', bytes).map_or((bytes, &[]), |space| (&bytes[..space], &bytes[space + 1..]))
 }
 
-fn parse_time(time: &str) -> Option<i64> {
-    // Only an annotation in brackets could hold characters that need escaping.
-    let bare = time.len() <= MAX_TIME_BYTES && !time.ends_with(']');
-    time.parse().ok().filter(|_| bare).map(jiff::Timestamp::as_millisecond)
+/// Parses times. It remembers the last second, which a busy log's lines share.
+#[derive(Default)]
+pub struct Clock(Option<([u8; 20], i64)>);
+
+impl Clock {
+    fn millis(&mut self, time: &str) -> Option<i64> {
+        let parse = || time.parse().ok().filter(|_| time.len() <= MAX_TIME_BYTES).map(jiff::Timestamp::as_millisecond);
+        let utc = time.strip_suffix('Z').and_then(|time| time.as_bytes().split_first_chunk::<20>());
+        let fractional = |(second, digits): &(&[u8; 20], &[u8])| {
+            second[19] == b'.' && (3..=9).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit)
+        };
+        let Some((second, digits)) = utc.filter(fractional) else { return parse() };
+        let fraction = digits[..3].iter().fold(0, |number, digit| number * 10 + i64::from(digit - b'0'));
+        if self.0.is_none_or(|(last, _)| last != *second) {
+            self.0 = Some((*second, parse()? - fraction));
+        }
+        self.0.map(|(_, start)| start + fraction)
+    }
 }
 
 fn parse_stream(name: &[u8]) -> Option<Stream> {
@@ -84,5 +98,21 @@ fn parse_stream(name: &[u8]) -> Option<Stream> {
         b"stdout" => Some(Stream::Stdout),
         b"stderr" => Some(Stream::Stderr),
         _ => None,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_remembered_second_gives_the_same_times_as_parsing() {
+        let mut clock = Clock::default();
+        for end in
+            ["00.123456789Z", "00.987Z", "00.5Z", "00.12xZ", "00.123+01:00", "00Z", "01.001Z", "61.000Z", "00.000Z"]
+        {
+            let time = format!("2026-01-01T10:00:{end}");
+            assert_eq!(clock.millis(&time), time.parse().ok().map(jiff::Timestamp::as_millisecond), "{time}");
+        }
     }
 }

@@ -8,14 +8,15 @@ use regex::Regex;
 use serde_json::json;
 
 use super::framing::Joining;
-use super::line::Line;
+use super::line::{Clock, Line};
 use super::listing::{Listing, Pattern};
 use super::segment::InflaterPermit;
 use super::source::{FileSource, Layout, Position};
 use super::timestamps::TimestampFormat;
 use crate::host::Host;
 use crate::logs::collector::{Discovery, Sources};
-use crate::logs::parcel::{Destination, Ending, Packer};
+use crate::logs::escaped::Escaped;
+use crate::logs::parcel::{Destination, Packer};
 use crate::logs::rules::Rules;
 use crate::logs::source::Turn;
 
@@ -76,8 +77,8 @@ impl PlainFiles {
         if !sources.has(&key) {
             let marks = sources.checkpoints.get::<Position>(&key).unwrap_or_default().files;
             let ending = match input.wrapping {
-                Wrapping::None => Ending::default(),
-                _ => Ending::members(&self.host.instance),
+                Wrapping::None => Escaped::default(),
+                _ => Escaped::members(&self.host.instance),
             };
             let layout =
                 Plain { input: input.clone(), destination: Destination::new(&input.group, stream), ending, path };
@@ -117,13 +118,13 @@ impl Discovery for PlainFiles {
 struct Plain {
     input: Arc<FileInput>,
     destination: Arc<Destination>,
-    ending: Ending,
+    ending: Escaped,
     /// The live file, if the log is that file's alone.
     path: Option<PathBuf>,
 }
 
 impl Layout for Plain {
-    fn parse(bytes: &[u8]) -> Line<'_> {
+    fn parse<'a>(bytes: &'a [u8], _: &mut Clock) -> Line<'a> {
         Line::plain(bytes)
     }
 

@@ -309,6 +309,7 @@ fn last_char_start(bytes: &[u8]) -> usize {
 fn is_complete(segment: &Segment, turn: &Turn) -> bool {
     let patience = match &segment.place {
         _ if segment.is_gzip() => Duration::ZERO,
+        None if turn.closing => Duration::ZERO,
         _ if turn.closing => CLOSING_PATIENCE,
         Some(place) if !place.rotated => LINE_PATIENCE,
         _ => ROTATED_PATIENCE,

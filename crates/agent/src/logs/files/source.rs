@@ -7,7 +7,7 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::framing::{Flush, Framer, Joining, TRACE_MILLIS};
-use super::line::Line;
+use super::line::{Clock, Line};
 use super::listing::Listing;
 use super::segment::{InflaterPermit, Mark};
 use super::set::{Advance, FileSet, LINE_PATIENCE, Origin, Window};
@@ -22,7 +22,7 @@ const TRACE_PATIENCE: Duration = Duration::from_millis(TRACE_MILLIS as u64);
 
 /// Turns the records of one log into events.
 pub trait Layout: Send {
-    fn parse(bytes: &[u8]) -> Line<'_>;
+    fn parse<'a>(bytes: &'a [u8], clock: &mut Clock) -> Line<'a>;
 
     /// Whether reading may begin.
     fn is_ready(&mut self, _turn: &Turn) -> bool {
@@ -87,8 +87,10 @@ impl<L: Layout> FileSource<L> {
         } else {
             (after(self.files.quiet(turn.now)), after(turn.now - self.held_since(window.origin(0), turn)))
         };
+        packer.expect_raw_bytes(window.bytes.len());
+        let mut clock = Clock::default();
         let parse = |bytes| {
-            let line = L::parse(bytes);
+            let line = L::parse(bytes, &mut clock);
             Line { partial: line.partial || window.cut, ..line }
         };
         let mut write = self.layout.writer();

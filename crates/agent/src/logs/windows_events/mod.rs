@@ -11,9 +11,10 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use self::xml::Event;
-use super::parcel::{Destination, Ending, Packer};
+use super::escaped::Escaped;
+use super::parcel::{Destination, Packer};
 use super::rules::Rules;
-use super::source::{Backlog, Source, Turn};
+use super::source::{Backlog, Damage, Source, Turn};
 
 /// Levels 1 to 5.
 pub const LEVELS: [&str; 5] = ["CRITICAL", "ERROR", "WARNING", "INFORMATION", "VERBOSE"];
@@ -62,17 +63,27 @@ pub struct Bookmark {
 pub struct ChannelSource<C> {
     channel: C,
     input: ChannelInput,
-    ending: Ending,
+    ending: Escaped,
     bookmark: Option<Bookmark>,
     caught_up: Option<Instant>,
     pending: Option<(Option<Bookmark>, Option<Instant>)>,
     /// The end of the last gap that was counted.
     counted_to: u64,
+    damage: Damage,
 }
 
 impl<C: Channel> ChannelSource<C> {
-    pub fn new(channel: C, input: ChannelInput, ending: Ending, bookmark: Option<Bookmark>) -> Self {
-        Self { channel, input, ending, bookmark, caught_up: None, pending: None, counted_to: 0 }
+    pub fn new(channel: C, input: ChannelInput, ending: Escaped, bookmark: Option<Bookmark>) -> Self {
+        Self {
+            channel,
+            input,
+            ending,
+            bookmark,
+            caught_up: None,
+            pending: None,
+            counted_to: 0,
+            damage: Damage::default(),
+        }
     }
 
     fn page(&mut self, first: u64, turn: &Turn) -> anyhow::Result<(Vec<(Event, Rendered)>, bool)> {
@@ -80,9 +91,8 @@ impl<C: Channel> ChannelSource<C> {
         let full = page.len() == PAGE;
         let parse = |rendered: Rendered| {
             let report = |error: &_| {
-                let channel = &self.input.channel;
-                turn.status
-                    .problem(channel, format_args!("dropped an unreadable event of the channel {channel}: {error}"));
+                let detail = format!("an event of the channel {} is damaged: {error}", self.input.channel);
+                self.damage.report(&rendered.xml, detail, turn.status);
             };
             Event::parse(&rendered.xml).inspect_err(report).ok().map(|event| (event, rendered))
         };
@@ -135,7 +145,7 @@ impl<C: Channel> ChannelSource<C> {
             EventFormat::Xml => rules.redact(&xml::with_message(&rendered.xml, &message)).into_owned(),
             EventFormat::Text => event.text(&message),
         };
-        packer.push_split(destination, millis, &text, &Ending::default(), &str::to_owned);
+        packer.push_split(destination, millis, &text, &Escaped::default(), &str::to_owned);
     }
 }
 

@@ -34,7 +34,7 @@ fn ship(channel: Vec<(u64, Rendered)>, format: EventFormat, bookmark: &mut Value
         format,
         rules: Rules::default(),
     };
-    let ending = Ending::members(&json!({"az": "a"}));
+    let ending = Escaped::members(&json!({"az": "a"}));
     let mut source = ChannelSource::new(channel, input, ending, serde_json::from_value(bookmark.clone()).unwrap());
     let (turn, mut messages, mut more) = (Turn { now: Instant::now(), closing: false, status }, Vec::new(), true);
     while more {
@@ -60,6 +60,14 @@ fn an_event_gets_the_keys_that_fluent_bit_gives_it() {
     assert!(
         message(EventFormat::Xml).ends_with("<Message>pod &lt;5&gt; \u{1b}failed</Message></RenderingInfo></Event>")
     );
+}
+
+#[test]
+fn a_damaged_event_is_counted_and_stops_nothing() {
+    let (mut channel, status) = (events(1..=3, 1), Status::default());
+    channel[1].1.xml.truncate(100);
+    assert_eq!(ship(channel, EventFormat::Json, &mut Value::Null, &status).len(), 2);
+    assert_eq!(status.dropped_events("unreadable"), 1);
 }
 
 #[test]

@@ -1,0 +1,165 @@
+//! Measures a build of the agent between a log tree and the strict CloudWatch. Linux only.
+//!
+//!     cargo build --release -p joiner-agent
+//!     cargo run -p joiner-agent --example bench -- target/release/joiner-agent
+
+use std::fs::{self, File};
+use std::io::Write;
+use std::path::PathBuf;
+use std::process::Command;
+use std::thread::sleep;
+use std::time::{Duration, Instant};
+
+use clap::{Parser, ValueEnum};
+use joiner_testbed::cloudwatch::CloudWatch;
+use joiner_testbed::{Process, aws_variables, until};
+use tempfile::TempDir;
+
+const TICK: Duration = Duration::from_millis(100);
+
+#[derive(Parser)]
+struct Args {
+    agent: PathBuf,
+    #[arg(default_values = ["backlog", "steady", "outage", "idle"])]
+    scenarios: Vec<Scenario>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, ValueEnum)]
+enum Scenario {
+    /// 1,000,000 lines of 20 containers, written beforehand.
+    Backlog,
+    /// 10,000 lines a second for 20 s. Each file is rotated every second, and five are kept.
+    Steady,
+    /// The same, with every call refused until the writing ends.
+    Outage,
+    /// 250 containers that have written a line each, for 60 s.
+    Idle,
+}
+
+struct Bench {
+    root: TempDir,
+    logs: Vec<PathBuf>,
+    cloudwatch: CloudWatch,
+    written: usize,
+    arrived: usize,
+}
+
+impl Bench {
+    fn new(containers: usize) -> anyhow::Result<Self> {
+        let (root, mut logs) = (TempDir::new()?, Vec::new());
+        let links = root.path().join("var/log/containers");
+        fs::create_dir_all(&links)?;
+        for number in 0..containers {
+            let folder = root.path().join(format!("var/log/pods/shop_web-{number}_{number:036}/app"));
+            fs::create_dir_all(&folder)?;
+            let log = logs.push_mut(folder.join("0.log"));
+            std::os::unix::fs::symlink(log, links.join(format!("web-{number}_shop_app-{number:064}.log")))?;
+        }
+        Ok(Self { root, logs, cloudwatch: CloudWatch::start(), written: 0, arrived: 0 })
+    }
+
+    /// Half of the lines are JSON. They are about 200 bytes long.
+    fn write(&mut self, lines_each: usize) -> anyhow::Result<()> {
+        let words =
+            "the basket was priced, reserved and handed to the warehouse without any need to ask the customer again";
+        for log in &self.logs {
+            let (time, mut text) = (format!("{:.9}", jiff::Timestamp::now()), Vec::new());
+            for order in self.written..self.written + lines_each {
+                if order % 2 == 0 {
+                    writeln!(
+                        text,
+                        r#"{time} stdout F {{"level":"info","order":{order},"msg":"{words}","path":"/v2/checkout","ms":41}}"#
+                    )?;
+                } else {
+                    writeln!(
+                        text,
+                        r#"{time} stdout F INFO [pool-3] order {order}: {words} "POST /v2/checkout HTTP/1.1" 201"#
+                    )?;
+                }
+            }
+            File::options().create(true).append(true).open(log)?.write_all(&text)?;
+            self.written += lines_each;
+        }
+        Ok(())
+    }
+
+    fn write_live(&mut self) -> anyhow::Result<()> {
+        let started = Instant::now();
+        for tick in 1..=200 {
+            self.write(50)?;
+            for log in self.logs.iter().filter(|_| tick % 10 == 0) {
+                let name = |second: u32| log.with_added_extension(format!("20260101-{second:06}"));
+                fs::rename(log, name(tick / 10))?;
+                if tick / 10 > 4 {
+                    fs::remove_file(name(tick / 10 - 4))?;
+                }
+            }
+            sleep((TICK * tick).saturating_sub(started.elapsed()));
+        }
+        Ok(())
+    }
+
+    /// Counts what arrives and throws it away.
+    fn await_all(&mut self) {
+        until("every line", || {
+            let mut service = self.cloudwatch.service();
+            let streams = service.groups.values_mut().flat_map(|group| group.streams.values_mut());
+            self.arrived += streams.map(|events| std::mem::take(events).len()).sum::<usize>();
+            self.arrived >= self.written
+        });
+    }
+}
+
+/// Of the threads that are alive, which the agent's two always are.
+fn cpu_seconds(agent: &Process) -> anyhow::Result<f64> {
+    let mut nanoseconds = 0.0;
+    for thread in fs::read_dir(format!("/proc/{}/task", agent.id()))? {
+        let statistics = fs::read_to_string(thread?.path().join("schedstat"))?;
+        nanoseconds += statistics.split(' ').next().unwrap_or_default().parse::<f64>()?;
+    }
+    Ok(nanoseconds / 1e9)
+}
+
+fn peak_mib(agent: &Process) -> anyhow::Result<f64> {
+    let status = fs::read_to_string(format!("/proc/{}/status", agent.id()))?;
+    let kib = status.split_whitespace().skip_while(|word| *word != "VmHWM:").nth(1).unwrap_or_default();
+    Ok(kib.parse::<f64>()? / 1024.0)
+}
+
+fn measure(args: &Args, scenario: Scenario) -> anyhow::Result<()> {
+    let mut bench = Bench::new(if scenario == Scenario::Idle { 250 } else { 20 })?;
+    bench.write(if scenario == Scenario::Backlog { 50_000 } else { 1 })?;
+    if scenario == Scenario::Outage {
+        bench.cloudwatch.service().fail(|_, _| Some("ServiceUnavailable"));
+    }
+    let mut command = Command::new(&args.agent);
+    command.args(["run", "--cluster-name", "bench", "--node-name", "node", "--host-root"]).arg(bench.root.path());
+    command.arg("--state-dir").arg(bench.root.path().join("state")).envs(aws_variables(&bench.cloudwatch.endpoint()));
+    let agent = Process::spawn(
+        command.env_remove("KUBECONFIG").env_remove("KUBERNETES_SERVICE_HOST"),
+        &bench.root.path().join("log"),
+    );
+    if matches!(scenario, Scenario::Steady | Scenario::Outage) {
+        bench.write_live()?;
+        bench.cloudwatch.service().recover();
+    }
+    bench.await_all();
+    let cpu = cpu_seconds(&agent)?;
+    let figure = if scenario == Scenario::Idle {
+        sleep(Duration::from_secs(60));
+        format!("{:.2}% of a core", (cpu_seconds(&agent)? - cpu) / 60.0 * 100.0)
+    } else {
+        format!("{:.0} lines for each CPU-second", bench.written as f64 / cpu)
+    };
+    let (repeated, refused) = (bench.arrived - bench.written, bench.cloudwatch.service().violations.len());
+    let (lines, peak) = (bench.written, peak_mib(&agent)?);
+    println!(
+        "{scenario:?}: {figure}, {peak:.1} MiB at most; {lines} lines, {repeated} repeated, {refused} invalid calls"
+    );
+    Ok(())
+}
+
+fn main() -> anyhow::Result<()> {
+    let args = Args::parse();
+    args.scenarios.iter().try_for_each(|scenario| measure(&args, *scenario))
+}
