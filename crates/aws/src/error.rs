@@ -21,7 +21,9 @@ pub(crate) fn from_code(code: &str, message: &str, status: u16) -> CloudError {
     let has = |parts: &[&str]| parts.iter().any(|part| code.contains(part));
     let kind = if has(&["Throttl", "RequestLimitExceeded", "TooManyRequests"]) || status == 429 {
         ErrorKind::Throttled
-    } else if status >= 500 || has(&["RequestTimeout", "InternalError", "Unavailable"]) {
+    } else if status >= 500
+        || has(&["RequestTimeout", "InternalError", "Unavailable", "RequestExpired", "ExpiredToken"])
+    {
         ErrorKind::Unavailable
     } else if has(&["AccessDenied", "Unauthorized", "AuthFailure"]) || [401, 403].contains(&status) {
         ErrorKind::Denied
@@ -67,6 +69,7 @@ mod tests {
             ("RequestLimitExceeded", 503, ErrorKind::Throttled),
             ("ThrottlingException", 400, ErrorKind::Throttled),
             ("InternalError", 500, ErrorKind::Unavailable),
+            ("RequestExpired", 400, ErrorKind::Unavailable),
             ("UnauthorizedOperation", 403, ErrorKind::Denied),
             ("AccessDeniedException", 400, ErrorKind::Denied),
             ("InvalidLaunchTemplateName.NotFoundException", 400, ErrorKind::NotFound),

@@ -13,6 +13,7 @@ use crate::error::{Result, is_transient};
 use crate::tags::{self, filter};
 use crate::{Session, timestamp};
 
+const MOST_FILTER_BYTES: usize = 255;
 const NOT_TERMINATED: [&str; 5] = ["pending", "running", "stopping", "stopped", "shutting-down"];
 
 pub(crate) struct Instances {
@@ -41,6 +42,10 @@ impl Instances {
     }
 
     pub async fn describe(&self, id: &str) -> Result<Vec<Instance>> {
+        // EC2 would refuse the whole batch for it.
+        if id.len() > MOST_FILTER_BYTES {
+            return Ok(Vec::new());
+        }
         Ok(self.by_id.ask(id).await?.unwrap_or_default())
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeSet, HashMap};
 
+use aws_sdk_ec2::types::SupportedAdditionalProcessorFeature as Feature;
 use aws_sdk_ec2::types::{
     AttachmentLimitType, EbsOptimizedSupport, EphemeralNvmeSupport, InstanceTypeInfo, LocationType, UsageClassType,
 };
@@ -63,6 +64,8 @@ fn basics(info: &InstanceTypeInfo) -> Option<InstanceType> {
         efa_interfaces: positive(network.efa_info().and_then(|efa| efa.maximum_efa_interfaces)).unwrap_or(0),
         encryption_in_transit: network.encryption_in_transit_supported,
         network_bandwidth_mbps: thousandths(gigabits),
+        network_cards: positive(network.maximum_network_cards),
+        nested_virtualization: Some(processor.supported_features().contains(&Feature::NestedVirtualization)),
         cpu_manufacturer: processor.manufacturer.clone(),
         cpu_clock_mhz: processor.sustained_clock_speed_in_ghz.and_then(thousandths),
         hypervisor: info.hypervisor().map(|name| name.as_str().to_owned()),

@@ -30,6 +30,10 @@ impl Aws {
         match (instance, bought, first_shortage) {
             (Some(instance), ..) => LaunchOutcome::Launched { instance: Box::new(instance), bars },
             (None, Some(_), _) => LaunchOutcome::Unknown(reason(None)),
+            // A subnet was full, and the next attempt will take another in its zone.
+            (None, None, Some(_)) if bars.is_empty() => {
+                LaunchOutcome::Refused { error: reason(first_shortage), token_spent: true }
+            }
             // Any other error among them comes up again once the shortages are out of the way.
             (None, None, Some(_)) => {
                 LaunchOutcome::NoCapacity { bars, error: reason(first_shortage), token_spent: true }

@@ -42,15 +42,19 @@ async fn it_has_the_newest_prices_for_linux_and_windows() {
 /// moto serves EC2's recorded answers, from which a script also made the built-in catalogue.
 #[tokio::test]
 async fn live_facts_equal_built_in_ones_so_that_no_label_changes() {
-    let (live, built_in) = (load(&Account::with_moto().await.aws).await, joiner_catalog::built_in(REGION).unwrap());
+    let (live, built_in) = (load(&Account::with_moto().aws).await, joiner_catalog::built_in(REGION).unwrap());
     let facts = |known: &InstanceType| InstanceType {
         zones: Vec::new(),
         on_demand: 0.0,
         spot: [].into(),
         windows_on_demand: None,
         windows_spot: [].into(),
+        nested_virtualization: None,
+        network_cards: None,
         ..known.clone()
     };
+    let m5 = entry(&live, "m5.large");
+    assert_eq!((m5.nested_virtualization, m5.network_cards), (Some(false), Some(1)));
     for (name, ..) in TYPES {
         assert_eq!(facts(entry(&live, name)), facts(entry(&built_in, name)));
     }

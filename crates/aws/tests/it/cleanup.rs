@@ -65,7 +65,7 @@ async fn a_listing_is_whole_or_fails() {
 async fn terminations_are_batched_and_one_bad_instance_stops_no_other() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
-    let mut ids = vec!["i-0unknown".to_owned()];
+    let mut ids = vec![format!("i-{}", "0".repeat(300))];
     for index in 0..64 {
         ids.push(account.launched(&plain_order(&class, &format!("claim-{index}"))).await.id);
     }
@@ -109,7 +109,7 @@ async fn the_sweep_takes_only_this_clusters_old_and_idle_templates() {
 
 #[tokio::test]
 async fn a_profile_lives_as_long_as_its_class_or_an_instance_needs_it() {
-    let mut account = Account::with_moto().await;
+    let mut account = Account::with_moto();
     let iam = aws_sdk_iam::Client::new(&config(&account.strict.moto().endpoint(), REGION));
     let profiles = async || {
         let listed = iam.list_instance_profiles().send().await.unwrap().instance_profiles;

@@ -170,6 +170,19 @@ async fn addresses_are_counted_before_launch() {
 }
 
 #[tokio::test]
+async fn a_full_subnet_gives_way_to_another_in_its_zone() {
+    let account = Account::new();
+    let spare = json!({"subnetId": "subnet-0d", "availabilityZone": ZONE_A, "availableIpAddressCount": 10});
+    account.strict.edit("DescribeSubnets", |all| all.push(spare));
+    let terms = json!([{"id": "subnet-0a"}, {"id": "subnet-0d"}]);
+    let class = account.ready(class(json!({"subnetSelectorTerms": terms}))).await;
+    account.strict.edit("DescribeSubnets", |all| all[0]["availableIpAddressCount"] = 0.into());
+    let outcome = account.launch(&plain_order(&class, "one")).await;
+    assert!(matches!(outcome, LaunchOutcome::Refused { token_spent: true, .. }), "{outcome:?}");
+    assert_eq!(account.launched(&plain_order(&class, "two")).await.subnet_id, "subnet-0d");
+}
+
+#[tokio::test]
 async fn launches_in_line_do_not_ask_for_what_was_just_found_lacking() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;

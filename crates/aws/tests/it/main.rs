@@ -3,6 +3,8 @@
 mod catalog;
 mod class;
 mod cleanup;
+mod engine;
+mod interruptions;
 mod launch;
 mod policy;
 mod support;

@@ -5,20 +5,10 @@ use std::sync::Arc;
 
 use joiner_model::CapacityType;
 use joiner_model::cloud::{CloudCall, CloudReply};
+use joiner_testbed::aws::STOCK_POLICY;
 use serde_json::json;
 
 use crate::support::*;
-
-/// The actions that the policy in Karpenter 1.14's CloudFormation template allows.
-const STOCK_POLICY: &str = "
-    ec2:RunInstances ec2:CreateFleet ec2:CreateLaunchTemplate ec2:CreateTags ec2:TerminateInstances
-    ec2:DeleteLaunchTemplate ec2:DescribeCapacityReservations ec2:DescribeImages ec2:DescribeInstances
-    ec2:DescribeInstanceStatus ec2:DescribeInstanceTypeOfferings ec2:DescribeInstanceTypes ec2:DescribeLaunchTemplates
-    ec2:DescribePlacementGroups ec2:DescribeSecurityGroups ec2:DescribeSpotPriceHistory ec2:DescribeSubnets
-    iam:PassRole iam:CreateInstanceProfile iam:TagInstanceProfile iam:AddRoleToInstanceProfile
-    iam:RemoveRoleFromInstanceProfile iam:DeleteInstanceProfile iam:GetInstanceProfile iam:ListInstanceProfiles
-    eks:DescribeCluster ssm:GetParameter pricing:GetProducts arc-zonal-shift:GetManagedResource
-    sqs:DeleteMessage sqs:GetQueueUrl sqs:ReceiveMessage";
 
 /// Makes every request that the provider has, except those about interruptions. The class's role is `node`.
 pub async fn whole_life(account: &Account) {
@@ -44,13 +34,13 @@ pub async fn whole_life(account: &Account) {
 
 #[tokio::test]
 async fn every_action_is_in_the_stock_policy() {
-    let account = Account::with_moto().await;
+    let account = Account::with_moto();
     whole_life(&account).await;
     let requests = account.strict.requests();
     let used: BTreeSet<_> =
         requests.iter().flat_map(|request| &request.accesses).map(|access| access.action.as_str()).collect();
     let stock: BTreeSet<_> = STOCK_POLICY.split_whitespace().collect();
-    assert_eq!(Vec::from_iter(used.difference(&stock)), [&""; 0]);
+    assert_eq!(account.strict.beyond_stock_policy(), BTreeSet::new());
     let for_interruptions = [
         "arc-zonal-shift:GetManagedResource",
         "ec2:DescribeInstanceStatus",

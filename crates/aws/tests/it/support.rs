@@ -95,12 +95,10 @@ impl Account {
     }
 
     /// With moto, whose IAM has the roles `node` and `other`.
-    pub async fn with_moto() -> Self {
+    pub fn with_moto() -> Self {
         let strict = StrictAws::with_moto(&[]);
-        let iam = aws_sdk_iam::Client::new(&config(&strict.moto().endpoint(), REGION));
-        for role in ["node", "other"] {
-            iam.create_role().role_name(role).assume_role_policy_document("{}").send().await.unwrap();
-        }
+        strict.create_role("node");
+        strict.create_role("other");
         Self::on(strict, settings())
     }
 

@@ -23,7 +23,10 @@ async fn every_field_of_the_class_reaches_ec2() {
         "networkInterfaces": [{"networkCardIndex": 0, "deviceIndex": 0, "interfaceType": "interface"},
             {"networkCardIndex": 1, "deviceIndex": 0, "interfaceType": "efa-only"}],
     }));
-    let mut launch = order(&account.ready(class).await, "one", &["m5.large"], CapacityType::Spot);
+    // The catalogue would not offer m5.large to a class with EFA, and the strict server does not mind.
+    let mut launch =
+        order(&account.ready(crate::support::class(json!({}))).await, "one", &["m5.large"], CapacityType::Spot);
+    launch.class = Arc::new(account.ready(class).await);
     let claim = Arc::make_mut(&mut launch.claim);
     claim.template.startup_taints.push(Taint::new("example.com/booting", Effect::NoSchedule));
     claim.template.requirements = vec![

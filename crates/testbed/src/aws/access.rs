@@ -200,3 +200,14 @@ impl Asker<'_> {
         all
     }
 }
+
+/// The actions that the policy in Karpenter 1.14's CloudFormation template allows.
+pub const STOCK_POLICY: &str = "
+    ec2:RunInstances ec2:CreateFleet ec2:CreateLaunchTemplate ec2:CreateTags ec2:TerminateInstances
+    ec2:DeleteLaunchTemplate ec2:DescribeCapacityReservations ec2:DescribeImages ec2:DescribeInstances
+    ec2:DescribeInstanceStatus ec2:DescribeInstanceTypeOfferings ec2:DescribeInstanceTypes ec2:DescribeLaunchTemplates
+    ec2:DescribePlacementGroups ec2:DescribeSecurityGroups ec2:DescribeSpotPriceHistory ec2:DescribeSubnets
+    iam:PassRole iam:CreateInstanceProfile iam:TagInstanceProfile iam:AddRoleToInstanceProfile
+    iam:RemoveRoleFromInstanceProfile iam:DeleteInstanceProfile iam:GetInstanceProfile iam:ListInstanceProfiles
+    eks:DescribeCluster ssm:GetParameter pricing:GetProducts arc-zonal-shift:GetManagedResource
+    sqs:DeleteMessage sqs:GetQueueUrl sqs:ReceiveMessage";

@@ -81,11 +81,21 @@ impl Ec2 {
 
     /// `None` without moto.
     pub fn ask_moto(&self, action: &str, params: &Params) -> Result<Option<Value>, Reply> {
+        self.query_moto(("ec2", "2016-11-15"), action, params)
+    }
+
+    pub fn query_moto(
+        &self,
+        (service, version): (&str, &str),
+        action: &str,
+        params: &Params,
+    ) -> Result<Option<Value>, Reply> {
         let Some(endpoint) = &self.moto else { return Ok(None) };
         let mut params = params.clone();
-        params.0.extend(Params::of(&[("Action", action), ("Version", "2016-11-15")]).0);
+        params.0.extend(Params::of(&[("Action", action), ("Version", version)]).0);
         let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(&params.0).finish();
-        let scope = format!("AWS4-HMAC-SHA256 Credential=test/20250101/{}/ec2/aws4_request, Signature=0", self.region);
+        let scope =
+            format!("AWS4-HMAC-SHA256 Credential=test/20250101/{}/{service}/aws4_request, Signature=0", self.region);
         let (status, body) = send(|client| {
             let request = client.post(endpoint).header("content-type", "application/x-www-form-urlencoded");
             request.header("authorization", scope).body(form)

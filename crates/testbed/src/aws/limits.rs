@@ -55,6 +55,10 @@ pub(super) fn check(request: &Request) -> Result<(), Reply> {
     let broken = [
         (page_size.is_some_and(|size| !page_bounds.contains(&size)), "MaxResults is out of range"),
         (page_size.is_some() && params.has("InstanceId.1"), "MaxResults cannot be used with instance ids"),
+        (
+            filters.iter().flat_map(|one| one.values("Value")).any(|value| value.len() > 255),
+            "a filter value is too long",
+        ),
         (filters.len() > 50, "more than 50 filters"),
         (filters.iter().map(|filter| filter.values("Value").len()).sum::<usize>() > 200, "more than 200 filter values"),
         (filters.iter().any(|filter| !filter.has("Value.1")), "a filter has no value"),

@@ -17,7 +17,7 @@ mod request;
 mod server;
 mod xml;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::net::TcpListener;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -26,7 +26,7 @@ use serde_json::Value;
 use tempfile::NamedTempFile;
 use tokio::runtime::Runtime;
 
-pub use self::access::Access;
+pub use self::access::{Access, STOCK_POLICY};
 pub use self::account::{CLUSTER, DISCOVERY, IMAGES, KUBERNETES_VERSION, SPOT_SHARE, TYPES, WINDOWS_LICENCE};
 use self::ec2::Ec2;
 pub use self::memory::{tag_set, tags_of};
@@ -89,6 +89,11 @@ impl StrictAws {
         &self.moto.as_ref().expect("started with moto").0
     }
 
+    /// In moto's IAM.
+    pub fn create_role(&self, name: &str) {
+        self.ask_iam("CreateRole", &[("RoleName", name), ("AssumeRolePolicyDocument", "{}")]);
+    }
+
     /// What moto itself says to an EC2 action.
     pub fn ask_moto(&self, action: &str, params: &[(&str, &str)]) -> Value {
         self.state.lock().ec2.ask_moto(action, &Params::of(params)).expect(action).expect("started with moto")
@@ -107,6 +112,13 @@ impl StrictAws {
         let mut counts = BTreeMap::new();
         self.state.lock().log.iter().for_each(|request| *counts.entry(request.action.clone()).or_default() += 1);
         counts
+    }
+
+    /// The actions that were needed, and that [`STOCK_POLICY`] lacks.
+    pub fn beyond_stock_policy(&self) -> BTreeSet<String> {
+        let state = self.state.lock();
+        let needed = state.log.iter().flat_map(|request| &request.accesses).map(|access| &access.action);
+        needed.filter(|action| !STOCK_POLICY.split_whitespace().any(|allowed| allowed == *action)).cloned().collect()
     }
 
     /// How many requests were throttled for passing a request rate.

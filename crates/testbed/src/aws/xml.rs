@@ -19,7 +19,9 @@ pub(super) fn read(xml: &str) -> Value {
                 let (escaped, children) = open.pop().expect("an open element");
                 let value = match children.first() {
                     None => unescape(&escaped).expect("known entities").into(),
-                    Some((name, _)) if name == "item" => children.into_iter().map(|(_, child)| child).collect(),
+                    Some((name, _)) if name == "item" || name == "member" => {
+                        children.into_iter().map(|(_, child)| child).collect()
+                    }
                     Some(_) => Value::Object(children.into_iter().collect()),
                 };
                 let Some((_, siblings)) = open.last_mut() else { return value };
