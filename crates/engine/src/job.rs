@@ -15,7 +15,7 @@ pub struct Strategy {
 
 impl Default for Strategy {
     fn default() -> Self {
-        Self { pack: joiner_planner::plan, max_replacements: usize::MAX }
+        Self { pack: crate::company::plan, max_replacements: usize::MAX }
     }
 }
 

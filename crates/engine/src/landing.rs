@@ -8,7 +8,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::{
-    ApiCall, ApiError, ApiResult, HostState, Node, NodeClaim, ObjectKey, Pod, Resources, SignedDuration, Timestamp,
+    ApiCall, ApiError, ApiResult, Effect, HostState, Node, NodeClaim, ObjectKey, Pod, Resources, SignedDuration,
+    Timestamp,
 };
 use joiner_verify::{Binder, Rule};
 
@@ -21,6 +22,8 @@ use crate::time::{later, seconds};
 const LANDING_LIMIT: SignedDuration = seconds(120);
 /// From registration: the longest that a node which does not initialize stays cordoned.
 const BOOT_LIMIT: SignedDuration = seconds(300);
+/// From initialization: the longest wait for DaemonSet pods, whose room other pods would take on an open node.
+const DAEMON_LIMIT: SignedDuration = seconds(60);
 /// How long a vacant seat keeps a node cordoned.
 const SUCCESSOR_WAIT: SignedDuration = seconds(10);
 /// How long room on an open node is held. kube-scheduler backs off for 10 s at most.
@@ -41,6 +44,7 @@ pub(crate) struct Landing {
 struct Runway {
     machine: MachineId,
     limit: Timestamp,
+    daemon_limit: Timestamp,
     /// Since when it has had no pod to wait for.
     idle_since: Option<Timestamp>,
     binds_under_way: usize,
@@ -145,6 +149,7 @@ impl Landing {
             machine: machine.clone(),
             // After a long outage there is still time to bind.
             limit: later(initialized.since, LANDING_LIMIT).max(cx.after(SUCCESSOR_WAIT)),
+            daemon_limit: later(initialized.since, DAEMON_LIMIT).max(cx.after(SUCCESSOR_WAIT)),
             idle_since: None,
             binds_under_way: 0,
             blocked: false,
@@ -223,7 +228,10 @@ impl Landing {
             } else {
                 cx.now
             };
-            if cx.is_due(&ObjectKey::node(node), until) {
+            let key = ObjectKey::node(node);
+            if cx.is_due(&key, until)
+                && (!awaits_daemon(&cx.index, &runway.machine) || cx.is_due(&key, runway.daemon_limit))
+            {
                 end_landing(cx, node);
             }
         }
@@ -236,6 +244,29 @@ fn can_bind(index: &Index, pod: &Arc<Pod>) -> bool {
     pod.node_name.is_none()
         && !(pod.nominated || pod.spec.other_scheduler || pod.spec.gated || pod.spec.resource_claims)
         && pod.volume_claims.iter().all(bound)
+}
+
+/// Whether a DaemonSet that belongs on a machine, and fits there, has no pod bound to it yet.
+fn awaits_daemon(index: &Index, machine: &MachineId) -> bool {
+    let Some(host) = index.host(machine) else { return false };
+    let mut free = host.allocatable.clone();
+    host.pods
+        .iter()
+        .filter(|pod| pod.node_name.as_ref() == Some(&host.name))
+        .for_each(|pod| free -= &pod.spec.requests);
+    index.daemon_sets().any(|set| {
+        let (spec, terms) = (&set.spec, &set.spec.node_terms);
+        let is_its_own = |pod: &Arc<Pod>| {
+            pod.is_daemon()
+                && pod.namespace == set.namespace
+                && pod.owner.as_ref().is_some_and(|owner| owner.name == set.name)
+        };
+        spec.node_selector.matches(&host.labels)
+            && (terms.is_empty() || terms.iter().any(|term| term.matches(&host.labels)))
+            && host.taints.iter().all(|taint| taint.effect == Effect::PreferNoSchedule || spec.tolerates(taint))
+            && spec.requests.fits_in(&free)
+            && !host.pods.iter().any(is_its_own)
+    })
 }
 
 fn end_landing(cx: &mut Context, node: &str) {

@@ -15,8 +15,9 @@
 //! | `interruption` | Notices from AWS |
 
 mod classes;
+mod company;
 mod context;
-mod disruption;
+pub mod disruption;
 mod engine;
 mod index;
 mod interface;

@@ -104,7 +104,14 @@ impl Part for Sweeper {
         self.catalog_limit.take_if(|_| chore == Chore::Catalog);
         let (mut wait, failures) = (chore.interval(), self.failures.remove(&chore).unwrap_or(0));
         match reply {
-            CloudReply::Catalog(catalog) => cx.index.set_catalog(catalog),
+            CloudReply::Catalog(catalog) => {
+                // A caveat may come from one failed price lookup, or hold for good.
+                if !catalog.caveats.is_empty() {
+                    self.failures.insert(chore, failures + 1);
+                    wait = SignedDuration::from_mins(15 << failures.min(6)).min(wait);
+                }
+                cx.index.set_catalog(catalog);
+            }
             CloudReply::Instances(instances) => {
                 // What the last controller left behind may have been too young to judge, or not listed yet.
                 if self.started.is_some_and(|started| cx.now < later(started, wait)) {

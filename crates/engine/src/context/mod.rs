@@ -2,6 +2,7 @@
 
 mod claims;
 mod drain;
+mod edits;
 mod writes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -13,7 +14,8 @@ use rustc_hash::FxHashMap;
 
 pub(crate) use claims::{capacity_labels, deadline_of};
 pub(crate) use drain::{disrupted_taint, is_drainable};
-pub(crate) use writes::{Cordon, NodeEdit, Priority, condition};
+pub(crate) use edits::{Cordon, NodeEdit};
+pub(crate) use writes::{Priority, condition};
 
 use crate::index::Changes;
 use crate::time::{later, seconds};

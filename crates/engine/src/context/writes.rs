@@ -8,16 +8,14 @@ use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
 
 use joiner_model::{
-    ApiCall, ApiError, ApiResult, ClaimStatus, Condition, Kind, MetaPatch, Node, NodeClaim, NodePatch, Object,
-    ObjectKey, Patch, Pod, Taint, Timestamp, keys,
+    ApiCall, ApiError, ApiResult, ClaimStatus, Condition, Kind, NodeClaim, Object, ObjectKey, Patch, Pod, Timestamp,
 };
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{Caller, Context, disrupted_taint, uid_of};
+use super::edits::{Edit, NodeEdit, version_of};
+use super::{Caller, Context, uid_of};
 use crate::CallId;
-use crate::index::is_landing;
-use crate::names::{FORMAT, LANDING};
-use crate::time::backoff;
+use crate::time::{backoff, later};
 
 /// How often an edit is sent that the API server calls invalid or forbidden.
 const REFUSALS: u32 = 5;
@@ -26,110 +24,6 @@ const REFUSALS: u32 = 5;
 pub(crate) enum Priority {
     Normal,
     Urgent,
-}
-
-/// A change that keeps what others have done to the node meanwhile.
-#[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct NodeEdit {
-    pub meta: MetaPatch,
-    pub add_taints: Vec<Taint>,
-    /// By key.
-    pub remove_taints: Vec<&'static str>,
-    pub cordon: Option<Cordon>,
-    pub owner: Option<(String, String)>,
-}
-
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Cordon {
-    /// For good: it ends a landing, and outlasts it.
-    Set,
-    Lift,
-    /// Unless someone else has cordoned the node.
-    StartLanding,
-    /// Lifts the cordon only if it is still the landing's.
-    EndLanding,
-}
-
-impl NodeEdit {
-    /// Keeps new pods and load balancers off a node.
-    pub fn fence() -> Self {
-        let meta = MetaPatch::default().label(keys::EXCLUDE_FROM_LOAD_BALANCERS, Some("karpenter"));
-        Self { meta, add_taints: vec![disrupted_taint()], ..Self::default() }
-    }
-
-    fn patch_for(&self, node: &Node) -> NodePatch {
-        let mut taints = node.taints.clone();
-        taints.retain(|taint| !self.remove_taints.contains(&taint.key.as_str()));
-        for taint in &self.add_taints {
-            if !taints.iter().any(|present| present.is_same_as(taint)) {
-                taints.push(taint.clone());
-            }
-        }
-        let (cordoned, landing) = match self.cordon {
-            Some(Cordon::Set) => (Some(true), None),
-            Some(Cordon::Lift) => (Some(false), None),
-            Some(Cordon::StartLanding) if !node.cordoned || is_landing(node) => (Some(true), Some(FORMAT)),
-            Some(Cordon::EndLanding) if is_landing(node) => (Some(false), None),
-            _ => (None, None),
-        };
-        let mut meta = self.meta.clone();
-        if self.cordon.is_some() && (landing.is_some() || node.annotations.contains_key(LANDING)) {
-            meta = meta.annotate(LANDING, landing);
-        }
-        NodePatch { meta, taints: (taints != node.taints).then_some(taints), cordoned, owner: self.owner.clone() }
-    }
-
-    fn needs_version(&self) -> bool {
-        self.cordon.is_some() || !self.add_taints.is_empty() || !self.remove_taints.is_empty()
-    }
-}
-
-#[derive(Debug)]
-enum Edit {
-    Create(Arc<NodeClaim>),
-    Patch(Patch),
-    Node(NodeEdit),
-    Delete(Timestamp),
-}
-
-impl Edit {
-    fn apply(&self, object: &mut Object) {
-        match (self, &mut *object) {
-            (Self::Patch(patch), _) => patch.apply(object),
-            (Self::Node(edit), Object::Node(node)) => Patch::Node(edit.patch_for(node)).apply(object),
-            (Self::Delete(at), Object::Node(node)) => drop(Arc::make_mut(node).deleted.get_or_insert(*at)),
-            (Self::Delete(at), Object::NodeClaim(claim)) => drop(Arc::make_mut(claim).deleted.get_or_insert(*at)),
-            _ => {}
-        }
-    }
-
-    fn call(&self, key: &ObjectKey, stored: &Object) -> ApiCall {
-        let version = version_of(stored).filter(|version| !version.is_empty()).map(str::to_owned);
-        let (patch, resource_version) = match (self, stored) {
-            (Self::Create(claim), _) => return ApiCall::CreateClaim(claim.clone()),
-            (Self::Patch(Patch::Meta(meta)), _) => {
-                let other_finalizers = match stored {
-                    Object::NodeClaim(claim) => claim.other_finalizers.clone(),
-                    Object::NodeClass(class) => class.other_finalizers.clone(),
-                    _ => Vec::new(),
-                };
-                (Patch::Meta(MetaPatch { other_finalizers, ..meta.clone() }), version)
-            }
-            (Self::Patch(status), _) => (status.clone(), None),
-            (Self::Node(edit), Object::Node(node)) => {
-                (Patch::Node(edit.patch_for(node)), version.filter(|_| edit.needs_version()))
-            }
-            (Self::Node(_), _) => (Patch::Meta(MetaPatch::default()), None),
-            (Self::Delete(_), _) => {
-                return ApiCall::Delete { key: key.clone(), uid: uid_of(stored).to_owned(), grace: None };
-            }
-        };
-        ApiCall::Patch { key: key.clone(), patch, resource_version }
-    }
-
-    fn is_status(&self) -> bool {
-        matches!(self, Self::Patch(patch) if !matches!(patch, Patch::Meta(_) | Patch::Node(_)))
-    }
 }
 
 #[derive(Debug)]
@@ -181,15 +75,6 @@ impl Writes {
         if let Some(listed) = self.listed.get_mut(&key.kind) {
             listed.insert(key.clone());
         }
-    }
-}
-
-fn version_of(object: &Object) -> Option<&str> {
-    match object {
-        Object::Node(node) => Some(&node.resource_version),
-        Object::NodeClaim(claim) => Some(&claim.resource_version),
-        Object::NodeClass(class) => Some(&class.resource_version),
-        _ => None,
     }
 }
 
@@ -348,7 +233,7 @@ impl Context {
     fn on_write_failure(&mut self, key: &ObjectKey, error: &ApiError) {
         let Some(queue) = self.writes.queues.get_mut(key) else { return };
         queue.failures += 1;
-        queue.retry_at = crate::time::later(self.now, backoff(queue.failures));
+        queue.retry_at = later(self.now, backoff(queue.failures));
         queue.behind = *error == ApiError::Conflict;
         let refused = matches!(error, ApiError::Invalid(_) | ApiError::Forbidden(_) | ApiError::NotFound);
         if refused && queue.failures >= REFUSALS {

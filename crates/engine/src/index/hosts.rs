@@ -41,7 +41,7 @@ impl Index {
     }
 
     /// A host is named after its node, or its claim while it has none. One that is leaving lists no pod that needs
-    /// room elsewhere.
+    /// room elsewhere, unless that pod has an affinity, by which it may still draw others to its zone.
     pub fn snapshot_for(&self, pending: Vec<Arc<Pod>>) -> Snapshot {
         let nodes = self.nodes.values().map(|entry| self.planned_host(&entry.hosts, None, Some(&entry.node)));
         let alone = self.claims.values().filter(|entry| self.node_of(&entry.claim).is_none());
@@ -104,7 +104,7 @@ impl Index {
             let mut host = self.actual_host(cache, claim, node).clone();
             let machine = self.machine_named(&host.name);
             if host.state == HostState::Leaving {
-                Arc::make_mut(&mut host).pods.retain(|pod| !self.needs_room(pod));
+                Arc::make_mut(&mut host).pods.retain(|pod| !self.needs_room(pod) || !pod.spec.affinity.is_empty());
             } else if let Some(machine) = machine.filter(|machine| self.is_held(machine)) {
                 Arc::make_mut(&mut host).pods.extend(self.promised_to(&machine).cloned());
             }

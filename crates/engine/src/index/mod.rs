@@ -374,6 +374,7 @@ impl Index {
     pub(crate) fn set_instance(&mut self, instance: Instance) {
         let Some(claim) = self.claim_by_instance.get(&instance.id) else { return };
         if self.instances.get(&instance.id) != Some(&instance) {
+            self.revision += 1;
             self.changes.claims.insert(claim.clone());
             self.instances.insert(instance.id.clone(), instance);
         }

@@ -152,7 +152,13 @@ impl Index {
         let shaping = Shaping { settings: &self.settings, overlays: &overlays, observed: &self.supply.observed, pool };
         let list = joiner_catalog::machine_types(&self.supply.catalog, class, &shaping);
         let positions = list.iter().enumerate().map(|(position, machine)| (machine.name.clone(), position)).collect();
-        let types = Arc::new(Types { list: Arc::new(list), positions, sightings: self.supply.sightings });
+        // Whoever remembers a result by its types can then tell at a glance that they are the same.
+        let unchanged = cache.get(&key).map(|old| old.list.clone()).filter(|old| **old == list);
+        let types = Arc::new(Types {
+            list: unchanged.unwrap_or_else(|| Arc::new(list)),
+            positions,
+            sightings: self.supply.sightings,
+        });
         cache.insert(key, types.clone());
         types
     }

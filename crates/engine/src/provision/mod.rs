@@ -11,7 +11,7 @@ pub(crate) use packing::{Packed, Packing};
 
 use crate::context::{Context, Part, Priority};
 use crate::index::Changes;
-use crate::names::is_buffer_pod;
+use crate::names::{BUFFER_PREFIX, is_buffer_pod};
 use crate::time::{later, seconds};
 use crate::{Decision, Job};
 
@@ -157,7 +157,10 @@ fn real(pods: &[Arc<Pod>]) -> impl Iterator<Item = &Arc<Pod>> {
 }
 
 fn explain(cx: &mut Context, plan: &Plan) {
-    plan.warnings.iter().for_each(|warning| cx.warn(warning.clone()));
+    plan.warnings
+        .iter()
+        .filter(|warning| !warning.contains(BUFFER_PREFIX))
+        .for_each(|warning| cx.warn(warning.clone()));
     for group in &plan.unplaced {
         for pod in real(&group.pods).take(EVENTS) {
             cx.warning_event(
@@ -167,7 +170,9 @@ fn explain(cx: &mut Context, plan: &Plan) {
             );
         }
         if let Some(first) = group.pods.first() {
-            cx.warn(format!("no node for {} ({} pods like it): {}", first.id(), group.pods.len(), group.reason));
+            let others =
+                if group.pods.len() > 1 { format!(" and {} more", group.pods.len() - 1) } else { String::new() };
+            cx.warn(format!("no node for {}{others}: {}", first.id(), group.reason));
         }
     }
 }
@@ -189,8 +194,9 @@ fn carry_out(cx: &mut Context, plan: &Plan, priority: Priority) {
         return;
     }
     let pods: usize = plan.nodes.iter().map(|node| node.pods.len()).sum();
+    let noun = if pods == 1 { "pod" } else { "pods" };
     let message =
-        format!("launch {} for {pods} pods, at ${:.4} an hour", packing::shopping_list(plan), plan.hourly_cost());
+        format!("launch {} for {pods} {noun}, at ${:.4} an hour", packing::shopping_list(plan), plan.hourly_cost());
     if !cx.dry_run || cx.is_news(message.clone()) {
         cx.decide(Decision {
             reason: "provisioned",

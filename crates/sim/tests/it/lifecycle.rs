@@ -356,3 +356,17 @@ fn lost_replies_and_crashes_buy_no_claim_two_machines() {
         assert_one_instance_for_each_claim(&sim);
     }
 }
+
+#[test]
+fn pods_that_keep_each_others_company_are_replaced_in_their_own_zone() {
+    for zone in ZONES {
+        let mut sim = cluster(&["c6a"], 1);
+        let node = sim.add_node("default", "c6a.large", zone);
+        sim.place(deployment("pair", 2).cpu("500m").near("pair", keys::ZONE), &[&node]);
+        sim.apply(pdb("pair"));
+        delete_the_node(&mut sim);
+        sim.settle();
+        let zones: Vec<_> = sim.cluster().nodes().map(|node| node.labels[keys::ZONE].as_str()).collect();
+        assert!(sim.all_running() && zones == [zone] && sim.cloud.launches() == 1, "{}", sim.describe());
+    }
+}
