@@ -18,7 +18,7 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind, instance_id};
 use joiner_model::interruption::{Call, Message, Notice, NoticeKind, Parsed, Reply, parse};
-use joiner_model::{ObjectKey, SignedDuration, Timestamp};
+use joiner_model::{Kind, ObjectKey, SignedDuration, Timestamp};
 
 pub(crate) use machines::wants_replacement;
 pub(crate) use zones::in_shifted_zone;
@@ -41,6 +41,8 @@ pub(crate) struct Interruptions {
     unstored: BTreeMap<ObjectKey, Vec<(Ticket, Notice)>>,
     /// By instance, with the time until which it is kept.
     early: BTreeMap<String, (Notice, Timestamp)>,
+    /// The nodes without a claim that are being drained.
+    draining: BTreeSet<String>,
     hooks: hooks::Hooks,
     markets: markets::Markets,
     polls: polls::Polls,
@@ -194,6 +196,19 @@ impl Interruptions {
         }
     }
 
+    /// Taking the record off a node calls off its drain.
+    fn heed_operator(&mut self, cx: &mut Context, key: &ObjectKey) {
+        if key.kind != Kind::Node {
+            return;
+        }
+        let machine = Machine::at(&cx.index, key);
+        if machine.as_ref().and_then(Machine::record).is_some_and(|record| record.draining) {
+            self.draining.insert(key.name.clone());
+        } else if self.draining.remove(&key.name) && machine.is_some() {
+            cx.stop_drain(&key.name);
+        }
+    }
+
     fn look_at(&mut self, cx: &mut Context, key: &ObjectKey) {
         let machine = Machine::at(&cx.index, key);
         if let Some(machine) = &machine {
@@ -205,6 +220,7 @@ impl Interruptions {
         } else {
             self.hooks.release(cx, key);
         }
+        self.heed_operator(cx, key);
         if !cx.is_stored(key) {
             return;
         }

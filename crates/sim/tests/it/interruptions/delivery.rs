@@ -26,7 +26,7 @@ fn for_each_kind(play: impl Fn(&mut Sim, &str, NoticeKind)) {
         let launches = sim.cloud.launches();
         play(&mut sim, &node, kind);
         // Sooner than the queue would drop a message by itself.
-        sim.run_for(mins(2));
+        sim.run_for(secs(90));
         assert_eq!(queued(&sim), 0, "{}", sim.describe());
         sim.settle();
         assert_moved_off(&sim, &node);

@@ -2,7 +2,7 @@
 
 use joiner_engine::Action;
 use joiner_model::cloud::{CloudError, CloudReply, ErrorKind};
-use joiner_model::interruption::{GroupMode, InstanceFacts, Reply};
+use joiner_model::interruption::{GroupMode, InstanceFacts, RebalancePolicy, Reply};
 use joiner_model::{Labels, ObjectKey};
 
 use super::*;
@@ -204,6 +204,18 @@ fn a_node_that_outlives_its_warning_is_opened_again() {
     assert!(is_cordoned(&sim, &node));
     sim.expect(mins(2), |sim| !is_cordoned(sim, &node));
     assert!(sim.cluster().node(&node).unwrap().annotations.is_empty());
+}
+
+#[test]
+fn an_operator_calls_off_a_drain_by_removing_the_annotation() {
+    let mut sim = with_queue(1, |settings| settings.on_rebalance = RebalancePolicy::Replace);
+    let node = group_node(&mut sim);
+    sim.announce(&node, NoticeKind::Rebalance);
+    sim.settle();
+    sim.edit_node(&node, |node| (node.annotations, node.cordoned) = (Labels::new(), false));
+    sim.scale("web", 4);
+    sim.settle();
+    assert_eq!((pods_on(&sim, &node), sim.cloud.launches()), (2, 1), "{}", sim.describe());
 }
 
 #[test]
