@@ -79,11 +79,10 @@ fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
     let (queue, role) =
         (&again["outputs"]["interruption-queue"], again["outputs"]["linux-node-role"].as_str().unwrap());
     let (url, rule) = (queue_url(&strict, queue), format!("{}-spot", queue.as_str().unwrap()));
-    strict.ask_json(
-        "sqs",
-        "SetQueueAttributes",
-        &json!({"QueueUrl": url, "Attributes": {"MessageRetentionPeriod": "60"}}),
-    );
+    // moto drops the policy of a queue unless each edit repeats it.
+    let stored = strict.ask_json("sqs", "GetQueueAttributes", &json!({"QueueUrl": url, "AttributeNames": ["Policy"]}));
+    let edit = json!({"MessageRetentionPeriod": "60", "Policy": stored["Attributes"]["Policy"]});
+    strict.ask_json("sqs", "SetQueueAttributes", &json!({"QueueUrl": url, "Attributes": edit}));
     strict.ask_json("events", "DisableRule", &json!({"Name": rule}));
     strict.ask_json(
         "events",
