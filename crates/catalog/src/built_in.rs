@@ -67,7 +67,7 @@ pub fn built_in(region: &str) -> Result<Catalog, CatalogError> {
     Ok(Catalog {
         region: region.to_owned(),
         zone_ids: zones.iter().filter_map(|zone| Some((zone.name.clone(), zone.id.clone()?))).collect(),
-        caveats: [Some(price_caveat(region)), unpriced_caveat(zones, &types)].into_iter().flatten().collect(),
+        caveats: [Some(price_caveat(region)), unpriced_caveat(region)].into_iter().flatten().collect(),
         types,
     })
 }
@@ -81,17 +81,21 @@ fn price_caveat(region: &str) -> String {
     )
 }
 
-/// Names a family once where none of its sizes has a price.
-fn unpriced_caveat(zones: &[Zone], priced: &[InstanceType]) -> Option<String> {
-    let priced_families: BTreeSet<_> = priced.iter().map(|entry| family(&entry.name)).collect();
-    let left_out: BTreeSet<_> = (DATA.types.len()..)
-        .zip(&DATA.unpriced)
-        .filter(|(position, _)| zones.iter().any(|zone| zone.offers(*position)))
-        .map(|(_, name)| if priced_families.contains(family(name)) { name } else { family(name) })
-        .collect();
-    (!left_out.is_empty()).then(|| {
-        format!("not offered, as the built-in catalogue has no price: {}", Vec::from_iter(left_out).join(", "))
+fn unpriced_caveat(region: &str) -> Option<String> {
+    let count = unpriced(region).len();
+    (count > 0).then(|| {
+        format!("{count} types have no built-in price and are not offered; `joiner catalog --unpriced` lists them")
     })
+}
+
+/// The types that a region offers, and that [`built_in`] leaves out for want of a price.
+pub fn unpriced(region: &str) -> Vec<&'static str> {
+    let zones = DATA.regions.get(region).map_or(&[][..], Vec::as_slice);
+    let numbered = (DATA.types.len()..).zip(&DATA.unpriced);
+    numbered
+        .filter(|(position, _)| zones.iter().any(|zone| zone.offers(*position)))
+        .map(|(_, name)| name.as_str())
+        .collect()
 }
 
 pub(crate) fn family(instance_type: &str) -> &str {

@@ -12,7 +12,7 @@ mod machine;
 mod observed;
 mod overlay;
 
-pub use built_in::{DEFAULT_REGION, built_in, region_of_zone, regions};
+pub use built_in::{DEFAULT_REGION, built_in, region_of_zone, regions, unpriced};
 pub use file::{CatalogError, MAX_FILE_BYTES, read, write};
 pub use machine::{Shaping, caveats, machine_types};
 pub use observed::Observed;

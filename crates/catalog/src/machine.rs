@@ -70,7 +70,8 @@ impl Shop<'_> {
     fn machine(&self, entry: &InstanceType) -> Option<MachineType> {
         let (family, status) = (self.class.family(), &self.class.status);
         let labels = labels::labels(entry, &self.catalog.region, family);
-        let boots = !(family.is_windows() && entry.arch != "amd64")
+        let boots = self.is_equipped(entry)
+            && !(family.is_windows() && entry.arch != "amd64")
             && (status.amis.is_empty() || status.image_for(&labels).is_some());
         let offerings = Some(self.offerings(entry)).filter(|offerings| boots && !offerings.is_empty())?;
         let capacity = allocatable::capacity(entry, self.class, self.settings);
@@ -84,6 +85,19 @@ impl Shop<'_> {
             capacity_overlaid: false,
             offerings,
         })
+    }
+
+    /// Whether EC2 accepts the class's CPU options and network interfaces for this type.
+    fn is_equipped(&self, entry: &InstanceType) -> bool {
+        let spec = &self.class.spec;
+        let nested = spec.cpu_options.nested_virtualization.as_deref() == Some("enabled");
+        let last_card = spec.network_interfaces.iter().map(|interface| i64::from(interface.network_card_index)).max();
+        let efa_only = spec.network_interfaces.iter().filter(|interface| interface.is_efa_only()).count();
+        // A catalogue that does not count network cards does not count EFA interfaces either.
+        !(nested && entry.nested_virtualization == Some(false))
+            && entry
+                .network_cards
+                .is_none_or(|cards| last_card < Some(cards.into()) && efa_only <= entry.efa_interfaces as usize)
     }
 
     fn offerings(&self, entry: &InstanceType) -> Vec<Offering> {

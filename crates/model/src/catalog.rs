@@ -75,4 +75,9 @@ pub struct InstanceType {
     /// How many pods can have a security group of their own. Without it, the number is estimated from the size.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub branch_interfaces: Option<u32>,
+    /// For these two, `None` is unknown, and rules out no node class.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub nested_virtualization: Option<bool>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub network_cards: Option<u32>,
 }

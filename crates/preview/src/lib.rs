@@ -1,1 +1,65 @@
-//! What explain works out.
+//! What `joiner explain` works out. It asks the controller's own logic, on an index of the cluster as it stands.
+
+mod node;
+mod pod;
+
+use joiner_model::{Plan, PlannedNode, Pod};
+use serde::Serialize;
+
+pub use node::{NodeReport, NodeState, explain_node};
+pub use pod::{PodReport, PodState, explain_pod};
+
+/// Where a pod would go.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Destination {
+    pub pod: String,
+    /// An existing node, a NodeClaim that is starting, or the name that the plan gives a new node.
+    pub node: String,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub new: Option<NewNode>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NewNode {
+    pub node_pool: String,
+    pub instance_type: String,
+    pub zone: String,
+    pub capacity_type: &'static str,
+    pub hourly_cost: f64,
+}
+
+impl NewNode {
+    fn of(node: &PlannedNode) -> Self {
+        Self {
+            node_pool: node.pool.clone(),
+            instance_type: node.instance_type.clone(),
+            zone: node.offering.zone.clone(),
+            capacity_type: node.offering.capacity_type.as_str(),
+            hourly_cost: node.offering.price,
+        }
+    }
+}
+
+impl Destination {
+    pub fn place(&self) -> String {
+        let Some(NewNode { node_pool, instance_type, zone, capacity_type, hourly_cost }) = &self.new else {
+            return self.node.clone();
+        };
+        format!("a new {capacity_type} {instance_type} of pool {node_pool} in {zone} (${hourly_cost:.4} an hour)")
+    }
+}
+
+/// Where a plan puts the pods that are picked, in the order of their names.
+fn destinations(plan: &Plan, pick: impl Fn(&Pod) -> bool) -> Vec<Destination> {
+    let on_hosts = plan.placements.iter().map(|placement| (&placement.host, None, &placement.pods));
+    let on_new = plan.nodes.iter().map(|node| (&node.name, Some(node), &node.pods));
+    let mut found = Vec::new();
+    for (name, new, pods) in on_hosts.chain(on_new) {
+        let picked = pods.iter().filter(|pod| pick(pod));
+        found.extend(picked.map(|pod| Destination { pod: pod.id(), node: name.clone(), new: new.map(NewNode::of) }));
+    }
+    found.sort_by(|a, b| a.pod.cmp(&b.pod));
+    found
+}

@@ -3,6 +3,7 @@
 mod catalog;
 mod controller;
 mod crds;
+mod explain;
 mod infra;
 mod plan;
 mod simulate;
@@ -17,6 +18,8 @@ pub enum Command {
     Controller(Box<controller::Args>),
     /// Play workloads and faults through the controller's own logic, on a virtual clock
     Simulate(Box<simulate::Args>),
+    /// Say why a pod is Pending, or why a node stays, drifts or leaves
+    Explain(explain::Args),
     /// List instance types with their prices, or save them for --catalog
     Catalog(catalog::Args),
     /// Plan, create, render or destroy the interruption queue, its rules and the IAM roles
@@ -31,6 +34,7 @@ impl Command {
             Self::Plan(args) => plan::run(args),
             Self::Controller(args) => controller::run(*args),
             Self::Simulate(args) => simulate::run(*args),
+            Self::Explain(args) => explain::run(args),
             Self::Catalog(args) => catalog::run(args),
             Self::Infra(args) => infra::run(args),
             Self::Crds(args) => crds::run(args),

@@ -21,7 +21,9 @@ mod work;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_model::{ApiCall, ApiResult, DisruptionReason, HostState, Kind, NodeClaim, Pod, SignedDuration, Timestamp};
+use joiner_model::{
+    ApiCall, ApiResult, Bar, DisruptionReason, HostState, Kind, NodeClaim, Pod, SignedDuration, Timestamp,
+};
 use joiner_planner::consolidate::Refusal;
 
 pub use assess::{Assessment, assess};
@@ -30,6 +32,7 @@ pub use buffers::buffer_pods;
 pub use drift::{Cause, Drift};
 pub use repair::Repair;
 pub(crate) use stamp::claim_annotations;
+pub use static_pools::nodes_for as static_nodes;
 pub use survey::Blocker;
 pub(crate) use work::{Outcome, Work};
 
@@ -47,10 +50,11 @@ const DISRUPTION_REASON: &str = "DisruptionReason";
 
 /// How long changes are gathered for a sweep. Pod events are stored to the same precision.
 const PACE: SignedDuration = seconds(10);
-/// How long the replacements of a move are kept for its next step.
-const NEXT_STEP_WAIT: SignedDuration = seconds(3 * 60);
+/// How long a move's next step is waited for, and its replacements are kept for it.
+const NEXT_STEP_WAIT: SignedDuration = seconds(15 * 60);
 /// How long a pool rests after a step has failed. That doubles with each further failure, up to 32 times.
 const REST: SignedDuration = seconds(60);
+const AVOIDANCE: SignedDuration = seconds(30 * 60);
 /// How many names a message lists.
 const NAMES_LISTED: usize = 4;
 
@@ -67,8 +71,13 @@ pub(crate) struct Disrupter {
     moves: wear::Moves,
     /// By claim: until when it is kept for the next step of its move.
     kept: BTreeMap<String, Timestamp>,
+    /// The nodes that the last move has left for later, and until when no other move starts.
+    unfinished: (Vec<String>, Timestamp),
     /// By pool: how many steps have failed in a row, and until when it rests.
     resting: BTreeMap<String, (u32, Timestamp)>,
+    /// Offerings that a replacement could not get, and until when no move counts on them. Ordinary bars are too short
+    /// for that: the same move would fail again each time one lifts.
+    avoided: BTreeMap<Bar, Timestamp>,
     /// By node: why the last try left it.
     refused: BTreeMap<String, (DisruptionReason, Refusal)>,
     /// By node or pool: what has been said about it, so that only a change is said again.
@@ -103,11 +112,7 @@ impl Part for Disrupter {
             self.swept_revision = Some(cx.index.revision());
             self.sweep(cx);
         }
-        if self.swept_revision != Some(cx.index.revision())
-            || !changes.pools.is_empty()
-            || !changes.classes.is_empty()
-            || !changes.claims.is_empty()
-        {
+        if self.swept_revision != Some(cx.index.revision()) {
             self.sweep_by(cx.after(PACE));
         }
     }
@@ -174,18 +179,36 @@ impl Disrupter {
             Turn::Done => {
                 let unfinished = step.replacements.iter().filter(|_| !step.proposal.later.is_empty());
                 self.kept.extend(unfinished.map(|claim| (claim.clone(), cx.after(NEXT_STEP_WAIT))));
+                if step.proposal.reason == DisruptionReason::Underutilized {
+                    self.unfinished = (step.proposal.later, cx.after(NEXT_STEP_WAIT));
+                }
                 return self.sweep_by(cx.after(PACE));
             }
             Turn::Undo(Setback::Overtaken(why)) => return step.undo(cx, &why),
             Turn::Undo(Setback::Failed(why)) => {
-                for pool in step.targets.iter().map(|target| &target.pool).collect::<BTreeSet<_>>() {
-                    let (failures, until) = self.resting.entry(pool.clone()).or_default();
-                    (*until, *failures) = (cx.after(REST * (1 << (*failures).min(5))), *failures + 1);
-                }
+                self.learn_from_failure(cx, &step);
                 return step.undo(cx, &why);
             }
         }
         self.steps.push(step);
+    }
+
+    /// After a shortage the next move goes elsewhere at once. After any other failure the pools rest.
+    fn learn_from_failure(&mut self, cx: &Context, step: &Step) {
+        let is_cause = |bar: &&Bar| {
+            step.proposal.plan.nodes.iter().any(|node| {
+                let class = cx.index.pool(&node.pool).map_or("", |pool| &pool.template.node_class);
+                node.alternatives.iter().any(|name| bar.covers(class, name, &node.offering))
+            })
+        };
+        let shortages: Vec<_> = cx.index.bars().keys().filter(is_cause).collect();
+        self.avoided.extend(shortages.iter().map(|bar| ((*bar).clone(), cx.after(AVOIDANCE))));
+        let pools: BTreeSet<_> =
+            step.targets.iter().filter(|_| shortages.is_empty()).map(|target| &target.pool).collect();
+        for pool in pools {
+            let (failures, until) = self.resting.entry(pool.clone()).or_default();
+            (*until, *failures) = (cx.after(REST * (1 << (*failures).min(5))), *failures + 1);
+        }
     }
 
     /// Has a step planned again, on a snapshot in which its nodes still have their pods.
@@ -203,6 +226,7 @@ impl Disrupter {
     fn work(&mut self, cx: &Context, request: Request, recollection: Recollection) -> Work {
         let mut snapshot = cx.index.snapshot();
         snapshot.pending.extend(cx.buffer_pods.iter().cloned());
+        snapshot.bars.extend(self.avoided.keys().cloned());
         Work { now: cx.now, snapshot, request, wear: self.moves.wear(&cx.index, cx.now), recollection }
     }
 }

@@ -25,7 +25,13 @@ impl Disrupter {
         self.kept.retain(|_, until| *until > cx.now);
         self.refused.retain(|node, _| cx.index.node(node).is_some());
         self.said.retain(|name, _| cx.index.node(name).is_some() || cx.index.pool(name).is_some());
-        let survey = Survey::new(&cx.index, cx.now, true);
+        let mut survey = Survey::new(&cx.index, cx.now, true);
+        let (left_over, until) = &mut self.unfinished;
+        left_over
+            .retain(|node| cx.index.node(node).is_some_and(|node| !budget::is_tainted(node)) && !survey.is_due(*until));
+        let left_over = left_over.clone();
+        survey.unfinished = &left_over;
+        self.avoided.retain(|_, until| !survey.is_due(*until));
         let verdicts: Vec<_> = cx.index.claims().filter_map(|claim| survey.verdict(claim)).collect();
         let tasks = self.tasks(&survey, &verdicts, !cx.buffer_pods.is_empty());
         survey.next_look().into_iter().for_each(|time| self.sweep_by(time.max(cx.after(seconds(1)))));
@@ -86,7 +92,9 @@ impl Disrupter {
         for reason in DisruptionReason::ALL {
             let by_pool = candidates(verdicts, reason);
             self.eligible.insert(reason, by_pool.values().map(Vec::len).sum());
-            let mut task = Task { reason, nodes: Vec::new(), allowed: BTreeMap::new() };
+            let finishing = reason == DisruptionReason::Underutilized && !survey.unfinished.is_empty();
+            let blank = Task { reason, finishing, nodes: Vec::new(), allowed: BTreeMap::new() };
+            let mut task = blank.clone();
             for (name, mut members) in
                 by_pool.into_iter().filter(|_| !(consolidating && reason == DisruptionReason::Underutilized))
             {
@@ -96,6 +104,7 @@ impl Disrupter {
                 let is_for_emptiness =
                     |verdict: &Verdict| reason == DisruptionReason::Underutilized && verdict.empty && !buffered;
                 members.retain(|(verdict, target)| !is_kept(&target.claim) && !is_for_emptiness(verdict));
+                members.retain(|(_, target)| !finishing || survey.unfinished.contains(&target.node));
                 let rests = reason != DisruptionReason::Empty
                     && self.resting.get(name).is_some_and(|(_, until)| !survey.is_due(*until));
                 let allowed =
@@ -108,11 +117,7 @@ impl Disrupter {
                 task.nodes.extend(members.into_iter().map(|(_, target)| target.node));
                 task.allowed.insert(name.to_owned(), allowed);
                 if reason == DisruptionReason::Drifted {
-                    tasks.push(Task {
-                        reason,
-                        nodes: std::mem::take(&mut task.nodes),
-                        allowed: std::mem::take(&mut task.allowed),
-                    });
+                    tasks.push(std::mem::replace(&mut task, blank.clone()));
                 }
             }
             tasks.extend((!task.nodes.is_empty()).then_some(task));
@@ -169,6 +174,10 @@ impl Disrupter {
 
     pub(super) fn on_search(&mut self, cx: &mut Context, outcome: Outcome) {
         (self.searching, self.recollection) = (false, outcome.recollection);
+        if outcome.abandoned {
+            self.unfinished.0.clear();
+            self.sweep_by(cx.after(PACE));
+        }
         let learnt = outcome.refused.keys().any(|node| !self.refused.contains_key(node));
         if outcome.unfinished || (outcome.replacements_untried && learnt) {
             self.sweep_by(cx.after(PACE));
@@ -205,7 +214,8 @@ impl Disrupter {
 
     /// Those nodes of a proposal that may still go, now that its job is back. A consolidation needs them all.
     fn confirm(&self, index: &Index, now: joiner_model::Timestamp, proposal: &Proposal) -> Option<Vec<Target>> {
-        let survey = Survey::new(index, now, true);
+        let mut survey = Survey::new(index, now, true);
+        survey.unfinished = &self.unfinished.0;
         let mut left = BTreeMap::new();
         let confirmed = |node: &String| {
             let verdict = survey.verdict(index.claim_of(index.node(node)?)?)?;

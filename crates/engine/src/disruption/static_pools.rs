@@ -45,7 +45,7 @@ fn placeholder(pool: &NodePool) -> Pod {
 }
 
 /// Up to `count` more nodes of the pool's cheapest type that holds its DaemonSets, or why there is not one.
-pub(super) fn nodes_for(index: &Index, pool: &NodePool, count: usize) -> Result<Vec<PlannedNode>, String> {
+pub fn nodes_for(index: &Index, pool: &NodePool, count: usize) -> Result<Vec<PlannedNode>, String> {
     let pod = placeholder(pool);
     let pending =
         (0..count.min(BATCH)).map(|number| Arc::new(Pod { name: format!("{}-{number}", pool.name), ..pod.clone() }));
@@ -91,7 +91,7 @@ fn grow(cx: &mut Context, pool: &NodePool, missing: usize) {
     match nodes_for(&cx.index, pool, missing) {
         Ok(nodes) => {
             let cost_change = nodes.iter().map(|node| node.offering.price).sum();
-            let message = format!("launch {} nodes for the replicas of NodePool {}", nodes.len(), pool.name);
+            let message = format!("launch {} of the replicas of NodePool {}", nodes.len(), pool.name);
             let launched = cx.launch(&nodes, "provisioned", Priority::Normal);
             super::decide(
                 cx,

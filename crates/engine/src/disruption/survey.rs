@@ -68,6 +68,8 @@ pub(super) struct Survey<'a> {
     pub listed: Option<FxHashMap<&'a str, &'a [String]>>,
     /// By node: DaemonSets' pods that have long been unschedulable.
     pub stuck_daemons: BTreeMap<&'a str, Vec<&'a Pod>>,
+    /// The nodes that a move has left for later. The pods that it has sent there restart no wait.
+    pub unfinished: &'a [String],
     /// When each workload that is rolling out last made a pod.
     rollouts: BTreeMap<ObjectKey, Timestamp>,
     budgets: Option<RefCell<BudgetCache>>,
@@ -85,6 +87,7 @@ impl<'a> Survey<'a> {
             types: BTreeMap::new(),
             listed: whole.then(|| catalog.types.iter().map(|entry| (entry.name.as_str(), &entry.zones[..])).collect()),
             stuck_daemons: BTreeMap::new(),
+            unfinished: &[],
             rollouts: rollouts(index),
             budgets: index.objects(Kind::PodBudget).next().map(|_| RefCell::default()),
             next: Cell::new(None),

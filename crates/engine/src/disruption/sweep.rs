@@ -46,13 +46,12 @@ impl Survey<'_> {
             Some(node) => self.blocker(claim, node, super::passes_pods(reason, claim)),
             None => Some(Blocker::NotInitialized),
         };
+        let is_left_over = node.is_some_and(|node| self.unfinished.contains(&node.name));
+        let waiting = unripe.clone().filter(|unripe| !(is_left_over && matches!(unripe, Blocker::TooSoon(_))));
         let unsettled = || self.unsettled(node?, pool);
         Some(Verdict {
             against_replacing: cause.as_ref().and_then(|_| blocker(DisruptionReason::Drifted)),
-            against_consolidating: unripe
-                .clone()
-                .or_else(unsettled)
-                .or_else(|| blocker(DisruptionReason::Underutilized)),
+            against_consolidating: waiting.or_else(unsettled).or_else(|| blocker(DisruptionReason::Underutilized)),
             repair: node.and_then(|node| self.repair(node, pool)),
             expired: !pool.settings.disruption.gentle_expiry && self.is_expired(claim),
             empty: node.is_some_and(|node| self.is_empty(node)),

@@ -12,10 +12,10 @@ use super::survey::{key_of, workload_of};
 use crate::Index;
 
 /// How many times a workload's pods may be moved, on average, at the usual price.
-const FREE_MOVES: f64 = 1.5;
+const FREE_MOVES: f64 = 1.0;
 /// What each move beyond those multiplies the price by.
-const GROWTH: f64 = 4.0;
-const HALF_LIFE_SECONDS: f64 = 6.0 * 3600.0;
+const GROWTH: f64 = 8.0;
+const HALF_LIFE_SECONDS: f64 = 24.0 * 3600.0;
 const FORGOTTEN_BELOW: f64 = 0.001;
 
 #[derive(Debug, Default)]

@@ -15,6 +15,8 @@ use crate::time::{later, seconds};
 /// A consolidation may span this many nodes of a pool although its budget lets fewer go at once. Otherwise a pool
 /// of ten nodes with the default budget could never merge two.
 const SMALLEST_SPAN: u32 = 4;
+/// A move of several steps costs more before it costs less, so it must save this share of its nodes' prices.
+const LEAST_SAVING_IN_STEPS: f64 = 0.1;
 /// How long a set that failed is left untried, whatever has changed unnoticed.
 const MEMORY_SPAN: SignedDuration = seconds(30 * 60);
 
@@ -27,6 +29,8 @@ pub(super) fn span(allowed: &Allowed) -> u32 {
 #[derive(Debug, Clone)]
 pub(super) struct Task {
     pub reason: DisruptionReason,
+    /// They are what a move has left for later.
+    pub finishing: bool,
     pub nodes: Vec<String>,
     /// By pool.
     pub allowed: BTreeMap<String, Allowed>,
@@ -114,6 +118,8 @@ pub(crate) struct Outcome {
     /// Consolidation ran out of work.
     pub(super) unfinished: bool,
     pub(super) replacements_untried: bool,
+    /// What a move had left for later can no longer go.
+    pub(super) abandoned: bool,
     /// Of a plan that was given up for a simpler one.
     pub(super) fault: Option<Fault>,
     pub(super) recollection: Recollection,
@@ -179,20 +185,31 @@ impl Search<'_> {
         let finding = match task.reason {
             DisruptionReason::Empty => consolidate::remove_empty(judge, &task.nodes, &at_once),
             DisruptionReason::Drifted => consolidate::replace(judge, &task.nodes, &at_once),
+            DisruptionReason::Underutilized if task.finishing => {
+                let sets = [&task.nodes[..]].into_iter().chain(task.nodes.chunks(1).filter(|_| task.nodes.len() > 1));
+                let found = sets.into_iter().find_map(|nodes| judge.complete(nodes).ok());
+                self.outcome.abandoned = found.is_none();
+                Finding { found, ..Finding::default() }
+            }
             DisruptionReason::Underutilized => {
                 let spans = quotas(span);
                 let finding =
                     consolidate::consolidate(judge, &task.nodes, &spans, &mut self.outcome.recollection.memory);
                 match self.first_step(task.reason, finding, &at_once) {
-                    // The whole move may be legal although its first part alone is not.
-                    Err(_) if spans != at_once => {
-                        consolidate::consolidate(judge, &task.nodes, &at_once, &mut self.outcome.recollection.memory)
-                    }
-                    attempt => return attempt,
+                    Ok(found) if found.as_ref().is_none_or(|found| self.is_worth_its_steps(found)) => return Ok(found),
+                    Err(fault) if spans == at_once => return Err(fault),
+                    // The whole move may also be legal where its first step alone is not.
+                    _ => consolidate::consolidate(judge, &task.nodes, &at_once, &mut self.outcome.recollection.memory),
                 }
             }
         };
         self.first_step(task.reason, finding, &at_once)
+    }
+
+    fn is_worth_its_steps(&self, proposal: &Proposal) -> bool {
+        let is_removed = |name: &String| proposal.nodes.contains(name) || proposal.later.contains(name);
+        let prices = || self.snapshot.hosts.iter().filter(|host| is_removed(&host.name)).filter_map(|host| host.price);
+        proposal.later.is_empty() || proposal.saving >= LEAST_SAVING_IN_STEPS * prices().sum::<f64>()
     }
 
     fn first_step(&mut self, reason: DisruptionReason, finding: Finding, at_once: &Quotas) -> Attempt {

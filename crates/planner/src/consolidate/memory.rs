@@ -6,6 +6,8 @@ use std::hash::{Hash, Hasher};
 use joiner_model::{Host, HostState, Resources, Snapshot};
 use rustc_hash::FxHasher;
 
+use super::shortlist::Shortlist;
+
 /// With more hosts than this gaining room, every set is worth another try.
 const MAX_GROWN: usize = 64;
 
@@ -17,6 +19,7 @@ pub struct Memory {
     failed: BTreeSet<Vec<String>>,
     /// Where in its list of sets an unfinished pass stopped.
     pub(super) resume: usize,
+    pub(super) shortlist: Shortlist,
 }
 
 #[derive(Debug, Clone)]
@@ -56,6 +59,7 @@ impl Memory {
         let unstirred: BTreeSet<_> = hosts.filter(is_unstirred).map(|host| &host.name).collect();
         self.failed.retain(|set| set.iter().all(|name| unstirred.contains(name)));
         self.hosts = now;
+        self.shortlist.refresh(snapshot);
     }
 
     pub(super) fn has_failed(&self, set: &[&Host]) -> bool {

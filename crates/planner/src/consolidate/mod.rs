@@ -6,6 +6,7 @@
 mod bill;
 mod memory;
 mod search;
+mod shortlist;
 mod trial;
 mod worth;
 

@@ -2,11 +2,11 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use joiner_model::{Host, Resources, keys};
+use joiner_model::{Host, PoolSupply, Resources, keys};
 
 use super::trial::{label, names};
 use super::worth::Prices;
-use super::{Finding, Judge, Memory, Move, Quotas, within};
+use super::{Finding, Judge, Memory, Move, Quotas, Refusal, within};
 
 /// The work of one pass, in the units of [`Judge`]: some fifty plans on a small cluster, and a few on the largest.
 const WORK_OF_PASS: u64 = 600_000;
@@ -23,9 +23,10 @@ const RETRIES: usize = 2;
 pub fn consolidate(judge: &Judge, candidates: &[String], quotas: &Quotas, memory: &mut Memory) -> Finding {
     memory.refresh(judge.snapshot);
     let has_quota = |host: &&Host| !within(quotas, std::iter::once(*host)).is_empty();
-    let ranked = rank(judge, candidates.iter().filter_map(|name| judge.host(name)).filter(has_quota).collect());
+    let pools: Vec<_> = judge.snapshot.pools.iter().map(|supply| memory.shortlist.narrow(supply)).collect();
+    let ranked = rank(judge, &pools, candidates.iter().filter_map(|name| judge.host(name)).filter(has_quota).collect());
     let mut pass =
-        Pass { judge, quotas, memory, finding: Finding::default(), work_limit: judge.work.get() + WORK_OF_PASS };
+        Pass { judge, pools, quotas, memory, finding: Finding::default(), work_limit: judge.work.get() + WORK_OF_PASS };
     pass.climb_down(&ranked);
     let groups = groups(&ranked, quotas);
     let start = if pass.finding.found.is_none() { pass.memory.resume } else { 0 };
@@ -44,12 +45,12 @@ pub fn consolidate(judge: &Judge, candidates: &[String], quotas: &Quotas, memory
 }
 
 /// Least used first: by the worth of a host's pods, and of their evictions, for its price.
-fn rank<'a>(judge: &Judge, hosts: Vec<&'a Host>) -> Vec<&'a Host> {
+fn rank<'a>(judge: &Judge, pools: &[PoolSupply], hosts: Vec<&'a Host>) -> Vec<&'a Host> {
     let requests = |host: &Host| judge.pods(host).map(|pod| &pod.spec.requests).sum::<Resources>();
     let loaded: Vec<_> = hosts.into_iter().map(|host| (host, requests(host))).collect();
     let mut demands: BTreeMap<_, Resources> = BTreeMap::new();
     loaded.iter().for_each(|(host, requests)| *demands.entry(host.pool.as_ref()).or_default() += requests);
-    let priced = judge.snapshot.pools.iter().filter_map(|supply| {
+    let priced = pools.iter().filter_map(|supply| {
         let pool = Some(&supply.pool.name);
         Some((pool, Prices::new(supply, demands.get(&pool)?)))
     });
@@ -83,8 +84,14 @@ fn groups<'a>(ranked: &[&'a Host], quotas: &Quotas) -> Vec<Vec<&'a Host>> {
     groups.into_values().collect()
 }
 
+fn gain(found: &Move) -> f64 {
+    found.saving - found.toll
+}
+
 struct Pass<'p, 'a> {
     judge: &'p Judge<'a>,
+    /// With only the types on their shortlists.
+    pools: Vec<PoolSupply>,
     quotas: &'p Quotas,
     memory: &'p mut Memory,
     finding: Finding,
@@ -133,7 +140,6 @@ impl<'a> Pass<'_, 'a> {
             self.memory.note_failure(names(&set));
             return false;
         };
-        let gain = |found: &Move| found.saving - found.toll;
         let better = self.finding.found.as_ref().is_none_or(|best| gain(&found) > gain(best));
         if better {
             self.finding.found = Some(found);
@@ -141,28 +147,42 @@ impl<'a> Pass<'_, 'a> {
         better
     }
 
+    /// The best of the set and of what is left of it without the hosts that spoil it or would only be bought again.
     fn trial(&mut self, mut set: Vec<&'a Host>) -> Option<Move> {
-        for retries in (0..=RETRIES).rev() {
-            let plan = self.judge.plan(&set, &BTreeSet::new());
-            let mut culprits = self.judge.stranding(&set, &plan);
-            culprits.extend(self.judge.swapped(&set, &plan));
-            if culprits.is_empty() || culprits.len() == set.len() || retries == 0 {
-                let verdict = self.judge.appraise(&set, plan);
-                if let ([only], Err(refusal)) = (&set[..], &verdict) {
-                    self.finding.refused.insert(only.name.clone(), refusal.clone());
+        let mut best: Option<Move> = None;
+        for _ in 0..=RETRIES {
+            let plan = self.judge.plan_among(&self.pools, &set, &BTreeSet::new());
+            let mut culprits: BTreeSet<_> = self.judge.stranding(&set, &plan).into_keys().collect();
+            culprits.extend(self.judge.swapped(&set, &plan).into_keys());
+            let twins = self.judge.bought_again(&set, &plan);
+            let verdict = match self.judge.appraise(&set, plan) {
+                // Only the whole market can tell.
+                Err(Refusal::FewSpotTypes { .. }) => self.judge.consolidate(&names(&set)),
+                verdict => verdict,
+            };
+            match (verdict, &set[..]) {
+                (Ok(found), _) => {
+                    culprits.extend(twins);
+                    best = best.into_iter().chain([found]).max_by(|a, b| gain(a).total_cmp(&gain(b)));
                 }
-                return verdict.ok();
+                (Err(refusal), [only]) => drop(self.finding.refused.insert(only.name.clone(), refusal)),
+                (Err(_), _) => {}
             }
-            set.retain(|host| !culprits.contains_key(&host.name));
-            if self.memory.has_failed(&set) {
+            set.retain(|host| !culprits.contains(&host.name));
+            if culprits.is_empty() || set.is_empty() || self.memory.has_failed(&set) {
                 break;
             }
         }
-        None
+        best
     }
 
     fn finish(mut self, ranked: &[&Host]) -> Finding {
         if let Some(found) = &mut self.finding.found {
+            // The whole market gives the new nodes their alternatives.
+            let wider = (!found.plan.nodes.is_empty()).then(|| self.judge.consolidate(&found.removed).ok()).flatten();
+            if let Some(wider) = wider.filter(|wider| wider.saving >= found.saving - found.toll) {
+                *found = wider;
+            }
             let removed: BTreeSet<_> = std::mem::take(&mut found.removed).into_iter().collect();
             found.removed = names(ranked).into_iter().filter(|name| removed.contains(name)).collect();
         }

@@ -6,7 +6,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use joiner_model::{
-    CapacityType, ConsolidationPolicy, Host, HostState, MachineType, NodePool, Plan, PlannedNode, Pod, Snapshot, keys,
+    CapacityType, ConsolidationPolicy, Host, HostState, MachineType, NodePool, Plan, PlannedNode, Pod, PoolSupply,
+    Snapshot, keys,
 };
 use rustc_hash::FxHashMap;
 
@@ -103,6 +104,16 @@ impl<'a> Judge<'a> {
         self.appraise(&set, plan)
     }
 
+    /// Removing the hosts that a move has left for later. Its first step is paid for, so any saving will do.
+    pub fn complete(&self, names: &[String]) -> Result<Move, Refusal> {
+        let mut found = self.evacuate(names)?;
+        if found.saving < NEGLIGIBLE {
+            return Err(Refusal::NoSaving);
+        }
+        self.keep_cheaper_alternatives(&mut found)?;
+        Ok(found)
+    }
+
     /// Removing exactly these hosts, whatever it costs.
     pub fn evacuate(&self, names: &[String]) -> Result<Move, Refusal> {
         let set = self.hosts_named(names);
@@ -132,7 +143,11 @@ impl<'a> Judge<'a> {
     }
 
     pub(super) fn plan(&self, set: &[&Host], avoided: &BTreeSet<&str>) -> Plan {
-        let mut after = without(self.snapshot, &names(set));
+        self.plan_among(&self.snapshot.pools, set, avoided)
+    }
+
+    pub(super) fn plan_among(&self, pools: &[PoolSupply], set: &[&Host], avoided: &BTreeSet<&str>) -> Plan {
+        let mut after = Snapshot { pools: pools.to_vec(), ..without(self.snapshot, &names(set)) };
         if after.pending.is_empty() {
             return Plan::default();
         }
@@ -180,6 +195,23 @@ impl<'a> Judge<'a> {
                 .then(|| (home.name.clone(), Refusal::NoSaving))
         };
         plan.nodes.iter().filter_map(like_for_like).collect()
+    }
+
+    /// The hosts whose very offering the plan buys again. They might stay, and take its pods.
+    pub(super) fn bought_again(&self, set: &[&Host], plan: &Plan) -> Vec<String> {
+        let mut left = set.to_vec();
+        let twin = |node: &PlannedNode| {
+            let labels = [
+                (keys::NODE_POOL, node.pool.as_str()),
+                (keys::INSTANCE_TYPE, &node.instance_type),
+                (keys::CAPACITY_TYPE, node.offering.capacity_type.as_str()),
+            ];
+            // The fullest is the best to keep.
+            let position =
+                left.iter().rposition(|host| labels.iter().all(|(key, value)| label(host, key) == Some(value)))?;
+            Some(left.remove(position).name.clone())
+        };
+        plan.nodes.iter().filter_map(twin).collect()
     }
 
     pub(super) fn appraise(&self, set: &[&Host], plan: Plan) -> Result<Move, Refusal> {

@@ -1,0 +1,90 @@
+//! `joiner explain`.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use joiner_engine::Index;
+use joiner_model::Timestamp;
+use joiner_preview::{NodeReport, NodeState, PodReport, PodState, explain_node, explain_pod};
+
+use crate::exit::Status;
+use crate::input::InputArgs;
+use crate::output::{self, OutputArgs};
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Subject {
+    /// Why it is Pending
+    #[value(aliases = ["pods", "po"])]
+    Pod,
+    /// Why it stays, drifts or leaves, where its pods would go, and what blocks that
+    #[value(aliases = ["nodes", "no", "nodeclaim"])]
+    Node,
+}
+
+#[derive(clap::Args)]
+pub struct Args {
+    #[arg(value_enum)]
+    kind: Subject,
+    /// A pod's NAME or NAMESPACE/NAME; a Node's or NodeClaim's name
+    name: String,
+    /// Judge budgets, expiry and consolidateAfter at this time, such as 2026-06-01T22:00:00Z [default: now]
+    #[arg(long, value_name = "TIME")]
+    at: Option<Timestamp>,
+    #[command(flatten)]
+    output: OutputArgs,
+    #[command(flatten)]
+    input: InputArgs,
+}
+
+pub fn run(args: Args) -> Result<Status> {
+    let input = args.input.load()?;
+    let index = Index::of(Arc::new(input.catalog), Arc::new(input.settings), input.objects);
+    let stuck = match args.kind {
+        Subject::Pod => {
+            let (namespace, name) = args.name.split_once('/').unwrap_or((&args.input.namespace, &args.name));
+            let pod = index.pod(namespace, name).with_context(|| {
+                format!("there is no pod {namespace}/{name}; a workload's pods in files are named WORKLOAD-0 and so on")
+            })?;
+            let report = explain_pod(&index, pod);
+            args.output.print(&report, || pod_text(&report))?;
+            report.state == PodState::Unschedulable
+        }
+        Subject::Node => {
+            let report = explain_node(&index, args.at.unwrap_or_else(Timestamp::now), &args.name)
+                .with_context(|| format!("there is no Node or NodeClaim {}", args.name))?;
+            report.warnings.iter().for_each(output::warn);
+            args.output.print(&report, || node_text(&report))?;
+            report.state == NodeState::Blocked
+        }
+    };
+    Ok(input.status.max(if stuck { Status::Findings } else { Status::Success }))
+}
+
+fn pod_text(report: &PodReport) -> String {
+    let rows = report.refused_by.iter().map(|(why, nodes)| [nodes.to_string(), why.clone()]);
+    let table = (!report.refused_by.is_empty()).then(|| output::table(&["NODES", "WHY NOT THERE"], rows));
+    paragraphs([Some(format!("Pod {} {}.", report.pod, report.summary)), table])
+}
+
+fn node_text(report: &NodeReport) -> String {
+    let price = report.hourly_cost.map(|price| format!("${price:.4} an hour"));
+    let facts = [
+        ("Type", report.instance_type.clone()),
+        ("Price", price),
+        ("Pool", report.node_pool.clone()),
+        ("Drift", report.drift.as_ref().map(|drift| format!("{}: {}", drift.reason, drift.message))),
+        ("Health", report.health.clone()),
+        ("Expires", report.expires.map(|time| format!("{time:.0}"))),
+        ("Budget", report.budget.clone()),
+    ];
+    let blockers = report.blockers.iter().map(|blocker| ("Blocker", Some(blocker.clone())));
+    let lines: Vec<_> =
+        blockers.chain(facts).filter_map(|(name, value)| Some(format!("{:9}{}", format!("{name}:"), value?))).collect();
+    let rows = report.destinations.iter().map(|found| [found.pod.clone(), found.place()]);
+    let table = (!report.destinations.is_empty()).then(|| output::table(&["POD", "WOULD GO TO"], rows));
+    paragraphs([Some(format!("Node {} {}.", report.node, report.summary)), Some(lines.join("\n")), table])
+}
+
+fn paragraphs<const N: usize>(parts: [Option<String>; N]) -> String {
+    parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
+}

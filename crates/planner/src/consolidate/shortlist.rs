@@ -1,0 +1,115 @@
+//! The few types that a cheapest plan needs. Most of a small plan's work is reading the market, and a pass makes many.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use joiner_model::{MachineType, Offering, PodSpec, PoolSupply, Selector, Snapshot, keys};
+
+use crate::problem::{self, Offer};
+
+/// Of each pool, the offerings that no other beats for the pods of a snapshot.
+#[derive(Debug, Clone, Default)]
+pub(super) struct Shortlist {
+    concerns: Concerns,
+    /// By pool.
+    types: BTreeMap<String, Arc<Vec<MachineType>>>,
+}
+
+/// All by which pods can tell one type from another, beside CPU, memory, storage and pod slots.
+#[derive(Debug, Clone, Default, PartialEq)]
+struct Concerns {
+    labels: BTreeSet<String>,
+    resources: BTreeSet<String>,
+    volumes: bool,
+}
+
+fn note(known: &mut BTreeSet<String>, name: &str) {
+    if !known.contains(name) {
+        known.insert(name.to_owned());
+    }
+}
+
+impl Concerns {
+    fn note_selector(&mut self, selector: &Selector) {
+        selector.0.iter().for_each(|requirement| note(&mut self.labels, &requirement.key));
+    }
+
+    fn note_spec(&mut self, spec: &PodSpec) {
+        let preferred = spec.preferred_node_terms.iter().map(|wish| &wish.term);
+        spec.node_terms.iter().chain(preferred).chain([&spec.node_selector]).for_each(|term| self.note_selector(term));
+        let preferred = spec.preferred_affinity.iter().chain(&spec.preferred_anti_affinity).map(|wish| &wish.term);
+        let terms = spec.affinity.iter().chain(&spec.anti_affinity).chain(preferred).map(|term| &term.topology_key);
+        terms.chain(spec.spread.iter().map(|rule| &rule.topology_key)).for_each(|key| note(&mut self.labels, key));
+        spec.requests.extended.keys().for_each(|name| note(&mut self.resources, name));
+    }
+
+    fn add(&mut self, snapshot: &Snapshot) {
+        // The planner keeps pods that name no system off Windows.
+        note(&mut self.labels, keys::OS);
+        snapshot.daemon_sets.iter().for_each(|set| self.note_spec(&set.spec));
+        for pod in snapshot.hosts.iter().flat_map(|host| &host.pods).filter(|pod| pod.is_movable()) {
+            self.note_spec(&pod.spec);
+            for mount in pod.volume_claims.iter().filter_map(|claim| snapshot.storage.mount(&pod.namespace, claim).ok())
+            {
+                self.volumes = true;
+                mount.volume.node_terms.iter().for_each(|term| self.note_selector(term));
+            }
+        }
+    }
+
+    /// Whether `machine` holds whatever `other` does, and has no surcharge for it.
+    fn covers(&self, machine: &MachineType, other: &MachineType) -> bool {
+        let (room, less) = (&machine.allocatable, &other.allocatable);
+        let attaches = |(driver, limit)| other.volume_limits.get(driver).is_some_and(|fewer| fewer <= limit);
+        room.cpu >= less.cpu
+            && room.memory >= less.memory
+            && room.pods >= less.pods
+            && room.ephemeral_storage >= less.ephemeral_storage
+            && machine.burst.is_none()
+            && self.resources.iter().all(|name| room.get(name) >= less.get(name))
+            && (!self.volumes || machine.volume_limits.iter().all(attaches))
+    }
+}
+
+impl Shortlist {
+    /// Pools, prices and bars must be those of earlier calls. Concerns only grow, so it is seldom made again.
+    pub fn refresh(&mut self, snapshot: &Snapshot) {
+        let before = self.concerns.clone();
+        self.concerns.add(snapshot);
+        if self.concerns == before {
+            return;
+        }
+        // A commitment makes a dear type cheap, and `minValues` needs the dearer ones.
+        let is_plain = |supply: &&PoolSupply| {
+            snapshot.settings.commitments.is_empty()
+                && supply.pool.template.requirements.iter().all(|requirement| requirement.min_values.is_none())
+        };
+        let offers = problem::all_offers(snapshot);
+        let narrowed = |supply: &PoolSupply| {
+            let of_pool = offers.iter().filter(|offer| offer.pool.name == supply.pool.name);
+            (supply.pool.name.clone(), unbeaten(of_pool, &self.concerns).into())
+        };
+        self.types = snapshot.pools.iter().filter(is_plain).map(narrowed).collect();
+    }
+
+    pub fn narrow(&self, supply: &PoolSupply) -> PoolSupply {
+        let types = self.types.get(&supply.pool.name).filter(|types| !types.is_empty()).unwrap_or(&supply.types);
+        PoolSupply { types: types.clone(), ..supply.clone() }
+    }
+}
+
+/// `offers` come cheapest first.
+fn unbeaten<'a>(offers: impl Iterator<Item = &'a Offer<'a>>, concerns: &Concerns) -> Vec<MachineType> {
+    let mut fronts: BTreeMap<_, Vec<&MachineType>> = BTreeMap::new();
+    let mut kept: BTreeMap<&str, (&MachineType, Vec<Offering>)> = BTreeMap::new();
+    for &Offer { machine, offering, available, .. } in offers {
+        let labels: Vec<_> = concerns.labels.iter().map(|key| machine.labels.get(key)).collect();
+        let front = fronts.entry((&offering.zone, offering.capacity_type, labels)).or_default();
+        if front.iter().any(|cheaper| concerns.covers(cheaper, machine)) {
+            continue;
+        }
+        front.extend((available && offering.reservation.is_none()).then_some(machine));
+        kept.entry(&machine.name).or_insert((machine, Vec::new())).1.push(offering.clone());
+    }
+    kept.into_values().map(|(machine, offerings)| MachineType { offerings, ..machine.clone() }).collect()
+}

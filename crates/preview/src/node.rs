@@ -1,0 +1,144 @@
+//! Why a node stays, drifts or leaves.
+
+use std::sync::Arc;
+
+use joiner_engine::disruption::{Assessment, Repair, assess};
+use joiner_engine::{Index, MachineId};
+use joiner_model::{HostState, NodeClaim, Pod, Timestamp, keys};
+use joiner_planner::consolidate::Move;
+use serde::Serialize;
+
+use crate::{Destination, destinations};
+
+#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum NodeState {
+    /// No NodeClaim of a pool stands behind it.
+    #[default]
+    Unmanaged,
+    Stays,
+    /// It would go, but for its blockers.
+    Blocked,
+    Leaves,
+    Leaving,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeReport {
+    pub node: String,
+    pub node_claim: Option<String>,
+    pub node_pool: Option<String>,
+    pub instance_type: Option<String>,
+    pub hourly_cost: Option<f64>,
+    pub state: NodeState,
+    /// Reads on from the node's name.
+    pub summary: String,
+    pub blockers: Vec<String>,
+    pub drift: Option<DriftReport>,
+    pub health: Option<String>,
+    pub expires: Option<Timestamp>,
+    pub budget: Option<String>,
+    /// Where its pods would go if it went.
+    pub destinations: Vec<Destination>,
+    pub warnings: Vec<String>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+pub struct DriftReport {
+    pub reason: &'static str,
+    pub message: String,
+}
+
+/// Takes the name of a Node or of a NodeClaim. `None` if there is neither.
+pub fn explain_node(index: &Index, now: Timestamp, name: &str) -> Option<NodeReport> {
+    let machine = index.machine_named(name)?;
+    let (host, claim) = (index.host(&machine)?, index.machine(&machine).0);
+    let mut report = NodeReport {
+        node: host.name.clone(),
+        node_claim: claim.map(|claim| claim.name.clone()),
+        node_pool: host.pool.clone(),
+        instance_type: host.labels.get(keys::INSTANCE_TYPE).cloned(),
+        hourly_cost: host.price,
+        ..NodeReport::default()
+    };
+    match (claim, claim.and_then(|claim| assess(index, now, claim))) {
+        (Some(claim), _) if host.state == HostState::Leaving => report.leaving(index, claim),
+        (_, Some(assessment)) => report.assessed(index, assessment),
+        (Some(_), None) => report.summary = "stays, as its NodePool is not there".to_owned(),
+        (None, _) => report.summary = "stays, as it has no NodeClaim, and Joiner removes no other nodes".to_owned(),
+    }
+    Some(report)
+}
+
+impl NodeReport {
+    fn leaving(&mut self, index: &Index, claim: &Arc<NodeClaim>) {
+        let conditions = &claim.status.conditions;
+        let why = conditions.get("DisruptionReason").map_or(String::new(), |reason| format!(" ({})", reason.message));
+        let stage = match (claim.deleted, conditions.is_true(joiner_engine::names::DRAINED)) {
+            (None, _) => "is tainted, and waits for its replacements",
+            (Some(_), false) => "is being drained",
+            (Some(_), true) => "is drained, and waits for its volumes or its instance to go",
+        };
+        (self.state, self.summary) = (NodeState::Leaving, format!("{stage}{why}"));
+        let pods = index
+            .machine(&MachineId::Claim(claim.name.clone()))
+            .1
+            .into_iter()
+            .flat_map(|node| index.pods_on(&node.name));
+        self.blockers = pods.filter(|pod| pod.is_movable()).filter_map(|pod| drain_blocker(index, pod)).collect();
+    }
+
+    fn assessed(&mut self, index: &Index, found: Assessment) {
+        let chosen = found.together.as_ref().or(found.evacuation.as_ref().ok());
+        let own =
+            |pod: &Pod| pod.node_name.as_ref() == Some(&self.node) && index.pod(&pod.namespace, &pod.name).is_some();
+        self.destinations = chosen.map(|chosen| destinations(&chosen.plan, own)).unwrap_or_default();
+        self.blockers.extend(found.blocker.iter().map(ToString::to_string));
+        self.blockers.extend((found.allowed.nodes == 0).then(|| found.allowed.why.clone()));
+        let forced = match &found.repair {
+            Some(due @ Repair::Due(_)) => Some(due.to_string()),
+            _ => found.expired.then(|| "it is older than its expireAfter".to_owned()),
+        };
+        (self.state, self.summary) = match (forced, self.motive(&found, chosen)) {
+            (Some(why), _) => {
+                self.blockers.clear();
+                (NodeState::Leaves, format!("leaves now, whatever its budgets say, as {why}"))
+            }
+            (None, Err(why)) => (NodeState::Stays, format!("stays, as {why}")),
+            (None, Ok(why)) if self.blockers.is_empty() => (NodeState::Leaves, format!("leaves, as {why}")),
+            (None, Ok(why)) => (NodeState::Blocked, format!("would leave, as {why}, but is blocked")),
+        };
+        self.drift = found.drift.map(|drift| DriftReport { reason: drift.reason, message: drift.message });
+        self.health = found.repair.map(|repair| repair.to_string());
+        (self.expires, self.budget) = (found.expires, Some(found.allowed.why));
+        self.warnings.extend(found.warning);
+    }
+
+    /// Why it should go, or why it should not.
+    fn motive(&mut self, found: &Assessment, chosen: Option<&Move>) -> Result<String, String> {
+        if let Some(cause) = &found.cause {
+            self.blockers.extend(found.evacuation.as_ref().err().map(ToString::to_string));
+            return Ok(cause.to_string());
+        }
+        let saving = chosen.map_or(0.0, |chosen| chosen.saving);
+        match (&found.together, &found.refusal) {
+            (Some(together), _) => {
+                let others: Vec<_> =
+                    together.removed.iter().filter(|name| **name != self.node).map(String::as_str).collect();
+                Ok(format!("repacking it with {} saves ${saving:.4} an hour", others.join(", ")))
+            }
+            (None, Some(refusal)) => Err(refusal.to_string()),
+            (None, None) if self.destinations.is_empty() => Ok("no pod needs it".to_owned()),
+            (None, None) => Ok(format!("moving its pods saves ${saving:.4} an hour")),
+        }
+    }
+}
+
+fn drain_blocker(index: &Index, pod: &Pod) -> Option<String> {
+    if pod.spec.protection == joiner_model::Protection::Always {
+        return Some(format!("pod {} has the annotation {}", pod.id(), keys::DO_NOT_DISRUPT));
+    }
+    let budget = index.budgets_of(pod).find(|budget| budget.disruptions_allowed == 0)?;
+    Some(format!("pod {} waits for PodDisruptionBudget {}", pod.id(), budget.name))
+}

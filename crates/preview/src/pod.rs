@@ -1,0 +1,105 @@
+//! Why a pod is Pending.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use joiner_engine::{Index, MachineId};
+use joiner_model::{HostState, Phase, Pod, Snapshot};
+use joiner_verify::{Binder, Rule};
+use serde::Serialize;
+
+use crate::{Destination, destinations};
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub enum PodState {
+    Bound,
+    Ended,
+    /// Something other than room keeps it waiting.
+    Held,
+    /// A node that is starting was bought for it.
+    Awaited,
+    FitsNode,
+    NeedsNode,
+    Unschedulable,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct PodReport {
+    pub pod: String,
+    pub state: PodState,
+    /// Reads on from the pod's name.
+    pub summary: String,
+    pub destination: Option<Destination>,
+    /// For a pod that fits no node: how many nodes each rule keeps it from.
+    pub refused_by: BTreeMap<String, usize>,
+}
+
+pub fn explain_pod(index: &Index, pod: &Arc<Pod>) -> PodReport {
+    let report =
+        |state, summary| PodReport { pod: pod.id(), state, summary, destination: None, refused_by: BTreeMap::new() };
+    if let Some((state, summary)) = without_plan(index, pod) {
+        return report(state, summary);
+    }
+    let mut snapshot = index.snapshot();
+    snapshot.pending.retain(|other| !other.spec.gated);
+    let plan = joiner_planner::plan(&snapshot);
+    let is_it = |other: &Pod| (&other.namespace, &other.name) == (&pod.namespace, &pod.name);
+    let destination = destinations(&plan, is_it).pop();
+    let (state, summary) = match &destination {
+        Some(found) if found.new.is_none() => {
+            (PodState::FitsNode, format!("needs no new node: it fits {}", found.place()))
+        }
+        Some(found) => (PodState::NeedsNode, format!("fits no node, and would get {}", found.place())),
+        None => {
+            let left = plan.unplaced.iter().find(|left| left.pods.iter().any(|other| is_it(other)));
+            (
+                PodState::Unschedulable,
+                format!("can get no node: {}", left.map_or("it was not planned for", |left| &left.reason)),
+            )
+        }
+    };
+    let refused_by = if state == PodState::FitsNode { BTreeMap::new() } else { refusals(&snapshot, pod) };
+    PodReport { destination, refused_by, ..report(state, summary) }
+}
+
+fn without_plan(index: &Index, pod: &Pod) -> Option<(PodState, String)> {
+    let held = |summary: &str| Some((PodState::Held, summary.to_owned()));
+    match (&pod.node_name, index.seat_of(pod)) {
+        _ if pod.is_finished() => Some((PodState::Ended, "has finished".to_owned())),
+        _ if pod.deleted.is_some() => Some((PodState::Ended, "is being deleted".to_owned())),
+        (Some(node), _) if pod.phase == Phase::Pending => Some((
+            PodState::Bound,
+            format!("has node {node} already; what keeps it Pending is up to that node's kubelet"),
+        )),
+        (Some(node), _) => Some((PodState::Bound, format!("runs on {node}"))),
+        _ if pod.spec.gated => held("has a scheduling gate, so no scheduler looks at it"),
+        _ if pod.nominated => held("waits while kube-scheduler preempts other pods for it"),
+        _ if !pod.is_movable() => {
+            held("belongs to one node, which lacks room for it or is not ready; it gets no other")
+        }
+        (None, Some(MachineId::Claim(name) | MachineId::Node(name))) => {
+            Some((PodState::Awaited, format!("waits for {name}, which was launched for it and is starting")))
+        }
+        (None, None) => None,
+    }
+}
+
+fn refusals(snapshot: &Snapshot, pod: &Pod) -> BTreeMap<String, usize> {
+    let mut binder = Binder::new(snapshot);
+    let mut counts = BTreeMap::new();
+    for host in &snapshot.hosts {
+        let why = match (host.state, binder.faults(&host.name, pod).into_iter().next().map(|fault| fault.rule)) {
+            (HostState::Leaving, _) => "being removed".to_owned(),
+            (HostState::Closed, _) => "cordoned or not ready".to_owned(),
+            (_, Some(Rule::Resource { resource, .. })) => format!("too little {resource} free"),
+            (_, Some(Rule::NodeAffinity(_))) => "not selected by its node selector or affinity".to_owned(),
+            (_, Some(Rule::Spread { key, .. })) => format!("its spread over {key} would be broken"),
+            (_, Some(rule)) => rule.to_string(),
+            (_, None) => "the room is needed by other pods".to_owned(),
+        };
+        *counts.entry(why).or_default() += 1;
+    }
+    counts
+}
