@@ -28,13 +28,14 @@ class Tool:
 
 
 TOOLS = {
-    "kubernetes": Tool(
-        conda=("etcd==3.4.16", "kubernetes-server==1.34.3", "kubernetes-client==1.34.3")
-    ),
+    "kubernetes": Tool(conda=("etcd==3.4.16", "kubernetes-server==1.34.3", "kubernetes-client==1.34.3")),
     "moto": Tool(pypi=("moto[server]==5.2.7",)),
     "cfn-lint": Tool(pypi=("cfn-lint==1.64.0",)),
+    "linters": Tool(pypi=("ruff==0.17.8", "mypy==2.5.0")),
     "helm": Tool(conda=("kubernetes-helm==4.2.0",)),
     "powershell": Tool(conda=("powershell==7.6.6",)),
+    # Must match the toolchain: the standard library for Windows is built from it.
+    "rust-src": Tool(conda=("rust-src==1.95.0",)),
     # Installs the conda-forge packages above.
     "rattler": Tool(pypi=("py-rattler==0.30.0",)),
 }
@@ -81,9 +82,7 @@ async def install_from_conda_forge(name: str) -> None:
         gateway=rattler.Gateway(cache_dir=cache / "repodata"),
         virtual_packages=rattler.VirtualPackage.detect(),
     )
-    await rattler.install(
-        records, root() / name, cache_dir=cache / "packages", show_progress=False
-    )
+    await rattler.install(records, root() / name, cache_dir=cache / "packages", show_progress=False)
 
 
 def main() -> int:

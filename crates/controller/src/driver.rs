@@ -148,7 +148,7 @@ impl Driver {
                 self.answers.spawn(async move { outside.call_cloud(term.as_ref(), id, call).await });
             }
             Action::Run(job) => {
-                self.answers.spawn_blocking(|| run_job(job));
+                self.answers.spawn_blocking(move || run_job(outside.work, job));
             }
             Action::Record(event) => {
                 tracing::debug!(object = %event.object, reason = event.reason, "{}", event.message);

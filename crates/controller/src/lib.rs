@@ -13,7 +13,7 @@ mod webhook;
 use std::sync::Arc;
 
 use joiner_cluster::{Client, Election, Throttle};
-use joiner_engine::{Config, Engine};
+use joiner_engine::{Config, Engine, Job, JobResult};
 use joiner_model::cloud::{CloudCall, CloudReply};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
@@ -38,6 +38,8 @@ pub struct Controller {
     pub namespace: String,
     pub election: Option<Election>,
     pub webhook: Option<Webhook>,
+    /// [`Job::run`], except in a benchmark.
+    pub work: fn(Job) -> JobResult,
     pub probes: TcpListener,
     pub metrics: TcpListener,
 }
@@ -54,13 +56,13 @@ pub enum Stopped {
 impl Controller {
     /// Runs until `stop`. The engine's steps take this future's own thread, so give it one that has no other work.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), Stopped> {
-        let Self { config, client, throttle, cloud, namespace, election, webhook, probes, metrics } = self;
+        let Self { config, client, throttle, cloud, namespace, election, webhook, work, probes, metrics } = self;
         let (asker, questions) = mpsc::channel(16);
         let mut servers = JoinSet::new();
         servers.spawn(server::serve_probes(probes, asker.clone()));
         servers.spawn(server::serve_metrics(metrics, asker));
         let watches = watches::Watches::start(&client, &namespace, &config.settings);
-        let outside = outside::Outside { client, throttle, cloud, webhook };
+        let outside = outside::Outside { client, throttle, cloud, webhook, work };
         driver::Driver::new(Engine::new(config), watches, outside, election).run(questions, stop).await
     }
 }

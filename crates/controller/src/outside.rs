@@ -34,6 +34,7 @@ pub struct Outside {
     pub throttle: Throttle,
     pub cloud: Arc<dyn Cloud>,
     pub webhook: Option<Webhook>,
+    pub work: fn(Job) -> JobResult,
 }
 
 /// Never returns once the Lease is lost, so that a call that has waited is not sent late.
@@ -115,9 +116,9 @@ impl Outside {
 }
 
 /// Takes the thread until the job is done.
-pub fn run_job(job: Job) -> Answer {
+pub fn run_job(work: fn(Job) -> JobResult, job: Job) -> Answer {
     let (start, name) = (Instant::now(), job.name());
-    let result = job.run();
+    let result = work(job);
     tracing::debug!(job = name, seconds = start.elapsed().as_secs_f64(), "a job is done");
     let controller = if name == "provision" { "provisioner" } else { "disruption" };
     let took =

@@ -112,6 +112,9 @@ impl Watches {
             self.warn_once(format!(
                 "waiting for the CRD of {plural}: run `joiner crds | kubectl apply --server-side -f -`"
             ));
+        } else if error.code() == Some(429) {
+            // This is routine while the server fills its cache of a kind.
+            self.warn_once(format!("the watch of {plural} has to wait: {error}"));
         } else {
             tracing::warn!(%error, "cannot watch {plural}");
         }

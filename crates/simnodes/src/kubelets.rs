@@ -1,4 +1,4 @@
-//! One task for each machine's Node, and one for each pod that has to start or stop.
+//! One task for each machine's Node, for each pod that has to start or stop, and for each volume to make.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -12,8 +12,8 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::api::{Api, pods};
-use crate::node;
 use crate::pod::Chore;
+use crate::{node, volume};
 
 /// They stop when this is dropped.
 pub struct Kubelets {
@@ -32,6 +32,13 @@ impl Shared {
     fn machine(&self, node: &str) -> watch::Sender<Machine> {
         self.machines.lock().unwrap_or_else(PoisonError::into_inner).entry(node.to_owned()).or_default().clone()
     }
+
+    /// Waits for ever if the node is not ours.
+    async fn zone_once_ready(&self, node: &str) -> String {
+        let mut machines = self.machine(node).subscribe();
+        let ready = machines.wait_for(|machine| matches!(machine.stage, Stage::Ready | Stage::Settled)).await;
+        ready.expect("the map keeps the sender").instance.zone.clone()
+    }
 }
 
 impl Kubelets {
@@ -39,6 +46,7 @@ impl Kubelets {
         let stop = CancellationToken::new();
         let shared = Arc::new(Shared { api: Api::new(client), machines: Mutex::default(), stop: stop.clone() });
         tokio::spawn(stop.clone().run_until_cancelled_owned(tend_pods(shared.clone())));
+        tokio::spawn(stop.clone().run_until_cancelled_owned(tend_volumes(shared.clone())));
         Self { shared, _stop: stop.drop_guard() }
     }
 
@@ -51,6 +59,24 @@ impl Kubelets {
             tokio::spawn(
                 async move { shared.stop.run_until_cancelled(node::run(&shared.api, channel.subscribe())).await },
             );
+        }
+    }
+}
+
+async fn tend_volumes(shared: Arc<Shared>) {
+    let mut tasks = HashMap::new();
+    let mut changes = pin!(joiner_cluster::watch(shared.api.client.clone(), volume::claims()));
+    while let Some(change) = changes.next().await {
+        let (Change::Applied(claim) | Change::Deleted(claim)) = &change else { continue };
+        let uid = claim["metadata"]["uid"].to_string();
+        tasks.remove(&uid);
+        if let (Change::Applied(_), Some(node)) = (&change, volume::selected_node(claim)) {
+            let (shared, claim, node) = (shared.clone(), claim.clone(), node.to_owned());
+            let task = tokio::spawn(async move {
+                let zone = shared.zone_once_ready(&node).await;
+                volume::provision(&shared.api, &claim, &zone).await;
+            });
+            tasks.insert(uid, AbortOnDropHandle::new(task));
         }
     }
 }
@@ -74,12 +100,10 @@ async fn tend_pods(shared: Arc<Shared>) {
             continue;
         };
         if chores.get(&uid).is_none_or(|(begun, _)| *begun != chore) {
-            let mut machine = shared.machine(pod["spec"]["nodeName"].as_str().unwrap_or_default()).subscribe();
             let shared = shared.clone();
             let task = tokio::spawn(async move {
-                if machine.wait_for(|machine| matches!(machine.stage, Stage::Ready | Stage::Settled)).await.is_ok() {
-                    chore.run(&shared.api, &pod).await;
-                }
+                shared.zone_once_ready(pod["spec"]["nodeName"].as_str().unwrap_or_default()).await;
+                chore.run(&shared.api, &pod).await;
             });
             chores.insert(uid, (chore, AbortOnDropHandle::new(task)));
         }

@@ -6,6 +6,7 @@ mod cloud;
 mod kubelets;
 mod node;
 mod pod;
+mod volume;
 
 pub use claims::run_kubelets_for_claims;
 pub use cloud::SimulatedCloud;

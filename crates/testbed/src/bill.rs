@@ -34,6 +34,8 @@ pub struct Bill {
     pub seconds: f64,
     /// In the form of a plan's.
     pub nodes: Vec<Value>,
+    /// Empty, since every pod runs. It lets a checker of plans read this too.
+    unschedulable: [(); 0],
 }
 
 impl Bill {
@@ -79,6 +81,11 @@ impl Trial {
             std::thread::sleep(Duration::from_millis(pods as u64 * 2));
             cluster.is_settled_with(pods).then_some(())
         });
+        // The bill is too low if other pods have taken their room.
+        until("every DaemonSet's pods to run", || {
+            let is_complete = |set: &Value| set["status"]["numberReady"] == set["status"]["desiredNumberScheduled"];
+            cluster.list("/apis/apps/v1/daemonsets").iter().all(is_complete)
+        });
         Bill {
             pods,
             planned_nodes: planned_nodes.len(),
@@ -86,6 +93,7 @@ impl Trial {
             hourly_cost: cluster.hourly_cost(),
             seconds: began.elapsed().as_secs_f64(),
             nodes: placement(cluster),
+            unschedulable: [],
         }
     }
 }

@@ -87,11 +87,12 @@ async fn serve(cluster: &Cluster, flags: &[String]) -> Result<()> {
     println!(
         "\nThe cluster is up, with no nodes. Ctrl-C removes it. In another terminal:\n\n    \
          export KUBECONFIG='{}' PATH='{}':\"$PATH\"\n    \
-         kubectl apply -f '{}'\n    \
+         cd '{}'\n    \
+         kubectl apply -f examples/nodepool.yaml -f examples/system.yaml -f examples/shop.yaml\n    \
          kubectl get nodeclaims --watch\n",
         kubeconfig.display(),
         tool("kubernetes").display(),
-        checkout().join("examples").display(),
+        checkout().display(),
     );
     loop {
         tokio::select! {

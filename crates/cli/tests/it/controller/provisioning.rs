@@ -6,7 +6,7 @@ use joiner_testbed::{Cluster, has_condition, is_ready, until};
 use serde_json::{Value, json};
 
 use crate::running::{self, *};
-use crate::support::root;
+use crate::support::{root, run};
 
 /// Three apps with rules of their own, a DaemonSet and a startup taint. They have 19 pods.
 fn apply_shop(cluster: &Cluster) {
@@ -68,8 +68,9 @@ fn a_controller_that_is_killed_halfway_launches_nothing_twice() {
     // At two calls a second, there is time to kill it between any two.
     let slow = ["--kube-client-qps=2", "--kube-client-burst=1"];
 
-    let first = start(&[]);
-    until("a launch", || !cluster.machines().is_empty() && cluster.claims().len() >= 4);
+    let needed = run(&mut cluster.joiner(&["plan", "-o", "json"]), "").json()["nodes"].as_array().unwrap().len();
+    let first = start(&slow);
+    until("a launch", || !cluster.machines().is_empty() && cluster.claims().len() == needed);
     drop(first);
     let planned: BTreeSet<String> = cluster.claims().iter().map(|claim| name(claim).to_owned()).collect();
     let second = start(&slow);
@@ -110,6 +111,28 @@ fn a_deleted_node_drains_within_its_budget_and_its_pods_come_back() {
     assert!(matches!(&ended[..], [machine] if machine["nodeName"] == *node), "{ended:?} of {before:?}");
     until("the end to be counted", || controller.metric("karpenter_nodeclaims_terminated_total") == 1.0);
     assert!(!controller.log().contains("forbidden"), "{}", controller.log());
+}
+
+#[test]
+fn a_pod_with_a_volume_comes_back_in_its_zone() {
+    let cluster = running::start();
+    let class = json!({
+        "apiVersion": "storage.k8s.io/v1", "kind": "StorageClass", "metadata": {"name": "disk"},
+        "provisioner": "ebs.csi.aws.com", "volumeBindingMode": "WaitForFirstConsumer",
+    });
+    let mut store = spread(deployment("store", 3, "1", "1Gi"));
+    let claim = json!({"storageClassName": "disk", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+    store["kind"] = "StatefulSet".into();
+    store["spec"]["volumeClaimTemplates"] = json!([{"metadata": {"name": "data"}, "spec": claim}]);
+    cluster.apply(&list_of([node_class(), pool(2), class, store]));
+    let _controller = cluster.simulated(&["--simulated-boot=1s"]);
+    until("every pod to run", || cluster.is_settled_with(3));
+    assert_eq!(counts_by(&cluster, "store", ZONE).len(), 3);
+
+    cluster.kubectl(&["delete", "nodeclaims", "--all"]);
+    until("every pod to run again", || cluster.is_settled_with(3));
+    assert_eq!(counts_by(&cluster, "store", ZONE).len(), 3);
+    assert_eq!((cluster.list("/api/v1/persistentvolumes").len(), cluster.machines().len()), (3, 6));
 }
 
 /// The kubeconfig of an account with the manual's ClusterRole, and with what only the stand-in kubelets need.
