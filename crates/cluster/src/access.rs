@@ -24,7 +24,6 @@ impl Access {
     /// From the file named, else `KUBECONFIG`, else `~/.kube/config`, else the pod's ServiceAccount.
     pub async fn config(&self) -> Result<Config, Error> {
         let options = KubeConfigOptions { context: self.context.clone(), ..Default::default() };
-        let unusable = |error: kube::config::KubeconfigError| Error::Config(error.to_string());
         let mut config = match &self.kubeconfig {
             Some(path) => {
                 let file = Kubeconfig::read_from(path).map_err(unusable)?;
@@ -32,7 +31,7 @@ impl Access {
             }
             // A context that was asked for must never give way to some other cluster.
             None if self.context.is_some() => Config::from_kubeconfig(&options).await.map_err(unusable)?,
-            None => Config::infer().await.map_err(|error| Error::Config(error.to_string()))?,
+            None => Config::infer().await.map_err(unusable)?,
         };
         config.read_timeout = Some(SILENCE_LIMIT);
         Ok(config)
@@ -40,8 +39,13 @@ impl Access {
 
     /// A client that retries when the server is overloaded.
     pub async fn connect(&self) -> Result<Client, Error> {
-        Client::try_from(self.config().await?).map_err(|error| Error::Config(error.to_string()))
+        Client::try_from(self.config().await?).map_err(unusable)
     }
+}
+
+/// After its first line, a syntax error quotes the file, tokens and keys included.
+fn unusable(error: impl ToString) -> Error {
+    Error::Config(error.to_string().lines().next().unwrap_or_default().to_owned())
 }
 
 /// Whether RBAC lets this client do that.

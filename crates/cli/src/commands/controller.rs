@@ -13,7 +13,7 @@ use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::BoolishValueParser;
 use joiner_cluster::{Client, Election, Throttle};
 use joiner_controller::{Cloud, Controller, Stopped, Webhook, facts};
-use joiner_engine::Config;
+use joiner_engine::{Config, Job};
 use joiner_model::{Catalog, SignedDuration};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
@@ -164,12 +164,14 @@ impl Args {
         access.default_retry = false;
         let namespace = self.namespace.clone().unwrap_or_else(|| access.default_namespace.clone());
         let ca_bundle = facts::ca_bundle(&access);
+        let server = access.cluster_url.host().unwrap_or_default().to_owned();
         let client = Client::try_from(access).context("no usable kubeconfig")?;
 
         let probes = self.process.listen("--health-probe-port", self.process.health_probe_port).await?;
         let metrics = self.process.listen("--metrics-port", self.process.metrics_port).await?;
+        let may_bind = facts::may_bind(&client).await.context(server).context(KUBERNETES)?;
         // A dry run shows what a controller with the rights for it would do.
-        config.binding_denied = !facts::may_bind(&client).await.context(KUBERNETES)? && !self.dry_run;
+        config.binding_denied = !may_bind && !self.dry_run;
         if config.binding_denied {
             tracing::warn!("RBAC does not allow pods/binding, so plans leave slack for kube-scheduler and cost more");
         }
@@ -185,6 +187,7 @@ impl Args {
             cloud,
             namespace,
             webhook,
+            work: Job::run,
             probes,
             metrics,
         })

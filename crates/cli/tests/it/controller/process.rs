@@ -25,6 +25,10 @@ fn bad_settings_are_refused_by_name() {
     assert!(refusal(&simulated, &[("AMI_REFRESH_INTERVAL", "0s")]).contains("--ami-refresh-interval"));
     assert!(refusal(&simulated, &[("LOG_LEVEL", "loud")]).contains("--log-level"));
     assert!(refusal(&simulated, &[]).contains("no usable kubeconfig"));
+    let broken = tempfile::NamedTempFile::new().unwrap();
+    std::fs::write(&broken, "users:\n- user:\n    token: s3cret: [\n").unwrap();
+    let message = refusal(&simulated, &[("KUBECONFIG", broken.path().to_str().unwrap())]);
+    assert!(message.contains("line 3") && !message.contains("s3cret"), "{message}");
     let message = refusal(&simulated, &[("NOTIFICATION_WEBHOOK", "ftp://127.0.0.1/s3cret")]);
     assert!(message.contains("--notification-webhook") && !message.contains("s3cret"), "{message}");
 }
