@@ -16,7 +16,7 @@ pub struct Chart {
     pub class: &'static str,
     /// The value at the top edge.
     pub top: f64,
-    /// SVG path data, which begins and ends on the baseline.
+    /// SVG path data. It returns to the baseline out of sight, so that the run does not seem to end in a fall.
     pub path: String,
 }
 
@@ -72,7 +72,7 @@ fn path(columns: &[f64], top: f64) -> String {
             let _ = write!(path, "H{x}V{:.1}", HEIGHT * (1.0 - value / top));
         }
     }
-    format!("{path}H{WIDTH}V{HEIGHT}")
+    format!("{path}H{}V{HEIGHT}", 2 * WIDTH)
 }
 
 /// To a number of one or two digits and zeros.
@@ -92,7 +92,7 @@ mod tests {
         let moment = |seconds, waiting_pods| Moment { seconds, waiting_pods, ..Moment::default() };
         let history = [moment(0.0, 0), moment(1e6, 30), moment(1e6 + 1.0, 0), moment(2e6, 0)];
         let waiting = charts(&history).pop().unwrap();
-        assert_eq!((waiting.top, waiting.path.as_str()), (30.0, "M0 100H500V0.0H501V100.0H1000V100"));
+        assert_eq!((waiting.top, waiting.path.as_str()), (30.0, "M0 100H500V0.0H501V100.0H2000V100"));
         let labels: Vec<_> = ticks(&history).into_iter().map(|tick| tick.label).collect();
         assert_eq!(labels, ["0s", "7d", "14d", "21d"]);
     }

@@ -145,6 +145,7 @@ fn arrivals_come_and_go_however_the_table_is_saved() {
     let trace = "\u{feff}Name, CPU_milli ,memory_mib,qos,creation_time,deletion_time\r\n,,\r\na,1000,1024,LS,0,3600\r\n\r\n\
                  \"b\",3000,2048,BE,7200.0,10800,";
     assert_eq!([play(&utf16, &[]), play(trace.as_bytes(), &[])], [outcome.clone(), outcome]);
+    assert_eq!(play(plain.replace(',', ";").as_bytes(), &[]), play(plain.replace(',', "\t").as_bytes(), &[]));
     assert_eq!(number(&play(plain.as_bytes(), &["--skip", "90m"]), "launches"), 1.0);
 }
 
@@ -159,7 +160,7 @@ fn a_bad_script_is_refused_with_its_line_and_field() {
         (timeline("events:\n- {at: 1h, every: 0s, releaseImage: true}"), "line 2: every: the shortest period"),
         (timeline("events:\n- {at: 1h}"), "line 2: an event has exactly one of"),
         (timeline("apiVersion: joiner.sh/v2\nevents: []"), "line 1: apiVersion"),
-        (table("cpu;memory;start;end\n1;1Gi;0;60"), "line 1: no column is named `cpu`"),
+        (table("Pods of May\ncpu,memory,start,end"), "line 1: no column is named `cpu`"),
         (table("cpu,memory,start,end\r\n\r\n1,1GB,0,60"), r#"line 3: memory: "1GB" is not an amount"#),
         (table("cpu,memory,start,end\n1,5,1Gi,0,60"), "line 2: it has 5 cells"),
         (table("cpu,memory,start,end\n1,1Gi,60,30"), "line 2: end: it is before start"),

@@ -50,10 +50,7 @@ impl Column {
 
     fn require(header: &StringRecord, names: Names) -> Result<Self, String> {
         Self::find(header, names)?.ok_or_else(|| {
-            format!(
-                "no column is named `{}` or `{}`; the first row must name the columns, with commas between them",
-                names.0, names.1
-            )
+            format!("no column is named `{}` or `{}`; the first row must name the columns", names.0, names.1)
         })
     }
 
@@ -133,7 +130,11 @@ impl Table {
 impl Arrivals {
     pub fn read(file: impl Read) -> Result<Self, ScriptError> {
         let text = read_text(file)?;
+        // No column's name has a semicolon or a tab in it.
+        let header = text.lines().find(|line| !line.starts_with('#') && line.contains(char::is_alphabetic));
+        let delimiter = b",;\t".iter().find(|it| header.is_some_and(|line| line.as_bytes().contains(it)));
         let mut reader = ReaderBuilder::new();
+        reader.delimiter(delimiter.copied().unwrap_or(b','));
         reader.has_headers(false).flexible(true).trim(Trim::All).comment(Some(b'#'));
         let (mut table, mut arrivals) = (None, Vec::new());
         for row in reader.from_reader(text.as_bytes()).records() {

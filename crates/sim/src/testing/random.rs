@@ -8,7 +8,7 @@ use std::collections::BTreeSet;
 use joiner_engine::Index;
 use joiner_model::{Kind, Object, keys};
 
-use super::{Sim, hours, mins};
+use super::{Sim, mins};
 use crate::Seat;
 
 /// Plays the scenario of this seed. The error says what is wrong.
@@ -92,14 +92,20 @@ fn no_empty_node_stays(sim: &Sim) -> Result<(), String> {
         .map_or(Ok(()), |seat| Err(format!("node {} stays, though it is empty", seat.node.name)))
 }
 
-/// Neither this controller nor a new one finds anything more to do.
+/// The controller finds nothing more to do. A new one has forgotten which workloads were moved too often, so it may
+/// consolidate further, but nothing else.
 fn stays_put(sim: &mut Sim) -> Result<(), String> {
-    let (decisions, jobs) = (sim.log.decisions.len(), sim.log.jobs.values().sum::<u64>());
+    let (decisions, jobs, cost) = (sim.log.decisions.len(), sim.log.jobs.values().sum::<u64>(), sim.hourly_cost());
     sim.run_for(mins(30));
     let more_jobs = sim.log.jobs.values().sum::<u64>() - jobs;
     require(more_jobs == 0 || !sim.waiting_pods().is_empty(), || format!("{more_jobs} jobs ran with nothing changed"))?;
+    require(sim.log.decisions.len() == decisions, || "a settled cluster is changed again".into())?;
     sim.crash();
-    sim.run_for(hours(1));
-    let late = sim.log.decisions.get(decisions);
-    late.map_or(Ok(()), |(_, decision)| Err(format!("a settled cluster is changed again: {}", decision.message)))
+    settles(sim)?;
+    let first = sim.log.decisions.get(decisions).map(|(_, decision)| decision);
+    let is_sound = first.is_none_or(|first| ["underutilized", "undone"].contains(&first.reason));
+    require(is_sound, || format!("a restart leads to {first:?}"))?;
+    require(sim.hourly_cost() <= cost + 1e-9, || {
+        format!("a restart raises the cost from {cost} to {}", sim.hourly_cost())
+    })
 }

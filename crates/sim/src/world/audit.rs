@@ -42,6 +42,11 @@ struct Fencing {
 }
 
 impl Audit {
+    /// A removal dies with its controller. The next one lifts the taint, and need not wait for that to begin another.
+    pub fn forget_removals(&mut self) {
+        self.fenced.clear();
+    }
+
     pub fn note(&mut self, instance_id: &str, kind: &NoticeKind) {
         if !matches!(kind, NoticeKind::Rebalance | NoticeKind::MaintenanceClosed | NoticeKind::GroupLaunching(_)) {
             self.doomed.insert(instance_id.to_owned());
@@ -156,8 +161,8 @@ impl Sim {
         let is_known = |since: Timestamp| later(since, NEWS_DELAY) <= self.now;
         let fenced = is_fenced(node) && self.audit.fenced.contains_key(&claim.name);
         let unready = node.conditions.get("Ready").is_some_and(|it| it.status != Some(true) && is_known(it.since));
-        self.machine_of(node).is_some_and(|machine| machine.stage != Stage::Off)
-            && (unready || claim.deleted.is_some_and(is_known) || fenced)
+        (unready || fenced || claim.deleted.is_some_and(is_known))
+            && self.machine_of(node).is_some_and(|machine| machine.stage != Stage::Off)
     }
 
     pub(super) fn audit_change(&mut self, change: &Change) {

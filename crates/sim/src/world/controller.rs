@@ -59,6 +59,7 @@ impl Sim {
         self.log.tell(self.now, || format!("the controller is down for {downtime:#}"));
         self.controller.life += 1;
         self.controller.polls.clear();
+        self.audit.forget_removals();
         self.controller.starts_at = Some(later(self.now, downtime));
     }
 

@@ -6,3 +6,4 @@ mod interruptions;
 mod kubernetes;
 mod lifecycle;
 mod provisioning;
+mod random;
