@@ -23,7 +23,9 @@ const LANDING_LIMIT: SignedDuration = seconds(120);
 /// From registration: the longest that a node which does not initialize stays cordoned.
 const BOOT_LIMIT: SignedDuration = seconds(300);
 /// From initialization: the longest wait for DaemonSet pods, whose room other pods would take on an open node.
-const DAEMON_LIMIT: SignedDuration = seconds(60);
+const DAEMON_LIMIT: SignedDuration = seconds(300);
+/// The same, where that wait also keeps out pods that only their scheduler can bind.
+const SHORT_DAEMON_LIMIT: SignedDuration = seconds(60);
 /// How long a vacant seat keeps a node cordoned.
 const SUCCESSOR_WAIT: SignedDuration = seconds(10);
 /// How long room on an open node is held. kube-scheduler backs off for 10 s at most.
@@ -44,7 +46,7 @@ pub(crate) struct Landing {
 struct Runway {
     machine: MachineId,
     limit: Timestamp,
-    daemon_limit: Timestamp,
+    initialized: Timestamp,
     /// Since when it has had no pod to wait for.
     idle_since: Option<Timestamp>,
     binds_under_way: usize,
@@ -127,7 +129,7 @@ impl Landing {
 
     fn look_at(&mut self, cx: &mut Context, node: &Node, machine: &MachineId) {
         if node.annotations.contains_key(LANDING) {
-            match cx.index.claim_of(node).cloned().filter(|_| is_landing(node) && cx.index.settings().bind_pods) {
+            match cx.index.claim_of(node).cloned().filter(|_| is_landing(node) && needs_cordon(&cx.index, machine)) {
                 Some(claim) => return self.approach(cx, node, &claim, machine),
                 None => end_landing(cx, &node.name),
             }
@@ -149,7 +151,7 @@ impl Landing {
             machine: machine.clone(),
             // After a long outage there is still time to bind.
             limit: later(initialized.since, LANDING_LIMIT).max(cx.after(SUCCESSOR_WAIT)),
-            daemon_limit: later(initialized.since, DAEMON_LIMIT).max(cx.after(SUCCESSOR_WAIT)),
+            initialized: initialized.since,
             idle_since: None,
             binds_under_way: 0,
             blocked: false,
@@ -218,7 +220,8 @@ impl Landing {
         });
         for (node, runway) in self.runways.iter_mut().filter(|(_, runway)| runway.binds_under_way == 0) {
             let promised = || cx.index.promised_to(&runway.machine);
-            let scheduler_needed = promised().any(|pod| pod.node_name.is_none() && !can_bind(&cx.index, pod));
+            let scheduler_needed = !cx.index.settings().bind_pods
+                || promised().any(|pod| pod.node_name.is_none() && !can_bind(&cx.index, pod));
             let successors_due = promised().any(|pod| pod.node_name.is_some());
             let until = if (runway.blocked && more_to_come) || (successors_due && !scheduler_needed) {
                 runway.idle_since = None;
@@ -229,8 +232,10 @@ impl Landing {
                 cx.now
             };
             let key = ObjectKey::node(node);
+            let daemon_limit = if scheduler_needed { SHORT_DAEMON_LIMIT } else { DAEMON_LIMIT };
             if cx.is_due(&key, until)
-                && (!awaits_daemon(&cx.index, &runway.machine) || cx.is_due(&key, runway.daemon_limit))
+                && (!awaits_daemon(&cx.index, &runway.machine)
+                    || cx.is_due(&key, later(runway.initialized, daemon_limit)))
             {
                 end_landing(cx, node);
             }
@@ -241,9 +246,15 @@ impl Landing {
 /// The rest need their scheduler, which also provisions volumes and allocates devices.
 fn can_bind(index: &Index, pod: &Arc<Pod>) -> bool {
     let bound = |claim: &String| index.storage().mount(&pod.namespace, claim).is_ok_and(|mount| mount.bound);
-    pod.node_name.is_none()
+    index.settings().bind_pods
+        && pod.node_name.is_none()
         && !(pod.nominated || pod.spec.other_scheduler || pod.spec.gated || pod.spec.resource_claims)
         && pod.volume_claims.iter().all(bound)
+}
+
+/// Without binding, a cordon still keeps the DaemonSets' room for them.
+pub(crate) fn needs_cordon(index: &Index, machine: &MachineId) -> bool {
+    index.settings().bind_pods || awaits_daemon(index, machine)
 }
 
 /// Whether a DaemonSet that belongs on a machine, and fits there, has no pod bound to it yet.

@@ -9,6 +9,7 @@ use super::Tracker;
 use crate::Decision;
 use crate::context::{Context, Cordon, NodeEdit, Priority};
 use crate::index::{MachineId, is_initialized, is_ready};
+use crate::landing::needs_cordon;
 use crate::names::{CONSISTENT_STATE_FOUND, INITIALIZED, LAUNCHED, READY, REGISTERED};
 use crate::time::{later, seconds};
 
@@ -126,7 +127,8 @@ fn admit(cx: &mut Context, claim: &NodeClaim, node: &Node) {
     meta.finalizer = Some(true);
     let syncs_taints = node.labels.get(keys::DO_NOT_SYNC_TAINTS).is_none_or(|value| value != "true");
     let taints = claim.template.taints.iter().chain(claim.template.startup_taints.iter().filter(|_| new));
-    let lands = new && cx.index.settings().bind_pods && cx.index.is_held(&MachineId::Claim(claim.name.clone()));
+    let machine = MachineId::Claim(claim.name.clone());
+    let lands = new && cx.index.is_held(&machine) && needs_cordon(&cx.index, &machine);
     let edit = NodeEdit {
         meta: meta.label(keys::REGISTERED, Some("true")),
         add_taints: taints.filter(|_| syncs_taints).cloned().collect(),

@@ -380,20 +380,23 @@ fn a_launch_that_fails_among_many_costs_only_its_own_pods_a_new_plan() {
 }
 
 #[test]
-fn a_node_stays_cordoned_for_a_minute_until_its_daemon_pods_are_bound() {
-    for (bound_after, cordoned_for) in [(20, 20..22), (600, 59..62)] {
+fn a_node_stays_cordoned_for_a_while_until_its_daemon_pods_are_bound() {
+    for (bind_pods, bound_after, cordoned_for) in
+        [(true, 20, 20..22), (true, 600, 299..302), (false, 20, 20..22), (false, 600, 59..62)]
+    {
         let mut sim = cluster(&["c6a"], 1);
+        sim.configure(|settings| settings.bind_pods = bind_pods);
         // The simulated kube-scheduler leaves these pods alone.
         sim.apply(daemon_set("logs").cpu("500m").with(|spec| spec.gated = true));
         sim.apply(daemon_set("elsewhere").select(keys::OS, "windows"));
         sim.apply(deployment("web", 1).cpu("1"));
-        sim.expect(mins(2), |sim| binds(sim) == 1);
+        sim.expect(mins(2), |sim| sim.cluster().claims().any(|claim| claim.status.conditions.is_true(INITIALIZED)));
         let (start, node) = (sim.now(), sim.node_names().remove(0));
         let daemon = ObjectKey::pod(sim.cluster().pods().find(|pod| pod.is_daemon()).unwrap());
         sim.after(secs(bound_after), move |sim| {
             sim.edit_pod(&daemon, |pod| std::sync::Arc::make_mut(&mut pod.spec).gated = false);
         });
-        sim.expect(mins(2), |sim| !sim.cluster().node(&node).unwrap().cordoned);
+        sim.expect(mins(6), |sim| !sim.cluster().node(&node).unwrap().cordoned);
         assert!(cordoned_for.contains(&sim.now().duration_since(start).as_secs()), "{}", sim.describe());
     }
 }
