@@ -100,7 +100,11 @@ fn linux_and_windows_pods_get_instances_that_end_with_their_claims() {
 
     cluster.kubectl(&["delete", "nodepools,ec2nodeclasses", "--all", "--timeout=120s"]);
     assert_eq!((strict.templates().len(), strict.requests_for("iam:DeleteInstanceProfile").len()), (0, 2));
-    assert_eq!(controller.log().matches("pricing:GetProducts").count(), 1, "a denial is reported once");
+    assert_eq!(
+        controller.log().lines().filter(|line| line.contains("pricing:GetProducts")).count(),
+        1,
+        "a denial is reported once"
+    );
     assert_eq!((strict.over_rate(), strict.beyond_stock_policy()), (0, BTreeSet::new()));
 }
 
