@@ -2,8 +2,10 @@
 
 #[cfg(feature = "aws")]
 mod aws;
+mod cases;
 mod catalog;
 mod controller;
+mod explain;
 mod infra;
 mod plan;
 mod running;

@@ -1,0 +1,229 @@
+use std::sync::Arc;
+
+use joiner_model::{Kind, NodeClassSpec, NodePool, Object, ObjectKey};
+
+use super::*;
+
+fn base() -> PoolBuilder {
+    pool("default").types(&["c6a.large", "c6i.large"]).budget(Allowance::Count(2))
+}
+
+/// Six full nodes that the controller has launched.
+fn fleet(pool: PoolBuilder) -> (Sim, Vec<String>) {
+    let mut sim = Sim::selling(&["c6a", "c6i"], 1);
+    sim.apply(pool);
+    sim.apply(deployment("web", 6).cpu("1500m"));
+    sim.apply(pdb("web").max_unavailable(2));
+    sim.expect(mins(10), |sim| sim.all_running() && sim.node_names().len() == 6);
+    sim.run_for(mins(2));
+    let nodes = sim.node_names();
+    (sim, nodes)
+}
+
+/// The reason and message on the first claim that drifts.
+#[track_caller]
+fn first_drift(sim: &mut Sim) -> String {
+    let drift = |sim: &Sim| sim.cluster().claims().find_map(|claim| claim.status.conditions.get("Drifted").cloned());
+    sim.expect(mins(30), |sim| drift(sim).is_some());
+    drift(sim).map(|found| format!("{}: {}", found.reason, found.message)).unwrap()
+}
+
+#[test]
+fn an_edited_class_rolls_the_fleet_within_its_budget_and_replacement_first() {
+    let (mut sim, old) = fleet(base());
+    let waited = sim.log.pending_seconds(sim.now());
+    sim.apply(node_class("default").with(|spec| spec.kubelet.max_pods = Some(20)));
+    assert_eq!(
+        first_drift(&mut sim),
+        "NodeClassDrift: its EC2NodeClass's kubelet.maxPods changed from unset to \"20\""
+    );
+    assert_eq!(roll(&mut sim, &old), 2);
+    sim.settle();
+    assert_eq!((sim.cloud.launches(), sim.log.evictions, sim.node_names().len()), (12, 6, 6), "{}", sim.describe());
+    assert!(sim.log.pending_seconds(sim.now()) - waited < 6.0 * 10.0, "no pod waits for a node to boot");
+}
+
+#[test]
+fn each_kind_of_drift_names_what_changed() {
+    let said = |change: &dyn Fn(&mut Sim)| {
+        let (mut sim, _) = fleet(base().label("team", "a"));
+        change(&mut sim);
+        first_drift(&mut sim)
+    };
+    let class = |edit: fn(&mut NodeClassSpec)| said(&|sim| sim.apply(node_class("default").with(edit)));
+    assert_eq!(
+        said(&|sim| sim.apply(base().label("team", "b"))),
+        "NodePoolDrifted: its NodePool's labels.team changed from \"a\" to \"b\""
+    );
+    assert_eq!(
+        said(&|sim| sim.apply(base().label("team", "a").families(&["c6i"]))),
+        "RequirementsDrifted: its NodePool now requires karpenter.k8s.aws/instance-family In [c6i], and it has \"c6a\""
+    );
+    let secret = class(|spec| spec.user_data = Some("TOKEN=hunter2".into()));
+    assert!(secret.contains("userData changed from unset to \"digest ") && !secret.contains("hunter2"), "{secret}");
+    let image = said(&|sim| sim.apply(node_class("default").alias("al2023@v20260101")));
+    assert!(image.starts_with("AMIDrift: its image changed from ami-"), "{image}");
+    let groups = class(|spec| {
+        spec.security_group_selector_terms[0] =
+            joiner_model::SelectorTerm { id: Some("sg-0abc".into()), ..Default::default() }
+    });
+    assert!(groups.starts_with("SecurityGroupDrift") && groups.contains(" to sg-"), "{groups}");
+}
+
+#[test]
+fn edits_that_change_no_machine_drift_nothing() {
+    let (mut sim, old) = fleet(base().taint("a").taint("b").with(|pool| {
+        pool.template.taints.iter_mut().for_each(|taint| taint.effect = joiner_model::Effect::PreferNoSchedule)
+    }));
+    let mut edited = NodePool::clone(sim.cluster().pool("default").unwrap());
+    edited.template.taints.reverse();
+    edited.weight = 10;
+    sim.apply(
+        PoolBuilder(edited)
+            .types(&["c6a.large", "c6a.xlarge"])
+            .limit("cpu", "100")
+            .policy(joiner_model::ConsolidationPolicy::WhenEmpty),
+    );
+    sim.settle();
+    assert_eq!(sim.node_names(), old);
+}
+
+/// A cluster as Karpenter leaves it. The first claim has another hash than its pool, of this version.
+fn taken_over(claim_version: &str) -> (Sim, Vec<String>) {
+    let (running, nodes) = fleet(base());
+    let stamp = |annotations: &mut joiner_model::Labels, hash: &str, version: &str| {
+        annotations.retain(|key, _| !key.starts_with("joiner.sh/"));
+        let pairs = [
+            (keys::POOL_HASH, hash),
+            (keys::POOL_HASH_VERSION, version),
+            (keys::CLASS_HASH, "7"),
+            (keys::CLASS_HASH_VERSION, "v5"),
+        ];
+        annotations.extend(pairs.map(|(key, value)| (key.to_owned(), value.to_owned())));
+    };
+    let cluster = running.cluster();
+    let mut objects: Vec<_> = cluster.nodes().cloned().map(Object::Node).collect();
+    objects
+        .extend(cluster.claims().cloned().map(Object::NodeClaim).chain(cluster.pools().cloned().map(Object::NodePool)));
+    objects.extend(cluster.get(&ObjectKey::global(Kind::NodeClass, "default")).cloned());
+    for object in &mut objects {
+        match object {
+            Object::NodeClaim(claim) if claim.status.node_name.as_ref() == Some(&nodes[0]) => {
+                stamp(&mut Arc::make_mut(claim).annotations, "2", claim_version)
+            }
+            Object::NodeClaim(claim) => stamp(&mut Arc::make_mut(claim).annotations, "1", "v3"),
+            Object::NodePool(pool) => stamp(&mut Arc::make_mut(pool).annotations, "1", "v3"),
+            Object::NodeClass(class) => stamp(&mut Arc::make_mut(class).annotations, "7", "v5"),
+            _ => {}
+        }
+    }
+    let mut sim = Sim::selling(&["c6a", "c6i"], 2);
+    sim.load(objects);
+    place(&mut sim, deployment("web", 6).cpu("1500m"), &nodes);
+    (sim, nodes)
+}
+
+#[test]
+fn a_hash_of_another_version_is_restamped_and_never_compared() {
+    let (mut sim, nodes) = taken_over("v2");
+    sim.settle();
+    assert_eq!(sim.node_names(), nodes);
+    let pool = &sim.cluster().pool("default").unwrap().annotations;
+    assert_eq!(pool[keys::POOL_HASH_VERSION], "joiner-v1");
+    for claim in sim.cluster().claims() {
+        assert_eq!(
+            [keys::POOL_HASH, keys::POOL_HASH_VERSION].map(|key| &claim.annotations[key]),
+            [&pool[keys::POOL_HASH], "joiner-v1"]
+        );
+    }
+    sim.apply(base().label("team", "a"));
+    assert!(first_drift(&mut sim).contains("labels.team"));
+}
+
+#[test]
+fn drift_that_karpenter_had_found_is_carried_over() {
+    let (mut sim, nodes) = taken_over("v3");
+    assert_eq!(first_drift(&mut sim), "NodePoolDrifted: its NodePool changed before Joiner took it over");
+    sim.settle();
+    let kept: Vec<_> = nodes.iter().filter(|node| sim.node_names().contains(node)).cloned().collect();
+    assert_eq!(kept, nodes[1..]);
+}
+
+#[test]
+fn drift_passes_protected_pods_only_with_a_grace_period() {
+    for (pool, rolls) in [(base(), false), (base().termination_grace(mins(10)), true)] {
+        let mut sim = Sim::selling(&["c6a"], 1);
+        sim.apply(pool.clone());
+        sim.apply(deployment("build", 1).do_not_disrupt());
+        sim.settle();
+        let old = sim.node_names();
+        sim.apply(pool.label("team", "a"));
+        sim.run_for(hours(1));
+        sim.settle();
+        assert_eq!(sim.node_names() != old, rolls, "{}", sim.describe());
+    }
+}
+
+#[test]
+fn a_pool_that_cannot_launch_does_not_hold_up_the_drift_of_another() {
+    let mut sim = Sim::selling(&["c6a", "c6i"], 1);
+    let apply_pools = |sim: &mut Sim, team: &str| {
+        for (name, family) in [("a", "c6a"), ("b", "c6i")] {
+            sim.apply(pool(name).families(&[family]).label("team", team));
+            sim.apply(deployment(name, 2).select(keys::NODE_POOL, name).one_per(keys::HOSTNAME));
+        }
+    };
+    apply_pools(&mut sim, "old");
+    sim.settle();
+    let unavailable = |name: &String| joiner_model::Bar { instance_type: Some(name.clone()), ..Default::default() };
+    sim.cloud.shortages = catalog_of(&["c6a"]).types.iter().map(|kind| unavailable(&kind.name)).collect();
+    apply_pools(&mut sim, "new");
+    sim.run_for(mins(30));
+    let mut teams: Vec<_> =
+        sim.cluster().nodes().map(|node| (&*node.labels[keys::NODE_POOL], &*node.labels["team"])).collect();
+    teams.sort_unstable();
+    assert_eq!(teams, [("a", "old"), ("a", "old"), ("b", "new"), ("b", "new")], "{}", sim.describe());
+}
+
+#[test]
+fn expiry_obeys_the_budget_only_when_it_is_gentle() {
+    for (gentle, at_once) in [(false, 6), (true, 2)] {
+        let (mut sim, old) =
+            fleet(base().expire_after(hours(3)).with(|pool| pool.settings.disruption.gentle_expiry = gentle));
+        sim.run_for(mins(170));
+        assert_eq!(tainted(&sim), 0);
+        assert_eq!(roll(&mut sim, &old), at_once, "{}", sim.describe());
+        assert_eq!(sim.log.decided("expired").iter().map(|made| made.removed.len()).sum::<usize>(), 6);
+    }
+}
+
+#[test]
+fn an_unhealthy_node_is_repaired_unless_many_are() {
+    for (gate, unhealthy, repaired) in [(true, 2, 2), (true, 3, 0), (false, 1, 0)] {
+        let (mut sim, nodes) = fleet(base());
+        sim.configure(|settings| settings.gates.node_repair = gate);
+        sim.crash();
+        nodes[..unhealthy].iter().for_each(|node| sim.set_condition(node, "KernelReady", Some(false)));
+        sim.run_for(mins(29));
+        assert_eq!(tainted(&sim), 0);
+        sim.run_for(mins(15));
+        assert_eq!(
+            nodes.iter().filter(|node| !sim.node_names().contains(node)).count(),
+            repaired,
+            "{}",
+            sim.describe()
+        );
+        assert_eq!(sim.log.recorded("NodeRepairBlocked").is_empty(), unhealthy < 3);
+    }
+}
+
+#[test]
+fn nodes_on_which_a_new_daemon_set_does_not_fit_are_repacked() {
+    let (mut sim, old) = fleet(pool("default").types(&["c6a.large"]).budget(Allowance::Count(2)).never_consolidate());
+    sim.apply(pool("default").families(&["c6a"]).budget(Allowance::Count(2)).never_consolidate());
+    sim.apply(daemon_set("scanner").cpu("600m"));
+    assert_eq!(roll(&mut sim, &old), 2);
+    sim.settle();
+    assert!(sim.all_running(), "{}", sim.describe());
+    assert!(sim.log.decided("drifted")[0].message.contains("DaemonSet default/scanner does not fit"));
+}
