@@ -88,6 +88,10 @@ impl Budget {
         self.0.len() - 1
     }
 
+    pub fn is_unlimited(&self) -> bool {
+        self.0.is_empty()
+    }
+
     /// The first meter that has too little left.
     pub fn shortfall(&self, draws: &Draws) -> Option<usize> {
         draws.iter().find(|(meter, amount)| *amount > self.0[*meter]).map(|(meter, _)| *meter)

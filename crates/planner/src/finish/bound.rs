@@ -21,7 +21,8 @@ pub fn lower_bound(layout: &Layout) -> f64 {
     let goods = offers.map(|(offer, found)| Good {
         offer,
         pool: 0,
-        space: &problem.rooms.legal[offer],
+        reserved: false,
+        space: problem.rooms.legal(offer),
         cost: found.offering.price.max(1e-12),
         burst: None,
     });
@@ -45,9 +46,12 @@ pub fn lower_bound(layout: &Layout) -> f64 {
 /// Each room that costs nothing, and how often it is there.
 fn free_rooms<'p>(problem: &'p Problem) -> impl Iterator<Item = (&'p [i64], f64)> {
     let hosts = problem.host_rooms.iter().zip(&problem.sites.hosts).filter(|(_, host)| host.state.takes_pods());
-    let reserved = problem.sites.offers.iter().zip(&problem.rooms.legal).filter(|(offer, _)| offer.is_reserved());
-    let reserved = reserved.map(|(offer, space)| {
-        (&space.room[..], offer.offering.reservation.as_ref().map_or(1e9, |held| f64::from(held.free_slots)))
+    let reserved = problem.sites.offers.iter().enumerate().filter(|(_, offer)| offer.is_reserved());
+    let reserved = reserved.map(|(index, offer)| {
+        (
+            &problem.rooms.legal(index).room[..],
+            offer.offering.reservation.as_ref().map_or(1e9, |held| f64::from(held.free_slots)),
+        )
     });
     hosts.map(|(room, _)| (&room[..], 1.0)).chain(reserved)
 }

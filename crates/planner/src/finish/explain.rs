@@ -1,7 +1,7 @@
 //! Why a pod has no node: the nearest pool, and the one rule that fails there.
 
 use itertools::Itertools;
-use joiner_model::{Effect, Requirement, Selector, keys, quantity};
+use joiner_model::{Effect, NodePool, PodSpec, Requirement, Selector, Taint, keys, quantity};
 
 use crate::amounts::{self, Load};
 use crate::place::{Listing, Placed};
@@ -34,8 +34,9 @@ pub fn reason(placed: &Placed, class: &Class) -> String {
             problem.sites.filter(|site| problem.sites.offers.get(site).is_some_and(|offer| offer.pool_index == index));
         let mut funnel = Funnel { placed, problem, class, cohort, left, passed: 0 };
         let failure = if supply.pool.replicas.is_some() {
-            "it is static: spec.replicas, not pending pods, sets its size, and its nodes have no place for this pod"
-                .to_owned()
+            untolerated(&supply.pool, cohort.spec).unwrap_or_else(|| {
+                "it is static: spec.replicas sets its size, and its nodes have no place for the pod".to_owned()
+            })
         } else if !takes_new_pods(supply) {
             "it is being deleted".to_owned()
         } else if funnel.left.is_clear() {
@@ -51,6 +52,12 @@ pub fn reason(placed: &Placed, class: &Class) -> String {
         }
         None => "no node has room, and there is no NodePool".to_owned(),
     }
+}
+
+fn untolerated(pool: &NodePool, spec: &PodSpec) -> Option<String> {
+    let repels = |taint: &&Taint| taint.effect != Effect::PreferNoSchedule && !spec.tolerates(taint);
+    let taints = pool.template.taints.iter().filter(repels).join(", ");
+    (!taints.is_empty()).then(|| format!("the pod does not tolerate its taint {taints}"))
 }
 
 impl Funnel<'_, '_, '_> {
@@ -82,20 +89,12 @@ impl Funnel<'_, '_, '_> {
         self.pass(&sites.selected_by_any(&spec.node_terms), |funnel| {
             funnel.unmet("the pod's node affinity", &spec.node_terms)
         })?;
-        self.pass(&sites.tolerated_by(spec, false), |_| {
-            let mut taints = supply
-                .pool
-                .template
-                .taints
-                .iter()
-                .filter(|taint| taint.effect != Effect::PreferNoSchedule && !spec.tolerates(taint));
-            format!("the pod does not tolerate its taint {}", taints.join(", "))
-        })?;
         for terms in &self.cohort.volumes.node_terms {
             self.pass(&sites.selected_by_any(terms), |funnel| funnel.unmet("the pod's volume", terms))?;
         }
         self.daemons()?;
         self.size()?;
+        self.pass(&sites.tolerated_by(spec, false), |_| untolerated(&supply.pool, spec).unwrap_or_default())?;
         self.pass_if(
             |offer| sites.offers[offer].available,
             |_| {
@@ -181,7 +180,7 @@ impl Funnel<'_, '_, '_> {
                     Ok(resource) => format!("{} {resource}", quantity::format(resource, amount)),
                     Err(driver) => format!("{amount} volume attachments of {driver}"),
                 };
-                let only_headroom = all.ones().any(|offer| amounts::fits(request, &problem.rooms.legal[offer].room));
+                let only_headroom = all.ones().any(|offer| amounts::fits(request, &problem.rooms.legal(offer).room));
                 let after =
                     if only_headroom { "DaemonSets and the pool's headroom" } else { "reservations and DaemonSets" };
                 match (0..request.len()).find(|at| request[*at] > most(&all, *at)) {
@@ -260,18 +259,22 @@ impl Funnel<'_, '_, '_> {
 
     fn limits(&mut self) -> Result<(), String> {
         let (problem, budget) = (self.problem, &self.placed.layout.budget);
-        let shortfall = |listing: Listing| budget.shortfall(&listing.draws).map(|meter| problem.meters.describe(meter));
+        let shortfall = |listing: Listing| budget.shortfall(&listing.draws);
         let alone = |offer| shortfall(Listing::short(problem, offer));
-        self.pass_if(|offer| alone(offer).is_none(), |funnel| alone(funnel.first()).unwrap_or_default())?;
+        let Some(cheapest) = self.left.ones().find(|offer| alone(*offer).is_none()) else {
+            return Err(alone(self.first()).map(|meter| problem.meters.describe(meter)).unwrap_or_default());
+        };
+        self.passed += 1;
         let load = Load::of(problem.dimensions.len(), [(problem.request(self.class), 1)]);
         let listed = |offer| match Listing::strict(problem, offer, &load, &problem.masks[self.class.mask]) {
-            Ok(listing) => shortfall(listing).map(|limit| format!("with the types that minValues calls for, {limit}")),
+            Ok(listing) => shortfall(listing)
+                .map(|meter| format!("with the types that minValues calls for, {}", problem.meters.describe(meter))),
             Err(rule) => Some(format!(
                 "the types that fit the pod have fewer than {} values of {} (minValues)",
                 rule.min_values.unwrap_or(0),
                 rule.key
             )),
         };
-        listed(self.first()).map_or(Ok(()), Err)
+        listed(cheapest).map_or(Ok(()), Err)
     }
 }

@@ -38,6 +38,18 @@ pub struct Kind<'p> {
 pub struct Profile {
     pub kinds: Vec<usize>,
     pub takes: u64,
+    /// By dimension: the share of the room that one unit is.
+    units: Vec<f64>,
+}
+
+impl Profile {
+    fn of(kind: &Kind) -> Self {
+        Self {
+            kinds: Vec::new(),
+            takes: 0,
+            units: kind.space.room.iter().map(|room| 1.0 / (*room as f64).max(0.5)).collect(),
+        }
+    }
 }
 
 pub struct Batch<'p> {
@@ -47,6 +59,8 @@ pub struct Batch<'p> {
     pub kinds: Vec<Kind<'p>>,
     pub profiles: Vec<Profile>,
     pub dimensions: usize,
+    /// No kind from here on is burstable.
+    burstable_end: usize,
 }
 
 impl Good<'_> {
@@ -58,23 +72,24 @@ impl Good<'_> {
 impl<'p> Batch<'p> {
     pub fn new(orders: &[Order<'p>], supply: &Supply<'_, 'p>) -> Self {
         let dimensions = orders.first().map_or(0, |order| order.request.len());
-        let masks = orders.iter().map(|order| order.mask).unique().collect_vec();
+        let masks = orders.iter().map(|order| order.mask).sorted_unstable().dedup().collect_vec();
         let demand = Load::of(dimensions, orders.iter().map(|order| (order.request, order.count)));
         let mut kinds = kinds(supply, &masks, &demand);
 
         let (mut shapes, mut profiles) = (Interner::default(), Vec::new());
         for (index, kind) in kinds.iter_mut().enumerate() {
             kind.profile = shapes.intern((kind.good.pool, kind.cost.to_bits(), kind.space.clone()));
-            profiles.resize_with(shapes.values().len(), || Profile { kinds: Vec::new(), takes: 0 });
+            profiles.resize_with(shapes.values().len(), || Profile::of(kind));
             profiles[kind.profile].kinds.push(index);
             profiles[kind.profile].takes |= kind.takes;
         }
-        let mut batch = Self { items: Vec::new(), kinds, profiles, dimensions };
+        let burstable_end = kinds.iter().rposition(|kind| kind.good.burst.is_some()).map_or(0, |last| last + 1);
+        let mut batch = Self { items: Vec::new(), kinds, profiles, dimensions, burstable_end };
         let choices = (0..masks.len()).map(|at| batch.kinds.iter().filter(|kind| kind.takes >> at & 1 == 1).count());
         let choices = choices.collect_vec();
         let mut measured = rustc_hash::FxHashMap::default();
         let items = orders.iter().filter_map(|order| {
-            let bit = 1 << masks.iter().position(|mask| *mask == order.mask)?;
+            let bit = 1 << masks.binary_search(&order.mask).ok()?;
             let (bulk, fit, solo) =
                 (*measured.entry((bit, order.request)).or_insert_with(|| batch.measure(order, bit)))?;
             Some(Item { order: *order, bit, bulk, fit, solo })
@@ -93,12 +108,11 @@ impl<'p> Batch<'p> {
         let (mut bulk, mut fit, mut solo) = (f64::INFINITY, 0.0, None);
         for profile in self.profiles.iter().filter(|profile| profile.takes & bit != 0) {
             let kind = self.kind_of(profile);
-            if !amounts::fits(order.request, &kind.space.room) {
+            let shares = order.request.iter().zip(&profile.units).map(|(wanted, unit)| *wanted as f64 * unit);
+            let share = shares.fold(1e-9, |most, share| if share > most { share } else { most });
+            if share > 0.999 && !amounts::fits(order.request, &kind.space.room) {
                 continue;
             }
-            let shares =
-                order.request.iter().zip(&kind.space.room).map(|(wanted, room)| *wanted as f64 / (*room).max(1) as f64);
-            let share = shares.fold(1e-9, f64::max);
             solo = solo.or(Some(kind.cost));
             if kind.cost * share < bulk * 1.05 {
                 fit = if kind.cost * share < bulk / 1.05 { 1.0 / share } else { f64::max(fit, 1.0 / share) };
@@ -123,6 +137,9 @@ impl<'p> Batch<'p> {
         let mut best: Option<(usize, f64)> = None;
         for (index, kind) in self.kinds.iter().enumerate() {
             // A burstable kind costs less than its place in the order says when its CPU is not all used.
+            if best.is_some() && index >= self.burstable_end {
+                break;
+            }
             if best.is_some_and(|(_, cost)| kind.good.cost >= cost) {
                 continue;
             }
@@ -162,8 +179,8 @@ fn kinds<'p>(supply: &Supply<'_, 'p>, masks: &[usize], demand: &Load) -> Vec<Kin
         useful.total.iter_mut().zip(good.space.room.iter().zip(&demand.total)).for_each(|(to, (a, b))| *to = *a.min(b));
         useful.total[CPU] = useful.total[CPU].min(cpu);
         useful.peak = [0, 1].map(|at| good.space.share[at].min(demand.peak[at]));
-        // Another pool may run out of its limit, so only one without any stands in.
-        let stands_in = |kind: &Kind| kind.draws.is_empty() || (kind.good.pool == good.pool && kind.draws.len() == 1);
+        // A reservation, or another pool with a limit, may run out while this good does not.
+        let stands_in = |kind: &Kind| kind.draws.is_empty() || (kind.good.pool == good.pool && !kind.good.reserved);
         if kinds.iter().rev().any(|kind| kind.takes & takes == takes && kind.space.holds(&useful) && stands_in(kind)) {
             continue;
         }

@@ -1,8 +1,10 @@
 //! Opens nodes until the pods run out: whole nodes of the relaxation's mixes, else the best buy.
 
+use std::collections::BinaryHeap;
+
 use itertools::Itertools;
 
-use super::batch::Batch;
+use super::batch::{Batch, Kind};
 use super::exact;
 use super::fill::{Node, Stock, fill, remove};
 use super::prices::Prices;
@@ -10,32 +12,33 @@ use super::relaxation::Mix;
 use crate::limits::Budget;
 
 /// A mix is bought only while its real filling is worth this much of its cost.
-const GOOD_ENOUGH: f64 = 0.97;
+const GOOD_ENOUGH: f64 = 0.98;
 /// Prices go stale as pods leave. They are worked out again when this share of the value is left.
-const REPRICE_AT: f64 = 0.7;
-const MOST_PRICINGS: usize = 40;
-const KINDS_TRIED: usize = 12;
+const REPRICE_AT: f64 = 0.65;
+const PRICE_TOLERANCE: f64 = 0.001;
+const ROUGHEST: f64 = 0.02;
+/// With less than this share left, fresh prices cannot save enough to matter.
+const LAST_PRICING: f64 = 0.03;
+/// Any eleven pods, or more where some are alike.
+const EXACT_SUBSETS: usize = 2048;
+const KINDS_TRIED: usize = 18;
 
-/// The nodes, and the first prices. Without prices there was nothing to pack.
+/// The nodes, and the prices to repack them by. There are none where repacking cannot help.
 pub fn build(batch: &Batch, budget: &mut Budget) -> (Vec<Node>, Option<Prices>) {
     let stock = batch.items.iter().map(|item| item.order.count).enumerate().collect();
     let mut builder = Builder::new(batch, stock, budget.clone());
+    let whole = builder.bulk();
     let mut first_prices = None;
-    for round in 1..=MOST_PRICINGS {
-        if builder.stock.is_empty() {
-            break;
-        }
-        let prices = Prices::new(batch, &builder.stock, &builder.budget);
-        let before = (builder.nodes.len(), prices.value(&builder.stock));
-        if !builder.finish_exactly() {
-            builder.buy_mixes(&prices);
-        }
-        if builder.nodes.len() == before.0 || round == MOST_PRICINGS {
-            let leave = if round == MOST_PRICINGS { 0.0 } else { before.1 * REPRICE_AT };
-            builder.buy_greedily(&prices, &prices.mixes, leave, &mut || 1.0);
-        }
+    while !builder.stock.is_empty() && !builder.finish_exactly(EXACT_SUBSETS) {
+        // An error matters in proportion to what is left, so the end of a large plan is priced roughly.
+        let share = builder.bulk() / whole;
+        let prices = Prices::new(batch, &builder.stock, &builder.budget, (PRICE_TOLERANCE / share).min(ROUGHEST));
+        let leave = if share < LAST_PRICING { 0.0 } else { prices.value(&builder.stock) * REPRICE_AT };
+        let before = builder.nodes.len();
+        builder.buy_mixes(&prices);
+        builder.buy_greedily(&prices, &prices.mixes, leave, &mut || 1.0);
         first_prices = first_prices.or(Some(prices));
-        if builder.nodes.len() == before.0 {
+        if builder.nodes.len() == before {
             break;
         }
     }
@@ -61,6 +64,10 @@ impl<'b, 'p> Builder<'b, 'p> {
         Self { batch, stock, budget, nodes: Vec::new(), spent: 0.0, shortcut: None, work: 0 }
     }
 
+    fn bulk(&self) -> f64 {
+        self.stock.iter().map(|(item, count)| self.batch.items[*item].bulk * f64::from(*count)).sum()
+    }
+
     fn open(&mut self, node: Node) {
         if let Some(last) = Node::holding_all(self.batch, &self.stock, &self.budget)
             && self.shortcut.as_ref().is_none_or(|(total, ..)| self.spent + last.cost < *total)
@@ -84,8 +91,8 @@ impl<'b, 'p> Builder<'b, 'p> {
         }
     }
 
-    pub fn finish_exactly(&mut self) -> bool {
-        let Some(nodes) = exact::solve(self.batch, &self.stock, &self.budget) else { return false };
+    pub fn finish_exactly(&mut self, most_subsets: usize) -> bool {
+        let Some(nodes) = exact::solve(self.batch, &self.stock, &self.budget, most_subsets) else { return false };
         self.work += 20 * exact::subsets(&self.stock);
         nodes.into_iter().for_each(|node| self.open(node));
         true
@@ -156,14 +163,17 @@ impl<'b, 'p> Builder<'b, 'p> {
                 }
             }
             let waiting = self.value_by_mask(prices);
-            let rank = |(index, kind): (usize, &super::batch::Kind)| {
+            let rank = |(index, kind): (usize, &Kind)| {
                 let factor = whim();
-                (hopes[index].min(value_for(&waiting, kind.takes) / kind.cost) * factor, factor, index)
+                let hope = hopes[index].min(value_for(&waiting, kind.takes) / kind.cost) * factor;
+                (hope.to_bits(), factor.to_bits(), index)
             };
-            let ranked = batch.kinds.iter().enumerate().map(rank).filter(|(hope, ..)| *hope > 0.0);
+            let mut ranked: BinaryHeap<_> = batch.kinds.iter().enumerate().map(rank).collect();
             let mut tried = 0;
-            for (hope, factor, kind) in ranked.sorted_unstable_by(|a, b| b.0.total_cmp(&a.0)) {
-                if best.as_ref().is_some_and(|(worth, _)| *worth >= hope - 2e-3 || tried >= KINDS_TRIED) {
+            while let Some((hope, factor, kind)) = ranked.pop() {
+                let (hope, factor) = (f64::from_bits(hope), f64::from_bits(factor));
+                if hope == 0.0 || best.as_ref().is_some_and(|(worth, _)| *worth >= hope - 2e-3 || tried >= KINDS_TRIED)
+                {
                     break;
                 }
                 let filled = self.fill(prices, kind, None);

@@ -16,6 +16,8 @@ mod repack;
 mod rows;
 mod simplex;
 
+use std::collections::BTreeMap;
+
 use itertools::Itertools;
 use joiner_model::Burst;
 
@@ -46,6 +48,7 @@ pub struct Order<'p> {
 pub struct Good<'p> {
     pub offer: usize,
     pub pool: usize,
+    pub reserved: bool,
     pub space: &'p Space,
     pub cost: f64,
     /// With the CPU that DaemonSets use of the baseline.
@@ -77,8 +80,10 @@ pub fn pack(orders: &[Order], supply: &Supply, mut budget: Budget) -> Packing {
     for orders in batches(orders, supply).iter().flat_map(|orders| shards(orders)) {
         let batch = Batch::new(&orders, supply);
         let (nodes, prices) = build::build(&batch, &mut budget);
-        let Some(prices) = prices else { continue };
-        let nodes = repack::repack(&batch, &prices, nodes, &mut budget);
+        let nodes = match prices {
+            Some(prices) => repack::repack(&batch, &prices, nodes, &mut budget),
+            None => nodes,
+        };
         let packed: u32 = nodes.iter().flat_map(|node| &node.contents).map(|(_, count)| count).sum();
         packing.ran_out |= packed < batch.items.iter().map(|item| item.order.count).sum();
         packing.nodes.extend(nodes.into_iter().map(|node| Purchase {
@@ -91,7 +96,8 @@ pub fn pack(orders: &[Order], supply: &Supply, mut budget: Budget) -> Packing {
 
 /// Groups of orders with few enough masks. Masks that begin with the same offer tend to overlap, so they go together.
 fn batches<'p>(orders: &[Order<'p>], supply: &Supply) -> Vec<Vec<Order<'p>>> {
-    let by_mask = orders.iter().copied().into_group_map_by(|order| order.mask);
+    let mut by_mask: BTreeMap<_, Vec<_>> = BTreeMap::new();
+    orders.iter().for_each(|order| by_mask.entry(order.mask).or_default().push(*order));
     let first_good = |mask: usize| supply.goods.iter().find(|good| supply.masks[mask].contains(good.offer));
     let masks = by_mask.keys().filter_map(|mask| first_good(*mask).map(|good| (good.pool, good.offer, *mask)));
     let masks = masks.sorted_unstable().collect_vec();

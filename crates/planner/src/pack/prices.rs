@@ -29,14 +29,16 @@ pub fn weigh(worth: &[f64], request: &[i64]) -> f64 {
 }
 
 impl Prices {
-    pub fn new(batch: &Batch, stock: &[(usize, u32)], budget: &Budget) -> Self {
+    pub fn new(batch: &Batch, stock: &[(usize, u32)], budget: &Budget, tolerance: f64) -> Self {
         let rows = rows(batch, stock);
-        let usable = |profile: &Profile| profile.kinds.iter().any(|kind| budget.affords(&batch.kinds[*kind].draws));
-        let most_of = |row: &Row, fit: f64| {
+        let most_of = |profile: &Profile, row: &Row, fit: f64| {
+            if fit < 1.0 || !profile.kinds.iter().any(|kind| budget.affords(&batch.kinds[*kind].draws)) {
+                return 0.0;
+            }
             let most = row.per_node.map_or(fit, |cap| cap.min(fit));
             if row.whole { (most + 1e-6).floor().clamp(1.0, row.demand) } else { most }
         };
-        let Relaxation { duals, mixes, worth, ceilings } = relax(batch, &rows, &usable, &most_of);
+        let Relaxation { duals, mixes, worth, ceilings } = relax(batch, &rows, &most_of, tolerance);
 
         let mut homes = vec![(0.0, None); rows.len()];
         for (mix, (row, amount)) in mixes.iter().flat_map(|mix| mix.amounts.iter().map(move |entry| (mix, entry))) {

@@ -9,12 +9,15 @@ use super::fill::{Node, Stock};
 use super::prices::Prices;
 use crate::limits::Budget;
 
-/// In items looked at.
-const WORK: usize = 150_000;
-/// Nearer than this to the relaxation's cost, there is nothing to be had.
-const CLOSE_ENOUGH: f64 = 1.004;
-const TRIES_FOR_EACH_NODE: usize = 12;
-const MOST_NODES_AT_ONCE: usize = 5;
+/// In items looked at, for a plan that costs 1% more than the relaxation. It grows with the cube of that gap.
+const WORK_AT_ONE_PERCENT: f64 = 50_000.0;
+const MOST_WORK: f64 = 1_000_000.0;
+/// Tries in a row that save nothing, before giving up.
+const TRIES_FOR_EACH_NODE: usize = 10;
+/// More pods can be split in many more ways. From this many on, there is a try for each.
+const PODS_WORTH_A_TRY_EACH: usize = 500;
+const EXACT_SUBSETS: usize = 256;
+const MOST_NODES_AT_ONCE: usize = 7;
 /// How far a try may stray from the best buy.
 const WHIMS: [f64; 3] = [0.01, 0.05, 0.2];
 
@@ -22,18 +25,21 @@ pub fn repack(batch: &Batch, prices: &Prices, nodes: Vec<Node>, budget: &mut Bud
     let with_waste = |node: Node| ((node.cost - prices.value(&node.contents)).max(0.0), node);
     let value: f64 = nodes.iter().map(|node| prices.value(&node.contents)).sum();
     let mut cost: f64 = nodes.iter().map(|node| node.cost).sum();
+    let pods: usize = batch.items.iter().map(|item| item.order.count as usize).sum();
+    let patience =
+        (TRIES_FOR_EACH_NODE * nodes.len()).max(pods * pods.min(PODS_WORTH_A_TRY_EACH) / PODS_WORTH_A_TRY_EACH);
     let mut nodes = nodes.into_iter().map(with_waste).collect_vec();
     // A fixed seed: the same input gives the same plan.
     let mut random = Rng::with_seed(0);
     let (mut work, mut failures) = (0, 0);
-    while work < WORK && cost > value * CLOSE_ENOUGH && failures < TRIES_FOR_EACH_NODE * nodes.len() {
+    while (work as f64) < allowance(cost / value - 1.0) && failures < patience {
         let count = random.usize(1..=MOST_NODES_AT_ONCE.min(nodes.len()));
         let picked = pick(&nodes, count, &mut random);
         let old = picked.iter().map(|place| &nodes[*place].1).collect_vec();
         let mut freed = budget.clone();
         old.iter().for_each(|node| freed.refund(&batch.kinds[node.kind].draws));
         let mut builder = Builder::new(batch, pooled(&old), freed);
-        if !builder.finish_exactly() {
+        if !builder.finish_exactly(EXACT_SUBSETS) {
             let whim = WHIMS[random.usize(..WHIMS.len())];
             builder.buy_greedily(prices, &[], 0.0, &mut || 1.0 + whim * random.f64());
             builder.settle_for_best();
@@ -50,6 +56,10 @@ pub fn repack(batch: &Batch, prices: &Prices, nodes: Vec<Node>, budget: &mut Bud
         }
     }
     nodes.into_iter().map(|(_, node)| node).collect()
+}
+
+fn allowance(gap: f64) -> f64 {
+    if gap > 0.0 { (WORK_AT_ONE_PERCENT * (100.0 * gap).powi(3)).min(MOST_WORK) } else { 0.0 }
 }
 
 /// Distinct places. The first ones are drawn in proportion to their waste, the last one evenly.

@@ -13,9 +13,15 @@ use crate::amounts::{CPU, MEMORY, PODS};
 use crate::intern::Interner;
 
 const MOST_ROWS: usize = 80;
-const MOST_FLUID_ROWS: usize = 36;
+const FLUID_ROWS: usize = 24;
+const CAPPED_ROWS: usize = 16;
+/// Pods that different profiles take never share a row, so each such set needs its own directions.
+const FLUID_ROWS_FOR_EACH_REACH: usize = 8;
 /// Pods of which this many fit a node are a fluid.
 const FLUID_FIT: u32 = 24;
+/// Larger ones count as a fluid too where such pods, worth this share of all, can fill the gaps between them.
+const PLENTY_OF_FLUID: f64 = 0.2;
+const FLUID_FIT_AMONG_PLENTY: u32 = 8;
 /// Buckets for each doubling of a request, from exact down to one for all.
 const RESOLUTIONS: [f64; 9] = [1e6, 16.0, 8.0, 4.0, 2.0, 1.0, 0.5, 0.2, 0.0];
 
@@ -38,6 +44,8 @@ struct Traits {
     item: usize,
     reach: usize,
     nodes_needed: Option<u32>,
+    /// No item needs more nodes, so this one sets how many there must be.
+    needs_most: bool,
     whole: bool,
 }
 
@@ -45,7 +53,11 @@ struct Traits {
 pub fn rows(batch: &Batch, stock: &[(usize, u32)]) -> Vec<Row> {
     let traits = traits(batch, stock);
     let (whole, fluid): (Vec<_>, Vec<_>) = traits.iter().partition(|traits| traits.whole);
-    let mut groups = group(batch, &fluid, &RESOLUTIONS[4..], MOST_FLUID_ROWS);
+    let reaches = traits.iter().map(|traits| traits.reach + 1).max().unwrap_or(0);
+    let most_fluid = (reaches * FLUID_ROWS_FOR_EACH_REACH).clamp(FLUID_ROWS, MOST_ROWS * 3 / 4);
+    let (capped, fluid): (Vec<&Traits>, Vec<_>) = fluid.into_iter().partition(|traits| traits.nodes_needed.is_some());
+    let mut groups = group(batch, &fluid, &RESOLUTIONS[4..], most_fluid);
+    groups.extend(group(batch, &capped, &RESOLUTIONS[4..], CAPPED_ROWS));
     groups.extend(group(batch, &whole, &RESOLUTIONS, MOST_ROWS.saturating_sub(groups.len())));
     let left: FxHashMap<_, _> = stock.iter().copied().collect();
     groups.into_iter().map(|members| row(batch, &members, &left)).collect()
@@ -53,13 +65,16 @@ pub fn rows(batch: &Batch, stock: &[(usize, u32)]) -> Vec<Row> {
 
 fn traits(batch: &Batch, stock: &[(usize, u32)]) -> Vec<Traits> {
     let mut capped: FxHashMap<usize, u32> = FxHashMap::default();
-    let (mut pods, mut value, mut dearest_node) = (0, 0.0, 0.0f64);
+    let (mut pods, mut value, mut fluid_value, mut dearest_node) = (0, 0.0, 0.0, 0.0f64);
     for &(item, count) in stock {
         let Item { order, bulk, fit, .. } = &batch.items[item];
         order.footprint.own_cap().iter().for_each(|cap| *capped.entry(cap.group).or_default() += count);
-        (pods, value, dearest_node) =
-            (pods + count, value + bulk * f64::from(count), dearest_node.max(bulk * f64::from(*fit)));
+        pods += count;
+        value += bulk * f64::from(count);
+        fluid_value += if *fit >= FLUID_FIT { bulk * f64::from(count) } else { 0.0 };
+        dearest_node = dearest_node.max(bulk * f64::from(*fit));
     }
+    let fluid_fit = if fluid_value > PLENTY_OF_FLUID * value { FLUID_FIT_AMONG_PLENTY } else { FLUID_FIT };
     // Masks that the same profiles take are one to the relaxation: mostly they are the zones of one pool.
     let (mut reaches, mut reach_of) = (Interner::default(), [None; 64]);
     let describe = |&(index, _): &(usize, u32)| {
@@ -70,10 +85,14 @@ fn traits(batch: &Batch, stock: &[(usize, u32)]) -> Vec<Traits> {
             item: index,
             reach: *reach_of[item.bit.trailing_zeros() as usize].get_or_insert_with(|| reaches.intern(takers())),
             nodes_needed: nodes_needed.filter(|nodes| *nodes > 1 && f64::from(*nodes) * dearest_node > 0.7 * value),
-            whole: item.fit < FLUID_FIT && pods > 3 * item.fit,
+            needs_most: false,
+            whole: item.fit < fluid_fit && pods > 3 * item.fit,
         }
     };
-    stock.iter().map(describe).collect()
+    let mut traits = stock.iter().map(describe).collect_vec();
+    let most = traits.iter().filter_map(|traits| traits.nodes_needed).max();
+    traits.iter_mut().for_each(|traits| traits.needs_most = traits.nodes_needed == most);
+    traits
 }
 
 /// At the finest resolution that gives at most `most` groups, or else the coarsest.
@@ -112,7 +131,8 @@ fn key(request: &[i64], traits: &Traits, resolution: f64) -> (usize, u64) {
         let resolution = if at == PODS && !traits.whole { resolution / 8.0 } else { resolution };
         bucket(*amount as f64 / unit as f64, resolution).hash(&mut hasher);
     }
-    traits.nodes_needed.map(|nodes| bucket(f64::from(nodes), (resolution * 2.0).min(8.0))).hash(&mut hasher);
+    traits.nodes_needed.map(|nodes| bucket(f64::from(nodes), (resolution * 2.0).clamp(1.5, 8.0))).hash(&mut hasher);
+    traits.needs_most.hash(&mut hasher);
     (traits.reach, hasher.finish())
 }
 

@@ -3,7 +3,10 @@
 //! Column generation solves thousands of programs of a few rows, most of them warm, and must stop after a
 //! count of steps rather than a time. General solvers offer neither.
 
+use std::cmp::Reverse;
+
 const TOLERANCE: f64 = 1e-9;
+const BENCH_FOR_EACH_ROW: usize = 4;
 
 struct Inverse {
     size: usize,
@@ -43,6 +46,8 @@ pub fn dot(a: &[f64], b: &[f64]) -> f64 {
 pub struct Column {
     pub cost: f64,
     pub entries: Vec<(usize, f64)>,
+    /// For the caller's own use.
+    pub origin: Option<usize>,
 }
 
 impl Column {
@@ -53,12 +58,13 @@ impl Column {
 
 /// The cheapest amounts of columns that cover each row's demand. Columns can be added between solves.
 pub struct Covering {
-    pub columns: Vec<Column>,
     pub duals: Vec<f64>,
     inverse: Inverse,
     /// By row of the inverse: a column, or `None` for some row's surplus.
-    basis: Vec<Option<usize>>,
+    basis: Vec<Option<Column>>,
     levels: Vec<f64>,
+    /// Columns outside the basis.
+    bench: Vec<Column>,
 }
 
 impl Covering {
@@ -70,45 +76,52 @@ impl Covering {
         Self {
             duals: singles.iter().zip(&amounts).map(|(column, amount)| column.cost / amount).collect(),
             inverse: Inverse::diagonal(amounts.iter().map(|amount| 1.0 / amount)),
-            basis: (0..singles.len()).map(Some).collect(),
             levels: (0..singles.len()).map(|row| demand[row] * nudge(row) / amounts[row]).collect(),
-            columns: singles,
+            basis: singles.into_iter().map(Some).collect(),
+            bench: Vec::new(),
         }
     }
 
-    pub fn solve(&mut self) {
+    pub fn solve_with(&mut self, columns: Vec<Column>) {
         let rows = self.duals.len();
+        if self.bench.len() > BENCH_FOR_EACH_ROW * rows {
+            // Each step looks at every column, so the least useful go.
+            self.bench
+                .sort_by_cached_key(|column| Reverse((column.worth(&self.duals) / column.cost).max(0.0).to_bits()));
+            self.bench.truncate(BENCH_FOR_EACH_ROW * rows / 2);
+        }
+        self.bench.extend(columns);
         let mut direction = vec![0.0; rows];
-        for _ in 0..20 * rows + 50 {
-            let scale = self.duals.iter().copied().fold(0.0, f64::max);
-            let (entering, reduced) = if let Some(row) = self.duals.iter().position(|dual| *dual < -TOLERANCE * scale) {
-                (0..rows).for_each(|at| direction[at] = -self.inverse.row(at)[row]);
-                (None, self.duals[row])
-            } else {
-                let gains = self.columns.iter().map(|column| column.worth(&self.duals) / column.cost).enumerate();
-                let Some((best, _)) = gains.filter(|(_, gain)| *gain > 1.0 + 1e-6).max_by(|a, b| a.1.total_cmp(&b.1))
-                else {
-                    return;
-                };
-                let column = &self.columns[best];
-                (0..rows).for_each(|at| direction[at] = column.worth(self.inverse.row(at)));
-                (Some(best), column.cost - column.worth(&self.duals))
-            };
+        for _ in 0..10 * rows + 50 {
+            let Some((entering, reduced)) = self.entering(&mut direction) else { return };
             let steps = (0..rows).filter(|at| direction[*at] > 1e-7).map(|at| (at, self.levels[at] / direction[at]));
             let Some((leaving, step)) = steps.min_by(|a, b| a.1.total_cmp(&b.1)) else { return };
             self.levels.iter_mut().zip(&direction).for_each(|(level, rate)| *level = (*level - step * rate).max(0.0));
-            (self.levels[leaving], self.basis[leaving]) = (step, entering);
+            self.levels[leaving] = step;
+            let entering = entering.map(|column| self.bench.swap_remove(column));
+            self.bench.extend(std::mem::replace(&mut self.basis[leaving], entering));
             self.inverse.pivot(leaving, &direction, &mut self.duals, reduced);
         }
     }
 
+    /// A column of the bench or a surplus that lowers the cost, with its reduced cost. `direction` is its image.
+    fn entering(&self, direction: &mut [f64]) -> Option<(Option<usize>, f64)> {
+        let scale = self.duals.iter().copied().fold(0.0, f64::max);
+        if let Some(row) = self.duals.iter().position(|dual| *dual < -TOLERANCE * scale) {
+            direction.iter_mut().enumerate().for_each(|(at, rate)| *rate = -self.inverse.row(at)[row]);
+            return Some((None, self.duals[row]));
+        }
+        let gains = self.bench.iter().map(|column| column.worth(&self.duals) / column.cost).enumerate();
+        let (best, _) = gains.filter(|(_, gain)| *gain > 1.0 + 5e-5).max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let column = &self.bench[best];
+        direction.iter_mut().enumerate().for_each(|(at, rate)| *rate = column.worth(self.inverse.row(at)));
+        Some((Some(best), column.cost - column.worth(&self.duals)))
+    }
+
     /// The columns in use, with their amounts.
-    pub fn solution(&self) -> impl Iterator<Item = (usize, f64)> {
-        self.basis
-            .iter()
-            .zip(&self.levels)
-            .filter_map(|(column, level)| Some(((*column)?, *level)))
-            .filter(|(_, level)| *level > 1e-5)
+    pub fn solution(&self) -> impl Iterator<Item = (&Column, f64)> {
+        let used = self.basis.iter().zip(&self.levels).filter(|(_, level)| **level > 1e-5);
+        used.filter_map(|(column, level)| Some((column.as_ref()?, *level)))
     }
 }
 
@@ -210,13 +223,14 @@ mod tests {
 
     #[test]
     fn the_covering_program_mixes_columns() {
-        let single = |row| Column { cost: 1.0, entries: vec![(row, 1.0)] };
+        let single = |row| Column { cost: 1.0, entries: vec![(row, 1.0)], origin: None };
+        let pair = |origin, a, b| Column { cost: 2.0, entries: vec![(0, a), (1, b)], origin: Some(origin) };
         let mut program = Covering::new(&[4.0, 5.0], vec![single(0), single(1)]);
-        program.columns.push(Column { cost: 2.0, entries: vec![(0, 2.0), (1, 1.0)] });
-        program.columns.push(Column { cost: 2.0, entries: vec![(0, 1.0), (1, 2.0)] });
-        program.solve();
-        let amounts: Vec<_> = program.solution().map(|(column, amount)| (column, amount.round() as u32)).collect();
-        assert_eq!(amounts, [(2, 1), (3, 2)]);
+        program.solve_with(vec![pair(0, 2.0, 1.0), pair(1, 1.0, 2.0)]);
+        let mut amounts: Vec<_> =
+            program.solution().map(|(column, amount)| (column.origin, amount.round() as u32)).collect();
+        amounts.sort_unstable();
+        assert_eq!(amounts, [(Some(0), 1), (Some(1), 2)]);
         assert!((dot(&program.duals, &[4.0, 5.0]) - 6.0).abs() < 1e-6);
     }
 }

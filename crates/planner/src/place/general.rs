@@ -3,9 +3,12 @@
 use std::cmp::Reverse;
 
 use itertools::Itertools;
+use rustc_hash::FxHashMap;
 
 use super::layout::{Bin, Contents, Layout, merge};
 use super::listing::Listing;
+use crate::amounts::{self, Amounts};
+use crate::limits::Draws;
 
 /// Older nodes have mostly grown as far as they can.
 const NODES_TRIED_FOR_GROWTH: usize = 12;
@@ -32,10 +35,46 @@ impl Change {
     }
 }
 
+/// The most room, in each dimension, of the offers that the budget still covers. Once a limit is reached, this spares
+/// each pod that is left a look at every offer. It holds only until the budget changes.
+#[derive(Default)]
+pub struct Reach(FxHashMap<(usize, Draws), Amounts>);
+
+impl Reach {
+    /// Whether an offer of the lot's mask might hold one more of its pods than `replaced` does.
+    fn may_hold(&mut self, layout: &Layout, lot: usize, replaced: Option<&Bin>) -> bool {
+        let (problem, mask) = (layout.problem, layout.lots[lot].mask);
+        if layout.budget.is_unlimited() {
+            return true;
+        }
+        let refund = replaced.map(|bin| bin.listing.draws.clone()).unwrap_or_default();
+        let most = self.0.entry((mask, refund)).or_insert_with_key(|(_, refund)| {
+            let (mut budget, mut most) = (layout.budget.clone(), vec![0; problem.dimensions.len()]);
+            budget.refund(refund);
+            for offer in problem.sites.offers_in(&problem.masks[mask]) {
+                let room = &problem.rooms.space(offer).room;
+                if !amounts::fits(room, &most) && budget.affords(&problem.meters.draws(&problem.sites.offers, &[offer]))
+                {
+                    most.iter_mut().zip(room).for_each(|(most, room)| *most = *room.max(most));
+                }
+            }
+            most
+        });
+        let used = |at: usize| replaced.map_or(0, |bin| problem.rooms.space(bin.site).room[at] - bin.free[at]);
+        layout.request(lot).iter().enumerate().all(|(at, wanted)| *wanted <= most[at] - used(at))
+    }
+}
+
 /// `welcomes` says whether the pod's affinity on the hostname holds on a node, or on a fresh one.
-pub fn make_room(layout: &Layout, lot: usize, welcomes: &dyn Fn(Option<&Bin>) -> bool) -> Option<Change> {
+pub fn make_room(
+    layout: &Layout,
+    reach: &mut Reach,
+    lot: usize,
+    welcomes: &dyn Fn(Option<&Bin>) -> bool,
+) -> Option<Change> {
     let problem = layout.problem;
-    let fresh = welcomes(None).then(|| cheapest(layout, vec![(lot, 1)], None)).flatten();
+    let fresh =
+        (welcomes(None) && reach.may_hold(layout, lot, None)).then(|| cheapest(layout, vec![(lot, 1)], None)).flatten();
     let footprint = &problem.footprints[layout.lots[lot].footprint];
     let mask = &problem.masks[layout.lots[lot].mask];
     let weight = |bin: &Bin| problem.sites.offers[bin.site].pool.weight;
@@ -46,16 +85,19 @@ pub fn make_room(layout: &Layout, lot: usize, welcomes: &dyn Fn(Option<&Bin>) ->
             && welcomes(Some(bin))
             && family.iter().any(|offer| mask.contains(*offer))
     });
-    let grown = growable.take(NODES_TRIED_FOR_GROWTH).find_map(|(place, bin)| {
-        let mut contents = bin.contents.clone();
-        merge(&mut contents, lot, 1);
-        let node = cheapest(layout, contents, Some(bin))?;
-        let worthwhile = fresh.as_ref().is_none_or(|fresh| {
-            weight(&node) >= weight(fresh)
-                && layout.cost(&node) <= GROWTH_FACTOR * layout.cost(bin) + layout.cost(fresh)
+    let grown = growable
+        .take(NODES_TRIED_FOR_GROWTH)
+        .filter(|(_, bin)| reach.may_hold(layout, lot, Some(bin)))
+        .find_map(|(place, bin)| {
+            let mut contents = bin.contents.clone();
+            merge(&mut contents, lot, 1);
+            let node = cheapest(layout, contents, Some(bin))?;
+            let worthwhile = fresh.as_ref().is_none_or(|fresh| {
+                weight(&node) >= weight(fresh)
+                    && layout.cost(&node) <= GROWTH_FACTOR * layout.cost(bin) + layout.cost(fresh)
+            });
+            worthwhile.then_some(Change { replaces: Some(place), node })
         });
-        worthwhile.then_some(Change { replaces: Some(place), node })
-    });
     grown.or(fresh.map(|node| Change { replaces: None, node }))
 }
 

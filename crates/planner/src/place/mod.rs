@@ -44,7 +44,7 @@ fn start<'p, 'a>(problem: &'p Problem<'a>, general: &dyn Fn(&Class) -> bool) -> 
     let (mut layout, mut census) = (Layout::new(problem), problem.census.clone());
     let cohorts = problem.cohorts.iter().zip(&problem.first_class).filter(|(cohort, _)| cohort.obstacle.is_none());
     let pods = cohorts.map(|(cohort, class)| (*class, cohort.pods.clone())).collect();
-    let left = Settler { layout: &mut layout, census: &mut census }.settle(pods, general);
+    let left = Settler::new(&mut layout, &mut census).settle(pods, general);
     Placed { layout, census, left }
 }
 
@@ -58,7 +58,7 @@ fn attempt<'p, 'a>(problem: &'p Problem<'a>, general: &dyn Fn(&Class) -> bool) -
     if !failed.is_clear() {
         return Err(failed);
     }
-    left.extend(Settler { layout: &mut layout, census: &mut census }.settle(unpacked, &|_| true));
+    left.extend(Settler::new(&mut layout, &mut census).settle(unpacked, &|_| true));
     dissolve::dissolve(&mut layout);
     Ok(Placed { layout, census, left })
 }

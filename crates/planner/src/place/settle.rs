@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::general;
+use super::general::{self, Reach};
 use super::layout::{Bin, Layout, Member};
 use crate::amounts::{self, CPU, MEMORY};
 use crate::census::Census;
@@ -31,11 +31,16 @@ struct Progress {
 }
 
 pub struct Settler<'l, 'p, 'a> {
-    pub layout: &'l mut Layout<'p, 'a>,
-    pub census: &'l mut Census,
+    layout: &'l mut Layout<'p, 'a>,
+    census: &'l mut Census,
+    reach: Reach,
 }
 
-impl Settler<'_, '_, '_> {
+impl<'l, 'p, 'a> Settler<'l, 'p, 'a> {
+    pub fn new(layout: &'l mut Layout<'p, 'a>, census: &'l mut Census) -> Self {
+        Self { layout, census, reach: Reach::default() }
+    }
+
     /// Returns the pods that found no place even on their last rung, by class.
     pub fn settle(
         &mut self,
@@ -172,9 +177,14 @@ impl Settler<'_, '_, '_> {
                 return Some(cell);
             }
         }
-        let (cell, change) = lots.iter().find_map(|&(cell, lot)| {
-            Some((cell, general::make_room(self.layout, lot, &|bin| self.has_company(class, bin))?))
-        })?;
+        let mut reach = std::mem::take(&mut self.reach);
+        let found = lots.iter().find_map(|&(cell, lot)| {
+            Some((cell, general::make_room(self.layout, &mut reach, lot, &|bin| self.has_company(class, bin))?))
+        });
+        let Some((cell, change)) = found else {
+            self.reach = reach;
+            return None;
+        };
         let node = change.apply(self.layout);
         queue.progress[cell].nodes = queue.progress[cell].nodes.min(node);
         Some(cell)

@@ -104,6 +104,7 @@ fn goods<'p>(layout: &Layout<'p, '_>, offers: &[usize]) -> Vec<Good<'p>> {
         Good {
             offer,
             pool: found.pool_index,
+            reserved: found.is_reserved(),
             space: problem.rooms.space(offer),
             cost: found.cost,
             burst: found.machine.burst.map(|burst| (burst, problem.rooms.overhead(offer).cpu)),

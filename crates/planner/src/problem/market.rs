@@ -1,6 +1,5 @@
 //! Everything that the pools' requirements allow, cheapest first.
 
-use std::cmp::Reverse;
 use std::rc::Rc;
 
 use joiner_model::{CapacityType, Labels, MachineType, NodePool, Offering, PoolSupply, Requirement, Snapshot, keys};
@@ -55,22 +54,40 @@ impl Offer<'_> {
         self.offering.capacity_type == CapacityType::Reserved
     }
 
+    fn is_metal(&self) -> bool {
+        self.machine.name.rsplit_once('.').is_some_and(|(_, size)| size.starts_with("metal"))
+    }
+
+    /// The same type of the same pool, so that only the labels of the offering differ.
+    pub fn is_twin_of(&self, other: &Self) -> bool {
+        std::ptr::eq(self.machine, other.machine) && Rc::ptr_eq(&self.variant, &other.variant)
+    }
+
     /// Bare metal boots slowly, and an accelerator that nobody asked for is wasted.
     pub fn is_exotic(&self) -> bool {
         let has = |suffix| self.machine.labels.contains_key(&format!("{}{suffix}", keys::INSTANCE_PREFIX));
-        self.machine.name.contains(".metal") || has("gpu-name") || has("accelerator-name")
+        self.is_metal() || has("gpu-name") || has("accelerator-name")
     }
 }
 
 fn label<'l>(variant: &'l Variant, machine: &'l MachineType, offering: &'l Offering, key: &str) -> Option<&'l str> {
-    if OFFERING_KEYS.contains(&key) {
+    if is_of_offering(key) {
         return offering_label(offering, key);
     }
     variant.labels.get(key).or_else(|| machine.labels.get(key)).map(String::as_str)
 }
 
+pub fn is_of_offering(key: &str) -> bool {
+    OFFERING_KEYS.contains(&key)
+}
+
 fn offering_label<'l>(offering: &'l Offering, key: &str) -> Option<&'l str> {
-    offering.labels().find(|(known, _)| *known == key).map(|(_, value)| value)
+    // Nearly every pool has requirements on these two, and they are asked of every offering.
+    match key {
+        keys::ZONE => Some(&offering.zone),
+        keys::CAPACITY_TYPE => Some(offering.capacity_type.as_str()),
+        _ => offering.labels().find(|(known, _)| *known == key).map(|(_, value)| value),
+    }
 }
 
 fn variant(pool: &NodePool, chosen: Labels) -> Variant {
@@ -103,7 +120,7 @@ pub fn offers<'a>(snapshot: &'a Snapshot, interest: &Interest) -> Vec<Offer<'a>>
     for (pool_index, supply) in snapshot.pools.iter().enumerate().filter(|(_, supply)| takes_new_pods(supply)) {
         let pool = &*supply.pool;
         let (of_offering, of_type): (Vec<_>, Vec<_>) =
-            requirements(pool).into_iter().partition(|requirement| OFFERING_KEYS.contains(&requirement.key.as_str()));
+            requirements(pool).into_iter().partition(|requirement| is_of_offering(&requirement.key));
         for (variant_index, chosen) in interest.choices(pool).into_iter().enumerate() {
             let variant = Rc::new(variant(pool, chosen));
             let allows_type = |machine: &&MachineType| {
@@ -133,9 +150,11 @@ pub fn offers<'a>(snapshot: &'a Snapshot, interest: &Interest) -> Vec<Offer<'a>>
         }
     }
     // Among equals Karpenter takes the pool with the later name.
+    let later_names =
+        |supply: &PoolSupply| snapshot.pools.iter().filter(|other| other.pool.name > supply.pool.name).count();
+    let later_names: Vec<_> = snapshot.pools.iter().map(later_names).collect();
     offers.sort_by_cached_key(|offer| {
-        let metal = offer.machine.name.contains(".metal");
-        (offer.cost.to_bits(), offer.offering.capacity_type, metal, Reverse(offer.pool.name.as_str()))
+        (offer.cost.to_bits(), offer.offering.capacity_type, offer.is_metal(), later_names[offer.pool_index])
     });
     offers
 }

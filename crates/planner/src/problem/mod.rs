@@ -149,6 +149,11 @@ impl<'a> Problem<'a> {
     }
 }
 
+/// Whatever the pods, and cheapest first.
+pub fn all_offers(snapshot: &Snapshot) -> Vec<Offer<'_>> {
+    market::offers(snapshot, &Interest::default())
+}
+
 fn interest<'a>(snapshot: &'a Snapshot, cohorts: &[Cohort<'a>]) -> Interest<'a> {
     let mut interest = Interest::default();
     for cohort in cohorts {

@@ -7,7 +7,7 @@ use fixedbitset::FixedBitSet;
 use joiner_model::{Effect, Host, Operator, PodSpec, Requirement, Selector, Taint, keys};
 use rustc_hash::FxHashMap;
 
-use super::Offer;
+use super::market::{Offer, is_of_offering};
 use crate::intern::Interner;
 
 pub type SiteSet = FixedBitSet;
@@ -81,8 +81,12 @@ impl<'a> Sites<'a> {
             .iter()
             .map(|host| host.labels.get(key).map(String::as_str).or((key == keys::HOSTNAME).then_some(&host.name)));
         let mut seen = Interner::default();
-        let labels = self.offers.iter().map(|offer| offer.label(key)).chain(of_hosts);
-        let of_site = labels.map(|value| value.map(|value| seen.intern(value))).collect();
+        let (mut of_site, by_type) = (Vec::with_capacity(self.len()), !is_of_offering(key));
+        for (site, offer) in self.offers.iter().enumerate() {
+            let twin = site.checked_sub(1).filter(|before| by_type && offer.is_twin_of(&self.offers[*before]));
+            of_site.push(twin.map_or_else(|| offer.label(key).map(|value| seen.intern(value)), |twin| of_site[twin]));
+        }
+        of_site.extend(of_hosts.map(|value| value.map(|value| seen.intern(value))));
         let mut values = Interner::default();
         for value in seen.values() {
             values.intern((*value).to_owned());

@@ -1,0 +1,212 @@
+//! Builders for snapshots, and ways to read a plan.
+
+use std::collections::BTreeMap;
+use std::sync::{Arc, LazyLock};
+
+use joiner_catalog::Shaping;
+use joiner_model::*;
+
+pub const FAMILY: &str = keys::INSTANCE_FAMILY;
+pub const ZONES: [&str; 3] = ["us-east-1a", "us-east-1b", "us-east-1c"];
+
+/// A few families of the built-in catalogue, in three zones.
+pub static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
+    let families = ["c5", "c5n", "c6a", "c6g", "c6i", "g5", "i4i", "inf2", "m5", "m6a", "m6i", "r6a", "t3a"];
+    let mut catalog = joiner_catalog::built_in("us-east-1").unwrap();
+    catalog.types.retain(|found| families.iter().any(|family| found.name.starts_with(&format!("{family}."))));
+    for found in &mut catalog.types {
+        found.zones = ZONES.map(String::from).into();
+        found.spot.clear();
+    }
+    catalog
+});
+
+pub static TYPES: LazyLock<Arc<Vec<MachineType>>> = LazyLock::new(|| types_of(&NodeClass::default()));
+
+pub fn types_of(class: &NodeClass) -> Arc<Vec<MachineType>> {
+    let mut types = joiner_catalog::machine_types(&CATALOG, class, &Shaping::new(&Settings::default()));
+    types
+        .iter_mut()
+        .for_each(|machine| machine.offerings.retain(|offering| offering.capacity_type == CapacityType::OnDemand));
+    Arc::new(types)
+}
+
+/// Adds spot offerings at `share` of the price, to the types that `has_spot` picks.
+pub fn with_spot(mut supply: PoolSupply, share: f64, has_spot: impl Fn(&MachineType) -> bool) -> PoolSupply {
+    for machine in Arc::make_mut(&mut supply.types).iter_mut().filter(|machine| has_spot(machine)) {
+        let spot = |offering: &Offering| Offering {
+            capacity_type: CapacityType::Spot,
+            price: offering.price * share,
+            ..offering.clone()
+        };
+        machine.offerings.extend(machine.offerings.iter().map(spot).collect::<Vec<_>>());
+    }
+    supply
+}
+
+pub fn one_of(key: &str, values: &[&str]) -> Requirement {
+    Requirement::new(key, Operator::In, values.iter().copied())
+}
+
+pub fn only(key: &str, value: &str) -> Selector {
+    Selector(vec![Requirement::equals(key, value)])
+}
+
+pub fn pool(name: &str, requirements: impl Into<Vec<Requirement>>) -> PoolSupply {
+    let template =
+        NodeTemplate { node_class: "default".into(), requirements: requirements.into(), ..Default::default() };
+    PoolSupply {
+        pool: Arc::new(NodePool { name: name.into(), template, ..Default::default() }),
+        types: TYPES.clone(),
+        blocked: None,
+    }
+}
+
+pub fn family_pool(name: &str, families: &[&str]) -> PoolSupply {
+    pool(name, [one_of(FAMILY, families)])
+}
+
+pub fn edited(mut supply: PoolSupply, edit: impl FnOnce(&mut NodePool)) -> PoolSupply {
+    edit(Arc::make_mut(&mut supply.pool));
+    supply
+}
+
+/// A pod labelled `app=<name>`.
+pub fn app(name: &str, millicores: i64, mebibytes: i64) -> PodSpec {
+    let requests = Resources { cpu: millicores, memory: mebibytes << 20, pods: 1, ..Default::default() };
+    PodSpec { labels: [("app".into(), name.into())].into(), requests, ..Default::default() }
+}
+
+pub fn asking(mut spec: PodSpec, resource: &str, amount: i64) -> PodSpec {
+    spec.requests.set(resource, amount);
+    spec
+}
+
+pub fn term(key: &str, app: &str) -> AffinityTerm {
+    AffinityTerm { topology_key: key.into(), selector: only("app", app), ..Default::default() }
+}
+
+pub fn spread(key: &str, app: &str) -> Spread {
+    Spread { topology_key: key.into(), selector: only("app", app), ..Default::default() }
+}
+
+pub fn port(port: u16) -> HostPort {
+    HostPort { protocol: "TCP".into(), port, address: None }
+}
+
+pub fn replicas(count: usize, spec: PodSpec) -> Vec<Arc<Pod>> {
+    let name = spec.labels["app"].clone();
+    let owner = Some(Arc::new(Owner { kind: "Deployment".into(), name: name.clone() }));
+    let pod = Pod { namespace: "default".into(), spec: Arc::new(spec), owner, ..Default::default() };
+    (0..count).map(|index| Arc::new(Pod { name: format!("{name}-{index}"), ..pod.clone() })).collect()
+}
+
+pub fn daemon(spec: PodSpec) -> DaemonSet {
+    let spec = PodSpec { tolerations: vec![Toleration::default()], ..spec };
+    DaemonSet { namespace: "kube-system".into(), name: spec.labels["app"].clone(), spec: Arc::new(spec) }
+}
+
+pub fn snapshot(pools: impl Into<Vec<PoolSupply>>, workloads: impl IntoIterator<Item = Vec<Arc<Pod>>>) -> Snapshot {
+    Snapshot { pools: pools.into(), pending: workloads.into_iter().flatten().collect(), ..Default::default() }
+}
+
+pub fn with_settings(mut snapshot: Snapshot, edit: impl FnOnce(&mut Settings)) -> Snapshot {
+    edit(Arc::make_mut(&mut snapshot.settings));
+    snapshot
+}
+
+/// Gives each pending pod its own claims, `count` of them, bound to volumes like this one.
+pub fn with_volumes(mut snapshot: Snapshot, count: usize, volume: &Volume) -> Snapshot {
+    let storage = Arc::make_mut(&mut snapshot.storage);
+    storage.volumes.insert("volume".into(), volume.clone());
+    for pod in snapshot.pending.iter_mut().map(Arc::make_mut) {
+        pod.volume_claims = (0..count).map(|index| format!("{}-{index}", pod.name)).collect();
+        let bound = VolumeClaim { volume_name: Some("volume".into()), ..Default::default() };
+        storage.claims.extend(pod.volume_claims.iter().map(|claim| (format!("default/{claim}"), bound.clone())));
+    }
+    snapshot
+}
+
+/// The snapshot once the plan is carried out, with its unplaced pods still pending.
+pub fn carried_out(snapshot: &Snapshot, plan: &Plan, state: HostState) -> Snapshot {
+    let mut next = snapshot.clone();
+    for placement in &plan.placements {
+        let host = next.hosts.iter_mut().find(|host| host.name == placement.host).unwrap();
+        Arc::make_mut(host).pods.extend(placement.pods.iter().cloned());
+    }
+    for node in &plan.nodes {
+        let supply = snapshot.pools.iter().find(|supply| supply.pool.name == node.pool).unwrap();
+        let machine = supply.types.iter().find(|machine| machine.name == node.instance_type).unwrap();
+        let mut labels = machine.labels.clone();
+        labels.extend(supply.pool.template.labels.clone().into_iter().chain(node.chosen_labels.clone()));
+        let own = [(keys::NODE_POOL, node.pool.as_str()), (keys::HOSTNAME, node.name.as_str())];
+        labels.extend(node.offering.labels().chain(own).map(|(key, value)| (key.to_owned(), value.to_owned())));
+        next.hosts.push(Arc::new(Host {
+            name: node.name.clone(),
+            pool: Some(node.pool.clone()),
+            state,
+            labels,
+            taints: supply.pool.template.taints.clone(),
+            capacity: machine.capacity.clone(),
+            allocatable: machine.allocatable.clone(),
+            volume_limits: machine.volume_limits.clone(),
+            pods: node.pods.clone(),
+            price: Some(node.offering.price),
+        }));
+    }
+    next.pending = plan.unplaced.iter().flat_map(|unplaced| unplaced.pods.clone()).collect();
+    next
+}
+
+/// The plan, which must be legal.
+#[track_caller]
+pub fn plan(snapshot: &Snapshot) -> Plan {
+    let plan = joiner_planner::plan_with_bound(snapshot);
+    assert_eq!(joiner_verify::check(snapshot, &plan), []);
+    plan
+}
+
+/// The plan, which must also place every pod.
+#[track_caller]
+pub fn full_plan(snapshot: &Snapshot) -> Plan {
+    let plan = plan(snapshot);
+    assert_eq!(plan.unplaced.iter().map(|unplaced| &unplaced.reason).collect::<Vec<_>>(), [""; 0]);
+    plan
+}
+
+/// How many pods are left, and the one reason that they share.
+#[track_caller]
+pub fn left(plan: &Plan) -> (usize, &str) {
+    let [unplaced] = &plan.unplaced[..] else { panic!("expected one reason: {:?}", plan.unplaced) };
+    (unplaced.pods.len(), &unplaced.reason)
+}
+
+pub fn types(plan: &Plan) -> Vec<&str> {
+    let mut types: Vec<_> = plan.nodes.iter().map(|node| node.instance_type.as_str()).collect();
+    types.sort_unstable();
+    types
+}
+
+/// The pods of one app on new nodes, counted by `place`.
+pub fn count_by<'p, K: Ord>(plan: &'p Plan, app: &str, place: impl Fn(&'p PlannedNode) -> K) -> BTreeMap<K, usize> {
+    let mut counts = BTreeMap::new();
+    for node in &plan.nodes {
+        for _ in node.pods.iter().filter(|pod| pod.spec.labels["app"] == app) {
+            *counts.entry(place(node)).or_default() += 1;
+        }
+    }
+    counts
+}
+
+pub fn by_zone<'p>(plan: &'p Plan, app: &str) -> BTreeMap<&'p str, usize> {
+    count_by(plan, app, |node| node.offering.zone.as_str())
+}
+
+pub fn by_node<'p>(plan: &'p Plan, app: &str) -> BTreeMap<&'p str, usize> {
+    count_by(plan, app, |node| node.name.as_str())
+}
+
+#[track_caller]
+pub fn assert_close(actual: f64, expected: f64) {
+    assert!((actual - expected).abs() < 1e-6, "{actual} is not {expected}");
+}
