@@ -36,8 +36,7 @@ fn hourly_rollouts_cause_few_evictions() {
         sim.roll_out(&format!("service-{}", hour % 6), |_| {});
         sim.run_for(hours(1));
     });
-    println!("{halves:?} {cost}");
-    assert!(halves[0] <= 240 && halves[1] <= 120 && cost < 1.25, "{halves:?}, {cost}");
+    assert!(halves[0] <= 240 && halves[1] <= 120 && cost < 1.15, "{halves:?}, {cost}");
 }
 
 #[test]
@@ -48,8 +47,7 @@ fn a_replica_count_that_swings_causes_few_evictions() {
             sim.run_for(mins(10));
         }
     });
-    println!("{halves:?} {cost}");
-    assert!(halves[0] <= 240 && halves[1] <= 120 && cost < 1.25, "{halves:?}, {cost}");
+    assert!(halves[0] <= 240 && halves[1] <= 120 && cost < 1.15, "{halves:?}, {cost}");
 }
 
 #[test]

@@ -118,6 +118,8 @@ fn taken_over(claim_version: &str) -> (Sim, Vec<String>) {
         }
     }
     let mut sim = Sim::selling(&["c6a", "c6i"], 2);
+    // New instances must not get the ids and names of these.
+    sim.cloud.restore(&running.cloud.save()).unwrap();
     sim.load(objects);
     place(&mut sim, deployment("web", 6).cpu("1500m"), &nodes);
     (sim, nodes)
