@@ -1,7 +1,7 @@
 //! What the records look like, as `--dry-run` prints them.
 
 use jiff::Timestamp;
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::node::{Node, Printed, append, cri};
 
@@ -32,7 +32,7 @@ fn groups_streams_and_keys_are_those_of_container_insights() {
 
     let dataplane = find("dataplane");
     assert_eq!(dataplane.stream, "n-dataplane.tail.var.log.containers.aws-node-x_kube-system_app-c0ffee.log");
-    assert_eq!((&dataplane.record()["az"], &dataplane.record()["log_processed"]), (&json!("us-east-1a"), &Value::Null));
+    assert_eq!((&dataplane.record()["az"], &dataplane.record()["log_processed"]), (&json!("us-east-1a"), &json!(null)));
 
     let wanted = json!({"host": "ip-1", "ident": "sshd", "pid": "7", "message": "hello", "az": "us-east-1a", "ec2_instance_id": "i-1"});
     assert_eq!((find("host").stream.as_str(), find("host").record()), ("n.host.messages", wanted));

@@ -37,8 +37,8 @@ fn reading_blocks_neither_a_rename_nor_a_delete() {
     }
     container.delete();
     rig.run(4, Err(Failure::Unavailable));
-    fs::remove_dir(node.path("var/log/containers")).expect("no handle outlasts the spooling");
     let mut arrived = rig.drain();
+    fs::remove_dir(node.path("var/log/containers")).expect("no handle outlasts the delivery");
     arrived.sort();
     assert_eq!(arrived, ["deleted while open", "renamed while open"]);
 }

@@ -288,7 +288,8 @@ fn follow(segment: &mut Segment, now: Instant) -> io::Result<bool> {
     let Some(metadata) = if_missing(fs::metadata(&place.path).map(Some))? else {
         return segment.refresh(now).map(|_| false);
     };
-    if Stamp::from(&metadata) == place.stamp {
+    // Windows may go on listing a deleted file while it is open here. Only opening it again shows that it has gone.
+    if Stamp::from(&metadata) == place.stamp && (cfg!(unix) || segment.file.is_none()) {
         return Ok(true);
     }
     let place = Place { stamp: Stamp::from(&metadata), ..place.clone() };
