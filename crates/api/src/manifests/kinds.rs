@@ -80,8 +80,8 @@ pub fn is_pool(object: &Value) -> bool {
 
 /// A name that Kubernetes would refuse is planned as it is, but may not be the one that other objects refer to.
 pub fn odd_names(identity: &Identity) -> Vec<Problem> {
-    let is_plain =
-        |name: &str| name.bytes().all(|it| it.is_ascii_lowercase() || it.is_ascii_digit() || b"-.".contains(&it));
+    let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
+    let is_plain = |name: &str| name.bytes().all(is_allowed) && name.trim_matches(['-', '.']) == name;
     let names = [("metadata.namespace", &identity.namespace), ("metadata.name", &identity.name)];
     let odd = names.into_iter().filter(|(_, name)| !is_plain(name));
     odd.map(|(field, name)| {

@@ -90,6 +90,7 @@ fn a_pool_with_a_syntax_error_gets_no_default_in_its_place() {
 
 #[test]
 fn a_name_that_kubernetes_would_refuse_is_warned_of() {
+    assert_eq!(remarks(&pod("web, namespace: shop.", CONTAINERS)).len(), 1);
     assert_eq!(
         remarks(&pod("'${APP}', namespace: Shop", CONTAINERS)),
         [
