@@ -8,10 +8,12 @@ mod catalog;
 mod class;
 mod cluster;
 mod error;
+pub mod infra;
 mod instances;
 mod launch;
 mod limits;
 mod memo;
+mod queue;
 mod session;
 mod settings;
 mod tags;
@@ -39,6 +41,7 @@ pub struct Aws {
     settings: AwsSettings,
     instances: Instances,
     launches: Launches,
+    queue: queue::Queue,
     catalog: Mutex<Arc<Catalog>>,
     kubernetes_version: Mutex<Option<String>>,
     eks_cluster: Memo<EksCluster>,
@@ -61,6 +64,7 @@ impl Aws {
         Self {
             instances: Instances::new(&session, &settings.cluster_name),
             launches: Launches::default(),
+            queue: queue::Queue::new(&session, &settings),
             catalog: Mutex::new(Arc::new(session.built_in_catalog())),
             kubernetes_version: Mutex::new(settings.kubernetes_version.clone()),
             eks_cluster: Memo::new(Duration::from_mins(5)),
@@ -103,7 +107,7 @@ impl Aws {
             CloudCall::Terminate { id } => self.instances.terminate(&id).await.map(CloudReply::Terminating),
             CloudCall::SweepTemplates => self.sweep_templates().boxed().await.map(done),
             CloudCall::SweepProfiles { keep } => self.sweep_profiles(&keep).boxed().await.map(done),
-            CloudCall::Interruption(_) => Err(error::invalid("NoQueue", "interruptions are not set up")),
+            CloudCall::Interruption(call) => self.queue.call(call).boxed().await.map(CloudReply::Interruption),
         }
     }
 
