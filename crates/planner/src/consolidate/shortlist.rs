@@ -100,11 +100,13 @@ impl Shortlist {
 
 /// `offers` come cheapest first.
 fn unbeaten<'a>(offers: impl Iterator<Item = &'a Offer<'a>>, concerns: &Concerns) -> Vec<MachineType> {
+    let minds_zones = [keys::ZONE, keys::ZONE_ID].iter().any(|key| concerns.labels.contains(*key));
     let mut fronts: BTreeMap<_, Vec<&MachineType>> = BTreeMap::new();
     let mut kept: BTreeMap<&str, (&MachineType, Vec<Offering>)> = BTreeMap::new();
     for &Offer { machine, offering, available, .. } in offers {
         let labels: Vec<_> = concerns.labels.iter().map(|key| machine.labels.get(key)).collect();
-        let front = fronts.entry((&offering.zone, offering.capacity_type, labels)).or_default();
+        let zone = minds_zones.then_some(&offering.zone);
+        let front = fronts.entry((zone, offering.capacity_type, labels)).or_default();
         if front.iter().any(|cheaper| concerns.covers(cheaper, machine)) {
             continue;
         }

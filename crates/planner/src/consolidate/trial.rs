@@ -197,7 +197,7 @@ impl<'a> Judge<'a> {
         plan.nodes.iter().filter_map(like_for_like).collect()
     }
 
-    /// The hosts whose very offering the plan buys again. They might stay, and take its pods.
+    /// The hosts whose type the plan buys again, in any zone. They might stay, and take its pods.
     pub(super) fn bought_again(&self, set: &[&Host], plan: &Plan) -> Vec<String> {
         let mut left = set.to_vec();
         let twin = |node: &PlannedNode| {
