@@ -3,6 +3,7 @@
 //! `api` turns manifests and API objects into these records, `catalog` adds what can be bought, and together
 //! they form a [`Snapshot`]. The planner answers a snapshot with a [`Plan`], which `verify` judges.
 
+mod api_call;
 mod budget;
 mod catalog;
 mod claim;
@@ -12,6 +13,7 @@ pub mod interruption;
 pub mod keys;
 mod node;
 mod node_class;
+mod object;
 mod plan;
 mod pod;
 mod pool;
@@ -25,6 +27,7 @@ mod supply;
 mod taint;
 mod workload;
 
+pub use api_call::*;
 pub use budget::*;
 pub use catalog::*;
 pub use claim::*;
@@ -32,6 +35,7 @@ pub use condition::*;
 pub use jiff::{SignedDuration, Timestamp};
 pub use node::*;
 pub use node_class::*;
+pub use object::*;
 pub use plan::*;
 pub use pod::*;
 pub use pool::*;

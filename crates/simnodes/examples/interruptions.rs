@@ -109,79 +109,11 @@ impl Sightings {
     fn nth_since(&self, start: Instant, count: usize) -> f64 {
         let patience = Duration::from_secs(10 + count as u64 / 4);
         eventually_within(LIMIT, "cordons and claims", || {
-            let mut times: Vec<_> = self.0.lock().expect("no panic").values().copied().filter(|at| *at > start).collect();
-            times.sort();
-            let last = times.get(count - 1).map(|at| (*at - start).as_secs_f64());
-            last.or((start.elapsed() > patience).then_some(f64::INFINITY))
-        })
-    }
-}
-
-fn name(&self) -> &'static str {
-        "simulated"
-    }
-
-    async fn call(&self, call: CloudCall) -> CloudReply {
-        match call {
-            CloudCall::Interruption(Call::Receive { .. }) => {
-                let mut messages = Vec::new();
-                self.1.lock().await.recv_many(&mut messages, BATCH).await;
-                CloudReply::Interruption(Reply::Messages(messages))
-            }
-            other => self.0.call(other).await,
-        }
-    }
-}
-
-async fn run_controller(access: Access, state: std::path::PathBuf, queue: mpsc::UnboundedReceiver<Message>) {
-    let mut connection = access.config().await.expect("a kubeconfig");
-    connection.default_retry = false;
-    let client = Client::try_from(connection).expect("a client");
-    let catalog = Arc::new(joiner_catalog::built_in("us-east-1").expect("a built-in region"));
-    let mut cloud = SimCloud::new(catalog.clone(), 1);
-    cloud.timing = Timing { jitter: 0.0, ..Timing::default() };
-    let cloud = SimulatedCloud::open(cloud, state, Some(client.clone())).expect("a state file");
-    let mut settings = Settings::default();
-    settings.interruption.queue = Some("queue".into());
-    let listen = async || TcpListener::bind("127.0.0.1:0").await.expect("a free port");
-    let controller = Controller {
-        config: Config { settings: Arc::new(settings), catalog, ..Config::default() },
-        throttle: Throttle::new(200.try_into().expect("not zero"), 300.try_into().expect("not zero")),
-        cloud: Arc::new(WithQueue(cloud, queue.into())),
-        client,
-        namespace: "default".into(),
-        election: None,
-        webhook: None,
-        probes: listen().await,
-        metrics: listen().await,
-        work,
-    };
-    controller.run(std::future::pending()).await.expect("the controller runs");
-}
-
-/// When each object, by name, was first seen to match.
-#[derive(Clone, Default)]
-struct Sightings(Arc<Mutex<BTreeMap<String, Instant>>>);
-
-impl Sightings {
-    async fn watch(self, client: Client, collection: Collection, matches: fn(&Value) -> bool) {
-        let mut changes = pin!(joiner_cluster::watch(client, collection));
-        while let Some(change) = changes.next().await {
-            if let Change::Applied(object) = change
-                && matches(&object)
-            {
-                self.0.lock().expect("no panic").entry(name(&object)).or_insert_with(Instant::now);
-            }
-        }
-    }
-
-    /// Waits for `count` sightings after `start`, and returns the seconds until the last of them.
-    fn nth_since(&self, start: Instant, count: usize) -> f64 {
-        eventually_within(LIMIT, "cordons and claims", || {
             let mut times: Vec<_> =
                 self.0.lock().expect("no panic").values().copied().filter(|at| *at > start).collect();
             times.sort();
-            times.get(count - 1).map(|at| (*at - start).as_secs_f64())
+            let last = times.get(count - 1).map(|at| (*at - start).as_secs_f64());
+            last.or((start.elapsed() > patience).then_some(f64::INFINITY))
         })
     }
 }
