@@ -100,7 +100,7 @@ fn a_drifted_node_names_the_requirement_and_what_blocks_it() {
 #[test]
 fn an_empty_node_is_held_for_a_pending_pod_that_fits_it() {
     let pods = [pod("one", "3900m", Some("a")), pod("late", "3", None)];
-    assert_says(&explain("node b", &pods), 1, &["held for pods that are on their way"]);
+    assert_says(&explain("node b", &pods), 0, &["Node b stays, as room on it is held for pods that are on their way."]);
     assert_says(&explain("pod late", &pods), 0, &["Pod default/late needs no new node: it fits b."]);
 }
 

@@ -1,15 +1,16 @@
 //! What the disrupter makes of one node, for people.
 
-use joiner_model::{DisruptionReason, NodeClaim, Timestamp};
+use joiner_model::{DisruptionReason, NodeClaim, Snapshot, Timestamp};
 use joiner_planner::consolidate::{Judge, Method, Move, Refusal, Wear};
 
 use super::budget::Allowed;
 use super::drift::{Cause, Drift};
 use super::repair::Repair;
 use super::survey::{Blocker, Survey};
+use super::work::{Request, Task, Work};
 use super::{budget_warning, buffer_pods, static_pools, work};
-use crate::Index;
 use crate::time::later;
+use crate::{Index, Strategy};
 
 #[derive(Debug, Clone)]
 pub struct Assessment {
@@ -56,7 +57,8 @@ pub fn assess(index: &Index, now: Timestamp, claim: &std::sync::Arc<NodeClaim>) 
         };
     }
     let refusal = verdict.cause.is_none().then(|| judge.consolidate(&alone).err()).flatten();
-    let together = (refusal.is_some() && blocker.is_none()).then(|| next_consolidation(&survey, &judge)).flatten();
+    let together =
+        (refusal.is_some() && blocker.is_none()).then(|| next_consolidation(&survey, &snapshot, &judge)).flatten();
     Some(Assessment {
         expires: claim.template.expire_after.length.map(|age| later(claim.created, age)),
         allowed: survey.allowed(&verdict.pool, reason),
@@ -73,9 +75,23 @@ pub fn assess(index: &Index, now: Timestamp, claim: &std::sync::Arc<NodeClaim>) 
     })
 }
 
-fn next_consolidation(survey: &Survey, judge: &Judge) -> Option<Move> {
+/// What the controller's own search would propose, once the nodes that are due for replacement are gone.
+fn next_consolidation(survey: &Survey, snapshot: &Snapshot, judge: &Judge) -> Option<Move> {
     let (index, reason) = (survey.index, DisruptionReason::Underutilized);
-    let nodes: Vec<_> = index.claims().filter_map(|claim| Some(survey.verdict(claim)?.target(reason)?.node)).collect();
-    let spans = index.pools().map(|pool| (pool.name.clone(), work::span(&survey.allowed(pool, reason)))).collect();
-    joiner_planner::consolidate::consolidate(judge, &nodes, &spans, &mut Default::default()).found
+    let verdicts = index.claims().filter_map(|claim| survey.verdict(claim)).filter(|verdict| verdict.cause.is_none());
+    let task = Task {
+        reason,
+        finishing: false,
+        nodes: verdicts.filter_map(|verdict| Some(verdict.target(reason)?.node)).collect(),
+        allowed: index.pools().map(|pool| (pool.name.clone(), survey.allowed(pool, reason))).collect(),
+    };
+    let work = Work {
+        now: survey.now,
+        snapshot: snapshot.clone(),
+        request: Request::Search { tasks: vec![task], exhaustive: false },
+        wear: Wear::new(),
+        recollection: Default::default(),
+    };
+    let proposal = work.run(Strategy::default()).proposals.pop()?;
+    judge.evacuate(&[proposal.nodes, proposal.later].concat()).ok()
 }

@@ -21,7 +21,7 @@ const LEAST_SAVING_IN_STEPS: f64 = 0.1;
 const MEMORY_SPAN: SignedDuration = seconds(30 * 60);
 
 /// How many nodes of a pool one consolidation may take, over all its steps.
-pub(super) fn span(allowed: &Allowed) -> u32 {
+fn span(allowed: &Allowed) -> u32 {
     if allowed.nodes == 0 { 0 } else { allowed.nodes.max(SMALLEST_SPAN).min(allowed.by_rate) }
 }
 
