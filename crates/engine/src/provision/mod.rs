@@ -3,9 +3,10 @@
 mod packing;
 mod rebase;
 
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{ObjectKey, Plan, Pod, SignedDuration, Timestamp};
+use joiner_model::{ObjectKey, Owner, Plan, Pod, SignedDuration, Timestamp};
 
 pub(crate) use packing::{Packed, Packing};
 
@@ -19,6 +20,8 @@ use crate::{Decision, Job};
 const SHORT_WINDOW: SignedDuration = SignedDuration::from_millis(100);
 /// How soon pods without room are planned again after a change that is unlikely to help them.
 const RECHECK: SignedDuration = seconds(30);
+/// How long after a workload's pods were displaced its new pods count as their successors.
+const SUCCESSION: SignedDuration = seconds(120);
 /// For each plan, and for each reason why pods have no room. More would only crowd out other writes.
 const EVENTS: usize = 10;
 
@@ -60,6 +63,9 @@ impl Batch {
 pub(crate) struct Provisioner {
     unbound: Batch,
     displaced: Batch,
+    /// Workloads whose new pods are as urgent as displaced ones, and until when. A pod that is displaced a moment
+    /// later may take the room that was bought for an evicted one, whose successor then has none.
+    uprooted: BTreeMap<(String, Arc<Owner>), Timestamp>,
     /// Nothing is planned until the catalogue is known.
     enabled: bool,
 }
@@ -74,7 +80,11 @@ impl Part for Provisioner {
         if std::mem::take(&mut cx.hurry) {
             self.unbound.extend(cx.now, SHORT_WINDOW, SHORT_WINDOW);
         }
-        if changes.displaced || (may_help && self.displaced.unplaced > 0) {
+        if changes.waiting {
+            self.uprooted.retain(|_, until| *until > cx.now);
+        }
+        let may_be_successor = changes.waiting && !self.uprooted.is_empty();
+        if changes.displaced || may_be_successor || (may_help && self.displaced.unplaced > 0) {
             self.displaced.extend(cx.now, SHORT_WINDOW, SHORT_WINDOW);
         }
         self.enabled = cx.catalog_known;
@@ -116,8 +126,8 @@ impl Provisioner {
             return;
         }
         cx.index.fill_vacancies();
-        let in_lane = cx.index.waiting().filter(|pod| pod.node_name.is_some() == (lane == Lane::Displaced));
-        let pending: Vec<_> = in_lane.chain(buffers).cloned().collect();
+        let pending: Vec<_> = self.waiting_in(cx, lane).into_iter().chain(buffers.iter().cloned()).collect();
+        let batch = self.batch(lane);
         let revision = cx.index.revision();
         (batch.window, batch.recheck, batch.planned_revision) = (None, None, revision);
         batch.running = !pending.is_empty();
@@ -126,6 +136,21 @@ impl Provisioner {
         } else {
             batch.unplaced = 0;
         }
+    }
+
+    /// A successor is in both lanes, and the plan that comes second is checked against the first.
+    fn waiting_in(&mut self, cx: &Context, lane: Lane) -> Vec<Arc<Pod>> {
+        let (mut bound, unbound): (Vec<_>, Vec<_>) =
+            cx.index.waiting().cloned().partition(|pod| pod.node_name.is_some());
+        if lane == Lane::Unbound {
+            return unbound;
+        }
+        let workload = |pod: &Pod| Some((pod.namespace.clone(), pod.owner.clone()?));
+        self.uprooted.extend(bound.iter().filter_map(|pod| Some((workload(pod)?, cx.after(SUCCESSION)))));
+        let is_successor =
+            |pod: &Arc<Pod>| workload(pod).and_then(|key| self.uprooted.get(&key)).is_some_and(|until| *until > cx.now);
+        bound.extend(unbound.into_iter().filter(is_successor));
+        bound
     }
 
     pub fn on_job(&mut self, cx: &mut Context, packed: Packed) {

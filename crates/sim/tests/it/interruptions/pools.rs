@@ -48,6 +48,21 @@ fn a_warning_waits_for_no_planning_job() {
 }
 
 #[test]
+fn a_successor_without_room_waits_for_no_planning_job() {
+    let mut sim = with_queue(1, |_| {});
+    let node = one_node(&mut sim, pool("default").spot());
+    let usual = std::mem::replace(&mut sim.delays.job, mins(10));
+    sim.apply(deployment("batch", 3).cpu("1500m"));
+    sim.run_for(secs(30));
+    sim.delays.job = usual;
+    sim.announce(&node, SPOT);
+    sim.run_for(secs(5));
+    let claims = sim.cluster().claims().count();
+    sim.scale("web", 12);
+    sim.expect(secs(2), |sim| sim.cluster().claims().count() > claims);
+}
+
+#[test]
 fn a_budget_holds_pods_only_until_they_need_their_grace_period() {
     let mut sim = with_queue(1, |_| {});
     let node = one_node(&mut sim, pool("default").spot());
