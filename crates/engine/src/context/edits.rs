@@ -120,4 +120,3 @@ pub(super) fn version_of(object: &Object) -> Option<&str> {
         _ => None,
     }
 }
-

@@ -35,7 +35,9 @@ impl StaticNodes {
                     self.nodes.extend(nodes);
                 }
                 Err(why) => {
-                    return self.warnings.push(format!("NodePool {} lacks {missing} of its replicas: {why}", pool.name));
+                    return self
+                        .warnings
+                        .push(format!("NodePool {} lacks {missing} of its replicas: {why}", pool.name));
                 }
             }
         }
