@@ -8,11 +8,10 @@ import os
 import subprocess
 import sys
 import tempfile
+import tomllib
 import unittest
 from pathlib import Path
 from typing import Any
-
-import tomllib
 
 HERE = Path(__file__).parent
 HOSTILE = (HERE / "hostile.txt").read_text(encoding="utf-8")
