@@ -2,19 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{joiner, run};
-
-const POOL: &str = "
-apiVersion: karpenter.sh/v1
-kind: NodePool
-metadata: {name: default}
-spec:
-  template:
-    spec:
-      nodeClassRef: {group: karpenter.k8s.aws, kind: EC2NodeClass, name: default}
-      requirements:
-        - {key: karpenter.k8s.aws/instance-family, operator: In, values: [c6a]}
-";
+use crate::support::{POOL, joiner, run};
 
 /// The type and the requested CPU of the one node that the manifests need.
 fn only_node(manifests: &str) -> (Value, Value) {

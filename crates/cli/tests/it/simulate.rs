@@ -2,20 +2,7 @@
 
 use serde_json::Value;
 
-use crate::support::{Ran, joiner, run};
-
-const POOL: &str = "
-apiVersion: karpenter.sh/v1
-kind: NodePool
-metadata: {name: default}
-spec:
-  template:
-    spec:
-      nodeClassRef: {group: karpenter.k8s.aws, kind: EC2NodeClass, name: default}
-      requirements:
-        - {key: karpenter.k8s.aws/instance-family, operator: In, values: [c6a]}
-        - {key: karpenter.sh/capacity-type, operator: In, values: [on-demand]}
-";
+use crate::support::{POOL, Ran, joiner, run};
 
 const WEB: &str = "---
 apiVersion: apps/v1

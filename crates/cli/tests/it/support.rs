@@ -47,3 +47,17 @@ pub fn run(command: &mut Command, stdin: impl AsRef<[u8]>) -> Ran {
         stderr: String::from_utf8(output.stderr).unwrap(),
     }
 }
+
+/// On-demand c6a nodes.
+pub const POOL: &str = "
+apiVersion: karpenter.sh/v1
+kind: NodePool
+metadata: {name: default}
+spec:
+  template:
+    spec:
+      nodeClassRef: {group: karpenter.k8s.aws, kind: EC2NodeClass, name: default}
+      requirements:
+        - {key: karpenter.k8s.aws/instance-family, operator: In, values: [c6a]}
+        - {key: karpenter.sh/capacity-type, operator: In, values: [on-demand]}
+";

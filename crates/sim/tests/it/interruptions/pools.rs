@@ -34,8 +34,8 @@ fn a_spot_warning_cordons_and_replaces_at_once_and_elsewhere() {
     assert_eq!((sim.log.decided("spot_interrupted").len(), sim.log.recorded("SpotInterrupted").len()), (1, 2));
 }
 
-#[test]
-fn a_warning_waits_for_no_planning_job() {
+/// A spot node that gets its warning while the plan for other pods takes ten minutes.
+fn warned_during_a_long_job() -> (Sim, String) {
     let mut sim = with_queue(1, |_| {});
     let node = one_node(&mut sim, pool("default").spot());
     let usual = std::mem::replace(&mut sim.delays.job, mins(10));
@@ -43,19 +43,19 @@ fn a_warning_waits_for_no_planning_job() {
     sim.run_for(secs(30));
     sim.delays.job = usual;
     sim.announce(&node, SPOT);
+    (sim, node)
+}
+
+#[test]
+fn a_warning_waits_for_no_planning_job() {
+    let (mut sim, node) = warned_during_a_long_job();
     sim.expect(secs(1), |sim| is_cordoned(sim, &node) && sim.cluster().claims().count() == 2);
     assert_eq!(sim.pods_of("batch").iter().filter(|pod| pod.node_name.is_none()).count(), 3);
 }
 
 #[test]
 fn a_successor_without_room_waits_for_no_planning_job() {
-    let mut sim = with_queue(1, |_| {});
-    let node = one_node(&mut sim, pool("default").spot());
-    let usual = std::mem::replace(&mut sim.delays.job, mins(10));
-    sim.apply(deployment("batch", 3).cpu("1500m"));
-    sim.run_for(secs(30));
-    sim.delays.job = usual;
-    sim.announce(&node, SPOT);
+    let (mut sim, _) = warned_during_a_long_job();
     sim.run_for(secs(5));
     let claims = sim.cluster().claims().count();
     sim.scale("web", 12);
