@@ -22,11 +22,11 @@ COPY . .
 FROM toolchain AS build-joiner
 # One platform at a time: compiling the EC2 SDK takes most of a builder's memory.
 RUN --mount=type=cache,id=joiner-target,target=/build,sharing=locked \
-    cargo install --locked --path crates/cli --target "$(cat /rust-target)" --target-dir /build --root /out
+    cargo install --locked --path crates/joiner/cli --target "$(cat /rust-target)" --target-dir /build --root /out
 
 FROM toolchain AS build-agent
 RUN --mount=type=cache,id=joiner-target,target=/build,sharing=locked \
-    cargo install --locked --path crates/agent --target "$(cat /rust-target)" --target-dir /build --root /out
+    cargo install --locked --path crates/agent/cli --target "$(cat /rust-target)" --target-dir /build --root /out
 
 # The C library and root certificates, with no shell.
 FROM gcr.io/distroless/cc-debian12:nonroot AS linux

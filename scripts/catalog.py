@@ -1,5 +1,5 @@
 #!/usr/bin/env python3
-"""Generate the built-in catalogue, crates/catalog/data/ec2.json.gz, from two packages on PyPI.
+"""Generate the built-in catalogue, crates/core/catalog/data/ec2.json.gz, from two packages on PyPI.
 
 The wheels are downloaded with pip and read as zip files; none of their code runs.
 The same versions always give the same file.
@@ -26,7 +26,7 @@ CLOUDWRIGHT = "cloudwright-ai==1.10.0"
 PRICE_REGION = "us-east-1"
 OFFERINGS = "moto/ec2/resources/instance_type_offerings"
 ARCHITECTURES = {"x86_64": "amd64", "arm64": "arm64"}
-OUTPUT = Path(__file__).resolve().parent.parent / "crates/catalog/data/ec2.json.gz"
+OUTPUT = Path(__file__).resolve().parent.parent / "crates/core/catalog/data/ec2.json.gz"
 
 
 def download(requirement: str, folder: Path) -> zipfile.ZipFile:

@@ -29,13 +29,13 @@ cargo test --workspace --tests --no-fail-fast "$@" >&2 || status=$?
 
 "$llvm/llvm-profdata" merge --sparse "$COVERAGE"/*.profraw --output "$COVERAGE/merged"
 "$llvm/llvm-cov" export --format lcov --instr-profile "$COVERAGE/merged" "${programs[@]/#/--object=}" \
-  --sources crates/*/src > "$COVERAGE/lcov.info"
+  --sources crates/*/*/src > "$COVERAGE/lcov.info"
 awk -F: '
-  /^SF:/ { sub(/\/src\/.*/, ""); sub(/.*\//, ""); crate = $0 }
-  /^DA:/ && crate != "testbed" && crate != "trials" { ran = $2 !~ /,0$/; lines[crate]++; hit[crate] += ran; all++; hits += ran }
+  /^SF:/ { sub(/\/src\/.*/, ""); sub(/.*crates\//, ""); crate = $0 }
+  /^DA:/ && crate !~ /^dev\// { ran = $2 !~ /,0$/; lines[crate]++; hit[crate] += ran; all++; hits += ran }
   END {
-    for (crate in lines) printf "%-12s %6d lines %5.1f%%\n", crate, lines[crate], 100 * hit[crate] / lines[crate] | "sort"
+    for (crate in lines) printf "%-20s %6d lines %5.1f%%\n", crate, lines[crate], 100 * hit[crate] / lines[crate] | "sort"
     close("sort")
-    printf "%-12s %6d lines %5.1f%%\n", "all", all, 100 * hits / all
+    printf "%-20s %6d lines %5.1f%%\n", "all", all, 100 * hits / all
   }' "$COVERAGE/lcov.info"
 exit $status

@@ -32,7 +32,7 @@ folder=$(mktemp -d)
 trap 'rm -r "$folder"' EXIT
 if [ -z "$binaries" ]; then
   binaries=$folder/built/bin
-  for crate in cli agent; do
+  for crate in joiner/cli agent/cli; do
     # With the folder on the PATH, cargo does not advise adding it.
     PATH=$PATH:$binaries "${CARGO:-cargo}" install --locked --path "$checkout/crates/$crate" --target-dir "$target" \
       --root "$folder/built" "$@" >&2

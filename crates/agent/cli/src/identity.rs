@@ -1,0 +1,102 @@
+//! Works out the cluster, node, region and instance without needing the instance metadata service.
+
+use std::time::Duration;
+
+use anyhow::{Context, ensure};
+use aws_config::default_provider::region::DefaultRegionChain;
+use joiner_k8s_client::Client;
+use k8s_openapi::api::core::v1::Node;
+use kube::Api;
+use tokio::time::{sleep, timeout};
+
+use crate::args::{Part, RunArgs};
+use crate::config::file::File;
+use crate::config::stated;
+use crate::host::{Host, Instance};
+
+const NODE_PATIENCE: Duration = Duration::from_secs(10);
+const NODE_RETRY: Duration = Duration::from_secs(1);
+
+pub async fn find(args: &RunArgs, file: &File, client: Option<&Client>) -> anyhow::Result<Host> {
+    let cluster = args.cluster_name.clone().or_else(|| stated(&file.insights().cluster_name));
+    let cluster = cluster.context("the cluster has no name; pass --cluster-name")?;
+    let root = std::path::absolute(&args.host_root).context("--host-root")?;
+    if args.only.contains(&Part::Logs) || args.only.contains(&Part::Metrics) {
+        ensure!(args.node_name.is_some(), "the node has no name; pass --node-name");
+        ensure!(root.is_dir(), "--host-root: {} is not a folder", root.display());
+    }
+    let node = match client.zip(args.node_name.as_deref()) {
+        Some((client, name)) => read_node(client, name).await,
+        None => None,
+    };
+    let node = node.unwrap_or_default();
+    let label = |key| node.metadata.labels.as_ref()?.get(key).cloned();
+    // `aws:///us-east-1a/i-0123456789abcdef0`
+    let provider =
+        node.spec.as_ref().and_then(|spec| spec.provider_id.as_ref()?.strip_prefix("aws:///")?.split_once('/'));
+    let addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    let instance = Instance {
+        zone: stated(&args.zone)
+            .or_else(|| label("topology.kubernetes.io/zone"))
+            .or(provider.map(|(zone, _)| zone.into())),
+        id: stated(&args.instance_id).or(provider.map(|(_, id)| id.into())),
+        address: addresses
+            .filter(|address| address.type_ == "InternalIP")
+            .map(|address| address.address.clone())
+            .next(),
+    };
+    let region = stated(&args.region)
+        .or_else(|| stated(&file.agent.region))
+        .or_else(|| stated(&std::env::var("AWS_REGION").ok()))
+        .or_else(|| label("topology.kubernetes.io/region"))
+        .or_else(|| region_of(instance.zone.as_deref()?));
+    let region = match region {
+        Some(region) => region,
+        None if args.dry_run => "unknown".to_owned(),
+        None => {
+            let found = DefaultRegionChain::builder().build().region().await;
+            found.context("the AWS region is not known; pass --region")?.to_string()
+        }
+    };
+    ensure!(
+        region.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-'),
+        "{region:?} is not an AWS region"
+    );
+    Ok(Host {
+        cluster,
+        node: args.node_name.clone().unwrap_or_default(),
+        region,
+        instance,
+        root,
+        windows: cfg!(windows),
+    })
+}
+
+/// `us-west-2a` and `us-west-2-lax-1a` are both in `us-west-2`.
+fn region_of(zone: &str) -> Option<String> {
+    let digit = zone.find(|letter: char| letter.is_ascii_digit())?;
+    Some(zone[..=digit].to_owned())
+}
+
+async fn read_node(client: &Client, name: &str) -> Option<Node> {
+    let mut cause = "no answer".to_owned();
+    let attempts = async {
+        loop {
+            match Api::<Node>::all(client.clone()).get(name).await.map_err(joiner_k8s_client::Error::from) {
+                Ok(node) => return Some(node),
+                Err(error) => {
+                    cause = error.to_string();
+                    if matches!(error.code(), Some(401 | 403 | 404)) {
+                        return None;
+                    }
+                }
+            }
+            sleep(NODE_RETRY).await;
+        }
+    };
+    let node = timeout(NODE_PATIENCE, attempts).await.ok().flatten();
+    if node.is_none() {
+        tracing::warn!("cannot read the Node {name}, so its zone and instance come from flags alone: {cause}");
+    }
+    node
+}

@@ -1,0 +1,158 @@
+//! Arguments, signals and the agent's own log.
+
+#[cfg(windows)]
+mod service;
+
+use std::io::Write;
+use std::path::Path;
+use std::process::ExitCode;
+use std::sync::Arc;
+use std::{fs, io};
+
+use anyhow::Context;
+use clap::{CommandFactory, Parser};
+use joiner_agent::Exit;
+use joiner_agent::args::{CheckArgs, Cli, Command, Output, RunArgs};
+use joiner_agent::config::Logs;
+use joiner_agent::config::file::File;
+use joiner_agent::host::Host;
+use joiner_agent::metrics::bill::Bill;
+use joiner_agent::metrics::prometheus;
+use tokio_util::sync::CancellationToken;
+use tracing_subscriber::EnvFilter;
+use tracing_subscriber::fmt::writer::BoxMakeWriter;
+
+fn main() -> ExitCode {
+    let outcome = match Cli::parse().command {
+        Command::Check(args) => check(&args),
+        Command::Completions { shell } => completions(shell),
+        #[cfg(windows)]
+        Command::Run(args) if args.windows_service => service::start(*args),
+        Command::Run(args) => run(&args, CancellationToken::new()),
+    };
+    ExitCode::from(outcome.unwrap_or_else(|error| {
+        if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) {
+            return Exit::Success;
+        }
+        let _ = writeln!(io::stderr(), "error: {error:#}");
+        Exit::BadInput
+    }) as u8)
+}
+
+fn completions(shell: clap_complete::Shell) -> anyhow::Result<Exit> {
+    // The generator panics when it cannot write.
+    let mut script = Vec::new();
+    clap_complete::generate(shell, &mut Cli::command(), "joiner-agent", &mut script);
+    // For bash it spells a program's hyphen in two ways, and then completes no flag.
+    let script = String::from_utf8(script)?.replace("joiner__subcmd__agent", "joiner__agent");
+    io::stdout().write_all(script.as_bytes())?;
+    Ok(Exit::Success)
+}
+
+/// Reads and validates a configuration. Returns it, and a warning for each key that is not supported.
+fn load(path: &Path) -> anyhow::Result<(File, Vec<String>)> {
+    let name = || path.display().to_string();
+    let (file, ignored) = File::read(path).with_context(name)?;
+    let any = || "any".to_owned();
+    let host = Host { cluster: any(), node: any(), region: any(), ..Default::default() };
+    Logs::new(&file, &host).with_context(name)?;
+    if let Some(settings) = &file.logs.metrics_collected.prometheus {
+        prometheus::group(settings, &host).with_context(name)?;
+    }
+    let mut warnings: Vec<_> = ignored.iter().map(|key| format!("{key} is not supported, and is ignored")).collect();
+    let collected = &file.logs.logs_collected;
+    if cfg!(windows) && collected.journald.is_some() {
+        warnings.push("logs.logs_collected.journald is read only on Linux".to_owned());
+    }
+    if !cfg!(windows) && collected.windows_events.is_some() {
+        warnings.push("logs.logs_collected.windows_events is read only on Windows".to_owned());
+    }
+    Ok((file, warnings.iter().map(|warning| format!("{}: {warning}", name())).collect()))
+}
+
+fn check(args: &CheckArgs) -> anyhow::Result<Exit> {
+    let path = args.file.as_ref().or(args.config.as_ref()).context("name a file")?;
+    let (file, mut warnings) = load(path)?;
+    if let Some(settings) = &file.logs.metrics_collected.prometheus {
+        // The path is the pod's, and so may not exist here.
+        let path = &settings.prometheus_config_path;
+        if prometheus::config::is_at_hand(path) {
+            warnings.extend(prometheus::config::Config::read(path)?.1);
+        } else {
+            writeln!(io::stderr(), "note: {} is not here, and was not checked", path.display())?;
+        }
+    }
+    for warning in &warnings {
+        writeln!(io::stderr(), "warning: {warning}")?;
+    }
+    let bill = Bill::estimate(&file, args.size);
+    match args.output {
+        Output::Table => write!(io::stdout(), "{} is valid\n\n{bill}", path.display())?,
+        Output::Json => {
+            let result =
+                serde_json::json!({"apiVersion": joiner_agent::API_VERSION, "warnings": warnings, "bill": bill});
+            writeln!(io::stdout(), "{result:#}")?;
+        }
+    }
+    Ok(if args.strict && !warnings.is_empty() { Exit::Findings } else { Exit::Success })
+}
+
+fn run(args: &RunArgs, stop: CancellationToken) -> anyhow::Result<Exit> {
+    let loaded = args.config.as_deref().map(load).transpose();
+    start_logging(args, matches!(&loaded, Ok(Some((file, _))) if file.agent.debug))?;
+    let (mut file, warnings) = loaded?.unwrap_or_default();
+    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    let own = &mut file.joiner.logs;
+    own.retention_in_days = args.retention_days.or(own.retention_in_days);
+    own.log_group_class = args.log_class.or(own.log_group_class);
+    own.kms_key_id = args.kms_key_id.clone().or(own.kms_key_id.take());
+
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let outcome = runtime.block_on(async {
+        stop_on_signals(&stop)?;
+        joiner_agent::run::run(args.clone(), file, stop).await
+    });
+    // A name lookup that hangs must not hold up the exit.
+    runtime.shutdown_background();
+    outcome
+}
+
+fn start_logging(args: &RunArgs, debug: bool) -> anyhow::Result<()> {
+    let writer = match &args.log_file {
+        Some(path) => {
+            let file = fs::File::options().create(true).append(true).open(path);
+            BoxMakeWriter::new(Arc::new(file.with_context(|| format!("cannot write to {}", path.display()))?))
+        }
+        None => BoxMakeWriter::new(io::stderr),
+    };
+    let own = if debug { "debug" } else { "info" };
+    let filter = EnvFilter::try_from_default_env()
+        .unwrap_or_else(|_| format!("error,joiner_k8s_client=warn,joiner_agent={own}").into());
+    tracing_subscriber::fmt().with_env_filter(filter).with_writer(writer).with_ansi(false).with_target(false).init();
+    Ok(())
+}
+
+fn stop_on_signals(stop: &CancellationToken) -> io::Result<()> {
+    // Each kind of signal has a type of its own on Windows.
+    macro_rules! stop_on {
+        ($($signal:expr),*) => {$({
+            let (mut signal, stop) = ($signal?, stop.clone());
+            tokio::spawn(async move {
+                signal.recv().await;
+                tracing::info!("stopping, once everything has been flushed");
+                stop.cancel();
+            });
+        })*};
+    }
+    #[cfg(unix)]
+    {
+        use tokio::signal::unix::{SignalKind, signal};
+        stop_on!(signal(SignalKind::terminate()), signal(SignalKind::interrupt()));
+    }
+    #[cfg(windows)]
+    {
+        use tokio::signal::windows::{ctrl_break, ctrl_c, ctrl_close, ctrl_shutdown};
+        stop_on!(ctrl_c(), ctrl_break(), ctrl_close(), ctrl_shutdown());
+    }
+    Ok(())
+}

@@ -1,0 +1,71 @@
+//! What a node's agent asks of others: its own Node, and the Services of its pods.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use joiner_k8s_client::{Client, in_time};
+use serde::de::DeserializeOwned;
+
+use crate::cluster::lookup::{self, MAX_ADDRESSES, SERVICES_ROUTE};
+use crate::logs::pods::PodFacts;
+use crate::parts::Context;
+
+const LOOKUP_TOPIC: &str = "the pods' Services";
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub async fn get<T: DeserializeOwned>(client: &Client, path: &str) -> anyhow::Result<T> {
+    Ok(in_time(client.request(http::Request::get(path).body(Vec::new())?)).await?)
+}
+
+/// From the API server's cache: every node asks every minute.
+pub async fn node(context: &Context) -> Option<serde_json::Value> {
+    const TOPIC: &str = "this Node";
+    let path = format!("/api/v1/nodes/{}?resourceVersion=0", context.host.node);
+    let node = get(context.kubernetes.as_ref()?, &path).await;
+    match &node {
+        Ok(_) => context.status.resolved(TOPIC),
+        Err(error) => context.status.problem(TOPIC, format_args!("cannot read this Node for its metrics: {error:#}")),
+    }
+    node.ok()
+}
+
+pub fn pods(context: &Context) -> Vec<Arc<PodFacts>> {
+    context.pods.as_ref().map(|pods| pods.all()).unwrap_or_default()
+}
+
+/// The last answer stands while the cluster agent is away.
+#[derive(Default)]
+pub struct Services(pub BTreeMap<String, Vec<String>>);
+
+impl Services {
+    pub fn of(&self, pod: &PodFacts) -> &[String] {
+        self.0.get(&key(pod)).map_or(&[], Vec::as_slice)
+    }
+
+    pub async fn refresh(&mut self, context: &Context, pods: &[Arc<PodFacts>]) {
+        let Some(url) = &context.args.cluster_agent_url else { return };
+        match ask(url, pods).await {
+            Ok(services) => {
+                self.0 = services;
+                context.status.resolved(LOOKUP_TOPIC);
+            }
+            Err(error) => {
+                let message = format!("cannot ask the cluster agent for the Services of this node's pods: {error:#}");
+                context.status.problem(LOOKUP_TOPIC, message);
+            }
+        }
+    }
+}
+
+fn key(pod: &PodFacts) -> String {
+    format!("{}/{}", pod.details.namespace, pod.details.name)
+}
+
+async fn ask(url: &reqwest::Url, pods: &[Arc<PodFacts>]) -> anyhow::Result<BTreeMap<String, Vec<String>>> {
+    let client = super::direct_client().tls_certs_only([]).timeout(LOOKUP_TIMEOUT).build()?;
+    let live = pods.iter().filter(|pod| !pod.details.has_ended());
+    let question = lookup::Pods { pods: live.take(MAX_ADDRESSES).map(|pod| key(pod)).collect() };
+    let answer = client.post(url.join(SERVICES_ROUTE)?).json(&question).send().await?.error_for_status()?;
+    Ok(answer.json::<lookup::Services>().await?.services)
+}

@@ -1,0 +1,149 @@
+//! Reads and changes the resources that `joiner-aws-infra` describes.
+//!
+//! Each resource gets its tags in the call that creates it, and loses them only with the call that deletes it.
+//! So a run that dies leaves nothing that the next one does not recognise.
+
+mod eks;
+mod queue;
+mod role;
+mod rule;
+
+use std::collections::{BTreeMap, HashMap};
+use std::time::Duration;
+
+use aws_config::retry::RetryConfig;
+use backon::{ConstantBuilder, Retryable};
+use joiner_aws_infra::{Action, Change, Found, Plan, Resource, Scope, Site};
+use serde_json::Value;
+
+pub use eks::EksCluster;
+pub(crate) use role::decode_policy;
+
+use crate::error::{Result, failed, invalid};
+use crate::session::{Session, during};
+
+pub struct Account {
+    pub site: Site,
+    eks: aws_sdk_eks::Client,
+    events: aws_sdk_eventbridge::Client,
+    iam: aws_sdk_iam::Client,
+    sqs: aws_sdk_sqs::Client,
+}
+
+impl Account {
+    /// The id of the account that the session's credentials belong to.
+    pub async fn id(session: &Session) -> Result<String> {
+        let caller = aws_sdk_sts::Client::new(&session.config).get_caller_identity().send().await;
+        let caller = caller.map_err(|error| during("sts:GetCallerIdentity", failed(error)))?;
+        caller.account.ok_or_else(|| invalid("NoAccount", "STS named no account"))
+    }
+
+    pub fn new(session: &Session, site: Site) -> Self {
+        let config = session.config.to_builder().retry_config(RetryConfig::standard().with_max_attempts(6)).build();
+        Self {
+            site,
+            eks: aws_sdk_eks::Client::new(&config),
+            events: aws_sdk_eventbridge::Client::new(&config),
+            iam: aws_sdk_iam::Client::new(&config),
+            sqs: aws_sdk_sqs::Client::new(&config),
+        }
+    }
+
+    /// What exists of the scope, each after those that it needs. EKS is asked only if there is a `cluster`.
+    pub async fn read(&self, scope: &Scope, cluster: Option<&EksCluster>) -> Result<Vec<Found>> {
+        let mut found = Vec::new();
+        if let Some(name) = &scope.queue {
+            found.extend(self.read_queue(name).await.map_err(|error| during(&format!("queue {name}"), error))?);
+        }
+        for name in &scope.rules {
+            found.extend(self.read_rule(name).await.map_err(|error| during(&format!("rule {name}"), error))?);
+        }
+        for name in &scope.roles {
+            found.extend(self.read_role(name).await.map_err(|error| during(&format!("role {name}"), error))?);
+        }
+        if scope.spot_role {
+            found.extend(self.read_spot_role().await.map_err(|error| during("the role for spot", error))?);
+        }
+        for arn in scope.node_role_arns.iter().filter(|_| cluster.is_some_and(|cluster| cluster.has_access_entries)) {
+            found.extend(self.read_access_entry(arn).await.map_err(|error| during("access entries", error))?);
+        }
+        if cluster.is_some() && !scope.pod_role_arns.is_empty() {
+            found.extend(self.read_pod_identities().await.map_err(|error| during("Pod Identity associations", error))?);
+        }
+        Ok(found)
+    }
+
+    /// Makes the plan's changes in order, and calls `done` after each. A plan with a blocked change is refused whole.
+    pub async fn carry_out(&self, plan: &Plan, mut done: impl FnMut(&Change)) -> Result<()> {
+        if let Some(change) = plan.blocked().next() {
+            return Err(invalid("Blocked", format!("cannot {change}")));
+        }
+        let about = |change: &Change, error| during(&format!("{} {}", change.kind, change.name), error);
+        // These go first: once their role exists again, nothing would show that they are stale.
+        for change in plan.changes.iter().filter(|change| change.action == Action::Replace) {
+            if let Some(found) = &change.found {
+                self.delete(found).await.map_err(|error| about(change, error))?;
+            }
+        }
+        for change in &plan.changes {
+            let result = match (&change.wanted, &change.found) {
+                (Some(wanted), found) => self.put(wanted, found.as_ref()).await,
+                (None, Some(found)) => self.delete(found).await,
+                (None, None) => Ok(()),
+            };
+            result.map_err(|error| about(change, error))?;
+            done(change);
+        }
+        Ok(())
+    }
+
+    async fn put(&self, wanted: &Resource, found: Option<&Found>) -> Result<()> {
+        match (wanted, found.map(|found| &found.resource)) {
+            (Resource::Queue(queue), _) => self.put_queue(queue, found.map(|found| found.handle.as_str())).await,
+            (Resource::Rule(rule), Some(Resource::Rule(old))) => self.put_rule(rule, Some(old)).await,
+            (Resource::Rule(rule), _) => self.put_rule(rule, None).await,
+            (Resource::Role(role), Some(Resource::Role(old))) => self.update_role(role, old).await,
+            (Resource::Role(role), _) => self.create_role(role).await,
+            (Resource::AccessEntry(entry), _) => self.create_access_entry(entry).await,
+            (Resource::PodIdentity(identity), _) => self.create_pod_identity(identity).await,
+            (Resource::SpotRole, _) => self.create_spot_role().await,
+        }
+    }
+
+    async fn delete(&self, found: &Found) -> Result<()> {
+        let result = match &found.resource {
+            Resource::Queue(_) => self.delete_queue(&found.handle).await,
+            Resource::Rule(rule) => self.delete_rule(rule).await,
+            Resource::Role(role) => self.delete_role(role, &found.profiles).await,
+            Resource::AccessEntry(entry) => self.delete_access_entry(entry).await,
+            Resource::PodIdentity(_) => self.delete_pod_identity(&found.handle).await,
+            Resource::SpotRole => Ok(()),
+        };
+        crate::error::optional(result).map(drop)
+    }
+
+    fn tag_map(&self) -> Option<HashMap<String, String>> {
+        Some(self.site.tags().into_iter().collect())
+    }
+}
+
+fn tags_of(tags: Option<HashMap<String, String>>) -> BTreeMap<String, String> {
+    tags.into_iter().flatten().collect()
+}
+
+/// A document that is not JSON stays text, and so shows as a difference.
+fn document(text: Option<&str>) -> Value {
+    text.filter(|text| !text.is_empty()).map_or(Value::Null, |text| serde_json::from_str(text).unwrap_or(text.into()))
+}
+
+/// Repeats a call for a little over a minute while it fails with `code`: that is how long a new role may take to
+/// show in other services, and how long a deleted queue's name stays taken.
+async fn patiently<T, F: Future<Output = Result<T>>>(code: &str, call: impl FnMut() -> F) -> Result<T> {
+    let every_few_seconds = ConstantBuilder::new().with_delay(Duration::from_secs(3)).with_max_times(25);
+    call.retry(every_few_seconds).when(|error| error.code.contains(code)).await
+}
+
+/// For the builders that check their required fields.
+fn built<T>(result: Result<T, aws_smithy_types::error::operation::BuildError>) -> Result<T> {
+    result.map_err(|error| invalid("IncompleteRequest", error.to_string()))
+}

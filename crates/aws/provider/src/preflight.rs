@@ -1,0 +1,206 @@
+//! Gathers what the preflight checks need to know of the account. It only reads, and no failed read stops another.
+
+mod dry_run;
+mod iam;
+mod keys;
+mod network;
+mod queue;
+
+use aws_sdk_ec2::types::PlatformValues;
+use aws_sdk_eks::types::{AuthenticationMode, IpFamily};
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use jiff::Timestamp;
+use joiner_diagnose_logs::preflight::{
+    AccessEntry, AccountFacts, ClassFacts, ClusterFacts, Eks, Fact, Gap, Identity, Image, Told, check_class,
+};
+use joiner_model::NodeClass;
+use joiner_model::cloud::{CloudError, ErrorKind};
+use joiner_model::preflight::{CheckResult, Subject};
+
+use crate::class::Problem;
+use crate::error::{Result, optional};
+use crate::tags::filter;
+use crate::{Aws, digest, timestamp};
+
+pub(crate) type ClusterReader = Box<dyn Fn() -> BoxFuture<'static, ClusterFacts> + Send + Sync>;
+
+/// Whose credentials are in use.
+#[derive(Debug, Clone, PartialEq, Eq)]
+pub enum Asker {
+    /// It has made its dry runs already, when it resolved the class.
+    Controller,
+    Person {
+        /// A name or an ARN.
+        controller_role: Option<String>,
+    },
+}
+
+/// An error's message ends with its action, in brackets.
+fn gap(error: CloudError) -> Gap {
+    let action = error.message.rsplit_once('(').and_then(|(_, end)| end.strip_suffix(')'));
+    match action.filter(|_| error.kind == ErrorKind::Denied) {
+        Some(action) => Gap::denied(action),
+        None => Gap::new(error.to_string()),
+    }
+}
+
+impl Aws {
+    /// Without this, the checks that need the cluster's objects are not made.
+    pub fn reading_cluster(self, read: impl Fn() -> BoxFuture<'static, ClusterFacts> + Send + Sync + 'static) -> Self {
+        Self { cluster_reader: Some(Box::new(read)), ..self }
+    }
+
+    /// The controller's checks. Callers who ask about the same class at about the same time share them.
+    pub fn preflight<'a>(&'a self, subject: &'a Subject) -> BoxFuture<'a, Vec<CheckResult>> {
+        let check = async {
+            let cluster = match &self.cluster_reader {
+                Some(read) => read().await,
+                None => ClusterFacts::default(),
+            };
+            Ok(check_class(&self.class_facts(subject, cluster, &Asker::Controller).await))
+        };
+        let (class, pools) = (&subject.class, subject.pools.iter().map(|pool| &pool.template).collect::<Vec<_>>());
+        let key = digest(&format!("{:?}", (&class.name, &class.annotations, &class.spec, &class.status, pools)));
+        async move { self.checks.get(&key.to_string(), check).await.unwrap_or_default() }.boxed()
+    }
+
+    pub fn class_facts<'a>(
+        &'a self,
+        subject: &'a Subject,
+        cluster: ClusterFacts,
+        asker: &'a Asker,
+    ) -> BoxFuture<'a, ClassFacts> {
+        async move {
+            let (told, account) = tokio::join!(self.told(&subject.class), self.account_facts(&subject.class, asker));
+            ClassFacts { subject: subject.clone(), now: Timestamp::now(), told, cluster, account }
+        }
+        .boxed()
+    }
+
+    async fn told(&self, class: &NodeClass) -> Told {
+        let settings = &self.settings;
+        let resolved = self.cluster(class.family()).await.unwrap_or_default();
+        Told {
+            cluster_name: Some(settings.cluster_name.clone()),
+            endpoint: Some(resolved.endpoint).filter(|it| !it.is_empty()).or_else(|| settings.cluster_endpoint.clone()),
+            ca_bundle: resolved.ca_bundle.or_else(|| settings.cluster_ca_bundle.clone()),
+            service_cidr: resolved.service_cidr.or_else(|| settings.cluster_cidr.clone()),
+            dns_ip: settings.cluster_dns.clone(),
+            kubernetes_version: self.kubernetes_version().await.ok(),
+        }
+    }
+
+    async fn account_facts(&self, class: &NodeClass, asker: &Asker) -> AccountFacts {
+        let (eks, images, identity, has_spot_role, keys) = tokio::join!(
+            self.eks_facts().boxed(),
+            self.image_facts(class).boxed(),
+            self.identity(class).boxed(),
+            self.has_spot_role().boxed(),
+            self.keys(class).boxed(),
+        );
+        let eks = eks.map_err(gap);
+        let found = eks.as_ref().ok().and_then(Option::as_ref);
+        let (access_entry, cni_has_pod_identity, (controller, is_controller), network) = tokio::join!(
+            self.access_entry(&identity, found.is_some_and(|eks| eks.has_access_entries)).boxed(),
+            self.cni_has_pod_identity(&eks).boxed(),
+            self.controller_role(asker, keys.as_ref().is_ok_and(|keys| !keys.is_empty())).boxed(),
+            self.network(class, found).boxed(),
+        );
+        let dry_runs = match asker {
+            Asker::Controller if self.settings.disable_dry_run => Err(Gap::new("dry runs are turned off")),
+            Asker::Controller => Ok(Vec::new()),
+            Asker::Person { .. } => self.try_launching(class).boxed().await,
+        };
+        AccountFacts {
+            region: self.session.region.clone(),
+            eks,
+            images,
+            identity,
+            access_entry,
+            cni_has_pod_identity,
+            has_spot_role,
+            keys,
+            controller,
+            is_controller,
+            dry_runs,
+            network,
+        }
+    }
+
+    async fn eks_facts(&self) -> Result<Option<Eks>> {
+        let request = || self.session.eks.describe_cluster().name(&self.settings.cluster_name).send();
+        let found = optional(self.session.send("eks:DescribeCluster", request).await)?;
+        let Some(cluster) = found.and_then(|found| found.cluster) else { return Ok(None) };
+        let mode = cluster.access_config.and_then(|config| config.authentication_mode);
+        let mode = mode.unwrap_or(AuthenticationMode::ConfigMap);
+        let network = cluster.kubernetes_network_config;
+        let vpc =
+            cluster.resources_vpc_config.unwrap_or_else(|| aws_sdk_eks::types::VpcConfigResponse::builder().build());
+        let public_ranges = vpc.public_access_cidrs().iter().filter(|_| vpc.endpoint_public_access);
+        Ok(Some(Eks {
+            endpoint: cluster.endpoint.unwrap_or_default(),
+            ca_bundle: cluster.certificate_authority.and_then(|authority| authority.data).unwrap_or_default(),
+            ipv6: network.as_ref().is_some_and(|network| network.ip_family == Some(IpFamily::Ipv6)),
+            service_cidr: network.and_then(|it| it.service_ipv4_cidr.or(it.service_ipv6_cidr)).unwrap_or_default(),
+            has_access_entries: mode != AuthenticationMode::ConfigMap,
+            reads_aws_auth: mode != AuthenticationMode::Api,
+            public_ranges: public_ranges.filter_map(|range| range.parse().ok()).collect(),
+            private_access: vpc.endpoint_private_access,
+            subnets: vpc.subnet_ids.unwrap_or_default(),
+            security_groups: vpc
+                .security_group_ids
+                .into_iter()
+                .flatten()
+                .chain(vpc.cluster_security_group_id)
+                .collect(),
+        }))
+    }
+
+    async fn image_facts(&self, class: &NodeClass) -> Fact<Result<Vec<Image>, String>> {
+        let chosen = match self.images(class).await {
+            Ok(chosen) => chosen,
+            Err(Problem { failed_lookup: Some(error), .. }) => return Err(gap(error)),
+            Err(problem) => return Ok(Err(problem.shown.message)),
+        };
+        let ids = filter("image-id", chosen.iter().map(|image| &image.id));
+        let facts = |image: aws_sdk_ec2::types::Image| {
+            let root = image.block_device_mappings().iter().find(|it| it.device_name == image.root_device_name);
+            let id = image.image_id().unwrap_or_default().to_owned();
+            Image {
+                deprecated: chosen.iter().any(|chosen| chosen.id == id && chosen.deprecated),
+                id,
+                root: root.and_then(|it| Some((it.device_name.clone()?, it.ebs()?.volume_size?.into()))),
+                windows: image
+                    .platform()
+                    .is_some_and(|it| it.as_str().eq_ignore_ascii_case(PlatformValues::Windows.as_str())),
+                from_amazon: image.image_owner_alias() == Some("amazon"),
+                created: image.creation_date().and_then(|date| date.parse().ok()),
+                name: image.name.unwrap_or_default(),
+            }
+        };
+        Ok(Ok(self.describe_images(vec![ids], None).await.map_err(gap)?.into_iter().map(facts).collect()))
+    }
+
+    async fn access_entry(&self, identity: &Fact<Identity>, has_entries: bool) -> Fact<Option<AccessEntry>> {
+        let (Identity::Role(role), true) = (identity.as_ref()?, has_entries) else { return Ok(None) };
+        let request = self.session.eks.describe_access_entry().cluster_name(&self.settings.cluster_name);
+        let request = || request.clone().principal_arn(&role.arn).send();
+        let found = optional(self.session.send("eks:DescribeAccessEntry", request).await).map_err(gap)?;
+        Ok(found.and_then(|found| found.access_entry).map(|entry| AccessEntry {
+            kind: entry.r#type.unwrap_or_else(|| "STANDARD".to_owned()),
+            created: entry.created_at.and_then(timestamp).unwrap_or(Timestamp::MAX),
+        }))
+    }
+
+    async fn cni_has_pod_identity(&self, eks: &Fact<Option<Eks>>) -> Fact<bool> {
+        if eks.as_ref()?.is_none() {
+            return Ok(false);
+        }
+        let request = (self.session.eks.list_pod_identity_associations().cluster_name(&self.settings.cluster_name))
+            .namespace("kube-system")
+            .service_account("aws-node");
+        let found = self.session.send("eks:ListPodIdentityAssociations", || request.clone().send()).await;
+        Ok(found.map_err(gap)?.associations().iter().any(|it| it.service_account() == Some("aws-node")))
+    }
+}

@@ -1,0 +1,94 @@
+//! Dry runs that create nothing, unlike the controller's, which need a launch template of their own.
+
+use aws_sdk_ec2::operation::run_instances::builders::RunInstancesFluentBuilder;
+use aws_sdk_ec2::types::{
+    BlockDeviceMapping, EbsBlockDevice, IamInstanceProfileSpecification, LaunchTemplateBlockDeviceMappingRequest,
+    ResourceType,
+};
+use joiner_diagnose_logs::preflight::{Fact, Gap};
+use joiner_model::{NodeClass, NodeClassStatus, keys};
+
+use super::gap;
+use crate::class::{Problem, Sample};
+use crate::error::Result;
+use crate::launch::{Choice, Template, fleet_request};
+use crate::{Aws, tags};
+
+fn blocked(problem: Problem) -> Gap {
+    problem.failed_lookup.map_or_else(|| Gap::new(format!("nothing can be launched: {}", problem.shown.message)), gap)
+}
+
+fn accepted<T>(answer: Result<T>) -> Result<()> {
+    match answer {
+        Err(error) if error.code != "DryRunOperation" && !error.code.contains("AlreadyExists") => Err(error),
+        _ => Ok(()),
+    }
+}
+
+impl Aws {
+    /// `CreateFleet` is among them only if the class has a launch template already.
+    pub(super) async fn try_launching(&self, class: &NodeClass) -> Fact<Vec<(&'static str, Result<()>)>> {
+        let status = NodeClassStatus {
+            subnets: self.subnets(class).await.map_err(blocked)?,
+            security_groups: self.security_groups(class).await.map_err(blocked)?,
+            amis: self.images(class).await.map_err(blocked)?,
+            instance_profile: class.spec.instance_profile.clone().or(class.status.instance_profile.clone()),
+            ..NodeClassStatus::default()
+        };
+        let (session, class) = (&self.session, NodeClass { status, ..class.clone() });
+        let sample = self.sample(&class, None).await.map_err(blocked)?;
+        let template = &sample.template;
+        let create = (session.ec2.create_launch_template().dry_run(true).launch_template_name(&template.name))
+            .launch_template_data(template.data.clone())
+            .set_tag_specifications(tags::specifications(&[ResourceType::LaunchTemplate], &template.tags));
+        let run = spelt_out(self.run_request(&class, &sample), template);
+        let (creating, running, fleet) = ("ec2:CreateLaunchTemplate", "ec2:RunInstances", "ec2:CreateFleet");
+        let mut answers = vec![
+            (creating, accepted(session.send(creating, || create.clone().send()).await)),
+            (running, accepted(session.send(running, || run.clone().send()).await)),
+        ];
+        match self.template_of(&class).await {
+            Ok(Some(name)) => {
+                let Sample { instance_type, subnet, .. } = &sample;
+                let choice = Choice { template: name, ..Choice::new(instance_type, subnet, template) };
+                let request = fleet_request(&session.ec2, &class, &[choice], &template.tags).dry_run(true);
+                answers.push((fleet, accepted(session.send(fleet, || request.clone().send()).await)));
+            }
+            Ok(None) => {}
+            Err(error) => answers.push(("ec2:DescribeLaunchTemplates", Err(error))),
+        }
+        Ok(answers)
+    }
+
+    async fn template_of(&self, class: &NodeClass) -> Result<Option<String>> {
+        let mut filters = tags::owned_filters(&self.settings.cluster_name);
+        filters.push(tags::filter(&format!("tag:{}", keys::NODE_CLASS), [&class.name]));
+        let request = self.session.ec2.describe_launch_templates().set_filters(Some(filters)).max_results(200);
+        let page = |token| request.clone().set_next_token(token).send();
+        let found = self.session.list("ec2:DescribeLaunchTemplates", page, |it| (it.launch_templates, it.next_token));
+        let newest = found.await?.into_iter().max_by_key(|template| template.create_time);
+        Ok(newest.and_then(|template| template.launch_template_name))
+    }
+}
+
+/// With what the template would have said.
+fn spelt_out(run: RunInstancesFluentBuilder, template: &Template) -> RunInstancesFluentBuilder {
+    let data = &template.data;
+    let disk = |mapping: &LaunchTemplateBlockDeviceMappingRequest| {
+        let ebs = mapping.ebs.clone().map(|ebs| {
+            (EbsBlockDevice::builder().set_volume_size(ebs.volume_size).set_volume_type(ebs.volume_type))
+                .set_snapshot_id(ebs.snapshot_id)
+                .set_iops(ebs.iops)
+                .set_throughput(ebs.throughput)
+                .set_encrypted(ebs.encrypted)
+                .set_kms_key_id(ebs.kms_key_id)
+                .build()
+        });
+        BlockDeviceMapping::builder().set_device_name(mapping.device_name.clone()).set_ebs(ebs).build()
+    };
+    let profile = data.iam_instance_profile().and_then(|profile| profile.name());
+    run.set_image_id(data.image_id.clone())
+        .set_user_data(data.user_data.clone())
+        .set_iam_instance_profile(profile.map(|name| IamInstanceProfileSpecification::builder().name(name).build()))
+        .set_block_device_mappings(data.block_device_mappings.as_ref().map(|all| all.iter().map(disk).collect()))
+}

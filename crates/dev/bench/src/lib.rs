@@ -1,0 +1,24 @@
+//! The fault run and the benchmarks of the controller. Each drives the real `joiner` binary, and panics on failure.
+
+pub mod churn;
+pub mod faults;
+pub mod growth;
+pub mod hold;
+pub mod karpenter;
+
+use joiner_testbed::ControlPlane;
+use tokio::runtime::Runtime;
+
+/// Runs a kubelet for each claim that has an instance, until the runtime is dropped.
+pub fn kubelets(plane: &ControlPlane) -> Runtime {
+    let runtime = Runtime::new().expect("a runtime");
+    runtime.spawn(joiner_sim_live::run_kubelets_for_claims(runtime.block_on(plane.client())));
+    runtime
+}
+
+/// How many requests of a FlowSchema the API server has served.
+fn dispatched_requests(plane: &ControlPlane, schema: &str) -> f64 {
+    let metrics = plane.kubectl(&["get", "--raw", "/metrics"]);
+    let series = format!(r#"apiserver_flowcontrol_dispatched_requests_total{{flow_schema="{schema}""#);
+    metrics.lines().filter_map(|line| line.strip_prefix(&series)?.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+}

@@ -1,0 +1,56 @@
+//! `joiner crds`.
+
+use anyhow::Result;
+use serde_json::{Value, json};
+
+use crate::exit::Status;
+use crate::output;
+
+#[derive(clap::Args)]
+#[command(after_help = "Examples:
+  joiner crds | kubectl apply --server-side -f -
+  joiner crds --only nodes | kubectl apply --server-side --force-conflicts -f -")]
+pub struct Args {
+    /// Print one group of them
+    #[arg(long, value_name = "GROUP")]
+    only: Option<Group>,
+    /// How to print them
+    #[arg(short, long, value_enum, default_value_t = Format::Yaml)]
+    output: Format,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Group {
+    /// Karpenter's kinds
+    Nodes,
+    /// The CloudWatch operator's kinds
+    Observability,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Yaml,
+    Json,
+}
+
+pub fn run(args: Args) -> Result<Status> {
+    let mut crds = match args.only {
+        Some(Group::Nodes) => joiner_k8s_manifests::crds(),
+        Some(Group::Observability) => joiner_webhook::crds(),
+        None => [joiner_k8s_manifests::crds(), joiner_webhook::crds()].concat(),
+    };
+    crds.iter_mut().for_each(keep);
+    output::print(&match args.output {
+        Format::Yaml => serde_saphyr::to_string_multiple(&crds)?,
+        Format::Json => serde_json::to_string_pretty(&json!({"apiVersion": "v1", "kind": "List", "items": crds}))?,
+    })?;
+    Ok(Status::Success)
+}
+
+/// Deleting a CRD deletes its objects, and deleting the NodeClaims ends every node.
+fn keep(crd: &mut Value) {
+    let annotations = &mut crd["metadata"]["annotations"];
+    annotations["helm.sh/resource-policy"] = json!("keep");
+    annotations["argocd.argoproj.io/sync-options"] = json!("Delete=false,Prune=false");
+    annotations["kustomize.toolkit.fluxcd.io/prune"] = json!("disabled");
+}

@@ -1,0 +1,147 @@
+//! `joiner diagnose` against a cluster: the controller's records, and fresh evidence from the API and from AWS.
+
+#[cfg(feature = "aws")]
+mod aws;
+mod bundle;
+mod cluster;
+mod summary;
+
+use anyhow::{Result, bail};
+use joiner_diagnose_logs::{Diagnosis, Outcome, UNKNOWN};
+use joiner_engine::verdict::{Dossier, Record, Shape};
+use joiner_model::Timestamp;
+use joiner_model::join::Texts;
+use serde::Serialize;
+
+use self::cluster::{Cluster, Found};
+use self::summary::Summary;
+use super::render;
+use crate::exit::Status;
+use crate::input::ClusterArgs;
+use crate::output;
+
+#[derive(clap::Args)]
+#[group(id = "live")]
+#[command(next_help_heading = "Without -f")]
+pub struct Args {
+    #[command(flatten)]
+    cluster: ClusterArgs,
+    /// The controller's namespace [default: all are searched]
+    #[arg(short, long, value_name = "NAME")]
+    namespace: Option<String>,
+    /// The cluster, whose name is part of the boot logs' group [default: from the record, or the instance's tags]
+    #[arg(long, env, value_name = "NAME")]
+    cluster_name: Option<String>,
+    /// Read the logs of a running machine that sends none, through SSM Run Command
+    #[arg(long, requires = "name")]
+    ssm: bool,
+}
+
+#[derive(Default, Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Report {
+    claim: Option<String>,
+    instance: Option<String>,
+    #[serde(flatten)]
+    shape: Shape,
+    /// When the controller gave its verdict, if this is it.
+    recorded: Option<Timestamp>,
+    #[serde(flatten)]
+    diagnosis: Diagnosis,
+    /// For each source that gave nothing, why.
+    gaps: Texts,
+}
+
+pub fn run(args: &super::Args) -> Result<Status> {
+    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let has_failures = match &args.name {
+        Some(name) => runtime.block_on(one(args, name.strip_prefix("nodeclaim/").unwrap_or(name)))?,
+        None => {
+            let data = runtime.block_on(async { Cluster::connect(&args.live).await?.records().await })?;
+            let summary = Summary::new(Timestamp::now(), &data);
+            args.output.print(&summary, || summary.text())?;
+            summary.failed > 0
+        }
+    };
+    Ok(if has_failures { Status::Findings } else { Status::Success })
+}
+
+fn is_instance_id(name: &str) -> bool {
+    name.strip_prefix("i-").is_some_and(|id| [8, 17].contains(&id.len()) && id.bytes().all(|b| b.is_ascii_hexdigit()))
+}
+
+async fn one(args: &super::Args, name: &str) -> Result<bool> {
+    let found = match async { Cluster::connect(&args.live).await?.find(name).await }.await {
+        Err(error) if is_instance_id(name) => {
+            output::warn(format_args!("{error:#}; going on with what AWS knows"));
+            Found { instance: Some(name.to_owned()), ..Found::default() }
+        }
+        found => found?,
+    };
+    if found.claim.is_none() && found.record.is_none() && found.instance.is_none() {
+        bail!("there is no NodeClaim {name}, and no record of one; `joiner diagnose` lists the recent failures");
+    }
+    let is_explained = found.record.as_ref().is_some_and(|record| record.cause != UNKNOWN);
+    let mut dossier = found.dossier();
+    if !is_explained || args.bundle.is_some() || args.live.ssm {
+        ask_aws(&args.live, &found, &mut dossier).await;
+    }
+    if dossier.texts.is_empty() && found.claim.is_none() && found.record.is_none() && found.node.is_none() {
+        return Err(nothing_known(name, &dossier.gaps));
+    }
+    if let Some(path) = &args.bundle {
+        bundle::write(path, &dossier)?;
+        output::note(format_args!("the evidence is in {}", path.display()));
+    }
+    let report = Report::new(found, dossier);
+    args.output.print(&report, || report.text())?;
+    Ok(report.diagnosis.outcome == Outcome::Failed)
+}
+
+fn nothing_known(name: &str, gaps: &Texts) -> anyhow::Error {
+    let why = gaps.get("ec2").map_or("", String::as_str);
+    let error = anyhow::anyhow!("nothing is known of {name}: {why}");
+    if why.starts_with("NotListed") { error } else { error.context(crate::exit::Outside("AWS")) }
+}
+
+#[cfg(feature = "aws")]
+use self::aws::ask as ask_aws;
+
+#[cfg(not(feature = "aws"))]
+async fn ask_aws(args: &Args, found: &Found, dossier: &mut Dossier) {
+    let _ = (&args.cluster_name, args.ssm, &found.class);
+    dossier.gaps.insert("ec2".to_owned(), "this build of joiner has no AWS support".to_owned());
+}
+
+impl Report {
+    fn new(Found { claim, instance, record, .. }: Found, dossier: Dossier) -> Self {
+        let fresh = Self {
+            shape: claim.as_deref().map(Shape::of).unwrap_or_default(),
+            claim: claim.map(|claim| claim.name.clone()),
+            instance,
+            recorded: None,
+            diagnosis: dossier.diagnose(),
+            gaps: dossier.gaps,
+        };
+        let Some(Record { claim, shape, time, cause, diagnosis, .. }) = record else { return fresh };
+        let fresh = Self { claim: Some(claim), shape, ..fresh };
+        // Whoever asks may be allowed to read more than the controller was.
+        let knows_more = cause == UNKNOWN && fresh.diagnosis.causes.first().is_some_and(|first| first.id != UNKNOWN);
+        if knows_more { fresh } else { Self { recorded: Some(time), diagnosis, ..fresh } }
+    }
+
+    fn text(&self) -> String {
+        let Shape { node_class, image, instance_type, zone } = &self.shape;
+        let names = self.claim.iter().chain(&self.instance).chain([instance_type, zone, image]);
+        let mut head = names.filter(|name| !name.is_empty()).cloned().collect::<Vec<_>>().join("  ");
+        head.extend(
+            self.recorded.map(|time| format!("\nThe controller's verdict of {time:.0}, for EC2NodeClass {node_class}")),
+        );
+        let mut text = format!("{head}\n\n{}\n", render::text(&self.diagnosis).trim_end());
+        if self.diagnosis.outcome != Outcome::Joined && !self.gaps.is_empty() {
+            text += "\nNo evidence from:\n";
+            text.extend(self.gaps.iter().map(|(source, why)| format!("  {source}: {why}\n")));
+        }
+        text
+    }
+}

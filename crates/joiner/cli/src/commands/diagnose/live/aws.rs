@@ -1,0 +1,55 @@
+//! Fresh evidence, with the caller's own credentials.
+
+use std::sync::Arc;
+
+use joiner_aws_provider::{Aws, AwsSettings};
+use joiner_engine::verdict::Dossier;
+use joiner_model::cloud::{CloudCall, CloudError, CloudReply};
+use joiner_model::preflight::{CheckStatus, Subject};
+
+use super::{Args, Found};
+use crate::commands::doctor::cluster_facts;
+
+const OWNER_TAG: &str = "kubernetes.io/cluster/";
+
+pub async fn ask(args: &Args, found: &Found, dossier: &mut Dossier) {
+    if let Some(id) = &found.instance
+        && let Err(error) = gather(args, found, id, dossier).await
+    {
+        dossier.gaps.insert("ec2".to_owned(), error.to_string());
+    }
+}
+
+async fn connect(cluster_name: String) -> Result<Aws, CloudError> {
+    Aws::connect(AwsSettings { cluster_name, read_only: true, ..AwsSettings::default() }).await
+}
+
+async fn gather(args: &Args, found: &Found, id: &str, dossier: &mut Dossier) -> Result<(), CloudError> {
+    let recorded = found.record.as_ref().map(|record| &record.cluster);
+    let mut aws = connect(match args.cluster_name.iter().chain(recorded).find(|name| !name.is_empty()) {
+        Some(name) => name.clone(),
+        None => owner_of(id).await?,
+    })
+    .await?;
+    if let CloudReply::Gathered(gathered) = aws.call(CloudCall::Gather { id: id.to_owned(), remote: args.ssm }).await {
+        dossier.add_cloud(*gathered);
+    }
+    if let Some((class, client)) = found.class.clone().zip(args.cluster.access().connect().await.ok()) {
+        aws = aws.reading_cluster(move || Box::pin(cluster_facts(client.clone())));
+        let mut results = aws.preflight(&Subject { class, pools: Vec::new(), types: Arc::default() }).await;
+        // The controller's flags are not known here, so a check that passes rules nothing out.
+        results.retain(|result| result.status == CheckStatus::Failed);
+        joiner_diagnose_logs::preflight::settle(&results, &mut dossier.facts);
+    }
+    Ok(())
+}
+
+async fn owner_of(id: &str) -> Result<String, CloudError> {
+    let instances = match connect(String::new()).await?.call(CloudCall::DescribeInstance { id: id.to_owned() }).await {
+        CloudReply::Failed(error) => return Err(error),
+        CloudReply::Instances(instances) => instances,
+        _ => Vec::new(),
+    };
+    let mut keys = instances.iter().flat_map(|instance| instance.tags.keys());
+    Ok(keys.find_map(|key| key.strip_prefix(OWNER_TAG)).unwrap_or_default().to_owned())
+}

@@ -1,0 +1,129 @@
+//! What the cluster knows of one machine, and of all failed joins.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result, bail};
+use joiner_k8s_manifests::{Decoder, Resource};
+use joiner_k8s_client::{Client, Collection};
+use joiner_controller::inquiry;
+use joiner_engine::names::INITIALIZED;
+use joiner_engine::verdict::{Dossier, Record};
+use joiner_model::cloud::instance_id;
+use joiner_model::join::{Inquiry, JOIN_FAILED, RECORDS, Texts};
+use joiner_model::{Kind, Node, NodeClaim, NodeClass, Object, Settings};
+use serde_json::Value;
+
+use super::{Args, is_instance_id};
+use crate::exit::Outside;
+use crate::output;
+
+const API: Outside = Outside("the Kubernetes API");
+
+pub struct Cluster<'a> {
+    client: Client,
+    namespace: Option<&'a str>,
+}
+
+#[derive(Default)]
+pub struct Found {
+    pub claim: Option<Arc<NodeClaim>>,
+    pub node: Option<Arc<Node>>,
+    pub class: Option<Arc<NodeClass>>,
+    pub instance: Option<String>,
+    pub record: Option<Record>,
+    /// Events and CSRs.
+    pub texts: Texts,
+}
+
+impl<'a> Cluster<'a> {
+    pub async fn connect(args: &'a Args) -> Result<Self> {
+        let client =
+            args.cluster.access().connect().await.context("without -f the cluster is read, but there is none")?;
+        Ok(Self { client, namespace: args.namespace.as_deref() })
+    }
+
+    pub async fn records(&self) -> Result<Texts> {
+        let mut maps = Collection::new("", "v1", "ConfigMap", "configmaps").named(RECORDS);
+        if let Some(namespace) = self.namespace {
+            maps = maps.in_namespace(namespace);
+        }
+        let mut found = Vec::new();
+        let listed = joiner_k8s_client::list(&self.client, &maps, |map| found.push(map)).await;
+        listed.with_context(|| format!("cannot find the ConfigMap {RECORDS}; -n names its namespace")).context(API)?;
+        match &found[..] {
+            [] => Ok(Texts::new()),
+            [map] => Ok(serde_json::from_value(map["data"].clone()).unwrap_or_default()),
+            _ => bail!("{} namespaces have a ConfigMap {RECORDS}; name the controller's with -n", found.len()),
+        }
+    }
+
+    /// By the name of a claim or the id of an instance.
+    pub async fn find(&self, name: &str) -> Result<Found> {
+        let is_on = |id: &str, provider_id: &Value| provider_id.as_str().and_then(instance_id) == Some(id);
+        let is_meant = |claim: &Value| claim["metadata"]["name"] == name || is_on(name, &claim["status"]["providerID"]);
+        let mut found = Found::default();
+        if let Some(Object::NodeClaim(claim)) = self.first(Kind::NodeClaim, is_meant).await? {
+            found.claim = Some(claim);
+        }
+        found.record = self.record_of(name, found.claim.as_deref()).await?;
+        let of_claim = found.claim.as_ref().and_then(|claim| instance_id(claim.status.provider_id.as_ref()?));
+        let of_record = found.record.as_ref().and_then(|record| record.instance.as_deref());
+        found.instance = of_claim.or(of_record).or(is_instance_id(name).then_some(name)).map(str::to_owned);
+        let Some(id) = found.instance.clone() else { return Ok(found) };
+
+        if let Ok(Some(Object::Node(node))) =
+            self.first(Kind::Node, |node| is_on(&id, &node["spec"]["providerID"])).await
+        {
+            found.node = Some(node);
+        }
+        if let Some(claim) = found.claim.as_ref().filter(|_| found.record.is_none())
+            && let Ok(Some(Object::NodeClass(class))) =
+                self.first(Kind::NodeClass, |class| class["metadata"]["name"] == claim.template.node_class).await
+        {
+            found.class = Some(class);
+        }
+        let claim = found.claim.as_ref().map_or(name, |claim| &claim.name).to_owned();
+        let node = found.node.as_ref().map(|node| node.name.clone());
+        found.texts = inquiry::answer(&self.client, "", &Inquiry::Evidence { claim, instance_id: id, node }).await?;
+        Ok(found)
+    }
+
+    /// A claim that has joined after all has outlived its record.
+    async fn record_of(&self, name: &str, claim: Option<&NodeClaim>) -> Result<Option<Record>> {
+        let data = match self.records().await {
+            Err(error) if claim.is_some() => {
+                output::warn(format_args!("{error:#}"));
+                Texts::new()
+            }
+            data => data?,
+        };
+        Ok(Record::all(&data).into_iter().find(|record| match claim {
+            Some(claim) => record.uid == claim.uid && !claim.status.conditions.is_true(INITIALIZED),
+            None => record.claim == name || record.instance.as_deref() == Some(name),
+        }))
+    }
+
+    async fn first(&self, kind: Kind, is_meant: impl Fn(&Value) -> bool) -> Result<Option<Object>> {
+        let Resource { group, version, kind, plural, .. } = *Resource::of(kind);
+        let mut first = None;
+        let keep = |object| first = first.take().or(Some(object).filter(&is_meant));
+        match joiner_k8s_client::list(&self.client, &Collection::new(group, version, kind, plural), keep).await {
+            Err(error) if error.is_not_served() => {}
+            listed => listed.with_context(|| format!("cannot list {plural}")).context(API)?,
+        }
+        Ok(first.and_then(|object| Decoder::new(Settings::default()).apply(kind, &object).objects.pop()))
+    }
+}
+
+impl Found {
+    pub fn dossier(&self) -> Dossier {
+        let mut dossier = self.record.as_ref().map(Dossier::from).unwrap_or_default();
+        dossier.texts.extend(self.texts.clone());
+        if let Some(claim) = &self.claim {
+            dossier.add_claim(claim);
+            dossier.facts.overdue |= claim.status.conditions.get(JOIN_FAILED).is_some();
+        }
+        self.node.iter().for_each(|node| dossier.add_node(node));
+        dossier
+    }
+}

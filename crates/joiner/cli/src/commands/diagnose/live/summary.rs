@@ -1,0 +1,153 @@
+//! Recent failures beside the joins that worked.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+
+use joiner_engine::verdict::{Record, Shape, TALLY_DAYS, Tally};
+use joiner_model::Timestamp;
+use joiner_model::join::Texts;
+use serde::Serialize;
+
+use crate::output::table;
+
+/// Of each table for people. JSON has them all.
+const MOST_ROWS: usize = 10;
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Summary {
+    days: i64,
+    joined: u64,
+    pub failed: u64,
+    causes: Vec<Cause>,
+    node_classes: Vec<Share>,
+    images: Vec<Share>,
+    instance_types: Vec<Share>,
+    zones: Vec<Share>,
+    /// Newest first.
+    recent: Vec<Failure>,
+}
+
+#[derive(Serialize)]
+struct Cause {
+    id: String,
+    title: &'static str,
+    failed: u64,
+}
+
+/// The joins that have one thing in common.
+#[derive(Default, Serialize)]
+struct Share {
+    name: String,
+    joined: u64,
+    failed: u64,
+    /// Failures by cause.
+    causes: BTreeMap<String, u64>,
+}
+
+#[derive(Serialize)]
+struct Failure {
+    claim: String,
+    instance: Option<String>,
+    time: Timestamp,
+    cause: String,
+    #[serde(flatten)]
+    shape: Shape,
+}
+
+/// Those with most failures first.
+fn shares(tally: &Tally, name_of: fn(&Shape) -> &str) -> Vec<Share> {
+    let mut by_name = BTreeMap::<&str, Share>::new();
+    for (group, count) in &tally.0 {
+        let (share, count) = (by_name.entry(name_of(&group.shape)).or_default(), u64::from(*count));
+        match &group.cause {
+            None => share.joined += count,
+            Some(cause) => {
+                share.failed += count;
+                *share.causes.entry(cause.clone()).or_default() += count;
+            }
+        }
+    }
+    let mut shares: Vec<_> =
+        by_name.into_iter().map(|(name, share)| Share { name: name.to_owned(), ..share }).collect();
+    shares.sort_by_key(|share| Reverse((share.failed, share.joined)));
+    shares
+}
+
+fn or_dash(text: &str) -> String {
+    if text.is_empty() { "-" } else { text }.to_owned()
+}
+
+impl Summary {
+    pub fn new(now: Timestamp, data: &Texts) -> Self {
+        let tally = Tally::read(now, data);
+        let all = shares(&tally, |_| "").pop().unwrap_or_default();
+        let title = |id: &str| joiner_diagnose_logs::cause(id).map_or("No known cause fits", |cause| cause.title.as_ref());
+        let mut causes: Vec<_> =
+            all.causes.into_iter().map(|(id, failed)| Cause { title: title(&id), id, failed }).collect();
+        causes.sort_by_key(|cause| Reverse(cause.failed));
+        let failure =
+            |Record { claim, instance, time, cause, shape, .. }| Failure { claim, instance, time, cause, shape };
+        Self {
+            days: TALLY_DAYS,
+            joined: all.joined,
+            failed: all.failed,
+            causes,
+            node_classes: shares(&tally, |shape| &shape.node_class),
+            images: shares(&tally, |shape| &shape.image),
+            instance_types: shares(&tally, |shape| &shape.instance_type),
+            zones: shares(&tally, |shape| &shape.zone),
+            recent: Record::all(data).into_iter().map(failure).collect(),
+        }
+    }
+
+    pub fn text(&self) -> String {
+        let head = format!("In the last {} days: {} joined, {} failed", self.days, self.joined, self.failed);
+        if self.failed == 0 {
+            return head;
+        }
+        let causes =
+            self.causes.iter().map(|cause| [cause.id.clone(), cause.failed.to_string(), cause.title.to_owned()]);
+        let mut parts = vec![head, table(&["CAUSE", "FAILED", "WHAT"], causes)];
+        for (what, shares) in [
+            ("NODECLASS", &self.node_classes),
+            ("IMAGE", &self.images),
+            ("TYPE", &self.instance_types),
+            ("ZONE", &self.zones),
+        ] {
+            parts.push(table(
+                &[what, "FAILED", "JOINED", "RATE", "CAUSES"],
+                shares.iter().take(MOST_ROWS).map(Share::row),
+            ));
+        }
+        let recent = self.recent.iter().take(MOST_ROWS).map(|Failure { claim, instance, time, cause, .. }| {
+            [claim.clone(), or_dash(instance.as_deref().unwrap_or_default()), format!("{time:.0}"), cause.clone()]
+        });
+        parts.push(table(&["NODECLAIM", "INSTANCE", "TIME", "CAUSE"], recent));
+        parts.push("`joiner diagnose NODECLAIM` shows the evidence and the fix.".to_owned());
+        parts.join("\n\n")
+    }
+}
+
+impl Share {
+    fn row(&self) -> [String; 5] {
+        let rate = 100.0 * self.failed as f64 / (self.failed + self.joined).max(1) as f64;
+        let causes: Vec<_> = self.causes.iter().map(|(id, count)| format!("{id}={count}")).collect();
+        [or_dash(&self.name), self.failed.to_string(), self.joined.to_string(), format!("{rate:.0}%"), causes.join(" ")]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_zone_that_fails_now_and_then_comes_first() {
+        let tally = r#"v1 [[{"day":"1970-01-01","zone":"a"},40],[{"day":"1970-01-01","zone":"b"},12],
+            [{"day":"1970-01-01","zone":"b","cause":"K5"},3],[{"day":"1970-01-02","zone":"b","cause":"unknown"},1]]"#;
+        let text = Summary::new(Timestamp::UNIX_EPOCH, &[("tally".into(), tally.into())].into()).text();
+        assert!(text.starts_with("In the last 7 days: 52 joined, 4 failed"), "{text}");
+        let zones = "ZONE   FAILED   JOINED   RATE   CAUSES\nb      4        12       25%    K5=3 unknown=1\na      0        40       0%\n";
+        assert!(text.contains(zones), "{text}");
+    }
+}

@@ -1,0 +1,46 @@
+//! A diagnosis, for people.
+
+use joiner_diagnose_logs::{Diagnosis, Finding, Outcome, Step};
+
+use crate::output;
+
+pub fn text(diagnosis: &Diagnosis) -> String {
+    let verdict = match (diagnosis.outcome, diagnosis.stage) {
+        (Outcome::Failed, Some(stage)) => format!("The node stopped at the {} stage.", stage.as_str()),
+        (Outcome::Joined, _) => "The node joined, and no failure stands.".to_owned(),
+        _ => "No failure shows, but the evidence does not reach the node's registration.".to_owned(),
+    };
+    let mut parts = vec![verdict];
+    parts.extend(timeline(diagnosis));
+    // The causes of one sign have the same lines, which are shown once.
+    for alike in diagnosis.causes.chunk_by(|a, b| a.evidence == b.evidence) {
+        parts.extend(alike.iter().map(cause));
+        parts.extend(alike.first().and_then(evidence));
+    }
+    parts.join("\n\n")
+}
+
+fn timeline(diagnosis: &Diagnosis) -> Option<String> {
+    let start = diagnosis.timeline.iter().filter_map(|step| step.time).min();
+    let row = |step: &Step| {
+        let time = step.time.map(|time| format!("{time:.0}"));
+        let after = step.time.zip(start).map(|(time, start)| format!("+{}s", time.duration_since(start).as_secs()));
+        [step.milestone.describe().to_owned(), time.unwrap_or_default(), after.unwrap_or_default()]
+    };
+    let columns = if start.is_some() { 3 } else { 1 };
+    let rows = diagnosis.timeline.iter().map(|step| row(step)[..columns].to_vec());
+    (!diagnosis.timeline.is_empty()).then(|| output::table(&["TIMELINE", "TIME", "AFTER"][..columns], rows))
+}
+
+fn cause(finding: &Finding) -> String {
+    format!("{} ({}): {}.\n  Fix: {}", finding.id, finding.confidence.as_str(), finding.title, finding.fix)
+}
+
+fn evidence(finding: &Finding) -> Option<String> {
+    let line = |(number, text)| match finding.locations.get(number) {
+        Some(location) => format!("\n  {location}: {text}"),
+        None => format!("\n  {text}"),
+    };
+    let lines: String = finding.evidence.iter().enumerate().map(line).collect();
+    (!lines.is_empty()).then(|| format!("Evidence:{lines}"))
+}

@@ -1,0 +1,110 @@
+//! `joiner diff`.
+
+mod live;
+mod render;
+mod sides;
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use anyhow::{Result, ensure};
+use joiner_k8s_manifests::Contents;
+use joiner_model::{Object, SignedDuration, Timestamp};
+use joiner_preview::diff::{self, Effect, ObjectChange, Setting, World};
+use serde::Serialize;
+
+use crate::exit::Status;
+use crate::input::{self, CatalogArgs, ClusterArgs};
+use crate::output::{self, OutputArgs};
+use crate::settings::SettingsArgs;
+
+const EXAMPLES: &str = "Examples:
+  joiner diff --to nodeclass.yaml                      # against the current cluster
+  joiner diff --from main/ --to branch/ -o markdown    # for a pull request
+  helmfile template | joiner diff --to -
+
+Exit status: 0 no differences; 1 there are differences; 2 bad input or usage; 3 the cluster could not be read.";
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
+enum Format {
+    Table,
+    Json,
+    Yaml,
+    Markdown,
+}
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    /// A file, a folder, or - for standard input; may be repeated. Without it, the current cluster is read
+    #[arg(long, value_name = "OLD", conflicts_with_all = ["kubeconfig", "context"])]
+    from: Vec<PathBuf>,
+    /// A file, a folder, or - for standard input; may be repeated
+    #[arg(long, value_name = "NEW", required = true)]
+    to: Vec<PathBuf>,
+    /// How to print the result
+    #[arg(short = 'o', long = "output", value_enum, default_value_t = Format::Table)]
+    format: Format,
+    /// The namespace of objects that name none
+    #[arg(short, long, default_value = "default")]
+    namespace: String,
+    /// Judge budgets as if the change were applied at this time, such as 2026-06-01T22:00:00Z [default: now]
+    #[arg(long, value_name = "TIME")]
+    at: Option<Timestamp>,
+    /// How long one node takes, from its replacement's launch until it is gone
+    #[arg(long, value_name = "DURATION", default_value = "5m")]
+    replace_time: SignedDuration,
+    #[command(flatten)]
+    catalog: CatalogArgs,
+    #[command(flatten)]
+    cluster: ClusterArgs,
+    #[command(flatten)]
+    settings: SettingsArgs,
+}
+
+#[derive(Serialize)]
+#[serde(rename_all = "camelCase")]
+struct Document {
+    changes: Vec<ObjectChange>,
+    /// The objects that the cluster did not let us read.
+    not_compared: Vec<String>,
+    /// `None` if some of the input could not be read, which would look like a removal.
+    effect: Option<Effect>,
+}
+
+pub fn run(args: Args) -> Result<Status> {
+    let piped = args.from.iter().chain(&args.to).filter(|path| *path == Path::new("-"));
+    ensure!(piped.count() <= 1, "standard input can be read only once");
+    let limits = SignedDuration::from_secs(1)..=SignedDuration::from_hours(24);
+    ensure!(limits.contains(&args.replace_time), "--replace-time must be from 1s to 24h");
+    let sides = if args.from.is_empty() { live::sides(&args)? } else { sides::of_files(&args)? };
+    let effect = sides.is_sound.then(|| effect(&args, sides.before, sides.after)).transpose()?;
+    let document = Document { changes: sides.changes, not_compared: sides.not_compared, effect };
+    let format = match args.format {
+        Format::Table | Format::Markdown => output::Format::Table,
+        Format::Json => output::Format::Json,
+        Format::Yaml => output::Format::Yaml,
+    };
+    let render = if args.format == Format::Markdown { render::markdown } else { render::text };
+    OutputArgs { format }.print(&document, || render(&document))?;
+    Ok(match (sides.is_sound, document.changes.is_empty()) {
+        (false, _) => Status::BadInput,
+        (true, false) => Status::Findings,
+        (true, true) => Status::Success,
+    })
+}
+
+fn effect(args: &Args, before: Contents, after: Contents) -> Result<Effect> {
+    let mut zones = before.zones.clone();
+    zones.extend(after.zones.iter().filter(|zone| !before.zones.contains(zone)).cloned());
+    let catalog = Arc::new(args.catalog.load_for(&zones)?);
+    let has_machines = before.objects.iter().any(|object| matches!(object, Object::Node(_) | Object::NodeClaim(_)));
+    let [(before, _), (after, notes)] = [before, after].map(|Contents { objects, mut settings, mut notes, .. }| {
+        notes.extend(input::open_gates(&mut settings, &objects));
+        (World { catalog: catalog.clone(), settings: Arc::new(settings), objects }, notes)
+    });
+    input::show("note", &[notes, catalog.caveats.clone()].concat());
+    let now = args.at.unwrap_or_else(Timestamp::now);
+    let is_planned = !has_machines && !args.from.is_empty();
+    Ok(diff::effect(&before, &after, Setting { now, replace_time: args.replace_time, is_planned }))
+}

@@ -1,0 +1,102 @@
+//! The two sides of a diff: the objects that differ, and all objects before and after.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+use joiner_k8s_manifests::{Contents, Manifests, Options, Problem};
+use joiner_diagnose_logs::mask;
+use joiner_preview::diff::{Kinds, ObjectChange, ObjectId, applied, compare, is_machine, is_state};
+use serde_json::Value;
+
+use super::Args;
+use crate::{input, output};
+
+pub struct Sides {
+    pub changes: Vec<ObjectChange>,
+    pub not_compared: Vec<String>,
+    pub before: Contents,
+    pub after: Contents,
+    /// Every object of the files could be read.
+    pub is_sound: bool,
+}
+
+pub type Objects = BTreeMap<ObjectId, Value>;
+
+/// The files of one side. Their warnings and errors have been printed.
+pub struct Files {
+    pub objects: Vec<Value>,
+    pub contents: Contents,
+}
+
+impl Args {
+    pub(super) fn manifests(&self, complete: bool) -> Manifests {
+        let (namespace, flags) = (self.namespace.clone(), self.settings.settings());
+        Manifests::new(Options { namespace, complete, flags, ..Options::default() })
+    }
+
+    pub(super) fn read(&self, paths: &[PathBuf]) -> Result<Files> {
+        let mut manifests = self.manifests(false).keeping(|object| object["kind"].is_string());
+        input::read_files(paths, &mut manifests)?;
+        let (objects, contents) = (manifests.take_kept(), manifests.finish());
+        show("warning", &contents.warnings);
+        show("error", &contents.errors);
+        Ok(Files { objects, contents })
+    }
+
+    pub(super) fn kinds<'a>(&self, objects: impl IntoIterator<Item = &'a Value>) -> Kinds {
+        let mut kinds = Kinds::new(&self.namespace);
+        joiner_k8s_manifests::crds().iter().for_each(|crd| kinds.learn(crd));
+        objects.into_iter().for_each(|object| kinds.learn(object));
+        kinds
+    }
+}
+
+/// A message may quote the value that is wrong.
+pub fn show(label: &str, problems: &[Problem]) {
+    input::show(label, &problems.iter().map(|problem| mask(&problem.to_string()).into_owned()).collect::<Vec<_>>());
+}
+
+pub fn by_id(kinds: &Kinds, objects: impl IntoIterator<Item = Value>) -> Objects {
+    objects.into_iter().filter_map(|object| Some((kinds.id(&object)?, object))).collect()
+}
+
+/// Turns each manifest into the object that applying it would leave, and returns the differences.
+pub fn apply(kinds: &Kinds, old: &Objects, new: &mut Objects) -> Vec<ObjectChange> {
+    let change = |(id, manifest): (&ObjectId, &mut Value)| {
+        let Some(stored) = old.get(id) else { return compare(kinds, None, Some(manifest)) };
+        let result = applied(stored, manifest);
+        let change = compare(kinds, Some(stored), Some(&result));
+        *manifest = if change.is_some() { result } else { stored.clone() };
+        change
+    };
+    new.iter_mut().filter_map(change).collect()
+}
+
+pub fn of_files(args: &Args) -> Result<Sides> {
+    let (from, to) = (args.read(&args.from)?, args.read(&args.to)?);
+    ensure!(!(from.objects.is_empty() && to.objects.is_empty()), "neither side holds a Kubernetes object");
+    // More often a command that failed in a pipe than a wish to add or remove everything.
+    for (flag, _) in [("--from", &from), ("--to", &to)].iter().filter(|(_, side)| side.objects.is_empty()) {
+        output::warn(format_args!("{flag} holds no Kubernetes object, so every object differs"));
+    }
+    let kinds = args.kinds(from.objects.iter().chain(&to.objects));
+    // Manifests are laid over a dump of a cluster as over the cluster itself.
+    let is_laid_over = from.objects.iter().any(is_machine) && !to.objects.iter().any(is_machine);
+    let old = by_id(&kinds, from.objects);
+    let mut new = by_id(&kinds, to.objects.into_iter().filter(|object| !is_state(object)));
+    let mut changes = apply(&kinds, &old, &mut new);
+    let (mut before, mut after) = (args.manifests(false), args.manifests(false));
+    for (id, object) in old {
+        before.add(object.clone());
+        match new.remove(&id) {
+            Some(successor) => after.add(successor),
+            None if is_laid_over || is_state(&object) => after.add(object),
+            None => changes.extend(compare(&kinds, Some(&object), None)),
+        }
+    }
+    new.into_values().for_each(|object| after.add(object));
+    changes.sort_by(|a, b| a.id.cmp(&b.id));
+    let is_sound = from.contents.errors.is_empty() && to.contents.errors.is_empty();
+    Ok(Sides { changes, not_compared: Vec::new(), before: before.finish(), after: after.finish(), is_sound })
+}

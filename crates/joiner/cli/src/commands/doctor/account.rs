@@ -1,0 +1,45 @@
+//! Asks AWS.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use joiner_aws_provider::infra::Account;
+use joiner_aws_provider::{Asker, Aws, AwsSettings, Session};
+use joiner_diagnose_logs::preflight::{ClusterFacts, Told};
+use joiner_model::preflight::Subject;
+
+use super::{Args, Gathered};
+use crate::exit::Outside;
+
+pub(super) async fn gather(
+    args: &Args,
+    told: &Told,
+    cluster: &ClusterFacts,
+    subjects: &[Arc<Subject>],
+    queue: Option<&str>,
+) -> Result<Gathered> {
+    let unnamed = "no controller's Deployment names the cluster; give --cluster-name, or --without-account";
+    let settings = AwsSettings {
+        cluster_name: told.cluster_name.clone().context(unnamed)?,
+        cluster_endpoint: told.endpoint.clone(),
+        cluster_ca_bundle: told.ca_bundle.clone(),
+        cluster_cidr: told.service_cidr.clone(),
+        cluster_dns: told.dns_ip.clone(),
+        kubernetes_version: told.kubernetes_version.clone(),
+        read_only: true,
+        ..AwsSettings::default()
+    };
+    let session = Session::connect(args.region.as_deref(), settings.rate_factor).await?;
+    // This call needs no permission. Without it, bad credentials would look like forty checks that were not allowed.
+    Account::id(&session).await.context("no usable credentials; see --without-account").context(Outside("AWS"))?;
+    let (aws, asker) = (Aws::new(session, settings), Asker::Person { controller_role: args.controller_role.clone() });
+    let mut classes = Vec::new();
+    for subject in subjects {
+        classes.push(aws.class_facts(subject, cluster.clone(), &asker).await);
+    }
+    let queue = match queue {
+        Some(name) => aws.queue_facts(name).await,
+        None => Ok(None),
+    };
+    Ok(Gathered { classes, queue })
+}

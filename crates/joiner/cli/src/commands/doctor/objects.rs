@@ -1,0 +1,128 @@
+//! The classes and pools to check, with the other objects that joining depends on.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use base64::prelude::{BASE64_STANDARD, Engine as _};
+use joiner_k8s_manifests::{Manifests, Options, Resource, karpenter};
+use joiner_k8s_client::{Client, Collection, Error};
+use joiner_controller::facts;
+use joiner_diagnose_logs::preflight::{ClusterFacts, Gap, Listing, Told};
+use joiner_model::{Kind, Object};
+use serde_json::Value;
+
+use crate::exit::{Outside, Status};
+use crate::input::{self, ClusterArgs};
+
+const API: Outside = Outside("the Kubernetes API");
+
+pub struct Objects {
+    pub records: Vec<Object>,
+    pub cluster: ClusterFacts,
+    /// The container of Joiner's controller, or else of Karpenter's.
+    pub controller: Option<Value>,
+    /// What a controller would find out from the cluster.
+    pub told: Told,
+    pub status: Status,
+}
+
+impl Objects {
+    pub fn of_files(paths: &[PathBuf]) -> Result<Self> {
+        let mut manifests = manifests();
+        input::read_files(paths, &mut manifests)?;
+        Ok(Self::new(manifests))
+    }
+
+    pub async fn of_cluster(args: &ClusterArgs) -> Result<Self> {
+        let client = args.access().connect().await.context("without -f the cluster is read, but there is none")?;
+        let mut manifests = manifests();
+        for kind in [Kind::NodeClass, Kind::NodePool, Kind::Deployment] {
+            let Resource { group, version, kind: name, plural, .. } = *Resource::of(kind);
+            match all(&client, Collection::new(group, version, name, plural)).await {
+                Ok(found) => found.into_iter().filter(is_wanted).for_each(|object| manifests.add(object)),
+                Err(error) if error.is_not_served() || error.is_forbidden() && kind == Kind::Deployment => {}
+                Err(error) => return Err(error).with_context(|| format!("cannot list {plural}")).context(API),
+            }
+        }
+        let told = Told {
+            ca_bundle: pods_authority(&client).await,
+            dns_ip: facts::dns_address(&client).await.ok().flatten(),
+            kubernetes_version: Some(facts::kubernetes_version(&client).await.context(API)?),
+            ..Told::default()
+        };
+        Ok(Self { cluster: cluster_facts(client).await, told, ..Self::new(manifests) })
+    }
+
+    fn new(mut manifests: Manifests) -> Self {
+        let kept = manifests.take_kept();
+        let contents = manifests.finish();
+        let [warnings, errors] =
+            [contents.warnings, contents.errors].map(|all| all.iter().map(ToString::to_string).collect::<Vec<_>>());
+        input::show("warning", &warnings);
+        input::show("error", &errors);
+        // A plan would assume a pool or a class where the input has none.
+        let is_given = |object: &Object| {
+            let key = object.key();
+            let is_it = |given: &Value| given["kind"] == key.kind.as_str() && given["metadata"]["name"] == *key.name;
+            matches!(key.kind, Kind::NodeClass | Kind::NodePool) && kept.iter().any(is_it)
+        };
+        let templates = || kept.iter().filter(|it| it["kind"] == "Deployment").map(|it| &it["spec"]["template"]);
+        Self {
+            records: contents.objects.into_iter().filter(is_given).collect(),
+            cluster: ClusterFacts::from_files(&kept),
+            controller: templates().find_map(joiners).or_else(|| templates().find_map(karpenter::controller)).cloned(),
+            told: Told::default(),
+            status: if errors.is_empty() { Status::Success } else { Status::BadInput },
+        }
+    }
+
+    pub fn setting(&self, flag: &str) -> Option<String> {
+        karpenter::option(self.controller.as_ref()?, flag).map(str::to_owned)
+    }
+}
+
+fn manifests() -> Manifests {
+    Manifests::new(Options::default()).keeping(is_wanted)
+}
+
+fn is_wanted(object: &Value) -> bool {
+    let template = &object["spec"]["template"];
+    match object["kind"].as_str() {
+        Some("EC2NodeClass" | "NodePool") => true,
+        Some("Deployment") => joiners(template).or_else(|| karpenter::controller(template)).is_some(),
+        _ => Listing::ALL.iter().any(|listing| listing.holds(object)),
+    }
+}
+
+fn joiners(pod: &Value) -> Option<&Value> {
+    let is_ours = pod["metadata"]["labels"]["app.kubernetes.io/part-of"] == "joiner";
+    pod["spec"]["containers"].as_array()?.iter().find(|container| is_ours && container["name"] == "controller")
+}
+
+async fn all(client: &Client, collection: Collection) -> Result<Vec<Value>, Error> {
+    let mut found = Vec::new();
+    joiner_k8s_client::list(client, &collection, |object| found.push(object)).await.map(|()| found)
+}
+
+/// The kubeconfig's own may be a proxy's.
+async fn pods_authority(client: &Client) -> Option<String> {
+    let maps = Collection::new("", "v1", "ConfigMap", "configmaps").in_namespace("kube-system");
+    let found = all(client, maps.named("kube-root-ca.crt")).await.ok()?;
+    Some(BASE64_STANDARD.encode(found.first()?["data"]["ca.crt"].as_str()?))
+}
+
+pub async fn cluster_facts(client: Client) -> ClusterFacts {
+    let mut facts = ClusterFacts::default();
+    for listing in Listing::ALL {
+        let mut collection = Collection::new(listing.group, "v1", listing.kind, listing.plural);
+        if let Some((namespace, name)) = listing.only {
+            collection = collection.in_namespace(namespace).named(name);
+        }
+        let gap = |error: Error| match error.is_forbidden() {
+            true => Gap::denied(&listing.permission()),
+            false => Gap::new(format!("cannot list {}: {error}", listing.plural)),
+        };
+        facts.insert(listing, all(&client, collection).await.map_err(gap));
+    }
+    facts
+}

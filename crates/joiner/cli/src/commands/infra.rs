@@ -1,0 +1,187 @@
+//! `joiner infra`.
+
+#[cfg(feature = "aws")]
+mod account;
+
+use anyhow::{Context, Result};
+use joiner_aws_infra::{Identity, Options, Part, Site, render};
+
+use crate::exit::Status;
+use crate::output;
+
+const RENDER_EXAMPLES: &str = r"Examples:
+  joiner infra render --format terraform \
+    --cluster-name prod --region eu-west-1 --account-id 111122223333 > joiner.tf
+  joiner infra render --format helm-values \
+    --cluster-name prod --region eu-west-1 --account-id 111122223333 > values.yaml";
+#[cfg(feature = "aws")]
+const EXAMPLES: &str = r"Examples:
+  joiner infra plan --cluster-name prod
+  joiner infra apply --cluster-name prod
+  joiner infra render --format cloudformation \
+    --cluster-name prod --region eu-west-1 --account-id 111122223333";
+#[cfg(not(feature = "aws"))]
+const EXAMPLES: &str = RENDER_EXAMPLES;
+
+#[derive(clap::Args)]
+#[command(after_help = EXAMPLES)]
+pub struct Args {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(clap::Subcommand)]
+enum Command {
+    #[cfg(feature = "aws")]
+    #[command(flatten)]
+    Account(account::Command),
+    /// Write the same resources as a template, or the values for the chart, with no call to AWS
+    #[command(after_help = RENDER_EXAMPLES)]
+    Render {
+        /// What to write
+        #[arg(long, value_enum)]
+        format: Format,
+        #[command(flatten)]
+        choices: Choices,
+    },
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum Format {
+    Cloudformation,
+    Terraform,
+    HelmValues,
+    /// The node roles' entries for mapRoles in the aws-auth ConfigMap
+    AwsAuth,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+enum PartName {
+    Queue,
+    ControllerRole,
+    NodeRoles,
+}
+
+#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+enum IdentityName {
+    PodIdentity,
+    Irsa,
+}
+
+#[derive(clap::Args)]
+struct Choices {
+    /// The cluster's name
+    #[arg(long, env = "CLUSTER_NAME")]
+    cluster_name: String,
+    /// The cluster's region
+    #[arg(long, env = "AWS_REGION")]
+    region: Option<String>,
+    /// The account's 12 digits. Needed by render; the others refuse credentials of another account
+    #[arg(long)]
+    account_id: Option<String>,
+    /// Only these parts
+    #[arg(long, value_enum, value_delimiter = ',', value_name = "PARTS")]
+    only: Vec<PartName>,
+    /// The cluster is not EKS, but kOps or the like
+    #[arg(long)]
+    self_managed: bool,
+    /// How pods come by their roles [default: irsa with --oidc-issuer, else pod-identity]
+    #[arg(long, value_enum)]
+    identity: Option<IdentityName>,
+    /// The cluster's OIDC issuer, for IRSA. On EKS, plan and apply look it up
+    #[arg(long, value_name = "URL")]
+    oidc_issuer: Option<String>,
+    /// Where Joiner is installed
+    #[arg(long, default_value_t = Options::default().namespace)]
+    namespace: String,
+    /// The controller's service account
+    #[arg(long, value_name = "NAME", default_value_t = Options::default().service_account)]
+    service_account: String,
+    /// Give the agent with this service account a role of its own, in place of the nodes' role
+    #[arg(long, value_name = "NAME")]
+    agent_service_account: Option<String>,
+    /// Where the agents run
+    #[arg(long, value_name = "NAMESPACE", default_value_t = Options::default().agent_namespace)]
+    agent_namespace: String,
+    /// Nodes are let in by the aws-auth ConfigMap, so create no access entries
+    #[arg(long, conflicts_with = "self_managed")]
+    aws_auth: bool,
+    /// Pods have IPv6 addresses
+    #[arg(long)]
+    ipv6: bool,
+    /// Let the controller read a failed machine's logs through SSM, and so run commands on any node as root
+    #[arg(long)]
+    diagnose_with_ssm: bool,
+    /// Another role that node classes may use; repeats
+    #[arg(long, value_name = "NAME|ARN")]
+    pass_role: Vec<String>,
+    /// Another managed policy for the controller's role; repeats
+    #[arg(long, value_name = "ARN")]
+    controller_policy: Vec<String>,
+    /// Another managed policy for the node roles; repeats
+    #[arg(long, value_name = "ARN")]
+    node_policy: Vec<String>,
+    /// Another log group that the agent may write, in which * stands for any text; repeats
+    #[arg(long, value_name = "NAME")]
+    log_group: Vec<String>,
+}
+
+impl Choices {
+    /// `issuer` is the one that EKS reports, if it was asked.
+    fn identity(&self, issuer: Option<&String>) -> Result<Identity> {
+        match (self.identity, &self.oidc_issuer) {
+            (Some(IdentityName::PodIdentity), Some(_)) => anyhow::bail!("--oidc-issuer is for --identity irsa"),
+            (Some(IdentityName::PodIdentity) | None, None) => Ok(Identity::PodIdentity),
+            (_, given) => {
+                Ok(Identity::Irsa(given.as_ref().or(issuer).context("--identity irsa needs --oidc-issuer")?.clone()))
+            }
+        }
+    }
+
+    fn options(&self, identity: Identity) -> Options {
+        let chosen = self.only.iter().map(|name| match name {
+            PartName::Queue => Part::Queue,
+            PartName::ControllerRole => Part::ControllerRole,
+            PartName::NodeRoles => Part::NodeRoles,
+        });
+        Options {
+            parts: if self.only.is_empty() { Part::ALL.into() } else { chosen.collect() },
+            self_managed: self.self_managed,
+            identity,
+            namespace: self.namespace.clone(),
+            service_account: self.service_account.clone(),
+            agent_service_account: self.agent_service_account.clone(),
+            agent_namespace: self.agent_namespace.clone(),
+            aws_auth: self.aws_auth,
+            ipv6: self.ipv6,
+            diagnose_with_ssm: self.diagnose_with_ssm,
+            pass_roles: self.pass_role.clone(),
+            controller_policies: self.controller_policy.clone(),
+            node_policies: self.node_policy.clone(),
+            log_groups: self.log_group.clone(),
+        }
+    }
+}
+
+pub fn run(args: Args) -> Result<Status> {
+    match args.command {
+        #[cfg(feature = "aws")]
+        Command::Account(command) => tokio::runtime::Runtime::new()?.block_on(command.run()),
+        Command::Render { format, choices } => write(format, &choices),
+    }
+}
+
+fn write(format: Format, choices: &Choices) -> Result<Status> {
+    let needed = |flag| format!("render makes no call to AWS, so it needs {flag}");
+    let region = choices.region.as_ref().with_context(|| needed("--region"))?;
+    let account = choices.account_id.as_ref().with_context(|| needed("--account-id"))?;
+    let site = Site::new(&choices.cluster_name, region, account)?;
+    let description = joiner_aws_infra::describe(site, choices.options(choices.identity(None)?))?;
+    output::print(&match format {
+        Format::Cloudformation => render::cloudformation(&description),
+        Format::Terraform => render::terraform(&description),
+        Format::HelmValues => render::helm_values(&description),
+        Format::AwsAuth => render::aws_auth(&description),
+    })?;
+    Ok(Status::Success)
+}

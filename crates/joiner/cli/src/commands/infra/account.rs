@@ -1,0 +1,176 @@
+//! `joiner infra plan`, `apply` and `destroy`.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use anyhow::{Context, Result, bail, ensure};
+use joiner_aws_provider::Session;
+use joiner_aws_provider::infra::{Account, EksCluster};
+use joiner_aws_infra::{Description, Identity, Part, Plan, Site, render};
+use serde::Serialize;
+
+use super::Choices;
+use crate::exit::{Outside, Status};
+use crate::output::{self, Format, OutputArgs};
+
+const AWS: Outside = Outside("AWS");
+
+#[derive(clap::Subcommand)]
+pub(super) enum Command {
+    /// Show how the account differs from what Joiner needs; exit 1 if it does
+    #[command(after_help = "Examples:
+  joiner infra plan --cluster-name prod
+  joiner infra plan --cluster-name prod --only queue -o json")]
+    Plan(Common),
+    /// Create what is missing and undo drift. It can be repeated
+    #[command(after_help = "Examples:
+  joiner infra apply --cluster-name prod
+  joiner infra apply --cluster-name prod --identity irsa --yes")]
+    Apply {
+        #[command(flatten)]
+        common: Common,
+        /// Do not ask first
+        #[arg(short, long)]
+        yes: bool,
+    },
+    /// Delete what apply created
+    #[command(after_help = "Examples:
+  joiner infra destroy --cluster-name prod
+  joiner infra destroy --cluster-name prod --only queue --yes")]
+    Destroy {
+        #[command(flatten)]
+        common: Common,
+        /// Do not ask first
+        #[arg(short, long)]
+        yes: bool,
+        /// Also delete node roles that instance profiles still hold
+        #[arg(long)]
+        force: bool,
+    },
+}
+
+#[derive(clap::Args)]
+pub(super) struct Common {
+    #[command(flatten)]
+    choices: Choices,
+    #[command(flatten)]
+    output: OutputArgs,
+}
+
+#[derive(Serialize)]
+struct Report<'a> {
+    #[serde(flatten)]
+    plan: &'a Plan,
+    applied: bool,
+    outputs: BTreeMap<&'static str, String>,
+}
+
+impl Command {
+    pub(super) async fn run(self) -> Result<Status> {
+        match self {
+            Self::Plan(common) => {
+                let (_, description, plan) = common.plan().await?;
+                let report =
+                    Report { plan: &plan, applied: false, outputs: description.outputs().into_iter().collect() };
+                common.output.print(&report, || plan.to_string())?;
+                Ok(if plan.changes.is_empty() { Status::Success } else { Status::Findings })
+            }
+            Self::Apply { common, yes } => {
+                let (account, description, plan) = common.plan().await?;
+                common.carry_out(&account, &plan, yes, Some(&description)).await
+            }
+            Self::Destroy { common, yes, force } => {
+                let (account, cluster) = common.connect().await?;
+                let scope = account.site.scope(&common.choices.options(Identity::default()));
+                let found = account.read(&scope, cluster.as_ref()).await.context(AWS)?;
+                common.carry_out(&account, &Plan::to_destroy(&account.site, &scope, &found, force), yes, None).await
+            }
+        }
+    }
+}
+
+impl Common {
+    fn needs_eks(&self) -> bool {
+        let options = self.choices.options(Identity::default());
+        !options.self_managed && options.parts.iter().any(|part| *part != Part::Queue)
+    }
+
+    async fn connect(&self) -> Result<(Account, Option<EksCluster>)> {
+        let Choices { cluster_name, region, account_id, .. } = &self.choices;
+        Site::check_cluster(cluster_name)?;
+        let session = Session::connect(region.as_deref(), 1.0).await?;
+        let id = Account::id(&session).await.context(AWS)?;
+        if let Some(expected) = account_id {
+            ensure!(*expected == id, "--account-id is {expected}, but the credentials belong to {id}");
+        }
+        let account = Account::new(&session, Site::new(cluster_name, session.region(), &id)?);
+        let cluster = if self.needs_eks() { account.eks_cluster().await.context(AWS)? } else { None };
+        Ok((account, cluster))
+    }
+
+    async fn plan(&self) -> Result<(Account, Description, Plan)> {
+        let (account, cluster) = self.connect().await?;
+        let Site { cluster: name, region, .. } = &account.site;
+        if self.needs_eks() && cluster.is_none() {
+            bail!("{region} has no EKS cluster {name}; for another kind of cluster, give --self-managed");
+        }
+        let options =
+            self.choices.options(self.choices.identity(cluster.as_ref().and_then(|eks| eks.oidc_issuer.as_ref()))?);
+        let wants_entries = options.parts.contains(&Part::NodeRoles) && !options.aws_auth;
+        if wants_entries && cluster.as_ref().is_some_and(|eks| !eks.has_access_entries) {
+            bail!(
+                "{name} takes no access entries; give --aws-auth, or set its authentication mode to API_AND_CONFIG_MAP"
+            );
+        }
+        let scope = account.site.scope(&options);
+        let description = joiner_aws_infra::describe(account.site.clone(), options)?;
+        let plan = Plan::to_apply(&description, &account.read(&scope, cluster.as_ref()).await.context(AWS)?);
+        Ok((account, description, plan))
+    }
+
+    async fn carry_out(&self, account: &Account, plan: &Plan, yes: bool, goal: Option<&Description>) -> Result<Status> {
+        let for_people = self.output.format == Format::Table;
+        if for_people {
+            self.output.print(plan, || plan.to_string())?;
+        } else if !yes {
+            output::tell("plan", format_args!("\n{plan}"));
+        }
+        let is_blocked = plan.blocked().next().is_some();
+        let applied = !is_blocked && (plan.changes.is_empty() || yes || confirmed(&account.site)?);
+        if applied {
+            let result = account.carry_out(plan, |change| output::tell("done", change)).await;
+            result.context("running the command again goes on from here").context(AWS)?;
+        } else {
+            output::note(if is_blocked {
+                "nothing was changed, since a change is blocked"
+            } else {
+                "nothing was changed"
+            });
+        }
+        let goal = goal.filter(|_| applied);
+        if !for_people {
+            let outputs = goal.into_iter().flat_map(Description::outputs).collect();
+            self.output.print(&Report { plan, applied, outputs }, String::new)?;
+        } else if let Some(description) = goal {
+            output::print(&next_steps(description))?;
+        }
+        Ok(if applied { Status::Success } else { Status::Findings })
+    }
+}
+
+fn confirmed(Site { account, region, .. }: &Site) -> Result<bool> {
+    write!(io::stderr(), "Make these changes to the account {account} in {region}? [y/N] ")?;
+    let mut answer = String::new();
+    let read = io::stdin().read_line(&mut answer).context("cannot read the answer")?;
+    ensure!(read > 0, "there is no answer on standard input; give --yes to go ahead without one");
+    Ok(["y", "yes"].contains(&answer.trim().to_ascii_lowercase().as_str()))
+}
+
+fn next_steps(description: &Description) -> String {
+    let mut text: String = description.outputs().iter().map(|(name, value)| format!("\n{name}: {value}")).collect();
+    if description.options.aws_auth && description.options.parts.contains(&Part::NodeRoles) {
+        text += "\n\nAdd to mapRoles in the ConfigMap kube-system/aws-auth:\n";
+        text += &render::aws_auth(description);
+    }
+    text
+}

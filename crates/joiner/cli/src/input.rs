@@ -1,0 +1,144 @@
+//! What a command works on: files, or the cluster when there are none.
+
+mod catalog;
+mod cluster;
+mod files;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use anyhow::{Result, bail};
+use joiner_k8s_manifests::{Contents, Manifests, Options, Problem};
+use joiner_k8s_client::Collection;
+use joiner_engine::Index;
+use joiner_model::{Catalog, Object, Settings};
+use serde_json::Value;
+
+pub use catalog::CatalogArgs;
+pub use cluster::ClusterArgs;
+pub use files::read_into as read_files;
+
+use crate::exit::Status;
+use crate::output;
+use crate::settings::SettingsArgs;
+
+/// Of warnings, and of errors. JSON and YAML output have them all.
+const MOST_SHOWN: usize = 50;
+
+#[derive(Debug, clap::Args)]
+pub struct InputArgs {
+    /// A file, a folder, or - for standard input; may be repeated. Without it, the current cluster is read
+    #[arg(short = 'f', long = "filename", value_name = "PATH", conflicts_with_all = ["kubeconfig", "context"])]
+    pub files: Vec<PathBuf>,
+    /// The namespace of objects that name none
+    #[arg(short, long, default_value = "default")]
+    pub namespace: String,
+    /// Scale each workload to the maximum of its HorizontalPodAutoscaler
+    #[arg(long)]
+    pub at_max: bool,
+    #[command(flatten)]
+    pub catalog: CatalogArgs,
+    #[command(flatten)]
+    pub cluster: ClusterArgs,
+    #[command(flatten)]
+    pub settings: SettingsArgs,
+}
+
+/// Its notes, warnings and errors have been printed already.
+pub struct Input {
+    /// With the pods that workloads lack, and with the pool and classes that were assumed.
+    pub objects: Vec<Object>,
+    pub settings: Settings,
+    pub catalog: Catalog,
+    pub notes: Vec<String>,
+    pub warnings: Vec<String>,
+    pub errors: Vec<String>,
+    /// Why there is no pool, if the input has some and none can be used.
+    pub no_pool: Option<String>,
+    /// [`Status::BadInput`] if an object was left out. A command ends with no better status than this.
+    pub status: Status,
+}
+
+impl InputArgs {
+    pub fn load(&self) -> Result<Input> {
+        self.load_keeping(|_| false, &[]).map(|(input, _)| input)
+    }
+
+    /// Also gives the objects that `keep` picks, as they are. Of a cluster, `more` is listed too.
+    pub fn load_keeping(&self, keep: fn(&Value) -> bool, more: &[Collection]) -> Result<(Input, Vec<Value>)> {
+        let mut manifests = self.read(keep, more)?;
+        let kept = manifests.take_kept();
+        let Contents { objects, mut settings, zones, mut notes, warnings, errors, recognised, no_pool } =
+            manifests.finish();
+        let texts = |problems: Vec<Problem>| problems.iter().map(Problem::to_string).collect::<Vec<_>>();
+        let (mut warnings, errors) = (texts(warnings), texts(errors));
+        if recognised == 0 {
+            show("warning", &warnings);
+            show("error", &errors);
+            bail!("the input holds no Kubernetes object that could be read");
+        }
+        let catalog = self.catalog.load_for(&zones)?;
+        warnings.extend(catalog::foreign_zones(&catalog, &zones));
+        notes.extend(open_gates(&mut settings, &objects));
+        let classes = objects.iter().filter_map(|object| match object {
+            Object::NodeClass(class) => Some(&**class),
+            _ => None,
+        });
+        notes.extend(joiner_catalog::caveats(&catalog, classes));
+        show("note", &notes);
+        show("warning", &warnings);
+        show("error", &errors);
+        let status = if errors.is_empty() { Status::Success } else { Status::BadInput };
+        Ok((Input { objects, settings, catalog, notes, warnings, errors, no_pool, status }, kept))
+    }
+
+    fn read(&self, keep: fn(&Value) -> bool, more: &[Collection]) -> Result<Manifests> {
+        let mut manifests = Manifests::new(Options {
+            namespace: self.namespace.clone(),
+            at_max: self.at_max,
+            complete: self.files.is_empty(),
+            flags: self.settings.settings(),
+        })
+        .keeping(keep);
+        if self.files.is_empty() {
+            self.cluster.for_each(more, |object| manifests.add(object))?;
+        } else {
+            files::read_into(&self.files, &mut manifests)?;
+        }
+        Ok(manifests)
+    }
+}
+
+impl Input {
+    /// Moves the objects into an index.
+    pub fn index(&mut self) -> Index {
+        Index::of(Arc::new(self.catalog.clone()), Arc::new(self.settings.clone()), std::mem::take(&mut self.objects))
+    }
+}
+
+pub fn show(label: &str, messages: &[String]) {
+    messages.iter().take(MOST_SHOWN).for_each(|message| output::tell(label, message));
+    if messages.len() > MOST_SHOWN {
+        output::tell(label, format_args!("and {} more", messages.len() - MOST_SHOWN));
+    }
+}
+
+/// Whoever gives a preview an overlay wants to see its effect. The notes say that the controller needs a gate.
+pub fn open_gates(settings: &mut Settings, objects: &[Object]) -> Vec<String> {
+    let mut notes = Vec::new();
+    for object in objects {
+        let gates = &mut settings.gates;
+        let (gate, name, what) = match object {
+            Object::NodeOverlay(_) => (&mut gates.node_overlay, "NodeOverlay", "NodeOverlays"),
+            Object::CapacityBuffer(_) => (&mut gates.capacity_buffer, "CapacityBuffer", "CapacityBuffers"),
+            Object::NodePool(pool) if pool.replicas.is_some() => {
+                (&mut gates.static_capacity, "StaticCapacity", "pools with replicas")
+            }
+            _ => continue,
+        };
+        if !std::mem::replace(gate, true) {
+            notes.push(format!("{what} count here, but the controller needs --feature-gates {name}=true for them"));
+        }
+    }
+    notes
+}

@@ -1,0 +1,68 @@
+//! The cluster that kubectl would talk to.
+
+use std::path::PathBuf;
+
+use anyhow::{Context, Result};
+use joiner_k8s_manifests::Resource;
+use joiner_k8s_client::{Access, Client, Collection};
+use joiner_model::Kind;
+use serde_json::Value;
+
+use crate::exit::Outside;
+use crate::output;
+
+const API: Outside = Outside("the Kubernetes API");
+
+#[derive(Debug, Clone, clap::Args)]
+pub struct ClusterArgs {
+    /// The kubeconfig file, in place of KUBECONFIG or ~/.kube/config
+    #[arg(long, value_name = "FILE")]
+    kubeconfig: Option<PathBuf>,
+    /// The kubeconfig's context, in place of its current one
+    #[arg(long, value_name = "NAME")]
+    context: Option<String>,
+}
+
+impl ClusterArgs {
+    pub fn access(&self) -> Access {
+        Access { kubeconfig: self.kubeconfig.clone(), context: self.context.clone() }
+    }
+
+    /// Hands over every object that a plan is made from, and those of `more`.
+    pub fn for_each(&self, more: &[Collection], mut each: impl FnMut(Value)) -> Result<()> {
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+            let client = self.access().connect().await.context("without -f the cluster is read, but there is none")?;
+            for resource in Resource::all() {
+                list(&client, resource, &mut each).await?;
+            }
+            for collection in more {
+                match joiner_k8s_client::list(&client, collection, &mut each).await {
+                    Err(error) if error.is_forbidden() => output::warn(error),
+                    result => result.context(API)?,
+                }
+            }
+            Ok(())
+        })
+    }
+}
+
+async fn list(client: &Client, resource: &Resource, each: impl FnMut(Value)) -> Result<()> {
+    let Resource { group, version, kind, plural, record, .. } = *resource;
+    let mut collection = Collection::new(group, version, kind, plural);
+    if record == Some(Kind::Settings) {
+        collection = collection.named(joiner_model::CONFIG_MAP);
+    }
+    // Without these a plan would be wrong, rather than rough.
+    let essential = matches!(record, Some(Kind::Pod | Kind::Node | Kind::NodePool | Kind::DaemonSet));
+    match joiner_k8s_client::list(client, &collection, each).await {
+        Err(error) if error.is_not_served() && !group.is_empty() => Ok(()),
+        Err(error) if error.is_forbidden() && !essential => {
+            // RBAC is checked before the kind is looked up, so this says nothing about a kind that few clusters have.
+            if kind != "NodeClass" {
+                output::warn(format_args!("not allowed to list {plural}; going on as if there were none"));
+            }
+            Ok(())
+        }
+        result => result.with_context(|| format!("cannot list {plural}")).context(API),
+    }
+}

@@ -1,0 +1,226 @@
+//! The loop: whatever happens becomes a step of the engine, and each of its actions a task.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use futures::FutureExt;
+use futures::future::{BoxFuture, OptionFuture};
+use joiner_k8s_client::{Election, Leadership, Term};
+use joiner_engine::{Action, Engine, Event, KubeEvent, Metric, MetricValue, NodeGauges};
+use joiner_model::Timestamp;
+use tokio::sync::mpsc;
+use tokio::task::JoinSet;
+
+use crate::Stopped;
+use crate::metrics::{Metrics, metric};
+use crate::outside::{Answer, Outcome, Outside, run_job};
+use crate::server::Question;
+use crate::watches::Watches;
+
+/// Events are a courtesy: past this many waiting, new ones are dropped.
+const EVENT_BACKLOG: usize = 4096;
+/// The timer does not count a suspension or a change of the clock, so the engine is asked again this often.
+const LONGEST_SLEEP: Duration = Duration::from_secs(10);
+
+/// Without an election there is no term to outlast. `work` is boxed, since this would hold it three times over.
+async fn fenced<T>(term: Option<Term>, work: BoxFuture<'_, T>) -> T {
+    match term {
+        Some(term) => term.fence(work).await,
+        None => work.await,
+    }
+}
+
+pub struct Driver {
+    engine: Engine,
+    watches: Watches,
+    outside: Arc<Outside>,
+    metrics: Metrics,
+    answers: JoinSet<Answer>,
+    events: mpsc::Sender<(Option<Term>, KubeEvent)>,
+    _recorder: tokio_util::task::AbortOnDropHandle<()>,
+    election: Option<Election>,
+    campaign: Option<BoxFuture<'static, Leadership>>,
+    leadership: Option<Leadership>,
+    started: bool,
+    /// The one that the log has last named.
+    awaited_rival: Option<String>,
+    unsynced_since: Option<Instant>,
+}
+
+impl Driver {
+    /// Without an election, the engine starts as soon as the first lists are in.
+    pub fn new(engine: Engine, watches: Watches, outside: Outside, election: Option<Election>) -> Self {
+        let outside = Arc::new(outside);
+        let (events, mut waiting) = mpsc::channel::<(Option<Term>, KubeEvent)>(EVENT_BACKLOG);
+        let recorder = outside.clone();
+        let recorder = tokio::spawn(async move {
+            while let Some((term, event)) = waiting.recv().await {
+                fenced(term, recorder.record(event).boxed()).await;
+            }
+        });
+        Self {
+            engine,
+            watches,
+            outside,
+            metrics: Metrics::default(),
+            answers: JoinSet::new(),
+            events,
+            _recorder: tokio_util::task::AbortOnDropHandle::new(recorder),
+            election,
+            campaign: None,
+            leadership: None,
+            started: false,
+            awaited_rival: None,
+            unsynced_since: Some(Instant::now()),
+        }
+    }
+
+    pub async fn run(
+        mut self,
+        mut questions: mpsc::Receiver<Question>,
+        stop: impl Future<Output = ()>,
+    ) -> Result<(), Stopped> {
+        let mut stop = std::pin::pin!(stop);
+        let mut timer = std::pin::pin!(tokio::time::sleep(LONGEST_SLEEP));
+        let ended = loop {
+            if let Err(stopped) = self.advance() {
+                break Err(stopped);
+            }
+            let now = Timestamp::now();
+            if self.engine.next_wake().is_some_and(|wake| wake <= now) {
+                self.step(Event::Tick);
+            }
+            let wait = self.engine.next_wake().map(|wake| wake.duration_since(now).try_into().unwrap_or_default());
+            timer.as_mut().reset(tokio::time::Instant::now() + wait.unwrap_or(LONGEST_SLEEP).min(LONGEST_SLEEP));
+            // Answers go before changes, so that an interruption does not wait behind a flood of pods.
+            tokio::select! {
+                biased;
+                () = &mut stop => break Ok(()),
+                Some(()) = OptionFuture::from(self.leadership.as_ref().map(Leadership::lost)) => break Err(Stopped::LeaseLost),
+                Some(leadership) = OptionFuture::from(self.campaign.as_mut()) => self.win(leadership),
+                Some(question) = questions.recv() => self.answer(question),
+                Some(answer) = self.answers.join_next() => match answer {
+                    Ok(answer) => self.receive(answer),
+                    // The engine would wait for that answer for ever. A new process starts from what is stored.
+                    Err(error) => break Err(Stopped::Fault(error.to_string())),
+                },
+                events = self.watches.next() => events.into_iter().for_each(|event| self.step(event)),
+                () = &mut timer => {}
+            }
+        };
+        self.answers.abort_all();
+        if let Some(leadership) = self.leadership.filter(Leadership::is_held) {
+            leadership.release().await;
+        }
+        ended
+    }
+
+    /// Once the first lists are in and no rival is left: wins the Lease, lists again, and starts the engine.
+    fn advance(&mut self) -> Result<(), Stopped> {
+        if let Some(rival) = self.watches.rivals().next() {
+            if self.started || self.leadership.is_some() {
+                return Err(Stopped::Rival(rival.to_owned()));
+            }
+            self.campaign = None;
+            if self.awaited_rival.as_deref() != Some(rival) {
+                tracing::warn!("waiting, since {rival}. Stop it or share its Lease; see also --ignore-rivals");
+                self.awaited_rival = Some(rival.to_owned());
+            }
+        } else if !self.started && self.campaign.is_none() && self.watches.is_fresh() {
+            match self.election.clone().filter(|_| self.leadership.is_none()) {
+                Some(election) => {
+                    let lease = format!("{}/{}", election.namespace, election.name);
+                    tracing::info!(lease, "waiting for the Lease");
+                    self.campaign = Some(election.win().boxed());
+                }
+                None => {
+                    tracing::info!(cloud = self.outside.cloud.name(), "started");
+                    self.started = true;
+                    self.step(Event::Start);
+                }
+            }
+        }
+        let synced = self.watches.is_fresh() && !self.engine.is_blind();
+        self.unsynced_since = (!synced).then(|| self.unsynced_since.unwrap_or_else(Instant::now));
+        Ok(())
+    }
+
+    fn win(&mut self, leadership: Leadership) {
+        (self.campaign, self.leadership) = (None, Some(leadership));
+        self.watches.refresh();
+    }
+
+    fn receive(&mut self, Answer { outcome, measured }: Answer) {
+        measured.into_iter().for_each(|metric| self.metrics.record(metric));
+        let event = match outcome {
+            Outcome::Api(id, result) => Event::Api(id, result.map(|objects| self.watches.decode(&objects))),
+            Outcome::Cloud(id, reply) => Event::Cloud(id, reply),
+            Outcome::Inquiry(id, answer) => Event::Inquired(id, answer),
+            Outcome::Job(result) => Event::JobDone(result),
+        };
+        self.step(event);
+    }
+
+    fn step(&mut self, event: Event) {
+        for action in self.engine.step(Timestamp::now(), event) {
+            self.act(action);
+        }
+    }
+
+    fn act(&mut self, action: Action) {
+        let (outside, term) = (self.outside.clone(), self.leadership.as_ref().map(Leadership::term));
+        match action {
+            Action::Api { id, call, urgent } => {
+                self.answers.spawn(fenced(term, async move { outside.call_api(id, call, urgent).await }.boxed()));
+            }
+            Action::Cloud { id, call } => {
+                self.answers.spawn(fenced(term, async move { outside.call_cloud(id, call).await }.boxed()));
+            }
+            Action::Inquire { id, inquiry } => {
+                self.answers.spawn(fenced(term, async move { outside.inquire(id, inquiry).await }.boxed()));
+            }
+            Action::Run(job) => {
+                self.answers.spawn_blocking(move || run_job(outside.work, job));
+            }
+            Action::Record(event) => {
+                tracing::debug!(object = %event.object, reason = event.reason, "{}", event.message);
+                let _ = self.events.try_send((term, event));
+            }
+            Action::Measure(metric) => self.metrics.record(metric),
+            Action::Decided(decision) => {
+                let (reason, cost_change) = (decision.reason, (decision.cost_change * 1e6).round() / 1e6);
+                let list = |names: &[String]| (!names.is_empty()).then(|| names.join(","));
+                let (launched, removed) = (list(&decision.launched), list(&decision.removed));
+                tracing::info!(reason, cost_change, launched, removed, "{}", decision.message);
+            }
+            Action::Warn(message) => tracing::warn!("{message}"),
+        }
+    }
+
+    fn answer(&self, question: Question) {
+        // Whoever asked may have given up.
+        match question {
+            Question::Unlisted(reply) => drop(reply.send(self.watches.unlisted())),
+            Question::Scrape(reply) => {
+                drop(reply.send(self.metrics.scrape(self.gauges(), NodeGauges::of(self.engine.index()))))
+            }
+        }
+    }
+
+    fn gauges(&self) -> Vec<Metric> {
+        let synced = self.unsynced_since.is_none();
+        let flag = |is: bool| MetricValue::Gauge(u8::from(is).into());
+        let unsynced = self.unsynced_since.map_or(0.0, |since| since.elapsed().as_secs_f64());
+        let leading = flag(self.leadership.as_ref().is_some_and(Leadership::is_held));
+        let mut gauges = self.engine.gauges();
+        gauges.extend([
+            metric("karpenter_build_info", &[("version", concat!("joiner-", env!("CARGO_PKG_VERSION")))], flag(true)),
+            metric("karpenter_cluster_state_synced", &[], flag(synced)),
+            metric("karpenter_cluster_state_unsynced_time_seconds", &[], MetricValue::Gauge(unsynced)),
+            metric("joiner_rival_controllers", &[], MetricValue::Gauge(self.watches.rivals().count() as f64)),
+        ]);
+        let leases = self.election.iter().map(|election| election.name.as_str());
+        gauges.extend(leases.map(|name| metric("leader_election_master_status", &[("name", name)], leading)));
+        gauges
+    }
+}

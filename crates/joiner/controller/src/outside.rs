@@ -1,0 +1,156 @@
+//! Everything that the engine asks of the world, each as a task that ends in an [`Answer`].
+
+use std::sync::Arc;
+use std::time::Instant;
+
+use joiner_k8s_manifests::Resource;
+use joiner_k8s_client::{Client, Occurrence, Throttle};
+use joiner_engine::{CallId, Job, JobResult, KubeEvent, Metric, MetricValue};
+use joiner_model::cloud::{CloudCall, CloudError, CloudReply, LaunchOutcome};
+use joiner_model::interruption::{Call, Reply};
+use joiner_model::join::{Inquiry, Texts};
+use joiner_model::{ApiCall, ApiError};
+use k8s_openapi::api::core::v1::ObjectReference;
+use serde_json::Value;
+
+use crate::metrics::metric;
+use crate::{Cloud, Webhook, calls};
+
+/// Dashboards and alerts select events by it.
+const COMPONENT: &str = "karpenter";
+
+pub enum Outcome {
+    Api(CallId, Result<Vec<Value>, ApiError>),
+    Cloud(CallId, CloudReply),
+    Inquiry(CallId, Result<Texts, ApiError>),
+    Job(JobResult),
+}
+
+pub struct Answer {
+    pub outcome: Outcome,
+    pub measured: Vec<Metric>,
+}
+
+pub struct Outside {
+    pub client: Client,
+    /// The controller's own.
+    pub namespace: String,
+    pub throttle: Throttle,
+    pub cloud: Arc<dyn Cloud>,
+    pub webhook: Option<Webhook>,
+    pub work: fn(Job) -> JobResult,
+}
+
+fn seconds_since(start: Instant) -> MetricValue {
+    MetricValue::Seconds(start.elapsed().as_secs_f64())
+}
+
+impl Outside {
+    pub async fn call_api(&self, id: CallId, call: ApiCall, urgent: bool) -> Answer {
+        let _permit = self.throttle.admit(urgent).await;
+        let start = Instant::now();
+        // Thousands of calls may wait for their turn, so the state of a request is allocated only when it comes.
+        let result = Box::pin(calls::send(&self.client, &call)).await;
+        let (verb, kind) = calls::describe(&call);
+        let code = match &result {
+            Ok(_) => "200".into(),
+            Err(error) => {
+                tracing::debug!(verb, kind = kind.as_str(), %error, "an API call failed");
+                error.code().map_or("<error>".into(), |code| code.to_string())
+            }
+        };
+        let measured = vec![
+            metric("client_go_request_total", &[("code", &code), ("method", verb)], MetricValue::Count(1)),
+            metric(
+                "client_go_request_duration_seconds",
+                &[("kind", kind.as_str()), ("verb", verb)],
+                seconds_since(start),
+            ),
+        ];
+        Answer { outcome: Outcome::Api(id, result.map_err(calls::classify)), measured }
+    }
+
+    pub async fn inquire(&self, id: CallId, inquiry: Inquiry) -> Answer {
+        let _permit = self.throttle.admit(false).await;
+        let answer = Box::pin(crate::inquiry::answer(&self.client, &self.namespace, &inquiry)).await;
+        Answer { outcome: Outcome::Inquiry(id, answer.map_err(calls::classify)), measured: Vec::new() }
+    }
+
+    pub async fn call_cloud(&self, id: CallId, call: CloudCall) -> Answer {
+        let (start, method) = (Instant::now(), method(&call));
+        let reply = match (call, &self.webhook) {
+            (CloudCall::Interruption(Call::Notify(_)), None) => CloudReply::Interruption(Reply::Done),
+            (CloudCall::Interruption(Call::Notify(notification)), Some(webhook)) => {
+                let posted = Box::pin(webhook.post(&notification)).await;
+                posted.map_or_else(CloudReply::Failed, |()| CloudReply::Interruption(Reply::Done))
+            }
+            (call, _) => self.cloud.call(call).await,
+        };
+        let (method, provider) = (("method", method), ("provider", self.cloud.name()));
+        let mut measured =
+            vec![metric("karpenter_cloudprovider_duration_seconds", &[method, provider], seconds_since(start))];
+        if let Some(error) = failure(&reply) {
+            tracing::debug!(method = method.1, %error, "a cloud call failed");
+            let labels = [("error", error.code.as_str()), method, provider];
+            measured.push(metric("karpenter_cloudprovider_errors_total", &labels, MetricValue::Count(1)));
+        }
+        Answer { outcome: Outcome::Cloud(id, reply), measured }
+    }
+
+    pub async fn record(&self, event: KubeEvent) {
+        let KubeEvent { object: key, uid, warning, reason, message } = event;
+        let resource = Resource::of(key.kind);
+        let object = ObjectReference {
+            api_version: Some(resource.api_version()),
+            kind: Some(resource.kind.into()),
+            namespace: resource.namespaced.then_some(key.namespace),
+            name: Some(key.name),
+            uid: Some(uid),
+            ..Default::default()
+        };
+        let _permit = self.throttle.admit(false).await;
+        let occurrence = Occurrence { object, warning, reason: reason.into(), message };
+        if let Err(error) = joiner_k8s_client::record(&self.client, COMPONENT, occurrence).await {
+            tracing::debug!(reason, %error, "an event was not recorded");
+        }
+    }
+}
+
+/// Takes the thread until the job is done.
+pub fn run_job(work: fn(Job) -> JobResult, job: Job) -> Answer {
+    let (start, name) = (Instant::now(), job.name());
+    let result = work(job);
+    tracing::debug!(job = name, seconds = start.elapsed().as_secs_f64(), "a job is done");
+    let controller = if name == "disruption" { name } else { "provisioner" };
+    let took =
+        metric("karpenter_scheduler_scheduling_duration_seconds", &[("controller", controller)], seconds_since(start));
+    Answer { outcome: Outcome::Job(result), measured: vec![took] }
+}
+
+/// Karpenter's name for the call, where it has one.
+fn method(call: &CloudCall) -> &'static str {
+    match call {
+        CloudCall::LoadCatalog => "GetInstanceTypes",
+        CloudCall::Launch(_) => "Create",
+        CloudCall::FindInstance { .. } | CloudCall::DescribeInstance { .. } => "Get",
+        CloudCall::ListInstances => "List",
+        CloudCall::Terminate { .. } => "Delete",
+        CloudCall::TagInstance { .. } => "Tag",
+        CloudCall::ResolveClass(_) | CloudCall::ReleaseClass(_) => "NodeClass",
+        CloudCall::Preflight(_) => "Preflight",
+        CloudCall::SweepTemplates | CloudCall::SweepProfiles { .. } => "Sweep",
+        CloudCall::Interruption(_) => "Interruption",
+        CloudCall::Gather { .. } => "Diagnose",
+    }
+}
+
+fn failure(reply: &CloudReply) -> Option<&CloudError> {
+    use LaunchOutcome::{NoCapacity, Refused, Unknown};
+    match reply {
+        CloudReply::Failed(error)
+        | CloudReply::Launch { outcome: NoCapacity { error, .. } | Refused { error, .. } | Unknown(error), .. } => {
+            Some(error)
+        }
+        _ => None,
+    }
+}

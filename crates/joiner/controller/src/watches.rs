@@ -1,0 +1,243 @@
+//! One watch for each kind, joined into the engine's events.
+
+use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::pin::pin;
+use std::sync::Arc;
+
+use futures::StreamExt;
+use joiner_k8s_manifests::{Decoder, RESOURCES, Resource};
+use joiner_k8s_client::{Change, Client, Collection, Error};
+use joiner_engine::Event;
+use joiner_model::{CONFIG_MAP, Object, Settings};
+use serde_json::Value;
+use tokio::sync::{Notify, mpsc};
+use tokio::task::JoinSet;
+
+use crate::calls::collection;
+use crate::rivals::Rivals;
+
+/// When the loop falls this far behind, the watches wait for it.
+const BACKLOG: usize = 256;
+const MUTED_MESSAGES: usize = 10_000;
+
+/// Karpenter's own RBAC and CRDs may lack these. Without them the controller goes on as if there were none.
+const OPTIONAL: [&str; 9] = [
+    "ConfigMap",
+    "Job",
+    "LimitRange",
+    "PriorityClass",
+    "RuntimeClass",
+    "NodeOverlay",
+    "CapacityBuffer",
+    "PodTemplate",
+    "Lease",
+];
+/// Watched only to find rivals.
+const LEASES: Resource = Resource {
+    group: "coordination.k8s.io",
+    version: "v1",
+    kind: "Lease",
+    plural: "leases",
+    namespaced: true,
+    record: None,
+};
+
+type Name = (String, String);
+
+pub struct Watches {
+    changes: mpsc::Receiver<(&'static Resource, Change)>,
+    _tasks: JoinSet<()>,
+    decoder: Decoder,
+    unlisted: BTreeSet<&'static str>,
+    /// The objects of kinds that only the decoder keeps, and whether the latest list has had each.
+    kept: BTreeMap<&'static str, BTreeMap<Name, bool>>,
+    said: HashSet<String>,
+    /// By kind: makes its watch list again.
+    restarts: BTreeMap<&'static str, Arc<Notify>>,
+    /// Kinds that have shown nothing since their watch failed.
+    failing: BTreeSet<&'static str>,
+    /// Kinds that are to be listed again, and whether that list has begun.
+    refreshing: BTreeMap<&'static str, bool>,
+    rivals: Option<Rivals>,
+}
+
+type Sender = mpsc::Sender<(&'static Resource, Change)>;
+
+async fn follow(client: Client, resource: &'static Resource, watched: Collection, restart: Arc<Notify>, to: Sender) {
+    loop {
+        let mut changes = pin!(joiner_k8s_client::watch(client.clone(), watched.clone()));
+        while let Some(change) =
+            tokio::select! { biased; () = restart.notified() => None, next = changes.next() => next }
+        {
+            if to.send((resource, change)).await.is_err() {
+                return;
+            }
+        }
+    }
+}
+
+impl Watches {
+    /// `rivals` comes with the name of the Leases to look for.
+    pub fn start(client: &Client, namespace: &str, settings: &Settings, rivals: Option<(Rivals, String)>) -> Self {
+        let (sender, changes) = mpsc::channel(BACKLOG);
+        let (mut tasks, mut restarts) = (JoinSet::new(), BTreeMap::new());
+        let (rivals, lease) = rivals.unzip();
+        for resource in RESOURCES.iter().chain([&LEASES]) {
+            let watched = match resource.kind {
+                "Lease" => match &lease {
+                    Some(name) => collection(resource).named(name),
+                    None => continue,
+                },
+                "NodeOverlay" if !settings.gates.node_overlay => continue,
+                "CapacityBuffer" | "PodTemplate" if !settings.gates.capacity_buffer => continue,
+                "ConfigMap" => collection(resource).in_namespace(namespace).named(CONFIG_MAP),
+                _ => collection(resource),
+            };
+            let restart = restarts.entry(resource.kind).or_insert_with(Arc::<Notify>::default).clone();
+            tasks.spawn(follow(client.clone(), resource, watched, restart, sender.clone()));
+        }
+        Self {
+            changes,
+            _tasks: tasks,
+            decoder: Decoder::new(settings.clone()),
+            unlisted: restarts.keys().copied().collect(),
+            kept: BTreeMap::new(),
+            said: HashSet::new(),
+            restarts,
+            failing: BTreeSet::new(),
+            refreshing: BTreeMap::new(),
+            rivals,
+        }
+    }
+
+    /// Lists NodeClaims again, and whatever may have fallen behind. A new leader that missed the last claims of the
+    /// one before would launch their nodes twice.
+    pub fn refresh(&mut self) {
+        for kind in self.failing.iter().copied().chain(["NodeClaim"]) {
+            self.refreshing.insert(kind, false);
+            self.restarts[kind].notify_one();
+        }
+    }
+
+    /// Whether every list that was asked for is in.
+    pub fn is_fresh(&self) -> bool {
+        self.unlisted.is_empty() && self.refreshing.is_empty()
+    }
+
+    pub fn rivals(&self) -> impl Iterator<Item = &str> {
+        self.rivals.iter().flat_map(Rivals::present)
+    }
+
+    /// The kinds whose first list is not in yet.
+    pub fn unlisted(&self) -> Vec<&'static str> {
+        self.unlisted.iter().copied().collect()
+    }
+
+    /// The events of the next change. Nothing is lost if this is dropped while it waits.
+    pub async fn next(&mut self) -> Vec<Event> {
+        let Some((resource, change)) = self.changes.recv().await else { return std::future::pending().await };
+        self.track(resource.kind, &change);
+        let kind = resource.record;
+        match change {
+            Change::Applied(_) | Change::Deleted(_) if *resource == LEASES => Vec::new(),
+            Change::Applied(object) => self.applied(resource, &object),
+            Change::Deleted(object) => self.deleted(resource, &name_of(&object)),
+            Change::ListStarted => {
+                tracing::debug!(kind = resource.kind, "listing");
+                self.kept.entry(resource.kind).or_default().values_mut().for_each(|listed| *listed = false);
+                kind.map(Event::ListStarted).into_iter().collect()
+            }
+            Change::ListDone => {
+                self.unlisted.remove(resource.kind);
+                let kept = self.kept.entry(resource.kind).or_default();
+                let gone: Vec<_> = kept.extract_if(.., |_, listed| !*listed).collect();
+                gone.iter()
+                    .flat_map(|(name, _)| self.deleted(resource, name))
+                    .chain(kind.map(Event::ListDone))
+                    .collect()
+            }
+            Change::Failed(error) => {
+                self.failed(resource, &error);
+                kind.map(Event::WatchFailed).into_iter().collect()
+            }
+        }
+    }
+
+    fn track(&mut self, kind: &'static str, change: &Change) {
+        match change {
+            Change::Failed(_) => drop(self.failing.insert(kind)),
+            Change::ListStarted => drop(self.refreshing.entry(kind).and_modify(|begun| *begun = true)),
+            Change::ListDone => self.refreshing.retain(|other, begun| *other != kind || !*begun),
+            _ => {}
+        }
+        if !matches!(change, Change::Failed(_) | Change::ListStarted) {
+            self.failing.remove(kind);
+        }
+        let Some(rivals) = &mut self.rivals else { return };
+        match change {
+            Change::Applied(object) => rivals.applied(kind, object),
+            Change::Deleted(object) => rivals.deleted(kind, object),
+            Change::ListStarted => rivals.list_started(kind),
+            Change::ListDone => rivals.list_done(kind),
+            Change::Failed(_) => {}
+        }
+    }
+
+    fn applied(&mut self, resource: &Resource, object: &Value) -> Vec<Event> {
+        if resource.record.is_none() {
+            self.kept.entry(resource.kind).or_default().insert(name_of(object), true);
+        }
+        self.decode(std::slice::from_ref(object)).into_iter().map(Event::Applied).collect()
+    }
+
+    fn deleted(&mut self, resource: &Resource, name: &Name) -> Vec<Event> {
+        self.kept.entry(resource.kind).or_default().remove(name);
+        let changed = self.decoder.delete(resource.kind, &name.0, &name.1).into_iter().map(Event::Applied);
+        resource.key(&name.0, &name.1).map(Event::Deleted).into_iter().chain(changed).collect()
+    }
+
+    fn failed(&mut self, resource: &Resource, error: &Error) {
+        let plural = resource.plural;
+        if OPTIONAL.contains(&resource.kind) && (error.is_forbidden() || error.is_not_served()) {
+            self.unlisted.remove(resource.kind);
+            self.failing.remove(resource.kind);
+            self.refreshing.remove(resource.kind);
+            self.warn_once(format!("going on without {plural}: {error}"));
+        } else if error.is_not_served() {
+            self.warn_once(format!(
+                "waiting for the CRD of {plural}: run `joiner crds | kubectl apply --server-side -f -`"
+            ));
+        } else if error.code() == Some(429) {
+            // This is routine while the server fills its cache of a kind.
+            self.warn_once(format!("the watch of {plural} has to wait: {error}"));
+        } else {
+            tracing::warn!(%error, "cannot watch {plural}");
+        }
+    }
+
+    pub fn decode(&mut self, objects: &[Value]) -> Vec<Object> {
+        let mut records = Vec::new();
+        for object in objects {
+            let decoded = self.decoder.apply(object["kind"].as_str().unwrap_or_default(), object);
+            decoded.warnings.iter().chain(&decoded.error).for_each(|problem| self.warn_once(problem.to_string()));
+            records.extend(decoded.objects);
+        }
+        records
+    }
+
+    /// An object keeps its fault through many changes.
+    fn warn_once(&mut self, message: String) {
+        if self.said.len() >= MUTED_MESSAGES {
+            self.said.clear();
+        }
+        if !self.said.contains(&message) {
+            tracing::warn!("{message}");
+            self.said.insert(message);
+        }
+    }
+}
+
+pub fn name_of(object: &Value) -> Name {
+    let field = |name: &str| object["metadata"][name].as_str().unwrap_or_default().to_owned();
+    (field("namespace"), field("name"))
+}

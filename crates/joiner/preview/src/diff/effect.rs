@@ -1,0 +1,236 @@
+//! What a change does. Which nodes drift, and how fast they go, is the engine's own answer.
+
+use std::collections::{BTreeMap, HashSet};
+use std::sync::Arc;
+
+use joiner_diagnose_logs::mask;
+use joiner_engine::disruption::forecast::{self, Outdated};
+use joiner_engine::{Index, MachineId};
+use joiner_model::{DaemonSet, NodeClaim, Object, Pod, SignedDuration, Timestamp};
+use serde::Serialize;
+
+use super::bill::{self, DaemonSetCost, Misfit, rounded};
+use super::fleet::{World, daemon_pod, runs_on};
+use super::selectors;
+
+#[derive(Debug, Clone, Copy)]
+pub struct Setting {
+    pub now: Timestamp,
+    /// From a replacement's launch until the old node is gone.
+    pub replace_time: SignedDuration,
+    /// The input has no machines, so those that `plan` would buy stand in for them.
+    pub is_planned: bool,
+}
+
+#[derive(Debug, Clone, Default, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Effect {
+    pub nodes_are_planned: bool,
+    /// The nodes that would be replaced or removed.
+    pub nodes: Vec<NodeEffect>,
+    /// Those that drift or not, as AWS resolves a changed selector.
+    pub may_drift: Vec<NodeEffect>,
+    pub pods_moved: usize,
+    pub rolls: Vec<Roll>,
+    pub unschedulable: Vec<Misfit>,
+    pub hourly_cost_before: f64,
+    pub hourly_cost_after: f64,
+    /// Of the machines that run now. The two above are of fresh plans.
+    pub hourly_cost_running: Option<f64>,
+    pub daemon_sets: Vec<DaemonSetCost>,
+}
+
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct NodeEffect {
+    /// The Node's, or its claim's while there is none.
+    pub name: String,
+    pub node_claim: String,
+    pub node_pool: String,
+    pub reason: &'static str,
+    pub fields: Vec<String>,
+    pub message: Option<String>,
+    pub pods: usize,
+    /// It would be replaced without this change too.
+    pub already_drifted: bool,
+    pub blocked_by: Option<String>,
+}
+
+/// The replacement of one pool's nodes that nothing blocks.
+#[derive(Debug, Clone, PartialEq, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Roll {
+    pub node_pool: String,
+    pub nodes: u32,
+    pub most_at_once: u32,
+    /// From now until a budget lets the first node go.
+    pub wait_seconds: i64,
+    /// From now until the last is gone. `None` if it never is.
+    pub seconds: Option<i64>,
+    pub stopped_by: Option<String>,
+}
+
+const POOL_DELETED: &str = "NodePoolDeleted";
+
+pub fn effect(before: &World, after: &World, setting: Setting) -> Effect {
+    let old = before.index();
+    let rolled = after.rolled(&old);
+    let (old_plan, new_plan) = (bill::plan(before), bill::plan(&rolled));
+    let new = rolled.index();
+    let resized = bill::resized(&old, &new);
+    let unschedulable = bill::misfits(&old, &old_plan, &new_plan);
+
+    let running = match setting.is_planned {
+        true => selectors::resolve(before, None).launched(&old_plan.nodes, setting.now),
+        false => before.clone(),
+    };
+    let change = Change::new(&running, after, &resized, setting);
+    let nodes = change.nodes(&bill::homeless(&unschedulable));
+    let prices = old.claims().filter_map(|claim| old.host(&MachineId::Claim(claim.name.clone()))?.price);
+    Effect {
+        nodes_are_planned: setting.is_planned,
+        may_drift: change.doubtful(&nodes),
+        pods_moved: nodes.iter().map(|node| node.pods).sum(),
+        rolls: change.rolls(&nodes),
+        nodes,
+        unschedulable,
+        hourly_cost_before: rounded(old_plan.hourly_cost()),
+        hourly_cost_after: rounded(new_plan.hourly_cost()),
+        hourly_cost_running: (!setting.is_planned).then(|| rounded(prices.sum())),
+        daemon_sets: resized.iter().map(|set| bill::daemon_set_cost(set, &old, &rolled, &new_plan)).collect(),
+    }
+}
+
+/// The same machines and pods, before the change is applied and just after.
+struct Change {
+    old: Index,
+    new: Index,
+    setting: Setting,
+}
+
+impl Change {
+    fn new(running: &World, after: &World, resized: &[&DaemonSet], setting: Setting) -> Self {
+        let old = running.index();
+        let is_renewed = |pod: &Pod| {
+            let is_of = |set: &&DaemonSet| {
+                set.namespace == pod.namespace && pod.owner.as_ref().is_some_and(|it| it.name == set.name)
+            };
+            pod.is_daemon() && resized.iter().any(is_of)
+        };
+        let is_state = |it: &Object| matches!(it, Object::Pod(_) | Object::Node(_) | Object::NodeClaim(_));
+        let state =
+            running.objects.iter().filter(|it| is_state(it) && !matches!(it, Object::Pod(pod) if is_renewed(pod)));
+        // A new budget has no status yet.
+        let is_new_budget = |it: &Object| matches!(it, Object::PodBudget(_)) && old.get(&it.key()).is_none();
+        let rest = selectors::resolve(after, Some(&old)).objects.into_iter();
+        let rest = rest.filter(|it| !is_state(it) && !is_new_budget(it));
+        let mut new = after.with(rest.chain(state.cloned()).chain(waiting_daemons(&old, resized))).index();
+        forecast::carry_over(&old, &mut new);
+        Self { old, new, setting }
+    }
+
+    fn node(&self, claim: &NodeClaim, reason: &'static str, fields: Vec<String>) -> NodeEffect {
+        NodeEffect {
+            name: self.old.node_of(claim).map_or(&claim.name, |node| &node.name).clone(),
+            node_claim: claim.name.clone(),
+            node_pool: claim.pool().unwrap_or_default().to_owned(),
+            reason,
+            fields,
+            message: None,
+            pods: self.pods(claim).count(),
+            already_drifted: false,
+            blocked_by: None,
+        }
+    }
+
+    fn pods(&self, claim: &NodeClaim) -> impl Iterator<Item = &Arc<Pod>> {
+        self.old.node_of(claim).into_iter().flat_map(|node| self.old.pods_on(&node.name)).filter(|pod| pod.is_movable())
+    }
+
+    fn nodes(&self, homeless: &HashSet<&str>) -> Vec<NodeEffect> {
+        let now = self.setting.now;
+        let already: HashSet<_> =
+            forecast::outdated(&self.old, now).into_iter().map(|it| it.claim.name.clone()).collect();
+        let drifted = forecast::outdated(&self.new, now).into_iter().map(|found| {
+            let Outdated { claim, reason, fields, message, blocker } = found;
+            let stuck = self.pods(&claim).map(|pod| pod.id()).find(|pod| homeless.contains(pod.as_str()));
+            NodeEffect {
+                // Values are left to the diff, which knows which of them are secret.
+                message: fields.is_empty().then(|| mask(&message).into_owned()),
+                already_drifted: already.contains(&claim.name),
+                blocked_by: blocker
+                    .map(|it| it.to_string())
+                    .or(stuck.map(|pod| format!("pod {pod} would fit nowhere"))),
+                ..self.node(&claim, reason, if fields.is_empty() { field_of(reason) } else { fields })
+            }
+        });
+        let is_orphaned = |claim: &&Arc<NodeClaim>| {
+            claim.deleted.is_none()
+                && claim.pool().is_some_and(|it| self.old.pool(it).is_some() && self.new.pool(it).is_none())
+        };
+        let orphans = self.old.claims().filter(is_orphaned).map(|claim| NodeEffect {
+            message: Some("its NodePool is deleted, which no budget slows".to_owned()),
+            ..self.node(claim, POOL_DELETED, Vec::new())
+        });
+        drifted.chain(orphans).collect()
+    }
+
+    fn doubtful(&self, certain: &[NodeEffect]) -> Vec<NodeEffect> {
+        let certain: HashSet<_> = certain.iter().map(|node| &node.node_claim).collect();
+        let doubtful = |claim: &Arc<NodeClaim>| {
+            let [old, new] = [&self.old, &self.new].map(|index| index.class(&claim.template.node_class));
+            let fields = selectors::doubts(claim, old?, new?, self.setting.is_planned);
+            (!fields.is_empty()).then(|| self.node(claim, "SelectorChanged", fields))
+        };
+        self.old
+            .claims()
+            .filter(|it| it.deleted.is_none() && !certain.contains(&it.name))
+            .filter_map(doubtful)
+            .collect()
+    }
+
+    fn rolls(&self, nodes: &[NodeEffect]) -> Vec<Roll> {
+        let Setting { now, replace_time, .. } = self.setting;
+        let mut counts = BTreeMap::<_, u32>::new();
+        nodes.iter().filter(|it| it.blocked_by.is_none()).for_each(|it| *counts.entry(&it.node_pool).or_default() += 1);
+        let roll = |(pool, nodes): (&String, u32)| {
+            let pace = forecast::pace(&self.new, now, self.new.pool(pool)?, nodes, replace_time);
+            let from_now = |time: Timestamp| time.duration_since(now).as_secs();
+            Some(Roll {
+                node_pool: pool.clone(),
+                nodes,
+                most_at_once: pace.as_ref().map_or(0, |pace| pace.most_at_once),
+                wait_seconds: pace.as_ref().map_or(0, |pace| from_now(pace.starts)),
+                seconds: pace.as_ref().ok().map(|pace| from_now(pace.ends)),
+                stopped_by: pace.err(),
+            })
+        };
+        counts.into_iter().filter_map(roll).collect()
+    }
+}
+
+/// The pods of these DaemonSets, as if kube-scheduler had found no room. The engine looks whether there is. Those
+/// that can preempt another pod make their own.
+fn waiting_daemons(index: &Index, sets: &[&DaemonSet]) -> Vec<Object> {
+    let mut pods = Vec::new();
+    for set in sets {
+        let can_preempt =
+            |node: &str| index.pods_on(node).any(|it| it.is_movable() && it.spec.priority < set.spec.priority);
+        let nodes = index.nodes().filter(|node| runs_on(set, node) && !can_preempt(&node.name));
+        pods.extend(nodes.map(|node| Object::Pod(Arc::new(Pod { unschedulable: true, ..daemon_pod(set, node) }))));
+    }
+    pods
+}
+
+/// The field behind a kind of drift that is judged by the machine, and not by its stamp.
+fn field_of(reason: &str) -> Vec<String> {
+    let field = match reason {
+        "RequirementsDrifted" => "NodePool requirements",
+        "AMIDrift" => "EC2NodeClass amiSelectorTerms",
+        "SubnetDrift" => "EC2NodeClass subnetSelectorTerms",
+        "SecurityGroupDrift" => "EC2NodeClass securityGroupSelectorTerms",
+        "CapacityReservationDrift" => "EC2NodeClass capacityReservationSelectorTerms",
+        _ => return Vec::new(),
+    };
+    vec![field.to_owned()]
+}

@@ -1,0 +1,118 @@
+//! What could replace or lose nodes at the switch.
+
+use joiner_diagnose_logs::preflight::{AccountFacts, ClassFacts, Gap, check_class};
+use joiner_engine::disruption::standings;
+use joiner_engine::{Index, preflight_subject};
+use joiner_model::{ImageFamily, Timestamp};
+use serde_json::Value;
+
+use super::Severity::{Blocker, Note, Warning};
+use super::{Finding, Installation, name, of_kind, release, some_of, text};
+
+pub(super) fn findings(
+    karpenter: Option<&Installation>,
+    others: &[Installation],
+    objects: &[Value],
+    index: &Index,
+    now: Timestamp,
+) -> Vec<Finding> {
+    let mut findings = drift(index, now);
+    let mut add = |severity, id, names: Vec<String>, message: &str, step: &str| {
+        let finding = Finding::new(severity, id, format!("{message}: {}", some_of(&names))).then(step);
+        findings.extend((!names.is_empty()).then_some(finding));
+    };
+    let full_name = |it: &Installation| format!("{}/{}", it.namespace, it.deployment);
+    add(
+        Blocker,
+        "second-karpenter",
+        others.iter().filter(|other| !other.is_stopped()).map(full_name).collect(),
+        "another Karpenter runs, and Joiner will wait for as long as it does",
+        "remove it",
+    );
+    add(
+        Blocker,
+        "no-lease",
+        karpenter.iter().filter(|it| it.lease.is_none()).map(|it| full_name(it)).collect(),
+        "without leader election, Karpenter would act beside Joiner on the way back",
+        "remove DISABLE_LEADER_ELECTION",
+    );
+    let launching = index.claims().filter(|claim| claim.status.provider_id.is_none() && claim.deleted.is_none());
+    add(
+        Warning,
+        "launching",
+        launching.map(|claim| claim.name.clone()).collect(),
+        "NodeClaims have no instance yet, and might be launched twice",
+        "switch when there are none",
+    );
+    // A Windows alias cannot be pinned.
+    let floats = |class: &&Value| {
+        let alias = text(&class["spec"]["amiSelectorTerms"][0]["alias"]);
+        alias.ends_with("@latest") && !alias.starts_with("windows")
+    };
+    add(
+        Warning,
+        "floating-image",
+        of_kind(objects, "EC2NodeClass").filter(floats).map(|class| name(class).to_owned()).collect(),
+        "Joiner looks up @latest afresh, so a new image would drift every node of these classes",
+        "pin the alias to the version in status.amis",
+    );
+    let own = karpenter.and_then(|karpenter| karpenter.release.as_deref());
+    let mut owners: Vec<_> =
+        of_kind(objects, "CustomResourceDefinition").filter_map(release).filter(|it| Some(*it) != own).collect();
+    owners.sort_unstable();
+    owners.dedup();
+    add(
+        Warning,
+        "crd-release",
+        owners.into_iter().map(str::to_owned).collect(),
+        "deleting the CRDs would delete every node, and they belong to the release",
+        "never uninstall it; after the switch, make Helm forget it as docs/migrate.md says",
+    );
+    findings.extend(bottlerocket_settings(index, now));
+    findings
+}
+
+fn drift(index: &Index, now: Timestamp) -> Vec<Finding> {
+    let (mut pending, mut fresh, mut why) = (Vec::new(), Vec::new(), None);
+    for standing in standings(index, now) {
+        let Some(drift) = standing.drift else { continue };
+        if standing.claim.status.conditions.is_true("Drifted") {
+            pending.push(standing.claim.name.clone());
+        } else {
+            why.get_or_insert_with(|| format!("for {}, {}", standing.claim.name, drift.message));
+            fresh.push(standing.claim.name.clone());
+        }
+    }
+    let fresh = why.map(|why| {
+        let message =
+            format!("Joiner would replace {}, which Karpenter has not marked as drifted; {why}", some_of(&fresh));
+        Finding::new(Blocker, "new-drift", message)
+            .then("wait five minutes for Karpenter to agree, or change the pool or class to fit them")
+    });
+    let pending = (!pending.is_empty()).then(|| {
+        Finding::new(
+            Note,
+            "pending-drift",
+            format!("these have drifted, and Joiner will go on replacing them: {}", some_of(&pending)),
+        )
+    });
+    fresh.into_iter().chain(pending).collect()
+}
+
+/// Karpenter drops the keys that it does not know, and Joiner passes them on.
+fn bottlerocket_settings(index: &Index, now: Timestamp) -> Vec<Finding> {
+    let mut findings = Vec::new();
+    for class in index.classes().filter(|class| class.family() == ImageFamily::Bottlerocket) {
+        let (subject, account) =
+            (preflight_subject(index, class).as_ref().clone(), AccountFacts::unknown(&Gap::new("")));
+        let facts = ClassFacts { subject, now, told: Default::default(), cluster: Default::default(), account };
+        for result in check_class(&facts).into_iter().filter(|result| result.check == "bottlerocket-settings") {
+            let message = format!(
+                "EC2NodeClass {}: {}; Karpenter may drop it, but Joiner passes it on",
+                class.name, result.message
+            );
+            findings.extend(result.fix.map(|fix| Finding::new(Warning, "bottlerocket-setting", message).then(fix)));
+        }
+    }
+    findings
+}

@@ -1,0 +1,103 @@
+//! How Karpenter is installed.
+
+use joiner_k8s_manifests::karpenter::{self, DEFAULT_LEASE};
+use joiner_model::{FeatureGates, Settings};
+use semver::Version;
+use serde::Serialize;
+use serde_json::Value;
+
+use super::{name, namespace, of_kind, release, text};
+
+#[derive(Debug, Clone, Serialize)]
+#[serde(rename_all = "camelCase")]
+pub struct Installation {
+    pub namespace: String,
+    pub deployment: String,
+    /// `None` if neither the image's tag nor a label tells it.
+    pub version: Option<String>,
+    pub release: Option<String>,
+    pub service_account: String,
+    /// `None` if it runs without one.
+    pub lease: Option<Lease>,
+    #[serde(skip)]
+    pub(super) object: Value,
+    #[serde(skip)]
+    pub(super) container: Value,
+}
+
+#[derive(Debug, Clone, Serialize)]
+pub struct Lease {
+    pub namespace: String,
+    pub name: String,
+}
+
+pub(super) fn is_karpenter(deployment: &Value) -> bool {
+    karpenter::controller(&deployment["spec"]["template"]).is_some()
+}
+
+/// Those that are scaled to zero come last.
+pub(super) fn find(objects: &[Value]) -> Vec<Installation> {
+    let mut found: Vec<_> = of_kind(objects, "Deployment").filter_map(Installation::of).collect();
+    found.sort_by_key(Installation::is_stopped);
+    found
+}
+
+impl Installation {
+    fn of(deployment: &Value) -> Option<Self> {
+        let (pod, namespace) = (&deployment["spec"]["template"], namespace(deployment));
+        let container = karpenter::controller(pod)?;
+        let option = |flag, default: &str| karpenter::option(container, flag).unwrap_or(default).to_owned();
+        let lease = Lease {
+            namespace: option("leader-election-namespace", namespace),
+            name: option("leader-election-name", DEFAULT_LEASE),
+        };
+        let tag = text(&container["image"]).split('@').next().and_then(|image| image.rsplit(':').next());
+        let label = deployment["metadata"]["labels"]["app.kubernetes.io/version"].as_str();
+        let version = [tag, label].into_iter().flatten().find_map(|it| Version::parse(it.trim_start_matches('v')).ok());
+        Some(Self {
+            namespace: namespace.to_owned(),
+            deployment: name(deployment).to_owned(),
+            version: version.map(|version| version.to_string()),
+            release: release(deployment).map(str::to_owned),
+            service_account: pod["spec"]["serviceAccountName"].as_str().unwrap_or("default").to_owned(),
+            lease: (!karpenter::has_switch(container, "disable-leader-election")).then_some(lease),
+            object: deployment.clone(),
+            container: container.clone(),
+        })
+    }
+
+    pub(super) fn is_stopped(&self) -> bool {
+        self.object["spec"]["replicas"] == 0
+    }
+
+    /// Major and minor.
+    pub(super) fn series(&self) -> Option<(u64, u64)> {
+        Version::parse(self.version.as_ref()?).ok().map(|version| (version.major, version.minor))
+    }
+
+    pub(super) fn option(&self, flag: &str) -> Option<&str> {
+        karpenter::option(&self.container, flag)
+    }
+
+    /// Before 1.6, ReservedCapacity was off unless named. On, it keeps nodes out of open capacity reservations.
+    pub(super) fn gates(&self) -> Option<FeatureGates> {
+        let written = self.option("feature-gates").unwrap_or_default();
+        let mut gates: FeatureGates = written.parse().ok()?;
+        if !written.contains("ReservedCapacity") {
+            gates.reserved_capacity = self.series().is_none_or(|series| series >= (1, 6));
+        }
+        Some(gates)
+    }
+
+    /// Joiner will run with Karpenter's settings, so a repack is worked out with them.
+    pub(super) fn lay_over(&self, settings: &mut Settings) {
+        settings.gates = self.gates().unwrap_or(settings.gates);
+        let overhead = self.option("vm-memory-overhead-percent").and_then(|text| text.parse().ok());
+        settings.vm_memory_overhead =
+            overhead.filter(|share| (0.0..1.0).contains(share)).unwrap_or(settings.vm_memory_overhead);
+        settings.reserved_enis =
+            self.option("reserved-enis").and_then(|text| text.parse().ok()).unwrap_or(settings.reserved_enis);
+        settings.ignore_preferences |= self.option("preference-policy") == Some("Ignore");
+        settings.min_values_best_effort |= self.option("min-values-policy") == Some("BestEffort");
+    }
+}

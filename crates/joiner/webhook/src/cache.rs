@@ -1,0 +1,133 @@
+//! What admission knows of the cluster. It makes a call only for a pod that takes variables from a ConfigMap.
+
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex, PoisonError};
+use std::time::{Duration, Instant};
+
+use futures::future::join_all;
+use joiner_k8s_client::{Client, Collection, Error};
+use k8s_openapi::api::core::v1::ConfigMap;
+use kube::Api;
+use serde::Deserialize;
+use serde_json::Value;
+use tokio::time::timeout;
+
+use crate::fields::{TextMap, text};
+use crate::inject::pod::Pod;
+use crate::inject::{self, Namespace, Surroundings};
+use crate::instrumentation::Instrumentation;
+use crate::kinds::Kind;
+use crate::settings::Settings;
+use crate::store::{Store, in_namespace};
+
+/// A namespace may get its first pod before the watch shows it.
+const NAMESPACE_PATIENCE: Duration = Duration::from_millis(500);
+const CONFIG_MAP_PATIENCE: Duration = Duration::from_secs(1);
+/// Long enough for a ReplicaSet's burst of pods, and short enough that a restart after an edit sees the edit.
+const CONFIG_MAP_LIFE: Duration = Duration::from_secs(1);
+/// Read for one pod, and kept at one time. Each may hold a mebibyte.
+const MAX_CONFIG_MAPS: usize = 32;
+
+#[derive(Clone)]
+struct Service {
+    selector: TextMap,
+    created: String,
+}
+
+type ConfigMaps = HashMap<(String, String), (Instant, Arc<TextMap>)>;
+
+pub struct Cache {
+    client: Client,
+    namespaces: Store<Arc<Namespace>>,
+    instrumentations: Store<Result<Instrumentation, String>>,
+    /// Watched only for `monitorAllServices`.
+    services: Option<Store<Arc<Service>>>,
+    config_maps: Mutex<ConfigMaps>,
+}
+
+fn text_map(value: &Value) -> TextMap {
+    TextMap::deserialize(value).unwrap_or_default()
+}
+
+impl Cache {
+    pub fn watch(client: &Client, settings: &Settings) -> Self {
+        let namespace = |object: Value| {
+            let is_restricted = object["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] == "restricted";
+            Arc::new(Namespace { annotations: text_map(&object["metadata"]["annotations"]), is_restricted })
+        };
+        let service = |object: Value| {
+            let created = text(&object["metadata"]["creationTimestamp"]).into();
+            Arc::new(Service { selector: text_map(&object["spec"]["selector"]), created })
+        };
+        let (namespaces, services) =
+            (Collection::new("", "v1", "Namespace", "namespaces"), Collection::new("", "v1", "Service", "services"));
+        let kind = Kind::Instrumentation;
+        Self {
+            client: client.clone(),
+            namespaces: Store::watch(client, "Namespace", namespaces, namespace),
+            instrumentations: Store::watch(client, kind.name(), kind.collection(), |object| {
+                Instrumentation::read(&object)
+            }),
+            services: settings
+                .selection
+                .monitor_all_services
+                .then(|| Store::watch(client, "Service", services, service)),
+            config_maps: Mutex::default(),
+        }
+    }
+
+    pub fn is_listed(&self) -> bool {
+        self.namespaces.get().is_some()
+            && self.instrumentations.get().is_some()
+            && self.services.as_ref().is_none_or(|services| services.get().is_some())
+    }
+
+    /// When the oldest Service that selects these labels was made, in RFC 3339.
+    pub fn served_since(&self, namespace: &str, labels: &TextMap) -> Option<String> {
+        let services = self.services.as_ref()?.get()?;
+        let selects = |selector: &TextMap| selector.iter().all(|(key, value)| labels.get(key) == Some(value));
+        let own = in_namespace(&services, namespace)
+            .map(|(_, service)| service)
+            .filter(|own| !own.selector.is_empty() && selects(&own.selector));
+        own.map(|service| &service.created).min().cloned()
+    }
+
+    pub fn namespace(&self, name: &str) -> Arc<Namespace> {
+        self.namespaces.get().and_then(|all| all.get(&(String::new(), name.into())).cloned()).unwrap_or_default()
+    }
+
+    pub async fn surroundings(&self, name: &str, pod: &Pod, settings: &Settings) -> Surroundings {
+        let key = (String::new(), name.to_owned());
+        let _ = timeout(NAMESPACE_PATIENCE, self.namespaces.wait_until(|all| all.contains_key(&key))).await;
+        let mut around = Surroundings {
+            name: name.into(),
+            namespace: self.namespace(name),
+            is_behind_a_service: self.served_since(name, &pod.metadata.labels).is_some(),
+            instrumentations: self.instrumentations.get().unwrap_or_default(),
+            ..Surroundings::default()
+        };
+        let wanted = inject::config_maps(pod, &around, settings);
+        let reads: Vec<_> =
+            wanted.iter().take(MAX_CONFIG_MAPS).map(|map| self.config_map((name.into(), map.clone()))).collect();
+        let unread = std::iter::repeat(Err(format!("at most {MAX_CONFIG_MAPS} are read for a pod")));
+        around.config_maps = wanted.into_iter().zip(join_all(reads).await.into_iter().chain(unread)).collect();
+        around
+    }
+
+    async fn config_map(&self, key: (String, String)) -> Result<Arc<TextMap>, String> {
+        let kept = || self.config_maps.lock().unwrap_or_else(PoisonError::into_inner);
+        if let Some((_, data)) = kept().get(&key).filter(|(at, _)| at.elapsed() < CONFIG_MAP_LIFE) {
+            return Ok(data.clone());
+        }
+        let (asked, api) = (Instant::now(), Api::<ConfigMap>::namespaced(self.client.clone(), &key.0));
+        let found = timeout(CONFIG_MAP_PATIENCE, api.get_opt(&key.1)).await.map_err(|_| "no answer in time")?;
+        let found = found.map_err(|error| Error::from(error).to_string())?;
+        let data = Arc::new(found.and_then(|map| map.data).unwrap_or_default());
+        let mut kept = kept();
+        kept.retain(|_, (at, _)| at.elapsed() < CONFIG_MAP_LIFE);
+        if kept.len() < MAX_CONFIG_MAPS {
+            kept.insert(key, (asked, data.clone()));
+        }
+        Ok(data)
+    }
+}

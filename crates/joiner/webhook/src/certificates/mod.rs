@@ -1,0 +1,193 @@
+//! Keeps certificates in their Secrets, in the webhook configurations and in the TLS server.
+//!
+//! Every replica does this, without the Lease: the Secret's resource version decides between two that write at once.
+
+mod issue;
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, PoisonError, RwLock};
+use std::time::Duration;
+
+use anyhow::{Context, anyhow};
+use base64::prelude::{BASE64_STANDARD, Engine};
+use joiner_k8s_client::{Client, Collection, in_time};
+use k8s_openapi::ByteString;
+use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::jiff::Timestamp;
+use kube::Api;
+use kube::api::{ObjectMeta, Patch, PostParams};
+use rustls::server::{ClientHello, ResolvesServerCert};
+use rustls::sign::CertifiedKey;
+use serde_json::{Value, json};
+use tokio::sync::watch;
+use tokio::time::{sleep, timeout};
+
+pub use self::issue::Order;
+use self::issue::{AUTHORITIES, CURRENT, Files};
+use crate::fields::items;
+use crate::store::Store;
+use crate::{Shared, calls};
+
+const LONGEST_PAUSE: Duration = Duration::from_secs(10);
+const RETRY: Duration = Duration::from_secs(2);
+const LISTING_PATIENCE: Duration = Duration::from_secs(5);
+const CONFIGURATIONS: [(&str, &str); 2] = [
+    ("MutatingWebhookConfiguration", "mutatingwebhookconfigurations"),
+    ("ValidatingWebhookConfiguration", "validatingwebhookconfigurations"),
+];
+
+pub enum Certificates {
+    /// `tls.crt` and `tls.key`, which something else renews and has the API server trust.
+    Folder(PathBuf),
+    /// `configuration` names both webhook configurations.
+    Issued { secret: IssuedSecret, configuration: String },
+}
+
+pub struct IssuedSecret {
+    pub namespace: String,
+    pub name: String,
+    pub order: Order,
+}
+
+/// What a new connection is shown.
+#[derive(Debug, Default)]
+pub struct Served(RwLock<Option<Arc<CertifiedKey>>>);
+
+impl Served {
+    pub fn get(&self) -> Option<Arc<CertifiedKey>> {
+        self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
+    }
+}
+
+impl ResolvesServerCert for Served {
+    fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
+        self.get()
+    }
+}
+
+fn serve(shared: &Shared, certificate: &str, key: &str) -> anyhow::Result<()> {
+    let key = issue::signing_key(certificate, key).map_err(|error| anyhow!(error))?;
+    if shared.served.get().is_none_or(|served| served.cert != key.cert) {
+        let ends = issue::end_of(certificate).unwrap_or_default();
+        tracing::info!(
+            ends = Timestamp::from_second(ends).unwrap_or_default().to_string(),
+            "serving a new certificate"
+        );
+        shared.metrics.certificate_ends("webhook", ends);
+        *shared.served.0.write().unwrap_or_else(PoisonError::into_inner) = Some(Arc::new(key));
+    }
+    Ok(())
+}
+
+pub(crate) fn serve_from(shared: &Shared, folder: &Path) -> anyhow::Result<()> {
+    let read = |name| std::fs::read_to_string(folder.join(name)).with_context(|| format!("cannot read {name}"));
+    let outcome = read(CURRENT[0]).and_then(|certificate| serve(shared, &certificate, &read(CURRENT[1])?));
+    outcome.with_context(|| format!("no usable certificate in {}", folder.display()))
+}
+
+/// Logs a failure when it first occurs, and not at each repeat.
+#[derive(Default)]
+struct Attempts(Option<String>);
+
+impl Attempts {
+    /// Returns how long to pause.
+    fn note(&mut self, outcome: anyhow::Result<()>, usual: Duration) -> Duration {
+        let error = outcome.err().map(|error| format!("{error:#}"));
+        if let Some(error) = error.as_ref().filter(|_| error != self.0) {
+            tracing::warn!("{error}");
+        }
+        self.0 = error;
+        if self.0.is_some() { usual.min(RETRY) } else { usual }
+    }
+}
+
+impl Certificates {
+    pub(crate) async fn keep(&self, client: &Client, shared: &Shared) {
+        let mut attempts = Attempts::default();
+        let (secret, name) = match self {
+            Self::Issued { secret, configuration } => (secret, configuration),
+            Self::Folder(folder) => loop {
+                sleep(attempts.note(serve_from(shared, folder), RETRY)).await;
+            },
+        };
+        let [mut mutating, mut validating] = CONFIGURATIONS.map(|(kind, plural)| {
+            let collection = Collection::new("admissionregistration.k8s.io", "v1", kind, plural).named(name);
+            (Store::watch(client, kind, collection.clone(), |object| object), collection)
+        });
+        // Readiness comes with the certificate, and should mean that the API server trusts it.
+        let listed = async { tokio::join!(mutating.0.wait_until(|_| true), validating.0.wait_until(|_| true)) };
+        let _ = timeout(LISTING_PATIENCE, listed).await;
+        loop {
+            let attempt = async {
+                let files = secret.renew(client).await?;
+                let trust = |configurations| trust(client, configurations, &files[AUTHORITIES]);
+                let (first, second) = tokio::join!(trust(&mutating), trust(&validating));
+                serve(shared, &files[CURRENT[0]], &files[CURRENT[1]]).and(first).and(second)
+            };
+            let pause = attempts.note(attempt.await, secret.pause());
+            tokio::select! {
+                () = sleep(pause) => {}
+                () = mutating.0.changed() => {}
+                () = validating.0.changed() => {}
+            }
+        }
+    }
+}
+
+async fn trust(client: &Client, (store, collection): &(Store<Value>, Collection), bundle: &str) -> anyhow::Result<()> {
+    let bundle = BASE64_STANDARD.encode(bundle);
+    for ((_, name), configuration) in store.get().unwrap_or_default().iter() {
+        let behind = items(&configuration["webhooks"]).filter(|hook| hook["clientConfig"]["caBundle"] != bundle);
+        let hooks: Vec<_> =
+            behind.map(|hook| json!({"name": hook["name"], "clientConfig": {"caBundle": bundle}})).collect();
+        if !hooks.is_empty() {
+            let patch = json!({"webhooks": hooks});
+            let outcome = calls::patch(client, collection, name, &Patch::Strategic(&patch)).await;
+            outcome.with_context(|| format!("cannot set the caBundle of {name}"))?;
+        }
+    }
+    Ok(())
+}
+
+impl IssuedSecret {
+    fn pause(&self) -> Duration {
+        LONGEST_PAUSE.min(self.order.lifetime / 30)
+    }
+
+    async fn renew(&self, client: &Client) -> anyhow::Result<Files> {
+        let (api, params) = (Api::<Secret>::namespaced(client.clone(), &self.namespace), PostParams::default());
+        let context = || format!("cannot keep certificates in the Secret {}/{}", self.namespace, self.name);
+        loop {
+            let found = in_time(api.get_opt(&self.name)).await.with_context(context)?;
+            let metadata = ObjectMeta { name: Some(self.name.clone()), ..ObjectMeta::default() };
+            let (exists, mut secret) = (found.is_some(), found.unwrap_or(Secret { metadata, ..Secret::default() }));
+            let data = secret.data.take().into_iter().flatten();
+            let stored = data.map(|(name, bytes)| (name, String::from_utf8_lossy(&bytes.0).into_owned())).collect();
+            let files = self.order.renewed(&stored, Timestamp::now().as_second()).with_context(context)?;
+            if files == stored {
+                return Ok(files);
+            }
+            secret.data = Some(files.clone().into_iter().map(|(name, text)| (name, ByteString(text.into()))).collect());
+            let written = match exists {
+                true => in_time(api.replace(&self.name, &params, &secret)).await,
+                false => in_time(api.create(&params, &secret)).await,
+            };
+            if !written.as_ref().is_err_and(|error| error.code() == Some(409)) {
+                return written.map(|_| files).with_context(context);
+            }
+        }
+    }
+
+    /// Publishes the certificate in use, since an exporter reads it only when it starts.
+    pub(crate) async fn keep_for_exporters(&self, client: &Client, shared: &Shared, in_use: &watch::Sender<String>) {
+        let mut attempts = Attempts::default();
+        loop {
+            let outcome = self.renew(client).await.map(|files| {
+                let certificate = &files[CURRENT[0]];
+                shared.metrics.certificate_ends("exporters", issue::end_of(certificate).unwrap_or_default());
+                in_use.send_if_modified(|known| std::mem::replace(known, certificate.clone()) != *certificate);
+            });
+            sleep(attempts.note(outcome, self.pause())).await;
+        }
+    }
+}

@@ -1,0 +1,199 @@
+//! `joiner webhook`: pod injection, the observability resources, and certificates.
+//!
+//! Every replica admits and keeps the certificates. The one that holds the Lease also writes workloads.
+
+mod admission;
+mod cache;
+mod calls;
+mod certificates;
+mod events;
+mod fields;
+pub mod inject;
+pub mod instrumentation;
+pub mod kinds;
+mod language;
+mod metrics;
+mod restarts;
+mod selection;
+mod settings;
+mod store;
+mod variables;
+mod workloads;
+
+use std::future::pending;
+use std::net::SocketAddr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::Router;
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::routing::get;
+use axum_server::accept::NoDelayAcceptor;
+use axum_server::tls_rustls::{RustlsAcceptor, RustlsConfig};
+use joiner_k8s_client::{Client, Election};
+use k8s_openapi::jiff::Timestamp;
+use prometheus_client::encoding::prometheus_text::CONTENT_TYPE;
+use tokio::net::TcpListener;
+use tokio::sync::watch;
+use tokio_util::sync::CancellationToken;
+
+use self::cache::Cache;
+use self::certificates::Served;
+pub use self::certificates::{Certificates, IssuedSecret, Order};
+use self::events::Events;
+pub use self::kinds::crds;
+pub use self::language::Language;
+use self::metrics::Metrics;
+pub use self::selection::{Lists, Selection};
+pub use self::settings::{LanguageSettings, Settings};
+pub use self::workloads::Images;
+use self::workloads::Reconciler;
+
+/// The API server goes on calling a pod for a moment after it is told to stop, and a missed pod stays uninstrumented.
+const LINGER: Duration = Duration::from_secs(3);
+
+pub struct Webhook {
+    pub client: Client,
+    pub settings: Settings,
+    pub certificates: Certificates,
+    pub exporter_secret: Option<IssuedSecret>,
+    /// `None` leaves the resources that become workloads alone.
+    pub images: Option<Images>,
+    pub election: Option<Election>,
+    pub admission: TcpListener,
+    pub probes: TcpListener,
+    pub metrics: TcpListener,
+}
+
+struct Shared {
+    settings: Settings,
+    cache: Cache,
+    served: Arc<Served>,
+    events: Events,
+    metrics: Metrics,
+    started: Timestamp,
+}
+
+impl Shared {
+    fn is_ready(&self) -> bool {
+        self.served.get().is_some() && self.cache.is_listed()
+    }
+}
+
+impl Webhook {
+    /// Runs until `stop`. It fails only on a folder without a usable certificate, or a listener that breaks.
+    pub async fn run(self, stop: CancellationToken) -> anyhow::Result<()> {
+        let Self { client, settings, certificates, exporter_secret, images, election, admission, probes, metrics } =
+            self;
+        let (cache, events) = (Cache::watch(&client, &settings), Events::start(client.clone()));
+        let (served, started) = (Arc::default(), Timestamp::now());
+        let shared = Arc::new(Shared { settings, cache, served, events, metrics: Metrics::new(), started });
+        if let Certificates::Folder(folder) = &certificates {
+            certificates::serve_from(&shared, folder)?;
+        }
+        let (publish, in_use) = watch::channel(String::new());
+        let duties = Duties {
+            client: &client,
+            shared: &shared,
+            images: images.as_ref(),
+            tls: exporter_secret.as_ref().map(|secret| (secret.name.as_str(), in_use)),
+        };
+        let exporters = async {
+            match &exporter_secret {
+                Some(secret) => secret.keep_for_exporters(&client, &shared, &publish).await,
+                None => pending().await,
+            }
+        };
+        let until_stopped = async {
+            tokio::join!(duties.lead(election, &stop), async {
+                stop.cancelled().await;
+                tokio::time::sleep(LINGER).await
+            })
+        };
+        tokio::select! {
+            outcome = serve_admission(admission, shared.clone()) => outcome?,
+            outcome = axum::serve(probes, probe_routes(shared.clone())) => outcome?,
+            outcome = axum::serve(metrics, metric_routes(shared.clone())) => outcome?,
+            () = certificates.keep(&client, &shared) => {}
+            () = exporters => {}
+            _ = until_stopped => {}
+        }
+        Ok(())
+    }
+}
+
+/// What only one replica may do.
+struct Duties<'a> {
+    client: &'a Client,
+    shared: &'a Shared,
+    images: Option<&'a Images>,
+    tls: Option<(&'a str, watch::Receiver<String>)>,
+}
+
+impl Duties<'_> {
+    async fn lead(&self, election: Option<Election>, stop: &CancellationToken) {
+        let Some(election) = election.filter(|_| self.images.is_some() || self.restarts()) else {
+            stop.run_until_cancelled(self.work()).await;
+            return;
+        };
+        while let Some(leadership) = stop.run_until_cancelled(election.clone().win()).await {
+            tracing::info!("this replica now leads");
+            tokio::select! {
+                biased;
+                () = leadership.lost() => tracing::warn!("the Lease was lost"),
+                () = stop.cancelled() => {}
+                () = self.work() => {}
+            }
+            let _ = tokio::time::timeout(LINGER, leadership.release()).await;
+        }
+    }
+
+    fn restarts(&self) -> bool {
+        self.shared.settings.selection.restart_pods && !self.shared.settings.selection.dry_run
+    }
+
+    async fn work(&self) {
+        let reconcile = async {
+            if let Some(images) = self.images {
+                Reconciler::new(self.client, self.shared, images, self.tls.clone()).run().await;
+            }
+        };
+        let restart = async {
+            if self.restarts() {
+                restarts::keep_restarting(self.client, self.shared).await;
+            }
+        };
+        tokio::join!(reconcile, restart);
+    }
+}
+
+async fn serve_admission(listener: TcpListener, shared: Arc<Shared>) -> std::io::Result<()> {
+    let tls = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let mut tls = tls
+        .with_safe_default_protocol_versions()
+        .map_err(std::io::Error::other)?
+        .with_no_client_auth()
+        .with_cert_resolver(shared.served.clone());
+    tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
+    let acceptor = RustlsAcceptor::new(RustlsConfig::from_config(Arc::new(tls))).acceptor(NoDelayAcceptor::new());
+    let server = axum_server::Server::<SocketAddr>::from_listener(listener).acceptor(acceptor);
+    server.serve(admission::routes(shared).into_make_service()).await
+}
+
+fn probe_routes(shared: Arc<Shared>) -> Router {
+    let readiness = async |State(shared): State<Arc<Shared>>| match (shared.served.get(), shared.cache.is_listed()) {
+        (None, _) => (StatusCode::SERVICE_UNAVAILABLE, "no certificate yet"),
+        (_, false) => (StatusCode::SERVICE_UNAVAILABLE, "not listed yet"),
+        _ => (StatusCode::OK, "ok"),
+    };
+    Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readiness)).with_state(shared)
+}
+
+fn metric_routes(shared: Arc<Shared>) -> Router {
+    let page = async |State(shared): State<Arc<Shared>>| {
+        let text = shared.metrics.text().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
+        text.map(|text| ([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
+    };
+    Router::new().route("/metrics", get(page)).with_state(shared)
+}

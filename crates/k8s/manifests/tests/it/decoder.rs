@@ -1,0 +1,103 @@
+//! Objects as a watch delivers them.
+
+use std::sync::Arc;
+
+use joiner_k8s_manifests::{Decoder, RESOURCES, Resource};
+use joiner_model::{Object, Settings};
+
+use crate::support::*;
+
+fn apply(decoder: &mut Decoder, yaml: &str) -> Vec<Object> {
+    let object = value(yaml);
+    let decoded = decoder.apply(object["kind"].as_str().unwrap(), &object);
+    assert_eq!((decoded.error, decoded.warnings), (None, vec![]));
+    decoded.objects
+}
+
+#[test]
+fn the_pods_of_a_daemon_set_share_one_spec_and_owner() {
+    let mut decoder = Decoder::default();
+    let [a, b] = ["a", "b"].map(|node| {
+        let pin = format!("{{nodeSelectorTerms: [{{matchFields: [{{key: metadata.name, operator: In, values: [{node}]}}]}}]}}");
+        let spec = format!("{CONTAINERS}, nodeName: {node}, affinity: {{nodeAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: {pin}}}}}");
+        let metadata = format!("agent-{node}, ownerReferences: [{{kind: DaemonSet, name: agent, controller: true}}]");
+        let Object::Pod(pod) = apply(&mut decoder, &pod(&metadata, &spec)).remove(0) else { panic!() };
+        pod
+    });
+    assert!(Arc::ptr_eq(&a.spec, &b.spec) && Arc::ptr_eq(a.owner.as_ref().unwrap(), b.owner.as_ref().unwrap()));
+}
+
+#[test]
+fn a_limit_range_changes_the_daemon_sets_of_its_namespace_as_it_comes_and_goes() {
+    let cpu = |objects: Vec<Object>| match &objects[..] {
+        [Object::DaemonSet(set)] => set.spec.requests.cpu,
+        other => panic!("{other:?}"),
+    };
+    let mut decoder = Decoder::default();
+    apply(&mut decoder, &workload("DaemonSet", "elsewhere, namespace: other", ""));
+    assert_eq!(cpu(apply(&mut decoder, &workload("DaemonSet", "agent", ""))), 0);
+    let range = object("v1", "LimitRange", "r", "spec: {limits: [{type: Container, defaultRequest: {cpu: 1}}]}");
+    assert_eq!(cpu(apply(&mut decoder, &range)), 1000);
+    assert_eq!(cpu(decoder.delete("LimitRange", "default", "r")), 0);
+    decoder.delete("DaemonSet", "default", "agent");
+    assert_eq!(apply(&mut decoder, &range), []);
+}
+
+#[test]
+fn the_config_map_is_laid_over_the_flags_until_it_is_deleted() {
+    let flags = Settings { reserved_enis: 1, ..Settings::default() };
+    let mut decoder = Decoder::new(flags.clone());
+    let config = |name| object("v1", "ConfigMap", name, "data: {bind-pods: 'false'}");
+    assert_eq!(apply(&mut decoder, &config("other")), []);
+    let configured = Settings { bind_pods: false, ..flags.clone() };
+    assert_eq!(apply(&mut decoder, &config("joiner-settings")), [Object::Settings(Arc::new(configured))]);
+    assert_eq!(decoder.delete("ConfigMap", "default", "joiner-settings"), [Object::Settings(Arc::new(flags))]);
+}
+
+#[test]
+fn pools_and_claims_of_auto_mode_are_left_to_it() {
+    let spec = "{nodeClassRef: {group: eks.amazonaws.com, kind: NodeClass, name: default}, requirements: []}";
+    let mut decoder = Decoder::default();
+    assert_eq!(
+        apply(
+            &mut decoder,
+            &object("karpenter.sh/v1", "NodePool", "p", &format!("spec: {{template: {{spec: {spec}}}}}"))
+        ),
+        []
+    );
+    assert_eq!(apply(&mut decoder, &object("karpenter.sh/v1", "NodeClaim", "c", &format!("spec: {spec}"))), []);
+}
+
+#[test]
+fn a_claim_with_a_bad_field_stays_in_view() {
+    let fields =
+        "spec: {requirements: []}, status: {providerID: 'aws:///a/i-1', capacity: {cpu: 2, nvidia.com/gpu: -1}}";
+    let decoded = Decoder::default().apply("NodeClaim", &value(&object("karpenter.sh/v1", "NodeClaim", "c", fields)));
+    let [Object::NodeClaim(claim)] = &decoded.objects[..] else { panic!("{decoded:?}") };
+    assert_eq!((claim.status.provider_id.as_deref(), claim.status.capacity.cpu), (Some("aws:///a/i-1"), 2000));
+    assert_eq!(texts(&decoded.warnings), ["NodeClaim c: status.capacity.nvidia.com/gpu: \"-1\" is negative; ignored"]);
+}
+
+#[test]
+fn a_budget_whose_status_lags_allows_nothing() {
+    let allowed = |observed: u32| {
+        let fields =
+            format!("spec: {{minAvailable: 50%}}, status: {{observedGeneration: {observed}, disruptionsAllowed: 3}}");
+        match &apply(&mut Decoder::default(), &object("policy/v1", "PodDisruptionBudget", "b, generation: 2", &fields))
+            [0]
+        {
+            Object::PodBudget(budget) => budget.disruptions_allowed,
+            other => panic!("{other:?}"),
+        }
+    };
+    assert_eq!((allowed(2), allowed(1)), (3, 0));
+}
+
+#[test]
+fn each_kind_of_record_has_one_resource() {
+    for resource in RESOURCES {
+        if let Some(kind) = resource.record {
+            assert_eq!((Resource::of(kind), kind.as_str()), (resource, resource.kind));
+        }
+    }
+}

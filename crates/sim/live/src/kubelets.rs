@@ -1,0 +1,111 @@
+//! One task for each machine's Node, for each pod that has to start or stop, and for each volume to make.
+
+use std::collections::HashMap;
+use std::pin::pin;
+use std::sync::{Arc, Mutex, PoisonError};
+
+use futures::StreamExt;
+use joiner_k8s_client::{Change, Client};
+use joiner_sim_memory::{Machine, Stage};
+use tokio::sync::watch;
+use tokio_util::sync::{CancellationToken, DropGuard};
+use tokio_util::task::AbortOnDropHandle;
+
+use crate::api::{Api, pods};
+use crate::pod::Chore;
+use crate::{node, volume};
+
+/// They stop when this is dropped.
+pub struct Kubelets {
+    shared: Arc<Shared>,
+    _stop: DropGuard,
+}
+
+struct Shared {
+    api: Api,
+    /// By node name. A node that is not ours has a machine that stays [`Stage::Booting`].
+    machines: Mutex<HashMap<String, watch::Sender<Machine>>>,
+    stop: CancellationToken,
+}
+
+impl Shared {
+    fn machine(&self, node: &str) -> watch::Sender<Machine> {
+        self.machines.lock().unwrap_or_else(PoisonError::into_inner).entry(node.to_owned()).or_default().clone()
+    }
+
+    /// Waits for ever if the node is not ours.
+    async fn zone_once_ready(&self, node: &str) -> String {
+        let mut machines = self.machine(node).subscribe();
+        let ready = machines.wait_for(|machine| matches!(machine.stage, Stage::Ready | Stage::Settled)).await;
+        ready.expect("the map keeps the sender").instance.zone.clone()
+    }
+}
+
+impl Kubelets {
+    pub fn start(client: Client) -> Self {
+        let stop = CancellationToken::new();
+        let shared = Arc::new(Shared { api: Api::new(client), machines: Mutex::default(), stop: stop.clone() });
+        tokio::spawn(stop.clone().run_until_cancelled_owned(tend_pods(shared.clone())));
+        tokio::spawn(stop.clone().run_until_cancelled_owned(tend_volumes(shared.clone())));
+        Self { shared, _stop: stop.drop_guard() }
+    }
+
+    /// Tells of a machine that is new or has changed.
+    pub fn update(&self, machine: Machine) {
+        let channel = self.shared.machine(&machine.node_name);
+        let is_new = channel.send_replace(machine).node_name.is_empty();
+        if is_new {
+            let shared = self.shared.clone();
+            tokio::spawn(
+                async move { shared.stop.run_until_cancelled(node::run(&shared.api, channel.subscribe())).await },
+            );
+        }
+    }
+}
+
+async fn tend_volumes(shared: Arc<Shared>) {
+    let mut tasks = HashMap::new();
+    let mut changes = pin!(joiner_k8s_client::watch(shared.api.client.clone(), volume::claims()));
+    while let Some(change) = changes.next().await {
+        let (Change::Applied(claim) | Change::Deleted(claim)) = &change else { continue };
+        let uid = claim["metadata"]["uid"].to_string();
+        tasks.remove(&uid);
+        if let (Change::Applied(_), Some(node)) = (&change, volume::selected_node(claim)) {
+            let (shared, claim, node) = (shared.clone(), claim.clone(), node.to_owned());
+            let task = tokio::spawn(async move {
+                let zone = shared.zone_once_ready(&node).await;
+                volume::provision(&shared.api, &claim, &zone).await;
+            });
+            tasks.insert(uid, AbortOnDropHandle::new(task));
+        }
+    }
+}
+
+async fn tend_pods(shared: Arc<Shared>) {
+    let mut chores: HashMap<String, (Chore, AbortOnDropHandle<()>)> = HashMap::new();
+    let mut changes = pin!(joiner_k8s_client::watch(shared.api.client.clone(), pods().with_fields("spec.nodeName!=")));
+    while let Some(change) = changes.next().await {
+        let (chore, pod) = match change {
+            Change::Applied(pod) => (Chore::of(&pod), pod),
+            Change::Deleted(pod) => (None, pod),
+            Change::ListStarted => {
+                chores.clear();
+                continue;
+            }
+            Change::ListDone | Change::Failed(_) => continue,
+        };
+        let uid = pod["metadata"]["uid"].to_string();
+        let Some(chore) = chore else {
+            chores.remove(&uid);
+            continue;
+        };
+        if chores.get(&uid).is_none_or(|(begun, _)| *begun != chore) {
+            let shared = shared.clone();
+            let task = tokio::spawn(async move {
+                shared.zone_once_ready(pod["spec"]["nodeName"].as_str().unwrap_or_default()).await;
+                chore.run(&shared.api, &pod).await;
+            });
+            chores.insert(uid, (chore, AbortOnDropHandle::new(task)));
+        }
+    }
+}

@@ -1,0 +1,42 @@
+//! What a CSI provisioner does for a claim whose pod has been given a node. No disk is made.
+
+use joiner_k8s_client::Collection;
+use joiner_model::keys;
+use serde_json::{Value, json};
+
+use crate::api::{Api, persist};
+
+pub fn claims() -> Collection {
+    Collection::new("", "v1", "PersistentVolumeClaim", "persistentvolumeclaims")
+}
+
+/// The node that kube-scheduler has chosen, if the claim still waits for its volume.
+pub fn selected_node(claim: &Value) -> Option<&str> {
+    let node = claim["metadata"]["annotations"]["volume.kubernetes.io/selected-node"].as_str();
+    node.filter(|_| claim["spec"]["volumeName"].is_null() && provisioner(claim).is_string())
+}
+
+fn provisioner(claim: &Value) -> &Value {
+    &claim["metadata"]["annotations"]["volume.kubernetes.io/storage-provisioner"]
+}
+
+/// kube-controller-manager then binds the two.
+pub async fn provision(api: &Api, claim: &Value, zone: &str) {
+    let (metadata, spec) = (&claim["metadata"], &claim["spec"]);
+    let name = format!("pvc-{}", metadata["uid"].as_str().unwrap_or_default());
+    let in_zone = json!({"matchExpressions": [{"key": keys::ZONE, "operator": "In", "values": [zone]}]});
+    let volume = json!({
+        "metadata": {"name": name},
+        "spec": {
+            "claimRef": {"namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]},
+            "csi": {"driver": provisioner(claim), "volumeHandle": name},
+            "nodeAffinity": {"required": {"nodeSelectorTerms": [in_zone]}},
+            "capacity": spec["resources"]["requests"],
+            "accessModes": spec["accessModes"],
+            "storageClassName": spec["storageClassName"],
+            "volumeMode": spec["volumeMode"],
+        },
+    });
+    let volumes = Collection::new("", "v1", "PersistentVolume", "persistentvolumes");
+    persist(&name, || api.ensure(&volumes, &volume)).await;
+}

@@ -1,0 +1,42 @@
+//! Plays the random scenarios of a range of seeds: `seeds FIRST END`. `seeds SEED` tells the story of one.
+
+use std::process::ExitCode;
+
+use joiner_sim_memory::testing::random;
+
+fn main() -> ExitCode {
+    let numbers: Result<Vec<u64>, _> = std::env::args().skip(1).map(|text| text.parse()).collect();
+    let sound = match numbers.as_deref() {
+        Ok([seed]) => tell(*seed),
+        Ok([first, end]) => sweep(*first..*end),
+        _ => {
+            eprintln!("usage: seeds FIRST END, or seeds SEED");
+            return ExitCode::from(2);
+        }
+    };
+    ExitCode::from(u8::from(!sound))
+}
+
+fn tell(seed: u64) -> bool {
+    let (sim, verdict) = random::check(seed);
+    println!("{}\n{:?}\n{}\n{verdict:?}", sim.story(), sim.config.settings, sim.describe());
+    verdict.is_ok()
+}
+
+fn sweep(seeds: std::ops::Range<u64>) -> bool {
+    let (mut played, mut failed, mut launches, mut evictions, mut crashes) = (0, 0, 0, 0, 0);
+    for seed in seeds {
+        let outcome = std::panic::catch_unwind(|| random::check(seed));
+        if let Ok((sim, _)) = &outcome {
+            (launches, evictions) = (launches + sim.cloud.launches(), evictions + sim.log.evictions);
+            crashes += sim.log.crashes;
+        }
+        if let Err(problem) = outcome.map_or(Err("it panics".into()), |(_, verdict)| verdict) {
+            println!("seed {seed}: {problem}");
+            failed += 1;
+        }
+        played += 1;
+    }
+    println!("{failed} of {played} seeds failed; {launches} launches, {evictions} evictions, {crashes} crashes");
+    failed == 0
+}

@@ -1,0 +1,53 @@
+//! Consolidation, drift and the rest of disruption, in the in-memory cluster.
+
+mod budgets;
+mod churn;
+mod consolidation;
+mod drift;
+mod fixed;
+mod safety;
+
+use joiner_model::{Allowance, ApiCall, Kind, Timestamp};
+use joiner_sim_memory::testing::*;
+
+const ALL: Allowance = Allowance::Percent(100);
+
+/// Nodes of one type in one zone.
+fn add_nodes(sim: &mut Sim, pool: &str, instance_type: &str, count: usize) -> Vec<String> {
+    (0..count).map(|_| sim.add_node(pool, instance_type, ZONES[0])).collect()
+}
+
+/// Adds a workload whose pods run on these nodes, in turn.
+fn place(sim: &mut Sim, workload: Pods, nodes: &[String]) {
+    sim.place(workload, &nodes.iter().map(String::as_str).collect::<Vec<_>>());
+}
+
+fn tainted(sim: &Sim) -> usize {
+    sim.cluster().nodes().filter(|node| node.taints.iter().any(|taint| taint.key == keys::DISRUPTED_TAINT)).count()
+}
+
+/// When the controller deleted each claim.
+fn deletions(sim: &Sim) -> Vec<Timestamp> {
+    let calls = sim.log.api_calls.iter();
+    calls
+        .filter(|(_, call)| matches!(call, ApiCall::Delete { key, .. } if key.kind == Kind::NodeClaim))
+        .map(|(time, _)| *time)
+        .collect()
+}
+
+/// Runs until none of these nodes is left, and returns the most that were tainted at once.
+#[track_caller]
+fn roll(sim: &mut Sim, old: &[String]) -> usize {
+    let mut most = 0;
+    sim.expect(hours(12), |sim| {
+        most = most.max(tainted(sim));
+        sim.node_names().iter().all(|name| !old.contains(name))
+    });
+    most
+}
+
+#[track_caller]
+fn assert_said(sim: &Sim, reason: &str, part: &str) {
+    let events = sim.log.recorded(reason);
+    assert!(events.iter().any(|event| event.message.contains(part)), "no {part:?} in {events:#?}");
+}
