@@ -8,7 +8,7 @@
 
 #[path = "../tests/it/traces/samples.rs"]
 pub mod samples;
-#[path = "../tests/it/parsers/targets/mod.rs"]
+#[path = "../tests/it/parsers/targets.rs"]
 mod targets;
 
 use std::path::PathBuf;

@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::running::Site;
 
-const OBJECTS: &str = include_str!("objects.yaml");
+const OBJECTS: &str = include_str!("cluster/objects.yaml");
 
 struct Agent {
     process: Process,

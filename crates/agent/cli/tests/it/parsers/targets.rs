@@ -1,7 +1,10 @@
 //! The agent's own parsers, each with samples. Beyond not panicking, what they yield must pass the strict validators.
 
+#[path = "targets/logs.rs"]
 mod logs;
+#[path = "targets/metrics.rs"]
 mod metrics;
+#[path = "targets/traces.rs"]
 mod traces;
 
 use joiner_agent::config::Logs;

@@ -32,7 +32,7 @@ impl Machine {
         let root = TempDir::with_prefix("a machine").expect("a temporary folder");
         let machine = Self { root, services: Services::start(instance_id, logs_endpoint), windows };
         ["dev/console", "journal/kubelet", "proc/1/comm", "run/.keep"].iter().for_each(|path| machine.append(path, ""));
-        machine.append("windows.ps1", include_str!("windows.ps1"));
+        machine.append("windows.ps1", include_str!("boot/windows.ps1"));
         machine.append("Program Files/Amazon/EKS/Start-EKSBootstrap.ps1", "'bootstrapped'");
         for (name, script) in PROGRAMS {
             let path = format!("bin/{name}");
