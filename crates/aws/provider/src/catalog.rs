@@ -5,7 +5,7 @@ mod types;
 
 use std::collections::{BTreeMap, HashMap};
 
-use joiner_model::{Catalog, InstanceType};
+use joiner_model::{Catalog, CatalogEntry};
 
 use self::prices::{OnDemandPrices, SpotPrices};
 pub(crate) use self::types::architecture;
@@ -17,7 +17,7 @@ impl Session {
     pub fn built_in_catalog(&self) -> Catalog {
         joiner_catalog::built_in(&self.region).unwrap_or_else(|_| {
             let other = joiner_catalog::built_in(joiner_catalog::DEFAULT_REGION).unwrap_or_default();
-            let without_zones = |known| InstanceType { zones: Vec::new(), spot: BTreeMap::new(), ..known };
+            let without_zones = |known| CatalogEntry { zones: Vec::new(), spot: BTreeMap::new(), ..known };
             let types = other.types.into_iter().map(without_zones).collect();
             Catalog { region: self.region.clone(), types, ..Catalog::default() }
         })
@@ -80,12 +80,12 @@ impl Session {
 struct Prices<'a> {
     on_demand: Option<OnDemandPrices>,
     spot: Option<SpotPrices>,
-    fallback: HashMap<&'a str, &'a InstanceType>,
+    fallback: HashMap<&'a str, &'a CatalogEntry>,
 }
 
 impl Prices<'_> {
     /// `None` if nothing has a price for the type.
-    fn apply(&self, facts: &mut InstanceType, sells_spot: bool) -> Option<()> {
+    fn apply(&self, facts: &mut CatalogEntry, sells_spot: bool) -> Option<()> {
         let name = facts.name.as_str();
         let old = self.fallback.get(name);
         let live = self.on_demand.as_ref();

@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use backon::BackoffBuilder;
 use jiff::SignedDuration;
 use joiner_model::cloud::{CLAIM_TAG, CloudError, CloudReply, ErrorKind, Launch, LaunchOutcome};
-use joiner_model::{Bar, Labels, NodeClass};
+use joiner_model::{UnavailableOffering, Labels, NodeClass};
 use tokio::sync::Semaphore;
 
 use self::addresses::{Addresses, Demand};
@@ -45,7 +45,7 @@ pub(crate) struct Launches {
     /// By token, the orders that got no answer. They are sent again unchanged, so that EC2 recognises them.
     unanswered: Mutex<HashMap<String, (Instant, Arc<Order>)>>,
     /// When each was last found, for launches that were waiting in line at the time.
-    recent_bars: Mutex<BTreeMap<Bar, Instant>>,
+    recently_unavailable: Mutex<BTreeMap<UnavailableOffering, Instant>>,
 }
 
 impl Default for Launches {
@@ -55,7 +55,7 @@ impl Default for Launches {
             templates: Memo::new(TEMPLATE_LIFETIME),
             turns: Semaphore::new(AT_ONCE),
             unanswered: Mutex::default(),
-            recent_bars: Mutex::default(),
+            recently_unavailable: Mutex::default(),
         }
     }
 }
@@ -69,7 +69,7 @@ struct Order {
     /// Taken from each subnet of the choices until EC2 answers.
     demand: Demand,
     /// For the zones that were left out for want of addresses.
-    full_zones: Vec<Bar>,
+    full_zones: Vec<UnavailableOffering>,
 }
 
 impl Aws {
@@ -90,12 +90,12 @@ impl Aws {
 
     async fn order(&self, launch: &Launch, asked: Instant) -> Result<Order, LaunchOutcome> {
         let class = &launch.class;
-        let news: Vec<_> = (lock(&self.launches.recent_bars).iter())
+        let news: Vec<_> = (lock(&self.launches.recently_unavailable).iter())
             .filter(|(_, found)| **found > asked)
-            .map(|(bar, _)| bar.clone())
+            .map(|(unavailable, _)| unavailable.clone())
             .collect();
         let refused = |error| LaunchOutcome::Refused { error, token_spent: false };
-        let unasked = |bars, error| LaunchOutcome::NoCapacity { bars, error, token_spent: false };
+        let unasked = |unavailable_offerings, error| LaunchOutcome::NoCapacity { unavailable_offerings, error, token_spent: false };
         let offers = self.offers(launch, &news).await.map_err(refused)?;
         let Some(best) = offers.first() else {
             return Err(unasked(
@@ -116,7 +116,7 @@ impl Aws {
         }
         let full: Vec<_> =
             subnets.iter().filter(|(_, subnet)| subnet.is_none()).map(|(zone, _)| zone.as_str()).collect();
-        let full_zones = full.iter().map(|zone| zone_bar(class, zone)).collect();
+        let full_zones = full.iter().map(|zone| unavailable_zone(class, zone)).collect();
         if choices.is_empty() {
             let message = format!("no subnet of {} in {} has a free address", class.name, full.join(", "));
             return Err(unasked(full_zones, invalid("InsufficientFreeAddressesInSubnet", message)));
@@ -192,6 +192,6 @@ fn demand(class: &NodeClass, offer: &Offer) -> Demand {
 }
 
 /// Another class may have other subnets in the zone.
-fn zone_bar(class: &NodeClass, zone: &str) -> Bar {
-    Bar { zone: Some(zone.to_owned()), node_class: Some(class.name.clone()), ..Bar::default() }
+fn unavailable_zone(class: &NodeClass, zone: &str) -> UnavailableOffering {
+    UnavailableOffering { zone: Some(zone.to_owned()), node_class: Some(class.name.clone()), ..UnavailableOffering::default() }
 }

@@ -1,7 +1,7 @@
 //! How much of a machine the kubelet reports, and how much of that it leaves to pods.
 
 use joiner_model::{
-    BlockDeviceMapping, ImageFamily, InstanceStorePolicy, InstanceType, NodeClass, Resources, Settings, Threshold, keys,
+    BlockDeviceMapping, ImageFamily, InstanceStorePolicy, CatalogEntry, NodeClass, Resources, Settings, Threshold, keys,
 };
 
 use crate::devices;
@@ -13,7 +13,7 @@ const ARM_RESERVED_MIB: u64 = 64;
 const WINDOWS_PODS: i64 = 110;
 const ASSUMED_DISK: i64 = 20 * GIB;
 
-pub(crate) fn capacity(entry: &InstanceType, class: &NodeClass, settings: &Settings) -> Resources {
+pub(crate) fn capacity(entry: &CatalogEntry, class: &NodeClass, settings: &Settings) -> Resources {
     let mut capacity = devices::devices(entry, class);
     capacity.cpu = i64::from(entry.vcpus) * 1000;
     capacity.memory = memory(entry, settings.vm_memory_overhead);
@@ -22,7 +22,7 @@ pub(crate) fn capacity(entry: &InstanceType, class: &NodeClass, settings: &Setti
     capacity
 }
 
-pub(crate) fn allocatable(entry: &InstanceType, class: &NodeClass, capacity: &Resources) -> Resources {
+pub(crate) fn allocatable(entry: &CatalogEntry, class: &NodeClass, capacity: &Resources) -> Resources {
     let kubelet = &class.spec.kubelet;
     // Amazon Linux sizes its reservation by the network's pod limit, whatever maxPods says.
     let reserves_for_max_pods = class.family() == ImageFamily::Bottlerocket || class.family().is_windows();
@@ -62,12 +62,12 @@ fn reserved_cpu(millicores: i64) -> i64 {
         .sum()
 }
 
-fn memory(entry: &InstanceType, vm_overhead: f64) -> i64 {
+fn memory(entry: &CatalogEntry, vm_overhead: f64) -> i64 {
     let nominal = entry.memory_mib.saturating_sub(if entry.arch == "arm64" { ARM_RESERVED_MIB } else { 0 }) as f64;
     ((nominal - (nominal * vm_overhead).ceil()).max(0.0) as i64).saturating_mul(MIB)
 }
 
-fn pods(entry: &InstanceType, class: &NodeClass, reserved_enis: u32) -> i64 {
+fn pods(entry: &CatalogEntry, class: &NodeClass, reserved_enis: u32) -> i64 {
     let (kubelet, family) = (&class.spec.kubelet, class.family());
     let default = if family.is_windows() { WINDOWS_PODS } else { addressable_pods(entry, class, reserved_enis) };
     let per_core = kubelet.pods_per_core.filter(|count| *count > 0 && family != ImageFamily::Bottlerocket);
@@ -76,7 +76,7 @@ fn pods(entry: &InstanceType, class: &NodeClass, reserved_enis: u32) -> i64 {
 }
 
 /// A pod for each secondary address, and two on the host's network.
-fn addressable_pods(entry: &InstanceType, class: &NodeClass, reserved_enis: u32) -> i64 {
+fn addressable_pods(entry: &CatalogEntry, class: &NodeClass, reserved_enis: u32) -> i64 {
     let on_default_card = class.spec.network_interfaces.iter().filter(|interface| interface.network_card_index == 0);
     let efa_only = on_default_card.filter(|interface| interface.is_efa_only()).count() as i64;
     match i64::from(entry.max_enis) - i64::from(reserved_enis) - efa_only {
@@ -85,7 +85,7 @@ fn addressable_pods(entry: &InstanceType, class: &NodeClass, reserved_enis: u32)
     }
 }
 
-fn storage(entry: &InstanceType, class: &NodeClass) -> i64 {
+fn storage(entry: &CatalogEntry, class: &NodeClass) -> i64 {
     if class.spec.instance_store_policy == Some(InstanceStorePolicy::Raid0) && entry.local_nvme_gb > 0 {
         return i64::try_from(entry.local_nvme_gb).unwrap_or(i64::MAX).saturating_mul(1_000_000_000);
     }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::sync::LazyLock;
 
-use joiner_model::{Catalog, InstanceType};
+use joiner_model::{Catalog, CatalogEntry};
 use serde::Deserialize;
 
 use crate::CatalogError;
@@ -15,7 +15,7 @@ pub const DEFAULT_REGION: &str = "us-east-1";
 struct Data {
     price_date: String,
     price_region: String,
-    types: Vec<InstanceType>,
+    types: Vec<CatalogEntry>,
     unpriced: Vec<String>,
     without_spot: BTreeSet<String>,
     regions: BTreeMap<String, Vec<Zone>>,
@@ -57,11 +57,11 @@ pub fn region_of_zone(zone: &str) -> Option<&str> {
 pub fn built_in(region: &str) -> Result<Catalog, CatalogError> {
     let unknown = || CatalogError::UnknownRegion { region: region.to_owned(), known: regions() };
     let zones = DATA.regions.get(region).ok_or_else(unknown)?;
-    let offered = |(position, entry): (usize, &InstanceType)| {
+    let offered = |(position, entry): (usize, &CatalogEntry)| {
         let zones: Vec<_> = zones.iter().filter(|zone| zone.offers(position)).map(|zone| zone.name.clone()).collect();
         let spot_zones = zones.iter().filter(|_| !DATA.without_spot.contains(&entry.name));
         let spot = spot_zones.map(|zone| (zone.clone(), entry.on_demand)).collect();
-        (!zones.is_empty()).then(|| InstanceType { zones, spot, ..entry.clone() })
+        (!zones.is_empty()).then(|| CatalogEntry { zones, spot, ..entry.clone() })
     };
     let types: Vec<_> = DATA.types.iter().enumerate().filter_map(offered).collect();
     Ok(Catalog {

@@ -1,12 +1,12 @@
 //! What can be attached to a machine, and what its CPU costs beyond its price.
 
-use joiner_model::{Burst, ImageFamily, InstanceType, NodeClass, Resources, keys};
+use joiner_model::{Burst, ImageFamily, CatalogEntry, NodeClass, Resources, keys};
 
 use crate::built_in::family;
 
 pub(crate) const POD_ENI: &str = "vpc.amazonaws.com/pod-eni";
 
-pub(crate) fn devices(entry: &InstanceType, class: &NodeClass) -> Resources {
+pub(crate) fn devices(entry: &CatalogEntry, class: &NodeClass) -> Resources {
     let gpus_of = |maker: &str| {
         let made_by = entry.gpu_manufacturer.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(maker));
         if made_by { entry.gpu_count } else { 0 }
@@ -30,7 +30,7 @@ pub(crate) fn devices(entry: &InstanceType, class: &NodeClass) -> Resources {
 }
 
 /// For catalogues that list accelerators without their cores.
-fn neuron_cores(entry: &InstanceType) -> u32 {
+fn neuron_cores(entry: &CatalogEntry) -> u32 {
     let each = match entry.accelerator_name.as_deref().map(str::to_lowercase).as_deref() {
         Some("inferentia") => 4,
         Some("inferentia2" | "trainium") => 2,
@@ -41,7 +41,7 @@ fn neuron_cores(entry: &InstanceType) -> u32 {
 }
 
 /// EC2's API does not tell this number, so it is that of the general-purpose type of the same size.
-fn branch_interfaces(entry: &InstanceType) -> u32 {
+fn branch_interfaces(entry: &CatalogEntry) -> u32 {
     if baseline_millicores(&entry.name).is_some() || entry.hypervisor.as_deref() == Some("xen") {
         return 0;
     }
@@ -56,7 +56,7 @@ fn branch_interfaces(entry: &InstanceType) -> u32 {
 }
 
 /// How many volumes the EBS driver can attach beside the node's own disks.
-pub(crate) fn ebs_attachments(entry: &InstanceType, own_disks: usize) -> u32 {
+pub(crate) fn ebs_attachments(entry: &CatalogEntry, own_disks: usize) -> u32 {
     let shared = || match entry.hypervisor.as_deref() {
         Some("xen") => entry.shared_ebs_attachments.unwrap_or(40),
         // The network plugin attaches a second interface before the driver counts what is left.
@@ -65,7 +65,7 @@ pub(crate) fn ebs_attachments(entry: &InstanceType, own_disks: usize) -> u32 {
     entry.dedicated_ebs_attachments.unwrap_or_else(shared).saturating_sub(own_disks.max(1) as u32)
 }
 
-pub(crate) fn burst(entry: &InstanceType, image: ImageFamily) -> Option<Burst> {
+pub(crate) fn burst(entry: &CatalogEntry, image: ImageFamily) -> Option<Burst> {
     let surcharge = match (image.is_windows(), entry.arch.as_str()) {
         (true, _) => 0.096,
         (false, "arm64") => 0.04,

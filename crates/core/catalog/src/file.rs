@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 
-use joiner_model::{Catalog, InstanceType};
+use joiner_model::{Catalog, CatalogEntry};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -53,7 +53,7 @@ struct Saved {
     zone_ids: BTreeMap<String, String>,
     #[serde(default)]
     caveats: Vec<String>,
-    types: Vec<InstanceType>,
+    types: Vec<CatalogEntry>,
 }
 
 /// Reads either format. The region of a bare array is that of its zones.
@@ -76,7 +76,7 @@ pub fn write(catalog: &Catalog) -> String {
 }
 
 fn from_array(text: &str) -> Result<Catalog, CatalogError> {
-    let types: Vec<InstanceType> = parse(text)?;
+    let types: Vec<CatalogEntry> = parse(text)?;
     let region = types.iter().flat_map(|entry| &entry.zones).find_map(|zone| region_of_zone(zone));
     Ok(Catalog { region: region.unwrap_or_default().to_owned(), types, ..Catalog::default() })
 }
@@ -98,7 +98,7 @@ fn parse<T: DeserializeOwned>(text: &str) -> Result<T, CatalogError> {
     })
 }
 
-fn validate(types: &[InstanceType]) -> Result<(), CatalogError> {
+fn validate(types: &[CatalogEntry]) -> Result<(), CatalogError> {
     let mut seen = BTreeSet::new();
     for (position, entry) in types.iter().enumerate() {
         let repeated = (!seen.insert(&entry.name)).then_some("name is listed twice");
@@ -109,7 +109,7 @@ fn validate(types: &[InstanceType]) -> Result<(), CatalogError> {
     if types.is_empty() { Err(CatalogError::Empty) } else { Ok(()) }
 }
 
-fn problem(entry: &InstanceType) -> Option<&'static str> {
+fn problem(entry: &CatalogEntry) -> Option<&'static str> {
     let on_demand = [&entry.on_demand].into_iter().chain(&entry.windows_on_demand);
     let mut prices = on_demand.chain(entry.spot.values()).chain(entry.windows_spot.values());
     [

@@ -1,10 +1,10 @@
 //! The labels that an instance type gives its nodes.
 
-use joiner_model::{ImageFamily, InstanceType, Labels, keys};
+use joiner_model::{ImageFamily, CatalogEntry, Labels, keys};
 
 use crate::built_in::family;
 
-pub(crate) fn labels(entry: &InstanceType, region: &str, image: ImageFamily) -> Labels {
+pub(crate) fn labels(entry: &CatalogEntry, region: &str, image: ImageFamily) -> Labels {
     let standard = [
         (keys::INSTANCE_TYPE, entry.name.as_str()),
         (keys::ARCH, &entry.arch),
@@ -18,7 +18,7 @@ pub(crate) fn labels(entry: &InstanceType, region: &str, image: ImageFamily) -> 
     standard.chain(described).filter(|(_, value)| !value.is_empty()).collect()
 }
 
-fn description(entry: &InstanceType) -> impl Iterator<Item = (&'static str, Option<String>)> {
+fn description(entry: &CatalogEntry) -> impl Iterator<Item = (&'static str, Option<String>)> {
     let family = family(&entry.name);
     let (category, generation) = category_and_generation(family).unzip();
     [

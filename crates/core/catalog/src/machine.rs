@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use joiner_model::{
-    CapacityReservation, CapacityType, Catalog, InstanceType, MachineType, NodeClass, NodeOverlay, NodePool, Offering,
+    CapacityReservation, CapacityType, Catalog, CatalogEntry, InstanceType, NodeClass, NodeOverlay, NodePool, Offering,
     Reservation, Settings, keys,
 };
 
@@ -34,7 +34,7 @@ impl<'a> Shaping<'a> {
 ///
 /// Subnets and images in the class's status narrow them down; a class without a status may use every zone.
 /// Reservations come with no free slots: the caller knows how many are left.
-pub fn machine_types(catalog: &Catalog, class: &NodeClass, shaping: &Shaping) -> Vec<MachineType> {
+pub fn machine_types(catalog: &Catalog, class: &NodeClass, shaping: &Shaping) -> Vec<InstanceType> {
     let windows_prices = class.family().is_windows() && has_windows_prices(catalog);
     let shop = Shop { catalog, class, settings: shaping.settings, own_disks: class.disks().len(), windows_prices };
     let mut machines: Vec<_> = catalog.types.iter().filter_map(|entry| shop.machine(entry)).collect();
@@ -67,7 +67,7 @@ struct Shop<'a> {
 }
 
 impl Shop<'_> {
-    fn machine(&self, entry: &InstanceType) -> Option<MachineType> {
+    fn machine(&self, entry: &CatalogEntry) -> Option<InstanceType> {
         let (family, status) = (self.class.family(), &self.class.status);
         let labels = labels::labels(entry, &self.catalog.region, family);
         let boots = self.is_equipped(entry)
@@ -75,7 +75,7 @@ impl Shop<'_> {
             && (status.amis.is_empty() || status.image_for(&labels).is_some());
         let offerings = Some(self.offerings(entry)).filter(|offerings| boots && !offerings.is_empty())?;
         let capacity = allocatable::capacity(entry, self.class, self.settings);
-        Some(MachineType {
+        Some(InstanceType {
             name: entry.name.clone(),
             labels,
             allocatable: allocatable::allocatable(entry, self.class, &capacity),
@@ -88,7 +88,7 @@ impl Shop<'_> {
     }
 
     /// Whether EC2 accepts the class's CPU options and network interfaces for this type.
-    fn is_equipped(&self, entry: &InstanceType) -> bool {
+    fn is_equipped(&self, entry: &CatalogEntry) -> bool {
         let spec = &self.class.spec;
         let nested = spec.cpu_options.nested_virtualization.as_deref() == Some("enabled");
         let last_card = spec.network_interfaces.iter().map(|interface| i64::from(interface.network_card_index)).max();
@@ -100,7 +100,7 @@ impl Shop<'_> {
                 .is_none_or(|cards| last_card < Some(cards.into()) && efa_only <= entry.efa_interfaces as usize)
     }
 
-    fn offerings(&self, entry: &InstanceType) -> Vec<Offering> {
+    fn offerings(&self, entry: &CatalogEntry) -> Vec<Offering> {
         let (on_demand, spot) = match (self.windows_prices, entry.windows_on_demand) {
             (true, Some(price)) => (price, &entry.windows_spot),
             (true, None) => return Vec::new(),
@@ -134,7 +134,7 @@ impl Shop<'_> {
         offerings
     }
 
-    fn reservations(&self, entry: &InstanceType, zone: &str) -> impl Iterator<Item = &CapacityReservation> {
+    fn reservations(&self, entry: &CatalogEntry, zone: &str) -> impl Iterator<Item = &CapacityReservation> {
         self.class.status.capacity_reservations.iter().filter(move |held| {
             self.settings.gates.reserved_capacity
                 && held.instance_type == entry.name

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use joiner_model::{MachineType, NodeClass, Resources, keys};
+use joiner_model::{InstanceType, NodeClass, Resources, keys};
 
 use crate::devices::POD_ENI;
 
@@ -70,7 +70,7 @@ impl Observed {
         self.by_class.remove(class_name);
     }
 
-    pub(crate) fn correct(&self, class: &NodeClass, machines: &mut [MachineType]) {
+    pub(crate) fn correct(&self, class: &NodeClass, machines: &mut [InstanceType]) {
         let Some(sightings) = self.by_class.get(&class.name).filter(|seen| seen.revision == Revision::of(class)) else {
             return;
         };

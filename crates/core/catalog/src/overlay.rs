@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use joiner_model::{Labels, MachineType, NodeOverlay, NodePool, Offering, PriceChange, keys};
+use joiner_model::{Labels, InstanceType, NodeOverlay, NodePool, Offering, PriceChange, keys};
 
 /// Whether two pools of one node class could get different types from these overlays.
 pub fn depends_on_pool(overlays: &[NodeOverlay]) -> bool {
@@ -12,11 +12,11 @@ pub fn depends_on_pool(overlays: &[NodeOverlay]) -> bool {
 
 /// An offering gets the price of the heaviest overlay that selects it. A type gets each resource from the
 /// heaviest overlay that selects any of its offerings. One that is in [`conflicts`] has no effect.
-pub(crate) fn apply(overlays: &[NodeOverlay], class: &str, pool: Option<&NodePool>, machines: &mut [MachineType]) {
+pub(crate) fn apply(overlays: &[NodeOverlay], class: &str, pool: Option<&NodePool>, machines: &mut [InstanceType]) {
     let (losers, shared) = (conflicts(overlays, class, pool, machines), shared_labels(class, pool));
     let mut lightest_first: Vec<_> = overlays.iter().filter(|overlay| !losers.contains_key(&overlay.name)).collect();
     lightest_first.sort_by_key(|overlay| (overlay.weight, &overlay.name));
-    for MachineType { labels, capacity, allocatable, capacity_overlaid, offerings, .. } in machines {
+    for InstanceType { labels, capacity, allocatable, capacity_overlaid, offerings, .. } in machines {
         let selects = |overlay: &NodeOverlay, offering: &Offering| selects(overlay, offering, [labels, &shared]);
         for overlay in &lightest_first {
             if !overlay.capacity.extended.is_empty() && offerings.iter().any(|offering| selects(overlay, offering)) {
@@ -43,13 +43,13 @@ pub fn conflicts(
     overlays: &[NodeOverlay],
     class: &str,
     pool: Option<&NodePool>,
-    machines: &[MachineType],
+    machines: &[InstanceType],
 ) -> BTreeMap<String, String> {
     let shared = shared_labels(class, pool);
     let clash = |a: &NodeOverlay, b: &NodeOverlay| {
         let prices = a.price.is_some() && b.price.is_some();
         let resources = a.capacity.extended.keys().any(|name| b.capacity.extended.contains_key(name));
-        let meet = |machine: &MachineType| {
+        let meet = |machine: &InstanceType| {
             let picks = |overlay, offering| selects(overlay, offering, [&machine.labels, &shared]);
             let any = |overlay| machine.offerings.iter().any(|offering| picks(overlay, offering));
             (prices && machine.offerings.iter().any(|offering| picks(a, offering) && picks(b, offering)))

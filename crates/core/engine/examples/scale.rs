@@ -24,7 +24,7 @@ fn conditions(kinds: &[&str]) -> Conditions {
     Conditions(kinds.iter().map(holds).collect())
 }
 
-fn machine(number: usize, kind: &MachineType) -> [Object; 2] {
+fn machine(number: usize, kind: &InstanceType) -> [Object; 2] {
     let (name, zone) = (format!("node-{number}"), ["us-east-1a", "us-east-1b", "us-east-1c"][number % 3]);
     let provider_id = Some(format!("aws:///{zone}/i-{number:017x}"));
     let own = [

@@ -7,20 +7,20 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use joiner_model::{AffinityTerm, Host, HostState, Operator, Plan, Pod, PodSpec, Requirement, Snapshot, keys};
+use joiner_model::{AffinityTerm, StateNode, NodePhase, Operator, Plan, Pod, PodSpec, Requirement, Snapshot, keys};
 use rustc_hash::FxHashMap;
 
 /// The packer's plan, with each such group kept in the domains where it runs.
 pub(crate) fn plan(snapshot: &Snapshot) -> Plan {
-    let leaving = snapshot.hosts.iter().any(|host| host.state == HostState::Leaving);
+    let leaving = snapshot.state_nodes.iter().any(|state_node| state_node.state == NodePhase::Leaving);
     if !leaving || snapshot.pending.iter().all(|pod| own_terms(pod).next().is_none()) {
         return joiner_planner::plan(snapshot);
     }
-    let hosts: FxHashMap<_, _> = snapshot.hosts.iter().map(|host| (&host.name, &**host)).collect();
-    let known = snapshot.hosts.iter().flat_map(|host| &host.pods).chain(&snapshot.pending);
+    let state_nodes: FxHashMap<_, _> = snapshot.state_nodes.iter().map(|state_node| (&state_node.name, &**state_node)).collect();
+    let known = snapshot.state_nodes.iter().flat_map(|state_node| &state_node.pods).chain(&snapshot.pending);
     let members = known.filter(|pod| pod.is_movable() && !pod.spec.affinity.is_empty());
     let members: Vec<_> =
-        members.map(|pod| (&**pod, pod.node_name.as_ref().and_then(|name| hosts.get(name).copied()))).collect();
+        members.map(|pod| (&**pod, pod.node_name.as_ref().and_then(|name| state_nodes.get(name).copied()))).collect();
 
     let (mut tied, mut originals) = (snapshot.clone(), FxHashMap::default());
     let mut specs = FxHashMap::default();
@@ -49,7 +49,7 @@ fn own_terms(pod: &Pod) -> impl Iterator<Item = &AffinityTerm> {
 }
 
 /// `members` come with the host that they run on, if any. A pod that is alone of its kind may go anywhere.
-fn tie(pod: &Pod, members: &[(&Pod, Option<&Host>)]) -> Arc<PodSpec> {
+fn tie(pod: &Pod, members: &[(&Pod, Option<&StateNode>)]) -> Arc<PodSpec> {
     let mut spec = PodSpec::clone(&pod.spec);
     for term in own_terms(pod) {
         let group = || {
@@ -57,9 +57,9 @@ fn tie(pod: &Pod, members: &[(&Pod, Option<&Host>)]) -> Arc<PodSpec> {
                 .iter()
                 .filter(|(other, _)| other.namespace == pod.namespace && term.selector.matches(&other.spec.labels))
         };
-        let hosts = || group().filter_map(|(_, host)| *host);
-        if hosts().any(|host| host.state == HostState::Leaving) && group().any(|(other, _)| other.name != pod.name) {
-            let domains: BTreeSet<_> = hosts().filter_map(|host| host.labels.get(&term.topology_key)).collect();
+        let state_nodes = || group().filter_map(|(_, state_node)| *state_node);
+        if state_nodes().any(|state_node| state_node.state == NodePhase::Leaving) && group().any(|(other, _)| other.name != pod.name) {
+            let domains: BTreeSet<_> = state_nodes().filter_map(|state_node| state_node.labels.get(&term.topology_key)).collect();
             spec.node_selector.0.push(Requirement::new(&term.topology_key, Operator::In, domains));
         }
     }

@@ -10,7 +10,7 @@ use std::sync::Arc;
 
 use joiner_model::cloud::{CloudCall, CloudReply};
 use joiner_model::join::Inquiry;
-use joiner_model::{ApiCall, ApiResult, Bar, Object, ObjectKey, Pod, SignedDuration, Timestamp, interruption};
+use joiner_model::{ApiCall, ApiResult, UnavailableOffering, Object, ObjectKey, Pod, SignedDuration, Timestamp, interruption};
 use rustc_hash::FxHashMap;
 
 pub(crate) use claims::{capacity_labels, deadline_of};
@@ -170,12 +170,12 @@ impl Context {
         }
     }
 
-    pub fn bar(&mut self, bar: Bar, until: Timestamp) {
-        self.index.bar(bar, until);
+    pub fn mark_unavailable(&mut self, unavailable: UnavailableOffering, until: Timestamp) {
+        self.index.mark_unavailable(unavailable, until);
     }
 
-    pub fn unbar(&mut self, bar: &Bar) {
-        self.index.lift_bars(|barred, _| barred == bar);
+    pub fn mark_available(&mut self, unavailable: &UnavailableOffering) {
+        self.index.mark_available_where(|barred, _| barred == unavailable);
     }
 
     /// Lists the object among the changes at that time, or at an earlier one that was asked for. Whoever looks at
@@ -209,13 +209,13 @@ impl Context {
             self.send_next(&key);
         }
         let now = self.now;
-        self.index.lift_bars(|_, until| until <= now);
+        self.index.mark_available_where(|_, until| until <= now);
         self.trust_quiet_watches();
     }
 
     pub fn next_wake(&self) -> Option<Timestamp> {
         let timer = self.timers.first().map(|(at, _)| *at);
-        timer.into_iter().chain(self.breaker.next_wake()).chain(self.index.bars().values().copied()).min()
+        timer.into_iter().chain(self.breaker.next_wake()).chain(self.index.unavailable_offerings().values().copied()).min()
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {

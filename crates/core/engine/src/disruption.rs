@@ -23,7 +23,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::{
-    ApiCall, ApiResult, Bar, DisruptionReason, HostState, Kind, NodeClaim, Pod, SignedDuration, Timestamp,
+    ApiCall, ApiResult, UnavailableOffering, DisruptionReason, NodePhase, Kind, NodeClaim, Pod, SignedDuration, Timestamp,
 };
 use joiner_planner::consolidate::Refusal;
 
@@ -80,7 +80,7 @@ pub(crate) struct Disrupter {
     resting: BTreeMap<String, (u32, Timestamp)>,
     /// Offerings that a replacement could not get, and until when no move counts on them. Ordinary bars are too short
     /// for that: the same move would fail again each time one lifts.
-    avoided: BTreeMap<Bar, Timestamp>,
+    avoided: BTreeMap<UnavailableOffering, Timestamp>,
     /// By node: why the last try left it.
     refused: BTreeMap<String, (DisruptionReason, Refusal)>,
     /// By node or pool: what has been said about it, so that only a change is said again.
@@ -200,14 +200,14 @@ impl Disrupter {
 
     /// After a shortage the next move goes elsewhere at once. After any other failure the pools rest.
     fn learn_from_failure(&mut self, cx: &Context, step: &Step) {
-        let is_cause = |bar: &&Bar| {
+        let is_cause = |unavailable: &&UnavailableOffering| {
             step.proposal.plan.nodes.iter().any(|node| {
                 let class = cx.index.pool(&node.pool).map_or("", |pool| &pool.template.node_class);
-                node.alternatives.iter().any(|name| bar.covers(class, name, &node.offering))
+                node.alternatives.iter().any(|name| unavailable.covers(class, name, &node.offering))
             })
         };
-        let shortages: Vec<_> = cx.index.bars().keys().filter(is_cause).collect();
-        self.avoided.extend(shortages.iter().map(|bar| ((*bar).clone(), cx.after(AVOIDANCE))));
+        let shortages: Vec<_> = cx.index.unavailable_offerings().keys().filter(is_cause).collect();
+        self.avoided.extend(shortages.iter().map(|unavailable| ((*unavailable).clone(), cx.after(AVOIDANCE))));
         let pools: BTreeSet<_> =
             step.targets.iter().filter(|_| shortages.is_empty()).map(|target| &target.pool).collect();
         for pool in pools {
@@ -220,10 +220,10 @@ impl Disrupter {
     fn replan(&mut self, cx: &mut Context, step: &Step) {
         let mut work =
             self.work(cx, Request::Again { step: step.id, proposal: step.proposal.clone() }, Recollection::default());
-        for host in work.snapshot.hosts.iter_mut().filter(|host| step.proposal.nodes.contains(&host.name)) {
-            let host = Arc::make_mut(host);
-            host.state = HostState::Closed;
-            host.pods = cx.index.pods_on(&host.name).filter(|pod| !pod.is_finished()).cloned().collect();
+        for state_node in work.snapshot.state_nodes.iter_mut().filter(|state_node| step.proposal.nodes.contains(&state_node.name)) {
+            let state_node = Arc::make_mut(state_node);
+            state_node.state = NodePhase::Closed;
+            state_node.pods = cx.index.pods_on(&state_node.name).filter(|pod| !pod.is_finished()).cloned().collect();
         }
         cx.run(Job::disrupt(work));
     }
@@ -231,7 +231,7 @@ impl Disrupter {
     fn work(&mut self, cx: &Context, request: Request, recollection: Recollection) -> Work {
         let mut snapshot = cx.index.snapshot();
         snapshot.pending.extend(cx.buffer_pods.iter().cloned());
-        snapshot.bars.extend(self.avoided.keys().cloned());
+        snapshot.unavailable_offerings.extend(self.avoided.keys().cloned());
         Work { now: cx.now, snapshot, request, wear: self.moves.wear(&cx.index, cx.now), recollection }
     }
 }
@@ -273,7 +273,7 @@ fn decide(cx: &mut Context, decision: Decision) {
 }
 
 fn price_of(index: &Index, claim: &str) -> f64 {
-    index.host(&MachineId::Claim(claim.to_owned())).and_then(|host| host.price).unwrap_or(0.0)
+    index.state_node(&MachineId::Claim(claim.to_owned())).and_then(|state_node| state_node.price).unwrap_or(0.0)
 }
 
 fn list(names: &[String]) -> String {

@@ -4,7 +4,7 @@
 //! filed under their node, or as unbound. A pod that needs room may hold a seat on a machine. Hosts and machine
 //! types are worked out when a snapshot asks for them, and kept until what they rest on changes.
 
-mod hosts;
+mod state_nodes;
 mod pods;
 mod queries;
 mod seats;
@@ -15,14 +15,14 @@ use std::sync::Arc;
 
 use joiner_model::cloud::{Instance, instance_id};
 use joiner_model::{
-    Bar, Catalog, Kind, Labels, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Pod, Settings, Storage,
+    UnavailableOffering, Catalog, Kind, Labels, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Pod, Settings, Storage,
     Timestamp, VolumeAttachment, keys,
 };
 use rustc_hash::FxHashMap;
 
-use hosts::HostCache;
-pub(crate) use hosts::{is_foreign, is_tainted};
-pub use hosts::{is_initialized, is_landing, is_ready};
+use state_nodes::StateNodeCache;
+pub(crate) use state_nodes::{is_foreign, is_tainted};
+pub use state_nodes::{is_initialized, is_landing, is_ready};
 pub(crate) use seats::PodClass;
 pub(crate) use supply::Types;
 
@@ -74,7 +74,7 @@ impl Changes {
 #[derive(Debug)]
 struct NodeEntry {
     node: Arc<Node>,
-    hosts: HostCache,
+    state_nodes: StateNodeCache,
     /// Its pods have been filed as this says.
     exit: pods::Exit,
     /// Someone is draining it.
@@ -86,7 +86,7 @@ struct NodeEntry {
 #[derive(Debug)]
 struct ClaimEntry {
     claim: Arc<NodeClaim>,
-    hosts: HostCache,
+    state_nodes: StateNodeCache,
 }
 
 #[derive(Debug, Default)]
@@ -117,7 +117,7 @@ pub struct Index {
     pools: BTreeMap<String, Arc<NodePool>>,
     classes: BTreeMap<String, Arc<NodeClass>>,
     supply: supply::Supply,
-    bars: BTreeMap<Bar, Timestamp>,
+    unavailable_offerings: BTreeMap<UnavailableOffering, Timestamp>,
 
     namespaces: Arc<BTreeMap<String, Labels>>,
     storage: Arc<Storage>,
@@ -195,7 +195,7 @@ impl Index {
             let (exit, vacating, observed) =
                 kept.map_or_else(Default::default, |entry| (entry.exit, entry.vacating, entry.observed));
             self.nodes
-                .insert(name.to_owned(), NodeEntry { node, hosts: HostCache::default(), exit, vacating, observed });
+                .insert(name.to_owned(), NodeEntry { node, state_nodes: StateNodeCache::default(), exit, vacating, observed });
             self.machine_changed(&MachineId::Node(name.to_owned()));
             self.update_exit(name);
             self.observe(name);
@@ -220,7 +220,7 @@ impl Index {
         relink(&mut self.claim_by_instance, name, ids);
         match &claim {
             Some(claim) => {
-                self.claims.insert(name.to_owned(), ClaimEntry { claim: claim.clone(), hosts: HostCache::default() });
+                self.claims.insert(name.to_owned(), ClaimEntry { claim: claim.clone(), state_nodes: StateNodeCache::default() });
                 self.machine_changed(&id);
             }
             None => {
@@ -319,10 +319,10 @@ impl Index {
         self.revision += 1;
         let (claim, node) = self.touch_machine(id);
         if let Some(entry) = claim.and_then(|name| self.claims.get_mut(&name)) {
-            entry.hosts = HostCache::default();
+            entry.state_nodes = StateNodeCache::default();
         }
         if let Some(entry) = node.and_then(|name| self.nodes.get_mut(&name)) {
-            entry.hosts = HostCache::default();
+            entry.state_nodes = StateNodeCache::default();
         }
     }
 

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::{
-    ApiCall, ApiError, ApiResult, DaemonSet, Effect, HostState, Labels, Node, NodeClaim, ObjectKey, Pod, Resources,
+    ApiCall, ApiError, ApiResult, DaemonSet, Effect, NodePhase, Labels, Node, NodeClaim, ObjectKey, Pod, Resources,
     SignedDuration, Taint, Timestamp,
 };
 use joiner_verify::{Binder, Rule};
@@ -259,11 +259,11 @@ pub(crate) fn needs_cordon(index: &Index, machine: &MachineId) -> bool {
 
 /// Whether a DaemonSet that belongs on a machine, and fits there, has no pod bound to it yet.
 fn awaits_daemon(index: &Index, machine: &MachineId) -> bool {
-    let Some(host) = index.host(machine) else { return false };
-    let mut free = host.allocatable.clone();
-    host.pods
+    let Some(state_node) = index.state_node(machine) else { return false };
+    let mut free = state_node.allocatable.clone();
+    state_node.pods
         .iter()
-        .filter(|pod| pod.node_name.as_ref() == Some(&host.name))
+        .filter(|pod| pod.node_name.as_ref() == Some(&state_node.name))
         .for_each(|pod| free -= &pod.spec.requests);
     index.daemon_sets().any(|set| {
         let is_its_own = |pod: &Arc<Pod>| {
@@ -271,9 +271,9 @@ fn awaits_daemon(index: &Index, machine: &MachineId) -> bool {
                 && pod.namespace == set.namespace
                 && pod.owner.as_ref().is_some_and(|owner| owner.name == set.name)
         };
-        daemon_runs_on(set, &host.labels, &host.taints)
+        daemon_runs_on(set, &state_node.labels, &state_node.taints)
             && set.spec.requests.fits_in(&free)
-            && !host.pods.iter().any(is_its_own)
+            && !state_node.pods.iter().any(is_its_own)
     })
 }
 
@@ -290,9 +290,9 @@ fn end_landing(cx: &mut Context, node: &str) {
 
 /// Ends the promises that a node can no longer keep, or that kube-scheduler has not taken up.
 fn hold(cx: &mut Context, node: &Node, machine: &MachineId) {
-    let Some(host) = cx.index.host(machine).filter(|host| host.state != HostState::Booting) else { return };
-    let requests: Resources = host.pods.iter().map(|pod| &pod.spec.requests).sum();
-    if host.state != HostState::Ready || !requests.fits_in(&host.allocatable) {
+    let Some(state_node) = cx.index.state_node(machine).filter(|state_node| state_node.state != NodePhase::Booting) else { return };
+    let requests: Resources = state_node.pods.iter().map(|pod| &pod.spec.requests).sum();
+    if state_node.state != NodePhase::Ready || !requests.fits_in(&state_node.allocatable) {
         return cx.index.release_seats(machine);
     }
     // A pod that still runs on its old node has not had its chance yet.

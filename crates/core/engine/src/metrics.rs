@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{Host, Resources, keys};
+use joiner_model::{StateNode, Resources, keys};
 
 use crate::context::Context;
 use crate::index::{Changes, Index, MachineId};
@@ -40,7 +40,7 @@ pub(crate) fn gauges(index: &Index, unplaced: usize) -> Vec<Metric> {
     ];
     let mut costs = BTreeMap::<_, f64>::new();
     for claim in index.claims().filter(|claim| claim.status.provider_id.is_some()) {
-        let price = index.host(&MachineId::Claim(claim.name.clone())).and_then(|host| host.price);
+        let price = index.state_node(&MachineId::Claim(claim.name.clone())).and_then(|state_node| state_node.price);
         *costs.entry(claim.pool().unwrap_or_default()).or_default() += price.unwrap_or(0.0);
     }
     let usage = pools::usage(index);
@@ -65,39 +65,39 @@ pub(crate) fn gauges(index: &Index, unplaced: usize) -> Vec<Metric> {
 
 /// The gauges of single nodes. There may be 100,000, so they are worked out off the loop, as they are written.
 #[derive(Debug, Default)]
-pub struct NodeGauges(Vec<Arc<Host>>);
+pub struct NodeGauges(Vec<Arc<StateNode>>);
 
-type Reading = fn(&Host) -> Resources;
+type Reading = fn(&StateNode) -> Resources;
 
 impl NodeGauges {
     const READINGS: [(&'static str, Reading); 4] = [
-        ("karpenter_nodes_allocatable", |host| host.allocatable.clone()),
-        ("karpenter_nodes_total_pod_requests", |host| host.pods.iter().map(|pod| &pod.spec.requests).sum()),
-        ("karpenter_nodes_total_daemon_requests", |host| {
-            host.pods.iter().filter(|pod| pod.is_daemon()).map(|pod| &pod.spec.requests).sum()
+        ("karpenter_nodes_allocatable", |state_node| state_node.allocatable.clone()),
+        ("karpenter_nodes_total_pod_requests", |state_node| state_node.pods.iter().map(|pod| &pod.spec.requests).sum()),
+        ("karpenter_nodes_total_daemon_requests", |state_node| {
+            state_node.pods.iter().filter(|pod| pod.is_daemon()).map(|pod| &pod.spec.requests).sum()
         }),
-        ("karpenter_nodes_system_overhead", |host| {
-            let mut overhead = host.capacity.clone();
-            overhead -= &host.allocatable;
+        ("karpenter_nodes_system_overhead", |state_node| {
+            let mut overhead = state_node.capacity.clone();
+            overhead -= &state_node.allocatable;
             overhead
         }),
     ];
 
     pub fn of(index: &Index) -> Self {
-        Self(index.actual_hosts())
+        Self(index.actual_state_nodes())
     }
 
     /// Each name, with its gauges.
     pub fn families(&self) -> impl Iterator<Item = (&'static str, impl Iterator<Item = Metric>)> {
-        let family = |(name, read): (_, Reading)| (name, self.0.iter().flat_map(move |host| of_node(name, host, read)));
+        let family = |(name, read): (_, Reading)| (name, self.0.iter().flat_map(move |state_node| of_node(name, state_node, read)));
         Self::READINGS.into_iter().map(family)
     }
 }
 
-fn of_node(name: &'static str, host: &Host, read: Reading) -> Vec<Metric> {
-    let label = |key| host.labels.get(key).map_or("", String::as_str);
+fn of_node(name: &'static str, state_node: &StateNode, read: Reading) -> Vec<Metric> {
+    let label = |key| state_node.labels.get(key).map_or("", String::as_str);
     let labels = [
-        ("node_name", host.name.as_str()),
+        ("node_name", state_node.name.as_str()),
         ("nodepool", label(keys::NODE_POOL)),
         ("instance_type", label(keys::INSTANCE_TYPE)),
         ("capacity_type", label(keys::CAPACITY_TYPE)),
@@ -106,7 +106,7 @@ fn of_node(name: &'static str, host: &Host, read: Reading) -> Vec<Metric> {
         ("os", label(keys::OS)),
     ];
     let mut gauges = Vec::new();
-    by_resource(&mut gauges, name, &labels, read(host).iter());
+    by_resource(&mut gauges, name, &labels, read(state_node).iter());
     gauges
 }
 

@@ -210,12 +210,12 @@ fn carry_out(cx: &mut Context, plan: &Plan, priority: Priority) {
     cx.promise(&plan.placements);
     let launched = cx.launch(&plan.nodes, "provisioned", priority);
     let on_claims = launched.iter().zip(&plan.nodes).map(|(name, node)| (format!("nodeclaim/{name}"), &node.pods));
-    let on_hosts = plan.placements.iter().map(|placement| {
-        let kind = if cx.index.node(&placement.host).is_some() { "node" } else { "nodeclaim" };
-        (format!("{kind}/{}", placement.host), &placement.pods)
+    let on_state_nodes = plan.placements.iter().map(|placement| {
+        let kind = if cx.index.node(&placement.state_node).is_some() { "node" } else { "nodeclaim" };
+        (format!("{kind}/{}", placement.state_node), &placement.pods)
     });
     let nominations =
-        on_claims.chain(on_hosts).flat_map(|(target, pods)| real(pods).map(move |pod| (pod, target.clone())));
+        on_claims.chain(on_state_nodes).flat_map(|(target, pods)| real(pods).map(move |pod| (pod, target.clone())));
     for (pod, target) in nominations.take(EVENTS).collect::<Vec<_>>() {
         cx.event(ObjectKey::pod(pod), "Nominated", format!("Pod should schedule on: {target}"));
     }

@@ -12,7 +12,7 @@ pub struct Disruption {
     pub policy: ConsolidationPolicy,
     /// `None` is `Never`.
     pub consolidate_after: Option<SignedDuration>,
-    pub budgets: Vec<Budget>,
+    pub budgets: Vec<DisruptionBudget>,
 }
 
 impl Default for Disruption {
@@ -20,7 +20,7 @@ impl Default for Disruption {
         Self {
             policy: ConsolidationPolicy::default(),
             consolidate_after: Some(SignedDuration::ZERO),
-            budgets: vec![Budget::default()],
+            budgets: vec![DisruptionBudget::default()],
         }
     }
 }
@@ -34,8 +34,8 @@ pub enum ConsolidationPolicy {
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Budget {
-    pub nodes: Allowance,
+pub struct DisruptionBudget {
+    pub nodes: IntOrPercent,
     /// Empty for all.
     pub reasons: Vec<DisruptionReason>,
     /// A cron expression, and how long the budget is active after each hit.
@@ -43,12 +43,12 @@ pub struct Budget {
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Allowance {
+pub enum IntOrPercent {
     Count(u32),
     Percent(u32),
 }
 
-impl Default for Allowance {
+impl Default for IntOrPercent {
     fn default() -> Self {
         Self::Percent(10)
     }
@@ -79,7 +79,7 @@ impl fmt::Display for DisruptionReason {
     }
 }
 
-impl Allowance {
+impl IntOrPercent {
     /// How many of `total`, rounded up.
     pub fn of(self, total: u32) -> u32 {
         match self {
@@ -91,7 +91,7 @@ impl Allowance {
     }
 }
 
-impl fmt::Display for Allowance {
+impl fmt::Display for IntOrPercent {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Count(count) => write!(f, "{count}"),
@@ -100,7 +100,7 @@ impl fmt::Display for Allowance {
     }
 }
 
-impl Budget {
+impl DisruptionBudget {
     pub fn covers(&self, reason: DisruptionReason) -> bool {
         self.reasons.is_empty() || self.reasons.contains(&reason)
     }

@@ -9,14 +9,14 @@ pub struct Catalog {
     pub region: String,
     /// Zone ids by zone name, where known.
     pub zone_ids: BTreeMap<String, String>,
-    pub types: Vec<InstanceType>,
+    pub types: Vec<CatalogEntry>,
     /// What a reader must know about these prices, such as that they are another region's.
     pub caveats: Vec<String>,
 }
 
 /// One entry of a catalogue file. Prices are USD an hour.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-pub struct InstanceType {
+pub struct CatalogEntry {
     pub name: String,
     /// `amd64` or `arm64`.
     pub arch: String,

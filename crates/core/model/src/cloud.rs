@@ -7,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    Bar, CapacityType, Catalog, Labels, NodeClaim, NodeClass, NodeClassStatus, Offering, Resources, interruption, keys,
+    UnavailableOffering, CapacityType, Catalog, Labels, NodeClaim, NodeClass, NodeClassStatus, Offering, Resources, interruption, keys,
 };
 
 /// The tag that names an instance's NodeClaim. It is set at launch.
@@ -122,13 +122,13 @@ pub struct Launch {
     /// At most 64 ASCII characters. Calls with the same token buy one machine at most.
     pub token: String,
     /// Best first, all of one capacity type, each with at least one offering.
-    pub candidates: Vec<Candidate>,
+    pub candidates: Vec<LaunchCandidate>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Candidate {
+pub struct LaunchCandidate {
     pub instance_type: String,
-    /// Those of its [`crate::MachineType`], which choose the image.
+    /// Those of its [`crate::InstanceType`], which choose the image.
     pub labels: Labels,
     pub capacity: Resources,
     /// Those that the claim allows and nothing bars.
@@ -137,10 +137,10 @@ pub struct Candidate {
 
 #[derive(Debug, Clone, PartialEq)]
 pub enum LaunchOutcome {
-    /// `bars` are the offerings that were tried before this one and had no capacity.
-    Launched { instance: Box<Instance>, bars: Vec<Bar> },
+    /// `unavailable_offerings` are the offerings that were tried before this one and had no capacity.
+    Launched { instance: Box<Instance>, unavailable_offerings: Vec<UnavailableOffering> },
     /// Nothing was launched, for want of capacity, quota or addresses. `token_spent` is as for `Refused`.
-    NoCapacity { bars: Vec<Bar>, error: CloudError, token_spent: bool },
+    NoCapacity { unavailable_offerings: Vec<UnavailableOffering>, error: CloudError, token_spent: bool },
     /// This call launched nothing. If `token_spent`, no call with this token did or will, and a retry needs a new
     /// one. Otherwise this says nothing about earlier calls, so a retry keeps the token.
     Refused { error: CloudError, token_spent: bool },

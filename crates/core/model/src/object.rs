@@ -5,7 +5,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::{
-    CapacityBuffer, DaemonSet, Labels, Node, NodeClaim, NodeClass, NodeOverlay, NodePool, Pod, PodBudget, PodSpec,
+    CapacityBuffer, DaemonSet, Labels, Node, NodeClaim, NodeClass, NodeOverlay, NodePool, Pod, PodDisruptionBudget, PodSpec,
     Settings, StorageClass, Volume, VolumeAttachment, VolumeClaim, Workload,
 };
 
@@ -20,7 +20,7 @@ pub enum Object {
     NodeOverlay(Arc<NodeOverlay>),
     DaemonSet(DaemonSet),
     Workload(Arc<Workload>),
-    PodBudget(Arc<PodBudget>),
+    PodDisruptionBudget(Arc<PodDisruptionBudget>),
     CapacityBuffer(Arc<CapacityBuffer>),
     PodTemplate {
         namespace: String,
@@ -67,7 +67,7 @@ pub enum Kind {
     ReplicaSet,
     StatefulSet,
     Job,
-    PodBudget,
+    PodDisruptionBudget,
     CapacityBuffer,
     PodTemplate,
     Namespace,
@@ -94,7 +94,7 @@ impl Kind {
             Self::ReplicaSet => "ReplicaSet",
             Self::StatefulSet => "StatefulSet",
             Self::Job => "Job",
-            Self::PodBudget => "PodDisruptionBudget",
+            Self::PodDisruptionBudget => "PodDisruptionBudget",
             Self::CapacityBuffer => "CapacityBuffer",
             Self::PodTemplate => "PodTemplate",
             Self::Namespace => "Namespace",
@@ -173,7 +173,7 @@ impl Object {
             Self::Workload(workload) => {
                 new(Kind::of_workload(&workload.kind).unwrap_or(Kind::ReplicaSet), &workload.namespace, &workload.name)
             }
-            Self::PodBudget(budget) => new(Kind::PodBudget, &budget.namespace, &budget.name),
+            Self::PodDisruptionBudget(budget) => new(Kind::PodDisruptionBudget, &budget.namespace, &budget.name),
             Self::CapacityBuffer(buffer) => new(Kind::CapacityBuffer, &buffer.namespace, &buffer.name),
             Self::PodTemplate { namespace, name, .. } => new(Kind::PodTemplate, namespace, name),
             Self::Namespace { name, .. } => global(Kind::Namespace, name),

@@ -40,13 +40,13 @@ pub struct PlannedNode {
     pub allocatable: Resources,
     /// Of its pods and its DaemonSets together.
     pub requests: Resources,
-    pub extras: Extras,
+    pub extras: CostAdjustments,
     pub pods: Vec<Arc<Pod>>,
 }
 
 /// What a node costs or saves beside its price, in USD an hour.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Extras {
+pub struct CostAdjustments {
     /// The pool's own cost for each node.
     pub node_cost: f64,
     pub burst_surcharge: f64,
@@ -54,7 +54,7 @@ pub struct Extras {
     pub committed: f64,
 }
 
-impl Extras {
+impl CostAdjustments {
     pub fn net(&self) -> f64 {
         self.node_cost + self.burst_surcharge - self.committed
     }
@@ -63,7 +63,7 @@ impl Extras {
 /// Pods that fit a host of the snapshot.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Placement {
-    pub host: String,
+    pub state_node: String,
     pub pods: Vec<Arc<Pod>>,
 }
 

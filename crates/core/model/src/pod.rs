@@ -99,7 +99,7 @@ pub struct PodSpec {
     pub gated: bool,
     /// It asks for devices through dynamic resource allocation.
     pub resource_claims: bool,
-    pub protection: Protection,
+    pub do_not_disrupt: DoNotDisrupt,
     pub termination_grace: SignedDuration,
     /// `controller.kubernetes.io/pod-deletion-cost`.
     pub deletion_cost: i32,
@@ -113,7 +113,7 @@ impl PodSpec {
 
 /// What a pod's `karpenter.sh/do-not-disrupt` says.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash)]
-pub enum Protection {
+pub enum DoNotDisrupt {
     #[default]
     None,
     Always,

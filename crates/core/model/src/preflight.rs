@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use serde::Serialize;
 
-use crate::{MachineType, NodeClass, NodePool};
+use crate::{InstanceType, NodeClass, NodePool};
 
 /// The condition that sums up a class's checks. `Ready` does not depend on it.
 pub const CONDITION: &str = "PreflightPassed";
@@ -15,7 +15,7 @@ pub struct Subject {
     /// Those that name the class.
     pub pools: Vec<Arc<NodePool>>,
     /// All that the class could launch, before the pools narrow that down.
-    pub types: Arc<Vec<MachineType>>,
+    pub types: Arc<Vec<InstanceType>>,
 }
 
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]

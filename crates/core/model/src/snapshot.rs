@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::{Bars, DaemonSet, Labels, MachineType, NodePool, Pod, Resources, Settings, Storage, Taint};
+use crate::{UnavailableOfferings, DaemonSet, Labels, InstanceType, NodePool, Pod, Resources, Settings, Storage, Taint};
 
 /// Cheap to clone, so that a job can take one off the loop.
 #[derive(Debug, Clone, Default)]
@@ -11,12 +11,12 @@ pub struct Snapshot {
     pub settings: Arc<Settings>,
     /// Static pools may be listed; nothing is planned on them.
     pub pools: Vec<PoolSupply>,
-    pub bars: Bars,
+    pub unavailable_offerings: UnavailableOfferings,
     pub daemon_sets: Vec<DaemonSet>,
     /// Labels by namespace. One that is not listed has only `kubernetes.io/metadata.name`.
     pub namespaces: Arc<BTreeMap<String, Labels>>,
     pub storage: Arc<Storage>,
-    pub hosts: Vec<Arc<Host>>,
+    pub state_nodes: Vec<Arc<StateNode>>,
     /// The pods to find room for. None of them is also among a host's pods.
     pub pending: Vec<Arc<Pod>>,
 }
@@ -25,19 +25,19 @@ pub struct Snapshot {
 #[derive(Debug, Clone, Default)]
 pub struct PoolSupply {
     pub pool: Arc<NodePool>,
-    pub types: Arc<Vec<MachineType>>,
+    pub types: Arc<Vec<InstanceType>>,
     /// Why the pool cannot launch at all just now, such as a node class that is not ready.
     pub blocked: Option<String>,
 }
 
 /// A machine that is paid for already: a Node, or a NodeClaim that will become one.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Host {
+pub struct StateNode {
     /// Unique in the snapshot, and the host's domain for rules on the hostname.
     pub name: String,
     /// The pool whose limits it counts towards.
     pub pool: Option<String>,
-    pub state: HostState,
+    pub state: NodePhase,
     /// With [`crate::keys::canonical`] keys.
     pub labels: Labels,
     /// Those that pods must tolerate. While booting, startup and transient taints are left out.
@@ -52,11 +52,11 @@ pub struct Host {
 }
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub enum HostState {
+pub enum NodePhase {
     /// Takes pods.
     #[default]
     Ready,
-    /// Takes pods, and keeps room for each DaemonSet that will run there and has no pod among [`Host::pods`] yet.
+    /// Takes pods, and keeps room for each DaemonSet that will run there and has no pod among [`StateNode::pods`] yet.
     Booting,
     /// Cordoned or not ready: takes no pods, but its own count for spread and affinity.
     Closed,
@@ -64,7 +64,7 @@ pub enum HostState {
     Leaving,
 }
 
-impl HostState {
+impl NodePhase {
     pub fn takes_pods(self) -> bool {
         matches!(self, Self::Ready | Self::Booting)
     }

@@ -42,7 +42,7 @@ impl fmt::Display for CapacityType {
 
 /// An instance type as one node class launches it, with NodeOverlays applied.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct MachineType {
+pub struct InstanceType {
     pub name: String,
     /// Every label that does not depend on the offering or the pool: type, region, system, size and so on.
     pub labels: Labels,
@@ -114,7 +114,7 @@ impl Offering {
 
 /// Offerings that cannot be had just now. In each field, `None` stands for all.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub struct Bar {
+pub struct UnavailableOffering {
     pub instance_type: Option<String>,
     pub zone: Option<String>,
     pub capacity_type: Option<CapacityType>,
@@ -122,9 +122,9 @@ pub struct Bar {
     pub node_class: Option<String>,
 }
 
-pub type Bars = BTreeSet<Bar>;
+pub type UnavailableOfferings = BTreeSet<UnavailableOffering>;
 
-impl Bar {
+impl UnavailableOffering {
     pub fn covers(&self, node_class: &str, instance_type: &str, offering: &Offering) -> bool {
         let allows = |wanted: &Option<String>, value: &str| wanted.as_ref().is_none_or(|wanted| wanted == value);
         allows(&self.instance_type, instance_type)

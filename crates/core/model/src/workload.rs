@@ -21,12 +21,12 @@ pub struct Workload {
 
 /// A PodDisruptionBudget.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct PodBudget {
+pub struct PodDisruptionBudget {
     pub namespace: String,
     pub name: String,
     pub selector: Selector,
-    pub min_available: Option<crate::Allowance>,
-    pub max_unavailable: Option<crate::Allowance>,
+    pub min_available: Option<crate::IntOrPercent>,
+    pub max_unavailable: Option<crate::IntOrPercent>,
     /// `unhealthyPodEvictionPolicy: AlwaysAllow`.
     pub always_allow_unhealthy: bool,
     /// From its status.

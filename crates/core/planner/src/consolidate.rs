@@ -12,7 +12,7 @@ mod worth;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_model::{Host, HostState, Plan, Pod, Snapshot};
+use joiner_model::{StateNode, NodePhase, Plan, Pod, Snapshot};
 
 pub use memory::Memory;
 pub use search::consolidate;
@@ -73,10 +73,10 @@ pub fn needs_room(snapshot: &Snapshot, pod: &Pod) -> bool {
 pub fn without(snapshot: &Snapshot, removed: &[String]) -> Snapshot {
     let removed: BTreeSet<_> = removed.iter().collect();
     let mut after = Snapshot { pending: Vec::new(), ..snapshot.clone() };
-    for host in after.hosts.iter_mut().filter(|host| removed.contains(&host.name)) {
-        let host = Arc::make_mut(host);
-        host.state = HostState::Leaving;
-        after.pending.extend(std::mem::take(&mut host.pods).into_iter().filter(|pod| needs_room(snapshot, pod)));
+    for state_node in after.state_nodes.iter_mut().filter(|state_node| removed.contains(&state_node.name)) {
+        let state_node = Arc::make_mut(state_node);
+        state_node.state = NodePhase::Leaving;
+        after.pending.extend(std::mem::take(&mut state_node.pods).into_iter().filter(|pod| needs_room(snapshot, pod)));
     }
     after
 }
@@ -91,27 +91,27 @@ pub fn settle(snapshot: &mut Snapshot, method: Method) -> BTreeMap<String, Vec<A
     let mut frozen = snapshot.clone();
     frozen.pools.iter_mut().for_each(|supply| supply.blocked = Some(String::new()));
     for placement in (method.pack)(&frozen).placements {
-        settled.entry(placement.host).or_default().extend(placement.pods);
+        settled.entry(placement.state_node).or_default().extend(placement.pods);
     }
-    for host in &mut snapshot.hosts {
-        if let Some(pods) = settled.get(&host.name) {
-            Arc::make_mut(host).pods.extend(pods.iter().cloned());
+    for state_node in &mut snapshot.state_nodes {
+        if let Some(pods) = settled.get(&state_node.name) {
+            Arc::make_mut(state_node).pods.extend(pods.iter().cloned());
         }
     }
     snapshot.pending.clear();
     settled
 }
 
-/// Removes as many of `hosts` as the quotas allow, in their order, whatever that costs.
+/// Removes as many of `state_nodes` as the quotas allow, in their order, whatever that costs.
 ///
-/// Their pods are kept off the rest of `hosts` where that can be done, so that they move only once.
-pub fn replace(judge: &Judge, hosts: &[String], quotas: &Quotas) -> Finding {
+/// Their pods are kept off the rest of `state_nodes` where that can be done, so that they move only once.
+pub fn replace(judge: &Judge, state_nodes: &[String], quotas: &Quotas) -> Finding {
     let mut finding = Finding::default();
-    let doomed: BTreeSet<_> = hosts.iter().map(String::as_str).collect();
+    let doomed: BTreeSet<_> = state_nodes.iter().map(String::as_str).collect();
     let mut most = usize::MAX;
     for _ in 0..REPLACEMENT_ROUNDS {
-        let untried = hosts.iter().filter(|name| !finding.refused.contains_key(*name));
-        let mut set = within(quotas, untried.filter_map(|name| judge.host(name)));
+        let untried = state_nodes.iter().filter(|name| !finding.refused.contains_key(*name));
+        let mut set = within(quotas, untried.filter_map(|name| judge.state_node(name)));
         set.truncate(most);
         if set.is_empty() {
             return finding;
@@ -128,30 +128,30 @@ pub fn replace(judge: &Judge, hosts: &[String], quotas: &Quotas) -> Finding {
     Finding { unfinished: true, ..finding }
 }
 
-/// Removes those of `hosts` that run nothing, as far as the quotas and the pools' on-demand floors allow.
-pub fn remove_empty(judge: &Judge, hosts: &[String], quotas: &Quotas) -> Finding {
+/// Removes those of `state_nodes` that run nothing, as far as the quotas and the pools' on-demand floors allow.
+pub fn remove_empty(judge: &Judge, state_nodes: &[String], quotas: &Quotas) -> Finding {
     let mut finding = Finding::default();
     let mut spare = judge.above_floors();
     let mut empty: Vec<_> =
-        hosts.iter().filter_map(|name| judge.host(name)).filter(|host| judge.pods(host).next().is_none()).collect();
+        state_nodes.iter().filter_map(|name| judge.state_node(name)).filter(|state_node| judge.pods(state_node).next().is_none()).collect();
     empty.sort_by(|a, b| judge.cost(b).total_cmp(&judge.cost(a)));
-    empty.retain(|host| {
-        let may_go = spare.take(host);
-        finding.refused.extend((!may_go).then(|| (host.name.clone(), Refusal::OnDemandFloor)));
+    empty.retain(|state_node| {
+        let may_go = spare.take(state_node);
+        finding.refused.extend((!may_go).then(|| (state_node.name.clone(), Refusal::OnDemandFloor)));
         may_go
     });
     let set = within(quotas, empty.into_iter());
-    let removed = set.iter().map(|host| host.name.clone()).collect();
+    let removed = set.iter().map(|state_node| state_node.name.clone()).collect();
     finding.found = (!set.is_empty()).then(|| Move { removed, saving: judge.saving(&set, &[]), ..Move::default() });
     finding
 }
 
-/// The first of `hosts` that the quotas allow.
-fn within<'a>(quotas: &Quotas, hosts: impl Iterator<Item = &'a Host>) -> Vec<&'a Host> {
+/// The first of `state_nodes` that the quotas allow.
+fn within<'a>(quotas: &Quotas, state_nodes: impl Iterator<Item = &'a StateNode>) -> Vec<&'a StateNode> {
     let mut left = quotas.clone();
-    let allowed = |host: &&Host| {
-        let quota = host.pool.as_ref().and_then(|pool| left.get_mut(pool)).filter(|quota| **quota > 0);
+    let allowed = |state_node: &&StateNode| {
+        let quota = state_node.pool.as_ref().and_then(|pool| left.get_mut(pool)).filter(|quota| **quota > 0);
         quota.map(|quota| *quota -= 1).is_some()
     };
-    hosts.filter(allowed).collect()
+    state_nodes.filter(allowed).collect()
 }

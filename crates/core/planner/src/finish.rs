@@ -9,7 +9,7 @@ use std::cmp::Reverse;
 use std::sync::Arc;
 
 use itertools::Itertools;
-use joiner_model::{Extras, Placement, Plan, PlannedNode, Pod, Unplaced};
+use joiner_model::{CostAdjustments, Placement, Plan, PlannedNode, Pod, Unplaced};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::bound::lower_bound;
@@ -27,8 +27,8 @@ pub fn finish(mut placed: Placed) -> Plan {
     claims::list_alternatives(layout);
 
     let mut dealer = Dealer::new(layout);
-    let hosts = layout.hosts.iter().zip(&problem.sites.hosts).filter(|(bin, _)| !bin.contents.is_empty());
-    let placements = hosts.map(|(bin, host)| Placement { host: host.name.clone(), pods: dealer.deal(bin) }).collect();
+    let state_nodes = layout.state_nodes.iter().zip(&problem.sites.state_nodes).filter(|(bin, _)| !bin.contents.is_empty());
+    let placements = state_nodes.map(|(bin, state_node)| Placement { state_node: state_node.name.clone(), pods: dealer.deal(bin) }).collect();
     let (mut names, mut credits) = (Names::new(problem), Credits::new(problem.snapshot));
     let nodes = layout.nodes.iter().map(|bin| node(problem, bin, dealer.deal(bin), &mut names, &mut credits)).collect();
     let mut plan = Plan { nodes, placements, unplaced, ..Plan::default() };
@@ -62,7 +62,7 @@ fn node<'a>(
         min_values_relaxed: bin.listing.short,
         allocatable: offer.machine.allocatable.clone(),
         requests,
-        extras: Extras {
+        extras: CostAdjustments {
             node_cost: offer.pool.settings.node_cost,
             burst_surcharge,
             committed: credits.pay(&offer.machine.name, offer.offering),
@@ -79,7 +79,7 @@ struct Names<'a> {
 impl<'a> Names<'a> {
     fn new(problem: &Problem<'a>) -> Self {
         Self {
-            taken: problem.snapshot.hosts.iter().map(|host| host.name.as_str()).collect(),
+            taken: problem.snapshot.state_nodes.iter().map(|state_node| state_node.name.as_str()).collect(),
             last: FxHashMap::default(),
         }
     }

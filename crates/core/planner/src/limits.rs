@@ -20,12 +20,12 @@ enum Meter<'a> {
 pub struct Meters<'a> {
     meters: Vec<Meter<'a>>,
     /// What the hosts have left over.
-    pub budget: Budget,
+    pub budget: RemainingLimits,
 }
 
 /// What is left on each meter.
 #[derive(Debug, Clone, Default)]
-pub struct Budget(Vec<i64>);
+pub struct RemainingLimits(Vec<i64>);
 
 fn usage(capacity: &Resources, resource: &str) -> i64 {
     if resource == keys::NODES { 1 } else { capacity.get(resource) }
@@ -33,16 +33,16 @@ fn usage(capacity: &Resources, resource: &str) -> i64 {
 
 impl<'a> Meters<'a> {
     pub fn new(snapshot: &'a Snapshot, offers: &[Offer<'a>]) -> Self {
-        let mut all = Self { meters: Vec::new(), budget: Budget::default() };
+        let mut all = Self { meters: Vec::new(), budget: RemainingLimits::default() };
         let of_pools = snapshot.pools.iter().map(|supply| (Some(supply.pool.name.as_str()), &supply.pool.limits));
         for (pool, limits) in of_pools.chain([(None, &snapshot.settings.cluster_limits)]) {
             for (resource, &most) in limits {
-                let hosts = snapshot
-                    .hosts
+                let state_nodes = snapshot
+                    .state_nodes
                     .iter()
-                    .filter(|host| host.pool.as_deref().is_some_and(|own| pool.is_none_or(|limited| limited == own)));
+                    .filter(|state_node| state_node.pool.as_deref().is_some_and(|own| pool.is_none_or(|limited| limited == own)));
                 all.budget
-                    .add_meter(hosts.fold(most, |left, host| left.saturating_sub(usage(&host.capacity, resource))));
+                    .add_meter(state_nodes.fold(most, |left, state_node| left.saturating_sub(usage(&state_node.capacity, resource))));
                 all.meters.push(Meter::Limit { pool, resource, most });
             }
         }
@@ -82,7 +82,7 @@ impl<'a> Meters<'a> {
     }
 }
 
-impl Budget {
+impl RemainingLimits {
     pub fn add_meter(&mut self, left: i64) -> usize {
         self.0.push(left);
         self.0.len() - 1

@@ -24,7 +24,7 @@ use joiner_model::Burst;
 use self::batch::Batch;
 use crate::amounts::Load;
 use crate::amounts::Space;
-use crate::limits::{Budget, Draws};
+use crate::limits::{RemainingLimits, Draws};
 use crate::problem::SiteSet;
 use crate::tally::Footprint;
 
@@ -75,7 +75,7 @@ pub struct Packing {
     pub ran_out: bool,
 }
 
-pub fn pack(orders: &[Order], supply: &Supply, mut budget: Budget) -> Packing {
+pub fn pack(orders: &[Order], supply: &Supply, mut budget: RemainingLimits) -> Packing {
     let mut packing = Packing::default();
     for orders in batches(orders, supply).iter().flat_map(|orders| shards(orders)) {
         let batch = Batch::new(&orders, supply);

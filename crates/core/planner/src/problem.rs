@@ -15,7 +15,7 @@ use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
-use joiner_model::{Effect, Host, HostState, MachineType, PodSpec, PoolSupply, Resources, Snapshot, Taint, keys};
+use joiner_model::{Effect, StateNode, NodePhase, InstanceType, PodSpec, PoolSupply, Resources, Snapshot, Taint, keys};
 
 use self::classes::ClassBuilder;
 pub use self::classes::{Cell, Class, daemon_tally, is_below_cutoff, windows};
@@ -60,8 +60,8 @@ pub struct Problem<'a> {
     pub footprints: Interner<Footprint>,
     /// The hosts' own pods, before any is added.
     pub census: Census,
-    pub host_tallies: Vec<Tally>,
-    pub host_rooms: Vec<Amounts>,
+    pub state_node_tallies: Vec<Tally>,
+    pub state_node_rooms: Vec<Amounts>,
 }
 
 impl<'a> Problem<'a> {
@@ -90,10 +90,10 @@ impl<'a> Problem<'a> {
         }))
     }
 
-    fn among(snapshot: &'a Snapshot, is_of_use: &dyn Fn(usize, &MachineType) -> bool) -> Self {
+    fn among(snapshot: &'a Snapshot, is_of_use: &dyn Fn(usize, &InstanceType) -> bool) -> Self {
         let cohorts = cohorts::cohorts(snapshot);
         let offers = market::offers(snapshot, &interest(snapshot, &cohorts), is_of_use);
-        let sites = Sites::new(offers, hosts_in_order(snapshot));
+        let sites = Sites::new(offers, state_nodes_in_order(snapshot));
         let drivers = cohorts.iter().flat_map(|cohort| cohort.volumes.by_driver.keys().copied()).collect();
         let dimensions = Dimensions::new(cohorts.iter().map(|cohort| &cohort.spec.requests), drivers);
         let mut requests = Interner::default();
@@ -116,7 +116,7 @@ impl<'a> Problem<'a> {
         let mut relevant = FixedBitSet::with_capacity(topology.groups.values().len());
         relevant
             .extend(rules().map(|rule| rule.group).chain(memberships.iter().flat_map(|groups| groups.iter().copied())));
-        let (census, host_tallies) = residents.count(&sites, &topology, &index, &relevant);
+        let (census, state_node_tallies) = residents.count(&sites, &topology, &index, &relevant);
 
         let rooms = Rooms::new(snapshot, &sites, &daemons, &dimensions, requests.values());
         let followed = rules().filter(|rule| rule.demand == Demand::Together && topology.is_on_hostname(rule.group));
@@ -134,8 +134,8 @@ impl<'a> Problem<'a> {
         }
         let ClassBuilder { masks, footprints, .. } = builder;
 
-        let host_rooms = (sites.hosts.iter().zip(sites.offers.len()..))
-            .map(|(host, site)| residents::free_room(snapshot, host, site, &daemons, &dimensions))
+        let state_node_rooms = (sites.state_nodes.iter().zip(sites.offers.len()..))
+            .map(|(state_node, site)| residents::free_room(snapshot, state_node, site, &daemons, &dimensions))
             .collect();
         Self {
             snapshot,
@@ -154,8 +154,8 @@ impl<'a> Problem<'a> {
             masks,
             footprints,
             census,
-            host_tallies,
-            host_rooms,
+            state_node_tallies,
+            state_node_rooms,
         }
     }
 
@@ -195,9 +195,9 @@ fn interest<'a>(snapshot: &'a Snapshot, cohorts: &[Cohort<'a>]) -> Interest<'a> 
 }
 
 /// Pods go to the first host with room: ready ones before booting ones, and the busiest first so that others can go.
-fn hosts_in_order(snapshot: &Snapshot) -> Vec<&Host> {
-    let staying = snapshot.hosts.iter().map(|host| &**host).filter(|host| host.state != HostState::Leaving);
-    staying.sorted_by_key(|host| (host.state != HostState::Ready, std::cmp::Reverse(host.pods.len()))).collect()
+fn state_nodes_in_order(snapshot: &Snapshot) -> Vec<&StateNode> {
+    let staying = snapshot.state_nodes.iter().map(|state_node| &**state_node).filter(|state_node| state_node.state != NodePhase::Leaving);
+    staying.sorted_by_key(|state_node| (state_node.state != NodePhase::Ready, std::cmp::Reverse(state_node.pods.len()))).collect()
 }
 
 fn ladders<'a>(

@@ -31,10 +31,10 @@ impl<'a> Binder<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
         let mut census = Census::new(&snapshot.namespaces);
         let mut positions = FxHashMap::default();
-        for host in &snapshot.hosts {
-            let place = census.add_place(Place::of(host));
-            positions.insert(host.name.as_str(), place);
-            for pod in host.pods.iter().filter(|pod| is_bound(pod)) {
+        for state_node in &snapshot.state_nodes {
+            let place = census.add_place(Place::of(state_node));
+            positions.insert(state_node.name.as_str(), place);
+            for pod in state_node.pods.iter().filter(|pod| is_bound(pod)) {
                 census.add_pod(place, pod, Standing::of_resident(pod));
             }
         }
@@ -42,11 +42,11 @@ impl<'a> Binder<'a> {
     }
 
     /// Counts the pod as bound, unless a rule forbids that.
-    pub fn bind(&mut self, host: &str, pod: &'a Arc<Pod>) -> Result<(), Box<Fault>> {
-        if let Some(fault) = self.faults(host, pod).into_iter().next() {
+    pub fn bind(&mut self, state_node: &str, pod: &'a Arc<Pod>) -> Result<(), Box<Fault>> {
+        if let Some(fault) = self.faults(state_node, pod).into_iter().next() {
             return Err(Box::new(fault));
         }
-        let position = self.positions[host];
+        let position = self.positions[state_node];
         self.census.add_pod(position, pod, Standing::Settled);
         let storage = &self.snapshot.storage;
         self.room(position).take(storage, pod);
@@ -54,8 +54,8 @@ impl<'a> Binder<'a> {
     }
 
     /// Every rule that forbids the binding.
-    pub fn faults(&mut self, host: &str, pod: &Pod) -> Vec<Fault> {
-        let Some(&position) = self.positions.get(host) else { return vec![Fault::of_node(host, Rule::UnknownHost)] };
+    pub fn faults(&mut self, state_node: &str, pod: &Pod) -> Vec<Fault> {
+        let Some(&position) = self.positions.get(state_node) else { return vec![Fault::of_node(state_node, Rule::UnknownStateNode)] };
         let place = self.census.places[position];
         let mut faults = Vec::new();
         Load::new(&self.snapshot.storage, place, [pod], &mut faults).check(place, self.room(position), &mut faults);
@@ -65,13 +65,13 @@ impl<'a> Binder<'a> {
             .chain(required.filter_map(|spread| self.spread(place, pod, spread)))
             .chain(self.affinity(place, pod))
             .chain(self.anti_affinity(place, pod));
-        faults.extend(broken.map(|rule| Fault::new(host, pod, rule)));
+        faults.extend(broken.map(|rule| Fault::new(state_node, pod, rule)));
         faults
     }
 
     fn room(&mut self, position: usize) -> &mut Room<'a> {
         let snapshot = self.snapshot;
-        self.rooms.entry(position).or_insert_with(|| Room::of(snapshot, &snapshot.hosts[position], is_bound))
+        self.rooms.entry(position).or_insert_with(|| Room::of(snapshot, &snapshot.state_nodes[position], is_bound))
     }
 
     fn spread(&self, place: Place, pod: &Pod, spread: &Spread) -> Option<Rule> {

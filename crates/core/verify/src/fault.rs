@@ -48,9 +48,9 @@ pub enum Rule {
     #[error("is not one of the pending pods")]
     UnknownPod,
     #[error("is not a node of the cluster")]
-    UnknownHost,
+    UnknownStateNode,
     #[error("takes no pods")]
-    HostClosed,
+    StateNodeClosed,
     #[error("has the name of another node")]
     NameTaken,
 
@@ -63,7 +63,7 @@ pub enum Rule {
     #[error("is priced at {planned}, but offered at {offered}")]
     Price { planned: f64, offered: f64 },
     #[error("{0} cannot be had just now")]
-    Barred(String),
+    Unavailable(String),
     #[error("{instance_type} does not meet the pool's requirement {requirement}")]
     PoolRequirement { instance_type: String, requirement: Requirement },
     #[error("its pool does not leave the label {0} open")]

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{DaemonSet, Host, HostPort, HostState, Pod, PodSpec, Resources, Snapshot, Storage, Volume};
+use joiner_model::{DaemonSet, StateNode, HostPort, NodePhase, Pod, PodSpec, Resources, Snapshot, Storage, Volume};
 use rustc_hash::FxHashSet;
 
 use crate::place::{Place, untolerated};
@@ -27,10 +27,10 @@ impl<'a> Room<'a> {
     }
 
     /// With only those of the host's pods that `counts` picks.
-    pub fn of(snapshot: &'a Snapshot, host: &'a Host, counts: impl Fn(&Pod) -> bool) -> Self {
-        let mut room = Self::new(&host.allocatable, &host.volume_limits);
-        host.pods.iter().filter(|pod| counts(pod)).for_each(|pod| room.take(&snapshot.storage, pod));
-        awaited_daemons(snapshot, host, counts).for_each(|daemon| room.reserve(&daemon.spec));
+    pub fn of(snapshot: &'a Snapshot, state_node: &'a StateNode, counts: impl Fn(&Pod) -> bool) -> Self {
+        let mut room = Self::new(&state_node.allocatable, &state_node.volume_limits);
+        state_node.pods.iter().filter(|pod| counts(pod)).for_each(|pod| room.take(&snapshot.storage, pod));
+        awaited_daemons(snapshot, state_node, counts).for_each(|daemon| room.reserve(&daemon.spec));
         room
     }
 
@@ -51,20 +51,20 @@ impl<'a> Room<'a> {
 /// The DaemonSets whose pods have yet to reach a booting host.
 pub(crate) fn awaited_daemons<'a>(
     snapshot: &'a Snapshot,
-    host: &'a Host,
+    state_node: &'a StateNode,
     counts: impl Fn(&Pod) -> bool,
 ) -> impl Iterator<Item = &'a DaemonSet> {
     let has_arrived = move |daemon: &DaemonSet| {
         let is_its_own = |pod: &Pod| {
             pod.namespace == daemon.namespace && pod.owner.as_ref().is_some_and(|owner| owner.name == daemon.name)
         };
-        host.pods.iter().any(|pod| pod.is_daemon() && is_its_own(pod) && counts(pod))
+        state_node.pods.iter().any(|pod| pod.is_daemon() && is_its_own(pod) && counts(pod))
     };
-    let booting = host.state == HostState::Booting;
+    let booting = state_node.state == NodePhase::Booting;
     snapshot
         .daemon_sets
         .iter()
-        .filter(move |daemon| booting && Place::of(host).runs(&daemon.spec) && !has_arrived(daemon))
+        .filter(move |daemon| booting && Place::of(state_node).runs(&daemon.spec) && !has_arrived(daemon))
 }
 
 /// What some pods ask of whichever machine they share.

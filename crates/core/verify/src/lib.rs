@@ -16,7 +16,7 @@ mod topology;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{Host, HostState, Plan, PlannedNode, Pod, Snapshot};
+use joiner_model::{StateNode, NodePhase, Plan, PlannedNode, Pod, Snapshot};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use binder::Binder;
@@ -35,14 +35,14 @@ pub fn check(snapshot: &Snapshot, plan: &Plan) -> Vec<Fault> {
     check_names(snapshot, plan, &mut faults);
     let mut arrivals = Arrivals::new();
     for placement in &plan.placements {
-        arrivals.entry(&placement.host).or_default().extend(placement.pods.iter().map(Arc::as_ref));
+        arrivals.entry(&placement.state_node).or_default().extend(placement.pods.iter().map(Arc::as_ref));
     }
-    check_hosts(snapshot, &arrivals, &mut faults);
+    check_state_nodes(snapshot, &arrivals, &mut faults);
     let bought = purchase::check(snapshot, &plan.nodes, &mut faults);
-    let repels = |host: &Arc<Host>| host.pods.iter().any(|pod| !pod.spec.anti_affinity.is_empty());
+    let repels = |state_node: &Arc<StateNode>| state_node.pods.iter().any(|pod| !pod.spec.anti_affinity.is_empty());
     let entangled = snapshot.pending.iter().any(|pod| topology::keys_of(&pod.spec).next().is_some())
         || snapshot.daemon_sets.iter().any(|daemon| !daemon.spec.anti_affinity.is_empty())
-        || snapshot.hosts.iter().any(repels);
+        || snapshot.state_nodes.iter().any(repels);
     if entangled {
         topology::check(snapshot, &final_state(snapshot, &arrivals, &bought), &mut faults);
     }
@@ -50,9 +50,9 @@ pub fn check(snapshot: &Snapshot, plan: &Plan) -> Vec<Fault> {
     faults
 }
 
-/// Every rule that forbids binding `pod` to `host` now. For several in a row, use a [`Binder`].
-pub fn check_binding(snapshot: &Snapshot, host: &str, pod: &Pod) -> Vec<Fault> {
-    Binder::new(snapshot).faults(host, pod)
+/// Every rule that forbids binding `pod` to `state_node` now. For several in a row, use a [`Binder`].
+pub fn check_binding(snapshot: &Snapshot, state_node: &str, pod: &Pod) -> Vec<Fault> {
+    Binder::new(snapshot).faults(state_node, pod)
 }
 
 /// Each pending pod is there once, and no two nodes share a name.
@@ -72,20 +72,20 @@ fn check_names<'a>(snapshot: &'a Snapshot, plan: &'a Plan, faults: &mut Vec<Faul
         let wrong = snapshot.pending.iter().map(|pod| (pod, times[&key(pod)])).filter(|(_, times)| *times != 1);
         faults.extend(wrong.map(|(pod, times)| Fault::of_pod(pod, Rule::NotOnce(times))));
     }
-    let mut names: FxHashSet<_> = snapshot.hosts.iter().map(|host| &host.name).collect();
+    let mut names: FxHashSet<_> = snapshot.state_nodes.iter().map(|state_node| &state_node.name).collect();
     let repeated = plan.nodes.iter().filter(|node| !names.insert(&node.name));
     faults.extend(repeated.map(|node| Fault::of_node(&node.name, Rule::NameTaken)));
 }
 
-fn check_hosts(snapshot: &Snapshot, arrivals: &Arrivals, faults: &mut Vec<Fault>) {
-    let hosts: FxHashMap<_, _> = snapshot.hosts.iter().map(|host| (host.name.as_str(), host)).collect();
+fn check_state_nodes(snapshot: &Snapshot, arrivals: &Arrivals, faults: &mut Vec<Fault>) {
+    let state_nodes: FxHashMap<_, _> = snapshot.state_nodes.iter().map(|state_node| (state_node.name.as_str(), state_node)).collect();
     for (name, pods) in arrivals {
-        match hosts.get(name) {
-            None => faults.push(Fault::of_node(name, Rule::UnknownHost)),
-            Some(host) if !host.state.takes_pods() => faults.push(Fault::of_node(name, Rule::HostClosed)),
-            Some(host) => {
-                let load = Load::new(&snapshot.storage, Place::of(host), pods.iter().copied(), faults);
-                load.check(Place::of(host), &Room::of(snapshot, host, |_| true), faults);
+        match state_nodes.get(name) {
+            None => faults.push(Fault::of_node(name, Rule::UnknownStateNode)),
+            Some(state_node) if !state_node.state.takes_pods() => faults.push(Fault::of_node(name, Rule::StateNodeClosed)),
+            Some(state_node) => {
+                let load = Load::new(&snapshot.storage, Place::of(state_node), pods.iter().copied(), faults);
+                load.check(Place::of(state_node), &Room::of(snapshot, state_node, |_| true), faults);
             }
         }
     }
@@ -112,13 +112,13 @@ fn final_state<'a>(
 ) -> Census<'a> {
     let mut census = Census::new(&snapshot.namespaces);
     let matters = residents_that_matter(arrivals.values().flatten().copied(), bought);
-    for host in snapshot.hosts.iter().filter(|host| host.state != HostState::Leaving) {
-        let place = census.add_place(Place::of(host));
-        let residents = host.pods.iter().filter(|pod| matters(pod));
+    for state_node in snapshot.state_nodes.iter().filter(|state_node| state_node.state != NodePhase::Leaving) {
+        let place = census.add_place(Place::of(state_node));
+        let residents = state_node.pods.iter().filter(|pod| matters(pod));
         residents.for_each(|pod| census.add_pod(place, pod, Standing::of_resident(pod)));
-        fit::awaited_daemons(snapshot, host, |_| true).for_each(|daemon| census.add_daemon(place, daemon));
+        fit::awaited_daemons(snapshot, state_node, |_| true).for_each(|daemon| census.add_daemon(place, daemon));
         arrivals
-            .get(host.name.as_str())
+            .get(state_node.name.as_str())
             .into_iter()
             .flatten()
             .for_each(|pod| census.add_pod(place, pod, Standing::New));

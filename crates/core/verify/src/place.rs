@@ -1,6 +1,6 @@
 //! Nodes, real or planned, as rules see them.
 
-use joiner_model::{Effect, Host, Labels, MachineType, NodePool, Offering, PodSpec, Selector, Taint, Toleration, keys};
+use joiner_model::{Effect, StateNode, Labels, InstanceType, NodePool, Offering, PodSpec, Selector, Taint, Toleration, keys};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Place<'a> {
@@ -10,7 +10,7 @@ pub(crate) struct Place<'a> {
 
 #[derive(Clone, Copy)]
 enum Origin<'a> {
-    Host(&'a Host),
+    StateNode(&'a StateNode),
     Launch(Launch<'a>),
 }
 
@@ -18,7 +18,7 @@ enum Origin<'a> {
 #[derive(Clone, Copy)]
 pub(crate) struct Launch<'a> {
     pub pool: &'a NodePool,
-    pub machine: &'a MachineType,
+    pub machine: &'a InstanceType,
     pub offering: &'a Offering,
     pub chosen: &'a Labels,
 }
@@ -41,13 +41,13 @@ impl<'a> Launch<'a> {
 }
 
 impl<'a> Place<'a> {
-    pub fn of(host: &'a Host) -> Self {
-        Self { name: &host.name, origin: Origin::Host(host) }
+    pub fn of(state_node: &'a StateNode) -> Self {
+        Self { name: &state_node.name, origin: Origin::StateNode(state_node) }
     }
 
     pub fn label(&self, key: &str) -> Option<&'a str> {
         let own = match self.origin {
-            Origin::Host(host) => host.labels.get(key).map(String::as_str),
+            Origin::StateNode(state_node) => state_node.labels.get(key).map(String::as_str),
             Origin::Launch(launch) => launch.label(key),
         };
         own.or_else(|| (key == keys::HOSTNAME).then_some(self.name))
@@ -64,7 +64,7 @@ impl<'a> Place<'a> {
 
     pub fn taints(&self) -> &'a [Taint] {
         match self.origin {
-            Origin::Host(host) => &host.taints,
+            Origin::StateNode(state_node) => &state_node.taints,
             Origin::Launch(launch) => &launch.pool.template.taints,
         }
     }

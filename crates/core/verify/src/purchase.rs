@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{
-    CapacityType, Labels, Limits, MachineType, NodePool, Offering, PlannedNode, PoolSupply, Requirement, Resources,
+    CapacityType, Labels, Limits, InstanceType, NodePool, Offering, PlannedNode, PoolSupply, Requirement, Resources,
     Snapshot, keys,
 };
 use rustc_hash::FxHashMap;
@@ -54,11 +54,11 @@ fn can_launch(supply: &PoolSupply) -> bool {
 /// A limit that is passed already is a fault only if the plan adds to it.
 fn check_limits(snapshot: &Snapshot, pool: Option<&str>, limits: &Limits, bought: &Resources, faults: &mut Vec<Fault>) {
     for (resource, &limit) in limits.iter().filter(|(resource, _)| bought.get(resource) > 0) {
-        let hosts = snapshot
-            .hosts
+        let state_nodes = snapshot
+            .state_nodes
             .iter()
-            .filter(|host| host.pool.as_deref().is_some_and(|own| pool.is_none_or(|pool| pool == own)));
-        let amounts = hosts.map(|host| if resource == keys::NODES { 1 } else { host.capacity.get(resource) });
+            .filter(|state_node| state_node.pool.as_deref().is_some_and(|own| pool.is_none_or(|pool| pool == own)));
+        let amounts = state_nodes.map(|state_node| if resource == keys::NODES { 1 } else { state_node.capacity.get(resource) });
         let total = amounts.fold(bought.get(resource), i64::saturating_add);
         if total > limit {
             let rule = Rule::Limit { pool: pool.map(str::to_owned), resource: resource.clone(), total, limit };
@@ -77,7 +77,7 @@ type Offer<'a> = (Launch<'a>, Room<'a>);
 struct Shop<'a> {
     snapshot: &'a Snapshot,
     pool: &'a NodePool,
-    types: FxHashMap<&'a str, &'a MachineType>,
+    types: FxHashMap<&'a str, &'a InstanceType>,
     /// Those that instance types decide.
     min_values: Vec<(&'a str, u32)>,
     /// Each type is judged once for each site. `None` is not offered there.
@@ -135,8 +135,8 @@ impl<'a> Shop<'a> {
             return None;
         };
         let launch = Launch { pool: self.pool, machine, offering, chosen: &node.chosen_labels };
-        if self.snapshot.bars.iter().any(|bar| bar.covers(&self.pool.template.node_class, name, offering)) {
-            report(Rule::Barred(name.to_owned()));
+        if self.snapshot.unavailable_offerings.iter().any(|unavailable| unavailable.covers(&self.pool.template.node_class, name, offering)) {
+            report(Rule::Unavailable(name.to_owned()));
         }
         if let Some(requirement) = unmet_by(launch, |_| true) {
             report(Rule::PoolRequirement { instance_type: name.to_owned(), requirement });

@@ -57,10 +57,10 @@ impl Destination {
 
 /// Where a plan puts the pods that are picked, in the order of their names.
 fn destinations(plan: &Plan, pick: impl Fn(&Pod) -> bool) -> Vec<Destination> {
-    let on_hosts = plan.placements.iter().map(|placement| (&placement.host, None, &placement.pods));
+    let on_state_nodes = plan.placements.iter().map(|placement| (&placement.state_node, None, &placement.pods));
     let on_new = plan.nodes.iter().map(|node| (&node.name, Some(node), &node.pods));
     let mut found = Vec::new();
-    for (name, new, pods) in on_hosts.chain(on_new) {
+    for (name, new, pods) in on_state_nodes.chain(on_new) {
         let picked = pods.iter().filter(|pod| pick(pod));
         found.extend(picked.map(|pod| Destination { pod: pod.id(), node: name.clone(), new: new.map(NewNode::of) }));
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use joiner_engine::disruption::{Assessment, Blocker, Repair, assess};
 use joiner_engine::{Index, MachineId};
-use joiner_model::{HostState, NodeClaim, Pod, Timestamp, keys};
+use joiner_model::{NodePhase, NodeClaim, Pod, Timestamp, keys};
 use joiner_planner::consolidate::Move;
 use serde::Serialize;
 
@@ -53,17 +53,17 @@ pub struct DriftReport {
 /// Takes the name of a Node or of a NodeClaim. `None` if there is neither.
 pub fn explain_node(index: &Index, now: Timestamp, name: &str) -> Option<NodeReport> {
     let machine = index.machine_named(name)?;
-    let (host, claim) = (index.host(&machine)?, index.machine(&machine).0);
+    let (state_node, claim) = (index.state_node(&machine)?, index.machine(&machine).0);
     let mut report = NodeReport {
-        node: host.name.clone(),
+        node: state_node.name.clone(),
         node_claim: claim.map(|claim| claim.name.clone()),
-        node_pool: host.pool.clone(),
-        instance_type: host.labels.get(keys::INSTANCE_TYPE).cloned(),
-        hourly_cost: host.price,
+        node_pool: state_node.pool.clone(),
+        instance_type: state_node.labels.get(keys::INSTANCE_TYPE).cloned(),
+        hourly_cost: state_node.price,
         ..NodeReport::default()
     };
     match (claim, claim.and_then(|claim| assess(index, now, claim))) {
-        (Some(claim), _) if host.state == HostState::Leaving => report.leaving(index, claim),
+        (Some(claim), _) if state_node.state == NodePhase::Leaving => report.leaving(index, claim),
         (_, Some(assessment)) => report.assessed(index, assessment),
         (Some(_), None) => report.summary = "stays, as its NodePool is not there".to_owned(),
         (None, _) => report.summary = "stays, as it has no NodeClaim, and Joiner removes no other nodes".to_owned(),
@@ -137,7 +137,7 @@ impl NodeReport {
 }
 
 fn drain_blocker(index: &Index, pod: &Pod) -> Option<String> {
-    if pod.spec.protection == joiner_model::Protection::Always {
+    if pod.spec.do_not_disrupt == joiner_model::DoNotDisrupt::Always {
         return Some(format!("pod {} has the annotation {}", pod.id(), keys::DO_NOT_DISRUPT));
     }
     let budget = index.budgets_of(pod).find(|budget| budget.disruptions_allowed == 0)?;

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_engine::{Index, MachineId};
-use joiner_model::{HostState, Phase, Pod, Snapshot};
+use joiner_model::{NodePhase, Phase, Pod, Snapshot};
 use joiner_verify::{Binder, Rule};
 use serde::Serialize;
 
@@ -89,10 +89,10 @@ fn without_plan(index: &Index, pod: &Pod) -> Option<(PodState, String)> {
 fn refusals(snapshot: &Snapshot, pod: &Pod) -> BTreeMap<String, usize> {
     let mut binder = Binder::new(snapshot);
     let mut counts = BTreeMap::new();
-    for host in &snapshot.hosts {
-        let why = match (host.state, binder.faults(&host.name, pod).into_iter().next().map(|fault| fault.rule)) {
-            (HostState::Leaving, _) => "being removed".to_owned(),
-            (HostState::Closed, _) => "cordoned or not ready".to_owned(),
+    for state_node in &snapshot.state_nodes {
+        let why = match (state_node.state, binder.faults(&state_node.name, pod).into_iter().next().map(|fault| fault.rule)) {
+            (NodePhase::Leaving, _) => "being removed".to_owned(),
+            (NodePhase::Closed, _) => "cordoned or not ready".to_owned(),
             (_, Some(Rule::Resource { resource, .. })) => format!("too little {resource} free"),
             (_, Some(Rule::NodeAffinity(_))) => "not selected by its node selector or affinity".to_owned(),
             (_, Some(Rule::Spread { key, .. })) => format!("its spread over {key} would be broken"),

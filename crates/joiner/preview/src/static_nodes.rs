@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use joiner_engine::Index;
-use joiner_model::{Host, HostState, NodeClaim, NodePool, NodeTemplate, Object, Plan, PlannedNode, Requirement, keys};
+use joiner_model::{StateNode, NodePhase, NodeClaim, NodePool, NodeTemplate, Object, Plan, PlannedNode, Requirement, keys};
 
 #[derive(Default)]
 pub struct StaticNodes {
@@ -18,10 +18,10 @@ impl StaticNodes {
         let mut launched = Self::default();
         for pool in index.pools().filter(|pool| pool.deleted.is_none()).cloned().collect::<Vec<_>>() {
             let Some(replicas) = pool.replicas.and_then(|replicas| usize::try_from(replicas).ok()) else { continue };
-            let hosts = index.snapshot_for(Vec::new()).hosts;
+            let state_nodes = index.snapshot_for(Vec::new()).state_nodes;
             let is_member =
-                |host: &&Arc<Host>| host.pool.as_ref() == Some(&pool.name) && host.state != HostState::Leaving;
-            launched.grow(index, &pool, replicas.saturating_sub(hosts.iter().filter(is_member).count()));
+                |state_node: &&Arc<StateNode>| state_node.pool.as_ref() == Some(&pool.name) && state_node.state != NodePhase::Leaving;
+            launched.grow(index, &pool, replicas.saturating_sub(state_nodes.iter().filter(is_member).count()));
         }
         launched
     }
@@ -47,7 +47,7 @@ impl StaticNodes {
     pub fn add_to(mut self, plan: &mut Plan) {
         let mut by_name: HashMap<_, _> = self.nodes.iter_mut().map(|node| (node.name.clone(), node)).collect();
         plan.placements.retain(|placement| {
-            let Some(node) = by_name.get_mut(&placement.host) else { return true };
+            let Some(node) = by_name.get_mut(&placement.state_node) else { return true };
             placement.pods.iter().for_each(|pod| node.requests += &pod.spec.requests);
             node.pods.extend(placement.pods.iter().cloned());
             false

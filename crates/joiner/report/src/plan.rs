@@ -10,7 +10,7 @@ impl Report {
         let placed = plan.nodes.iter().map(|node| &node.pods).chain(plan.placements.iter().map(|place| &place.pods));
         let fitted = plan.placements.iter().map(|place| DecisionRow {
             reason: "fits".into(),
-            message: format!("{} has room for {}.", place.host, units::counted(place.pods.len(), "pod")),
+            message: format!("{} has room for {}.", place.state_node, units::counted(place.pods.len(), "pod")),
             ..DecisionRow::default()
         });
         Self {

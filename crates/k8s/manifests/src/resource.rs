@@ -37,7 +37,7 @@ pub const RESOURCES: &[Resource] = &[
     global(STORAGE, "v1", "VolumeAttachment", "volumeattachments", Some(Kind::VolumeAttachment)),
     global("", "v1", "PersistentVolume", "persistentvolumes", Some(Kind::Volume)),
     namespaced("", "v1", "PersistentVolumeClaim", "persistentvolumeclaims", Some(Kind::VolumeClaim)),
-    namespaced("policy", "v1", "PodDisruptionBudget", "poddisruptionbudgets", Some(Kind::PodBudget)),
+    namespaced("policy", "v1", "PodDisruptionBudget", "poddisruptionbudgets", Some(Kind::PodDisruptionBudget)),
     namespaced("", "v1", "PodTemplate", "podtemplates", Some(Kind::PodTemplate)),
     namespaced("apps", "v1", "DaemonSet", "daemonsets", Some(Kind::DaemonSet)),
     namespaced("apps", "v1", "Deployment", "deployments", Some(Kind::Deployment)),

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, LaunchOutcome};
-use joiner_model::{Bar, Catalog, Settings, SignedDuration, Timestamp};
+use joiner_model::{UnavailableOffering, Catalog, Settings, SignedDuration, Timestamp};
 pub use machine::{Kubelet, Machine, Stage};
 use serde::{Deserialize, Serialize};
 
@@ -62,7 +62,7 @@ pub struct SimCloud {
     pub timing: Timing,
     pub faults: CloudFaults,
     /// Offerings that have no capacity.
-    pub shortages: Vec<Bar>,
+    pub shortages: Vec<UnavailableOffering>,
     /// The ids of the zones that traffic is shifted away from.
     pub shifted_zones: BTreeSet<String>,
     /// What kubelets compute their allocatable from.

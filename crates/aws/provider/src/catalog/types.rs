@@ -6,7 +6,7 @@ use aws_sdk_ec2::types::SupportedAdditionalProcessorFeature as Feature;
 use aws_sdk_ec2::types::{
     AttachmentLimitType, EbsOptimizedSupport, EphemeralNvmeSupport, InstanceTypeInfo, LocationType, UsageClassType,
 };
-use joiner_model::InstanceType;
+use joiner_model::CatalogEntry;
 
 use crate::Session;
 use crate::error::Result;
@@ -23,7 +23,7 @@ pub(crate) fn architecture(name: &str) -> Option<&'static str> {
 
 impl Session {
     /// Without zones and prices, each with whether it is sold as spot.
-    pub(super) async fn instance_types(&self) -> Result<Vec<(InstanceType, bool)>> {
+    pub(super) async fn instance_types(&self) -> Result<Vec<(CatalogEntry, bool)>> {
         let request = self.ec2.describe_instance_types().filters(filter("supported-virtualization-type", ["hvm"]));
         let page = |token| request.clone().max_results(100).set_next_token(token).send();
         let described =
@@ -47,12 +47,12 @@ impl Session {
     }
 }
 
-fn basics(info: &InstanceTypeInfo) -> Option<InstanceType> {
+fn basics(info: &InstanceTypeInfo) -> Option<CatalogEntry> {
     let (processor, network) = (info.processor_info()?, info.network_info()?);
     let cards = network.network_cards();
     let default_card = cards.iter().find(|card| card.network_card_index == network.default_network_card_index);
     let gigabits = cards.iter().filter_map(|card| card.baseline_bandwidth_in_gbps).sum();
-    Some(InstanceType {
+    Some(CatalogEntry {
         name: info.instance_type()?.as_str().to_owned(),
         arch: processor.supported_architectures().iter().find_map(|name| architecture(name.as_str()))?.to_owned(),
         vcpus: positive(info.v_cpu_info()?.default_v_cpus)?,
@@ -69,11 +69,11 @@ fn basics(info: &InstanceTypeInfo) -> Option<InstanceType> {
         cpu_manufacturer: processor.manufacturer.clone(),
         cpu_clock_mhz: processor.sustained_clock_speed_in_ghz.and_then(thousandths),
         hypervisor: info.hypervisor().map(|name| name.as_str().to_owned()),
-        ..InstanceType::default()
+        ..CatalogEntry::default()
     })
 }
 
-fn with_devices(info: &InstanceTypeInfo, basics: InstanceType) -> InstanceType {
+fn with_devices(info: &InstanceTypeInfo, basics: CatalogEntry) -> CatalogEntry {
     let gpu = info.gpu_info().and_then(|gpus| gpus.gpus().first());
     let neuron = info.neuron_info().and_then(|neuron| neuron.neuron_devices().first());
     let nvme =
@@ -82,7 +82,7 @@ fn with_devices(info: &InstanceTypeInfo, basics: InstanceType) -> InstanceType {
     let optimized = ebs.filter(|ebs| ebs.ebs_optimized_support == Some(EbsOptimizedSupport::Default));
     let attachments =
         |kind| positive(ebs.filter(|ebs| ebs.attachment_limit_type == Some(kind))?.maximum_ebs_attachments);
-    InstanceType {
+    CatalogEntry {
         gpu_count: positive(gpu.and_then(|gpu| gpu.count)).unwrap_or(0),
         gpu_name: gpu.and_then(|gpu| gpu.name.clone()),
         gpu_manufacturer: gpu.and_then(|gpu| gpu.manufacturer.clone()),

@@ -6,11 +6,11 @@ use std::time::Instant;
 use aws_sdk_ec2::operation::create_fleet::CreateFleetOutput;
 use aws_sdk_ec2::types::{CreateFleetError, CreateFleetInstance, LaunchTemplateAndOverridesResponse};
 use jiff::Timestamp;
-use joiner_model::Bar;
+use joiner_model::UnavailableOffering;
 use joiner_model::cloud::{CloudError, Instance, InstanceState, LaunchOutcome};
 
 use super::shortage::Shortage;
-use super::{ACTION, Choice, MEMORY, Order, zone_bar};
+use super::{ACTION, Choice, MEMORY, Order, unavailable_zone};
 use crate::error::from_code;
 use crate::session::during;
 use crate::{Aws, lock};
@@ -25,18 +25,18 @@ impl Aws {
         let blamed = shortages.flat_map(|(shortage, error)| {
             named(order, error.launch_template_and_overrides()).map(move |choice| (shortage, choice))
         });
-        let bars = self.bars(order, blamed);
+        let unavailable_offerings = self.unavailable_offerings(order, blamed);
         let first_shortage = output.errors().iter().find(|error| code(error).is_some());
         match (instance, bought, first_shortage) {
-            (Some(instance), ..) => LaunchOutcome::Launched { instance: Box::new(instance), bars },
+            (Some(instance), ..) => LaunchOutcome::Launched { instance: Box::new(instance), unavailable_offerings },
             (None, Some(_), _) => LaunchOutcome::Unknown(reason(None)),
             // A subnet was full, and the next attempt will take another in its zone.
-            (None, None, Some(_)) if bars.is_empty() => {
+            (None, None, Some(_)) if unavailable_offerings.is_empty() => {
                 LaunchOutcome::Refused { error: reason(first_shortage), token_spent: true }
             }
             // Any other error among them comes up again once the shortages are out of the way.
             (None, None, Some(_)) => {
-                LaunchOutcome::NoCapacity { bars, error: reason(first_shortage), token_spent: true }
+                LaunchOutcome::NoCapacity { unavailable_offerings, error: reason(first_shortage), token_spent: true }
             }
             (None, None, None) => {
                 let error = reason(output.errors().first());
@@ -52,8 +52,8 @@ impl Aws {
         let Some(shortage) = Shortage::of(&error.code) else {
             return LaunchOutcome::Refused { error, token_spent: false };
         };
-        let bars = self.bars(order, order.choices.iter().map(|choice| (shortage, choice)));
-        LaunchOutcome::NoCapacity { bars, error, token_spent: false }
+        let unavailable_offerings = self.unavailable_offerings(order, order.choices.iter().map(|choice| (shortage, choice)));
+        LaunchOutcome::NoCapacity { unavailable_offerings, error, token_spent: false }
     }
 
     pub(super) fn release_addresses(&self, order: &Order, used: Option<&str>) {
@@ -63,22 +63,22 @@ impl Aws {
         }
     }
 
-    fn bars<'a>(&self, order: &Order, blamed: impl Iterator<Item = (Shortage, &'a Choice)>) -> Vec<Bar> {
+    fn unavailable_offerings<'a>(&self, order: &Order, blamed: impl Iterator<Item = (Shortage, &'a Choice)>) -> Vec<UnavailableOffering> {
         let (class, addresses, catalog) = (&order.class, &self.launches.addresses, lock(&self.catalog).clone());
         let grouped = class.spec.placement_group_selector.as_ref().map(|_| class.name.as_str());
-        let mut bars: BTreeSet<_> = order.full_zones.iter().cloned().collect();
+        let mut unavailable_offerings: BTreeSet<_> = order.full_zones.iter().cloned().collect();
         for (shortage, choice) in blamed {
-            bars.extend(shortage.bars(choice, &catalog, grouped));
+            unavailable_offerings.extend(shortage.unavailable_offerings(choice, &catalog, grouped));
             if shortage == Shortage::Addresses {
                 addresses.count(&choice.subnet.id, Some(0));
                 let is_full = !addresses.has_room(&class.status.subnets, &choice.subnet.zone, order.demand);
-                bars.extend(is_full.then(|| zone_bar(class, &choice.subnet.zone)));
+                unavailable_offerings.extend(is_full.then(|| unavailable_zone(class, &choice.subnet.zone)));
             }
         }
-        let mut recent = lock(&self.launches.recent_bars);
+        let mut recent = lock(&self.launches.recently_unavailable);
         recent.retain(|_, found| found.elapsed() < MEMORY);
-        recent.extend(bars.iter().map(|bar| (bar.clone(), Instant::now())));
-        bars.into_iter().collect()
+        recent.extend(unavailable_offerings.iter().map(|unavailable| (unavailable.clone(), Instant::now())));
+        unavailable_offerings.into_iter().collect()
     }
 }
 

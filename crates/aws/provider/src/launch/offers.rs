@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::mem::discriminant;
 use std::sync::Arc;
 
-use joiner_model::cloud::{Candidate, Launch};
-use joiner_model::{Bar, CapacityType, NodeClaim, Offering, keys};
+use joiner_model::cloud::{LaunchCandidate, Launch};
+use joiner_model::{UnavailableOffering, CapacityType, NodeClaim, Offering, keys};
 
 use super::template::{Market, Template, Variant};
 use crate::Aws;
@@ -21,14 +21,14 @@ const TENANCY: &str = "karpenter.k8s.aws/instance-tenancy";
 const PARTITION: &str = "karpenter.k8s.aws/placement-group-partition";
 
 pub(super) struct Offer<'a> {
-    pub candidate: &'a Candidate,
+    pub candidate: &'a LaunchCandidate,
     pub offering: &'a Offering,
     pub template: Arc<Template>,
 }
 
 impl Aws {
-    /// Best first. Empty if `bars` cover everything.
-    pub(super) async fn offers<'a>(&self, launch: &'a Launch, bars: &[Bar]) -> Result<Vec<Offer<'a>>> {
+    /// Best first. Empty if `unavailable_offerings` cover everything.
+    pub(super) async fn offers<'a>(&self, launch: &'a Launch, unavailable_offerings: &[UnavailableOffering]) -> Result<Vec<Offer<'a>>> {
         let (claim, class) = (&launch.claim, &launch.class);
         let cluster = self.cluster(class.family()).await?;
         let placement_group_id = self.placement_group_id(class).await?;
@@ -40,7 +40,7 @@ impl Aws {
         };
         let taints = [claim.template.taints.as_slice(), &claim.template.startup_taints].concat();
         let (mut offers, mut templates) = (Vec::new(), Vec::<Arc<Template>>::new());
-        let open = open_offerings(launch, bars);
+        let open = open_offerings(launch, unavailable_offerings);
         for &(candidate, offering) in &open {
             let Some(image) = class.status.image_for(&candidate.labels) else { continue };
             let efa_interfaces = if claim.requests.get(EFA) > 0 { candidate.capacity.get(EFA) } else { 0 };
@@ -72,10 +72,10 @@ impl Aws {
 }
 
 /// A fleet buys in one kind of market, takes each type once in a zone, and names at most one capacity block.
-fn open_offerings<'a>(launch: &'a Launch, bars: &[Bar]) -> Vec<(&'a Candidate, &'a Offering)> {
-    let of_candidate = |candidate: &'a Candidate| {
+fn open_offerings<'a>(launch: &'a Launch, unavailable_offerings: &[UnavailableOffering]) -> Vec<(&'a LaunchCandidate, &'a Offering)> {
+    let of_candidate = |candidate: &'a LaunchCandidate| {
         let is_open = |offering: &&Offering| {
-            !bars.iter().any(|bar| bar.covers(&launch.class.name, &candidate.instance_type, offering))
+            !unavailable_offerings.iter().any(|unavailable| unavailable.covers(&launch.class.name, &candidate.instance_type, offering))
         };
         let mut offerings: Vec<_> = candidate.offerings.iter().filter(is_open).map(|one| (candidate, one)).collect();
         offerings.sort_by_key(|(_, offering)| Reverse(offering.reservation.as_ref().map(|held| held.free_slots)));

@@ -1,6 +1,6 @@
 //! Which offerings an error of EC2 rules out.
 
-use joiner_model::{Bar, CapacityType, Catalog};
+use joiner_model::{UnavailableOffering, CapacityType, Catalog};
 
 use super::fleet::Choice;
 use super::template::Market;
@@ -34,22 +34,22 @@ impl Shortage {
     }
 
     /// `grouped` names the class if it has a placement group, which can be full while the zone is not.
-    pub fn bars(self, choice: &Choice, catalog: &Catalog, grouped: Option<&str>) -> Vec<Bar> {
+    pub fn unavailable_offerings(self, choice: &Choice, catalog: &Catalog, grouped: Option<&str>) -> Vec<UnavailableOffering> {
         let capacity_type = Some(choice.capacity_type());
-        let of_type = |name: &str| Bar { instance_type: Some(name.to_owned()), capacity_type, ..Bar::default() };
+        let of_type = |name: &str| UnavailableOffering { instance_type: Some(name.to_owned()), capacity_type, ..UnavailableOffering::default() };
         match (self, &choice.market) {
             // The zone may have another subnet, which the caller knows.
             (Self::Addresses, _) => Vec::new(),
-            (Self::Spot, _) => vec![Bar { capacity_type: Some(CapacityType::Spot), ..Bar::default() }],
+            (Self::Spot, _) => vec![UnavailableOffering { capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() }],
             (Self::Quota, Market::OnDemand | Market::Spot) => {
                 over_quota(&choice.instance_type, catalog).chain([choice.instance_type.as_str()]).map(of_type).collect()
             }
             (_, Market::OnDemand | Market::Spot) => {
                 let (zone, node_class) = (Some(choice.subnet.zone.clone()), grouped.map(str::to_owned));
-                vec![Bar { zone, node_class, ..of_type(&choice.instance_type) }]
+                vec![UnavailableOffering { zone, node_class, ..of_type(&choice.instance_type) }]
             }
             (_, reserved) => {
-                vec![Bar { reservation_id: reserved.reservation_id().map(str::to_owned), ..Bar::default() }]
+                vec![UnavailableOffering { reservation_id: reserved.reservation_id().map(str::to_owned), ..UnavailableOffering::default() }]
             }
         }
     }

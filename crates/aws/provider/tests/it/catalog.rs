@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_aws_provider::{Aws, AwsSettings};
 use joiner_model::cloud::{CloudCall, CloudReply};
-use joiner_model::{Catalog, InstanceType};
+use joiner_model::{Catalog, CatalogEntry};
 use joiner_testbed::aws::{StrictAws, TYPES};
 
 use crate::support::*;
@@ -17,7 +17,7 @@ async fn load(aws: &Aws) -> Arc<Catalog> {
     }
 }
 
-fn entry<'a>(catalog: &'a Catalog, name: &str) -> &'a InstanceType {
+fn entry<'a>(catalog: &'a Catalog, name: &str) -> &'a CatalogEntry {
     catalog.types.iter().find(|known| known.name == name).unwrap()
 }
 
@@ -43,7 +43,7 @@ async fn it_has_the_newest_prices_for_linux_and_windows() {
 #[tokio::test]
 async fn live_facts_equal_built_in_ones_so_that_no_label_changes() {
     let (live, built_in) = (load(&Account::with_moto().aws).await, joiner_catalog::built_in(REGION).unwrap());
-    let facts = |known: &InstanceType| InstanceType {
+    let facts = |known: &CatalogEntry| CatalogEntry {
         zones: Vec::new(),
         on_demand: 0.0,
         spot: [].into(),

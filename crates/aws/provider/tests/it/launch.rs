@@ -5,16 +5,16 @@ use std::collections::BTreeSet;
 use futures::future::join_all;
 use joiner_aws_provider::AwsSettings;
 use joiner_model::cloud::{CloudCall, ErrorKind, LaunchOutcome};
-use joiner_model::{Bar, CapacityType};
+use joiner_model::{UnavailableOffering, CapacityType};
 use joiner_testbed::aws::{Fault, Reply, StrictAws};
 use serde_json::json;
 
 use crate::support::*;
 
 #[track_caller]
-fn bars(outcome: LaunchOutcome) -> Vec<Bar> {
+fn unavailable_offerings(outcome: LaunchOutcome) -> Vec<UnavailableOffering> {
     match outcome {
-        LaunchOutcome::NoCapacity { bars, .. } => bars,
+        LaunchOutcome::NoCapacity { unavailable_offerings, .. } => unavailable_offerings,
         other => panic!("{other:?}"),
     }
 }
@@ -82,23 +82,23 @@ async fn a_template_that_was_deleted_is_made_again() {
 async fn a_shortage_bars_only_its_offering() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
-    let bar = Bar {
+    let unavailable = UnavailableOffering {
         instance_type: Some("m5.large".into()),
         zone: Some(ZONE_A.into()),
         capacity_type: Some(CapacityType::Spot),
-        ..Bar::default()
+        ..UnavailableOffering::default()
     };
     for code in ["InsufficientInstanceCapacity", "UnfulfillableCapacity", "Unsupported", "MaxFleetCountExceeded"] {
         account.strict.set_shortage(move |_, zone, _| (zone == ZONE_A).then_some(code));
         let mut launch = order(&class, code, &["m5.large"], CapacityType::Spot);
-        let LaunchOutcome::Launched { instance, bars: passed } = account.launch(&launch).await else {
+        let LaunchOutcome::Launched { instance, unavailable_offerings: passed } = account.launch(&launch).await else {
             panic!("{code}")
         };
-        assert_eq!((instance.zone.as_str(), passed), ("us-east-1b", vec![bar.clone()]));
+        assert_eq!((instance.zone.as_str(), passed), ("us-east-1b", vec![unavailable.clone()]));
 
         launch.token.push('2');
         launch.candidates[0].offerings.truncate(1);
-        assert_eq!(bars(account.launch(&launch).await), std::slice::from_ref(&bar));
+        assert_eq!(unavailable_offerings(account.launch(&launch).await), std::slice::from_ref(&unavailable));
     }
 }
 
@@ -110,9 +110,9 @@ async fn a_quota_bars_the_types_that_need_as_much_of_it() {
         [("VcpuLimitExceeded", CapacityType::OnDemand), ("MaxSpotInstanceCountExceeded", CapacityType::Spot)]
     {
         account.strict.set_shortage(move |_, _, _| Some(code));
-        let bars = bars(account.launch(&order(&class, code, &["m5.xlarge"], capacity_type)).await);
-        assert!(bars.iter().all(|bar| bar.zone.is_none() && bar.capacity_type == Some(capacity_type)));
-        let types: BTreeSet<_> = bars.iter().map(|bar| bar.instance_type.as_deref().unwrap()).collect();
+        let unavailable_offerings = unavailable_offerings(account.launch(&order(&class, code, &["m5.xlarge"], capacity_type)).await);
+        assert!(unavailable_offerings.iter().all(|unavailable| unavailable.zone.is_none() && unavailable.capacity_type == Some(capacity_type)));
+        let types: BTreeSet<_> = unavailable_offerings.iter().map(|unavailable| unavailable.instance_type.as_deref().unwrap()).collect();
         assert!(["m5.xlarge", "c6a.xlarge", "r5.4xlarge"].iter().all(|name| types.contains(name)));
         assert!(["m5.large", "g4dn.xlarge", "inf2.xlarge", "trn1.2xlarge"].iter().all(|name| !types.contains(name)));
     }
@@ -123,13 +123,13 @@ async fn without_the_service_linked_role_all_spot_is_barred() {
     const CODE: &str = "AuthFailure.ServiceLinkedRoleCreationNotPermitted";
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
-    let all_spot = [Bar { capacity_type: Some(CapacityType::Spot), ..Bar::default() }];
+    let all_spot = [UnavailableOffering { capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() }];
     account.strict.set_shortage(|_, _, _| Some(CODE));
-    assert_eq!(bars(account.launch(&order(&class, "one", &["m5.large"], CapacityType::Spot)).await), all_spot);
+    assert_eq!(unavailable_offerings(account.launch(&order(&class, "one", &["m5.large"], CapacityType::Spot)).await), all_spot);
     account
         .strict
         .intercept(|request| (request.action == "ec2:CreateFleet").then(|| Fault::Answer(Reply::error(400, CODE, ""))));
-    assert_eq!(bars(account.launch(&order(&class, "two", &["m5.large"], CapacityType::Spot)).await), all_spot);
+    assert_eq!(unavailable_offerings(account.launch(&order(&class, "two", &["m5.large"], CapacityType::Spot)).await), all_spot);
 }
 
 #[tokio::test]
@@ -140,11 +140,11 @@ async fn a_full_reservation_or_placement_group_bars_nothing_else() {
     let changes =
         json!({"capacityReservationSelectorTerms": [{"id": "cr-1"}], "placementGroupSelector": {"id": "pg-01"}});
     let class = account.ready(class(changes)).await;
-    let reserved = bars(account.launch(&order(&class, "one", &["m5.large"], CapacityType::Reserved)).await);
-    assert_eq!(reserved, [Bar { reservation_id: Some("cr-1".into()), ..Bar::default() }]);
+    let reserved = unavailable_offerings(account.launch(&order(&class, "one", &["m5.large"], CapacityType::Reserved)).await);
+    assert_eq!(reserved, [UnavailableOffering { reservation_id: Some("cr-1".into()), ..UnavailableOffering::default() }]);
     account.strict.set_shortage(|_, _, _| Some("InsufficientInstanceCapacity"));
-    let grouped = bars(account.launch(&plain_order(&class, "two")).await);
-    assert_eq!(Vec::from_iter(grouped.iter().map(|bar| bar.node_class.as_deref())), [Some("default"); 3]);
+    let grouped = unavailable_offerings(account.launch(&plain_order(&class, "two")).await);
+    assert_eq!(Vec::from_iter(grouped.iter().map(|unavailable| unavailable.node_class.as_deref())), [Some("default"); 3]);
 }
 
 #[tokio::test]
@@ -158,15 +158,15 @@ async fn addresses_are_counted_before_launch() {
     let launches = ["one", "two", "three", "four"].map(|claim| plain_order(&class, claim));
     let mut outcomes = join_all(launches.iter().map(|launch| account.launch(launch))).await;
     outcomes.retain(|outcome| !matches!(outcome, LaunchOutcome::Launched { .. }));
-    let zone = vec![Bar { zone: Some(ZONE_A.into()), node_class: Some("default".into()), ..Bar::default() }];
-    assert_eq!(Vec::from_iter(outcomes.into_iter().map(bars)), [zone.clone(), zone.clone()]);
+    let zone = vec![UnavailableOffering { zone: Some(ZONE_A.into()), node_class: Some("default".into()), ..UnavailableOffering::default() }];
+    assert_eq!(Vec::from_iter(outcomes.into_iter().map(unavailable_offerings)), [zone.clone(), zone.clone()]);
     assert_eq!(account.count("ec2:CreateFleet") - before, 2);
 
     // Someone else takes the addresses after they were counted.
     set_free(5);
     account.resolve(&class).await;
     set_free(0);
-    assert_eq!(bars(account.launch(&plain_order(&class, "five")).await), zone);
+    assert_eq!(unavailable_offerings(account.launch(&plain_order(&class, "five")).await), zone);
 }
 
 #[tokio::test]
@@ -189,7 +189,7 @@ async fn launches_in_line_do_not_ask_for_what_was_just_found_lacking() {
     account.strict.set_shortage(|_, _, _| Some("InsufficientInstanceCapacity"));
     let launches: Vec<_> = (0..200).map(|index| plain_order(&class, &format!("claim-{index}"))).collect();
     let outcomes = join_all(launches.iter().map(|launch| account.launch(launch))).await;
-    assert!(outcomes.into_iter().all(|outcome| bars(outcome).len() == 3));
+    assert!(outcomes.into_iter().all(|outcome| unavailable_offerings(outcome).len() == 3));
     assert!(account.count("ec2:CreateFleet") < 100, "{:?}", account.strict.counts());
 }
 

@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use joiner_aws_provider::{Aws, AwsSettings, Session};
 use joiner_catalog::{Shaping, machine_types};
-use joiner_model::cloud::{Candidate, CloudCall, CloudReply, Instance, Launch, LaunchOutcome, ResolvedClass};
+use joiner_model::cloud::{LaunchCandidate, CloudCall, CloudReply, Instance, Launch, LaunchOutcome, ResolvedClass};
 use joiner_model::{CapacityType, Catalog, NodeClaim, NodeClass, Settings, keys};
 use joiner_testbed::aws::{CLUSTER, DISCOVERY, KUBERNETES_VERSION, Params, StrictAws};
 use serde_json::{Value, json};
@@ -59,7 +59,7 @@ pub fn order(class: &NodeClass, claim: &str, types: &[&str], capacity_type: Capa
         let catalog = Catalog { types, region: REGION.into(), ..Catalog::default() };
         let mut machine = machine_types(&catalog, class, &Shaping::new(&Settings::default())).remove(0);
         machine.offerings.retain(|offering| offering.capacity_type == capacity_type);
-        Candidate {
+        LaunchCandidate {
             instance_type: machine.name,
             labels: machine.labels,
             capacity: machine.capacity,

@@ -9,14 +9,14 @@ fn class(spec: Value) -> NodeClass {
     NodeClass { name: "default".into(), spec: serde_json::from_value(spec).unwrap(), ..NodeClass::default() }
 }
 
-fn shaped(name: &str, class: &NodeClass, shaping: &Shaping) -> Option<MachineType> {
+fn shaped(name: &str, class: &NodeClass, shaping: &Shaping) -> Option<InstanceType> {
     let mut catalog = built_in("us-east-1").unwrap();
     catalog.types.retain(|entry| entry.name == name);
     assert_eq!(catalog.types.len(), 1, "{name}");
     machine_types(&catalog, class, shaping).pop()
 }
 
-fn machine(name: &str, spec: Value) -> MachineType {
+fn machine(name: &str, spec: Value) -> InstanceType {
     shaped(name, &class(spec), &Shaping::new(&Settings::default())).unwrap()
 }
 

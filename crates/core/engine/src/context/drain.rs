@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::{
-    ApiCall, ApiError, ApiResult, Effect, Kind, ObjectKey, Pod, Protection, SignedDuration, Taint, Timestamp, keys,
+    ApiCall, ApiError, ApiResult, Effect, Kind, ObjectKey, Pod, DoNotDisrupt, SignedDuration, Taint, Timestamp, keys,
 };
 
 use super::{Caller, Context, NodeEdit, Priority};
@@ -103,13 +103,13 @@ impl Context {
 
     /// Evictions that a budget refused go again as soon as it has room.
     pub fn heed_budgets(&mut self, changes: &Changes) {
-        if !changes.others.iter().any(|key| key.kind == Kind::PodBudget) {
+        if !changes.others.iter().any(|key| key.kind == Kind::PodDisruptionBudget) {
             return;
         }
         for (node, drain) in &mut self.drains {
             for ((key, _), attempt) in drain.attempts.iter_mut().filter(|(_, attempt)| attempt.retry_at > self.now) {
                 let changed =
-                    |name: &str| changes.others.contains(&ObjectKey::new(Kind::PodBudget, &key.namespace, name));
+                    |name: &str| changes.others.contains(&ObjectKey::new(Kind::PodDisruptionBudget, &key.namespace, name));
                 let freed =
                     |pod: &Arc<Pod>| self.index.budgets_of(pod).any(|b| b.disruptions_allowed > 0 && changed(&b.name));
                 if self.index.pod(&key.namespace, &key.name).is_some_and(freed) {
@@ -146,10 +146,10 @@ impl Context {
     }
 
     fn is_protected(&mut self, node: &ObjectKey, pod: &Pod) -> bool {
-        let protected = match pod.spec.protection {
-            Protection::None => false,
-            Protection::Always => true,
-            Protection::For(span) => !self.is_due(node, later(pod.started.unwrap_or(pod.created), span)),
+        let protected = match pod.spec.do_not_disrupt {
+            DoNotDisrupt::None => false,
+            DoNotDisrupt::Always => true,
+            DoNotDisrupt::For(span) => !self.is_due(node, later(pod.started.unwrap_or(pod.created), span)),
         };
         if protected {
             let message = format!("Failed to drain node, pod {} has the {} annotation", pod.id(), keys::DO_NOT_DISRUPT);

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use jiff::tz::TimeZone;
-use joiner_model::{Budget, DisruptionReason, NodePool, ObjectKey, SignedDuration, Timestamp, Window};
+use joiner_model::{DisruptionBudget, DisruptionReason, NodePool, ObjectKey, SignedDuration, Timestamp, Window};
 
 use super::stamp::annotate;
 use super::survey::Survey;
@@ -97,7 +97,7 @@ impl Survey<'_> {
     fn cap(
         &self,
         pool: &NodePool,
-        budget: &Budget,
+        budget: &DisruptionBudget,
         total: u32,
         reason: DisruptionReason,
         out: u32,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use joiner_model::{BufferStatus, CapacityBuffer, Kind, Object, ObjectKey, Owner, Patch, Pod, PodSpec, Protection};
+use joiner_model::{BufferStatus, CapacityBuffer, Kind, Object, ObjectKey, Owner, Patch, Pod, PodSpec, DoNotDisrupt};
 
 use crate::Index;
 use crate::context::{Context, Priority, condition};
@@ -29,7 +29,7 @@ fn resolve(index: &Index, buffer: &CapacityBuffer) -> Result<(Arc<PodSpec>, u32)
             _ => return Err(format!("{kind} {name} does not exist, or is of a kind that Joiner does not read")),
         };
     let share =
-        buffer.percentage.zip(scale).map(|(percent, scale)| joiner_model::Allowance::Percent(percent).of(scale));
+        buffer.percentage.zip(scale).map(|(percent, scale)| joiner_model::IntOrPercent::Percent(percent).of(scale));
     let within =
         |(resource, limit): (&String, &i64)| u32::try_from(limit.checked_div(spec.requests.get(resource))?).ok();
     let count = [buffer.replicas.max(share), buffer.limits.iter().filter_map(within).min()].into_iter().flatten().min();
@@ -46,7 +46,7 @@ pub fn buffer_pods(index: &Index) -> Vec<Arc<Pod>> {
         let name = format!("{BUFFER_PREFIX}{}", buffer.name);
         let pod = Pod {
             namespace: buffer.namespace.clone(),
-            spec: Arc::new(PodSpec { protection: Protection::None, ..PodSpec::clone(&spec) }),
+            spec: Arc::new(PodSpec { do_not_disrupt: DoNotDisrupt::None, ..PodSpec::clone(&spec) }),
             owner: Some(Arc::new(Owner { kind: Kind::CapacityBuffer.as_str().to_owned(), name: name.clone() })),
             ..Pod::default()
         };

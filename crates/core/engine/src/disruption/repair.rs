@@ -1,6 +1,6 @@
 //! Which nodes are too unhealthy to keep.
 
-use joiner_model::{Allowance, Condition, Node, NodePool, SignedDuration, Timestamp};
+use joiner_model::{IntOrPercent, Condition, Node, NodePool, SignedDuration, Timestamp};
 
 use super::survey::Survey;
 use crate::interruption::in_shifted_zone;
@@ -17,7 +17,7 @@ const TOLERATED: [(&str, SignedDuration); 6] = [
     ("AcceleratedHardwareReady", seconds(10 * 60)),
 ];
 /// With more of a pool unhealthy, the cause is unlikely to be the machines.
-const MOST_UNHEALTHY: Allowance = Allowance::Percent(20);
+const MOST_UNHEALTHY: IntOrPercent = IntOrPercent::Percent(20);
 
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Repair {

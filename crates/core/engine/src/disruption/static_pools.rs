@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use joiner_model::{
-    AffinityTerm, HostState, Labels, NodeClaim, NodePool, ObjectKey, PlannedNode, Pod, PodSpec, Requirement, Resources,
+    AffinityTerm, NodePhase, Labels, NodeClaim, NodePool, ObjectKey, PlannedNode, Pod, PodSpec, Requirement, Resources,
     Selector, Spread, Toleration, keys,
 };
 
@@ -52,12 +52,12 @@ pub fn nodes_for(index: &Index, pool: &NodePool, count: usize) -> Result<Vec<Pla
     let mut snapshot = index.snapshot_for(pending.collect());
     snapshot.pools.retain(|supply| supply.pool.name == pool.name);
     snapshot.pools.iter_mut().for_each(|supply| Arc::make_mut(&mut supply.pool).replicas = None);
-    for host in snapshot
-        .hosts
+    for state_node in snapshot
+        .state_nodes
         .iter_mut()
-        .filter(|host| host.pool.as_ref() == Some(&pool.name) && host.state != HostState::Leaving)
+        .filter(|state_node| state_node.pool.as_ref() == Some(&pool.name) && state_node.state != NodePhase::Leaving)
     {
-        Arc::make_mut(host).pods.push(Arc::new(pod.clone()));
+        Arc::make_mut(state_node).pods.push(Arc::new(pod.clone()));
     }
     let mut plan = joiner_planner::plan(&snapshot);
     if let Some(fault) = joiner_verify::check(&snapshot, &plan).first() {

@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::{
-    ConsolidationPolicy, Kind, Node, NodeClaim, NodePool, Object, ObjectKey, Phase, Pod, PodBudget, PodSpec,
-    Protection, SignedDuration, Timestamp, Workload, keys,
+    ConsolidationPolicy, Kind, Node, NodeClaim, NodePool, Object, ObjectKey, Phase, Pod, PodDisruptionBudget, PodSpec,
+    DoNotDisrupt, SignedDuration, Timestamp, Workload, keys,
 };
 use rustc_hash::FxHashMap;
 
@@ -38,7 +38,7 @@ pub enum Blocker {
     #[error("pod {0} is protected by {key} until {1:.0}", key = keys::DO_NOT_DISRUPT)]
     ProtectedUntil(String, Timestamp),
     #[error("PodDisruptionBudget {0} allows no disruption")]
-    PodBudget(String),
+    PodDisruptionBudget(String),
     #[error("pod {0} is under two PodDisruptionBudgets, so it cannot be evicted")]
     TwoPodBudgets(String),
     #[error("its pool has a fixed number of nodes")]
@@ -58,7 +58,7 @@ pub enum Blocker {
 }
 
 /// The budgets over the pods of one namespace and spec.
-type BudgetCache = FxHashMap<(String, *const PodSpec), Vec<Arc<PodBudget>>>;
+type BudgetCache = FxHashMap<(String, *const PodSpec), Vec<Arc<PodDisruptionBudget>>>;
 
 pub(super) struct Survey<'a> {
     pub index: &'a Index,
@@ -91,7 +91,7 @@ impl<'a> Survey<'a> {
             stuck_daemons: BTreeMap::new(),
             unfinished: &[],
             rollouts: rollouts(index),
-            budgets: index.objects(Kind::PodBudget).next().map(|_| RefCell::default()),
+            budgets: index.objects(Kind::PodDisruptionBudget).next().map(|_| RefCell::default()),
             next: Cell::new(None),
         };
         for claim in index.claims() {
@@ -148,14 +148,14 @@ impl<'a> Survey<'a> {
             return Some(Blocker::ZoneShifted);
         }
         let mut active = pods.filter(|pod| !pod.is_finished() && pod.deleted.is_none());
-        active.find_map(|pod| self.protection(pod).or_else(|| self.pod_budget(claim, pod)))
+        active.find_map(|pod| self.do_not_disrupt(pod).or_else(|| self.pod_budget(claim, pod)))
     }
 
-    fn protection(&self, pod: &Pod) -> Option<Blocker> {
-        match pod.spec.protection {
-            Protection::None => None,
-            Protection::Always => Some(Blocker::ProtectedPod(pod.id())),
-            Protection::For(span) => {
+    fn do_not_disrupt(&self, pod: &Pod) -> Option<Blocker> {
+        match pod.spec.do_not_disrupt {
+            DoNotDisrupt::None => None,
+            DoNotDisrupt::Always => Some(Blocker::ProtectedPod(pod.id())),
+            DoNotDisrupt::For(span) => {
                 let end = later(pod.started.unwrap_or(pod.created), span);
                 (!self.is_due(end)).then(|| Blocker::ProtectedUntil(pod.id(), end))
             }
@@ -171,7 +171,7 @@ impl<'a> Survey<'a> {
             [] => None,
             [budget] if budget.disruptions_allowed > 0 || (budget.always_allow_unhealthy && !pod.ready) => None,
             _ if surging_workload(self.index, claim, pod).is_some() => None,
-            [budget] => Some(Blocker::PodBudget(format!("{}/{}", budget.namespace, budget.name))),
+            [budget] => Some(Blocker::PodDisruptionBudget(format!("{}/{}", budget.namespace, budget.name))),
             _ => Some(Blocker::TwoPodBudgets(pod.id())),
         }
     }

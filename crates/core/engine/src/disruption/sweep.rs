@@ -134,7 +134,7 @@ impl Verdict {
                 Blocker::Annotated
                     | Blocker::ProtectedPod(_)
                     | Blocker::ProtectedUntil(..)
-                    | Blocker::PodBudget(_)
+                    | Blocker::PodDisruptionBudget(_)
                     | Blocker::TwoPodBudgets(_)
             )
         };

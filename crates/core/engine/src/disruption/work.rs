@@ -65,7 +65,7 @@ pub(super) struct Recollection {
     /// The snapshot that the memory began with, without its hosts.
     basis: Snapshot,
     /// Counted only where limits apply.
-    hosts: usize,
+    state_nodes: usize,
     until: Timestamp,
 }
 
@@ -73,21 +73,21 @@ impl Recollection {
     fn renew(&mut self, snapshot: &Snapshot, now: Timestamp) {
         let limited = !snapshot.settings.cluster_limits.is_empty()
             || snapshot.pools.iter().any(|supply| !supply.pool.limits.is_empty());
-        let hosts = if limited { snapshot.hosts.len() } else { 0 };
+        let state_nodes = if limited { snapshot.state_nodes.len() } else { 0 };
         let old = &self.basis;
-        let holds = (&old.settings, &old.bars, &old.daemon_sets)
-            == (&snapshot.settings, &snapshot.bars, &snapshot.daemon_sets)
+        let holds = (&old.settings, &old.unavailable_offerings, &old.daemon_sets)
+            == (&snapshot.settings, &snapshot.unavailable_offerings, &snapshot.daemon_sets)
             && old.pools.len() == snapshot.pools.len()
             && old.pools.iter().zip(&snapshot.pools).all(|(old, new)| is_same_supply(old, new));
         if !holds {
             let basis =
-                Snapshot { hosts: Vec::new(), pending: Vec::new(), storage: Arc::default(), ..snapshot.clone() };
-            *self = Self { memory: Memory::default(), basis, hosts, until: later(now, MEMORY_SPAN) };
-        } else if now >= self.until || hosts < self.hosts {
+                Snapshot { state_nodes: Vec::new(), pending: Vec::new(), storage: Arc::default(), ..snapshot.clone() };
+            *self = Self { memory: Memory::default(), basis, state_nodes, until: later(now, MEMORY_SPAN) };
+        } else if now >= self.until || state_nodes < self.state_nodes {
             self.memory.forget_failures();
             self.until = later(now, MEMORY_SPAN);
         }
-        self.hosts = hosts;
+        self.state_nodes = state_nodes;
     }
 }
 
@@ -157,7 +157,7 @@ impl Work {
 pub(super) fn settle(snapshot: &mut Snapshot, method: Method) -> BTreeSet<String> {
     snapshot.pending.retain(|pod| !pod.spec.gated);
     let settled = consolidate::settle(snapshot, method).into_iter();
-    settled.filter(|(_, pods)| pods.iter().any(|pod| !is_buffer_pod(pod))).map(|(host, _)| host).collect()
+    settled.filter(|(_, pods)| pods.iter().any(|pod| !is_buffer_pod(pod))).map(|(state_node, _)| state_node).collect()
 }
 
 struct Search<'a> {
@@ -213,7 +213,7 @@ impl Search<'_> {
 
     fn is_worth_its_steps(&self, proposal: &Proposal) -> bool {
         let is_removed = |name: &String| proposal.nodes.contains(name) || proposal.later.contains(name);
-        let prices = || self.snapshot.hosts.iter().filter(|host| is_removed(&host.name)).filter_map(|host| host.price);
+        let prices = || self.snapshot.state_nodes.iter().filter(|state_node| is_removed(&state_node.name)).filter_map(|state_node| state_node.price);
         // Without binding, kube-scheduler shares the pods out over several new nodes in its own way, and the later steps
         // no longer fit.
         let lands_as_planned = self.snapshot.settings.bind_pods || proposal.plan.nodes.len() <= 1;
@@ -227,7 +227,7 @@ impl Search<'_> {
         self.outcome.refused.extend(finding.refused.into_iter().map(|(node, refusal)| (node, (reason, refusal))));
         let Some(found) = finding.found else { return Ok(None) };
         let pools: BTreeMap<_, _> =
-            self.snapshot.hosts.iter().filter_map(|host| Some((&host.name, host.pool.as_ref()?))).collect();
+            self.snapshot.state_nodes.iter().filter_map(|state_node| Some((&state_node.name, state_node.pool.as_ref()?))).collect();
         let mut left = at_once.clone();
         let goes_now = |node: &&String| {
             let quota = pools.get(node).and_then(|pool| left.get_mut(*pool)).filter(|quota| **quota > 0);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use joiner_model::{Phase, Pod, Protection, keys};
+use joiner_model::{Phase, Pod, DoNotDisrupt, keys};
 
 use super::{Index, MachineId, PodId, is_tainted};
 
@@ -105,7 +105,7 @@ impl Index {
         self.needs_room(pod)
             && match pod.node_name.as_ref().map(|node| self.exit_of(node)) {
                 None => pod.unschedulable && !pod.nominated && !pod.spec.gated,
-                Some(Exit::Emptying { deadline }) => deadline || pod.spec.protection != Protection::Always,
+                Some(Exit::Emptying { deadline }) => deadline || pod.spec.do_not_disrupt != DoNotDisrupt::Always,
                 Some(_) => false,
             }
     }

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use joiner_model::cloud::Instance;
 use joiner_model::{
-    DaemonSet, Kind, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Owner, Pod, PodBudget, Settings, Storage,
+    DaemonSet, Kind, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Owner, Pod, PodDisruptionBudget, Settings, Storage,
     VolumeAttachment, Workload,
 };
 
@@ -114,13 +114,13 @@ impl Index {
     }
 
     /// The machine that a host's name stands for: a node's, or a claim's.
-    pub fn machine_named(&self, host: &str) -> Option<MachineId> {
-        match self.node(host) {
+    pub fn machine_named(&self, state_node: &str) -> Option<MachineId> {
+        match self.node(state_node) {
             Some(node) => Some(match self.claim_of(node) {
                 Some(claim) => MachineId::Claim(claim.name.clone()),
                 None => MachineId::Node(node.name.clone()),
             }),
-            None => self.claim(host).map(|claim| MachineId::Claim(claim.name.clone())),
+            None => self.claim(state_node).map(|claim| MachineId::Claim(claim.name.clone())),
         }
     }
 
@@ -155,10 +155,10 @@ impl Index {
     }
 
     /// The PodDisruptionBudgets that cover a pod.
-    pub fn budgets_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<PodBudget>> {
-        let from_first = self.others.range(ObjectKey::new(Kind::PodBudget, &pod.namespace, "")..);
+    pub fn budgets_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<PodDisruptionBudget>> {
+        let from_first = self.others.range(ObjectKey::new(Kind::PodDisruptionBudget, &pod.namespace, "")..);
         let in_namespace = from_first.map_while(|(_, object)| match object {
-            Object::PodBudget(budget) if budget.namespace == pod.namespace => Some(budget),
+            Object::PodDisruptionBudget(budget) if budget.namespace == pod.namespace => Some(budget),
             _ => None,
         });
         in_namespace.filter(|budget| budget.selector.matches(&pod.spec.labels))

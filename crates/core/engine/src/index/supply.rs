@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use joiner_catalog::{Observed, Shaping};
-use joiner_model::cloud::Candidate;
+use joiner_model::cloud::LaunchCandidate;
 use joiner_model::{
-    Bar, CapacityType, Catalog, Host, Kind, Labels, MachineType, NodeClaim, NodeClass, NodeOverlay, NodePool, Object,
+    UnavailableOffering, CapacityType, Catalog, StateNode, Kind, Labels, InstanceType, NodeClaim, NodeClass, NodeOverlay, NodePool, Object,
     Offering, Operator, PoolSupply, Requirement, Timestamp, keys,
 };
 use rustc_hash::FxHashMap;
@@ -41,13 +41,13 @@ impl Supply {
 
 #[derive(Debug)]
 pub struct Types {
-    pub list: Arc<Vec<MachineType>>,
+    pub list: Arc<Vec<InstanceType>>,
     positions: FxHashMap<String, usize>,
     sightings: u64,
 }
 
 impl Types {
-    pub fn get(&self, name: &str) -> Option<&MachineType> {
+    pub fn get(&self, name: &str) -> Option<&InstanceType> {
         self.list.get(*self.positions.get(name)?)
     }
 }
@@ -67,7 +67,7 @@ impl Index {
     /// Forgets all that was worked out from the catalogue.
     pub(super) fn reshape(&mut self) {
         self.supply.types = Mutex::default();
-        self.forget_hosts();
+        self.forget_state_nodes();
         self.supply_changed();
     }
 
@@ -194,15 +194,15 @@ impl Index {
     pub(super) fn listing_of(
         &self,
         claim: Option<&NodeClaim>,
-        host: &Host,
+        state_node: &StateNode,
     ) -> Option<(BTreeMap<String, u32>, Option<f64>)> {
-        let pool = host.pool.as_ref().and_then(|pool| self.pool(pool)).map(Arc::as_ref);
+        let pool = state_node.pool.as_ref().and_then(|pool| self.pool(pool)).map(Arc::as_ref);
         let template = claim.map(|claim| &claim.template).or(pool.map(|pool| &pool.template))?;
         let types = self.shaped(self.class(&template.node_class)?, pool, false);
-        let machine = types.get(host.labels.get(keys::INSTANCE_TYPE)?)?;
-        let capacity_type = CapacityType::from_labels(&host.labels).unwrap_or_default();
+        let machine = types.get(state_node.labels.get(keys::INSTANCE_TYPE)?)?;
+        let capacity_type = CapacityType::from_labels(&state_node.labels).unwrap_or_default();
         let offering = machine.offerings.iter().find(|offering| {
-            offering.capacity_type == capacity_type && Some(&offering.zone) == host.labels.get(keys::ZONE)
+            offering.capacity_type == capacity_type && Some(&offering.zone) == state_node.labels.get(keys::ZONE)
         });
         Some((machine.volume_limits.clone(), offering.map(|offering| offering.price)))
     }
@@ -236,7 +236,7 @@ impl Index {
         PoolSupply { pool: pool.clone(), types: types.unwrap_or_default(), blocked }
     }
 
-    fn with_free_slots(&self, class: &NodeClass, mut types: Arc<Vec<MachineType>>) -> Arc<Vec<MachineType>> {
+    fn with_free_slots(&self, class: &NodeClass, mut types: Arc<Vec<InstanceType>>) -> Arc<Vec<InstanceType>> {
         if !class.status.capacity_reservations.is_empty() {
             let offerings = Arc::make_mut(&mut types).iter_mut().flat_map(|machine| &mut machine.offerings);
             for reservation in offerings.filter_map(|offering| offering.reservation.as_mut()) {
@@ -289,36 +289,36 @@ impl Index {
     pub(crate) fn offers_nothing(&self, pool: &Arc<NodePool>) -> bool {
         let (supply, template) = (self.supply_of(pool), &pool.template);
         let labels = Labels::from([(keys::NODE_CLASS.to_owned(), template.node_class.clone())]);
-        let is_offered = |machine: &MachineType| {
+        let is_offered = |machine: &InstanceType| {
             machine.offerings.iter().any(|offering| allows(&template.requirements, &labels, machine, offering))
         };
         supply.blocked.is_none() && !supply.types.iter().any(is_offered)
     }
 
-    pub(crate) fn bar(&mut self, bar: Bar, until: Timestamp) {
-        let end = self.bars.entry(bar).or_insert(until);
+    pub(crate) fn mark_unavailable(&mut self, unavailable: UnavailableOffering, until: Timestamp) {
+        let end = self.unavailable_offerings.entry(unavailable).or_insert(until);
         *end = until.max(*end);
         self.revision += 1;
     }
 
-    pub(crate) fn lift_bars(&mut self, lifts: impl Fn(&Bar, Timestamp) -> bool) {
-        let before = self.bars.len();
-        self.bars.retain(|bar, until| !lifts(bar, *until));
-        if self.bars.len() < before {
+    pub(crate) fn mark_available_where(&mut self, lifts: impl Fn(&UnavailableOffering, Timestamp) -> bool) {
+        let before = self.unavailable_offerings.len();
+        self.unavailable_offerings.retain(|unavailable, until| !lifts(unavailable, *until));
+        if self.unavailable_offerings.len() < before {
             self.supply_changed();
         }
     }
 
-    pub fn bars(&self) -> &BTreeMap<Bar, Timestamp> {
-        &self.bars
+    pub fn unavailable_offerings(&self) -> &BTreeMap<UnavailableOffering, Timestamp> {
+        &self.unavailable_offerings
     }
 
     /// What a claim can be launched as, best first, all of the most preferred capacity type.
-    pub(crate) fn candidates(&self, claim: &NodeClaim, heed_bars: bool) -> Vec<Candidate> {
+    pub(crate) fn candidates(&self, claim: &NodeClaim, note_unavailable_offerings: bool) -> Vec<LaunchCandidate> {
         let Some(types) = self.types_of_claim(claim) else { return Vec::new() };
-        let open = |machine: &MachineType, offering: &Offering| {
-            let barred = || self.bars.keys().any(|bar| bar.covers(&claim.template.node_class, &machine.name, offering));
-            allows(&claim.template.requirements, &claim.labels, machine, offering) && !(heed_bars && barred())
+        let open = |machine: &InstanceType, offering: &Offering| {
+            let barred = || self.unavailable_offerings.keys().any(|unavailable| unavailable.covers(&claim.template.node_class, &machine.name, offering));
+            allows(&claim.template.requirements, &claim.labels, machine, offering) && !(note_unavailable_offerings && barred())
         };
         let mut machines: Vec<_> = match listed(claim, keys::INSTANCE_TYPE) {
             [] => types.list.iter().collect(),
@@ -339,7 +339,7 @@ impl Index {
         if !claim.annotations.contains_key(PLANNED_PODS) {
             offered.sort_by(|(_, a), (_, b)| a[0].price.total_cmp(&b[0].price));
         }
-        let candidate = |(machine, offerings): (&MachineType, _)| Candidate {
+        let candidate = |(machine, offerings): (&InstanceType, _)| LaunchCandidate {
             instance_type: machine.name.clone(),
             labels: machine.labels.clone(),
             capacity: machine.capacity.clone(),
@@ -354,7 +354,7 @@ fn listed<'a>(claim: &'a NodeClaim, key: &str) -> &'a [String] {
     claim.template.requirements.iter().find(is_list).map_or(&[], |requirement| &requirement.values)
 }
 
-fn allows(requirements: &[Requirement], labels: &Labels, machine: &MachineType, offering: &Offering) -> bool {
+fn allows(requirements: &[Requirement], labels: &Labels, machine: &InstanceType, offering: &Offering) -> bool {
     requirements.iter().filter(|wanted| keys::is_set_by_machine(&wanted.key)).all(|wanted| {
         let of_offering = offering.labels().find(|(key, _)| *key == wanted.key).map(|(_, value)| value);
         let of_type = || machine.labels.get(&wanted.key).or(labels.get(&wanted.key)).map(String::as_str);

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::interruption::{Notice, NoticeKind};
-use joiner_model::{Bar, CapacityType, Host, Pod, SignedDuration, Timestamp, keys};
+use joiner_model::{UnavailableOffering, CapacityType, StateNode, Pod, SignedDuration, Timestamp, keys};
 
 use super::intent::Machine;
 use crate::context::Context;
@@ -28,12 +28,12 @@ struct Market {
     firm_until: Timestamp,
     until: Timestamp,
     /// The last machine that was taken back.
-    sample: Option<Arc<Host>>,
+    sample: Option<Arc<StateNode>>,
 }
 
 #[derive(Default)]
 pub(super) struct Markets {
-    by_bar: BTreeMap<Bar, Market>,
+    by_offering: BTreeMap<UnavailableOffering, Market>,
     next_check: Option<Timestamp>,
 }
 
@@ -45,14 +45,14 @@ impl Markets {
             NoticeKind::Spot { .. } => true,
             NoticeKind::Rebalance => false,
             NoticeKind::Reservation => {
-                let bar = label(keys::RESERVATION_ID).map(|id| Bar { reservation_id: Some(id), ..Bar::default() });
-                return bar.into_iter().for_each(|bar| cx.bar(bar, cx.after(AFTER_RESERVATION)));
+                let unavailable = label(keys::RESERVATION_ID).map(|id| UnavailableOffering { reservation_id: Some(id), ..UnavailableOffering::default() });
+                return unavailable.into_iter().for_each(|unavailable| cx.mark_unavailable(unavailable, cx.after(AFTER_RESERVATION)));
             }
             _ => return,
         };
         let (instance_type @ Some(_), zone @ Some(_)) = (label(keys::INSTANCE_TYPE), label(keys::ZONE)) else { return };
-        let bar = Bar { instance_type, zone, capacity_type: Some(CapacityType::Spot), ..Bar::default() };
-        let market = self.by_bar.entry(bar.clone()).or_default();
+        let unavailable = UnavailableOffering { instance_type, zone, capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() };
+        let market = self.by_offering.entry(unavailable.clone()).or_default();
         market.waves.retain(|wave| cx.now < later(*wave, MEMORY));
         if is_reclaimed && market.waves.iter().all(|wave| notice.time.duration_since(*wave).abs() >= FIRM) {
             market.waves.push(notice.time);
@@ -64,9 +64,9 @@ impl Markets {
         };
         market.firm_until = cx.after(FIRM);
         market.until = market.until.max(later(notice.time, length)).max(market.firm_until);
-        market.sample = cx.index.machine_named(&machine.key().name).and_then(|id| cx.index.host(&id));
+        market.sample = cx.index.machine_named(&machine.key().name).and_then(|id| cx.index.state_node(&id));
         self.next_check.get_or_insert(cx.after(PATIENCE));
-        cx.bar(bar, market.until);
+        cx.mark_unavailable(unavailable, market.until);
     }
 
     /// A machine that may be taken back is better than none, so a long bar gives way to a pod that has no other.
@@ -75,18 +75,18 @@ impl Markets {
             return;
         }
         let now = cx.now;
-        for (bar, market) in
-            self.by_bar.iter_mut().filter(|(_, market)| (market.firm_until..market.until).contains(&now))
+        for (unavailable, market) in
+            self.by_offering.iter_mut().filter(|(_, market)| (market.firm_until..market.until).contains(&now))
         {
             let is_stuck = |pod: &&Arc<Pod>| pod.node_name.is_none() && later(pod.created, PATIENCE) <= now;
             let sample = market.sample.as_deref();
-            if cx.index.waiting().filter(is_stuck).any(|pod| sample.is_some_and(|host| would_run(pod, host))) {
+            if cx.index.waiting().filter(is_stuck).any(|pod| sample.is_some_and(|state_node| would_run(pod, state_node))) {
                 market.until = now;
-                cx.unbar(bar);
+                cx.mark_available(unavailable);
             }
         }
-        self.by_bar.retain(|_, market| now < later(market.until, MEMORY));
-        self.next_check = self.by_bar.values().any(|market| now < market.until).then(|| cx.after(PATIENCE));
+        self.by_offering.retain(|_, market| now < later(market.until, MEMORY));
+        self.next_check = self.by_offering.values().any(|market| now < market.until).then(|| cx.after(PATIENCE));
     }
 
     pub fn next_wake(&self) -> Option<Timestamp> {
@@ -94,9 +94,9 @@ impl Markets {
     }
 }
 
-fn would_run(pod: &Pod, host: &Host) -> bool {
+fn would_run(pod: &Pod, state_node: &StateNode) -> bool {
     let terms = &pod.spec.node_terms;
-    pod.spec.requests.fits_in(&host.allocatable)
-        && pod.spec.node_selector.matches(&host.labels)
-        && (terms.is_empty() || terms.iter().any(|term| term.matches(&host.labels)))
+    pod.spec.requests.fits_in(&state_node.allocatable)
+        && pod.spec.node_selector.matches(&state_node.labels)
+        && (terms.is_empty() || terms.iter().any(|term| term.matches(&state_node.labels)))
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use joiner_model::cloud::CloudError;
 use joiner_model::interruption::{Call, Reply};
-use joiner_model::{Bar, Labels, ObjectKey, SignedDuration, Timestamp, keys};
+use joiner_model::{UnavailableOffering, Labels, ObjectKey, SignedDuration, Timestamp, keys};
 
 use super::call;
 use crate::Index;
@@ -23,14 +23,14 @@ pub(super) struct Zones {
     under_way: bool,
 }
 
-fn bar(zone: &str) -> Bar {
-    Bar { zone: Some(zone.to_owned()), ..Bar::default() }
+fn unavailable(zone: &str) -> UnavailableOffering {
+    UnavailableOffering { zone: Some(zone.to_owned()), ..UnavailableOffering::default() }
 }
 
 /// Whether a machine with these labels should be left as it is, since its zone is impaired.
 pub(crate) fn in_shifted_zone(index: &Index, labels: &Labels) -> bool {
     index.settings().interruption.zonal_shift
-        && labels.get(keys::ZONE).is_some_and(|zone| index.bars().contains_key(&bar(zone)))
+        && labels.get(keys::ZONE).is_some_and(|zone| index.unavailable_offerings().contains_key(&unavailable(zone)))
 }
 
 impl Zones {
@@ -61,12 +61,12 @@ impl Zones {
             cx.warn(message);
         }
         for zone in self.shifted.difference(&shifted) {
-            cx.unbar(&bar(zone));
+            cx.mark_available(&unavailable(zone));
             pools
                 .iter()
                 .for_each(|pool| cx.event(pool.clone(), "ZonalShiftCleared", format!("{zone} is in use again")));
         }
-        shifted.iter().for_each(|zone| cx.bar(bar(zone), cx.after(LONGEST)));
+        shifted.iter().for_each(|zone| cx.mark_unavailable(unavailable(zone), cx.after(LONGEST)));
         self.shifted = shifted;
     }
 }

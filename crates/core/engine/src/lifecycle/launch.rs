@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use joiner_model::cloud::{CloudCall, CloudError, Instance, Launch, LaunchOutcome};
 use joiner_model::{
-    Bar, CapacityType, Labels, MachineType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, keys,
+    UnavailableOffering, CapacityType, Labels, InstanceType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, keys,
 };
 
 use super::register::{give_up, set_progress};
@@ -18,7 +18,7 @@ use crate::time::{later, seconds};
 use crate::verdict::LAUNCH_TIMEOUT;
 
 /// How long an offering that had no capacity is left alone.
-const BAR: SignedDuration = seconds(3 * 60);
+const UNAVAILABLE_FOR: SignedDuration = seconds(3 * 60);
 const LOOK_UP_INTERVAL: SignedDuration = seconds(5);
 
 fn token_of(claim: &NodeClaim) -> Option<&str> {
@@ -66,15 +66,15 @@ impl Tracker {
 
     pub(super) fn on_launch(&mut self, cx: &mut Context, claim: &NodeClaim, outcome: LaunchOutcome) {
         match outcome {
-            LaunchOutcome::Launched { instance, bars } => {
-                bar_all(cx, bars);
+            LaunchOutcome::Launched { instance, unavailable_offerings } => {
+                mark_all_unavailable(cx, unavailable_offerings);
                 self.adopt(cx, claim, *instance);
             }
-            LaunchOutcome::NoCapacity { bars, error, token_spent } => {
+            LaunchOutcome::NoCapacity { unavailable_offerings, error, token_spent } => {
                 self.doubt.take_if(|_| token_spent);
-                let asked = self.request.take().filter(|_| bars.is_empty());
+                let asked = self.request.take().filter(|_| unavailable_offerings.is_empty());
                 // With nothing barred, the next plan would ask for the same again.
-                bar_all(cx, asked.map_or(bars, |request| bars_for(&request)));
+                mark_all_unavailable(cx, asked.map_or(unavailable_offerings, |request| unavailable_offerings_for(&request)));
                 count_failure(cx, claim, &error);
                 set_progress(cx, claim, LAUNCHED, None, ("LaunchFailed", &error.to_string()));
                 lack_capacity(cx, claim, &error.to_string());
@@ -181,20 +181,20 @@ fn lack_capacity(cx: &mut Context, claim: &NodeClaim, why: &str) {
     cx.hurry = true;
 }
 
-fn bar_all(cx: &mut Context, bars: Vec<Bar>) {
-    bars.into_iter().for_each(|bar| cx.bar(bar, cx.after(BAR)));
+fn mark_all_unavailable(cx: &mut Context, unavailable_offerings: Vec<UnavailableOffering>) {
+    unavailable_offerings.into_iter().for_each(|unavailable| cx.mark_unavailable(unavailable, cx.after(UNAVAILABLE_FOR)));
 }
 
-fn bars_for(request: &Launch) -> Vec<Bar> {
+fn unavailable_offerings_for(request: &Launch) -> Vec<UnavailableOffering> {
     let offered =
         request.candidates.iter().flat_map(|candidate| candidate.offerings.iter().map(move |o| (candidate, o)));
-    let bars = offered.map(|(candidate, offering)| Bar {
+    let unavailable_offerings = offered.map(|(candidate, offering)| UnavailableOffering {
         instance_type: Some(candidate.instance_type.clone()),
         zone: Some(offering.zone.clone()),
         capacity_type: Some(offering.capacity_type),
-        ..Bar::default()
+        ..UnavailableOffering::default()
     });
-    bars.collect()
+    unavailable_offerings.collect()
 }
 
 fn count_failure(cx: &mut Context, claim: &NodeClaim, error: &CloudError) {
@@ -202,7 +202,7 @@ fn count_failure(cx: &mut Context, claim: &NodeClaim, error: &CloudError) {
     cx.count("karpenter_cloudprovider_instance_launch_failures_total", &labels);
 }
 
-fn instance_labels(instance: &Instance, machine: Option<&MachineType>) -> Labels {
+fn instance_labels(instance: &Instance, machine: Option<&InstanceType>) -> Labels {
     let mut labels = machine.map(|machine| machine.labels.clone()).unwrap_or_default();
     let reservation = instance.reservation_id.as_ref().filter(|_| instance.capacity_type == CapacityType::Reserved);
     let offering = machine.into_iter().flat_map(|machine| &machine.offerings).find(|offering| {

@@ -103,7 +103,7 @@ pub(super) fn is_registered(node: &Node) -> bool {
     node.labels.get(keys::REGISTERED).is_some_and(|value| value == "true")
 }
 
-pub(super) fn is_barred(node: &Node) -> bool {
+pub(super) fn is_unavailable(node: &Node) -> bool {
     node.taints.iter().any(|taint| taint.key == keys::UNREGISTERED_TAINT)
 }
 
@@ -114,7 +114,7 @@ pub(super) fn node_labels(claim: &NodeClaim) -> [(&'static str, &str); 2] {
 /// One write takes off the taint that keeps pods away, and sets the cordon that goes on doing so.
 fn admit(cx: &mut Context, claim: &NodeClaim, node: &Node) {
     let new = !claim.status.conditions.is_true(INITIALIZED);
-    if new && !is_barred(node) {
+    if new && !is_unavailable(node) {
         let message =
             format!("Missing {} taint, so pods may have reached the node too early", keys::UNREGISTERED_TAINT);
         cx.warning_event(ObjectKey::claim(&claim.name), "UnregisteredTaintMissing", message);

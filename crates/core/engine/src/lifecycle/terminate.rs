@@ -3,7 +3,7 @@
 use joiner_model::cloud::{CloudCall, CloudReply, ErrorKind, InstanceState, instance_id};
 use joiner_model::{MetaPatch, Node, NodeClaim, ObjectKey, SignedDuration, Timestamp};
 
-use super::register::{is_barred, is_registered, node_labels};
+use super::register::{is_unavailable, is_registered, node_labels};
 use super::{Tracker, VISIBLE_WITHIN, set_finalizer};
 use crate::context::{Context, NodeEdit, Priority, capacity_labels, deadline_of, is_drainable};
 use crate::index::is_ready;
@@ -40,7 +40,7 @@ impl Tracker {
             start_grace_period(cx, claim);
         }
         // No pod gets onto a node that has never lost its first taint.
-        let joined = node.filter(|node| is_registered(node) || !is_barred(node));
+        let joined = node.filter(|node| is_registered(node) || !is_unavailable(node));
         if let Some(node) = joined {
             cx.fence(&node.name, Priority::Normal);
         }

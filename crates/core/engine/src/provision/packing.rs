@@ -71,7 +71,7 @@ pub(super) fn prune(mut snapshot: Snapshot, plan: &mut Plan) -> Vec<Arc<Pod>> {
         let all = culprits.is_empty() || round == PRUNING_ROUNDS;
         dropped
             .extend(plan.nodes.extract_if(.., |node| all || culprits.contains(&node.name)).flat_map(|node| node.pods));
-        let placements = plan.placements.extract_if(.., |placement| all || culprits.contains(&placement.host));
+        let placements = plan.placements.extract_if(.., |placement| all || culprits.contains(&placement.state_node));
         dropped.extend(placements.flat_map(|placement| placement.pods));
     }
     plan.unplaced = unplaced;
@@ -87,7 +87,7 @@ pub(super) fn shopping_list(plan: &Plan) -> String {
 
 #[cfg(test)]
 mod tests {
-    use joiner_model::{Host, Placement, PodSpec, Resources};
+    use joiner_model::{StateNode, Placement, PodSpec, Resources};
 
     use super::*;
 
@@ -95,38 +95,38 @@ mod tests {
         Resources { cpu, ..Resources::default() }
     }
 
-    fn two_pods_and_hosts(room: [i64; 2]) -> Snapshot {
+    fn two_pods_and_state_nodes(room: [i64; 2]) -> Snapshot {
         let spec = Arc::new(PodSpec { requests: cpu(1000), ..PodSpec::default() });
         let pod = |name: &str| Arc::new(Pod { name: name.to_owned(), spec: spec.clone(), ..Pod::default() });
-        let host =
-            |name: &str, room| Arc::new(Host { name: name.to_owned(), allocatable: cpu(room), ..Host::default() });
+        let state_node =
+            |name: &str, room| Arc::new(StateNode { name: name.to_owned(), allocatable: cpu(room), ..StateNode::default() });
         Snapshot {
             pending: vec![pod("a"), pod("b")],
-            hosts: vec![host("x", room[0]), host("y", room[1])],
+            state_nodes: vec![state_node("x", room[0]), state_node("y", room[1])],
             ..Snapshot::default()
         }
     }
 
     fn all_on_first(snapshot: &Snapshot) -> Plan {
-        Plan { placements: vec![Placement { host: "x".to_owned(), pods: snapshot.pending.clone() }], ..Plan::default() }
+        Plan { placements: vec![Placement { state_node: "x".to_owned(), pods: snapshot.pending.clone() }], ..Plan::default() }
     }
 
     fn one_each(snapshot: &Snapshot) -> Plan {
-        let pairs = snapshot.hosts.iter().zip(&snapshot.pending);
-        let placements = pairs.map(|(host, pod)| Placement { host: host.name.clone(), pods: vec![pod.clone()] });
+        let pairs = snapshot.state_nodes.iter().zip(&snapshot.pending);
+        let placements = pairs.map(|(state_node, pod)| Placement { state_node: state_node.name.clone(), pods: vec![pod.clone()] });
         Plan { placements: placements.collect(), ..Plan::default() }
     }
 
     #[test]
     fn an_illegal_plan_is_replaced_by_the_simpler_one() {
-        let snapshot = two_pods_and_hosts([1000, 1000]);
+        let snapshot = two_pods_and_state_nodes([1000, 1000]);
         let (plan, faults) = legal_plan(snapshot.clone(), all_on_first, one_each);
         assert_eq!((plan, faults.len()), (one_each(&snapshot), 1));
     }
 
     #[test]
     fn only_the_legal_part_of_the_simpler_plan_is_kept() {
-        let (plan, _) = legal_plan(two_pods_and_hosts([1000, 500]), all_on_first, one_each);
+        let (plan, _) = legal_plan(two_pods_and_state_nodes([1000, 500]), all_on_first, one_each);
         assert_eq!(placed(&plan).map(|pod| pod.name.as_str()).collect::<Vec<_>>(), ["a"]);
         assert_eq!(plan.unplaced[0].pods[0].name, "b");
     }

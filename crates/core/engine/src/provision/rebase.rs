@@ -25,8 +25,8 @@ pub(super) fn rebase(index: &Index, plan: &mut Plan, keep_oversized: bool) -> bo
     });
     plan.placements.retain_mut(|placement| {
         // A claim that has got its node goes by the node's name.
-        if let Some(node) = index.claim(&placement.host).and_then(|claim| index.node_of(claim)) {
-            placement.host.clone_from(&node.name);
+        if let Some(node) = index.claim(&placement.state_node).and_then(|claim| index.node_of(claim)) {
+            placement.state_node.clone_from(&node.name);
         }
         pods.refresh(&mut placement.pods);
         !placement.pods.is_empty()

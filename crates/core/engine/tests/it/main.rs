@@ -127,12 +127,12 @@ fn a_new_list_drops_what_it_lacks_only_once_it_is_whole() {
 }
 
 #[test]
-fn a_snapshot_shares_the_hosts_that_have_not_changed() {
+fn a_snapshot_shares_the_state_nodes_that_have_not_changed() {
     let node = |name: &str| Object::Node(Node { name: name.into(), ..Node::default() }.into());
     let mut index = Index::of(Arc::default(), Arc::default(), [node("a"), node("b")]);
     let before = index.snapshot();
     index.apply(Object::Pod(Pod { name: "web".into(), node_name: Some("b".into()), ..Pod::default() }.into()));
     let after = index.snapshot();
-    assert!(Arc::ptr_eq(&before.hosts[0], &after.hosts[0]));
-    assert_eq!((before.hosts[1].pods.len(), after.hosts[1].pods.len()), (0, 1));
+    assert!(Arc::ptr_eq(&before.state_nodes[0], &after.state_nodes[0]));
+    assert_eq!((before.state_nodes[1].pods.len(), after.state_nodes[1].pods.len()), (0, 1));
 }

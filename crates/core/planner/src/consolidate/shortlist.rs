@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use joiner_model::{MachineType, NodePool, Offering, PodSpec, PoolSupply, Selector, Snapshot, keys};
+use joiner_model::{InstanceType, NodePool, Offering, PodSpec, PoolSupply, Selector, Snapshot, keys};
 
 use crate::problem::{self, Offer};
 
@@ -43,7 +43,7 @@ impl Concerns {
         // The planner keeps pods that name no system off Windows.
         note(&mut self.labels, keys::OS);
         snapshot.daemon_sets.iter().for_each(|set| self.note_spec(&set.spec));
-        for pod in snapshot.hosts.iter().flat_map(|host| &host.pods).filter(|pod| pod.is_movable()) {
+        for pod in snapshot.state_nodes.iter().flat_map(|state_node| &state_node.pods).filter(|pod| pod.is_movable()) {
             self.note_spec(&pod.spec);
             for mount in pod.volume_claims.iter().filter_map(|claim| snapshot.storage.mount(&pod.namespace, claim).ok())
             {
@@ -54,7 +54,7 @@ impl Concerns {
     }
 
     /// Whether `machine` holds whatever `other` does, and has no surcharge for it.
-    fn covers(&self, machine: &MachineType, other: &MachineType) -> bool {
+    fn covers(&self, machine: &InstanceType, other: &InstanceType) -> bool {
         let (room, less) = (&machine.allocatable, &other.allocatable);
         let attaches = |(driver, limit)| other.volume_limits.get(driver).is_some_and(|fewer| fewer <= limit);
         room.cpu >= less.cpu
@@ -99,10 +99,10 @@ impl Shortlist {
 }
 
 /// `offers` come cheapest first.
-fn unbeaten<'a>(offers: impl Iterator<Item = &'a Offer<'a>>, concerns: &Concerns) -> Vec<MachineType> {
+fn unbeaten<'a>(offers: impl Iterator<Item = &'a Offer<'a>>, concerns: &Concerns) -> Vec<InstanceType> {
     let minds_zones = [keys::ZONE, keys::ZONE_ID].iter().any(|key| concerns.labels.contains(*key));
-    let mut fronts: BTreeMap<_, Vec<&MachineType>> = BTreeMap::new();
-    let mut kept: BTreeMap<&str, (&MachineType, Vec<Offering>)> = BTreeMap::new();
+    let mut fronts: BTreeMap<_, Vec<&InstanceType>> = BTreeMap::new();
+    let mut kept: BTreeMap<&str, (&InstanceType, Vec<Offering>)> = BTreeMap::new();
     for &Offer { machine, offering, available, .. } in offers {
         let labels: Vec<_> = concerns.labels.iter().map(|key| machine.labels.get(key)).collect();
         let zone = minds_zones.then_some(&offering.zone);
@@ -113,5 +113,5 @@ fn unbeaten<'a>(offers: impl Iterator<Item = &'a Offer<'a>>, concerns: &Concerns
         front.extend((available && offering.reservation.is_none()).then_some(machine));
         kept.entry(&machine.name).or_insert((machine, Vec::new())).1.push(offering.clone());
     }
-    kept.into_values().map(|(machine, offerings)| MachineType { offerings, ..machine.clone() }).collect()
+    kept.into_values().map(|(machine, offerings)| InstanceType { offerings, ..machine.clone() }).collect()
 }

@@ -6,7 +6,7 @@ use std::fmt;
 use std::sync::Arc;
 
 use joiner_model::{
-    Burst, CapacityType, ConsolidationPolicy, Host, HostState, MachineType, NodePool, Plan, PlannedNode, Pod,
+    Burst, CapacityType, ConsolidationPolicy, StateNode, NodePhase, InstanceType, NodePool, Plan, PlannedNode, Pod,
     PoolSupply, Snapshot, keys,
 };
 use rustc_hash::FxHashMap;
@@ -63,9 +63,9 @@ pub(super) type Culprits = BTreeMap<String, Refusal>;
 
 struct PoolFacts<'a> {
     pool: &'a NodePool,
-    offered: &'a [MachineType],
+    offered: &'a [InstanceType],
     /// Made when first needed: most passes buy nothing.
-    by_name: OnceCell<FxHashMap<&'a str, &'a MachineType>>,
+    by_name: OnceCell<FxHashMap<&'a str, &'a InstanceType>>,
     bursts: FxHashMap<&'a str, Burst>,
     /// For the `Balanced` policy: USD an hour of the pool for each eviction's weight in it.
     cost_per_weight: f64,
@@ -83,7 +83,7 @@ impl<'a> PoolFacts<'a> {
         }
     }
 
-    fn machine(&self, name: &str) -> Option<&'a MachineType> {
+    fn machine(&self, name: &str) -> Option<&'a InstanceType> {
         let by_name =
             self.by_name.get_or_init(|| self.offered.iter().map(|machine| (&*machine.name, machine)).collect());
         by_name.get(name).copied()
@@ -95,7 +95,7 @@ pub struct Judge<'a> {
     pub(super) snapshot: &'a Snapshot,
     method: Method,
     wear: &'a Wear,
-    hosts: FxHashMap<&'a str, &'a Host>,
+    state_nodes: FxHashMap<&'a str, &'a StateNode>,
     pools: FxHashMap<&'a str, PoolFacts<'a>>,
     resident_pods: u64,
     pub(super) work: Cell<u64>,
@@ -108,16 +108,16 @@ impl<'a> Judge<'a> {
             snapshot,
             method,
             wear,
-            hosts: snapshot.hosts.iter().map(|host| (host.name.as_str(), &**host)).collect(),
+            state_nodes: snapshot.state_nodes.iter().map(|state_node| (state_node.name.as_str(), &**state_node)).collect(),
             pools: facts.collect(),
-            resident_pods: snapshot.hosts.iter().map(|host| host.pods.len() as u64 + 1).sum(),
+            resident_pods: snapshot.state_nodes.iter().map(|state_node| state_node.pods.len() as u64 + 1).sum(),
             work: Cell::new(0),
         }
     }
 
     /// Removing exactly these hosts, if that saves enough.
     pub fn consolidate(&self, names: &[String]) -> Result<Move, Refusal> {
-        let set = self.hosts_named(names);
+        let set = self.state_nodes_named(names);
         let plan = self.plan(&set, &BTreeSet::new());
         self.appraise(&set, plan)
     }
@@ -134,48 +134,48 @@ impl<'a> Judge<'a> {
 
     /// Removing exactly these hosts, whatever it costs.
     pub fn evacuate(&self, names: &[String]) -> Result<Move, Refusal> {
-        let set = self.hosts_named(names);
+        let set = self.state_nodes_named(names);
         let plan = self.plan(&set, &BTreeSet::new());
         first_unplaced(&plan).map_or_else(|| Ok(self.finish(&set, plan)), Err)
     }
 
-    pub(super) fn replace(&self, set: &[&Host], avoided: &BTreeSet<&str>) -> Result<Move, Culprits> {
+    pub(super) fn replace(&self, set: &[&StateNode], avoided: &BTreeSet<&str>) -> Result<Move, Culprits> {
         let plan = self.plan(set, avoided);
         if plan.unplaced.is_empty() { Ok(self.finish(set, plan)) } else { Err(self.stranding(set, &plan)) }
     }
 
-    pub(super) fn host(&self, name: &str) -> Option<&'a Host> {
-        self.hosts.get(name).copied()
+    pub(super) fn state_node(&self, name: &str) -> Option<&'a StateNode> {
+        self.state_nodes.get(name).copied()
     }
 
-    fn hosts_named(&self, names: &[String]) -> Vec<&'a Host> {
-        names.iter().filter_map(|name| self.host(name)).collect()
+    fn state_nodes_named(&self, names: &[String]) -> Vec<&'a StateNode> {
+        names.iter().filter_map(|name| self.state_node(name)).collect()
     }
 
-    fn facts(&self, host: &Host) -> Option<&PoolFacts<'a>> {
-        self.pools.get(host.pool.as_deref()?)
+    fn facts(&self, state_node: &StateNode) -> Option<&PoolFacts<'a>> {
+        self.pools.get(state_node.pool.as_deref()?)
     }
 
-    pub(super) fn pods<'h>(&self, host: &'h Host) -> impl Iterator<Item = &'h Arc<Pod>> {
-        host.pods.iter().filter(|pod| needs_room(self.snapshot, pod))
+    pub(super) fn pods<'h>(&self, state_node: &'h StateNode) -> impl Iterator<Item = &'h Arc<Pod>> {
+        state_node.pods.iter().filter(|pod| needs_room(self.snapshot, pod))
     }
 
-    pub(super) fn plan(&self, set: &[&Host], avoided: &BTreeSet<&str>) -> Plan {
+    pub(super) fn plan(&self, set: &[&StateNode], avoided: &BTreeSet<&str>) -> Plan {
         self.plan_among(&self.snapshot.pools, set, avoided)
     }
 
-    pub(super) fn plan_among(&self, pools: &[PoolSupply], set: &[&Host], avoided: &BTreeSet<&str>) -> Plan {
+    pub(super) fn plan_among(&self, pools: &[PoolSupply], set: &[&StateNode], avoided: &BTreeSet<&str>) -> Plan {
         let mut after = Snapshot { pools: pools.to_vec(), ..without(self.snapshot, &names(set)) };
         if after.pending.is_empty() {
             return Plan::default();
         }
-        for host in after.hosts.iter_mut().filter(|host| host.state.takes_pods()) {
-            let headroom = self.facts(host).map_or(0.0, |facts| facts.pool.settings.headroom);
-            if avoided.contains(host.name.as_str()) {
-                Arc::make_mut(host).state = HostState::Closed;
+        for state_node in after.state_nodes.iter_mut().filter(|state_node| state_node.state.takes_pods()) {
+            let headroom = self.facts(state_node).map_or(0.0, |facts| facts.pool.settings.headroom);
+            if avoided.contains(state_node.name.as_str()) {
+                Arc::make_mut(state_node).state = NodePhase::Closed;
             } else if headroom > 0.0 {
                 // Filling the room that a pool keeps free would undo it.
-                let room = &mut Arc::make_mut(host).allocatable;
+                let room = &mut Arc::make_mut(state_node).allocatable;
                 [&mut room.cpu, &mut room.memory]
                     .into_iter()
                     .for_each(|amount| *amount -= (*amount as f64 * headroom) as i64);
@@ -186,7 +186,7 @@ impl<'a> Judge<'a> {
     }
 
     /// The hosts whose pods the plan could not place.
-    pub(super) fn stranding(&self, set: &[&Host], plan: &Plan) -> Culprits {
+    pub(super) fn stranding(&self, set: &[&StateNode], plan: &Plan) -> Culprits {
         let reasons: FxHashMap<_, _> = plan
             .unplaced
             .iter()
@@ -195,13 +195,13 @@ impl<'a> Judge<'a> {
         let stranded = |pod: &Arc<Pod>| {
             Some(Refusal::Unplaced { pod: pod.id(), reason: (*reasons.get(&Arc::as_ptr(pod))?).clone() })
         };
-        set.iter().filter_map(|host| Some((host.name.clone(), host.pods.iter().find_map(stranded)?))).collect()
+        set.iter().filter_map(|state_node| Some((state_node.name.clone(), state_node.pods.iter().find_map(stranded)?))).collect()
     }
 
     /// The hosts whose pods the plan only moves to a node of their own that is no cheaper.
-    pub(super) fn swapped(&self, set: &[&Host], plan: &Plan) -> Culprits {
+    pub(super) fn swapped(&self, set: &[&StateNode], plan: &Plan) -> Culprits {
         let homes: FxHashMap<_, _> =
-            set.iter().flat_map(|host| self.pods(host).map(move |pod| (Arc::as_ptr(pod), *host))).collect();
+            set.iter().flat_map(|state_node| self.pods(state_node).map(move |pod| (Arc::as_ptr(pod), *state_node))).collect();
         let like_for_like = |node: &PlannedNode| {
             let home = homes.get(&Arc::as_ptr(node.pods.first()?))?;
             let same_pods = node.pods.len() == self.pods(home).count()
@@ -216,7 +216,7 @@ impl<'a> Judge<'a> {
     }
 
     /// The hosts whose type the plan buys again, in any zone. They might stay, and take its pods.
-    pub(super) fn bought_again(&self, set: &[&Host], plan: &Plan) -> Vec<String> {
+    pub(super) fn bought_again(&self, set: &[&StateNode], plan: &Plan) -> Vec<String> {
         let mut left = set.to_vec();
         let twin = |node: &PlannedNode| {
             let labels = [
@@ -226,25 +226,25 @@ impl<'a> Judge<'a> {
             ];
             // The fullest is the best to keep.
             let position =
-                left.iter().rposition(|host| labels.iter().all(|(key, value)| label(host, key) == Some(value)))?;
+                left.iter().rposition(|state_node| labels.iter().all(|(key, value)| label(state_node, key) == Some(value)))?;
             Some(left.remove(position).name.clone())
         };
         plan.nodes.iter().filter_map(twin).collect()
     }
 
-    pub(super) fn appraise(&self, set: &[&Host], plan: Plan) -> Result<Move, Refusal> {
+    pub(super) fn appraise(&self, set: &[&StateNode], plan: Plan) -> Result<Move, Refusal> {
         if let Some(refusal) = first_unplaced(&plan) {
             return Err(refusal);
         }
         if plan.nodes.len() > self.method.max_new_nodes {
             return Err(Refusal::TooManyNodes);
         }
-        if !plan.nodes.is_empty() && set.iter().any(|host| host.price.is_none()) {
+        if !plan.nodes.is_empty() && set.iter().any(|state_node| state_node.price.is_none()) {
             return Err(Refusal::UnknownPrice);
         }
         let mut found = self.finish(set, plan);
         // A machine without a price still costs something, so removing it outright pays.
-        let unpriced = set.iter().any(|host| host.price.is_none());
+        let unpriced = set.iter().any(|state_node| state_node.price.is_none());
         match found.saving {
             _ if unpriced => {}
             saving if saving < NEGLIGIBLE => return Err(Refusal::NoSaving),
@@ -253,7 +253,7 @@ impl<'a> Judge<'a> {
         }
         let mut spare = self.above_floors();
         found.plan.nodes.iter().for_each(|node| spare.add(node));
-        if !set.iter().all(|host| spare.take(host)) {
+        if !set.iter().all(|state_node| spare.take(state_node)) {
             return Err(Refusal::OnDemandFloor);
         }
         self.keep_cheaper_alternatives(&mut found)?;
@@ -261,51 +261,51 @@ impl<'a> Judge<'a> {
         Ok(found)
     }
 
-    fn finish(&self, set: &[&Host], plan: Plan) -> Move {
-        let toll = set.iter().map(|host| self.toll(host)).sum();
+    fn finish(&self, set: &[&StateNode], plan: Plan) -> Move {
+        let toll = set.iter().map(|state_node| self.toll(state_node)).sum();
         Move { removed: names(set), saving: self.saving(set, &plan.nodes), toll, plan }
     }
 
     /// USD an hour, before commitments.
-    pub(super) fn cost(&self, host: &Host) -> f64 {
-        let extras = self.facts(host).map_or(0.0, |facts| {
-            let burst = label(host, keys::INSTANCE_TYPE).and_then(|name| facts.bursts.get(name));
-            let requested = || host.pods.iter().fold(0, |sum: i64, pod| sum.saturating_add(pod.spec.requests.cpu));
+    pub(super) fn cost(&self, state_node: &StateNode) -> f64 {
+        let extras = self.facts(state_node).map_or(0.0, |facts| {
+            let burst = label(state_node, keys::INSTANCE_TYPE).and_then(|name| facts.bursts.get(name));
+            let requested = || state_node.pods.iter().fold(0, |sum: i64, pod| sum.saturating_add(pod.spec.requests.cpu));
             facts.pool.settings.node_cost + burst.map_or(0.0, |burst| burst.cost(requested()))
         });
-        host.price.unwrap_or(0.0) + extras
+        state_node.price.unwrap_or(0.0) + extras
     }
 
-    pub(super) fn saving(&self, set: &[&Host], bought: &[PlannedNode]) -> f64 {
-        let before: f64 = set.iter().map(|host| self.cost(host)).sum();
+    pub(super) fn saving(&self, set: &[&StateNode], bought: &[PlannedNode]) -> f64 {
+        let before: f64 = set.iter().map(|state_node| self.cost(state_node)).sum();
         let after: f64 =
             bought.iter().map(|node| node.offering.price + node.extras.node_cost + node.extras.burst_surcharge).sum();
         let commitments = &self.snapshot.settings.commitments;
         if commitments.is_empty() {
             return before - after;
         }
-        let gone: BTreeSet<_> = set.iter().map(|host| &host.name).collect();
-        let hosts = || self.snapshot.hosts.iter().map(|host| &**host);
-        let covered_before = Credits::unspent(commitments).pay_hosts(hosts());
+        let gone: BTreeSet<_> = set.iter().map(|state_node| &state_node.name).collect();
+        let state_nodes = || self.snapshot.state_nodes.iter().map(|state_node| &**state_node);
+        let covered_before = Credits::unspent(commitments).pay_state_nodes(state_nodes());
         let mut credits = Credits::unspent(commitments);
-        let covered_after = credits.pay_hosts(hosts().filter(|host| !gone.contains(&host.name)))
+        let covered_after = credits.pay_state_nodes(state_nodes().filter(|state_node| !gone.contains(&state_node.name)))
             + bought.iter().map(|node| credits.pay(&node.instance_type, &node.offering)).sum::<f64>();
         (before - covered_before) - (after - covered_after)
     }
 
     /// What removing a host must save.
-    pub(super) fn toll(&self, host: &Host) -> f64 {
-        let Some(facts) = self.facts(host) else { return 0.0 };
+    pub(super) fn toll(&self, state_node: &StateNode) -> f64 {
+        let Some(facts) = self.facts(state_node) else { return 0.0 };
         let settings = &facts.pool.settings.disruption;
         let (mut weight, mut worn) = (0.0, 0.0);
-        for pod in self.pods(host) {
+        for pod in self.pods(state_node) {
             let owner = pod.owner.as_ref().filter(|_| !self.wear.is_empty());
             let wear = owner.and_then(|owner| self.wear.get(&(pod.namespace.clone(), owner.name.clone())));
             weight += eviction_weight(pod);
             worn += eviction_weight(pod) * wear.unwrap_or(&1.0);
         }
         (settings.min_saving_per_pod * worn)
-            .max(settings.min_saving_share * self.cost(host))
+            .max(settings.min_saving_share * self.cost(state_node))
             .max(BALANCE * facts.cost_per_weight * weight)
     }
 
@@ -336,10 +336,10 @@ impl<'a> Judge<'a> {
     }
 
     /// Without a floor, one spot node would step down to ever cheaper markets, which are the most often reclaimed.
-    fn check_spot(&self, set: &[&Host], plan: &Plan) -> Result<(), Refusal> {
+    fn check_spot(&self, set: &[&StateNode], plan: &Plan) -> Result<(), Refusal> {
         let spot = plan.nodes.iter().filter(|node| node.offering.capacity_type == CapacityType::Spot);
         let Some(found) =
-            spot.map(|node| node.alternatives.len().max(1)).min().filter(|_| set.iter().all(|host| is_spot(host)))
+            spot.map(|node| node.alternatives.len().max(1)).min().filter(|_| set.iter().all(|state_node| is_spot(state_node)))
         else {
             return Ok(());
         };
@@ -356,7 +356,7 @@ impl<'a> Judge<'a> {
     pub(super) fn above_floors(&self) -> AboveFloors {
         let with_floor = self.pools.values().map(|facts| facts.pool).filter(|pool| pool.settings.on_demand_floor > 0);
         let spare = with_floor.filter_map(|pool| {
-            let (spot, other): (Vec<_>, Vec<_>) = members(self.snapshot, pool).partition(|host| is_spot(host));
+            let (spot, other): (Vec<_>, Vec<_>) = members(self.snapshot, pool).partition(|state_node| is_spot(state_node));
             (!spot.is_empty())
                 .then(|| (pool.name.clone(), other.len() as i64 - i64::from(pool.settings.on_demand_floor)))
         });
@@ -375,8 +375,8 @@ impl AboveFloors {
     }
 
     /// Counts a host as gone, if the floor allows that.
-    pub fn take(&mut self, host: &Host) -> bool {
-        let spare = host.pool.as_ref().filter(|_| !is_spot(host)).and_then(|pool| self.0.get_mut(pool));
+    pub fn take(&mut self, state_node: &StateNode) -> bool {
+        let spare = state_node.pool.as_ref().filter(|_| !is_spot(state_node)).and_then(|pool| self.0.get_mut(pool));
         spare.is_none_or(|spare| {
             *spare -= 1;
             *spare >= 0
@@ -384,20 +384,20 @@ impl AboveFloors {
     }
 }
 
-pub(super) fn names(set: &[&Host]) -> Vec<String> {
-    set.iter().map(|host| host.name.clone()).collect()
+pub(super) fn names(set: &[&StateNode]) -> Vec<String> {
+    set.iter().map(|state_node| state_node.name.clone()).collect()
 }
 
-pub(super) fn label<'h>(host: &'h Host, key: &str) -> Option<&'h str> {
-    host.labels.get(key).map(String::as_str)
+pub(super) fn label<'h>(state_node: &'h StateNode, key: &str) -> Option<&'h str> {
+    state_node.labels.get(key).map(String::as_str)
 }
 
-fn is_spot(host: &Host) -> bool {
-    CapacityType::from_labels(&host.labels) == Some(CapacityType::Spot)
+fn is_spot(state_node: &StateNode) -> bool {
+    CapacityType::from_labels(&state_node.labels) == Some(CapacityType::Spot)
 }
 
-fn members<'s>(snapshot: &'s Snapshot, pool: &NodePool) -> impl Iterator<Item = &'s Arc<Host>> {
-    snapshot.hosts.iter().filter(|host| host.pool.as_ref() == Some(&pool.name) && host.state != HostState::Leaving)
+fn members<'s>(snapshot: &'s Snapshot, pool: &NodePool) -> impl Iterator<Item = &'s Arc<StateNode>> {
+    snapshot.state_nodes.iter().filter(|state_node| state_node.pool.as_ref() == Some(&pool.name) && state_node.state != NodePhase::Leaving)
 }
 
 fn first_unplaced(plan: &Plan) -> Option<Refusal> {
@@ -417,7 +417,7 @@ fn cost_per_weight(snapshot: &Snapshot, pool: &NodePool) -> f64 {
     if pool.disruption.policy != ConsolidationPolicy::Balanced {
         return 0.0;
     }
-    let cost: f64 = members(snapshot, pool).filter_map(|host| host.price).sum();
-    let pods = members(snapshot, pool).flat_map(|host| &host.pods).filter(|pod| pod.is_movable());
+    let cost: f64 = members(snapshot, pool).filter_map(|state_node| state_node.price).sum();
+    let pods = members(snapshot, pool).flat_map(|state_node| &state_node.pods).filter(|pod| pod.is_movable());
     cost / pods.map(|pod| eviction_weight(pod)).sum::<f64>().max(1.0)
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use joiner_model::{MachineType, Offering, PoolSupply, Requirement, Resources, keys};
+use joiner_model::{InstanceType, Offering, PoolSupply, Requirement, Resources, keys};
 
 /// How finely the split of a price between CPU and memory is searched.
 const SPLITS: u32 = 16;
@@ -49,7 +49,7 @@ impl Prices {
 }
 
 /// Reservations are left out: they are next to free, but few.
-fn lowest_price(supply: &PoolSupply, machine: &MachineType) -> Option<f64> {
+fn lowest_price(supply: &PoolSupply, machine: &InstanceType) -> Option<f64> {
     let requirements = &supply.pool.template.requirements;
     let of_offering = |wanted: &&Requirement| [keys::ZONE, keys::CAPACITY_TYPE].contains(&wanted.key.as_str());
     let ruled_out =

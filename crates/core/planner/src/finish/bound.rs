@@ -45,7 +45,7 @@ pub fn lower_bound(layout: &Layout) -> f64 {
 
 /// Each room that costs nothing, and how often it is there.
 fn free_rooms<'p>(problem: &'p Problem) -> impl Iterator<Item = (&'p [i64], f64)> {
-    let hosts = problem.host_rooms.iter().zip(&problem.sites.hosts).filter(|(_, host)| host.state.takes_pods());
+    let state_nodes = problem.state_node_rooms.iter().zip(&problem.sites.state_nodes).filter(|(_, state_node)| state_node.state.takes_pods());
     let reserved = problem.sites.offers.iter().enumerate().filter(|(_, offer)| offer.is_reserved());
     let reserved = reserved.map(|(index, offer)| {
         (
@@ -53,7 +53,7 @@ fn free_rooms<'p>(problem: &'p Problem) -> impl Iterator<Item = (&'p [i64], f64)
             offer.offering.reservation.as_ref().map_or(1e9, |held| f64::from(held.free_slots)),
         )
     });
-    hosts.map(|(room, _)| (&room[..], 1.0)).chain(reserved)
+    state_nodes.map(|(room, _)| (&room[..], 1.0)).chain(reserved)
 }
 
 /// The nodes that one order needs even on its own. This is what counts for a few small pods.

@@ -47,9 +47,9 @@ fn on_one_node<'p>(problem: &Problem, plan: &'p Plan) -> Vec<&'p Pod> {
     homes.retain(|_, (home, _, count)| home.is_some() && *count > 1);
     let elsewhere = problem
         .sites
-        .hosts
+        .state_nodes
         .iter()
-        .flat_map(|host| &host.pods)
+        .flat_map(|state_node| &state_node.pods)
         .chain(plan.placements.iter().flat_map(|placed| &placed.pods));
     let elsewhere: FxHashSet<_> = elsewhere
         .take_while(|_| !homes.is_empty())

@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::{Good, Order, Supply};
 use crate::amounts::{self, CPU, Load, Space};
 use crate::intern::Interner;
-use crate::limits::{Budget, Draws};
+use crate::limits::{RemainingLimits, Draws};
 use crate::tally::Tally;
 
 /// An order that some kind holds.
@@ -145,7 +145,7 @@ impl<'p> Batch<'p> {
     }
 
     /// The cheapest affordable kind that has the space and the labels for these pods, and its cost with them.
-    pub fn cheapest(&self, contents: &[(usize, u32)], budget: &Budget) -> Option<(usize, f64)> {
+    pub fn cheapest(&self, contents: &[(usize, u32)], budget: &RemainingLimits) -> Option<(usize, f64)> {
         self.cheapest_from(0, contents, &self.load(contents), budget, f64::INFINITY)
     }
 
@@ -155,7 +155,7 @@ impl<'p> Batch<'p> {
         start: usize,
         contents: &[(usize, u32)],
         load: &Load,
-        budget: &Budget,
+        budget: &RemainingLimits,
         ceiling: f64,
     ) -> Option<(usize, f64)> {
         let bits = self.bits(contents);

@@ -9,7 +9,7 @@ use super::exact;
 use super::fill::{Node, Stock, fill, remove};
 use super::prices::Prices;
 use super::relaxation::Mix;
-use crate::limits::Budget;
+use crate::limits::RemainingLimits;
 
 /// A mix is bought only while its real filling is worth this much of its cost.
 const GOOD_ENOUGH: f64 = 0.98;
@@ -24,7 +24,7 @@ const EXACT_SUBSETS: usize = 2048;
 const KINDS_TRIED: usize = 18;
 
 /// The nodes, and the prices to repack them by. There are none where repacking cannot help.
-pub fn build(batch: &Batch, budget: &mut Budget) -> (Vec<Node>, Option<Prices>) {
+pub fn build(batch: &Batch, budget: &mut RemainingLimits) -> (Vec<Node>, Option<Prices>) {
     let stock = batch.items.iter().map(|item| item.order.count).enumerate().collect();
     let mut builder = Builder::new(batch, stock, budget.clone());
     let whole = builder.bulk();
@@ -50,7 +50,7 @@ pub fn build(batch: &Batch, budget: &mut Budget) -> (Vec<Node>, Option<Prices>) 
 pub struct Builder<'b, 'p> {
     batch: &'b Batch<'p>,
     pub stock: Stock,
-    pub budget: Budget,
+    pub budget: RemainingLimits,
     pub nodes: Vec<Node>,
     spent: f64,
     /// The cheapest way seen to end early: its total, how many nodes to keep, and one node for the rest.
@@ -60,7 +60,7 @@ pub struct Builder<'b, 'p> {
 }
 
 impl<'b, 'p> Builder<'b, 'p> {
-    pub fn new(batch: &'b Batch<'p>, stock: Stock, budget: Budget) -> Self {
+    pub fn new(batch: &'b Batch<'p>, stock: Stock, budget: RemainingLimits) -> Self {
         Self { batch, stock, budget, nodes: Vec::new(), spent: 0.0, shortcut: None, work: 0 }
     }
 

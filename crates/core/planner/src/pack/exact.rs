@@ -2,7 +2,7 @@
 
 use super::batch::Batch;
 use super::fill::{Node, Stock};
-use crate::limits::Budget;
+use crate::limits::RemainingLimits;
 
 pub fn subsets(stock: &Stock) -> usize {
     stock.iter().fold(1, |subsets: usize, (_, count)| subsets.saturating_mul(*count as usize + 1))
@@ -10,7 +10,7 @@ pub fn subsets(stock: &Stock) -> usize {
 
 /// `None` if the pods have more than `most` subsets, each of which costs a look at every kind, or if the budget does
 /// not cover the best answer.
-pub fn solve(batch: &Batch, stock: &Stock, budget: &Budget, most: usize) -> Option<Vec<Node>> {
+pub fn solve(batch: &Batch, stock: &Stock, budget: &RemainingLimits, most: usize) -> Option<Vec<Node>> {
     let count = Some(subsets(stock)).filter(|count| *count <= most)?;
     let spelling = Spelling::new(stock);
     // Nodes that no split of their pods beats, each with its subset.

@@ -4,7 +4,7 @@ use super::batch::{Batch, Kind};
 use super::prices::{Prices, weigh};
 use super::relaxation::Mix;
 use crate::amounts::{self, Amounts};
-use crate::limits::Budget;
+use crate::limits::RemainingLimits;
 use crate::tally::Tally;
 
 /// A pod belongs on a kind if its price covers this much of the room that it takes there.
@@ -28,13 +28,13 @@ pub struct Node {
 
 impl Node {
     /// On the cheapest kind that holds them. The caller has checked that the pods may share a node.
-    pub fn holding(batch: &Batch, contents: Stock, budget: &Budget) -> Option<Self> {
+    pub fn holding(batch: &Batch, contents: Stock, budget: &RemainingLimits) -> Option<Self> {
         let (kind, cost) = batch.cheapest(&contents, budget)?;
         Some(Self { kind, contents, cost })
     }
 
     /// One node for all of them, if they may share one.
-    pub fn holding_all(batch: &Batch, contents: &[(usize, u32)], budget: &Budget) -> Option<Self> {
+    pub fn holding_all(batch: &Batch, contents: &[(usize, u32)], budget: &RemainingLimits) -> Option<Self> {
         let (kind, cost) = batch.cheapest(contents, budget)?;
         batch.may_share(contents).then(|| Self { kind, contents: contents.to_vec(), cost })
     }
@@ -64,7 +64,7 @@ pub fn fill(
     stock: &Stock,
     kind: usize,
     mix: Option<&Mix>,
-    budget: &Budget,
+    budget: &RemainingLimits,
 ) -> Option<Node> {
     let kind = &batch.kinds[kind];
     let worth = &prices.worth[kind.profile];

@@ -6,7 +6,7 @@ use super::batch::{Batch, Profile};
 use super::relaxation::{Mix, Relaxation, relax};
 use super::rows::{Row, rows};
 use super::simplex::dot;
-use crate::limits::Budget;
+use crate::limits::RemainingLimits;
 
 /// A pod that rides along for free still needs a node, so it is worth this much of its bulk.
 const LEAST_PRICE: f64 = 1e-3;
@@ -29,7 +29,7 @@ pub fn weigh(worth: &[f64], request: &[i64]) -> f64 {
 }
 
 impl Prices {
-    pub fn new(batch: &Batch, stock: &[(usize, u32)], budget: &Budget, tolerance: f64) -> Self {
+    pub fn new(batch: &Batch, stock: &[(usize, u32)], budget: &RemainingLimits, tolerance: f64) -> Self {
         let rows = rows(batch, stock);
         let most_of = |profile: &Profile, row: &Row, fit: f64| {
             if fit < 1.0 || !profile.kinds.iter().any(|kind| budget.affords(&batch.kinds[*kind].draws)) {

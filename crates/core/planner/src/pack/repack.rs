@@ -8,7 +8,7 @@ use super::batch::Batch;
 use super::build::Builder;
 use super::fill::{Node, Stock};
 use super::prices::Prices;
-use crate::limits::Budget;
+use crate::limits::RemainingLimits;
 
 /// In items looked at, for a plan that costs 1% more than the relaxation. It grows with the cube of that gap.
 const WORK_AT_ONE_PERCENT: f64 = 50_000.0;
@@ -22,7 +22,7 @@ const MOST_NODES_AT_ONCE: usize = 7;
 /// How far a try may stray from the best buy.
 const WHIMS: [f64; 3] = [0.01, 0.05, 0.2];
 
-pub fn repack(batch: &Batch, prices: &Prices, nodes: Vec<Node>, budget: &mut Budget) -> Vec<Node> {
+pub fn repack(batch: &Batch, prices: &Prices, nodes: Vec<Node>, budget: &mut RemainingLimits) -> Vec<Node> {
     let with_waste = |node: Node| ((node.cost - prices.value(&node.contents)).max(0.0), node);
     let value: f64 = nodes.iter().map(|node| prices.value(&node.contents)).sum();
     let mut cost: f64 = nodes.iter().map(|node| node.cost).sum();

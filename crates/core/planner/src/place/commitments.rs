@@ -1,6 +1,6 @@
 //! Savings Plans and Reserved Instances: what is left of each, and which offers it pays for.
 
-use joiner_model::{CapacityType, Commitment, Host, HostState, Labels, Offering, Snapshot, keys};
+use joiner_model::{CapacityType, Commitment, StateNode, NodePhase, Labels, Offering, Snapshot, keys};
 
 use crate::problem::Offer;
 
@@ -45,7 +45,7 @@ impl<'a> Credits<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
         let mut credits = Self::unspent(&snapshot.settings.commitments);
         if !credits.0.is_empty() {
-            credits.pay_hosts(snapshot.hosts.iter().map(|host| &**host));
+            credits.pay_state_nodes(snapshot.state_nodes.iter().map(|state_node| &**state_node));
         }
         credits
     }
@@ -64,15 +64,15 @@ impl<'a> Credits<'a> {
     }
 
     /// Returns the part of the prices of those that stay which is paid for.
-    pub fn pay_hosts<'h>(&mut self, hosts: impl Iterator<Item = &'h Host>) -> f64 {
+    pub fn pay_state_nodes<'h>(&mut self, state_nodes: impl Iterator<Item = &'h StateNode>) -> f64 {
         // A node that no autoscaler labelled is on demand.
         let is_on_demand =
-            |host: &&Host| CapacityType::from_labels(&host.labels).unwrap_or_default() == CapacityType::OnDemand;
-        let pay = |host: &Host| {
-            let (instance_type, zone) = (label(&host.labels, keys::INSTANCE_TYPE), label(&host.labels, keys::ZONE));
-            self.draw(instance_type, zone, host.price.unwrap_or(0.0))
+            |state_node: &&StateNode| CapacityType::from_labels(&state_node.labels).unwrap_or_default() == CapacityType::OnDemand;
+        let pay = |state_node: &StateNode| {
+            let (instance_type, zone) = (label(&state_node.labels, keys::INSTANCE_TYPE), label(&state_node.labels, keys::ZONE));
+            self.draw(instance_type, zone, state_node.price.unwrap_or(0.0))
         };
-        hosts.filter(|host| host.state != HostState::Leaving).filter(is_on_demand).map(pay).sum()
+        state_nodes.filter(|state_node| state_node.state != NodePhase::Leaving).filter(is_on_demand).map(pay).sum()
     }
 
     /// Returns the part of the offering's price that is paid for.

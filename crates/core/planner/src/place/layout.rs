@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::listing::Listing;
 use crate::amounts::{self, Amounts, CPU, Load};
 use crate::intern::Interner;
-use crate::limits::Budget;
+use crate::limits::RemainingLimits;
 use crate::problem::{Cell, Problem, SiteSet};
 use crate::tally::Tally;
 
@@ -48,15 +48,15 @@ pub struct Layout<'p, 'a> {
     pub members: Vec<Vec<Member>>,
     /// By lot: the members that no bin holds.
     pub waiting: Vec<u32>,
-    pub hosts: Vec<Bin>,
+    pub state_nodes: Vec<Bin>,
     pub nodes: Vec<Bin>,
-    pub budget: Budget,
+    pub budget: RemainingLimits,
     caps_shares: bool,
 }
 
 impl<'p, 'a> Layout<'p, 'a> {
     pub fn new(problem: &'p Problem<'a>) -> Self {
-        let hosts = (problem.host_rooms.iter().zip(&problem.host_tallies).zip(problem.sites.offers.len()..))
+        let state_nodes = (problem.state_node_rooms.iter().zip(&problem.state_node_tallies).zip(problem.sites.offers.len()..))
             .map(|((free, tally), site)| Bin {
                 site,
                 free: free.clone(),
@@ -71,7 +71,7 @@ impl<'p, 'a> Layout<'p, 'a> {
             lots: Interner::default(),
             members: Vec::new(),
             waiting: Vec::new(),
-            hosts,
+            state_nodes,
             nodes: Vec::new(),
             budget: problem.meters.budget.clone(),
             caps_shares: problem.snapshot.pools.iter().any(|supply| supply.pool.settings.max_workload_share.is_some()),

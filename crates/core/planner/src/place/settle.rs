@@ -24,7 +24,7 @@ struct Queue {
 #[derive(Clone, Copy, Default)]
 struct Progress {
     /// The hosts and the new nodes before these have no room.
-    hosts: usize,
+    state_nodes: usize,
     nodes: usize,
     /// Whether some offer holds one such pod, once known.
     can_launch: Option<bool>,
@@ -101,12 +101,12 @@ impl<'l, 'p, 'a> Settler<'l, 'p, 'a> {
         let class = &problem.classes[queue.class];
         if !class.beside.is_empty() {
             // A node that lacked the pods to follow may have them by now.
-            queue.progress.iter_mut().for_each(|progress| (progress.hosts, progress.nodes) = (0, 0));
+            queue.progress.iter_mut().for_each(|progress| (progress.state_nodes, progress.nodes) = (0, 0));
         }
         let cells = self.open_cells(class);
         let most = if class.zoned || queue.general { 1 } else { queue.pods.len() as u32 };
-        let on_host = cells.iter().find_map(|cell| self.onto_host(queue, *cell, most));
-        let Some((cell, count)) = on_host.or_else(|| {
+        let on_state_node = cells.iter().find_map(|cell| self.onto_state_node(queue, *cell, most));
+        let Some((cell, count)) = on_state_node.or_else(|| {
             if queue.general {
                 return self.onto_node(queue, &cells).map(|cell| (cell, 1));
             }
@@ -147,19 +147,19 @@ impl<'l, 'p, 'a> Settler<'l, 'p, 'a> {
         })
     }
 
-    fn onto_host(&mut self, queue: &mut Queue, cell: usize, most: u32) -> Option<(usize, u32)> {
+    fn onto_state_node(&mut self, queue: &mut Queue, cell: usize, most: u32) -> Option<(usize, u32)> {
         let problem = self.layout.problem;
         let class = &problem.classes[queue.class];
-        let (hosts, passed) = (&class.cells[cell].hosts, &mut queue.progress[cell].hosts);
+        let (state_nodes, passed) = (&class.cells[cell].state_nodes, &mut queue.progress[cell].state_nodes);
         let (request, footprint) = (problem.request(class), &problem.footprints[class.footprint]);
-        let found = hosts[*passed..].iter().map(|host| &self.layout.hosts[*host]).position(|bin| {
+        let found = state_nodes[*passed..].iter().map(|state_node| &self.layout.state_nodes[*state_node]).position(|bin| {
             amounts::fits(request, &bin.free) && bin.tally.allows(footprint) > 0 && self.has_company(class, Some(bin))
         });
-        *passed = found.map_or(hosts.len(), |offset| *passed + offset);
-        let host = *hosts.get(*passed)?;
+        *passed = found.map_or(state_nodes.len(), |offset| *passed + offset);
+        let state_node = *state_nodes.get(*passed)?;
         let lot = self.layout.lot(queue.class, &class.cells[cell]);
-        let count = self.layout.room_for(&self.layout.hosts[host], lot).min(most);
-        Layout::put(problem, &self.layout.lots, &mut self.layout.hosts[host], lot, count);
+        let count = self.layout.room_for(&self.layout.state_nodes[state_node], lot).min(most);
+        Layout::put(problem, &self.layout.lots, &mut self.layout.state_nodes[state_node], lot, count);
         Some((cell, count))
     }
 
@@ -202,12 +202,12 @@ fn can_launch(problem: &Problem, queue: &mut Queue, cell: usize) -> bool {
 /// Those with the fewest choices first, those who depend on others after them, and large before small.
 fn order(problem: &Problem, class: &Class) -> impl Ord + use<> {
     let has = |demand| class.rules.iter().any(|rule| rule.demand == demand);
-    let only_hosts = problem.sites.offers_in(&problem.masks[class.mask]).next().is_none();
+    let only_state_nodes = problem.sites.offers_in(&problem.masks[class.mask]).next().is_none();
     let phase = if is_below_cutoff(problem.snapshot, &problem.cohorts[class.cohort]) {
         4
     } else if has(Demand::Together) {
         3
-    } else if only_hosts || (class.zoned && has(Demand::Apart)) {
+    } else if only_state_nodes || (class.zoned && has(Demand::Apart)) {
         0
     } else if class.zoned && class.rules.is_empty() {
         1

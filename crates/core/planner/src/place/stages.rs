@@ -8,7 +8,7 @@ use joiner_model::CapacityType;
 use super::commitments::Credits;
 use super::layout::Layout;
 use super::listing::Listing;
-use crate::limits::{Budget, Draws};
+use crate::limits::{RemainingLimits, Draws};
 use crate::pack::{self, Good, Order, Packing, Supply};
 use crate::problem::Offer;
 
@@ -114,7 +114,7 @@ fn goods<'p>(layout: &Layout<'p, '_>, offers: &[usize]) -> Vec<Good<'p>> {
 }
 
 /// The same goods, priced mostly by how much of a limit they use up.
-fn sparing<'p>(layout: &Layout, goods: &[Good<'p>], budget: &Budget) -> Vec<Good<'p>> {
+fn sparing<'p>(layout: &Layout, goods: &[Good<'p>], budget: &RemainingLimits) -> Vec<Good<'p>> {
     let problem = layout.problem;
     let dearest = goods.iter().map(|good| good.cost).fold(0.0, f64::max);
     let shares = goods.iter().map(|good| budget.share(&problem.meters.draws(&problem.sites.offers, &[good.offer])));

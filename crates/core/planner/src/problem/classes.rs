@@ -46,7 +46,7 @@ pub struct Cell {
     /// Any one of them.
     pub site: usize,
     /// Places among the hosts.
-    pub hosts: Vec<usize>,
+    pub state_nodes: Vec<usize>,
     /// Of its best pool.
     pub weight: u32,
     /// The lowest cost of a CPU in that pool.
@@ -108,7 +108,7 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
     ) -> Self {
         let open = sites.filter(|site| match sites.offers.get(site) {
             Some(offer) => offer.available && rooms.viable.contains(site),
-            None => sites.hosts[site - sites.offers.len()].state.takes_pods(),
+            None => sites.state_nodes[site - sites.offers.len()].state.takes_pods(),
         });
         Self {
             snapshot,
@@ -231,7 +231,7 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
 
     fn cell(&mut self, part: &[usize]) -> Cell {
         let all_offers = &self.sites.offers;
-        let (offers, hosts) = part.split_at(part.partition_point(|site| *site < all_offers.len()));
+        let (offers, state_nodes) = part.split_at(part.partition_point(|site| *site < all_offers.len()));
         let weight = offers.iter().map(|offer| all_offers[*offer].pool.weight).max().unwrap_or(0);
         let rates = (offers.iter().filter(|offer| all_offers[**offer].pool.weight == weight))
             .map(|offer| all_offers[*offer].cost / self.rooms.space(*offer).room[CPU].max(1) as f64);
@@ -239,7 +239,7 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
         set.extend(part.iter().copied());
         Cell {
             site: part[0],
-            hosts: hosts.iter().map(|site| site - all_offers.len()).collect(),
+            state_nodes: state_nodes.iter().map(|site| site - all_offers.len()).collect(),
             weight,
             rate: rates.fold(f64::INFINITY, f64::min),
             mask: self.masks.intern(set),

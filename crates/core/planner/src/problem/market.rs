@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use joiner_model::{CapacityType, Labels, MachineType, NodePool, Offering, PoolSupply, Requirement, Snapshot, keys};
+use joiner_model::{CapacityType, Labels, InstanceType, NodePool, Offering, PoolSupply, Requirement, Snapshot, keys};
 
 use super::open_labels::Interest;
 use crate::intern::Interner;
@@ -24,7 +24,7 @@ pub struct Offer<'a> {
     pub pool: &'a NodePool,
     /// Its place in the snapshot.
     pub pool_index: usize,
-    pub machine: &'a MachineType,
+    pub machine: &'a InstanceType,
     pub offering: &'a Offering,
     pub variant: Rc<Variant>,
     /// Offers of one family differ only in their type, so one NodeClaim can list them together.
@@ -70,7 +70,7 @@ impl Offer<'_> {
     }
 }
 
-fn label<'l>(variant: &'l Variant, machine: &'l MachineType, offering: &'l Offering, key: &str) -> Option<&'l str> {
+fn label<'l>(variant: &'l Variant, machine: &'l InstanceType, offering: &'l Offering, key: &str) -> Option<&'l str> {
     if is_of_offering(key) {
         return offering_label(offering, key);
     }
@@ -118,7 +118,7 @@ pub fn takes_new_pods(supply: &PoolSupply) -> bool {
 pub fn offers<'a>(
     snapshot: &'a Snapshot,
     interest: &Interest,
-    is_of_use: impl Fn(usize, &MachineType) -> bool,
+    is_of_use: impl Fn(usize, &InstanceType) -> bool,
 ) -> Vec<Offer<'a>> {
     let mut offers = Vec::new();
     let mut families = Interner::default();
@@ -128,7 +128,7 @@ pub fn offers<'a>(
             requirements(pool).into_iter().partition(|requirement| is_of_offering(&requirement.key));
         for (variant_index, chosen) in interest.choices(pool).into_iter().enumerate() {
             let variant = Rc::new(variant(pool, chosen));
-            let allows_type = |machine: &MachineType| {
+            let allows_type = |machine: &InstanceType| {
                 let any = machine.offerings.first();
                 any.is_some_and(|any| of_type.iter().all(|rule| rule.accepts(label(&variant, machine, any, &rule.key))))
             };
@@ -142,7 +142,7 @@ pub fn offers<'a>(
                     let reservation = offering.reservation.as_ref().map(|held| &held.id);
                     let family = (pool_index, variant_index, &offering.zone, offering.capacity_type, reservation);
                     let barred =
-                        snapshot.bars.iter().any(|bar| bar.covers(&pool.template.node_class, &machine.name, offering));
+                        snapshot.unavailable_offerings.iter().any(|unavailable| unavailable.covers(&pool.template.node_class, &machine.name, offering));
                     offers.push(Offer {
                         pool,
                         pool_index,
@@ -179,7 +179,7 @@ pub fn why_empty(supply: &PoolSupply) -> String {
         let no_types = || format!("node class {} offers no instance type", pool.template.node_class);
         return supply.blocked.clone().unwrap_or_else(no_types);
     }
-    let meets = |rule: &Requirement, (machine, offering): &(&MachineType, &Offering)| {
+    let meets = |rule: &Requirement, (machine, offering): &(&InstanceType, &Offering)| {
         rule.accepts(label(&variant, machine, offering, &rule.key))
     };
     let requirements = requirements(pool);

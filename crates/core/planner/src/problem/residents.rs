@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
-use joiner_model::{Host, HostState, Pod, PodSpec, Snapshot};
+use joiner_model::{StateNode, NodePhase, Pod, PodSpec, Snapshot};
 use rustc_hash::FxHashMap;
 
 use super::daemons::Daemon;
@@ -22,8 +22,8 @@ fn likeness(pod: &Pod) -> Likeness<'_> {
     (Arc::as_ptr(&pod.spec), &pod.namespace)
 }
 
-fn running(host: &Host) -> impl Iterator<Item = &Pod> {
-    host.pods.iter().map(|pod| &**pod).filter(|pod| !pod.is_finished())
+fn running(state_node: &StateNode) -> impl Iterator<Item = &Pod> {
+    state_node.pods.iter().map(|pod| &**pod).filter(|pod| !pod.is_finished())
 }
 
 /// The lasting rules of the hosts' pods.
@@ -32,7 +32,7 @@ pub struct Residents<'a>(FxHashMap<Likeness<'a>, Vec<Rule>>);
 impl<'a> Residents<'a> {
     pub fn new(sites: &Sites<'a>, topology: &mut Topology<'a>) -> Self {
         let mut rules = FxHashMap::default();
-        for pod in sites.hosts.iter().flat_map(|host| running(host)) {
+        for pod in sites.state_nodes.iter().flat_map(|state_node| running(state_node)) {
             if !pod.spec.anti_affinity.is_empty() || !pod.spec.host_ports.is_empty() {
                 rules.entry(likeness(pod)).or_insert_with(|| topology.lasting_rules(sites, &pod.namespace, &pod.spec));
             }
@@ -48,13 +48,13 @@ impl<'a> Residents<'a> {
         index: &GroupIndex<'_, 'a>,
         relevant: &FixedBitSet,
     ) -> (Census, Vec<Tally>) {
-        let (mut census, mut tallies) = (Census::new(topology), vec![Tally::default(); sites.hosts.len()]);
+        let (mut census, mut tallies) = (Census::new(topology), vec![Tally::default(); sites.state_nodes.len()]);
         if relevant.is_clear() {
             return (census, tallies);
         }
         let mut known: FxHashMap<_, (Vec<usize>, Vec<Rule>, Footprint)> = FxHashMap::default();
-        for (place, host) in sites.hosts.iter().enumerate() {
-            for pod in running(host) {
+        for (place, state_node) in sites.state_nodes.iter().enumerate() {
+            for pod in running(state_node) {
                 let terminating = pod.deleted.is_some();
                 let (member_of, rules, footprint) = known.entry((likeness(pod), terminating)).or_insert_with(|| {
                     let mut member_of = index.groups_of(&pod.namespace, &pod.spec);
@@ -75,16 +75,16 @@ impl<'a> Residents<'a> {
 
 pub fn free_room(
     snapshot: &Snapshot,
-    host: &Host,
+    state_node: &StateNode,
     site: usize,
     daemons: &[Daemon],
     dimensions: &Dimensions,
 ) -> Amounts {
-    let mut used = running(host).map(|pod| &pod.spec.requests).sum();
-    if host.state == HostState::Booting {
+    let mut used = running(state_node).map(|pod| &pod.spec.requests).sum();
+    if state_node.state == NodePhase::Booting {
         let is_there = |daemon: &Daemon| {
             let named = |pod: &Pod| pod.owner.as_ref().is_some_and(|owner| owner.name == daemon.set.name);
-            running(host).any(|pod| pod.is_daemon() && pod.namespace == daemon.set.namespace && named(pod))
+            running(state_node).any(|pod| pod.is_daemon() && pod.namespace == daemon.set.namespace && named(pod))
         };
         for daemon in daemons.iter().filter(|daemon| daemon.sites.contains(site) && !is_there(daemon)) {
             used += &daemon.set.spec.requests;
@@ -93,13 +93,13 @@ pub fn free_room(
     let mut attached = BTreeMap::new();
     if dimensions.has_volumes() {
         let claims: BTreeSet<_> =
-            running(host).flat_map(|pod| pod.volume_claims.iter().map(|claim| (&pod.namespace, claim))).collect();
+            running(state_node).flat_map(|pod| pod.volume_claims.iter().map(|claim| (&pod.namespace, claim))).collect();
         let mounts = claims.into_iter().filter_map(|(namespace, claim)| snapshot.storage.mount(namespace, claim).ok());
         mounts
             .filter_map(|mount| mount.volume.driver.as_deref())
             .for_each(|driver| *attached.entry(driver).or_default() += 1);
     }
-    let mut room = dimensions.room(&host.allocatable, &host.volume_limits);
+    let mut room = dimensions.room(&state_node.allocatable, &state_node.volume_limits);
     amounts::take(&mut room, &dimensions.request(&used, &attached), 1);
     room
 }

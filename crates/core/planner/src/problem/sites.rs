@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
-use joiner_model::{Effect, Host, Operator, PodSpec, Requirement, Selector, Taint, keys};
+use joiner_model::{Effect, StateNode, Operator, PodSpec, Requirement, Selector, Taint, keys};
 use rustc_hash::FxHashMap;
 
 use super::market::{Offer, is_of_offering};
@@ -20,28 +20,28 @@ pub struct Column {
 
 pub struct Sites<'a> {
     pub offers: Vec<Offer<'a>>,
-    pub hosts: Vec<&'a Host>,
+    pub state_nodes: Vec<&'a StateNode>,
     tainted: Vec<(&'a [Taint], SiteSet)>,
     columns: RefCell<FxHashMap<String, Rc<Column>>>,
     matches: RefCell<FxHashMap<Requirement, SiteSet>>,
 }
 
 impl<'a> Sites<'a> {
-    pub fn new(offers: Vec<Offer<'a>>, hosts: Vec<&'a Host>) -> Self {
-        let count = offers.len() + hosts.len();
+    pub fn new(offers: Vec<Offer<'a>>, state_nodes: Vec<&'a StateNode>) -> Self {
+        let count = offers.len() + state_nodes.len();
         let of_offers = offers.iter().map(|offer| &offer.pool.template.taints);
         let mut tainted = FxHashMap::default();
-        for (site, taints) in of_offers.chain(hosts.iter().map(|host| &host.taints)).enumerate() {
+        for (site, taints) in of_offers.chain(state_nodes.iter().map(|state_node| &state_node.taints)).enumerate() {
             if !taints.is_empty() {
                 tainted.entry(taints.as_slice()).or_insert_with(|| SiteSet::with_capacity(count)).insert(site);
             }
         }
         let tainted = tainted.into_iter().collect();
-        Self { offers, hosts, tainted, columns: RefCell::default(), matches: RefCell::default() }
+        Self { offers, state_nodes, tainted, columns: RefCell::default(), matches: RefCell::default() }
     }
 
     pub fn len(&self) -> usize {
-        self.offers.len() + self.hosts.len()
+        self.offers.len() + self.state_nodes.len()
     }
 
     pub fn none(&self) -> SiteSet {
@@ -76,17 +76,17 @@ impl<'a> Sites<'a> {
         if let Some(column) = self.columns.borrow().get(key) {
             return Rc::clone(column);
         }
-        let of_hosts = self
-            .hosts
+        let of_state_nodes = self
+            .state_nodes
             .iter()
-            .map(|host| host.labels.get(key).map(String::as_str).or((key == keys::HOSTNAME).then_some(&host.name)));
+            .map(|state_node| state_node.labels.get(key).map(String::as_str).or((key == keys::HOSTNAME).then_some(&state_node.name)));
         let mut seen = Interner::default();
         let (mut of_site, by_type) = (Vec::with_capacity(self.len()), !is_of_offering(key));
         for (site, offer) in self.offers.iter().enumerate() {
             let twin = site.checked_sub(1).filter(|before| by_type && offer.is_twin_of(&self.offers[*before]));
             of_site.push(twin.map_or_else(|| offer.label(key).map(|value| seen.intern(value)), |twin| of_site[twin]));
         }
-        of_site.extend(of_hosts.map(|value| value.map(|value| seen.intern(value))));
+        of_site.extend(of_state_nodes.map(|value| value.map(|value| seen.intern(value))));
         let mut values = Interner::default();
         for value in seen.values() {
             values.intern((*value).to_owned());

@@ -130,8 +130,8 @@ fn pods_that_need_each_others_zone_get_their_nodes_once() {
     let first = full_plan(&before);
     assert_eq!((first.nodes.len(), by_zone(&first, "pair").len()), (2, 1));
 
-    let mut booting = Snapshot { pending: pods, ..carried_out(&before, &first, HostState::Booting) };
-    booting.hosts.iter_mut().for_each(|host| Arc::make_mut(host).pods.clear());
+    let mut booting = Snapshot { pending: pods, ..carried_out(&before, &first, NodePhase::Booting) };
+    booting.state_nodes.iter_mut().for_each(|state_node| Arc::make_mut(state_node).pods.clear());
     assert_eq!(full_plan(&booting).nodes, []);
 }
 
@@ -148,7 +148,7 @@ fn a_limit_on_nodes_counts_those_that_exist() {
     let mut pods = replicas(5, PodSpec { anti_affinity: vec![term(keys::HOSTNAME, "web")], ..app("web", 100, 0) });
     let more = pods.split_off(2);
     let before = snapshot([supply], [pods]);
-    let plan = plan(&Snapshot { pending: more, ..carried_out(&before, &full_plan(&before), HostState::Ready) });
+    let plan = plan(&Snapshot { pending: more, ..carried_out(&before, &full_plan(&before), NodePhase::Ready) });
     assert_eq!(plan.nodes.len(), 1);
     assert_eq!(left(&plan), (2, "NodePool default: another node would pass its limit (limits.nodes: 3)"));
 }

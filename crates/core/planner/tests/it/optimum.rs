@@ -20,7 +20,7 @@ fn optimum(snapshot: &Snapshot, families: &[&str]) -> f64 {
             return f64::INFINITY;
         }
         let load: Resources = chosen.iter().map(|pod| &pod.spec.requests).chain([&daemons]).sum();
-        let holds = |machine: &&&MachineType| {
+        let holds = |machine: &&&InstanceType| {
             let room = &machine.allocatable;
             load.cpu <= room.cpu && load.memory <= room.memory && load.pods <= room.pods
         };

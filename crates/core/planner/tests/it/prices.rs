@@ -51,7 +51,7 @@ fn reserved_instances_are_filled_before_spot_is_bought() {
     paid.iter().for_each(|node| assert_close(node.extras.committed, node.offering.price));
 
     let later =
-        Snapshot { pending: replicas(30, app("more", 1000, 1024)), ..carried_out(&before, &plan, HostState::Ready) };
+        Snapshot { pending: replicas(30, app("more", 1000, 1024)), ..carried_out(&before, &plan, NodePhase::Ready) };
     assert_eq!(bought(&full_plan(&later), CapacityType::OnDemand).len(), 0);
 }
 
@@ -166,7 +166,7 @@ fn pods_below_the_cutoff_take_only_the_room_that_is_there() {
         settings.priority_cutoff = Some(-10)
     });
     let pending = replicas(3, PodSpec { priority: -20, ..app("filler", 900, 0) });
-    let plan = plan(&Snapshot { pending, ..carried_out(&before, &full_plan(&before), HostState::Ready) });
+    let plan = plan(&Snapshot { pending, ..carried_out(&before, &full_plan(&before), NodePhase::Ready) });
     assert_eq!((plan.nodes.len(), plan.placements[0].pods.len()), (0, 1));
     assert_eq!(left(&plan), (2, "no node has room, and its priority -20 is below -10, the least that gets a new one"));
 }

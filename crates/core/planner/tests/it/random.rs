@@ -148,7 +148,7 @@ impl Dice {
             ..app("agent", 200, 100)
         };
         snapshot.daemon_sets.push(daemon(agent));
-        snapshot.bars.extend(self.few(4, |dice| Bar { zone: Some(dice.pick(&ZONES).into()), ..Default::default() }));
+        snapshot.unavailable_offerings.extend(self.few(4, |dice| UnavailableOffering { zone: Some(dice.pick(&ZONES).into()), ..Default::default() }));
         let volume = Volume { driver: Some(keys::EBS_DRIVER.into()), node_terms: self.few(2, Self::selector) };
         with_volumes(snapshot, self.pick(&[0, 0, 0, 5]), &volume)
     }
@@ -159,16 +159,16 @@ fn for_each_cluster(mut test: impl FnMut(u64, &Snapshot) -> Plan) {
     for seed in seeds() {
         let mut dice = Dice(Rng::with_seed(seed));
         let empty = dice.cluster();
-        let mut running = carried_out(&empty, &test(seed, &empty), HostState::Booting);
-        for host in running.hosts.iter_mut().map(Arc::make_mut) {
-            host.state = dice.pick(&[
-                HostState::Ready,
-                HostState::Ready,
-                HostState::Booting,
-                HostState::Closed,
-                HostState::Leaving,
+        let mut running = carried_out(&empty, &test(seed, &empty), NodePhase::Booting);
+        for state_node in running.state_nodes.iter_mut().map(Arc::make_mut) {
+            state_node.state = dice.pick(&[
+                NodePhase::Ready,
+                NodePhase::Ready,
+                NodePhase::Booting,
+                NodePhase::Closed,
+                NodePhase::Leaving,
             ]);
-            host.pods.retain(|_| !dice.one_in(3));
+            state_node.pods.retain(|_| !dice.one_in(3));
         }
         running.pending = dice.pods(1);
         test(seed, &running);

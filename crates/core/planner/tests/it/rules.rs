@@ -29,7 +29,7 @@ fn a_spread_makes_up_for_the_pods_that_run() {
     let running = replicas(4, PodSpec { node_selector: only(keys::ZONE, ZONES[0]), ..app("web", 100, 0) });
     let before = snapshot([general()], [running]);
     let pending = replicas(12, PodSpec { spread: vec![spread(keys::ZONE, "web")], ..app("web", 100, 0) }).split_off(4);
-    let plan = full_plan(&Snapshot { pending, ..carried_out(&before, &full_plan(&before), HostState::Ready) });
+    let plan = full_plan(&Snapshot { pending, ..carried_out(&before, &full_plan(&before), NodePhase::Ready) });
     assert_eq!(by_zone(&plan, "web"), [(ZONES[1], 4), (ZONES[2], 4)].into());
 }
 
@@ -117,18 +117,18 @@ fn a_running_pods_anti_affinity_binds_newcomers() {
     let before = snapshot([general()], [replicas(1, loner)]);
     let after = Snapshot {
         pending: replicas(2, app("web", 100, 0)),
-        ..carried_out(&before, &full_plan(&before), HostState::Ready)
+        ..carried_out(&before, &full_plan(&before), NodePhase::Ready)
     };
     let plan = full_plan(&after);
     assert_eq!((plan.placements.len(), by_zone(&plan, "web").get(ZONES[0])), (0, None));
 }
 
 #[test]
-fn hosts_are_filled_before_anything_is_bought() {
+fn state_nodes_are_filled_before_anything_is_bought() {
     let before = snapshot([general()], [replicas(1, app("first", 2500, 0))]);
     let after = Snapshot {
         pending: replicas(3, app("web", 700, 0)),
-        ..carried_out(&before, &full_plan(&before), HostState::Ready)
+        ..carried_out(&before, &full_plan(&before), NodePhase::Ready)
     };
     let plan = full_plan(&after);
     assert_eq!((plan.placements[0].pods.len(), types(&plan)), (2, vec!["c6a.large"]));
@@ -246,7 +246,7 @@ fn min_values_are_listed_or_knowingly_missed() {
 #[test]
 fn a_barred_offering_is_passed_over() {
     let mut snapshot = snapshot([general()], [replicas(1, app("web", 100, 0))]);
-    snapshot.bars.insert(Bar { instance_type: Some("c6a.large".into()), ..Default::default() });
+    snapshot.unavailable_offerings.insert(UnavailableOffering { instance_type: Some("c6a.large".into()), ..Default::default() });
     assert_eq!(types(&full_plan(&snapshot)), ["m6a.large"]);
 }
 

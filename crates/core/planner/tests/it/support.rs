@@ -21,9 +21,9 @@ pub static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
     catalog
 });
 
-pub static TYPES: LazyLock<Arc<Vec<MachineType>>> = LazyLock::new(|| types_of(&NodeClass::default()));
+pub static TYPES: LazyLock<Arc<Vec<InstanceType>>> = LazyLock::new(|| types_of(&NodeClass::default()));
 
-pub fn types_of(class: &NodeClass) -> Arc<Vec<MachineType>> {
+pub fn types_of(class: &NodeClass) -> Arc<Vec<InstanceType>> {
     let mut types = joiner_catalog::machine_types(&CATALOG, class, &Shaping::new(&Settings::default()));
     types
         .iter_mut()
@@ -32,7 +32,7 @@ pub fn types_of(class: &NodeClass) -> Arc<Vec<MachineType>> {
 }
 
 /// Adds spot offerings at `share` of the price, to the types that `has_spot` picks.
-pub fn with_spot(mut supply: PoolSupply, share: f64, has_spot: impl Fn(&MachineType) -> bool) -> PoolSupply {
+pub fn with_spot(mut supply: PoolSupply, share: f64, has_spot: impl Fn(&InstanceType) -> bool) -> PoolSupply {
     for machine in Arc::make_mut(&mut supply.types).iter_mut().filter(|machine| has_spot(machine)) {
         let spot = |offering: &Offering| Offering {
             capacity_type: CapacityType::Spot,
@@ -128,11 +128,11 @@ pub fn with_volumes(mut snapshot: Snapshot, count: usize, volume: &Volume) -> Sn
 }
 
 /// The snapshot once the plan is carried out, with its unplaced pods still pending.
-pub fn carried_out(snapshot: &Snapshot, plan: &Plan, state: HostState) -> Snapshot {
+pub fn carried_out(snapshot: &Snapshot, plan: &Plan, state: NodePhase) -> Snapshot {
     let mut next = snapshot.clone();
     for placement in &plan.placements {
-        let host = next.hosts.iter_mut().find(|host| host.name == placement.host).unwrap();
-        Arc::make_mut(host).pods.extend(placement.pods.iter().cloned());
+        let state_node = next.state_nodes.iter_mut().find(|state_node| state_node.name == placement.state_node).unwrap();
+        Arc::make_mut(state_node).pods.extend(placement.pods.iter().cloned());
     }
     for node in &plan.nodes {
         let supply = snapshot.pools.iter().find(|supply| supply.pool.name == node.pool).unwrap();
@@ -141,7 +141,7 @@ pub fn carried_out(snapshot: &Snapshot, plan: &Plan, state: HostState) -> Snapsh
         labels.extend(supply.pool.template.labels.clone().into_iter().chain(node.chosen_labels.clone()));
         let own = [(keys::NODE_POOL, node.pool.as_str()), (keys::HOSTNAME, node.name.as_str())];
         labels.extend(node.offering.labels().chain(own).map(|(key, value)| (key.to_owned(), value.to_owned())));
-        next.hosts.push(Arc::new(Host {
+        next.state_nodes.push(Arc::new(StateNode {
             name: node.name.clone(),
             pool: Some(node.pool.clone()),
             state,

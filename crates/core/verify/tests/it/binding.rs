@@ -9,13 +9,13 @@ fn bind(case: &mut Case, steps: &[(&str, &Arc<PodSpec>)]) -> Vec<String> {
     steps
         .iter()
         .zip(&pods)
-        .map(|((host, _), pod)| binder.bind(host, pod).err().map_or(String::new(), |fault| kind(&fault.rule)))
+        .map(|((state_node, _), pod)| binder.bind(state_node, pod).err().map_or(String::new(), |fault| kind(&fault.rule)))
         .collect()
 }
 
-fn two_hosts() -> Case {
+fn two_state_nodes() -> Case {
     let mut case = Case::new();
-    ["a", "b"].into_iter().for_each(|name| _ = case.host(name, name, &[]));
+    ["a", "b"].into_iter().for_each(|name| _ = case.state_node(name, name, &[]));
     case
 }
 
@@ -24,7 +24,7 @@ fn a_spread_must_hold_at_each_binding_over_real_nodes_only() {
     for key in [keys::ZONE, keys::HOSTNAME] {
         let web = spec("web", |spec| spec.spread.push(spread("web", key)));
         assert_eq!(
-            bind(&mut two_hosts(), &[("a", &web), ("a", &web), ("b", &web), ("a", &web)]),
+            bind(&mut two_state_nodes(), &[("a", &web), ("a", &web), ("b", &web), ("a", &web)]),
             ["", "Spread", "", ""]
         );
     }
@@ -34,14 +34,14 @@ fn a_spread_must_hold_at_each_binding_over_real_nodes_only() {
 fn affinity_and_anti_affinity_see_earlier_bindings() {
     let (web, near) = (plain("web"), spec("near", |spec| spec.affinity.push(term("web", keys::ZONE))));
     assert_eq!(
-        bind(&mut two_hosts(), &[("a", &near), ("a", &web), ("b", &near), ("a", &near)]),
+        bind(&mut two_state_nodes(), &[("a", &near), ("a", &web), ("b", &near), ("a", &near)]),
         ["Affinity", "", "Affinity", ""]
     );
     let flock = spec("flock", |spec| spec.affinity.push(term("flock", keys::ZONE)));
-    assert_eq!(bind(&mut two_hosts(), &[("a", &flock), ("b", &flock)]), ["", "Affinity"]);
+    assert_eq!(bind(&mut two_state_nodes(), &[("a", &flock), ("b", &flock)]), ["", "Affinity"]);
     let shy = spec("shy", |spec| spec.anti_affinity.push(term("web", keys::ZONE)));
     assert_eq!(
-        bind(&mut two_hosts(), &[("a", &shy), ("a", &web), ("b", &web), ("b", &shy)]),
+        bind(&mut two_state_nodes(), &[("a", &shy), ("a", &web), ("b", &web), ("b", &shy)]),
         ["", "AntiAffinity", "", "AntiAffinity"]
     );
 }
@@ -49,7 +49,7 @@ fn affinity_and_anti_affinity_see_earlier_bindings() {
 #[test]
 fn room_is_taken_by_bound_pods_and_not_by_promised_ones() {
     let (mut case, half) = (Case::new(), spec("half", |spec| spec.requests.cpu = 4000));
-    Arc::make_mut(&mut case.host("a", "a", &[&half, &half]).pods[0]).node_name = None;
+    Arc::make_mut(&mut case.state_node("a", "a", &[&half, &half]).pods[0]).node_name = None;
     assert_eq!(bind(&mut case, &[("a", &half), ("a", &half), ("b", &half)]), ["", "Resource", "UnknownHost"]);
     let huge = case.pods(&[&spec("huge", |spec| spec.requests.cpu = 4500)], None);
     assert_eq!(check_binding(&case.snapshot, "a", &huge[0])[0].to_string(), "a: cpu is over what the node has by 500m");

@@ -11,17 +11,17 @@ use joiner_verify::{Rule, check};
 
 const ZONES: [&str; 3] = ["a", "b", "c"];
 
-fn machine(name: &str, cores: i64) -> MachineType {
+fn machine(name: &str, cores: i64) -> InstanceType {
     let room = Resources { cpu: cores * 1000, memory: cores << 30, pods: 100, ..Resources::default() };
     let offering = |zone: &str| Offering { zone: zone.into(), price: cores as f64, ..Offering::default() };
-    MachineType {
+    InstanceType {
         name: name.into(),
         labels: [(keys::INSTANCE_TYPE.into(), name.into())].into(),
         capacity: room.clone(),
         allocatable: room,
         volume_limits: [(keys::EBS_DRIVER.into(), 1)].into(),
         offerings: ZONES.map(offering).into(),
-        ..MachineType::default()
+        ..InstanceType::default()
     }
 }
 
@@ -98,10 +98,10 @@ impl Case {
     }
 
     /// Adds a `large` host.
-    fn host(&mut self, name: &str, zone: &str, specs: &[&Arc<PodSpec>]) -> &mut Host {
-        let MachineType { capacity, allocatable, volume_limits, .. } = machine("large", 8);
+    fn state_node(&mut self, name: &str, zone: &str, specs: &[&Arc<PodSpec>]) -> &mut StateNode {
+        let InstanceType { capacity, allocatable, volume_limits, .. } = machine("large", 8);
         let (labels, pods) = ([(keys::ZONE.into(), zone.into())].into(), self.pods(specs, Some(name)));
-        let host = Host {
+        let state_node = StateNode {
             name: name.into(),
             pool: Some("p".into()),
             labels,
@@ -109,14 +109,14 @@ impl Case {
             allocatable,
             volume_limits,
             pods,
-            ..Host::default()
+            ..StateNode::default()
         };
-        Arc::make_mut(self.snapshot.hosts.push_mut(Arc::new(host)))
+        Arc::make_mut(self.snapshot.state_nodes.push_mut(Arc::new(state_node)))
     }
 
-    fn put(&mut self, host: &str, specs: &[&Arc<PodSpec>]) {
+    fn put(&mut self, state_node: &str, specs: &[&Arc<PodSpec>]) {
         let pods = self.pending(specs);
-        self.plan.placements.push(Placement { host: host.into(), pods });
+        self.plan.placements.push(Placement { state_node: state_node.into(), pods });
     }
 
     fn daemon(&mut self, spec: Arc<PodSpec>) {

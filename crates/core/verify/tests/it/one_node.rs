@@ -17,7 +17,7 @@ fn each_pod_is_there_once_on_a_node_of_its_own_name() {
         "NotOnce"
     );
     assert_eq!(edited(|case| drop(case.snapshot.pending.pop())), "UnknownPod");
-    assert_eq!(edited(|case| _ = case.host("p-0", "a", &[])), "NameTaken");
+    assert_eq!(edited(|case| _ = case.state_node("p-0", "a", &[])), "NameTaken");
     assert_eq!(edited(|case| case.put("nowhere", &[&plain("web")])), "UnknownHost");
 }
 
@@ -28,7 +28,7 @@ fn a_node_must_be_on_sale() {
     assert_eq!(edited(|case| case.plan.nodes[0].offering.zone = "d".into()), "NotOffered");
     assert_eq!(edited(|case| case.plan.nodes[0].offering.capacity_type = CapacityType::Spot), "NotOffered");
     assert_eq!(edited(|case| case.plan.nodes[0].offering.price = 7.0), "Price");
-    assert_eq!(edited(|case| case.snapshot.bars = [Bar { zone: Some("a".into()), ..Bar::default() }].into()), "Barred");
+    assert_eq!(edited(|case| case.snapshot.unavailable_offerings = [UnavailableOffering { zone: Some("a".into()), ..UnavailableOffering::default() }].into()), "Barred");
     assert_eq!(
         edited(|case| case.pool().template.requirements = vec![Requirement::equals(keys::ZONE, "b")]),
         "PoolRequirement"
@@ -76,7 +76,7 @@ fn min_values_hold_unless_they_may_be_relaxed() {
 }
 
 #[test]
-fn limits_count_hosts_and_the_largest_alternative() {
+fn limits_count_state_nodes_and_the_largest_alternative() {
     for (resource, limit, expected) in
         [("cpu", 16_000, ""), ("cpu", 15_999, "Limit"), ("nodes", 1, "Limit"), ("nvidia.com/gpu", 0, "")]
     {
@@ -88,7 +88,7 @@ fn limits_count_hosts_and_the_largest_alternative() {
                     &mut case.pool().limits
                 };
                 limits.insert(resource.into(), limit);
-                case.host("old", "a", &[]).state = HostState::Leaving;
+                case.state_node("old", "a", &[]).state = NodePhase::Leaving;
                 let node = case.buy("a", &[]);
                 (node.instance_type, node.offering.price) = ("small".into(), 2.0);
                 node.alternatives.insert(0, "small".into());
@@ -170,18 +170,18 @@ fn volumes_must_exist_be_in_reach_and_be_few_enough() {
 }
 
 #[test]
-fn a_host_takes_what_its_state_and_room_allow() {
+fn a_state_node_takes_what_its_state_and_room_allow() {
     let states = [
-        (HostState::Ready, ""),
-        (HostState::Booting, "Resource"),
-        (HostState::Closed, "HostClosed"),
-        (HostState::Leaving, "HostClosed"),
+        (NodePhase::Ready, ""),
+        (NodePhase::Booting, "Resource"),
+        (NodePhase::Closed, "HostClosed"),
+        (NodePhase::Leaving, "HostClosed"),
     ];
     for (state, expected) in states {
         let faults = broken(|case| {
             case.daemon(plain("agent"));
-            let host = case.host("h", "a", &[&plain("web"); 7]);
-            (host.state, host.allocatable.memory) = (state, -1);
+            let state_node = case.state_node("h", "a", &[&plain("web"); 7]);
+            (state_node.state, state_node.allocatable.memory) = (state, -1);
             case.put("h", &[&plain("web")]);
         });
         assert_eq!(faults, expected);

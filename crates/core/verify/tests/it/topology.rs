@@ -55,10 +55,10 @@ fn the_values_of_a_pool_that_the_pod_does_not_tolerate_are_no_domains() {
 fn a_spread_is_not_blamed_for_what_was_there_or_for_pods_without_it() {
     let web = spreading(|_| {});
     for (state, zone, expected) in
-        [(HostState::Ready, "b", ""), (HostState::Closed, "a", "Spread"), (HostState::Leaving, "a", "")]
+        [(NodePhase::Ready, "b", ""), (NodePhase::Closed, "a", "Spread"), (NodePhase::Leaving, "a", "")]
     {
         let faults = broken(|case| {
-            case.host("h", "a", &[&web; 4]).state = state;
+            case.state_node("h", "a", &[&web; 4]).state = state;
             case.buy(zone, &[&web]);
         });
         assert_eq!(faults, expected);
@@ -84,7 +84,7 @@ fn anti_affinity_binds_both_ways() {
         (shy(keys::ZONE), plain("web"), "b", ""),
     ] {
         let faults = broken(|case| {
-            case.host("h", "a", &[&old, &old]);
+            case.state_node("h", "a", &[&old, &old]);
             case.buy(zone, &[&new]);
         });
         assert_eq!(faults, expected);
@@ -98,7 +98,7 @@ fn a_term_reaches_the_namespaces_that_it_names_or_selects() {
         [(vec![], None, ""), (vec!["other".to_owned()], None, "AntiAffinity"), (vec![], Some(by_label), "AntiAffinity")]
     {
         let faults = broken(|case| {
-            Arc::make_mut(&mut case.host("h", "a", &[&plain("web")]).pods[0]).namespace = "other".into();
+            Arc::make_mut(&mut case.state_node("h", "a", &[&plain("web")]).pods[0]).namespace = "other".into();
             case.put(
                 "h",
                 &[&spec("shy", |spec| {
@@ -126,7 +126,7 @@ fn affinity_needs_an_order_in_which_each_pod_finds_company() {
     let both = spec("c", |spec| spec.affinity = vec![term("a", keys::ZONE), term("b", keys::ZONE)]);
     assert_eq!(together(&[&both, &plain("a"), &plain("b")]), "Affinity", "one pod must match all the terms");
     let apart = broken(|case| {
-        case.host("h", "b", &[&plain("a")]);
+        case.state_node("h", "b", &[&plain("a")]);
         case.buy("a", &[&near("a", "a")]);
     });
     assert_eq!(apart, "Affinity");

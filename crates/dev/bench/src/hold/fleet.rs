@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use joiner_k8s_manifests::write::quantities;
 use joiner_catalog::Shaping;
-use joiner_model::{MachineType, Object, Settings, Timestamp, keys};
+use joiner_model::{InstanceType, Object, Settings, Timestamp, keys};
 use joiner_sim_memory::{Machine, SimCloud};
 use joiner_testbed::objects::{apart, daemon_set, deployment, name, node_class, pod_budget, pool, spread};
 use serde_json::{Value, json};
@@ -81,7 +81,7 @@ pub fn node_name(number: usize) -> String {
     format!("ip-{number}.ec2.internal")
 }
 
-fn launched(number: usize, kind: &MachineType) -> Launched {
+fn launched(number: usize, kind: &InstanceType) -> Launched {
     Launched {
         claim: format!("default-{number}"),
         node: node_name(number),

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use joiner_model::{MachineType, NodePool, keys, quantity};
+use joiner_model::{InstanceType, NodePool, keys, quantity};
 use regex::Regex;
 
 use super::boot::{Boot, is_computed};
@@ -92,7 +92,7 @@ pub(super) fn flags(case: &Case) -> Fact<Outcome> {
 
 pub(super) fn reservations(case: &Case) -> Fact<Outcome> {
     let (boot, subject) = (understood(case)?, &case.facts.subject);
-    let is_allowed = |machine: &&MachineType| subject.pools.iter().any(|pool| allows(pool, machine));
+    let is_allowed = |machine: &&InstanceType| subject.pools.iter().any(|pool| allows(pool, machine));
     let allowed: Vec<_> = subject.types.iter().filter(is_allowed).collect();
     let judge = |resource: &str| {
         let amounts = boot.reserved.iter().filter(|((_, name), amount)| name == resource && !is_computed(amount));
@@ -121,7 +121,7 @@ pub(super) fn reservations(case: &Case) -> Fact<Outcome> {
 }
 
 /// Zones and capacity types are left aside.
-fn allows(pool: &NodePool, machine: &MachineType) -> bool {
+fn allows(pool: &NodePool, machine: &InstanceType) -> bool {
     let is_about_type = |key: &str| key.starts_with(keys::INSTANCE_PREFIX) || machine.labels.contains_key(key);
     pool.template.requirements.iter().all(|rule| !is_about_type(&rule.key) || rule.matches(&machine.labels))
 }

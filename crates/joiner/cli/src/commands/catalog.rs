@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use globset::{Glob, GlobSet};
-use joiner_model::{Catalog, InstanceType, keys, quantity};
+use joiner_model::{Catalog, CatalogEntry, keys, quantity};
 use serde::Serialize;
 
 use crate::exit::Status;
@@ -131,8 +131,8 @@ pub fn run(args: Args) -> Result<Status> {
 }
 
 fn use_windows_prices(catalog: &mut Catalog) -> Result<()> {
-    let for_windows = |known: InstanceType| {
-        Some(InstanceType { on_demand: known.windows_on_demand?, spot: known.windows_spot.clone(), ..known })
+    let for_windows = |known: CatalogEntry| {
+        Some(CatalogEntry { on_demand: known.windows_on_demand?, spot: known.windows_spot.clone(), ..known })
     };
     catalog.types = catalog.types.drain(..).filter_map(for_windows).collect();
     anyhow::ensure!(!catalog.types.is_empty(), "this catalogue has no Windows prices; --from-account gets them");
@@ -150,7 +150,7 @@ impl Filter {
         catalog.types.retain(|known| self.accepts(known));
     }
 
-    fn accepts(&self, known: &InstanceType) -> bool {
+    fn accepts(&self, known: &CatalogEntry) -> bool {
         let family = known.name.split('.').next().unwrap_or_default();
         let is_named = |pattern: &GlobSet| pattern.is_match(&known.name) || pattern.is_match(family);
         (self.names.is_empty() || self.names.iter().any(is_named))

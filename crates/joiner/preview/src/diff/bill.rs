@@ -72,12 +72,12 @@ pub(super) fn daemon_set_cost(set: &DaemonSet, before: &Index, after: &World, pl
     let (key, index) = (Object::DaemonSet(set.clone()).key(), after.index());
     let others = after.objects.iter().filter(|object| object.key() != key).cloned();
     let without = plan(&after.with(others.chain(before.get(&key))));
-    let is_host = |node: &&PlannedNode| node_of(&index, node).is_some_and(|node| runs_on(set, &node));
+    let runs_it = |node: &&PlannedNode| node_of(&index, node).is_some_and(|node| runs_on(set, &node));
     let share = |node: &PlannedNode| {
         let part = |resource| set.spec.requests.get(resource) as f64 / node.allocatable.get(resource).max(1) as f64;
         node.offering.price * part(keys::CPU).max(part(keys::MEMORY))
     };
-    let shares: Vec<_> = planned.nodes.iter().filter(is_host).map(share).collect();
+    let shares: Vec<_> = planned.nodes.iter().filter(runs_it).map(share).collect();
     DaemonSetCost {
         name: format!("{}/{}", set.namespace, set.name),
         nodes: shares.len(),

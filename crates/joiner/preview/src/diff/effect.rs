@@ -86,7 +86,7 @@ pub fn effect(before: &World, after: &World, setting: Setting) -> Effect {
     };
     let change = Change::new(&running, after, &resized, setting);
     let nodes = change.nodes(&bill::homeless(&unschedulable));
-    let prices = old.claims().filter_map(|claim| old.host(&MachineId::Claim(claim.name.clone()))?.price);
+    let prices = old.claims().filter_map(|claim| old.state_node(&MachineId::Claim(claim.name.clone()))?.price);
     Effect {
         nodes_are_planned: setting.is_planned,
         may_drift: change.doubtful(&nodes),
@@ -121,7 +121,7 @@ impl Change {
         let state =
             running.objects.iter().filter(|it| is_state(it) && !matches!(it, Object::Pod(pod) if is_renewed(pod)));
         // A new budget has no status yet.
-        let is_new_budget = |it: &Object| matches!(it, Object::PodBudget(_)) && old.get(&it.key()).is_none();
+        let is_new_budget = |it: &Object| matches!(it, Object::PodDisruptionBudget(_)) && old.get(&it.key()).is_none();
         let rest = selectors::resolve(after, Some(&old)).objects.into_iter();
         let rest = rest.filter(|it| !is_state(it) && !is_new_budget(it));
         let mut new = after.with(rest.chain(state.cloned()).chain(waiting_daemons(&old, resized))).index();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_engine::Index;
 use joiner_engine::disruption::{buffer_pods, standings};
-use joiner_model::{Host, HostState, Object, PlannedNode, SignedDuration, Snapshot, Timestamp, keys};
+use joiner_model::{StateNode, NodePhase, Object, PlannedNode, SignedDuration, Snapshot, Timestamp, keys};
 use joiner_planner::consolidate::{Judge, Memory, Method, Move, Quotas, Wear, consolidate, remove_empty, settle};
 use serde::Serialize;
 
@@ -56,9 +56,9 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<Repack> {
     }
     let mut snapshot = index.snapshot();
     let in_pools: Vec<_> =
-        snapshot.hosts.iter().filter(|host| host.pool.is_some() && host.state != HostState::Leaving).collect();
+        snapshot.state_nodes.iter().filter(|state_node| state_node.pool.is_some() && state_node.state != NodePhase::Leaving).collect();
     (repack.nodes, repack.hourly_cost) =
-        (in_pools.len(), in_pools.iter().filter_map(|host| host.price).fold(0.0, |sum, price| sum + price));
+        (in_pools.len(), in_pools.iter().filter_map(|state_node| state_node.price).fold(0.0, |sum, price| sum + price));
     snapshot.pending.retain(|pod| !pod.spec.gated);
     snapshot.pending.extend(buffer_pods(index));
     settle(&mut snapshot, Method::default());
@@ -86,19 +86,19 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<Repack> {
 impl Repack {
     fn carry_out(&mut self, index: &Index, snapshot: &mut Snapshot, found: Move) {
         let (gone, kept): (Vec<_>, _) =
-            std::mem::take(&mut snapshot.hosts).into_iter().partition(|host| found.removed.contains(&host.name));
-        snapshot.hosts = kept;
-        let evicted = gone.iter().flat_map(|host| index.pods_on(&host.name)).filter(|pod| pod.is_movable());
+            std::mem::take(&mut snapshot.state_nodes).into_iter().partition(|state_node| found.removed.contains(&state_node.name));
+        snapshot.state_nodes = kept;
+        let evicted = gone.iter().flat_map(|state_node| index.pods_on(&state_node.name)).filter(|pod| pod.is_movable());
         self.evicted_pods.extend(evicted.map(|pod| pod.id()));
         for placement in found.plan.placements {
-            if let Some(host) = snapshot.hosts.iter_mut().find(|host| host.name == placement.host) {
-                Arc::make_mut(host).pods.extend(placement.pods);
+            if let Some(state_node) = snapshot.state_nodes.iter_mut().find(|state_node| state_node.name == placement.state_node) {
+                Arc::make_mut(state_node).pods.extend(placement.pods);
             }
         }
         self.launched_nodes += found.plan.nodes.len();
         for node in found.plan.nodes {
-            let host = launched(snapshot, node);
-            snapshot.hosts.push(Arc::new(host));
+            let state_node = launched(snapshot, node);
+            snapshot.state_nodes.push(Arc::new(state_node));
         }
         self.hourly_saving += found.saving;
         self.removed_nodes.extend(found.removed);
@@ -106,7 +106,7 @@ impl Repack {
 }
 
 /// It counts for limits and spreads, but takes no more pods.
-fn launched(snapshot: &Snapshot, node: PlannedNode) -> Host {
+fn launched(snapshot: &Snapshot, node: PlannedNode) -> StateNode {
     let supply = snapshot.pools.iter().find(|supply| supply.pool.name == node.pool);
     let machine = supply.and_then(|supply| supply.types.iter().find(|machine| machine.name == node.instance_type));
     let mut labels = machine.map(|machine| machine.labels.clone()).unwrap_or_default();
@@ -118,15 +118,15 @@ fn launched(snapshot: &Snapshot, node: PlannedNode) -> Host {
         (keys::CAPACITY_TYPE, node.offering.capacity_type.as_str()),
     ];
     labels.extend(placed.map(|(key, value)| (key.to_owned(), value.to_owned())));
-    Host {
+    StateNode {
         labels,
-        state: HostState::Closed,
+        state: NodePhase::Closed,
         capacity: machine.map(|machine| machine.capacity.clone()).unwrap_or_default(),
         allocatable: node.allocatable,
         price: Some(node.offering.price),
         pods: node.pods,
         pool: Some(node.pool),
         name: node.name,
-        ..Host::default()
+        ..StateNode::default()
     }
 }

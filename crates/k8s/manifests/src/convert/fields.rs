@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use joiner_model::{Allowance, Condition, Conditions, Labels, Owner, Timestamp};
+use joiner_model::{IntOrPercent, Condition, Conditions, Labels, Owner, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use serde_ignored::Path;
@@ -117,11 +117,11 @@ pub fn count(field: &str, number: i32) -> Result<u32> {
     u32::try_from(number).or_else(|_| fail(field, format_args!("{number} is negative")))
 }
 
-pub fn allowance(field: &str, text: &str) -> Result<Allowance> {
+pub fn allowance(field: &str, text: &str) -> Result<IntOrPercent> {
     let parsed = match text.strip_suffix('%') {
-        Some(percent) => percent.parse().ok().filter(|percent| *percent <= 100).map(Allowance::Percent),
+        Some(percent) => percent.parse().ok().filter(|percent| *percent <= 100).map(IntOrPercent::Percent),
         None if !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit()) => {
-            Some(Allowance::Count(text.parse().unwrap_or(u32::MAX)))
+            Some(IntOrPercent::Count(text.parse().unwrap_or(u32::MAX)))
         }
         None => None,
     };

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_model::{
-    HostPort, Labels, Owner, Phase, Pod, PodSpec, Protection, Requirement, Selector, SignedDuration, keys,
+    HostPort, Labels, Owner, Phase, Pod, PodSpec, DoNotDisrupt, Requirement, Selector, SignedDuration, keys,
     parse_duration,
 };
 use k8s_openapi::api::core::v1 as core;
@@ -98,7 +98,7 @@ impl Draft {
             other_scheduler: non_empty(pod.scheduler_name).is_some_and(|name| name != "default-scheduler"),
             gated: pod.scheduling_gates.is_some_and(|gates| !gates.is_empty()),
             resource_claims: pod.resource_claims.is_some_and(|claims| !claims.is_empty()),
-            protection: protection(&annotations),
+            do_not_disrupt: do_not_disrupt(&annotations),
             termination_grace: grace(pod.termination_grace_period_seconds),
             deletion_cost: deletion_cost(&annotations),
             ..PodSpec::default()
@@ -199,13 +199,13 @@ fn host_ports(pod: &core::PodSpec) -> Result<Vec<HostPort>> {
     Ok(taken)
 }
 
-fn protection(annotations: &Labels) -> Protection {
+fn do_not_disrupt(annotations: &Labels) -> DoNotDisrupt {
     match annotations.get(keys::DO_NOT_DISRUPT).map(String::as_str) {
-        Some("true") => Protection::Always,
+        Some("true") => DoNotDisrupt::Always,
         text => text
             .and_then(|text| parse_duration(text).ok())
             .filter(SignedDuration::is_positive)
-            .map_or(Protection::None, Protection::For),
+            .map_or(DoNotDisrupt::None, DoNotDisrupt::For),
     }
 }
 

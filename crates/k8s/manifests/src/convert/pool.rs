@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_model::{
-    Budget, ConsolidationPolicy, Disruption, DisruptionReason, Kubelet, NodeOverlay, NodePool, NodeTemplate, Object,
+    DisruptionBudget, ConsolidationPolicy, Disruption, DisruptionReason, Kubelet, NodeOverlay, NodePool, NodeTemplate, Object,
     PoolStatus, PriceChange, Requirement, Selector, keys,
 };
 use serde_json::Value;
@@ -118,7 +118,7 @@ fn disruption(disruption: schema::Disruption) -> Result<Disruption> {
     })
 }
 
-fn budget(budget: schema::Budget) -> Result<Budget> {
+fn budget(budget: schema::Budget) -> Result<DisruptionBudget> {
     let reason = |reason| match reason {
         schema::Reason::Empty => DisruptionReason::Empty,
         schema::Reason::Drifted => DisruptionReason::Drifted,
@@ -129,7 +129,7 @@ fn budget(budget: schema::Budget) -> Result<Budget> {
         (None, None) => None,
         _ => return fail("", "schedule and duration go together"),
     };
-    Ok(Budget {
+    Ok(DisruptionBudget {
         nodes: budget.nodes.map(|nodes| fields::allowance("nodes", &nodes)).transpose()?.unwrap_or_default(),
         reasons: budget.reasons.into_iter().flatten().map(reason).collect(),
         schedule,

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use joiner_model::{BufferStatus, CapacityBuffer, Object, Owner, PodBudget};
+use joiner_model::{BufferStatus, CapacityBuffer, Object, Owner, PodDisruptionBudget};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::node::v1::RuntimeClass;
 use k8s_openapi::api::policy::v1::PodDisruptionBudget;
@@ -70,7 +70,7 @@ pub fn pod_budget(mut source: Source) -> Result<Record> {
     };
     // The Eviction API refuses while the status lags behind the spec.
     let status = status.filter(|status| status.observed_generation >= metadata.generation);
-    Ok(Record::Plain(Object::PodBudget(Arc::new(PodBudget {
+    Ok(Record::Plain(Object::PodDisruptionBudget(Arc::new(PodDisruptionBudget {
         namespace: source.namespace.to_owned(),
         name: source.name.to_owned(),
         selector: selector::label_selector("spec.selector", spec.selector)?,

@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use joiner_model::{Allowance, CapacityBuffer, DaemonSet, Object, Owner, Phase, Pod, Workload};
+use joiner_model::{IntOrPercent, CapacityBuffer, DaemonSet, Object, Owner, Phase, Pod, Workload};
 
 use super::world::World;
 use super::{Entry, MAX_PODS};
@@ -57,7 +57,7 @@ impl World {
                 Object::Workload(it) if key(it) == (namespace, &source.kind, &source.name) => Some(it.replicas),
                 _ => None,
             });
-            let share = Allowance::Percent(percentage.unwrap_or(0)).of(scale.unwrap_or(0));
+            let share = IntOrPercent::Percent(percentage.unwrap_or(0)).of(scale.unwrap_or(0));
             let count = u64::from(share.max(replicas.unwrap_or(0)));
             if count > room {
                 self.refuse_size(entry, "spec", count);

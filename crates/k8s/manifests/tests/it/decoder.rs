@@ -86,7 +86,7 @@ fn a_budget_whose_status_lags_allows_nothing() {
         match &apply(&mut Decoder::default(), &object("policy/v1", "PodDisruptionBudget", "b, generation: 2", &fields))
             [0]
         {
-            Object::PodBudget(budget) => budget.disruptions_allowed,
+            Object::PodDisruptionBudget(budget) => budget.disruptions_allowed,
             other => panic!("{other:?}"),
         }
     };

@@ -1,6 +1,6 @@
 //! What admission and kube-scheduler make of a pod's spec.
 
-use joiner_model::{Effect, Object, Protection, SignedDuration, Taint, keys};
+use joiner_model::{Effect, Object, DoNotDisrupt, SignedDuration, Taint, keys};
 
 use crate::support::*;
 
@@ -142,11 +142,11 @@ fn a_daemon_set_tolerates_a_cordon_but_no_other_taint() {
 
 #[test]
 fn do_not_disrupt_is_true_or_a_duration() {
-    let protection = |text: &str| {
+    let do_not_disrupt = |text: &str| {
         let metadata = format!("web, annotations: {{karpenter.sh/do-not-disrupt: '{text}'}}");
-        pods(&clean(&[&pod(&metadata, CONTAINERS)]))[0].spec.protection
+        pods(&clean(&[&pod(&metadata, CONTAINERS)]))[0].spec.do_not_disrupt
     };
-    assert_eq!(protection("true"), Protection::Always);
-    assert_eq!(protection("1h30m"), Protection::For(SignedDuration::from_mins(90)));
-    assert_eq!((protection("false"), protection("0s")), (Protection::None, Protection::None));
+    assert_eq!(do_not_disrupt("true"), DoNotDisrupt::Always);
+    assert_eq!(do_not_disrupt("1h30m"), DoNotDisrupt::For(SignedDuration::from_mins(90)));
+    assert_eq!((do_not_disrupt("false"), do_not_disrupt("0s")), (DoNotDisrupt::None, DoNotDisrupt::None));
 }

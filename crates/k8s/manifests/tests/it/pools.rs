@@ -1,6 +1,6 @@
 //! NodePools of every version, their classes, and the defaults for both.
 
-use joiner_model::{Allowance, ConsolidationPolicy, ImageFamily, Object, PriceChange, SignedDuration};
+use joiner_model::{IntOrPercent, ConsolidationPolicy, ImageFamily, Object, PriceChange, SignedDuration};
 
 use crate::support::*;
 
@@ -18,7 +18,7 @@ fn a_pool_gets_the_defaults_of_its_schema() {
     let contents = clean(&[&pool("v1", "a", "", "limits: {cpu: 1k, nodes: 0}")]);
     let pool = pools(&contents)[0];
     assert_eq!(pool.template.expire_after.length, Some(SignedDuration::from_hours(720)));
-    assert_eq!(pool.disruption.budgets[0].nodes, Allowance::Percent(10));
+    assert_eq!(pool.disruption.budgets[0].nodes, IntOrPercent::Percent(10));
     assert_eq!((pool.limits["cpu"], pool.limits["nodes"]), (1_000_000, 0));
 }
 

@@ -4,9 +4,9 @@ use std::net::Ipv4Addr;
 
 use joiner_catalog::{Observed, Shaping};
 use joiner_model::cloud::{
-    CLAIM_TAG, Candidate, CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, Launch, LaunchOutcome,
+    CLAIM_TAG, LaunchCandidate, CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, Launch, LaunchOutcome,
 };
-use joiner_model::{Bar, Catalog, MachineType, NodeClass, Offering, Timestamp, keys};
+use joiner_model::{UnavailableOffering, Catalog, InstanceType, NodeClass, Offering, Timestamp, keys};
 use serde::{Deserialize, Serialize};
 
 use super::classes::digest;
@@ -23,7 +23,7 @@ pub struct TokenUse {
     instance_id: Option<String>,
 }
 
-type Choice<'a> = (&'a Candidate, &'a Offering);
+type Choice<'a> = (&'a LaunchCandidate, &'a Offering);
 
 /// Cheapest first, and in the caller's order at equal prices.
 fn choices(launch: &Launch) -> Vec<Choice<'_>> {
@@ -34,8 +34,8 @@ fn choices(launch: &Launch) -> Vec<Choice<'_>> {
     choices
 }
 
-fn bar(&(candidate, offering): &Choice) -> Bar {
-    Bar {
+fn unavailable(&(candidate, offering): &Choice) -> UnavailableOffering {
+    UnavailableOffering {
         instance_type: Some(candidate.instance_type.clone()),
         zone: Some(offering.zone.clone()),
         capacity_type: Some(offering.capacity_type),
@@ -46,7 +46,7 @@ fn bar(&(candidate, offering): &Choice) -> Bar {
 
 fn no_capacity(tried: &[Choice]) -> LaunchOutcome {
     let error = CloudError::new(ErrorKind::Unavailable, "InsufficientInstanceCapacity", "no listed type has capacity");
-    LaunchOutcome::NoCapacity { bars: tried.iter().map(bar).collect(), error, token_spent: true }
+    LaunchOutcome::NoCapacity { unavailable_offerings: tried.iter().map(unavailable).collect(), error, token_spent: true }
 }
 
 impl SimCloud {
@@ -57,7 +57,7 @@ impl SimCloud {
         if let Some(used) = self.state.tokens.get(&launch.token) {
             return match used.instance_id.as_deref().and_then(|id| self.machine(id)) {
                 _ if used.parameters != parameters => LaunchOutcome::TokenMismatch,
-                Some(machine) => LaunchOutcome::Launched { instance: machine.instance.clone().into(), bars: vec![] },
+                Some(machine) => LaunchOutcome::Launched { instance: machine.instance.clone().into(), unavailable_offerings: vec![] },
                 None => no_capacity(&choices),
             };
         }
@@ -66,9 +66,9 @@ impl SimCloud {
         let instance_id = instance.as_ref().map(|instance| instance.id.clone());
         self.state.tokens.insert(launch.token.clone(), TokenUse { parameters, instance_id });
         let Some((index, instance)) = picked.zip(instance) else { return no_capacity(&choices) };
-        let bars = choices[..index].iter().filter(|choice| !self.has_capacity(launch, choice)).map(bar).collect();
+        let unavailable_offerings = choices[..index].iter().filter(|choice| !self.has_capacity(launch, choice)).map(unavailable).collect();
         self.boot(now, launch, choices[index], instance.clone());
-        LaunchOutcome::Launched { instance: instance.into(), bars }
+        LaunchOutcome::Launched { instance: instance.into(), unavailable_offerings }
     }
 
     fn pick(&mut self, launch: &Launch, choices: &[Choice]) -> Option<usize> {
@@ -132,7 +132,7 @@ impl SimCloud {
     }
 
     /// What a kubelet of this class finds on this type. It does not depend on what a caller believes about the type.
-    pub(crate) fn machine_type(&self, class: &NodeClass, name: &str) -> Option<MachineType> {
+    pub(crate) fn machine_type(&self, class: &NodeClass, name: &str) -> Option<InstanceType> {
         let types = self.catalog.types.iter().filter(|kind| kind.name == name).cloned().collect();
         let catalog = Catalog { region: self.catalog.region.clone(), types, ..Catalog::default() };
         let shaping = Shaping { settings: &self.settings, overlays: &[], observed: &Observed::default(), pool: None };
@@ -144,10 +144,10 @@ impl SimCloud {
         Some(hardware)
     }
 
-    fn hardware(&self, launch: &Launch, candidate: &Candidate) -> MachineType {
+    fn hardware(&self, launch: &Launch, candidate: &LaunchCandidate) -> InstanceType {
         let mut hardware = self.machine_type(&launch.class, &candidate.instance_type).unwrap_or_else(|| {
             let (capacity, allocatable) = (candidate.capacity.clone(), candidate.capacity.clone());
-            MachineType { labels: candidate.labels.clone(), capacity, allocatable, ..MachineType::default() }
+            InstanceType { labels: candidate.labels.clone(), capacity, allocatable, ..InstanceType::default() }
         });
         // A NodeOverlay's capacity is taken on trust.
         for (name, amount) in &candidate.capacity.extended {

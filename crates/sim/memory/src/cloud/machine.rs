@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use joiner_model::cloud::{Instance, InstanceState, instance_id};
 use joiner_model::{
-    CapacityType, Condition, Conditions, Effect, Labels, MachineType, Node, NodeClaim, Resources, Taint, Timestamp,
+    CapacityType, Condition, Conditions, Effect, Labels, InstanceType, Node, NodeClaim, Resources, Taint, Timestamp,
     keys,
 };
 use serde::{Deserialize, Serialize};
@@ -57,7 +57,7 @@ pub struct Kubelet {
 }
 
 impl Kubelet {
-    pub(super) fn new(claim: &NodeClaim, hardware: &MachineType) -> Self {
+    pub(super) fn new(claim: &NodeClaim, hardware: &InstanceType) -> Self {
         let given = claim.labels.iter().filter(|(key, _)| !is_restricted(key));
         let own = hardware.labels.iter().filter(|(key, _)| OWN_LABELS.contains(&key.as_str()));
         let mut labels: Labels = given.chain(own).map(|(key, value)| (key.clone(), value.clone())).collect();

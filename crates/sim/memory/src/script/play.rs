@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use joiner_model::interruption::NoticeKind;
-use joiner_model::{Bar, CapacityType, Protection};
+use joiner_model::{UnavailableOffering, CapacityType, DoNotDisrupt};
 
 use super::timeline::{Act, Event, Interrupt, Job, Rollout, Scale, Shortage};
 use super::{ScriptError, Timeline, at, plain_pod, workload};
@@ -71,7 +71,7 @@ fn play(sim: &mut Sim, event: Rc<Event>, round: u64) {
 
 fn start_job(sim: &mut Sim, job: &Job, name: String) {
     let mut spec = plain_pod(job.cpu.0, job.memory.0, job.gpus.into());
-    spec.protection = if job.do_not_disrupt { Protection::Always } else { Protection::None };
+    spec.do_not_disrupt = if job.do_not_disrupt { DoNotDisrupt::Always } else { DoNotDisrupt::None };
     sim.run_job(workload("Job", name, job.pods.0, spec.into()), job.length.0);
 }
 
@@ -87,10 +87,10 @@ fn interrupt_spot(sim: &mut Sim, Interrupt { nodes, zone }: &Interrupt) {
 
 fn start_shortage(sim: &mut Sim, shortage: &Shortage) {
     let Shortage { instance_type, zone, capacity_type, length } = shortage.clone();
-    let bar = Bar { instance_type, zone, capacity_type, ..Bar::default() };
-    sim.cloud.shortages.push(bar.clone());
+    let unavailable = UnavailableOffering { instance_type, zone, capacity_type, ..UnavailableOffering::default() };
+    sim.cloud.shortages.push(unavailable.clone());
     sim.after(length.0, move |sim| {
-        if let Some(index) = sim.cloud.shortages.iter().position(|other| *other == bar) {
+        if let Some(index) = sim.cloud.shortages.iter().position(|other| *other == unavailable) {
             sim.cloud.shortages.remove(index);
         }
     });

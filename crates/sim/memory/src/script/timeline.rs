@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use joiner_model::{Allowance, CapacityType, SignedDuration, keys, quantity};
+use joiner_model::{IntOrPercent, CapacityType, SignedDuration, keys, quantity};
 use serde::Deserialize;
 use serde_saphyr::{MessageFormatter, Spanned, UserMessageFormatter};
 
@@ -149,17 +149,17 @@ scalar!(Length(SignedDuration), parse_duration);
 scalar!(Cpu(i64), |text| quantity::parse(keys::CPU, text).map_err(|error| format!("cpu: {error}")));
 scalar!(Memory(i64), |text| quantity::parse(keys::MEMORY, text).map_err(|error| format!("memory: {error}")));
 scalar!(PodCount(u32), pod_count);
-scalar!(Share(Allowance), share);
+scalar!(Share(IntOrPercent), share);
 
 fn pod_count(text: &str) -> Result<u32, String> {
     let count = text.parse().ok().filter(|count| *count <= MAX_PODS);
     count.ok_or_else(|| format!("{text:?} is not a number of pods from 0 to the limit of {MAX_PODS}"))
 }
 
-fn share(text: &str) -> Result<Allowance, String> {
+fn share(text: &str) -> Result<IntOrPercent, String> {
     let share = match text.strip_suffix('%') {
-        Some(percent) => percent.parse().ok().filter(|percent| *percent <= 100).map(Allowance::Percent),
-        None => text.parse().ok().map(Allowance::Count),
+        Some(percent) => percent.parse().ok().filter(|percent| *percent <= 100).map(IntOrPercent::Percent),
+        None => text.parse().ok().map(IntOrPercent::Count),
     };
     share.ok_or_else(|| format!("nodes: {text:?} is neither a count nor a percentage up to 100%"))
 }

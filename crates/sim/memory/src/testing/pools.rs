@@ -1,7 +1,7 @@
 //! Builders of NodePools and node classes.
 
 use joiner_model::{
-    Allowance, Budget, CapacityType, ConsolidationPolicy, Effect, NodeClass, NodeClassSpec, NodePool, NodeTemplate,
+    IntOrPercent, DisruptionBudget, CapacityType, ConsolidationPolicy, Effect, NodeClass, NodeClassSpec, NodePool, NodeTemplate,
     Object, Operator, Period, Requirement, SelectorTerm, SignedDuration, Taint, keys, quantity,
 };
 
@@ -81,8 +81,8 @@ impl PoolBuilder {
     }
 
     /// Its only budget, for every reason and at all times.
-    pub fn budget(self, nodes: Allowance) -> Self {
-        self.with(|pool| pool.disruption.budgets = vec![Budget { nodes, ..Budget::default() }])
+    pub fn budget(self, nodes: IntOrPercent) -> Self {
+        self.with(|pool| pool.disruption.budgets = vec![DisruptionBudget { nodes, ..DisruptionBudget::default() }])
     }
 
     pub fn expire_after(self, age: SignedDuration) -> Self {

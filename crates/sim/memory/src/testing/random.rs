@@ -58,10 +58,10 @@ fn no_placeable_pod_waits(sim: &Sim, scenario: &cluster::Scenario) -> Result<(),
 
 /// Takes away all that may hold up a drain for ever.
 fn unblock(sim: &mut Sim, scenario: &cluster::Scenario) {
-    for budget in sim.cluster().list(Kind::PodBudget).map(Object::key).collect::<Vec<_>>() {
+    for budget in sim.cluster().list(Kind::PodDisruptionBudget).map(Object::key).collect::<Vec<_>>() {
         sim.delete(&budget);
     }
-    for workload in scenario.workloads.iter().filter(|it| it.0.template.protection != joiner_model::Protection::None) {
+    for workload in scenario.workloads.iter().filter(|it| it.0.template.do_not_disrupt != joiner_model::DoNotDisrupt::None) {
         sim.scale(&workload.0.name, 0);
     }
 }

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_model::{
-    AffinityTerm, Allowance, DaemonSet, Object, Phase, Pod, PodBudget, PodSpec, Protection, Requirement, Resources,
+    AffinityTerm, IntOrPercent, DaemonSet, Object, Phase, Pod, PodDisruptionBudget, PodSpec, DoNotDisrupt, Requirement, Resources,
     Selector, SignedDuration, Spread, Timestamp, Toleration, Workload, keys, quantity,
 };
 
@@ -107,7 +107,7 @@ impl Pods {
     }
 
     pub fn do_not_disrupt(self) -> Self {
-        self.with(|spec| spec.protection = Protection::Always)
+        self.with(|spec| spec.do_not_disrupt = DoNotDisrupt::Always)
     }
 
     pub fn priority(self, priority: i32) -> Self {
@@ -153,35 +153,35 @@ impl From<Pods> for Object {
 }
 
 #[derive(Debug, Clone)]
-pub struct PdbBuilder(pub PodBudget);
+pub struct PdbBuilder(pub PodDisruptionBudget);
 
 /// Lets one pod of the workload be unavailable.
 pub fn pdb(workload: &str) -> PdbBuilder {
-    let budget = PodBudget {
+    let budget = PodDisruptionBudget {
         namespace: NAMESPACE.into(),
         name: workload.into(),
         selector: app(workload),
-        ..PodBudget::default()
+        ..PodDisruptionBudget::default()
     };
     PdbBuilder(budget).max_unavailable(1)
 }
 
 impl PdbBuilder {
     pub fn max_unavailable(self, pods: u32) -> Self {
-        Self(PodBudget { max_unavailable: Some(Allowance::Count(pods)), min_available: None, ..self.0 })
+        Self(PodDisruptionBudget { max_unavailable: Some(IntOrPercent::Count(pods)), min_available: None, ..self.0 })
     }
 
     pub fn min_available(self, pods: u32) -> Self {
-        Self(PodBudget { min_available: Some(Allowance::Count(pods)), max_unavailable: None, ..self.0 })
+        Self(PodDisruptionBudget { min_available: Some(IntOrPercent::Count(pods)), max_unavailable: None, ..self.0 })
     }
 
     pub fn always_allow_unhealthy(self) -> Self {
-        Self(PodBudget { always_allow_unhealthy: true, ..self.0 })
+        Self(PodDisruptionBudget { always_allow_unhealthy: true, ..self.0 })
     }
 }
 
 impl From<PdbBuilder> for Object {
     fn from(builder: PdbBuilder) -> Self {
-        Self::PodBudget(builder.0.into())
+        Self::PodDisruptionBudget(builder.0.into())
     }
 }

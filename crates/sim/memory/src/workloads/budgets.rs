@@ -3,13 +3,13 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_model::{Allowance, ApiError, Kind, Object, ObjectKey, Phase, Pod, PodBudget};
+use joiner_model::{IntOrPercent, ApiError, Kind, Object, ObjectKey, Phase, Pod, PodDisruptionBudget};
 
 use super::{Order, Workloads};
 use crate::cluster::{Change, Cluster, as_pod};
 
 struct Covered {
-    budget: Arc<PodBudget>,
+    budget: Arc<PodDisruptionBudget>,
     pods: BTreeMap<String, Arc<Pod>>,
     dirty: bool,
 }
@@ -20,14 +20,14 @@ pub struct Budgets {
     dirty: bool,
 }
 
-fn covers(budget: &PodBudget, pod: &Pod) -> bool {
+fn covers(budget: &PodDisruptionBudget, pod: &Pod) -> bool {
     budget.namespace == pod.namespace && budget.selector.matches(&pod.spec.labels)
 }
 
 impl Budgets {
     pub fn observe(&mut self, cluster: &Cluster, change: &Change) {
         match (&change.new, change.key.kind) {
-            (Some(Object::PodBudget(budget)), _) => {
+            (Some(Object::PodDisruptionBudget(budget)), _) => {
                 let known = self.all.remove(&change.key).filter(|old| old.budget.selector == budget.selector);
                 let selected =
                     || cluster.pods().filter(|pod| covers(budget, pod)).map(|pod| (pod.name.clone(), pod.clone()));
@@ -35,7 +35,7 @@ impl Budgets {
                 self.all.insert(change.key.clone(), Covered { budget: budget.clone(), pods, dirty: true });
                 self.dirty = true;
             }
-            (None, Kind::PodBudget) => drop(self.all.remove(&change.key)),
+            (None, Kind::PodDisruptionBudget) => drop(self.all.remove(&change.key)),
             (_, Kind::Pod) => {
                 for covered in self.all.values_mut().filter(|it| it.budget.namespace == change.key.namespace) {
                     let was_covered = covered.pods.remove(&change.key.name).is_some();
@@ -56,8 +56,8 @@ impl Budgets {
         let status = |covered: &mut Covered| {
             std::mem::take(&mut covered.dirty).then_some(())?;
             let disruptions_allowed = covered.slack(workloads).max(0) as u32;
-            let budget = PodBudget { disruptions_allowed, ..(*covered.budget).clone() };
-            Some(Order::Put(Object::PodBudget(budget.into())))
+            let budget = PodDisruptionBudget { disruptions_allowed, ..(*covered.budget).clone() };
+            Some(Order::Put(Object::PodDisruptionBudget(budget.into())))
         };
         self.all.values_mut().filter_map(status).collect()
     }
@@ -91,7 +91,7 @@ impl Covered {
                 .fold(0, |sum: u32, set| sum.saturating_add(set.replicas))
         };
         let needed = match (self.budget.max_unavailable, self.budget.min_available) {
-            (None, Some(Allowance::Count(count))) => count,
+            (None, Some(IntOrPercent::Count(count))) => count,
             (None, Some(share)) => share.of(expected()),
             (Some(unavailable), _) if expected() > 0 => expected().saturating_sub(unavailable.of(expected())),
             // With no pod expected, Kubernetes allows no disruption.

@@ -7,7 +7,7 @@ use jiff::tz::TimeZone;
 use joiner_engine::Decision;
 use joiner_model::interruption::NoticeKind;
 use joiner_model::{
-    DisruptionReason, Effect, Node, NodeClaim, NodePool, Object, Pod, Protection, SignedDuration, Taint, Timestamp,
+    DisruptionReason, Effect, Node, NodeClaim, NodePool, Object, Pod, DoNotDisrupt, SignedDuration, Taint, Timestamp,
     Window, keys,
 };
 
@@ -55,10 +55,10 @@ impl Audit {
 }
 
 fn is_protected(pod: &Pod, now: Timestamp) -> bool {
-    match pod.spec.protection {
-        Protection::None => false,
-        Protection::Always => true,
-        Protection::For(length) => pod.started.is_some_and(|started| now < later(started, length)),
+    match pod.spec.do_not_disrupt {
+        DoNotDisrupt::None => false,
+        DoNotDisrupt::Always => true,
+        DoNotDisrupt::For(length) => pod.started.is_some_and(|started| now < later(started, length)),
     }
 }
 

@@ -1,8 +1,8 @@
 //! The simulated cloud behaves as EC2 does.
 
-use joiner_model::cloud::{Candidate, CloudCall, CloudReply, Instance, Launch, LaunchOutcome};
+use joiner_model::cloud::{LaunchCandidate, CloudCall, CloudReply, Instance, Launch, LaunchOutcome};
 use joiner_model::interruption::{Call, NoticeKind, Reply};
-use joiner_model::{Bar, Offering, Timestamp};
+use joiner_model::{UnavailableOffering, Offering, Timestamp};
 use joiner_sim_memory::testing::*;
 use joiner_sim_memory::{START, SimCloud, Stage};
 
@@ -15,10 +15,10 @@ fn at(seconds: i64) -> Timestamp {
 }
 
 fn launch(cloud: &mut SimCloud, token: &str, types: &[(&str, f64)]) -> LaunchOutcome {
-    let candidate = |&(name, price): &(&str, f64)| Candidate {
+    let candidate = |&(name, price): &(&str, f64)| LaunchCandidate {
         instance_type: name.into(),
         offerings: vec![Offering { zone: ZONES[0].into(), price, ..Offering::default() }],
-        ..Candidate::default()
+        ..LaunchCandidate::default()
     };
     let launch = Launch { token: token.into(), candidates: types.iter().map(candidate).collect(), ..Launch::default() };
     match cloud.call(START, &CloudCall::Launch(launch.into())) {
@@ -51,9 +51,9 @@ fn a_token_buys_one_machine_also_across_a_lost_reply_and_a_restart() {
 #[test]
 fn a_shortage_gives_the_next_type_or_nothing() {
     let mut cloud = cloud();
-    cloud.shortages.push(Bar { instance_type: Some("c6a.large".into()), ..Bar::default() });
+    cloud.shortages.push(UnavailableOffering { instance_type: Some("c6a.large".into()), ..UnavailableOffering::default() });
     assert_eq!(launched(launch(&mut cloud, "a", &TWO)).instance_type, "c6a.xlarge");
-    assert!(matches!(launch(&mut cloud, "b", &TWO[1..]), LaunchOutcome::NoCapacity { bars, .. } if bars.len() == 1));
+    assert!(matches!(launch(&mut cloud, "b", &TWO[1..]), LaunchOutcome::NoCapacity { unavailable_offerings, .. } if unavailable_offerings.len() == 1));
 }
 
 #[test]

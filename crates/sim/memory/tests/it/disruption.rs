@@ -7,10 +7,10 @@ mod drift;
 mod fixed;
 mod safety;
 
-use joiner_model::{Allowance, ApiCall, Kind, Timestamp};
+use joiner_model::{IntOrPercent, ApiCall, Kind, Timestamp};
 use joiner_sim_memory::testing::*;
 
-const ALL: Allowance = Allowance::Percent(100);
+const ALL: IntOrPercent = IntOrPercent::Percent(100);
 
 /// Nodes of one type in one zone.
 fn add_nodes(sim: &mut Sim, pool: &str, instance_type: &str, count: usize) -> Vec<String> {

@@ -4,7 +4,7 @@ use joiner_engine::Action;
 use joiner_engine::verdict::{Record, Tally};
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind};
 use joiner_model::join::{JOIN_FAILED, KEPT_UNTIL};
-use joiner_model::{ApiError, Bar, Condition, NodeClaim, Object, ObjectKey};
+use joiner_model::{ApiError, UnavailableOffering, Condition, NodeClaim, Object, ObjectKey};
 use joiner_sim_memory::testing::*;
 
 use crate::provisioning::cluster;
@@ -197,7 +197,7 @@ fn a_node_that_never_initializes_gets_a_verdict_and_stays() {
 #[test]
 fn want_of_capacity_is_recorded_and_backs_off_nothing() {
     let mut sim = cluster(&["c6a"], 1);
-    sim.cloud.shortages.push(Bar::default());
+    sim.cloud.shortages.push(UnavailableOffering::default());
     sim.apply(deployment("web", 1));
     sim.run_for(mins(5));
     assert!(records(&sim).len() >= 3 && records(&sim).iter().all(|record| record.cause == "L1"), "{:?}", records(&sim));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use joiner_diagnose_logs::preflight::*;
 use joiner_model::preflight::Subject;
-use joiner_model::{MachineType, NodeClass, NodePool, Resources, Timestamp, keys};
+use joiner_model::{InstanceType, NodeClass, NodePool, Resources, Timestamp, keys};
 use serde_json::{Value, json};
 
 pub const ENDPOINT: &str = "https://5E1D0A7C.gr7.eu-west-1.eks.amazonaws.com";
@@ -114,7 +114,7 @@ fn with_image(alias: &str, name: &str, (device, size): (&str, i64)) -> ClassFact
         let mut capacity = Resources::default();
         (capacity.cpu, capacity.memory, capacity.ephemeral_storage) = (2000, gibibytes << 30, 20 << 30);
         let labels = [(keys::INSTANCE_TYPE.into(), name.into())].into();
-        MachineType { name: name.into(), labels, allocatable: capacity.clone(), capacity, ..Default::default() }
+        InstanceType { name: name.into(), labels, allocatable: capacity.clone(), capacity, ..Default::default() }
     };
     let subject = Subject {
         class: Arc::new(class),

@@ -16,7 +16,7 @@ pub struct Document<'a> {
     hourly_cost: f64,
     monthly_cost: f64,
     lower_bound: f64,
-    extras: Extras,
+    extras: CostAdjustments,
     nodes: Vec<Node<'a>>,
     existing_nodes: Vec<ExistingNode<'a>>,
     unschedulable: Vec<Unschedulable<'a>>,
@@ -28,7 +28,7 @@ pub struct Document<'a> {
 /// USD an hour, beside the instances' prices.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Extras {
+pub struct CostAdjustments {
     pub node_cost: f64,
     pub burst_surcharge: f64,
     pub committed: f64,
@@ -45,7 +45,7 @@ struct Node<'a> {
     #[serde(skip_serializing_if = "Option::is_none")]
     reservation: Option<&'a str>,
     hourly_cost: f64,
-    extras: Extras,
+    extras: CostAdjustments,
     alternatives: &'a [String],
     #[serde(skip_serializing_if = "Labels::is_empty")]
     labels: &'a Labels,
@@ -75,12 +75,12 @@ impl<'a> Document<'a> {
             hourly_cost: rounded(plan.hourly_cost()),
             monthly_cost: (plan.hourly_cost() * HOURS_A_MONTH * 100.0).round() / 100.0,
             lower_bound: rounded(plan.lower_bound.min(plan.hourly_cost())),
-            extras: Extras::of(&plan.nodes),
+            extras: CostAdjustments::of(&plan.nodes),
             nodes: plan.nodes.iter().map(Node::new).collect(),
             existing_nodes: plan
                 .placements
                 .iter()
-                .map(|it| ExistingNode { name: &it.host, pods: ids(&it.pods) })
+                .map(|it| ExistingNode { name: &it.state_node, pods: ids(&it.pods) })
                 .collect(),
             unschedulable: unschedulable.collect(),
             notes: &input.notes,
@@ -90,7 +90,7 @@ impl<'a> Document<'a> {
     }
 }
 
-impl Extras {
+impl CostAdjustments {
     pub fn of(nodes: &[PlannedNode]) -> Self {
         let sum = |part: fn(&PlannedNode) -> f64| rounded(nodes.iter().fold(0.0, |sum, node| sum + part(node)));
         Self {
@@ -111,7 +111,7 @@ impl<'a> Node<'a> {
             capacity_type: node.offering.capacity_type,
             reservation: node.offering.reservation.as_ref().map(|reservation| reservation.id.as_str()),
             hourly_cost: rounded(node.offering.price),
-            extras: Extras::of(std::slice::from_ref(node)),
+            extras: CostAdjustments::of(std::slice::from_ref(node)),
             alternatives: &node.alternatives,
             labels: &node.chosen_labels,
             allocatable: node.allocatable.to_quantities(),

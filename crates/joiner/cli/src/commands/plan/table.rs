@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use joiner_model::{Plan, PlannedNode, Resources, Snapshot, Unplaced};
 use joiner_report::units::{HOURS_A_MONTH, counted};
 
-use super::document::Extras;
+use super::document::CostAdjustments;
 use crate::output::table;
 
 const MOST_NODES_LISTED: usize = 40;
@@ -108,7 +108,7 @@ fn bound(plan: &Plan) -> Option<String> {
 }
 
 fn extras(plan: &Plan) -> Vec<String> {
-    let Extras { node_cost, burst_surcharge, committed } = Extras::of(&plan.nodes);
+    let CostAdjustments { node_cost, burst_surcharge, committed } = CostAdjustments::of(&plan.nodes);
     let parts = [
         ("plus", node_cost, "of costs for each node"),
         ("plus", burst_surcharge, "for CPU above the baseline of burstable types, if the requests are used"),

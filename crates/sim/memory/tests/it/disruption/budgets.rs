@@ -1,11 +1,11 @@
 use jiff::tz::TimeZone;
 use joiner_engine::disruption::budget_warning;
-use joiner_model::{Budget, DisruptionReason, NodePool};
+use joiner_model::{DisruptionBudget, DisruptionReason, NodePool};
 
 use super::*;
 
-fn scheduled(nodes: u32, reasons: &[DisruptionReason], cron: &str, length: i64) -> Budget {
-    Budget { nodes: Allowance::Count(nodes), reasons: reasons.to_vec(), schedule: Some((cron.into(), hours(length))) }
+fn scheduled(nodes: u32, reasons: &[DisruptionReason], cron: &str, length: i64) -> DisruptionBudget {
+    DisruptionBudget { nodes: IntOrPercent::Count(nodes), reasons: reasons.to_vec(), schedule: Some((cron.into(), hours(length))) }
 }
 
 /// Runs until the clock next shows this hour in UTC.
@@ -33,7 +33,7 @@ fn a_budget_binds_only_its_reasons_and_only_while_it_is_active() {
     let (mut sim, _) = empty_nodes(5, |pool| {
         pool.disruption.consolidate_after = None;
         pool.disruption.budgets = vec![
-            Budget { nodes: Allowance::Count(2), ..Budget::default() },
+            DisruptionBudget { nodes: IntOrPercent::Count(2), ..DisruptionBudget::default() },
             scheduled(1, &[Empty, Drifted], "0 7 * * *", 20),
             scheduled(0, &[Underutilized], "0 7 * * *", 20),
         ];
@@ -47,10 +47,10 @@ fn a_budget_binds_only_its_reasons_and_only_while_it_is_active() {
 
 #[test]
 fn a_percentage_is_rounded_up_and_unready_nodes_count_against_it() {
-    let (mut sim, nodes) = empty_nodes(11, |pool| pool.disruption.budgets = vec![Budget::default()]);
+    let (mut sim, nodes) = empty_nodes(11, |pool| pool.disruption.budgets = vec![DisruptionBudget::default()]);
     assert_eq!(roll(&mut sim, &nodes), 2);
 
-    let (mut sim, nodes) = empty_nodes(10, |pool| pool.disruption.budgets = vec![Budget::default()]);
+    let (mut sim, nodes) = empty_nodes(10, |pool| pool.disruption.budgets = vec![DisruptionBudget::default()]);
     sim.set_condition(&nodes[0], "Ready", Some(false));
     sim.run_for(hours(1));
     assert_eq!(sim.node_names().len(), 10);
@@ -91,9 +91,9 @@ fn a_schedule_that_cannot_be_read_allows_nothing() {
 fn hours_that_no_budget_covers_get_a_warning() {
     let monday = "2026-06-01T10:00:00Z".parse().unwrap();
     let warning =
-        |budgets: Vec<Budget>| budget_warning(&pool("p").with(|pool| pool.disruption.budgets = budgets).0, monday);
+        |budgets: Vec<DisruptionBudget>| budget_warning(&pool("p").with(|pool| pool.disruption.budgets = budgets).0, monday);
     let day = scheduled(0, &[], "0 9 * * *", 8);
     assert!(warning(vec![day.clone()]).unwrap().contains("at 2026-06-01T17:00:00Z"));
     assert_eq!(warning(vec![day.clone(), scheduled(2, &[], "0 17 * * *", 16)]), None);
-    assert_eq!(warning(vec![day, Budget::default()]), None);
+    assert_eq!(warning(vec![day, DisruptionBudget::default()]), None);
 }

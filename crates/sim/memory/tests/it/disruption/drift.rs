@@ -6,7 +6,7 @@ use joiner_model::{ApiError, Condition, Kind, NodeClassSpec, NodePool, Object, O
 use super::*;
 
 fn base() -> PoolBuilder {
-    pool("default").types(&["c6a.large", "c6i.large"]).budget(Allowance::Count(2))
+    pool("default").types(&["c6a.large", "c6i.large"]).budget(IntOrPercent::Count(2))
 }
 
 /// Six full nodes that the controller has launched.
@@ -156,7 +156,7 @@ fn adopted_nodes_are_neither_consolidated_nor_repacked_until_their_pool_opts_in(
     let unbound = |sim: &Sim| sim.cluster().pods().filter(|pod| pod.node_name.is_none()).count();
     assert_eq!(unbound(&sim), 3, "the agent has no room on the full nodes");
 
-    let wider = pool("default").families(&["c6a", "c6i"]).budget(Allowance::Count(2));
+    let wider = pool("default").families(&["c6a", "c6i"]).budget(IntOrPercent::Count(2));
     sim.apply(wider.with(|pool| pool.settings.disruption.consolidate_adopted = true));
     sim.expect(hours(2), |sim| unbound(sim) == 0 && sim.node_names().len() <= 3);
 }
@@ -173,7 +173,7 @@ fn drift_that_karpenter_found_in_ec2_stays_while_ec2_cannot_be_asked() {
         ..Default::default()
     });
     sim.apply(Object::NodeClaim(claim.clone()));
-    sim.apply(base().budget(Allowance::Count(0)));
+    sim.apply(base().budget(IntOrPercent::Count(0)));
     let failure = CloudReply::Failed(CloudError::new(ErrorKind::Unavailable, "InternalError", "no answer"));
     sim.intercept_cloud(move |_, call| (*call == CloudCall::ListInstances).then(|| failure.clone()));
     let is_drifted = |sim: &Sim| sim.cluster().claim(&claim.name).unwrap().status.conditions.is_true("Drifted");
@@ -261,7 +261,7 @@ fn a_pool_that_cannot_launch_does_not_hold_up_the_drift_of_another() {
     };
     apply_pools(&mut sim, "old");
     sim.settle();
-    let unavailable = |name: &String| joiner_model::Bar { instance_type: Some(name.clone()), ..Default::default() };
+    let unavailable = |name: &String| joiner_model::UnavailableOffering { instance_type: Some(name.clone()), ..Default::default() };
     sim.cloud.shortages = catalog_of(&["c6a"]).types.iter().map(|kind| unavailable(&kind.name)).collect();
     apply_pools(&mut sim, "new");
     sim.run_for(mins(30));
@@ -305,8 +305,8 @@ fn an_unhealthy_node_is_repaired_unless_many_are() {
 
 #[test]
 fn nodes_on_which_a_new_daemon_set_does_not_fit_are_repacked() {
-    let (mut sim, old) = fleet(pool("default").types(&["c6a.large"]).budget(Allowance::Count(2)).never_consolidate());
-    sim.apply(pool("default").families(&["c6a"]).budget(Allowance::Count(2)).never_consolidate());
+    let (mut sim, old) = fleet(pool("default").types(&["c6a.large"]).budget(IntOrPercent::Count(2)).never_consolidate());
+    sim.apply(pool("default").families(&["c6a"]).budget(IntOrPercent::Count(2)).never_consolidate());
     sim.apply(daemon_set("scanner").cpu("600m"));
     assert_eq!(roll(&mut sim, &old), 2);
     sim.settle();

@@ -1,5 +1,5 @@
 use joiner_engine::Action;
-use joiner_model::{ApiError, Bar, ConsolidationPolicy, ObjectKey, Owner, Patch, Protection};
+use joiner_model::{ApiError, UnavailableOffering, ConsolidationPolicy, ObjectKey, Owner, Patch, DoNotDisrupt};
 
 use super::*;
 
@@ -91,7 +91,7 @@ fn a_budget_that_always_allows_unready_pods_blocks_only_for_a_ready_one() {
 
 #[test]
 fn protection_for_a_time_ends() {
-    let (mut sim, spare) = spare_node(deployment("web", 1).with(|spec| spec.protection = Protection::For(hours(2))));
+    let (mut sim, spare) = spare_node(deployment("web", 1).with(|spec| spec.do_not_disrupt = DoNotDisrupt::For(hours(2))));
     sim.run_for(mins(119));
     assert_eq!(tainted(&sim), 0);
     sim.run_for(mins(10));
@@ -132,7 +132,7 @@ fn a_replacement_that_never_joins_undoes_the_step_and_is_tried_less_and_less() {
 #[test]
 fn a_shortage_leads_to_the_next_cheaper_type() {
     let (mut sim, _) = oversized(|_| {});
-    sim.cloud.shortages.push(Bar { instance_type: Some("c6a.large".into()), ..Bar::default() });
+    sim.cloud.shortages.push(UnavailableOffering { instance_type: Some("c6a.large".into()), ..UnavailableOffering::default() });
     sim.run_for(mins(20));
     assert_eq!((sim.instance_types(), sim.log.evictions), (vec!["c6a.xlarge"], 1), "{}", sim.describe());
 }
@@ -174,7 +174,7 @@ fn a_node_whose_pods_cannot_be_read_is_not_removed() {
 fn a_budget_of_zero_calls_off_a_step_that_is_under_way() {
     let (mut sim, nodes) = oversized(|_| {});
     sim.expect(mins(5), |sim| sim.cloud.launches() == 1);
-    sim.apply(pool("default").budget(Allowance::Count(0)));
+    sim.apply(pool("default").budget(IntOrPercent::Count(0)));
     sim.settle();
     assert!(sim.node_names().contains(&nodes[0]) && tainted(&sim) == 0 && sim.log.evictions == 0, "{}", sim.describe());
 }
@@ -208,7 +208,7 @@ fn a_step_that_is_called_off_leaves_the_owners_cordon_and_label() {
         node.cordoned = true;
         node.labels.insert(keys::EXCLUDE_FROM_LOAD_BALANCERS.into(), "true".into());
     });
-    sim.apply(pool("default").budget(Allowance::Count(0)));
+    sim.apply(pool("default").budget(IntOrPercent::Count(0)));
     sim.settle();
     let node = sim.cluster().node(&nodes[0]).unwrap();
     assert!(node.cordoned && node.labels[keys::EXCLUDE_FROM_LOAD_BALANCERS] == "true" && tainted(&sim) == 0);
@@ -221,7 +221,7 @@ fn a_step_deletes_nothing_while_a_watch_is_stale() {
     let (mut sim, _) = oversized(|_| {});
     sim.expect(mins(5), |sim| sim.cloud.launches() == 1);
     for _ in 0..10 {
-        sim.tell_engine(joiner_engine::Event::WatchFailed(Kind::PodBudget));
+        sim.tell_engine(joiner_engine::Event::WatchFailed(Kind::PodDisruptionBudget));
         sim.run_for(secs(30));
     }
     assert_eq!(deletions(&sim), []);

@@ -1,7 +1,7 @@
 //! Nodes that have a claim.
 
 use joiner_model::interruption::RebalancePolicy;
-use joiner_model::{Allowance, CapacityReservation, CapacityType, SelectorTerm};
+use joiner_model::{IntOrPercent, CapacityReservation, CapacityType, SelectorTerm};
 
 use super::*;
 
@@ -11,10 +11,10 @@ fn market_of(sim: &Sim, node: &str) -> (String, String) {
 }
 
 /// How long the spot market stays barred.
-fn barred_for(sim: &Sim, (instance_type, zone): &(String, String)) -> Option<SignedDuration> {
-    let mut bars = sim.engine().unwrap().index().bars().iter();
+fn unavailable_for(sim: &Sim, (instance_type, zone): &(String, String)) -> Option<SignedDuration> {
+    let mut unavailable_offerings = sim.engine().unwrap().index().unavailable_offerings().iter();
     let found =
-        bars.find(|(bar, _)| bar.instance_type.as_ref() == Some(instance_type) && bar.zone.as_ref() == Some(zone));
+        unavailable_offerings.find(|(unavailable, _)| unavailable.instance_type.as_ref() == Some(instance_type) && unavailable.zone.as_ref() == Some(zone));
     found.map(|(_, until)| until.duration_since(sim.now()))
 }
 
@@ -27,7 +27,7 @@ fn a_spot_warning_cordons_and_replaces_at_once_and_elsewhere() {
     sim.expect(secs(1), |sim| is_cordoned(sim, &node) && sim.cluster().claims().count() == 2);
     sim.run_for(secs(1));
     assert_eq!(deadline_of(&sim, &node).map(|deadline| deadline.as_second() - warned.as_second()), Some(120));
-    assert!(barred_for(&sim, &market).is_some_and(|left| (secs(175)..=secs(180)).contains(&left)));
+    assert!(unavailable_for(&sim, &market).is_some_and(|left| (secs(175)..=secs(180)).contains(&left)));
     sim.settle();
     assert_moved_off(&sim, &node);
     assert_ne!(market_of(&sim, &sim.node_names()[0]), market);
@@ -114,7 +114,7 @@ fn a_market_that_reclaims_again_is_avoided_for_longer_unless_pods_have_no_other(
         // Two warnings of one wave count once.
         sim.node_names().iter().for_each(|node| sim.announce(node, SPOT));
         sim.run_for(secs(10));
-        let left = barred_for(&sim, &market).unwrap();
+        let left = unavailable_for(&sim, &market).unwrap();
         assert!((mins(minutes) - secs(11)..mins(minutes)).contains(&left), "{left:#}");
         sim.run_for(secs(160));
         assert_eq!(sim.waiting_pods().len(), 4, "{}", sim.describe());
@@ -130,7 +130,7 @@ fn a_rebalance_recommendation_follows_the_pools_policy() {
         let market = market_of(&sim, &node);
         sim.announce(&node, NoticeKind::Rebalance);
         sim.run_for(secs(20));
-        assert!(barred_for(&sim, &market).is_some());
+        assert!(unavailable_for(&sim, &market).is_some());
         assert_eq!((pods_on(&sim, &node), sim.log.recorded("SpotRebalanceRecommendation").len()), (2, 2));
         sim.settle();
         assert_eq!((pods_on(&sim, &node), is_cordoned(&sim, &node)), expected, "{policy:?} {}", sim.describe());
@@ -162,7 +162,7 @@ fn maintenance_replaces_first() {
 #[test]
 fn a_budget_holds_maintenance_back_until_it_is_near_even_with_no_queue() {
     let mut sim = Sim::selling(&["c6a"], 1);
-    let node = one_node(&mut sim, pool("default").budget(Allowance::Count(0)));
+    let node = one_node(&mut sim, pool("default").budget(IntOrPercent::Count(0)));
     let notice = maintenance(&sim, MaintenanceCode::SystemReboot, hours(3));
     sim.announce(&node, notice.clone());
     sim.run_for(hours(1));
@@ -178,7 +178,7 @@ fn a_budget_holds_maintenance_back_until_it_is_near_even_with_no_queue() {
 fn maintenance_has_a_policy_for_each_code() {
     let mut sim = with_queue(1, |settings| settings.on_maintenance = "drain".parse().unwrap());
     let lenient = pool("default").with(|pool| pool.settings.on_maintenance = "instance-reboot=ignore".parse().unwrap());
-    let node = one_node(&mut sim, lenient.budget(Allowance::Count(0)));
+    let node = one_node(&mut sim, lenient.budget(IntOrPercent::Count(0)));
     sim.announce(&node, maintenance(&sim, MaintenanceCode::InstanceReboot, mins(10)));
     sim.run_for(mins(30));
     assert_eq!((pods_on(&sim, &node), is_cordoned(&sim, &node)), (2, false));
@@ -190,7 +190,7 @@ fn maintenance_has_a_policy_for_each_code() {
 fn maintenance_that_is_called_off_stays_so_in_either_order() {
     for ages in [[2, 1], [1, 2]] {
         let mut sim = with_queue(1, |_| {});
-        let node = one_node(&mut sim, pool("default").budget(Allowance::Count(0)));
+        let node = one_node(&mut sim, pool("default").budget(IntOrPercent::Count(0)));
         let (instance, open) = (instance_of(&sim, &node), maintenance(&sim, MaintenanceCode::InstanceStop, hours(2)));
         for age in ages {
             send(&mut sim, &instance, mins(age), if age == 2 { open.clone() } else { NoticeKind::MaintenanceClosed });
@@ -204,7 +204,7 @@ fn maintenance_that_is_called_off_stays_so_in_either_order() {
 #[test]
 fn a_status_check_that_fails_for_two_minutes_ends_the_node() {
     let mut sim = Sim::selling(&["c6a"], 1);
-    let node = one_node(&mut sim, pool("default").budget(Allowance::Count(0)));
+    let node = one_node(&mut sim, pool("default").budget(IntOrPercent::Count(0)));
     sim.apply(pdb("web").max_unavailable(0));
     sim.announce(&node, NoticeKind::Impaired { system: false });
     sim.run_for(secs(119));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use joiner_model::{
-    Host, HostState, Kind, Labels, Node, NodeClaim, Object, ObjectKey, Pod, Resources, Snapshot, Taint, keys,
+    StateNode, NodePhase, Kind, Labels, Node, NodeClaim, Object, ObjectKey, Pod, Resources, Snapshot, Taint, keys,
 };
 
 use super::pods::{Exit, repels_widely};
@@ -12,11 +12,11 @@ use super::{Index, MachineId, NodeEntry};
 use crate::names::{INITIALIZED, LANDING, READY, REGISTERED};
 
 #[derive(Debug, Default)]
-pub(super) struct HostCache {
+pub(super) struct StateNodeCache {
     /// With the pods that are bound to it.
-    actual: OnceLock<Arc<Host>>,
+    actual: OnceLock<Arc<StateNode>>,
     /// Also with those that are promised to it.
-    planned: OnceLock<Arc<Host>>,
+    planned: OnceLock<Arc<StateNode>>,
 }
 
 pub fn is_ready(node: &Node) -> bool {
@@ -53,13 +53,13 @@ impl Index {
     /// A host is named after its node, or its claim while it has none. One that is leaving lists no pod that needs
     /// room elsewhere, unless that pod has an affinity, by which it may still draw others to its zone.
     pub fn snapshot_for(&self, pending: Vec<Arc<Pod>>) -> Snapshot {
-        let nodes = self.nodes.values().map(|entry| self.planned_host(&entry.hosts, None, Some(&entry.node)));
+        let nodes = self.nodes.values().map(|entry| self.planned_state_node(&entry.state_nodes, None, Some(&entry.node)));
         let alone = self.claims.values().filter(|entry| self.node_of(&entry.claim).is_none());
-        let claims = alone.map(|entry| self.planned_host(&entry.hosts, Some(&entry.claim), None));
+        let claims = alone.map(|entry| self.planned_state_node(&entry.state_nodes, Some(&entry.claim), None));
         let stragglers = self.nodes.values().filter_map(|entry| self.stragglers(entry));
         Snapshot {
             pools: self.pools().map(|pool| self.supply_of(pool)).collect(),
-            bars: self.bars.keys().cloned().collect(),
+            unavailable_offerings: self.unavailable_offerings.keys().cloned().collect(),
             pending,
             ..self.snapshot_of(nodes.chain(claims).chain(stragglers).collect())
         }
@@ -67,18 +67,18 @@ impl Index {
 
     /// A host that is leaving counts for no spread. But kube-scheduler counts its protected pods for as long as they
     /// care to stay, so those get a closed host of their own, which belongs to no pool.
-    fn stragglers(&self, entry: &NodeEntry) -> Option<Arc<Host>> {
+    fn stragglers(&self, entry: &NodeEntry) -> Option<Arc<StateNode>> {
         if entry.exit != (Exit::Emptying { deadline: false }) {
             return None;
         }
-        let Host { name, labels, taints, pods, .. } = &**self.actual_host(&entry.hosts, None, Some(&entry.node));
+        let StateNode { name, labels, taints, pods, .. } = &**self.actual_state_node(&entry.state_nodes, None, Some(&entry.node));
         let stays = |pod: &&Arc<Pod>| {
             self.needs_room(pod) && !self.wants_plan(pod) && pod.spec.spread.iter().any(|spread| spread.required)
         };
         let pods: Vec<_> = pods.iter().filter(stays).cloned().collect();
         (!pods.is_empty()).then(|| {
             let (name, labels, taints) = (format!("{name} (draining)"), labels.clone(), taints.clone());
-            Arc::new(Host { name, state: HostState::Closed, labels, taints, pods, ..Host::default() })
+            Arc::new(StateNode { name, state: NodePhase::Closed, labels, taints, pods, ..StateNode::default() })
         })
     }
 
@@ -91,31 +91,31 @@ impl Index {
         let targets: BTreeSet<_> = bindings.iter().map(|(node, _)| node).collect();
         let entries = self.nodes.iter().filter(|(name, _)| entangled || targets.contains(name));
         self.snapshot_of(
-            entries.map(|(_, entry)| self.actual_host(&entry.hosts, None, Some(&entry.node)).clone()).collect(),
+            entries.map(|(_, entry)| self.actual_state_node(&entry.state_nodes, None, Some(&entry.node)).clone()).collect(),
         )
     }
 
     /// Every node, with the pods that are bound to it.
-    pub(crate) fn actual_hosts(&self) -> Vec<Arc<Host>> {
-        self.nodes.values().map(|entry| self.actual_host(&entry.hosts, None, Some(&entry.node)).clone()).collect()
+    pub(crate) fn actual_state_nodes(&self) -> Vec<Arc<StateNode>> {
+        self.nodes.values().map(|entry| self.actual_state_node(&entry.state_nodes, None, Some(&entry.node)).clone()).collect()
     }
 
-    fn snapshot_of(&self, hosts: Vec<Arc<Host>>) -> Snapshot {
+    fn snapshot_of(&self, state_nodes: Vec<Arc<StateNode>>) -> Snapshot {
         Snapshot {
             settings: self.settings.clone(),
             daemon_sets: self.daemon_sets().cloned().collect(),
             namespaces: self.namespaces.clone(),
             storage: self.storage.clone(),
-            hosts,
+            state_nodes,
             ..Snapshot::default()
         }
     }
 
     /// As a snapshot has it.
-    pub fn host(&self, machine: &MachineId) -> Option<Arc<Host>> {
+    pub fn state_node(&self, machine: &MachineId) -> Option<Arc<StateNode>> {
         Some(match self.machine(machine) {
-            (_, Some(node)) => self.planned_host(&self.nodes.get(&node.name)?.hosts, None, Some(node)),
-            (claim, None) => self.planned_host(&self.claims.get(&claim?.name)?.hosts, claim.map(Arc::as_ref), None),
+            (_, Some(node)) => self.planned_state_node(&self.nodes.get(&node.name)?.state_nodes, None, Some(node)),
+            (claim, None) => self.planned_state_node(&self.claims.get(&claim?.name)?.state_nodes, claim.map(Arc::as_ref), None),
         })
     }
 
@@ -125,109 +125,109 @@ impl Index {
         node.is_some_and(|node| !is_landing(node) && claim.is_none_or(|claim| has_booted(claim, node)))
     }
 
-    pub(super) fn forget_hosts(&mut self) {
-        let caches = self.nodes.values_mut().map(|entry| &mut entry.hosts);
+    pub(super) fn forget_state_nodes(&mut self) {
+        let caches = self.nodes.values_mut().map(|entry| &mut entry.state_nodes);
         caches
-            .chain(self.claims.values_mut().map(|entry| &mut entry.hosts))
-            .for_each(|cache| *cache = HostCache::default());
+            .chain(self.claims.values_mut().map(|entry| &mut entry.state_nodes))
+            .for_each(|cache| *cache = StateNodeCache::default());
     }
 
-    fn planned_host(&self, cache: &HostCache, claim: Option<&NodeClaim>, node: Option<&Node>) -> Arc<Host> {
+    fn planned_state_node(&self, cache: &StateNodeCache, claim: Option<&NodeClaim>, node: Option<&Node>) -> Arc<StateNode> {
         let build = || {
-            let mut host = self.actual_host(cache, claim, node).clone();
-            let machine = self.machine_named(&host.name);
-            if host.state == HostState::Leaving {
-                Arc::make_mut(&mut host).pods.retain(|pod| !self.needs_room(pod) || !pod.spec.affinity.is_empty());
+            let mut state_node = self.actual_state_node(cache, claim, node).clone();
+            let machine = self.machine_named(&state_node.name);
+            if state_node.state == NodePhase::Leaving {
+                Arc::make_mut(&mut state_node).pods.retain(|pod| !self.needs_room(pod) || !pod.spec.affinity.is_empty());
             } else if let Some(machine) = machine.filter(|machine| self.is_held(machine)) {
-                Arc::make_mut(&mut host).pods.extend(self.promised_to(&machine).cloned());
+                Arc::make_mut(&mut state_node).pods.extend(self.promised_to(&machine).cloned());
             }
-            host
+            state_node
         };
         cache.planned.get_or_init(build).clone()
     }
 
-    fn actual_host<'a>(&self, cache: &'a HostCache, claim: Option<&NodeClaim>, node: Option<&Node>) -> &'a Arc<Host> {
+    fn actual_state_node<'a>(&self, cache: &'a StateNodeCache, claim: Option<&NodeClaim>, node: Option<&Node>) -> &'a Arc<StateNode> {
         cache.actual.get_or_init(|| {
             let claim = claim.or_else(|| self.claim_of(node?).map(Arc::as_ref));
-            let mut host = claim.map(|claim| self.expected_host(claim)).unwrap_or_default();
+            let mut state_node = claim.map(|claim| self.expected_state_node(claim)).unwrap_or_default();
             if let Some(node) = node {
-                self.lay_node_over(&mut host, claim, node);
+                self.lay_node_over(&mut state_node, claim, node);
             }
-            if let Some((volume_limits, price)) = self.listing_of(claim, &host) {
-                host.price = price;
-                host.volume_limits = volume_limits;
+            if let Some((volume_limits, price)) = self.listing_of(claim, &state_node) {
+                state_node.price = price;
+                state_node.volume_limits = volume_limits;
             }
-            if let Some(Object::CsiNode { limits, .. }) = self.others.get(&ObjectKey::global(Kind::CsiNode, &host.name))
+            if let Some(Object::CsiNode { limits, .. }) = self.others.get(&ObjectKey::global(Kind::CsiNode, &state_node.name))
             {
-                host.volume_limits.extend(limits.clone());
+                state_node.volume_limits.extend(limits.clone());
             }
-            Arc::new(host)
+            Arc::new(state_node)
         })
     }
 
     /// What a claim will become.
-    fn expected_host(&self, claim: &NodeClaim) -> Host {
-        let mut host = Host {
+    fn expected_state_node(&self, claim: &NodeClaim) -> StateNode {
+        let mut state_node = StateNode {
             name: claim.name.clone(),
             pool: claim.pool().map(str::to_owned),
             state: match claim.deleted {
-                Some(_) => HostState::Leaving,
-                None if claim.status.conditions.is_true(REGISTERED) => HostState::Closed,
-                None => HostState::Booting,
+                Some(_) => NodePhase::Leaving,
+                None if claim.status.conditions.is_true(REGISTERED) => NodePhase::Closed,
+                None => NodePhase::Booting,
             },
             taints: claim.template.taints.clone(),
             capacity: claim.status.capacity.clone(),
             allocatable: claim.status.allocatable.clone(),
-            ..Host::default()
+            ..StateNode::default()
         };
         if claim.status.provider_id.is_none()
             && let Some(first) = self.candidates(claim, false).into_iter().next()
         {
-            host.labels = first.labels;
-            host.labels.extend(first.offerings[0].labels().map(|(key, value)| (key.to_owned(), value.to_owned())));
-            host.capacity = first.capacity;
+            state_node.labels = first.labels;
+            state_node.labels.extend(first.offerings[0].labels().map(|(key, value)| (key.to_owned(), value.to_owned())));
+            state_node.capacity = first.capacity;
             let allocatable =
                 |types: Arc<super::supply::Types>| Some(types.get(&first.instance_type)?.allocatable.clone());
-            host.allocatable = self.types_of_claim(claim).and_then(allocatable).unwrap_or_default();
+            state_node.allocatable = self.types_of_claim(claim).and_then(allocatable).unwrap_or_default();
         }
-        host.labels.extend(canonical(&claim.labels));
-        host
+        state_node.labels.extend(canonical(&claim.labels));
+        state_node
     }
 
-    fn lay_node_over(&self, host: &mut Host, claim: Option<&NodeClaim>, node: &Node) {
+    fn lay_node_over(&self, state_node: &mut StateNode, claim: Option<&NodeClaim>, node: &Node) {
         let booting = claim.filter(|claim| !has_booted(claim, node));
         let cordoned = node.cordoned && !is_landing(node);
         // A node in a file may have no status.
         let failing = node.conditions.get(READY).is_some() && !is_ready(node);
-        host.name.clone_from(&node.name);
-        host.pool = host.pool.take().or_else(|| node.labels.get(keys::NODE_POOL).cloned());
-        host.pods = self.pods_on(&node.name).filter(|pod| !pod.is_finished()).cloned().collect();
-        host.state = if self.nodes.get(&node.name).is_some_and(|entry| entry.exit != Exit::Staying) {
-            HostState::Leaving
+        state_node.name.clone_from(&node.name);
+        state_node.pool = state_node.pool.take().or_else(|| node.labels.get(keys::NODE_POOL).cloned());
+        state_node.pods = self.pods_on(&node.name).filter(|pod| !pod.is_finished()).cloned().collect();
+        state_node.state = if self.nodes.get(&node.name).is_some_and(|entry| entry.exit != Exit::Staying) {
+            NodePhase::Leaving
         } else if cordoned || (failing && booting.is_none()) {
-            HostState::Closed
+            NodePhase::Closed
         } else if booting.is_some() || is_landing(node) {
-            HostState::Booting
+            NodePhase::Booting
         } else {
-            HostState::Ready
+            NodePhase::Ready
         };
         if booting.is_none() {
-            (host.labels, host.taints, host.capacity, host.allocatable) = Default::default();
+            (state_node.labels, state_node.taints, state_node.capacity, state_node.allocatable) = Default::default();
         } else {
-            host.labels.extend([keys::REGISTERED, keys::INITIALIZED].map(|key| (key.to_owned(), "true".to_owned())));
+            state_node.labels.extend([keys::REGISTERED, keys::INITIALIZED].map(|key| (key.to_owned(), "true".to_owned())));
         }
-        host.labels.extend(canonical(&node.labels));
+        state_node.labels.extend(canonical(&node.labels));
         // Device plugins report late, so what a booting node has not reported stays as expected.
         let report =
             |total: &mut Resources, reported: &Resources| reported.iter().for_each(|(name, n)| total.set(name, n));
-        report(&mut host.capacity, &node.capacity);
-        report(&mut host.allocatable, &node.allocatable);
+        report(&mut state_node.capacity, &node.capacity);
+        report(&mut state_node.allocatable, &node.allocatable);
         let passing = |taint: &Taint| {
             (taint.key == keys::UNSCHEDULABLE_TAINT && !cordoned)
                 || booting.is_some_and(|claim| lifts_itself(claim, taint))
         };
-        let lasting: Vec<_> = node.taints.iter().filter(|t| !passing(t) && !host.taints.contains(t)).cloned().collect();
-        host.taints.extend(lasting);
+        let lasting: Vec<_> = node.taints.iter().filter(|t| !passing(t) && !state_node.taints.contains(t)).cloned().collect();
+        state_node.taints.extend(lasting);
     }
 }
 
