@@ -18,7 +18,7 @@ use std::time::{Duration, Instant};
 use backon::BackoffBuilder;
 use jiff::SignedDuration;
 use joiner_model::cloud::{CLAIM_TAG, CloudError, CloudReply, ErrorKind, Launch, LaunchOutcome};
-use joiner_model::{UnavailableOffering, Labels, NodeClass};
+use joiner_model::{Labels, NodeClass, UnavailableOffering};
 use tokio::sync::Semaphore;
 
 use self::addresses::{Addresses, Demand};
@@ -95,7 +95,11 @@ impl Aws {
             .map(|(unavailable, _)| unavailable.clone())
             .collect();
         let refused = |error| LaunchOutcome::Refused { error, token_spent: false };
-        let unasked = |unavailable_offerings, error| LaunchOutcome::NoCapacity { unavailable_offerings, error, token_spent: false };
+        let unasked = |unavailable_offerings, error| LaunchOutcome::NoCapacity {
+            unavailable_offerings,
+            error,
+            token_spent: false,
+        };
         let offers = self.offers(launch, &news).await.map_err(refused)?;
         let Some(best) = offers.first() else {
             return Err(unasked(
@@ -193,5 +197,9 @@ fn demand(class: &NodeClass, offer: &Offer) -> Demand {
 
 /// Another class may have other subnets in the zone.
 fn unavailable_zone(class: &NodeClass, zone: &str) -> UnavailableOffering {
-    UnavailableOffering { zone: Some(zone.to_owned()), node_class: Some(class.name.clone()), ..UnavailableOffering::default() }
+    UnavailableOffering {
+        zone: Some(zone.to_owned()),
+        node_class: Some(class.name.clone()),
+        ..UnavailableOffering::default()
+    }
 }

@@ -1,7 +1,7 @@
 //! How much of a machine the kubelet reports, and how much of that it leaves to pods.
 
 use joiner_model::{
-    BlockDeviceMapping, ImageFamily, InstanceStorePolicy, CatalogEntry, NodeClass, Resources, Settings, Threshold, keys,
+    BlockDeviceMapping, CatalogEntry, ImageFamily, InstanceStorePolicy, NodeClass, Resources, Settings, Threshold, keys,
 };
 
 use crate::devices;

@@ -1,6 +1,6 @@
 //! What can be attached to a machine, and what its CPU costs beyond its price.
 
-use joiner_model::{Burst, ImageFamily, CatalogEntry, NodeClass, Resources, keys};
+use joiner_model::{Burst, CatalogEntry, ImageFamily, NodeClass, Resources, keys};
 
 use crate::built_in::family;
 

@@ -1,6 +1,6 @@
 //! The labels that an instance type gives its nodes.
 
-use joiner_model::{ImageFamily, CatalogEntry, Labels, keys};
+use joiner_model::{CatalogEntry, ImageFamily, Labels, keys};
 
 use crate::built_in::family;
 

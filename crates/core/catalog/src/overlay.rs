@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use joiner_model::{Labels, InstanceType, NodeOverlay, NodePool, Offering, PriceChange, keys};
+use joiner_model::{InstanceType, Labels, NodeOverlay, NodePool, Offering, PriceChange, keys};
 
 /// Whether two pools of one node class could get different types from these overlays.
 pub fn depends_on_pool(overlays: &[NodeOverlay]) -> bool {

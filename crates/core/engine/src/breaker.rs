@@ -14,7 +14,8 @@ use crate::names::REGISTERED;
 use crate::time::seconds;
 
 /// Without these, a node cannot be told from garbage, nor an empty one from a full one.
-const VITAL: [Kind; 6] = [Kind::Pod, Kind::Node, Kind::NodeClaim, Kind::NodePool, Kind::NodeClass, Kind::PodDisruptionBudget];
+const VITAL: [Kind; 6] =
+    [Kind::Pod, Kind::Node, Kind::NodeClaim, Kind::NodePool, Kind::NodeClass, Kind::PodDisruptionBudget];
 /// A watch says nothing when it resumes, but fails again within this time if it has not.
 const WATCH_RETRY: SignedDuration = seconds(70);
 const RECOUNT: SignedDuration = seconds(30);

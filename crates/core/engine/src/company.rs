@@ -7,7 +7,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use joiner_model::{AffinityTerm, StateNode, NodePhase, Operator, Plan, Pod, PodSpec, Requirement, Snapshot, keys};
+use joiner_model::{AffinityTerm, NodePhase, Operator, Plan, Pod, PodSpec, Requirement, Snapshot, StateNode, keys};
 use rustc_hash::FxHashMap;
 
 /// The packer's plan, with each such group kept in the domains where it runs.
@@ -16,7 +16,8 @@ pub(crate) fn plan(snapshot: &Snapshot) -> Plan {
     if !leaving || snapshot.pending.iter().all(|pod| own_terms(pod).next().is_none()) {
         return joiner_planner::plan(snapshot);
     }
-    let state_nodes: FxHashMap<_, _> = snapshot.state_nodes.iter().map(|state_node| (&state_node.name, &**state_node)).collect();
+    let state_nodes: FxHashMap<_, _> =
+        snapshot.state_nodes.iter().map(|state_node| (&state_node.name, &**state_node)).collect();
     let known = snapshot.state_nodes.iter().flat_map(|state_node| &state_node.pods).chain(&snapshot.pending);
     let members = known.filter(|pod| pod.is_movable() && !pod.spec.affinity.is_empty());
     let members: Vec<_> =
@@ -58,8 +59,11 @@ fn tie(pod: &Pod, members: &[(&Pod, Option<&StateNode>)]) -> Arc<PodSpec> {
                 .filter(|(other, _)| other.namespace == pod.namespace && term.selector.matches(&other.spec.labels))
         };
         let state_nodes = || group().filter_map(|(_, state_node)| *state_node);
-        if state_nodes().any(|state_node| state_node.state == NodePhase::Leaving) && group().any(|(other, _)| other.name != pod.name) {
-            let domains: BTreeSet<_> = state_nodes().filter_map(|state_node| state_node.labels.get(&term.topology_key)).collect();
+        if state_nodes().any(|state_node| state_node.state == NodePhase::Leaving)
+            && group().any(|(other, _)| other.name != pod.name)
+        {
+            let domains: BTreeSet<_> =
+                state_nodes().filter_map(|state_node| state_node.labels.get(&term.topology_key)).collect();
             spec.node_selector.0.push(Requirement::new(&term.topology_key, Operator::In, domains));
         }
     }

@@ -10,7 +10,9 @@ use std::sync::Arc;
 
 use joiner_model::cloud::{CloudCall, CloudReply};
 use joiner_model::join::Inquiry;
-use joiner_model::{ApiCall, ApiResult, UnavailableOffering, Object, ObjectKey, Pod, SignedDuration, Timestamp, interruption};
+use joiner_model::{
+    ApiCall, ApiResult, Object, ObjectKey, Pod, SignedDuration, Timestamp, UnavailableOffering, interruption,
+};
 use rustc_hash::FxHashMap;
 
 pub(crate) use claims::{capacity_labels, deadline_of};
@@ -215,7 +217,11 @@ impl Context {
 
     pub fn next_wake(&self) -> Option<Timestamp> {
         let timer = self.timers.first().map(|(at, _)| *at);
-        timer.into_iter().chain(self.breaker.next_wake()).chain(self.index.unavailable_offerings().values().copied()).min()
+        timer
+            .into_iter()
+            .chain(self.breaker.next_wake())
+            .chain(self.index.unavailable_offerings().values().copied())
+            .min()
     }
 
     pub fn take_actions(&mut self) -> Vec<Action> {

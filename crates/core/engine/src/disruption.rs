@@ -23,7 +23,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::{
-    ApiCall, ApiResult, UnavailableOffering, DisruptionReason, NodePhase, Kind, NodeClaim, Pod, SignedDuration, Timestamp,
+    ApiCall, ApiResult, DisruptionReason, Kind, NodeClaim, NodePhase, Pod, SignedDuration, Timestamp,
+    UnavailableOffering,
 };
 use joiner_planner::consolidate::Refusal;
 
@@ -220,7 +221,9 @@ impl Disrupter {
     fn replan(&mut self, cx: &mut Context, step: &Step) {
         let mut work =
             self.work(cx, Request::Again { step: step.id, proposal: step.proposal.clone() }, Recollection::default());
-        for state_node in work.snapshot.state_nodes.iter_mut().filter(|state_node| step.proposal.nodes.contains(&state_node.name)) {
+        for state_node in
+            work.snapshot.state_nodes.iter_mut().filter(|state_node| step.proposal.nodes.contains(&state_node.name))
+        {
             let state_node = Arc::make_mut(state_node);
             state_node.state = NodePhase::Closed;
             state_node.pods = cx.index.pods_on(&state_node.name).filter(|pod| !pod.is_finished()).cloned().collect();

@@ -4,10 +4,10 @@
 //! filed under their node, or as unbound. A pod that needs room may hold a seat on a machine. Hosts and machine
 //! types are worked out when a snapshot asks for them, and kept until what they rest on changes.
 
-mod state_nodes;
 mod pods;
 mod queries;
 mod seats;
+mod state_nodes;
 mod supply;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -15,15 +15,15 @@ use std::sync::Arc;
 
 use joiner_model::cloud::{Instance, instance_id};
 use joiner_model::{
-    UnavailableOffering, Catalog, Kind, Labels, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Pod, Settings, Storage,
-    Timestamp, VolumeAttachment, keys,
+    Catalog, Kind, Labels, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Pod, Settings, Storage, Timestamp,
+    UnavailableOffering, VolumeAttachment, keys,
 };
 use rustc_hash::FxHashMap;
 
+pub(crate) use seats::PodClass;
 use state_nodes::StateNodeCache;
 pub(crate) use state_nodes::{is_foreign, is_tainted};
 pub use state_nodes::{is_initialized, is_landing, is_ready};
-pub(crate) use seats::PodClass;
 pub(crate) use supply::Types;
 
 /// `namespace/name`.
@@ -194,8 +194,10 @@ impl Index {
             let kept = old.filter(|entry| entry.node.uid == node.uid);
             let (exit, vacating, observed) =
                 kept.map_or_else(Default::default, |entry| (entry.exit, entry.vacating, entry.observed));
-            self.nodes
-                .insert(name.to_owned(), NodeEntry { node, state_nodes: StateNodeCache::default(), exit, vacating, observed });
+            self.nodes.insert(
+                name.to_owned(),
+                NodeEntry { node, state_nodes: StateNodeCache::default(), exit, vacating, observed },
+            );
             self.machine_changed(&MachineId::Node(name.to_owned()));
             self.update_exit(name);
             self.observe(name);
@@ -220,7 +222,10 @@ impl Index {
         relink(&mut self.claim_by_instance, name, ids);
         match &claim {
             Some(claim) => {
-                self.claims.insert(name.to_owned(), ClaimEntry { claim: claim.clone(), state_nodes: StateNodeCache::default() });
+                self.claims.insert(
+                    name.to_owned(),
+                    ClaimEntry { claim: claim.clone(), state_nodes: StateNodeCache::default() },
+                );
                 self.machine_changed(&id);
             }
             None => {

@@ -8,7 +8,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::{
-    ApiCall, ApiError, ApiResult, DaemonSet, Effect, NodePhase, Labels, Node, NodeClaim, ObjectKey, Pod, Resources,
+    ApiCall, ApiError, ApiResult, DaemonSet, Effect, Labels, Node, NodeClaim, NodePhase, ObjectKey, Pod, Resources,
     SignedDuration, Taint, Timestamp,
 };
 use joiner_verify::{Binder, Rule};
@@ -261,7 +261,8 @@ pub(crate) fn needs_cordon(index: &Index, machine: &MachineId) -> bool {
 fn awaits_daemon(index: &Index, machine: &MachineId) -> bool {
     let Some(state_node) = index.state_node(machine) else { return false };
     let mut free = state_node.allocatable.clone();
-    state_node.pods
+    state_node
+        .pods
         .iter()
         .filter(|pod| pod.node_name.as_ref() == Some(&state_node.name))
         .for_each(|pod| free -= &pod.spec.requests);
@@ -290,7 +291,10 @@ fn end_landing(cx: &mut Context, node: &str) {
 
 /// Ends the promises that a node can no longer keep, or that kube-scheduler has not taken up.
 fn hold(cx: &mut Context, node: &Node, machine: &MachineId) {
-    let Some(state_node) = cx.index.state_node(machine).filter(|state_node| state_node.state != NodePhase::Booting) else { return };
+    let Some(state_node) = cx.index.state_node(machine).filter(|state_node| state_node.state != NodePhase::Booting)
+    else {
+        return;
+    };
     let requests: Resources = state_node.pods.iter().map(|pod| &pod.spec.requests).sum();
     if state_node.state != NodePhase::Ready || !requests.fits_in(&state_node.allocatable) {
         return cx.index.release_seats(machine);

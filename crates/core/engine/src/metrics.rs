@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{StateNode, Resources, keys};
+use joiner_model::{Resources, StateNode, keys};
 
 use crate::context::Context;
 use crate::index::{Changes, Index, MachineId};
@@ -89,7 +89,9 @@ impl NodeGauges {
 
     /// Each name, with its gauges.
     pub fn families(&self) -> impl Iterator<Item = (&'static str, impl Iterator<Item = Metric>)> {
-        let family = |(name, read): (_, Reading)| (name, self.0.iter().flat_map(move |state_node| of_node(name, state_node, read)));
+        let family = |(name, read): (_, Reading)| {
+            (name, self.0.iter().flat_map(move |state_node| of_node(name, state_node, read)))
+        };
         Self::READINGS.into_iter().map(family)
     }
 }

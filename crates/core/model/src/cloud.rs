@@ -7,7 +7,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    UnavailableOffering, CapacityType, Catalog, Labels, NodeClaim, NodeClass, NodeClassStatus, Offering, Resources, interruption, keys,
+    CapacityType, Catalog, Labels, NodeClaim, NodeClass, NodeClassStatus, Offering, Resources, UnavailableOffering,
+    interruption, keys,
 };
 
 /// The tag that names an instance's NodeClaim. It is set at launch.

@@ -5,8 +5,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::{
-    CapacityBuffer, DaemonSet, Labels, Node, NodeClaim, NodeClass, NodeOverlay, NodePool, Pod, PodDisruptionBudget, PodSpec,
-    Settings, StorageClass, Volume, VolumeAttachment, VolumeClaim, Workload,
+    CapacityBuffer, DaemonSet, Labels, Node, NodeClaim, NodeClass, NodeOverlay, NodePool, Pod, PodDisruptionBudget,
+    PodSpec, Settings, StorageClass, Volume, VolumeAttachment, VolumeClaim, Workload,
 };
 
 /// Cheap to clone.

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::{UnavailableOfferings, DaemonSet, Labels, InstanceType, NodePool, Pod, Resources, Settings, Storage, Taint};
+use crate::{
+    DaemonSet, InstanceType, Labels, NodePool, Pod, Resources, Settings, Storage, Taint, UnavailableOfferings,
+};
 
 /// Cheap to clone, so that a job can take one off the loop.
 #[derive(Debug, Clone, Default)]

@@ -12,7 +12,7 @@ mod worth;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_model::{StateNode, NodePhase, Plan, Pod, Snapshot};
+use joiner_model::{NodePhase, Plan, Pod, Snapshot, StateNode};
 
 pub use memory::Memory;
 pub use search::consolidate;
@@ -132,8 +132,11 @@ pub fn replace(judge: &Judge, state_nodes: &[String], quotas: &Quotas) -> Findin
 pub fn remove_empty(judge: &Judge, state_nodes: &[String], quotas: &Quotas) -> Finding {
     let mut finding = Finding::default();
     let mut spare = judge.above_floors();
-    let mut empty: Vec<_> =
-        state_nodes.iter().filter_map(|name| judge.state_node(name)).filter(|state_node| judge.pods(state_node).next().is_none()).collect();
+    let mut empty: Vec<_> = state_nodes
+        .iter()
+        .filter_map(|name| judge.state_node(name))
+        .filter(|state_node| judge.pods(state_node).next().is_none())
+        .collect();
     empty.sort_by(|a, b| judge.cost(b).total_cmp(&judge.cost(a)));
     empty.retain(|state_node| {
         let may_go = spare.take(state_node);

@@ -27,8 +27,11 @@ pub fn finish(mut placed: Placed) -> Plan {
     claims::list_alternatives(layout);
 
     let mut dealer = Dealer::new(layout);
-    let state_nodes = layout.state_nodes.iter().zip(&problem.sites.state_nodes).filter(|(bin, _)| !bin.contents.is_empty());
-    let placements = state_nodes.map(|(bin, state_node)| Placement { state_node: state_node.name.clone(), pods: dealer.deal(bin) }).collect();
+    let state_nodes =
+        layout.state_nodes.iter().zip(&problem.sites.state_nodes).filter(|(bin, _)| !bin.contents.is_empty());
+    let placements = state_nodes
+        .map(|(bin, state_node)| Placement { state_node: state_node.name.clone(), pods: dealer.deal(bin) })
+        .collect();
     let (mut names, mut credits) = (Names::new(problem), Credits::new(problem.snapshot));
     let nodes = layout.nodes.iter().map(|bin| node(problem, bin, dealer.deal(bin), &mut names, &mut credits)).collect();
     let mut plan = Plan { nodes, placements, unplaced, ..Plan::default() };

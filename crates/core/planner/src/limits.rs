@@ -37,12 +37,13 @@ impl<'a> Meters<'a> {
         let of_pools = snapshot.pools.iter().map(|supply| (Some(supply.pool.name.as_str()), &supply.pool.limits));
         for (pool, limits) in of_pools.chain([(None, &snapshot.settings.cluster_limits)]) {
             for (resource, &most) in limits {
-                let state_nodes = snapshot
-                    .state_nodes
-                    .iter()
-                    .filter(|state_node| state_node.pool.as_deref().is_some_and(|own| pool.is_none_or(|limited| limited == own)));
-                all.budget
-                    .add_meter(state_nodes.fold(most, |left, state_node| left.saturating_sub(usage(&state_node.capacity, resource))));
+                let state_nodes = snapshot.state_nodes.iter().filter(|state_node| {
+                    state_node.pool.as_deref().is_some_and(|own| pool.is_none_or(|limited| limited == own))
+                });
+                all.budget.add_meter(
+                    state_nodes
+                        .fold(most, |left, state_node| left.saturating_sub(usage(&state_node.capacity, resource))),
+                );
                 all.meters.push(Meter::Limit { pool, resource, most });
             }
         }

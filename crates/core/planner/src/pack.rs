@@ -24,7 +24,7 @@ use joiner_model::Burst;
 use self::batch::Batch;
 use crate::amounts::Load;
 use crate::amounts::Space;
-use crate::limits::{RemainingLimits, Draws};
+use crate::limits::{Draws, RemainingLimits};
 use crate::problem::SiteSet;
 use crate::tally::Footprint;
 

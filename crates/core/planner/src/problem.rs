@@ -15,7 +15,7 @@ use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
-use joiner_model::{Effect, StateNode, NodePhase, InstanceType, PodSpec, PoolSupply, Resources, Snapshot, Taint, keys};
+use joiner_model::{Effect, InstanceType, NodePhase, PodSpec, PoolSupply, Resources, Snapshot, StateNode, Taint, keys};
 
 use self::classes::ClassBuilder;
 pub use self::classes::{Cell, Class, daemon_tally, is_below_cutoff, windows};
@@ -196,8 +196,14 @@ fn interest<'a>(snapshot: &'a Snapshot, cohorts: &[Cohort<'a>]) -> Interest<'a> 
 
 /// Pods go to the first host with room: ready ones before booting ones, and the busiest first so that others can go.
 fn state_nodes_in_order(snapshot: &Snapshot) -> Vec<&StateNode> {
-    let staying = snapshot.state_nodes.iter().map(|state_node| &**state_node).filter(|state_node| state_node.state != NodePhase::Leaving);
-    staying.sorted_by_key(|state_node| (state_node.state != NodePhase::Ready, std::cmp::Reverse(state_node.pods.len()))).collect()
+    let staying = snapshot
+        .state_nodes
+        .iter()
+        .map(|state_node| &**state_node)
+        .filter(|state_node| state_node.state != NodePhase::Leaving);
+    staying
+        .sorted_by_key(|state_node| (state_node.state != NodePhase::Ready, std::cmp::Reverse(state_node.pods.len())))
+        .collect()
 }
 
 fn ladders<'a>(

@@ -55,7 +55,9 @@ impl<'a> Binder<'a> {
 
     /// Every rule that forbids the binding.
     pub fn faults(&mut self, state_node: &str, pod: &Pod) -> Vec<Fault> {
-        let Some(&position) = self.positions.get(state_node) else { return vec![Fault::of_node(state_node, Rule::UnknownStateNode)] };
+        let Some(&position) = self.positions.get(state_node) else {
+            return vec![Fault::of_node(state_node, Rule::UnknownStateNode)];
+        };
         let place = self.census.places[position];
         let mut faults = Vec::new();
         Load::new(&self.snapshot.storage, place, [pod], &mut faults).check(place, self.room(position), &mut faults);

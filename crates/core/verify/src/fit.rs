@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{DaemonSet, StateNode, HostPort, NodePhase, Pod, PodSpec, Resources, Snapshot, Storage, Volume};
+use joiner_model::{DaemonSet, HostPort, NodePhase, Pod, PodSpec, Resources, Snapshot, StateNode, Storage, Volume};
 use rustc_hash::FxHashSet;
 
 use crate::place::{Place, untolerated};

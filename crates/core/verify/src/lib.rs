@@ -16,7 +16,7 @@ mod topology;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{StateNode, NodePhase, Plan, PlannedNode, Pod, Snapshot};
+use joiner_model::{NodePhase, Plan, PlannedNode, Pod, Snapshot, StateNode};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use binder::Binder;
@@ -78,11 +78,14 @@ fn check_names<'a>(snapshot: &'a Snapshot, plan: &'a Plan, faults: &mut Vec<Faul
 }
 
 fn check_state_nodes(snapshot: &Snapshot, arrivals: &Arrivals, faults: &mut Vec<Fault>) {
-    let state_nodes: FxHashMap<_, _> = snapshot.state_nodes.iter().map(|state_node| (state_node.name.as_str(), state_node)).collect();
+    let state_nodes: FxHashMap<_, _> =
+        snapshot.state_nodes.iter().map(|state_node| (state_node.name.as_str(), state_node)).collect();
     for (name, pods) in arrivals {
         match state_nodes.get(name) {
             None => faults.push(Fault::of_node(name, Rule::UnknownStateNode)),
-            Some(state_node) if !state_node.state.takes_pods() => faults.push(Fault::of_node(name, Rule::StateNodeClosed)),
+            Some(state_node) if !state_node.state.takes_pods() => {
+                faults.push(Fault::of_node(name, Rule::StateNodeClosed))
+            }
             Some(state_node) => {
                 let load = Load::new(&snapshot.storage, Place::of(state_node), pods.iter().copied(), faults);
                 load.check(Place::of(state_node), &Room::of(snapshot, state_node, |_| true), faults);

@@ -1,6 +1,8 @@
 //! Nodes, real or planned, as rules see them.
 
-use joiner_model::{Effect, StateNode, Labels, InstanceType, NodePool, Offering, PodSpec, Selector, Taint, Toleration, keys};
+use joiner_model::{
+    Effect, InstanceType, Labels, NodePool, Offering, PodSpec, Selector, StateNode, Taint, Toleration, keys,
+};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Place<'a> {

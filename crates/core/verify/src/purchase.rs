@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{
-    CapacityType, Labels, Limits, InstanceType, NodePool, Offering, PlannedNode, PoolSupply, Requirement, Resources,
+    CapacityType, InstanceType, Labels, Limits, NodePool, Offering, PlannedNode, PoolSupply, Requirement, Resources,
     Snapshot, keys,
 };
 use rustc_hash::FxHashMap;
@@ -58,7 +58,8 @@ fn check_limits(snapshot: &Snapshot, pool: Option<&str>, limits: &Limits, bought
             .state_nodes
             .iter()
             .filter(|state_node| state_node.pool.as_deref().is_some_and(|own| pool.is_none_or(|pool| pool == own)));
-        let amounts = state_nodes.map(|state_node| if resource == keys::NODES { 1 } else { state_node.capacity.get(resource) });
+        let amounts =
+            state_nodes.map(|state_node| if resource == keys::NODES { 1 } else { state_node.capacity.get(resource) });
         let total = amounts.fold(bought.get(resource), i64::saturating_add);
         if total > limit {
             let rule = Rule::Limit { pool: pool.map(str::to_owned), resource: resource.clone(), total, limit };
@@ -135,7 +136,12 @@ impl<'a> Shop<'a> {
             return None;
         };
         let launch = Launch { pool: self.pool, machine, offering, chosen: &node.chosen_labels };
-        if self.snapshot.unavailable_offerings.iter().any(|unavailable| unavailable.covers(&self.pool.template.node_class, name, offering)) {
+        if self
+            .snapshot
+            .unavailable_offerings
+            .iter()
+            .any(|unavailable| unavailable.covers(&self.pool.template.node_class, name, offering))
+        {
             report(Rule::Unavailable(name.to_owned()));
         }
         if let Some(requirement) = unmet_by(launch, |_| true) {

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use clap::Parser;
-use joiner_testbed::ControlPlane;
 use joiner_bench::{churn, faults, growth, hold};
+use joiner_testbed::ControlPlane;
 
 #[derive(Parser)]
 struct Cli {

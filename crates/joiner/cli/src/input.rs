@@ -8,9 +8,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use joiner_k8s_manifests::{Contents, Manifests, Options, Problem};
-use joiner_k8s_client::Collection;
 use joiner_engine::Index;
+use joiner_k8s_client::Collection;
+use joiner_k8s_manifests::{Contents, Manifests, Options, Problem};
 use joiner_model::{Catalog, Object, Settings};
 use serde_json::Value;
 

@@ -1,7 +1,7 @@
 //! Carries out the engine's calls to the Kubernetes API.
 
-use joiner_k8s_manifests::{Resource, write};
 use joiner_k8s_client::{Client, Collection, Error, in_time};
+use joiner_k8s_manifests::{Resource, write};
 use joiner_model::{ApiCall, ApiError, Kind, ObjectKey};
 use kube::api::{DeleteParams, Patch, PatchParams, PostParams, Preconditions};
 use kube::core::request::Error as BuildError;

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
-use joiner_k8s_client::{Election, Leadership, Term};
 use joiner_engine::{Action, Engine, Event, KubeEvent, Metric, MetricValue, NodeGauges};
+use joiner_k8s_client::{Election, Leadership, Term};
 use joiner_model::Timestamp;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;

@@ -9,7 +9,8 @@ use kube::{Api, Config};
 /// Whether RBAC lets this client bind pods.
 pub async fn may_bind(client: &Client) -> Result<bool, Error> {
     let (verb, resource, subresource) = (Some("create".into()), Some("pods".into()), Some("binding".into()));
-    joiner_k8s_client::is_allowed(client, ResourceAttributes { verb, resource, subresource, ..Default::default() }).await
+    joiner_k8s_client::is_allowed(client, ResourceAttributes { verb, resource, subresource, ..Default::default() })
+        .await
 }
 
 /// Such as `1.34`.

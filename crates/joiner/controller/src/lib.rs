@@ -14,8 +14,8 @@ mod webhook;
 
 use std::sync::Arc;
 
-use joiner_k8s_client::{Client, Election, Throttle};
 use joiner_engine::{Config, Engine, Job, JobResult};
+use joiner_k8s_client::{Client, Election, Throttle};
 use joiner_model::cloud::{CloudCall, CloudReply};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use joiner_k8s_manifests::Resource;
-use joiner_k8s_client::{Client, Occurrence, Throttle};
 use joiner_engine::{CallId, Job, JobResult, KubeEvent, Metric, MetricValue};
+use joiner_k8s_client::{Client, Occurrence, Throttle};
+use joiner_k8s_manifests::Resource;
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, LaunchOutcome};
 use joiner_model::interruption::{Call, Reply};
 use joiner_model::join::{Inquiry, Texts};

@@ -5,9 +5,9 @@ use std::pin::pin;
 use std::sync::Arc;
 
 use futures::StreamExt;
-use joiner_k8s_manifests::{Decoder, RESOURCES, Resource};
-use joiner_k8s_client::{Change, Client, Collection, Error};
 use joiner_engine::Event;
+use joiner_k8s_client::{Change, Client, Collection, Error};
+use joiner_k8s_manifests::{Decoder, RESOURCES, Resource};
 use joiner_model::{CONFIG_MAP, Object, Settings};
 use serde_json::Value;
 use tokio::sync::{Notify, mpsc};

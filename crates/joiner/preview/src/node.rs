@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use joiner_engine::disruption::{Assessment, Blocker, Repair, assess};
 use joiner_engine::{Index, MachineId};
-use joiner_model::{NodePhase, NodeClaim, Pod, Timestamp, keys};
+use joiner_model::{NodeClaim, NodePhase, Pod, Timestamp, keys};
 use joiner_planner::consolidate::Move;
 use serde::Serialize;
 

@@ -4,7 +4,9 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use joiner_engine::Index;
-use joiner_model::{StateNode, NodePhase, NodeClaim, NodePool, NodeTemplate, Object, Plan, PlannedNode, Requirement, keys};
+use joiner_model::{
+    NodeClaim, NodePhase, NodePool, NodeTemplate, Object, Plan, PlannedNode, Requirement, StateNode, keys,
+};
 
 #[derive(Default)]
 pub struct StaticNodes {
@@ -19,8 +21,9 @@ impl StaticNodes {
         for pool in index.pools().filter(|pool| pool.deleted.is_none()).cloned().collect::<Vec<_>>() {
             let Some(replicas) = pool.replicas.and_then(|replicas| usize::try_from(replicas).ok()) else { continue };
             let state_nodes = index.snapshot_for(Vec::new()).state_nodes;
-            let is_member =
-                |state_node: &&Arc<StateNode>| state_node.pool.as_ref() == Some(&pool.name) && state_node.state != NodePhase::Leaving;
+            let is_member = |state_node: &&Arc<StateNode>| {
+                state_node.pool.as_ref() == Some(&pool.name) && state_node.state != NodePhase::Leaving
+            };
             launched.grow(index, &pool, replicas.saturating_sub(state_nodes.iter().filter(is_member).count()));
         }
         launched

@@ -1,8 +1,8 @@
 //! The CloudWatch operator's four kinds, and their CustomResourceDefinitions.
 
+use joiner_k8s_client::Collection;
 use joiner_k8s_manifests::Resource;
 use joiner_k8s_manifests::schema::definition::{AGE, Column, Definition, READY};
-use joiner_k8s_client::Collection;
 use serde_json::{Map, Value, json};
 
 pub const GROUP: &str = "cloudwatch.aws.amazon.com";

@@ -12,14 +12,14 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
-use joiner_k8s_client::{Access, Change, Client, Collection, Throttle};
 use joiner_controller::{Cloud, Controller};
 use joiner_engine::{Config, Job, JobResult};
+use joiner_k8s_client::{Access, Change, Client, Collection, Throttle};
 use joiner_model::cloud::{CloudCall, CloudReply, instance_id};
 use joiner_model::interruption::{BATCH, Call, Message, Notice, NoticeKind, Reply};
 use joiner_model::{Settings, Timestamp, keys};
-use joiner_sim_memory::{SimCloud, Timing};
 use joiner_sim_live::SimulatedCloud;
+use joiner_sim_memory::{SimCloud, Timing};
 use joiner_testbed::objects::{deployment, list_of, name, node_class, pool};
 use joiner_testbed::{ControlPlane, eventually_within, is_ready, percentile};
 use serde_json::{Value, json};

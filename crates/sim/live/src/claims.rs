@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::pin::pin;
 
 use futures::StreamExt;
-use joiner_k8s_manifests::Decoder;
 use joiner_k8s_client::{Change, Client, Collection};
+use joiner_k8s_manifests::Decoder;
 use joiner_model::cloud::{InstanceState, instance_id};
 use joiner_model::{Effect, Node, NodeClaim, Object, Taint, Timestamp, keys};
 use joiner_sim_memory::{Machine, Stage};

@@ -83,7 +83,8 @@ fn halve(pods: usize, seed: u64, most_cores: Option<u32>) {
     sim.settle();
     let index = sim.engine().expect("the controller runs").index();
     let pending = sim.cluster().pods().filter(|pod| pod.is_movable()).cloned().collect();
-    let fresh = joiner_planner::plan(&Snapshot { state_nodes: Vec::new(), ..index.snapshot_for(pending) }).hourly_cost();
+    let fresh =
+        joiner_planner::plan(&Snapshot { state_nodes: Vec::new(), ..index.snapshot_for(pending) }).hourly_cost();
     let took = sim.log.decisions.last().map_or(0, |(time, _)| time.duration_since(start).as_mins());
     println!(
         "{}: {nodes} nodes at {cost:.2} USD an hour became {} at {:.2}, {:.3} times a fresh plan, with {} evictions in {took} minutes",

@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use fastrand::Rng;
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, LaunchOutcome};
-use joiner_model::{UnavailableOffering, Catalog, Settings, SignedDuration, Timestamp};
+use joiner_model::{Catalog, Settings, SignedDuration, Timestamp, UnavailableOffering};
 pub use machine::{Kubelet, Machine, Stage};
 use serde::{Deserialize, Serialize};
 

@@ -52,7 +52,8 @@ impl Aws {
         let Some(shortage) = Shortage::of(&error.code) else {
             return LaunchOutcome::Refused { error, token_spent: false };
         };
-        let unavailable_offerings = self.unavailable_offerings(order, order.choices.iter().map(|choice| (shortage, choice)));
+        let unavailable_offerings =
+            self.unavailable_offerings(order, order.choices.iter().map(|choice| (shortage, choice)));
         LaunchOutcome::NoCapacity { unavailable_offerings, error, token_spent: false }
     }
 
@@ -63,7 +64,11 @@ impl Aws {
         }
     }
 
-    fn unavailable_offerings<'a>(&self, order: &Order, blamed: impl Iterator<Item = (Shortage, &'a Choice)>) -> Vec<UnavailableOffering> {
+    fn unavailable_offerings<'a>(
+        &self,
+        order: &Order,
+        blamed: impl Iterator<Item = (Shortage, &'a Choice)>,
+    ) -> Vec<UnavailableOffering> {
         let (class, addresses, catalog) = (&order.class, &self.launches.addresses, lock(&self.catalog).clone());
         let grouped = class.spec.placement_group_selector.as_ref().map(|_| class.name.as_str());
         let mut unavailable_offerings: BTreeSet<_> = order.full_zones.iter().cloned().collect();

@@ -5,8 +5,8 @@ use std::collections::BTreeSet;
 use std::mem::discriminant;
 use std::sync::Arc;
 
-use joiner_model::cloud::{LaunchCandidate, Launch};
-use joiner_model::{UnavailableOffering, CapacityType, NodeClaim, Offering, keys};
+use joiner_model::cloud::{Launch, LaunchCandidate};
+use joiner_model::{CapacityType, NodeClaim, Offering, UnavailableOffering, keys};
 
 use super::template::{Market, Template, Variant};
 use crate::Aws;
@@ -28,7 +28,11 @@ pub(super) struct Offer<'a> {
 
 impl Aws {
     /// Best first. Empty if `unavailable_offerings` cover everything.
-    pub(super) async fn offers<'a>(&self, launch: &'a Launch, unavailable_offerings: &[UnavailableOffering]) -> Result<Vec<Offer<'a>>> {
+    pub(super) async fn offers<'a>(
+        &self,
+        launch: &'a Launch,
+        unavailable_offerings: &[UnavailableOffering],
+    ) -> Result<Vec<Offer<'a>>> {
         let (claim, class) = (&launch.claim, &launch.class);
         let cluster = self.cluster(class.family()).await?;
         let placement_group_id = self.placement_group_id(class).await?;
@@ -72,10 +76,15 @@ impl Aws {
 }
 
 /// A fleet buys in one kind of market, takes each type once in a zone, and names at most one capacity block.
-fn open_offerings<'a>(launch: &'a Launch, unavailable_offerings: &[UnavailableOffering]) -> Vec<(&'a LaunchCandidate, &'a Offering)> {
+fn open_offerings<'a>(
+    launch: &'a Launch,
+    unavailable_offerings: &[UnavailableOffering],
+) -> Vec<(&'a LaunchCandidate, &'a Offering)> {
     let of_candidate = |candidate: &'a LaunchCandidate| {
         let is_open = |offering: &&Offering| {
-            !unavailable_offerings.iter().any(|unavailable| unavailable.covers(&launch.class.name, &candidate.instance_type, offering))
+            !unavailable_offerings
+                .iter()
+                .any(|unavailable| unavailable.covers(&launch.class.name, &candidate.instance_type, offering))
         };
         let mut offerings: Vec<_> = candidate.offerings.iter().filter(is_open).map(|one| (candidate, one)).collect();
         offerings.sort_by_key(|(_, offering)| Reverse(offering.reservation.as_ref().map(|held| held.free_slots)));

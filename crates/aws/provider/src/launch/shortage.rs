@@ -1,6 +1,6 @@
 //! Which offerings an error of EC2 rules out.
 
-use joiner_model::{UnavailableOffering, CapacityType, Catalog};
+use joiner_model::{CapacityType, Catalog, UnavailableOffering};
 
 use super::fleet::Choice;
 use super::template::Market;
@@ -34,13 +34,24 @@ impl Shortage {
     }
 
     /// `grouped` names the class if it has a placement group, which can be full while the zone is not.
-    pub fn unavailable_offerings(self, choice: &Choice, catalog: &Catalog, grouped: Option<&str>) -> Vec<UnavailableOffering> {
+    pub fn unavailable_offerings(
+        self,
+        choice: &Choice,
+        catalog: &Catalog,
+        grouped: Option<&str>,
+    ) -> Vec<UnavailableOffering> {
         let capacity_type = Some(choice.capacity_type());
-        let of_type = |name: &str| UnavailableOffering { instance_type: Some(name.to_owned()), capacity_type, ..UnavailableOffering::default() };
+        let of_type = |name: &str| UnavailableOffering {
+            instance_type: Some(name.to_owned()),
+            capacity_type,
+            ..UnavailableOffering::default()
+        };
         match (self, &choice.market) {
             // The zone may have another subnet, which the caller knows.
             (Self::Addresses, _) => Vec::new(),
-            (Self::Spot, _) => vec![UnavailableOffering { capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() }],
+            (Self::Spot, _) => {
+                vec![UnavailableOffering { capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() }]
+            }
             (Self::Quota, Market::OnDemand | Market::Spot) => {
                 over_quota(&choice.instance_type, catalog).chain([choice.instance_type.as_str()]).map(of_type).collect()
             }
@@ -49,7 +60,10 @@ impl Shortage {
                 vec![UnavailableOffering { zone, node_class, ..of_type(&choice.instance_type) }]
             }
             (_, reserved) => {
-                vec![UnavailableOffering { reservation_id: reserved.reservation_id().map(str::to_owned), ..UnavailableOffering::default() }]
+                vec![UnavailableOffering {
+                    reservation_id: reserved.reservation_id().map(str::to_owned),
+                    ..UnavailableOffering::default()
+                }]
             }
         }
     }

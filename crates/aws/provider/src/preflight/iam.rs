@@ -2,8 +2,8 @@
 
 use aws_sdk_iam::types as iam;
 use futures::future::try_join_all;
-use joiner_diagnose_logs::preflight::{Fact, Gap, Identity, Policies, Role};
 use joiner_aws_infra::SPOT_SERVICE;
+use joiner_diagnose_logs::preflight::{Fact, Gap, Identity, Policies, Role};
 use joiner_model::NodeClass;
 use joiner_model::cloud::ErrorKind;
 use serde_json::Value;

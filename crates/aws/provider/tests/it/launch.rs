@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use futures::future::join_all;
 use joiner_aws_provider::AwsSettings;
 use joiner_model::cloud::{CloudCall, ErrorKind, LaunchOutcome};
-use joiner_model::{UnavailableOffering, CapacityType};
+use joiner_model::{CapacityType, UnavailableOffering};
 use joiner_testbed::aws::{Fault, Reply, StrictAws};
 use serde_json::json;
 
@@ -110,9 +110,15 @@ async fn a_quota_bars_the_types_that_need_as_much_of_it() {
         [("VcpuLimitExceeded", CapacityType::OnDemand), ("MaxSpotInstanceCountExceeded", CapacityType::Spot)]
     {
         account.strict.set_shortage(move |_, _, _| Some(code));
-        let unavailable_offerings = unavailable_offerings(account.launch(&order(&class, code, &["m5.xlarge"], capacity_type)).await);
-        assert!(unavailable_offerings.iter().all(|unavailable| unavailable.zone.is_none() && unavailable.capacity_type == Some(capacity_type)));
-        let types: BTreeSet<_> = unavailable_offerings.iter().map(|unavailable| unavailable.instance_type.as_deref().unwrap()).collect();
+        let unavailable_offerings =
+            unavailable_offerings(account.launch(&order(&class, code, &["m5.xlarge"], capacity_type)).await);
+        assert!(
+            unavailable_offerings
+                .iter()
+                .all(|unavailable| unavailable.zone.is_none() && unavailable.capacity_type == Some(capacity_type))
+        );
+        let types: BTreeSet<_> =
+            unavailable_offerings.iter().map(|unavailable| unavailable.instance_type.as_deref().unwrap()).collect();
         assert!(["m5.xlarge", "c6a.xlarge", "r5.4xlarge"].iter().all(|name| types.contains(name)));
         assert!(["m5.large", "g4dn.xlarge", "inf2.xlarge", "trn1.2xlarge"].iter().all(|name| !types.contains(name)));
     }
@@ -125,11 +131,17 @@ async fn without_the_service_linked_role_all_spot_is_barred() {
     let class = account.ready(class(json!({}))).await;
     let all_spot = [UnavailableOffering { capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() }];
     account.strict.set_shortage(|_, _, _| Some(CODE));
-    assert_eq!(unavailable_offerings(account.launch(&order(&class, "one", &["m5.large"], CapacityType::Spot)).await), all_spot);
+    assert_eq!(
+        unavailable_offerings(account.launch(&order(&class, "one", &["m5.large"], CapacityType::Spot)).await),
+        all_spot
+    );
     account
         .strict
         .intercept(|request| (request.action == "ec2:CreateFleet").then(|| Fault::Answer(Reply::error(400, CODE, ""))));
-    assert_eq!(unavailable_offerings(account.launch(&order(&class, "two", &["m5.large"], CapacityType::Spot)).await), all_spot);
+    assert_eq!(
+        unavailable_offerings(account.launch(&order(&class, "two", &["m5.large"], CapacityType::Spot)).await),
+        all_spot
+    );
 }
 
 #[tokio::test]
@@ -140,11 +152,18 @@ async fn a_full_reservation_or_placement_group_bars_nothing_else() {
     let changes =
         json!({"capacityReservationSelectorTerms": [{"id": "cr-1"}], "placementGroupSelector": {"id": "pg-01"}});
     let class = account.ready(class(changes)).await;
-    let reserved = unavailable_offerings(account.launch(&order(&class, "one", &["m5.large"], CapacityType::Reserved)).await);
-    assert_eq!(reserved, [UnavailableOffering { reservation_id: Some("cr-1".into()), ..UnavailableOffering::default() }]);
+    let reserved =
+        unavailable_offerings(account.launch(&order(&class, "one", &["m5.large"], CapacityType::Reserved)).await);
+    assert_eq!(
+        reserved,
+        [UnavailableOffering { reservation_id: Some("cr-1".into()), ..UnavailableOffering::default() }]
+    );
     account.strict.set_shortage(|_, _, _| Some("InsufficientInstanceCapacity"));
     let grouped = unavailable_offerings(account.launch(&plain_order(&class, "two")).await);
-    assert_eq!(Vec::from_iter(grouped.iter().map(|unavailable| unavailable.node_class.as_deref())), [Some("default"); 3]);
+    assert_eq!(
+        Vec::from_iter(grouped.iter().map(|unavailable| unavailable.node_class.as_deref())),
+        [Some("default"); 3]
+    );
 }
 
 #[tokio::test]
@@ -158,7 +177,11 @@ async fn addresses_are_counted_before_launch() {
     let launches = ["one", "two", "three", "four"].map(|claim| plain_order(&class, claim));
     let mut outcomes = join_all(launches.iter().map(|launch| account.launch(launch))).await;
     outcomes.retain(|outcome| !matches!(outcome, LaunchOutcome::Launched { .. }));
-    let zone = vec![UnavailableOffering { zone: Some(ZONE_A.into()), node_class: Some("default".into()), ..UnavailableOffering::default() }];
+    let zone = vec![UnavailableOffering {
+        zone: Some(ZONE_A.into()),
+        node_class: Some("default".into()),
+        ..UnavailableOffering::default()
+    }];
     assert_eq!(Vec::from_iter(outcomes.into_iter().map(unavailable_offerings)), [zone.clone(), zone.clone()]);
     assert_eq!(account.count("ec2:CreateFleet") - before, 2);
 

@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use joiner_aws_provider::{Aws, AwsSettings, Session};
 use joiner_catalog::{Shaping, machine_types};
-use joiner_model::cloud::{LaunchCandidate, CloudCall, CloudReply, Instance, Launch, LaunchOutcome, ResolvedClass};
+use joiner_model::cloud::{CloudCall, CloudReply, Instance, Launch, LaunchCandidate, LaunchOutcome, ResolvedClass};
 use joiner_model::{CapacityType, Catalog, NodeClaim, NodeClass, Settings, keys};
 use joiner_testbed::aws::{CLUSTER, DISCOVERY, KUBERNETES_VERSION, Params, StrictAws};
 use serde_json::{Value, json};

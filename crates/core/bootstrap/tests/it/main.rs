@@ -1,7 +1,7 @@
 //! The boot shipper, under the real bash and PowerShell. The logs are synthetic.
 
-use joiner_bootstrap::{BootLogs, Cluster, MAX_BYTES, has_boot_logs, render};
 use joiner_aws_infra::{Options, Resource, Site, describe};
+use joiner_bootstrap::{BootLogs, Cluster, MAX_BYTES, has_boot_logs, render};
 use joiner_model::{ImageFamily, NodeClass, SignedDuration};
 use joiner_testbed::aws::{Access, allows};
 use joiner_testbed::boot::Machine;

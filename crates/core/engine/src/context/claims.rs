@@ -50,11 +50,14 @@ impl Context {
     /// Holds room on existing hosts for pods that are unbound, or on a node that is tainted or being emptied.
     pub fn promise(&mut self, placements: &[Placement]) {
         for placement in placements {
-            let Some(machine) = self.index.machine_named(&placement.state_node).filter(|_| !self.dry_run) else { continue };
+            let Some(machine) = self.index.machine_named(&placement.state_node).filter(|_| !self.dry_run) else {
+                continue;
+            };
             self.index.promise(&machine, &placement.pods);
             if let (MachineId::Claim(name), false) = (&machine, self.index.is_open(&machine)) {
                 let state_node = self.index.state_node(&machine).unwrap_or_default();
-                let planned = PodClass::encode(state_node.pods.iter().filter(|pod| !pod.is_daemon() && !pod.is_static()));
+                let planned =
+                    PodClass::encode(state_node.pods.iter().filter(|pod| !pod.is_daemon() && !pod.is_static()));
                 let patch = MetaPatch::default().annotate(PLANNED_PODS, Some(&planned));
                 self.patch(ObjectKey::claim(name), Patch::Meta(patch), Priority::Normal);
             }

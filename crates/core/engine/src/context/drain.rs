@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::{
-    ApiCall, ApiError, ApiResult, Effect, Kind, ObjectKey, Pod, DoNotDisrupt, SignedDuration, Taint, Timestamp, keys,
+    ApiCall, ApiError, ApiResult, DoNotDisrupt, Effect, Kind, ObjectKey, Pod, SignedDuration, Taint, Timestamp, keys,
 };
 
 use super::{Caller, Context, NodeEdit, Priority};
@@ -108,8 +108,9 @@ impl Context {
         }
         for (node, drain) in &mut self.drains {
             for ((key, _), attempt) in drain.attempts.iter_mut().filter(|(_, attempt)| attempt.retry_at > self.now) {
-                let changed =
-                    |name: &str| changes.others.contains(&ObjectKey::new(Kind::PodDisruptionBudget, &key.namespace, name));
+                let changed = |name: &str| {
+                    changes.others.contains(&ObjectKey::new(Kind::PodDisruptionBudget, &key.namespace, name))
+                };
                 let freed =
                     |pod: &Arc<Pod>| self.index.budgets_of(pod).any(|b| b.disruptions_allowed > 0 && changed(&b.name));
                 if self.index.pod(&key.namespace, &key.name).is_some_and(freed) {

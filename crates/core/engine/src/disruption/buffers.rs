@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use joiner_model::{BufferStatus, CapacityBuffer, Kind, Object, ObjectKey, Owner, Patch, Pod, PodSpec, DoNotDisrupt};
+use joiner_model::{BufferStatus, CapacityBuffer, DoNotDisrupt, Kind, Object, ObjectKey, Owner, Patch, Pod, PodSpec};
 
 use crate::Index;
 use crate::context::{Context, Priority, condition};

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use joiner_model::{
-    CapacityType, NodePhase, Node, NodeClaim, NodeClass, NodePool, Requirement, Resources, SignedDuration, keys,
+    CapacityType, Node, NodeClaim, NodeClass, NodePhase, NodePool, Requirement, Resources, SignedDuration, keys,
 };
 
 use super::stamp::{CLASS_DRIFT, Current, Fields, POOL_DRIFT, awaits_opt_in};
@@ -151,9 +151,12 @@ impl Survey<'_> {
     /// A DaemonSet whose pod kube-scheduler has given up on, and that would fit here but for the movable pods.
     fn crowded_out(&self, claim: &NodeClaim, node: &Node) -> Option<String> {
         let waiting = self.stuck_daemons.get(node.name.as_str()).filter(|_| is_initialized(node))?;
-        let state_node =
-            self.index.state_node(&MachineId::Claim(claim.name.clone())).filter(|state_node| state_node.state != NodePhase::Booting)?;
-        let used: Resources = state_node.pods.iter().filter(|pod| pod.deleted.is_none()).map(|pod| &pod.spec.requests).sum();
+        let state_node = self
+            .index
+            .state_node(&MachineId::Claim(claim.name.clone()))
+            .filter(|state_node| state_node.state != NodePhase::Booting)?;
+        let used: Resources =
+            state_node.pods.iter().filter(|pod| pod.deleted.is_none()).map(|pod| &pod.spec.requests).sum();
         let mut free = state_node.allocatable.clone();
         free -= &used;
         let is_short = |(name, amount): (&str, i64)| amount > free.get(name) && state_node.allocatable.get(name) > 0;

@@ -1,6 +1,6 @@
 //! Which nodes are too unhealthy to keep.
 
-use joiner_model::{IntOrPercent, Condition, Node, NodePool, SignedDuration, Timestamp};
+use joiner_model::{Condition, IntOrPercent, Node, NodePool, SignedDuration, Timestamp};
 
 use super::survey::Survey;
 use crate::interruption::in_shifted_zone;

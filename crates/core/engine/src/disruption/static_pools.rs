@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use joiner_model::{
-    AffinityTerm, NodePhase, Labels, NodeClaim, NodePool, ObjectKey, PlannedNode, Pod, PodSpec, Requirement, Resources,
+    AffinityTerm, Labels, NodeClaim, NodePhase, NodePool, ObjectKey, PlannedNode, Pod, PodSpec, Requirement, Resources,
     Selector, Spread, Toleration, keys,
 };
 

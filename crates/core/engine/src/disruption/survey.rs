@@ -5,8 +5,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::{
-    ConsolidationPolicy, Kind, Node, NodeClaim, NodePool, Object, ObjectKey, Phase, Pod, PodDisruptionBudget, PodSpec,
-    DoNotDisrupt, SignedDuration, Timestamp, Workload, keys,
+    ConsolidationPolicy, DoNotDisrupt, Kind, Node, NodeClaim, NodePool, Object, ObjectKey, Phase, Pod,
+    PodDisruptionBudget, PodSpec, SignedDuration, Timestamp, Workload, keys,
 };
 use rustc_hash::FxHashMap;
 

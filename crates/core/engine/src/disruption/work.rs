@@ -213,7 +213,13 @@ impl Search<'_> {
 
     fn is_worth_its_steps(&self, proposal: &Proposal) -> bool {
         let is_removed = |name: &String| proposal.nodes.contains(name) || proposal.later.contains(name);
-        let prices = || self.snapshot.state_nodes.iter().filter(|state_node| is_removed(&state_node.name)).filter_map(|state_node| state_node.price);
+        let prices = || {
+            self.snapshot
+                .state_nodes
+                .iter()
+                .filter(|state_node| is_removed(&state_node.name))
+                .filter_map(|state_node| state_node.price)
+        };
         // Without binding, kube-scheduler shares the pods out over several new nodes in its own way, and the later steps
         // no longer fit.
         let lands_as_planned = self.snapshot.settings.bind_pods || proposal.plan.nodes.len() <= 1;
@@ -226,8 +232,12 @@ impl Search<'_> {
         self.outcome.replacements_untried |= finding.unfinished && reason == DisruptionReason::Drifted;
         self.outcome.refused.extend(finding.refused.into_iter().map(|(node, refusal)| (node, (reason, refusal))));
         let Some(found) = finding.found else { return Ok(None) };
-        let pools: BTreeMap<_, _> =
-            self.snapshot.state_nodes.iter().filter_map(|state_node| Some((&state_node.name, state_node.pool.as_ref()?))).collect();
+        let pools: BTreeMap<_, _> = self
+            .snapshot
+            .state_nodes
+            .iter()
+            .filter_map(|state_node| Some((&state_node.name, state_node.pool.as_ref()?)))
+            .collect();
         let mut left = at_once.clone();
         let goes_now = |node: &&String| {
             let quota = pools.get(node).and_then(|pool| left.get_mut(*pool)).filter(|quota| **quota > 0);

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use joiner_model::{Phase, Pod, DoNotDisrupt, keys};
+use joiner_model::{DoNotDisrupt, Phase, Pod, keys};
 
 use super::{Index, MachineId, PodId, is_tainted};
 

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use joiner_model::cloud::Instance;
 use joiner_model::{
-    DaemonSet, Kind, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Owner, Pod, PodDisruptionBudget, Settings, Storage,
-    VolumeAttachment, Workload,
+    DaemonSet, Kind, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Owner, Pod, PodDisruptionBudget,
+    Settings, Storage, VolumeAttachment, Workload,
 };
 
 use super::{Index, MachineId, instance_key};

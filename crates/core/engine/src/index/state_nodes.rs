@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::{Arc, OnceLock};
 
 use joiner_model::{
-    StateNode, NodePhase, Kind, Labels, Node, NodeClaim, Object, ObjectKey, Pod, Resources, Snapshot, Taint, keys,
+    Kind, Labels, Node, NodeClaim, NodePhase, Object, ObjectKey, Pod, Resources, Snapshot, StateNode, Taint, keys,
 };
 
 use super::pods::{Exit, repels_widely};
@@ -53,7 +53,8 @@ impl Index {
     /// A host is named after its node, or its claim while it has none. One that is leaving lists no pod that needs
     /// room elsewhere, unless that pod has an affinity, by which it may still draw others to its zone.
     pub fn snapshot_for(&self, pending: Vec<Arc<Pod>>) -> Snapshot {
-        let nodes = self.nodes.values().map(|entry| self.planned_state_node(&entry.state_nodes, None, Some(&entry.node)));
+        let nodes =
+            self.nodes.values().map(|entry| self.planned_state_node(&entry.state_nodes, None, Some(&entry.node)));
         let alone = self.claims.values().filter(|entry| self.node_of(&entry.claim).is_none());
         let claims = alone.map(|entry| self.planned_state_node(&entry.state_nodes, Some(&entry.claim), None));
         let stragglers = self.nodes.values().filter_map(|entry| self.stragglers(entry));
@@ -71,7 +72,8 @@ impl Index {
         if entry.exit != (Exit::Emptying { deadline: false }) {
             return None;
         }
-        let StateNode { name, labels, taints, pods, .. } = &**self.actual_state_node(&entry.state_nodes, None, Some(&entry.node));
+        let StateNode { name, labels, taints, pods, .. } =
+            &**self.actual_state_node(&entry.state_nodes, None, Some(&entry.node));
         let stays = |pod: &&Arc<Pod>| {
             self.needs_room(pod) && !self.wants_plan(pod) && pod.spec.spread.iter().any(|spread| spread.required)
         };
@@ -91,13 +93,18 @@ impl Index {
         let targets: BTreeSet<_> = bindings.iter().map(|(node, _)| node).collect();
         let entries = self.nodes.iter().filter(|(name, _)| entangled || targets.contains(name));
         self.snapshot_of(
-            entries.map(|(_, entry)| self.actual_state_node(&entry.state_nodes, None, Some(&entry.node)).clone()).collect(),
+            entries
+                .map(|(_, entry)| self.actual_state_node(&entry.state_nodes, None, Some(&entry.node)).clone())
+                .collect(),
         )
     }
 
     /// Every node, with the pods that are bound to it.
     pub(crate) fn actual_state_nodes(&self) -> Vec<Arc<StateNode>> {
-        self.nodes.values().map(|entry| self.actual_state_node(&entry.state_nodes, None, Some(&entry.node)).clone()).collect()
+        self.nodes
+            .values()
+            .map(|entry| self.actual_state_node(&entry.state_nodes, None, Some(&entry.node)).clone())
+            .collect()
     }
 
     fn snapshot_of(&self, state_nodes: Vec<Arc<StateNode>>) -> Snapshot {
@@ -115,7 +122,9 @@ impl Index {
     pub fn state_node(&self, machine: &MachineId) -> Option<Arc<StateNode>> {
         Some(match self.machine(machine) {
             (_, Some(node)) => self.planned_state_node(&self.nodes.get(&node.name)?.state_nodes, None, Some(node)),
-            (claim, None) => self.planned_state_node(&self.claims.get(&claim?.name)?.state_nodes, claim.map(Arc::as_ref), None),
+            (claim, None) => {
+                self.planned_state_node(&self.claims.get(&claim?.name)?.state_nodes, claim.map(Arc::as_ref), None)
+            }
         })
     }
 
@@ -132,12 +141,19 @@ impl Index {
             .for_each(|cache| *cache = StateNodeCache::default());
     }
 
-    fn planned_state_node(&self, cache: &StateNodeCache, claim: Option<&NodeClaim>, node: Option<&Node>) -> Arc<StateNode> {
+    fn planned_state_node(
+        &self,
+        cache: &StateNodeCache,
+        claim: Option<&NodeClaim>,
+        node: Option<&Node>,
+    ) -> Arc<StateNode> {
         let build = || {
             let mut state_node = self.actual_state_node(cache, claim, node).clone();
             let machine = self.machine_named(&state_node.name);
             if state_node.state == NodePhase::Leaving {
-                Arc::make_mut(&mut state_node).pods.retain(|pod| !self.needs_room(pod) || !pod.spec.affinity.is_empty());
+                Arc::make_mut(&mut state_node)
+                    .pods
+                    .retain(|pod| !self.needs_room(pod) || !pod.spec.affinity.is_empty());
             } else if let Some(machine) = machine.filter(|machine| self.is_held(machine)) {
                 Arc::make_mut(&mut state_node).pods.extend(self.promised_to(&machine).cloned());
             }
@@ -146,7 +162,12 @@ impl Index {
         cache.planned.get_or_init(build).clone()
     }
 
-    fn actual_state_node<'a>(&self, cache: &'a StateNodeCache, claim: Option<&NodeClaim>, node: Option<&Node>) -> &'a Arc<StateNode> {
+    fn actual_state_node<'a>(
+        &self,
+        cache: &'a StateNodeCache,
+        claim: Option<&NodeClaim>,
+        node: Option<&Node>,
+    ) -> &'a Arc<StateNode> {
         cache.actual.get_or_init(|| {
             let claim = claim.or_else(|| self.claim_of(node?).map(Arc::as_ref));
             let mut state_node = claim.map(|claim| self.expected_state_node(claim)).unwrap_or_default();
@@ -157,7 +178,8 @@ impl Index {
                 state_node.price = price;
                 state_node.volume_limits = volume_limits;
             }
-            if let Some(Object::CsiNode { limits, .. }) = self.others.get(&ObjectKey::global(Kind::CsiNode, &state_node.name))
+            if let Some(Object::CsiNode { limits, .. }) =
+                self.others.get(&ObjectKey::global(Kind::CsiNode, &state_node.name))
             {
                 state_node.volume_limits.extend(limits.clone());
             }
@@ -184,7 +206,9 @@ impl Index {
             && let Some(first) = self.candidates(claim, false).into_iter().next()
         {
             state_node.labels = first.labels;
-            state_node.labels.extend(first.offerings[0].labels().map(|(key, value)| (key.to_owned(), value.to_owned())));
+            state_node
+                .labels
+                .extend(first.offerings[0].labels().map(|(key, value)| (key.to_owned(), value.to_owned())));
             state_node.capacity = first.capacity;
             let allocatable =
                 |types: Arc<super::supply::Types>| Some(types.get(&first.instance_type)?.allocatable.clone());
@@ -214,7 +238,9 @@ impl Index {
         if booting.is_none() {
             (state_node.labels, state_node.taints, state_node.capacity, state_node.allocatable) = Default::default();
         } else {
-            state_node.labels.extend([keys::REGISTERED, keys::INITIALIZED].map(|key| (key.to_owned(), "true".to_owned())));
+            state_node
+                .labels
+                .extend([keys::REGISTERED, keys::INITIALIZED].map(|key| (key.to_owned(), "true".to_owned())));
         }
         state_node.labels.extend(canonical(&node.labels));
         // Device plugins report late, so what a booting node has not reported stays as expected.
@@ -226,7 +252,8 @@ impl Index {
             (taint.key == keys::UNSCHEDULABLE_TAINT && !cordoned)
                 || booting.is_some_and(|claim| lifts_itself(claim, taint))
         };
-        let lasting: Vec<_> = node.taints.iter().filter(|t| !passing(t) && !state_node.taints.contains(t)).cloned().collect();
+        let lasting: Vec<_> =
+            node.taints.iter().filter(|t| !passing(t) && !state_node.taints.contains(t)).cloned().collect();
         state_node.taints.extend(lasting);
     }
 }

@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use joiner_catalog::{Observed, Shaping};
 use joiner_model::cloud::LaunchCandidate;
 use joiner_model::{
-    UnavailableOffering, CapacityType, Catalog, StateNode, Kind, Labels, InstanceType, NodeClaim, NodeClass, NodeOverlay, NodePool, Object,
-    Offering, Operator, PoolSupply, Requirement, Timestamp, keys,
+    CapacityType, Catalog, InstanceType, Kind, Labels, NodeClaim, NodeClass, NodeOverlay, NodePool, Object, Offering,
+    Operator, PoolSupply, Requirement, StateNode, Timestamp, UnavailableOffering, keys,
 };
 use rustc_hash::FxHashMap;
 
@@ -317,8 +317,13 @@ impl Index {
     pub(crate) fn candidates(&self, claim: &NodeClaim, note_unavailable_offerings: bool) -> Vec<LaunchCandidate> {
         let Some(types) = self.types_of_claim(claim) else { return Vec::new() };
         let open = |machine: &InstanceType, offering: &Offering| {
-            let barred = || self.unavailable_offerings.keys().any(|unavailable| unavailable.covers(&claim.template.node_class, &machine.name, offering));
-            allows(&claim.template.requirements, &claim.labels, machine, offering) && !(note_unavailable_offerings && barred())
+            let barred = || {
+                self.unavailable_offerings
+                    .keys()
+                    .any(|unavailable| unavailable.covers(&claim.template.node_class, &machine.name, offering))
+            };
+            allows(&claim.template.requirements, &claim.labels, machine, offering)
+                && !(note_unavailable_offerings && barred())
         };
         let mut machines: Vec<_> = match listed(claim, keys::INSTANCE_TYPE) {
             [] => types.list.iter().collect(),

@@ -1,7 +1,7 @@
 //! Carrying out what a machine's record and the settings ask for.
 
 use joiner_model::interruption::{GroupMode, MaintenanceCode, MaintenancePolicy, RebalancePolicy};
-use joiner_model::{UnavailableOffering, Node, NodeClaim, NodePool, ObjectKey, Patch, SignedDuration, Timestamp, keys};
+use joiner_model::{Node, NodeClaim, NodePool, ObjectKey, Patch, SignedDuration, Timestamp, UnavailableOffering, keys};
 
 use super::hooks::Hooks;
 use super::intent::Machine;
@@ -58,7 +58,10 @@ pub(super) fn reconcile(cx: &mut Context, hooks: &mut Hooks, key: &ObjectKey) {
         && cx.is_due(key, later(deadline, BLOCK_DRAIN))
     {
         let reservation_id = claim.labels.get(keys::RESERVATION_ID).cloned();
-        cx.mark_unavailable(UnavailableOffering { reservation_id, ..UnavailableOffering::default() }, later(deadline, -BLOCK_TERMINATES));
+        cx.mark_unavailable(
+            UnavailableOffering { reservation_id, ..UnavailableOffering::default() },
+            later(deadline, -BLOCK_TERMINATES),
+        );
         terminate(cx, &machine, "capacity_block_expired", deadline);
     }
     let Some(mut record) = machine.record() else { return };

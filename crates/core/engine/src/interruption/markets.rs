@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::interruption::{Notice, NoticeKind};
-use joiner_model::{UnavailableOffering, CapacityType, StateNode, Pod, SignedDuration, Timestamp, keys};
+use joiner_model::{CapacityType, Pod, SignedDuration, StateNode, Timestamp, UnavailableOffering, keys};
 
 use super::intent::Machine;
 use crate::context::Context;
@@ -45,13 +45,21 @@ impl Markets {
             NoticeKind::Spot { .. } => true,
             NoticeKind::Rebalance => false,
             NoticeKind::Reservation => {
-                let unavailable = label(keys::RESERVATION_ID).map(|id| UnavailableOffering { reservation_id: Some(id), ..UnavailableOffering::default() });
-                return unavailable.into_iter().for_each(|unavailable| cx.mark_unavailable(unavailable, cx.after(AFTER_RESERVATION)));
+                let unavailable = label(keys::RESERVATION_ID)
+                    .map(|id| UnavailableOffering { reservation_id: Some(id), ..UnavailableOffering::default() });
+                return unavailable
+                    .into_iter()
+                    .for_each(|unavailable| cx.mark_unavailable(unavailable, cx.after(AFTER_RESERVATION)));
             }
             _ => return,
         };
         let (instance_type @ Some(_), zone @ Some(_)) = (label(keys::INSTANCE_TYPE), label(keys::ZONE)) else { return };
-        let unavailable = UnavailableOffering { instance_type, zone, capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() };
+        let unavailable = UnavailableOffering {
+            instance_type,
+            zone,
+            capacity_type: Some(CapacityType::Spot),
+            ..UnavailableOffering::default()
+        };
         let market = self.by_offering.entry(unavailable.clone()).or_default();
         market.waves.retain(|wave| cx.now < later(*wave, MEMORY));
         if is_reclaimed && market.waves.iter().all(|wave| notice.time.duration_since(*wave).abs() >= FIRM) {
@@ -80,7 +88,12 @@ impl Markets {
         {
             let is_stuck = |pod: &&Arc<Pod>| pod.node_name.is_none() && later(pod.created, PATIENCE) <= now;
             let sample = market.sample.as_deref();
-            if cx.index.waiting().filter(is_stuck).any(|pod| sample.is_some_and(|state_node| would_run(pod, state_node))) {
+            if cx
+                .index
+                .waiting()
+                .filter(is_stuck)
+                .any(|pod| sample.is_some_and(|state_node| would_run(pod, state_node)))
+            {
                 market.until = now;
                 cx.mark_available(unavailable);
             }

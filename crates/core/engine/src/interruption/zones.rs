@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use joiner_model::cloud::CloudError;
 use joiner_model::interruption::{Call, Reply};
-use joiner_model::{UnavailableOffering, Labels, ObjectKey, SignedDuration, Timestamp, keys};
+use joiner_model::{Labels, ObjectKey, SignedDuration, Timestamp, UnavailableOffering, keys};
 
 use super::call;
 use crate::Index;

@@ -7,7 +7,8 @@ use std::sync::Arc;
 
 use joiner_model::cloud::{CloudCall, CloudError, Instance, Launch, LaunchOutcome};
 use joiner_model::{
-    UnavailableOffering, CapacityType, Labels, InstanceType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, keys,
+    CapacityType, InstanceType, Labels, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, UnavailableOffering,
+    keys,
 };
 
 use super::register::{give_up, set_progress};
@@ -74,7 +75,10 @@ impl Tracker {
                 self.doubt.take_if(|_| token_spent);
                 let asked = self.request.take().filter(|_| unavailable_offerings.is_empty());
                 // With nothing barred, the next plan would ask for the same again.
-                mark_all_unavailable(cx, asked.map_or(unavailable_offerings, |request| unavailable_offerings_for(&request)));
+                mark_all_unavailable(
+                    cx,
+                    asked.map_or(unavailable_offerings, |request| unavailable_offerings_for(&request)),
+                );
                 count_failure(cx, claim, &error);
                 set_progress(cx, claim, LAUNCHED, None, ("LaunchFailed", &error.to_string()));
                 lack_capacity(cx, claim, &error.to_string());
@@ -182,7 +186,9 @@ fn lack_capacity(cx: &mut Context, claim: &NodeClaim, why: &str) {
 }
 
 fn mark_all_unavailable(cx: &mut Context, unavailable_offerings: Vec<UnavailableOffering>) {
-    unavailable_offerings.into_iter().for_each(|unavailable| cx.mark_unavailable(unavailable, cx.after(UNAVAILABLE_FOR)));
+    unavailable_offerings
+        .into_iter()
+        .for_each(|unavailable| cx.mark_unavailable(unavailable, cx.after(UNAVAILABLE_FOR)));
 }
 
 fn unavailable_offerings_for(request: &Launch) -> Vec<UnavailableOffering> {

@@ -3,7 +3,7 @@
 use joiner_model::cloud::{CloudCall, CloudReply, ErrorKind, InstanceState, instance_id};
 use joiner_model::{MetaPatch, Node, NodeClaim, ObjectKey, SignedDuration, Timestamp};
 
-use super::register::{is_unavailable, is_registered, node_labels};
+use super::register::{is_registered, is_unavailable, node_labels};
 use super::{Tracker, VISIBLE_WITHIN, set_finalizer};
 use crate::context::{Context, NodeEdit, Priority, capacity_labels, deadline_of, is_drainable};
 use crate::index::is_ready;

@@ -87,7 +87,7 @@ pub(super) fn shopping_list(plan: &Plan) -> String {
 
 #[cfg(test)]
 mod tests {
-    use joiner_model::{StateNode, Placement, PodSpec, Resources};
+    use joiner_model::{Placement, PodSpec, Resources, StateNode};
 
     use super::*;
 
@@ -98,8 +98,9 @@ mod tests {
     fn two_pods_and_state_nodes(room: [i64; 2]) -> Snapshot {
         let spec = Arc::new(PodSpec { requests: cpu(1000), ..PodSpec::default() });
         let pod = |name: &str| Arc::new(Pod { name: name.to_owned(), spec: spec.clone(), ..Pod::default() });
-        let state_node =
-            |name: &str, room| Arc::new(StateNode { name: name.to_owned(), allocatable: cpu(room), ..StateNode::default() });
+        let state_node = |name: &str, room| {
+            Arc::new(StateNode { name: name.to_owned(), allocatable: cpu(room), ..StateNode::default() })
+        };
         Snapshot {
             pending: vec![pod("a"), pod("b")],
             state_nodes: vec![state_node("x", room[0]), state_node("y", room[1])],
@@ -108,12 +109,16 @@ mod tests {
     }
 
     fn all_on_first(snapshot: &Snapshot) -> Plan {
-        Plan { placements: vec![Placement { state_node: "x".to_owned(), pods: snapshot.pending.clone() }], ..Plan::default() }
+        Plan {
+            placements: vec![Placement { state_node: "x".to_owned(), pods: snapshot.pending.clone() }],
+            ..Plan::default()
+        }
     }
 
     fn one_each(snapshot: &Snapshot) -> Plan {
         let pairs = snapshot.state_nodes.iter().zip(&snapshot.pending);
-        let placements = pairs.map(|(state_node, pod)| Placement { state_node: state_node.name.clone(), pods: vec![pod.clone()] });
+        let placements =
+            pairs.map(|(state_node, pod)| Placement { state_node: state_node.name.clone(), pods: vec![pod.clone()] });
         Plan { placements: placements.collect(), ..Plan::default() }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
 
-use joiner_model::{StateNode, NodePhase, Resources, Snapshot};
+use joiner_model::{NodePhase, Resources, Snapshot, StateNode};
 use rustc_hash::FxHasher;
 
 use super::shortlist::Shortlist;
@@ -31,7 +31,8 @@ struct Seen {
 impl Seen {
     fn of(state_node: &StateNode) -> Self {
         let mut hasher = FxHasher::default();
-        let mut free = if state_node.state == NodePhase::Ready { state_node.allocatable.clone() } else { Resources::default() };
+        let mut free =
+            if state_node.state == NodePhase::Ready { state_node.allocatable.clone() } else { Resources::default() };
         for pod in &state_node.pods {
             free -= &pod.spec.requests;
             (&pod.name, &pod.spec.requests, pod.is_movable()).hash(&mut hasher);
@@ -48,7 +49,8 @@ impl Memory {
 
     /// Forgets the sets that may fare better now: a host's pods have changed, or one of them fits new room.
     pub(super) fn refresh(&mut self, snapshot: &Snapshot) {
-        let now: BTreeMap<_, _> = snapshot.state_nodes.iter().map(|state_node| (state_node.name.clone(), Seen::of(state_node))).collect();
+        let now: BTreeMap<_, _> =
+            snapshot.state_nodes.iter().map(|state_node| (state_node.name.clone(), Seen::of(state_node))).collect();
         let has_grown = |(name, seen): &(&String, &Seen)| {
             seen.free.pods > 0 && self.state_nodes.get(*name).is_none_or(|before| !seen.free.fits_in(&before.free))
         };

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use joiner_model::{StateNode, PoolSupply, Resources, keys};
+use joiner_model::{PoolSupply, Resources, StateNode, keys};
 
 use super::trial::{label, names};
 use super::worth::Prices;
@@ -24,7 +24,8 @@ pub fn consolidate(judge: &Judge, candidates: &[String], quotas: &Quotas, memory
     memory.refresh(judge.snapshot);
     let has_quota = |state_node: &&StateNode| !within(quotas, std::iter::once(*state_node)).is_empty();
     let pools: Vec<_> = judge.snapshot.pools.iter().map(|supply| memory.shortlist.narrow(supply)).collect();
-    let ranked = rank(judge, &pools, candidates.iter().filter_map(|name| judge.state_node(name)).filter(has_quota).collect());
+    let ranked =
+        rank(judge, &pools, candidates.iter().filter_map(|name| judge.state_node(name)).filter(has_quota).collect());
     let mut pass =
         Pass { judge, pools, quotas, memory, finding: Finding::default(), work_limit: judge.work.get() + WORK_OF_PASS };
     pass.climb_down(&ranked);
@@ -119,10 +120,12 @@ impl<'a> Pass<'_, 'a> {
 
     /// Tries a group together with the best move so far. Returns whether that took a plan.
     fn extend(&mut self, group: &[&'a StateNode]) -> bool {
-        let taken = self.finding.found.iter().flat_map(|found| &found.removed).filter_map(|name| self.judge.state_node(name));
+        let taken =
+            self.finding.found.iter().flat_map(|found| &found.removed).filter_map(|name| self.judge.state_node(name));
         let mut set: Vec<_> = taken.collect();
         let (before, work) = (set.len(), self.judge.work.get());
-        let new: Vec<_> = group.iter().filter(|state_node| !set.iter().any(|taken| taken.name == state_node.name)).collect();
+        let new: Vec<_> =
+            group.iter().filter(|state_node| !set.iter().any(|taken| taken.name == state_node.name)).collect();
         set.extend(new);
         let set = within(self.quotas, set.into_iter());
         if set.len() > before && before < MAX_STATE_NODES && !self.memory.has_failed(group) {

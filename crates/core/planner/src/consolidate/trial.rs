@@ -6,8 +6,8 @@ use std::fmt;
 use std::sync::Arc;
 
 use joiner_model::{
-    Burst, CapacityType, ConsolidationPolicy, StateNode, NodePhase, InstanceType, NodePool, Plan, PlannedNode, Pod,
-    PoolSupply, Snapshot, keys,
+    Burst, CapacityType, ConsolidationPolicy, InstanceType, NodePhase, NodePool, Plan, PlannedNode, Pod, PoolSupply,
+    Snapshot, StateNode, keys,
 };
 use rustc_hash::FxHashMap;
 
@@ -108,7 +108,11 @@ impl<'a> Judge<'a> {
             snapshot,
             method,
             wear,
-            state_nodes: snapshot.state_nodes.iter().map(|state_node| (state_node.name.as_str(), &**state_node)).collect(),
+            state_nodes: snapshot
+                .state_nodes
+                .iter()
+                .map(|state_node| (state_node.name.as_str(), &**state_node))
+                .collect(),
             pools: facts.collect(),
             resident_pods: snapshot.state_nodes.iter().map(|state_node| state_node.pods.len() as u64 + 1).sum(),
             work: Cell::new(0),
@@ -195,13 +199,17 @@ impl<'a> Judge<'a> {
         let stranded = |pod: &Arc<Pod>| {
             Some(Refusal::Unplaced { pod: pod.id(), reason: (*reasons.get(&Arc::as_ptr(pod))?).clone() })
         };
-        set.iter().filter_map(|state_node| Some((state_node.name.clone(), state_node.pods.iter().find_map(stranded)?))).collect()
+        set.iter()
+            .filter_map(|state_node| Some((state_node.name.clone(), state_node.pods.iter().find_map(stranded)?)))
+            .collect()
     }
 
     /// The hosts whose pods the plan only moves to a node of their own that is no cheaper.
     pub(super) fn swapped(&self, set: &[&StateNode], plan: &Plan) -> Culprits {
-        let homes: FxHashMap<_, _> =
-            set.iter().flat_map(|state_node| self.pods(state_node).map(move |pod| (Arc::as_ptr(pod), *state_node))).collect();
+        let homes: FxHashMap<_, _> = set
+            .iter()
+            .flat_map(|state_node| self.pods(state_node).map(move |pod| (Arc::as_ptr(pod), *state_node)))
+            .collect();
         let like_for_like = |node: &PlannedNode| {
             let home = homes.get(&Arc::as_ptr(node.pods.first()?))?;
             let same_pods = node.pods.len() == self.pods(home).count()
@@ -225,8 +233,9 @@ impl<'a> Judge<'a> {
                 (keys::CAPACITY_TYPE, node.offering.capacity_type.as_str()),
             ];
             // The fullest is the best to keep.
-            let position =
-                left.iter().rposition(|state_node| labels.iter().all(|(key, value)| label(state_node, key) == Some(value)))?;
+            let position = left
+                .iter()
+                .rposition(|state_node| labels.iter().all(|(key, value)| label(state_node, key) == Some(value)))?;
             Some(left.remove(position).name.clone())
         };
         plan.nodes.iter().filter_map(twin).collect()
@@ -270,7 +279,8 @@ impl<'a> Judge<'a> {
     pub(super) fn cost(&self, state_node: &StateNode) -> f64 {
         let extras = self.facts(state_node).map_or(0.0, |facts| {
             let burst = label(state_node, keys::INSTANCE_TYPE).and_then(|name| facts.bursts.get(name));
-            let requested = || state_node.pods.iter().fold(0, |sum: i64, pod| sum.saturating_add(pod.spec.requests.cpu));
+            let requested =
+                || state_node.pods.iter().fold(0, |sum: i64, pod| sum.saturating_add(pod.spec.requests.cpu));
             facts.pool.settings.node_cost + burst.map_or(0.0, |burst| burst.cost(requested()))
         });
         state_node.price.unwrap_or(0.0) + extras
@@ -288,7 +298,8 @@ impl<'a> Judge<'a> {
         let state_nodes = || self.snapshot.state_nodes.iter().map(|state_node| &**state_node);
         let covered_before = Credits::unspent(commitments).pay_state_nodes(state_nodes());
         let mut credits = Credits::unspent(commitments);
-        let covered_after = credits.pay_state_nodes(state_nodes().filter(|state_node| !gone.contains(&state_node.name)))
+        let covered_after = credits
+            .pay_state_nodes(state_nodes().filter(|state_node| !gone.contains(&state_node.name)))
             + bought.iter().map(|node| credits.pay(&node.instance_type, &node.offering)).sum::<f64>();
         (before - covered_before) - (after - covered_after)
     }
@@ -338,8 +349,10 @@ impl<'a> Judge<'a> {
     /// Without a floor, one spot node would step down to ever cheaper markets, which are the most often reclaimed.
     fn check_spot(&self, set: &[&StateNode], plan: &Plan) -> Result<(), Refusal> {
         let spot = plan.nodes.iter().filter(|node| node.offering.capacity_type == CapacityType::Spot);
-        let Some(found) =
-            spot.map(|node| node.alternatives.len().max(1)).min().filter(|_| set.iter().all(|state_node| is_spot(state_node)))
+        let Some(found) = spot
+            .map(|node| node.alternatives.len().max(1))
+            .min()
+            .filter(|_| set.iter().all(|state_node| is_spot(state_node)))
         else {
             return Ok(());
         };
@@ -356,7 +369,8 @@ impl<'a> Judge<'a> {
     pub(super) fn above_floors(&self) -> AboveFloors {
         let with_floor = self.pools.values().map(|facts| facts.pool).filter(|pool| pool.settings.on_demand_floor > 0);
         let spare = with_floor.filter_map(|pool| {
-            let (spot, other): (Vec<_>, Vec<_>) = members(self.snapshot, pool).partition(|state_node| is_spot(state_node));
+            let (spot, other): (Vec<_>, Vec<_>) =
+                members(self.snapshot, pool).partition(|state_node| is_spot(state_node));
             (!spot.is_empty())
                 .then(|| (pool.name.clone(), other.len() as i64 - i64::from(pool.settings.on_demand_floor)))
         });
@@ -397,7 +411,10 @@ fn is_spot(state_node: &StateNode) -> bool {
 }
 
 fn members<'s>(snapshot: &'s Snapshot, pool: &NodePool) -> impl Iterator<Item = &'s Arc<StateNode>> {
-    snapshot.state_nodes.iter().filter(|state_node| state_node.pool.as_ref() == Some(&pool.name) && state_node.state != NodePhase::Leaving)
+    snapshot
+        .state_nodes
+        .iter()
+        .filter(|state_node| state_node.pool.as_ref() == Some(&pool.name) && state_node.state != NodePhase::Leaving)
 }
 
 fn first_unplaced(plan: &Plan) -> Option<Refusal> {

@@ -45,7 +45,11 @@ pub fn lower_bound(layout: &Layout) -> f64 {
 
 /// Each room that costs nothing, and how often it is there.
 fn free_rooms<'p>(problem: &'p Problem) -> impl Iterator<Item = (&'p [i64], f64)> {
-    let state_nodes = problem.state_node_rooms.iter().zip(&problem.sites.state_nodes).filter(|(_, state_node)| state_node.state.takes_pods());
+    let state_nodes = problem
+        .state_node_rooms
+        .iter()
+        .zip(&problem.sites.state_nodes)
+        .filter(|(_, state_node)| state_node.state.takes_pods());
     let reserved = problem.sites.offers.iter().enumerate().filter(|(_, offer)| offer.is_reserved());
     let reserved = reserved.map(|(index, offer)| {
         (

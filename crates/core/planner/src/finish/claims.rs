@@ -77,8 +77,11 @@ pub fn keep_on_demand_floors(layout: &mut Layout) {
         problem.snapshot.pools.iter().enumerate().filter(|(_, supply)| supply.pool.settings.on_demand_floor > 0)
     {
         let is_spot = |offer: usize| offers[offer].offering.capacity_type == CapacityType::Spot;
-        let state_nodes = problem.sites.state_nodes.iter().filter(|state_node| state_node.pool.as_ref() == Some(&supply.pool.name));
-        let state_nodes = state_nodes.filter(|state_node| CapacityType::from_labels(&state_node.labels) != Some(CapacityType::Spot)).count();
+        let state_nodes =
+            problem.sites.state_nodes.iter().filter(|state_node| state_node.pool.as_ref() == Some(&supply.pool.name));
+        let state_nodes = state_nodes
+            .filter(|state_node| CapacityType::from_labels(&state_node.labels) != Some(CapacityType::Spot))
+            .count();
         let own = layout.nodes.iter().positions(|bin| offers[bin.site].pool_index == index);
         let (spot, firm): (Vec<_>, Vec<_>) = own.partition(|place| is_spot(layout.nodes[*place].site));
         let mut missing = (supply.pool.settings.on_demand_floor as usize).saturating_sub(state_nodes + firm.len());

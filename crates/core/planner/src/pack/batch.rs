@@ -7,7 +7,7 @@ use itertools::Itertools;
 use super::{Good, Order, Supply};
 use crate::amounts::{self, CPU, Load, Space};
 use crate::intern::Interner;
-use crate::limits::{RemainingLimits, Draws};
+use crate::limits::{Draws, RemainingLimits};
 use crate::tally::Tally;
 
 /// An order that some kind holds.

@@ -1,6 +1,6 @@
 //! Savings Plans and Reserved Instances: what is left of each, and which offers it pays for.
 
-use joiner_model::{CapacityType, Commitment, StateNode, NodePhase, Labels, Offering, Snapshot, keys};
+use joiner_model::{CapacityType, Commitment, Labels, NodePhase, Offering, Snapshot, StateNode, keys};
 
 use crate::problem::Offer;
 
@@ -66,10 +66,12 @@ impl<'a> Credits<'a> {
     /// Returns the part of the prices of those that stay which is paid for.
     pub fn pay_state_nodes<'h>(&mut self, state_nodes: impl Iterator<Item = &'h StateNode>) -> f64 {
         // A node that no autoscaler labelled is on demand.
-        let is_on_demand =
-            |state_node: &&StateNode| CapacityType::from_labels(&state_node.labels).unwrap_or_default() == CapacityType::OnDemand;
+        let is_on_demand = |state_node: &&StateNode| {
+            CapacityType::from_labels(&state_node.labels).unwrap_or_default() == CapacityType::OnDemand
+        };
         let pay = |state_node: &StateNode| {
-            let (instance_type, zone) = (label(&state_node.labels, keys::INSTANCE_TYPE), label(&state_node.labels, keys::ZONE));
+            let (instance_type, zone) =
+                (label(&state_node.labels, keys::INSTANCE_TYPE), label(&state_node.labels, keys::ZONE));
             self.draw(instance_type, zone, state_node.price.unwrap_or(0.0))
         };
         state_nodes.filter(|state_node| state_node.state != NodePhase::Leaving).filter(is_on_demand).map(pay).sum()

@@ -56,16 +56,17 @@ pub struct Layout<'p, 'a> {
 
 impl<'p, 'a> Layout<'p, 'a> {
     pub fn new(problem: &'p Problem<'a>) -> Self {
-        let state_nodes = (problem.state_node_rooms.iter().zip(&problem.state_node_tallies).zip(problem.sites.offers.len()..))
-            .map(|((free, tally), site)| Bin {
-                site,
-                free: free.clone(),
-                tally: tally.clone(),
-                contents: Vec::new(),
-                listing: Listing::default(),
-                prepaid: false,
-            })
-            .collect();
+        let state_nodes =
+            (problem.state_node_rooms.iter().zip(&problem.state_node_tallies).zip(problem.sites.offers.len()..))
+                .map(|((free, tally), site)| Bin {
+                    site,
+                    free: free.clone(),
+                    tally: tally.clone(),
+                    contents: Vec::new(),
+                    listing: Listing::default(),
+                    prepaid: false,
+                })
+                .collect();
         Self {
             problem,
             lots: Interner::default(),

@@ -152,9 +152,12 @@ impl<'l, 'p, 'a> Settler<'l, 'p, 'a> {
         let class = &problem.classes[queue.class];
         let (state_nodes, passed) = (&class.cells[cell].state_nodes, &mut queue.progress[cell].state_nodes);
         let (request, footprint) = (problem.request(class), &problem.footprints[class.footprint]);
-        let found = state_nodes[*passed..].iter().map(|state_node| &self.layout.state_nodes[*state_node]).position(|bin| {
-            amounts::fits(request, &bin.free) && bin.tally.allows(footprint) > 0 && self.has_company(class, Some(bin))
-        });
+        let found =
+            state_nodes[*passed..].iter().map(|state_node| &self.layout.state_nodes[*state_node]).position(|bin| {
+                amounts::fits(request, &bin.free)
+                    && bin.tally.allows(footprint) > 0
+                    && self.has_company(class, Some(bin))
+            });
         *passed = found.map_or(state_nodes.len(), |offset| *passed + offset);
         let state_node = *state_nodes.get(*passed)?;
         let lot = self.layout.lot(queue.class, &class.cells[cell]);

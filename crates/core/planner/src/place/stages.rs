@@ -8,7 +8,7 @@ use joiner_model::CapacityType;
 use super::commitments::Credits;
 use super::layout::Layout;
 use super::listing::Listing;
-use crate::limits::{RemainingLimits, Draws};
+use crate::limits::{Draws, RemainingLimits};
 use crate::pack::{self, Good, Order, Packing, Supply};
 use crate::problem::Offer;
 

@@ -2,7 +2,7 @@
 
 use std::rc::Rc;
 
-use joiner_model::{CapacityType, Labels, InstanceType, NodePool, Offering, PoolSupply, Requirement, Snapshot, keys};
+use joiner_model::{CapacityType, InstanceType, Labels, NodePool, Offering, PoolSupply, Requirement, Snapshot, keys};
 
 use super::open_labels::Interest;
 use crate::intern::Interner;
@@ -141,8 +141,10 @@ pub fn offers<'a>(
                 for offering in machine.offerings.iter().filter(allows_offering) {
                     let reservation = offering.reservation.as_ref().map(|held| &held.id);
                     let family = (pool_index, variant_index, &offering.zone, offering.capacity_type, reservation);
-                    let barred =
-                        snapshot.unavailable_offerings.iter().any(|unavailable| unavailable.covers(&pool.template.node_class, &machine.name, offering));
+                    let barred = snapshot
+                        .unavailable_offerings
+                        .iter()
+                        .any(|unavailable| unavailable.covers(&pool.template.node_class, &machine.name, offering));
                     offers.push(Offer {
                         pool,
                         pool_index,

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fixedbitset::FixedBitSet;
-use joiner_model::{StateNode, NodePhase, Pod, PodSpec, Snapshot};
+use joiner_model::{NodePhase, Pod, PodSpec, Snapshot, StateNode};
 use rustc_hash::FxHashMap;
 
 use super::daemons::Daemon;

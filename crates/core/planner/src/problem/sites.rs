@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
-use joiner_model::{Effect, StateNode, Operator, PodSpec, Requirement, Selector, Taint, keys};
+use joiner_model::{Effect, Operator, PodSpec, Requirement, Selector, StateNode, Taint, keys};
 use rustc_hash::FxHashMap;
 
 use super::market::{Offer, is_of_offering};
@@ -76,10 +76,9 @@ impl<'a> Sites<'a> {
         if let Some(column) = self.columns.borrow().get(key) {
             return Rc::clone(column);
         }
-        let of_state_nodes = self
-            .state_nodes
-            .iter()
-            .map(|state_node| state_node.labels.get(key).map(String::as_str).or((key == keys::HOSTNAME).then_some(&state_node.name)));
+        let of_state_nodes = self.state_nodes.iter().map(|state_node| {
+            state_node.labels.get(key).map(String::as_str).or((key == keys::HOSTNAME).then_some(&state_node.name))
+        });
         let mut seen = Interner::default();
         let (mut of_site, by_type) = (Vec::with_capacity(self.len()), !is_of_offering(key));
         for (site, offer) in self.offers.iter().enumerate() {

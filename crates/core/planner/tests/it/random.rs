@@ -148,7 +148,9 @@ impl Dice {
             ..app("agent", 200, 100)
         };
         snapshot.daemon_sets.push(daemon(agent));
-        snapshot.unavailable_offerings.extend(self.few(4, |dice| UnavailableOffering { zone: Some(dice.pick(&ZONES).into()), ..Default::default() }));
+        snapshot.unavailable_offerings.extend(
+            self.few(4, |dice| UnavailableOffering { zone: Some(dice.pick(&ZONES).into()), ..Default::default() }),
+        );
         let volume = Volume { driver: Some(keys::EBS_DRIVER.into()), node_terms: self.few(2, Self::selector) };
         with_volumes(snapshot, self.pick(&[0, 0, 0, 5]), &volume)
     }

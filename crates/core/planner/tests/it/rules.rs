@@ -246,7 +246,9 @@ fn min_values_are_listed_or_knowingly_missed() {
 #[test]
 fn a_barred_offering_is_passed_over() {
     let mut snapshot = snapshot([general()], [replicas(1, app("web", 100, 0))]);
-    snapshot.unavailable_offerings.insert(UnavailableOffering { instance_type: Some("c6a.large".into()), ..Default::default() });
+    snapshot
+        .unavailable_offerings
+        .insert(UnavailableOffering { instance_type: Some("c6a.large".into()), ..Default::default() });
     assert_eq!(types(&full_plan(&snapshot)), ["m6a.large"]);
 }
 

@@ -131,7 +131,8 @@ pub fn with_volumes(mut snapshot: Snapshot, count: usize, volume: &Volume) -> Sn
 pub fn carried_out(snapshot: &Snapshot, plan: &Plan, state: NodePhase) -> Snapshot {
     let mut next = snapshot.clone();
     for placement in &plan.placements {
-        let state_node = next.state_nodes.iter_mut().find(|state_node| state_node.name == placement.state_node).unwrap();
+        let state_node =
+            next.state_nodes.iter_mut().find(|state_node| state_node.name == placement.state_node).unwrap();
         Arc::make_mut(state_node).pods.extend(placement.pods.iter().cloned());
     }
     for node in &plan.nodes {

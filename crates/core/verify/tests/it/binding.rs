@@ -9,7 +9,9 @@ fn bind(case: &mut Case, steps: &[(&str, &Arc<PodSpec>)]) -> Vec<String> {
     steps
         .iter()
         .zip(&pods)
-        .map(|((state_node, _), pod)| binder.bind(state_node, pod).err().map_or(String::new(), |fault| kind(&fault.rule)))
+        .map(|((state_node, _), pod)| {
+            binder.bind(state_node, pod).err().map_or(String::new(), |fault| kind(&fault.rule))
+        })
         .collect()
 }
 

@@ -28,7 +28,11 @@ fn a_node_must_be_on_sale() {
     assert_eq!(edited(|case| case.plan.nodes[0].offering.zone = "d".into()), "NotOffered");
     assert_eq!(edited(|case| case.plan.nodes[0].offering.capacity_type = CapacityType::Spot), "NotOffered");
     assert_eq!(edited(|case| case.plan.nodes[0].offering.price = 7.0), "Price");
-    assert_eq!(edited(|case| case.snapshot.unavailable_offerings = [UnavailableOffering { zone: Some("a".into()), ..UnavailableOffering::default() }].into()), "Barred");
+    assert_eq!(
+        edited(|case| case.snapshot.unavailable_offerings =
+            [UnavailableOffering { zone: Some("a".into()), ..UnavailableOffering::default() }].into()),
+        "Barred"
+    );
     assert_eq!(
         edited(|case| case.pool().template.requirements = vec![Requirement::equals(keys::ZONE, "b")]),
         "PoolRequirement"

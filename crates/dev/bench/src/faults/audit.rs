@@ -88,8 +88,9 @@ impl Audit {
     /// A stand-in kubelet's Node is named after its instance. While the API server is away, nothing can be told.
     async fn check_drained(&self, client: &Client, instance: &str) {
         let (on_node, mut left) = (pods().with_fields(&format!("spec.nodeName={instance}")), Vec::new());
-        let listing =
-            joiner_k8s_client::list(client, &on_node, |pod| left.extend(is_staying(&pod).then(|| name(&pod).to_owned())));
+        let listing = joiner_k8s_client::list(client, &on_node, |pod| {
+            left.extend(is_staying(&pod).then(|| name(&pod).to_owned()))
+        });
         if let Ok(Ok(())) = tokio::time::timeout(Duration::from_secs(5), listing).await {
             self.lock().checked_terminations += 1;
             self.require(left.is_empty(), || format!("{instance} was terminated with {left:?} on it"));

@@ -2,8 +2,8 @@
 
 use std::sync::Arc;
 
-use joiner_k8s_manifests::write::quantities;
 use joiner_catalog::Shaping;
+use joiner_k8s_manifests::write::quantities;
 use joiner_model::{InstanceType, Object, Settings, Timestamp, keys};
 use joiner_sim_memory::{Machine, SimCloud};
 use joiner_testbed::objects::{apart, daemon_set, deployment, name, node_class, pod_budget, pool, spread};

@@ -11,9 +11,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::BoolishValueParser;
-use joiner_k8s_client::{Client, Election, Throttle};
 use joiner_controller::{Cloud, Controller, Stopped, Webhook, facts};
 use joiner_engine::{Config, Job};
+use joiner_k8s_client::{Client, Election, Throttle};
 use joiner_model::{Catalog, SignedDuration};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};

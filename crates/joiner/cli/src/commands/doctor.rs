@@ -9,7 +9,9 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use joiner_diagnose_logs::preflight::{AccountFacts, ClassFacts, Fact, Gap, QueueFacts, Told, check_class, check_queue};
+use joiner_diagnose_logs::preflight::{
+    AccountFacts, ClassFacts, Fact, Gap, QueueFacts, Told, check_class, check_queue,
+};
 use joiner_engine::{Index, preflight_subject};
 use joiner_model::Timestamp;
 use joiner_model::preflight::Subject;

@@ -40,8 +40,9 @@ pub struct CheckArgs {
 pub fn run(Command::Check(args): Command) -> Result<Status> {
     let crds = Collection::new("apiextensions.k8s.io", "v1", "CustomResourceDefinition", "customresourcedefinitions");
     // All of a cluster's CRDs can take a hundred megabytes.
-    let ours =
-        joiner_k8s_manifests::crds().into_iter().filter_map(|crd| Some(crds.clone().named(crd["metadata"]["name"].as_str()?)));
+    let ours = joiner_k8s_manifests::crds()
+        .into_iter()
+        .filter_map(|crd| Some(crds.clone().named(crd["metadata"]["name"].as_str()?)));
     let accounts = Collection::new("", "v1", "ServiceAccount", "serviceaccounts");
     let (input, objects) = args.input.load_keeping(migrate::is_read, &ours.chain([accounts]).collect::<Vec<_>>())?;
     let cluster = Cluster {

@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use joiner_k8s_manifests::Resource;
 use joiner_k8s_client::{Access, Client, Collection};
+use joiner_k8s_manifests::Resource;
 use joiner_model::Kind;
 use serde_json::Value;
 

@@ -1,7 +1,7 @@
 //! The short form of the fault run.
 
-use joiner_testbed::ControlPlane;
 use joiner_bench::faults::Faults;
+use joiner_testbed::ControlPlane;
 
 #[test]
 fn two_replicas_come_through_every_fault() {

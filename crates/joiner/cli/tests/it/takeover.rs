@@ -3,10 +3,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use joiner_bench::karpenter::{self, Launched, condition, hashed_class, hashed_pool, long_ago};
 use joiner_model::{Requirement, Timestamp, keys};
 use joiner_testbed::aws::{CLUSTER, Request, StrictAws, items, tag_set, tags_of};
 use joiner_testbed::{Cluster, Controller, has_condition, is_ready, until};
-use joiner_bench::karpenter::{self, Launched, condition, hashed_class, hashed_pool, long_ago};
 use serde_json::{Value, json};
 
 use crate::aws::instance_id;

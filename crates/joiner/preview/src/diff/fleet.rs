@@ -63,7 +63,10 @@ impl World {
         let index = self.index();
         let placed: HashSet<_> = nodes.iter().flat_map(|node| &node.pods).map(|pod| ObjectKey::pod(pod)).collect();
         // A budget in a manifest has no status, and would seem to allow nothing.
-        let kept = self.objects.iter().filter(|it| !matches!(it, Object::PodDisruptionBudget(_)) && !placed.contains(&it.key()));
+        let kept = self
+            .objects
+            .iter()
+            .filter(|it| !matches!(it, Object::PodDisruptionBudget(_)) && !placed.contains(&it.key()));
         self.with(kept.cloned().chain(nodes.iter().filter_map(|node| machine(&index, node, now)).flatten()))
     }
 }

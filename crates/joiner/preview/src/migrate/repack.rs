@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_engine::Index;
 use joiner_engine::disruption::{buffer_pods, standings};
-use joiner_model::{StateNode, NodePhase, Object, PlannedNode, SignedDuration, Snapshot, Timestamp, keys};
+use joiner_model::{NodePhase, Object, PlannedNode, SignedDuration, Snapshot, StateNode, Timestamp, keys};
 use joiner_planner::consolidate::{Judge, Memory, Method, Move, Quotas, Wear, consolidate, remove_empty, settle};
 use serde::Serialize;
 
@@ -55,8 +55,11 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<Repack> {
         }
     }
     let mut snapshot = index.snapshot();
-    let in_pools: Vec<_> =
-        snapshot.state_nodes.iter().filter(|state_node| state_node.pool.is_some() && state_node.state != NodePhase::Leaving).collect();
+    let in_pools: Vec<_> = snapshot
+        .state_nodes
+        .iter()
+        .filter(|state_node| state_node.pool.is_some() && state_node.state != NodePhase::Leaving)
+        .collect();
     (repack.nodes, repack.hourly_cost) =
         (in_pools.len(), in_pools.iter().filter_map(|state_node| state_node.price).fold(0.0, |sum, price| sum + price));
     snapshot.pending.retain(|pod| !pod.spec.gated);
@@ -85,13 +88,16 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<Repack> {
 
 impl Repack {
     fn carry_out(&mut self, index: &Index, snapshot: &mut Snapshot, found: Move) {
-        let (gone, kept): (Vec<_>, _) =
-            std::mem::take(&mut snapshot.state_nodes).into_iter().partition(|state_node| found.removed.contains(&state_node.name));
+        let (gone, kept): (Vec<_>, _) = std::mem::take(&mut snapshot.state_nodes)
+            .into_iter()
+            .partition(|state_node| found.removed.contains(&state_node.name));
         snapshot.state_nodes = kept;
         let evicted = gone.iter().flat_map(|state_node| index.pods_on(&state_node.name)).filter(|pod| pod.is_movable());
         self.evicted_pods.extend(evicted.map(|pod| pod.id()));
         for placement in found.plan.placements {
-            if let Some(state_node) = snapshot.state_nodes.iter_mut().find(|state_node| state_node.name == placement.state_node) {
+            if let Some(state_node) =
+                snapshot.state_nodes.iter_mut().find(|state_node| state_node.name == placement.state_node)
+            {
                 Arc::make_mut(state_node).pods.extend(placement.pods);
             }
         }

@@ -107,7 +107,9 @@ pub(super) fn settings(karpenter: &Installation) -> Vec<Finding> {
     if karpenter.option("scheduler-config").is_some() {
         add(Warning, "SCHEDULER_CONFIG is set, and Joiner has no default spread constraints".to_owned());
     }
-    for flag in WITHOUT_EFFECT.into_iter().filter(|flag| joiner_k8s_manifests::karpenter::has_switch(&karpenter.container, flag))
+    for flag in WITHOUT_EFFECT
+        .into_iter()
+        .filter(|flag| joiner_k8s_manifests::karpenter::has_switch(&karpenter.container, flag))
     {
         add(Note, format!("--{flag} has no effect in Joiner"));
     }

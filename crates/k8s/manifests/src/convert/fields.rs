@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt::Write;
 
-use joiner_model::{IntOrPercent, Condition, Conditions, Labels, Owner, Timestamp};
+use joiner_model::{Condition, Conditions, IntOrPercent, Labels, Owner, Timestamp};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{ObjectMeta, Time};
 use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use serde_ignored::Path;

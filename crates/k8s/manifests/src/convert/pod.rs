@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_model::{
-    HostPort, Labels, Owner, Phase, Pod, PodSpec, DoNotDisrupt, Requirement, Selector, SignedDuration, keys,
+    DoNotDisrupt, HostPort, Labels, Owner, Phase, Pod, PodSpec, Requirement, Selector, SignedDuration, keys,
     parse_duration,
 };
 use k8s_openapi::api::core::v1 as core;

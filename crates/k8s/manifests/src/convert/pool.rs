@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use joiner_model::{
-    DisruptionBudget, ConsolidationPolicy, Disruption, DisruptionReason, Kubelet, NodeOverlay, NodePool, NodeTemplate, Object,
-    PoolStatus, PriceChange, Requirement, Selector, keys,
+    ConsolidationPolicy, Disruption, DisruptionBudget, DisruptionReason, Kubelet, NodeOverlay, NodePool, NodeTemplate,
+    Object, PoolStatus, PriceChange, Requirement, Selector, keys,
 };
 use serde_json::Value;
 

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use joiner_model::{BufferStatus, CapacityBuffer, Object, Owner, PodDisruptionBudget};
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::node::v1::RuntimeClass;
-use k8s_openapi::api::policy::v1::PodDisruptionBudget;
+use k8s_openapi::api::policy::v1 as policy;
 use k8s_openapi::api::scheduling::v1::PriorityClass;
 use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 
@@ -59,7 +59,7 @@ pub fn runtime_class(mut source: Source) -> Result<Record> {
 }
 
 pub fn pod_budget(mut source: Source) -> Result<Record> {
-    let PodDisruptionBudget { metadata, spec, status } = source.parse()?;
+    let policy::PodDisruptionBudget { metadata, spec, status } = source.parse()?;
     let spec = spec.unwrap_or_default();
     let allowance = |field, written: Option<IntOrString>| {
         let text = written.map(|written| match written {

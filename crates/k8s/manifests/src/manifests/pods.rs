@@ -3,7 +3,7 @@
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
-use joiner_model::{IntOrPercent, CapacityBuffer, DaemonSet, Object, Owner, Phase, Pod, Workload};
+use joiner_model::{CapacityBuffer, DaemonSet, IntOrPercent, Object, Owner, Phase, Pod, Workload};
 
 use super::world::World;
 use super::{Entry, MAX_PODS};

@@ -1,6 +1,6 @@
 //! What admission and kube-scheduler make of a pod's spec.
 
-use joiner_model::{Effect, Object, DoNotDisrupt, SignedDuration, Taint, keys};
+use joiner_model::{DoNotDisrupt, Effect, Object, SignedDuration, Taint, keys};
 
 use crate::support::*;
 

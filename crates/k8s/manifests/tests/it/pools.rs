@@ -1,6 +1,6 @@
 //! NodePools of every version, their classes, and the defaults for both.
 
-use joiner_model::{IntOrPercent, ConsolidationPolicy, ImageFamily, Object, PriceChange, SignedDuration};
+use joiner_model::{ConsolidationPolicy, ImageFamily, IntOrPercent, Object, PriceChange, SignedDuration};
 
 use crate::support::*;
 

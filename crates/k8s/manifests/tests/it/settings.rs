@@ -36,7 +36,10 @@ fn the_page_is_up_to_date() {
     if std::env::var_os("UPDATE_DOCS").is_some() {
         std::fs::write(&path, &fresh).unwrap();
     } else {
-        assert!(page == fresh, "docs/settings.md is stale: run `UPDATE_DOCS=1 cargo test -p joiner-k8s-manifests settings`");
+        assert!(
+            page == fresh,
+            "docs/settings.md is stale: run `UPDATE_DOCS=1 cargo test -p joiner-k8s-manifests settings`"
+        );
     }
 }
 

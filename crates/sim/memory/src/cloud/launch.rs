@@ -4,9 +4,10 @@ use std::net::Ipv4Addr;
 
 use joiner_catalog::{Observed, Shaping};
 use joiner_model::cloud::{
-    CLAIM_TAG, LaunchCandidate, CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, Launch, LaunchOutcome,
+    CLAIM_TAG, CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, Launch, LaunchCandidate,
+    LaunchOutcome,
 };
-use joiner_model::{UnavailableOffering, Catalog, InstanceType, NodeClass, Offering, Timestamp, keys};
+use joiner_model::{Catalog, InstanceType, NodeClass, Offering, Timestamp, UnavailableOffering, keys};
 use serde::{Deserialize, Serialize};
 
 use super::classes::digest;
@@ -46,7 +47,11 @@ fn unavailable(&(candidate, offering): &Choice) -> UnavailableOffering {
 
 fn no_capacity(tried: &[Choice]) -> LaunchOutcome {
     let error = CloudError::new(ErrorKind::Unavailable, "InsufficientInstanceCapacity", "no listed type has capacity");
-    LaunchOutcome::NoCapacity { unavailable_offerings: tried.iter().map(unavailable).collect(), error, token_spent: true }
+    LaunchOutcome::NoCapacity {
+        unavailable_offerings: tried.iter().map(unavailable).collect(),
+        error,
+        token_spent: true,
+    }
 }
 
 impl SimCloud {
@@ -57,7 +62,9 @@ impl SimCloud {
         if let Some(used) = self.state.tokens.get(&launch.token) {
             return match used.instance_id.as_deref().and_then(|id| self.machine(id)) {
                 _ if used.parameters != parameters => LaunchOutcome::TokenMismatch,
-                Some(machine) => LaunchOutcome::Launched { instance: machine.instance.clone().into(), unavailable_offerings: vec![] },
+                Some(machine) => {
+                    LaunchOutcome::Launched { instance: machine.instance.clone().into(), unavailable_offerings: vec![] }
+                }
                 None => no_capacity(&choices),
             };
         }
@@ -66,7 +73,8 @@ impl SimCloud {
         let instance_id = instance.as_ref().map(|instance| instance.id.clone());
         self.state.tokens.insert(launch.token.clone(), TokenUse { parameters, instance_id });
         let Some((index, instance)) = picked.zip(instance) else { return no_capacity(&choices) };
-        let unavailable_offerings = choices[..index].iter().filter(|choice| !self.has_capacity(launch, choice)).map(unavailable).collect();
+        let unavailable_offerings =
+            choices[..index].iter().filter(|choice| !self.has_capacity(launch, choice)).map(unavailable).collect();
         self.boot(now, launch, choices[index], instance.clone());
         LaunchOutcome::Launched { instance: instance.into(), unavailable_offerings }
     }

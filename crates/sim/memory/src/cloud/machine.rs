@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use joiner_model::cloud::{Instance, InstanceState, instance_id};
 use joiner_model::{
-    CapacityType, Condition, Conditions, Effect, Labels, InstanceType, Node, NodeClaim, Resources, Taint, Timestamp,
+    CapacityType, Condition, Conditions, Effect, InstanceType, Labels, Node, NodeClaim, Resources, Taint, Timestamp,
     keys,
 };
 use serde::{Deserialize, Serialize};

@@ -3,7 +3,7 @@
 use std::rc::Rc;
 
 use joiner_model::interruption::NoticeKind;
-use joiner_model::{UnavailableOffering, CapacityType, DoNotDisrupt};
+use joiner_model::{CapacityType, DoNotDisrupt, UnavailableOffering};
 
 use super::timeline::{Act, Event, Interrupt, Job, Rollout, Scale, Shortage};
 use super::{ScriptError, Timeline, at, plain_pod, workload};

@@ -2,7 +2,7 @@
 
 use std::io::Read;
 
-use joiner_model::{IntOrPercent, CapacityType, SignedDuration, keys, quantity};
+use joiner_model::{CapacityType, IntOrPercent, SignedDuration, keys, quantity};
 use serde::Deserialize;
 use serde_saphyr::{MessageFormatter, Spanned, UserMessageFormatter};
 

@@ -1,8 +1,8 @@
 //! Builders of NodePools and node classes.
 
 use joiner_model::{
-    IntOrPercent, DisruptionBudget, CapacityType, ConsolidationPolicy, Effect, NodeClass, NodeClassSpec, NodePool, NodeTemplate,
-    Object, Operator, Period, Requirement, SelectorTerm, SignedDuration, Taint, keys, quantity,
+    CapacityType, ConsolidationPolicy, DisruptionBudget, Effect, IntOrPercent, NodeClass, NodeClassSpec, NodePool,
+    NodeTemplate, Object, Operator, Period, Requirement, SelectorTerm, SignedDuration, Taint, keys, quantity,
 };
 
 #[derive(Debug, Clone)]

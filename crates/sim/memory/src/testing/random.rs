@@ -61,7 +61,9 @@ fn unblock(sim: &mut Sim, scenario: &cluster::Scenario) {
     for budget in sim.cluster().list(Kind::PodDisruptionBudget).map(Object::key).collect::<Vec<_>>() {
         sim.delete(&budget);
     }
-    for workload in scenario.workloads.iter().filter(|it| it.0.template.do_not_disrupt != joiner_model::DoNotDisrupt::None) {
+    for workload in
+        scenario.workloads.iter().filter(|it| it.0.template.do_not_disrupt != joiner_model::DoNotDisrupt::None)
+    {
         sim.scale(&workload.0.name, 0);
     }
 }

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use joiner_model::{
-    AffinityTerm, IntOrPercent, DaemonSet, Object, Phase, Pod, PodDisruptionBudget, PodSpec, DoNotDisrupt, Requirement, Resources,
-    Selector, SignedDuration, Spread, Timestamp, Toleration, Workload, keys, quantity,
+    AffinityTerm, DaemonSet, DoNotDisrupt, IntOrPercent, Object, Phase, Pod, PodDisruptionBudget, PodSpec, Requirement,
+    Resources, Selector, SignedDuration, Spread, Timestamp, Toleration, Workload, keys, quantity,
 };
 
 use crate::workloads::set_key;

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_model::{IntOrPercent, ApiError, Kind, Object, ObjectKey, Phase, Pod, PodDisruptionBudget};
+use joiner_model::{ApiError, IntOrPercent, Kind, Object, ObjectKey, Phase, Pod, PodDisruptionBudget};
 
 use super::{Order, Workloads};
 use crate::cluster::{Change, Cluster, as_pod};

@@ -7,7 +7,7 @@ use jiff::tz::TimeZone;
 use joiner_engine::Decision;
 use joiner_model::interruption::NoticeKind;
 use joiner_model::{
-    DisruptionReason, Effect, Node, NodeClaim, NodePool, Object, Pod, DoNotDisrupt, SignedDuration, Taint, Timestamp,
+    DisruptionReason, DoNotDisrupt, Effect, Node, NodeClaim, NodePool, Object, Pod, SignedDuration, Taint, Timestamp,
     Window, keys,
 };
 

@@ -1,8 +1,8 @@
 //! The simulated cloud behaves as EC2 does.
 
-use joiner_model::cloud::{LaunchCandidate, CloudCall, CloudReply, Instance, Launch, LaunchOutcome};
+use joiner_model::cloud::{CloudCall, CloudReply, Instance, Launch, LaunchCandidate, LaunchOutcome};
 use joiner_model::interruption::{Call, NoticeKind, Reply};
-use joiner_model::{UnavailableOffering, Offering, Timestamp};
+use joiner_model::{Offering, Timestamp, UnavailableOffering};
 use joiner_sim_memory::testing::*;
 use joiner_sim_memory::{START, SimCloud, Stage};
 
@@ -51,9 +51,13 @@ fn a_token_buys_one_machine_also_across_a_lost_reply_and_a_restart() {
 #[test]
 fn a_shortage_gives_the_next_type_or_nothing() {
     let mut cloud = cloud();
-    cloud.shortages.push(UnavailableOffering { instance_type: Some("c6a.large".into()), ..UnavailableOffering::default() });
+    cloud
+        .shortages
+        .push(UnavailableOffering { instance_type: Some("c6a.large".into()), ..UnavailableOffering::default() });
     assert_eq!(launched(launch(&mut cloud, "a", &TWO)).instance_type, "c6a.xlarge");
-    assert!(matches!(launch(&mut cloud, "b", &TWO[1..]), LaunchOutcome::NoCapacity { unavailable_offerings, .. } if unavailable_offerings.len() == 1));
+    assert!(
+        matches!(launch(&mut cloud, "b", &TWO[1..]), LaunchOutcome::NoCapacity { unavailable_offerings, .. } if unavailable_offerings.len() == 1)
+    );
 }
 
 #[test]

@@ -7,7 +7,7 @@ mod drift;
 mod fixed;
 mod safety;
 
-use joiner_model::{IntOrPercent, ApiCall, Kind, Timestamp};
+use joiner_model::{ApiCall, IntOrPercent, Kind, Timestamp};
 use joiner_sim_memory::testing::*;
 
 const ALL: IntOrPercent = IntOrPercent::Percent(100);

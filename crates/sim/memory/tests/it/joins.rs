@@ -4,7 +4,7 @@ use joiner_engine::Action;
 use joiner_engine::verdict::{Record, Tally};
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind};
 use joiner_model::join::{JOIN_FAILED, KEPT_UNTIL};
-use joiner_model::{ApiError, UnavailableOffering, Condition, NodeClaim, Object, ObjectKey};
+use joiner_model::{ApiError, Condition, NodeClaim, Object, ObjectKey, UnavailableOffering};
 use joiner_sim_memory::testing::*;
 
 use crate::provisioning::cluster;

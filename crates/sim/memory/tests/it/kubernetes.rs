@@ -23,8 +23,9 @@ fn counts(sim: &Sim, workload: &str, key: &str) -> Vec<usize> {
 }
 
 fn disruptions_allowed(sim: &Sim) -> Vec<u32> {
-    let allowed =
-        |object: &Object| if let Object::PodDisruptionBudget(it) = object { Some(it.disruptions_allowed) } else { None };
+    let allowed = |object: &Object| {
+        if let Object::PodDisruptionBudget(it) = object { Some(it.disruptions_allowed) } else { None }
+    };
     sim.cluster().list(Kind::PodDisruptionBudget).filter_map(allowed).collect()
 }
 

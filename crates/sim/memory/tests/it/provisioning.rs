@@ -2,7 +2,7 @@
 
 use joiner_engine::names::{INITIALIZED, LANDING, LAUNCHED, READY, REGISTERED};
 use joiner_model::cloud::{CloudCall, CloudReply, Instance, LaunchOutcome};
-use joiner_model::{ApiCall, ApiError, UnavailableOffering, CapacityReservation, CapacityType, Kind, ObjectKey};
+use joiner_model::{ApiCall, ApiError, CapacityReservation, CapacityType, Kind, ObjectKey, UnavailableOffering};
 use joiner_sim_memory::Machine;
 use joiner_sim_memory::testing::*;
 
@@ -163,7 +163,9 @@ fn a_plan_is_checked_against_the_pool_as_it_is_at_its_return() {
 #[test]
 fn a_type_without_capacity_is_replaced_within_seconds() {
     let mut sim = cluster(&["c6a", "m6a"], 1);
-    sim.cloud.shortages.push(UnavailableOffering { instance_type: Some("c6a.large".into()), ..UnavailableOffering::default() });
+    sim.cloud
+        .shortages
+        .push(UnavailableOffering { instance_type: Some("c6a.large".into()), ..UnavailableOffering::default() });
     sim.apply(deployment("web", 1).cpu("1"));
     sim.expect(secs(6), |sim| sim.cloud.launches() == 1);
     sim.settle();
@@ -367,7 +369,8 @@ fn a_launch_that_fails_among_many_costs_only_its_own_pods_a_new_plan() {
     let mut launches = 0;
     sim.intercept_cloud(move |_, call| {
         launches += u32::from(matches!(call, CloudCall::Launch(_)));
-        let outcome = LaunchOutcome::NoCapacity { unavailable_offerings: vec![], error: Default::default(), token_spent: true };
+        let outcome =
+            LaunchOutcome::NoCapacity { unavailable_offerings: vec![], error: Default::default(), token_spent: true };
         (launches == 2 && matches!(call, CloudCall::Launch(_)))
             .then_some(CloudReply::Launch { outcome, waited: secs(0) })
     });

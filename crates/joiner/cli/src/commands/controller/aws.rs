@@ -5,9 +5,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use joiner_aws_provider::{Aws, Session};
-use joiner_k8s_client::Client;
 use joiner_controller::{Cloud, facts};
 use joiner_engine::Config;
+use joiner_k8s_client::Client;
 use joiner_model::cloud::{CloudCall, CloudReply};
 
 use super::{Args, KUBERNETES};

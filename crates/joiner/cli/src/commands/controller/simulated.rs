@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use joiner_k8s_client::Client;
 use joiner_controller::{Cloud, facts};
 use joiner_engine::Config;
+use joiner_k8s_client::Client;
 use joiner_model::cloud::{CloudCall, CloudReply};
 use joiner_model::{SignedDuration, Timestamp};
-use joiner_sim_memory::{CloudFaults, SimCloud, Timing};
 use joiner_sim_live::{SimulatedCloud, find_real_node};
+use joiner_sim_memory::{CloudFaults, SimCloud, Timing};
 use tokio::sync::Mutex;
 
 use super::{KUBERNETES, interval};

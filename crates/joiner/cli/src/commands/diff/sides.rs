@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
-use joiner_k8s_manifests::{Contents, Manifests, Options, Problem};
 use joiner_diagnose_logs::mask;
+use joiner_k8s_manifests::{Contents, Manifests, Options, Problem};
 use joiner_preview::diff::{Kinds, ObjectChange, ObjectId, applied, compare, is_machine, is_state};
 use serde_json::Value;
 

@@ -4,10 +4,10 @@ use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use joiner_k8s_manifests::{Manifests, Options, Resource, karpenter};
-use joiner_k8s_client::{Client, Collection, Error};
 use joiner_controller::facts;
 use joiner_diagnose_logs::preflight::{ClusterFacts, Gap, Listing, Told};
+use joiner_k8s_client::{Client, Collection, Error};
+use joiner_k8s_manifests::{Manifests, Options, Resource, karpenter};
 use joiner_model::{Kind, Object};
 use serde_json::Value;
 

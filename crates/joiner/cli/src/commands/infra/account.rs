@@ -4,9 +4,9 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
+use joiner_aws_infra::{Description, Identity, Part, Plan, Site, render};
 use joiner_aws_provider::Session;
 use joiner_aws_provider::infra::{Account, EksCluster};
-use joiner_aws_infra::{Description, Identity, Part, Plan, Site, render};
 use serde::Serialize;
 
 use super::Choices;

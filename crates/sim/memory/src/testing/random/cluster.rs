@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use joiner_model::{
-    IntOrPercent, DisruptionBudget, CapacityType, ConsolidationPolicy, DisruptionReason, HostPort, Object, Owner, Pod, StorageClass,
-    Volume, VolumeClaim,
+    CapacityType, ConsolidationPolicy, DisruptionBudget, DisruptionReason, HostPort, IntOrPercent, Object, Owner, Pod,
+    StorageClass, Volume, VolumeClaim,
 };
 
 use crate::testing::*;
@@ -114,12 +114,16 @@ fn random_pool(rng: &mut Rng, name: &str) -> PoolBuilder {
         .capacity_types(pick(rng, &[&[OnDemand][..], &[OnDemand, Spot]]))
         .policy(pick(rng, &[WhenEmpty, Balanced, WhenEmptyOrUnderutilized, WhenEmptyOrUnderutilized]))
         .consolidate_after(pick(rng, &[secs(0), secs(30), mins(5)]))
-        .budget(pick(rng, &[IntOrPercent::Count(1), IntOrPercent::Count(2), IntOrPercent::Percent(10), IntOrPercent::Percent(50)]));
+        .budget(pick(
+            rng,
+            &[IntOrPercent::Count(1), IntOrPercent::Count(2), IntOrPercent::Percent(10), IntOrPercent::Percent(50)],
+        ));
     if rng.bool() {
         pool = pool.require("karpenter.k8s.aws/instance-size", &["large", "xlarge", "2xlarge"]);
     }
     let reasons = vec![pick(rng, &DisruptionReason::ALL)];
-    let freeze = DisruptionBudget { nodes: IntOrPercent::Count(0), reasons, schedule: Some(("20 0 * * *".into(), mins(20))) };
+    let freeze =
+        DisruptionBudget { nodes: IntOrPercent::Count(0), reasons, schedule: Some(("20 0 * * *".into(), mins(20))) };
     pool = match rng.u32(..12) {
         0 => pool.never_consolidate(),
         1 => pool.startup_taint("example.com/starting"),

@@ -1,7 +1,7 @@
 //! Random changes and faults, and their end.
 
 use joiner_model::interruption::NoticeKind;
-use joiner_model::{UnavailableOffering, CapacityType, ObjectKey, Period};
+use joiner_model::{CapacityType, ObjectKey, Period, UnavailableOffering};
 
 use super::cluster::{Scenario, one_in, pick, sized};
 use crate::testing::*;
@@ -73,8 +73,14 @@ fn harm(sim: &mut Sim, scenario: &mut Scenario) {
             claim.iter().for_each(|claim| sim.delete(claim));
         }
         6 if machine.stage == Stage::Settled => sim.silence(node),
-        7 => sim.cloud.shortages.push(UnavailableOffering { zone: Some(machine.instance.zone.clone()), ..UnavailableOffering::default() }),
-        8 => sim.cloud.shortages.push(UnavailableOffering { capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() }),
+        7 => sim
+            .cloud
+            .shortages
+            .push(UnavailableOffering { zone: Some(machine.instance.zone.clone()), ..UnavailableOffering::default() }),
+        8 => sim
+            .cloud
+            .shortages
+            .push(UnavailableOffering { capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() }),
         9 => sim.cloud.release_image(),
         _ => sim.crash_for(secs(rng.i64(15..400))),
     }

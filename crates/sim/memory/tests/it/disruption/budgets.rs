@@ -5,7 +5,11 @@ use joiner_model::{DisruptionBudget, DisruptionReason, NodePool};
 use super::*;
 
 fn scheduled(nodes: u32, reasons: &[DisruptionReason], cron: &str, length: i64) -> DisruptionBudget {
-    DisruptionBudget { nodes: IntOrPercent::Count(nodes), reasons: reasons.to_vec(), schedule: Some((cron.into(), hours(length))) }
+    DisruptionBudget {
+        nodes: IntOrPercent::Count(nodes),
+        reasons: reasons.to_vec(),
+        schedule: Some((cron.into(), hours(length))),
+    }
 }
 
 /// Runs until the clock next shows this hour in UTC.
@@ -90,8 +94,9 @@ fn a_schedule_that_cannot_be_read_allows_nothing() {
 #[test]
 fn hours_that_no_budget_covers_get_a_warning() {
     let monday = "2026-06-01T10:00:00Z".parse().unwrap();
-    let warning =
-        |budgets: Vec<DisruptionBudget>| budget_warning(&pool("p").with(|pool| pool.disruption.budgets = budgets).0, monday);
+    let warning = |budgets: Vec<DisruptionBudget>| {
+        budget_warning(&pool("p").with(|pool| pool.disruption.budgets = budgets).0, monday)
+    };
     let day = scheduled(0, &[], "0 9 * * *", 8);
     assert!(warning(vec![day.clone()]).unwrap().contains("at 2026-06-01T17:00:00Z"));
     assert_eq!(warning(vec![day.clone(), scheduled(2, &[], "0 17 * * *", 16)]), None);

@@ -261,7 +261,8 @@ fn a_pool_that_cannot_launch_does_not_hold_up_the_drift_of_another() {
     };
     apply_pools(&mut sim, "old");
     sim.settle();
-    let unavailable = |name: &String| joiner_model::UnavailableOffering { instance_type: Some(name.clone()), ..Default::default() };
+    let unavailable =
+        |name: &String| joiner_model::UnavailableOffering { instance_type: Some(name.clone()), ..Default::default() };
     sim.cloud.shortages = catalog_of(&["c6a"]).types.iter().map(|kind| unavailable(&kind.name)).collect();
     apply_pools(&mut sim, "new");
     sim.run_for(mins(30));
@@ -305,7 +306,8 @@ fn an_unhealthy_node_is_repaired_unless_many_are() {
 
 #[test]
 fn nodes_on_which_a_new_daemon_set_does_not_fit_are_repacked() {
-    let (mut sim, old) = fleet(pool("default").types(&["c6a.large"]).budget(IntOrPercent::Count(2)).never_consolidate());
+    let (mut sim, old) =
+        fleet(pool("default").types(&["c6a.large"]).budget(IntOrPercent::Count(2)).never_consolidate());
     sim.apply(pool("default").families(&["c6a"]).budget(IntOrPercent::Count(2)).never_consolidate());
     sim.apply(daemon_set("scanner").cpu("600m"));
     assert_eq!(roll(&mut sim, &old), 2);

@@ -1,5 +1,5 @@
 use joiner_engine::Action;
-use joiner_model::{ApiError, UnavailableOffering, ConsolidationPolicy, ObjectKey, Owner, Patch, DoNotDisrupt};
+use joiner_model::{ApiError, ConsolidationPolicy, DoNotDisrupt, ObjectKey, Owner, Patch, UnavailableOffering};
 
 use super::*;
 
@@ -91,7 +91,8 @@ fn a_budget_that_always_allows_unready_pods_blocks_only_for_a_ready_one() {
 
 #[test]
 fn protection_for_a_time_ends() {
-    let (mut sim, spare) = spare_node(deployment("web", 1).with(|spec| spec.do_not_disrupt = DoNotDisrupt::For(hours(2))));
+    let (mut sim, spare) =
+        spare_node(deployment("web", 1).with(|spec| spec.do_not_disrupt = DoNotDisrupt::For(hours(2))));
     sim.run_for(mins(119));
     assert_eq!(tainted(&sim), 0);
     sim.run_for(mins(10));
@@ -132,7 +133,9 @@ fn a_replacement_that_never_joins_undoes_the_step_and_is_tried_less_and_less() {
 #[test]
 fn a_shortage_leads_to_the_next_cheaper_type() {
     let (mut sim, _) = oversized(|_| {});
-    sim.cloud.shortages.push(UnavailableOffering { instance_type: Some("c6a.large".into()), ..UnavailableOffering::default() });
+    sim.cloud
+        .shortages
+        .push(UnavailableOffering { instance_type: Some("c6a.large".into()), ..UnavailableOffering::default() });
     sim.run_for(mins(20));
     assert_eq!((sim.instance_types(), sim.log.evictions), (vec!["c6a.xlarge"], 1), "{}", sim.describe());
 }

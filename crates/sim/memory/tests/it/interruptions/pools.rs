@@ -1,7 +1,7 @@
 //! Nodes that have a claim.
 
 use joiner_model::interruption::RebalancePolicy;
-use joiner_model::{IntOrPercent, CapacityReservation, CapacityType, SelectorTerm};
+use joiner_model::{CapacityReservation, CapacityType, IntOrPercent, SelectorTerm};
 
 use super::*;
 
@@ -13,8 +13,9 @@ fn market_of(sim: &Sim, node: &str) -> (String, String) {
 /// How long the spot market stays barred.
 fn unavailable_for(sim: &Sim, (instance_type, zone): &(String, String)) -> Option<SignedDuration> {
     let mut unavailable_offerings = sim.engine().unwrap().index().unavailable_offerings().iter();
-    let found =
-        unavailable_offerings.find(|(unavailable, _)| unavailable.instance_type.as_ref() == Some(instance_type) && unavailable.zone.as_ref() == Some(zone));
+    let found = unavailable_offerings.find(|(unavailable, _)| {
+        unavailable.instance_type.as_ref() == Some(instance_type) && unavailable.zone.as_ref() == Some(zone)
+    });
     found.map(|(_, until)| until.duration_since(sim.now()))
 }
 

@@ -3,11 +3,11 @@
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
-use joiner_k8s_manifests::{Decoder, Resource};
-use joiner_k8s_client::{Client, Collection};
 use joiner_controller::inquiry;
 use joiner_engine::names::INITIALIZED;
 use joiner_engine::verdict::{Dossier, Record};
+use joiner_k8s_client::{Client, Collection};
+use joiner_k8s_manifests::{Decoder, Resource};
 use joiner_model::cloud::instance_id;
 use joiner_model::join::{Inquiry, JOIN_FAILED, RECORDS, Texts};
 use joiner_model::{Kind, Node, NodeClaim, NodeClass, Object, Settings};

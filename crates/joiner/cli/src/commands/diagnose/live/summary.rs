@@ -82,7 +82,8 @@ impl Summary {
     pub fn new(now: Timestamp, data: &Texts) -> Self {
         let tally = Tally::read(now, data);
         let all = shares(&tally, |_| "").pop().unwrap_or_default();
-        let title = |id: &str| joiner_diagnose_logs::cause(id).map_or("No known cause fits", |cause| cause.title.as_ref());
+        let title =
+            |id: &str| joiner_diagnose_logs::cause(id).map_or("No known cause fits", |cause| cause.title.as_ref());
         let mut causes: Vec<_> =
             all.causes.into_iter().map(|(id, failed)| Cause { title: title(&id), id, failed }).collect();
         causes.sort_by_key(|cause| Reverse(cause.failed));

@@ -1,0 +1,3 @@
+//! Cargo unifies the features of build dependencies only for a crate that has a build script.
+
+fn main() {}
