@@ -46,7 +46,8 @@ struct Bench {
 
 impl Bench {
     fn new(containers: usize) -> anyhow::Result<Self> {
-        let (root, mut logs) = (TempDir::new()?, Vec::new());
+        let root = TempDir::new()?;
+        let mut logs = Vec::new();
         let links = root.path().join("var/log/containers");
         fs::create_dir_all(&links)?;
         for number in 0..containers {
@@ -63,7 +64,8 @@ impl Bench {
         let words =
             "the basket was priced, reserved and handed to the warehouse without any need to ask the customer again";
         for log in &self.logs {
-            let (time, mut text) = (format!("{:.9}", jiff::Timestamp::now()), Vec::new());
+            let time = format!("{:.9}", jiff::Timestamp::now());
+            let mut text = Vec::new();
             for order in self.written..self.written + lines_each {
                 if order % 2 == 0 {
                     writeln!(
@@ -151,8 +153,10 @@ fn measure(args: &Args, scenario: Scenario) -> anyhow::Result<()> {
     } else {
         format!("{:.0} lines for each CPU-second", bench.written as f64 / cpu)
     };
-    let (repeated, refused) = (bench.arrived - bench.written, bench.cloudwatch.service().violations.len());
-    let (lines, peak) = (bench.written, peak_mib(&agent)?);
+    let repeated = bench.arrived - bench.written;
+    let refused = bench.cloudwatch.service().violations.len();
+    let lines = bench.written;
+    let peak = peak_mib(&agent)?;
     println!(
         "{scenario:?}: {figure}, {peak:.1} MiB at most; {lines} lines, {repeated} repeated, {refused} invalid calls"
     );

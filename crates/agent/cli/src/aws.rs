@@ -129,7 +129,8 @@ impl Client {
         let credentials = self.credentials().await?;
         let request = self.signed(path, headers, body, credentials).map_err(|cause| Error::local("Signing", cause))?;
         let answer = self.http.execute(request).await.map_err(|cause| Error::local("Network", cause))?;
-        let (status, error_type) = (answer.status(), answer.headers().get("x-amzn-errortype").cloned());
+        let status = answer.status();
+        let error_type = answer.headers().get("x-amzn-errortype").cloned();
         let body = answer.bytes().await.map_err(|cause| Error::local("Network", cause))?;
         let named = error_type.as_ref().and_then(|value| value.to_str().ok());
         let error = (!status.is_success()).then(|| Error::from_answer(status, named, &body));

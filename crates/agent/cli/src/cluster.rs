@@ -40,7 +40,8 @@ pub async fn start(context: &Context) -> anyhow::Result<()> {
     let client = context.kubernetes.clone().context("the cluster agent needs Kubernetes")?;
     let index = Arc::<Mutex<Index>>::default();
     for kind in Kind::ALL {
-        let (client, index) = (client.clone(), index.clone());
+        let client = client.clone();
+        let index = index.clone();
         let name = format!("the watch of {}", kind.plural());
         context.supervise_until_stop(&name, move |context| follow(context, client.clone(), kind, index.clone()));
     }
@@ -56,7 +57,8 @@ pub async fn start(context: &Context) -> anyhow::Result<()> {
 }
 
 async fn follow(context: Context, client: Client, kind: Kind, index: Arc<Mutex<Index>>) -> anyhow::Result<()> {
-    let (mut changes, plural) = (pin!(joiner_k8s_client::watch(client, kind.collection())), kind.plural());
+    let mut changes = pin!(joiner_k8s_client::watch(client, kind.collection()));
+    let plural = kind.plural();
     while let Some(change) = changes.next().await {
         match &change {
             Change::Failed(error) => context.status.problem(&plural, format_args!("cannot watch {plural}: {error}")),

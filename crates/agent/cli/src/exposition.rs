@@ -152,7 +152,8 @@ fn quoted(text: &str) -> Option<(Cow<'_, str>, &str)> {
     if let Some(rest) = text[special..].strip_prefix('"') {
         return Some((Cow::Borrowed(&text[..special]), rest));
     }
-    let (mut value, mut letters) = (String::new(), text.chars());
+    let mut value = String::new();
+    let mut letters = text.chars();
     loop {
         match letters.next()? {
             '"' => return Some((Cow::Owned(value), letters.as_str())),
@@ -204,7 +205,8 @@ mod tests {
              tx {{ a = \"é\\\"\\n}}\" }} -Inf\n1a 2\nb{{a=\"x}} 1\nb{{a=\"x\" c=\"y\"}} 1\nc\n# TYPE g gauge\ng 7"
         );
         for size in [1, 7, 4096, page.len()] {
-            let (mut parser, mut seen) = (Parser::default(), Vec::new());
+            let mut parser = Parser::default();
+            let mut seen = Vec::new();
             let mut visit = |Sample { name, family, kind, labels, value }: Sample| {
                 seen.push(format!("{name} {family} {kind:?} {labels:?} {value}"));
             };

@@ -61,7 +61,8 @@ impl Host {
 
 /// Follows symbolic links as the node would: an absolute target lies under `root`. The end need not exist.
 pub fn follow_links(root: &Path, link: &Path) -> io::Result<PathBuf> {
-    let (mut path, real_root) = (link.to_owned(), root.canonicalize().unwrap_or_else(|_| root.to_owned()));
+    let mut path = link.to_owned();
+    let real_root = root.canonicalize().unwrap_or_else(|_| root.to_owned());
     for _ in 0..MAX_LINKS {
         let Ok(target) = path.read_link() else { return Ok(path) };
         path = match target.strip_prefix("/") {

@@ -136,7 +136,8 @@ fn stop_on_signals(stop: &CancellationToken) -> io::Result<()> {
     // Each kind of signal has a type of its own on Windows.
     macro_rules! stop_on {
         ($($signal:expr),*) => {$({
-            let (mut signal, stop) = ($signal?, stop.clone());
+            let mut signal = $signal?;
+            let stop = stop.clone();
             tokio::spawn(async move {
                 signal.recv().await;
                 tracing::info!("stopping, once everything has been flushed");

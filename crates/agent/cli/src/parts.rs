@@ -56,11 +56,13 @@ impl Context {
     where
         Work: Future<Output = anyhow::Result<()>> + 'static,
     {
-        let (context, name) = (self.clone(), name.to_owned());
+        let context = self.clone();
+        let name = name.to_owned();
         self.tasks.spawn_local(async move {
             let mut pause = FIRST_PAUSE;
             loop {
-                let (started, work) = (Instant::now(), task(context.clone()));
+                let started = Instant::now();
+                let work = task(context.clone());
                 let Err(error) = context.attempt(&name, work).await else { return };
                 context.status.task_failures.inc();
                 context.status.problem(&name, format_args!("{name} failed: {error:#}"));

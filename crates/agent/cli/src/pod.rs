@@ -112,7 +112,8 @@ impl Container {
         let states = [("running", State::Running), ("waiting", State::Waiting), ("terminated", State::Terminated)];
         let (key, state) = states.into_iter().find(|(key, _)| status["state"][key].is_object()).unwrap_or_default();
         let port = |port: &Value| {
-            let (number, protocol) = (port["containerPort"].as_u64()?.try_into().ok()?, port["protocol"].as_str());
+            let number = port["containerPort"].as_u64()?.try_into().ok()?;
+            let protocol = port["protocol"].as_str();
             Some(Port { name: text(&port["name"]), number, protocol: protocol.unwrap_or("TCP").to_owned() })
         };
         let (runtime, id) = fields::text(&status["containerID"]).split_once("://").unwrap_or_default();
@@ -134,7 +135,9 @@ impl Container {
 impl Pod {
     pub fn read(pod: &Value) -> Self {
         const SHORT: usize = 128;
-        let (metadata, spec, status) = (&pod["metadata"], &pod["spec"], &pod["status"]);
+        let metadata = &pod["metadata"];
+        let spec = &pod["spec"];
+        let status = &pod["status"];
         let conditions = ["Ready", "PodScheduled"].map(|kind| condition(pod, kind));
         let (kind, workload) = fields::workload(pod);
         let lists =

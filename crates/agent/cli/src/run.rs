@@ -139,14 +139,19 @@ async fn context(args: RunArgs, file: File, stop: CancellationToken) -> anyhow::
     let pods = on_a_node.then(|| follow_pods(asked, kubernetes.clone(), &host, &status)).flatten();
     let hosting = Hosting::new(&file, &host);
     let outbox = Outbox::new(file.joiner.metrics.filters.clone(), status.clone());
-    let (args, file, host, tasks) = (Arc::new(args), Arc::new(file), Arc::new(host), TaskTracker::new());
+    let args = Arc::new(args);
+    let file = Arc::new(file);
+    let host = Arc::new(host);
+    let tasks = TaskTracker::new();
     Ok(Context { args, file, host, status, outbox, kubernetes, kubelet, pods, hosting, stop, tasks })
 }
 
 /// Runs the collector until the last flush, which waits a little for the parts' last records.
 async fn deliver(context: &Context, collector: Collector, sink: Sink) -> anyhow::Result<io::Result<bool>> {
-    let (grace, flush) = (Duration::from_secs(context.args.shutdown_seconds.into()), CancellationToken::new());
-    let (finished, for_parts) = (CancellationToken::new(), PARTS_PATIENCE.min(grace / 5));
+    let grace = Duration::from_secs(context.args.shutdown_seconds.into());
+    let flush = CancellationToken::new();
+    let finished = CancellationToken::new();
+    let for_parts = PARTS_PATIENCE.min(grace / 5);
     let shutdown = Shutdown { stop: flush.clone(), grace: grace - for_parts, finish: finished.clone() };
     let runtime = Handle::current();
     let mut collecting = tokio::task::spawn_blocking(move || pipeline::run(collector, &sink, &runtime, &shutdown));
@@ -226,7 +231,8 @@ async fn kubelet(url: &http::Uri, access: Option<&Access>) -> anyhow::Result<Cli
         Some(access) => access.config().await?,
         None => kube::Config::new(url.clone()),
     };
-    (config.cluster_url, config.tls_server_name) = (url.clone(), None);
+    config.cluster_url = url.clone();
+    config.tls_server_name = None;
     Ok(Client::try_from(config)?)
 }
 

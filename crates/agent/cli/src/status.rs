@@ -62,7 +62,8 @@ pub(crate) fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
 impl Status {
     /// Opens or renews the problem called `topic`.
     pub fn problem(&self, topic: &str, message: impl Display) {
-        let (now, message) = (Instant::now(), message.to_string());
+        let now = Instant::now();
+        let message = message.to_string();
         let mut problems = lock(&self.problems);
         problems.retain(|_, problem| now - problem.seen < FORGOTTEN);
         let logged = problems.get(topic).map(|known| known.logged).filter(|at| now - *at < REMINDER);

@@ -45,7 +45,8 @@ const DEFAULT_BUFFER_MIB: u8 = 3;
 const RECORDS_BYTES: usize = 4 << 20;
 
 pub async fn start(context: &Context) -> anyhow::Result<()> {
-    let (listeners, tally) = (Listeners::new(&context.file), Arc::new(Tally::new(&context.status)));
+    let listeners = Listeners::new(&context.file);
+    let tally = Arc::new(Tally::new(&context.status));
     let xray = Arc::new(XRay { client: client(context).await?, status: context.status.clone(), tally });
     let part = Part { context, xray };
     if listeners.signal_spans || listeners.signal_metrics {
@@ -75,7 +76,8 @@ async fn client(context: &Context) -> anyhow::Result<Option<aws::Client>> {
     if context.args.dry_run {
         return Ok(None);
     }
-    let (traces, agent) = (&context.file.traces, &context.file.agent);
+    let traces = &context.file.traces;
+    let agent = &context.file.agent;
     let role_arn = stated(&traces.credentials.role_arn).or_else(|| stated(&agent.credentials.role_arn));
     let access = aws::Access { endpoint: stated(&traces.endpoint_override), role_arn };
     let region = stated(&traces.region_override).unwrap_or_else(|| context.host.region.clone());
@@ -100,7 +102,8 @@ impl Part<'_> {
     }
 
     fn spans(&self, queue: &Arc<Queue>, signals: Option<&Arc<Signals>>) -> Handler {
-        let (hosting, tally) = (self.context.hosting.clone(), self.xray.tally.clone());
+        let hosting = self.context.hosting.clone();
+        let tally = self.xray.tally.clone();
         Handler::Spans(Arc::new(Spans { queue: queue.clone(), hosting, signals: signals.cloned(), tally }))
     }
 
@@ -138,7 +141,9 @@ impl Part<'_> {
         let gate = self.gate(name, limits);
         let routes = routes(Door::new(gate.clone()));
         self.context.supervise(&format!("the {name} listener"), move |context| {
-            let (gate, routes, writing) = (gate.clone(), routes.clone(), queue.as_ref().map(|it| it.writers.token()));
+            let gate = gate.clone();
+            let routes = routes.clone();
+            let writing = queue.as_ref().map(|it| it.writers.token());
             async move {
                 let _writing = writing;
                 server::serve(address.on(context.args.bind), gate, routes, &context.stop).await
@@ -147,9 +152,11 @@ impl Part<'_> {
     }
 
     fn daemon(&self, address: Address) {
-        let (gate, queue) = (self.gate("xray", daemon::LIMITS), self.queue("xray"));
+        let gate = self.gate("xray", daemon::LIMITS);
+        let queue = self.queue("xray");
         self.context.supervise_until_stop("the xray listener", move |context| {
-            let (gate, queue) = (gate.clone(), queue.clone());
+            let gate = gate.clone();
+            let queue = queue.clone();
             async move {
                 let _writing = queue.writers.token();
                 daemon::serve(address.on(context.args.bind), &gate, &queue).await

@@ -125,7 +125,8 @@ fn node_roles(site: &Site, options: &Options) -> Vec<Resource> {
 }
 
 fn node_role(site: &Site, options: &Options, suffix: &str) -> Role {
-    let (is_linux, is_eks) = (suffix == LINUX_NODE, !options.self_managed);
+    let is_linux = suffix == LINUX_NODE;
+    let is_eks = !options.self_managed;
     let managed = [
         ("AmazonEC2ContainerRegistryPullOnly", true),
         ("AmazonSSMManagedInstanceCore", true),

@@ -162,12 +162,14 @@ fn differences(found: &Resource, wanted: &Resource) -> Vec<Difference> {
         flatten("", &json!(resource), &mut fields);
         fields
     });
-    let (none, fields) = (BTreeSet::new(), found.keys().chain(wanted.keys()).collect::<BTreeSet<_>>());
+    let none = BTreeSet::new();
+    let fields = found.keys().chain(wanted.keys()).collect::<BTreeSet<_>>();
     let only = |these: &BTreeSet<String>, others| {
         Some(these.difference(others).cloned().collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
     };
     let difference = |field: &String| {
-        let (found, wanted) = (found.get(field).unwrap_or(&none), wanted.get(field).unwrap_or(&none));
+        let found = found.get(field).unwrap_or(&none);
+        let wanted = wanted.get(field).unwrap_or(&none);
         (found != wanted).then(|| Difference {
             field: field.clone(),
             found: only(found, wanted),

@@ -14,7 +14,8 @@ use crate::{Description, Identity, Part, Resource};
 impl Description {
     /// What the chart and node classes need to know, by name.
     pub fn outputs(&self) -> Vec<(&'static str, String)> {
-        let (site, has) = (&self.site, |part| self.options.parts.contains(&part));
+        let site = &self.site;
+        let has = |part| self.options.parts.contains(&part);
         let outputs = [
             ("interruption-queue", has(Part::Queue), site.queue_name()),
             ("controller-role-arn", has(Part::ControllerRole), site.role_arn(CONTROLLER)),
@@ -46,7 +47,8 @@ impl Description {
 
     /// Tells the two associations of the agent's role apart.
     fn own_suffix_of(&self, resource: &Resource) -> String {
-        let (suffix, accounts) = (self.suffix_of(resource), self.options.agent_accounts());
+        let suffix = self.suffix_of(resource);
+        let accounts = self.options.agent_accounts();
         match resource {
             Resource::PodIdentity(identity)
                 if suffix == AGENT && accounts.first() != Some(&identity.service_account) =>

@@ -31,7 +31,8 @@ impl Session {
             self.on_demand_prices(isolated_vpc),
             self.spot_prices()
         );
-        let (described, mut zones) = (described?, zones?);
+        let described = described?;
+        let mut zones = zones?;
         let mut caveats = Vec::new();
         // China's prices are in yuan, and must not be compared with built-in ones in dollars.
         let in_yuan = self.region.starts_with("cn-");
@@ -51,7 +52,8 @@ impl Session {
         let prices =
             Prices { on_demand, spot, fallback: usable.iter().map(|known| (known.name.as_str(), known)).collect() };
 
-        let (mut types, mut unpriced) = (Vec::new(), Vec::new());
+        let mut types = Vec::new();
+        let mut unpriced = Vec::new();
         for (mut facts, sells_spot) in described {
             let Some(offered) = zones.remove(&facts.name) else { continue };
             facts.zones = offered.into_iter().collect();

@@ -53,7 +53,8 @@ impl Aws {
             self.reservations(class),
             self.placement_group(class),
         );
-        let (mut resolved, old) = (ResolvedClass::default(), class.status.clone());
+        let mut resolved = ResolvedClass::default();
+        let old = class.status.clone();
         let reserved = (old.capacity_reservations, Default::default());
         let (capacity_reservations, free_slots) =
             settle(&mut resolved, NodeClass::RESERVATIONS_READY, reservations, reserved);

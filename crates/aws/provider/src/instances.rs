@@ -95,7 +95,8 @@ fn lookup(
 ) -> Batcher<Vec<Instance>> {
     let session = Arc::clone(session);
     Batcher::spawn(move |values| {
-        let (session, filters) = (Arc::clone(&session), [fixed.clone(), vec![filter(&name, values)]].concat());
+        let session = Arc::clone(&session);
+        let filters = [fixed.clone(), vec![filter(&name, values)]].concat();
         async move {
             let mut answers = Answers::<Vec<_>>::new();
             for instance in describe(&session, filters).await? {

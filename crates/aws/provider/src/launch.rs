@@ -108,7 +108,9 @@ impl Aws {
             ));
         };
         let demand = demand(class, best);
-        let (mut choices, mut templates, mut subnets) = (Vec::new(), Vec::<Arc<Template>>::new(), BTreeMap::new());
+        let mut choices = Vec::new();
+        let mut templates = Vec::<Arc<Template>>::new();
+        let mut subnets = BTreeMap::new();
         for Offer { candidate, offering, template } in &offers {
             let take = || self.launches.addresses.take(&class.status.subnets, &offering.zone, demand);
             let Some(subnet) = subnets.entry(&offering.zone).or_insert_with(take) else { continue };

@@ -60,7 +60,8 @@ impl Aws {
             };
             Ok(check_class(&self.class_facts(subject, cluster, &Asker::Controller).await))
         };
-        let (class, pools) = (&subject.class, subject.pools.iter().map(|pool| &pool.template).collect::<Vec<_>>());
+        let class = &subject.class;
+        let pools = subject.pools.iter().map(|pool| &pool.template).collect::<Vec<_>>();
         let key = digest(&format!("{:?}", (&class.name, &class.annotations, &class.spec, &class.status, pools)));
         async move { self.checks.get(&key.to_string(), check).await.unwrap_or_default() }.boxed()
     }

@@ -92,7 +92,8 @@ impl Session {
         F: Future<Output = Result<O, SdkError<E, HttpResponse>>> + Send,
         E: ProvideErrorMetadata + Error + 'static,
     {
-        let (mut all, mut token) = (Vec::new(), None);
+        let mut all = Vec::new();
+        let mut token = None;
         loop {
             let (items, next) = split(self.send(action, || request(token.clone())).await?);
             all.extend(items.unwrap_or_default());

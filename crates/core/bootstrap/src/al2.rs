@@ -4,7 +4,8 @@ use crate::mime::{self, Part};
 use crate::{Error, Job};
 
 pub fn write(job: &Job) -> Result<String, Error> {
-    let (cluster, config) = (job.cluster, &job.registration.config);
+    let cluster = job.cluster;
+    let config = &job.registration.config;
     let dns = Some(config.cluster_dns.join(",")).filter(|addresses| !addresses.is_empty());
     let ipv6_cidr = cluster.service_cidr.as_deref().filter(|cidr| cidr.contains(':'));
     let ipv6 = ipv6_cidr.is_some() || config.cluster_dns.first().is_some_and(|address| address.contains(':'));

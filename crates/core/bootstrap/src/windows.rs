@@ -7,7 +7,8 @@ const CLOSE: &str = "</powershell>";
 
 pub fn write(job: &Job) -> Result<String, Error> {
     let (own, trailer) = own_script(&job.own)?;
-    let (cluster, flags) = (job.cluster, job.registration.flags());
+    let cluster = job.cluster;
+    let flags = job.registration.flags();
     let parameters = [
         ("EKSClusterName", Some(&cluster.name)),
         ("APIServerEndpoint", Some(&cluster.endpoint)),

@@ -68,7 +68,8 @@ fn memory(entry: &CatalogEntry, vm_overhead: f64) -> i64 {
 }
 
 fn pods(entry: &CatalogEntry, class: &NodeClass, reserved_enis: u32) -> i64 {
-    let (kubelet, family) = (&class.spec.kubelet, class.family());
+    let kubelet = &class.spec.kubelet;
+    let family = class.family();
     let default = if family.is_windows() { WINDOWS_PODS } else { addressable_pods(entry, class, reserved_enis) };
     let per_core = kubelet.pods_per_core.filter(|count| *count > 0 && family != ImageFamily::Bottlerocket);
     let by_cores = per_core.map_or(i64::MAX, |count| i64::from(count).saturating_mul(entry.vcpus.into()));

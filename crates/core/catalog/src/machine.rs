@@ -68,7 +68,8 @@ struct Shop<'a> {
 
 impl Shop<'_> {
     fn machine(&self, entry: &CatalogEntry) -> Option<InstanceType> {
-        let (family, status) = (self.class.family(), &self.class.status);
+        let family = self.class.family();
+        let status = &self.class.status;
         let labels = labels::labels(entry, &self.catalog.region, family);
         let boots = self.is_equipped(entry)
             && !(family.is_windows() && entry.arch != "amd64")

@@ -56,7 +56,8 @@ impl Observed {
         let mut changed = false;
         for (lowest, reported) in lowest.iter_mut().zip([capacity, allocatable]) {
             for name in TRUSTED {
-                let (known, seen) = (lowest.get(name), reported.get(name));
+                let known = lowest.get(name);
+                let seen = reported.get(name);
                 if seen > 0 && (known == 0 || seen < known) {
                     lowest.set(name, seen);
                     changed = true;

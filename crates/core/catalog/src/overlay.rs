@@ -13,7 +13,8 @@ pub fn depends_on_pool(overlays: &[NodeOverlay]) -> bool {
 /// An offering gets the price of the heaviest overlay that selects it. A type gets each resource from the
 /// heaviest overlay that selects any of its offerings. One that is in [`conflicts`] has no effect.
 pub(crate) fn apply(overlays: &[NodeOverlay], class: &str, pool: Option<&NodePool>, machines: &mut [InstanceType]) {
-    let (losers, shared) = (conflicts(overlays, class, pool, machines), shared_labels(class, pool));
+    let losers = conflicts(overlays, class, pool, machines);
+    let shared = shared_labels(class, pool);
     let mut lightest_first: Vec<_> = overlays.iter().filter(|overlay| !losers.contains_key(&overlay.name)).collect();
     lightest_first.sort_by_key(|overlay| (overlay.weight, &overlay.name));
     for InstanceType { labels, capacity, allocatable, capacity_overlaid, offerings, .. } in machines {
@@ -59,7 +60,8 @@ pub fn conflicts(
     };
     let mut by_name: Vec<_> = overlays.iter().collect();
     by_name.sort_by_key(|overlay| &overlay.name);
-    let (mut winners, mut losers) = (Vec::<&NodeOverlay>::new(), BTreeMap::new());
+    let mut winners = Vec::<&NodeOverlay>::new();
+    let mut losers = BTreeMap::new();
     for overlay in by_name.into_iter().rev() {
         match winners.iter().find(|winner| clash(winner, overlay)) {
             Some(winner) => drop(losers.insert(overlay.name.clone(), winner.name.clone())),

@@ -25,7 +25,8 @@ fn conditions(kinds: &[&str]) -> Conditions {
 }
 
 fn machine(number: usize, kind: &InstanceType) -> [Object; 2] {
-    let (name, zone) = (format!("node-{number}"), ["us-east-1a", "us-east-1b", "us-east-1c"][number % 3]);
+    let name = format!("node-{number}");
+    let zone = ["us-east-1a", "us-east-1b", "us-east-1c"][number % 3];
     let provider_id = Some(format!("aws:///{zone}/i-{number:017x}"));
     let own = [
         (keys::HOSTNAME, name.as_str()),
@@ -51,7 +52,8 @@ fn machine(number: usize, kind: &InstanceType) -> [Object; 2] {
         },
         ..NodeClaim::default()
     };
-    let (capacity, allocatable) = (kind.capacity.clone(), kind.allocatable.clone());
+    let capacity = kind.capacity.clone();
+    let allocatable = kind.allocatable.clone();
     let conditions = conditions(&[names::READY]);
     let node = Node { name, labels, provider_id, capacity, allocatable, conditions, ..Node::default() };
     [Object::NodeClaim(claim.into()), Object::Node(node.into())]
@@ -74,12 +76,15 @@ impl Bench {
     }
 
     fn timed(&mut self, what: &str, events: Vec<Event>) -> Vec<Action> {
-        let (count, mut actions) = (events.len(), Vec::new());
-        let (mut total, mut longest) = (Duration::ZERO, Duration::ZERO);
+        let count = events.len();
+        let mut actions = Vec::new();
+        let mut total = Duration::ZERO;
+        let mut longest = Duration::ZERO;
         for event in events {
             let start = Instant::now();
             actions.extend(self.engine.step(self.now, event));
-            (total, longest) = (total + start.elapsed(), longest.max(start.elapsed()));
+            total = total + start.elapsed();
+            longest = longest.max(start.elapsed());
         }
         println!("{what:<44} {count:>7} steps {total:>10.1?} in all {longest:>10.1?} at most");
         actions

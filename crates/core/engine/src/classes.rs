@@ -113,7 +113,8 @@ impl Classes {
     }
 
     fn advance(&mut self, cx: &mut Context, class: Arc<NodeClass>) {
-        let (key, progress) = (key_of(&class), self.by_name.entry(class.name.clone()).or_default());
+        let key = key_of(&class);
+        let progress = self.by_name.entry(class.name.clone()).or_default();
         if progress.asked.is_some() || !cx.is_stored(&key) {
             return;
         }
@@ -132,7 +133,8 @@ impl Classes {
             );
             return cx.revisit(key, cx.after(RELEASE_POLL));
         }
-        (progress.asked, progress.asked_about) = (Some(cx.now), version(&class));
+        progress.asked = Some(cx.now);
+        progress.asked_about = version(&class);
         let call = if class.deleted.is_some() { CloudCall::ReleaseClass } else { CloudCall::ResolveClass };
         cx.cloud(Caller::Classes, call(class));
     }
@@ -177,7 +179,8 @@ pub(crate) fn sum_up(cx: &Context, generation: i64, conditions: &mut Conditions,
         let word = if status.is_some() { "False" } else { "Unknown" };
         found.map(|found| format!("{}={word} ({})", found.kind, found.message)).collect::<Vec<_>>().join(", ")
     };
-    let (failed, open) = (with(Some(false)), with(None));
+    let failed = with(Some(false));
+    let open = with(None);
     let (status, why) = match (failed.as_str(), open.as_str()) {
         ("", "") => (Some(true), ("", "")),
         ("", open) => (None, ("ReconcilingDependents", open)),

@@ -23,7 +23,8 @@ pub(crate) fn plan(snapshot: &Snapshot) -> Plan {
     let members: Vec<_> =
         members.map(|pod| (&**pod, pod.node_name.as_ref().and_then(|name| state_nodes.get(name).copied()))).collect();
 
-    let (mut tied, mut originals) = (snapshot.clone(), FxHashMap::default());
+    let mut tied = snapshot.clone();
+    let mut originals = FxHashMap::default();
     let mut specs = FxHashMap::default();
     for pod in tied.pending.iter_mut().filter(|pod| own_terms(pod).next().is_some()) {
         let key = (pod.namespace.clone(), Arc::as_ptr(&pod.spec), pod.node_name.is_some());

@@ -213,7 +213,8 @@ impl Disrupter {
             step.targets.iter().filter(|_| shortages.is_empty()).map(|target| &target.pool).collect();
         for pool in pools {
             let (failures, until) = self.resting.entry(pool.clone()).or_default();
-            (*until, *failures) = (cx.after(REST * (1 << (*failures).min(5))), *failures + 1);
+            *until = cx.after(REST * (1 << (*failures).min(5)));
+            *failures = *failures + 1;
         }
     }
 
@@ -263,7 +264,8 @@ fn passes_pods(reason: DisruptionReason, claim: &NodeClaim) -> bool {
 
 /// Deletes a claim with no budget and no replacement first.
 fn remove(cx: &mut Context, claim: &NodeClaim, reason: &'static str, deadline: Option<Timestamp>, why: &str) {
-    let (message, cost_change) = (format!("remove {}: {why}", claim.name), -price_of(&cx.index, &claim.name));
+    let message = format!("remove {}: {why}", claim.name);
+    let cost_change = -price_of(&cx.index, &claim.name);
     cx.terminate(&claim.name, reason, deadline);
     decide(cx, Decision { reason, message, removed: vec![claim.name.clone()], cost_change, ..Decision::default() });
 }

@@ -97,7 +97,8 @@ impl Engine {
     }
 
     fn take_in(&mut self, event: Event) {
-        let (cx, parts) = (&mut self.cx, &mut self.parts);
+        let cx = &mut self.cx;
+        let parts = &mut self.parts;
         match event {
             Event::Applied(object) => cx.watched(object),
             Event::Deleted(key) => {
@@ -138,7 +139,8 @@ impl Engine {
     }
 
     fn reconcile(&mut self) {
-        let (cx, parts) = (&mut self.cx, &mut self.parts);
+        let cx = &mut self.cx;
+        let parts = &mut self.parts;
         for round in 0..MAX_ROUNDS {
             let changes = cx.index.take_changes();
             if round > 0 && changes.is_empty() {

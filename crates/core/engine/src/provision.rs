@@ -72,7 +72,8 @@ pub(crate) struct Provisioner {
 
 impl Part for Provisioner {
     fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
-        let (idle, longest) = (cx.index.settings().batch_idle, cx.index.settings().batch_max);
+        let idle = cx.index.settings().batch_idle;
+        let longest = cx.index.settings().batch_max;
         let may_help = changes.supply && (cx.index.waiting().next().is_some() || !cx.buffer_pods.is_empty());
         if changes.waiting || (may_help && self.unbound.window.is_none()) {
             self.unbound.extend(cx.now, idle, longest);
@@ -129,7 +130,9 @@ impl Provisioner {
         let pending: Vec<_> = self.waiting_in(cx, lane).into_iter().chain(buffers.iter().cloned()).collect();
         let batch = self.batch(lane);
         let revision = cx.index.revision();
-        (batch.window, batch.recheck, batch.planned_revision) = (None, None, revision);
+        batch.window = None;
+        batch.recheck = None;
+        batch.planned_revision = revision;
         batch.running = !pending.is_empty();
         if batch.running {
             cx.run(Job::provision(Packing { lane, revision, snapshot: cx.index.snapshot_for(pending) }));

@@ -71,7 +71,8 @@ pub(crate) struct Sweeper {
 impl Part for Sweeper {
     fn reconcile(&mut self, cx: &mut Context, _: &Changes) {
         if self.started.is_none() {
-            (self.started, self.catalog_limit) = (Some(cx.now), Some(cx.after(CATALOG_WAIT)));
+            self.started = Some(cx.now);
+            self.catalog_limit = Some(cx.after(CATALOG_WAIT));
             let first = |chore: Chore| if chore <= Chore::Instances { cx.now } else { cx.after(chore.interval()) };
             self.due = Chore::ALL.map(|chore| (chore, first(chore))).into();
         }
@@ -112,7 +113,8 @@ impl Part for Sweeper {
             }
         };
         self.catalog_limit.take_if(|_| chore == Chore::Catalog);
-        let (mut wait, failures) = (chore.interval(), self.failures.remove(&chore).unwrap_or(0));
+        let mut wait = chore.interval();
+        let failures = self.failures.remove(&chore).unwrap_or(0);
         match reply {
             CloudReply::Catalog(catalog) => {
                 // A caveat may come from one failed price lookup, or hold for good.
@@ -160,7 +162,8 @@ fn collect(cx: &mut Context, mut instances: Vec<Instance>, asked: Timestamp) {
         cx.count_missing_nodes();
         collect_claims(cx, &instances, asked);
     }
-    let (total, mut orphans) = (instances.len(), Vec::new());
+    let total = instances.len();
+    let mut orphans = Vec::new();
     for instance in instances {
         match cx.index.claim_by_instance(&instance.id).cloned() {
             Some(claim) => {

@@ -170,7 +170,8 @@ impl Verdicts {
     }
 
     fn inquire(&mut self, cx: &mut Context, claim: &NodeClaim, case: &mut Case) {
-        let (key, wait) = (ObjectKey::claim(&claim.name), Wait::of(&cx.index, claim));
+        let key = ObjectKey::claim(&claim.name);
+        let wait = Wait::of(&cx.index, claim);
         let deleted = claim.deleted.map(|_| *case.deleted.get_or_insert(cx.now));
         // A node that has registered is never given up, so its verdict cannot wait for that.
         let registered = claim.status.conditions.is_true(REGISTERED);
@@ -192,13 +193,15 @@ impl Verdicts {
         dossier.facts.windows.get_or_insert(schedule::is_windows(&cx.index, claim));
         dossier.facts.overdue = wait.late() <= ended;
         let diagnosis = better_of(dossier.diagnose(), case.earlier.take());
-        let (is_doomed, runs) = (node.is_none() && diagnosis.is_hopeless(), dossier.runs);
+        let is_doomed = node.is_none() && diagnosis.is_hopeless();
+        let runs = dossier.runs;
         let launched = claim.status.conditions.is_true(LAUNCHED);
         let may_end = cx.index.settings().join.end_early && !cx.breaker.is_blind();
         let early = !is_last && is_doomed && launched && may_end;
         if !is_last && !early {
             announce::so_far(cx, claim, &diagnosis);
-            (case.last_look, case.earlier) = (Some(cx.now), Some(diagnosis));
+            case.last_look = Some(cx.now);
+            case.earlier = Some(diagnosis);
             return wait.next_look(case.last_look).into_iter().for_each(|time| cx.revisit(key.clone(), time));
         }
         // Much looks wrong for a while in a boot that goes on to work.

@@ -161,7 +161,8 @@ impl fmt::Display for ObjectKey {
 
 impl Object {
     pub fn key(&self) -> ObjectKey {
-        let (new, global) = (ObjectKey::new, ObjectKey::global);
+        let new = ObjectKey::new;
+        let global = ObjectKey::global;
         match self {
             Self::Pod(pod) => ObjectKey::pod(pod),
             Self::Node(node) => global(Kind::Node, &node.name),

@@ -32,7 +32,8 @@ pub fn finish(mut placed: Placed) -> Plan {
     let placements = state_nodes
         .map(|(bin, state_node)| Placement { state_node: state_node.name.clone(), pods: dealer.deal(bin) })
         .collect();
-    let (mut names, mut credits) = (Names::new(problem), Credits::new(problem.snapshot));
+    let mut names = Names::new(problem);
+    let mut credits = Credits::new(problem.snapshot);
     let nodes = layout.nodes.iter().map(|bin| node(problem, bin, dealer.deal(bin), &mut names, &mut credits)).collect();
     let mut plan = Plan { nodes, placements, unplaced, ..Plan::default() };
     plan.warnings = warnings::warnings(problem, &plan);
@@ -140,7 +141,8 @@ fn unplaced(placed: &Placed) -> Vec<Unplaced> {
     });
     let all = obstructed.chain(failed).collect_vec();
     let each = all.iter().flat_map(|(reason, pods)| pods.iter().map(move |pod| (*pod, reason)));
-    let (mut groups, mut unplaced) = (Interner::default(), Vec::<Unplaced>::new());
+    let mut groups = Interner::default();
+    let mut unplaced = Vec::<Unplaced>::new();
     for (pod, reason) in each.sorted_unstable() {
         let pod = &problem.snapshot.pending[pod];
         let group = groups.intern((workload_of(pod), reason));

@@ -41,7 +41,8 @@ pub fn pod_by_pod<'p, 'a>(problem: &'p Problem<'a>) -> Placed<'p, 'a> {
 }
 
 fn start<'p, 'a>(problem: &'p Problem<'a>, general: &dyn Fn(&Class) -> bool) -> Placed<'p, 'a> {
-    let (mut layout, mut census) = (Layout::new(problem), problem.census.clone());
+    let mut layout = Layout::new(problem);
+    let mut census = problem.census.clone();
     let cohorts = problem.cohorts.iter().zip(&problem.first_class).filter(|(cohort, _)| cohort.obstacle.is_none());
     let pods = cohorts.map(|(cohort, class)| (*class, cohort.pods.clone())).collect();
     let left = Settler::new(&mut layout, &mut census).settle(pods, general);

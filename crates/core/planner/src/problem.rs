@@ -122,7 +122,8 @@ impl<'a> Problem<'a> {
         let followed = rules().filter(|rule| rule.demand == Demand::Together && topology.is_on_hostname(rule.group));
         let followed = followed.map(|rule| rule.group).collect();
         let mut builder = ClassBuilder::new(snapshot, &sites, &topology, &daemons, &rooms, followed);
-        let (mut classes, mut first_class) = (Vec::new(), Vec::new());
+        let mut classes = Vec::new();
+        let mut first_class = Vec::new();
         for (number, ladder) in ladders.into_iter().enumerate() {
             first_class.push(classes.len());
             let end = classes.len() + ladder.len();

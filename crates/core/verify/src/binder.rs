@@ -77,7 +77,8 @@ impl<'a> Binder<'a> {
     }
 
     fn spread(&self, place: Place, pod: &Pod, spread: &Spread) -> Option<Rule> {
-        let (key, eligibility) = (&spread.topology_key, Eligibility::new(&pod.spec, spread));
+        let key = &spread.topology_key;
+        let eligibility = Eligibility::new(&pod.spec, spread);
         let eligible = self.census.places.iter().filter(|place| eligibility.admits(**place));
         let mut counts: FxHashMap<_, u32> = eligible.filter_map(|place| Some((place.domain(key)?, 0))).collect();
         for seat in self.census.seats(&self.census.select(&pod.namespace, &spread.selector)) {
@@ -92,7 +93,8 @@ impl<'a> Binder<'a> {
     }
 
     fn affinity(&self, place: Place, pod: &Pod) -> Option<Rule> {
-        let (census, terms) = (&self.census, &pod.spec.affinity);
+        let census = &self.census;
+        let terms = &pod.spec.affinity;
         let company = census.select_by_terms(&pod.namespace, terms);
         let in_a_domain = |seat: &Seat| terms.iter().any(|term| census.domain(seat, &term.topology_key).is_some());
         if !census.seats(&company).any(in_a_domain)

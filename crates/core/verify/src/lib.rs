@@ -100,7 +100,8 @@ fn residents_that_matter<'a>(
     placed: impl Iterator<Item = &'a Pod>,
     bought: &[(Place<'a>, &'a PlannedNode)],
 ) -> impl Fn(&Pod) -> bool {
-    let (mut everywhere, mut namespaces) = (false, FxHashSet::default());
+    let mut everywhere = false;
+    let mut namespaces = FxHashSet::default();
     for pod in placed.chain(bought.iter().flat_map(|(_, node)| node.pods.iter().map(Arc::as_ref))) {
         everywhere |= !pod.spec.affinity.is_empty() || !pod.spec.anti_affinity.is_empty();
         namespaces.extend((!pod.spec.spread.is_empty()).then_some(pod.namespace.as_str()));

@@ -158,7 +158,8 @@ impl<'a> Shop<'a> {
         if node.alternatives.first().is_some_and(|first| *first != node.instance_type) {
             report(Rule::AlternativeOrder);
         }
-        let (planned, offered) = (node.offering.price, own.offering.price);
+        let planned = node.offering.price;
+        let offered = own.offering.price;
         if planned.is_nan() || (planned - offered).abs() > PRICE_TOLERANCE {
             report(Rule::Price { planned, offered });
         }

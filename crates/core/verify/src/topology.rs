@@ -42,7 +42,8 @@ pub(crate) fn check<'a>(snapshot: &'a Snapshot, census: &Census<'a>, faults: &mu
 }
 
 fn check_anti_affinity(census: &Census, home: &str, term: &AffinityTerm, owners: &[usize], faults: &mut Vec<Fault>) {
-    let (terms, key) = (std::slice::from_ref(term), &term.topology_key);
+    let terms = std::slice::from_ref(term);
+    let key = &term.topology_key;
     let matching = census.select_by_terms(home, terms);
     if !owners.iter().chain(&matching).any(|id| census.cohorts[*id].has_new) {
         return;

@@ -29,7 +29,9 @@ impl Churn {
         cluster.apply(&list_of([node_class(), pool, daemon_set("logs")]));
         let controller = cluster.controller(&["--cloud=simulated", "--simulated-detached"], &[("LOG_LEVEL", "info")]);
 
-        let (mut random, mut apps, start) = (Rng::with_seed(1), VecDeque::new(), Instant::now());
+        let mut random = Rng::with_seed(1);
+        let mut apps = VecDeque::new();
+        let start = Instant::now();
         let mut resident = Vec::new();
         println!("minute    MiB  CPU s  nodes  launched  pods started");
         for turn in 1..=self.minutes * TURNS_A_MINUTE {
@@ -41,7 +43,8 @@ impl Churn {
             }
             std::thread::sleep((PACE * turn).saturating_sub(start.elapsed()));
             if turn % TURNS_A_MINUTE == 0 {
-                let (minute, usage) = (turn / TURNS_A_MINUTE, Usage::of(&controller));
+                let minute = turn / TURNS_A_MINUTE;
+                let usage = Usage::of(&controller);
                 let [nodes, launched, pods] =
                     ["cluster_state_node_count", "nodeclaims_created_total", "pods_startup_duration_seconds_count"]
                         .map(|name| controller.metric(&format!("karpenter_{name}")));
@@ -58,7 +61,8 @@ impl Churn {
 
 /// A Deployment of any size, which may spread over zones or keep its pods apart.
 pub(crate) fn workload(app: &str, random: &mut Rng) -> Value {
-    let (cpu, memory) = (format!("{}m", random.u32(100..900)), format!("{}Mi", random.u32(128..1500)));
+    let cpu = format!("{}m", random.u32(100..900));
+    let memory = format!("{}Mi", random.u32(128..1500));
     match random.u8(..4) {
         0 => apart(deployment(app, random.usize(2..5), &cpu, &memory)),
         1 => spread(deployment(app, random.usize(3..20), &cpu, &memory)),

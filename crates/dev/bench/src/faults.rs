@@ -83,7 +83,9 @@ fn pick(random: &mut Rng) -> Vec<Fault> {
 
 impl Run {
     fn new(cluster: Cluster, seed: u64) -> Self {
-        let (aws, runtime, audit) = (StrictAws::with_moto(&[]), crate::kubelets(&cluster), Audit::default());
+        let aws = StrictAws::with_moto(&[]);
+        let runtime = crate::kubelets(&cluster);
+        let audit = Audit::default();
         aws.create_role("node");
         aws.set_lag(Duration::from_secs(2));
         let link = Link::to(&aws.endpoint(), &runtime);
@@ -103,7 +105,8 @@ impl Run {
 
     /// While `throttled`, two requests in five are refused, and another is carried out and loses its answer.
     fn prepare_throttling(&mut self) {
-        let (throttled, mut random) = (self.throttled.clone(), self.random.fork());
+        let throttled = self.throttled.clone();
+        let mut random = self.random.fork();
         self.aws.intercept(move |request| match random.u8(..5) {
             _ if !throttled.load(Ordering::Relaxed) => None,
             0 | 1 => Some(aws::Fault::Answer(Reply::throttled(request))),
@@ -150,8 +153,8 @@ impl Run {
         instances.iter().for_each(|instance| *by_claim.entry(tags_of(instance)[CLAIM_TAG].clone()).or_default() += 1);
         by_claim.retain(|_, launches| *launches > 1);
         self.audit.require(by_claim.is_empty(), || format!("launched more than once: {by_claim:?}"));
-        let (pods, nodes) =
-            (self.workload.rungs, instances.iter().filter(|one| tags_of(one)[keys::NODE_POOL] == LADDER).count());
+        let pods = self.workload.rungs;
+        let nodes = instances.iter().filter(|one| tags_of(one)[keys::NODE_POOL] == LADDER).count();
         self.audit.require(pods == nodes, || format!("{nodes} instances were launched for {pods} pods of the ladder"));
         [0, 1].into_iter().for_each(|slot| self.replicas.kill(slot));
 
@@ -174,7 +177,8 @@ impl Run {
     }
 
     fn is_at_rest(&self) -> bool {
-        let (claims, instances) = (self.cluster.claims(), self.aws.instances());
+        let claims = self.cluster.claims();
+        let instances = self.aws.instances();
         let claimed: BTreeSet<_> =
             claims.iter().map(|claim| instance_id(claim["status"]["providerID"].as_str()?)).collect();
         let running = instances.iter().filter(|instance| instance["instanceState"]["name"] != "terminated");

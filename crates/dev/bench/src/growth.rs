@@ -37,7 +37,8 @@ impl Growth {
         let start = Instant::now();
         let controller = cluster.controller(&["--cloud=simulated", "--simulated-detached"], &variables);
         wait_for(&cluster, "readyReplicas", pods);
-        let (seconds, usage) = (start.elapsed().as_secs_f64(), Usage::of(&controller));
+        let seconds = start.elapsed().as_secs_f64();
+        let usage = Usage::of(&controller);
 
         let nodes = controller.metric("karpenter_nodeclaims_created_total");
         println!("{pods} pods are Ready on {nodes} nodes after {seconds:.0} s");

@@ -35,7 +35,8 @@ impl Hold {
     pub fn run(&self, joiner: &Path) {
         let (store, cloud) = fleet::build(self.nodes as usize);
         println!("{} nodes and {} pods", self.nodes, store.pods.count());
-        let (server, folder) = (Server::new(store), tempfile::tempdir().expect("a temporary folder"));
+        let server = Server::new(store);
+        let folder = tempfile::tempdir().expect("a temporary folder");
         let runtime = tokio::runtime::Runtime::new().expect("a runtime");
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).expect("a free port");
         let url = format!("http://{}", listener.local_addr().expect("an address"));
@@ -58,8 +59,10 @@ impl Hold {
         self.idle(&server, &controller);
         self.time_new_pods(&server);
         report("after the new pods");
-        let (before, asked) = (Usage::of(&controller), Instant::now());
-        let (text, took) = (controller.metrics(), asked.elapsed());
+        let before = Usage::of(&controller);
+        let asked = Instant::now();
+        let text = controller.metrics();
+        let took = asked.elapsed();
         let cpu = Usage::of(&controller).cpu_seconds - before.cpu_seconds;
         println!("a scrape: {} lines in {took:.2?}, {cpu:.2} s of CPU", text.lines().count());
         report("after the scrape");
@@ -70,7 +73,9 @@ impl Hold {
 
     /// Nothing happens but the kubelets' reports.
     fn idle(&self, server: &Server, controller: &Controller) {
-        let (before, start, pace) = (Usage::of(controller), Instant::now(), NODE_REPORT / self.nodes);
+        let before = Usage::of(controller);
+        let start = Instant::now();
+        let pace = NODE_REPORT / self.nodes;
         for turn in (0..).take_while(|_| start.elapsed().as_secs() < self.idle_seconds) {
             std::thread::sleep((pace * turn).saturating_sub(start.elapsed()));
             let mut store = server.lock();

@@ -115,7 +115,8 @@ fn placement(cluster: &Cluster) -> Vec<Value> {
         by_node.entry(text("/spec/nodeName").to_owned()).or_default().push(format!("{namespace}/{name}"));
     }
     let describe = |node: Value| {
-        let (name, labels) = (node["metadata"]["name"].as_str().unwrap_or_default(), &node["metadata"]["labels"]);
+        let name = node["metadata"]["name"].as_str().unwrap_or_default();
+        let labels = &node["metadata"]["labels"];
         json!({
             "name": name,
             "nodePool": labels["karpenter.sh/nodepool"],

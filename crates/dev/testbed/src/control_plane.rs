@@ -41,7 +41,8 @@ impl ControlPlane {
     }
 
     fn boot(turn: Option<Turn>) -> Self {
-        let (bin, folder) = (tool("kubernetes"), TempDir::new().expect("a temporary folder"));
+        let bin = tool("kubernetes");
+        let folder = TempDir::new().expect("a temporary folder");
         let token: String = std::iter::repeat_with(fastrand::alphanumeric).take(32).collect();
         fs::write(folder.path().join("tokens.csv"), format!("{token},admin,admin,system:masters\n"))
             .expect("the token file is written");
@@ -50,7 +51,9 @@ impl ControlPlane {
         let (etcd, etcd_port) = serve("etcd", |port| plane.spawn_etcd(port), etcd_ready);
         let api_ready = |port| matches!(plane.get_from(port, "/readyz"), Some((200, _)));
         let (api, port) = serve("kube-apiserver", |port| plane.spawn_api_server(port, etcd_port), api_ready);
-        (plane.processes, plane.port, plane.etcd_port) = (vec![api, etcd], port, etcd_port);
+        plane.processes = vec![api, etcd];
+        plane.port = port;
+        plane.etcd_port = etcd_port;
         plane.write_kubeconfig(&plane.kubeconfig(), &plane.token, "default");
         plane
     }
@@ -172,7 +175,8 @@ impl ControlPlane {
 
     /// The kubeconfig file of a new ServiceAccount in `default` that has only these ClusterRole `rules`.
     pub fn account(&self, name: &str, rules: Value) -> PathBuf {
-        let (rbac, metadata) = ("rbac.authorization.k8s.io/v1", json!({"name": name}));
+        let rbac = "rbac.authorization.k8s.io/v1";
+        let metadata = json!({"name": name});
         let items = json!([
             {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata},
             {"apiVersion": rbac, "kind": "ClusterRole", "metadata": metadata, "rules": rules},

@@ -91,7 +91,8 @@ fn build_joiner() -> Result<PathBuf> {
 }
 
 async fn serve(cluster: &Cluster, flags: &[String]) -> Result<()> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let mut interrupt = signal(SignalKind::interrupt())?;
+    let mut terminate = signal(SignalKind::terminate())?;
     let kubeconfig = folder().join("kubeconfig");
     std::fs::copy(cluster.kubeconfig(), &kubeconfig)?;
     let mut command = cluster.controller_command(&["--cloud=simulated"]);

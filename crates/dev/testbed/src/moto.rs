@@ -20,7 +20,8 @@ impl Moto {
 
     /// With variables of moto's own, such as `MOTO_AMIS_PATH`.
     pub fn start_with(variables: &[(&str, &str)]) -> Self {
-        let (bin, folder) = (tool("moto"), TempDir::new().expect("a temporary folder"));
+        let bin = tool("moto");
+        let folder = TempDir::new().expect("a temporary folder");
         let start = |port: u16| {
             let mut command = Command::new(bin.join("moto_server"));
             command.args(["-H", "127.0.0.1", "-p", &port.to_string()]);

@@ -15,7 +15,8 @@ pub struct Usage {
 impl Usage {
     pub fn of(process: &Process) -> Self {
         let read = |file| std::fs::read_to_string(format!("/proc/{}/{file}", process.id())).expect("the process runs");
-        let (stat, status) = (read("stat"), read("status"));
+        let stat = read("stat");
+        let status = read("status");
         let after_name = stat.rsplit(')').next().unwrap_or_default();
         let ticks = after_name.split_whitespace().skip(11).take(2).filter_map(|field| field.parse::<f64>().ok());
         let mebibytes = |key: &str| {

@@ -60,10 +60,12 @@ impl XRay {
 impl Service {
     fn answer(&mut self, path: &str, headers: HeaderMap, body: &[u8]) -> Response {
         let refuse = |status, kind: &str| {
-            let (status, body) = (StatusCode::from_u16(status).expect("a status"), json!({"message": "Refused."}));
+            let status = StatusCode::from_u16(status).expect("a status");
+            let body = json!({"message": "Refused."});
             (status, [("x-amzn-errortype", format!("{kind}Exception"))], body.to_string()).into_response()
         };
-        (self.calls, self.headers) = (self.calls + 1, headers);
+        self.calls = self.calls + 1;
+        self.headers = headers;
         if let Some((status, kind)) = self.failure {
             return refuse(status, kind);
         }

@@ -42,11 +42,13 @@ fn line(form: &str, number: usize) -> Vec<u8> {
 
 fn log(form: &str, bytes: usize) -> Result<File, Box<dyn Error>> {
     let mut writer = BufWriter::new(tempfile::tempfile()?);
-    let (mut written, mut number) = (0, 0);
+    let mut written = 0;
+    let mut number = 0;
     while written < bytes {
         let line = line(form, number);
         writer.write_all(&line)?;
-        (written, number) = (written + line.len(), number + 1);
+        written = written + line.len();
+        number = number + 1;
     }
     let mut file = writer.into_inner()?;
     file.rewind()?;
@@ -63,11 +65,13 @@ fn main() -> Result<(), Box<dyn Error>> {
     let megabytes: usize = std::env::args().nth(1).map_or(Ok(200), |text| text.parse())?;
     for form in ["journal text", "journal JSON", "UTF-16"] {
         let file = log(form, megabytes * 1_000_000)?;
-        let (start, cpu) = (Instant::now(), cpu_seconds()?);
+        let start = Instant::now();
+        let cpu = cpu_seconds()?;
         let mut evidence = Evidence::default();
         evidence.read("kubelet.log", file)?;
         let ids: Vec<_> = evidence.diagnose(&Facts::default()).causes.into_iter().map(|cause| cause.id).collect();
-        let (wall, cpu) = (start.elapsed().as_secs_f64(), cpu_seconds()? - cpu);
+        let wall = start.elapsed().as_secs_f64();
+        let cpu = cpu_seconds()? - cpu;
         println!("{megabytes} MB of {form}: {wall:.2} s, {cpu:.2} s of CPU, causes {}", ids.join(" "));
     }
     let status = std::fs::read_to_string("/proc/self/status")?;

@@ -92,7 +92,8 @@ impl Evidence {
         old.count += new.count;
         old.lines_after = old.lines_after.min(new.lines_after);
         if new.last.is_after(old.last) || (old.last.clock.is_none() && new.last.clock.is_some()) {
-            (old.last, old.silence) = (new.last, new.silence);
+            old.last = new.last;
+            old.silence = new.silence;
         }
         let at = if old.first.is_after(new.first) { 0 } else { old.lines.len() };
         old.first = if at == 0 { new.first } else { old.first };
@@ -173,7 +174,9 @@ impl<'a> Scan<'a> {
             let Some(raw) = kept.last_mut() else { return };
             let start = at.saturating_sub(KEPT_AROUND);
             line[start..line.len().min(at + KEPT_AROUND)].clone_into(&mut raw.text);
-            (raw.number, raw.order, raw.at) = (number, order, at - start);
+            raw.number = number;
+            raw.order = order;
+            raw.at = at - start;
         };
         TABLE.matches(line, &mut self.scratch, &mut keep);
         if let Some(sign) = self.of_file {

@@ -67,9 +67,12 @@ fn clues(sightings: &BTreeMap<usize, Sighting>, progress: &Progress, facts: &Fac
         let mut is_proof = !sign.rule.likely && sign.rule.rank == Rank::Sign && sign.causes.len() == 1;
         // A check sees today's configuration, and the log what the node had. A sign with one cause needs no check.
         if causes.is_empty() && is_proof {
-            (causes, is_proof) = (sign.causes.clone(), false);
+            causes = sign.causes.clone();
+            is_proof = false;
         }
-        let (rank, hides, lines) = (sign.rule.rank, &sign.rule.hides[..], seen.lines.clone());
+        let rank = sign.rule.rank;
+        let hides = &sign.rule.hides[..];
+        let lines = seen.lines.clone();
         (progress.state(sign, stage, seen) == state).then_some(Clue { stage, rank, causes, is_proof, hides, lines })
     };
     sightings.iter().filter_map(clue).collect()
@@ -100,7 +103,8 @@ fn wrong_service_range(progress: &Progress) -> Option<Clue> {
         line.text.split(|c: char| !c.is_ascii_digit() && c != '.' && c != '/')
     }
     let line = |mark| progress.sightings(mark).next()?.lines.last();
-    let (own, cluster) = (line("nodeServiceRange")?, line("serviceAddress")?);
+    let own = line("nodeServiceRange")?;
+    let cluster = line("serviceAddress")?;
     let range: Ipv4Net = words(own).find_map(|word| word.parse().ok())?;
     let address: Ipv4Addr = words(cluster).rev().find_map(|word| word.split('/').next()?.parse().ok())?;
     let clue = Clue { is_proof: true, ..Clue::of(cause("W8")?, vec![own.clone(), cluster.clone()]) };

@@ -137,7 +137,8 @@ fn spellings(phrase: &str) -> [String; 6] {
 impl Sign {
     fn compile(rule: Rule, terms: &mut Terms, lists: &HashMap<String, String>) -> Result<Self, String> {
         let mut numbers = |texts: &[String]| texts.iter().map(|text| terms.add(text, lists)).collect::<Result<_, _>>();
-        let (has, not) = (numbers(&rule.has)?, numbers(&rule.not)?);
+        let has = numbers(&rule.has)?;
+        let not = numbers(&rule.not)?;
         let causes = rule.causes.iter().map(|id| cause(id).ok_or_else(|| format!("there is no cause {id}")));
         let causes: Vec<_> = causes.collect::<Result<_, _>>()?;
         let stage = rule.stage.or(causes.first().map(|cause| cause.stage));

@@ -71,7 +71,8 @@ impl InputArgs {
         let Contents { objects, mut settings, zones, mut notes, warnings, errors, recognised, no_pool } =
             manifests.finish();
         let texts = |problems: Vec<Problem>| problems.iter().map(Problem::to_string).collect::<Vec<_>>();
-        let (mut warnings, errors) = (texts(warnings), texts(errors));
+        let mut warnings = texts(warnings);
+        let errors = texts(errors);
         if recognised == 0 {
             show("warning", &warnings);
             show("error", &errors);

@@ -56,7 +56,8 @@ pub async fn send(client: &Client, call: &ApiCall) -> Result<Vec<Value>, Error> 
             requests(key).delete(&key.name, &DeleteParams { grace_period_seconds, ..only(uid) })
         }
         ApiCall::Bind { pod, uid, node } => {
-            let (metadata, target) = (json!({"name": pod.name, "uid": uid}), json!({"kind": "Node", "name": node}));
+            let metadata = json!({"name": pod.name, "uid": uid});
+            let target = json!({"kind": "Node", "name": node});
             on_pod(
                 "binding",
                 pod,
@@ -64,7 +65,8 @@ pub async fn send(client: &Client, call: &ApiCall) -> Result<Vec<Value>, Error> 
             )
         }
         ApiCall::Evict { pod, uid } => {
-            let (metadata, options) = (json!({"name": pod.name}), only(uid));
+            let metadata = json!({"name": pod.name});
+            let options = only(uid);
             let eviction =
                 json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options});
             on_pod("eviction", pod, eviction)

@@ -146,7 +146,8 @@ impl Driver {
     }
 
     fn win(&mut self, leadership: Leadership) {
-        (self.campaign, self.leadership) = (None, Some(leadership));
+        self.campaign = None;
+        self.leadership = Some(leadership);
         self.watches.refresh();
     }
 
@@ -168,7 +169,8 @@ impl Driver {
     }
 
     fn act(&mut self, action: Action) {
-        let (outside, term) = (self.outside.clone(), self.leadership.as_ref().map(Leadership::term));
+        let outside = self.outside.clone();
+        let term = self.leadership.as_ref().map(Leadership::term);
         match action {
             Action::Api { id, call, urgent } => {
                 self.answers.spawn(fenced(term, async move { outside.call_api(id, call, urgent).await }.boxed()));
@@ -188,9 +190,11 @@ impl Driver {
             }
             Action::Measure(metric) => self.metrics.record(metric),
             Action::Decided(decision) => {
-                let (reason, cost_change) = (decision.reason, (decision.cost_change * 1e6).round() / 1e6);
+                let reason = decision.reason;
+                let cost_change = (decision.cost_change * 1e6).round() / 1e6;
                 let list = |names: &[String]| (!names.is_empty()).then(|| names.join(","));
-                let (launched, removed) = (list(&decision.launched), list(&decision.removed));
+                let launched = list(&decision.launched);
+                let removed = list(&decision.removed);
                 tracing::info!(reason, cost_change, launched, removed, "{}", decision.message);
             }
             Action::Warn(message) => tracing::warn!("{message}"),

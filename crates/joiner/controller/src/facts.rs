@@ -8,7 +8,9 @@ use kube::{Api, Config};
 
 /// Whether RBAC lets this client bind pods.
 pub async fn may_bind(client: &Client) -> Result<bool, Error> {
-    let (verb, resource, subresource) = (Some("create".into()), Some("pods".into()), Some("binding".into()));
+    let verb = Some("create".into());
+    let resource = Some("pods".into());
+    let subresource = Some("binding".into());
     joiner_k8s_client::is_allowed(client, ResourceAttributes { verb, resource, subresource, ..Default::default() })
         .await
 }

@@ -42,7 +42,8 @@ async fn evidence(client: &Client, claim: &str, instance_id: &str, node: Option<
     let warnings = Collection::new("", "v1", "Event", "events").with_fields("type=Warning");
     let requests =
         Collection::new("certificates.k8s.io", "v1", "CertificateSigningRequest", "certificatesigningrequests");
-    let (mut events, mut csrs) = (Vec::new(), Vec::new());
+    let mut events = Vec::new();
+    let mut csrs = Vec::new();
     // The pods that a node needs in order to become Ready are in kube-system.
     for namespace in ["default"].into_iter().chain(node.map(|_| "kube-system")) {
         list(client, &warnings.clone().in_namespace(namespace), |event| events.extend(event_line(&event, claim, node)))
@@ -67,7 +68,8 @@ fn text(value: &Value) -> &str {
 }
 
 fn event_line(event: &Value, claim: &str, node: Option<&str>) -> Option<String> {
-    let (about, reason) = (&event["involvedObject"], text(&event["reason"]));
+    let about = &event["involvedObject"];
+    let reason = text(&event["reason"]);
     let is_about = |kind: &str, name: &str| about["kind"] == kind && about["name"] == name;
     let of_node = |node: &str| {
         is_about("Node", node)
@@ -87,11 +89,13 @@ fn event_line(event: &Value, claim: &str, node: Option<&str>) -> Option<String> 
 
 /// EKS names the instance in the requester's session, whatever user it is mapped to.
 fn request_line(request: &Value, instance_id: &str, node: Option<&str>) -> Option<String> {
-    let (spec, metadata) = (&request["spec"], &request["metadata"]);
+    let spec = &request["spec"];
+    let metadata = &request["metadata"];
     let user = text(&spec["username"]);
     let is_own = node.is_some_and(|node| user.strip_prefix("system:node:") == Some(node))
         || !instance_id.is_empty() && (user.contains(instance_id) || spec["extra"].to_string().contains(instance_id));
     let state = request["status"]["conditions"][0]["type"].as_str().unwrap_or("Pending");
-    let (time, name) = (text(&metadata["creationTimestamp"]), text(&metadata["name"]));
+    let time = text(&metadata["creationTimestamp"]);
+    let name = text(&metadata["name"]);
     is_own.then(|| format!("{time} CSR {name} {} {user} {state}\n", text(&spec["signerName"])))
 }

@@ -155,7 +155,8 @@ mod tests {
 
     #[test]
     fn a_summary_has_karpenters_quantiles() {
-        let (mut metrics, name) = (Metrics::default(), "karpenter_nodes_termination_duration_seconds");
+        let mut metrics = Metrics::default();
+        let name = "karpenter_nodes_termination_duration_seconds";
         for seconds in (1..=10).rev() {
             metrics.record(metric(name, &[("nodepool", "a")], MetricValue::Seconds(seconds.into())));
         }

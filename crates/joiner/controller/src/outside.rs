@@ -77,7 +77,8 @@ impl Outside {
     }
 
     pub async fn call_cloud(&self, id: CallId, call: CloudCall) -> Answer {
-        let (start, method) = (Instant::now(), method(&call));
+        let start = Instant::now();
+        let method = method(&call);
         let reply = match (call, &self.webhook) {
             (CloudCall::Interruption(Call::Notify(_)), None) => CloudReply::Interruption(Reply::Done),
             (CloudCall::Interruption(Call::Notify(notification)), Some(webhook)) => {
@@ -86,7 +87,8 @@ impl Outside {
             }
             (call, _) => self.cloud.call(call).await,
         };
-        let (method, provider) = (("method", method), ("provider", self.cloud.name()));
+        let method = ("method", method);
+        let provider = ("provider", self.cloud.name());
         let mut measured =
             vec![metric("karpenter_cloudprovider_duration_seconds", &[method, provider], seconds_since(start))];
         if let Some(error) = failure(&reply) {
@@ -118,7 +120,8 @@ impl Outside {
 
 /// Takes the thread until the job is done.
 pub fn run_job(work: fn(Job) -> JobResult, job: Job) -> Answer {
-    let (start, name) = (Instant::now(), job.name());
+    let start = Instant::now();
+    let name = job.name();
     let result = work(job);
     tracing::debug!(job = name, seconds = start.elapsed().as_secs_f64(), "a job is done");
     let controller = if name == "disruption" { name } else { "provisioner" };

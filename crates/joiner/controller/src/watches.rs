@@ -80,7 +80,8 @@ impl Watches {
     /// `rivals` comes with the name of the Leases to look for.
     pub fn start(client: &Client, namespace: &str, settings: &Settings, rivals: Option<(Rivals, String)>) -> Self {
         let (sender, changes) = mpsc::channel(BACKLOG);
-        let (mut tasks, mut restarts) = (JoinSet::new(), BTreeMap::new());
+        let mut tasks = JoinSet::new();
+        let mut restarts = BTreeMap::new();
         let (rivals, lease) = rivals.unzip();
         for resource in RESOURCES.iter().chain([&LEASES]) {
             let watched = match resource.kind {

@@ -53,7 +53,8 @@ pub struct DriftReport {
 /// Takes the name of a Node or of a NodeClaim. `None` if there is neither.
 pub fn explain_node(index: &Index, now: Timestamp, name: &str) -> Option<NodeReport> {
     let machine = index.machine_named(name)?;
-    let (state_node, claim) = (index.state_node(&machine)?, index.machine(&machine).0);
+    let state_node = index.state_node(&machine)?;
+    let claim = index.machine(&machine).0;
     let mut report = NodeReport {
         node: state_node.name.clone(),
         node_claim: claim.map(|claim| claim.name.clone()),
@@ -80,7 +81,8 @@ impl NodeReport {
             (Some(_), false) => "is being drained",
             (Some(_), true) => "is drained, and waits for its volumes or its instance to go",
         };
-        (self.state, self.summary) = (NodeState::Leaving, format!("{stage}{why}"));
+        self.state = NodeState::Leaving;
+        self.summary = format!("{stage}{why}");
         let pods = index
             .machine(&MachineId::Claim(claim.name.clone()))
             .1
@@ -111,7 +113,8 @@ impl NodeReport {
         };
         self.drift = found.drift.map(|drift| DriftReport { reason: drift.reason, message: drift.message });
         self.health = found.repair.map(|repair| repair.to_string());
-        (self.expires, self.budget) = (found.expires, Some(found.allowed.why));
+        self.expires = found.expires;
+        self.budget = Some(found.allowed.why);
         self.warnings.extend(found.warning);
     }
 

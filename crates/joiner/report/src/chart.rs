@@ -66,7 +66,8 @@ fn columns(history: &[Moment], value: fn(&Moment) -> f64) -> Vec<f64> {
 }
 
 fn path(columns: &[f64], top: f64) -> String {
-    let (mut path, mut level) = (format!("M0 {HEIGHT}"), 0.0);
+    let mut path = format!("M0 {HEIGHT}");
+    let mut level = 0.0;
     for (x, value) in columns.iter().enumerate() {
         if *value != std::mem::replace(&mut level, *value) {
             let _ = write!(path, "H{x}V{:.1}", HEIGHT * (1.0 - value / top));

@@ -38,7 +38,9 @@ fn review(labels: Value, annotations: Value, sources: Value) -> String {
 }
 
 fn main() -> anyhow::Result<()> {
-    let (args, plane, port) = (Args::parse(), ControlPlane::start_api_server(), free_port());
+    let args = Args::parse();
+    let plane = ControlPlane::start_api_server();
+    let port = free_port();
     let kubeconfig = site::install(&plane, port);
     let service = |at| {
         json!({"apiVersion": "v1", "kind": "Service", "metadata": {"name": format!("s{at}")},
@@ -63,13 +65,14 @@ fn main() -> anyhow::Result<()> {
         ("Java, with a ConfigMap", true, review(json!({}), java(), json!([{"configMapRef": {"name": "settings"}}]))),
         ("Four languages, behind a Service", true, review(json!({"app": "app-7"}), json!({}), json!([]))),
     ] {
-        let (mut times, started) = (Vec::new(), Instant::now());
+        let mut times = Vec::new();
+        let started = Instant::now();
         for at in 0..args.requests.max(1) {
             std::thread::sleep(
                 (Duration::from_secs(1) * at / args.per_second.max(1)).saturating_sub(started.elapsed()),
             );
-            let (request, sent) =
-                (client.post(format!("https://127.0.0.1:{port}/mutate-v1-pod")).body(body.clone()), Instant::now());
+            let request = client.post(format!("https://127.0.0.1:{port}/mutate-v1-pod")).body(body.clone());
+            let sent = Instant::now();
             let answer = request.send()?.error_for_status()?.text()?;
             times.push(sent.elapsed());
             anyhow::ensure!(answer.contains("JSONPatch") == is_patched, "{name}: {answer}");

@@ -59,8 +59,8 @@ impl Cache {
             let created = text(&object["metadata"]["creationTimestamp"]).into();
             Arc::new(Service { selector: text_map(&object["spec"]["selector"]), created })
         };
-        let (namespaces, services) =
-            (Collection::new("", "v1", "Namespace", "namespaces"), Collection::new("", "v1", "Service", "services"));
+        let namespaces = Collection::new("", "v1", "Namespace", "namespaces");
+        let services = Collection::new("", "v1", "Service", "services");
         let kind = Kind::Instrumentation;
         Self {
             client: client.clone(),
@@ -119,7 +119,8 @@ impl Cache {
         if let Some((_, data)) = kept().get(&key).filter(|(at, _)| at.elapsed() < CONFIG_MAP_LIFE) {
             return Ok(data.clone());
         }
-        let (asked, api) = (Instant::now(), Api::<ConfigMap>::namespaced(self.client.clone(), &key.0));
+        let asked = Instant::now();
+        let api = Api::<ConfigMap>::namespaced(self.client.clone(), &key.0);
         let found = timeout(CONFIG_MAP_PATIENCE, api.get_opt(&key.1)).await.map_err(|_| "no answer in time")?;
         let found = found.map_err(|error| Error::from(error).to_string())?;
         let data = Arc::new(found.and_then(|map| map.data).unwrap_or_default());

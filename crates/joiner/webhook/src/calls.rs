@@ -25,7 +25,8 @@ pub async fn patch_status(
     name: &str,
     status: &Value,
 ) -> Result<Value, Error> {
-    let (params, body) = (PatchParams::apply(MANAGER), serde_json::json!({"status": status}));
+    let params = PatchParams::apply(MANAGER);
+    let body = serde_json::json!({"status": status});
     send(client, collection.requests().patch_subresource("status", name, &params, &Patch::Merge(body))).await
 }
 

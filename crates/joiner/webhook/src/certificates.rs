@@ -155,12 +155,14 @@ impl IssuedSecret {
     }
 
     async fn renew(&self, client: &Client) -> anyhow::Result<Files> {
-        let (api, params) = (Api::<Secret>::namespaced(client.clone(), &self.namespace), PostParams::default());
+        let api = Api::<Secret>::namespaced(client.clone(), &self.namespace);
+        let params = PostParams::default();
         let context = || format!("cannot keep certificates in the Secret {}/{}", self.namespace, self.name);
         loop {
             let found = in_time(api.get_opt(&self.name)).await.with_context(context)?;
             let metadata = ObjectMeta { name: Some(self.name.clone()), ..ObjectMeta::default() };
-            let (exists, mut secret) = (found.is_some(), found.unwrap_or(Secret { metadata, ..Secret::default() }));
+            let exists = found.is_some();
+            let mut secret = found.unwrap_or(Secret { metadata, ..Secret::default() });
             let data = secret.data.take().into_iter().flatten();
             let stored = data.map(|(name, bytes)| (name, String::from_utf8_lossy(&bytes.0).into_owned())).collect();
             let files = self.order.renewed(&stored, Timestamp::now().as_second()).with_context(context)?;

@@ -20,10 +20,12 @@ impl Events {
     pub fn start(client: Client) -> Self {
         let (queue, mut queued) = mpsc::channel::<Occurrence>(QUEUE);
         tokio::spawn(async move {
-            let (mut said, mut since) = (HashSet::new(), Instant::now());
+            let mut said = HashSet::new();
+            let mut since = Instant::now();
             while let Some(occurrence) = queued.recv().await {
                 if since.elapsed() > QUIET {
-                    (said, since) = (HashSet::new(), Instant::now());
+                    said = HashSet::new();
+                    since = Instant::now();
                 }
                 let ObjectReference { namespace, kind, name, .. } = occurrence.object.clone();
                 if !said.insert((namespace.clone(), kind.clone(), name.clone(), occurrence.message.clone())) {

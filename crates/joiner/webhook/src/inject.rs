@@ -144,7 +144,8 @@ struct Injection<'a> {
 
 impl<'a> Injection<'a> {
     fn grant(&mut self, wish: &Wish) {
-        let (name, pod) = (wish.name(), self.pod);
+        let name = wish.name();
+        let pod = self.pod;
         let instrumentation = match self.check_pod().and_then(|()| self.instrumentation(wish)) {
             Ok(instrumentation) => instrumentation,
             Err((reason, why)) => return self.skip(reason, format!("{name} was not injected: {why}")),
@@ -173,7 +174,8 @@ impl<'a> Injection<'a> {
     }
 
     fn instrumentation(&self, wish: &Wish) -> Result<Cow<'a, Instrumentation>, Obstacle> {
-        let (all, own_namespace) = (&*self.around.instrumentations, self.around.name.as_str());
+        let all = &*self.around.instrumentations;
+        let own_namespace = self.around.name.as_str();
         let ((namespace, name), found) = match wish.instrumentation {
             Some(wanted) => {
                 let (namespace, name) = wanted.split_once('/').unwrap_or((own_namespace, wanted));
@@ -202,8 +204,10 @@ impl<'a> Injection<'a> {
         instrumentation: &Instrumentation,
         at: usize,
     ) -> Result<Container, Obstacle> {
-        let (pod, original) = (self.pod, &self.pod.spec.containers[at]);
-        let (inherited, mut container) = (self.inherited(original)?, self.changed.get(&at).unwrap_or(original).clone());
+        let pod = self.pod;
+        let original = &self.pod.spec.containers[at];
+        let inherited = self.inherited(original)?;
+        let mut container = self.changed.get(&at).unwrap_or(original).clone();
         let mut env = Env { own: std::mem::take(&mut container.env), inherited: &inherited };
         if let Some(language) = language {
             let own = Env { own: original.env.clone(), inherited: &inherited };
@@ -224,7 +228,8 @@ impl<'a> Injection<'a> {
     fn inherited(&self, container: &Container) -> Result<TextMap, Obstacle> {
         let mut inherited = TextMap::new();
         for source in &container.env_from {
-            let (name, prefix) = (text(&source["configMapRef"]["name"]), text(&source["prefix"]));
+            let name = text(&source["configMapRef"]["name"]);
+            let prefix = text(&source["prefix"]);
             let Some(read) = self.around.config_maps.get(name) else { continue };
             let unread =
                 |error| (Reason::ConfigMapUnreadable, format!("its ConfigMap {name} could not be read: {error}"));
@@ -261,7 +266,8 @@ impl<'a> Injection<'a> {
 
     /// Adds the volume, and the init container that fills it.
     fn add_copier(&mut self, language: Language, runtime: &Runtime, container: &Container) {
-        let (name, size) = (language.part_name(), runtime.volume_limit_size.clone().unwrap_or(VOLUME_SIZE.into()));
+        let name = language.part_name();
+        let size = runtime.volume_limit_size.clone().unwrap_or(VOLUME_SIZE.into());
         let mut copier = json!({
             "name": name,
             "image": self.image(language, runtime),
@@ -283,7 +289,8 @@ impl<'a> Injection<'a> {
     }
 
     fn finish(mut self) -> Outcome {
-        let (spec, patch) = (&self.pod.spec, &mut self.outcome.patch);
+        let spec = &self.pod.spec;
+        let patch = &mut self.outcome.patch;
         let add = |path: String, value: Value| json!({"op": "add", "path": path, "value": value});
         for (at, container) in &self.changed {
             if container.env != spec.containers[*at].env {

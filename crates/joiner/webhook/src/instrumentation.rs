@@ -165,7 +165,8 @@ impl Resources {
                 .map(|entry| one(entry).map_err(|error| format!("{field}.{side}.{}: {error}", entry.0)))
                 .collect()
         };
-        let (limits, requests) = (read("limits", &self.limits)?, read("requests", &self.requests)?);
+        let limits = read("limits", &self.limits)?;
+        let requests = read("requests", &self.requests)?;
         match requests.iter().find(|(name, request)| limits.get(*name).is_some_and(|limit| limit < request)) {
             Some((name, _)) => Err(format!("{field}.requests.{name}: it is over the limit")),
             None => Ok(()),

@@ -151,7 +151,8 @@ impl Kind {
         let mut spec = Object.schema();
         spec["properties"] =
             self.fields().map(|(name, shape)| (name.to_string(), shape.schema())).collect::<Map<_, _>>().into();
-        let (kind, plural) = (self.name(), self.plural());
+        let kind = self.name();
+        let plural = self.plural();
         let resource = &Resource { group: GROUP, version: VERSION, kind, plural, namespaced: true, record: None };
         Definition { resource, description, short_names: &short_names, columns, wide_columns: &[] }
             .build(spec, Object.schema())

@@ -134,7 +134,8 @@ impl Language {
 
     /// What is set without an Instrumentation: Application Signals, sent to the agent at `host`.
     pub(crate) fn application_signals(self, host: &str, runtime_metrics: bool) -> Vec<(&'static str, String)> {
-        let (otlp, xray) = (format!("http://{host}:4316"), format!("http://{host}:2000"));
+        let otlp = format!("http://{host}:4316");
+        let xray = format!("http://{host}:2000");
         let metrics = format!("{otlp}/v1/metrics");
         let [java, node, python, dotnet] = Self::ALL.map(|language| language == self);
         let plugin = format!("AWS.Distro.{DOTNET_LIBRARY}.Plugin, AWS.Distro.{DOTNET_LIBRARY}");

@@ -86,8 +86,10 @@ impl Webhook {
     pub async fn run(self, stop: CancellationToken) -> anyhow::Result<()> {
         let Self { client, settings, certificates, exporter_secret, images, election, admission, probes, metrics } =
             self;
-        let (cache, events) = (Cache::watch(&client, &settings), Events::start(client.clone()));
-        let (served, started) = (Arc::default(), Timestamp::now());
+        let cache = Cache::watch(&client, &settings);
+        let events = Events::start(client.clone());
+        let served = Arc::default();
+        let started = Timestamp::now();
         let shared = Arc::new(Shared { settings, cache, served, events, metrics: Metrics::new(), started });
         if let Certificates::Folder(folder) = &certificates {
             certificates::serve_from(&shared, folder)?;

@@ -58,18 +58,22 @@ async fn restart(client: &Client, shared: &Shared, collection: Collection) -> Re
 }
 
 fn change(shared: &Shared, workload: &Value) -> Option<Value> {
-    let (metadata, pod) = (&workload["metadata"], Pod::deserialize(&workload["spec"]["template"]).ok()?);
-    let (namespace, created) = (text(&metadata["namespace"]), text(&metadata["creationTimestamp"]));
+    let metadata = &workload["metadata"];
+    let pod = Pod::deserialize(&workload["spec"]["template"]).ok()?;
+    let namespace = text(&metadata["namespace"]);
+    let created = text(&metadata["creationTimestamp"]);
     let around =
         Surroundings { name: namespace.into(), namespace: shared.cache.namespace(namespace), ..Default::default() };
     let served_since = shared.cache.served_since(namespace, &pod.metadata.labels);
     let selected = |is_behind_a_service| {
-        let (kind, name) = (text(&workload["kind"]), text(&metadata["name"]));
+        let kind = text(&workload["kind"]);
+        let name = text(&metadata["name"]);
         let is_infrastructure = pod.is_infrastructure() || namespace == shared.settings.agent_namespace;
         let candidate = Candidate { namespace, kind, name, is_infrastructure, is_behind_a_service };
         inject::selected(&pod, &around, &shared.settings, candidate).join(",")
     };
-    let (wanted, recorded) = (selected(served_since.is_some()), metadata["annotations"][RECORDED].as_str());
+    let wanted = selected(served_since.is_some());
+    let recorded = metadata["annotations"][RECORDED].as_str();
     if wanted == recorded.unwrap_or_default() {
         return None;
     }

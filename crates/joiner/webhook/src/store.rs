@@ -28,7 +28,9 @@ impl<T: Clone + Send + Sync + 'static> Store<T> {
         let (publish, current) = watch::channel(None);
         let changes = joiner_k8s_client::watch(client.clone(), collection);
         let follow = async move {
-            let (mut changes, mut listing, mut last_error) = (pin!(changes), None, None);
+            let mut changes = pin!(changes);
+            let mut listing = None;
+            let mut last_error = None;
             while let Some(change) = changes.next().await {
                 match change {
                     Change::ListStarted => listing = Some(Objects::new()),

@@ -80,7 +80,8 @@ impl Child {
     }
 
     fn collection(self, namespace: &str) -> Collection {
-        let (group, plural) = (if self.is_workload() { "apps" } else { "" }, self.kind().to_lowercase() + "s");
+        let group = if self.is_workload() { "apps" } else { "" };
+        let plural = self.kind().to_lowercase() + "s";
         Collection::new(group, "v1", self.kind(), &plural).in_namespace(namespace)
     }
 }
@@ -124,7 +125,8 @@ impl<'a> Reconciler<'a> {
     }
 
     async fn pass(&mut self) {
-        let (children, namespace) = (&self.children, &self.shared.settings.agent_namespace);
+        let children = &self.children;
+        let namespace = &self.shared.settings.agent_namespace;
         let exists = |child: Child, name| {
             children[child as usize].get().is_some_and(|all| all.contains_key(&(namespace.clone(), name)))
         };
@@ -219,8 +221,8 @@ impl<'a> Reconciler<'a> {
     }
 
     async fn apply(&mut self, child: Child, object: &Value) -> Result<Arc<Value>, Error> {
-        let (name, collection) =
-            (text(&object["metadata"]["name"]), child.collection(&self.shared.settings.agent_namespace));
+        let name = text(&object["metadata"]["name"]);
+        let collection = child.collection(&self.shared.settings.agent_namespace);
         if let Some(found) = self.existing(child, name) {
             let last = self.applied.get(&(child, name.into()));
             if last.is_some_and(|(asked, answer)| asked == object && revision(answer) == revision(&found)) {

@@ -80,7 +80,8 @@ impl Collection {
 pub async fn list(client: &Client, collection: &Collection, mut each: impl FnMut(Value)) -> Result<(), Error> {
     let api = collection.api(client.clone());
     let mut params = ListParams::default().limit(PAGE);
-    (params.field_selector, params.label_selector) = (collection.fields.clone(), collection.labels.clone());
+    params.field_selector = collection.fields.clone();
+    params.label_selector = collection.labels.clone();
     loop {
         let page = in_time(api.list(&params)).await?;
         page.items.iter().filter_map(|object| collection.parse(object)).for_each(&mut each);
@@ -106,7 +107,8 @@ pub enum Change {
 /// Lists in pages, then watches, and lists again whenever it has fallen behind. It never ends.
 pub fn watch(client: Client, collection: Collection) -> impl Stream<Item = Change> + Send {
     let mut config = watcher::Config::default().page_size(PAGE);
-    (config.field_selector, config.label_selector) = (collection.fields.clone(), collection.labels.clone());
+    config.field_selector = collection.fields.clone();
+    config.label_selector = collection.labels.clone();
     let events = watcher(collection.api(client), config).default_backoff();
     events.filter_map(move |event| {
         std::future::ready(match event {

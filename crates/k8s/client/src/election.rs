@@ -36,7 +36,8 @@ type Sighting = Option<(LeaseSpec, Instant)>;
 impl Election {
     /// Waits until this process leads.
     pub async fn win(self) -> Leadership {
-        let (mut seen, mut last_error) = (None, None);
+        let mut seen = None;
+        let mut last_error = None;
         loop {
             let sent = Instant::now();
             match timeout(ATTEMPT_LIMIT, self.try_to_hold(&mut seen)).await {
@@ -59,7 +60,8 @@ impl Election {
     async fn renew(self, extend: watch::Sender<Instant>) {
         loop {
             sleep(RETRY).await;
-            let (sent, until) = (Instant::now(), *extend.borrow());
+            let sent = Instant::now();
+            let until = *extend.borrow();
             if sent >= until {
                 return;
             }
@@ -92,7 +94,8 @@ impl Election {
     }
 
     async fn try_to_hold(&self, seen: &mut Sighting) -> Result<bool, Error> {
-        let (api, params) = (self.api(), PostParams::default());
+        let api = self.api();
+        let params = PostParams::default();
         let found = api.get_opt(&self.name).await?;
         let exists = found.is_some();
         let metadata = ObjectMeta { name: Some(self.name.clone()), ..Default::default() };

@@ -42,7 +42,8 @@ impl From<kube::Error> for Error {
         }
         // Only the innermost cause tells a refused connection from a bad certificate.
         let causes = std::iter::successors(std::error::Error::source(&error), |cause| cause.source());
-        let (outer, inner) = (error.to_string(), causes.last().map(ToString::to_string).unwrap_or_default());
+        let outer = error.to_string();
+        let inner = causes.last().map(ToString::to_string).unwrap_or_default();
         Self::NoAnswer(if outer.contains(&inner) { outer } else { format!("{outer}: {inner}") })
     }
 }

@@ -66,7 +66,8 @@ impl Decoder {
     }
 
     fn objects(&mut self, identity: &Identity, record: Record) -> Vec<Object> {
-        let (namespace, name) = (identity.namespace.clone(), identity.name.clone());
+        let namespace = identity.namespace.clone();
+        let name = identity.name.clone();
         let object = match record {
             Record::Plain(object) | Record::DefaultStorageClass(object) => object,
             Record::Pod(pod) => Object::Pod(pod.finish(Draft::into_spec, &mut self.specs, &mut self.owners)),

@@ -33,7 +33,8 @@ pub async fn run_kubelets_for_claims(client: Client) {
             }
             Change::Deleted(json) => {
                 if let Some(mut machine) = json["metadata"]["name"].as_str().and_then(|name| machines.remove(name)) {
-                    (machine.stage, machine.instance.state) = (Stage::Off, InstanceState::Terminated);
+                    machine.stage = Stage::Off;
+                    machine.instance.state = InstanceState::Terminated;
                     kubelets.update(machine);
                 }
             }

@@ -97,7 +97,9 @@ impl SimulatedCloud {
         let changed = Instant::now();
         let mut saved = self.saved.lock().await;
         if *saved <= changed {
-            let (began, cloud, file) = (Instant::now(), self.cloud.clone(), self.file.clone());
+            let began = Instant::now();
+            let cloud = self.cloud.clone();
+            let file = self.file.clone();
             tokio::task::spawn_blocking(move || replace(&file, &{ cloud.lock().save() })).await??;
             *saved = began;
         }

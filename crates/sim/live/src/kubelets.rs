@@ -71,7 +71,9 @@ async fn tend_volumes(shared: Arc<Shared>) {
         let uid = claim["metadata"]["uid"].to_string();
         tasks.remove(&uid);
         if let (Change::Applied(_), Some(node)) = (&change, volume::selected_node(claim)) {
-            let (shared, claim, node) = (shared.clone(), claim.clone(), node.to_owned());
+            let shared = shared.clone();
+            let claim = claim.clone();
+            let node = node.to_owned();
             let task = tokio::spawn(async move {
                 let zone = shared.zone_once_ready(&node).await;
                 volume::provision(&shared.api, &claim, &zone).await;

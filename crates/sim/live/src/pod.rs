@@ -31,7 +31,8 @@ impl Chore {
 
     pub async fn run(self, api: &Api, pod: &Value) {
         let field = |name: &str| pod["metadata"][name].as_str().unwrap_or_default();
-        let (pods, name) = (pods().in_namespace(field("namespace")), field("name"));
+        let pods = pods().in_namespace(field("namespace"));
+        let name = field("name");
         tokio::time::sleep(DELAY).await;
         match self {
             Self::Start => {

@@ -22,7 +22,8 @@ fn provisioner(claim: &Value) -> &Value {
 
 /// kube-controller-manager then binds the two.
 pub async fn provision(api: &Api, claim: &Value, zone: &str) {
-    let (metadata, spec) = (&claim["metadata"], &claim["spec"]);
+    let metadata = &claim["metadata"];
+    let spec = &claim["spec"];
     let name = format!("pvc-{}", metadata["uid"].as_str().unwrap_or_default());
     let in_zone = json!({"matchExpressions": [{"key": keys::ZONE, "operator": "In", "values": [zone]}]});
     let volume = json!({

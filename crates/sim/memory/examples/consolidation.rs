@@ -62,7 +62,8 @@ fn service(number: usize, replicas: usize, millicores: i64, mebibytes: i64) -> P
 }
 
 fn halve(pods: usize, seed: u64, most_cores: Option<u32>) {
-    let (mut sim, mut rng) = (cluster(seed, most_cores), Rng::with_seed(seed));
+    let mut sim = cluster(seed, most_cores);
+    let mut rng = Rng::with_seed(seed);
     let mut left = pods;
     while left > 0 {
         let replicas = ((rng.f64() * 3.8).exp() as usize).min(left);
@@ -76,7 +77,10 @@ fn halve(pods: usize, seed: u64, most_cores: Option<u32>) {
         left -= replicas;
     }
     sim.settle();
-    let (cost, nodes, evictions, start) = (sim.hourly_cost(), sim.node_names().len(), sim.log.evictions, sim.now());
+    let cost = sim.hourly_cost();
+    let nodes = sim.node_names().len();
+    let evictions = sim.log.evictions;
+    let start = sim.now();
     let mut keys: Vec<_> = sim.cluster().pods().filter(|pod| pod.is_movable()).map(|pod| ObjectKey::pod(pod)).collect();
     rng.shuffle(&mut keys);
     keys[..pods / 2].iter().for_each(|key| sim.scale_away(key));
@@ -98,7 +102,8 @@ fn halve(pods: usize, seed: u64, most_cores: Option<u32>) {
 
 /// Nodes of 16 cores, whose pods take about `fill` of the CPU. One service in five spreads over zones.
 fn pass(nodes: usize, seed: u64, fill: f64, toll: f64) {
-    let (mut sim, mut rng) = (cluster(seed, None), Rng::with_seed(seed));
+    let mut sim = cluster(seed, None);
+    let mut rng = Rng::with_seed(seed);
     let own = sim.cluster().pool("default").expect("the cluster has its pool");
     sim.apply(PoolBuilder(NodePool::clone(own)).with(|pool| pool.settings.disruption.min_saving_per_pod = toll));
     sim.config.dry_run = true;
@@ -113,7 +118,8 @@ fn pass(nodes: usize, seed: u64, fill: f64, toll: f64) {
     let time = Rc::new(Cell::new(None::<Duration>));
     let recorded = time.clone();
     sim.run_jobs_with(move |job| {
-        let (start, is_pass) = (Instant::now(), job.name() == "disruption");
+        let start = Instant::now();
+        let is_pass = job.name() == "disruption";
         let result = job.run();
         recorded.set(recorded.get().or(is_pass.then(|| start.elapsed())));
         result
@@ -121,7 +127,9 @@ fn pass(nodes: usize, seed: u64, fill: f64, toll: f64) {
     sim.expect(mins(10), |_| time.get().is_some());
     sim.run_for(secs(1));
     let removed: usize = sim.log.decided("underutilized").iter().map(|made| made.removed.len()).sum();
-    let (pods, percent, took) = (homes.len(), fill * 100.0, time.get().unwrap_or_default());
+    let pods = homes.len();
+    let percent = fill * 100.0;
+    let took = time.get().unwrap_or_default();
     println!(
         "{nodes} nodes, {pods} pods, {percent:.0}% full, toll {toll}: a pass took {took:.2?} and removes {removed} nodes"
     );

@@ -24,11 +24,16 @@ fn tell(seed: u64) -> bool {
 }
 
 fn sweep(seeds: std::ops::Range<u64>) -> bool {
-    let (mut played, mut failed, mut launches, mut evictions, mut crashes) = (0, 0, 0, 0, 0);
+    let mut played = 0;
+    let mut failed = 0;
+    let mut launches = 0;
+    let mut evictions = 0;
+    let mut crashes = 0;
     for seed in seeds {
         let outcome = std::panic::catch_unwind(|| random::check(seed));
         if let Ok((sim, _)) = &outcome {
-            (launches, evictions) = (launches + sim.cloud.launches(), evictions + sim.log.evictions);
+            launches = launches + sim.cloud.launches();
+            evictions = evictions + sim.log.evictions;
             crashes += sim.log.crashes;
         }
         if let Err(problem) = outcome.map_or(Err("it panics".into()), |(_, verdict)| verdict) {

@@ -270,7 +270,9 @@ impl SimCloud {
             return false;
         }
         self.state.paid += machine.owed(now);
-        (machine.billed_from, machine.stage, machine.instance.state) = (None, Stage::Off, state);
+        machine.billed_from = None;
+        machine.stage = Stage::Off;
+        machine.instance.state = state;
         self.changed.insert(id.to_owned());
         self.announce_power_off(now, id, state);
         true
@@ -293,7 +295,9 @@ impl SimCloud {
         match step {
             Step::Reach(_) if machine.stage == Stage::Off => {}
             Step::Reach(stage) => {
-                (machine.stage, machine.since, machine.instance.state) = (stage, now, InstanceState::Running);
+                machine.stage = stage;
+                machine.since = now;
+                machine.instance.state = InstanceState::Running;
                 self.changed.insert(id.to_owned());
                 let (next, delay) = match stage {
                     Stage::Joined => (Stage::Ready, self.timing.ready),

@@ -80,7 +80,8 @@ impl Scheduler {
 
     /// The pods to try now, in order.
     pub fn due(&mut self, now: Timestamp) -> Vec<Arc<Pod>> {
-        let (room_changed, pods_moved) = (std::mem::take(&mut self.room_changed), std::mem::take(&mut self.pods_moved));
+        let room_changed = std::mem::take(&mut self.room_changed);
+        let pods_moved = std::mem::take(&mut self.pods_moved);
         let mut due = Vec::new();
         if !room_changed && !pods_moved && self.next_retry.is_none_or(|next| next > now) {
             return due;
@@ -92,7 +93,8 @@ impl Scheduler {
             if entry.hopeful && (entry.backoff_until <= now || entry.pod.nominated) {
                 let backoff = (1 << entry.attempts.min(4)).min(MAX_BACKOFF_SECONDS);
                 entry.backoff_until = later(now, SignedDuration::from_secs(backoff));
-                (entry.hopeful, entry.attempts) = (false, entry.attempts.saturating_add(1));
+                entry.hopeful = false;
+                entry.attempts = entry.attempts.saturating_add(1);
                 due.push(entry.pod.clone());
             }
         }
@@ -113,7 +115,8 @@ impl Scheduler {
             Some(seat) => vec![seat],
             None => cluster.seats().collect(),
         };
-        let (start, wanted) = (self.next_node % seats.len().max(1), nodes_to_score(seats.len()));
+        let start = self.next_node % seats.len().max(1);
+        let wanted = nodes_to_score(seats.len());
         seats.rotate_left(start);
         let searched = seats.iter().copied().inspect(|_| self.next_node += 1);
         let feasible: Vec<_> = searched.filter(|seat| filters.pass(seat)).take(wanted).collect();

@@ -92,7 +92,9 @@ impl Workloads {
         if set.template != workload.template {
             set.outdated = set.pods.keys().cloned().collect();
         }
-        (set.object, set.replicas, set.template) = (Some(object.clone()), workload.replicas, workload.template.clone());
+        set.object = Some(object.clone());
+        set.replicas = workload.replicas;
+        set.template = workload.template.clone();
         self.dirty.insert(key);
     }
 
@@ -107,7 +109,8 @@ impl Workloads {
             *counts.entry(key.clone()).or_default() += 1;
             let set = self.sets.entry(key).or_insert_with(|| Set { replicas: u32::MAX, ..Set::default() });
             // A pod has been through admission, and its template has not.
-            (set.template, set.owner) = (pod.spec.clone(), pod.owner.clone());
+            set.template = pod.spec.clone();
+            set.owner = pod.owner.clone();
             set.claims = (pod.name.clone(), pod.volume_claims.clone());
         }
         for (key, count) in counts {

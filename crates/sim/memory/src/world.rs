@@ -53,7 +53,8 @@ pub struct Delays {
 
 impl Default for Delays {
     fn default() -> Self {
-        let (ms, seconds) = (SignedDuration::from_millis, SignedDuration::from_secs);
+        let ms = SignedDuration::from_millis;
+        let seconds = SignedDuration::from_secs;
         Self {
             api: ms(10),
             cloud: ms(200),

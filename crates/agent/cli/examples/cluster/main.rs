@@ -63,7 +63,8 @@ async fn answer(State(server): State<Arc<Server>>, method: Method, uri: Uri, bod
         return server.watch(plural).into_response();
     }
     let number = |key: &str| query.get(key).and_then(|text| text.parse::<usize>().ok());
-    let (start, count) = (number("continue").unwrap_or(0), server.cluster.count(plural));
+    let start = number("continue").unwrap_or(0);
+    let count = server.cluster.count(plural);
     let end = count.min(start + number("limit").unwrap_or(count));
     let items: Vec<_> = (start..end).map(|number| server.cluster.object(plural, number)).collect();
     let metadata = json!({"resourceVersion": "1", "continue": (end < count).then(|| end.to_string())});
@@ -88,16 +89,20 @@ impl Server {
 }
 
 fn step(agent: &Process, name: &str, work: impl FnOnce() -> anyhow::Result<String>) -> anyhow::Result<()> {
-    let (cpu, started) = (Usage::of(agent).cpu_seconds, Instant::now());
+    let cpu = Usage::of(agent).cpu_seconds;
+    let started = Instant::now();
     let outcome = work()?;
-    let (cpu, took, peak) = (Usage::of(agent).cpu_seconds - cpu, started.elapsed(), Usage::of(agent).peak_mib);
+    let cpu = Usage::of(agent).cpu_seconds - cpu;
+    let took = started.elapsed();
+    let peak = Usage::of(agent).peak_mib;
     println!("{name}: {outcome}; {cpu:.1} CPU-seconds in {took:.1?}; {peak:.0} MiB at most so far");
     Ok(())
 }
 
 /// Counts records, and throws them away, until a report has given those of every Service, workload and claim.
 fn next_report(cloudwatch: &CloudWatch, cluster: Cluster) -> String {
-    let (mut arrived, least) = (0, 3 * cluster.count("deployments") + cluster.count("persistentvolumeclaims"));
+    let mut arrived = 0;
+    let least = 3 * cluster.count("deployments") + cluster.count("persistentvolumeclaims");
     eventually_within(LIMIT, "a report", || {
         let mut service = cloudwatch.service();
         let streams = service.groups.values_mut().flat_map(|group| group.streams.values_mut());
@@ -107,9 +112,12 @@ fn next_report(cloudwatch: &CloudWatch, cluster: Cluster) -> String {
 }
 
 fn main() -> anyhow::Result<()> {
-    let (args, runtime, folder) = (Args::parse(), tokio::runtime::Runtime::new()?, tempfile::tempdir()?);
-    let (cluster, cloudwatch, port) =
-        (Cluster { nodes: args.nodes, pods: args.pods }, CloudWatch::start(), free_port());
+    let args = Args::parse();
+    let runtime = tokio::runtime::Runtime::new()?;
+    let folder = tempfile::tempdir()?;
+    let cluster = Cluster { nodes: args.nodes, pods: args.pods };
+    let cloudwatch = CloudWatch::start();
+    let port = free_port();
     let (lease, expire, relisted) = Default::default();
     let server = Arc::new(Server { cluster, lease, expire, relisted });
     let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;

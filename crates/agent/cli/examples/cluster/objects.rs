@@ -69,7 +69,8 @@ impl Cluster {
             "pods" => self.pod(number),
             "deployments" => replicas(own, REPLICAS),
             "replicasets" => {
-                let (app, revision) = (number / REVISIONS, number % REVISIONS);
+                let app = number / REVISIONS;
+                let revision = number % REVISIONS;
                 let own = metadata(app, &revision_name(app, revision), Some(("Deployment", app_name(app))));
                 replicas(own, if revision == 0 { REPLICAS } else { 0 })
             }
@@ -89,7 +90,8 @@ impl Cluster {
     }
 
     fn pod(self, number: usize) -> Value {
-        let (app, node) = (number / REPLICAS, number % self.nodes);
+        let app = number / REPLICAS;
+        let node = number % self.nodes;
         let image = |name| format!("111122223333.dkr.ecr.eu-west-1.amazonaws.com/{name}-{app}:1.24.3");
         let container = |name| {
             let env: Value = (0..20).map(|at| json!({"name": format!("SETTING_{at}"), "value": "a value"})).collect();

@@ -71,7 +71,10 @@ struct Bench {
 
 impl Bench {
     fn start(agent: &Path, parts: &str, machine: Machine) -> anyhow::Result<Self> {
-        let (cloudwatch, xray, otlp, health) = (CloudWatch::start(), XRay::start(), free_port(), free_port());
+        let cloudwatch = CloudWatch::start();
+        let xray = XRay::start();
+        let otlp = free_port();
+        let health = free_port();
         // Reading every call would make the stand-in the slower of the two.
         xray.service().read_one_in = Some(50);
         let any = json!({"grpc_endpoint": ":0", "http_endpoint": ":0"});
@@ -108,7 +111,8 @@ impl Bench {
 
     /// Throws away what has arrived, and returns how many of its events were lines, and how many metrics.
     fn collect(&self) -> [usize; 2] {
-        let (mut service, mut counts) = (self.cloudwatch.service(), [0; 2]);
+        let mut service = self.cloudwatch.service();
+        let mut counts = [0; 2];
         service.forget_metrics();
         for (name, group) in &mut service.groups {
             let events: usize = group.streams.values_mut().map(|events| std::mem::take(events).len()).sum();
@@ -128,11 +132,14 @@ fn spans(agent: &Path, count: u64) -> anyhow::Result<()> {
     let bench = Bench::start(agent, "traces", Machine::new()?)?;
     let spans = samples::requests("cart", SPANS_IN_A_REQUEST / 4);
     let request = samples::spans(&samples::resource("cart", "cart-7d9c5b6f4-x2k9p"), &spans).encode_to_vec();
-    let (mut connection, requests) = (Connection::open(bench.otlp)?, count.div_ceil(SPANS_IN_A_REQUEST));
-    let (count, before) = (requests * SPANS_IN_A_REQUEST, Usage::of(&bench.agent).cpu_seconds);
+    let mut connection = Connection::open(bench.otlp)?;
+    let requests = count.div_ceil(SPANS_IN_A_REQUEST);
+    let count = requests * SPANS_IN_A_REQUEST;
+    let before = Usage::of(&bench.agent).cpu_seconds;
     (0..requests).try_for_each(|_| connection.post("/v1/traces", &request))?;
     until("every segment", || bench.sent_segments() >= count);
-    let (rate, size) = (count as f64 / (Usage::of(&bench.agent).cpu_seconds - before), request.len() / spans.len());
+    let rate = count as f64 / (Usage::of(&bench.agent).cpu_seconds - before);
+    let size = request.len() / spans.len();
     println!("{rate:.0} spans for each CPU-second; {count} spans of {size} bytes");
     bench.finish();
     Ok(())
@@ -142,7 +149,10 @@ fn node(agent: &Path, minutes: usize, ticks_between_replacements: Option<usize>)
     let machine = Machine::new()?;
     let mut pods = (0..PODS).map(|number| Pod::start(&machine, number)).collect::<anyhow::Result<VecDeque<_>>>()?;
     let bench = Bench::start(agent, "logs,metrics,traces", machine)?;
-    let (started, mut cpu, mut spans, mut arrived) = (Instant::now(), Usage::of(&bench.agent).cpu_seconds, 0, [0; 2]);
+    let started = Instant::now();
+    let mut cpu = Usage::of(&bench.agent).cpu_seconds;
+    let mut spans = 0;
+    let mut arrived = [0; 2];
     println!("minute  resident MiB  % of a core  open files  lines  metric records  segments");
     for tick in 1..=minutes * TICKS_IN_A_MINUTE {
         (0..LINES_IN_A_TICK).try_for_each(|line| pods[(tick * LINES_IN_A_TICK + line) % PODS].log(tick))?;
@@ -160,14 +170,17 @@ fn node(agent: &Path, minutes: usize, ticks_between_replacements: Option<usize>)
         if tick.is_multiple_of(TICKS_IN_A_MINUTE) {
             let (usage, [lines, records]) = (Usage::of(&bench.agent), arrived);
             let used = usage.cpu_seconds - std::mem::replace(&mut cpu, usage.cpu_seconds);
-            let (minute, resident, share) = (tick / TICKS_IN_A_MINUTE, usage.resident_mib, used / 60.0 * 100.0);
-            let (files, segments) =
-                (std::fs::read_dir(format!("/proc/{}/fd", bench.agent.id()))?.count(), bench.sent_segments());
+            let minute = tick / TICKS_IN_A_MINUTE;
+            let resident = usage.resident_mib;
+            let share = used / 60.0 * 100.0;
+            let files = std::fs::read_dir(format!("/proc/{}/fd", bench.agent.id()))?.count();
+            let segments = bench.sent_segments();
             println!("{minute:6}  {resident:12.1}  {share:11.2}  {files:10}  {lines:5}  {records:14}  {segments:8}");
         }
         sleep((TICK * tick as u32).saturating_sub(started.elapsed()));
     }
-    let (lines, seconds) = (minutes * TICKS_IN_A_MINUTE * LINES_IN_A_TICK, started.elapsed().as_secs());
+    let lines = minutes * TICKS_IN_A_MINUTE * LINES_IN_A_TICK;
+    let seconds = started.elapsed().as_secs();
     until("every line and segment", || {
         arrived[0] += bench.collect()[0];
         arrived[0] >= lines && bench.sent_segments() >= spans

@@ -49,8 +49,9 @@ pub struct Pod {
 impl Pod {
     pub fn start(machine: &Machine, number: usize) -> anyhow::Result<Self> {
         let workload = format!("service-{}", number / PODS_OF_A_WORKLOAD);
-        let (name, uid, id) =
-            (format!("{workload}-7d9c5b6f4-{number:05}"), format!("{number:036}"), format!("{number:064}"));
+        let name = format!("{workload}-7d9c5b6f4-{number:05}");
+        let uid = format!("{number:036}");
+        let id = format!("{number:064}");
         let cgroup = format!("kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{uid}.slice");
         let container = format!("{cgroup}/cri-containerd-{id}.scope");
         let memory =
@@ -63,7 +64,8 @@ impl Pod {
             machine.write(&format!("sys/fs/cgroup/{folder}/memory.stat"), memory)?;
             machine.write(&format!("sys/fs/cgroup/{folder}/memory.current"), "110000000\n")?;
         }
-        let (process, logs) = (format!("proc/{}", 1000 + number), format!("var/log/pods/shop_{name}_{uid}"));
+        let process = format!("proc/{}", 1000 + number);
+        let logs = format!("var/log/pods/shop_{name}_{uid}");
         machine.write(&format!("{process}/cgroup"), format!("0::/{container}\n"))?;
         machine.write(&format!("{process}/net/dev"), INTERFACES)?;
         let listed = [object(&workload, &name, &uid, &id, number), summary(&name, &uid)].map(|json| json.to_string());
@@ -73,7 +75,8 @@ impl Pod {
             (format!("{logs}/app/0.log"), machine.path(&format!("var/log/containers/{name}_shop_app-{id}.log")));
         machine.write(&log, "")?;
         std::os::unix::fs::symlink(machine.path(&log), &link)?;
-        let (resource, callee) = (samples::resource(&workload, &name), format!("{}:8080", address(number + 1)));
+        let resource = samples::resource(&workload, &name);
+        let callee = format!("{}:8080", address(number + 1));
         let operations = (0..OPERATIONS).map(|operation| format!("GET /v2/orders/{operation}"));
         let series =
             operations.flat_map(|it| [samples::served(&workload, &it), samples::called(&workload, &it, &callee)]);

@@ -77,8 +77,10 @@ impl Scrape {
     pub async fn fetch(client: &Client) -> anyhow::Result<Self> {
         let request = http::Request::get("/metrics").body(Vec::new())?;
         let mut page = pin!(client.request_stream(request).await.map_err(Error::from)?);
-        let (mut scrape, mut parser) = (Self::default(), Parser::only(|name| known_name(name).is_some()));
-        let (mut chunk, mut bytes) = (vec![0; CHUNK_BYTES], 0);
+        let mut scrape = Self::default();
+        let mut parser = Parser::only(|name| known_name(name).is_some());
+        let mut chunk = vec![0; CHUNK_BYTES];
+        let mut bytes = 0;
         while let read @ 1.. = page.read(&mut chunk).await? {
             bytes += read;
             ensure!(bytes <= MAX_PAGE_BYTES, "the page is over the limit of {} MiB", MAX_PAGE_BYTES >> 20);
@@ -136,7 +138,8 @@ impl Scrape {
 
 impl Series {
     fn since(&self, before: &Self) -> Option<Reading> {
-        let (count, sum) = (self.value - before.value, self.sum - before.sum);
+        let count = self.value - before.value;
+        let sum = self.sum - before.sum;
         if self.kind == Kind::Counter {
             return (count >= 0.0).then_some(Reading::Number(count));
         }
@@ -148,7 +151,8 @@ impl Series {
         let min = added.clone().take_while(|(_, added)| *added <= 0.0).last().map_or(0.0, |(bound, _)| bound);
         let max = added.clone().find(|(_, added)| *added >= count).map_or(f64::INFINITY, |(bound, _)| bound);
         // No observation is more than what the others leave of the sum, which also bounds the last, open bucket.
-        let (mean, most) = (sum / count, sum - min * (count - 1.0));
+        let mean = sum / count;
+        let most = sum - min * (count - 1.0);
         Some(Reading::Statistics { count, sum, min: min.min(mean), max: max.min(most).max(mean) })
     }
 }

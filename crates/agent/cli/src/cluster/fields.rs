@@ -54,7 +54,8 @@ pub fn owner(object: &Value) -> Option<&Value> {
 
 /// The kind and name of a pod's workload, told from the pod alone. A pod without an owner is its own.
 pub fn workload(pod: &Value) -> (&str, &str) {
-    let (metadata, owner) = (&pod["metadata"], owner(pod).filter(|owner| owner["kind"] != "Node"));
+    let metadata = &pod["metadata"];
+    let owner = owner(pod).filter(|owner| owner["kind"] != "Node");
     let Some(owner) = owner else { return ("Pod", text(&metadata["name"])) };
     joiner_k8s_client::workload_of(text(&owner["kind"]), text(&owner["name"]), |key| metadata["labels"][key].as_str())
 }

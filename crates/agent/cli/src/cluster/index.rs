@@ -112,7 +112,8 @@ impl Index {
         for address in pod.addresses() {
             // A pod that is still being deleted may name an address that a newer one has been given.
             if self.holders.get(&address).is_none_or(|holder| holder.gone.is_some() || holder.created <= pod.created) {
-                let (template, created) = (pod.template.clone(), pod.created);
+                let template = pod.template.clone();
+                let created = pod.created;
                 self.holders.insert(address, Holder { pod: key.name.clone(), template, created, gone: None });
             }
         }
@@ -227,7 +228,8 @@ mod tests {
 
     #[test]
     fn a_reused_address_goes_to_the_newer_pod_and_outlasts_it_by_two_minutes() {
-        let (mut index, now) = (Index::default(), Instant::now());
+        let mut index = Index::default();
+        let now = Instant::now();
         for change in [
             Change::Applied(pod("old", 2020, "Running")),
             Change::Applied(pod("new", 2021, "Running")),
@@ -248,7 +250,8 @@ mod tests {
 
     #[test]
     fn a_listing_drops_what_it_does_not_name_and_nothing_of_that_stays_in_memory() {
-        let (mut index, now) = (Index::default(), Instant::now());
+        let mut index = Index::default();
+        let now = Instant::now();
         let metadata = |name| json!({"namespace": "a", "name": name, "labels": {"kubernetes.io/service-name": "web"}});
         let slice =
             |name| json!({"metadata": metadata(name), "endpoints": [{"targetRef": {"kind": "Pod", "name": "p"}}]});

@@ -100,7 +100,8 @@ impl Report<'_> {
     }
 
     fn cluster(&self, index: &Index, namespaces: &BTreeMap<Name, Totals>) -> Record {
-        let (mut record, nodes) = (self.record("Cluster"), index.objects(Kind::Node));
+        let mut record = self.record("Cluster");
+        let nodes = index.objects(Kind::Node);
         if index.has_listed(Kind::Node) {
             let failed = nodes.iter().filter(|(_, node)| matches!(node.facts, Facts::Node { failed: true }));
             record.metric("cluster_node_count", "Count", nodes.iter().len() as f64, &[CLUSTER]);
@@ -114,7 +115,8 @@ impl Report<'_> {
     }
 
     fn namespace(&self, name: &str, totals: &Totals, [pods, ingresses]: [bool; 2]) -> Record {
-        let (mut record, sets) = (self.record("ClusterNamespace"), [CLUSTER, NAMESPACE]);
+        let mut record = self.record("ClusterNamespace");
+        let sets = [CLUSTER, NAMESPACE];
         record.text("Namespace", name).json("kubernetes", json!({"namespace_name": name}));
         if pods {
             record.metric("namespace_number_of_running_pods", "Count", totals.running_pods as f64, &sets);
@@ -134,7 +136,8 @@ impl Report<'_> {
     }
 
     fn volumes(&self, index: &Index) -> Option<Record> {
-        let (mut record, count) = (self.record("PersistentVolume"), index.objects(Kind::PersistentVolume).iter().len());
+        let mut record = self.record("PersistentVolume");
+        let count = index.objects(Kind::PersistentVolume).iter().len();
         record.metric("persistent_volume_count", "Count", count as f64, &[CLUSTER]);
         index.has_listed(Kind::PersistentVolume).then_some(record)
     }
@@ -182,7 +185,8 @@ impl Report<'_> {
     /// Every other pod is reported by its node.
     fn unscheduled(&self, key: &Key, pod: &Pod) -> Option<Record> {
         let name = pod.standing.unscheduled_name.as_ref()?;
-        let (mut record, workload) = (self.record("Pod"), &pod.template.workload);
+        let mut record = self.record("Pod");
+        let workload = &pod.template.workload;
         record.text("PodName", name).text("FullPodName", &key.name);
         record.text("Namespace", &key.namespace).text("NodeName", "pending").text("pod_status", "Pending");
         let mut details = json!({"namespace_name": key.namespace, "pod_name": key.name, "pod_id": pod.uid});

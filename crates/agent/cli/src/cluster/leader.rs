@@ -54,11 +54,13 @@ pub async fn lead(context: Context, client: Client, index: Arc<Mutex<Index>>) ->
 
 async fn keep_reporting(context: &Context, client: &Client, index: &Mutex<Index>) {
     let Context { host, status, .. } = context;
-    let (settings, interval) = (&context.file.insights(), context.file.insights_interval());
+    let settings = &context.file.insights();
+    let interval = context.file.insights_interval();
     let sink = &context.outbox.sink("cluster metrics", QUEUE_BYTES);
     let stream = if host.node.is_empty() { "cluster" } else { &host.node };
     let destination = &Destination::for_metrics(&host.group("performance"), stream);
-    let (lasts, mut before) = (interval * 2 + SCRAPE_LIMIT, None);
+    let lasts = interval * 2 + SCRAPE_LIMIT;
+    let mut before = None;
     status.expect(OBJECTS, lasts);
     loop {
         let millis = next_beat(interval).await;
@@ -87,7 +89,8 @@ async fn keep_reporting(context: &Context, client: &Client, index: &Mutex<Index>
 
 /// Waits for the next multiple of `interval` on the clock, so that a new leader does not report a period twice.
 async fn next_beat(interval: Duration) -> i64 {
-    let (now, period) = (|| jiff::Timestamp::now().as_millisecond(), interval.as_millis() as i64);
+    let now = || jiff::Timestamp::now().as_millisecond();
+    let period = interval.as_millis() as i64;
     let current = now() / period;
     loop {
         let time = now();

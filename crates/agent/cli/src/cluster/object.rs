@@ -106,7 +106,8 @@ impl Object {
 
 impl Facts {
     fn read(kind: Kind, object: &Value, shared: &mut Shared) -> Self {
-        let (spec, status) = (&object["spec"], &object["status"]);
+        let spec = &object["spec"];
+        let status = &object["status"];
         let count = |value: &Value| value.as_u64().and_then(|count| count.try_into().ok()).unwrap_or(0);
         match kind {
             Kind::Node => {

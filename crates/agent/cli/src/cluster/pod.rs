@@ -126,7 +126,8 @@ impl Shared {
     }
 
     pub fn pod(&mut self, pod: &Value) -> Pod {
-        let (metadata, status) = (&pod["metadata"], &pod["status"]);
+        let metadata = &pod["metadata"];
+        let status = &pod["status"];
         let ends = items(&status["containerStatuses"]).map(|own| seconds(&own["state"]["terminated"]["finishedAt"]));
         let unscheduled = text(&pod["spec"]["nodeName"]).is_empty() && status["phase"] == "Pending";
         let standing = Standing {
@@ -154,7 +155,8 @@ impl Shared {
     }
 
     fn template(&mut self, pod: &Value) -> Arc<Template> {
-        let (spec, owner) = (&pod["spec"], fields::owner(pod).unwrap_or(&Value::Null));
+        let spec = &pod["spec"];
+        let owner = fields::owner(pod).unwrap_or(&Value::Null);
         let (kind, name) = fields::workload(pod);
         let containers = || both(&spec["containers"], &spec["initContainers"]);
         let ports = containers().flat_map(|(container, _)| items(&container["ports"]));

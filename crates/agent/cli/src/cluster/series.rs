@@ -80,7 +80,8 @@ fn write_labels(out: &mut String, labels: Labels) {
 }
 
 pub fn samples(kind: Kind, object: &Value, names: &mut Interner<str>) -> Box<[Sample]> {
-    let (mut samples, mut written) = (Vec::new(), String::new());
+    let mut samples = Vec::new();
+    let mut written = String::new();
     for (family, (_, reading)) in objects::families(kind).iter().enumerate() {
         let mut keep = |labels: Labels, value| {
             written.clear();

@@ -127,7 +127,8 @@ macro_rules! entry {
 
         impl $name {
             pub fn output(&self) -> Output<'_> {
-                let (group, stream) = (self.log_group_name.as_deref(), self.log_stream_name.as_deref());
+                let group = self.log_group_name.as_deref();
+                let stream = self.log_stream_name.as_deref();
                 Output { group, stream, retention: self.retention_in_days, class: self.log_group_class, filters: &self.filters }
             }
         }
@@ -280,7 +281,8 @@ impl File {
 
     pub fn parse(text: &str) -> anyhow::Result<(Self, Vec<String>)> {
         ensure!(text.trim_start().starts_with('{'), "it must be one JSON object, with no comments");
-        let (mut json, mut ignored) = (serde_json::Deserializer::from_str(text), Vec::new());
+        let mut json = serde_json::Deserializer::from_str(text);
+        let mut ignored = Vec::new();
         let mut note = |key: serde_ignored::Path| ignored.push(key_name(&key));
         let file = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&mut json, &mut note));
         let file = file.map_err(|error| match error.inner() {

@@ -221,7 +221,8 @@ impl Record {
         if !NAMESPACE_KEYS.iter().find_map(|key| self.get_text(key)).is_none_or(|name| filter.has_namespace(name)) {
             return None;
         }
-        let (mut directives, mut declared) = (Vec::new(), false);
+        let mut directives = Vec::new();
+        let mut declared = false;
         for declaration in &self.declarations {
             let metrics = declaration.metrics.iter().filter(|metric| self.has_reading(&metric.name));
             let metrics = metrics.inspect(|_| declared = true).filter(|metric| filter.has_metric(&metric.name));

@@ -58,14 +58,17 @@ impl Outbox {
         let mut sinks = lock(&self.sinks);
         let found = sinks.iter().find(|sink| sink.name == name && sink.group.is_none()).cloned();
         found.unwrap_or_else(|| {
-            let (filter, status) = (self.filter.clone(), self.status.clone());
+            let filter = self.filter.clone();
+            let status = self.status.clone();
             sinks.push_mut(Sink { name, group: None, limit_bytes, queue: Arc::default(), filter, status }).clone()
         })
     }
 
     /// A new queue for a group that a sender named. IAM may deny it for ever, so it is never spooled.
     pub fn sink_for_group(&self, name: &'static str, group: &str, limit_bytes: usize) -> Sink {
-        let (group, filter, status) = (Some(group.into()), self.filter.clone(), self.status.clone());
+        let group = Some(group.into());
+        let filter = self.filter.clone();
+        let status = self.status.clone();
         lock(&self.sinks).push_mut(Sink { name, group, limit_bytes, queue: Arc::default(), filter, status }).clone()
     }
 }
@@ -168,7 +171,8 @@ impl Source for Reader {
 
     fn read(&mut self, packer: &mut Packer, _: &Turn) -> anyhow::Result<bool> {
         let queue = lock(&self.sink.queue);
-        let (mut message, mut streams) = (Escaped::default(), Vec::new());
+        let mut message = Escaped::default();
+        let mut streams = Vec::new();
         self.taken = 0;
         while let Some(event) = queue.events.get(self.taken).filter(|_| !packer.is_full()) {
             if !streams.contains(&&event.destination) {
@@ -189,7 +193,8 @@ impl Source for Reader {
         let mut queue = lock(&self.sink.queue);
         let taken = std::mem::take(&mut self.taken).min(queue.events.len());
         let sent: usize = queue.events.drain(..taken).map(|event| event.size()).sum();
-        (queue.bytes, queue.stalled) = (queue.bytes - sent, false);
+        queue.bytes = queue.bytes - sent;
+        queue.stalled = false;
         None
     }
 }

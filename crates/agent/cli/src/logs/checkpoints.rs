@@ -79,7 +79,9 @@ impl Checkpoints {
         self.file = None;
         match write_whole(path, &self.entries) {
             Ok(file) => {
-                (self.file, self.appended, self.failed) = (Some(file), 0, None);
+                self.file = Some(file);
+                self.appended = 0;
+                self.failed = None;
                 self.status.resolved(TOPIC);
             }
             Err(error) => self.report(&error),
@@ -87,7 +89,8 @@ impl Checkpoints {
     }
 
     fn report(&mut self, error: &io::Error) {
-        (self.file, self.failed) = (None, Some(Instant::now()));
+        self.file = None;
+        self.failed = Some(Instant::now());
         let path = self.path.as_deref().unwrap_or(Path::new("")).display();
         let outcome = "logs are still shipped, but a restart will send some again";
         self.status.problem(TOPIC, format_args!("cannot write checkpoints to {path}: {error}; {outcome}"));
@@ -126,7 +129,8 @@ fn load(path: &Path) -> BTreeMap<String, String> {
         tracing::warn!("the checkpoint file {} is corrupt or from a later release; {outcome}", path.display());
         return BTreeMap::new();
     }
-    let (mut entries, mut damaged) = (BTreeMap::new(), Vec::new());
+    let mut entries = BTreeMap::new();
+    let mut damaged = Vec::new();
     for (number, line) in (2..).zip(lines) {
         match parse_line(line) {
             Some((key, Value::Null, _)) => drop(entries.remove(&key)),
@@ -135,7 +139,8 @@ fn load(path: &Path) -> BTreeMap<String, String> {
         }
     }
     if let Some(first) = damaged.first() {
-        let (path, count) = (path.display(), damaged.len());
+        let path = path.display();
+        let count = damaged.len();
         tracing::warn!("the checkpoint file {path} is corrupt at line {first} ({count} in all); {outcome}");
     }
     entries

@@ -169,7 +169,8 @@ impl Collector {
 
     /// From now on each source is read to its end once, whatever is still incomplete included.
     pub fn close(&mut self, now: Instant) {
-        (self.closing, self.next_discovery) = (true, now);
+        self.closing = true;
+        self.next_discovery = now;
         self.sources.lanes.values_mut().for_each(|lane| lane.poll_soon(now));
     }
 
@@ -319,7 +320,8 @@ impl Collector {
         let loudest = lanes.iter_mut().max_by_key(|(_, lane)| lane.backlog.orphaned_bytes);
         let Some((key, lane)) = loudest.filter(|(_, lane)| lane.has_work()) else { return false };
         let Some(parcel) = lane.read(key, turn) else { return false };
-        let (key, events) = (key.clone(), parcel.iter().map(|batch| batch.events as u64).sum());
+        let key = key.clone();
+        let events = parcel.iter().map(|batch| batch.events as u64).sum();
         self.status.dropped(
             "spool_full",
             events,

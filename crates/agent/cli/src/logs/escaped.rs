@@ -142,7 +142,8 @@ fn copy_with(out: &mut Vec<u8>, text: &str, mut escape: impl FnMut(&mut Vec<u8>,
 
 /// How many bytes precede the first special one. A subtraction borrows only above a true match, so that one is exact.
 fn leading_ordinary(chunk: [u8; 8]) -> usize {
-    let (word, each) = (u64::from_le_bytes(chunk), |byte: u8| u64::from_le_bytes([byte; 8]));
+    let word = u64::from_le_bytes(chunk);
+    let each = |byte: u8| u64::from_le_bytes([byte; 8]);
     let below = |word: u64, limit| word.wrapping_sub(each(limit)) & !word;
     let special = below(word, 0x20) | below(word ^ each(b'"'), 1) | below(word ^ each(b'\\'), 1);
     (special & each(0x80)).trailing_zeros() as usize / 8

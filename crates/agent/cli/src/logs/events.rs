@@ -102,7 +102,8 @@ impl Source for EventSource {
         while let Some(event) = queue.events.get(self.taken).filter(|_| !packer.is_full()) {
             self.taken += 1;
             if !event.json.is_empty() {
-                let (millis, time) = (event.time.as_millisecond(), &event.time.to_string());
+                let millis = event.time.as_millisecond();
+                let time = &event.time.to_string();
                 let log = &self.rules.redact(&event.json);
                 self.writer.write(packer, Record { millis, time, stream: Stream::Stdout, partial: false, log });
             }

@@ -54,7 +54,8 @@ fn add_channels(collector: &mut Collector, host: &Host, logs: &Logs, now: Instan
 
     for input in own_channels(host, logs).into_iter().chain(logs.channels.iter().cloned()) {
         let key = format!("channel/{} to {}", input.channel, input.destination);
-        let (log, bookmark) = (EventLog::new(&input.channel), collector.sources.checkpoints.get(&key));
+        let log = EventLog::new(&input.channel);
+        let bookmark = collector.sources.checkpoints.get(&key);
         collector.sources.add(key, ChannelSource::new(log, input, Escaped::members(&host.instance), bookmark), now);
     }
 }
@@ -79,7 +80,9 @@ fn own_files(host: &Host, logs: &Logs) -> Vec<FileInput> {
     let input = |path: &str, blacklist: Option<&str>, group, stream, wrapping| {
         let blacklist = blacklist.and_then(|pattern| Regex::new(pattern).ok());
         let pattern = Pattern::new(&host.path(path), blacklist).ok()?;
-        let (charset, group, rules) = (Charset::default(), host.group(group), logs.redacting());
+        let charset = Charset::default();
+        let group = host.group(group);
+        let rules = logs.redacting();
         Some(FileInput { pattern, charset, group, stream, wrapping, joining: Joining::None, timestamps: None, rules })
     };
     let fixed = |stream: &str| StreamName::Fixed(format!("{}{stream}", host.node));

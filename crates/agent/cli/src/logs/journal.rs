@@ -114,13 +114,15 @@ impl JournalSource {
     fn destinations(&self, entry: &EntryRef) -> Vec<Arc<Destination>> {
         let field = |name| entry.get(name).and_then(|value| str::from_utf8(value).ok());
         let number = |name| field(name)?.parse::<u8>().ok();
-        let (node, unit) = (&self.host.node, field("_SYSTEMD_UNIT").unwrap_or_default());
+        let node = &self.host.node;
+        let unit = field("_SYSTEMD_UNIT").unwrap_or_default();
         match &self.route {
             Route::Dataplane if RUNTIME_UNITS.contains(&unit) => {
                 vec![Destination::new(&self.host.group("dataplane"), &format!("{node}-dataplane.systemd.{unit}"))]
             }
             Route::Host => {
-                let (priority, facility) = (number("PRIORITY"), number("SYSLOG_FACILITY"));
+                let priority = number("PRIORITY");
+                let facility = number("SYSLOG_FACILITY");
                 let streams = [
                     ("dmesg", field("_TRANSPORT") == Some("kernel")),
                     ("messages", matches!(priority, Some(0..=6)) && !matches!(facility, Some(2 | 9 | 10))),
@@ -174,7 +176,9 @@ impl Source for JournalSource {
     fn read(&mut self, packer: &mut Packer, turn: &Turn) -> anyhow::Result<bool> {
         let modified = last_modified(&self.host);
         let ending = Escaped::members(&self.host.instance);
-        let (mut reached, mut count, mut more) = (self.position.clone(), 0, false);
+        let mut reached = self.position.clone();
+        let mut count = 0;
+        let mut more = false;
         for entry in self.entries(packer.now())? {
             let entry = match entry {
                 Ok(entry) => entry,

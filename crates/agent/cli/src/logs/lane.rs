@@ -147,9 +147,11 @@ impl Lane {
         match self.source.read(&mut packer, turn) {
             Ok(more) => {
                 turn.status.resolved(key);
-                (self.more, self.counts) = (more, (packer.filtered, packer.restamped));
+                self.more = more;
+                self.counts = (packer.filtered, packer.restamped);
                 let parcel = packer.finish();
-                (self.batches, self.read_while_closing) = (parcel.len(), turn.closing);
+                self.batches = parcel.len();
+                self.read_while_closing = turn.closing;
                 Some(parcel)
             }
             Err(error) => {
@@ -170,7 +172,8 @@ impl Lane {
         turn.status.filtered_events.inc_by(filtered);
         turn.status.restamped_events.inc_by(restamped);
         if !self.more {
-            (self.behind_since, self.flushed) = (None, self.read_while_closing);
+            self.behind_since = None;
+            self.flushed = self.read_while_closing;
         }
         self.invalid_attempts = 0;
         self.poll_soon(turn.now);

@@ -241,7 +241,8 @@ impl OpenBatch {
         self.body.extend_from_slice(br#""},"#);
         self.events.push((stamp, start..self.body.len()));
         self.bytes += size;
-        (self.earliest, self.latest) = (self.earliest.min(stamp), self.latest.max(stamp));
+        self.earliest = self.earliest.min(stamp);
+        self.latest = self.latest.max(stamp);
     }
 
     fn close(mut self) -> Batch {
@@ -285,7 +286,8 @@ mod tests {
     fn random_events_are_all_packed_within_the_rules() {
         for seed in 0..6 {
             let mut random = fastrand::Rng::with_seed(seed);
-            let (mut packer, destination) = (Packer::new(NOW), Destination::new("g", "s"));
+            let mut packer = Packer::new(NOW);
+            let destination = Destination::new("g", "s");
             let (count, longest, spread) =
                 [(12_000, 3, 1), (300, 20_000, HOUR), (300, 9, 480 * HOUR)][seed as usize % 3];
             for _ in 0..count {
@@ -300,7 +302,8 @@ mod tests {
             let parcel = packer.finish();
             assert_eq!(parcel.iter().map(|batch| batch.events).sum::<usize>(), count);
             for events in parcel.iter().map(|batch| batch.decode().unwrap()) {
-                let (first, last) = (events[0].timestamp, events[events.len() - 1].timestamp);
+                let first = events[0].timestamp;
+                let last = events[events.len() - 1].timestamp;
                 assert!(events.len() <= 10_000 && events.is_sorted_by_key(|event| event.timestamp));
                 assert!(events.iter().map(|event| event.message.len() + 26).sum::<usize>() <= 1_048_576);
                 assert!(last - first < 24 * HOUR && first > NOW - 14 * 24 * HOUR && last < NOW + 2 * HOUR);

@@ -29,7 +29,8 @@ pub struct Shutdown {
 /// Blocks until the last flush is over, and returns whether it was complete.
 pub fn run(mut collector: Collector, sink: &Sink, runtime: &Handle, shutdown: &Shutdown) -> io::Result<bool> {
     let (outcomes, finished) = mpsc::channel();
-    let (mut closed, mut stopped_at) = (false, None);
+    let mut closed = false;
+    let mut stopped_at = None;
     loop {
         let now = Instant::now();
         stopped_at = stopped_at.or(shutdown.stop.is_cancelled().then_some(now));

@@ -42,7 +42,8 @@ pub struct ContainerFacts {
 
 impl From<Value> for PodFacts {
     fn from(pod: Value) -> Self {
-        let (metadata, status) = (&pod["metadata"], &pod["status"]);
+        let metadata = &pod["metadata"];
+        let status = &pod["status"];
         let lists = ["containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses"];
         let container = |status: &Value| {
             let id = text(&status["imageID"]);
@@ -109,7 +110,8 @@ impl Pods {
     }
 
     async fn follow(&self, changes: impl Stream<Item = Change>, resumed_after: Duration, status: &Status) {
-        let (mut changes, mut listed) = (pin!(changes), None::<HashSet<_>>);
+        let mut changes = pin!(changes);
+        let mut listed = None::<HashSet<_>>;
         loop {
             let change = timeout(resumed_after, changes.next()).await;
             let mut known = lock(&self.known);
@@ -184,7 +186,8 @@ mod tests {
             (vec![Change::ListStarted, Change::ListDone, failed()], true),
             (vec![Change::ListStarted, failed()], false),
         ] {
-            let (pods, status) = (Pods::default(), Status::default());
+            let pods = Pods::default();
+            let status = Status::default();
             let changes = stream::iter(changes).chain(stream::pending());
             let mut following = pin!(pods.follow(changes, Duration::from_millis(1), &status));
             assert!(futures::poll!(&mut following).is_pending());

@@ -72,7 +72,8 @@ impl Spool {
         let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
         [&header[..], b"\n", &body[..]].into_iter().try_for_each(|part| encoder.write_all(part))?;
         let packed = encoder.finish()?;
-        let (number, size) = (queue.next, (packed.len() as u64).next_multiple_of(BLOCK));
+        let number = queue.next;
+        let size = (packed.len() as u64).next_multiple_of(BLOCK);
         let folder = self.folder.display();
         ensure!(
             queue.bytes + size <= self.limit,
@@ -81,7 +82,8 @@ impl Spool {
         );
         self.write(number, &packed).with_context(|| format!("cannot write to the spool {folder}"))?;
         queue.files.push_back((number, size));
-        (queue.bytes, queue.next) = (queue.bytes + size, number.wrapping_add(1));
+        queue.bytes = queue.bytes + size;
+        queue.next = number.wrapping_add(1);
         self.status.spool_bytes.set(queue.bytes as i64);
         Ok(())
     }
@@ -104,7 +106,8 @@ impl Spool {
 
 pub fn decode(packed: &[u8]) -> anyhow::Result<Batch> {
     let mut reader = BufReader::new(GzDecoder::new(packed).take(MAX_BODY_BYTES));
-    let (mut line, mut body) = (String::new(), Vec::new());
+    let mut line = String::new();
+    let mut body = Vec::new();
     reader.read_line(&mut line)?;
     let Header { version, destination, events, bytes } = serde_json::from_str(&line)?;
     ensure!(version == VERSION, "it is of format {version}, from a later release");

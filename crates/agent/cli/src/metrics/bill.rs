@@ -157,9 +157,10 @@ impl Bill {
 
     /// Returns how many series are billed as custom metrics.
     fn add_insights(&mut self, file: &File) -> f64 {
-        let (tally, reports) = (Tally::of(file, &self.size), MONTH_SECONDS / file.insights_interval().as_secs_f64());
-        let (series, gigabytes) =
-            (tally.series.values().fold(0.0, |sum, count| sum + count), tally.bytes * reports / GB);
+        let tally = Tally::of(file, &self.size);
+        let reports = MONTH_SECONDS / file.insights_interval().as_secs_f64();
+        let series = tally.series.values().fold(0.0, |sum, count| sum + count);
+        let gigabytes = tally.bytes * reports / GB;
         let settings = file.insights();
         if settings.enhanced_container_insights && !settings.disable_metric_extraction {
             let millions = (tally.observations + CONTROL_PLANE_OBSERVATIONS) * reports / 1e6;
@@ -176,7 +177,8 @@ impl Bill {
 impl fmt::Display for Bill {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         let Size { nodes, pods, workloads, namespaces, .. } = self.size;
-        let (pods, workloads) = (pods.unwrap_or(0), workloads.unwrap_or(0));
+        let pods = pods.unwrap_or(0);
+        let workloads = workloads.unwrap_or(0);
         writeln!(out, "A month of {nodes} nodes, {pods} pods, {workloads} workloads and {namespaces} namespaces:\n")?;
         for Item { name, quantity, unit, monthly_cost } in &self.items {
             writeln!(out, "  {name:<30}{quantity:>10.0} {unit:<21}{:>12}", format!("${monthly_cost:.2}"))?;
@@ -206,10 +208,12 @@ struct Tally {
 
 impl Tally {
     fn of(file: &File, size: &Size) -> Self {
-        let (mut tally, filter) = (Self::default(), file.joiner.metrics.filters.for_any_namespace());
+        let mut tally = Self::default();
+        let filter = file.joiner.metrics.filters.for_any_namespace();
         let (node, pod) = samples::node_and_pod(&file.insights(), size.containers);
         let [cluster, namespace, workload] = samples::of_cluster(&file.insights());
-        let (pods, workloads) = (size.pods.unwrap_or(0), size.workloads.unwrap_or(0));
+        let pods = size.pods.unwrap_or(0);
+        let workloads = size.workloads.unwrap_or(0);
         let counted =
             [(node, size.nodes), (pod, pods), (cluster, 1), (namespace, size.namespaces), (workload, workloads)];
         for (records, count) in counted.into_iter().filter(|(_, count)| *count > 0) {

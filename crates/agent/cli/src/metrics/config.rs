@@ -67,7 +67,8 @@ impl TryFrom<String> for ServiceAddress {
 
     fn try_from(text: String) -> Result<Self, String> {
         let after = |scheme: &str| text.strip_prefix(scheme).map(|rest| rest.trim_start_matches('/'));
-        let (tcp, udp) = (after("tcp:"), after("udp:"));
+        let tcp = after("tcp:");
+        let udp = after("udp:");
         Ok(Self { address: tcp.or(udp).unwrap_or(&text).parse()?, tcp: udp.is_none(), udp: tcp.is_none() })
     }
 }

@@ -68,7 +68,8 @@ pub fn parse(line: &[u8], filter: &Filter) -> Result<Event, &'static str> {
     let name = |own: &str, older| {
         metadata[own].as_str().or_else(|| root.get(older)?.as_str()).filter(|name| !name.is_empty()).map(String::from)
     };
-    let (group, stream) = (name("LogGroupName", "log_group_name"), name("LogStreamName", "log_stream_name"));
+    let group = name("LogGroupName", "log_group_name");
+    let stream = name("LogStreamName", "log_stream_name");
     group.as_deref().map(check_group_name).transpose().map_err(|_| "a record's log group has an illegal name")?;
     let millis = metadata["Timestamp"].as_i64();
     let namespace = NAMESPACE_KEYS.iter().find_map(|key| root.get(*key)?.as_str());
@@ -104,7 +105,8 @@ fn narrow(directives: &mut Value, filter: &Filter) -> Option<bool> {
         for (key, kept) in
             [("Dimensions", sets), ("Metrics", metrics)].into_iter().filter(|(_, kept)| kept.contains(&false))
         {
-            (changed, emptied) = (true, emptied || !kept.contains(&true));
+            changed = true;
+            emptied = emptied || !kept.contains(&true);
             let mut kept = kept.into_iter();
             directive[key].as_array_mut()?.retain(|_| kept.next() == Some(true));
         }
@@ -125,7 +127,8 @@ pub(super) fn start(context: &Context) {
     let Some(settings) = &context.file.logs.metrics_collected.emf else { return };
     let ServiceAddress { address, tcp, udp } = settings.service_address.unwrap_or(DEFAULT);
     let gate = Gate::new(NAME, context.file.joiner.listeners.apply(LIMITS), context.status.clone());
-    let (address, partial_bytes) = (address.on(context.args.bind), Semaphore::new(PARTIAL_BYTES));
+    let address = address.on(context.args.bind);
+    let partial_bytes = Semaphore::new(PARTIAL_BYTES);
     let listener = Arc::new(Listener { context: context.clone(), gate, groups: Mutex::default(), partial_bytes });
     if udp {
         let listener = listener.clone();
@@ -179,11 +182,13 @@ impl Listener {
 
     /// A line that is too long, or that there is no memory for, is skipped and counted.
     async fn read_line(&self, reader: &mut BufReader<TcpStream>) -> Option<(Vec<u8>, SemaphorePermit<'_>)> {
-        let (mut line, mut size) = (self.partial_bytes.try_acquire_many(0).ok().map(|memory| (Vec::new(), memory)), 0);
+        let mut line = self.partial_bytes.try_acquire_many(0).ok().map(|memory| (Vec::new(), memory));
+        let mut size = 0;
         loop {
             let waiting = reader.fill_buf().await.unwrap_or_default();
             let end = memchr::memchr(b'\n', waiting);
-            let (piece, ended) = (&waiting[..end.unwrap_or(waiting.len())], end.is_some() || waiting.is_empty());
+            let piece = &waiting[..end.unwrap_or(waiting.len())];
+            let ended = end.is_some() || waiting.is_empty();
             size += piece.len();
             line = line.filter(|_| size <= self.gate.limits.max_bytes).and_then(|(mut text, mut memory)| {
                 memory.merge(self.partial_bytes.try_acquire_many(if ended { 0 } else { piece.len() as u32 }).ok()?);

@@ -59,13 +59,15 @@ struct Collector {
 
 impl Collector {
     fn new(context: Context) -> Self {
-        let (linux, started) = (Linux::new(context.host.clone()), Instant::now());
+        let linux = Linux::new(context.host.clone());
+        let started = Instant::now();
         let (devices, rates, services, node) = Default::default();
         Self { context, linux, devices, rates, services, node, started }
     }
 
     async fn run(mut self) -> anyhow::Result<()> {
-        let (interval, once) = (self.context.file.insights_interval(), self.context.args.once);
+        let interval = self.context.file.insights_interval();
+        let once = self.context.args.once;
         self.collect(false).await?;
         let mut ticks = super::later_samples(interval, once);
         loop {
@@ -81,12 +83,16 @@ impl Collector {
     /// The first sample only starts the counters.
     async fn collect(&mut self, sends: bool) -> anyhow::Result<()> {
         let context = self.context.clone();
-        let (settings, pods) = (context.file.insights(), surroundings::pods(&context));
-        let (millis, usage) = (super::now_millis(), self.measure(&pods).await?);
+        let settings = context.file.insights();
+        let pods = surroundings::pods(&context);
+        let millis = super::now_millis();
+        let usage = self.measure(&pods).await?;
         if sends {
             self.look_around(&pods).await;
         }
-        let (host, node, services) = (&*context.host, &self.node, &self.services);
+        let host = &*context.host;
+        let node = &self.node;
+        let services = &self.services;
         let report = Report { host, settings: &settings, node, pods: &pods, services, usage: &usage, millis };
         let sink = context.outbox.sink(TOPIC, QUEUE_BYTES);
         let destination = Destination::for_metrics(&host.group("performance"), &host.node);

@@ -48,7 +48,8 @@ pub async fn start(context: &Context) -> anyhow::Result<()> {
     let Some(settings) = context.file.logs.metrics_collected.prometheus.clone() else { return Ok(()) };
     let (config, warnings) = Config::read(&settings.prometheus_config_path)?;
     warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
-    let (group, settings) = (group(&settings, &context.host)?, Arc::new(settings));
+    let group = group(&settings, &context.host)?;
+    let settings = Arc::new(settings);
     for job in config.scrape_configs {
         if context.pods.is_none() && !job.kubernetes_sd_configs.is_empty() {
             tracing::warn!("without --kubeconfig or --kubelet-url, the job {} discovers no targets", job.job_name);
@@ -94,13 +95,15 @@ impl Scraper {
     }
 
     async fn run(self: Arc<Self>) -> anyhow::Result<()> {
-        let (client, once) = (self.client()?, self.context.args.once);
+        let client = self.client()?;
+        let once = self.context.args.once;
         let mut inventory = Inventory { node_name: self.context.host.node.clone(), ..Default::default() };
         let (mut counters, mut services_read) = (BTreeMap::<Target, Rates>::new(), Instant::now());
         let mut ticks = super::later_samples(self.interval, once);
         for round in 0_u64.. {
             if services_read.elapsed() > SERVICES_LIFE {
-                (inventory.services, services_read) = (BTreeMap::new(), Instant::now());
+                inventory.services = BTreeMap::new();
+                services_read = Instant::now();
             }
             self.discover(&mut inventory).await;
             let known = |target| {
@@ -164,7 +167,8 @@ impl Scraper {
     }
 
     async fn scrape_all(&self, client: &reqwest::Client, targets: &mut BTreeMap<Target, Rates>, sends: bool) {
-        let (status, count) = (&self.context.status, targets.len());
+        let status = &self.context.status;
+        let count = targets.len();
         let mut scrapes = Vec::new();
         for (target, counters) in targets {
             scrapes.push(async move {
@@ -212,8 +216,11 @@ impl Scraper {
         let cluster = stated(&self.settings.cluster_name).unwrap_or_else(|| self.context.host.cluster.clone());
         let limit = if self.job.sample_limit == 0 { DEFAULT_SAMPLE_LIMIT } else { self.job.sample_limit };
         let mut converter = Converter::new(&self.settings, &self.job, &target.labels, &cluster, counters);
-        let (mut parser, mut bytes, millis) = (Parser::default(), 0, super::now_millis());
-        let (mut deadline, late) = (tokio::time::Instant::now() + self.timeout, "it is over the scrape_timeout");
+        let mut parser = Parser::default();
+        let mut bytes = 0;
+        let millis = super::now_millis();
+        let mut deadline = tokio::time::Instant::now() + self.timeout;
+        let late = "it is over the scrape_timeout";
         let request = self.request(client, target)?;
         let mut page = tokio::time::timeout_at(deadline, open_page(request)).await.context(late)??;
         let mut overflows = false;

@@ -85,7 +85,10 @@ impl Aggregate {
                     return false;
                 }
                 let (sum, count) = buckets.entry(bucket).or_default();
-                (*sum, *count, *min, *max) = (*sum + value * weight, *count + weight, min.min(value), max.max(value));
+                *sum = *sum + value * weight;
+                *count = *count + weight;
+                *min = min.min(value);
+                *max = max.max(value);
             }
             _ => return false,
         }
@@ -110,7 +113,8 @@ fn parse(line: &str) -> Option<(&str, Tags, Update<'_>)> {
     let mut fields = line.split('|');
     let ((bucket, value), kind) = (fields.next()?.split_once(':')?, fields.next()?);
     let mut bucket = bucket.split(',');
-    let (name, mut rate) = (bucket.next()?, 1.0);
+    let name = bucket.next()?;
+    let mut rate = 1.0;
     let mut tags: Vec<_> = bucket.map(|tag| tag.split_once('=')).collect::<Option<_>>()?;
     for field in fields {
         if let Some(text) = field.strip_prefix('@') {
@@ -210,7 +214,8 @@ pub(super) fn start(context: &Context) {
     let Some(settings) = context.file.metrics.metrics_collected.statsd.clone() else { return };
     let gate = Gate::new(NAME, context.file.joiner.listeners.apply(LIMITS), context.status.clone());
     context.supervise("the StatsD listener", move |context| {
-        let (settings, gate) = (settings.clone(), gate.clone());
+        let settings = settings.clone();
+        let gate = gate.clone();
         async move { serve(&context, &settings, &gate).await }
     });
 }
@@ -221,7 +226,8 @@ async fn serve(context: &Context, settings: &Statsd, gate: &Gate) -> anyhow::Res
         Some(0) => settings.metrics_collection_interval.map_or(10, Into::into),
         stated => stated.unwrap_or(60),
     };
-    let (naming, aggregator) = (naming(context, settings, seconds).await, Mutex::<Aggregator>::default());
+    let naming = naming(context, settings, seconds).await;
+    let aggregator = Mutex::<Aggregator>::default();
     let sink = context.outbox.sink("StatsD", QUEUE_BYTES);
     let receiving = gate.receive(&socket, |datagram, _| {
         lock(&aggregator).take(datagram, |refusal| {
@@ -256,7 +262,9 @@ async fn flush(context: &Context, sink: &Sink, aggregator: Aggregator, naming: &
 }
 
 async fn naming(context: &Context, settings: &Statsd, seconds: u32) -> Naming {
-    let (metrics, host, mut common) = (&context.file.metrics, &context.host, Tags::new());
+    let metrics = &context.file.metrics;
+    let host = &context.host;
+    let mut common = Tags::new();
     if let Some(appended) = &metrics.append_dimensions {
         if appended.instance_id.is_some() {
             common.push(("InstanceId".to_owned(), host.expand("{instance_id}")));

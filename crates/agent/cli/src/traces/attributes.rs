@@ -90,7 +90,8 @@ const _: () = assert!(Key::COUNT <= u64::BITS as usize);
 
 impl<'a> Attributes<'a> {
     pub fn new(list: &'a [KeyValue]) -> Self {
-        let (mut all, mut known) = (Vec::with_capacity(list.len()), [None; Key::COUNT]);
+        let mut all = Vec::with_capacity(list.len());
+        let mut known = [None; Key::COUNT];
         for (name, value) in pairs(list) {
             let key = Key::of(name);
             if let Some(key) = key {

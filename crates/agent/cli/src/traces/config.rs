@@ -127,7 +127,8 @@ pub fn asks_for_traces(file: &File) -> bool {
 impl Listeners {
     /// A file that asks for none gets all.
     pub fn new(file: &File) -> Self {
-        let (collected, own) = (&file.traces.traces_collected, &file.joiner.traces.application_signals);
+        let collected = &file.traces.traces_collected;
+        let own = &file.joiner.traces.application_signals;
         let all = !asks_for_traces(file);
         let or = |address: Option<Address>, port| address.unwrap_or(Address::port(port));
         let signal_spans = all || collected.application_signals.is_some();

@@ -55,7 +55,8 @@ pub fn parse(datagram: &[u8]) -> Result<(u64, &str), &'static str> {
 }
 
 pub async fn serve(address: SocketAddr, gate: &Gate, queue: &Queue) -> anyhow::Result<()> {
-    let (socket, mut escaped) = (listen::udp(address).await?, Escaped::default());
+    let socket = listen::udp(address).await?;
+    let mut escaped = Escaped::default();
     let handle = |datagram: &[u8], _| {
         let (id, document) = parse(datagram)?;
         if queue.has_room() {

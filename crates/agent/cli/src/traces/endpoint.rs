@@ -53,7 +53,8 @@ pub fn routes(door: Door, handlers: Vec<Handler>) -> Router {
             Handler::Spans(_) => ("/v1/traces", "trace.v1.TraceService"),
             Handler::Metrics(_) => ("/v1/metrics", "metrics.v1.MetricsService"),
         };
-        let (for_http, for_grpc) = ((endpoint.clone(), handler.clone()), (endpoint.clone(), handler));
+        let for_http = (endpoint.clone(), handler.clone());
+        let for_grpc = (endpoint.clone(), handler);
         let http = async move |request| for_http.0.http(&for_http.1, request).await.unwrap_or_else(refusal_response);
         let grpc = async move |request| {
             for_grpc.0.grpc(&for_grpc.1, request).await.unwrap_or_else(|refusal| status(refusal).into_http())
@@ -67,7 +68,8 @@ impl Endpoint {
         let (head, body) = request.into_parts();
         let (body, _held) = self.door.read(&head.headers, body).await?;
         let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).map(str::to_ascii_lowercase);
-        let (content_type, compression) = (header(header::CONTENT_TYPE), header(header::CONTENT_ENCODING));
+        let content_type = header(header::CONTENT_TYPE);
+        let compression = header(header::CONTENT_ENCODING);
         let encoding = match content_type.as_deref().and_then(|text| text.split(';').next()).map(str::trim) {
             Some("application/x-protobuf") => Some(Encoding::Protobuf),
             Some("application/json") => Some(Encoding::Json),
@@ -93,10 +95,12 @@ impl Endpoint {
         let (head, body) = request.into_parts();
         let (body, _held) = self.door.read(&head.headers, body).await?;
         let _turn = self.turn().await?;
-        let (mut decoded, grpc) = (false, tonic::server::Grpc::new(Raw).max_decoding_message_size(MAX_BYTES));
+        let mut decoded = false;
+        let grpc = tonic::server::Grpc::new(Raw).max_decoding_message_size(MAX_BYTES);
         let export = tower::service_fn(|request: tonic::Request<Bytes>| {
             decoded = true;
-            let (endpoint, handler) = (self.clone(), handler.clone());
+            let endpoint = self.clone();
+            let handler = handler.clone();
             async move {
                 let outcome = endpoint.handle(&handler, Encoding::Protobuf, &request.into_inner()).await;
                 outcome.map(|rejected| tonic::Response::new(answer(rejected))).map_err(status)

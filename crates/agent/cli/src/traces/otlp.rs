@@ -48,7 +48,8 @@ impl Group<'_> {
 
 impl Encoding {
     pub fn groups(self, request: &[u8], [resources, scopes, items]: [Field; 3]) -> Result<Vec<Group<'_>>, Refusal> {
-        let (mut groups, mut parts) = (Vec::new(), 0);
+        let mut groups = Vec::new();
+        let mut parts = 0;
         for group in self.parts(request, resources)? {
             let resource = self.parts(group, Field(1, "resource"))?.pop();
             let found = groups.push_mut(Group { resource, items: Vec::new() });

@@ -143,7 +143,8 @@ impl Queue {
             self.writers.close();
             self.writers.wait().await;
         });
-        let (mut sending, mut closing) = (FuturesUnordered::new(), false);
+        let mut sending = FuturesUnordered::new();
+        let mut closing = false;
         loop {
             let due = {
                 let mut state = lock(&self.state);

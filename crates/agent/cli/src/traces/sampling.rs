@@ -58,7 +58,8 @@ impl Proxy {
         if !body.trim_ascii().starts_with(b"{") || serde_json::from_slice::<IgnoredAny>(&body).is_err() {
             return Err(self.door.gate.refuse(Refusal::Malformed, "the body is not a JSON object"));
         }
-        let (client, _turn) = (self.xray.client.as_ref().ok_or(Refusal::Overloaded)?, self.calls.acquire().await);
+        let client = self.xray.client.as_ref().ok_or(Refusal::Overloaded)?;
+        let _turn = self.calls.acquire().await;
         let json = [(header::CONTENT_TYPE, "application/json")];
         // An error's text may quote the signed request or name the role, so pods get its code alone.
         let (status, code) = match self.xray.call(client, action, path, body).await {

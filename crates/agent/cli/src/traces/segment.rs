@@ -78,7 +78,9 @@ impl<'a> SpanView<'a> {
 
     fn segments(&self) -> Option<[Option<Segment>; 2]> {
         let span = self.span;
-        let (trace, id, parent) = (trace_id(&span.trace_id)?, span_id(&span.span_id)?, span_id(&span.parent_span_id));
+        let trace = trace_id(&span.trace_id)?;
+        let id = span_id(&span.span_id)?;
+        let parent = span_id(&span.parent_span_id);
         if self.is_local_root() && self.is_dependency() {
             // Derived, so that a span that is sent twice is not stored twice.
             let caller = xxh3_64_with_seed(&span.trace_id, id);
@@ -103,7 +105,8 @@ impl<'a> SpanView<'a> {
     }
 
     fn fill(&self, document: &mut Document, segment: &Segment) {
-        let (span, describes_call) = (self.span, segment.role != Role::Caller);
+        let span = self.span;
+        let describes_call = segment.role != Role::Caller;
         document.string("name", &*legal_name(&self.name(segment.role)));
         document.id("id", segment.id);
         document.trace_id(segment.trace);
@@ -141,7 +144,8 @@ impl<'a> SpanView<'a> {
 
     /// X-Ray names a segment for a service, where OpenTelemetry names a span for an operation.
     fn name(&self, role: Role) -> Cow<'_, str> {
-        let (is_server, text) = (self.span.kind() == SpanKind::Server, |key| self.attributes.text(key));
+        let is_server = self.span.kind() == SpanKind::Server;
+        let text = |key| self.attributes.text(key);
         let stated = if role == Role::Caller {
             self.dimensions.get(Dimension::Service).or(self.source.service.as_deref())
         } else if self.is_dependency() {

@@ -49,7 +49,9 @@ impl Door {
     pub async fn read(&self, headers: &HeaderMap, body: Body) -> Result<(Bytes, Option<SemaphorePermit<'_>>), Refusal> {
         let stated = headers.get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
         stated.map(|length| self.gate.admit(length)).transpose()?;
-        let (mut chunks, mut bytes, mut held) = (body.into_data_stream(), Vec::new(), None::<SemaphorePermit>);
+        let mut chunks = body.into_data_stream();
+        let mut bytes = Vec::new();
+        let mut held = None::<SemaphorePermit>;
         let reading = async {
             while bytes.len() <= self.gate.limits.max_bytes
                 && let Some(chunk) = chunks.next().await

@@ -101,7 +101,8 @@ impl Signals {
         for group in &encoding.groups(request, METRICS)? {
             let Ok(resource) = group.resource(encoding).map_err(&mut reject) else { continue };
             self.look_up(encoding, &group.items).await;
-            let (identity, mut records) = (self.hosting.identify(&resource), Records::default());
+            let identity = self.hosting.identify(&resource);
+            let mut records = Records::default();
             for metric in &group.items {
                 let Ok(Some(metric)) = Metric::read(encoding, metric).map_err(&mut reject) else { continue };
                 for (number, point) in metric.points.iter().enumerate() {

@@ -63,7 +63,8 @@ impl Spans {
 
     /// Spans that name an address which is not yet known wait for one lookup of them all.
     async fn run(&self, mut job: Job<'_>, spans: &[&[u8]]) -> Result<usize, Refusal> {
-        let (mut waiting, mut unknown) = (Vec::new(), BTreeSet::new());
+        let mut waiting = Vec::new();
+        let mut unknown = BTreeSet::new();
         for (number, span) in spans.iter().enumerate() {
             self.pace(number).await?;
             if let Some(address) = self.queue_span(&mut job, span, true) {

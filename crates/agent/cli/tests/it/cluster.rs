@@ -21,7 +21,8 @@ struct Agent {
 
 impl Agent {
     fn start(site: &Site, kubeconfig: &Path, enhanced: bool) -> Self {
-        let (port, mut command) = (free_port(), crate::node::agent());
+        let port = free_port();
+        let mut command = crate::node::agent();
         let settings = json!({"enhanced_container_insights": enhanced, "metrics_collection_interval": 2});
         let config = site.node.path(&format!("{port}.json"));
         let logs = json!({"force_flush_interval": 1, "metrics_collected": {"kubernetes": settings}});
@@ -126,7 +127,8 @@ fn check_series(agent: &Agent) {
     let mut unpacked = String::new();
     flate2::read::GzDecoder::new(answer).read_to_string(&mut unpacked).unwrap();
     assert_eq!(unpacked, http_get(agent.port, "/metrics").unwrap().1);
-    let (mut parser, mut samples) = (joiner_agent::exposition::Parser::default(), 0);
+    let mut parser = joiner_agent::exposition::Parser::default();
+    let mut samples = 0;
     parser.feed(unpacked.as_bytes(), &mut |_| samples += 1);
     assert_eq!((samples, parser.bad_lines), (page.lines().filter(|line| !line.starts_with('#')).count(), 0));
 }
@@ -163,8 +165,10 @@ fn check_control_plane(plane: &ControlPlane, site: &Site) {
 
 #[test]
 fn one_agent_at_a_time_reports_the_cluster_and_each_serves_series_and_lookups() {
-    let (plane, site) = (ControlPlane::start_api_server(), Site::new());
-    let (whole, partial) = (plane.account("default", rules("")), plane.account("partial", rules("nodes")));
+    let plane = ControlPlane::start_api_server();
+    let site = Site::new();
+    let whole = plane.account("default", rules(""));
+    let partial = plane.account("partial", rules("nodes"));
     fill(&plane);
     let mut first = Agent::start(&site, &whole, true);
     let report = eventually("a whole report", || Some(reports(&site)).filter(|all| all.len() > 1)).remove(0);

@@ -39,7 +39,8 @@ fn odd_times_many_lines_and_throttling_break_no_rule_and_lose_nothing() {
 
 #[test]
 fn a_deleted_group_comes_back_with_its_settings_and_expired_events_are_counted() {
-    let (site, port) = (Site::new(), free_port());
+    let site = Site::new();
+    let port = free_port();
     let container = site.node.container("shop", "web");
     container.write("first");
     let settings = ["--retention-days", "1", "--log-class", "infrequent_access", "--kms-key-id", "arn:key"];
@@ -59,7 +60,8 @@ fn a_deleted_group_comes_back_with_its_settings_and_expired_events_are_counted()
 
 #[test]
 fn a_denied_action_is_reported_and_holds_back_only_its_group() {
-    let (site, port) = (Site::new(), free_port());
+    let site = Site::new();
+    let port = free_port();
     site.node.container("shop", "web").write("denied at first");
     site.node.container("kube-system", "kube-proxy-1").write("allowed");
     site.cloudwatch

@@ -21,7 +21,8 @@ fn pod(name: &str, labels: &Value) -> Value {
 
 #[test]
 fn records_gain_their_pods_details_and_the_region_comes_from_the_node() {
-    let (plane, site) = (ControlPlane::start_api_server(), Site::new());
+    let plane = ControlPlane::start_api_server();
+    let site = Site::new();
     let rules = json!([{"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]},
         {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]}]);
     let kubeconfig = plane.account("default", rules);
@@ -60,7 +61,8 @@ fn records_gain_their_pods_details_and_the_region_comes_from_the_node() {
 
 #[test]
 fn a_kubelet_that_fails_at_first_is_asked_again() {
-    let (site, kubelet) = (Site::new(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let site = Site::new();
+    let kubelet = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", kubelet.local_addr().unwrap());
     let mut web = pod("web", &json!({"ship": "yes"}));
     (web["metadata"]["uid"], web["status"]) = ("uid-1".into(), status());
@@ -82,7 +84,8 @@ fn a_kubelet_that_fails_at_first_is_asked_again() {
 
 #[test]
 fn events_and_their_updates_are_shipped_once_by_two_agents_that_come_and_go() {
-    let (plane, site) = (ControlPlane::start_api_server(), Site::new());
+    let plane = ControlPlane::start_api_server();
+    let site = Site::new();
     let rules = json!([{"apiGroups": [""], "resources": ["events"], "verbs": ["list", "watch"]},
         {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "create", "patch"]},
         {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "create", "update"]}]);

@@ -29,7 +29,8 @@ impl Agent {
     }
 
     fn start_with(site: &Site, config: &Value, flags: &[&str], variables: &[(&str, &str)]) -> Self {
-        let (health, mut config) = (free_port(), config.clone());
+        let health = free_port();
+        let mut config = config.clone();
         config["logs"]["force_flush_interval"] = 0.into();
         let mut command = site.command(&["--only", "metrics", "--bind", "127.0.0.1", "--shutdown-seconds", "10"]);
         command.args(["--listen", &format!("127.0.0.1:{health}"), "--config"]).arg(site.node.config(&config));

@@ -33,7 +33,9 @@ fn create_user(endpoint: &str) -> [String; 2] {
 
 #[test]
 fn lines_are_read_back_from_moto() {
-    let (_turn, moto, node) = (Turn::take(), Moto::start(), Node::new());
+    let _turn = Turn::take();
+    let moto = Moto::start();
+    let node = Node::new();
     let endpoint = moto.endpoint();
     let mut container = node.container("shop", "web");
     let lines = ["gzipped", "rotated \"é\"\t\\", r#"{"live":true}"#];

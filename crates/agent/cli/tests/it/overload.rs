@@ -17,7 +17,8 @@ fn write_many(container: &Container, name: &str, count: usize) -> Vec<String> {
 
 /// Rotates twelve times in an outage, and returns what was written.
 fn outlast_the_kubelet(node: &Node, rig: &mut Rig) -> Vec<String> {
-    let (mut container, mut written) = (node.container("shop", "web"), Vec::new());
+    let mut container = node.container("shop", "web");
+    let mut written = Vec::new();
     for generation in 10..22 {
         written.extend(write_many(&container, &generation.to_string(), 100));
         rig.run(4, OUTAGE);
@@ -47,7 +48,8 @@ fn the_spool_keeps_what_the_kubelet_deletes_even_across_a_kill() {
 #[test]
 fn a_call_that_hangs_through_the_shutdown_does_not_take_a_deleted_pods_lines_with_it() {
     let node = Node::new();
-    let (container, mut rig) = (node.container("shop", "web"), Rig::start(&node, limits()));
+    let container = node.container("shop", "web");
+    let mut rig = Rig::start(&node, limits());
     container.write("kept");
     rig.tick();
     container.delete();
@@ -69,7 +71,8 @@ fn past_both_limits_every_dropped_line_is_counted_and_the_quiet_container_loses_
     quiet.delete();
     rig.run(20, OUTAGE);
     assert!(rig.status.spool_bytes.get() <= 4096 && rig.status.problems()["spooling"].contains("its limit"));
-    let (arrived, dropped) = (rig.drain(), rig.status.dropped_events("spool_full") as usize);
+    let arrived = rig.drain();
+    let dropped = rig.status.dropped_events("spool_full") as usize;
     assert!(dropped > 0 && arrived.contains(written.last().unwrap()));
     assert_eq!(arrived.len() + dropped, written.len());
 }
@@ -108,7 +111,8 @@ fn a_quiet_container_is_served_while_loud_ones_are_behind_and_memory_stays_in_bu
 #[test]
 fn a_batch_that_cloudwatch_keeps_calling_invalid_is_counted_and_stops_nothing() {
     let node = Node::new();
-    let (container, mut rig) = (node.container("shop", "web"), Rig::start(&node, limits()));
+    let container = node.container("shop", "web");
+    let mut rig = Rig::start(&node, limits());
     container.write("poison");
     rig.run(60, Err(Failure::Invalid));
     container.write("next");
@@ -166,7 +170,8 @@ fn a_damaged_gzip_file_and_a_damaged_spool_file_stop_nothing() {
 #[test]
 fn lines_truncated_before_they_were_sent_are_counted() {
     let node = Node::new();
-    let (container, mut rig) = (node.container("shop", "web"), Rig::start(&node, limits()));
+    let container = node.container("shop", "web");
+    let mut rig = Rig::start(&node, limits());
     container.write("gone");
     rig.run(2, OUTAGE);
     fs::write(&container.log, "").unwrap();
@@ -178,7 +183,8 @@ fn lines_truncated_before_they_were_sent_are_counted() {
 #[test]
 fn an_unfinished_line_is_waited_for_and_then_sent_as_it_is() {
     let node = Node::new();
-    let (container, mut rig) = (node.container("shop", "web"), Rig::start(&node, limits()));
+    let container = node.container("shop", "web");
+    let mut rig = Rig::start(&node, limits());
     append(&container.log, cri("P", "half"));
     assert_eq!(rig.run(20, Ok(())), []);
     assert_eq!(rig.drain(), ["half"]);

@@ -30,7 +30,8 @@ fn mutate(seed: &[u8], random: &mut Rng) -> Vec<u8> {
 #[test]
 fn every_parser_takes_its_samples_and_survives_their_mutants() {
     for target in targets::ALL {
-        let (seeds, mut random) = ((target.seeds)(), Rng::with_seed(1));
+        let seeds = (target.seeds)();
+        let mut random = Rng::with_seed(1);
         assert!(seeds.iter().all(|seed| (target.run)(seed)), "{} yields nothing for a sample", target.name);
         for seed in seeds.iter().cycle().take(MUTANTS) {
             let mutant = mutate(seed, &mut random);

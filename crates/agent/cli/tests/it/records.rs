@@ -42,7 +42,8 @@ fn groups_streams_and_keys_are_those_of_container_insights() {
 #[test]
 fn lines_of_any_length_arrive_whole_or_in_marked_pieces() {
     let node = Node::new();
-    let (fits, long) = (format!("{{\"a\":\"{}\"}}", "a".repeat(900_000)), "é\"0123456789".repeat(200_000));
+    let fits = format!("{{\"a\":\"{}\"}}", "a".repeat(900_000));
+    let long = "é\"0123456789".repeat(200_000);
     let in_pieces = |text: &str| {
         let pieces = text
             .as_bytes()
@@ -108,7 +109,8 @@ fn files_named_in_the_cloudwatch_agents_json_are_sent_as_text() {
 #[test]
 fn files_in_other_encodings_give_the_same_records() {
     // In UTF-16, the bytes of "上" and "ਊĀ" include a newline's. The file is longer than one read.
-    let (record, count) = ("{上ਊĀ 😀\r\n".to_owned() + &"}".repeat(100), 2000);
+    let record = "{上ਊĀ 😀\r\n".to_owned() + &"}".repeat(100);
+    let count = 2000;
     let text = format!("\u{feff}{}", format!("{record}\r\n").repeat(count));
     let utf16 = |unit: fn(u16) -> [u8; 2]| text.encode_utf16().flat_map(unit).collect::<Vec<_>>();
     let wanted = vec![record.replace('\r', ""); count];

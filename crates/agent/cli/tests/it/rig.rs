@@ -45,7 +45,8 @@ impl Rig {
     pub fn start_as(node: &Node, limits: Limits, windows: bool) -> Self {
         let host =
             Host { cluster: "c".into(), node: "n".into(), root: node.root().into(), windows, ..Default::default() };
-        let (status, now) = (Arc::<Status>::default(), Instant::now());
+        let status = Arc::<Status>::default();
+        let now = Instant::now();
         let mut collector = Collector::new(Some(node.path("state")), limits, status.clone(), now);
         add_node_inputs(&mut collector, &host, &Logs::new(&File::default(), &host).unwrap(), None, now);
         Self { collector, status, now, in_flight: Vec::new() }

@@ -32,14 +32,16 @@ fn repeats(site: &Site, sent_by_old: usize, written: usize) -> usize {
 
 #[test]
 fn the_agent_starts_beside_the_old_stack_and_repeats_only_what_is_on_disk() {
-    let (site, mut written) = (Site::new(), 0);
+    let site = Site::new();
+    let mut written = 0;
     let mut container = site.node.container("shop", "web");
     write_files(&mut container, &mut written, 8);
     let on_disk = site.node.dry_run(&json!({})).len();
     assert_eq!(on_disk, 5 * LINES_A_FILE, "a dry run tells how much will repeat");
 
     // The old stack still has the ports of the signals that are not switched yet.
-    let (xray, otlp) = (UdpSocket::bind("127.0.0.1:0").unwrap(), TcpListener::bind("127.0.0.1:0").unwrap());
+    let xray = UdpSocket::bind("127.0.0.1:0").unwrap();
+    let otlp = TcpListener::bind("127.0.0.1:0").unwrap();
     let [xray_address, otlp_address] = [xray.local_addr(), otlp.local_addr()].map(|it| it.unwrap().to_string());
     let receivers = json!({"xray": {"bind_address": xray_address}, "otlp": {"grpc_endpoint": otlp_address}});
     let config = site.node.config(&json!({"traces": {"traces_collected": receivers}}));
@@ -55,7 +57,8 @@ fn the_agent_starts_beside_the_old_stack_and_repeats_only_what_is_on_disk() {
 
 #[test]
 fn on_a_full_node_it_starts_after_the_old_shipper_has_gone() {
-    let (site, mut written) = (Site::new(), 0);
+    let site = Site::new();
+    let mut written = 0;
     let mut container = site.node.container("shop", "web");
     write_files(&mut container, &mut written, 8);
     let sent_by_old = written;

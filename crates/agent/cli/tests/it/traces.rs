@@ -52,7 +52,9 @@ impl Agent {
 
     /// Every listener is on a free loopback port.
     fn start_with(config: &Value, adjust: impl FnOnce(&mut Command)) -> Self {
-        let (site, xray, ports) = (Site::new(), XRay::start(), [(); 6].map(|()| free_port()));
+        let site = Site::new();
+        let xray = XRay::start();
+        let ports = [(); 6].map(|()| free_port());
         let at = |port: Port| format!("127.0.0.1:{}", ports[port as usize]);
         let signals = json!({"grpc_endpoint": at(Port::SignalsGrpc), "http_endpoint": at(Port::SignalsHttp)});
         let mut whole = json!({

@@ -29,7 +29,8 @@ fn windows_files_go_to_the_streams_of_container_insights() {
 #[test]
 fn reading_blocks_neither_a_rename_nor_a_delete() {
     let node = Node::new();
-    let (mut container, mut rig) = (node.container("shop", "web"), Rig::start_as(&node, limits(), true));
+    let mut container = node.container("shop", "web");
+    let mut rig = Rig::start_as(&node, limits(), true);
     for line in ["renamed while open", "deleted while open"] {
         container.write(line);
         rig.run(4, Err(Failure::Unavailable));

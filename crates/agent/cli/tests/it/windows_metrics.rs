@@ -32,7 +32,8 @@ fn serve_kubelet(runtime: &Runtime) -> String {
 
 #[test]
 fn container_insights_statsd_and_segments_come_through() {
-    let (node, runtime) = (Node::new(), Runtime::new().unwrap());
+    let node = Node::new();
+    let runtime = Runtime::new().unwrap();
     let sockets = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
     let [statsd, xray] = sockets.each_ref().map(|socket| socket.local_addr().unwrap());
     let sender = UdpSocket::bind("127.0.0.1:0").unwrap();
@@ -41,7 +42,8 @@ fn container_insights_statsd_and_segments_come_through() {
         "logs": {"force_flush_interval": 0, "metrics_collected": {"kubernetes": {"metrics_collection_interval": 1}}},
         "metrics": {"metrics_collected": {"statsd": {"service_address": statsd, "metrics_aggregation_interval": 1}}},
         "traces": {"traces_collected": {"xray": {"bind_address": xray, "tcp_proxy": {"bind_address": "127.0.0.1:0"}}}}});
-    let (mut command, output) = (node.run(), File::create(node.path("output")).unwrap());
+    let mut command = node.run();
+    let output = File::create(node.path("output")).unwrap();
     command.args(["--only=metrics,traces", "--dry-run", "--kubelet-url", &serve_kubelet(&runtime), "--config"]);
     command.arg(node.config(&config)).stdout(output.try_clone().unwrap()).stderr(output);
     let mut agent = command.spawn().unwrap();

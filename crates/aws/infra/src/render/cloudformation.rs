@@ -25,7 +25,8 @@ fn arn_of(id: &str) -> Value {
 }
 
 fn add(description: &Description, resource: &Resource, template: &mut Value) {
-    let (suffix, cluster) = (description.suffix_of(resource), &description.site.cluster);
+    let suffix = description.suffix_of(resource);
+    let cluster = &description.site.cluster;
     let role_arn = arn_of(&logical_id(&suffix, "Role"));
     let (kind, mut properties) = match resource {
         Resource::Queue(queue) => {

@@ -72,7 +72,8 @@ fn malformed_input_names_its_flag() {
         assert_eq!(flag(Site::new("a", region, ACCOUNT).unwrap_err()), "--region");
     }
     assert_eq!(flag(Site::new("a", "us-east-1", "12345678901").unwrap_err()), "--account-id");
-    let (bad, base) = (|| vec!["${a}".to_owned()], Options::default);
+    let bad = || vec!["${a}".to_owned()];
+    let base = Options::default;
     for (options, expected) in [
         (Options { namespace: "*".into(), ..base() }, "--namespace"),
         (Options { service_account: "A".into(), ..base() }, "--service-account"),

@@ -48,7 +48,8 @@ impl Session {
 }
 
 fn basics(info: &InstanceTypeInfo) -> Option<CatalogEntry> {
-    let (processor, network) = (info.processor_info()?, info.network_info()?);
+    let processor = info.processor_info()?;
+    let network = info.network_info()?;
     let cards = network.network_cards();
     let default_card = cards.iter().find(|card| card.network_card_index == network.default_network_card_index);
     let gigabits = cards.iter().filter_map(|card| card.baseline_bandwidth_in_gbps).sum();

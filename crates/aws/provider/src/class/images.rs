@@ -85,7 +85,8 @@ impl Aws {
     }
 
     async fn selected_images(&self, terms: &[SelectorTerm]) -> Result<Vec<ec2::Image>> {
-        let (mut ids, mut images) = (Vec::new(), Vec::new());
+        let mut ids = Vec::new();
+        let mut images = Vec::new();
         for term in terms {
             if let Some(id) = &term.id {
                 ids.push(id.clone());
@@ -142,7 +143,8 @@ fn best_of_each_kind(found: &[(ec2::Image, Variant)], now: Timestamp) -> Vec<Ima
         requirements.push(Requirement::equals(keys::ARCH, arch));
         requirements.sort();
         let created = image.creation_date().and_then(|date| date.parse::<Timestamp>().ok());
-        let (id, name) = (image.image_id()?.to_owned(), image.name().unwrap_or_default().to_owned());
+        let id = image.image_id()?.to_owned();
+        let name = image.name().unwrap_or_default().to_owned();
         Some((Reverse(created), Image { id, name, deprecated: is_deprecated(image, now), requirements }))
     };
     let mut images: Vec<_> = found.iter().filter_map(dated).collect();

@@ -20,7 +20,8 @@ impl Aws {
         &self,
         class: &NodeClass,
     ) -> Resolved<(Vec<CapacityReservation>, BTreeMap<String, u32>)> {
-        let (mut reservations, mut free_slots) = (BTreeMap::new(), BTreeMap::new());
+        let mut reservations = BTreeMap::new();
+        let mut free_slots = BTreeMap::new();
         for term in class.spec.capacity_reservation_selector_terms.iter().filter(|_| self.settings.reserved_capacity) {
             for (reservation, free) in self.matching_reservations(term).await?.into_iter().filter_map(convert) {
                 free_slots.insert(reservation.id.clone(), free);

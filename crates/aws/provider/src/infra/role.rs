@@ -44,7 +44,8 @@ impl Account {
 
     /// Removes before it adds, so that the role never passes IAM's limits on the way.
     pub(super) async fn update_role(&self, role: &Role, old: &Role) -> Result<()> {
-        let (iam, name) = (&self.iam, &role.name);
+        let iam = &self.iam;
+        let name = &role.name;
         for arn in old.managed_policies.difference(&role.managed_policies) {
             iam.detach_role_policy().role_name(name).policy_arn(arn).send().await.map_err(failed)?;
         }

@@ -69,7 +69,9 @@ impl Aws {
         order: &Order,
         blamed: impl Iterator<Item = (Shortage, &'a Choice)>,
     ) -> Vec<UnavailableOffering> {
-        let (class, addresses, catalog) = (&order.class, &self.launches.addresses, lock(&self.catalog).clone());
+        let class = &order.class;
+        let addresses = &self.launches.addresses;
+        let catalog = lock(&self.catalog).clone();
         let grouped = class.spec.placement_group_selector.as_ref().map(|_| class.name.as_str());
         let mut unavailable_offerings: BTreeSet<_> = order.full_zones.iter().cloned().collect();
         for (shortage, choice) in blamed {

@@ -33,7 +33,8 @@ impl Aws {
         launch: &'a Launch,
         unavailable_offerings: &[UnavailableOffering],
     ) -> Result<Vec<Offer<'a>>> {
-        let (claim, class) = (&launch.claim, &launch.class);
+        let claim = &launch.claim;
+        let class = &launch.class;
         let cluster = self.cluster(class.family()).await?;
         let placement_group_id = self.placement_group_id(class).await?;
         let common = Variant {
@@ -43,7 +44,8 @@ impl Aws {
             ..Variant::default()
         };
         let taints = [claim.template.taints.as_slice(), &claim.template.startup_taints].concat();
-        let (mut offers, mut templates) = (Vec::new(), Vec::<Arc<Template>>::new());
+        let mut offers = Vec::new();
+        let mut templates = Vec::<Arc<Template>>::new();
         let open = open_offerings(launch, unavailable_offerings);
         for &(candidate, offering) in &open {
             let Some(image) = class.status.image_for(&candidate.labels) else { continue };

@@ -56,7 +56,8 @@ impl Shortage {
                 over_quota(&choice.instance_type, catalog).chain([choice.instance_type.as_str()]).map(of_type).collect()
             }
             (_, Market::OnDemand | Market::Spot) => {
-                let (zone, node_class) = (Some(choice.subnet.zone.clone()), grouped.map(str::to_owned));
+                let zone = Some(choice.subnet.zone.clone());
+                let node_class = grouped.map(str::to_owned);
                 vec![UnavailableOffering { zone, node_class, ..of_type(&choice.instance_type) }]
             }
             (_, reserved) => {

@@ -85,7 +85,9 @@ impl Template {
             .map_err(|error| invalid("UserDataInvalid", error.to_string()))?;
         let pool = labels.get(keys::NODE_POOL).map_or("", String::as_str);
         let tags = tags::of_pool(&settings.cluster_name, class, pool);
-        let (spec, status, ipv6) = (&class.spec, &class.status, is_ipv6(cluster));
+        let spec = &class.spec;
+        let status = &class.status;
+        let ipv6 = is_ipv6(cluster);
         let profile = LaunchTemplateIamInstanceProfileSpecificationRequest::builder();
         let nested = spec.cpu_options.nested_virtualization.as_deref();
         let disks: Vec<_> = class.disks().iter().map(disk).collect();

@@ -42,7 +42,8 @@ impl Aws {
     }
 
     async fn delete_templates(&self, is_due: impl Fn(&str, &LaunchTemplate) -> bool) -> Result<()> {
-        let (session, cluster) = (&self.session, &self.settings.cluster_name);
+        let session = &self.session;
+        let cluster = &self.settings.cluster_name;
         let request = session.ec2.describe_launch_templates().set_filters(Some(tags::owned_filters(cluster)));
         let page = |token| request.clone().max_results(200).set_next_token(token).send();
         let listed = session.list("ec2:DescribeLaunchTemplates", page, |page| (page.launch_templates, page.next_token));

@@ -35,14 +35,17 @@ impl Aws {
             instance_profile: class.spec.instance_profile.clone().or(class.status.instance_profile.clone()),
             ..NodeClassStatus::default()
         };
-        let (session, class) = (&self.session, NodeClass { status, ..class.clone() });
+        let session = &self.session;
+        let class = NodeClass { status, ..class.clone() };
         let sample = self.sample(&class, None).await.map_err(blocked)?;
         let template = &sample.template;
         let create = (session.ec2.create_launch_template().dry_run(true).launch_template_name(&template.name))
             .launch_template_data(template.data.clone())
             .set_tag_specifications(tags::specifications(&[ResourceType::LaunchTemplate], &template.tags));
         let run = spelt_out(self.run_request(&class, &sample), template);
-        let (creating, running, fleet) = ("ec2:CreateLaunchTemplate", "ec2:RunInstances", "ec2:CreateFleet");
+        let creating = "ec2:CreateLaunchTemplate";
+        let running = "ec2:RunInstances";
+        let fleet = "ec2:CreateFleet";
         let mut answers = vec![
             (creating, accepted(session.send(creating, || create.clone().send()).await)),
             (running, accepted(session.send(running, || run.clone().send()).await)),

@@ -97,7 +97,8 @@ impl Aws {
     }
 
     async fn policies(&self, role: &iam::Role) -> Result<Policies> {
-        let (session, name) = (&self.session, &role.role_name);
+        let session = &self.session;
+        let name = &role.role_name;
         let page = |marker| session.iam.list_attached_role_policies().role_name(name).set_marker(marker).send();
         let attached = session.list("iam:ListAttachedRolePolicies", page, |page| (page.attached_policies, page.marker));
         let attached = attached.await?;
@@ -117,7 +118,8 @@ impl Aws {
     }
 
     async fn managed_policy(&self, arn: &str) -> Result<Value> {
-        let (session, iam) = (&self.session, &self.session.iam);
+        let session = &self.session;
+        let iam = &self.session.iam;
         let policy = session.send("iam:GetPolicy", || iam.get_policy().policy_arn(arn).send()).await?.policy;
         let version = policy.and_then(|policy| policy.default_version_id);
         let request = || iam.get_policy_version().policy_arn(arn).set_version_id(version.clone()).send();

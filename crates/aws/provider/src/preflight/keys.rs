@@ -33,7 +33,8 @@ impl Aws {
     }
 
     async fn default_key(&self, is_asked_for: bool) -> Result<Option<String>> {
-        let (session, ec2) = (&self.session, &self.session.ec2);
+        let session = &self.session;
+        let ec2 = &self.session.ec2;
         let forced = session.send("ec2:GetEbsEncryptionByDefault", || ec2.get_ebs_encryption_by_default().send());
         if !is_asked_for && forced.await?.ebs_encryption_by_default != Some(true) {
             return Ok(None);
@@ -42,7 +43,8 @@ impl Aws {
     }
 
     async fn key(&self, id: &str) -> Result<Option<KeyDetails>> {
-        let (session, kms) = (&self.session, aws_sdk_kms::Client::new(&without_retries(&self.session.config)));
+        let session = &self.session;
+        let kms = aws_sdk_kms::Client::new(&without_retries(&self.session.config));
         let found = optional(session.send("kms:DescribeKey", || kms.describe_key().key_id(id).send()).await)?;
         let Some(key) = found.and_then(|found| found.key_metadata) else { return Ok(None) };
         let arn = key.arn.unwrap_or(key.key_id);

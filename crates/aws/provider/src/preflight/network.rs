@@ -19,7 +19,8 @@ fn converted<A, B>(found: Result<Vec<A>>, convert: impl Fn(A) -> B) -> Fact<Vec<
 impl Aws {
     pub(super) async fn network(&self, class: &NodeClass, eks: Option<&Eks>) -> Network {
         let (subnets, groups) = tokio::join!(self.selected_subnets(class), self.selected_groups(class));
-        let (subnets, groups) = (converted(subnets, subnet), converted(groups, group));
+        let subnets = converted(subnets, subnet);
+        let groups = converted(groups, group);
         let first = subnets.as_ref().map(|all| all.first()).map_err(Gap::from);
         let vpc = match first.and_then(|first| first.ok_or_else(|| Gap::new("the class selects no subnet"))) {
             Ok(first) => first.vpc.clone(),
@@ -115,7 +116,8 @@ impl Aws {
     }
 
     async fn dhcp(&self, vpc: &str) -> Fact<Dhcp> {
-        let (session, ec2) = (&self.session, &self.session.ec2);
+        let session = &self.session;
+        let ec2 = &self.session.ec2;
         let vpcs = session.send("ec2:DescribeVpcs", || ec2.describe_vpcs().vpc_ids(vpc).send()).await.map_err(gap)?;
         let id = vpcs.vpcs().first().and_then(ec2::Vpc::dhcp_options_id);
         let id = id.ok_or_else(|| Gap::new(format!("EC2 does not show {vpc}")))?;

@@ -18,7 +18,8 @@ impl Aws {
     }
 
     async fn read_queue(&self, queue: &str) -> Result<QueueFacts> {
-        let (session, sqs) = (&self.session, aws_sdk_sqs::Client::new(&without_retries(&self.session.config)));
+        let session = &self.session;
+        let sqs = aws_sdk_sqs::Client::new(&without_retries(&self.session.config));
         let url = match queue.contains("://") {
             true => Some(queue.to_owned()),
             false => session.send("sqs:GetQueueUrl", || sqs.get_queue_url().queue_name(queue).send()).await?.queue_url,
@@ -35,8 +36,8 @@ impl Aws {
     }
 
     async fn rules_of(&self, queue_arn: &str) -> Result<Vec<QueueRule>> {
-        let (session, events) =
-            (&self.session, aws_sdk_eventbridge::Client::new(&without_retries(&self.session.config)));
+        let session = &self.session;
+        let events = aws_sdk_eventbridge::Client::new(&without_retries(&self.session.config));
         let page = |token| events.list_rule_names_by_target().target_arn(queue_arn).set_next_token(token).send();
         let mut rules = Vec::new();
         for name in

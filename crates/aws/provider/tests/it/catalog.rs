@@ -42,7 +42,8 @@ async fn it_has_the_newest_prices_for_linux_and_windows() {
 /// moto serves EC2's recorded answers, from which a script also made the built-in catalogue.
 #[tokio::test]
 async fn live_facts_equal_built_in_ones_so_that_no_label_changes() {
-    let (live, built_in) = (load(&Account::with_moto().aws).await, joiner_catalog::built_in(REGION).unwrap());
+    let live = load(&Account::with_moto().aws).await;
+    let built_in = joiner_catalog::built_in(REGION).unwrap();
     let facts = |known: &CatalogEntry| CatalogEntry {
         zones: Vec::new(),
         on_demand: 0.0,

@@ -119,7 +119,8 @@ async fn a_profile_lives_as_long_as_its_class_or_an_instance_needs_it() {
     };
     let with_role = |class: &NodeClass, role: &str| {
         let mut class = class.clone();
-        (class.spec.instance_profile, class.spec.role) = (None, Some(role.into()));
+        class.spec.instance_profile = None;
+        class.spec.role = Some(role.into());
         class
     };
     let name = |class: &NodeClass| class.status.instance_profile.clone().unwrap();

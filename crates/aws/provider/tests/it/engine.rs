@@ -25,13 +25,17 @@ struct World {
 impl World {
     /// With `jitter`, each call sees candidates in another order, as if their prices had changed.
     fn new(seed: u64, jitter: bool) -> Self {
-        let (strict, restart) = (Rc::new(StrictAws::alone(REGION)), Rc::new(Cell::new(false)));
+        let strict = Rc::new(StrictAws::alone(REGION));
+        let restart = Rc::new(Cell::new(false));
         let settings = joiner_aws_provider::AwsSettings { rate_factor: 1000.0, ..settings() };
         strict.set_rate_factor(settings.rate_factor);
         let mut sim = Sim::at(Timestamp::now(), catalog_of(&["c5", "m5", "r5"]), seed);
         sim.apply(Object::from(ClassBuilder(class(json!({})))));
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
-        let (server, restarted, mut aws, mut born) = (strict.clone(), restart.clone(), None, BTreeMap::new());
+        let server = strict.clone();
+        let restarted = restart.clone();
+        let mut aws = None;
+        let mut born = BTreeMap::new();
         let mut turn = 0;
         sim.intercept_cloud(move |now, call| {
             let _inside = runtime.enter();
@@ -89,7 +93,8 @@ fn launches_with_faults_and_crashes_buy_one_instance_each() {
         let tries = tries.entry(token.to_owned()).and_modify(|tries| *tries += 1).or_insert(1);
         (token.starts_with(['0', '1']) && *tries <= 8).then_some(Fault::LoseAnswer)
     });
-    (sim.delays.jitter, sim.delays.restart) = (20.0, secs(1));
+    sim.delays.jitter = 20.0;
+    sim.delays.restart = secs(1);
     sim.apply(pool("default").types(&["c5.large", "m5.large", "r5.large"]).spot().never_consolidate());
     sim.apply(deployment("web", 0).cpu("1500m"));
     let launched = || strict.edit("DescribeInstances", |all| all.len());

@@ -22,7 +22,8 @@ fn subject(class: NodeClass) -> Subject {
 
 fn with_role(changes: Value) -> NodeClass {
     let mut class = class(changes);
-    (class.spec.instance_profile, class.spec.role) = (None, Some("node".into()));
+    class.spec.instance_profile = None;
+    class.spec.role = Some("node".into());
     class
 }
 
@@ -56,7 +57,8 @@ fn text(value: &Value) -> &str {
 /// One after the other, as they share a moto.
 #[tokio::test]
 async fn an_account_is_mended_and_broken_step_by_step() {
-    let (account, class) = (Account::with_moto(), with_role(json!({})));
+    let account = Account::with_moto();
+    let class = with_role(json!({}));
     let pem = BASE64_STANDARD.encode("-----BEGIN CERTIFICATE-----\nMIIDBTCC\n-----END CERTIFICATE-----\n");
     account.strict.edit_cluster(|cluster| cluster["certificateAuthority"]["data"] = pem.into());
     mend_the_role(&account, &class).await;
@@ -129,7 +131,8 @@ async fn disable_a_key(account: &Account) {
 async fn feed_a_queue(account: &Account) {
     let status = async || check_queue(Ok(Some("events")), &account.aws.queue_facts("events").await).status;
     assert_eq!(status().await, CheckStatus::Failed);
-    let (strict, arn) = (&account.strict, "arn:aws:sqs:us-east-1:123456789012:events");
+    let strict = &account.strict;
+    let arn = "arn:aws:sqs:us-east-1:123456789012:events";
     let statement = json!({"Effect": "Allow", "Principal": {"Service": "events.amazonaws.com"}, "Action": "sqs:SendMessage", "Resource": arn});
     let policy = json!({"Version": "2012-10-17", "Statement": [statement]}).to_string();
     strict.ask_json("sqs", "CreateQueue", &json!({"QueueName": "events", "Attributes": {"Policy": policy}}));
@@ -165,7 +168,8 @@ async fn the_controllers_policy_allows_its_checks(account: &Account, class: &Nod
 async fn break_the_network(account: &Account, class: &NodeClass) {
     let ask = |action, params: &[(&str, &str)]| account.strict.ask_moto(action, params);
     let config = account.strict.edit_cluster(|cluster| cluster["resourcesVpcConfig"].clone());
-    let (vpc, subnet) = (text(&config["vpcId"]), text(&config["subnetIds"][0]));
+    let vpc = text(&config["vpcId"]);
+    let subnet = text(&config["subnetIds"][0]);
 
     // The first subnet moves behind a NAT gateway, which the public endpoint does not know.
     let table = ask("CreateRouteTable", &[("VpcId", vpc)])["routeTable"]["routeTableId"].take();

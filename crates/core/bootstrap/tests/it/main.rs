@@ -17,7 +17,8 @@ const FAMILIES: [ImageFamily; 4] =
 
 fn user_data(family: ImageFamily, own: &str, settings: &[(&str, &str)]) -> String {
     let mut class = NodeClass::default();
-    (class.spec.ami_family, class.spec.user_data) = (Some(family), Some(own.to_owned()));
+    class.spec.ami_family = Some(family);
+    class.spec.user_data = Some(own.to_owned());
     class.annotations.extend(settings.iter().map(|(key, value)| (format!("joiner.sh/{key}"), (*value).to_owned())));
     let cluster = Cluster {
         name: "demo.example.com".into(),
@@ -187,7 +188,8 @@ fn the_windows_shipper_has_no_newer_syntax_or_commands() {
 #[test]
 fn it_is_small_and_gives_way_to_the_users_own_data() {
     for family in FAMILIES {
-        let (without, with) = (user_data(family, "", &[]), with_logs(family, ""));
+        let without = user_data(family, "", &[]);
+        let with = with_logs(family, "");
         assert!(!has_boot_logs(&without) && with != without && with.is_ascii());
         assert_eq!(has_boot_logs(&with), family != ImageFamily::Bottlerocket);
         assert!(with.len() - without.len() < if family.is_windows() { 6000 } else { 3500 }, "{family}: {}", with.len());

@@ -116,8 +116,8 @@ fn the_status_decides_zones_images_and_reservations() {
             {"id": "cr-1", "availabilityZone": "us-east-1a", "instanceType": "m5.large", "state": "active"},
             {"id": "cr-2", "availabilityZone": "us-east-1a", "instanceType": "m5.large", "state": "expiring"}],
     });
-    let (class, settings) =
-        (NodeClass { status: serde_json::from_value(status).unwrap(), ..NodeClass::default() }, Settings::default());
+    let class = NodeClass { status: serde_json::from_value(status).unwrap(), ..NodeClass::default() };
+    let settings = Settings::default();
     let offerings = shaped("m5.large", &class, &Shaping::new(&settings)).unwrap().offerings;
     let kinds: Vec<_> = offerings.iter().map(|offering| offering.capacity_type.as_str()).collect();
     assert_eq!(kinds, ["on-demand", "spot", "reserved"]);
@@ -141,7 +141,8 @@ fn the_heaviest_overlay_that_selects_an_offering_sets_its_price() {
     ];
     overlays[1].capacity.set("example.com/fuse", 2);
     assert!(depends_on_pool(&overlays) && !depends_on_pool(&overlays[..1]));
-    let (settings, pool) = (Settings::default(), NodePool { name: "p".into(), ..NodePool::default() });
+    let settings = Settings::default();
+    let pool = NodePool { name: "p".into(), ..NodePool::default() };
     for (pool, on_demand, fuses) in [(None, 0.096, 0), (Some(&pool), 0.0, 2)] {
         let machine =
             shaped("m5.large", &class(json!({})), &Shaping { overlays: &overlays, pool, ..Shaping::new(&settings) })
@@ -155,7 +156,9 @@ fn the_heaviest_overlay_that_selects_an_offering_sets_its_price() {
 
 #[test]
 fn the_lowest_size_seen_replaces_the_estimate_until_the_class_changes() {
-    let (mut class, settings, mut observed) = (class(json!({})), Settings::default(), Observed::new());
+    let mut class = class(json!({}));
+    let settings = Settings::default();
+    let mut observed = Observed::new();
     let memory = |mebibytes| Resources { memory: mebibytes * MIB, ..Resources::default() };
     assert_eq!(
         [7100, 7000, 7050].map(|seen| observed.record(&class, "m5.large", &memory(7700), &memory(seen))),

@@ -48,7 +48,8 @@ impl Checks {
         let Some(class) = cx.index.class(name).cloned() else { return };
         let about = digest(&cx.index, &class);
         if !self.under_way && (about != self.about || cx.now >= self.next) {
-            (self.under_way, self.about) = (true, about);
+            self.under_way = true;
+            self.about = about;
             let subject = subject(&cx.index, &class);
             cx.cloud(Caller::Classes, CloudCall::Preflight(subject));
         }

@@ -161,13 +161,16 @@ impl Context {
 
     /// Evicts a pod, or deletes it so that it is gone by `end`.
     fn remove_pod(&mut self, drain: &mut Drain, node: &ObjectKey, pod: &Pod, end: Option<Timestamp>) {
-        let (key, uid) = (ObjectKey::pod(pod), pod.uid.clone());
+        let key = ObjectKey::pod(pod);
+        let uid = pod.uid.clone();
         let attempt = drain.attempts.entry((key.clone(), uid.clone())).or_default();
         let escalates = end.is_some() && !attempt.forced;
         if attempt.under_way || (!escalates && (attempt.done || !self.is_due(node, attempt.retry_at))) {
             return;
         }
-        (attempt.under_way, attempt.forced, attempt.done) = (true, end.is_some(), false);
+        attempt.under_way = true;
+        attempt.forced = end.is_some();
+        attempt.done = false;
         let call = match end {
             // With no grace at all the pod would vanish while it still runs, and a StatefulSet would start its twin.
             Some(end) => {
@@ -205,7 +208,8 @@ impl Context {
         let done = matches!(result, Ok(_) | Err(ApiError::NotFound));
         let attempt = self.drains.get_mut(&node.name).and_then(|drain| drain.attempts.get_mut(&(key.clone(), uid)));
         if let Some(attempt) = attempt {
-            (attempt.under_way, attempt.done) = (false, done);
+            attempt.under_way = false;
+            attempt.done = done;
             attempt.failures += u32::from(!done);
             attempt.retry_at = later(self.now, backoff(attempt.failures));
         }

@@ -60,7 +60,8 @@ impl NodeEdit {
             Some(Cordon::EndLanding) if is_landing(node) => (Some(false), None),
             _ => (None, None),
         };
-        let (meta, key) = (self.meta.clone(), keys::EXCLUDE_FROM_LOAD_BALANCERS);
+        let meta = self.meta.clone();
+        let key = keys::EXCLUDE_FROM_LOAD_BALANCERS;
         let mut meta = match (self.balanced, node.labels.get(key).map(String::as_str)) {
             (Some(false), None) => meta.label(key, Some(OWN_EXCLUSION)),
             (Some(true), Some(OWN_EXCLUSION)) => meta.label(key, None),

@@ -152,7 +152,8 @@ impl Context {
     }
 
     pub(super) fn create_claim(&mut self, claim: Arc<NodeClaim>, priority: Priority) {
-        let (key, stored) = (ObjectKey::claim(&claim.name), Object::NodeClaim(claim.clone()));
+        let key = ObjectKey::claim(&claim.name);
+        let stored = Object::NodeClaim(claim.clone());
         self.index.apply(stored.clone());
         self.queue(&key, stored).edits.push_back((Edit::Create(claim), priority));
         self.send_next(&key);
@@ -198,7 +199,8 @@ impl Context {
             return self.revisit(key.clone(), queue.retry_at);
         }
         let urgent = queue.edits.iter().any(|(_, priority)| *priority == Priority::Urgent);
-        let (call, from) = (edit.call(key, &queue.stored), revision_of(&queue.stored));
+        let call = edit.call(key, &queue.stored);
+        let from = revision_of(&queue.stored);
         let id = self.api(Caller::Writes, call, if urgent { Priority::Urgent } else { Priority::Normal });
         self.writes.queues.entry(key.clone()).and_modify(|queue| queue.sent = Some((id, from)));
     }
@@ -211,7 +213,8 @@ impl Context {
         };
         let Some(queue) = self.writes.queues.get_mut(&key) else { return };
         let Some((_, sent_from)) = queue.sent.take_if(|(sent, _)| *sent == id) else { return };
-        let (creating, versioned) = (matches!(call, ApiCall::CreateClaim(_)), version_of(&queue.stored).is_some());
+        let creating = matches!(call, ApiCall::CreateClaim(_));
+        let versioned = version_of(&queue.stored).is_some();
         match result.map(|objects| objects.into_iter().next()) {
             Ok(None) if versioned && !creating => return self.found_gone(&key),
             Err(ApiError::NotFound) if versioned && !creating => return self.found_gone(&key),

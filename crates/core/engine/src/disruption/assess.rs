@@ -92,7 +92,8 @@ pub fn standings(index: &Index, now: Timestamp) -> Vec<Standing> {
 
 /// What the controller's own search would propose, once the nodes that are due for replacement are gone.
 fn next_consolidation(survey: &Survey, snapshot: &Snapshot, judge: &Judge) -> Option<Move> {
-    let (index, reason) = (survey.index, DisruptionReason::Underutilized);
+    let index = survey.index;
+    let reason = DisruptionReason::Underutilized;
     let verdicts = index.claims().filter_map(|claim| survey.verdict(claim)).filter(|verdict| verdict.cause.is_none());
     let task = Task {
         reason,

@@ -52,7 +52,8 @@ fn head_count(index: &Index, pool: &NodePool) -> HeadCount {
     let initialized =
         index.claims().filter(|claim| claim.pool() == Some(&pool.name) && claim.status.conditions.is_true(INITIALIZED));
     for (claim, node) in initialized.filter_map(|claim| Some((claim, index.node_of(claim)?))) {
-        let (deleted, tainted) = (claim.deleted.is_some() || node.deleted.is_some(), is_tainted(node));
+        let deleted = claim.deleted.is_some() || node.deleted.is_some();
+        let tainted = is_tainted(node);
         count.total += u32::from(!claim.status.conditions.is_true(INSTANCE_TERMINATING));
         count.lost += u32::from(deleted || !(tainted || is_ready(node)));
         count.out += u32::from(deleted || tainted || !is_ready(node));
@@ -155,7 +156,8 @@ pub(super) fn spent(pool: &NodePool, now: Timestamp, more: u32) -> Option<(Strin
 
 /// What is likely a mistake in a pool's budgets: a schedule that cannot be read, or hours that none covers.
 pub fn budget_warning(pool: &NodePool, now: Timestamp) -> Option<String> {
-    let (name, budgets) = (&pool.name, &pool.disruption.budgets);
+    let name = &pool.name;
+    let budgets = &pool.disruption.budgets;
     if let Some(error) = budgets.iter().find_map(|budget| budget.window()?.err()) {
         return Some(format!("NodePool {name}: a budget allows no disruption, since {error}"));
     }

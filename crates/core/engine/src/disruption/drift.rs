@@ -101,7 +101,8 @@ impl Survey<'_> {
 
     /// A group that is deleted and made again keeps its name, so the class's spec stays the same.
     fn placement_drift(&self, claim: &NodeClaim, class: &NodeClass) -> Option<Drift> {
-        let (old, new) = (claim.labels.get(keys::PLACEMENT_GROUP_ID)?, self.index.placement_group(&class.name)?);
+        let old = claim.labels.get(keys::PLACEMENT_GROUP_ID)?;
+        let new = self.index.placement_group(&class.name)?;
         drift("PlacementGroupDrift", format!("its placement group changed from {old} to {new}")).filter(|_| old != new)
     }
 
@@ -123,7 +124,8 @@ impl Survey<'_> {
 
     /// A catalogue with caveats may be incomplete, and is no ground for replacing anything.
     fn unlisted_type(&self, claim: &NodeClaim) -> Option<Drift> {
-        let (name, zone) = (claim.labels.get(keys::INSTANCE_TYPE)?, claim.labels.get(keys::ZONE)?);
+        let name = claim.labels.get(keys::INSTANCE_TYPE)?;
+        let zone = claim.labels.get(keys::ZONE)?;
         let listed = self.listed.as_ref()?.get(name.as_str()).is_some_and(|zones| zones.contains(zone));
         if listed || !self.is_due(later(claim.created, UNLISTED_AFTER)) {
             return None;
@@ -132,7 +134,8 @@ impl Survey<'_> {
     }
 
     fn network_drift(&self, claim: &NodeClaim, class: &NodeClass) -> Option<Drift> {
-        let (instance, status) = (self.index.instance_of(claim)?, &class.status);
+        let instance = self.index.instance_of(claim)?;
+        let status = &class.status;
         let subnets: BTreeSet<_> = status.subnets.iter().map(|subnet| subnet.id.as_str()).collect();
         if !subnets.is_empty() && !instance.subnet_id.is_empty() && !subnets.contains(instance.subnet_id.as_str()) {
             return drift(
@@ -173,7 +176,8 @@ fn static_drift(claim: &NodeClaim, current: &Current) -> Option<Drift> {
     if current.is_on(claim) {
         return None;
     }
-    let (old, new) = (current.stamp_of(claim), &current.stamp);
+    let old = current.stamp_of(claim);
+    let new = &current.stamp;
     let changed = |reason, kind, old: &Option<Fields>, new: &Option<Fields>| match (old, new) {
         _ if old == new => None,
         (Some(old), Some(new)) => drift(reason, format!("its {kind}'s {}", differences(old, new))),

@@ -81,7 +81,8 @@ pub fn outdated(index: &Index, now: Timestamp) -> Vec<Outdated> {
 }
 
 fn fields(claim: &NodeClaim, current: &Current) -> Vec<String> {
-    let (old, new) = (current.stamp_of(claim), &current.stamp);
+    let old = current.stamp_of(claim);
+    let new = &current.stamp;
     let mut fields = Vec::new();
     for (kind, old, new) in [("NodePool", &old.pool, &new.pool), ("EC2NodeClass", &old.class, &new.class)] {
         let paths = old.iter().zip(new).flat_map(|(old, new)| changed_paths(old, new));
@@ -93,7 +94,10 @@ fn fields(claim: &NodeClaim, current: &Current) -> Vec<String> {
 /// Plays a pool's budgets, windows and rate forward, with nodes that each take `each` to replace. The error says what
 /// stops the roll for good.
 pub fn pace(index: &Index, now: Timestamp, pool: &NodePool, nodes: u32, each: SignedDuration) -> Result<Pace, String> {
-    let (mut pool, mut left, mut time, mut waits) = (pool.clone(), nodes, now, 0);
+    let mut pool = pool.clone();
+    let mut left = nodes;
+    let mut time = now;
+    let mut waits = 0;
     let mut pace = Pace { most_at_once: 0, starts: now, ends: now };
     while left > 0 {
         let survey = Survey::new(index, time, false);
@@ -107,8 +111,11 @@ pub fn pace(index: &Index, now: Timestamp, pool: &NodePool, nodes: u32, each: Si
         }
         pool.annotations.extend(budget::spent(&pool, time, wave));
         pace.starts = if left == nodes { time } else { pace.starts };
-        (left, time, waits) = (left - wave, later(time, each), 0);
-        (pace.most_at_once, pace.ends) = (pace.most_at_once.max(wave), time);
+        left = left - wave;
+        time = later(time, each);
+        waits = 0;
+        pace.most_at_once = pace.most_at_once.max(wave);
+        pace.ends = time;
     }
     Ok(pace)
 }

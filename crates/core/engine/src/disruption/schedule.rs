@@ -102,7 +102,8 @@ impl Disrupter {
     ) -> (Vec<Task>, Vec<(ObjectKey, String)>) {
         let replacements: BTreeSet<_> = self.steps.iter().flat_map(|step| &step.replacements).collect();
         let consolidating = self.steps.iter().any(|step| step.proposal.reason == DisruptionReason::Underutilized);
-        let (mut tasks, mut frozen) = (Vec::new(), Vec::new());
+        let mut tasks = Vec::new();
+        let mut frozen = Vec::new();
         for reason in DisruptionReason::ALL {
             let by_pool = candidates(verdicts, reason);
             self.eligible.insert(reason, by_pool.values().map(Vec::len).sum());
@@ -157,7 +158,8 @@ impl Disrupter {
         if yields || self.searching || !self.steps.iter().all(Step::is_planned) {
             return self.sweep_by(cx.after(PACE));
         }
-        (self.searching, self.yielding_since) = (true, None);
+        self.searching = true;
+        self.yielding_since = None;
         let recollection = std::mem::take(&mut self.recollection);
         let work = self.work(cx, Request::Search { tasks, exhaustive: cx.dry_run }, recollection);
         cx.run(Job::disrupt(work));
@@ -190,7 +192,8 @@ impl Disrupter {
     }
 
     pub(super) fn on_search(&mut self, cx: &mut Context, outcome: Outcome) {
-        (self.searching, self.recollection) = (false, outcome.recollection);
+        self.searching = false;
+        self.recollection = outcome.recollection;
         if outcome.abandoned {
             self.unfinished.0.clear();
             self.sweep_by(cx.after(PACE));

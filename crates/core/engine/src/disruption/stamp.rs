@@ -165,10 +165,8 @@ pub(super) fn stamp_parents(cx: &mut Context) {
         consider(ObjectKey::pool(&pool.name), &pool.annotations, wanted, &|claim| claim.pool() == Some(&pool.name));
     }
     for class in cx.index.classes() {
-        let (key, wanted) = (
-            ObjectKey::global(joiner_model::Kind::NodeClass, &class.name),
-            CLASS.annotations(Some(&class_fields(class))),
-        );
+        let key = ObjectKey::global(joiner_model::Kind::NodeClass, &class.name);
+        let wanted = CLASS.annotations(Some(&class_fields(class)));
         consider(key, &class.annotations, wanted, &|claim| claim.template.node_class == class.name);
     }
     due.into_iter().for_each(|(key, wanted)| annotate(cx, key, wanted));

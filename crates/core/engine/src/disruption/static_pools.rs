@@ -113,7 +113,8 @@ fn shrink(cx: &mut Context, pool: &NodePool, mut claims: Vec<Arc<NodeClaim>>, wa
         let node = cx.index.node_of(claim);
         let pods = || node.into_iter().flat_map(|node| cx.index.pods_on(&node.name));
         let protected = node.is_some_and(|node| survey.lasting_blocker(claim, node, pods()).is_some());
-        let (conditions, movable) = (&claim.status.conditions, pods().filter(|pod| pod.is_movable()).count());
+        let conditions = &claim.status.conditions;
+        let movable = pods().filter(|pod| pod.is_movable()).count();
         (protected, conditions.is_true(INITIALIZED), movable > 0, !conditions.is_true(DRIFTED), movable, claim.created)
     });
     claims.truncate(claims.len().saturating_sub(wanted).min(BATCH));

@@ -100,7 +100,8 @@ pub(super) struct Step {
 
 impl Step {
     pub fn begin(cx: &mut Context, id: u64, proposal: Proposal, targets: Vec<Target>) -> Self {
-        let (reason, plan) = (proposal.reason.as_str(), describe(&cx.index, &proposal, &targets).message);
+        let reason = proposal.reason.as_str();
+        let plan = describe(&cx.index, &proposal, &targets).message;
         for target in &targets {
             if proposal.reason != DisruptionReason::Drifted {
                 target.tell(cx, "ConsolidationCandidate", &format!("Consolidation candidate: {plan}"));
@@ -113,7 +114,8 @@ impl Step {
             );
             cx.set_claim_condition(&target.claim, DISRUPTION_REASON, Some(true), (reason, &target.why));
         }
-        let (stage, limit) = (Stage::Tainting, cx.after(PREPARE_LIMIT));
+        let stage = Stage::Tainting;
+        let limit = cx.after(PREPARE_LIMIT);
         Self {
             id,
             proposal,
@@ -255,7 +257,8 @@ impl Step {
             if self.proposal.reason == DisruptionReason::Empty || self.replans == REPLANS {
                 return Err(Setback::Overtaken(problem));
             }
-            (self.replans, self.stage) = (self.replans + 1, Stage::Replanning);
+            self.replans = self.replans + 1;
+            self.stage = Stage::Replanning;
             return Ok(Turn::Replan);
         }
         // A restart makes a successor of another class, for which a seat would only block the room.
@@ -281,7 +284,8 @@ impl Step {
                 "Waiting on readiness to continue disruption",
             );
         }
-        (self.stage, self.limit) = (Stage::Launching, cx.after(LAUNCH_LIMIT));
+        self.stage = Stage::Launching;
+        self.limit = cx.after(LAUNCH_LIMIT);
         self.next_stage(cx)
     }
 
@@ -369,7 +373,8 @@ impl Step {
         for workload in workloads {
             cx.api(Caller::Disruption, ApiCall::Restart { workload, at: cx.now }, Priority::Normal);
         }
-        (self.stage, self.limit) = (Stage::Surging(pods), cx.after(SURGE_LIMIT));
+        self.stage = Stage::Surging(pods);
+        self.limit = cx.after(SURGE_LIMIT);
         Turn::Wait
     }
 
@@ -395,7 +400,8 @@ impl Step {
         let labels = [("decision", kind), ("reason", self.word()), ("consolidation_type", self.consolidation_type())];
         cx.count("karpenter_voluntary_disruption_decisions_total", &labels);
         cx.decide(decision);
-        (self.stage, self.limit) = (Stage::Draining, cx.after(DRAIN_PATIENCE));
+        self.stage = Stage::Draining;
+        self.limit = cx.after(DRAIN_PATIENCE);
         Turn::Committed(pods)
     }
 

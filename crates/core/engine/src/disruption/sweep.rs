@@ -101,7 +101,8 @@ impl Verdict {
 
     /// Writes what was found to the claim, and removes it if it has expired or is past repair.
     pub fn apply(&self, cx: &mut Context) {
-        let (claim, name) = (&self.claim, self.claim.name.as_str());
+        let claim = &self.claim;
+        let name = self.claim.name.as_str();
         if !self.missing_stamp.is_empty() {
             stamp::annotate(cx, ObjectKey::claim(name), self.missing_stamp.clone());
         }

@@ -92,7 +92,8 @@ impl Recollection {
 }
 
 fn is_same_supply(old: &PoolSupply, new: &PoolSupply) -> bool {
-    let (a, b) = (&old.pool, &new.pool);
+    let a = &old.pool;
+    let b = &new.pool;
     (Arc::ptr_eq(&old.types, &new.types) || old.types == new.types)
         && old.blocked == new.blocked
         && (&a.template, &a.limits, &a.settings, &a.disruption, a.weight, a.replicas)

@@ -79,7 +79,9 @@ impl Index {
         };
         let pods: Vec<_> = pods.iter().filter(stays).cloned().collect();
         (!pods.is_empty()).then(|| {
-            let (name, labels, taints) = (format!("{name} (draining)"), labels.clone(), taints.clone());
+            let name = format!("{name} (draining)");
+            let labels = labels.clone();
+            let taints = taints.clone();
             Arc::new(StateNode { name, state: NodePhase::Closed, labels, taints, pods, ..StateNode::default() })
         })
     }

@@ -287,7 +287,8 @@ impl Index {
 
     /// Whether the pool's requirements rule out all that its class can launch.
     pub(crate) fn offers_nothing(&self, pool: &Arc<NodePool>) -> bool {
-        let (supply, template) = (self.supply_of(pool), &pool.template);
+        let supply = self.supply_of(pool);
+        let template = &pool.template;
         let labels = Labels::from([(keys::NODE_CLASS.to_owned(), template.node_class.clone())]);
         let is_offered = |machine: &InstanceType| {
             machine.offerings.iter().any(|offering| allows(&template.requirements, &labels, machine, offering))

@@ -57,7 +57,8 @@ fn allows_spot(pool: &NodePool) -> bool {
 }
 
 fn set_condition(cx: &mut Context, pool: &NodePool, trouble: Option<&CloudError>) {
-    let (key, old) = (ObjectKey::pool(&pool.name), pool.status.conditions.get(HANDLED));
+    let key = ObjectKey::pool(&pool.name);
+    let old = pool.status.conditions.get(HANDLED);
     if !allows_spot(pool) {
         let mut status = pool.status.clone();
         status.conditions.remove(HANDLED);

@@ -168,9 +168,11 @@ impl Hooks {
             inbox.settle(ticket);
         }
         let Some(progress) = self.stored.get_mut(&held) else { return };
-        (progress.under_way, progress.is_finished) = (false, is_over);
+        progress.under_way = false;
+        progress.is_finished = is_over;
         if reply.is_err() && !is_denied {
-            (progress.retry_at, progress.next_heartbeat) = (cx.after(RETRY), cx.now);
+            progress.retry_at = cx.after(RETRY);
+            progress.next_heartbeat = cx.now;
         }
         cx.index.touch(&ObjectKey::node(&progress.node));
     }

@@ -75,7 +75,8 @@ impl Inbox {
             self.retry_at = Some(cx.after(backoff(self.failures)));
             return Vec::new();
         };
-        (self.failures, self.retry_at) = (0, None);
+        self.failures = 0;
+        self.retry_at = None;
         if !messages.is_empty() {
             self.extra = 2;
         }

@@ -253,6 +253,7 @@ fn announce(cx: &mut Context, machine: &Machine, notice: &Notice, is_ignored: bo
     let is_removed = ending(notice).is_some() && matches!(machine, Machine::Claim(claim) if claim.deleted.is_none());
     let removed = is_removed.then(|| machine.key().name).into_iter().collect();
     cx.decide(Decision { reason, message: text.clone(), removed, ..Decision::default() });
-    let (instance_id, time) = (notice.instance_id.clone(), notice.time);
+    let instance_id = notice.instance_id.clone();
+    let time = notice.time;
     call(cx, Call::Notify(Notification { text, kind: reason.to_owned(), instance_id, node, time, deadline, dry_run }));
 }

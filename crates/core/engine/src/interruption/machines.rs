@@ -87,7 +87,8 @@ fn forget_end_if_spared(cx: &mut Context, node: &Node, record: &mut Record) {
     let is_back = node.conditions.get(READY).is_some_and(|ready| ready.since > end.deadline);
     let is_overdue = |cx: &mut Context| cx.is_due(&ObjectKey::node(&node.name), later(end.deadline, SPARED_AFTER));
     if (is_back || !end.certain) && is_overdue(cx) {
-        (record.end, record.rebalance) = (None, None);
+        record.end = None;
+        record.rebalance = None;
     }
 }
 
@@ -118,7 +119,8 @@ impl Course {
     }
 
     fn of(cx: &mut Context, machine: &Machine, record: &Record) -> Self {
-        let (mut course, has_claim) = (Self::default(), matches!(machine, Machine::Claim(_)));
+        let mut course = Self::default();
+        let has_claim = matches!(machine, Machine::Claim(_));
         match record.rebalance.map(|_| on_rebalance(&cx.index, machine)) {
             Some(RebalancePolicy::Cordon) => course.cordon = true,
             Some(RebalancePolicy::Replace) if has_claim => course.replace = Some(Replace::Rebalance),

@@ -48,7 +48,8 @@ impl Zones {
 
     /// A failed poll changes nothing: the outage that causes a shift may also be what fails it.
     pub fn on_reply(&mut self, cx: &mut Context, reply: Result<Reply, CloudError>) {
-        (self.under_way, self.next_poll) = (false, Some(cx.after(PERIOD)));
+        self.under_way = false;
+        self.next_poll = Some(cx.after(PERIOD));
         let Ok(Reply::ShiftedZones(ids)) = reply else { return };
         // Zone names differ between accounts, so only this account's subnets can tell them.
         let subnets = cx.index.classes().flat_map(|class| &class.status.subnets);

@@ -60,7 +60,8 @@ impl Tracker {
     }
 
     fn start_attempt(&mut self, cx: &mut Context, claim: &NodeClaim) {
-        (self.doubt, self.request) = (None, None);
+        self.doubt = None;
+        self.request = None;
         let patch = MetaPatch::default().annotate(LAUNCH_ATTEMPT, Some(&cx.new_attempt()));
         cx.patch(ObjectKey::claim(&claim.name), Patch::Meta(patch), Priority::Normal);
     }
@@ -122,7 +123,10 @@ impl Tracker {
 
     /// Stores the labels before the provider id, since that is what lets the node register with them.
     fn adopt(&mut self, cx: &mut Context, claim: &NodeClaim, instance: Instance) {
-        (self.doubt, self.request, self.failures, self.next_call) = (None, None, 0, cx.now);
+        self.doubt = None;
+        self.request = None;
+        self.failures = 0;
+        self.next_call = cx.now;
         let types = cx.index.types_of_claim(claim);
         let machine = types.as_ref().and_then(|types| types.get(&instance.instance_type));
         let labels = instance_labels(&instance, machine).into_iter().map(|(key, value)| (key, Some(value)));
@@ -140,7 +144,8 @@ impl Tracker {
             status.provider_id = Some(instance.provider_id());
             status.image_id = Some(instance.image_id.clone()).filter(|id| !id.is_empty());
             if let Some(machine) = machine {
-                (status.capacity, status.allocatable) = (machine.capacity.clone(), machine.allocatable.clone());
+                status.capacity = machine.capacity.clone();
+                status.allocatable = machine.allocatable.clone();
             }
         });
         set_progress(cx, claim, LAUNCHED, Some(true), ("", ""));

@@ -32,7 +32,9 @@ impl Tracker {
             return None;
         }
         if self.end == End::NotBegun {
-            (self.end, self.failures, self.next_call) = (End::Running, 0, cx.now);
+            self.end = End::Running;
+            self.failures = 0;
+            self.next_call = cx.now;
         }
         // A deletion that the API server takes late must not shorten the period.
         if !self.grace_started && cx.stored_claim(claim).deleted.is_some() {
@@ -117,7 +119,8 @@ fn empty(cx: &mut Context, claim: &NodeClaim, node: &Node) -> bool {
     if claim.status.conditions.is_true(INSTANCE_TERMINATING) {
         return true;
     }
-    let (key, deadline) = (ObjectKey::node(&node.name), deadline_of(claim));
+    let key = ObjectKey::node(&node.name);
+    let deadline = deadline_of(claim);
     if node.finalizer {
         cx.delete(key.clone(), Priority::Normal);
     }

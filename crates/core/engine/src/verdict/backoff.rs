@@ -51,7 +51,8 @@ impl Streaks {
             return;
         }
         let length = settings.backoff.saturating_mul(1 << rounds.min(MOST_DOUBLINGS));
-        let (rounds, until) = (rounds.saturating_add(1), Some(cx.after(length)));
+        let rounds = rounds.saturating_add(1);
+        let until = Some(cx.after(length));
         store(
             cx,
             &class,

@@ -19,7 +19,8 @@ pub(super) fn kept(index: &Index) -> usize {
 pub(super) fn keep_if_room(cx: &mut Context, claim: &NodeClaim, instance: &str) {
     let settings = &cx.index.settings().join;
     if settings.keep > 0 && kept_until(claim).is_none() && kept(&cx.index) < settings.keep as usize {
-        let (key, until) = (ObjectKey::claim(&claim.name), format!("{:.0}", cx.after(settings.keep_for)));
+        let key = ObjectKey::claim(&claim.name);
+        let until = format!("{:.0}", cx.after(settings.keep_for));
         let patch = MetaPatch::default().annotate(KEPT_UNTIL, Some(&format!("{FORMAT} {until}")));
         cx.patch(key.clone(), Patch::Meta(patch), Priority::Normal);
         cx.event(key, "KeptForInspection", format!("{instance} runs until {until}, or until {KEPT_UNTIL} is removed"));

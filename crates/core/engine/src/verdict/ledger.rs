@@ -71,7 +71,8 @@ impl Ledger {
         let stored = self.stored.as_ref()?;
         let old = stored.iter().filter(|(key, _)| key.starts_with(RECORD_PREFIX));
         let mut all: BTreeMap<_, _> = old.map(|(key, text)| (key.clone(), Record::decode(text))).collect();
-        let (mut tally, mut batch) = (Tally::read(now, stored), LabelChanges::new());
+        let mut tally = Tally::read(now, stored);
+        let mut batch = LabelChanges::new();
         std::mem::take(&mut self.counts).0.into_iter().for_each(|(group, count)| tally.add(group, count));
         for (key, record) in std::mem::take(&mut self.records) {
             // An earlier controller may have got this far.
@@ -103,7 +104,9 @@ impl Ledger {
                     self.not_before = cx.after(BETWEEN_WRITES);
                     self.due.take_if(|_| self.records.is_empty() && self.counts.0.is_empty());
                 }
-                (self.stored, self.failures, self.refused) = (Some(data), 0, false);
+                self.stored = Some(data);
+                self.failures = 0;
+                self.refused = false;
             }
             Err(error @ (ApiError::Forbidden(_) | ApiError::Invalid(_) | ApiError::NotFound)) => {
                 if !self.refused {
@@ -114,7 +117,8 @@ impl Ledger {
             Err(error) => {
                 cx.warn(format!("cannot write the ConfigMap {RECORDS}: {error}"));
                 self.failures = self.failures.saturating_add(1);
-                (self.due, self.not_before) = (Some(cx.now), cx.after(backoff(self.failures)));
+                self.due = Some(cx.now);
+                self.not_before = cx.after(backoff(self.failures));
             }
         }
     }

@@ -73,7 +73,8 @@ fn a_late_watch_event_does_not_undo_a_write() {
 fn a_conflict_is_retried_on_the_newer_node_and_keeps_its_taints() {
     let (mut shell, id, _) = registering();
     assert_eq!(shell.step(Event::Api(id, Err(ApiError::Conflict))), []);
-    let (mut node, theirs) = (new_node(10), Taint::new("theirs", Effect::NoSchedule));
+    let mut node = new_node(10);
+    let theirs = Taint::new("theirs", Effect::NoSchedule);
     node.taints.push(theirs.clone());
     match shell.step(applied(node)).as_slice() {
         [(_, ApiCall::Patch { patch: Patch::Node(patch), resource_version, .. })] => {

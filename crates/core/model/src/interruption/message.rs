@@ -198,7 +198,8 @@ mod tests {
 
     #[test]
     fn every_event_reads_back() {
-        let (time, hook) = ("2026-02-01T00:00:00Z", Hook { group: "g".into(), name: "h".into(), token: None });
+        let time = "2026-02-01T00:00:00Z";
+        let hook = Hook { group: "g".into(), name: "h".into(), token: None };
         for kind in [
             NoticeKind::Spot { hibernate: false },
             NoticeKind::Reservation,

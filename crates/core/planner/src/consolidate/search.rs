@@ -123,7 +123,8 @@ impl<'a> Pass<'_, 'a> {
         let taken =
             self.finding.found.iter().flat_map(|found| &found.removed).filter_map(|name| self.judge.state_node(name));
         let mut set: Vec<_> = taken.collect();
-        let (before, work) = (set.len(), self.judge.work.get());
+        let before = set.len();
+        let work = self.judge.work.get();
         let new: Vec<_> =
             group.iter().filter(|state_node| !set.iter().any(|taken| taken.name == state_node.name)).collect();
         set.extend(new);

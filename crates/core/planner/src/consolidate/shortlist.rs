@@ -55,7 +55,8 @@ impl Concerns {
 
     /// Whether `machine` holds whatever `other` does, and has no surcharge for it.
     fn covers(&self, machine: &InstanceType, other: &InstanceType) -> bool {
-        let (room, less) = (&machine.allocatable, &other.allocatable);
+        let room = &machine.allocatable;
+        let less = &other.allocatable;
         let attaches = |(driver, limit)| other.volume_limits.get(driver).is_some_and(|fewer| fewer <= limit);
         room.cpu >= less.cpu
             && room.memory >= less.memory

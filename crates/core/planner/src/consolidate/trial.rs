@@ -308,7 +308,8 @@ impl<'a> Judge<'a> {
     pub(super) fn toll(&self, state_node: &StateNode) -> f64 {
         let Some(facts) = self.facts(state_node) else { return 0.0 };
         let settings = &facts.pool.settings.disruption;
-        let (mut weight, mut worn) = (0.0, 0.0);
+        let mut weight = 0.0;
+        let mut worn = 0.0;
         for pod in self.pods(state_node) {
             let owner = pod.owner.as_ref().filter(|_| !self.wear.is_empty());
             let wear = owner.and_then(|owner| self.wear.get(&(pod.namespace.clone(), owner.name.clone())));
@@ -325,7 +326,8 @@ impl<'a> Judge<'a> {
         let margin = 1.0 + (found.saving - NEGLIGIBLE / 2.0) / found.plan.hourly_cost().max(NEGLIGIBLE);
         for node in &mut found.plan.nodes {
             let Some(facts) = self.pools.get(node.pool.as_str()) else { continue };
-            let (own, listed) = (&node.offering, node.alternatives.len());
+            let own = &node.offering;
+            let listed = node.alternatives.len();
             node.alternatives.retain(|name| {
                 let mut offerings = facts.machine(name).into_iter().flat_map(|machine| &machine.offerings);
                 *name == node.instance_type

@@ -25,7 +25,8 @@ impl Prices {
             .collect();
         let scaled = |split: u32| {
             let cpu_share = f64::from(split) / f64::from(SPLITS);
-            let (cpu, memory) = (cpu_share / demand.cpu.max(1) as f64, (1.0 - cpu_share) / demand.memory.max(1) as f64);
+            let cpu = cpu_share / demand.cpu.max(1) as f64;
+            let memory = (1.0 - cpu_share) / demand.memory.max(1) as f64;
             let per_worth =
                 offers.iter().map(|(room, price)| price / (cpu * room.cpu as f64 + memory * room.memory as f64));
             let scale = per_worth.filter(|scale| scale.is_finite()).reduce(f64::min).unwrap_or(0.0);

@@ -77,7 +77,9 @@ fn orders<'p>(layout: &Layout<'p, '_>) -> (Vec<crate::problem::SiteSet>, Vec<Ord
     let problem = layout.problem;
     let mut placed = vec![0; problem.cohorts.len()];
     layout.members.iter().flatten().for_each(|member| placed[problem.classes[member.class].cohort] += 1);
-    let (mut masks, mut orders, mut places) = (Interner::default(), Vec::<Order>::new(), FxHashMap::default());
+    let mut masks = Interner::default();
+    let mut orders = Vec::<Order>::new();
+    let mut places = FxHashMap::default();
     for (cohort, count) in placed.into_iter().enumerate().filter(|(_, count)| *count > 0) {
         let class = problem.last_class(cohort);
         let mask = masks.intern(class.mask).min(MOST_MASKS);

@@ -50,7 +50,8 @@ pub fn even_out_zones(layout: &mut Layout) {
     let offers = &problem.sites.offers;
     let mut in_zone: FxHashMap<&str, f64> = FxHashMap::default();
     for place in 0..layout.nodes.len() {
-        let (site, cargo) = (layout.nodes[place].site, Cargo::of(layout, &layout.nodes[place]));
+        let site = layout.nodes[place].site;
+        let cargo = Cargo::of(layout, &layout.nodes[place]);
         let own = &offers[site];
         let alike = (offers.partition_point(|offer| offer.cost < own.cost)..offers.len())
             .take_while(|other| offers[*other].cost == own.cost && !layout.nodes[place].prepaid)

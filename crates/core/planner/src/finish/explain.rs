@@ -22,7 +22,8 @@ struct Funnel<'f, 'p, 'a> {
 
 pub fn reason(placed: &Placed, class: &Class) -> String {
     let problem = placed.layout.problem;
-    let (snapshot, cohort) = (problem.snapshot, &problem.cohorts[class.cohort]);
+    let snapshot = problem.snapshot;
+    let cohort = &problem.cohorts[class.cohort];
     if let Some(cutoff) = snapshot.settings.priority_cutoff.filter(|_| is_below_cutoff(snapshot, cohort)) {
         return format!(
             "no node has room, and its priority {} is below {cutoff}, the least that gets a new one",
@@ -81,8 +82,10 @@ impl Funnel<'_, '_, '_> {
     }
 
     fn run(&mut self, pool: usize) -> Result<(), String> {
-        let (problem, spec) = (self.problem, self.cohort.spec);
-        let (sites, supply) = (&problem.sites, &problem.snapshot.pools[pool]);
+        let problem = self.problem;
+        let spec = self.cohort.spec;
+        let sites = &problem.sites;
+        let supply = &problem.snapshot.pools[pool];
         self.pass(&sites.selected_by(&spec.node_selector), |funnel| {
             funnel.unmet("the pod's node selector", std::slice::from_ref(&spec.node_selector))
         })?;
@@ -110,7 +113,8 @@ impl Funnel<'_, '_, '_> {
 
     /// The first requirement of the first term that the offers cannot meet.
     fn unmet(&self, owner: &str, terms: &[Selector]) -> String {
-        let (sites, mut left) = (&self.problem.sites, self.left.clone());
+        let sites = &self.problem.sites;
+        let mut left = self.left.clone();
         let fails = |requirement: &&Requirement| {
             let narrowed = &left & &sites.meeting(requirement);
             narrowed.is_clear() || {
@@ -137,7 +141,8 @@ impl Funnel<'_, '_, '_> {
     }
 
     fn daemons(&mut self) -> Result<(), String> {
-        let (problem, spec) = (self.problem, self.cohort.spec);
+        let problem = self.problem;
+        let spec = self.cohort.spec;
         let footprint = &problem.footprints[self.class.footprint];
         let clashing =
             problem.daemons.iter().filter(|daemon| daemon_tally(&problem.topology, daemon).allows(footprint) == 0);
@@ -167,7 +172,8 @@ impl Funnel<'_, '_, '_> {
     }
 
     fn size(&mut self) -> Result<(), String> {
-        let (problem, all) = (self.problem, self.left.clone());
+        let problem = self.problem;
+        let all = self.left.clone();
         let request = problem.request(self.class);
         let most = |offers: &SiteSet, at: usize| {
             offers.ones().map(|offer| problem.rooms.space(offer).room[at]).max().unwrap_or(0)
@@ -204,7 +210,9 @@ impl Funnel<'_, '_, '_> {
     }
 
     fn topology(&mut self) -> Result<(), String> {
-        let (problem, class, census) = (self.problem, self.class, &self.placed.census);
+        let problem = self.problem;
+        let class = self.class;
+        let census = &self.placed.census;
         let objection = |offer| census.objection(&problem.topology, class.resident(), offer, class.insists);
         // The rule may leave only a zone where a limit is the real obstacle; that is for `limits` to say.
         self.pass_if(
@@ -232,7 +240,8 @@ impl Funnel<'_, '_, '_> {
         let topology = &self.problem.topology;
         let group: &Group = &topology.groups[rule.group];
         let Some(axis) = group.axis().map(|axis| &topology.axes[axis]) else { return String::new() };
-        let (key, pods) = (axis.key, group.selector());
+        let key = axis.key;
+        let pods = group.selector();
         if axis.domain(self.first()).is_none() {
             return format!("its nodes lack the label {key}, which the pod's spread or affinity needs");
         }
@@ -258,7 +267,8 @@ impl Funnel<'_, '_, '_> {
     }
 
     fn limits(&mut self) -> Result<(), String> {
-        let (problem, budget) = (self.problem, &self.placed.layout.budget);
+        let problem = self.problem;
+        let budget = &self.placed.layout.budget;
         let shortfall = |listing: Listing| budget.shortfall(&listing.draws);
         let alone = |offer| shortfall(Listing::short(problem, offer));
         let Some(cheapest) = self.left.ones().find(|offer| alone(*offer).is_none()) else {

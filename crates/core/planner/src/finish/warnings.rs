@@ -42,7 +42,8 @@ fn on_one_node<'p>(problem: &Problem, plan: &'p Plan) -> Vec<&'p Pod> {
         plan.nodes.iter().enumerate().flat_map(|(place, node)| node.pods.iter().map(move |pod| (place, &**pod)))
     {
         let (home, _, count) = homes.entry(workload_of(pod)).or_insert((Some(place), pod, 0));
-        (*home, *count) = (home.filter(|home| *home == place), *count + 1);
+        *home = home.filter(|home| *home == place);
+        *count = *count + 1;
     }
     homes.retain(|_, (home, _, count)| home.is_some() && *count > 1);
     let elsewhere = problem

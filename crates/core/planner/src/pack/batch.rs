@@ -77,7 +77,8 @@ impl<'p> Batch<'p> {
         let demand = Load::of(dimensions, orders.iter().map(|order| (order.request, order.count)));
         let mut kinds = kinds(supply, &masks, &demand);
 
-        let (mut shapes, mut profiles) = (Interner::default(), Vec::new());
+        let mut shapes = Interner::default();
+        let mut profiles = Vec::new();
         for (index, kind) in kinds.iter_mut().enumerate() {
             kind.profile = shapes.intern((kind.good.pool, kind.cost.to_bits(), kind.space.clone()));
             profiles.resize_with(shapes.values().len(), || Profile::of(kind));
@@ -106,7 +107,9 @@ impl<'p> Batch<'p> {
 
     /// An item's bulk, fit and solo cost. `None` if no kind holds it.
     fn measure(&self, order: &Order, bit: u64) -> Option<(f64, u32, f64)> {
-        let (mut bulk, mut fit, mut solo) = (f64::INFINITY, 0.0, None);
+        let mut bulk = f64::INFINITY;
+        let mut fit = 0.0;
+        let mut solo = None;
         for profile in self.profiles.iter().filter(|profile| profile.takes & bit != 0) {
             let kind = self.kind_of(profile);
             let shares = order.request.iter().zip(&profile.units).map(|(wanted, unit)| *wanted as f64 * unit);

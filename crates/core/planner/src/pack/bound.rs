@@ -91,7 +91,9 @@ fn stake(row: &Row, item: &Item) -> f64 {
 
 /// The stakes on one node: no more fit than each item's own limit allows, nor than of a pod smaller than them all.
 fn most_of_row<'i>(row: &Row, items: impl Iterator<Item = &'i Item<'i>>, room: &[i64]) -> f64 {
-    let (mut by_limits, mut highest, mut smallest) = (0.0, 0.0f64, room.to_vec());
+    let mut by_limits = 0.0;
+    let mut highest = 0.0f64;
+    let mut smallest = room.to_vec();
     for item in items {
         by_limits += stake(row, item) * f64::from(own_limit(item));
         highest = highest.max(stake(row, item));

@@ -171,7 +171,8 @@ impl<'b, 'p> Builder<'b, 'p> {
             let mut ranked: BinaryHeap<_> = batch.kinds.iter().enumerate().map(rank).collect();
             let mut tried = 0;
             while let Some((hope, factor, kind)) = ranked.pop() {
-                let (hope, factor) = (f64::from_bits(hope), f64::from_bits(factor));
+                let hope = f64::from_bits(hope);
+                let factor = f64::from_bits(factor);
                 if hope == 0.0 || best.as_ref().is_some_and(|(worth, _)| *worth >= hope - 2e-3 || tried >= KINDS_TRIED)
                 {
                     break;

@@ -20,7 +20,8 @@ pub fn solve(batch: &Batch, stock: &Stock, budget: &RemainingLimits, most: usize
     let mut best: Vec<(f64, usize)> = vec![(0.0, 0); count];
     // No kind before this one holds the subset, nor therefore any larger one.
     let mut first_kind = vec![0; count];
-    let (mut contents, mut load) = (Stock::new(), batch.load(&[]));
+    let mut contents = Stock::new();
+    let mut load = batch.load(&[]);
     for subset in 1..count {
         let (word, first) = spelling.spell(subset, &mut contents);
         let splits = parts[first].iter().filter(|part| spelling.is_within(part.word, word));
@@ -38,7 +39,9 @@ pub fn solve(batch: &Batch, stock: &Stock, budget: &RemainingLimits, most: usize
         }
     }
 
-    let (mut nodes, mut left, mut budget) = (Vec::new(), count - 1, budget.clone());
+    let mut nodes = Vec::new();
+    let mut left = count - 1;
+    let mut budget = budget.clone();
     while left > 0 {
         let (part, node) = best[left].0.is_finite().then(|| &worthwhile[best[left].1])?;
         budget.exchange(&Vec::new(), &batch.kinds[node.kind].draws).then_some(())?;
@@ -73,7 +76,8 @@ struct Digit {
 impl Spelling {
     fn new(stock: &Stock) -> Self {
         let mut spelling = Self { digits: Vec::new(), guards: 0 };
-        let (mut place_value, mut shift) = (1, 0);
+        let mut place_value = 1;
+        let mut shift = 0;
         for &(item, count) in stock {
             spelling.digits.push(Digit { item, base: count + 1, place_value, shift });
             place_value *= count as usize + 1;
@@ -85,7 +89,9 @@ impl Spelling {
 
     /// Returns the subset's word and the place of its first item, and writes its pods to `contents`.
     fn spell(&self, subset: usize, contents: &mut Stock) -> (u64, usize) {
-        let (mut word, mut rest, mut first) = (0, subset as u32, None);
+        let mut word = 0;
+        let mut rest = subset as u32;
+        let mut first = None;
         contents.clear();
         for (place, digit) in self.digits.iter().enumerate() {
             let count = rest % digit.base;

@@ -70,7 +70,8 @@ pub fn fill(
     let worth = &prices.worth[kind.profile];
     let mut candidates = Vec::with_capacity(stock.len());
     for &(item, left) in stock {
-        let (found, request) = (&batch.items[item], batch.items[item].order.request);
+        let found = &batch.items[item];
+        let request = batch.items[item].order.request;
         if found.bit & kind.takes != 0 && amounts::fits(request, &kind.space.room) {
             let at_home = prices.of_pod[item] >= AT_HOME * weigh(worth, request);
             candidates.push(Candidate {
@@ -120,7 +121,8 @@ impl Filler<'_, '_> {
         if count > 0 {
             amounts::take(&mut self.free, candidate.request, count);
             self.tally.add(self.batch.items[candidate.item].order.footprint, count);
-            (candidate.left, candidate.taken) = (candidate.left - count, candidate.taken + count);
+            candidate.left = candidate.left - count;
+            candidate.taken = candidate.taken + count;
         }
     }
 
@@ -158,7 +160,8 @@ impl Filler<'_, '_> {
         let mut tolerated = self.stranded(&self.kind.space.room, 0);
         for candidate in candidates.iter_mut().filter(|candidate| candidate.at_home || !only_at_home) {
             // What is stranded is convex in the count, so the counts that do no harm start at zero and have no gap.
-            let (mut harmless, mut most) = (0, self.room_for(candidate));
+            let mut harmless = 0;
+            let mut most = self.room_for(candidate);
             let mut count = most;
             while harmless < most {
                 if self.stranded(candidate.request, count) <= tolerated {
@@ -170,7 +173,8 @@ impl Filler<'_, '_> {
             }
             if harmless > 0 {
                 self.take(candidate, harmless);
-                (took, tolerated) = (true, self.stranded(candidate.request, 0));
+                took = true;
+                tolerated = self.stranded(candidate.request, 0);
             }
         }
         took

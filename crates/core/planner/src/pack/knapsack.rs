@@ -85,14 +85,16 @@ impl<'s> Search<'s> {
 
     fn visit(&mut self, from: usize, value: f64) {
         if value > self.best_value * (1.0 + 1e-6) {
-            (self.best, self.best_value) = (Some(self.amounts.clone()), value);
+            self.best = Some(self.amounts.clone());
+            self.best_value = value;
         }
         let room_worth = dot(self.worth, &self.room);
         for depth in from..self.order.len() {
             if self.steps >= SEARCH_STEPS || value + room_worth + self.premiums[depth] <= self.best_value {
                 return;
             }
-            let (at, article) = (self.order[depth], self.articles[self.order[depth]]);
+            let at = self.order[depth];
+            let article = self.articles[self.order[depth]];
             if article.size.iter().zip(&self.room).any(|(size, room)| *size > room + HAIR) {
                 continue;
             }

@@ -46,7 +46,8 @@ impl Prices {
                 homes[*row] = (amount * mix.nodes, Some(mix.profile));
             }
         }
-        let (mut of_pod, mut row_of) = (vec![0.0; batch.items.len()], vec![0; batch.items.len()]);
+        let mut of_pod = vec![0.0; batch.items.len()];
+        let mut row_of = vec![0; batch.items.len()];
         for (index, row) in rows.iter().enumerate() {
             // A pod differs from its row's average by the room that it takes where most of the row goes.
             let worth = homes[index].1.map_or(&[][..], |profile| &worth[profile]);
@@ -73,7 +74,8 @@ fn blend(mixes: Vec<Mix>, rows: &[Row]) -> Vec<Mix> {
     let (fluid, mut blended): (Vec<_>, Vec<_>) =
         mixes.into_iter().partition(|mix| mix.amounts.iter().all(|(row, _)| !rows[*row].whole));
     for (profile, alike) in &fluid.iter().sorted_by_key(|mix| mix.profile).chunk_by(|mix| mix.profile) {
-        let (mut totals, mut nodes) = (vec![0.0; rows.len()], 0.0);
+        let mut totals = vec![0.0; rows.len()];
+        let mut nodes = 0.0;
         for mix in alike {
             mix.amounts.iter().for_each(|(row, amount)| totals[*row] += amount * mix.nodes);
             nodes += mix.nodes;

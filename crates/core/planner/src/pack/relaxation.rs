@@ -53,9 +53,12 @@ struct Shelf {
 
 impl Shelf {
     fn new(batch: &Batch, profile: usize, rows: &[Row], most_of: MostOf) -> Self {
-        let (found, kind) = (&batch.profiles[profile], batch.kind_of(&batch.profiles[profile]));
+        let found = &batch.profiles[profile];
+        let kind = batch.kind_of(&batch.profiles[profile]);
         let room = kind.space.room.iter().map(|room| *room as f64).collect_vec();
-        let (mut taken, mut sizes, mut most) = (Vec::new(), Vec::new(), Vec::new());
+        let mut taken = Vec::new();
+        let mut sizes = Vec::new();
+        let mut most = Vec::new();
         for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.bits & found.takes != 0) {
             let shares = row.size.iter().zip(&room).map(|(size, room)| if *size > 0.0 { size / room } else { 0.0 });
             let allowed = most_of(found, row, (1.0 + HAIR) / shares.clone().fold(HAIR, f64::max));
@@ -65,7 +68,8 @@ impl Shelf {
                 most.push(allowed);
             }
         }
-        let (whole, worth) = (taken.iter().map(|row| rows[*row].whole).collect(), vec![0.0; room.len()]);
+        let whole = taken.iter().map(|row| rows[*row].whole).collect();
+        let worth = vec![0.0; room.len()];
         Self { profile, cost: kind.cost, room, rows: taken, sizes, most, whole, worth, promise: f64::INFINITY }
     }
 
@@ -82,13 +86,15 @@ impl Shelf {
             self.promise = stale;
         } else {
             let (_, worth) = fractional_knapsack(&articles, full);
-            (self.promise, self.worth) = (ceiling(&articles, full, &worth) / self.cost, worth);
+            self.promise = ceiling(&articles, full, &worth) / self.cost;
+            self.worth = worth;
         }
     }
 
     /// Mixes that are worth more than they cost, best first. Each does without the main row of the one before.
     fn propose(&self, prices: &[f64], full: &[f64], wanted: usize) -> Vec<Column> {
-        let (mut articles, mut columns) = (self.articles(prices), Vec::new());
+        let mut articles = self.articles(prices);
+        let mut columns = Vec::new();
         let to_beat = self.cost * (1.0 + 1e-4);
         while columns.len() < wanted {
             let (amounts, worth) = fractional_knapsack(&articles, full);
@@ -163,7 +169,9 @@ pub fn relax(batch: &Batch, rows: &[Row], most_of: MostOf, tolerance: f64) -> Re
 fn proposals(shelves: &[Shelf], prices: &[f64], full: &[f64]) -> Vec<Column> {
     let promising =
         shelves.iter().filter(|shelf| shelf.promise > 1.0).sorted_by(|a, b| b.promise.total_cmp(&a.promise));
-    let (mut columns, mut leaders, mut best) = (Vec::new(), 0, 1.0);
+    let mut columns = Vec::new();
+    let mut leaders = 0;
+    let mut best = 1.0;
     for shelf in promising {
         if leaders >= LEADING_PROFILES && shelf.promise <= best {
             break;

@@ -32,14 +32,16 @@ pub fn repack(batch: &Batch, prices: &Prices, nodes: Vec<Node>, budget: &mut Rem
     let mut nodes = nodes.into_iter().map(with_waste).collect_vec();
     // A fixed seed: the same input gives the same plan.
     let mut random = Rng::with_seed(0);
-    let (mut work, mut failures) = (0, 0);
+    let mut work = 0;
+    let mut failures = 0;
     // The least that each of these sets of pods can cost. Among a few nodes the same ones are picked again and again.
     let mut optima: FxHashMap<Stock, f64> = FxHashMap::default();
     while (work as f64) < allowance(cost / value - 1.0) && failures < patience {
         let count = random.usize(1..=MOST_NODES_AT_ONCE.min(nodes.len()));
         let picked = pick(&nodes, count, &mut random);
         let old = picked.iter().map(|place| &nodes[*place].1).collect_vec();
-        let (stock, old_cost) = (pooled(&old), old.iter().map(|node| node.cost).sum::<f64>());
+        let stock = pooled(&old);
+        let old_cost = old.iter().map(|node| node.cost).sum::<f64>();
         if optima.get(&stock).is_some_and(|least| old_cost - least < 1e-12) {
             failures += 1;
             continue;
@@ -61,7 +63,8 @@ pub fn repack(batch: &Batch, prices: &Prices, nodes: Vec<Node>, budget: &mut Rem
         if builder.stock.is_empty() && saving > -1e-12 {
             picked.into_iter().sorted_unstable().rev().for_each(|place| drop(nodes.swap_remove(place)));
             nodes.extend(builder.nodes.into_iter().map(with_waste));
-            (*budget, cost) = (builder.budget, cost - saving);
+            *budget = builder.budget;
+            cost = cost - saving;
         }
     }
     nodes.into_iter().map(|(_, node)| node).collect()

@@ -65,7 +65,10 @@ pub fn rows(batch: &Batch, stock: &[(usize, u32)]) -> Vec<Row> {
 
 fn traits(batch: &Batch, stock: &[(usize, u32)]) -> Vec<Traits> {
     let mut capped: FxHashMap<usize, u32> = FxHashMap::default();
-    let (mut pods, mut value, mut fluid_value, mut dearest_node) = (0, 0.0, 0.0, 0.0f64);
+    let mut pods = 0;
+    let mut value = 0.0;
+    let mut fluid_value = 0.0;
+    let mut dearest_node = 0.0f64;
     for &(item, count) in stock {
         let Item { order, bulk, fit, .. } = &batch.items[item];
         order.footprint.own_cap().iter().for_each(|cap| *capped.entry(cap.group).or_default() += count);
@@ -76,7 +79,8 @@ fn traits(batch: &Batch, stock: &[(usize, u32)]) -> Vec<Traits> {
     }
     let fluid_fit = if fluid_value > PLENTY_OF_FLUID * value { FLUID_FIT_AMONG_PLENTY } else { FLUID_FIT };
     // Masks that the same profiles take are one to the relaxation: mostly they are the zones of one pool.
-    let (mut reaches, mut reach_of) = (Interner::default(), [None; 64]);
+    let mut reaches = Interner::default();
+    let mut reach_of = [None; 64];
     let describe = |&(index, _): &(usize, u32)| {
         let item = &batch.items[index];
         let takers = || batch.profiles.iter().positions(|profile| profile.takes & item.bit != 0).collect_vec();
@@ -139,7 +143,8 @@ fn key(request: &[i64], traits: &Traits, resolution: f64) -> (usize, u64) {
 fn row(batch: &Batch, members: &[&Traits], left: &FxHashMap<usize, u32>) -> Row {
     let mut row = Row { size: vec![0.0; batch.dimensions], ..Row::default() };
     for traits in members {
-        let (item, count) = (&batch.items[traits.item], f64::from(left[&traits.item]));
+        let item = &batch.items[traits.item];
+        let count = f64::from(left[&traits.item]);
         row.size.iter_mut().zip(item.order.request).for_each(|(size, amount)| *size += *amount as f64 * count);
         row.bulk += item.bulk * count;
         row.solo += item.solo * count;

@@ -137,7 +137,8 @@ pub struct Article<'s> {
 pub fn fractional_knapsack(articles: &[Article], room: &[f64]) -> (Vec<f64>, Vec<f64>) {
     let dimensions = room.len();
     let mut inverse = Inverse::diagonal((0..dimensions).map(|_| 1.0));
-    let (mut amounts, mut worth) = (vec![0.0; articles.len()], vec![0.0; dimensions]);
+    let mut amounts = vec![0.0; articles.len()];
+    let mut worth = vec![0.0; dimensions];
     let (mut basis, mut levels): (Vec<Option<usize>>, _) = (vec![None; dimensions], room.to_vec());
     let mut direction = vec![0.0; dimensions];
     let scale = articles.iter().map(|article| article.value * article.most).fold(0.0, f64::max);
@@ -181,12 +182,14 @@ pub fn fractional_knapsack(articles: &[Article], room: &[f64]) -> (Vec<f64>, Vec
 
 /// The article whose move to its other bound would gain most. One in the basis gains nothing.
 fn most_promising(articles: &[Article], amounts: &[f64], worth: &[f64], least_gain: f64) -> Option<(usize, f64)> {
-    let (mut best, mut best_gain) = (None, least_gain);
+    let mut best = None;
+    let mut best_gain = least_gain;
     for (index, (article, amount)) in articles.iter().zip(amounts).enumerate() {
         let reduced = article.value - dot(worth, article.size);
         let gain = if *amount > 0.0 { -reduced } else { reduced } * article.most;
         if gain > best_gain {
-            (best, best_gain) = (Some((index, reduced)), gain);
+            best = Some((index, reduced));
+            best_gain = gain;
         }
     }
     best

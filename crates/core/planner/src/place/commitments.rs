@@ -70,8 +70,8 @@ impl<'a> Credits<'a> {
             CapacityType::from_labels(&state_node.labels).unwrap_or_default() == CapacityType::OnDemand
         };
         let pay = |state_node: &StateNode| {
-            let (instance_type, zone) =
-                (label(&state_node.labels, keys::INSTANCE_TYPE), label(&state_node.labels, keys::ZONE));
+            let instance_type = label(&state_node.labels, keys::INSTANCE_TYPE);
+            let zone = label(&state_node.labels, keys::ZONE);
             self.draw(instance_type, zone, state_node.price.unwrap_or(0.0))
         };
         state_nodes.filter(|state_node| state_node.state != NodePhase::Leaving).filter(is_on_demand).map(pay).sum()

@@ -43,13 +43,15 @@ pub struct Reach(FxHashMap<(usize, Draws), Amounts>);
 impl Reach {
     /// Whether an offer of the lot's mask might hold one more of its pods than `replaced` does.
     fn may_hold(&mut self, layout: &Layout, lot: usize, replaced: Option<&Bin>) -> bool {
-        let (problem, mask) = (layout.problem, layout.lots[lot].mask);
+        let problem = layout.problem;
+        let mask = layout.lots[lot].mask;
         if layout.budget.is_unlimited() {
             return true;
         }
         let refund = replaced.map(|bin| bin.listing.draws.clone()).unwrap_or_default();
         let most = self.0.entry((mask, refund)).or_insert_with_key(|(_, refund)| {
-            let (mut budget, mut most) = (layout.budget.clone(), vec![0; problem.dimensions.len()]);
+            let mut budget = layout.budget.clone();
+            let mut most = vec![0; problem.dimensions.len()];
             budget.refund(refund);
             for offer in problem.sites.offers_in(&problem.masks[mask]) {
                 let room = &problem.rooms.space(offer).room;
@@ -105,7 +107,8 @@ pub fn make_room(
 fn cheapest(layout: &Layout, contents: Contents, replaced: Option<&Bin>) -> Option<Bin> {
     let problem = layout.problem;
     let offers = &problem.sites.offers;
-    let (load, allowed) = (layout.load(&contents), layout.common_sites(&contents));
+    let load = layout.load(&contents);
+    let allowed = layout.common_sites(&contents);
     let mut budget = layout.budget.clone();
     replaced.iter().for_each(|bin| budget.refund(&bin.listing.draws));
     let holding = problem.sites.offers_in(&allowed).filter(|offer| problem.rooms.space(*offer).holds(&load));

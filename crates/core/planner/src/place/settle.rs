@@ -127,7 +127,8 @@ impl<'l, 'p, 'a> Settler<'l, 'p, 'a> {
 
     /// The cells that the next pod may enter: the least crowded first, then the best pool, then the cheapest.
     fn open_cells(&self, class: &Class) -> Vec<usize> {
-        let (topology, pod) = (&self.layout.problem.topology, class.resident());
+        let topology = &self.layout.problem.topology;
+        let pod = class.resident();
         let is_open = |cell: &Cell| self.census.objection(topology, pod, cell.site, class.insists).is_none();
         let mut cells = class.cells.iter().positions(is_open).collect_vec();
         cells.sort_by_key(|cell| {
@@ -150,8 +151,10 @@ impl<'l, 'p, 'a> Settler<'l, 'p, 'a> {
     fn onto_state_node(&mut self, queue: &mut Queue, cell: usize, most: u32) -> Option<(usize, u32)> {
         let problem = self.layout.problem;
         let class = &problem.classes[queue.class];
-        let (state_nodes, passed) = (&class.cells[cell].state_nodes, &mut queue.progress[cell].state_nodes);
-        let (request, footprint) = (problem.request(class), &problem.footprints[class.footprint]);
+        let state_nodes = &class.cells[cell].state_nodes;
+        let passed = &mut queue.progress[cell].state_nodes;
+        let request = problem.request(class);
+        let footprint = &problem.footprints[class.footprint];
         let found =
             state_nodes[*passed..].iter().map(|state_node| &self.layout.state_nodes[*state_node]).position(|bin| {
                 amounts::fits(request, &bin.free)

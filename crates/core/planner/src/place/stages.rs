@@ -27,7 +27,8 @@ pub fn buy(layout: &mut Layout) {
     let has_spot = offers.iter().any(|offer| offer.offering.capacity_type == CapacityType::Spot);
     let mut credits = Credits::new(problem.snapshot);
     for (index, &weight) in (0..credits.0.len()).cartesian_product(&weights) {
-        let (credit, before) = (&credits.0[index], layout.nodes.len());
+        let credit = &credits.0[index];
+        let before = layout.nodes.len();
         // Where all is on demand, such a plan pays for whatever is bought.
         if credit.left > 0.0 && (has_spot || !credit.covers_any_type()) {
             let usage = |offer: &Offer| (credit.usage(offer.offering.price) * MICROS).round() as i64;
@@ -60,7 +61,8 @@ fn stage(layout: &mut Layout, includes: &dyn Fn(&Offer) -> bool, allowance: Opti
     let lots = layout.waiting.iter().positions(|waiting| *waiting > 0).collect_vec();
     layout.top_up(&lots);
     let order = |lot: usize| {
-        let (found, count) = (layout.lots[lot], layout.waiting[lot]);
+        let found = layout.lots[lot];
+        let count = layout.waiting[lot];
         Order {
             lot,
             request: layout.request(lot),
@@ -86,7 +88,8 @@ fn stage(layout: &mut Layout, includes: &dyn Fn(&Offer) -> bool, allowance: Opti
         packing = better(packing, pack::pack(&orders, &supply(&sparing), budget), layout);
     }
     for node in packing.nodes {
-        let (load, allowed) = (layout.load(&node.contents), layout.common_sites(&node.contents));
+        let load = layout.load(&node.contents);
+        let allowed = layout.common_sites(&node.contents);
         // Pods that each leave enough types open may not do so together. They wait for the general path.
         let listing = Listing::strict(problem, node.offer, &load, &allowed);
         if let Some(listing) = listing.ok().filter(|listing| layout.budget.affords(&listing.draws)) {

@@ -111,7 +111,8 @@ fn narrow(berths: &mut [Berth], snapshot: &Snapshot, sites: &Sites, requests: &[
     let sizes = [CPU, MEMORY].map(|at| requests.iter().map(|request| request[at]).sorted_unstable().collect_vec());
     for Berth { first_offer, legal, usable, .. } in berths {
         let offer = &sites.offers[*first_offer];
-        let (settings, mut space) = (&offer.pool.settings, legal.clone());
+        let settings = &offer.pool.settings;
+        let mut space = legal.clone();
         for (at, whole) in [(CPU, offer.machine.allocatable.cpu), (MEMORY, offer.machine.allocatable.memory)] {
             let room = legal.room[at];
             let slack = if needs_slack { slack(room, &sizes[at]) } else { 0 };

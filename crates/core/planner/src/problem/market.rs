@@ -123,7 +123,8 @@ pub fn offers<'a>(
     let mut offers = Vec::new();
     let mut families = Interner::default();
     for (pool_index, supply) in snapshot.pools.iter().enumerate().filter(|(_, supply)| takes_new_pods(supply)) {
-        let (pool, before) = (&*supply.pool, offers.len());
+        let pool = &*supply.pool;
+        let before = offers.len();
         let (of_offering, of_type): (Vec<_>, Vec<_>) =
             requirements(pool).into_iter().partition(|requirement| is_of_offering(&requirement.key));
         for (variant_index, chosen) in interest.choices(pool).into_iter().enumerate() {

@@ -48,7 +48,8 @@ impl<'a> Residents<'a> {
         index: &GroupIndex<'_, 'a>,
         relevant: &FixedBitSet,
     ) -> (Census, Vec<Tally>) {
-        let (mut census, mut tallies) = (Census::new(topology), vec![Tally::default(); sites.state_nodes.len()]);
+        let mut census = Census::new(topology);
+        let mut tallies = vec![Tally::default(); sites.state_nodes.len()];
         if relevant.is_clear() {
             return (census, tallies);
         }

@@ -80,7 +80,8 @@ impl<'a> Sites<'a> {
             state_node.labels.get(key).map(String::as_str).or((key == keys::HOSTNAME).then_some(&state_node.name))
         });
         let mut seen = Interner::default();
-        let (mut of_site, by_type) = (Vec::with_capacity(self.len()), !is_of_offering(key));
+        let mut of_site = Vec::with_capacity(self.len());
+        let by_type = !is_of_offering(key);
         for (site, offer) in self.offers.iter().enumerate() {
             let twin = site.checked_sub(1).filter(|before| by_type && offer.is_twin_of(&self.offers[*before]));
             of_site.push(twin.map_or_else(|| offer.label(key).map(|value| seen.intern(value)), |twin| of_site[twin]));

@@ -92,7 +92,8 @@ fn bottlerocket_reserves_memory_for_each_pod_slot() {
 
 #[test]
 fn a_type_seen_to_be_too_small_is_not_tried_again() {
-    let (supply, pods) = (on_demand_pool(one_of(FAMILY, &["c5n"])), replicas(1, app("db", 100, 8620)));
+    let supply = on_demand_pool(one_of(FAMILY, &["c5n"]));
+    let pods = replicas(1, app("db", 100, 8620));
     assert_eq!(types(&full_plan(&snapshot([supply.clone()], [pods.clone()]))), ["c5n.xlarge"]);
     let supply = having_seen(supply, &NodeClass::default(), "c5n.xlarge", 8534);
     assert_eq!(types(&full_plan(&snapshot([supply], [pods]))), ["c5n.2xlarge"]);
@@ -100,8 +101,8 @@ fn a_type_seen_to_be_too_small_is_not_tried_again() {
 
 #[test]
 fn a_type_seen_to_be_larger_holds_more() {
-    let (supply, pods) =
-        (on_demand_pool(one_of(keys::INSTANCE_TYPE, &["i4i.32xlarge"])), replicas(4, app("db", 31_000, 240_954)));
+    let supply = on_demand_pool(one_of(keys::INSTANCE_TYPE, &["i4i.32xlarge"]));
+    let pods = replicas(4, app("db", 31_000, 240_954));
     assert_eq!(full_plan(&snapshot([supply.clone()], [pods.clone()])).nodes.len(), 2);
     let supply = having_seen(supply, &NodeClass::default(), "i4i.32xlarge", 1_007_423);
     assert_eq!(full_plan(&snapshot([supply], [pods])).nodes.len(), 1);

@@ -52,7 +52,8 @@ fn the_plan_is_near_the_optimum_and_the_bound_below_it() {
         snapshot.pending.truncate(random.usize(1..14));
         snapshot.daemon_sets.push(daemon(app("agent", random.i64(0..500), 200)));
 
-        let (plan, optimum) = (full_plan(&snapshot), optimum(&snapshot, &families));
+        let plan = full_plan(&snapshot);
+        let optimum = optimum(&snapshot, &families);
         assert!(plan.lower_bound <= optimum + 1e-9, "seed {seed}: the bound {} is above {optimum}", plan.lower_bound);
         let ratio = plan.hourly_cost() / optimum;
         let most = if snapshot.pending.len() <= 11 { 1.0 + 1e-9 } else { 1.1 };

@@ -179,7 +179,8 @@ fn for_each_cluster(mut test: impl FnMut(u64, &Snapshot) -> Plan) {
 
 #[test]
 fn the_packers_plans_are_legal_repeatable_and_above_their_bound() {
-    let (mut pods, mut unplaced) = (0, 0);
+    let mut pods = 0;
+    let mut unplaced = 0;
     for_each_cluster(|seed, snapshot| {
         let plan = joiner_planner::plan_with_bound(snapshot);
         assert_eq!(joiner_verify::check(snapshot, &plan), [], "seed {seed}");

@@ -25,7 +25,8 @@ pub(super) fn check(census: &Census, faults: &mut Vec<Fault>) {
     let rules = grouped(carriers.map(|(id, cohort)| ((cohort.namespace, &cohort.spec.affinity[..]), id)));
     let mut gatherings: Vec<_> =
         rules.into_iter().map(|((home, terms), owners)| Gathering::new(census, home, terms, &owners)).collect();
-    let (mut bound, mut seeded) = (FxHashSet::default(), FxHashSet::default());
+    let mut bound = FxHashSet::default();
+    let mut seeded = FxHashSet::default();
     loop {
         let before = bound.len();
         gatherings.retain_mut(|gathering| !gathering.bind(census, &mut bound));

@@ -50,7 +50,8 @@ fn affinity_and_anti_affinity_see_earlier_bindings() {
 
 #[test]
 fn room_is_taken_by_bound_pods_and_not_by_promised_ones() {
-    let (mut case, half) = (Case::new(), spec("half", |spec| spec.requests.cpu = 4000));
+    let mut case = Case::new();
+    let half = spec("half", |spec| spec.requests.cpu = 4000);
     Arc::make_mut(&mut case.state_node("a", "a", &[&half, &half]).pods[0]).node_name = None;
     assert_eq!(bind(&mut case, &[("a", &half), ("a", &half), ("b", &half)]), ["", "Resource", "UnknownHost"]);
     let huge = case.pods(&[&spec("huge", |spec| spec.requests.cpu = 4500)], None);

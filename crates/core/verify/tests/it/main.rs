@@ -71,7 +71,8 @@ impl Case {
     fn pods(&mut self, specs: &[&Arc<PodSpec>], node_name: Option<&str>) -> Vec<Arc<Pod>> {
         let pod = |spec: &&Arc<PodSpec>| {
             self.pods += 1;
-            let (name, node_name) = (format!("pod-{}", self.pods), node_name.map(Into::into));
+            let name = format!("pod-{}", self.pods);
+            let node_name = node_name.map(Into::into);
             Arc::new(Pod { namespace: "default".into(), name, spec: Arc::clone(spec), node_name, ..Pod::default() })
         };
         specs.iter().map(pod).collect()
@@ -100,7 +101,8 @@ impl Case {
     /// Adds a `large` host.
     fn state_node(&mut self, name: &str, zone: &str, specs: &[&Arc<PodSpec>]) -> &mut StateNode {
         let InstanceType { capacity, allocatable, volume_limits, .. } = machine("large", 8);
-        let (labels, pods) = ([(keys::ZONE.into(), zone.into())].into(), self.pods(specs, Some(name)));
+        let labels = [(keys::ZONE.into(), zone.into())].into();
+        let pods = self.pods(specs, Some(name));
         let state_node = StateNode {
             name: name.into(),
             pool: Some("p".into()),

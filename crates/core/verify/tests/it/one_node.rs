@@ -94,7 +94,8 @@ fn limits_count_state_nodes_and_the_largest_alternative() {
                 limits.insert(resource.into(), limit);
                 case.state_node("old", "a", &[]).state = NodePhase::Leaving;
                 let node = case.buy("a", &[]);
-                (node.instance_type, node.offering.price) = ("small".into(), 2.0);
+                node.instance_type = "small".into();
+                node.offering.price = 2.0;
                 node.alternatives.insert(0, "small".into());
             });
             assert_eq!(faults, expected, "{resource} {limit}");
@@ -185,7 +186,8 @@ fn a_state_node_takes_what_its_state_and_room_allow() {
         let faults = broken(|case| {
             case.daemon(plain("agent"));
             let state_node = case.state_node("h", "a", &[&plain("web"); 7]);
-            (state_node.state, state_node.allocatable.memory) = (state, -1);
+            state_node.state = state;
+            state_node.allocatable.memory = -1;
             case.put("h", &[&plain("web")]);
         });
         assert_eq!(faults, expected);

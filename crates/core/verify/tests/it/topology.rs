@@ -40,7 +40,8 @@ fn the_values_of_a_pool_that_the_pod_does_not_tolerate_are_no_domains() {
         let faults = broken(|case| {
             let mut other = case.snapshot.pools[0].clone();
             let pool = Arc::make_mut(&mut other.pool);
-            (pool.name, pool.template.taints) = ("other".into(), vec![Taint::new("t", Effect::NoSchedule)]);
+            pool.name = "other".into();
+            pool.template.taints = vec![Taint::new("t", Effect::NoSchedule)];
             pool.template.requirements.push(Requirement::new("slice", Operator::In, ["2", "3"]));
             case.snapshot.pools.push(other);
             case.pool().template.requirements.push(Requirement::equals("slice", "1"));

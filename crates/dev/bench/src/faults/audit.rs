@@ -57,7 +57,8 @@ impl Audit {
         runtime.spawn(self.clone().follow(client.clone(), nodes, check_node_budget));
         let guarded = pods().with_labels(&format!("app={GUARDED}"));
         runtime.spawn(self.clone().follow(client.clone(), guarded, check_pod_budget));
-        let (audit, runtime) = (self.clone(), runtime.handle().clone());
+        let audit = self.clone();
+        let runtime = runtime.handle().clone();
         aws.intercept(move |request| {
             for id in request.params.values("InstanceId").into_iter().filter(|_| request.name() == "TerminateInstances")
             {
@@ -69,8 +70,9 @@ impl Audit {
 
     /// Checks after every single change, so that no moment escapes.
     async fn follow(self, client: Client, collection: Collection, check: fn(&mut Findings, &Objects)) {
-        let (mut changes, mut objects, mut whole) =
-            (pin!(joiner_k8s_client::watch(client, collection)), Objects::new(), false);
+        let mut changes = pin!(joiner_k8s_client::watch(client, collection));
+        let mut objects = Objects::new();
+        let mut whole = false;
         while let Some(change) = changes.next().await {
             match change {
                 Change::Applied(object) => drop(objects.insert(name(&object).to_owned(), object)),
@@ -87,7 +89,8 @@ impl Audit {
 
     /// A stand-in kubelet's Node is named after its instance. While the API server is away, nothing can be told.
     async fn check_drained(&self, client: &Client, instance: &str) {
-        let (on_node, mut left) = (pods().with_fields(&format!("spec.nodeName={instance}")), Vec::new());
+        let on_node = pods().with_fields(&format!("spec.nodeName={instance}"));
+        let mut left = Vec::new();
         let listing = joiner_k8s_client::list(client, &on_node, |pod| {
             left.extend(is_staying(&pod).then(|| name(&pod).to_owned()))
         });

@@ -86,7 +86,8 @@ fn count_writes_apart(cluster: &Cluster, account: &str) {
         "priorityLevelConfiguration": {"name": "workload-low"}, "matchingPrecedence": 8000,
         "rules": [{"subjects": [subject], "resourceRules": [writes]}],
     });
-    let (version, metadata) = ("flowcontrol.apiserver.k8s.io/v1", json!({"name": account}));
+    let version = "flowcontrol.apiserver.k8s.io/v1";
+    let metadata = json!({"name": account});
     cluster
         .apply(&json!({"apiVersion": version, "kind": "FlowSchema", "metadata": metadata, "spec": spec}).to_string());
 }

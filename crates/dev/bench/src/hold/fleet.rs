@@ -56,7 +56,8 @@ pub fn build(nodes: usize) -> (Store, SimCloud) {
     let types = joiner_catalog::machine_types(&catalog, &Default::default(), &Shaping::new(&Settings::default()));
     let kind = types.iter().find(|kind| kind.name == TYPE).expect("a common type");
     let choice: Vec<_> = types.iter().take(59).chain([kind]).map(|kind| kind.name.clone()).collect();
-    let (mut store, mut cloud) = (Store::default(), SimCloud::new(catalog, 1));
+    let mut store = Store::default();
+    let mut cloud = SimCloud::new(catalog, 1);
 
     let mut pool = hashed_pool(pool(16));
     pool["metadata"]["annotations"]["joiner.sh/consolidate-adopted"] = "true".into();

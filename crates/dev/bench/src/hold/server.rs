@@ -39,7 +39,8 @@ impl Store {
 
     /// Stores it, and tells the watches.
     pub fn put(&mut self, plural: &str, mut object: Value) -> Value {
-        let (metadata, version) = (&mut object["metadata"], self.log.len() + 1);
+        let metadata = &mut object["metadata"];
+        let version = self.log.len() + 1;
         metadata["resourceVersion"] = version.to_string().into();
         if metadata["uid"].is_null() {
             (metadata["uid"], metadata["generation"]) = (format!("{version:036}").into(), 1.into());
@@ -48,7 +49,8 @@ impl Store {
                 _ => json!(joiner_model::Timestamp::now()),
             };
         }
-        let (name, text) = (metadata["name"].as_str().unwrap_or_default().to_owned(), Bytes::from(object.to_string()));
+        let name = metadata["name"].as_str().unwrap_or_default().to_owned();
+        let text = Bytes::from(object.to_string());
         self.objects.entry(plural.to_owned()).or_default().insert(name, text.clone());
         self.log.push((plural.to_owned(), text));
         self.versions.send_replace(());

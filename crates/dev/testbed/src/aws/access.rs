@@ -46,7 +46,8 @@ pub(super) struct Profile {
 
 pub(super) fn accesses(request: &Request, ec2: &Ec2, profiles: &mut Profiles) -> Vec<Access> {
     let asker = Asker(request);
-    let (action, params) = (request.action.as_str(), &request.params);
+    let action = request.action.as_str();
+    let params = &request.params;
     let instance = |id: &str| asker.on(action, asker.ec2_arn("instance", id)).tagged(&ec2.memory.instance_tags(id));
     match action {
         "ec2:CreateFleet" | "ec2:RunInstances" => asker.launch(ec2, profiles),

@@ -70,7 +70,8 @@ impl Ec2 {
         let tags = tag_set([(DISCOVERY, CLUSTER)]);
         let vpc = create(self, "CreateVpc", "/vpc/vpcId", "vpc-0", &[("CidrBlock", "10.0.0.0/16")]);
         for (index, letter) in ZONE_LETTERS.iter().enumerate() {
-            let (zone, range) = (format!("{}{letter}", self.region), format!("10.0.{}.0/20", index * 16));
+            let zone = format!("{}{letter}", self.region);
+            let range = format!("10.0.{}.0/20", index * 16);
             let pairs = [("VpcId", vpc.as_str()), ("CidrBlock", &range), ("AvailabilityZone", &zone)];
             let id = create(self, "CreateSubnet", "/subnet/subnetId", &format!("subnet-0{letter}"), &pairs);
             self.memory.edit("DescribeSubnets").push(json!({"subnetId": id, "availabilityZone": zone, "tagSet": tags,
@@ -140,7 +141,8 @@ impl Ec2 {
     }
 
     pub fn answer(&mut self, request: &Request) -> Result<Value, Reply> {
-        let (name, params) = (request.name(), &request.params);
+        let name = request.name();
+        let params = &request.params;
         if let Some((_, element, ..)) = LISTS.iter().find(|list| list.0 == name) {
             return self.page(name, element, params);
         }
@@ -244,7 +246,8 @@ impl Ec2 {
 
     /// `None` for one that only moto knows.
     fn instance(&mut self, id: &str) -> Result<Option<&mut Value>, Reply> {
-        let (shows, has_moto) = (self.shows(id), self.moto.is_some());
+        let shows = self.shows(id);
+        let has_moto = self.moto.is_some();
         match self.memory.find("DescribeInstances", "instanceId", id) {
             found if shows && (found.is_some() || has_moto) => Ok(found),
             _ => invalid("InvalidInstanceID.NotFound", format!("The instance ID '{id}' does not exist")),

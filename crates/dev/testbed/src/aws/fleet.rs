@@ -36,7 +36,8 @@ impl Pool {
 
 impl Ec2 {
     pub(super) fn create_fleet(&mut self, request: &Request) -> Result<Value, Reply> {
-        let (params, token) = (&request.params, request.params.get("ClientToken"));
+        let params = &request.params;
+        let token = request.params.get("ClientToken");
         match self.fleets.get(token) {
             Some((first, answer)) if first == params => return Ok(answer.clone()),
             Some(_) => {
@@ -52,7 +53,8 @@ impl Ec2 {
             return Err(dry_run());
         }
         let market = params.get("TargetCapacitySpecification.DefaultTargetCapacityType");
-        let (mut errors, mut instances) = (Vec::new(), Vec::new());
+        let mut errors = Vec::new();
+        let mut instances = Vec::new();
         for pool in &pools {
             if let Some(code) = self.take_capacity(pool, market) {
                 errors.push(json!({"launchTemplateAndOverrides": pool.echo(), "errorCode": code, "errorMessage": "None is left."}));
@@ -88,7 +90,8 @@ impl Ec2 {
 
     /// Takes an address and a reservation's slot, or gives the code of what is lacking.
     fn take_capacity(&mut self, pool: &Pool, market: &str) -> Option<&'static str> {
-        let (name, zone) = (pool.place.get("InstanceType"), pool.place.get("AvailabilityZone"));
+        let name = pool.place.get("InstanceType");
+        let zone = pool.place.get("AvailabilityZone");
         let Some((_, architecture, ..)) = TYPES.iter().find(|known| known.0 == name) else {
             return Some("Unsupported");
         };
@@ -126,7 +129,8 @@ impl Ec2 {
             Some(fleet) => text(&fleet["fleetInstanceSet"][0]["instanceIds"][0]).to_owned(),
             None => format!("i-{:017x}", self.memory.all("DescribeInstances").len() + 1),
         };
-        let (template, place) = (&pool.template, &pool.place);
+        let template = &pool.template;
+        let place = &pool.place;
         let groups = template.values("NetworkInterface.1.SecurityGroupId").into_iter().map(|id| json!({"groupId": id}));
         let profile = format!("arn:aws:iam::{ACCOUNT}:instance-profile/{}", template.get("IamInstanceProfile.Name"));
         let reservation = template.0.get(RESERVATION);

@@ -80,7 +80,8 @@ impl Memory {
             }
         }
         for filter in params.each("Filter") {
-            let (name, patterns) = (filter.get("Name"), filter.values("Value"));
+            let name = filter.get("Name");
+            let patterns = filter.values("Value");
             let accepts =
                 |value: &Value| value.as_str().is_some_and(|value| patterns.iter().any(|one| matches(one, value)));
             let any_tag = |item: &Value, test: &dyn Fn(&Value) -> bool| items(&item["tagSet"]).iter().any(test);

@@ -75,7 +75,8 @@ impl Request {
     pub(super) fn parse(head: &Parts, body: &[u8]) -> Self {
         let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
         let scope: Vec<_> = header("authorization").split('/').collect();
-        let (region, service) = (scope.get(2).copied().unwrap_or_default(), scope.get(3).copied().unwrap_or_default());
+        let region = scope.get(2).copied().unwrap_or_default();
+        let service = scope.get(3).copied().unwrap_or_default();
         let is_query = header("content-type").contains("x-www-form-urlencoded");
         let params = Params(form_urlencoded::parse(if is_query { body } else { &[] }).into_owned().collect());
         let path = head.uri.path();
@@ -89,7 +90,9 @@ impl Request {
             },
         };
         let json = serde_json::from_slice(body).unwrap_or_default();
-        let (action, region, path) = (format!("{service}:{name}"), region.to_owned(), path.to_owned());
+        let action = format!("{service}:{name}");
+        let region = region.to_owned();
+        let path = path.to_owned();
         Self { action, region, path, params, json, ..Self::default() }
     }
 

@@ -62,7 +62,8 @@ impl Shared {
             request.error = Some(code.clone());
         }
         state.log.push(request.clone());
-        let (moto, backdated) = (state.ec2.moto.clone(), state.backdated);
+        let moto = state.ec2.moto.clone();
+        let backdated = state.backdated;
         // A long poll must not hold up other requests.
         drop(state);
         let mut reply = own.unwrap_or_else(|| forward(moto, head, body));

@@ -215,7 +215,8 @@ impl Group {
         valid(events[events.len() - 1].timestamp - events[0].timestamp <= DAY, "The batch spans over 24 hours.")?;
         let now = SystemTime::now().duration_since(UNIX_EPOCH).expect("it is after 1970").as_millis() as i64;
         let before = |time: i64| events.partition_point(|event| event.timestamp < time);
-        let (too_old, end) = (before(now - 14 * DAY), before(now + 2 * HOUR));
+        let too_old = before(now - 14 * DAY);
+        let end = before(now + 2 * HOUR);
         let expired = self.retention_days.map_or(0, |days| before(now - days * DAY));
         let indices = [
             ("tooOldLogEventEndIndex", too_old, too_old > 0),

@@ -30,7 +30,8 @@ fn each(list: &Value) -> impl Iterator<Item = &Value> {
 impl Container {
     /// `None` while a ConfigMap that it mounts is missing.
     pub fn start(kubelets: &Kubelets, pod: &Value) -> Option<Self> {
-        let (spec, name) = (&pod["spec"]["containers"][0], text(&pod["metadata"]["name"]));
+        let spec = &pod["spec"]["containers"][0];
+        let name = text(&pod["metadata"]["name"]);
         let host = kubelets.address(text(&pod["spec"]["nodeName"]));
         let address = if pod["spec"]["hostNetwork"] == true { host } else { loopback_address() };
         let root = kubelets.plane.folder().join("pods").join(text(&pod["metadata"]["uid"]));

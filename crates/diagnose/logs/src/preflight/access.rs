@@ -75,7 +75,8 @@ fn map_role(case: &Case, role: Option<&Role>) -> String {
 }
 
 fn by_entry(case: &Case, role: &Role, entry: &AccessEntry) -> Fact<Outcome> {
-    let (name, kind) = (role.name(), entry.kind.as_str());
+    let name = role.name();
+    let kind = entry.kind.as_str();
     let fix = format!("delete the entry, then: {}", create_entry(case, role));
     // An entry holds the role's id, which a new role of the same name does not have.
     if entry.created.as_second() < role.created.as_second() {
@@ -101,7 +102,8 @@ fn in_aws_auth(case: &Case) -> Fact<Outcome> {
     else {
         return failed("A1", "mapRoles in aws-auth is not a YAML list of roles", "mend its syntax and indentation");
     };
-    let (role, spec) = (case.role(), &case.class.spec);
+    let role = case.role();
+    let spec = &case.class.spec;
     let last = |path: &str| path.rsplit('/').next().unwrap_or_default().to_lowercase();
     let name = match (&role, &spec.role) {
         (Ok(role), _) => last(&role.arn),

@@ -100,7 +100,8 @@ impl Boot {
         };
         self.node_config_error = self.node_config_error.take().or_else(|| node_config_fault(&config));
         self.joins_as = Some(System::Al2023);
-        let (cluster, kubelet) = (&config["spec"]["cluster"], &config["spec"]["kubelet"]);
+        let cluster = &config["spec"]["cluster"];
+        let kubelet = &config["spec"]["kubelet"];
         self.set_cluster(
             ["name", "apiServerEndpoint", "certificateAuthority", "cidr"].map(|key| cluster[key].as_str()),
         );

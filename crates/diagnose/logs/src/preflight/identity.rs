@@ -30,14 +30,16 @@ fn fix(case: &Case, flag: &str) -> String {
 }
 
 pub(super) fn name(case: &Case) -> Fact<Outcome> {
-    let (told, written) = (case.facts.told.cluster_name.as_deref(), written(case, |boot| &boot.cluster_name));
+    let told = case.facts.told.cluster_name.as_deref();
+    let written = written(case, |boot| &boot.cluster_name);
     if let (Some(told), Ok(Some(written))) = (told, &written)
         && told != *written
     {
         let message = format!("the user data names the cluster {written}, and the controller names it {told}");
         return failed("A4", message, fix(case, "--cluster-name"));
     }
-    let (name, region) = (told.unwrap_or_default(), &case.account.region);
+    let name = told.unwrap_or_default();
+    let region = &case.account.region;
     match case.account.eks.as_ref()? {
         None if case.expects_eks() => failed(
             "A4",
@@ -72,7 +74,8 @@ pub(super) fn authority(case: &Case) -> Fact<Outcome> {
     if case.eks().is_ok_and(|eks| eks.is_some_and(|eks| eks.ca_bundle == written)) {
         return passed("the CA is the cluster's");
     }
-    let (trusted, fix) = (certificates(written), fix(case, "--cluster-ca-bundle"));
+    let trusted = certificates(written);
+    let fix = fix(case, "--cluster-ca-bundle");
     if trusted.is_empty() {
         return failed("K7", "the CA is not the base64 of a certificate in PEM", fix);
     }
@@ -103,7 +106,8 @@ pub(super) fn service_range(case: &Case) -> Fact<Outcome> {
         return DOES_NOT_APPLY;
     }
     let Some(eks) = case.eks()? else { return DOES_NOT_APPLY };
-    let (range, cause) = (&eks.service_cidr, is_windows.then_some("W8"));
+    let range = &eks.service_cidr;
+    let cause = is_windows.then_some("W8");
     let fix = format!("{}: it should be {range}", fix(case, "--cluster-cidr"));
     let assumed = match written {
         Some(written) => written,

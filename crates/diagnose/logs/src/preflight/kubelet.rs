@@ -91,7 +91,8 @@ pub(super) fn flags(case: &Case) -> Fact<Outcome> {
 }
 
 pub(super) fn reservations(case: &Case) -> Fact<Outcome> {
-    let (boot, subject) = (understood(case)?, &case.facts.subject);
+    let boot = understood(case)?;
+    let subject = &case.facts.subject;
     let is_allowed = |machine: &&InstanceType| subject.pools.iter().any(|pool| allows(pool, machine));
     let allowed: Vec<_> = subject.types.iter().filter(is_allowed).collect();
     let judge = |resource: &str| {

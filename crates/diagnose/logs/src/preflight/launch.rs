@@ -32,7 +32,8 @@ pub(super) fn image(case: &Case) -> Fact<Outcome> {
 }
 
 fn image_problem(case: &Case, image: &Image) -> Fact<Outcome> {
-    let (id, region) = (&image.id, &case.account.region);
+    let id = &image.id;
+    let region = &case.account.region;
     let is_old = image.created.is_some_and(|created| case.facts.now.duration_since(created) > WINDOWS_IMAGE_LIFE);
     if image.name.contains("-fips") && !FIPS_REGIONS.iter().any(|start| region.starts_with(start)) {
         let message = format!("{id} is a FIPS image, and {region} has no FIPS endpoint for EC2");
@@ -84,7 +85,8 @@ pub(super) fn ebs_key(case: &Case) -> Fact<Outcome> {
 }
 
 fn key_use(case: &Case, key: &Key) -> Fact<Outcome> {
-    let (id, fix) = (&key.id, "enable the key, or name another in kmsKeyID or as the account's default for EBS");
+    let id = &key.id;
+    let fix = "enable the key, or name another in kmsKeyID or as the account's default for EBS";
     match key.found.as_ref()? {
         None => failed("L8", format!("KMS has no key {id} in {}", case.account.region), fix),
         Some(found) if found.state != "Enabled" => failed("L8", format!("the key {id} is {}", found.state), fix),
@@ -128,7 +130,9 @@ pub(super) fn subnets(case: &Case) -> Fact<Outcome> {
         most_free.entry(subnet.zone.as_str()).and_modify(|most| *most = free.max(*most)).or_insert(free);
     }
     let below = |least| most_free.iter().filter(|(_, free)| **free < least).map(|(zone, _)| *zone).collect::<Vec<_>>();
-    let (full, low, fix) = (below(1), below(FEW_ADDRESSES), "select more or larger subnets");
+    let full = below(1);
+    let low = below(FEW_ADDRESSES);
+    let fix = "select more or larger subnets";
     if !full.is_empty() {
         let outcome = failed("L3", format!("no address is free in {}", listed(&full)), fix);
         if full.len() == most_free.len() { outcome } else { doubted(outcome, ", so nodes go to other zones") }

@@ -46,7 +46,8 @@ impl Policies {
 
 impl Request<'_> {
     pub fn is_allowed_by<'a>(&self, documents: impl IntoIterator<Item = &'a Value>) -> Answer {
-        let (mut allowed, mut denied) = (Answer::No, Answer::No);
+        let mut allowed = Answer::No;
+        let mut denied = Answer::No;
         for statement in documents.into_iter().flat_map(|document| one_or_many(&document["Statement"])) {
             let allows = statement["Effect"] == "Allow";
             let conditions = match statement["Condition"].as_object().is_some_and(|all| !all.is_empty()) {
@@ -97,8 +98,11 @@ pub(super) fn one_or_many(value: &Value) -> &[Value] {
 
 /// With IAM's wildcards `*` and `?`, in time proportional to the product of the lengths at worst.
 fn is_like(pattern: &str, text: &str) -> bool {
-    let (pattern, text) = (pattern.as_bytes(), text.as_bytes());
-    let (mut at, mut read, mut last_star) = (0, 0, None);
+    let pattern = pattern.as_bytes();
+    let text = text.as_bytes();
+    let mut at = 0;
+    let mut read = 0;
+    let mut last_star = None;
     while read < text.len() {
         match (pattern.get(at), last_star) {
             (Some(b'*'), _) => (at, last_star) = (at + 1, Some((at + 1, read))),

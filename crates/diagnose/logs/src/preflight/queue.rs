@@ -44,7 +44,8 @@ pub fn check_queue(name: Fact<Option<&str>>, queue: &Fact<Option<QueueFacts>>) -
 }
 
 fn delivery(name: &str, queue: &QueueFacts) -> Fact<Outcome> {
-    let (action, principals) = ("sqs:SendMessage", &["events.amazonaws.com"]);
+    let action = "sqs:SendMessage";
+    let principals = &["events.amazonaws.com"];
     let request = Request { action, resource: Some(&queue.arn), principals, trusts_conditions: true };
     if request.is_allowed_by([&queue.policy]) == Answer::No {
         failed(None, format!("the policy of {name} does not let events.amazonaws.com send to it"), FIX)

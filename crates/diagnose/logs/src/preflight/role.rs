@@ -17,7 +17,8 @@ pub(super) fn may(
     refused: impl FnOnce(String) -> Fact<Outcome>,
 ) -> Fact<Outcome> {
     let role = case.role()?;
-    let (policies, name) = (role.policies.as_ref()?, role.name());
+    let policies = role.policies.as_ref()?;
+    let name = role.name();
     let with = |answer| listed(actions.iter().filter(|action| policies.allow(action, resource) == answer));
     match (with(Answer::No).as_str(), with(Answer::Maybe).as_str()) {
         ("", "") => passed(format!("the role {name} may {}", listed(actions))),
@@ -45,7 +46,8 @@ pub(super) fn logs(case: &Case) -> Fact<Outcome> {
     let start = role.account_prefix().replacen(":iam:", &format!(":logs:{}", case.account.region), 1);
     let stream = format!("{start}:log-group:{group}:log-stream:i-0");
     may(case, &WRITE_LOGS, Some(&stream), |what| {
-        let (policies, message) = (role.policies.as_ref()?, format!("{what} in {group}"));
+        let policies = role.policies.as_ref()?;
+        let message = format!("{what} in {group}");
         if WRITE_LOGS[1..].iter().all(|action| policies.allow(action, Some(&stream)) == Answer::Yes) {
             warning(None, message + ", so that group must exist already", LOGS_FIX)
         } else if has_shipper {

@@ -100,7 +100,8 @@ pub(super) fn format(case: &Case) -> Fact<Outcome> {
             return failed((family != ImageFamily::Al2).then_some(cause), error.to_string(), "mend spec.userData");
         }
     };
-    let (boot, systems) = (case.boot.as_ref()?, systems(case));
+    let boot = case.boot.as_ref()?;
+    let systems = systems(case);
     let fits = match (systems.is_empty(), case.class.alias()) {
         (true, _) => {
             case.account.images.as_ref().map_err(Gap::from).and(Err(Gap::new("the image's system is not known")))

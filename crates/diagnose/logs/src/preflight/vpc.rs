@@ -18,7 +18,8 @@ pub(super) fn dns(case: &Case) -> Fact<Outcome> {
 }
 
 fn dhcp(case: &Case) -> Fact<Outcome> {
-    let (dhcp, region) = (case.account.network.dhcp.as_ref()?, &case.account.region);
+    let dhcp = case.account.network.dhcp.as_ref()?;
+    let region = &case.account.region;
     let usual = if region == "us-east-1" { "ec2.internal".to_owned() } else { format!("{region}.compute.internal") };
     let fix = format!("give the VPC DHCP options with domain-name {usual} and domain-name-servers AmazonProvidedDNS");
     // AWS's own bootstrap asks EC2 for the name. Other ways of joining may take the host's.
@@ -42,7 +43,8 @@ fn nodes<'a>(case: &'a Case) -> Fact<End<'a>> {
 
 pub(super) fn kubelet_port(case: &Case) -> Fact<Outcome> {
     let Some(eks) = case.eks()? else { return DOES_NOT_APPLY };
-    let (network, nodes) = (&case.account.network, nodes(case)?);
+    let network = &case.account.network;
+    let nodes = nodes(case)?;
     let server = End::within(network, "the control plane", &eks.subnets, &eks.security_groups)?;
     match between(network, &server, Port::Tcp(10250), &nodes) {
         Ok(()) => passed("the control plane reaches the kubelet"),

@@ -39,7 +39,8 @@ pub fn read(scan: &mut Scan, reader: &mut dyn Read) -> io::Result<()> {
         return Err(io::Error::other("the event log ends within its header"));
     }
     let settings = Arc::new(ParserSettings::new().indent(false));
-    let (mut good, mut damaged) = (0, 0);
+    let mut good = 0;
+    let mut damaged = 0;
     loop {
         let mut bytes = Vec::with_capacity(CHUNK_BYTES as usize);
         if reader.take(CHUNK_BYTES).read_to_end(&mut bytes)? == 0 {

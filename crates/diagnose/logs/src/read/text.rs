@@ -17,7 +17,8 @@ const TABLE_INDENT: usize = 20;
 
 pub fn read(scan: &mut Scan, reader: &mut dyn Read) -> io::Result<()> {
     let mut reader = BufReader::with_capacity(64 << 10, reader);
-    let (mut line, mut record) = (Vec::new(), Record::default());
+    let mut line = Vec::new();
+    let mut record = Record::default();
     let mut number = 1;
     let result = loop {
         line.clear();
@@ -81,7 +82,8 @@ impl Record {
     }
 
     fn continues_with(&mut self, line: &[u8]) -> bool {
-        let (own, next) = (indent(&self.text), indent(line));
+        let own = indent(&self.text);
+        let next = indent(line);
         if next <= own || self.text.len() > LONGEST_WRAPPED {
             return false;
         }

@@ -72,7 +72,8 @@ fn names_of_secrets_are_told_from_others() {
 
 #[test]
 fn a_diagnosis_holds_no_secret() {
-    let (mut evidence, mut facts) = (Evidence::default(), Facts::default());
+    let mut evidence = Evidence::default();
+    let mut facts = Facts::default();
     evidence.add_text("log", "Started kubelet with TOKEN=hunter2\nfailed to parse kubelet flag: --password=hunter2");
     facts.confirm("K2", "the user data has --password=hunter2");
     let shown = serde_json::to_string(&evidence.diagnose(&facts)).unwrap();

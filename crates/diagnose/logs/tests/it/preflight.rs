@@ -103,7 +103,8 @@ fn offline(facts: ClassFacts, objects: &[serde_json::Value]) -> ClassFacts {
 
 #[test]
 fn a_diagnosis_learns_only_what_is_sure() {
-    let (mut facts, mut known) = (al2023(), Facts::default());
+    let mut facts = al2023();
+    let mut known = Facts::default();
     facts.account.access_entry = Ok(None);
     facts.account.network.route_tables = Err(Gap::denied("ec2:DescribeRouteTables"));
     settle(&check_class(&facts), &mut known);

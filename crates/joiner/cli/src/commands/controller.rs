@@ -142,7 +142,8 @@ pub fn run(args: Args) -> Result<Status> {
     let config = args.engine_config()?;
     let runtime = tokio::runtime::Runtime::new()?;
     let result = runtime.block_on(async {
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+        let mut interrupt = signal(SignalKind::interrupt())?;
+        let mut terminate = signal(SignalKind::terminate())?;
         let mut stop = std::pin::pin!(async move {
             tokio::select! { _ = interrupt.recv() => {}, _ = terminate.recv() => {} }
             tracing::info!("stopping");
@@ -181,7 +182,8 @@ impl Args {
             tracing::warn!("RBAC does not allow pods/binding, so plans leave slack for kube-scheduler and cost more");
         }
         let cloud = self.open_cloud(&client, ca_bundle, &mut config).await?;
-        let (health_probe_port, metrics_port) = (probes.local_addr()?.port(), metrics.local_addr()?.port());
+        let health_probe_port = probes.local_addr()?.port();
+        let metrics_port = metrics.local_addr()?.port();
         let version = env!("CARGO_PKG_VERSION");
         tracing::info!(version, dry_run = self.dry_run, health_probe_port, metrics_port, "listening");
         Ok(Controller {
@@ -210,7 +212,8 @@ impl Args {
             CloudKind::Simulated => (name.unwrap_or_else(|| "simulated".into()), self.catalog.load()?),
         };
         let mut settings = self.settings.settings();
-        (settings.cluster_name, settings.dry_run) = (cluster_name.clone(), self.dry_run);
+        settings.cluster_name = cluster_name.clone();
+        settings.dry_run = self.dry_run;
         settings.interruption.queue = given(&self.interruption_queue);
         settings.interruption.zonal_shift = self.enable_zonal_shift;
         Ok(Config {

@@ -53,7 +53,8 @@ pub fn run(args: Args) -> Result<Status> {
 
 /// One file that cannot be read does not stop the others.
 fn read(paths: &[PathBuf]) -> Result<(Evidence, Status)> {
-    let (mut evidence, mut status) = (Evidence::default(), Status::Success);
+    let mut evidence = Evidence::default();
+    let mut status = Status::Success;
     let mut report = |result: Result<()>| {
         if let Err(error) = result {
             output::error(format_args!("{error:#}"));

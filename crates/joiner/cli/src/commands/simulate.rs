@@ -121,8 +121,8 @@ fn set_up(args: &Args, input: &mut Input) -> Result<Sim> {
 fn play(sim: &mut Sim, length: SignedDuration) -> Result<()> {
     let style = ProgressStyle::with_template("{wide_bar} {msg}")?;
     let bar = ProgressBar::new(length.as_secs().unsigned_abs()).with_style(style);
-    let (every, mut shown) =
-        (if bar.is_hidden() { PROGRESS_LINES_EVERY } else { Duration::from_millis(200) }, Instant::now());
+    let every = if bar.is_hidden() { PROGRESS_LINES_EVERY } else { Duration::from_millis(200) };
+    let mut shown = Instant::now();
     let overgrown = sim.run_until(length, |sim| {
         if shown.elapsed() >= every {
             shown = Instant::now();

@@ -164,7 +164,8 @@ pub fn run(args: Args) -> Result<Status> {
     tokio::runtime::Runtime::new()?.block_on(async {
         let stop = CancellationToken::new();
         for kind in [SignalKind::interrupt(), SignalKind::terminate()] {
-            let (mut signal, stop) = (signal(kind)?, stop.clone());
+            let mut signal = signal(kind)?;
+            let stop = stop.clone();
             tokio::spawn(async move {
                 signal.recv().await;
                 tracing::info!("stopping");
@@ -224,8 +225,9 @@ impl InjectionArgs {
 
 impl WorkloadArgs {
     fn images(self) -> Option<Images> {
-        let (agent, dcgm_exporter, neuron_monitor) =
-            (self.agent_image, self.dcgm_exporter_image, self.neuron_monitor_image);
+        let agent = self.agent_image;
+        let dcgm_exporter = self.dcgm_exporter_image;
+        let neuron_monitor = self.neuron_monitor_image;
         self.reconcile.then_some(Images { agent, dcgm_exporter, neuron_monitor })
     }
 }

@@ -28,7 +28,9 @@ pub fn instance_id(claim: &Value) -> Option<&str> {
 }
 
 pub fn windows_objects() -> [Value; 3] {
-    let (mut class, mut pool, mut app) = (node_class(), pool(4), deployment("iis", 1, "1", "1Gi"));
+    let mut class = node_class();
+    let mut pool = pool(4);
+    let mut app = deployment("iis", 1, "1", "1Gi");
     class["metadata"]["name"] = "windows".into();
     class["spec"]["amiSelectorTerms"] = json!([{"alias": "windows2022@latest"}]);
     class["spec"]["tags"] = json!({"team": "billing"});
@@ -42,7 +44,8 @@ pub fn windows_objects() -> [Value; 3] {
 #[test]
 fn linux_and_windows_pods_get_instances_that_end_with_their_claims() {
     let cluster = running::start();
-    let (strict, _kubelets) = (StrictAws::with_moto(&[]), kubelets(&cluster));
+    let strict = StrictAws::with_moto(&[]);
+    let _kubelets = kubelets(&cluster);
     strict.create_role("node");
     strict.deny("pricing:GetProducts");
     strict.set_lag(Duration::from_secs(2));
@@ -113,7 +116,8 @@ fn linux_and_windows_pods_get_instances_that_end_with_their_claims() {
 fn faults_and_kills_leave_one_instance_for_each_claim() {
     let nodes: usize = std::env::var("JOINER_TEST_NODES").map_or(30, |count| count.parse().unwrap());
     let cluster = running::start();
-    let (strict, _kubelets) = (StrictAws::alone("us-east-1"), kubelets(&cluster));
+    let strict = StrictAws::alone("us-east-1");
+    let _kubelets = kubelets(&cluster);
     strict.set_rate_factor(5.0);
     strict.set_lag(Duration::from_secs(3));
     strict.inject_faults(0.2, 1);
@@ -124,17 +128,20 @@ fn faults_and_kills_leave_one_instance_for_each_claim() {
 
     let start = || controller(&cluster, &strict, &["--aws-rate-factor=5", "--ami-refresh-interval=5s"]);
     let launched = || strict.edit("DescribeInstances", |all| all.len());
-    let (mut random, mut kills) = (fastrand::Rng::with_seed(1), 0);
+    let mut random = fastrand::Rng::with_seed(1);
+    let mut kills = 0;
     let patience = joiner_testbed::PATIENCE + Duration::from_secs(nodes as u64);
     while launched() < nodes {
-        let (_killed, next) = (start(), nodes.min(launched() + random.usize(1..=nodes.div_ceil(4))));
+        let _killed = start();
+        let next = nodes.min(launched() + random.usize(1..=nodes.div_ceil(4)));
         eventually_within(patience, "more launches", || (launched() >= next).then_some(()));
         strict.set_price_factor(1.0 + random.f64());
         kills += 1;
     }
     let _controller = start();
     let claims = eventually_within(patience, "every pod and claim to be ready", || {
-        let (claims, pods) = (cluster.claims(), cluster.workload_pods());
+        let claims = cluster.claims();
+        let pods = cluster.workload_pods();
         (pods.len() == nodes && pods.iter().chain(&claims).all(is_ready)).then_some(claims)
     });
 

@@ -70,7 +70,8 @@ fn defaults_and_spellings_are_no_difference() {
 #[test]
 fn objects_of_any_kind_are_compared_by_field() {
     let widget = |name: &str, ports: Value| json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": name}, "spec": {"ports": ports}});
-    let (a, b) = (json!({"name": "a", "port": 1}), json!({"name": "b", "port": 2}));
+    let a = json!({"name": "a", "port": 1});
+    let b = json!({"name": "b", "port": 2});
     let from = [widget("kept", json!([a, b])), widget("old", json!([]))];
     let to = [widget("kept", json!([with(b, "/port", 3.into()), a])), widget("new", json!([]))];
     let changes = &diff(&from, &to)["changes"];
@@ -168,13 +169,15 @@ fn a_changed_selector_drifts_surely_only_where_aws_need_not_be_asked() {
 
 #[test]
 fn a_new_daemon_set_shows_what_it_adds_to_the_bill() {
-    let (from, web) = ([node_class(), pool(8)], apart(deployment("web", 6, "1500m", "1Gi")));
+    let from = [node_class(), pool(8)];
+    let web = apart(deployment("web", 6, "1500m", "1Gi"));
     let effect = |cpu: &str| {
         let set = with(daemon_set("logs"), "/spec/template/spec/containers/0/resources/requests/cpu", cpu.into());
         diff(&[&from[..], std::slice::from_ref(&web)].concat(), &[&from[..], &[web.clone(), set]].concat())["effect"]
             .take()
     };
-    let (small, large) = (effect("100m"), effect("1"));
+    let small = effect("100m");
+    let large = effect("1");
     let dollars = |value: &Value| value.as_f64().unwrap();
     assert_eq!((dollars(&small["daemonSets"][0]["hourlyCost"]), &small["nodes"]), (0.0, &json!([])));
     assert!(dollars(&small["daemonSets"][0]["hourlyShare"]) > 0.0);

@@ -23,7 +23,8 @@ fn machine(name: &str, family: &str) -> [Value; 2] {
     let conditions = |kinds: &[&str]| -> Value {
         kinds.iter().map(|kind| json!({"type": kind, "status": "True", "reason": kind, "message": "", "lastTransitionTime": CREATED})).collect()
     };
-    let (id, room) = (format!("aws:///us-east-1a/i-{name}"), json!({"cpu": "3920m", "memory": "6584Mi", "pods": "58"}));
+    let id = format!("aws:///us-east-1a/i-{name}");
+    let room = json!({"cpu": "3920m", "memory": "6584Mi", "pods": "58"});
     let class = json!({"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"});
     [
         json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}, "spec": {"providerID": id},

@@ -50,7 +50,8 @@ fn boot(strict: &StrictAws, id: &str) {
 
 #[test]
 fn an_unmapped_windows_role_is_named_and_its_evidence_outlives_the_instance() {
-    let (cluster, strict) = (running::start(), StrictAws::with_moto(&[]));
+    let cluster = running::start();
+    let strict = StrictAws::with_moto(&[]);
     strict.create_role("node");
     let mut objects = windows_objects();
     objects[0]["metadata"]["annotations"] = json!({"joiner.sh/boot-logs": "true", "joiner.sh/boot-logs-for": "3m"});

@@ -60,7 +60,8 @@ fn machine(name: &str, cpu: &str) -> [Value; 3] {
     let labels = json!({
         "karpenter.sh/nodepool": "default", "karpenter.sh/capacity-type": "on-demand", "karpenter.sh/initialized": "true",
         "node.kubernetes.io/instance-type": "m5.xlarge", "topology.kubernetes.io/zone": "us-east-1a", "kubernetes.io/os": "linux"});
-    let (id, room) = (format!("aws:///us-east-1a/i-{name}"), json!({"cpu": "3920m", "memory": "14Gi", "pods": "58"}));
+    let id = format!("aws:///us-east-1a/i-{name}");
+    let room = json!({"cpu": "3920m", "memory": "14Gi", "pods": "58"});
     let stamp = json!({"karpenter.sh/nodepool-hash": "1", "karpenter.sh/nodepool-hash-version": "v3"});
     let class = &pool(4)["spec"]["template"]["spec"]["nodeClassRef"];
     let container = json!({"name": "main", "image": "app", "resources": {"requests": {"cpu": cpu}}});
@@ -78,7 +79,8 @@ fn machine(name: &str, cpu: &str) -> [Value; 3] {
 
 /// A pool, its class, and four machines: one is full, and three could share one.
 fn fleet() -> Vec<Value> {
-    let (mut pool, mut class) = (pool(4), node_class());
+    let mut pool = pool(4);
+    let mut class = node_class();
     pool["spec"]["disruption"] = json!({"consolidateAfter": "1h", "budgets": [{"nodes": "0"}]});
     pool["spec"]["template"]["spec"]["requirements"] =
         json!([{"key": "node.kubernetes.io/instance-type", "operator": "In", "values": ["m5.xlarge"]}]);

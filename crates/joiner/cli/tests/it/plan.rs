@@ -46,7 +46,8 @@ fn the_examples_are_placed_without_a_warning() {
     let plan = ran.json();
     assert_eq!((ran.code, pods_in(&plan, "nodes"), &plan["warnings"]), (0, 18, &json!([])));
     let prices: f64 = column(&plan, "nodes", "hourlyCost").iter().map(|price| price.as_f64().unwrap()).sum();
-    let (cost, bound) = (plan["hourlyCost"].as_f64().unwrap(), plan["lowerBound"].as_f64().unwrap());
+    let cost = plan["hourlyCost"].as_f64().unwrap();
+    let bound = plan["lowerBound"].as_f64().unwrap();
     assert!((cost - prices).abs() < 1e-6 && 0.0 < bound && bound <= cost, "{plan}");
     let at_max = run(&mut joiner(&["plan", "-f", "examples", "--at-max", "-o", "yaml"]), "");
     assert_eq!(pods_in(&serde_saphyr::from_str(&at_max.stdout).unwrap(), "nodes"), 69);
@@ -103,7 +104,8 @@ fn a_folder_is_read_to_its_depth_without_hidden_and_other_files() {
         fs::create_dir_all(path.parent().unwrap()).unwrap();
         fs::write(path, deployment(workload, 1, "100m", "")).unwrap();
     }
-    let (all, one) = (folder.path().to_str().unwrap(), folder.path().join("a.yml"));
+    let all = folder.path().to_str().unwrap();
+    let one = folder.path().join("a.yml");
     let plan = plan_json(POOL, &["-f", all, "-f", one.to_str().unwrap(), "-n", "shop"]);
     assert_eq!((&plan["nodes"][0]["pods"], &plan["warnings"]), (&json!(["shop/a-0", "shop/b-0"]), &json!([])));
 }

@@ -22,7 +22,8 @@ pub fn pods_of(cluster: &Cluster, app: &str) -> Vec<Value> {
 
 /// How many of an app's pods are in each domain of a node label.
 pub fn counts_by(cluster: &Cluster, app: &str, key: &str) -> BTreeMap<String, usize> {
-    let (nodes, mut counts) = (cluster.nodes(), BTreeMap::new());
+    let nodes = cluster.nodes();
+    let mut counts = BTreeMap::new();
     for pod in pods_of(cluster, app) {
         let node = nodes.iter().find(|node| pod["spec"]["nodeName"] == name(node)).unwrap();
         *counts.entry(node["metadata"]["labels"][key].as_str().unwrap().to_owned()).or_default() += 1;
@@ -39,11 +40,14 @@ pub struct Census {
 
 impl Census {
     pub fn start(cluster: &Cluster, collection: Collection, matches: fn(&Value) -> bool) -> Self {
-        let (range, runtime) = (Arc::new(Mutex::new(None)), tokio::runtime::Runtime::new().unwrap());
-        let (seen, access) = (range.clone(), Access { kubeconfig: Some(cluster.kubeconfig()), context: None });
+        let range = Arc::new(Mutex::new(None));
+        let runtime = tokio::runtime::Runtime::new().unwrap();
+        let seen = range.clone();
+        let access = Access { kubeconfig: Some(cluster.kubeconfig()), context: None };
         runtime.spawn(async move {
             let mut changes = pin!(joiner_k8s_client::watch(access.connect().await.unwrap(), collection));
-            let (mut objects, mut listed) = (BTreeMap::new(), false);
+            let mut objects = BTreeMap::new();
+            let mut listed = false;
             while let Some(change) = changes.next().await {
                 match change {
                     Change::Applied(object) => drop(objects.insert(name(&object).to_owned(), matches(&object))),

@@ -65,8 +65,10 @@ fn owner_tags() -> [(&'static str, &'static str); 4] {
 impl Scene {
     /// A wasteful cluster. Only drift is held back by a budget.
     fn left_by_karpenter() -> Self {
-        let (cluster, aws) = (running::start(), StrictAws::alone("us-east-1"));
-        let (mut class, mut pool) = (hashed_class(node_class()), hashed_pool(pool(4)));
+        let cluster = running::start();
+        let aws = StrictAws::alone("us-east-1");
+        let mut class = hashed_class(node_class());
+        let mut pool = hashed_pool(pool(4));
         class["spec"].as_object_mut().unwrap().remove("role");
         class["spec"]["instanceProfile"] = "node".into();
         let budgets = json!([{"nodes": "100%"}, {"nodes": "0", "reasons": ["Drifted"]}]);
@@ -178,7 +180,8 @@ fn joiner_waits_for_karpenter_to_stop_and_then_disrupts_nothing() {
     scene.start_karpenter("kube-system");
     // This one stands for the same Lease, which keeps it from acting.
     scene.start_karpenter("default");
-    let (before, claims) = (scene.untouched(), cluster.claims());
+    let before = scene.untouched();
+    let claims = cluster.claims();
     let mut joiner = scene.start_joiner();
     joiner.wait_until_ready();
     until("the warning", || joiner.log().contains("waiting, since Karpenter runs in pod kube-system/karpenter"));
@@ -217,7 +220,8 @@ fn karpenter_would_take_everything_back_as_it_is() {
     let scene = Scene::left_by_karpenter();
     let cluster = &scene.cluster;
     let crds = || cluster.list("/apis/apiextensions.k8s.io/v1/customresourcedefinitions");
-    let (crds_before, pool_before) = (crds(), cluster.get(POOL).unwrap());
+    let crds_before = crds();
+    let pool_before = cluster.get(POOL).unwrap();
     let mut joiner = scene.start_joiner();
     cluster.apply(&apart(deployment("new", 6, "3", "1Gi")).to_string());
     scene.wait_for_takeover();
@@ -231,7 +235,9 @@ fn karpenter_would_take_everything_back_as_it_is() {
     assert!(joiner.terminate().success());
 
     assert_eq!(cluster.get(LEASE).unwrap()["spec"]["holderIdentity"], "", "Karpenter can lead at once");
-    let (pool, class, claims) = (cluster.get(POOL).unwrap(), cluster.get(CLASS).unwrap(), cluster.claims());
+    let pool = cluster.get(POOL).unwrap();
+    let class = cluster.get(CLASS).unwrap();
+    let claims = cluster.claims();
     assert_eq!(
         (crds(), &pool["spec"], &pool["metadata"]["uid"]),
         (crds_before, &pool_before["spec"], &pool_before["metadata"]["uid"])

@@ -17,7 +17,8 @@ pub(super) const SERVER_METADATA: [&str; 8] = [
 ];
 
 pub fn applied(old: &Value, new: &Value) -> Value {
-    let (mut new, old_metadata) = (with_encoded_data(new), &old["metadata"]);
+    let mut new = with_encoded_data(new);
+    let old_metadata = &old["metadata"];
     if let Some(owned) = last_applied(old).or_else(|| managed_by_applier(old, &new)) {
         keep_others(old, &mut new, &with_encoded_data(&owned));
     }

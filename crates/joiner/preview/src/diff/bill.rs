@@ -69,7 +69,8 @@ pub(super) fn resized<'a>(before: &Index, after: &'a Index) -> Vec<&'a DaemonSet
 }
 
 pub(super) fn daemon_set_cost(set: &DaemonSet, before: &Index, after: &World, planned: &Plan) -> DaemonSetCost {
-    let (key, index) = (Object::DaemonSet(set.clone()).key(), after.index());
+    let key = Object::DaemonSet(set.clone()).key();
+    let index = after.index();
     let others = after.objects.iter().filter(|object| object.key() != key).cloned();
     let without = plan(&after.with(others.chain(before.get(&key))));
     let runs_it = |node: &&PlannedNode| node_of(&index, node).is_some_and(|node| runs_on(set, &node));

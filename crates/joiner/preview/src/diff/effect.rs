@@ -75,7 +75,8 @@ const POOL_DELETED: &str = "NodePoolDeleted";
 pub fn effect(before: &World, after: &World, setting: Setting) -> Effect {
     let old = before.index();
     let rolled = after.rolled(&old);
-    let (old_plan, new_plan) = (bill::plan(before), bill::plan(&rolled));
+    let old_plan = bill::plan(before);
+    let new_plan = bill::plan(&rolled);
     let new = rolled.index();
     let resized = bill::resized(&old, &new);
     let unschedulable = bill::misfits(&old, &old_plan, &new_plan);

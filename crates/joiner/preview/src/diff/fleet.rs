@@ -117,7 +117,8 @@ fn all_true(kinds: &[&str]) -> Conditions {
 }
 
 fn machine(index: &Index, planned: &PlannedNode, now: Timestamp) -> Option<Vec<Object>> {
-    let (node, template) = (node_of(index, planned)?, &index.pool(&planned.pool)?.template);
+    let node = node_of(index, planned)?;
+    let template = &index.pool(&planned.pool)?.template;
     let status = ClaimStatus {
         node_name: Some(node.name.clone()),
         provider_id: node.provider_id.clone(),
@@ -125,7 +126,8 @@ fn machine(index: &Index, planned: &PlannedNode, now: Timestamp) -> Option<Vec<O
         conditions: all_true(&[LAUNCHED, REGISTERED, INITIALIZED]),
         ..ClaimStatus::default()
     };
-    let (name, labels) = (node.name.clone(), node.labels.clone());
+    let name = node.name.clone();
+    let labels = node.labels.clone();
     let claim = NodeClaim { name, labels, created: now, template: template.clone(), status, ..NodeClaim::default() };
     let daemons = index.daemon_sets().filter(|set| runs_on(set, &node)).map(|set| daemon_pod(set, &node));
     let own = planned.pods.iter().filter(|pod| index.pod(&pod.namespace, &pod.name).is_some());

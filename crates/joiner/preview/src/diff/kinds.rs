@@ -90,7 +90,8 @@ impl Kinds {
 
     /// `None` for a document that is no Kubernetes object.
     pub fn id(&self, object: &Value) -> Option<ObjectId> {
-        let (kind, metadata) = (object["kind"].as_str()?.to_owned(), &object["metadata"]);
+        let kind = object["kind"].as_str()?.to_owned();
+        let metadata = &object["metadata"];
         let group = object["apiVersion"].as_str()?.split_once('/').map_or("", |(group, _)| group).to_owned();
         let is_global = self.global.contains(&(group.clone(), kind.clone()))
             || is_built_in(&group) && (kind.starts_with("Cluster") || GLOBAL_KINDS.contains(&kind.as_str()));

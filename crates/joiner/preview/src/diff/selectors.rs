@@ -34,7 +34,8 @@ fn images(class: &NodeClass) -> Option<Vec<Image>> {
 }
 
 fn resolved(class: &NodeClass, old: Option<&NodeClass>) -> NodeClass {
-    let (mut class, blank) = (class.clone(), NodeClass::default());
+    let mut class = class.clone();
+    let blank = NodeClass::default();
     let old = old.unwrap_or(&blank);
     if class.status.amis.is_empty() && class.status.subnets.is_empty() {
         class.status = old.status.clone();
@@ -66,7 +67,8 @@ pub(super) fn resolve(world: &World, before: Option<&Index>) -> World {
 
 /// The changed selectors of which there is no telling whether they still select what this machine has.
 pub(super) fn doubts(claim: &NodeClaim, old: &NodeClass, new: &NodeClass, is_planned: bool) -> Vec<String> {
-    let (was, is) = (&old.spec, &new.spec);
+    let was = &old.spec;
+    let is = &new.spec;
     // Of several images, each for its own architecture or the newest for one, only AWS knows which a machine gets.
     let added_images = new.status.amis.iter().filter(|image| !old.status.amis.contains(image)).count();
     let is_plain_choice = new.status.amis.len() == 1 || (added_images == 0 && !is_planned);

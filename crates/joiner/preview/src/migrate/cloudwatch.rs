@@ -99,7 +99,8 @@ pub(super) fn find(objects: &[Value]) -> Vec<Component> {
 }
 
 fn component(workload: &Value) -> Option<Component> {
-    let (pod, known) = (&workload["spec"]["template"]["spec"], known(workload));
+    let pod = &workload["spec"]["template"]["spec"];
+    let known = known(workload);
     let on_host = pod["hostNetwork"] == true;
     let declared = items(&pod["containers"]).iter().flat_map(|container| items(&container["ports"]));
     let declared = declared.filter_map(|port| port[if on_host { "containerPort" } else { "hostPort" }].as_u64());

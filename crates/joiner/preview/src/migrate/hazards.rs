@@ -73,7 +73,9 @@ pub(super) fn findings(
 }
 
 fn drift(index: &Index, now: Timestamp) -> Vec<Finding> {
-    let (mut pending, mut fresh, mut why) = (Vec::new(), Vec::new(), None);
+    let mut pending = Vec::new();
+    let mut fresh = Vec::new();
+    let mut why = None;
     for standing in standings(index, now) {
         let Some(drift) = standing.drift else { continue };
         if standing.claim.status.conditions.is_true("Drifted") {
@@ -103,8 +105,8 @@ fn drift(index: &Index, now: Timestamp) -> Vec<Finding> {
 fn bottlerocket_settings(index: &Index, now: Timestamp) -> Vec<Finding> {
     let mut findings = Vec::new();
     for class in index.classes().filter(|class| class.family() == ImageFamily::Bottlerocket) {
-        let (subject, account) =
-            (preflight_subject(index, class).as_ref().clone(), AccountFacts::unknown(&Gap::new("")));
+        let subject = preflight_subject(index, class).as_ref().clone();
+        let account = AccountFacts::unknown(&Gap::new(""));
         let facts = ClassFacts { subject, now, told: Default::default(), cluster: Default::default(), account };
         for result in check_class(&facts).into_iter().filter(|result| result.check == "bottlerocket-settings") {
             let message = format!(

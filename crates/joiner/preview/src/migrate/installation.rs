@@ -44,7 +44,8 @@ pub(super) fn find(objects: &[Value]) -> Vec<Installation> {
 
 impl Installation {
     fn of(deployment: &Value) -> Option<Self> {
-        let (pod, namespace) = (&deployment["spec"]["template"], namespace(deployment));
+        let pod = &deployment["spec"]["template"];
+        let namespace = namespace(deployment);
         let container = karpenter::controller(pod)?;
         let option = |flag, default: &str| karpenter::option(container, flag).unwrap_or(default).to_owned();
         let lease = Lease {

@@ -46,7 +46,8 @@ pub(super) fn opt_in(records: &mut [Object]) {
 
 /// `None` if no pool has a node.
 pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<Repack> {
-    let (mut repack, mut candidates) = (Repack::default(), Vec::new());
+    let mut repack = Repack::default();
+    let mut candidates = Vec::new();
     for standing in standings(index, now) {
         let Some(node) = index.node_of(&standing.claim).map(|node| node.name.clone()) else { continue };
         match standing.blocker {
@@ -60,14 +61,15 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<Repack> {
         .iter()
         .filter(|state_node| state_node.pool.is_some() && state_node.state != NodePhase::Leaving)
         .collect();
-    (repack.nodes, repack.hourly_cost) =
-        (in_pools.len(), in_pools.iter().filter_map(|state_node| state_node.price).fold(0.0, |sum, price| sum + price));
+    repack.nodes = in_pools.len();
+    repack.hourly_cost = in_pools.iter().filter_map(|state_node| state_node.price).fold(0.0, |sum, price| sum + price);
     snapshot.pending.retain(|pod| !pod.spec.gated);
     snapshot.pending.extend(buffer_pods(index));
     settle(&mut snapshot, Method::default());
 
     let quotas: Quotas = index.pools().map(|pool| (pool.name.clone(), u32::MAX)).collect();
-    let (wear, mut memory) = (Wear::new(), Memory::default());
+    let wear = Wear::new();
+    let mut memory = Memory::default();
     for _ in 0..MOST_PASSES {
         let judge = Judge::new(&snapshot, Method::default(), &wear);
         let mut finding = remove_empty(&judge, &candidates, &quotas);

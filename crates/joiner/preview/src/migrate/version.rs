@@ -108,7 +108,8 @@ fn old_objects(objects: &[Value]) -> Option<Finding> {
 
 /// The API server refuses a CRD that lacks a version which is still stored.
 fn of_crd(crd: &Value) -> Option<Finding> {
-    let (plural, served) = (name(crd), text(&ours_like(crd)["spec"]["versions"][0]["name"]));
+    let plural = name(crd);
+    let served = text(&ours_like(crd)["spec"]["versions"][0]["name"]);
     let stored: Vec<_> = items(&crd["status"]["storedVersions"]).iter().map(text).filter(|it| *it != served).collect();
     if !stored.is_empty() {
         let patch = format!(r#"'{{"status":{{"storedVersions":["{served}"]}}}}'"#);

@@ -110,7 +110,8 @@ impl Order {
         let (pem, key) = stored.get(certificate).zip(stored.get(key))?;
         signing_key(pem, key).ok()?;
         inspect(pem, |own| {
-            let (starts, ends) = (own.validity().not_before.timestamp(), own.validity().not_after.timestamp());
+            let starts = own.validity().not_before.timestamp();
+            let ends = own.validity().not_after.timestamp();
             let is_issuer = |pem: &String| inspect(pem, |issuer| issuer.subject() == own.issuer()) == Some(true);
             let fits = (starts..ends).contains(&now) && self.names.iter().all(|name| covers(own, name));
             let leaf = Leaf { files: [pem.clone(), key.clone()], issued: starts + BACKDATED, ends };
@@ -120,9 +121,11 @@ impl Order {
 
     fn issue(&self, trusted: &mut Vec<String>, now: i64) -> Result<[String; 2], rcgen::Error> {
         let time = |seconds: i64| date_time_ymd(1970, 1, 1) + Duration::from_secs(seconds.max(0).unsigned_abs());
-        let (mut authority, mut own) = (CertificateParams::default(), CertificateParams::new(self.names.clone())?);
+        let mut authority = CertificateParams::default();
+        let mut own = CertificateParams::new(self.names.clone())?;
         for params in [&mut authority, &mut own] {
-            (params.not_before, params.not_after) = (time(now - BACKDATED), time(now) + self.lifetime);
+            params.not_before = time(now - BACKDATED);
+            params.not_after = time(now) + self.lifetime;
         }
         authority.distinguished_name.push(DnType::CommonName, format!("Joiner authority {:016x}", fastrand::u64(..)));
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
@@ -130,7 +133,8 @@ impl Order {
         own.distinguished_name.push(DnType::CommonName, "Joiner");
         own.extended_key_usages = vec![ExtendedKeyUsagePurpose::ServerAuth];
         own.use_authority_key_identifier_extension = true;
-        let (authority, key) = (CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?, KeyPair::generate()?);
+        let authority = CertifiedIssuer::self_signed(authority, KeyPair::generate()?)?;
+        let key = KeyPair::generate()?;
         trusted.push(authority.pem());
         Ok([own.signed_by(&key, &authority)?.pem(), key.serialize_pem()])
     }

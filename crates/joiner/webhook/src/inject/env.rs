@@ -66,7 +66,8 @@ impl Env<'_> {
 
     /// A ConfigMap's value is referred to and not copied, so that a later edit of it still counts.
     pub fn extend(&mut self, name: &str, before: &str, separator: &str, after: &str) {
-        let (position, known) = (self.position(name), self.get(name));
+        let position = self.position(name);
+        let known = self.get(name);
         let old = if position.is_some() || known.is_empty() { known.to_owned() } else { format!("$({name})") };
         let parts = [before, old.strip_suffix(separator).unwrap_or(&old), after];
         let value = Some(parts.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join(separator));

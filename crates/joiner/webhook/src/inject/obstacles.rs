@@ -44,12 +44,14 @@ impl Injection<'_> {
         container: &Container,
         env: &Env,
     ) -> Result<(), Obstacle> {
-        let (runtime, name) = (instrumentation.runtime(language), language.name());
+        let runtime = instrumentation.runtime(language);
+        let name = language.name();
         let no_image = self.windows && Language::is_linux_only(&self.image(language, runtime));
         let why = format_args!("AWS has no Windows image for it; name yours in an Instrumentation's spec.{name}.image");
         unless(no_image, Reason::NoWindowsImage, why)?;
 
-        let (volume, path) = (language.part_name(), language.mount_path());
+        let volume = language.part_name();
+        let path = language.mount_path();
         let taken = self.pod.spec.volumes.iter().any(|own| own.name == volume)
             || container.volume_mounts.iter().any(|own| text(&own["mountPath"]).trim_end_matches('/') == path);
         unless(taken, Reason::NameInUse, format_args!("the volume {volume} or the path {path} is in use"))?;
@@ -66,7 +68,8 @@ impl Injection<'_> {
     /// The images run as root. A container's own user may not reach the init container, so the pod's alone counts for
     /// the pod's `runAsNonRoot`.
     fn lacks_a_user(&self, container: &Container) -> bool {
-        let (pod, own) = (&self.pod.spec.security_context, &container.security_context);
+        let pod = &self.pod.spec.security_context;
+        let own = &container.security_context;
         pod["runAsUser"].is_null()
             && (pod["runAsNonRoot"] == true || own["runAsNonRoot"] == true && own["runAsUser"].is_null())
     }

@@ -89,7 +89,8 @@ fn configuration(spec: &Value) -> Result<Value, String> {
 
 pub fn blueprint(object: &Value, image: &str) -> Result<Blueprint, String> {
     validate(object)?;
-    let (name, spec) = (text(&object["metadata"]["name"]), spec_over(object, json!({"image": image, "replicas": 1})));
+    let name = text(&object["metadata"]["name"]);
+    let spec = spec_over(object, json!({"image": image, "replicas": 1}));
     let workload = match text(&spec["mode"]) {
         "sidecar" => return Err(SIDECAR.into()),
         "daemonset" => Child::DaemonSet,

@@ -136,7 +136,8 @@ impl Blueprint {
     }
 
     fn pod(&self, account: &str) -> Value {
-        let (spec, maps) = (&self.spec, || self.config_maps.iter());
+        let spec = &self.spec;
+        let maps = || self.config_maps.iter();
         let mounts = maps().map(|map| json!({"name": map.volume, "mountPath": map.path})).chain(self.mounts.clone());
         let mounts = merged(&spec["volumeMounts"], mounts, "mountPath");
         let volumes = maps().map(|map| json!({"name": map.volume, "configMap": {"name": map.name}}));

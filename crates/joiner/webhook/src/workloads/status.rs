@@ -26,7 +26,8 @@ pub fn status(resource: &Value, workload: Result<&Value, &Fault>, notes: &[Strin
 }
 
 fn describe(workload: &Value, status: &mut Value) -> Fault {
-    let (spec, seen) = (&workload["spec"], &workload["status"]);
+    let spec = &workload["spec"];
+    let seen = &workload["status"];
     let counts = match workload["kind"] == "DaemonSet" {
         true => [&seen["desiredNumberScheduled"], &seen["numberReady"], &seen["updatedNumberScheduled"]],
         false => [&spec["replicas"], &seen["readyReplicas"], &seen["updatedReplicas"]],

@@ -37,7 +37,8 @@ OTEL_SERVICE_NAME=web
 OTEL_TRACES_SAMPLER=xray
 OTEL_TRACES_SAMPLER_ARG=endpoint=http://cloudwatch-agent.amazon-cloudwatch:2000";
     assert_eq!(env(&pod), wanted.lines().filter_map(|line| line.split_once('=')).collect());
-    let (name, container) = ("opentelemetry-auto-instrumentation-java", &pod["spec"]["containers"][0]);
+    let name = "opentelemetry-auto-instrumentation-java";
+    let container = &pod["spec"]["containers"][0];
     let mounts = json!([{"name": name, "mountPath": "/otel-auto-instrumentation-java"}]);
     let copier = json!({"name": name, "image": "public.ecr.aws/aws-observability/adot-autoinstrumentation-java:v2.29.0",
         "command": ["cp", "/javaagent.jar", "/otel-auto-instrumentation-java/javaagent.jar"], "volumeMounts": mounts,
@@ -248,8 +249,8 @@ fn the_selection_fills_in_for_absent_annotations() {
         (listed(json!({"deployments": ["other/web"], "statefulsets": ["shop/web"]})), false, pod(""), ""),
     ] {
         let mut shop = Shop::new("");
-        (shop.settings.selection, shop.around.is_behind_a_service) =
-            (config.to_string().parse().unwrap(), is_behind_a_service);
+        shop.settings.selection = config.to_string().parse().unwrap();
+        shop.around.is_behind_a_service = is_behind_a_service;
         assert_eq!(languages(&shop.injected(&pod)).join(" "), wanted, "{config}");
     }
     let mut shop = Shop::new("");

@@ -173,7 +173,8 @@ fn check_bad_requests(plane: &ControlPlane, port: u16) {
 
 #[test]
 fn pods_are_injected_through_a_rotation_and_admitted_when_the_webhook_is_down() {
-    let (plane, port) = (ControlPlane::start_api_server(), free_port());
+    let plane = ControlPlane::start_api_server();
+    let port = free_port();
     let kubeconfig = install(&plane, port);
     add_namespace(&plane, "shop", json!({}));
     let [called, other] =

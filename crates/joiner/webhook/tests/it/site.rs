@@ -29,13 +29,17 @@ pub fn issued(lifetime: Duration) -> Certificates {
 impl Replica {
     pub fn start(kubeconfig: &Path, port: u16, certificates: Certificates, settings: Settings) -> Self {
         let access = Access { kubeconfig: Some(kubeconfig.into()), context: None };
-        let (stop, probe_port, metrics_port) = (CancellationToken::new(), free_port(), free_port());
+        let stop = CancellationToken::new();
+        let probe_port = free_port();
+        let metrics_port = free_port();
         let stopped = stop.clone();
         let run = async move {
             let client = access.connect().await.unwrap();
             let listen = async |port| TcpListener::bind(("127.0.0.1", port)).await.unwrap();
             let order = Order::for_services(AGENTS, &["dcgm-exporter-service"], Duration::from_hours(24));
-            let (namespace, name, identity) = ("default".into(), "joiner-webhook".into(), port.to_string());
+            let namespace = "default".into();
+            let name = "joiner-webhook".into();
+            let identity = port.to_string();
             let webhook = Webhook {
                 election: Some(Election { client: client.clone(), namespace, name, identity }),
                 exporter_secret: Some(IssuedSecret { namespace: AGENTS.into(), name: "exporters".into(), order }),

@@ -17,7 +17,8 @@ fn path(plural: &str, name: &str) -> String {
 }
 
 fn status_with(plane: &ControlPlane, resource: &Value, reason: &str) -> Value {
-    let (kind, metadata) = (resource["kind"].as_str().unwrap().to_lowercase(), &resource["metadata"]);
+    let kind = resource["kind"].as_str().unwrap().to_lowercase();
+    let metadata = &resource["metadata"];
     let [namespace, name] = ["namespace", "name"].map(|field| metadata[field].as_str().unwrap());
     eventually(&format!("{name} to be {reason}"), || {
         let stored = plane.get(&format!("/apis/{GROUP}/v1alpha1/namespaces/{namespace}/{kind}s/{name}"))?;
@@ -175,7 +176,8 @@ fn check_restarts(plane: &ControlPlane) {
 
 #[test]
 fn resources_become_workloads_and_selected_workloads_are_restarted() {
-    let (plane, port) = (ControlPlane::start(), free_port());
+    let plane = ControlPlane::start();
+    let port = free_port();
     let kubeconfig = install(&plane, port);
     serve(&plane, "earlier");
     plane.apply(&deployment("default", "unserved", json!({"name": "app", "image": "web"})).to_string());

@@ -30,7 +30,8 @@ async fn connect(plane: &ControlPlane) -> Client {
 #[tokio::test]
 async fn lists_in_pages_then_watches_past_an_unreadable_object() {
     let plane = ControlPlane::start_api_server();
-    let (client, widgets) = (connect(&plane).await, Collection::new("example.com", "v1", "Widget", "widgets"));
+    let client = connect(&plane).await;
+    let widgets = Collection::new("example.com", "v1", "Widget", "widgets");
     assert!(list(&client, &widgets, drop).await.unwrap_err().is_not_served());
     plane.install_crds(WIDGETS);
     let create = async |name: &str, spec: Value| {
@@ -63,7 +64,8 @@ async fn one_leads_at_a_time() {
     let plane = ControlPlane::start_api_server();
     let client = connect(&plane).await;
     let stand = |identity: &str| {
-        let (namespace, name) = ("kube-system".into(), "vote".into());
+        let namespace = "kube-system".into();
+        let name = "vote".into();
         tokio::spawn(Election { client: client.clone(), namespace, name, identity: identity.into() }.win())
     };
     let lease = || plane.get("/apis/coordination.k8s.io/v1/namespaces/kube-system/leases/vote").unwrap();

@@ -11,7 +11,8 @@ use crate::problem::{Result, each};
 
 pub fn node(mut source: Source) -> Result<Record> {
     let core::Node { metadata, spec, status } = source.parse()?;
-    let (spec, status) = (spec.unwrap_or_default(), status.unwrap_or_default());
+    let spec = spec.unwrap_or_default();
+    let status = status.unwrap_or_default();
     let capacity = Amounts::read("status.capacity", status.capacity)?;
     let allocatable = Amounts::read("status.allocatable", status.allocatable)?;
     let or_else = |own: &Amounts, other: &Amounts| if own.is_empty() { other.resources() } else { own.resources() };

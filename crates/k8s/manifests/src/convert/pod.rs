@@ -131,14 +131,16 @@ impl PodDraft {
         specs: &mut Interner<PodSpec>,
         owners: &mut Interner<Owner>,
     ) -> Arc<Pod> {
-        let (spec, owner) = (specs.share(admit(self.draft)), self.owner.map(|owner| owners.share(owner)));
+        let spec = specs.share(admit(self.draft));
+        let owner = self.owner.map(|owner| owners.share(owner));
         Arc::new(Pod { spec, owner, ..self.pod })
     }
 }
 
 pub fn pod(mut source: Source) -> Result<Record> {
     let core::Pod { metadata, spec, status } = source.parse()?;
-    let (mut spec, status) = (required("spec", spec)?, status.unwrap_or_default());
+    let mut spec = required("spec", spec)?;
+    let status = status.unwrap_or_default();
     let condition = |kind: &str| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
     let mut pod = Pod {
         namespace: source.namespace.to_owned(),

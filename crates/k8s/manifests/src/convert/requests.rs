@@ -106,7 +106,8 @@ impl Demands {
     }
 
     pub fn total(&self) -> Resources {
-        let (mut total, mut peak_while_starting) = (Resources::default(), Resources::default());
+        let mut total = Resources::default();
+        let mut peak_while_starting = Resources::default();
         for container in &self.containers {
             let mut requests = container.requests.resources();
             if container.role == Role::Init {

@@ -14,7 +14,8 @@ const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 
 pub fn requirement(key: &str, operator: &str, values: Option<Vec<String>>) -> Result<Requirement> {
-    let (operator, values) = (variant("operator", operator)?, values.unwrap_or_default());
+    let operator = variant("operator", operator)?;
+    let values = values.unwrap_or_default();
     match operator {
         Operator::In if values.is_empty() => fail("values", "In needs at least one value"),
         Operator::Gt | Operator::Lt | Operator::Gte | Operator::Lte if values.len() != 1 => {

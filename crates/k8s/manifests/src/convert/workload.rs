@@ -56,7 +56,8 @@ fn template(template: core::PodTemplateSpec) -> Result<Draft> {
 
 pub fn deployment(mut source: Source) -> Result<Record> {
     let apps::Deployment { metadata, spec, status } = source.parse()?;
-    let (spec, status) = (required("spec", spec)?, status.unwrap_or_default());
+    let spec = required("spec", spec)?;
+    let status = status.unwrap_or_default();
     let mut workload = source.workload("Deployment", &metadata, replicas(spec.replicas)?, template(spec.template)?);
     let stuck = (status.conditions.iter().flatten())
         .any(|condition| condition.type_ == "Progressing" && condition.status == "False");
@@ -98,7 +99,8 @@ pub fn replication_controller(mut source: Source) -> Result<Record> {
 
 pub fn stateful_set(mut source: Source) -> Result<Record> {
     let apps::StatefulSet { metadata, spec, status } = source.parse()?;
-    let (spec, status) = (required("spec", spec)?, status.unwrap_or_default());
+    let spec = required("spec", spec)?;
+    let status = status.unwrap_or_default();
     let claim_template = |claim: core::PersistentVolumeClaim| {
         let class = storage::class_name(&claim.metadata, &claim.spec.unwrap_or_default());
         (claim.metadata.name.unwrap_or_default(), class)
@@ -119,7 +121,8 @@ pub fn stateful_set(mut source: Source) -> Result<Record> {
 
 pub fn job(mut source: Source) -> Result<Record> {
     let batch::Job { metadata, spec, status } = source.parse()?;
-    let (spec, status) = (required("spec", spec)?, status.unwrap_or_default());
+    let spec = required("spec", spec)?;
+    let status = status.unwrap_or_default();
     let ended = status.conditions.iter().flatten().any(|condition| {
         condition.status == "True"
             && ["Complete", "Failed", "FailureTarget", "SuccessCriteriaMet"].contains(&condition.type_.as_str())

@@ -34,7 +34,9 @@ pub fn split(text: &str) -> Vec<Document> {
         Some(objects) => documents.extend(objects),
         None => documents.push(Document { span, is_json: false }),
     };
-    let (mut start, mut end, mut has_content) = (0, 0, false);
+    let mut start = 0;
+    let mut end = 0;
+    let mut has_content = false;
     for line in text.split_inclusive('\n') {
         let after =
             |marker| line.strip_prefix(marker).filter(|rest| rest.chars().next().is_none_or(char::is_whitespace));
@@ -64,7 +66,8 @@ fn json_objects(text: &str, span: Range<usize>) -> Option<Vec<Document>> {
     }
     let offset = span.end - body.len();
     let mut values = serde_json::Deserializer::from_str(body).into_iter::<IgnoredAny>();
-    let (mut documents, mut start) = (Vec::new(), offset);
+    let mut documents = Vec::new();
+    let mut start = offset;
     while let Some(value) = values.next() {
         value.ok()?;
         let end = offset + values.byte_offset();
@@ -104,8 +107,11 @@ fn options(bytes: usize) -> serde_saphyr::Options {
     budget.max_total_scalar_bytes = ALIAS_BYTES + 4 * bytes;
     budget.max_recorded_anchor_events = 10 * ALIAS_VALUES + bytes;
     budget.enforce_alias_anchor_ratio = false;
-    (budget.max_events, budget.max_nodes) = (usize::MAX, usize::MAX);
-    (budget.max_aliases, budget.max_anchors, budget.max_merge_keys) = (usize::MAX, usize::MAX, usize::MAX);
+    budget.max_events = usize::MAX;
+    budget.max_nodes = usize::MAX;
+    budget.max_aliases = usize::MAX;
+    budget.max_anchors = usize::MAX;
+    budget.max_merge_keys = usize::MAX;
     let mut options = serde_saphyr::Options::default();
     options.budget = Some(budget);
     options.alias_limits.max_total_replayed_events = ALIAS_VALUES + bytes;
@@ -173,7 +179,9 @@ impl<'de> Visitor<'de> for Objects<'_> {
     }
 
     fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
-        let (mut fields, mut kindless, mut is_list) = (Map::new(), Vec::new(), false);
+        let mut fields = Map::new();
+        let mut kindless = Vec::new();
+        let mut is_list = false;
         while let Some(key) = map.next_key::<String>()? {
             if key == "items" && fields.get("kind").and_then(Value::as_str).is_none_or(|kind| kind.ends_with("List")) {
                 is_list = true;

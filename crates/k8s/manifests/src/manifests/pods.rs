@@ -114,7 +114,8 @@ impl World {
 
     /// `kubectl get pods -o yaml` alone asks what these pods would cost on new nodes.
     fn free_homeless(&mut self, pods: Vec<Arc<Pod>>) -> Vec<Arc<Pod>> {
-        let (mut nodes, mut daemon_sets) = (HashSet::new(), HashSet::new());
+        let mut nodes = HashSet::new();
+        let mut daemon_sets = HashSet::new();
         for object in &self.objects {
             match object {
                 Object::Node(node) => nodes.insert(node.name.clone()),
@@ -122,13 +123,16 @@ impl World {
                 _ => continue,
             };
         }
-        let (mut kept, mut freed) = (Vec::with_capacity(pods.len()), 0);
+        let mut kept = Vec::with_capacity(pods.len());
+        let mut freed = 0;
         for mut pod in pods {
             let shows_daemon_set = pod.is_daemon() && pod.node_name.is_some() && !self.options.complete;
             if let Some(owner) = pod.owner.as_ref().filter(|_| shows_daemon_set)
                 && daemon_sets.insert((pod.namespace.clone(), owner.name.clone()))
             {
-                let (namespace, name, spec) = (pod.namespace.clone(), owner.name.clone(), Arc::clone(&pod.spec));
+                let namespace = pod.namespace.clone();
+                let name = owner.name.clone();
+                let spec = Arc::clone(&pod.spec);
                 self.objects.push(Object::DaemonSet(DaemonSet { namespace, name, spec }));
             }
             if pod.node_name.as_ref().is_some_and(|node| !nodes.contains(node)) {
@@ -138,7 +142,10 @@ impl World {
                 let claims = pod.volume_claims.iter().map(|claim| (pod.namespace.clone(), claim.clone(), None));
                 self.implied_claims.extend(claims);
                 let pod = Arc::make_mut(&mut pod);
-                (pod.node_name, pod.phase, pod.ready, pod.started) = (None, Phase::Pending, false, None);
+                pod.node_name = None;
+                pod.phase = Phase::Pending;
+                pod.ready = false;
+                pod.started = None;
                 freed += 1;
             }
             kept.push(pod);

@@ -72,7 +72,8 @@ impl World {
     }
 
     fn default_class(&mut self, pool: &NodePool, classes: &HashMap<String, Arc<NodeClass>>) -> Arc<NodeClass> {
-        let (name, family) = (&pool.template.node_class, family_for(&pool.template));
+        let name = &pool.template.node_class;
+        let family = family_for(&pool.template);
         // A Linux pool and a Windows pool may name the same missing class.
         let own_name = if family.is_windows() { format!("{name}.{family}").to_lowercase() } else { name.clone() };
         if let Some(class) = classes.get(&own_name) {

@@ -11,7 +11,9 @@ const ASSUMED_DEFAULT: &str = "(default)";
 
 impl World {
     pub fn settle_volumes(&mut self) {
-        let (mut claims, mut volumes, mut classes) = (HashSet::new(), HashSet::new(), HashSet::new());
+        let mut claims = HashSet::new();
+        let mut volumes = HashSet::new();
+        let mut classes = HashSet::new();
         for object in &self.objects {
             match object {
                 Object::VolumeClaim { namespace, name, .. } => claims.insert((namespace.clone(), name.clone())),
@@ -28,7 +30,8 @@ impl World {
         }
         let assumed = (!self.options.complete).then(|| ASSUMED_DEFAULT.to_owned());
         let default = self.default_storage_class.clone().or(assumed);
-        let (mut missing_volumes, mut missing_classes) = (BTreeSet::new(), BTreeSet::new());
+        let mut missing_volumes = BTreeSet::new();
+        let mut missing_classes = BTreeSet::new();
         for object in &mut self.objects {
             let Object::VolumeClaim { claim, .. } = object else { continue };
             claim.class_name = claim.class_name.take().or_else(|| default.clone()).filter(|name| !name.is_empty());

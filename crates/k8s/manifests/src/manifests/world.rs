@@ -54,7 +54,8 @@ impl World {
         }
         let mut sorted = Sorted::default();
         for Entry { origin, identity, record } in entries {
-            let (namespace, name) = (identity.namespace.clone(), identity.name.clone());
+            let namespace = identity.namespace.clone();
+            let name = identity.name.clone();
             match record {
                 Record::Plain(Object::Pod(pod)) => sorted.pods.push(pod),
                 Record::Plain(Object::CapacityBuffer(record)) => {

@@ -21,7 +21,8 @@ fn a_limit_stands_in_only_for_a_missing_request() {
 
 #[test]
 fn sidecars_add_to_the_containers_and_to_later_init_containers() {
-    let (main, sidecar) = (asking("main", "1500m", ""), asking("side", "1", "restartPolicy: Always"));
+    let main = asking("main", "1500m", "");
+    let sidecar = asking("side", "1", "restartPolicy: Always");
     let total = |init: String| requests(&format!("containers: [{main}], initContainers: [{init}]"), &[]);
     let setup = asking("setup", "3", "");
     assert_eq!(total(sidecar.clone()), "cpu=2500m, pods=1");

@@ -61,7 +61,8 @@ fn a_v1beta1_pool_keeps_its_own_kubelet_settings() {
     let [old, plain] = pools(&contents)[..] else { panic!() };
     assert_eq!(old.disruption.policy, ConsolidationPolicy::WhenEmptyOrUnderutilized);
     assert_eq!(old.template.expire_after.text, "24h");
-    let (own, shared) = (class_of(&contents, old), class_of(&contents, plain));
+    let own = class_of(&contents, old);
+    let shared = class_of(&contents, plain);
     assert_eq!((own.family(), own.spec.kubelet.max_pods), (ImageFamily::Bottlerocket, Some(20)));
     assert_eq!((own.spec.kubelet.kube_reserved.0["cpu"], shared.spec.kubelet.max_pods), (1000, None));
 }

@@ -52,15 +52,16 @@ fn a_workload_whose_pods_are_there_counts_once() {
     let replica_set = workload("ReplicaSet", &owned("web-7d9c", "Deployment", "web"), "replicas: 3");
     let replica = |name: &str| pod(&owned(name, "ReplicaSet", "web-7d9c"), CONTAINERS);
     let expected = ["default/web-0", "default/web-7d9c-a", "default/web-7d9c-b"];
-    let (a, b) = (replica("web-7d9c-a"), replica("web-7d9c-b"));
+    let a = replica("web-7d9c-a");
+    let b = replica("web-7d9c-b");
     assert_eq!(pod_ids(&clean(&[&deployment, &replica_set, &a, &b])), expected);
     assert_eq!(pod_ids(&clean(&[&a, &b, &deployment])), expected);
     assert_eq!(pods(&clean(&[&replica_set, &a])).len(), 3);
 
     let run = workload("Job", &owned("nightly-2901", "CronJob", "nightly"), "");
     assert_eq!(pod_ids(&clean(&[&cron_job(""), &run])), ["default/nightly-2901-0"]);
-    let (set, second) =
-        (workload("StatefulSet", "db", "replicas: 3"), pod(&owned("db-1", "StatefulSet", "db"), CONTAINERS));
+    let set = workload("StatefulSet", "db", "replicas: 3");
+    let second = pod(&owned("db-1", "StatefulSet", "db"), CONTAINERS);
     assert_eq!(pod_ids(&clean(&[&set, &second])), ["default/db-0", "default/db-1", "default/db-2"]);
 }
 
@@ -81,7 +82,8 @@ fn an_autoscalers_minimum_is_the_floor_and_its_maximum_can_be_planned() {
 fn pods_without_their_nodes_are_planned_afresh() {
     let bound =
         format!("{CONTAINERS}, nodeName: a, volumes: [{{name: v, persistentVolumeClaim: {{claimName: data}}}}]");
-    let (web, agent) = (pod("web", &bound), pod(&owned("agent-x", "DaemonSet", "agent"), &bound));
+    let web = pod("web", &bound);
+    let agent = pod(&owned("agent-x", "DaemonSet", "agent"), &bound);
     let alone = clean(&[&web, &agent]);
     assert_eq!((pod_ids(&alone), &pods(&alone)[0].node_name), (vec!["default/web".to_owned()], &None));
     assert!(alone.objects.iter().any(|object| matches!(object, Object::DaemonSet(set) if set.name == "agent")));

@@ -154,7 +154,8 @@ impl SimCloud {
 
     fn hardware(&self, launch: &Launch, candidate: &LaunchCandidate) -> InstanceType {
         let mut hardware = self.machine_type(&launch.class, &candidate.instance_type).unwrap_or_else(|| {
-            let (capacity, allocatable) = (candidate.capacity.clone(), candidate.capacity.clone());
+            let capacity = candidate.capacity.clone();
+            let allocatable = candidate.capacity.clone();
             InstanceType { labels: candidate.labels.clone(), capacity, allocatable, ..InstanceType::default() }
         });
         // A NodeOverlay's capacity is taken on trust.

@@ -106,7 +106,8 @@ impl Machine {
             allocatable: amounts(&node.allocatable),
             ..Kubelet::default()
         };
-        let (stage, node_name) = (Stage::Settled, node.name.clone());
+        let stage = Stage::Settled;
+        let node_name = node.name.clone();
         Self { instance, price, stage, node_name, kubelet, since: now, billed_from: Some(now), ..Self::default() }
     }
 
@@ -115,7 +116,8 @@ impl Machine {
         if matches!(self.stage, Stage::Booting | Stage::Off) {
             return None;
         }
-        let (ready, settled) = (self.stage >= Stage::Ready, self.stage == Stage::Settled);
+        let ready = self.stage >= Stage::Ready;
+        let settled = self.stage == Stage::Settled;
         // Extended resources have a domain, and wait for their device plugin.
         let shown = |amounts: &BTreeMap<String, i64>| -> Resources {
             amounts.iter().filter(|(name, _)| settled || !name.contains('/')).map(|(name, n)| (name, *n)).collect()

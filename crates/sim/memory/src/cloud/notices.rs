@@ -161,7 +161,8 @@ impl Notices {
         let visible = self.queue.iter_mut().filter(|message| message.visible_from <= now && message.is_kept(now));
         let hand_out = |message: &mut Queued| {
             self.receipts += 1;
-            (message.receipt, message.visible_from) = (self.receipts.to_string(), later(now, HIDDEN_FOR));
+            message.receipt = self.receipts.to_string();
+            message.visible_from = later(now, HIDDEN_FOR);
             Message { receipt: message.receipt.clone(), sent: Some(message.sent), body: message.body.clone() }
         };
         visible.take(BATCH).map(hand_out).collect()

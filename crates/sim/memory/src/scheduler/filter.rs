@@ -34,7 +34,8 @@ impl<'a> Filters<'a> {
     }
 
     pub fn pass_but_for_room(&self, seat: &Seat) -> bool {
-        let (spec, node) = (&self.pod.spec, &seat.node);
+        let spec = &self.pod.spec;
+        let node = &seat.node;
         (!node.cordoned || spec.tolerates(&Taint::new(keys::UNSCHEDULABLE_TAINT, Effect::NoSchedule)))
             && tolerates(spec, node)
             && self.kubelet_accepts(seat)

@@ -116,7 +116,8 @@ impl Table {
         let gpus = self.gpus.as_ref().map(|column| column.amount(row, keys::NVIDIA_GPU)).transpose()?.flatten();
         let shape @ [cpu, memory, gpus] =
             [needed(&self.cpu, keys::CPU)?, needed(&self.memory, keys::MEMORY)?, gpus.unwrap_or(0)];
-        let (start, end) = (self.start.time(row)?.ok_or_else(|| self.start.blame("it is empty"))?, self.end.time(row)?);
+        let start = self.start.time(row)?.ok_or_else(|| self.start.blame("it is empty"))?;
+        let end = self.end.time(row)?;
         if end.is_some_and(|end| end < start) {
             return Err(self.end.blame(format_args!("it is before {}", self.start.name)));
         }
@@ -136,7 +137,8 @@ impl Arrivals {
         let mut reader = ReaderBuilder::new();
         reader.delimiter(delimiter.copied().unwrap_or(b','));
         reader.has_headers(false).flexible(true).trim(Trim::All).comment(Some(b'#'));
-        let (mut table, mut arrivals) = (None, Vec::new());
+        let mut table = None;
+        let mut arrivals = Vec::new();
         for row in reader.from_reader(text.as_bytes()).records() {
             let row = row.map_err(|error| ScriptError::Whole(error.to_string()))?;
             let blame = |message| at(line_of(&text, &row), message);

@@ -97,7 +97,9 @@ fn no_empty_node_stays(sim: &Sim) -> Result<(), String> {
 /// The controller finds nothing more to do. A new one has forgotten which workloads were moved too often, so it may
 /// consolidate further, but nothing else.
 fn stays_put(sim: &mut Sim) -> Result<(), String> {
-    let (decisions, jobs, cost) = (sim.log.decisions.len(), sim.log.jobs.values().sum::<u64>(), sim.hourly_cost());
+    let decisions = sim.log.decisions.len();
+    let jobs = sim.log.jobs.values().sum::<u64>();
+    let cost = sim.hourly_cost();
     sim.run_for(mins(30));
     let more_jobs = sim.log.jobs.values().sum::<u64>() - jobs;
     require(more_jobs == 0 || !sim.waiting_pods().is_empty(), || format!("{more_jobs} jobs ran with nothing changed"))?;

@@ -21,7 +21,9 @@ fn pods(kind: &str, name: &str, replicas: u32) -> Pods {
         termination_grace: SignedDuration::from_secs(30),
         ..PodSpec::default()
     });
-    let (kind, namespace, name) = (kind.into(), NAMESPACE.into(), name.into());
+    let kind = kind.into();
+    let namespace = NAMESPACE.into();
+    let name = name.into();
     Pods(Workload { kind, namespace, name, replicas, template, ..Workload::default() })
 }
 
@@ -123,7 +125,8 @@ impl Pods {
 
     pub(super) fn running_on(self, nodes: &[&str], now: Timestamp) -> Vec<Object> {
         let running = |(index, node): (usize, &&str)| {
-            let (node_name, started) = (Some((*node).to_owned()), Some(now));
+            let node_name = Some((*node).to_owned());
+            let started = Some(now);
             Object::Pod(Pod { node_name, started, phase: Phase::Running, ready: true, ..self.pod(index) }.into())
         };
         let mut objects: Vec<_> =

@@ -91,7 +91,8 @@ impl Sim {
         if self.cluster.claim(&claim.name).is_some() {
             return Err(ApiError::Conflict);
         }
-        let (uid, status) = (self.new_uid(), ClaimStatus::default());
+        let uid = self.new_uid();
+        let status = ClaimStatus::default();
         let stored = NodeClaim { uid, generation: 1, created: self.now, deleted: None, status, ..claim.clone() };
         Ok(vec![self.cluster.put(Object::NodeClaim(stored.into()))])
     }

@@ -17,16 +17,20 @@ impl Sim {
     /// Creates or updates an object as `kubectl apply` does: a stored pool or class keeps its status and metadata.
     pub fn apply(&mut self, object: impl Into<Object>) {
         let mut object = object.into();
-        let (stored, uid) = (self.cluster.get(&object.key()).cloned(), self.new_uid());
+        let stored = self.cluster.get(&object.key()).cloned();
+        let uid = self.new_uid();
         let fresh = |held: &mut String| *held = if held.is_empty() { uid.clone() } else { held.clone() };
         match (&mut object, stored) {
             (Object::NodePool(pool), Some(Object::NodePool(old))) => {
                 let pool = Arc::make_mut(pool);
-                (pool.uid, pool.generation, pool.status) = (old.uid.clone(), old.generation + 1, old.status.clone());
+                pool.uid = old.uid.clone();
+                pool.generation = old.generation + 1;
+                pool.status = old.status.clone();
                 pool.annotations = old.annotations.clone().into_iter().chain(pool.annotations.clone()).collect();
             }
             (Object::NodeClass(class), Some(Object::NodeClass(old))) => {
-                let (mut merged, new) = ((*old).clone(), Arc::make_mut(class));
+                let mut merged = (*old).clone();
+                let new = Arc::make_mut(class);
                 merged.generation += i64::from(merged.spec != new.spec);
                 merged.spec = new.spec.clone();
                 merged.annotations.append(&mut new.annotations);

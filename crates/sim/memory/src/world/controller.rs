@@ -134,7 +134,8 @@ impl Sim {
         listed.rotate_left(first);
         let events = listed.into_iter().map(Event::Applied).chain([Event::Start]);
         let actions = events.flat_map(|event| engine.step(self.now, event)).collect();
-        (self.controller.engine, self.controller.starts_at) = (Some(engine), None);
+        self.controller.engine = Some(engine);
+        self.controller.starts_at = None;
         self.carry_out(actions);
     }
 

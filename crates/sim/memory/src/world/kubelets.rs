@@ -58,14 +58,16 @@ impl Sim {
         let name = &machine.node_name;
         match self.kubelets.reported.insert(name.clone(), machine.stage) {
             None => {
-                (reported.uid, reported.created) = (self.new_uid(), self.now);
+                reported.uid = self.new_uid();
+                reported.created = self.now;
                 self.cluster.put(Object::Node(reported.into()));
                 let limits = machine.kubelet.volume_limits.clone();
                 self.cluster.put(Object::CsiNode { name: name.clone(), limits });
             }
             Some(stage) if stage == machine.stage || !self.kubelets.is_alive(name) => {}
             Some(_) => self.cluster.edit_node(name, |node| {
-                (node.capacity, node.allocatable) = (reported.capacity, reported.allocatable);
+                node.capacity = reported.capacity;
+                node.allocatable = reported.allocatable;
                 reported.conditions.0.into_iter().for_each(|condition| node.conditions.set(condition));
                 let lifted =
                     |taint: &Taint| machine.stage == Stage::Settled && machine.kubelet.startup_taints.contains(taint);

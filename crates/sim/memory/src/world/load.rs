@@ -45,7 +45,8 @@ impl Sim {
         let (pods, mut rest): (Vec<_>, Vec<_>) = objects.into_iter().partition(|object| as_pod(object).is_some());
         // Whatever a record refers to goes in before it.
         rest.sort_by_cached_key(|object| [Kind::Node, Kind::CsiNode].iter().position(|it| *it == object.key().kind));
-        let (mut claims, mut workloads) = (BTreeMap::new(), Vec::new());
+        let mut claims = BTreeMap::new();
+        let mut workloads = Vec::new();
         for object in rest {
             match &object {
                 Object::NodeClaim(claim) => claims.extend(claim.status.provider_id.clone().zip(Some(claim.clone()))),
@@ -70,7 +71,10 @@ impl Sim {
             pod.created = self.now;
         }
         if pod.node_name.as_ref().is_none_or(|node| self.cluster.node(node).is_none()) {
-            (pod.node_name, pod.phase, pod.ready, pod.started) = (None, Phase::Pending, false, None);
+            pod.node_name = None;
+            pod.phase = Phase::Pending;
+            pod.ready = false;
+            pod.started = None;
         } else if let Some(deleted) = pod.deleted {
             self.stop_later(pod, deleted.duration_since(self.now));
         } else if pod.phase == Phase::Pending {
@@ -109,8 +113,8 @@ impl Sim {
         instance.image_id = claim.status.image_id.clone().or(image).unwrap_or_default();
         instance.subnet_id = status.subnets.into_iter().find(|it| it.zone == instance.zone).unwrap_or_default().id;
         instance.security_group_ids = status.security_groups.into_iter().map(|group| group.id).collect();
-        (instance.instance_profile, instance.placement_group_id) =
-            (status.instance_profile, resolved.placement_group_id);
+        instance.instance_profile = status.instance_profile;
+        instance.placement_group_id = resolved.placement_group_id;
     }
 
     /// Makes up and stores the claim that the node's pool would have had for it.

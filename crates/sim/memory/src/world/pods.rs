@@ -59,7 +59,8 @@ impl Sim {
             }
         }
         self.create_claims(&mut pod);
-        (pod.uid, pod.created) = (self.new_uid(), self.now);
+        pod.uid = self.new_uid();
+        pod.created = self.now;
         self.cluster.put(Object::Pod(pod.into()));
     }
 
@@ -83,7 +84,9 @@ impl Sim {
         let seat = self.cluster.seats.get(node);
         let admitted = seat.zip(Filters::new(&self.cluster, pod)).is_some_and(|(seat, it)| it.kubelet_admits(seat));
         self.cluster.edit_pod(&key, |pod| {
-            (pod.node_name, pod.unschedulable, pod.nominated) = (Some(node.to_owned()), false, false);
+            pod.node_name = Some(node.to_owned());
+            pod.unschedulable = false;
+            pod.nominated = false;
             pod.phase = if admitted { Phase::Pending } else { Phase::Failed };
         });
         if !admitted {
@@ -101,7 +104,9 @@ impl Sim {
         else {
             return;
         };
-        let (driver, mut claim, bound) = (mount.volume.driver.clone(), claim.clone(), mount.bound);
+        let driver = mount.volume.driver.clone();
+        let mut claim = claim.clone();
+        let bound = mount.bound;
         let volume_name = claim.volume_name.get_or_insert_with(|| format!("pvc-{namespace}-{claim_name}")).clone();
         if !bound {
             let zone = self.cluster.node(node).and_then(|node| node.labels.get(keys::ZONE));
@@ -131,7 +136,8 @@ impl Sim {
 
     /// Has the kubelet do something to this very pod later, if both are still there.
     fn on_pod(&mut self, delay: SignedDuration, pod: &Pod, act: impl FnOnce(&mut Self, &Pod) + 'static) {
-        let (key, uid) = (ObjectKey::pod(pod), pod.uid.clone());
+        let key = ObjectKey::pod(pod);
+        let uid = pod.uid.clone();
         self.after(delay, move |sim| {
             let pod = sim.cluster.pod(&key).filter(|pod| pod.uid == uid).cloned();
             if let Some(pod) = pod.filter(|pod| pod.node_name.as_ref().is_some_and(|node| sim.kubelets.is_alive(node)))

@@ -68,15 +68,18 @@ impl Sim {
     pub fn describe(&self) -> String {
         let at = |time: &Timestamp| self.clock(time);
         let claims = self.cluster.claims().map(|claim| {
-            let (held, deleted) = (met(&claim.status.conditions), claim.deleted.as_ref().map(at));
+            let held = met(&claim.status.conditions);
+            let deleted = claim.deleted.as_ref().map(at);
             format!("{} {:?} {held} deleted={deleted:?}", claim.name, claim.status.node_name)
         });
         let nodes = self.cluster.seats().map(|seat| {
-            let (node, pods) = (&seat.node, seat.pods.keys().map(|key| key.name.as_str()).take(SHOWN));
+            let node = &seat.node;
+            let pods = seat.pods.keys().map(|key| key.name.as_str()).take(SHOWN);
             let bought = self.machine_of(node).map(|it| &it.instance);
             let bought = bought.map(|it| format!("{} {} {}", it.instance_type, it.zone, it.capacity_type));
             let taints: Vec<_> = node.taints.iter().map(ToString::to_string).collect();
-            let (ready, pods) = (is_ready(node), pods.collect::<Vec<_>>().join(" "));
+            let ready = is_ready(node);
+            let pods = pods.collect::<Vec<_>>().join(" ");
             format!("{} {} ready={ready} {taints:?}: {pods}", node.name, bought.unwrap_or_default())
         });
         let timed = |(time, text): &(_, String)| format!("{} {text}", at(time));

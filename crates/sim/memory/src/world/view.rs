@@ -62,7 +62,8 @@ impl Sim {
         let last = self.log.samples.last().copied();
         if std::mem::take(&mut self.log.cost_changed) || last.is_none_or(|it| it.waiting_pods != self.log.waiting_pods)
         {
-            let (hourly_cost, machines) = (self.hourly_cost(), self.cloud.running().count());
+            let hourly_cost = self.hourly_cost();
+            let machines = self.cloud.running().count();
             let sample = Sample { time: self.now, hourly_cost, machines, waiting_pods: self.log.waiting_pods };
             self.log
                 .samples

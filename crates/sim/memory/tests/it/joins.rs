@@ -76,7 +76,8 @@ fn a_doubtful_cause_is_shown_early_and_waited_out() {
 #[test]
 fn a_late_node_that_joins_after_all_is_no_failure() {
     let mut sim = cluster(&["c6a"], 1);
-    (sim.cloud.timing.join, sim.cloud.timing.jitter) = (mins(5), 0.0);
+    sim.cloud.timing.join = mins(5);
+    sim.cloud.timing.jitter = 0.0;
     sim.apply(deployment("web", 1));
     sim.run_for(mins(4));
     assert!(verdict(&sim).is_some());
@@ -107,7 +108,8 @@ fn windows_waits_longer_and_both_waits_can_be_set() {
     for (alias, annotation, minutes) in
         [("windows2022@latest", None, 30), ("al2023@latest", Some("7m"), 7), ("al2023@latest", None, 9)]
     {
-        let (mut sim, mut class) = (broken("", 1), node_class("default").alias(alias));
+        let mut sim = broken("", 1);
+        let mut class = node_class("default").alias(alias);
         class.0.annotations.extend(annotation.map(|limit| ("joiner.sh/join-timeout".into(), limit.into())));
         sim.apply(class);
         sim.configure(|settings| settings.join.timeout = mins(9));
@@ -252,7 +254,8 @@ fn no_failing_source_or_store_keeps_a_machine_running() {
 
 #[test]
 fn turning_boot_logs_on_replaces_no_node() {
-    let (mut sim, mut class) = (cluster(&["c6a"], 1), node_class("default"));
+    let mut sim = cluster(&["c6a"], 1);
+    let mut class = node_class("default");
     sim.apply(deployment("web", 1));
     sim.settle();
     class.0.annotations.insert("joiner.sh/boot-logs".into(), "true".into());
@@ -282,8 +285,12 @@ fn crashes_and_lost_replies_leak_no_kept_machine_and_lose_no_failure() {
         let mut sim = cluster(&["c6a"], seed);
         sim.cloud.broken_classes.insert("default".into(), [BAD_FLAG, UNAUTHORIZED][seed as usize % 2].into());
         sim.configure(|settings| settings.join.keep = 2);
-        (sim.faults.crashes, sim.faults.api_errors, sim.faults.lost_api_replies) = (0.01, 0.05, 0.05);
-        (sim.cloud.faults.errors, sim.cloud.faults.lost_replies, sim.delays.jitter) = (0.05, 0.05, 2.0);
+        sim.faults.crashes = 0.01;
+        sim.faults.api_errors = 0.05;
+        sim.faults.lost_api_replies = 0.05;
+        sim.cloud.faults.errors = 0.05;
+        sim.cloud.faults.lost_replies = 0.05;
+        sim.delays.jitter = 2.0;
         sim.apply(deployment("web", 4).one_per(keys::HOSTNAME));
         sim.run_for(mins(40));
         sim.cloud.broken_classes.clear();

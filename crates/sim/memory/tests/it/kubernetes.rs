@@ -129,7 +129,9 @@ fn a_stateful_pod_keeps_its_name_and_its_volumes_zone() {
     let claim = VolumeClaim { class_name: Some("gp3".into()), ..VolumeClaim::default() };
     let owner = Some(joiner_model::Owner { kind: "StatefulSet".into(), name: "db".into() }.into());
     let set = stateful_set("db", 1).0;
-    let (namespace, name, volume_claims) = (set.namespace.clone(), "db-0".into(), vec!["data-db-0".into()]);
+    let namespace = set.namespace.clone();
+    let name = "db-0".into();
+    let volume_claims = vec!["data-db-0".into()];
     let pod =
         joiner_model::Pod { namespace, name, owner, volume_claims, spec: set.template.clone(), ..Default::default() };
     let key = ObjectKey::pod(&pod);

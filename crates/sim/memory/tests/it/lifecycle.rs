@@ -140,7 +140,8 @@ fn a_claim_whose_instance_was_ended_elsewhere_goes_without_a_drain() {
     let mut sim = cluster(&["c6a"], 1);
     sim.apply(deployment("job", 1).do_not_disrupt());
     sim.settle();
-    let (now, id) = (sim.now(), sim.cloud.running().next().unwrap().instance.id.clone());
+    let now = sim.now();
+    let id = sim.cloud.running().next().unwrap().instance.id.clone();
     sim.cloud.terminate(now, &id);
     sim.settle();
     assert_one_instance_for_each_claim(&sim);
@@ -253,7 +254,8 @@ fn garbage_is_collected_only_from_a_whole_listing() {
     sim.apply(deployment("web", 1));
     sim.settle();
     let mut stray = sim.cloud.running().next().unwrap().clone();
-    (stray.instance.id, stray.stage) = ("i-0stray".into(), joiner_sim_memory::Stage::Booting);
+    stray.instance.id = "i-0stray".into();
+    stray.stage = joiner_sim_memory::Stage::Booting;
     stray.node_name = "stray".into();
     sim.cloud.add_machine(stray);
     let node = sim.node_names().remove(0);
@@ -272,7 +274,8 @@ fn garbage_is_collected_only_from_a_whole_listing() {
 #[test]
 fn an_instance_that_is_not_listed_yet_is_not_taken_for_gone() {
     let mut sim = cluster(&["c6a"], 1);
-    (sim.cloud.faults.visibility_delay, sim.cloud.timing.join) = (mins(3), mins(4));
+    sim.cloud.faults.visibility_delay = mins(3);
+    sim.cloud.timing.join = mins(4);
     sim.apply(deployment("web", 1));
     sim.settle();
     assert!(sim.all_running() && sim.cloud.launches() == 1, "{}", sim.describe());
@@ -345,9 +348,13 @@ fn the_controller_may_die_between_any_two_calls() {
 fn lost_replies_and_crashes_buy_no_claim_two_machines() {
     for seed in 0..8 {
         let mut sim = cluster(&["c6a", "m6a", "r6a"], seed);
-        (sim.faults.api_errors, sim.faults.lost_api_replies, sim.faults.crashes) = (0.1, 0.1, 0.01);
-        (sim.cloud.faults.errors, sim.cloud.faults.lost_replies) = (0.1, 0.2);
-        (sim.cloud.faults.visibility_delay, sim.delays.jitter) = (secs(20), 20.0);
+        sim.faults.api_errors = 0.1;
+        sim.faults.lost_api_replies = 0.1;
+        sim.faults.crashes = 0.01;
+        sim.cloud.faults.errors = 0.1;
+        sim.cloud.faults.lost_replies = 0.2;
+        sim.cloud.faults.visibility_delay = secs(20);
+        sim.delays.jitter = 20.0;
         apply_mix(&mut sim);
         sim.run_for(mins(10));
         let node = sim.node_names().remove(0);

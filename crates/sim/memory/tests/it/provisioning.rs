@@ -41,7 +41,8 @@ fn a_claim_becomes_a_node_with_karpenters_marks() {
     sim.apply(deployment("web", 1).cpu("1").tolerate("reserved"));
     sim.settle();
 
-    let (claim, node) = (sim.cluster().claims().next().unwrap(), sim.cluster().nodes().next().unwrap());
+    let claim = sim.cluster().claims().next().unwrap();
+    let node = sim.cluster().nodes().next().unwrap();
     assert!(sim.all_running() && claim.name.starts_with("blue-") && claim.finalizer && node.finalizer);
     assert!([LAUNCHED, REGISTERED, INITIALIZED, READY].iter().all(|kind| claim.status.conditions.is_true(kind)));
     assert_eq!((&claim.status.provider_id, claim.status.node_name.as_ref()), (&node.provider_id, Some(&node.name)));
@@ -105,7 +106,8 @@ fn waiting_pods_are_served_once_a_pool_allows_them() {
 fn the_plan_holds_whatever_order_nodes_come_in() {
     for seed in 0..6 {
         let mut sim = cluster(&["c6a", "m6a", "r6a"], seed);
-        (sim.cloud.timing.jitter, sim.delays.jitter) = (2.0, 3.0);
+        sim.cloud.timing.jitter = 2.0;
+        sim.delays.jitter = 3.0;
         sim.cloud.faults.other_type = 0.5;
         apply_mix(&mut sim);
         sim.settle();
@@ -394,7 +396,8 @@ fn a_node_stays_cordoned_for_a_while_until_its_daemon_pods_are_bound() {
         sim.apply(daemon_set("elsewhere").select(keys::OS, "windows"));
         sim.apply(deployment("web", 1).cpu("1"));
         sim.expect(mins(2), |sim| sim.cluster().claims().any(|claim| claim.status.conditions.is_true(INITIALIZED)));
-        let (start, node) = (sim.now(), sim.node_names().remove(0));
+        let start = sim.now();
+        let node = sim.node_names().remove(0);
         let daemon = ObjectKey::pod(sim.cluster().pods().find(|pod| pod.is_daemon()).unwrap());
         sim.after(secs(bound_after), move |sim| {
             sim.edit_pod(&daemon, |pod| std::sync::Arc::make_mut(&mut pod.spec).gated = false);

@@ -183,13 +183,15 @@ fn owners(object: &Value, out: &mut Samples) {
     }
     for owner in owners {
         let controller = if owner.is_null() { String::new() } else { (owner["controller"] == true).to_string() };
-        let (kind, name) = (text(&owner["kind"]), text(&owner["name"]));
+        let kind = text(&owner["kind"]);
+        let name = text(&owner["name"]);
         out.flag(&[("owner_kind", kind), ("owner_name", name), ("owner_is_controller", &controller)], true);
     }
 }
 
 fn node_info(node: &Value, out: &mut Samples) {
-    let (spec, system) = (&node["spec"], &node["status"]["nodeInfo"]);
+    let spec = &node["spec"];
+    let system = &node["status"]["nodeInfo"];
     let internal = items(&node["status"]["addresses"]).find(|address| address["type"] == "InternalIP");
     let labels = [
         ("kernel_version", &system["kernelVersion"]),

@@ -61,7 +61,8 @@ impl Containers {
     }
 
     fn add(&self, file: &str, sources: &mut Sources, turn: &Turn) {
-        let (key, link) = (format!("{KEY_PREFIX}{file}"), self.folder.join(file));
+        let key = format!("{KEY_PREFIX}{file}");
+        let link = self.folder.join(file);
         let Shared { host, settings, .. } = &*self.shared;
         let name = Name::parse(file);
         let dataplane = !host.windows && (file.starts_with("aws-node") || file.starts_with("kube-proxy"));
@@ -141,7 +142,9 @@ impl Name {
     fn parse(file: &str) -> Self {
         let mut parts = file.trim_end_matches(".log").splitn(3, '_');
         let mut next = || parts.next().unwrap_or_default();
-        let (pod, namespace, rest) = (next(), next(), next());
+        let pod = next();
+        let namespace = next();
+        let rest = next();
         let (container, id) = rest.rsplit_once('-').unwrap_or((rest, ""));
         Self { pod: pod.into(), namespace: namespace.into(), container: container.into(), id: id.into() }
     }

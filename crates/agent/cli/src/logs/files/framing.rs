@@ -77,7 +77,8 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
         always: Flush,
         if_stuck: Flush,
     ) -> usize {
-        let (mut start, width) = (0, self.charset.newline().len());
+        let mut start = 0;
+        let width = self.charset.newline().len();
         for newline in self.charset.newlines(window) {
             self.push(parse(&window[start..newline]), start, newline + width);
             start = newline + width;
@@ -133,7 +134,9 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
             if let Some(trace) = continued {
                 open.line.text.to_mut().push(b'\n');
                 open.line.text.to_mut().extend_from_slice(&next.line.text);
-                (open.trace, open.end, open.last_millis) = (trace, next.end, next.last_millis);
+                open.trace = trace;
+                open.end = next.end;
+                open.last_millis = next.last_millis;
                 return;
             }
         }

@@ -57,7 +57,8 @@ impl<'a> Line<'a> {
         };
         let text = text.strip_suffix(b"\r").filter(|_| !partial).unwrap_or(text);
         let time = str::from_utf8(time).ok()?;
-        let (millis, stream) = (Some(clock.millis(time)?), parse_stream(stream)?);
+        let millis = Some(clock.millis(time)?);
+        let stream = parse_stream(stream)?;
         Some(Self { time: time.into(), millis, stream, partial, text: text.into() })
     }
 
@@ -71,7 +72,8 @@ impl<'a> Line<'a> {
         let Entry { mut log, stream, time } = serde_json::from_str(&String::from_utf8_lossy(bytes)).ok()?;
         let whole = log.strip_suffix('\n').map(|text| text.strip_suffix('\r').unwrap_or(text).len());
         log.truncate(whole.unwrap_or(log.len()));
-        let (millis, stream) = (Some(clock.millis(&time)?), parse_stream(stream.as_bytes())?);
+        let millis = Some(clock.millis(&time)?);
+        let stream = parse_stream(stream.as_bytes())?;
         Some(Self { time: time.into(), millis, stream, partial: whole.is_none(), text: log.into_bytes().into() })
     }
 }

@@ -219,7 +219,9 @@ impl Segment {
             // The trailer's length wraps at 4 GiB, so only reading shows the end.
             self.mark.size = (file.trailer() >> 32).max(self.mark.offset.saturating_add(1));
         }
-        (self.place, self.file, self.inflater) = (Some(place), Some(file), None);
+        self.place = Some(place);
+        self.file = Some(file);
+        self.inflater = None;
         self.measure(now)?;
         self.changed = now.checked_sub(age).unwrap_or(now);
         Ok(())
@@ -229,7 +231,8 @@ impl Segment {
     pub fn verify(&mut self) -> io::Result<bool> {
         let intact = self.file.as_ref().filter(|file| !file.gzip).map_or(Ok(true), |file| file.holds(&self.mark))?;
         if !intact {
-            (self.file, self.place) = (None, None);
+            self.file = None;
+            self.place = None;
         }
         Ok(intact)
     }
@@ -254,7 +257,8 @@ impl Segment {
         }
         let len = file.stamp()?.len;
         if !file.gzip && len != self.mark.size {
-            (self.mark.size, self.changed) = (len, now);
+            self.mark.size = len;
+            self.changed = now;
         }
         Ok(())
     }
@@ -298,7 +302,8 @@ impl Segment {
         }
         if let Some(file) = self.file.as_ref().filter(|file| file.gzip) {
             if reached_end {
-                (self.mark.size, self.mark.finished_gzip) = (self.mark.offset, Some(file.trailer()));
+                self.mark.size = self.mark.offset;
+                self.mark.finished_gzip = Some(file.trailer());
             } else {
                 self.mark.size = self.mark.size.max(self.mark.offset + 1);
             }

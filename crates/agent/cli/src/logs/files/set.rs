@@ -140,7 +140,9 @@ impl FileSet {
         self.next_scan = now + if matches!(self.listing, Listing::File(_)) { RESCAN_FILE } else { RESCAN_PATTERN };
         let places = self.listing.list().context("listing its folder")?;
         let before: Vec<_> = self.segments.iter_mut().map(|segment| segment.place.take()).collect();
-        let (mut strangers, mut failure, mut raced) = (Vec::new(), Ok(()), false);
+        let mut strangers = Vec::new();
+        let mut failure = Ok(());
+        let mut raced = false;
         let mut note = |place: &Place, error: io::Error| match error.kind() {
             io::ErrorKind::NotFound => raced = true,
             _ => failure = Err(anyhow::Error::from(error).context(place.path.display().to_string())),
@@ -211,7 +213,8 @@ impl FileSet {
             let needed = segment.place.is_some() || segment.file.is_some() && (segment.unread() > 0 || lingers);
             if !needed && segment.unread() > 0 {
                 turn.status.lost_bytes.inc_by(segment.unread());
-                let (bytes, log) = (segment.unread(), &self.listing);
+                let bytes = segment.unread();
+                let log = &self.listing;
                 tracing::error!(
                     "dropped up to {bytes} bytes of {log}: they were truncated or deleted before being sent"
                 );

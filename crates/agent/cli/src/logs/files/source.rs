@@ -95,7 +95,8 @@ impl<L: Layout> FileSource<L> {
             (after(self.files.quiet(turn.now)), after(turn.now - self.held_since(window.origin(0), turn)))
         };
         packer.expect_raw_bytes(window.bytes.len());
-        let (mut clock, charset) = (Clock::default(), self.layout.charset());
+        let mut clock = Clock::default();
+        let charset = self.layout.charset();
         let parse = |bytes| {
             let line = if charset.is_utf8() { L::parse(bytes, &mut clock) } else { Line::decoded(bytes, charset) };
             Line { partial: line.partial || window.cut, ..line }

@@ -16,7 +16,8 @@ pub struct TimestampFormat {
 
 impl TimestampFormat {
     pub fn new(format: &str, zone: TimeZone) -> anyhow::Result<Self> {
-        let (mut pattern, mut letters) = (String::new(), format.chars());
+        let mut pattern = String::new();
+        let mut letters = format.chars();
         while let Some(letter) = letters.next() {
             match letter {
                 '%' => pattern.push_str(directive(letters.find(|letter| *letter != '-'))?),
@@ -41,8 +42,9 @@ impl TimestampFormat {
         let afternoon = part("p").is_some_and(|half| half.eq_ignore_ascii_case("pm"));
         let hour = number("H").or(number("I").map(|hour| hour % 12 + if afternoon { 12 } else { 0 })).unwrap_or(0);
         let nanos = part("f").map_or(Some(0), |digits| format!("{digits:0<9}").parse().ok())?;
-        let (day, minute, second) =
-            (number("d").unwrap_or(today.day()), number("M").unwrap_or(0), number("S").unwrap_or(0));
+        let day = number("d").unwrap_or(today.day());
+        let minute = number("M").unwrap_or(0);
+        let second = number("S").unwrap_or(0);
         let civil = DateTime::new(year, month, day, hour, minute, second, nanos).ok()?;
         let time = match part("z") {
             Some(offset) => TimeZone::UTC.to_timestamp(civil).ok()?.checked_sub(offset_from_utc(offset)?).ok()?,

@@ -53,7 +53,9 @@ impl EventLog {
         });
         let publisher = publisher.as_ref()?.0;
         let format = |buffer: &mut [u16]| {
-            let (size, out, mut needed) = (buffer.len() as u32, buffer.as_mut_ptr(), 0);
+            let size = buffer.len() as u32;
+            let out = buffer.as_mut_ptr();
+            let mut needed = 0;
             // SAFETY: both handles are open, and `out` has room for `size` units.
             let done = unsafe {
                 EvtFormatMessage(publisher, event.0, 0, 0, ptr::null(), EvtFormatMessageEvent, size, out, &mut needed)
@@ -66,7 +68,8 @@ impl EventLog {
 
 impl Channel for EventLog {
     fn read(&mut self, first: u64, limit: usize) -> anyhow::Result<Vec<Rendered>> {
-        let (path, query) = (wide(&self.channel), wide(&format!("*[System[EventRecordID>={first}]]")));
+        let path = wide(&self.channel);
+        let query = wide(&format!("*[System[EventRecordID>={first}]]"));
         // SAFETY: both strings end in a NUL and outlive the call.
         let raw = unsafe { EvtQuery(0, path.as_ptr(), query.as_ptr(), EvtQueryChannelPath | EvtQueryForwardDirection) };
         let results = Handle::new(raw).context("EvtQuery")?;
@@ -83,7 +86,8 @@ impl Channel for EventLog {
 }
 
 fn next(results: &Handle) -> io::Result<Option<Handle>> {
-    let (mut event, mut returned) = (0, 0);
+    let mut event = 0;
+    let mut returned = 0;
     // SAFETY: the handle is open, and `event` has room for the one handle asked for.
     unsafe { EvtNext(results.0, 1, &mut event, NEXT_TIMEOUT_MILLIS, 0, &mut returned) };
     match Handle::new(event) {
@@ -94,7 +98,10 @@ fn next(results: &Handle) -> io::Result<Option<Handle>> {
 
 fn render(event: &Handle) -> io::Result<String> {
     text_from(|buffer| {
-        let (bytes, out, mut needed, mut properties) = (size_of_val(buffer) as u32, buffer.as_mut_ptr().cast(), 0, 0);
+        let bytes = size_of_val(buffer) as u32;
+        let out = buffer.as_mut_ptr().cast();
+        let mut needed = 0;
+        let mut properties = 0;
         // SAFETY: the handle is open, and `out` has room for `bytes` bytes.
         let done = unsafe { EvtRender(0, event.0, EvtRenderEventXml, bytes, out, &mut needed, &mut properties) };
         (done != 0, (needed as usize).div_ceil(2))

@@ -36,7 +36,9 @@ fn ship(channel: Vec<(u64, Rendered)>, format: EventFormat, bookmark: &mut Value
     };
     let ending = Escaped::members(&json!({"az": "a"}));
     let mut source = ChannelSource::new(channel, input, ending, serde_json::from_value(bookmark.clone()).unwrap());
-    let (turn, mut messages, mut more) = (Turn { now: Instant::now(), closing: false, status }, Vec::new(), true);
+    let turn = Turn { now: Instant::now(), closing: false, status };
+    let mut messages = Vec::new();
+    let mut more = true;
     while more {
         let mut packer = Packer::new(0);
         more = source.read(&mut packer, &turn).unwrap();
@@ -64,7 +66,8 @@ fn an_event_gets_the_keys_that_fluent_bit_gives_it() {
 
 #[test]
 fn a_damaged_event_is_counted_and_stops_nothing() {
-    let (mut channel, status) = (events(1..=3, 1), Status::default());
+    let mut channel = events(1..=3, 1);
+    let status = Status::default();
     channel[1].1.xml.truncate(100);
     assert_eq!(ship(channel, EventFormat::Json, &mut Value::Null, &status).len(), 2);
     assert_eq!(status.dropped_events("unreadable"), 1);
@@ -72,7 +75,8 @@ fn a_damaged_event_is_counted_and_stops_nothing() {
 
 #[test]
 fn the_bookmark_survives_restarts_wrapping_and_clearing() {
-    let (mut bookmark, status) = (Value::Null, Status::default());
+    let mut bookmark = Value::Null;
+    let status = Status::default();
     let mut count = |channel| ship(channel, EventFormat::Json, &mut bookmark, &status).len();
     assert_eq!(count(events(1..=600, 1)), 600);
     assert_eq!(count(events(1..=600, 1)), 0);

@@ -125,6 +125,7 @@ impl Event {
 }
 
 pub fn with_message(xml: &str, message: &str) -> String {
-    let (start, message) = (xml.trim_end().trim_end_matches("</Event>"), quick_xml::escape::escape(message));
+    let start = xml.trim_end().trim_end_matches("</Event>");
+    let message = quick_xml::escape::escape(message);
     format!("{start}<RenderingInfo><Message>{message}</Message></RenderingInfo></Event>")
 }

@@ -47,7 +47,9 @@ fn usage(containers: Vec<String>, enhanced: bool) -> Usage {
     let container = Usage { filesystems: Vec::from_iter(enhanced.then(|| space.clone())), ..plain.clone() };
     let children = containers.into_iter().map(|name| (name, container.clone())).collect();
     let pod = Usage { interfaces: vec![part(NETWORK)], children, ..plain.clone() };
-    let (interfaces, disks, filesystems) = (vec![part(NETWORK); 2], vec![part(DISK)], vec![space]);
+    let interfaces = vec![part(NETWORK); 2];
+    let disks = vec![part(DISK)];
+    let filesystems = vec![space];
     Usage { interfaces, disks, filesystems, children: [(UID.to_owned(), pod)].into(), ..plain }
 }
 

@@ -58,7 +58,8 @@ impl Adapters {
 }
 
 fn measure(class: &Path, name: &str, rates: &mut Rates, seconds: f64) -> Device {
-    let (mut device, ports) = (Device::new(&EFA, [("EfaDevice", name.to_owned())]), class.join(name).join("ports"));
+    let mut device = Device::new(&EFA, [("EfaDevice", name.to_owned())]);
+    let ports = class.join(name).join("ports");
     device.claims.push((RESOURCE, name.to_owned()));
     for (port, counter) in folders(&ports).flat_map(|port| COUNTERS.map(|counter| (port.clone(), counter))) {
         let file = ports.join(port).join("hw_counters").join(counter);

@@ -79,7 +79,8 @@ impl Page {
 /// NVIDIA's default counters have neither the total nor the share.
 fn complete(mut device: Device) -> Device {
     let values = &mut device.values;
-    let (free, reserved) = (values.remove("gpu_memory_free"), values.remove("gpu_memory_reserved").unwrap_or(0.0));
+    let free = values.remove("gpu_memory_free");
+    let reserved = values.remove("gpu_memory_reserved").unwrap_or(0.0);
     let Some(used) = values.get("gpu_memory_used").copied() else { return device };
     if let Some(total) = values.get("gpu_memory_total").copied().or(free.map(|free| free + used + reserved)) {
         values.insert("gpu_memory_total".to_owned(), total);

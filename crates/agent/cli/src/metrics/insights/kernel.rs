@@ -41,7 +41,8 @@ pub fn node_cpu(stat: &str, meter: &mut Meter) {
 /// `/proc/meminfo`, added up as the kubelet does for the root cgroup.
 pub fn node_memory(meminfo: &str, meter: &mut Meter) {
     let bytes = |key: &str| field(meminfo, key).map(|kibibytes| kibibytes * 1024.0);
-    let (rss, cache) = (bytes("AnonPages:"), [bytes("Cached:"), bytes("Buffers:")].into_iter().sum::<Option<f64>>());
+    let rss = bytes("AnonPages:");
+    let cache = [bytes("Cached:"), bytes("Buffers:")].into_iter().sum::<Option<f64>>();
     meter.gauge("memory_limit", bytes("MemTotal:"));
     meter.gauge("memory_rss", rss);
     meter.gauge("memory_cache", cache);
@@ -63,7 +64,8 @@ fn faults(meter: &mut Meter, minor: Option<f64>, major: Option<f64>) {
 
 /// `read` gives the text of one of the cgroup's files, which is empty if it has gone.
 pub fn cgroup_v2(read: impl Fn(&str) -> String, meter: &mut Meter) {
-    let (cpu, memory) = (read("cpu.stat"), read("memory.stat"));
+    let cpu = read("cpu.stat");
+    let memory = read("memory.stat");
     for (name, key) in
         [("cpu_usage_total", "usage_usec"), ("cpu_usage_user", "user_usec"), ("cpu_usage_system", "system_usec")]
     {
@@ -79,7 +81,8 @@ pub fn cgroup_v2(read: impl Fn(&str) -> String, meter: &mut Meter) {
 }
 
 pub fn cgroup_v1(read: impl Fn(&str) -> String, meter: &mut Meter) {
-    let (cpu, memory) = (read("cpuacct.stat"), read("memory.stat"));
+    let cpu = read("cpuacct.stat");
+    let memory = read("memory.stat");
     meter.counter("cpu_usage_total", number(&read("cpuacct.usage")).map(|nanos| nanos / 1e6));
     for (name, key) in [("cpu_usage_user", "user"), ("cpu_usage_system", "system")] {
         meter.counter(name, field(&cpu, key).map(|ticks| ticks * MILLIS_IN_A_TICK));
@@ -113,7 +116,8 @@ pub fn interfaces(table: &str, owner: &str, rates: &mut Rates, seconds: f64) -> 
     let rows = table.lines().filter_map(|line| line.trim_start().rsplit_once(':'));
     let outer = rows.filter(|(name, _)| !INNER_INTERFACES.split(' ').any(|start| name.starts_with(start)));
     let interface = |(name, counters): (&str, &str)| {
-        let (mut meter, counters) = (Meter::new(rates, (owner, name), seconds), numbers(counters));
+        let mut meter = Meter::new(rates, (owner, name), seconds);
+        let counters = numbers(counters);
         COLUMNS.into_iter().for_each(|(column, metric)| meter.counter(metric, counters.get(column).copied()));
         meter.add("network_total_bytes", ["network_rx_bytes", "network_tx_bytes"]);
         meter.into_part(name)
@@ -152,8 +156,12 @@ pub struct Mount<'a> {
 pub fn mounts(table: &str) -> impl Iterator<Item = Mount<'_>> {
     table.lines().filter_map(|line| {
         let (mount, source) = line.split_once(" - ")?;
-        let (mut mount, mut source) = (mount.split(' '), source.split(' '));
-        let (number, point, device, options) = (mount.nth(2)?, mount.nth(1)?, source.nth(1)?, source.next()?);
+        let mut mount = mount.split(' ');
+        let mut source = source.split(' ');
+        let number = mount.nth(2)?;
+        let point = mount.nth(1)?;
+        let device = source.nth(1)?;
+        let options = source.next()?;
         (device.starts_with("/dev/") && options.starts_with("rw")).then_some(Mount { number, point, device })
     })
 }

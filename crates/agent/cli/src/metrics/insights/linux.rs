@@ -108,7 +108,8 @@ impl Linux {
         let is_disk = |name: &str| self.host.path("/sys/block").join(name).join("device").exists();
         node.disks = kernel::disks(&read(proc.join("diskstats")), is_disk, rates, seconds);
 
-        let (hierarchy, mut cgroups) = (Hierarchy::find(self.host.path("/sys/fs/cgroup")), HashMap::new());
+        let hierarchy = Hierarchy::find(self.host.path("/sys/fs/cgroup"));
+        let mut cgroups = HashMap::new();
         hierarchy.find_pods(Path::new(""), &mut cgroups);
         let live = |pod: &&Pod| cgroups.contains_key(&pod.uid) && !pod.has_ended();
         let pods: Vec<_> = pods.iter().map(|pod| &pod.details).filter(live).collect();
@@ -164,7 +165,8 @@ impl Linux {
 #[cfg(target_os = "linux")]
 fn space(folder: &Path) -> Option<(String, Space)> {
     use nix::sys::stat::{major, minor, stat};
-    let (device, figures) = (stat(folder).ok()?.st_dev, nix::sys::statvfs::statvfs(folder).ok()?);
+    let device = stat(folder).ok()?.st_dev;
+    let figures = nix::sys::statvfs::statvfs(folder).ok()?;
     let bytes = |blocks| blocks as f64 * figures.fragment_size() as f64;
     let space = Space {
         capacity: bytes(figures.blocks()),

@@ -100,7 +100,8 @@ impl Report<'_> {
 
     /// The pod's, its interfaces' and its containers'. `counts` remembers restarts from one report to the next.
     pub fn pod_records(&self, facts: &PodFacts, counts: &mut Rates) -> Vec<Record> {
-        let (pod, nothing) = (&facts.details, Usage::default());
+        let pod = &facts.details;
+        let nothing = Usage::default();
         let usage = self.usage.children.get(&pod.uid).unwrap_or(&nothing);
         let restarts = |container: &Container| counts.increase((&pod.uid, &container.name), container.restarts.into());
         let restarts: Vec<_> = pod.containers.iter().map(restarts).collect();
@@ -131,8 +132,11 @@ impl Report<'_> {
             let capacity = self.capacity(resource);
             // A pod can have no more than its node.
             let scaled = |amount: f64| whole(amount * scale).min(capacity.unwrap_or(f64::INFINITY));
-            let (request, limit) = (pod.request(resource).filter(|amount| *amount > 0.0), pod.limit(resource));
-            let (request, limit, used) = (request.map(scaled), limit.map(scaled), usage.values.get(used).copied());
+            let request = pod.request(resource).filter(|amount| *amount > 0.0);
+            let limit = pod.limit(resource);
+            let request = request.map(scaled);
+            let limit = limit.map(scaled);
+            let used = usage.values.get(used).copied();
             draft.put(&format!("{resource}_request"), request);
             draft.put(&format!("{resource}_reserved_capacity"), share(request, capacity));
             draft.put(&format!("{resource}_limit"), limit);
@@ -159,7 +163,8 @@ impl Report<'_> {
         self.put_usage(&mut draft, usage);
         for (resource, used, scale) in RESOURCES {
             let amount = |amounts: &Amounts| amounts.get(resource).map(|amount| whole(amount * scale));
-            let (limit, used) = (amount(&container.resources.limits), usage.values.get(used).copied());
+            let limit = amount(&container.resources.limits);
+            let used = usage.values.get(used).copied();
             draft.put(&format!("{resource}_request"), amount(&container.resources.requests));
             draft.put(&format!("{resource}_limit"), limit);
             draft.put(&format!("{resource}_utilization_over_container_limit"), share(used, limit));
@@ -255,7 +260,8 @@ impl Report<'_> {
     }
 
     fn draft(&self, level: Level, kind: &str, pod: Option<&PodFacts>, container: Option<&Container>) -> Draft {
-        let (host, mut record) = (self.host, Record::new(Format::Insights, "ContainerInsights", self.millis));
+        let host = self.host;
+        let mut record = Record::new(Format::Insights, "ContainerInsights", self.millis);
         let provider =
             text(&self.node["spec"]["providerID"]).strip_prefix("aws:///").and_then(|id| id.rsplit('/').next());
         (record.text("Type", &format!("{}{kind}", level.name())).text("ClusterName", &host.cluster))
@@ -279,7 +285,8 @@ impl Report<'_> {
     }
 
     fn name_pod(&self, record: &mut Record, about: &mut Value, facts: &PodFacts) {
-        let (pod, settings) = (&facts.details, self.settings);
+        let pod = &facts.details;
+        let settings = self.settings;
         let service = self.services.of(facts).first().filter(|_| settings.tag_service.unwrap_or(true));
         (record.text("Namespace", &pod.namespace).text("PodName", pod.metric_name(settings.keeps_full_names())))
             .text("FullPodName", if settings.enhanced_container_insights { &pod.name } else { "" })

@@ -89,7 +89,8 @@ impl Stats {
         let identity = (owner, &self.name, &self.start_time);
         let mut meter = Meter::new(rates, identity, seconds(self.cpu.time));
         meter.counter("cpu_usage_total", self.cpu.usage_core_nano_seconds.map(|nanos| nanos / 1e6));
-        let (mut values, memory) = (meter.values, &self.memory);
+        let mut values = meter.values;
+        let memory = &self.memory;
         let mut meter = Meter::new(rates, identity, seconds(memory.time));
         meter.gauge("memory_usage", memory.usage_bytes);
         meter.gauge("memory_working_set", memory.working_set_bytes);
@@ -116,12 +117,15 @@ impl Stats {
 
     fn filesystem(&self) -> Option<Part> {
         let Filesystem { capacity_bytes, used_bytes, available_bytes, inodes, inodes_free } = self.fs;
-        let (capacity, used, available) = (capacity_bytes?, used_bytes?, available_bytes?);
+        let capacity = capacity_bytes?;
+        let used = used_bytes?;
+        let available = available_bytes?;
         Some(Space { capacity, used, available, inodes: inodes.zip(inodes_free) }.into_part(""))
     }
 
     fn usage(&self, owner: &str, rates: &mut Rates) -> Usage {
-        let (values, interfaces) = (self.values(owner, rates), self.interfaces(owner, rates));
+        let values = self.values(owner, rates);
+        let interfaces = self.interfaces(owner, rates);
         Usage { values, interfaces, filesystems: self.filesystem().into_iter().collect(), ..Default::default() }
     }
 }

@@ -70,8 +70,8 @@ pub fn apply(rules: &[Rule], labels: &mut Labels) -> bool {
 impl Rule {
     fn apply(&self, labels: &mut Labels) -> bool {
         static ANYTHING: LazyLock<Regex> = LazyLock::new(|| Regex::new("^(?s:(.*))$").expect("the pattern is valid"));
-        let (regex, replacement) =
-            (self.regex.as_ref().map_or(&*ANYTHING, |own| &own.0), self.replacement.as_deref().unwrap_or("$1"));
+        let regex = self.regex.as_ref().map_or(&*ANYTHING, |own| &own.0);
+        let replacement = self.replacement.as_deref().unwrap_or("$1");
         let value = |key: &String| labels.get(key).map_or("", String::as_str);
         let source =
             self.source_labels.iter().map(value).collect::<Vec<_>>().join(self.separator.as_deref().unwrap_or(";"));

@@ -83,7 +83,8 @@ impl Inventory {
     }
 
     fn pod_labels(&self, facts: &PodFacts, container: Option<&Container>, port: Option<&Port>) -> Labels {
-        let (pod, mut labels) = (&facts.details, Labels::new());
+        let pod = &facts.details;
+        let mut labels = Labels::new();
         set(&mut labels, "__address__", &port.map_or(facts.ip.clone(), |port| socket_address(&facts.ip, port.number)));
         set(&mut labels, &format!("{META}namespace"), &pod.namespace);
         let ready = pod.ready.to_string();
@@ -156,7 +157,8 @@ impl Inventory {
     }
 
     fn of_node(&self) -> Option<Labels> {
-        let (status, mut labels) = (&self.node["status"], Labels::new());
+        let status = &self.node["status"];
+        let mut labels = Labels::new();
         let address = items(&status["addresses"]).find(|address| address["type"] == "InternalIP")?;
         let port = status["daemonEndpoints"]["kubeletEndpoint"]["Port"].as_u64().filter(|port| *port > 0);
         set(&mut labels, "__address__", &socket_address(text(&address["address"]), port.unwrap_or(KUBELET_PORT)));

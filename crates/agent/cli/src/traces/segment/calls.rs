@@ -33,7 +33,8 @@ pub fn http(document: &mut Document, view: &SpanView) {
         return;
     }
     let address = |key| attributes.take_text(key).filter(|text| text.parse::<IpAddr>().is_ok());
-    let (peer, forwarded) = (address(Key::PeerIp), attributes.take_text(Key::ClientIp).or(address(Key::ClientAddress)));
+    let peer = address(Key::PeerIp);
+    let forwarded = attributes.take_text(Key::ClientIp).or(address(Key::ClientAddress));
     document.object("http", |http| {
         http.object("request", |request| {
             request.string("method", attributes.take_text(Key::Method));

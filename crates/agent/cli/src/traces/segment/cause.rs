@@ -66,7 +66,8 @@ fn thrown<'a>(event: &'a Event, view: &SpanView) -> Option<Vec<Exception<'a>>> {
         let text = |name| find_text(&event.attributes, name).unwrap_or_default();
         let mut chain = stack::parse(&view.source.language, text("exception.stacktrace"));
         if let Some(first) = chain.first_mut() {
-            (first.kind, first.message) = (text("exception.type"), text("exception.message"));
+            first.kind = text("exception.type");
+            first.message = text("exception.message");
         }
         chain
     })

@@ -35,7 +35,8 @@ impl Document {
 
     pub fn restart(&mut self, lean: bool) {
         self.text.clear();
-        (self.lean, self.needs_comma) = (lean, false);
+        self.lean = lean;
+        self.needs_comma = false;
     }
 
     pub fn braces(&mut self, fill: impl FnOnce(&mut Self)) {
@@ -136,7 +137,8 @@ impl Document {
     }
 
     fn unless_empty(&mut self, key: &str, brackets: [&str; 2], fill: impl FnOnce(&mut Self)) {
-        let (mark, needed_comma) = (self.text.mark(), self.needs_comma);
+        let mark = self.text.mark();
+        let needed_comma = self.needs_comma;
         self.key(key);
         let mut filled = false;
         self.enclose(brackets, |inside| {

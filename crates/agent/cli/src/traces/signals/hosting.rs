@@ -108,7 +108,8 @@ impl Hosting {
 
     /// Adds what the agent knows and the resource lacks. With an identity, what the agent knows wins.
     pub fn complete(&self, resource: &mut Vec<KeyValue>, identity: Option<&Identity>) {
-        let (host, log_group) = (&self.host, self.host.group("application"));
+        let host = &self.host;
+        let log_group = self.host.group("application");
         let known = [
             ("cloud.provider", Some("aws")),
             ("cloud.platform", Some(if self.platform == Platform::Eks { "aws_eks" } else { "aws_ec2" })),

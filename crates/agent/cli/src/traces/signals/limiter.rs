@@ -33,8 +33,8 @@ impl Limiter {
             self.services.iter_mut().for_each(|(_, series)| series.retain(|_, seen| std::mem::take(seen)));
         }
         let service = Xxh3DefaultBuilder.hash_one(dimensions.get(Dimension::Service));
-        let (admitted, series) =
-            (self.services.get_or_insert_mut(service, HashMap::new), Xxh3DefaultBuilder.hash_one(&*dimensions));
+        let admitted = self.services.get_or_insert_mut(service, HashMap::new);
+        let series = Xxh3DefaultBuilder.hash_one(&*dimensions);
         if admitted.len() < self.threshold || admitted.contains_key(&series) {
             admitted.insert(series, true);
             return false;
@@ -55,7 +55,8 @@ mod tests {
 
     #[test]
     fn a_series_keeps_its_place_until_it_is_silent_for_a_whole_rotation() {
-        let (start, hour) = (Instant::now(), Duration::from_secs(3600));
+        let start = Instant::now();
+        let hour = Duration::from_secs(3600);
         let mut limiter = Limiter::new(2, hour, start);
         let mut operation = |service, operation, hours| {
             let mut dimensions = Dimensions::default();

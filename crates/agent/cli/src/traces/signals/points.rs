@@ -94,7 +94,8 @@ impl<'a> Metric<'a> {
             ($type:ty, $reading:expr) => {{
                 let point: $type = self.encoding.decode(encoded)?;
                 let recorded = point.flags & DataPointFlags::NoRecordedValueMask as u32 == 0;
-                let (start_nanoseconds, nanoseconds) = (point.start_time_unix_nano, point.time_unix_nano);
+                let start_nanoseconds = point.start_time_unix_nano;
+                let nanoseconds = point.time_unix_nano;
                 Point {
                     reading: $reading(&point).filter(|_| recorded),
                     attributes: point.attributes,
@@ -141,8 +142,10 @@ fn number(point: &NumberDataPoint) -> Option<Reading> {
 }
 
 fn statistics(point: &HistogramDataPoint) -> Option<Reading> {
-    let (count, sum) = (point.count as f64, point.sum?);
-    let (min, max) = (point.min.unwrap_or(sum / count), point.max.unwrap_or(sum / count));
+    let count = point.count as f64;
+    let sum = point.sum?;
+    let min = point.min.unwrap_or(sum / count);
+    let max = point.max.unwrap_or(sum / count);
     (point.count > 0).then_some(Reading::Statistics { count, sum, min, max })
 }
 
@@ -161,7 +164,8 @@ fn distribution(point: &ExponentialHistogramDataPoint) -> Option<Reading> {
     buckets.reverse();
     buckets.extend((point.zero_count > 0).then_some((0.0, point.zero_count as f64)));
     buckets.extend(side(&point.positive, 1.0));
-    let (min, max) = (point.min.unwrap_or(buckets.first()?.0), point.max.unwrap_or(buckets.last()?.0));
+    let min = point.min.unwrap_or(buckets.first()?.0);
+    let max = point.max.unwrap_or(buckets.last()?.0);
     buckets.iter_mut().for_each(|(value, _)| *value = value.max(min).min(max));
     let sum = point.sum.unwrap_or_else(|| buckets.iter().map(|(value, count)| value * count).sum());
     Some(Reading::Distribution { buckets, sum, min, max })
@@ -175,14 +179,19 @@ pub fn merge(total: &mut Reading, more: Reading) -> Option<Reading> {
             Reading::Statistics { count, sum, min, max },
             Reading::Statistics { count: n, sum: s, min: low, max: high },
         ) => {
-            (*count, *sum, *min, *max) = (*count + n, *sum + s, min.min(low), max.max(high));
+            *count = *count + n;
+            *sum = *sum + s;
+            *min = min.min(low);
+            *max = max.max(high);
         }
         (
             Reading::Distribution { buckets, sum, min, max },
             Reading::Distribution { buckets: more, sum: s, min: low, max: high },
         ) => {
             buckets.extend(more);
-            (*sum, *min, *max) = (*sum + s, min.min(low), max.max(high));
+            *sum = *sum + s;
+            *min = min.min(low);
+            *max = max.max(high);
         }
         (_, more) => return Some(more),
     }

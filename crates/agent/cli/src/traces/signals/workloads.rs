@@ -53,7 +53,8 @@ impl Workloads {
     /// The remote service, if it is an address that is worth asking about.
     pub fn unknown<'a>(&self, dimensions: &'a Dimensions) -> Option<&'a str> {
         self.address(dimensions).filter(|address| {
-            let (cache, now) = (lock(&self.cache), Instant::now());
+            let cache = lock(&self.cache);
+            let now = Instant::now();
             now >= cache.paused_until && cache.answers.peek(*address).is_none_or(|(_, until)| now >= *until)
         })
     }
@@ -69,7 +70,8 @@ impl Workloads {
         for addresses in addresses.chunks(MAX_ADDRESSES) {
             let request = client.post(url.clone()).json(&Question { addresses: addresses.to_vec() });
             let outcome = async { request.send().await?.error_for_status()?.json::<Answer>().await }.await;
-            let (mut cache, now) = (lock(&self.cache), Instant::now());
+            let mut cache = lock(&self.cache);
+            let now = Instant::now();
             let mut answer = match outcome {
                 Ok(answer) => answer,
                 Err(error) => {

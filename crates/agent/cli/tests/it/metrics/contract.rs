@@ -36,7 +36,9 @@ fn point(record: &str, name: &str, unit: &str, value: f64, keys: &BTreeSet<Strin
 }
 
 fn expected(system: System, enhanced: bool) -> Vec<String> {
-    let (mut points, mut record, mut sets) = (Vec::new(), None, Vec::new());
+    let mut points = Vec::new();
+    let mut record = None;
+    let mut sets = Vec::new();
     for line in include_str!("contract.txt").lines().filter(|line| !line.is_empty() && !line.starts_with('#')) {
         let applies = system != System::Windows || !line.starts_with("linux ");
         let line = line.trim_start_matches("linux ");
@@ -104,7 +106,8 @@ fn points(records: &[String]) -> Vec<String> {
 fn every_metric_has_its_name_unit_sets_and_value() {
     for system in [System::CgroupV2, System::CgroupV1, System::Windows] {
         for enhanced in [false, true] {
-            let (found, wanted) = (points(&records(system, enhanced, &Filter::default())), expected(system, enhanced));
+            let found = points(&records(system, enhanced, &Filter::default()));
+            let wanted = expected(system, enhanced);
             let missing: Vec<_> = wanted.iter().filter(|point| !found.contains(point)).collect();
             let surplus: Vec<_> = found.iter().filter(|point| !wanted.contains(point)).collect();
             assert!(

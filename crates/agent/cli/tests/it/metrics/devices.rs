@@ -99,9 +99,11 @@ fn feed(page: &str, mut take: impl FnMut(Sample)) {
 
 pub fn read_all(bench: &mut Bench, step: u64) -> Vec<Device> {
     write_adapters(bench.root.path(), step);
-    let (rates, mut adapters) = (&mut bench.rates, efa::Adapters::default());
+    let rates = &mut bench.rates;
+    let mut adapters = efa::Adapters::default();
     let mut devices = futures::executor::block_on(adapters.read(&bench.host, rates, step as f64 * 10.0));
-    let (mut gpus, mut neurons) = (gpu::Page::default(), neuron::Page::default());
+    let mut gpus = gpu::Page::default();
+    let mut neurons = neuron::Page::default();
     let values = [
         ("DEV_GPU_UTIL", 87.0),
         ("DEV_FB_USED_PERCENT", 0.25),
@@ -212,7 +214,8 @@ fn of_app(site: &Site, name: &str, device: &[(&str, &str)]) -> Value {
 #[test]
 fn gpus_and_adapters_are_found_by_their_devices_and_attributed_by_the_kubelet() {
     let site = Site::new();
-    let (root, _pod_resources) = (site.node.root(), serve_pod_resources(site.node.root()));
+    let root = site.node.root();
+    let _pod_resources = serve_pod_resources(site.node.root());
     build_nvml(root);
     write_adapters(root, 1);
     write(root, "sys/class/infiniband/rdmap0s6/ports/1/gids/0", "fe80:0000:0000:0000:0812:34ff:fe56:789a\n");

@@ -17,8 +17,8 @@ const NODE: [(&str, &str); 3] = [("ClusterName", "c"), ("NodeName", "n"), ("Inst
 
 /// Returns its uid.
 fn create(plane: &ControlPlane, mut object: Value) -> String {
-    let (kind, name) =
-        (object["kind"].as_str().unwrap().to_owned(), object["metadata"]["name"].as_str().unwrap().to_owned());
+    let kind = object["kind"].as_str().unwrap().to_owned();
+    let name = object["metadata"]["name"].as_str().unwrap().to_owned();
     object["metadata"].as_object_mut().unwrap().remove("uid");
     let status = json!({"status": object.as_object_mut().unwrap().remove("status").unwrap_or(json!({}))}).to_string();
     plane.apply(&object.to_string());
@@ -51,7 +51,8 @@ fn assert_allowed(site: &Site) {
 
 #[test]
 fn a_node_reports_through_the_real_api_server_with_only_the_documented_rights() {
-    let (plane, site) = (ControlPlane::start_api_server(), Site::new());
+    let plane = ControlPlane::start_api_server();
+    let site = Site::new();
     let rules = json!([{"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]},
         {"apiGroups": [""], "resources": ["nodes", "services"], "verbs": ["get"]}]);
     let kubeconfig = plane.account("default", rules);
@@ -78,7 +79,8 @@ fn a_node_reports_through_the_real_api_server_with_only_the_documented_rights() 
     let others = Router::new()
         .route("/stats/summary", get(machine::summary(&uid, 1).to_string()))
         .route("/v1/services", post(json!({"services": {format!("default/{WEB}"): ["front"]}}).to_string()));
-    let (others, listeners) = (Loopback::serve(others), [free_port(), free_port()]);
+    let others = Loopback::serve(others);
+    let listeners = [free_port(), free_port()];
     let declaration = json!({"metric_selectors": ["^carts$"], "dimensions": [["Service"]]});
     let config = json!({
         "logs": {"metrics_collected": {
@@ -132,7 +134,8 @@ fn a_node_reports_through_the_real_api_server_with_only_the_documented_rights() 
 
 #[test]
 fn a_failing_source_shows_as_stale_stops_nothing_else_and_recovers() {
-    let (site, port) = (Site::new(), free_port());
+    let site = Site::new();
+    let port = free_port();
     let config = json!({"logs": {"metrics_collected": {"kubernetes": {"metrics_collection_interval": 1}, "emf": {"service_address": format!(":{port}")}}}});
     let agent = Agent::start(&site, &config, &["--instance-id", "i-1"]);
     until("the stale source", || agent.health()["staleSeconds"]["Container Insights"].is_u64());

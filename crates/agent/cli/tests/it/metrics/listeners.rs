@@ -22,7 +22,8 @@ pub fn send(port: u16, datagram: &[u8]) {
 }
 
 fn aggregate(lines: &str) -> (Vec<Metric>, Vec<Refusal>) {
-    let (mut aggregator, mut refusals) = (Aggregator::default(), Vec::new());
+    let mut aggregator = Aggregator::default();
+    let mut refusals = Vec::new();
     aggregator.take(lines.as_bytes(), |refusal| refusals.push(refusal));
     let naming = Naming { namespace: "CWAgent".into(), separator: "_".into(), ..Default::default() };
     let records = encoded(aggregator.into_records(&naming, MILLIS).collect(), &Filter::default());
@@ -108,7 +109,9 @@ fn embedded_records_are_filtered_like_any_other() {
 
 #[test]
 fn bad_input_is_counted_and_dropped_and_what_follows_it_arrives() {
-    let (site, emf, statsd) = (Site::new(), free_port(), free_port());
+    let site = Site::new();
+    let emf = free_port();
+    let statsd = free_port();
     site.cloudwatch.service().fail(|_, group| (group == "denied").then_some("AccessDenied"));
     let config = json!({"logs": {"metrics_collected": {"emf": {"service_address": format!(":{emf}")}}},
         "metrics": {"namespace": "Shop", "aggregation_dimensions": [[]], "metrics_collected": {"statsd": {"service_address": format!(":{statsd}")}}}});
@@ -146,7 +149,9 @@ fn bad_input_is_counted_and_dropped_and_what_follows_it_arrives() {
 
 #[test]
 fn a_flood_is_cut_to_the_rate_and_spares_the_other_listener() {
-    let (site, emf, statsd) = (Site::new(), free_port(), free_port());
+    let site = Site::new();
+    let emf = free_port();
+    let statsd = free_port();
     let config = json!({"logs": {"metrics_collected": {"emf": {"service_address": format!("tcp://127.0.0.1:{emf}")}}},
         "metrics": {"metrics_collected": {"statsd": {"service_address": format!(":{statsd}")}}},
         "joiner": {"listeners": {"messages_per_second": 5, "connections": 1}}});

@@ -31,7 +31,8 @@ pub enum System {
 
 /// Whole, so that an agent that is running never sees half of it.
 pub fn write(root: &Path, path: &str, text: impl AsRef<[u8]>) {
-    let (path, draft) = (root.join(path), root.join("draft"));
+    let path = root.join(path);
+    let draft = root.join("draft");
     fs::create_dir_all(path.parent().unwrap()).unwrap();
     fs::write(&draft, text).unwrap();
     fs::rename(draft, path).unwrap();
@@ -80,8 +81,11 @@ pub fn cgroup(system: System, uid: &str, container: &str) -> String {
 
 /// In a step it has 100 minor faults and 20 major ones.
 pub fn write_cgroup(root: &Path, system: System, cgroup: &str, (millicores, mebibytes): (u64, u64), step: u64) {
-    let (micros, minor, major) = (millicores * 10_000 * step, 100 * step, 20 * step);
-    let (idle, usage) = (128 * MIB, (mebibytes + 128) * MIB);
+    let micros = millicores * 10_000 * step;
+    let minor = 100 * step;
+    let major = 20 * step;
+    let idle = 128 * MIB;
+    let usage = (mebibytes + 128) * MIB;
     let file = |controller: &str, name: &str, text: String| {
         write(root, &format!("sys/fs/cgroup/{controller}/{cgroup}/{name}"), text)
     };
@@ -183,7 +187,8 @@ pub struct Bench {
 
 impl Bench {
     pub fn new(system: System, enhanced: bool) -> Self {
-        let (root, windows) = (TempDir::new().unwrap(), system == System::Windows);
+        let root = TempDir::new().unwrap();
+        let windows = system == System::Windows;
         let instance = Instance { id: Some("i-1".into()), ..Default::default() };
         let host = Host {
             cluster: "c".into(),
@@ -214,7 +219,9 @@ impl Bench {
         let pods: Vec<_> = pods.iter().map(|pod| Arc::new(PodFacts::from(pod.clone()))).collect();
         let usage = &self.measure(step, &pods, serde_json::from_value(summary).unwrap());
         let services = &Services([(format!("default/{WEB}"), vec!["front".to_owned()])].into());
-        let (host, settings, millis) = (&*self.host, &self.settings, 1_800_000_000_000);
+        let host = &*self.host;
+        let settings = &self.settings;
+        let millis = 1_800_000_000_000;
         let report = Report { host, settings, node: &node(), pods: &pods, services, usage, millis };
         let mut records = report.node_records(true);
         records.extend(pods.iter().flat_map(|pod| report.pod_records(pod, &mut self.rates)).chain(more(&report)));

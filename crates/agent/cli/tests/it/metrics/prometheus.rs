@@ -156,7 +156,8 @@ heap_histogram_bucket{{le="1"}} {scrapes}
 
 #[test]
 fn declared_series_become_metrics_and_failing_targets_cost_only_themselves() {
-    let (site, scrapes) = (Site::new(), Arc::new(AtomicU64::new(0)));
+    let site = Site::new();
+    let scrapes = Arc::new(AtomicU64::new(0));
     let answer = move |headers: HeaderMap| async move {
         let allowed = headers.get("authorization").is_some_and(|value| value == "Bearer sesame");
         allowed.then(|| page(scrapes.fetch_add(1, Ordering::Relaxed))).ok_or(StatusCode::UNAUTHORIZED)
@@ -167,7 +168,8 @@ fn declared_series_become_metrics_and_failing_targets_cost_only_themselves() {
     );
     let routes = Router::new().route("/metrics", get(answer)).route("/large", get(large));
     let server = Loopback::serve(routes.route("/hangs", get(std::future::pending::<()>)));
-    let (address, root) = (server.endpoint().replace("http://", ""), site.node.root());
+    let address = server.endpoint().replace("http://", "");
+    let root = site.node.root();
     write(root, "token", "sesame\n");
     let targets = |path: &str| json!({"targets": [address], "labels": {"__metrics_path__": path, "team": "a"}});
     let jobs = json!({"global": {"scrape_interval": "300ms"}, "scrape_configs": [

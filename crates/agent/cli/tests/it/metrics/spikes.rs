@@ -62,7 +62,8 @@ fn on_linux() {
 
 #[test]
 fn on_windows() {
-    let (mut bench, pods) = (Bench::new(System::Windows, true), [machine::web(0)]);
+    let mut bench = Bench::new(System::Windows, true);
+    let pods = [machine::web(0)];
     let mut cpu = |summary| report(&mut bench, 0, &pods, summary)("pod_cpu_usage_total");
     let without_proxy = |step| {
         let mut summary = machine::summary(UID, step);

@@ -20,15 +20,18 @@ fn ids(segments: &[Value]) -> BTreeSet<u64> {
 #[test]
 fn every_transport_and_encoding_gives_the_same_segments() {
     let agent = Agent::start(&json!({}));
-    let (own, spans) = (resource("cart", "cart-1"), requests("cart", 25));
-    let (request, text) = (samples::spans(&own, &spans), samples::spans_json(&own, &spans).to_string());
+    let own = resource("cart", "cart-1");
+    let spans = requests("cart", 25);
+    let request = samples::spans(&own, &spans);
+    let text = samples::spans_json(&own, &spans).to_string();
     let taken = || {
         let mut segments = agent.segments(100);
         agent.xray.service().segments.clear();
         segments.sort_by_key(|segment| segment["id"].to_string());
         segments
     };
-    let (runtime, compressed) = (tokio::runtime::Runtime::new().unwrap(), ("content-encoding", "gzip"));
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    let compressed = ("content-encoding", "gzip");
     for (grpc, http) in [(Port::Grpc, Port::Http), (Port::SignalsGrpc, Port::SignalsHttp)] {
         agent.send_spans(http, &own, &spans);
         let expected = taken();

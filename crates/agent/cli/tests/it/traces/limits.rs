@@ -29,7 +29,8 @@ fn announce(agent: &Agent, port: Port, path: &str, bytes: usize) -> String {
 #[test]
 fn bad_requests_are_refused_and_counted() {
     let agent = Agent::start(&json!({}));
-    let (good, compressed) = (samples::spans(&json!({}), &[plain(1)]).encode_to_vec(), ("content-encoding", "gzip"));
+    let good = samples::spans(&json!({}), &[plain(1)]).encode_to_vec();
+    let compressed = ("content-encoding", "gzip");
     let countless = format!(r#"{{"resourceSpans":[{}{{}}]}}"#, "{},".repeat(60_000));
     for (headers, body, status) in [
         (&[PROTOBUF][..], good[..good.len() - 1].to_vec(), 400),
@@ -73,7 +74,8 @@ fn bad_requests_are_refused_and_counted() {
 
 #[test]
 fn bad_datagrams_are_counted_and_dropped() {
-    let (agent, good) = (Agent::start(&json!({})), datagram(1));
+    let agent = Agent::start(&json!({}));
+    let good = datagram(1);
     let malformed = [
         String::new(),
         good.lines().nth(1).unwrap().to_owned(),

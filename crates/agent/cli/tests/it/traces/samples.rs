@@ -60,7 +60,8 @@ pub fn resource(workload: &str, pod: &str) -> Value {
 /// Each request is four spans: its own, a call over HTTP, a query, and some work. One in 25 fails with a stack trace.
 pub fn requests(service: &str, count: u64) -> Vec<Value> {
     let request = |number: u64| {
-        let (id, operation) = (number * 4 + 1, format!("GET /v2/orders/{}", number % 10));
+        let id = number * 4 + 1;
+        let operation = format!("GET /v2/orders/{}", number % 10);
         let trace = format!("6789abcd{:024x}", u128::from(number) * 0x9e37_79b9_7f4a_7c15);
         let child = |name: &str| json!({"traceId": trace, "parentSpanId": format!("{id:016x}"), "name": name});
         let mut own = json!({"traceId": trace, "name": operation});

@@ -37,7 +37,8 @@ fn service(agent: &Agent, script: &str, ports: [u16; 2], variables: &[(&str, Str
 
 /// As the webhook sets them.
 fn injected(agent: &Agent) -> Vec<(&'static str, String)> {
-    let (signals, proxy) = (agent.address(Port::SignalsHttp), agent.address(Port::XRay));
+    let signals = agent.address(Port::SignalsHttp);
+    let proxy = agent.address(Port::XRay);
     let fixed = [
         ("OTEL_PYTHON_DISTRO", "aws_distro"),
         ("OTEL_PYTHON_CONFIGURATOR", "aws_configurator"),
@@ -82,7 +83,8 @@ fn assert_allowed(agent: &Agent) {
         _ => None,
     });
     let policy = policies.next().unwrap();
-    let (logs, xray) = (agent.site.cloudwatch.service().calls.clone(), agent.xray.service().actions.clone());
+    let logs = agent.site.cloudwatch.service().calls.clone();
+    let xray = agent.xray.service().actions.clone();
     assert_eq!((logs.len(), xray.len()), (3, 3), "{logs:?} {xray:?}");
     let stream = |group| format!("arn:aws:logs:us-east-1:123456789012:log-group:{group}:log-stream:n");
     let logs = logs.iter().map(|(action, group)| (format!("logs:{action}"), stream(group)));
@@ -94,11 +96,14 @@ fn assert_allowed(agent: &Agent) {
 
 #[test]
 fn a_trace_through_both_sdks_is_read_back_from_moto() {
-    let (_turn, moto, strict) = (Turn::take(), Moto::start(), Arc::<Mutex<String>>::default());
+    let _turn = Turn::take();
+    let moto = Moto::start();
+    let strict = Arc::<Mutex<String>>::default();
     let xray = both(moto.endpoint(), strict.clone());
     let mut agent = Agent::start(&json!({"traces": {"endpoint_override": xray.endpoint()}}));
     *strict.lock().unwrap() = agent.xray.endpoint();
-    let (shop_port, stock_port) = (free_port(), free_port());
+    let shop_port = free_port();
+    let stock_port = free_port();
     let daemon = [("AWS_XRAY_DAEMON_ADDRESS", agent.address(Port::XRay))];
     let mut services = [
         service(&agent, "with_opentelemetry", [shop_port, stock_port], &injected(&agent)),
@@ -124,9 +129,12 @@ fn a_trace_through_both_sdks_is_read_back_from_moto() {
     assert_allowed(&agent);
     assert_eq!(agent.xray.service().violations, [""; 0]);
 
-    let (segments, callee) = (read_back(&moto, &trace), format!("127.0.0.1:{stock_port}"));
+    let segments = read_back(&moto, &trace);
+    let callee = format!("127.0.0.1:{stock_port}");
     let named = |name: &str| segments.iter().find(|it| it["name"] == name).unwrap_or_else(|| panic!("{segments:#?}"));
-    let (shop, call, stock) = (named("shop"), named(&callee), named("stock"));
+    let shop = named("shop");
+    let call = named(&callee);
+    let stock = named("stock");
     assert_eq!(segments.len(), 3, "{segments:#?}");
     assert_eq!([&shop["parent_id"], &call["parent_id"], &stock["parent_id"]], [&Value::Null, &shop["id"], &call["id"]]);
     let flags = |segment: &Value| ["fault", "error"].map(|flag| segment[flag] == true);

@@ -156,7 +156,8 @@ fn cases() -> Vec<(u8, Value, Value, Value)> {
 
 #[test]
 fn names_flags_and_calls_follow_the_exporters_rules() {
-    let (agent, cases) = (Agent::start(&json!({})), cases());
+    let agent = Agent::start(&json!({}));
+    let cases = cases();
     let spans: Vec<_> = cases.iter().zip(1..).map(|(case, number)| span(number, case.0, &case.1, &case.2)).collect();
     agent.send_spans(Port::Http, &resource("cart", "cart-1"), &spans);
     for (segment, (.., expected)) in agent.segments(cases.len()).iter().zip(&cases) {

@@ -87,7 +87,8 @@ fn rights_that_the_role_lacks() {
         |it: &mut ClassFacts| known(&mut role(&mut it.account).policies).boundary = Some(allow(&["ec2:*", "logs:*"]));
     expect(al2023(), bounded, &["image-pull Failed R2"]);
 
-    let (mut irsa, mut pod_identity) = (al2023(), al2023());
+    let mut irsa = al2023();
+    let mut pod_identity = al2023();
     let annotated =
         json!({"metadata": {"annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::111122223333:role/cni"}}});
     put(&mut irsa, &[object("ServiceAccount", "aws-node", annotated)]);

@@ -47,7 +47,8 @@ fn a_denied_dry_run_fails_only_if_it_binds_the_controller() {
     expect(al2023(), denied(by_policy), &["dry-runs NotChecked"]);
     expect(as_controller, denied(by_policy), &["dry-runs Failed L5"]);
     expect(al2023(), denied("with an explicit deny in a service control policy"), &["dry-runs Failed L5"]);
-    let (kind, reason) = (NodeClass::VALIDATION_SUCCEEDED.to_owned(), "CreateFleetAuthCheckFailed".to_owned());
+    let kind = NodeClass::VALIDATION_SUCCEEDED.to_owned();
+    let reason = "CreateFleetAuthCheckFailed".to_owned();
     let reported = Condition { kind, reason, status: Some(false), ..Condition::default() };
     expect(al2023(), |it| class(it).status.conditions.set(reported), &["dry-runs Failed L5"]);
 }
@@ -114,7 +115,8 @@ fn a_volume_smaller_than_its_image_also_from_files() {
 
 fn with_key(state: &str, principal: Value, controller_may: Option<&[&str]>) -> impl FnOnce(&mut ClassFacts) {
     let policy = json!({"Statement": [{"Effect": "Allow", "Principal": {"AWS": principal}, "Action": "kms:*", "Resource": "*"}]});
-    let (arn, state) = ("arn:aws:kms:eu-west-1:111122223333:key/1".to_owned(), state.to_owned());
+    let arn = "arn:aws:kms:eu-west-1:111122223333:key/1".to_owned();
+    let state = state.to_owned();
     let found = Ok(Some(KeyDetails { arn, state, symmetric: true, managed_by_aws: false, policy: Ok(policy) }));
     let policies = controller_may.map(|actions| Policies { documents: vec![allow(actions)], boundary: None });
     |it| {

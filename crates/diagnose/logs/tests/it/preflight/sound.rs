@@ -112,7 +112,9 @@ fn with_image(alias: &str, name: &str, (device, size): (&str, i64)) -> ClassFact
     let class = NodeClass { name: "default".into(), spec: serde_json::from_value(spec).unwrap(), ..Default::default() };
     let machine = |(name, gibibytes): (&str, i64)| {
         let mut capacity = Resources::default();
-        (capacity.cpu, capacity.memory, capacity.ephemeral_storage) = (2000, gibibytes << 30, 20 << 30);
+        capacity.cpu = 2000;
+        capacity.memory = gibibytes << 30;
+        capacity.ephemeral_storage = 20 << 30;
         let labels = [(keys::INSTANCE_TYPE.into(), name.into())].into();
         InstanceType { name: name.into(), labels, allocatable: capacity.clone(), capacity, ..Default::default() }
     };

@@ -87,7 +87,8 @@ fn cluster_settings_that_are_missing() {
     assert!(result(&only_name, "cluster-settings").message.ends_with("endpoint, CA, service range"));
     let outside_eks = |it: &mut ClassFacts| {
         it.account.eks = Ok(None);
-        (it.told.endpoint, it.told.service_cidr) = (Some("https://api.internal.shop.k8s.local".into()), None);
+        it.told.endpoint = Some("https://api.internal.shop.k8s.local".into());
+        it.told.service_cidr = None;
     };
     assert_eq!(first(al2023(), outside_eks), "cluster-settings Failed B3");
 }
@@ -173,7 +174,8 @@ fn a_cluster_outside_eks_is_not_held_to_its_rules() {
     let kops =
         "#!/bin/bash\nNODEUP_URL_AMD64=https://artifacts.k8s.io/binaries/kops/1.34.0/linux/amd64/nodeup\n./nodeup\n";
     let mut facts = custom(al2023(), kops);
-    (facts.account.eks, facts.account.access_entry) = (Ok(None), Ok(None));
+    facts.account.eks = Ok(None);
+    facts.account.access_entry = Ok(None);
     facts.told.endpoint = Some("https://api.internal.shop.k8s.local".into());
     image(&mut facts).name = "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-amd64-server-20260301".into();
     assert!(findings(&facts).iter().all(|finding| finding.ends_with("NotChecked")), "{:?}", findings(&facts));

@@ -72,7 +72,8 @@ impl SimulatedArgs {
             bail!("--cloud simulated would harm this cluster, whose node {node} is real; see --context and --dry-run");
         }
         let mut cloud = SimCloud::new(config.catalog.clone(), config.seed);
-        let (tenth, jitter) = (self.simulated_boot / 10, f64::from(self.simulated_jitter) / 100.0);
+        let tenth = self.simulated_boot / 10;
+        let jitter = f64::from(self.simulated_jitter) / 100.0;
         cloud.timing = Timing { join: tenth * 6, ready: tenth * 3, settle: tenth, shutdown: tenth * 3, jitter };
         let chance = self.simulated_faults;
         cloud.faults = CloudFaults { errors: chance, lost_replies: chance, other_type: chance, ..Default::default() };

@@ -30,13 +30,15 @@ pub fn sides(args: &Args) -> Result<Sides> {
         new.remove(id);
     }
     let changes = sides::apply(&kinds, &old, &mut new);
-    let (mut before, mut after) = (args.manifests(true), args.manifests(true));
+    let mut before = args.manifests(true);
+    let mut after = args.manifests(true);
     args.cluster.for_each(&[], |object| {
         after.add(kinds.id(&object).and_then(|id| new.remove(&id)).unwrap_or_else(|| object.clone()));
         before.add(object);
     })?;
     new.into_values().for_each(|object| after.add(object));
-    let (before, after) = (before.finish(), after.finish());
+    let before = before.finish();
+    let after = after.finish();
     sides::show("warning", &before.errors);
     let not_compared = refused.iter().map(ObjectId::to_string).collect();
     Ok(Sides { changes, not_compared, before, after, is_sound: to.contents.errors.is_empty() })

@@ -129,7 +129,8 @@ fn effect_blocks(effect: &Effect) -> Vec<Block> {
     }
     sentences.extend(effect.rolls.iter().map(roll));
     sentences.extend(effect.unschedulable.iter().map(misfit));
-    let (before, after) = (effect.hourly_cost_before, effect.hourly_cost_after);
+    let before = effect.hourly_cost_before;
+    let after = effect.hourly_cost_after;
     sentences.push(format!("Cost: ${before:.4} an hour before, ${after:.4} after ({}).", monthly(after - before)));
     let running = effect.hourly_cost_running;
     sentences.extend(
@@ -146,8 +147,8 @@ fn monthly(hourly: f64) -> String {
 }
 
 fn roll(Roll { node_pool, nodes, most_at_once, wait_seconds, seconds, stopped_by }: &Roll) -> String {
-    let (nodes, time) =
-        (counted(*nodes as usize, "node"), |seconds: i64| format!("{:#}", SignedDuration::from_secs(seconds)));
+    let nodes = counted(*nodes as usize, "node");
+    let time = |seconds: i64| format!("{:#}", SignedDuration::from_secs(seconds));
     let Some(seconds) = seconds else {
         return format!(
             "NodePool {node_pool}: {nodes} would wait for ever, as {}.",
@@ -169,7 +170,8 @@ fn misfit(Misfit { pods, reason }: &Misfit) -> String {
 }
 
 fn daemon_set(DaemonSetCost { name, nodes, hourly_cost, hourly_share }: &DaemonSetCost) -> String {
-    let (nodes, bill) = (counted(*nodes, "node"), monthly(*hourly_cost));
+    let nodes = counted(*nodes, "node");
+    let bill = monthly(*hourly_cost);
     format!(
         "DaemonSet {name} adds ${hourly_cost:.4} an hour ({bill}). Its room on {nodes} is worth ${hourly_share:.4} an hour."
     )
@@ -179,6 +181,7 @@ fn node_row(node: &NodeEffect) -> Vec<String> {
     let blocked = node.blocked_by.as_ref().map(|why| format!("it stays while {why}"));
     let already = node.already_drifted.then(|| "it has drifted already".to_owned());
     let notes: Vec<_> = [blocked, already, node.message.clone()].into_iter().flatten().collect();
-    let (name, pool) = (node.name.clone(), node.node_pool.clone());
+    let name = node.name.clone();
+    let pool = node.node_pool.clone();
     vec![name, pool, node.pods.to_string(), node.reason.to_owned(), node.fields.join(", "), notes.join("; ")]
 }

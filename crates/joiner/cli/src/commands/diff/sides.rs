@@ -31,14 +31,16 @@ pub struct Files {
 
 impl Args {
     pub(super) fn manifests(&self, complete: bool) -> Manifests {
-        let (namespace, flags) = (self.namespace.clone(), self.settings.settings());
+        let namespace = self.namespace.clone();
+        let flags = self.settings.settings();
         Manifests::new(Options { namespace, complete, flags, ..Options::default() })
     }
 
     pub(super) fn read(&self, paths: &[PathBuf]) -> Result<Files> {
         let mut manifests = self.manifests(false).keeping(|object| object["kind"].is_string());
         input::read_files(paths, &mut manifests)?;
-        let (objects, contents) = (manifests.take_kept(), manifests.finish());
+        let objects = manifests.take_kept();
+        let contents = manifests.finish();
         show("warning", &contents.warnings);
         show("error", &contents.errors);
         Ok(Files { objects, contents })
@@ -74,7 +76,8 @@ pub fn apply(kinds: &Kinds, old: &Objects, new: &mut Objects) -> Vec<ObjectChang
 }
 
 pub fn of_files(args: &Args) -> Result<Sides> {
-    let (from, to) = (args.read(&args.from)?, args.read(&args.to)?);
+    let from = args.read(&args.from)?;
+    let to = args.read(&args.to)?;
     ensure!(!(from.objects.is_empty() && to.objects.is_empty()), "neither side holds a Kubernetes object");
     // More often a command that failed in a pipe than a wish to add or remove everything.
     for (flag, _) in [("--from", &from), ("--to", &to)].iter().filter(|(_, side)| side.objects.is_empty()) {
@@ -86,7 +89,8 @@ pub fn of_files(args: &Args) -> Result<Sides> {
     let old = by_id(&kinds, from.objects);
     let mut new = by_id(&kinds, to.objects.into_iter().filter(|object| !is_state(object)));
     let mut changes = apply(&kinds, &old, &mut new);
-    let (mut before, mut after) = (args.manifests(false), args.manifests(false));
+    let mut before = args.manifests(false);
+    let mut after = args.manifests(false);
     for (id, object) in old {
         before.add(object.clone());
         match new.remove(&id) {

@@ -32,7 +32,8 @@ pub(super) async fn gather(
     let session = Session::connect(args.region.as_deref(), settings.rate_factor).await?;
     // This call needs no permission. Without it, bad credentials would look like forty checks that were not allowed.
     Account::id(&session).await.context("no usable credentials; see --without-account").context(Outside("AWS"))?;
-    let (aws, asker) = (Aws::new(session, settings), Asker::Person { controller_role: args.controller_role.clone() });
+    let aws = Aws::new(session, settings);
+    let asker = Asker::Person { controller_role: args.controller_role.clone() };
     let mut classes = Vec::new();
     for subject in subjects {
         classes.push(aws.class_facts(subject, cluster.clone(), &asker).await);

@@ -24,7 +24,8 @@ pub fn render(plan: &Plan, snapshot: &Snapshot, all_nodes: bool) -> String {
 fn by_node(nodes: &[PlannedNode]) -> String {
     let usage = Usage::of(nodes);
     let row = |node: &PlannedNode| {
-        let (zone, capacity_type) = (node.offering.zone.clone(), node.offering.capacity_type.to_string());
+        let zone = node.offering.zone.clone();
+        let capacity_type = node.offering.capacity_type.to_string();
         [vec![node.name.clone(), node.instance_type.clone(), zone, capacity_type], usage.cells(&[node])].concat()
     };
     table(&[&["NODE", "TYPE", "ZONE", "CAPACITY"], usage.header()].concat(), nodes.iter().map(row))
@@ -102,7 +103,8 @@ fn totals(plan: &Plan, snapshot: &Snapshot) -> String {
 }
 
 fn bound(plan: &Plan) -> Option<String> {
-    let (cost, bound) = (plan.hourly_cost(), plan.lower_bound);
+    let cost = plan.hourly_cost();
+    let bound = plan.lower_bound;
     let gap = 100.0 * (cost - bound).max(0.0) / cost;
     (bound > 0.0).then(|| format!("Lower bound: ${bound:.4} an hour, so no plan could save more than {gap:.1}%"))
 }

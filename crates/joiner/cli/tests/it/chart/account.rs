@@ -19,7 +19,8 @@ script.new_name = lambda: 'test'; sys.exit(script.main())";
 #[test]
 #[ignore = "takes minutes; docs/check-on-aws.md has its command"]
 fn the_check_for_an_aws_account_passes_and_leaves_nothing_behind() {
-    let (plane, strict) = (ControlPlane::start(), StrictAws::with_moto(&[("MOTO_IAM_LOAD_MANAGED_POLICIES", "true")]));
+    let plane = ControlPlane::start();
+    let strict = StrictAws::with_moto(&[("MOTO_IAM_LOAD_MANAGED_POLICIES", "true")]);
     let ((mut kubelets, _pool_nodes), folder, aws) = (kubelets(&plane), plane.folder(), strict.endpoint());
     let eksctl = format!(
         "#!/bin/sh\ncd '{}' && echo \"$1 $2\" >> eksctl.log && cp kubeconfig \"$KUBECONFIG\"",

@@ -77,7 +77,9 @@ fn ready_pods(plane: &ControlPlane) -> usize {
 
 #[test]
 fn the_charts_pods_do_their_jobs_and_uninstalling_deletes_no_node() {
-    let (plane, strict, cloudwatch) = (ControlPlane::start(), StrictAws::alone("us-east-1"), CloudWatch::start());
+    let plane = ControlPlane::start();
+    let strict = StrictAws::alone("us-east-1");
+    let cloudwatch = CloudWatch::start();
     let (mut kubelets, _pool_nodes) = kubelets(&plane);
     let values = plane.folder().join("values.json");
     let xray = XRay::start();

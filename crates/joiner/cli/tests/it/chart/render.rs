@@ -120,8 +120,8 @@ fn two_renders_are_alike_and_hold_nothing_that_changes_at_run_time() {
 #[test]
 fn karpenters_values_keep_their_meaning() {
     let rendered = render("karpenter", "", KARPENTER);
-    let (deployment, controller) =
-        (rendered.get("Deployment", "karpenter"), rendered.container("Deployment", "karpenter"));
+    let deployment = rendered.get("Deployment", "karpenter");
+    let controller = rendered.container("Deployment", "karpenter");
     let selector =
         json!({"matchLabels": {"app.kubernetes.io/name": "karpenter", "app.kubernetes.io/instance": "karpenter"}});
     let pod = &deployment["spec"]["template"]["spec"];
@@ -228,8 +228,8 @@ fn a_bad_value_is_named() {
 
 #[test]
 fn every_alert_has_its_row_in_the_manual() {
-    let (rendered, manual) =
-        (with("prometheusRule.enabled=true"), std::fs::read_to_string(root().join("docs/operate.md")).unwrap());
+    let rendered = with("prometheusRule.enabled=true");
+    let manual = std::fs::read_to_string(root().join("docs/operate.md")).unwrap();
     let groups = rendered.get("PrometheusRule", "joiner")["spec"]["groups"].as_array().unwrap();
     let alerts =
         groups.iter().flat_map(|group| group["rules"].as_array().unwrap()).filter_map(|rule| rule["alert"].as_str());
@@ -245,7 +245,8 @@ fn every_alert_has_its_row_in_the_manual() {
 fn alerts_and_panels_ask_for_metrics_that_are_served() {
     let read = |path: &str| std::fs::read_to_string(root().join(path)).unwrap();
     let queries = read("charts/joiner/files/alerts.yaml") + &read("charts/joiner/files/dashboard.json");
-    let (controller, webhook) = (read("docs/controller-metrics.md"), read("docs/webhook.md"));
+    let controller = read("docs/controller-metrics.md");
+    let webhook = read("docs/webhook.md");
     let words = queries.split(|c: char| !c.is_ascii_alphanumeric() && c != '_');
     for name in words.filter(|word| word.starts_with("karpenter_") || word.starts_with("joiner_")) {
         let is_served = match (name.strip_prefix("joiner_webhook_"), name.strip_suffix("_bucket")) {

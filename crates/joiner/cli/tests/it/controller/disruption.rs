@@ -34,7 +34,8 @@ fn a_scale_down_ends_on_fewer_cheaper_nodes_with_no_budget_broken() {
     let cluster = running::start();
     let controller = cluster.simulated(&["--simulated-boot=1s"]);
     scale_down(&cluster);
-    let (ready, cost) = (Census::of_app(&cluster, "web"), cluster.hourly_cost());
+    let ready = Census::of_app(&cluster, "web");
+    let cost = cluster.hourly_cost();
     assert_eq!(cluster.nodes().len(), 3);
 
     set_disruption(&cluster, json!({"consolidateAfter": "0s", "budgets": [{"nodes": "100%"}]}));
@@ -84,7 +85,8 @@ fn a_dry_run_with_read_only_rights_reports_and_writes_nothing() {
     scale_down(&cluster);
     assert!(real.terminate().success());
     set_disruption(&cluster, json!({"consolidateAfter": "0s"}));
-    let (nodes, state) = (node_names(&cluster), std::fs::read(cluster.state_file()).unwrap());
+    let nodes = node_names(&cluster);
+    let state = std::fs::read(cluster.state_file()).unwrap();
 
     let reader =
         cluster.account("reader", json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["get", "list", "watch"]}]));

@@ -93,7 +93,8 @@ fn the_nodes_that_it_names_are_those_that_the_controller_replaces() {
     // Both classes change, but only one in a way that its machines care about.
     objects[0] = with(objects[0].take(), "/spec/userData", "echo new".into());
     objects[3] = with(objects[3].take(), "/metadata/labels/owner", "green".into());
-    let (old, ran) = (node_names(&cluster), diff(&objects));
+    let old = node_names(&cluster);
+    let ran = diff(&objects);
     let effect = &ran.json()["effect"];
     let named: BTreeSet<_> =
         column(&effect["nodes"], "name").iter().map(|it| it.as_str().unwrap().to_owned()).collect();

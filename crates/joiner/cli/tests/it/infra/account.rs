@@ -59,9 +59,11 @@ fn queue_url(strict: &StrictAws, queue: &Value) -> Value {
 
 #[test]
 fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
-    let (_turn, strict) = (Turn::take(), account());
+    let _turn = Turn::take();
+    let strict = account();
     infra(&strict, &format!("apply --yes {NEIGHBOUR}"), 0);
-    let (neighbours, before) = (inventory(&strict), writes(&strict));
+    let neighbours = inventory(&strict);
+    let before = writes(&strict);
     assert!(neighbours.iter().any(|name| name == SPOT_ROLE), "{neighbours:?}");
 
     assert!(infra(&strict, "plan", 1).stdout.ends_with("13 changes.\n"));
@@ -76,9 +78,10 @@ fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
     let again = infra(&strict, "apply --agent-service-account=agent -o json", 0).json();
     assert_eq!((&again["changes"], writes(&strict)), (&json!([]), applied));
 
-    let (queue, role) =
-        (&again["outputs"]["interruption-queue"], again["outputs"]["linux-node-role"].as_str().unwrap());
-    let (url, rule) = (queue_url(&strict, queue), format!("{}-spot", queue.as_str().unwrap()));
+    let queue = &again["outputs"]["interruption-queue"];
+    let role = again["outputs"]["linux-node-role"].as_str().unwrap();
+    let url = queue_url(&strict, queue);
+    let rule = format!("{}-spot", queue.as_str().unwrap());
     // moto drops the policy of a queue unless each edit repeats it.
     let stored = strict.ask_json("sqs", "GetQueueAttributes", &json!({"QueueUrl": url, "AttributeNames": ["Policy"]}));
     let edit = json!({"MessageRetentionPeriod": "60", "Policy": stored["Attributes"]["Policy"]});
@@ -117,7 +120,8 @@ fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
 /// Each run gets up to three writes through, and can then do no more than if it had been killed.
 #[test]
 fn apply_and_destroy_finish_wherever_they_were_cut_short() {
-    let (_turn, strict) = (Turn::take(), account());
+    let _turn = Turn::take();
+    let strict = account();
     let allowance = Arc::new(AtomicUsize::new(0));
     let left = allowance.clone();
     strict.intercept(move |request| {
@@ -143,10 +147,13 @@ fn apply_and_destroy_finish_wherever_they_were_cut_short() {
 #[test]
 fn a_spot_warning_travels_from_the_event_bus_to_a_new_node() {
     let cluster = running::start();
-    let (strict, _kubelets) = (account(), kubelets(&cluster));
+    let strict = account();
+    let _kubelets = kubelets(&cluster);
     let outputs = infra(&strict, "apply --yes -o json", 0).json()["outputs"].clone();
-    let (queue, by_infra) = (&outputs["interruption-queue"], strict.requests().len());
-    let (mut class, mut pool) = (node_class(), pool(4));
+    let queue = &outputs["interruption-queue"];
+    let by_infra = strict.requests().len();
+    let mut class = node_class();
+    let mut pool = pool(4);
     class["spec"]["role"] = outputs["linux-node-role"].clone();
     pool["spec"]["template"]["spec"]["requirements"][1]["values"] = json!(["spot"]);
     cluster.apply(&list_of([class, pool, deployment("web", 2, "500m", "512Mi")]));

@@ -17,8 +17,8 @@ fn helm(cluster: &Cluster, args: &str) {
 
 /// As the release `nodes`, whose name does not tell Joiner's chart that it is Karpenter's.
 fn install_karpenter(cluster: &Cluster) {
-    let (chart, role) =
-        (cluster.folder().join("karpenter"), json!({"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/scaler"}));
+    let chart = cluster.folder().join("karpenter");
+    let role = json!({"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/scaler"});
     let account =
         json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "scaler", "annotations": role}});
     let env = variables(&[

@@ -34,7 +34,8 @@ impl Scenario {
         sim.configure(|settings| {
             settings.interruption.queue = (!one_in(&mut rng, 5)).then(|| "queue".into());
             settings.bind_pods = !one_in(&mut rng, 8);
-            (settings.gates.spot_to_spot_consolidation, settings.gates.node_repair) = (rng.bool(), rng.bool());
+            settings.gates.spot_to_spot_consolidation = rng.bool();
+            settings.gates.node_repair = rng.bool();
         });
         let mut pools = vec![random_pool(&mut rng, "general")];
         pools.extend(rng.bool().then(|| random_pool(&mut rng, TEAM).taint(TEAM).label(TEAM, "yes")));
@@ -52,7 +53,8 @@ impl Scenario {
     }
 
     pub fn add_workload(&mut self, sim: &mut Sim) {
-        let (rng, name) = (&mut self.rng, format!("app{}", self.workloads.len()));
+        let rng = &mut self.rng;
+        let name = format!("app{}", self.workloads.len());
         let is_stateful = one_in(rng, 6);
         let plain = sized(if is_stateful { stateful_set } else { deployment }(&name, rng.u32(1..9)), rng);
         let mut workload = match rng.u32(..12) {
@@ -94,11 +96,13 @@ pub fn sized(pods: Pods, rng: &mut Rng) -> Pods {
 
 /// A StatefulSet with its first pod, whose claim the others copy.
 fn with_volume(set: &Pods) -> Vec<Object> {
-    let (namespace, name) = (set.0.namespace.clone(), format!("{}-0", set.0.name));
+    let namespace = set.0.namespace.clone();
+    let name = format!("{}-0", set.0.name);
     let volume = Volume { driver: Some(keys::EBS_DRIVER.into()), ..Volume::default() };
     let claim = VolumeClaim { class_name: Some("gp3".into()), ..VolumeClaim::default() };
     let owner = Some(Owner { kind: set.0.kind.clone(), name: set.0.name.clone() }.into());
-    let (volume_claims, spec) = (vec![format!("data-{name}")], set.0.template.clone());
+    let volume_claims = vec![format!("data-{name}")];
+    let spec = set.0.template.clone();
     vec![
         Object::StorageClass { name: "gp3".into(), class: StorageClass { volume, waits_for_consumer: true } },
         Object::VolumeClaim { namespace: namespace.clone(), name: volume_claims[0].clone(), claim },

@@ -19,8 +19,10 @@ pub fn stir(sim: &mut Sim, scenario: &mut Scenario) {
         repeated_messages: chance(0.5),
         visibility_delay: secs(chance(20.0) as i64),
     };
-    (sim.delays.jitter, sim.delays.watch) = (chance(3.0), sim.delays.watch.saturating_add(secs(chance(2.5) as i64)));
-    (sim.delays.job, sim.delays.pod_stop) = (secs(chance(5.0) as i64), secs(1 + chance(40.0) as i64));
+    sim.delays.jitter = chance(3.0);
+    sim.delays.watch = sim.delays.watch.saturating_add(secs(chance(2.5) as i64));
+    sim.delays.job = secs(chance(5.0) as i64);
+    sim.delays.pod_stop = secs(1 + chance(40.0) as i64);
     for round in 0..scenario.rng.u32(4..16) {
         sim.run_for(secs(pick(&mut scenario.rng, &[2, 20, 60, 180, 600])));
         if scenario.rng.bool() { change(sim, scenario, round) } else { harm(sim, scenario) }
@@ -58,7 +60,8 @@ fn harm(sim: &mut Sim, scenario: &mut Scenario) {
     let rng = &mut scenario.rng;
     let machines: Vec<_> = sim.cloud.running().cloned().collect();
     let Some(machine) = rng.choice(machines) else { return };
-    let (id, node) = (&machine.instance.id, &machine.node_name);
+    let id = &machine.instance.id;
+    let node = &machine.node_name;
     match rng.u32(..12) {
         0..3 if machine.instance.capacity_type == CapacityType::Spot => {
             sim.announce_instance(id, NoticeKind::Spot { hibernate: false });
@@ -88,7 +91,8 @@ fn harm(sim: &mut Sim, scenario: &mut Scenario) {
 
 /// Ends the faults, and whatever else would keep even a sound controller busy or stuck.
 pub fn calm(sim: &mut Sim, scenario: &mut Scenario) {
-    (sim.faults, sim.cloud.faults) = (Faults::default(), CloudFaults::default());
+    sim.faults = Faults::default();
+    sim.cloud.faults = CloudFaults::default();
     sim.cloud.shortages.clear();
     let dead: Vec<_> = sim.node_names().into_iter().filter(|node| sim.is_silent(node)).collect();
     dead.iter().for_each(|node| sim.announce(node, NoticeKind::Terminated));

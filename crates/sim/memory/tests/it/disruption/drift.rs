@@ -165,7 +165,8 @@ fn adopted_nodes_are_neither_consolidated_nor_repacked_until_their_pool_opts_in(
 fn drift_that_karpenter_found_in_ec2_stays_while_ec2_cannot_be_asked() {
     let (mut sim, _) = taken_over("v2");
     let mut claim = sim.cluster().claims().next().unwrap().clone();
-    let (kind, reason) = ("Drifted".into(), "SubnetDrift".into());
+    let kind = "Drifted".into();
+    let reason = "SubnetDrift".into();
     Arc::make_mut(&mut claim).status.conditions.set(Condition {
         kind,
         reason,
@@ -197,7 +198,8 @@ fn drift_that_karpenter_found_after_a_rollback_is_carried_over_too() {
     let mut claim = sim.cluster().claims().next().unwrap().clone();
     let theirs = Arc::make_mut(&mut claim);
     theirs.annotations.insert(keys::CLASS_HASH_VERSION.into(), "v5".into());
-    let (kind, reason) = ("Drifted".into(), "NodeClassDrift".into());
+    let kind = "Drifted".into();
+    let reason = "NodeClassDrift".into();
     theirs.status.conditions.set(Condition { kind, reason, status: Some(true), ..Default::default() });
     sim.crash();
     sim.apply(Object::NodeClaim(claim.clone()));

@@ -198,7 +198,8 @@ fn a_lone_replica_is_ready_elsewhere_before_it_stops() {
 fn a_replacement_gets_as_long_to_join_as_any_node() {
     let (mut sim, nodes) = oversized(|_| {});
     sim.configure(|settings| settings.join.timeout = mins(40));
-    (sim.cloud.timing.join, sim.cloud.timing.jitter) = (mins(35), 0.0);
+    sim.cloud.timing.join = mins(35);
+    sim.cloud.timing.jitter = 0.0;
     roll(&mut sim, &nodes);
     assert_eq!((sim.cloud.launches(), sim.log.decided("undone").len()), (1, 0), "{}", sim.describe());
 }

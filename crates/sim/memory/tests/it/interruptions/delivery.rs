@@ -103,7 +103,8 @@ fn the_earliest_deadline_holds_in_either_order() {
     for order in [[SPOT, NoticeKind::Stopped], [NoticeKind::Stopped, SPOT]] {
         let mut sim = with_queue(1, |_| {});
         let node = one_node(&mut sim, pool("default").spot());
-        let (instance, start) = (instance_of(&sim, &node), sim.now());
+        let instance = instance_of(&sim, &node);
+        let start = sim.now();
         sim.announce(&node, SPOT);
         for kind in order {
             send(&mut sim, &instance, secs(0), kind);

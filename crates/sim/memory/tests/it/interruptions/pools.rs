@@ -23,7 +23,8 @@ fn unavailable_for(sim: &Sim, (instance_type, zone): &(String, String)) -> Optio
 fn a_spot_warning_cordons_and_replaces_at_once_and_elsewhere() {
     let mut sim = with_queue(1, |_| {});
     let node = one_node(&mut sim, pool("default").spot());
-    let (market, warned) = (market_of(&sim, &node), sim.now());
+    let market = market_of(&sim, &node);
+    let warned = sim.now();
     sim.announce(&node, SPOT);
     sim.expect(secs(1), |sim| is_cordoned(sim, &node) && sim.cluster().claims().count() == 2);
     sim.run_for(secs(1));
@@ -192,7 +193,8 @@ fn maintenance_that_is_called_off_stays_so_in_either_order() {
     for ages in [[2, 1], [1, 2]] {
         let mut sim = with_queue(1, |_| {});
         let node = one_node(&mut sim, pool("default").budget(IntOrPercent::Count(0)));
-        let (instance, open) = (instance_of(&sim, &node), maintenance(&sim, MaintenanceCode::InstanceStop, hours(2)));
+        let instance = instance_of(&sim, &node);
+        let open = maintenance(&sim, MaintenanceCode::InstanceStop, hours(2));
         for age in ages {
             send(&mut sim, &instance, mins(age), if age == 2 { open.clone() } else { NoticeKind::MaintenanceClosed });
             sim.run_for(secs(5));

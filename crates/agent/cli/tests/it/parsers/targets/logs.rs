@@ -41,9 +41,11 @@ pub const LINES: Target = Target {
     },
     run: |window| {
         let mut writer = RecordWriter::new(Destination::new("g", "s"), Escaped::new("}"), true);
-        let (mut packer, mut clock) = (Packer::new(NOW), Clock::default());
+        let mut packer = Packer::new(NOW);
+        let mut clock = Clock::default();
         let emit = |line: &Line| {
-            let (millis, log) = (line.millis.unwrap_or(NOW), &line.lossy_text());
+            let millis = line.millis.unwrap_or(NOW);
+            let log = &line.lossy_text();
             writer.write(
                 &mut packer,
                 Record { millis, time: &line.time, stream: line.stream, partial: line.partial, log },

@@ -27,7 +27,8 @@ pub const KERNEL: Target = Target {
         ])
     },
     run: |bytes| {
-        let (text, mut rates) = (String::from_utf8_lossy(bytes), Rates::default());
+        let text = String::from_utf8_lossy(bytes);
+        let mut rates = Rates::default();
         let mut found = kernel::mounts(&text).count() + usize::from(kernel::membership(&text).is_some());
         // A rate takes two samples.
         for seconds in [0.0, 60.0] {
@@ -79,10 +80,13 @@ pub const EXPOSITION: Target = Target {
         ])
     },
     run: |page| {
-        let (mut gpus, mut cores, mut rates) = (gpu::Page::default(), neuron::Page::default(), Rates::default());
+        let mut gpus = gpu::Page::default();
+        let mut cores = neuron::Page::default();
+        let mut rates = Rates::default();
         let mut disks = volumes::Page::new(&volumes::DRIVERS[0]);
         let mut read = |chunk_bytes: usize| {
-            let (mut parser, mut samples) = (Parser::default(), Vec::new());
+            let mut parser = Parser::default();
+            let mut samples = Vec::new();
             let mut visit = |sample: Sample| {
                 gpus.take(&sample);
                 cores.take(&sample, &mut rates);

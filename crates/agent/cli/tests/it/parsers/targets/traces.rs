@@ -39,8 +39,8 @@ pub const SPANS: Target = Target {
             "db.name": "a", "db.connection_string": "jdbc:mysql://b", "aws.dynamodb.table_names": ["a", "b"],
         });
         let link = json!({"links": [{"traceId": "1".repeat(32), "spanId": "2".repeat(16)}], "status": {"code": 2, "message": "no"}});
-        let (resource, usual) =
-            (json!({"telemetry.sdk.language": "python", "aws.log.group.arns": "a:b&c"}), samples::requests("a", 25));
+        let resource = json!({"telemetry.sdk.language": "python", "aws.log.group.arns": "a:b&c"});
+        let usual = samples::requests("a", 25);
         let spans = usual[96..].iter().cloned().chain([samples::span(1, 5, &odd, &link)]);
         let both = |span| {
             let spans = [span];
@@ -52,7 +52,9 @@ pub const SPANS: Target = Target {
         spans.flat_map(both).collect()
     },
     run: |request| {
-        let (encoding, mut document, mut written) = (encoding(request), Document::default(), false);
+        let encoding = encoding(request);
+        let mut document = Document::default();
+        let mut written = false;
         for group in encoding.groups(request, otlp::SPANS).unwrap_or_default() {
             let source = Source::new(group.resource(encoding).unwrap_or_default(), &[]);
             for span in group.items.iter().filter_map(|span| encoding.decode(span).ok()) {
@@ -106,9 +108,10 @@ pub const SIGNALS: Target = Target {
     run: |request| {
         let status = Arc::<Status>::default();
         let sink = Outbox::new(Filter::default(), status.clone()).sink("records", usize::MAX);
-        let (hosting, workloads) =
-            (Hosting::new(&File::default(), &host()), Workloads::new(None, status.clone()).unwrap());
-        let (output, tally) = ((sink.clone(), Destination::new("g", "s")), Arc::new(Tally::new(&status)));
+        let hosting = Hosting::new(&File::default(), &host());
+        let workloads = Workloads::new(None, status.clone()).unwrap();
+        let output = (sink.clone(), Destination::new("g", "s"));
+        let tally = Arc::new(Tally::new(&status));
         let signals = Signals::new(config::Signals::default(), hosting, workloads, output, tally);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let _ = runtime.block_on(signals.export(encoding(request), request));

@@ -59,7 +59,8 @@ struct Failure {
 fn shares(tally: &Tally, name_of: fn(&Shape) -> &str) -> Vec<Share> {
     let mut by_name = BTreeMap::<&str, Share>::new();
     for (group, count) in &tally.0 {
-        let (share, count) = (by_name.entry(name_of(&group.shape)).or_default(), u64::from(*count));
+        let share = by_name.entry(name_of(&group.shape)).or_default();
+        let count = u64::from(*count);
         match &group.cause {
             None => share.joined += count,
             Some(cause) => {
