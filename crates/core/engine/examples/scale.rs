@@ -83,7 +83,7 @@ impl Bench {
         for event in events {
             let start = Instant::now();
             actions.extend(self.engine.step(self.now, event));
-            total = total + start.elapsed();
+            total += start.elapsed();
             longest = longest.max(start.elapsed());
         }
         println!("{what:<44} {count:>7} steps {total:>10.1?} in all {longest:>10.1?} at most");

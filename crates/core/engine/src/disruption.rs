@@ -214,7 +214,7 @@ impl Disrupter {
         for pool in pools {
             let (failures, until) = self.resting.entry(pool.clone()).or_default();
             *until = cx.after(REST * (1 << (*failures).min(5)));
-            *failures = *failures + 1;
+            *failures += 1;
         }
     }
 

@@ -64,7 +64,7 @@ impl Service {
             let body = json!({"message": "Refused."});
             (status, [("x-amzn-errortype", format!("{kind}Exception"))], body.to_string()).into_response()
         };
-        self.calls = self.calls + 1;
+        self.calls += 1;
         self.headers = headers;
         if let Some((status, kind)) = self.failure {
             return refuse(status, kind);

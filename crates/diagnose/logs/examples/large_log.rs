@@ -47,8 +47,8 @@ fn log(form: &str, bytes: usize) -> Result<File, Box<dyn Error>> {
     while written < bytes {
         let line = line(form, number);
         writer.write_all(&line)?;
-        written = written + line.len();
-        number = number + 1;
+        written += line.len();
+        number += 1;
     }
     let mut file = writer.into_inner()?;
     file.rewind()?;

@@ -51,8 +51,8 @@ fn spending(nodes: &[NodeRow]) -> Vec<Spending<'_>> {
     for node in nodes {
         let nothing = Spending { sample: node, nodes: 0, hourly: 0.0, percent: 0 };
         let sum = by_type.entry((&node.instance_type, node.capacity_type)).or_insert(nothing);
-        sum.nodes = sum.nodes + 1;
-        sum.hourly = sum.hourly + node.price;
+        sum.nodes += 1;
+        sum.hourly += node.price;
         sum.percent = units::percent(sum.hourly, total);
     }
     let mut spending: Vec<_> = by_type.into_values().collect();

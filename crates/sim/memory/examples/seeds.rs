@@ -32,8 +32,8 @@ fn sweep(seeds: std::ops::Range<u64>) -> bool {
     for seed in seeds {
         let outcome = std::panic::catch_unwind(|| random::check(seed));
         if let Ok((sim, _)) = &outcome {
-            launches = launches + sim.cloud.launches();
-            evictions = evictions + sim.log.evictions;
+            launches += sim.cloud.launches();
+            evictions += sim.log.evictions;
             crashes += sim.log.crashes;
         }
         if let Err(problem) = outcome.map_or(Err("it panics".into()), |(_, verdict)| verdict) {

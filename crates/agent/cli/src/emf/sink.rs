@@ -193,7 +193,7 @@ impl Source for Reader {
         let mut queue = lock(&self.sink.queue);
         let taken = std::mem::take(&mut self.taken).min(queue.events.len());
         let sent: usize = queue.events.drain(..taken).map(|event| event.size()).sum();
-        queue.bytes = queue.bytes - sent;
+        queue.bytes -= sent;
         queue.stalled = false;
         None
     }

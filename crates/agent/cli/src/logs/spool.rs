@@ -82,7 +82,7 @@ impl Spool {
         );
         self.write(number, &packed).with_context(|| format!("cannot write to the spool {folder}"))?;
         queue.files.push_back((number, size));
-        queue.bytes = queue.bytes + size;
+        queue.bytes += size;
         queue.next = number.wrapping_add(1);
         self.status.spool_bytes.set(queue.bytes as i64);
         Ok(())

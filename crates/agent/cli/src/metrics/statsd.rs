@@ -85,8 +85,8 @@ impl Aggregate {
                     return false;
                 }
                 let (sum, count) = buckets.entry(bucket).or_default();
-                *sum = *sum + value * weight;
-                *count = *count + weight;
+                *sum += value * weight;
+                *count += weight;
                 *min = min.min(value);
                 *max = max.max(value);
             }

@@ -111,7 +111,7 @@ pub fn pace(index: &Index, now: Timestamp, pool: &NodePool, nodes: u32, each: Si
         }
         pool.annotations.extend(budget::spent(&pool, time, wave));
         pace.starts = if left == nodes { time } else { pace.starts };
-        left = left - wave;
+        left -= wave;
         time = later(time, each);
         waits = 0;
         pace.most_at_once = pace.most_at_once.max(wave);

@@ -257,7 +257,7 @@ impl Step {
             if self.proposal.reason == DisruptionReason::Empty || self.replans == REPLANS {
                 return Err(Setback::Overtaken(problem));
             }
-            self.replans = self.replans + 1;
+            self.replans += 1;
             self.stage = Stage::Replanning;
             return Ok(Turn::Replan);
         }

@@ -43,7 +43,7 @@ fn on_one_node<'p>(problem: &Problem, plan: &'p Plan) -> Vec<&'p Pod> {
     {
         let (home, _, count) = homes.entry(workload_of(pod)).or_insert((Some(place), pod, 0));
         *home = home.filter(|home| *home == place);
-        *count = *count + 1;
+        *count += 1;
     }
     homes.retain(|_, (home, _, count)| home.is_some() && *count > 1);
     let elsewhere = problem

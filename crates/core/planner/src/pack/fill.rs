@@ -121,8 +121,8 @@ impl Filler<'_, '_> {
         if count > 0 {
             amounts::take(&mut self.free, candidate.request, count);
             self.tally.add(self.batch.items[candidate.item].order.footprint, count);
-            candidate.left = candidate.left - count;
-            candidate.taken = candidate.taken + count;
+            candidate.left -= count;
+            candidate.taken += count;
         }
     }
 

@@ -64,7 +64,7 @@ pub fn repack(batch: &Batch, prices: &Prices, nodes: Vec<Node>, budget: &mut Rem
             picked.into_iter().sorted_unstable().rev().for_each(|place| drop(nodes.swap_remove(place)));
             nodes.extend(builder.nodes.into_iter().map(with_waste));
             *budget = builder.budget;
-            cost = cost - saving;
+            cost -= saving;
         }
     }
     nodes.into_iter().map(|(_, node)| node).collect()

@@ -22,8 +22,8 @@ impl Summary {
             self.recent.pop_front();
         }
         self.recent.push_back((Instant::now(), value));
-        self.count = self.count + 1;
-        self.sum = self.sum + value;
+        self.count += 1;
+        self.sum += value;
     }
 
     /// The values of `labels` are names of objects, which need no escapes.

@@ -179,8 +179,8 @@ pub fn merge(total: &mut Reading, more: Reading) -> Option<Reading> {
             Reading::Statistics { count, sum, min, max },
             Reading::Statistics { count: n, sum: s, min: low, max: high },
         ) => {
-            *count = *count + n;
-            *sum = *sum + s;
+            *count += n;
+            *sum += s;
             *min = min.min(low);
             *max = max.max(high);
         }
@@ -189,7 +189,7 @@ pub fn merge(total: &mut Reading, more: Reading) -> Option<Reading> {
             Reading::Distribution { buckets: more, sum: s, min: low, max: high },
         ) => {
             buckets.extend(more);
-            *sum = *sum + s;
+            *sum += s;
             *min = min.min(low);
             *max = max.max(high);
         }

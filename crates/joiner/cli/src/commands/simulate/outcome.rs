@@ -154,9 +154,9 @@ impl<'a> Outcome<'a> {
         let mut sums: BTreeMap<&str, [usize; 3]> = BTreeMap::new();
         for decision in &self.decisions {
             let [times, launched, removed] = sums.entry(decision.reason).or_default();
-            *times = *times + 1;
-            *launched = *launched + decision.launched.len();
-            *removed = *removed + decision.removed.len();
+            *times += 1;
+            *launched += decision.launched.len();
+            *removed += decision.removed.len();
         }
         let rows =
             sums.iter().map(|(reason, sums)| [&[reason.to_string()][..], &sums.map(|sum| sum.to_string())].concat());
