@@ -11,8 +11,9 @@ use aws_sdk_eks::types::{AuthenticationMode, IpFamily};
 use futures::FutureExt;
 use futures::future::BoxFuture;
 use jiff::Timestamp;
-use joiner_diagnose_logs::preflight::{
-    AccessEntry, AccountFacts, ClassFacts, ClusterFacts, Eks, Fact, Gap, Identity, Image, Told, check_class,
+use joiner_diagnose_preflight::{
+    AccessEntry, AccountFacts, ClassFacts, ClusterFacts, ClusterSettings, EksCluster, Fact, ImageFacts, NodeIdentity,
+    UnknownFact, check_class,
 };
 use joiner_model::NodeClass;
 use joiner_model::cloud::{CloudError, ErrorKind};
@@ -37,11 +38,11 @@ pub enum Asker {
 }
 
 /// An error's message ends with its action, in brackets.
-fn gap(error: CloudError) -> Gap {
+fn gap(error: CloudError) -> UnknownFact {
     let action = error.message.rsplit_once('(').and_then(|(_, end)| end.strip_suffix(')'));
     match action.filter(|_| error.kind == ErrorKind::Denied) {
-        Some(action) => Gap::denied(action),
-        None => Gap::new(error.to_string()),
+        Some(action) => UnknownFact::denied(action),
+        None => UnknownFact::new(error.to_string()),
     }
 }
 
@@ -79,10 +80,10 @@ impl Aws {
         .boxed()
     }
 
-    async fn told(&self, class: &NodeClass) -> Told {
+    async fn told(&self, class: &NodeClass) -> ClusterSettings {
         let settings = &self.settings;
         let resolved = self.cluster(class.family()).await.unwrap_or_default();
-        Told {
+        ClusterSettings {
             cluster_name: Some(settings.cluster_name.clone()),
             endpoint: Some(resolved.endpoint).filter(|it| !it.is_empty()).or_else(|| settings.cluster_endpoint.clone()),
             ca_bundle: resolved.ca_bundle.or_else(|| settings.cluster_ca_bundle.clone()),
@@ -109,7 +110,7 @@ impl Aws {
             self.network(class, found).boxed(),
         );
         let dry_runs = match asker {
-            Asker::Controller if self.settings.disable_dry_run => Err(Gap::new("dry runs are turned off")),
+            Asker::Controller if self.settings.disable_dry_run => Err(UnknownFact::new("dry runs are turned off")),
             Asker::Controller => Ok(Vec::new()),
             Asker::Person { .. } => self.try_launching(class).boxed().await,
         };
@@ -129,7 +130,7 @@ impl Aws {
         }
     }
 
-    async fn eks_facts(&self) -> Result<Option<Eks>> {
+    async fn eks_facts(&self) -> Result<Option<EksCluster>> {
         let request = || self.session.eks.describe_cluster().name(&self.settings.cluster_name).send();
         let found = optional(self.session.send("eks:DescribeCluster", request).await)?;
         let Some(cluster) = found.and_then(|found| found.cluster) else { return Ok(None) };
@@ -139,7 +140,7 @@ impl Aws {
         let vpc =
             cluster.resources_vpc_config.unwrap_or_else(|| aws_sdk_eks::types::VpcConfigResponse::builder().build());
         let public_ranges = vpc.public_access_cidrs().iter().filter(|_| vpc.endpoint_public_access);
-        Ok(Some(Eks {
+        Ok(Some(EksCluster {
             endpoint: cluster.endpoint.unwrap_or_default(),
             ca_bundle: cluster.certificate_authority.and_then(|authority| authority.data).unwrap_or_default(),
             ipv6: network.as_ref().is_some_and(|network| network.ip_family == Some(IpFamily::Ipv6)),
@@ -158,7 +159,7 @@ impl Aws {
         }))
     }
 
-    async fn image_facts(&self, class: &NodeClass) -> Fact<Result<Vec<Image>, String>> {
+    async fn image_facts(&self, class: &NodeClass) -> Fact<Result<Vec<ImageFacts>, String>> {
         let chosen = match self.images(class).await {
             Ok(chosen) => chosen,
             Err(Problem { failed_lookup: Some(error), .. }) => return Err(gap(error)),
@@ -168,7 +169,7 @@ impl Aws {
         let facts = |image: aws_sdk_ec2::types::Image| {
             let root = image.block_device_mappings().iter().find(|it| it.device_name == image.root_device_name);
             let id = image.image_id().unwrap_or_default().to_owned();
-            Image {
+            ImageFacts {
                 deprecated: chosen.iter().any(|chosen| chosen.id == id && chosen.deprecated),
                 id,
                 root: root.and_then(|it| Some((it.device_name.clone()?, it.ebs()?.volume_size?.into()))),
@@ -183,8 +184,8 @@ impl Aws {
         Ok(Ok(self.describe_images(vec![ids], None).await.map_err(gap)?.into_iter().map(facts).collect()))
     }
 
-    async fn access_entry(&self, identity: &Fact<Identity>, has_entries: bool) -> Fact<Option<AccessEntry>> {
-        let (Identity::Role(role), true) = (identity.as_ref()?, has_entries) else { return Ok(None) };
+    async fn access_entry(&self, identity: &Fact<NodeIdentity>, has_entries: bool) -> Fact<Option<AccessEntry>> {
+        let (NodeIdentity::Role(role), true) = (identity.as_ref()?, has_entries) else { return Ok(None) };
         let request = self.session.eks.describe_access_entry().cluster_name(&self.settings.cluster_name);
         let request = || request.clone().principal_arn(&role.arn).send();
         let found = optional(self.session.send("eks:DescribeAccessEntry", request).await).map_err(gap)?;
@@ -194,7 +195,7 @@ impl Aws {
         }))
     }
 
-    async fn cni_has_pod_identity(&self, eks: &Fact<Option<Eks>>) -> Fact<bool> {
+    async fn cni_has_pod_identity(&self, eks: &Fact<Option<EksCluster>>) -> Fact<bool> {
         if eks.as_ref()?.is_none() {
             return Ok(false);
         }

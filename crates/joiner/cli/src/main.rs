@@ -6,7 +6,9 @@ mod commands;
 mod exit;
 mod input;
 mod output;
+mod report;
 mod settings;
+mod units;
 
 use std::process::ExitCode;
 

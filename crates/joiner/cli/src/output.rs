@@ -6,8 +6,9 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
 use comfy_table::{Row, Table, presets};
-use joiner_report::Report;
 use serde::Serialize;
+
+use crate::report::Report;
 
 /// The `apiVersion` of every JSON and YAML document that a command prints about its own work.
 pub const API_VERSION: &str = "joiner.sh/v1";

@@ -5,7 +5,7 @@ use aws_sdk_ec2::types::{
     BlockDeviceMapping, EbsBlockDevice, IamInstanceProfileSpecification, LaunchTemplateBlockDeviceMappingRequest,
     ResourceType,
 };
-use joiner_diagnose_logs::preflight::{Fact, Gap};
+use joiner_diagnose_preflight::{Fact, UnknownFact};
 use joiner_model::{NodeClass, NodeClassStatus, keys};
 
 use super::gap;
@@ -14,8 +14,10 @@ use crate::error::Result;
 use crate::launch::{Choice, Template, fleet_request};
 use crate::{Aws, tags};
 
-fn blocked(problem: Problem) -> Gap {
-    problem.failed_lookup.map_or_else(|| Gap::new(format!("nothing can be launched: {}", problem.shown.message)), gap)
+fn blocked(problem: Problem) -> UnknownFact {
+    problem
+        .failed_lookup
+        .map_or_else(|| UnknownFact::new(format!("nothing can be launched: {}", problem.shown.message)), gap)
 }
 
 fn accepted<T>(answer: Result<T>) -> Result<()> {

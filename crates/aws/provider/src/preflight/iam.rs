@@ -3,7 +3,7 @@
 use aws_sdk_iam::types as iam;
 use futures::future::try_join_all;
 use joiner_aws_infra::SPOT_SERVICE;
-use joiner_diagnose_logs::preflight::{Fact, Gap, Identity, Policies, Role};
+use joiner_diagnose_preflight::{Fact, NodeIdentity, Policies, RoleFacts, UnknownFact};
 use joiner_model::NodeClass;
 use joiner_model::cloud::ErrorKind;
 use serde_json::Value;
@@ -20,35 +20,35 @@ fn role_name(name_or_arn: &str) -> &str {
 
 impl Aws {
     fn can_reach_iam(&self) -> Fact<()> {
-        if self.settings.isolated_vpc { Err(Gap::new("an isolated VPC has no route to IAM")) } else { Ok(()) }
+        if self.settings.isolated_vpc { Err(UnknownFact::new("an isolated VPC has no route to IAM")) } else { Ok(()) }
     }
 
-    pub(super) async fn identity(&self, class: &NodeClass) -> Fact<Identity> {
+    pub(super) async fn identity(&self, class: &NodeClass) -> Fact<NodeIdentity> {
         self.can_reach_iam()?;
         let profile = match (&class.spec.instance_profile, class.spec.role.as_deref().map(role_name)) {
             (Some(profile), _) => profile,
-            (None, None) => return Err(Gap::new("the class names no role")),
+            (None, None) => return Err(UnknownFact::new("the class names no role")),
             (None, Some(name)) => match (self.get_role(name).await, &class.status.instance_profile) {
-                (Ok(Some(role)), _) => return Ok(Identity::Role(self.role_facts(role, Ok(())).await)),
-                (Ok(None), _) => return Ok(Identity::NoRole(name.to_owned())),
+                (Ok(Some(role)), _) => return Ok(NodeIdentity::Role(self.role_facts(role, Ok(())).await)),
+                (Ok(None), _) => return Ok(NodeIdentity::NoRole(name.to_owned())),
                 // Karpenter's policy lets the controller read only the profile, which shows most of the role.
                 (Err(error), Some(profile)) if error.kind == ErrorKind::Denied => profile,
                 (Err(error), _) => return Err(gap(error)),
             },
         };
         let Some(found) = self.get_profile(profile).await.map_err(gap)? else {
-            return Ok(Identity::NoProfile(profile.clone()));
+            return Ok(NodeIdentity::NoProfile(profile.clone()));
         };
-        let Some(held) = found.roles.into_iter().next() else { return Ok(Identity::EmptyProfile(profile.clone())) };
+        let Some(held) = found.roles.into_iter().next() else { return Ok(NodeIdentity::EmptyProfile(profile.clone())) };
         // A profile does not show its role's permissions boundary.
-        Ok(Identity::Role(match self.get_role(&held.role_name).await {
+        Ok(NodeIdentity::Role(match self.get_role(&held.role_name).await {
             Ok(whole) => self.role_facts(whole.unwrap_or(held), Ok(())).await,
             Err(error) => self.role_facts(held, Err(gap(error))).await,
         }))
     }
 
     /// With whether the credentials in use are that role's. The role itself is read only if it is `needed`.
-    pub(super) async fn controller_role(&self, asker: &Asker, needed: bool) -> (Fact<Role>, bool) {
+    pub(super) async fn controller_role(&self, asker: &Asker, needed: bool) -> (Fact<RoleFacts>, bool) {
         let (name, is_caller) = match asker {
             Asker::Controller if !needed => (None, true),
             Asker::Controller => (self.caller_role().await, true),
@@ -59,11 +59,11 @@ impl Aws {
             }
         };
         let role = async {
-            let unknown = || Gap::new("the controller's role is not known; name it with --controller-role");
+            let unknown = || UnknownFact::new("the controller's role is not known; name it with --controller-role");
             let name = name.filter(|_| needed).ok_or_else(unknown)?;
             self.can_reach_iam()?;
             let role = self.get_role(&name).await.map_err(gap)?;
-            Ok(self.role_facts(role.ok_or_else(|| Gap::new(format!("IAM has no role {name}")))?, Ok(())).await)
+            Ok(self.role_facts(role.ok_or_else(|| UnknownFact::new(format!("IAM has no role {name}")))?, Ok(())).await)
         };
         (role.await, is_caller)
     }
@@ -87,8 +87,8 @@ impl Aws {
         Ok(optional(found)?.and_then(|found| found.role))
     }
 
-    async fn role_facts(&self, role: iam::Role, is_whole: Fact<()>) -> Role {
-        Role {
+    async fn role_facts(&self, role: iam::Role, is_whole: Fact<()>) -> RoleFacts {
+        RoleFacts {
             policies: async { is_whole.and(self.policies(&role).await.map_err(gap)) }.await,
             created: timestamp(role.create_date).unwrap_or_default(),
             trust: decode_policy(role.assume_role_policy_document().unwrap_or_default()),

@@ -1,9 +1,9 @@
 //! The VPC that a class launches into.
 
 use aws_sdk_ec2::types::{self as ec2, Filter, NatGatewayState, RouteState, RuleAction, VpcAttributeName};
-use joiner_diagnose_logs::preflight::{
-    Acl, AclRule, Dhcp, Eks, Endpoint, Fact, Gap, Group, GroupRule, NatGateway, Network, Route, RouteTable, Subnet,
-    Traffic,
+use joiner_diagnose_preflight::{
+    DhcpOptions, EksCluster, Fact, NatGateway, NetworkAcl, NetworkAclRule, NetworkFacts, Route, RouteTable,
+    SecurityGroupFacts, SecurityGroupRule, SubnetFacts, Traffic, UnknownFact, VpcEndpoint,
 };
 use joiner_model::NodeClass;
 
@@ -17,14 +17,14 @@ fn converted<A, B>(found: Result<Vec<A>>, convert: impl Fn(A) -> B) -> Fact<Vec<
 }
 
 impl Aws {
-    pub(super) async fn network(&self, class: &NodeClass, eks: Option<&Eks>) -> Network {
+    pub(super) async fn network(&self, class: &NodeClass, eks: Option<&EksCluster>) -> NetworkFacts {
         let (subnets, groups) = tokio::join!(self.selected_subnets(class), self.selected_groups(class));
         let subnets = converted(subnets, subnet);
         let groups = converted(groups, group);
-        let first = subnets.as_ref().map(|all| all.first()).map_err(Gap::from);
-        let vpc = match first.and_then(|first| first.ok_or_else(|| Gap::new("the class selects no subnet"))) {
+        let first = subnets.as_ref().map(|all| all.first()).map_err(UnknownFact::from);
+        let vpc = match first.and_then(|first| first.ok_or_else(|| UnknownFact::new("the class selects no subnet"))) {
             Ok(first) => first.vpc.clone(),
-            Err(gap) => return Network { subnets, groups, ..Network::unknown(&gap) },
+            Err(gap) => return NetworkFacts { subnets, groups, ..NetworkFacts::unknown(&gap) },
         };
         let in_vpc = filter("vpc-id", [&vpc]);
         let (vpc_subnets, route_tables, acls, nat_gateways, endpoints, dhcp, dns_attributes_off) = tokio::join!(
@@ -43,7 +43,7 @@ impl Aws {
             true => Ok(Vec::new()),
             false => converted(self.describe_groups(vec![filter("group-id", others)]).await, group),
         };
-        Network {
+        NetworkFacts {
             subnets,
             groups,
             vpc_subnets: converted(vpc_subnets, subnet),
@@ -69,11 +69,11 @@ impl Aws {
         })
     }
 
-    async fn acls(&self, in_vpc: &Filter) -> Fact<Vec<Acl>> {
+    async fn acls(&self, in_vpc: &Filter) -> Fact<Vec<NetworkAcl>> {
         let page =
             |token| self.session.ec2.describe_network_acls().filters(in_vpc.clone()).set_next_token(token).send();
         let found = self.session.list("ec2:DescribeNetworkAcls", page, |page| (page.network_acls, page.next_token));
-        converted(found.await, |acl| Acl {
+        converted(found.await, |acl| NetworkAcl {
             subnets: acl.associations().iter().filter_map(|association| association.subnet_id.clone()).collect(),
             rules: acl.entries().iter().filter_map(acl_rule).collect(),
             id: acl.network_acl_id.unwrap_or_default(),
@@ -91,7 +91,7 @@ impl Aws {
         })
     }
 
-    async fn endpoints(&self, in_vpc: &Filter) -> Fact<Vec<Endpoint>> {
+    async fn endpoints(&self, in_vpc: &Filter) -> Fact<Vec<VpcEndpoint>> {
         let page =
             |token| self.session.ec2.describe_vpc_endpoints().filters(in_vpc.clone()).set_next_token(token).send();
         let found = self.session.list("ec2:DescribeVpcEndpoints", page, |page| (page.vpc_endpoints, page.next_token));
@@ -102,7 +102,7 @@ impl Aws {
             let is_inbound_only =
                 endpoint.dns_options().and_then(|it| it.private_dns_only_for_inbound_resolver_endpoint);
             let is_interface = endpoint.vpc_endpoint_type == Some(ec2::VpcEndpointType::Interface);
-            Endpoint {
+            VpcEndpoint {
                 private_dns: is_interface
                     && endpoint.private_dns_enabled == Some(true)
                     && is_inbound_only != Some(true),
@@ -115,24 +115,24 @@ impl Aws {
         })
     }
 
-    async fn dhcp(&self, vpc: &str) -> Fact<Dhcp> {
+    async fn dhcp(&self, vpc: &str) -> Fact<DhcpOptions> {
         let session = &self.session;
         let ec2 = &self.session.ec2;
         let vpcs = session.send("ec2:DescribeVpcs", || ec2.describe_vpcs().vpc_ids(vpc).send()).await.map_err(gap)?;
         let id = vpcs.vpcs().first().and_then(ec2::Vpc::dhcp_options_id);
-        let id = id.ok_or_else(|| Gap::new(format!("EC2 does not show {vpc}")))?;
+        let id = id.ok_or_else(|| UnknownFact::new(format!("EC2 does not show {vpc}")))?;
         // This is how EC2 says that there are none.
         if id == "default" {
-            return Ok(Dhcp::default());
+            return Ok(DhcpOptions::default());
         }
         let request = || ec2.describe_dhcp_options().dhcp_options_ids(id).send();
         let sets = session.send("ec2:DescribeDhcpOptions", request).await.map_err(gap)?;
-        let set = sets.dhcp_options().first().ok_or_else(|| Gap::new(format!("EC2 does not show {id}")))?;
+        let set = sets.dhcp_options().first().ok_or_else(|| UnknownFact::new(format!("EC2 does not show {id}")))?;
         let values = |key| {
             let options = set.dhcp_configurations().iter().filter(|option| option.key() == Some(key));
             options.flat_map(|option| option.values()).filter_map(|value| value.value.clone()).collect()
         };
-        Ok(Dhcp { domain_names: values("domain-name"), name_servers: values("domain-name-servers") })
+        Ok(DhcpOptions { domain_names: values("domain-name"), name_servers: values("domain-name-servers") })
     }
 
     async fn dns_attributes_off(&self, vpc: &str) -> Result<Vec<&'static str>> {
@@ -147,8 +147,8 @@ impl Aws {
     }
 }
 
-fn subnet(subnet: ec2::Subnet) -> Subnet {
-    Subnet {
+fn subnet(subnet: ec2::Subnet) -> SubnetFacts {
+    SubnetFacts {
         range: subnet.cidr_block().and_then(|range| range.parse().ok()),
         id: subnet.subnet_id.unwrap_or_default(),
         vpc: subnet.vpc_id.unwrap_or_default(),
@@ -158,14 +158,14 @@ fn subnet(subnet: ec2::Subnet) -> Subnet {
     }
 }
 
-fn group(group: ec2::SecurityGroup) -> Group {
-    let rule = |rule: &ec2::IpPermission| GroupRule {
+fn group(group: ec2::SecurityGroup) -> SecurityGroupFacts {
+    let rule = |rule: &ec2::IpPermission| SecurityGroupRule {
         traffic: traffic(rule.ip_protocol(), rule.from_port, rule.to_port),
         ranges: rule.ip_ranges().iter().filter_map(|range| range.cidr_ip()?.parse().ok()).collect(),
         groups: rule.user_id_group_pairs().iter().filter_map(|pair| pair.group_id.clone()).collect(),
         has_prefix_list: !rule.prefix_list_ids().is_empty(),
     };
-    Group {
+    SecurityGroupFacts {
         ingress: group.ip_permissions().iter().map(rule).collect(),
         egress: group.ip_permissions_egress().iter().map(rule).collect(),
         id: group.group_id.unwrap_or_default(),
@@ -183,9 +183,9 @@ fn traffic(protocol: Option<&str>, from: Option<i32>, to: Option<i32>) -> Traffi
     }
 }
 
-fn acl_rule(entry: &ec2::NetworkAclEntry) -> Option<AclRule> {
+fn acl_rule(entry: &ec2::NetworkAclEntry) -> Option<NetworkAclRule> {
     let ports = entry.port_range();
-    Some(AclRule {
+    Some(NetworkAclRule {
         number: entry.rule_number?,
         egress: entry.egress == Some(true),
         allows: entry.rule_action == Some(RuleAction::Allow),

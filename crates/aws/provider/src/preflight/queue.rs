@@ -4,7 +4,7 @@ use aws_sdk_eventbridge::types::RuleState;
 use aws_sdk_sqs::types::QueueAttributeName as Name;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use joiner_diagnose_logs::preflight::{Fact, QueueFacts, QueueRule};
+use joiner_diagnose_preflight::{Fact, QueueFacts, QueueRule};
 
 use super::gap;
 use crate::Aws;

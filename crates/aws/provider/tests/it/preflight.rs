@@ -1,4 +1,4 @@
-//! Gathering the facts of preflight checks. What the checks make of them is tested in `joiner-diagnose-logs`.
+//! Gathering the facts of preflight checks. What the checks make of them is tested in `joiner-diagnose-preflight`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use joiner_aws_infra::{Options, Resource, Site, describe};
 use joiner_aws_provider::Asker;
-use joiner_diagnose_logs::preflight::{ClusterFacts, Listing, check_class, check_queue};
+use joiner_diagnose_preflight::{ClusterFacts, Listing, check_class, check_queue};
 use joiner_model::preflight::{CheckResult, CheckStatus, Subject};
 use joiner_model::{NodeClass, NodePool};
 use joiner_testbed::aws::{CLUSTER, Fault, Reply, allows, items};

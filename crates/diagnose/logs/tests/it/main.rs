@@ -3,4 +3,3 @@ mod event_log;
 mod formats;
 mod logs;
 mod mask;
-mod preflight;

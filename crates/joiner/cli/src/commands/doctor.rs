@@ -9,8 +9,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use anyhow::{Result, bail};
-use joiner_diagnose_logs::preflight::{
-    AccountFacts, ClassFacts, Fact, Gap, QueueFacts, Told, check_class, check_queue,
+use joiner_diagnose_preflight::{
+    AccountFacts, ClassFacts, ClusterSettings, Fact, QueueFacts, UnknownFact, check_class, check_queue,
 };
 use joiner_engine::{Index, preflight_subject};
 use joiner_model::Timestamp;
@@ -109,7 +109,7 @@ pub fn run(args: Args) -> Result<Status> {
     let setting =
         |flag, given: &Option<String>| given.clone().filter(|it| !it.is_empty()).or_else(|| objects.setting(flag));
     let flags = &args.controller;
-    let told = Told {
+    let told = ClusterSettings {
         cluster_name: setting("cluster-name", &flags.cluster_name),
         endpoint: setting("cluster-endpoint", &flags.cluster_endpoint),
         ca_bundle: setting("cluster-ca-bundle", &flags.cluster_ca_bundle).or_else(|| objects.told.ca_bundle.clone()),
@@ -121,7 +121,7 @@ pub fn run(args: Args) -> Result<Status> {
     let gathered = if args.from_account || args.files.is_empty() && !args.without_account {
         runtime.block_on(account::gather(&args, &told, &objects.cluster, &subjects, queue.as_deref()))?
     } else {
-        let gap = Gap::new("AWS was not asked");
+        let gap = UnknownFact::new("AWS was not asked");
         let facts = |subject: &Arc<Subject>| ClassFacts {
             subject: Subject::clone(subject),
             now: Timestamp::now(),
@@ -137,7 +137,8 @@ pub fn run(args: Args) -> Result<Status> {
         report.add(Some(&facts.subject.class.name), check_class(facts));
     }
     let is_known = queue.is_some() || objects.controller.is_some();
-    let unknown = || Gap::new("the controller's Deployment was not found; name its queue with --interruption-queue");
+    let unknown =
+        || UnknownFact::new("the controller's Deployment was not found; name its queue with --interruption-queue");
     report.add(None, [check_queue(is_known.then_some(queue.as_deref()).ok_or_else(unknown), &gathered.queue)]);
     args.output.print(&report, || report.text())?;
     Ok(objects.status.max(if report.has_findings(args.strict) { Status::Findings } else { Status::Success }))
@@ -165,8 +166,8 @@ mod account {
 
     pub(super) async fn gather(
         args: &Args,
-        _: &Told,
-        _: &joiner_diagnose_logs::preflight::ClusterFacts,
+        _: &ClusterSettings,
+        _: &joiner_diagnose_preflight::ClusterFacts,
         _: &[Arc<Subject>],
         _: Option<&str>,
     ) -> Result<Gathered> {

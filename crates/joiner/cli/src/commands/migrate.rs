@@ -6,11 +6,11 @@ use anyhow::{Context, Result};
 use joiner_k8s_client::Collection;
 use joiner_model::Timestamp;
 use joiner_preview::migrate::{self, Cluster, Finding, Installation, Repack, Report, Severity};
-use joiner_report::units::HOURS_A_MONTH;
 
 use crate::exit::Status;
 use crate::input::InputArgs;
 use crate::output::OutputArgs;
+use crate::units::HOURS_A_MONTH;
 
 const EXAMPLES: &str = "Examples:
   joiner migrate check --values joiner-values.yaml    # the current cluster

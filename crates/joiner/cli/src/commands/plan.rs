@@ -8,11 +8,11 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use joiner_model::{Plan, Snapshot};
 use joiner_preview::StaticNodes;
-use joiner_report::Report;
 
 use crate::exit::Status;
 use crate::input::InputArgs;
 use crate::output::{self, OutputArgs, ReportArgs};
+use crate::report::Report;
 use document::Document;
 
 const EXAMPLES: &str = "Examples:

@@ -11,13 +11,13 @@ use anyhow::{Context, Result, ensure};
 use indicatif::{ProgressBar, ProgressStyle};
 use joiner_engine::Strategy;
 use joiner_model::{Object, Settings, SignedDuration, Timestamp};
-use joiner_report::units;
 use joiner_sim_memory::script::{Arrivals, ScriptError, Timeline, parse_duration};
 use joiner_sim_memory::{START, Sim, dumped_at};
 
 use crate::exit::Status;
 use crate::input::{Input, InputArgs};
 use crate::output::{self, OutputArgs, ReportArgs};
+use crate::units;
 use outcome::Outcome;
 
 const A_DAY: SignedDuration = SignedDuration::from_hours(24);

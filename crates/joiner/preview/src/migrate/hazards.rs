@@ -1,6 +1,6 @@
 //! What could replace or lose nodes at the switch.
 
-use joiner_diagnose_logs::preflight::{AccountFacts, ClassFacts, Gap, check_class};
+use joiner_diagnose_preflight::{AccountFacts, ClassFacts, UnknownFact, check_class};
 use joiner_engine::disruption::standings;
 use joiner_engine::{Index, preflight_subject};
 use joiner_model::{ImageFamily, Timestamp};
@@ -106,7 +106,7 @@ fn bottlerocket_settings(index: &Index, now: Timestamp) -> Vec<Finding> {
     let mut findings = Vec::new();
     for class in index.classes().filter(|class| class.family() == ImageFamily::Bottlerocket) {
         let subject = preflight_subject(index, class).as_ref().clone();
-        let account = AccountFacts::unknown(&Gap::new(""));
+        let account = AccountFacts::unknown(&UnknownFact::new(""));
         let facts = ClassFacts { subject, now, told: Default::default(), cluster: Default::default(), account };
         for result in check_class(&facts).into_iter().filter(|result| result.check == "bottlerocket-settings") {
             let message = format!(

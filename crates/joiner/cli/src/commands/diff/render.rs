@@ -2,11 +2,11 @@
 
 use joiner_model::SignedDuration;
 use joiner_preview::diff::{Action, DaemonSetCost, Effect, FieldChange, Misfit, NodeEffect, ObjectChange, Roll};
-use joiner_report::units::{HOURS_A_MONTH, counted};
 use serde_json::Value;
 
 use super::Document;
 use crate::output;
+use crate::units::{HOURS_A_MONTH, counted};
 
 /// Markdown folds a longer table or diff away.
 const FOLDED_FROM: usize = 25;

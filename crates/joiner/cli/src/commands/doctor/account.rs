@@ -5,7 +5,7 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use joiner_aws_provider::infra::Account;
 use joiner_aws_provider::{Asker, Aws, AwsSettings, Session};
-use joiner_diagnose_logs::preflight::{ClusterFacts, Told};
+use joiner_diagnose_preflight::{ClusterFacts, ClusterSettings};
 use joiner_model::preflight::Subject;
 
 use super::{Args, Gathered};
@@ -13,7 +13,7 @@ use crate::exit::Outside;
 
 pub(super) async fn gather(
     args: &Args,
-    told: &Told,
+    told: &ClusterSettings,
     cluster: &ClusterFacts,
     subjects: &[Arc<Subject>],
     queue: Option<&str>,

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use joiner_controller::facts;
-use joiner_diagnose_logs::preflight::{ClusterFacts, Gap, Listing, Told};
+use joiner_diagnose_preflight::{ClusterFacts, ClusterSettings, Listing, UnknownFact};
 use joiner_k8s_client::{Client, Collection, Error};
 use joiner_k8s_manifests::{Manifests, Options, Resource, karpenter};
 use joiner_model::{Kind, Object};
@@ -22,7 +22,7 @@ pub struct Objects {
     /// The container of Joiner's controller, or else of Karpenter's.
     pub controller: Option<Value>,
     /// What a controller would find out from the cluster.
-    pub told: Told,
+    pub told: ClusterSettings,
     pub status: Status,
 }
 
@@ -44,11 +44,11 @@ impl Objects {
                 Err(error) => return Err(error).with_context(|| format!("cannot list {plural}")).context(API),
             }
         }
-        let told = Told {
+        let told = ClusterSettings {
             ca_bundle: pods_authority(&client).await,
             dns_ip: facts::dns_address(&client).await.ok().flatten(),
             kubernetes_version: Some(facts::kubernetes_version(&client).await.context(API)?),
-            ..Told::default()
+            ..ClusterSettings::default()
         };
         Ok(Self { cluster: cluster_facts(client).await, told, ..Self::new(manifests) })
     }
@@ -71,7 +71,7 @@ impl Objects {
             records: contents.objects.into_iter().filter(is_given).collect(),
             cluster: ClusterFacts::from_files(&kept),
             controller: templates().find_map(joiners).or_else(|| templates().find_map(karpenter::controller)).cloned(),
-            told: Told::default(),
+            told: ClusterSettings::default(),
             status: if errors.is_empty() { Status::Success } else { Status::BadInput },
         }
     }
@@ -119,8 +119,8 @@ pub async fn cluster_facts(client: Client) -> ClusterFacts {
             collection = collection.in_namespace(namespace).named(name);
         }
         let gap = |error: Error| match error.is_forbidden() {
-            true => Gap::denied(&listing.permission()),
-            false => Gap::new(format!("cannot list {}: {error}", listing.plural)),
+            true => UnknownFact::denied(&listing.permission()),
+            false => UnknownFact::new(format!("cannot list {}: {error}", listing.plural)),
         };
         facts.insert(listing, all(&client, collection).await.map_err(gap));
     }

@@ -4,10 +4,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::{CapacityType, Labels, Plan, PlannedNode, Pod};
-use joiner_report::units::{HOURS_A_MONTH, rounded};
 use serde::Serialize;
 
 use crate::input::Input;
+use crate::units::{HOURS_A_MONTH, rounded};
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 
 use joiner_model::{Plan, PlannedNode, Resources, Snapshot, Unplaced};
-use joiner_report::units::{HOURS_A_MONTH, counted};
 
 use super::document::CostAdjustments;
 use crate::output::table;
+use crate::units::{HOURS_A_MONTH, counted};
 
 const MOST_NODES_LISTED: usize = 40;
 const MOST_WORKLOADS_NAMED: usize = 12;

@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_engine::Index;
 use joiner_model::{CapacityType, Resources, Timestamp, keys};
-use joiner_report::units::{self, counted, rounded};
-use joiner_report::{DecisionRow, Moment, NodeRow, Report, Waiting};
 use joiner_sim_memory::{Machine, Sim};
 use serde::{Serialize, Serializer};
 
 use crate::input::Input;
 use crate::output::table;
+use crate::report::{DecisionRow, Moment, NodeRow, Report, Waiting};
+use crate::units::{self, counted, rounded};
 
 const MOST_REASONS_SHOWN: usize = 12;
 

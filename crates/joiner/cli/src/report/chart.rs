@@ -1,0 +1,101 @@
+//! The geometry of a step chart.
+
+use std::fmt::Write;
+
+use super::Moment;
+use crate::units;
+
+/// In the units of the drawing, and so also the number of steps that a line can have.
+pub const WIDTH: usize = 1000;
+pub const HEIGHT: f64 = 100.0;
+const TIME_STEPS: [f64; 12] =
+    [1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 10800.0, 21600.0, 86400.0, 6.048e5, 2.592e6, 3.1536e7];
+const MOST_TICKS: f64 = 12.0;
+
+pub struct Chart {
+    pub title: &'static str,
+    pub class: &'static str,
+    /// The value at the top edge.
+    pub top: f64,
+    /// SVG path data. It returns to the baseline out of sight, so that the run does not seem to end in a fall.
+    pub path: String,
+}
+
+pub struct Tick {
+    /// From the left edge.
+    pub percent: f64,
+    pub label: String,
+}
+
+pub fn charts(history: &[Moment]) -> Vec<Chart> {
+    let chart = |title, class, value: fn(&Moment) -> f64| {
+        let columns = columns(history, value);
+        let top = round_up(columns.iter().copied().fold(0.0, f64::max));
+        Chart { title, class, top, path: path(&columns, top) }
+    };
+    if history.is_empty() {
+        return Vec::new();
+    }
+    vec![
+        chart("Cost, USD an hour", "cost", |moment| moment.hourly_cost),
+        chart("Nodes", "nodes", |moment| moment.nodes as f64),
+        chart("Pods without a node", "waiting", |moment| moment.waiting_pods as f64),
+    ]
+}
+
+fn length(history: &[Moment]) -> f64 {
+    history.last().map_or(0.0, |last| last.seconds).max(1.0)
+}
+
+pub fn ticks(history: &[Moment]) -> Vec<Tick> {
+    let length = length(history);
+    let step = TIME_STEPS.into_iter().find(|step| length / step <= MOST_TICKS).unwrap_or(length);
+    let times = (0..).map(|index| f64::from(index) * step).take_while(|time| *time <= length);
+    times.map(|time| Tick { percent: 100.0 * time / length, label: units::duration(time) }).collect()
+}
+
+/// The highest value in each column, so that no short peak is lost.
+fn columns(history: &[Moment], value: fn(&Moment) -> f64) -> Vec<f64> {
+    let column = |moment: &Moment| ((moment.seconds / length(history) * WIDTH as f64) as usize).min(WIDTH - 1);
+    let mut columns = vec![0.0; WIDTH];
+    for (index, moment) in history.iter().enumerate() {
+        let last = history.get(index + 1).map_or(WIDTH - 1, column);
+        let held = columns.iter_mut().take(last + 1).skip(column(moment));
+        held.for_each(|highest| *highest = value(moment).max(*highest));
+    }
+    columns
+}
+
+fn path(columns: &[f64], top: f64) -> String {
+    let mut path = format!("M0 {HEIGHT}");
+    let mut level = 0.0;
+    for (x, value) in columns.iter().enumerate() {
+        if *value != std::mem::replace(&mut level, *value) {
+            let _ = write!(path, "H{x}V{:.1}", HEIGHT * (1.0 - value / top));
+        }
+    }
+    format!("{path}H{}V{HEIGHT}", 2 * WIDTH)
+}
+
+/// To a number of one or two digits and zeros.
+fn round_up(value: f64) -> f64 {
+    let unit = 10f64.powi(value.max(0.01).log10().floor() as i32);
+    let round =
+        [1.0, 2.0, 3.0, 4.0, 6.0, 8.0, 10.0].into_iter().map(|digit| digit * unit).find(|round| *round >= value);
+    if value > 0.0 { (round.unwrap_or(value) * 100.0).round() / 100.0 } else { 1.0 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_peak_of_one_second_shows_in_a_month() {
+        let moment = |seconds, waiting_pods| Moment { seconds, waiting_pods, ..Moment::default() };
+        let history = [moment(0.0, 0), moment(1e6, 30), moment(1e6 + 1.0, 0), moment(2e6, 0)];
+        let waiting = charts(&history).pop().unwrap();
+        assert_eq!((waiting.top, waiting.path.as_str()), (30.0, "M0 100H500V0.0H501V100.0H2000V100"));
+        let labels: Vec<_> = ticks(&history).into_iter().map(|tick| tick.label).collect();
+        assert_eq!(labels, ["0s", "7d", "14d", "21d"]);
+    }
+}
