@@ -1,33 +1,40 @@
-//! The one description of what should exist.
+//! Decides which AWS resources should exist for a cluster. `plan`, `apply` and `render` all start
+//! from this one description.
+
+use std::collections::BTreeMap;
 
 use serde_json::{Value, json};
 
-use crate::site::{AGENT, CONTROLLER, LINUX_NODE, WINDOWS_NODE};
+use crate::location::{AGENT, CONTROLLER, LINUX_NODE, WINDOWS_NODE};
 use crate::{
-    AccessEntry, Error, Identity, Options, Part, PodIdentity, Queue, Resource, Role, Rule, Site, Target, policy,
+    AccessEntry, ClusterLocation, Error, EventRule, IamRole, InfraPart, Options, PodCredentials, PodIdentity, Queue,
+    Resource, RuleTarget, policy,
 };
 
-/// Of all the inline policies of a role together, without white space.
+/// IAM's limit on all the inline policies of a role together, without white space.
 const INLINE_CHARACTERS: usize = 10_240;
 const TRUST_CHARACTERS: usize = 2_048;
 const MANAGED_POLICIES: usize = 10;
 
+/// The resources that should exist for one cluster.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Description {
-    pub site: Site,
+pub struct DesiredState {
+    pub location: ClusterLocation,
     pub options: Options,
-    /// Each comes after those that it needs.
+    /// Each resource comes after those that it depends on.
     pub resources: Vec<Resource>,
 }
 
-pub fn describe(site: Site, options: Options) -> Result<Description, Error> {
+/// Describes the resources that the options ask for. Fails if an option is malformed, or if a role
+/// would be over one of IAM's limits.
+pub fn describe(location: ClusterLocation, options: Options) -> Result<DesiredState, Error> {
     options.check()?;
     let mut resources = Vec::new();
     for part in &options.parts {
         resources.extend(match part {
-            Part::Queue => queue(&site),
-            Part::ControllerRole => controller_role(&site, &options),
-            Part::NodeRoles => node_roles(&site, &options),
+            InfraPart::Queue => queue(&location),
+            InfraPart::ControllerRole => controller_role(&location, &options),
+            InfraPart::NodeRoles => node_roles(&location, &options),
         });
     }
     for resource in &resources {
@@ -35,10 +42,10 @@ pub fn describe(site: Site, options: Options) -> Result<Description, Error> {
             check_limits(role)?;
         }
     }
-    Ok(Description { site, options, resources })
+    Ok(DesiredState { location, options, resources })
 }
 
-/// Each rule's suffix and pattern.
+/// Returns the name suffix and the event pattern of each EventBridge rule.
 pub(crate) fn patterns() -> [(&'static str, Value); 6] {
     let ec2 = |detail_type: &str| json!({"source": ["aws.ec2"], "detail-type": [detail_type]});
     let mut state = ec2("EC2 Instance State-change Notification");
@@ -62,69 +69,86 @@ pub(crate) fn patterns() -> [(&'static str, Value); 6] {
     ]
 }
 
-fn queue(site: &Site) -> Vec<Resource> {
-    let rules = patterns().map(|(suffix, pattern)| Rule {
-        name: site.name(suffix),
+fn queue(location: &ClusterLocation) -> Vec<Resource> {
+    let rules = patterns().map(|(suffix, pattern)| EventRule {
+        name: location.name(suffix),
         pattern,
         enabled: true,
-        targets: [("queue".to_owned(), Target { arn: site.queue_arn(), rewrites_input: false })].into(),
+        targets: [("queue".to_owned(), RuleTarget { arn: location.queue_arn(), rewrites_input: false })].into(),
     });
-    let rule_arns = rules.iter().map(|rule| site.arn("events", &format!("rule/{}", rule.name))).collect();
+    let rule_arns = rules.iter().map(|rule| location.arn("events", &format!("rule/{}", rule.name))).collect();
     let queue = Queue {
-        name: site.queue_name(),
-        // Long enough to outlast an outage of the controller over a weekend.
+        name: location.queue_name(),
+        // Four days are enough to outlast an outage of the controller over a weekend.
         retention_seconds: 4 * 24 * 3600,
         delay_seconds: 0,
         visibility_seconds: 30,
-        // The largest event that EventBridge delivers.
+        // This is the largest event that EventBridge delivers.
         max_message_bytes: 256 * 1024,
         encrypted: true,
-        policy: policy::queue(site, rule_arns),
+        policy: policy::queue(location, rule_arns),
     };
     [Resource::Queue(queue)].into_iter().chain(rules.map(Resource::Rule)).collect()
 }
 
-fn controller_role(site: &Site, options: &Options) -> Vec<Resource> {
-    let role = Role {
+fn controller_role(location: &ClusterLocation, options: &Options) -> Vec<Resource> {
+    let role = IamRole {
         managed_policies: options.controller_policies.iter().cloned().collect(),
-        inline_policies: [("controller".to_owned(), policy::controller(site, options))].into(),
-        ..Role::default()
+        inline_policies: [("controller".to_owned(), policy::controller(location, options))].into(),
+        ..IamRole::default()
     };
-    for_pods(site, options, CONTROLLER, (&options.namespace, std::slice::from_ref(&options.service_account)), role)
+    for_pods(location, options, CONTROLLER, (&options.namespace, std::slice::from_ref(&options.service_account)), role)
 }
 
-/// The role, named and trusted for some service accounts of a namespace, and what ties them together.
-fn for_pods(site: &Site, options: &Options, suffix: &str, pods: (&str, &[String]), role: Role) -> Vec<Resource> {
+/// Names a role, and lets some ServiceAccounts of a namespace assume it. With Pod Identity, their
+/// associations are returned too.
+fn for_pods(
+    location: &ClusterLocation,
+    options: &Options,
+    suffix: &str,
+    pods: (&str, &[String]),
+    role: IamRole,
+) -> Vec<Resource> {
     let (namespace, accounts) = pods;
-    let role = Role { name: site.name(suffix), trust: policy::pod_trust(site, options, namespace, accounts), ..role };
-    let associations =
-        accounts.iter().filter(|_| options.identity == Identity::PodIdentity).map(|account| PodIdentity {
-            namespace: namespace.to_owned(),
-            service_account: account.clone(),
-            role_arn: site.role_arn(suffix),
-        });
-    [Resource::Role(role)].into_iter().chain(associations.map(Resource::PodIdentity)).collect()
+    let role = IamRole {
+        name: location.name(suffix),
+        trust: policy::pod_trust(location, options, namespace, accounts),
+        ..role
+    };
+    let mut resources = vec![Resource::Role(role)];
+    if options.identity == PodCredentials::PodIdentity {
+        resources.extend(accounts.iter().map(|account| {
+            Resource::PodIdentity(PodIdentity {
+                namespace: namespace.to_owned(),
+                service_account: account.clone(),
+                role_arn: location.role_arn(suffix),
+            })
+        }));
+    }
+    resources
 }
 
-fn node_roles(site: &Site, options: &Options) -> Vec<Resource> {
+fn node_roles(location: &ClusterLocation, options: &Options) -> Vec<Resource> {
     let mut resources = Vec::new();
-    // A role has one access entry, and an entry is for one system.
+    // A role can have only one access entry, and an entry is for one operating system, so each
+    // needs its own role.
     for (suffix, kind) in [(LINUX_NODE, "EC2_LINUX"), (WINDOWS_NODE, "EC2_WINDOWS")] {
-        resources.push(Resource::Role(node_role(site, options, suffix)));
+        resources.push(Resource::Role(node_role(location, options, suffix)));
         if !options.self_managed && !options.aws_auth {
-            resources.push(Resource::AccessEntry(AccessEntry { role_arn: site.role_arn(suffix), kind: kind.into() }));
+            resources
+                .push(Resource::AccessEntry(AccessEntry { role_arn: location.role_arn(suffix), kind: kind.into() }));
         }
     }
     if options.agent_service_account.is_some() {
-        let inline_policies = [("telemetry".to_owned(), policy::telemetry(site, options))].into();
+        let inline_policies = [("telemetry".to_owned(), policy::telemetry(location, options))].into();
         let pods = (&*options.agent_namespace, &*options.agent_accounts());
-        resources.extend(for_pods(site, options, AGENT, pods, Role { inline_policies, ..Role::default() }));
+        resources.extend(for_pods(location, options, AGENT, pods, IamRole { inline_policies, ..IamRole::default() }));
     }
     resources.push(Resource::SpotRole);
     resources
 }
 
-fn node_role(site: &Site, options: &Options, suffix: &str) -> Role {
+fn node_role(location: &ClusterLocation, options: &Options, suffix: &str) -> IamRole {
     let is_linux = suffix == LINUX_NODE;
     let is_eks = !options.self_managed;
     let managed = [
@@ -134,25 +158,31 @@ fn node_role(site: &Site, options: &Options, suffix: &str) -> Role {
         ("AmazonEKS_CNI_Policy", is_eks && is_linux && !options.ipv6),
     ];
     let managed = (managed.into_iter().filter(|(_, wanted)| *wanted))
-        .map(|(name, _)| format!("arn:{}:iam::aws:policy/{name}", site.partition()));
+        .map(|(name, _)| format!("arn:{}:iam::aws:policy/{name}", location.partition()));
     // Pod Identity does not reach pods on Windows.
     let agent_has_role =
-        options.agent_service_account.is_some() && (is_linux || options.identity != Identity::PodIdentity);
-    let inline = [
-        ("telemetry", (!agent_has_role).then(|| policy::telemetry(site, options))),
-        ("boot-logs", agent_has_role.then(|| policy::boot_logs(site))),
-        ("ipv6", (is_linux && options.ipv6).then(|| policy::ipv6_cni(site))),
-        ("node", (!is_eks).then(policy::self_managed_node)),
-    ];
-    Role {
-        name: site.name(suffix),
-        trust: policy::node_trust(site),
+        options.agent_service_account.is_some() && (is_linux || options.identity != PodCredentials::PodIdentity);
+    let mut inline_policies = BTreeMap::new();
+    if agent_has_role {
+        inline_policies.insert("boot-logs".to_owned(), policy::boot_logs(location));
+    } else {
+        inline_policies.insert("telemetry".to_owned(), policy::telemetry(location, options));
+    }
+    if is_linux && options.ipv6 {
+        inline_policies.insert("ipv6".to_owned(), policy::ipv6_cni(location));
+    }
+    if !is_eks {
+        inline_policies.insert("node".to_owned(), policy::self_managed_node());
+    }
+    IamRole {
+        name: location.name(suffix),
+        trust: policy::node_trust(location),
         managed_policies: managed.chain(options.node_policies.iter().cloned()).collect(),
-        inline_policies: inline.into_iter().filter_map(|(name, policy)| Some((name.to_owned(), policy?))).collect(),
+        inline_policies,
     }
 }
 
-fn check_limits(role: &Role) -> Result<(), Error> {
+fn check_limits(role: &IamRole) -> Result<(), Error> {
     let inline = role.inline_policies.values().map(|policy| policy.to_string().len()).sum();
     let limits = [
         ("characters of inline policies", inline, INLINE_CHARACTERS),

@@ -1,34 +1,36 @@
-//! What a user chooses.
+//! The user's choices for `joiner infra`, and their validation.
 
 use std::collections::BTreeSet;
 
+/// A group of resources that `--only` can select.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Part {
+pub enum InfraPart {
     Queue,
     ControllerRole,
-    /// With the agent's role and the service-linked role for spot.
+    /// The node roles, with the agent's role and the service-linked role for spot.
     NodeRoles,
 }
 
-impl Part {
+impl InfraPart {
     pub const ALL: [Self; 3] = [Self::Queue, Self::ControllerRole, Self::NodeRoles];
 }
 
-/// How pods come by a role.
+/// How pods get the credentials of an IAM role.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub enum Identity {
+pub enum PodCredentials {
     #[default]
     PodIdentity,
-    /// With the URL of the cluster's OIDC issuer.
+    /// IAM roles for service accounts, with the URL of the cluster's OIDC issuer.
     Irsa(String),
 }
 
+/// What to create, and for which ServiceAccounts. The fields follow the flags of `joiner infra`.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Options {
-    pub parts: BTreeSet<Part>,
+    pub parts: BTreeSet<InfraPart>,
     /// There is no EKS cluster.
     pub self_managed: bool,
-    pub identity: Identity,
+    pub identity: PodCredentials,
     pub namespace: String,
     pub service_account: String,
     /// If set, the agent has a role of its own.
@@ -37,12 +39,14 @@ pub struct Options {
     /// Nodes are let in by the aws-auth ConfigMap, not by access entries.
     pub aws_auth: bool,
     pub ipv6: bool,
-    /// The controller may run commands on its machines, to read the logs of one that has not joined.
+    /// The controller may run commands on its instances, to read the logs of one that has not
+    /// joined.
     pub diagnose_with_ssm: bool,
-    /// Names or ARNs of other roles that node classes may use.
+    /// The names or ARNs of other roles that EC2NodeClasses may use.
     pub pass_roles: Vec<String>,
-    /// ARNs of further managed policies.
+    /// The ARNs of further managed policies for the controller's role.
     pub controller_policies: Vec<String>,
+    /// The ARNs of further managed policies for the node roles.
     pub node_policies: Vec<String>,
     /// Further log groups that the agent may write. A `*` stands for any text.
     pub log_groups: Vec<String>,
@@ -51,9 +55,9 @@ pub struct Options {
 impl Default for Options {
     fn default() -> Self {
         Self {
-            parts: Part::ALL.into(),
+            parts: InfraPart::ALL.into(),
             self_managed: false,
-            identity: Identity::default(),
+            identity: PodCredentials::default(),
             namespace: "kube-system".into(),
             service_account: "joiner".into(),
             agent_service_account: None,
@@ -69,6 +73,7 @@ impl Default for Options {
     }
 }
 
+/// Why the options cannot be turned into resources.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("{flag} {value:?} is not {expected}")]
@@ -93,7 +98,7 @@ pub(crate) fn require(holds: bool, flag: &'static str, value: &str, expected: &'
 }
 
 impl Options {
-    /// No value that passes can open a variable in a policy or a template.
+    /// Validates the options. No value that passes can start a variable in a policy or a template.
     pub(crate) fn check(&self) -> Result<(), Error> {
         let is_name = |name: &str, others| is_made_of(name, others, 253) && name == name.to_ascii_lowercase();
         for (flag, name) in [("--namespace", &self.namespace), ("--agent-namespace", &self.agent_namespace)] {
@@ -125,25 +130,27 @@ impl Options {
 
     fn check_identity(&self) -> Result<(), Error> {
         match &self.identity {
-            Identity::Irsa(url) => {
+            PodCredentials::Irsa(url) => {
                 let is_url = url.strip_prefix("https://").is_some_and(|rest| is_made_of(rest, "-._/", 247));
                 require(is_url, "--oidc-issuer", url, "an https URL without a port or a query")
             }
-            Identity::PodIdentity if self.self_managed && self.has_pod_roles() => Err(Error::NoIssuer),
-            Identity::PodIdentity => Ok(()),
+            PodCredentials::PodIdentity if self.self_managed && self.has_pod_roles() => Err(Error::NoIssuer),
+            PodCredentials::PodIdentity => Ok(()),
         }
     }
 
-    /// The chart's accounts that share the agent's role. Pod Identity does not reach pods on Windows.
+    /// Returns the chart's ServiceAccounts that share the agent's role. Pod Identity does not reach
+    /// pods on Windows, so theirs is listed only for IRSA.
     pub(crate) fn agent_accounts(&self) -> Vec<String> {
-        let suffixes = &["", "-cluster", "-windows"][..if self.identity == Identity::PodIdentity { 2 } else { 3 }];
+        let suffixes =
+            &["", "-cluster", "-windows"][..if self.identity == PodCredentials::PodIdentity { 2 } else { 3 }];
         let names = self.agent_service_account.iter();
         names.flat_map(|name| suffixes.iter().map(move |suffix| format!("{name}{suffix}"))).collect()
     }
 
     /// Whether any of the chosen parts is a role for pods.
     pub fn has_pod_roles(&self) -> bool {
-        self.parts.contains(&Part::ControllerRole)
-            || self.parts.contains(&Part::NodeRoles) && self.agent_service_account.is_some()
+        self.parts.contains(&InfraPart::ControllerRole)
+            || self.parts.contains(&InfraPart::NodeRoles) && self.agent_service_account.is_some()
     }
 }

@@ -1,4 +1,4 @@
-//! The difference between a description and an account.
+//! Compares the desired resources with those that an account has, and lists the changes to make.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -6,134 +6,157 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{Description, Resource, Scope, Site};
+use crate::{ClusterLocation, DesiredState, Resource, ResourceScope};
 
 /// A resource as the account holds it.
 #[derive(Debug, Clone, PartialEq)]
-pub struct Found {
+pub struct ExistingResource {
     pub resource: Resource,
     pub tags: BTreeMap<String, String>,
-    /// What AWS addresses it by, where that is not its name: a queue's URL, an association's id.
+    /// The identifier that AWS's API takes where that is not the name: a queue's URL, or an
+    /// association's id.
     pub handle: String,
     /// The instance profiles that hold a role.
     pub profiles: Vec<String>,
 }
 
-impl Found {
+impl ExistingResource {
     pub fn new(resource: Resource, tags: BTreeMap<String, String>) -> Self {
         Self { resource, tags, handle: String::new(), profiles: Vec::new() }
     }
 
-    fn is_ours(&self, site: &Site) -> bool {
-        site.tags().iter().all(|(key, value)| self.tags.get(key) == Some(value))
+    fn is_ours(&self, location: &ClusterLocation) -> bool {
+        location.tags().iter().all(|(key, value)| self.tags.get(key) == Some(value))
     }
 }
 
+/// What a change does to its resource.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Action {
+pub enum ResourceAction {
     Create,
     Update,
-    /// Delete, then create.
+    /// The resource is deleted, and then created again.
     Replace,
     Delete,
 }
 
+/// One field whose value in the account is not the desired one.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize)]
-pub struct Difference {
+pub struct FieldDifference {
     pub field: String,
     pub found: Option<String>,
     pub wanted: Option<String>,
 }
 
+/// One resource to create, update, replace or delete.
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Change {
-    pub action: Action,
+pub struct ResourceChange {
+    pub action: ResourceAction,
     pub kind: &'static str,
     pub name: String,
-    pub differences: Vec<Difference>,
+    pub differences: Vec<FieldDifference>,
     /// Why Joiner will not make this change.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocked: Option<String>,
     #[serde(skip)]
     pub wanted: Option<Resource>,
     #[serde(skip)]
-    pub found: Option<Found>,
+    pub found: Option<ExistingResource>,
 }
 
+/// The changes that `joiner infra apply` or `destroy` would make, in order.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct Plan {
-    pub changes: Vec<Change>,
-    /// Resources that have one of our names but not our tags, and stay as they are.
+pub struct InfraPlan {
+    pub changes: Vec<ResourceChange>,
+    /// Notes on resources that have one of Joiner's names but not its tags, and are left alone.
     pub notes: Vec<String>,
 }
 
-impl Plan {
-    /// What `apply` would do. `found` lists what exists within the description's [`Scope`].
-    pub fn to_apply(description: &Description, found: &[Found]) -> Self {
-        let Description { site, options, resources } = description;
-        let is_wanted = |found: &&Found| resources.iter().any(|wanted| wanted.is_same_as(&found.resource));
+impl InfraPlan {
+    /// Returns what `apply` would do. `found` lists what exists within the description's [`ResourceScope`].
+    pub fn to_apply(desired: &DesiredState, found: &[ExistingResource]) -> Self {
+        let DesiredState { location, options, resources } = desired;
+        let is_wanted = |found: &&ExistingResource| resources.iter().any(|wanted| wanted.is_same_as(&found.resource));
         let unwanted: Vec<_> = found.iter().filter(|found| !is_wanted(found)).cloned().collect();
-        let mut plan = Self::to_destroy(site, &site.scope(options), &unwanted, false);
+        let mut plan = Self::to_destroy(location, &location.scope(options), &unwanted, false);
         for wanted in resources {
             let existing = found.iter().find(|found| found.resource.is_same_as(wanted));
-            // EKS remembers the role itself, not its ARN.
+            // EKS refers to a role by its unique id, not its ARN, so what is tied to a recreated
+            // role must be replaced.
             let is_new =
-                |role| !found.iter().any(|found| found.resource.kind() == "role" && found.resource.name() == role);
-            plan.reconcile(site, wanted, existing, wanted.role().is_some_and(is_new));
+                |role| !found.iter().any(|found| matches!(&found.resource, Resource::Role(own) if own.name == role));
+            plan.reconcile(location, wanted, existing, wanted.role().is_some_and(is_new));
         }
         plan
     }
 
-    /// What `destroy` would do. With `force`, roles are taken out of the instance profiles that hold them.
-    pub fn to_destroy(site: &Site, scope: &Scope, found: &[Found], force: bool) -> Self {
+    /// Returns what `destroy` would do. With `force`, roles are taken out of the instance profiles
+    /// that hold them.
+    pub fn to_destroy(
+        location: &ClusterLocation,
+        scope: &ResourceScope,
+        found: &[ExistingResource],
+        force: bool,
+    ) -> Self {
         let mut plan = Self::default();
-        let in_scope = |found: &&Found| match &found.resource {
+        let in_scope = |found: &&ExistingResource| match &found.resource {
             Resource::SpotRole => false,
-            // An association of ours that someone has pointed at another role belongs to no part.
+            // If someone has pointed one of Joiner's associations at a foreign role, it belongs to
+            // no part, so every scope includes it.
             tied => tied.role().is_none_or(|role| {
                 scope.roles.iter().any(|ours| ours == role)
-                    || found.is_ours(site) && !role.starts_with(&site.queue_name())
+                    || found.is_ours(location) && !role.starts_with(&location.queue_name())
             }),
         };
         for found in found.iter().rev().filter(in_scope) {
-            if !found.is_ours(site) {
+            if !found.is_ours(location) {
                 plan.note_foreign(found);
                 continue;
             }
-            let mut change = Change::new(Action::Delete, &found.resource, None, Some(found));
-            change.blocked = (!force && !found.profiles.is_empty()).then(|| {
+            let mut change = ResourceChange::new(ResourceAction::Delete, &found.resource, None, Some(found));
+            if !force && !found.profiles.is_empty() {
                 let profiles = found.profiles.join(", ");
-                format!("nodes may still use it through {profiles}: delete their EC2NodeClasses first, or give --force")
-            });
+                change.blocked = Some(format!(
+                    "nodes may still use it through {profiles}: delete their EC2NodeClasses first, or give --force"
+                ));
+            }
             plan.changes.push(change);
         }
         plan
     }
 
-    pub fn blocked(&self) -> impl Iterator<Item = &Change> {
+    pub fn blocked(&self) -> impl Iterator<Item = &ResourceChange> {
         self.changes.iter().filter(|change| change.blocked.is_some())
     }
 
-    fn reconcile(&mut self, site: &Site, wanted: &Resource, found: Option<&Found>, role_is_new: bool) {
+    fn reconcile(
+        &mut self,
+        location: &ClusterLocation,
+        wanted: &Resource,
+        found: Option<&ExistingResource>,
+        role_is_new: bool,
+    ) {
         let Some(found) = found else {
-            return self.changes.push(Change::new(Action::Create, wanted, Some(wanted), None));
+            self.changes.push(ResourceChange::new(ResourceAction::Create, wanted, Some(wanted), None));
+            return;
         };
-        let action = if wanted.role().is_some() { Action::Replace } else { Action::Update };
-        let mut change = Change::new(action, wanted, Some(wanted), Some(found));
+        let action = if wanted.role().is_some() { ResourceAction::Replace } else { ResourceAction::Update };
+        let mut change = ResourceChange::new(action, wanted, Some(wanted), Some(found));
         change.differences = differences(&found.resource, wanted);
         if change.differences.is_empty() && !role_is_new {
-            if !found.is_ours(site) && *wanted != Resource::SpotRole {
+            if !found.is_ours(location) && *wanted != Resource::SpotRole {
                 self.note_foreign(found);
             }
             return;
         }
-        change.blocked =
-            (!found.is_ours(site)).then(|| "it was not created by joiner infra apply for this cluster".into());
+        if !found.is_ours(location) {
+            change.blocked = Some("it was not created by joiner infra apply for this cluster".into());
+        }
         self.changes.push(change);
     }
 
-    fn note_foreign(&mut self, Found { resource, .. }: &Found) {
+    fn note_foreign(&mut self, ExistingResource { resource, .. }: &ExistingResource) {
         self.notes.push(format!(
             "{} {} does not carry the tags of joiner infra apply, and is left alone",
             resource.kind(),
@@ -142,8 +165,13 @@ impl Plan {
     }
 }
 
-impl Change {
-    fn new(action: Action, subject: &Resource, wanted: Option<&Resource>, found: Option<&Found>) -> Self {
+impl ResourceChange {
+    fn new(
+        action: ResourceAction,
+        subject: &Resource,
+        wanted: Option<&Resource>,
+        found: Option<&ExistingResource>,
+    ) -> Self {
         Self {
             action,
             kind: subject.kind(),
@@ -156,7 +184,7 @@ impl Change {
     }
 }
 
-fn differences(found: &Resource, wanted: &Resource) -> Vec<Difference> {
+fn differences(found: &Resource, wanted: &Resource) -> Vec<FieldDifference> {
     let [found, wanted] = [found, wanted].map(|resource| {
         let mut fields = BTreeMap::new();
         flatten("", &json!(resource), &mut fields);
@@ -170,16 +198,16 @@ fn differences(found: &Resource, wanted: &Resource) -> Vec<Difference> {
     let difference = |field: &String| {
         let found = found.get(field).unwrap_or(&none);
         let wanted = wanted.get(field).unwrap_or(&none);
-        (found != wanted).then(|| Difference {
-            field: field.clone(),
-            found: only(found, wanted),
-            wanted: only(wanted, found),
-        })
+        if found == wanted {
+            return None;
+        }
+        Some(FieldDifference { field: field.clone(), found: only(found, wanted), wanted: only(wanted, found) })
     };
     fields.into_iter().filter_map(difference).collect()
 }
 
-/// The set of values at each path. AWS reorders lists in a policy and writes a list of one as its item.
+/// Collects the set of values at each path. Sets are compared because AWS reorders the lists in a
+/// policy, and writes a list of one item as that item.
 fn flatten(path: &str, value: &Value, fields: &mut BTreeMap<String, BTreeSet<String>>) {
     let below = |key: &str| if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
     match value {
@@ -198,23 +226,23 @@ fn flatten(path: &str, value: &Value, fields: &mut BTreeMap<String, BTreeSet<Str
     }
 }
 
-impl fmt::Display for Change {
+impl fmt::Display for ResourceChange {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let verb = match self.action {
-            Action::Create => "+ create",
-            Action::Update => "~ update",
-            Action::Replace => "~ replace",
-            Action::Delete => "- delete",
+            ResourceAction::Create => "+ create",
+            ResourceAction::Update => "~ update",
+            ResourceAction::Replace => "~ replace",
+            ResourceAction::Delete => "- delete",
         };
         write!(f, "{verb} {} {}", self.kind, self.name)
     }
 }
 
-impl fmt::Display for Plan {
+impl fmt::Display for InfraPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for change in &self.changes {
             writeln!(f, "{change}")?;
-            for Difference { field, found, wanted } in &change.differences {
+            for FieldDifference { field, found, wanted } in &change.differences {
                 let [found, wanted] = [found, wanted].map(|side| side.as_deref().unwrap_or("(none)").escape_debug());
                 writeln!(f, "    {}: {found} -> {wanted}", field.escape_debug())?;
             }

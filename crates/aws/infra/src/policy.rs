@@ -1,9 +1,10 @@
-//! Who may do what.
+//! The IAM policies of the controller, the nodes and the agent, and the policy of the interruption
+//! queue.
 
 use serde_json::{Value, json};
 
-use crate::site::{LINUX_NODE, WINDOWS_NODE};
-use crate::{Identity, Options, Site};
+use crate::location::{LINUX_NODE, WINDOWS_NODE};
+use crate::{ClusterLocation, Options, PodCredentials};
 
 const HAS_POOL: &str = "karpenter.sh/nodepool";
 const HAS_CLASS: &str = "karpenter.k8s.aws/ec2nodeclass";
@@ -22,7 +23,8 @@ fn allow(sid: &str, actions: &[&str], resources: impl Into<Value>) -> Value {
 trait Conditional: Sized {
     fn when(self, operator: &str, key: &str, value: impl Into<Value>) -> Self;
 
-    /// `side` is `Request` or `Resource`; the value `*` stands for any.
+    /// Requires tags on the `Request` or the `Resource`, as `side` says. The value `*` matches any
+    /// value.
     fn tagged(self, side: &str, tags: &[(&str, &str)]) -> Self {
         tags.iter().fold(self, |statement, (key, value)| {
             let operator = if *value == "*" { "StringLike" } else { "StringEquals" };
@@ -38,50 +40,56 @@ impl Conditional for Value {
     }
 }
 
-fn cluster_tag(site: &Site) -> String {
-    format!("kubernetes.io/cluster/{}", site.cluster)
+fn cluster_tag(location: &ClusterLocation) -> String {
+    format!("kubernetes.io/cluster/{}", location.cluster)
 }
 
-/// A forged message drains a node, so only our rules may send.
-pub fn queue(site: &Site, rule_arns: Vec<String>) -> Value {
+/// Returns the queue's policy. A forged message would drain a node, so only Joiner's EventBridge
+/// rules may send.
+pub fn queue(location: &ClusterLocation, rule_arns: Vec<String>) -> Value {
     let mut send =
-        allow("OurRules", &["sqs:SendMessage"], site.queue_arn()).when("ArnEquals", "aws:SourceArn", rule_arns);
+        allow("OurRules", &["sqs:SendMessage"], location.queue_arn()).when("ArnEquals", "aws:SourceArn", rule_arns);
     send["Principal"] = json!({"Service": "events.amazonaws.com"});
-    let plain_http =
-        json!({"Sid": "OnlyTls", "Effect": "Deny", "Principal": "*", "Action": "sqs:*", "Resource": site.queue_arn()});
+    let plain_http = json!({
+        "Sid": "OnlyTls",
+        "Effect": "Deny",
+        "Principal": "*",
+        "Action": "sqs:*",
+        "Resource": location.queue_arn(),
+    });
     document([send, plain_http.when("Bool", "aws:SecureTransport", "false")])
 }
 
-fn ec2_service(site: &Site) -> &'static str {
-    if site.partition() == "aws-cn" { "ec2.amazonaws.com.cn" } else { "ec2.amazonaws.com" }
+fn ec2_service(location: &ClusterLocation) -> &'static str {
+    if location.partition() == "aws-cn" { "ec2.amazonaws.com.cn" } else { "ec2.amazonaws.com" }
 }
 
 fn trust(principal: Value, actions: &[&str]) -> Value {
     json!({"Sid": "Trust", "Effect": "Allow", "Principal": principal, "Action": actions})
 }
 
-pub fn node_trust(site: &Site) -> Value {
-    document([trust(json!({"Service": ec2_service(site)}), &["sts:AssumeRole"])])
+pub fn node_trust(location: &ClusterLocation) -> Value {
+    document([trust(json!({"Service": ec2_service(location)}), &["sts:AssumeRole"])])
 }
 
-pub fn pod_trust(site: &Site, options: &Options, namespace: &str, accounts: &[String]) -> Value {
+pub fn pod_trust(location: &ClusterLocation, options: &Options, namespace: &str, accounts: &[String]) -> Value {
     let any_of = |prefix: &str| match accounts {
         [account] => json!(format!("{prefix}{account}")),
         several => several.iter().map(|account| format!("{prefix}{account}")).collect(),
     };
     document([match &options.identity {
-        Identity::PodIdentity => {
-            let pod = [("eks-cluster-arn", &*site.cluster_arn()), ("kubernetes-namespace", namespace)];
+        PodCredentials::PodIdentity => {
+            let pod = [("eks-cluster-arn", &*location.cluster_arn()), ("kubernetes-namespace", namespace)];
             trust(json!({"Service": "pods.eks.amazonaws.com"}), &["sts:AssumeRole", "sts:TagSession"])
                 .tagged("Request", &pod)
                 .when("StringEquals", "aws:RequestTag/kubernetes-service-account", any_of(""))
         }
-        Identity::Irsa(url) => {
+        PodCredentials::Irsa(url) => {
             let issuer = url.trim_start_matches("https://").trim_end_matches('/');
             let subject = any_of(&format!("system:serviceaccount:{namespace}:"));
             // kOps gives its tokens the second audience.
             let audiences = &["sts.amazonaws.com", "amazonaws.com"][..if options.self_managed { 2 } else { 1 }];
-            let provider = site.arn("iam", &format!("oidc-provider/{issuer}"));
+            let provider = location.arn("iam", &format!("oidc-provider/{issuer}"));
             trust(json!({"Federated": provider}), &["sts:AssumeRoleWithWebIdentity"])
                 .when("StringEquals", &format!("{issuer}:sub"), subject)
                 .when("StringEquals", &format!("{issuer}:aud"), audiences)
@@ -89,56 +97,64 @@ pub fn pod_trust(site: &Site, options: &Options, namespace: &str, accounts: &[St
     }])
 }
 
-pub fn controller(site: &Site, options: &Options) -> Value {
-    let eks = (!options.self_managed).then(|| {
-        [
+pub fn controller(location: &ClusterLocation, options: &Options) -> Value {
+    let mut statements = [
+        instances(location),
+        profiles(location, options),
+        reading(location),
+        interruptions(location),
+        evidence(location, options),
+    ]
+    .concat();
+    statements.push(preflight());
+    if !options.self_managed {
+        statements.extend([
             allow(
                 "ReadCluster",
                 &["eks:DescribeAccessEntry", "eks:DescribeCluster", "eks:ListPodIdentityAssociations"],
-                [site.cluster_arn(), site.arn("eks", &format!("access-entry/{}/*", site.cluster))],
+                [location.cluster_arn(), location.arn("eks", &format!("access-entry/{}/*", location.cluster))],
             ),
             allow("ReadZonalShifts", &["arc-zonal-shift:GetManagedResource"], "*").when(
                 "StringEquals",
                 "arc-zonal-shift:ResourceIdentifier",
-                site.cluster_arn(),
+                location.cluster_arn(),
             ),
-        ]
-    });
-    let statements =
-        [machines(site), profiles(site, options), reading(site), interruptions(site), evidence(site, options)];
-    document(statements.into_iter().flatten().chain([preflight()]).chain(eks.into_iter().flatten()))
+        ]);
+    }
+    document(statements)
 }
 
-/// Subnets, images and reservations may be shared from other accounts.
-fn ec2_arns(site: &Site, kinds: &[&str]) -> Vec<String> {
+/// Returns ARNs that match any account, because subnets, AMIs and reservations may be shared from
+/// other accounts.
+fn ec2_arns(location: &ClusterLocation, kinds: &[&str]) -> Vec<String> {
     let arn = |kind: &&str| {
         let account = if ["image", "snapshot"].contains(kind) { "" } else { "*" };
-        format!("arn:{}:ec2:{}:{account}:{kind}/*", site.partition(), site.region)
+        format!("arn:{}:ec2:{}:{account}:{kind}/*", location.partition(), location.region)
     };
     kinds.iter().map(arn).collect()
 }
 
-fn machines(site: &Site) -> Vec<Value> {
-    let cluster_tag = cluster_tag(site);
+fn instances(location: &ClusterLocation) -> Vec<Value> {
+    let cluster_tag = cluster_tag(location);
     let owned = [(cluster_tag.as_str(), "owned"), (HAS_POOL, "*")];
-    let marked = [owned[0], owned[1], (EKS_NAME, &site.cluster)];
+    let request_tags = [owned[0], owned[1], (EKS_NAME, &location.cluster)];
     let launch = ["ec2:CreateFleet", "ec2:RunInstances"];
     let used = ["capacity-reservation", "image", "placement-group", "security-group", "snapshot", "subnet"];
     let new = ["fleet", "instance", "launch-template", "network-interface", "spot-instances-request", "volume"];
-    let arns = |kinds| ec2_arns(site, kinds);
+    let arns = |kinds| ec2_arns(location, kinds);
     vec![
         allow("LaunchWith", &launch, arns(&used)),
         allow("LaunchFromOurs", &launch, arns(&["launch-template"])).tagged("Resource", &owned),
         allow("CreateTagged", &[launch[0], launch[1], "ec2:CreateLaunchTemplate"], arns(&new))
-            .tagged("Request", &marked),
-        allow("TagAtCreation", &["ec2:CreateTags"], arns(&new)).tagged("Request", &marked).when(
+            .tagged("Request", &request_tags),
+        allow("TagAtCreation", &["ec2:CreateTags"], arns(&new)).tagged("Request", &request_tags).when(
             "StringEquals",
             "ec2:CreateAction",
             ["CreateFleet", "CreateLaunchTemplate", "RunInstances"],
         ),
         allow("NameOurs", &["ec2:CreateTags"], arns(&["instance"]))
             .tagged("Resource", &owned)
-            .when("StringEqualsIfExists", &format!("aws:RequestTag/{EKS_NAME}"), &*site.cluster)
+            .when("StringEqualsIfExists", &format!("aws:RequestTag/{EKS_NAME}"), &*location.cluster)
             .when("ForAllValues:StringEquals", "aws:TagKeys", ["Name", EKS_NAME, "karpenter.sh/nodeclaim"]),
         allow(
             "DeleteOurs",
@@ -149,28 +165,31 @@ fn machines(site: &Site) -> Vec<Value> {
     ]
 }
 
-fn profiles(site: &Site, options: &Options) -> Vec<Value> {
-    let cluster_tag = cluster_tag(site);
-    let owned = [(cluster_tag.as_str(), "owned"), (REGION, &site.region), (HAS_CLASS, "*")];
-    let marked = [owned[0], owned[1], owned[2], (EKS_NAME, &site.cluster)];
-    let any = || site.arn("iam", "instance-profile/*");
-    let to_arn =
-        |role: &String| if role.starts_with("arn:") { role.clone() } else { site.arn("iam", &format!("role/{role}")) };
-    let ours = [LINUX_NODE, WINDOWS_NODE].map(|suffix| site.role_arn(suffix));
+fn profiles(location: &ClusterLocation, options: &Options) -> Vec<Value> {
+    let cluster_tag = cluster_tag(location);
+    let owned = [(cluster_tag.as_str(), "owned"), (REGION, &location.region), (HAS_CLASS, "*")];
+    let request_tags = [owned[0], owned[1], owned[2], (EKS_NAME, &location.cluster)];
+    let any = || location.arn("iam", "instance-profile/*");
+    let to_arn = |role: &String| {
+        if role.starts_with("arn:") { role.clone() } else { location.arn("iam", &format!("role/{role}")) }
+    };
+    let ours = [LINUX_NODE, WINDOWS_NODE].map(|suffix| location.role_arn(suffix));
     let roles: Vec<_> = ours.into_iter().chain(options.pass_roles.iter().map(to_arn)).collect();
-    let mut services = vec!["ec2.amazonaws.com", ec2_service(site)];
+    let mut services = vec!["ec2.amazonaws.com", ec2_service(location)];
     services.dedup();
     let change = ["iam:AddRoleToInstanceProfile", "iam:DeleteInstanceProfile", "iam:RemoveRoleFromInstanceProfile"];
     vec![
         allow("PassNodeRoles", &["iam:PassRole"], roles).when("StringEquals", "iam:PassedToService", services),
-        allow("CreateProfiles", &["iam:CreateInstanceProfile"], any()).tagged("Request", &marked),
-        allow("TagProfiles", &["iam:TagInstanceProfile"], any()).tagged("Request", &marked).tagged("Resource", &owned),
+        allow("CreateProfiles", &["iam:CreateInstanceProfile"], any()).tagged("Request", &request_tags),
+        allow("TagProfiles", &["iam:TagInstanceProfile"], any())
+            .tagged("Request", &request_tags)
+            .tagged("Resource", &owned),
         allow("ChangeOurProfiles", &change, any()).tagged("Resource", &owned),
         allow("ReadProfiles", &["iam:GetInstanceProfile"], any()),
     ]
 }
 
-fn reading(site: &Site) -> Vec<Value> {
+fn reading(location: &ClusterLocation) -> Vec<Value> {
     let regional = [
         "autoscaling:DescribeAutoScalingInstances",
         "autoscaling:DescribeLifecycleHooks",
@@ -186,15 +205,16 @@ fn reading(site: &Site) -> Vec<Value> {
         "ec2:DescribeSpotPriceHistory",
         "ec2:DescribeSubnets",
     ];
-    let image_ids = format!("arn:{}:ssm:{}::parameter/aws/service/*", site.partition(), site.region);
+    let image_ids = format!("arn:{}:ssm:{}::parameter/aws/service/*", location.partition(), location.region);
     vec![
-        allow("ReadRegion", &regional, "*").when("StringEquals", "aws:RequestedRegion", &*site.region),
+        allow("ReadRegion", &regional, "*").when("StringEquals", "aws:RequestedRegion", &*location.region),
         allow("ReadGlobal", &["iam:ListInstanceProfiles", "pricing:GetProducts"], "*"),
         allow("ReadImageIds", &["ssm:GetParameter"], image_ids),
     ]
 }
 
-/// Without these reads, the checks of a node class say that they were not made.
+/// Allows the reads of the preflight checks. Without them, those checks are reported as not
+/// checked.
 fn preflight() -> Value {
     let reads = [
         "ec2:DescribeDhcpOptions",
@@ -219,30 +239,31 @@ fn preflight() -> Value {
     allow("CheckClasses", &reads, "*")
 }
 
-fn interruptions(site: &Site) -> Vec<Value> {
+fn interruptions(location: &ClusterLocation) -> Vec<Value> {
     let hooks = ["autoscaling:CompleteLifecycleAction", "autoscaling:RecordLifecycleActionHeartbeat"];
     vec![
-        allow("ReadQueue", &["sqs:DeleteMessage", "sqs:GetQueueUrl", "sqs:ReceiveMessage"], site.queue_arn()),
-        allow("AnswerHooks", &hooks, site.arn("autoscaling", "autoScalingGroup:*:autoScalingGroupName/*"))
-            .tagged("Resource", &[(&cluster_tag(site), "*")]),
+        allow("ReadQueue", &["sqs:DeleteMessage", "sqs:GetQueueUrl", "sqs:ReceiveMessage"], location.queue_arn()),
+        allow("AnswerHooks", &hooks, location.arn("autoscaling", "autoScalingGroup:*:autoScalingGroupName/*"))
+            .tagged("Resource", &[(&cluster_tag(location), "*")]),
     ]
 }
 
-fn boot_log_arn(site: &Site) -> String {
-    site.arn("logs", &format!("log-group:/aws/containerinsights/{}/boot:*", site.cluster))
+fn boot_log_arn(location: &ClusterLocation) -> String {
+    location.arn("logs", &format!("log-group:/aws/containerinsights/{}/boot:*", location.cluster))
 }
 
-/// What tells why a node did not join.
-fn evidence(site: &Site, options: &Options) -> Vec<Value> {
+/// Allows reading the evidence of why a node did not join.
+fn evidence(location: &ClusterLocation, options: &Options) -> Vec<Value> {
     let ours = |sid, actions| {
-        allow(sid, actions, ec2_arns(site, &["instance"])).tagged("Resource", &[(&cluster_tag(site), "owned")])
+        allow(sid, actions, ec2_arns(location, &["instance"])).tagged("Resource", &[(&cluster_tag(location), "owned")])
     };
     let mut statements = vec![
         ours("ReadConsoles", &["ec2:GetConsoleOutput"]),
-        allow("ReadBootLogs", &["logs:GetLogEvents"], boot_log_arn(site)),
+        allow("ReadBootLogs", &["logs:GetLogEvents"], boot_log_arn(location)),
     ];
     if options.diagnose_with_ssm {
-        let document = |name| format!("arn:{}:ssm:{}::document/AWS-Run{name}Script", site.partition(), site.region);
+        let document =
+            |name| format!("arn:{}:ssm:{}::document/AWS-Run{name}Script", location.partition(), location.region);
         statements.extend([
             ours("RunOnOurs", &["ssm:SendCommand"]),
             allow("RunScripts", &["ssm:SendCommand"], ["PowerShell", "Shell"].map(document)),
@@ -252,19 +273,20 @@ fn evidence(site: &Site, options: &Options) -> Vec<Value> {
     statements
 }
 
-/// For a node whose agent has a role of its own. The boot shipper runs before any pod.
-pub fn boot_logs(site: &Site) -> Value {
+/// Returns the policy that a node needs when the agent has a role of its own. The boot log shipper
+/// runs before any pod, so it uses the node's role.
+pub fn boot_logs(location: &ClusterLocation) -> Value {
     let actions = ["logs:CreateLogGroup", "logs:CreateLogStream", "logs:PutLogEvents", "logs:PutRetentionPolicy"];
-    document([allow("WriteBootLogs", &actions, boot_log_arn(site))])
+    document([allow("WriteBootLogs", &actions, boot_log_arn(location))])
 }
 
-/// What the agent sends: logs, metrics in embedded format, and traces.
-pub fn telemetry(site: &Site, options: &Options) -> Value {
-    let own = [format!("/aws/containerinsights/{}/*", site.cluster), "/aws/application-signals/data".to_owned()];
+/// Allows what the agent sends: logs, metrics in embedded metric format, and traces.
+pub fn telemetry(location: &ClusterLocation, options: &Options) -> Value {
+    let own = [format!("/aws/containerinsights/{}/*", location.cluster), "/aws/application-signals/data".to_owned()];
     let groups = own.iter().chain(&options.log_groups).flat_map(|group| {
-        let arn = site.arn("logs", &format!("log-group:{group}"));
-        let streams = (!group.ends_with('*')).then(|| format!("{arn}:*"));
-        [arn].into_iter().chain(streams)
+        let arn = location.arn("logs", &format!("log-group:{group}"));
+        let streams = format!("{arn}:*");
+        if group.ends_with('*') { vec![arn] } else { vec![arn, streams] }
     });
     let logs = [
         "logs:AssociateKmsKey",
@@ -279,7 +301,7 @@ pub fn telemetry(site: &Site, options: &Options) -> Value {
 }
 
 /// AWS's managed policy for the VPC CNI covers only IPv4.
-pub fn ipv6_cni(site: &Site) -> Value {
+pub fn ipv6_cni(location: &ClusterLocation) -> Value {
     let actions = [
         "ec2:AssignIpv6Addresses",
         "ec2:DescribeInstanceTypes",
@@ -289,11 +311,11 @@ pub fn ipv6_cni(site: &Site) -> Value {
     ];
     document([
         allow("AssignAddresses", &actions, "*"),
-        allow("TagInterfaces", &["ec2:CreateTags"], ec2_arns(site, &["network-interface"])),
+        allow("TagInterfaces", &["ec2:CreateTags"], ec2_arns(location, &["network-interface"])),
     ])
 }
 
-/// What a kubelet needs that has no EKS policy.
+/// Allows what a kubelet needs outside EKS, where the node role lacks EKS's managed policy.
 pub fn self_managed_node() -> Value {
     document([allow("ReadSelf", &["ec2:DescribeInstanceTypes", "ec2:DescribeInstances", "ec2:DescribeRegions"], "*")])
 }

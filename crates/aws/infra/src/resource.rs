@@ -1,22 +1,24 @@
-//! The kinds of resource, each with the fields that Joiner sets and compares.
+//! The kinds of AWS resource that Joiner manages, each with the fields that it sets and compares.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use serde::Serialize;
 use serde_json::Value;
 
+/// One AWS resource, either as it should be or as it is.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(untagged)]
 pub enum Resource {
     Queue(Queue),
-    Rule(Rule),
-    Role(Role),
+    Rule(EventRule),
+    Role(IamRole),
     AccessEntry(AccessEntry),
     PodIdentity(PodIdentity),
     /// The account's service-linked role for spot. Others rely on it too, so it is never deleted.
     SpotRole,
 }
 
+/// The SQS queue of interruption notices.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Queue {
@@ -25,48 +27,54 @@ pub struct Queue {
     pub delay_seconds: u32,
     pub visibility_seconds: u32,
     pub max_message_bytes: u32,
-    /// With SQS's own key. EventBridge cannot write under the KMS key that AWS manages.
+    /// The queue is encrypted with SQS's own key. EventBridge cannot write to a queue that uses the
+    /// AWS managed KMS key.
     pub encrypted: bool,
     pub policy: Value,
 }
 
+/// An EventBridge rule that sends one kind of event to the queue.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
-pub struct Rule {
+pub struct EventRule {
     pub name: String,
     pub pattern: Value,
     pub enabled: bool,
-    /// By id.
-    pub targets: BTreeMap<String, Target>,
+    /// The targets, by their ids.
+    pub targets: BTreeMap<String, RuleTarget>,
 }
 
+/// Where an EventBridge rule sends its events.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Target {
+pub struct RuleTarget {
     pub arn: String,
     /// The target gets something other than the event as it is.
     pub rewrites_input: bool,
 }
 
+/// An IAM role, with its trust policy and its permissions.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Role {
+pub struct IamRole {
     pub name: String,
     pub trust: Value,
-    /// ARNs.
+    /// The ARNs of the attached policies.
     pub managed_policies: BTreeSet<String>,
-    /// By name.
+    /// The inline policies, by their names.
     pub inline_policies: BTreeMap<String, Value>,
 }
 
+/// An EKS access entry, which lets a role's instances join as nodes.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct AccessEntry {
     pub role_arn: String,
-    /// `EC2_LINUX` or `EC2_WINDOWS`.
+    /// The type is `EC2_LINUX` or `EC2_WINDOWS`.
     #[serde(rename = "type")]
     pub kind: String,
 }
 
+/// An EKS Pod Identity association, which gives a ServiceAccount a role.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodIdentity {
@@ -90,10 +98,10 @@ impl Resource {
         }
     }
 
-    /// Unique among those of its kind.
+    /// Returns a name that is unique among the resources of this kind.
     pub fn name(&self) -> String {
         match self {
-            Self::Queue(Queue { name, .. }) | Self::Rule(Rule { name, .. }) | Self::Role(Role { name, .. }) => {
+            Self::Queue(Queue { name, .. }) | Self::Rule(EventRule { name, .. }) | Self::Role(IamRole { name, .. }) => {
                 name.clone()
             }
             Self::AccessEntry(entry) => role_name(&entry.role_arn).to_owned(),
@@ -102,7 +110,7 @@ impl Resource {
         }
     }
 
-    /// The name of the role that EKS ties this resource to.
+    /// Returns the name of the role that EKS ties this resource to.
     pub(crate) fn role(&self) -> Option<&str> {
         match self {
             Self::AccessEntry(AccessEntry { role_arn, .. }) | Self::PodIdentity(PodIdentity { role_arn, .. }) => {

@@ -13,7 +13,9 @@ use std::time::Duration;
 
 use aws_config::retry::RetryConfig;
 use backon::{ConstantBuilder, Retryable};
-use joiner_aws_infra::{Action, Change, Found, Plan, Resource, Scope, Site};
+use joiner_aws_infra::{
+    ClusterLocation, ExistingResource, InfraPlan, Resource, ResourceAction, ResourceChange, ResourceScope,
+};
 use serde_json::Value;
 
 pub use eks::EksCluster;
@@ -23,7 +25,7 @@ use crate::error::{Result, failed, invalid};
 use crate::session::{Session, during};
 
 pub struct Account {
-    pub site: Site,
+    pub location: ClusterLocation,
     eks: aws_sdk_eks::Client,
     events: aws_sdk_eventbridge::Client,
     iam: aws_sdk_iam::Client,
@@ -38,10 +40,10 @@ impl Account {
         caller.account.ok_or_else(|| invalid("NoAccount", "STS named no account"))
     }
 
-    pub fn new(session: &Session, site: Site) -> Self {
+    pub fn new(session: &Session, location: ClusterLocation) -> Self {
         let config = session.config.to_builder().retry_config(RetryConfig::standard().with_max_attempts(6)).build();
         Self {
-            site,
+            location,
             eks: aws_sdk_eks::Client::new(&config),
             events: aws_sdk_eventbridge::Client::new(&config),
             iam: aws_sdk_iam::Client::new(&config),
@@ -50,7 +52,7 @@ impl Account {
     }
 
     /// What exists of the scope, each after those that it needs. EKS is asked only if there is a `cluster`.
-    pub async fn read(&self, scope: &Scope, cluster: Option<&EksCluster>) -> Result<Vec<Found>> {
+    pub async fn read(&self, scope: &ResourceScope, cluster: Option<&EksCluster>) -> Result<Vec<ExistingResource>> {
         let mut found = Vec::new();
         if let Some(name) = &scope.queue {
             found.extend(self.read_queue(name).await.map_err(|error| during(&format!("queue {name}"), error))?);
@@ -74,13 +76,13 @@ impl Account {
     }
 
     /// Makes the plan's changes in order, and calls `done` after each. A plan with a blocked change is refused whole.
-    pub async fn carry_out(&self, plan: &Plan, mut done: impl FnMut(&Change)) -> Result<()> {
+    pub async fn carry_out(&self, plan: &InfraPlan, mut done: impl FnMut(&ResourceChange)) -> Result<()> {
         if let Some(change) = plan.blocked().next() {
             return Err(invalid("Blocked", format!("cannot {change}")));
         }
-        let about = |change: &Change, error| during(&format!("{} {}", change.kind, change.name), error);
+        let about = |change: &ResourceChange, error| during(&format!("{} {}", change.kind, change.name), error);
         // These go first: once their role exists again, nothing would show that they are stale.
-        for change in plan.changes.iter().filter(|change| change.action == Action::Replace) {
+        for change in plan.changes.iter().filter(|change| change.action == ResourceAction::Replace) {
             if let Some(found) = &change.found {
                 self.delete(found).await.map_err(|error| about(change, error))?;
             }
@@ -97,7 +99,7 @@ impl Account {
         Ok(())
     }
 
-    async fn put(&self, wanted: &Resource, found: Option<&Found>) -> Result<()> {
+    async fn put(&self, wanted: &Resource, found: Option<&ExistingResource>) -> Result<()> {
         match (wanted, found.map(|found| &found.resource)) {
             (Resource::Queue(queue), _) => self.put_queue(queue, found.map(|found| found.handle.as_str())).await,
             (Resource::Rule(rule), Some(Resource::Rule(old))) => self.put_rule(rule, Some(old)).await,
@@ -110,7 +112,7 @@ impl Account {
         }
     }
 
-    async fn delete(&self, found: &Found) -> Result<()> {
+    async fn delete(&self, found: &ExistingResource) -> Result<()> {
         let result = match &found.resource {
             Resource::Queue(_) => self.delete_queue(&found.handle).await,
             Resource::Rule(rule) => self.delete_rule(rule).await,
@@ -123,7 +125,7 @@ impl Account {
     }
 
     fn tag_map(&self) -> Option<HashMap<String, String>> {
-        Some(self.site.tags().into_iter().collect())
+        Some(self.location.tags().into_iter().collect())
     }
 }
 

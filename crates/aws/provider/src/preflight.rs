@@ -12,8 +12,8 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use jiff::Timestamp;
 use joiner_diagnose_preflight::{
-    AccessEntry, AccountFacts, ClassFacts, ClusterFacts, ClusterSettings, EksCluster, Fact, ImageFacts, NodeIdentity,
-    UnknownFact, check_class,
+    AccessEntryFacts, AccountFacts, ClassFacts, ClusterFacts, ClusterSettings, EksCluster, Fact, ImageFacts,
+    NodeIdentity, UnknownFact, check_class,
 };
 use joiner_model::NodeClass;
 use joiner_model::cloud::{CloudError, ErrorKind};
@@ -74,13 +74,14 @@ impl Aws {
         asker: &'a Asker,
     ) -> BoxFuture<'a, ClassFacts> {
         async move {
-            let (told, account) = tokio::join!(self.told(&subject.class), self.account_facts(&subject.class, asker));
-            ClassFacts { subject: subject.clone(), now: Timestamp::now(), told, cluster, account }
+            let (cluster_settings, account) =
+                tokio::join!(self.cluster_settings(&subject.class), self.account_facts(&subject.class, asker));
+            ClassFacts { subject: subject.clone(), now: Timestamp::now(), cluster_settings, cluster, account }
         }
         .boxed()
     }
 
-    async fn told(&self, class: &NodeClass) -> ClusterSettings {
+    async fn cluster_settings(&self, class: &NodeClass) -> ClusterSettings {
         let settings = &self.settings;
         let resolved = self.cluster(class.family()).await.unwrap_or_default();
         ClusterSettings {
@@ -184,12 +185,12 @@ impl Aws {
         Ok(Ok(self.describe_images(vec![ids], None).await.map_err(gap)?.into_iter().map(facts).collect()))
     }
 
-    async fn access_entry(&self, identity: &Fact<NodeIdentity>, has_entries: bool) -> Fact<Option<AccessEntry>> {
+    async fn access_entry(&self, identity: &Fact<NodeIdentity>, has_entries: bool) -> Fact<Option<AccessEntryFacts>> {
         let (NodeIdentity::Role(role), true) = (identity.as_ref()?, has_entries) else { return Ok(None) };
         let request = self.session.eks.describe_access_entry().cluster_name(&self.settings.cluster_name);
         let request = || request.clone().principal_arn(&role.arn).send();
         let found = optional(self.session.send("eks:DescribeAccessEntry", request).await).map_err(gap)?;
-        Ok(found.and_then(|found| found.access_entry).map(|entry| AccessEntry {
+        Ok(found.and_then(|found| found.access_entry).map(|entry| AccessEntryFacts {
             kind: entry.r#type.unwrap_or_else(|| "STANDARD".to_owned()),
             created: entry.created_at.and_then(timestamp).unwrap_or(Timestamp::MAX),
         }))

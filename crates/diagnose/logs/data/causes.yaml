@@ -1,4 +1,4 @@
-# Why a node fails to launch, register or become Ready. signs.yaml says how each shows in a log.
+# Why a node fails to launch, register or become Ready. signatures.yaml says how each shows in a log.
 # Ids are public and never reused. `fatal`: a machine that has it will not join, however long one waits.
 
 - id: L1

@@ -1,4 +1,4 @@
-//! The known causes, from `data/causes.yaml`.
+//! The known causes of a failed join, loaded from `data/causes.yaml`.
 
 use std::sync::LazyLock;
 
@@ -6,6 +6,7 @@ use serde::Deserialize;
 
 use crate::Stage;
 
+/// One known reason for a node not to join, with its fix. Its id, such as `A1`, is public.
 #[derive(Debug, Clone, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Cause {
@@ -13,11 +14,12 @@ pub struct Cause {
     pub stage: Stage,
     pub title: String,
     pub fix: String,
-    /// A machine that has it will not join, however long one waits.
+    /// An instance with this fault will not join, however long one waits.
     #[serde(default)]
     pub fatal: bool,
 }
 
+/// Returns every known cause.
 pub fn causes() -> &'static [Cause] {
     static CAUSES: LazyLock<Vec<Cause>> = LazyLock::new(|| {
         serde_saphyr::from_str(include_str!("../data/causes.yaml")).expect("data/causes.yaml is valid")
@@ -25,6 +27,7 @@ pub fn causes() -> &'static [Cause] {
     &CAUSES
 }
 
+/// Looks a cause up by its id.
 pub fn cause(id: &str) -> Option<&'static Cause> {
     causes().iter().find(|cause| cause.id == id)
 }

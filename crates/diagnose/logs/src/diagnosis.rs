@@ -1,4 +1,4 @@
-//! The answer: how far a node came, and why no further.
+//! The result of a diagnosis: how far a node came, and why it came no further.
 
 use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 /// The id of a failure that matches no known cause.
 pub const UNKNOWN: &str = "unknown";
 
-/// In the order in which a node passes them.
+/// The stages of joining a cluster, in the order in which a node passes them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Stage {
@@ -37,7 +37,7 @@ impl Stage {
     }
 }
 
-/// A sign of progress, in the order of a boot.
+/// A step of a successful boot. The variants are in the order of the boot.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Milestone {
@@ -66,7 +66,8 @@ impl Milestone {
         }
     }
 
-    /// The stage that a node is in once it has come this far. The ones before it are passed.
+    /// Returns the stage that a node is in once it has reached this milestone. All earlier stages
+    /// are passed.
     pub fn stage(self) -> Stage {
         match self {
             Self::Launched | Self::Booted | Self::UserData | Self::Runtime => Stage::Boot,
@@ -77,13 +78,15 @@ impl Milestone {
     }
 }
 
+/// How sure a diagnosis is of a cause.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Confidence {
-    /// One of several causes of the same sign.
+    /// The cause is one of several that have the same signature.
     Possible,
+    /// The cause is the only known one that fits, but nothing proves it.
     Likely,
-    /// The sign has no other cause, or the configuration confirms this one.
+    /// The signature has no other cause, or the configuration confirms this one.
     Certain,
 }
 
@@ -97,10 +100,11 @@ impl Confidence {
     }
 }
 
+/// Whether the evidence shows that the node joined.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Outcome {
-    /// It registered, and no failure stands.
+    /// The node registered, and no failure is still active.
     Joined,
     Failed,
     /// The evidence shows no failure, and does not reach as far as the registration.
@@ -108,47 +112,50 @@ pub enum Outcome {
     Undecided,
 }
 
+/// One possible cause of a failed join, with its evidence and its fix.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Finding {
-    /// That of a [`Cause`](crate::Cause), or [`UNKNOWN`].
+    /// The id of a [`Cause`](crate::Cause), or [`UNKNOWN`].
     pub id: String,
     pub stage: Stage,
     pub title: String,
     pub confidence: Confidence,
-    /// This machine will not join, however long one waits.
+    /// The instance will not join, however long one waits.
     pub fatal: bool,
-    /// A few lines, shortened and masked.
+    /// A few log lines that show the cause, shortened and with secrets masked.
     pub evidence: Vec<String>,
-    /// For each line of `evidence`, where it is: `SOURCE:LINE`, or `configuration`.
+    /// Where each line of `evidence` comes from: `SOURCE:LINE`, or `configuration`.
     #[serde(default)]
     pub locations: Vec<String>,
     pub fix: String,
 }
 
+/// A milestone that the node reached.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Step {
     pub milestone: Milestone,
-    /// Known if the line has a whole date.
+    /// The time is known only if the line has a full date.
     pub time: Option<Timestamp>,
-    /// The line that shows it; empty if the API or EC2 said so.
+    /// The log line that shows the milestone. It is empty if the API server or EC2 reported it.
     pub text: String,
 }
 
+/// How far a node came, and the likely causes if it failed.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Diagnosis {
     pub outcome: Outcome,
-    /// Where it stopped.
+    /// The stage at which the node stopped.
     pub stage: Option<Stage>,
-    /// Likeliest first. Empty unless it failed.
+    /// The causes, likeliest first. There are none unless the join failed.
     pub causes: Vec<Finding>,
     pub timeline: Vec<Step>,
 }
 
 impl Diagnosis {
-    /// Whether waiting longer is of no use.
+    /// Whether the node is certain never to join, so that it is pointless to wait for it.
     pub fn is_hopeless(&self) -> bool {
         self.causes.first().is_some_and(|first| first.fatal && first.confidence == Confidence::Certain)
     }

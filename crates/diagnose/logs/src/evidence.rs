@@ -1,58 +1,66 @@
-//! What the logs showed, kept as a few lines for each sign, however long they were.
+//! Scans log lines for signatures. Only a few lines of each are kept, so memory does not grow with
+//! the size of the logs.
 
 use std::collections::BTreeMap;
 
 use jiff::Timestamp;
 
-use crate::clock::{self, Clock};
-use crate::signs::{Scratch, TABLE};
+use crate::signatures::{MatchBuffers, TABLE};
+use crate::time::{self, TimeOfYear};
 use crate::{Diagnosis, Facts, Milestone, mask};
 
-/// Of each sign, this many lines from the start of a log are kept, and its last.
+/// For each signature, this many of a log's first matching lines are kept, and also its last one.
 const FIRST_LINES: usize = 3;
-/// Bytes kept on each side of a match. Masking needs to see the name of a secret that is near it.
+/// This many bytes are kept on each side of a match, because masking must see the name that comes
+/// before a secret.
 const KEPT_AROUND: usize = 4096;
 const SHOWN_CHARS: usize = 600;
 
+/// What the logs of one node have shown so far.
 #[derive(Debug, Clone, Default)]
 pub struct Evidence {
-    /// By the number of the sign.
-    pub(crate) sightings: BTreeMap<usize, Sighting>,
+    /// The matches of each signature, by its index in the table.
+    pub(crate) matches: BTreeMap<usize, SignatureMatches>,
     pub(crate) facts: Facts,
     sources: usize,
     lines: u64,
 }
 
+/// The lines that matched one signature, across all sources.
 #[derive(Debug, Clone)]
-pub(crate) struct Sighting {
-    /// Oldest first.
-    pub lines: Vec<Line>,
+pub(crate) struct SignatureMatches {
+    /// The lines that were kept, oldest first.
+    pub lines: Vec<MatchedLine>,
     pub count: u64,
-    pub first: Moment,
-    pub last: Moment,
-    /// For how many seconds the log went on after the last of them.
+    pub first: LinePosition,
+    pub last: LinePosition,
+    /// For how many seconds the log went on after the last match.
     pub silence: Option<i64>,
+    /// How many lines the log has after the last match.
     pub lines_after: u64,
 }
 
+/// A matching line, ready to be shown.
 #[derive(Debug, Clone)]
-pub(crate) struct Line {
+pub(crate) struct MatchedLine {
     pub location: String,
-    /// Masked and shortened.
+    /// The text, shortened and with secrets masked.
     pub text: String,
     pub time: Option<Timestamp>,
 }
 
+/// When a line was written, as far as that is known: by its timestamp, or by its place in its
+/// source.
 #[derive(Debug, Clone, Copy)]
-pub(crate) struct Moment {
-    pub clock: Option<Clock>,
+pub(crate) struct LinePosition {
+    pub clock: Option<TimeOfYear>,
     source: usize,
-    /// Grows with time, within a source.
+    /// A number that grows with time within one source.
     order: i64,
 }
 
-impl Moment {
-    /// False if there is no telling.
+impl LinePosition {
+    /// Whether this line is known to be later than `other`. It is false if their order is unknown.
     pub fn is_after(self, other: Self) -> bool {
         match self.clock.zip(other.clock).map(|(own, other)| own.seconds_after(other)) {
             Some(seconds) if seconds != 0 => seconds > 0,
@@ -62,13 +70,13 @@ impl Moment {
 }
 
 impl Evidence {
-    /// Takes any text: a log, console output, an error of EC2, an event or a condition.
+    /// Scans any text: a log, console output, an error from EC2, an Event or a condition.
     pub fn add_text(&mut self, source: &str, text: &str) {
         // Reading from memory cannot fail.
-        let _ = crate::read::text::read(&mut Scan::new(self, source), &mut text.as_bytes());
+        let _ = crate::read::text::read(&mut SourceScan::new(self, source), &mut text.as_bytes());
     }
 
-    /// Records progress that EC2 or the API vouches for.
+    /// Records a milestone that EC2 or the API server reports.
     pub fn reached(&mut self, milestone: Milestone, time: Option<Timestamp>) {
         self.facts.reached.insert(milestone, time);
     }
@@ -78,15 +86,16 @@ impl Evidence {
         self.lines == 0 && self.facts == Facts::default()
     }
 
+    /// Diagnoses the node from its logs and from `facts`.
     pub fn diagnose(&self, facts: &Facts) -> Diagnosis {
         let mut known = self.facts.clone();
         known.merge(facts);
-        crate::judge::judge(&self.sightings, &known)
+        crate::ranking::diagnose(&self.matches, &known)
     }
 
-    fn add(&mut self, sign: usize, new: Sighting) {
-        let Some(old) = self.sightings.get_mut(&sign) else {
-            self.sightings.insert(sign, new);
+    fn add(&mut self, signature: usize, new: SignatureMatches) {
+        let Some(old) = self.matches.get_mut(&signature) else {
+            self.matches.insert(signature, new);
             return;
         };
         old.count += new.count;
@@ -102,35 +111,38 @@ impl Evidence {
     }
 }
 
-/// The reading of one source. Dropping it hands what it saw to the evidence, so an error half way loses nothing.
-pub(crate) struct Scan<'a> {
+/// The scan of one source. It adds its matches to the evidence when it is dropped, so a read error
+/// half way through loses nothing.
+pub(crate) struct SourceScan<'a> {
     evidence: &'a mut Evidence,
     name: &'a str,
-    scratch: Scratch,
-    /// By the number of the sign: how often it was seen, and its first lines and its last.
-    seen: Vec<(u64, Vec<Raw>)>,
-    /// The sign that every line of this file is.
+    scratch: MatchBuffers,
+    /// For each signature, how often it matched, with its first lines and its last.
+    seen: Vec<(u64, Vec<RawLine>)>,
+    /// The signature that matches this file by its name, and so matches every line of it.
     of_file: Option<usize>,
-    edges: Edges,
+    edges: LogEdges,
     lines: u64,
 }
 
+/// A matching line as it was read. `at` is the offset of the match in `text`.
 #[derive(Default)]
-struct Raw {
+struct RawLine {
     number: u64,
     order: u64,
     text: Vec<u8>,
     at: usize,
 }
 
-/// The starts of the first and the last few lines, which tell when the log ends and which way it runs.
+/// The beginnings of a log's first and last lines. Their timestamps tell when the log ends, and
+/// whether it runs backwards.
 #[derive(Default)]
-struct Edges {
+struct LogEdges {
     first: Vec<Vec<u8>>,
-    last: [Vec<u8>; Edges::LINES],
+    last: [Vec<u8>; LogEdges::LINES],
 }
 
-impl Edges {
+impl LogEdges {
     const LINES: usize = 32;
     const BYTES: usize = 200;
 
@@ -142,19 +154,22 @@ impl Edges {
         start.clone_into(&mut self.last[order as usize % Self::LINES]);
     }
 
-    fn clocks(&self, lines: u64) -> Option<(Clock, Clock)> {
-        let clock = |line: &Vec<u8>| Clock::of(&String::from_utf8_lossy(line));
+    fn clocks(&self, lines: u64) -> Option<(TimeOfYear, TimeOfYear)> {
+        let clock = |line: &Vec<u8>| TimeOfYear::of(&String::from_utf8_lossy(line));
         let mut newest_first = (0..lines).rev().take(Self::LINES).map(|order| &self.last[order as usize % Self::LINES]);
         self.first.iter().find_map(clock).zip(newest_first.find_map(clock))
     }
 }
 
-impl<'a> Scan<'a> {
+impl<'a> SourceScan<'a> {
     pub fn new(evidence: &'a mut Evidence, name: &'a str) -> Self {
         let lower = name.to_lowercase();
-        let of_file = TABLE.signs.iter().position(|sign| sign.rule.file.as_ref().is_some_and(|it| lower.ends_with(it)));
-        let seen = TABLE.signs.iter().map(|_| (0, Vec::new())).collect();
-        Self { evidence, name, scratch: Scratch::default(), seen, of_file, edges: Edges::default(), lines: 0 }
+        let of_file = TABLE
+            .signatures
+            .iter()
+            .position(|signature| signature.spec.file.as_ref().is_some_and(|it| lower.ends_with(it)));
+        let seen = TABLE.signatures.iter().map(|_| (0, Vec::new())).collect();
+        Self { evidence, name, scratch: MatchBuffers::default(), seen, of_file, edges: LogEdges::default(), lines: 0 }
     }
 
     pub fn line(&mut self, number: u64, line: &[u8]) {
@@ -165,11 +180,11 @@ impl<'a> Scan<'a> {
         let order = self.lines;
         self.lines += 1;
         self.edges.note(order, line);
-        let mut keep = |sign: usize, at: usize| {
-            let (count, kept) = &mut self.seen[sign];
+        let mut keep = |signature: usize, at: usize| {
+            let (count, kept) = &mut self.seen[signature];
             *count += 1;
             if kept.len() <= FIRST_LINES {
-                kept.push(Raw::default());
+                kept.push(RawLine::default());
             }
             let Some(raw) = kept.last_mut() else { return };
             let start = at.saturating_sub(KEPT_AROUND);
@@ -179,13 +194,13 @@ impl<'a> Scan<'a> {
             raw.at = at - start;
         };
         TABLE.matches(line, &mut self.scratch, &mut keep);
-        if let Some(sign) = self.of_file {
-            keep(sign, 0);
+        if let Some(signature) = self.of_file {
+            keep(signature, 0);
         }
     }
 }
 
-impl Drop for Scan<'_> {
+impl Drop for SourceScan<'_> {
     fn drop(&mut self) {
         self.evidence.sources += 1;
         self.evidence.lines += self.lines;
@@ -194,26 +209,26 @@ impl Drop for Scan<'_> {
         // Windows lists events newest first.
         let backwards = clocks.is_some_and(|(top, bottom)| top.seconds_after(bottom) > 0);
         let end = clocks.map(|(top, bottom)| if backwards { top } else { bottom });
-        let moment = |raw: &Raw| Moment {
-            clock: Clock::of(&String::from_utf8_lossy(&raw.text)),
+        let position = |raw: &RawLine| LinePosition {
+            clock: TimeOfYear::of(&String::from_utf8_lossy(&raw.text)),
             source,
             order: if backwards { -raw.order.cast_signed() } else { raw.order.cast_signed() },
         };
-        for (sign, (count, mut kept)) in std::mem::take(&mut self.seen).into_iter().enumerate() {
+        for (signature, (count, mut kept)) in std::mem::take(&mut self.seen).into_iter().enumerate() {
             if backwards {
                 kept.reverse();
             }
-            let Some((first, last)) = kept.first().map(moment).zip(kept.last().map(moment)) else { continue };
+            let Some((first, last)) = kept.first().map(position).zip(kept.last().map(position)) else { continue };
             let silence = end.zip(last.clock).map(|(end, last)| end.seconds_after(last));
             let lines_after = if backwards { 0 } else { self.lines - 1 }.abs_diff(last.order.unsigned_abs());
             let lines = kept.iter().map(|raw| raw.shown(self.name)).collect();
-            self.evidence.add(sign, Sighting { lines, count, first, last, silence, lines_after });
+            self.evidence.add(signature, SignatureMatches { lines, count, first, last, silence, lines_after });
         }
     }
 }
 
-impl Raw {
-    fn shown(&self, source: &str) -> Line {
+impl RawLine {
+    fn shown(&self, source: &str) -> MatchedLine {
         let whole = String::from_utf8_lossy(&self.text);
         let masked: Vec<char> = mask(&whole).chars().map(|c| if c.is_control() { ' ' } else { c }).collect();
         let text = if masked.len() <= SHOWN_CHARS {
@@ -222,16 +237,23 @@ impl Raw {
             let before = mask(&String::from_utf8_lossy(&self.text[..self.at])).chars().count();
             shortened(&masked, before)
         };
-        Line { location: format!("{source}:{}", self.number), text, time: clock::timestamp(&whole) }
+        MatchedLine { location: format!("{source}:{}", self.number), text, time: time::timestamp(&whole) }
     }
 }
 
-/// The start of a long line, which says who wrote it and when, and the part around `at`.
+/// Shortens a long line to its beginning, which says who wrote it and when, and the part around
+/// `at`.
 fn shortened(line: &[char], at: usize) -> String {
     let head = SHOWN_CHARS / 4;
     let rest = SHOWN_CHARS - head - 2;
     let start = at.saturating_sub(rest / 2).clamp(head, line.len() - rest);
-    let gap = |is_there: bool| is_there.then_some(&'…');
-    let tail = line[start..start + rest].iter().chain(gap(start + rest < line.len()));
-    line[..head].iter().chain(gap(start > head)).chain(tail).collect()
+    let mut text: String = line[..head].iter().collect();
+    if start > head {
+        text.push('…');
+    }
+    text.extend(&line[start..start + rest]);
+    if start + rest < line.len() {
+        text.push('…');
+    }
+    text
 }

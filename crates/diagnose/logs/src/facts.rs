@@ -1,4 +1,5 @@
-//! What is known from configuration and from the API, as opposed to logs.
+//! What is known about a node from its configuration and from the API server, as opposed to its
+//! logs.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -10,18 +11,19 @@ use crate::Milestone;
 /// The name under which an archive of evidence holds its [`Facts`], as JSON.
 pub const FACTS_FILE: &str = "facts.json";
 
-/// Settles between the causes that share one sign.
+/// Knowledge that decides between causes with the same log signature.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase", tag = "apiVersion", rename = "joiner.sh/v1")]
 pub struct Facts {
-    /// `None` leaves it to the logs.
+    /// Whether the node runs Windows. With `None`, the logs decide.
     pub windows: Option<bool>,
-    /// The node should have joined by now, so evidence with no error in it is no good news.
+    /// The node should have joined by now, so logs without an error still mean a failure.
     pub overdue: bool,
-    /// By the id of a cause, what in the configuration shows it.
+    /// The causes that the configuration confirms, by id, each with what confirms it.
     pub confirmed: BTreeMap<String, String>,
+    /// The ids of the causes that the configuration rules out.
     pub ruled_out: BTreeSet<String>,
-    /// How far EC2 and the API say that the node came, and when.
+    /// The milestones that EC2 and the API server report, with their times.
     pub reached: BTreeMap<Milestone, Option<Timestamp>>,
 }
 
@@ -31,7 +33,7 @@ impl Facts {
         self.confirmed.insert(id.to_owned(), why.into());
     }
 
-    /// One check that fails outweighs another that passes.
+    /// Rules a cause out, unless it is confirmed: a check that fails outweighs another that passes.
     pub fn rule_out(&mut self, id: &str) {
         if !self.confirmed.contains_key(id) {
             self.ruled_out.insert(id.to_owned());

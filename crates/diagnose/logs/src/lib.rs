@@ -1,20 +1,21 @@
-//! Evidence and configuration in, causes out.
+//! Finds in a node's logs why it did not join the cluster.
 //!
-//! [`Evidence`] scans logs for the signs of `data/signs.yaml` and keeps a few lines of each. [`Evidence::diagnose`]
-//! drops the errors that the node got past, takes the earliest stage that is left, and lets [`Facts`] settle between
-//! the causes of one sign.
+//! [`Evidence`] scans logs for the signatures in `data/signatures.yaml`, and keeps a few matching
+//! lines of each. [`Evidence::diagnose`] drops the errors that the node recovered from, and takes
+//! the earliest boot stage that still fails. Where one signature has several causes, [`Facts`]
+//! decide between them.
 
 mod cause;
-mod clock;
 mod diagnosis;
 mod evidence;
 mod facts;
-mod judge;
 mod mask;
 pub mod preflight;
 mod progress;
+mod ranking;
 mod read;
-mod signs;
+mod signatures;
+mod time;
 
 pub use cause::{Cause, cause, causes};
 pub use diagnosis::*;

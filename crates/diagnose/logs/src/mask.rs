@@ -1,4 +1,4 @@
-//! Keeps secrets out of what is shown or stored.
+//! Masks passwords, tokens and keys in text that is shown or stored.
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
@@ -7,21 +7,24 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use regex::{Captures, Regex};
 
+/// The text that replaces a secret.
 pub const MASK: &str = "***";
 
-/// How the name of a variable, flag or key ends if its value is a secret.
+/// Matches the end of the name of a variable, flag or key whose value is a secret.
 const NAME: &str = "(?:pass(?:word|wd|phrase)?|pwd|secret|token|credentials?|signature|[_.-]auth|[_-]pat|\
     (?:api|access|secret|private|license|licence|account|auth|client|encryption|signing|shared|app|master)[_.-]?key|\
     _key|key[_-]data|activation[_-]?code|connection[_-]?string|[_-]dsn|webhook[_-]?url)(?:[_-]?(?:b64|base64|value))?";
 
-/// Within a variable's name, as in `SECRET_KEY_BASE`, unless the name ends in one of [`HARMLESS_ENDS`].
+/// Matches an environment variable with a secret word anywhere in its name, such as
+/// `SECRET_KEY_BASE`. Names that end in one of [`HARMLESS_ENDS`] are exempt.
 const VARIABLE: &str = "[A-Z0-9_]*(?:PASSWORD|PASSWD|SECRET|TOKEN|API_?KEY|PRIVATE_KEY)[A-Z0-9_]*";
 const HARMLESS_ENDS: [&str; 9] = ["_FILE", "_PATH", "_DIR", "_NAME", "_ARN", "_URL", "_TTL", "_SECONDS", "_ENABLED"];
 
-/// Quoted, perhaps with escaped quotes and perhaps cut short, or else up to the next space.
+/// Matches a value. It is either quoted, perhaps with escaped quotes or cut short, or it runs up to
+/// the next space.
 const VALUE: &str = r#"(?:\\+"[^"\n]*"?|""[^"\s,][^"\n]*"*|"(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|[^\s"']+)"#;
 
-/// In each, the group `secret` is what goes.
+/// The patterns of secrets. In each, the capture group `secret` is what is masked.
 static PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     [
         r"(?s)-----BEGIN [A-Z ]*PRIVATE KEY-----(?<secret>.*?)(?:-----END [A-Z ]*PRIVATE KEY-----|\z)".to_owned(),
@@ -50,7 +53,8 @@ static PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
 static ENCODED: LazyLock<Regex> =
     LazyLock::new(|| Regex::new("[0-9A-Za-z+/]{16,}={0,2}").expect("the pattern of base64 is valid"));
 
-/// Unicode's classes would make the patterns many times larger and slower, and names of secrets are ASCII.
+/// Makes `\w` and `\b` match only ASCII. Their Unicode forms would make the patterns many times
+/// larger and slower, and the names of secrets are ASCII.
 fn ascii(pattern: &str) -> String {
     pattern.replace(r"\w", "[0-9A-Za-z_]").replace(r"\b", r"(?-u:\b)")
 }
@@ -69,7 +73,8 @@ pub fn mask(text: &str) -> Cow<'_, str> {
     }
 }
 
-/// Scripts travel in base64, as in Bottlerocket's settings.
+/// Masks a whole run of base64 if it decodes to text with a secret. Scripts are often encoded so,
+/// as in Bottlerocket's settings.
 fn hide_encoded(found: &Captures) -> String {
     let decoded = BASE64_STANDARD.decode(&found[0]).ok().and_then(|bytes| String::from_utf8(bytes).ok());
     if decoded.is_some_and(|text| mask(&text) != text) { MASK.to_owned() } else { found[0].to_owned() }
@@ -98,7 +103,8 @@ fn hide(found: &Captures) -> String {
     }
 }
 
-/// Go chains its errors with colons, as in "failed to verify token: received status 403".
+/// Whether a match is only part of a sentence. Go chains its errors with colons, as in "failed to
+/// verify token: received status 403", where "received" is no secret.
 fn is_sentence(found: &Captures, value: &str) -> bool {
     let part = |name| found.name(name).map_or("", |part| part.as_str());
     let is_word = value.len() < 24 && value.trim_end_matches([':', ',']).chars().all(|c| c.is_ascii_alphabetic());

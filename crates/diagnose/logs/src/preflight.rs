@@ -6,7 +6,8 @@ use joiner_model::preflight::{CheckResult, CheckStatus};
 
 use crate::Facts;
 
-/// Tells a diagnosis what the checks have shown. A cause is ruled out only if every check for it has passed.
+/// Confirms the causes of failed checks in `facts`. A cause is ruled out only if every check for it
+/// has passed.
 pub fn settle(results: &[CheckResult], facts: &mut Facts) {
     let causes = |passed| {
         let chosen = results.iter().filter(move |result| (result.status == CheckStatus::Passed) == passed);

@@ -1,17 +1,20 @@
-//! How far a node came, and which of its errors it has left behind.
+//! Works out how far a node came, and which of its errors it has recovered from.
+//!
+//! A signature of progress sets a mark. A mark is a [`Milestone`], or any other name that an
+//! error's signature refers to, such as `windows`.
 
 use std::collections::BTreeMap;
 
-use crate::evidence::Sighting;
-use crate::signs::{Sign, TABLE};
+use crate::evidence::SignatureMatches;
+use crate::signatures::{Signature, TABLE};
 use crate::{Facts, Milestone, Stage, Step};
 
-/// An error this close to the end of its log, in seconds, is taken to last.
+/// An error within this many seconds of the end of its log is taken to be still active.
 const RECENT: i64 = 90;
-/// Fewer errors than this, after the node got past their stage, are a hiccup.
+/// After the node got past a stage, an error of that stage must come this often to count again.
 const RELAPSE: u64 = 3;
 
-/// The names that `data/signs.yaml` gives the milestones.
+/// The names that `data/signatures.yaml` gives the milestones.
 const MILESTONES: [(Milestone, &str); 8] = [
     (Milestone::Launched, "launched"),
     (Milestone::Booted, "booted"),
@@ -23,16 +26,20 @@ const MILESTONES: [(Milestone, &str); 8] = [
     (Milestone::Ready, "ready"),
 ];
 
+/// Whether an error that was logged still matters.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum State {
-    Stands,
-    /// The node went on to a later stage, but nothing shows that this was put right.
-    Overtaken,
-    Over,
+pub enum ErrorState {
+    /// The error still keeps the node from joining.
+    Active,
+    /// The node went on to a later stage, but nothing shows that the error was fixed.
+    Superseded,
+    /// The node recovered from the error, or the error does not apply to it.
+    Resolved,
 }
 
+/// The marks that a node's logs and facts have set.
 pub struct Progress<'a> {
-    marks: Vec<(&'static str, &'a Sighting)>,
+    marks: Vec<(&'static str, &'a SignatureMatches)>,
     facts: &'a Facts,
 }
 
@@ -57,25 +64,28 @@ fn exits(stage: Stage) -> &'static [&'static str] {
 }
 
 impl<'a> Progress<'a> {
-    pub fn of(sightings: &'a BTreeMap<usize, Sighting>, facts: &'a Facts) -> Self {
-        let marks = sightings.iter().filter_map(|(sign, seen)| Some((TABLE.signs[*sign].rule.mark.as_deref()?, seen)));
+    pub fn of(matches: &'a BTreeMap<usize, SignatureMatches>, facts: &'a Facts) -> Self {
+        let marks = matches
+            .iter()
+            .filter_map(|(signature, seen)| Some((TABLE.signatures[*signature].spec.mark.as_deref()?, seen)));
         Self { marks: marks.collect(), facts }
     }
 
     pub fn has(&self, mark: &str) -> bool {
         match (mark, self.facts.windows) {
             ("windows", Some(windows)) => windows,
-            // Whoever watches the node knows better than a condition that every new claim has.
+            // The caller's facts outweigh the text of a condition, which every new NodeClaim has.
             ("overdue", _) if self.facts.overdue || !self.facts.reached.is_empty() => self.facts.overdue,
-            _ => self.is_vouched(mark) || self.sightings(mark).next().is_some(),
+            _ => self.is_reported(mark) || self.matches(mark).next().is_some(),
         }
     }
 
-    pub fn sightings(&self, mark: &str) -> impl Iterator<Item = &'a Sighting> {
-        self.marks.iter().filter(move |(seen, _)| implies(seen, mark)).map(|(_, sighting)| *sighting)
+    pub fn matches(&self, mark: &str) -> impl Iterator<Item = &'a SignatureMatches> {
+        self.marks.iter().filter(move |(seen, _)| implies(seen, mark)).map(|(_, seen)| *seen)
     }
 
-    fn is_vouched(&self, mark: &str) -> bool {
+    /// Whether EC2 or the API server reports this milestone or a later one.
+    fn is_reported(&self, mark: &str) -> bool {
         milestone(mark).is_some_and(|wanted| self.facts.reached.keys().any(|reached| *reached >= wanted))
     }
 
@@ -84,20 +94,21 @@ impl<'a> Progress<'a> {
     }
 
     /// Whether the mark was seen, and the error is not known to have come after it.
-    fn follows(&self, mark: &str, error: &Sighting) -> bool {
-        self.is_vouched(mark) || self.sightings(mark).any(|seen| !error.last.is_after(seen.last))
+    fn follows(&self, mark: &str, error: &SignatureMatches) -> bool {
+        self.is_reported(mark) || self.matches(mark).any(|seen| !error.last.is_after(seen.last))
     }
 
-    pub fn state(&self, sign: &Sign, stage: Stage, error: &Sighting) -> State {
-        let rule = &sign.rule;
-        let applies = rule.when.iter().all(|mark| self.has(mark)) && !rule.unless.iter().any(|mark| self.has(mark));
-        let has_stopped = rule.repeats.zip(error.silence).is_some_and(|(every, silence)| silence > every)
-            || rule.last.is_some_and(|lines| error.lines_after >= lines);
-        if !applies || has_stopped || rule.until.iter().any(|mark| self.follows(mark, error)) {
-            return State::Over;
+    /// Decides whether a matched error is still active.
+    pub fn state(&self, signature: &Signature, stage: Stage, error: &SignatureMatches) -> ErrorState {
+        let spec = &signature.spec;
+        let applies = spec.when.iter().all(|mark| self.has(mark)) && !spec.unless.iter().any(|mark| self.has(mark));
+        let has_stopped = spec.repeats.zip(error.silence).is_some_and(|(every, silence)| silence > every)
+            || spec.last.is_some_and(|lines| error.lines_after >= lines);
+        if !applies || has_stopped || spec.until.iter().any(|mark| self.follows(mark, error)) {
+            return ErrorState::Resolved;
         }
-        if !self.has_passed(stage) || self.outlives_stage(sign, stage, error) {
-            return State::Stands;
+        if !self.has_passed(stage) || self.outlives_stage(signature, stage, error) {
+            return ErrorState::Active;
         }
         let came_back = !exits(stage).iter().any(|mark| self.follows(mark, error))
             && error.silence.is_none_or(|silence| silence <= RECENT)
@@ -108,37 +119,42 @@ impl<'a> Progress<'a> {
                 Stage::Network | Stage::Identity | Stage::Readiness => error.count >= RELAPSE,
             };
         match (came_back, stage == Stage::Launch || self.has("registered")) {
-            (true, _) => State::Stands,
-            (false, true) => State::Over,
-            (false, false) => State::Overtaken,
+            (true, _) => ErrorState::Active,
+            (false, true) => ErrorState::Resolved,
+            (false, false) => ErrorState::Superseded,
         }
     }
 
-    /// Some faults strike after the launch or leave the node Ready. Their signs name a later mark that ends them.
-    fn outlives_stage(&self, sign: &Sign, stage: Stage, error: &Sighting) -> bool {
-        let only_before_ready = self.sightings("ready").any(|ready| ready.first.is_after(error.last));
-        !sign.rule.until.is_empty() && !matches!(stage, Stage::Boot | Stage::Kubelet) && !only_before_ready
+    /// Whether an error still counts although its stage is passed. Some faults strike after the
+    /// launch, or leave the node Ready. Their signatures name, in `until`, the later mark that ends
+    /// them.
+    fn outlives_stage(&self, signature: &Signature, stage: Stage, error: &SignatureMatches) -> bool {
+        let only_before_ready = self.matches("ready").any(|ready| ready.first.is_after(error.last));
+        !signature.spec.until.is_empty() && !matches!(stage, Stage::Boot | Stage::Kubelet) && !only_before_ready
     }
 
     pub fn timeline(&self) -> Vec<Step> {
         let step = |(milestone, name): &(Milestone, &str)| {
             let line = self.first(name).and_then(|seen| seen.lines.first());
-            let vouched = self.facts.reached.get(milestone);
-            (line.is_some() || vouched.is_some()).then(|| Step {
+            let reported = self.facts.reached.get(milestone);
+            if line.is_none() && reported.is_none() {
+                return None;
+            }
+            Some(Step {
                 milestone: *milestone,
-                time: vouched.copied().flatten().or(line.and_then(|line| line.time)),
+                time: reported.copied().flatten().or(line.and_then(|line| line.time)),
                 text: line.map(|line| line.text.clone()).unwrap_or_default(),
             })
         };
         MILESTONES.iter().filter_map(step).collect()
     }
 
-    fn first(&self, mark: &str) -> Option<&'a Sighting> {
+    fn first(&self, mark: &str) -> Option<&'a SignatureMatches> {
         let seen = self.marks.iter().filter(|(name, _)| *name == mark).map(|(_, seen)| *seen);
         seen.reduce(|a, b| if a.first.is_after(b.first) { b } else { a })
     }
 
-    /// Seconds from the first milestone that has a time to the last.
+    /// Returns the seconds from the first milestone that has a time to the last.
     pub fn duration(&self) -> Option<i64> {
         let mut clocks = MILESTONES.iter().filter_map(|(_, name)| self.first(name)?.first.clock);
         let start = clocks.next()?;

@@ -1,4 +1,5 @@
-//! Files and archives become lines. A format is known by its first bytes, and nothing is held whole.
+//! Turns files and archives into log lines. A format is recognized by its first bytes, and logs are
+//! streamed, never held whole.
 
 mod event_log;
 mod json;
@@ -9,18 +10,20 @@ use std::io::{self, Cursor, Read, Seek};
 
 use flate2::read::MultiGzDecoder;
 
-use crate::evidence::Scan;
-use crate::signs::TABLE;
+use crate::evidence::SourceScan;
+use crate::signatures::TABLE;
 use crate::{Evidence, FACTS_FILE, Facts};
 
-/// What one archive may unpack to.
-const MOST_UNPACKED: u64 = 4 << 30;
-const MOST_FILES: u64 = 20_000;
-/// A rotated log in a collector's archive that was zipped for an issue tracker is four deep.
-const MOST_LAYERS: usize = 5;
-/// A zip is read from its end, so one that comes as a stream has to be held.
-const MOST_HELD: u64 = 64 << 20;
+/// One archive may unpack to at most this many bytes.
+const MAX_UNPACKED: u64 = 4 << 30;
+const MAX_FILES: u64 = 20_000;
+/// Archives may nest this deep. A rotated log, inside the log collector's archive, zipped for an
+/// issue tracker, is four deep.
+const MAX_LAYERS: usize = 5;
+/// A zip is read from its end, so one that arrives as a stream is held in memory, up to this size.
+const MAX_HELD: u64 = 64 << 20;
 
+/// A file, or a file in an archive, could not be read.
 #[derive(Debug, thiserror::Error)]
 #[error("cannot read {name}: {problem}")]
 pub struct ReadError {
@@ -29,23 +32,23 @@ pub struct ReadError {
 }
 
 impl ReadError {
-    /// Whether the file is sound, but of a kind that is not read.
+    /// Whether the file is intact, but of a format that is not supported.
     pub fn is_other_format(&self) -> bool {
         self.problem.kind() == io::ErrorKind::Unsupported
     }
 }
 
-enum Format {
+enum FileFormat {
     Gzip,
     Tar,
     Zip,
     EventLog,
     Text,
-    /// With what to do about it.
+    /// An unsupported format, with advice for the user.
     Other(&'static str),
 }
 
-impl Format {
+impl FileFormat {
     fn of(head: &[u8]) -> Self {
         match head {
             [0x1f, 0x8b, ..] => Self::Gzip,
@@ -68,30 +71,32 @@ impl Format {
     }
 }
 
-/// Whether a file found in a folder or an archive, by its path within that, has nothing to say about a join.
+/// Whether a file in a folder or an archive says nothing about a join, judged by its path in there.
 pub fn is_skipped(path: &str) -> bool {
     TABLE.skips(path)
 }
 
 impl Evidence {
-    /// Reads a log in any known format, or an archive of them. What came before an error is kept.
+    /// Reads a log in any known format, or an archive of logs. What was read before an error is
+    /// kept.
     pub fn read(&mut self, name: &str, mut reader: impl Read) -> Result<(), ReadError> {
         Unpacker::run(self, name, |unpacker| unpacker.any(name, &mut reader, 0))
     }
 
-    /// As [`read`](Self::read), and takes a zip of any size.
+    /// Works like [`read`](Self::read), and also takes a zip of any size.
     pub fn read_seekable(&mut self, name: &str, mut file: impl Read + Seek) -> Result<(), ReadError> {
         Unpacker::run(self, name, |unpacker| {
             let (head, ended) = head(&mut file);
             ended?;
-            match Format::of(&head) {
-                Format::Zip if file.rewind().is_ok() => unpacker.zip(name, file, 0),
+            match FileFormat::of(&head) {
+                FileFormat::Zip if file.rewind().is_ok() => unpacker.zip(name, file, 0),
                 _ => unpacker.any(name, &mut Cursor::new(head).chain(file), 0),
             }
         })
     }
 }
 
+/// Walks through nested archives, within the limits on size, depth and number of files.
 struct Unpacker<'a> {
     evidence: &'a mut Evidence,
     unpacked: &'a Cell<u64>,
@@ -112,30 +117,32 @@ impl Unpacker<'_> {
     }
 
     fn any(&mut self, name: &str, reader: &mut dyn Read, layers: usize) -> io::Result<()> {
-        if layers > MOST_LAYERS {
-            return Err(io::Error::other(format!("archives are nested more than {MOST_LAYERS} deep")));
+        if layers > MAX_LAYERS {
+            return Err(io::Error::other(format!("archives are nested more than {MAX_LAYERS} deep")));
         }
         let (head, ended) = head(reader);
-        let read = self.known(Format::of(&head), name, &mut Cursor::new(head).chain(reader), layers);
+        let read = self.known(FileFormat::of(&head), name, &mut Cursor::new(head).chain(reader), layers);
         ended.and(read)
     }
 
-    fn known(&mut self, format: Format, name: &str, reader: &mut dyn Read, layers: usize) -> io::Result<()> {
+    fn known(&mut self, format: FileFormat, name: &str, reader: &mut dyn Read, layers: usize) -> io::Result<()> {
         match format {
-            Format::Gzip => self.any(name, &mut Counted(MultiGzDecoder::new(reader), self.unpacked), layers + 1),
-            Format::Tar => self.tar(name, reader, layers),
-            Format::Zip => self.zip(name, Cursor::new(held(reader)?), layers),
-            Format::EventLog => event_log::read(&mut Scan::new(self.evidence, name), reader),
-            Format::Text if name.rsplit(['/', '\\']).next() == Some(FACTS_FILE) => {
+            FileFormat::Gzip => {
+                self.any(name, &mut CountingReader(MultiGzDecoder::new(reader), self.unpacked), layers + 1)
+            }
+            FileFormat::Tar => self.tar(name, reader, layers),
+            FileFormat::Zip => self.zip(name, Cursor::new(held(reader)?), layers),
+            FileFormat::EventLog => event_log::read(&mut SourceScan::new(self.evidence, name), reader),
+            FileFormat::Text if name.rsplit(['/', '\\']).next() == Some(FACTS_FILE) => {
                 self.evidence.facts.merge(&serde_json::from_slice::<Facts>(&held(reader)?)?);
                 Ok(())
             }
-            Format::Text => {
+            FileFormat::Text => {
                 let mut builder = encoding_rs_io::DecodeReaderBytesBuilder::new();
                 let mut decoded = builder.utf8_passthru(true).strip_bom(true).build(reader);
-                text::read(&mut Scan::new(self.evidence, name), &mut decoded)
+                text::read(&mut SourceScan::new(self.evidence, name), &mut decoded)
             }
-            Format::Other(advice) => Err(io::Error::new(io::ErrorKind::Unsupported, advice)),
+            FileFormat::Other(advice) => Err(io::Error::new(io::ErrorKind::Unsupported, advice)),
         }
     }
 
@@ -156,7 +163,7 @@ impl Unpacker<'_> {
             let entry = archive.by_index(index)?;
             if entry.is_file() {
                 let path = entry.name()?.replace('\\', "/");
-                self.member(name, &path, &mut Counted(entry, self.unpacked), layers)?;
+                self.member(name, &path, &mut CountingReader(entry, self.unpacked), layers)?;
             }
         }
         Ok(())
@@ -164,8 +171,8 @@ impl Unpacker<'_> {
 
     fn member(&mut self, archive: &str, path: &str, reader: &mut dyn Read, layers: usize) -> io::Result<()> {
         self.files += 1;
-        if self.files > MOST_FILES {
-            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, format!("it holds more than {MOST_FILES} files")));
+        if self.files > MAX_FILES {
+            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, format!("it holds more than {MAX_FILES} files")));
         }
         if is_skipped(path) {
             return Ok(());
@@ -182,30 +189,31 @@ impl Unpacker<'_> {
     }
 }
 
-/// The first bytes, as far as they can be read.
+/// Returns the first bytes that can be read, and the error that ended the read, if any.
 fn head(reader: &mut dyn Read) -> (Vec<u8>, io::Result<()>) {
     let mut head = Vec::new();
     let ended = reader.take(512).read_to_end(&mut head);
     (head, ended.map(drop))
 }
 
+/// Reads a whole stream into memory, up to [`MAX_HELD`].
 fn held(reader: impl Read) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
-    if reader.take(MOST_HELD + 1).read_to_end(&mut bytes)? as u64 > MOST_HELD {
-        return Err(io::Error::other(format!("it is over {} MiB; give it as a file of its own", MOST_HELD >> 20)));
+    if reader.take(MAX_HELD + 1).read_to_end(&mut bytes)? as u64 > MAX_HELD {
+        return Err(io::Error::other(format!("it is over {} MiB; give it as a file of its own", MAX_HELD >> 20)));
     }
     Ok(bytes)
 }
 
-/// Adds what it reads to a total, and fails past [`MOST_UNPACKED`].
-struct Counted<'a, R>(R, &'a Cell<u64>);
+/// A reader that adds the bytes it reads to a shared total, and fails past [`MAX_UNPACKED`].
+struct CountingReader<'a, R>(R, &'a Cell<u64>);
 
-impl<R: Read> Read for Counted<'_, R> {
+impl<R: Read> Read for CountingReader<'_, R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         let read = self.0.read(buffer)?;
         self.1.set(self.1.get() + read as u64);
-        if self.1.get() > MOST_UNPACKED {
-            let message = format!("it unpacks to more than {} GiB", MOST_UNPACKED >> 30);
+        if self.1.get() > MAX_UNPACKED {
+            let message = format!("it unpacks to more than {} GiB", MAX_UNPACKED >> 30);
             return Err(io::Error::new(io::ErrorKind::QuotaExceeded, message));
         }
         Ok(read)

@@ -1,10 +1,11 @@
-//! Bottlerocket refuses to boot with a setting that it does not know.
+//! Checks the keys and types of `settings.kubernetes`, because Bottlerocket refuses to boot with a
+//! setting that it does not know.
 
 use toml_edit::Item;
 
-use crate::boot::System;
-use crate::outcome::{DOES_NOT_APPLY, Outcome, failed, passed, warning, worst};
-use crate::{Case, Fact};
+use crate::outcome::{CheckOutcome, DOES_NOT_APPLY, failed, passed, warning, worst};
+use crate::parsed_user_data::NodeOs;
+use crate::{CheckContext, Fact};
 
 type Fits = fn(&Item) -> bool;
 
@@ -48,13 +49,17 @@ const KEYS: [(&str, Fits, &str); 6] = [
     ),
 ];
 
-pub(super) fn settings(case: &Case) -> Fact<Outcome> {
-    let toml = case.boot.iter().filter(|boot| boot.joins_as == Some(System::Bottlerocket)).flat_map(|boot| &boot.toml);
+pub(super) fn settings(context: &CheckContext) -> Fact<CheckOutcome> {
+    let toml = context
+        .parsed
+        .iter()
+        .filter(|parsed| parsed.joins_as == Some(NodeOs::Bottlerocket))
+        .flat_map(|parsed| &parsed.toml);
     let Some(kubernetes) = toml.flatten().find_map(|all| all.get("settings")?.get("kubernetes")?.as_table_like())
     else {
         return DOES_NOT_APPLY;
     };
-    let judge = |(key, value): (&str, &Item)| match KEYS
+    let check = |(key, value): (&str, &Item)| match KEYS
         .iter()
         .find(|(.., keys)| keys.split_whitespace().any(|it| it == key))
     {
@@ -70,5 +75,5 @@ pub(super) fn settings(case: &Case) -> Fact<Outcome> {
             "mend or remove it, unless it is new in the image",
         ),
     };
-    worst(kubernetes.iter().map(judge).chain([passed("every key of settings.kubernetes is known, and of its type")]))
+    worst(kubernetes.iter().map(check).chain([passed("every key of settings.kubernetes is known, and of its type")]))
 }

@@ -1,4 +1,4 @@
-//! The objects of the cluster that joining depends on, as JSON.
+//! The facts that come from the cluster: the objects that joining depends on, as JSON.
 
 use std::collections::BTreeMap;
 
@@ -9,17 +9,17 @@ use crate::{Fact, UnknownFact};
 const SYSTEM: &str = "kube-system";
 const ADMISSION: &str = "admissionregistration.k8s.io";
 
-/// Objects to list. Each is of version `v1`.
+/// A kind of object that the caller must list for the checks. Each is of version `v1`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Listing {
+pub struct ObjectQuery {
     pub group: &'static str,
     pub kind: &'static str,
     pub plural: &'static str,
-    /// The namespace and name of the only one that matters.
+    /// If only one object matters, this is its namespace and name.
     pub only: Option<(&'static str, &'static str)>,
 }
 
-impl Listing {
+impl ObjectQuery {
     pub(super) const AWS_AUTH: Self = Self::one("ConfigMap", "configmaps", "aws-auth");
     pub(super) const CNI_CONFIG: Self = Self::one("ConfigMap", "configmaps", "amazon-vpc-cni");
     pub(super) const CNI_ACCOUNT: Self = Self::one("ServiceAccount", "serviceaccounts", "aws-node");
@@ -39,7 +39,8 @@ impl Listing {
         Self { group, kind, plural, only: None }
     }
 
-    /// A manifest may leave its namespace to `kubectl -n`.
+    /// Whether the object is one that this query lists. An object without a namespace matches,
+    /// because a manifest may leave that to `kubectl -n`.
     pub fn holds(&self, object: &Value) -> bool {
         let metadata = &object["metadata"];
         let is_the_one = |(namespace, name): (&str, &str)| {
@@ -48,7 +49,7 @@ impl Listing {
         object["kind"] == self.kind && self.only.is_none_or(is_the_one)
     }
 
-    /// What RBAC must allow.
+    /// Describes the RBAC permission that the query needs.
     pub fn permission(&self) -> String {
         match self.only {
             Some((namespace, name)) => format!("list {}/{name} in {namespace}", self.plural),
@@ -57,42 +58,43 @@ impl Listing {
     }
 }
 
+/// The result of each [`ObjectQuery`].
 #[derive(Debug, Clone, Default)]
 pub struct ClusterFacts {
-    listed: BTreeMap<Listing, Fact<Vec<Value>>>,
-    /// Files show some of a cluster's objects, so the absence of one says nothing.
+    listed: BTreeMap<ObjectQuery, Fact<Vec<Value>>>,
+    /// The objects came from files, which show only part of a cluster. The absence of an object
+    /// then proves nothing.
     partial: bool,
 }
 
 impl ClusterFacts {
     pub fn from_files(objects: &[Value]) -> Self {
-        let pick = |listing: Listing| {
-            let found: Vec<_> = objects.iter().filter(|object| listing.holds(object)).cloned().collect();
-            (!found.is_empty()).then_some((listing, Ok(found)))
+        let pick = |query: ObjectQuery| {
+            let found: Vec<_> = objects.iter().filter(|object| query.holds(object)).cloned().collect();
+            if found.is_empty() { None } else { Some((query, Ok(found))) }
         };
-        Self { listed: Listing::ALL.into_iter().filter_map(pick).collect(), partial: true }
+        Self { listed: ObjectQuery::ALL.into_iter().filter_map(pick).collect(), partial: true }
     }
 
-    pub fn insert(&mut self, listing: Listing, objects: Fact<Vec<Value>>) {
-        self.listed.insert(listing, objects);
+    pub fn insert(&mut self, query: ObjectQuery, objects: Fact<Vec<Value>>) {
+        self.listed.insert(query, objects);
     }
 
-    pub(super) fn all(&self, listing: Listing) -> Fact<&[Value]> {
-        let absent = || match listing.only {
-            Some((namespace, name)) => {
-                UnknownFact::new(format!("the input has no {} {namespace}/{name}", listing.kind))
-            }
-            None => UnknownFact::new(format!("the input has no {}", listing.kind)),
+    pub(super) fn all(&self, query: ObjectQuery) -> Fact<&[Value]> {
+        let absent = || match query.only {
+            Some((namespace, name)) => UnknownFact::new(format!("the input has no {} {namespace}/{name}", query.kind)),
+            None => UnknownFact::new(format!("the input has no {}", query.kind)),
         };
-        Ok(self.listed.get(&listing).ok_or_else(absent)?.as_ref()?)
+        Ok(self.listed.get(&query).ok_or_else(absent)?.as_ref()?)
     }
 
-    pub(super) fn one(&self, listing: Listing) -> Fact<Option<&Value>> {
-        Ok(self.all(listing)?.last())
+    pub(super) fn one(&self, query: ObjectQuery) -> Fact<Option<&Value>> {
+        Ok(self.all(query)?.last())
     }
 
-    /// For a conclusion from the absence of `what`.
-    pub(super) fn is_whole(&self, what: &str) -> Fact<()> {
+    /// Fails if the input is partial. A check calls this before it draws a conclusion from the
+    /// absence of `what`.
+    pub(super) fn require_complete(&self, what: &str) -> Fact<()> {
         if self.partial { Err(UnknownFact::new(format!("the input has no {what}"))) } else { Ok(()) }
     }
 }

@@ -1,15 +1,16 @@
-//! Whether the kubelet will start with what the user data tells it.
+//! Checks that the kubelet will start with the labels, flags and reservations in the user data.
 
 use std::sync::LazyLock;
 
 use joiner_model::{InstanceType, NodePool, keys, quantity};
 use regex::Regex;
 
-use crate::boot::{Boot, is_computed};
-use crate::outcome::{DOES_NOT_APPLY, Outcome, doubted, failed, listed, passed, warning, worst};
-use crate::{Case, Fact, UnknownFact};
+use crate::outcome::{CheckOutcome, DOES_NOT_APPLY, downgraded, failed, listed, passed, warning, worst};
+use crate::parsed_user_data::{ParsedUserData, is_computed};
+use crate::{CheckContext, Fact, UnknownFact};
 
-/// By the minor version that removed them, from Kubernetes' release notes.
+/// Kubelet flags that were removed, by the minor version that removed them. They come from
+/// Kubernetes' release notes.
 const REMOVED_FLAGS: [(u32, &str); 9] = [
     (15, "allow-privileged cadvisor-port"),
     (23, "seccomp-profile-root"),
@@ -34,32 +35,34 @@ const OLDEST_MINOR: u32 = 28;
 /// How many minor versions a kubelet may be behind the API server.
 const SKEW: u32 = 3;
 
-pub(super) fn control_plane_minor(case: &Case) -> Option<u32> {
-    minor_in(case.facts.told.kubernetes_version.as_ref()?)
+pub(super) fn control_plane_minor(context: &CheckContext) -> Option<u32> {
+    minor_in(context.facts.cluster_settings.kubernetes_version.as_ref()?)
 }
 
-/// The `34` of `v1.34.2` or of `amazon-eks-node-1.34-v20250101`.
+/// Returns the `34` of `v1.34.2` or of `amazon-eks-node-1.34-v20250101`.
 fn minor_in(text: &str) -> Option<u32> {
     static VERSION: LazyLock<Regex> =
         LazyLock::new(|| Regex::new(r"(?:^v?|-)1\.(\d\d)\b").expect("a valid expression"));
     VERSION.captures(text)?[1].parse().ok()
 }
 
-/// Only AWS's own names are sure to hold the version of Kubernetes, and not some other.
-fn image_minors<'a>(case: &'a Case) -> impl Iterator<Item = (&'a str, u32)> {
-    let images = case.account.images.iter().flatten().flatten().filter(|image| image.from_amazon);
+/// Returns each AMI's Kubernetes minor version. Only the names of AWS's own AMIs are trusted,
+/// because a number in another name may be any version.
+fn image_minors<'a>(context: &'a CheckContext) -> impl Iterator<Item = (&'a str, u32)> {
+    let images = context.account.images.iter().flatten().flatten().filter(|image| image.from_amazon);
     images.filter_map(|image| Some((image.id.as_str(), minor_in(&image.name)?)))
 }
 
-fn understood<'a>(case: &'a Case) -> Fact<&'a Boot> {
-    let boot = case.boot.as_ref()?;
-    boot.joins_as
-        .map(|_| boot)
+fn understood<'a>(context: &'a CheckContext) -> Fact<&'a ParsedUserData> {
+    let parsed = context.parsed.as_ref()?;
+    parsed
+        .joins_as
+        .map(|_| parsed)
         .ok_or_else(|| UnknownFact::new("the user data starts the kubelet in a way that is not read"))
 }
 
-pub(super) fn labels(case: &Case) -> Fact<Outcome> {
-    let refused: Vec<_> = understood(case)?.labels.iter().filter(|key| is_refused(key)).collect();
+pub(super) fn labels(context: &CheckContext) -> Fact<CheckOutcome> {
+    let refused: Vec<_> = understood(context)?.labels.iter().filter(|key| is_refused(key)).collect();
     if refused.is_empty() {
         return passed("the kubelet may set all of its labels");
     }
@@ -75,68 +78,74 @@ fn is_refused(key: &str) -> bool {
     (under("kubernetes.io") || under("k8s.io")) && !is_its_own && !well_known.contains(&keys::canonical(key))
 }
 
-pub(super) fn flags(case: &Case) -> Fact<Outcome> {
-    let boot = understood(case)?;
-    let minor = image_minors(case).map(|(_, minor)| minor).max().or_else(|| control_plane_minor(case));
-    let judge = |(name, _): &(String, String)| {
+pub(super) fn flags(context: &CheckContext) -> Fact<CheckOutcome> {
+    let parsed = understood(context)?;
+    let minor = image_minors(context).map(|(_, minor)| minor).max().or_else(|| control_plane_minor(context));
+    let check = |(name, _): &(String, String)| {
         let removed = REMOVED_FLAGS.iter().find(|(_, names)| names.split_whitespace().any(|it| it == name));
         let Some((since, _)) = removed else { return DOES_NOT_APPLY };
         let message = format!("the kubelet has no flag --{name} since 1.{since}");
         let outcome = failed("K2", message, "remove it from spec.userData");
         match minor {
             _ if *since <= minor.unwrap_or(OLDEST_MINOR) => outcome,
-            Some(minor) => doubted(outcome, &format!("; it still works with 1.{minor}")),
-            None => doubted(outcome, ", and the kubelet's version is not known"),
+            Some(minor) => downgraded(outcome, &format!("; it still works with 1.{minor}")),
+            None => downgraded(outcome, ", and the kubelet's version is not known"),
         }
     };
-    worst(boot.flags.iter().map(judge).chain([passed("the kubelet is given no flag that was removed")]))
+    worst(parsed.flags.iter().map(check).chain([passed("the kubelet is given no flag that was removed")]))
 }
 
-pub(super) fn reservations(case: &Case) -> Fact<Outcome> {
-    let boot = understood(case)?;
-    let subject = &case.facts.subject;
-    let is_allowed = |machine: &&InstanceType| subject.pools.iter().any(|pool| allows(pool, machine));
+pub(super) fn reservations(context: &CheckContext) -> Fact<CheckOutcome> {
+    let parsed = understood(context)?;
+    let subject = &context.facts.subject;
+    let is_allowed = |instance_type: &&InstanceType| subject.pools.iter().any(|pool| allows(pool, instance_type));
     let allowed: Vec<_> = subject.types.iter().filter(is_allowed).collect();
-    let judge = |resource: &str| {
-        let amounts = boot.reserved.iter().filter(|((_, name), amount)| name == resource && !is_computed(amount));
+    let check = |resource: &str| {
+        let amounts = parsed.reserved.iter().filter(|((_, name), amount)| name == resource && !is_computed(amount));
         let Ok(amounts) = amounts.map(|(_, amount)| quantity::parse(resource, amount)).collect::<Result<Vec<_>, _>>()
         else {
             return failed("K3", format!("a reservation of {resource} is not a quantity"), "mend it in spec.userData");
         };
         let reserved = amounts.into_iter().fold(0, i64::saturating_add);
-        let small: Vec<_> = allowed.iter().filter(|machine| machine.capacity.get(resource) < reserved).collect();
-        // The planner buys no type on which the class's own settings leave nothing.
-        let bought: Vec<_> = small.iter().filter(|machine| machine.allocatable.get(resource) > 0).collect();
+        let small: Vec<_> =
+            allowed.iter().filter(|instance_type| instance_type.capacity.get(resource) < reserved).collect();
+        // The planner never launches a type on which the class's own settings leave nothing
+        // allocatable.
+        let bought: Vec<_> = small.iter().filter(|instance_type| instance_type.allocatable.get(resource) > 0).collect();
         let message =
             |types| format!("{} of {resource} is reserved, more than {types}", quantity::format(resource, reserved));
         let fix = "lower the reservations, or set them in spec.kubelet, where the planner sees them";
         if !small.is_empty() && small.len() == allowed.len() {
             failed("K3", message("any instance type of the pools has".to_owned()), fix)
         } else if !bought.is_empty() {
-            warning("K3", message(format!("there is on {}", listed(bought.iter().map(|machine| &machine.name)))), fix)
+            warning(
+                "K3",
+                message(format!("there is on {}", listed(bought.iter().map(|instance_type| &instance_type.name)))),
+                fix,
+            )
         } else if reserved > 0 && allowed.is_empty() {
             Err(UnknownFact::new("no pool allows an instance type of this class"))
         } else {
             passed("the reservations leave room on every type that would be bought")
         }
     };
-    worst([keys::CPU, keys::MEMORY, keys::EPHEMERAL_STORAGE].map(judge))
+    worst([keys::CPU, keys::MEMORY, keys::EPHEMERAL_STORAGE].map(check))
 }
 
-/// Zones and capacity types are left aside.
-fn allows(pool: &NodePool, machine: &InstanceType) -> bool {
-    let is_about_type = |key: &str| key.starts_with(keys::INSTANCE_PREFIX) || machine.labels.contains_key(key);
-    pool.template.requirements.iter().all(|rule| !is_about_type(&rule.key) || rule.matches(&machine.labels))
+/// Whether a NodePool's requirements allow an instance type. Zones and capacity types are ignored.
+fn allows(pool: &NodePool, instance_type: &InstanceType) -> bool {
+    let is_about_type = |key: &str| key.starts_with(keys::INSTANCE_PREFIX) || instance_type.labels.contains_key(key);
+    pool.template.requirements.iter().all(|rule| !is_about_type(&rule.key) || rule.matches(&instance_type.labels))
 }
 
-pub(super) fn version(case: &Case) -> Fact<Outcome> {
-    if case.class.alias().is_some() {
+pub(super) fn version(context: &CheckContext) -> Fact<CheckOutcome> {
+    if context.class.alias().is_some() {
         return DOES_NOT_APPLY;
     }
-    case.account.images.as_ref()?;
+    context.account.images.as_ref()?;
     let server =
-        control_plane_minor(case).ok_or_else(|| UnknownFact::new("the control plane's version is not known"))?;
-    let judge = |(id, minor): (&str, u32)| {
+        control_plane_minor(context).ok_or_else(|| UnknownFact::new("the control plane's version is not known"))?;
+    let check = |(id, minor): (&str, u32)| {
         let message = format!("{id} has kubelet 1.{minor}, and the control plane runs 1.{server}");
         match server.checked_sub(minor) {
             Some(0..=SKEW) => passed(message),
@@ -147,5 +156,5 @@ pub(super) fn version(case: &Case) -> Fact<Outcome> {
             ),
         }
     };
-    worst(image_minors(case).map(judge))
+    worst(image_minors(context).map(check))
 }

@@ -1,24 +1,26 @@
-//! Whether the nodes of a class will join, judged before any is launched. Facts go in, and results come out.
+//! Preflight checks: whether the nodes of an EC2NodeClass will join, judged before any is launched.
 //!
-//! Each fact is either known or a [`UnknownFact`]. A check that meets a gap is not checked, unless what it does know is enough
-//! to fail it. A check that does not apply, such as one for Windows on a Linux class, gives no result.
+//! The caller gathers the facts, and nothing here does I/O. Each fact is either known or an
+//! [`UnknownFact`]. A check that needs an unknown fact is reported as not checked, unless what it
+//! does know is enough to fail it. A check that does not apply, such as one for Windows on a Linux
+//! class, gives no result.
 
 mod access;
 mod account;
 mod addons;
-mod boot;
 mod bottlerocket;
 mod cluster;
-mod filters;
-mod identity;
+mod cluster_identity;
 mod kubelet;
 mod launch;
 mod network;
 mod outcome;
-mod paths;
+mod parsed_user_data;
 mod policy;
 mod queue;
+mod reachability;
 mod role;
+mod traffic_rules;
 mod user_data;
 mod vpc;
 
@@ -26,19 +28,21 @@ use joiner_model::preflight::{CheckResult, Subject};
 use joiner_model::{NodeClass, Timestamp};
 
 pub use account::*;
-pub use cluster::{ClusterFacts, Listing};
+pub use cluster::{ClusterFacts, ObjectQuery};
 pub use network::*;
 pub use queue::{QueueFacts, QueueRule, check_queue};
 
-use self::boot::Boot;
-use self::outcome::Outcome;
+use self::outcome::CheckOutcome;
+use self::parsed_user_data::ParsedUserData;
 
+/// Something that a check needs to know, or the reason why it is not known.
 pub type Fact<T> = Result<T, UnknownFact>;
 
 /// Why a fact is not known.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct UnknownFact {
     pub reason: String,
+    /// The permission that was missing, if that is the reason.
     pub permission: Option<String>,
 }
 
@@ -53,12 +57,12 @@ impl UnknownFact {
 }
 
 impl From<&UnknownFact> for UnknownFact {
-    fn from(gap: &UnknownFact) -> Self {
-        gap.clone()
+    fn from(unknown: &UnknownFact) -> Self {
+        unknown.clone()
     }
 }
 
-/// What the controller tells new nodes.
+/// The cluster's settings that the controller writes into the user data of new nodes.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ClusterSettings {
     pub cluster_name: Option<String>,
@@ -66,32 +70,36 @@ pub struct ClusterSettings {
     pub ca_bundle: Option<String>,
     pub service_cidr: Option<String>,
     pub dns_ip: Option<String>,
-    /// Of the control plane, such as `1.34`.
+    /// The control plane's version, such as `1.34`.
     pub kubernetes_version: Option<String>,
 }
 
+/// Everything that the checks of one EC2NodeClass read.
 #[derive(Debug, Clone)]
 pub struct ClassFacts {
     pub subject: Subject,
     pub now: Timestamp,
-    pub told: ClusterSettings,
+    pub cluster_settings: ClusterSettings,
     pub cluster: ClusterFacts,
     pub account: AccountFacts,
 }
 
-/// The facts, with the user data that follows from them.
-struct Case<'a> {
+/// What each check is given: the facts, and the user data that is rendered from them.
+struct CheckContext<'a> {
     facts: &'a ClassFacts,
     class: &'a NodeClass,
     account: &'a AccountFacts,
     rendered: Result<String, joiner_bootstrap::Error>,
-    boot: Fact<Boot>,
+    parsed: Fact<ParsedUserData>,
 }
 
-/// A name, the causes that it looks for, and how.
-type Check = (&'static str, &'static [&'static str], fn(&Case) -> Fact<Outcome>);
+/// A check's name, the ids of the causes that it looks for, and its function.
+type Check = (&'static str, &'static [&'static str], fn(&CheckContext) -> Fact<CheckOutcome>);
 
-/// In the order in which a node would meet them.
+/// The name of the check of Bottlerocket's settings, which `joiner migrate check` reports too.
+pub const BOTTLEROCKET_SETTINGS_CHECK: &str = "bottlerocket-settings";
+
+/// Every check of an EC2NodeClass, in the order in which a node would meet the faults.
 const CHECKS: &[Check] = &[
     ("image", &["L7", "B9"], launch::image),
     ("volume-size", &["L9"], launch::volume_size),
@@ -104,22 +112,22 @@ const CHECKS: &[Check] = &[
     ("instance-metadata", &["L12"], launch::instance_metadata),
     ("user-data", &["L11", "B1", "B2", "B6", "W1"], user_data::format),
     ("cluster-settings", &["B3"], user_data::cluster_settings),
-    ("bottlerocket-settings", &["B7"], bottlerocket::settings),
+    (BOTTLEROCKET_SETTINGS_CHECK, &["B7"], bottlerocket::settings),
     ("boot-script", &[], user_data::script),
     ("kubelet-labels", &["K1"], kubelet::labels),
     ("kubelet-flags", &["K2"], kubelet::flags),
     ("kubelet-reservations", &["K3"], kubelet::reservations),
     ("kubelet-version", &[], kubelet::version),
-    ("cluster-name", &["A4"], identity::name),
-    ("cluster-endpoint", &["K6"], identity::endpoint),
-    ("cluster-ca", &["K7"], identity::authority),
-    ("service-range", &["W8"], identity::service_range),
-    ("ip-family", &["W9"], identity::ip_family),
+    ("cluster-name", &["A4"], cluster_identity::name),
+    ("cluster-endpoint", &["K6"], cluster_identity::endpoint),
+    ("cluster-ca", &["K7"], cluster_identity::ca_bundle),
+    ("service-range", &["W8"], cluster_identity::service_range),
+    ("ip-family", &["W9"], cluster_identity::ip_family),
     ("vpc-dns", &["A7"], vpc::dns),
-    ("ec2-path", &["B4"], paths::ec2),
-    ("api-path", &["K5"], paths::api_server),
+    ("ec2-path", &["B4"], reachability::ec2),
+    ("api-path", &["K5"], reachability::api_server),
     ("node-access", &["A1", "A2", "A3", "A8", "W6"], access::node_access),
-    ("ecr-path", &["R1"], paths::registry),
+    ("ecr-path", &["R1"], reachability::registry),
     ("image-pull", &["R2"], role::image_pull),
     ("cni", &["R1"], addons::cni),
     ("windows-ipam", &["W7"], addons::windows_ipam),
@@ -131,24 +139,27 @@ const CHECKS: &[Check] = &[
     ("boot-logs", &[], role::boot_logs),
 ];
 
+/// Returns the name of every check, including that of the interruption queue.
 pub fn check_names() -> impl Iterator<Item = &'static str> {
     CHECKS.iter().map(|(name, ..)| *name).chain([queue::NAME])
 }
 
+/// Runs every check that applies to an EC2NodeClass.
 pub fn check_class(facts: &ClassFacts) -> Vec<CheckResult> {
-    // The boot shipper, which an annotation adds, is not the user's to answer for.
+    // The annotation that adds the boot log shipper is dropped, so that the checks judge only what
+    // the user wrote.
     let plain = NodeClass { annotations: Default::default(), ..NodeClass::clone(&facts.subject.class) };
-    let rendered = user_data::render(facts, &plain, facts.told.cluster_name.as_deref().unwrap_or("$name"));
-    let boot = match &rendered {
-        Ok(text) => Ok(Boot::read(text)),
+    let rendered = user_data::render(facts, &plain, facts.cluster_settings.cluster_name.as_deref().unwrap_or("$name"));
+    let parsed = match &rendered {
+        Ok(text) => Ok(ParsedUserData::read(text)),
         Err(_) => Err(UnknownFact::new("the user data cannot be made")),
     };
-    let case = Case { facts, class: &facts.subject.class, account: &facts.account, rendered, boot };
-    CHECKS.iter().filter_map(|(name, causes, check)| outcome::result(name, causes, check(&case))).collect()
+    let context = CheckContext { facts, class: &facts.subject.class, account: &facts.account, rendered, parsed };
+    CHECKS.iter().filter_map(|(name, causes, check)| outcome::result(name, causes, check(&context))).collect()
 }
 
-impl Case<'_> {
-    /// `None` where the cluster is not EKS's.
+impl CheckContext<'_> {
+    /// Returns the EKS cluster, or `None` if the cluster is self-managed.
     fn eks(&self) -> Fact<Option<&EksCluster>> {
         match self.account.eks.as_ref()? {
             None if self.expects_eks() => Err(UnknownFact::new("EKS has no cluster of this name")),
@@ -156,11 +167,12 @@ impl Case<'_> {
         }
     }
 
-    /// Nodes are sent to an address of EKS's, or only EKS could give them one.
+    /// Whether the cluster must be EKS: nodes are sent to an EKS endpoint, or only EKS could give
+    /// them an endpoint.
     fn expects_eks(&self) -> bool {
-        let told = self.facts.told.endpoint.as_deref();
-        let written = self.boot.as_ref().ok().and_then(|boot| boot.endpoint.as_deref());
-        match written.or(told) {
+        let configured = self.facts.cluster_settings.endpoint.as_deref();
+        let written = self.parsed.as_ref().ok().and_then(|parsed| parsed.endpoint.as_deref());
+        match written.or(configured) {
             Some(endpoint) => [".eks.amazonaws.com", ".api.aws"].iter().any(|domain| endpoint.contains(domain)),
             None => self.class.family() != joiner_model::ImageFamily::Custom,
         }
@@ -168,8 +180,8 @@ impl Case<'_> {
 
     fn is_windows(&self) -> bool {
         match user_data::systems(self).first() {
-            Some((system, _)) => *system == boot::System::Windows,
-            None => self.boot.as_ref().is_ok_and(|boot| boot.is_powershell),
+            Some((system, _)) => *system == parsed_user_data::NodeOs::Windows,
+            None => self.parsed.as_ref().is_ok_and(|parsed| parsed.is_powershell),
         }
     }
 

@@ -1,17 +1,20 @@
-//! What IAM policies allow. Conditions are not evaluated, so a statement that has one only may apply.
+//! Evaluates what IAM policies allow. Conditions are not evaluated, so a statement with a condition
+//! gives `Maybe`.
 
 use serde_json::Value;
 
-use crate::Policies;
+use crate::RolePolicies;
 
+/// An answer that may be uncertain. The variants are ordered so that `min` means "and", and `max`
+/// means "or".
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Answer {
+pub(super) enum Tristate {
     No,
     Maybe,
     Yes,
 }
 
-impl Answer {
+impl Tristate {
     fn of(holds: bool) -> Self {
         if holds { Self::Yes } else { Self::No }
     }
@@ -25,35 +28,36 @@ impl Answer {
     }
 }
 
+/// An API call to evaluate against policies.
 #[derive(Debug, Clone, Copy, Default)]
-pub(super) struct Request<'a> {
+pub(super) struct IamRequest<'a> {
     pub action: &'a str,
-    /// `None` where it is not known, so that only `*` is sure to cover it.
+    /// This is `None` if the resource is unknown. Only `*` is then sure to cover it.
     pub resource: Option<&'a str>,
-    /// For a resource's policy, the ARNs or the service that ask.
+    /// For a resource-based policy, these are the ARNs or the service that make the call.
     pub principals: &'a [&'a str],
-    /// Take it that the conditions of an `Allow` hold, and that those of a `Deny` do not.
+    /// Assume that the conditions of an `Allow` hold, and that those of a `Deny` do not.
     pub trusts_conditions: bool,
 }
 
-impl Policies {
-    pub(super) fn allow(&self, action: &str, resource: Option<&str>) -> Answer {
-        let request = Request { action, resource, ..Request::default() };
-        let bounded = self.boundary.as_ref().map_or(Answer::Yes, |boundary| request.is_allowed_by([boundary]));
+impl RolePolicies {
+    pub(super) fn allow(&self, action: &str, resource: Option<&str>) -> Tristate {
+        let request = IamRequest { action, resource, ..IamRequest::default() };
+        let bounded = self.boundary.as_ref().map_or(Tristate::Yes, |boundary| request.is_allowed_by([boundary]));
         request.is_allowed_by(&self.documents).min(bounded)
     }
 }
 
-impl Request<'_> {
-    pub fn is_allowed_by<'a>(&self, documents: impl IntoIterator<Item = &'a Value>) -> Answer {
-        let mut allowed = Answer::No;
-        let mut denied = Answer::No;
+impl IamRequest<'_> {
+    pub fn is_allowed_by<'a>(&self, documents: impl IntoIterator<Item = &'a Value>) -> Tristate {
+        let mut allowed = Tristate::No;
+        let mut denied = Tristate::No;
         for statement in documents.into_iter().flat_map(|document| one_or_many(&document["Statement"])) {
             let allows = statement["Effect"] == "Allow";
             let conditions = match statement["Condition"].as_object().is_some_and(|all| !all.is_empty()) {
-                false => Answer::Yes,
-                true if self.trusts_conditions => Answer::of(allows),
-                true => Answer::Maybe,
+                false => Tristate::Yes,
+                true if self.trusts_conditions => Tristate::of(allows),
+                true => Tristate::Maybe,
             };
             let so_far = if allows { &mut allowed } else { &mut denied };
             *so_far = self.is_covered_by(statement).min(conditions).max(*so_far);
@@ -61,30 +65,30 @@ impl Request<'_> {
         allowed.min(denied.not())
     }
 
-    fn is_covered_by(&self, statement: &Value) -> Answer {
+    fn is_covered_by(&self, statement: &Value) -> Tristate {
         let action = self.action.to_lowercase();
-        let actions = element(statement, "Action", |pattern| Answer::of(is_like(&pattern.to_lowercase(), &action)));
+        let actions = element(statement, "Action", |pattern| Tristate::of(is_like(&pattern.to_lowercase(), &action)));
         let resources = element(statement, "Resource", |pattern| match self.resource {
-            _ if pattern == "*" => Answer::Yes,
-            Some(arn) if !pattern.contains("${") => Answer::of(is_like(pattern, arn)),
-            _ => Answer::Maybe,
+            _ if pattern == "*" => Tristate::Yes,
+            Some(arn) if !pattern.contains("${") => Tristate::of(is_like(pattern, arn)),
+            _ => Tristate::Maybe,
         });
         let principals =
-            element(statement, "Principal", |name| Answer::of(name == "*" || self.principals.contains(&name)));
+            element(statement, "Principal", |name| Tristate::of(name == "*" || self.principals.contains(&name)));
         actions.min(resources).min(principals)
     }
 }
 
 /// Whether the element `name`, or its `Not` form, covers a request. A statement that has neither does.
-fn element(statement: &Value, name: &str, covers: impl Fn(&str) -> Answer) -> Answer {
+fn element(statement: &Value, name: &str, covers: impl Fn(&str) -> Tristate) -> Tristate {
     let any = |value: &Value| {
         let lists: Vec<_> = value.as_object().map_or(vec![value], |by_kind| by_kind.values().collect());
-        lists.into_iter().flat_map(one_or_many).filter_map(Value::as_str).map(&covers).max().unwrap_or(Answer::No)
+        lists.into_iter().flat_map(one_or_many).filter_map(Value::as_str).map(&covers).max().unwrap_or(Tristate::No)
     };
     match (statement.get(name), statement.get(format!("Not{name}"))) {
         (Some(value), _) => any(value),
         (None, Some(value)) => any(value).not(),
-        (None, None) => Answer::Yes,
+        (None, None) => Tristate::Yes,
     }
 }
 
@@ -96,7 +100,8 @@ pub(super) fn one_or_many(value: &Value) -> &[Value] {
     }
 }
 
-/// With IAM's wildcards `*` and `?`, in time proportional to the product of the lengths at worst.
+/// Matches with IAM's wildcards `*` and `?`. At worst, the time is proportional to the product of
+/// the two lengths.
 fn is_like(pattern: &str, text: &str) -> bool {
     let pattern = pattern.as_bytes();
     let text = text.as_bytes();
@@ -105,9 +110,20 @@ fn is_like(pattern: &str, text: &str) -> bool {
     let mut last_star = None;
     while read < text.len() {
         match (pattern.get(at), last_star) {
-            (Some(b'*'), _) => (at, last_star) = (at + 1, Some((at + 1, read))),
-            (Some(byte), _) if *byte == b'?' || *byte == text[read] => (at, read) = (at + 1, read + 1),
-            (_, Some((after, from))) => (at, read, last_star) = (after, from + 1, Some((after, from + 1))),
+            (Some(b'*'), _) => {
+                at += 1;
+                last_star = Some((at, read));
+            }
+            (Some(byte), _) if *byte == b'?' || *byte == text[read] => {
+                at += 1;
+                read += 1;
+            }
+            // On a mismatch, the last `*` takes one more byte.
+            (_, Some((after, from))) => {
+                at = after;
+                read = from + 1;
+                last_star = Some((at, read));
+            }
             (_, None) => return false,
         }
     }
@@ -118,7 +134,7 @@ fn is_like(pattern: &str, text: &str) -> bool {
 mod tests {
     use serde_json::json;
 
-    use super::Answer::{Maybe, No, Yes};
+    use super::Tristate::{Maybe, No, Yes};
     use super::*;
 
     #[test]
@@ -150,7 +166,7 @@ mod tests {
             (all.clone(), Some(json!({"Statement": {"Effect": "Allow", "Action": "s3:*", "Resource": "*"}})), No),
             (json!("nonsense"), None, No),
         ] {
-            let policies = Policies { documents: vec![json!({"Statement": statements})], boundary };
+            let policies = RolePolicies { documents: vec![json!({"Statement": statements})], boundary };
             assert_eq!(policies.allow("logs:PutLogEvents", Some("arn:group")), wanted, "{policies:?}");
         }
     }

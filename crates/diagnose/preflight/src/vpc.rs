@@ -1,29 +1,29 @@
-//! Names, and the ports that a node needs once it has joined.
+//! Checks the VPC's DNS settings, and the ports that a node needs once it has joined.
 
 use joiner_model::ImageFamily;
 
-use crate::filters::{End, Port, Stop, all, between, groups_between};
-use crate::outcome::{DOES_NOT_APPLY, Outcome, failed, listed, passed, warning, worst};
-use crate::{Case, Fact, UnknownFact};
+use crate::outcome::{CheckOutcome, DOES_NOT_APPLY, failed, listed, passed, warning, worst};
+use crate::traffic_rules::{PathError, Peer, Port, all, between, groups_between};
+use crate::{CheckContext, Fact, UnknownFact};
 
-pub(super) fn dns(case: &Case) -> Fact<Outcome> {
+pub(super) fn dns(context: &CheckContext) -> Fact<CheckOutcome> {
     let attributes =
-        case.account.network.dns_attributes_off.as_ref().map_err(UnknownFact::from).and_then(|off| match off[..] {
+        context.account.network.dns_attributes_off.as_ref().map_err(UnknownFact::from).and_then(|off| match off[..] {
             [] => DOES_NOT_APPLY,
             _ => {
                 failed("A7", format!("the VPC has {} off", listed(off)), "turn it on with aws ec2 modify-vpc-attribute")
             }
         });
-    worst([dhcp(case), attributes])
+    worst([dhcp(context), attributes])
 }
 
-fn dhcp(case: &Case) -> Fact<Outcome> {
-    let dhcp = case.account.network.dhcp.as_ref()?;
-    let region = &case.account.region;
+fn dhcp(context: &CheckContext) -> Fact<CheckOutcome> {
+    let dhcp = context.account.network.dhcp.as_ref()?;
+    let region = &context.account.region;
     let usual = if region == "us-east-1" { "ec2.internal".to_owned() } else { format!("{region}.compute.internal") };
     let fix = format!("give the VPC DHCP options with domain-name {usual} and domain-name-servers AmazonProvidedDNS");
-    // AWS's own bootstrap asks EC2 for the name. Other ways of joining may take the host's.
-    let takes_host_name = case.class.family() == ImageFamily::Custom;
+    // AWS's own bootstrap asks EC2 for the node's name. A custom one may use the hostname.
+    let takes_host_name = context.class.family() == ImageFamily::Custom;
     match (dhcp.domain_names.iter().flat_map(|names| names.split_whitespace()).next(), &dhcp.name_servers[..]) {
         (None, _) => failed("A7", "the VPC's DHCP options have no domain-name", fix),
         (_, []) => failed("A7", "the VPC's DHCP options have no domain-name-servers", fix),
@@ -36,20 +36,20 @@ fn dhcp(case: &Case) -> Fact<Outcome> {
     }
 }
 
-fn nodes<'a>(case: &'a Case) -> Fact<End<'a>> {
-    let network = &case.account.network;
-    End::nodes(network, network.subnets.as_ref()?.iter().collect())
+fn nodes<'a>(context: &'a CheckContext) -> Fact<Peer<'a>> {
+    let network = &context.account.network;
+    Peer::nodes(network, network.subnets.as_ref()?.iter().collect())
 }
 
-pub(super) fn kubelet_port(case: &Case) -> Fact<Outcome> {
-    let Some(eks) = case.eks()? else { return DOES_NOT_APPLY };
-    let network = &case.account.network;
-    let nodes = nodes(case)?;
-    let server = End::within(network, "the control plane", &eks.subnets, &eks.security_groups)?;
+pub(super) fn kubelet_port(context: &CheckContext) -> Fact<CheckOutcome> {
+    let Some(eks) = context.eks()? else { return DOES_NOT_APPLY };
+    let network = &context.account.network;
+    let nodes = nodes(context)?;
+    let server = Peer::within(network, "the control plane", &eks.subnets, &eks.security_groups)?;
     match between(network, &server, Port::Tcp(10250), &nodes) {
         Ok(()) => passed("the control plane reaches the kubelet"),
-        Err(Stop::Unknown(gap)) => Err(gap),
-        Err(Stop::Blocked(why)) => failed(
+        Err(PathError::Unknown(unknown)) => Err(unknown),
+        Err(PathError::Blocked(why)) => failed(
             None,
             format!("{why}, so kubectl logs and exec will fail"),
             "allow it from the cluster's security group",
@@ -57,13 +57,14 @@ pub(super) fn kubelet_port(case: &Case) -> Fact<Outcome> {
     }
 }
 
-/// CoreDNS may run on nodes of other groups, so this can only warn.
-pub(super) fn dns_port(case: &Case) -> Fact<Outcome> {
-    let nodes = nodes(case)?;
+/// Checks port 53 between nodes. This can only warn, because CoreDNS may run on nodes with other
+/// security groups.
+pub(super) fn dns_port(context: &CheckContext) -> Fact<CheckOutcome> {
+    let nodes = nodes(context)?;
     match all([Port::Udp(53), Port::Tcp(53)].map(|port| groups_between(&nodes, port, &nodes))) {
         Ok(()) => passed("nodes reach each other on port 53"),
-        Err(Stop::Unknown(gap)) => Err(gap),
-        Err(Stop::Blocked(why)) => {
+        Err(PathError::Unknown(unknown)) => Err(unknown),
+        Err(PathError::Blocked(why)) => {
             warning(None, format!("{why}, so pods may get no DNS"), "allow port 53 between nodes")
         }
     }

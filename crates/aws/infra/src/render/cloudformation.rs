@@ -1,15 +1,15 @@
-//! A CloudFormation template.
+//! Writes the desired resources as a CloudFormation template.
 
 use serde_json::{Value, json};
 
-use crate::{Description, Resource, SPOT_SERVICE};
+use crate::{DesiredState, Resource, SPOT_SERVICE};
 
-pub fn cloudformation(description: &Description) -> String {
-    let mut template = json!({"AWSTemplateFormatVersion": "2010-09-09", "Description": description.title()});
-    for resource in &description.resources {
-        add(description, resource, &mut template);
+pub fn cloudformation(desired: &DesiredState) -> String {
+    let mut template = json!({"AWSTemplateFormatVersion": "2010-09-09", "Description": desired.title()});
+    for resource in &desired.resources {
+        add(desired, resource, &mut template);
     }
-    for (name, value) in description.outputs() {
+    for (name, value) in desired.outputs() {
         template["Outputs"][logical_id(name, "")] = json!({"Value": value});
     }
     super::yaml(template)
@@ -24,9 +24,9 @@ fn arn_of(id: &str) -> Value {
     json!({"Fn::GetAtt": [id, "Arn"]})
 }
 
-fn add(description: &Description, resource: &Resource, template: &mut Value) {
-    let suffix = description.suffix_of(resource);
-    let cluster = &description.site.cluster;
+fn add(desired: &DesiredState, resource: &Resource, template: &mut Value) {
+    let suffix = desired.suffix_of(resource);
+    let cluster = &desired.location.cluster;
     let role_arn = arn_of(&logical_id(&suffix, "Role"));
     let (kind, mut properties) = match resource {
         Resource::Queue(queue) => {
@@ -74,13 +74,14 @@ fn add(description: &Description, resource: &Resource, template: &mut Value) {
         }
         Resource::SpotRole => return add_spot_role(template),
     };
-    let tags = description.site.tags_of("cloudformation").into_iter();
+    let tags = desired.location.tags_of("cloudformation").into_iter();
     properties["Tags"] = tags.map(|(key, value)| json!({"Key": key, "Value": value})).collect();
-    let id = logical_id(&description.own_suffix_of(resource), kind.rsplit(':').next().unwrap_or(kind));
+    let id = logical_id(&desired.own_suffix_of(resource), kind.rsplit(':').next().unwrap_or(kind));
     template["Resources"][id] = json!({"Type": format!("AWS::{kind}"), "Properties": properties});
 }
 
-/// A stack cannot ask whether the role exists, and fails if it does.
+/// Adds the spot role behind a parameter. A stack cannot ask whether the role exists, and creating
+/// it fails if it does.
 fn add_spot_role(template: &mut Value) {
     template["Parameters"]["CreateSpotRole"] = json!({
         "Type": "String",

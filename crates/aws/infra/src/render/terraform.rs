@@ -1,16 +1,17 @@
-//! A Terraform file. It has no provider block, so that it fits into any module.
+//! Writes the desired resources as a Terraform file. It has no provider block, so that it fits into
+//! any module.
 
 use serde_json::{Value, json};
 
-use crate::{Description, Queue, Resource, Role, Rule, SPOT_SERVICE};
+use crate::{DesiredState, EventRule, IamRole, Queue, Resource, SPOT_SERVICE};
 
-/// Each with its expression.
+/// The attributes of a block, each with its HCL expression.
 type Attributes = Vec<(&'static str, String)>;
 
-pub fn terraform(description: &Description) -> String {
-    let mut file = File { description, text: format!("# {}.\n", description.title()) };
-    description.resources.iter().for_each(|resource| file.add(resource));
-    for (name, value) in description.outputs() {
+pub fn terraform(desired: &DesiredState) -> String {
+    let mut file = TerraformFile { desired, text: format!("# {}.\n", desired.title()) };
+    desired.resources.iter().for_each(|resource| file.add(resource));
+    for (name, value) in desired.outputs() {
         file.block(&format!("output \"{}\"", label(name)), vec![("value", literal(value))]);
     }
     file.text
@@ -20,7 +21,7 @@ fn label(suffix: &str) -> String {
     format!("joiner_{suffix}").trim_end_matches('_').replace('-', "_")
 }
 
-/// JSON is an expression of HCL, once its template marks are escaped.
+/// Writes a value as HCL. JSON is valid HCL once `${` and `%{` are escaped.
 fn literal(value: impl Into<Value>) -> String {
     let mut value = value.into();
     value.sort_all_objects();
@@ -31,13 +32,14 @@ fn encoded(document: &Value) -> String {
     format!("jsonencode({})", literal(document.clone()))
 }
 
-struct File<'a> {
-    description: &'a Description,
+struct TerraformFile<'a> {
+    desired: &'a DesiredState,
     text: String,
 }
 
-impl File<'_> {
-    /// Laid out as `terraform fmt` would: the signs of one-line attributes aligned, longer ones below them.
+impl TerraformFile<'_> {
+    /// Writes a block as `terraform fmt` would: one-line attributes first, with their `=` aligned,
+    /// and then the longer ones.
     fn block(&mut self, head: &str, attributes: Attributes) {
         let (long, short): (Vec<_>, Vec<_>) = attributes.into_iter().partition(|(_, value)| value.contains('\n'));
         let width = short.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
@@ -46,20 +48,20 @@ impl File<'_> {
         self.text += &format!("\n{head} {{\n{body}}}\n");
     }
 
-    /// Returns the resource's address.
+    /// Writes a resource block, and returns the resource's address.
     fn resource(&mut self, kind: &str, suffix: &str, attributes: Attributes) -> String {
         self.block(&format!("resource \"aws_{kind}\" \"{}\"", label(suffix)), attributes);
         format!("aws_{kind}.{}", label(suffix))
     }
 
     fn tagged(&mut self, kind: &str, suffix: &str, mut attributes: Attributes) -> String {
-        attributes.push(("tags", literal(json!(self.description.site.tags_of("terraform")))));
+        attributes.push(("tags", literal(json!(self.desired.location.tags_of("terraform")))));
         self.resource(kind, suffix, attributes)
     }
 
     fn add(&mut self, resource: &Resource) {
-        let suffix = self.description.suffix_of(resource);
-        let cluster = ("cluster_name", literal(&*self.description.site.cluster));
+        let suffix = self.desired.suffix_of(resource);
+        let cluster = ("cluster_name", literal(&*self.desired.location.cluster));
         let role_arn = format!("aws_iam_role.{}.arn", label(&suffix));
         match resource {
             Resource::Queue(queue) => self.queue(queue),
@@ -76,7 +78,7 @@ impl File<'_> {
                     ("service_account", literal(&*identity.service_account)),
                     ("role_arn", role_arn),
                 ];
-                self.tagged("eks_pod_identity_association", &self.description.own_suffix_of(resource), attributes);
+                self.tagged("eks_pod_identity_association", &self.desired.own_suffix_of(resource), attributes);
             }
             Resource::SpotRole => self.spot_role(),
         }
@@ -95,7 +97,7 @@ impl File<'_> {
         self.tagged("sqs_queue", "", attributes);
     }
 
-    fn rule(&mut self, suffix: &str, rule: &Rule) {
+    fn rule(&mut self, suffix: &str, rule: &EventRule) {
         let attributes = vec![("name", literal(&*rule.name)), ("event_pattern", encoded(&rule.pattern))];
         let address = self.tagged("cloudwatch_event_rule", suffix, attributes);
         for id in rule.targets.keys() {
@@ -106,7 +108,7 @@ impl File<'_> {
         }
     }
 
-    fn role(&mut self, suffix: &str, role: &Role) {
+    fn role(&mut self, suffix: &str, role: &IamRole) {
         let attributes = vec![("name", literal(&*role.name)), ("assume_role_policy", encoded(&role.trust))];
         let owner = ("role", format!("{}.name", self.tagged("iam_role", suffix, attributes)));
         for (name, policy) in &role.inline_policies {
@@ -120,7 +122,8 @@ impl File<'_> {
         }
     }
 
-    /// Terraform cannot ask whether the role exists, and fails if it does.
+    /// Adds the spot role behind a variable. Terraform cannot ask whether the role exists, and
+    /// creating it fails if it does.
     fn spot_role(&mut self) {
         let help = literal("Set to true if the account has no AWSServiceRoleForEC2Spot yet");
         let variable = vec![("description", help), ("type", "bool".into()), ("default", literal(false))];

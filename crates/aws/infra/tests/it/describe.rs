@@ -1,13 +1,15 @@
+//! Which resources are described, what they are named, and which options are refused.
+
 use std::collections::BTreeSet;
 
-use joiner_aws_infra::{Error, Identity, Options, Part, Resource, Site, describe};
+use joiner_aws_infra::{ClusterLocation, Error, InfraPart, Options, PodCredentials, Resource, describe};
 
 use crate::{ACCOUNT, demo, described};
 
 #[test]
 fn names_never_change() {
-    // printf us-east-1/demo | sha256sum
-    assert_eq!(demo().site.queue_name(), "joiner-demo-76f38e5937");
+    // The hash in the name comes from `printf us-east-1/demo | sha256sum`.
+    assert_eq!(demo().location.queue_name(), "joiner-demo-76f38e5937");
 }
 
 #[test]
@@ -59,19 +61,19 @@ fn the_longest_names_stay_within_the_limits_on_policies() {
 #[test]
 fn a_policy_over_the_limit_is_refused() {
     let options = Options { pass_roles: vec!["r".repeat(64); 60], ..Options::default() };
-    assert!(matches!(describe(demo().site, options), Err(Error::OverLimit { limit: 10_240, .. })));
+    assert!(matches!(describe(demo().location, options), Err(Error::OverLimit { limit: 10_240, .. })));
 }
 
 #[test]
 fn malformed_input_names_its_flag() {
     let flag = |error| if let Error::Malformed { flag, .. } = error { flag } else { panic!("{error}") };
     for cluster in ["", "-a", "a b", "a*", "${aws:username}", "é", &"x".repeat(101)] {
-        assert_eq!(flag(Site::new(cluster, "us-east-1", ACCOUNT).unwrap_err()), "--cluster-name");
+        assert_eq!(flag(ClusterLocation::new(cluster, "us-east-1", ACCOUNT).unwrap_err()), "--cluster-name");
     }
     for region in ["", "us-east-1a", "US-EAST-1", "*"] {
-        assert_eq!(flag(Site::new("a", region, ACCOUNT).unwrap_err()), "--region");
+        assert_eq!(flag(ClusterLocation::new("a", region, ACCOUNT).unwrap_err()), "--region");
     }
-    assert_eq!(flag(Site::new("a", "us-east-1", "12345678901").unwrap_err()), "--account-id");
+    assert_eq!(flag(ClusterLocation::new("a", "us-east-1", "12345678901").unwrap_err()), "--account-id");
     let bad = || vec!["${a}".to_owned()];
     let base = Options::default;
     for (options, expected) in [
@@ -80,17 +82,17 @@ fn malformed_input_names_its_flag() {
         (Options { pass_roles: bad(), ..base() }, "--pass-role"),
         (Options { node_policies: bad(), ..base() }, "--node-policy"),
         (Options { log_groups: bad(), ..base() }, "--log-group"),
-        (Options { identity: Identity::Irsa("example.com".into()), ..base() }, "--oidc-issuer"),
+        (Options { identity: PodCredentials::Irsa("example.com".into()), ..base() }, "--oidc-issuer"),
     ] {
-        assert_eq!(flag(describe(demo().site, options).unwrap_err()), expected);
+        assert_eq!(flag(describe(demo().location, options).unwrap_err()), expected);
     }
 }
 
 #[test]
 fn a_self_managed_cluster_needs_an_issuer_only_for_the_roles_of_pods() {
     let options = Options { self_managed: true, ..Options::default() };
-    assert_eq!(describe(demo().site, options.clone()), Err(Error::NoIssuer));
-    let nodes = describe(demo().site, Options { parts: [Part::NodeRoles].into(), ..options }).unwrap();
+    assert_eq!(describe(demo().location, options.clone()), Err(Error::NoIssuer));
+    let nodes = describe(demo().location, Options { parts: [InfraPart::NodeRoles].into(), ..options }).unwrap();
     let kinds: Vec<_> = nodes.resources.iter().map(Resource::kind).collect();
     assert_eq!(kinds, ["role", "role", "service-linked-role"]);
 }

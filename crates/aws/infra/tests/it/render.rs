@@ -1,14 +1,14 @@
-//! `.ci/checks/cloudformation` lints the snapshots of templates.
+//! Snapshots of the rendered templates. `.ci/checks/cloudformation` also lints them.
 
 use insta::assert_snapshot;
-use joiner_aws_infra::{Description, Identity, Options, Part, render};
+use joiner_aws_infra::{DesiredState, InfraPart, Options, PodCredentials, render};
 
 use crate::{demo, described};
 
-fn cases() -> [(&'static str, Description); 4] {
+fn cases() -> [(&'static str, DesiredState); 4] {
     let kops = Options {
         self_managed: true,
-        identity: Identity::Irsa("https://discovery.example.com/prod.k8s.local/".into()),
+        identity: PodCredentials::Irsa("https://discovery.example.com/prod.k8s.local/".into()),
         pass_roles: vec!["nodes.prod.k8s.local".into()],
         ..Options::default()
     };
@@ -21,7 +21,7 @@ fn cases() -> [(&'static str, Description); 4] {
         log_groups: vec!["/audit".into(), "/teams/*".into()],
         ..Options::default()
     };
-    let only_queue = Options { parts: [Part::Queue].into(), ..Options::default() };
+    let only_queue = Options { parts: [InfraPart::Queue].into(), ..Options::default() };
     [
         ("eks", demo()),
         ("china-self-managed", described("prod.k8s.local", "cn-northwest-1", kops)),
@@ -32,19 +32,19 @@ fn cases() -> [(&'static str, Description); 4] {
 
 #[test]
 fn every_format() {
-    for (name, description) in cases() {
-        assert_snapshot!(format!("{name}.cloudformation"), render::cloudformation(&description));
-        assert_snapshot!(format!("{name}.terraform"), render::terraform(&description));
-        assert_snapshot!(format!("{name}.helm-values"), render::helm_values(&description));
+    for (name, desired) in cases() {
+        assert_snapshot!(format!("{name}.cloudformation"), render::cloudformation(&desired));
+        assert_snapshot!(format!("{name}.terraform"), render::terraform(&desired));
+        assert_snapshot!(format!("{name}.helm-values"), render::helm_values(&desired));
     }
     assert_snapshot!("eks.aws-auth", render::aws_auth(&demo()));
 }
 
 #[test]
 fn no_arn_leaves_its_partition() {
-    for (name, description) in cases() {
-        let template = render::cloudformation(&description);
-        let ours = format!("'arn:{}:", description.site.partition());
+    for (name, desired) in cases() {
+        let template = render::cloudformation(&desired);
+        let ours = format!("'arn:{}:", desired.location.partition());
         assert_eq!(template.matches("'arn:").count(), template.matches(&ours).count(), "{name}");
     }
 }

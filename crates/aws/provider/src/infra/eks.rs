@@ -1,7 +1,7 @@
 //! What ties roles to an EKS cluster: access entries and Pod Identity associations.
 
 use aws_sdk_eks::types::AuthenticationMode;
-use joiner_aws_infra::{AccessEntry, Found, PodIdentity, Resource};
+use joiner_aws_infra::{AccessEntry, ExistingResource, PodIdentity, Resource};
 
 use super::{Account, patiently, tags_of};
 use crate::error::{Result, failed, optional};
@@ -17,7 +17,7 @@ pub struct EksCluster {
 
 impl Account {
     pub async fn eks_cluster(&self) -> Result<Option<EksCluster>> {
-        let reply = self.eks.describe_cluster().name(&self.site.cluster).send().await;
+        let reply = self.eks.describe_cluster().name(&self.location.cluster).send().await;
         let reply = optional(reply.map_err(|error| during("eks:DescribeCluster", failed(error))))?;
         Ok(reply.and_then(|reply| reply.cluster).map(|cluster| EksCluster {
             oidc_issuer: cluster.identity.and_then(|identity| identity.oidc?.issuer),
@@ -26,29 +26,29 @@ impl Account {
         }))
     }
 
-    pub(super) async fn read_access_entry(&self, role_arn: &str) -> Result<Option<Found>> {
-        let request = self.eks.describe_access_entry().cluster_name(&self.site.cluster).principal_arn(role_arn);
+    pub(super) async fn read_access_entry(&self, role_arn: &str) -> Result<Option<ExistingResource>> {
+        let request = self.eks.describe_access_entry().cluster_name(&self.location.cluster).principal_arn(role_arn);
         let stored = optional(request.send().await.map_err(failed))?.and_then(|reply| reply.access_entry);
         Ok(stored.map(|stored| {
             let entry = AccessEntry { role_arn: role_arn.to_owned(), kind: stored.r#type.unwrap_or_default() };
-            Found::new(Resource::AccessEntry(entry), tags_of(stored.tags))
+            ExistingResource::new(Resource::AccessEntry(entry), tags_of(stored.tags))
         }))
     }
 
     pub(super) async fn create_access_entry(&self, entry: &AccessEntry) -> Result<()> {
-        let create = self.eks.create_access_entry().cluster_name(&self.site.cluster).principal_arn(&entry.role_arn);
+        let create = self.eks.create_access_entry().cluster_name(&self.location.cluster).principal_arn(&entry.role_arn);
         let create = create.r#type(&entry.kind).set_tags(self.tag_map());
         patiently(NEW_ROLE, || async { create.clone().send().await.map(drop).map_err(failed) }).await
     }
 
     pub(super) async fn delete_access_entry(&self, entry: &AccessEntry) -> Result<()> {
-        let delete = self.eks.delete_access_entry().cluster_name(&self.site.cluster).principal_arn(&entry.role_arn);
+        let delete = self.eks.delete_access_entry().cluster_name(&self.location.cluster).principal_arn(&entry.role_arn);
         delete.send().await.map(drop).map_err(failed)
     }
 
     /// All of the cluster's, since an earlier run may have named another service account.
-    pub(super) async fn read_pod_identities(&self) -> Result<Vec<Found>> {
-        let cluster = &self.site.cluster;
+    pub(super) async fn read_pod_identities(&self) -> Result<Vec<ExistingResource>> {
+        let cluster = &self.location.cluster;
         let list = self.eks.list_pod_identity_associations().cluster_name(cluster).into_paginator().items().send();
         let mut found = Vec::new();
         for id in list.try_collect().await.map_err(failed)?.into_iter().filter_map(|summary| summary.association_id) {
@@ -60,13 +60,16 @@ impl Account {
                 service_account: stored.service_account.unwrap_or_default(),
                 role_arn: stored.role_arn.unwrap_or_default(),
             };
-            found.push(Found { handle: id, ..Found::new(Resource::PodIdentity(identity), tags_of(stored.tags)) });
+            found.push(ExistingResource {
+                handle: id,
+                ..ExistingResource::new(Resource::PodIdentity(identity), tags_of(stored.tags))
+            });
         }
         Ok(found)
     }
 
     pub(super) async fn create_pod_identity(&self, identity: &PodIdentity) -> Result<()> {
-        let create = (self.eks.create_pod_identity_association().cluster_name(&self.site.cluster))
+        let create = (self.eks.create_pod_identity_association().cluster_name(&self.location.cluster))
             .namespace(&identity.namespace)
             .service_account(&identity.service_account)
             .role_arn(&identity.role_arn)
@@ -75,7 +78,7 @@ impl Account {
     }
 
     pub(super) async fn delete_pod_identity(&self, id: &str) -> Result<()> {
-        let delete = self.eks.delete_pod_identity_association().cluster_name(&self.site.cluster).association_id(id);
+        let delete = self.eks.delete_pod_identity_association().cluster_name(&self.location.cluster).association_id(id);
         delete.send().await.map(drop).map_err(failed)
     }
 }

@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use aws_sdk_sqs::types::QueueAttributeName as Name;
-use joiner_aws_infra::{Found, Queue, Resource};
+use joiner_aws_infra::{ExistingResource, Queue, Resource};
 
 use super::{Account, document, patiently, tags_of};
 use crate::error::{Result, failed, optional};
 
 impl Account {
-    pub(super) async fn read_queue(&self, name: &str) -> Result<Option<Found>> {
+    pub(super) async fn read_queue(&self, name: &str) -> Result<Option<ExistingResource>> {
         let url = optional(self.sqs.get_queue_url().queue_name(name).send().await.map_err(failed))?;
         let Some(url) = url.and_then(|reply| reply.queue_url) else { return Ok(None) };
         let attributes = self.sqs.get_queue_attributes().queue_url(&url).attribute_names(Name::All).send().await;
@@ -28,7 +28,7 @@ impl Account {
             policy: document(Some(text(Name::Policy))),
         };
         let tags = self.sqs.list_queue_tags().queue_url(&url).send().await.map_err(failed)?.tags;
-        Ok(Some(Found { handle: url, ..Found::new(Resource::Queue(queue), tags_of(tags)) }))
+        Ok(Some(ExistingResource { handle: url, ..ExistingResource::new(Resource::Queue(queue), tags_of(tags)) }))
     }
 
     pub(super) async fn put_queue(&self, queue: &Queue, url: Option<&str>) -> Result<()> {

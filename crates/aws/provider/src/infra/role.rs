@@ -1,24 +1,24 @@
 //! Roles with their policies.
 
 use aws_sdk_iam::types::Tag;
-use joiner_aws_infra::{Found, Resource, Role, SPOT_SERVICE};
+use joiner_aws_infra::{ExistingResource, IamRole, Resource, SPOT_SERVICE};
 use serde_json::Value;
 
 use super::{Account, built, document};
 use crate::error::{Result, failed, optional};
 
 impl Account {
-    pub(super) async fn read_role(&self, name: &str) -> Result<Option<Found>> {
+    pub(super) async fn read_role(&self, name: &str) -> Result<Option<ExistingResource>> {
         let iam = &self.iam;
         let reply = optional(iam.get_role().role_name(name).send().await.map_err(failed))?;
         let Some(stored) = reply.and_then(|reply| reply.role) else { return Ok(None) };
         let attached = iam.list_attached_role_policies().role_name(name).into_paginator().items().send();
         let attached = attached.try_collect().await.map_err(failed)?;
-        let mut role = Role {
+        let mut role = IamRole {
             name: name.to_owned(),
             trust: decode_policy(stored.assume_role_policy_document().unwrap_or_default()),
             managed_policies: attached.into_iter().filter_map(|policy| policy.policy_arn).collect(),
-            ..Role::default()
+            ..IamRole::default()
         };
         let inline = iam.list_role_policies().role_name(name).into_paginator().items().send();
         for policy_name in inline.try_collect().await.map_err(failed)? {
@@ -29,13 +29,13 @@ impl Account {
         let profiles = profiles.try_collect().await.map_err(failed)?;
         let profiles = profiles.into_iter().map(|profile| profile.instance_profile_name).collect();
         let tags = stored.tags.into_iter().flatten().map(|tag| (tag.key, tag.value)).collect();
-        Ok(Some(Found { profiles, ..Found::new(Resource::Role(role), tags) }))
+        Ok(Some(ExistingResource { profiles, ..ExistingResource::new(Resource::Role(role), tags) }))
     }
 
-    pub(super) async fn create_role(&self, role: &Role) -> Result<()> {
+    pub(super) async fn create_role(&self, role: &IamRole) -> Result<()> {
         let mut create =
             self.iam.create_role().role_name(&role.name).assume_role_policy_document(role.trust.to_string());
-        for (key, value) in self.site.tags() {
+        for (key, value) in self.location.tags() {
             create = create.tags(built(Tag::builder().key(key).value(value).build())?);
         }
         create.send().await.map_err(failed)?;
@@ -43,7 +43,7 @@ impl Account {
     }
 
     /// Removes before it adds, so that the role never passes IAM's limits on the way.
-    pub(super) async fn update_role(&self, role: &Role, old: &Role) -> Result<()> {
+    pub(super) async fn update_role(&self, role: &IamRole, old: &IamRole) -> Result<()> {
         let iam = &self.iam;
         let name = &role.name;
         for arn in old.managed_policies.difference(&role.managed_policies) {
@@ -66,7 +66,7 @@ impl Account {
         Ok(())
     }
 
-    pub(super) async fn delete_role(&self, role: &Role, profiles: &[String]) -> Result<()> {
+    pub(super) async fn delete_role(&self, role: &IamRole, profiles: &[String]) -> Result<()> {
         for profile in profiles {
             let remove = self.iam.remove_role_from_instance_profile().role_name(&role.name);
             optional(remove.instance_profile_name(profile).send().await.map_err(failed))?;
@@ -75,10 +75,10 @@ impl Account {
         self.iam.delete_role().role_name(&role.name).send().await.map(drop).map_err(failed)
     }
 
-    pub(super) async fn read_spot_role(&self) -> Result<Option<Found>> {
+    pub(super) async fn read_spot_role(&self) -> Result<Option<ExistingResource>> {
         let list = self.iam.list_roles().path_prefix(format!("/aws-service-role/{SPOT_SERVICE}/"));
         let first = list.into_paginator().items().send().try_next().await.map_err(failed)?;
-        Ok(first.map(|_| Found::new(Resource::SpotRole, [].into())))
+        Ok(first.map(|_| ExistingResource::new(Resource::SpotRole, [].into())))
     }
 
     pub(super) async fn create_spot_role(&self) -> Result<()> {
@@ -90,8 +90,8 @@ impl Account {
     }
 }
 
-fn bare(role: &Role) -> Role {
-    Role { name: role.name.clone(), trust: role.trust.clone(), ..Role::default() }
+fn bare(role: &IamRole) -> IamRole {
+    IamRole { name: role.name.clone(), trust: role.trust.clone(), ..IamRole::default() }
 }
 
 /// IAM percent-encodes the documents that it returns.

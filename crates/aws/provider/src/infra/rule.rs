@@ -1,13 +1,13 @@
 //! EventBridge rules, on the default bus, with their targets.
 
 use aws_sdk_eventbridge::types::{self, RuleState, Tag};
-use joiner_aws_infra::{Found, Resource, Rule, Target};
+use joiner_aws_infra::{EventRule, ExistingResource, Resource, RuleTarget};
 
 use super::{Account, built, document};
 use crate::error::{Result, failed, invalid, optional};
 
 impl Account {
-    pub(super) async fn read_rule(&self, name: &str) -> Result<Option<Found>> {
+    pub(super) async fn read_rule(&self, name: &str) -> Result<Option<ExistingResource>> {
         let Some(rule) = optional(self.events.describe_rule().name(name).send().await.map_err(failed))? else {
             return Ok(None);
         };
@@ -16,21 +16,24 @@ impl Account {
         let targets = targets.into_iter().flatten().map(|target| {
             let rewrites_input =
                 target.input.is_some() || target.input_path.is_some() || target.input_transformer.is_some();
-            (target.id, Target { arn: target.arn, rewrites_input })
+            (target.id, RuleTarget { arn: target.arn, rewrites_input })
         });
         let tags = self.events.list_tags_for_resource().set_resource_arn(rule.arn).send().await.map_err(failed)?.tags;
-        let rule = Rule {
+        let rule = EventRule {
             name: name.to_owned(),
             pattern: document(rule.event_pattern.as_deref()),
             enabled: rule.state != Some(RuleState::Disabled),
             targets: targets.collect(),
         };
-        Ok(Some(Found::new(Resource::Rule(rule), tags.into_iter().flatten().map(|tag| (tag.key, tag.value)).collect())))
+        Ok(Some(ExistingResource::new(
+            Resource::Rule(rule),
+            tags.into_iter().flatten().map(|tag| (tag.key, tag.value)).collect(),
+        )))
     }
 
-    pub(super) async fn put_rule(&self, rule: &Rule, old: Option<&Rule>) -> Result<()> {
+    pub(super) async fn put_rule(&self, rule: &EventRule, old: Option<&EventRule>) -> Result<()> {
         let mut put = self.events.put_rule().name(&rule.name).event_pattern(rule.pattern.to_string());
-        for (key, value) in self.site.tags() {
+        for (key, value) in self.location.tags() {
             put = put.tags(built(Tag::builder().key(key).value(value).build())?);
         }
         put.state(RuleState::Enabled).send().await.map_err(failed)?;
@@ -46,7 +49,7 @@ impl Account {
         reply.failed_entries().first().map_or(Ok(()), |entry| refused(entry.error_code(), entry.error_message()))
     }
 
-    pub(super) async fn delete_rule(&self, rule: &Rule) -> Result<()> {
+    pub(super) async fn delete_rule(&self, rule: &EventRule) -> Result<()> {
         self.remove_targets(&rule.name, rule.targets.keys().cloned().collect()).await?;
         self.events.delete_rule().name(&rule.name).send().await.map(drop).map_err(failed)
     }

@@ -3,7 +3,7 @@
 use aws_sdk_iam::types as iam;
 use futures::future::try_join_all;
 use joiner_aws_infra::SPOT_SERVICE;
-use joiner_diagnose_preflight::{Fact, NodeIdentity, Policies, RoleFacts, UnknownFact};
+use joiner_diagnose_preflight::{Fact, NodeIdentity, RoleFacts, RolePolicies, UnknownFact};
 use joiner_model::NodeClass;
 use joiner_model::cloud::ErrorKind;
 use serde_json::Value;
@@ -96,7 +96,7 @@ impl Aws {
         }
     }
 
-    async fn policies(&self, role: &iam::Role) -> Result<Policies> {
+    async fn policies(&self, role: &iam::Role) -> Result<RolePolicies> {
         let session = &self.session;
         let name = &role.role_name;
         let page = |marker| session.iam.list_attached_role_policies().role_name(name).set_marker(marker).send();
@@ -114,7 +114,7 @@ impl Aws {
             Some(arn) => Some(self.managed_policy(arn).await?),
             None => None,
         };
-        Ok(Policies { documents, boundary })
+        Ok(RolePolicies { documents, boundary })
     }
 
     async fn managed_policy(&self, arn: &str) -> Result<Value> {

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use joiner_aws_infra::{Options, Resource, Site, describe};
+use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
 use joiner_model::cloud::{CloudCall, CloudReply};
 use joiner_model::join::Gathered;
 use joiner_testbed::aws::{CLUSTER, Fault, Reply, allows};
@@ -73,7 +73,7 @@ async fn every_source_is_read_and_the_policy_allows_it() {
     assert_eq!(["ec2", "console", "ssm"].map(|source| &*texts[source]), [ec2, "booted \u{fffd}", "from the machine"]);
 
     for (diagnose_with_ssm, expected) in [(true, &[][..]), (false, &["ssm:GetCommandInvocation", "ssm:SendCommand"])] {
-        let site = Site::new(CLUSTER, REGION, "123456789012").unwrap();
+        let site = ClusterLocation::new(CLUSTER, REGION, "123456789012").unwrap();
         let resources = describe(site, Options { diagnose_with_ssm, ..Options::default() }).unwrap().resources;
         let policy = resources.iter().find_map(|it| match it {
             Resource::Role(role) => role.inline_policies.get("controller"),

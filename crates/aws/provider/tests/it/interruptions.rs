@@ -1,6 +1,6 @@
 //! The calls about interruptions, and the policy that `joiner infra` writes for all calls.
 
-use joiner_aws_infra::{Options, Site, render};
+use joiner_aws_infra::{ClusterLocation, Options, render};
 use joiner_model::cloud::{CloudCall, CloudReply, ErrorKind};
 use joiner_model::interruption::{Call, Hook, MaintenanceCode, NoticeKind, Power, Reply};
 use joiner_testbed::aws::{self, Access, CLUSTER, Fault, allows};
@@ -9,8 +9,8 @@ use serde_json::{Value, json};
 use crate::policy::whole_life;
 use crate::support::*;
 
-fn site() -> Site {
-    Site::new(CLUSTER, REGION, "123456789012").unwrap()
+fn site() -> ClusterLocation {
+    ClusterLocation::new(CLUSTER, REGION, "123456789012").unwrap()
 }
 
 async fn ask(account: &Account, call: Call) -> Reply {

@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use joiner_aws_infra::{Options, Resource, Site, describe};
+use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
 use joiner_aws_provider::Asker;
-use joiner_diagnose_preflight::{ClusterFacts, Listing, check_class, check_queue};
+use joiner_diagnose_preflight::{ClusterFacts, ObjectQuery, check_class, check_queue};
 use joiner_model::preflight::{CheckResult, CheckStatus, Subject};
 use joiner_model::{NodeClass, NodePool};
 use joiner_testbed::aws::{CLUSTER, Fault, Reply, allows, items};
@@ -29,9 +29,9 @@ fn with_role(changes: Value) -> NodeClass {
 
 async fn results(account: &Account, class: &NodeClass) -> Vec<CheckResult> {
     let mut cluster = ClusterFacts::default();
-    for listing in Listing::ALL {
+    for query in ObjectQuery::ALL {
         let cni = json!({"kind": "DaemonSet", "metadata": {"name": "aws-node"}});
-        cluster.insert(listing, Ok(Vec::from_iter(listing.holds(&cni).then_some(cni))));
+        cluster.insert(query, Ok(Vec::from_iter(query.holds(&cni).then_some(cni))));
     }
     check_class(&account.aws.class_facts(&subject(class.clone()), cluster, &PERSON).await)
 }
@@ -152,7 +152,7 @@ async fn the_controllers_policy_allows_its_checks(account: &Account, class: &Nod
     assert!(account.strict.requests().last().is_some_and(|it| it.action == "ec2:CreateFleet" && it.is_dry_run()));
 
     let resources =
-        describe(Site::new(CLUSTER, REGION, "123456789012").unwrap(), Options::default()).unwrap().resources;
+        describe(ClusterLocation::new(CLUSTER, REGION, "123456789012").unwrap(), Options::default()).unwrap().resources;
     let of_role = |resource| {
         if let Resource::Role(mut role) = resource { role.inline_policies.remove("controller") } else { None }
     };

@@ -1,6 +1,6 @@
 //! The boot shipper, under the real bash and PowerShell. The logs are synthetic.
 
-use joiner_aws_infra::{Options, Resource, Site, describe};
+use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
 use joiner_bootstrap::{BootLogs, Cluster, MAX_BYTES, has_boot_logs, render};
 use joiner_model::{ImageFamily, NodeClass, SignedDuration};
 use joiner_testbed::aws::{Access, allows};
@@ -98,7 +98,7 @@ fn ships_each_line_once_through_an_outage(windows: bool) {
 
 fn assert_signed_and_allowed(machine: &Machine) {
     for agent_service_account in [None, Some("agent".to_owned())] {
-        let site = Site::new("demo.example.com", "us-east-1", "123456789012").unwrap();
+        let site = ClusterLocation::new("demo.example.com", "us-east-1", "123456789012").unwrap();
         let resources = describe(site, Options { agent_service_account, ..Options::default() }).unwrap().resources;
         let roles = resources.iter().filter_map(|it| if let Resource::Role(role) = it { Some(role) } else { None });
         let of_nodes: Vec<_> = roles.filter(|role| role.trust.to_string().contains("ec2.amazonaws.com")).collect();

@@ -1,4 +1,5 @@
-//! Windows' `.evtx` files, a chunk at a time. A line's number is the id of its record.
+//! Reads Windows event logs (`.evtx`), one chunk at a time. A record's id serves as its line
+//! number.
 
 use std::io::{self, Read};
 use std::sync::Arc;
@@ -8,33 +9,33 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::text::message;
-use crate::evidence::Scan;
+use crate::evidence::SourceScan;
 
 const HEADER_BYTES: u64 = 4096;
 const CHUNK_BYTES: u64 = 65_536;
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Record {
-    event: Event,
+struct EventRecord {
+    event: WindowsEvent,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Event {
-    system: System,
+struct WindowsEvent {
+    system: EventSystem,
     #[serde(default, alias = "UserData")]
     event_data: Value,
 }
 
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct System {
+struct EventSystem {
     #[serde(default)]
     provider: Value,
 }
 
-pub fn read(scan: &mut Scan, reader: &mut dyn Read) -> io::Result<()> {
+pub fn read(scan: &mut SourceScan, reader: &mut dyn Read) -> io::Result<()> {
     if io::copy(&mut reader.take(HEADER_BYTES), &mut io::sink())? < HEADER_BYTES {
         return Err(io::Error::other("the event log ends within its header"));
     }
@@ -59,18 +60,19 @@ pub fn read(scan: &mut Scan, reader: &mut dyn Read) -> io::Result<()> {
     if good == 0 && damaged > 0 { Err(io::Error::other("the event log is damaged")) } else { Ok(()) }
 }
 
-/// How many records it had, or `None` if it has some and none can be read.
-fn chunk(scan: &mut Scan, bytes: Vec<u8>, settings: &Arc<ParserSettings>) -> Option<usize> {
+/// Scans a chunk, and returns how many records were read. Returns `None` if it has records and none
+/// can be read.
+fn chunk(scan: &mut SourceScan, bytes: Vec<u8>, settings: &Arc<ParserSettings>) -> Option<usize> {
     let mut data = EvtxChunkData::new(bytes, false).ok()?;
     let mut chunk = data.parse(Arc::clone(settings)).ok()?;
     let results: Vec<_> = chunk.iter().map(|found| record(scan, found.ok()?)).collect();
     let read = results.iter().flatten().count();
-    (read > 0 || results.is_empty()).then_some(read)
+    if read > 0 || results.is_empty() { Some(read) } else { None }
 }
 
-fn record(scan: &mut Scan, record: EvtxRecord) -> Option<()> {
+fn record(scan: &mut SourceScan, record: EvtxRecord) -> Option<()> {
     let record = record.into_json_bytes().ok()?;
-    let Record { event } = serde_json::from_slice(&record.data).ok()?;
+    let EventRecord { event } = serde_json::from_slice(&record.data).ok()?;
     let provider = event.system.provider["#attributes"]["Name"].as_str().unwrap_or_default();
     let mut parts = Vec::new();
     texts(&event.event_data, &mut parts);

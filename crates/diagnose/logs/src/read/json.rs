@@ -1,4 +1,5 @@
-//! Lines of JSON: the journal's, and the output of the AWS CLI, kubectl and PowerShell.
+//! Reads lines of JSON: the journal's export, and the output of the AWS CLI, kubectl and
+//! PowerShell.
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -11,16 +12,16 @@ use serde::Deserialize;
 use serde_json::Value;
 
 use super::text::message;
-use crate::evidence::Scan;
+use crate::evidence::SourceScan;
 
-/// A shorter line is one record. A longer one may be a whole document.
+/// A line up to this length is one record. A longer one may be a whole document.
 const LONGEST_RECORD: usize = 4096;
-/// Shorter text that is valid base64 is an id or a word.
+/// Text that is shorter than this and valid base64 is an id or a word, so it is not decoded.
 const SHORTEST_ENCODED: usize = 200;
 
 #[derive(Deserialize)]
-struct Entry<'a> {
-    /// A list of bytes if it has control characters.
+struct JournalEntry<'a> {
+    /// The journal writes this as a list of bytes if it has control characters.
     #[serde(rename = "MESSAGE")]
     message: Value,
     #[serde(rename = "__REALTIME_TIMESTAMP", borrow, default)]
@@ -31,15 +32,15 @@ struct Entry<'a> {
     unit: Cow<'a, str>,
 }
 
-/// False if the line is as well read as it stands.
-pub fn read(scan: &mut Scan, number: u64, line: &[u8]) -> bool {
+/// Scans the text inside a line of JSON. Returns false if the caller should scan the line as it is.
+pub fn read(scan: &mut SourceScan, number: u64, line: &[u8]) -> bool {
     let line = line.strip_prefix(b"\x1e").unwrap_or(line);
     let hides_text =
         || line.len() > LONGEST_RECORD || [br"\n", br"\u"].iter().any(|it| memmem::find(line, *it).is_some());
     let value = match line {
         [b'{', ..] if journal(scan, number, line).is_some() => return true,
         [b'{', ..] | [b'[', b'{', ..] if hides_text() => serde_json::from_slice(line),
-        // One member of an indented document.
+        // This is one member of a pretty-printed document.
         [b'"', ..] if hides_text() || line.len() > SHORTEST_ENCODED => {
             serde_json::from_slice(&[b"{", line.strip_suffix(b",").unwrap_or(line), b"}"].concat())
         }
@@ -48,9 +49,9 @@ pub fn read(scan: &mut Scan, number: u64, line: &[u8]) -> bool {
     value.map(|value| document(scan, number, &value)).is_ok()
 }
 
-fn journal(scan: &mut Scan, number: u64, line: &[u8]) -> Option<()> {
+fn journal(scan: &mut SourceScan, number: u64, line: &[u8]) -> Option<()> {
     memmem::find(line, b"\"MESSAGE\"")?;
-    let entry: Entry = serde_json::from_slice(line).ok()?;
+    let entry: JournalEntry = serde_json::from_slice(line).ok()?;
     let time = entry.microseconds.parse().ok().and_then(|it| Timestamp::from_microsecond(it).ok());
     let program = if entry.program.is_empty() { entry.unit } else { entry.program };
     let prefix = time.map_or_else(|| format!("{program}: "), |time| format!("{time:.0} {program}: "));
@@ -62,8 +63,9 @@ fn journal(scan: &mut Scan, number: u64, line: &[u8]) -> Option<()> {
     Some(())
 }
 
-/// An object's short texts make one line, so that an error's code stays with its message.
-fn document(scan: &mut Scan, number: u64, value: &Value) {
+/// Scans every string in a document. An object's one-line strings are joined into one line, so that
+/// an error's code stays with its message.
+fn document(scan: &mut SourceScan, number: u64, value: &Value) {
     match value {
         Value::String(text) if !encoded(scan, number, text.as_bytes()) => message(scan, number, "", text.as_bytes()),
         Value::Array(items) => items.iter().for_each(|item| document(scan, number, item)),
@@ -73,7 +75,9 @@ fn document(scan: &mut Scan, number: u64, value: &Value) {
                 match member {
                     Value::String(text) if text.contains('\n') => document(scan, number, member),
                     Value::String(text) if encoded(scan, number, text.as_bytes()) => {}
-                    Value::String(text) => drop(write!(line, "\"{key}\": {text} ")),
+                    Value::String(text) => {
+                        let _ = write!(line, "\"{key}\": {text} ");
+                    }
                     _ => document(scan, number, member),
                 }
             }
@@ -83,8 +87,8 @@ fn document(scan: &mut Scan, number: u64, value: &Value) {
     }
 }
 
-/// EC2's API gives console output in base64.
-fn encoded(scan: &mut Scan, number: u64, text: &[u8]) -> bool {
+/// Scans text that is base64, as EC2's console output is. Returns false for any other text.
+fn encoded(scan: &mut SourceScan, number: u64, text: &[u8]) -> bool {
     if text.len() < SHORTEST_ENCODED || memchr::memchr(b' ', text).is_some() {
         return false;
     }

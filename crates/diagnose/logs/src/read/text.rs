@@ -1,4 +1,5 @@
-//! Text becomes lines: without terminal codes, and joined again where PowerShell or YAML wrapped them.
+//! Splits plain text into log lines. Terminal codes are removed, and lines that PowerShell or YAML
+//! wrapped are joined again.
 
 use std::borrow::Cow;
 use std::io::{self, BufRead, BufReader, Read};
@@ -7,18 +8,18 @@ use std::sync::LazyLock;
 use regex::bytes::{Captures, Regex};
 
 use super::json;
-use crate::evidence::Scan;
+use crate::evidence::SourceScan;
 
-/// A longer line is taken in pieces.
+/// A line that is longer than this is read in pieces.
 const LONGEST_LINE: u64 = 4 << 20;
 const LONGEST_WRAPPED: usize = 8 << 10;
 /// The last column of a PowerShell table starts at least this far in, and its first does not.
 const TABLE_INDENT: usize = 20;
 
-pub fn read(scan: &mut Scan, reader: &mut dyn Read) -> io::Result<()> {
+pub fn read(scan: &mut SourceScan, reader: &mut dyn Read) -> io::Result<()> {
     let mut reader = BufReader::with_capacity(64 << 10, reader);
     let mut line = Vec::new();
-    let mut record = Record::default();
+    let mut record = WrappedLine::default();
     let mut number = 1;
     let result = loop {
         line.clear();
@@ -39,8 +40,8 @@ pub fn read(scan: &mut Scan, reader: &mut dyn Read) -> io::Result<()> {
     result.map(drop)
 }
 
-/// Takes a message that came out of JSON or an event log, and may have many lines.
-pub fn message(scan: &mut Scan, number: u64, prefix: &str, message: &[u8]) {
+/// Scans a message that came out of JSON or an event log, and may have many lines.
+pub fn message(scan: &mut SourceScan, number: u64, prefix: &str, message: &[u8]) {
     for line in split(&plain(message), b'\n').filter(|line| !line.trim_ascii().is_empty()) {
         scan.line(number, &[prefix.as_bytes(), line].concat());
     }
@@ -52,7 +53,8 @@ fn split(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
     ends.map(move |end| &text[std::mem::replace(&mut start, end + 1)..end])
 }
 
-/// A serial console colours its lines and pads them with zeros, and a web page has no-break spaces.
+/// Removes the colours and the padding zeros of a serial console, and replaces the no-break spaces
+/// of text copied from a web page.
 fn plain(line: &[u8]) -> Cow<'_, [u8]> {
     static CODES: LazyLock<Regex> = LazyLock::new(|| {
         Regex::new(r"\x1b\[[0-9;?]*[A-Za-z]|\x00+|\xa0").expect("the pattern of terminal codes is valid")
@@ -65,8 +67,9 @@ fn plain(line: &[u8]) -> Cow<'_, [u8]> {
     }
 }
 
+/// A line, together with the wrapped lines that continue it.
 #[derive(Default)]
-struct Record {
+struct WrappedLine {
     number: u64,
     text: Vec<u8>,
 }
@@ -75,7 +78,7 @@ fn indent(line: &[u8]) -> usize {
     line.iter().take_while(|byte| **byte == b' ').count()
 }
 
-impl Record {
+impl WrappedLine {
     fn start(&mut self, number: u64, line: &[u8]) {
         self.number = number;
         line.clone_into(&mut self.text);
@@ -97,7 +100,7 @@ impl Record {
         is_message || is_row
     }
 
-    fn hand_over(&self, scan: &mut Scan) {
+    fn hand_over(&self, scan: &mut SourceScan) {
         if !json::read(scan, self.number, self.text.trim_ascii()) {
             scan.line(self.number, &self.text);
         }

@@ -1,4 +1,4 @@
-//! Which cause is named. Every log here is synthetic.
+//! Which cause a diagnosis names. Every log here is synthetic.
 
 use joiner_diagnose_logs::{Confidence, Evidence, Facts, Milestone, Outcome, Stage, causes};
 
@@ -110,7 +110,7 @@ fn the_stage_that_still_fails_is_reported() {
 }
 
 #[test]
-fn configuration_settles_between_the_causes_of_one_sign() {
+fn configuration_settles_between_the_causes_of_one_signature() {
     let seen = evidence(&broken("windows2022@register", &[UNAUTHORIZED]));
     assert!(!seen.diagnose(&Facts::default()).is_hopeless());
     for id in ["A1", "A2", "A3", "A4", "A5"] {
@@ -123,7 +123,8 @@ fn configuration_settles_between_the_causes_of_one_sign() {
     let last = seen.diagnose(&facts(&[], &["A1", "A2", "A3", "A4"]));
     assert_eq!((ids(&last).as_str(), last.causes[0].confidence), ("A5", Confidence::Likely));
     assert_eq!(ids(&seen.diagnose(&facts(&[], &["A1", "A2", "A3", "A4", "A5"]))), "unknown");
-    // The server answered, so a blocked path is not this node's trouble; nor is what comes after registration.
+    // The API server answered, so a blocked path is not the cause. Neither is a fault that comes
+    // after registration.
     assert_eq!(ids(&seen.diagnose(&facts(&["A1", "K5", "R2"], &[]))), "A1");
 }
 

@@ -20,7 +20,7 @@ impl Chunk {
         self.0[at..at + 4].copy_from_slice(&(value as u32).to_le_bytes());
     }
 
-    /// A reference to what follows it at once.
+    /// Writes an offset that points at the data right after it.
     fn inline(&mut self) -> &mut Self {
         self.put(&(self.0.len() as u32 + 4).to_le_bytes()).put(&[0; 4])
     }

@@ -51,7 +51,7 @@ fn journal_json(log: &[Entry]) -> String {
     log.iter().enumerate().map(entry).collect()
 }
 
-/// `Get-EventLog | Export-Csv`, which lists the newest first.
+/// Writes the log as `Get-EventLog | Export-Csv` does, which lists the newest event first.
 fn csv(log: &[Entry]) -> String {
     let row = |it: &Entry| {
         format!("\"0\",\"{}\",\"{}\",\"3/4/2026 {} AM\"\n", it.message.replace('"', "\"\""), it.program, it.clock())
@@ -192,7 +192,7 @@ fn bad_input_is_named_and_what_came_before_it_counts() {
 }
 
 #[test]
-fn a_long_line_is_shown_around_its_sign() {
+fn a_long_line_is_shown_around_its_signature() {
     let line = format!("kubelet: {} running with swap on {}", "é ".repeat(9000), "y ".repeat(9000));
     let found = read(line.as_bytes()).0.diagnose(&Facts::default());
     let shown = &found.causes[0].evidence[0];

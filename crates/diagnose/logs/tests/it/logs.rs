@@ -12,7 +12,7 @@ const CHATTER: &str = "chronyd| Selected source 169.254.169.123";
 
 #[derive(Clone)]
 pub struct Entry {
-    /// Since 10:00 on 4 March 2026.
+    /// The seconds since 10:00 on 4 March 2026.
     pub second: u32,
     pub program: String,
     pub message: String,
@@ -57,7 +57,8 @@ pub fn healthy(family: &str) -> Vec<Entry> {
     entries(0, expanded(family))
 }
 
-/// The boot `FAMILY@PLACE` as far as that place, and then the fault over and over among its usual company.
+/// Builds the boot `FAMILY@PLACE` as far as that place, and then repeats the fault among the errors
+/// that any stuck node logs.
 pub fn broken(boot: &str, fault: &[&str]) -> Vec<Entry> {
     let (family, place) = boot.split_at(boot.find('@').unwrap());
     let mut lines: Vec<&str> = expanded(family);
@@ -73,7 +74,7 @@ pub fn broken(boot: &str, fault: &[&str]) -> Vec<Entry> {
     entries(0, lines)
 }
 
-/// Each failure's right answer, its name and its log.
+/// Returns each failure's expected causes, its name and its log.
 pub fn faults() -> impl Iterator<Item = (&'static str, &'static str, Vec<Entry>)> {
     sections(include_str!("../data/faults.txt")).map(|(title, lines)| {
         let (causes, boot) = title.split_once(' ').unwrap();

@@ -1,3 +1,5 @@
+//! Tests of log diagnosis, on synthetic logs.
+
 mod causes;
 mod event_log;
 mod formats;

@@ -1,3 +1,5 @@
+//! Which text is masked as a secret, and which is left as it is.
+
 use joiner_diagnose_logs::{Evidence, Facts, is_secret_name, mask};
 
 #[test]

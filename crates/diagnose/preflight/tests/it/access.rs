@@ -1,3 +1,5 @@
+//! Faults in the node role's access to the cluster and to AWS, and in the cluster's add-ons.
+
 use joiner_diagnose_preflight::*;
 use joiner_model::{Effect, Taint};
 use serde_json::{Value, json};
@@ -62,7 +64,7 @@ fn aws_auth_alone_proves_a_fault_but_never_health() {
         assert_eq!(status(&facts), wanted);
     }
     facts.account.access_entry = Ok(None);
-    facts.cluster.insert(Listing::ALL[0], Err(UnknownFact::denied("list configmaps")));
+    facts.cluster.insert(ObjectQuery::ALL[0], Err(UnknownFact::denied("list configmaps")));
     assert_eq!(status(&facts), CheckStatus::NotChecked);
 }
 

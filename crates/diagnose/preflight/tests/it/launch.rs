@@ -1,3 +1,5 @@
+//! Faults that make EC2 refuse the launch.
+
 use joiner_diagnose_preflight::*;
 use joiner_model::cloud::{CloudError, ErrorKind};
 use joiner_model::{Condition, NodeClass, Requirement, keys};
@@ -88,7 +90,7 @@ fn images_that_are_gone_old_or_out_of_place() {
         |it| it.account.images = Ok(Err("nothing matches".into())),
         &["image Failed L7", "volume-size NotChecked"],
     );
-    expect(al2(), |it| it.told.kubernetes_version = Some("1.33".into()), &["image Failed L7"]);
+    expect(al2(), |it| it.cluster_settings.kubernetes_version = Some("1.33".into()), &["image Failed L7"]);
     expect(al2023(), |it| image(it).deprecated = true, &["image Warning L7"]);
     let pinned = |it: &mut ClassFacts| {
         spec(it, json!({"amiFamily": "Windows2022", "amiSelectorTerms": [{"id": "ami-1"}]}));
@@ -118,7 +120,7 @@ fn with_key(state: &str, principal: Value, controller_may: Option<&[&str]>) -> i
     let arn = "arn:aws:kms:eu-west-1:111122223333:key/1".to_owned();
     let state = state.to_owned();
     let found = Ok(Some(KmsKeyDetails { arn, state, symmetric: true, managed_by_aws: false, policy: Ok(policy) }));
-    let policies = controller_may.map(|actions| Policies { documents: vec![allow(actions)], boundary: None });
+    let policies = controller_may.map(|actions| RolePolicies { documents: vec![allow(actions)], boundary: None });
     |it| {
         it.account.keys = Ok(vec![KmsKey { id: "alias/ebs".into(), found }]);
         if let Some(policies) = policies {
@@ -156,7 +158,7 @@ fn a_queue_that_nothing_reaches() {
         enabled: true,
         pattern: json!({"source": [source], "detail-type": kinds}),
     };
-    let sound = QueueFacts {
+    let healthy = QueueFacts {
         arn: "arn:aws:sqs:eu-west-1:111122223333:shop".into(),
         policy: json!({"Statement": [
             {"Effect": "Allow", "Principal": {"Service": ["events.amazonaws.com", "sqs.amazonaws.com"]},
@@ -167,7 +169,7 @@ fn a_queue_that_nothing_reaches() {
         rules: Ok(vec![rule("aws.ec2", json!([{"prefix": "EC2 "}])), rule("aws.health", json!(["AWS Health Event"]))]),
     };
     let status = |change: fn(&mut QueueFacts)| {
-        let mut queue = sound.clone();
+        let mut queue = healthy.clone();
         change(&mut queue);
         check_queue(Ok(Some("shop")), &Ok(Some(queue))).status
     };

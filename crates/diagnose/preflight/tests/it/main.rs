@@ -1,9 +1,10 @@
-//! Each test starts from a sound, synthetic account, breaks one thing, and expects that one finding and no other.
+//! Each test starts from a healthy, synthetic account, breaks one thing, and expects that one
+//! finding and no other.
 
 mod access;
+mod healthy;
 mod launch;
 mod network;
-mod sound;
 mod user_data;
 
 use joiner_diagnose_logs::Facts;
@@ -11,9 +12,9 @@ use joiner_diagnose_logs::preflight::settle;
 use joiner_diagnose_preflight::{AccountFacts, ClassFacts, ClusterFacts, UnknownFact, check_class, check_names};
 use joiner_model::preflight::{CheckResult, CheckStatus};
 
-use self::sound::*;
+use self::healthy::*;
 
-/// Every result but a pass, as `check Status CAUSE`.
+/// Returns every result that is not a pass, as `check Status CAUSE`.
 fn findings(facts: &ClassFacts) -> Vec<String> {
     let show = |result: CheckResult| match result.status {
         CheckStatus::NotChecked => format!("{} NotChecked", result.check),
@@ -38,7 +39,7 @@ fn result(facts: &ClassFacts, check: &str) -> CheckResult {
 }
 
 #[test]
-fn a_sound_class_of_each_family_passes_every_check() {
+fn a_healthy_class_of_each_family_passes_every_check() {
     for facts in [al2023(), al2(), bottlerocket(), windows()] {
         assert!(check_class(&facts).len() >= 25);
         expect(facts, |_| {}, &[]);
@@ -99,7 +100,7 @@ fn files_alone_pass_only_what_files_can_show() {
 
 fn offline(facts: ClassFacts, objects: &[serde_json::Value]) -> ClassFacts {
     let account = AccountFacts::unknown(&UnknownFact::new("AWS was not asked"));
-    ClassFacts { account, cluster: ClusterFacts::from_files(objects), told: Default::default(), ..facts }
+    ClassFacts { account, cluster: ClusterFacts::from_files(objects), cluster_settings: Default::default(), ..facts }
 }
 
 #[test]

@@ -1,3 +1,5 @@
+//! Faults in routes, security groups, network ACLs and the VPC's DNS.
+
 use joiner_diagnose_preflight::*;
 use serde_json::json;
 

@@ -1,3 +1,5 @@
+//! Faults in the user data: its format, the cluster's settings, and the kubelet's flags.
+
 use joiner_model::{Requirement, keys};
 use serde_json::json;
 
@@ -25,7 +27,7 @@ fn al2_script(name: &str, flags: &str) -> String {
     )
 }
 
-/// The first finding, for a fault that leaves later checks with nothing to read.
+/// Returns only the first finding, for a fault that leaves later checks with nothing to read.
 #[track_caller]
 fn first(mut facts: ClassFacts, change: impl FnOnce(&mut ClassFacts)) -> String {
     change(&mut facts);
@@ -87,8 +89,8 @@ fn cluster_settings_that_are_missing() {
     assert!(result(&only_name, "cluster-settings").message.ends_with("endpoint, CA, service range"));
     let outside_eks = |it: &mut ClassFacts| {
         it.account.eks = Ok(None);
-        it.told.endpoint = Some("https://api.internal.shop.k8s.local".into());
-        it.told.service_cidr = None;
+        it.cluster_settings.endpoint = Some("https://api.internal.shop.k8s.local".into());
+        it.cluster_settings.service_cidr = None;
     };
     assert_eq!(first(al2023(), outside_eks), "cluster-settings Failed B3");
 }
@@ -130,7 +132,7 @@ fn flags_that_were_removed() {
 }
 
 #[test]
-fn reservations_beyond_the_machine() {
+fn reservations_beyond_the_instance_type() {
     let reserve =
         |kube: &str| json!({"kubelet": {"kubeReserved": {"memory": kube}, "systemReserved": {"memory": "1Gi"}}});
     for facts in [al2023(), al2(), bottlerocket(), windows()] {
@@ -158,14 +160,16 @@ fn scripts_that_look_harmful() {
 fn user_data_for_another_cluster() {
     let other = Some("https://0B9F3C21.gr7.eu-west-1.eks.amazonaws.com".to_owned());
     for facts in [al2023(), al2(), bottlerocket(), windows()] {
-        expect(facts.clone(), |it| it.told.endpoint.clone_from(&other), &["cluster-endpoint Failed K6"]);
-        expect(facts, |it| it.told.ca_bundle = Some(authority("T0xE")), &["cluster-ca Failed K7"]);
+        expect(facts.clone(), |it| it.cluster_settings.endpoint.clone_from(&other), &["cluster-endpoint Failed K6"]);
+        expect(facts, |it| it.cluster_settings.ca_bundle = Some(authority("T0xE")), &["cluster-ca Failed K7"]);
     }
-    expect(al2023(), |it| it.told.endpoint = Some(ENDPOINT.to_lowercase() + "/"), &[]);
+    expect(al2023(), |it| it.cluster_settings.endpoint = Some(ENDPOINT.to_lowercase() + "/"), &[]);
     expect(custom(al2(), &al2_script("shop-blue", "")), |_| {}, &["cluster-name Failed A4"]);
     expect(custom(al2(), &al2_script("\"$CLUSTER\"", "")), |_| {}, &["cluster-name NotChecked"]);
     assert_eq!(first(al2023(), |it| it.account.eks = Ok(None)), "cluster-name Failed A4");
-    let both = |it: &mut ClassFacts| (it.told.endpoint, it.told.ca_bundle) = (other, Some(authority("T0xE")));
+    let both = |it: &mut ClassFacts| {
+        (it.cluster_settings.endpoint, it.cluster_settings.ca_bundle) = (other, Some(authority("T0xE")))
+    };
     assert_eq!(first(al2023(), both), "cluster-name Failed A4");
 }
 
@@ -176,18 +180,23 @@ fn a_cluster_outside_eks_is_not_held_to_its_rules() {
     let mut facts = custom(al2023(), kops);
     facts.account.eks = Ok(None);
     facts.account.access_entry = Ok(None);
-    facts.told.endpoint = Some("https://api.internal.shop.k8s.local".into());
+    facts.cluster_settings.endpoint = Some("https://api.internal.shop.k8s.local".into());
     image(&mut facts).name = "ubuntu/images/hvm-ssd-gp3/ubuntu-noble-24.04-amd64-server-20260301".into();
     assert!(findings(&facts).iter().all(|finding| finding.ends_with("NotChecked")), "{:?}", findings(&facts));
 }
 
 #[test]
 fn windows_needs_the_service_range_and_ipv4() {
-    expect(windows(), |it| it.told.service_cidr = None, &[]);
-    let custom_range =
-        |it: &mut ClassFacts| (it.told.service_cidr, eks(it).service_cidr) = (None, "192.168.0.0/17".into());
+    expect(windows(), |it| it.cluster_settings.service_cidr = None, &[]);
+    let custom_range = |it: &mut ClassFacts| {
+        (it.cluster_settings.service_cidr, eks(it).service_cidr) = (None, "192.168.0.0/17".into())
+    };
     expect(windows(), custom_range, &["service-range Failed W8"]);
-    expect(windows(), |it| it.told.service_cidr = Some("10.100.0.0/16".into()), &["service-range Failed W8"]);
+    expect(
+        windows(),
+        |it| it.cluster_settings.service_cidr = Some("10.100.0.0/16".into()),
+        &["service-range Failed W8"],
+    );
     expect(windows(), |it| eks(it).ipv6 = true, &["ip-family Failed W9"]);
 }
 

@@ -109,23 +109,27 @@ pub fn run(args: Args) -> Result<Status> {
     let setting =
         |flag, given: &Option<String>| given.clone().filter(|it| !it.is_empty()).or_else(|| objects.setting(flag));
     let flags = &args.controller;
-    let told = ClusterSettings {
+    let cluster_settings = ClusterSettings {
         cluster_name: setting("cluster-name", &flags.cluster_name),
         endpoint: setting("cluster-endpoint", &flags.cluster_endpoint),
-        ca_bundle: setting("cluster-ca-bundle", &flags.cluster_ca_bundle).or_else(|| objects.told.ca_bundle.clone()),
+        ca_bundle: setting("cluster-ca-bundle", &flags.cluster_ca_bundle)
+            .or_else(|| objects.cluster_settings.ca_bundle.clone()),
         service_cidr: setting("cluster-cidr", &flags.cluster_cidr),
-        dns_ip: objects.told.dns_ip.clone(),
-        kubernetes_version: args.kubernetes_version.clone().or_else(|| objects.told.kubernetes_version.clone()),
+        dns_ip: objects.cluster_settings.dns_ip.clone(),
+        kubernetes_version: args
+            .kubernetes_version
+            .clone()
+            .or_else(|| objects.cluster_settings.kubernetes_version.clone()),
     };
     let queue = setting("interruption-queue", &flags.interruption_queue);
     let gathered = if args.from_account || args.files.is_empty() && !args.without_account {
-        runtime.block_on(account::gather(&args, &told, &objects.cluster, &subjects, queue.as_deref()))?
+        runtime.block_on(account::gather(&args, &cluster_settings, &objects.cluster, &subjects, queue.as_deref()))?
     } else {
         let gap = UnknownFact::new("AWS was not asked");
         let facts = |subject: &Arc<Subject>| ClassFacts {
             subject: Subject::clone(subject),
             now: Timestamp::now(),
-            told: told.clone(),
+            cluster_settings: cluster_settings.clone(),
             cluster: objects.cluster.clone(),
             account: AccountFacts::unknown(&gap),
         };

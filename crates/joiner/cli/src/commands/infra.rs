@@ -4,7 +4,7 @@
 mod account;
 
 use anyhow::{Context, Result};
-use joiner_aws_infra::{Identity, Options, Part, Site, render};
+use joiner_aws_infra::{ClusterLocation, InfraPart, Options, PodCredentials, render};
 
 use crate::exit::Status;
 use crate::output;
@@ -128,24 +128,24 @@ struct Choices {
 
 impl Choices {
     /// `issuer` is the one that EKS reports, if it was asked.
-    fn identity(&self, issuer: Option<&String>) -> Result<Identity> {
+    fn identity(&self, issuer: Option<&String>) -> Result<PodCredentials> {
         match (self.identity, &self.oidc_issuer) {
             (Some(IdentityName::PodIdentity), Some(_)) => anyhow::bail!("--oidc-issuer is for --identity irsa"),
-            (Some(IdentityName::PodIdentity) | None, None) => Ok(Identity::PodIdentity),
-            (_, given) => {
-                Ok(Identity::Irsa(given.as_ref().or(issuer).context("--identity irsa needs --oidc-issuer")?.clone()))
-            }
+            (Some(IdentityName::PodIdentity) | None, None) => Ok(PodCredentials::PodIdentity),
+            (_, given) => Ok(PodCredentials::Irsa(
+                given.as_ref().or(issuer).context("--identity irsa needs --oidc-issuer")?.clone(),
+            )),
         }
     }
 
-    fn options(&self, identity: Identity) -> Options {
+    fn options(&self, identity: PodCredentials) -> Options {
         let chosen = self.only.iter().map(|name| match name {
-            PartName::Queue => Part::Queue,
-            PartName::ControllerRole => Part::ControllerRole,
-            PartName::NodeRoles => Part::NodeRoles,
+            PartName::Queue => InfraPart::Queue,
+            PartName::ControllerRole => InfraPart::ControllerRole,
+            PartName::NodeRoles => InfraPart::NodeRoles,
         });
         Options {
-            parts: if self.only.is_empty() { Part::ALL.into() } else { chosen.collect() },
+            parts: if self.only.is_empty() { InfraPart::ALL.into() } else { chosen.collect() },
             self_managed: self.self_managed,
             identity,
             namespace: self.namespace.clone(),
@@ -175,13 +175,13 @@ fn write(format: Format, choices: &Choices) -> Result<Status> {
     let needed = |flag| format!("render makes no call to AWS, so it needs {flag}");
     let region = choices.region.as_ref().with_context(|| needed("--region"))?;
     let account = choices.account_id.as_ref().with_context(|| needed("--account-id"))?;
-    let site = Site::new(&choices.cluster_name, region, account)?;
-    let description = joiner_aws_infra::describe(site, choices.options(choices.identity(None)?))?;
+    let location = ClusterLocation::new(&choices.cluster_name, region, account)?;
+    let desired = joiner_aws_infra::describe(location, choices.options(choices.identity(None)?))?;
     output::print(&match format {
-        Format::Cloudformation => render::cloudformation(&description),
-        Format::Terraform => render::terraform(&description),
-        Format::HelmValues => render::helm_values(&description),
-        Format::AwsAuth => render::aws_auth(&description),
+        Format::Cloudformation => render::cloudformation(&desired),
+        Format::Terraform => render::terraform(&desired),
+        Format::HelmValues => render::helm_values(&desired),
+        Format::AwsAuth => render::aws_auth(&desired),
     })?;
     Ok(Status::Success)
 }

@@ -107,7 +107,8 @@ fn bottlerocket_settings(index: &Index, now: Timestamp) -> Vec<Finding> {
     for class in index.classes().filter(|class| class.family() == ImageFamily::Bottlerocket) {
         let subject = preflight_subject(index, class).as_ref().clone();
         let account = AccountFacts::unknown(&UnknownFact::new(""));
-        let facts = ClassFacts { subject, now, told: Default::default(), cluster: Default::default(), account };
+        let facts =
+            ClassFacts { subject, now, cluster_settings: Default::default(), cluster: Default::default(), account };
         for result in check_class(&facts).into_iter().filter(|result| result.check == "bottlerocket-settings") {
             let message = format!(
                 "EC2NodeClass {}: {}; Karpenter may drop it, but Joiner passes it on",

@@ -28,8 +28,11 @@ fn create(plane: &ControlPlane, mut object: Value) -> String {
 
 /// The policy of the role that nodes run under, as `joiner infra` makes it.
 fn assert_allowed(site: &Site) {
-    let place =
-        joiner_aws_infra::Site { cluster: "c".into(), region: "us-east-1".into(), account: "123456789012".into() };
+    let place = joiner_aws_infra::ClusterLocation {
+        cluster: "c".into(),
+        region: "us-east-1".into(),
+        account: "123456789012".into(),
+    };
     let resources = describe(place, Options::default()).unwrap().resources;
     let policy = resources.iter().find_map(|resource| match resource {
         Resource::Role(role) => role.inline_policies.get("telemetry"),

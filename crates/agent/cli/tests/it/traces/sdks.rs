@@ -4,7 +4,7 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use axum::http::{HeaderMap, Uri};
-use joiner_aws_infra::{Options, Resource, Site, describe};
+use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
 use joiner_testbed::aws::{Access, allows};
 use joiner_testbed::{Loopback, Moto, Process, Turn, aws_variables, eventually, free_port, http_get, tool, until};
 use serde_json::{Value, json};
@@ -76,7 +76,7 @@ fn read_back(moto: &Moto, trace: &Value) -> Vec<Value> {
 
 /// Every call that the agent has made, against the policy that `joiner infra` gives its role.
 fn assert_allowed(agent: &Agent) {
-    let site = Site { cluster: "c".into(), region: "us-east-1".into(), account: "123456789012".into() };
+    let site = ClusterLocation { cluster: "c".into(), region: "us-east-1".into(), account: "123456789012".into() };
     let resources = describe(site, Options::default()).unwrap().resources;
     let mut policies = resources.iter().filter_map(|resource| match resource {
         Resource::Role(role) => role.inline_policies.get("telemetry"),

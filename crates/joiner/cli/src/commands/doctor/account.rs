@@ -13,19 +13,19 @@ use crate::exit::Outside;
 
 pub(super) async fn gather(
     args: &Args,
-    told: &ClusterSettings,
+    cluster_settings: &ClusterSettings,
     cluster: &ClusterFacts,
     subjects: &[Arc<Subject>],
     queue: Option<&str>,
 ) -> Result<Gathered> {
     let unnamed = "no controller's Deployment names the cluster; give --cluster-name, or --without-account";
     let settings = AwsSettings {
-        cluster_name: told.cluster_name.clone().context(unnamed)?,
-        cluster_endpoint: told.endpoint.clone(),
-        cluster_ca_bundle: told.ca_bundle.clone(),
-        cluster_cidr: told.service_cidr.clone(),
-        cluster_dns: told.dns_ip.clone(),
-        kubernetes_version: told.kubernetes_version.clone(),
+        cluster_name: cluster_settings.cluster_name.clone().context(unnamed)?,
+        cluster_endpoint: cluster_settings.endpoint.clone(),
+        cluster_ca_bundle: cluster_settings.ca_bundle.clone(),
+        cluster_cidr: cluster_settings.service_cidr.clone(),
+        cluster_dns: cluster_settings.dns_ip.clone(),
+        kubernetes_version: cluster_settings.kubernetes_version.clone(),
         read_only: true,
         ..AwsSettings::default()
     };

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use joiner_controller::facts;
-use joiner_diagnose_preflight::{ClusterFacts, ClusterSettings, Listing, UnknownFact};
+use joiner_diagnose_preflight::{ClusterFacts, ClusterSettings, ObjectQuery, UnknownFact};
 use joiner_k8s_client::{Client, Collection, Error};
 use joiner_k8s_manifests::{Manifests, Options, Resource, karpenter};
 use joiner_model::{Kind, Object};
@@ -22,7 +22,7 @@ pub struct Objects {
     /// The container of Joiner's controller, or else of Karpenter's.
     pub controller: Option<Value>,
     /// What a controller would find out from the cluster.
-    pub told: ClusterSettings,
+    pub cluster_settings: ClusterSettings,
     pub status: Status,
 }
 
@@ -44,13 +44,13 @@ impl Objects {
                 Err(error) => return Err(error).with_context(|| format!("cannot list {plural}")).context(API),
             }
         }
-        let told = ClusterSettings {
+        let cluster_settings = ClusterSettings {
             ca_bundle: pods_authority(&client).await,
             dns_ip: facts::dns_address(&client).await.ok().flatten(),
             kubernetes_version: Some(facts::kubernetes_version(&client).await.context(API)?),
             ..ClusterSettings::default()
         };
-        Ok(Self { cluster: cluster_facts(client).await, told, ..Self::new(manifests) })
+        Ok(Self { cluster: cluster_facts(client).await, cluster_settings, ..Self::new(manifests) })
     }
 
     fn new(mut manifests: Manifests) -> Self {
@@ -71,7 +71,7 @@ impl Objects {
             records: contents.objects.into_iter().filter(is_given).collect(),
             cluster: ClusterFacts::from_files(&kept),
             controller: templates().find_map(joiners).or_else(|| templates().find_map(karpenter::controller)).cloned(),
-            told: ClusterSettings::default(),
+            cluster_settings: ClusterSettings::default(),
             status: if errors.is_empty() { Status::Success } else { Status::BadInput },
         }
     }
@@ -90,7 +90,7 @@ fn is_wanted(object: &Value) -> bool {
     match object["kind"].as_str() {
         Some("EC2NodeClass" | "NodePool") => true,
         Some("Deployment") => joiners(template).or_else(|| karpenter::controller(template)).is_some(),
-        _ => Listing::ALL.iter().any(|listing| listing.holds(object)),
+        _ => ObjectQuery::ALL.iter().any(|query| query.holds(object)),
     }
 }
 
@@ -113,16 +113,16 @@ async fn pods_authority(client: &Client) -> Option<String> {
 
 pub async fn cluster_facts(client: Client) -> ClusterFacts {
     let mut facts = ClusterFacts::default();
-    for listing in Listing::ALL {
-        let mut collection = Collection::new(listing.group, "v1", listing.kind, listing.plural);
-        if let Some((namespace, name)) = listing.only {
+    for query in ObjectQuery::ALL {
+        let mut collection = Collection::new(query.group, "v1", query.kind, query.plural);
+        if let Some((namespace, name)) = query.only {
             collection = collection.in_namespace(namespace).named(name);
         }
         let gap = |error: Error| match error.is_forbidden() {
-            true => UnknownFact::denied(&listing.permission()),
-            false => UnknownFact::new(format!("cannot list {}: {error}", listing.plural)),
+            true => UnknownFact::denied(&query.permission()),
+            false => UnknownFact::new(format!("cannot list {}: {error}", query.plural)),
         };
-        facts.insert(listing, all(&client, collection).await.map_err(gap));
+        facts.insert(query, all(&client, collection).await.map_err(gap));
     }
     facts
 }

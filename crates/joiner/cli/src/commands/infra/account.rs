@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
-use joiner_aws_infra::{Description, Identity, Part, Plan, Site, render};
+use joiner_aws_infra::{ClusterLocation, DesiredState, InfraPart, InfraPlan, PodCredentials, render};
 use joiner_aws_provider::Session;
 use joiner_aws_provider::infra::{Account, EksCluster};
 use serde::Serialize;
@@ -60,7 +60,7 @@ pub(super) struct Common {
 #[derive(Serialize)]
 struct Report<'a> {
     #[serde(flatten)]
-    plan: &'a Plan,
+    plan: &'a InfraPlan,
     applied: bool,
     outputs: BTreeMap<&'static str, String>,
 }
@@ -69,21 +69,22 @@ impl Command {
     pub(super) async fn run(self) -> Result<Status> {
         match self {
             Self::Plan(common) => {
-                let (_, description, plan) = common.plan().await?;
-                let report =
-                    Report { plan: &plan, applied: false, outputs: description.outputs().into_iter().collect() };
+                let (_, desired, plan) = common.plan().await?;
+                let report = Report { plan: &plan, applied: false, outputs: desired.outputs().into_iter().collect() };
                 common.output.print(&report, || plan.to_string())?;
                 Ok(if plan.changes.is_empty() { Status::Success } else { Status::Findings })
             }
             Self::Apply { common, yes } => {
-                let (account, description, plan) = common.plan().await?;
-                common.carry_out(&account, &plan, yes, Some(&description)).await
+                let (account, desired, plan) = common.plan().await?;
+                common.carry_out(&account, &plan, yes, Some(&desired)).await
             }
             Self::Destroy { common, yes, force } => {
                 let (account, cluster) = common.connect().await?;
-                let scope = account.site.scope(&common.choices.options(Identity::default()));
+                let scope = account.location.scope(&common.choices.options(PodCredentials::default()));
                 let found = account.read(&scope, cluster.as_ref()).await.context(AWS)?;
-                common.carry_out(&account, &Plan::to_destroy(&account.site, &scope, &found, force), yes, None).await
+                common
+                    .carry_out(&account, &InfraPlan::to_destroy(&account.location, &scope, &found, force), yes, None)
+                    .await
             }
         }
     }
@@ -91,44 +92,50 @@ impl Command {
 
 impl Common {
     fn needs_eks(&self) -> bool {
-        let options = self.choices.options(Identity::default());
-        !options.self_managed && options.parts.iter().any(|part| *part != Part::Queue)
+        let options = self.choices.options(PodCredentials::default());
+        !options.self_managed && options.parts.iter().any(|part| *part != InfraPart::Queue)
     }
 
     async fn connect(&self) -> Result<(Account, Option<EksCluster>)> {
         let Choices { cluster_name, region, account_id, .. } = &self.choices;
-        Site::check_cluster(cluster_name)?;
+        ClusterLocation::check_cluster(cluster_name)?;
         let session = Session::connect(region.as_deref(), 1.0).await?;
         let id = Account::id(&session).await.context(AWS)?;
         if let Some(expected) = account_id {
             ensure!(*expected == id, "--account-id is {expected}, but the credentials belong to {id}");
         }
-        let account = Account::new(&session, Site::new(cluster_name, session.region(), &id)?);
+        let account = Account::new(&session, ClusterLocation::new(cluster_name, session.region(), &id)?);
         let cluster = if self.needs_eks() { account.eks_cluster().await.context(AWS)? } else { None };
         Ok((account, cluster))
     }
 
-    async fn plan(&self) -> Result<(Account, Description, Plan)> {
+    async fn plan(&self) -> Result<(Account, DesiredState, InfraPlan)> {
         let (account, cluster) = self.connect().await?;
-        let Site { cluster: name, region, .. } = &account.site;
+        let ClusterLocation { cluster: name, region, .. } = &account.location;
         if self.needs_eks() && cluster.is_none() {
             bail!("{region} has no EKS cluster {name}; for another kind of cluster, give --self-managed");
         }
         let options =
             self.choices.options(self.choices.identity(cluster.as_ref().and_then(|eks| eks.oidc_issuer.as_ref()))?);
-        let wants_entries = options.parts.contains(&Part::NodeRoles) && !options.aws_auth;
+        let wants_entries = options.parts.contains(&InfraPart::NodeRoles) && !options.aws_auth;
         if wants_entries && cluster.as_ref().is_some_and(|eks| !eks.has_access_entries) {
             bail!(
                 "{name} takes no access entries; give --aws-auth, or set its authentication mode to API_AND_CONFIG_MAP"
             );
         }
-        let scope = account.site.scope(&options);
-        let description = joiner_aws_infra::describe(account.site.clone(), options)?;
-        let plan = Plan::to_apply(&description, &account.read(&scope, cluster.as_ref()).await.context(AWS)?);
-        Ok((account, description, plan))
+        let scope = account.location.scope(&options);
+        let desired = joiner_aws_infra::describe(account.location.clone(), options)?;
+        let plan = InfraPlan::to_apply(&desired, &account.read(&scope, cluster.as_ref()).await.context(AWS)?);
+        Ok((account, desired, plan))
     }
 
-    async fn carry_out(&self, account: &Account, plan: &Plan, yes: bool, goal: Option<&Description>) -> Result<Status> {
+    async fn carry_out(
+        &self,
+        account: &Account,
+        plan: &InfraPlan,
+        yes: bool,
+        goal: Option<&DesiredState>,
+    ) -> Result<Status> {
         let for_people = self.output.format == Format::Table;
         if for_people {
             self.output.print(plan, || plan.to_string())?;
@@ -136,7 +143,7 @@ impl Common {
             output::tell("plan", format_args!("\n{plan}"));
         }
         let is_blocked = plan.blocked().next().is_some();
-        let applied = !is_blocked && (plan.changes.is_empty() || yes || confirmed(&account.site)?);
+        let applied = !is_blocked && (plan.changes.is_empty() || yes || confirmed(&account.location)?);
         if applied {
             let result = account.carry_out(plan, |change| output::tell("done", change)).await;
             result.context("running the command again goes on from here").context(AWS)?;
@@ -149,16 +156,16 @@ impl Common {
         }
         let goal = goal.filter(|_| applied);
         if !for_people {
-            let outputs = goal.into_iter().flat_map(Description::outputs).collect();
+            let outputs = goal.into_iter().flat_map(DesiredState::outputs).collect();
             self.output.print(&Report { plan, applied, outputs }, String::new)?;
-        } else if let Some(description) = goal {
-            output::print(&next_steps(description))?;
+        } else if let Some(desired) = goal {
+            output::print(&next_steps(desired))?;
         }
         Ok(if applied { Status::Success } else { Status::Findings })
     }
 }
 
-fn confirmed(Site { account, region, .. }: &Site) -> Result<bool> {
+fn confirmed(ClusterLocation { account, region, .. }: &ClusterLocation) -> Result<bool> {
     write!(io::stderr(), "Make these changes to the account {account} in {region}? [y/N] ")?;
     let mut answer = String::new();
     let read = io::stdin().read_line(&mut answer).context("cannot read the answer")?;
@@ -166,11 +173,11 @@ fn confirmed(Site { account, region, .. }: &Site) -> Result<bool> {
     Ok(["y", "yes"].contains(&answer.trim().to_ascii_lowercase().as_str()))
 }
 
-fn next_steps(description: &Description) -> String {
-    let mut text: String = description.outputs().iter().map(|(name, value)| format!("\n{name}: {value}")).collect();
-    if description.options.aws_auth && description.options.parts.contains(&Part::NodeRoles) {
+fn next_steps(desired: &DesiredState) -> String {
+    let mut text: String = desired.outputs().iter().map(|(name, value)| format!("\n{name}: {value}")).collect();
+    if desired.options.aws_auth && desired.options.parts.contains(&InfraPart::NodeRoles) {
         text += "\n\nAdd to mapRoles in the ConfigMap kube-system/aws-auth:\n";
-        text += &render::aws_auth(description);
+        text += &render::aws_auth(desired);
     }
     text
 }

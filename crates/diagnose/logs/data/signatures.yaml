@@ -102,7 +102,7 @@ progress:
   - {mark: serviceAddress, has: [serviceipv4cidr], regex: '\d\.\d+/\d'}
   - {mark: serviceAddress, has: [default/kubernetes:https | kube-system/kube-dns:dns], regex: '\d\.\d+:(443|53)'}
 
-# A line counts for the first sign here that it matches. Within a stage, the earlier sign is the likelier cause.
+# A line counts for the first signature here that it matches. Within a stage, the earlier signature is the likelier cause.
 failures:
   # The network plugin calls EC2 and the API server too, and gets the same errors as a launch or the kubelet.
   - {causes: [R1], has: [unable to reach api server | failed to check api server connectivity], likely: true}

@@ -1,47 +1,51 @@
-//! What security groups and network ACLs let through.
+//! Works out what traffic security groups and network ACLs let through.
 
 use ipnet::Ipv4Net;
 
-use crate::policy::Answer;
+use crate::policy::Tristate;
 use crate::{Fact, NetworkFacts, SecurityGroupFacts, SecurityGroupRule, SubnetFacts, Traffic, UnknownFact};
 
-/// Ports that both Linux and Windows may send from.
+/// Two ephemeral ports that both Linux and Windows may send from. A network ACL must let replies
+/// reach them.
 const EPHEMERAL: [Port; 2] = [Port::Tcp(49152), Port::Tcp(60999)];
 
 /// Why traffic is not known to arrive.
 #[derive(Debug, Clone)]
-pub(super) enum Stop {
+pub(super) enum PathError {
     Blocked(String),
     Unknown(UnknownFact),
 }
 
-impl From<&UnknownFact> for Stop {
-    fn from(gap: &UnknownFact) -> Self {
-        Self::Unknown(gap.clone())
+impl From<&UnknownFact> for PathError {
+    fn from(unknown: &UnknownFact) -> Self {
+        Self::Unknown(unknown.clone())
     }
 }
 
-impl From<UnknownFact> for Stop {
-    fn from(gap: UnknownFact) -> Self {
-        Self::Unknown(gap)
+impl From<UnknownFact> for PathError {
+    fn from(unknown: UnknownFact) -> Self {
+        Self::Unknown(unknown)
     }
 }
 
-pub(super) type Passage = Result<(), Stop>;
+/// Whether traffic is known to arrive.
+pub(super) type Reachability = Result<(), PathError>;
 
-pub(super) fn unsure<T>(reason: impl Into<String>) -> Result<T, Stop> {
+pub(super) fn unsure<T>(reason: impl Into<String>) -> Result<T, PathError> {
     Err(UnknownFact::new(reason).into())
 }
 
-/// One step that blocks settles it, even if another is not known.
-pub(super) fn all(steps: impl IntoIterator<Item = Passage>) -> Passage {
-    let gravity = |stop: &Stop| match stop {
-        Stop::Blocked(_) => 0,
-        Stop::Unknown(gap) => 1 + u8::from(gap.permission.is_none()),
+/// Combines the steps of a path. One step that blocks decides the result, even if another is
+/// unknown.
+pub(super) fn all(steps: impl IntoIterator<Item = Reachability>) -> Reachability {
+    let severity = |stop: &PathError| match stop {
+        PathError::Blocked(_) => 0,
+        PathError::Unknown(unknown) => 1 + u8::from(unknown.permission.is_none()),
     };
-    steps.into_iter().filter_map(Result::err).min_by_key(gravity).map_or(Ok(()), Err)
+    steps.into_iter().filter_map(Result::err).min_by_key(severity).map_or(Ok(()), Err)
 }
 
+/// A destination port, with its protocol.
 #[derive(Debug, Clone, Copy)]
 pub(super) enum Port {
     Tcp(i32),
@@ -66,15 +70,15 @@ impl std::fmt::Display for Port {
     }
 }
 
-/// One end of a connection. The internet has neither subnets nor groups.
+/// One end of a connection. The internet has neither subnets nor security groups.
 #[derive(Debug, Clone, Default)]
-pub(super) struct End<'a> {
+pub(super) struct Peer<'a> {
     pub name: &'a str,
     pub subnets: Vec<&'a SubnetFacts>,
     pub groups: Vec<&'a SecurityGroupFacts>,
 }
 
-impl<'a> End<'a> {
+impl<'a> Peer<'a> {
     pub fn internet() -> Self {
         Self { name: "the internet", ..Self::default() }
     }
@@ -87,7 +91,7 @@ impl<'a> End<'a> {
         Ok(Self { name: "the nodes", subnets, groups })
     }
 
-    /// Something else in the VPC, by the ids of its subnets and groups.
+    /// Returns another end in the VPC, from the ids of its subnets and security groups.
     pub fn within(network: &'a NetworkFacts, name: &'a str, subnets: &[String], groups: &[String]) -> Fact<Self> {
         let subnets: Vec<_> = network.vpc_subnets.as_ref()?.iter().filter(|it| subnets.contains(&it.id)).collect();
         let groups: Vec<_> = network.other_groups.as_ref()?.iter().filter(|it| groups.contains(&it.id)).collect();
@@ -105,32 +109,33 @@ impl<'a> End<'a> {
     }
 }
 
-/// How much of `peer` lies in `range`. No part of the internet lies in a private range.
-fn covers(range: Ipv4Net, peer: Ipv4Net) -> Answer {
+/// Whether all, some or none of `peer` lies in `range`. No part of the internet lies in a private
+/// range.
+fn covers(range: Ipv4Net, peer: Ipv4Net) -> Tristate {
     let is_private = range.addr().is_private() || range.addr().octets()[0] == 100;
     if range.contains(&peer) {
-        Answer::Yes
+        Tristate::Yes
     } else if peer.contains(&range) && !(peer.prefix_len() == 0 && is_private) {
-        Answer::Maybe
+        Tristate::Maybe
     } else {
-        Answer::No
+        Tristate::No
     }
 }
 
-/// Sure only if the answer is the same for each of the peer's ranges.
-fn agreed(answers: impl Iterator<Item = Answer>) -> Answer {
-    answers.reduce(|one, other| if one == other { one } else { Answer::Maybe }).unwrap_or(Answer::Yes)
+/// Combines the answers for a peer's ranges. The result is `Maybe` unless they all agree.
+fn agreed(answers: impl Iterator<Item = Tristate>) -> Tristate {
+    answers.reduce(|one, other| if one == other { one } else { Tristate::Maybe }).unwrap_or(Tristate::Yes)
 }
 
-fn passage(answer: Answer, filter: &str, what: &str) -> Passage {
+fn reachability(answer: Tristate, filter: &str, what: &str) -> Reachability {
     match answer {
-        Answer::Yes => Ok(()),
-        Answer::Maybe => unsure(format!("{filter} allows {what} for some addresses only")),
-        Answer::No => Err(Stop::Blocked(format!("{filter} does not allow {what}"))),
+        Tristate::Yes => Ok(()),
+        Tristate::Maybe => unsure(format!("{filter} allows {what} for some addresses only")),
+        Tristate::No => Err(PathError::Blocked(format!("{filter} does not allow {what}"))),
     }
 }
 
-fn groups_pass(own: &End, egress: bool, port: Port, peer: &End) -> Passage {
+fn groups_pass(own: &Peer, egress: bool, port: Port, peer: &Peer) -> Reachability {
     if own.groups.is_empty() {
         return Ok(());
     }
@@ -139,17 +144,18 @@ fn groups_pass(own: &End, egress: bool, port: Port, peer: &End) -> Passage {
     if rules.iter().any(|rule| peer.groups.iter().any(|group| rule.groups.contains(&group.id))) {
         return Ok(());
     }
-    let least = if rules.iter().any(|rule| rule.has_prefix_list) { Answer::Maybe } else { Answer::No };
+    let least = if rules.iter().any(|rule| rule.has_prefix_list) { Tristate::Maybe } else { Tristate::No };
     let ranges = || rules.iter().flat_map(|rule| &rule.ranges);
     let answer =
-        agreed(peer.ranges().into_iter().map(|peer| ranges().map(|it| covers(*it, peer)).fold(least, Answer::max)));
+        agreed(peer.ranges().into_iter().map(|peer| ranges().map(|it| covers(*it, peer)).fold(least, Tristate::max)));
     let ids: Vec<_> = own.groups.iter().map(|group| group.id.as_str()).collect();
     let what = format!("{port} {} {}", if egress { "to" } else { "from" }, peer.name);
-    passage(answer, &format!("the security group {}", ids.join(" or ")), &what)
+    reachability(answer, &format!("the security group {}", ids.join(" or ")), &what)
 }
 
-/// An ACL does not filter within its subnet, and it does not let replies through by itself.
-fn acl_passes(network: &NetworkFacts, subnet: &SubnetFacts, egress: bool, port: Port, peer: &End) -> Passage {
+/// Checks a subnet's network ACL. An ACL does not filter within its subnet, and it is stateless, so
+/// the replies are checked too.
+fn acl_passes(network: &NetworkFacts, subnet: &SubnetFacts, egress: bool, port: Port, peer: &Peer) -> Reachability {
     let Some(acl) = network.acls.as_ref()?.iter().find(|acl| acl.subnets.contains(&subnet.id)) else {
         return unsure(format!("EC2 shows no network ACL for {}", subnet.id));
     };
@@ -157,33 +163,31 @@ fn acl_passes(network: &NetworkFacts, subnet: &SubnetFacts, egress: bool, port: 
         let mut rules: Vec<_> = acl.rules.iter().filter(|it| it.egress == egress && port.is_in(&it.traffic)).collect();
         rules.sort_by_key(|rule| rule.number);
         let one = |peer: Ipv4Net| {
-            let whole = rules.iter().position(|rule| covers(rule.range, peer) == Answer::Yes).unwrap_or(rules.len());
-            match rules.get(whole).is_some_and(|rule| rule.allows) {
-                true => Answer::Yes,
-                false => rules[..whole]
-                    .iter()
-                    .filter(|it| it.allows)
-                    .map(|it| covers(it.range, peer))
-                    .fold(Answer::No, Answer::max),
+            let whole = rules.iter().position(|rule| covers(rule.range, peer) == Tristate::Yes).unwrap_or(rules.len());
+            if rules.get(whole).is_some_and(|rule| rule.allows) {
+                return Tristate::Yes;
             }
+            let partial_allows = rules[..whole].iter().filter(|rule| rule.allows);
+            partial_allows.map(|rule| covers(rule.range, peer)).fold(Tristate::No, Tristate::max)
         };
         let answer = agreed(peer.ranges().into_iter().filter(|range| Some(*range) != subnet.range).map(one));
         let what = format!("{port} {} {}", if egress { "to" } else { "from" }, peer.name);
-        passage(answer, &format!("the network ACL {}", acl.id), &what)
+        reachability(answer, &format!("the network ACL {}", acl.id), &what)
     };
     all([ask(egress, port)].into_iter().chain(EPHEMERAL.map(|reply| ask(!egress, reply))))
 }
 
-pub(super) fn groups_between(from: &End, port: Port, to: &End) -> Passage {
+pub(super) fn groups_between(from: &Peer, port: Port, to: &Peer) -> Reachability {
     all([groups_pass(from, true, port, to), groups_pass(to, false, port, from)])
 }
 
-/// Through the groups and ACLs of both ends. The server may be in only some of its subnets.
-pub(super) fn between(network: &NetworkFacts, from: &End, port: Port, to: &End) -> Passage {
+/// Checks the security groups and network ACLs of both ends. The server may be in only some of its
+/// subnets, so it is not certain to be blocked unless all of them block it.
+pub(super) fn between(network: &NetworkFacts, from: &Peer, port: Port, to: &Peer) -> Reachability {
     let leaves = from.subnets.iter().map(|subnet| acl_passes(network, subnet, true, port, to));
     let arrivals: Vec<_> = to.subnets.iter().map(|subnet| acl_passes(network, subnet, false, port, from)).collect();
     let arrives = match all(arrivals.iter().cloned()) {
-        Err(Stop::Blocked(why)) if arrivals.iter().any(Result::is_ok) => unsure(why),
+        Err(PathError::Blocked(why)) if arrivals.iter().any(Result::is_ok) => unsure(why),
         other => other,
     };
     all([groups_between(from, port, to), arrives].into_iter().chain(leaves))

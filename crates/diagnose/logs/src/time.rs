@@ -1,4 +1,5 @@
-//! The time of a line. Many logs leave the year out, so lines are compared by their place in the year.
+//! Reads the time of a log line. Many logs leave the year out, so lines are compared by their time
+//! within the year.
 
 use std::sync::LazyLock;
 
@@ -8,11 +9,12 @@ use jiff::tz::Offset;
 use regex::{Captures, Regex};
 
 const YEAR: i64 = 366 * 86_400;
-/// Stands in where a line has no year. It has every day that a line can name.
+/// The year that is assumed when a line has none. A leap year has every day that a line can name.
 const LEAP_YEAR: i16 = 2000;
 const MONTHS: [&str; 12] = ["Jan", "Feb", "Mar", "Apr", "May", "Jun", "Jul", "Aug", "Sep", "Oct", "Nov", "Dec"];
 
-/// The kubelet's own stamp comes first, as it is the same in every export of its log.
+/// The known timestamp formats. The kubelet's own (klog) comes first, because it is the same
+/// however its log was exported.
 static FORMS: LazyLock<[Regex; 5]> = LazyLock::new(|| {
     let time = "(?<h>[0-9]{1,2}):(?<m>[0-9]{2}):(?<s>[0-9]{2})";
     [
@@ -28,23 +30,26 @@ static FORMS: LazyLock<[Regex; 5]> = LazyLock::new(|| {
     .map(|form| Regex::new(&form).expect("the forms of time are valid"))
 });
 
+/// A time without its year, in seconds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Clock(i64);
+pub struct TimeOfYear(i64);
 
-impl Clock {
+impl TimeOfYear {
     pub fn of(line: &str) -> Option<Self> {
         let time = FORMS.iter().find_map(|form| instant(&form.captures(line)?))?;
         let time = Offset::UTC.to_datetime(time).with().year(LEAP_YEAR).build().ok()?;
         Some(Self(Offset::UTC.to_timestamp(time).ok()?.as_second()))
     }
 
-    /// Negative if `self` is the earlier. The shorter way round the year is taken.
+    /// Returns the seconds from `other` to `self`, which are negative if `self` is earlier. The
+    /// shorter way round the year is taken, so January comes after December.
     pub fn seconds_after(self, other: Self) -> i64 {
         (self.0 - other.0 + YEAR / 2).rem_euclid(YEAR) - YEAR / 2
     }
 }
 
-/// The time of a line that has a whole date. One that names no zone is taken for UTC, as on EC2.
+/// Returns the time of a line that has a full date. A time without a zone is taken as UTC, which is
+/// EC2's default.
 pub fn timestamp(line: &str) -> Option<Timestamp> {
     FORMS
         .iter()
@@ -78,19 +83,19 @@ mod tests {
 
     #[test]
     fn every_form_gives_the_same_clock() {
-        let clock = Clock::of("E0304 15:06:07.000001 1 a.go:1] x");
+        let clock = TimeOfYear::of("E0304 15:06:07.000001 1 a.go:1] x");
         assert!(clock.is_some());
         for line in
             ["Mar  4 15:06:07 host", "2026-03-04T10:06:07-0500 host", "2026/03/04 15:06:07Z:", "3/4/2026 3:06:07 PM"]
         {
-            assert_eq!(Clock::of(line), clock, "{line}");
+            assert_eq!(TimeOfYear::of(line), clock, "{line}");
         }
-        assert_eq!(Clock::of("E1399 99:99:99"), None);
+        assert_eq!(TimeOfYear::of("E1399 99:99:99"), None);
     }
 
     #[test]
     fn new_year_comes_after_the_old() {
-        let [old, new] = ["Dec 31 23:59:50 a", "Jan 01 00:00:10 a"].map(|line| Clock::of(line).unwrap());
+        let [old, new] = ["Dec 31 23:59:50 a", "Jan 01 00:00:10 a"].map(|line| TimeOfYear::of(line).unwrap());
         assert_eq!((new.seconds_after(old), old.seconds_after(new)), (20, -20));
     }
 }

@@ -1,30 +1,33 @@
-//! Where a cluster is, and the names that follow from that.
+//! Where a cluster is, and the names, ARNs and tags of its resources that follow from that.
 
 use std::collections::BTreeMap;
 
 use sha2::{Digest, Sha256};
 
 use crate::options::{is_made_of, require};
-use crate::{Error, Options, Part};
+use crate::{Error, InfraPart, Options};
 
 pub(crate) const CONTROLLER: &str = "controller";
 pub(crate) const LINUX_NODE: &str = "linux-node";
 pub(crate) const WINDOWS_NODE: &str = "windows-node";
 pub(crate) const AGENT: &str = "agent";
 
-/// Leaves room for the longest suffix within the 64 characters of a role's or a rule's name.
+/// This much of the cluster's name is kept. It leaves room for the longest suffix within the 64
+/// characters of a role's or a rule's name.
 const READABLE_LENGTH: usize = 28;
 
+/// A cluster's name, region and account.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Site {
+pub struct ClusterLocation {
     pub cluster: String,
     pub region: String,
     pub account: String,
 }
 
-/// Everything that the chosen parts may have created, whatever the other options were then.
+/// The names of everything that the chosen parts may have created, whatever the other options were
+/// at the time.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Scope {
+pub struct ResourceScope {
     pub queue: Option<String>,
     pub rules: Vec<String>,
     pub roles: Vec<String>,
@@ -35,7 +38,7 @@ pub struct Scope {
     pub spot_role: bool,
 }
 
-/// The partition that a region's ARNs name.
+/// Returns the partition in a region's ARNs.
 pub fn partition(region: &str) -> &'static str {
     let partitions = [
         ("cn-", "aws-cn"),
@@ -49,7 +52,7 @@ pub fn partition(region: &str) -> &'static str {
     partitions.into_iter().find(|(prefix, _)| region.starts_with(prefix)).map_or("aws", |(_, partition)| partition)
 }
 
-impl Site {
+impl ClusterLocation {
     pub fn new(cluster: &str, region: &str, account: &str) -> Result<Self, Error> {
         Self::check_cluster(cluster)?;
         let is_region = is_made_of(region, "-", 30)
@@ -72,8 +75,9 @@ impl Site {
         partition(&self.region)
     }
 
-    /// Also the start of every other name. The hash is always there: IAM's names are shared by all regions and
-    /// ignore case, and a long name is cut. Released versions must never compute it differently.
+    /// Returns the queue's name, which is also the start of every other name. It always has a hash,
+    /// because IAM's names are shared by all regions and ignore case, and because a long name is
+    /// cut. A later release must never compute it differently.
     pub fn queue_name(&self) -> String {
         let readable: String = self.cluster.replace('.', "-").chars().take(READABLE_LENGTH).collect();
         let digest = Sha256::digest(format!("{}/{}", self.region, self.cluster));
@@ -102,27 +106,27 @@ impl Site {
         self.arn("iam", &format!("role/{}", self.name(suffix)))
     }
 
-    /// What marks a resource as made for this cluster by `tool`.
+    /// Returns the tags that mark a resource as made for this cluster by `tool`.
     pub(crate) fn tags_of(&self, tool: &str) -> BTreeMap<String, String> {
         [("joiner.sh/cluster".into(), self.cluster.clone()), ("joiner.sh/managed-by".into(), tool.into())].into()
     }
 
-    /// The tags that `apply` sets, and without which nothing is changed or deleted.
+    /// Returns the tags that `apply` sets. A resource without them is never changed or deleted.
     pub fn tags(&self) -> BTreeMap<String, String> {
         self.tags_of("joiner")
     }
 
-    pub fn scope(&self, options: &Options) -> Scope {
-        let mut scope = Scope::default();
-        if options.parts.contains(&Part::Queue) {
+    pub fn scope(&self, options: &Options) -> ResourceScope {
+        let mut scope = ResourceScope::default();
+        if options.parts.contains(&InfraPart::Queue) {
             scope.queue = Some(self.queue_name());
             scope.rules = crate::describe::patterns().iter().map(|(suffix, _)| self.name(suffix)).collect();
         }
-        if options.parts.contains(&Part::ControllerRole) {
+        if options.parts.contains(&InfraPart::ControllerRole) {
             scope.roles.push(self.name(CONTROLLER));
             scope.pod_role_arns.push(self.role_arn(CONTROLLER));
         }
-        if options.parts.contains(&Part::NodeRoles) {
+        if options.parts.contains(&InfraPart::NodeRoles) {
             scope.roles.extend([LINUX_NODE, WINDOWS_NODE, AGENT].map(|suffix| self.name(suffix)));
             scope.node_role_arns.extend([LINUX_NODE, WINDOWS_NODE].map(|suffix| self.role_arn(suffix)));
             scope.pod_role_arns.push(self.role_arn(AGENT));

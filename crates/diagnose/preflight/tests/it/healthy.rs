@@ -1,4 +1,5 @@
-//! An EKS cluster as its usual Terraform module leaves it: private subnets, a NAT gateway, and two security groups.
+//! The facts of a healthy EKS cluster, as its usual Terraform module creates it: private subnets, a
+//! NAT gateway, and two security groups.
 
 use std::sync::Arc;
 
@@ -44,7 +45,7 @@ pub fn windows() -> ClassFacts {
     facts
 }
 
-/// The same image by its id, with this user data as it is.
+/// Makes the class Custom: it selects the same AMI by id, and uses this user data unchanged.
 pub fn custom(mut facts: ClassFacts, user_data: &str) -> ClassFacts {
     spec(&mut facts, json!({"amiFamily": "Custom", "amiSelectorTerms": [{"id": "ami-1"}], "userData": user_data}));
     class(&mut facts).annotations.clear();
@@ -77,7 +78,7 @@ pub fn image(facts: &mut ClassFacts) -> &mut ImageFacts {
     &mut known(&mut facts.account.images).as_mut().unwrap()[0]
 }
 
-pub fn entry(facts: &mut ClassFacts) -> &mut AccessEntry {
+pub fn entry(facts: &mut ClassFacts) -> &mut AccessEntryFacts {
     known(&mut facts.account.access_entry).as_mut().unwrap()
 }
 
@@ -92,10 +93,10 @@ pub fn object(kind: &str, name: &str, mut rest: Value) -> Value {
     rest
 }
 
-/// Replaces all that is listed of the kind, or under the name.
+/// Replaces the cluster's objects of this kind, or the one with this name.
 pub fn put(facts: &mut ClassFacts, objects: &[Value]) {
-    let listing = Listing::ALL.into_iter().find(|listing| listing.holds(&objects[0])).unwrap();
-    facts.cluster.insert(listing, Ok(objects.to_vec()));
+    let query = ObjectQuery::ALL.into_iter().find(|query| query.holds(&objects[0])).unwrap();
+    facts.cluster.insert(query, Ok(objects.to_vec()));
 }
 
 pub fn daemon_set(name: &str, host_path: &str, tolerations: Value) -> Value {
@@ -121,7 +122,7 @@ fn with_image(alias: &str, name: &str, (device, size): (&str, i64)) -> ClassFact
         pools: vec![Arc::new(NodePool { name: "general".into(), ..Default::default() })],
         types: Arc::new([("t3.small", 2), ("m5.large", 8)].map(machine).into()),
     };
-    let told = ClusterSettings {
+    let cluster_settings = ClusterSettings {
         cluster_name: Some("shop".into()),
         endpoint: Some(ENDPOINT.into()),
         ca_bundle: Some(authority("MIIDBTCC\nAe2gAwIB")),
@@ -137,9 +138,14 @@ fn with_image(alias: &str, name: &str, (device, size): (&str, i64)) -> ClassFact
         root: Some((device.into(), size)),
         ..ImageFacts::default()
     };
-    let mut facts =
-        ClassFacts { subject, now: day("2026-04-01"), told, cluster: ClusterFacts::default(), account: account(image) };
-    Listing::ALL.into_iter().for_each(|listing| facts.cluster.insert(listing, Ok(Vec::new())));
+    let mut facts = ClassFacts {
+        subject,
+        now: day("2026-04-01"),
+        cluster_settings,
+        cluster: ClusterFacts::default(),
+        account: account(image),
+    };
+    ObjectQuery::ALL.into_iter().for_each(|query| facts.cluster.insert(query, Ok(Vec::new())));
     put(&mut facts, &[vpc_cni(), daemon_set("kube-proxy", "/run/xtables.lock", json!([{"operator": "Exists"}]))]);
     put(&mut facts, &[object("ConfigMap", "amazon-vpc-cni", json!({"data": {"enable-windows-ipam": "true"}}))]);
     facts
@@ -169,14 +175,14 @@ fn account(image: ImageFacts) -> AccountFacts {
         arn: ROLE.into(),
         created: day("2025-01-01"),
         trust,
-        policies: Ok(Policies { documents, boundary: None }),
+        policies: Ok(RolePolicies { documents, boundary: None }),
     };
     AccountFacts {
         region: "eu-west-1".into(),
         eks: Ok(Some(eks)),
         images: Ok(Ok(vec![image])),
         identity: Ok(NodeIdentity::Role(role)),
-        access_entry: Ok(Some(AccessEntry { kind: "EC2_LINUX".into(), created: day("2025-01-02") })),
+        access_entry: Ok(Some(AccessEntryFacts { kind: "EC2_LINUX".into(), created: day("2025-01-02") })),
         cni_has_pod_identity: Ok(false),
         has_spot_role: Ok(true),
         keys: Ok(Vec::new()),

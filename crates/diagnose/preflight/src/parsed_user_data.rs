@@ -1,4 +1,5 @@
-//! Reads user data as each kind of image would. No value that may be a secret is kept.
+//! Parses user data as each AMI family would, into the settings that the checks compare. No value
+//! that may be a secret is kept.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -10,28 +11,29 @@ use toml_edit::{DocumentMut, Item};
 
 use crate::cluster::{items, text};
 
-/// What an image expects of its user data.
+/// An operating system, which decides what format the user data must have.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(super) enum System {
+pub(super) enum NodeOs {
     Al2,
     Al2023,
     Bottlerocket,
     Windows,
 }
 
-/// A value that a script works out when it runs.
+/// Whether a value is computed when the script runs, so that it cannot be checked.
 pub(super) fn is_computed(value: &str) -> bool {
     value.contains(['$', '`']) || value.starts_with('(')
 }
 
+/// What a node's user data says about joining the cluster.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Boot {
-    /// The system whose way of joining was found. `None` for another way, such as kOps's.
-    pub joins_as: Option<System>,
+pub(super) struct ParsedUserData {
+    /// The system whose bootstrap the user data uses. It is `None` for any other, such as kOps's.
+    pub joins_as: Option<NodeOs>,
     pub calls_bootstrap_sh: bool,
     pub is_powershell: bool,
     pub node_config_error: Option<String>,
-    /// The error gives the line.
+    /// The user data parsed as TOML. The error is the number of the line that is wrong.
     pub toml: Option<Result<DocumentMut, usize>>,
     /// The scripts' lines, without comments.
     pub script: String,
@@ -39,40 +41,42 @@ pub(super) struct Boot {
     pub endpoint: Option<String>,
     pub ca_bundle: Option<String>,
     pub service_cidr: Option<String>,
-    /// The kubelet's, without their dashes, with their values.
+    /// The kubelet's flags, each as its name without dashes and its value.
     pub flags: Vec<(String, String)>,
     pub labels: Vec<String>,
-    /// By flag, such as `kube-reserved`, and resource.
+    /// The reserved amounts, by flag (such as `kube-reserved`) and resource.
     pub reserved: BTreeMap<(&'static str, String), String>,
 }
 
 const RESERVATIONS: [(&str, &str); 2] = [("kube-reserved", "kubeReserved"), ("system-reserved", "systemReserved")];
 
-impl Boot {
+impl ParsedUserData {
     pub fn read(data: &str) -> Self {
         let data = data.replace("\r\n", "\n");
-        let mut boot = Self::default();
+        let mut parsed = Self::default();
         let header = data.trim_start().split(':').next().unwrap_or_default().to_lowercase();
         if ["mime-version", "content-type"].contains(&header.as_str()) {
-            boot.read_archive(data.trim_start());
+            parsed.read_archive(data.trim_start());
         } else if data.contains("<powershell>") || data.contains("AWS::EC2Launch") || data.contains("executeScript") {
-            boot.is_powershell = true;
-            boot.read_script(&data);
+            parsed.is_powershell = true;
+            parsed.read_script(&data);
         } else if data.contains("node.eks.aws/") && !data.trim_start().starts_with("#!") {
-            boot.read_node_config(&data);
+            parsed.read_node_config(&data);
         } else {
-            boot.read_script(&data);
-            boot.read_toml(&data);
+            parsed.read_script(&data);
+            parsed.read_toml(&data);
         }
-        for (name, value) in boot.flags.clone() {
+        for (name, value) in parsed.flags.clone() {
             let pairs = value.split(',').filter_map(|pair| pair.split_once('='));
             if name == "node-labels" {
-                boot.labels.extend(pairs.map(|(key, _)| key.to_owned()));
+                parsed.labels.extend(pairs.map(|(key, _)| key.to_owned()));
             } else if let Some((flag, _)) = RESERVATIONS.iter().find(|(flag, _)| *flag == name) {
-                boot.reserved.extend(pairs.map(|(resource, amount)| ((*flag, resource.to_owned()), amount.to_owned())));
+                parsed
+                    .reserved
+                    .extend(pairs.map(|(resource, amount)| ((*flag, resource.to_owned()), amount.to_owned())));
             }
         }
-        boot
+        parsed
     }
 
     fn read_archive(&mut self, data: &str) {
@@ -87,7 +91,8 @@ impl Boot {
         }
     }
 
-    /// Later ones are laid over earlier ones, and add to their flags.
+    /// Reads one NodeConfig. A later one overrides the settings of earlier ones, and adds to their
+    /// flags.
     fn read_node_config(&mut self, body: &str) {
         let options = serde_saphyr::options! { duplicate_keys: serde_saphyr::DuplicateKeyPolicy::LastWins };
         let config = match serde_saphyr::from_multiple_with_options::<Value>(body, options) {
@@ -99,7 +104,7 @@ impl Boot {
             }
         };
         self.node_config_error = self.node_config_error.take().or_else(|| node_config_fault(&config));
-        self.joins_as = Some(System::Al2023);
+        self.joins_as = Some(NodeOs::Al2023);
         let cluster = &config["spec"]["cluster"];
         let kubelet = &config["spec"]["kubelet"];
         self.set_cluster(
@@ -120,10 +125,10 @@ impl Boot {
         };
         let parsed = data.parse::<DocumentMut>().map_err(line);
         if let Some(kubernetes) = parsed.as_ref().ok().and_then(|all| all.get("settings")?.get("kubernetes")) {
-            self.joins_as = Some(System::Bottlerocket);
-            let [name, endpoint, authority] = ["cluster-name", "api-server", "cluster-certificate"]
+            self.joins_as = Some(NodeOs::Bottlerocket);
+            let [name, endpoint, ca_bundle] = ["cluster-name", "api-server", "cluster-certificate"]
                 .map(|key| kubernetes.get(key).and_then(Item::as_str));
-            self.set_cluster([name, endpoint, authority, None]);
+            self.set_cluster([name, endpoint, ca_bundle, None]);
             let entries =
                 |key| kubernetes.get(key).and_then(Item::as_table_like).into_iter().flat_map(|table| table.iter());
             self.labels.extend(entries("node-labels").map(|(key, _)| key.to_owned()));
@@ -145,16 +150,17 @@ impl Boot {
         let script = (lines.collect::<Vec<_>>().join("\n") + "\n").replace("\\\n", " ").replace("`\n", " ");
         for call in BOOTSTRAP.captures_iter(&script) {
             self.calls_bootstrap_sh = true;
-            self.joins_as = self.joins_as.or(Some(System::Al2));
+            self.joins_as = self.joins_as.or(Some(NodeOs::Al2));
             let words = shlex::split(&call[1]).unwrap_or_default();
             let names = ["--apiserver-endpoint", "--b64-cluster-ca", "--service-ipv6-cidr", "--kubelet-extra-args"];
-            let [endpoint, authority, range, flags] = names.map(|name| word_after(&words, name));
-            self.set_cluster([first_operand(&words), endpoint, authority, range]);
+            let [endpoint, ca_bundle, range, flags] = names.map(|name| word_after(&words, name));
+            self.set_cluster([first_operand(&words), endpoint, ca_bundle, range]);
             self.read_flags(flags.unwrap_or_default());
         }
-        // The script's path is often in a variable, so the call is known by its one required parameter.
+        // On Windows, the bootstrap script's path is often in a variable, so its call is recognized
+        // by its one required parameter.
         for call in script.lines().filter_map(|line| line.find("-EKSClusterName").map(|at| &line[at..])) {
-            self.joins_as = Some(System::Windows);
+            self.joins_as = Some(NodeOs::Windows);
             let words = shlex::split(&call.replace('\\', "/")).unwrap_or_default();
             let names = ["-EKSClusterName", "-APIServerEndpoint", "-Base64ClusterCA", "-ServiceCIDR"];
             self.set_cluster(names.map(|name| word_after(&words, name)));
@@ -209,7 +215,8 @@ fn word_after<'a>(words: &'a [String], name: &str) -> Option<&'a str> {
     words.windows(2).rfind(|pair| pair[0].eq_ignore_ascii_case(name)).map(|pair| pair[1].as_str())
 }
 
-/// Each of bootstrap.sh's options takes a value.
+/// Returns the cluster's name from the arguments of bootstrap.sh. Each option takes a value, so
+/// only every second word can be the name.
 fn first_operand(words: &[String]) -> Option<&str> {
     words.iter().step_by(2).find(|word| !word.starts_with("--")).map(String::as_str)
 }
