@@ -1,168 +1,181 @@
-//! The step.
+//! The step: it routes one event, runs the reconcilers until they come to rest, and returns their actions.
 
-use joiner_model::Timestamp;
+use joiner_model::{ApiResult, Kind, Timestamp};
 
-use crate::classes::Classes;
-use crate::context::{Caller, Context, Part};
-use crate::disruption::Disrupter;
-use crate::interruption::Interruptions;
-use crate::job::Outcome;
-use crate::landing::Landing;
-use crate::lifecycle::Lifecycle;
-use crate::pools::Pools;
-use crate::provision::Provisioner;
-use crate::sweep::Sweeper;
-use crate::verdict::{self, Verdicts};
-use crate::{Action, Config, Event, Index, Metric, metrics};
+use crate::cache::Index;
+use crate::caller::{Caller, ReconcilerId};
+use crate::context::Context;
+use crate::interface::{Action, CallId, Config, Event, Metric};
+use crate::metrics;
+use crate::reconciler::Reconciler;
+use crate::reconcilers::{self, Entry};
 
-/// Parts react to each other's edits within a step. One that never comes to rest must not hang the controller.
+/// Reconcilers react to each other's edits within a step. A pair that never comes to rest must not hang the controller.
 const MAX_ROUNDS: usize = 32;
 
+/// All of the controller's rules and state, without its I/O.
 pub struct Engine {
     cx: Context,
-    parts: Parts,
+    reconcilers: Vec<Entry>,
     started: bool,
-}
-
-#[derive(Default)]
-struct Parts {
-    interruptions: Interruptions,
-    sweeper: Sweeper,
-    classes: Classes,
-    verdicts: Verdicts,
-    lifecycle: Lifecycle,
-    landing: Landing,
-    provisioner: Provisioner,
-    disrupter: Disrupter,
-    pools: Pools,
-}
-
-impl Parts {
-    fn of(&mut self, caller: Caller) -> Option<&mut dyn Part> {
-        Some(match caller {
-            Caller::Writes | Caller::Drain => return None,
-            Caller::Classes => &mut self.classes,
-            Caller::Verdict => &mut self.verdicts,
-            Caller::Lifecycle => &mut self.lifecycle,
-            Caller::Landing => &mut self.landing,
-            Caller::Sweeper => &mut self.sweeper,
-            Caller::Disruption => &mut self.disrupter,
-            Caller::Interruption => &mut self.interruptions,
-        })
-    }
 }
 
 impl Engine {
     pub fn new(config: Config) -> Self {
-        let parts = Parts { classes: Classes::new(&config), ..Parts::default() };
-        Self { cx: Context::new(config), parts, started: false }
+        let cx = Context::new(&config);
+        let reconcilers = reconcilers::all(&config, cx.mode);
+        Self { cx, reconcilers, started: false }
     }
 
+    /// Handles one event, and returns what the shell is to do about it.
     pub fn step(&mut self, now: Timestamp, event: Event) -> Vec<Action> {
-        self.cx.advance(now);
-        self.take_in(event);
+        self.advance_time(now);
+        self.route(event);
+        for node in self.cx.cache.take_removed_nodes() {
+            self.cx.drainer.forget(&node);
+        }
         if self.started {
             self.reconcile();
         } else {
-            self.cx.index.take_changes();
+            self.cx.cache.take_changes();
         }
-        self.cx.take_actions()
+        let Context { cache, outbox, timers, .. } = &mut self.cx;
+        cache.flush_writes(outbox, timers);
+        outbox.take_actions(|key| cache.uid(key).unwrap_or_default())
     }
 
-    /// When to send [`Event::Tick`]. Ask again after every step.
+    /// Returns when to send [`Event::Tick`]. The shell must ask again after every step.
     pub fn next_wake(&self) -> Option<Timestamp> {
-        let Parts { interruptions, sweeper, classes, verdicts, lifecycle, landing, provisioner, disrupter, pools } =
-            &self.parts;
-        let parts: [&dyn Part; 9] =
-            [interruptions, sweeper, classes, verdicts, lifecycle, landing, provisioner, disrupter, pools];
-        parts.iter().filter_map(|part| part.next_wake()).chain(self.cx.next_wake()).min().filter(|_| self.started)
+        if !self.started {
+            return None;
+        }
+        let enabled = self.reconcilers.iter().filter(|entry| entry.enabled);
+        enabled
+            .filter_map(|entry| entry.reconciler.next_wake())
+            .chain(self.cx.timers.next_wake())
+            .chain(self.cx.breaker.next_wake())
+            .chain(self.cx.cache.unavailable_offerings().values().copied())
+            .min()
     }
 
     pub fn index(&self) -> &Index {
-        &self.cx.index
+        &self.cx.cache
     }
 
-    /// Every gauge's present value, for a scrape. [`crate::NodeGauges`] has those of single nodes.
+    /// Returns every gauge's present value, for a scrape. [`crate::NodeGauges`] has the gauges of single nodes.
     pub fn gauges(&self) -> Vec<Metric> {
-        let mut gauges = metrics::gauges(&self.cx.index, self.parts.provisioner.unplaced());
-        gauges.extend(verdict::gauges(&self.cx.index));
-        gauges.extend(self.parts.disrupter.gauges(&self.cx));
+        let mut gauges = metrics::gauges(&self.cx.cache, self.cx.signals.provisioning.get().unplaced_pods);
+        gauges.extend(self.reconcilers.iter().flat_map(|entry| entry.reconciler.gauges(&self.cx)));
         gauges.extend(self.cx.breaker.gauges());
         gauges
     }
 
-    /// Whether a watch has failed or is listing again.
+    /// Returns whether a watch has failed or is listing again, so that the cache may lag behind the cluster.
     pub fn is_blind(&self) -> bool {
-        self.cx.breaker.is_blind()
+        self.cx.breaker.cache_is_stale()
     }
 
-    fn take_in(&mut self, event: Event) {
+    /// Fires the timers that have expired, and ends whatever lasted only until now.
+    fn advance_time(&mut self, now: Timestamp) {
         let cx = &mut self.cx;
-        let parts = &mut self.parts;
+        cx.set_time(now);
+        while let Some(key) = cx.timers.pop_due() {
+            cx.cache.requeue(&key);
+            cx.cache.send_next_write(&mut cx.outbox, &mut cx.timers, &key);
+        }
+        let now = cx.now;
+        cx.cache.mark_available_where(|_, until| until <= now);
+        if cx.breaker.trust_quiet_watches() {
+            self.on_watch_recovered();
+        }
+    }
+
+    fn route(&mut self, event: Event) {
         match event {
-            Event::Applied(object) => cx.watched(object),
-            Event::Deleted(key) => {
-                cx.watch_works(key.kind);
-                cx.removed(&key);
+            Event::Applied(object) => {
+                let key = object.key();
+                self.on_watch_event(key.kind);
+                self.cx.cache.on_applied(&mut self.cx.outbox, &mut self.cx.timers, key, object);
             }
-            Event::WatchFailed(kind) => cx.watch_failed(kind),
-            Event::ListStarted(kind) => cx.list_started(kind),
-            Event::ListDone(kind) => cx.list_done(kind),
+            Event::Deleted(key) => {
+                self.on_watch_event(key.kind);
+                self.cx.cache.on_deleted(&mut self.cx.timers, &key);
+            }
+            Event::WatchFailed(kind) => self.cx.breaker.on_watch_failed(kind),
+            Event::ListStarted(kind) => {
+                self.cx.breaker.on_list_started(kind);
+                self.cx.cache.on_list_started(kind);
+            }
+            Event::ListDone(kind) => {
+                self.cx.breaker.on_list_done(kind);
+                self.on_watch_recovered();
+                self.cx.cache.on_list_done(&mut self.cx.timers, kind);
+            }
             Event::Start => {
                 self.started = true;
-                cx.index.touch_all();
+                self.cx.cache.requeue_all();
             }
-            Event::Api(id, result) => match cx.answered_api(id) {
-                Some((Caller::Writes, call)) => cx.on_write_result(id, &call, result),
-                Some((Caller::Drain, call)) => cx.on_drain_result(call, result),
-                Some((caller, call)) => {
-                    if let Some(part) = parts.of(caller) {
-                        part.on_api(cx, call, result);
-                    }
-                }
-                None => {}
-            },
+            Event::Api(id, result) => self.on_api(id, result),
             Event::Cloud(id, reply) => {
-                if let Some((caller, call)) = cx.answered_cloud(id)
-                    && let Some(part) = parts.of(caller)
-                {
-                    part.on_cloud(cx, call, reply);
+                if let Some((caller, call)) = self.cx.outbox.finish_cloud_call(id) {
+                    self.run(caller, |reconciler, cx| reconciler.on_cloud(cx, call, reply));
                 }
             }
-            Event::Inquired(id, answer) => parts.verdicts.on_inquiry(cx, id, answer),
-            Event::JobDone(result) => match result.0 {
-                Outcome::Provision(packed) => parts.provisioner.on_job(cx, *packed),
-                Outcome::Disrupt(outcome) => parts.disrupter.on_job(cx, *outcome),
-            },
+            Event::Inquired(id, answer) => {
+                if let Some(caller) = self.cx.outbox.finish_inquiry(id) {
+                    self.run(caller, |reconciler, cx| reconciler.on_inquiry(cx, id, answer));
+                }
+            }
+            Event::JobDone(result) => self.run(result.caller, |reconciler, cx| reconciler.on_job(cx, result.solution)),
             Event::Tick => {}
         }
     }
 
-    fn reconcile(&mut self) {
+    fn on_api(&mut self, id: CallId, result: ApiResult) {
+        let Context { now, cache, outbox, timers, drainer, .. } = &mut self.cx;
+        let Some((caller, call)) = outbox.finish_api_call(id) else { return };
+        match caller {
+            Caller::Cache => cache.on_write_result(outbox, timers, id, &call, result),
+            Caller::Drainer => drainer.on_result(cache, outbox, *now, call, result),
+            Caller::Reconciler(caller) => self.run(caller, |reconciler, cx| reconciler.on_api(cx, call, result)),
+        }
+    }
+
+    fn on_watch_event(&mut self, kind: Kind) {
+        if self.cx.breaker.trust_watch(kind) {
+            self.on_watch_recovered();
+        }
+    }
+
+    /// Wakes the drains and the disruption commands, which may have been waiting for the watch.
+    fn on_watch_recovered(&mut self) {
         let cx = &mut self.cx;
-        let parts = &mut self.parts;
+        cx.drainer.requeue_all(&mut cx.cache);
+        for pool in cx.cache.keys(Kind::NodePool) {
+            cx.cache.requeue(&pool);
+        }
+    }
+
+    /// Runs one method of a reconciler, with the answers to its calls addressed to it.
+    fn run(&mut self, id: ReconcilerId, method: impl FnOnce(&mut dyn Reconciler, &mut Context)) {
+        if let Some(entry) = self.reconcilers.get_mut(id.0).filter(|entry| entry.enabled) {
+            self.cx.outbox.reply_to(id);
+            method(entry.reconciler.as_mut(), &mut self.cx);
+        }
+    }
+
+    fn reconcile(&mut self) {
         for round in 0..MAX_ROUNDS {
-            let changes = cx.index.take_changes();
+            let changes = self.cx.cache.take_changes();
             if round > 0 && changes.is_empty() {
                 return;
             }
-            cx.heed_budgets(&changes);
-            metrics::time_pods(cx, &changes);
-            parts.interruptions.reconcile(cx, &changes);
-            parts.sweeper.reconcile(cx, &changes);
-            // Seats are restored before anything is planned, and a drain learns of the plan that it has to wait for.
-            parts.landing.restore(cx, &changes);
-            parts.provisioner.reconcile(cx, &changes);
-            if !cx.dry_run {
-                parts.classes.reconcile(cx, &changes);
-                // A deleted claim is held for its verdict before its instance can be ended.
-                parts.verdicts.reconcile(cx, &changes);
-                parts.lifecycle.reconcile(cx, &changes);
-                parts.landing.reconcile(cx, &changes);
-                parts.pools.reconcile(cx, &changes);
+            self.cx.drainer.retry_blocked_evictions(&mut self.cx.cache, self.cx.now, &changes);
+            metrics::time_pods(&mut self.cx, &changes);
+            for position in 0..self.reconcilers.len() {
+                self.run(ReconcilerId(position), |reconciler, cx| reconciler.reconcile(cx, &changes));
             }
-            parts.disrupter.reconcile(cx, &changes);
         }
-        cx.warn("a step did not come to rest; this is a fault in Joiner".to_owned());
+        self.cx.outbox.warn("a step did not come to rest; this is a fault in Joiner".to_owned());
     }
 }

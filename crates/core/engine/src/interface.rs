@@ -1,4 +1,4 @@
-//! What passes between the engine and the shell that drives it.
+//! What passes between the engine and the shell that drives it. The shell is the controller or the simulator.
 
 use std::sync::Arc;
 
@@ -6,24 +6,25 @@ use joiner_model::cloud::{CloudCall, CloudReply};
 use joiner_model::join::{Inquiry, Texts};
 use joiner_model::{ApiCall, ApiError, ApiResult, Catalog, Kind, Object, ObjectKey, Settings};
 
-use crate::{Job, JobResult};
+use crate::solve::{Job, JobResult};
 
+/// What the engine is told once, when it is created.
 #[derive(Debug, Clone, Default)]
 pub struct Config {
     pub cluster_name: String,
-    /// From flags. They hold while there is no [`Object::Settings`].
+    /// These settings come from flags, and hold while there is no [`Object::Settings`].
     pub settings: Arc<Settings>,
-    /// Used until the cloud has answered with its own.
+    /// This catalogue is used until the cloud has answered with its own.
     pub catalog: Arc<Catalog>,
-    /// Names and client tokens follow from it, so each start of a controller needs another.
+    /// Names and client tokens follow from the seed, so each start of a controller needs another.
     pub seed: u64,
-    /// Decide and report, but send no call that changes anything, and record no event.
+    /// The engine decides and reports, but sends no call that changes anything, and records no event.
     pub dry_run: bool,
-    /// RBAC does not allow `pods/binding`. The engine also finds that out from its first refusal.
+    /// RBAC does not allow `pods/binding`. The engine also finds that out from its first refused binding.
     pub binding_denied: bool,
-    /// How often images and subnets are looked up again. `None` is a minute.
+    /// Images and subnets are looked up again this often. `None` means every minute.
     pub class_refresh: Option<jiff::SignedDuration>,
-    /// Have the cloud run its preflight checks on each node class.
+    /// The engine has the cloud run its preflight checks on each EC2NodeClass.
     pub preflight: bool,
 }
 
@@ -31,6 +32,7 @@ pub struct Config {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct CallId(pub u64);
 
+/// The input of a step.
 #[derive(Debug)]
 pub enum Event {
     Applied(Object),
@@ -40,45 +42,47 @@ pub enum Event {
     ListDone(Kind),
     /// Changes may be missed until the watch resumes, which it does by itself.
     WatchFailed(Kind),
-    /// Every first list is in, and this process leads. Until then the engine only fills its index.
+    /// Every first list is in, and this process is the leader. Until then the engine only fills its cache.
     Start,
     Api(CallId, ApiResult),
     Cloud(CallId, CloudReply),
     Inquired(CallId, Result<Texts, ApiError>),
     JobDone(JobResult),
-    /// Due at [`crate::Engine::next_wake`]. One too many does no harm.
+    /// A tick is due at [`crate::Engine::next_wake`]. An extra one does no harm.
     Tick,
 }
 
+/// The output of a step, which the shell carries out.
 #[derive(Debug)]
 pub enum Action {
-    /// Calls may run at the same time: the engine never has two writes to one object under way.
+    /// Calls may run at the same time, because the engine never has two writes to one object in flight.
     Api {
         id: CallId,
         call: ApiCall,
-        /// It goes ahead of calls that are waiting for the rate limit.
+        /// The call goes ahead of those that are waiting for the rate limit.
         urgent: bool,
     },
     Cloud {
         id: CallId,
         call: CloudCall,
     },
-    /// Answered with [`Event::Inquired`].
+    /// The shell answers with [`Event::Inquired`].
     Inquire {
         id: CallId,
         inquiry: Inquiry,
     },
-    /// Run it off the loop, and send its result as [`Event::JobDone`].
+    /// The shell runs the job off the loop, and sends its result as [`Event::JobDone`].
     Run(Job),
-    /// Repeats are muted already.
+    /// The shell records the event. The engine has already dropped repeats.
     Record(KubeEvent),
     Measure(Metric),
-    /// To be logged, and shown in reports.
+    /// The shell logs the decision, and shows it in reports.
     Decided(Decision),
-    /// To be logged. Repeats are muted already.
+    /// The shell logs the warning. The engine has already dropped repeats.
     Warn(String),
 }
 
+/// A Kubernetes Event about one object.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct KubeEvent {
     pub object: ObjectKey,
@@ -88,19 +92,31 @@ pub struct KubeEvent {
     pub message: String,
 }
 
+/// One sample of a Prometheus metric.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Metric {
-    /// In full, such as `karpenter_nodeclaims_created_total`.
+    /// The name is given in full, such as `karpenter_nodeclaims_created_total`.
     pub name: &'static str,
     pub labels: Vec<(&'static str, String)>,
     pub value: MetricValue,
 }
 
+impl Metric {
+    pub(crate) fn new(name: &'static str, labels: &[(&'static str, &str)], value: MetricValue) -> Self {
+        Self { name, labels: labels.iter().map(|(key, value)| (*key, (*value).to_owned())).collect(), value }
+    }
+
+    pub(crate) fn gauge(name: &'static str, labels: &[(&'static str, &str)], value: f64) -> Self {
+        Self::new(name, labels, MetricValue::Gauge(value))
+    }
+}
+
+/// The value of a sample, which also says what kind of metric it belongs to.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum MetricValue {
-    /// Added to a counter.
+    /// The count is added to a counter.
     Count(u64),
-    /// One observation of a histogram.
+    /// The duration is one observation of a histogram.
     Seconds(f64),
     Gauge(f64),
 }
@@ -108,13 +124,13 @@ pub enum MetricValue {
 /// Something that the engine chose to do, or in a dry run would do.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Decision {
-    /// Karpenter's word for it: `provisioned`, `empty`, `underutilized`, `drifted`, `expired`, `spot_interrupted`...
+    /// The reason is Karpenter's word, such as `provisioned`, `underutilized`, `drifted` or `spot_interrupted`.
     pub reason: &'static str,
-    /// One sentence for a person.
+    /// The message is one sentence for a person.
     pub message: String,
-    /// NodeClaims, or Nodes that have none.
+    /// This and `removed` name NodeClaims, or Nodes that have no NodeClaim.
     pub launched: Vec<String>,
     pub removed: Vec<String>,
-    /// USD an hour; negative for a saving.
+    /// The change is in USD an hour, and is negative for a saving.
     pub cost_change: f64,
 }

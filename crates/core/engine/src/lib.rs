@@ -1,45 +1,50 @@
-//! The index and the node life cycle, as a pure step: events and time in, actions out.
+//! The node life cycle as a pure step: events and time go in, and actions come out.
 //!
-//! [`Engine::step`] files an event in the [`Index`], then lets each part look at what changed. Parts act through a
-//! shared context, which queues their writes and shows them in the index at once. Nothing here reads a clock, opens
-//! a socket or spawns a thread, so the controller and the simulator run the same rules.
+//! [`Engine::step`] stores an event in the cache and then lets each reconciler look at what has changed. Nothing here
+//! reads a clock, opens a socket or spawns a thread, so the controller and the simulator run the same rules.
 //!
-//! | Part | Concern |
+//! A module imports only from the rows below its own, and no reconciler imports another. A test checks that no
+//! import circle appears.
+//!
+//! | Modules | Job |
 //! |---|---|
-//! | `provision` | Batches waiting pods, has them planned, and makes claims |
-//! | `lifecycle` | Takes a claim through launch, registration, initialization and termination |
-//! | `verdict` | Says why a node did not join, and backs off its class |
-//! | `landing` | Binds pods to the nodes that were bought for them |
-//! | `classes`, `pools` | Resolve node classes, and keep statuses |
-//! | `sweep` | Refreshes the catalogue, and collects garbage |
-//! | `breaker` | Holds terminations back while the view of the cluster or of EC2 is suspect |
-//! | `disruption` | Consolidation, drift, expiry and repair |
-//! | `interruption` | Notices from AWS |
+//! | `engine` | The step, which routes each event to whoever waits for it |
+//! | `reconcilers` | The rules, one module for each of Karpenter's controllers, and the list that orders them |
+//! | `node_claims`, `reconciler`, `metrics` | Creating and deleting NodeClaims; the reconcilers' trait; gauges |
+//! | `context` | The parts that every reconciler works with |
+//! | `drain`, `breaker`, `signals` | Evicting pods; distrusting a suspect view; what reconcilers tell each other |
+//! | `static_drift`, `join_timeout`, `interruption_record` | Facts about a NodeClaim that several reconcilers read |
+//! | `cache` | The index of the cluster, and the writes that a watch has not shown yet |
+//! | `outbox`, `timers`, `dry_run` | The actions of a step; objects to look at later; what a dry run may do |
+//! | `interface`, `solve` | Events and actions; the planning jobs that run off the loop |
 
 mod breaker;
-mod classes;
-mod company;
+mod cache;
+mod caller;
+mod conditions;
 mod context;
-pub mod disruption;
+mod drain;
+mod dry_run;
 mod engine;
-mod index;
 mod interface;
-mod interruption;
-mod job;
-mod landing;
-mod lifecycle;
+mod interruption_record;
+mod join_timeout;
 mod metrics;
 pub mod names;
-mod pools;
-mod provision;
-mod sweep;
+mod node_claims;
+mod outbox;
+mod random;
+mod reconciler;
+mod reconcilers;
+mod signals;
+mod solve;
+mod static_drift;
 mod time;
-pub mod verdict;
+mod timers;
 
-pub use classes::subject as preflight_subject;
+pub use cache::{Index, MachineId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject};
 pub use engine::Engine;
-pub use index::{Index, MachineId, is_initialized, is_landing, is_ready};
 pub use interface::*;
-pub use job::{Job, JobResult, Strategy};
-pub use landing::daemon_runs_on;
 pub use metrics::NodeGauges;
+pub use reconcilers::{disruption, join_failure};
+pub use solve::{Job, JobResult, Strategy};

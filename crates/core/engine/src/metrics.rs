@@ -5,26 +5,19 @@ use std::sync::Arc;
 
 use joiner_model::{Resources, StateNode, keys};
 
+use crate::cache::{Changes, Index, MachineId, pool_usage};
 use crate::context::Context;
-use crate::index::{Changes, Index, MachineId};
-use crate::{Metric, MetricValue, pools};
-
-impl Metric {
-    pub(crate) fn new(name: &'static str, labels: &[(&'static str, &str)], value: MetricValue) -> Self {
-        Self { name, labels: labels.iter().map(|(key, value)| (*key, (*value).to_owned())).collect(), value }
-    }
-
-    pub(crate) fn gauge(name: &'static str, labels: &[(&'static str, &str)], value: f64) -> Self {
-        Self::new(name, labels, MetricValue::Gauge(value))
-    }
-}
+use crate::interface::Metric;
 
 pub(crate) fn time_pods(cx: &mut Context, changes: &Changes) {
-    changes.pods_bound.iter().for_each(|pod| cx.time_since("karpenter_pods_bound_duration_seconds", &[], pod.created));
+    changes
+        .pods_bound
+        .iter()
+        .for_each(|pod| cx.outbox.time_since("karpenter_pods_bound_duration_seconds", &[], pod.created));
     changes
         .pods_started
         .iter()
-        .for_each(|pod| cx.time_since("karpenter_pods_startup_duration_seconds", &[], pod.created));
+        .for_each(|pod| cx.outbox.time_since("karpenter_pods_startup_duration_seconds", &[], pod.created));
 }
 
 pub(crate) fn gauges(index: &Index, unplaced: usize) -> Vec<Metric> {
@@ -43,7 +36,7 @@ pub(crate) fn gauges(index: &Index, unplaced: usize) -> Vec<Metric> {
         let price = index.state_node(&MachineId::Claim(claim.name.clone())).and_then(|state_node| state_node.price);
         *costs.entry(claim.pool().unwrap_or_default()).or_default() += price.unwrap_or(0.0);
     }
-    let usage = pools::usage(index);
+    let usage = pool_usage(index);
     for pool in index.pools() {
         let labels = [("nodepool", pool.name.as_str())];
         let limits = pool.limits.iter().map(|(name, limit)| (name.as_str(), *limit));

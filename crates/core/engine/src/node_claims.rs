@@ -1,0 +1,198 @@
+//! Making claims from plans, and ending them.
+
+use std::sync::Arc;
+
+use joiner_model::{
+    Labels, MetaPatch, NodeClaim, NodePool, NodeTemplate, ObjectKey, Operator, Patch, Placement, PlannedNode,
+    Requirement, Timestamp, keys,
+};
+
+use crate::cache::{MachineId, PodClass};
+use crate::context::Context;
+use crate::dry_run::SideEffect;
+use crate::interface::Decision;
+use crate::names::{FORMAT, LAUNCH_ATTEMPT, PLANNED_PODS};
+use crate::outbox::Priority;
+use crate::signals::Registration;
+
+/// With more urgent calls than this under way, a new claim does not get in the way of cordons.
+const URGENT_BACKLOG: usize = 50;
+/// Kubernetes' own for generated names: it spells no words.
+const NAME_LETTERS: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
+/// What Kubernetes keeps of the prefix of a generated name.
+const NAME_PREFIX_LENGTH: usize = 57;
+
+/// When a claim's pods are deleted whatever protects them.
+pub(crate) fn deadline_of(claim: &NodeClaim) -> Option<Timestamp> {
+    claim.annotations.get(keys::TERMINATION_TIMESTAMP)?.parse().ok()
+}
+
+/// The labels of the metrics that count claims.
+pub(crate) fn capacity_labels(claim: &NodeClaim) -> [(&'static str, &str); 2] {
+    let capacity_type = claim.labels.get(keys::CAPACITY_TYPE).map_or("", String::as_str);
+    [("nodepool", claim.pool().unwrap_or_default()), ("capacity_type", capacity_type)]
+}
+
+/// Makes a claim for each node and promises it its pods. Returns the claims' names; none in a dry run.
+pub(crate) fn create(cx: &mut Context, nodes: &[PlannedNode], reason: &'static str, priority: Priority) -> Vec<String> {
+    if !cx.mode.allows(SideEffect::Write) {
+        return Vec::new();
+    }
+    let mut names = Vec::new();
+    for node in nodes {
+        let Some(pool) = cx.cache.pool(&node.pool).cloned() else { continue };
+        let claim = Arc::new(claim_for(cx, &pool, node));
+        names.push(claim.name.clone());
+        let machine = MachineId::Claim(claim.name.clone());
+        let priority = if cx.outbox.urgent_calls() < URGENT_BACKLOG { priority } else { Priority::Normal };
+        cx.cache.create_claim(&mut cx.outbox, &mut cx.timers, claim, priority);
+        cx.cache.nominate(&machine, &node.pods);
+        let relaxed = if node.min_values_relaxed { "true" } else { "false" };
+        let labels = [("reason", reason), ("nodepool", &pool.name), ("min_values_relaxed", relaxed)];
+        cx.outbox.count("karpenter_nodeclaims_created_total", &labels);
+    }
+    names
+}
+
+/// Holds room on existing hosts for pods that are unbound, or on a node that is tainted or being emptied.
+pub(crate) fn nominate(cx: &mut Context, placements: &[Placement]) {
+    if !cx.mode.allows(SideEffect::Write) {
+        return;
+    }
+    for placement in placements {
+        let Some(machine) = cx.cache.machine_named(&placement.state_node) else {
+            continue;
+        };
+        cx.cache.nominate(&machine, &placement.pods);
+        if let (MachineId::Claim(name), false) = (&machine, cx.cache.is_open(&machine)) {
+            let state_node = cx.cache.state_node(&machine).unwrap_or_default();
+            let planned = PodClass::encode(state_node.pods.iter().filter(|pod| !pod.is_daemon() && !pod.is_static()));
+            let patch = MetaPatch::default().annotate(PLANNED_PODS, Some(&planned));
+            cx.cache.patch(ObjectKey::claim(name), Patch::Meta(patch), Priority::Normal);
+        }
+    }
+}
+
+/// Deletes a claim, which drains its node and ends its instance. `reason` is Karpenter's word for it. The
+/// earliest deadline that a claim is given holds.
+pub(crate) fn terminate(cx: &mut Context, name: &str, reason: &'static str, deadline: Option<Timestamp>) {
+    if !cx.mode.allows(SideEffect::Write) {
+        return;
+    }
+    let Some(claim) = cx.cache.claim(name).cloned() else { return };
+    if let Some(node) = cx.cache.node_of(&claim).map(|node| node.name.clone()) {
+        cx.cache.taint_for_drain(&node, if deadline.is_some() { Priority::Urgent } else { Priority::Normal });
+    }
+    if let Some(deadline) = deadline {
+        set_deadline(cx, &claim, deadline);
+    }
+    if claim.deleted.is_none() {
+        cx.cache.delete(ObjectKey::claim(name), Priority::Normal);
+        let [pool, capacity_type] = capacity_labels(&claim);
+        cx.outbox.count("karpenter_nodeclaims_disrupted_total", &[("reason", reason), pool, capacity_type]);
+    }
+}
+
+pub(crate) fn set_deadline(cx: &mut Context, claim: &NodeClaim, deadline: Timestamp) {
+    let deadline = Timestamp::from_second(deadline.as_second()).unwrap_or(deadline);
+    if deadline_of(claim).is_none_or(|set| deadline < set) {
+        let patch = MetaPatch::default().annotate(keys::TERMINATION_TIMESTAMP, Some(&deadline.to_string()));
+        cx.cache.patch(ObjectKey::claim(&claim.name), Patch::Meta(patch), Priority::Normal);
+    }
+}
+
+/// Deletes a NodeClaim whose node has not joined in time, or never will, and counts that against its NodePool.
+pub(crate) fn give_up(cx: &mut Context, claim: &NodeClaim, reason: &'static str, why: &str) {
+    report_registration(cx, claim, false);
+    terminate(cx, &claim.name, reason, None);
+    let message = format!("delete {}: {why}", claim.name);
+    cx.outbox.decide(Decision { reason, message, removed: vec![claim.name.clone()], ..Decision::default() });
+}
+
+/// Reports whether a NodeClaim's node registered, for its NodePool's `NodeRegistrationHealthy` condition.
+pub(crate) fn report_registration(cx: &mut Context, claim: &NodeClaim, succeeded: bool) {
+    let Some(pool) = claim.pool().filter(|pool| cx.cache.pool(pool).is_some()) else { return };
+    cx.signals.registrations.publish(Registration { pool: pool.to_owned(), succeeded });
+    cx.cache.requeue(&ObjectKey::pool(pool));
+}
+
+/// The value of [`LAUNCH_ATTEMPT`] with a token that has never been used.
+pub(crate) fn new_launch_attempt(cx: &mut Context) -> String {
+    // The time keeps tokens apart even if two starts are given one seed.
+    format!("{FORMAT} {:016x}{:x}", cx.random.draw(), cx.now.as_nanosecond())
+}
+
+fn claim_for(cx: &mut Context, pool: &NodePool, node: &PlannedNode) -> NodeClaim {
+    let mut annotations = pool.template.annotations.clone();
+    annotations.extend(crate::static_drift::claim_annotations(&cx.cache, pool));
+    annotations.insert(keys::MIN_VALUES_RELAXED.to_owned(), node.min_values_relaxed.to_string());
+    annotations.insert(PLANNED_PODS.to_owned(), PodClass::encode(&node.pods));
+    annotations.insert(LAUNCH_ATTEMPT.to_owned(), new_launch_attempt(cx));
+    if node.offering.price_overlaid {
+        annotations.insert(keys::PRICE_OVERLAY_APPLIED.to_owned(), "true".to_owned());
+    }
+    NodeClaim {
+        name: claim_name(cx, &pool.name),
+        labels: claim_labels(pool, node),
+        annotations,
+        created: cx.now,
+        finalizer: true,
+        pool_uid: Some(pool.uid.clone()).filter(|uid| !uid.is_empty()),
+        template: NodeTemplate {
+            labels: Labels::new(),
+            annotations: Labels::new(),
+            requirements: claim_requirements(pool, node),
+            ..pool.template.clone()
+        },
+        requests: node.requests.clone(),
+        ..NodeClaim::default()
+    }
+}
+
+fn claim_name(cx: &mut Context, pool: &str) -> String {
+    let prefix: String = pool.chars().take(NAME_PREFIX_LENGTH).collect();
+    loop {
+        let suffix = cx.random.draw().to_le_bytes().map(|byte| NAME_LETTERS[usize::from(byte) % NAME_LETTERS.len()]);
+        let name = format!("{}-{}", prefix.trim_end_matches('.'), String::from_utf8_lossy(&suffix[..5]));
+        if cx.cache.machine_named(&name).is_none() {
+            return name;
+        }
+    }
+}
+
+fn claim_labels(pool: &NodePool, node: &PlannedNode) -> Labels {
+    let own = pool.template.requirements.iter().filter(|wanted| !keys::is_set_by_machine(&wanted.key));
+    let listed = own.filter(|wanted| wanted.operator == Operator::In);
+    let mut labels: Labels =
+        listed.filter_map(|wanted| Some((wanted.key.clone(), wanted.values.first()?.clone()))).collect();
+    labels.extend(pool.template.labels.clone());
+    labels.extend(node.chosen_labels.clone());
+    labels.insert(keys::NODE_POOL.to_owned(), pool.name.clone());
+    labels.insert(keys::NODE_CLASS.to_owned(), pool.template.node_class.clone());
+    labels
+}
+
+/// The pool's requirements, narrowed to what the plan is legal for.
+fn claim_requirements(pool: &NodePool, node: &PlannedNode) -> Vec<Requirement> {
+    let types =
+        if node.alternatives.is_empty() { std::slice::from_ref(&node.instance_type) } else { &node.alternatives };
+    let mut requirements = vec![
+        Requirement::new(keys::INSTANCE_TYPE, Operator::In, types),
+        Requirement::equals(keys::ZONE, &node.offering.zone),
+        Requirement::equals(keys::CAPACITY_TYPE, node.offering.capacity_type.as_str()),
+    ];
+    requirements
+        .extend(node.offering.reservation.iter().map(|held| Requirement::equals(keys::RESERVATION_ID, &held.id)));
+    requirements.extend(node.chosen_labels.iter().map(|(key, value)| Requirement::equals(key, value)));
+    let narrowed: Vec<_> = requirements.iter().map(|requirement| requirement.key.clone()).collect();
+    for wanted in &pool.template.requirements {
+        let min_values = wanted.min_values.filter(|_| !node.min_values_relaxed);
+        if wanted.key == keys::INSTANCE_TYPE {
+            requirements[0].min_values =
+                requirements[0].min_values.max(min_values.filter(|n| *n as usize <= types.len()));
+        } else if !narrowed.contains(&wanted.key) {
+            requirements.push(Requirement { min_values, ..wanted.clone() });
+        }
+    }
+    requirements
+}

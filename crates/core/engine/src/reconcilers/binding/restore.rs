@@ -1,0 +1,37 @@
+//! Restoring nominations after a restart, from the annotation that each NodeClaim carries.
+
+use std::collections::BTreeSet;
+
+use crate::cache::{Changes, MachineId};
+use crate::context::Context;
+use crate::reconciler::Reconciler;
+
+/// Gives a booting NodeClaim from before a restart its pods back, so that they are not planned for twice.
+#[derive(Debug, Default)]
+pub(crate) struct NominationRestorer {
+    /// The annotations of these NodeClaims have been read.
+    known: BTreeSet<String>,
+}
+
+impl Reconciler for NominationRestorer {
+    fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
+        let mut restored = false;
+        for name in &changes.claims {
+            let machine = MachineId::Claim(name.clone());
+            match cx.cache.claim(name).cloned() {
+                None => drop(self.known.remove(name)),
+                Some(_) if self.known.contains(name) => {}
+                Some(claim) => {
+                    self.known.insert(name.clone());
+                    if !cx.cache.is_open(&machine) && !cx.cache.is_nominated(&machine) {
+                        cx.cache.restore_seats(&claim);
+                        restored = true;
+                    }
+                }
+            }
+        }
+        if restored {
+            cx.cache.fill_vacancies();
+        }
+    }
+}

@@ -1,0 +1,137 @@
+//! Pools with a fixed number of nodes.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use joiner_model::{
+    AffinityTerm, Labels, NodeClaim, NodePhase, NodePool, ObjectKey, PlannedNode, Pod, PodSpec, Requirement, Resources,
+    Selector, Spread, Toleration, keys,
+};
+
+use super::survey::Survey;
+use crate::cache::Index;
+use crate::context::Context;
+use crate::interface::Decision;
+use crate::names::{DRIFTED, INITIALIZED};
+use crate::node_claims;
+use crate::outbox::Priority;
+
+/// The most nodes that are launched or removed for one pool in one sweep.
+const BATCH: usize = 200;
+const PLACEHOLDER: &str = "joiner.sh/static-node";
+
+/// A pod that stands for one node of the pool. Such pods spread over zones where they can.
+fn placeholder(pool: &NodePool) -> Pod {
+    let labels = Labels::from([(PLACEHOLDER.to_owned(), pool.name.clone())]);
+    let selector = Selector::from_labels(&labels);
+    let spec = PodSpec {
+        labels,
+        requests: Resources { pods: 1, ..Resources::default() },
+        node_selector: Selector(vec![Requirement::equals(keys::NODE_POOL, &pool.name)]),
+        tolerations: vec![Toleration::default()],
+        spread: vec![Spread {
+            topology_key: keys::ZONE.to_owned(),
+            selector: selector.clone(),
+            required: false,
+            ..Spread::default()
+        }],
+        anti_affinity: vec![AffinityTerm {
+            topology_key: keys::HOSTNAME.to_owned(),
+            selector,
+            ..AffinityTerm::default()
+        }],
+        priority: i32::MAX,
+        ..PodSpec::default()
+    };
+    Pod { namespace: PLACEHOLDER.to_owned(), spec: Arc::new(spec), ..Pod::default() }
+}
+
+/// Up to `count` more nodes of the pool's cheapest type that holds its DaemonSets, or why there is not one.
+pub fn nodes_for(index: &Index, pool: &NodePool, count: usize) -> Result<Vec<PlannedNode>, String> {
+    let pod = placeholder(pool);
+    let pending =
+        (0..count.min(BATCH)).map(|number| Arc::new(Pod { name: format!("{}-{number}", pool.name), ..pod.clone() }));
+    let mut snapshot = index.snapshot_for(pending.collect());
+    snapshot.pools.retain(|supply| supply.pool.name == pool.name);
+    snapshot.pools.iter_mut().for_each(|supply| Arc::make_mut(&mut supply.pool).replicas = None);
+    for state_node in snapshot
+        .state_nodes
+        .iter_mut()
+        .filter(|state_node| state_node.pool.as_ref() == Some(&pool.name) && state_node.state != NodePhase::Leaving)
+    {
+        Arc::make_mut(state_node).pods.push(Arc::new(pod.clone()));
+    }
+    let mut plan = joiner_planner::plan(&snapshot);
+    if let Some(fault) = joiner_verify::check(&snapshot, &plan).first() {
+        return Err(format!("its plan broke a rule: {fault}"));
+    }
+    for node in &mut plan.nodes {
+        node.pods.clear();
+        node.requests -= &pod.spec.requests;
+    }
+    let reason = plan.unplaced.pop().map(|left| left.reason).unwrap_or_default();
+    if plan.nodes.is_empty() { Err(reason) } else { Ok(plan.nodes) }
+}
+
+/// Brings a pool to its number of nodes. `replaced` are claims that have a replacement, or are about to get one.
+pub(super) fn reconcile(cx: &mut Context, pool: &NodePool, replaced: &BTreeSet<String>) {
+    let Some(replicas) = pool.replicas.filter(|_| pool.deleted.is_none()) else { return };
+    if !cx.cache.settings().gates.static_capacity {
+        return cx
+            .outbox
+            .warn(format!("NodePool {} has replicas, which need the feature gate StaticCapacity", pool.name));
+    }
+    let members = cx.cache.claims().filter(|claim| claim.pool() == Some(&pool.name) && claim.deleted.is_none());
+    let (leaving, staying): (Vec<_>, Vec<_>) = members.cloned().partition(|claim| replaced.contains(&claim.name));
+    let wanted = usize::try_from(replicas).unwrap_or(usize::MAX);
+    match wanted.checked_sub(staying.len() + leaving.len()) {
+        Some(0) => {}
+        Some(missing) => grow(cx, pool, missing),
+        None => shrink(cx, pool, staying, wanted),
+    }
+}
+
+fn grow(cx: &mut Context, pool: &NodePool, missing: usize) {
+    match nodes_for(&cx.cache, pool, missing) {
+        Ok(nodes) => {
+            let cost_change = nodes.iter().map(|node| node.offering.price).sum();
+            let message = format!("launch {} of the replicas of NodePool {}", nodes.len(), pool.name);
+            let launched = node_claims::create(cx, &nodes, "provisioned", Priority::Normal);
+            cx.outbox.decide_recurring(Decision {
+                reason: "provisioned",
+                message,
+                launched,
+                cost_change,
+                ..Decision::default()
+            });
+        }
+        Err(reason) => {
+            let message = format!("NodePool {} lacks {missing} of its replicas: {reason}", pool.name);
+            cx.outbox.warning_event(ObjectKey::pool(&pool.name), "NoCompatibleInstanceTypes", message.clone());
+            cx.outbox.warn(message);
+        }
+    }
+}
+
+/// Those go first that cost least to lose. No budget applies, as to any deletion that a user asks for.
+fn shrink(cx: &mut Context, pool: &NodePool, mut claims: Vec<Arc<NodeClaim>>, wanted: usize) {
+    let survey = Survey::new(&cx.cache, cx.now, false);
+    claims.sort_by_cached_key(|claim| {
+        let node = cx.cache.node_of(claim);
+        let pods = || node.into_iter().flat_map(|node| cx.cache.pods_on(&node.name));
+        let protected = node.is_some_and(|node| survey.lasting_blocker(claim, node, pods()).is_some());
+        let conditions = &claim.status.conditions;
+        let movable = pods().filter(|pod| pod.is_movable()).count();
+        (protected, conditions.is_true(INITIALIZED), movable > 0, !conditions.is_true(DRIFTED), movable, claim.created)
+    });
+    claims.truncate(claims.len().saturating_sub(wanted).min(BATCH));
+    for claim in claims {
+        super::remove(
+            cx,
+            &claim,
+            "deprovisioned",
+            None,
+            &format!("NodePool {} has more nodes than replicas", pool.name),
+        );
+    }
+}

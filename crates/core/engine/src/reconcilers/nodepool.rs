@@ -1,0 +1,124 @@
+//! The status of NodePools and NodeOverlays.
+
+use std::collections::BTreeMap;
+
+use joiner_model::{
+    Kind, NodeOverlay, NodePool, ObjectKey, Patch, PoolStatus, Resources, SignedDuration, Timestamp, keys,
+};
+
+use crate::cache::{Changes, pool_usage};
+use crate::conditions::{condition, set_ready};
+use crate::context::Context;
+use crate::names::{NODE_CLASS_READY, READY, REGISTRATION_HEALTHY, VALIDATION_SUCCEEDED};
+use crate::outbox::Priority;
+use crate::reconciler::Reconciler;
+use crate::signals::Registration;
+
+/// Changes are gathered for this long, so that a thousand launches make a few writes.
+const PACE: SignedDuration = SignedDuration::from_millis(500);
+/// How many of a pool's last claims must have failed to register for it to be called unhealthy.
+const REGISTRATION_FAILURES: usize = 2;
+/// How many of a pool's last claims decide whether its nodes register.
+const REGISTRATIONS_KEPT: usize = 4;
+
+/// For each NodePool, this says whether each of its last NodeClaims registered in time, newest first.
+type RegistrationHistory = BTreeMap<String, Vec<bool>>;
+
+#[derive(Debug, Default)]
+pub(crate) struct NodePoolStatus {
+    due: Option<Timestamp>,
+    registrations: RegistrationHistory,
+}
+
+impl Reconciler for NodePoolStatus {
+    fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
+        for Registration { pool, succeeded } in cx.signals.registrations.take() {
+            let history = self.registrations.entry(pool).or_default();
+            history.insert(0, succeeded);
+            history.truncate(REGISTRATIONS_KEPT);
+        }
+        let overlaid = changes.others.iter().any(|key| key.kind == Kind::NodeOverlay);
+        if overlaid || !changes.classes.is_empty() || (changes.supply && !changes.pools.is_empty()) {
+            validate_overlays(cx);
+        }
+        if [&changes.pools, &changes.classes, &changes.usage].iter().any(|names| !names.is_empty()) {
+            self.due.get_or_insert(cx.after(PACE));
+        }
+        if self.due.take_if(|due| *due <= cx.now).is_some() {
+            self.registrations.retain(|pool, _| cx.cache.pool(pool).is_some());
+            let mut usage = pool_usage(&cx.cache);
+            for pool in cx.cache.pools().cloned().collect::<Vec<_>>() {
+                let status =
+                    status_of(cx, &mut self.registrations, &pool, usage.remove(&pool.name).unwrap_or_default());
+                cx.cache.patch(ObjectKey::pool(&pool.name), Patch::PoolStatus(status), Priority::Normal);
+            }
+        }
+    }
+
+    fn next_wake(&self) -> Option<Timestamp> {
+        self.due
+    }
+}
+
+fn status_of(
+    cx: &Context,
+    registrations: &mut RegistrationHistory,
+    pool: &NodePool,
+    resources: Resources,
+) -> PoolStatus {
+    let name = &pool.template.node_class;
+    let class = cx.cache.class(name).cloned();
+    let class_generation = class.as_ref().map_or(0, |class| class.generation);
+    let mut conditions = pool.status.conditions.clone();
+    let edited = pool.status.node_class_observed_generation != class_generation
+        || conditions.get(REGISTRATION_HEALTHY).is_none_or(|healthy| healthy.observed_generation != pool.generation);
+    if edited && conditions.get(REGISTRATION_HEALTHY).is_some() {
+        registrations.remove(&pool.name);
+    }
+    let mut set = |kind, status, why| conditions.set(condition(cx.now, pool.generation, kind, status, why));
+    set(VALIDATION_SUCCEEDED, Some(true), ("", ""));
+
+    let problem = cx.cache.class_problem(name).map(|problem| format!("EC2NodeClass {name} {problem}"));
+    let (status, reason) = match &class {
+        _ if problem.is_none() => (Some(true), ""),
+        None => (Some(false), "NodeClassNotFound"),
+        Some(class) if class.deleted.is_some() => (Some(false), "NodeClassTerminating"),
+        Some(class) if class.status.conditions.get(READY).is_some_and(|ready| ready.status == Some(false)) => {
+            (Some(false), "NodeClassNotReady")
+        }
+        Some(_) => (None, "NodeClassReadinessUnknown"),
+    };
+    set(NODE_CLASS_READY, status, (reason, problem.as_deref().unwrap_or_default()));
+
+    let last = registrations.get(&pool.name).map_or(&[][..], Vec::as_slice);
+    if last.iter().filter(|registered| !**registered).count() >= REGISTRATION_FAILURES {
+        set(REGISTRATION_HEALTHY, Some(false), ("RegistrationFailed", "Nodes did not launch or register in time"));
+    } else if last.contains(&true) {
+        set(REGISTRATION_HEALTHY, Some(true), ("", ""));
+    } else if edited {
+        set(REGISTRATION_HEALTHY, None, ("AwaitingReconciliation", "No node has registered since the last change"));
+    }
+    set_ready(cx.now, pool.generation, &mut conditions, &[VALIDATION_SUCCEEDED, NODE_CLASS_READY]);
+    PoolStatus {
+        nodes: resources.get(keys::NODES),
+        resources,
+        node_class_observed_generation: class_generation,
+        conditions,
+    }
+}
+
+fn validate_overlays(cx: &mut Context) {
+    let overlays = cx.cache.overlays();
+    let conflicts = if overlays.len() > 1 { cx.cache.overlay_conflicts() } else { BTreeMap::new() };
+    for NodeOverlay { name, generation, mut conditions, .. } in overlays {
+        let conflict = conflicts.get(&name).map(|winner| {
+            format!(
+                "NodeOverlay {winner} has the same weight, and sets the same price or resource of some instance type"
+            )
+        });
+        let why = conflict.as_deref().map_or(("", ""), |message| ("Conflict", message));
+        conditions.set(condition(cx.now, generation, VALIDATION_SUCCEEDED, Some(conflict.is_none()), why));
+        set_ready(cx.now, generation, &mut conditions, &[VALIDATION_SUCCEEDED]);
+        cx.cache.patch(ObjectKey::global(Kind::NodeOverlay, &name), Patch::OverlayStatus(conditions), Priority::Normal);
+    }
+}
