@@ -30,7 +30,7 @@ pub(crate) use self::index::{
     Changes, PodClass, Types, awaits_daemon, in_shifted_zone, is_foreign, is_tainted, needs_cordon, pool_usage,
     zone_offering,
 };
-pub use self::index::{Index, MachineId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject};
+pub use self::index::{Index, StateNodeId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject};
 use self::writes::WriteQueue;
 use crate::conditions::condition;
 use crate::dry_run::{RunMode, SideEffect};

@@ -3,7 +3,7 @@
 use joiner_model::{ObjectKey, SignedDuration, Timestamp};
 
 use crate::breaker::Breaker;
-use crate::cache::{Cache, MachineId};
+use crate::cache::{Cache, StateNodeId};
 use crate::drain::{DrainContext, Drainer};
 use crate::dry_run::RunMode;
 use crate::interface::Config;
@@ -71,8 +71,8 @@ impl Context {
     }
 
     /// Records an event on a Node and on its NodeClaim, or on whichever of them exists.
-    pub fn node_event(&mut self, id: &MachineId, warning: bool, reason: &'static str, message: &str) {
-        let (claim, node) = self.cache.machine(id);
+    pub fn node_event(&mut self, id: &StateNodeId, warning: bool, reason: &'static str, message: &str) {
+        let (claim, node) = self.cache.claim_and_node(id);
         let keys = [claim.map(|claim| ObjectKey::claim(&claim.name)), node.map(|node| ObjectKey::node(&node.name))];
         for key in keys.into_iter().flatten() {
             self.outbox.record_event(key, warning, reason, message.to_owned());

@@ -144,7 +144,7 @@ impl Drainer {
                     changes.others.contains(&ObjectKey::new(Kind::PodDisruptionBudget, &key.namespace, name))
                 };
                 let is_unblocked = |pod: &Arc<Pod>| {
-                    index.budgets_of(pod).any(|pdb| pdb.disruptions_allowed > 0 && has_changed(&pdb.name))
+                    index.pdbs_of(pod).any(|pdb| pdb.disruptions_allowed > 0 && has_changed(&pdb.name))
                 };
                 if index.pod(&key.namespace, &key.name).is_some_and(is_unblocked) {
                     removal.retry_at = now;

@@ -71,7 +71,7 @@ impl Engine {
     }
 
     /// Returns whether a watch has failed or is listing again, so that the cache may lag behind the cluster.
-    pub fn is_blind(&self) -> bool {
+    pub fn cache_is_stale(&self) -> bool {
         self.cx.breaker.cache_is_stale()
     }
 

@@ -42,7 +42,7 @@ mod static_drift;
 mod time;
 mod timers;
 
-pub use cache::{Index, MachineId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject};
+pub use cache::{Index, StateNodeId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject};
 pub use engine::Engine;
 pub use interface::*;
 pub use metrics::NodeGauges;

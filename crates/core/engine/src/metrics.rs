@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_model::{Resources, StateNode, keys};
 
-use crate::cache::{Changes, Index, MachineId, pool_usage};
+use crate::cache::{Changes, Index, StateNodeId, pool_usage};
 use crate::context::Context;
 use crate::interface::Metric;
 
@@ -33,7 +33,7 @@ pub(crate) fn gauges(index: &Index, unplaced: usize) -> Vec<Metric> {
     ];
     let mut costs = BTreeMap::<_, f64>::new();
     for claim in index.claims().filter(|claim| claim.status.provider_id.is_some()) {
-        let price = index.state_node(&MachineId::Claim(claim.name.clone())).and_then(|state_node| state_node.price);
+        let price = index.state_node(&StateNodeId::Claim(claim.name.clone())).and_then(|state_node| state_node.price);
         *costs.entry(claim.pool().unwrap_or_default()).or_default() += price.unwrap_or(0.0);
     }
     let usage = pool_usage(index);

@@ -7,7 +7,7 @@ use joiner_model::{
     Requirement, Timestamp, keys,
 };
 
-use crate::cache::{MachineId, PodClass};
+use crate::cache::{PodClass, StateNodeId};
 use crate::context::Context;
 use crate::dry_run::SideEffect;
 use crate::interface::Decision;
@@ -43,7 +43,7 @@ pub(crate) fn create(cx: &mut Context, nodes: &[PlannedNode], reason: &'static s
         let Some(pool) = cx.cache.pool(&node.pool).cloned() else { continue };
         let claim = Arc::new(claim_for(cx, &pool, node));
         names.push(claim.name.clone());
-        let machine = MachineId::Claim(claim.name.clone());
+        let machine = StateNodeId::Claim(claim.name.clone());
         let priority = if cx.outbox.urgent_calls() < URGENT_BACKLOG { priority } else { Priority::Normal };
         cx.cache.create_claim(&mut cx.outbox, &mut cx.timers, claim, priority);
         cx.cache.nominate(&machine, &node.pods);
@@ -60,11 +60,11 @@ pub(crate) fn nominate(cx: &mut Context, placements: &[Placement]) {
         return;
     }
     for placement in placements {
-        let Some(machine) = cx.cache.machine_named(&placement.state_node) else {
+        let Some(machine) = cx.cache.state_node_id(&placement.state_node) else {
             continue;
         };
         cx.cache.nominate(&machine, &placement.pods);
-        if let (MachineId::Claim(name), false) = (&machine, cx.cache.is_open(&machine)) {
+        if let (StateNodeId::Claim(name), false) = (&machine, cx.cache.is_open(&machine)) {
             let state_node = cx.cache.state_node(&machine).unwrap_or_default();
             let planned = PodClass::encode(state_node.pods.iter().filter(|pod| !pod.is_daemon() && !pod.is_static()));
             let patch = MetaPatch::default().annotate(PLANNED_PODS, Some(&planned));
@@ -154,7 +154,7 @@ fn claim_name(cx: &mut Context, pool: &str) -> String {
     loop {
         let suffix = cx.random.draw().to_le_bytes().map(|byte| NAME_LETTERS[usize::from(byte) % NAME_LETTERS.len()]);
         let name = format!("{}-{}", prefix.trim_end_matches('.'), String::from_utf8_lossy(&suffix[..5]));
-        if cx.cache.machine_named(&name).is_none() {
+        if cx.cache.state_node_id(&name).is_none() {
             return name;
         }
     }

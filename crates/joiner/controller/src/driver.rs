@@ -140,7 +140,7 @@ impl Driver {
                 }
             }
         }
-        let synced = self.watches.is_fresh() && !self.engine.is_blind();
+        let synced = self.watches.is_fresh() && !self.engine.cache_is_stale();
         self.unsynced_since = (!synced).then(|| self.unsynced_since.unwrap_or_else(Instant::now));
         Ok(())
     }

@@ -1,6 +1,6 @@
 //! What is asked of the API about a node that has not joined. `joiner diagnose` asks the same.
 
-use joiner_engine::verdict::EVENT_REASONS;
+use joiner_engine::join_failure::EVENT_REASONS;
 use joiner_k8s_client::{Client, Collection, Error, in_time};
 use joiner_model::LabelChanges;
 use joiner_model::join::{Inquiry, RECORDS, Texts};

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_engine::disruption::{Assessment, Blocker, Repair, assess};
-use joiner_engine::{Index, MachineId};
+use joiner_engine::{Index, StateNodeId};
 use joiner_model::{NodeClaim, NodePhase, Pod, Timestamp, keys};
 use joiner_planner::consolidate::Move;
 use serde::Serialize;
@@ -52,9 +52,9 @@ pub struct DriftReport {
 
 /// Takes the name of a Node or of a NodeClaim. `None` if there is neither.
 pub fn explain_node(index: &Index, now: Timestamp, name: &str) -> Option<NodeReport> {
-    let machine = index.machine_named(name)?;
+    let machine = index.state_node_id(name)?;
     let state_node = index.state_node(&machine)?;
-    let claim = index.machine(&machine).0;
+    let claim = index.claim_and_node(&machine).0;
     let mut report = NodeReport {
         node: state_node.name.clone(),
         node_claim: claim.map(|claim| claim.name.clone()),
@@ -84,7 +84,7 @@ impl NodeReport {
         self.state = NodeState::Leaving;
         self.summary = format!("{stage}{why}");
         let pods = index
-            .machine(&MachineId::Claim(claim.name.clone()))
+            .claim_and_node(&StateNodeId::Claim(claim.name.clone()))
             .1
             .into_iter()
             .flat_map(|node| index.pods_on(&node.name));
@@ -143,6 +143,6 @@ fn drain_blocker(index: &Index, pod: &Pod) -> Option<String> {
     if pod.spec.do_not_disrupt == joiner_model::DoNotDisrupt::Always {
         return Some(format!("pod {} has the annotation {}", pod.id(), keys::DO_NOT_DISRUPT));
     }
-    let budget = index.budgets_of(pod).find(|budget| budget.disruptions_allowed == 0)?;
+    let budget = index.pdbs_of(pod).find(|budget| budget.disruptions_allowed == 0)?;
     Some(format!("pod {} waits for PodDisruptionBudget {}", pod.id(), budget.name))
 }

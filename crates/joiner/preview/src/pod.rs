@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_engine::{Index, MachineId};
+use joiner_engine::{Index, StateNodeId};
 use joiner_model::{NodePhase, Phase, Pod, Snapshot};
 use joiner_verify::{Binder, Rule};
 use serde::Serialize;
@@ -66,7 +66,7 @@ pub fn explain_pod(index: &Index, pod: &Arc<Pod>) -> PodReport {
 
 fn without_plan(index: &Index, pod: &Pod) -> Option<(PodState, String)> {
     let held = |summary: &str| Some((PodState::Held, summary.to_owned()));
-    match (&pod.node_name, index.seat_of(pod)) {
+    match (&pod.node_name, index.nominated_node(pod)) {
         _ if pod.is_finished() => Some((PodState::Ended, "has finished".to_owned())),
         _ if pod.deleted.is_some() => Some((PodState::Ended, "is being deleted".to_owned())),
         (Some(node), _) if pod.phase == Phase::Pending => Some((
@@ -79,7 +79,7 @@ fn without_plan(index: &Index, pod: &Pod) -> Option<(PodState, String)> {
         _ if !pod.is_movable() => {
             held("belongs to one node, which lacks room for it or is not ready; it gets no other")
         }
-        (None, Some(MachineId::Claim(name) | MachineId::Node(name))) => {
+        (None, Some(StateNodeId::Claim(name) | StateNodeId::Node(name))) => {
             Some((PodState::Awaited, format!("waits for {name}, which was launched for it and is starting")))
         }
         (None, None) => None,

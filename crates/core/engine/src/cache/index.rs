@@ -36,7 +36,7 @@ type Pods = BTreeMap<PodId, Arc<Pod>>;
 
 /// A machine goes by its claim if it has one, since that comes first and leaves last.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
-pub enum MachineId {
+pub enum StateNodeId {
     Claim(String),
     Node(String),
 }
@@ -144,7 +144,7 @@ impl Index {
     pub fn of(catalog: Arc<Catalog>, settings: Arc<Settings>, objects: impl IntoIterator<Item = Object>) -> Self {
         let mut index = Self::new(catalog, settings);
         objects.into_iter().for_each(|object| index.apply(object));
-        let booting = index.claims().filter(|claim| !index.is_open(&MachineId::Claim(claim.name.clone())));
+        let booting = index.claims().filter(|claim| !index.is_open(&StateNodeId::Claim(claim.name.clone())));
         for claim in booting.cloned().collect::<Vec<_>>() {
             index.restore_seats(&claim);
         }
@@ -185,7 +185,7 @@ impl Index {
             entry.node = node.clone();
             return;
         }
-        self.machine_changed(&MachineId::Node(name.to_owned()));
+        self.machine_changed(&StateNodeId::Node(name.to_owned()));
         let old = self.nodes.remove(name);
         let old_node = old.as_ref().map(|entry| &entry.node);
         if old_node.map(|node| &node.capacity) != node.as_ref().map(|node| &node.capacity) {
@@ -202,11 +202,11 @@ impl Index {
                 name.to_owned(),
                 NodeEntry { node, state_nodes: StateNodeCache::default(), exit, draining, observed },
             );
-            self.machine_changed(&MachineId::Node(name.to_owned()));
+            self.machine_changed(&StateNodeId::Node(name.to_owned()));
             self.update_exit(name);
             self.observe(name);
         } else {
-            self.release_seats(&MachineId::Node(name.to_owned()));
+            self.release_seats(&StateNodeId::Node(name.to_owned()));
             self.refile_pods_on(name);
             self.changes.supply = true;
         }
@@ -216,7 +216,7 @@ impl Index {
         if self.claim(name) == claim.as_ref() {
             return;
         }
-        let id = MachineId::Claim(name.to_owned());
+        let id = StateNodeId::Claim(name.to_owned());
         self.machine_changed(&id);
         let old = self.claims.remove(name).map(|entry| entry.claim);
         if old.as_ref().map(|claim| &claim.status.capacity) != claim.as_ref().map(|claim| &claim.status.capacity) {
@@ -273,7 +273,7 @@ impl Index {
             }
             Object::Volume { name, volume } => drop(Arc::make_mut(&mut self.storage).volumes.insert(name, volume)),
             Object::StorageClass { name, class } => drop(Arc::make_mut(&mut self.storage).classes.insert(name, class)),
-            Object::CsiNode { name, .. } => self.machine_changed(&MachineId::Node(name)),
+            Object::CsiNode { name, .. } => self.machine_changed(&StateNodeId::Node(name)),
             Object::VolumeAttachment(attachment) => {
                 let on_node = self.attachments_by_node.entry(attachment.node_name.clone()).or_default();
                 on_node.insert(attachment.name.clone(), attachment);
@@ -292,7 +292,7 @@ impl Index {
             }
             (Object::Volume { name, .. }, None) => drop(Arc::make_mut(&mut self.storage).volumes.remove(name)),
             (Object::StorageClass { name, .. }, None) => drop(Arc::make_mut(&mut self.storage).classes.remove(name)),
-            (Object::CsiNode { name, .. }, None) => self.machine_changed(&MachineId::Node(name.clone())),
+            (Object::CsiNode { name, .. }, None) => self.machine_changed(&StateNodeId::Node(name.clone())),
             (Object::VolumeAttachment(attachment), _) => {
                 let on_node = self.attachments_by_node.entry(attachment.node_name.clone()).or_default();
                 on_node.remove(&attachment.name);
@@ -324,7 +324,7 @@ impl Index {
         self.needs_class_status = true;
     }
 
-    fn machine_changed(&mut self, id: &MachineId) {
+    fn machine_changed(&mut self, id: &StateNodeId) {
         self.revision += 1;
         let (claim, node) = self.touch_machine(id);
         if let Some(entry) = claim.and_then(|name| self.claims.get_mut(&name)) {
@@ -336,11 +336,11 @@ impl Index {
     }
 
     /// Returns the names of its claim and its node.
-    fn touch_machine(&mut self, id: &MachineId) -> (Option<String>, Option<String>) {
-        let (claim, node) = self.machine(id);
+    fn touch_machine(&mut self, id: &StateNodeId) -> (Option<String>, Option<String>) {
+        let (claim, node) = self.claim_and_node(id);
         let (claim, node) = match id {
-            MachineId::Claim(name) => (Some(name.clone()), node.map(|node| node.name.clone())),
-            MachineId::Node(name) => (claim.map(|claim| claim.name.clone()), Some(name.clone())),
+            StateNodeId::Claim(name) => (Some(name.clone()), node.map(|node| node.name.clone())),
+            StateNodeId::Node(name) => (claim.map(|claim| claim.name.clone()), Some(name.clone())),
         };
         self.changes.claims.extend(claim.clone());
         self.changes.nodes.extend(node.clone());
@@ -351,8 +351,8 @@ impl Index {
     pub(crate) fn requeue(&mut self, key: &ObjectKey) {
         match key.kind {
             Kind::Pod => {}
-            Kind::Node => drop(self.touch_machine(&MachineId::Node(key.name.clone()))),
-            Kind::NodeClaim => drop(self.touch_machine(&MachineId::Claim(key.name.clone()))),
+            Kind::Node => drop(self.touch_machine(&StateNodeId::Node(key.name.clone()))),
+            Kind::NodeClaim => drop(self.touch_machine(&StateNodeId::Claim(key.name.clone()))),
             Kind::NodePool => drop(self.changes.pools.insert(key.name.clone())),
             Kind::NodeClass => drop(self.changes.classes.insert(key.name.clone())),
             _ => drop(self.changes.others.insert(key.clone())),

@@ -15,7 +15,7 @@ use joiner_model::{
 use joiner_verify::{Binder, Rule};
 
 pub(crate) use self::restore::NominationRestorer;
-use crate::cache::{Changes, Cordon, Index, MachineId, NodeEdit, awaits_daemon, is_landing, is_ready, needs_cordon};
+use crate::cache::{Changes, Cordon, Index, NodeEdit, StateNodeId, awaits_daemon, is_landing, is_ready, needs_cordon};
 use crate::context::Context;
 use crate::names::{INITIALIZED, LANDING};
 use crate::outbox::Priority;
@@ -46,7 +46,7 @@ pub(crate) struct PodBinder {
 
 #[derive(Debug)]
 struct Runway {
-    machine: MachineId,
+    machine: StateNodeId,
     limit: Timestamp,
     initialized: Timestamp,
     /// Since when it has had no pod to wait for.
@@ -59,7 +59,7 @@ struct Runway {
 impl Reconciler for PodBinder {
     fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
         for name in &changes.nodes {
-            match (cx.cache.node(name).cloned(), cx.cache.machine_named(name)) {
+            match (cx.cache.node(name).cloned(), cx.cache.state_node_id(name)) {
                 (Some(node), Some(machine)) => self.look_at(cx, &node, &machine),
                 _ => drop(self.runways.remove(name)),
             }
@@ -109,7 +109,7 @@ impl Reconciler for PodBinder {
 }
 
 impl PodBinder {
-    fn look_at(&mut self, cx: &mut Context, node: &Node, machine: &MachineId) {
+    fn look_at(&mut self, cx: &mut Context, node: &Node, machine: &StateNodeId) {
         if node.annotations.contains_key(LANDING) {
             match cx.cache.claim_of(node).cloned().filter(|_| is_landing(node) && needs_cordon(&cx.cache, machine)) {
                 Some(claim) => return self.approach(cx, node, &claim, machine),
@@ -122,7 +122,7 @@ impl PodBinder {
         }
     }
 
-    fn approach(&mut self, cx: &mut Context, node: &Node, claim: &NodeClaim, machine: &MachineId) {
+    fn approach(&mut self, cx: &mut Context, node: &Node, claim: &NodeClaim, machine: &StateNodeId) {
         let Some(initialized) = claim.status.conditions.get(INITIALIZED).filter(|c| c.status == Some(true)) else {
             if cx.timers.is_due(&ObjectKey::node(&node.name), later(node.created, BOOT_LIMIT)) {
                 end_landing(cx, &node.name);
@@ -235,7 +235,7 @@ fn end_landing(cx: &mut Context, node: &str) {
 }
 
 /// Ends the promises that a node can no longer keep, or that kube-scheduler has not taken up.
-fn hold(cx: &mut Context, node: &Node, machine: &MachineId) {
+fn hold(cx: &mut Context, node: &Node, machine: &StateNodeId) {
     let Some(state_node) = cx.cache.state_node(machine).filter(|state_node| state_node.state != NodePhase::Booting)
     else {
         return;

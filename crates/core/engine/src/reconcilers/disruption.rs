@@ -36,7 +36,7 @@ pub use repair::Repair;
 pub use static_pools::nodes_for as static_nodes;
 pub use survey::Blocker;
 
-use crate::cache::{Changes, Index, MachineId};
+use crate::cache::{Changes, Index, StateNodeId};
 use crate::context::Context;
 use crate::interface::{Decision, Metric};
 use crate::node_claims;
@@ -278,7 +278,7 @@ fn remove(cx: &mut Context, claim: &NodeClaim, reason: &'static str, deadline: O
 }
 
 fn price_of(index: &Index, claim: &str) -> f64 {
-    index.state_node(&MachineId::Claim(claim.to_owned())).and_then(|state_node| state_node.price).unwrap_or(0.0)
+    index.state_node(&StateNodeId::Claim(claim.to_owned())).and_then(|state_node| state_node.price).unwrap_or(0.0)
 }
 
 fn list(names: &[String]) -> String {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_diagnose_logs::mask;
 use joiner_engine::disruption::forecast::{self, Outdated};
-use joiner_engine::{Index, MachineId};
+use joiner_engine::{Index, StateNodeId};
 use joiner_model::{DaemonSet, NodeClaim, Object, Pod, SignedDuration, Timestamp};
 use serde::Serialize;
 
@@ -87,7 +87,7 @@ pub fn effect(before: &World, after: &World, setting: Setting) -> Effect {
     };
     let change = Change::new(&running, after, &resized, setting);
     let nodes = change.nodes(&bill::homeless(&unschedulable));
-    let prices = old.claims().filter_map(|claim| old.state_node(&MachineId::Claim(claim.name.clone()))?.price);
+    let prices = old.claims().filter_map(|claim| old.state_node(&StateNodeId::Claim(claim.name.clone()))?.price);
     Effect {
         nodes_are_planned: setting.is_planned,
         may_drift: change.doubtful(&nodes),

@@ -1,7 +1,7 @@
 //! Machines that do not join: the verdict, its record, and what follows from it. The logs are synthetic.
 
 use joiner_engine::Action;
-use joiner_engine::verdict::{Record, Tally};
+use joiner_engine::join_failure::{Record, Tally};
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind};
 use joiner_model::join::{JOIN_FAILED, KEPT_UNTIL};
 use joiner_model::{ApiError, Condition, NodeClaim, Object, ObjectKey, UnavailableOffering};

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use joiner_model::{DaemonSet, Effect, Labels, Pod, Taint};
 
-use super::{Index, MachineId};
+use super::{Index, StateNodeId};
 
 /// Without binding, a cordon still keeps the DaemonSets' room for them.
-pub(crate) fn needs_cordon(index: &Index, machine: &MachineId) -> bool {
+pub(crate) fn needs_cordon(index: &Index, machine: &StateNodeId) -> bool {
     index.settings().bind_pods || awaits_daemon(index, machine)
 }
 
 /// Whether a DaemonSet that belongs on a machine, and fits there, has no pod bound to it yet.
-pub(crate) fn awaits_daemon(index: &Index, machine: &MachineId) -> bool {
+pub(crate) fn awaits_daemon(index: &Index, machine: &StateNodeId) -> bool {
     let Some(state_node) = index.state_node(machine) else { return false };
     let mut free = state_node.allocatable.clone();
     state_node

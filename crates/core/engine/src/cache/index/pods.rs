@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use joiner_model::{DoNotDisrupt, Phase, Pod, keys};
 
-use super::{Index, MachineId, PodId, is_tainted};
+use super::{Index, PodId, StateNodeId, is_tainted};
 
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub(super) enum Exit {
@@ -38,7 +38,7 @@ impl Index {
         match &pod.node_name {
             Some(node) => {
                 self.pods_by_node.entry(node.clone()).or_default().insert(id.clone(), pod.clone());
-                self.machine_changed(&MachineId::Node(node.clone()));
+                self.machine_changed(&StateNodeId::Node(node.clone()));
                 self.note_transitions(old.as_deref(), &pod);
             }
             None => drop(self.unbound.insert(id.clone(), pod.clone())),
@@ -74,7 +74,7 @@ impl Index {
                 self.pods_by_node.remove(node);
             }
         }
-        self.machine_changed(&MachineId::Node(node.clone()));
+        self.machine_changed(&StateNodeId::Node(node.clone()));
     }
 
     fn note_transitions(&mut self, old: Option<&Pod>, pod: &Arc<Pod>) {
@@ -149,8 +149,8 @@ impl Index {
         };
         let Some(entry) = self.nodes.get_mut(name).filter(|entry| entry.exit != exit) else { return };
         entry.exit = exit;
-        self.machine_changed(&MachineId::Node(name.to_owned()));
-        if let Some(id) = self.machine_named(name).filter(|_| exit != Exit::Staying) {
+        self.machine_changed(&StateNodeId::Node(name.to_owned()));
+        if let Some(id) = self.state_node_id(name).filter(|_| exit != Exit::Staying) {
             self.release_seats(&id);
         }
         self.refile_pods_on(name);

@@ -8,7 +8,7 @@ use joiner_model::{
     Settings, Storage, VolumeAttachment, Workload,
 };
 
-use super::{Index, MachineId, instance_key};
+use super::{Index, StateNodeId, instance_key};
 
 impl Index {
     pub fn settings(&self) -> &Arc<Settings> {
@@ -106,21 +106,21 @@ impl Index {
         self.instances.get(instance_key(claim.status.provider_id.as_ref())?)
     }
 
-    pub fn machine(&self, id: &MachineId) -> (Option<&Arc<NodeClaim>>, Option<&Arc<Node>>) {
+    pub fn claim_and_node(&self, id: &StateNodeId) -> (Option<&Arc<NodeClaim>>, Option<&Arc<Node>>) {
         match id {
-            MachineId::Claim(name) => (self.claim(name), self.claim(name).and_then(|claim| self.node_of(claim))),
-            MachineId::Node(name) => (self.node(name).and_then(|node| self.claim_of(node)), self.node(name)),
+            StateNodeId::Claim(name) => (self.claim(name), self.claim(name).and_then(|claim| self.node_of(claim))),
+            StateNodeId::Node(name) => (self.node(name).and_then(|node| self.claim_of(node)), self.node(name)),
         }
     }
 
     /// The machine that a host's name stands for: a node's, or a claim's.
-    pub fn machine_named(&self, state_node: &str) -> Option<MachineId> {
+    pub fn state_node_id(&self, state_node: &str) -> Option<StateNodeId> {
         match self.node(state_node) {
             Some(node) => Some(match self.claim_of(node) {
-                Some(claim) => MachineId::Claim(claim.name.clone()),
-                None => MachineId::Node(node.name.clone()),
+                Some(claim) => StateNodeId::Claim(claim.name.clone()),
+                None => StateNodeId::Node(node.name.clone()),
             }),
-            None => self.claim(state_node).map(|claim| MachineId::Claim(claim.name.clone())),
+            None => self.claim(state_node).map(|claim| StateNodeId::Claim(claim.name.clone())),
         }
     }
 
@@ -155,7 +155,7 @@ impl Index {
     }
 
     /// The PodDisruptionBudgets that cover a pod.
-    pub fn budgets_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<PodDisruptionBudget>> {
+    pub fn pdbs_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<PodDisruptionBudget>> {
         let from_first = self.others.range(ObjectKey::new(Kind::PodDisruptionBudget, &pod.namespace, "")..);
         let in_namespace = from_first.map_while(|(_, object)| match object {
             Object::PodDisruptionBudget(budget) if budget.namespace == pod.namespace => Some(budget),

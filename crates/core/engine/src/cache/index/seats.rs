@@ -11,7 +11,7 @@ use std::sync::Arc;
 use joiner_model::{NodeClaim, Pod, PodSpec, Timestamp, keys};
 use rustc_hash::{FxHashMap, FxHasher};
 
-use super::{Index, MachineId, PodId};
+use super::{Index, PodId, StateNodeId};
 use crate::names::{FORMAT, PLANNED_PODS, is_buffer_pod};
 
 /// Pods of one class can take each other's place in any plan.
@@ -58,9 +58,9 @@ impl PodClass {
 
 #[derive(Debug, Default)]
 pub(super) struct Seats {
-    rows: BTreeMap<MachineId, Row>,
+    rows: BTreeMap<StateNodeId, Row>,
     taken: FxHashMap<PodId, Seat>,
-    vacancies: FxHashMap<PodClass, BTreeSet<MachineId>>,
+    vacancies: FxHashMap<PodClass, BTreeSet<StateNodeId>>,
     stand_ins: BTreeSet<(PodClass, PodId)>,
 }
 
@@ -74,7 +74,7 @@ struct Row {
 
 #[derive(Debug)]
 struct Seat {
-    machine: MachineId,
+    machine: StateNodeId,
     class: PodClass,
     stand_in: bool,
 }
@@ -99,7 +99,7 @@ impl Seats {
         Some(seat)
     }
 
-    fn change_vacant(&mut self, machine: &MachineId, class: PodClass, change: impl FnOnce(u32) -> u32) {
+    fn change_vacant(&mut self, machine: &StateNodeId, class: PodClass, change: impl FnOnce(u32) -> u32) {
         let vacant = &mut self.rows.entry(machine.clone()).or_default().vacant;
         let machines = self.vacancies.entry(class).or_default();
         match change(vacant.remove(&class).unwrap_or(0)) {
@@ -114,12 +114,12 @@ impl Seats {
         }
     }
 
-    fn drop_vacant(&mut self, machine: &MachineId) {
+    fn drop_vacant(&mut self, machine: &StateNodeId) {
         let classes: Vec<_> = self.rows.get(machine).into_iter().flat_map(|row| row.vacant.keys().copied()).collect();
         classes.into_iter().for_each(|class| self.change_vacant(machine, class, |_| 0));
     }
 
-    fn tidy(&mut self, machine: &MachineId) {
+    fn tidy(&mut self, machine: &StateNodeId) {
         if self.rows.get(machine).is_some_and(|row| row.occupants.is_empty() && row.vacant.is_empty()) {
             self.rows.remove(machine);
         }
@@ -128,33 +128,33 @@ impl Seats {
 
 impl Index {
     /// Whether room on it is promised to pods. Such a machine is not empty, whatever runs on it.
-    pub fn is_nominated(&self, machine: &MachineId) -> bool {
+    pub fn is_nominated(&self, machine: &StateNodeId) -> bool {
         self.seats.rows.contains_key(machine)
     }
 
-    pub fn nominated_pods(&self, machine: &MachineId) -> impl Iterator<Item = &Arc<Pod>> + use<'_> {
+    pub fn nominated_pods(&self, machine: &StateNodeId) -> impl Iterator<Item = &Arc<Pod>> + use<'_> {
         self.seats.rows.get(machine).into_iter().flat_map(|row| &row.occupants).filter_map(|id| self.pods.get(id))
     }
 
     /// The machine that a pod is waiting for.
-    pub fn seat_of(&self, pod: &Pod) -> Option<&MachineId> {
+    pub fn nominated_node(&self, pod: &Pod) -> Option<&StateNodeId> {
         self.seats.taken.get(pod.id().as_str()).map(|seat| &seat.machine)
     }
 
-    pub(crate) fn held_machines(&self) -> impl Iterator<Item = &MachineId> {
+    pub(crate) fn held_machines(&self) -> impl Iterator<Item = &StateNodeId> {
         self.seats.rows.keys()
     }
 
-    pub(crate) fn vacant_seats(&self, machine: &MachineId) -> u32 {
+    pub(crate) fn vacant_seats(&self, machine: &StateNodeId) -> u32 {
         self.seats.rows.get(machine).map_or(0, |row| row.vacant.values().fold(0, |sum, n| sum.saturating_add(*n)))
     }
 
-    pub(crate) fn hold_end(&mut self, machine: &MachineId) -> Option<&mut Option<Timestamp>> {
+    pub(crate) fn hold_end(&mut self, machine: &StateNodeId) -> Option<&mut Option<Timestamp>> {
         self.seats.rows.get_mut(machine).map(|row| &mut row.until)
     }
 
     /// Seats pods as a plan says. That plan took the machine's vacant seats for free room, so they go.
-    pub(crate) fn nominate(&mut self, machine: &MachineId, pods: &[Arc<Pod>]) {
+    pub(crate) fn nominate(&mut self, machine: &StateNodeId, pods: &[Arc<Pod>]) {
         if pods.iter().all(|pod| is_buffer_pod(pod)) {
             return;
         }
@@ -175,7 +175,7 @@ impl Index {
 
     /// Brings back the seats that are stored on a claim, less those of the pods that have arrived.
     pub(crate) fn restore_seats(&mut self, claim: &NodeClaim) {
-        let machine = MachineId::Claim(claim.name.clone());
+        let machine = StateNodeId::Claim(claim.name.clone());
         let Some(mut counts) = claim.annotations.get(PLANNED_PODS).and_then(|text| PodClass::decode(text)) else {
             return;
         };
@@ -199,12 +199,12 @@ impl Index {
         }
     }
 
-    pub(crate) fn release_seats(&mut self, machine: &MachineId) {
+    pub(crate) fn release_seats(&mut self, machine: &StateNodeId) {
         self.release_seats_where(machine, |_| true);
     }
 
     /// Drops a machine's vacant seats, and those of the pods that are picked.
-    pub(crate) fn release_seats_where(&mut self, machine: &MachineId, pick: impl Fn(&Pod) -> bool) {
+    pub(crate) fn release_seats_where(&mut self, machine: &StateNodeId, pick: impl Fn(&Pod) -> bool) {
         if self.is_nominated(machine) {
             self.seats.drop_vacant(machine);
             let picked: Vec<_> = self.nominated_pods(machine).filter(|pod| pick(pod)).map(|pod| pod.id()).collect();
@@ -222,7 +222,7 @@ impl Index {
         }
         let class = PodClass::of(pod);
         // kube-scheduler has looked at every open node before it calls a pod unschedulable.
-        let usable = |machine: &MachineId| pod.node_name.is_some() || !pod.unschedulable || !self.is_open(machine);
+        let usable = |machine: &StateNodeId| pod.node_name.is_some() || !pod.unschedulable || !self.is_open(machine);
         if let Some(machine) = self.seats.vacancies.get(&class).into_iter().flatten().find(|m| usable(m)).cloned() {
             self.seats.change_vacant(&machine, class, |count| count - 1);
             return self.seat(id, pod, machine);
@@ -263,13 +263,13 @@ impl Index {
         }
     }
 
-    fn seat(&mut self, id: &PodId, pod: &Pod, machine: MachineId) {
+    fn seat(&mut self, id: &PodId, pod: &Pod, machine: StateNodeId) {
         self.machine_changed(&machine);
         self.seats.sit(id, Seat { machine, class: PodClass::of(pod), stand_in: pod.node_name.is_some() });
         self.waiting.remove(id);
     }
 
-    fn seats_changed(&mut self, machine: &MachineId) {
+    fn seats_changed(&mut self, machine: &StateNodeId) {
         self.seats.tidy(machine);
         self.machine_changed(machine);
     }

@@ -8,7 +8,7 @@ use joiner_model::{
 };
 
 use super::pods::{Exit, repels_widely};
-use super::{Index, MachineId, NodeEntry};
+use super::{Index, NodeEntry, StateNodeId};
 use crate::names::{INITIALIZED, LANDING, READY, REGISTERED};
 
 #[derive(Debug, Default)]
@@ -121,8 +121,8 @@ impl Index {
     }
 
     /// As a snapshot has it.
-    pub fn state_node(&self, machine: &MachineId) -> Option<Arc<StateNode>> {
-        Some(match self.machine(machine) {
+    pub fn state_node(&self, machine: &StateNodeId) -> Option<Arc<StateNode>> {
+        Some(match self.claim_and_node(machine) {
             (_, Some(node)) => self.planned_state_node(&self.nodes.get(&node.name)?.state_nodes, None, Some(node)),
             (claim, None) => {
                 self.planned_state_node(&self.claims.get(&claim?.name)?.state_nodes, claim.map(Arc::as_ref), None)
@@ -131,8 +131,8 @@ impl Index {
     }
 
     /// Whether the machine is done booting and landing, so that kube-scheduler knows all about it.
-    pub fn is_open(&self, machine: &MachineId) -> bool {
-        let (claim, node) = self.machine(machine);
+    pub fn is_open(&self, machine: &StateNodeId) -> bool {
+        let (claim, node) = self.claim_and_node(machine);
         node.is_some_and(|node| !is_landing(node) && claim.is_none_or(|claim| has_booted(claim, node)))
     }
 
@@ -151,7 +151,7 @@ impl Index {
     ) -> Arc<StateNode> {
         let build = || {
             let mut state_node = self.actual_state_node(cache, claim, node).clone();
-            let machine = self.machine_named(&state_node.name);
+            let machine = self.state_node_id(&state_node.name);
             if state_node.state == NodePhase::Leaving {
                 Arc::make_mut(&mut state_node)
                     .pods

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::cache::{Changes, MachineId};
+use crate::cache::{Changes, StateNodeId};
 use crate::context::Context;
 use crate::reconciler::Reconciler;
 
@@ -17,7 +17,7 @@ impl Reconciler for NominationRestorer {
     fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
         let mut restored = false;
         for name in &changes.claims {
-            let machine = MachineId::Claim(name.clone());
+            let machine = StateNodeId::Claim(name.clone());
             match cx.cache.claim(name).cloned() {
                 None => drop(self.known.remove(name)),
                 Some(_) if self.known.contains(name) => {}

@@ -8,7 +8,7 @@ use joiner_model::{
 };
 
 use super::survey::Survey;
-use crate::cache::{MachineId, is_initialized};
+use crate::cache::{StateNodeId, is_initialized};
 use crate::names::{DRIFTED, LAUNCHED};
 use crate::static_drift::{CLASS_DRIFT, Current, Fields, POOL_DRIFT, awaits_opt_in};
 use crate::time::{later, seconds};
@@ -156,7 +156,7 @@ impl Survey<'_> {
         let waiting = self.stuck_daemons.get(node.name.as_str()).filter(|_| is_initialized(node))?;
         let state_node = self
             .index
-            .state_node(&MachineId::Claim(claim.name.clone()))
+            .state_node(&StateNodeId::Claim(claim.name.clone()))
             .filter(|state_node| state_node.state != NodePhase::Booting)?;
         let used: Resources =
             state_node.pods.iter().filter(|pod| pod.deleted.is_none()).map(|pod| &pod.spec.requests).sum();

@@ -9,7 +9,7 @@ use super::step::{self, Step, Target};
 use super::survey::Survey;
 use super::sweep::{Verdict, candidates};
 use super::{DISRUPTION_REASON, Disrupter, PACE, budget, static_pools};
-use crate::cache::{Index, MachineId, is_tainted};
+use crate::cache::{Index, StateNodeId, is_tainted};
 use crate::context::Context;
 use crate::dry_run::SideEffect;
 use crate::solve::Problem;
@@ -92,7 +92,7 @@ impl Disrupter {
         let news: Vec<_> =
             messages.filter(|(node, message)| self.said.get(*node) != Some(message)).take(EVENTS).collect();
         for (node, message) in news {
-            cx.node_event(&MachineId::Node(node.clone()), false, reason, &message);
+            cx.node_event(&StateNodeId::Node(node.clone()), false, reason, &message);
             self.said.insert(node.clone(), message);
         }
     }

@@ -14,7 +14,7 @@ use joiner_planner::consolidate::needs_room;
 
 use super::survey::{Survey, key_of, surging_workload};
 use super::{DISRUPTION_REASON, budget, static_pools};
-use crate::cache::{Index, MachineId, NodeEdit, disrupted_taint, is_ready};
+use crate::cache::{Index, NodeEdit, StateNodeId, disrupted_taint, is_ready};
 use crate::context::Context;
 use crate::interface::Decision;
 use crate::join_timeout::Wait;
@@ -82,7 +82,7 @@ pub(super) struct Target {
 
 impl Target {
     fn tell(&self, cx: &mut Context, reason: &'static str, message: &str) {
-        cx.node_event(&MachineId::Claim(self.claim.clone()), false, reason, message);
+        cx.node_event(&StateNodeId::Claim(self.claim.clone()), false, reason, message);
     }
 }
 
@@ -417,7 +417,7 @@ impl Step {
         }
         for name in &self.replacements {
             let booting = cx.cache.claim(name).is_some_and(|claim| is_booting(claim));
-            if booting && cx.cache.nominated_pods(&MachineId::Claim(name.clone())).next().is_none() {
+            if booting && cx.cache.nominated_pods(&StateNodeId::Claim(name.clone())).next().is_none() {
                 node_claims::terminate(cx, name, "disruption_undone", None);
             }
         }

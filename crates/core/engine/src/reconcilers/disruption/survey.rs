@@ -10,7 +10,7 @@ use joiner_model::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::cache::{Index, MachineId, Types, in_shifted_zone, is_landing};
+use crate::cache::{Index, StateNodeId, Types, in_shifted_zone, is_landing};
 use crate::drain::is_drainable;
 use crate::names::INITIALIZED;
 use crate::static_drift::{Current, awaits_opt_in};
@@ -124,7 +124,7 @@ impl<'a> Survey<'a> {
         if !claim.status.conditions.is_true(INITIALIZED) {
             return Some(Blocker::NotInitialized);
         }
-        if is_landing(node) || self.index.is_nominated(&MachineId::Claim(claim.name.clone())) {
+        if is_landing(node) || self.index.is_nominated(&StateNodeId::Claim(claim.name.clone())) {
             return Some(Blocker::Held);
         }
         self.lasting_blocker(claim, node, self.index.pods_on(&node.name).filter(|_| !past_pods))
@@ -166,7 +166,7 @@ impl<'a> Survey<'a> {
         let cache = self.budgets.as_ref().filter(|_| pod.phase != Phase::Pending && is_drainable(pod, self.now))?;
         let mut cache = cache.borrow_mut();
         let key = (pod.namespace.clone(), Arc::as_ptr(&pod.spec));
-        match &cache.entry(key).or_insert_with(|| self.index.budgets_of(pod).cloned().collect())[..] {
+        match &cache.entry(key).or_insert_with(|| self.index.pdbs_of(pod).cloned().collect())[..] {
             [] => None,
             [budget] if budget.disruptions_allowed > 0 || (budget.always_allow_unhealthy && !pod.ready) => None,
             _ if surging_workload(self.index, claim, pod).is_some() => None,

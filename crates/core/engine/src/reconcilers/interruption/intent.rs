@@ -9,7 +9,7 @@ use joiner_model::{Kind, Labels, Node, NodeClaim, ObjectKey, SignedDuration, Tim
 
 use super::markets::Markets;
 use super::{call, machines};
-use crate::cache::{Index, MachineId, is_foreign};
+use crate::cache::{Index, StateNodeId, is_foreign};
 use crate::context::Context;
 use crate::dry_run::SideEffect;
 use crate::interface::Decision;
@@ -49,10 +49,10 @@ impl Machine {
         }
     }
 
-    pub fn id(&self) -> MachineId {
+    pub fn id(&self) -> StateNodeId {
         match self {
-            Self::Claim(claim) => MachineId::Claim(claim.name.clone()),
-            Self::Node(node) => MachineId::Node(node.name.clone()),
+            Self::Claim(claim) => StateNodeId::Claim(claim.name.clone()),
+            Self::Node(node) => StateNodeId::Node(node.name.clone()),
         }
     }
 

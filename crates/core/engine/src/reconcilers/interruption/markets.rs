@@ -71,7 +71,7 @@ impl Markets {
         };
         market.firm_until = cx.after(FIRM);
         market.until = market.until.max(later(notice.time, length)).max(market.firm_until);
-        market.sample = cx.cache.machine_named(&machine.key().name).and_then(|id| cx.cache.state_node(&id));
+        market.sample = cx.cache.state_node_id(&machine.key().name).and_then(|id| cx.cache.state_node(&id));
         self.next_check.get_or_insert(cx.after(PATIENCE));
         cx.cache.mark_unavailable(unavailable, market.until);
     }

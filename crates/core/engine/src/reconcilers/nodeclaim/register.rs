@@ -6,7 +6,7 @@ use joiner_model::{
 };
 
 use super::Tracker;
-use crate::cache::{Cordon, MachineId, NodeEdit, is_initialized, is_ready, needs_cordon};
+use crate::cache::{Cordon, NodeEdit, StateNodeId, is_initialized, is_ready, needs_cordon};
 use crate::context::Context;
 use crate::join_timeout::Wait;
 use crate::names::{CONSISTENT_STATE_FOUND, INITIALIZED, LAUNCHED, READY, REGISTERED};
@@ -132,7 +132,7 @@ fn admit(cx: &mut Context, claim: &NodeClaim, node: &Node) {
     meta.finalizer = Some(true);
     let syncs_taints = node.labels.get(keys::DO_NOT_SYNC_TAINTS).is_none_or(|value| value != "true");
     let taints = claim.template.taints.iter().chain(claim.template.startup_taints.iter().filter(|_| new));
-    let machine = MachineId::Claim(claim.name.clone());
+    let machine = StateNodeId::Claim(claim.name.clone());
     let lands = new && cx.cache.is_nominated(&machine) && needs_cordon(&cx.cache, &machine);
     let edit = NodeEdit {
         meta: meta.label(keys::REGISTERED, Some("true")),

@@ -8,7 +8,7 @@ mod summary;
 
 use anyhow::{Result, bail};
 use joiner_diagnose_logs::{Diagnosis, Outcome, UNKNOWN};
-use joiner_engine::verdict::{Dossier, Record, Shape};
+use joiner_engine::join_failure::{Dossier, Record, Shape};
 use joiner_model::Timestamp;
 use joiner_model::join::Texts;
 use serde::Serialize;

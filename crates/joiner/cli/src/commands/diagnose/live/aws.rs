@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_aws_provider::{Aws, AwsSettings};
-use joiner_engine::verdict::Dossier;
+use joiner_engine::join_failure::Dossier;
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply};
 use joiner_model::preflight::{CheckStatus, Subject};
 

@@ -6,7 +6,7 @@ use anyhow::{Context, Result};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use joiner_diagnose_logs::{FACTS_FILE, mask};
-use joiner_engine::verdict::Dossier;
+use joiner_engine::join_failure::Dossier;
 use joiner_model::Timestamp;
 
 /// Every path in the archive starts with it.

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use joiner_controller::inquiry;
+use joiner_engine::join_failure::{Dossier, Record};
 use joiner_engine::names::INITIALIZED;
-use joiner_engine::verdict::{Dossier, Record};
 use joiner_k8s_client::{Client, Collection};
 use joiner_k8s_manifests::{Decoder, Resource};
 use joiner_model::cloud::instance_id;

@@ -3,7 +3,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use joiner_engine::verdict::{Record, Shape, TALLY_DAYS, Tally};
+use joiner_engine::join_failure::{Record, Shape, TALLY_DAYS, Tally};
 use joiner_model::Timestamp;
 use joiner_model::join::Texts;
 use serde::Serialize;
