@@ -1,7 +1,10 @@
-//! Kubernetes quantities, as millicores for CPU and whole units for everything else.
+//! Converts Kubernetes quantities to and from the model's units: millicores for CPU, and whole units otherwise.
+
+use joiner_apimachinery::{BINARY_SUFFIXES, Quantity};
 
 use crate::keys;
 
+/// Why a text is not an amount of a resource.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum QuantityError {
     #[error("{0:?} is not a quantity such as 2, 250m or 512Mi")]
@@ -12,50 +15,14 @@ pub enum QuantityError {
     TooLarge(String),
 }
 
-const BINARY_SUFFIXES: [&str; 6] = ["Ki", "Mi", "Gi", "Ti", "Pi", "Ei"];
-const DECIMAL_SUFFIXES: [(&str, i32); 10] =
-    [("n", -9), ("u", -6), ("m", -3), ("", 0), ("k", 3), ("M", 6), ("G", 9), ("T", 12), ("P", 15), ("E", 18)];
-
 /// Reads an amount of `resource`, rounding up as Kubernetes does.
 pub fn parse(resource: &str, text: &str) -> Result<i64, QuantityError> {
-    let malformed = || QuantityError::Malformed(text.to_owned());
-    let too_large = || QuantityError::TooLarge(text.to_owned());
-    let unsigned = text.strip_prefix(['+', '-']).unwrap_or(text);
-    let (number, suffix) =
-        unsigned.split_at(unsigned.find(|c: char| !c.is_ascii_digit() && c != '.').unwrap_or(unsigned.len()));
-    let (whole, fraction) = number.split_once('.').unwrap_or((number, ""));
-    if whole.len() + fraction.len() == 0 || fraction.contains('.') {
-        return Err(malformed());
-    }
-    let (factor, suffix_exponent) = scale(suffix).ok_or_else(malformed)?;
-    let fraction = fraction.trim_end_matches('0');
-    let scaled = (whole.bytes().chain(fraction.bytes()))
-        .try_fold(0u128, |sum, digit| sum.checked_mul(10)?.checked_add(u128::from(digit - b'0')))
-        .and_then(|digits| digits.checked_mul(factor))
-        .ok_or_else(too_large)?;
-    if scaled == 0 {
-        return Ok(0);
-    }
-    if text.starts_with('-') {
+    let quantity = Quantity::parse(text).ok_or_else(|| QuantityError::Malformed(text.to_owned()))?;
+    if quantity.is_negative() {
         return Err(QuantityError::Negative(text.to_owned()));
     }
-    let exponent = i64::from(suffix_exponent) - fraction.len() as i64 + if resource == keys::CPU { 3 } else { 0 };
-    let power = u32::try_from(exponent.unsigned_abs()).ok().and_then(|exponent| 10u128.checked_pow(exponent));
-    let amount = if exponent < 0 {
-        Some(power.map_or(1, |power| scaled.div_ceil(power)))
-    } else {
-        power.and_then(|power| scaled.checked_mul(power))
-    };
-    amount.and_then(|amount| i64::try_from(amount).ok()).ok_or_else(too_large)
-}
-
-/// A suffix as a factor and a power of ten.
-fn scale(suffix: &str) -> Option<(u128, i32)> {
-    if let Some(index) = BINARY_SUFFIXES.iter().position(|known| *known == suffix) {
-        return Some((1 << (10 * (index + 1)), 0));
-    }
-    let named = DECIMAL_SUFFIXES.iter().find(|(known, _)| *known == suffix).map(|(_, exponent)| *exponent);
-    Some((1, named.or_else(|| suffix.strip_prefix(['e', 'E'])?.parse().ok())?))
+    let scale = if resource == keys::CPU { 3 } else { 0 };
+    quantity.scaled_magnitude(scale).ok_or_else(|| QuantityError::TooLarge(text.to_owned()))
 }
 
 /// Writes an amount exactly, in the form that [`parse`] and Kubernetes read.

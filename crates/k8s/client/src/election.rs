@@ -12,7 +12,7 @@ use tokio::sync::watch;
 use tokio::time::{Instant, sleep, timeout, timeout_at};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::Error;
+use crate::{Error, LogOnChange};
 
 /// Others take over once they have seen no renewal for this long.
 const LEASE_SECONDS: i32 = 15;
@@ -37,7 +37,7 @@ impl Election {
     /// Waits until this process leads.
     pub async fn win(self) -> Leadership {
         let mut seen = None;
-        let mut last_error = None;
+        let mut errors = LogOnChange::default();
         loop {
             let sent = Instant::now();
             match timeout(ATTEMPT_LIMIT, self.try_to_hold(&mut seen)).await {
@@ -46,9 +46,8 @@ impl Election {
                     let renewal = AbortOnDropHandle::new(tokio::spawn(self.clone().renew(extend)));
                     return Leadership { term: Term { until }, renewal, election: self };
                 }
-                Ok(Err(error)) if last_error.as_ref() != Some(&error) => {
+                Ok(Err(error)) if errors.allows(&error) => {
                     tracing::warn!(lease = self.name, %error, "cannot take the Lease");
-                    last_error = Some(error);
                 }
                 _ => {}
             }

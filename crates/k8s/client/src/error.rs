@@ -5,7 +5,7 @@ use std::time::Duration;
 /// The server itself gives up on a request after a minute.
 const CALL_LIMIT: Duration = Duration::from_secs(65);
 
-#[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
+#[derive(Debug, Clone, PartialEq, Eq, Hash, thiserror::Error)]
 pub enum Error {
     #[error("no usable kubeconfig: {0}")]
     Config(String),

@@ -1,18 +1,23 @@
-//! The Kubernetes client, watches, the Lease and events. Of what objects mean, it knows only who owns a pod.
+//! The Kubernetes plumbing that the controller, the webhook and the agent share: the client, lists and watches, the
+//! store that a watch fills, leader election and Events.
+//!
+//! It also re-exports `joiner-apimachinery`, which has the parts that need no I/O.
 
 mod access;
 mod collection;
 mod election;
 mod error;
 mod events;
+mod store;
 mod throttle;
-mod workload;
 
 pub use access::{Access, is_allowed};
 pub use collection::{Change, Collection, list, watch};
 pub use election::{Election, Leadership, Term};
 pub use error::{Error, in_time};
 pub use events::{Occurrence, record};
+pub use joiner_apimachinery::pod::workload_of;
+pub use joiner_apimachinery::{LogOnChange, LogOnce, Mute, Quantity, json, pod};
 pub use kube::Client;
+pub use store::Store;
 pub use throttle::Throttle;
-pub use workload::workload_of;
