@@ -3,6 +3,7 @@
 //! This crate does no I/O, reads no clock and knows nothing of planning or AWS, so any crate may use it.
 //! `joiner-k8s-client` re-exports all of it.
 
+pub mod cel;
 pub mod json;
 mod mute;
 pub mod pod;

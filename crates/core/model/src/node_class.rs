@@ -1,7 +1,15 @@
-//! EC2NodeClasses. The spec and status read and write Karpenter's JSON through serde.
+//! The EC2NodeClass, which says how a pool's instances are set up.
+//!
+//! Its spec and status are declared once, here. They read and write Karpenter's JSON through serde, and the CRD's
+//! schema is derived from them. Error messages name the struct that was expected, so some types pin that name with
+//! `expecting`.
 
 mod kubelet;
+mod parse;
+mod selectors;
 mod spec;
+mod status;
+mod storage;
 
 use std::fmt;
 
@@ -9,10 +17,14 @@ use jiff::Timestamp;
 use serde::{Deserialize, Serialize};
 
 pub use kubelet::*;
+pub use selectors::SelectorTerm;
 pub use spec::*;
+pub use status::*;
+pub use storage::*;
 
-use crate::{Conditions, Labels, Requirement};
+use crate::Labels;
 
+/// An EC2NodeClass, with the metadata that Joiner needs.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct NodeClass {
     pub name: String,
@@ -21,7 +33,7 @@ pub struct NodeClass {
     pub generation: i64,
     pub annotations: Labels,
     pub deleted: Option<Timestamp>,
-    /// It carries the termination finalizer.
+    /// Whether it has the termination finalizer.
     pub finalizer: bool,
     pub other_finalizers: Vec<String>,
     pub spec: NodeClassSpec,
@@ -29,7 +41,7 @@ pub struct NodeClass {
 }
 
 impl NodeClass {
-    /// The conditions that `Ready` sums up.
+    /// The class is `Ready` when all of these conditions are true.
     pub const CONDITIONS: [&str; 7] = [
         Self::AMIS_READY,
         Self::SUBNETS_READY,
@@ -47,19 +59,19 @@ impl NodeClass {
     pub const PLACEMENT_GROUP_READY: &str = "PlacementGroupReady";
     pub const VALIDATION_SUCCEEDED: &str = "ValidationSucceeded";
 
-    /// `amiFamily`, else the alias's family, else AL2023.
+    /// Returns the AMI family in force: `amiFamily` if it is set, else the alias's family, else AL2023.
     pub fn family(&self) -> ImageFamily {
         self.spec.ami_family.or_else(|| self.alias().map(|(family, _)| family)).unwrap_or_default()
     }
 
-    /// The family and version of an `alias` term such as `al2023@latest`.
+    /// Returns the family and version of an `alias` term such as `al2023@latest`.
     pub fn alias(&self) -> Option<(ImageFamily, &str)> {
         let (name, version) =
             self.spec.ami_selector_terms.iter().find_map(|term| term.alias.as_deref())?.split_once('@')?;
         Some((ImageFamily::from_alias(name)?, version))
     }
 
-    /// The class's own disks, or else its family's.
+    /// Returns the class's block device mappings, or its family's default ones if it has none.
     pub fn disks(&self) -> Vec<BlockDeviceMapping> {
         if !self.spec.block_device_mappings.is_empty() {
             return self.spec.block_device_mappings.clone();
@@ -78,6 +90,7 @@ impl NodeClass {
     }
 }
 
+/// The `amiFamily`, which decides the format of the user data and the default disks.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum ImageFamily {
     #[serde(rename = "AL2")]
@@ -93,7 +106,7 @@ pub enum ImageFamily {
 }
 
 impl ImageFamily {
-    /// From the part of an alias before its `@`.
+    /// Parses the part of an alias before its `@`.
     pub fn from_alias(name: &str) -> Option<Self> {
         [Self::Al2, Self::Al2023, Self::Bottlerocket, Self::Windows2019, Self::Windows2022, Self::Windows2025]
             .into_iter()
@@ -125,7 +138,7 @@ impl ImageFamily {
         }
     }
 
-    /// Device names with sizes in GiB. The last one holds pods' storage.
+    /// Returns the device name and size in GiB of each default disk. The last one holds the pods' storage.
     pub fn default_disks(self) -> &'static [(&'static str, i64)] {
         match self {
             Self::Al2 | Self::Al2023 => &[("/dev/xvda", 20)],
@@ -140,70 +153,4 @@ impl fmt::Display for ImageFamily {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.as_str())
     }
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct NodeClassStatus {
-    pub subnets: Vec<Subnet>,
-    pub security_groups: Vec<SecurityGroup>,
-    /// Newest first.
-    pub amis: Vec<Image>,
-    pub instance_profile: Option<String>,
-    pub capacity_reservations: Vec<CapacityReservation>,
-    /// Not read or written by serde.
-    #[serde(skip)]
-    pub conditions: Conditions,
-}
-
-impl NodeClassStatus {
-    /// The image that a machine with these labels boots.
-    pub fn image_for(&self, labels: &Labels) -> Option<&Image> {
-        self.amis.iter().find(|image| image.requirements.iter().all(|requirement| requirement.matches(labels)))
-    }
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Subnet {
-    pub id: String,
-    pub zone: String,
-    #[serde(rename = "zoneID", skip_serializing_if = "Option::is_none")]
-    pub zone_id: Option<String>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct SecurityGroup {
-    pub id: String,
-    pub name: String,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(default)]
-pub struct Image {
-    pub id: String,
-    pub name: String,
-    #[serde(skip_serializing_if = "std::ops::Not::not")]
-    pub deprecated: bool,
-    pub requirements: Vec<Requirement>,
-}
-
-#[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "camelCase", default)]
-pub struct CapacityReservation {
-    pub id: String,
-    pub availability_zone: String,
-    pub instance_type: String,
-    #[serde(rename = "ownerID")]
-    pub owner_id: String,
-    /// `open` or `targeted`.
-    pub instance_match_criteria: String,
-    #[serde(skip_serializing_if = "Option::is_none")]
-    pub end_time: Option<Timestamp>,
-    pub interruptible: bool,
-    /// `default` or `capacity-block`.
-    pub reservation_type: String,
-    /// `active` or `expiring`.
-    pub state: String,
 }

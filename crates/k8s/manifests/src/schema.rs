@@ -2,21 +2,21 @@
 //!
 //! The schemas accept and keep whatever Karpenter's do, so that either set of CRDs can replace the other. The Rust
 //! types ask for less than the schemas: a manifest that lacks what only a launch needs can still be planned.
+//!
+//! EC2NodeClass is not here: its record in the model has the shape of its JSON, so the schema is derived from that.
 
 mod buffer;
 mod claim;
-mod class;
-mod class_status;
 mod common;
 mod crd;
 pub mod definition;
 mod overlay;
 mod pool;
 
+use joiner_apimachinery::cel::rules;
+
 pub use buffer::*;
 pub use claim::*;
-pub use class::*;
-pub use class_status::*;
 pub use common::*;
 pub use crd::crds;
 pub use overlay::*;

@@ -103,7 +103,7 @@ fn a_class_launches_only_what_it_can_run_on() {
     );
     assert!(!offered("m6g.large", json!({"amiFamily": "Windows2022"})));
     assert!(!offered("m5.large", json!({"cpuOptions": {"nestedVirtualization": "enabled"}})));
-    let efa = json!({"networkInterfaces": [{"networkCardIndex": 1, "interfaceType": "efa-only"}]});
+    let efa = json!({"networkInterfaces": [{"networkCardIndex": 1, "deviceIndex": 0, "interfaceType": "efa-only"}]});
     assert_eq!([offered("m5.large", efa.clone()), offered("p5.48xlarge", efa)], [false, true]);
 }
 
@@ -113,8 +113,10 @@ fn the_status_decides_zones_images_and_reservations() {
         "subnets": [{"id": "subnet-1", "zone": "us-east-1a", "zoneID": "use1-az9"}],
         "amis": [{"id": "ami-1", "requirements": [{"key": keys::ARCH, "operator": "In", "values": ["amd64"]}]}],
         "capacityReservations": [
-            {"id": "cr-1", "availabilityZone": "us-east-1a", "instanceType": "m5.large", "state": "active"},
-            {"id": "cr-2", "availabilityZone": "us-east-1a", "instanceType": "m5.large", "state": "expiring"}],
+            {"id": "cr-1", "availabilityZone": "us-east-1a", "instanceType": "m5.large",
+                "ownerID": "111122223333", "instanceMatchCriteria": "open", "state": "active"},
+            {"id": "cr-2", "availabilityZone": "us-east-1a", "instanceType": "m5.large",
+                "ownerID": "111122223333", "instanceMatchCriteria": "open", "state": "expiring"}],
     });
     let class = NodeClass { status: serde_json::from_value(status).unwrap(), ..NodeClass::default() };
     let settings = Settings::default();

@@ -1,4 +1,4 @@
-//! A node class's kubelet settings. They serialize to the kubelet's own configuration keys, leaving out what is unset.
+//! The kubelet settings of an EC2NodeClass.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use crate::keys;
 use crate::quantity::{self, QuantityError};
 
+/// The `spec.kubelet` block. It serializes to the kubelet's own configuration keys, leaving out what is unset.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Kubelet {
@@ -21,12 +22,12 @@ pub struct Kubelet {
     pub kube_reserved: Reserved,
     #[serde(skip_serializing_if = "Reserved::is_empty")]
     pub system_reserved: Reserved,
-    /// By signal, such as `memory.available`.
+    /// The keys are eviction signals, such as `memory.available`.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub eviction_hard: BTreeMap<String, Threshold>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub eviction_soft: BTreeMap<String, Threshold>,
-    /// Durations as written.
+    /// The durations are kept as written, since only the kubelet reads them.
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
     pub eviction_soft_grace_period: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -39,7 +40,8 @@ pub struct Kubelet {
     pub cpu_cfs_quota: Option<bool>,
 }
 
-/// Amounts by resource, CPU in millicores. A zero overrides the default; an absent key does not.
+/// The amounts of `kubeReserved` or `systemReserved`, with CPU in millicores. A zero overrides the default, and an
+/// absent key does not.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(try_from = "BTreeMap<String, String>", into = "BTreeMap<String, String>")]
 pub struct Reserved(pub BTreeMap<String, i64>);
@@ -70,7 +72,7 @@ impl From<Reserved> for BTreeMap<String, String> {
 #[serde(try_from = "String", into = "String")]
 pub enum Threshold {
     Amount(i64),
-    /// From 0 to 100. `100%` turns the signal off.
+    /// A percentage from 0 to 100. `100%` turns the signal off.
     Percent(f64),
 }
 

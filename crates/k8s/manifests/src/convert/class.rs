@@ -15,19 +15,12 @@ use crate::schema;
 pub fn class(mut source: Source) -> Result<Record> {
     let mut object = source.object.clone();
     let written_kubelet = object.get_mut("spec").and_then(Value::as_object_mut).and_then(|spec| spec.remove("kubelet"));
-    // The schema knows which fields each selector has, and the model how to read their values.
-    let schema::Manifest::<schema::ClassSpec, schema::ClassStatus> { metadata, status, .. } =
+    let schema::Manifest::<NodeClassSpec, NodeClassStatus> { metadata, mut spec, status, .. } =
         source.parse_from(&object)?;
-    let mut spec: NodeClassSpec = read(&object["spec"], &mut |_| {}).under("spec")?;
+    let conditions = read(&object["status"]["conditions"], &mut |_| {}).under("status.conditions")?;
+    let status = NodeClassStatus { conditions: fields::conditions(conditions), ..status.unwrap_or_default() };
     spec.kubelet = written_kubelet.map(|it| kubelet(&mut source, "spec.kubelet", it)).transpose()?.unwrap_or_default();
     check_aliases(&spec.ami_selector_terms)?;
-    let status = match status {
-        Some(status) => NodeClassStatus {
-            conditions: fields::conditions(status.conditions),
-            ..read(&object["status"], &mut |_| {}).under("status")?
-        },
-        None => NodeClassStatus::default(),
-    };
     Ok(Record::Plain(Object::NodeClass(Arc::new(NodeClass {
         name: source.name.to_owned(),
         deleted: fields::time(metadata.deletion_timestamp.as_ref()),

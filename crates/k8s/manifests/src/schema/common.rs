@@ -10,6 +10,8 @@ use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
+use super::rules;
+
 pub(super) const DURATION: &str = "^([0-9]+[smh])+$";
 pub(super) const DURATION_OR_NEVER: &str = "^(Never|([0-9]+[smh])+)$";
 /// A name, with or without a DNS domain and a slash before it.
@@ -57,11 +59,6 @@ pub struct Manifest<Spec, Status> {
     pub metadata: ObjectMeta,
     pub spec: Spec,
     pub status: Option<Status>,
-}
-
-/// CEL rules, each with the message for an object that breaks it.
-pub(super) fn rules(rules: &[(&str, &str)]) -> Value {
-    rules.iter().map(|(rule, message)| json!({"rule": rule, "message": message})).collect()
 }
 
 /// The rules that a label's key must meet. `wrap` makes a whole rule from a condition on the expression `key`.

@@ -1,6 +1,6 @@
 //! The CustomResourceDefinitions.
 
-use joiner_model::Kind;
+use joiner_model::{Kind, NodeClassSpec, NodeClassStatus};
 use schemars::generate::SchemaSettings;
 use schemars::transform::RecursiveTransform;
 use schemars::{JsonSchema, Schema};
@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::definition::{AGE, Column, Definition, READY};
 use super::{
-    BufferSpec, BufferStatus, ClaimSpec, ClaimStatus, ClassSpec, ClassStatus, OverlaySpec, OverlayStatus, PoolSpec,
-    PoolStatus, immutable_claim,
+    BufferSpec, BufferStatus, ClaimSpec, ClaimStatus, Condition, OverlaySpec, OverlayStatus, PoolSpec, PoolStatus,
+    immutable_claim,
 };
 use crate::Resource;
 
@@ -21,6 +21,12 @@ pub fn crds() -> Vec<Value> {
 }
 
 fn node_class() -> Value {
+    let mut status = schema::<NodeClassStatus>();
+    let mut conditions = schema::<Vec<Condition>>();
+    conditions["description"] =
+        "One for each selector, one for the instance profile, and ValidationSucceeded. Together they make it Ready."
+            .into();
+    status["properties"]["conditions"] = conditions;
     Definition {
         resource: Resource::of(Kind::NodeClass),
         description: "How the EC2 instances of a NodePool are set up.",
@@ -28,7 +34,7 @@ fn node_class() -> Value {
         columns: &[READY, AGE],
         wide_columns: &[("Role", "string", ".spec.role")],
     }
-    .of_karpenter(schema::<ClassSpec>(), schema::<ClassStatus>())
+    .of_karpenter(schema::<NodeClassSpec>(), status)
 }
 
 fn node_pool() -> Value {
@@ -133,6 +139,8 @@ fn schema<T: JsonSchema>() -> Value {
 /// Kubernetes takes a subset of JSON Schema: one type for each field, no null, and signed integers only.
 fn make_structural(schema: &mut Schema) {
     schema.remove("title");
+    // `#[serde(default)]` shows up as an empty default, which the API server would write into every object.
+    schema.ensure_object().retain(|keyword, value| keyword != "default" || !is_empty(value));
     if let Some(Value::Array(types)) = schema.get("type") {
         let own = types.iter().find(|name| *name != "null").cloned().unwrap_or_default();
         schema.insert("type".to_owned(), own);
@@ -145,5 +153,13 @@ fn make_structural(schema: &mut Schema) {
     }
     if let Some(Value::String(description)) = schema.get_mut("description") {
         *description = description.replace('\n', " ");
+    }
+}
+
+fn is_empty(value: &Value) -> bool {
+    match value {
+        Value::Object(fields) => fields.values().all(Value::is_null),
+        Value::Array(items) => items.is_empty(),
+        other => other.is_null() || other == false || other == "",
     }
 }

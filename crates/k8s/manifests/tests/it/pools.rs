@@ -128,3 +128,13 @@ fn an_overlay_sets_or_changes_the_price() {
         assert_eq!(price(bad), None, "{bad}");
     }
 }
+
+#[test]
+fn a_field_that_a_selector_does_not_allow_is_really_ignored() {
+    let spec = "spec: {subnetSelectorTerms: [{name: private, tags: {tier: node}}]}";
+    let contents = read(object("karpenter.k8s.aws/v1", "EC2NodeClass", "a", spec));
+    let warnings = texts(&contents.warnings);
+    assert_eq!(warnings, ["in.yaml:1: EC2NodeClass a: spec.subnetSelectorTerms[0].name: unknown field, ignored"]);
+    let term = &class_of(&contents, pools(&contents)[0]).spec.subnet_selector_terms[0];
+    assert_eq!((&term.name, term.tags.len()), (&None, 1));
+}
