@@ -1,92 +1,91 @@
-//! Other controllers of these nodes, which the Lease does not keep out because they do not stand for it.
+//! Finds other controllers that manage the same nodes: a Karpenter, or a second Joiner, that uses another Lease or none.
+//!
+//! Leader election cannot keep such a controller out, and the two would fight over nodes. So this process does not act
+//! while it sees one.
 
-use std::collections::BTreeMap;
-
+use joiner_k8s_client::{Change, Store, json};
 use joiner_k8s_manifests::karpenter::Karpenter;
 use joiner_model::{SignedDuration, Timestamp};
 use serde_json::Value;
 
-/// A Lease that was renewed this recently is held. Twice its usual length allows for clocks that differ.
+/// A Lease counts as held if it was renewed this recently. That is twice its usual length, to allow for clock skew.
 const HELD_FOR: SignedDuration = SignedDuration::from_secs(30);
 
+/// The other controllers that the watches of Leases and Pods show.
 #[derive(Debug, Default)]
 pub struct Rivals {
-    /// Namespace and name.
-    own_lease: Option<(String, String)>,
+    own_lease: Option<json::NamespacedName>,
     cluster_name: String,
-    /// By kind, namespace and name.
-    found: BTreeMap<(&'static str, String, String), Rival>,
+    leases: Store<OtherController>,
+    pods: Store<OtherController>,
 }
 
 #[derive(Debug)]
-struct Rival {
+struct OtherController {
     description: String,
+    /// The controller counts as running until this time.
     until: Timestamp,
-    /// The latest list has had it.
-    listed: bool,
 }
 
 impl Rivals {
-    pub fn new(own_lease: Option<(String, String)>, cluster_name: String) -> Self {
+    pub fn new(own_lease: Option<json::NamespacedName>, cluster_name: String) -> Self {
         Self { own_lease, cluster_name, ..Self::default() }
     }
 
-    /// Each in words.
+    /// Describes each of the other controllers that is running.
     pub fn present(&self) -> impl Iterator<Item = &str> {
-        self.found.values().filter(|rival| rival.until > Timestamp::now()).map(|rival| rival.description.as_str())
+        let all = self.leases.values().chain(self.pods.values());
+        all.filter(|other| other.until > Timestamp::now()).map(|other| other.description.as_str())
     }
 
-    pub fn applied(&mut self, kind: &'static str, object: &Value) {
-        let found = match kind {
-            "Pod" => self.in_pod(object),
-            "Lease" => self.in_lease(object),
+    /// Follows one change of the watch of `kind`.
+    pub fn observe(&mut self, kind: &str, change: &Change) {
+        let (found, store) = match (kind, change) {
+            ("Pod", Change::Applied(pod)) => (self.in_pod(pod), &mut self.pods),
+            ("Pod", _) => (None, &mut self.pods),
+            ("Lease", Change::Applied(lease)) => (self.in_lease(lease), &mut self.leases),
+            ("Lease", _) => (None, &mut self.leases),
             _ => return,
         };
-        match found {
-            Some((description, until)) => {
-                self.found.insert(key(kind, object), Rival { description, until, listed: true });
+        match change {
+            Change::Applied(object) | Change::Deleted(object) => {
+                if let Some(other) = found {
+                    store.insert(json::namespaced_name(object), other);
+                } else if !store.is_empty() {
+                    store.remove(&json::namespaced_name(object));
+                }
             }
-            None => self.deleted(kind, object),
+            Change::ListStarted => store.start_list(),
+            Change::ListDone => {
+                store.finish_list();
+            }
+            Change::Failed(_) => {}
         }
     }
 
-    pub fn deleted(&mut self, kind: &'static str, object: &Value) {
-        if !self.found.is_empty() {
-            self.found.remove(&key(kind, object));
-        }
-    }
-
-    pub fn list_started(&mut self, kind: &str) {
-        self.found.iter_mut().filter(|(key, _)| key.0 == kind).for_each(|(_, rival)| rival.listed = false);
-    }
-
-    pub fn list_done(&mut self, kind: &str) {
-        self.found.retain(|key, rival| key.0 != kind || rival.listed);
-    }
-
-    fn in_pod(&self, pod: &Value) -> Option<(String, Timestamp)> {
+    /// A Karpenter does not count if it manages another cluster or shares our Lease.
+    fn in_pod(&self, pod: &Value) -> Option<OtherController> {
         let Karpenter { lease, cluster_name } = Karpenter::of(pod)?;
         if cluster_name.is_some_and(|name| name != self.cluster_name) || (lease.is_some() && lease == self.own_lease) {
             return None;
         }
-        let (_, namespace, name) = key("Pod", pod);
+        let (namespace, name) = json::namespaced_name(pod);
         let lease = lease.map_or("no Lease".to_owned(), |(namespace, name)| format!("the Lease {namespace}/{name}"));
-        Some((format!("Karpenter runs in pod {namespace}/{name} with {lease}"), Timestamp::MAX))
+        let description = format!("Karpenter runs in pod {namespace}/{name} with {lease}");
+        Some(OtherController { description, until: Timestamp::MAX })
     }
 
-    fn in_lease(&self, lease: &Value) -> Option<(String, Timestamp)> {
-        let (_, namespace, name) = key("Lease", lease);
-        let holder = lease["spec"]["holderIdentity"].as_str().filter(|holder| !holder.is_empty())?;
-        let renewed: Timestamp = lease["spec"]["renewTime"].as_str()?.parse().ok()?;
-        let description = format!("{holder} holds the Lease {namespace}/{name}");
+    fn in_lease(&self, lease: &Value) -> Option<OtherController> {
+        let key = json::namespaced_name(lease);
+        let holder = json::text(&lease["spec"]["holderIdentity"]);
+        if holder.is_empty() || self.own_lease.as_ref() == Some(&key) {
+            return None;
+        }
+        let (namespace, name) = key;
+        let renewed = json::time(&lease["spec"]["renewTime"])?;
         let until = renewed.min(Timestamp::now()).checked_add(HELD_FOR).ok()?;
-        (self.own_lease != Some((namespace, name))).then_some((description, until))
+        Some(OtherController { description: format!("{holder} holds the Lease {namespace}/{name}"), until })
     }
-}
-
-fn key(kind: &'static str, object: &Value) -> (&'static str, String, String) {
-    let (namespace, name) = crate::watches::name_of(object);
-    (kind, namespace, name)
 }
 
 #[cfg(test)]
@@ -95,7 +94,7 @@ mod tests {
 
     use super::*;
 
-    fn rivals() -> Rivals {
+    fn others() -> Rivals {
         Rivals::new(Some(("kube-system".into(), "karpenter-leader-election".into())), "prod".into())
     }
 
@@ -110,28 +109,28 @@ mod tests {
     }
 
     #[test]
-    fn only_a_karpenter_of_this_cluster_with_another_lease_is_a_rival_until_a_list_lacks_it() {
-        let mut rivals = rivals();
+    fn only_a_karpenter_of_this_cluster_with_another_lease_counts_until_a_list_lacks_it() {
+        let mut others = others();
         for (namespace, cluster) in [("kube-system", "prod"), ("hosted", "guest"), ("old", "prod")] {
-            rivals.applied("Pod", &karpenter(namespace, cluster));
+            others.observe("Pod", &Change::Applied(karpenter(namespace, cluster)));
         }
         let expected = ["Karpenter runs in pod old/karpenter-0 with the Lease old/karpenter-leader-election"];
-        rivals.list_started("Pod");
-        assert_eq!(Vec::from_iter(rivals.present()), expected);
-        rivals.list_done("Pod");
-        assert_eq!(rivals.present().count(), 0);
+        others.observe("Pod", &Change::ListStarted);
+        assert_eq!(Vec::from_iter(others.present()), expected);
+        others.observe("Pod", &Change::ListDone);
+        assert_eq!(others.present().count(), 0);
     }
 
     #[test]
     fn a_lease_counts_while_someone_renews_it_in_another_namespace() {
-        let mut rivals = rivals();
+        let mut others = others();
         for (namespace, holder, age) in [("kube-system", "a", 0), ("left", "b", 600), ("free", "", 0), ("old", "c", 2)]
         {
             let spec =
                 json!({"holderIdentity": holder, "renewTime": Timestamp::now() - SignedDuration::from_secs(age)});
             let metadata = json!({"namespace": namespace, "name": "karpenter-leader-election"});
-            rivals.applied("Lease", &json!({"metadata": metadata, "spec": spec}));
+            others.observe("Lease", &Change::Applied(json!({"metadata": metadata, "spec": spec})));
         }
-        assert_eq!(Vec::from_iter(rivals.present()), ["c holds the Lease old/karpenter-leader-election"]);
+        assert_eq!(Vec::from_iter(others.present()), ["c holds the Lease old/karpenter-leader-election"]);
     }
 }

@@ -1,12 +1,13 @@
 //! One watch for each kind, joined into the engine's events.
 
-use std::collections::{BTreeMap, BTreeSet, HashSet};
+use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
 use std::sync::Arc;
 
 use futures::StreamExt;
 use joiner_engine::Event;
-use joiner_k8s_client::{Change, Client, Collection, Error};
+use joiner_k8s_client::json::{self, NamespacedName};
+use joiner_k8s_client::{Change, Client, Collection, Error, LogOnce, Store};
 use joiner_k8s_manifests::{Decoder, RESOURCES, Resource};
 use joiner_model::{CONFIG_MAP, Object, Settings};
 use serde_json::Value;
@@ -18,7 +19,6 @@ use crate::rivals::Rivals;
 
 /// When the loop falls this far behind, the watches wait for it.
 const BACKLOG: usize = 256;
-const MUTED_MESSAGES: usize = 10_000;
 
 /// Karpenter's own RBAC and CRDs may lack these. Without them the controller goes on as if there were none.
 const OPTIONAL: [&str; 9] = [
@@ -42,23 +42,21 @@ const LEASES: Resource = Resource {
     record: None,
 };
 
-type Name = (String, String);
-
 pub struct Watches {
     changes: mpsc::Receiver<(&'static Resource, Change)>,
     _tasks: JoinSet<()>,
     decoder: Decoder,
     unlisted: BTreeSet<&'static str>,
     /// The objects of kinds that only the decoder keeps, and whether the latest list has had each.
-    kept: BTreeMap<&'static str, BTreeMap<Name, bool>>,
-    said: HashSet<String>,
+    decoder_objects: BTreeMap<&'static str, Store<()>>,
+    warnings: LogOnce<String>,
     /// By kind: makes its watch list again.
     restarts: BTreeMap<&'static str, Arc<Notify>>,
     /// Kinds that have shown nothing since their watch failed.
     failing: BTreeSet<&'static str>,
     /// Kinds that are to be listed again, and whether that list has begun.
     refreshing: BTreeMap<&'static str, bool>,
-    rivals: Option<Rivals>,
+    other_controllers: Option<Rivals>,
 }
 
 type Sender = mpsc::Sender<(&'static Resource, Change)>;
@@ -78,11 +76,11 @@ async fn follow(client: Client, resource: &'static Resource, watched: Collection
 
 impl Watches {
     /// `rivals` comes with the name of the Leases to look for.
-    pub fn start(client: &Client, namespace: &str, settings: &Settings, rivals: Option<(Rivals, String)>) -> Self {
+    pub fn start(client: &Client, namespace: &str, settings: &Settings, others: Option<(Rivals, String)>) -> Self {
         let (sender, changes) = mpsc::channel(BACKLOG);
         let mut tasks = JoinSet::new();
         let mut restarts = BTreeMap::new();
-        let (rivals, lease) = rivals.unzip();
+        let (other_controllers, lease) = others.unzip();
         for resource in RESOURCES.iter().chain([&LEASES]) {
             let watched = match resource.kind {
                 "Lease" => match &lease {
@@ -102,12 +100,12 @@ impl Watches {
             _tasks: tasks,
             decoder: Decoder::new(settings.clone()),
             unlisted: restarts.keys().copied().collect(),
-            kept: BTreeMap::new(),
-            said: HashSet::new(),
+            decoder_objects: BTreeMap::new(),
+            warnings: LogOnce::default(),
             restarts,
             failing: BTreeSet::new(),
             refreshing: BTreeMap::new(),
-            rivals,
+            other_controllers,
         }
     }
 
@@ -126,7 +124,7 @@ impl Watches {
     }
 
     pub fn rivals(&self) -> impl Iterator<Item = &str> {
-        self.rivals.iter().flat_map(Rivals::present)
+        self.other_controllers.iter().flat_map(Rivals::present)
     }
 
     /// The kinds whose first list is not in yet.
@@ -142,16 +140,15 @@ impl Watches {
         match change {
             Change::Applied(_) | Change::Deleted(_) if *resource == LEASES => Vec::new(),
             Change::Applied(object) => self.applied(resource, &object),
-            Change::Deleted(object) => self.deleted(resource, &name_of(&object)),
+            Change::Deleted(object) => self.deleted(resource, &json::namespaced_name(&object)),
             Change::ListStarted => {
                 tracing::debug!(kind = resource.kind, "listing");
-                self.kept.entry(resource.kind).or_default().values_mut().for_each(|listed| *listed = false);
+                self.decoder_objects.entry(resource.kind).or_default().start_list();
                 kind.map(Event::ListStarted).into_iter().collect()
             }
             Change::ListDone => {
                 self.unlisted.remove(resource.kind);
-                let kept = self.kept.entry(resource.kind).or_default();
-                let gone: Vec<_> = kept.extract_if(.., |_, listed| !*listed).collect();
+                let gone = self.decoder_objects.entry(resource.kind).or_default().finish_list();
                 gone.iter()
                     .flat_map(|(name, _)| self.deleted(resource, name))
                     .chain(kind.map(Event::ListDone))
@@ -166,33 +163,32 @@ impl Watches {
 
     fn track(&mut self, kind: &'static str, change: &Change) {
         match change {
-            Change::Failed(_) => drop(self.failing.insert(kind)),
-            Change::ListStarted => drop(self.refreshing.entry(kind).and_modify(|begun| *begun = true)),
+            Change::Failed(_) => {
+                self.failing.insert(kind);
+            }
+            Change::ListStarted => {
+                self.refreshing.entry(kind).and_modify(|begun| *begun = true);
+            }
             Change::ListDone => self.refreshing.retain(|other, begun| *other != kind || !*begun),
             _ => {}
         }
         if !matches!(change, Change::Failed(_) | Change::ListStarted) {
             self.failing.remove(kind);
         }
-        let Some(rivals) = &mut self.rivals else { return };
-        match change {
-            Change::Applied(object) => rivals.applied(kind, object),
-            Change::Deleted(object) => rivals.deleted(kind, object),
-            Change::ListStarted => rivals.list_started(kind),
-            Change::ListDone => rivals.list_done(kind),
-            Change::Failed(_) => {}
+        if let Some(others) = &mut self.other_controllers {
+            others.observe(kind, change);
         }
     }
 
     fn applied(&mut self, resource: &Resource, object: &Value) -> Vec<Event> {
         if resource.record.is_none() {
-            self.kept.entry(resource.kind).or_default().insert(name_of(object), true);
+            self.decoder_objects.entry(resource.kind).or_default().insert(json::namespaced_name(object), ());
         }
         self.decode(std::slice::from_ref(object)).into_iter().map(Event::Applied).collect()
     }
 
-    fn deleted(&mut self, resource: &Resource, name: &Name) -> Vec<Event> {
-        self.kept.entry(resource.kind).or_default().remove(name);
+    fn deleted(&mut self, resource: &Resource, name: &NamespacedName) -> Vec<Event> {
+        self.decoder_objects.entry(resource.kind).or_default().remove(name);
         let changed = self.decoder.delete(resource.kind, &name.0, &name.1).into_iter().map(Event::Applied);
         resource.key(&name.0, &name.1).map(Event::Deleted).into_iter().chain(changed).collect()
     }
@@ -219,7 +215,7 @@ impl Watches {
     pub fn decode(&mut self, objects: &[Value]) -> Vec<Object> {
         let mut records = Vec::new();
         for object in objects {
-            let decoded = self.decoder.apply(object["kind"].as_str().unwrap_or_default(), object);
+            let decoded = self.decoder.apply(json::text(&object["kind"]), object);
             decoded.warnings.iter().chain(&decoded.error).for_each(|problem| self.warn_once(problem.to_string()));
             records.extend(decoded.objects);
         }
@@ -228,17 +224,8 @@ impl Watches {
 
     /// An object keeps its fault through many changes.
     fn warn_once(&mut self, message: String) {
-        if self.said.len() >= MUTED_MESSAGES {
-            self.said.clear();
-        }
-        if !self.said.contains(&message) {
+        if self.warnings.allows(&message) {
             tracing::warn!("{message}");
-            self.said.insert(message);
         }
     }
-}
-
-pub fn name_of(object: &Value) -> Name {
-    let field = |name: &str| object["metadata"][name].as_str().unwrap_or_default().to_owned();
-    (field("namespace"), field("name"))
 }

@@ -9,6 +9,7 @@ use axum::http::StatusCode;
 use axum::routing::{MethodRouter, post};
 use axum::{Json, Router};
 use base64::prelude::{BASE64_STANDARD, Engine};
+use joiner_k8s_client::json;
 use serde::Deserialize;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
@@ -88,7 +89,7 @@ async fn review(shared: &Shared, hook: Hook, body: &[u8]) -> Result<Json<Value>,
     // What is being deleted must be free to lose its finalizers.
     let resource = || {
         let object = serde_json::from_str::<Value>(text).ok().filter(Value::is_object);
-        object.filter(|object| object["metadata"]["deletionTimestamp"].is_null())
+        object.filter(|object| !json::is_deleting(object))
     };
     let verdict = match hook {
         Hook::Pod if request.operation == "CREATE" => Some(admit_pod(shared, &request, text).await),

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 use std::time::{Duration, Instant};
 
 use futures::future::join_all;
+use joiner_k8s_client::json::text;
 use joiner_k8s_client::{Client, Collection, Error};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
@@ -12,13 +13,13 @@ use serde::Deserialize;
 use serde_json::Value;
 use tokio::time::timeout;
 
-use crate::fields::{TextMap, text};
+use crate::fields::TextMap;
 use crate::inject::pod::Pod;
 use crate::inject::{self, Namespace, Surroundings};
 use crate::instrumentation::Instrumentation;
 use crate::kinds::Kind;
+use crate::reflector::Reflector;
 use crate::settings::Settings;
-use crate::store::{Store, in_namespace};
 
 /// A namespace may get its first pod before the watch shows it.
 const NAMESPACE_PATIENCE: Duration = Duration::from_millis(500);
@@ -38,10 +39,10 @@ type ConfigMaps = HashMap<(String, String), (Instant, Arc<TextMap>)>;
 
 pub struct Cache {
     client: Client,
-    namespaces: Store<Arc<Namespace>>,
-    instrumentations: Store<Result<Instrumentation, String>>,
+    namespaces: Reflector<Arc<Namespace>>,
+    instrumentations: Reflector<Result<Instrumentation, String>>,
     /// Watched only for `monitorAllServices`.
-    services: Option<Store<Arc<Service>>>,
+    services: Option<Reflector<Arc<Service>>>,
     config_maps: Mutex<ConfigMaps>,
 }
 
@@ -64,14 +65,14 @@ impl Cache {
         let kind = Kind::Instrumentation;
         Self {
             client: client.clone(),
-            namespaces: Store::watch(client, "Namespace", namespaces, namespace),
-            instrumentations: Store::watch(client, kind.name(), kind.collection(), |object| {
+            namespaces: Reflector::watch(client, "Namespace", namespaces, namespace),
+            instrumentations: Reflector::watch(client, kind.name(), kind.collection(), |object| {
                 Instrumentation::read(&object)
             }),
             services: settings
                 .selection
                 .monitor_all_services
-                .then(|| Store::watch(client, "Service", services, service)),
+                .then(|| Reflector::watch(client, "Service", services, service)),
             config_maps: Mutex::default(),
         }
     }
@@ -86,7 +87,8 @@ impl Cache {
     pub fn served_since(&self, namespace: &str, labels: &TextMap) -> Option<String> {
         let services = self.services.as_ref()?.get()?;
         let selects = |selector: &TextMap| selector.iter().all(|(key, value)| labels.get(key) == Some(value));
-        let own = in_namespace(&services, namespace)
+        let own = services
+            .in_namespace(namespace)
             .map(|(_, service)| service)
             .filter(|own| !own.selector.is_empty() && selects(&own.selector));
         own.map(|service| &service.created).min().cloned()

@@ -1,10 +1,9 @@
 //! Writes of plain JSON.
 
+use joiner_k8s_client::json::text;
 use joiner_k8s_client::{Client, Collection, Error, in_time};
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use serde_json::Value;
-
-use crate::fields::text;
 
 pub const MANAGER: &str = "joiner-webhook";
 

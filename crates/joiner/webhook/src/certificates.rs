@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use anyhow::{Context, anyhow};
 use base64::prelude::{BASE64_STANDARD, Engine};
-use joiner_k8s_client::{Client, Collection, in_time};
+use joiner_k8s_client::json::items;
+use joiner_k8s_client::{Client, Collection, LogOnChange, in_time};
 use k8s_openapi::ByteString;
 use k8s_openapi::api::core::v1::Secret;
 use k8s_openapi::jiff::Timestamp;
@@ -24,8 +25,7 @@ use tokio::time::{sleep, timeout};
 
 pub use self::issue::Order;
 use self::issue::{AUTHORITIES, CURRENT, Files};
-use crate::fields::items;
-use crate::store::Store;
+use crate::reflector::Reflector;
 use crate::{Shared, calls};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
@@ -87,17 +87,20 @@ pub(crate) fn serve_from(shared: &Shared, folder: &Path) -> anyhow::Result<()> {
 
 /// Logs a failure when it first occurs, and not at each repeat.
 #[derive(Default)]
-struct Attempts(Option<String>);
+struct Attempts(LogOnChange<String>);
 
 impl Attempts {
     /// Returns how long to pause.
     fn note(&mut self, outcome: anyhow::Result<()>, usual: Duration) -> Duration {
-        let error = outcome.err().map(|error| format!("{error:#}"));
-        if let Some(error) = error.as_ref().filter(|_| error != self.0) {
-            tracing::warn!("{error}");
+        let Err(error) = outcome else {
+            self.0.clear();
+            return usual;
+        };
+        let message = format!("{error:#}");
+        if self.0.allows(&message) {
+            tracing::warn!("{message}");
         }
-        self.0 = error;
-        if self.0.is_some() { usual.min(RETRY) } else { usual }
+        usual.min(RETRY)
     }
 }
 
@@ -112,7 +115,7 @@ impl Certificates {
         };
         let [mut mutating, mut validating] = CONFIGURATIONS.map(|(kind, plural)| {
             let collection = Collection::new("admissionregistration.k8s.io", "v1", kind, plural).named(name);
-            (Store::watch(client, kind, collection.clone(), |object| object), collection)
+            (Reflector::watch(client, kind, collection.clone(), |object| object), collection)
         });
         // Readiness comes with the certificate, and should mean that the API server trusts it.
         let listed = async { tokio::join!(mutating.0.wait_until(|_| true), validating.0.wait_until(|_| true)) };
@@ -134,7 +137,11 @@ impl Certificates {
     }
 }
 
-async fn trust(client: &Client, (store, collection): &(Store<Value>, Collection), bundle: &str) -> anyhow::Result<()> {
+async fn trust(
+    client: &Client,
+    (store, collection): &(Reflector<Value>, Collection),
+    bundle: &str,
+) -> anyhow::Result<()> {
     let bundle = BASE64_STANDARD.encode(bundle);
     for ((_, name), configuration) in store.get().unwrap_or_default().iter() {
         let behind = items(&configuration["webhooks"]).filter(|hook| hook["clientConfig"]["caBundle"] != bundle);

@@ -10,18 +10,19 @@ use std::borrow::Cow;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use joiner_k8s_client::Store;
+use joiner_k8s_client::json::text;
 use serde_json::{Value, json};
 
 use self::env::Env;
 use self::identity::Identity;
 use self::pod::{Container, Pod};
 use self::wishes::{Annotations, Wish};
-use crate::fields::{TextMap, text};
+use crate::fields::TextMap;
 use crate::instrumentation::{Instrumentation, Runtime};
 use crate::language::{Language, Loader};
 use crate::selection::Candidate;
 use crate::settings::Settings;
-use crate::store::in_namespace;
 
 /// A message may quote an annotation, which may be huge.
 const MESSAGE_CHARS: usize = 512;
@@ -29,7 +30,7 @@ const VOLUME_SIZE: &str = "200Mi";
 const APPLICATION_SIGNALS: &str = "OTEL_AWS_APPLICATION_SIGNALS_ENABLED";
 
 /// By namespace and name. One that is not valid has the reason in its place.
-pub type Instrumentations = BTreeMap<(String, String), Result<Instrumentation, String>>;
+pub type Instrumentations = Store<Result<Instrumentation, String>>;
 
 #[derive(Debug, Default)]
 pub struct Namespace {
@@ -176,16 +177,16 @@ impl<'a> Injection<'a> {
     fn instrumentation(&self, wish: &Wish) -> Result<Cow<'a, Instrumentation>, Obstacle> {
         let all = &*self.around.instrumentations;
         let own_namespace = self.around.name.as_str();
-        let ((namespace, name), found) = match wish.instrumentation {
+        let (namespace, name, found) = match wish.instrumentation {
             Some(wanted) => {
                 let (namespace, name) = wanted.split_once('/').unwrap_or((own_namespace, wanted));
                 let missing =
                     || (Reason::InstrumentationNotFound, format!("there is no Instrumentation {namespace}/{name}"));
-                all.get_key_value(&(namespace.into(), name.into())).ok_or_else(missing)?
+                (namespace, name, all.get(&(namespace.into(), name.into())).ok_or_else(missing)?)
             }
-            None => match in_namespace(all, own_namespace).take(2).collect::<Vec<_>>()[..] {
+            None => match all.in_namespace(own_namespace).take(2).collect::<Vec<_>>()[..] {
                 [] => return Ok(Cow::Owned(Instrumentation::built_in(wish.language, self.settings, self.windows))),
-                [only] => only,
+                [(name, only)] => (own_namespace, name, only),
                 _ => {
                     let why = "the namespace has several Instrumentations; name one in the annotation";
                     return Err((Reason::SeveralInstrumentations, why.into()));

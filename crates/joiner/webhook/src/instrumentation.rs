@@ -5,12 +5,13 @@
 
 use std::collections::BTreeMap;
 
+use joiner_k8s_client::json::text;
 use joiner_model::quantity;
 use k8s_openapi::api::core::v1::EnvVar;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::fields::{self, TextMap, text};
+use crate::fields::{self, TextMap};
 use crate::kinds::Kind;
 use crate::language::Language;
 use crate::settings::Settings;

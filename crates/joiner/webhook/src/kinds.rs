@@ -1,6 +1,7 @@
 //! The CloudWatch operator's four kinds, and their CustomResourceDefinitions.
 
 use joiner_k8s_client::Collection;
+use joiner_k8s_client::json::entries;
 use joiner_k8s_manifests::Resource;
 use joiner_k8s_manifests::schema::definition::{AGE, Column, Definition, READY};
 use serde_json::{Map, Value, json};
@@ -128,7 +129,7 @@ impl Kind {
 
     /// The fields of `spec` that have no effect. They are stored all the same, so that going back loses nothing.
     pub fn ignored_fields(self, spec: &Value) -> Vec<String> {
-        let stated = spec.as_object().into_iter().flatten().filter(|(_, value)| !is_blank(value));
+        let stated = entries(spec).filter(|(_, value)| !is_blank(value));
         let unknown = stated.filter(|(name, _)| self.fields().all(|(known, _)| known != name));
         unknown.map(|(name, _)| format!("spec.{name}")).collect()
     }

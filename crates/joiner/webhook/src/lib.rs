@@ -13,10 +13,10 @@ pub mod instrumentation;
 pub mod kinds;
 mod language;
 mod metrics;
+mod reflector;
 mod restarts;
 mod selection;
 mod settings;
-mod store;
 mod variables;
 mod workloads;
 

@@ -4,6 +4,7 @@
 
 use std::time::Duration;
 
+use joiner_k8s_client::json::{self, text};
 use joiner_k8s_client::{Client, Collection, Error};
 use k8s_openapi::jiff::Timestamp;
 use kube::api::Patch;
@@ -11,11 +12,9 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::time::sleep;
 
-use crate::fields::text;
 use crate::inject::pod::Pod;
 use crate::inject::{self, Surroundings};
 use crate::selection::Candidate;
-use crate::store::key;
 use crate::{Shared, calls};
 
 const RECORDED: &str = "instrumentation.joiner.sh/selected";
@@ -44,7 +43,7 @@ pub async fn keep_restarting(client: &Client, shared: &Shared) {
 async fn restart(client: &Client, shared: &Shared, collection: Collection) -> Result<(), Error> {
     let mut due = Vec::new();
     joiner_k8s_client::list(client, &collection, |workload| {
-        due.extend(change(shared, &workload).map(|patch| (key(&workload), patch)))
+        due.extend(change(shared, &workload).map(|patch| (json::namespaced_name(&workload), patch)))
     })
     .await?;
     for ((namespace, name), patch) in due {

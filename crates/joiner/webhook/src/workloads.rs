@@ -13,6 +13,7 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::select_all;
+use joiner_k8s_client::json::{self, entries, items};
 use joiner_k8s_client::{Client, Collection, Error};
 use kube::api::Patch;
 use serde_json::{Value, json};
@@ -24,9 +25,8 @@ use self::exporters::Tls;
 use self::status::Fault;
 use crate::Shared;
 use crate::calls::{self, MANAGER};
-use crate::fields::{entries, items, text};
 use crate::kinds::Kind;
-use crate::store::{Store, key};
+use crate::reflector::Reflector;
 
 const KINDS: [Kind; 3] = [Kind::Agent, Kind::DcgmExporter, Kind::NeuronMonitor];
 /// A large DaemonSet's status changes all the time.
@@ -92,8 +92,8 @@ pub(crate) struct Reconciler<'a> {
     images: &'a Images,
     /// The exporters' Secret, and the certificate in it once that is known.
     tls: Option<(&'a str, watch::Receiver<String>)>,
-    resources: [Store<Arc<Value>>; KINDS.len()],
-    children: [Store<Arc<Value>>; Child::ALL.len()],
+    resources: [Reflector<Arc<Value>>; KINDS.len()],
+    children: [Reflector<Arc<Value>>; Child::ALL.len()],
     /// What was last applied, and the server's answer. It spares a call while neither side has changed.
     applied: BTreeMap<(Child, String), (Value, Arc<Value>)>,
 }
@@ -106,9 +106,9 @@ impl<'a> Reconciler<'a> {
         tls: Option<(&'a str, watch::Receiver<String>)>,
     ) -> Self {
         let namespace = &shared.settings.agent_namespace;
-        let resources = KINDS.map(|kind| Store::watch(client, kind.name(), kind.collection(), Arc::new));
+        let resources = KINDS.map(|kind| Reflector::watch(client, kind.name(), kind.collection(), Arc::new));
         let children =
-            Child::ALL.map(|child| Store::watch(client, child.kind(), child.collection(namespace), Arc::new));
+            Child::ALL.map(|child| Reflector::watch(client, child.kind(), child.collection(namespace), Arc::new));
         Self { client, shared, images, tls, resources, children, applied: BTreeMap::new() }
     }
 
@@ -134,7 +134,7 @@ impl<'a> Reconciler<'a> {
         for (at, kind) in KINDS.into_iter().enumerate() {
             for resource in self.resources[at].get().unwrap_or_default().values() {
                 let is_left_alone = resource["spec"]["managementState"] == "unmanaged";
-                if !is_left_alone && resource["metadata"]["deletionTimestamp"].is_null() {
+                if !is_left_alone && !json::is_deleting(resource) {
                     self.reconcile(kind, resource).await;
                 }
             }
@@ -142,7 +142,7 @@ impl<'a> Reconciler<'a> {
     }
 
     async fn reconcile(&mut self, kind: Kind, resource: &Value) {
-        let (namespace, name) = key(resource);
+        let (namespace, name) = json::namespaced_name(resource);
         let mut notes: Vec<_> =
             kind.ignored_fields(&resource["spec"]).iter().map(|field| format!("{field} is ignored")).collect();
         let workload = match self.blueprint(kind, resource) {
@@ -194,12 +194,12 @@ impl<'a> Reconciler<'a> {
         blueprint: &Blueprint,
         notes: &mut Vec<String>,
     ) -> Result<Arc<Value>, Fault> {
-        let before = self.existing(blueprint.workload, text(&resource["metadata"]["name"]));
+        let before = self.existing(blueprint.workload, json::name(resource));
         let objects =
             blueprint.objects(resource, before.as_ref().and_then(|own| own.pointer("/spec/selector/matchLabels")));
         let mut own = Vec::new();
         for (child, object) in &objects {
-            let name = text(&object["metadata"]["name"]);
+            let name = json::name(object);
             let taken = format!("the {} {name} belongs to something else", child.kind());
             match child {
                 _ if self.existing(*child, name).is_none_or(|found| is_owned(&found, resource)) => {
@@ -221,7 +221,7 @@ impl<'a> Reconciler<'a> {
     }
 
     async fn apply(&mut self, child: Child, object: &Value) -> Result<Arc<Value>, Error> {
-        let name = text(&object["metadata"]["name"]);
+        let name = json::name(object);
         let collection = child.collection(&self.shared.settings.agent_namespace);
         if let Some(found) = self.existing(child, name) {
             let last = self.applied.get(&(child, name.into()));

@@ -1,5 +1,6 @@
 //! Tells a pod of Karpenter's controller from all others, and reads which Lease it stands for.
 
+use joiner_apimachinery::json::{self, items, text};
 use serde_json::Value;
 
 pub const DEFAULT_LEASE: &str = "karpenter-leader-election";
@@ -19,7 +20,7 @@ impl Karpenter {
         let status = items(&pod["status"]["containerStatuses"]).find(|status| status["name"] == container["name"])?;
         status["state"].get("running")?;
 
-        let own_namespace = pod["metadata"]["namespace"].as_str().unwrap_or_default();
+        let own_namespace = json::namespace(pod);
         let namespace = option(container, "leader-election-namespace").unwrap_or(own_namespace);
         let name = option(container, "leader-election-name").unwrap_or(DEFAULT_LEASE);
         let alone = has_switch(container, "disable-leader-election");
@@ -38,14 +39,10 @@ pub fn controller(pod: &Value) -> Option<&Value> {
         return None;
     }
     items(&pod["spec"]["containers"]).find(|container| {
-        let image = container["image"].as_str().unwrap_or_default();
+        let image = text(&container["image"]);
         let is_named = label("app.kubernetes.io/name") == Some("karpenter") && container["name"] == "controller";
         is_named || image.contains("karpenter/controller") || variable(container, "KARPENTER_SERVICE").is_some()
     })
-}
-
-fn items(list: &Value) -> impl DoubleEndedIterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
 }
 
 fn variable<'a>(container: &'a Value, name: &str) -> Option<&'a str> {

@@ -14,6 +14,7 @@ use std::collections::hash_map::Entry as Slot;
 use std::io::{self, Read};
 
 use encoding_rs_io::DecodeReaderBytesBuilder;
+use joiner_apimachinery::json;
 use joiner_model::{Object, Owner, PodSpec, Settings};
 use serde_json::Value;
 
@@ -150,14 +151,8 @@ impl Manifests {
         }
         let verdict = kinds::judge(&object);
         self.recognised += usize::from(!matches!(verdict, Ok(Verdict::NoObject)));
-        let blame = |problem: Problem| {
-            let text = |value: &Value| value.as_str().unwrap_or_default().to_owned();
-            problem.of(
-                &text(&object["kind"]),
-                &text(&object["metadata"]["namespace"]),
-                &text(&object["metadata"]["name"]),
-            )
-        };
+        let blame =
+            |problem: Problem| problem.of(json::text(&object["kind"]), json::namespace(&object), json::name(&object));
         let (list, problem) = match verdict {
             Ok(Verdict::Read(resource)) => {
                 let mut identity = Identity::of(resource, &object, &self.options.namespace);

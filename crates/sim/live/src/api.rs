@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use joiner_k8s_client::{Client, Collection, Error, Throttle, in_time};
+use joiner_k8s_client::{Client, Collection, Error, LogOnChange, Throttle, in_time, json};
 use kube::api::{DeleteParams, GetParams, Patch, PatchParams, PostParams};
 use serde_json::Value;
 
@@ -39,8 +39,7 @@ impl Api {
         let requests = collection.requests();
         match self.send(requests.create(&PostParams::default(), object.to_string().into())).await {
             Err(error) if error.code() == Some(409) => {
-                self.send(requests.get(object["metadata"]["name"].as_str().unwrap_or_default(), &GetParams::default()))
-                    .await
+                self.send(requests.get(json::name(object), &GetParams::default())).await
             }
             other => other,
         }
@@ -62,13 +61,13 @@ impl Api {
 
 /// Repeats `attempt` until it succeeds or its object is gone.
 pub async fn persist<T, F: Future<Output = Result<T, Error>>>(name: &str, attempt: impl Fn() -> F) -> Option<T> {
-    let mut last_error = None;
+    let mut errors = LogOnChange::default();
     loop {
         match attempt().await {
             Ok(value) => return Some(value),
             Err(error) if error.code() == Some(404) => return None,
-            Err(error) if error.code() == Some(409) || last_error.as_ref() == Some(&error) => {}
-            Err(error) => tracing::warn!(name, error = %last_error.insert(error), "a stand-in kubelet's call failed"),
+            Err(error) if error.code() == Some(409) || !errors.allows(&error) => {}
+            Err(error) => tracing::warn!(name, %error, "a stand-in kubelet's call failed"),
         }
         tokio::time::sleep(RETRY).await;
     }

@@ -5,7 +5,7 @@ use std::pin::pin;
 use std::sync::{Arc, Mutex, PoisonError};
 
 use futures::StreamExt;
-use joiner_k8s_client::{Change, Client};
+use joiner_k8s_client::{Change, Client, Store, json, pod};
 use joiner_sim_memory::{Machine, Stage};
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
@@ -68,7 +68,7 @@ async fn tend_volumes(shared: Arc<Shared>) {
     let mut changes = pin!(joiner_k8s_client::watch(shared.api.client.clone(), volume::claims()));
     while let Some(change) = changes.next().await {
         let (Change::Applied(claim) | Change::Deleted(claim)) = &change else { continue };
-        let uid = claim["metadata"]["uid"].to_string();
+        let uid = json::uid(claim).to_owned();
         tasks.remove(&uid);
         if let (Change::Applied(_), Some(node)) = (&change, volume::selected_node(claim)) {
             let shared = shared.clone();
@@ -84,27 +84,31 @@ async fn tend_volumes(shared: Arc<Shared>) {
 }
 
 async fn tend_pods(shared: Arc<Shared>) {
-    let mut chores: HashMap<String, (Chore, AbortOnDropHandle<()>)> = HashMap::new();
+    let mut chores: Store<(Chore, AbortOnDropHandle<()>), String> = Store::default();
     let mut changes = pin!(joiner_k8s_client::watch(shared.api.client.clone(), pods().with_fields("spec.nodeName!=")));
     while let Some(change) = changes.next().await {
         let (chore, pod) = match change {
             Change::Applied(pod) => (Chore::of(&pod), pod),
             Change::Deleted(pod) => (None, pod),
             Change::ListStarted => {
-                chores.clear();
+                chores.start_list();
                 continue;
             }
-            Change::ListDone | Change::Failed(_) => continue,
+            Change::ListDone => {
+                chores.finish_list();
+                continue;
+            }
+            Change::Failed(_) => continue,
         };
-        let uid = pod["metadata"]["uid"].to_string();
+        let uid = json::uid(&pod).to_owned();
         let Some(chore) = chore else {
             chores.remove(&uid);
             continue;
         };
-        if chores.get(&uid).is_none_or(|(begun, _)| *begun != chore) {
+        if chores.refresh(&uid).is_none_or(|(begun, _)| *begun != chore) {
             let shared = shared.clone();
             let task = tokio::spawn(async move {
-                shared.zone_once_ready(pod["spec"]["nodeName"].as_str().unwrap_or_default()).await;
+                shared.zone_once_ready(pod::node_name(&pod)).await;
                 chore.run(&shared.api, &pod).await;
             });
             chores.insert(uid, (chore, AbortOnDropHandle::new(task)));

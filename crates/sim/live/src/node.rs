@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use joiner_k8s_client::{Client, Collection, Error};
+use joiner_k8s_client::{Client, Collection, Error, json};
 use joiner_model::cloud::InstanceState;
 use joiner_model::{Node, Taint, Timestamp, keys};
 use joiner_sim_memory::{Machine, Stage};
@@ -27,7 +27,10 @@ pub async fn run(api: &Api, mut machines: watch::Receiver<Machine>) {
             return;
         }
         if machine.stage == Stage::Off {
-            let condition = json!({"type": "Ready", "status": "False", "reason": "KubeletNotReady", "message": "node is shutting down"});
+            let condition = json!({
+                "type": "Ready", "status": "False",
+                "reason": "KubeletNotReady", "message": "node is shutting down",
+            });
             let patch = json!({"status": {"conditions": [condition]}});
             persist(name, async || api.patch_status(&nodes(), name, &patch).await).await;
         }
@@ -48,7 +51,7 @@ pub async fn run(api: &Api, mut machines: watch::Receiver<Machine>) {
 pub async fn find_real_node(client: &Client) -> Result<Option<String>, Error> {
     let mut found = None;
     let note = |node: Value| {
-        if node["status"]["nodeInfo"]["containerRuntimeVersion"].as_str().is_some_and(|runtime| !runtime.is_empty()) {
+        if !json::text(&node["status"]["nodeInfo"]["containerRuntimeVersion"]).is_empty() {
             found = node["metadata"]["name"].as_str().map(str::to_owned);
         }
     };
@@ -86,7 +89,7 @@ async fn report(api: &Api, machine: &Machine, node: &Node) -> Result<(), Error> 
 }
 
 async fn lift(api: &Api, name: &str, stored: &Value, lifted: &[Taint]) -> Result<(), Error> {
-    let taints = stored["spec"]["taints"].as_array().map_or(&[][..], Vec::as_slice);
+    let taints = json::items(&stored["spec"]["taints"]).as_slice();
     let stays = |taint: &&Value| !Taint::deserialize(*taint).is_ok_and(|taint| lifted.contains(&taint));
     let kept: Vec<&Value> = taints.iter().filter(stays).collect();
     if kept.len() < taints.len() {

@@ -2,6 +2,8 @@
 
 use std::time::Duration;
 
+use joiner_k8s_client::json::{self, items, text};
+use joiner_k8s_client::pod::is_terminal;
 use joiner_model::Timestamp;
 use kube::api::{DeleteParams, Preconditions};
 use serde_json::{Value, json};
@@ -19,28 +21,26 @@ pub enum Chore {
 
 impl Chore {
     pub fn of(pod: &Value) -> Option<Self> {
-        let mut conditions = pod["status"]["conditions"].as_array().into_iter().flatten();
-        let ready = conditions.any(|condition| condition["type"] == "Ready" && condition["status"] == "True");
-        let ended = matches!(pod["status"]["phase"].as_str(), Some("Succeeded" | "Failed"));
-        if pod["metadata"]["deletionTimestamp"].is_string() {
+        if json::is_deleting(pod) {
             Some(Self::Stop)
+        } else if json::condition_status(pod, "Ready") == "True" || is_terminal(text(&pod["status"]["phase"])) {
+            None
         } else {
-            (!ready && !ended).then_some(Self::Start)
+            Some(Self::Start)
         }
     }
 
     pub async fn run(self, api: &Api, pod: &Value) {
-        let field = |name: &str| pod["metadata"][name].as_str().unwrap_or_default();
-        let pods = pods().in_namespace(field("namespace"));
-        let name = field("name");
+        let pods = pods().in_namespace(json::namespace(pod));
+        let name = json::name(pod);
         tokio::time::sleep(DELAY).await;
         match self {
             Self::Start => {
-                let patch = json!({"metadata": {"uid": field("uid")}, "status": running(pod)});
+                let patch = json!({"metadata": {"uid": json::uid(pod)}, "status": running(pod)});
                 persist(name, || api.patch_status(&pods, name, &patch)).await;
             }
             Self::Stop => {
-                let this_one = Preconditions { uid: Some(field("uid").to_owned()), resource_version: None };
+                let this_one = Preconditions { uid: Some(json::uid(pod).to_owned()), resource_version: None };
                 let params = DeleteParams::default().grace_period(0).preconditions(this_one);
                 persist(name, || api.delete(&pods, name, &params)).await;
             }
@@ -58,6 +58,6 @@ fn running(pod: &Value) -> Value {
             "ready": true, "started": true, "state": {"running": {"startedAt": now}},
         })
     };
-    let containers: Vec<Value> = pod["spec"]["containers"].as_array().into_iter().flatten().map(started).collect();
+    let containers: Vec<Value> = items(&pod["spec"]["containers"]).map(started).collect();
     json!({"phase": "Running", "startTime": now, "conditions": conditions, "containerStatuses": containers})
 }

@@ -1,6 +1,6 @@
 //! What a CSI provisioner does for a claim whose pod has been given a node. No disk is made.
 
-use joiner_k8s_client::Collection;
+use joiner_k8s_client::{Collection, json};
 use joiner_model::keys;
 use serde_json::{Value, json};
 
@@ -12,8 +12,10 @@ pub fn claims() -> Collection {
 
 /// The node that kube-scheduler has chosen, if the claim still waits for its volume.
 pub fn selected_node(claim: &Value) -> Option<&str> {
-    let node = claim["metadata"]["annotations"]["volume.kubernetes.io/selected-node"].as_str();
-    node.filter(|_| claim["spec"]["volumeName"].is_null() && provisioner(claim).is_string())
+    if !claim["spec"]["volumeName"].is_null() || !provisioner(claim).is_string() {
+        return None;
+    }
+    claim["metadata"]["annotations"]["volume.kubernetes.io/selected-node"].as_str()
 }
 
 fn provisioner(claim: &Value) -> &Value {
@@ -24,7 +26,7 @@ fn provisioner(claim: &Value) -> &Value {
 pub async fn provision(api: &Api, claim: &Value, zone: &str) {
     let metadata = &claim["metadata"];
     let spec = &claim["spec"];
-    let name = format!("pvc-{}", metadata["uid"].as_str().unwrap_or_default());
+    let name = format!("pvc-{}", json::uid(claim));
     let in_zone = json!({"matchExpressions": [{"key": keys::ZONE, "operator": "In", "values": [zone]}]});
     let volume = json!({
         "metadata": {"name": name},

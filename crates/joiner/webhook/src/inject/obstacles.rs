@@ -1,10 +1,11 @@
 //! When injection would do harm, or has been done.
 
+use joiner_k8s_client::json::text;
+
 use super::env::Env;
 use super::identity::NODE_NAME;
 use super::pod::Container;
 use super::{APPLICATION_SIGNALS, Injection, Obstacle, Reason};
-use crate::fields::text;
 use crate::instrumentation::Instrumentation;
 use crate::language::{DOTNET_HOME, Language};
 

@@ -1,9 +1,10 @@
 //! What injection reads of a pod. Lists that it adds to are kept as they came, so that no field is lost.
 
+use joiner_k8s_client::json::items;
 use serde::{Deserialize, Serialize};
 use serde_json::{Map, Value};
 
-use crate::fields::{TextMap, items};
+use crate::fields::TextMap;
 
 const OS: &str = "kubernetes.io/os";
 
@@ -87,7 +88,7 @@ impl Pod {
     /// Its kind and name.
     pub fn workload(&self) -> Option<(&str, &str)> {
         let Owner { kind, name, .. } = self.owner()?;
-        Some(joiner_k8s_client::workload_of(kind, name, |key| self.metadata.labels.get(key).map(String::as_str)))
+        Some(joiner_k8s_client::pod::workload_of(kind, name, |key| self.metadata.labels.get(key).map(String::as_str)))
     }
 
     pub fn is_for_windows(&self) -> bool {

@@ -1,10 +1,11 @@
 //! AmazonCloudWatchAgent: a CloudWatch agent, run from AWS's image beside Joiner's own agents.
 
+use joiner_k8s_client::json::{self, entries, items, text};
 use serde_json::{Value, json};
 
 use super::Child;
 use super::blueprint::{Blueprint, Mounted, from_field, spec_over, stated_ports};
-use crate::fields::{TextMap, entries, items, text};
+use crate::fields::TextMap;
 use crate::kinds::Kind;
 
 const SIDECAR: &str = "spec.mode: sidecar is not supported";
@@ -89,7 +90,7 @@ fn configuration(spec: &Value) -> Result<Value, String> {
 
 pub fn blueprint(object: &Value, image: &str) -> Result<Blueprint, String> {
     validate(object)?;
-    let name = text(&object["metadata"]["name"]);
+    let name = json::name(object);
     let spec = spec_over(object, json!({"image": image, "replicas": 1}));
     let workload = match text(&spec["mode"]) {
         "sidecar" => return Err(SIDECAR.into()),

@@ -2,12 +2,13 @@
 
 use std::collections::BTreeMap;
 
+use joiner_k8s_client::json::{self, entries, items, remove_nulls, text};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
 use super::Child;
 use crate::calls::MANAGER;
-use crate::fields::{TextMap, entries, items, remove_nulls, text};
+use crate::fields::TextMap;
 
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
 const CONTAINER_FIELDS: [&str; 7] =
@@ -67,7 +68,7 @@ fn merged(own: &Value, defaults: impl IntoIterator<Item = Value>, key: &str) -> 
 impl Blueprint {
     /// `selector` is that of the workload, if it exists: it can never change.
     pub fn objects(&self, owner: &Value, selector: Option<&Value>) -> Vec<(Child, Value)> {
-        let name = text(&owner["metadata"]["name"]);
+        let name = json::name(owner);
         let own_selector =
             json!({"app.kubernetes.io/name": name, "app.kubernetes.io/component": self.component, MANAGED_BY: MANAGER});
         let selector = selector.unwrap_or(&own_selector);

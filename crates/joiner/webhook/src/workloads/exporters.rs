@@ -1,10 +1,11 @@
 //! DcgmExporter and NeuronMonitor. An empty spec gives one that works.
 
+use joiner_k8s_client::json::{self, entries, items, text};
 use serde_json::{Value, json};
 
 use super::Child;
 use super::blueprint::{Blueprint, Mounted, from_field, spec_over, stated_ports};
-use crate::fields::{TextMap, entries, items, text};
+use crate::fields::TextMap;
 
 type Labels = &'static [(&'static str, &'static str)];
 
@@ -110,10 +111,7 @@ fn exporter(object: &Value, image: &str, name: &'static str, port: u16, labels: 
         volumes: Vec::new(),
         mounts: Vec::new(),
         config_maps: Vec::new(),
-        services: vec![(
-            format!("{}-service", text(&object["metadata"]["name"])),
-            json!({"internalTrafficPolicy": "Local"}),
-        )],
+        services: vec![(format!("{}-service", json::name(object)), json!({"internalTrafficPolicy": "Local"}))],
         ports: stated.unwrap_or_else(|| vec![json!({"name": "metrics", "port": port, "protocol": "TCP"})]),
         inputs: String::new(),
         spec,
@@ -149,12 +147,7 @@ impl Blueprint {
     }
 
     fn mount_files(&mut self, object: &Value, volume: &'static str, path: &'static str, files: TextMap) {
-        self.config_maps.push(Mounted {
-            name: format!("{}-config-map", text(&object["metadata"]["name"])),
-            volume,
-            path,
-            files,
-        });
+        self.config_maps.push(Mounted { name: format!("{}-config-map", json::name(object)), volume, path, files });
     }
 
     fn mount_host(&mut self, name: &str, on_the_node: &str, path: &str) {

@@ -1,9 +1,8 @@
 //! A resource's status.
 
+use joiner_k8s_client::json::{entries, items, text};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
-
-use crate::fields::{entries, items, text};
 
 /// The reason and message of a `Ready` condition that is false.
 pub type Fault = (&'static str, String);

@@ -1,5 +1,6 @@
 //! Joiner's ConfigMap and annotations, read by the table in the model.
 
+use joiner_apimachinery::json;
 use joiner_model::join::{BACKOFF, ClassSettings};
 use joiner_model::{
     ANNOTATION_PREFIX, CLASS_SETTINGS, CLUSTER_SETTINGS, Labels, POOL_SETTINGS, PoolSettings, Setting, Settings,
@@ -53,13 +54,13 @@ pub fn warn_of_misplaced(source: &mut Source, kind: &str) {
     if ["NodePool", "Node", "NodeClaim"].contains(&kind) {
         return;
     }
-    let annotations = source.object["metadata"]["annotations"].as_object();
-    for (key, value) in annotations.into_iter().flatten() {
-        let Some(name) = key.strip_prefix(ANNOTATION_PREFIX).filter(|_| key != BACKOFF) else { continue };
+    for (key, value) in json::entries(&source.object["metadata"]["annotations"]) {
+        let Some(name) = key.strip_prefix(ANNOTATION_PREFIX) else { continue };
+        if key == BACKOFF {
+            continue;
+        }
         let checked = match kind {
-            "EC2NodeClass" => {
-                set(CLASS_SETTINGS, &mut ClassSettings::default(), name, value.as_str().unwrap_or_default())
-            }
+            "EC2NodeClass" => set(CLASS_SETTINGS, &mut ClassSettings::default(), name, json::text(value)),
             _ => Err("has no effect here; only NodePools and EC2NodeClasses take settings".to_owned()),
         };
         if let Err(message) = checked {

@@ -1,7 +1,6 @@
 //! Joiner's own settings, and the page that is made from their table.
 
 use std::fmt::Debug;
-use std::path::Path;
 
 use joiner_model::{ANNOTATION_PREFIX, CLASS_SETTINGS, CLUSTER_SETTINGS, Commitment, POOL_SETTINGS, Setting};
 
@@ -20,9 +19,7 @@ fn markdown<T>(prefix: &str, table: &[Setting<T>]) -> String {
 
 #[test]
 fn the_page_is_up_to_date() {
-    let path = Path::new(env!("CARGO_MANIFEST_DIR")).join("../../../docs/settings.md");
-    let page = std::fs::read_to_string(&path).unwrap();
-    let mut fresh = page.clone();
+    let mut fresh = std::fs::read_to_string(joiner_testbed::checkout().join("docs/settings.md")).unwrap();
     for (name, table) in [
         ("cluster", markdown("", CLUSTER_SETTINGS)),
         ("pool", markdown(ANNOTATION_PREFIX, POOL_SETTINGS)),
@@ -33,14 +30,7 @@ fn the_page_is_up_to_date() {
         let end = start + fresh[start..].find("<!-- end -->").unwrap();
         fresh.replace_range(start..end, &table);
     }
-    if std::env::var_os("UPDATE_DOCS").is_some() {
-        std::fs::write(&path, &fresh).unwrap();
-    } else {
-        assert!(
-            page == fresh,
-            "docs/settings.md is stale: run `UPDATE_DOCS=1 cargo test -p joiner-k8s-manifests settings`"
-        );
-    }
+    joiner_testbed::manual::assert_fresh("settings.md", &fresh);
 }
 
 #[test]
