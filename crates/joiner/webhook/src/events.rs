@@ -1,9 +1,8 @@
 //! Skips become Events, after the pod has had its answer.
 
-use std::collections::HashSet;
 use std::time::{Duration, Instant};
 
-use joiner_k8s_client::{Client, Occurrence};
+use joiner_k8s_client::{Client, Mute, Occurrence};
 use k8s_openapi::api::core::v1::ObjectReference;
 use tokio::sync::mpsc;
 
@@ -20,17 +19,12 @@ impl Events {
     pub fn start(client: Client) -> Self {
         let (queue, mut queued) = mpsc::channel::<Occurrence>(QUEUE);
         tokio::spawn(async move {
-            let mut said = HashSet::new();
-            let mut since = Instant::now();
+            let mut mute = Mute::default();
             while let Some(occurrence) = queued.recv().await {
-                if since.elapsed() > QUIET {
-                    said = HashSet::new();
-                    since = Instant::now();
-                }
-                let ObjectReference { namespace, kind, name, .. } = occurrence.object.clone();
-                if !said.insert((namespace.clone(), kind.clone(), name.clone(), occurrence.message.clone())) {
+                if !is_due(&mut mute, &occurrence, Instant::now()) {
                     continue;
                 }
+                let ObjectReference { namespace, kind, name, .. } = occurrence.object.clone();
                 tracing::info!(namespace, kind, name, reason = occurrence.reason, "{}", occurrence.message);
                 if let Err(error) = joiner_k8s_client::record(&client, "joiner-webhook", occurrence).await {
                     tracing::warn!(namespace, name, %error, "cannot record an Event");
@@ -60,5 +54,30 @@ impl Events {
         let warning = !matches!(reason, Reason::AlreadyInstrumented | Reason::DryRun);
         // With the queue full, the skip is still counted and returned as a warning.
         let _ = self.0.try_send(Occurrence { object, warning, reason: format!("{reason:?}"), message });
+    }
+}
+
+/// The namespace, kind and name of an Event's object, and its message.
+type EventKey = ([Option<String>; 3], String);
+
+fn is_due(mute: &mut Mute<EventKey>, occurrence: &Occurrence, now: Instant) -> bool {
+    let ObjectReference { namespace, kind, name, .. } = occurrence.object.clone();
+    mute.allows(([namespace, kind, name], occurrence.message.clone()), now, QUIET)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_event_is_not_repeated_within_a_minute_of_itself() {
+        let start = Instant::now();
+        let mut mute = Mute::default();
+        let due = [("a", 0), ("b", 59), ("b", 61), ("a", 61), ("b", 119)].map(|(name, second)| {
+            let object = ObjectReference { name: Some(name.into()), ..ObjectReference::default() };
+            let occurrence = Occurrence { object, warning: true, reason: "DryRun".into(), message: "same".into() };
+            is_due(&mut mute, &occurrence, start + Duration::from_secs(second))
+        });
+        assert_eq!(due, [true, true, false, true, true]);
     }
 }
