@@ -1,4 +1,4 @@
-//! The bodies of patches.
+//! Turns the engine's patches into the JSON that the API server takes.
 
 use joiner_k8s_manifests::write;
 use joiner_model::{Kind, MetaPatch, NodePatch, Patch, keys};
@@ -6,12 +6,12 @@ use serde_json::{Map, Value, json};
 
 /// A patch as the API server takes it.
 pub struct Body {
-    /// It goes to the `status` subresource.
+    /// Whether the patch goes to the `status` subresource.
     pub status: bool,
     pub patch: kube::api::Patch<Value>,
 }
 
-/// With a `version`, the server refuses the patch unless the object is still at it.
+/// Builds the body of a patch. With a resource `version`, the server refuses the patch if the object has changed since.
 pub fn body(kind: Kind, patch: &Patch, version: Option<&str>) -> Body {
     let status = match patch {
         Patch::Meta(meta) => {
@@ -24,7 +24,7 @@ pub fn body(kind: Kind, patch: &Patch, version: Option<&str>) -> Body {
         Patch::OverlayStatus(conditions) => write::overlay_status(conditions),
         Patch::BufferStatus(status) => write::buffer_status(status),
     };
-    // A merge patch would keep the fields that the new status lacks.
+    // This is a JSON patch, because a merge patch would keep the fields that the new status lacks.
     let precondition =
         version.map(|version| json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version}));
     let steps = precondition.into_iter().chain([json!({"op": "add", "path": "/status", "value": status})]).collect();
@@ -43,6 +43,7 @@ fn metadata(patch: &MetaPatch, version: Option<&str>) -> Value {
     metadata.into()
 }
 
+/// Custom resources take no strategic merge patch, so the whole list of finalizers is written.
 fn custom_resource(kind: Kind, patch: &MetaPatch, version: Option<&str>) -> Value {
     let mut metadata = metadata(patch, version);
     if let Some(present) = patch.finalizer {

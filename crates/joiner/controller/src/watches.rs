@@ -1,4 +1,4 @@
-//! One watch for each kind, joined into the engine's events.
+//! Runs one watch for each kind, and turns their changes into the engine's events.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::pin::pin;
@@ -17,10 +17,10 @@ use tokio::task::JoinSet;
 use crate::calls::collection;
 use crate::rivals::Rivals;
 
-/// When the loop falls this far behind, the watches wait for it.
+/// When the engine falls this many changes behind, the watches wait for it.
 const BACKLOG: usize = 256;
 
-/// Karpenter's own RBAC and CRDs may lack these. Without them the controller goes on as if there were none.
+/// Karpenter's own RBAC and CRDs may lack these kinds. The controller then goes on as if they had no objects.
 const OPTIONAL: [&str; 9] = [
     "ConfigMap",
     "Job",
@@ -32,7 +32,7 @@ const OPTIONAL: [&str; 9] = [
     "PodTemplate",
     "Lease",
 ];
-/// Watched only to find rivals.
+/// Leases are watched only to find other controllers.
 const LEASES: Resource = Resource {
     group: "coordination.k8s.io",
     version: "v1",
@@ -42,19 +42,21 @@ const LEASES: Resource = Resource {
     record: None,
 };
 
+/// All of the controller's watches, and how current each one is.
 pub struct Watches {
     changes: mpsc::Receiver<(&'static Resource, Change)>,
     _tasks: JoinSet<()>,
     decoder: Decoder,
     unlisted: BTreeSet<&'static str>,
-    /// The objects of kinds that only the decoder keeps, and whether the latest list has had each.
+    /// The names of the objects that only the decoder keeps, such as LimitRanges. The engine handles the relists of the
+    /// other kinds.
     decoder_objects: BTreeMap<&'static str, Store<()>>,
     warnings: LogOnce<String>,
-    /// By kind: makes its watch list again.
+    /// For each kind, the signal that makes its watch list again.
     restarts: BTreeMap<&'static str, Arc<Notify>>,
-    /// Kinds that have shown nothing since their watch failed.
+    /// The kinds whose watch has failed and has shown nothing since.
     failing: BTreeSet<&'static str>,
-    /// Kinds that are to be listed again, and whether that list has begun.
+    /// The kinds that are to be listed again, each with whether that list has begun.
     refreshing: BTreeMap<&'static str, bool>,
     other_controllers: Option<Rivals>,
 }
@@ -75,7 +77,8 @@ async fn follow(client: Client, resource: &'static Resource, watched: Collection
 }
 
 impl Watches {
-    /// `rivals` comes with the name of the Leases to look for.
+    /// Starts the watches. `others` turns on the search for other controllers, and has the name of the Leases to look
+    /// for.
     pub fn start(client: &Client, namespace: &str, settings: &Settings, others: Option<(Rivals, String)>) -> Self {
         let (sender, changes) = mpsc::channel(BACKLOG);
         let mut tasks = JoinSet::new();
@@ -109,8 +112,8 @@ impl Watches {
         }
     }
 
-    /// Lists NodeClaims again, and whatever may have fallen behind. A new leader that missed the last claims of the
-    /// one before would launch their nodes twice.
+    /// Relists the NodeClaims, and each kind whose watch is failing. A new leader that missed the previous leader's
+    /// last claims would launch their nodes twice.
     pub fn refresh(&mut self) {
         for kind in self.failing.iter().copied().chain(["NodeClaim"]) {
             self.refreshing.insert(kind, false);
@@ -118,21 +121,22 @@ impl Watches {
         }
     }
 
-    /// Whether every list that was asked for is in.
+    /// Says whether the first lists, and the relists that [`Self::refresh`] asked for, have all ended.
     pub fn is_fresh(&self) -> bool {
         self.unlisted.is_empty() && self.refreshing.is_empty()
     }
 
+    /// Describes each other controller that manages these nodes.
     pub fn rivals(&self) -> impl Iterator<Item = &str> {
         self.other_controllers.iter().flat_map(Rivals::present)
     }
 
-    /// The kinds whose first list is not in yet.
+    /// Returns the kinds whose first list has not ended.
     pub fn unlisted(&self) -> Vec<&'static str> {
         self.unlisted.iter().copied().collect()
     }
 
-    /// The events of the next change. Nothing is lost if this is dropped while it waits.
+    /// Waits for the next change and returns its events. No change is lost if the future is dropped while it waits.
     pub async fn next(&mut self) -> Vec<Event> {
         let Some((resource, change)) = self.changes.recv().await else { return std::future::pending().await };
         self.track(resource.kind, &change);
@@ -212,6 +216,7 @@ impl Watches {
         }
     }
 
+    /// Turns objects into the model's records, and logs what is wrong with them.
     pub fn decode(&mut self, objects: &[Value]) -> Vec<Object> {
         let mut records = Vec::new();
         for object in objects {
@@ -222,7 +227,7 @@ impl Watches {
         records
     }
 
-    /// An object keeps its fault through many changes.
+    /// Logs a message only once, since a faulty object stays faulty through many updates.
     fn warn_once(&mut self, message: String) {
         if self.warnings.allows(&message) {
             tracing::warn!("{message}");

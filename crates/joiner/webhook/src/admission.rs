@@ -1,4 +1,5 @@
-//! The routes that the API server calls. A pod is always allowed.
+//! Serves the admission routes that the API server calls. A pod is always allowed, whether or not it can be
+//! instrumented.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -15,10 +16,10 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use crate::inject::inject;
-use crate::inject::pod::Pod;
-use crate::{Shared, instrumentation, workloads};
+use crate::inject::pod::IncomingPod;
+use crate::{WebhookState, instrumentation, workloads};
 
-/// An update holds two objects of at most 3 MiB.
+/// The largest request. An update holds two objects of at most 3 MiB each.
 const MAX_BODY_BYTES: usize = 7 << 20;
 const RESOURCE: &str = "cloudwatch-aws-amazon-com-v1alpha1";
 
@@ -43,7 +44,7 @@ struct Request<'a> {
 }
 
 #[derive(Default)]
-struct Verdict {
+struct AdmissionResponse {
     patch: Vec<Value>,
     warnings: Vec<String>,
     refusal: Option<String>,
@@ -52,14 +53,14 @@ struct Verdict {
 #[derive(Clone, Copy)]
 enum Hook {
     Pod,
-    /// Gives a merge patch.
-    Default(fn(&Value, &Shared) -> Value),
+    /// The function returns a merge patch of the defaults.
+    Default(fn(&Value, &WebhookState) -> Value),
     Validate(fn(&Value) -> Result<Vec<String>, String>),
 }
 
-pub fn routes(shared: Arc<Shared>) -> Router {
+pub fn routes(shared: Arc<WebhookState>) -> Router {
     let instrumentation_defaults =
-        |object: &Value, shared: &Shared| instrumentation::defaults(object, &shared.settings);
+        |object: &Value, shared: &WebhookState| instrumentation::defaults(object, &shared.settings);
     let mut routes = Router::new().route("/mutate-v1-pod", route("mutate-pod".into(), Hook::Pod));
     for (verb, kind, hook) in [
         ("mutate", "instrumentation", Hook::Default(instrumentation_defaults)),
@@ -72,8 +73,8 @@ pub fn routes(shared: Arc<Shared>) -> Router {
     routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).with_state(shared)
 }
 
-fn route(name: String, hook: Hook) -> MethodRouter<Arc<Shared>> {
-    post(move |State(shared): State<Arc<Shared>>, body: Bytes| async move {
+fn route(name: String, hook: Hook) -> MethodRouter<Arc<WebhookState>> {
+    post(move |State(shared): State<Arc<WebhookState>>, body: Bytes| async move {
         let started = Instant::now();
         let answer = review(&shared, hook, &body).await;
         shared.metrics.admitted(&name, started.elapsed().as_secs_f64());
@@ -81,60 +82,60 @@ fn route(name: String, hook: Hook) -> MethodRouter<Arc<Shared>> {
     })
 }
 
-async fn review(shared: &Shared, hook: Hook, body: &[u8]) -> Result<Json<Value>, (StatusCode, String)> {
+async fn review(shared: &WebhookState, hook: Hook, body: &[u8]) -> Result<Json<Value>, (StatusCode, String)> {
     let Review { request } = serde_json::from_slice(body).map_err(|error| {
         (StatusCode::BAD_REQUEST, format!("not an AdmissionReview, at line {} column {}", error.line(), error.column()))
     })?;
     let text = request.object.map_or("null", RawValue::get);
-    // What is being deleted must be free to lose its finalizers.
+    // An object that is being deleted is not checked, so that its finalizers can always be removed.
     let resource = || {
         let object = serde_json::from_str::<Value>(text).ok().filter(Value::is_object);
         object.filter(|object| !json::is_deleting(object))
     };
-    let verdict = match hook {
+    let response = match hook {
         Hook::Pod if request.operation == "CREATE" => Some(admit_pod(shared, &request, text).await),
         Hook::Pod => None,
         Hook::Default(defaults) => resource().map(|object| with_defaults(&object, &defaults(&object, shared))),
         Hook::Validate(validate) => resource().map(|object| match validate(&object) {
-            Ok(warnings) => Verdict { warnings, ..Verdict::default() },
-            Err(refusal) => Verdict { refusal: Some(refusal), ..Verdict::default() },
+            Ok(warnings) => AdmissionResponse { warnings, ..AdmissionResponse::default() },
+            Err(refusal) => AdmissionResponse { refusal: Some(refusal), ..AdmissionResponse::default() },
         }),
     };
-    Ok(Json(verdict.unwrap_or_default().answer(&request.uid)))
+    Ok(Json(response.unwrap_or_default().answer(&request.uid)))
 }
 
-async fn admit_pod(shared: &Shared, request: &Request<'_>, text: &str) -> Verdict {
-    let Shared { cache, settings, metrics, events, .. } = shared;
+async fn admit_pod(shared: &WebhookState, request: &Request<'_>, text: &str) -> AdmissionResponse {
+    let WebhookState { cache, settings, metrics, events, .. } = shared;
     let unchanged = |why: &str| {
         tracing::warn!(namespace = request.namespace, "a pod was admitted as it is: {why}");
-        Verdict { warnings: vec![format!("nothing was injected: {why}")], ..Verdict::default() }
+        AdmissionResponse { warnings: vec![format!("nothing was injected: {why}")], ..AdmissionResponse::default() }
     };
-    let Ok(pod) = serde_json::from_str::<Pod>(text) else { return unchanged("the pod cannot be read") };
+    let Ok(pod) = serde_json::from_str::<IncomingPod>(text) else { return unchanged("the pod cannot be read") };
     if !cache.is_listed() {
         return unchanged("the webhook has not listed the cluster yet");
     }
-    let outcome = inject(&pod, &cache.surroundings(&request.namespace, &pod, settings).await, settings);
+    let outcome = inject(&pod, &cache.pod_context(&request.namespace, &pod, settings).await, settings);
     let warnings = outcome.skips.iter().map(|skip| skip.message.clone()).collect();
     if !request.dry_run {
         outcome.injected.iter().for_each(|language| metrics.injected(language));
         for skip in outcome.skips {
-            metrics.skipped(format!("{:?}", skip.reason));
+            metrics.skipped(skip.reason.as_str());
             events.report(&request.namespace, &pod, skip);
         }
     }
-    Verdict { patch: outcome.patch, warnings, refusal: None }
+    AdmissionResponse { patch: outcome.patch, warnings, refusal: None }
 }
 
-fn with_defaults(object: &Value, defaults: &Value) -> Verdict {
+fn with_defaults(object: &Value, defaults: &Value) -> AdmissionResponse {
     let mut defaulted = object.clone();
     json_patch::merge(&mut defaulted, defaults);
-    Verdict {
+    AdmissionResponse {
         patch: json_patch::diff(object, &defaulted).iter().map(|step| json!(step)).collect(),
-        ..Verdict::default()
+        ..AdmissionResponse::default()
     }
 }
 
-impl Verdict {
+impl AdmissionResponse {
     fn answer(self, uid: &str) -> Value {
         let mut response = json!({"uid": uid, "allowed": self.refusal.is_none(), "warnings": self.warnings});
         if let Some(message) = self.refusal {

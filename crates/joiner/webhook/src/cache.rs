@@ -1,4 +1,5 @@
-//! What admission knows of the cluster. It makes a call only for a pod that takes variables from a ConfigMap.
+//! Keeps what admission needs to know of the cluster. Admission makes a call only for a pod that takes variables from a
+//! ConfigMap.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -14,19 +15,20 @@ use serde_json::Value;
 use tokio::time::timeout;
 
 use crate::fields::TextMap;
-use crate::inject::pod::Pod;
-use crate::inject::{self, Namespace, Surroundings};
+use crate::inject::pod::IncomingPod;
+use crate::inject::{self, Namespace, PodContext};
 use crate::instrumentation::Instrumentation;
-use crate::kinds::Kind;
+use crate::kinds::OperatorKind;
 use crate::reflector::Reflector;
 use crate::settings::Settings;
 
-/// A namespace may get its first pod before the watch shows it.
-const NAMESPACE_PATIENCE: Duration = Duration::from_millis(500);
-const CONFIG_MAP_PATIENCE: Duration = Duration::from_secs(1);
-/// Long enough for a ReplicaSet's burst of pods, and short enough that a restart after an edit sees the edit.
-const CONFIG_MAP_LIFE: Duration = Duration::from_secs(1);
-/// Read for one pod, and kept at one time. Each may hold a mebibyte.
+/// How long to wait for a namespace, which may get its first pod before the watch shows it.
+const NAMESPACE_TIMEOUT: Duration = Duration::from_millis(500);
+const CONFIG_MAP_TIMEOUT: Duration = Duration::from_secs(1);
+/// How long a ConfigMap is cached: long enough for a ReplicaSet's burst of pods, and short enough that a restart after
+/// an edit sees the edit.
+const CONFIG_MAP_TTL: Duration = Duration::from_secs(1);
+/// The most ConfigMaps that are read for one pod, and the most that are cached. Each may hold a mebibyte.
 const MAX_CONFIG_MAPS: usize = 32;
 
 #[derive(Clone)]
@@ -37,11 +39,12 @@ struct Service {
 
 type ConfigMaps = HashMap<(String, String), (Instant, Arc<TextMap>)>;
 
-pub struct Cache {
+/// The watched Namespaces, Instrumentations and Services, and the ConfigMaps that were read last.
+pub struct ClusterCache {
     client: Client,
     namespaces: Reflector<Arc<Namespace>>,
     instrumentations: Reflector<Result<Instrumentation, String>>,
-    /// Watched only for `monitorAllServices`.
+    /// Services are watched only for `monitorAllServices`.
     services: Option<Reflector<Arc<Service>>>,
     config_maps: Mutex<ConfigMaps>,
 }
@@ -50,7 +53,7 @@ fn text_map(value: &Value) -> TextMap {
     TextMap::deserialize(value).unwrap_or_default()
 }
 
-impl Cache {
+impl ClusterCache {
     pub fn watch(client: &Client, settings: &Settings) -> Self {
         let namespace = |object: Value| {
             let is_restricted = object["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] == "restricted";
@@ -62,17 +65,18 @@ impl Cache {
         };
         let namespaces = Collection::new("", "v1", "Namespace", "namespaces");
         let services = Collection::new("", "v1", "Service", "services");
-        let kind = Kind::Instrumentation;
+        let kind = OperatorKind::Instrumentation;
         Self {
             client: client.clone(),
             namespaces: Reflector::watch(client, "Namespace", namespaces, namespace),
             instrumentations: Reflector::watch(client, kind.name(), kind.collection(), |object| {
                 Instrumentation::read(&object)
             }),
-            services: settings
-                .selection
-                .monitor_all_services
-                .then(|| Reflector::watch(client, "Service", services, service)),
+            services: if settings.selection.monitor_all_services {
+                Some(Reflector::watch(client, "Service", services, service))
+            } else {
+                None
+            },
             config_maps: Mutex::default(),
         }
     }
@@ -83,7 +87,7 @@ impl Cache {
             && self.services.as_ref().is_none_or(|services| services.get().is_some())
     }
 
-    /// When the oldest Service that selects these labels was made, in RFC 3339.
+    /// Returns when the oldest Service that selects these labels was created, in RFC 3339.
     pub fn served_since(&self, namespace: &str, labels: &TextMap) -> Option<String> {
         let services = self.services.as_ref()?.get()?;
         let selects = |selector: &TextMap| selector.iter().all(|(key, value)| labels.get(key) == Some(value));
@@ -98,36 +102,37 @@ impl Cache {
         self.namespaces.get().and_then(|all| all.get(&(String::new(), name.into())).cloned()).unwrap_or_default()
     }
 
-    pub async fn surroundings(&self, name: &str, pod: &Pod, settings: &Settings) -> Surroundings {
+    /// Gathers what the injection into this pod depends on. `name` is the pod's namespace.
+    pub async fn pod_context(&self, name: &str, pod: &IncomingPod, settings: &Settings) -> PodContext {
         let key = (String::new(), name.to_owned());
-        let _ = timeout(NAMESPACE_PATIENCE, self.namespaces.wait_until(|all| all.contains_key(&key))).await;
-        let mut around = Surroundings {
+        let _ = timeout(NAMESPACE_TIMEOUT, self.namespaces.wait_until(|all| all.contains_key(&key))).await;
+        let mut context = PodContext {
             name: name.into(),
             namespace: self.namespace(name),
             is_behind_a_service: self.served_since(name, &pod.metadata.labels).is_some(),
             instrumentations: self.instrumentations.get().unwrap_or_default(),
-            ..Surroundings::default()
+            ..PodContext::default()
         };
-        let wanted = inject::config_maps(pod, &around, settings);
+        let wanted = inject::config_maps(pod, &context, settings);
         let reads: Vec<_> =
             wanted.iter().take(MAX_CONFIG_MAPS).map(|map| self.config_map((name.into(), map.clone()))).collect();
         let unread = std::iter::repeat(Err(format!("at most {MAX_CONFIG_MAPS} are read for a pod")));
-        around.config_maps = wanted.into_iter().zip(join_all(reads).await.into_iter().chain(unread)).collect();
-        around
+        context.config_maps = wanted.into_iter().zip(join_all(reads).await.into_iter().chain(unread)).collect();
+        context
     }
 
     async fn config_map(&self, key: (String, String)) -> Result<Arc<TextMap>, String> {
         let kept = || self.config_maps.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, data)) = kept().get(&key).filter(|(at, _)| at.elapsed() < CONFIG_MAP_LIFE) {
+        if let Some((_, data)) = kept().get(&key).filter(|(at, _)| at.elapsed() < CONFIG_MAP_TTL) {
             return Ok(data.clone());
         }
         let asked = Instant::now();
         let api = Api::<ConfigMap>::namespaced(self.client.clone(), &key.0);
-        let found = timeout(CONFIG_MAP_PATIENCE, api.get_opt(&key.1)).await.map_err(|_| "no answer in time")?;
+        let found = timeout(CONFIG_MAP_TIMEOUT, api.get_opt(&key.1)).await.map_err(|_| "no answer in time")?;
         let found = found.map_err(|error| Error::from(error).to_string())?;
         let data = Arc::new(found.and_then(|map| map.data).unwrap_or_default());
         let mut kept = kept();
-        kept.retain(|_, (at, _)| at.elapsed() < CONFIG_MAP_LIFE);
+        kept.retain(|_, (at, _)| at.elapsed() < CONFIG_MAP_TTL);
         if kept.len() < MAX_CONFIG_MAPS {
             kept.insert(key, (asked, data.clone()));
         }

@@ -1,10 +1,11 @@
-//! Writes of plain JSON.
+//! Writes objects to the API server as plain JSON.
 
 use joiner_k8s_client::json::text;
 use joiner_k8s_client::{Client, Collection, Error, in_time};
 use kube::api::{DeleteParams, Patch, PatchParams, Preconditions};
 use serde_json::Value;
 
+/// The webhook's name as a field manager.
 pub const MANAGER: &str = "joiner-webhook";
 
 pub async fn patch(
@@ -29,7 +30,7 @@ pub async fn patch_status(
     send(client, collection.requests().patch_subresource("status", name, &params, &Patch::Merge(body))).await
 }
 
-/// Spares another object that has taken the name since.
+/// Deletes this very object, and spares another that has taken its name since.
 pub async fn delete(client: &Client, collection: &Collection, object: &Value) -> Result<Value, Error> {
     let metadata = &object["metadata"];
     let same = Preconditions { uid: Some(text(&metadata["uid"]).into()), resource_version: None };

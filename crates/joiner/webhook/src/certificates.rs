@@ -2,7 +2,7 @@
 //!
 //! Every replica does this, without the Lease: the Secret's resource version decides between two that write at once.
 
-mod issue;
+mod rotation;
 
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, PoisonError, RwLock};
@@ -23,52 +23,54 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-pub use self::issue::Order;
-use self::issue::{AUTHORITIES, CURRENT, Files};
+pub use self::rotation::Order;
+use self::rotation::{AUTHORITIES, CURRENT, Files};
 use crate::reflector::Reflector;
-use crate::{Shared, calls};
+use crate::{WebhookState, calls};
 
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 const RETRY: Duration = Duration::from_secs(2);
-const LISTING_PATIENCE: Duration = Duration::from_secs(5);
+const LIST_TIMEOUT: Duration = Duration::from_secs(5);
 const CONFIGURATIONS: [(&str, &str); 2] = [
     ("MutatingWebhookConfiguration", "mutatingwebhookconfigurations"),
     ("ValidatingWebhookConfiguration", "validatingwebhookconfigurations"),
 ];
 
+/// Where the webhook's serving certificate comes from.
 pub enum Certificates {
-    /// `tls.crt` and `tls.key`, which something else renews and has the API server trust.
+    /// The folder holds `tls.crt` and `tls.key`. Something else renews them and makes the API server trust them.
     Folder(PathBuf),
-    /// `configuration` names both webhook configurations.
+    /// The webhook issues its own certificate. `configuration` is the name of both webhook configurations.
     Issued { secret: IssuedSecret, configuration: String },
 }
 
+/// A Secret in which the webhook keeps certificates that it issues.
 pub struct IssuedSecret {
     pub namespace: String,
     pub name: String,
     pub order: Order,
 }
 
-/// What a new connection is shown.
+/// The certificate that the TLS server presents to new connections.
 #[derive(Debug, Default)]
-pub struct Served(RwLock<Option<Arc<CertifiedKey>>>);
+pub struct ServingCertificate(RwLock<Option<Arc<CertifiedKey>>>);
 
-impl Served {
+impl ServingCertificate {
     pub fn get(&self) -> Option<Arc<CertifiedKey>> {
         self.0.read().unwrap_or_else(PoisonError::into_inner).clone()
     }
 }
 
-impl ResolvesServerCert for Served {
+impl ResolvesServerCert for ServingCertificate {
     fn resolve(&self, _: ClientHello) -> Option<Arc<CertifiedKey>> {
         self.get()
     }
 }
 
-fn serve(shared: &Shared, certificate: &str, key: &str) -> anyhow::Result<()> {
-    let key = issue::signing_key(certificate, key).map_err(|error| anyhow!(error))?;
+fn serve(shared: &WebhookState, certificate: &str, key: &str) -> anyhow::Result<()> {
+    let key = rotation::signing_key(certificate, key).map_err(|error| anyhow!(error))?;
     if shared.served.get().is_none_or(|served| served.cert != key.cert) {
-        let ends = issue::end_of(certificate).unwrap_or_default();
+        let ends = rotation::expiry_of(certificate).unwrap_or_default();
         tracing::info!(
             ends = Timestamp::from_second(ends).unwrap_or_default().to_string(),
             "serving a new certificate"
@@ -79,7 +81,7 @@ fn serve(shared: &Shared, certificate: &str, key: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-pub(crate) fn serve_from(shared: &Shared, folder: &Path) -> anyhow::Result<()> {
+pub(crate) fn serve_from(shared: &WebhookState, folder: &Path) -> anyhow::Result<()> {
     let read = |name| std::fs::read_to_string(folder.join(name)).with_context(|| format!("cannot read {name}"));
     let outcome = read(CURRENT[0]).and_then(|certificate| serve(shared, &certificate, &read(CURRENT[1])?));
     outcome.with_context(|| format!("no usable certificate in {}", folder.display()))
@@ -87,10 +89,10 @@ pub(crate) fn serve_from(shared: &Shared, folder: &Path) -> anyhow::Result<()> {
 
 /// Logs a failure when it first occurs, and not at each repeat.
 #[derive(Default)]
-struct Attempts(LogOnChange<String>);
+struct RetryLog(LogOnChange<String>);
 
-impl Attempts {
-    /// Returns how long to pause.
+impl RetryLog {
+    /// Logs the outcome of an attempt, and returns how long to pause before the next.
     fn note(&mut self, outcome: anyhow::Result<()>, usual: Duration) -> Duration {
         let Err(error) = outcome else {
             self.0.clear();
@@ -105,8 +107,8 @@ impl Attempts {
 }
 
 impl Certificates {
-    pub(crate) async fn keep(&self, client: &Client, shared: &Shared) {
-        let mut attempts = Attempts::default();
+    pub(crate) async fn keep(&self, client: &Client, shared: &WebhookState) {
+        let mut attempts = RetryLog::default();
         let (secret, name) = match self {
             Self::Issued { secret, configuration } => (secret, configuration),
             Self::Folder(folder) => loop {
@@ -117,9 +119,10 @@ impl Certificates {
             let collection = Collection::new("admissionregistration.k8s.io", "v1", kind, plural).named(name);
             (Reflector::watch(client, kind, collection.clone(), |object| object), collection)
         });
-        // Readiness comes with the certificate, and should mean that the API server trusts it.
+        // The pod is ready once it has a certificate, and by then the API server should trust it. So the
+        // configurations are listed first.
         let listed = async { tokio::join!(mutating.0.wait_until(|_| true), validating.0.wait_until(|_| true)) };
-        let _ = timeout(LISTING_PATIENCE, listed).await;
+        let _ = timeout(LIST_TIMEOUT, listed).await;
         loop {
             let attempt = async {
                 let files = secret.renew(client).await?;
@@ -137,6 +140,7 @@ impl Certificates {
     }
 }
 
+/// Sets the `caBundle` of every webhook in a configuration.
 async fn trust(
     client: &Client,
     (store, collection): &(Reflector<Value>, Collection),
@@ -187,13 +191,19 @@ impl IssuedSecret {
         }
     }
 
-    /// Publishes the certificate in use, since an exporter reads it only when it starts.
-    pub(crate) async fn keep_for_exporters(&self, client: &Client, shared: &Shared, in_use: &watch::Sender<String>) {
-        let mut attempts = Attempts::default();
+    /// Keeps the exporters' Secret renewed, and publishes its certificate. An exporter reads that only at its start, so
+    /// it must be restarted when it changes.
+    pub(crate) async fn keep_for_exporters(
+        &self,
+        client: &Client,
+        shared: &WebhookState,
+        in_use: &watch::Sender<String>,
+    ) {
+        let mut attempts = RetryLog::default();
         loop {
             let outcome = self.renew(client).await.map(|files| {
                 let certificate = &files[CURRENT[0]];
-                shared.metrics.certificate_ends("exporters", issue::end_of(certificate).unwrap_or_default());
+                shared.metrics.certificate_ends("exporters", rotation::expiry_of(certificate).unwrap_or_default());
                 in_use.send_if_modified(|known| std::mem::replace(known, certificate.clone()) != *certificate);
             });
             sleep(attempts.note(outcome, self.pause())).await;

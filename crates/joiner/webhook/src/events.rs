@@ -1,4 +1,4 @@
-//! Skips become Events, after the pod has had its answer.
+//! Records an Event for each skipped injection. That happens in the background, so that it never delays admission.
 
 use std::time::{Duration, Instant};
 
@@ -6,13 +6,15 @@ use joiner_k8s_client::{Client, Mute, Occurrence};
 use k8s_openapi::api::core::v1::ObjectReference;
 use tokio::sync::mpsc;
 
-use crate::inject::pod::Pod;
-use crate::inject::{Reason, Skip};
+use crate::inject::pod::IncomingPod;
+use crate::inject::{Skip, SkipReason};
 
 const QUEUE: usize = 1000;
-/// A workload's pods are all skipped for the same reason, and once in this time says so.
-const QUIET: Duration = Duration::from_secs(60);
+/// The same Event is recorded at most once in this time, since all of a workload's pods are skipped for the same
+/// reason.
+const MUTE_PERIOD: Duration = Duration::from_secs(60);
 
+/// The queue of Events to record.
 pub struct Events(mpsc::Sender<Occurrence>);
 
 impl Events {
@@ -34,8 +36,9 @@ impl Events {
         Self(queue)
     }
 
-    /// A pod has no uid yet, and often no name, so the Event is about its owner if it has one.
-    pub fn report(&self, namespace: &str, pod: &Pod, Skip { reason, message }: Skip) {
+    /// Queues the Event for a skip. A new pod has no uid yet, and often no name, so the Event is about its owner if it
+    /// has one.
+    pub fn report(&self, namespace: &str, pod: &IncomingPod, Skip { reason, message }: Skip) {
         let own_name = if pod.metadata.name.is_empty() {
             pod.metadata.generate_name.trim_end_matches('-')
         } else {
@@ -51,9 +54,9 @@ impl Events {
             uid: pod.owner().map(|owner| owner.uid.clone()),
             ..ObjectReference::default()
         };
-        let warning = !matches!(reason, Reason::AlreadyInstrumented | Reason::DryRun);
-        // With the queue full, the skip is still counted and returned as a warning.
-        let _ = self.0.try_send(Occurrence { object, warning, reason: format!("{reason:?}"), message });
+        let warning = !matches!(reason, SkipReason::AlreadyInstrumented | SkipReason::DryRun);
+        // If the queue is full the Event is lost, but the skip is still counted and returned as a warning.
+        let _ = self.0.try_send(Occurrence { object, warning, reason: reason.as_str().into(), message });
     }
 }
 
@@ -62,7 +65,7 @@ type EventKey = ([Option<String>; 3], String);
 
 fn is_due(mute: &mut Mute<EventKey>, occurrence: &Occurrence, now: Instant) -> bool {
     let ObjectReference { namespace, kind, name, .. } = occurrence.object.clone();
-    mute.allows(([namespace, kind, name], occurrence.message.clone()), now, QUIET)
+    mute.allows(([namespace, kind, name], occurrence.message.clone()), now, MUTE_PERIOD)
 }
 
 #[cfg(test)]

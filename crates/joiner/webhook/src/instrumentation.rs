@@ -1,4 +1,4 @@
-//! The Instrumentation resource: its defaults and its checks.
+//! Parses, defaults and validates the Instrumentation resource.
 //!
 //! The API server refuses a pod that a patch has made invalid, whatever the failure policy. So an Instrumentation is
 //! checked again when it is used: it may have been stored while the webhook was down.
@@ -12,7 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::fields::{self, TextMap};
-use crate::kinds::Kind;
+use crate::kinds::OperatorKind;
 use crate::language::Language;
 use crate::settings::Settings;
 use crate::variables;
@@ -21,6 +21,7 @@ const PROPAGATORS: [&str; 8] = ["tracecontext", "baggage", "b3", "b3multi", "jae
 const PLAIN_SAMPLERS: [&str; 5] =
     ["always_on", "always_off", "parentbased_always_on", "parentbased_always_off", "xray"];
 
+/// The spec of an Instrumentation, which says how OpenTelemetry is injected.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct Instrumentation {
@@ -29,18 +30,20 @@ pub struct Instrumentation {
     pub propagators: Vec<String>,
     pub sampler: Sampler,
     pub env: Vec<EnvVar>,
-    java: Runtime,
-    nodejs: Runtime,
-    python: Runtime,
-    dotnet: Runtime,
+    java: LanguageSpec,
+    nodejs: LanguageSpec,
+    python: LanguageSpec,
+    dotnet: LanguageSpec,
 }
 
+/// Where the telemetry is sent.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct Exporter {
     pub endpoint: String,
 }
 
+/// The OpenTelemetry resource attributes to add.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct Resource {
@@ -50,6 +53,7 @@ pub struct Resource {
     pub add_uids: bool,
 }
 
+/// The sampler of traces, and its argument.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct Sampler {
@@ -58,18 +62,20 @@ pub struct Sampler {
     pub argument: String,
 }
 
+/// The settings of one language, such as `spec.java`.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase", expecting = "an object")]
-pub struct Runtime {
-    /// Empty for the default.
+pub struct LanguageSpec {
+    /// The init container's image, which is empty for the default one.
     pub image: String,
     pub env: Vec<EnvVar>,
     pub volume_limit_size: Option<Value>,
-    /// Java's name for what the others call `resourceRequirements`.
+    /// Only Java has this field, which the other languages call `resourceRequirements`.
     resources: Resources,
     resource_requirements: Resources,
 }
 
+/// The requests and limits of an init container.
 #[derive(Debug, Clone, Default, Deserialize, Serialize)]
 #[serde(default, expecting = "an object")]
 pub struct Resources {
@@ -88,7 +94,7 @@ impl Instrumentation {
         Ok(own)
     }
 
-    /// What applies in a namespace that has none.
+    /// Returns the Instrumentation that applies in a namespace that has none.
     pub fn built_in(language: Option<Language>, settings: &Settings, windows: bool) -> Self {
         let mut own =
             Self { propagators: ["tracecontext", "baggage", "xray"].map(String::from).into(), ..Self::default() };
@@ -101,11 +107,11 @@ impl Instrumentation {
         own
     }
 
-    pub fn runtime(&self, language: Language) -> &Runtime {
+    pub fn runtime(&self, language: Language) -> &LanguageSpec {
         [&self.java, &self.nodejs, &self.python, &self.dotnet][language as usize]
     }
 
-    fn runtime_mut(&mut self, language: Language) -> &mut Runtime {
+    fn runtime_mut(&mut self, language: Language) -> &mut LanguageSpec {
         match language {
             Language::Java => &mut self.java,
             Language::NodeJs => &mut self.nodejs,
@@ -126,7 +132,7 @@ impl Instrumentation {
     }
 }
 
-impl Runtime {
+impl LanguageSpec {
     pub fn resources(&self) -> Option<&Resources> {
         [&self.resources, &self.resource_requirements].into_iter().find(|resources| !resources.is_empty())
     }
@@ -206,7 +212,8 @@ impl Sampler {
     }
 }
 
-/// Records that an image was filled in, so that it follows the default from release to release.
+/// Names the annotation that records that an image was defaulted, so that it follows the default from release to
+/// release.
 fn image_annotation(language: Language) -> String {
     format!("instrumentation.opentelemetry.io/default-auto-instrumentation-{}-image", language.name())
 }
@@ -216,7 +223,7 @@ fn has_default_image(object: &Value, language: Language) -> bool {
     image.is_empty() || object["metadata"]["annotations"][image_annotation(language)] == image
 }
 
-/// A merge patch of what `object` leaves to the defaults.
+/// Returns a merge patch that fills in the defaults.
 pub fn defaults(object: &Value, settings: &Settings) -> Value {
     let mut patch = json!({});
     let Ok(own) = Instrumentation::read(object) else { return patch };
@@ -233,12 +240,12 @@ pub fn defaults(object: &Value, settings: &Settings) -> Value {
     patch
 }
 
-/// The warnings, or the reason to refuse it.
+/// Returns the warnings about an Instrumentation, or the reason to refuse it.
 pub fn validate(object: &Value) -> Result<Vec<String>, String> {
     Instrumentation::read(object)?;
     // The CloudWatch operator fills these in on every Instrumentation. A pod that asks for them gets an Event.
     let is_filled_in = |field: &String| ["spec.go", "spec.apacheHttpd", "spec.nginx"].contains(&field.as_str());
     let ignored =
-        Kind::Instrumentation.ignored_fields(&object["spec"]).into_iter().filter(|field| !is_filled_in(field));
+        OperatorKind::Instrumentation.ignored_fields(&object["spec"]).into_iter().filter(|field| !is_filled_in(field));
     Ok(ignored.map(|field| format!("{field} is not supported, and is ignored")).collect())
 }

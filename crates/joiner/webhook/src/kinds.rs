@@ -1,4 +1,4 @@
-//! The CloudWatch operator's four kinds, and their CustomResourceDefinitions.
+//! Declares the CloudWatch operator's four kinds, and builds their CustomResourceDefinitions.
 
 use joiner_k8s_client::Collection;
 use joiner_k8s_client::json::entries;
@@ -9,17 +9,19 @@ use serde_json::{Map, Value, json};
 pub const GROUP: &str = "cloudwatch.aws.amazon.com";
 pub const VERSION: &str = "v1alpha1";
 
+/// One of the CloudWatch operator's kinds.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Kind {
+pub enum OperatorKind {
     Agent,
     DcgmExporter,
     NeuronMonitor,
     Instrumentation,
 }
 
-/// Kubernetes' own types are left open: the API server checks them in the workload that they end up in.
+/// The schema of a field. Kubernetes' own types are left open, since the API server checks them in the workload that
+/// they end up in.
 #[derive(Clone, Copy)]
-enum Shape {
+enum FieldType {
     Text,
     Flag,
     Integer,
@@ -30,9 +32,9 @@ enum Shape {
     OneOf(&'static [&'static str]),
 }
 
-use Shape::{Flag, Integer, Object, Objects, OneOf, Text, TextMap, Texts};
+use FieldType::{Flag, Integer, Object, Objects, OneOf, Text, TextMap, Texts};
 
-type Fields = &'static [(&'static str, Shape)];
+type Fields = &'static [(&'static str, FieldType)];
 
 const WORKLOAD: Fields = &[
     ("additionalContainers", Objects),
@@ -91,10 +93,12 @@ const INSTRUMENTATION: Fields = &[
 ];
 
 pub fn crds() -> Vec<Value> {
-    [Kind::Agent, Kind::DcgmExporter, Kind::Instrumentation, Kind::NeuronMonitor].map(Kind::crd).into()
+    [OperatorKind::Agent, OperatorKind::DcgmExporter, OperatorKind::Instrumentation, OperatorKind::NeuronMonitor]
+        .map(OperatorKind::crd)
+        .into()
 }
 
-impl Kind {
+impl OperatorKind {
     pub fn name(self) -> &'static str {
         match self {
             Self::Agent => "AmazonCloudWatchAgent",
@@ -117,7 +121,7 @@ impl Kind {
         Collection::new(GROUP, VERSION, self.name(), self.plural())
     }
 
-    fn fields(self) -> impl Iterator<Item = &'static (&'static str, Shape)> {
+    fn fields(self) -> impl Iterator<Item = &'static (&'static str, FieldType)> {
         let (shared, own): (Fields, Fields) = match self {
             Self::Agent => (WORKLOAD, AGENT),
             Self::DcgmExporter => (WORKLOAD, DCGM_EXPORTER),
@@ -127,7 +131,8 @@ impl Kind {
         shared.iter().chain(own)
     }
 
-    /// The fields of `spec` that have no effect. They are stored all the same, so that going back loses nothing.
+    /// Returns the fields of `spec` that have no effect. They are stored all the same, so that going back to the
+    /// operator loses nothing.
     pub fn ignored_fields(self, spec: &Value) -> Vec<String> {
         let stated = entries(spec).filter(|(_, value)| !is_blank(value));
         let unknown = stated.filter(|(name, _)| self.fields().all(|(known, _)| known != name));
@@ -160,7 +165,7 @@ impl Kind {
     }
 }
 
-/// The CloudWatch operator stores every nested struct, also those that say nothing.
+/// Says whether a value holds nothing. The CloudWatch operator stores every nested struct, even an empty one.
 fn is_blank(value: &Value) -> bool {
     match value {
         Value::Object(fields) => fields.values().all(is_blank),
@@ -170,7 +175,7 @@ fn is_blank(value: &Value) -> bool {
     }
 }
 
-impl Shape {
+impl FieldType {
     fn schema(self) -> Value {
         match self {
             Text => json!({"type": "string"}),

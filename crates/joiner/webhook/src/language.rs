@@ -1,4 +1,4 @@
-//! The languages, and how each one's instrumentation is loaded.
+//! Lists the languages, and says how each one's instrumentation is loaded.
 
 use serde::Deserialize;
 
@@ -7,7 +7,7 @@ const DOTNET_LIBRARY: &str = "OpenTelemetry.AutoInstrumentation";
 const DOTNET_PROFILER: &str = "{918728DD-259F-4A6A-AC2B-B85E1B658318}";
 pub const DOTNET_HOME: &str = "OTEL_DOTNET_AUTO_HOME";
 
-/// In the order in which they are injected.
+/// A language that can be instrumented. Languages are injected in this order.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Deserialize)]
 #[serde(try_from = "String")]
 pub enum Language {
@@ -28,9 +28,9 @@ impl TryFrom<String> for Language {
 
 /// A variable that makes a runtime load the instrumentation.
 pub enum Loader {
-    /// Set unless the container has it.
+    /// The variable is set unless the container has it.
     Default(&'static str, String),
-    /// Joins `before`, the container's own value and `after` with the separator.
+    /// The variable becomes `before`, the container's own value and `after`, joined by the separator.
     Extend { name: &'static str, before: String, separator: &'static str, after: String },
 }
 
@@ -56,7 +56,7 @@ impl Language {
         format!("{ADOT}-{image}")
     }
 
-    /// AWS builds these two for Linux alone. A mirror keeps their names.
+    /// Says whether this is one of the two images that AWS builds only for Linux. A mirror keeps their names.
     pub(crate) fn is_linux_only(image: &str) -> bool {
         ["adot-autoinstrumentation-python", "adot-autoinstrumentation-node"].iter().any(|name| image.contains(name))
     }
@@ -69,8 +69,8 @@ impl Language {
         }
     }
 
-    /// Of the init container and of its volume.
-    pub(crate) fn part_name(self) -> String {
+    /// Returns the name of both the init container and its volume.
+    pub(crate) fn volume_name(self) -> String {
         format!("opentelemetry-auto-instrumentation-{}", self.name())
     }
 
@@ -89,7 +89,8 @@ impl Language {
         words.split(' ').map(String::from).chain([target]).collect()
     }
 
-    /// `runtime` is .NET's name for the system, such as `linux-musl-x64`.
+    /// Returns the variables that load the instrumentation. `runtime` is .NET's name for the system, such as
+    /// `linux-musl-x64`.
     pub(crate) fn loaders(self, windows: bool, runtime: &str) -> Vec<Loader> {
         let home = self.mount_path();
         let path =
@@ -119,7 +120,8 @@ impl Language {
         }
     }
 
-    /// What is set with any Instrumentation. Python's own default is gRPC, which its image lacks.
+    /// Returns the variables that are set with any Instrumentation. Python's own default protocol is gRPC, which its
+    /// image lacks.
     pub(crate) fn fallbacks(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Python => &[
@@ -132,7 +134,7 @@ impl Language {
         }
     }
 
-    /// What is set without an Instrumentation: Application Signals, sent to the agent at `host`.
+    /// Returns the variables of the built-in Instrumentation, which sends Application Signals to the agent at `host`.
     pub(crate) fn application_signals(self, host: &str, runtime_metrics: bool) -> Vec<(&'static str, String)> {
         let otlp = format!("http://{host}:4316");
         let xray = format!("http://{host}:2000");
@@ -145,7 +147,7 @@ impl Language {
             (!node, "OTEL_AWS_APPLICATION_SIGNALS_RUNTIME_ENABLED", runtime_metrics.to_string()),
             (java || python, "OTEL_AWS_APP_SIGNALS_ENABLED", "true".into()),
             (java || python, "OTEL_AWS_APP_SIGNALS_EXPORTER_ENDPOINT", metrics.clone()),
-            // They are on by default, and go out as OTLP logs, which Joiner's agent does not serve.
+            // Service events are on by default and go out as OTLP logs, which Joiner's agent does not accept.
             (true, "OTEL_AWS_SERVICE_EVENTS_ENABLED", "false".into()),
             (true, "OTEL_TRACES_SAMPLER", "xray".into()),
             (true, "OTEL_TRACES_SAMPLER_ARG", format!("endpoint={xray}")),

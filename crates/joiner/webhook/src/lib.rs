@@ -1,6 +1,7 @@
-//! `joiner webhook`: pod injection, the observability resources, and certificates.
+//! Runs `joiner webhook`, which replaces the CloudWatch operator. It injects OpenTelemetry auto-instrumentation into
+//! pods, turns the operator's resources into workloads, and keeps its own certificates.
 //!
-//! Every replica admits and keeps the certificates. The one that holds the Lease also writes workloads.
+//! Every replica serves admission and renews the certificates. Only the one that holds the Lease writes workloads.
 
 mod admission;
 mod cache;
@@ -38,8 +39,8 @@ use tokio::net::TcpListener;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
-use self::cache::Cache;
-use self::certificates::Served;
+use self::cache::ClusterCache;
+use self::certificates::ServingCertificate;
 pub use self::certificates::{Certificates, IssuedSecret, Order};
 use self::events::Events;
 pub use self::kinds::crds;
@@ -48,17 +49,19 @@ use self::metrics::Metrics;
 pub use self::selection::{Lists, Selection};
 pub use self::settings::{LanguageSettings, Settings};
 pub use self::workloads::Images;
-use self::workloads::Reconciler;
+use self::workloads::WorkloadReconciler;
 
-/// The API server goes on calling a pod for a moment after it is told to stop, and a missed pod stays uninstrumented.
-const LINGER: Duration = Duration::from_secs(3);
+/// The server runs on for this long after it is told to stop. The API server still calls it for a moment, and a pod
+/// that is missed stays uninstrumented.
+const SHUTDOWN_DELAY: Duration = Duration::from_secs(3);
 
+/// Everything that the webhook needs to run.
 pub struct Webhook {
     pub client: Client,
     pub settings: Settings,
     pub certificates: Certificates,
     pub exporter_secret: Option<IssuedSecret>,
-    /// `None` leaves the resources that become workloads alone.
+    /// The default images of the workloads. With `None`, no resource is turned into a workload.
     pub images: Option<Images>,
     pub election: Option<Election>,
     pub admission: TcpListener,
@@ -66,16 +69,16 @@ pub struct Webhook {
     pub metrics: TcpListener,
 }
 
-struct Shared {
+struct WebhookState {
     settings: Settings,
-    cache: Cache,
-    served: Arc<Served>,
+    cache: ClusterCache,
+    served: Arc<ServingCertificate>,
     events: Events,
     metrics: Metrics,
     started: Timestamp,
 }
 
-impl Shared {
+impl WebhookState {
     fn is_ready(&self) -> bool {
         self.served.get().is_some() && self.cache.is_listed()
     }
@@ -86,16 +89,16 @@ impl Webhook {
     pub async fn run(self, stop: CancellationToken) -> anyhow::Result<()> {
         let Self { client, settings, certificates, exporter_secret, images, election, admission, probes, metrics } =
             self;
-        let cache = Cache::watch(&client, &settings);
+        let cache = ClusterCache::watch(&client, &settings);
         let events = Events::start(client.clone());
         let served = Arc::default();
         let started = Timestamp::now();
-        let shared = Arc::new(Shared { settings, cache, served, events, metrics: Metrics::new(), started });
+        let shared = Arc::new(WebhookState { settings, cache, served, events, metrics: Metrics::new(), started });
         if let Certificates::Folder(folder) = &certificates {
             certificates::serve_from(&shared, folder)?;
         }
         let (publish, in_use) = watch::channel(String::new());
-        let duties = Duties {
+        let leader_tasks = LeaderTasks {
             client: &client,
             shared: &shared,
             images: images.as_ref(),
@@ -108,9 +111,9 @@ impl Webhook {
             }
         };
         let until_stopped = async {
-            tokio::join!(duties.lead(election, &stop), async {
+            tokio::join!(leader_tasks.lead(election, &stop), async {
                 stop.cancelled().await;
-                tokio::time::sleep(LINGER).await
+                tokio::time::sleep(SHUTDOWN_DELAY).await
             })
         };
         tokio::select! {
@@ -125,17 +128,18 @@ impl Webhook {
     }
 }
 
-/// What only one replica may do.
-struct Duties<'a> {
+/// The work that only the leader does.
+struct LeaderTasks<'a> {
     client: &'a Client,
-    shared: &'a Shared,
+    shared: &'a WebhookState,
     images: Option<&'a Images>,
     tls: Option<(&'a str, watch::Receiver<String>)>,
 }
 
-impl Duties<'_> {
+impl LeaderTasks<'_> {
     async fn lead(&self, election: Option<Election>, stop: &CancellationToken) {
-        let Some(election) = election.filter(|_| self.images.is_some() || self.restarts()) else {
+        let needs_lease = self.images.is_some() || self.restarts();
+        let (true, Some(election)) = (needs_lease, election) else {
             stop.run_until_cancelled(self.work()).await;
             return;
         };
@@ -147,7 +151,7 @@ impl Duties<'_> {
                 () = stop.cancelled() => {}
                 () = self.work() => {}
             }
-            let _ = tokio::time::timeout(LINGER, leadership.release()).await;
+            let _ = tokio::time::timeout(SHUTDOWN_DELAY, leadership.release()).await;
         }
     }
 
@@ -158,19 +162,19 @@ impl Duties<'_> {
     async fn work(&self) {
         let reconcile = async {
             if let Some(images) = self.images {
-                Reconciler::new(self.client, self.shared, images, self.tls.clone()).run().await;
+                WorkloadReconciler::new(self.client, self.shared, images, self.tls.clone()).run().await;
             }
         };
         let restart = async {
             if self.restarts() {
-                restarts::keep_restarting(self.client, self.shared).await;
+                restarts::restart_workloads(self.client, self.shared).await;
             }
         };
         tokio::join!(reconcile, restart);
     }
 }
 
-async fn serve_admission(listener: TcpListener, shared: Arc<Shared>) -> std::io::Result<()> {
+async fn serve_admission(listener: TcpListener, shared: Arc<WebhookState>) -> std::io::Result<()> {
     let tls = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
     let mut tls = tls
         .with_safe_default_protocol_versions()
@@ -183,17 +187,18 @@ async fn serve_admission(listener: TcpListener, shared: Arc<Shared>) -> std::io:
     server.serve(admission::routes(shared).into_make_service()).await
 }
 
-fn probe_routes(shared: Arc<Shared>) -> Router {
-    let readiness = async |State(shared): State<Arc<Shared>>| match (shared.served.get(), shared.cache.is_listed()) {
-        (None, _) => (StatusCode::SERVICE_UNAVAILABLE, "no certificate yet"),
-        (_, false) => (StatusCode::SERVICE_UNAVAILABLE, "not listed yet"),
-        _ => (StatusCode::OK, "ok"),
-    };
+fn probe_routes(shared: Arc<WebhookState>) -> Router {
+    let readiness =
+        async |State(shared): State<Arc<WebhookState>>| match (shared.served.get(), shared.cache.is_listed()) {
+            (None, _) => (StatusCode::SERVICE_UNAVAILABLE, "no certificate yet"),
+            (_, false) => (StatusCode::SERVICE_UNAVAILABLE, "not listed yet"),
+            _ => (StatusCode::OK, "ok"),
+        };
     Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readiness)).with_state(shared)
 }
 
-fn metric_routes(shared: Arc<Shared>) -> Router {
-    let page = async |State(shared): State<Arc<Shared>>| {
+fn metric_routes(shared: Arc<WebhookState>) -> Router {
+    let page = async |State(shared): State<Arc<WebhookState>>| {
         let text = shared.metrics.text().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
         text.map(|text| ([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
     };

@@ -1,4 +1,4 @@
-//! What the webhook tells Prometheus.
+//! Keeps the webhook's Prometheus metrics.
 
 use prometheus_client::encoding::prometheus_text;
 use prometheus_client::metrics::counter::Counter;
@@ -11,6 +11,7 @@ const BUCKETS: [f64; 12] = [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 
 
 type Label = [(&'static str, String); 1];
 
+/// The metric families, and the registry that `/metrics` serves.
 pub struct Metrics {
     durations: Family<Label, Histogram>,
     injections: Family<Label, Counter>,
@@ -50,8 +51,8 @@ impl Metrics {
         self.injections.get_or_create(&[("language", language.into())]).inc();
     }
 
-    pub fn skipped(&self, reason: String) {
-        self.skips.get_or_create(&[("reason", reason)]).inc();
+    pub fn skipped(&self, reason: &str) {
+        self.skips.get_or_create(&[("reason", reason.into())]).inc();
     }
 
     pub fn failed_to_reconcile(&self, kind: &str) {

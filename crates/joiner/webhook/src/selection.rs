@@ -1,4 +1,4 @@
-//! Which pods are instrumented without an annotation.
+//! Decides which pods are instrumented without an annotation.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::str::FromStr;
@@ -10,12 +10,12 @@ use crate::settings::from_json;
 
 const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-lease"];
 
-/// `--auto-monitor-config`
+/// The value of `--auto-monitor-config`, which selects the workloads to instrument.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
 pub struct Selection {
     pub(crate) monitor_all_services: bool,
-    /// Those that pods behind a Service get. Empty means all.
+    /// The languages that pods behind a Service get. An empty set means all of them.
     languages: BTreeSet<Language>,
     custom_selector: Lists,
     exclude: Lists,
@@ -23,7 +23,7 @@ pub struct Selection {
     pub(crate) dry_run: bool,
 }
 
-/// `--auto-annotation-config`
+/// The namespaces and workloads that are listed for each language, as in `--auto-annotation-config`.
 #[derive(Debug, Clone, Default, Deserialize)]
 pub struct Lists(BTreeMap<Language, List>);
 
@@ -31,19 +31,19 @@ pub struct Lists(BTreeMap<Language, List>);
 #[serde(default, deny_unknown_fields, expecting = "an object")]
 struct List {
     namespaces: Vec<String>,
-    deployments: Vec<Qualified>,
-    daemonsets: Vec<Qualified>,
-    statefulsets: Vec<Qualified>,
+    deployments: Vec<WorkloadName>,
+    daemonsets: Vec<WorkloadName>,
+    statefulsets: Vec<WorkloadName>,
 }
 
 #[derive(Debug, Clone, Deserialize)]
 #[serde(try_from = "String")]
-struct Qualified {
+struct WorkloadName {
     namespace: String,
     name: String,
 }
 
-impl TryFrom<String> for Qualified {
+impl TryFrom<String> for WorkloadName {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
@@ -52,28 +52,28 @@ impl TryFrom<String> for Qualified {
     }
 }
 
-/// A workload, or a pod of it.
+/// A workload, or one of its pods, as the selection sees it.
 #[derive(Clone, Copy)]
-pub(crate) struct Candidate<'a> {
+pub(crate) struct SelectionTarget<'a> {
     pub namespace: &'a str,
     pub kind: &'a str,
     pub name: &'a str,
-    /// It uses the host's network, has a system priority, or runs beside the agents.
+    /// Whether it uses the host's network, has a system priority, or runs in the agents' namespace.
     pub is_infrastructure: bool,
     pub is_behind_a_service: bool,
 }
 
 impl Lists {
-    fn has(&self, language: Language, candidate: Candidate) -> bool {
+    fn has(&self, language: Language, target: SelectionTarget) -> bool {
         let Some(list) = self.0.get(&language) else { return false };
-        let workloads = match candidate.kind {
+        let workloads = match target.kind {
             "Deployment" => &list.deployments[..],
             "DaemonSet" => &list.daemonsets,
             "StatefulSet" => &list.statefulsets,
             _ => &[],
         };
-        list.namespaces.iter().any(|namespace| namespace == candidate.namespace)
-            || workloads.iter().any(|listed| listed.namespace == candidate.namespace && listed.name == candidate.name)
+        list.namespaces.iter().any(|namespace| namespace == target.namespace)
+            || workloads.iter().any(|listed| listed.namespace == target.namespace && listed.name == target.name)
     }
 }
 
@@ -89,19 +89,19 @@ impl Selection {
         self
     }
 
-    pub(crate) fn excludes(&self, language: Language, candidate: Candidate) -> bool {
-        self.exclude.has(language, candidate)
+    pub(crate) fn excludes(&self, language: Language, target: SelectionTarget) -> bool {
+        self.exclude.has(language, target)
     }
 
-    pub(crate) fn selects(&self, language: Language, candidate: Candidate) -> bool {
+    pub(crate) fn selects(&self, language: Language, target: SelectionTarget) -> bool {
         let as_a_service = self.monitor_all_services
             && (self.languages.is_empty() || self.languages.contains(&language))
-            && candidate.is_behind_a_service
-            && !candidate.is_infrastructure
-            && matches!(candidate.kind, "Deployment" | "DaemonSet" | "StatefulSet");
-        (as_a_service || self.custom_selector.has(language, candidate))
-            && !self.excludes(language, candidate)
-            && !SYSTEM_NAMESPACES.contains(&candidate.namespace)
+            && target.is_behind_a_service
+            && !target.is_infrastructure
+            && matches!(target.kind, "Deployment" | "DaemonSet" | "StatefulSet");
+        (as_a_service || self.custom_selector.has(language, target))
+            && !self.excludes(language, target)
+            && !SYSTEM_NAMESPACES.contains(&target.namespace)
     }
 }
 

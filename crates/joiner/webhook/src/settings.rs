@@ -1,4 +1,4 @@
-//! What the flags say about injection, in the JSON that the CloudWatch operator takes.
+//! Reads the flags that configure injection, in the JSON that the CloudWatch operator takes.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -12,9 +12,10 @@ use crate::instrumentation::Resources;
 use crate::language::Language;
 use crate::selection::Selection;
 
+/// How pods are instrumented, as the flags say.
 #[derive(Debug, Clone)]
 pub struct Settings {
-    /// Where the agents' Services are, and where workloads are made.
+    /// The namespace of the agents' Services, which is also where workloads are made.
     pub agent_namespace: String,
     pub images: BTreeMap<Language, String>,
     pub languages: LanguageSettings,
@@ -23,8 +24,12 @@ pub struct Settings {
 
 impl Default for Settings {
     fn default() -> Self {
-        let (images, languages, selection) = Default::default();
-        Self { agent_namespace: "amazon-cloudwatch".into(), images, languages, selection }
+        Self {
+            agent_namespace: "amazon-cloudwatch".into(),
+            images: BTreeMap::new(),
+            languages: LanguageSettings::default(),
+            selection: Selection::default(),
+        }
     }
 }
 
@@ -43,7 +48,8 @@ impl Settings {
         switch.is_none_or(|enabled| enabled != false && enabled != "false")
     }
 
-    /// A Windows pod cannot reach a node-local Service whose pods use the host's network.
+    /// Returns the agent's DNS name. Windows has its own, since a Windows pod cannot reach a node-local Service whose
+    /// pods use the host's network.
     pub(crate) fn agent_host(&self, windows: bool) -> String {
         match windows {
             true => format!("cloudwatch-agent-windows-headless.{}.svc.cluster.local", self.agent_namespace),
@@ -52,7 +58,7 @@ impl Settings {
     }
 }
 
-/// `--auto-instrumentation-config`
+/// The value of `--auto-instrumentation-config`, which has the settings of each language.
 #[derive(Debug, Clone, Default, Deserialize)]
 pub struct LanguageSettings(BTreeMap<Language, LanguageSetting>);
 
@@ -67,7 +73,7 @@ struct LanguageSetting {
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "an object")]
 struct Switch {
-    /// The observability chart quotes it.
+    /// This is a boolean or a string, since the observability chart quotes it.
     enabled: Value,
 }
 
@@ -93,7 +99,7 @@ impl FromStr for LanguageSettings {
     }
 }
 
-/// Charts pass nothing, or `null`, for a value that they lack.
+/// Parses a flag's JSON. Charts pass nothing, or `null`, for a value that they lack.
 pub(crate) fn from_json<T: DeserializeOwned + Default>(text: &str) -> Result<T, String> {
     match text.trim() {
         "" | "null" => Ok(T::default()),

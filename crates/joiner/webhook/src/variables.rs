@@ -1,4 +1,5 @@
-//! Checks an Instrumentation's variables as the API server will in a pod, which it refuses for a single bad one.
+//! Checks an Instrumentation's variables as the API server will check them in a pod. One bad variable gets the whole
+//! pod refused.
 
 use k8s_openapi::api::core::v1::{EnvVar, EnvVarSource};
 
@@ -16,7 +17,7 @@ const POD_FIELDS: [&str; 9] = [
 const MAX_NAME_BYTES: usize = 253;
 const ONE_SOURCE: &str = "needs either a value or one source in valueFrom";
 
-/// Values are never quoted: they may be secrets.
+/// Returns the first fault among the variables. It never quotes a value, which may be a secret.
 pub fn check(field: &str, env: &[EnvVar]) -> Result<(), String> {
     let first = env.iter().enumerate().find_map(|(at, variable)| Some((at, &variable.name, fault(variable)?)));
     first.map_or(Ok(()), |(at, name, fault)| Err(format!("{field}[{at}]: {name:?} {fault}")))

@@ -1,4 +1,4 @@
-//! Listing and watching objects as plain JSON, so that no object can fail the rest by not fitting a type.
+//! Lists and watches objects as plain JSON, so that one object that does not fit a type cannot fail the whole list.
 
 use std::borrow::Cow;
 
@@ -13,9 +13,9 @@ use serde_json::value::RawValue;
 
 use crate::{Error, in_time};
 
-const PAGE: u32 = 500;
+const PAGE_SIZE: u32 = 500;
 
-/// The objects of one kind, or some of them.
+/// Says which objects to list or watch: a kind, with an optional namespace and selectors.
 #[derive(Debug, Clone)]
 pub struct Collection {
     resource: ApiResource,
@@ -47,7 +47,7 @@ impl Collection {
         Self { labels: Some(selector.to_owned()), ..self }
     }
 
-    /// Builds requests for these objects.
+    /// Returns a builder of requests, such as patches, for these objects.
     pub fn requests(&self) -> kube::core::Request {
         kube::core::Request::new(Unparsed::url_path(&self.resource, self.namespace.as_deref()))
     }
@@ -59,7 +59,7 @@ impl Collection {
         }
     }
 
-    /// The items of a list lack their kind, so it is added.
+    /// Parses an object and adds its kind, which the items of a list lack.
     fn parse(&self, object: &Unparsed) -> Option<Value> {
         match serde_json::from_str::<serde_json::Map<_, _>>(object.json.get()) {
             Ok(mut fields) => {
@@ -68,7 +68,8 @@ impl Collection {
                 Some(fields.into())
             }
             Err(error) => {
-                let (kind, ObjectMeta { namespace, name, .. }) = (&self.resource.kind, &object.meta);
+                let kind = &self.resource.kind;
+                let ObjectMeta { namespace, name, .. } = &object.meta;
                 tracing::warn!(kind, namespace, name, %error, "skipped an object that cannot be read");
                 None
             }
@@ -76,10 +77,10 @@ impl Collection {
     }
 }
 
-/// Hands every object to `each`, a page at a time.
+/// Passes every object to `each`. Only one page is in memory at a time.
 pub async fn list(client: &Client, collection: &Collection, mut each: impl FnMut(Value)) -> Result<(), Error> {
     let api = collection.api(client.clone());
-    let mut params = ListParams::default().limit(PAGE);
+    let mut params = ListParams::default().limit(PAGE_SIZE);
     params.field_selector = collection.fields.clone();
     params.label_selector = collection.labels.clone();
     loop {
@@ -92,21 +93,22 @@ pub async fn list(client: &Client, collection: &Collection, mut each: impl FnMut
     }
 }
 
+/// One event of a [`watch`]. A [`crate::Store`] turns these into the current set of objects.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Change {
-    /// Objects that are not applied again before `ListDone` are gone. A list that fails starts over.
+    /// A list has begun. Objects that are not applied again before `ListDone` are gone. A list that fails starts over.
     ListStarted,
     ListDone,
     Applied(Value),
-    /// The object's last state.
+    /// The object was deleted, and this was its last state.
     Deleted(Value),
-    /// The watch goes on after a pause.
+    /// A request failed. The watch goes on after a pause.
     Failed(Error),
 }
 
-/// Lists in pages, then watches, and lists again whenever it has fallen behind. It never ends.
+/// Lists in pages and then watches, and lists again whenever the watch has fallen behind. The stream never ends.
 pub fn watch(client: Client, collection: Collection) -> impl Stream<Item = Change> + Send {
-    let mut config = watcher::Config::default().page_size(PAGE);
+    let mut config = watcher::Config::default().page_size(PAGE_SIZE);
     config.field_selector = collection.fields.clone();
     config.label_selector = collection.labels.clone();
     let events = watcher(collection.api(client), config).default_backoff();
@@ -127,14 +129,14 @@ fn failure(error: watcher::Error) -> Option<Error> {
     use watcher::Error::{InitialListFailed, NoResourceVersion, WatchError, WatchFailed, WatchStartFailed};
     match error {
         InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => Some(error.into()),
-        // Falling behind is routine.
+        // 410 Gone means that the watch has fallen behind. That is routine, and a relist follows.
         WatchError(status) if status.code == 410 => None,
         WatchError(status) => Some(kube::Error::Api(status).into()),
         NoResourceVersion => Some(Error::NoAnswer(error.to_string())),
     }
 }
 
-/// An object's text, and the little of it that a watcher needs.
+/// An object's JSON text, with the few metadata fields that kube's watcher needs.
 #[derive(Debug, Clone)]
 struct Unparsed {
     meta: ObjectMeta,

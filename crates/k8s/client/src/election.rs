@@ -14,24 +14,27 @@ use tokio_util::task::AbortOnDropHandle;
 
 use crate::{Error, LogOnChange};
 
-/// Others take over once they have seen no renewal for this long.
+/// The Lease's duration. Other candidates take over once they have seen no renewal for this long.
 const LEASE_SECONDS: i32 = 15;
-/// A leader gives up this long after its last renewal was sent, which is well before that.
-const TERM: Duration = Duration::from_secs(10);
-const RETRY: Duration = Duration::from_secs(2);
-const ATTEMPT_LIMIT: Duration = Duration::from_secs(5);
+/// A leader gives up this long after it sent its last successful renewal, well before others can take over. client-go
+/// calls it the renew deadline.
+const RENEW_DEADLINE: Duration = Duration::from_secs(10);
+const RETRY_PERIOD: Duration = Duration::from_secs(2);
+const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// One candidate in the leader election on one Lease.
 #[derive(Clone)]
 pub struct Election {
     pub client: Client,
     pub namespace: String,
     pub name: String,
-    /// No two processes may share it.
+    /// The candidate's name in the Lease. No two processes may share it.
     pub identity: String,
 }
 
-/// What was last seen of another's Lease, and when. Clocks differ, so the times in the Lease are not trusted.
-type Sighting = Option<(LeaseSpec, Instant)>;
+/// The Lease's spec as last seen, and when it was first seen so. Clocks differ, so the times in the Lease are not
+/// trusted.
+type ObservedLease = Option<(LeaseSpec, Instant)>;
 
 impl Election {
     /// Waits until this process leads.
@@ -40,9 +43,9 @@ impl Election {
         let mut errors = LogOnChange::default();
         loop {
             let sent = Instant::now();
-            match timeout(ATTEMPT_LIMIT, self.try_to_hold(&mut seen)).await {
+            match timeout(ATTEMPT_TIMEOUT, self.try_acquire(&mut seen)).await {
                 Ok(Ok(true)) => {
-                    let (extend, until) = watch::channel(sent + TERM);
+                    let (extend, until) = watch::channel(sent + RENEW_DEADLINE);
                     let renewal = AbortOnDropHandle::new(tokio::spawn(self.clone().renew(extend)));
                     return Leadership { term: Term { until }, renewal, election: self };
                 }
@@ -51,21 +54,21 @@ impl Election {
                 }
                 _ => {}
             }
-            sleep(RETRY).await;
+            sleep(RETRY_PERIOD).await;
         }
     }
 
-    /// Ends when the Lease is lost.
+    /// Renews the Lease, and returns when it is lost.
     async fn renew(self, extend: watch::Sender<Instant>) {
         loop {
-            sleep(RETRY).await;
+            sleep(RETRY_PERIOD).await;
             let sent = Instant::now();
             let until = *extend.borrow();
             if sent >= until {
                 return;
             }
-            match timeout_at(until.min(sent + ATTEMPT_LIMIT), self.rewrite_own(|spec| self.claim(spec))).await {
-                Ok(Ok(true)) if Instant::now() < until => extend.send_modify(|until| *until = sent + TERM),
+            match timeout_at(until.min(sent + ATTEMPT_TIMEOUT), self.update_if_held(|spec| self.claim(spec))).await {
+                Ok(Ok(true)) if Instant::now() < until => extend.send_modify(|until| *until = sent + RENEW_DEADLINE),
                 Ok(Ok(_)) => return,
                 Ok(Err(error)) => tracing::warn!(lease = self.name, %error, "cannot renew the Lease"),
                 Err(_) => tracing::warn!(lease = self.name, "no answer to the renewal of the Lease"),
@@ -92,7 +95,7 @@ impl Election {
         spec.lease_duration_seconds = Some(LEASE_SECONDS);
     }
 
-    async fn try_to_hold(&self, seen: &mut Sighting) -> Result<bool, Error> {
+    async fn try_acquire(&self, seen: &mut ObservedLease) -> Result<bool, Error> {
         let api = self.api();
         let params = PostParams::default();
         let found = api.get_opt(&self.name).await?;
@@ -104,7 +107,7 @@ impl Election {
             *seen = Some((spec.clone(), Instant::now()));
         }
         // The holder of a Lease that was deleted does not know that yet, so its time must run out all the same.
-        if seen.as_ref().is_some_and(|(spec, since)| !self.holds(spec) && is_running(spec, *since)) {
+        if seen.as_ref().is_some_and(|(spec, since)| !self.holds(spec) && is_unexpired(spec, *since)) {
             return Ok(false);
         }
         self.claim(spec);
@@ -117,7 +120,7 @@ impl Election {
     }
 
     /// Changes the Lease if it is still ours, and says whether it was.
-    async fn rewrite_own(&self, change: impl FnOnce(&mut LeaseSpec)) -> Result<bool, Error> {
+    async fn update_if_held(&self, change: impl FnOnce(&mut LeaseSpec)) -> Result<bool, Error> {
         let Some(mut lease) = self.api().get_opt(&self.name).await? else { return Ok(false) };
         let Some(spec) = lease.spec.as_mut().filter(|spec| self.holds(spec)) else { return Ok(false) };
         change(spec);
@@ -126,13 +129,13 @@ impl Election {
     }
 }
 
-fn is_running(spec: &LeaseSpec, since: Instant) -> bool {
+fn is_unexpired(spec: &LeaseSpec, since: Instant) -> bool {
     let seconds = spec.lease_duration_seconds.unwrap_or(LEASE_SECONDS).max(0).unsigned_abs();
     spec.holder_identity.as_ref().is_some_and(|holder| !holder.is_empty())
         && since.elapsed() < Duration::from_secs(seconds.into())
 }
 
-/// The Lease is renewed for as long as this lives. Once lost, it is lost for good.
+/// The proof that this process leads. The Lease is renewed until this is dropped, and once lost it is not won back.
 pub struct Leadership {
     term: Term,
     renewal: AbortOnDropHandle<()>,
@@ -152,7 +155,7 @@ impl Leadership {
         self.term.lost().await;
     }
 
-    /// Lets the next leader start at once. Stop all work first.
+    /// Gives up the Lease, so that the next leader can start at once. The caller must stop all work first.
     pub async fn release(self) {
         self.renewal.abort();
         let _ = self.renewal.await;
@@ -160,26 +163,27 @@ impl Leadership {
             spec.holder_identity = Some(String::new());
             spec.lease_duration_seconds = Some(1);
         };
-        if !matches!(timeout(ATTEMPT_LIMIT, self.election.rewrite_own(vacate)).await, Ok(Ok(_))) {
+        if !matches!(timeout(ATTEMPT_TIMEOUT, self.election.update_if_held(vacate)).await, Ok(Ok(_))) {
             tracing::warn!(lease = self.election.name, "cannot release the Lease, which will run out by itself");
         }
     }
 }
 
-/// Tells whether a [`Leadership`] still holds.
+/// A cloneable handle that tells whether a [`Leadership`] still holds.
 #[derive(Debug, Clone)]
 pub struct Term {
     until: watch::Receiver<Instant>,
 }
 
 impl Term {
-    /// It goes by the clock, so it is right even in a process that was frozen and has only just woken.
+    /// Compares the clock with the renew deadline, so the answer is right even in a process that was frozen and has
+    /// just woken.
     pub fn is_held(&self) -> bool {
         self.until.has_changed().is_ok() && Instant::now() < *self.until.borrow()
     }
 
-    /// Runs `work` only while the term lasts. After that it stands still wherever it was waiting, be that for a rate
-    /// limit or for a retry, so nothing is sent late.
+    /// Polls `work` only while this process leads. After that the work stays wherever it was waiting, such as at a rate
+    /// limit or a retry, so a former leader sends nothing late.
     pub async fn fence<T>(&self, work: impl Future<Output = T>) -> T {
         let mut work = std::pin::pin!(work);
         std::future::poll_fn(|cx| if self.is_held() { work.as_mut().poll(cx) } else { Poll::Pending }).await
@@ -203,7 +207,8 @@ mod tests {
     #[tokio::test]
     async fn work_that_waited_past_the_term_never_goes_on() {
         let (extend, until) = watch::channel(Instant::now() + Duration::from_secs(3600));
-        let (term, (open, gate)) = (Term { until }, tokio::sync::oneshot::channel());
+        let term = Term { until };
+        let (open, gate) = tokio::sync::oneshot::channel();
         assert_eq!(term.fence(async { 1 }).now_or_never(), Some(1));
         let mut waiting = Box::pin(term.fence(gate));
         assert!((&mut waiting).now_or_never().is_none());

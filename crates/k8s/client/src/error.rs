@@ -1,18 +1,19 @@
-//! Failed calls, in words fit for a log.
+//! The errors of calls to the API server, and the time limit on those calls.
 
 use std::time::Duration;
 
 /// The server itself gives up on a request after a minute.
-const CALL_LIMIT: Duration = Duration::from_secs(65);
+const CALL_TIMEOUT: Duration = Duration::from_secs(65);
 
+/// Why a call to the API server failed.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, thiserror::Error)]
 pub enum Error {
     #[error("no usable kubeconfig: {0}")]
     Config(String),
-    /// The server answered with this HTTP status.
+    /// The server answered with this HTTP error status.
     #[error("{message}")]
     Refused { code: u16, message: String },
-    /// The call may have taken effect.
+    /// No answer came, so the call may or may not have taken effect.
     #[error("{0}")]
     NoAnswer(String),
 }
@@ -25,7 +26,7 @@ impl Error {
         }
     }
 
-    /// Of a listing: the server does not know the kind, as when a CRD is absent.
+    /// For a list or a watch, says whether the server does not know the kind, as when a CRD is absent.
     pub fn is_not_served(&self) -> bool {
         self.code() == Some(404)
     }
@@ -48,10 +49,10 @@ impl From<kube::Error> for Error {
     }
 }
 
-/// Gives up on a call that the server has not answered by its own limit.
+/// Gives up on a call that the server has not answered within its own time limit.
 pub async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
-    match tokio::time::timeout(CALL_LIMIT, call).await {
+    match tokio::time::timeout(CALL_TIMEOUT, call).await {
         Ok(result) => Ok(result?),
-        Err(_) => Err(Error::NoAnswer(format!("no answer in {} s", CALL_LIMIT.as_secs()))),
+        Err(_) => Err(Error::NoAnswer(format!("no answer in {} s", CALL_TIMEOUT.as_secs()))),
     }
 }

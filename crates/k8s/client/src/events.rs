@@ -1,4 +1,4 @@
-//! Kubernetes events.
+//! Records Kubernetes Events.
 
 use k8s_openapi::api::core::v1::{Event, EventSource, ObjectReference};
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Time;
@@ -11,7 +11,7 @@ use crate::{Error, in_time};
 /// Longer messages are cut.
 const MESSAGE_BYTES: usize = 4096;
 
-/// Something to tell whoever describes an object.
+/// An Event to record about an object.
 #[derive(Debug, Clone)]
 pub struct Occurrence {
     pub object: ObjectReference,
@@ -20,7 +20,7 @@ pub struct Occurrence {
     pub message: String,
 }
 
-/// Stores it in the core API group, which is the one that Karpenter's RBAC allows.
+/// Creates the Event in the core API group, which is the one that Karpenter's RBAC allows.
 pub async fn record(client: &Client, component: &str, occurrence: Occurrence) -> Result<(), Error> {
     let Occurrence { object, warning, reason, mut message } = occurrence;
     message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
@@ -42,5 +42,6 @@ pub async fn record(client: &Client, component: &str, occurrence: Occurrence) ->
         reporting_component: Some(component.into()),
         ..Default::default()
     };
-    in_time(api.create(&PostParams::default(), &event)).await.map(drop)
+    in_time(api.create(&PostParams::default(), &event)).await?;
+    Ok(())
 }

@@ -1,17 +1,19 @@
-//! A limit on the rate of calls, which urgent ones pass first.
+//! Limits the rate of calls to the API server, and lets urgent calls go first.
 
 use std::num::NonZeroU32;
 
 use governor::{DefaultDirectRateLimiter, Quota, RateLimiter};
 use tokio::sync::{Mutex, Semaphore, SemaphorePermit};
 
-/// Each call under way takes a connection of its own.
+/// The most calls that may be in flight, since each takes a connection of its own.
 const IN_FLIGHT: usize = 32;
 
+/// A client-side rate limiter with two priorities.
 pub struct Throttle {
     rate: DefaultDirectRateLimiter,
     in_flight: Semaphore,
-    /// Both locks are fair. Ordinary calls line up at `outer`, so only one of them at a time stands at `inner`.
+    /// Both locks are fair. Ordinary calls queue at `outer` first, so an urgent call has at most one of them before it
+    /// at `inner`.
     outer: Mutex<()>,
     inner: Mutex<()>,
 }
@@ -26,7 +28,7 @@ impl Throttle {
         }
     }
 
-    /// Waits for a call's turn. Keep the permit until the call is answered.
+    /// Waits for a call's turn. The caller keeps the permit until the call is answered.
     pub async fn admit(&self, urgent: bool) -> SemaphorePermit<'_> {
         let _outer = if urgent { None } else { Some(self.outer.lock().await) };
         let _inner = self.inner.lock().await;

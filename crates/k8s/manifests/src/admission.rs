@@ -1,50 +1,58 @@
-//! What the API server does to a pod as it is created, for pods that it has not seen.
+//! Does what the API server's admission does to a new pod: it applies LimitRanges, PriorityClasses and RuntimeClasses.
+//!
+//! A pod that exists has been through this. A pod template, or a pod in a manifest, has not.
 
 use std::collections::BTreeMap;
 
 use joiner_model::{Operator, PodSpec, Resources, Selector, Toleration, keys};
 
-use crate::convert::{Amounts, Demands, Draft};
+use crate::convert::{PodRequests, PodSpecDraft, ResourceList};
 
 const SYSTEM_PRIORITIES: [(&str, i32); 2] =
     [("system-cluster-critical", 2_000_000_000), ("system-node-critical", 2_000_001_000)];
 
-/// An object that shapes the pods created after it.
+/// What admission takes from a LimitRange, a PriorityClass or a RuntimeClass.
 #[derive(Debug, Clone, PartialEq)]
-pub enum Rule {
-    /// A LimitRange's requests for containers that name none.
-    DefaultRequests(Amounts),
+pub enum AdmissionRule {
+    /// A LimitRange's requests for containers that state none.
+    DefaultRequests(ResourceList),
     Priority {
         value: i32,
         global_default: bool,
     },
-    Runtime(Runtime),
+    Runtime(RuntimeClassSettings),
 }
 
+/// What a RuntimeClass adds to its pods.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Runtime {
-    pub overhead: Amounts,
+pub struct RuntimeClassSettings {
+    pub overhead: ResourceList,
     pub node_selector: Selector,
     pub tolerations: Vec<Toleration>,
 }
 
+/// The LimitRanges, PriorityClasses and RuntimeClasses that are known.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Admission {
-    /// By namespace, then name.
-    default_requests: BTreeMap<String, BTreeMap<String, Amounts>>,
+    /// The LimitRanges' defaults, by namespace and then by name.
+    default_requests: BTreeMap<String, BTreeMap<String, ResourceList>>,
     priorities: BTreeMap<String, (i32, bool)>,
-    runtimes: BTreeMap<String, Runtime>,
+    runtimes: BTreeMap<String, RuntimeClassSettings>,
 }
 
 impl Admission {
-    pub fn insert(&mut self, namespace: &str, name: &str, rule: Rule) {
+    pub fn insert(&mut self, namespace: &str, name: &str, rule: AdmissionRule) {
         let name = name.to_owned();
         match rule {
-            Rule::DefaultRequests(requests) => {
+            AdmissionRule::DefaultRequests(requests) => {
                 self.default_requests.entry(namespace.to_owned()).or_default().insert(name, requests);
             }
-            Rule::Priority { value, global_default } => drop(self.priorities.insert(name, (value, global_default))),
-            Rule::Runtime(runtime) => drop(self.runtimes.insert(name, runtime)),
+            AdmissionRule::Priority { value, global_default } => {
+                self.priorities.insert(name, (value, global_default));
+            }
+            AdmissionRule::Runtime(runtime) => {
+                self.runtimes.insert(name, runtime);
+            }
         }
     }
 
@@ -58,26 +66,31 @@ impl Admission {
                     }
                 }
             }
-            "PriorityClass" => drop(self.priorities.remove(name)),
-            "RuntimeClass" => drop(self.runtimes.remove(name)),
+            "PriorityClass" => {
+                self.priorities.remove(name);
+            }
+            "RuntimeClass" => {
+                self.runtimes.remove(name);
+            }
             _ => {}
         }
     }
 
-    /// The kind and name of each class that the pod names and that is not known.
-    pub fn missing<'a>(&self, draft: &'a Draft) -> impl Iterator<Item = (&'static str, &'a str)> + use<'a> {
+    /// Returns the kind and name of each PriorityClass or RuntimeClass that the pod needs and that is not known.
+    pub fn missing<'a>(&self, draft: &'a PodSpecDraft) -> impl Iterator<Item = (&'static str, &'a str)> + use<'a> {
         let priority = (draft.priority_class.as_deref())
             .filter(|name| draft.priority.is_none() && self.priority(Some(name)).is_none());
         let runtime = (draft.runtime_class.as_deref())
-            .filter(|name| draft.demands.overhead.is_empty() && !self.runtimes.contains_key(*name));
+            .filter(|name| draft.requests.overhead.is_empty() && !self.runtimes.contains_key(*name));
         priority.map(|name| ("PriorityClass", name)).into_iter().chain(runtime.map(|name| ("RuntimeClass", name)))
     }
 
-    pub fn admit(&self, namespace: &str, mut draft: Draft) -> PodSpec {
-        self.fill_requests(namespace, &mut draft.demands);
+    /// Returns the spec that the pod would have once it is created.
+    pub fn admit(&self, namespace: &str, mut draft: PodSpecDraft) -> PodSpec {
+        self.fill_requests(namespace, &mut draft.requests);
         if let Some(runtime) = draft.runtime_class.as_ref().and_then(|name| self.runtimes.get(name)) {
-            if draft.demands.overhead.is_empty() {
-                draft.demands.overhead = runtime.overhead.clone();
+            if draft.requests.overhead.is_empty() {
+                draft.requests.overhead = runtime.overhead.clone();
             }
             add_new(&mut draft.spec.node_selector.0, &runtime.node_selector.0);
             add_new(&mut draft.spec.tolerations, &runtime.tolerations);
@@ -86,15 +99,15 @@ impl Admission {
         let needs_address = !draft.host_network && runs_on_windows(&draft.spec);
         let mut spec = draft.into_spec();
         if needs_address {
-            // EKS's webhook adds this, so manifests do not show it.
+            // On EKS, a webhook adds this request to Windows pods, so manifests do not show it.
             spec.requests.raise_to(&Resources::from_iter([(keys::WINDOWS_ADDRESS, 1)]));
         }
         spec
     }
 
-    fn fill_requests(&self, namespace: &str, demands: &mut Demands) {
+    fn fill_requests(&self, namespace: &str, requests: &mut PodRequests) {
         for defaults in self.default_requests.get(namespace).into_iter().flat_map(BTreeMap::values) {
-            demands.containers.iter_mut().for_each(|container| container.requests.fill_from(defaults));
+            requests.containers.iter_mut().for_each(|container| container.requests.fill_from(defaults));
         }
     }
 
@@ -110,6 +123,7 @@ pub fn system_priority(class: &str) -> Option<i32> {
     SYSTEM_PRIORITIES.iter().find(|(name, _)| *name == class).map(|(_, value)| *value)
 }
 
+/// Appends the items that the list does not have yet.
 pub fn add_new<T: Clone + PartialEq>(list: &mut Vec<T>, items: &[T]) {
     for item in items {
         if !list.contains(item) {

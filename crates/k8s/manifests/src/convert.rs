@@ -1,13 +1,13 @@
-//! Reads one object, knowing nothing of any other.
+//! Converts one object, without knowing any other.
 
 mod claim;
 mod class;
 mod fields;
 mod node;
 mod pod;
+mod policies;
 mod pool;
 mod requests;
-mod rules;
 mod selector;
 mod settings;
 mod storage;
@@ -16,70 +16,73 @@ mod workload;
 use joiner_model::{Labels, NodeClaim, Object};
 use serde_json::Value;
 
-pub use class::{auto_mode, auto_mode_name, stand_in};
-pub use pod::{Draft, PodDraft};
+pub use class::{auto_mode, auto_mode_name, default_node_class};
+pub use pod::{PodDraft, PodSpecDraft};
 pub use pool::PoolDraft;
-pub use requests::{Amounts, Demands};
+pub use requests::{PodRequests, ResourceList};
 pub use settings::configured;
 pub use workload::{Autoscaler, WorkloadDraft};
 
-use crate::admission::Rule;
+use crate::admission::AdmissionRule;
 use crate::problem::{Result, fail};
 use crate::{Problem, Resource};
 
-/// An object, as far as it can be understood alone.
+/// An object, converted as far as it can be without the other objects.
 #[derive(Debug)]
-pub enum Record {
+pub enum Converted {
     Plain(Object),
     Pod(Box<PodDraft>),
     Workload(Box<WorkloadDraft>),
-    DaemonSet(Box<Draft>),
-    PodTemplate(Box<Draft>),
+    DaemonSet(Box<PodSpecDraft>),
+    PodTemplate(Box<PodSpecDraft>),
     Autoscaler(Autoscaler),
-    Rule(Rule),
+    Admission(AdmissionRule),
     DefaultStorageClass(Object),
     Pool(Box<PoolDraft>),
-    /// One whose node class is no EC2NodeClass, so that another controller looks after it.
+    /// A NodeClaim whose node class is not an EC2NodeClass, so another controller manages it.
     ForeignClaim(Box<NodeClaim>),
     /// The data of Joiner's ConfigMap.
     Config(Labels),
     Skipped,
 }
 
+/// The kind, namespace and name of an object.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Identity {
+pub struct ObjectId {
     pub resource: &'static Resource,
-    /// Empty for a kind that has none.
+    /// The namespace, which is empty for a cluster-scoped kind.
     pub namespace: String,
     pub name: String,
 }
 
-impl Identity {
+impl ObjectId {
     pub fn of(resource: &'static Resource, object: &Value, default_namespace: &str) -> Self {
         let text = |field| object["metadata"][field].as_str().filter(|text| !text.is_empty());
         let namespace = if resource.namespaced { text("namespace").unwrap_or(default_namespace) } else { "" };
         Self { resource, namespace: namespace.to_owned(), name: text("name").unwrap_or_default().to_owned() }
     }
 
-    pub fn blame(&self, problem: Problem) -> Problem {
+    /// Names this object in a problem.
+    pub fn attribute(&self, problem: Problem) -> Problem {
         problem.of(self.resource.kind, &self.namespace, &self.name)
     }
 }
 
-/// An object being read.
-pub struct Source<'a> {
+/// The JSON of the object that is being converted, and the place for its warnings.
+pub struct ObjectReader<'a> {
     namespace: &'a str,
     name: &'a str,
     object: &'a Value,
     warnings: &'a mut Vec<Problem>,
 }
 
-pub fn record(identity: &Identity, object: &Value, warnings: &mut Vec<Problem>) -> Result<Record> {
-    let Identity { resource, namespace, name } = identity;
-    let mut source = Source { namespace, name, object, warnings };
+/// Converts an object of any kind that Joiner reads.
+pub fn convert(identity: &ObjectId, object: &Value, warnings: &mut Vec<Problem>) -> Result<Converted> {
+    let ObjectId { resource, namespace, name } = identity;
+    let mut source = ObjectReader { namespace, name, object, warnings };
     settings::warn_of_misplaced(&mut source, resource.kind);
     match resource.kind {
-        "ConfigMap" if name != joiner_model::CONFIG_MAP => Ok(Record::Skipped),
+        "ConfigMap" if name != joiner_model::CONFIG_MAP => Ok(Converted::Skipped),
         _ if name.is_empty() => fail("metadata.name", "is missing, or is not text"),
         "ConfigMap" => settings::config_map(source),
         "Pod" => pod::pod(source),
@@ -92,12 +95,12 @@ pub fn record(identity: &Identity, object: &Value, warnings: &mut Vec<Problem>) 
         "Job" => workload::job(source),
         "CronJob" => workload::cron_job(source),
         "HorizontalPodAutoscaler" => workload::autoscaler(source),
-        "PodDisruptionBudget" => rules::pod_budget(source),
-        "LimitRange" => rules::limit_range(source),
-        "PriorityClass" => rules::priority_class(source),
-        "RuntimeClass" => rules::runtime_class(source),
-        "Namespace" => rules::namespace(source),
-        "CapacityBuffer" => rules::capacity_buffer(source),
+        "PodDisruptionBudget" => policies::pod_disruption_budget(source),
+        "LimitRange" => policies::limit_range(source),
+        "PriorityClass" => policies::priority_class(source),
+        "RuntimeClass" => policies::runtime_class(source),
+        "Namespace" => policies::namespace(source),
+        "CapacityBuffer" => policies::capacity_buffer(source),
         "Node" => node::node(source),
         "CSINode" => storage::csi_node(source),
         "StorageClass" => storage::class(source),
@@ -109,6 +112,6 @@ pub fn record(identity: &Identity, object: &Value, warnings: &mut Vec<Problem>) 
         "NodeClaim" => claim::claim(source),
         "EC2NodeClass" => class::class(source),
         "NodeClass" => class::auto_mode_class(source),
-        _ => Ok(Record::Skipped),
+        _ => Ok(Converted::Skipped),
     }
 }

@@ -7,23 +7,25 @@ use joiner_model::{DaemonSet, Object, Owner, PodSpec, Settings};
 use serde_json::Value;
 
 use crate::admission::Admission;
-use crate::convert::{self, Draft, Identity, Record};
+use crate::convert::{self, Converted, ObjectId, PodSpecDraft};
 use crate::interner::Interner;
 use crate::problem::Result;
 use crate::{Problem, Resource};
 
-/// One serves all watches: a LimitRange changes what a DaemonSet's pods will ask for.
+/// Turns watched objects into records. All watches share one decoder, because a LimitRange changes what a DaemonSet's
+/// pods will request.
 #[derive(Debug, Default)]
 pub struct Decoder {
     flags: Settings,
     admission: Admission,
-    /// By namespace and name.
-    daemon_sets: BTreeMap<(String, String), Draft>,
+    /// The DaemonSets' templates before admission, by namespace and name.
+    daemon_sets: BTreeMap<(String, String), PodSpecDraft>,
     specs: Interner<PodSpec>,
     owners: Interner<Owner>,
 }
 
-/// With neither objects nor an error, the object is of no concern, or changed no record.
+/// The records that one object changes. With neither records nor an error, the object is of no concern or changed
+/// nothing.
 #[derive(Debug, Default)]
 pub struct Decoded {
     pub objects: Vec<Object>,
@@ -32,24 +34,25 @@ pub struct Decoded {
 }
 
 impl Decoder {
-    /// `flags` are the settings that the ConfigMap is laid over.
+    /// `flags` are the settings from the command line, which the ConfigMap overrides.
     pub fn new(flags: Settings) -> Self {
         Self { flags, ..Self::default() }
     }
 
-    /// Reads an object as the API server sends it. Items of a list name no kind, so it is given apart.
+    /// Reads an object as the API server sends it. The kind is an argument because the items of a list do not name
+    /// theirs.
     pub fn apply(&mut self, kind: &str, object: &Value) -> Decoded {
         let Some(resource) = Resource::named(kind) else { return Decoded::default() };
-        let identity = Identity::of(resource, object, "default");
+        let identity = ObjectId::of(resource, object, "default");
         let mut warnings = Vec::new();
-        let (objects, error) = match salvage(&identity, object, &mut warnings) {
+        let (objects, error) = match convert_leniently(&identity, object, &mut warnings) {
             Ok(record) => (self.objects(&identity, record), None),
-            Err(problem) => (Vec::new(), Some(identity.blame(*problem))),
+            Err(problem) => (Vec::new(), Some(identity.attribute(*problem))),
         };
-        Decoded { objects, warnings: warnings.into_iter().map(|problem| identity.blame(problem)).collect(), error }
+        Decoded { objects, warnings: warnings.into_iter().map(|problem| identity.attribute(problem)).collect(), error }
     }
 
-    /// The other records that change because this object is gone.
+    /// Forgets an object, and returns the other records that change because it is gone.
     pub fn delete(&mut self, kind: &str, namespace: &str, name: &str) -> Vec<Object> {
         match kind {
             "ConfigMap" if name == joiner_model::CONFIG_MAP => vec![Object::Settings(Arc::new(self.flags.clone()))],
@@ -65,42 +68,46 @@ impl Decoder {
         }
     }
 
-    fn objects(&mut self, identity: &Identity, record: Record) -> Vec<Object> {
+    fn objects(&mut self, identity: &ObjectId, record: Converted) -> Vec<Object> {
         let namespace = identity.namespace.clone();
         let name = identity.name.clone();
         let object = match record {
-            Record::Plain(object) | Record::DefaultStorageClass(object) => object,
-            Record::Pod(pod) => Object::Pod(pod.finish(Draft::into_spec, &mut self.specs, &mut self.owners)),
-            Record::Workload(mut workload) => {
+            Converted::Plain(object) | Converted::DefaultStorageClass(object) => object,
+            Converted::Pod(pod) => Object::Pod(pod.finish(PodSpecDraft::into_spec, &mut self.specs, &mut self.owners)),
+            Converted::Workload(mut workload) => {
                 workload.record.template = self.admit(&namespace, workload.template);
                 Object::Workload(Arc::new(workload.record))
             }
-            Record::PodTemplate(draft) => Object::PodTemplate { spec: self.admit(&namespace, *draft), namespace, name },
-            Record::DaemonSet(draft) => {
+            Converted::PodTemplate(draft) => {
+                Object::PodTemplate { spec: self.admit(&namespace, *draft), namespace, name }
+            }
+            Converted::DaemonSet(draft) => {
                 self.daemon_sets.insert((namespace.clone(), name.clone()), (*draft).clone());
                 Object::DaemonSet(DaemonSet { spec: self.admit(&namespace, *draft), namespace, name })
             }
-            Record::Rule(rule) => {
+            Converted::Admission(rule) => {
                 self.admission.insert(&namespace, &name, rule);
                 return self.daemon_sets_in(&namespace);
             }
-            Record::Pool(pool) if pool.class_group == crate::resource::KARPENTER_AWS => {
+            Converted::Pool(pool) if pool.class_group == crate::resource::KARPENTER_AWS => {
                 Object::NodePool(Arc::new(pool.record))
             }
-            Record::Config(config) => Object::Settings(Arc::new(convert::configured(&self.flags, &config))),
-            Record::Pool(_) | Record::ForeignClaim(_) | Record::Autoscaler(_) | Record::Skipped => return Vec::new(),
+            Converted::Config(config) => Object::Settings(Arc::new(convert::configured(&self.flags, &config))),
+            Converted::Pool(_) | Converted::ForeignClaim(_) | Converted::Autoscaler(_) | Converted::Skipped => {
+                return Vec::new();
+            }
         };
         vec![object]
     }
 
-    fn admit(&mut self, namespace: &str, draft: Draft) -> Arc<PodSpec> {
+    fn admit(&mut self, namespace: &str, draft: PodSpecDraft) -> Arc<PodSpec> {
         self.specs.share(self.admission.admit(namespace, draft))
     }
 
-    /// Those of all namespaces if it is empty.
+    /// Admits the DaemonSets of a namespace again, or those of all namespaces if `scope` is empty.
     fn daemon_sets_in(&mut self, scope: &str) -> Vec<Object> {
         let within = self.daemon_sets.iter().filter(|((namespace, _), _)| scope.is_empty() || namespace == scope);
-        let readmit = |((namespace, name), draft): (&(String, String), &Draft)| {
+        let readmit = |((namespace, name), draft): (&(String, String), &PodSpecDraft)| {
             let spec = self.specs.share(self.admission.admit(namespace, draft.clone()));
             Object::DaemonSet(DaemonSet { namespace: namespace.clone(), name: name.clone(), spec })
         };
@@ -108,11 +115,11 @@ impl Decoder {
     }
 }
 
-/// Reads an object that must not vanish from view, leaving out what cannot be read of it. A node that seems gone
-/// would lose its instance, and a budget that seems gone would protect nothing.
-fn salvage(identity: &Identity, object: &Value, warnings: &mut Vec<Problem>) -> Result<Record> {
+/// Converts an object. For the kinds that must not vanish from view, it leaves out the fields that cannot be read: a
+/// node that seems gone would lose its instance, and a PodDisruptionBudget that seems gone would protect nothing.
+fn convert_leniently(identity: &ObjectId, object: &Value, warnings: &mut Vec<Problem>) -> Result<Converted> {
     const MOST_FIELDS: usize = 32;
-    let mut record = convert::record(identity, object, warnings);
+    let mut record = convert::convert(identity, object, warnings);
     if record.is_ok() || !["Node", "NodeClaim", "Pod", "PodDisruptionBudget"].contains(&identity.resource.kind) {
         return record;
     }
@@ -123,7 +130,7 @@ fn salvage(identity: &Identity, object: &Value, warnings: &mut Vec<Problem>) -> 
             break;
         }
         warnings.push(Problem::at(&problem.field, format_args!("{}; ignored", problem.message)));
-        record = convert::record(identity, &object, &mut Vec::new());
+        record = convert::convert(identity, &object, &mut Vec::new());
     }
     record
 }

@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 const FIRST_SWEEP: usize = 1024;
 
+/// A set of shared values, which forgets those that nobody else holds.
 #[derive(Debug, Default)]
 pub struct Interner<T> {
     known: HashSet<Arc<T>>,
@@ -36,7 +37,9 @@ mod tests {
     fn forgets_only_what_nobody_holds() {
         let mut interner = Interner::default();
         let held = interner.share(0);
-        (1..100_000).for_each(|number| drop(interner.share(number)));
+        for number in 1..100_000 {
+            interner.share(number);
+        }
         assert!(interner.known.len() <= FIRST_SWEEP);
         assert!(Arc::ptr_eq(&held, &interner.share(0)));
     }

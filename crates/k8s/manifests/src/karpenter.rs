@@ -1,4 +1,4 @@
-//! Tells a pod of Karpenter's controller from all others, and reads which Lease it stands for.
+//! Recognises a pod of Karpenter's controller, and reads which Lease it uses.
 
 use joiner_apimachinery::json::{self, items, text};
 use serde_json::Value;
@@ -8,9 +8,9 @@ pub const DEFAULT_LEASE: &str = "karpenter-leader-election";
 /// A Karpenter whose container is running.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Karpenter {
-    /// Namespace and name. `None` if it acts without one.
+    /// The Lease's namespace and name, or `None` if leader election is off.
     pub lease: Option<(String, String)>,
-    /// `None` if the pod does not spell it out.
+    /// The cluster that it manages, or `None` if the pod does not state it.
     pub cluster_name: Option<String>,
 }
 
@@ -25,14 +25,14 @@ impl Karpenter {
         let name = option(container, "leader-election-name").unwrap_or(DEFAULT_LEASE);
         let alone = has_switch(container, "disable-leader-election");
         Some(Self {
-            lease: (!alone).then(|| (namespace.to_owned(), name.to_owned())),
+            lease: if alone { None } else { Some((namespace.to_owned(), name.to_owned())) },
             cluster_name: option(container, "cluster-name").map(str::to_owned),
         })
     }
 }
 
-/// Karpenter's container in a pod or a pod template.
-/// Joiner's own pods may carry Karpenter's name and variables, and are told by their `part-of` label.
+/// Finds Karpenter's container in a pod or a pod template. Joiner's own pods may carry Karpenter's name and variables,
+/// so they are ruled out by their `part-of` label.
 pub fn controller(pod: &Value) -> Option<&Value> {
     let label = |key: &str| pod["metadata"]["labels"][key].as_str();
     if label("app.kubernetes.io/part-of") == Some("joiner") {
@@ -53,7 +53,7 @@ fn words(container: &Value) -> impl Iterator<Item = &str> {
     items(&container["command"]).chain(items(&container["args"])).filter_map(Value::as_str)
 }
 
-/// A flag's value, or else that of its variable.
+/// Returns the value of one of Karpenter's flags, or else that of the matching environment variable.
 pub fn option<'a>(container: &'a Value, flag: &str) -> Option<&'a str> {
     let mut words = words(container);
     while let Some(word) = words.next() {
@@ -66,6 +66,7 @@ pub fn option<'a>(container: &'a Value, flag: &str) -> Option<&'a str> {
     variable(container, &flag.to_uppercase().replace('-', "_")).filter(|value| !value.is_empty())
 }
 
+/// Says whether one of Karpenter's boolean flags is on.
 pub fn has_switch(container: &Value, flag: &str) -> bool {
     words(container).any(|word| word.trim_start_matches('-') == flag)
         || option(container, flag).is_some_and(|value| ["true", "t", "1"].contains(&&*value.to_lowercase()))

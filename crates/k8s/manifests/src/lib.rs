@@ -1,4 +1,4 @@
-//! Resource types, and how manifests and API objects become the model.
+//! Turns manifests and API objects into the model's records, and records back into JSON. It also defines the CRDs.
 //!
 //! ```text
 //! watch event ──────────────────────> convert ──> Decoder ────> model::Object

@@ -1,15 +1,16 @@
-//! What is wrong with the input, and where.
+//! Says what is wrong with the input, and where.
 
 use std::fmt::{self, Display};
 
+/// A warning or an error about the input, with its file, line, object and field.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Problem {
-    /// Empty for an object that came from no file.
+    /// The file's name, which is empty for an object that came from no file.
     pub file: String,
     pub line: Option<usize>,
-    /// Such as `Deployment shop/web`.
+    /// The object, such as `Deployment shop/web`.
     pub object: String,
-    /// Such as `spec.template.spec.containers[0].resources`.
+    /// The field, such as `spec.template.spec.containers[0].resources`.
     pub field: String,
     pub message: String,
 }
@@ -23,7 +24,7 @@ impl Problem {
         Self { field: field.to_string(), message: message.to_string(), ..Self::default() }
     }
 
-    /// The same problem, as seen from the object that holds `parent`.
+    /// Puts `parent` before the path of the field.
     pub(crate) fn under(mut self, parent: impl Display) -> Self {
         let dot = if self.field.is_empty() || self.field.starts_with('[') { "" } else { "." };
         self.field = format!("{parent}{dot}{}", self.field);
@@ -49,13 +50,14 @@ impl Display for Problem {
 
 impl std::error::Error for Problem {}
 
-/// Boxed, because every conversion returns one and nearly none fails.
+/// The result of a conversion. The error is boxed, because nearly no conversion fails.
 pub(crate) type Result<T> = std::result::Result<T, Box<Problem>>;
 
 pub(crate) fn fail<T>(field: impl Display, message: impl Display) -> Result<T> {
     Err(Box::new(Problem::at(field, message)))
 }
 
+/// Puts a parent's path before the field of an error.
 pub(crate) trait Under<T> {
     fn under(self, parent: impl Display) -> Result<T>;
 }
@@ -81,14 +83,15 @@ pub(crate) fn each<T, U>(
     Ok(converted)
 }
 
-/// Whether the text holds something that a template engine or a person was meant to fill in.
+/// Says whether the text holds something that a template engine or a person was meant to fill in.
 pub(crate) fn has_placeholder(text: &str) -> bool {
     let encloses = |open, close| text.split_once(open).is_some_and(|(_, rest)| rest.contains(close));
     let names_variable = text.split('$').skip(1).any(|rest| rest.starts_with(|c: char| c.is_ascii_alphabetic()));
     names_variable || encloses("${", "}") || encloses("$(", ")") || encloses("{{", "}}") || encloses("<", ">")
 }
 
-/// The name among `known` that `written` is probably a misspelling of, as a question to append to a message.
+/// Returns "; did you mean NAME?" if `written` is probably a misspelling of a name in `known`, and else an empty
+/// string.
 pub(crate) fn suggestion<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let written = written.to_lowercase();
     let plausible = known.into_iter().filter(|name| name.len().abs_diff(written.len()) <= 2);

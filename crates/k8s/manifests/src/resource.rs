@@ -1,16 +1,17 @@
-//! The kinds that are read, and where the API server has them.
+//! Lists the kinds that Joiner reads, and where the API server has them.
 
 use joiner_model::{Kind, ObjectKey};
 
+/// A kind of object, and its place in the API.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Resource {
-    /// Empty for the core group.
+    /// The API group, which is empty for the core group.
     pub group: &'static str,
     pub version: &'static str,
     pub kind: &'static str,
     pub plural: &'static str,
     pub namespaced: bool,
-    /// `None` for a kind that only shapes other objects.
+    /// The kind of record that an object becomes, or `None` if it only shapes other objects.
     pub record: Option<Kind>,
 }
 
@@ -19,7 +20,7 @@ pub(crate) const KARPENTER_AWS: &str = "karpenter.k8s.aws";
 pub(crate) const AUTO_MODE: &str = "eks.amazonaws.com";
 const STORAGE: &str = "storage.k8s.io";
 
-/// What the controller watches. Of ConfigMaps, only [`joiner_model::CONFIG_MAP`] is read.
+/// The kinds that the controller watches. Of ConfigMaps, only [`joiner_model::CONFIG_MAP`] is read.
 pub const RESOURCES: &[Resource] = &[
     global("", "v1", "Namespace", "namespaces", Some(Kind::Namespace)),
     namespaced("", "v1", "ConfigMap", "configmaps", Some(Kind::Settings)),
@@ -47,7 +48,7 @@ pub const RESOURCES: &[Resource] = &[
     namespaced("", "v1", "Pod", "pods", Some(Kind::Pod)),
 ];
 
-/// What [`crate::Manifests`] reads beside [`RESOURCES`].
+/// The kinds that [`crate::Manifests`] reads besides [`RESOURCES`].
 pub const PREVIEW_RESOURCES: &[Resource] = &[
     namespaced("", "v1", "ReplicationController", "replicationcontrollers", None),
     namespaced("batch", "v1", "CronJob", "cronjobs", None),
@@ -82,7 +83,7 @@ impl Resource {
         if self.group.is_empty() { self.version.to_owned() } else { format!("{}/{}", self.group, self.version) }
     }
 
-    /// The key of the record that an object of this kind becomes.
+    /// Returns the key of the record that an object of this kind becomes.
     pub fn key(&self, namespace: &str, name: &str) -> Option<ObjectKey> {
         self.record.map(|kind| match kind {
             Kind::Settings => ObjectKey::settings(),

@@ -1,4 +1,5 @@
-//! Karpenter's kinds as they are written and stored. Their doc comments become the descriptions in the CRDs.
+//! Declares Karpenter's kinds as they are written and stored. Doc comments here become the descriptions in the CRDs,
+//! unless `description = ""` keeps one out.
 //!
 //! The schemas accept and keep whatever Karpenter's do, so that either set of CRDs can replace the other. The Rust
 //! types ask for less than the schemas: a manifest that lacks what only a launch needs can still be planned.

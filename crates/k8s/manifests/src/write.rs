@@ -1,4 +1,5 @@
-//! Records as the JSON that the API server takes. A status is the whole value of the object's `status`.
+//! Writes records as the JSON that the API server takes. Each status function returns the whole value of an object's
+//! `status`.
 
 use joiner_model::{
     BufferStatus, ClaimStatus, Condition, Conditions, Node, NodeClaim, NodeClassStatus, PoolStatus, Resources,
@@ -11,14 +12,17 @@ use crate::resource::KARPENTER_AWS;
 const MAX_REASON_CHARS: usize = 1024;
 const MAX_MESSAGE_CHARS: usize = 32_768;
 
-/// A claim to create: its metadata and its spec.
+/// Writes the metadata and spec of a NodeClaim that is to be created.
 pub fn claim(claim: &NodeClaim) -> Value {
     let template = &claim.template;
     let finalizers: Vec<_> = (claim.other_finalizers.iter().map(String::as_str))
         .chain(claim.finalizer.then_some(keys::TERMINATION_FINALIZER))
         .collect();
     let owners = claim.pool().zip(claim.pool_uid.as_ref().filter(|uid| !uid.is_empty())).map(|(name, uid)| {
-        json!([{"apiVersion": "karpenter.sh/v1", "kind": "NodePool", "name": name, "uid": uid, "blockOwnerDeletion": true}])
+        json!([{
+            "apiVersion": "karpenter.sh/v1", "kind": "NodePool",
+            "name": name, "uid": uid, "blockOwnerDeletion": true,
+        }])
     });
     let mut spec = without_blanks(json!({
         "nodeClassRef": {"group": KARPENTER_AWS, "kind": "EC2NodeClass", "name": template.node_class},
@@ -86,12 +90,12 @@ pub fn buffer_status(status: &BufferStatus) -> Value {
     }))
 }
 
-/// As a kubelet reports it.
+/// Writes a Node's status as a kubelet reports it.
 pub fn node_status(node: &Node) -> Value {
     let condition = |condition: &Condition| {
         json!({
             "type": condition.kind,
-            "status": truth(condition.status),
+            "status": condition_status(condition.status),
             "reason": condition.reason,
             "message": condition.message,
             "lastTransitionTime": time(condition.since),
@@ -108,12 +112,13 @@ pub fn quantities(resources: &Resources) -> Value {
     json!(resources.to_quantities())
 }
 
-/// Those of a custom resource. Reasons and messages are cut to the schema, so that no text can make a write fail.
+/// Writes the conditions of a custom resource. Reasons and messages are cut to fit the schema, so that no text can make
+/// a write fail.
 pub fn conditions(conditions: &Conditions) -> Value {
     let condition = |condition: &Condition| {
         json!({
             "type": condition.kind,
-            "status": truth(condition.status),
+            "status": condition_status(condition.status),
             "reason": reason(condition),
             "message": condition.message.chars().take(MAX_MESSAGE_CHARS).collect::<String>(),
             "lastTransitionTime": time(condition.since),
@@ -133,7 +138,7 @@ fn reason(condition: &Condition) -> String {
     }
 }
 
-fn truth(status: Option<bool>) -> &'static str {
+fn condition_status(status: Option<bool>) -> &'static str {
     status.map_or("Unknown", |holds| if holds { "True" } else { "False" })
 }
 
@@ -142,7 +147,7 @@ fn time(at: Timestamp) -> String {
     format!("{at:.0}")
 }
 
-/// Leaves out the object's own fields that hold nothing.
+/// Removes the top-level fields that are null or empty.
 fn without_blanks(mut object: Value) -> Value {
     if let Some(fields) = object.as_object_mut() {
         fields.retain(|_, value| match value {

@@ -1,4 +1,4 @@
-//! The stand-ins' calls to the API server.
+//! Makes the stand-in kubelets' calls to the API server.
 
 use std::time::Duration;
 
@@ -9,6 +9,7 @@ use serde_json::Value;
 const RETRY: Duration = Duration::from_secs(1);
 const RATE: std::num::NonZeroU32 = std::num::NonZeroU32::new(500).unwrap();
 
+/// A rate-limited client that reads and writes plain JSON.
 pub struct Api {
     pub client: Client,
     throttle: Throttle,
@@ -29,12 +30,13 @@ impl Api {
 
     async fn send(&self, request: Result<http::Request<Vec<u8>>, kube::core::request::Error>) -> Result<Value, Error> {
         let request = request.map_err(kube::Error::BuildRequest)?;
-        // A node whose heartbeat waits behind a thousand pods would be taken for dead.
+        // Calls about pods yield to all others, since a node whose heartbeat waits behind a thousand pods would be
+        // taken for dead.
         let _permit = self.throttle.admit(!request.uri().path().contains("/pods/")).await;
         in_time(self.client.request(request)).await
     }
 
-    /// Gives the stored object, whether or not it was there before.
+    /// Creates the object unless it exists, and returns it as stored.
     pub async fn ensure(&self, collection: &Collection, object: &Value) -> Result<Value, Error> {
         let requests = collection.requests();
         match self.send(requests.create(&PostParams::default(), object.to_string().into())).await {
@@ -59,8 +61,8 @@ impl Api {
     }
 }
 
-/// Repeats `attempt` until it succeeds or its object is gone.
-pub async fn persist<T, F: Future<Output = Result<T, Error>>>(name: &str, attempt: impl Fn() -> F) -> Option<T> {
+/// Repeats `attempt` until it succeeds. Returns `None` if the object is gone.
+pub async fn retry<T, F: Future<Output = Result<T, Error>>>(name: &str, attempt: impl Fn() -> F) -> Option<T> {
     let mut errors = LogOnChange::default();
     loop {
         match attempt().await {

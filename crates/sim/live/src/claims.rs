@@ -1,4 +1,4 @@
-//! Kubelets for instances that live in some other cloud, such as moto.
+//! Runs stand-in kubelets for instances that some other cloud has launched, such as moto.
 
 use std::pin::pin;
 
@@ -57,7 +57,7 @@ fn terminated(mut machine: Machine) -> Machine {
     machine
 }
 
-/// None until the claim says what was launched.
+/// Returns `None` until the claim has a provider ID and a zone.
 fn machine_of(claim: &NodeClaim) -> Option<Machine> {
     let id = claim.status.provider_id.as_deref().and_then(instance_id)?;
     let mut node = Node {

@@ -1,4 +1,4 @@
-//! The simulated cloud on the real clock, kept in a file so that its instances outlive the controller.
+//! Runs the simulated cloud on the real clock, and keeps it in a file so that its instances outlive the controller.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -19,10 +19,11 @@ use crate::kubelets::Kubelets;
 const TICK: Duration = Duration::from_millis(100);
 const LONG_POLL: Duration = Duration::from_secs(20);
 
+/// A cloud provider for the real controller that launches simulated instances.
 pub struct SimulatedCloud {
-    cloud: Shared,
+    cloud: SharedCloud,
     file: PathBuf,
-    /// Without one, this cloud only looks at the machines that another process runs.
+    /// Without a client, this cloud only reads the machines that another process runs.
     client: Option<Client>,
     running: OnceCell<AbortOnDropHandle<()>>,
     /// When the last save began.
@@ -30,19 +31,19 @@ pub struct SimulatedCloud {
 }
 
 #[derive(Clone)]
-struct Shared(Arc<Mutex<SimCloud>>);
+struct SharedCloud(Arc<Mutex<SimCloud>>);
 
-impl Shared {
+impl SharedCloud {
     fn lock(&self) -> MutexGuard<'_, SimCloud> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
 
 impl SimulatedCloud {
-    /// Its machines join the cluster of `client`. They stay still until the first call, which only a leader makes.
-    /// Without a client it changes neither the file nor any cluster.
+    /// Opens the cloud that `file` holds. Its machines join the cluster of `client`, but not before the first call,
+    /// which only a leader makes. Without a client it changes neither the file nor any cluster.
     pub fn open(cloud: SimCloud, file: PathBuf, client: Option<Client>) -> io::Result<Self> {
-        let cloud = Shared(Arc::new(Mutex::new(cloud)));
+        let cloud = SharedCloud(Arc::new(Mutex::new(cloud)));
         let opened = Self { cloud, file, client, running: OnceCell::new(), saved: Instant::now().into() };
         opened.load()?;
         Ok(opened)
@@ -92,7 +93,7 @@ impl SimulatedCloud {
         Ok(reply)
     }
 
-    /// Calls that wait here together share one write.
+    /// Writes the file. Calls that wait here together share one write.
     async fn save(&self) -> io::Result<()> {
         let changed = Instant::now();
         let mut saved = self.saved.lock().await;
@@ -100,22 +101,22 @@ impl SimulatedCloud {
             let began = Instant::now();
             let cloud = self.cloud.clone();
             let file = self.file.clone();
-            tokio::task::spawn_blocking(move || replace(&file, &{ cloud.lock().save() })).await??;
+            tokio::task::spawn_blocking(move || write_atomically(&file, &{ cloud.lock().save() })).await??;
             *saved = began;
         }
         Ok(())
     }
 }
 
-fn replace(file: &Path, text: &str) -> io::Result<()> {
+fn write_atomically(file: &Path, text: &str) -> io::Result<()> {
     let mut draft = tempfile::NamedTempFile::new_in(file.parent().unwrap_or(Path::new(".")))?;
     draft.write_all(text.as_bytes())?;
     draft.persist(file)?;
     Ok(())
 }
 
-/// Lets the cloud's time pass, and tells each kubelet what becomes of its machine.
-async fn run(cloud: Shared, client: Client) {
+/// Advances the cloud's clock, and tells each kubelet what becomes of its machine.
+async fn run(cloud: SharedCloud, client: Client) {
     let kubelets = Kubelets::start(client);
     loop {
         {

@@ -1,4 +1,5 @@
-//! One task for each machine's Node, for each pod that has to start or stop, and for each volume to make.
+//! Runs the stand-in kubelets: one task for each Node, for each pod that has to start or stop, and for each volume to
+//! provision.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -12,10 +13,10 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
 
 use crate::api::{Api, pods};
-use crate::pod::Chore;
+use crate::pod::PodAction;
 use crate::{node, volume};
 
-/// They stop when this is dropped.
+/// The stand-in kubelets of all machines. They stop when this is dropped.
 pub struct Kubelets {
     shared: Arc<Shared>,
     _stop: DropGuard,
@@ -23,7 +24,7 @@ pub struct Kubelets {
 
 struct Shared {
     api: Api,
-    /// By node name. A node that is not ours has a machine that stays [`Stage::Booting`].
+    /// The machines by node name. A node that is not ours has a machine that stays [`Stage::Booting`].
     machines: Mutex<HashMap<String, watch::Sender<Machine>>>,
     stop: CancellationToken,
 }
@@ -33,7 +34,7 @@ impl Shared {
         self.machines.lock().unwrap_or_else(PoisonError::into_inner).entry(node.to_owned()).or_default().clone()
     }
 
-    /// Waits for ever if the node is not ours.
+    /// Waits until the node is ready, and returns its zone. It waits for ever if the node is not ours.
     async fn zone_once_ready(&self, node: &str) -> String {
         let mut machines = self.machine(node).subscribe();
         let ready = machines.wait_for(|machine| matches!(machine.stage, Stage::Ready | Stage::Settled)).await;
@@ -45,12 +46,12 @@ impl Kubelets {
     pub fn start(client: Client) -> Self {
         let stop = CancellationToken::new();
         let shared = Arc::new(Shared { api: Api::new(client), machines: Mutex::default(), stop: stop.clone() });
-        tokio::spawn(stop.clone().run_until_cancelled_owned(tend_pods(shared.clone())));
-        tokio::spawn(stop.clone().run_until_cancelled_owned(tend_volumes(shared.clone())));
+        tokio::spawn(stop.clone().run_until_cancelled_owned(sync_pods(shared.clone())));
+        tokio::spawn(stop.clone().run_until_cancelled_owned(provision_volumes(shared.clone())));
         Self { shared, _stop: stop.drop_guard() }
     }
 
-    /// Tells of a machine that is new or has changed.
+    /// Passes on the state of a machine, and starts its kubelet if it is new.
     pub fn update(&self, machine: Machine) {
         let channel = self.shared.machine(&machine.node_name);
         let is_new = channel.send_replace(machine).node_name.is_empty();
@@ -63,7 +64,7 @@ impl Kubelets {
     }
 }
 
-async fn tend_volumes(shared: Arc<Shared>) {
+async fn provision_volumes(shared: Arc<Shared>) {
     let mut tasks = HashMap::new();
     let mut changes = pin!(joiner_k8s_client::watch(shared.api.client.clone(), volume::claims()));
     while let Some(change) = changes.next().await {
@@ -83,35 +84,35 @@ async fn tend_volumes(shared: Arc<Shared>) {
     }
 }
 
-async fn tend_pods(shared: Arc<Shared>) {
-    let mut chores: Store<(Chore, AbortOnDropHandle<()>), String> = Store::default();
+async fn sync_pods(shared: Arc<Shared>) {
+    let mut actions: Store<(PodAction, AbortOnDropHandle<()>), String> = Store::default();
     let mut changes = pin!(joiner_k8s_client::watch(shared.api.client.clone(), pods().with_fields("spec.nodeName!=")));
     while let Some(change) = changes.next().await {
-        let (chore, pod) = match change {
-            Change::Applied(pod) => (Chore::of(&pod), pod),
+        let (action, pod) = match change {
+            Change::Applied(pod) => (PodAction::of(&pod), pod),
             Change::Deleted(pod) => (None, pod),
             Change::ListStarted => {
-                chores.start_list();
+                actions.start_list();
                 continue;
             }
             Change::ListDone => {
-                chores.finish_list();
+                actions.finish_list();
                 continue;
             }
             Change::Failed(_) => continue,
         };
         let uid = json::uid(&pod).to_owned();
-        let Some(chore) = chore else {
-            chores.remove(&uid);
+        let Some(action) = action else {
+            actions.remove(&uid);
             continue;
         };
-        if chores.refresh(&uid).is_none_or(|(begun, _)| *begun != chore) {
+        if actions.refresh(&uid).is_none_or(|(begun, _)| *begun != action) {
             let shared = shared.clone();
             let task = tokio::spawn(async move {
                 shared.zone_once_ready(pod::node_name(&pod)).await;
-                chore.run(&shared.api, &pod).await;
+                action.run(&shared.api, &pod).await;
             });
-            chores.insert(uid, (chore, AbortOnDropHandle::new(task)));
+            actions.insert(uid, (action, AbortOnDropHandle::new(task)));
         }
     }
 }

@@ -1,4 +1,5 @@
-//! The simulated cloud and stand-in kubelets, attached to a real API server.
+//! Attaches the simulated cloud and stand-in kubelets to a real API server, so that the real controller can run without
+//! AWS.
 
 mod api;
 mod claims;

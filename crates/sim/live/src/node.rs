@@ -1,4 +1,4 @@
-//! What a kubelet, and the daemons beside it, do to their Node.
+//! Does to a Node what its kubelet, and the daemons beside it, would do.
 
 use std::time::Duration;
 
@@ -12,18 +12,18 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::timeout;
 
-use crate::api::{Api, nodes, persist};
+use crate::api::{Api, nodes, retry};
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
 
-/// Keeps the Node in step with the machine, until that is terminated.
+/// Keeps the Node in step with the machine, until the machine is terminated.
 pub async fn run(api: &Api, mut machines: watch::Receiver<Machine>) {
     loop {
         let machine = machines.borrow_and_update().clone();
         let name = &machine.node_name;
         if machine.instance.state == InstanceState::Terminated {
-            // This is the cloud controller's part.
-            persist(name, async || api.delete(&nodes(), name, &DeleteParams::default()).await).await;
+            // In a real cluster, the cloud controller manager deletes the Node.
+            retry(name, async || api.delete(&nodes(), name, &DeleteParams::default()).await).await;
             return;
         }
         if machine.stage == Stage::Off {
@@ -32,22 +32,22 @@ pub async fn run(api: &Api, mut machines: watch::Receiver<Machine>) {
                 "reason": "KubeletNotReady", "message": "node is shutting down",
             });
             let patch = json!({"status": {"conditions": [condition]}});
-            persist(name, async || api.patch_status(&nodes(), name, &patch).await).await;
+            retry(name, async || api.patch_status(&nodes(), name, &patch).await).await;
         }
         let node = machine.node();
         if let Some(node) = &node {
-            persist(name, || report(api, &machine, node)).await;
+            retry(name, || report(api, &machine, node)).await;
         }
         while timeout(HEARTBEAT, machines.changed()).await.is_err() {
             if node.is_some() {
-                let patch = json!({"spec": {"renewTime": micro_time()}});
-                persist(name, async || api.patch(&leases(), name, &patch).await).await;
+                let patch = json!({"spec": {"renewTime": micro_time_now()}});
+                retry(name, async || api.patch(&leases(), name, &patch).await).await;
             }
         }
     }
 }
 
-/// The name of a pool's node that a real kubelet runs, if there is one. A simulated cloud would not know its instance.
+/// Finds a NodePool's node that a real kubelet runs. The simulated cloud would not know that node's instance.
 pub async fn find_real_node(client: &Client) -> Result<Option<String>, Error> {
     let mut found = None;
     let note = |node: Value| {
@@ -58,6 +58,7 @@ pub async fn find_real_node(client: &Client) -> Result<Option<String>, Error> {
     joiner_k8s_client::list(client, &nodes().with_labels(keys::NODE_POOL), note).await.map(|()| found)
 }
 
+/// Registers the Node and its Lease, and writes the Node's status.
 async fn report(api: &Api, machine: &Machine, node: &Node) -> Result<(), Error> {
     let name = &node.name;
     let mut status = joiner_k8s_manifests::write::node_status(node);
@@ -71,7 +72,7 @@ async fn report(api: &Api, machine: &Machine, node: &Node) -> Result<(), Error> 
     let stored = api.ensure(&nodes(), &registration).await?;
     let owner = json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": stored["metadata"]["uid"]});
     let metadata = json!({"name": name, "ownerReferences": [owner]});
-    let lease = json!({"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": micro_time()});
+    let lease = json!({"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": micro_time_now()});
     api.ensure(&leases(), &json!({"metadata": metadata, "spec": lease})).await?;
     if machine.stage == Stage::Settled {
         let limits = machine.kubelet.volume_limits.iter();
@@ -83,14 +84,15 @@ async fn report(api: &Api, machine: &Machine, node: &Node) -> Result<(), Error> 
     }
     let stored = api.patch_status(&nodes(), name, &json!({"status": status})).await?;
     if machine.stage == Stage::Settled {
-        lift(api, name, &stored, &machine.kubelet.startup_taints).await?;
+        remove_taints(api, name, &stored, &machine.kubelet.startup_taints).await?;
     }
     Ok(())
 }
 
-async fn lift(api: &Api, name: &str, stored: &Value, lifted: &[Taint]) -> Result<(), Error> {
+/// Removes the startup taints, as the daemons that own them would.
+async fn remove_taints(api: &Api, name: &str, stored: &Value, removed: &[Taint]) -> Result<(), Error> {
     let taints = json::items(&stored["spec"]["taints"]).as_slice();
-    let stays = |taint: &&Value| !Taint::deserialize(*taint).is_ok_and(|taint| lifted.contains(&taint));
+    let stays = |taint: &&Value| !Taint::deserialize(*taint).is_ok_and(|taint| removed.contains(&taint));
     let kept: Vec<&Value> = taints.iter().filter(stays).collect();
     if kept.len() < taints.len() {
         let version = &stored["metadata"]["resourceVersion"];
@@ -103,6 +105,6 @@ fn leases() -> Collection {
     Collection::new("coordination.k8s.io", "v1", "Lease", "leases").in_namespace("kube-node-lease")
 }
 
-fn micro_time() -> String {
+fn micro_time_now() -> String {
     format!("{:.6}", Timestamp::now())
 }

@@ -1,4 +1,4 @@
-//! What a kubelet does to a pod. No container runs.
+//! Does to a pod what its kubelet would do, but runs no container.
 
 use std::time::Duration;
 
@@ -8,18 +8,19 @@ use joiner_model::Timestamp;
 use kube::api::{DeleteParams, Preconditions};
 use serde_json::{Value, json};
 
-use crate::api::{Api, persist, pods};
+use crate::api::{Api, pods, retry};
 
 /// A pod takes this long to start or to stop, so that disruption budgets have something to hold back.
 const DELAY: Duration = Duration::from_millis(500);
 
+/// What a kubelet has yet to do to a pod.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Chore {
+pub enum PodAction {
     Start,
     Stop,
 }
 
-impl Chore {
+impl PodAction {
     pub fn of(pod: &Value) -> Option<Self> {
         if json::is_deleting(pod) {
             Some(Self::Stop)
@@ -37,12 +38,12 @@ impl Chore {
         match self {
             Self::Start => {
                 let patch = json!({"metadata": {"uid": json::uid(pod)}, "status": running(pod)});
-                persist(name, || api.patch_status(&pods, name, &patch)).await;
+                retry(name, || api.patch_status(&pods, name, &patch)).await;
             }
             Self::Stop => {
                 let this_one = Preconditions { uid: Some(json::uid(pod).to_owned()), resource_version: None };
                 let params = DeleteParams::default().grace_period(0).preconditions(this_one);
-                persist(name, || api.delete(&pods, name, &params)).await;
+                retry(name, || api.delete(&pods, name, &params)).await;
             }
         }
     }

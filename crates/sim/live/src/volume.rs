@@ -1,16 +1,16 @@
-//! What a CSI provisioner does for a claim whose pod has been given a node. No disk is made.
+//! Does what a CSI provisioner would do for a claim whose pod has been given a node, but makes no disk.
 
 use joiner_k8s_client::{Collection, json};
 use joiner_model::keys;
 use serde_json::{Value, json};
 
-use crate::api::{Api, persist};
+use crate::api::{Api, retry};
 
 pub fn claims() -> Collection {
     Collection::new("", "v1", "PersistentVolumeClaim", "persistentvolumeclaims")
 }
 
-/// The node that kube-scheduler has chosen, if the claim still waits for its volume.
+/// Returns the node that kube-scheduler has chosen, if the claim still waits for its volume.
 pub fn selected_node(claim: &Value) -> Option<&str> {
     if !claim["spec"]["volumeName"].is_null() || !provisioner(claim).is_string() {
         return None;
@@ -22,7 +22,7 @@ fn provisioner(claim: &Value) -> &Value {
     &claim["metadata"]["annotations"]["volume.kubernetes.io/storage-provisioner"]
 }
 
-/// kube-controller-manager then binds the two.
+/// Creates the claim's PersistentVolume. kube-controller-manager then binds the two.
 pub async fn provision(api: &Api, claim: &Value, zone: &str) {
     let metadata = &claim["metadata"];
     let spec = &claim["spec"];
@@ -41,5 +41,5 @@ pub async fn provision(api: &Api, claim: &Value, zone: &str) {
         },
     });
     let volumes = Collection::new("", "v1", "PersistentVolume", "persistentvolumes");
-    persist(&name, || api.ensure(&volumes, &volume)).await;
+    retry(&name, || api.ensure(&volumes, &volume)).await;
 }

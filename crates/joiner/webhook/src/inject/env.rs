@@ -1,4 +1,5 @@
-//! A container's variables. Whatever it has, itself or from a ConfigMap, wins over what is added.
+//! Edits a container's environment variables. A value that the container has, itself or from a ConfigMap, wins over one
+//! that is added.
 
 use k8s_openapi::api::core::v1::EnvVar;
 use serde_json::json;
@@ -6,15 +7,16 @@ use serde_json::json;
 use super::pod::Variable;
 use crate::fields::TextMap;
 
+/// The variables of one container.
 #[derive(Clone)]
 pub struct Env<'a> {
     pub own: Vec<Variable>,
-    /// From `envFrom`.
+    /// The variables that come from `envFrom`.
     pub inherited: &'a TextMap,
 }
 
 impl Env<'_> {
-    /// Of two with one name, the last counts.
+    /// Finds a variable. Of two with the same name, the last one counts.
     fn position(&self, name: &str) -> Option<usize> {
         self.own.iter().rposition(|variable| variable.name == name)
     }
@@ -23,7 +25,7 @@ impl Env<'_> {
         self.position(name).is_some() || self.inherited.contains_key(name)
     }
 
-    /// Whether its value is known only when the container starts.
+    /// Says whether the variable has `valueFrom`, so that its value is known only when the container starts.
     pub fn is_indirect(&self, name: &str) -> bool {
         self.position(name).is_some_and(|at| self.own[at].source.contains_key("valueFrom"))
     }
@@ -33,10 +35,10 @@ impl Env<'_> {
         value.map_or("", String::as_str)
     }
 
-    /// Its value, and a ConfigMap's too if the value refers to that.
+    /// Returns the variable's value, preceded by a ConfigMap's value if it refers to that.
     pub fn parts(&self, name: &str) -> impl Iterator<Item = &str> + use<'_> {
         let value = self.get(name);
-        let referred = self.inherited.get(name).filter(|_| value.contains(&format!("$({name})")));
+        let referred = if value.contains(&format!("$({name})")) { self.inherited.get(name) } else { None };
         referred.map(String::as_str).into_iter().chain([value])
     }
 
@@ -55,7 +57,7 @@ impl Env<'_> {
         }
     }
 
-    /// Has the kubelet put a field of the pod in a variable, and returns the reference to that.
+    /// Adds a variable that the downward API fills with a field of the pod, and returns a reference to it.
     pub fn refer_to_field(&mut self, name: &str, path: &str) -> String {
         if !self.has(name) {
             let source = [("valueFrom".into(), json!({"fieldRef": {"fieldPath": path}}))].into_iter().collect();
@@ -64,7 +66,8 @@ impl Env<'_> {
         format!("$({name})")
     }
 
-    /// A ConfigMap's value is referred to and not copied, so that a later edit of it still counts.
+    /// Puts text before and after a variable's value. A ConfigMap's value is referred to and not copied, so that a
+    /// later edit of it still counts.
     pub fn extend(&mut self, name: &str, before: &str, separator: &str, after: &str) {
         let position = self.position(name);
         let known = self.get(name);
@@ -77,7 +80,7 @@ impl Env<'_> {
         }
     }
 
-    /// A variable can refer only to those before it.
+    /// Makes a variable the last, since it can refer only to those before it.
     pub fn move_to_the_end(&mut self, name: &str) {
         if let Some(at) = self.position(name) {
             self.own[at..].rotate_left(1);

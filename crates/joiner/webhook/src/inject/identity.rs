@@ -1,9 +1,10 @@
-//! The variables that every language reads: who the service is, and how it samples and exports.
+//! Sets the variables that every language reads: the service's name, its resource attributes, and how it samples and
+//! exports.
 
 use std::collections::BTreeSet;
 
 use super::env::Env;
-use super::pod::{Container, Pod};
+use super::pod::{Container, IncomingPod};
 use crate::fields::{TextMap, image_tag};
 use crate::instrumentation::Instrumentation;
 
@@ -12,14 +13,15 @@ pub const NODE_NAME: &str = "OTEL_RESOURCE_ATTRIBUTES_NODE_NAME";
 /// The kinds that OpenTelemetry has `k8s.KIND.name` for.
 const OWNERS: [&str; 6] = ["ReplicaSet", "Deployment", "StatefulSet", "DaemonSet", "Job", "CronJob"];
 
-pub struct Identity<'a> {
+/// What a container's service name and resource attributes are derived from.
+pub struct ServiceIdentity<'a> {
     pub namespace: &'a str,
-    pub pod: &'a Pod,
+    pub pod: &'a IncomingPod,
     pub container: &'a Container,
     pub instrumentation: &'a Instrumentation,
 }
 
-impl Identity<'_> {
+impl ServiceIdentity<'_> {
     pub fn add_to(&self, env: &mut Env) {
         let Instrumentation { exporter, propagators, sampler, .. } = self.instrumentation;
         env.set_defaults(&self.instrumentation.env);
@@ -44,7 +46,8 @@ impl Identity<'_> {
         env.move_to_the_end(ATTRIBUTES);
     }
 
-    /// Empty where an attribute names the service, since this variable would override that.
+    /// Returns the value of `OTEL_SERVICE_NAME`. It is empty if an attribute names the service, since the variable
+    /// would override that.
     fn service_name(&self, env: &Env) -> &str {
         if stated(env).any(|(key, _)| key == "service.name") {
             return "";
@@ -56,7 +59,7 @@ impl Identity<'_> {
 
     fn attributes(&self, env: &mut Env) -> TextMap {
         let Self { namespace, pod, container, instrumentation } = *self;
-        // These two would end a key or a value. SDKs decode them again.
+        // A comma or an equals sign would end a key or a value, so they are escaped. SDKs decode them again.
         let escaped = |text: &String| text.replace(',', "%2C").replace('=', "%3D");
         let mut all = TextMap::from([("service.version".into(), image_tag(&container.image).into())]);
         all.extend(instrumentation.resource.attributes.iter().map(|(key, value)| (escaped(key), escaped(value))));
@@ -87,6 +90,7 @@ impl Identity<'_> {
     }
 }
 
+/// Returns the resource attributes that the container sets itself.
 fn stated<'a>(env: &'a Env) -> impl Iterator<Item = (&'a str, &'a str)> {
     let pairs = env.parts(ATTRIBUTES).flat_map(|list| list.split(','));
     pairs.filter_map(|pair| pair.split_once('=')).map(|(key, value)| (key.trim(), value))

@@ -1,4 +1,5 @@
-//! What injection reads of a pod. Lists that it adds to are kept as they came, so that no field is lost.
+//! Declares the fields of a pod that injection reads. The lists that it adds to are kept as they came, so that no field
+//! is lost.
 
 use joiner_k8s_client::json::items;
 use serde::{Deserialize, Serialize};
@@ -8,13 +9,15 @@ use crate::fields::TextMap;
 
 const OS: &str = "kubernetes.io/os";
 
+/// A pod in an admission request. It parses only what injection needs, since every new pod waits for it.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
-pub struct Pod {
+pub struct IncomingPod {
     pub metadata: Metadata,
     pub spec: Spec,
 }
 
+/// The pod's `metadata`.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Metadata {
@@ -25,6 +28,7 @@ pub struct Metadata {
     pub owner_references: Vec<Owner>,
 }
 
+/// One of the pod's `ownerReferences`.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Owner {
@@ -35,6 +39,7 @@ pub struct Owner {
     pub controller: bool,
 }
 
+/// The pod's `spec`.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Spec {
@@ -45,19 +50,21 @@ pub struct Spec {
     pub priority_class_name: String,
     pub host_network: bool,
     pub security_context: Value,
-    /// Those of the pod as a whole.
+    /// The pod-level resources.
     pub resources: Value,
     node_selector: TextMap,
     affinity: Value,
     os: Named,
 }
 
+/// A field of which only the name matters.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct Named {
     pub name: String,
 }
 
+/// A container that may be instrumented.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Container {
@@ -69,23 +76,24 @@ pub struct Container {
     pub security_context: Value,
 }
 
+/// An environment variable.
 #[derive(Debug, Clone, Default, PartialEq, Deserialize, Serialize)]
 pub struct Variable {
     pub name: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub value: Option<String>,
-    /// `valueFrom`, and whatever later releases add.
+    /// This holds `valueFrom`, and any field that a later release of Kubernetes adds.
     #[serde(flatten)]
     pub source: Map<String, Value>,
 }
 
-impl Pod {
+impl IncomingPod {
     pub fn owner(&self) -> Option<&Owner> {
         let owners = &self.metadata.owner_references;
         owners.iter().find(|owner| owner.controller).or(owners.first())
     }
 
-    /// Its kind and name.
+    /// Returns the kind and name of the pod's workload.
     pub fn workload(&self) -> Option<(&str, &str)> {
         let Owner { kind, name, .. } = self.owner()?;
         Some(joiner_k8s_client::pod::workload_of(kind, name, |key| self.metadata.labels.get(key).map(String::as_str)))

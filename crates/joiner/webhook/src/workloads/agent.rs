@@ -1,17 +1,17 @@
-//! AmazonCloudWatchAgent: a CloudWatch agent, run from AWS's image beside Joiner's own agents.
+//! Handles the AmazonCloudWatchAgent resource, which runs AWS's CloudWatch agent beside Joiner's own agents.
 
 use joiner_k8s_client::json::{self, entries, items, text};
 use serde_json::{Value, json};
 
-use super::Child;
-use super::blueprint::{Blueprint, Mounted, from_field, spec_over, stated_ports};
+use super::OwnedKind;
+use super::desired::{DesiredState, MountedConfigMap, from_field, spec_over, stated_ports};
 use crate::fields::TextMap;
-use crate::kinds::Kind;
+use crate::kinds::OperatorKind;
 
 const SIDECAR: &str = "spec.mode: sidecar is not supported";
 const MAX_PORT_NAME: usize = 15;
 
-/// The port's name, protocol and default number, and the pointer in a section to its address.
+/// A port's name, protocol and default number, and the JSON pointer to its address within a receiver's section.
 type Port = (&'static str, &'static str, u16, &'static str);
 
 const SIGNALS: &[Port] =
@@ -29,7 +29,7 @@ const RECEIVERS: [(&str, &[Port]); 9] = [
     ("kubernetes", &[("cwa-server", "TCP", 4311, "-")]),
 ];
 
-/// A merge patch of what `object` leaves to the defaults.
+/// Returns a merge patch that fills in the defaults.
 pub fn defaults(object: &Value) -> Value {
     let all =
         json!({"mode": "deployment", "replicas": 1, "upgradeStrategy": "automatic", "managementState": "managed"});
@@ -37,7 +37,7 @@ pub fn defaults(object: &Value) -> Value {
     json!({"spec": open.map(|(field, value)| (field.clone(), value.clone())).collect::<Value>()})
 }
 
-/// The warnings, or the reason to refuse it.
+/// Returns the warnings about an AmazonCloudWatchAgent, or the reason to refuse it.
 pub fn validate(object: &Value) -> Result<Vec<String>, String> {
     let spec = &spec_over(object, defaults(object)["spec"].take());
     configuration(spec)?;
@@ -65,9 +65,15 @@ pub fn validate(object: &Value) -> Result<Vec<String>, String> {
             ));
         }
     }
-    let ignored =
-        Kind::Agent.ignored_fields(spec).into_iter().map(|field| format!("{field} is not supported, and is ignored"));
-    Ok(ignored.chain((spec["mode"] == "sidecar").then(|| SIDECAR.into())).collect())
+    let ignored = OperatorKind::Agent
+        .ignored_fields(spec)
+        .into_iter()
+        .map(|field| format!("{field} is not supported, and is ignored"));
+    let mut warnings: Vec<_> = ignored.collect();
+    if spec["mode"] == "sidecar" {
+        warnings.push(SIDECAR.into());
+    }
+    Ok(warnings)
 }
 
 fn is_port_name(name: &str) -> bool {
@@ -88,15 +94,15 @@ fn configuration(spec: &Value) -> Result<Value, String> {
     }
 }
 
-pub fn blueprint(object: &Value, image: &str) -> Result<Blueprint, String> {
+pub fn desired_state(object: &Value, image: &str) -> Result<DesiredState, String> {
     validate(object)?;
     let name = json::name(object);
     let spec = spec_over(object, json!({"image": image, "replicas": 1}));
     let workload = match text(&spec["mode"]) {
         "sidecar" => return Err(SIDECAR.into()),
-        "daemonset" => Child::DaemonSet,
-        "statefulset" => Child::StatefulSet,
-        _ => Child::Deployment,
+        "daemonset" => OwnedKind::DaemonSet,
+        "statefulset" => OwnedKind::StatefulSet,
+        _ => OwnedKind::Deployment,
     };
     let config = configuration(&spec)?;
     let extra = || items(&spec["configmaps"]).map(|map| (format!("configmap-{}", text(&map["name"])), map));
@@ -104,8 +110,8 @@ pub fn blueprint(object: &Value, image: &str) -> Result<Blueprint, String> {
         let folders = ["/var/conf", text(&map["mountpath"]).trim_matches('/'), &volume];
         json!({"name": volume, "mountPath": folders.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")})
     };
-    let policy = if workload == Child::DaemonSet { "Local" } else { "Cluster" };
-    Ok(Blueprint {
+    let policy = if workload == OwnedKind::DaemonSet { "Local" } else { "Cluster" };
+    Ok(DesiredState {
         workload,
         component: "amazon-cloudwatch-agent",
         container: "otc-container",
@@ -124,7 +130,7 @@ pub fn blueprint(object: &Value, image: &str) -> Result<Blueprint, String> {
     })
 }
 
-fn config_maps(name: &str, spec: &Value, mut config: Value) -> Vec<Mounted> {
+fn config_maps(name: &str, spec: &Value, mut config: Value) -> Vec<MountedConfigMap> {
     let (path, scrape_path) = match spec["nodeSelector"]["kubernetes.io/os"] == "windows" {
         true => (
             r"C:\Program Files\Amazon\AmazonCloudWatchAgent\cwagentconfig",
@@ -134,9 +140,9 @@ fn config_maps(name: &str, spec: &Value, mut config: Value) -> Vec<Mounted> {
     };
     let mut maps = Vec::new();
     if entries(&spec["prometheus"]["config"]).next().is_some() {
-        // JSON is YAML.
+        // The file is written as JSON, which is valid YAML.
         let files = TextMap::from([("prometheus.yaml".into(), format!("{:#}", spec["prometheus"]["config"]))]);
-        maps.push(Mounted {
+        maps.push(MountedConfigMap {
             name: format!("{name}-prometheus-config"),
             volume: "prometheus-config",
             path: scrape_path,
@@ -150,11 +156,11 @@ fn config_maps(name: &str, spec: &Value, mut config: Value) -> Vec<Mounted> {
     }
     let mut files = TextMap::from([("cwagentconfig.json".into(), config.to_string())]);
     files.extend(spec["otelConfig"].as_str().map(|yaml| ("cwagentotelconfig.yaml".into(), yaml.into())));
-    maps.push(Mounted { name: name.into(), volume: "otc-internal", path, files });
+    maps.push(MountedConfigMap { name: name.into(), volume: "otc-internal", path, files });
     maps
 }
 
-/// The spec's, and those that the configuration listens on.
+/// Returns the spec's ports, and those that the agent's configuration listens on.
 fn ports(spec: &Value, config: &Value) -> Vec<Value> {
     let mut ports = stated_ports(spec);
     let lists = [

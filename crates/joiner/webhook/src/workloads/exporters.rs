@@ -1,15 +1,16 @@
-//! DcgmExporter and NeuronMonitor. An empty spec gives one that works.
+//! Handles the DcgmExporter and NeuronMonitor resources. An empty spec gives an exporter that works.
 
 use joiner_k8s_client::json::{self, entries, items, text};
 use serde_json::{Value, json};
 
-use super::Child;
-use super::blueprint::{Blueprint, Mounted, from_field, spec_over, stated_ports};
+use super::OwnedKind;
+use super::desired::{DesiredState, MountedConfigMap, from_field, spec_over, stated_ports};
 use crate::fields::TextMap;
 
 type Labels = &'static [(&'static str, &'static str)];
 
-/// Any one of these marks a node. The first is there before the node is, so that its DaemonSets are planned for.
+/// Any one of these labels marks a GPU node. The first is known before the node is launched, so the exporter is planned
+/// for.
 const GPU_LABELS: Labels = &[
     ("karpenter.k8s.aws/instance-gpu-manufacturer", "nvidia"),
     ("eks.amazonaws.com/instance-gpu-manufacturer", "nvidia"),
@@ -39,12 +40,15 @@ pub struct Tls<'a> {
     pub certificate: &'a str,
 }
 
-pub fn dcgm(object: &Value, image: &str, tls: Option<Tls>) -> Blueprint {
+pub fn dcgm(object: &Value, image: &str, tls: Option<Tls>) -> DesiredState {
     let mut own = exporter(object, image, "dcgm-exporter", 9400, GPU_LABELS, "750Mi");
     let fields = || GPU_FIELDS.map(|field| format!("DCGM_FI_{field}, gauge, {field}\n")).concat();
     let fields = own.spec["metricsConfig"].as_str().map_or_else(fields, String::from);
     let mut files = TextMap::from([("dcp-metrics-included.csv".into(), fields)]);
-    let web = json!({"tls_server_config": {"cert_file": format!("{DCGM_TLS}/server.crt"), "key_file": format!("{DCGM_TLS}/server.key")}});
+    let web = json!({"tls_server_config": {
+        "cert_file": format!("{DCGM_TLS}/server.crt"),
+        "key_file": format!("{DCGM_TLS}/server.key"),
+    }});
     let mut args = TextMap::new();
     if let Some(web) = own.spec["tlsConfig"].as_str().map(String::from).or(tls.map(|_| web.to_string())) {
         files.insert("web-config.yaml".into(), web);
@@ -62,7 +66,7 @@ pub fn dcgm(object: &Value, image: &str, tls: Option<Tls>) -> Blueprint {
     own
 }
 
-pub fn neuron(object: &Value, image: &str, tls: Option<Tls>) -> Blueprint {
+pub fn neuron(object: &Value, image: &str, tls: Option<Tls>) -> DesiredState {
     let mut own = exporter(object, image, "neuron-monitor", 8000, NEURON_LABELS, "500Mi");
     let kinds = ["neuroncore_counters", "memory_used", "execution_stats"].map(|kind| json!({"type": kind}));
     let config = json!({"period": "5s", "neuron_runtimes": [{"tag_filter": ".*", "metrics": kinds}],
@@ -91,7 +95,7 @@ pub fn neuron(object: &Value, image: &str, tls: Option<Tls>) -> Blueprint {
     own
 }
 
-fn exporter(object: &Value, image: &str, name: &'static str, port: u16, labels: Labels, memory: &str) -> Blueprint {
+fn exporter(object: &Value, image: &str, name: &'static str, port: u16, labels: Labels, memory: &str) -> DesiredState {
     let defaults = json!({
         "image": image,
         "nodeSelector": {"kubernetes.io/os": "linux"},
@@ -100,10 +104,10 @@ fn exporter(object: &Value, image: &str, name: &'static str, port: u16, labels: 
         "resources": {"requests": {"cpu": "100m", "memory": "128Mi"}, "limits": {"memory": memory}},
     });
     let mut spec = spec_over(object, defaults);
-    spec["affinity"] = placed(&spec["affinity"], labels);
+    spec["affinity"] = node_affinity(&spec["affinity"], labels);
     let stated = Some(stated_ports(&spec)).filter(|ports| !ports.is_empty());
-    Blueprint {
-        workload: Child::DaemonSet,
+    DesiredState {
+        workload: OwnedKind::DaemonSet,
         component: name,
         container: name,
         args: Vec::new(),
@@ -118,36 +122,45 @@ fn exporter(object: &Value, image: &str, name: &'static str, port: u16, labels: 
     }
 }
 
-/// Without required terms, one for each label. A term that lists instance types is joined by one for each label in
-/// the list's place, since no list knows next year's types.
-fn placed(affinity: &Value, labels: Labels) -> Value {
+/// Returns the node affinity that places an exporter. A spec without required terms gets one term for each label. A
+/// term that lists instance types gets a copy for each label, with the label in place of the list, since no list knows
+/// next year's types.
+fn node_affinity(affinity: &Value, labels: Labels) -> Value {
     const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
     let is_list = |rule: &&Value| rule["operator"] == "In" && TYPE_LABELS.contains(&text(&rule["key"]));
     let by_label = |term: &Value| -> Vec<Value> {
         let others = || items(&term["matchExpressions"]).filter(|rule| !is_list(rule)).cloned();
         let rules = labels.iter().map(|(key, value)| json!({"key": key, "operator": "In", "values": [value]}));
-        let term = |rule| json!({"matchExpressions": others().chain([rule]).collect::<Value>(), "matchFields": term["matchFields"]});
+        let term = |rule| {
+            let expressions: Value = others().chain([rule]).collect();
+            json!({"matchExpressions": expressions, "matchFields": term["matchFields"]})
+        };
         rules.map(term).collect()
     };
     let stated: Vec<_> = items(&affinity["nodeAffinity"][REQUIRED]["nodeSelectorTerms"]).cloned().collect();
     let listing = stated.iter().filter(|term| items(&term["matchExpressions"]).any(|rule| is_list(&rule)));
     let added = if stated.is_empty() { by_label(&Value::Null) } else { listing.flat_map(by_label).collect() };
-    let mut placed = affinity.clone();
+    let mut node_affinity = affinity.clone();
     json_patch::merge(
-        &mut placed,
+        &mut node_affinity,
         &json!({"nodeAffinity": {REQUIRED: {"nodeSelectorTerms": ([stated, added].concat())}}}),
     );
-    placed
+    node_affinity
 }
 
-impl Blueprint {
+impl DesiredState {
     fn with_stated(&self, mut args: TextMap) -> TextMap {
         args.extend(entries(&self.spec["args"]).map(|(flag, value)| (flag.clone(), text(value).into())));
         args
     }
 
     fn mount_files(&mut self, object: &Value, volume: &'static str, path: &'static str, files: TextMap) {
-        self.config_maps.push(Mounted { name: format!("{}-config-map", json::name(object)), volume, path, files });
+        self.config_maps.push(MountedConfigMap {
+            name: format!("{}-config-map", json::name(object)),
+            volume,
+            path,
+            files,
+        });
     }
 
     fn mount_host(&mut self, name: &str, on_the_node: &str, path: &str) {

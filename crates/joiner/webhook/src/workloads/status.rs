@@ -1,30 +1,56 @@
-//! A resource's status.
+//! Works out a resource's status from its workload.
 
 use joiner_k8s_client::json::{entries, items, text};
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
-/// The reason and message of a `Ready` condition that is false.
-pub type Fault = (&'static str, String);
+/// The reason of the `Ready` condition. The condition is true only for [`Self::Ready`].
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum ReadyReason {
+    Ready,
+    Progressing,
+    OtherNamespace,
+    Invalid,
+    NoCertificate,
+    NameInUse,
+    WriteFailed,
+}
 
-/// `notes` are worth telling, and keep nothing from being ready.
-pub fn status(resource: &Value, workload: Result<&Value, &Fault>, notes: &[String]) -> Value {
+impl ReadyReason {
+    pub fn as_str(self) -> &'static str {
+        match self {
+            Self::Ready => "Ready",
+            Self::Progressing => "Progressing",
+            Self::OtherNamespace => "OtherNamespace",
+            Self::Invalid => "Invalid",
+            Self::NoCertificate => "NoCertificate",
+            Self::NameInUse => "NameInUse",
+            Self::WriteFailed => "WriteFailed",
+        }
+    }
+}
+
+/// The reason and message of the `Ready` condition.
+pub type Readiness = (ReadyReason, String);
+
+/// Builds the status. The `notes` are added to the message, and do not keep the resource from being ready.
+pub fn status(resource: &Value, workload: Result<&Value, &Readiness>, notes: &[String]) -> Value {
     let mut status = json!({"observedGeneration": resource["metadata"]["generation"]});
     let (reason, message) = match workload {
         Ok(workload) => describe(workload, &mut status),
-        Err(fault) => fault.clone(),
+        Err(readiness) => readiness.clone(),
     };
-    let holds = if reason == "Ready" { "True" } else { "False" };
+    let holds = if reason == ReadyReason::Ready { "True" } else { "False" };
     let before = items(&resource["status"]["conditions"]).find(|own| own["type"] == "Ready" && own["status"] == holds);
     let since =
         before.map_or_else(|| format!("{:.0}", Timestamp::now()).into(), |own| own["lastTransitionTime"].clone());
     let message = [&[message], notes].concat().join("; ");
-    status["conditions"] = json!([{"type": "Ready", "status": holds, "reason": reason, "message": message,
-        "lastTransitionTime": since, "observedGeneration": resource["metadata"]["generation"]}]);
+    status["conditions"] = json!([{"type": "Ready", "status": holds, "reason": reason.as_str(),
+        "message": message, "lastTransitionTime": since, "observedGeneration": resource["metadata"]["generation"]}]);
     status
 }
 
-fn describe(workload: &Value, status: &mut Value) -> Fault {
+fn describe(workload: &Value, status: &mut Value) -> Readiness {
     let spec = &workload["spec"];
     let seen = &workload["status"];
     let counts = match workload["kind"] == "DaemonSet" {
@@ -39,5 +65,5 @@ fn describe(workload: &Value, status: &mut Value) -> Fault {
     status["scale"] = json!({"replicas": wanted, "statusReplicas": format!("{ready}/{wanted}"),
         "selector": labels.collect::<Vec<_>>().join(",")});
     let done = seen["observedGeneration"] == workload["metadata"]["generation"] && ready.min(updated) >= wanted;
-    (if done { "Ready" } else { "Progressing" }, format!("{ready} of {wanted} pods are ready"))
+    (if done { ReadyReason::Ready } else { ReadyReason::Progressing }, format!("{ready} of {wanted} pods are ready"))
 }

@@ -1,9 +1,9 @@
-//! What is injected, and which setting wins.
+//! Tests what is injected, and which setting wins.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_webhook::inject::{Namespace, Reason};
+use joiner_webhook::inject::{Namespace, SkipReason};
 use joiner_webhook::instrumentation::{Instrumentation, defaults};
 use joiner_webhook::{Language, LanguageSettings, Lists, Selection};
 use serde_json::{Value, json};
@@ -84,7 +84,7 @@ fn all_languages_share_a_container_whose_own_values_are_kept() {
 }
 
 #[test]
-fn windows_is_told_in_three_ways_and_has_its_own_paths_and_agent() {
+fn windows_is_recognised_in_three_ways_and_has_its_own_paths_and_agent() {
     let rule = json!({"key": "kubernetes.io/os", "operator": "In", "values": ["windows"]});
     let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}});
     for sign in [
@@ -140,7 +140,7 @@ fn variables_come_from_the_container_then_config_maps_then_the_language_then_the
         "resource": {"resourceAttributes": {"note": "a,b=c", "service.version": "9"}, "addK8sUIDAttributes": true}});
     let mut shop = Shop::new("").instrumentation("shop", "only", spec);
     let data = [("A", "map"), ("B", "map"), ("RESOURCE_ATTRIBUTES", "k8s.container.name=x")];
-    shop.around
+    shop.context
         .config_maps
         .insert("settings".into(), Ok(Arc::new(data.map(|(key, value)| (key.into(), value.into())).into())));
     let sources =
@@ -165,7 +165,7 @@ fn variables_come_from_the_container_then_config_maps_then_the_language_then_the
 fn a_config_maps_attributes_win_with_any_number_of_languages() {
     let mut shop = Shop::new("");
     let data = [("OTEL_RESOURCE_ATTRIBUTES".into(), "service.name=mine,service.version=7".into())];
-    shop.around.config_maps.insert("settings".into(), Ok(Arc::new(data.into())));
+    shop.context.config_maps.insert("settings".into(), Ok(Arc::new(data.into())));
     for annotated in ["inject-java=true", "inject-java=true inject-python=true inject-dotnet=true"] {
         let sources = json!({"envFrom": [{"configMapRef": {"name": "settings"}}]});
         let pod = shop.injected(&with(pod(annotated), "/spec/containers/0", sources));
@@ -222,7 +222,7 @@ fn the_security_context_is_copied_for_java_only_where_pod_security_demands_it() 
         with(pod("inject-java=true inject-python=true"), "/spec/containers/0", json!({"securityContext": context}));
     for is_restricted in [false, true] {
         let mut shop = Shop::new("");
-        shop.around.namespace = Arc::new(Namespace { is_restricted, annotations: BTreeMap::new() });
+        shop.context.namespace = Arc::new(Namespace { is_restricted, annotations: BTreeMap::new() });
         let copiers = &shop.injected(&pod)["spec"]["initContainers"];
         assert_eq!([0, 1].map(|at| copiers[at]["securityContext"] == context), [is_restricted, true]);
     }
@@ -250,13 +250,13 @@ fn the_selection_fills_in_for_absent_annotations() {
     ] {
         let mut shop = Shop::new("");
         shop.settings.selection = config.to_string().parse().unwrap();
-        shop.around.is_behind_a_service = is_behind_a_service;
+        shop.context.is_behind_a_service = is_behind_a_service;
         assert_eq!(languages(&shop.injected(&pod)).join(" "), wanted, "{config}");
     }
     let mut shop = Shop::new("");
     let lists = r#"{"java": {"namespaces": ["shop"]}}"#.parse().unwrap();
     shop.settings.selection = r#"{"dryRun": true}"#.parse::<Selection>().unwrap().with_listed(lists);
-    assert_eq!(shop.admit(&pod("")), (pod(""), vec![Reason::DryRun]));
+    assert_eq!(shop.admit(&pod("")), (pod(""), vec![SkipReason::DryRun]));
     assert_eq!(languages(&shop.injected(&pod("inject-java=true"))), ["java"]);
 }
 

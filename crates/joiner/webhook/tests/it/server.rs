@@ -1,4 +1,4 @@
-//! The real API server calls the webhook over TLS.
+//! Tests the webhook as the real API server calls it, over TLS.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -204,7 +204,7 @@ fn pods_are_injected_through_a_rotation_and_admitted_when_the_webhook_is_down() 
     check_a_folder(&plane, &kubeconfig, port);
 }
 
-/// As under cert-manager: the files change, and `caBundle` is another's to keep.
+/// As under cert-manager, the files change and something else keeps the `caBundle`.
 fn check_a_folder(plane: &ControlPlane, kubeconfig: &std::path::Path, port: u16) {
     let folder = tempfile::tempdir().unwrap();
     let renew = || {

@@ -1,50 +1,56 @@
-//! Pods that are left as they are, and Instrumentations that are refused.
+//! Tests which pods are left as they are, and which Instrumentations are refused.
 
-use joiner_webhook::inject::Reason;
+use joiner_webhook::inject::SkipReason;
 use joiner_webhook::instrumentation::validate;
 use serde_json::json;
 
 use crate::support::{Shop, languages, pod, variables, with, with_env};
 
 #[test]
-fn each_obstacle_leaves_the_pod_unchanged_and_gives_its_reason() {
+fn each_skip_leaves_the_pod_unchanged_and_gives_its_reason() {
     let java = || pod("inject-java=true");
     let spec = |fields| with(java(), "/spec", fields);
     let container = |fields| with(java(), "/spec/containers/0", fields);
     let indirect = |name| with_env(java(), json!([{"name": name, "valueFrom": {"secretKeyRef": {"key": "k"}}}]));
     let windows = json!({"nodeSelector": {"kubernetes.io/os": "windows"}});
     let mut shop = Shop::new("").instrumentation("other", "bad", json!({"java": {"volumeLimitSize": "much"}}));
-    shop.around.config_maps.insert("denied".into(), Err("forbidden".into()));
+    shop.context.config_maps.insert("denied".into(), Err("forbidden".into()));
     for (pod, reason) in [
-        (shop.injected(&java()), Reason::AlreadyInstrumented),
+        (shop.injected(&java()), SkipReason::AlreadyInstrumented),
         (
             with_env(pod("inject-dotnet=true"), variables(&[("OTEL_DOTNET_AUTO_HOME", "/x")])),
-            Reason::AlreadyInstrumented,
+            SkipReason::AlreadyInstrumented,
         ),
-        (spec(json!({"initContainers": [{"name": "otc-container"}]})), Reason::CollectorSidecar),
-        (spec(json!({"priorityClassName": "system-node-critical"})), Reason::NodeCritical),
-        (spec(json!({"securityContext": {"runAsNonRoot": true}})), Reason::RunAsNonRoot),
-        (container(json!({"securityContext": {"runAsNonRoot": true}})), Reason::RunAsNonRoot),
-        (spec(json!({"volumes": [{"name": "opentelemetry-auto-instrumentation-java"}]})), Reason::NameInUse),
-        (container(json!({"volumeMounts": [{"mountPath": "/otel-auto-instrumentation-java/"}]})), Reason::NameInUse),
-        (container(json!({"envFrom": [{"configMapRef": {"name": "denied"}}]})), Reason::ConfigMapUnreadable),
-        (indirect("JAVA_TOOL_OPTIONS"), Reason::ValueFrom),
-        (indirect("OTEL_EXPORTER_OTLP_ENDPOINT"), Reason::OtherEndpoint),
-        (with_env(java(), variables(&[("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT", "https://vendor")])), Reason::OtherEndpoint),
-        (with(pod("inject-python=true"), "/spec", windows), Reason::NoWindowsImage),
-        (pod("inject-dotnet=true otel-dotnet-auto-runtime=plan9"), Reason::UnsupportedRuntime),
-        (pod("inject-go=true"), Reason::UnsupportedLanguage),
-        (pod("inject-java=absent"), Reason::InstrumentationNotFound),
-        (pod("inject-java=other/bad"), Reason::InstrumentationInvalid),
+        (spec(json!({"initContainers": [{"name": "otc-container"}]})), SkipReason::CollectorSidecar),
+        (spec(json!({"priorityClassName": "system-node-critical"})), SkipReason::NodeCritical),
+        (spec(json!({"securityContext": {"runAsNonRoot": true}})), SkipReason::RunAsNonRoot),
+        (container(json!({"securityContext": {"runAsNonRoot": true}})), SkipReason::RunAsNonRoot),
+        (spec(json!({"volumes": [{"name": "opentelemetry-auto-instrumentation-java"}]})), SkipReason::NameInUse),
+        (
+            container(json!({"volumeMounts": [{"mountPath": "/otel-auto-instrumentation-java/"}]})),
+            SkipReason::NameInUse,
+        ),
+        (container(json!({"envFrom": [{"configMapRef": {"name": "denied"}}]})), SkipReason::ConfigMapUnreadable),
+        (indirect("JAVA_TOOL_OPTIONS"), SkipReason::ValueFrom),
+        (indirect("OTEL_EXPORTER_OTLP_ENDPOINT"), SkipReason::OtherEndpoint),
+        (
+            with_env(java(), variables(&[("OTEL_EXPORTER_OTLP_LOGS_ENDPOINT", "https://vendor")])),
+            SkipReason::OtherEndpoint,
+        ),
+        (with(pod("inject-python=true"), "/spec", windows), SkipReason::NoWindowsImage),
+        (pod("inject-dotnet=true otel-dotnet-auto-runtime=plan9"), SkipReason::UnsupportedRuntime),
+        (pod("inject-go=true"), SkipReason::UnsupportedLanguage),
+        (pod("inject-java=absent"), SkipReason::InstrumentationNotFound),
+        (pod("inject-java=other/bad"), SkipReason::InstrumentationInvalid),
     ] {
         assert_eq!(shop.admit(&pod), (pod, vec![reason]));
     }
     let crowded = shop.instrumentation("shop", "a", json!({})).instrumentation("shop", "b", json!({}));
-    assert_eq!(crowded.admit(&java()), (java(), vec![Reason::SeveralInstrumentations]));
+    assert_eq!(crowded.admit(&java()), (java(), vec![SkipReason::SeveralInstrumentations]));
 }
 
 #[test]
-fn what_only_looks_like_an_obstacle_is_none() {
+fn a_pod_that_only_looks_unsafe_is_injected() {
     let endpoint = |url| ("OTEL_EXPORTER_OTLP_ENDPOINT", url);
     let java = || pod("inject-java=true");
     for pod in [
@@ -61,11 +67,11 @@ fn one_language_that_is_skipped_leaves_no_trace_and_stops_no_other() {
     let indirect = json!([{"name": "PYTHONPATH", "valueFrom": {"secretKeyRef": {"key": "k"}}}]);
     let [(both, skips), (alone, _)] = ["inject-java=true inject-python=true", "inject-java=true"]
         .map(|annotated| Shop::new("").admit(&with_env(pod(annotated), indirect.clone())));
-    assert_eq!((&both["spec"], skips), (&alone["spec"], vec![Reason::ValueFrom]));
+    assert_eq!((&both["spec"], skips), (&alone["spec"], vec![SkipReason::ValueFrom]));
 }
 
 #[test]
-fn an_instrumentation_that_would_spoil_a_pod_is_refused_by_field() {
+fn an_instrumentation_that_would_make_a_pod_invalid_is_refused_by_field() {
     let both = json!([{"name": "OTEL_A", "value": "secret", "valueFrom": {"fieldRef": {"fieldPath": "a"}}}]);
     let inverted = json!({"limits": {"memory": "1Mi"}, "requests": {"memory": "1Gi"}});
     for (spec, wanted) in [

@@ -1,20 +1,20 @@
-//! Injection without a cluster.
+//! Helpers that run an injection without a cluster.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_webhook::Settings;
-use joiner_webhook::inject::{Namespace, Reason, Surroundings, inject};
+use joiner_webhook::inject::{Namespace, PodContext, SkipReason, inject};
 use joiner_webhook::instrumentation::Instrumentation;
 use serde_json::{Value, json};
 
-/// `name=value` pairs, with spaces between them, under OpenTelemetry's prefix.
+/// Turns `name=value` pairs, with spaces between them, into annotations under OpenTelemetry's prefix.
 pub fn annotations(pairs: &str) -> BTreeMap<String, String> {
     let pairs = pairs.split(' ').filter_map(|pair| pair.split_once('='));
     pairs.map(|(name, value)| (format!("instrumentation.opentelemetry.io/{name}"), value.into())).collect()
 }
 
-/// A pod of the Deployment `web`.
+/// Returns a pod of the Deployment `web`.
 pub fn pod(annotated: &str) -> Value {
     let owner =
         json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-5d9c", "uid": "1", "controller": true});
@@ -37,7 +37,7 @@ pub fn variables(pairs: &[(&str, &str)]) -> Value {
     pairs.iter().map(|(name, value)| json!({"name": name, "value": value})).collect()
 }
 
-/// Of the first container. One with `valueFrom` reads as its field's path.
+/// Returns the variables of the first container. One with `valueFrom` reads as its field's path.
 pub fn env(pod: &Value) -> BTreeMap<&str, &str> {
     let all = pod["spec"]["containers"][0]["env"].as_array().into_iter().flatten();
     let value = |variable: &'_ Value| variable.get("value").is_some();
@@ -48,15 +48,15 @@ pub fn env(pod: &Value) -> BTreeMap<&str, &str> {
     .collect()
 }
 
-/// The languages whose init containers the pod has.
+/// Returns the languages whose init containers the pod has.
 pub fn languages(pod: &Value) -> Vec<&str> {
     let names = pod["spec"]["initContainers"].as_array().into_iter().flatten().filter_map(|own| own["name"].as_str());
     names.filter_map(|name| name.strip_prefix("opentelemetry-auto-instrumentation-")).collect()
 }
 
-/// The namespace `shop`.
+/// The namespace `shop`, with the webhook's settings.
 pub struct Shop {
-    pub around: Surroundings,
+    pub context: PodContext,
     pub settings: Settings,
 }
 
@@ -64,26 +64,26 @@ impl Shop {
     pub fn new(annotated: &str) -> Self {
         let namespace = Arc::new(Namespace { annotations: annotations(annotated), is_restricted: false });
         Self {
-            around: Surroundings { name: "shop".into(), namespace, ..Default::default() },
+            context: PodContext { name: "shop".into(), namespace, ..Default::default() },
             settings: Settings::default(),
         }
     }
 
     pub fn instrumentation(mut self, namespace: &str, name: &str, spec: Value) -> Self {
-        let all = Arc::make_mut(&mut self.around.instrumentations);
+        let all = Arc::make_mut(&mut self.context.instrumentations);
         all.insert((namespace.into(), name.into()), Instrumentation::read(&json!({"spec": spec})));
         self
     }
 
-    pub fn admit(&self, pod: &Value) -> (Value, Vec<Reason>) {
-        let outcome = inject(&serde_json::from_value(pod.clone()).unwrap(), &self.around, &self.settings);
-        let (mut patched, patch): (_, json_patch::Patch) =
-            (pod.clone(), serde_json::from_value(outcome.patch.into()).unwrap());
+    pub fn admit(&self, pod: &Value) -> (Value, Vec<SkipReason>) {
+        let outcome = inject(&serde_json::from_value(pod.clone()).unwrap(), &self.context, &self.settings);
+        let mut patched = pod.clone();
+        let patch: json_patch::Patch = serde_json::from_value(outcome.patch.into()).unwrap();
         json_patch::patch(&mut patched, &patch).unwrap();
         (patched, outcome.skips.iter().map(|skip| skip.reason).collect())
     }
 
-    /// Also checks that nothing was skipped, and that a second injection changes nothing.
+    /// Returns the injected pod. It also checks that nothing was skipped, and that a second injection changes nothing.
     #[track_caller]
     pub fn injected(&self, pod: &Value) -> Value {
         let (once, skips) = self.admit(pod);

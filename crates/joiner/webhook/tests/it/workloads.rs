@@ -39,7 +39,7 @@ fn deployment(namespace: &str, name: &str, container: Value) -> Value {
             "template": {"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}}}})
 }
 
-/// The nodes that a DaemonSet has made pods for, once they are `count`.
+/// Waits until a DaemonSet has made `count` pods, and returns their nodes.
 fn nodes_of(plane: &ControlPlane, name: &str, count: usize) -> Vec<String> {
     const NODE: &str = "/spec/affinity/nodeAffinity/requiredDuringSchedulingIgnoredDuringExecution/nodeSelectorTerms/0/matchFields/0/values/0";
     until(name, || {
@@ -136,7 +136,7 @@ fn check_what_belongs_to_others(plane: &ControlPlane) {
     assert!(applied(plane, broken, "WriteFailed")["conditions"][0]["message"].as_str().unwrap().contains("Not A Name"));
 }
 
-/// What the CloudWatch operator made, before the webhook ran.
+/// Creates a workload as the CloudWatch operator would have, before the webhook ran.
 fn leave_a_workload_behind(plane: &ControlPlane) -> Value {
     let owner = create(plane, &resource(AGENT, AGENTS, "old", json!({"config": "{}"})), &[]).0.unwrap();
     let mut old =

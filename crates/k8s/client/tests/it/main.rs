@@ -1,4 +1,4 @@
-//! Against a real API server.
+//! Tests lists, watches and leader election against a real API server.
 
 use std::pin::pin;
 use std::time::Duration;

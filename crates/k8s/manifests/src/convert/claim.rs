@@ -1,16 +1,16 @@
-//! NodeClaims, and the part of their spec that pools hand down.
+//! Converts NodeClaims, and the part of their spec that a NodePool's template also has.
 
 use std::sync::Arc;
 
 use joiner_model::{ClaimStatus, NodeClaim, NodeTemplate, Object, Period, Requirement, Taint, keys, parse_duration};
 
 use super::fields::{self, non_empty, variant, with_placeholder_hint};
-use super::{Amounts, Record, Source, selector};
+use super::{Converted, ObjectReader, ResourceList, selector};
 use crate::problem::{Result, Under, each, fail};
 use crate::resource::KARPENTER_AWS;
 use crate::schema;
 
-pub fn claim(mut source: Source) -> Result<Record> {
+pub fn claim(mut source: ObjectReader) -> Result<Converted> {
     let schema::Manifest::<schema::ClaimSpec, schema::ClaimStatus> { metadata, mut spec, status, .. } =
         source.parse()?;
     let requests = spec.resources.take().and_then(|resources| resources.requests);
@@ -22,17 +22,21 @@ pub fn claim(mut source: Source) -> Result<Record> {
         created: fields::time(metadata.creation_timestamp.as_ref()).unwrap_or_default(),
         deleted: fields::time(metadata.deletion_timestamp.as_ref()),
         finalizer: fields::has_finalizer(&metadata, keys::TERMINATION_FINALIZER),
-        other_finalizers: fields::finalizers_but(&metadata, keys::TERMINATION_FINALIZER),
+        other_finalizers: fields::other_finalizers(&metadata, keys::TERMINATION_FINALIZER),
         uid: metadata.uid.unwrap_or_default(),
         resource_version: metadata.resource_version.unwrap_or_default(),
         generation: metadata.generation.unwrap_or_default(),
         labels: metadata.labels.unwrap_or_default(),
         annotations: fields::annotations(metadata.annotations),
-        requests: Amounts::read("spec.resources.requests", requests)?.resources(),
+        requests: ResourceList::read("spec.resources.requests", requests)?.resources(),
         template: template(spec).under("spec")?,
         status: self::status(status.unwrap_or_default()).under("status")?,
     };
-    Ok(if foreign { Record::ForeignClaim(Box::new(claim)) } else { Record::Plain(Object::NodeClaim(Arc::new(claim))) })
+    Ok(if foreign {
+        Converted::ForeignClaim(Box::new(claim))
+    } else {
+        Converted::Plain(Object::NodeClaim(Arc::new(claim)))
+    })
 }
 
 fn status(status: schema::ClaimStatus) -> Result<ClaimStatus> {
@@ -40,8 +44,8 @@ fn status(status: schema::ClaimStatus) -> Result<ClaimStatus> {
         node_name: non_empty(status.node_name),
         provider_id: non_empty(status.provider_id),
         image_id: non_empty(status.image_id),
-        capacity: Amounts::read("capacity", status.capacity)?.resources(),
-        allocatable: Amounts::read("allocatable", status.allocatable)?.resources(),
+        capacity: ResourceList::read("capacity", status.capacity)?.resources(),
+        allocatable: ResourceList::read("allocatable", status.allocatable)?.resources(),
         last_pod_event: status.last_pod_event_time.map(|time| time.0),
         conditions: fields::conditions(status.conditions),
     })
@@ -51,7 +55,7 @@ pub fn class_group(spec: &schema::ClaimSpec) -> &str {
     spec.node_class_ref.as_ref().and_then(|class| class.group.as_deref()).unwrap_or(KARPENTER_AWS)
 }
 
-/// Without labels and annotations.
+/// Converts a claim's spec. The caller adds the labels and annotations.
 pub fn template(spec: schema::ClaimSpec) -> Result<NodeTemplate> {
     Ok(NodeTemplate {
         node_class: spec.node_class_ref.and_then(|class| non_empty(class.name)).unwrap_or_else(|| "default".to_owned()),

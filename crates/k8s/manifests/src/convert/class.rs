@@ -1,4 +1,4 @@
-//! EC2NodeClasses, and EKS Auto Mode's NodeClasses as the EC2NodeClass that comes nearest.
+//! Converts EC2NodeClasses. An EKS Auto Mode NodeClass becomes the EC2NodeClass that comes nearest.
 
 use std::sync::Arc;
 
@@ -8,11 +8,11 @@ use joiner_model::{
 use serde_json::Value;
 
 use super::fields::{self, read};
-use super::{Record, Source};
+use super::{Converted, ObjectReader};
 use crate::problem::{Result, Under, fail};
 use crate::schema;
 
-pub fn class(mut source: Source) -> Result<Record> {
+pub fn class(mut source: ObjectReader) -> Result<Converted> {
     let mut object = source.object.clone();
     let written_kubelet = object.get_mut("spec").and_then(Value::as_object_mut).and_then(|spec| spec.remove("kubelet"));
     let schema::Manifest::<NodeClassSpec, NodeClassStatus> { metadata, mut spec, status, .. } =
@@ -21,11 +21,11 @@ pub fn class(mut source: Source) -> Result<Record> {
     let status = NodeClassStatus { conditions: fields::conditions(conditions), ..status.unwrap_or_default() };
     spec.kubelet = written_kubelet.map(|it| kubelet(&mut source, "spec.kubelet", it)).transpose()?.unwrap_or_default();
     check_aliases(&spec.ami_selector_terms)?;
-    Ok(Record::Plain(Object::NodeClass(Arc::new(NodeClass {
+    Ok(Converted::Plain(Object::NodeClass(Arc::new(NodeClass {
         name: source.name.to_owned(),
         deleted: fields::time(metadata.deletion_timestamp.as_ref()),
         finalizer: fields::has_finalizer(&metadata, keys::CLASS_FINALIZER),
-        other_finalizers: fields::finalizers_but(&metadata, keys::CLASS_FINALIZER),
+        other_finalizers: fields::other_finalizers(&metadata, keys::CLASS_FINALIZER),
         uid: metadata.uid.unwrap_or_default(),
         resource_version: metadata.resource_version.unwrap_or_default(),
         generation: metadata.generation.unwrap_or_default(),
@@ -35,7 +35,7 @@ pub fn class(mut source: Source) -> Result<Record> {
     }))))
 }
 
-/// An alias that is not understood would pass for AL2023.
+/// Refuses an alias of an unknown family, which would otherwise be taken for AL2023.
 fn check_aliases(terms: &[SelectorTerm]) -> Result<()> {
     for (index, alias) in terms.iter().enumerate().filter_map(|(index, term)| Some((index, term.alias.as_ref()?))) {
         if alias.split_once('@').and_then(|(family, _)| ImageFamily::from_alias(family)).is_none() {
@@ -46,8 +46,9 @@ fn check_aliases(terms: &[SelectorTerm]) -> Result<()> {
     Ok(())
 }
 
-/// The schema leaves this block open, so unknown keys are warned of even in a stored object.
-pub fn kubelet(source: &mut Source, field: &str, mut kubelet: Value) -> Result<Kubelet> {
+/// Reads a kubelet block. The API server does not check this block, so unknown keys get a warning even in a stored
+/// object.
+pub fn kubelet(source: &mut ObjectReader, field: &str, mut kubelet: Value) -> Result<Kubelet> {
     // Quantities may be bare numbers.
     let maps =
         kubelet.as_object_mut().into_iter().flat_map(|block| block.values_mut()).filter_map(Value::as_object_mut);
@@ -57,15 +58,15 @@ pub fn kubelet(source: &mut Source, field: &str, mut kubelet: Value) -> Result<K
     read(&kubelet, &mut |path| source.warn(format_args!("{field}.{path}"), "unknown field, ignored")).under(field)
 }
 
-pub fn auto_mode_class(source: Source) -> Result<Record> {
+pub fn auto_mode_class(source: ObjectReader) -> Result<Converted> {
     let size = &source.object["spec"]["ephemeralStorage"]["size"];
     let size = read(size, &mut |_| {}).under("spec.ephemeralStorage.size")?;
-    Ok(Record::Plain(Object::NodeClass(Arc::new(auto_mode(source.name, size)))))
+    Ok(Converted::Plain(Object::NodeClass(Arc::new(auto_mode(source.name, size)))))
 }
 
 /// Auto Mode runs Bottlerocket, with 80Gi for pods unless told otherwise, and at most 110 pods.
 pub fn auto_mode(name: &str, storage: Option<VolumeSize>) -> NodeClass {
-    let mut class = stand_in(&auto_mode_name(name), ImageFamily::Bottlerocket);
+    let mut class = default_node_class(&auto_mode_name(name), ImageFamily::Bottlerocket);
     class.spec.kubelet.max_pods = Some(110);
     class.spec.block_device_mappings = class.disks();
     if let Some(disk) = class.spec.block_device_mappings.last_mut().and_then(|mapping| mapping.ebs.as_mut()) {
@@ -74,13 +75,13 @@ pub fn auto_mode(name: &str, storage: Option<VolumeSize>) -> NodeClass {
     class
 }
 
-/// Keeps it apart from an EC2NodeClass of the same name.
+/// Names the class so that it differs from an EC2NodeClass of the same name.
 pub fn auto_mode_name(name: &str) -> String {
     format!("{name}.auto-mode")
 }
 
-/// A class with the family's latest image and every default.
-pub fn stand_in(name: &str, family: ImageFamily) -> NodeClass {
+/// Returns a class with the family's latest AMI and every default.
+pub fn default_node_class(name: &str, family: ImageFamily) -> NodeClass {
     let alias = Some(format!("{}@latest", family.as_str().to_lowercase()));
     let spec = NodeClassSpec {
         ami_selector_terms: vec![SelectorTerm { alias, ..SelectorTerm::default() }],

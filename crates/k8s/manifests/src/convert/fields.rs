@@ -1,4 +1,4 @@
-//! Typed reading of JSON, and the small values that every kind has.
+//! Parses JSON into types, with errors that name the field, and converts the small values that many kinds have.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -9,11 +9,11 @@ use serde::de::{DeserializeOwned, IntoDeserializer, value};
 use serde_ignored::Path;
 use serde_json::Value;
 
-use super::Source;
+use super::ObjectReader;
 use crate::problem::{Result, fail, has_placeholder};
 use crate::{Problem, schema};
 
-impl Source<'_> {
+impl ObjectReader<'_> {
     pub fn parse<T: DeserializeOwned>(&mut self) -> Result<T> {
         self.parse_from(self.object)
     }
@@ -24,7 +24,7 @@ impl Source<'_> {
         let checked = self.is_stored();
         let mut warn = |path: Path| {
             if !checked {
-                let field = spell(&path);
+                let field = field_path(&path);
                 if !field.starts_with("status.") {
                     self.warnings.push(Problem::at(field, "unknown field, ignored"));
                 }
@@ -33,7 +33,7 @@ impl Source<'_> {
         read(object, &mut warn)
     }
 
-    /// Whether it comes from an API server rather than from an author.
+    /// Says whether the object comes from an API server rather than from an author.
     pub fn is_stored(&self) -> bool {
         self.object["metadata"]["uid"].is_string() && self.object["metadata"]["resourceVersion"].is_string()
     }
@@ -47,7 +47,8 @@ impl Source<'_> {
     }
 }
 
-/// The callback is not generic, so that each of the many Kubernetes types is compiled for one deserializer only.
+/// Parses a value, and passes the path of each unknown field to `unknown`. That callback is not generic, so that each
+/// of the many Kubernetes types is compiled for one deserializer only.
 pub fn read<T: DeserializeOwned>(value: &Value, mut unknown: &mut dyn FnMut(Path)) -> Result<T> {
     serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut unknown)).map_err(|error| {
         let field = error.path().to_string();
@@ -56,7 +57,7 @@ pub fn read<T: DeserializeOwned>(value: &Value, mut unknown: &mut dyn FnMut(Path
     })
 }
 
-/// A message quotes the value that is wrong, and people put passwords in these fields.
+/// Drops the quoted value from serde's message if the field is one that people put passwords in.
 fn without_secret(field: &str, message: String) -> String {
     let is_private = |part| ["env", "args", "command", "httpHeaders", "userData", "annotations"].contains(&part);
     match message.rsplit_once(", expected ") {
@@ -65,6 +66,7 @@ fn without_secret(field: &str, message: String) -> String {
     }
 }
 
+/// Rewords serde's message for someone who does not know Rust's types.
 fn in_plain_words(message: &str) -> String {
     let mut plain = message.trim_start_matches("invalid type: ").trim_start_matches("invalid value: ").to_owned();
     for (rust, words) in [("i32", "a whole number below 2^31"), ("i64", "a whole number")] {
@@ -82,26 +84,26 @@ pub fn with_placeholder_hint(message: String) -> String {
     if has_placeholder(&message) { message + "; fill in the placeholder" } else { message }
 }
 
-/// A path as `serde_path_to_error` spells it.
-fn spell(path: &Path) -> String {
+/// Writes a path as `serde_path_to_error` does.
+fn field_path(path: &Path) -> String {
     match path {
         Path::Root => String::new(),
-        Path::Seq { parent, index } => format!("{}[{index}]", spell(parent)),
+        Path::Seq { parent, index } => format!("{}[{index}]", field_path(parent)),
         Path::Map { parent, key } => {
-            let mut text = spell(parent);
+            let mut text = field_path(parent);
             let _ = write!(text, "{}{key}", if text.is_empty() { "" } else { "." });
             text
         }
-        Path::Some { parent } | Path::NewtypeStruct { parent } | Path::NewtypeVariant { parent } => spell(parent),
+        Path::Some { parent } | Path::NewtypeStruct { parent } | Path::NewtypeVariant { parent } => field_path(parent),
     }
 }
 
-/// A variant of a model enum, by the name that Kubernetes gives it too.
+/// Parses a variant of one of the model's enums, whose names are those of Kubernetes.
 pub fn variant<T: DeserializeOwned>(field: &str, name: &str) -> Result<T> {
     T::deserialize(name.into_deserializer()).or_else(|error: value::Error| fail(field, error))
 }
 
-/// Whether a field that has two values holds the first.
+/// For a field that allows two values, says whether it holds the first.
 pub fn either(field: &str, text: &str, first: &str, second: &str) -> Result<bool> {
     if text == first || text == second {
         return Ok(text == first);
@@ -117,7 +119,7 @@ pub fn count(field: &str, number: i32) -> Result<u32> {
     u32::try_from(number).or_else(|_| fail(field, format_args!("{number} is negative")))
 }
 
-pub fn allowance(field: &str, text: &str) -> Result<IntOrPercent> {
+pub fn int_or_percent(field: &str, text: &str) -> Result<IntOrPercent> {
     let parsed = match text.strip_suffix('%') {
         Some(percent) => percent.parse().ok().filter(|percent| *percent <= 100).map(IntOrPercent::Percent),
         None if !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit()) => {
@@ -132,7 +134,7 @@ pub fn non_empty(text: Option<String>) -> Option<String> {
     text.filter(|text| !text.is_empty())
 }
 
-/// k8s-openapi has its own, older version of jiff.
+/// Converts a time, since k8s-openapi has its own, older version of jiff.
 pub fn time(time: Option<&Time>) -> Option<Timestamp> {
     Timestamp::from_second(time?.0.as_second()).ok()
 }
@@ -143,7 +145,7 @@ pub fn owner(metadata: &ObjectMeta) -> Option<Owner> {
     Some(Owner { kind: owner.kind.clone(), name: owner.name.clone() })
 }
 
-pub fn finalizers_but(metadata: &ObjectMeta, name: &str) -> Vec<String> {
+pub fn other_finalizers(metadata: &ObjectMeta, name: &str) -> Vec<String> {
     metadata.finalizers.iter().flatten().filter(|finalizer| *finalizer != name).cloned().collect()
 }
 
@@ -151,14 +153,14 @@ pub fn has_finalizer(metadata: &ObjectMeta, name: &str) -> bool {
     metadata.finalizers.iter().flatten().any(|finalizer| finalizer == name)
 }
 
-/// Without kubectl's copy of the whole object.
+/// Returns the annotations without kubectl's copy of the whole object.
 pub fn annotations(annotations: Option<BTreeMap<String, String>>) -> Labels {
     let mut annotations = annotations.unwrap_or_default();
     annotations.remove("kubectl.kubernetes.io/last-applied-configuration");
     annotations
 }
 
-pub fn truth(status: &str) -> Option<bool> {
+pub fn condition_status(status: &str) -> Option<bool> {
     match status {
         "True" => Some(true),
         "False" => Some(false),
@@ -169,7 +171,7 @@ pub fn truth(status: &str) -> Option<bool> {
 pub fn conditions(conditions: Option<Vec<schema::Condition>>) -> Conditions {
     let convert = |condition: schema::Condition| Condition {
         kind: condition.kind,
-        status: truth(&condition.status),
+        status: condition_status(&condition.status),
         reason: condition.reason.unwrap_or_default(),
         message: condition.message.unwrap_or_default(),
         since: condition.last_transition_time.map(|time| time.0).unwrap_or_default(),

@@ -1,4 +1,4 @@
-//! Pods and pod templates.
+//! Converts pods and pod templates.
 
 use std::sync::Arc;
 
@@ -10,8 +10,8 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::fields::{self, non_empty, required};
-use super::requests::{Demands, is_sidecar};
-use super::{Record, Source, selector, storage};
+use super::requests::{PodRequests, is_sidecar};
+use super::{Converted, ObjectReader, selector, storage};
 use crate::admission::{add_new, system_priority};
 use crate::interner::Interner;
 use crate::problem::{Result, Under, each, fail};
@@ -20,10 +20,10 @@ const DEFAULT_GRACE_SECONDS: i64 = 30;
 
 /// A pod's spec before admission.
 #[derive(Debug, Clone, Default)]
-pub struct Draft {
-    /// Without its requests and priority.
+pub struct PodSpecDraft {
+    /// The spec, whose requests and priority are not set yet.
     pub spec: PodSpec,
-    pub demands: Demands,
+    pub requests: PodRequests,
     pub priority: Option<i32>,
     pub priority_class: Option<String>,
     pub runtime_class: Option<String>,
@@ -31,6 +31,7 @@ pub struct Draft {
     pub volumes: Volumes,
 }
 
+/// The volumes of a pod that need a PersistentVolumeClaim.
 #[derive(Debug, Clone, Default)]
 pub struct Volumes {
     /// The claims that every replica mounts.
@@ -59,10 +60,10 @@ impl Volumes {
     }
 }
 
-impl Draft {
-    /// The spec as it stands, for a pod that has been through admission.
+impl PodSpecDraft {
+    /// Returns the spec without applying admission, for a pod that has been through it.
     pub fn into_spec(self) -> PodSpec {
-        PodSpec { requests: self.demands.total(), priority: self.priority.unwrap_or(0), ..self.spec }
+        PodSpec { requests: self.requests.total(), priority: self.priority.unwrap_or(0), ..self.spec }
     }
 
     /// Reads a template, whose `spec.nodeName` pins every replica. The volumes in `replaced` are left out.
@@ -84,7 +85,7 @@ impl Draft {
         let annotations = metadata.annotations.unwrap_or_default();
         let labels = metadata.labels.unwrap_or_default();
         let host_ports = host_ports(&pod)?;
-        let demands = Demands::read(&mut pod, status)?;
+        let requests = PodRequests::read(&mut pod, status)?;
         let priority_class = non_empty(pod.priority_class_name);
         let mut spec = PodSpec {
             node_selector: node_selector(pod.node_selector, pod.os),
@@ -106,7 +107,7 @@ impl Draft {
         selector::affinity(pod.affinity.unwrap_or_default(), &mut spec).under("affinity")?;
         Ok(Self {
             spec,
-            demands,
+            requests,
             priority: pod.priority,
             priority_class,
             runtime_class: non_empty(pod.runtime_class_name),
@@ -116,18 +117,19 @@ impl Draft {
     }
 }
 
+/// A pod whose spec has not been finished or shared yet.
 #[derive(Debug)]
 pub struct PodDraft {
-    /// Without its spec and owner.
+    /// The pod, whose spec and owner are not set yet.
     pub pod: Pod,
     pub owner: Option<Owner>,
-    pub draft: Draft,
+    pub draft: PodSpecDraft,
 }
 
 impl PodDraft {
     pub fn finish(
         self,
-        admit: impl FnOnce(Draft) -> PodSpec,
+        admit: impl FnOnce(PodSpecDraft) -> PodSpec,
         specs: &mut Interner<PodSpec>,
         owners: &mut Interner<Owner>,
     ) -> Arc<Pod> {
@@ -137,7 +139,7 @@ impl PodDraft {
     }
 }
 
-pub fn pod(mut source: Source) -> Result<Record> {
+pub fn pod(mut source: ObjectReader) -> Result<Converted> {
     let core::Pod { metadata, spec, status } = source.parse()?;
     let mut spec = required("spec", spec)?;
     let status = status.unwrap_or_default();
@@ -159,13 +161,14 @@ pub fn pod(mut source: Source) -> Result<Record> {
         ..Pod::default()
     };
     let owner = fields::owner(&metadata);
-    let mut draft = Draft::read(metadata, spec, Some(&status)).under("spec")?;
+    let mut draft = PodSpecDraft::read(metadata, spec, Some(&status)).under("spec")?;
     pod.volume_claims = draft.volumes.claims_of(source.name);
     if pod.node_name.is_some() && owner.as_ref().is_some_and(|owner| owner.kind == "DaemonSet") {
-        // Its controller pins each pod to one node. Once bound, that only keeps them from sharing a spec.
+        // The DaemonSet controller pins each pod to one node by affinity. Once the pod is bound, that term only keeps
+        // the pods from sharing one spec.
         draft.spec.node_terms.retain(|term| !term.0.iter().all(|rule| rule.key == keys::HOSTNAME));
     }
-    Ok(Record::Pod(Box::new(PodDraft { pod, owner, draft })))
+    Ok(Converted::Pod(Box::new(PodDraft { pod, owner, draft })))
 }
 
 fn phase(phase: Option<&str>) -> Phase {
@@ -211,7 +214,7 @@ fn do_not_disrupt(annotations: &Labels) -> DoNotDisrupt {
     }
 }
 
-/// Capped, so that it can be added to a time.
+/// Returns the grace period, capped so that adding it to a time cannot overflow.
 fn grace(seconds: Option<i64>) -> SignedDuration {
     SignedDuration::from_secs(seconds.unwrap_or(DEFAULT_GRACE_SECONDS).clamp(0, i32::MAX.into()))
 }

@@ -1,4 +1,4 @@
-//! NodePools and NodeOverlays.
+//! Converts NodePools and NodeOverlays.
 
 use std::sync::Arc;
 
@@ -9,11 +9,12 @@ use joiner_model::{
 use serde_json::Value;
 
 use super::claim::{self, period};
-use super::{Amounts, Record, Source, class, fields, settings};
+use super::{Converted, ObjectReader, ResourceList, class, fields, settings};
 use crate::problem::{Result, Under, each, fail, has_placeholder, suggestion};
 use crate::resource::KARPENTER_AWS;
 use crate::schema;
 
+/// A NodePool whose node class has not been looked up yet.
 #[derive(Debug)]
 pub struct PoolDraft {
     pub record: NodePool,
@@ -23,7 +24,7 @@ pub struct PoolDraft {
     pub kubelet: Option<Kubelet>,
 }
 
-pub fn pool(mut source: Source) -> Result<Record> {
+pub fn pool(mut source: ObjectReader) -> Result<Converted> {
     let mut object = source.object.clone();
     let kubelet = if source.is_version("v1beta1") { upgrade(&mut source, &mut object)? } else { None };
     let schema::Manifest::<schema::PoolSpec, schema::PoolStatus> { metadata, spec, status, .. } =
@@ -51,16 +52,16 @@ pub fn pool(mut source: Source) -> Result<Record> {
         annotations,
         template,
         disruption,
-        limits: Amounts::read("spec.limits", spec.limits)?.into_map(),
+        limits: ResourceList::read("spec.limits", spec.limits)?.into_map(),
         weight: spec.weight.unwrap_or(0),
         replicas: spec.replicas,
         status: self::status(status.unwrap_or_default())?,
     };
-    Ok(Record::Pool(Box::new(PoolDraft { record, class_group, kubelet })))
+    Ok(Converted::Pool(Box::new(PoolDraft { record, class_group, kubelet })))
 }
 
 /// Rewrites a v1beta1 pool as v1, and returns the kubelet settings that v1 has in the node class.
-fn upgrade(source: &mut Source, pool: &mut Value) -> Result<Option<Kubelet>> {
+fn upgrade(source: &mut ObjectReader, pool: &mut Value) -> Result<Option<Kubelet>> {
     let mut take = |parent: &str, field: &str| pool.pointer_mut(parent)?.as_object_mut()?.remove(field);
     take("/spec/template/spec/nodeClassRef", "apiVersion");
     take("/spec/template/spec", "resources");
@@ -86,7 +87,7 @@ fn template(template: schema::Template) -> Result<NodeTemplate> {
     })
 }
 
-fn warn_of_requirements(source: &mut Source, parent: &str, requirements: &[Requirement]) {
+fn warn_of_requirements(source: &mut ObjectReader, parent: &str, requirements: &[Requirement]) {
     for (index, Requirement { key, values, .. }) in requirements.iter().enumerate() {
         let field = format!("{parent}.requirements[{index}]");
         if let Some(placeholder) = values.iter().chain([key]).find(|text| has_placeholder(text)) {
@@ -130,14 +131,14 @@ fn budget(budget: schema::Budget) -> Result<DisruptionBudget> {
         _ => return fail("", "schedule and duration go together"),
     };
     Ok(DisruptionBudget {
-        nodes: budget.nodes.map(|nodes| fields::allowance("nodes", &nodes)).transpose()?.unwrap_or_default(),
+        nodes: budget.nodes.map(|nodes| fields::int_or_percent("nodes", &nodes)).transpose()?.unwrap_or_default(),
         reasons: budget.reasons.into_iter().flatten().map(reason).collect(),
         schedule,
     })
 }
 
 fn status(status: schema::PoolStatus) -> Result<PoolStatus> {
-    let mut resources = Amounts::read("status.resources", status.resources)?.resources();
+    let mut resources = ResourceList::read("status.resources", status.resources)?.resources();
     resources.set(keys::NODES, 0);
     Ok(PoolStatus {
         resources,
@@ -147,16 +148,16 @@ fn status(status: schema::PoolStatus) -> Result<PoolStatus> {
     })
 }
 
-pub fn overlay(mut source: Source) -> Result<Record> {
+pub fn overlay(mut source: ObjectReader) -> Result<Converted> {
     let schema::Manifest::<schema::OverlaySpec, schema::OverlayStatus> { metadata, spec, status, .. } =
         source.parse()?;
     let requirements = claim::requirements(Some(spec.requirements)).under("spec")?;
     warn_of_requirements(&mut source, "spec", &requirements);
-    let capacity = Amounts::read("spec.capacity", spec.capacity)?.resources();
+    let capacity = ResourceList::read("spec.capacity", spec.capacity)?.resources();
     if let Some((name, _)) = capacity.iter().find(|(name, _)| !capacity.extended.contains_key(*name)) {
         return fail(format_args!("spec.capacity.{name}"), "an overlay can only add extended resources");
     }
-    Ok(Record::Plain(Object::NodeOverlay(Arc::new(NodeOverlay {
+    Ok(Converted::Plain(Object::NodeOverlay(Arc::new(NodeOverlay {
         name: source.name.to_owned(),
         generation: metadata.generation.unwrap_or_default(),
         selector: Selector(requirements),
@@ -178,7 +179,8 @@ fn price_change(price: Option<String>, adjustment: Option<String>) -> Result<Opt
                 Some(percent) => number(percent, -100.0).map(PriceChange::Percent),
                 None => number(&text, -1e9).map(PriceChange::Add),
             };
-            (change.filter(|_| text.starts_with(['+', '-'])), "spec.priceAdjustment", "a change such as +0.05 or -20%")
+            let has_sign = text.starts_with(['+', '-']);
+            (if has_sign { change } else { None }, "spec.priceAdjustment", "a change such as +0.05 or -20%")
         }
     };
     change.map_or_else(|| fail(field, format_args!("expected {expected}")), |change| Ok(Some(change)))

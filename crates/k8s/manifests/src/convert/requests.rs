@@ -1,4 +1,4 @@
-//! What a pod asks of a node, summed as kube-scheduler sums it.
+//! Sums a pod's resource requests as kube-scheduler does.
 
 use std::collections::BTreeMap;
 
@@ -10,11 +10,11 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use super::fields::with_placeholder_hint;
 use crate::problem::{Result, Under, each, fail};
 
-/// Amounts as written: a zero differs from no entry, which a default may fill.
+/// Amounts of resources as they were written. A zero differs from a missing entry, which a default may fill.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Amounts(Vec<(String, i64)>);
+pub struct ResourceList(Vec<(String, i64)>);
 
-impl Amounts {
+impl ResourceList {
     pub fn read(field: &str, quantities: Option<BTreeMap<String, impl Into<Quantity>>>) -> Result<Self> {
         let quantities = quantities.unwrap_or_default();
         let mut amounts = Vec::with_capacity(quantities.len());
@@ -67,27 +67,29 @@ enum Role {
     Sidecar,
 }
 
+/// The requests of one container.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Container {
     role: Role,
-    pub requests: Amounts,
+    pub requests: ResourceList,
 }
 
+/// The parts of a pod's resource requests, kept apart so that admission can fill in defaults.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Demands {
-    /// Init containers first, in their order.
+pub struct PodRequests {
+    /// The init containers in their order, and then the others.
     pub containers: Vec<Container>,
-    pod_requests: Amounts,
-    pod_limits: Amounts,
-    pub overhead: Amounts,
+    pod_requests: ResourceList,
+    pod_limits: ResourceList,
+    pub overhead: ResourceList,
 }
 
 pub fn is_sidecar(container: &core::Container) -> bool {
     container.restart_policy.as_deref() == Some("Always")
 }
 
-impl Demands {
-    /// Takes the containers out of `spec`.
+impl PodRequests {
+    /// Reads the requests, and takes the containers out of `spec` to avoid a copy.
     pub fn read(spec: &mut core::PodSpec, status: Option<&core::PodStatus>) -> Result<Self> {
         let mut containers = each("initContainers", spec.init_containers.take(), |container| {
             let role = if is_sidecar(&container) { Role::Sidecar } else { Role::Init };
@@ -99,19 +101,20 @@ impl Demands {
         let ResourceRequirements { requests, limits, .. } = spec.resources.take().unwrap_or_default();
         Ok(Self {
             containers,
-            pod_requests: Amounts::read("resources.requests", requests)?,
-            pod_limits: Amounts::read("resources.limits", limits)?,
-            overhead: Amounts::read("overhead", spec.overhead.take())?,
+            pod_requests: ResourceList::read("resources.requests", requests)?,
+            pod_limits: ResourceList::read("resources.limits", limits)?,
+            overhead: ResourceList::read("overhead", spec.overhead.take())?,
         })
     }
 
+    /// Returns what the pod takes of a node.
     pub fn total(&self) -> Resources {
         let mut total = Resources::default();
         let mut peak_while_starting = Resources::default();
         for container in &self.containers {
             let mut requests = container.requests.resources();
             if container.role == Role::Init {
-                // The sidecars before it are running already.
+                // An init container runs alongside the sidecars that started before it.
                 requests += &total;
                 peak_while_starting.raise_to(&requests);
             } else {
@@ -119,11 +122,14 @@ impl Demands {
             }
         }
         total.raise_to(&peak_while_starting);
-        // A pod's own limit stands in for its request only where no container has one. Huge pages are never shared.
-        let stands_in = |name: &str| {
+        // A pod-level limit serves as the request only if no container requests the resource. Huge pages cannot be
+        // overcommitted, so their limit always does.
+        let replaces_request = |name: &str| {
             name.starts_with("hugepages-") || !self.containers.iter().any(|container| container.requests.has(name))
         };
-        for (name, amount) in self.pod_limits.0.iter().filter(|(name, _)| stands_in(name)).chain(&self.pod_requests.0) {
+        for (name, amount) in
+            self.pod_limits.0.iter().filter(|(name, _)| replaces_request(name)).chain(&self.pod_requests.0)
+        {
             if name == keys::CPU || name == keys::MEMORY || name.starts_with("hugepages-") {
                 total.set(name, *amount);
             }
@@ -137,13 +143,15 @@ impl Demands {
 impl Container {
     fn read(role: Role, container: core::Container, status: Option<&core::PodStatus>) -> Result<Self> {
         let ResourceRequirements { requests, limits, .. } = container.resources.unwrap_or_default();
-        let mut requests = Amounts::read("resources.requests", requests)?;
-        requests.fill_from(&Amounts::read("resources.limits", limits)?);
+        let mut requests = ResourceList::read("resources.requests", requests)?;
+        requests.fill_from(&ResourceList::read("resources.limits", limits)?);
         if let Some((name, _)) = requests.0.iter().find(|(name, _)| !is_resource(name)) {
             let message = format!("{name:?} is not cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME");
             return fail("resources", message);
         }
-        if let Some(status) = status.filter(|_| role != Role::Init) {
+        if let Some(status) = status
+            && role != Role::Init
+        {
             count_resize(&mut requests, &container.name, status).under("status")?;
         }
         Ok(Self { role, requests })
@@ -156,13 +164,14 @@ fn is_resource(name: &str) -> bool {
         || name.contains('/')
 }
 
-/// While a container is resized it holds the larger of what it has and what it wants, unless it can never get that.
-fn count_resize(requests: &mut Amounts, container: &str, status: &core::PodStatus) -> Result<()> {
+/// Accounts for an in-place resize. A container holds the larger of what it has and what it wants, unless the resize is
+/// infeasible.
+fn count_resize(requests: &mut ResourceList, container: &str, status: &core::PodStatus) -> Result<()> {
     let mut statuses = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
     let Some(own) = statuses.find(|own| own.name == container) else { return Ok(()) };
     let Some(actual) = &own.resources else { return Ok(()) };
-    let mut held = Amounts::read("resources.requests", actual.requests.clone())?;
-    held.raise_to(&Amounts::read("allocatedResources", own.allocated_resources.clone())?);
+    let mut held = ResourceList::read("resources.requests", actual.requests.clone())?;
+    held.raise_to(&ResourceList::read("allocatedResources", own.allocated_resources.clone())?);
     let infeasible = (status.conditions.iter().flatten())
         .any(|condition| condition.type_ == "PodResizePending" && condition.reason.as_deref() == Some("Infeasible"));
     if infeasible {

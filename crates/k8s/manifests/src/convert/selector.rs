@@ -1,4 +1,4 @@
-//! Selectors, affinities, spreads and tolerations.
+//! Converts selectors, affinities, topology spread constraints and tolerations.
 
 use joiner_model::{
     AffinityTerm, Labels, Operator, PodSpec, Requirement, Selector, Spread, Toleration, Weighted, keys,
@@ -13,13 +13,13 @@ use crate::problem::{Result, Under, each, fail};
 const REQUIRED: &str = "requiredDuringSchedulingIgnoredDuringExecution";
 const PREFERRED: &str = "preferredDuringSchedulingIgnoredDuringExecution";
 
-pub fn requirement(key: &str, operator: &str, values: Option<Vec<String>>) -> Result<Requirement> {
-    let operator = variant("operator", operator)?;
+pub fn requirement(key: &str, written_operator: &str, values: Option<Vec<String>>) -> Result<Requirement> {
+    let operator = variant("operator", written_operator)?;
     let values = values.unwrap_or_default();
     match operator {
         Operator::In if values.is_empty() => fail("values", "In needs at least one value"),
         Operator::Gt | Operator::Lt | Operator::Gte | Operator::Lte if values.len() != 1 => {
-            fail("values", format_args!("{operator:?} needs exactly one whole number"))
+            fail("values", format_args!("{written_operator} needs exactly one whole number"))
         }
         _ => Ok(Requirement { key: key.to_owned(), operator, values, min_values: None }),
     }
@@ -58,7 +58,7 @@ fn node_term(term: core::NodeSelectorTerm) -> Result<Selector> {
     Ok(if all.is_empty() { Selector::nothing() } else { Selector(all) })
 }
 
-/// Adds the affinities to `spec`, whose labels are set already.
+/// Adds the affinities to `spec`, whose labels must be set already.
 pub fn affinity(affinity: core::Affinity, spec: &mut PodSpec) -> Result<()> {
     if let Some(node) = affinity.node_affinity {
         spec.node_terms = node_terms(node.required_during_scheduling_ignored_during_execution)
@@ -136,7 +136,8 @@ fn topology_key(key: &str) -> Result<String> {
     if key.is_empty() { fail("topologyKey", "is missing") } else { Ok(keys::canonical(key).to_owned()) }
 }
 
-/// A key that the pod has no label for is passed over. Newer API servers have merged the others already.
+/// Applies `matchLabelKeys` or `mismatchLabelKeys`. A key that the pod has no label for is ignored. Newer API servers
+/// have merged the keys already.
 fn merge_own_labels(selector: &mut Selector, operator: Operator, keys: Option<Vec<String>>, own: &Labels) {
     let merged: Vec<_> =
         keys.iter().flatten().filter_map(|key| Some(Requirement::new(key, operator, [own.get(key)?]))).collect();
@@ -146,13 +147,14 @@ fn merge_own_labels(selector: &mut Selector, operator: Operator, keys: Option<Ve
 pub fn tolerations(tolerations: Option<Vec<core::Toleration>>) -> Result<Vec<Toleration>> {
     let convert = |toleration: core::Toleration| {
         let any_value = match non_empty(toleration.operator).as_deref() {
-            // Comparing a taint's value is an alpha feature. To tolerate less is the safe side.
+            // Comparing a taint's value is an alpha feature. Dropping the toleration is safe, since the pod then fits
+            // fewer nodes.
             Some("Gt" | "Lt") => return Ok(None),
             operator => either("operator", operator.unwrap_or("Equal"), "Exists", "Equal")?,
         };
         Ok(Some(Toleration {
             key: non_empty(toleration.key),
-            value: (!any_value).then(|| toleration.value.unwrap_or_default()),
+            value: if any_value { None } else { Some(toleration.value.unwrap_or_default()) },
             effect: non_empty(toleration.effect).map(|effect| variant("effect", &effect)).transpose()?,
         }))
     };

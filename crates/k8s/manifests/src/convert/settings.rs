@@ -1,4 +1,4 @@
-//! Joiner's ConfigMap and annotations, read by the table in the model.
+//! Reads Joiner's settings from its ConfigMap and from annotations, by the table in the model.
 
 use joiner_apimachinery::json;
 use joiner_model::join::{BACKOFF, ClassSettings};
@@ -7,10 +7,10 @@ use joiner_model::{
 };
 use k8s_openapi::api::core::v1::ConfigMap;
 
-use super::{Record, Source};
+use super::{Converted, ObjectReader};
 use crate::problem::{Result, suggestion};
 
-pub fn config_map(mut source: Source) -> Result<Record> {
+pub fn config_map(mut source: ObjectReader) -> Result<Converted> {
     let ConfigMap { data, .. } = source.parse()?;
     let data = data.unwrap_or_default();
     for (key, text) in &data {
@@ -18,23 +18,23 @@ pub fn config_map(mut source: Source) -> Result<Record> {
             source.warn(format_args!("data.{key}"), message);
         }
     }
-    Ok(Record::Config(data))
+    Ok(Converted::Config(data))
 }
 
-/// The flags with the ConfigMap's data laid over them.
+/// Returns the settings of the flags, overridden by the ConfigMap's data.
 pub fn configured(flags: &Settings, data: &Labels) -> Settings {
     let mut settings = flags.clone();
     for (key, text) in data {
-        // What is malformed was warned of when the ConfigMap was read.
+        // A malformed value got its warning when the ConfigMap was read.
         let _ = set(CLUSTER_SETTINGS, &mut settings, key, text);
     }
     settings
 }
 
-pub fn pool_settings(source: &mut Source, annotations: &Labels, template_annotations: &Labels) -> PoolSettings {
+pub fn pool_settings(source: &mut ObjectReader, annotations: &Labels, template_annotations: &Labels) -> PoolSettings {
     let mut settings = PoolSettings::default();
     for (key, text) in annotations {
-        // Joiner keeps its count for the disruption rate on the pool, and that is no setting.
+        // Joiner keeps its count for the disruption rate in this annotation, which is not a setting.
         let Some(name) = key.strip_prefix(ANNOTATION_PREFIX).filter(|name| *name != "recent-disruptions") else {
             continue;
         };
@@ -49,8 +49,9 @@ pub fn pool_settings(source: &mut Source, annotations: &Labels, template_annotat
     settings
 }
 
-/// Nodes and claims carry Joiner's own records under the same prefix.
-pub fn warn_of_misplaced(source: &mut Source, kind: &str) {
+/// Checks the settings on an EC2NodeClass, and warns of any on a kind that takes none. A NodePool's are checked by
+/// [`pool_settings`]. Nodes and NodeClaims carry Joiner's own records under the same prefix.
+pub fn warn_of_misplaced(source: &mut ObjectReader, kind: &str) {
     if ["NodePool", "Node", "NodeClaim"].contains(&kind) {
         return;
     }

@@ -1,4 +1,4 @@
-//! Volumes, claims, storage classes and attachments.
+//! Converts PersistentVolumes and their claims, StorageClasses, CSINodes and VolumeAttachments.
 
 use joiner_model::{
     Object, Operator, Requirement, Selector, StorageClass, Volume, VolumeAttachment, VolumeClaim, keys,
@@ -8,16 +8,16 @@ use k8s_openapi::api::storage::v1 as storage;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
 use super::fields::{either, non_empty, required};
-use super::{Record, Source, selector};
+use super::{Converted, ObjectReader, selector};
 use crate::problem::{Result, Under};
 
-/// As written: an empty name asks for no class, and an absent one for the default.
+/// Returns a claim's storage class as written. An empty name asks for no class, and an absent one for the default.
 pub fn class_name(metadata: &ObjectMeta, spec: &core::PersistentVolumeClaimSpec) -> Option<String> {
     let annotated = metadata.annotations.as_ref().and_then(|all| all.get("volume.beta.kubernetes.io/storage-class"));
     annotated.or(spec.storage_class_name.as_ref()).cloned()
 }
 
-pub fn claim(mut source: Source) -> Result<Record> {
+pub fn claim(mut source: ObjectReader) -> Result<Converted> {
     let core::PersistentVolumeClaim { metadata, spec, status } = source.parse()?;
     let spec = spec.unwrap_or_default();
     let class_name = class_name(&metadata, &spec);
@@ -28,20 +28,21 @@ pub fn claim(mut source: Source) -> Result<Record> {
         lost: status.is_some_and(|status| status.phase.as_deref() == Some("Lost")),
         deleting: metadata.deletion_timestamp.is_some(),
     };
-    Ok(Record::Plain(Object::VolumeClaim {
+    Ok(Converted::Plain(Object::VolumeClaim {
         namespace: source.namespace.to_owned(),
         name: source.name.to_owned(),
         claim,
     }))
 }
 
-pub fn volume(mut source: Source) -> Result<Record> {
+pub fn volume(mut source: ObjectReader) -> Result<Converted> {
     let core::PersistentVolume { metadata, spec, .. } = source.parse()?;
     let spec = required("spec", spec)?;
     let mut node_terms = selector::node_terms(spec.node_affinity.and_then(|affinity| affinity.required))
         .under("spec.nodeAffinity.required")?;
     if spec.local.is_some() || spec.host_path.is_some() {
-        // As in Karpenter: such a volume goes with its node, and its pod needs another all the same.
+        // Such a volume goes away with its node, and its pod needs another node all the same. Karpenter ignores the
+        // hostname too.
         node_terms.iter_mut().for_each(|term| term.0.retain(|rule| rule.key != keys::HOSTNAME));
     }
     if node_terms.is_empty() {
@@ -53,10 +54,10 @@ pub fn volume(mut source: Source) -> Result<Record> {
     }
     let in_tree = spec.aws_elastic_block_store.map(|_| keys::EBS_DRIVER.to_owned());
     let volume = Volume { driver: spec.csi.map(|csi| csi.driver).or(in_tree), node_terms };
-    Ok(Record::Plain(Object::Volume { name: source.name.to_owned(), volume }))
+    Ok(Converted::Plain(Object::Volume { name: source.name.to_owned(), volume }))
 }
 
-pub fn class(mut source: Source) -> Result<Record> {
+pub fn class(mut source: ObjectReader) -> Result<Converted> {
     let storage::StorageClass { metadata, provisioner, allowed_topologies, volume_binding_mode, .. } =
         source.parse()?;
     let term = |term: core::TopologySelectorTerm| {
@@ -76,19 +77,19 @@ pub fn class(mut source: Source) -> Result<Record> {
         key.starts_with("storageclass.") && key.ends_with("kubernetes.io/is-default-class") && value == "true"
     });
     let object = Object::StorageClass { name: source.name.to_owned(), class };
-    Ok(if is_default { Record::DefaultStorageClass(object) } else { Record::Plain(object) })
+    Ok(if is_default { Converted::DefaultStorageClass(object) } else { Converted::Plain(object) })
 }
 
-pub fn csi_node(mut source: Source) -> Result<Record> {
+pub fn csi_node(mut source: ObjectReader) -> Result<Converted> {
     let storage::CSINode { spec, .. } = source.parse()?;
     let limit = |driver: storage::CSINodeDriver| Some((driver.name, driver.allocatable?.count?.try_into().ok()?));
     let limits = spec.drivers.into_iter().filter_map(limit).collect();
-    Ok(Record::Plain(Object::CsiNode { name: source.name.to_owned(), limits }))
+    Ok(Converted::Plain(Object::CsiNode { name: source.name.to_owned(), limits }))
 }
 
-pub fn attachment(mut source: Source) -> Result<Record> {
+pub fn attachment(mut source: ObjectReader) -> Result<Converted> {
     let storage::VolumeAttachment { spec, .. } = source.parse()?;
-    Ok(Record::Plain(Object::VolumeAttachment(VolumeAttachment {
+    Ok(Converted::Plain(Object::VolumeAttachment(VolumeAttachment {
         name: source.name.to_owned(),
         node_name: spec.node_name,
         volume_name: spec.source.persistent_volume_name,

@@ -1,4 +1,4 @@
-//! The kinds that make pods, and the autoscalers that scale them.
+//! Converts the kinds that make pods, and the autoscalers that scale them.
 
 use joiner_model::{Effect, Owner, Toleration, Workload, keys};
 use k8s_openapi::api::apps::v1 as apps;
@@ -10,21 +10,23 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use serde_json::json;
 
 use super::fields::{self, count, required};
-use super::{Draft, Record, Source, storage};
+use super::{Converted, ObjectReader, PodSpecDraft, storage};
 use crate::admission::add_new;
 use crate::problem::{Result, Under, fail};
 
+/// A workload whose template has not been through admission.
 #[derive(Debug, Default)]
 pub struct WorkloadDraft {
-    /// Without its template.
+    /// The workload, whose template is not set yet.
     pub record: Workload,
-    pub template: Draft,
-    /// Of a StatefulSet.
+    pub template: PodSpecDraft,
+    /// A StatefulSet's `spec.ordinals.start`.
     pub first_ordinal: u32,
     /// The name and storage class of each of a StatefulSet's `volumeClaimTemplates`.
     pub claim_templates: Vec<(String, Option<String>)>,
 }
 
+/// The target and the bounds of a HorizontalPodAutoscaler.
 #[derive(Debug, Clone)]
 pub struct Autoscaler {
     pub target: Owner,
@@ -32,8 +34,8 @@ pub struct Autoscaler {
     pub max: u32,
 }
 
-impl Source<'_> {
-    fn workload(&self, kind: &str, metadata: &ObjectMeta, replicas: u32, template: Draft) -> Box<WorkloadDraft> {
+impl ObjectReader<'_> {
+    fn workload(&self, kind: &str, metadata: &ObjectMeta, replicas: u32, template: PodSpecDraft) -> Box<WorkloadDraft> {
         let record = Workload {
             kind: kind.to_owned(),
             namespace: self.namespace.to_owned(),
@@ -50,11 +52,11 @@ fn replicas(replicas: Option<i32>) -> Result<u32> {
     count("spec.replicas", replicas.unwrap_or(1))
 }
 
-fn template(template: core::PodTemplateSpec) -> Result<Draft> {
-    Draft::from_template(template, &[]).under("spec.template")
+fn template(template: core::PodTemplateSpec) -> Result<PodSpecDraft> {
+    PodSpecDraft::from_template(template, &[]).under("spec.template")
 }
 
-pub fn deployment(mut source: Source) -> Result<Record> {
+pub fn deployment(mut source: ObjectReader) -> Result<Converted> {
     let apps::Deployment { metadata, spec, status } = source.parse()?;
     let spec = required("spec", spec)?;
     let status = status.unwrap_or_default();
@@ -65,9 +67,10 @@ pub fn deployment(mut source: Source) -> Result<Record> {
     workload.record.rolling_out = has_old_pods && !stuck && spec.paused != Some(true);
     workload.record.surges =
         spec.paused != Some(true) && surges(spec.strategy.unwrap_or_default(), workload.record.replicas);
-    Ok(Record::Workload(workload))
+    Ok(Converted::Workload(workload))
 }
 
+/// Says whether a rolling update starts a new pod before it stops any old one.
 fn surges(strategy: apps::DeploymentStrategy, replicas: u32) -> bool {
     let rolling = strategy.rolling_update.unwrap_or_default();
     let hundredths =
@@ -77,27 +80,27 @@ fn surges(strategy: apps::DeploymentStrategy, replicas: u32) -> bool {
                 i64::from(percent.trim_end_matches('%').parse().unwrap_or(100i16)) * i64::from(replicas)
             }
         };
-    // The unavailable pods are rounded down and the extra ones up.
+    // Kubernetes rounds `maxUnavailable` down and `maxSurge` up.
     strategy.type_.as_deref() != Some("Recreate")
         && hundredths(rolling.max_unavailable) < 100
         && hundredths(rolling.max_surge) > 0
 }
 
-pub fn replica_set(mut source: Source) -> Result<Record> {
+pub fn replica_set(mut source: ObjectReader) -> Result<Converted> {
     let apps::ReplicaSet { metadata, spec, .. } = source.parse()?;
     let spec = required("spec", spec)?;
     let template = template(required("spec.template", spec.template)?)?;
-    Ok(Record::Workload(source.workload("ReplicaSet", &metadata, replicas(spec.replicas)?, template)))
+    Ok(Converted::Workload(source.workload("ReplicaSet", &metadata, replicas(spec.replicas)?, template)))
 }
 
-pub fn replication_controller(mut source: Source) -> Result<Record> {
+pub fn replication_controller(mut source: ObjectReader) -> Result<Converted> {
     let core::ReplicationController { metadata, spec, .. } = source.parse()?;
     let spec = required("spec", spec)?;
     let template = template(required("spec.template", spec.template)?)?;
-    Ok(Record::Workload(source.workload("ReplicationController", &metadata, replicas(spec.replicas)?, template)))
+    Ok(Converted::Workload(source.workload("ReplicationController", &metadata, replicas(spec.replicas)?, template)))
 }
 
-pub fn stateful_set(mut source: Source) -> Result<Record> {
+pub fn stateful_set(mut source: ObjectReader) -> Result<Converted> {
     let apps::StatefulSet { metadata, spec, status } = source.parse()?;
     let spec = required("spec", spec)?;
     let status = status.unwrap_or_default();
@@ -107,7 +110,7 @@ pub fn stateful_set(mut source: Source) -> Result<Record> {
     };
     let claim_templates: Vec<_> = spec.volume_claim_templates.into_iter().flatten().map(claim_template).collect();
     let replaced: Vec<_> = claim_templates.iter().map(|(name, _)| name.as_str()).collect();
-    let template = Draft::from_template(spec.template, &replaced).under("spec.template")?;
+    let template = PodSpecDraft::from_template(spec.template, &replaced).under("spec.template")?;
     let mut workload = source.workload("StatefulSet", &metadata, replicas(spec.replicas)?, template);
     workload.claim_templates = claim_templates;
     workload.first_ordinal = count("spec.ordinals.start", spec.ordinals.and_then(|it| it.start).unwrap_or(0))?;
@@ -116,10 +119,10 @@ pub fn stateful_set(mut source: Source) -> Result<Record> {
     workload.record.rolling_out = strategy.type_.as_deref() != Some("OnDelete")
         && status.current_revision != status.update_revision
         && status.updated_replicas.unwrap_or(0) < status.replicas.saturating_sub(held_back);
-    Ok(Record::Workload(workload))
+    Ok(Converted::Workload(workload))
 }
 
-pub fn job(mut source: Source) -> Result<Record> {
+pub fn job(mut source: ObjectReader) -> Result<Converted> {
     let batch::Job { metadata, spec, status } = source.parse()?;
     let spec = required("spec", spec)?;
     let status = status.unwrap_or_default();
@@ -128,17 +131,17 @@ pub fn job(mut source: Source) -> Result<Record> {
             && ["Complete", "Failed", "FailureTarget", "SuccessCriteriaMet"].contains(&condition.type_.as_str())
     });
     let running = if ended { 0 } else { running_at_once(&spec, status.succeeded.unwrap_or(0)).under("spec")? };
-    Ok(Record::Workload(source.workload("Job", &metadata, running, template(spec.template)?)))
+    Ok(Converted::Workload(source.workload("Job", &metadata, running, template(spec.template)?)))
 }
 
-pub fn cron_job(mut source: Source) -> Result<Record> {
+pub fn cron_job(mut source: ObjectReader) -> Result<Converted> {
     const JOB: &str = "spec.jobTemplate.spec";
     let batch::CronJob { metadata, spec, .. } = source.parse()?;
     let spec = required("spec", spec)?;
     let job = required(JOB, spec.job_template.spec)?;
     let running = if spec.suspend == Some(true) { 0 } else { running_at_once(&job, 0).under(JOB)? };
-    let template = Draft::from_template(job.template, &[]).under("template").under(JOB)?;
-    Ok(Record::Workload(source.workload("CronJob", &metadata, running, template)))
+    let template = PodSpecDraft::from_template(job.template, &[]).under("template").under(JOB)?;
+    Ok(Converted::Workload(source.workload("CronJob", &metadata, running, template)))
 }
 
 fn running_at_once(job: &batch::JobSpec, succeeded: i32) -> Result<u32> {
@@ -146,19 +149,21 @@ fn running_at_once(job: &batch::JobSpec, succeeded: i32) -> Result<u32> {
     let remaining = match job.completions {
         _ if job.suspend == Some(true) => 0,
         Some(completions) => count("completions", completions)?.saturating_sub(succeeded.unsigned_abs()),
-        // Of a work queue, no pod is started once one has succeeded.
+        // A Job without `completions` is a work queue, which starts no pod once one has succeeded.
         None if succeeded > 0 => 0,
         None => parallelism,
     };
     Ok(parallelism.min(remaining))
 }
 
-pub fn pod_template(mut source: Source) -> Result<Record> {
+pub fn pod_template(mut source: ObjectReader) -> Result<Converted> {
     let core::PodTemplate { template, .. } = source.parse()?;
-    Ok(Record::PodTemplate(Box::new(Draft::from_template(required("template", template)?, &[]).under("template")?)))
+    Ok(Converted::PodTemplate(Box::new(
+        PodSpecDraft::from_template(required("template", template)?, &[]).under("template")?,
+    )))
 }
 
-pub fn daemon_set(mut source: Source) -> Result<Record> {
+pub fn daemon_set(mut source: ObjectReader) -> Result<Converted> {
     let apps::DaemonSet { spec, .. } = source.parse()?;
     let mut draft = template(required("spec", spec)?.template)?;
     let added_by_controller = [
@@ -174,11 +179,11 @@ pub fn daemon_set(mut source: Source) -> Result<Record> {
         .map(|(key, effect)| Toleration { key: Some(key.to_owned()), value: None, effect: Some(effect) })
         .collect();
     add_new(&mut draft.spec.tolerations, &tolerations);
-    Ok(Record::DaemonSet(Box::new(draft)))
+    Ok(Converted::DaemonSet(Box::new(draft)))
 }
 
-/// The fields that matter are the same in every version.
-pub fn autoscaler(mut source: Source) -> Result<Record> {
+/// Converts a HorizontalPodAutoscaler of any version, since the fields that matter are the same in all.
+pub fn autoscaler(mut source: ObjectReader) -> Result<Converted> {
     let mut spec = source.object["spec"].clone();
     if let Some(fields) = spec.as_object_mut() {
         fields.retain(|name, _| !["metrics", "targetCPUUtilizationPercentage"].contains(&name.as_str()));
@@ -191,5 +196,5 @@ pub fn autoscaler(mut source: Source) -> Result<Record> {
         return fail("spec.maxReplicas", "is missing, or below minReplicas");
     }
     let target = Owner { kind: spec.scale_target_ref.kind, name: spec.scale_target_ref.name };
-    Ok(Record::Autoscaler(Autoscaler { target, min, max }))
+    Ok(Converted::Autoscaler(Autoscaler { target, min, max }))
 }

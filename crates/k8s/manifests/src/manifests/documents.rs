@@ -1,33 +1,63 @@
-//! From the text of a file to one JSON value for each object in it.
+//! Parses the text of a file into one JSON value for each object in it.
 
-use std::fmt;
+mod objects;
+
+use std::io::{self, Read};
 use std::ops::Range;
 
-use serde::de::{DeserializeSeed, Deserializer, IgnoredAny, MapAccess, SeqAccess, Visitor};
-use serde_json::{Map, Value};
+use encoding_rs_io::DecodeReaderBytesBuilder;
+use serde::de::{DeserializeSeed, IgnoredAny};
+use serde_json::Value;
 use serde_saphyr::budget::BudgetBreach;
 use serde_saphyr::{DuplicateKeyPolicy, Error, NonFiniteFloatPolicy, UserMessageFormatter};
 
-use super::MAX_DEPTH;
+use self::objects::Objects;
+use super::{MAX_DEPTH, MAX_FILE_BYTES};
 
 /// Aliases may add this many values to a document, and one more for each of its bytes.
 const ALIAS_VALUES: usize = 100_000;
 const ALIAS_BYTES: usize = 16 << 20;
 
+/// One YAML document or JSON object within a file.
 pub struct Document {
     pub span: Range<usize>,
     /// JSON is YAML too, but its own parser is many times faster.
     is_json: bool,
 }
 
+/// Why a document cannot be parsed.
 pub struct SyntaxError {
-    /// Within the document, from 1.
+    /// The line within the document, counted from 1.
     pub line: usize,
     pub message: String,
+    /// Whether the document broke a limit on its size, after which the rest of the file is not read.
     pub is_limit: bool,
 }
 
-/// Splits as kubectl does, so that a syntax error costs one document: at `---` lines, and between JSON objects.
+/// Reads a file that is in UTF-8, or in UTF-16 with a byte order mark.
+pub fn decode(reader: impl Read) -> io::Result<String> {
+    let mut bytes = Vec::new();
+    DecodeReaderBytesBuilder::new().strip_bom(true).build(reader).take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    if bytes.len() as u64 > MAX_FILE_BYTES {
+        return Err(io::Error::other(format!("it is larger than the limit of {} GiB", MAX_FILE_BYTES >> 30)));
+    }
+    // YAML takes a lone CR for the end of a line, as the splitting and counting here must.
+    for at in 0..bytes.len() {
+        if bytes[at] == b'\r' && bytes.get(at + 1) != Some(&b'\n') {
+            bytes[at] = b'\n';
+        }
+    }
+    String::from_utf8(bytes).map_err(|error| {
+        let valid = &error.as_bytes()[..error.utf8_error().valid_up_to()];
+        let line = 1 + valid.iter().filter(|byte| **byte == b'\n').count();
+        io::Error::other(format!(
+            "line {line} is not UTF-8; save the file as UTF-8, or as UTF-16 with a byte order mark"
+        ))
+    })
+}
+
+/// Splits a file as kubectl does, at `---` lines and between JSON objects, so that a syntax error costs only one
+/// document.
 pub fn split(text: &str) -> Vec<Document> {
     let mut documents = Vec::new();
     let mut add = |span: Range<usize>| match json_objects(text, span.clone()) {
@@ -77,7 +107,7 @@ fn json_objects(text: &str, span: Range<usize>) -> Option<Vec<Document>> {
     Some(documents)
 }
 
-/// Takes an object, and its place among the `items` of its document if it is one of them.
+/// Receives each object, with its index if it is one of the `items` of a list.
 pub type Sink<'a> = &'a mut dyn FnMut(Option<usize>, Value);
 
 impl Document {
@@ -85,6 +115,7 @@ impl Document {
         let text = &text[self.span.clone()];
         if self.is_json {
             return Objects(sink).deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(|error| {
+                // serde_json has no error type for its limit on nesting.
                 let is_limit = error.to_string().starts_with("recursion limit");
                 SyntaxError {
                     line: error.line(),
@@ -100,7 +131,8 @@ impl Document {
     }
 }
 
-/// kubectl's reading of YAML. Only aliases and nesting are limited, since the rest grows with the text alone.
+/// Returns the options that read YAML as kubectl does. Only aliases and nesting are limited, since all else grows only
+/// with the text.
 fn options(bytes: usize) -> serde_saphyr::Options {
     let mut budget = serde_saphyr::Budget::default();
     budget.max_depth = MAX_DEPTH;
@@ -130,20 +162,22 @@ fn too_deep() -> String {
 fn explain(error: &Error, text: &str) -> SyntaxError {
     let line = error.location().and_then(|place| usize::try_from(place.line()).ok()).unwrap_or(1).max(1);
     let cause = error.original_error();
-    let said = serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, cause).into_owned();
+    let message = serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, cause).into_owned();
     let limit = match (cause.budget_breach(), cause) {
         (Some(BudgetBreach::Depth { .. }), _) => Some(too_deep()),
         (Some(_), _) | (_, Error::AliasReplayLimitExceeded { .. }) => Some(format!(
             "aliases expand beyond the limit of {ALIAS_VALUES} values or {} MiB more than the document's own size",
             ALIAS_BYTES >> 20
         )),
-        _ => said.contains("recursion limit").then(too_deep),
+        // The parser has no error type for its own limit on nesting.
+        _ if message.contains("recursion limit") => Some(too_deep()),
+        _ => None,
     };
     let hint = hint(text, line);
     SyntaxError {
         line,
         is_limit: limit.is_some(),
-        message: limit.unwrap_or_else(|| format!("not valid YAML: {said}{hint}")),
+        message: limit.unwrap_or_else(|| format!("not valid YAML: {message}{hint}")),
     }
 }
 
@@ -157,106 +191,5 @@ fn hint(text: &str, line: usize) -> &'static str {
         "; a comment starts with #, not //"
     } else {
         ""
-    }
-}
-
-/// Hands on the items of a list one by one, so that a dump of a cluster is never in memory as values.
-struct Objects<'a>(Sink<'a>);
-
-impl<'de> DeserializeSeed<'de> for Objects<'_> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        deserializer.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Objects<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a Kubernetes object")
-    }
-
-    fn visit_map<A: MapAccess<'de>>(self, mut map: A) -> Result<(), A::Error> {
-        let mut fields = Map::new();
-        let mut kindless = Vec::new();
-        let mut is_list = false;
-        while let Some(key) = map.next_key::<String>()? {
-            if key == "items" && fields.get("kind").and_then(Value::as_str).is_none_or(|kind| kind.ends_with("List")) {
-                is_list = true;
-                let mut sink = |index, item: Value| {
-                    if item.is_object() && item["kind"].is_null() {
-                        kindless.push((index, item))
-                    } else {
-                        self.0(index, item)
-                    }
-                };
-                map.next_value_seed(Items(&mut sink))?;
-            } else {
-                fields.insert(key, map.next_value()?);
-            }
-        }
-        // The items of a PodList and the like take their kind from it, which may come after them.
-        let kind = fields.get("kind").and_then(Value::as_str).and_then(|kind| kind.strip_suffix("List"));
-        for (index, mut item) in kindless {
-            item["kind"] = kind.filter(|kind| !kind.is_empty()).into();
-            if item["apiVersion"].is_null() && !item["kind"].is_null() {
-                item["apiVersion"] = fields.get("apiVersion").cloned().unwrap_or_default();
-            }
-            self.0(index, item);
-        }
-        if !is_list && !fields.is_empty() {
-            self.0(None, fields.into());
-        }
-        Ok(())
-    }
-
-    /// A bare array of objects, as `jq .items` prints it.
-    fn visit_seq<A: SeqAccess<'de>>(self, items: A) -> Result<(), A::Error> {
-        Items(self.0).visit_seq(items)
-    }
-
-    fn visit_str<E>(self, text: &str) -> Result<(), E> {
-        self.0(None, text.into());
-        Ok(())
-    }
-
-    fn visit_unit<E>(self) -> Result<(), E> {
-        Ok(())
-    }
-
-    fn visit_none<E>(self) -> Result<(), E> {
-        Ok(())
-    }
-}
-
-struct Items<'a>(Sink<'a>);
-
-impl<'de> DeserializeSeed<'de> for Items<'_> {
-    type Value = ();
-
-    fn deserialize<D: Deserializer<'de>>(self, deserializer: D) -> Result<(), D::Error> {
-        deserializer.deserialize_any(self)
-    }
-}
-
-impl<'de> Visitor<'de> for Items<'_> {
-    type Value = ();
-
-    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
-        f.write_str("a list of objects")
-    }
-
-    fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
-        for index in 0.. {
-            let Some(item) = items.next_element()? else { break };
-            self.0(Some(index), item);
-        }
-        Ok(())
-    }
-
-    fn visit_unit<E>(self) -> Result<(), E> {
-        Ok(())
     }
 }

@@ -1,13 +1,13 @@
-//! Which objects of a file are read, which are passed over, and which are too old.
+//! Decides by kind and version whether an object is read, skipped, or refused as too old.
 
 use serde_json::Value;
 
-use crate::convert::Identity;
+use crate::convert::ObjectId;
 use crate::problem::{Result, fail, has_placeholder, suggestion};
 use crate::resource::{KARPENTER, KARPENTER_AWS};
 use crate::{Problem, Resource};
 
-/// Besides the one that the controller watches.
+/// The versions that are read besides the one that the controller watches.
 const OLDER_VERSIONS: [(&str, &str); 7] = [
     ("NodePool", "v1beta1"),
     ("NodeClaim", "v1beta1"),
@@ -21,20 +21,21 @@ const OLDER_VERSIONS: [(&str, &str); 7] = [
 const RENAMED_KINDS: [(&str, &str); 3] =
     [("Provisioner", "NodePool"), ("AWSNodeTemplate", "EC2NodeClass"), ("Machine", "NodeClaim")];
 
-pub enum Verdict {
+/// What is to be done with a document.
+pub enum Handling {
     Read(&'static Resource),
-    /// Of a kind that has no bearing on nodes, with a warning if it looks as though it should.
+    /// The kind is not read. It has a warning if it looks as though it affects nodes.
     Skip(Option<Problem>),
-    /// Such as the values file of a chart.
+    /// The document is not a Kubernetes object; it may be the values file of a chart.
     NoObject,
 }
 
-pub fn judge(object: &Value) -> Result<Verdict> {
+pub fn classify(object: &Value) -> Result<Handling> {
     let (api_version, kind) = match (object["apiVersion"].as_str(), object["kind"].as_str()) {
         (Some(api_version), Some(kind)) => (api_version, kind),
         (None, Some(kind)) if Resource::named(kind).is_some() => return fail("apiVersion", "is missing"),
         (Some(_), None) if object["metadata"].is_object() => return fail("kind", "is missing"),
-        _ => return Ok(Verdict::NoObject),
+        _ => return Ok(Handling::NoObject),
     };
     let (group, version) = api_version.split_once('/').unwrap_or(("", api_version));
     let is_karpenters = [KARPENTER, KARPENTER_AWS].contains(&group);
@@ -48,23 +49,23 @@ pub fn judge(object: &Value) -> Result<Verdict> {
     let is_meant = |resource: &&Resource| resource.group == group || is_karpenters || !group.contains('.');
     match Resource::named(kind).filter(is_meant) {
         Some(it) if it.group == group && (it.version == version || OLDER_VERSIONS.contains(&(kind, version))) => {
-            Ok(Verdict::Read(it))
+            Ok(Handling::Read(it))
         }
         Some(it) => {
             fail("apiVersion", format_args!("{api_version} is not read for this kind; use {}", it.api_version()))
         }
         None if is_karpenters || makes_pods(object) || group == "apps" && kind != "ControllerRevision" => {
             let hint = suggestion(kind, Resource::all().map(|resource| resource.kind).filter(|known| *known != kind));
-            Ok(Verdict::Skip(Some(Problem::at(
+            Ok(Handling::Skip(Some(Problem::at(
                 "kind",
                 format_args!("this kind is not read, so the plan leaves it out{hint}"),
             ))))
         }
-        None => Ok(Verdict::Skip(None)),
+        None => Ok(Handling::Skip(None)),
     }
 }
 
-/// The pods of a stored object speak for themselves.
+/// Says whether an object would make pods that the plan lacks. The pods of a stored object exist already.
 fn makes_pods(object: &Value) -> bool {
     let spec = &object["spec"];
     object["metadata"]["uid"].is_null()
@@ -73,13 +74,14 @@ fn makes_pods(object: &Value) -> bool {
             .any(|spec| spec["containers"].is_array())
 }
 
-/// Whether it is a NodePool of any version, so that no default pool should stand in for it.
+/// Says whether the object is a NodePool of any version. No default pool is assumed in place of one that is refused.
 pub fn is_pool(object: &Value) -> bool {
     matches!(object["kind"].as_str(), Some("NodePool" | "Provisioner"))
 }
 
-/// A name that Kubernetes would refuse is planned as it is, but may not be the one that other objects refer to.
-pub fn odd_names(identity: &Identity) -> Vec<Problem> {
+/// Warns of names that Kubernetes would refuse. Such an object is still planned, but other objects may refer to it by
+/// another name.
+pub fn invalid_names(identity: &ObjectId) -> Vec<Problem> {
     let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
     let is_plain = |name: &str| name.bytes().all(is_allowed) && name.trim_matches(['-', '.']) == name;
     let names = [("metadata.namespace", &identity.namespace), ("metadata.name", &identity.name)];

@@ -7,6 +7,7 @@ use serde_saphyr::granit_parser::{Event, Parser};
 
 use crate::Problem;
 
+/// A file that was read, kept so that lines can be found in it.
 pub struct File {
     pub name: String,
     pub text: String,
@@ -15,14 +16,15 @@ pub struct File {
 /// Where an object was written.
 #[derive(Debug, Clone, Default)]
 pub struct Origin {
-    /// `None` for an object that came from a cluster.
+    /// The file's index, or `None` for an object that came from a cluster.
     pub file: Option<usize>,
     pub document: Range<usize>,
     pub item: Option<usize>,
 }
 
-/// Gives each problem its file and line, and sorts them by those. A line that is set counts from its document's start.
-pub fn place(files: &[File], mut problems: Vec<(Origin, Problem)>) -> Vec<Problem> {
+/// Gives each problem its file and line, and sorts the problems by those. A line that is already set counts from the
+/// start of its document.
+pub fn locate(files: &[File], mut problems: Vec<(Origin, Problem)>) -> Vec<Problem> {
     let document_of = |origin: &Origin| (origin.file, origin.document.start);
     problems.sort_by_key(|(origin, _)| document_of(origin));
     let mut counted = (None, 0, 0);
@@ -44,13 +46,13 @@ pub fn place(files: &[File], mut problems: Vec<(Origin, Problem)>) -> Vec<Proble
     problems.into_iter().map(|(_, problem)| problem).collect()
 }
 
-/// From the root of the document, with a dot before every key.
+/// Returns the path of a problem's field from the root of the document, with a dot before every key.
 fn path(origin: &Origin, problem: &Problem) -> String {
     let item = origin.item.map(|index| format!(".items[{index}]")).unwrap_or_default();
     if problem.field.is_empty() { item } else { format!("{item}.{}", problem.field) }
 }
 
-/// Longest first: a field that is missing is blamed on the nearest one that is there.
+/// Returns a path and its parents, longest first. A missing field is reported at the nearest parent that is there.
 fn with_parents(path: &str) -> impl Iterator<Item = &str> {
     std::iter::once(path).chain(path.rmatch_indices(['.', '[']).map(|(at, _)| &path[..at]))
 }
@@ -89,7 +91,9 @@ fn lines_of<'a>(document: &str, wanted: impl Iterator<Item = &'a str>) -> HashMa
             None if matches!(event, Event::SequenceStart { .. }) => path += ".items",
             None => {}
         }
-        if let Some(line) = lines.get_mut(&path).filter(|_| !is_value) {
+        if let Some(line) = lines.get_mut(&path)
+            && !is_value
+        {
             *line = Some(span.start.line());
         }
         match event {

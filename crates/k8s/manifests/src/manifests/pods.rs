@@ -1,11 +1,11 @@
-//! Makes the pods that workloads lack, and frees those whose nodes are not in the input.
+//! Makes the pods that workloads lack, and unbinds the pods whose nodes are not in the input.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use joiner_model::{CapacityBuffer, DaemonSet, IntOrPercent, Object, Owner, Phase, Pod, Workload};
 
-use super::world::World;
+use super::resolver::Resolver;
 use super::{Entry, MAX_PODS};
 use crate::Problem;
 use crate::convert::{Autoscaler, WorkloadDraft};
@@ -15,7 +15,7 @@ type Workloads = Vec<Entry<Box<WorkloadDraft>>>;
 /// The namespace, kind and name of a workload.
 type Key<'a> = (&'a str, &'a str, &'a str);
 
-impl World {
+impl Resolver {
     pub fn make_pods(
         &mut self,
         mut pods: Vec<Arc<Pod>>,
@@ -23,19 +23,19 @@ impl World {
         autoscalers: &HashMap<(String, Owner), Autoscaler>,
     ) -> Vec<Arc<Pod>> {
         pods.retain(|pod| !pod.is_finished());
-        let mut pods = self.free_homeless(pods);
+        let mut pods = self.unbind_from_missing_nodes(pods);
         for workload in workloads.iter_mut().map(|entry| &mut entry.record.record) {
             let target = Owner { kind: workload.kind.clone(), name: workload.name.clone() };
             if let Some(Autoscaler { min, max, .. }) = autoscalers.get(&(workload.namespace.clone(), target)) {
                 workload.replicas = if self.options.at_max { *max } else { workload.replicas.max(*min) };
             }
         }
-        // Their pods' names are fixed, so they choose first.
+        // The names of a StatefulSet's pods are fixed, so StatefulSets take their names first.
         workloads.sort_by_key(|entry| entry.record.record.kind != "StatefulSet");
-        let lacking = lacking(&workloads, &pods);
+        let missing_replicas = missing_replicas(&workloads, &pods);
         let mut names: HashSet<_> = pods.iter().map(|pod| pod.id()).collect();
         let mut room = MAX_PODS;
-        for (entry, count) in workloads.into_iter().zip(lacking) {
+        for (entry, count) in workloads.into_iter().zip(missing_replicas) {
             if count > room {
                 let field =
                     if entry.record.record.kind.ends_with("Job") { "spec.parallelism" } else { "spec.replicas" };
@@ -48,7 +48,7 @@ impl World {
         pods
     }
 
-    /// Their pods are made later, by the engine, but count towards the limit.
+    /// Adds the CapacityBuffers. The engine makes their pods later, but those count towards the limit here.
     pub fn add_buffers(&mut self, buffers: Vec<Entry<Arc<CapacityBuffer>>>, pods: usize) {
         let mut room = u64::from(MAX_PODS).saturating_sub(pods as u64);
         for entry in buffers {
@@ -71,7 +71,7 @@ impl World {
     fn refuse_size<T>(&mut self, entry: Entry<T>, field: &str, count: u64) {
         let problem =
             Problem::at(field, format_args!("{count} replicas would pass the limit of {MAX_PODS} pods in one plan"));
-        self.remarks.errors.push((entry.origin, entry.identity.blame(problem)));
+        self.diagnostics.errors.push((entry.origin, entry.identity.attribute(problem)));
     }
 
     fn expand(
@@ -106,14 +106,16 @@ impl World {
         self.objects.push(Object::Workload(Arc::new(workload)));
     }
 
+    /// Notes the claims that a pod's ephemeral volumes would get.
     pub fn imply_claims(&mut self, namespace: &str, pod: &str, ephemeral: &[(String, Option<String>)]) {
         let claims =
             ephemeral.iter().map(|(volume, class)| (namespace.to_owned(), format!("{pod}-{volume}"), class.clone()));
         self.implied_claims.extend(claims);
     }
 
-    /// `kubectl get pods -o yaml` alone asks what these pods would cost on new nodes.
-    fn free_homeless(&mut self, pods: Vec<Arc<Pod>>) -> Vec<Arc<Pod>> {
+    /// Makes a pod Pending if its node is not in the input, so that the output of `kubectl get pods -o yaml` alone
+    /// shows what those pods would cost on new nodes. It also infers DaemonSets from their pods.
+    fn unbind_from_missing_nodes(&mut self, pods: Vec<Arc<Pod>>) -> Vec<Arc<Pod>> {
         let mut nodes = HashSet::new();
         let mut daemon_sets = HashSet::new();
         for object in &self.objects {
@@ -124,10 +126,11 @@ impl World {
             };
         }
         let mut kept = Vec::with_capacity(pods.len());
-        let mut freed = 0;
+        let mut unbound = 0;
         for mut pod in pods {
             let shows_daemon_set = pod.is_daemon() && pod.node_name.is_some() && !self.options.complete;
-            if let Some(owner) = pod.owner.as_ref().filter(|_| shows_daemon_set)
+            if shows_daemon_set
+                && let Some(owner) = &pod.owner
                 && daemon_sets.insert((pod.namespace.clone(), owner.name.clone()))
             {
                 let namespace = pod.namespace.clone();
@@ -146,32 +149,32 @@ impl World {
                 pod.phase = Phase::Pending;
                 pod.ready = false;
                 pod.started = None;
-                freed += 1;
+                unbound += 1;
             }
             kept.push(pod);
         }
-        if freed > 0 {
-            self.remarks
+        if unbound > 0 {
+            self.diagnostics
                 .notes
-                .push(format!("pods on nodes that are not in the input are planned afresh ({freed} of them)"));
+                .push(format!("pods on nodes that are not in the input are planned afresh ({unbound} of them)"));
         }
         kept
     }
 }
 
-/// How many pods each workload has yet to make.
-fn lacking(workloads: &Workloads, pods: &[Arc<Pod>]) -> Vec<u32> {
+/// Returns how many pods each workload has yet to make.
+fn missing_replicas(workloads: &Workloads, pods: &[Arc<Pod>]) -> Vec<u32> {
     let records = || workloads.iter().map(|entry| &entry.record.record);
     let by_key: HashMap<Key, &Workload> = records().map(|workload| (key(workload), workload)).collect();
     let mut present: HashMap<Key, u32> = HashMap::new();
     for pod in pods {
         // A StatefulSet waits for a terminating pod to give up its name.
         let owner = pod.owner.as_deref().filter(|owner| pod.deleted.is_none() || owner.kind == "StatefulSet");
-        if let Some(maker) = owner.and_then(|owner| maker(&by_key, &pod.namespace, owner)) {
-            *present.entry(key(maker)).or_default() += 1;
+        if let Some(owning_workload) = owner.and_then(|owner| owning_workload(&by_key, &pod.namespace, owner)) {
+            *present.entry(key(owning_workload)).or_default() += 1;
         }
     }
-    // A CronJob counts as one run, which is this one if it has a Job under way.
+    // A CronJob counts as one run. If it has a Job under way, that Job is the run.
     for job in records().filter(|workload| workload.kind == "Job" && workload.replicas > 0) {
         if let Some(owner) = &job.owner {
             present.insert((&job.namespace, &owner.kind, &owner.name), u32::MAX);
@@ -193,12 +196,12 @@ fn deployment_of<'a>(by_key: &HashMap<Key, &'a Workload>, replica_set: &Workload
     by_key.get(&(&*replica_set.namespace, "Deployment", &*owner.name)).copied()
 }
 
-/// The workload whose replicas a pod of this owner counts among.
-fn maker<'a>(by_key: &HashMap<Key, &'a Workload>, namespace: &str, owner: &Owner) -> Option<&'a Workload> {
+/// Returns the workload among whose replicas a pod of this owner counts.
+fn owning_workload<'a>(by_key: &HashMap<Key, &'a Workload>, namespace: &str, owner: &Owner) -> Option<&'a Workload> {
     if let Some(direct) = by_key.get(&(namespace, &*owner.kind, &*owner.name)) {
         return deployment_of(by_key, direct).or(Some(direct));
     }
-    // The link between them is not in the input, but it is named after its own maker.
+    // The ReplicaSet or Job is not in the input, but its name starts with that of its own owner.
     let kind = match owner.kind.as_str() {
         "ReplicaSet" => "Deployment",
         "Job" => "CronJob",

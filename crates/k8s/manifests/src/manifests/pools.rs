@@ -1,4 +1,4 @@
-//! Gives every pool a node class, and the input a pool.
+//! Gives every NodePool a node class, and adds a default pool if the input has none.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -7,14 +7,14 @@ use joiner_model::{
     ImageFamily, Labels, NodeClass, NodePool, NodeTemplate, Object, Operator, PodSpec, Requirement, keys,
 };
 
-use super::world::World;
+use super::resolver::Resolver;
 use crate::convert::{self, PoolDraft};
 use crate::resource::AUTO_MODE;
 
 const AUTO_MODE_INSTANCE_PREFIX: &str = "eks.amazonaws.com/instance-";
 
-impl World {
-    pub fn settle_pools(&mut self, mut pools: Vec<PoolDraft>, default_if_none: bool) {
+impl Resolver {
+    pub fn resolve_pools(&mut self, mut pools: Vec<PoolDraft>, default_if_none: bool) {
         let mut classes: HashMap<_, _> = (self.objects.iter())
             .filter_map(|object| match object {
                 Object::NodeClass(class) => Some((class.name.clone(), Arc::clone(class))),
@@ -54,7 +54,7 @@ impl World {
     }
 
     fn default_pool(&mut self, classes: &HashMap<String, Arc<NodeClass>>) -> PoolDraft {
-        let only_class = classes.keys().next().filter(|_| classes.len() == 1);
+        let only_class = if classes.len() == 1 { classes.keys().next() } else { None };
         let template = NodeTemplate {
             node_class: only_class.map_or("default", String::as_str).to_owned(),
             requirements: vec![
@@ -66,7 +66,7 @@ impl World {
         };
         let note =
             "the input has no NodePool; using one named default: on-demand amd64, any type but the burstable ones";
-        self.remarks.notes.push(note.to_owned());
+        self.diagnostics.notes.push(note.to_owned());
         let record = NodePool { name: "default".to_owned(), template, ..NodePool::default() };
         PoolDraft { record, class_group: String::new(), kubelet: None }
     }
@@ -81,8 +81,8 @@ impl World {
         }
         let note =
             format!("EC2NodeClass {name} is not in the input; assuming {family} with its default disk and kubelet");
-        self.remarks.notes.push(note);
-        Arc::new(convert::stand_in(&own_name, family))
+        self.diagnostics.notes.push(note);
+        Arc::new(convert::default_node_class(&own_name, family))
     }
 
     fn auto_mode_class(&mut self, pool: &mut NodePool, classes: &HashMap<String, Arc<NodeClass>>) -> Arc<NodeClass> {
@@ -101,14 +101,14 @@ impl World {
                 format!("; its NodeClass {} is not in the input, so 80Gi of storage is assumed", template.node_class)
             }
         };
-        self.remarks.notes.push(format!(
+        self.diagnostics.notes.push(format!(
             "NodePool {} is of EKS Auto Mode: planned as Bottlerocket with 110 pods a node, without Auto Mode's fee{missing}",
             pool.name
         ));
         known.cloned().unwrap_or_else(|| Arc::new(convert::auto_mode(&template.node_class, None)))
     }
 
-    /// Auto Mode has Karpenter's labels under a domain of its own.
+    /// Rewrites Auto Mode's instance labels, which are Karpenter's under a domain of its own.
     fn translate_auto_mode_labels(&mut self) {
         let mut translated: HashMap<Arc<PodSpec>, Arc<PodSpec>> = HashMap::new();
         let mut swap = |spec: &Arc<PodSpec>| {
@@ -128,7 +128,8 @@ impl World {
     }
 }
 
-/// Windows if the pool allows nothing else, in the release that its requirements allow.
+/// Chooses an AMI family for a pool without a class. That is AL2023, unless the pool allows only Windows, and then a
+/// release that it allows.
 fn family_for(template: &NodeTemplate) -> ImageFamily {
     let allows = |key: &str, value: Option<&str>| {
         template.labels.get(key).is_none_or(|label| Some(label.as_str()) == value)

@@ -4,13 +4,13 @@ use std::collections::{BTreeSet, HashSet};
 
 use joiner_model::{Object, StorageClass, Volume, VolumeClaim, keys};
 
-use super::world::World;
+use super::resolver::Resolver;
 
-/// No object of Kubernetes can have this name.
+/// The name of the default StorageClass that is assumed. No real object can have this name.
 const ASSUMED_DEFAULT: &str = "(default)";
 
-impl World {
-    pub fn settle_volumes(&mut self) {
+impl Resolver {
+    pub fn resolve_volumes(&mut self) {
         let mut claims = HashSet::new();
         let mut volumes = HashSet::new();
         let mut classes = HashSet::new();
@@ -28,7 +28,7 @@ impl World {
                 self.objects.push(Object::VolumeClaim { namespace, name, claim });
             }
         }
-        let assumed = (!self.options.complete).then(|| ASSUMED_DEFAULT.to_owned());
+        let assumed = if self.options.complete { None } else { Some(ASSUMED_DEFAULT.to_owned()) };
         let default = self.default_storage_class.clone().or(assumed);
         let mut missing_volumes = BTreeSet::new();
         let mut missing_classes = BTreeSet::new();
@@ -36,7 +36,10 @@ impl World {
             let Object::VolumeClaim { claim, .. } = object else { continue };
             claim.class_name = claim.class_name.take().or_else(|| default.clone()).filter(|name| !name.is_empty());
             match &claim.volume_name {
-                Some(volume) => missing_volumes.extend((!volumes.contains(volume)).then(|| volume.clone())),
+                Some(volume) if volumes.contains(volume) => {}
+                Some(volume) => {
+                    missing_volumes.insert(volume.clone());
+                }
                 None => missing_classes.extend(claim.class_name.clone().filter(|class| !classes.contains(class))),
             }
         }
@@ -50,7 +53,7 @@ impl World {
         if let Some(first) = volumes.first() {
             let others =
                 if volumes.len() > 1 { format!(" (nor are {} more)", volumes.len() - 1) } else { String::new() };
-            self.remarks
+            self.diagnostics
                 .notes
                 .push(format!("PersistentVolume {first} is not in the input{others}; assuming EBS in any zone"));
         }
@@ -60,7 +63,7 @@ impl World {
                 ASSUMED_DEFAULT => "the input has no default StorageClass".to_owned(),
                 name => format!("StorageClass {name} is not in the input"),
             };
-            self.remarks.notes.push(format!("{missing}; assuming EBS volumes that are made in their pod's zone"));
+            self.diagnostics.notes.push(format!("{missing}; assuming EBS volumes that are made in their pod's zone"));
             let class = StorageClass { volume: volume(), waits_for_consumer: true };
             self.objects.push(Object::StorageClass { name, class });
         }

@@ -1,10 +1,10 @@
-//! The zones that the input speaks of, from which its region follows.
+//! Finds the zones that the input names, from which its region follows.
 
 use std::collections::BTreeMap;
 
 use joiner_model::{Object, Operator, PodSpec, Requirement, keys};
 
-/// Those of existing machines and subnets first, then of pools, then of volumes and pods.
+/// Returns the zones of existing nodes and subnets first, then those of pools, then those of volumes and pods.
 pub fn named_by(objects: &[Object]) -> Vec<String> {
     let mut ranks: BTreeMap<&str, u8> = BTreeMap::new();
     for object in objects {

@@ -1,4 +1,4 @@
-//! CapacityBuffer.
+//! The schema of a CapacityBuffer.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -31,15 +31,19 @@ pub struct BufferSpec {
     pub limits: Option<Quantities>,
 }
 
+/// A reference to a PodTemplate.
 #[derive(Debug, Deserialize, JsonSchema)]
+#[schemars(description = "")]
 pub struct TemplateRef {
     /// The PodTemplate's name.
     #[schemars(length(min = 1))]
     pub name: String,
 }
 
+/// A reference to a workload.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct ScalableRef {
     /// Such as apps.
     pub api_group: Option<String>,

@@ -1,4 +1,4 @@
-//! NodeClaim.
+//! The schema of a NodeClaim.
 
 use schemars::JsonSchema;
 use serde::Deserialize;
@@ -31,7 +31,9 @@ pub struct ClaimSpec {
     pub termination_grace_period: Option<String>,
 }
 
+/// A reference to a node class.
 #[derive(Debug, Deserialize, JsonSchema)]
+#[schemars(description = "")]
 pub struct ClassRef {
     /// Its API group: karpenter.k8s.aws.
     #[schemars(required, pattern("^[^/]+$"))]
@@ -44,14 +46,18 @@ pub struct ClassRef {
     pub name: Option<String>,
 }
 
+/// The resources that a NodeClaim asks for.
 #[derive(Debug, Deserialize, JsonSchema)]
+#[schemars(description = "")]
 pub struct ClaimResources {
     /// The requests of its planned pods and its DaemonSets together.
     pub requests: Option<Quantities>,
 }
 
+/// A taint of a NodeClaim or a NodePool.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct Taint {
     /// What a toleration names.
     #[schemars(pattern(QUALIFIED_NAME))]

@@ -1,4 +1,4 @@
-//! What several kinds have.
+//! The parts of the schemas that several kinds share.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -51,6 +51,7 @@ pub const AWS_LABELS: &[&str] = &[
     "placement-group-partition",
 ];
 
+/// A whole object of one of Karpenter's kinds.
 #[derive(Debug, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Manifest<Spec, Status> {
@@ -61,7 +62,8 @@ pub struct Manifest<Spec, Status> {
     pub status: Option<Status>,
 }
 
-/// The rules that a label's key must meet. `wrap` makes a whole rule from a condition on the expression `key`.
+/// Returns the CEL rules that a label's key must meet. `wrap` makes a whole rule from a condition on the expression
+/// `key`.
 pub(super) fn label_key_rules(key: &str, wrap: fn(String) -> String) -> Vec<Value> {
     let domain = format!("{key}.find('^[^/]+')");
     let known: Vec<_> = AWS_LABELS.iter().map(|name| format!("karpenter.k8s.aws/{name}")).collect();
@@ -82,8 +84,10 @@ pub(super) fn label_key_rules(key: &str, wrap: fn(String) -> String) -> Vec<Valu
     .into()
 }
 
+/// Amounts by resource name.
 pub type Quantities = BTreeMap<String, Quantity>;
 
+/// A quantity, which may be written as a number or as a string.
 #[derive(Debug, Deserialize)]
 #[serde(transparent)]
 pub struct Quantity(pub resource::Quantity);
@@ -109,12 +113,16 @@ impl JsonSchema for Quantity {
     }
 }
 
+/// A time in RFC 3339.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(transparent)]
+#[schemars(description = "")]
 pub struct Time(#[schemars(with = "String", extend("format" = "date-time"))] pub Timestamp);
 
+/// A status condition.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct Condition {
     /// What the condition is about. `Ready` sums up the others.
     #[serde(rename = "type")]
@@ -155,8 +163,10 @@ pub struct Requirements(
     pub Vec<Requirement>,
 );
 
+/// A condition on one label.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct Requirement {
     /// The label.
     #[schemars(length(max = 316), pattern(QUALIFIED_NAME))]

@@ -1,4 +1,4 @@
-//! The CustomResourceDefinitions.
+//! Builds the CustomResourceDefinitions of Karpenter's kinds.
 
 use joiner_model::{Kind, NodeClassSpec, NodeClassStatus};
 use schemars::generate::SchemaSettings;
@@ -117,7 +117,8 @@ fn capacity_buffer() -> Value {
 }
 
 impl Definition<'_> {
-    /// With what all of Karpenter's kinds have: a category, a required spec, and conditions that merge by type.
+    /// Builds a CRD with what all of Karpenter's kinds have: a category, a required spec, and conditions that merge by
+    /// type.
     fn of_karpenter(&self, spec: Value, mut status: Value) -> Value {
         let conditions = &mut status["properties"]["conditions"];
         conditions["x-kubernetes-list-type"] = json!("map");
@@ -136,7 +137,7 @@ fn schema<T: JsonSchema>() -> Value {
     settings.into_generator().into_root_schema_for::<T>().to_value()
 }
 
-/// Kubernetes takes a subset of JSON Schema: one type for each field, no null, and signed integers only.
+/// Makes a schema structural, as Kubernetes requires: one type for each field, no null, and signed integers only.
 fn make_structural(schema: &mut Schema) {
     schema.remove("title");
     // `#[serde(default)]` shows up as an empty default, which the API server would write into every object.

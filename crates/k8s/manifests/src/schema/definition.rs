@@ -1,4 +1,7 @@
-//! The frame of a CustomResourceDefinition with one version.
+//! Builds the frame of a CustomResourceDefinition that has one version.
+//!
+//! `kube::CustomResource` is not used for this, because it would bring the Kubernetes client into the crates that do no
+//! I/O.
 
 use serde_json::{Value, json};
 
@@ -10,6 +13,7 @@ pub type Column = (&'static str, &'static str, &'static str);
 pub const READY: Column = ("Ready", "string", r#".status.conditions[?(@.type=="Ready")].status"#);
 pub const AGE: Column = ("Age", "date", ".metadata.creationTimestamp");
 
+/// What a CRD says besides its schemas.
 pub struct Definition<'a> {
     pub resource: &'a Resource,
     pub description: &'a str,
@@ -19,7 +23,7 @@ pub struct Definition<'a> {
 }
 
 impl Definition<'_> {
-    /// Takes the schemas of `spec` and `status`.
+    /// Builds the CRD from the schemas of `spec` and `status`.
     pub fn build(&self, spec: Value, status: Value) -> Value {
         let Resource { group, version, kind, plural, namespaced, .. } = self.resource;
         let columns = [(self.columns, 0), (self.wide_columns, 1)].into_iter().flat_map(|(columns, priority)| {
@@ -52,7 +56,8 @@ impl Definition<'_> {
                         "type": "object",
                         "description": self.description,
                         "properties": {
-                            "apiVersion": text, "kind": text, "metadata": {"type": "object"}, "spec": spec, "status": status,
+                            "apiVersion": text, "kind": text, "metadata": {"type": "object"},
+                            "spec": spec, "status": status,
                         },
                     }},
                 }],

@@ -1,4 +1,4 @@
-//! NodeOverlay.
+//! The schema of a NodeOverlay.
 
 use schemars::{JsonSchema, Schema};
 use serde::Deserialize;
@@ -37,7 +37,7 @@ pub struct OverlaySpec {
     pub weight: Option<u32>,
 }
 
-/// An overlay launches nothing, so it has no choices to count.
+/// Removes `minValues` from the schema. It counts the choices of a launch, and an overlay launches nothing.
 fn without_min_values(requirements: &mut Schema) {
     if let Some(Value::Object(fields)) = requirements.pointer_mut("/items/properties") {
         fields.remove("minValues");

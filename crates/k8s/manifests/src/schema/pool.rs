@@ -1,4 +1,4 @@
-//! NodePool.
+//! The schema of a NodePool.
 
 use std::collections::BTreeMap;
 
@@ -35,7 +35,9 @@ pub struct PoolSpec {
     pub replicas: Option<u64>,
 }
 
+/// The template of a pool's NodeClaims.
 #[derive(Debug, Deserialize, JsonSchema)]
+#[schemars(description = "")]
 pub struct Template {
     /// Given to each NodeClaim and its Node.
     pub metadata: Option<TemplateMetadata>,
@@ -43,7 +45,7 @@ pub struct Template {
     pub spec: ClaimSpec,
 }
 
-/// A claim's spec, without what is worked out for each claim.
+/// Returns the schema of a claim's spec, without the `resources` that are worked out for each claim.
 fn template_spec(generator: &mut SchemaGenerator) -> Schema {
     let mut schema = ClaimSpec::json_schema(generator);
     if let Some(Value::Object(fields)) = schema.get_mut("properties") {
@@ -60,7 +62,9 @@ fn template_spec(generator: &mut SchemaGenerator) -> Schema {
     schema
 }
 
+/// The labels and annotations of a pool's nodes.
 #[derive(Debug, Default, Deserialize, JsonSchema)]
+#[schemars(description = "")]
 pub struct TemplateMetadata {
     /// Labels that pods can select the pool's nodes by.
     #[schemars(extend("maxProperties" = 100, "x-kubernetes-map-type" = "atomic"))]
@@ -76,12 +80,16 @@ fn template_label_rules() -> Vec<Value> {
     rules
 }
 
+/// A label's value.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(transparent)]
+#[schemars(description = "")]
 pub struct LabelValue(#[schemars(length(max = 63), pattern(r"^([A-Za-z0-9]([\w.-]*[A-Za-z0-9])?)?$"))] pub String);
 
+/// A pool's disruption settings.
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
+#[schemars(description = "")]
 pub struct Disruption {
     /// Which nodes are consolidated: only empty ones, all that can be replaced for less, or those where the saving
     /// outweighs the disruption.
@@ -95,7 +103,9 @@ pub struct Disruption {
     pub budgets: Option<Vec<Budget>>,
 }
 
+/// A pool's consolidation policy.
 #[derive(Debug, Deserialize, JsonSchema)]
+#[schemars(description = "")]
 pub enum Policy {
     WhenEmpty,
     WhenEmptyOrUnderutilized,
@@ -106,6 +116,8 @@ pub enum Policy {
 #[schemars(extend("x-kubernetes-validations" = rules(&[
     ("has(self.schedule) == has(self.duration)", "schedule and duration go together"),
 ])))]
+/// A disruption budget.
+#[schemars(description = "")]
 pub struct Budget {
     /// A count, or a percentage of the pool's nodes that is rounded up.
     #[schemars(required, pattern("^([0-9]+|([0-9]?[0-9]|100)%)$"), extend("default" = "10%"))]
@@ -121,7 +133,9 @@ pub struct Budget {
     pub duration: Option<String>,
 }
 
+/// A reason for disruption that a budget can name.
 #[derive(Debug, Deserialize, JsonSchema)]
+#[schemars(description = "")]
 pub enum Reason {
     Underutilized,
     Empty,

@@ -22,8 +22,8 @@ spec:
               cpu: 1
 ";
 
-/// The errors and warnings of a document that stands between two good ones, from line 3.
-fn remarks(document: &str) -> Vec<String> {
+/// Returns the errors and warnings of a document that starts at line 3, between two good ones.
+fn diagnostics(document: &str) -> Vec<String> {
     let contents = read(format!("{}\n---\n{document}\n---\n{}", pod("before", CONTAINERS), pod("after", CONTAINERS)));
     assert!(["default/before", "default/after"].iter().all(|id| pod_ids(&contents).contains(&id.to_string())));
     [texts(&contents.errors), texts(&contents.warnings)].concat()
@@ -57,7 +57,7 @@ fn a_bad_field_is_named_with_its_line() {
             "spec.replicas: 2000000000 replicas would pass the limit of 1000000 pods".into(),
         ),
     ] {
-        let remarks = remarks(&DEPLOYMENT.replace(good, bad));
+        let remarks = diagnostics(&DEPLOYMENT.replace(good, bad));
         let expected = format!("in.yaml:{line}: Deployment default/web: {message}");
         assert!(remarks.len() == 1 && remarks[0].starts_with(&expected), "{expected}\n{remarks:#?}");
     }
@@ -76,9 +76,9 @@ fn lines_are_right_within_lists_and_in_json() {
 
 #[test]
 fn a_syntax_error_costs_one_document() {
-    let remarks = remarks(&DEPLOYMENT.replace("  replicas: 2", "  replicas: 2: 3"));
+    let remarks = diagnostics(&DEPLOYMENT.replace("  replicas: 2", "  replicas: 2: 3"));
     assert!(remarks.len() == 1 && remarks[0].starts_with("in.yaml:8: not valid YAML: "), "{remarks:?}");
-    let template = self::remarks(&DEPLOYMENT.replace("replicas: 2", "replicas: {{ .Values.count }}"));
+    let template = self::diagnostics(&DEPLOYMENT.replace("replicas: 2", "replicas: {{ .Values.count }}"));
     assert!(template[0].starts_with("in.yaml:8: ") && template[0].contains("`helm template`"), "{template:?}");
 }
 
@@ -90,9 +90,9 @@ fn a_pool_with_a_syntax_error_gets_no_default_in_its_place() {
 
 #[test]
 fn a_name_that_kubernetes_would_refuse_is_warned_of() {
-    assert_eq!(remarks(&pod("web, namespace: shop.", CONTAINERS)).len(), 1);
+    assert_eq!(diagnostics(&pod("web, namespace: shop.", CONTAINERS)).len(), 1);
     assert_eq!(
-        remarks(&pod("'${APP}', namespace: Shop", CONTAINERS)),
+        diagnostics(&pod("'${APP}', namespace: Shop", CONTAINERS)),
         [
             "in.yaml:3: Pod Shop/${APP}: metadata.namespace: \"Shop\" is not a name that Kubernetes allows",
             "in.yaml:3: Pod Shop/${APP}: metadata.name: \"${APP}\" holds a placeholder",
@@ -103,7 +103,7 @@ fn a_name_that_kubernetes_would_refuse_is_warned_of() {
 #[test]
 fn an_error_does_not_quote_what_may_be_a_secret() {
     for env in ["[PASSWORD=81726354]", "[{name: PASSWORD, value: 81726354}]"] {
-        let remarks = remarks(&pod("web", &format!("containers: [{{name: a, env: {env}}}]")));
+        let remarks = diagnostics(&pod("web", &format!("containers: [{{name: a, env: {env}}}]")));
         assert!(remarks[0].contains("containers[0].env[0]") && !remarks[0].contains("81726354"), "{remarks:?}");
     }
 }
@@ -111,7 +111,7 @@ fn an_error_does_not_quote_what_may_be_a_secret() {
 #[test]
 fn a_version_that_is_no_longer_served_is_named() {
     assert_eq!(
-        remarks(&DEPLOYMENT.replace("apps/v1", "extensions/v1beta1")),
+        diagnostics(&DEPLOYMENT.replace("apps/v1", "extensions/v1beta1")),
         ["in.yaml:3: Deployment web: apiVersion: extensions/v1beta1 is not read for this kind; use apps/v1"]
     );
 }

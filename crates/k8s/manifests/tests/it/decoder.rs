@@ -1,4 +1,4 @@
-//! Objects as a watch delivers them.
+//! Tests the decoding of objects as a watch delivers them.
 
 use std::sync::Arc;
 

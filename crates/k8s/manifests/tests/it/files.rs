@@ -1,4 +1,4 @@
-//! The same objects, saved as people and programs save them.
+//! Tests that the same objects are read however a person or a program has saved them.
 
 use serde_json::{Value, json};
 

@@ -1,3 +1,5 @@
+//! Tests how manifests and API objects are read, and how records are written back.
+
 mod bad_input;
 mod decoder;
 mod files;

@@ -1,4 +1,4 @@
-//! What admission and kube-scheduler make of a pod's spec.
+//! Tests that a pod's spec is read as admission and kube-scheduler read it.
 
 use joiner_model::{DoNotDisrupt, Effect, Object, SignedDuration, Taint, keys};
 

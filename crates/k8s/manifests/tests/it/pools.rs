@@ -1,4 +1,4 @@
-//! NodePools of every version, their classes, and the defaults for both.
+//! Tests NodePools of every version, their node classes, and the defaults for both.
 
 use joiner_model::{ConsolidationPolicy, ImageFamily, IntOrPercent, Object, PriceChange, SignedDuration};
 

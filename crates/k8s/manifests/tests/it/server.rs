@@ -1,4 +1,4 @@
-//! The CRDs and the JSON for writes, against a real API server.
+//! Tests the CRDs, and the JSON that is written, against a real API server.
 
 use std::sync::Arc;
 
@@ -12,7 +12,8 @@ use serde_json::{Value, json};
 
 use crate::support::*;
 
-/// A change to one field of `data/full.yaml` (`null` removes it), and words of the refusal. None are accepted.
+/// Each case changes one field of `data/full.yaml` (`null` removes it), and has words that the refusal must contain. A
+/// case with no words must be accepted.
 const CHANGES: &[(&str, &str, &str, &str)] = &[
     ("EC2NodeClass", "/instanceProfile", "own", "exactly one of role and instanceProfile"),
     ("EC2NodeClass", "/amiFamily", "null", "amiFamily is needed"),

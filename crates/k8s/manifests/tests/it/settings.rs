@@ -1,4 +1,4 @@
-//! Joiner's own settings, and the page that is made from their table.
+//! Tests Joiner's own settings, and the page that is generated from their table.
 
 use std::fmt::Debug;
 

@@ -1,3 +1,5 @@
+//! Helpers that write small manifests and pick records out of what was read.
+
 use std::sync::Arc;
 
 use joiner_k8s_manifests::{Contents, Manifests, Options, Problem};
@@ -31,7 +33,7 @@ pub fn value(yaml: &str) -> Value {
     serde_saphyr::from_str(yaml).unwrap()
 }
 
-/// An object on one line. `metadata` and `rest` are fields of flow mappings.
+/// Writes an object on one line. `metadata` and `rest` are the fields of YAML flow mappings.
 pub fn object(api_version: &str, kind: &str, metadata: &str, rest: &str) -> String {
     format!("{{apiVersion: {api_version}, kind: {kind}, metadata: {{name: {metadata}}}, {rest}}}")
 }
@@ -40,7 +42,7 @@ pub fn pod(metadata: &str, spec: &str) -> String {
     object("v1", "Pod", metadata, &format!("spec: {{{spec}}}"))
 }
 
-/// With the label `app: web` and one container that asks for nothing.
+/// Writes a workload with the label `app: web` and one container that requests nothing.
 pub fn workload(kind: &str, metadata: &str, spec: &str) -> String {
     let api_version = match kind {
         "Job" => "batch/v1",
@@ -61,7 +63,7 @@ pub fn pod_ids(contents: &Contents) -> Vec<String> {
     ids
 }
 
-/// The spec of a pod after admission by the `others`.
+/// Returns the spec of a pod after admission by the `others`.
 pub fn spec_of(spec: &str, others: &[&str]) -> Arc<PodSpec> {
     let contents = clean(&[&[pod("web, labels: {app: web, tier: front}", spec).as_str()], others].concat());
     Arc::clone(&pods(&contents)[0].spec)
@@ -94,7 +96,7 @@ pub fn storage(contents: &Contents) -> Storage {
     storage
 }
 
-/// The JSON pointers of a value and of everything in it.
+/// Returns the JSON pointers of a value and of everything in it.
 pub fn pointers(value: &Value) -> Vec<String> {
     let children: Vec<(String, &Value)> = match value {
         Value::Object(fields) => fields.iter().map(|(key, field)| (key.replace('/', "~1"), field)).collect(),

@@ -1,4 +1,4 @@
-//! How many pods each workload has, and what they mount.
+//! Tests how many pods each workload gets, and what they mount.
 
 use joiner_k8s_manifests::Options;
 use joiner_model::{ClaimProblem, Object};

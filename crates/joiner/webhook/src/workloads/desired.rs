@@ -1,4 +1,4 @@
-//! The objects of one resource: what its kind supplies, under what its spec says.
+//! Builds the objects of one resource from its kind's defaults and its spec, which overrides them.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +6,7 @@ use joiner_k8s_client::json::{self, entries, items, remove_nulls, text};
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::Child;
+use super::OwnedKind;
 use crate::calls::MANAGER;
 use crate::fields::TextMap;
 
@@ -26,31 +26,32 @@ const POD_FIELDS: [&str; 10] = [
     "topologySpreadConstraints",
 ];
 
-/// A ConfigMap that is made and mounted.
-pub struct Mounted {
+/// A ConfigMap that is created for a resource and mounted in its pods.
+pub struct MountedConfigMap {
     pub name: String,
     pub volume: &'static str,
     pub path: &'static str,
     pub files: TextMap,
 }
 
-pub struct Blueprint {
-    pub workload: Child,
+/// Everything that the objects of one resource are built from.
+pub struct DesiredState {
+    pub workload: OwnedKind,
     pub component: &'static str,
-    /// The resource's, with the defaults filled in.
+    /// The resource's spec, with the defaults filled in.
     pub spec: Value,
-    /// Names are the CloudWatch operator's, so that its workloads can be taken over.
+    /// The container's name. It is the CloudWatch operator's, so that its workloads can be taken over.
     pub container: &'static str,
     pub args: Vec<String>,
-    /// These three give way to the spec's of the same name or path.
+    /// An entry of `env`, `volumes` or `mounts` gives way to one in the spec with the same name or path.
     pub env: Vec<Value>,
     pub volumes: Vec<Value>,
     pub mounts: Vec<Value>,
-    pub config_maps: Vec<Mounted>,
-    /// Each with its name and what its `spec` has besides ports and selector.
+    pub config_maps: Vec<MountedConfigMap>,
+    /// The name of each Service, and what its `spec` has besides the ports and the selector.
     pub services: Vec<(String, Value)>,
     pub ports: Vec<Value>,
-    /// What else the pods must be replaced for when it changes.
+    /// Any other text whose change must restart the pods, such as a certificate.
     pub inputs: String,
 }
 
@@ -58,16 +59,16 @@ pub fn from_field(name: &str, path: &str) -> Value {
     json!({"name": name, "valueFrom": {"fieldRef": {"fieldPath": path}}})
 }
 
-/// The spec's own entries, then those of `defaults` whose `key` it lacks.
+/// Returns the spec's own entries, and then those of `defaults` whose `key` the spec lacks.
 fn merged(own: &Value, defaults: impl IntoIterator<Item = Value>, key: &str) -> Vec<Value> {
     let identity = |entry: &Value| text(&entry[key]).trim_end_matches('/').to_owned();
     let added = defaults.into_iter().filter(|entry| items(own).all(|known| identity(known) != identity(entry)));
     items(own).cloned().chain(added).collect()
 }
 
-impl Blueprint {
-    /// `selector` is that of the workload, if it exists: it can never change.
-    pub fn objects(&self, owner: &Value, selector: Option<&Value>) -> Vec<(Child, Value)> {
+impl DesiredState {
+    /// Builds the objects. If the workload exists, `selector` is its selector, which can never change.
+    pub fn objects(&self, owner: &Value, selector: Option<&Value>) -> Vec<(OwnedKind, Value)> {
         let name = json::name(owner);
         let own_selector =
             json!({"app.kubernetes.io/name": name, "app.kubernetes.io/component": self.component, MANAGED_BY: MANAGER});
@@ -75,23 +76,24 @@ impl Blueprint {
         let mut parts = Vec::new();
         let account = self.spec["serviceAccount"].as_str().filter(|account| !account.is_empty());
         if account.is_none() {
-            parts.push((Child::ServiceAccount, name, json!({})));
+            parts.push((OwnedKind::ServiceAccount, name, json!({})));
         }
-        parts.extend(self.config_maps.iter().map(|map| (Child::ConfigMap, &*map.name, json!({"data": map.files}))));
+        parts.extend(self.config_maps.iter().map(|map| (OwnedKind::ConfigMap, &*map.name, json!({"data": map.files}))));
         parts.push((self.workload, name, json!({"spec": self.workload_spec(name, account.unwrap_or(name), selector)})));
-        for (name, spec) in self.services.iter().filter(|_| !self.ports.is_empty()) {
+        let services = if self.ports.is_empty() { &[][..] } else { &self.services };
+        for (name, spec) in services {
             let port = |port: &Value| {
                 ["name", "port", "protocol", "targetPort", "appProtocol"].map(|key| (key, port[key].clone()))
             };
             let mut spec = spec.clone();
             spec["ports"] = self.ports.iter().map(|own| json!(BTreeMap::from(port(own)))).collect();
             spec["selector"] = selector.clone();
-            parts.push((Child::Service, name, json!({"spec": spec})));
+            parts.push((OwnedKind::Service, name, json!({"spec": spec})));
         }
         parts.into_iter().map(|(child, name, body)| (child, self.object(owner, child, name, body))).collect()
     }
 
-    fn object(&self, owner: &Value, child: Child, name: &str, mut object: Value) -> Value {
+    fn object(&self, owner: &Value, child: OwnedKind, name: &str, mut object: Value) -> Value {
         let metadata = &owner["metadata"];
         let reference = json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": metadata["name"],
             "uid": metadata["uid"], "controller": true});
@@ -113,15 +115,20 @@ impl Blueprint {
             "labels": with(&spec["podLabels"], selector),
             "annotations": with(&spec["podAnnotations"], &json!({"observability.joiner.sh/inputs": self.digest()})),
         });
-        let mut own = json!({"selector": {"matchLabels": selector}, "template": {"metadata": metadata, "spec": self.pod(account)}});
-        // An empty strategy would not be defaulted on a later apply.
+        let mut own = json!({
+            "selector": {"matchLabels": selector},
+            "template": {"metadata": metadata, "spec": self.pod(account)},
+        });
+        // An empty strategy is left out, since a later apply would not fill in its defaults.
         let stated = |field: &str| json!(Some(&spec[field]).filter(|strategy| entries(strategy).next().is_some()));
         match self.workload {
-            Child::Deployment => {
-                (own["replicas"], own["strategy"]) = (spec["replicas"].clone(), stated("deploymentUpdateStrategy"))
+            OwnedKind::Deployment => {
+                own["replicas"] = spec["replicas"].clone();
+                own["strategy"] = stated("deploymentUpdateStrategy");
             }
-            Child::StatefulSet => {
-                (own["replicas"], own["serviceName"]) = (spec["replicas"].clone(), name.into());
+            OwnedKind::StatefulSet => {
+                own["replicas"] = spec["replicas"].clone();
+                own["serviceName"] = name.into();
                 own["podManagementPolicy"] = "Parallel".into();
                 own["volumeClaimTemplates"] = spec["volumeClaimTemplates"].clone();
             }
@@ -147,7 +154,10 @@ impl Blueprint {
         let port = |port: &Value| {
             let number =
                 if port["targetPort"].as_u64().is_some_and(|target| target > 0) { "targetPort" } else { "port" };
-            json!({"name": port["name"], "containerPort": port[number], "protocol": port["protocol"], "hostPort": port["hostPort"]})
+            json!({
+                "name": port["name"], "containerPort": port[number],
+                "protocol": port["protocol"], "hostPort": port["hostPort"],
+            })
         };
         let mut container = json!({
             "name": self.container,
@@ -158,11 +168,13 @@ impl Blueprint {
             "volumeMounts": mounts,
         });
         CONTAINER_FIELDS.into_iter().for_each(|field| container[field] = spec[field].clone());
+        let containers: Value =
+            std::iter::once(container).chain(items(&spec["additionalContainers"]).cloned()).collect();
         let mut pod = json!({
             "serviceAccountName": account,
             "securityContext": spec["podSecurityContext"],
             "dnsPolicy": if spec["hostNetwork"] == true { "ClusterFirstWithHostNet" } else { "ClusterFirst" },
-            "containers": std::iter::once(container).chain(items(&spec["additionalContainers"]).cloned()).collect::<Value>(),
+            "containers": containers,
             "volumes": volumes,
         });
         POD_FIELDS.into_iter().for_each(|field| pod[field] = spec[field].clone());
@@ -170,7 +182,7 @@ impl Blueprint {
     }
 }
 
-/// `defaults`, with each field replaced that the resource states.
+/// Returns `defaults`, with each field replaced that the resource states.
 pub fn spec_over(resource: &Value, mut defaults: Value) -> Value {
     let is_stated = |value: &Value| !value.is_null() && value != "" && *value != json!({});
     for (field, value) in entries(&resource["spec"]).filter(|(_, value)| is_stated(value)) {
@@ -179,7 +191,7 @@ pub fn spec_over(resource: &Value, mut defaults: Value) -> Value {
     defaults
 }
 
-/// The spec's ports, each with a protocol, which is part of a port's identity.
+/// Returns the spec's ports. Each gets a protocol, which is part of a port's identity.
 pub fn stated_ports(spec: &Value) -> Vec<Value> {
     let with_protocol = |port: &Value| {
         let mut own = json!({"protocol": "TCP"});

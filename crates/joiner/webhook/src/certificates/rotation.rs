@@ -1,8 +1,8 @@
-//! The content of a Secret of certificates, and what it must become as time passes.
+//! Decides what a Secret of certificates must hold as time passes.
 //!
-//! Each certificate has an authority of its own, whose key is thrown away once it has signed. Halfway through a
-//! certificate's life its successor is made and trusted; a while later it is served. An authority is trusted until it
-//! ends. So a client or replica that lags by a sixth of the lifetime still works.
+//! Each certificate has a certificate authority (CA) of its own, whose key is thrown away once it has signed. Halfway
+//! through a certificate's life its successor is issued and trusted, and a while later the successor is served. A CA is
+//! trusted until it expires. So a client or replica that lags by a sixth of the lifetime still works.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
@@ -26,10 +26,12 @@ pub const AUTHORITIES: &str = "ca.crt";
 pub const CURRENT: [&str; 2] = ["tls.crt", "tls.key"];
 const NEXT: [&str; 2] = ["next.crt", "next.key"];
 
+/// The data of a Secret, by file name.
 pub type Files = BTreeMap<String, String>;
 
+/// The names and the lifetime that a certificate is to have.
 pub struct Order {
-    /// DNS names and IP addresses.
+    /// The subject alternative names, which may be DNS names or IP addresses.
     pub names: Vec<String>,
     pub lifetime: Duration,
 }
@@ -40,7 +42,7 @@ struct Leaf {
     ends: i64,
 }
 
-/// Fails unless the key belongs to the certificate.
+/// Parses a certificate and its key, and fails unless they belong together.
 pub fn signing_key(certificate: &str, key: &str) -> Result<CertifiedKey, String> {
     let chain = CertificateDer::pem_slice_iter(certificate.as_bytes()).collect::<Result<_, _>>();
     let chain = chain.map_err(|_| "the certificate is not PEM")?;
@@ -54,8 +56,8 @@ fn inspect<T>(pem: &str, read: impl FnOnce(&X509Certificate) -> T) -> Option<T> 
     X509Certificate::from_der(&der).ok().map(|(_, certificate)| read(&certificate))
 }
 
-/// In seconds since 1970.
-pub fn end_of(pem: &str) -> Option<i64> {
+/// Returns when a certificate expires, in seconds since 1970.
+pub fn expiry_of(pem: &str) -> Option<i64> {
     inspect(pem, |certificate| certificate.validity().not_after.timestamp())
 }
 
@@ -70,7 +72,7 @@ fn covers(certificate: &X509Certificate, name: &str) -> bool {
 }
 
 impl Order {
-    /// Every name by which these Services are reached.
+    /// Asks for a certificate with every DNS name of these Services.
     pub fn for_services(namespace: &str, services: &[&str], lifetime: Duration) -> Self {
         let endings = [
             String::new(),
@@ -82,11 +84,12 @@ impl Order {
         Self { names: names.collect(), lifetime }
     }
 
-    /// What `stored` should be at `now`. Whatever is missing, spoilt or for other names is made anew.
+    /// Returns what `stored` should be at `now`. A certificate that is missing, damaged or for other names is issued
+    /// anew.
     pub fn renewed(&self, stored: &Files, now: i64) -> Result<Files, rcgen::Error> {
         let trusted = stored.get(AUTHORITIES).into_iter().flat_map(|bundle| bundle.split_inclusive(PEM_END));
         let mut trusted: Vec<_> =
-            trusted.filter(|pem| end_of(pem).is_some_and(|end| end > now)).map(String::from).collect();
+            trusted.filter(|pem| expiry_of(pem).is_some_and(|end| end > now)).map(String::from).collect();
         let [current, next] = [CURRENT, NEXT].map(|keys| self.usable(stored, keys, &trusted, now));
         let lifetime = self.lifetime.as_secs() as i64;
         let (current, next) = match (current, next) {

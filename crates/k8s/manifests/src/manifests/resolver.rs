@@ -1,4 +1,4 @@
-//! Brings the objects together, since much of what a manifest means depends on the others.
+//! Resolves the objects against one another, since much of what a manifest means depends on the others.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -6,15 +6,15 @@ use std::sync::Arc;
 use joiner_model::{CapacityBuffer, DaemonSet, Labels, Object, Owner, Pod, PodSpec, Settings};
 
 use super::locate::Origin;
-use super::{Entry, Options, Remarks};
+use super::{Diagnostics, Entry, Options};
 use crate::Problem;
 use crate::admission::Admission;
-use crate::convert::{self, Draft, Identity, Record};
+use crate::convert::{self, Converted, ObjectId, PodSpecDraft};
 use crate::interner::Interner;
 
-/// The objects so far, and what is needed to complete the rest.
+/// The finished objects so far, and what is needed to finish the rest.
 #[derive(Default)]
-pub(super) struct World {
+pub(super) struct Resolver {
     pub options: Options,
     pub settings: Settings,
     configured: bool,
@@ -23,93 +23,96 @@ pub(super) struct World {
     pub owners: Interner<Owner>,
     pub objects: Vec<Object>,
     pub default_storage_class: Option<String>,
-    /// Claims that exist or will, whether or not the input shows them: namespace, name and storage class.
+    /// The namespace, name and storage class of each claim that exists or will, whether or not the input shows it.
     pub implied_claims: Vec<(String, String, Option<String>)>,
-    /// By kind and name. Each is warned of once.
+    /// The kind and name of each missing PriorityClass and RuntimeClass, so that each gets one warning.
     missing_classes: HashSet<(&'static str, String)>,
-    pub remarks: Remarks,
+    pub diagnostics: Diagnostics,
 }
 
 /// The records that depend on others.
 #[derive(Default)]
-pub(super) struct Sorted {
+pub(super) struct Unresolved {
     pub pods: Vec<Arc<Pod>>,
     pub workloads: Vec<Entry<Box<convert::WorkloadDraft>>>,
-    /// By namespace and target.
+    /// The autoscalers, by namespace and target.
     pub autoscalers: HashMap<(String, Owner), convert::Autoscaler>,
     pub buffers: Vec<Entry<Arc<CapacityBuffer>>>,
     pub pools: Vec<convert::PoolDraft>,
 }
 
-impl World {
-    pub fn new(options: Options, specs: Interner<PodSpec>, owners: Interner<Owner>, remarks: Remarks) -> Self {
-        Self { settings: options.flags.clone(), options, specs, owners, remarks, ..Self::default() }
+impl Resolver {
+    pub fn new(options: Options, specs: Interner<PodSpec>, owners: Interner<Owner>, diagnostics: Diagnostics) -> Self {
+        Self { settings: options.flags.clone(), options, specs, owners, diagnostics, ..Self::default() }
     }
 
-    pub fn sort(&mut self, entries: Vec<Entry>) -> Sorted {
+    /// Finishes the objects that need nothing but admission, and returns the others.
+    pub fn partition(&mut self, entries: Vec<Entry>) -> Unresolved {
         for Entry { identity, record, .. } in &entries {
-            if let Record::Rule(rule) = record {
+            if let Converted::Admission(rule) = record {
                 self.admission.insert(&identity.namespace, &identity.name, rule.clone());
             }
         }
-        let mut sorted = Sorted::default();
+        let mut unresolved = Unresolved::default();
         for Entry { origin, identity, record } in entries {
             let namespace = identity.namespace.clone();
             let name = identity.name.clone();
             match record {
-                Record::Plain(Object::Pod(pod)) => sorted.pods.push(pod),
-                Record::Plain(Object::CapacityBuffer(record)) => {
-                    sorted.buffers.push(Entry { origin, identity, record })
+                Converted::Plain(Object::Pod(pod)) => unresolved.pods.push(pod),
+                Converted::Plain(Object::CapacityBuffer(record)) => {
+                    unresolved.buffers.push(Entry { origin, identity, record })
                 }
-                Record::Plain(object) => self.objects.push(object),
-                Record::Pod(pod) => {
+                Converted::Plain(object) => self.objects.push(object),
+                Converted::Pod(pod) => {
                     self.check_classes(&origin, &identity, &pod.draft);
                     self.imply_claims(&namespace, &name, &pod.draft.volumes.ephemeral);
                     let admit = |draft| self.admission.admit(&namespace, draft);
-                    sorted.pods.push(pod.finish(admit, &mut self.specs, &mut self.owners));
+                    unresolved.pods.push(pod.finish(admit, &mut self.specs, &mut self.owners));
                 }
-                Record::Workload(record) => sorted.workloads.push(Entry { origin, identity, record }),
-                Record::DaemonSet(draft) => {
+                Converted::Workload(record) => unresolved.workloads.push(Entry { origin, identity, record }),
+                Converted::DaemonSet(draft) => {
                     let spec = self.admit(&origin, &identity, *draft);
                     self.objects.push(Object::DaemonSet(DaemonSet { namespace, name, spec }));
                 }
-                Record::PodTemplate(draft) => {
+                Converted::PodTemplate(draft) => {
                     let spec = self.admit(&origin, &identity, *draft);
                     self.objects.push(Object::PodTemplate { namespace, name, spec });
                 }
-                Record::Autoscaler(it) => drop(sorted.autoscalers.insert((namespace, it.target.clone()), it)),
-                Record::DefaultStorageClass(object) => {
+                Converted::Autoscaler(it) => {
+                    unresolved.autoscalers.insert((namespace, it.target.clone()), it);
+                }
+                Converted::DefaultStorageClass(object) => {
                     self.default_storage_class = Some(name);
                     self.objects.push(object);
                 }
-                Record::Pool(pool) => sorted.pools.push(*pool),
-                Record::ForeignClaim(claim) => self.objects.push(Object::NodeClaim(Arc::new(*claim))),
-                Record::Config(data) => self.configure(origin, &identity, &data),
-                Record::Rule(_) | Record::Skipped => {}
+                Converted::Pool(pool) => unresolved.pools.push(*pool),
+                Converted::ForeignClaim(claim) => self.objects.push(Object::NodeClaim(Arc::new(*claim))),
+                Converted::Config(data) => self.configure(origin, &identity, &data),
+                Converted::Admission(_) | Converted::Skipped => {}
             }
         }
-        sorted
+        unresolved
     }
 
-    fn configure(&mut self, origin: Origin, identity: &Identity, data: &Labels) {
+    fn configure(&mut self, origin: Origin, identity: &ObjectId, data: &Labels) {
         if std::mem::replace(&mut self.configured, true) {
             let problem = Problem::new("another namespace has a ConfigMap of this name too; this one counts");
-            self.remarks.warnings.push((origin, identity.blame(problem)));
+            self.diagnostics.warnings.push((origin, identity.attribute(problem)));
         }
         self.settings = convert::configured(&self.options.flags, data);
     }
 
-    pub fn admit(&mut self, origin: &Origin, identity: &Identity, draft: Draft) -> Arc<PodSpec> {
+    pub fn admit(&mut self, origin: &Origin, identity: &ObjectId, draft: PodSpecDraft) -> Arc<PodSpec> {
         self.check_classes(origin, identity, &draft);
         self.specs.share(self.admission.admit(&identity.namespace, draft))
     }
 
-    fn check_classes(&mut self, origin: &Origin, identity: &Identity, draft: &Draft) {
+    fn check_classes(&mut self, origin: &Origin, identity: &ObjectId, draft: &PodSpecDraft) {
         for (kind, name) in self.admission.missing(draft) {
             if self.missing_classes.insert((kind, name.to_owned())) {
                 let problem =
                     Problem::new(format_args!("{kind} {name} is not in the input, so its pods are planned without it"));
-                self.remarks.warnings.push((origin.clone(), identity.blame(problem)));
+                self.diagnostics.warnings.push((origin.clone(), identity.attribute(problem)));
             }
         }
     }

@@ -1,15 +1,16 @@
-//! When injection would do harm, or has been done.
+//! Checks whether an injection would do harm, or has been done already.
 
 use joiner_k8s_client::json::text;
 
 use super::env::Env;
 use super::identity::NODE_NAME;
+use super::injection::{APPLICATION_SIGNALS, Injection};
 use super::pod::Container;
-use super::{APPLICATION_SIGNALS, Injection, Obstacle, Reason};
+use super::skip::{SkipCause, SkipReason};
 use crate::instrumentation::Instrumentation;
 use crate::language::{DOTNET_HOME, Language};
 
-/// Starts the names of all that any OpenTelemetry operator injects.
+/// Every OpenTelemetry operator starts the names of the containers that it injects with this.
 const INJECTED: &str = "opentelemetry-auto-instrumentation";
 const COLLECTOR: &str = "otc-container";
 const ENDPOINTS: [&str; 4] = [
@@ -19,55 +20,59 @@ const ENDPOINTS: [&str; 4] = [
     "OTEL_EXPORTER_OTLP_LOGS_ENDPOINT",
 ];
 
-fn unless(holds: bool, reason: Reason, why: impl ToString) -> Result<(), Obstacle> {
+fn skip_if(holds: bool, reason: SkipReason, why: impl ToString) -> Result<(), SkipCause> {
     if holds { Err((reason, why.to_string())) } else { Ok(()) }
 }
 
 impl Injection<'_> {
-    pub(super) fn check_pod(&self) -> Result<(), Obstacle> {
+    pub(super) fn check_pod(&self) -> Result<(), SkipCause> {
         let spec = &self.pod.spec;
         let names =
             || spec.containers.iter().map(|own| &own.name).chain(spec.init_containers.iter().map(|own| &own.name));
         let critical = spec.priority_class_name == "system-node-critical";
-        unless(critical, Reason::NodeCritical, "a node needs this pod to become Ready")?;
-        unless(names().any(|name| name == COLLECTOR), Reason::CollectorSidecar, "the pod has a collector of its own")?;
+        skip_if(critical, SkipReason::NodeCritical, "a node needs this pod to become Ready")?;
+        skip_if(
+            names().any(|name| name == COLLECTOR),
+            SkipReason::CollectorSidecar,
+            "the pod has a collector of its own",
+        )?;
         let mut variables = spec.containers.iter().flat_map(|container| &container.env);
         let done =
             names().any(|name| name.starts_with(INJECTED)) || variables.any(|variable| variable.name == NODE_NAME);
-        unless(done, Reason::AlreadyInstrumented, "the pod is instrumented already")
+        skip_if(done, SkipReason::AlreadyInstrumented, "the pod is instrumented already")
     }
 
-    /// `env` is what the container came with.
+    /// Checks one container for one language. `env` holds the variables that the container came with.
     pub(super) fn check_container(
         &self,
         language: Language,
         instrumentation: &Instrumentation,
         container: &Container,
         env: &Env,
-    ) -> Result<(), Obstacle> {
+    ) -> Result<(), SkipCause> {
         let runtime = instrumentation.runtime(language);
         let name = language.name();
         let no_image = self.windows && Language::is_linux_only(&self.image(language, runtime));
         let why = format_args!("AWS has no Windows image for it; name yours in an Instrumentation's spec.{name}.image");
-        unless(no_image, Reason::NoWindowsImage, why)?;
+        skip_if(no_image, SkipReason::NoWindowsImage, why)?;
 
-        let volume = language.part_name();
+        let volume = language.volume_name();
         let path = language.mount_path();
         let taken = self.pod.spec.volumes.iter().any(|own| own.name == volume)
             || container.volume_mounts.iter().any(|own| text(&own["mountPath"]).trim_end_matches('/') == path);
-        unless(taken, Reason::NameInUse, format_args!("the volume {volume} or the path {path} is in use"))?;
+        skip_if(taken, SkipReason::NameInUse, format_args!("the volume {volume} or the path {path} is in use"))?;
 
         let why = "runAsNonRoot is set without runAsUser, so the init container could not start";
-        unless(!self.windows && self.lacks_a_user(container), Reason::RunAsNonRoot, why)?;
+        skip_if(!self.windows && self.lacks_a_user(container), SkipReason::RunAsNonRoot, why)?;
 
         let has_home = env.has(DOTNET_HOME) || runtime.env.iter().any(|variable| variable.name == DOTNET_HOME);
         let why = format_args!("{DOTNET_HOME} is set");
-        unless(language == Language::DotNet && has_home, Reason::AlreadyInstrumented, why)?;
+        skip_if(language == Language::DotNet && has_home, SkipReason::AlreadyInstrumented, why)?;
         self.check_endpoints(instrumentation, env)
     }
 
-    /// The images run as root. A container's own user may not reach the init container, so the pod's alone counts for
-    /// the pod's `runAsNonRoot`.
+    /// Says whether `runAsNonRoot` would stop the init container, whose image runs as root. A container's own
+    /// `runAsUser` may not reach the init container, so only the pod's satisfies the pod's `runAsNonRoot`.
     fn lacks_a_user(&self, container: &Container) -> bool {
         let pod = &self.pod.spec.security_context;
         let own = &container.security_context;
@@ -75,7 +80,7 @@ impl Injection<'_> {
             && (pod["runAsNonRoot"] == true || own["runAsNonRoot"] == true && own["runAsUser"].is_null())
     }
 
-    fn check_endpoints(&self, instrumentation: &Instrumentation, env: &Env) -> Result<(), Obstacle> {
+    fn check_endpoints(&self, instrumentation: &Instrumentation, env: &Env) -> Result<(), SkipCause> {
         let agents = [false, true].map(|windows| format!("://{}", self.settings.agent_host(windows)));
         let is_ours = |url: &str| {
             url.is_empty() || url == instrumentation.exporter.endpoint || agents.iter().any(|agent| url.contains(agent))
@@ -84,7 +89,7 @@ impl Injection<'_> {
             Some(name) if !env.get(APPLICATION_SIGNALS).eq_ignore_ascii_case("true") => {
                 let why =
                     format!("{name} does not name the agent; set {APPLICATION_SIGNALS}=true to inject all the same");
-                Err((Reason::OtherEndpoint, why))
+                Err((SkipReason::OtherEndpoint, why))
             }
             _ => Ok(()),
         }
