@@ -72,8 +72,7 @@ pub fn conflicts(
 }
 
 fn shared_labels(class: &str, pool: Option<&NodePool>) -> Labels {
-    let mut shared = pool.map(|pool| pool.template.labels.clone()).unwrap_or_default();
-    shared.extend(pool.map(|pool| (keys::NODE_POOL.to_owned(), pool.name.clone())));
+    let mut shared = pool.map(|pool| pool.node_labels(&Labels::new())).unwrap_or_default();
     shared.insert(keys::NODE_CLASS.to_owned(), class.to_owned());
     shared
 }

@@ -14,6 +14,7 @@ pub mod join;
 pub mod keys;
 mod node;
 mod node_class;
+mod node_labels;
 mod object;
 mod plan;
 mod pod;

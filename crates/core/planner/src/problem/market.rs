@@ -91,11 +91,8 @@ fn offering_label<'l>(offering: &'l Offering, key: &str) -> Option<&'l str> {
 }
 
 fn variant(pool: &NodePool, chosen: Labels) -> Variant {
-    let mut labels = pool.template.labels.clone();
-    labels.retain(|key, _| !keys::is_set_by_machine(key));
-    labels.extend(chosen.clone());
-    labels.insert(keys::NODE_POOL.to_owned(), pool.name.clone());
-    labels.insert(keys::NODE_CLASS.to_owned(), pool.template.node_class.clone());
+    let mut labels = pool.node_labels(&chosen);
+    labels.retain(|key, _| key == keys::NODE_POOL || key == keys::NODE_CLASS || !keys::is_set_by_machine(key));
     Variant { chosen, labels }
 }
 
