@@ -62,14 +62,11 @@ impl StaticNodes {
 }
 
 fn claim(pool: &NodePool, node: &PlannedNode) -> NodeClaim {
-    let mut labels = pool.template.labels.clone();
-    labels.extend(node.chosen_labels.clone());
-    labels.insert(keys::NODE_POOL.to_owned(), pool.name.clone());
     let bought = node.offering.labels().chain([(keys::INSTANCE_TYPE, node.instance_type.as_str())]);
     let requirements = bought.map(|(key, value)| Requirement::equals(key, value)).collect();
     NodeClaim {
         name: node.name.clone(),
-        labels,
+        labels: pool.node_labels(&node.chosen_labels),
         template: NodeTemplate { requirements, ..pool.template.clone() },
         ..NodeClaim::default()
     }

@@ -187,6 +187,15 @@ fn a_new_daemon_set_shows_what_it_adds_to_the_bill() {
 }
 
 #[test]
+fn a_new_daemon_set_that_selects_a_node_class_has_its_share_of_the_bill() {
+    let selector = json!({"karpenter.k8s.aws/ec2nodeclass": "default"});
+    let set = with(daemon_set("logs"), "/spec/template/spec/nodeSelector", selector);
+    let set = with(set, "/spec/template/spec/containers/0/resources/requests/cpu", "100m".into());
+    let effect = effect_of(3, set);
+    assert!(effect["daemonSets"][0]["hourlyShare"].as_f64().unwrap() > 0.0, "{effect}");
+}
+
+#[test]
 fn prices_that_only_stand_in_are_said_to() {
     assert!(diff_as("table", &fleet(), &fleet()[..2]).stderr.contains("they stand in for spot"));
 }

@@ -194,6 +194,13 @@ fn a_static_pool_is_bought_whole_and_pods_use_its_nodes() {
 }
 
 #[test]
+fn a_pod_that_selects_a_node_class_fits_the_new_nodes_of_a_static_pool() {
+    let pool = POOL.replace("spec:\n  template:", "spec:\n  replicas: 1\n  template:");
+    let web = deployment("web", 1, "1", "nodeSelector: {karpenter.k8s.aws/ec2nodeclass: default}");
+    assert_eq!(pods_in(&plan_json(&[pool, web].concat(), &[]), "nodes"), 1);
+}
+
+#[test]
 fn a_capacity_buffer_gets_room() {
     let buffer = "\n---\n{apiVersion: autoscaling.x-k8s.io/v1beta1, kind: CapacityBuffer, metadata: {name: spare}, \
         spec: {scalableRef: {kind: Deployment, name: web}, percentage: 50}}";

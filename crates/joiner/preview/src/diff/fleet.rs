@@ -6,7 +6,7 @@ use std::sync::Arc;
 use joiner_engine::Index;
 use joiner_engine::names::{INITIALIZED, LAUNCHED, READY, REGISTERED};
 use joiner_model::{
-    Catalog, ClaimStatus, Condition, Conditions, DaemonSet, Labels, Node, NodeClaim, Object, ObjectKey, Owner, Phase,
+    Catalog, ClaimStatus, Condition, Conditions, DaemonSet, Node, NodeClaim, Object, ObjectKey, Owner, Phase,
     PlannedNode, Pod, Requirement, Settings, Timestamp, Workload, keys,
 };
 
@@ -94,10 +94,8 @@ pub(super) fn node_of(index: &Index, planned: &PlannedNode) -> Option<Node> {
     let pool = index.pool(&planned.pool)?;
     let types = index.supply_of(pool).types;
     let machine = types.iter().find(|machine| machine.name == planned.instance_type)?;
-    let own = [(keys::NODE_POOL, &*pool.name), (keys::HOSTNAME, &planned.name), (keys::INITIALIZED, "true")];
-    let mut labels: Labels = machine.labels.clone();
-    labels.extend(pool.template.labels.clone().into_iter().chain(planned.chosen_labels.clone()));
-    labels.extend(planned.offering.labels().chain(own).map(|(key, value)| (key.to_owned(), value.to_owned())));
+    let mut labels = planned.labels(pool, machine);
+    labels.insert(keys::INITIALIZED.to_owned(), "true".to_owned());
     Some(Node {
         name: planned.name.clone(),
         labels,

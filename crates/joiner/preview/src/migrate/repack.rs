@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_engine::Index;
 use joiner_engine::disruption::{buffer_pods, standings};
-use joiner_model::{NodePhase, Object, PlannedNode, SignedDuration, Snapshot, StateNode, Timestamp, keys};
+use joiner_model::{NodePhase, Object, PlannedNode, SignedDuration, Snapshot, StateNode, Timestamp};
 use joiner_planner::consolidate::{Judge, Memory, Method, Move, Quotas, Wear, consolidate, remove_empty, settle};
 use serde::Serialize;
 
@@ -117,15 +117,7 @@ impl Repack {
 fn launched(snapshot: &Snapshot, node: PlannedNode) -> StateNode {
     let supply = snapshot.pools.iter().find(|supply| supply.pool.name == node.pool);
     let machine = supply.and_then(|supply| supply.types.iter().find(|machine| machine.name == node.instance_type));
-    let mut labels = machine.map(|machine| machine.labels.clone()).unwrap_or_default();
-    labels.extend(supply.into_iter().flat_map(|supply| supply.pool.template.labels.clone()).chain(node.chosen_labels));
-    let placed = [
-        (keys::HOSTNAME, node.name.as_str()),
-        (keys::NODE_POOL, &node.pool),
-        (keys::ZONE, &node.offering.zone),
-        (keys::CAPACITY_TYPE, node.offering.capacity_type.as_str()),
-    ];
-    labels.extend(placed.map(|(key, value)| (key.to_owned(), value.to_owned())));
+    let labels = supply.zip(machine).map(|(supply, machine)| node.labels(&supply.pool, machine)).unwrap_or_default();
     StateNode {
         labels,
         state: NodePhase::Closed,
@@ -136,5 +128,24 @@ fn launched(snapshot: &Snapshot, node: PlannedNode) -> StateNode {
         pool: Some(node.pool),
         name: node.name,
         ..StateNode::default()
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use joiner_model::{InstanceType, NodePool, NodeTemplate, Offering, PoolSupply, keys};
+
+    use super::*;
+
+    #[test]
+    fn a_launched_node_counts_for_spreads_over_its_zone_id_and_node_class() {
+        let template = NodeTemplate { node_class: "private".to_owned(), ..NodeTemplate::default() };
+        let pool = Arc::new(NodePool { template, ..NodePool::default() });
+        let supply = PoolSupply { pool, types: Arc::new(vec![InstanceType::default()]), blocked: None };
+        let snapshot = Snapshot { pools: vec![supply], ..Snapshot::default() };
+        let offering = Offering { zone_id: Some("use1-az1".to_owned()), ..Offering::default() };
+        let labels = launched(&snapshot, PlannedNode { offering, ..PlannedNode::default() }).labels;
+        assert_eq!(labels[keys::ZONE_ID], "use1-az1");
+        assert_eq!(labels[keys::NODE_CLASS], "private");
     }
 }
