@@ -1,56 +1,65 @@
-//! Moves: some hosts go, and their pods are packed into the room on the others and onto new nodes.
+//! Consolidation and replacement: which nodes can be removed, with their pods packed onto the other
+//! nodes and onto new ones.
 //!
-//! Every move is judged by a real plan for its pods. Plans are dear, so hosts are ranked by how much of their price
-//! their pods use, sets that failed are remembered, and a pass ends after a fixed amount of work.
+//! As in Karpenter, each removal is judged by simulating the scheduling of its pods. Unlike there,
+//! several nodes may be replaced by several. Simulations are expensive, so nodes are ranked by how
+//! much of their price their pods use, sets that failed are remembered, and a pass ends after a
+//! fixed amount of work.
 
-mod memory;
+mod keep_reason;
+mod resource_prices;
+mod safeguards;
+mod savings;
 mod search;
+mod search_cache;
 mod shortlist;
-mod trial;
-mod worth;
+mod simulate;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::{NodePhase, Plan, Pod, Snapshot, StateNode};
 
-pub use memory::Memory;
+pub use keep_reason::Refusal;
 pub use search::consolidate;
-pub use trial::{Judge, Refusal};
+pub use search_cache::Memory;
+pub use simulate::Judge;
 
-/// How many hosts are tried for each one that a replacement may take.
+/// How many sets of nodes one call of [`replace`] tries before it gives up.
 const REPLACEMENT_ROUNDS: usize = 8;
 
-/// Hosts to remove, and where their pods go.
+/// Nodes to remove, and where their pods go.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Move {
-    /// The least used first.
+    /// The names of the nodes, with the least used first.
     pub removed: Vec<String>,
-    /// For [`without`] those hosts.
+    /// The plan for their pods, on the snapshot that [`without`] gives for those nodes.
     pub plan: Plan,
-    /// USD an hour, with node costs, surcharges and commitments.
+    /// The saving in USD an hour, which counts node costs, burst surcharges and commitments.
     pub saving: f64,
-    /// What it had to save to be worth its evictions.
-    pub toll: f64,
+    /// The least that the removal must save to be worth its evictions.
+    pub min_saving: f64,
 }
 
-/// What a pass found.
+/// The result of one pass over the candidates.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Finding {
     pub found: Option<Move>,
-    /// Hosts that were tried alone, or that spoiled a set.
+    /// Why each node stays that was tried alone, or that made a larger set fail.
     pub refused: BTreeMap<String, Refusal>,
-    /// The pass ran out of work, so another may find more although nothing has changed.
+    /// The pass ran out of work, so another pass may find more although nothing has changed.
     pub unfinished: bool,
 }
 
-/// By pool: how many hosts one move may remove. A pool that is not listed gives none.
+/// How many nodes of each pool one removal may take, by the pools' disruption budgets. A pool that
+/// is not listed allows none.
 pub type Quotas = BTreeMap<String, u32>;
 
-/// By namespace and owner's name: how many times dearer than usual an eviction of its pods is.
+/// By namespace and owner name, how many times more than usual it costs to evict a workload's pods.
+/// The caller raises it for workloads that were moved recently.
 pub type Wear = BTreeMap<(String, String), f64>;
 
-/// How moves are made.
+/// How the pods of removed nodes are planned.
 #[derive(Debug, Clone, Copy)]
 pub struct Method {
     pub pack: fn(&Snapshot) -> Plan,
@@ -64,12 +73,13 @@ impl Default for Method {
     }
 }
 
-/// Whether a move must find room for this pod. One below the priority cutoff is left to take what it can get.
+/// Returns whether a removal must find room for this pod. A pod below the priority cutoff has to
+/// take whatever room is left.
 pub fn needs_room(snapshot: &Snapshot, pod: &Pod) -> bool {
     pod.is_movable() && snapshot.settings.priority_cutoff.is_none_or(|cutoff| pod.spec.priority >= cutoff)
 }
 
-/// The cluster with these hosts leaving, and their pods as the only pending ones.
+/// Returns the cluster with these nodes leaving, and with their pods as the only pending ones.
 pub fn without(snapshot: &Snapshot, removed: &[String]) -> Snapshot {
     let removed: BTreeSet<_> = removed.iter().collect();
     let mut after = Snapshot { pending: Vec::new(), ..snapshot.clone() };
@@ -81,8 +91,8 @@ pub fn without(snapshot: &Snapshot, removed: &[String]) -> Snapshot {
     after
 }
 
-/// Puts the pending pods on the hosts that have room for them, so that no move counts on that room.
-/// Returns those hosts' names, each with the pods that it got.
+/// Puts the pending pods on the existing nodes that have room for them, so that no removal counts
+/// on that room. Returns the names of those nodes, each with the pods that it got.
 pub fn settle(snapshot: &mut Snapshot, method: Method) -> BTreeMap<String, Vec<Arc<Pod>>> {
     let mut settled: BTreeMap<_, Vec<_>> = BTreeMap::new();
     if snapshot.pending.is_empty() {
@@ -102,59 +112,68 @@ pub fn settle(snapshot: &mut Snapshot, method: Method) -> BTreeMap<String, Vec<A
     settled
 }
 
-/// Removes as many of `state_nodes` as the quotas allow, in their order, whatever that costs.
+/// Removes as many of `state_nodes` as the disruption budgets allow, in their order and whatever
+/// that costs. Drift uses this.
 ///
-/// Their pods are kept off the rest of `state_nodes` where that can be done, so that they move only once.
-pub fn replace(judge: &Judge, state_nodes: &[String], quotas: &Quotas) -> Finding {
-    let mut finding = Finding::default();
-    let doomed: BTreeSet<_> = state_nodes.iter().map(String::as_str).collect();
+/// Their pods are kept off the rest of `state_nodes` where possible, so that they move only once.
+pub fn replace(simulator: &Judge, state_nodes: &[String], allowed_disruptions: &Quotas) -> Finding {
+    let mut result = Finding::default();
+    let to_replace: BTreeSet<_> = state_nodes.iter().map(String::as_str).collect();
     let mut most = usize::MAX;
     for _ in 0..REPLACEMENT_ROUNDS {
-        let untried = state_nodes.iter().filter(|name| !finding.refused.contains_key(*name));
-        let mut set = within(quotas, untried.filter_map(|name| judge.state_node(name)));
+        let untried = state_nodes.iter().filter(|name| !result.refused.contains_key(*name));
+        let mut set = within(allowed_disruptions, untried.filter_map(|name| simulator.state_node(name)));
         set.truncate(most);
         if set.is_empty() {
-            return finding;
+            return result;
         }
-        match judge.replace(&set, &doomed).or_else(|_| judge.replace(&set, &BTreeSet::new())) {
-            Ok(found) => return Finding { found: Some(found), ..finding },
-            // A limit may leave room for a few of them at a time.
-            Err(culprits) if set.len() > 1 && (culprits.is_empty() || culprits.len() == set.len()) => {
+        match simulator.replace(&set, &to_replace).or_else(|_| simulator.replace(&set, &BTreeSet::new())) {
+            Ok(found) => return Finding { found: Some(found), ..result },
+            // No single node is to blame. A limit may still leave room to replace a few at a time.
+            Err(blocking) if set.len() > 1 && (blocking.is_empty() || blocking.len() == set.len()) => {
                 most = set.len() / 4 + 1
             }
-            Err(culprits) => finding.refused.extend(culprits),
+            Err(blocking) => result.refused.extend(blocking),
         }
     }
-    Finding { unfinished: true, ..finding }
+    Finding { unfinished: true, ..result }
 }
 
-/// Removes those of `state_nodes` that run nothing, as far as the quotas and the pools' on-demand floors allow.
-pub fn remove_empty(judge: &Judge, state_nodes: &[String], quotas: &Quotas) -> Finding {
-    let mut finding = Finding::default();
-    let mut spare = judge.above_floors();
+/// Removes those of `state_nodes` that are empty, as far as the disruption budgets and the pools'
+/// on-demand floors allow.
+pub fn remove_empty(simulator: &Judge, state_nodes: &[String], allowed_disruptions: &Quotas) -> Finding {
+    let mut result = Finding::default();
+    let mut spare = simulator.on_demand_surplus();
     let mut empty: Vec<_> = state_nodes
         .iter()
-        .filter_map(|name| judge.state_node(name))
-        .filter(|state_node| judge.pods(state_node).next().is_none())
+        .filter_map(|name| simulator.state_node(name))
+        .filter(|state_node| simulator.pods(state_node).next().is_none())
         .collect();
-    empty.sort_by(|a, b| judge.cost(b).total_cmp(&judge.cost(a)));
+    empty.sort_by(|a, b| simulator.cost(b).total_cmp(&simulator.cost(a)));
     empty.retain(|state_node| {
         let may_go = spare.take(state_node);
-        finding.refused.extend((!may_go).then(|| (state_node.name.clone(), Refusal::OnDemandFloor)));
+        if !may_go {
+            result.refused.insert(state_node.name.clone(), Refusal::OnDemandFloor);
+        }
         may_go
     });
-    let set = within(quotas, empty.into_iter());
+    let set = within(allowed_disruptions, empty.into_iter());
     let removed = set.iter().map(|state_node| state_node.name.clone()).collect();
-    finding.found = (!set.is_empty()).then(|| Move { removed, saving: judge.saving(&set, &[]), ..Move::default() });
-    finding
+    if !set.is_empty() {
+        result.found = Some(Move { removed, saving: simulator.saving(&set, &[]), ..Move::default() });
+    }
+    result
 }
 
-/// The first of `state_nodes` that the quotas allow.
-fn within<'a>(quotas: &Quotas, state_nodes: impl Iterator<Item = &'a StateNode>) -> Vec<&'a StateNode> {
-    let mut left = quotas.clone();
-    let allowed = |state_node: &&StateNode| {
-        let quota = state_node.pool.as_ref().and_then(|pool| left.get_mut(pool)).filter(|quota| **quota > 0);
-        quota.map(|quota| *quota -= 1).is_some()
+/// Returns the first of `state_nodes` that the disruption budgets allow.
+fn within<'a>(allowed_disruptions: &Quotas, state_nodes: impl Iterator<Item = &'a StateNode>) -> Vec<&'a StateNode> {
+    let mut left = allowed_disruptions.clone();
+    let allowed = |state_node: &&StateNode| match state_node.pool.as_ref().and_then(|pool| left.get_mut(pool)) {
+        Some(allowed) if *allowed > 0 => {
+            *allowed -= 1;
+            true
+        }
+        _ => false,
     };
     state_nodes.filter(allowed).collect()
 }

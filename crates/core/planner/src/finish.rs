@@ -1,8 +1,8 @@
-//! From a layout to the plan that others read.
+//! Turns the draft into the [`Plan`] that other crates read.
 
 mod bound;
-mod claims;
 mod explain;
+mod node_claims;
 mod warnings;
 
 use std::cmp::Reverse;
@@ -14,74 +14,81 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::bound::lower_bound;
 use crate::intern::Interner;
-use crate::place::{Bin, Credits, Layout, Placed};
-use crate::problem::{Problem, workload_of};
+use crate::place::{Bin, CommitmentBalances, DraftPlan, PlacementResult};
+use crate::problem::{SchedulingProblem, workload_of};
 
-pub fn finish(mut placed: Placed) -> Plan {
+/// Makes the last adjustments to the new nodes, puts actual pods on them, and adds reasons and
+/// warnings.
+pub fn finish(mut placed: PlacementResult) -> Plan {
     let unplaced = unplaced(&placed);
-    let layout = &mut placed.layout;
-    let problem = layout.problem;
-    claims::keep_on_demand_floors(layout);
-    layout.nodes.sort_by_key(|bin| (!bin.prepaid, Reverse(bin.site)));
-    claims::even_out_zones(layout);
-    claims::list_alternatives(layout);
+    let draft = &mut placed.draft;
+    let problem = draft.problem;
+    node_claims::keep_on_demand_floors(draft);
+    draft.nodes.sort_by_key(|bin| (!bin.prepaid, Reverse(bin.target)));
+    node_claims::even_out_zones(draft);
+    node_claims::list_alternatives(draft);
 
-    let mut dealer = Dealer::new(layout);
+    let mut distributor = PodDistributor::new(draft);
     let state_nodes =
-        layout.state_nodes.iter().zip(&problem.sites.state_nodes).filter(|(bin, _)| !bin.contents.is_empty());
+        draft.state_nodes.iter().zip(&problem.targets.state_nodes).filter(|(bin, _)| !bin.contents.is_empty());
     let placements = state_nodes
-        .map(|(bin, state_node)| Placement { state_node: state_node.name.clone(), pods: dealer.deal(bin) })
+        .map(|(bin, state_node)| Placement { state_node: state_node.name.clone(), pods: distributor.pods_for(bin) })
         .collect();
-    let mut names = Names::new(problem);
-    let mut credits = Credits::new(problem.snapshot);
-    let nodes = layout.nodes.iter().map(|bin| node(problem, bin, dealer.deal(bin), &mut names, &mut credits)).collect();
+    let mut names = NodeNames::new(problem);
+    let mut balances = CommitmentBalances::new(problem.snapshot);
+    let nodes = draft
+        .nodes
+        .iter()
+        .map(|bin| node(problem, bin, distributor.pods_for(bin), &mut names, &mut balances))
+        .collect();
     let mut plan = Plan { nodes, placements, unplaced, ..Plan::default() };
     plan.warnings = warnings::warnings(problem, &plan);
     plan
 }
 
 fn node<'a>(
-    problem: &Problem<'a>,
+    problem: &SchedulingProblem<'a>,
     bin: &Bin,
     pods: Vec<Arc<Pod>>,
-    names: &mut Names<'a>,
-    credits: &mut Credits,
+    names: &mut NodeNames<'a>,
+    balances: &mut CommitmentBalances,
 ) -> PlannedNode {
-    let offer = &problem.sites.offers[bin.site];
+    let offer = &problem.targets.offers[bin.target];
     let mut requests: joiner_model::Resources = pods.iter().map(|pod| &pod.spec.requests).sum();
-    let burst_surcharge = problem.surcharge(bin.site, requests.cpu);
-    requests += problem.rooms.overhead(bin.site);
+    let burst_surcharge = problem.surcharge(bin.target, requests.cpu);
+    requests += problem.node_shapes.overhead(bin.target);
     PlannedNode {
         name: names.next(&offer.pool.name),
         pool: offer.pool.name.clone(),
-        instance_type: offer.machine.name.clone(),
+        instance_type: offer.instance_type.name.clone(),
         offering: offer.offering.clone(),
         alternatives: bin
-            .listing
+            .options
             .offers
             .iter()
-            .map(|listed| problem.sites.offers[*listed].machine.name.clone())
+            .map(|listed| problem.targets.offers[*listed].instance_type.name.clone())
             .collect(),
-        chosen_labels: offer.variant.chosen.clone(),
-        min_values_relaxed: bin.listing.short,
-        allocatable: offer.machine.allocatable.clone(),
+        chosen_labels: offer.pool_labels.chosen.clone(),
+        min_values_relaxed: bin.options.min_values_relaxed,
+        allocatable: offer.instance_type.allocatable.clone(),
         requests,
         extras: CostAdjustments {
             node_cost: offer.pool.settings.node_cost,
             burst_surcharge,
-            committed: credits.pay(&offer.machine.name, offer.offering),
+            committed: balances.pay(&offer.instance_type.name, offer.offering),
         },
         pods,
     }
 }
 
-struct Names<'a> {
+/// Names new nodes `<pool>-<n>`, and skips the names of existing nodes.
+struct NodeNames<'a> {
     taken: FxHashSet<&'a str>,
     last: FxHashMap<&'a str, u32>,
 }
 
-impl<'a> Names<'a> {
-    fn new(problem: &Problem<'a>) -> Self {
+impl<'a> NodeNames<'a> {
+    fn new(problem: &SchedulingProblem<'a>) -> Self {
         Self {
             taken: problem.snapshot.state_nodes.iter().map(|state_node| state_node.name.as_str()).collect(),
             last: FxHashMap::default(),
@@ -100,44 +107,50 @@ impl<'a> Names<'a> {
     }
 }
 
-/// Hands out the pods of each lot with their workloads interleaved, so that replicas land apart where that is free.
-struct Dealer<'p> {
+/// Hands out the pods of each shape with their workloads interleaved, so that replicas land on
+/// different nodes where that costs nothing.
+struct PodDistributor<'p> {
     pending: &'p [Arc<Pod>],
-    decks: Vec<std::vec::IntoIter<usize>>,
+    /// For each shape, the pods that have not been handed out yet.
+    queues: Vec<std::vec::IntoIter<usize>>,
 }
 
-impl<'p> Dealer<'p> {
-    fn new(layout: &Layout<'p, '_>) -> Self {
-        let decks = layout.members.iter().map(|members| {
+impl<'p> PodDistributor<'p> {
+    fn new(draft: &DraftPlan<'p, '_>) -> Self {
+        let queues = draft.pods_by_shape.iter().map(|members| {
             let runs = members.chunk_by(|a, b| a.class == b.class);
             let spaced = runs.flat_map(|run| {
                 run.iter().enumerate().map(|(at, member)| (((2 * at + 1) << 20) / run.len(), member.pod))
             });
             spaced.sorted_unstable().map(|(_, pod)| pod).collect_vec().into_iter()
         });
-        Self { pending: &layout.problem.snapshot.pending, decks: decks.collect() }
+        Self { pending: &draft.problem.snapshot.pending, queues: queues.collect() }
     }
 
-    fn deal(&mut self, bin: &Bin) -> Vec<Arc<Pod>> {
+    fn pods_for(&mut self, bin: &Bin) -> Vec<Arc<Pod>> {
         let mut pods = Vec::new();
-        bin.contents.iter().for_each(|(lot, count)| pods.extend(self.decks[*lot].by_ref().take(*count as usize)));
+        bin.contents.iter().for_each(|(shape, count)| pods.extend(self.queues[*shape].by_ref().take(*count as usize)));
         pods.sort_unstable();
         pods.into_iter().map(|pod| Arc::clone(&self.pending[pod])).collect()
     }
 }
 
-fn unplaced(placed: &Placed) -> Vec<Unplaced> {
-    let problem = placed.layout.problem;
-    let obstructed = problem.cohorts.iter().filter_map(|cohort| Some((cohort.obstacle.clone()?, &cohort.pods)));
-    // Working a reason out looks at every offer, so classes that are alike share theirs.
+/// Groups the pods without a place by workload and reason.
+fn unplaced(placed: &PlacementResult) -> Vec<Unplaced> {
+    let problem = placed.draft.problem;
+    let obstructed = problem
+        .replica_groups
+        .iter()
+        .filter_map(|replica_group| Some((replica_group.obstacle.clone()?, &replica_group.pods)));
+    // Working out a reason looks at every offer, so classes that are alike share theirs.
     let mut reasons = FxHashMap::default();
-    let failed = placed.left.iter().map(|(number, pods)| {
+    let failed = placed.unplaced.iter().map(|(number, pods)| {
         let class = &problem.classes[*number];
-        let spec = problem.cohorts[class.cohort].spec;
-        let placeable = problem.sites.offers_in(&problem.masks[class.mask]).next().is_some();
-        let own = (class.zoned || !class.rules.is_empty() || !placeable).then_some(*number);
-        let likeness = (own, class.mask, problem.request_of[class.cohort], spec.priority);
-        (reasons.entry(likeness).or_insert_with(|| explain::reason(placed, class)).clone(), pods)
+        let spec = problem.replica_groups[class.replica_group].spec;
+        let placeable = problem.targets.offers_in(&problem.masks[class.mask]).next().is_some();
+        let own = (class.has_domain_rules || !class.rules.is_empty() || !placeable).then_some(*number);
+        let replica_key = (own, class.mask, problem.request_of[class.replica_group], spec.priority);
+        (reasons.entry(replica_key).or_insert_with(|| explain::reason(placed, class)).clone(), pods)
     });
     let all = obstructed.chain(failed).collect_vec();
     let each = all.iter().flat_map(|(reason, pods)| pods.iter().map(move |pod| (*pod, reason)));

@@ -1,11 +1,12 @@
-//! Small numbers for values that repeat.
+//! Gives small numbers to values that repeat.
 
 use std::hash::Hash;
 use std::ops::Index;
 
 use rustc_hash::FxHashMap;
 
-/// Numbers count from 0 in the order of first sight, so they do not depend on hashing.
+/// Numbers distinct values from 0 in the order in which they are first seen, so the numbers do not
+/// depend on hashing.
 pub struct Interner<T> {
     values: Vec<T>,
     numbers: FxHashMap<T, usize>,

@@ -1,29 +1,29 @@
-//! What runs out: the limits of pools and of the cluster, and the slots of reservations.
+//! Enforces what can run out: NodePool limits, the cluster's limits, and the slots of capacity
+//! reservations.
 
 use joiner_model::{Resources, Snapshot, keys, quantity};
 
 use crate::problem::Offer;
 
-/// What a node takes from each meter.
-pub type Draws = Vec<(usize, i64)>;
+/// What one node uses of each limit, as pairs of the limit's index and an amount.
+pub type LimitUsage = Vec<(usize, i64)>;
 
-enum Meter<'a> {
-    /// Of one pool, or of the whole cluster.
-    Limit {
-        pool: Option<&'a str>,
-        resource: &'a str,
-        most: i64,
-    },
+/// One thing that new nodes use up.
+enum PlanLimit<'a> {
+    /// A limit on one resource, of a pool or, with `None`, of the whole cluster.
+    Resource { pool: Option<&'a str>, resource: &'a str, most: i64 },
+    /// The slots of the capacity reservation with this id.
     Reservation(&'a str),
 }
 
-pub struct Meters<'a> {
-    meters: Vec<Meter<'a>>,
-    /// What the hosts have left over.
-    pub budget: RemainingLimits,
+/// All limits that apply to a plan.
+pub struct PlanLimits<'a> {
+    limits: Vec<PlanLimit<'a>>,
+    /// What the existing nodes leave of each limit.
+    pub remaining_limits: RemainingLimits,
 }
 
-/// What is left on each meter.
+/// What is left of each limit, in the order of [`PlanLimits`].
 #[derive(Debug, Clone, Default)]
 pub struct RemainingLimits(Vec<i64>);
 
@@ -31,60 +31,64 @@ fn usage(capacity: &Resources, resource: &str) -> i64 {
     if resource == keys::NODES { 1 } else { capacity.get(resource) }
 }
 
-impl<'a> Meters<'a> {
+impl<'a> PlanLimits<'a> {
     pub fn new(snapshot: &'a Snapshot, offers: &[Offer<'a>]) -> Self {
-        let mut all = Self { meters: Vec::new(), budget: RemainingLimits::default() };
+        let mut all = Self { limits: Vec::new(), remaining_limits: RemainingLimits::default() };
         let of_pools = snapshot.pools.iter().map(|supply| (Some(supply.pool.name.as_str()), &supply.pool.limits));
-        for (pool, limits) in of_pools.chain([(None, &snapshot.settings.cluster_limits)]) {
-            for (resource, &most) in limits {
+        for (pool, amounts) in of_pools.chain([(None, &snapshot.settings.cluster_limits)]) {
+            for (resource, &most) in amounts {
                 let state_nodes = snapshot.state_nodes.iter().filter(|state_node| {
                     state_node.pool.as_deref().is_some_and(|own| pool.is_none_or(|limited| limited == own))
                 });
-                all.budget.add_meter(
+                all.remaining_limits.add_limit(
                     state_nodes
                         .fold(most, |left, state_node| left.saturating_sub(usage(&state_node.capacity, resource))),
                 );
-                all.meters.push(Meter::Limit { pool, resource, most });
+                all.limits.push(PlanLimit::Resource { pool, resource, most });
             }
         }
         for reservation in offers.iter().filter_map(|offer| offer.offering.reservation.as_deref()) {
-            if !all.meters.iter().any(|meter| matches!(meter, Meter::Reservation(id) if *id == reservation.id)) {
-                all.budget.add_meter(i64::from(reservation.free_slots));
-                all.meters.push(Meter::Reservation(&reservation.id));
+            if !all.limits.iter().any(|limit| matches!(limit, PlanLimit::Reservation(id) if *id == reservation.id)) {
+                all.remaining_limits.add_limit(i64::from(reservation.free_slots));
+                all.limits.push(PlanLimit::Reservation(&reservation.id));
             }
         }
         all
     }
 
-    /// A claim counts as the largest of the offers that it lists. They are all of one pool.
-    pub fn draws(&self, offers: &[Offer], listed: &[usize]) -> Draws {
+    /// Returns what a NodeClaim uses of each limit. It counts as the largest of the offers that it
+    /// lists, which are all of one pool.
+    pub fn limit_usage(&self, offers: &[Offer], listed: &[usize]) -> LimitUsage {
         let first = &offers[listed[0]];
-        let draw = |meter: &Meter| match meter {
-            Meter::Limit { pool, resource, .. } if pool.is_none_or(|pool| pool == first.pool.name) => {
-                listed.iter().map(|offer| usage(&offers[*offer].machine.capacity, resource)).max()
+        let used = |limit: &PlanLimit| match limit {
+            PlanLimit::Resource { pool, resource, .. } if pool.is_none_or(|pool| pool == first.pool.name) => {
+                listed.iter().map(|offer| usage(&offers[*offer].instance_type.capacity, resource)).max()
             }
-            Meter::Reservation(id) if first.offering.reservation.as_ref().is_some_and(|held| held.id == *id) => Some(1),
+            PlanLimit::Reservation(id) if first.offering.reservation.as_ref().is_some_and(|held| held.id == *id) => {
+                Some(1)
+            }
             _ => None,
         };
-        self.meters.iter().enumerate().filter_map(|(index, meter)| Some((index, draw(meter)?))).collect()
+        self.limits.iter().enumerate().filter_map(|(index, limit)| Some((index, used(limit)?))).collect()
     }
 
-    pub fn describe(&self, meter: usize) -> String {
-        match &self.meters[meter] {
-            Meter::Limit { pool, resource, most } => {
+    /// Tells a user that this limit has been reached.
+    pub fn describe(&self, limit: usize) -> String {
+        match &self.limits[limit] {
+            PlanLimit::Resource { pool, resource, most } => {
                 let owner = if pool.is_some() { "its" } else { "the cluster's" };
                 format!(
                     "another node would pass {owner} limit (limits.{resource}: {})",
                     quantity::format(resource, *most)
                 )
             }
-            Meter::Reservation(id) => format!("capacity reservation {id} has no free slot"),
+            PlanLimit::Reservation(id) => format!("capacity reservation {id} has no free slot"),
         }
     }
 }
 
 impl RemainingLimits {
-    pub fn add_meter(&mut self, left: i64) -> usize {
+    pub fn add_limit(&mut self, left: i64) -> usize {
         self.0.push(left);
         self.0.len() - 1
     }
@@ -93,30 +97,30 @@ impl RemainingLimits {
         self.0.is_empty()
     }
 
-    /// The first meter that has too little left.
-    pub fn shortfall(&self, draws: &Draws) -> Option<usize> {
-        draws.iter().find(|(meter, amount)| *amount > self.0[*meter]).map(|(meter, _)| *meter)
+    /// Returns the first limit that has too little left.
+    pub fn shortfall(&self, limit_usage: &LimitUsage) -> Option<usize> {
+        limit_usage.iter().find(|(limit, amount)| *amount > self.0[*limit]).map(|(limit, _)| *limit)
     }
 
-    pub fn affords(&self, draws: &Draws) -> bool {
-        self.shortfall(draws).is_none()
+    pub fn affords(&self, limit_usage: &LimitUsage) -> bool {
+        self.shortfall(limit_usage).is_none()
     }
 
-    /// The largest share that the draws take of what a meter has left.
-    pub fn share(&self, draws: &Draws) -> f64 {
-        draws.iter().map(|(meter, amount)| *amount as f64 / self.0[*meter].max(1) as f64).fold(0.0, f64::max)
+    /// Returns the largest share that a node would use of what is left of any limit.
+    pub fn share(&self, limit_usage: &LimitUsage) -> f64 {
+        limit_usage.iter().map(|(limit, amount)| *amount as f64 / self.0[*limit].max(1) as f64).fold(0.0, f64::max)
     }
 
-    pub fn spend(&mut self, draws: &Draws) {
-        draws.iter().for_each(|(meter, amount)| self.0[*meter] -= amount);
+    pub fn spend(&mut self, limit_usage: &LimitUsage) {
+        limit_usage.iter().for_each(|(limit, amount)| self.0[*limit] -= amount);
     }
 
-    pub fn refund(&mut self, draws: &Draws) {
-        draws.iter().for_each(|(meter, amount)| self.0[*meter] += amount);
+    pub fn refund(&mut self, limit_usage: &LimitUsage) {
+        limit_usage.iter().for_each(|(limit, amount)| self.0[*limit] += amount);
     }
 
-    /// Trades `old` for `new`, if that can be afforded.
-    pub fn exchange(&mut self, old: &Draws, new: &Draws) -> bool {
+    /// Gives back `old` and spends `new`, if the limits allow that. Returns whether they did.
+    pub fn exchange(&mut self, old: &LimitUsage, new: &LimitUsage) -> bool {
         self.refund(old);
         let affordable = self.affords(new);
         self.spend(if affordable { new } else { old });

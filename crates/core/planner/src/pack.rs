@@ -1,17 +1,23 @@
-//! The packer: which nodes to buy for pods whose zones are settled.
+//! The packer: chooses the nodes to buy for pods whose topology domains are already assigned.
 //!
-//! A linear relaxation ([`relaxation`]) prices the pods and proposes mixes. Whole nodes of those mixes are
-//! opened first, then the node whose filling is worth most per dollar ([`build`]), and at last the most wasteful
-//! nodes are packed again ([`repack`]). All effort is bounded by counts, never by the clock.
+//! This is vector bin packing with bins of many sizes and prices. It is solved in three steps:
+//!
+//! 1. `column_generation` solves the linear program in which nodes can be bought in fractions. That
+//!    gives each pod a dual price, and proposes patterns: ways to fill one node.
+//! 2. `greedy` opens whole nodes of those patterns, then the nodes whose pods are worth most per
+//!    dollar.
+//! 3. `repack` takes the most wasteful nodes apart and packs their pods again.
+//!
+//! All effort is bounded by counts, never by the clock.
 
 mod batch;
 pub mod bound;
-mod build;
+mod column_generation;
 mod exact;
 mod fill;
+mod greedy;
 mod knapsack;
 mod prices;
-mod relaxation;
 mod repack;
 mod rows;
 mod simplex;
@@ -21,102 +27,115 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use joiner_model::Burst;
 
-use self::batch::Batch;
-use crate::amounts::Load;
-use crate::amounts::Space;
-use crate::limits::{Draws, RemainingLimits};
-use crate::problem::SiteSet;
-use crate::tally::Footprint;
+use self::batch::PackingBatch;
+use crate::hostname_counts::HostnameRules;
+use crate::limits::{LimitUsage, RemainingLimits};
+use crate::problem::TargetSet;
+use crate::resources::{NodeLoad, NodeSpace};
 
-/// The packer tells masks apart by the bits of one word, and the relaxation needs a row for each.
+/// A batch gives each mask one bit of a word, and the linear program needs a row for each, so their
+/// number is capped.
 const MASKS_IN_A_BATCH: usize = 48;
-/// Filling a node looks at every order, so more than this are packed in shards to keep the time linear.
-const ORDERS_IN_A_SHARD: usize = 2500;
+/// Filling a node looks at every pod group, so more groups than this are packed in shards to keep
+/// the time linear.
+const GROUPS_IN_A_SHARD: usize = 2500;
 
-/// Pods that are alike.
+/// A number of interchangeable pods for the packer to place.
 #[derive(Debug, Clone, Copy)]
-pub struct Order<'p> {
-    pub lot: usize,
+pub struct PodGroup<'p> {
+    /// The caller's index for these pods, which comes back in [`PackedNode::contents`].
+    pub shape: usize,
     pub request: &'p [i64],
+    /// The index of their feasible targets in [`OfferSet::masks`].
     pub mask: usize,
-    pub footprint: &'p Footprint,
+    pub hostname_rules: &'p HostnameRules,
     pub count: u32,
 }
 
-/// An offer, as the packer sees it.
+/// An offer, reduced to what the packer needs of it.
 #[derive(Debug, Clone, Copy)]
-pub struct Good<'p> {
-    pub offer: usize,
+pub struct PricedOffer<'p> {
+    /// The offer's index in the problem.
+    pub index: usize,
     pub pool: usize,
     pub reserved: bool,
-    pub space: &'p Space,
+    pub space: &'p NodeSpace,
     pub cost: f64,
-    /// With the CPU that DaemonSets use of the baseline.
+    /// How a burstable type charges for CPU, and the millicores of its baseline that DaemonSets
+    /// use.
     pub burst: Option<(Burst, i64)>,
 }
 
-pub struct Supply<'s, 'p> {
-    pub goods: &'s [Good<'p>],
-    pub masks: &'p [SiteSet],
-    /// What an offer with this load of a mask's pods takes from the budget. `None` if it cannot be launched so.
-    pub draws: &'s dyn Fn(usize, &Load, usize) -> Option<Draws>,
+/// The offers that one run of the packer may buy.
+pub struct OfferSet<'s, 'p> {
+    pub offers: &'s [PricedOffer<'p>],
+    pub masks: &'p [TargetSet],
+    /// Given an offer, a load and a mask, this returns what such a node uses of the limits. `None`
+    /// means that it cannot be launched for those pods.
+    pub limit_usage: &'s dyn Fn(usize, &NodeLoad, usize) -> Option<LimitUsage>,
 }
 
-pub struct Purchase {
+/// A node that the packer has chosen.
+pub struct PackedNode {
     pub offer: usize,
-    /// By lot.
+    /// Its pods, as pairs of a [`PodGroup::shape`] and a count.
     pub contents: Vec<(usize, u32)>,
 }
 
+/// The nodes that one run of the packer has chosen.
 #[derive(Default)]
-pub struct Packing {
-    pub nodes: Vec<Purchase>,
-    /// Pods that some good holds were left, for want of budget.
+pub struct PackResult {
+    pub nodes: Vec<PackedNode>,
+    /// Some pods that fit an offer were left over because a limit was reached.
     pub ran_out: bool,
 }
 
-pub fn pack(orders: &[Order], supply: &Supply, mut budget: RemainingLimits) -> Packing {
-    let mut packing = Packing::default();
-    for orders in batches(orders, supply).iter().flat_map(|orders| shards(orders)) {
-        let batch = Batch::new(&orders, supply);
-        let (nodes, prices) = build::build(&batch, &mut budget);
+/// Chooses cheap nodes for as many of the pods as the limits allow.
+pub fn pack(pod_groups: &[PodGroup], offer_set: &OfferSet, mut remaining_limits: RemainingLimits) -> PackResult {
+    let mut packing = PackResult::default();
+    for pod_groups in batches(pod_groups, offer_set).iter().flat_map(|pod_groups| shards(pod_groups)) {
+        let batch = PackingBatch::new(&pod_groups, offer_set);
+        let (nodes, prices) = greedy::build(&batch, &mut remaining_limits);
         let nodes = match prices {
-            Some(prices) => repack::repack(&batch, &prices, nodes, &mut budget),
+            Some(prices) => repack::repack(&batch, &prices, nodes, &mut remaining_limits),
             None => nodes,
         };
         let packed: u32 = nodes.iter().flat_map(|node| &node.contents).map(|(_, count)| count).sum();
-        packing.ran_out |= packed < batch.items.iter().map(|item| item.order.count).sum();
-        packing.nodes.extend(nodes.into_iter().map(|node| Purchase {
-            offer: batch.kinds[node.kind].good.offer,
-            contents: node.contents.into_iter().map(|(item, count)| (batch.items[item].order.lot, count)).collect(),
+        packing.ran_out |= packed < batch.items.iter().map(|item| item.pod_group.count).sum();
+        packing.nodes.extend(nodes.into_iter().map(|node| PackedNode {
+            offer: batch.bin_types[node.bin_type].offer.index,
+            contents:
+                node.contents.into_iter().map(|(item, count)| (batch.items[item].pod_group.shape, count)).collect(),
         }));
     }
     packing
 }
 
-/// Groups of orders with few enough masks. Masks that begin with the same offer tend to overlap, so they go together.
-fn batches<'p>(orders: &[Order<'p>], supply: &Supply) -> Vec<Vec<Order<'p>>> {
+/// Splits pod groups into batches with few enough masks. Masks that begin with the same offer tend
+/// to overlap, so they go into the same batch.
+fn batches<'p>(pod_groups: &[PodGroup<'p>], offer_set: &OfferSet) -> Vec<Vec<PodGroup<'p>>> {
     let mut by_mask: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    orders.iter().for_each(|order| by_mask.entry(order.mask).or_default().push(*order));
-    let first_good = |mask: usize| supply.goods.iter().find(|good| supply.masks[mask].contains(good.offer));
-    let masks = by_mask.keys().filter_map(|mask| first_good(*mask).map(|good| (good.pool, good.offer, *mask)));
+    pod_groups.iter().for_each(|pod_group| by_mask.entry(pod_group.mask).or_default().push(*pod_group));
+    let first_offer = |mask: usize| offer_set.offers.iter().find(|offer| offer_set.masks[mask].contains(offer.index));
+    let masks = by_mask.keys().filter_map(|mask| first_offer(*mask).map(|offer| (offer.pool, offer.index, *mask)));
     let masks = masks.sorted_unstable().collect_vec();
-    let orders_of =
+    let groups_of =
         |masks: &[(usize, usize, usize)]| masks.iter().flat_map(|(.., mask)| &by_mask[mask]).copied().collect();
-    masks.chunks(MASKS_IN_A_BATCH).map(orders_of).collect()
+    masks.chunks(MASKS_IN_A_BATCH).map(groups_of).collect()
 }
 
-/// Deals orders out like cards, so that each shard has the same mix. A large order goes to all of them.
-fn shards<'p>(orders: &[Order<'p>]) -> Vec<Vec<Order<'p>>> {
-    let count = orders.len().div_ceil(ORDERS_IN_A_SHARD);
-    let pods: u64 = orders.iter().map(|order| u64::from(order.count)).sum();
-    let large = (pods / ORDERS_IN_A_SHARD as u64).max(count as u64);
+/// Distributes pod groups in turn, so that each shard has the same variety of pods. A large group
+/// is split over all shards.
+fn shards<'p>(pod_groups: &[PodGroup<'p>]) -> Vec<Vec<PodGroup<'p>>> {
+    let count = pod_groups.len().div_ceil(GROUPS_IN_A_SHARD);
+    let pods: u64 = pod_groups.iter().map(|pod_group| u64::from(pod_group.count)).sum();
+    let large = (pods / GROUPS_IN_A_SHARD as u64).max(count as u64);
     let mut shards = vec![Vec::new(); count];
     let mut turns = (0..count).cycle();
-    for order in orders.iter().sorted_by_key(|order| (order.mask, order.request)) {
-        let parts = if u64::from(order.count) > large { count as u32 } else { 1 };
+    for pod_group in pod_groups.iter().sorted_by_key(|pod_group| (pod_group.mask, pod_group.request)) {
+        let parts = if u64::from(pod_group.count) > large { count as u32 } else { 1 };
         for (part, shard) in (0..parts).zip(&mut turns) {
-            shards[shard].push(Order { count: (order.count + part) / parts, ..*order });
+            shards[shard].push(PodGroup { count: (pod_group.count + part) / parts, ..*pod_group });
         }
     }
     shards

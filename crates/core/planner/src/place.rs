@@ -1,65 +1,86 @@
-//! Finds each pending pod a place: on a host, or on a new node from the packer or the general path.
+//! Finds each pending pod a place, on an existing node or on a new one.
+//!
+//! `assign` fills the existing nodes and gives each remaining pod its topology domains. `purchase`
+//! has the packer buy nodes for those pods. Pods whose rules the packer cannot express go through
+//! `first_fit`, one at a time.
 
+mod assign;
 mod commitments;
-mod dissolve;
-mod general;
-mod layout;
-mod listing;
-mod settle;
-mod stages;
+mod draft;
+mod eliminate;
+mod first_fit;
+mod min_values;
+mod purchase;
 
 use fixedbitset::FixedBitSet;
 
-pub use self::commitments::Credits;
-pub use self::layout::{Bin, Layout};
-pub use self::listing::Listing;
-use self::settle::Settler;
-use crate::census::Census;
-use crate::problem::{Class, Problem};
+use self::assign::PodAssigner;
+pub use self::commitments::CommitmentBalances;
+pub use self::draft::{Bin, DraftPlan};
+pub use self::min_values::InstanceTypeOptions;
+use crate::domain_counts::DomainCounts;
+use crate::problem::{SchedulingClass, SchedulingProblem};
 
-pub struct Placed<'p, 'a> {
-    pub layout: Layout<'p, 'a>,
-    pub census: Census,
-    /// Pods without a place, by their last class.
-    pub left: Vec<(usize, Vec<usize>)>,
+/// The outcome of placing all pending pods.
+pub struct PlacementResult<'p, 'a> {
+    pub draft: DraftPlan<'p, 'a>,
+    pub domain_counts: DomainCounts,
+    /// The pods that found no place, grouped by their most relaxed class.
+    pub unplaced: Vec<(usize, Vec<usize>)>,
 }
 
-pub fn with_packer<'p, 'a>(problem: &'p Problem<'a>) -> Placed<'p, 'a> {
-    // Zones are settled on the promise that the packer finds each pod a node there. Where it cannot, such as
-    // at a limit, the counts were wrong, so start again with those cohorts on the general path.
+/// Places the pods with the packer wherever it can be used.
+pub fn with_packer<'p, 'a>(problem: &'p SchedulingProblem<'a>) -> PlacementResult<'p, 'a> {
+    // Pods are counted in a zone on the assumption that the packer finds them a node there. If it
+    // cannot, as at a limit, the counts were wrong, so placing starts again with more pods on first
+    // fit.
     let failed = match attempt(problem, &|_| false) {
         Ok(placed) => return placed,
         Err(failed) => failed,
     };
-    attempt(problem, &|class| failed.contains(class.cohort))
-        .or_else(|_| attempt(problem, &|class| class.zoned))
+    attempt(problem, &|class| failed.contains(class.replica_group))
+        .or_else(|_| attempt(problem, &|class| class.has_domain_rules))
         .unwrap_or_else(|_| pod_by_pod(problem))
 }
 
-pub fn pod_by_pod<'p, 'a>(problem: &'p Problem<'a>) -> Placed<'p, 'a> {
+/// Places every pod by first fit.
+pub fn pod_by_pod<'p, 'a>(problem: &'p SchedulingProblem<'a>) -> PlacementResult<'p, 'a> {
     start(problem, &|_| true)
 }
 
-fn start<'p, 'a>(problem: &'p Problem<'a>, general: &dyn Fn(&Class) -> bool) -> Placed<'p, 'a> {
-    let mut layout = Layout::new(problem);
-    let mut census = problem.census.clone();
-    let cohorts = problem.cohorts.iter().zip(&problem.first_class).filter(|(cohort, _)| cohort.obstacle.is_none());
-    let pods = cohorts.map(|(cohort, class)| (*class, cohort.pods.clone())).collect();
-    let left = Settler::new(&mut layout, &mut census).settle(pods, general);
-    Placed { layout, census, left }
+/// Fills the existing nodes and assigns domains. The classes that `uses_first_fit` accepts get
+/// their new nodes here too.
+fn start<'p, 'a>(
+    problem: &'p SchedulingProblem<'a>,
+    uses_first_fit: &dyn Fn(&SchedulingClass) -> bool,
+) -> PlacementResult<'p, 'a> {
+    let mut draft = DraftPlan::new(problem);
+    let mut domain_counts = problem.domain_counts.clone();
+    let replica_groups = problem
+        .replica_groups
+        .iter()
+        .zip(&problem.first_class)
+        .filter(|(replica_group, _)| replica_group.obstacle.is_none());
+    let pods = replica_groups.map(|(replica_group, class)| (*class, replica_group.pods.clone())).collect();
+    let unplaced = PodAssigner::new(&mut draft, &mut domain_counts).assign(pods, uses_first_fit);
+    PlacementResult { draft, domain_counts, unplaced }
 }
 
-/// `Err` holds the cohorts that were counted in a zone and then got no node there.
-fn attempt<'p, 'a>(problem: &'p Problem<'a>, general: &dyn Fn(&Class) -> bool) -> Result<Placed<'p, 'a>, FixedBitSet> {
-    let Placed { mut layout, mut census, mut left } = start(problem, general);
-    stages::buy(&mut layout);
-    let unpacked = layout.withdraw_waiting();
+/// Places all pods once. `Err` holds the replica groups that were counted in a domain and then got
+/// no node there.
+fn attempt<'p, 'a>(
+    problem: &'p SchedulingProblem<'a>,
+    uses_first_fit: &dyn Fn(&SchedulingClass) -> bool,
+) -> Result<PlacementResult<'p, 'a>, FixedBitSet> {
+    let PlacementResult { mut draft, mut domain_counts, mut unplaced } = start(problem, uses_first_fit);
+    purchase::buy(&mut draft);
+    let unpacked = draft.withdraw_waiting();
     let classes = unpacked.iter().map(|(class, _)| &problem.classes[*class]);
-    let failed: FixedBitSet = classes.filter(|class| class.zoned).map(|class| class.cohort).collect();
+    let failed: FixedBitSet = classes.filter(|class| class.has_domain_rules).map(|class| class.replica_group).collect();
     if !failed.is_clear() {
         return Err(failed);
     }
-    left.extend(Settler::new(&mut layout, &mut census).settle(unpacked, &|_| true));
-    dissolve::dissolve(&mut layout);
-    Ok(Placed { layout, census, left })
+    unplaced.extend(PodAssigner::new(&mut draft, &mut domain_counts).assign(unpacked, &|_| true));
+    eliminate::eliminate_nodes(&mut draft);
+    Ok(PlacementResult { draft, domain_counts, unplaced })
 }

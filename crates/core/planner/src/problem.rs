@@ -1,15 +1,20 @@
-//! A snapshot, worked into the form that placing needs. Nothing here changes once it is built.
+//! The scheduling problem: a snapshot, compiled into the numbers and bit sets that placing pods
+//! needs.
+//!
+//! Pods that are alike form a [`ReplicaGroup`]. Each group has one [`SchedulingClass`] for each
+//! step of preference relaxation. A class has a *mask*: the bit set of the [`PlacementTargets`]
+//! (offers and existing nodes) that are feasible for it. Nothing here changes once it is built.
 
 mod classes;
-mod cohorts;
 mod daemons;
-mod groups;
-mod ladder;
-mod market;
+mod offers;
 mod open_labels;
-mod residents;
-mod sites;
+mod preferences;
+mod replica_groups;
+mod running_pods;
+mod targets;
 mod topology;
+mod topology_groups;
 
 use std::rc::Rc;
 
@@ -18,59 +23,71 @@ use itertools::Itertools;
 use joiner_model::{Effect, InstanceType, NodePhase, PodSpec, PoolSupply, Resources, Snapshot, StateNode, Taint, keys};
 
 use self::classes::ClassBuilder;
-pub use self::classes::{Cell, Class, daemon_tally, is_below_cutoff, windows};
-pub use self::cohorts::{Cohort, workload_of};
-use self::daemons::{Daemon, Rooms};
-pub use self::groups::Group;
-use self::groups::GroupIndex;
-pub use self::market::{Offer, is_of_offering, takes_new_pods, why_empty};
-use self::open_labels::Interest;
+pub use self::classes::{DomainPartition, SchedulingClass, daemon_hostname_counts, is_below_cutoff, windows};
+use self::daemons::{DaemonPlacement, NodeShapes};
+pub use self::offers::{Offer, is_of_offering, takes_new_pods, why_empty};
+use self::open_labels::RequestedLabels;
 pub use self::open_labels::{node_selectors, topology_keys};
-use self::residents::Residents;
-pub use self::sites::{SiteSet, Sites};
-pub use self::topology::{Demand, Rule, Topology};
-use crate::amounts::{Amounts, Dimensions};
-use crate::census::Census;
+pub use self::replica_groups::{ReplicaGroup, workload_of};
+use self::running_pods::RunningPods;
+pub use self::targets::{PlacementTargets, TargetSet};
+pub use self::topology::{RuleKind, Topology, TopologyRule};
+pub use self::topology_groups::TopologyGroup;
+use self::topology_groups::TopologyGroupIndex;
+use crate::domain_counts::DomainCounts;
+use crate::hostname_counts::{HostnameCounts, HostnameRules};
 use crate::intern::Interner;
-use crate::limits::Meters;
-use crate::tally::{Footprint, Tally};
+use crate::limits::PlanLimits;
+use crate::resources::{ResourceDimensions, ResourceVector};
 
-/// Up to here, most of a plan's work is reading the market.
+/// Up to this many pending pods, most of a plan's work is listing the offers, so it pays to leave
+/// some out.
 const FEW_PODS: usize = 256;
 
-pub struct Problem<'a> {
+/// Everything that is known before the first pod is placed.
+pub struct SchedulingProblem<'a> {
     pub snapshot: &'a Snapshot,
-    pub dimensions: Dimensions<'a>,
-    pub sites: Sites<'a>,
-    /// The available offers of each family, cheapest first.
-    pub families: Vec<Vec<usize>>,
-    pub daemons: Vec<Daemon<'a>>,
-    pub rooms: Rooms,
-    pub meters: Meters<'a>,
+    /// The resources that the pending pods request.
+    pub dimensions: ResourceDimensions<'a>,
+    pub targets: PlacementTargets<'a>,
+    /// The available offers of each [`Offer::claim_group`], cheapest first.
+    pub claim_groups: Vec<Vec<usize>>,
+    pub daemons: Vec<DaemonPlacement<'a>>,
+    /// The room that each offer has for pods.
+    pub node_shapes: NodeShapes,
+    pub limits: PlanLimits<'a>,
     pub topology: Topology<'a>,
-    pub cohorts: Vec<Cohort<'a>>,
-    pub requests: Interner<Amounts>,
-    /// By cohort.
+    pub replica_groups: Vec<ReplicaGroup<'a>>,
+    /// The distinct resource requests of the pending pods.
+    pub requests: Interner<ResourceVector>,
+    /// For each replica group, the index of its request in `requests`.
     pub request_of: Vec<usize>,
-    /// Each cohort's ladder in turn.
-    pub classes: Vec<Class>,
-    /// By cohort.
+    /// The classes of each replica group in turn, from the strictest to the most relaxed.
+    pub classes: Vec<SchedulingClass>,
+    /// For each replica group, the index of its strictest class.
     pub first_class: Vec<usize>,
-    pub masks: Interner<SiteSet>,
-    pub footprints: Interner<Footprint>,
-    /// The hosts' own pods, before any is added.
-    pub census: Census,
-    pub state_node_tallies: Vec<Tally>,
-    pub state_node_rooms: Vec<Amounts>,
+    /// The distinct sets of feasible targets. Everything else refers to a mask by its index here.
+    pub masks: Interner<TargetSet>,
+    /// The distinct sets of per-node rules, which are also referred to by index.
+    pub hostname_rules: Interner<HostnameRules>,
+    /// The counts of the pods that already run, before any pending pod is placed.
+    pub domain_counts: DomainCounts,
+    /// For each existing node, the counts of the pods that run on it.
+    pub state_node_counts: Vec<HostnameCounts>,
+    /// For each existing node, the resources that are still free.
+    pub state_node_rooms: Vec<ResourceVector>,
 }
 
-impl<'a> Problem<'a> {
+impl<'a> SchedulingProblem<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
-        Self::among(snapshot, &|_, _| true)
+        Self::with_types(snapshot, &|_, _| true)
     }
 
-    /// Without the types that no pending pod could use. It has the same answer, but cannot say why a pod has no place.
-    /// `None` where that saves little, or where such types count as the domains of a spread.
+    /// Builds the problem without the instance types that are too small for every pending pod.
+    ///
+    /// It gives the same plan, but cannot explain an unschedulable pod. Returns `None` when there
+    /// are too many pods for this to save much, or when those types could add domains to a topology
+    /// rule.
     pub fn lean(snapshot: &'a Snapshot) -> Option<Self> {
         let specs = || snapshot.pending.iter().map(|pod| &*pod.spec);
         if snapshot.pending.len() > FEW_PODS || specs().flat_map(topology_keys).any(|key| key != keys::HOSTNAME) {
@@ -79,123 +96,144 @@ impl<'a> Problem<'a> {
         let least_request = |supply: &PoolSupply| {
             let repels =
                 |spec: &PodSpec, taint: &Taint| taint.effect != Effect::PreferNoSchedule && !spec.tolerates(taint);
-            let welcome = specs().filter(|spec| !supply.pool.template.taints.iter().any(|taint| repels(spec, taint)));
-            welcome.map(|spec| spec.requests.clone()).reduce(|least, other| {
+            let tolerating =
+                specs().filter(|spec| !supply.pool.template.taints.iter().any(|taint| repels(spec, taint)));
+            tolerating.map(|spec| spec.requests.clone()).reduce(|least, other| {
                 least.iter().map(|(name, amount)| (name, amount.min(other.get(name)))).collect::<Resources>()
             })
         };
         let least = snapshot.pools.iter().map(least_request).collect_vec();
-        Some(Self::among(snapshot, &|pool, machine| {
-            least[pool].as_ref().is_some_and(|least| least.fits_in(&machine.allocatable))
+        Some(Self::with_types(snapshot, &|pool, instance_type| {
+            least[pool].as_ref().is_some_and(|least| least.fits_in(&instance_type.allocatable))
         }))
     }
 
-    fn among(snapshot: &'a Snapshot, is_of_use: &dyn Fn(usize, &InstanceType) -> bool) -> Self {
-        let cohorts = cohorts::cohorts(snapshot);
-        let offers = market::offers(snapshot, &interest(snapshot, &cohorts), is_of_use);
-        let sites = Sites::new(offers, state_nodes_in_order(snapshot));
-        let drivers = cohorts.iter().flat_map(|cohort| cohort.volumes.by_driver.keys().copied()).collect();
-        let dimensions = Dimensions::new(cohorts.iter().map(|cohort| &cohort.spec.requests), drivers);
+    /// Builds the problem from the instance types that `is_of_use` accepts for the pool at a given
+    /// index.
+    fn with_types(snapshot: &'a Snapshot, is_of_use: &dyn Fn(usize, &InstanceType) -> bool) -> Self {
+        let replica_groups = replica_groups::replica_groups(snapshot);
+        let offers = offers::offers(snapshot, &requested_labels(snapshot, &replica_groups), is_of_use);
+        let targets = PlacementTargets::new(offers, state_nodes_in_order(snapshot));
+        let drivers =
+            replica_groups.iter().flat_map(|replica_group| replica_group.volumes.by_driver.keys().copied()).collect();
+        let dimensions =
+            ResourceDimensions::new(replica_groups.iter().map(|replica_group| &replica_group.spec.requests), drivers);
         let mut requests = Interner::default();
-        let request_of = (cohorts.iter())
-            .map(|cohort| requests.intern(dimensions.request(&cohort.spec.requests, &cohort.volumes.by_driver)))
+        let request_of = (replica_groups.iter())
+            .map(|replica_group| {
+                requests.intern(dimensions.request(&replica_group.spec.requests, &replica_group.volumes.by_driver))
+            })
             .collect();
 
-        // Every group must be known before anyone's membership is.
+        // Every topology group must be registered before the groups of any pod are looked up.
         let mut topology = Topology::default();
-        let ladders = ladders(snapshot, &sites, &cohorts, &mut topology);
-        let residents = Residents::new(&sites, &mut topology);
-        let mut daemons = daemons(snapshot, &sites, &mut topology);
-        let index = GroupIndex::new(&topology.groups, &snapshot.namespaces);
+        let levels_by_group = levels_by_group(snapshot, &targets, &replica_groups, &mut topology);
+        let running_pods = RunningPods::new(&targets, &mut topology);
+        let mut daemons = daemons(snapshot, &targets, &mut topology);
+        let index = TopologyGroupIndex::new(&topology.groups, &snapshot.namespaces);
         for daemon in &mut daemons {
             daemon.member_of = index.groups_of(&daemon.set.namespace, &daemon.set.spec);
         }
-        let memberships: Vec<Rc<[usize]>> =
-            cohorts.iter().map(|cohort| index.groups_of(&cohort.sample.namespace, cohort.spec).into()).collect();
-        let rules = || ladders.iter().flatten().flat_map(|(_, rules)| rules);
+        let memberships: Vec<Rc<[usize]>> = replica_groups
+            .iter()
+            .map(|replica_group| index.groups_of(&replica_group.sample.namespace, replica_group.spec).into())
+            .collect();
+        let rules = || levels_by_group.iter().flatten().flat_map(|(_, rules)| rules);
         let mut relevant = FixedBitSet::with_capacity(topology.groups.values().len());
         relevant
             .extend(rules().map(|rule| rule.group).chain(memberships.iter().flat_map(|groups| groups.iter().copied())));
-        let (census, state_node_tallies) = residents.count(&sites, &topology, &index, &relevant);
+        let (domain_counts, state_node_counts) = running_pods.count(&targets, &topology, &index, &relevant);
 
-        let rooms = Rooms::new(snapshot, &sites, &daemons, &dimensions, requests.values());
-        let followed = rules().filter(|rule| rule.demand == Demand::Together && topology.is_on_hostname(rule.group));
-        let followed = followed.map(|rule| rule.group).collect();
-        let mut builder = ClassBuilder::new(snapshot, &sites, &topology, &daemons, &rooms, followed);
+        let node_shapes = NodeShapes::new(snapshot, &targets, &daemons, &dimensions, requests.values());
+        let affinity_groups =
+            rules().filter(|rule| rule.kind == RuleKind::Affinity && topology.is_on_hostname(rule.group));
+        let affinity_groups = affinity_groups.map(|rule| rule.group).collect();
+        let mut builder = ClassBuilder::new(snapshot, &targets, &topology, &daemons, &node_shapes, affinity_groups);
         let mut classes = Vec::new();
         let mut first_class = Vec::new();
-        for (number, ladder) in ladders.into_iter().enumerate() {
+        for (number, relaxation_levels) in levels_by_group.into_iter().enumerate() {
             first_class.push(classes.len());
-            let end = classes.len() + ladder.len();
-            for (rung, rules) in ladder {
-                let next = Some(classes.len() + 1).filter(|next| *next < end);
-                classes
-                    .push(Class { next, ..builder.class(number, &cohorts[number], &memberships[number], rung, rules) });
+            let end = classes.len() + relaxation_levels.len();
+            for (level, rules) in relaxation_levels {
+                let next = if classes.len() + 1 < end { Some(classes.len() + 1) } else { None };
+                classes.push(SchedulingClass {
+                    next,
+                    ..builder.class(number, &replica_groups[number], &memberships[number], level, rules)
+                });
             }
         }
-        let ClassBuilder { masks, footprints, .. } = builder;
+        let ClassBuilder { masks, hostname_rules, .. } = builder;
 
-        let state_node_rooms = (sites.state_nodes.iter().zip(sites.offers.len()..))
-            .map(|(state_node, site)| residents::free_room(snapshot, state_node, site, &daemons, &dimensions))
+        let state_node_rooms = (targets.state_nodes.iter().zip(targets.offers.len()..))
+            .map(|(state_node, target)| running_pods::free_room(snapshot, state_node, target, &daemons, &dimensions))
             .collect();
         Self {
             snapshot,
             dimensions,
-            families: families(&sites, &rooms),
-            meters: Meters::new(snapshot, &sites.offers),
-            sites,
+            claim_groups: claim_groups(&targets, &node_shapes),
+            limits: PlanLimits::new(snapshot, &targets.offers),
+            targets,
             daemons,
-            rooms,
+            node_shapes,
             topology,
-            cohorts,
+            replica_groups,
             requests,
             request_of,
             classes,
             first_class,
             masks,
-            footprints,
-            census,
-            state_node_tallies,
+            hostname_rules,
+            domain_counts,
+            state_node_counts,
             state_node_rooms,
         }
     }
 
-    pub fn request(&self, class: &Class) -> &[i64] {
-        &self.requests[self.request_of[class.cohort]]
+    pub fn request(&self, class: &SchedulingClass) -> &[i64] {
+        &self.requests[self.request_of[class.replica_group]]
     }
 
-    /// A cohort with every preference given up.
-    pub fn last_class(&self, cohort: usize) -> &Class {
-        &self.classes[self.first_class.get(cohort + 1).unwrap_or(&self.classes.len()) - 1]
+    /// Returns the class of a replica group in which every preference has been relaxed.
+    pub fn last_class(&self, replica_group: usize) -> &SchedulingClass {
+        &self.classes[self.first_class.get(replica_group + 1).unwrap_or(&self.classes.len()) - 1]
     }
 
-    /// What a node costs when its pods ask for this much CPU.
+    /// Returns the hourly cost of an offer whose pods request this much CPU.
     pub fn cost(&self, offer: usize, millicores: i64) -> f64 {
-        self.sites.offers[offer].cost + self.surcharge(offer, millicores)
+        self.targets.offers[offer].cost + self.surcharge(offer, millicores)
     }
 
+    /// Returns what a burstable type charges for this much CPU, together with that of its
+    /// DaemonSets.
     pub fn surcharge(&self, offer: usize, millicores: i64) -> f64 {
-        let burst = self.sites.offers[offer].machine.burst;
-        burst.map_or(0.0, |burst| burst.cost(millicores.saturating_add(self.rooms.overhead(offer).cpu)))
+        let burst = self.targets.offers[offer].instance_type.burst;
+        burst.map_or(0.0, |burst| burst.cost(millicores.saturating_add(self.node_shapes.overhead(offer).cpu)))
     }
 }
 
-/// Whatever the pods, and cheapest first.
+/// Returns every offer of the snapshot, cheapest first, without regard to the pending pods.
 pub fn all_offers(snapshot: &Snapshot) -> Vec<Offer<'_>> {
-    market::offers(snapshot, &Interest::default(), |_, _| true)
+    offers::offers(snapshot, &RequestedLabels::default(), |_, _| true)
 }
 
-fn interest<'a>(snapshot: &'a Snapshot, cohorts: &[Cohort<'a>]) -> Interest<'a> {
-    let mut interest = Interest::default();
-    for cohort in cohorts {
-        interest.note_spec(cohort.spec);
-        cohort.volumes.node_terms.iter().copied().flatten().for_each(|term| interest.note_selector(term));
+fn requested_labels<'a>(snapshot: &'a Snapshot, replica_groups: &[ReplicaGroup<'a>]) -> RequestedLabels<'a> {
+    let mut requested_labels = RequestedLabels::default();
+    for replica_group in replica_groups {
+        requested_labels.note_spec(replica_group.spec);
+        replica_group
+            .volumes
+            .node_terms
+            .iter()
+            .copied()
+            .flatten()
+            .for_each(|term| requested_labels.note_selector(term));
     }
-    snapshot.daemon_sets.iter().for_each(|daemon| interest.note_spec(&daemon.spec));
-    interest
+    snapshot.daemon_sets.iter().for_each(|daemon| requested_labels.note_spec(&daemon.spec));
+    requested_labels
 }
 
-/// Pods go to the first host with room: ready ones before booting ones, and the busiest first so that others can go.
+/// Orders the existing nodes as pods try them. Ready nodes come before booting ones, and the
+/// busiest come first so that the emptier ones can be consolidated.
 fn state_nodes_in_order(snapshot: &Snapshot) -> Vec<&StateNode> {
     let staying = snapshot
         .state_nodes
@@ -207,46 +245,57 @@ fn state_nodes_in_order(snapshot: &Snapshot) -> Vec<&StateNode> {
         .collect()
 }
 
-fn ladders<'a>(
+/// Returns the relaxation levels of each replica group, each with the topology rules that apply at
+/// it.
+fn levels_by_group<'a>(
     snapshot: &Snapshot,
-    sites: &Sites,
-    cohorts: &[Cohort<'a>],
+    targets: &PlacementTargets,
+    replica_groups: &[ReplicaGroup<'a>],
     topology: &mut Topology<'a>,
-) -> Vec<Vec<(ladder::Rung<'a>, Vec<Rule>)>> {
+) -> Vec<Vec<(preferences::RelaxationLevel<'a>, Vec<TopologyRule>)>> {
     let ignore_preferences = snapshot.settings.ignore_preferences;
-    let has_wishes_of_others = |cohort: &Cohort| {
-        !cohort.spec.preferred_anti_affinity.is_empty() || cohort.spec.spread.iter().any(|spread| !spread.required)
+    let has_topology_preferences = |replica_group: &ReplicaGroup| {
+        !replica_group.spec.preferred_anti_affinity.is_empty()
+            || replica_group.spec.spread.iter().any(|spread| !spread.required)
     };
-    let needs_last_resort = sites.has_preference_taints()
-        || !windows(sites).is_clear()
-        || (!ignore_preferences && cohorts.iter().any(has_wishes_of_others));
-    let with_rules = |cohort: &Cohort<'a>| {
-        let rungs = ladder::ladder(cohort.spec, ignore_preferences, needs_last_resort).into_iter();
-        let with_rules = rungs.map(|rung| {
-            let rules = topology.rules(sites, &cohort.sample.namespace, cohort.spec, &rung);
-            (rung, rules)
+    let needs_last_resort = targets.has_preference_taints()
+        || !windows(targets).is_clear()
+        || (!ignore_preferences && replica_groups.iter().any(has_topology_preferences));
+    let with_rules = |replica_group: &ReplicaGroup<'a>| {
+        let levels =
+            preferences::relaxation_levels(replica_group.spec, ignore_preferences, needs_last_resort).into_iter();
+        let with_rules = levels.map(|level| {
+            let rules = topology.rules(targets, &replica_group.sample.namespace, replica_group.spec, &level);
+            (level, rules)
         });
         with_rules.collect()
     };
-    cohorts.iter().map(with_rules).collect()
+    replica_groups.iter().map(with_rules).collect()
 }
 
-fn daemons<'a>(snapshot: &'a Snapshot, sites: &Sites, topology: &mut Topology<'a>) -> Vec<Daemon<'a>> {
-    let daemons = snapshot.daemon_sets.iter().map(|set| Daemon {
+/// Works out where each DaemonSet runs. The caller fills in `member_of` once all topology groups
+/// are known.
+fn daemons<'a>(
+    snapshot: &'a Snapshot,
+    targets: &PlacementTargets,
+    topology: &mut Topology<'a>,
+) -> Vec<DaemonPlacement<'a>> {
+    let daemons = snapshot.daemon_sets.iter().map(|set| DaemonPlacement {
         set,
-        sites: &sites.wanted_by(&set.spec) & &sites.tolerated_by(&set.spec, false),
-        rules: topology.lasting_rules(sites, &set.namespace, &set.spec),
+        targets: &targets.wanted_by(&set.spec) & &targets.tolerated_by(&set.spec, false),
+        rules: topology.symmetric_rules(targets, &set.namespace, &set.spec),
         member_of: Vec::new(),
     });
     daemons.collect()
 }
 
-fn families(sites: &Sites, rooms: &Rooms) -> Vec<Vec<usize>> {
-    let mut families = vec![Vec::new(); sites.offers.iter().map(|offer| offer.family + 1).max().unwrap_or(0)];
-    for (index, offer) in sites.offers.iter().enumerate() {
-        if offer.available && rooms.viable.contains(index) {
-            families[offer.family].push(index);
+fn claim_groups(targets: &PlacementTargets, node_shapes: &NodeShapes) -> Vec<Vec<usize>> {
+    let mut claim_groups =
+        vec![Vec::new(); targets.offers.iter().map(|offer| offer.claim_group + 1).max().unwrap_or(0)];
+    for (index, offer) in targets.offers.iter().enumerate() {
+        if offer.available && node_shapes.viable.contains(index) {
+            claim_groups[offer.claim_group].push(index);
         }
     }
-    families
+    claim_groups
 }

@@ -1,82 +1,106 @@
-//! Which sets of hosts a pass tries.
+//! Multi-node and single-node consolidation: which sets of candidates one pass simulates.
+//!
+//! A pass first tries the least used nodes all together and then halves that set. After that it
+//! tries small groups of nodes that are neighbours in the ranking.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{PoolSupply, Resources, StateNode, keys};
 
-use super::trial::{label, names};
-use super::worth::Prices;
+use super::resource_prices::ResourcePrices;
+use super::simulate::{label, names};
 use super::{Finding, Judge, Memory, Move, Quotas, Refusal, within};
 
-/// The work of one pass, in the units of [`Judge`]: some fifty plans on a small cluster, and a few on the largest.
+/// The work that one pass may take, in the units of [`Judge`]. It allows about fifty plans on a
+/// small cluster, and a few on the largest.
 const WORK_OF_PASS: u64 = 600_000;
-/// Larger moves pack no better, and take longer to plan.
+/// Removing more nodes at once packs no better, and takes longer to plan.
 const MAX_STATE_NODES: usize = 256;
 /// The sizes of the groups of neighbours in the ranking that are tried together.
 const GROUP_SIZES: [usize; 3] = [8, 2, 1];
-/// How many further groups are tried beside a move that has been found.
+/// How many further groups are tried as additions to a removal that has been found.
 const EXTENSIONS: usize = 4;
-/// How often a set is planned again without the hosts that spoiled it.
+/// How often a set is planned again without the nodes that made it fail.
 const RETRIES: usize = 2;
 
-/// The move among `candidates` that saves most beyond what its evictions call for, as far as one pass can tell.
-pub fn consolidate(judge: &Judge, candidates: &[String], quotas: &Quotas, memory: &mut Memory) -> Finding {
-    memory.refresh(judge.snapshot);
-    let has_quota = |state_node: &&StateNode| !within(quotas, std::iter::once(*state_node)).is_empty();
-    let pools: Vec<_> = judge.snapshot.pools.iter().map(|supply| memory.shortlist.narrow(supply)).collect();
-    let ranked =
-        rank(judge, &pools, candidates.iter().filter_map(|name| judge.state_node(name)).filter(has_quota).collect());
-    let mut pass =
-        Pass { judge, pools, quotas, memory, finding: Finding::default(), work_limit: judge.work.get() + WORK_OF_PASS };
-    pass.climb_down(&ranked);
-    let groups = groups(&ranked, quotas);
-    let start = if pass.finding.found.is_none() { pass.memory.resume } else { 0 };
-    pass.memory.resume = 0;
+/// Finds the removal among `candidates` that saves most beyond its minimum saving, as far as one
+/// pass can tell.
+pub fn consolidate(
+    simulator: &Judge,
+    candidates: &[String],
+    allowed_disruptions: &Quotas,
+    cache: &mut Memory,
+) -> Finding {
+    cache.refresh(simulator.snapshot);
+    let has_budget = |state_node: &&StateNode| !within(allowed_disruptions, std::iter::once(*state_node)).is_empty();
+    let pools: Vec<_> = simulator.snapshot.pools.iter().map(|supply| cache.shortlist.narrow(supply)).collect();
+    let ranked = rank(
+        simulator,
+        &pools,
+        candidates.iter().filter_map(|name| simulator.state_node(name)).filter(has_budget).collect(),
+    );
+    let mut pass = ConsolidationPass {
+        simulator,
+        pools,
+        allowed_disruptions,
+        cache,
+        result: Finding::default(),
+        work_limit: simulator.work.get() + WORK_OF_PASS,
+    };
+    pass.try_halving(&ranked);
+    let groups = groups(&ranked, allowed_disruptions);
+    let start = if pass.result.found.is_none() { pass.cache.resume } else { 0 };
+    pass.cache.resume = 0;
     let mut extensions = 0;
     for position in (0..groups.len()).map(|offset| (start + offset) % groups.len()) {
         if pass.is_spent() || extensions == EXTENSIONS {
-            pass.finding.unfinished = true;
-            pass.memory.resume = if pass.finding.found.is_none() { position } else { 0 };
+            pass.result.unfinished = true;
+            pass.cache.resume = if pass.result.found.is_none() { position } else { 0 };
             break;
         }
-        let had_move = pass.finding.found.is_some();
-        extensions += usize::from(pass.extend(&groups[position]) && had_move);
+        let had_removal = pass.result.found.is_some();
+        extensions += usize::from(pass.extend(&groups[position]) && had_removal);
     }
     pass.finish(&ranked)
 }
 
-/// Least used first: by the worth of a host's pods, and of their evictions, for its price.
-fn rank<'a>(judge: &Judge, pools: &[PoolSupply], state_nodes: Vec<&'a StateNode>) -> Vec<&'a StateNode> {
-    let requests = |state_node: &StateNode| judge.pods(state_node).map(|pod| &pod.spec.requests).sum::<Resources>();
+/// Sorts nodes with the least used first. Use is the value of a node's pods plus the cost of
+/// evicting them, divided by the node's cost.
+fn rank<'a>(simulator: &Judge, pools: &[PoolSupply], state_nodes: Vec<&'a StateNode>) -> Vec<&'a StateNode> {
+    let requests = |state_node: &StateNode| simulator.pods(state_node).map(|pod| &pod.spec.requests).sum::<Resources>();
     let loaded: Vec<_> = state_nodes.into_iter().map(|state_node| (state_node, requests(state_node))).collect();
     let mut demands: BTreeMap<_, Resources> = BTreeMap::new();
     loaded.iter().for_each(|(state_node, requests)| *demands.entry(state_node.pool.as_ref()).or_default() += requests);
     let priced = pools.iter().filter_map(|supply| {
         let pool = Some(&supply.pool.name);
-        Some((pool, Prices::new(supply, demands.get(&pool)?)))
+        Some((pool, ResourcePrices::new(supply, demands.get(&pool)?)))
     });
     let prices: BTreeMap<_, _> = priced.collect();
     let used = |(state_node, requests): (&'a StateNode, Resources)| {
-        let worth = prices.get(&state_node.pool.as_ref()).map_or(0.0, |prices| prices.worth(&requests));
-        ((worth + judge.toll(state_node)) / judge.cost(state_node).max(f64::MIN_POSITIVE), state_node)
+        let value = prices.get(&state_node.pool.as_ref()).map_or(0.0, |prices| prices.value(&requests));
+        ((value + simulator.min_saving(state_node)) / simulator.cost(state_node).max(f64::MIN_POSITIVE), state_node)
     };
     let mut ranked: Vec<_> = loaded.into_iter().map(used).collect();
     ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
     ranked.into_iter().map(|(_, state_node)| state_node).collect()
 }
 
-/// Neighbours in the ranking within each pool, then within each zone of it, since volumes and spread hold pods there.
-fn groups<'a>(ranked: &[&'a StateNode], quotas: &Quotas) -> Vec<Vec<&'a StateNode>> {
-    let mut families: BTreeMap<_, Vec<(usize, &StateNode)>> = BTreeMap::new();
+/// Returns groups of neighbours in the ranking within each pool, and within each zone of a pool,
+/// because volumes and spreads keep pods in their zone.
+fn groups<'a>(ranked: &[&'a StateNode], allowed_disruptions: &Quotas) -> Vec<Vec<&'a StateNode>> {
+    let mut by_pool_and_zone: BTreeMap<_, Vec<(usize, &StateNode)>> = BTreeMap::new();
     for (rank, state_node) in ranked.iter().enumerate() {
         for zone in [None, Some(label(state_node, keys::ZONE))] {
-            families.entry((&state_node.pool, zone)).or_default().push((rank, state_node));
+            by_pool_and_zone.entry((&state_node.pool, zone)).or_default().push((rank, state_node));
         }
     }
     let mut groups = BTreeMap::new();
-    for ((pool, _), members) in &families {
-        let quota = pool.as_ref().and_then(|pool| quotas.get(pool)).map_or(1, |quota| (*quota).max(1) as usize);
-        for group in GROUP_SIZES.iter().flat_map(|size| members.chunks(quota.min(*size))) {
+    for ((pool, _), members) in &by_pool_and_zone {
+        let allowed = pool
+            .as_ref()
+            .and_then(|pool| allowed_disruptions.get(pool))
+            .map_or(1, |allowed| (*allowed).max(1) as usize);
+        for group in GROUP_SIZES.iter().flat_map(|size| members.chunks(allowed.min(*size))) {
             let ranks: Vec<_> = group.iter().map(|(rank, _)| *rank).collect();
             let order = (ranks[0], std::cmp::Reverse(ranks.len()), ranks);
             groups.insert(order, group.iter().map(|(_, state_node)| *state_node).collect());
@@ -86,94 +110,105 @@ fn groups<'a>(ranked: &[&'a StateNode], quotas: &Quotas) -> Vec<Vec<&'a StateNod
 }
 
 fn gain(found: &Move) -> f64 {
-    found.saving - found.toll
+    found.saving - found.min_saving
 }
 
-struct Pass<'p, 'a> {
-    judge: &'p Judge<'a>,
-    /// With only the types on their shortlists.
+/// The state of one consolidation pass.
+struct ConsolidationPass<'p, 'a> {
+    simulator: &'p Judge<'a>,
+    /// The pools with only the instance types on their shortlists.
     pools: Vec<PoolSupply>,
-    quotas: &'p Quotas,
-    memory: &'p mut Memory,
-    finding: Finding,
+    allowed_disruptions: &'p Quotas,
+    cache: &'p mut Memory,
+    result: Finding,
     work_limit: u64,
 }
 
-impl<'a> Pass<'_, 'a> {
+impl<'a> ConsolidationPass<'_, 'a> {
     fn is_spent(&self) -> bool {
-        self.judge.work.get() >= self.work_limit
+        self.simulator.work.get() >= self.work_limit
     }
 
-    /// Tries as many of the least used hosts as may go, then half as many, for as long as that gets better.
-    fn climb_down(&mut self, ranked: &[&'a StateNode]) {
-        let mut set = within(self.quotas, ranked.iter().copied());
+    /// Tries as many of the least used nodes as may go, then half as many, for as long as the
+    /// result improves.
+    fn try_halving(&mut self, ranked: &[&'a StateNode]) {
+        let mut set = within(self.allowed_disruptions, ranked.iter().copied());
         set.truncate(MAX_STATE_NODES);
-        // Half of the work is kept for the groups, or a large cluster would never get to them.
-        while set.len() > 1 && self.judge.work.get() + WORK_OF_PASS / 2 < self.work_limit {
-            let had_move = self.finding.found.is_some();
-            if !self.attempt(set.clone()) && had_move {
+        // Half of the work is kept for the groups, which a large cluster would otherwise never get
+        // to.
+        while set.len() > 1 && self.simulator.work.get() + WORK_OF_PASS / 2 < self.work_limit {
+            let had_removal = self.result.found.is_some();
+            if !self.attempt(set.clone()) && had_removal {
                 return;
             }
             set.truncate(set.len() / 2);
         }
     }
 
-    /// Tries a group together with the best move so far. Returns whether that took a plan.
+    /// Tries a group together with the best removal so far. Returns whether that took a simulation.
     fn extend(&mut self, group: &[&'a StateNode]) -> bool {
-        let taken =
-            self.finding.found.iter().flat_map(|found| &found.removed).filter_map(|name| self.judge.state_node(name));
+        let taken = self
+            .result
+            .found
+            .iter()
+            .flat_map(|found| &found.removed)
+            .filter_map(|name| self.simulator.state_node(name));
         let mut set: Vec<_> = taken.collect();
         let before = set.len();
-        let work = self.judge.work.get();
+        let work = self.simulator.work.get();
         let new: Vec<_> =
             group.iter().filter(|state_node| !set.iter().any(|taken| taken.name == state_node.name)).collect();
         set.extend(new);
-        let set = within(self.quotas, set.into_iter());
-        if set.len() > before && before < MAX_STATE_NODES && !self.memory.has_failed(group) {
+        let set = within(self.allowed_disruptions, set.into_iter());
+        if set.len() > before && before < MAX_STATE_NODES && !self.cache.has_failed(group) {
             self.attempt(set);
         }
-        self.judge.work.get() > work
+        self.simulator.work.get() > work
     }
 
-    /// Returns whether the set, or what is left of it without those that spoil it, is the best move so far.
+    /// Tries a set that has not failed before. Returns whether it, or a part of it, is the best
+    /// removal so far.
     fn attempt(&mut self, set: Vec<&'a StateNode>) -> bool {
-        if self.memory.has_failed(&set) {
+        if self.cache.has_failed(&set) {
             return false;
         }
-        let Some(found) = self.trial(set.clone()) else {
-            self.memory.note_failure(names(&set));
+        let Some(found) = self.simulate_and_shrink(set.clone()) else {
+            self.cache.note_failure(names(&set));
             return false;
         };
-        let better = self.finding.found.as_ref().is_none_or(|best| gain(&found) > gain(best));
+        let better = self.result.found.as_ref().is_none_or(|best| gain(&found) > gain(best));
         if better {
-            self.finding.found = Some(found);
+            self.result.found = Some(found);
         }
         better
     }
 
-    /// The best of the set and of what is left of it without the hosts that spoil it or would only be bought again.
-    fn trial(&mut self, mut set: Vec<&'a StateNode>) -> Option<Move> {
+    /// Simulates a set, and then the set without the nodes that make it fail or would only be
+    /// bought again. Returns the best of these removals.
+    fn simulate_and_shrink(&mut self, mut set: Vec<&'a StateNode>) -> Option<Move> {
         let mut best: Option<Move> = None;
         for _ in 0..=RETRIES {
-            let plan = self.judge.plan_among(&self.pools, &set, &BTreeSet::new());
-            let mut culprits: BTreeSet<_> = self.judge.stranding(&set, &plan).into_keys().collect();
-            culprits.extend(self.judge.swapped(&set, &plan).into_keys());
-            let twins = self.judge.bought_again(&set, &plan);
-            let verdict = match self.judge.appraise(&set, plan) {
-                // Only the whole market can tell.
-                Err(Refusal::FewSpotTypes { .. }) => self.judge.consolidate(&names(&set)),
-                verdict => verdict,
+            let plan = self.simulator.plan_among(&self.pools, &set, &BTreeSet::new());
+            let mut blocking: BTreeSet<_> = self.simulator.with_unplaced_pods(&set, &plan).into_keys().collect();
+            blocking.extend(self.simulator.swapped_like_for_like(&set, &plan).into_keys());
+            let bought_again = self.simulator.bought_again(&set, &plan);
+            let outcome = match self.simulator.evaluate(&set, plan) {
+                // The shortlist hides most spot types, so they are counted again among all offers.
+                Err(Refusal::FewSpotTypes { .. }) => self.simulator.consolidate(&names(&set)),
+                outcome => outcome,
             };
-            match (verdict, &set[..]) {
+            match (outcome, &set[..]) {
                 (Ok(found), _) => {
-                    culprits.extend(twins);
+                    blocking.extend(bought_again);
                     best = best.into_iter().chain([found]).max_by(|a, b| gain(a).total_cmp(&gain(b)));
                 }
-                (Err(refusal), [only]) => drop(self.finding.refused.insert(only.name.clone(), refusal)),
+                (Err(reason), [only]) => {
+                    self.result.refused.insert(only.name.clone(), reason);
+                }
                 (Err(_), _) => {}
             }
-            set.retain(|state_node| !culprits.contains(&state_node.name));
-            if culprits.is_empty() || set.is_empty() || self.memory.has_failed(&set) {
+            set.retain(|state_node| !blocking.contains(&state_node.name));
+            if blocking.is_empty() || set.is_empty() || self.cache.has_failed(&set) {
                 break;
             }
         }
@@ -181,15 +216,18 @@ impl<'a> Pass<'_, 'a> {
     }
 
     fn finish(mut self, ranked: &[&StateNode]) -> Finding {
-        if let Some(found) = &mut self.finding.found {
-            // The whole market gives the new nodes their alternatives.
-            let wider = (!found.plan.nodes.is_empty()).then(|| self.judge.consolidate(&found.removed).ok()).flatten();
-            if let Some(wider) = wider.filter(|wider| wider.saving >= found.saving - found.toll) {
+        if let Some(found) = &mut self.result.found {
+            // The plan is made again with all offers, so that the new nodes get their alternative
+            // instance types.
+            if !found.plan.nodes.is_empty()
+                && let Ok(wider) = self.simulator.consolidate(&found.removed)
+                && wider.saving >= found.saving - found.min_saving
+            {
                 *found = wider;
             }
             let removed: BTreeSet<_> = std::mem::take(&mut found.removed).into_iter().collect();
             found.removed = names(ranked).into_iter().filter(|name| removed.contains(name)).collect();
         }
-        self.finding
+        self.result
     }
 }

@@ -1,4 +1,9 @@
-//! The few types that a cheapest plan needs. Most of a small plan's work is reading the market, and a pass makes many.
+//! Narrows each pool to the few instance types that a cheapest plan can need.
+//!
+//! Most of a small plan's work is listing the offers, and a consolidation pass makes many plans.
+//! The packer also drops dominated offers, but only for the pods of one batch and after listing
+//! them all. This list has to hold for any pods of the cluster, so it compares instance types by
+//! every label and resource that a pod could care about.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,17 +11,18 @@ use joiner_model::{InstanceType, NodePool, Offering, PodSpec, PoolSupply, Select
 
 use crate::problem::{self, Offer};
 
-/// Of each pool, the offerings that no other beats for the pods of a snapshot.
+/// For each pool, the offerings that no cheaper one dominates for the pods of a snapshot.
 #[derive(Debug, Clone, Default)]
 pub(super) struct Shortlist {
-    concerns: Concerns,
-    /// By pool.
+    criteria: PodCriteria,
+    /// The narrowed pools by name. A pool that cannot be narrowed is not listed.
     narrowed: BTreeMap<String, PoolSupply>,
 }
 
-/// All by which pods can tell one type from another, beside CPU, memory, storage and pod slots.
+/// Everything by which pods can tell one instance type from another, apart from CPU, memory,
+/// storage and pod slots.
 #[derive(Debug, Clone, Default, PartialEq)]
-struct Concerns {
+struct PodCriteria {
     labels: BTreeSet<String>,
     resources: BTreeSet<String>,
     volumes: bool,
@@ -28,7 +34,7 @@ fn note(known: &mut BTreeSet<String>, name: &str) {
     }
 }
 
-impl Concerns {
+impl PodCriteria {
     fn note_selector(&mut self, selector: &Selector) {
         selector.0.iter().for_each(|requirement| note(&mut self.labels, &requirement.key));
     }
@@ -40,7 +46,8 @@ impl Concerns {
     }
 
     fn add(&mut self, snapshot: &Snapshot) {
-        // The planner keeps pods that name no system off Windows.
+        // The planner keeps pods that name no operating system off Windows, so this label always
+        // matters.
         note(&mut self.labels, keys::OS);
         snapshot.daemon_sets.iter().for_each(|set| self.note_spec(&set.spec));
         for pod in snapshot.state_nodes.iter().flat_map(|state_node| &state_node.pods).filter(|pod| pod.is_movable()) {
@@ -53,30 +60,33 @@ impl Concerns {
         }
     }
 
-    /// Whether `machine` holds whatever `other` does, and has no surcharge for it.
-    fn covers(&self, machine: &InstanceType, other: &InstanceType) -> bool {
-        let room = &machine.allocatable;
+    /// Returns whether `instance_type` holds whatever `other` does, and has no burst surcharge for
+    /// it.
+    fn dominates(&self, instance_type: &InstanceType, other: &InstanceType) -> bool {
+        let room = &instance_type.allocatable;
         let less = &other.allocatable;
         let attaches = |(driver, limit)| other.volume_limits.get(driver).is_some_and(|fewer| fewer <= limit);
         room.cpu >= less.cpu
             && room.memory >= less.memory
             && room.pods >= less.pods
             && room.ephemeral_storage >= less.ephemeral_storage
-            && machine.burst.is_none()
+            && instance_type.burst.is_none()
             && self.resources.iter().all(|name| room.get(name) >= less.get(name))
-            && (!self.volumes || machine.volume_limits.iter().all(attaches))
+            && (!self.volumes || instance_type.volume_limits.iter().all(attaches))
     }
 }
 
 impl Shortlist {
-    /// Pools, prices and bars must be those of earlier calls. Concerns only grow, so it is seldom made again.
+    /// Brings the list up to date with the snapshot's pods. Pools, prices and unavailable offerings
+    /// must be the same as in earlier calls. The criteria only grow, so the list is seldom rebuilt.
     pub fn refresh(&mut self, snapshot: &Snapshot) {
-        let before = self.concerns.clone();
-        self.concerns.add(snapshot);
-        if self.concerns == before {
+        let before = self.criteria.clone();
+        self.criteria.add(snapshot);
+        if self.criteria == before {
             return;
         }
-        // A commitment makes a dear type cheap, and `minValues` needs the dearer ones.
+        // A commitment makes an expensive type cheap, and `minValues` needs the more expensive
+        // types, so neither allows narrowing.
         let is_plain = |supply: &&PoolSupply| {
             snapshot.settings.commitments.is_empty()
                 && supply.pool.template.requirements.iter().all(|requirement| requirement.min_values.is_none())
@@ -84,8 +94,9 @@ impl Shortlist {
         let offers = problem::all_offers(snapshot);
         let narrowed = |supply: &PoolSupply| {
             let of_pool = offers.iter().filter(|offer| offer.pool.name == supply.pool.name);
-            let types = Some(unbeaten(of_pool, &self.concerns)).filter(|types| !types.is_empty())?.into();
-            // The types that are left meet these, so no plan need check them again.
+            let types = Some(undominated(of_pool, &self.criteria)).filter(|types| !types.is_empty())?.into();
+            // The remaining types all meet these requirements, so no plan needs to check them
+            // again.
             let is_of_type = |key: &str| keys::is_set_by_machine(key) && !problem::is_of_offering(key);
             let mut pool = NodePool::clone(&supply.pool);
             pool.template.requirements.retain(|requirement| !is_of_type(&requirement.key));
@@ -99,20 +110,23 @@ impl Shortlist {
     }
 }
 
-/// `offers` come cheapest first.
-fn unbeaten<'a>(offers: impl Iterator<Item = &'a Offer<'a>>, concerns: &Concerns) -> Vec<InstanceType> {
-    let minds_zones = [keys::ZONE, keys::ZONE_ID].iter().any(|key| concerns.labels.contains(*key));
+/// Returns the instance types with their offerings that no cheaper offer dominates. `offers` must
+/// come cheapest first.
+fn undominated<'a>(offers: impl Iterator<Item = &'a Offer<'a>>, criteria: &PodCriteria) -> Vec<InstanceType> {
+    let minds_zones = [keys::ZONE, keys::ZONE_ID].iter().any(|key| criteria.labels.contains(*key));
     let mut fronts: BTreeMap<_, Vec<&InstanceType>> = BTreeMap::new();
     let mut kept: BTreeMap<&str, (&InstanceType, Vec<Offering>)> = BTreeMap::new();
-    for &Offer { machine, offering, available, .. } in offers {
-        let labels: Vec<_> = concerns.labels.iter().map(|key| machine.labels.get(key)).collect();
+    for &Offer { instance_type, offering, available, .. } in offers {
+        let labels: Vec<_> = criteria.labels.iter().map(|key| instance_type.labels.get(key)).collect();
         let zone = minds_zones.then_some(&offering.zone);
         let front = fronts.entry((zone, offering.capacity_type, labels)).or_default();
-        if front.iter().any(|cheaper| concerns.covers(cheaper, machine)) {
+        if front.iter().any(|cheaper| criteria.dominates(cheaper, instance_type)) {
             continue;
         }
-        front.extend((available && offering.reservation.is_none()).then_some(machine));
-        kept.entry(&machine.name).or_insert((machine, Vec::new())).1.push(offering.clone());
+        if available && offering.reservation.is_none() {
+            front.push(instance_type);
+        }
+        kept.entry(&instance_type.name).or_insert((instance_type, Vec::new())).1.push(offering.clone());
     }
-    kept.into_values().map(|(machine, offerings)| InstanceType { offerings, ..machine.clone() }).collect()
+    kept.into_values().map(|(instance_type, offerings)| InstanceType { offerings, ..instance_type.clone() }).collect()
 }

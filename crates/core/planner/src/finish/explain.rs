@@ -1,51 +1,60 @@
-//! Why a pod has no node: the nearest pool, and the one rule that fails there.
+//! Explains why a pod is unschedulable, for its `FailedScheduling` event and for `joiner explain`.
+//!
+//! Each NodePool's offers are filtered by one rule after another. The reason names the pool that
+//! passes the most rules, and the rule that fails there.
 
 use itertools::Itertools;
 use joiner_model::{Effect, NodePool, PodSpec, Requirement, Selector, Taint, keys, quantity};
 
-use crate::amounts::{self, Load};
-use crate::place::{Listing, Placed};
+use crate::place::{InstanceTypeOptions, PlacementResult};
 use crate::problem::{
-    Class, Cohort, Demand, Group, Problem, Rule, SiteSet, daemon_tally, is_below_cutoff, takes_new_pods, why_empty,
+    ReplicaGroup, RuleKind, SchedulingClass, SchedulingProblem, TargetSet, TopologyGroup, TopologyRule,
+    daemon_hostname_counts, is_below_cutoff, takes_new_pods, why_empty,
 };
+use crate::resources::{self, NodeLoad};
 
-/// The offers of one pool that are still in the running.
-struct Funnel<'f, 'p, 'a> {
-    placed: &'f Placed<'p, 'a>,
-    problem: &'p Problem<'a>,
-    class: &'p Class,
-    cohort: &'p Cohort<'a>,
-    left: SiteSet,
-    /// How many rules it has passed: the pool that gets furthest is the nearest.
+/// Filters the offers of one pool for one class of pods.
+struct OfferFilter<'f, 'p, 'a> {
+    placed: &'f PlacementResult<'p, 'a>,
+    problem: &'p SchedulingProblem<'a>,
+    class: &'p SchedulingClass,
+    replica_group: &'p ReplicaGroup<'a>,
+    /// The offers that have passed every rule so far.
+    left: TargetSet,
+    /// The number of rules passed. The pool that gets furthest is the nearest.
     passed: usize,
 }
 
-pub fn reason(placed: &Placed, class: &Class) -> String {
-    let problem = placed.layout.problem;
+/// Returns the reason why the pods of a class got no node.
+pub fn reason(placed: &PlacementResult, class: &SchedulingClass) -> String {
+    let problem = placed.draft.problem;
     let snapshot = problem.snapshot;
-    let cohort = &problem.cohorts[class.cohort];
-    if let Some(cutoff) = snapshot.settings.priority_cutoff.filter(|_| is_below_cutoff(snapshot, cohort)) {
+    let replica_group = &problem.replica_groups[class.replica_group];
+    if let Some(cutoff) = snapshot.settings.priority_cutoff
+        && is_below_cutoff(snapshot, replica_group)
+    {
         return format!(
             "no node has room, and its priority {} is below {cutoff}, the least that gets a new one",
-            cohort.spec.priority
+            replica_group.spec.priority
         );
     }
     let failures = snapshot.pools.iter().enumerate().map(|(index, supply)| {
-        let left =
-            problem.sites.filter(|site| problem.sites.offers.get(site).is_some_and(|offer| offer.pool_index == index));
-        let mut funnel = Funnel { placed, problem, class, cohort, left, passed: 0 };
+        let left = problem
+            .targets
+            .filter(|target| problem.targets.offers.get(target).is_some_and(|offer| offer.pool_index == index));
+        let mut filter = OfferFilter { placed, problem, class, replica_group, left, passed: 0 };
         let failure = if supply.pool.replicas.is_some() {
-            untolerated(&supply.pool, cohort.spec).unwrap_or_else(|| {
+            untolerated(&supply.pool, replica_group.spec).unwrap_or_else(|| {
                 "it is static: spec.replicas sets its size, and its nodes have no place for the pod".to_owned()
             })
         } else if !takes_new_pods(supply) {
             "it is being deleted".to_owned()
-        } else if funnel.left.is_clear() {
+        } else if filter.left.is_clear() {
             format!("it can launch nothing: {}", why_empty(supply))
         } else {
-            funnel.run(index).err().unwrap_or_else(|| "no node could be made for it beside the other pods".to_owned())
+            filter.run(index).err().unwrap_or_else(|| "no node could be made for it beside the other pods".to_owned())
         };
-        (funnel.passed, supply.pool.weight, &supply.pool.name, failure)
+        (filter.passed, supply.pool.weight, &supply.pool.name, failure)
     });
     match failures.max() {
         Some((.., pool, failure)) => {
@@ -61,9 +70,10 @@ fn untolerated(pool: &NodePool, spec: &PodSpec) -> Option<String> {
     (!taints.is_empty()).then(|| format!("the pod does not tolerate its taint {taints}"))
 }
 
-impl Funnel<'_, '_, '_> {
-    /// Keeps the offers in `allowed`. If none is, `why` sees those that were left.
-    fn pass(&mut self, allowed: &SiteSet, why: impl FnOnce(&Self) -> String) -> Result<(), String> {
+impl OfferFilter<'_, '_, '_> {
+    /// Keeps the offers in `allowed`. If that would leave none, it fails with the message of `why`,
+    /// which still sees the offers from before.
+    fn pass(&mut self, allowed: &TargetSet, why: impl FnOnce(&Self) -> String) -> Result<(), String> {
         if self.left.is_disjoint(allowed) {
             return Err(why(self));
         }
@@ -73,7 +83,7 @@ impl Funnel<'_, '_, '_> {
     }
 
     fn pass_if(&mut self, keep: impl Fn(usize) -> bool, why: impl FnOnce(&Self) -> String) -> Result<(), String> {
-        let allowed = self.problem.sites.filter(|site| self.left.contains(site) && keep(site));
+        let allowed = self.problem.targets.filter(|target| self.left.contains(target) && keep(target));
         self.pass(&allowed, why)
     }
 
@@ -83,23 +93,23 @@ impl Funnel<'_, '_, '_> {
 
     fn run(&mut self, pool: usize) -> Result<(), String> {
         let problem = self.problem;
-        let spec = self.cohort.spec;
-        let sites = &problem.sites;
+        let spec = self.replica_group.spec;
+        let targets = &problem.targets;
         let supply = &problem.snapshot.pools[pool];
-        self.pass(&sites.selected_by(&spec.node_selector), |funnel| {
-            funnel.unmet("the pod's node selector", std::slice::from_ref(&spec.node_selector))
+        self.pass(&targets.selected_by(&spec.node_selector), |filter| {
+            filter.unmet("the pod's node selector", std::slice::from_ref(&spec.node_selector))
         })?;
-        self.pass(&sites.selected_by_any(&spec.node_terms), |funnel| {
-            funnel.unmet("the pod's node affinity", &spec.node_terms)
+        self.pass(&targets.selected_by_any(&spec.node_terms), |filter| {
+            filter.unmet("the pod's node affinity", &spec.node_terms)
         })?;
-        for terms in &self.cohort.volumes.node_terms {
-            self.pass(&sites.selected_by_any(terms), |funnel| funnel.unmet("the pod's volume", terms))?;
+        for terms in &self.replica_group.volumes.node_terms {
+            self.pass(&targets.selected_by_any(terms), |filter| filter.unmet("the pod's volume", terms))?;
         }
         self.daemons()?;
         self.size()?;
-        self.pass(&sites.tolerated_by(spec, false), |_| untolerated(&supply.pool, spec).unwrap_or_default())?;
+        self.pass(&targets.tolerated_by(spec, false), |_| untolerated(&supply.pool, spec).unwrap_or_default())?;
         self.pass_if(
-            |offer| sites.offers[offer].available,
+            |offer| targets.offers[offer].available,
             |_| {
                 supply
                     .blocked
@@ -111,24 +121,29 @@ impl Funnel<'_, '_, '_> {
         self.limits()
     }
 
-    /// The first requirement of the first term that the offers cannot meet.
+    /// Describes the first requirement of the first term that the offers cannot meet.
     fn unmet(&self, owner: &str, terms: &[Selector]) -> String {
-        let sites = &self.problem.sites;
+        let targets = &self.problem.targets;
         let mut left = self.left.clone();
         let fails = |requirement: &&Requirement| {
-            let narrowed = &left & &sites.meeting(requirement);
-            narrowed.is_clear() || {
-                left = narrowed;
-                false
+            let narrowed = &left & &targets.meeting(requirement);
+            if narrowed.is_clear() {
+                return true;
             }
+            left = narrowed;
+            false
         };
         let Some(requirement) =
             terms.iter().take(1).flat_map(|term| &term.0).find(fails).filter(|rule| !rule.key.is_empty())
         else {
             return format!("{owner} has an empty term, which matches no node");
         };
-        let values =
-            left.ones().filter_map(|offer| sites.offers[offer].label(&requirement.key)).unique().sorted().collect_vec();
+        let values = left
+            .ones()
+            .filter_map(|offer| targets.offers[offer].label(&requirement.key))
+            .unique()
+            .sorted()
+            .collect_vec();
         let has = match values.len() {
             0 => "its nodes lack that label".to_owned(),
             _ if requirement.key == keys::HOSTNAME => "no such node has room".to_owned(),
@@ -142,14 +157,16 @@ impl Funnel<'_, '_, '_> {
 
     fn daemons(&mut self) -> Result<(), String> {
         let problem = self.problem;
-        let spec = self.cohort.spec;
-        let footprint = &problem.footprints[self.class.footprint];
-        let clashing =
-            problem.daemons.iter().filter(|daemon| daemon_tally(&problem.topology, daemon).allows(footprint) == 0);
+        let spec = self.replica_group.spec;
+        let hostname_rules = &problem.hostname_rules[self.class.hostname_rules];
+        let clashing = problem
+            .daemons
+            .iter()
+            .filter(|daemon| daemon_hostname_counts(&problem.topology, daemon).allows(hostname_rules) == 0);
         let passed = self.passed;
         for daemon in clashing {
             self.pass_if(
-                |offer| !daemon.sites.contains(offer),
+                |offer| !daemon.targets.contains(offer),
                 |_| {
                     let name = format!("DaemonSet {}/{}", daemon.set.namespace, daemon.set.name);
                     match spec
@@ -164,10 +181,11 @@ impl Funnel<'_, '_, '_> {
                     }
                 },
             )?;
+            // The number of clashing DaemonSets must not make a pool seem nearer.
             self.passed = passed;
         }
-        self.pass(&problem.rooms.viable, |funnel| {
-            format!("no type has room for the DaemonSets, which need {}", problem.rooms.overhead(funnel.first()))
+        self.pass(&problem.node_shapes.viable, |filter| {
+            format!("no type has room for the DaemonSets, which need {}", problem.node_shapes.overhead(filter.first()))
         })
     }
 
@@ -175,18 +193,19 @@ impl Funnel<'_, '_, '_> {
         let problem = self.problem;
         let all = self.left.clone();
         let request = problem.request(self.class);
-        let most = |offers: &SiteSet, at: usize| {
-            offers.ones().map(|offer| problem.rooms.space(offer).room[at]).max().unwrap_or(0)
+        let most = |offers: &TargetSet, at: usize| {
+            offers.ones().map(|offer| problem.node_shapes.space(offer).room[at]).max().unwrap_or(0)
         };
         self.pass_if(
-            |offer| amounts::fits(request, &problem.rooms.space(offer).room),
+            |offer| resources::fits(request, &problem.node_shapes.space(offer).room),
             |_| {
                 let describe = |at: usize, amount: i64| match problem.dimensions.name(at) {
                     Ok(keys::CPU) => format!("{} CPU", quantity::format(keys::CPU, amount)),
                     Ok(resource) => format!("{} {resource}", quantity::format(resource, amount)),
                     Err(driver) => format!("{amount} volume attachments of {driver}"),
                 };
-                let only_headroom = all.ones().any(|offer| amounts::fits(request, &problem.rooms.legal(offer).room));
+                let only_headroom =
+                    all.ones().any(|offer| resources::fits(request, &problem.node_shapes.legal(offer).room));
                 let after =
                     if only_headroom { "DaemonSets and the pool's headroom" } else { "reservations and DaemonSets" };
                 match (0..request.len()).find(|at| request[*at] > most(&all, *at)) {
@@ -202,29 +221,34 @@ impl Funnel<'_, '_, '_> {
                     }
                     None => format!(
                         "the pod needs {}; no one type has all of that after {after}",
-                        self.cohort.spec.requests
+                        self.replica_group.spec.requests
                     ),
                 }
             },
         )
     }
 
+    /// Applies the rules over zones and other wide domains, then pod affinity on the hostname.
     fn topology(&mut self) -> Result<(), String> {
         let problem = self.problem;
         let class = self.class;
-        let census = &self.placed.census;
-        let objection = |offer| census.objection(&problem.topology, class.resident(), offer, class.insists);
-        // The rule may leave only a zone where a limit is the real obstacle; that is for `limits` to say.
+        let domain_counts = &self.placed.domain_counts;
+        let violated_rule =
+            |offer| domain_counts.violated_rule(&problem.topology, class.topology_pod(), offer, class.last_resort);
+        // A rule may leave only a zone in which a limit is the real obstacle. That case passes
+        // here, and `limits` reports it.
         self.pass_if(
-            |offer| objection(offer).is_none(),
-            |funnel| objection(funnel.first()).map(|rule| funnel.broken(rule)).unwrap_or_default(),
+            |offer| violated_rule(offer).is_none(),
+            |filter| violated_rule(filter.first()).map(|rule| filter.broken(rule)).unwrap_or_default(),
         )?;
-        let lonely =
-            class.beside.iter().find(|(rule, by_daemon)| !by_daemon && !census.may_seed(class.resident(), rule));
+        let unmet_affinity = class
+            .hostname_affinity
+            .iter()
+            .find(|(rule, by_daemon)| !by_daemon && !domain_counts.may_be_first(class.topology_pod(), rule));
         self.pass_if(
-            |_| lonely.is_none(),
+            |_| unmet_affinity.is_none(),
             |_| {
-                lonely
+                unmet_affinity
                     .map(|(rule, _)| {
                         format!(
                             "the pod must share a node with pods matching {}, and no node that has one has room",
@@ -236,31 +260,33 @@ impl Funnel<'_, '_, '_> {
         )
     }
 
-    fn broken(&self, rule: Rule) -> String {
+    fn broken(&self, rule: TopologyRule) -> String {
         let topology = &self.problem.topology;
-        let group: &Group = &topology.groups[rule.group];
-        let Some(axis) = group.axis().map(|axis| &topology.axes[axis]) else { return String::new() };
-        let key = axis.key;
+        let group: &TopologyGroup = &topology.groups[rule.group];
+        let Some(topology_key) = group.topology_key().map(|topology_key| &topology.topology_keys[topology_key]) else {
+            return String::new();
+        };
+        let key = topology_key.key;
         let pods = group.selector();
-        if axis.domain(self.first()).is_none() {
+        if topology_key.domain(self.first()).is_none() {
             return format!("its nodes lack the label {key}, which the pod's spread or affinity needs");
         }
-        match rule.demand {
-            Demand::Spread { max_skew, min_domains } if axis.domains.len() < min_domains as usize => {
+        match rule.kind {
+            RuleKind::Spread { max_skew, min_domains } if topology_key.domains.len() < min_domains as usize => {
                 format!(
                     "the pod's spread over {key} wants {min_domains} domains; with {} each may hold only {max_skew}",
-                    axis.domains.len()
+                    topology_key.domains.len()
                 )
             }
-            Demand::Spread { max_skew, .. } => {
+            RuleKind::Spread { max_skew, .. } => {
                 format!(
                     "the pod's spread over {key} (maxSkew {max_skew}) leaves only domains where it can launch nothing for the pod"
                 )
             }
-            Demand::Together => {
+            RuleKind::Affinity => {
                 format!("the pod must share its {key} with pods matching {pods}, and none runs where it can launch")
             }
-            Demand::Apart => {
+            RuleKind::AntiAffinity => {
                 format!("anti-affinity with pods matching {pods} rules out each {key} where it can launch")
             }
         }
@@ -268,17 +294,22 @@ impl Funnel<'_, '_, '_> {
 
     fn limits(&mut self) -> Result<(), String> {
         let problem = self.problem;
-        let budget = &self.placed.layout.budget;
-        let shortfall = |listing: Listing| budget.shortfall(&listing.draws);
-        let alone = |offer| shortfall(Listing::short(problem, offer));
+        let remaining_limits = &self.placed.draft.remaining_limits;
+        let shortfall = |options: InstanceTypeOptions| remaining_limits.shortfall(&options.limit_usage);
+        let alone = |offer| shortfall(InstanceTypeOptions::single(problem, offer));
         let Some(cheapest) = self.left.ones().find(|offer| alone(*offer).is_none()) else {
-            return Err(alone(self.first()).map(|meter| problem.meters.describe(meter)).unwrap_or_default());
+            return Err(alone(self.first()).map(|limit| problem.limits.describe(limit)).unwrap_or_default());
         };
         self.passed += 1;
-        let load = Load::of(problem.dimensions.len(), [(problem.request(self.class), 1)]);
-        let listed = |offer| match Listing::strict(problem, offer, &load, &problem.masks[self.class.mask]) {
-            Ok(listing) => shortfall(listing)
-                .map(|meter| format!("with the types that minValues calls for, {}", problem.meters.describe(meter))),
+        let load = NodeLoad::of(problem.dimensions.len(), [(problem.request(self.class), 1)]);
+        let listed = |offer| match InstanceTypeOptions::meeting_min_values(
+            problem,
+            offer,
+            &load,
+            &problem.masks[self.class.mask],
+        ) {
+            Ok(options) => shortfall(options)
+                .map(|limit| format!("with the types that minValues calls for, {}", problem.limits.describe(limit))),
             Err(rule) => Some(format!(
                 "the types that fit the pod have fewer than {} values of {} (minValues)",
                 rule.min_values.unwrap_or(0),

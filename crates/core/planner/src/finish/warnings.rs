@@ -1,15 +1,15 @@
-//! What a legal plan may still get wrong in its reader's eyes.
+//! Warnings about things that are legal in a plan, but that its reader may not want.
 
 use itertools::Itertools;
 use joiner_model::{Plan, Pod, keys};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::problem::{Problem, takes_new_pods, why_empty, workload_of};
+use crate::problem::{SchedulingProblem, takes_new_pods, why_empty, workload_of};
 
 const NAMES_SHOWN: usize = 5;
 
-pub fn warnings(problem: &Problem, plan: &Plan) -> Vec<String> {
-    let with_offers: FxHashSet<_> = problem.sites.offers.iter().map(|offer| offer.pool_index).collect();
+pub fn warnings(problem: &SchedulingProblem, plan: &Plan) -> Vec<String> {
+    let with_offers: FxHashSet<_> = problem.targets.offers.iter().map(|offer| offer.pool_index).collect();
     let pools = problem.snapshot.pools.iter().enumerate();
     let empty = pools.filter(|(index, supply)| takes_new_pods(supply) && !with_offers.contains(index));
     let empty =
@@ -19,12 +19,12 @@ pub fn warnings(problem: &Problem, plan: &Plan) -> Vec<String> {
         on_one_node(problem, plan),
         "a spread or anti-affinity would part them",
     );
-    let strays = listed(
+    let on_windows = listed(
         "Windows nodes take",
-        strays_on_windows(problem, plan),
+        without_os_on_windows(problem, plan),
         "they name no operating system, and Linux images do not run there",
     );
-    empty.chain(lone).chain(strays).collect()
+    empty.chain(lone).chain(on_windows).collect()
 }
 
 fn listed(before: &str, pods: Vec<&Pod>, after: &str) -> Option<String> {
@@ -35,19 +35,19 @@ fn listed(before: &str, pods: Vec<&Pod>, after: &str) -> Option<String> {
     (!names.is_empty()).then(|| format!("{before} {}{more}: {after}", names.iter().take(NAMES_SHOWN).join(", ")))
 }
 
-/// One pod of each workload that has several, all on one new node.
-fn on_one_node<'p>(problem: &Problem, plan: &'p Plan) -> Vec<&'p Pod> {
+/// Returns one pod of each workload that has several replicas, all of them on one new node.
+fn on_one_node<'p>(problem: &SchedulingProblem, plan: &'p Plan) -> Vec<&'p Pod> {
     let mut homes: FxHashMap<_, (Option<usize>, &Pod, u32)> = FxHashMap::default();
-    for (place, pod) in
-        plan.nodes.iter().enumerate().flat_map(|(place, node)| node.pods.iter().map(move |pod| (place, &**pod)))
+    for (position, pod) in
+        plan.nodes.iter().enumerate().flat_map(|(position, node)| node.pods.iter().map(move |pod| (position, &**pod)))
     {
-        let (home, _, count) = homes.entry(workload_of(pod)).or_insert((Some(place), pod, 0));
-        *home = home.filter(|home| *home == place);
+        let (home, _, count) = homes.entry(workload_of(pod)).or_insert((Some(position), pod, 0));
+        *home = home.filter(|home| *home == position);
         *count += 1;
     }
     homes.retain(|_, (home, _, count)| home.is_some() && *count > 1);
     let elsewhere = problem
-        .sites
+        .targets
         .state_nodes
         .iter()
         .flat_map(|state_node| &state_node.pods)
@@ -60,10 +60,11 @@ fn on_one_node<'p>(problem: &Problem, plan: &'p Plan) -> Vec<&'p Pod> {
     homes.into_iter().filter(|(workload, _)| !elsewhere.contains(workload)).map(|(_, (_, pod, _))| pod).collect()
 }
 
-fn strays_on_windows<'p>(problem: &Problem, plan: &'p Plan) -> Vec<&'p Pod> {
-    let windows = crate::problem::windows(&problem.sites);
+/// Returns the pods that name no operating system and are planned on a pool with Windows nodes.
+fn without_os_on_windows<'p>(problem: &SchedulingProblem, plan: &'p Plan) -> Vec<&'p Pod> {
+    let windows = crate::problem::windows(&problem.targets);
     let pools: FxHashSet<_> =
-        problem.sites.offers_in(&windows).map(|offer| &problem.sites.offers[offer].pool.name).collect();
+        problem.targets.offers_in(&windows).map(|offer| &problem.targets.offers[offer].pool.name).collect();
     let names_a_system = |pod: &Pod| {
         let mut requirements = pod.spec.node_terms.iter().chain([&pod.spec.node_selector]).flat_map(|term| &term.0);
         requirements.any(|requirement| [keys::OS, keys::WINDOWS_BUILD].contains(&requirement.key.as_str()))

@@ -1,245 +1,283 @@
-//! Orders that are packed together, and the goods that are worth considering for them.
+//! The pods that are packed together, and the bin types that are worth considering for them.
+//!
+//! An offer becomes a bin type only if no cheaper offer dominates it.
 
 use std::cmp::Reverse;
 
 use itertools::Itertools;
 
-use super::{Good, Order, Supply};
-use crate::amounts::{self, CPU, Load, Space};
+use super::{OfferSet, PodGroup, PricedOffer};
+use crate::hostname_counts::HostnameCounts;
 use crate::intern::Interner;
-use crate::limits::{Draws, RemainingLimits};
-use crate::tally::Tally;
+use crate::limits::{LimitUsage, RemainingLimits};
+use crate::resources::{self, CPU, NodeLoad, NodeSpace};
 
-/// An order that some kind holds.
+/// A pod group that fits at least one bin type.
 pub struct Item<'p> {
-    pub order: Order<'p>,
-    /// One bit, for its mask.
+    pub pod_group: PodGroup<'p>,
+    /// The one bit that stands for its mask in this batch.
     pub bit: u64,
-    /// Its least share of a node's cost, were the node full of such pods.
-    pub bulk: f64,
-    /// How many fit on the largest kind where it is about that cheap.
-    pub fit: u32,
-    /// The cost of the cheapest node for one.
-    pub solo: f64,
+    /// The least that one pod can cost: its share of the cost of a node that is full of such pods.
+    pub cost_share: f64,
+    /// How many of the pods fit the largest bin type on which they are about that cheap.
+    pub copies_per_node: u32,
+    /// The cost of the cheapest node that holds one of the pods.
+    pub solo_cost: f64,
 }
 
-/// A good that no cheaper one beats.
-pub struct Kind<'p> {
-    pub good: Good<'p>,
-    pub space: Space,
-    /// With the surcharge for all of its CPU.
+/// An offer that no cheaper offer dominates.
+pub struct BinType<'p> {
+    pub offer: PricedOffer<'p>,
+    pub space: NodeSpace,
+    /// The cost with the burst surcharge for all of the CPU in `space` that the batch can use.
     pub cost: f64,
-    /// The bits of the masks that it takes.
-    pub takes: u64,
-    pub draws: Draws,
+    /// The bits of the masks for which it is feasible.
+    pub feasible_masks: u64,
+    pub limit_usage: LimitUsage,
     pub profile: usize,
 }
 
-/// Kinds that differ only in their zone or labels are one column of the relaxation.
-pub struct Profile {
-    pub kinds: Vec<usize>,
-    pub takes: u64,
-    /// By dimension: the share of the room that one unit is.
+/// Bin types that differ only in their zone or labels. The linear program treats them as one.
+pub struct BinProfile {
+    pub bin_types: Vec<usize>,
+    pub feasible_masks: u64,
+    /// For each dimension, the share of the room that one unit takes.
     units: Vec<f64>,
 }
 
-impl Profile {
-    fn of(kind: &Kind) -> Self {
+impl BinProfile {
+    fn of(bin_type: &BinType) -> Self {
         Self {
-            kinds: Vec::new(),
-            takes: 0,
-            units: kind.space.room.iter().map(|room| 1.0 / (*room as f64).max(0.5)).collect(),
+            bin_types: Vec::new(),
+            feasible_masks: 0,
+            units: bin_type.space.room.iter().map(|room| 1.0 / (*room as f64).max(0.5)).collect(),
         }
     }
 }
 
-pub struct Batch<'p> {
-    /// In the order in which a node takes them: the hardest to place first.
+/// One bin packing instance: the items to pack and the bin types to choose from.
+pub struct PackingBatch<'p> {
+    /// These are in the order in which a node takes them, with the hardest to place first.
     pub items: Vec<Item<'p>>,
-    /// Cheapest first.
-    pub kinds: Vec<Kind<'p>>,
-    pub profiles: Vec<Profile>,
+    /// These are sorted by cost, cheapest first.
+    pub bin_types: Vec<BinType<'p>>,
+    pub profiles: Vec<BinProfile>,
     pub dimensions: usize,
-    /// No kind from here on is burstable.
+    /// No bin type from this index on is burstable.
     burstable_end: usize,
 }
 
-impl Good<'_> {
+impl PricedOffer<'_> {
     pub fn cost_at(&self, millicores: i64) -> f64 {
         self.cost + self.burst.map_or(0.0, |(burst, overhead)| burst.cost(millicores.saturating_add(overhead)))
     }
 }
 
-impl<'p> Batch<'p> {
-    pub fn new(orders: &[Order<'p>], supply: &Supply<'_, 'p>) -> Self {
-        let dimensions = orders.first().map_or(0, |order| order.request.len());
-        let masks = orders.iter().map(|order| order.mask).sorted_unstable().dedup().collect_vec();
-        let demand = Load::of(dimensions, orders.iter().map(|order| (order.request, order.count)));
-        let mut kinds = kinds(supply, &masks, &demand);
+impl<'p> PackingBatch<'p> {
+    pub fn new(pod_groups: &[PodGroup<'p>], offer_set: &OfferSet<'_, 'p>) -> Self {
+        let dimensions = pod_groups.first().map_or(0, |pod_group| pod_group.request.len());
+        let masks = pod_groups.iter().map(|pod_group| pod_group.mask).sorted_unstable().dedup().collect_vec();
+        let demand = NodeLoad::of(dimensions, pod_groups.iter().map(|pod_group| (pod_group.request, pod_group.count)));
+        let mut bin_types = bin_types(offer_set, &masks, &demand);
 
-        let mut shapes = Interner::default();
+        let mut profile_keys = Interner::default();
         let mut profiles = Vec::new();
-        for (index, kind) in kinds.iter_mut().enumerate() {
-            kind.profile = shapes.intern((kind.good.pool, kind.cost.to_bits(), kind.space.clone()));
-            profiles.resize_with(shapes.values().len(), || Profile::of(kind));
-            profiles[kind.profile].kinds.push(index);
-            profiles[kind.profile].takes |= kind.takes;
+        for (index, bin_type) in bin_types.iter_mut().enumerate() {
+            bin_type.profile =
+                profile_keys.intern((bin_type.offer.pool, bin_type.cost.to_bits(), bin_type.space.clone()));
+            profiles.resize_with(profile_keys.values().len(), || BinProfile::of(bin_type));
+            profiles[bin_type.profile].bin_types.push(index);
+            profiles[bin_type.profile].feasible_masks |= bin_type.feasible_masks;
         }
-        let burstable_end = kinds.iter().rposition(|kind| kind.good.burst.is_some()).map_or(0, |last| last + 1);
-        let mut batch = Self { items: Vec::new(), kinds, profiles, dimensions, burstable_end };
-        let choices = (0..masks.len()).map(|at| batch.kinds.iter().filter(|kind| kind.takes >> at & 1 == 1).count());
+        let burstable_end =
+            bin_types.iter().rposition(|bin_type| bin_type.offer.burst.is_some()).map_or(0, |last| last + 1);
+        let mut batch = Self { items: Vec::new(), bin_types, profiles, dimensions, burstable_end };
+        let choices = (0..masks.len())
+            .map(|at| batch.bin_types.iter().filter(|bin_type| bin_type.feasible_masks >> at & 1 == 1).count());
         let choices = choices.collect_vec();
         let mut measured = rustc_hash::FxHashMap::default();
-        let items = orders.iter().filter_map(|order| {
-            let bit = 1 << masks.binary_search(&order.mask).ok()?;
-            let (bulk, fit, solo) =
-                (*measured.entry((bit, order.request)).or_insert_with(|| batch.measure(order, bit)))?;
-            Some(Item { order: *order, bit, bulk, fit, solo })
+        let items = pod_groups.iter().filter_map(|pod_group| {
+            let bit = 1 << masks.binary_search(&pod_group.mask).ok()?;
+            let (cost_share, copies_per_node, solo_cost) =
+                (*measured.entry((bit, pod_group.request)).or_insert_with(|| batch.measure(pod_group, bit)))?;
+            Some(Item { pod_group: *pod_group, bit, cost_share, copies_per_node, solo_cost })
         });
         let items = items.sorted_by_cached_key(|item| {
             let nodes_needed =
-                item.order.footprint.own_cap().map_or(0, |cap| item.order.count.div_ceil(cap.most.max(1)));
-            (Reverse(nodes_needed), choices[item.bit.trailing_zeros() as usize].ilog2(), Reverse(item.bulk.to_bits()))
+                item.pod_group.hostname_rules.own_cap().map_or(0, |cap| item.pod_group.count.div_ceil(cap.most.max(1)));
+            (
+                Reverse(nodes_needed),
+                choices[item.bit.trailing_zeros() as usize].ilog2(),
+                Reverse(item.cost_share.to_bits()),
+            )
         });
         batch.items = items.collect();
         batch
     }
 
-    /// An item's bulk, fit and solo cost. `None` if no kind holds it.
-    fn measure(&self, order: &Order, bit: u64) -> Option<(f64, u32, f64)> {
-        let mut bulk = f64::INFINITY;
-        let mut fit = 0.0;
-        let mut solo = None;
-        for profile in self.profiles.iter().filter(|profile| profile.takes & bit != 0) {
-            let kind = self.kind_of(profile);
-            let shares = order.request.iter().zip(&profile.units).map(|(wanted, unit)| *wanted as f64 * unit);
+    /// Returns an item's `cost_share`, `copies_per_node` and `solo_cost`, or `None` if no bin type
+    /// holds it.
+    fn measure(&self, pod_group: &PodGroup, bit: u64) -> Option<(f64, u32, f64)> {
+        let mut cost_share = f64::INFINITY;
+        let mut copies_per_node = 0.0;
+        let mut solo_cost = None;
+        for profile in self.profiles.iter().filter(|profile| profile.feasible_masks & bit != 0) {
+            let bin_type = self.bin_type_of(profile);
+            let shares = pod_group.request.iter().zip(&profile.units).map(|(wanted, unit)| *wanted as f64 * unit);
             let share = shares.fold(1e-9, |most, share| if share > most { share } else { most });
-            if share > 0.999 && !amounts::fits(order.request, &kind.space.room) {
+            if share > 0.999 && !resources::fits(pod_group.request, &bin_type.space.room) {
                 continue;
             }
-            solo = solo.or(Some(kind.cost));
-            if kind.cost * share < bulk * 1.05 {
-                fit = if kind.cost * share < bulk / 1.05 { 1.0 / share } else { f64::max(fit, 1.0 / share) };
-                bulk = bulk.min(kind.cost * share);
+            solo_cost = solo_cost.or(Some(bin_type.cost));
+            if bin_type.cost * share < cost_share * 1.05 {
+                copies_per_node = if bin_type.cost * share < cost_share / 1.05 {
+                    1.0 / share
+                } else {
+                    f64::max(copies_per_node, 1.0 / share)
+                };
+                cost_share = cost_share.min(bin_type.cost * share);
             }
         }
-        Some((bulk, fit as u32, solo?))
+        Some((cost_share, copies_per_node as u32, solo_cost?))
     }
 
-    pub fn kind_of(&self, profile: &Profile) -> &Kind<'p> {
-        &self.kinds[profile.kinds[0]]
+    pub fn bin_type_of(&self, profile: &BinProfile) -> &BinType<'p> {
+        &self.bin_types[profile.bin_types[0]]
     }
 
-    pub fn lots<'s>(&'s self, contents: &'s [(usize, u32)]) -> impl Iterator<Item = (&'p [i64], u32)> + 's {
-        contents.iter().map(|(item, count)| (self.items[*item].order.request, *count))
+    pub fn requests<'s>(&'s self, contents: &'s [(usize, u32)]) -> impl Iterator<Item = (&'p [i64], u32)> + 's {
+        contents.iter().map(|(item, count)| (self.items[*item].pod_group.request, *count))
     }
 
-    pub fn load(&self, contents: &[(usize, u32)]) -> Load {
-        Load::of(self.dimensions, self.lots(contents))
+    pub fn load(&self, contents: &[(usize, u32)]) -> NodeLoad {
+        NodeLoad::of(self.dimensions, self.requests(contents))
     }
 
+    /// Returns whether the hostname rules of these pods let them share one node.
     pub fn may_share(&self, contents: &[(usize, u32)]) -> bool {
-        let mut tally = Tally::default();
-        contents.iter().all(|(item, count)| tally.try_add(self.items[*item].order.footprint, *count))
+        let mut hostname_counts = HostnameCounts::default();
+        contents.iter().all(|(item, count)| hostname_counts.try_add(self.items[*item].pod_group.hostname_rules, *count))
     }
 
     fn bits(&self, contents: &[(usize, u32)]) -> u64 {
         contents.iter().fold(0, |bits, (item, _)| bits | self.items[*item].bit)
     }
 
-    /// The cheapest affordable kind that has the space and the labels for these pods, and its cost with them.
-    pub fn cheapest(&self, contents: &[(usize, u32)], budget: &RemainingLimits) -> Option<(usize, f64)> {
-        self.cheapest_from(0, contents, &self.load(contents), budget, f64::INFINITY)
+    /// Returns the cheapest bin type within the limits that has the room and the labels for these
+    /// pods, and its cost with them.
+    pub fn cheapest(&self, contents: &[(usize, u32)], remaining_limits: &RemainingLimits) -> Option<(usize, f64)> {
+        self.cheapest_from(0, contents, &self.load(contents), remaining_limits, f64::INFINITY)
     }
 
-    /// [`Self::cheapest`] among the kinds from `start` on, if it costs no more than `ceiling`.
+    /// Does what [`Self::cheapest`] does, among the bin types from `start` on that cost no more
+    /// than `ceiling`.
     pub fn cheapest_from(
         &self,
         start: usize,
         contents: &[(usize, u32)],
-        load: &Load,
-        budget: &RemainingLimits,
+        load: &NodeLoad,
+        remaining_limits: &RemainingLimits,
         ceiling: f64,
     ) -> Option<(usize, f64)> {
         let bits = self.bits(contents);
         let mut best: Option<(usize, f64)> = None;
-        for (index, kind) in self.kinds.iter().enumerate().skip(start) {
-            // A burstable kind costs less than its place in the order says when its CPU is not all used.
-            if index >= self.burstable_end && (best.is_some() || kind.good.cost > ceiling) {
+        for (index, bin_type) in self.bin_types.iter().enumerate().skip(start) {
+            // A burstable type can cost less than its place in the order suggests, so the search
+            // may stop only after the last of them.
+            if index >= self.burstable_end && (best.is_some() || bin_type.offer.cost > ceiling) {
                 break;
             }
-            if best.is_none_or(|(_, cost)| kind.good.cost < cost)
-                && kind.holds(bits, load)
-                && budget.affords(&kind.draws)
+            if best.is_none_or(|(_, cost)| bin_type.offer.cost < cost)
+                && bin_type.holds(bits, load)
+                && remaining_limits.affords(&bin_type.limit_usage)
             {
-                let cost = kind.good.cost_at(load.total[CPU]);
+                let cost = bin_type.offer.cost_at(load.total[CPU]);
                 best = best.filter(|(_, least)| *least <= cost).or(Some((index, cost)));
             }
         }
         best.filter(|(_, cost)| *cost <= ceiling)
     }
 
-    /// The first kind from `start` on that holds these pods, or from which on all cost more than `ceiling`.
-    pub fn first_holding(&self, start: usize, contents: &[(usize, u32)], load: &Load, ceiling: f64) -> usize {
+    /// Returns the first bin type from `start` on that holds these pods, or from which on all cost
+    /// more than `ceiling`.
+    pub fn first_holding(&self, start: usize, contents: &[(usize, u32)], load: &NodeLoad, ceiling: f64) -> usize {
         let bits = self.bits(contents);
         let ends_search = |index: &usize| {
-            let kind = &self.kinds[*index];
-            (*index >= self.burstable_end && kind.good.cost > ceiling) || kind.holds(bits, load)
+            let bin_type = &self.bin_types[*index];
+            (*index >= self.burstable_end && bin_type.offer.cost > ceiling) || bin_type.holds(bits, load)
         };
-        (start..self.kinds.len()).find(ends_search).unwrap_or(self.kinds.len())
+        (start..self.bin_types.len()).find(ends_search).unwrap_or(self.bin_types.len())
     }
 }
 
-impl Kind<'_> {
-    fn holds(&self, bits: u64, load: &Load) -> bool {
-        self.takes & bits == bits && self.space.holds(load)
+impl BinType<'_> {
+    fn holds(&self, bits: u64, load: &NodeLoad) -> bool {
+        self.feasible_masks & bits == bits && self.space.holds(load)
     }
 }
 
-/// Drops each good for which a cheaper one has as much space and takes the same pods. Space beyond what
-/// all the pods together ask for does not count.
-fn kinds<'p>(supply: &Supply<'_, 'p>, masks: &[usize], demand: &Load) -> Vec<Kind<'p>> {
+/// Turns offers into bin types, and drops each offer that is dominated: a cheaper one has as much
+/// room and takes the same pods. Room beyond what all the pods request together does not count.
+fn bin_types<'p>(offer_set: &OfferSet<'_, 'p>, masks: &[usize], demand: &NodeLoad) -> Vec<BinType<'p>> {
     let mut candidates = Vec::new();
-    for good in supply.goods {
-        let takes = masks
+    for offer in offer_set.offers {
+        let feasible_masks = masks
             .iter()
-            .positions(|mask| supply.masks[*mask].contains(good.offer))
+            .positions(|mask| offer_set.masks[*mask].contains(offer.index))
             .fold(0u64, |bits, at| bits | 1 << at);
-        let all = good.space.room[CPU];
-        // A burstable type is two goods: one within its baseline, one paying for all of its CPU.
-        let baseline = good
+        if feasible_masks == 0 {
+            continue;
+        }
+        let all = offer.space.room[CPU];
+        // A burstable offer gives two bin types: one that stays within its baseline, and one that
+        // pays for all of its CPU.
+        let baseline = offer
             .burst
             .map(|(burst, overhead)| burst.baseline_millicores - overhead)
             .filter(|cpu| (1..all).contains(cpu));
-        for cpu in baseline.into_iter().chain([all]).filter(|_| takes != 0) {
-            candidates.push((good.cost_at(cpu.min(demand.total[CPU])), good, cpu, takes));
+        for cpu in baseline.into_iter().chain([all]) {
+            candidates.push((offer.cost_at(cpu.min(demand.total[CPU])), offer, cpu, feasible_masks));
         }
     }
     candidates.sort_by(|a, b| a.0.total_cmp(&b.0));
 
-    let mut kinds: Vec<Kind> = Vec::new();
+    let mut bin_types: Vec<BinType> = Vec::new();
     let mut useful = demand.clone();
-    for (cost, good, cpu, mut takes) in candidates {
-        useful.total.iter_mut().zip(good.space.room.iter().zip(&demand.total)).for_each(|(to, (a, b))| *to = *a.min(b));
+    for (cost, offer, cpu, mut feasible_masks) in candidates {
+        useful
+            .total
+            .iter_mut()
+            .zip(offer.space.room.iter().zip(&demand.total))
+            .for_each(|(to, (a, b))| *to = *a.min(b));
         useful.total[CPU] = useful.total[CPU].min(cpu);
-        useful.peak = [0, 1].map(|at| good.space.share[at].min(demand.peak[at]));
-        // A reservation, or another pool with a limit, may run out while this good does not.
-        let stands_in = |kind: &Kind| kind.draws.is_empty() || (kind.good.pool == good.pool && !kind.good.reserved);
-        if kinds.iter().rev().any(|kind| kind.takes & takes == takes && kind.space.holds(&useful) && stands_in(kind)) {
+        useful.peak = [0, 1].map(|at| offer.space.share[at].min(demand.peak[at]));
+        // A reservation, or another pool with a limit, may run out before this offer does, so it
+        // cannot replace it.
+        let can_replace = |bin_type: &BinType| {
+            bin_type.limit_usage.is_empty() || (bin_type.offer.pool == offer.pool && !bin_type.offer.reserved)
+        };
+        if bin_types.iter().rev().any(|bin_type| {
+            bin_type.feasible_masks & feasible_masks == feasible_masks
+                && bin_type.space.holds(&useful)
+                && can_replace(bin_type)
+        }) {
             continue;
         }
-        let mut draws = Draws::new();
+        let mut limit_usage = LimitUsage::new();
         for (at, mask) in masks.iter().enumerate() {
-            match (takes >> at & 1 == 1).then(|| (supply.draws)(good.offer, &useful, *mask)).flatten() {
-                Some(needed) => draws = draws.max(needed),
-                None => takes &= !(1 << at),
+            if feasible_masks >> at & 1 == 0 {
+                continue;
+            }
+            match (offer_set.limit_usage)(offer.index, &useful, *mask) {
+                Some(needed) => limit_usage = limit_usage.max(needed),
+                None => feasible_masks &= !(1 << at),
             }
         }
-        if takes != 0 {
-            let mut space = good.space.clone();
+        if feasible_masks != 0 {
+            let mut space = offer.space.clone();
             space.room[CPU] = cpu;
-            kinds.push(Kind { good: *good, space, cost, takes, draws, profile: 0 });
+            bin_types.push(BinType { offer: *offer, space, cost, feasible_masks, limit_usage, profile: 0 });
         }
     }
-    kinds
+    bin_types
 }

@@ -4,13 +4,14 @@ use joiner_model::{CapacityType, Commitment, Labels, NodePhase, Offering, Snapsh
 
 use crate::problem::Offer;
 
-pub struct Credit<'a> {
+/// What is left of one Savings Plan or one purchase of Reserved Instances.
+pub struct CommitmentBalance<'a> {
     commitment: &'a Commitment,
-    /// Instances, or USD an hour.
+    /// This counts instances for Reserved Instances, and USD an hour for a Savings Plan.
     pub left: f64,
 }
 
-impl Credit<'_> {
+impl CommitmentBalance<'_> {
     fn applies(&self, instance_type: &str, zone: &str) -> bool {
         match self.commitment {
             Commitment::SavingsPlan { family, .. } => {
@@ -24,30 +25,30 @@ impl Credit<'_> {
 
     pub fn covers(&self, offer: &Offer) -> bool {
         offer.offering.capacity_type == CapacityType::OnDemand
-            && self.applies(&offer.machine.name, &offer.offering.zone)
+            && self.applies(&offer.instance_type.name, &offer.offering.zone)
     }
 
     pub fn covers_any_type(&self) -> bool {
         matches!(self.commitment, Commitment::SavingsPlan { family: None, .. })
     }
 
-    /// What a node at this price uses up.
+    /// Returns how much of the commitment a node at this price uses up.
     pub fn usage(&self, price: f64) -> f64 {
         if matches!(self.commitment, Commitment::SavingsPlan { .. }) { price } else { 1.0 }
     }
 }
 
-/// In the order in which AWS applies them: the narrowest first.
-pub struct Credits<'a>(pub Vec<Credit<'a>>);
+/// All commitments in the order in which AWS applies them, which is the narrowest first.
+pub struct CommitmentBalances<'a>(pub Vec<CommitmentBalance<'a>>);
 
-impl<'a> Credits<'a> {
-    /// What the hosts have left over.
+impl<'a> CommitmentBalances<'a> {
+    /// Returns what the existing nodes leave of the commitments.
     pub fn new(snapshot: &'a Snapshot) -> Self {
-        let mut credits = Self::unspent(&snapshot.settings.commitments);
-        if !credits.0.is_empty() {
-            credits.pay_state_nodes(snapshot.state_nodes.iter().map(|state_node| &**state_node));
+        let mut balances = Self::unspent(&snapshot.settings.commitments);
+        if !balances.0.is_empty() {
+            balances.pay_state_nodes(snapshot.state_nodes.iter().map(|state_node| &**state_node));
         }
-        credits
+        balances
     }
 
     pub fn unspent(commitments: &'a [Commitment]) -> Self {
@@ -57,43 +58,45 @@ impl<'a> Credits<'a> {
             Commitment::SavingsPlan { family, .. } => (1, family.is_none()),
         });
         let whole = |commitment: &'a Commitment| match commitment {
-            Commitment::SavingsPlan { hourly, .. } => Credit { commitment, left: *hourly },
-            Commitment::ReservedInstances { count, .. } => Credit { commitment, left: f64::from(*count) },
+            Commitment::SavingsPlan { hourly, .. } => CommitmentBalance { commitment, left: *hourly },
+            Commitment::ReservedInstances { count, .. } => CommitmentBalance { commitment, left: f64::from(*count) },
         };
         Self(commitments.into_iter().map(whole).collect())
     }
 
-    /// Returns the part of the prices of those that stay which is paid for.
+    /// Charges the on-demand nodes that are not leaving to the commitments. Returns the part of
+    /// their prices that is covered.
     pub fn pay_state_nodes<'h>(&mut self, state_nodes: impl Iterator<Item = &'h StateNode>) -> f64 {
-        // A node that no autoscaler labelled is on demand.
+        // A node without a capacity type label was not made by an autoscaler, and counts as
+        // on-demand.
         let is_on_demand = |state_node: &&StateNode| {
             CapacityType::from_labels(&state_node.labels).unwrap_or_default() == CapacityType::OnDemand
         };
         let pay = |state_node: &StateNode| {
             let instance_type = label(&state_node.labels, keys::INSTANCE_TYPE);
             let zone = label(&state_node.labels, keys::ZONE);
-            self.draw(instance_type, zone, state_node.price.unwrap_or(0.0))
+            self.charge(instance_type, zone, state_node.price.unwrap_or(0.0))
         };
         state_nodes.filter(|state_node| state_node.state != NodePhase::Leaving).filter(is_on_demand).map(pay).sum()
     }
 
-    /// Returns the part of the offering's price that is paid for.
+    /// Charges a new node to the commitments. Returns the part of its price that is covered.
     pub fn pay(&mut self, instance_type: &str, offering: &Offering) -> f64 {
         if offering.capacity_type != CapacityType::OnDemand {
             return 0.0;
         }
-        self.draw(instance_type, &offering.zone, offering.price)
+        self.charge(instance_type, &offering.zone, offering.price)
     }
 
-    fn draw(&mut self, instance_type: &str, zone: &str, price: f64) -> f64 {
+    fn charge(&mut self, instance_type: &str, zone: &str, price: f64) -> f64 {
         let mut unpaid = price;
-        for credit in self.0.iter_mut().filter(|credit| credit.left > 0.0 && credit.applies(instance_type, zone)) {
-            let usage = credit.usage(unpaid);
-            if usage <= credit.left {
-                credit.left -= usage;
+        for balance in self.0.iter_mut().filter(|balance| balance.left > 0.0 && balance.applies(instance_type, zone)) {
+            let usage = balance.usage(unpaid);
+            if usage <= balance.left {
+                balance.left -= usage;
                 return price;
             }
-            unpaid -= std::mem::take(&mut credit.left);
+            unpaid -= std::mem::take(&mut balance.left);
         }
         price - unpaid
     }

@@ -1,4 +1,9 @@
-//! A class is a cohort on one rung of its ladder: where such a pod may go, and under which rules.
+//! Scheduling classes: where the pods of a replica group may go at one level of preference
+//! relaxation.
+//!
+//! This is the planner's counterpart of kube-scheduler's static filters. Node selectors, node
+//! affinity, taints, volume zones and clashes with DaemonSets are evaluated once and kept as a bit
+//! set of targets.
 
 use std::rc::Rc;
 
@@ -7,55 +12,65 @@ use itertools::Itertools;
 use joiner_model::{Requirement, Selector, Snapshot, Toleration, keys};
 use rustc_hash::FxHashMap;
 
-use super::cohorts::Cohort;
-use super::daemons::{Daemon, Rooms};
-use super::ladder::Rung;
-use super::sites::{SiteSet, Sites};
-use super::topology::{Demand, Rule, Topology};
-use crate::amounts::CPU;
-use crate::census::Resident;
+use super::daemons::{DaemonPlacement, NodeShapes};
+use super::preferences::RelaxationLevel;
+use super::replica_groups::ReplicaGroup;
+use super::targets::{PlacementTargets, TargetSet};
+use super::topology::{RuleKind, Topology, TopologyRule};
+use crate::domain_counts::TopologyPod;
+use crate::hostname_counts::{HostnameCounts, HostnameRules};
 use crate::intern::Interner;
-use crate::tally::{Footprint, Tally};
+use crate::resources::CPU;
 
-pub struct Class {
-    pub cohort: usize,
-    /// The same pods with one preference fewer.
+/// The pods of one replica group with the preferences of one [`RelaxationLevel`] treated as
+/// required.
+pub struct SchedulingClass {
+    pub replica_group: usize,
+    /// The class of the same pods at the next level of relaxation, if there is one.
     pub next: Option<usize>,
+    /// The topology groups that count these pods.
     pub member_of: Rc<[usize]>,
-    pub rules: Vec<Rule>,
-    pub footprint: usize,
-    /// All the sites that it may use.
+    pub rules: Vec<TopologyRule>,
+    /// The index of its per-node rules in the problem.
+    pub hostname_rules: usize,
+    /// The index of the set of all targets that are feasible for it.
     pub mask: usize,
-    pub cells: Rc<[Cell]>,
-    /// A rule wider than a node is its own, or counts it.
-    pub zoned: bool,
-    /// Its affinity on the hostname, each with whether a DaemonSet satisfies it on every new node of `mask`.
-    pub beside: Vec<(Rule, bool)>,
-    pub insists: bool,
+    /// The feasible targets, split by topology domain.
+    pub partitions: Rc<[DomainPartition]>,
+    /// The pods have, or are counted by, a rule whose topology key is wider than a node, such as
+    /// the zone.
+    pub has_domain_rules: bool,
+    /// Its pod affinity rules on the hostname. The flag says whether a DaemonSet satisfies the rule
+    /// on every new node in `mask`.
+    pub hostname_affinity: Vec<(TopologyRule, bool)>,
+    /// This is the last level of relaxation, at which other pods' preferences are disregarded too.
+    pub last_resort: bool,
 }
 
-impl Class {
-    pub fn resident(&self) -> Resident<'_> {
-        Resident { member_of: &self.member_of, rules: &self.rules }
+impl SchedulingClass {
+    pub fn topology_pod(&self) -> TopologyPod<'_> {
+        TopologyPod { member_of: &self.member_of, rules: &self.rules }
     }
 }
 
-/// Sites that a class may use, and that its topology rules cannot tell apart.
-pub struct Cell {
+/// The feasible targets of a class that lie in the same domains, so that its topology rules cannot
+/// tell them apart. A class without such rules has at most one partition.
+pub struct DomainPartition {
+    /// The index of the set of these targets.
     pub mask: usize,
-    /// Any one of them.
-    pub site: usize,
-    /// Places among the hosts.
+    /// Any one of the targets, by which the domains are looked up.
+    pub target: usize,
+    /// The existing nodes among the targets, as indices into [`PlacementTargets::state_nodes`].
     pub state_nodes: Vec<usize>,
-    /// Of its best pool.
+    /// The highest weight among the pools of its offers.
     pub weight: u32,
-    /// The lowest cost of a CPU in that pool.
-    pub rate: f64,
+    /// The lowest cost of a millicore in the pools of that weight.
+    pub cpu_cost: f64,
 }
 
-/// All that a class's sites depend on, so that classes which agree on it share the work.
+/// Everything that the mask of a class depends on. Classes with the same key share one mask.
 #[derive(PartialEq, Eq, Hash)]
-struct Placement<'a> {
+struct MaskKey<'a> {
     node_selector: &'a Selector,
     node_terms: &'a [Selector],
     tolerations: &'a [Toleration],
@@ -64,189 +79,211 @@ struct Placement<'a> {
     node_preferences: Vec<&'a Selector>,
     last_resort: bool,
     below_cutoff: bool,
+    /// The DaemonSets that the pods cannot share a node with, because of a host port or
+    /// anti-affinity.
     clashing_daemons: Vec<usize>,
-    /// Of each list, one must be there.
+    /// For each hostname affinity that DaemonSets can satisfy, those DaemonSets. One of each list
+    /// must run on a new node.
     needed_daemons: Vec<Vec<usize>>,
 }
 
+/// Builds scheduling classes, and shares masks and partitions between those that are alike.
 pub struct ClassBuilder<'b, 'a> {
     snapshot: &'a Snapshot,
-    sites: &'b Sites<'a>,
+    targets: &'b PlacementTargets<'a>,
     topology: &'b Topology<'a>,
-    daemons: &'b [Daemon<'a>],
-    daemon_tallies: Vec<Tally>,
-    rooms: &'b Rooms,
-    /// Groups that some pod must or would share a node with.
-    followed: FixedBitSet,
-    open: SiteSet,
-    mask_by_placement: FxHashMap<Placement<'a>, usize>,
-    cells_by_axes: FxHashMap<(usize, Vec<usize>), Rc<[Cell]>>,
-    pub masks: Interner<SiteSet>,
-    pub footprints: Interner<Footprint>,
+    daemons: &'b [DaemonPlacement<'a>],
+    daemon_counts: Vec<HostnameCounts>,
+    node_shapes: &'b NodeShapes,
+    /// The topology groups that some pod must, or would prefer to, share a node with.
+    affinity_groups: FixedBitSet,
+    /// The targets that take pods at all.
+    open: TargetSet,
+    mask_by_key: FxHashMap<MaskKey<'a>, usize>,
+    partitions_by_keys: FxHashMap<(usize, Vec<usize>), Rc<[DomainPartition]>>,
+    pub masks: Interner<TargetSet>,
+    pub hostname_rules: Interner<HostnameRules>,
 }
 
-pub fn is_below_cutoff(snapshot: &Snapshot, cohort: &Cohort) -> bool {
-    snapshot.settings.priority_cutoff.is_some_and(|cutoff| cohort.spec.priority < cutoff)
+/// Returns whether the pods' priority is too low for a new node to be bought for them.
+pub fn is_below_cutoff(snapshot: &Snapshot, replica_group: &ReplicaGroup) -> bool {
+    snapshot.settings.priority_cutoff.is_some_and(|cutoff| replica_group.spec.priority < cutoff)
 }
 
-/// The tally of a node that holds nothing but this DaemonSet's pod. Spreads leave DaemonSets out.
-pub fn daemon_tally(topology: &Topology, daemon: &Daemon) -> Tally {
+/// Returns the counts of a node that holds only this DaemonSet's pod. Spreads do not count
+/// DaemonSets.
+pub fn daemon_hostname_counts(topology: &Topology, daemon: &DaemonPlacement) -> HostnameCounts {
     let member_of = daemon.member_of.iter().copied().filter(|group| !topology.groups[*group].is_for_spread());
-    let mut tally = Tally::default();
-    tally.add(&topology.footprint(&member_of.collect_vec(), &daemon.rules), 1);
-    tally
+    let mut hostname_counts = HostnameCounts::default();
+    hostname_counts.add(&topology.hostname_rules(&member_of.collect_vec(), &daemon.rules), 1);
+    hostname_counts
 }
 
 impl<'b, 'a> ClassBuilder<'b, 'a> {
     pub fn new(
         snapshot: &'a Snapshot,
-        sites: &'b Sites<'a>,
+        targets: &'b PlacementTargets<'a>,
         topology: &'b Topology<'a>,
-        daemons: &'b [Daemon<'a>],
-        rooms: &'b Rooms,
-        followed: FixedBitSet,
+        daemons: &'b [DaemonPlacement<'a>],
+        node_shapes: &'b NodeShapes,
+        affinity_groups: FixedBitSet,
     ) -> Self {
-        let open = sites.filter(|site| match sites.offers.get(site) {
-            Some(offer) => offer.available && rooms.viable.contains(site),
-            None => sites.state_nodes[site - sites.offers.len()].state.takes_pods(),
+        let open = targets.filter(|target| match targets.offers.get(target) {
+            Some(offer) => offer.available && node_shapes.viable.contains(target),
+            None => targets.state_nodes[target - targets.offers.len()].state.takes_pods(),
         });
         Self {
             snapshot,
-            sites,
+            targets,
             topology,
             daemons,
-            daemon_tallies: daemons.iter().map(|daemon| daemon_tally(topology, daemon)).collect(),
-            rooms,
-            followed,
+            daemon_counts: daemons.iter().map(|daemon| daemon_hostname_counts(topology, daemon)).collect(),
+            node_shapes,
+            affinity_groups,
             open,
-            mask_by_placement: FxHashMap::default(),
-            cells_by_axes: FxHashMap::default(),
+            mask_by_key: FxHashMap::default(),
+            partitions_by_keys: FxHashMap::default(),
             masks: Interner::default(),
-            footprints: Interner::default(),
+            hostname_rules: Interner::default(),
         }
     }
 
     pub fn class(
         &mut self,
         number: usize,
-        cohort: &Cohort<'a>,
+        replica_group: &ReplicaGroup<'a>,
         member_of: &Rc<[usize]>,
-        rung: Rung<'a>,
-        rules: Vec<Rule>,
-    ) -> Class {
+        level: RelaxationLevel<'a>,
+        rules: Vec<TopologyRule>,
+    ) -> SchedulingClass {
         let topology = self.topology;
-        let following =
-            rules.iter().filter(|rule| rule.demand == Demand::Together && topology.is_on_hostname(rule.group));
-        let leaders =
-            |rule: &Rule| self.daemon_tallies.iter().positions(|tally| tally.members(rule.group) > 0).collect_vec();
-        let following = following.map(|rule| (*rule, leaders(rule))).collect_vec();
-        let footprint = Footprint {
-            insists: rung.last_resort,
-            anchored: !following.is_empty() || member_of.iter().any(|group| self.followed.contains(*group)),
-            ..topology.footprint(member_of, &rules)
+        let affinities =
+            rules.iter().filter(|rule| rule.kind == RuleKind::Affinity && topology.is_on_hostname(rule.group));
+        let matching_daemons = |rule: &TopologyRule| {
+            self.daemon_counts.iter().positions(|hostname_counts| hostname_counts.members(rule.group) > 0).collect_vec()
         };
-        let beside = following.iter().map(|(rule, leaders)| (*rule, !leaders.is_empty())).collect();
-        let insists = rung.last_resort;
-        let placement = Placement {
-            node_selector: &cohort.spec.node_selector,
-            node_terms: &cohort.spec.node_terms,
-            tolerations: &cohort.spec.tolerations,
-            volumes: cohort.volumes.node_terms.clone(),
-            node_term: rung.node_term,
-            node_preferences: rung.node_preferences,
-            last_resort: rung.last_resort,
-            below_cutoff: is_below_cutoff(self.snapshot, cohort),
-            clashing_daemons: self.daemon_tallies.iter().positions(|tally| tally.allows(&footprint) == 0).collect(),
-            needed_daemons: following
+        let affinities = affinities.map(|rule| (*rule, matching_daemons(rule))).collect_vec();
+        let hostname_rules = HostnameRules {
+            last_resort: level.last_resort,
+            pinned: !affinities.is_empty() || member_of.iter().any(|group| self.affinity_groups.contains(*group)),
+            ..topology.hostname_rules(member_of, &rules)
+        };
+        let hostname_affinity =
+            affinities.iter().map(|(rule, matching_daemons)| (*rule, !matching_daemons.is_empty())).collect();
+        let last_resort = level.last_resort;
+        let mask_key = MaskKey {
+            node_selector: &replica_group.spec.node_selector,
+            node_terms: &replica_group.spec.node_terms,
+            tolerations: &replica_group.spec.tolerations,
+            volumes: replica_group.volumes.node_terms.clone(),
+            node_term: level.node_term,
+            node_preferences: level.node_preferences,
+            last_resort: level.last_resort,
+            below_cutoff: is_below_cutoff(self.snapshot, replica_group),
+            clashing_daemons: self
+                .daemon_counts
+                .iter()
+                .positions(|hostname_counts| hostname_counts.allows(&hostname_rules) == 0)
+                .collect(),
+            needed_daemons: affinities
                 .into_iter()
-                .map(|(_, leaders)| leaders)
-                .filter(|leaders| !leaders.is_empty())
+                .map(|(_, matching_daemons)| matching_daemons)
+                .filter(|matching_daemons| !matching_daemons.is_empty())
                 .collect(),
         };
-        let mask = self.mask_by_placement.get(&placement).copied().unwrap_or_else(|| {
-            let mask = self.masks.intern(self.allowed_sites(cohort, &placement));
-            self.mask_by_placement.insert(placement, mask);
+        let mask = self.mask_by_key.get(&mask_key).copied().unwrap_or_else(|| {
+            let mask = self.masks.intern(self.feasible_targets(replica_group, &mask_key));
+            self.mask_by_key.insert(mask_key, mask);
             mask
         });
         let groups = member_of.iter().copied().chain(rules.iter().map(|rule| rule.group));
-        let axes = groups.filter_map(|group| topology.groups[group].axis()).sorted_unstable().dedup().collect_vec();
-        Class {
-            cohort: number,
+        let topology_keys =
+            groups.filter_map(|group| topology.groups[group].topology_key()).sorted_unstable().dedup().collect_vec();
+        SchedulingClass {
+            replica_group: number,
             next: None,
             member_of: Rc::clone(member_of),
             rules,
-            footprint: self.footprints.intern(footprint),
+            hostname_rules: self.hostname_rules.intern(hostname_rules),
             mask,
-            zoned: !axes.is_empty(),
-            cells: self.cells(mask, axes),
-            beside,
-            insists,
+            has_domain_rules: !topology_keys.is_empty(),
+            partitions: self.partitions(mask, topology_keys),
+            hostname_affinity,
+            last_resort,
         }
     }
 
-    fn allowed_sites(&self, cohort: &Cohort, placement: &Placement) -> SiteSet {
-        let sites = self.sites;
-        let mut allowed = &self.open & &sites.wanted_by(cohort.spec);
-        allowed.intersect_with(&sites.tolerated_by(cohort.spec, !placement.last_resort));
-        placement.volumes.iter().for_each(|terms| allowed.intersect_with(&sites.selected_by_any(terms)));
-        placement.node_preferences.iter().for_each(|term| allowed.intersect_with(&sites.selected_by(term)));
-        placement.clashing_daemons.iter().for_each(|daemon| allowed.difference_with(&self.daemons[*daemon].sites));
-        for leaders in &placement.needed_daemons {
-            let led = leaders.iter().fold(sites.none(), |led, daemon| &led | &self.daemons[*daemon].sites);
-            sites.restrict_offers(&mut allowed, led);
+    fn feasible_targets(&self, replica_group: &ReplicaGroup, mask_key: &MaskKey) -> TargetSet {
+        let targets = self.targets;
+        let mut allowed = &self.open & &targets.wanted_by(replica_group.spec);
+        allowed.intersect_with(&targets.tolerated_by(replica_group.spec, !mask_key.last_resort));
+        mask_key.volumes.iter().for_each(|terms| allowed.intersect_with(&targets.selected_by_any(terms)));
+        mask_key.node_preferences.iter().for_each(|term| allowed.intersect_with(&targets.selected_by(term)));
+        mask_key.clashing_daemons.iter().for_each(|daemon| allowed.difference_with(&self.daemons[*daemon].targets));
+        for matching_daemons in &mask_key.needed_daemons {
+            let with_daemon = matching_daemons
+                .iter()
+                .fold(targets.none(), |with_daemon, daemon| &with_daemon | &self.daemons[*daemon].targets);
+            targets.restrict_offers(&mut allowed, with_daemon);
         }
-        if let Some(term) = placement.node_term {
-            sites.restrict_offers(&mut allowed, sites.selected_by(term));
+        if let Some(term) = mask_key.node_term {
+            targets.restrict_offers(&mut allowed, targets.selected_by(term));
         }
-        if placement.below_cutoff {
-            sites.restrict_offers(&mut allowed, sites.none());
+        if mask_key.below_cutoff {
+            targets.restrict_offers(&mut allowed, targets.none());
         }
-        // A pod that could go either way almost always has a Linux image.
-        if !placement.last_resort {
-            let elsewhere = allowed.difference(&windows(sites)).collect();
-            if sites.offers_in(&elsewhere).next().is_some() {
-                allowed.difference_with(&windows(sites));
+        // A pod that names no operating system almost always has a Linux image, so it gets a
+        // Windows node only as a last resort.
+        if !mask_key.last_resort {
+            let elsewhere = allowed.difference(&windows(targets)).collect();
+            if targets.offers_in(&elsewhere).next().is_some() {
+                allowed.difference_with(&windows(targets));
             }
         }
         allowed
     }
 
-    fn cells(&mut self, mask: usize, axes: Vec<usize>) -> Rc<[Cell]> {
-        let key = (mask, axes);
-        if let Some(cells) = self.cells_by_axes.get(&key) {
-            return Rc::clone(cells);
+    /// Splits a mask by the domains of these topology keys.
+    fn partitions(&mut self, mask: usize, topology_keys: Vec<usize>) -> Rc<[DomainPartition]> {
+        let key = (mask, topology_keys);
+        if let Some(partitions) = self.partitions_by_keys.get(&key) {
+            return Rc::clone(partitions);
         }
         let mut parts = vec![self.masks[mask].ones().collect_vec()];
-        for axis in key.1.iter().map(|axis| &self.topology.axes[*axis]) {
+        for topology_key in key.1.iter().map(|topology_key| &self.topology.topology_keys[*topology_key]) {
             let split = |mut part: Vec<usize>| {
-                part.sort_by_key(|site| axis.domain(*site));
-                part.chunk_by(|a, b| axis.domain(*a) == axis.domain(*b)).map(<[usize]>::to_vec).collect_vec()
+                part.sort_by_key(|target| topology_key.domain(*target));
+                part.chunk_by(|a, b| topology_key.domain(*a) == topology_key.domain(*b))
+                    .map(<[usize]>::to_vec)
+                    .collect_vec()
             };
             parts = parts.into_iter().flat_map(split).collect();
         }
-        let cells: Rc<[Cell]> = parts.iter().filter(|part| !part.is_empty()).map(|part| self.cell(part)).collect();
-        self.cells_by_axes.insert(key, Rc::clone(&cells));
-        cells
+        let partitions: Rc<[DomainPartition]> =
+            parts.iter().filter(|part| !part.is_empty()).map(|part| self.partition(part)).collect();
+        self.partitions_by_keys.insert(key, Rc::clone(&partitions));
+        partitions
     }
 
-    fn cell(&mut self, part: &[usize]) -> Cell {
-        let all_offers = &self.sites.offers;
-        let (offers, state_nodes) = part.split_at(part.partition_point(|site| *site < all_offers.len()));
+    fn partition(&mut self, part: &[usize]) -> DomainPartition {
+        let all_offers = &self.targets.offers;
+        let (offers, state_nodes) = part.split_at(part.partition_point(|target| *target < all_offers.len()));
         let weight = offers.iter().map(|offer| all_offers[*offer].pool.weight).max().unwrap_or(0);
-        let rates = (offers.iter().filter(|offer| all_offers[**offer].pool.weight == weight))
-            .map(|offer| all_offers[*offer].cost / self.rooms.space(*offer).room[CPU].max(1) as f64);
-        let mut set = self.sites.none();
+        let cpu_costs = (offers.iter().filter(|offer| all_offers[**offer].pool.weight == weight))
+            .map(|offer| all_offers[*offer].cost / self.node_shapes.space(*offer).room[CPU].max(1) as f64);
+        let mut set = self.targets.none();
         set.extend(part.iter().copied());
-        Cell {
-            site: part[0],
-            state_nodes: state_nodes.iter().map(|site| site - all_offers.len()).collect(),
+        DomainPartition {
+            target: part[0],
+            state_nodes: state_nodes.iter().map(|target| target - all_offers.len()).collect(),
             weight,
-            rate: rates.fold(f64::INFINITY, f64::min),
+            cpu_cost: cpu_costs.fold(f64::INFINITY, f64::min),
             mask: self.masks.intern(set),
         }
     }
 }
 
-pub fn windows(sites: &Sites) -> SiteSet {
-    sites.meeting(&Requirement::equals(keys::OS, "windows"))
+/// Returns the targets that run Windows.
+pub fn windows(targets: &PlacementTargets) -> TargetSet {
+    targets.meeting(&Requirement::equals(keys::OS, "windows"))
 }

@@ -1,119 +1,139 @@
-//! DaemonSets, and the room that they leave on each offer.
+//! DaemonSet overhead, and the room that it leaves for pods on each offer.
 
 use itertools::Itertools;
 use joiner_model::{DaemonSet, Resources, Snapshot};
 use rustc_hash::FxHashMap;
 
-use super::sites::{SiteSet, Sites};
-use super::topology::Rule;
-use crate::amounts::{self, Amounts, CPU, Dimensions, MEMORY, Space};
+use super::targets::{PlacementTargets, TargetSet};
+use super::topology::TopologyRule;
+use crate::resources::{self, CPU, MEMORY, NodeSpace, ResourceDimensions, ResourceVector};
 
-/// Without binding, at most this share of a node is left free for kube-scheduler's different order.
+/// When Joiner does not bind pods, at most this share of a node is left free because kube-scheduler
+/// places them in a different order.
 const MOST_SLACK: f64 = 0.1;
 
-pub struct Daemon<'a> {
+/// A DaemonSet with its scheduling rules evaluated.
+pub struct DaemonPlacement<'a> {
     pub set: &'a DaemonSet,
-    pub sites: SiteSet,
-    pub rules: Vec<Rule>,
+    /// The targets that it runs on.
+    pub targets: TargetSet,
+    pub rules: Vec<TopologyRule>,
+    /// The topology groups that count its pods.
     pub member_of: Vec<usize>,
 }
 
-/// What each offer has for pods.
-pub struct Rooms {
+/// The room that each offer has for pods once its DaemonSets are subtracted.
+pub struct NodeShapes {
+    /// The distinct sums of DaemonSet requests.
     overheads: Vec<Resources>,
-    berths: Vec<Berth>,
-    berth_of: Vec<usize>,
-    /// The offers that have room for their DaemonSets.
-    pub viable: SiteSet,
+    shapes: Vec<NodeShape>,
+    /// For each offer, the index of its shape.
+    shape_of: Vec<usize>,
+    /// The offers that are large enough for their own DaemonSets.
+    pub viable: TargetSet,
 }
 
-/// Shared by the offers of one type that run the same DaemonSets.
-struct Berth {
+/// The room on offers that have the same instance type and run the same DaemonSets.
+struct NodeShape {
     first_offer: usize,
     overhead: usize,
-    /// Allocatable less DaemonSets.
-    legal: Space,
-    /// Less headroom and slack too, where a setting calls for them.
-    usable: Option<Space>,
+    /// Allocatable minus the DaemonSets' requests.
+    legal: NodeSpace,
+    /// The same minus the pool's headroom and the slack for kube-scheduler, if a setting calls for
+    /// either.
+    usable: Option<NodeSpace>,
 }
 
-impl Rooms {
+impl NodeShapes {
     pub fn new(
         snapshot: &Snapshot,
-        sites: &Sites,
-        daemons: &[Daemon],
-        dimensions: &Dimensions,
-        requests: &[Amounts],
+        targets: &PlacementTargets,
+        daemons: &[DaemonPlacement],
+        dimensions: &ResourceDimensions,
+        requests: &[ResourceVector],
     ) -> Self {
-        let mut by_sites: FxHashMap<&SiteSet, Resources> = FxHashMap::default();
+        let mut by_targets: FxHashMap<&TargetSet, Resources> = FxHashMap::default();
         for daemon in daemons {
-            *by_sites.entry(&daemon.sites).or_default() += &daemon.set.spec.requests;
+            *by_targets.entry(&daemon.targets).or_default() += &daemon.set.spec.requests;
         }
-        let mut rooms = Self { overheads: Vec::new(), berths: Vec::new(), berth_of: Vec::new(), viable: sites.none() };
-        let mut taken: Vec<Amounts> = Vec::new();
+        let mut node_shapes =
+            Self { overheads: Vec::new(), shapes: Vec::new(), shape_of: Vec::new(), viable: targets.none() };
+        let mut taken: Vec<ResourceVector> = Vec::new();
         let mut examples: Vec<usize> = Vec::new();
-        for (index, offer) in sites.offers.iter().enumerate() {
-            let same_daemons = |other: &usize| by_sites.keys().all(|sites| sites[*other] == sites[index]);
+        for (index, offer) in targets.offers.iter().enumerate() {
+            let same_daemons = |other: &usize| by_targets.keys().all(|targets| targets[*other] == targets[index]);
             let overhead = examples.iter().position(same_daemons).unwrap_or_else(|| {
-                let running = by_sites.iter().filter(|(sites, _)| sites[index]).map(|(_, requests)| requests).sum();
+                let running =
+                    by_targets.iter().filter(|(targets, _)| targets[index]).map(|(_, requests)| requests).sum();
                 taken.push(dimensions.request(&running, &[].into()));
-                rooms.overheads.push(running);
+                node_shapes.overheads.push(running);
                 examples.push(index);
                 examples.len() - 1
             });
-            let twin = rooms
-                .berths
+            let same_type = node_shapes
+                .shapes
                 .last()
-                .filter(|last| last.overhead == overhead && offer.is_twin_of(&sites.offers[last.first_offer]));
-            let viable = twin.map(|twin| rooms.viable[twin.first_offer]);
+                .filter(|last| last.overhead == overhead && offer.has_same_type_as(&targets.offers[last.first_offer]));
+            let viable = same_type.map(|same_type| node_shapes.viable[same_type.first_offer]);
             if viable.is_none() {
-                let mut room = dimensions.room(&offer.machine.allocatable, &offer.machine.volume_limits);
-                amounts::take(&mut room, &taken[overhead], 1);
-                rooms.berths.push(Berth {
+                let mut room = dimensions.room(&offer.instance_type.allocatable, &offer.instance_type.volume_limits);
+                resources::take(&mut room, &taken[overhead], 1);
+                node_shapes.shapes.push(NodeShape {
                     first_offer: index,
                     overhead,
-                    legal: Space { room, share: Space::UNSHARED },
+                    legal: NodeSpace { room, share: NodeSpace::UNSHARED },
                     usable: None,
                 });
             }
-            rooms
-                .viable
-                .set(index, viable.unwrap_or_else(|| rooms.overheads[overhead].fits_in(&offer.machine.allocatable)));
-            rooms.berth_of.push(rooms.berths.len() - 1);
+            node_shapes.viable.set(
+                index,
+                viable.unwrap_or_else(|| node_shapes.overheads[overhead].fits_in(&offer.instance_type.allocatable)),
+            );
+            node_shapes.shape_of.push(node_shapes.shapes.len() - 1);
         }
-        narrow(&mut rooms.berths, snapshot, sites, requests);
-        rooms
+        set_usable_room(&mut node_shapes.shapes, snapshot, targets, requests);
+        node_shapes
     }
 
+    /// Returns the sum of the requests of the DaemonSets that run on an offer.
     pub fn overhead(&self, offer: usize) -> &Resources {
-        &self.overheads[self.berths[self.berth_of[offer]].overhead]
+        &self.overheads[self.shapes[self.shape_of[offer]].overhead]
     }
 
-    /// All that pods could take.
-    pub fn legal(&self, offer: usize) -> &Space {
-        &self.berths[self.berth_of[offer]].legal
+    /// Returns all the room that pods could legally take on an offer.
+    pub fn legal(&self, offer: usize) -> &NodeSpace {
+        &self.shapes[self.shape_of[offer]].legal
     }
 
-    /// What the plan gives them.
-    pub fn space(&self, offer: usize) -> &Space {
-        let berth = &self.berths[self.berth_of[offer]];
-        berth.usable.as_ref().unwrap_or(&berth.legal)
+    /// Returns the room that the plan lets pods take, which leaves out headroom and slack.
+    pub fn space(&self, offer: usize) -> &NodeSpace {
+        let shape = &self.shapes[self.shape_of[offer]];
+        shape.usable.as_ref().unwrap_or(&shape.legal)
     }
 }
 
-fn narrow(berths: &mut [Berth], snapshot: &Snapshot, sites: &Sites, requests: &[Amounts]) {
-    // Pods of one size pack the same in any order.
+/// Sets the usable room of each shape from the pools' headroom and workload share, and from the
+/// slack that kube-scheduler needs.
+fn set_usable_room(
+    shapes: &mut [NodeShape],
+    snapshot: &Snapshot,
+    targets: &PlacementTargets,
+    requests: &[ResourceVector],
+) {
+    // Pods of one size pack the same in any order, so they need no slack.
     let needs_slack = !snapshot.settings.bind_pods && !requests.iter().all_equal();
     let mut settings = snapshot.pools.iter().map(|supply| &supply.pool.settings);
     if !needs_slack && settings.all(|pool| pool.headroom == 0.0 && pool.max_workload_share.is_none()) {
         return;
     }
     let sizes = [CPU, MEMORY].map(|at| requests.iter().map(|request| request[at]).sorted_unstable().collect_vec());
-    for Berth { first_offer, legal, usable, .. } in berths {
-        let offer = &sites.offers[*first_offer];
+    for NodeShape { first_offer, legal, usable, .. } in shapes {
+        let offer = &targets.offers[*first_offer];
         let settings = &offer.pool.settings;
         let mut space = legal.clone();
-        for (at, whole) in [(CPU, offer.machine.allocatable.cpu), (MEMORY, offer.machine.allocatable.memory)] {
+        for (at, whole) in
+            [(CPU, offer.instance_type.allocatable.cpu), (MEMORY, offer.instance_type.allocatable.memory)]
+        {
             let room = legal.room[at];
             let slack = if needs_slack { slack(room, &sizes[at]) } else { 0 };
             space.room[at] = (room - slack.max((whole as f64 * settings.headroom).ceil() as i64)).max(0);
@@ -123,7 +143,8 @@ fn narrow(berths: &mut [Berth], snapshot: &Snapshot, sites: &Sites, requests: &[
     }
 }
 
-/// Room for one more of the largest pods lets them come in any order, but must not shut that pod out.
+/// Returns how much of one resource to leave free. Room for one more of the largest pod lets pods
+/// arrive in any order, but the slack must not keep that pod off the node.
 fn slack(room: i64, ascending_sizes: &[i64]) -> i64 {
     let largest = ascending_sizes[..ascending_sizes.partition_point(|size| *size <= room)].last().copied().unwrap_or(0);
     largest.min((room as f64 * MOST_SLACK) as i64).min(room - largest)

@@ -1,18 +1,21 @@
-//! Labels that a pool leaves open, such as `capacity-spread In [1, 2, 3]`: the plan picks their values.
+//! Labels that a NodePool leaves open, such as the requirement `capacity-spread In [1, 2, 3]`.
+//!
+//! No instance type decides such a label, so the plan picks its value for each new node.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use itertools::Itertools;
 use joiner_model::{Labels, NodePool, Operator, PodSpec, Requirement, Selector, keys};
 
-/// Each combination multiplies a pool's offers.
+/// Each combination of values multiplies a pool's offers, so their number is capped.
 const MOST_COMBINATIONS: usize = 256;
 
-/// The keys of such labels that pods or DaemonSets care about, and the values that they name.
+/// The custom label keys that pods or DaemonSets select or spread by, with the values that they
+/// name.
 #[derive(Default)]
-pub struct Interest<'a>(BTreeMap<&'a str, BTreeSet<String>>);
+pub struct RequestedLabels<'a>(BTreeMap<&'a str, BTreeSet<String>>);
 
-impl<'a> Interest<'a> {
+impl<'a> RequestedLabels<'a> {
     pub fn note_spec(&mut self, spec: &'a PodSpec) {
         node_selectors(spec).for_each(|term| self.note_selector(term));
         for key in topology_keys(spec).filter(|key| !keys::is_set_by_machine(key)) {
@@ -26,7 +29,8 @@ impl<'a> Interest<'a> {
         }
     }
 
-    /// Every choice of values that could make a difference. With none, the pool contradicts itself.
+    /// Returns every combination of values for the pool's open labels that could matter to a pod.
+    /// An empty list means that the pool's requirements contradict each other.
     pub fn choices(&self, pool: &NodePool) -> Vec<Labels> {
         let open = pool.template.requirements.iter().map(|requirement| requirement.key.as_str());
         let open = open.filter(|key| !keys::is_set_by_machine(key) && !pool.template.labels.contains_key(*key));
@@ -41,7 +45,8 @@ impl<'a> Interest<'a> {
         choices
     }
 
-    /// `None` leaves the label off.
+    /// Returns the values worth trying for one key. `None` means that the node does not get the
+    /// label.
     fn values(&self, pool: &NodePool, key: &str) -> Vec<Option<String>> {
         let rules: Vec<_> = pool.template.requirements.iter().filter(|requirement| requirement.key == key).collect();
         let wanted = self.0.get(key);
@@ -58,29 +63,31 @@ impl<'a> Interest<'a> {
     }
 }
 
-/// Required and preferred ones alike.
+/// Returns all node selector terms of a pod, both required and preferred.
 pub fn node_selectors(spec: &PodSpec) -> impl Iterator<Item = &Selector> {
     let preferred = spec.preferred_node_terms.iter().map(|preference| &preference.term);
     spec.node_terms.iter().chain(preferred).chain([&spec.node_selector])
 }
 
-/// Of every affinity, anti-affinity and spread.
+/// Returns the topology key of each of a pod's affinities, anti-affinities and spreads.
 pub fn topology_keys(spec: &PodSpec) -> impl Iterator<Item = &String> {
-    let preferred = spec.preferred_affinity.iter().chain(&spec.preferred_anti_affinity).map(|wish| &wish.term);
+    let preferred =
+        spec.preferred_affinity.iter().chain(&spec.preferred_anti_affinity).map(|preference| &preference.term);
     let terms = spec.affinity.iter().chain(&spec.anti_affinity).chain(preferred);
     terms.map(|term| &term.topology_key).chain(spec.spread.iter().map(|rule| &rule.topology_key))
 }
 
-/// Values that meet the requirement, as far as it names any.
+/// Returns values that meet the requirement, as far as they can be derived from those that it
+/// names.
 fn likely_values(requirement: &Requirement) -> Vec<String> {
-    let beside = |step: i64| {
+    let hostname_affinity = |step: i64| {
         let bounds = requirement.values.iter().filter_map(|bound| bound.parse::<i64>().ok()?.checked_add(step));
         bounds.filter(|value| *value >= 0).map(|value| value.to_string()).collect()
     };
     match requirement.operator {
         Operator::In | Operator::Gte | Operator::Lte => requirement.values.clone(),
-        Operator::Gt => beside(1),
-        Operator::Lt => beside(-1),
+        Operator::Gt => hostname_affinity(1),
+        Operator::Lt => hostname_affinity(-1),
         Operator::NotIn | Operator::Exists | Operator::DoesNotExist => Vec::new(),
     }
 }

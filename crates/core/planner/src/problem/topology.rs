@@ -1,4 +1,8 @@
-//! Spread, affinity, anti-affinity and host ports, as rules on numbered groups of pods.
+//! Compiles topology spread, pod affinity, pod anti-affinity and host ports into rules on numbered
+//! groups of pods.
+//!
+//! `domain_counts` enforces the rules on zones and other wide domains, and `hostname_counts` those
+//! on a single node.
 
 use std::rc::Rc;
 
@@ -6,152 +10,191 @@ use fixedbitset::FixedBitSet;
 use joiner_model::{AffinityTerm, PodSpec, Selector, Spread, Toleration, keys};
 use rustc_hash::FxHashMap;
 
-use super::groups::{Group, PodQuery};
-use super::ladder::Rung;
-use super::sites::{Column, SiteSet, Sites};
+use super::preferences::RelaxationLevel;
+use super::targets::{LabelColumn, PlacementTargets, TargetSet};
+use super::topology_groups::{PodQuery, TopologyGroup};
+use crate::hostname_counts::{HostnameCap, HostnameRules};
 use crate::intern::Interner;
-use crate::tally::{Cap, Footprint};
 
-/// A topology key, on the sites that count for it.
-pub struct Axis<'a> {
+/// A topology key, together with the targets that a rule counts for it.
+pub struct TopologyKey<'a> {
     pub key: &'a str,
-    pub column: Rc<Column>,
-    counted: SiteSet,
-    /// The values that a counted site has.
+    pub column: Rc<LabelColumn>,
+    counted: TargetSet,
+    /// The domains: the values that the key has on some counted target.
     pub domains: Vec<usize>,
 }
 
-impl Axis<'_> {
-    pub fn domain(&self, site: usize) -> Option<usize> {
-        self.column.of_site[site].filter(|_| self.counted.contains(site))
+impl TopologyKey<'_> {
+    /// Returns the domain of a target, or `None` if it lacks the label or is not counted.
+    pub fn domain(&self, target: usize) -> Option<usize> {
+        if self.counted.contains(target) { self.column.of_target[target] } else { None }
     }
 }
 
+/// What a rule asks with respect to the members of its group. A host port is an anti-affinity.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Demand {
+pub enum RuleKind {
     Spread { max_skew: u32, min_domains: u32 },
-    Together,
-    Apart,
+    Affinity,
+    AntiAffinity,
 }
 
+/// One spread, affinity, anti-affinity or host port of a pod.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub struct Rule {
+pub struct TopologyRule {
     pub group: usize,
-    pub demand: Demand,
+    pub kind: RuleKind,
+    /// This is false for a preference that has not been relaxed yet.
     pub required: bool,
 }
 
-/// What decides which sites a spread counts.
+/// What decides which targets a spread counts: its `nodeAffinityPolicy`, its `nodeTaintsPolicy` and
+/// the keys of the pod's required spreads.
 #[derive(PartialEq, Eq, Hash, Default)]
-struct Scope<'a> {
+struct SpreadScope<'a> {
     selection: Option<(&'a Selector, &'a [Selector])>,
     tolerations: Option<&'a [Toleration]>,
     needed_keys: Vec<&'a str>,
 }
 
+/// All topology groups and topology keys of a problem, each with a number.
 #[derive(Default)]
 pub struct Topology<'a> {
-    pub groups: Interner<Group<'a>>,
-    pub axes: Vec<Axis<'a>>,
-    axis_numbers: Interner<(&'a str, SiteSet)>,
-    axis_by_scope: FxHashMap<(&'a str, Scope<'a>), usize>,
+    pub groups: Interner<TopologyGroup<'a>>,
+    pub topology_keys: Vec<TopologyKey<'a>>,
+    key_numbers: Interner<(&'a str, TargetSet)>,
+    key_by_scope: FxHashMap<(&'a str, SpreadScope<'a>), usize>,
 }
 
 impl<'a> Topology<'a> {
-    /// The rules that bind pods which come later: anti-affinity and host ports.
-    pub fn lasting_rules(&mut self, sites: &Sites, namespace: &'a str, spec: &'a PodSpec) -> Vec<Rule> {
-        let apart = |group| Rule { group, demand: Demand::Apart, required: true };
+    /// Returns the rules of a pod that also bind pods which come later: required anti-affinity and
+    /// host ports.
+    pub fn symmetric_rules(
+        &mut self,
+        targets: &PlacementTargets,
+        namespace: &'a str,
+        spec: &'a PodSpec,
+    ) -> Vec<TopologyRule> {
+        let anti_affinity = |group| TopologyRule { group, kind: RuleKind::AntiAffinity, required: true };
         let mut rules = Vec::new();
         for term in &spec.anti_affinity {
-            rules.push(apart(self.term_group(sites, term, vec![PodQuery::of_term(term, namespace)])));
+            rules.push(anti_affinity(self.term_group(targets, term, vec![PodQuery::of_term(term, namespace)])));
         }
-        rules.extend(spec.host_ports.iter().map(|port| apart(self.groups.intern(Group::of_port(port, port.address)))));
+        rules.extend(
+            spec.host_ports
+                .iter()
+                .map(|port| anti_affinity(self.groups.intern(TopologyGroup::of_port(port, port.address)))),
+        );
         rules
     }
 
-    pub fn rules(&mut self, sites: &Sites, namespace: &'a str, spec: &'a PodSpec, rung: &Rung<'a>) -> Vec<Rule> {
-        let mut rules = self.lasting_rules(sites, namespace, spec);
+    /// Returns a pod's required rules, and the preferences that it still has at this level of
+    /// relaxation.
+    pub fn rules(
+        &mut self,
+        targets: &PlacementTargets,
+        namespace: &'a str,
+        spec: &'a PodSpec,
+        level: &RelaxationLevel<'a>,
+    ) -> Vec<TopologyRule> {
+        let mut rules = self.symmetric_rules(targets, namespace, spec);
         for term in &spec.affinity {
             // kube-scheduler counts only the pods that match every required term.
             let queries = spec.affinity.iter().map(|term| PodQuery::of_term(term, namespace)).collect();
-            rules.push(Rule { group: self.term_group(sites, term, queries), demand: Demand::Together, required: true });
+            rules.push(TopologyRule {
+                group: self.term_group(targets, term, queries),
+                kind: RuleKind::Affinity,
+                required: true,
+            });
         }
-        for (terms, demand) in [(&rung.affinity, Demand::Together), (&rung.anti_affinity, Demand::Apart)] {
+        for (terms, kind) in [(&level.affinity, RuleKind::Affinity), (&level.anti_affinity, RuleKind::AntiAffinity)] {
             for term in terms {
-                let group = self.term_group(sites, term, vec![PodQuery::of_term(term, namespace)]);
-                rules.push(Rule { group, demand, required: false });
+                let group = self.term_group(targets, term, vec![PodQuery::of_term(term, namespace)]);
+                rules.push(TopologyRule { group, kind, required: false });
             }
         }
-        for spread in spec.spread.iter().filter(|spread| spread.required).chain(rung.spread.iter().copied()) {
+        for spread in spec.spread.iter().filter(|spread| spread.required).chain(level.spread.iter().copied()) {
             let queries = vec![PodQuery::in_namespace(&spread.selector, namespace)];
-            let axis = self.spread_axis(sites, spec, spread);
-            let group = self.groups.intern(Group::Pods { queries, axis, for_spread: true });
-            let demand = Demand::Spread { max_skew: spread.max_skew, min_domains: spread.min_domains };
-            rules.push(Rule { group, demand, required: spread.required });
+            let topology_key = self.spread_key(targets, spec, spread);
+            let group = self.groups.intern(TopologyGroup::Pods { queries, topology_key, for_spread: true });
+            let kind = RuleKind::Spread { max_skew: spread.max_skew, min_domains: spread.min_domains };
+            rules.push(TopologyRule { group, kind, required: spread.required });
         }
         rules
     }
 
-    fn term_group(&mut self, sites: &Sites, term: &'a AffinityTerm, queries: Vec<PodQuery<'a>>) -> usize {
+    fn term_group(&mut self, targets: &PlacementTargets, term: &'a AffinityTerm, queries: Vec<PodQuery<'a>>) -> usize {
         let key = term.topology_key.as_str();
-        let axis = (key != keys::HOSTNAME).then(|| self.axis(sites, key, Scope::default(), || sites.all()));
-        self.groups.intern(Group::Pods { queries, axis, for_spread: false })
+        let topology_key = if key == keys::HOSTNAME {
+            None
+        } else {
+            Some(self.topology_key(targets, key, SpreadScope::default(), || targets.all()))
+        };
+        self.groups.intern(TopologyGroup::Pods { queries, topology_key, for_spread: false })
     }
 
-    fn spread_axis(&mut self, sites: &Sites, spec: &'a PodSpec, spread: &'a Spread) -> Option<usize> {
+    fn spread_key(&mut self, targets: &PlacementTargets, spec: &'a PodSpec, spread: &'a Spread) -> Option<usize> {
         if spread.topology_key == keys::HOSTNAME {
             return None;
         }
         let required_keys = spec.spread.iter().filter(|other| other.required).map(|other| other.topology_key.as_str());
         let needed_keys: Vec<_> = required_keys.filter(|key| *key != keys::HOSTNAME).collect();
-        let scope = Scope {
+        let scope = SpreadScope {
             selection: spread.honor_node_affinity.then_some((&spec.node_selector, &spec.node_terms)),
             tolerations: spread.honor_taints.then_some(&spec.tolerations),
             needed_keys: needed_keys.clone(),
         };
-        Some(self.axis(sites, &spread.topology_key, scope, || {
-            let mut counted = if spread.honor_node_affinity { sites.wanted_by(spec) } else { sites.all() };
+        Some(self.topology_key(targets, &spread.topology_key, scope, || {
+            let mut counted = if spread.honor_node_affinity { targets.wanted_by(spec) } else { targets.all() };
             if spread.honor_taints {
-                counted.intersect_with(&sites.tolerated_by(spec, false));
+                counted.intersect_with(&targets.tolerated_by(spec, false));
             }
-            needed_keys.iter().for_each(|key| counted.intersect_with(&sites.labelled(key)));
+            needed_keys.iter().for_each(|key| counted.intersect_with(&targets.labelled(key)));
             counted
         }))
     }
 
-    fn axis(&mut self, sites: &Sites, key: &'a str, scope: Scope<'a>, counted: impl FnOnce() -> SiteSet) -> usize {
-        *self.axis_by_scope.entry((key, scope)).or_insert_with(|| {
-            let counted = &counted() & &sites.labelled(key);
-            let number = self.axis_numbers.intern((key, counted.clone()));
-            if number == self.axes.len() {
-                let column = sites.column(key);
-                let domains: FixedBitSet = counted.ones().filter_map(|site| column.of_site[site]).collect();
-                self.axes.push(Axis { key, column, counted, domains: domains.ones().collect() });
+    fn topology_key(
+        &mut self,
+        targets: &PlacementTargets,
+        key: &'a str,
+        scope: SpreadScope<'a>,
+        counted: impl FnOnce() -> TargetSet,
+    ) -> usize {
+        *self.key_by_scope.entry((key, scope)).or_insert_with(|| {
+            let counted = &counted() & &targets.labelled(key);
+            let number = self.key_numbers.intern((key, counted.clone()));
+            if number == self.topology_keys.len() {
+                let column = targets.column(key);
+                let domains: FixedBitSet = counted.ones().filter_map(|target| column.of_target[target]).collect();
+                self.topology_keys.push(TopologyKey { key, column, counted, domains: domains.ones().collect() });
             }
             number
         })
     }
 
     pub fn is_on_hostname(&self, group: usize) -> bool {
-        self.groups[group].axis().is_none()
+        self.groups[group].topology_key().is_none()
     }
 
-    /// The part of a pod's groups and rules that concerns a single node.
-    pub fn footprint(&self, member_of: &[usize], rules: &[Rule]) -> Footprint {
-        let cap = |rule: &Rule| {
+    /// Returns the part of a pod's groups and rules that concerns a single node.
+    pub fn hostname_rules(&self, member_of: &[usize], rules: &[TopologyRule]) -> HostnameRules {
+        let cap = |rule: &TopologyRule| {
             let counts_owner = member_of.contains(&rule.group);
-            let most = match rule.demand {
-                // An empty node can always be added, so the least crowded hostname has none.
-                Demand::Spread { max_skew, .. } => max_skew,
-                Demand::Apart => u32::from(counts_owner),
-                Demand::Together => return None,
+            let most = match rule.kind {
+                // An empty node can always be added, so the emptiest hostname has no members and
+                // the skew is the cap.
+                RuleKind::Spread { max_skew, .. } => max_skew,
+                RuleKind::AntiAffinity => u32::from(counts_owner),
+                RuleKind::Affinity => return None,
             };
-            Some(Cap { group: rule.group, most, counts_owner, required: rule.required })
+            Some(HostnameCap { group: rule.group, most, counts_owner, required: rule.required })
         };
-        Footprint {
+        HostnameRules {
             member_of: member_of.iter().copied().filter(|group| self.is_on_hostname(*group)).collect(),
             caps: rules.iter().filter(|rule| self.is_on_hostname(rule.group)).filter_map(cap).collect(),
-            ..Footprint::default()
+            ..HostnameRules::default()
         }
     }
 }

@@ -35,7 +35,7 @@ fn unweighted_pools_compete_on_price_with_their_daemons() {
 
 #[test]
 fn nodes_do_not_grow_out_of_the_spot_market() {
-    let supply = with_spot(family_pool("default", &["c6a"]), 0.6, |machine| machine.capacity.cpu <= 32_000);
+    let supply = with_spot(family_pool("default", &["c6a"]), 0.6, |found| found.capacity.cpu <= 32_000);
     let plan = full_plan(&snapshot([supply], [replicas(60, app("web", 1000, 1024))]));
     assert!(plan.nodes.iter().all(|node| node.offering.capacity_type == CapacityType::Spot));
     assert!(plan.hourly_cost() <= 1.55, "{}", plan.hourly_cost());
@@ -66,9 +66,10 @@ fn a_port_that_a_daemon_holds_everywhere_launches_nothing() {
     );
 }
 
-/// The pool, once a real node of one type has shown this much allocatable memory.
+/// Returns the pool as it is after a real node of one type has reported this much allocatable
+/// memory.
 fn having_seen(supply: PoolSupply, class: &NodeClass, instance_type: &str, mebibytes: i64) -> PoolSupply {
-    let estimate = types_of(class).iter().find(|machine| machine.name == instance_type).unwrap().clone();
+    let estimate = types_of(class).iter().find(|found| found.name == instance_type).unwrap().clone();
     let allocatable = Resources { memory: mebibytes << 20, ..estimate.allocatable.clone() };
     let memory = estimate.capacity.memory + allocatable.memory - estimate.allocatable.memory;
     let mut observed = Observed::default();

@@ -1,4 +1,4 @@
-//! The planner's plans, each judged by `verify`.
+//! Tests of the planner. `joiner_verify` checks every plan that they make.
 
 mod cases;
 mod optimum;

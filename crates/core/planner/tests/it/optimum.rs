@@ -1,15 +1,17 @@
-//! On small random inputs, the packer and its bound against an exact solver.
+//! Compares the packer and its lower bound with an exact solver on small random inputs.
 
 use fastrand::Rng;
 use joiner_model::*;
 
 use crate::support::*;
 
-/// The least cost of the pods, by dynamic programming over their subsets. It shares nothing with the planner.
+/// Returns the least cost of the pods, by dynamic programming over their subsets. It shares no code
+/// with the planner.
 fn optimum(snapshot: &Snapshot, families: &[&str]) -> f64 {
     let pods = &snapshot.pending;
     let daemons: Resources = snapshot.daemon_sets.iter().map(|daemon| &daemon.spec.requests).sum();
-    let machines: Vec<_> = TYPES.iter().filter(|machine| families.contains(&machine.labels[FAMILY].as_str())).collect();
+    let instance_types: Vec<_> =
+        TYPES.iter().filter(|instance_type| families.contains(&instance_type.labels[FAMILY].as_str())).collect();
     let alone = |subset: usize| {
         let chosen: Vec<_> =
             pods.iter().enumerate().filter(|(at, _)| subset >> at & 1 == 1).map(|(_, pod)| pod).collect();
@@ -20,11 +22,15 @@ fn optimum(snapshot: &Snapshot, families: &[&str]) -> f64 {
             return f64::INFINITY;
         }
         let load: Resources = chosen.iter().map(|pod| &pod.spec.requests).chain([&daemons]).sum();
-        let holds = |machine: &&&InstanceType| {
-            let room = &machine.allocatable;
+        let holds = |instance_type: &&&InstanceType| {
+            let room = &instance_type.allocatable;
             load.cpu <= room.cpu && load.memory <= room.memory && load.pods <= room.pods
         };
-        machines.iter().filter(holds).map(|machine| machine.offerings[0].price).fold(f64::INFINITY, f64::min)
+        instance_types
+            .iter()
+            .filter(holds)
+            .map(|instance_type| instance_type.offerings[0].price)
+            .fold(f64::INFINITY, f64::min)
     };
     let alone: Vec<_> = (0..1usize << pods.len()).map(alone).collect();
     let mut best = vec![0.0; alone.len()];

@@ -1,4 +1,4 @@
-//! What users really pay, and what keeps a cheap plan from being a fragile one.
+//! Plans count what users really pay, and are not made fragile to save money.
 
 use std::sync::Arc;
 
@@ -21,16 +21,17 @@ fn web(count: usize) -> [Vec<Arc<Pod>>; 1] {
 #[test]
 fn reservations_go_first_slot_by_slot() {
     let mut supply = spot_pool();
-    let machine = Arc::make_mut(&mut supply.types).iter_mut().find(|machine| machine.name == "m5.xlarge").unwrap();
+    let instance_type =
+        Arc::make_mut(&mut supply.types).iter_mut().find(|instance_type| instance_type.name == "m5.xlarge").unwrap();
     for (id, free_slots) in [("cr-1", 2), ("cr-2", 1), ("cr-3", 0)] {
         let reservation = Some(Box::new(Reservation { id: id.into(), free_slots, ..Default::default() }));
         let reserved = Offering {
             capacity_type: CapacityType::Reserved,
             price: 2e-8,
             reservation,
-            ..machine.offerings[0].clone()
+            ..instance_type.offerings[0].clone()
         };
-        machine.offerings.push(reserved);
+        instance_type.offerings.push(reserved);
     }
     let plan = full_plan(&snapshot([supply], web(20)));
     assert_eq!(bought(&plan, CapacityType::Reserved).iter().map(|node| node.pods.len()).collect::<Vec<_>>(), [3, 3, 3]);
@@ -97,8 +98,8 @@ fn a_burstable_type_pays_for_cpu_above_its_baseline() {
 
 #[test]
 fn alternatives_stay_near_the_price_but_spot_lists_fifteen() {
-    let firm = full_plan(&snapshot([family_pool("default", &["c5", "c6i", "r6a"])], web(1)));
-    assert_eq!(itertools::sorted(&firm.nodes[0].alternatives).collect::<Vec<_>>(), ["c5.large", "c6i.large"]);
+    let on_demand = full_plan(&snapshot([family_pool("default", &["c5", "c6i", "r6a"])], web(1)));
+    assert_eq!(itertools::sorted(&on_demand.nodes[0].alternatives).collect::<Vec<_>>(), ["c5.large", "c6i.large"]);
     assert_eq!(full_plan(&snapshot([spot_pool()], web(1))).nodes[0].alternatives.len(), 15);
 }
 
@@ -172,7 +173,7 @@ fn pods_below_the_cutoff_take_only_the_room_that_is_there() {
 }
 
 #[test]
-fn nodes_that_could_be_anywhere_are_dealt_over_the_zones() {
+fn nodes_that_could_be_anywhere_are_spread_over_the_zones() {
     let pods = replicas(6, PodSpec { anti_affinity: vec![term(keys::HOSTNAME, "web")], ..app("web", 100, 0) });
     assert_eq!(
         by_zone(&full_plan(&snapshot([family_pool("default", &["c6a"])], [pods])), "web"),

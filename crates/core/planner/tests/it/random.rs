@@ -1,4 +1,4 @@
-//! Seeded random clusters with every kind of rule, held against `verify`.
+//! Plans for seeded random clusters with every kind of rule, each checked by `joiner_verify`.
 
 use std::sync::Arc;
 
@@ -10,14 +10,15 @@ use crate::support::*;
 const APPS: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
 const TOPOLOGY_KEYS: [&str; 6] = [keys::ZONE, keys::ZONE, keys::HOSTNAME, keys::HOSTNAME, keys::CAPACITY_TYPE, "rack"];
 
-/// `PLANNER_SEEDS` runs more of them.
+/// Returns the seeds to run. The variable `PLANNER_SEEDS` sets how many there are.
 fn seeds() -> std::ops::Range<u64> {
     0..std::env::var("PLANNER_SEEDS").map_or(250, |count| count.parse().unwrap())
 }
 
-struct Dice(Rng);
+/// Generates random pods, pools and clusters.
+struct Generator(Rng);
 
-impl Dice {
+impl Generator {
     fn one_in(&mut self, times: u32) -> bool {
         self.0.u32(..times) == 0
     }
@@ -26,7 +27,7 @@ impl Dice {
         choices[self.0.usize(..choices.len())]
     }
 
-    /// Mostly none, sometimes one, seldom two.
+    /// Makes a list that is mostly empty, sometimes has one element, and seldom two.
     fn few<T>(&mut self, one_in: u32, mut make: impl FnMut(&mut Self) -> T) -> Vec<T> {
         let count = if self.one_in(one_in) { 1 + usize::from(self.one_in(4)) } else { 0 };
         (0..count).map(|_| make(self)).collect()
@@ -77,20 +78,20 @@ impl Dice {
             node_terms: self.few(5, Self::selector),
             preferred_node_terms: self.few(6, Self::selector).into_iter().map(|term| self.weighted(term)).collect(),
             tolerations: self.few(2, |_| Toleration::default()),
-            spread: self.few(3, |dice| dice.spread(name)),
-            affinity: self.few(7, |dice| dice.term(name)),
-            anti_affinity: self.few(5, |dice| dice.term(name)),
+            spread: self.few(3, |generator| generator.spread(name)),
+            affinity: self.few(7, |generator| generator.term(name)),
+            anti_affinity: self.few(5, |generator| generator.term(name)),
             preferred_affinity: self
-                .few(9, |dice| dice.term(name))
+                .few(9, |generator| generator.term(name))
                 .into_iter()
                 .map(|term| self.weighted(term))
                 .collect(),
             preferred_anti_affinity: self
-                .few(6, |dice| dice.term(name))
+                .few(6, |generator| generator.term(name))
                 .into_iter()
                 .map(|term| self.weighted(term))
                 .collect(),
-            host_ports: self.few(9, |dice| port(dice.pick(&[80, 443]))).into_iter().take(1).collect(),
+            host_ports: self.few(9, |generator| port(generator.pick(&[80, 443]))).into_iter().take(1).collect(),
             priority: self.0.i32(-2..8),
             ..asking(sized, keys::NVIDIA_GPU, i64::from(self.one_in(10)))
         }
@@ -102,12 +103,16 @@ impl Dice {
         requirements.push(Requirement { min_values, ..one_of(FAMILY, &["c6a", "c6g", "m5", "t3a", "g5"]) });
         requirements.extend(self.few(2, |_| one_of("rack", &["1", "2"])));
         let supply = pool(&format!("pool{index}"), requirements);
-        let supply =
-            if self.one_in(2) { with_spot(supply, 0.4, |machine| machine.capacity.cpu < 20_000) } else { supply };
+        let supply = if self.one_in(2) {
+            with_spot(supply, 0.4, |instance_type| instance_type.capacity.cpu < 20_000)
+        } else {
+            supply
+        };
         edited(supply, |pool| {
             pool.weight = self.pick(&[0, 0, 10]);
-            pool.template.taints =
-                self.few(4, |dice| Taint::new("team", dice.pick(&[Effect::NoSchedule, Effect::PreferNoSchedule])));
+            pool.template.taints = self.few(4, |generator| {
+                Taint::new("team", generator.pick(&[Effect::NoSchedule, Effect::PreferNoSchedule]))
+            });
             pool.limits = self.few(3, Self::limit).into_iter().collect();
             pool.settings.headroom = self.pick(&[0.0, 0.0, 0.2]);
             pool.settings.max_workload_share = self.one_in(8).then_some(0.5);
@@ -148,31 +153,33 @@ impl Dice {
             ..app("agent", 200, 100)
         };
         snapshot.daemon_sets.push(daemon(agent));
-        snapshot.unavailable_offerings.extend(
-            self.few(4, |dice| UnavailableOffering { zone: Some(dice.pick(&ZONES).into()), ..Default::default() }),
-        );
+        snapshot.unavailable_offerings.extend(self.few(4, |generator| UnavailableOffering {
+            zone: Some(generator.pick(&ZONES).into()),
+            ..Default::default()
+        }));
         let volume = Volume { driver: Some(keys::EBS_DRIVER.into()), node_terms: self.few(2, Self::selector) };
         with_volumes(snapshot, self.pick(&[0, 0, 0, 5]), &volume)
     }
 }
 
-/// Each seed gives an empty cluster, then that cluster with its plan carried out and other pods pending.
+/// Runs `test` twice for each seed: on an empty cluster, and on that cluster with its plan carried
+/// out and other pods pending.
 fn for_each_cluster(mut test: impl FnMut(u64, &Snapshot) -> Plan) {
     for seed in seeds() {
-        let mut dice = Dice(Rng::with_seed(seed));
-        let empty = dice.cluster();
+        let mut generator = Generator(Rng::with_seed(seed));
+        let empty = generator.cluster();
         let mut running = carried_out(&empty, &test(seed, &empty), NodePhase::Booting);
         for state_node in running.state_nodes.iter_mut().map(Arc::make_mut) {
-            state_node.state = dice.pick(&[
+            state_node.state = generator.pick(&[
                 NodePhase::Ready,
                 NodePhase::Ready,
                 NodePhase::Booting,
                 NodePhase::Closed,
                 NodePhase::Leaving,
             ]);
-            state_node.pods.retain(|_| !dice.one_in(3));
+            state_node.pods.retain(|_| !generator.one_in(3));
         }
-        running.pending = dice.pods(1);
+        running.pending = generator.pods(1);
         test(seed, &running);
     }
 }
@@ -197,7 +204,7 @@ fn the_packers_plans_are_legal_repeatable_and_above_their_bound() {
 }
 
 #[test]
-fn the_general_paths_plans_are_legal() {
+fn first_fit_plans_are_legal() {
     for_each_cluster(|seed, snapshot| {
         let plan = joiner_planner::plan_pod_by_pod(snapshot);
         assert_eq!(joiner_verify::check(snapshot, &plan), [], "seed {seed}");

@@ -1,4 +1,4 @@
-//! What a person is told when a pod has no node.
+//! The reasons that a user is given when a pod is unschedulable.
 
 use joiner_model::*;
 

@@ -1,4 +1,4 @@
-//! Scheduling rules: not only that a plan is legal, but that it places what can be placed, as it was wished.
+//! Scheduling rules: a plan is legal, places every pod that can be placed, and honours preferences.
 
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ fn general() -> PoolSupply {
     family_pool("default", &["c6a", "m6a", "r6a"])
 }
 
-fn wish<T>(weight: i32, term: T) -> Weighted<T> {
+fn preference<T>(weight: i32, term: T) -> Weighted<T> {
     Weighted { weight, term }
 }
 
@@ -35,13 +35,13 @@ fn a_spread_makes_up_for_the_pods_that_run() {
 
 #[test]
 fn a_spread_over_an_open_label_splits_spot_and_on_demand() {
-    let firm = pool("firm", [one_of(FAMILY, &["c6a"]), one_of("capacity-spread", &["1"])]);
+    let on_demand = pool("firm", [one_of(FAMILY, &["c6a"]), one_of("capacity-spread", &["1"])]);
     let cheap =
         with_spot(pool("cheap", [one_of(FAMILY, &["c6a"]), one_of("capacity-spread", &["2", "3", "4"])]), 0.4, |_| {
             true
         });
     let spec = PodSpec { spread: vec![spread("capacity-spread", "web")], ..app("web", 500, 0) };
-    let plan = full_plan(&snapshot([firm, cheap], [replicas(12, spec)]));
+    let plan = full_plan(&snapshot([on_demand, cheap], [replicas(12, spec)]));
     assert_eq!(count_by(&plan, "web", |node| node.pool.as_str()), [("cheap", 9), ("firm", 3)].into());
 }
 
@@ -75,14 +75,15 @@ fn a_limit_on_nodes_is_spent_on_nodes_that_hold_everything() {
 #[test]
 fn a_heavier_pool_is_used_up_to_its_limit() {
     let first = edited(family_pool("first", &["r6a"]), |pool| {
-        (pool.weight, pool.limits) = (10, [(keys::CPU.into(), 8000)].into())
+        pool.weight = 10;
+        pool.limits = [(keys::CPU.into(), 8000)].into();
     });
     let plan = full_plan(&snapshot([first, family_pool("second", &["c6a"])], [replicas(20, app("web", 1000, 512))]));
     assert_eq!(count_by(&plan, "web", |node| node.pool.as_str()), [("first", 7), ("second", 13)].into());
 }
 
 #[test]
-fn each_follower_lands_beside_a_leader() {
+fn hostname_affinity_puts_each_pod_beside_a_matching_one() {
     let cache = PodSpec { anti_affinity: vec![term(keys::HOSTNAME, "cache")], ..app("cache", 1500, 0) };
     let web = PodSpec {
         affinity: vec![term(keys::HOSTNAME, "cache")],
@@ -163,8 +164,8 @@ fn neuron_pods_get_neuron_nodes_and_others_share_them() {
 #[test]
 fn preferences_come_before_price() {
     let spec = PodSpec {
-        preferred_anti_affinity: vec![wish(1, term(keys::HOSTNAME, "web"))],
-        preferred_node_terms: vec![wish(1, only(FAMILY, "r6a"))],
+        preferred_anti_affinity: vec![preference(1, term(keys::HOSTNAME, "web"))],
+        preferred_node_terms: vec![preference(1, only(FAMILY, "r6a"))],
         ..app("web", 100, 0)
     };
     let snapshot = snapshot([general()], [replicas(3, spec)]);
@@ -177,18 +178,23 @@ fn preferences_come_before_price() {
 
 #[test]
 fn preferences_are_kept_as_far_as_they_can_be() {
-    let spec = PodSpec { preferred_anti_affinity: vec![wish(1, term(keys::ZONE, "web"))], ..app("web", 100, 0) };
+    let spec = PodSpec { preferred_anti_affinity: vec![preference(1, term(keys::ZONE, "web"))], ..app("web", 100, 0) };
     assert_eq!(by_zone(&full_plan(&snapshot([general()], [replicas(5, spec)])), "web").len(), 3);
 
-    let wishes = vec![wish(10, only(FAMILY, "m6a")), wish(90, only(FAMILY, "x9")), wish(50, only(FAMILY, "r6a"))];
-    let pods = replicas(1, PodSpec { preferred_node_terms: wishes, ..app("web", 100, 0) });
+    let preferences = vec![
+        preference(10, only(FAMILY, "m6a")),
+        preference(90, only(FAMILY, "x9")),
+        preference(50, only(FAMILY, "r6a")),
+    ];
+    let pods = replicas(1, PodSpec { preferred_node_terms: preferences, ..app("web", 100, 0) });
     assert_eq!(types(&full_plan(&snapshot([general()], [pods]))), ["r6a.large"]);
 }
 
 #[test]
 fn a_preference_gives_way_to_a_limit() {
     let supply = edited(general(), |pool| pool.limits = [(keys::NODES.into(), 2)].into());
-    let spec = PodSpec { preferred_anti_affinity: vec![wish(1, term(keys::HOSTNAME, "web"))], ..app("web", 100, 0) };
+    let spec =
+        PodSpec { preferred_anti_affinity: vec![preference(1, term(keys::HOSTNAME, "web"))], ..app("web", 100, 0) };
     assert_eq!(by_node(&full_plan(&snapshot([supply], [replicas(6, spec)])), "web").len(), 2);
 }
 
@@ -244,7 +250,7 @@ fn min_values_are_listed_or_knowingly_missed() {
 }
 
 #[test]
-fn a_barred_offering_is_passed_over() {
+fn an_unavailable_offering_is_passed_over() {
     let mut snapshot = snapshot([general()], [replicas(1, app("web", 100, 0))]);
     snapshot
         .unavailable_offerings

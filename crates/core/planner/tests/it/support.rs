@@ -1,4 +1,4 @@
-//! Builders for snapshots, and ways to read a plan.
+//! Builders for snapshots, and helpers that read a plan.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
@@ -9,7 +9,7 @@ use joiner_model::*;
 pub const FAMILY: &str = keys::INSTANCE_FAMILY;
 pub const ZONES: [&str; 3] = ["us-east-1a", "us-east-1b", "us-east-1c"];
 
-/// A few families of the built-in catalogue, in three zones.
+/// A few instance families of the built-in catalogue, in three zones.
 pub static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
     let families = ["c5", "c5n", "c6a", "c6g", "c6i", "g5", "i4i", "inf2", "m5", "m6a", "m6i", "r6a", "t3a"];
     let mut catalog = joiner_catalog::built_in("us-east-1").unwrap();
@@ -25,21 +25,21 @@ pub static TYPES: LazyLock<Arc<Vec<InstanceType>>> = LazyLock::new(|| types_of(&
 
 pub fn types_of(class: &NodeClass) -> Arc<Vec<InstanceType>> {
     let mut types = joiner_catalog::machine_types(&CATALOG, class, &Shaping::new(&Settings::default()));
-    types
-        .iter_mut()
-        .for_each(|machine| machine.offerings.retain(|offering| offering.capacity_type == CapacityType::OnDemand));
+    types.iter_mut().for_each(|instance_type| {
+        instance_type.offerings.retain(|offering| offering.capacity_type == CapacityType::OnDemand)
+    });
     Arc::new(types)
 }
 
-/// Adds spot offerings at `share` of the price, to the types that `has_spot` picks.
+/// Adds spot offerings at `share` of the price to the types that `has_spot` picks.
 pub fn with_spot(mut supply: PoolSupply, share: f64, has_spot: impl Fn(&InstanceType) -> bool) -> PoolSupply {
-    for machine in Arc::make_mut(&mut supply.types).iter_mut().filter(|machine| has_spot(machine)) {
+    for instance_type in Arc::make_mut(&mut supply.types).iter_mut().filter(|instance_type| has_spot(instance_type)) {
         let spot = |offering: &Offering| Offering {
             capacity_type: CapacityType::Spot,
             price: offering.price * share,
             ..offering.clone()
         };
-        machine.offerings.extend(machine.offerings.iter().map(spot).collect::<Vec<_>>());
+        instance_type.offerings.extend(instance_type.offerings.iter().map(spot).collect::<Vec<_>>());
     }
     supply
 }
@@ -71,7 +71,7 @@ pub fn edited(mut supply: PoolSupply, edit: impl FnOnce(&mut NodePool)) -> PoolS
     supply
 }
 
-/// A pod labelled `app=<name>`.
+/// Returns the spec of a pod that is labelled `app=<name>`.
 pub fn app(name: &str, millicores: i64, mebibytes: i64) -> PodSpec {
     let requests = Resources { cpu: millicores, memory: mebibytes << 20, pods: 1, ..Default::default() };
     PodSpec { labels: [("app".into(), name.into())].into(), requests, ..Default::default() }
@@ -115,7 +115,7 @@ pub fn with_settings(mut snapshot: Snapshot, edit: impl FnOnce(&mut Settings)) -
     snapshot
 }
 
-/// Gives each pending pod its own claims, `count` of them, bound to volumes like this one.
+/// Gives each pending pod `count` claims of its own, bound to volumes like this one.
 pub fn with_volumes(mut snapshot: Snapshot, count: usize, volume: &Volume) -> Snapshot {
     let storage = Arc::make_mut(&mut snapshot.storage);
     storage.volumes.insert("volume".into(), volume.clone());
@@ -127,7 +127,7 @@ pub fn with_volumes(mut snapshot: Snapshot, count: usize, volume: &Volume) -> Sn
     snapshot
 }
 
-/// The snapshot once the plan is carried out, with its unplaced pods still pending.
+/// Returns the snapshot after the plan is carried out, with its unplaced pods still pending.
 pub fn carried_out(snapshot: &Snapshot, plan: &Plan, state: NodePhase) -> Snapshot {
     let mut next = snapshot.clone();
     for placement in &plan.placements {
@@ -137,20 +137,16 @@ pub fn carried_out(snapshot: &Snapshot, plan: &Plan, state: NodePhase) -> Snapsh
     }
     for node in &plan.nodes {
         let supply = snapshot.pools.iter().find(|supply| supply.pool.name == node.pool).unwrap();
-        let machine = supply.types.iter().find(|machine| machine.name == node.instance_type).unwrap();
-        let mut labels = machine.labels.clone();
-        labels.extend(supply.pool.template.labels.clone().into_iter().chain(node.chosen_labels.clone()));
-        let own = [(keys::NODE_POOL, node.pool.as_str()), (keys::HOSTNAME, node.name.as_str())];
-        labels.extend(node.offering.labels().chain(own).map(|(key, value)| (key.to_owned(), value.to_owned())));
+        let instance_type = supply.types.iter().find(|instance_type| instance_type.name == node.instance_type).unwrap();
         next.state_nodes.push(Arc::new(StateNode {
             name: node.name.clone(),
             pool: Some(node.pool.clone()),
             state,
-            labels,
+            labels: node.labels(&supply.pool, instance_type),
             taints: supply.pool.template.taints.clone(),
-            capacity: machine.capacity.clone(),
-            allocatable: machine.allocatable.clone(),
-            volume_limits: machine.volume_limits.clone(),
+            capacity: instance_type.capacity.clone(),
+            allocatable: instance_type.allocatable.clone(),
+            volume_limits: instance_type.volume_limits.clone(),
             pods: node.pods.clone(),
             price: Some(node.offering.price),
         }));
@@ -159,7 +155,7 @@ pub fn carried_out(snapshot: &Snapshot, plan: &Plan, state: NodePhase) -> Snapsh
     next
 }
 
-/// The plan, which must be legal.
+/// Makes a plan, and asserts that it is legal.
 #[track_caller]
 pub fn plan(snapshot: &Snapshot) -> Plan {
     let plan = joiner_planner::plan_with_bound(snapshot);
@@ -167,7 +163,7 @@ pub fn plan(snapshot: &Snapshot) -> Plan {
     plan
 }
 
-/// The plan, which must also place every pod.
+/// Makes a plan, and asserts that it is legal and places every pod.
 #[track_caller]
 pub fn full_plan(snapshot: &Snapshot) -> Plan {
     let plan = plan(snapshot);
@@ -175,7 +171,7 @@ pub fn full_plan(snapshot: &Snapshot) -> Plan {
     plan
 }
 
-/// How many pods are left, and the one reason that they share.
+/// Returns how many pods are unplaced, and the one reason that they share.
 #[track_caller]
 pub fn left(plan: &Plan) -> (usize, &str) {
     let [unplaced] = &plan.unplaced[..] else { panic!("expected one reason: {:?}", plan.unplaced) };
@@ -188,7 +184,7 @@ pub fn types(plan: &Plan) -> Vec<&str> {
     types
 }
 
-/// The pods of one app on new nodes, counted by `place`.
+/// Counts the pods of one app on new nodes, by the key that `place` gives each node.
 pub fn count_by<'p, K: Ord>(plan: &'p Plan, app: &str, place: impl Fn(&'p PlannedNode) -> K) -> BTreeMap<K, usize> {
     let mut counts = BTreeMap::new();
     for node in &plan.nodes {

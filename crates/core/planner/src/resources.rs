@@ -1,25 +1,27 @@
-//! Resources as plain vectors, over just the dimensions that the pending pods use.
+//! Resources as plain vectors, with only the dimensions that the pending pods request.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{Resources, keys};
 
-pub type Amounts = Vec<i64>;
+/// One amount for each of the [`ResourceDimensions`].
+pub type ResourceVector = Vec<i64>;
 
 pub const CPU: usize = 0;
 pub const MEMORY: usize = 1;
 pub const PODS: usize = 2;
 
-/// Stands in for the limit of a volume driver that has none.
+/// This stands in for the attachment limit of a CSI driver that has none.
 const ANY_NUMBER_OF_VOLUMES: i64 = 1 << 20;
 
-/// Resources first, then one dimension for the attachments of each volume driver.
-pub struct Dimensions<'a> {
+/// What each position of a vector measures: the resources first, then the volume attachments of
+/// each CSI driver.
+pub struct ResourceDimensions<'a> {
     resources: Vec<&'a str>,
     drivers: Vec<&'a str>,
 }
 
-impl<'a> Dimensions<'a> {
+impl<'a> ResourceDimensions<'a> {
     pub fn new(requests: impl Iterator<Item = &'a Resources>, drivers: BTreeSet<&'a str>) -> Self {
         let standard = [keys::CPU, keys::MEMORY, keys::PODS];
         let others: BTreeSet<_> =
@@ -35,33 +37,34 @@ impl<'a> Dimensions<'a> {
         !self.drivers.is_empty()
     }
 
-    /// The resource that a dimension measures, or else its volume driver.
+    /// Returns `Ok` with the resource that a dimension measures, or `Err` with its CSI driver.
     pub fn name(&self, dimension: usize) -> Result<&'a str, &'a str> {
         self.resources.get(dimension).copied().ok_or_else(|| self.drivers[dimension - self.resources.len()])
     }
 
-    pub fn request(&self, resources: &Resources, volumes: &BTreeMap<&str, u32>) -> Amounts {
+    pub fn request(&self, resources: &Resources, volumes: &BTreeMap<&str, u32>) -> ResourceVector {
         self.amounts(resources, |driver| volumes.get(driver).map_or(0, |count| i64::from(*count)))
     }
 
-    pub fn room(&self, resources: &Resources, volume_limits: &BTreeMap<String, u32>) -> Amounts {
+    pub fn room(&self, resources: &Resources, volume_limits: &BTreeMap<String, u32>) -> ResourceVector {
         self.amounts(resources, |driver| {
             volume_limits.get(driver).map_or(ANY_NUMBER_OF_VOLUMES, |most| i64::from(*most))
         })
     }
 
-    fn amounts(&self, resources: &Resources, volumes: impl Fn(&str) -> i64) -> Amounts {
+    fn amounts(&self, resources: &Resources, volumes: impl Fn(&str) -> i64) -> ResourceVector {
         let volumes = self.drivers.iter().map(|driver| volumes(driver));
         self.resources.iter().map(|name| resources.get(name).max(0)).chain(volumes).collect()
     }
 }
 
-/// Room is never negative, so a resource that is overdrawn stops only those who ask for it.
+/// Returns whether the request fits. Room is never negative, so an overcommitted resource stops
+/// only the pods that request it.
 pub fn fits(request: &[i64], room: &[i64]) -> bool {
     request.iter().zip(room).all(|(wanted, free)| wanted <= free)
 }
 
-/// How many times the request fits.
+/// Returns how many times the request fits.
 pub fn copies(request: &[i64], room: &[i64]) -> u32 {
     let each = request.iter().zip(room).filter(|(wanted, _)| **wanted > 0).map(|(wanted, free)| free / wanted);
     each.min().and_then(|copies| u32::try_from(copies).ok()).unwrap_or(u32::MAX)
@@ -79,25 +82,25 @@ pub fn take(room: &mut [i64], request: &[i64], count: u32) {
     }
 }
 
-/// What some pods ask of the node that they share.
+/// What some pods request of the node that they share.
 #[derive(Debug, Clone)]
-pub struct Load {
-    pub total: Amounts,
-    /// The most CPU and memory that several pods of one lot take together.
+pub struct NodeLoad {
+    pub total: ResourceVector,
+    /// The most CPU and memory that several pods of one shape request together.
     pub peak: [i64; 2],
 }
 
-impl Load {
-    pub fn of<'r>(dimensions: usize, lots: impl IntoIterator<Item = (&'r [i64], u32)>) -> Self {
+impl NodeLoad {
+    pub fn of<'r>(dimensions: usize, shapes: impl IntoIterator<Item = (&'r [i64], u32)>) -> Self {
         let mut load = Self { total: vec![0; dimensions], peak: [0; 2] };
-        load.set(lots);
+        load.set(shapes);
         load
     }
 
-    pub fn set<'r>(&mut self, lots: impl IntoIterator<Item = (&'r [i64], u32)>) {
+    pub fn set<'r>(&mut self, shapes: impl IntoIterator<Item = (&'r [i64], u32)>) {
         self.total.fill(0);
         self.peak = [0; 2];
-        for (request, count) in lots {
+        for (request, count) in shapes {
             add(&mut self.total, request, count);
             if count > 1 {
                 self.peak = [CPU, MEMORY].map(|at| self.peak[at].max(request[at].saturating_mul(i64::from(count))));
@@ -108,20 +111,21 @@ impl Load {
 
 /// What an empty new node has for pods.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub struct Space {
-    pub room: Amounts,
-    /// The most CPU and memory that several pods of one workload may take.
+pub struct NodeSpace {
+    pub room: ResourceVector,
+    /// The most CPU and memory that several pods of one workload may take, by the pool's
+    /// `max_workload_share`.
     pub share: [i64; 2],
 }
 
-impl Space {
+impl NodeSpace {
     pub const UNSHARED: [i64; 2] = [i64::MAX; 2];
 
-    pub fn holds(&self, load: &Load) -> bool {
+    pub fn holds(&self, load: &NodeLoad) -> bool {
         fits(&load.total, &self.room) && fits(&load.peak, &self.share)
     }
 
-    /// A pod on its own is never over the share.
+    /// Returns how many pods of one workload the share allows. One pod is always allowed.
     pub fn pods_within_share(&self, request: &[i64]) -> u32 {
         if self.share == Self::UNSHARED { u32::MAX } else { copies(&request[..2], &self.share).max(1) }
     }

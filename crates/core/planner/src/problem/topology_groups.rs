@@ -1,4 +1,5 @@
-//! The sets of pods that topology rules count, and which of them a pod belongs to.
+//! Topology groups: the sets of pods that spreads, affinities and host ports count, and which of
+//! them a pod belongs to.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -10,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::intern::Interner;
 
-/// Pods by namespace and labels.
+/// Selects pods by namespace and labels, as an affinity term or a spread constraint does.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct PodQuery<'a> {
     selector: &'a Selector,
@@ -47,33 +48,37 @@ impl<'a> PodQuery<'a> {
 
 const NAMESPACE_NAME: &str = "kubernetes.io/metadata.name";
 
+/// A set of pods that some topology rule counts.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
-pub enum Group<'a> {
+pub enum TopologyGroup<'a> {
+    /// The pods that label selectors match.
     Pods {
-        /// A member matches all of them.
+        /// A member matches all of these.
         queries: Vec<PodQuery<'a>>,
-        /// What it is counted over. `None` is the hostname.
-        axis: Option<usize>,
-        /// A spread does not count terminating pods.
+        /// The index of the topology key that members are counted by. `None` stands for the
+        /// hostname.
+        topology_key: Option<usize>,
+        /// The group belongs to a spread, and so does not count terminating pods.
         for_spread: bool,
     },
-    /// Those who use a host port on one address, or on any.
+    /// The pods that use a host port on one address. With no address, it is those that use the port
+    /// on any.
     Port { protocol: &'a str, port: u16, address: Option<IpAddr> },
 }
 
-impl<'a> Group<'a> {
+impl<'a> TopologyGroup<'a> {
     pub fn of_port(port: &'a HostPort, address: Option<IpAddr>) -> Self {
         Self::Port { protocol: &port.protocol, port: port.port, address }
     }
 
-    pub fn axis(&self) -> Option<usize> {
+    pub fn topology_key(&self) -> Option<usize> {
         match self {
-            Self::Pods { axis, .. } => *axis,
+            Self::Pods { topology_key, .. } => *topology_key,
             Self::Port { .. } => None,
         }
     }
 
-    /// How a message names its members.
+    /// Describes the members for a message.
     pub fn selector(&self) -> String {
         match self {
             Self::Pods { queries, .. } => queries.iter().map(|query| query.selector).unique().join(" and "),
@@ -86,25 +91,29 @@ impl<'a> Group<'a> {
     }
 }
 
-/// Finds a pod's groups without trying each selector.
-pub struct GroupIndex<'g, 'a> {
-    groups: &'g Interner<Group<'a>>,
+/// Finds the topology groups of a pod without trying every selector.
+pub struct TopologyGroupIndex<'g, 'a> {
+    groups: &'g Interner<TopologyGroup<'a>>,
     namespaces: &'a BTreeMap<String, Labels>,
-    /// Groups under one label that all of their members have.
+    /// Each group is filed under one label that all of its members must have.
     by_label: FxHashMap<(&'a str, &'a str), Vec<usize>>,
+    /// The groups whose selectors require no particular label value.
     others: Vec<usize>,
 }
 
-impl<'g, 'a> GroupIndex<'g, 'a> {
-    pub fn new(groups: &'g Interner<Group<'a>>, namespaces: &'a BTreeMap<String, Labels>) -> Self {
+impl<'g, 'a> TopologyGroupIndex<'g, 'a> {
+    pub fn new(groups: &'g Interner<TopologyGroup<'a>>, namespaces: &'a BTreeMap<String, Labels>) -> Self {
         let mut index = Self { groups, namespaces, by_label: FxHashMap::default(), others: Vec::new() };
         for (number, group) in groups.values().iter().enumerate() {
-            let Group::Pods { queries, .. } = group else { continue };
-            let listing =
+            let TopologyGroup::Pods { queries, .. } = group else { continue };
+            let required_labels =
                 queries.iter().flat_map(|query| &query.selector.0).filter(|rule| rule.operator == Operator::In);
-            // Selectors often share a label such as the release's name, so take the least crowded.
-            let crowd = |key, value| index.by_label.get(&(key, value)).map_or(0, Vec::len);
-            match listing.min_by_key(|rule| rule.values.iter().map(|value| crowd(&rule.key, value)).sum::<usize>()) {
+            // Selectors often share a label, such as a Helm release's name, so the group is filed
+            // under the label with the fewest groups so far.
+            let filed = |key, value| index.by_label.get(&(key, value)).map_or(0, Vec::len);
+            match required_labels
+                .min_by_key(|rule| rule.values.iter().map(|value| filed(&rule.key, value)).sum::<usize>())
+            {
                 Some(rule) => {
                     rule.values
                         .iter()
@@ -116,18 +125,20 @@ impl<'g, 'a> GroupIndex<'g, 'a> {
         index
     }
 
-    /// In ascending order.
+    /// Returns the groups that a pod belongs to, in ascending order.
     pub fn groups_of(&self, namespace: &str, spec: &'a PodSpec) -> Vec<usize> {
         if self.groups.values().is_empty() {
             return Vec::new();
         }
         let listed = spec.labels.iter().filter_map(|(key, value)| self.by_label.get(&(key, value))).flatten();
         let by_labels = listed.chain(&self.others).copied().filter(|group| {
-            matches!(&self.groups[*group], Group::Pods { queries, .. }
+            matches!(&self.groups[*group], TopologyGroup::Pods { queries, .. }
                 if queries.iter().all(|query| query.matches(namespace, &spec.labels, self.namespaces)))
         });
-        let ports =
-            spec.host_ports.iter().flat_map(|port| [Group::of_port(port, None), Group::of_port(port, port.address)]);
+        let ports = spec
+            .host_ports
+            .iter()
+            .flat_map(|port| [TopologyGroup::of_port(port, None), TopologyGroup::of_port(port, port.address)]);
         let mut found: Vec<_> = by_labels.chain(ports.filter_map(|port| self.groups.find(&port))).collect();
         found.sort_unstable();
         found.dedup();

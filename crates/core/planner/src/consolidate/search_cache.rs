@@ -1,4 +1,5 @@
-//! What earlier passes have tried in vain.
+//! Remembers between consolidation passes which sets of nodes have failed, so that they are not
+//! simulated again until something changes for them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::hash::{Hash, Hasher};
@@ -8,27 +9,31 @@ use rustc_hash::FxHasher;
 
 use super::shortlist::Shortlist;
 
-/// With more hosts than this gaining room, every set is worth another try.
+/// If more nodes than this have gained room, every set is worth another try.
 const MAX_GROWN: usize = 64;
 
-/// Start afresh when pools, prices or DaemonSets change. Changes of hosts and their pods are noticed here.
+/// What earlier passes have learned.
+///
+/// The caller must start a new one when pools, prices or DaemonSets change. Changes to nodes and
+/// their pods are noticed here.
 #[derive(Debug, Clone, Default)]
 pub struct Memory {
-    state_nodes: BTreeMap<String, Seen>,
-    /// Each sorted by name.
+    state_nodes: BTreeMap<String, NodeDigest>,
+    /// The sets of node names that could not be removed. Each set is sorted.
     failed: BTreeSet<Vec<String>>,
-    /// Where in its list of sets an unfinished pass stopped.
+    /// The position in its list of sets at which an unfinished pass stopped.
     pub(super) resume: usize,
     pub(super) shortlist: Shortlist,
 }
 
+/// A node as the last pass saw it: a hash of its pods, and its free resources.
 #[derive(Debug, Clone)]
-struct Seen {
+struct NodeDigest {
     pods: u64,
     free: Resources,
 }
 
-impl Seen {
+impl NodeDigest {
     fn of(state_node: &StateNode) -> Self {
         let mut hasher = FxHasher::default();
         let mut free =
@@ -42,29 +47,35 @@ impl Seen {
 }
 
 impl Memory {
-    /// Has every set tried again.
+    /// Makes the next pass try every set again.
     pub fn forget_failures(&mut self) {
         self.failed.clear();
     }
 
-    /// Forgets the sets that may fare better now: a host's pods have changed, or one of them fits new room.
+    /// Forgets the failed sets that may succeed now, because a node's pods have changed or one of
+    /// them fits room that has opened elsewhere.
     pub(super) fn refresh(&mut self, snapshot: &Snapshot) {
-        let now: BTreeMap<_, _> =
-            snapshot.state_nodes.iter().map(|state_node| (state_node.name.clone(), Seen::of(state_node))).collect();
-        let has_grown = |(name, seen): &(&String, &Seen)| {
+        let now: BTreeMap<_, _> = snapshot
+            .state_nodes
+            .iter()
+            .map(|state_node| (state_node.name.clone(), NodeDigest::of(state_node)))
+            .collect();
+        let has_grown = |(name, seen): &(&String, &NodeDigest)| {
             seen.free.pods > 0 && self.state_nodes.get(*name).is_none_or(|before| !seen.free.fits_in(&before.free))
         };
         let grown: Vec<_> = now.iter().filter(has_grown).collect();
-        let is_unstirred = |state_node: &&std::sync::Arc<StateNode>| {
+        let is_unchanged = |state_node: &&std::sync::Arc<StateNode>| {
             let fits_new_room = |requests: &Resources| {
                 grown.iter().any(|(name, seen)| **name != state_node.name && requests.fits_in(&seen.free))
             };
             self.state_nodes.get(&state_node.name).is_some_and(|before| before.pods == now[&state_node.name].pods)
                 && !state_node.pods.iter().any(|pod| pod.is_movable() && fits_new_room(&pod.spec.requests))
         };
-        let state_nodes = snapshot.state_nodes.iter().filter(|_| grown.len() <= MAX_GROWN);
-        let unstirred: BTreeSet<_> = state_nodes.filter(is_unstirred).map(|state_node| &state_node.name).collect();
-        self.failed.retain(|set| set.iter().all(|name| unstirred.contains(name)));
+        let mut unchanged = BTreeSet::new();
+        if grown.len() <= MAX_GROWN {
+            unchanged.extend(snapshot.state_nodes.iter().filter(is_unchanged).map(|state_node| &state_node.name));
+        }
+        self.failed.retain(|set| set.iter().all(|name| unchanged.contains(name)));
         self.state_nodes = now;
         self.shortlist.refresh(snapshot);
     }
@@ -73,7 +84,7 @@ impl Memory {
         self.failed.contains(&sorted(set.iter().map(|state_node| state_node.name.clone()).collect()))
     }
 
-    /// Keeps later passes from proposing these hosts together, until something changes for them.
+    /// Keeps later passes from proposing these nodes together, until something changes for them.
     pub fn note_failure(&mut self, state_nodes: Vec<String>) {
         self.failed.insert(sorted(state_nodes));
     }

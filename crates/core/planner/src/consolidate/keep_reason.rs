@@ -1,0 +1,43 @@
+//! Why a node cannot be consolidated or replaced. Users see these reasons in `Unconsolidatable`
+//! events and in `joiner explain`.
+
+use std::fmt;
+
+/// Why a node is kept. Its text continues the sentence "it stays, as".
+#[derive(Debug, Clone, PartialEq)]
+pub enum Refusal {
+    Unplaced { pod: String, reason: String },
+    NoReplacement(String),
+    NoSaving,
+    SmallSaving { saving: f64, min_saving: f64 },
+    UnknownPrice,
+    SpotGate,
+    FewSpotTypes { found: usize, wanted: u32 },
+    MinValues(String),
+    OnDemandFloor,
+    TooManyNodes,
+}
+
+impl fmt::Display for Refusal {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Unplaced { pod, reason } => write!(f, "pod {pod} would have no node: {reason}"),
+            Self::NoReplacement(reason) => write!(f, "no replacement can be launched: {reason}"),
+            Self::NoSaving => write!(f, "no cheaper nodes hold its pods"),
+            Self::SmallSaving { saving, min_saving } => {
+                write!(
+                    f,
+                    "moving its pods would save ${saving:.4} an hour, and their evictions call for ${min_saving:.4}"
+                )
+            }
+            Self::UnknownPrice => write!(f, "the catalogue has no price for it"),
+            Self::SpotGate => write!(f, "replacing spot with spot needs the feature gate SpotToSpotConsolidation"),
+            Self::FewSpotTypes { found, wanted } => {
+                write!(f, "only {found} cheaper spot types hold its pods, and its pool asks for {wanted}")
+            }
+            Self::MinValues(key) => write!(f, "the cheaper types fall short of the pool's minValues for {key}"),
+            Self::OnDemandFloor => write!(f, "its pool would fall below its floor of on-demand nodes"),
+            Self::TooManyNodes => write!(f, "its pods would need more new nodes than one move may buy"),
+        }
+    }
+}

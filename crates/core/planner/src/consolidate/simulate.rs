@@ -1,0 +1,279 @@
+//! Simulates the removal of a set of nodes: whether their pods can be scheduled elsewhere, and
+//! whether that pays.
+//!
+//! This is the counterpart of Karpenter's `SimulateScheduling`. `savings` prices a removal, and
+//! `safeguards` has the rules that can forbid one that pays.
+
+use std::cell::{Cell, OnceCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use joiner_model::{
+    Burst, InstanceType, NodePhase, NodePool, Plan, PlannedNode, Pod, PoolSupply, Snapshot, StateNode, keys,
+};
+use rustc_hash::FxHashMap;
+
+use super::savings::cost_per_weight;
+use super::{Method, Move, Refusal, Wear, needs_room, without};
+
+/// A difference below this many USD an hour is a rounding error.
+pub(super) const NEGLIGIBLE: f64 = 1e-6;
+/// The work of starting a plan. The unit of work is reading one pod of an existing node.
+const WORK_OF_PLAN: u64 = 10_000;
+/// The work of placing one pending pod.
+const WORK_OF_POD: u64 = 20;
+
+/// The nodes that keep a set from being removed, where some can be singled out.
+pub(super) type BlockingNodes = BTreeMap<String, Refusal>;
+
+/// What the simulator looks up about one pool.
+pub(super) struct PoolFacts<'a> {
+    pub pool: &'a NodePool,
+    offered: &'a [InstanceType],
+    /// This is built when it is first needed, because most passes buy nothing.
+    by_name: OnceCell<FxHashMap<&'a str, &'a InstanceType>>,
+    pub bursts: FxHashMap<&'a str, Burst>,
+    /// For the `Balanced` policy, the pool's hourly cost divided by the eviction weights of its
+    /// pods.
+    pub cost_per_weight: f64,
+}
+
+impl<'a> PoolFacts<'a> {
+    fn new(snapshot: &Snapshot, supply: &'a PoolSupply) -> Self {
+        let bursts = supply
+            .types
+            .iter()
+            .filter_map(|instance_type| instance_type.burst.map(|burst| (&*instance_type.name, burst)));
+        Self {
+            pool: &supply.pool,
+            offered: &supply.types,
+            by_name: OnceCell::new(),
+            bursts: bursts.collect(),
+            cost_per_weight: cost_per_weight(snapshot, &supply.pool),
+        }
+    }
+
+    pub fn instance_type(&self, name: &str) -> Option<&'a InstanceType> {
+        let by_name = self
+            .by_name
+            .get_or_init(|| self.offered.iter().map(|instance_type| (&*instance_type.name, instance_type)).collect());
+        by_name.get(name).copied()
+    }
+}
+
+/// Simulates removals of nodes from one snapshot.
+pub struct Judge<'a> {
+    pub(super) snapshot: &'a Snapshot,
+    method: Method,
+    pub(super) churn_penalties: &'a Wear,
+    state_nodes: FxHashMap<&'a str, &'a StateNode>,
+    pub(super) pools: FxHashMap<&'a str, PoolFacts<'a>>,
+    running_pods: u64,
+    /// The work that all simulations so far have taken, by which a pass knows when to stop.
+    pub(super) work: Cell<u64>,
+}
+
+impl<'a> Judge<'a> {
+    pub fn new(snapshot: &'a Snapshot, method: Method, churn_penalties: &'a Wear) -> Self {
+        let facts = snapshot.pools.iter().map(|supply| (supply.pool.name.as_str(), PoolFacts::new(snapshot, supply)));
+        Self {
+            snapshot,
+            method,
+            churn_penalties,
+            state_nodes: snapshot
+                .state_nodes
+                .iter()
+                .map(|state_node| (state_node.name.as_str(), &**state_node))
+                .collect(),
+            pools: facts.collect(),
+            running_pods: snapshot.state_nodes.iter().map(|state_node| state_node.pods.len() as u64 + 1).sum(),
+            work: Cell::new(0),
+        }
+    }
+
+    /// Simulates removing exactly these nodes, and succeeds if that saves enough.
+    pub fn consolidate(&self, names: &[String]) -> Result<Move, Refusal> {
+        let set = self.state_nodes_named(names);
+        let plan = self.plan(&set, &BTreeSet::new());
+        self.evaluate(&set, plan)
+    }
+
+    /// Simulates removing the nodes that an earlier removal left for later. Its first step is
+    /// already paid for, so any saving will do.
+    pub fn complete(&self, names: &[String]) -> Result<Move, Refusal> {
+        let mut found = self.evacuate(names)?;
+        if found.saving < NEGLIGIBLE {
+            return Err(Refusal::NoSaving);
+        }
+        self.keep_cheaper_alternatives(&mut found)?;
+        Ok(found)
+    }
+
+    /// Simulates removing exactly these nodes, whatever it costs.
+    pub fn evacuate(&self, names: &[String]) -> Result<Move, Refusal> {
+        let set = self.state_nodes_named(names);
+        let plan = self.plan(&set, &BTreeSet::new());
+        first_unplaced(&plan).map_or_else(|| Ok(self.finish(&set, plan)), Err)
+    }
+
+    pub(super) fn replace(&self, set: &[&StateNode], avoided: &BTreeSet<&str>) -> Result<Move, BlockingNodes> {
+        let plan = self.plan(set, avoided);
+        if plan.unplaced.is_empty() { Ok(self.finish(set, plan)) } else { Err(self.with_unplaced_pods(set, &plan)) }
+    }
+
+    pub(super) fn state_node(&self, name: &str) -> Option<&'a StateNode> {
+        self.state_nodes.get(name).copied()
+    }
+
+    fn state_nodes_named(&self, names: &[String]) -> Vec<&'a StateNode> {
+        names.iter().filter_map(|name| self.state_node(name)).collect()
+    }
+
+    pub(super) fn facts(&self, state_node: &StateNode) -> Option<&PoolFacts<'a>> {
+        self.pools.get(state_node.pool.as_deref()?)
+    }
+
+    /// Returns the pods of a node for which a removal must find room.
+    pub(super) fn pods<'h>(&self, state_node: &'h StateNode) -> impl Iterator<Item = &'h Arc<Pod>> {
+        state_node.pods.iter().filter(|pod| needs_room(self.snapshot, pod))
+    }
+
+    pub(super) fn plan(&self, set: &[&StateNode], avoided: &BTreeSet<&str>) -> Plan {
+        self.plan_among(&self.snapshot.pools, set, avoided)
+    }
+
+    /// Plans the pods of `set` with new nodes from `pools` only, and keeps them off the `avoided`
+    /// nodes.
+    pub(super) fn plan_among(&self, pools: &[PoolSupply], set: &[&StateNode], avoided: &BTreeSet<&str>) -> Plan {
+        let mut after = Snapshot { pools: pools.to_vec(), ..without(self.snapshot, &names(set)) };
+        if after.pending.is_empty() {
+            return Plan::default();
+        }
+        for state_node in after.state_nodes.iter_mut().filter(|state_node| state_node.state.takes_pods()) {
+            let headroom = self.facts(state_node).map_or(0.0, |facts| facts.pool.settings.headroom);
+            if avoided.contains(state_node.name.as_str()) {
+                Arc::make_mut(state_node).state = NodePhase::Closed;
+            } else if headroom > 0.0 {
+                // The pool keeps this room free on purpose, so moved pods must not fill it.
+                let room = &mut Arc::make_mut(state_node).allocatable;
+                [&mut room.cpu, &mut room.memory]
+                    .into_iter()
+                    .for_each(|amount| *amount -= (*amount as f64 * headroom) as i64);
+            }
+        }
+        self.work.set(self.work.get() + WORK_OF_PLAN + self.running_pods + WORK_OF_POD * after.pending.len() as u64);
+        (self.method.pack)(&after)
+    }
+
+    /// Returns the nodes that have a pod which the plan could not place.
+    pub(super) fn with_unplaced_pods(&self, set: &[&StateNode], plan: &Plan) -> BlockingNodes {
+        let reasons: FxHashMap<_, _> = plan
+            .unplaced
+            .iter()
+            .flat_map(|left| left.pods.iter().map(|pod| (Arc::as_ptr(pod), &left.reason)))
+            .collect();
+        let stranded = |pod: &Arc<Pod>| {
+            Some(Refusal::Unplaced { pod: pod.id(), reason: (*reasons.get(&Arc::as_ptr(pod))?).clone() })
+        };
+        set.iter()
+            .filter_map(|state_node| Some((state_node.name.clone(), state_node.pods.iter().find_map(stranded)?)))
+            .collect()
+    }
+
+    /// Returns the nodes whose pods the plan only moves to a new node of their own that is no
+    /// cheaper.
+    pub(super) fn swapped_like_for_like(&self, set: &[&StateNode], plan: &Plan) -> BlockingNodes {
+        let homes: FxHashMap<_, _> = set
+            .iter()
+            .flat_map(|state_node| self.pods(state_node).map(move |pod| (Arc::as_ptr(pod), *state_node)))
+            .collect();
+        let like_for_like = |node: &PlannedNode| {
+            let home = homes.get(&Arc::as_ptr(node.pods.first()?))?;
+            let same_pods = node.pods.len() == self.pods(home).count()
+                && node
+                    .pods
+                    .iter()
+                    .all(|pod| homes.get(&Arc::as_ptr(pod)).is_some_and(|other| other.name == home.name));
+            (same_pods && node.offering.price + node.extras.net() > self.cost(home) - NEGLIGIBLE)
+                .then(|| (home.name.clone(), Refusal::NoSaving))
+        };
+        plan.nodes.iter().filter_map(like_for_like).collect()
+    }
+
+    /// Returns the nodes whose instance type the plan buys again, in any zone. They might as well
+    /// stay and take that new node's pods.
+    pub(super) fn bought_again(&self, set: &[&StateNode], plan: &Plan) -> Vec<String> {
+        let mut left = set.to_vec();
+        let same_type = |node: &PlannedNode| {
+            let labels = [
+                (keys::NODE_POOL, node.pool.as_str()),
+                (keys::INSTANCE_TYPE, &node.instance_type),
+                (keys::CAPACITY_TYPE, node.offering.capacity_type.as_str()),
+            ];
+            // The set is ranked with the least used first, so the last match is the best to keep.
+            let position = left
+                .iter()
+                .rposition(|state_node| labels.iter().all(|(key, value)| label(state_node, key) == Some(value)))?;
+            Some(left.remove(position).name.clone())
+        };
+        plan.nodes.iter().filter_map(same_type).collect()
+    }
+
+    /// Applies every rule of consolidation to a plan for the pods of `set`.
+    pub(super) fn evaluate(&self, set: &[&StateNode], plan: Plan) -> Result<Move, Refusal> {
+        if let Some(reason) = first_unplaced(&plan) {
+            return Err(reason);
+        }
+        if plan.nodes.len() > self.method.max_new_nodes {
+            return Err(Refusal::TooManyNodes);
+        }
+        if !plan.nodes.is_empty() && set.iter().any(|state_node| state_node.price.is_none()) {
+            return Err(Refusal::UnknownPrice);
+        }
+        let mut found = self.finish(set, plan);
+        // A node without a known price still costs something, so removing it without a replacement
+        // always pays.
+        let unpriced = set.iter().any(|state_node| state_node.price.is_none());
+        if !unpriced && found.saving < NEGLIGIBLE {
+            return Err(Refusal::NoSaving);
+        }
+        if !unpriced && found.saving < found.min_saving {
+            return Err(Refusal::SmallSaving { saving: found.saving, min_saving: found.min_saving });
+        }
+        let mut spare = self.on_demand_surplus();
+        found.plan.nodes.iter().for_each(|node| spare.add(node));
+        if !set.iter().all(|state_node| spare.take(state_node)) {
+            return Err(Refusal::OnDemandFloor);
+        }
+        self.keep_cheaper_alternatives(&mut found)?;
+        self.check_spot(set, &found.plan)?;
+        Ok(found)
+    }
+
+    fn finish(&self, set: &[&StateNode], plan: Plan) -> Move {
+        let min_saving = set.iter().map(|state_node| self.min_saving(state_node)).sum();
+        Move { removed: names(set), saving: self.saving(set, &plan.nodes), min_saving, plan }
+    }
+}
+
+pub(super) fn names(set: &[&StateNode]) -> Vec<String> {
+    set.iter().map(|state_node| state_node.name.clone()).collect()
+}
+
+pub(super) fn label<'h>(state_node: &'h StateNode, key: &str) -> Option<&'h str> {
+    state_node.labels.get(key).map(String::as_str)
+}
+
+/// Returns the nodes of a pool that are not leaving.
+pub(super) fn pool_nodes<'s>(snapshot: &'s Snapshot, pool: &NodePool) -> impl Iterator<Item = &'s Arc<StateNode>> {
+    snapshot
+        .state_nodes
+        .iter()
+        .filter(|state_node| state_node.pool.as_ref() == Some(&pool.name) && state_node.state != NodePhase::Leaving)
+}
+
+fn first_unplaced(plan: &Plan) -> Option<Refusal> {
+    plan.unplaced
+        .iter()
+        .find_map(|left| Some(Refusal::Unplaced { pod: left.pods.first()?.id(), reason: left.reason.clone() }))
+}

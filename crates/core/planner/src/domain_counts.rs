@@ -1,0 +1,120 @@
+//! Enforces topology spread, pod affinity and anti-affinity over zones and other domains wider than
+//! a node.
+//!
+//! It counts the members of each topology group in each domain, and from that tells where the next
+//! pod may go.
+
+use crate::problem::{RuleKind, Topology, TopologyRule};
+
+/// The state of one topology group in one domain.
+#[derive(Debug, Clone, Copy, Default)]
+struct DomainState {
+    members: u32,
+    /// A pod in this domain has a required anti-affinity against the group.
+    forbidden: bool,
+    /// A pod in this domain has a required or preferred anti-affinity against the group.
+    discouraged: bool,
+}
+
+/// How many pods of each topology group are in each domain.
+#[derive(Debug, Clone)]
+pub struct DomainCounts {
+    /// This is indexed by group, then by the value of the group's topology key.
+    domains: Vec<Vec<DomainState>>,
+    /// The total for each group, including the groups that are counted by hostname.
+    members: Vec<u32>,
+}
+
+/// A pod as topology sees it: the groups that count it, and its own rules.
+#[derive(Clone, Copy)]
+pub struct TopologyPod<'r> {
+    pub member_of: &'r [usize],
+    pub rules: &'r [TopologyRule],
+}
+
+impl DomainCounts {
+    pub fn new(topology: &Topology) -> Self {
+        let groups = topology.groups.values();
+        let width = |topology_key: usize| topology.topology_keys[topology_key].column.values.values().len();
+        let domains =
+            groups.iter().map(|group| vec![DomainState::default(); group.topology_key().map_or(0, width)]).collect();
+        Self { domains, members: vec![0; groups.len()] }
+    }
+
+    fn domain(&self, topology: &Topology, group: usize, target: usize) -> Option<DomainState> {
+        Some(self.domains[group][domain_index(topology, group, target)?])
+    }
+
+    /// Counts `count` such pods in the domains of `target`.
+    pub fn add(&mut self, topology: &Topology, pod: TopologyPod, target: usize, count: u32) {
+        for &group in pod.member_of {
+            if let Some(domain) = domain_index(topology, group, target) {
+                self.domains[group][domain].members += count;
+            } else if !topology.is_on_hostname(group) {
+                continue;
+            }
+            self.members[group] += count;
+        }
+        for rule in pod.rules.iter().filter(|rule| rule.kind == RuleKind::AntiAffinity) {
+            if let Some(domain) = domain_index(topology, rule.group, target) {
+                let domain = &mut self.domains[rule.group][domain];
+                domain.forbidden |= rule.required;
+                domain.discouraged = true;
+            }
+        }
+    }
+
+    /// Returns whether the pod may be the first of a group that it has affinity for. As in
+    /// kube-scheduler, a pod that matches its own affinity may go anywhere while no other pod
+    /// matches it.
+    pub fn may_be_first(&self, pod: TopologyPod, rule: &TopologyRule) -> bool {
+        let is_first = |rule: &TopologyRule| self.members[rule.group] == 0 && pod.member_of.contains(&rule.group);
+        let mut required = pod.rules.iter().filter(|other| other.required && other.kind == RuleKind::Affinity);
+        is_first(rule) && (!rule.required || required.all(is_first))
+    }
+
+    /// Returns the first rule that keeps one more such pod out of the domains of `target`. It is
+    /// one of the pod's own, or another pod's anti-affinity.
+    pub fn violated_rule(
+        &self,
+        topology: &Topology,
+        pod: TopologyPod,
+        target: usize,
+        last_resort: bool,
+    ) -> Option<TopologyRule> {
+        let own = pod.rules.iter().find(|rule| !self.holds(topology, pod, rule, target)).copied();
+        own.or_else(|| {
+            let group = *pod.member_of.iter().find(|group| {
+                let domain = self.domain(topology, **group, target);
+                domain.is_some_and(|domain| domain.forbidden || (domain.discouraged && !last_resort))
+            })?;
+            Some(TopologyRule { group, kind: RuleKind::AntiAffinity, required: true })
+        })
+    }
+
+    fn holds(&self, topology: &Topology, pod: TopologyPod, rule: &TopologyRule, target: usize) -> bool {
+        let Some(topology_key) = topology.groups[rule.group].topology_key() else { return true };
+        let Some(here) = self.domain(topology, rule.group, target) else { return rule.kind == RuleKind::AntiAffinity };
+        match rule.kind {
+            RuleKind::AntiAffinity => here.members == 0,
+            RuleKind::Affinity => here.members > 0 || self.may_be_first(pod, rule),
+            RuleKind::Spread { max_skew, min_domains } => {
+                let domains = &topology.topology_keys[topology_key].domains;
+                let counts = domains.iter().map(|domain| self.domains[rule.group][*domain].members);
+                let least = if domains.len() >= min_domains as usize { counts.min().unwrap_or(0) } else { 0 };
+                here.members + u32::from(pod.member_of.contains(&rule.group)) - least <= max_skew
+            }
+        }
+    }
+
+    /// Returns how many pods the spreads that count this pod already have in the domains of
+    /// `target`.
+    pub fn crowding(&self, topology: &Topology, pod: TopologyPod, target: usize) -> u32 {
+        let spreads = pod.member_of.iter().filter(|group| topology.groups[**group].is_for_spread());
+        spreads.filter_map(|group| self.domain(topology, *group, target)).map(|domain| domain.members).sum()
+    }
+}
+
+fn domain_index(topology: &Topology, group: usize, target: usize) -> Option<usize> {
+    topology.topology_keys[topology.groups[group].topology_key()?].domain(target)
+}

@@ -1,0 +1,157 @@
+//! The order in which capacity is bought: capacity reservations, then commitments, then the pools
+//! by descending weight.
+//!
+//! Each stage runs the packer on the pods that are still waiting, with only that stage's offers.
+
+use std::cmp::Reverse;
+
+use itertools::Itertools;
+use joiner_model::CapacityType;
+
+use super::commitments::CommitmentBalances;
+use super::draft::DraftPlan;
+use super::min_values::InstanceTypeOptions;
+use crate::limits::{LimitUsage, RemainingLimits};
+use crate::pack::{self, OfferSet, PackResult, PodGroup, PricedOffer};
+use crate::problem::Offer;
+
+/// Limits count in whole numbers, so a commitment's dollars are scaled by this.
+const MICROS: f64 = 1e6;
+
+/// Buys new nodes for the waiting pods.
+pub fn buy(draft: &mut DraftPlan) {
+    let problem = draft.problem;
+    let offers = &problem.targets.offers;
+    let weights =
+        problem.snapshot.pools.iter().map(|supply| supply.pool.weight).sorted_by_key(|weight| Reverse(*weight));
+    let weights = weights.dedup().collect_vec();
+    for &weight in &weights {
+        stage(draft, &|offer| offer.pool.weight == weight && offer.is_reserved(), None);
+    }
+    let has_spot = offers.iter().any(|offer| offer.offering.capacity_type == CapacityType::Spot);
+    let mut balances = CommitmentBalances::new(problem.snapshot);
+    for (index, &weight) in (0..balances.0.len()).cartesian_product(&weights) {
+        let balance = &balances.0[index];
+        let before = draft.nodes.len();
+        // Without spot offers, a Savings Plan for any family pays for whatever is bought, so it
+        // needs no stage of its own.
+        if balance.left > 0.0 && (has_spot || !balance.covers_any_type()) {
+            let usage = |offer: &Offer| (balance.usage(offer.offering.price) * MICROS).round() as i64;
+            let commitment = CommitmentLimit { left: (balance.left * MICROS).round() as i64, usage: &usage };
+            stage(draft, &|offer| offer.pool.weight == weight && balance.covers(offer), Some(commitment));
+        }
+        for node in &mut draft.nodes[before..] {
+            node.prepaid = true;
+            balances.pay(&offers[node.target].instance_type.name, offers[node.target].offering);
+        }
+    }
+    for &weight in &weights {
+        stage(draft, &|offer| offer.pool.weight == weight && !offer.is_reserved(), None);
+    }
+}
+
+/// What is left of a commitment, which acts as one more limit for the length of a stage.
+#[derive(Clone, Copy)]
+struct CommitmentLimit<'u> {
+    left: i64,
+    usage: &'u dyn Fn(&Offer) -> i64,
+}
+
+/// Packs the waiting pods onto the offers that `includes` accepts.
+fn stage(draft: &mut DraftPlan, includes: &dyn Fn(&Offer) -> bool, commitment: Option<CommitmentLimit>) {
+    let problem = draft.problem;
+    let offers = problem.targets.offers.iter().positions(includes).collect_vec();
+    if offers.is_empty() {
+        return;
+    }
+    let shapes = draft.waiting.iter().positions(|waiting| *waiting > 0).collect_vec();
+    draft.top_up(&shapes);
+    let pod_group = |shape: usize| {
+        let found = draft.shapes[shape];
+        let count = draft.waiting[shape];
+        PodGroup {
+            shape,
+            request: draft.request(shape),
+            mask: found.mask,
+            hostname_rules: &problem.hostname_rules[found.hostname_rules],
+            count,
+        }
+    };
+    let pod_groups = shapes.into_iter().map(pod_group).filter(|pod_group| pod_group.count > 0).collect_vec();
+    let mut remaining_limits = draft.remaining_limits.clone();
+    let extra = commitment.map(|commitment| (remaining_limits.add_limit(commitment.left), commitment.usage));
+    let limit_usage = |offer: usize, load: &_, mask: usize| -> Option<LimitUsage> {
+        let mut limit_usage =
+            InstanceTypeOptions::meeting_min_values(problem, offer, load, &problem.masks[mask]).ok()?.limit_usage;
+        limit_usage.extend(extra.map(|(limit, usage)| (limit, usage(&problem.targets.offers[offer]))));
+        Some(limit_usage)
+    };
+    let priced_offers = priced_offers(draft, &offers);
+    let supply = |offers| OfferSet { offers, masks: problem.masks.values(), limit_usage: &limit_usage };
+    let mut packing = pack::pack(&pod_groups, &supply(&priced_offers), remaining_limits.clone());
+    // When a limit leaves pods over, a second packing tries to fit more of them under it. A
+    // commitment that is used up needs no such try, because later stages take the rest.
+    if packing.ran_out && commitment.is_none() {
+        let priced_by_limits = priced_by_limits(draft, &priced_offers, &remaining_limits);
+        packing = better(packing, pack::pack(&pod_groups, &supply(&priced_by_limits), remaining_limits), draft);
+    }
+    for node in packing.nodes {
+        let load = draft.load(&node.contents);
+        let allowed = draft.common_targets(&node.contents);
+        // Pods that each leave enough types for `minValues` may not do so together. They stay
+        // waiting, and first fit takes them.
+        let options = InstanceTypeOptions::meeting_min_values(problem, node.offer, &load, &allowed);
+        if let Some(options) = options.ok().filter(|options| draft.remaining_limits.affords(&options.limit_usage)) {
+            draft.remaining_limits.spend(&options.limit_usage);
+            node.contents.iter().for_each(|(shape, count)| draft.waiting[*shape] -= count);
+            draft.nodes.push(draft.node(options, node.contents));
+        }
+    }
+}
+
+fn priced_offers<'p>(draft: &DraftPlan<'p, '_>, offers: &[usize]) -> Vec<PricedOffer<'p>> {
+    let problem = draft.problem;
+    let priced = |&index: &usize| {
+        let found = &problem.targets.offers[index];
+        PricedOffer {
+            index,
+            pool: found.pool_index,
+            reserved: found.is_reserved(),
+            space: problem.node_shapes.space(index),
+            cost: found.cost,
+            burst: found.instance_type.burst.map(|burst| (burst, problem.node_shapes.overhead(index).cpu)),
+        }
+    };
+    offers.iter().map(priced).collect()
+}
+
+/// Returns the same offers, priced mostly by how much of a limit they use up.
+fn priced_by_limits<'p>(
+    draft: &DraftPlan,
+    priced_offers: &[PricedOffer<'p>],
+    remaining_limits: &RemainingLimits,
+) -> Vec<PricedOffer<'p>> {
+    let problem = draft.problem;
+    let highest_cost = priced_offers.iter().map(|offer| offer.cost).fold(0.0, f64::max);
+    let shares = priced_offers
+        .iter()
+        .map(|offer| remaining_limits.share(&problem.limits.limit_usage(&problem.targets.offers, &[offer.index])));
+    let shares = shares.collect_vec();
+    let largest = shares.iter().copied().filter(|share| *share <= 1.0).fold(f64::MIN_POSITIVE, f64::max);
+    let reprice = |(offer, share): (&PricedOffer<'p>, f64)| PricedOffer {
+        cost: offer.cost + 20.0 * highest_cost * (share / largest).min(2.0),
+        ..*offer
+    };
+    priced_offers.iter().zip(shares).map(reprice).collect()
+}
+
+/// Returns the packing that holds more pods or, with equally many, the cheaper one.
+fn better(first: PackResult, second: PackResult, draft: &DraftPlan) -> PackResult {
+    let pods = |packing: &PackResult| {
+        packing.nodes.iter().flat_map(|node| &node.contents).map(|(_, count)| count).sum::<u32>()
+    };
+    let cost = |packing: &PackResult| {
+        packing.nodes.iter().map(|node| draft.problem.targets.offers[node.offer].cost).sum::<f64>()
+    };
+    if (pods(&second), -cost(&second)) > (pods(&first), -cost(&first)) { second } else { first }
+}
