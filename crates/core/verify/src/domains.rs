@@ -1,23 +1,24 @@
-//! The domains that a spread is measured over.
+//! The eligible domains of a topology spread constraint, including those in which a NodePool could
+//! launch a node.
 
 use std::collections::BTreeSet;
 
 use joiner_model::{Labels, NodePool, Operator, PodSpec, Requirement, Selector, Snapshot, Spread, Toleration};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::place::{Launch, Place, untolerated};
-use crate::purchase::{is_open, unmet_by};
+use crate::new_nodes::{is_open, unmet_by};
+use crate::node_view::{LaunchOption, NodeView, untolerated};
 
-/// Which nodes take part in a spread.
+/// Which nodes take part in a spread, by its `nodeAffinityPolicy` and `nodeTaintsPolicy`.
 #[derive(Clone, PartialEq, Eq, Hash)]
-pub(crate) struct Eligibility<'a> {
-    /// A node must have the keys of all the pod's required spreads.
+pub(crate) struct SpreadEligibility<'a> {
+    /// A node must have the topology keys of all of the pod's required spreads.
     keys: Vec<&'a str>,
     selection: Option<(&'a Selector, &'a [Selector])>,
     tolerations: Option<&'a [Toleration]>,
 }
 
-impl<'a> Eligibility<'a> {
+impl<'a> SpreadEligibility<'a> {
     pub fn new(spec: &'a PodSpec, spread: &Spread) -> Self {
         Self {
             keys: spec.spread.iter().filter(|spread| spread.required).map(|spread| &*spread.topology_key).collect(),
@@ -26,18 +27,19 @@ impl<'a> Eligibility<'a> {
         }
     }
 
-    pub fn admits(&self, place: Place) -> bool {
-        let selected = |(selector, terms)| place.meets_any(std::slice::from_ref(selector)) && place.meets_any(terms);
-        self.keys.iter().all(|key| place.domain(key).is_some())
+    pub fn admits(&self, node: NodeView) -> bool {
+        let selected = |(selector, terms)| node.meets_any(std::slice::from_ref(selector)) && node.meets_any(terms);
+        self.keys.iter().all(|key| node.domain(key).is_some())
             && self.selection.is_none_or(selected)
-            && self.tolerates(place)
+            && self.tolerates(node)
     }
 
-    fn tolerates(&self, place: Place) -> bool {
-        self.tolerations.is_none_or(|tolerations| untolerated(place.taints(), tolerations).is_none())
+    fn tolerates(&self, node: NodeView) -> bool {
+        self.tolerations.is_none_or(|tolerations| untolerated(node.taints(), tolerations).is_none())
     }
 
-    /// The ways to be selected, each a list of requirements that must all hold.
+    /// Returns the alternative ways for a node to be selected. Each is a list of requirements that
+    /// must all hold.
     fn ways(&self) -> Vec<Vec<&'a Requirement>> {
         match self.selection {
             None => vec![Vec::new()],
@@ -47,26 +49,30 @@ impl<'a> Eligibility<'a> {
     }
 }
 
-/// What the pools could launch.
-pub(crate) struct Prospects<'a> {
-    launches: Vec<Launch<'a>>,
-    /// For some label keys, one launch for each pool and combination of their values.
-    samples: FxHashMap<BTreeSet<&'a str>, Vec<Launch<'a>>>,
+/// The nodes that the pools could launch, which make domains that have no node yet.
+pub(crate) struct LaunchableNodes<'a> {
+    launches: Vec<LaunchOption<'a>>,
+    /// For a set of label keys, one launch for each pool and combination of their values.
+    samples: FxHashMap<BTreeSet<&'a str>, Vec<LaunchOption<'a>>>,
 }
 
-impl<'a> Prospects<'a> {
+impl<'a> LaunchableNodes<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
         static UNCHOSEN: Labels = Labels::new();
         let mut launches = Vec::new();
         for supply in snapshot.pools.iter().filter(|supply| supply.pool.replicas.is_none()) {
             let pool = &*supply.pool;
-            for machine in supply.types.iter() {
+            for instance_type in supply.types.iter() {
                 let ruled_out = |requirement: &Requirement| {
-                    machine.labels.get(&requirement.key).is_some_and(|value| !requirement.accepts(Some(value)))
+                    instance_type.labels.get(&requirement.key).is_some_and(|value| !requirement.accepts(Some(value)))
                 };
                 if !pool.template.requirements.iter().any(ruled_out) {
-                    let offered =
-                        machine.offerings.iter().map(|offering| Launch { pool, machine, offering, chosen: &UNCHOSEN });
+                    let offered = instance_type.offerings.iter().map(|offering| LaunchOption {
+                        pool,
+                        instance_type,
+                        offering,
+                        chosen: &UNCHOSEN,
+                    });
                     launches.extend(offered.filter(|launch| unmet_by(*launch, |key| !is_open(pool, key)).is_none()));
                 }
             }
@@ -74,14 +80,15 @@ impl<'a> Prospects<'a> {
         Self { launches, samples: FxHashMap::default() }
     }
 
-    pub fn domains(&mut self, key: &'a str, eligibility: &Eligibility<'a>) -> FxHashSet<&'a str> {
+    pub fn domains(&mut self, key: &'a str, eligibility: &SpreadEligibility<'a>) -> FxHashSet<&'a str> {
         let ways = eligibility.ways();
         let selected_by = ways.iter().flatten().map(|requirement| requirement.key.as_str());
         let keys: BTreeSet<_> = selected_by.chain(eligibility.keys.iter().copied()).collect();
         let samples = self.samples.entry(keys).or_insert_with_key(|keys| {
             let mut seen = FxHashSet::default();
-            let values =
-                |launch: &Launch<'a>| (&launch.pool.name, keys.iter().map(|key| launch.label(key)).collect::<Vec<_>>());
+            let values = |launch: &LaunchOption<'a>| {
+                (&launch.pool.name, keys.iter().map(|key| launch.label(key)).collect::<Vec<_>>())
+            };
             self.launches.iter().filter(|launch| seen.insert(values(launch))).copied().collect()
         });
         let mut domains = FxHashSet::default();
@@ -98,8 +105,9 @@ impl<'a> Prospects<'a> {
     }
 }
 
-/// The values, or the absence, that a new node could have for `key` while it meets `wanted`.
-fn values<'a>(launch: Launch<'a>, key: &str, wanted: &[&'a Requirement]) -> Vec<Option<&'a str>> {
+/// Returns the values that a new node could have for `key` while it meets `wanted`. `None` means
+/// that it could lack the label.
+fn values<'a>(launch: LaunchOption<'a>, key: &str, wanted: &[&'a Requirement]) -> Vec<Option<&'a str>> {
     let mut possible = if is_open(launch.pool, key) {
         open_values(launch.pool, key, wanted)
     } else {

@@ -1,4 +1,4 @@
-//! What can be wrong with a plan.
+//! The ways in which a plan can be illegal, with the message for each.
 
 use std::fmt;
 
@@ -8,7 +8,7 @@ use joiner_model::{ClaimProblem, Pod, Requirement, Taint, quantity};
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub struct Fault {
     pub node: Option<String>,
-    /// `namespace/name`.
+    /// The pod as `namespace/name`.
     pub pod: Option<String>,
     pub rule: Rule,
 }
@@ -41,6 +41,7 @@ impl fmt::Display for Fault {
     }
 }
 
+/// Which rule is broken, and how. The text of each continues the name of a pod or a node.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
 pub enum Rule {
     #[error("is in the plan {0} times")]
@@ -86,16 +87,16 @@ pub enum Rule {
     NodeAffinity(String),
     #[error("does not tolerate {0}")]
     Taint(Taint),
-    #[error("{resource} is over what {machine} has by {}", quantity::format(resource, *excess))]
-    Resource { machine: String, resource: String, excess: i64 },
+    #[error("{resource} is over what {instance_type} has by {}", quantity::format(resource, *excess))]
+    Resource { instance_type: String, resource: String, excess: i64 },
     #[error("host port {0} is taken")]
     HostPort(u16),
     #[error("its claim {0} {1}")]
     Claim(String, ClaimProblem),
     #[error("the volume of its claim {0} cannot be reached from there")]
     VolumeAffinity(String),
-    #[error("{count} volumes of {driver} are more than the {limit} that {machine} can attach")]
-    VolumeLimit { machine: String, driver: String, count: usize, limit: u32 },
+    #[error("{count} volumes of {driver} are more than the {limit} that {instance_type} can attach")]
+    VolumeLimit { instance_type: String, driver: String, count: usize, limit: u32 },
 
     #[error("the node has no label {0} to spread or gather by")]
     NoDomain(String),

@@ -1,4 +1,4 @@
-//! The rules that concern one node alone.
+//! The rules that concern a single node: resources, taints, node affinity, host ports and volumes.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,27 +6,27 @@ use std::sync::Arc;
 use joiner_model::{DaemonSet, HostPort, NodePhase, Pod, PodSpec, Resources, Snapshot, StateNode, Storage, Volume};
 use rustc_hash::FxHashSet;
 
-use crate::place::{Place, untolerated};
+use crate::node_view::{NodeView, untolerated};
 use crate::{Fault, Rule};
 
-/// What a node has left before the pods in question come.
+/// What a node has free before the pods being checked arrive.
 #[derive(Default)]
-pub(crate) struct Room<'a> {
+pub(crate) struct NodeRoom<'a> {
     free: Resources,
     ports: Vec<&'a HostPort>,
     volumes: FxHashSet<Attachment<'a>>,
     volume_limits: Option<&'a BTreeMap<String, u32>>,
 }
 
-/// Driver, namespace and claim.
+/// An attached volume: its CSI driver, and the namespace and name of its claim.
 type Attachment<'a> = (&'a str, &'a str, &'a str);
 
-impl<'a> Room<'a> {
+impl<'a> NodeRoom<'a> {
     pub fn new(allocatable: &Resources, volume_limits: &'a BTreeMap<String, u32>) -> Self {
         Self { free: allocatable.clone(), volume_limits: Some(volume_limits), ..Self::default() }
     }
 
-    /// With only those of the host's pods that `counts` picks.
+    /// Returns the room on an existing node, where only the pods that `counts` accepts take any.
     pub fn of(snapshot: &'a Snapshot, state_node: &'a StateNode, counts: impl Fn(&Pod) -> bool) -> Self {
         let mut room = Self::new(&state_node.allocatable, &state_node.volume_limits);
         state_node.pods.iter().filter(|pod| counts(pod)).for_each(|pod| room.take(&snapshot.storage, pod));
@@ -48,7 +48,7 @@ impl<'a> Room<'a> {
     }
 }
 
-/// The DaemonSets whose pods have yet to reach a booting host.
+/// Returns the DaemonSets whose pods have yet to reach a booting node.
 pub(crate) fn awaited_daemons<'a>(
     snapshot: &'a Snapshot,
     state_node: &'a StateNode,
@@ -64,42 +64,45 @@ pub(crate) fn awaited_daemons<'a>(
     snapshot
         .daemon_sets
         .iter()
-        .filter(move |daemon| booting && Place::of(state_node).runs(&daemon.spec) && !has_arrived(daemon))
+        .filter(move |daemon| booting && NodeView::of(state_node).runs(&daemon.spec) && !has_arrived(daemon))
 }
 
-/// What some pods ask of whichever machine they share.
+/// What some pods need of whichever node they share.
 #[derive(Default)]
-pub(crate) struct Load<'a> {
+pub(crate) struct PodLoad<'a> {
     requests: Resources,
-    /// One pod for each run of like pods.
-    pub kinds: Vec<&'a Pod>,
-    /// Those of [`Self::kinds`] that select nodes.
-    choosy: Vec<&'a Pod>,
+    /// One pod for each run of pods with the same spec.
+    pub samples: Vec<&'a Pod>,
+    /// Those of the samples that have a node selector or node affinity.
+    with_selectors: Vec<&'a Pod>,
     ports: Vec<(&'a Pod, &'a HostPort)>,
     mounts: Vec<(&'a Pod, &'a str, &'a Volume)>,
 }
 
-impl<'a> Load<'a> {
-    /// Adds to `faults` what is wrong with these pods on any machine with the taints of `place`.
+impl<'a> PodLoad<'a> {
+    /// Sums up the pods' needs, and reports what is wrong with them on any instance type with the
+    /// taints of `node`.
     pub fn new(
         storage: &'a Storage,
-        place: Place,
+        node: NodeView,
         pods: impl IntoIterator<Item = &'a Pod>,
         faults: &mut Vec<Fault>,
     ) -> Self {
         let mut load = Self::default();
         for pod in pods {
-            let mut report = |rule| faults.push(Fault::new(place.name, pod, rule));
+            let mut report = |rule| faults.push(Fault::new(node.name, pod, rule));
             load.requests += &pod.spec.requests;
-            if load.kinds.last().is_none_or(|last| !Arc::ptr_eq(&last.spec, &pod.spec)) {
-                load.kinds.push(pod);
-                untolerated(place.taints(), &pod.spec.tolerations)
-                    .into_iter()
-                    .for_each(|taint| report(Rule::Taint(taint.clone())));
+            if load.samples.last().is_none_or(|last| !Arc::ptr_eq(&last.spec, &pod.spec)) {
+                load.samples.push(pod);
+                if let Some(taint) = untolerated(node.taints(), &pod.spec.tolerations) {
+                    report(Rule::Taint(taint.clone()));
+                }
             }
             let clash =
                 pod.spec.host_ports.iter().find(|port| load.ports.iter().any(|(_, used)| used.clashes_with(port)));
-            clash.into_iter().for_each(|port| report(Rule::HostPort(port.port)));
+            if let Some(port) = clash {
+                report(Rule::HostPort(port.port));
+            }
             load.ports.extend(pod.spec.host_ports.iter().map(|port| (pod, port)));
             for claim in &pod.volume_claims {
                 match storage.mount(&pod.namespace, claim) {
@@ -109,35 +112,36 @@ impl<'a> Load<'a> {
             }
         }
         let selects = |pod: &&Pod| !(pod.spec.node_selector.0.is_empty() && pod.spec.node_terms.is_empty());
-        load.choosy = load.kinds.iter().copied().filter(selects).collect();
+        load.with_selectors = load.samples.iter().copied().filter(selects).collect();
         load
     }
 
-    pub fn check(&self, place: Place, room: &Room, faults: &mut Vec<Fault>) {
-        let mut report = |pod, rule| faults.push(Fault::new(place.name, pod, rule));
-        for pod in self.choosy.iter().filter(|pod| !place.is_selected_by(&pod.spec)) {
-            report(pod, Rule::NodeAffinity(place.machine()));
+    pub fn check(&self, node: NodeView, room: &NodeRoom, faults: &mut Vec<Fault>) {
+        let mut report = |pod, rule| faults.push(Fault::new(node.name, pod, rule));
+        for pod in self.with_selectors.iter().filter(|pod| !node.is_selected_by(&pod.spec)) {
+            report(pod, Rule::NodeAffinity(node.instance_type_name()));
         }
         for (pod, port) in self.ports.iter().filter(|(_, port)| room.ports.iter().any(|used| used.clashes_with(port))) {
             report(pod, Rule::HostPort(port.port));
         }
-        for (pod, claim, _) in self.mounts.iter().filter(|(.., volume)| !place.meets_any(&volume.node_terms)) {
+        for (pod, claim, _) in self.mounts.iter().filter(|(.., volume)| !node.meets_any(&volume.node_terms)) {
             report(pod, Rule::VolumeAffinity((*claim).to_owned()));
         }
-        // Like kube-scheduler, this passes over a resource that is overcommitted but not asked for.
+        // Like kube-scheduler, this ignores an overcommitted resource that the pods do not request.
         for (resource, amount) in self.requests.iter() {
             let excess = amount.saturating_sub(room.free.get(resource));
             if excess > 0 {
-                let rule = Rule::Resource { machine: place.machine(), resource: resource.to_owned(), excess };
-                faults.push(Fault::of_node(place.name, rule));
+                let rule =
+                    Rule::Resource { instance_type: node.instance_type_name(), resource: resource.to_owned(), excess };
+                faults.push(Fault::of_node(node.name, rule));
             }
         }
         if !self.mounts.is_empty() {
-            self.check_attachments(place, room, faults);
+            self.check_attachments(node, room, faults);
         }
     }
 
-    fn check_attachments(&self, place: Place, room: &Room, faults: &mut Vec<Fault>) {
+    fn check_attachments(&self, node: NodeView, room: &NodeRoom, faults: &mut Vec<Fault>) {
         let attachments = self
             .mounts
             .iter()
@@ -146,9 +150,13 @@ impl<'a> Load<'a> {
         for (driver, &limit) in room.volume_limits.into_iter().flatten() {
             let [new, old] = [&added, &room.volumes].map(|set| set.iter().filter(|(own, ..)| own == driver).count());
             if new > 0 && new + old > limit as usize {
-                let rule =
-                    Rule::VolumeLimit { machine: place.machine(), driver: driver.clone(), count: new + old, limit };
-                faults.push(Fault::of_node(place.name, rule));
+                let rule = Rule::VolumeLimit {
+                    instance_type: node.instance_type_name(),
+                    driver: driver.clone(),
+                    count: new + old,
+                    limit,
+                };
+                faults.push(Fault::of_node(node.name, rule));
             }
         }
     }

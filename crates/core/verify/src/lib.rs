@@ -1,16 +1,20 @@
-//! Whether a plan is legal. This crate shares types with the planner, and no logic.
+//! Checks that a plan is legal before anything is launched or evicted for it.
 //!
-//! kube-scheduler is the judge of whether a pod fits a node, and only required rules are checked. A rule that the
-//! hosts broke before the plan is not the plan's fault. The time taken grows with the pods, the nodes and their
-//! alternatives, and the pods that each distinct selector matches.
+//! This crate shares types with the planner but no logic, on purpose, so that a mistake in one is
+//! caught by the other. A pod fits a node if kube-scheduler's filters would accept it, and only
+//! required rules are checked. A rule that the running pods already broke is not held against the
+//! plan.
+//!
+//! The time taken grows with the pods, with the nodes and their alternative types, and with the
+//! pods that each distinct selector matches.
 
 mod binder;
-mod census;
 mod domains;
 mod fault;
 mod fit;
-mod place;
-mod purchase;
+mod new_nodes;
+mod node_view;
+mod pod_index;
 mod topology;
 
 use std::collections::BTreeMap;
@@ -22,40 +26,42 @@ use rustc_hash::{FxHashMap, FxHashSet};
 pub use binder::Binder;
 pub use fault::{Fault, Rule};
 
-use census::{Census, Standing};
-use fit::{Load, Room};
-use place::Place;
+use fit::{NodeRoom, PodLoad};
+use node_view::NodeView;
+use pod_index::{PodIndex, Presence};
 
-/// The pods that a plan puts on each host.
-type Arrivals<'a> = BTreeMap<&'a str, Vec<&'a Pod>>;
+/// The pods that a plan puts on each existing node, by the node's name.
+type PodsByNode<'a> = BTreeMap<&'a str, Vec<&'a Pod>>;
 
-/// Every rule that `plan` breaks.
+/// Returns every rule that `plan` breaks.
 pub fn check(snapshot: &Snapshot, plan: &Plan) -> Vec<Fault> {
     let mut faults = Vec::new();
     check_names(snapshot, plan, &mut faults);
-    let mut arrivals = Arrivals::new();
+    let mut placed = PodsByNode::new();
     for placement in &plan.placements {
-        arrivals.entry(&placement.state_node).or_default().extend(placement.pods.iter().map(Arc::as_ref));
+        placed.entry(&placement.state_node).or_default().extend(placement.pods.iter().map(Arc::as_ref));
     }
-    check_state_nodes(snapshot, &arrivals, &mut faults);
-    let bought = purchase::check(snapshot, &plan.nodes, &mut faults);
-    let repels = |state_node: &Arc<StateNode>| state_node.pods.iter().any(|pod| !pod.spec.anti_affinity.is_empty());
-    let entangled = snapshot.pending.iter().any(|pod| topology::keys_of(&pod.spec).next().is_some())
+    check_state_nodes(snapshot, &placed, &mut faults);
+    let bought = new_nodes::check(snapshot, &plan.nodes, &mut faults);
+    let has_anti_affinity =
+        |state_node: &Arc<StateNode>| state_node.pods.iter().any(|pod| !pod.spec.anti_affinity.is_empty());
+    let has_topology_rules = snapshot.pending.iter().any(|pod| topology::keys_of(&pod.spec).next().is_some())
         || snapshot.daemon_sets.iter().any(|daemon| !daemon.spec.anti_affinity.is_empty())
-        || snapshot.state_nodes.iter().any(repels);
-    if entangled {
-        topology::check(snapshot, &final_state(snapshot, &arrivals, &bought), &mut faults);
+        || snapshot.state_nodes.iter().any(has_anti_affinity);
+    if has_topology_rules {
+        topology::check(snapshot, &final_state(snapshot, &placed, &bought), &mut faults);
     }
     faults.dedup();
     faults
 }
 
-/// Every rule that forbids binding `pod` to `state_node` now. For several in a row, use a [`Binder`].
+/// Returns every rule that forbids binding `pod` to `state_node` now. To check several bindings in
+/// a row, use a [`Binder`].
 pub fn check_binding(snapshot: &Snapshot, state_node: &str, pod: &Pod) -> Vec<Fault> {
     Binder::new(snapshot).faults(state_node, pod)
 }
 
-/// Each pending pod is there once, and no two nodes share a name.
+/// Checks that each pending pod is in the plan exactly once, and that no two nodes share a name.
 fn check_names<'a>(snapshot: &'a Snapshot, plan: &'a Plan, faults: &mut Vec<Fault>) {
     let key = |pod: &'a Pod| (&pod.namespace, &pod.name);
     let mut times: FxHashMap<_, usize> = snapshot.pending.iter().map(|pod| (key(pod), 0)).collect();
@@ -77,61 +83,66 @@ fn check_names<'a>(snapshot: &'a Snapshot, plan: &'a Plan, faults: &mut Vec<Faul
     faults.extend(repeated.map(|node| Fault::of_node(&node.name, Rule::NameTaken)));
 }
 
-fn check_state_nodes(snapshot: &Snapshot, arrivals: &Arrivals, faults: &mut Vec<Fault>) {
+fn check_state_nodes(snapshot: &Snapshot, placed: &PodsByNode, faults: &mut Vec<Fault>) {
     let state_nodes: FxHashMap<_, _> =
         snapshot.state_nodes.iter().map(|state_node| (state_node.name.as_str(), state_node)).collect();
-    for (name, pods) in arrivals {
+    for (name, pods) in placed {
         match state_nodes.get(name) {
             None => faults.push(Fault::of_node(name, Rule::UnknownStateNode)),
             Some(state_node) if !state_node.state.takes_pods() => {
                 faults.push(Fault::of_node(name, Rule::StateNodeClosed))
             }
             Some(state_node) => {
-                let load = Load::new(&snapshot.storage, Place::of(state_node), pods.iter().copied(), faults);
-                load.check(Place::of(state_node), &Room::of(snapshot, state_node, |_| true), faults);
+                let load = PodLoad::new(&snapshot.storage, NodeView::of(state_node), pods.iter().copied(), faults);
+                load.check(NodeView::of(state_node), &NodeRoom::of(snapshot, state_node, |_| true), faults);
             }
         }
     }
 }
 
-/// A pod that runs already can only break a rule by repelling a new one, or where a new one's rules look: spreads in
-/// their own namespace, affinities in any.
-fn residents_that_matter<'a>(
+/// Returns a filter for the running pods that topology rules need to see.
+///
+/// A running pod matters only if it has anti-affinity, or if a planned pod's rule can count it. A
+/// spread counts pods in its own namespace, and an affinity or anti-affinity in any.
+fn running_pods_that_matter<'a>(
     placed: impl Iterator<Item = &'a Pod>,
-    bought: &[(Place<'a>, &'a PlannedNode)],
+    bought: &[(NodeView<'a>, &'a PlannedNode)],
 ) -> impl Fn(&Pod) -> bool {
     let mut everywhere = false;
     let mut namespaces = FxHashSet::default();
     for pod in placed.chain(bought.iter().flat_map(|(_, node)| node.pods.iter().map(Arc::as_ref))) {
         everywhere |= !pod.spec.affinity.is_empty() || !pod.spec.anti_affinity.is_empty();
-        namespaces.extend((!pod.spec.spread.is_empty()).then_some(pod.namespace.as_str()));
+        if !pod.spec.spread.is_empty() {
+            namespaces.insert(pod.namespace.as_str());
+        }
     }
     move |pod| everywhere || !pod.spec.anti_affinity.is_empty() || namespaces.contains(pod.namespace.as_str())
 }
 
+/// Indexes the pods as they will be once the plan is carried out.
 fn final_state<'a>(
     snapshot: &'a Snapshot,
-    arrivals: &Arrivals<'a>,
-    bought: &[(Place<'a>, &'a PlannedNode)],
-) -> Census<'a> {
-    let mut census = Census::new(&snapshot.namespaces);
-    let matters = residents_that_matter(arrivals.values().flatten().copied(), bought);
+    placed: &PodsByNode<'a>,
+    bought: &[(NodeView<'a>, &'a PlannedNode)],
+) -> PodIndex<'a> {
+    let mut index = PodIndex::new(&snapshot.namespaces);
+    let matters = running_pods_that_matter(placed.values().flatten().copied(), bought);
     for state_node in snapshot.state_nodes.iter().filter(|state_node| state_node.state != NodePhase::Leaving) {
-        let place = census.add_place(Place::of(state_node));
-        let residents = state_node.pods.iter().filter(|pod| matters(pod));
-        residents.for_each(|pod| census.add_pod(place, pod, Standing::of_resident(pod)));
-        fit::awaited_daemons(snapshot, state_node, |_| true).for_each(|daemon| census.add_daemon(place, daemon));
-        arrivals
+        let position = index.add_node(NodeView::of(state_node));
+        let running = state_node.pods.iter().filter(|pod| matters(pod));
+        running.for_each(|pod| index.add_pod(position, pod, Presence::of_running(pod)));
+        fit::awaited_daemons(snapshot, state_node, |_| true).for_each(|daemon| index.add_daemon(position, daemon));
+        placed
             .get(state_node.name.as_str())
             .into_iter()
             .flatten()
-            .for_each(|pod| census.add_pod(place, pod, Standing::New));
+            .for_each(|pod| index.add_pod(position, pod, Presence::Planned));
     }
     for (new, node) in bought {
-        let place = census.add_place(*new);
+        let position = index.add_node(*new);
         let daemons = snapshot.daemon_sets.iter().filter(|daemon| new.runs(&daemon.spec));
-        daemons.for_each(|daemon| census.add_daemon(place, daemon));
-        node.pods.iter().for_each(|pod| census.add_pod(place, pod, Standing::New));
+        daemons.for_each(|daemon| index.add_daemon(position, daemon));
+        node.pods.iter().for_each(|pod| index.add_pod(position, pod, Presence::Planned));
     }
-    census
+    index
 }

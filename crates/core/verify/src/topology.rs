@@ -1,4 +1,6 @@
-//! The rules between nodes, judged on the state that a plan leaves.
+//! The rules between pods on different nodes, checked on the state that a plan leaves behind.
+//!
+//! Anti-affinity is checked here, and pod affinity and topology spread in the submodules.
 
 mod affinity;
 mod spread;
@@ -8,81 +10,92 @@ use std::hash::Hash;
 use joiner_model::{AffinityTerm, PodSpec, Snapshot};
 use rustc_hash::FxHashMap;
 
-use crate::census::{Census, Seat, Standing};
+use crate::pod_index::{PodIndex, PodsOnNode, Presence};
 use crate::{Fault, Rule};
 
-/// The topology keys of a pod's required rules.
+/// Returns the topology keys of all of a pod's required rules.
 pub(crate) fn keys_of(spec: &PodSpec) -> impl Iterator<Item = &str> {
     needed_keys(spec).chain(spec.anti_affinity.iter().map(|term| term.topology_key.as_str()))
 }
 
-/// Those that its node must have. Anti-affinity is met where its key is missing.
+/// Returns the topology keys that a pod's node must have as labels. Anti-affinity needs none,
+/// because it is met where its key is missing.
 pub(crate) fn needed_keys(spec: &PodSpec) -> impl Iterator<Item = &str> {
     let spreads = spec.spread.iter().filter(|spread| spread.required).map(|spread| spread.topology_key.as_str());
     spreads.chain(spec.affinity.iter().map(|term| term.topology_key.as_str()))
 }
 
-pub(crate) fn check<'a>(snapshot: &'a Snapshot, census: &Census<'a>, faults: &mut Vec<Fault>) {
-    for cohort in census.cohorts.iter().filter(|cohort| cohort.has_new) {
-        for key in needed_keys(cohort.spec) {
-            let astray =
-                cohort.seats.iter().filter(|seat| seat.standing == Standing::New && census.domain(seat, key).is_none());
-            faults.extend(astray.map(|seat| fault(census, seat, Rule::NoDomain(key.to_owned()))));
+pub(crate) fn check<'a>(snapshot: &'a Snapshot, index: &PodIndex<'a>, faults: &mut Vec<Fault>) {
+    for replica_group in index.replica_groups.iter().filter(|replica_group| replica_group.has_planned) {
+        for key in needed_keys(replica_group.spec) {
+            let unlabelled = replica_group
+                .entries
+                .iter()
+                .filter(|entry| entry.presence == Presence::Planned && index.domain(entry, key).is_none());
+            faults.extend(unlabelled.map(|entry| fault(index, entry, Rule::NoDomain(key.to_owned()))));
         }
     }
-    let terms = census.repelling.iter().flat_map(|&id| {
-        let cohort = &census.cohorts[id];
-        cohort.spec.anti_affinity.iter().map(move |term| ((cohort.namespace, term), id))
+    let terms = index.with_anti_affinity.iter().flat_map(|&id| {
+        let replica_group = &index.replica_groups[id];
+        replica_group.spec.anti_affinity.iter().map(move |term| ((replica_group.namespace, term), id))
     });
-    for ((home, term), owners) in grouped(terms) {
-        check_anti_affinity(census, home, term, &owners, faults);
+    for ((own_namespace, term), owners) in grouped(terms) {
+        check_anti_affinity(index, own_namespace, term, &owners, faults);
     }
-    affinity::check(census, faults);
-    spread::check(snapshot, census, faults);
+    affinity::check(index, faults);
+    spread::check(snapshot, index, faults);
 }
 
-fn check_anti_affinity(census: &Census, home: &str, term: &AffinityTerm, owners: &[usize], faults: &mut Vec<Fault>) {
+fn check_anti_affinity(
+    index: &PodIndex,
+    own_namespace: &str,
+    term: &AffinityTerm,
+    owners: &[usize],
+    faults: &mut Vec<Fault>,
+) {
     let terms = std::slice::from_ref(term);
     let key = &term.topology_key;
-    let matching = census.select_by_terms(home, terms);
-    if !owners.iter().chain(&matching).any(|id| census.cohorts[*id].has_new) {
+    let matching = index.select_by_terms(own_namespace, terms);
+    if !owners.iter().chain(&matching).any(|id| index.replica_groups[*id].has_planned) {
         return;
     }
-    // For each domain: how many pods match, and a new one among them.
-    let mut found: FxHashMap<&str, (u32, Option<&Seat>)> = FxHashMap::default();
-    for seat in census.seats(&matching) {
-        if let Some(domain) = census.domain(seat, key) {
-            let (count, newcomer) = found.entry(domain).or_default();
-            *count += seat.count;
-            *newcomer = newcomer.or((seat.standing == Standing::New).then_some(seat));
+    // For each domain, this holds how many pods match and one planned pod among them.
+    let mut found: FxHashMap<&str, (u32, Option<&PodsOnNode>)> = FxHashMap::default();
+    for entry in index.entries(&matching) {
+        if let Some(domain) = index.domain(entry, key) {
+            let (count, planned) = found.entry(domain).or_default();
+            *count += entry.count;
+            *planned = planned.or((entry.presence == Presence::Planned).then_some(entry));
         }
     }
-    for cohort in owners.iter().map(|id| &census.cohorts[*id]) {
-        let itself = u32::from(census.all_select(home, terms, home, cohort.spec));
-        for seat in &cohort.seats {
-            let Some(&(count, newcomer)) = census.domain(seat, key).and_then(|domain| found.get(domain)) else {
+    for replica_group in owners.iter().map(|id| &index.replica_groups[*id]) {
+        let itself = u32::from(index.all_select(own_namespace, terms, own_namespace, replica_group.spec));
+        for entry in &replica_group.entries {
+            let Some(&(count, planned)) = index.domain(entry, key).and_then(|domain| found.get(domain)) else {
                 continue;
             };
-            let culprit = if seat.standing == Standing::New { (count > itself).then_some(seat) } else { newcomer };
-            faults.extend(culprit.map(|seat| fault(census, seat, Rule::AntiAffinity(key.clone()))));
+            let offender =
+                if entry.presence == Presence::Planned { (count > itself).then_some(entry) } else { planned };
+            faults.extend(offender.map(|entry| fault(index, entry, Rule::AntiAffinity(key.clone()))));
         }
     }
 }
 
-fn fault(census: &Census, seat: &Seat, rule: Rule) -> Fault {
-    Fault { node: Some(census.places[seat.place].name.to_owned()), pod: seat.pod.map(|pod| pod.id()), rule }
+fn fault(index: &PodIndex, entry: &PodsOnNode, rule: Rule) -> Fault {
+    Fault { node: Some(index.nodes[entry.position].name.to_owned()), pod: entry.pod.map(|pod| pod.id()), rule }
 }
 
-/// Each distinct rule with the cohorts that carry it, in the order of their first appearance.
+/// Returns each distinct rule with the replica groups that carry it, in the order in which the
+/// rules first appear.
 fn grouped<R: Clone + Eq + Hash>(carried: impl Iterator<Item = (R, usize)>) -> Vec<(R, Vec<usize>)> {
     let mut positions = FxHashMap::default();
     let mut groups: Vec<(R, Vec<usize>)> = Vec::new();
-    for (rule, cohort) in carried {
+    for (rule, replica_group) in carried {
         let position = *positions.entry(rule.clone()).or_insert(groups.len());
         match groups.get_mut(position) {
-            Some((_, cohorts)) if cohorts.last() == Some(&cohort) => {}
-            Some((_, cohorts)) => cohorts.push(cohort),
-            None => groups.push((rule, vec![cohort])),
+            Some((_, replica_groups)) if replica_groups.last() == Some(&replica_group) => {}
+            Some((_, replica_groups)) => replica_groups.push(replica_group),
+            None => groups.push((rule, vec![replica_group])),
         }
     }
     groups

@@ -1,90 +1,107 @@
-//! Required pod affinity: there must be an order of binding in which each pod finds its company.
+//! Checks required pod affinity: there must be an order of binding in which each pod finds a
+//! matching pod in its domain.
 
 use joiner_model::AffinityTerm;
 use rustc_hash::FxHashSet;
 
 use super::{fault, grouped};
-use crate::census::{Census, Seat, Standing};
+use crate::pod_index::{PodIndex, PodsOnNode, Presence};
 use crate::{Fault, Rule};
 
-/// A cohort and a place.
-type Spot = (usize, usize);
+/// The index of a replica group and the position of a node.
+type GroupOnNode = (usize, usize);
 
-/// The new pods that carry one list of terms.
-struct Gathering<'c, 'a> {
-    home: &'a str,
+/// The planned pods that carry one list of affinity terms.
+struct AffinityGroup<'c, 'a> {
+    own_namespace: &'a str,
     terms: &'a [AffinityTerm],
-    /// As in kube-scheduler, a pod is company only if it matches all the terms.
-    company: Vec<usize>,
-    waiting: Vec<(usize, &'c Seat<'a>)>,
+    /// The replica groups that satisfy the affinity. As in kube-scheduler, a pod does so only if it
+    /// matches all the terms.
+    matching: Vec<usize>,
+    waiting: Vec<(usize, &'c PodsOnNode<'a>)>,
 }
 
-pub(super) fn check(census: &Census, faults: &mut Vec<Fault>) {
-    let carriers =
-        census.cohorts.iter().enumerate().filter(|(_, cohort)| cohort.has_new && !cohort.spec.affinity.is_empty());
-    let rules = grouped(carriers.map(|(id, cohort)| ((cohort.namespace, &cohort.spec.affinity[..]), id)));
-    let mut gatherings: Vec<_> =
-        rules.into_iter().map(|((home, terms), owners)| Gathering::new(census, home, terms, &owners)).collect();
+pub(super) fn check(index: &PodIndex, faults: &mut Vec<Fault>) {
+    let carriers = index
+        .replica_groups
+        .iter()
+        .enumerate()
+        .filter(|(_, replica_group)| replica_group.has_planned && !replica_group.spec.affinity.is_empty());
+    let rules =
+        grouped(carriers.map(|(id, replica_group)| ((replica_group.namespace, &replica_group.spec.affinity[..]), id)));
+    let mut groups: Vec<_> = rules
+        .into_iter()
+        .map(|((own_namespace, terms), owners)| AffinityGroup::new(index, own_namespace, terms, &owners))
+        .collect();
     let mut bound = FxHashSet::default();
-    let mut seeded = FxHashSet::default();
+    let mut bound_first = FxHashSet::default();
     loop {
         let before = bound.len();
-        gatherings.retain_mut(|gathering| !gathering.bind(census, &mut bound));
+        groups.retain_mut(|group| !group.bind(index, &mut bound));
         if bound.len() == before {
-            bound.extend(gatherings.iter_mut().filter_map(|gathering| gathering.seed(census, &mut seeded)));
+            bound.extend(groups.iter_mut().filter_map(|group| group.bind_first(index, &mut bound_first)));
         }
         if bound.len() == before {
             break;
         }
     }
-    for Gathering { terms, waiting, .. } in gatherings {
+    for AffinityGroup { terms, waiting, .. } in groups {
         let keys = terms.iter().map(|term| term.topology_key.as_str()).collect::<Vec<_>>().join(" and ");
-        faults.extend(waiting.iter().map(|(_, seat)| fault(census, seat, Rule::Affinity(keys.clone()))));
+        faults.extend(waiting.iter().map(|(_, entry)| fault(index, entry, Rule::Affinity(keys.clone()))));
     }
 }
 
-impl<'c, 'a> Gathering<'c, 'a> {
-    fn new(census: &'c Census<'a>, home: &'a str, terms: &'a [AffinityTerm], owners: &[usize]) -> Self {
-        let waiting = seats(census, owners).filter(|(_, seat)| seat.standing == Standing::New).collect();
-        Self { home, terms, company: census.select_by_terms(home, terms), waiting }
+impl<'c, 'a> AffinityGroup<'c, 'a> {
+    fn new(index: &'c PodIndex<'a>, own_namespace: &'a str, terms: &'a [AffinityTerm], owners: &[usize]) -> Self {
+        let waiting = entries(index, owners).filter(|(_, entry)| entry.presence == Presence::Planned).collect();
+        Self { own_namespace, terms, matching: index.select_by_terms(own_namespace, terms), waiting }
     }
 
-    /// Binds the pods whose company is there. Returns whether none is left.
-    fn bind(&mut self, census: &Census, bound: &mut FxHashSet<Spot>) -> bool {
-        let is_there = |(id, seat): &(usize, &Seat)| {
-            seat.standing != Standing::New
-                || census.cohorts[*id].spec.affinity.is_empty()
-                || bound.contains(&(*id, seat.place))
+    /// Binds the pods that have a matching pod in their domains. Returns whether none is left
+    /// waiting.
+    fn bind(&mut self, index: &PodIndex, bound: &mut FxHashSet<GroupOnNode>) -> bool {
+        let is_there = |(id, entry): &(usize, &PodsOnNode)| {
+            entry.presence != Presence::Planned
+                || index.replica_groups[*id].spec.affinity.is_empty()
+                || bound.contains(&(*id, entry.position))
         };
         let keys = || self.terms.iter().map(|term| term.topology_key.as_str());
-        let present = seats(census, &self.company).filter(is_there);
+        let present = entries(index, &self.matching).filter(is_there);
         let occupied: FxHashSet<_> = present
-            .flat_map(|(_, seat)| keys().filter_map(move |key| Some((key, census.domain(seat, key)?))))
+            .flat_map(|(_, entry)| keys().filter_map(move |key| Some((key, index.domain(entry, key)?))))
             .collect();
-        self.waiting.retain(|(id, seat)| {
-            let welcome =
-                keys().all(|key| census.domain(seat, key).is_some_and(|domain| occupied.contains(&(key, domain))));
-            bound.extend(welcome.then_some((*id, seat.place)));
-            !welcome
+        self.waiting.retain(|(id, entry)| {
+            let is_satisfied =
+                keys().all(|key| index.domain(entry, key).is_some_and(|domain| occupied.contains(&(key, domain))));
+            if is_satisfied {
+                bound.insert((*id, entry.position));
+            }
+            !is_satisfied
         });
         self.waiting.is_empty()
     }
 
-    /// Lets a pod that matches its own terms go first, if no other pod that matches them could have come before it.
-    fn seed(&mut self, census: &Census, seeded: &mut FxHashSet<usize>) -> Option<Spot> {
-        let in_a_domain = |seat| self.terms.iter().any(|term| census.domain(seat, &term.topology_key).is_some());
-        let earlier = |(id, seat): (usize, &'_ Seat)| seeded.contains(&id) || seat.standing != Standing::New;
-        if seats(census, &self.company).any(|(id, seat)| earlier((id, seat)) && in_a_domain(seat)) {
+    /// Lets a pod that matches its own terms go first, if no other pod that matches them could have
+    /// been bound before it.
+    fn bind_first(&mut self, index: &PodIndex, bound_first: &mut FxHashSet<usize>) -> Option<GroupOnNode> {
+        let in_a_domain = |entry| self.terms.iter().any(|term| index.domain(entry, &term.topology_key).is_some());
+        let earlier =
+            |(id, entry): (usize, &'_ PodsOnNode)| bound_first.contains(&id) || entry.presence != Presence::Planned;
+        if entries(index, &self.matching).any(|(id, entry)| earlier((id, entry)) && in_a_domain(entry)) {
             return None;
         }
-        let matches_itself =
-            |(id, _): &(usize, &Seat)| census.all_select(self.home, self.terms, self.home, census.cohorts[*id].spec);
-        let (id, seat) = self.waiting.remove(self.waiting.iter().position(matches_itself)?);
-        seeded.insert(id);
-        Some((id, seat.place))
+        let matches_itself = |(id, _): &(usize, &PodsOnNode)| {
+            index.all_select(self.own_namespace, self.terms, self.own_namespace, index.replica_groups[*id].spec)
+        };
+        let (id, entry) = self.waiting.remove(self.waiting.iter().position(matches_itself)?);
+        bound_first.insert(id);
+        Some((id, entry.position))
     }
 }
 
-fn seats<'c, 'a>(census: &'c Census<'a>, cohorts: &[usize]) -> impl Iterator<Item = (usize, &'c Seat<'a>)> {
-    cohorts.iter().flat_map(|&id| census.cohorts[id].seats.iter().map(move |seat| (id, seat)))
+fn entries<'c, 'a>(
+    index: &'c PodIndex<'a>,
+    replica_groups: &[usize],
+) -> impl Iterator<Item = (usize, &'c PodsOnNode<'a>)> {
+    replica_groups.iter().flat_map(|&id| index.replica_groups[id].entries.iter().map(move |entry| (id, entry)))
 }

@@ -1,78 +1,87 @@
-//! Required topology spread.
+//! Checks required topology spread constraints.
 //!
-//! A domain's new pods can be bound in some order if its count, without the new pods that do not carry the
-//! constraint, ends within the skew of the emptiest domain.
+//! The planned pods of a domain can be bound in some order if the domain's count ends within
+//! `maxSkew` of the emptiest domain. Planned pods that match the selector but do not carry the
+//! constraint are left out of that count, because they can be bound last.
 
 use joiner_model::{Snapshot, Spread, keys};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::{fault, grouped};
-use crate::census::{Census, Seat, Standing};
-use crate::domains::{Eligibility, Prospects};
+use crate::domains::{LaunchableNodes, SpreadEligibility};
+use crate::pod_index::{PodIndex, PodsOnNode, Presence};
 use crate::{Fault, Rule};
 
+/// The pods that a spread's selector matches in one domain.
 #[derive(Default, Clone, Copy)]
-struct Tally {
+struct SpreadCount {
     all: u32,
-    /// Those that are there before the last pod with the constraint is bound, and that pod.
+    /// Those that must be there when the last pod with the constraint is bound, that pod included.
     unavoidable: u32,
 }
 
-pub(super) fn check<'a>(snapshot: &'a Snapshot, census: &Census<'a>, faults: &mut Vec<Fault>) {
-    let carried = census.cohorts.iter().enumerate().filter(|(_, cohort)| cohort.has_new).flat_map(|(id, cohort)| {
-        let required = cohort.spec.spread.iter().filter(|spread| spread.required);
-        required.map(move |spread| ((cohort.namespace, spread, Eligibility::new(cohort.spec, spread)), id))
-    });
-    let mut prospects = None;
+pub(super) fn check<'a>(snapshot: &'a Snapshot, index: &PodIndex<'a>, faults: &mut Vec<Fault>) {
+    let carried =
+        index.replica_groups.iter().enumerate().filter(|(_, replica_group)| replica_group.has_planned).flat_map(
+            |(id, replica_group)| {
+                let required = replica_group.spec.spread.iter().filter(|spread| spread.required);
+                required.map(move |spread| {
+                    ((replica_group.namespace, spread, SpreadEligibility::new(replica_group.spec, spread)), id)
+                })
+            },
+        );
+    let mut launchable = None;
     let mut known_domains: FxHashMap<_, FxHashSet<&str>> = FxHashMap::default();
-    for ((home, spread, eligibility), owners) in grouped(carried) {
+    for ((own_namespace, spread, eligibility), owners) in grouped(carried) {
         let key = spread.topology_key.as_str();
-        let tallies = tally(census, home, spread, &eligibility, &owners);
-        // An empty node can always be added, so no hostname holds fewer than none.
+        let by_domain = count(index, own_namespace, spread, &eligibility, &owners);
+        // An empty node can always be added, so the minimum over hostnames is zero.
         let mut floor = 0;
         if key != keys::HOSTNAME {
             let domains = known_domains.entry((key, eligibility.clone())).or_insert_with(|| {
-                let mut domains = prospects.get_or_insert_with(|| Prospects::new(snapshot)).domains(key, &eligibility);
-                let eligible = census.places.iter().filter(|place| eligibility.admits(**place));
-                domains.extend(eligible.filter_map(|place| place.domain(key)));
+                let mut domains =
+                    launchable.get_or_insert_with(|| LaunchableNodes::new(snapshot)).domains(key, &eligibility);
+                let eligible = index.nodes.iter().filter(|node| eligibility.admits(**node));
+                domains.extend(eligible.filter_map(|node| node.domain(key)));
                 domains
             });
-            if domains.len() >= spread.min_domains as usize && domains.len() == tallies.len() {
-                floor = tallies.values().map(|tally| tally.all).min().unwrap_or(0);
+            if domains.len() >= spread.min_domains as usize && domains.len() == by_domain.len() {
+                floor = by_domain.values().map(|count| count.all).min().unwrap_or(0);
             }
         }
         let mut reported = FxHashSet::default();
-        for seat in census.seats(&owners).filter(|seat| seat.standing == Standing::New) {
-            let Some((domain, tally)) = census.domain(seat, key).and_then(|domain| tallies.get_key_value(domain))
+        for entry in index.entries(&owners).filter(|entry| entry.presence == Presence::Planned) {
+            let Some((domain, count)) = index.domain(entry, key).and_then(|domain| by_domain.get_key_value(domain))
             else {
                 continue;
             };
-            let skew = tally.unavoidable.saturating_sub(floor);
+            let skew = count.unavoidable.saturating_sub(floor);
             if skew > spread.max_skew && reported.insert(domain) {
-                faults.push(fault(census, seat, Rule::Spread { key: key.to_owned(), skew, allowed: spread.max_skew }));
+                faults.push(fault(index, entry, Rule::Spread { key: key.to_owned(), skew, allowed: spread.max_skew }));
             }
         }
     }
 }
 
-/// The matching pods in each domain that has any. `owners` is sorted.
-fn tally<'a>(
-    census: &Census<'a>,
-    home: &str,
+/// Counts the matching pods in each domain that has any. `owners` must be sorted.
+fn count<'a>(
+    index: &PodIndex<'a>,
+    own_namespace: &str,
     spread: &Spread,
-    eligibility: &Eligibility,
+    eligibility: &SpreadEligibility,
     owners: &[usize],
-) -> FxHashMap<&'a str, Tally> {
-    let mut tallies: FxHashMap<_, Tally> = FxHashMap::default();
-    let counts = |seat: &&Seat| seat.standing != Standing::Uncounted && eligibility.admits(census.places[seat.place]);
-    for id in census.select(home, &spread.selector) {
+) -> FxHashMap<&'a str, SpreadCount> {
+    let mut by_domain: FxHashMap<_, SpreadCount> = FxHashMap::default();
+    let counts =
+        |entry: &&PodsOnNode| entry.presence != Presence::Uncounted && eligibility.admits(index.nodes[entry.position]);
+    for id in index.select(own_namespace, &spread.selector) {
         let carries = owners.binary_search(&id).is_ok();
-        for seat in census.cohorts[id].seats.iter().filter(counts) {
-            let Some(domain) = census.domain(seat, &spread.topology_key) else { continue };
-            let tally = tallies.entry(domain).or_default();
-            tally.all += seat.count;
-            tally.unavoidable += if carries || seat.standing == Standing::Settled { seat.count } else { 0 };
+        for entry in index.replica_groups[id].entries.iter().filter(counts) {
+            let Some(domain) = index.domain(entry, &spread.topology_key) else { continue };
+            let count = by_domain.entry(domain).or_default();
+            count.all += entry.count;
+            count.unavoidable += if carries || entry.presence == Presence::Running { entry.count } else { 0 };
         }
     }
-    tallies
+    by_domain
 }

@@ -1,8 +1,11 @@
+//! Bindings that are checked one after another against the nodes that exist.
+
 use joiner_verify::{Binder, check_binding};
 
 use super::*;
 
-/// What comes of binding one pod after another to hosts `a` and `b`, which are in zones of their names.
+/// Binds one pod after another to the nodes `a` and `b`, which are in zones of the same names.
+/// Returns the rule that each binding breaks.
 fn bind(case: &mut Case, steps: &[(&str, &Arc<PodSpec>)]) -> Vec<String> {
     let pods = case.pods(&steps.iter().map(|(_, spec)| *spec).collect::<Vec<_>>(), None);
     let mut binder = Binder::new(&case.snapshot);
@@ -17,7 +20,9 @@ fn bind(case: &mut Case, steps: &[(&str, &Arc<PodSpec>)]) -> Vec<String> {
 
 fn two_state_nodes() -> Case {
     let mut case = Case::new();
-    ["a", "b"].into_iter().for_each(|name| _ = case.state_node(name, name, &[]));
+    for name in ["a", "b"] {
+        case.state_node(name, name, &[]);
+    }
     case
 }
 
@@ -34,7 +39,8 @@ fn a_spread_must_hold_at_each_binding_over_real_nodes_only() {
 
 #[test]
 fn affinity_and_anti_affinity_see_earlier_bindings() {
-    let (web, near) = (plain("web"), spec("near", |spec| spec.affinity.push(term("web", keys::ZONE))));
+    let web = plain("web");
+    let near = spec("near", |spec| spec.affinity.push(term("web", keys::ZONE)));
     assert_eq!(
         bind(&mut two_state_nodes(), &[("a", &near), ("a", &web), ("b", &near), ("a", &near)]),
         ["Affinity", "", "Affinity", ""]
@@ -49,11 +55,11 @@ fn affinity_and_anti_affinity_see_earlier_bindings() {
 }
 
 #[test]
-fn room_is_taken_by_bound_pods_and_not_by_promised_ones() {
+fn room_is_taken_by_bound_pods_and_not_by_nominated_ones() {
     let mut case = Case::new();
     let half = spec("half", |spec| spec.requests.cpu = 4000);
     Arc::make_mut(&mut case.state_node("a", "a", &[&half, &half]).pods[0]).node_name = None;
-    assert_eq!(bind(&mut case, &[("a", &half), ("a", &half), ("b", &half)]), ["", "Resource", "UnknownHost"]);
+    assert_eq!(bind(&mut case, &[("a", &half), ("a", &half), ("b", &half)]), ["", "Resource", "UnknownStateNode"]);
     let huge = case.pods(&[&spec("huge", |spec| spec.requests.cpu = 4500)], None);
     assert_eq!(check_binding(&case.snapshot, "a", &huge[0])[0].to_string(), "a: cpu is over what the node has by 500m");
 }

@@ -1,4 +1,4 @@
-//! Legal plans, and plans broken on purpose, rule by rule.
+//! Tests of the verifier with legal plans, and with plans that break one rule on purpose.
 
 mod binding;
 mod one_node;
@@ -11,7 +11,7 @@ use joiner_verify::{Rule, check};
 
 const ZONES: [&str; 3] = ["a", "b", "c"];
 
-fn machine(name: &str, cores: i64) -> InstanceType {
+fn instance_type(name: &str, cores: i64) -> InstanceType {
     let room = Resources { cpu: cores * 1000, memory: cores << 30, pods: 100, ..Resources::default() };
     let offering = |zone: &str| Offering { zone: zone.into(), price: cores as f64, ..Offering::default() };
     InstanceType {
@@ -37,7 +37,7 @@ fn spread(name: &str, key: &str) -> Spread {
     Spread { topology_key: key.into(), selector: app(name), ..Spread::default() }
 }
 
-/// One core, and the label `app`.
+/// Returns the spec of a pod that requests one core and has the label `app`.
 fn spec(name: &str, edit: impl FnOnce(&mut PodSpec)) -> Arc<PodSpec> {
     let requests = Resources { cpu: 1000, pods: 1, ..Resources::default() };
     let mut spec = PodSpec { labels: [("app".into(), name.into())].into(), requests, ..PodSpec::default() };
@@ -49,7 +49,8 @@ fn plain(name: &str) -> Arc<PodSpec> {
     spec(name, |_| {})
 }
 
-/// A snapshot with the pool `p`, which sells `small` (2 cores) and `large` (8), and a plan for it.
+/// A snapshot with the pool `p`, which offers the types `small` (2 cores) and `large` (8 cores),
+/// and a plan for it.
 struct Case {
     snapshot: Snapshot,
     plan: Plan,
@@ -59,8 +60,11 @@ struct Case {
 impl Case {
     fn new() -> Self {
         let pool = Arc::new(NodePool { name: "p".into(), ..NodePool::default() });
-        let pools =
-            vec![PoolSupply { pool, types: Arc::new(vec![machine("small", 2), machine("large", 8)]), blocked: None }];
+        let pools = vec![PoolSupply {
+            pool,
+            types: Arc::new(vec![instance_type("small", 2), instance_type("large", 8)]),
+            blocked: None,
+        }];
         Self { snapshot: Snapshot { pools, ..Snapshot::default() }, plan: Plan::default(), pods: 0 }
     }
 
@@ -84,7 +88,7 @@ impl Case {
         pods
     }
 
-    /// Plans a `large` node.
+    /// Plans a new `large` node.
     fn buy(&mut self, zone: &str, specs: &[&Arc<PodSpec>]) -> &mut PlannedNode {
         let node = PlannedNode {
             name: format!("p-{}", self.plan.nodes.len()),
@@ -98,9 +102,9 @@ impl Case {
         self.plan.nodes.push_mut(node)
     }
 
-    /// Adds a `large` host.
+    /// Adds an existing `large` node.
     fn state_node(&mut self, name: &str, zone: &str, specs: &[&Arc<PodSpec>]) -> &mut StateNode {
-        let InstanceType { capacity, allocatable, volume_limits, .. } = machine("large", 8);
+        let InstanceType { capacity, allocatable, volume_limits, .. } = instance_type("large", 8);
         let labels = [(keys::ZONE.into(), zone.into())].into();
         let pods = self.pods(specs, Some(name));
         let state_node = StateNode {
@@ -126,7 +130,7 @@ impl Case {
     }
 }
 
-/// The distinct kinds of rule that a case breaks, such as `Spread`, or `""` for none.
+/// Returns the distinct kinds of rule that a case breaks, such as `Spread`, or `""` for none.
 fn broken(build: impl FnOnce(&mut Case)) -> String {
     let mut case = Case::new();
     build(&mut case);

@@ -1,6 +1,8 @@
+//! The rules that concern a single node, and the purchase of new ones.
+
 use super::*;
 
-/// A plan of one `large` node with three plain pods, after `edit`.
+/// Checks a plan of one `large` node with three plain pods, after `edit` has changed it.
 fn edited(edit: impl FnOnce(&mut Case)) -> String {
     broken(|case| {
         case.buy("a", &[&plain("web"); 3]);
@@ -18,11 +20,11 @@ fn each_pod_is_there_once_on_a_node_of_its_own_name() {
     );
     assert_eq!(edited(|case| drop(case.snapshot.pending.pop())), "UnknownPod");
     assert_eq!(edited(|case| _ = case.state_node("p-0", "a", &[])), "NameTaken");
-    assert_eq!(edited(|case| case.put("nowhere", &[&plain("web")])), "UnknownHost");
+    assert_eq!(edited(|case| case.put("nowhere", &[&plain("web")])), "UnknownStateNode");
 }
 
 #[test]
-fn a_node_must_be_on_sale() {
+fn a_node_must_be_offered_by_its_pool() {
     assert_eq!(edited(|case| case.pool().replicas = Some(1)), "PoolClosed");
     assert_eq!(edited(|case| case.snapshot.pools[0].blocked = Some(String::new())), "PoolClosed");
     assert_eq!(edited(|case| case.plan.nodes[0].offering.zone = "d".into()), "NotOffered");
@@ -31,7 +33,7 @@ fn a_node_must_be_on_sale() {
     assert_eq!(
         edited(|case| case.snapshot.unavailable_offerings =
             [UnavailableOffering { zone: Some("a".into()), ..UnavailableOffering::default() }].into()),
-        "Barred"
+        "Unavailable"
     );
     assert_eq!(
         edited(|case| case.pool().template.requirements = vec![Requirement::equals(keys::ZONE, "b")]),
@@ -179,8 +181,8 @@ fn a_state_node_takes_what_its_state_and_room_allow() {
     let states = [
         (NodePhase::Ready, ""),
         (NodePhase::Booting, "Resource"),
-        (NodePhase::Closed, "HostClosed"),
-        (NodePhase::Leaving, "HostClosed"),
+        (NodePhase::Closed, "StateNodeClosed"),
+        (NodePhase::Leaving, "StateNodeClosed"),
     ];
     for (state, expected) in states {
         let faults = broken(|case| {

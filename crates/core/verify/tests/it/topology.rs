@@ -1,6 +1,8 @@
+//! Topology spread, pod affinity and anti-affinity across a whole plan.
+
 use super::*;
 
-/// A node in each zone that has pods, with that many.
+/// Plans a node in each zone whose count is not zero, with that many pods.
 fn in_zones(case: &mut Case, spec: &Arc<PodSpec>, counts: [usize; 3]) {
     for (zone, count) in ZONES.into_iter().zip(counts).filter(|(_, count)| *count > 0) {
         case.buy(zone, &vec![spec; count]);
@@ -116,7 +118,7 @@ fn a_term_reaches_the_namespaces_that_it_names_or_selects() {
 }
 
 #[test]
-fn affinity_needs_an_order_in_which_each_pod_finds_company() {
+fn affinity_needs_an_order_in_which_each_pod_finds_a_match() {
     let near = |own, other| spec(own, |spec| spec.affinity.push(term(other, keys::ZONE)));
     let together = |specs: &[&Arc<PodSpec>]| broken(|case| specs.iter().for_each(|spec| _ = case.buy("a", &[spec])));
     assert_eq!(together(&[&near("c", "b"), &near("b", "a"), &plain("a")]), "");
@@ -134,7 +136,7 @@ fn affinity_needs_an_order_in_which_each_pod_finds_company() {
 }
 
 #[test]
-fn a_daemon_is_company_on_a_new_node() {
+fn a_daemon_set_satisfies_affinity_on_a_new_node() {
     let faults = |edit: fn(&mut PodSpec)| {
         broken(|case| {
             case.daemon(plain("agent"));

@@ -1,4 +1,5 @@
-//! Whether each new node can be bought, and holds its pods whichever of its types EC2 gives.
+//! Checks that each new node can be launched within the limits, and holds its pods whichever of its
+//! instance types EC2 gives.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -8,50 +9,51 @@ use joiner_model::{
 };
 use rustc_hash::FxHashMap;
 
-use crate::fit::{Load, Room};
-use crate::place::{Launch, Place};
+use crate::fit::{NodeRoom, PodLoad};
+use crate::node_view::{LaunchOption, NodeView};
 use crate::{Fault, Rule};
 
 const PRICE_TOLERANCE: f64 = 1e-9;
 
-/// Checks the nodes. Returns those whose pool and type exist, for the rules between nodes.
+/// Checks the new nodes. Returns those whose pool and instance type exist, for the topology rules.
 pub(crate) fn check<'a>(
     snapshot: &'a Snapshot,
     nodes: &'a [PlannedNode],
     faults: &mut Vec<Fault>,
-) -> Vec<(Place<'a>, &'a PlannedNode)> {
-    let mut shops: BTreeMap<&str, Shop> = BTreeMap::new();
+) -> Vec<(NodeView<'a>, &'a PlannedNode)> {
+    let mut checkers: BTreeMap<&str, PoolChecker> = BTreeMap::new();
     let mut slots: BTreeMap<&str, (u32, u32)> = BTreeMap::new();
-    let mut places = Vec::new();
+    let mut views = Vec::new();
     for node in nodes {
         let Some(supply) = snapshot.pools.iter().find(|supply| supply.pool.name == node.pool && can_launch(supply))
         else {
             faults.push(Fault::of_node(&node.name, Rule::PoolClosed(node.pool.clone())));
             continue;
         };
-        let shop = shops.entry(&node.pool).or_insert_with(|| Shop::new(snapshot, supply));
-        let Some(launch) = shop.buy(node, faults) else { continue };
+        let checker = checkers.entry(&node.pool).or_insert_with(|| PoolChecker::new(snapshot, supply));
+        let Some(launch) = checker.check_purchase(node, faults) else { continue };
         if let Some(held) = &launch.offering.reservation {
             slots.entry(&held.id).or_insert((held.free_slots, 0)).1 += 1;
         }
-        places.push((launch.named(&node.name), node));
+        views.push((launch.named(&node.name), node));
     }
     for (id, (free, taken)) in slots.into_iter().filter(|(_, (free, taken))| taken > free) {
         faults.push(Fault::of_plan(Rule::ReservationFull { id: id.to_owned(), free, taken }));
     }
-    for (name, shop) in &shops {
-        check_limits(snapshot, Some(name), &shop.pool.limits, &shop.bought, faults);
+    for (name, checker) in &checkers {
+        check_limits(snapshot, Some(name), &checker.pool.limits, &checker.bought, faults);
     }
-    let bought = shops.values().map(|shop| &shop.bought).sum();
+    let bought = checkers.values().map(|checker| &checker.bought).sum();
     check_limits(snapshot, None, &snapshot.settings.cluster_limits, &bought, faults);
-    places
+    views
 }
 
 fn can_launch(supply: &PoolSupply) -> bool {
     supply.blocked.is_none() && supply.pool.replicas.is_none() && supply.pool.deleted.is_none()
 }
 
-/// A limit that is passed already is a fault only if the plan adds to it.
+/// Checks the limits of a pool or, with `None`, of the cluster. A limit that is already exceeded is
+/// a violation only if the plan adds to it.
 fn check_limits(snapshot: &Snapshot, pool: Option<&str>, limits: &Limits, bought: &Resources, faults: &mut Vec<Fault>) {
     for (resource, &limit) in limits.iter().filter(|(resource, _)| bought.get(resource) > 0) {
         let state_nodes = snapshot
@@ -68,74 +70,79 @@ fn check_limits(snapshot: &Snapshot, pool: Option<&str>, limits: &Limits, bought
     }
 }
 
-/// Zone, capacity type, reservation and chosen labels.
-type Site<'a> = (&'a str, CapacityType, Option<&'a str>, &'a Labels);
+/// Where a node is launched: its zone, capacity type, reservation and chosen labels.
+type LaunchLocation<'a> = (&'a str, CapacityType, Option<&'a str>, &'a Labels);
 
-/// A type at a site, with what its DaemonSets leave of it.
-type Offer<'a> = (Launch<'a>, Room<'a>);
+/// An instance type at one location, with the room that its DaemonSets leave.
+type CheckedType<'a> = (LaunchOption<'a>, NodeRoom<'a>);
 
-/// One pool's part of the plan.
-struct Shop<'a> {
+/// Checks the new nodes of one pool.
+struct PoolChecker<'a> {
     snapshot: &'a Snapshot,
     pool: &'a NodePool,
     types: FxHashMap<&'a str, &'a InstanceType>,
-    /// Those that instance types decide.
+    /// The pool's `minValues` on those keys that instance types decide.
     min_values: Vec<(&'a str, u32)>,
-    /// Each type is judged once for each site. `None` is not offered there.
-    judged: FxHashMap<Site<'a>, FxHashMap<&'a str, Option<Offer<'a>>>>,
-    /// Capacity, with the count of nodes as one more resource.
+    /// The result for each instance type at each location, so that it is checked once. `None` means
+    /// that the type is not offered there.
+    checked: FxHashMap<LaunchLocation<'a>, FxHashMap<&'a str, Option<CheckedType<'a>>>>,
+    /// The capacity of the new nodes, with their number as one more resource.
     bought: Resources,
 }
 
-impl<'a> Shop<'a> {
+impl<'a> PoolChecker<'a> {
     fn new(snapshot: &'a Snapshot, supply: &'a PoolSupply) -> Self {
-        let by_type = |key: &str| supply.types.iter().any(|machine| machine.labels.contains_key(key));
+        let by_type = |key: &str| supply.types.iter().any(|instance_type| instance_type.labels.contains_key(key));
         let requirements = supply.pool.template.requirements.iter();
         let min_values =
             requirements.filter_map(|requirement| Some((requirement.key.as_str(), requirement.min_values?)));
         Self {
             snapshot,
             pool: &supply.pool,
-            types: supply.types.iter().map(|machine| (machine.name.as_str(), machine)).collect(),
+            types: supply.types.iter().map(|instance_type| (instance_type.name.as_str(), instance_type)).collect(),
             min_values: min_values.filter(|(key, _)| by_type(key)).collect(),
-            judged: FxHashMap::default(),
+            checked: FxHashMap::default(),
             bought: Resources::default(),
         }
     }
 
-    fn buy(&mut self, node: &'a PlannedNode, faults: &mut Vec<Fault>) -> Option<Launch<'a>> {
-        let site =
+    fn check_purchase(&mut self, node: &'a PlannedNode, faults: &mut Vec<Fault>) -> Option<LaunchOption<'a>> {
+        let location =
             (&*node.offering.zone, node.offering.capacity_type, reservation_id(&node.offering), &node.chosen_labels);
-        let mut judged = self.judged.remove(&site).unwrap_or_default();
+        let mut checked = self.checked.remove(&location).unwrap_or_default();
         let others = node.alternatives.iter().filter(|name| **name != node.instance_type);
         let names = [&node.instance_type].into_iter().chain(others);
         for name in names.clone() {
-            judged.entry(name).or_insert_with(|| self.judge(node, name, faults));
+            checked.entry(name).or_insert_with(|| self.check_type(node, name, faults));
         }
-        let own = judged[node.instance_type.as_str()].as_ref().map(|(launch, _)| *launch);
+        let own = checked[node.instance_type.as_str()].as_ref().map(|(launch, _)| *launch);
         if let Some(own) = own {
-            let offered: Vec<_> = names.filter_map(|name| judged[name.as_str()].as_ref()).collect();
+            let offered: Vec<_> = names.filter_map(|name| checked[name.as_str()].as_ref()).collect();
             self.check_node(node, own, faults);
             self.check_alternatives(node, own, &offered, faults);
             let mut largest = Resources::from_iter([(keys::NODES, 1)]);
-            offered.iter().for_each(|(launch, _)| largest.raise_to(&launch.machine.capacity));
+            offered.iter().for_each(|(launch, _)| largest.raise_to(&launch.instance_type.capacity));
             self.bought += &largest;
         }
-        self.judged.insert(site, judged);
+        self.checked.insert(location, checked);
         own
     }
 
-    /// Whether the pool may launch this type where `node` is, and what its DaemonSets leave of it.
-    fn judge(&self, node: &'a PlannedNode, name: &str, faults: &mut Vec<Fault>) -> Option<Offer<'a>> {
+    /// Checks that the pool may launch this type where `node` is, and works out the room that its
+    /// DaemonSets leave.
+    fn check_type(&self, node: &'a PlannedNode, name: &str, faults: &mut Vec<Fault>) -> Option<CheckedType<'a>> {
         let mut report = |rule| faults.push(Fault::of_node(&node.name, rule));
-        let found = self.types.get(name).and_then(|machine| {
-            Some((*machine, machine.offerings.iter().find(|offering| is_same_market(offering, &node.offering))?))
+        let found = self.types.get(name).and_then(|instance_type| {
+            Some((
+                *instance_type,
+                instance_type.offerings.iter().find(|offering| is_same_offering(offering, &node.offering))?,
+            ))
         });
-        let Some((machine, offering)) = found else {
+        let Some((instance_type, offering)) = found else {
             report(Rule::NotOffered(name.to_owned()));
             return None;
         };
-        let launch = Launch { pool: self.pool, machine, offering, chosen: &node.chosen_labels };
+        let launch = LaunchOption { pool: self.pool, instance_type, offering, chosen: &node.chosen_labels };
         if self
             .snapshot
             .unavailable_offerings
@@ -147,13 +154,13 @@ impl<'a> Shop<'a> {
         if let Some(requirement) = unmet_by(launch, |_| true) {
             report(Rule::PoolRequirement { instance_type: name.to_owned(), requirement });
         }
-        let mut room = Room::new(&machine.allocatable, &machine.volume_limits);
+        let mut room = NodeRoom::new(&instance_type.allocatable, &instance_type.volume_limits);
         let daemons = self.snapshot.daemon_sets.iter().filter(|daemon| launch.named(&node.name).runs(&daemon.spec));
         daemons.for_each(|daemon| room.reserve(&daemon.spec));
         Some((launch, room))
     }
 
-    fn check_node(&self, node: &PlannedNode, own: Launch, faults: &mut Vec<Fault>) {
+    fn check_node(&self, node: &PlannedNode, own: LaunchOption, faults: &mut Vec<Fault>) {
         let mut report = |rule| faults.push(Fault::of_node(&node.name, rule));
         if node.alternatives.first().is_some_and(|first| *first != node.instance_type) {
             report(Rule::AlternativeOrder);
@@ -171,16 +178,25 @@ impl<'a> Shop<'a> {
         faults.extend(too_low.map(|pod| Fault::new(&node.name, pod, Rule::PriorityCutoff)));
     }
 
-    fn check_alternatives(&self, node: &PlannedNode, own: Launch, offered: &[&Offer], faults: &mut Vec<Fault>) {
-        let load = Load::new(&self.snapshot.storage, own.named(&node.name), node.pods.iter().map(|pod| &**pod), faults);
-        let topology_keys: BTreeSet<_> = (load.kinds.iter().flat_map(|pod| crate::topology::keys_of(&pod.spec)))
+    fn check_alternatives(
+        &self,
+        node: &PlannedNode,
+        own: LaunchOption,
+        offered: &[&CheckedType],
+        faults: &mut Vec<Fault>,
+    ) {
+        let load =
+            PodLoad::new(&self.snapshot.storage, own.named(&node.name), node.pods.iter().map(|pod| &**pod), faults);
+        let topology_keys: BTreeSet<_> = (load.samples.iter().flat_map(|pod| crate::topology::keys_of(&pod.spec)))
             .filter(|key| ![keys::HOSTNAME, keys::ZONE].contains(key))
             .collect();
         for (launch, room) in offered {
             load.check(launch.named(&node.name), room, faults);
             if let Some(key) = topology_keys.iter().find(|key| launch.label(key) != own.label(key)) {
-                let rule =
-                    Rule::AlternativeDomain { instance_type: launch.machine.name.clone(), key: (*key).to_owned() };
+                let rule = Rule::AlternativeDomain {
+                    instance_type: launch.instance_type.name.clone(),
+                    key: (*key).to_owned(),
+                };
                 faults.push(Fault::of_node(&node.name, rule));
             }
         }
@@ -201,19 +217,21 @@ fn reservation_id(offering: &Offering) -> Option<&str> {
     offering.reservation.as_ref().map(|held| held.id.as_str())
 }
 
-fn is_same_market(one: &Offering, other: &Offering) -> bool {
+fn is_same_offering(one: &Offering, other: &Offering) -> bool {
     one.capacity_type == other.capacity_type && one.zone == other.zone && reservation_id(one) == reservation_id(other)
 }
 
-/// Whether a node of the pool gets this label by a choice among the pool's requirements.
+/// Returns whether the pool leaves a label open, so that the plan picks its value from the pool's
+/// requirements.
 pub(crate) fn is_open(pool: &NodePool, key: &str) -> bool {
     !keys::is_set_by_machine(key)
         && !pool.template.labels.contains_key(key)
         && pool.template.requirements.iter().any(|requirement| requirement.key == key)
 }
 
-/// The first demand of its pool that a launch fails. A template label that the machine contradicts is one.
-pub(crate) fn unmet_by(launch: Launch, matters: impl Fn(&str) -> bool) -> Option<Requirement> {
+/// Returns the first requirement of its pool that a launch fails. A template label that the
+/// instance contradicts counts as a failed requirement.
+pub(crate) fn unmet_by(launch: LaunchOption, matters: impl Fn(&str) -> bool) -> Option<Requirement> {
     let template = &launch.pool.template;
     let fails =
         |requirement: &&Requirement| !requirement.accepts(launch.label(&requirement.key)) && matters(&requirement.key);
