@@ -1,4 +1,5 @@
-//! The boot shipper: a few lines that write a script to disk and leave it running in the background.
+//! The boot log shipper: a few lines of user data that write a script to disk and leave it running
+//! in the background. The script sends the node's boot logs to CloudWatch Logs.
 
 use joiner_model::SignedDuration;
 use joiner_model::join::log_group;
@@ -6,11 +7,12 @@ use joiner_model::join::log_group;
 use crate::Error;
 
 const MARK: &str = "# Joiner's boot logs, v1";
-/// What CloudWatch Logs allows of a name, less the rest of the group's.
+/// The longest cluster name that fits a log group's name together with its fixed parts.
 const LONGEST_NAME: usize = 480;
 
+/// Renders the shipper for one cluster.
 pub struct BootLogs {
-    /// It holds nothing that a shell or JSON would need quoted.
+    /// The log group. It holds no character that a shell or JSON would need quoted.
     group: String,
     seconds: i64,
 }
@@ -24,9 +26,10 @@ impl BootLogs {
         Ok(Self { group: log_group(cluster), seconds: limit.as_secs().clamp(0, i32::MAX.into()) })
     }
 
-    /// A script that ends at once and never fails. It starts one shipper for each boot.
+    /// Returns a script that ends at once and never fails. It starts one shipper for each boot.
     pub fn for_linux(&self) -> String {
-        let (Self { group, seconds }, script) = (self, compact(include_str!("boot_logs/linux.sh")));
+        let Self { group, seconds } = self;
+        let script = compact(include_str!("boot_logs/linux.sh"));
         format!(
             r#"#!/bin/bash
 {MARK}
@@ -41,10 +44,11 @@ setsid nice bash "$folder/ship" {group} {seconds} &
         )
     }
 
-    /// One PowerShell statement that never throws. WMI starts the shipper, since a launch agent may wait for every
-    /// process that descends from the user data.
+    /// Returns one PowerShell statement that never throws. WMI starts the shipper, because a launch
+    /// agent may wait for every process that descends from the user data.
     pub fn for_windows(&self) -> String {
-        let (Self { group, seconds }, script) = (self, compact(include_str!("boot_logs/windows.ps1")));
+        let Self { group, seconds } = self;
+        let script = compact(include_str!("boot_logs/windows.ps1"));
         format!(
             r#"try {{ & {{
 {MARK}
@@ -58,11 +62,13 @@ $null = Invoke-CimMethod -ClassName Win32_Process -MethodName Create -OperationT
     }
 }
 
-/// Whether this user data starts the shipper. [`crate::render`] leaves it out where there is no room for it.
+/// Returns whether this user data starts the shipper. [`crate::render`] leaves it out if there is
+/// no room for it.
 pub fn has_boot_logs(user_data: &str) -> bool {
     user_data.contains(MARK)
 }
 
+/// Removes comment lines and indentation, which would use up the room in the user data.
 fn compact(script: &str) -> String {
     let lines = script.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
     lines.flat_map(|line| [line, "\n"]).collect()

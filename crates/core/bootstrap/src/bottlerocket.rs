@@ -1,13 +1,14 @@
-//! Bottlerocket: the user's TOML, with our settings written over it.
+//! User data for Bottlerocket: the user's TOML, with Joiner's settings written over it.
 
 use std::collections::BTreeMap;
 
 use toml_edit::{Array, DocumentMut, Item, Table, TableLike, Value};
 
-use crate::{Error, Job};
+use crate::{Error, UserDataInputs};
 
-/// No setting runs a script beside the kubelet, so its log has to be fetched. The first of these host containers has
-/// the SSM agent, and only the second sees the journal.
+/// The host containers through which the kubelet's log is fetched, because no Bottlerocket setting
+/// runs a shipper beside the kubelet. The first has the SSM agent, and only the second sees the
+/// journal.
 pub const LOG_READERS: [&str; 2] = ["control", "admin"];
 
 const RAID_COMMANDS: [&str; 2] = [
@@ -15,21 +16,21 @@ const RAID_COMMANDS: [&str; 2] = [
     "apiclient ephemeral-storage bind --dirs /var/lib/containerd /var/lib/kubelet /var/log/pods",
 ];
 
-pub fn write(job: &Job) -> Result<String, Error> {
-    let mut document = job.own.parse::<DocumentMut>().map_err(|error| {
-        let before = error.span().and_then(|span| job.own.get(..span.start)).unwrap_or_default();
+pub fn write(inputs: &UserDataInputs) -> Result<String, Error> {
+    let mut document = inputs.custom.parse::<DocumentMut>().map_err(|error| {
+        let before = error.span().and_then(|span| inputs.custom.get(..span.start)).unwrap_or_default();
         Error::Unreadable(format!("is not TOML at line {}: {}", before.split('\n').count(), error.message()))
     })?;
     let settings = table(document.as_table_mut(), "settings")?;
     let kubernetes = table(settings, "kubernetes")?;
-    write_values(job, kubernetes);
-    write_tables(job, kubernetes)?;
-    if job.boot_logs.is_some() {
+    write_values(inputs, kubernetes);
+    write_tables(inputs, kubernetes)?;
+    if inputs.boot_logs.is_some() {
         for name in LOG_READERS {
             table(table(settings, "host-containers")?, name)?.entry("enabled").or_insert(true.into());
         }
     }
-    if job.wants_raid() {
+    if inputs.wants_raid() {
         let command = table(table(settings, "bootstrap-commands")?, "000-mount-instance-storage")?;
         let commands: Array = RAID_COMMANDS.iter().map(|line| line.split(' ').collect::<Array>()).collect();
         command.insert("commands", commands.into());
@@ -39,19 +40,19 @@ pub fn write(job: &Job) -> Result<String, Error> {
     Ok(document.to_string())
 }
 
-fn write_values(job: &Job, kubernetes: &mut dyn TableLike) {
-    let config = &job.registration.config;
+fn write_values(inputs: &UserDataInputs, kubernetes: &mut dyn TableLike) {
+    let config = &inputs.kubelet.config;
     let dns = match config.cluster_dns.as_slice() {
         [] => None,
         [address] => Some(Value::from(address)),
         addresses => Some(addresses.iter().collect()),
     };
-    // Older releases take a percentage only as text.
+    // Older Bottlerocket releases accept a percentage only as a string.
     let percent = |percent: i32| Value::from(percent.to_string());
     let values = [
-        ("api-server", Some(Value::from(&job.cluster.endpoint))),
-        ("cluster-name", Some(Value::from(&job.cluster.name))),
-        ("cluster-certificate", job.cluster.ca_bundle.as_ref().map(Value::from)),
+        ("api-server", Some(Value::from(&inputs.cluster.endpoint))),
+        ("cluster-name", Some(Value::from(&inputs.cluster.name))),
+        ("cluster-certificate", inputs.cluster.ca_bundle.as_ref().map(Value::from)),
         ("cluster-dns-ip", dns),
         ("max-pods", config.max_pods.map(|pods| i64::from(pods).into())),
         ("eviction-max-pod-grace-period", config.eviction_max_pod_grace_period.map(|time| i64::from(time).into())),
@@ -66,13 +67,13 @@ fn write_values(job: &Job, kubernetes: &mut dyn TableLike) {
     }
 }
 
-fn write_tables(job: &Job, kubernetes: &mut dyn TableLike) -> Result<(), Error> {
+fn write_tables(inputs: &UserDataInputs, kubernetes: &mut dyn TableLike) -> Result<(), Error> {
     fn texts<V: ToString>(map: &BTreeMap<String, V>) -> BTreeMap<String, String> {
         map.iter().map(|(key, value)| (key.clone(), value.to_string())).collect()
     }
-    let config = &job.registration.config;
+    let config = &inputs.kubelet.config;
     for (name, entries) in [
-        ("node-labels", job.registration.labels.clone()),
+        ("node-labels", inputs.kubelet.labels.clone()),
         ("kube-reserved", config.kube_reserved.clone().into()),
         ("system-reserved", config.system_reserved.clone().into()),
         ("eviction-hard", texts(&config.eviction_hard)),
@@ -84,9 +85,10 @@ fn write_tables(job: &Job, kubernetes: &mut dyn TableLike) -> Result<(), Error> 
         }
     }
 
-    // A taint that the pool does not list would keep the planned pods off the node.
+    // The user's taints are replaced, because one that the pool does not list would keep the
+    // planned pods off the node.
     let mut by_key = BTreeMap::<&str, Array>::new();
-    for taint in &job.registration.taints {
+    for taint in &inputs.kubelet.taints {
         by_key.entry(&taint.key).or_default().push(format!("{}:{:?}", taint.value, taint.effect));
     }
     let taints = table(kubernetes, "node-taints")?;
@@ -97,7 +99,7 @@ fn write_tables(job: &Job, kubernetes: &mut dyn TableLike) -> Result<(), Error> 
     Ok(())
 }
 
-/// The table under `key`, which is added if need be.
+/// Returns the table under `key`, and adds it if it is missing.
 fn table<'a>(parent: &'a mut dyn TableLike, key: &str) -> Result<&'a mut dyn TableLike, Error> {
     if !parent.contains_key(key) {
         let mut empty = Table::new();

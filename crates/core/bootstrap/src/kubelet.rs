@@ -1,4 +1,4 @@
-//! What the kubelet is told, whatever the image family.
+//! The labels, taints and settings that the kubelet gets, whatever the AMI family.
 
 use std::collections::BTreeMap;
 use std::fmt::Display;
@@ -7,13 +7,14 @@ use joiner_model::{Effect, Kubelet, Labels, NodeClass, Taint, keys};
 
 use crate::{Cluster, Error, Machine};
 
-pub struct Registration {
+/// The kubelet's configuration, and the labels and taints that it registers its Node with.
+pub struct KubeletOptions {
     pub config: Kubelet,
     pub labels: Labels,
     pub taints: Vec<Taint>,
 }
 
-impl Registration {
+impl KubeletOptions {
     pub fn new(class: &NodeClass, cluster: &Cluster, machine: &Machine) -> Self {
         let mut config = class.spec.kubelet.clone();
         config.max_pods = machine.max_pods.and_then(|pods| pods.try_into().ok()).or(config.max_pods);
@@ -22,10 +23,10 @@ impl Registration {
         }
 
         let mut labels = machine.labels.clone();
-        labels.retain(|key, _| !is_reserved(key));
+        labels.retain(|key, _| !is_restricted_label(key));
         labels.insert(keys::DO_NOT_SYNC_TAINTS.into(), "true".into());
 
-        // The API server refuses a Node with two taints of one key and effect.
+        // The API server refuses a Node with two taints of the same key and effect.
         let mut taints: Vec<Taint> = Vec::new();
         for taint in machine.taints.iter().cloned().chain([Taint::new(keys::UNREGISTERED_TAINT, Effect::NoExecute)]) {
             if !taints.iter().any(|kept| kept.is_same_as(&taint)) {
@@ -35,8 +36,9 @@ impl Registration {
         Self { config, labels, taints }
     }
 
-    /// The images split these flags again, in systemd units and service command lines that no quoting of ours
-    /// reaches. So what a kubelet would not take is refused before a machine is bought.
+    /// Refuses what a kubelet would not accept, before an instance is paid for. The AMIs split
+    /// these flags again, in systemd units and service command lines that no quoting here can
+    /// reach.
     pub fn check(&self) -> Result<(), Error> {
         let config = &self.config;
         let labels = self.labels.iter().map(|(key, value)| ("label", key, value.as_str()));
@@ -46,7 +48,7 @@ impl Registration {
         let reserved = config.kube_reserved.0.keys().chain(config.system_reserved.0.keys());
         let mut pairs =
             labels.chain(taints).chain(periods).chain(signals).chain(reserved.map(|key| ("resource", key, "")));
-        match pairs.find(|(_, key, value)| !is_key(key) || !(value.is_empty() || is_word(value, 63))) {
+        match pairs.find(|(_, key, value)| !is_label_key(key) || !(value.is_empty() || is_label_value(value, 63))) {
             Some((what, key, "")) => Err(Error::Refused { what, text: key.clone() }),
             Some((what, key, value)) => Err(Error::Refused { what, text: format!("{key}={value}") }),
             None => Ok(()),
@@ -57,7 +59,8 @@ impl Registration {
         format!("--node-labels={}", pairs(&self.labels, '='))
     }
 
-    /// Everything but the DNS addresses, which the images' scripts take by themselves.
+    /// Returns the kubelet's flags. The DNS addresses are not among them, because the AMIs' scripts
+    /// take those separately.
     pub fn flags(&self) -> String {
         fn number(value: Option<impl Display>) -> String {
             value.map(|value| value.to_string()).unwrap_or_default()
@@ -87,17 +90,18 @@ fn pairs<V: Display>(map: &BTreeMap<String, V>, between: char) -> String {
     map.iter().map(|(key, value)| format!("{key}{between}{value}")).collect::<Vec<_>>().join(",")
 }
 
-fn is_reserved(key: &str) -> bool {
+fn is_restricted_label(key: &str) -> bool {
     let domain = key.split_once('/').map_or("", |(domain, _)| domain);
     let under = |parent| domain.strip_suffix(parent).is_some_and(|rest| rest.is_empty() || rest.ends_with('.'));
     under("kubernetes.io") || under("k8s.io")
 }
 
-fn is_key(key: &str) -> bool {
-    key.split_once('/').map_or(is_word(key, 63), |(domain, name)| is_word(domain, 253) && is_word(name, 63))
+fn is_label_key(key: &str) -> bool {
+    key.split_once('/')
+        .map_or(is_label_value(key, 63), |(domain, name)| is_label_value(domain, 253) && is_label_value(name, 63))
 }
 
-fn is_word(text: &str, longest: usize) -> bool {
+fn is_label_value(text: &str, longest: usize) -> bool {
     let plain = |c: char| c.is_ascii_alphanumeric();
     text.len() <= longest
         && text.starts_with(plain)

@@ -1,4 +1,5 @@
-//! User data for each image family: the user's own, followed by what makes the machine join its cluster.
+//! Renders EC2 user data for each AMI family: the EC2NodeClass's own `spec.userData`, merged with
+//! what makes the instance join its cluster.
 
 mod al2;
 mod al2023;
@@ -14,32 +15,36 @@ use joiner_model::{ImageFamily, InstanceStorePolicy, Labels, NodeClass, Taint};
 
 pub use crate::boot_logs::{BootLogs, has_boot_logs};
 pub use crate::bottlerocket::LOG_READERS;
-use crate::kubelet::Registration;
+use crate::kubelet::KubeletOptions;
 
-/// EC2's limit, before base64.
+/// EC2's limit on the size of user data, before it is encoded in base64.
 pub const MAX_BYTES: usize = 16 * 1024;
 
+/// What a node must know about the cluster that it joins.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Cluster {
     pub name: String,
     pub endpoint: String,
-    /// In base64.
+    /// The cluster's certificate authority, in base64.
     pub ca_bundle: Option<String>,
     pub service_cidr: Option<String>,
-    /// Used unless the node class sets `kubelet.clusterDNS`.
+    /// The address of the cluster's DNS service. It is used unless the node class sets
+    /// `kubelet.clusterDNS`.
     pub dns_ip: Option<String>,
 }
 
+/// What the kubelet of one node registers with.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Machine {
-    /// Those of the Kubernetes domains are left out, since a kubelet may not set them.
+    /// Labels in the `kubernetes.io` and `k8s.io` domains are left out of the user data, because a
+    /// kubelet may not set them.
     pub labels: Labels,
-    /// Startup taints included.
+    /// The node's taints, including its startup taints.
     pub taints: Vec<Taint>,
     pub max_pods: Option<i64>,
 }
 
-/// No message quotes the user's own user data, which may hold secrets.
+/// Why user data cannot be rendered. No message quotes `spec.userData`, which may hold secrets.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("the user data is {0} bytes, and EC2 takes {MAX_BYTES}; shorten spec.userData or let it fetch a script")]
@@ -56,19 +61,21 @@ pub enum Error {
     NoLogGroup(String),
 }
 
-/// The plain text of a machine's user data. It is empty only for the Custom family with no `userData`.
+/// Returns a node's user data as plain text. It is empty only for the Custom family with no
+/// `userData`.
 pub fn render(class: &NodeClass, cluster: &Cluster, machine: &Machine) -> Result<String, Error> {
-    let mut job = Job::new(class, cluster, machine);
+    let mut inputs = UserDataInputs::new(class, cluster, machine);
     if class.family() != ImageFamily::Custom {
-        job.registration.check()?;
+        inputs.kubelet.check()?;
         if cluster.endpoint.is_empty() {
             return Err(Error::Unknown("endpoint"));
         }
     }
-    let mut text = job.write()?;
-    // The shipper must never be what keeps a machine from launching.
-    if text.len() > MAX_BYTES && job.boot_logs.take().is_some() {
-        text = job.write()?;
+    let mut text = inputs.write()?;
+    // The boot log shipper must never keep a node from launching, so it is left out if there is no
+    // room for it.
+    if text.len() > MAX_BYTES && inputs.boot_logs.take().is_some() {
+        text = inputs.write()?;
     }
     if text.len() > MAX_BYTES {
         return Err(Error::TooLarge(text.len()));
@@ -76,24 +83,24 @@ pub fn render(class: &NodeClass, cluster: &Cluster, machine: &Machine) -> Result
     Ok(text)
 }
 
-/// What the writer of each family works from.
-struct Job<'a> {
+/// What the writer of each AMI family works from.
+struct UserDataInputs<'a> {
     class: &'a NodeClass,
     cluster: &'a Cluster,
-    registration: Registration,
-    /// The user's own text, without a byte order mark and with Unix line ends.
-    own: String,
+    kubelet: KubeletOptions,
+    /// The text of `spec.userData`, without a byte order mark and with Unix line ends.
+    custom: String,
     boot_logs: Option<BootLogs>,
 }
 
-impl<'a> Job<'a> {
+impl<'a> UserDataInputs<'a> {
     fn new(class: &'a NodeClass, cluster: &'a Cluster, machine: &Machine) -> Self {
-        let own = class.spec.user_data.as_deref().unwrap_or_default();
-        let own = own.trim_start_matches('\u{feff}').replace("\r\n", "\n");
+        let custom = class.spec.user_data.as_deref().unwrap_or_default();
+        let custom = custom.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let settings = class.settings();
-        let wanted = settings.boot_logs && !has_boot_logs(&own);
-        let boot_logs = BootLogs::new(&cluster.name, settings.boot_logs_for).ok().filter(|_| wanted);
-        Self { class, cluster, registration: Registration::new(class, cluster, machine), own, boot_logs }
+        let wanted = settings.boot_logs && !has_boot_logs(&custom);
+        let boot_logs = if wanted { BootLogs::new(&cluster.name, settings.boot_logs_for).ok() } else { None };
+        Self { class, cluster, kubelet: KubeletOptions::new(class, cluster, machine), custom, boot_logs }
     }
 
     fn write(&self) -> Result<String, Error> {
@@ -106,9 +113,10 @@ impl<'a> Job<'a> {
         }
     }
 
-    /// cloud-init runs a boothook before any script, and before nodeadm starts the kubelet.
-    fn archive(&self, parts: Vec<mime::Part>) -> String {
-        let hook = self.boot_logs.iter().map(|logs| mime::Part::new(mime::BOOTHOOK, &logs.for_linux()));
+    /// Joins parts into a MIME archive. The boot log shipper goes first as a boothook, which
+    /// cloud-init runs before any script and before nodeadm starts the kubelet.
+    fn archive(&self, parts: Vec<mime::MimePart>) -> String {
+        let hook = self.boot_logs.iter().map(|logs| mime::MimePart::new(mime::BOOTHOOK, &logs.for_linux()));
         mime::join(&hook.chain(parts).collect::<Vec<_>>())
     }
 

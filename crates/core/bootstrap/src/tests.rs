@@ -1,4 +1,5 @@
-//! `.ci/checks/user-data` gives the snapshots to cloud-init, bash, PowerShell and a TOML parser.
+//! Snapshots of the user data of each AMI family. `.ci/checks/user-data` feeds them to cloud-init,
+//! bash, PowerShell and a TOML parser.
 
 use insta::assert_snapshot;
 use joiner_model::{Effect, NodeClassSpec, keys};
@@ -13,7 +14,7 @@ const FAMILIES: [(&str, ImageFamily); 4] = [
     ("windows", ImageFamily::Windows2022),
 ];
 
-/// Shared with the script that reads the snapshots back.
+/// Text that breaks careless quoting. The script that reads the snapshots back uses the same file.
 const HOSTILE: &str = include_str!("../tests/hostile.txt");
 
 const ARCHIVE: &str = "\
@@ -44,8 +45,8 @@ END
 --B--
 ";
 
-fn class(family: ImageFamily, own: &str) -> NodeClass {
-    let user_data = Some(own.to_owned()).filter(|own| !own.is_empty());
+fn class(family: ImageFamily, custom: &str) -> NodeClass {
+    let user_data = Some(custom.to_owned()).filter(|custom| !custom.is_empty());
     NodeClass {
         spec: NodeClassSpec { ami_family: Some(family), user_data, ..Default::default() },
         ..Default::default()
@@ -72,8 +73,8 @@ fn machine(value: &str) -> Machine {
     }
 }
 
-fn rendered(family: ImageFamily, own: &str) -> Result<String, Error> {
-    render(&class(family, own), &cluster(), &machine("web"))
+fn rendered(family: ImageFamily, custom: &str) -> Result<String, Error> {
+    render(&class(family, custom), &cluster(), &machine("web"))
 }
 
 #[test]
@@ -91,8 +92,8 @@ fn each_family_with_every_setting_and_the_users_own() {
     let toml = "# Mine\n[settings.kubernetes]\nmax-pods = 5\nkube-api-qps = 30\nnode-labels = { mine = \"1\", team = \"x\" }\n\
         [settings.kubernetes.node-taints]\nmine = [\"1:NoSchedule\"]\n[settings.host-containers.admin]\nenabled = true\n";
     let powershell = "<powershell>\nWrite-Output 'mine'\n</powershell>\n<persist>true</persist>";
-    for ((name, family), own) in FAMILIES.into_iter().zip([ARCHIVE, ARCHIVE, toml, powershell]) {
-        let mut class = class(family, own);
+    for ((name, family), custom) in FAMILIES.into_iter().zip([ARCHIVE, ARCHIVE, toml, powershell]) {
+        let mut class = class(family, custom);
         class.spec.instance_store_policy = Some(InstanceStorePolicy::Raid0);
         class.spec.kubelet = serde_json::from_value(json!({
             "clusterDNS": ["10.0.1.100"], "maxPods": 50, "podsPerCore": 10, "cpuCFSQuota": false,
@@ -102,7 +103,7 @@ fn each_family_with_every_setting_and_the_users_own() {
             "evictionMaxPodGracePeriod": 60, "imageGCHighThresholdPercent": 85, "imageGCLowThresholdPercent": 80,
         }))
         .unwrap();
-        // A valid value that YAML 1.1 would take for a number.
+        // This value is valid, but YAML 1.1 would take it for a number.
         assert_snapshot!(format!("{name}-merged"), render(&class, &cluster(), &machine("1_000")).unwrap());
     }
 }
@@ -111,13 +112,13 @@ fn each_family_with_every_setting_and_the_users_own() {
 fn hostile_text_stays_text_even_past_the_check() {
     let cluster = Cluster { name: HOSTILE.into(), ..cluster() };
     for (name, family) in FAMILIES {
-        let text = Job::new(&class(family, ""), &cluster, &machine(HOSTILE)).write().unwrap();
+        let text = UserDataInputs::new(&class(family, ""), &cluster, &machine(HOSTILE)).write().unwrap();
         assert_snapshot!(format!("{name}-hostile"), text);
     }
 }
 
 #[test]
-fn labels_and_taints_that_a_kubelet_refuses_buy_no_machine() {
+fn labels_and_taints_that_a_kubelet_refuses_launch_no_instance() {
     for (_, family) in FAMILIES {
         for value in ["a,b=c", "a --v=9", "it's", "-a", &"a".repeat(64)] {
             let refused = Error::Refused { what: "label", text: format!("team={value}") };
@@ -132,14 +133,14 @@ fn labels_and_taints_that_a_kubelet_refuses_buy_no_machine() {
 #[test]
 fn a_bare_document_gets_the_type_that_its_reader_needs() {
     let node_config = "# Mine\napiVersion: node.eks.aws/v1alpha1\nkind: NodeConfig\n";
-    for (own, part) in [
+    for (custom, part) in [
         (node_config, format!("application/node.eks.aws\n\n{node_config}")),
         ("#cloud-config\npackages: [jq]", "text/plain\n\n#cloud-config\n".into()),
         ("\n#!/bin/sh\necho a: b", "text/x-shellscript\n\n#!/bin/sh\n".into()),
         ("echo a: b", "text/x-shellscript\n\n#!/bin/bash\necho a: b".into()),
         ("Content-Type: text/cloud-boothook\n\necho hi\n", "text/cloud-boothook\n\necho hi\n".into()),
     ] {
-        let text = rendered(ImageFamily::Al2023, own).unwrap();
+        let text = rendered(ImageFamily::Al2023, custom).unwrap();
         assert!(text.contains(&format!("\n\n--joiner\nContent-Type: {part}")), "{text}");
     }
     let two = rendered(ImageFamily::Al2023, &format!("{node_config}---\n{node_config}")).unwrap();
@@ -148,11 +149,11 @@ fn a_bare_document_gets_the_type_that_its_reader_needs() {
 
 #[test]
 fn text_saved_on_windows_gives_the_same_user_data() {
-    for ((_, family), own) in
+    for ((_, family), custom) in
         FAMILIES.into_iter().zip([ARCHIVE, "#!/bin/sh\nls\n", "[settings]\nmotd = 'a'\n", "ls\nls"])
     {
-        let clean = rendered(family, own).unwrap();
-        assert_eq!(rendered(family, &format!("\u{feff}{}", own.replace('\n', "\r\n"))), Ok(clean));
+        let clean = rendered(family, custom).unwrap();
+        assert_eq!(rendered(family, &format!("\u{feff}{}", custom.replace('\n', "\r\n"))), Ok(clean));
     }
 }
 
@@ -166,21 +167,21 @@ fn an_archive_without_its_last_boundary_loses_no_part() {
 
 #[test]
 fn unreadable_user_data_is_named_but_not_quoted() {
-    for (family, own, cause) in [
+    for (family, custom, cause) in [
         (ImageFamily::Bottlerocket, "[settings]\npassword = hunter2", "is not TOML at line 2"),
         (ImageFamily::Bottlerocket, "settings.kubernetes = 'hunter2'", "sets kubernetes to something"),
         (ImageFamily::Al2023, "apiVersion: node.eks.aws/v1alpha1\nspec: a: hunter2", "not valid YAML at line 2"),
         (ImageFamily::Al2, "Content-Type: multipart/mixed; boundary=A\n\n--B\n\nhunter2\n--B--", "no part follows"),
         (ImageFamily::Windows2022, "echo hunter2 </PowerShell>", "must be plain PowerShell"),
     ] {
-        let message = rendered(family, own).unwrap_err().to_string();
+        let message = rendered(family, custom).unwrap_err().to_string();
         assert!(message.contains(cause) && !message.contains("hunter2"), "{message}");
     }
 }
 
 #[test]
 fn custom_user_data_is_untouched_and_needs_no_cluster() {
-    let render = |own: &str| render(&class(ImageFamily::Custom, own), &Cluster::default(), &Machine::default());
+    let render = |custom: &str| render(&class(ImageFamily::Custom, custom), &Cluster::default(), &Machine::default());
     assert_eq!(render("\u{feff}a\r\n"), Ok("\u{feff}a\r\n".into()));
     assert_eq!(render(&"a".repeat(MAX_BYTES)).map(|text| text.len()), Ok(MAX_BYTES));
     assert_eq!(render(&"a".repeat(MAX_BYTES + 1)), Err(Error::TooLarge(MAX_BYTES + 1)));

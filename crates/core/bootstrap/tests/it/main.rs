@@ -1,4 +1,4 @@
-//! The boot shipper, under the real bash and PowerShell. The logs are synthetic.
+//! Runs the boot log shipper under the real bash and PowerShell, on synthetic logs.
 
 use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
 use joiner_bootstrap::{BootLogs, Cluster, MAX_BYTES, has_boot_logs, render};
@@ -34,7 +34,8 @@ fn with_logs(family: ImageFamily, own: &str) -> String {
     user_data(family, own, &[("boot-logs", "true"), ("boot-logs-for", "3m")])
 }
 
-/// Runs what a launch agent would run first. It has to end while the shipper goes on.
+/// Runs the first part of the user data as a launch agent would. That part must end while the
+/// shipper goes on.
 fn boot(windows: bool, user_data: &str, cloudwatch: &CloudWatch) -> Machine {
     let machine = Machine::new(windows, INSTANCE, &cloudwatch.endpoint());
     let script = if windows {
@@ -158,14 +159,15 @@ fn a_shipper_that_cannot_start_leaves_the_boot_alone() {
     let logs = BootLogs::new("demo", SignedDuration::from_secs(10)).unwrap();
     for (windows, script) in [(false, format!("set -e\n{}", logs.for_linux())), (true, logs.for_windows())] {
         let machine = Machine::new(windows, INSTANCE, "");
-        // Files stand where it needs folders.
+        // The shipper finds files at the paths where it needs folders.
         ["run/joiner-boot-logs", "Windows"].iter().for_each(|path| machine.append(path, ""));
         let output = machine.run(&format!("{script}\necho on"));
         assert_eq!((output.status.code(), &output.stdout[..], &output.stderr[..]), (Some(0), &b"on\n"[..], &b""[..]));
     }
 }
 
-/// PowerShell 5.1 does not run here, so the newer one's parser looks for what came after it.
+/// Windows PowerShell 5.1 does not run on Linux, so the parser of a newer release searches the
+/// script for features that 5.1 lacks.
 #[test]
 fn the_windows_shipper_has_no_newer_syntax_or_commands() {
     let check = r#"
