@@ -17,6 +17,7 @@ pub mod manual;
 mod moto;
 pub mod objects;
 mod process;
+pub mod released;
 mod tools;
 mod usage;
 mod wait;

@@ -19,6 +19,8 @@ mod overload;
 #[cfg(unix)]
 mod parsers;
 mod records;
+#[cfg(unix)]
+mod released;
 mod rig;
 #[cfg(unix)]
 mod running;

@@ -18,6 +18,7 @@ mod infra;
 mod join_failures;
 mod migrate;
 mod plan;
+mod released;
 mod running;
 mod simulate;
 mod support;
