@@ -5,8 +5,7 @@ use std::path::PathBuf;
 
 use clap::builder::NonEmptyStringValueParser;
 use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
-
-use crate::config::values::{GroupClass, Retention};
+use joiner_agent_base::config::values::{GroupClass, Retention};
 
 const ROOT: &str = if cfg!(windows) { r"C:\" } else { "/" };
 const STATE: &str = if cfg!(windows) { r"C:\ProgramData\joiner-agent" } else { "/var/lib/joiner-agent" };
@@ -66,7 +65,7 @@ pub struct CheckArgs {
     #[arg(long, short = 'o', value_name = "FORMAT", default_value = "table")]
     pub output: Output,
     #[command(flatten)]
-    pub size: crate::metrics::bill::Size,
+    pub size: joiner_agent_metrics::bill::Size,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
@@ -76,7 +75,7 @@ pub enum Output {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-pub enum Part {
+pub enum Component {
     /// This node's logs: for a DaemonSet.
     Logs,
     /// This node's Container Insights, accelerators, Prometheus targets, StatsD and embedded metrics.
@@ -99,7 +98,7 @@ pub enum PodSource {
 pub struct RunArgs {
     /// What to ship. [default: logs, and the metrics and traces that the configuration asks for]
     #[arg(long, value_delimiter = ',')]
-    pub only: Vec<Part>,
+    pub only: Vec<Component>,
     /// The CloudWatch agent's JSON, with an optional `joiner` section.
     #[arg(long, short = 'f', value_name = "FILE")]
     pub config: Option<PathBuf>,

@@ -4,24 +4,23 @@ use std::time::Duration;
 
 use anyhow::{Context, ensure};
 use aws_config::default_provider::region::DefaultRegionChain;
+use joiner_agent_base::config::{ConfigFile, non_empty};
+use joiner_agent_base::host::{Host, Instance};
 use joiner_k8s_client::Client;
 use k8s_openapi::api::core::v1::Node;
 use kube::Api;
 use tokio::time::{sleep, timeout};
 
-use crate::args::{Part, RunArgs};
-use crate::config::file::File;
-use crate::config::stated;
-use crate::host::{Host, Instance};
+use crate::args::{Component, RunArgs};
 
 const NODE_PATIENCE: Duration = Duration::from_secs(10);
 const NODE_RETRY: Duration = Duration::from_secs(1);
 
-pub async fn find(args: &RunArgs, file: &File, client: Option<&Client>) -> anyhow::Result<Host> {
-    let cluster = args.cluster_name.clone().or_else(|| stated(&file.insights().cluster_name));
+pub async fn find(args: &RunArgs, config: &ConfigFile, client: Option<&Client>) -> anyhow::Result<Host> {
+    let cluster = args.cluster_name.clone().or_else(|| non_empty(&config.insights().cluster_name));
     let cluster = cluster.context("the cluster has no name; pass --cluster-name")?;
     let root = std::path::absolute(&args.host_root).context("--host-root")?;
-    if args.only.contains(&Part::Logs) || args.only.contains(&Part::Metrics) {
+    if args.only.contains(&Component::Logs) || args.only.contains(&Component::Metrics) {
         ensure!(args.node_name.is_some(), "the node has no name; pass --node-name");
         ensure!(root.is_dir(), "--host-root: {} is not a folder", root.display());
     }
@@ -36,18 +35,18 @@ pub async fn find(args: &RunArgs, file: &File, client: Option<&Client>) -> anyho
         node.spec.as_ref().and_then(|spec| spec.provider_id.as_ref()?.strip_prefix("aws:///")?.split_once('/'));
     let addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
     let instance = Instance {
-        zone: stated(&args.zone)
+        zone: non_empty(&args.zone)
             .or_else(|| label("topology.kubernetes.io/zone"))
             .or(provider.map(|(zone, _)| zone.into())),
-        id: stated(&args.instance_id).or(provider.map(|(_, id)| id.into())),
+        id: non_empty(&args.instance_id).or(provider.map(|(_, id)| id.into())),
         address: addresses
             .filter(|address| address.type_ == "InternalIP")
             .map(|address| address.address.clone())
             .next(),
     };
-    let region = stated(&args.region)
-        .or_else(|| stated(&file.agent.region))
-        .or_else(|| stated(&std::env::var("AWS_REGION").ok()))
+    let region = non_empty(&args.region)
+        .or_else(|| non_empty(&config.agent.region))
+        .or_else(|| non_empty(&std::env::var("AWS_REGION").ok()))
         .or_else(|| label("topology.kubernetes.io/region"))
         .or_else(|| region_of(instance.zone.as_deref()?));
     let region = match region {

@@ -3,21 +3,21 @@
 #[cfg(windows)]
 mod service;
 
-use std::io::Write;
+use std::fs;
+use std::io::{self, Write};
 use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
-use std::{fs, io};
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser};
-use joiner_agent::Exit;
 use joiner_agent::args::{CheckArgs, Cli, Command, Output, RunArgs};
-use joiner_agent::config::Logs;
-use joiner_agent::config::file::File;
-use joiner_agent::host::Host;
-use joiner_agent::metrics::bill::Bill;
-use joiner_agent::metrics::prometheus;
+use joiner_agent::exit::Exit;
+use joiner_agent_base::config::ConfigFile;
+use joiner_agent_base::host::Host;
+use joiner_agent_logs::settings::LogSettings;
+use joiner_agent_metrics::bill::Bill;
+use joiner_agent_metrics::prometheus;
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
@@ -50,12 +50,12 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<Exit> {
 }
 
 /// Reads and validates a configuration. Returns it, and a warning for each key that is not supported.
-fn load(path: &Path) -> anyhow::Result<(File, Vec<String>)> {
+fn load(path: &Path) -> anyhow::Result<(ConfigFile, Vec<String>)> {
     let name = || path.display().to_string();
-    let (file, ignored) = File::read(path).with_context(name)?;
+    let (file, ignored) = ConfigFile::read(path).with_context(name)?;
     let any = || "any".to_owned();
     let host = Host { cluster: any(), node: any(), region: any(), ..Default::default() };
-    Logs::new(&file, &host).with_context(name)?;
+    LogSettings::new(&file, &host).with_context(name)?;
     if let Some(settings) = &file.logs.metrics_collected.prometheus {
         prometheus::group(settings, &host).with_context(name)?;
     }
@@ -90,7 +90,7 @@ fn check(args: &CheckArgs) -> anyhow::Result<Exit> {
         Output::Table => write!(io::stdout(), "{} is valid\n\n{bill}", path.display())?,
         Output::Json => {
             let result =
-                serde_json::json!({"apiVersion": joiner_agent::API_VERSION, "warnings": warnings, "bill": bill});
+                serde_json::json!({"apiVersion": joiner_agent_base::API_VERSION, "warnings": warnings, "bill": bill});
             writeln!(io::stdout(), "{result:#}")?;
         }
     }
@@ -126,6 +126,7 @@ fn start_logging(args: &RunArgs, debug: bool) -> anyhow::Result<()> {
         None => BoxMakeWriter::new(io::stderr),
     };
     let own = if debug { "debug" } else { "info" };
+    // A target matches by its prefix, so `joiner_agent` covers every crate of the agent.
     let filter = EnvFilter::try_from_default_env()
         .unwrap_or_else(|_| format!("error,joiner_k8s_client=warn,joiner_agent={own}").into());
     tracing_subscriber::fmt().with_env_filter(filter).with_writer(writer).with_ansi(false).with_target(false).init();

@@ -7,26 +7,28 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context as _, bail, ensure};
+use joiner_agent_base::config::ConfigFile;
+use joiner_agent_base::context::{AgentContext, RunOptions};
+use joiner_agent_base::delivery::cloudwatch::{self, CloudWatch};
+use joiner_agent_base::delivery::collector::{Collector, DeliveryLimits};
+use joiner_agent_base::delivery::pipeline::{self, LogSink, Shutdown};
+use joiner_agent_base::emf::MetricSinks;
+use joiner_agent_base::entity::EntityStore;
+use joiner_agent_base::host::Host;
+use joiner_agent_base::pod_cache::PodCache;
+use joiner_agent_base::status::AgentStatus;
+use joiner_agent_base::{aws, health, listen};
+use joiner_agent_logs::settings::LogSettings;
+use joiner_agent_logs::{inputs, kubernetes_events};
 use joiner_k8s_client::{Access, Client};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::args::{Part, PodSource, RunArgs};
-use crate::config::Logs;
-use crate::config::file::File;
-use crate::emf::Outbox;
-use crate::host::Host;
-use crate::logs::cloudwatch::{self, CloudWatch};
-use crate::logs::collector::{Collector, Limits};
-use crate::logs::pipeline::{self, Shutdown, Sink};
-use crate::logs::pods::Pods;
-use crate::logs::{events, inputs};
-use crate::parts::Context;
-use crate::status::Status;
-use crate::traces::signals::hosting::Hosting;
-use crate::{Exit, aws, health, identity, listen};
+use crate::args::{Component, PodSource, RunArgs};
+use crate::exit::Exit;
+use crate::identity;
 
 /// Of the memory budget: the program, what it knows of each source, and the one parcel that is being built.
 const RESERVED_MIB: usize = 44;
@@ -37,17 +39,19 @@ const PARTS_PATIENCE: Duration = Duration::from_secs(3);
 const LOCK_PATIENCE: Duration = Duration::from_secs(40);
 const POLL: Duration = Duration::from_millis(100);
 
-pub async fn run(mut args: RunArgs, file: File, stop: CancellationToken) -> anyhow::Result<Exit> {
+pub async fn run(mut args: RunArgs, config: ConfigFile, stop: CancellationToken) -> anyhow::Result<Exit> {
     if args.only.is_empty() {
-        args.only = default_parts(&args, &file);
+        args.only = default_parts(&args, &config);
     }
-    let endless = args.only.iter().any(|part| matches!(part, Part::Traces | Part::Cluster));
+    let endless = args.only.iter().any(|part| matches!(part, Component::Traces | Component::Cluster));
     ensure!(!(args.once && endless), "--once is for a node's logs and metrics; events and traces have no end");
-    let context = context(args, file, stop).await?;
-    let Context { args, file, host, status, .. } = &context;
-    let mut logs = Logs::new(file, host)?;
+    let args = &args;
+    let context = context(args, config, stop).await?;
+    let AgentContext { config, host, status, .. } = &context;
+    let mut logs = LogSettings::new(config, host)?;
     if let Some(containers) = &mut logs.containers {
-        containers.entities = file.joiner.logs.containers.add_entity.unwrap_or(true).then(|| context.hosting.clone());
+        containers.entities =
+            config.joiner.logs.containers.add_entity.unwrap_or(true).then(|| context.entities.clone());
     }
     if let Some(address) = args.listen {
         tokio::spawn(axum::serve(listen::tcp(address).await?, health::routes(status.clone())).into_future());
@@ -58,32 +62,40 @@ pub async fn run(mut args: RunArgs, file: File, stop: CancellationToken) -> anyh
         Some(folder) => lock(folder).await?,
         None => None,
     };
-    let mut collector = Collector::new(state, limits(args, file), status.clone(), Instant::now());
-    collector.add_discovery(context.outbox.clone());
+    let mut collector = Collector::new(state, limits(args, config), status.clone(), Instant::now());
+    collector.add_discovery(context.sinks.clone());
     if let Some(pods) = &context.pods {
         let started = Instant::now();
         while !pods.is_current() && started.elapsed() < FIRST_PODS_PATIENCE {
             tokio::time::sleep(POLL).await;
         }
     }
-    if args.only.contains(&Part::Logs) {
+    if args.only.contains(&Component::Logs) {
         let pods = context.pods.clone();
         ensure!(pods.is_some() || !logs.selection.needs_labels(), "label filters need --kubeconfig or --kubelet-url");
         inputs::add_node_inputs(&mut collector, host, &logs, pods, Instant::now());
     }
     let flushed = CancellationToken::new();
     let leader =
-        context.kubernetes.clone().filter(|_| args.events && args.only.contains(&Part::Cluster)).and_then(|client| {
-            let position = collector.sources.checkpoints.get(events::KEY).unwrap_or_default();
-            let (source, watcher) =
-                events::channel(client, host, (logs.selection.clone(), logs.redacting()), position, status.clone());
-            collector.sources.add(events::KEY.to_owned(), source, Instant::now());
-            follow_events(watcher, args, &flushed)
-        });
-    start_parts(&context).await?;
+        context.kubernetes.clone().filter(|_| args.events && args.only.contains(&Component::Cluster)).and_then(
+            |client| {
+                let position = collector.sources.checkpoints.get(kubernetes_events::KEY).unwrap_or_default();
+                let (source, watcher) = kubernetes_events::channel(
+                    client,
+                    host,
+                    (logs.selection.clone(), logs.redacting()),
+                    position,
+                    status.clone(),
+                );
+                collector.sources.add(kubernetes_events::KEY.to_owned(), source, Instant::now());
+                follow_events(watcher, args, &flushed)
+            },
+        );
+    start_parts(&context, &args.only).await?;
     tracing::info!(cluster = host.cluster, node = host.node, region = host.region, "started");
 
-    let outcome = deliver(&context, collector, sink).await?;
+    let grace = Duration::from_secs(args.shutdown_seconds.into());
+    let outcome = deliver(&context, collector, sink, grace).await?;
     flushed.cancel();
     if let Some(leader) = leader {
         leader.await?;
@@ -100,55 +112,69 @@ pub async fn run(mut args: RunArgs, file: File, stop: CancellationToken) -> anyh
     }
 }
 
-fn default_parts(args: &RunArgs, file: &File) -> Vec<Part> {
-    let traces = !args.once && crate::traces::config::asks_for_traces(file);
-    let wanted = [(Part::Logs, true), (Part::Traces, traces), (Part::Metrics, crate::metrics::is_configured(file))];
+fn default_parts(args: &RunArgs, config: &ConfigFile) -> Vec<Component> {
+    let traces = !args.once && joiner_agent_base::config::traces::asks_for_traces(config);
+    let wanted = [
+        (Component::Logs, true),
+        (Component::Traces, traces),
+        (Component::Metrics, joiner_agent_metrics::is_configured(config)),
+    ];
     wanted.into_iter().filter_map(|(part, wanted)| wanted.then_some(part)).collect()
 }
 
-async fn start_parts(context: &Context) -> anyhow::Result<()> {
-    if context.args.only.contains(&Part::Metrics) {
-        crate::metrics::start(context).await?;
+async fn start_parts(context: &AgentContext, parts: &[Component]) -> anyhow::Result<()> {
+    if parts.contains(&Component::Metrics) {
+        joiner_agent_metrics::start(context).await?;
     }
-    if context.args.only.contains(&Part::Cluster) {
-        context.start_part("cluster", crate::cluster::start).await?;
+    if parts.contains(&Component::Cluster) {
+        context.start_component("cluster", joiner_agent_cluster::start).await?;
     }
-    if context.args.only.contains(&Part::Traces) {
-        context.start_part("traces", crate::traces::start).await?;
+    if parts.contains(&Component::Traces) {
+        context.start_component("traces", joiner_agent_traces::start).await?;
     }
     Ok(())
 }
 
 /// Agents that run different parts may share `--state-dir`.
-fn state_folder(parts: &[Part]) -> &'static str {
-    let folders = [(Part::Logs, "logs"), (Part::Cluster, "cluster"), (Part::Metrics, "metrics")];
+fn state_folder(parts: &[Component]) -> &'static str {
+    let folders = [(Component::Logs, "logs"), (Component::Cluster, "cluster"), (Component::Metrics, "metrics")];
     folders.into_iter().find(|(part, _)| parts.contains(part)).map_or("traces", |(_, folder)| folder)
 }
 
-async fn context(args: RunArgs, file: File, stop: CancellationToken) -> anyhow::Result<Context> {
+async fn context(args: &RunArgs, config: ConfigFile, stop: CancellationToken) -> anyhow::Result<AgentContext> {
     let access = Access { kubeconfig: args.kubeconfig.clone(), context: args.context.clone() };
-    let kubernetes = connect(&access, args.only.contains(&Part::Cluster)).await?;
-    let host = identity::find(&args, &file, kubernetes.as_ref()).await?;
-    let status = Arc::new(Status::default());
+    let kubernetes = connect(&access, args.only.contains(&Component::Cluster)).await?;
+    let host = identity::find(args, &config, kubernetes.as_ref()).await?;
+    let status = Arc::new(AgentStatus::default());
     let kubelet = match &args.kubelet_url {
         Some(url) => Some(kubelet(url, kubernetes.is_some().then_some(&access)).await.context("--kubelet-url")?),
         None => None,
     };
-    let on_a_node = args.only.iter().any(|part| *part != Part::Cluster) && !host.node.is_empty();
+    let on_a_node = args.only.iter().any(|part| *part != Component::Cluster) && !host.node.is_empty();
     let asked = kubelet.clone().filter(|_| args.pods_from != Some(PodSource::Api));
     let pods = on_a_node.then(|| follow_pods(asked, kubernetes.clone(), &host, &status)).flatten();
-    let hosting = Hosting::new(&file, &host);
-    let outbox = Outbox::new(file.joiner.metrics.filters.clone(), status.clone());
-    let args = Arc::new(args);
-    let file = Arc::new(file);
+    let entities = EntityStore::new(&config, &host);
+    let sinks = MetricSinks::new(config.joiner.metrics.filters.clone(), status.clone());
+    let options = Arc::new(RunOptions {
+        once: args.once,
+        dry_run: args.dry_run,
+        bind: args.bind,
+        cluster_agent_url: args.cluster_agent_url.clone(),
+        cluster_listen: args.cluster_listen,
+    });
+    let config = Arc::new(config);
     let host = Arc::new(host);
     let tasks = TaskTracker::new();
-    Ok(Context { args, file, host, status, outbox, kubernetes, kubelet, pods, hosting, stop, tasks })
+    Ok(AgentContext { options, config, host, status, sinks, kubernetes, kubelet, pods, entities, stop, tasks })
 }
 
 /// Runs the collector until the last flush, which waits a little for the parts' last records.
-async fn deliver(context: &Context, collector: Collector, sink: Sink) -> anyhow::Result<io::Result<bool>> {
-    let grace = Duration::from_secs(context.args.shutdown_seconds.into());
+async fn deliver(
+    context: &AgentContext,
+    collector: Collector,
+    sink: LogSink,
+    grace: Duration,
+) -> anyhow::Result<io::Result<bool>> {
     let flush = CancellationToken::new();
     let finished = CancellationToken::new();
     let for_parts = PARTS_PATIENCE.min(grace / 5);
@@ -157,7 +183,7 @@ async fn deliver(context: &Context, collector: Collector, sink: Sink) -> anyhow:
     let mut collecting = tokio::task::spawn_blocking(move || pipeline::run(collector, &sink, &runtime, &shutdown));
     context.tasks.close();
     let once = async {
-        if context.args.once {
+        if context.options.once {
             context.tasks.wait().await;
             finished.cancel();
         }
@@ -189,21 +215,21 @@ async fn connect(access: &Access, required: bool) -> anyhow::Result<Option<Clien
     Ok(access.connect().await.inspect_err(warn).ok())
 }
 
-async fn sink(args: &RunArgs, host: &Host, logs: &Logs, status: &Arc<Status>) -> anyhow::Result<Sink> {
+async fn sink(args: &RunArgs, host: &Host, logs: &LogSettings, status: &Arc<AgentStatus>) -> anyhow::Result<LogSink> {
     if args.dry_run {
-        return Ok(Sink::Stdout);
+        return Ok(LogSink::Stdout);
     }
     let client = aws::Client::new(cloudwatch::SERVICE, &host.region, &logs.access).await?;
-    Ok(Sink::CloudWatch(Arc::new(CloudWatch::new(client, logs.groups.clone(), status.clone()))))
+    Ok(LogSink::CloudWatch(Arc::new(CloudWatch::new(client, logs.groups.clone(), status.clone()))))
 }
 
-fn limits(args: &RunArgs, file: &File) -> Limits {
-    Limits {
-        calls: file.logs.concurrency.map_or(DEFAULT_CALLS, |calls| calls.get().into()),
+fn limits(args: &RunArgs, config: &ConfigFile) -> DeliveryLimits {
+    DeliveryLimits {
+        calls: config.logs.concurrency.map_or(DEFAULT_CALLS, |calls| calls.get().into()),
         buffer_bytes: (usize::from(args.memory_mib) - RESERVED_MIB) << 20,
         spool_bytes: u64::from(args.spool_mib) << 20,
         orphaned_bytes: u64::from(args.hold_mib) << 20,
-        flush_interval: Duration::from_secs(file.logs.force_flush_interval.unwrap_or(DEFAULT_FLUSH_SECONDS).into()),
+        flush_interval: Duration::from_secs(config.logs.force_flush_interval.unwrap_or(DEFAULT_FLUSH_SECONDS).into()),
     }
 }
 
@@ -236,8 +262,13 @@ async fn kubelet(url: &http::Uri, access: Option<&Access>) -> anyhow::Result<Cli
     Ok(Client::try_from(config)?)
 }
 
-fn follow_pods(kubelet: Option<Client>, api: Option<Client>, host: &Host, status: &Arc<Status>) -> Option<Pods> {
-    let pods = Pods::default();
+fn follow_pods(
+    kubelet: Option<Client>,
+    api: Option<Client>,
+    host: &Host,
+    status: &Arc<AgentStatus>,
+) -> Option<PodCache> {
+    let pods = PodCache::default();
     match kubelet {
         Some(kubelet) => tokio::spawn(pods.clone().poll(kubelet, status.clone())),
         None => tokio::spawn(pods.clone().watch(api?, host.node.clone(), status.clone())),
@@ -246,7 +277,11 @@ fn follow_pods(kubelet: Option<Client>, api: Option<Client>, host: &Host, status
 }
 
 /// Returns the task that must be let finish, if there is one.
-fn follow_events(watcher: events::EventWatcher, args: &RunArgs, flushed: &CancellationToken) -> Option<JoinHandle<()>> {
+fn follow_events(
+    watcher: kubernetes_events::EventWatcher,
+    args: &RunArgs,
+    flushed: &CancellationToken,
+) -> Option<JoinHandle<()>> {
     if args.dry_run {
         tokio::spawn(async move { watcher.follow(0).await });
         return None;

@@ -146,7 +146,7 @@ fn main() -> anyhow::Result<()> {
         for start in (0..cluster.pods).step_by(100) {
             let question = json!({"addresses": (start..start + 100).map(|pod| ip(10, pod)).collect::<Vec<_>>()});
             let answer = client.post(format!("http://127.0.0.1:{port}/v1/workloads")).json(&question).send()?;
-            found += answer.json::<joiner_agent::cluster::lookup::Answer>()?.workloads.len();
+            found += answer.json::<joiner_agent_base::lookup::WorkloadsResponse>()?.workloads.len();
         }
         Ok(format!("{found} addresses found"))
     })?;

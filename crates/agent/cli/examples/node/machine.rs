@@ -7,7 +7,7 @@ use std::{fs, io};
 
 use axum::routing::{get, post};
 use axum::{Json, Router};
-use joiner_agent::cluster::lookup::{self, Question};
+use joiner_agent_base::lookup::{self, WorkloadsRequest};
 use joiner_testbed::Loopback;
 use serde_json::{Value, json};
 use tempfile::TempDir;
@@ -33,14 +33,14 @@ impl Machine {
                 format!("{opening}[{}]}}", listed.values().map(|pod| &*pod[part]).collect::<Vec<_>>().join(","))
             })
         };
-        let workloads = async |Json(question): Json<Question>| {
+        let workloads = async |Json(question): Json<WorkloadsRequest>| {
             let known = |address| (address, json!({"name": "prices", "namespace": "billing"}));
             Json(json!({"workloads": question.addresses.into_iter().map(known).collect::<Value>()}))
         };
         let routes = Router::new()
             .route("/pods", list(r#"{"items":"#, 0))
             .route("/stats/summary", list(r#"{"node":{},"pods":"#, 1))
-            .route(lookup::ROUTE, post(workloads))
+            .route(lookup::WORKLOADS_ROUTE, post(workloads))
             .route(lookup::SERVICES_ROUTE, post(async || Json(json!({"services": {}}))));
         let machine = Self { root: TempDir::new()?, listed, server: Loopback::serve(routes) };
         let cores: String = (0..16).map(|core| format!("cpu{core} 1 0 1 9 0 0 0 0\n")).collect();

@@ -127,7 +127,7 @@ fn check_series(agent: &Agent) {
     let mut unpacked = String::new();
     flate2::read::GzDecoder::new(answer).read_to_string(&mut unpacked).unwrap();
     assert_eq!(unpacked, http_get(agent.port, "/metrics").unwrap().1);
-    let mut parser = joiner_agent::exposition::Parser::default();
+    let mut parser = joiner_agent_base::exposition::Parser::default();
     let mut samples = 0;
     parser.feed(unpacked.as_bytes(), &mut |_| samples += 1);
     assert_eq!((samples, parser.bad_lines), (page.lines().filter(|line| !line.starts_with('#')).count(), 0));

@@ -6,8 +6,8 @@ use std::process::Command;
 
 use clap::CommandFactory;
 use joiner_agent::args::Cli;
-use joiner_agent::status::Status;
-use joiner_agent::traces::tally::Tally;
+use joiner_agent_base::status::AgentStatus;
+use joiner_agent_traces::tally::Tally;
 use joiner_testbed::{checkout, manual};
 use regex::Regex;
 
@@ -38,7 +38,7 @@ fn bash_completes_a_flag() {
 
 /// `/metrics`, once each metric with labels has a series. Until then such a metric is not served.
 fn exposition() -> String {
-    let status = Status::default();
+    let status = AgentStatus::default();
     let tally = Tally::new(&status);
     status.dropped("any", 1, "");
     status.aws_error("any", "any");
@@ -75,7 +75,9 @@ fn the_page_and_the_chart_name_only_and_all_metrics_that_are_served() {
     let served = exposition();
     let read = |path: &std::path::Path| std::fs::read_to_string(path).unwrap();
     let registered = Regex::new(r#"(?:register\(|(?m)^ +\()\s*"([a-z]+_[a-z_]+)",\s*"[A-Z]"#).unwrap();
-    let files = walkdir::WalkDir::new(checkout().join("crates/agent/cli/src")).into_iter().flatten();
+    let files = walkdir::WalkDir::new(checkout().join("crates/agent")).into_iter().flatten();
+    let files =
+        files.filter(|file| file.path().iter().rev().take_while(|part| *part != "agent").any(|part| part == "src"));
     let code = files.filter(|file| file.file_type().is_file()).map(|file| read(file.path()));
     let code: String = code.filter(|code| code.contains("prometheus_client::metrics")).collect();
     let names: Vec<_> = registered.captures_iter(&code).map(|found| found[1].to_owned()).collect();

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
 use std::path::{Path, PathBuf};
 
-use joiner_agent::logs::collector::{Delivery, Failure};
+use joiner_agent_base::delivery::collector::{Delivery, Failure};
 
 use crate::node::{Container, Node, append, cri};
 use crate::rig::{Rig, events, limits, log_of};

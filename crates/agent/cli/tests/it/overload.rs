@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use joiner_agent::logs::collector::{Failure, Limits};
+use joiner_agent_base::delivery::collector::{DeliveryLimits, Failure};
 
 use crate::node::{Container, Node, append, cri, gzip};
 use crate::rig::{Rig, events, limits};
@@ -63,7 +63,7 @@ fn a_call_that_hangs_through_the_shutdown_does_not_take_a_deleted_pods_lines_wit
 #[test]
 fn past_both_limits_every_dropped_line_is_counted_and_the_quiet_container_loses_none() {
     let node = Node::new();
-    let mut rig = Rig::start(&node, Limits { spool_bytes: 4096, orphaned_bytes: 30_000, ..limits() });
+    let mut rig = Rig::start(&node, DeliveryLimits { spool_bytes: 4096, orphaned_bytes: 30_000, ..limits() });
     let mut written = outlast_the_kubelet(&node, &mut rig);
     let quiet = node.container("shop", "quiet");
     written.extend(write_many(&quiet, "quiet", 1));
@@ -100,7 +100,7 @@ fn a_quiet_container_is_served_while_loud_ones_are_behind_and_memory_stays_in_bu
     for loud in 0..3 {
         write_many(&node.container("shop", &format!("loud-{loud}")), "loud", 6000);
     }
-    let mut rig = Rig::start(&node, Limits { calls: 50, buffer_bytes: 1 << 20, ..limits() });
+    let mut rig = Rig::start(&node, DeliveryLimits { calls: 50, buffer_bytes: 1 << 20, ..limits() });
     rig.tick();
     assert!(rig.in_flight.len() < 3 && rig.status.buffered_bytes.get() < 5 << 19);
     node.container("shop", "quiet").write("heard");
@@ -127,7 +127,7 @@ fn a_parcel_that_was_delivered_in_part_is_not_repeated() {
     rig.tick();
     let mut delivery = rig.in_flight.remove(0);
     let pieces = events(&delivery).len();
-    let acknowledged = delivery.parcel.pop_front().unwrap().events;
+    let acknowledged = delivery.batches.pop_front().unwrap().events;
     rig.answer(delivery, OUTAGE);
     assert!(pieces > acknowledged);
     assert_eq!(rig.drain().len(), pieces - acknowledged);

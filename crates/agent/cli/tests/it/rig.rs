@@ -3,12 +3,12 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use joiner_agent::config::Logs;
-use joiner_agent::config::file::File;
-use joiner_agent::host::Host;
-use joiner_agent::logs::collector::{Collector, Delivery, Failure, Limits};
-use joiner_agent::logs::inputs::add_node_inputs;
-use joiner_agent::status::Status;
+use joiner_agent_base::config::ConfigFile;
+use joiner_agent_base::delivery::collector::{Collector, Delivery, DeliveryLimits, Failure};
+use joiner_agent_base::host::Host;
+use joiner_agent_base::status::AgentStatus;
+use joiner_agent_logs::inputs::add_node_inputs;
+use joiner_agent_logs::settings::LogSettings;
 use serde_json::Value;
 
 use crate::node::Node;
@@ -17,19 +17,19 @@ pub const TICK: Duration = Duration::from_millis(500);
 
 pub struct Rig {
     pub collector: Collector,
-    pub status: Arc<Status>,
+    pub status: Arc<AgentStatus>,
     pub now: Instant,
     pub in_flight: Vec<Delivery>,
 }
 
-pub fn limits() -> Limits {
+pub fn limits() -> DeliveryLimits {
     let flush_interval = Duration::from_secs(5);
-    Limits { calls: 4, buffer_bytes: 4 << 20, spool_bytes: 1 << 30, orphaned_bytes: 1 << 30, flush_interval }
+    DeliveryLimits { calls: 4, buffer_bytes: 4 << 20, spool_bytes: 1 << 30, orphaned_bytes: 1 << 30, flush_interval }
 }
 
 /// Each event's stream and message.
 pub fn events(delivery: &Delivery) -> Vec<(String, String)> {
-    let batches = delivery.parcel.iter().map(|batch| (&batch.destination.log_stream_name, batch.decode().unwrap()));
+    let batches = delivery.batches.iter().map(|batch| (&batch.destination.log_stream_name, batch.decode().unwrap()));
     batches.flat_map(|(stream, events)| events.into_iter().map(|event| (stream.clone(), event.message))).collect()
 }
 
@@ -38,17 +38,17 @@ pub fn log_of(message: &str) -> String {
 }
 
 impl Rig {
-    pub fn start(node: &Node, limits: Limits) -> Self {
+    pub fn start(node: &Node, limits: DeliveryLimits) -> Self {
         Self::start_as(node, limits, false)
     }
 
-    pub fn start_as(node: &Node, limits: Limits, windows: bool) -> Self {
+    pub fn start_as(node: &Node, limits: DeliveryLimits, windows: bool) -> Self {
         let host =
             Host { cluster: "c".into(), node: "n".into(), root: node.root().into(), windows, ..Default::default() };
-        let status = Arc::<Status>::default();
+        let status = Arc::<AgentStatus>::default();
         let now = Instant::now();
         let mut collector = Collector::new(Some(node.path("state")), limits, status.clone(), now);
-        add_node_inputs(&mut collector, &host, &Logs::new(&File::default(), &host).unwrap(), None, now);
+        add_node_inputs(&mut collector, &host, &LogSettings::new(&ConfigFile::default(), &host).unwrap(), None, now);
         Self { collector, status, now, in_flight: Vec::new() }
     }
 
@@ -66,7 +66,7 @@ impl Rig {
 
     pub fn answer(&mut self, mut delivery: Delivery, outcome: Result<(), Failure>) {
         if outcome.is_ok() {
-            delivery.parcel.clear();
+            delivery.batches.clear();
         }
         self.collector.delivered(delivery, outcome, self.now);
     }

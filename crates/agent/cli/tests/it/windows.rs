@@ -2,7 +2,7 @@
 
 use std::fs;
 
-use joiner_agent::logs::collector::Failure;
+use joiner_agent_base::delivery::collector::Failure;
 
 use crate::node::{Node, append, cri};
 use crate::rig::{Rig, limits, log_of};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use joiner_agent::emf::Filter;
+use joiner_agent_base::config::MetricFilter;
 use joiner_testbed::cloudwatch::emf::validate;
 use serde_json::{Value, json};
 
@@ -63,7 +63,7 @@ fn expected(system: System, enhanced: bool) -> Vec<String> {
     points
 }
 
-fn records(system: System, enhanced: bool, filter: &Filter) -> Vec<String> {
+fn records(system: System, enhanced: bool, filter: &MetricFilter) -> Vec<String> {
     let mut bench = Bench::new(system, enhanced);
     let reasons =
         ["CrashLoopBackOff", "ImagePullBackOff", "StartError", "CreateContainerError", "CreateContainerConfigError"];
@@ -78,7 +78,7 @@ fn records(system: System, enhanced: bool, filter: &Filter) -> Vec<String> {
         ];
         let devices =
             if enhanced && system != System::Windows { devices::read_all(&mut bench, step) } else { Vec::new() };
-        let of_devices = |report: &joiner_agent::metrics::insights::Report| {
+        let of_devices = |report: &joiner_agent_metrics::insights::Report| {
             devices.iter().flat_map(|device| report.device_records(device)).collect()
         };
         bench.report(step, &pods, machine::summary(UID, step), of_devices)
@@ -106,7 +106,7 @@ fn points(records: &[String]) -> Vec<String> {
 fn every_metric_has_its_name_unit_sets_and_value() {
     for system in [System::CgroupV2, System::CgroupV1, System::Windows] {
         for enhanced in [false, true] {
-            let found = points(&records(system, enhanced, &Filter::default()));
+            let found = points(&records(system, enhanced, &MetricFilter::default()));
             let wanted = expected(system, enhanced);
             let missing: Vec<_> = wanted.iter().filter(|point| !found.contains(point)).collect();
             let surplus: Vec<_> = found.iter().filter(|point| !wanted.contains(point)).collect();
@@ -122,7 +122,7 @@ fn every_metric_has_its_name_unit_sets_and_value() {
 #[test]
 fn records_have_the_fields_that_queries_use() {
     let find = |system, kind: &str| {
-        let records = records(system, true, &Filter::default())
+        let records = records(system, true, &MetricFilter::default())
             .into_iter()
             .map(|text| serde_json::from_str::<Value>(&text).unwrap());
         records.into_iter().find(|record| record["Type"] == kind).unwrap()
@@ -166,7 +166,7 @@ fn pod_names_follow_the_cloudwatch_agent() {
         ("Workflow", "w", "w-step", "w-step", "w-step"),
     ] {
         let pod = json!({"metadata": {"name": name, "ownerReferences": [{"kind": kind, "name": owner}]}});
-        let pod = joiner_agent::pod::Pod::read(&pod);
+        let pod = joiner_agent_base::pod::LocalPod::read(&pod);
         assert_eq!([pod.metric_name(false), pod.metric_name(true)], [short, full]);
     }
 }

@@ -5,11 +5,11 @@ use std::process::Command;
 
 use axum::Router;
 use axum::routing::{get, post, put};
-use joiner_agent::exposition::{Parser, Sample};
-use joiner_agent::metrics::devices::holders::{
+use joiner_agent_base::exposition::{Parser, Sample};
+use joiner_agent_metrics::devices::holders::{
     ContainerDevices, ContainerResources, Holders, ListResponse, PodResources,
 };
-use joiner_agent::metrics::devices::{Device, efa, gpu, neuron, volumes};
+use joiner_agent_metrics::devices::{Device, efa, gpu, neuron, volumes};
 use joiner_testbed::{Loopback, eventually};
 use serde_json::{Value, json};
 

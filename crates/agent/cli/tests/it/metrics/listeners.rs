@@ -3,10 +3,11 @@
 use std::io::Write;
 use std::net::{TcpStream, UdpSocket};
 
-use joiner_agent::emf::{Filter, Format, Record};
-use joiner_agent::listen::Refusal;
-use joiner_agent::metrics::embedded;
-use joiner_agent::metrics::statsd::{Aggregator, Naming};
+use joiner_agent_base::config::MetricFilter;
+use joiner_agent_base::emf::{EmfFormat, EmfRecord};
+use joiner_agent_base::listen::Refusal;
+use joiner_agent_metrics::embedded;
+use joiner_agent_metrics::statsd::{Aggregator, Naming};
 use joiner_testbed::cloudwatch::emf::{Metric, validate};
 use joiner_testbed::{eventually, free_port, until};
 use serde_json::{Value, json};
@@ -26,7 +27,7 @@ fn aggregate(lines: &str) -> (Vec<Metric>, Vec<Refusal>) {
     let mut refusals = Vec::new();
     aggregator.take(lines.as_bytes(), |refusal| refusals.push(refusal));
     let naming = Naming { namespace: "CWAgent".into(), separator: "_".into(), ..Default::default() };
-    let records = encoded(aggregator.into_records(&naming, MILLIS).collect(), &Filter::default());
+    let records = encoded(aggregator.into_records(&naming, MILLIS).collect(), &MetricFilter::default());
     (records.iter().flat_map(|record| validate(record).unwrap()).collect(), refusals)
 }
 
@@ -79,7 +80,7 @@ fn statsd_is_held_to_its_grammar_and_its_memory() {
 
 #[test]
 fn the_writer_keeps_awkward_records_within_the_rules() {
-    let mut record = Record::new(Format::Insights, "n", MILLIS);
+    let mut record = EmfRecord::new(EmfFormat::Insights, "n", MILLIS);
     record.text("long", &"é".repeat(2000)).text("blank", " ").text("_aws", "x");
     let sets = [&["long"][..], &["long", "long"], &["blank"], &["absent"]];
     for index in 0..150 {
@@ -88,7 +89,7 @@ fn the_writer_keeps_awkward_records_within_the_rules() {
     for (name, value) in [("nan", f64::NAN), ("huge", 1e200), ("Timestamp", 1.0), ("CloudWatchMetrics", 1.0)] {
         record.metric(name, "", value, &sets);
     }
-    assert_eq!(validate(&record.encode(&Filter::default()).unwrap()).unwrap().len(), 150);
+    assert_eq!(validate(&record.encode(&MetricFilter::default()).unwrap()).unwrap().len(), 150);
 }
 
 #[test]

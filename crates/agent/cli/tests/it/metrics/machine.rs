@@ -4,15 +4,15 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use joiner_agent::config::file::Kubernetes;
-use joiner_agent::emf::{Filter, Record};
-use joiner_agent::host::{Host, Instance};
-use joiner_agent::logs::pods::PodFacts;
-use joiner_agent::metrics::insights::linux::Linux;
-use joiner_agent::metrics::insights::summary::Summary;
-use joiner_agent::metrics::insights::usage::{Space, Usage};
-use joiner_agent::metrics::insights::{Report, Services};
-use joiner_agent::metrics::rates::Rates;
+use joiner_agent_base::config::{InsightsConfig, MetricFilter};
+use joiner_agent_base::emf::EmfRecord;
+use joiner_agent_base::host::{Host, Instance};
+use joiner_agent_base::pod::LocalPod;
+use joiner_agent_metrics::insights::linux::Linux;
+use joiner_agent_metrics::insights::summary::Summary;
+use joiner_agent_metrics::insights::usage::{Space, Usage};
+use joiner_agent_metrics::insights::{Report, Services};
+use joiner_agent_metrics::rates::Rates;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -180,7 +180,7 @@ pub fn bare(name: &str, phase: &str, states: &[(&str, &str)]) -> Value {
 pub struct Bench {
     pub root: TempDir,
     pub host: Arc<Host>,
-    pub settings: Kubernetes,
+    pub settings: InsightsConfig,
     pub rates: Rates,
     linux: Linux,
 }
@@ -204,7 +204,7 @@ impl Bench {
             let space = Space { capacity: 1000.0, used: 400.0, available: 550.0, inodes: Some((80.0, 70.0)) };
             Some(("259:1".to_owned(), space))
         };
-        let settings = Kubernetes { enhanced_container_insights: enhanced, ..Default::default() };
+        let settings = InsightsConfig { enhanced_container_insights: enhanced, ..Default::default() };
         Self { root, host, settings, rates: Rates::default(), linux }
     }
 
@@ -214,9 +214,9 @@ impl Bench {
         step: u64,
         pods: &[Value],
         summary: Value,
-        more: impl Fn(&Report) -> Vec<Record>,
-    ) -> Vec<Record> {
-        let pods: Vec<_> = pods.iter().map(|pod| Arc::new(PodFacts::from(pod.clone()))).collect();
+        more: impl Fn(&Report) -> Vec<EmfRecord>,
+    ) -> Vec<EmfRecord> {
+        let pods: Vec<_> = pods.iter().map(|pod| Arc::new(LocalPod::from(pod.clone()))).collect();
         let usage = &self.measure(step, &pods, serde_json::from_value(summary).unwrap());
         let services = &Services([(format!("default/{WEB}"), vec!["front".to_owned()])].into());
         let host = &*self.host;
@@ -229,7 +229,7 @@ impl Bench {
         records
     }
 
-    fn measure(&mut self, step: u64, pods: &[Arc<PodFacts>], summary: Summary) -> Usage {
+    fn measure(&mut self, step: u64, pods: &[Arc<LocalPod>], summary: Summary) -> Usage {
         if self.host.windows {
             return summary.usage(&mut self.rates);
         }
@@ -239,6 +239,6 @@ impl Bench {
     }
 }
 
-pub fn encoded(records: Vec<Record>, filter: &Filter) -> Vec<String> {
+pub fn encoded(records: Vec<EmfRecord>, filter: &MetricFilter) -> Vec<String> {
     records.into_iter().filter_map(|record| record.encode(filter)).collect()
 }

@@ -6,10 +6,10 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use axum::Router;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
-use joiner_agent::logs::pods::PodFacts;
-use joiner_agent::metrics::prometheus::config::Config;
-use joiner_agent::metrics::prometheus::relabel::{self, Labels, Rule};
-use joiner_agent::metrics::prometheus::targets::Inventory;
+use joiner_agent_base::pod::LocalPod;
+use joiner_agent_metrics::prometheus::config::Config;
+use joiner_agent_metrics::prometheus::relabel::{self, Labels, Rule};
+use joiner_agent_metrics::prometheus::targets::Inventory;
 use joiner_testbed::{Loopback, until};
 use serde_json::json;
 
@@ -56,7 +56,7 @@ fn the_usual_annotations_find_this_nodes_pods_once_each() {
         let metadata = json!({"namespace": namespace, "name": ip, "annotations": annotations, "labels": {"app.io/name": "web"},
             "ownerReferences": [{"kind": "ReplicaSet", "name": "web-1"}]});
         let containers = json!([{"name": "a", "ports": [{"containerPort": 80}, {"containerPort": 81}]}, {"name": "b"}]);
-        Arc::new(PodFacts::from(
+        Arc::new(LocalPod::from(
             json!({"metadata": metadata, "spec": {"containers": containers}, "status": {"podIP": ip, "phase": phase}}),
         ))
     };

@@ -1,13 +1,13 @@
 //! What comes, goes or starts again leaves a gap or a true rate, never a spike.
 
-use joiner_agent::emf::Filter;
+use joiner_agent_base::config::MetricFilter;
 use serde_json::{Value, json};
 
 use super::machine::{self, Bench, System, UID, encoded, net_dev, running, write};
 
 /// The value in the first record of a type that has it.
 fn report(bench: &mut Bench, step: u64, pods: &[Value], summary: Value) -> impl Fn(&str) -> Option<f64> + use<> {
-    let records = encoded(bench.report(step, pods, summary, |_| Vec::new()), &Filter::default());
+    let records = encoded(bench.report(step, pods, summary, |_| Vec::new()), &MetricFilter::default());
     let records: Vec<Value> = records.iter().map(|text| serde_json::from_str(text).unwrap()).collect();
     move |name| records.iter().find_map(|record| record[name].as_f64())
 }

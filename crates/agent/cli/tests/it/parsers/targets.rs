@@ -7,9 +7,9 @@ mod metrics;
 #[path = "targets/traces.rs"]
 mod traces;
 
-use joiner_agent::config::Logs;
-use joiner_agent::config::file::File;
-use joiner_agent::host::Host;
+use joiner_agent_base::config::ConfigFile;
+use joiner_agent_base::host::Host;
+use joiner_agent_logs::settings::LogSettings;
 
 use super::samples;
 
@@ -54,5 +54,5 @@ fn host() -> Host {
 }
 
 fn config(bytes: &[u8]) -> bool {
-    File::parse(&String::from_utf8_lossy(bytes)).is_ok_and(|(file, _)| Logs::new(&file, &host()).is_ok())
+    ConfigFile::parse(&String::from_utf8_lossy(bytes)).is_ok_and(|(file, _)| LogSettings::new(&file, &host()).is_ok())
 }

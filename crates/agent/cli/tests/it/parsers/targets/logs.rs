@@ -1,16 +1,16 @@
 use std::io::Write;
 
 use jiff::tz::TimeZone;
-use joiner_agent::logs::escaped::Escaped;
-use joiner_agent::logs::files::framing::{Flush, Framer, Joining};
-use joiner_agent::logs::files::line::{Clock, Line};
-use joiner_agent::logs::files::listing::unrotated;
-use joiner_agent::logs::files::timestamps::TimestampFormat;
-use joiner_agent::logs::parcel::{Destination, Packer};
-use joiner_agent::logs::record::{Record, RecordWriter};
-use joiner_agent::logs::rules::Rules;
-use joiner_agent::logs::windows_events::xml;
-use joiner_agent::logs::{checkpoints, spool};
+use joiner_agent_base::delivery::batch::{Batcher, Destination};
+use joiner_agent_base::delivery::escaped::Escaped;
+use joiner_agent_base::delivery::{checkpoints, spool};
+use joiner_agent_logs::files::framing::{Flush, Framer, Joining};
+use joiner_agent_logs::files::line::{Clock, Line};
+use joiner_agent_logs::files::listing::unrotated;
+use joiner_agent_logs::files::timestamps::TimestampFormat;
+use joiner_agent_logs::record::{Record, RecordWriter};
+use joiner_agent_logs::rules::Rules;
+use joiner_agent_logs::windows_events::xml;
 use serde::de::IgnoredAny;
 
 use super::{Target, texts};
@@ -41,13 +41,13 @@ pub const LINES: Target = Target {
     },
     run: |window| {
         let mut writer = RecordWriter::new(Destination::new("g", "s"), Escaped::new("}"), true);
-        let mut packer = Packer::new(NOW);
+        let mut batcher = Batcher::new(NOW);
         let mut clock = Clock::default();
         let emit = |line: &Line| {
             let millis = line.millis.unwrap_or(NOW);
             let log = &line.lossy_text();
             writer.write(
-                &mut packer,
+                &mut batcher,
                 Record { millis, time: &line.time, stream: line.stream, partial: line.partial, log },
             );
             true
@@ -55,7 +55,7 @@ pub const LINES: Target = Target {
         let parse = |bytes| Line::container(bytes, &mut clock);
         let consumed = Framer::new(&Joining::Traces, emit).run(window, parse, Flush::All, Flush::All);
         assert_eq!(consumed, window.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1));
-        for event in packer.finish().iter().flat_map(|batch| batch.decode().unwrap()) {
+        for event in batcher.finish().iter().flat_map(|batch| batch.decode().unwrap()) {
             serde_json::from_str::<IgnoredAny>(&event.message).unwrap();
         }
         consumed > 0

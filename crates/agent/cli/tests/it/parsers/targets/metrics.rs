@@ -1,15 +1,15 @@
-use joiner_agent::cluster::fields;
-use joiner_agent::emf::Filter;
-use joiner_agent::exposition::{Parser, Sample};
-use joiner_agent::logs::pods::PodFacts;
-use joiner_agent::metrics::devices::{gpu, neuron, volumes};
-use joiner_agent::metrics::insights::kernel;
-use joiner_agent::metrics::insights::summary::Summary;
-use joiner_agent::metrics::insights::usage::Meter;
-use joiner_agent::metrics::prometheus::config::Config;
-use joiner_agent::metrics::prometheus::relabel;
-use joiner_agent::metrics::rates::Rates;
-use joiner_agent::metrics::{embedded, statsd};
+use joiner_agent_base::config::MetricFilter;
+use joiner_agent_base::exposition::{Parser, Sample};
+use joiner_agent_base::fields;
+use joiner_agent_base::pod::LocalPod;
+use joiner_agent_metrics::devices::{gpu, neuron, volumes};
+use joiner_agent_metrics::insights::kernel;
+use joiner_agent_metrics::insights::summary::Summary;
+use joiner_agent_metrics::insights::usage::Meter;
+use joiner_agent_metrics::prometheus::config::Config;
+use joiner_agent_metrics::prometheus::relabel;
+use joiner_agent_metrics::rates::Rates;
+use joiner_agent_metrics::{embedded, statsd};
 use joiner_testbed::cloudwatch::emf;
 use serde_json::{Value, json};
 
@@ -63,7 +63,7 @@ pub const KUBELET: Target = Target {
         }
         let Ok(object) = serde_json::from_slice::<Value>(bytes) else { return false };
         fields::workload(&object);
-        let pod = PodFacts::from(object).details;
+        let pod = LocalPod::from(object);
         std::hint::black_box((pod.workload(), pod.request("cpu"), pod.limit("memory")));
         true
     },
@@ -131,7 +131,7 @@ pub const STATSD: Target = Target {
         let records = aggregator.into_records(&naming, jiff::Timestamp::now().as_millisecond());
         let validate =
             |record: String| emf::validate(&record).unwrap_or_else(|violation| panic!("{violation}: {record}"));
-        records.filter_map(|record| record.encode(&Filter::default())).flat_map(validate).count() > 0
+        records.filter_map(|record| record.encode(&MetricFilter::default())).flat_map(validate).count() > 0
     },
 };
 
@@ -142,8 +142,8 @@ pub const EMBEDDED: Target = Target {
             "Dimensions":[["a"],["a","x"]],"Metrics":[{"Name":"b","Unit":"Count"},{"Name":"y"}]}]},"a":"1","x":"2","b":[1],"y":2}"#])
     },
     run: |line| {
-        let narrow: Filter =
+        let narrow: MetricFilter =
             serde_json::from_value(json!({"exclude_metrics": ["y"], "exclude_dimensions": ["x"]})).unwrap();
-        embedded::parse(line, &Filter::default()).is_ok() & embedded::parse(line, &narrow).is_ok()
+        embedded::parse(line, &MetricFilter::default()).is_ok() & embedded::parse(line, &narrow).is_ok()
     },
 };

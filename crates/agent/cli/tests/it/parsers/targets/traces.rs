@@ -1,18 +1,18 @@
 use std::sync::Arc;
 
-use joiner_agent::config::file::File;
-use joiner_agent::emf::{Filter, Outbox};
-use joiner_agent::logs::parcel::Destination;
-use joiner_agent::status::Status;
-use joiner_agent::traces::otlp::{self, Encoding};
-use joiner_agent::traces::segment::document::Document;
-use joiner_agent::traces::segment::source::Source;
-use joiner_agent::traces::segment::{SpanView, stack};
-use joiner_agent::traces::signals::Signals;
-use joiner_agent::traces::signals::hosting::Hosting;
-use joiner_agent::traces::signals::workloads::Workloads;
-use joiner_agent::traces::tally::Tally;
-use joiner_agent::traces::{config, daemon};
+use joiner_agent_base::config::{ConfigFile, MetricFilter, traces};
+use joiner_agent_base::delivery::batch::Destination;
+use joiner_agent_base::emf::MetricSinks;
+use joiner_agent_base::entity::EntityStore;
+use joiner_agent_base::status::AgentStatus;
+use joiner_agent_traces::daemon;
+use joiner_agent_traces::otlp::{self, Encoding};
+use joiner_agent_traces::segment::document::Document;
+use joiner_agent_traces::segment::source::Source;
+use joiner_agent_traces::segment::{SpanView, stack};
+use joiner_agent_traces::signals::Signals;
+use joiner_agent_traces::signals::workloads::Workloads;
+use joiner_agent_traces::tally::Tally;
 use joiner_testbed::cloudwatch::emf;
 use joiner_testbed::xray;
 use prost::Message;
@@ -106,13 +106,13 @@ pub const SIGNALS: Target = Target {
         [samples::red(&[samples::called("a", "b", "10.0.0.1")]), others].into_iter().flat_map(both).collect()
     },
     run: |request| {
-        let status = Arc::<Status>::default();
-        let sink = Outbox::new(Filter::default(), status.clone()).sink("records", usize::MAX);
-        let hosting = Hosting::new(&File::default(), &host());
+        let status = Arc::<AgentStatus>::default();
+        let sink = MetricSinks::new(MetricFilter::default(), status.clone()).sink("records", usize::MAX);
+        let entities = EntityStore::new(&ConfigFile::default(), &host());
         let workloads = Workloads::new(None, status.clone()).unwrap();
         let output = (sink.clone(), Destination::new("g", "s"));
         let tally = Arc::new(Tally::new(&status));
-        let signals = Signals::new(config::Signals::default(), hosting, workloads, output, tally);
+        let signals = Signals::new(traces::SignalsConfig::default(), entities, workloads, output, tally);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let _ = runtime.block_on(signals.export(encoding(request), request));
         let validate =

@@ -1,0 +1,166 @@
+//! The keys of the agent's JSON that concern a node's metrics, other than Container Insights.
+
+use std::collections::BTreeMap;
+use std::num::NonZeroU32;
+use std::path::PathBuf;
+
+use serde::Deserialize;
+
+use super::values::Pattern;
+use crate::listen::ListenAddress;
+
+const UNITS: &str = "Seconds Microseconds Milliseconds Bytes Kilobytes Megabytes Gigabytes Terabytes Bits Kilobits \
+    Megabits Gigabits Terabits Percent Count Bytes/Second Kilobytes/Second Megabytes/Second Gigabytes/Second \
+    Terabytes/Second Bits/Second Kilobits/Second Megabits/Second Gigabits/Second Terabits/Second Count/Second None";
+
+/// `metrics`.
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct MetricsSection {
+    pub namespace: Option<CloudWatchNamespace>,
+    pub append_dimensions: Option<AppendDimensions>,
+    pub aggregation_dimensions: Vec<Vec<String>>,
+    pub metrics_collected: StatsdCollected,
+}
+
+/// The values are fixed placeholders, such as `${aws:InstanceId}`.
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an object", rename_all = "PascalCase")]
+pub struct AppendDimensions {
+    pub instance_id: Option<String>,
+    pub instance_type: Option<String>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct StatsdCollected {
+    pub statsd: Option<Statsd>,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct Statsd {
+    pub service_address: Option<ListenAddress>,
+    pub metrics_collection_interval: Option<NonZeroU32>,
+    pub metrics_aggregation_interval: Option<u32>,
+    pub metric_separator: Option<String>,
+}
+
+/// `logs.metrics_collected.emf`.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct Emf {
+    pub service_address: Option<ServiceAddress>,
+}
+
+/// `udp://127.0.0.1:25888`, `tcp://:25888`, or with no scheme for both.
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ServiceAddress {
+    pub address: ListenAddress,
+    pub tcp: bool,
+    pub udp: bool,
+}
+
+impl TryFrom<String> for ServiceAddress {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let after = |scheme: &str| text.strip_prefix(scheme).map(|rest| rest.trim_start_matches('/'));
+        let tcp = after("tcp:");
+        let udp = after("udp:");
+        Ok(Self { address: tcp.or(udp).unwrap_or(&text).parse()?, tcp: udp.is_none(), udp: tcp.is_none() })
+    }
+}
+
+/// `logs.metrics_collected.prometheus`.
+#[derive(Clone, Deserialize)]
+#[serde(expecting = "an object")]
+pub struct Prometheus {
+    /// A file, or `env:NAME` for the text of a variable.
+    pub prometheus_config_path: PathBuf,
+    pub cluster_name: Option<String>,
+    pub log_group_name: Option<String>,
+    #[serde(default)]
+    pub disable_metric_extraction: bool,
+    #[serde(default)]
+    pub emf_processor: EmfProcessor,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct EmfProcessor {
+    pub metric_namespace: Option<CloudWatchNamespace>,
+    pub metric_unit: BTreeMap<String, Unit>,
+    pub metric_declaration: Vec<Declaration>,
+    /// A series is never declared twice, whatever this says.
+    #[serde(rename = "metric_declaration_dedup")]
+    _dedup: bool,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(expecting = "an object")]
+pub struct Declaration {
+    #[serde(default)]
+    pub source_labels: Vec<String>,
+    pub label_matcher: Option<Pattern>,
+    pub label_separator: Option<String>,
+    #[serde(default)]
+    pub dimensions: Vec<Vec<String>>,
+    pub metric_selectors: Vec<Pattern>,
+}
+
+/// `joiner.metrics.exporters`: for those that run outside a pod.
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct Exporters {
+    pub dcgm: Option<Url>,
+    pub neuron: Option<Url>,
+}
+
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Url(pub reqwest::Url);
+
+impl TryFrom<String> for Url {
+    type Error = anyhow::Error;
+
+    fn try_from(text: String) -> anyhow::Result<Self> {
+        let url = crate::aws::endpoint_url(&text)?;
+        anyhow::ensure!(url.password().is_none(), "an exporter's URL cannot hold a password");
+        Ok(Self(url))
+    }
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "String")]
+pub struct Unit(pub UnitName);
+
+/// Named, because serde would take a plain `&str` for text that it can borrow.
+type UnitName = &'static str;
+
+impl TryFrom<String> for Unit {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let known = UNITS.split(' ').find(|unit| *unit == text);
+        known.map(Self).ok_or_else(|| format!("{text:?} is not a unit of CloudWatch, such as Count, Bytes or Seconds"))
+    }
+}
+
+/// CloudWatch's.
+#[derive(Clone, Deserialize)]
+#[serde(try_from = "String")]
+pub struct CloudWatchNamespace(pub String);
+
+impl TryFrom<String> for CloudWatchNamespace {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        let legal = text.chars().all(|letter| letter.is_ascii_alphanumeric() || ".-_/#: ".contains(letter));
+        if legal && text.len() <= 255 && !text.trim().is_empty() && !text.starts_with("AWS/") {
+            return Ok(Self(text));
+        }
+        Err(format!("{text:?} is not a namespace: use 1 to 255 of A-Z a-z 0-9 . - _ / # : and do not start with AWS/"))
+    }
+}

@@ -1,0 +1,123 @@
+//! The keys of the CloudWatch agent's JSON that concern traces and Application Signals.
+
+use std::num::{NonZeroU8, NonZeroU32};
+use std::time::Duration;
+
+use jiff::SignedDuration;
+use serde::Deserialize;
+
+use super::signal_rules::SignalRules;
+use super::{ConfigFile, Credentials};
+use crate::listen::ListenAddress;
+
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct Traces {
+    pub traces_collected: TracesCollected,
+    pub concurrency: Option<NonZeroU8>,
+    pub buffer_size_mb: Option<NonZeroU8>,
+    pub endpoint_override: Option<String>,
+    pub region_override: Option<String>,
+    pub credentials: Credentials,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct TracesCollected {
+    #[serde(alias = "app_signals")]
+    pub application_signals: Option<Empty>,
+    pub xray: Option<XrayDaemon>,
+    pub otlp: Option<Otlp>,
+}
+
+#[derive(Deserialize)]
+#[serde(expecting = "an object")]
+pub struct Empty {}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct XrayDaemon {
+    pub bind_address: Option<ListenAddress>,
+    pub tcp_proxy: SamplingProxy,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct SamplingProxy {
+    pub bind_address: Option<ListenAddress>,
+}
+
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct Otlp {
+    pub grpc_endpoint: Option<ListenAddress>,
+    pub http_endpoint: Option<ListenAddress>,
+}
+
+/// `logs.metrics_collected.application_signals`
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct SignalsConfig {
+    pub hosted_in: Option<String>,
+    pub limiter: LimiterConfig,
+    pub rules: SignalRules,
+}
+
+#[derive(Clone, Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct LimiterConfig {
+    pub disabled: bool,
+    pub drop_threshold: Option<NonZeroU32>,
+    pub log_dropped_metrics: bool,
+    rotation_interval: Option<Rotation>,
+}
+
+#[derive(Clone, Copy, Deserialize)]
+#[serde(try_from = "SignedDuration")]
+struct Rotation(Duration);
+
+impl TryFrom<SignedDuration> for Rotation {
+    type Error = &'static str;
+
+    fn try_from(stated: SignedDuration) -> Result<Self, Self::Error> {
+        stated.is_positive().then(|| Self(stated.unsigned_abs())).ok_or("expected a time above zero, such as 1h")
+    }
+}
+
+impl LimiterConfig {
+    pub fn rotation(&self) -> Duration {
+        self.rotation_interval.map_or(Duration::from_secs(3600), |stated| stated.0)
+    }
+}
+
+/// `joiner.traces`
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct JoinerTraces {
+    pub platform: Platform,
+    pub application_signals: SignalsAddresses,
+}
+
+/// The CloudWatch agent has no keys for these.
+#[derive(Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct SignalsAddresses {
+    pub grpc_endpoint: Option<ListenAddress>,
+    pub http_endpoint: Option<ListenAddress>,
+    pub proxy_endpoint: Option<ListenAddress>,
+}
+
+pub fn asks_for_traces(config: &ConfigFile) -> bool {
+    let TracesCollected { application_signals, xray, otlp } = &config.traces.traces_collected;
+    let metrics = &config.logs.metrics_collected.application_signals;
+    application_signals.is_some() || xray.is_some() || otlp.is_some() || metrics.is_some()
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Platform {
+    #[default]
+    Eks,
+    /// Any other Kubernetes, such as that of kOps.
+    K8s,
+}

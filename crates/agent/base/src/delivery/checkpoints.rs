@@ -1,0 +1,176 @@
+//! Acknowledged positions, in a file that is appended to after each acknowledgement.
+//!
+//! The first line is `{"version":1}`. Each other line is a checksum, a space and `[key, position]`; the last line for
+//! a key counts, and `null` removes it. Whatever is damaged or missing only makes positions older, which repeats lines
+//! and loses none. For that reason appends are not synced.
+
+use std::collections::BTreeMap;
+use std::fs::{self, File};
+use std::io::{self, Write};
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use serde::de::DeserializeOwned;
+use serde_json::Value;
+use xxhash_rust::xxh3::xxh3_64;
+
+use crate::status::AgentStatus;
+
+const HEADER: &str = r#"{"version":1}"#;
+const REWRITE_AFTER_BYTES: usize = 1 << 20;
+const RETRY: Duration = Duration::from_secs(5);
+const TOPIC: &str = "checkpoints";
+
+pub struct Checkpoints {
+    /// `None` in a dry run.
+    path: Option<PathBuf>,
+    /// Each key's `[key, position]`, as text because that is a tenth of the size.
+    entries: BTreeMap<String, String>,
+    file: Option<File>,
+    appended: usize,
+    failed: Option<Instant>,
+    status: Arc<AgentStatus>,
+}
+
+impl Checkpoints {
+    pub fn open(folder: Option<&Path>, status: Arc<AgentStatus>) -> Self {
+        let path = folder.map(|folder| folder.join("checkpoints"));
+        let entries = path.as_deref().map(load).unwrap_or_default();
+        let mut checkpoints = Self { path, entries, file: None, appended: 0, failed: None, status };
+        checkpoints.rewrite();
+        checkpoints
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = &str> {
+        self.entries.keys().map(String::as_str)
+    }
+
+    pub fn get<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
+        let parsed = serde_json::from_str::<(String, T)>(self.entries.get(key)?);
+        let warn = |error: &_| tracing::warn!("the checkpoint of {key} is unusable ({error}); reading from the start");
+        parsed.inspect_err(warn).ok().map(|(_, position)| position)
+    }
+
+    pub fn set(&mut self, key: &str, position: &Value) {
+        let entry = serde_json::json!([key, position]).to_string();
+        let line = checked_line(&entry);
+        if position.is_null() {
+            self.entries.remove(key);
+        } else {
+            self.entries.insert(key.to_owned(), entry);
+        }
+        self.appended += line.len();
+        match self.file.as_mut().map(|file| file.write_all(line.as_bytes())) {
+            Some(Err(error)) => self.report(&error),
+            Some(Ok(())) if self.appended > REWRITE_AFTER_BYTES => self.rewrite(),
+            _ => {}
+        }
+    }
+
+    pub fn retry_if_failed(&mut self) {
+        if self.failed.is_some_and(|at| at.elapsed() > RETRY) {
+            self.rewrite();
+        }
+    }
+
+    pub fn rewrite(&mut self) {
+        let Some(path) = &self.path else { return };
+        self.file = None;
+        match write_whole(path, &self.entries) {
+            Ok(file) => {
+                self.file = Some(file);
+                self.appended = 0;
+                self.failed = None;
+                self.status.resolve_problem(TOPIC);
+            }
+            Err(error) => self.report(&error),
+        }
+    }
+
+    fn report(&mut self, error: &io::Error) {
+        self.file = None;
+        self.failed = Some(Instant::now());
+        let path = self.path.as_deref().unwrap_or(Path::new("")).display();
+        let outcome = "logs are still shipped, but a restart will send some again";
+        self.status.report_problem(TOPIC, format_args!("cannot write checkpoints to {path}: {error}; {outcome}"));
+    }
+}
+
+fn checked_line(entry: &str) -> String {
+    format!("{:016x} {entry}\n", xxh3_64(entry.as_bytes()))
+}
+
+fn write_whole(path: &Path, entries: &BTreeMap<String, String>) -> io::Result<File> {
+    fs::create_dir_all(path.parent().unwrap_or(path))?;
+    let draft = path.with_extension("tmp");
+    let mut file = File::create(&draft)?;
+    let lines: String = entries.values().map(|entry| checked_line(entry)).collect();
+    file.write_all(format!("{HEADER}\n{lines}").as_bytes())?;
+    file.sync_data()?;
+    fs::rename(draft, path)?;
+    Ok(file)
+}
+
+fn load(path: &Path) -> BTreeMap<String, String> {
+    let outcome = "some logs may be sent again; none is lost";
+    let bytes = match fs::read(path) {
+        Ok(bytes) => bytes,
+        Err(error) => {
+            if error.kind() != io::ErrorKind::NotFound {
+                tracing::warn!("cannot read checkpoints from {}: {error}; {outcome}", path.display());
+            }
+            return BTreeMap::new();
+        }
+    };
+    let text = String::from_utf8_lossy(&bytes);
+    let mut lines = text.lines();
+    if lines.next() != Some(HEADER) {
+        tracing::warn!("the checkpoint file {} is corrupt or from a later release; {outcome}", path.display());
+        return BTreeMap::new();
+    }
+    let mut entries = BTreeMap::new();
+    let mut damaged = Vec::new();
+    for (number, line) in (2..).zip(lines) {
+        match parse_line(line) {
+            Some((key, Value::Null, _)) => drop(entries.remove(&key)),
+            Some((key, _, entry)) => drop(entries.insert(key, entry.to_owned())),
+            None => damaged.push(number),
+        }
+    }
+    if let Some(first) = damaged.first() {
+        let path = path.display();
+        let count = damaged.len();
+        tracing::warn!("the checkpoint file {path} is corrupt at line {first} ({count} in all); {outcome}");
+    }
+    entries
+}
+
+pub fn parse_line(line: &str) -> Option<(String, Value, &str)> {
+    let (checksum, entry) = line.split_once(' ')?;
+    let (key, position) = serde_json::from_str(entry).ok()?;
+    (u64::from_str_radix(checksum, 16) == Ok(xxh3_64(entry.as_bytes()))).then_some((key, position, entry))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn damage_anywhere_never_yields_a_position_that_was_not_stored() {
+        let folder = tempfile::tempdir().unwrap();
+        let mut checkpoints = Checkpoints::open(Some(folder.path()), Arc::default());
+        [10, 20, 30].iter().for_each(|position| checkpoints.set("a", &(*position).into()));
+        drop(checkpoints);
+        let path = folder.path().join("checkpoints");
+        let whole = fs::read(&path).unwrap();
+        assert_eq!(load(&path)["a"], r#"["a",30]"#);
+        for place in 0..whole.len() {
+            let mut damaged = whole.clone();
+            damaged[place] ^= 1;
+            fs::write(&path, damaged).unwrap();
+            let stored = [r#"["a",10]"#, r#"["a",20]"#, r#"["a",30]"#];
+            assert!(load(&path).values().all(|entry| stored.contains(&entry.as_str())), "byte {place}");
+        }
+    }
+}

@@ -1,0 +1,218 @@
+//! Delivers batches to CloudWatch Logs, and creates the groups and streams that they need.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytes::Bytes;
+use serde::{Deserialize, Serialize};
+use serde_json::json;
+use tokio::sync::Mutex;
+
+use super::batch::{Batch, Destination};
+use super::collector::Failure;
+use crate::aws::{self, Service};
+use crate::status::AgentStatus;
+
+pub const SERVICE: Service =
+    Service { name: "logs", target_prefix: "Logs_20140328", endpoint_variable: "AWS_ENDPOINT_URL_CLOUDWATCH_LOGS" };
+const SETTINGS_RETRY: Duration = Duration::from_secs(60);
+/// Senders of embedded metrics name their own groups, so there may be any number.
+const REMEMBERED_GROUPS: usize = 4096;
+
+#[derive(Clone, Debug, Default, PartialEq)]
+pub struct GroupSettings {
+    pub retention_days: Option<u32>,
+    pub class: Option<String>,
+    pub kms_key_id: Option<String>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct Groups {
+    pub common: GroupSettings,
+    pub by_name: HashMap<String, GroupSettings>,
+    /// By group: the product that its records belong to, which AWS's own agent names in `User-Agent`.
+    pub features: HashMap<String, &'static str>,
+}
+
+impl Groups {
+    fn settings(&self, group: &str) -> &GroupSettings {
+        self.by_name.get(group).unwrap_or(&self.common)
+    }
+}
+
+pub struct CloudWatch {
+    client: aws::Client,
+    groups: Groups,
+    /// Groups whose settings were applied in this run (`None`), or when to try again.
+    configured: Mutex<HashMap<String, Option<Instant>>>,
+    status: Arc<AgentStatus>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct PutAnswer {
+    rejected_log_events_info: Rejected,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, rename_all = "camelCase")]
+struct Rejected {
+    too_new_log_event_start_index: Option<usize>,
+    too_old_log_event_end_index: Option<usize>,
+    expired_log_event_end_index: Option<usize>,
+}
+
+impl CloudWatch {
+    pub fn new(client: aws::Client, groups: Groups, status: Arc<AgentStatus>) -> Self {
+        Self { client, groups, configured: Mutex::default(), status }
+    }
+
+    /// Streams are created only when a call finds them missing: CreateLogStream has a hundredth of the quota.
+    pub async fn send(&self, batch: &Batch) -> Result<(), Failure> {
+        let group = &batch.destination.log_group_name;
+        self.configure(group).await;
+        let mut answer = self.put(batch).await;
+        if answer.as_ref().is_err_and(is_missing) {
+            self.create_stream(&batch.destination).await.map_err(|error| failure(&error))?;
+            self.configure(group).await;
+            answer = self.put(batch).await;
+        }
+        match answer {
+            Ok(answer) => {
+                self.count(batch, &answer);
+                Ok(())
+            }
+            Err(error) if matches!(error.code.as_str(), "InvalidParameter" | "Http413") => Err(Failure::Invalid),
+            Err(error) => Err(failure(&error)),
+        }
+    }
+
+    async fn put(&self, batch: &Batch) -> Result<Bytes, aws::Error> {
+        let feature = self.groups.features.get(&batch.destination.log_group_name);
+        let user_agent = feature.map(|feature| format!("{} ({feature})", aws::USER_AGENT));
+        let format = batch.destination.metrics.then_some(("x-amzn-logs-format", "json/emf"));
+        let headers: Vec<_> =
+            format.into_iter().chain(user_agent.as_deref().map(|text| ("user-agent", text))).collect();
+        let outcome = self.client.call("PutLogEvents", &headers, batch.body.clone()).await;
+        self.noted("PutLogEvents", &batch.destination.log_group_name, outcome)
+    }
+
+    fn count(&self, batch: &Batch, answer: &[u8]) {
+        let rejected = serde_json::from_slice::<PutAnswer>(answer).unwrap_or_default().rejected_log_events_info;
+        let end = rejected.too_new_log_event_start_index.unwrap_or(batch.events).min(batch.events);
+        let too_old = rejected.too_old_log_event_end_index.unwrap_or(0).min(end);
+        let first = rejected.expired_log_event_end_index.unwrap_or(0).clamp(too_old, end);
+        for (reason, events, why) in [
+            ("too_old", too_old, "over 14 days old"),
+            ("expired", first - too_old, "older than the group's retention"),
+            ("too_new", batch.events - end, "over 2 hours ahead"),
+        ] {
+            if events > 0 {
+                let stream = &batch.destination.log_stream_name;
+                self.status.dropped(reason, events as u64, format_args!("CloudWatch found them {why}, in {stream}"));
+            }
+        }
+        self.status.sent_events.inc_by((end - first) as u64);
+        self.status.sent_bytes.inc_by(batch.bytes as u64);
+    }
+
+    async fn create_stream(&self, destination: &Destination) -> Result<(), aws::Error> {
+        let group = &destination.log_group_name;
+        let stream = json!({"logGroupName": group, "logStreamName": destination.log_stream_name});
+        let mut outcome = self.create("CreateLogStream", group, &stream).await;
+        if outcome.as_ref().is_err_and(is_missing) {
+            self.create_group(destination).await?;
+            self.configured.lock().await.remove(group);
+            outcome = self.create("CreateLogStream", group, &stream).await;
+        }
+        outcome.map(drop)
+    }
+
+    async fn create_group(&self, destination: &Destination) -> Result<bool, aws::Error> {
+        let group = &destination.log_group_name;
+        let settings = self.groups.settings(group);
+        // CloudWatch extracts metrics in the standard class alone.
+        let class = settings.class.clone().filter(|_| !destination.metrics);
+        let mut request = json!({"logGroupName": group});
+        for (key, value) in [("logGroupClass", &class), ("kmsKeyId", &settings.kms_key_id)] {
+            if let Some(value) = value {
+                request[key] = json!(value);
+            }
+        }
+        self.create("CreateLogGroup", group, &request).await
+    }
+
+    /// Returns whether the thing is new.
+    async fn create(&self, action: &str, group: &str, request: &impl Serialize) -> Result<bool, aws::Error> {
+        match self.call(action, group, json!(request).to_string().into()).await {
+            Err(error) if error.code == "ResourceAlreadyExists" => Ok(false),
+            outcome => outcome.map(|_| true),
+        }
+    }
+
+    /// Sets a group's retention and key, once a run. A failure is reported and retried, and holds no logs back.
+    async fn configure(&self, group: &str) {
+        let mut configured = self.configured.lock().await;
+        if configured.get(group).is_some_and(|retry| retry.is_none_or(|at| Instant::now() < at)) {
+            return;
+        }
+        let settings = self.groups.settings(group);
+        let requests = [
+            settings
+                .kms_key_id
+                .as_ref()
+                .map(|key| ("AssociateKmsKey", json!({"logGroupName": group, "kmsKeyId": key}))),
+            (settings.retention_days)
+                .map(|days| ("PutRetentionPolicy", json!({"logGroupName": group, "retentionInDays": days}))),
+        ];
+        let mut retry = None;
+        for (action, request) in requests.into_iter().flatten() {
+            if self.call(action, group, request.to_string().into()).await.is_err() {
+                retry = Some(Instant::now() + SETTINGS_RETRY);
+            }
+        }
+        if configured.len() >= REMEMBERED_GROUPS {
+            configured.clear();
+        }
+        configured.insert(group.to_owned(), retry);
+    }
+
+    async fn call(&self, action: &str, group: &str, body: Bytes) -> Result<Bytes, aws::Error> {
+        self.noted(action, group, self.client.call(action, &[], body).await)
+    }
+
+    fn noted(&self, action: &str, group: &str, outcome: Result<Bytes, aws::Error>) -> Result<Bytes, aws::Error> {
+        let iam_action = format!("logs:{action}");
+        let topic = format!("{iam_action} on {group}");
+        match &outcome {
+            Err(error) if !is_missing(error) && error.code != "ResourceAlreadyExists" => {
+                self.status.aws_error(&iam_action, &error.code);
+                if error.is_denied() {
+                    self.status.aws_denied(&iam_action);
+                    self.status.report_problem(
+                        &topic,
+                        format_args!("{topic} is denied; allow it in the agent's role: {error}"),
+                    );
+                } else {
+                    self.status.report_problem(&topic, format_args!("{topic} failed and will be retried: {error}"));
+                }
+            }
+            _ => self.status.resolve_problem(&topic),
+        }
+        outcome
+    }
+}
+
+fn is_missing(error: &aws::Error) -> bool {
+    error.code == "ResourceNotFound"
+}
+
+fn failure(error: &aws::Error) -> Failure {
+    let of_this_group = ["ResourceNotFound", "InvalidParameter", "LimitExceeded", "OperationAborted"];
+    if error.is_denied() || of_this_group.contains(&error.code.as_str()) {
+        Failure::Refused
+    } else {
+        Failure::Unavailable
+    }
+}

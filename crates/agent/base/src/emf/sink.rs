@@ -1,0 +1,204 @@
+//! Queues of finished records, which the log collector delivers like any other source.
+
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use serde_json::Value;
+
+use super::EmfRecord;
+use crate::config::MetricFilter;
+use crate::delivery::batch::{Batcher, Destination, MAX_MESSAGE_BYTES};
+use crate::delivery::collector::{Discovery, Sources};
+use crate::delivery::escaped::Escaped;
+use crate::delivery::source::{Backlog, Source, SourceContext};
+use crate::status::AgentStatus;
+use crate::sync::lock;
+
+const PAUSE: Duration = Duration::from_millis(100);
+/// How long `room` waits for the collector, which spools a full queue if it cannot send it.
+const PATIENCE: Duration = Duration::from_secs(5);
+/// A queue is one source, and a source has one call out. Few streams in a turn keep the turn short.
+const STREAMS_IN_A_TURN: usize = 16;
+
+struct Event {
+    destination: Arc<Destination>,
+    millis: i64,
+    message: Box<str>,
+}
+
+impl Event {
+    fn size(&self) -> usize {
+        self.message.len() + size_of::<Self>()
+    }
+}
+
+#[derive(Default)]
+struct Queue {
+    events: VecDeque<Event>,
+    bytes: usize,
+    /// `room` gave up, and nothing has left since.
+    stalled: bool,
+    closed: bool,
+}
+
+/// Hands out sinks, and shows them to the collector.
+#[derive(Clone)]
+pub struct MetricSinks {
+    sinks: Arc<Mutex<Vec<MetricSink>>>,
+    filter: Arc<MetricFilter>,
+    status: Arc<AgentStatus>,
+}
+
+impl MetricSinks {
+    pub fn new(filter: MetricFilter, status: Arc<AgentStatus>) -> Self {
+        Self { sinks: Arc::default(), filter: Arc::new(filter), status }
+    }
+
+    /// The queue called `name`, made on first use. Each is limited and retried on its own.
+    pub fn sink(&self, name: &'static str, limit_bytes: usize) -> MetricSink {
+        let mut sinks = lock(&self.sinks);
+        let found = sinks.iter().find(|sink| sink.name == name && sink.group.is_none()).cloned();
+        found.unwrap_or_else(|| {
+            let filter = self.filter.clone();
+            let status = self.status.clone();
+            sinks.push_mut(MetricSink { name, group: None, limit_bytes, queue: Arc::default(), filter, status }).clone()
+        })
+    }
+
+    /// A new queue for a group that a sender named. IAM may deny it for ever, so it is never spooled.
+    pub fn sink_for_group(&self, name: &'static str, group: &str, limit_bytes: usize) -> MetricSink {
+        let group = Some(group.into());
+        let filter = self.filter.clone();
+        let status = self.status.clone();
+        lock(&self.sinks)
+            .push_mut(MetricSink { name, group, limit_bytes, queue: Arc::default(), filter, status })
+            .clone()
+    }
+}
+
+impl Discovery for MetricSinks {
+    fn discover(&mut self, sources: &mut Sources, context: &SourceContext) {
+        let mut sinks = lock(&self.sinks);
+        sinks.retain(|sink| !lock(&sink.queue).closed);
+        for sink in sinks.iter() {
+            let key = sink.group.as_ref().map_or(sink.name.to_owned(), |group| format!("{} for {group}", sink.name));
+            if !sources.has(&key) {
+                sources.add(key, Reader { sink: sink.clone(), taken: 0 }, context.now);
+            }
+        }
+    }
+}
+
+#[derive(Clone)]
+pub struct MetricSink {
+    name: &'static str,
+    group: Option<Arc<str>>,
+    limit_bytes: usize,
+    queue: Arc<Mutex<Queue>>,
+    filter: Arc<MetricFilter>,
+    status: Arc<AgentStatus>,
+}
+
+impl MetricSink {
+    pub fn filter(&self) -> &MetricFilter {
+        &self.filter
+    }
+
+    /// Filters and queues a record. It never waits: with no room, the record is counted and dropped.
+    pub fn send(&self, destination: &Arc<Destination>, record: EmfRecord) {
+        let millis = record.millis;
+        match record.encode(&self.filter) {
+            Some(message) => self.send_text(destination, millis, message),
+            None => drop(self.status.filtered_events.inc()),
+        }
+    }
+
+    /// Queues a finished log event, unfiltered.
+    pub fn send_text(&self, destination: &Arc<Destination>, millis: i64, message: String) {
+        if message.len() > MAX_MESSAGE_BYTES {
+            return self.status.dropped_often("too_large", self.name, "a record is over CloudWatch's limit of 1 MB");
+        }
+        let event = Event { destination: destination.clone(), millis, message: message.into() };
+        let mut queue = lock(&self.queue);
+        if queue.bytes >= self.limit_bytes {
+            return self.status.dropped_often("queue_full", self.name, "records come faster than they can be sent");
+        }
+        queue.bytes += event.size();
+        queue.events.push_back(event);
+    }
+
+    /// Waits until the queue is at most half full, unless delivery has stalled. For those who make records in bulk.
+    pub async fn room(&self) {
+        let is_crowded = || {
+            let queue = lock(&self.queue);
+            queue.bytes > self.limit_bytes / 2 && !queue.stalled
+        };
+        let started = tokio::time::Instant::now();
+        while is_crowded() {
+            tokio::time::sleep(PAUSE).await;
+            if started.elapsed() > PATIENCE {
+                lock(&self.queue).stalled = true;
+            }
+        }
+    }
+
+    pub fn queued_bytes(&self) -> usize {
+        lock(&self.queue).bytes
+    }
+
+    /// Returns whether it did. A closed queue must be sent nothing more.
+    pub fn close_if_empty(&self) -> bool {
+        let mut queue = lock(&self.queue);
+        queue.closed = queue.events.is_empty();
+        queue.closed
+    }
+
+    /// Takes the queued events out, for a caller that has no collector.
+    pub fn drain(&self) -> Vec<(Arc<Destination>, String)> {
+        let queue = std::mem::take(&mut *lock(&self.queue));
+        queue.events.into_iter().map(|event| (event.destination, event.message.into())).collect()
+    }
+}
+
+struct Reader {
+    sink: MetricSink,
+    taken: usize,
+}
+
+impl Source for Reader {
+    fn poll(&mut self, _: &SourceContext) -> anyhow::Result<Backlog> {
+        let queue = lock(&self.sink.queue);
+        let at_risk = self.sink.group.is_none() && queue.bytes > self.sink.limit_bytes / 4;
+        Ok(Backlog { at_risk, expendable: true, ended: queue.closed, ..Backlog::of(queue.bytes as u64) })
+    }
+
+    fn read(&mut self, batcher: &mut Batcher, _: &SourceContext) -> anyhow::Result<bool> {
+        let queue = lock(&self.sink.queue);
+        let mut message = Escaped::default();
+        let mut streams = Vec::new();
+        self.taken = 0;
+        while let Some(event) = queue.events.get(self.taken).filter(|_| !batcher.is_full()) {
+            if !streams.contains(&&event.destination) {
+                if streams.len() == STREAMS_IN_A_TURN {
+                    break;
+                }
+                streams.push(&event.destination);
+            }
+            message.clear();
+            message.push(&event.message);
+            batcher.push(&event.destination, event.millis, &message, &Escaped::default());
+            self.taken += 1;
+        }
+        Ok(self.taken < queue.events.len())
+    }
+
+    fn commit(&mut self) -> Option<Value> {
+        let mut queue = lock(&self.sink.queue);
+        let taken = std::mem::take(&mut self.taken).min(queue.events.len());
+        let sent: usize = queue.events.drain(..taken).map(|event| event.size()).sum();
+        queue.bytes -= sent;
+        queue.stalled = false;
+        None
+    }
+}

@@ -1,0 +1,107 @@
+//! Where a service runs, in the words of Application Signals.
+
+use std::num::NonZeroUsize;
+use std::sync::{Arc, Mutex};
+
+use lru::LruCache;
+use serde_json::{Map, Value, json};
+
+use crate::config::traces::Platform;
+use crate::config::{ConfigFile, non_empty};
+use crate::host::Host;
+use crate::sync::lock;
+
+/// More than the largest node has.
+const REMEMBERED_PODS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
+/// Of an entity's key attributes. The others may be longer.
+pub const MAX_NAME_BYTES: usize = 512;
+
+/// Who sent something, by its resource.
+#[derive(Clone, Debug, Default)]
+pub struct ServiceIdentity {
+    pub service: Option<String>,
+    /// `deployment.environment`, which wins over what a span or a point says.
+    pub stated_environment: Option<String>,
+    pub environment: String,
+    pub namespace: String,
+    pub workload: Option<String>,
+    pub pod: Option<String>,
+}
+
+/// Shared by traces, which learn each pod's service, and container logs, which are filed under it.
+#[derive(Clone, Debug)]
+pub struct EntityStore {
+    pub platform: Platform,
+    /// `hosted_in`, or the cluster's name.
+    pub cluster: String,
+    pub host: Arc<Host>,
+    by_pod: Arc<Mutex<LruCache<(String, String), ServiceIdentity>>>,
+}
+
+impl EntityStore {
+    pub fn new(config: &ConfigFile, host: &Host) -> Self {
+        let signals = config.logs.metrics_collected.application_signals.as_ref();
+        Self {
+            platform: config.joiner.traces.platform,
+            cluster: signals.and_then(|signals| non_empty(&signals.hosted_in)).unwrap_or_else(|| host.cluster.clone()),
+            host: Arc::new(host.clone()),
+            by_pod: Arc::new(Mutex::new(LruCache::sparse(REMEMBERED_PODS))),
+        }
+    }
+
+    pub fn environment(&self, namespace: &str) -> String {
+        let prefix = if self.platform == Platform::Eks { "eks" } else { "k8s" };
+        format!("{prefix}:{}/{namespace}", self.cluster)
+    }
+
+    /// Notes which service a pod runs, so that the pod's logs are filed under it.
+    pub fn remember(&self, identity: &ServiceIdentity) {
+        if let Some(pod) = &identity.pod {
+            lock(&self.by_pod).put((identity.namespace.clone(), pod.clone()), identity.clone());
+        }
+    }
+
+    /// What spans and records say of where they come from.
+    pub fn fields(&self, identity: &ServiceIdentity) -> Vec<(&'static str, String)> {
+        let (platform, cluster_key) = match self.platform {
+            Platform::Eks => ("AWS::EKS", "EKS.Cluster"),
+            Platform::K8s => ("K8s", "K8s.Cluster"),
+        };
+        let fields = [
+            ("PlatformType", Some(platform)),
+            (cluster_key, Some(&*self.cluster)),
+            ("K8s.Namespace", Some(&*identity.namespace)),
+            ("K8s.Workload", identity.workload.as_deref()),
+            ("K8s.Node", Some(&*self.host.node).filter(|node| !node.is_empty())),
+            ("EC2.InstanceId", self.host.instance.id.as_deref()),
+        ];
+        fields.into_iter().filter_map(|(key, text)| Some((key, text?.to_owned()))).collect()
+    }
+
+    /// The `entity` of PutLogEvents. A service that has not been given a name goes by its workload's.
+    pub fn entity(&self, identity: &ServiceIdentity) -> Option<Value> {
+        let named = identity
+            .service
+            .as_deref()
+            .filter(|name| !name.starts_with("unknown_service") && *name != "UnknownService");
+        let (name, source) =
+            named.map(|name| (name, "Instrumentation")).or(identity.workload.as_deref().zip(Some("K8sWorkload")))?;
+        let fields = self.fields(identity).into_iter().chain([("AWS.ServiceNameSource", source.to_owned())]);
+        let attributes: Map<_, _> = fields.map(|(key, text)| (key.to_owned(), text.into())).collect();
+        let environment = &identity.environment[..identity.environment.floor_char_boundary(MAX_NAME_BYTES)];
+        let keys = json!({"Type": "Service", "Name": name, "Environment": environment});
+        Some(json!({"keyAttributes": keys, "attributes": attributes}))
+    }
+
+    /// The entity of a pod's logs.
+    pub fn entity_of_pod(&self, namespace: &str, pod: &str, workload: Option<&str>) -> Option<Value> {
+        let heard = lock(&self.by_pod).get(&(namespace.to_owned(), pod.to_owned())).cloned();
+        let mut identity = heard.unwrap_or_else(|| ServiceIdentity {
+            environment: self.environment(namespace),
+            namespace: namespace.to_owned(),
+            ..ServiceIdentity::default()
+        });
+        identity.workload = identity.workload.or(workload.map(str::to_owned));
+        self.entity(&identity)
+    }
+}

@@ -1,0 +1,50 @@
+//! The health and Prometheus endpoints.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use axum::extract::State;
+use axum::http::{StatusCode, header};
+use axum::response::IntoResponse;
+use axum::routing::get;
+use axum::{Json, Router};
+use serde_json::{Value, json};
+
+use crate::status::AgentStatus;
+
+const STUCK: Duration = Duration::from_secs(120);
+
+pub fn routes(status: Arc<AgentStatus>) -> Router {
+    Router::new()
+        .route("/healthz", get(live))
+        .route("/readyz", get(ready))
+        .route("/metrics", get(metrics))
+        .with_state(status)
+}
+
+/// A restart mends neither CloudWatch nor IAM and would let go of deleted files, so only a stuck loop fails this.
+async fn live(State(status): State<Arc<AgentStatus>>) -> (StatusCode, Json<Value>) {
+    report(&status, status.silence() < STUCK)
+}
+
+async fn ready(State(status): State<Arc<AgentStatus>>) -> (StatusCode, Json<Value>) {
+    report(&status, status.silence() < STUCK && status.problems().is_empty() && status.stale().is_empty())
+}
+
+fn report(status: &AgentStatus, passes: bool) -> (StatusCode, Json<Value>) {
+    let body = json!({
+        "apiVersion": crate::API_VERSION,
+        "lagBytes": status.lag_bytes.get(),
+        "lagSeconds": status.lag_seconds.get(),
+        "droppedEvents": status.all_dropped_events.get(),
+        "lostBytes": status.lost_bytes.get(),
+        "problems": status.problems(),
+        "staleSeconds": status.stale(),
+    });
+    (if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body))
+}
+
+async fn metrics(State(status): State<Arc<AgentStatus>>) -> Result<impl IntoResponse, StatusCode> {
+    let text = status.exposition().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
+}

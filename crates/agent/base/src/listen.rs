@@ -1,0 +1,218 @@
+//! What every listener shares: its address, its limits, and the count of what it turned away.
+
+pub mod http;
+
+use std::fmt::Display;
+use std::io;
+use std::net::{IpAddr, Ipv4Addr, SocketAddr};
+use std::num::NonZeroU32;
+use std::str::FromStr;
+use std::sync::Arc;
+use std::time::Duration;
+
+use anyhow::Context;
+use governor::{DefaultDirectRateLimiter, Quota};
+use prometheus_client::metrics::counter::Counter;
+use serde::Deserialize;
+use tokio::net::{TcpListener, TcpStream, UdpSocket};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use crate::status::AgentStatus;
+
+/// No datagram is longer, so none is cut short unnoticed.
+const DATAGRAM_BYTES: usize = 65_536;
+/// The kernel's, for bursts. It grants no more than `net.core.rmem_max`.
+const RECEIVE_BUFFER_BYTES: usize = 2 << 20;
+const ACCEPT_RETRY: Duration = Duration::from_millis(100);
+
+/// `10.0.0.1:8125`, `[::]:8125`, `localhost:8125`, or `:8125` for the address that `--bind` gives.
+#[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
+#[serde(try_from = "String")]
+pub struct ListenAddress {
+    ip: Option<IpAddr>,
+    pub port: u16,
+}
+
+impl ListenAddress {
+    pub const fn port(port: u16) -> Self {
+        Self { ip: None, port }
+    }
+
+    pub fn on(self, bind: IpAddr) -> SocketAddr {
+        SocketAddr::new(self.ip.unwrap_or(bind), self.port)
+    }
+}
+
+impl FromStr for ListenAddress {
+    type Err = String;
+
+    fn from_str(text: &str) -> Result<Self, String> {
+        let parsed = match text.split_once(':') {
+            Some(("", port)) => port.parse().ok().map(Self::port),
+            Some(("localhost", port)) => {
+                port.parse().ok().map(|port| Self { ip: Some(Ipv4Addr::LOCALHOST.into()), port })
+            }
+            _ => text.parse().ok().map(|full: SocketAddr| Self { ip: Some(full.ip()), port: full.port() }),
+        };
+        parsed.ok_or_else(|| format!("{text:?} is not an address; write IP:PORT or :PORT"))
+    }
+}
+
+impl TryFrom<String> for ListenAddress {
+    type Error = String;
+
+    fn try_from(text: String) -> Result<Self, String> {
+        text.parse()
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct ListenerLimits {
+    /// Of one datagram, line or request.
+    pub max_bytes: usize,
+    pub messages_per_second: u32,
+    pub bytes_per_second: u32,
+    pub connections: usize,
+}
+
+/// `joiner.listeners`, which replaces every listener's own rates.
+#[derive(Clone, Copy, Default, Deserialize)]
+#[serde(default, expecting = "an object")]
+pub struct ListenerOverrides {
+    messages_per_second: Option<NonZeroU32>,
+    bytes_per_second: Option<NonZeroU32>,
+    connections: Option<std::num::NonZeroU16>,
+}
+
+impl ListenerOverrides {
+    pub fn apply(self, limits: ListenerLimits) -> ListenerLimits {
+        ListenerLimits {
+            messages_per_second: self.messages_per_second.map_or(limits.messages_per_second, NonZeroU32::get),
+            bytes_per_second: self.bytes_per_second.map_or(limits.bytes_per_second, NonZeroU32::get),
+            connections: self.connections.map_or(limits.connections, |count| count.get().into()),
+            ..limits
+        }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Refusal {
+    Oversized,
+    Malformed,
+    Rate,
+    Connections,
+    /// It would be one series too many.
+    Series,
+    /// There is no room for it now.
+    Overloaded,
+}
+
+impl Refusal {
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Oversized => "oversized",
+            Self::Malformed => "malformed",
+            Self::Rate => "rate",
+            Self::Connections => "connections",
+            Self::Series => "series",
+            Self::Overloaded => "overloaded",
+        }
+    }
+}
+
+/// One listener's limits and counters.
+pub struct RateLimiter {
+    name: &'static str,
+    pub limits: ListenerLimits,
+    messages: DefaultDirectRateLimiter,
+    bytes: DefaultDirectRateLimiter,
+    connections: Arc<Semaphore>,
+    received: Counter,
+    status: Arc<AgentStatus>,
+}
+
+impl RateLimiter {
+    /// `name` is the `listener` label of `joiner_agent_packets_{received,dropped}_total`.
+    pub fn new(name: &'static str, limits: ListenerLimits, status: Arc<AgentStatus>) -> Arc<Self> {
+        let positive = |count: u32| NonZeroU32::new(count).unwrap_or(NonZeroU32::MIN);
+        let limiter =
+            |rate, burst| governor::RateLimiter::direct(Quota::per_second(positive(rate)).allow_burst(positive(burst)));
+        let largest = u32::try_from(limits.max_bytes).unwrap_or(u32::MAX);
+        Arc::new(Self {
+            name,
+            limits,
+            messages: limiter(limits.messages_per_second, limits.messages_per_second),
+            bytes: limiter(limits.bytes_per_second, limits.bytes_per_second.max(largest)),
+            connections: Arc::new(Semaphore::new(limits.connections)),
+            received: status.packets_received(name),
+            status,
+        })
+    }
+
+    /// Counts a message, and says whether it may be parsed. A refusal has been counted too.
+    pub fn admit(&self, bytes: usize) -> Result<(), Refusal> {
+        self.received.inc();
+        if bytes > self.limits.max_bytes {
+            return Err(self.refuse(Refusal::Oversized, format_args!("the limit is {} bytes", self.limits.max_bytes)));
+        }
+        let size = NonZeroU32::new(bytes as u32).unwrap_or(NonZeroU32::MIN);
+        if self.messages.check().is_err() || !matches!(self.bytes.check_n(size), Ok(Ok(()))) {
+            let ListenerLimits { messages_per_second: messages, bytes_per_second: bytes, .. } = self.limits;
+            let detail = format_args!("the limit is {messages} messages and {bytes} bytes a second");
+            return Err(self.refuse(Refusal::Rate, detail));
+        }
+        Ok(())
+    }
+
+    /// Counts a dropped message. `detail` is logged at most once a minute, and must not quote the message.
+    pub fn refuse(&self, refusal: Refusal, detail: impl Display) -> Refusal {
+        self.status.packet_dropped(self.name, refusal.name(), detail);
+        refusal
+    }
+
+    /// Gives `handle` each datagram that is within the limits. Its error marks the datagram as malformed.
+    pub async fn receive<Error: Display>(
+        &self,
+        socket: &UdpSocket,
+        mut handle: impl FnMut(&[u8], SocketAddr) -> Result<(), Error>,
+    ) -> io::Result<()> {
+        let mut buffer = vec![0; DATAGRAM_BYTES];
+        loop {
+            let (size, sender) = socket.recv_from(&mut buffer).await?;
+            if self.admit(size).is_ok()
+                && let Err(error) = handle(&buffer[..size], sender)
+            {
+                self.refuse(Refusal::Malformed, error);
+            }
+        }
+    }
+
+    /// The next connection that there is room for. Its place is free again when the permit is dropped.
+    pub async fn accept(&self, listener: &TcpListener) -> (TcpStream, SocketAddr, OwnedSemaphorePermit) {
+        loop {
+            let Ok((stream, peer)) = listener.accept().await else {
+                tokio::time::sleep(ACCEPT_RETRY).await;
+                continue;
+            };
+            if let Some(permit) = self.connection() {
+                return (stream, peer, permit);
+            }
+        }
+    }
+
+    /// A place for one more connection. A refusal has been counted.
+    pub fn connection(&self) -> Option<OwnedSemaphorePermit> {
+        let refuse = |_| self.refuse(Refusal::Connections, format_args!("the limit is {}", self.limits.connections));
+        self.connections.clone().try_acquire_owned().map_err(refuse).ok()
+    }
+}
+
+pub async fn udp(address: SocketAddr) -> anyhow::Result<UdpSocket> {
+    let socket = UdpSocket::bind(address).await.with_context(|| format!("cannot listen on UDP {address}"))?;
+    let _ = socket2::SockRef::from(&socket).set_recv_buffer_size(RECEIVE_BUFFER_BYTES);
+    Ok(socket)
+}
+
+pub async fn tcp(address: SocketAddr) -> anyhow::Result<TcpListener> {
+    TcpListener::bind(address).await.with_context(|| format!("cannot listen on TCP {address}"))
+}

@@ -1,0 +1,102 @@
+//! Of several cluster agents, the one that holds the Lease reports to CloudWatch.
+
+use std::hash::{BuildHasher, RandomState};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use anyhow::Context as _;
+use joiner_agent_base::context::AgentContext;
+use joiner_agent_base::delivery::batch::Destination;
+use joiner_agent_base::sync::lock;
+use joiner_k8s_client::{Client, Election};
+use tokio::time::{sleep, timeout};
+
+use crate::control_plane::Scrape;
+use crate::index::Index;
+use crate::insights::Report;
+
+const LEASE: &str = "joiner-agent-metrics";
+const OBJECTS: &str = "the cluster's metrics";
+const CONTROL_PLANE: &str = "the control plane's metrics";
+const QUEUE_BYTES: usize = 8 << 20;
+const POLL: Duration = Duration::from_millis(100);
+const SCRAPE_LIMIT: Duration = Duration::from_secs(45);
+const RELEASE_LIMIT: Duration = Duration::from_secs(2);
+
+pub async fn lead(context: AgentContext, client: Client, index: Arc<Mutex<Index>>) -> anyhow::Result<()> {
+    let listed = async {
+        while !lock(&index).awaited().is_empty() {
+            sleep(POLL).await;
+        }
+    };
+    context.stop.run_until_cancelled(listed).await;
+    if context.options.dry_run {
+        context.stop.run_until_cancelled(keep_reporting(&context, &client, &index)).await;
+        return Ok(());
+    }
+    let pod = std::env::var("HOSTNAME").unwrap_or_default();
+    let identity = format!("{pod}_{:016x}", RandomState::new().hash_one(0));
+    let namespace = client.default_namespace().to_owned();
+    let election = Election { client: client.clone(), namespace, name: LEASE.into(), identity };
+    while let Some(leadership) = context.stop.run_until_cancelled(election.clone().win()).await {
+        tracing::info!("this agent now reports the cluster's metrics");
+        tokio::select! {
+            biased;
+            () = leadership.lost() => {}
+            () = context.stop.cancelled() => {}
+            () = keep_reporting(&context, &client, &index) => {}
+        }
+        [OBJECTS, CONTROL_PLANE].into_iter().for_each(|source| context.status.forget(source));
+        let _ = timeout(RELEASE_LIMIT, leadership.release()).await;
+    }
+    Ok(())
+}
+
+async fn keep_reporting(context: &AgentContext, client: &Client, index: &Mutex<Index>) {
+    let AgentContext { host, status, .. } = context;
+    let settings = &context.config.insights();
+    let interval = context.config.insights_interval();
+    let sink = &context.sinks.sink("cluster metrics", QUEUE_BYTES);
+    let stream = if host.node.is_empty() { "cluster" } else { &host.node };
+    let destination = &Destination::for_metrics(&host.group("performance"), stream);
+    let lasts = interval * 2 + SCRAPE_LIMIT;
+    let mut before = None;
+    status.expect_data(OBJECTS, lasts);
+    loop {
+        let millis = next_beat(interval).await;
+        let report = Report { host, settings, sink, destination, millis };
+        report.of_objects(index).await;
+        status.mark_fresh(OBJECTS, lasts);
+        if !settings.enhanced_container_insights {
+            continue;
+        }
+        status.expect_data(CONTROL_PLANE, lasts);
+        match timeout(SCRAPE_LIMIT, Scrape::fetch(client)).await.context("no answer in time").flatten() {
+            Ok(scrape) => {
+                report.send(scrape.records(before.as_ref(), &report)).await;
+                before = Some(scrape);
+                status.mark_fresh(CONTROL_PLANE, lasts);
+                status.resolve_problem(CONTROL_PLANE);
+            }
+            Err(error) => {
+                // Two periods' growth in one would be a spike.
+                before = None;
+                status.report_problem(CONTROL_PLANE, format_args!("cannot read the API server's /metrics: {error:#}"));
+            }
+        }
+    }
+}
+
+/// Waits for the next multiple of `interval` on the clock, so that a new leader does not report a period twice.
+async fn next_beat(interval: Duration) -> i64 {
+    let now = || jiff::Timestamp::now().as_millisecond();
+    let period = interval.as_millis() as i64;
+    let current = now() / period;
+    loop {
+        let time = now();
+        if time / period != current {
+            return time - time % period;
+        }
+        sleep(Duration::from_millis((period - time % period) as u64)).await;
+    }
+}

@@ -1,0 +1,224 @@
+//! The families of every kind but pods. Paths are JSON pointers into the object.
+
+use joiner_agent_base::fields::{condition, items, quantity, seconds, text};
+use serde_json::Value;
+
+use self::Reading::{Amounts, Condition, Conditions, Count, Info, Number, OneOf, Time, With};
+use super::Samples;
+use crate::object::Kind;
+
+type Path = &'static str;
+type Family = (&'static str, Reading);
+
+pub enum Reading {
+    /// A number or a flag that the API server leaves out when it is 0.
+    Count(Path),
+    /// A number or a quantity, if there is one.
+    Number(Path),
+    Time(Path),
+    /// 1, with these labels.
+    Info(&'static [(&'static str, Path)]),
+    /// The label `phase`, with each of these values.
+    OneOf(&'static [&'static str]),
+    Amounts(Path),
+    Conditions,
+    Condition(&'static str),
+    With(fn(&Value, &mut Samples)),
+}
+
+const CREATED: Family = ("created", Time("/metadata/creationTimestamp"));
+const GENERATION: Family = ("metadata_generation", Count("/metadata/generation"));
+const OBSERVED_GENERATION: Family = ("status_observed_generation", Count("/status/observedGeneration"));
+const OWNER: Family = ("owner", With(owners));
+
+const NODE: &[Family] = &[
+    CREATED,
+    ("info", With(node_info)),
+    ("deletion_timestamp", Time("/metadata/deletionTimestamp")),
+    ("role", With(roles)),
+    ("spec_taint", With(taints)),
+    ("spec_unschedulable", Count("/spec/unschedulable")),
+    ("status_allocatable", Amounts("/status/allocatable")),
+    ("status_capacity", Amounts("/status/capacity")),
+    ("status_condition", Conditions),
+];
+const NAMESPACE: &[Family] = &[CREATED, ("status_phase", OneOf(&["Active", "Terminating"]))];
+const SERVICE: &[Family] = &[
+    (
+        "info",
+        Info(&[("uid", "/metadata/uid"), ("cluster_ip", "/spec/clusterIP"), ("external_name", "/spec/externalName")]),
+    ),
+    ("spec_type", Info(&[("uid", "/metadata/uid"), ("type", "/spec/type")])),
+];
+const DEPLOYMENT: &[Family] = &[
+    CREATED,
+    GENERATION,
+    OBSERVED_GENERATION,
+    ("spec_paused", Count("/spec/paused")),
+    ("spec_replicas", Count("/spec/replicas")),
+    ("status_condition", Conditions),
+    ("status_replicas", Count("/status/replicas")),
+    ("status_replicas_available", Count("/status/availableReplicas")),
+    ("status_replicas_ready", Count("/status/readyReplicas")),
+    ("status_replicas_unavailable", Count("/status/unavailableReplicas")),
+    ("status_replicas_updated", Count("/status/updatedReplicas")),
+];
+const REPLICA_SET: &[Family] = &[
+    CREATED,
+    OWNER,
+    ("spec_replicas", Count("/spec/replicas")),
+    ("status_ready_replicas", Count("/status/readyReplicas")),
+    ("status_replicas", Count("/status/replicas")),
+];
+const STATEFUL_SET: &[Family] = &[
+    CREATED,
+    GENERATION,
+    OBSERVED_GENERATION,
+    ("replicas", Count("/spec/replicas")),
+    ("status_current_revision", Info(&[("revision", "/status/currentRevision")])),
+    ("status_update_revision", Info(&[("revision", "/status/updateRevision")])),
+    ("status_replicas", Count("/status/replicas")),
+    ("status_replicas_available", Count("/status/availableReplicas")),
+    ("status_replicas_current", Count("/status/currentReplicas")),
+    ("status_replicas_ready", Count("/status/readyReplicas")),
+    ("status_replicas_updated", Count("/status/updatedReplicas")),
+];
+const DAEMON_SET: &[Family] = &[
+    CREATED,
+    GENERATION,
+    OBSERVED_GENERATION,
+    ("status_current_number_scheduled", Count("/status/currentNumberScheduled")),
+    ("status_desired_number_scheduled", Count("/status/desiredNumberScheduled")),
+    ("status_number_available", Count("/status/numberAvailable")),
+    ("status_number_misscheduled", Count("/status/numberMisscheduled")),
+    ("status_number_ready", Count("/status/numberReady")),
+    ("status_number_unavailable", Count("/status/numberUnavailable")),
+    ("status_updated_number_scheduled", Count("/status/updatedNumberScheduled")),
+];
+const JOB: &[Family] = &[
+    CREATED,
+    OWNER,
+    ("info", Info(&[])),
+    ("complete", Condition("Complete")),
+    ("failed", Condition("Failed")),
+    ("spec_completions", Number("/spec/completions")),
+    ("spec_parallelism", Number("/spec/parallelism")),
+    ("status_active", Count("/status/active")),
+    ("status_completion_time", Time("/status/completionTime")),
+    ("status_failed", Count("/status/failed")),
+    ("status_start_time", Time("/status/startTime")),
+    ("status_succeeded", Count("/status/succeeded")),
+];
+const CRON_JOB: &[Family] = &[
+    CREATED,
+    ("info", Info(&[("schedule", "/spec/schedule"), ("concurrency_policy", "/spec/concurrencyPolicy")])),
+    ("spec_suspend", Count("/spec/suspend")),
+    ("status_active", With(|job, out| out.put(&[], items(&job["status"]["active"]).count() as f64))),
+    ("status_last_schedule_time", Time("/status/lastScheduleTime")),
+    ("status_last_successful_time", Time("/status/lastSuccessfulTime")),
+];
+const VOLUME: &[Family] = &[
+    ("capacity_bytes", Number("/spec/capacity/storage")),
+    ("info", Info(&[("storageclass", "/spec/storageClassName"), ("csi_driver", "/spec/csi/driver")])),
+    ("status_phase", OneOf(&["Pending", "Available", "Bound", "Released", "Failed"])),
+];
+const CLAIM: &[Family] = &[
+    CREATED,
+    ("access_mode", With(access_modes)),
+    ("info", Info(&[("storageclass", "/spec/storageClassName"), ("volumename", "/spec/volumeName")])),
+    ("resource_requests_storage_bytes", Number("/spec/resources/requests/storage")),
+    ("status_phase", OneOf(&["Lost", "Bound", "Pending"])),
+];
+
+pub fn families(kind: Kind) -> &'static [Family] {
+    match kind {
+        Kind::Node => NODE,
+        Kind::Namespace => NAMESPACE,
+        Kind::Service => SERVICE,
+        Kind::Deployment => DEPLOYMENT,
+        Kind::ReplicaSet => REPLICA_SET,
+        Kind::StatefulSet => STATEFUL_SET,
+        Kind::DaemonSet => DAEMON_SET,
+        Kind::Job => JOB,
+        Kind::CronJob => CRON_JOB,
+        Kind::PersistentVolume => VOLUME,
+        Kind::PersistentVolumeClaim => CLAIM,
+        Kind::EndpointSlice | Kind::Ingress | Kind::Pod => &[],
+    }
+}
+
+impl Reading {
+    pub(super) fn read(&self, object: &Value, out: &mut Samples) {
+        let at = |path| object.pointer(path).unwrap_or(&Value::Null);
+        match self {
+            Count(path) => out.put(&[], at(path).as_f64().unwrap_or((at(path) == true).into())),
+            Number(path) => {
+                let number = at(path).as_f64().or_else(|| quantity(text(at(path))));
+                number.into_iter().for_each(|number| out.put(&[], number));
+            }
+            Time(path) => out.time(seconds(at(path))),
+            Info(labels) => {
+                out.flag(&labels.iter().map(|(label, path)| (*label, text(at(path)))).collect::<Vec<_>>(), true);
+            }
+            OneOf(phases) => out.one_of(&[], "phase", phases, text(&object["status"]["phase"])),
+            Amounts(path) => {
+                let amounts = at(path).as_object().into_iter().flatten();
+                amounts.for_each(|(resource, amount)| out.amount(&[], resource, text(amount)));
+            }
+            Conditions => {
+                for condition in items(&object["status"]["conditions"]) {
+                    out.truth(&[("condition", text(&condition["type"]))], "status", text(&condition["status"]));
+                }
+            }
+            Condition(kind) => out.truth(&[], "condition", condition(object, kind)),
+            With(read) => read(object, out),
+        }
+    }
+}
+
+fn owners(object: &Value, out: &mut Samples) {
+    let mut owners: Vec<_> = items(&object["metadata"]["ownerReferences"]).collect();
+    if owners.is_empty() {
+        owners.push(&Value::Null);
+    }
+    for owner in owners {
+        let controller = if owner.is_null() { String::new() } else { (owner["controller"] == true).to_string() };
+        let kind = text(&owner["kind"]);
+        let name = text(&owner["name"]);
+        out.flag(&[("owner_kind", kind), ("owner_name", name), ("owner_is_controller", &controller)], true);
+    }
+}
+
+fn node_info(node: &Value, out: &mut Samples) {
+    let spec = &node["spec"];
+    let system = &node["status"]["nodeInfo"];
+    let internal = items(&node["status"]["addresses"]).find(|address| address["type"] == "InternalIP");
+    let labels = [
+        ("kernel_version", &system["kernelVersion"]),
+        ("os_image", &system["osImage"]),
+        ("container_runtime_version", &system["containerRuntimeVersion"]),
+        ("kubelet_version", &system["kubeletVersion"]),
+        ("provider_id", &spec["providerID"]),
+        ("pod_cidr", &spec["podCIDR"]),
+        ("system_uuid", &system["systemUUID"]),
+        ("internal_ip", &internal.unwrap_or(&Value::Null)["address"]),
+    ];
+    out.flag(&labels.map(|(label, value)| (label, text(value))), true);
+}
+
+fn roles(node: &Value, out: &mut Samples) {
+    let labels = node["metadata"]["labels"].as_object().into_iter().flatten();
+    for role in labels.filter_map(|(label, _)| label.strip_prefix("node-role.kubernetes.io/")) {
+        out.flag(&[("role", role)], true);
+    }
+}
+
+fn taints(node: &Value, out: &mut Samples) {
+    for taint in items(&node["spec"]["taints"]) {
+        out.flag(&["key", "value", "effect"].map(|field| (field, text(&taint[field]))), true);
+    }
+}
+
+fn access_modes(claim: &Value, out: &mut Samples) {
+    items(&claim["spec"]["accessModes"]).for_each(|mode| out.flag(&[("access_mode", text(mode))], true));
+}

@@ -1,0 +1,161 @@
+//! Plain text logs: the node's own, and those that the configuration names.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, LazyLock};
+use std::time::{Duration, Instant};
+
+use joiner_agent_base::config::charset::Charset;
+use joiner_agent_base::delivery::batch::{Batcher, Destination};
+use joiner_agent_base::delivery::collector::{Discovery, Sources};
+use joiner_agent_base::delivery::escaped::Escaped;
+use joiner_agent_base::delivery::source::SourceContext;
+use joiner_agent_base::host::Host;
+use regex::Regex;
+use serde_json::json;
+
+use super::framing::Joining;
+use super::line::{Clock, Line};
+use super::listing::{Listing, Pattern};
+use super::segment::InflaterPermit;
+use super::source::{FileSource, Layout, Position};
+use super::timestamps::TimestampFormat;
+use crate::rules::Rules;
+
+const RELIST: Duration = Duration::from_secs(2);
+
+static SYSLOG: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new(r"^(?:[A-Z][a-z]{2} +[0-9]+ [0-9:]+|[0-9-]+T[^ ]+) ([^ ]+) ([^ \[:]+)(?:\[([0-9]+)\])?: ")
+        .expect("it is valid")
+});
+
+#[derive(Clone, Debug)]
+pub struct FileInput {
+    pub pattern: Pattern,
+    pub charset: Charset,
+    pub group: String,
+    pub stream: StreamName,
+    pub wrapping: Wrapping,
+    pub joining: Joining,
+    pub timestamps: Option<TimestampFormat>,
+    pub rules: Rules,
+}
+
+#[derive(Clone, Debug)]
+pub enum StreamName {
+    Fixed(String),
+    /// A stream for each file: the prefix, then the file's path on the node with `separator` between its parts.
+    ForEachFile {
+        prefix: String,
+        separator: &'static str,
+    },
+}
+
+#[derive(Clone, Copy, Debug)]
+pub enum Wrapping {
+    /// The text itself, as the CloudWatch agent sends it.
+    None,
+    /// `{"log": …}`
+    Log,
+    /// `{"host", "ident", "pid", "message"}`
+    Syslog,
+}
+
+pub struct PlainFiles {
+    host: Host,
+    inputs: Vec<Arc<FileInput>>,
+    permit: InflaterPermit,
+    listed: Option<Instant>,
+}
+
+impl PlainFiles {
+    pub fn new(host: Host, inputs: Vec<FileInput>, permit: InflaterPermit) -> Self {
+        Self { host, inputs: inputs.into_iter().map(Arc::new).collect(), permit, listed: None }
+    }
+
+    fn add(&self, input: &Arc<FileInput>, stream: &str, path: Option<PathBuf>, sources: &mut Sources, now: Instant) {
+        let listing = path.clone().map_or_else(|| Listing::Pattern(input.pattern.clone()), Listing::File);
+        let on_node = listing.to_string().replacen(&*self.host.root.to_string_lossy(), "", 1);
+        let key = format!("file/{} to {}:{stream}", on_node.trim_start_matches(['/', '\\']), input.group);
+        if !sources.has(&key) {
+            let marks = sources.checkpoints.get::<Position>(&key).unwrap_or_default().files;
+            let ending = match input.wrapping {
+                Wrapping::None => Escaped::default(),
+                _ => Escaped::members(&self.host.instance),
+            };
+            let layout =
+                Plain { input: input.clone(), destination: Destination::new(&input.group, stream), ending, path };
+            sources.add(
+                key,
+                FileSource::new(listing, marks, layout, input.joining.clone(), self.permit.clone(), now),
+                now,
+            );
+        }
+    }
+}
+
+impl Discovery for PlainFiles {
+    fn discover(&mut self, sources: &mut Sources, context: &SourceContext) {
+        if !context.closing && self.listed.is_some_and(|at| context.now - at < RELIST) {
+            return;
+        }
+        self.listed = Some(context.now);
+        for input in &self.inputs {
+            match &input.stream {
+                StreamName::Fixed(stream) => self.add(input, stream, None, sources, context.now),
+                StreamName::ForEachFile { prefix, separator } => {
+                    let report = |error: &_| {
+                        context.status.report_problem(prefix, format_args!("cannot list files for {prefix}: {error}"))
+                    };
+                    for path in input.pattern.live_paths().inspect_err(report).unwrap_or_default() {
+                        let parts = path.strip_prefix(&self.host.root).unwrap_or(&path).iter();
+                        let name = parts.map(|part| part.to_string_lossy()).collect::<Vec<_>>().join(separator);
+                        self.add(input, &format!("{prefix}{name}"), Some(path), sources, context.now);
+                    }
+                }
+            }
+        }
+    }
+}
+
+struct Plain {
+    input: Arc<FileInput>,
+    destination: Arc<Destination>,
+    ending: Escaped,
+    /// The live file, if the log is that file's alone.
+    path: Option<PathBuf>,
+}
+
+impl Layout for Plain {
+    fn parse<'a>(bytes: &'a [u8], _: &mut Clock) -> Line<'a> {
+        Line::plain(bytes)
+    }
+
+    fn charset(&self) -> Charset {
+        self.input.charset
+    }
+
+    fn is_over(&self) -> bool {
+        self.path.as_deref().is_some_and(|path| !Path::exists(path))
+    }
+
+    fn writer(&mut self) -> impl FnMut(&mut Batcher, &Line) {
+        let Self { input, destination, ending, .. } = &*self;
+        move |batcher, line| {
+            let text = line.lossy_text();
+            let stated = input.timestamps.as_ref().and_then(|format| format.find(&text, batcher.now()));
+            let millis = stated.unwrap_or(batcher.now());
+            let Some(text) = input.rules.apply(&text) else { return batcher.filtered += 1 };
+            match input.wrapping {
+                Wrapping::None => batcher.push_split(destination, millis, &text, ending, &str::to_owned),
+                Wrapping::Log => batcher.push_object(destination, millis, json!({}), ("log", &text), ending),
+                Wrapping::Syslog => {
+                    let header = SYSLOG.captures(&text);
+                    let field = |(key, index)| Some((key, header.as_ref()?.get(index)?.as_str()));
+                    let fields = [("host", 1), ("ident", 2), ("pid", 3)].into_iter().filter_map(field).collect();
+                    let message = &text[header.as_ref().map_or(0, |header| header[0].len())..];
+                    batcher.push_object(destination, millis, fields, ("message", message), ending);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,97 @@
+//! The container record, with the keys that Fluent Bit gives it under Container Insights.
+
+use std::sync::Arc;
+
+use joiner_agent_base::delivery::batch::{Batcher, Destination, halves};
+use joiner_agent_base::delivery::escaped::{Escaped, quoted_size};
+use serde::de::IgnoredAny;
+
+/// Room for the keys, `time`, `stream` and `_p`.
+const FRAME_BYTES: usize = 160;
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Stream {
+    Stdout,
+    Stderr,
+}
+
+#[derive(Clone, Copy)]
+pub struct Record<'a> {
+    pub millis: i64,
+    /// RFC 3339, or empty.
+    pub time: &'a str,
+    pub stream: Stream,
+    /// The line goes on in the next record.
+    pub partial: bool,
+    pub log: &'a str,
+}
+
+pub struct RecordWriter {
+    destination: Arc<Destination>,
+    ending: Escaped,
+    parse_json: bool,
+    message: Escaped,
+    keys: Keys,
+}
+
+/// What stands between a record's values.
+struct Keys {
+    time: Escaped,
+    by_stream: [Escaped; 2],
+    timeless: Escaped,
+    by_partial: [Escaped; 2],
+    end: Escaped,
+    processed: Escaped,
+}
+
+impl Keys {
+    fn new() -> Self {
+        Self {
+            time: Escaped::new(r#"{"time":""#),
+            by_stream: [r#"","stream":"stdout","#, r#"","stream":"stderr","#].map(Escaped::new),
+            timeless: Escaped::new("{"),
+            by_partial: [r#""_p":"F","log":""#, r#""_p":"P","log":""#].map(Escaped::new),
+            end: Escaped::new("\""),
+            processed: Escaped::new(r#","log_processed":"#),
+        }
+    }
+}
+
+impl RecordWriter {
+    pub fn new(destination: Arc<Destination>, ending: Escaped, parse_json: bool) -> Self {
+        Self { destination, ending, parse_json, message: Escaped::default(), keys: Keys::new() }
+    }
+
+    /// A line too long for one event is split, and all its pieces but the last are marked partial.
+    pub fn write(&mut self, batcher: &mut Batcher, record: Record) {
+        let room = Batcher::room(&self.ending).saturating_sub(FRAME_BYTES);
+        let log = record.log;
+        let size = if log.len() < room / 8 { log.len() * 6 } else { quoted_size(log) };
+        if size > room && log.len() > char::MAX_LEN_UTF8 * 2 {
+            let (first, second) = halves(log);
+            self.write(batcher, Record { log: first, partial: true, ..record });
+            return self.write(batcher, Record { log: second, ..record });
+        }
+        let Self { message, keys, .. } = self;
+        message.clear();
+        if record.time.is_empty() {
+            message.append(&keys.timeless);
+        } else {
+            message.append(&keys.time);
+            message.push_quoted(record.time);
+            message.append(&keys.by_stream[record.stream as usize]);
+        }
+        message.append(&keys.by_partial[usize::from(record.partial)]);
+        message.push_quoted(log);
+        message.append(&keys.end);
+        if self.parse_json && size + log.len() <= room && is_json_object(log) {
+            message.append(&keys.processed);
+            message.push(log);
+        }
+        batcher.push(&self.destination, record.millis, message, &self.ending);
+    }
+}
+
+fn is_json_object(text: &str) -> bool {
+    text.trim_ascii_start().starts_with('{') && serde_json::from_str::<IgnoredAny>(text).is_ok()
+}

@@ -1,0 +1,222 @@
+//! From the configuration file and the host's names to what is read and where it goes.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, ensure};
+use jiff::tz::TimeZone;
+use joiner_agent_base::aws::{self, ClientOptions};
+use joiner_agent_base::config::values::{Timezone, check_glob_length};
+use joiner_agent_base::config::{
+    self, ChannelEntry, ConfigFile, FileEntry, FilterKind, Format, JournalEntry, List, Output, Priority,
+    check_group_name, go_regex, non_empty,
+};
+use joiner_agent_base::delivery::batch::Destination;
+use joiner_agent_base::delivery::cloudwatch::{GroupSettings, Groups};
+use joiner_agent_base::host::Host;
+
+use crate::files::containers::ContainerSettings;
+use crate::files::framing::Joining;
+use crate::files::listing::Pattern;
+use crate::files::plain::{FileInput, StreamName, Wrapping};
+use crate::files::timestamps::TimestampFormat;
+use crate::journal::Route;
+use crate::rules::{Filter, Redaction, Rules, Selection};
+use crate::windows_events::{ChannelInput, EventFormat};
+
+/// The CloudWatch agent's default: an indented line continues the one before.
+const UNINDENTED: &str = r"^[^\s]";
+
+#[derive(Clone, Debug)]
+pub struct LogSettings {
+    pub containers: Option<ContainerSettings>,
+    pub dataplane: bool,
+    pub host: bool,
+    pub files: Vec<FileInput>,
+    pub journals: Vec<(Route, Rules)>,
+    pub channels: Vec<ChannelInput>,
+    pub selection: Selection,
+    pub groups: Groups,
+    pub access: ClientOptions,
+    redactions: Vec<Redaction>,
+}
+
+impl LogSettings {
+    pub fn new(file: &ConfigFile, host: &Host) -> anyhow::Result<Self> {
+        check_group_name(&host.group("application")).context("the cluster's name")?;
+        let mut builder = Builder { file, host, logs: Self::without_entries(file)?, retentions: HashMap::new() };
+        let features = &mut builder.logs.groups.features;
+        features.insert("/aws/application-signals/data".to_owned(), "AppSignals");
+        if file.insights().enhanced_container_insights {
+            features.insert(host.group("performance"), "EnhancedEKSContainerInsights");
+        }
+        let collected = &file.logs.logs_collected;
+        builder.logs.files = builder.each("files", &collected.files, Builder::file)?;
+        builder.logs.journals = builder.each("journald", &collected.journald, Builder::journal)?;
+        builder.logs.channels = builder.each("windows_events", &collected.windows_events, Builder::channel)?;
+        Ok(builder.logs)
+    }
+
+    fn without_entries(file: &ConfigFile) -> anyhow::Result<Self> {
+        let own = &file.joiner.logs;
+        let redaction = |rule: &config::Redact| Redaction {
+            pattern: rule.expression.0.clone(),
+            replacement: rule.replacement.clone().unwrap_or_else(|| "[REDACTED]".to_owned()),
+        };
+        let redactions: Vec<_> = own.redact.iter().map(redaction).collect();
+        let selection = Selection {
+            include_namespaces: own.include_namespaces.0.clone(),
+            exclude_namespaces: own.exclude_namespaces.0.clone(),
+            include_labels: own.containers.include_labels.clone(),
+            exclude_labels: own.containers.exclude_labels.clone(),
+        };
+        let dataplane = own.dataplane.enabled.unwrap_or(true);
+        let containers = ContainerSettings {
+            selection: selection.clone(),
+            dataplane,
+            rules: rules(&own.containers.filters, &redactions),
+            join_traces: own.containers.join_stack_traces.unwrap_or(true),
+            parse_json: own.containers.parse_json.unwrap_or(true),
+            add_labels: own.containers.add_labels,
+            entities: None,
+        };
+        let common = GroupSettings {
+            retention_days: own.retention_in_days.and_then(|retention| retention.0),
+            class: own.log_group_class.map(|class| class.name().to_owned()),
+            kms_key_id: non_empty(&own.kms_key_id),
+        };
+        let endpoint = non_empty(&file.logs.endpoint_override);
+        endpoint.as_deref().map(aws::endpoint_url).transpose().context("logs.endpoint_override")?;
+        non_empty(&file.traces.endpoint_override)
+            .as_deref()
+            .map(aws::endpoint_url)
+            .transpose()
+            .context("traces.endpoint_override")?;
+        let role_arn =
+            non_empty(&file.logs.credentials.role_arn).or_else(|| non_empty(&file.agent.credentials.role_arn));
+        Ok(Self {
+            containers: own.containers.enabled.unwrap_or(true).then_some(containers),
+            dataplane,
+            host: own.host.enabled.unwrap_or(true),
+            files: Vec::new(),
+            journals: Vec::new(),
+            channels: Vec::new(),
+            selection,
+            groups: Groups { common, ..Default::default() },
+            access: ClientOptions { endpoint, role_arn },
+            redactions,
+        })
+    }
+
+    /// Rules that redact and do not filter.
+    pub fn redacting(&self) -> Rules {
+        rules(&[], &self.redactions)
+    }
+}
+
+fn rules(filters: &[config::Filter], redactions: &[Redaction]) -> Rules {
+    let filter = |filter: &config::Filter| Filter {
+        include: filter.kind == FilterKind::Include,
+        pattern: filter.expression.0.clone(),
+    };
+    Rules { filters: filters.iter().map(filter).collect(), redactions: redactions.to_vec() }
+}
+
+fn joining(start: &str, timestamps: Option<&TimestampFormat>) -> anyhow::Result<Joining> {
+    let mut start = start.to_owned();
+    for placeholder in ["{timestamp_format}", "{datetime_format}"] {
+        if start.contains(placeholder) {
+            start = start.replace(placeholder, timestamps.context("it needs a timestamp_format")?.pattern.as_str());
+        }
+    }
+    Ok(Joining::StartPattern(regex::bytes::Regex::new(&go_regex::translate(&start))?))
+}
+
+struct Builder<'a> {
+    file: &'a ConfigFile,
+    host: &'a Host,
+    logs: LogSettings,
+    /// Those that entries have stated, by group.
+    retentions: HashMap<String, u32>,
+}
+
+impl Builder<'_> {
+    fn each<E, T>(
+        &mut self,
+        kind: &str,
+        list: &Option<List<E>>,
+        build: impl Fn(&mut Self, &E) -> anyhow::Result<T>,
+    ) -> anyhow::Result<Vec<T>> {
+        let entries = list.iter().flat_map(|list| &list.collect_list).enumerate();
+        let place = |index| format!("logs.logs_collected.{kind}.collect_list[{index}]");
+        entries.map(|(index, entry)| build(self, entry).with_context(|| place(index))).collect()
+    }
+
+    fn file(&mut self, entry: &FileEntry) -> anyhow::Result<FileInput> {
+        let path = &entry.file_path;
+        ensure!(
+            path.starts_with(['/', '\\']) || path.get(1..2) == Some(":"),
+            "file_path: {path:?} is not an absolute path"
+        );
+        check_glob_length(path).context("file_path")?;
+        let blacklist = entry.blacklist.clone().map(|pattern| pattern.0);
+        let pattern = Pattern::new(&self.host.path(path), blacklist).context("file_path")?;
+        let zone = if matches!(entry.timezone, Some(Timezone::Utc)) { TimeZone::UTC } else { TimeZone::system() };
+        let timestamps = entry.timestamp_format.as_ref().map(|format| TimestampFormat::new(format, zone));
+        let timestamps = timestamps.transpose().context("timestamp_format")?;
+        let start = entry.multi_line_start_pattern.as_deref().unwrap_or(UNINDENTED);
+        let joining = joining(start, timestamps.as_ref()).context("multi_line_start_pattern")?;
+        // As the CloudWatch agent has it: the path up to its last dot.
+        let stem = path.rsplit_once('.').map_or(path.as_str(), |(stem, _)| stem);
+        let (group, stream, rules) =
+            self.output(&entry.output(), &stem.replace('\\', "/").replace([':', '*', '?', ' '], "_"))?;
+        let stream = if entry.publish_multi_logs {
+            StreamName::ForEachFile { prefix: format!("{stream}_"), separator: "_" }
+        } else {
+            StreamName::Fixed(stream)
+        };
+        let charset = entry.encoding.unwrap_or_default();
+        Ok(FileInput { pattern, charset, group, stream, wrapping: Wrapping::None, joining, timestamps, rules })
+    }
+
+    fn journal(&mut self, entry: &JournalEntry) -> anyhow::Result<(Route, Rules)> {
+        let (group, stream, rules) = self.output(&entry.output(), "journald")?;
+        let max_priority = entry.priority.unwrap_or(Priority::Info) as u8;
+        Ok((
+            Route::Units { units: entry.units.clone(), max_priority, destination: Destination::new(&group, &stream) },
+            rules,
+        ))
+    }
+
+    fn channel(&mut self, entry: &ChannelEntry) -> anyhow::Result<ChannelInput> {
+        let (group, stream, rules) = self.output(&entry.output(), &entry.event_name.replace(' ', "_"))?;
+        Ok(ChannelInput {
+            channel: entry.event_name.clone(),
+            destination: Destination::new(&group, &stream),
+            levels: entry.event_levels.iter().map(|level| *level as u8).collect(),
+            ids: entry.event_ids.clone(),
+            format: if matches!(entry.event_format, Some(Format::Text)) { EventFormat::Text } else { EventFormat::Xml },
+            rules,
+        })
+    }
+
+    /// Returns the group, the stream and the rules, and notes the group's settings.
+    fn output(&mut self, output: &Output, default_group: &str) -> anyhow::Result<(String, String, Rules)> {
+        let group = self.host.expand(output.group.unwrap_or(default_group));
+        check_group_name(&group).context("log_group_name")?;
+        let stream =
+            self.host.expand(output.stream.or(self.file.logs.log_stream_name.as_deref()).unwrap_or("{instance_id}"));
+        ensure!(!stream.is_empty(), "log_stream_name is empty");
+        let Groups { common, by_name, .. } = &mut self.logs.groups;
+        let settings = by_name.entry(group.clone()).or_insert_with(|| common.clone());
+        if let Some(days) = output.retention.and_then(|retention| retention.0) {
+            let earlier = self.retentions.insert(group.clone(), days);
+            ensure!(
+                earlier.is_none_or(|earlier| earlier == days),
+                "retention_in_days differs from an earlier entry's for {group}"
+            );
+            settings.retention_days = Some(days);
+        }
+        settings.class = output.class.map(|class| class.name().to_owned()).or(settings.class.take());
+        Ok((group, stream, rules(output.filters, &self.logs.redactions)))
+    }
+}

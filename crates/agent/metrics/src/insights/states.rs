@@ -1,0 +1,87 @@
+//! The conditions of nodes, and the states of pods, as numbers.
+
+use joiner_agent_base::fields::{condition, items};
+use joiner_agent_base::pod::{Container, ContainerState, LocalPod, ResourceList};
+use serde_json::Value;
+
+use super::usage::Values;
+
+const OUT_OF_MEMORY: &str = "OOMKilled";
+
+pub fn of_node(node: &Value) -> Values {
+    let mut values = Values::new();
+    for (name, kind) in [
+        ("status_condition_ready", "Ready"),
+        ("status_condition_disk_pressure", "DiskPressure"),
+        ("status_condition_memory_pressure", "MemoryPressure"),
+        ("status_condition_pid_pressure", "PIDPressure"),
+        ("status_condition_network_unavailable", "NetworkUnavailable"),
+    ] {
+        let status = Some(condition(node, kind)).filter(|status| !status.is_empty());
+        values.extend(status.map(|status| (name, f64::from(status == "True"))));
+    }
+    if !values.is_empty() {
+        let unknown = items(&node["status"]["conditions"]).any(|condition| condition["status"] == "Unknown");
+        values.insert("status_condition_unknown", unknown.into());
+    }
+    for (name, key) in [("status_capacity_pods", "capacity"), ("status_allocatable_pods", "allocatable")] {
+        values.extend(ResourceList::read(&node["status"][key]).get("pods").map(|pods| (name, pods)));
+    }
+    values
+}
+
+fn in_state(pod: &LocalPod, state: ContainerState) -> f64 {
+    pod.long_running_containers().filter(|container| container.state == state).count() as f64
+}
+
+pub fn counts(pod: &LocalPod) -> Values {
+    let all = pod.long_running_containers().count() as f64;
+    Values::from([
+        ("number_of_containers", all),
+        ("number_of_running_containers", in_state(pod, ContainerState::Running)),
+    ])
+}
+
+/// `restarts` has each container's since the last report. A reason appears only while it applies.
+pub fn of_pod(pod: &LocalPod, restarts: &[Option<f64>]) -> Values {
+    let mut values = Values::from([
+        ("status_ready", pod.ready.into()),
+        ("status_scheduled", pod.scheduled.into()),
+        ("status_running", (pod.phase == "Running").into()),
+        ("status_pending", (pod.phase == "Pending").into()),
+        ("status_failed", (pod.phase == "Failed").into()),
+        ("status_succeeded", (pod.phase == "Succeeded").into()),
+        ("status_unknown", (pod.phase == "Unknown" || pod.has_unknown_condition).into()),
+        ("container_status_running", in_state(pod, ContainerState::Running)),
+        ("container_status_waiting", in_state(pod, ContainerState::Waiting)),
+        ("container_status_terminated", in_state(pod, ContainerState::Terminated)),
+    ]);
+    for (index, container) in pod.containers.iter().enumerate() {
+        let restarted = restarts.get(index).copied().flatten().is_some_and(|count| count > 0.0);
+        let killed = was_killed(container, restarted).then_some("container_status_terminated_reason_oom_killed");
+        for name in waiting_reason(container).into_iter().chain(killed) {
+            *values.entry(name).or_default() += 1.0;
+        }
+    }
+    values
+}
+
+/// A killed container is restarted within seconds, so its present state seldom shows the kill.
+fn was_killed(container: &Container, restarted: bool) -> bool {
+    match container.state {
+        ContainerState::Terminated => container.reason == OUT_OF_MEMORY,
+        state => container.last_reason == OUT_OF_MEMORY && (restarted || state == ContainerState::Waiting),
+    }
+}
+
+fn waiting_reason(container: &Container) -> Option<&'static str> {
+    let name = match container.reason.as_str() {
+        "CrashLoopBackOff" => "container_status_waiting_reason_crash_loop_back_off",
+        "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" => "container_status_waiting_reason_image_pull_error",
+        "StartError" => "container_status_waiting_reason_start_error",
+        "CreateContainerError" => "container_status_waiting_reason_create_container_error",
+        "CreateContainerConfigError" => "container_status_waiting_reason_create_container_config_error",
+        _ => return None,
+    };
+    (container.state == ContainerState::Waiting).then_some(name)
+}

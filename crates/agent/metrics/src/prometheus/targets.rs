@@ -1,0 +1,206 @@
+//! A job's targets on this node. Each node scrapes its own pods, so no one agent's work grows with the cluster.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use joiner_agent_base::fields::{items, text};
+use joiner_agent_base::pod::{Container, ContainerRole, LocalPod, Port};
+use serde_json::Value;
+
+use super::config::{Job, Role};
+use super::relabel::{self, Labels, set};
+use crate::insights::Services;
+use crate::socket_address;
+
+const META: &str = "__meta_kubernetes_";
+const KUBELET_PORT: u64 = 10250;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub struct Target {
+    pub url: reqwest::Url,
+    pub labels: Labels,
+}
+
+/// What is known of Kubernetes.
+#[derive(Default)]
+pub struct Inventory {
+    pub node_name: String,
+    pub node: Value,
+    pub pods: Vec<Arc<LocalPod>>,
+    pub memberships: Services,
+    /// By namespace and name: the Services that this node's pods are behind.
+    pub services: BTreeMap<(String, String), Value>,
+}
+
+fn meta<'a>(labels: &mut Labels, prefix: &str, values: impl IntoIterator<Item = (&'a str, &'a str)>) {
+    values.into_iter().for_each(|(key, value)| set(labels, &format!("{META}{prefix}_{key}"), value));
+}
+
+/// Labels or annotations.
+fn listed<'a>(labels: &mut Labels, prefix: &str, entries: impl IntoIterator<Item = (&'a str, &'a str)>) {
+    for (key, value) in entries {
+        let key = key.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
+        meta(labels, prefix, [(key.as_str(), value)]);
+        meta(labels, &format!("{prefix}present"), [(key.as_str(), "true")]);
+    }
+}
+
+fn describe(labels: &mut Labels, kind: &str, object: &Value) {
+    meta(labels, kind, [("name", text(&object["metadata"]["name"]))]);
+    for (prefix, key) in [("label", "labels"), ("annotation", "annotations")] {
+        let entries = object["metadata"][key].as_object().into_iter().flatten();
+        listed(labels, &format!("{kind}_{prefix}"), entries.map(|(key, value)| (key.as_str(), text(value))));
+    }
+}
+
+impl Inventory {
+    pub fn targets(&self, job: &Job) -> BTreeSet<Target> {
+        let stated = job.static_configs.iter().flat_map(|group| {
+            group.targets.iter().map(|address| {
+                let mut labels = group.labels.clone();
+                set(&mut labels, "__address__", address);
+                labels
+            })
+        });
+        let mut targets: BTreeSet<_> = stated.filter_map(|labels| finish(job, labels)).collect();
+        for discovery in &job.kubernetes_sd_configs {
+            let names = &discovery.namespaces.names;
+            let wanted = |pod: &&Arc<LocalPod>| names.is_empty() || names.contains(&pod.namespace);
+            let pods = self.pods.iter().filter(wanted).filter(|pod| !pod.ip.is_empty() && !pod.is_terminal());
+            let found: Box<dyn Iterator<Item = Labels>> = match discovery.role {
+                Role::Pod => Box::new(pods.flat_map(|pod| self.of_pod(pod))),
+                Role::Endpoints => Box::new(pods.flat_map(|pod| self.of_endpoints(pod, "endpoint", "endpoints"))),
+                Role::EndpointSlice => {
+                    Box::new(pods.flat_map(|pod| self.of_endpoints(pod, "endpointslice", "endpointslice")))
+                }
+                Role::Node => Box::new(self.of_node().into_iter()),
+                Role::Service | Role::Ingress => continue,
+            };
+            targets.extend(found.filter_map(|labels| finish(job, labels)));
+        }
+        targets
+    }
+
+    fn pod_labels(&self, pod: &LocalPod, container: Option<&Container>, port: Option<&Port>) -> Labels {
+        let mut labels = Labels::new();
+        set(&mut labels, "__address__", &port.map_or(pod.ip.clone(), |port| socket_address(&pod.ip, port.number)));
+        set(&mut labels, &format!("{META}namespace"), &pod.namespace);
+        let ready = pod.ready.to_string();
+        meta(
+            &mut labels,
+            "pod",
+            [
+                ("name", &pod.name),
+                ("ip", &pod.ip),
+                ("uid", &pod.uid),
+                ("phase", &pod.phase),
+                ("ready", &ready),
+                ("node_name", &self.node_name),
+            ]
+            .map(|(key, value)| (key, value.as_str())),
+        );
+        if let Some(controller) = &pod.controller {
+            meta(&mut labels, "pod_controller", [("kind", &*controller.kind), ("name", &controller.name)]);
+        }
+        listed(&mut labels, "pod_label", pod.labels.iter().map(|(key, value)| (key.as_str(), value.as_str())));
+        listed(&mut labels, "pod_annotation", pod.annotations.iter().map(|(key, value)| (&**key, &**value)));
+        if let Some(container) = container {
+            let image = pod.images.get(&container.name).map_or("", |image| &image.image);
+            let init = (container.role != ContainerRole::Main).to_string();
+            meta(&mut labels, "pod_container", [("name", &*container.name), ("image", image), ("init", &init)]);
+        }
+        if let Some(Port { name, number, protocol }) = port {
+            meta(
+                &mut labels,
+                "pod_container_port",
+                [("name", &**name), ("number", &number.to_string()), ("protocol", protocol)],
+            );
+        }
+        labels
+    }
+
+    /// One for each port, and one for each container that has none.
+    fn of_pod(&self, pod: &LocalPod) -> Vec<Labels> {
+        let mut found = Vec::new();
+        for container in pod.long_running_containers() {
+            let ports = container.ports.iter().map(Some).chain(container.ports.is_empty().then_some(None));
+            found.extend(ports.map(|port| self.pod_labels(pod, Some(container), port)));
+        }
+        found
+    }
+
+    /// One for each port of each Service that the pod is behind.
+    fn of_endpoints(&self, pod: &LocalPod, prefix: &str, kind: &str) -> Vec<Labels> {
+        let service = |name: &String| self.services.get(&(pod.namespace.clone(), name.clone()));
+        let services = self.memberships.of(pod).iter().filter_map(service);
+        let endpoint = |(service, port): (&Value, &Value)| {
+            let wanted = port.get("targetPort").unwrap_or(&port["port"]);
+            let mut declared =
+                pod.long_running_containers().flat_map(|one| one.ports.iter().map(move |port| (one, port)));
+            let declared = declared.find(|(_, port)| *wanted == port.number || *wanted == port.name);
+            let number = declared.map(|(_, port)| port.number.into()).or(wanted.as_u64())?;
+            let mut labels = self.pod_labels(pod, declared.map(|(one, _)| one), declared.map(|(_, port)| port));
+            set(&mut labels, "__address__", &socket_address(&pod.ip, number));
+            describe(&mut labels, "service", service);
+            // Endpoints have their Service's name and labels.
+            describe(&mut labels, kind, service);
+            meta(&mut labels, prefix, [("port_name", text(&port["name"])), ("port_protocol", text(&port["protocol"]))]);
+            meta(&mut labels, prefix, [("address_target_kind", "Pod"), ("address_target_name", &pod.name)]);
+            meta(&mut labels, prefix, [("ready", "true"), ("node_name", &self.node_name)]);
+            Some(labels)
+        };
+        services
+            .flat_map(|service| items(&service["spec"]["ports"]).map(move |port| (service, port)))
+            .filter_map(endpoint)
+            .collect()
+    }
+
+    fn of_node(&self) -> Option<Labels> {
+        let status = &self.node["status"];
+        let mut labels = Labels::new();
+        let address = items(&status["addresses"]).find(|address| address["type"] == "InternalIP")?;
+        let port = status["daemonEndpoints"]["kubeletEndpoint"]["Port"].as_u64().filter(|port| *port > 0);
+        set(&mut labels, "__address__", &socket_address(text(&address["address"]), port.unwrap_or(KUBELET_PORT)));
+        set(&mut labels, "instance", &self.node_name);
+        describe(&mut labels, "node", &self.node);
+        meta(
+            &mut labels,
+            "node_address",
+            items(&status["addresses"]).map(|one| (text(&one["type"]), text(&one["address"]))),
+        );
+        Some(labels)
+    }
+}
+
+pub(super) fn is_scheme(text: &str) -> bool {
+    matches!(text, "http" | "https")
+}
+
+pub(super) fn base_url(scheme: &str, address: &str) -> Option<reqwest::Url> {
+    let is_bare = is_scheme(scheme) && !address.contains(['/', '@', '?', '#', '\\']);
+    reqwest::Url::parse(&format!("{scheme}://{address}")).ok().filter(|_| is_bare)
+}
+
+fn finish(job: &Job, mut labels: Labels) -> Option<Target> {
+    let first_values =
+        job.params.iter().filter_map(|(key, values)| Some((format!("__param_{key}"), values.first()?.as_str())));
+    let defaults = [
+        ("job", job.job_name.as_str()),
+        ("__scheme__", job.scheme.as_deref().unwrap_or("http")),
+        ("__metrics_path__", job.metrics_path.as_deref().unwrap_or("/metrics")),
+    ];
+    for (key, value) in defaults.map(|(key, value)| (key.to_owned(), value)).into_iter().chain(first_values) {
+        labels.entry(key).or_insert_with(|| value.to_owned());
+    }
+    relabel::apply(&job.relabel_configs, &mut labels).then_some(())?;
+    let address = labels.get("__address__")?.clone();
+    let mut url = base_url(labels.get("__scheme__")?, &address)?;
+    url.set_path(labels.get("__metrics_path__").map_or("", String::as_str));
+    for (key, value) in labels.iter().filter_map(|(key, value)| Some((key.strip_prefix("__param_")?, value))) {
+        let further = job.params.get(key).into_iter().flatten().skip(1);
+        url.query_pairs_mut().extend_pairs([value].into_iter().chain(further).map(|value| (key, value)));
+    }
+    labels.retain(|key, _| !key.starts_with("__"));
+    labels.entry("instance".to_owned()).or_insert(address);
+    Some(Target { url, labels })
+}

@@ -1,0 +1,67 @@
+//! Which listeners the configuration asks for, and at which addresses.
+
+use joiner_agent_base::config::ConfigFile;
+use joiner_agent_base::config::traces::{Otlp, XrayDaemon, asks_for_traces};
+use joiner_agent_base::listen::ListenAddress;
+
+/// What is listened for, and where. Each pair is for gRPC and for HTTP.
+pub struct Listeners {
+    pub signals: [ListenAddress; 2],
+    pub signal_spans: bool,
+    pub signal_metrics: bool,
+    pub otlp: Option<[ListenAddress; 2]>,
+    pub daemon: Option<ListenAddress>,
+    pub proxy: Option<ListenAddress>,
+}
+
+impl Listeners {
+    /// A file that asks for none gets all.
+    pub fn new(config: &ConfigFile) -> Self {
+        let collected = &config.traces.traces_collected;
+        let own = &config.joiner.traces.application_signals;
+        let all = !asks_for_traces(config);
+        let or = |address: Option<ListenAddress>, port| address.unwrap_or(ListenAddress::port(port));
+        let signal_spans = all || collected.application_signals.is_some();
+        let daemon = collected.xray.or(all.then(XrayDaemon::default));
+        let otlp = collected.otlp.or(all.then(Otlp::default));
+        let proxy = daemon.and_then(|daemon| daemon.tcp_proxy.bind_address).or(own.proxy_endpoint);
+        Self {
+            signals: [or(own.grpc_endpoint, 4315), or(own.http_endpoint, 4316)],
+            signal_spans,
+            signal_metrics: all || config.logs.metrics_collected.application_signals.is_some(),
+            otlp: otlp.map(|otlp| [or(otlp.grpc_endpoint, 4317), or(otlp.http_endpoint, 4318)]),
+            daemon: daemon.map(|daemon| or(daemon.bind_address, 2000)),
+            proxy: (signal_spans || daemon.is_some()).then(|| or(proxy, 2000)),
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use joiner_agent_base::config::traces::LimiterConfig;
+
+    use super::*;
+
+    fn ports(json: &str) -> Vec<u16> {
+        let Listeners { signals, signal_spans, signal_metrics, otlp, daemon, proxy } =
+            Listeners::new(&ConfigFile::parse(json).unwrap().0);
+        let pairs = (signal_spans || signal_metrics).then_some(signals).into_iter().chain(otlp).flatten();
+        pairs.chain(daemon).chain(proxy).map(|address| address.port).collect()
+    }
+
+    #[test]
+    fn a_rotation_that_would_switch_the_limiter_off_is_refused() {
+        let read = |text: &str| serde_json::from_value::<LimiterConfig>(serde_json::json!({"rotation_interval": text}));
+        let seconds = ["10m", "0s", "-1h"].map(|text| read(text).ok().map(|limiter| limiter.rotation().as_secs()));
+        assert_eq!(seconds, [Some(600), None, None]);
+    }
+
+    #[test]
+    fn only_what_a_file_names_is_listened_for() {
+        assert_eq!(ports("{}"), [4315, 4316, 4317, 4318, 2000, 2000]);
+        assert_eq!(ports(r#"{"traces":{"traces_collected":{"app_signals":{}}}}"#), [4315, 4316, 2000]);
+        assert_eq!(ports(r#"{"logs":{"metrics_collected":{"application_signals":{}}}}"#), [4315, 4316]);
+        assert_eq!(ports(r#"{"traces":{"traces_collected":{"otlp":{"http_endpoint":":1"}}}}"#), [4317, 1]);
+        assert_eq!(ports(r#"{"traces":{"traces_collected":{"xray":{"tcp_proxy":{"bind_address":":2"}}}}}"#), [2000, 2]);
+    }
+}
