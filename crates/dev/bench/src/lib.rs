@@ -1,9 +1,10 @@
-//! The fault run and the benchmarks of the controller. Each drives the real `joiner` binary, and panics on failure.
+//! The parts of `joiner-bench` that the tests of `joiner` use too: the fault run, the measurement of the real bill, and
+//! objects as Karpenter leaves them. They drive a built `joiner` binary from outside, and panic on failure.
+//!
+//! The benchmarks themselves are modules of the binary, listed in `main.rs`.
 
-pub mod churn;
+pub mod bill;
 pub mod faults;
-pub mod growth;
-pub mod hold;
 pub mod karpenter;
 
 use joiner_testbed::ControlPlane;
@@ -17,7 +18,7 @@ pub fn kubelets(plane: &ControlPlane) -> Runtime {
 }
 
 /// How many requests of a FlowSchema the API server has served.
-fn dispatched_requests(plane: &ControlPlane, schema: &str) -> f64 {
+pub fn dispatched_requests(plane: &ControlPlane, schema: &str) -> f64 {
     let metrics = plane.kubectl(&["get", "--raw", "/metrics"]);
     let series = format!(r#"apiserver_flowcontrol_dispatched_requests_total{{flow_schema="{schema}""#);
     metrics.lines().filter_map(|line| line.strip_prefix(&series)?.rsplit(' ').next()?.parse::<f64>().ok()).sum()

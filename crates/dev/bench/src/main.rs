@@ -1,23 +1,27 @@
-//! The fault run and the benchmarks of the controller.
+//! `joiner-bench` runs the fault run and every benchmark, with one subcommand each. `docs/benchmarks.md` lists them.
+
+mod benchmarks;
 
 use std::path::PathBuf;
 
 use anyhow::Context;
+use benchmarks::{bill, churn, consolidation, growth, hold, interruptions, large_log, scale, webhook};
 use clap::Parser;
-use joiner_bench::{churn, faults, growth, hold};
+use joiner_bench::faults;
 use joiner_testbed::ControlPlane;
 
+/// The fault run and the benchmarks
 #[derive(Parser)]
 struct Cli {
-    /// The joiner binary
+    /// The joiner binary, for the subcommands that start one
     #[arg(long, global = true, default_value = "target/release/joiner", value_name = "FILE")]
     joiner: PathBuf,
     #[command(subcommand)]
-    trial: Trial,
+    benchmark: Benchmark,
 }
 
 #[derive(clap::Subcommand)]
-enum Trial {
+enum Benchmark {
     /// Two replicas under faults, on the real control plane and the stand-in for AWS. Needs a joiner with AWS
     Faults(faults::Faults),
     /// Memory, idle CPU and the latency of a new pod, with 5,000 nodes behind a stand-in for the API server
@@ -26,16 +30,38 @@ enum Trial {
     Growth(growth::Growth),
     /// Memory over an hour in which workloads and nodes come and go, on the real control plane
     Churn(churn::Churn),
+    /// What a scenario costs once every pod runs on the real control plane, beside its plan
+    Bill(bill::Bill),
+    /// The time of the engine's steps in a cluster of 5,000 nodes and 150,000 pods
+    Scale(scale::Scale),
+    /// The quality and speed of consolidation, in the simulator
+    #[command(subcommand)]
+    Consolidation(consolidation::Consolidation),
+    /// The time from a spot warning to a cordon and a new NodeClaim, on the real control plane
+    Interruptions(interruptions::Interruptions),
+    /// The latency of the webhook's admission of pods
+    Webhook(webhook::WebhookLatency),
+    /// The time and memory that the diagnosis of a large kubelet log takes
+    LargeLog(large_log::LargeLog),
 }
 
 fn main() -> anyhow::Result<()> {
     let cli = Cli::parse();
-    let joiner = cli.joiner.canonicalize().with_context(|| format!("build {} first", cli.joiner.display()))?;
-    match cli.trial {
-        Trial::Faults(trial) => trial.run(ControlPlane::start_out_of_turn(), &joiner),
-        Trial::Hold(trial) => trial.run(&joiner),
-        Trial::Growth(trial) => trial.run(&joiner),
-        Trial::Churn(trial) => trial.run(&joiner),
+    let joiner = || cli.joiner.canonicalize().with_context(|| format!("build {} first", cli.joiner.display()));
+    match cli.benchmark {
+        Benchmark::Faults(faults) => {
+            let joiner = joiner()?;
+            faults.run(ControlPlane::start_out_of_turn(), &joiner);
+        }
+        Benchmark::Hold(hold) => hold.run(&joiner()?),
+        Benchmark::Growth(growth) => growth.run(&joiner()?),
+        Benchmark::Churn(churn) => churn.run(&joiner()?),
+        Benchmark::Bill(bill) => bill.run(&joiner()?)?,
+        Benchmark::Scale(scale) => scale.run(),
+        Benchmark::Consolidation(consolidation) => consolidation.run(),
+        Benchmark::Interruptions(interruptions) => interruptions.run(),
+        Benchmark::Webhook(webhook) => webhook.run()?,
+        Benchmark::LargeLog(large_log) => large_log.run()?,
     }
     Ok(())
 }

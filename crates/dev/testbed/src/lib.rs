@@ -4,7 +4,6 @@
 //! test that started them. Everything here panics on failure.
 
 pub mod aws;
-mod bill;
 pub mod boot;
 pub mod cloudwatch;
 mod control_plane;
@@ -23,7 +22,6 @@ mod usage;
 mod wait;
 pub mod xray;
 
-pub use bill::{Bill, Trial};
 pub use control_plane::{ControlPlane, has_condition};
 pub use controller::{Cluster, Controller, is_ready};
 pub use helm::with_helm;

@@ -1,11 +1,11 @@
-//! The test bed by hand: a local cluster to watch, and the measurement of the real bill.
+//! Runs the test bed by hand: a local cluster to watch, or one command against an empty control plane.
 
 use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Context, Result, bail, ensure};
 use clap::Parser;
-use joiner_testbed::{Cluster, ControlPlane, Process, Trial, checkout, folder, tool};
+use joiner_testbed::{Cluster, ControlPlane, Process, checkout, folder, tool};
 use tokio::signal::unix::{SignalKind, signal};
 
 #[derive(Parser)]
@@ -30,24 +30,6 @@ enum Task {
         #[arg(required = true, trailing_var_arg = true)]
         command: Vec<String>,
     },
-    /// Run a scenario on such a cluster, and compare the bill with the plan
-    Bill {
-        scenario: String,
-        #[arg(long, value_name = "FILE")]
-        catalog: Option<String>,
-        /// Leave all binding to kube-scheduler
-        #[arg(long)]
-        binding_off: bool,
-        /// Start the controller before the pods exist
-        #[arg(long)]
-        live: bool,
-        /// Print JSON, with the pods of each node
-        #[arg(long)]
-        json: bool,
-        /// Flags of the controller
-        #[arg(last = true)]
-        flags: Vec<String>,
-    },
 }
 
 fn main() -> Result<()> {
@@ -63,19 +45,6 @@ fn main() -> Result<()> {
             let plane = ControlPlane::start_out_of_turn();
             let status = Command::new(&command[0]).args(&command[1..]).env("KUBECONFIG", plane.kubeconfig()).status();
             ensure!(status.with_context(|| format!("cannot run {}", command[0]))?.success(), "{} failed", command[0]);
-            Ok(())
-        }
-        Task::Bill { scenario, catalog, binding_off, live, json, flags } => {
-            let bill = Trial { scenario, catalog, binding_off, live, flags }.measure(&cluster()?);
-            if json {
-                println!("{}", serde_json::to_string_pretty(&bill)?);
-            }
-            eprintln!(
-                "plan: {} pods on {} nodes, ${:.4} an hour",
-                bill.pods, bill.planned_nodes, bill.planned_hourly_cost
-            );
-            eprintln!("bill: {} nodes after {:.0} s, ${:.4} an hour", bill.nodes.len(), bill.seconds, bill.hourly_cost);
-            eprintln!("ratio: {:.3}", bill.ratio());
             Ok(())
         }
     }

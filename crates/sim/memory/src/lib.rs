@@ -8,7 +8,6 @@ mod cluster;
 mod log;
 mod scheduler;
 pub mod script;
-pub mod testing;
 mod time;
 mod workloads;
 mod world;

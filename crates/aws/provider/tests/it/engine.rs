@@ -6,7 +6,7 @@ use std::rc::Rc;
 
 use joiner_model::cloud::{CLAIM_TAG, CloudCall, CloudError, CloudReply, ErrorKind, LaunchOutcome, instance_id};
 use joiner_model::{Object, SignedDuration, Timestamp};
-use joiner_sim_memory::testing::*;
+use joiner_scenarios::*;
 use joiner_testbed::aws::{Fault, StrictAws, tags_of};
 use serde_json::json;
 

@@ -140,7 +140,7 @@ impl SimCloud {
     }
 
     /// What a kubelet of this class finds on this type. It does not depend on what a caller believes about the type.
-    pub(crate) fn machine_type(&self, class: &NodeClass, name: &str) -> Option<InstanceType> {
+    pub fn machine_type(&self, class: &NodeClass, name: &str) -> Option<InstanceType> {
         let types = self.catalog.types.iter().filter(|kind| kind.name == name).cloned().collect();
         let catalog = Catalog { region: self.catalog.region.clone(), types, ..Catalog::default() };
         let shaping = Shaping { settings: &self.settings, overlays: &[], observed: &Observed::default(), pool: None };

@@ -82,7 +82,8 @@ impl Sim {
         }
     }
 
-    pub(crate) fn load_node(&mut self, mut node: Node, claim: Option<Arc<NodeClaim>>) {
+    /// Adds one running node with its instance. A node of a NodePool gets a NodeClaim if `claim` is `None`.
+    pub fn load_node(&mut self, mut node: Node, claim: Option<Arc<NodeClaim>>) {
         if node.created == Timestamp::UNIX_EPOCH {
             node.created = self.now;
         }

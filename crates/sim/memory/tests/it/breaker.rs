@@ -5,7 +5,7 @@ use std::sync::Arc;
 use joiner_engine::{Event, MetricValue};
 use joiner_model::cloud::{CloudCall, CloudReply};
 use joiner_model::{Kind, Object, ObjectKey, Settings};
-use joiner_sim_memory::testing::*;
+use joiner_scenarios::*;
 
 const NODES: usize = 8;
 

@@ -3,7 +3,7 @@
 use joiner_model::cloud::{CloudCall, CloudReply, Instance, Launch, LaunchCandidate, LaunchOutcome};
 use joiner_model::interruption::{Call, NoticeKind, Reply};
 use joiner_model::{Offering, Timestamp, UnavailableOffering};
-use joiner_sim_memory::testing::*;
+use joiner_scenarios::*;
 use joiner_sim_memory::{START, SimCloud, Stage};
 
 fn cloud() -> SimCloud {

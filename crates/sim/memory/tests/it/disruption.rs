@@ -8,7 +8,7 @@ mod fixed;
 mod safety;
 
 use joiner_model::{ApiCall, IntOrPercent, Kind, Timestamp};
-use joiner_sim_memory::testing::*;
+use joiner_scenarios::*;
 
 const ALL: IntOrPercent = IntOrPercent::Percent(100);
 

@@ -7,7 +7,7 @@ mod pools;
 use joiner_model::cloud::{CloudCall, instance_id};
 use joiner_model::interruption::{Call, Hook, InterruptionSettings, MaintenanceCode, Notice, NoticeKind};
 use joiner_model::{NodeClaim, SignedDuration, Timestamp};
-use joiner_sim_memory::testing::*;
+use joiner_scenarios::*;
 
 const SPOT: NoticeKind = NoticeKind::Spot { hibernate: false };
 

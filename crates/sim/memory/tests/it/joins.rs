@@ -5,7 +5,7 @@ use joiner_engine::join_failure::{Record, Tally};
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind};
 use joiner_model::join::{JOIN_FAILED, KEPT_UNTIL};
 use joiner_model::{ApiError, Condition, NodeClaim, Object, ObjectKey, UnavailableOffering};
-use joiner_sim_memory::testing::*;
+use joiner_scenarios::*;
 
 use crate::provisioning::cluster;
 

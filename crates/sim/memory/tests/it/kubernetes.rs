@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use joiner_model::interruption::NoticeKind;
 use joiner_model::{Kind, Object, ObjectKey, StorageClass, Volume, VolumeClaim};
-use joiner_sim_memory::testing::*;
+use joiner_scenarios::*;
 
 /// Nodes of 4 CPU in these zones.
 fn cluster(zones: &[usize]) -> (Sim, Vec<String>) {

@@ -9,7 +9,7 @@ use joiner_model::{
     ApiCall, Kind, NodeClaim, NodeTemplate, Object, ObjectKey, Requirement, Resources, SignedDuration, Timestamp,
     VolumeAttachment,
 };
-use joiner_sim_memory::testing::*;
+use joiner_scenarios::*;
 
 use crate::provisioning::{apply_mix, cluster};
 

@@ -3,8 +3,8 @@
 use joiner_engine::names::{INITIALIZED, LANDING, LAUNCHED, READY, REGISTERED};
 use joiner_model::cloud::{CloudCall, CloudReply, Instance, LaunchOutcome};
 use joiner_model::{ApiCall, ApiError, CapacityReservation, CapacityType, Kind, ObjectKey, UnavailableOffering};
+use joiner_scenarios::*;
 use joiner_sim_memory::Machine;
-use joiner_sim_memory::testing::*;
 
 /// Nothing is consolidated, so every machine that was ever launched stays on the bill.
 pub fn cluster(families: &[&str], seed: u64) -> Sim {

@@ -1,6 +1,6 @@
 //! A quick share of the random scenarios. The example `seeds` plays any range of them.
 
-use joiner_sim_memory::testing::random;
+use joiner_scenarios::random;
 
 #[test]
 fn random_clusters_stay_safe_and_settle() {

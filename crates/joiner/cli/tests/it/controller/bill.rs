@@ -1,6 +1,6 @@
 //! Once the real kube-scheduler has had its say, the bill follows the plan.
 
-use joiner_testbed::{Bill, Trial};
+use joiner_bench::bill::{Bill, BillRun};
 
 use crate::running::{self, *};
 
@@ -20,8 +20,8 @@ fn measure(binding_off: bool) -> Bill {
     let scenario = cluster.folder().join("scenario.json");
     std::fs::write(&scenario, list_of([node_class(), pool(16), daemon_set("logs")].into_iter().chain(apps))).unwrap();
     let flags = vec!["--simulated-boot=1s".into()];
-    let bill =
-        Trial { scenario: scenario.display().to_string(), binding_off, flags, ..Trial::default() }.measure(&cluster);
+    let bill = BillRun { scenario: scenario.display().to_string(), binding_off, flags, ..BillRun::default() }
+        .measure(&cluster);
 
     assert_eq!(bill.pods, 84);
     assert_eq!(Vec::from_iter(counts_by(&cluster, "web", ZONE).into_values()), [4, 4, 4]);

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Write seeded planning scenarios: a NodePool, DaemonSets and pending workloads.
 
-bench/generate.py FOLDER [--seed N] [--growth] [NAME ...]
+crates/dev/bench/scripts/generate.py FOLDER [--seed N] [--growth] [NAME ...]
 """
 
 from __future__ import annotations

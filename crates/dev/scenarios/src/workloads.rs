@@ -3,11 +3,9 @@
 use std::sync::Arc;
 
 use joiner_model::{
-    AffinityTerm, DaemonSet, DoNotDisrupt, IntOrPercent, Object, Phase, Pod, PodDisruptionBudget, PodSpec, Requirement,
-    Resources, Selector, SignedDuration, Spread, Timestamp, Toleration, Workload, keys, quantity,
+    AffinityTerm, DaemonSet, DoNotDisrupt, IntOrPercent, Object, Owner, Phase, Pod, PodDisruptionBudget, PodSpec,
+    Requirement, Resources, Selector, SignedDuration, Spread, Timestamp, Toleration, Workload, keys, quantity,
 };
-
-use crate::workloads::set_key;
 
 const NAMESPACE: &str = "default";
 
@@ -118,12 +116,12 @@ impl Pods {
 
     fn pod(&self, index: usize) -> Pod {
         let Workload { namespace, name, template, kind, .. } = &self.0;
-        let owner = (kind != "Pod").then(|| set_key(&self.0).1);
+        let owner = if kind == "Pod" { None } else { Some(Arc::new(Owner { kind: kind.clone(), name: name.clone() })) };
         let name = if owner.is_some() { format!("{name}-{index}") } else { name.clone() };
         Pod { namespace: namespace.clone(), name, spec: template.clone(), owner, ..Pod::default() }
     }
 
-    pub(super) fn running_on(self, nodes: &[&str], now: Timestamp) -> Vec<Object> {
+    pub(crate) fn running_on(self, nodes: &[&str], now: Timestamp) -> Vec<Object> {
         let running = |(index, node): (usize, &&str)| {
             let node_name = Some((*node).to_owned());
             let started = Some(now);

@@ -1,18 +1,14 @@
 //! Benchmarks of consolidation, on seeded services and the whole built-in catalogue.
-//!
-//! `consolidation halve PODS SEED` takes a random half of a packed cluster's pods away, and compares the cost at
-//! which it settles with a fresh plan's. `consolidation pass NODES SEED` times one pass over 30 pods a node.
 
 use std::cell::Cell;
-use std::process::ExitCode;
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use fastrand::Rng;
 use joiner_model::{NodePool, ObjectKey, Operator, Requirement, Snapshot};
+use joiner_scenarios::*;
 use joiner_sim_memory::START;
-use joiner_sim_memory::testing::*;
 
 const MILLICORES: [i64; 8] = [50, 100, 100, 250, 250, 500, 1000, 2000];
 const MEBIBYTES_PER_CORE: [i64; 5] = [1024, 2048, 2048, 4096, 8192];
@@ -20,22 +16,30 @@ const PODS_PER_NODE: usize = 30;
 /// How full the nodes are, and the toll for each pod. No move pays the last one, so that pass uses up all its work.
 const PASSES: [(f64, f64); 3] = [(0.5, 0.0005), (0.95, 0.0005), (0.5, 100.0)];
 
-fn main() -> ExitCode {
-    let words: Vec<_> = std::env::args().skip(1).collect();
-    let numbers: Result<Vec<usize>, _> = words.iter().skip(1).map(|word| word.parse()).collect();
-    match (words.first().map(String::as_str), numbers.as_deref()) {
-        (Some("halve"), Ok(&[pods, seed])) => {
-            [None, Some(16)].into_iter().for_each(|cap| halve(pods, seed as u64, cap))
-        }
-        (Some("pass"), Ok(&[nodes, seed])) => {
-            PASSES.into_iter().for_each(|(fill, toll)| pass(nodes, seed as u64, fill, toll))
-        }
-        _ => {
-            eprintln!("usage: consolidation halve PODS SEED, or consolidation pass NODES SEED");
-            return ExitCode::from(2);
+/// The subcommands of `joiner-bench consolidation`.
+#[derive(clap::Subcommand)]
+pub enum Consolidation {
+    /// Remove a random half of a packed cluster's pods, and compare the cost at which it settles with a fresh plan's
+    Halve { pods: usize, seed: u64 },
+    /// Time one consolidation pass over nodes with 30 pods each
+    Pass { nodes: usize, seed: u64 },
+}
+
+impl Consolidation {
+    pub fn run(&self) {
+        match *self {
+            Self::Halve { pods, seed } => {
+                for most_cores in [None, Some(16)] {
+                    halve(pods, seed, most_cores);
+                }
+            }
+            Self::Pass { nodes, seed } => {
+                for (fill, toll) in PASSES {
+                    pass(nodes, seed, fill, toll);
+                }
+            }
         }
     }
-    ExitCode::SUCCESS
 }
 
 /// A pool of the c, m and r categories with the default budget, and two DaemonSets.

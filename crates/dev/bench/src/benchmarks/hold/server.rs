@@ -45,7 +45,7 @@ impl Store {
         if metadata["uid"].is_null() {
             (metadata["uid"], metadata["generation"]) = (format!("{version:036}").into(), 1.into());
             metadata["creationTimestamp"] = match self.versions.receiver_count() {
-                0 => crate::karpenter::long_ago().into(),
+                0 => joiner_bench::karpenter::long_ago().into(),
                 _ => json!(joiner_model::Timestamp::now()),
             };
         }

@@ -10,7 +10,7 @@ use joiner_testbed::objects::{apart, daemon_set, deployment, name, node_class, p
 use serde_json::{Value, json};
 
 use super::server::Store;
-use crate::karpenter::{Launched, condition, hashed_class, hashed_pool, long_ago};
+use joiner_bench::karpenter::{Launched, condition, hashed_class, hashed_pool, long_ago};
 
 const TYPE: &str = "m6a.4xlarge";
 const DAEMONS: usize = 3;

@@ -1,7 +1,7 @@
 #!/usr/bin/env python3
 """Run `joiner plan` on each scenario of a folder, and print cost, bound, times and peak memory.
 
-bench/plan.py [FOLDER] [--catalog FILE] [--runs N]
+crates/dev/bench/scripts/plan.py [FOLDER] [--catalog FILE] [--runs N]
 """
 
 from __future__ import annotations
@@ -17,7 +17,8 @@ import time
 from dataclasses import dataclass
 from pathlib import Path
 
-BENCH = Path(__file__).resolve().parent
+SCRIPTS = Path(__file__).resolve().parent
+CHECKOUT = SCRIPTS.parents[3]
 COLUMNS = ["Scenario", "Pods", "Unplaced", "Nodes", "USD/h", "Bound", "Ratio", "Solve, ms", "Process, s", "Peak MiB"]
 
 
@@ -31,8 +32,8 @@ class Run:
 
 def build() -> Path:
     command = ["cargo", "build", "--release", "--locked", "--no-default-features", "-p", "joiner"]
-    subprocess.run(command, cwd=BENCH.parent, check=True)
-    return Path(os.environ.get("CARGO_TARGET_DIR", BENCH.parent / "target")) / "release" / "joiner"
+    subprocess.run(command, cwd=CHECKOUT, check=True)
+    return Path(os.environ.get("CARGO_TARGET_DIR", CHECKOUT / "target")) / "release" / "joiner"
 
 
 def run(command: list[str]) -> Run:
@@ -76,7 +77,7 @@ def main() -> None:
     command += ["--catalog", arguments.catalog] if arguments.catalog else []
     with tempfile.TemporaryDirectory() as scratch:
         if not arguments.folder:
-            subprocess.run([sys.executable, BENCH / "generate.py", scratch, "--growth"], check=True)
+            subprocess.run([sys.executable, SCRIPTS / "generate.py", scratch, "--growth"], check=True)
         folder = arguments.folder or Path(scratch)
         scenarios = sorted(path for path in folder.glob("*") if path.suffix in (".yaml", ".yml", ".json"))
         if not scenarios:

@@ -1,8 +1,5 @@
 //! Measures the diagnosis of a large synthetic kubelet log, in which every third line is an error.
-//!
-//!     cargo run --release -p joiner-diagnose-logs --example large_log -- [MEGABYTES]
 
-use std::error::Error;
 use std::fs::File;
 use std::io::{BufWriter, Seek, Write};
 use std::time::Instant;
@@ -40,7 +37,7 @@ fn line(form: &str, number: usize) -> Vec<u8> {
     }
 }
 
-fn log(form: &str, bytes: usize) -> Result<File, Box<dyn Error>> {
+fn log(form: &str, bytes: usize) -> anyhow::Result<File> {
     let mut writer = BufWriter::new(tempfile::tempfile()?);
     let mut written = 0;
     let mut number = 0;
@@ -56,25 +53,35 @@ fn log(form: &str, bytes: usize) -> Result<File, Box<dyn Error>> {
 }
 
 /// Linux counts it in the first field, in nanoseconds.
-fn cpu_seconds() -> Result<f64, Box<dyn Error>> {
+fn cpu_seconds() -> anyhow::Result<f64> {
     let stat = std::fs::read_to_string("/proc/self/schedstat")?;
     Ok(stat.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)
 }
 
-fn main() -> Result<(), Box<dyn Error>> {
-    let megabytes: usize = std::env::args().nth(1).map_or(Ok(200), |text| text.parse())?;
-    for form in ["journal text", "journal JSON", "UTF-16"] {
-        let file = log(form, megabytes * 1_000_000)?;
-        let start = Instant::now();
-        let cpu = cpu_seconds()?;
-        let mut evidence = Evidence::default();
-        evidence.read("kubelet.log", file)?;
-        let ids: Vec<_> = evidence.diagnose(&Facts::default()).causes.into_iter().map(|cause| cause.id).collect();
-        let wall = start.elapsed().as_secs_f64();
-        let cpu = cpu_seconds()? - cpu;
-        println!("{megabytes} MB of {form}: {wall:.2} s, {cpu:.2} s of CPU, causes {}", ids.join(" "));
+/// The arguments of `joiner-bench large-log`.
+#[derive(clap::Args)]
+pub struct LargeLog {
+    /// The size of the log in each format
+    #[arg(default_value_t = 200)]
+    megabytes: usize,
+}
+
+impl LargeLog {
+    pub fn run(&self) -> anyhow::Result<()> {
+        let megabytes = self.megabytes;
+        for form in ["journal text", "journal JSON", "UTF-16"] {
+            let file = log(form, megabytes * 1_000_000)?;
+            let start = Instant::now();
+            let cpu = cpu_seconds()?;
+            let mut evidence = Evidence::default();
+            evidence.read("kubelet.log", file)?;
+            let ids: Vec<_> = evidence.diagnose(&Facts::default()).causes.into_iter().map(|cause| cause.id).collect();
+            let wall = start.elapsed().as_secs_f64();
+            let cpu = cpu_seconds()? - cpu;
+            println!("{megabytes} MB of {form}: {wall:.2} s, {cpu:.2} s of CPU, causes {}", ids.join(" "));
+        }
+        let status = std::fs::read_to_string("/proc/self/status")?;
+        println!("peak memory: {}", status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or("?").trim());
+        Ok(())
     }
-    let status = std::fs::read_to_string("/proc/self/status")?;
-    println!("peak memory: {}", status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or("?").trim());
-    Ok(())
 }

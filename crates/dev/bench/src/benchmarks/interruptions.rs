@@ -2,8 +2,6 @@
 //!
 //! The controller runs in this process with its default rate limits, on the real control plane and the simulated
 //! cloud. Times run from the moment a message can be received until a watch shows the change, so SQS is not in them.
-//!
-//!     cargo run --release -p joiner-sim-live --example interruptions -- [NODES=1000] [SINGLE_WARNINGS=100]
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -179,43 +177,63 @@ impl Bench {
     }
 }
 
-fn main() {
-    let number = |index, default| std::env::args().nth(index).map_or(default, |text| text.parse().expect("a number"));
-    let nodes = number(1, 1000).max(1);
-    let singles = number(2, 100).clamp(1, nodes);
-    let plane = ControlPlane::start();
-    plane.install_crds(&json!({"apiVersion": "v1", "kind": "List", "items": joiner_k8s_manifests::crds()}).to_string());
-    plane.apply(&manifests(nodes));
+/// The arguments of `joiner-bench interruptions`.
+#[derive(clap::Args)]
+pub struct Interruptions {
+    /// The number of spot nodes
+    #[arg(default_value_t = 1000)]
+    nodes: usize,
+    /// How many nodes get a warning one by one, before all get one at once
+    #[arg(default_value_t = 100)]
+    single_warnings: usize,
+}
 
-    let (queue, received) = mpsc::unbounded_channel();
-    let access = Access { kubeconfig: Some(plane.kubeconfig()), context: None };
-    let observer = tokio::runtime::Runtime::new().expect("a runtime");
-    let client = observer.block_on(access.connect()).expect("a client");
-    let state = plane.folder().join("cloud.json");
-    std::thread::spawn(|| {
-        tokio::runtime::Runtime::new().expect("a runtime").block_on(run_controller(access, state, received))
-    });
-    let bench = Bench { plane, nodes, queue, cordons: Sightings::default(), claims: Sightings::default() };
-    // A node is also cordoned while its pods land, but not tainted.
-    let is_fenced = |node: &Value| {
-        node["spec"]["unschedulable"] == true && node["spec"]["taints"].to_string().contains("disrupted")
-    };
-    observer.spawn(bench.cordons.clone().watch(client.clone(), Collection::new("", "v1", "Node", "nodes"), is_fenced));
-    observer.spawn(bench.claims.clone().watch(
-        client,
-        Collection::new("karpenter.sh", "v1", "NodeClaim", "nodeclaims"),
-        |_| true,
-    ));
+impl Interruptions {
+    pub fn run(&self) {
+        let nodes = self.nodes.max(1);
+        let singles = self.single_warnings.clamp(1, nodes);
+        let plane = ControlPlane::start();
+        plane.install_crds(
+            &json!({"apiVersion": "v1", "kind": "List", "items": joiner_k8s_manifests::crds()}).to_string(),
+        );
+        plane.apply(&manifests(nodes));
 
-    bench.one_by_one("in turn", &bench.at_rest()[..singles]);
+        let (queue, received) = mpsc::unbounded_channel();
+        let access = Access { kubeconfig: Some(plane.kubeconfig()), context: None };
+        let observer = tokio::runtime::Runtime::new().expect("a runtime");
+        let client = observer.block_on(access.connect()).expect("a client");
+        let state = plane.folder().join("cloud.json");
+        std::thread::spawn(|| {
+            tokio::runtime::Runtime::new().expect("a runtime").block_on(run_controller(access, state, received))
+        });
+        let bench = Bench { plane, nodes, queue, cordons: Sightings::default(), claims: Sightings::default() };
+        // A node is also cordoned while its pods land, but not tainted.
+        let is_fenced = |node: &Value| {
+            node["spec"]["unschedulable"] == true && node["spec"]["taints"].to_string().contains("disrupted")
+        };
+        observer.spawn(bench.cordons.clone().watch(
+            client.clone(),
+            Collection::new("", "v1", "Node", "nodes"),
+            is_fenced,
+        ));
+        observer.spawn(bench.claims.clone().watch(
+            client,
+            Collection::new("karpenter.sh", "v1", "NodeClaim", "nodeclaims"),
+            |_| true,
+        ));
 
-    let fleet = bench.at_rest();
-    STALL.store(true, Ordering::Relaxed);
-    bench.plane.apply(&deployment("too-large", 1, "64", "128Mi").to_string());
-    eventually_within(LIMIT, "a planning job", || (STALLED.load(Ordering::Relaxed) > 0).then_some(()));
-    bench.one_by_one("during a planning job", &fleet[..singles]);
-    STALL.store(false, Ordering::Relaxed);
+        bench.one_by_one("in turn", &bench.at_rest()[..singles]);
 
-    let [cordoned, replaced] = bench.warn(&bench.at_rest());
-    println!("{nodes} warnings at once: all cordoned after {cordoned:.2} s, the last NodeClaim after {replaced:.2} s");
+        let fleet = bench.at_rest();
+        STALL.store(true, Ordering::Relaxed);
+        bench.plane.apply(&deployment("too-large", 1, "64", "128Mi").to_string());
+        eventually_within(LIMIT, "a planning job", || (STALLED.load(Ordering::Relaxed) > 0).then_some(()));
+        bench.one_by_one("during a planning job", &fleet[..singles]);
+        STALL.store(false, Ordering::Relaxed);
+
+        let [cordoned, replaced] = bench.warn(&bench.at_rest());
+        println!(
+            "{nodes} warnings at once: all cordoned after {cordoned:.2} s, the last NodeClaim after {replaced:.2} s"
+        );
+    }
 }

@@ -6,7 +6,7 @@ use joiner_model::{
     StorageClass, Volume, VolumeClaim,
 };
 
-use crate::testing::*;
+use crate::*;
 
 pub const FAMILIES: [&str; 3] = ["c6a", "m6a", "r6a"];
 /// The name of a workload that no pool can serve.

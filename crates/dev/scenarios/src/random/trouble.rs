@@ -2,10 +2,10 @@
 
 use joiner_model::interruption::NoticeKind;
 use joiner_model::{CapacityType, ObjectKey, Period, UnavailableOffering};
+use joiner_sim_memory::{CloudFaults, Faults, Stage};
 
 use super::cluster::{Scenario, one_in, pick, sized};
-use crate::testing::*;
-use crate::{CloudFaults, Faults, Stage};
+use crate::*;
 
 pub fn stir(sim: &mut Sim, scenario: &mut Scenario) {
     let rng = &mut scenario.rng;

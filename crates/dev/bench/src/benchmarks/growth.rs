@@ -23,7 +23,7 @@ pub struct Growth {
 impl Growth {
     pub fn run(&self, joiner: &Path) {
         let cluster = Cluster::new(ControlPlane::start_out_of_turn(), joiner);
-        let _kubelets = crate::kubelets(&cluster);
+        let _kubelets = joiner_bench::kubelets(&cluster);
         let mut class = node_class();
         class["spec"]["kubelet"] = json!({"maxPods": PODS_ON_A_NODE});
         let workloads = (0..DEPLOYMENTS).map(|app| deployment(&format!("app-{app}"), self.nodes, "150m", "200Mi"));
@@ -44,7 +44,7 @@ impl Growth {
         println!("{pods} pods are Ready on {nodes} nodes after {seconds:.0} s");
         println!(
             "{} API requests, {} of them bindings",
-            crate::dispatched_requests(&cluster, "service-accounts"),
+            joiner_bench::dispatched_requests(&cluster, "service-accounts"),
             controller.metric("joiner_pods_bound_total")
         );
         println!("{:.1} s of CPU, and {:.0} MiB at the peak", usage.cpu_seconds, usage.peak_mib);

@@ -7,9 +7,9 @@ use std::collections::BTreeSet;
 
 use joiner_engine::Index;
 use joiner_model::{Kind, Object, keys};
+use joiner_sim_memory::Seat;
 
-use super::{Sim, mins};
-use crate::Seat;
+use crate::{Sim, SimExt, mins};
 
 /// Plays the scenario of this seed. The error says what is wrong.
 pub fn check(seed: u64) -> (Sim, Result<(), String>) {

@@ -2,7 +2,7 @@
 
 use std::process::ExitCode;
 
-use joiner_sim_memory::testing::random;
+use joiner_scenarios::random;
 
 fn main() -> ExitCode {
     let numbers: Result<Vec<u64>, _> = std::env::args().skip(1).map(|text| text.parse()).collect();

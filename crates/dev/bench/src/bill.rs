@@ -3,23 +3,27 @@
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use joiner_testbed::{Cluster, eventually_within, until};
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{Cluster, eventually_within, until};
-
 const LIMIT: Duration = Duration::from_secs(1200);
 
-#[derive(Debug, Clone, Default)]
-pub struct Trial {
+#[derive(Debug, Clone, Default, clap::Args)]
+pub struct BillRun {
     /// A manifest that both kubectl and `joiner plan` read. Its pods must come from Deployments or stand alone.
     pub scenario: String,
+    /// A catalogue to use in place of the built-in one.
+    #[arg(long, value_name = "FILE")]
     pub catalog: Option<String>,
     /// Leave all binding to kube-scheduler.
+    #[arg(long)]
     pub binding_off: bool,
     /// Start the controller before the pods exist, so that it plans them as they come.
+    #[arg(long)]
     pub live: bool,
     /// Further flags of the controller.
+    #[arg(last = true)]
     pub flags: Vec<String>,
 }
 
@@ -44,7 +48,7 @@ impl Bill {
     }
 }
 
-impl Trial {
+impl BillRun {
     /// Nodes become ready in random order. Consolidation is held back, so it mends nothing that landed badly.
     pub fn measure(&self, cluster: &Cluster) -> Bill {
         let settings = cluster.folder().join("settings.json");

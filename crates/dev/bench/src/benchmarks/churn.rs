@@ -22,7 +22,7 @@ pub struct Churn {
 impl Churn {
     pub fn run(&self, joiner: &Path) {
         let cluster = Cluster::new(ControlPlane::start_out_of_turn(), joiner);
-        let _kubelets = crate::kubelets(&cluster);
+        let _kubelets = joiner_bench::kubelets(&cluster);
         let mut pool = pool(4);
         pool["spec"]["disruption"] = json!({"consolidateAfter": "10s", "budgets": [{"nodes": "30%"}]});
         pool["spec"]["template"]["spec"]["expireAfter"] = "10m".into();
@@ -36,7 +36,7 @@ impl Churn {
         println!("minute    MiB  CPU s  nodes  launched  pods started");
         for turn in 1..=self.minutes * TURNS_A_MINUTE {
             let app = format!("app-{turn}");
-            cluster.apply(&list_of([workload(&app, &mut random), pod_budget(&app, 2)]));
+            cluster.apply(&list_of([random_deployment(&app, &mut random), pod_budget(&app, 2)]));
             apps.push_back(app);
             if let Some(old) = (apps.len() > APPS).then(|| apps.pop_front()).flatten() {
                 cluster.kubectl(&["delete", "deployment,poddisruptionbudget", &old, "--wait=false"]);
@@ -60,7 +60,7 @@ impl Churn {
 }
 
 /// A Deployment of any size, which may spread over zones or keep its pods apart.
-pub(crate) fn workload(app: &str, random: &mut Rng) -> Value {
+fn random_deployment(app: &str, random: &mut Rng) -> Value {
     let cpu = format!("{}m", random.u32(100..900));
     let memory = format!("{}Mi", random.u32(128..1500));
     match random.u8(..4) {

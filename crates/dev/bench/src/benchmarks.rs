@@ -1,0 +1,11 @@
+//! The benchmarks, with one module for each subcommand.
+
+pub mod bill;
+pub mod churn;
+pub mod consolidation;
+pub mod growth;
+pub mod hold;
+pub mod interruptions;
+pub mod large_log;
+pub mod scale;
+pub mod webhook;
