@@ -1,4 +1,5 @@
-//! Plays the random scenarios of a range of seeds: `seeds FIRST END`. `seeds SEED` tells the story of one.
+//! Plays random scenarios. `seeds FIRST END` plays a range of seeds and reports those that fail,
+//! and `seeds SEED` prints everything that happens in one.
 
 use std::process::ExitCode;
 
@@ -6,21 +7,21 @@ use joiner_scenarios::random;
 
 fn main() -> ExitCode {
     let numbers: Result<Vec<u64>, _> = std::env::args().skip(1).map(|text| text.parse()).collect();
-    let sound = match numbers.as_deref() {
-        Ok([seed]) => tell(*seed),
+    let passed = match numbers.as_deref() {
+        Ok([seed]) => print_run(*seed),
         Ok([first, end]) => sweep(*first..*end),
         _ => {
             eprintln!("usage: seeds FIRST END, or seeds SEED");
             return ExitCode::from(2);
         }
     };
-    ExitCode::from(u8::from(!sound))
+    ExitCode::from(u8::from(!passed))
 }
 
-fn tell(seed: u64) -> bool {
-    let (sim, verdict) = random::check(seed);
-    println!("{}\n{:?}\n{}\n{verdict:?}", sim.story(), sim.config.settings, sim.describe());
-    verdict.is_ok()
+fn print_run(seed: u64) -> bool {
+    let (sim, result) = random::check(seed);
+    println!("{}\n{:?}\n{}\n{result:?}", sim.story(), sim.config.settings, sim.describe());
+    result.is_ok()
 }
 
 fn sweep(seeds: std::ops::Range<u64>) -> bool {
@@ -36,7 +37,7 @@ fn sweep(seeds: std::ops::Range<u64>) -> bool {
             evictions += sim.log.evictions;
             crashes += sim.log.crashes;
         }
-        if let Err(problem) = outcome.map_or(Err("it panics".into()), |(_, verdict)| verdict) {
+        if let Err(problem) = outcome.map_or(Err("it panics".into()), |(_, result)| result) {
             println!("seed {seed}: {problem}");
             failed += 1;
         }

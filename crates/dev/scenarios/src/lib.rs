@@ -1,4 +1,4 @@
-//! Short ways to set up a simulation in a test.
+//! Builders and random scenarios for tests that run the in-memory simulator.
 //!
 //! ```no_run
 //! use joiner_scenarios::*;
@@ -24,7 +24,8 @@ pub use pools::*;
 pub use sim_ext::SimExt;
 pub use workloads::*;
 
-/// The families of [`SimExt::new`]. Few, since a debug build is slow.
+/// The instance families that [`SimExt::new`] sells. They are few, since a debug build plans
+/// slowly.
 pub const FAMILIES: [&str; 10] = ["c5a", "c6a", "c6i", "m6a", "m6g", "r6a", "r7i", "t3a", "g5", "m5"];
 pub const ZONES: [&str; 3] = ["us-east-1a", "us-east-1b", "us-east-1c"];
 
@@ -40,7 +41,7 @@ pub fn hours(count: i64) -> SignedDuration {
     SignedDuration::from_hours(count)
 }
 
-/// These families of the built-in catalogue, in [`ZONES`].
+/// Returns these families of the built-in catalogue, limited to [`ZONES`].
 pub fn catalog_of(families: &[&str]) -> Arc<Catalog> {
     static WHOLE: LazyLock<Catalog> =
         LazyLock::new(|| joiner_catalog::built_in("us-east-1").expect("the built-in catalogue has us-east-1"));

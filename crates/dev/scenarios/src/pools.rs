@@ -1,14 +1,16 @@
-//! Builders of NodePools and node classes.
+//! Builders of NodePools and EC2NodeClasses.
 
 use joiner_model::{
     CapacityType, ConsolidationPolicy, DisruptionBudget, Effect, IntOrPercent, NodeClass, NodeClassSpec, NodePool,
     NodeTemplate, Object, Operator, Period, Requirement, SelectorTerm, SignedDuration, Taint, keys, quantity,
 };
 
+/// Builds a NodePool that [`crate::Sim::apply`] takes.
 #[derive(Debug, Clone)]
 pub struct PoolBuilder(pub NodePool);
 
-/// An on-demand pool of the class `default`. Its nodes never expire; its disruption settings are Karpenter's defaults.
+/// Starts an on-demand pool of the class `default`. Its nodes never expire, and its disruption
+/// settings are Karpenter's defaults.
 pub fn pool(name: &str) -> PoolBuilder {
     let template = NodeTemplate { node_class: "default".into(), ..NodeTemplate::default() };
     PoolBuilder(NodePool { name: name.into(), template, ..NodePool::default() })
@@ -25,7 +27,7 @@ impl PoolBuilder {
         self
     }
 
-    /// Replaces any earlier requirement on this key.
+    /// Requires one of these values for a label, in place of any earlier requirement on it.
     pub fn require(self, key: &str, values: &[&str]) -> Self {
         self.with(|pool| {
             pool.template.requirements.retain(|requirement| requirement.key != key);
@@ -50,10 +52,12 @@ impl PoolBuilder {
     }
 
     pub fn label(self, key: &str, value: &str) -> Self {
-        self.with(|pool| drop(pool.template.labels.insert(key.into(), value.into())))
+        self.with(|pool| {
+            pool.template.labels.insert(key.into(), value.into());
+        })
     }
 
-    /// With the effect `NoSchedule`.
+    /// Adds a taint with the effect `NoSchedule`.
     pub fn taint(self, key: &str) -> Self {
         self.with(|pool| pool.template.taints.push(Taint::new(key, Effect::NoSchedule)))
     }
@@ -80,7 +84,7 @@ impl PoolBuilder {
         self.with(|pool| pool.disruption.consolidate_after = None)
     }
 
-    /// Its only budget, for every reason and at all times.
+    /// Sets the pool's only disruption budget, which holds for every reason and at all times.
     pub fn budget(self, nodes: IntOrPercent) -> Self {
         self.with(|pool| pool.disruption.budgets = vec![DisruptionBudget { nodes, ..DisruptionBudget::default() }])
     }
@@ -100,10 +104,11 @@ impl From<PoolBuilder> for Object {
     }
 }
 
+/// Builds an EC2NodeClass that [`crate::Sim::apply`] takes.
 #[derive(Debug, Clone)]
 pub struct ClassBuilder(pub NodeClass);
 
-/// The latest AL2023, with subnets and security groups chosen by a tag.
+/// Starts a class with the latest AL2023, whose subnets and security groups are chosen by a tag.
 pub fn node_class(name: &str) -> ClassBuilder {
     let tags = [("karpenter.sh/discovery".into(), "simulated".into())].into();
     let terms = vec![SelectorTerm { tags, ..SelectorTerm::default() }];

@@ -1,31 +1,35 @@
-//! A random cluster put through random trouble, and what must hold of it afterwards.
+//! Random scenarios: a random cluster goes through random changes and faults, and must then satisfy
+//! a list of invariants.
+//!
+//! A seed means something else after any change to the order of random draws, so a regression test
+//! is an explicit scenario and never a seed.
 
 mod cluster;
-mod trouble;
+mod faults;
 
 use std::collections::BTreeSet;
 
 use joiner_engine::Index;
 use joiner_model::{Kind, Object, keys};
-use joiner_sim_memory::Seat;
+use joiner_sim_memory::NodeInfo;
 
 use crate::{Sim, SimExt, mins};
 
-/// Plays the scenario of this seed. The error says what is wrong.
+/// Plays the scenario of this seed. The error names the first invariant that does not hold.
 pub fn check(seed: u64) -> (Sim, Result<(), String>) {
     let mut sim = Sim::selling(&cluster::FAMILIES, seed);
     let mut scenario = cluster::Scenario::set_up(&mut sim);
-    trouble::stir(&mut sim, &mut scenario);
-    trouble::calm(&mut sim, &mut scenario);
-    let verdict = judge(&mut sim, &scenario);
-    (sim, verdict)
+    faults::inject(&mut sim, &mut scenario);
+    faults::recover(&mut sim, &mut scenario);
+    let result = check_invariants(&mut sim, &scenario);
+    (sim, result)
 }
 
 fn require(holds: bool, problem: impl FnOnce() -> String) -> Result<(), String> {
     if holds { Ok(()) } else { Err(problem()) }
 }
 
-fn judge(sim: &mut Sim, scenario: &cluster::Scenario) -> Result<(), String> {
+fn check_invariants(sim: &mut Sim, scenario: &cluster::Scenario) -> Result<(), String> {
     settles(sim)?;
     no_placeable_pod_waits(sim, scenario)?;
     unblock(sim, scenario);
@@ -38,12 +42,15 @@ fn judge(sim: &mut Sim, scenario: &cluster::Scenario) -> Result<(), String> {
 
 fn settles(sim: &mut Sim) -> Result<(), String> {
     let settled = sim.try_settle();
-    sim.log.violations.first().map_or(Ok(()), |(_, violation)| Err(violation.clone()))?;
+    if let Some((_, violation)) = sim.log.violations.first() {
+        return Err(violation.clone());
+    }
     require(settled, || "the cluster does not settle".into())?;
     require(sim.leaked_instances().is_empty(), || format!("instances are leaked: {:?}", sim.leaked_instances()))
 }
 
-/// Every pod of a scenario can be placed, unless it is marked as impossible or a limit is in its way.
+/// Checks that no pod is Pending, unless it was made to fit nowhere or a NodePool's limit is in its
+/// way.
 fn no_placeable_pod_waits(sim: &Sim, scenario: &cluster::Scenario) -> Result<(), String> {
     let mut waiting: BTreeSet<_> = sim.waiting_pods().iter().map(|pod| pod.id()).collect();
     waiting.retain(|id| !id.contains(cluster::IMPOSSIBLE));
@@ -56,7 +63,8 @@ fn no_placeable_pod_waits(sim: &Sim, scenario: &cluster::Scenario) -> Result<(),
     require(waiting.is_empty(), || format!("pods that could be placed are waiting: {waiting:?}"))
 }
 
-/// Takes away all that may hold up a drain for ever.
+/// Removes the PodDisruptionBudgets and the do-not-disrupt pods, which may hold up a drain for
+/// ever.
 fn unblock(sim: &mut Sim, scenario: &cluster::Scenario) {
     for budget in sim.cluster().list(Kind::PodDisruptionBudget).map(Object::key).collect::<Vec<_>>() {
         sim.delete(&budget);
@@ -75,27 +83,27 @@ fn nothing_is_half_done(sim: &Sim) -> Result<(), String> {
         require(claim.status.conditions.is_true("Initialized"), || format!("claim {name} is never initialized"))?;
         let node = claim.status.node_name.as_ref().and_then(|node| sim.cluster().node(node));
         let node = node.ok_or_else(|| format!("claim {name} has outlived its node"))?;
-        let fenced = node.cordoned || node.taints.iter().any(|taint| taint.key == keys::DISRUPTED_TAINT);
-        require(!fenced, || format!("node {} stays closed", node.name))?;
+        let is_closed = node.cordoned || node.taints.iter().any(|taint| taint.key == keys::DISRUPTED_TAINT);
+        require(!is_closed, || format!("node {} stays closed", node.name))?;
     }
     let counts = [sim.cluster().claims().count(), sim.cluster().nodes().count(), sim.cloud.running().count()];
     require(counts.iter().all(|count| *count == counts[0]), || format!("claims, nodes and machines differ: {counts:?}"))
 }
 
 fn no_empty_node_stays(sim: &Sim) -> Result<(), String> {
-    let is_spare = |seat: &&Seat| {
-        let pool = seat.node.labels.get(keys::NODE_POOL).and_then(|pool| sim.cluster().pool(pool));
+    let is_spare = |info: &&NodeInfo| {
+        let pool = info.node.labels.get(keys::NODE_POOL).and_then(|pool| sim.cluster().pool(pool));
         pool.is_some_and(|pool| pool.disruption.consolidate_after.is_some())
-            && !seat.pods.values().any(|pod| pod.is_movable())
+            && !info.pods.values().any(|pod| pod.is_movable())
     };
     sim.cluster()
-        .seats()
+        .node_infos()
         .find(is_spare)
-        .map_or(Ok(()), |seat| Err(format!("node {} stays, though it is empty", seat.node.name)))
+        .map_or(Ok(()), |info| Err(format!("node {} stays, though it is empty", info.node.name)))
 }
 
-/// The controller finds nothing more to do. A new one has forgotten which workloads were moved too often, so it may
-/// consolidate further, but nothing else.
+/// Checks that the controller finds nothing more to do. A restarted one has forgotten which
+/// workloads were moved too often, so it may consolidate further, but may do nothing else.
 fn stays_put(sim: &mut Sim) -> Result<(), String> {
     let decisions = sim.log.decisions.len();
     let jobs = sim.log.jobs.values().sum::<u64>();
@@ -107,8 +115,8 @@ fn stays_put(sim: &mut Sim) -> Result<(), String> {
     sim.crash();
     settles(sim)?;
     let first = sim.log.decisions.get(decisions).map(|(_, decision)| decision);
-    let is_sound = first.is_none_or(|first| ["underutilized", "undone"].contains(&first.reason));
-    require(is_sound, || format!("a restart leads to {first:?}"))?;
+    let is_expected = first.is_none_or(|first| ["underutilized", "undone"].contains(&first.reason));
+    require(is_expected, || format!("a restart leads to {first:?}"))?;
     require(sim.hourly_cost() <= cost + 1e-9, || {
         format!("a restart raises the cost from {cost} to {}", sim.hourly_cost())
     })

@@ -3,7 +3,7 @@
 use joiner_model::{Node, Offering, SignedDuration, keys};
 use joiner_sim_memory::{START, Sim};
 
-use crate::{FAMILIES, Pods, catalog_of, node_class};
+use crate::{FAMILIES, WorkloadBuilder, catalog_of, node_class};
 
 /// Extends [`Sim`] for tests.
 pub trait SimExt {
@@ -27,7 +27,7 @@ pub trait SimExt {
     fn add_node_with(&mut self, pool: &str, instance_type: &str, zone: &str, edit: impl FnOnce(&mut Node)) -> String;
 
     /// Adds a workload whose pods already run, dealt round-robin to these nodes.
-    fn place(&mut self, workload: Pods, nodes: &[&str]);
+    fn place(&mut self, workload: WorkloadBuilder, nodes: &[&str]);
 }
 
 impl SimExt for Sim {
@@ -89,7 +89,7 @@ impl SimExt for Sim {
         name
     }
 
-    fn place(&mut self, workload: Pods, nodes: &[&str]) {
+    fn place(&mut self, workload: WorkloadBuilder, nodes: &[&str]) {
         let objects = workload.running_on(nodes, self.now());
         self.load(objects);
     }

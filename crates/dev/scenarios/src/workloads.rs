@@ -1,4 +1,5 @@
-//! Builders of workloads and their budgets. All are in the namespace `default`, with the label `app: NAME`.
+//! Builders of workloads and their PodDisruptionBudgets. All are in the namespace `default`, and
+//! their pods have the label `app: NAME`.
 
 use std::sync::Arc;
 
@@ -9,10 +10,12 @@ use joiner_model::{
 
 const NAMESPACE: &str = "default";
 
+/// Builds a workload, a DaemonSet or a single pod. Each pod requests 100m and 128Mi unless told
+/// otherwise.
 #[derive(Debug, Clone)]
-pub struct Pods(pub Workload);
+pub struct WorkloadBuilder(pub Workload);
 
-fn pods(kind: &str, name: &str, replicas: u32) -> Pods {
+fn pods(kind: &str, name: &str, replicas: u32) -> WorkloadBuilder {
     let template = Arc::new(PodSpec {
         labels: [("app".into(), name.into())].into(),
         requests: Resources { cpu: 100, memory: 128 << 20, pods: 1, ..Resources::default() },
@@ -22,31 +25,31 @@ fn pods(kind: &str, name: &str, replicas: u32) -> Pods {
     let kind = kind.into();
     let namespace = NAMESPACE.into();
     let name = name.into();
-    Pods(Workload { kind, namespace, name, replicas, template, ..Workload::default() })
+    WorkloadBuilder(Workload { kind, namespace, name, replicas, template, ..Workload::default() })
 }
 
-/// Each pod asks for 100m and 128Mi, here and in the other builders.
-pub fn deployment(name: &str, replicas: u32) -> Pods {
+/// Starts a Deployment.
+pub fn deployment(name: &str, replicas: u32) -> WorkloadBuilder {
     pods("Deployment", name, replicas)
 }
 
-pub fn stateful_set(name: &str, replicas: u32) -> Pods {
+pub fn stateful_set(name: &str, replicas: u32) -> WorkloadBuilder {
     pods("StatefulSet", name, replicas)
 }
 
-/// For [`crate::Sim::run_job`].
-pub fn job(name: &str, parallelism: u32) -> Pods {
+/// Starts a Job, to be given to [`crate::Sim::run_job`].
+pub fn job(name: &str, parallelism: u32) -> WorkloadBuilder {
     pods("Job", name, parallelism)
 }
 
-/// With the tolerations that the DaemonSet controller adds.
-pub fn daemon_set(name: &str) -> Pods {
+/// Starts a DaemonSet, with the tolerations that the DaemonSet controller adds.
+pub fn daemon_set(name: &str) -> WorkloadBuilder {
     let added = ["not-ready", "unreachable", "unschedulable"].map(|key| format!("node.kubernetes.io/{key}"));
     added.iter().fold(pods("DaemonSet", name, 0), |set, key| set.tolerate(key))
 }
 
-/// A pod that nothing replaces.
-pub fn bare_pod(name: &str) -> Pods {
+/// Starts a pod that has no owner, so nothing replaces it.
+pub fn bare_pod(name: &str) -> WorkloadBuilder {
     pods("Pod", name, 1)
 }
 
@@ -54,7 +57,7 @@ fn app(name: &str) -> Selector {
     Selector(vec![Requirement::equals("app", name)])
 }
 
-impl Pods {
+impl WorkloadBuilder {
     pub fn with(mut self, edit: impl FnOnce(&mut PodSpec)) -> Self {
         edit(Arc::make_mut(&mut self.0.template));
         self
@@ -86,20 +89,21 @@ impl Pods {
         self.with(|spec| spec.tolerations.push(Toleration::default()))
     }
 
-    /// A hard spread of its own pods, with a skew of 1.
+    /// Adds a `DoNotSchedule` topology spread constraint over the workload's own pods, with a
+    /// `maxSkew` of 1.
     pub fn spread(self, topology_key: &str) -> Self {
         let spread = Spread { topology_key: topology_key.into(), selector: app(&self.0.name), ..Spread::default() };
         self.with(|spec| spec.spread.push(spread))
     }
 
-    /// A required anti-affinity to its own pods.
+    /// Adds a required anti-affinity to the workload's own pods.
     pub fn one_per(self, topology_key: &str) -> Self {
         let term =
             AffinityTerm { topology_key: topology_key.into(), selector: app(&self.0.name), ..AffinityTerm::default() };
         self.with(|spec| spec.anti_affinity.push(term))
     }
 
-    /// A required affinity to the pods of a workload.
+    /// Adds a required affinity to the pods of a workload.
     pub fn near(self, workload: &str, topology_key: &str) -> Self {
         let term =
             AffinityTerm { topology_key: topology_key.into(), selector: app(workload), ..AffinityTerm::default() };
@@ -129,19 +133,21 @@ impl Pods {
         };
         let mut objects: Vec<_> =
             nodes.iter().cycle().take(self.0.replicas as usize).enumerate().map(running).collect();
-        objects.extend((self.0.kind != "Pod").then(|| self.into()));
+        if self.0.kind != "Pod" {
+            objects.push(self.into());
+        }
         objects
     }
 }
 
-impl From<Pods> for Workload {
-    fn from(builder: Pods) -> Self {
+impl From<WorkloadBuilder> for Workload {
+    fn from(builder: WorkloadBuilder) -> Self {
         builder.0
     }
 }
 
-impl From<Pods> for Object {
-    fn from(builder: Pods) -> Self {
+impl From<WorkloadBuilder> for Object {
+    fn from(builder: WorkloadBuilder) -> Self {
         match builder.0.kind.as_str() {
             "Pod" => Self::Pod(builder.pod(0).into()),
             "DaemonSet" => {
@@ -153,10 +159,11 @@ impl From<Pods> for Object {
     }
 }
 
+/// Builds a PodDisruptionBudget that [`crate::Sim::apply`] takes.
 #[derive(Debug, Clone)]
 pub struct PdbBuilder(pub PodDisruptionBudget);
 
-/// Lets one pod of the workload be unavailable.
+/// Starts a budget that lets one pod of the workload be unavailable.
 pub fn pdb(workload: &str) -> PdbBuilder {
     let budget = PodDisruptionBudget {
         namespace: NAMESPACE.into(),

@@ -8,39 +8,42 @@ use joiner_model::{
     Timestamp, Workload,
 };
 
-/// One write, as a watch reports it.
+/// One write to an object, as a watch reports it.
 #[derive(Debug, Clone)]
-pub struct Change {
+pub struct WatchEvent {
     pub key: ObjectKey,
     pub old: Option<Object>,
     pub new: Option<Object>,
 }
 
-/// A node with the pods that hold room on it.
+/// A node with the unfinished pods that are bound to it, like kube-scheduler's `NodeInfo`.
 #[derive(Debug, Clone, Default)]
-pub struct Seat {
+pub struct NodeInfo {
     pub node: Arc<Node>,
     pub pods: BTreeMap<ObjectKey, Arc<Pod>>,
+    /// The sum of the pods' requests.
     pub requested: Resources,
+    /// How many volumes each CSI driver can attach, from the node's CSINode.
     pub volume_limits: BTreeMap<String, u32>,
 }
 
+/// The simulated API server's objects. Every write is also queued as a watch event.
 #[derive(Default)]
-pub struct Cluster {
+pub struct SimCluster {
     objects: BTreeMap<ObjectKey, Object>,
-    pub(crate) seats: BTreeMap<String, Seat>,
-    /// Bound pods that have any kind of pod affinity.
+    pub(crate) node_infos: BTreeMap<String, NodeInfo>,
+    /// The bound pods that have any kind of pod affinity or anti-affinity.
     pub(crate) with_affinity: BTreeMap<ObjectKey, Arc<Pod>>,
-    /// How many pods each node has, by namespace and owner.
+    /// For each namespace and owner, how many of its pods each node has.
     pub(crate) replicas: BTreeMap<(String, Arc<Owner>), BTreeMap<String, u32>>,
     pub(crate) storage: Storage,
-    /// Of all the pods that have ever been bound.
+    /// The lowest priority of any pod that has ever been bound. Only a pod above it can preempt.
     pub(crate) lowest_priority: Option<i32>,
     version: u64,
-    changes: Vec<Change>,
+    changes: Vec<WatchEvent>,
 }
 
-/// A listing and a look-up by name, for a kind without a namespace.
+/// Defines a listing and a look-up by name, for a kind that has no namespace.
 macro_rules! accessors {
     ($all:ident, $one:ident, $kind:ident) => {
         pub fn $all(&self) -> impl Iterator<Item = &Arc<$kind>> {
@@ -53,7 +56,7 @@ macro_rules! accessors {
     };
 }
 
-impl Cluster {
+impl SimCluster {
     accessors!(nodes, node, Node);
     accessors!(claims, claim, NodeClaim);
     accessors!(pools, pool, NodePool);
@@ -84,13 +87,13 @@ impl Cluster {
         self.get(key).and_then(as_pod)
     }
 
-    /// Those that hold room there.
+    /// Lists the unfinished pods that are bound to a node.
     pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &Arc<Pod>> + use<'_> {
-        self.seats.get(node).into_iter().flat_map(|seat| seat.pods.values())
+        self.node_infos.get(node).into_iter().flat_map(|info| info.pods.values())
     }
 
-    pub fn seats(&self) -> impl Iterator<Item = &Seat> {
-        self.seats.values()
+    pub fn node_infos(&self) -> impl Iterator<Item = &NodeInfo> {
+        self.node_infos.values()
     }
 
     pub fn daemon_sets(&self) -> impl Iterator<Item = &DaemonSet> {
@@ -115,11 +118,11 @@ impl Cluster {
         all
     }
 
-    pub(crate) fn take_changes(&mut self) -> Vec<Change> {
+    pub(crate) fn take_changes(&mut self) -> Vec<WatchEvent> {
         std::mem::take(&mut self.changes)
     }
 
-    /// A number that nothing else has been given.
+    /// Returns a number that has not been given out before, for a resource version or a UID.
     pub(crate) fn next_version(&mut self) -> u64 {
         self.version += 1;
         self.version
@@ -139,17 +142,17 @@ impl Cluster {
             _ => {}
         }
         let old = self.objects.insert(key.clone(), object.clone());
-        self.record(Change { key, old, new: Some(object.clone()) });
+        self.record(WatchEvent { key, old, new: Some(object.clone()) });
         object
     }
 
     pub(crate) fn remove(&mut self, key: &ObjectKey) {
         if let Some(old) = self.objects.remove(key) {
-            self.record(Change { key: key.clone(), old: Some(old), new: None });
+            self.record(WatchEvent { key: key.clone(), old: Some(old), new: None });
         }
     }
 
-    /// Stores the object, unless it was only waiting for its finalizers and has none left.
+    /// Stores the object, or removes it if it is being deleted and its last finalizer is gone.
     pub(crate) fn put_or_finish(&mut self, object: Object) -> Option<Object> {
         let finished = match &object {
             Object::Node(node) => node.deleted.is_some() && !node.finalizer,
@@ -159,8 +162,9 @@ impl Cluster {
         };
         if finished {
             self.remove(&object.key());
+            return None;
         }
-        (!finished).then(|| self.put(object))
+        Some(self.put(object))
     }
 
     /// Deletes anything but a pod. Returns the object if a finalizer holds it.
@@ -192,47 +196,67 @@ impl Cluster {
         }
     }
 
-    fn record(&mut self, change: Change) {
+    /// Updates the indexes for a write, and queues it for the watchers.
+    fn record(&mut self, change: WatchEvent) {
         let ObjectKey { kind, namespace, name } = &change.key;
         let storage = &mut self.storage;
         match (&change.new, kind) {
             (_, Kind::Pod) => {
-                change.old.iter().filter_map(as_pod).for_each(|pod| self.unseat(&change.key, pod));
-                change.new.iter().filter_map(as_pod).for_each(|pod| self.seat(&change.key, pod));
+                if let Some(Object::Pod(pod)) = &change.old {
+                    self.unindex_pod(&change.key, pod);
+                }
+                if let Some(Object::Pod(pod)) = &change.new {
+                    self.index_pod(&change.key, pod);
+                }
             }
-            (Some(Object::Node(node)), _) => self.seats.entry(name.clone()).or_default().node = node.clone(),
-            (None, Kind::Node) => self.remove_seat(name),
+            (Some(Object::Node(node)), _) => self.node_infos.entry(name.clone()).or_default().node = node.clone(),
+            (None, Kind::Node) => self.remove_node_info(name),
             (Some(Object::CsiNode { limits, .. }), _) => {
-                self.seats.get_mut(name).into_iter().for_each(|seat| seat.volume_limits.clone_from(limits));
+                if let Some(info) = self.node_infos.get_mut(name) {
+                    info.volume_limits.clone_from(limits);
+                }
             }
             (Some(Object::VolumeClaim { claim, .. }), _) => {
                 storage.claims.insert(format!("{namespace}/{name}"), claim.clone());
             }
-            (None, Kind::VolumeClaim) => drop(storage.claims.remove(&format!("{namespace}/{name}"))),
-            (Some(Object::Volume { volume, .. }), _) => drop(storage.volumes.insert(name.clone(), volume.clone())),
-            (None, Kind::Volume) => drop(storage.volumes.remove(name)),
-            (Some(Object::StorageClass { class, .. }), _) => drop(storage.classes.insert(name.clone(), class.clone())),
-            (None, Kind::StorageClass) => drop(storage.classes.remove(name)),
+            (None, Kind::VolumeClaim) => {
+                storage.claims.remove(&format!("{namespace}/{name}"));
+            }
+            (Some(Object::Volume { volume, .. }), _) => {
+                storage.volumes.insert(name.clone(), volume.clone());
+            }
+            (None, Kind::Volume) => {
+                storage.volumes.remove(name);
+            }
+            (Some(Object::StorageClass { class, .. }), _) => {
+                storage.classes.insert(name.clone(), class.clone());
+            }
+            (None, Kind::StorageClass) => {
+                storage.classes.remove(name);
+            }
             _ => {}
         }
         self.changes.push(change);
     }
 
-    /// The pods of a Node that is gone are collected at once.
-    fn remove_seat(&mut self, name: &str) {
+    /// Forgets a Node that is gone. Its pods are garbage-collected at once.
+    fn remove_node_info(&mut self, name: &str) {
         let pods: Vec<_> = self.pods_on(name).map(|pod| ObjectKey::pod(pod)).collect();
         pods.iter().for_each(|key| self.remove(key));
         self.remove(&ObjectKey::global(Kind::CsiNode, name));
-        self.seats.remove(name);
+        self.node_infos.remove(name);
     }
 
-    fn seat(&mut self, key: &ObjectKey, pod: &Arc<Pod>) {
-        let Some(name) = pod.node_name.as_ref().filter(|_| !pod.is_finished()) else { return };
-        let Some(seat) = self.seats.get_mut(name) else { return };
+    fn index_pod(&mut self, key: &ObjectKey, pod: &Arc<Pod>) {
+        if pod.is_finished() {
+            return;
+        }
+        let Some(name) = &pod.node_name else { return };
+        let Some(info) = self.node_infos.get_mut(name) else { return };
         let spec = &pod.spec;
-        seat.requested += &spec.requests;
+        info.requested += &spec.requests;
         self.lowest_priority = Some(spec.priority.min(self.lowest_priority.unwrap_or(i32::MAX)));
-        seat.pods.insert(key.clone(), pod.clone());
+        info.pods.insert(key.clone(), pod.clone());
         let preferred = spec.preferred_affinity.len() + spec.preferred_anti_affinity.len();
         if spec.affinity.len() + spec.anti_affinity.len() + preferred > 0 {
             self.with_affinity.insert(key.clone(), pod.clone());
@@ -242,11 +266,11 @@ impl Cluster {
         }
     }
 
-    fn unseat(&mut self, key: &ObjectKey, pod: &Pod) {
+    fn unindex_pod(&mut self, key: &ObjectKey, pod: &Pod) {
         let Some(name) = &pod.node_name else { return };
-        let Some(seat) = self.seats.get_mut(name).filter(|seat| seat.pods.contains_key(key)) else { return };
-        seat.requested -= &pod.spec.requests;
-        seat.pods.remove(key);
+        let Some(info) = self.node_infos.get_mut(name).filter(|info| info.pods.contains_key(key)) else { return };
+        info.requested -= &pod.spec.requests;
+        info.pods.remove(key);
         self.with_affinity.remove(key);
         if let Some(owner) = replica_key(pod)
             && let Some(counts) = self.replicas.get_mut(&owner)
@@ -257,15 +281,20 @@ impl Cluster {
     }
 }
 
+/// Returns the namespace and owner by which a pod's replicas are counted. Pods that are tied to
+/// their node, or have no owner, have none.
 pub(crate) fn replica_key(pod: &Pod) -> Option<(String, Arc<Owner>)> {
-    Some((pod.namespace.clone(), pod.owner.clone().filter(|_| pod.is_movable())?))
+    if !pod.is_movable() {
+        return None;
+    }
+    Some((pod.namespace.clone(), pod.owner.clone()?))
 }
 
 pub(crate) fn as_pod(object: &Object) -> Option<&Arc<Pod>> {
     if let Object::Pod(pod) = object { Some(pod) } else { None }
 }
 
-/// It needs a node, and has none.
+/// Returns whether the pod needs a node and has none.
 pub(crate) fn is_waiting(pod: &Pod) -> bool {
     pod.node_name.is_none() && pod.is_movable()
 }

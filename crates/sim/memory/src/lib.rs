@@ -1,7 +1,9 @@
 //! A cloud, kubelets and a cluster in memory, on a virtual clock.
 //!
-//! [`Sim`] is a shell around the same engine that the controller runs. It holds a [`Cluster`] of API objects, the
-//! controllers and the scheduler that Kubernetes brings, and a [`SimCloud`], which also serves on its own.
+//! [`Sim`] is a shell around the same engine that the controller runs. It holds a [`SimCluster`] of
+//! API objects, stand-ins for Kubernetes' own controllers and scheduler, and a [`SimCloud`].
+//! `joiner controller --cloud simulated` also uses the [`SimCloud`] alone, beside a real API
+//! server.
 
 mod cloud;
 mod cluster;
@@ -13,6 +15,6 @@ mod workloads;
 mod world;
 
 pub use cloud::{CloudFaults, Kubelet, Machine, RestoreError, SimCloud, Stage, Timing};
-pub use cluster::{Cluster, Seat};
-pub use log::{Log, Sample};
-pub use world::{Delays, Faults, START, Sim, dumped_at};
+pub use cluster::{NodeInfo, SimCluster};
+pub use log::{ClusterSample, RunLog};
+pub use world::{ClusterFaults, Delays, START, Sim, dumped_at};

@@ -1,4 +1,4 @@
-//! What has happened in a run.
+//! The record of a run, which tests assert on and `joiner simulate` summarises.
 
 use std::collections::BTreeMap;
 
@@ -7,47 +7,49 @@ use joiner_model::cloud::CloudCall;
 use joiner_model::interruption::{Call, Notification};
 use joiner_model::{ApiCall, Object, Timestamp};
 
-use crate::cluster::{Change, as_pod, is_ready, is_waiting};
+use crate::cluster::{WatchEvent, as_pod, is_ready, is_waiting};
 use crate::time::seconds;
 
 /// The state of the cluster from `time` until the next sample.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Sample {
+pub struct ClusterSample {
     pub time: Timestamp,
     pub hourly_cost: f64,
     pub machines: usize,
     pub waiting_pods: usize,
 }
 
+/// Everything that the engine did in a run, and what was done to the cluster.
 #[derive(Debug, Default)]
-pub struct Log {
+pub struct RunLog {
     pub decisions: Vec<(Timestamp, Decision)>,
     pub warnings: Vec<(Timestamp, String)>,
-    /// Promises of the engine that it has broken.
+    /// The safety rules that the engine has broken, as found by the audit in `world/audit.rs`.
     pub violations: Vec<(Timestamp, String)>,
-    /// Leaves out calls and events, which are many in a long run.
+    /// When set, calls and events are not recorded, since a long run has very many.
     pub brief: bool,
     pub events: Vec<(Timestamp, KubeEvent)>,
-    /// What users, faults and Kubernetes did.
+    /// What users, faults and Kubernetes did, as opposed to the controller.
     pub outside: Vec<(Timestamp, String)>,
-    /// As they were sent, whether or not they succeeded.
+    /// The calls as they were sent, whether or not they succeeded.
     pub api_calls: Vec<(Timestamp, ApiCall)>,
     pub cloud_calls: Vec<(Timestamp, CloudCall)>,
-    /// By metric, summed over its labels.
+    /// The value of each counter metric, summed over its labels.
     pub counters: BTreeMap<&'static str, u64>,
-    /// How many have run, by name.
+    /// How many jobs of each name have run.
     pub jobs: BTreeMap<&'static str, u64>,
-    pub samples: Vec<Sample>,
-    /// Pods that the controller evicted or deleted, apart from those of DaemonSets.
+    pub samples: Vec<ClusterSample>,
+    /// The number of pods that the controller evicted or deleted, apart from those of DaemonSets.
     pub evictions: u64,
     pub crashes: u64,
     pub(crate) cost_changed: bool,
     pub(crate) waiting_pods: usize,
-    /// Seconds that pods had waited by this time.
+    /// The total seconds that pods had been Pending, and the time up to which that is counted.
     waited: (f64, Timestamp),
 }
 
-fn news(Change { key, old, new }: &Change) -> Option<String> {
+/// Describes a write in one line, if it is of a kind that helps in reading a run.
+fn describe_write(WatchEvent { key, old, new }: &WatchEvent) -> Option<String> {
     match (old, new) {
         (Some(Object::Pod(old)), Some(Object::Pod(new))) if old.deleted != new.deleted => {
             Some(format!("{key} is deleted"))
@@ -69,9 +71,12 @@ fn news(Change { key, old, new }: &Change) -> Option<String> {
     }
 }
 
-impl Log {
-    pub(crate) fn tell(&mut self, now: Timestamp, text: impl FnOnce() -> String) {
-        self.outside.extend((!self.brief).then(|| (now, text())));
+impl RunLog {
+    /// Records something that the controller did not do. The text is not built in a brief log.
+    pub(crate) fn note_outside(&mut self, now: Timestamp, text: impl FnOnce() -> String) {
+        if !self.brief {
+            self.outside.push((now, text()));
+        }
     }
 
     pub(crate) fn note(&mut self, now: Timestamp, action: &Action) {
@@ -92,8 +97,10 @@ impl Log {
         }
     }
 
-    pub(crate) fn observe(&mut self, now: Timestamp, change: &Change) {
-        if let Some(text) = (!self.brief).then(|| news(change)).flatten() {
+    pub(crate) fn observe(&mut self, now: Timestamp, change: &WatchEvent) {
+        if !self.brief
+            && let Some(text) = describe_write(change)
+        {
             self.outside.push((now, text));
         }
         let [was, is] =
@@ -104,13 +111,13 @@ impl Log {
         }
     }
 
-    /// The time that pods have spent without a node, summed over pods.
+    /// Returns the time that pods have spent without a node, summed over pods.
     pub fn pending_seconds(&self, now: Timestamp) -> f64 {
         let (so_far, since) = self.waited;
         so_far + self.waiting_pods as f64 * seconds(since, now)
     }
 
-    /// What was sent to the notification webhook.
+    /// Returns what was sent to the notification webhook.
     pub fn notifications(&self) -> Vec<&Notification> {
         let calls = self.cloud_calls.iter();
         calls
@@ -118,12 +125,12 @@ impl Log {
             .collect()
     }
 
-    /// Those with this reason, such as `provisioned` or `drifted`.
+    /// Returns the decisions with this reason, such as `provisioned` or `drifted`.
     pub fn decided(&self, reason: &str) -> Vec<&Decision> {
         self.decisions.iter().map(|(_, decision)| decision).filter(|decision| decision.reason == reason).collect()
     }
 
-    /// The Kubernetes events with this reason, such as `DisruptionBlocked`.
+    /// Returns the Kubernetes events with this reason, such as `DisruptionBlocked`.
     pub fn recorded(&self, reason: &str) -> Vec<&KubeEvent> {
         self.events.iter().map(|(_, event)| event).filter(|event| event.reason == reason).collect()
     }

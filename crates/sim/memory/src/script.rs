@@ -16,10 +16,10 @@ pub use timeline::Timeline;
 pub const MAX_SCRIPT_BYTES: u64 = 64 << 20;
 /// The most pods that Kubernetes supports in one cluster.
 pub const MAX_PODS: u32 = 150_000;
-/// Ten years.
+/// No time in a file may exceed ten years.
 pub const MAX_DURATION: SignedDuration = SignedDuration::from_hours(3650 * 24);
 
-/// What is wrong with a file. The caller adds the file's name.
+/// What is wrong with a timeline or a table of arrivals. The caller adds the file's name.
 #[derive(Debug, thiserror::Error)]
 pub enum ScriptError {
     #[error("line {line}: {message}")]
@@ -53,12 +53,13 @@ fn read_text(file: impl Read) -> Result<String, ScriptError> {
     Ok(text)
 }
 
-/// A pod with no rules. One that asks for a GPU tolerates the taint that GPU pools usually have.
+/// Builds a pod with no scheduling constraints. One that asks for a GPU tolerates the taint that
+/// GPU pools usually have.
 fn plain_pod(cpu: i64, memory: i64, gpus: i64) -> PodSpec {
     let mut requests = Resources { cpu, memory, pods: 1, ..Resources::default() };
     requests.set(keys::NVIDIA_GPU, gpus);
     let gpu = Toleration { key: Some(keys::NVIDIA_GPU.into()), ..Toleration::default() };
-    let tolerations = (gpus > 0).then_some(gpu).into_iter().collect();
+    let tolerations = if gpus > 0 { vec![gpu] } else { Vec::new() };
     PodSpec { requests, tolerations, termination_grace: SignedDuration::from_secs(30), ..PodSpec::default() }
 }
 

@@ -1,4 +1,4 @@
-//! The clock, and the loop that lets every part of the simulation act in turn.
+//! The virtual clock, and the loop that lets every part of the simulation act in turn.
 
 mod api;
 mod audit;
@@ -18,32 +18,34 @@ use joiner_engine::Config;
 use joiner_model::{Catalog, Kind, SignedDuration, Timestamp};
 
 pub use self::load::dumped_at;
-use crate::cluster::Cluster;
+use crate::cluster::SimCluster;
 use crate::scheduler::Scheduler;
 use crate::time::later;
-use crate::workloads::{Budgets, Daemons, Workloads};
-use crate::{Log, SimCloud};
+use crate::workloads::{DaemonSetController, PdbController, WorkloadControllers};
+use crate::{RunLog, SimCloud};
 
-/// Monday, 5 January 2026, at midnight UTC.
+/// The time at which a simulation starts by default: Monday, 5 January 2026, at midnight UTC.
 pub const START: Timestamp = Timestamp::constant(1_767_571_200, 0);
-/// Longer than the engine waits for a node to register.
+/// A cluster counts as settled after this long without a change. It is longer than the engine waits
+/// for a node to register.
 const QUIET: SignedDuration = SignedDuration::from_mins(20);
 const SETTLE_LIMIT: SignedDuration = SignedDuration::from_hours(12);
 
 /// How long things take inside the cluster.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Delays {
-    /// Each way of a call to the API server.
+    /// The latency of a call to the API server, in each direction.
     pub api: SignedDuration,
-    /// Each way of a call to the cloud.
+    /// The latency of a call to the cloud, in each direction.
     pub cloud: SignedDuration,
-    /// From a write until the controller hears of it. Each kind keeps its own order, and no other.
+    /// The time from a write until the controller sees it. Events stay in order within a kind, but
+    /// not across kinds.
     pub watch: SignedDuration,
-    /// Of a planning job.
+    /// The time that a planning job takes.
     pub job: SignedDuration,
-    /// From a crash until another controller leads.
+    /// The time from a crash until another controller leads.
     pub restart: SignedDuration,
-    /// From its binding until a pod is Running and Ready.
+    /// The time from a pod's binding until it is Running and Ready.
     pub pod_start: SignedDuration,
     /// How long a deleted pod takes to end, unless its grace period is shorter.
     pub pod_stop: SignedDuration,
@@ -70,7 +72,7 @@ impl Default for Delays {
 
 /// The chances of what can go wrong inside the cluster, each from 0 to 1.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
-pub struct Faults {
+pub struct ClusterFaults {
     /// A call to the API server fails, and has no effect.
     pub api_errors: f64,
     /// A call to the API server takes effect, and its reply is lost.
@@ -79,58 +81,60 @@ pub struct Faults {
     pub crashes: f64,
 }
 
-type Happening = Box<dyn FnOnce(&mut Sim)>;
+/// Something that is to happen at a set time of the virtual clock.
+type Callback = Box<dyn FnOnce(&mut Sim)>;
 
 /// A cluster and its cloud, run by the real engine. The same seed and the same steps give the same run.
 pub struct Sim {
-    /// Of the next controller to start. The first starts when the clock does.
+    /// The configuration of the next controller to start. The first one starts when the clock does.
     pub config: Config,
     pub cloud: SimCloud,
     pub delays: Delays,
-    pub faults: Faults,
-    pub log: Log,
+    pub faults: ClusterFaults,
+    pub log: RunLog,
     /// The ConfigMap of failed joins, or the error that every call for it gets.
     pub join_records: Result<joiner_model::join::Texts, joiner_model::ApiError>,
-    /// For choices that should follow from the seed.
+    /// The source of every random choice, so that a run follows from its seed.
     pub rng: Rng,
     now: Timestamp,
     started: Timestamp,
     last_activity: Timestamp,
-    agenda: BTreeMap<(Timestamp, u64), Happening>,
+    /// The pending callbacks, by due time and then by the order in which they were set.
+    timers: BTreeMap<(Timestamp, u64), Callback>,
     scheduled: u64,
-    cluster: Cluster,
+    cluster: SimCluster,
     scheduler: Scheduler,
-    workloads: Workloads,
-    daemons: Daemons,
-    budgets: Budgets,
-    controller: controller::Controller,
-    kubelets: kubelets::Kubelets,
+    workloads: WorkloadControllers,
+    daemons: DaemonSetController,
+    budgets: PdbController,
+    controller: controller::ControllerProcess,
+    kubelets: kubelets::KubeletStates,
     audit: audit::Audit,
 }
 
 impl Sim {
-    /// An empty cluster.
+    /// Creates an empty cluster whose clock shows `start`.
     pub fn at(start: Timestamp, catalog: Arc<Catalog>, seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         Self {
             config: Config { cluster_name: "simulated".into(), catalog: catalog.clone(), ..Config::default() },
             cloud: SimCloud::new(catalog, rng.u64(..)),
             delays: Delays::default(),
-            faults: Faults::default(),
-            log: Log::default(),
+            faults: ClusterFaults::default(),
+            log: RunLog::default(),
             join_records: Ok(BTreeMap::new()),
             now: start,
             started: start,
             last_activity: start,
-            agenda: BTreeMap::new(),
+            timers: BTreeMap::new(),
             scheduled: 0,
-            cluster: Cluster::default(),
+            cluster: SimCluster::default(),
             scheduler: Scheduler::new(rng.fork()),
-            workloads: Workloads::default(),
-            daemons: Daemons::default(),
-            budgets: Budgets::default(),
-            controller: controller::Controller::starting_at(start),
-            kubelets: kubelets::Kubelets::default(),
+            workloads: WorkloadControllers::default(),
+            daemons: DaemonSetController::default(),
+            budgets: PdbController::default(),
+            controller: controller::ControllerProcess::starting_at(start),
+            kubelets: kubelets::KubeletStates::default(),
             audit: audit::Audit::default(),
             rng,
         }
@@ -148,17 +152,18 @@ impl Sim {
         self.now.duration_since(self.started)
     }
 
-    /// Does something once the clock has gone on by `delay`.
-    pub fn after(&mut self, delay: SignedDuration, happening: impl FnOnce(&mut Self) + 'static) {
+    /// Runs a callback once the clock has gone on by `delay`.
+    pub fn after(&mut self, delay: SignedDuration, callback: impl FnOnce(&mut Self) + 'static) {
         self.scheduled += 1;
-        self.agenda.insert((later(self.now, delay), self.scheduled), Box::new(happening));
+        self.timers.insert((later(self.now, delay), self.scheduled), Box::new(callback));
     }
 
     pub fn run_for(&mut self, length: SignedDuration) {
         self.run_until(length, |_| false);
     }
 
-    /// Runs until `done` holds, which is asked after every moment, for at most `limit`. Whether it came to hold.
+    /// Runs for at most `limit`, and checks `done` each time before the clock moves. Returns
+    /// whether it came to hold.
     pub fn run_until(&mut self, limit: SignedDuration, mut done: impl FnMut(&Self) -> bool) -> bool {
         let end = later(self.now, limit);
         loop {
@@ -173,30 +178,32 @@ impl Sim {
         }
     }
 
-    /// Runs until no pod, node or claim has changed for 20 minutes. False if that takes more than 12 hours.
+    /// Runs until no pod, node or NodeClaim has changed for 20 minutes. Returns false if that takes
+    /// more than 12 hours.
     pub fn try_settle(&mut self) -> bool {
         self.last_activity = self.now;
         self.run_until(SETTLE_LIMIT, |sim| sim.now >= later(sim.last_activity, QUIET) && !sim.awaits_a_join())
     }
 
-    /// A Windows boot and a back-off may each outlast the quiet time.
+    /// Returns whether an instance has yet to join or an EC2NodeClass is backing off. A Windows
+    /// boot and a back-off may each outlast the quiet time.
     fn awaits_a_join(&self) -> bool {
         self.cluster.claims().any(|claim| claim.status.provider_id.is_some() && claim.status.node_name.is_none())
             || self.cluster.classes().any(|class| class.backoff().is_some_and(|it| it.until.is_some()))
     }
 
     fn next_moment(&self) -> Option<Timestamp> {
-        let agenda = self.agenda.first_key_value().map(|((due, _), _)| *due);
+        let timers = self.timers.first_key_value().map(|((due, _), _)| *due);
         let quiet = Some(later(self.last_activity, QUIET)).filter(|due| *due > self.now);
-        let parts = [agenda, quiet, self.cloud.next_change(), self.scheduler.next_retry(), self.controller_due()];
+        let parts = [timers, quiet, self.cloud.next_change(), self.scheduler.next_retry(), self.controller_due()];
         parts.into_iter().flatten().min()
     }
 
-    /// Does all that is due now.
+    /// Does everything that is due at the current time, including what that in turn makes due.
     fn finish_moment(&mut self) {
         loop {
-            self.spread_changes();
-            if let Some(entry) = self.agenda.first_entry().filter(|entry| entry.key().0 <= self.now) {
+            self.dispatch_changes();
+            if let Some(entry) = self.timers.first_entry().filter(|entry| entry.key().0 <= self.now) {
                 entry.remove()(self);
             } else if !(self.run_kubelets() || self.run_workloads() || self.run_scheduler() || self.run_controller()) {
                 return self.take_sample();
@@ -205,7 +212,7 @@ impl Sim {
     }
 
     /// Tells each part of the cluster about the latest writes.
-    fn spread_changes(&mut self) {
+    fn dispatch_changes(&mut self) {
         while let changes = self.cluster.take_changes()
             && !changes.is_empty()
         {
@@ -221,7 +228,7 @@ impl Sim {
                 self.budgets.observe(&self.cluster, &change);
                 self.log.observe(self.now, &change);
                 self.audit_change(&change);
-                self.follow_up(&change);
+                self.run_builtin_controllers(&change);
                 self.send_to_watch(change);
             }
         }

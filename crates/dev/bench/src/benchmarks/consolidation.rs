@@ -59,7 +59,7 @@ fn cluster(seed: u64, most_cores: Option<u32>) -> Sim {
     sim
 }
 
-fn service(number: usize, replicas: usize, millicores: i64, mebibytes: i64) -> Pods {
+fn service(number: usize, replicas: usize, millicores: i64, mebibytes: i64) -> WorkloadBuilder {
     deployment(&format!("service-{number}"), replicas as u32)
         .cpu(&format!("{millicores}m"))
         .memory(&format!("{mebibytes}Mi"))

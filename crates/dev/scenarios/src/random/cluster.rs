@@ -1,4 +1,4 @@
-//! Random pools, workloads and settings.
+//! Generates the NodePools, workloads and settings of a random scenario.
 
 use fastrand::Rng;
 use joiner_model::{
@@ -13,10 +13,11 @@ pub const FAMILIES: [&str; 3] = ["c6a", "m6a", "r6a"];
 pub const IMPOSSIBLE: &str = "impossible";
 const TEAM: &str = "team";
 
+/// The objects that a random scenario has applied, and its source of randomness.
 pub struct Scenario {
-    /// As they were last applied.
+    /// The NodePools as they were last applied.
     pub pools: Vec<PoolBuilder>,
-    pub workloads: Vec<Pods>,
+    pub workloads: Vec<WorkloadBuilder>,
     pub rng: Rng,
 }
 
@@ -32,14 +33,18 @@ impl Scenario {
     pub fn set_up(sim: &mut Sim) -> Self {
         let mut rng = sim.rng.fork();
         sim.configure(|settings| {
-            settings.interruption.queue = (!one_in(&mut rng, 5)).then(|| "queue".into());
+            settings.interruption.queue = if one_in(&mut rng, 5) { None } else { Some("queue".into()) };
             settings.bind_pods = !one_in(&mut rng, 8);
             settings.gates.spot_to_spot_consolidation = rng.bool();
             settings.gates.node_repair = rng.bool();
         });
         let mut pools = vec![random_pool(&mut rng, "general")];
-        pools.extend(rng.bool().then(|| random_pool(&mut rng, TEAM).taint(TEAM).label(TEAM, "yes")));
-        pools.extend(one_in(&mut rng, 4).then(|| random_pool(&mut rng, "preferred").with(|pool| pool.weight = 10)));
+        if rng.bool() {
+            pools.push(random_pool(&mut rng, TEAM).taint(TEAM).label(TEAM, "yes"));
+        }
+        if one_in(&mut rng, 4) {
+            pools.push(random_pool(&mut rng, "preferred").with(|pool| pool.weight = 10));
+        }
         pools.iter().for_each(|pool| sim.apply(pool.clone()));
         for index in 0..rng.usize(..3) {
             sim.apply(daemon_set(&format!("daemon{index}")).tolerate_all().cpu(pick(&mut rng, &["50m", "200m"])));
@@ -58,7 +63,8 @@ impl Scenario {
         let is_stateful = one_in(rng, 6);
         let plain = sized(if is_stateful { stateful_set } else { deployment }(&name, rng.u32(1..9)), rng);
         let mut workload = match rng.u32(..12) {
-            // Volumes hold a pod to a zone, which another rule could then close to it for good.
+            // A StatefulSet gets no constraint. Its volumes hold each pod to a zone, which a
+            // constraint could then rule out for good.
             _ if is_stateful => plain,
             0 | 1 => plain.spread(keys::ZONE),
             2 => plain.one_per(keys::HOSTNAME),
@@ -89,13 +95,13 @@ impl Scenario {
     }
 }
 
-pub fn sized(pods: Pods, rng: &mut Rng) -> Pods {
+pub fn sized(pods: WorkloadBuilder, rng: &mut Rng) -> WorkloadBuilder {
     pods.cpu(pick(rng, &["100m", "250m", "500m", "1", "1500m", "3"]))
         .memory(pick(rng, &["128Mi", "1Gi", "3Gi", "10Gi"]))
 }
 
-/// A StatefulSet with its first pod, whose claim the others copy.
-fn with_volume(set: &Pods) -> Vec<Object> {
+/// Returns a StatefulSet with its first pod, whose PersistentVolumeClaim the other pods copy.
+fn with_volume(set: &WorkloadBuilder) -> Vec<Object> {
     let namespace = set.0.namespace.clone();
     let name = format!("{}-0", set.0.name);
     let volume = Volume { driver: Some(keys::EBS_DRIVER.into()), ..Volume::default() };

@@ -1,4 +1,4 @@
-//! A table of pods, each with the times at which it comes and goes.
+//! Reads a CSV table of pods, each with the times at which it is created and deleted.
 
 use std::collections::BTreeMap;
 use std::io::Read;
@@ -10,7 +10,7 @@ use joiner_model::{Object, PodSpec, SignedDuration, keys, quantity};
 use super::{MAX_DURATION, ScriptError, at, parse_duration, plain_pod, read_text, workload};
 use crate::Sim;
 
-/// A column's name, and its name and unit in the form of Alibaba's cluster traces.
+/// A column's own name, then its name and its unit in Alibaba's cluster traces.
 type Names = (&'static str, &'static str, &'static str);
 const CPU: Names = ("cpu", "cpu_milli", "m");
 const MEMORY: Names = ("memory", "memory_mib", "Mi");
@@ -26,6 +26,7 @@ struct Arrival {
     end: Option<SignedDuration>,
 }
 
+/// The pods of a table, ready to be played in a simulation.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Arrivals(Vec<Arrival>);
 
@@ -58,18 +59,19 @@ impl Column {
         row.get(self.index).filter(|text| !text.is_empty())
     }
 
-    fn blame(&self, problem: impl std::fmt::Display) -> String {
+    /// Puts the column's name before a problem.
+    fn in_column(&self, problem: impl std::fmt::Display) -> String {
         format!("{}: {problem}", self.name)
     }
 
     fn amount(&self, row: &StringRecord, resource: &str) -> Result<Option<i64>, String> {
         let parse = |text: &str| quantity::parse(resource, &format!("{text}{}", self.unit));
         let problem =
-            |text| self.blame(format_args!("{text:?} is not an amount; write digits, with a point for decimals"));
+            |text| self.in_column(format_args!("{text:?} is not an amount; write digits, with a point for decimals"));
         self.text(row).map(|text| parse(text).map_err(|_| problem(text))).transpose()
     }
 
-    /// Seconds, or a duration with its units.
+    /// Reads a number of seconds, or a duration with its units.
     fn time(&self, row: &StringRecord) -> Result<Option<SignedDuration>, String> {
         let parse = |text: &str| match text.parse::<f64>() {
             Ok(seconds) if (0.0..=MAX_DURATION.as_secs_f64()).contains(&seconds) => {
@@ -78,7 +80,7 @@ impl Column {
             Ok(_) => Err(format!("{text} is not between 0 and ten years; times are seconds from the start")),
             Err(_) => parse_duration(text).map_err(|problem| format!("{problem}, nor a number of seconds")),
         };
-        self.text(row).map(|text| parse(text).map_err(|problem| self.blame(problem))).transpose()
+        self.text(row).map(|text| parse(text).map_err(|problem| self.in_column(problem))).transpose()
     }
 }
 
@@ -112,16 +114,16 @@ impl Table {
             return Err(format!("it has {} cells, and the header has {}", row.len(), self.width));
         }
         let needed =
-            |column: &Column, resource| column.amount(row, resource)?.ok_or_else(|| column.blame("it is empty"));
+            |column: &Column, resource| column.amount(row, resource)?.ok_or_else(|| column.in_column("it is empty"));
         let gpus = self.gpus.as_ref().map(|column| column.amount(row, keys::NVIDIA_GPU)).transpose()?.flatten();
         let shape @ [cpu, memory, gpus] =
             [needed(&self.cpu, keys::CPU)?, needed(&self.memory, keys::MEMORY)?, gpus.unwrap_or(0)];
-        let start = self.start.time(row)?.ok_or_else(|| self.start.blame("it is empty"))?;
+        let start = self.start.time(row)?.ok_or_else(|| self.start.in_column("it is empty"))?;
         let end = self.end.time(row)?;
         if end.is_some_and(|end| end < start) {
-            return Err(self.end.blame(format_args!("it is before {}", self.start.name)));
+            return Err(self.end.in_column(format_args!("it is before {}", self.start.name)));
         }
-        // The number keeps rows of one name apart.
+        // The row's number makes the name unique, since names may repeat in a trace.
         let name = format!("{}-{number}", self.name.as_ref().and_then(|column| column.text(row)).unwrap_or("pod"));
         let spec = self.specs.entry(shape).or_insert_with(|| plain_pod(cpu, memory, gpus).into()).clone();
         Ok(Arrival { name, spec, start, end })
@@ -131,7 +133,7 @@ impl Table {
 impl Arrivals {
     pub fn read(file: impl Read) -> Result<Self, ScriptError> {
         let text = read_text(file)?;
-        // No column's name has a semicolon or a tab in it.
+        // No column's name has a semicolon or a tab in it, so the header shows the delimiter.
         let header = text.lines().find(|line| !line.starts_with('#') && line.contains(char::is_alphabetic));
         let delimiter = b",;\t".iter().find(|it| header.is_some_and(|line| line.as_bytes().contains(it)));
         let mut reader = ReaderBuilder::new();
@@ -141,29 +143,33 @@ impl Arrivals {
         let mut arrivals = Vec::new();
         for row in reader.from_reader(text.as_bytes()).records() {
             let row = row.map_err(|error| ScriptError::Whole(error.to_string()))?;
-            let blame = |message| at(line_of(&text, &row), message);
+            let on_line = |message| at(line_of(&text, &row), message);
             match &mut table {
                 _ if row.iter().all(str::is_empty) => {}
-                None => table = Some(Table::new(&row).map_err(blame)?),
-                Some(table) => arrivals.push(table.arrival(&row, arrivals.len() + 1).map_err(blame)?),
+                None => table = Some(Table::new(&row).map_err(on_line)?),
+                Some(table) => arrivals.push(table.arrival(&row, arrivals.len() + 1).map_err(on_line)?),
             }
         }
         table.map(|_| Self(arrivals)).ok_or_else(|| ScriptError::Whole("it is empty".into()))
     }
 
-    /// Leaves out the beginning. Pods that are there at that time come at once.
+    /// Leaves out the beginning of the trace. Pods that exist at the new start are created at once.
     pub fn skip(mut self, length: SignedDuration) -> Self {
         let shift = |time: SignedDuration| time.saturating_sub(length).max(SignedDuration::ZERO);
-        self.0.iter_mut().for_each(|pod| (pod.start, pod.end) = (shift(pod.start), pod.end.map(shift)));
+        for pod in &mut self.0 {
+            pod.start = shift(pod.start);
+            pod.end = pod.end.map(shift);
+        }
         self
     }
 
-    /// When the last pod comes or goes.
+    /// Returns the time at which the last pod is created or deleted.
     pub fn length(&self) -> SignedDuration {
         self.0.iter().map(|pod| pod.end.unwrap_or(pod.start)).max().unwrap_or_default()
     }
 
-    /// Each pod gets a ReplicaSet of its own, so it comes back if it is evicted before its end.
+    /// Puts the pods on the simulator's clock. Each gets a ReplicaSet of its own, so it comes back
+    /// if it is evicted before its end.
     pub fn schedule(self, sim: &mut Sim) {
         for Arrival { name, spec, start, end } in self.0.into_iter().filter(|pod| pod.end != Some(pod.start)) {
             let set = Object::Workload(workload("ReplicaSet", name, 1, spec).into());
@@ -176,7 +182,8 @@ impl Arrivals {
     }
 }
 
-/// The reader places a row where it began to look for it, which is before any blank lines and comments.
+/// Finds a row's line. The CSV reader's own position is where it began to look for the row, which
+/// is before any blank lines and comments.
 fn line_of(text: &str, row: &StringRecord) -> u64 {
     let (line, byte) = row.position().map_or((1, 0), |position| (position.line(), position.byte() as usize));
     let passed = text.get(byte..).unwrap_or_default().lines().take_while(|it| it.is_empty() || it.starts_with('#'));

@@ -5,15 +5,16 @@ use std::rc::Rc;
 use joiner_model::interruption::NoticeKind;
 use joiner_model::{CapacityType, DoNotDisrupt, UnavailableOffering};
 
-use super::timeline::{Act, Event, Interrupt, Job, Rollout, Scale, Shortage};
+use super::timeline::{Interrupt, Job, Rollout, Scale, Shortage, TimelineAction, TimelineEvent};
 use super::{ScriptError, Timeline, at, plain_pod, workload};
 use crate::Sim;
 
 impl Timeline {
-    /// Puts the events on the clock, once all that they name is known to exist.
+    /// Puts the events on the simulator's clock, after checking that every workload, instance type
+    /// and zone that they name exists.
     pub fn schedule(self, sim: &mut Sim) -> Result<(), ScriptError> {
         for event in &self.events {
-            check(sim, &event.act).map_err(|message| at(event.line, message))?;
+            check(sim, &event.action).map_err(|message| at(event.line, message))?;
         }
         for event in self.events {
             sim.after(event.at, move |sim| play(sim, Rc::new(event), 1));
@@ -22,18 +23,18 @@ impl Timeline {
     }
 }
 
-fn check(sim: &Sim, act: &Act) -> Result<(), String> {
+fn check(sim: &Sim, action: &TimelineAction) -> Result<(), String> {
     let types = &sim.cloud.catalog.types;
-    let (instance_type, zone) = match act {
-        Act::Scale(Scale { workload, .. }) | Act::Rollout(Rollout { workload, .. }) => {
+    let (instance_type, zone) = match action {
+        TimelineAction::Scale(Scale { workload, .. }) | TimelineAction::Rollout(Rollout { workload, .. }) => {
             return match sim.find_workloads(workload).len() {
                 0 => Err(format!("workload: the input has no workload {workload:?}")),
                 1 => Ok(()),
                 _ => Err(format!("workload: several are named {workload:?}; write namespace/name")),
             };
         }
-        Act::Shortage(Shortage { instance_type, zone, .. }) => (instance_type.as_ref(), zone.as_ref()),
-        Act::Interrupt(Interrupt { zone, .. }) => (None, zone.as_ref()),
+        TimelineAction::Shortage(Shortage { instance_type, zone, .. }) => (instance_type.as_ref(), zone.as_ref()),
+        TimelineAction::Interrupt(Interrupt { zone, .. }) => (None, zone.as_ref()),
         _ => (None, None),
     };
     if let Some(name) = instance_type.filter(|name| !types.iter().any(|kind| kind.name == **name)) {
@@ -45,24 +46,24 @@ fn check(sim: &Sim, act: &Act) -> Result<(), String> {
     }
 }
 
-fn play(sim: &mut Sim, event: Rc<Event>, round: u64) {
-    match &event.act {
-        Act::Scale(scale) => sim.scale(&scale.workload, scale.replicas.0),
-        Act::Rollout(Rollout { workload, cpu, memory }) => sim.roll_out(workload, |spec| {
+fn play(sim: &mut Sim, event: Rc<TimelineEvent>, round: u64) {
+    match &event.action {
+        TimelineAction::Scale(scale) => sim.scale(&scale.workload, scale.replicas.0),
+        TimelineAction::Rollout(Rollout { workload, cpu, memory }) => sim.roll_out(workload, |spec| {
             spec.requests.cpu = cpu.map_or(spec.requests.cpu, |cpu| cpu.0);
             spec.requests.memory = memory.map_or(spec.requests.memory, |memory| memory.0);
         }),
-        Act::Job(job) => start_job(sim, job, format!("{}-{}-{round}", job.name, event.line)),
-        Act::Interrupt(interrupt) => interrupt_spot(sim, interrupt),
-        Act::Shortage(shortage) => start_shortage(sim, shortage),
-        Act::BootFailures(failures) => {
-            // Chances add up, so that events may overlap.
+        TimelineAction::Job(job) => start_job(sim, job, format!("{}-{}-{round}", job.name, event.line)),
+        TimelineAction::Interrupt(interrupt) => interrupt_spot(sim, interrupt),
+        TimelineAction::Shortage(shortage) => start_shortage(sim, shortage),
+        TimelineAction::BootFailures(failures) => {
+            // The chance is added and later subtracted, so that events may overlap.
             let chance = f64::from(failures.percent) / 100.0;
             sim.cloud.faults.boot_failures += chance;
             sim.after(failures.length.0, move |sim| sim.cloud.faults.boot_failures -= chance);
         }
-        Act::ReleaseImage => sim.cloud.release_image(),
-        Act::StopController(stop) => sim.crash_for(stop.length.0),
+        TimelineAction::ReleaseImage => sim.cloud.release_image(),
+        TimelineAction::StopController(stop) => sim.crash_for(stop.length.0),
     }
     if let Some(every) = event.every {
         sim.after(every, move |sim| play(sim, event, round + 1));

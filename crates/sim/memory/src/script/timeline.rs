@@ -11,21 +11,24 @@ use super::{MAX_PODS, ScriptError, at, parse_duration, read_text};
 const API_VERSION: &str = "joiner.sh/v1";
 const SHORTEST_PERIOD: SignedDuration = SignedDuration::from_secs(10);
 
+/// The events of a timeline file, in the order in which they are written.
 #[derive(Debug, Clone, Default)]
 pub struct Timeline {
-    pub(super) events: Vec<Event>,
+    pub(super) events: Vec<TimelineEvent>,
 }
 
+/// One entry of a timeline: what happens, when it first does, and how often it repeats.
 #[derive(Debug, Clone)]
-pub(super) struct Event {
+pub(super) struct TimelineEvent {
     pub line: u64,
     pub at: SignedDuration,
     pub every: Option<SignedDuration>,
-    pub act: Act,
+    pub action: TimelineAction,
 }
 
+/// What an event does.
 #[derive(Debug, Clone)]
-pub(super) enum Act {
+pub(super) enum TimelineAction {
     Scale(Scale),
     Rollout(Rollout),
     Job(Job),
@@ -66,6 +69,7 @@ struct Entry {
     stop_controller: Option<StopController>,
 }
 
+/// Sets a workload's number of replicas.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Scale {
@@ -73,6 +77,7 @@ pub(super) struct Scale {
     pub replicas: PodCount,
 }
 
+/// Replaces a workload's pods, with new requests if any are given.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Rollout {
@@ -81,6 +86,7 @@ pub(super) struct Rollout {
     pub memory: Option<Memory>,
 }
 
+/// Starts a Job whose pods each run for `length`.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Job {
@@ -96,6 +102,7 @@ pub(super) struct Job {
     pub do_not_disrupt: bool,
 }
 
+/// Sends spot interruption warnings to randomly chosen spot nodes.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct Interrupt {
@@ -103,6 +110,7 @@ pub(super) struct Interrupt {
     pub zone: Option<String>,
 }
 
+/// Makes launches of the matching offerings fail with insufficient capacity, for `length`.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(rename_all = "camelCase", deny_unknown_fields)]
 pub(super) struct Shortage {
@@ -113,6 +121,7 @@ pub(super) struct Shortage {
     pub length: Length,
 }
 
+/// Makes a share of new instances never join the cluster, for `length`.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct BootFailures {
@@ -121,6 +130,7 @@ pub(super) struct BootFailures {
     pub length: Length,
 }
 
+/// Keeps the controller down for `length`.
 #[derive(Debug, Clone, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub(super) struct StopController {
@@ -128,7 +138,8 @@ pub(super) struct StopController {
     pub length: Length,
 }
 
-/// A value that is read from its text, so that an error in it has its place.
+/// Defines a value that is parsed while it is deserialized, so that an error in it gets its line
+/// number.
 macro_rules! scalar {
     ($name:ident($inner:ty), $parse:expr) => {
         #[derive(Debug, Clone, Copy, Deserialize)]
@@ -186,7 +197,7 @@ impl Timeline {
 }
 
 impl Entry {
-    fn into_event(self, line: u64) -> Result<Event, ScriptError> {
+    fn into_event(self, line: u64) -> Result<TimelineEvent, ScriptError> {
         let every = self.every.map(|every| every.0);
         if every.is_some_and(|every| every < SHORTEST_PERIOD) {
             return Err(at(line, format!("every: the shortest period is {SHORTEST_PERIOD:#}")));
@@ -194,19 +205,19 @@ impl Entry {
         if self.boot_failures.as_ref().is_some_and(|failures| failures.percent > 100) {
             return Err(at(line, "bootFailures.percent: it is over 100"));
         }
-        let acts = [
-            self.scale.map(Act::Scale),
-            self.rollout.map(Act::Rollout),
-            self.job.map(Act::Job),
-            self.interrupt.map(Act::Interrupt),
-            self.shortage.map(Act::Shortage),
-            self.boot_failures.map(Act::BootFailures),
-            self.release_image.then_some(Act::ReleaseImage),
-            self.stop_controller.map(Act::StopController),
+        let actions = [
+            self.scale.map(TimelineAction::Scale),
+            self.rollout.map(TimelineAction::Rollout),
+            self.job.map(TimelineAction::Job),
+            self.interrupt.map(TimelineAction::Interrupt),
+            self.shortage.map(TimelineAction::Shortage),
+            self.boot_failures.map(TimelineAction::BootFailures),
+            self.release_image.then_some(TimelineAction::ReleaseImage),
+            self.stop_controller.map(TimelineAction::StopController),
         ];
-        let mut acts = acts.into_iter().flatten();
-        match (acts.next(), acts.next()) {
-            (Some(act), None) => Ok(Event { line, at: self.at.0, every, act }),
+        let mut actions = actions.into_iter().flatten();
+        match (actions.next(), actions.next()) {
+            (Some(action), None) => Ok(TimelineEvent { line, at: self.at.0, every, action }),
             _ => Err(at(
                 line,
                 "an event has exactly one of scale, rollout, job, interrupt, shortage, bootFailures, releaseImage and \

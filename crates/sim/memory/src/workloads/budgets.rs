@@ -1,22 +1,24 @@
-//! PodDisruptionBudgets: their status, and what the Eviction API makes of them.
+//! PodDisruptionBudgets: their status, and how the Eviction API enforces them.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::{ApiError, IntOrPercent, Kind, Object, ObjectKey, Phase, Pod, PodDisruptionBudget};
 
-use super::{Order, Workloads};
-use crate::cluster::{Change, Cluster, as_pod};
+use super::{ApiWrite, WorkloadControllers};
+use crate::cluster::{SimCluster, WatchEvent, as_pod};
 
-struct Covered {
+/// A PodDisruptionBudget with the pods that it selects.
+struct PdbState {
     budget: Arc<PodDisruptionBudget>,
     pods: BTreeMap<String, Arc<Pod>>,
     dirty: bool,
 }
 
+/// A stand-in for Kubernetes' disruption controller.
 #[derive(Default)]
-pub struct Budgets {
-    all: BTreeMap<ObjectKey, Covered>,
+pub struct PdbController {
+    all: BTreeMap<ObjectKey, PdbState>,
     dirty: bool,
 }
 
@@ -24,18 +26,20 @@ fn covers(budget: &PodDisruptionBudget, pod: &Pod) -> bool {
     budget.namespace == pod.namespace && budget.selector.matches(&pod.spec.labels)
 }
 
-impl Budgets {
-    pub fn observe(&mut self, cluster: &Cluster, change: &Change) {
+impl PdbController {
+    pub fn observe(&mut self, cluster: &SimCluster, change: &WatchEvent) {
         match (&change.new, change.key.kind) {
             (Some(Object::PodDisruptionBudget(budget)), _) => {
                 let known = self.all.remove(&change.key).filter(|old| old.budget.selector == budget.selector);
                 let selected =
                     || cluster.pods().filter(|pod| covers(budget, pod)).map(|pod| (pod.name.clone(), pod.clone()));
                 let pods = known.map_or_else(|| selected().collect(), |old| old.pods);
-                self.all.insert(change.key.clone(), Covered { budget: budget.clone(), pods, dirty: true });
+                self.all.insert(change.key.clone(), PdbState { budget: budget.clone(), pods, dirty: true });
                 self.dirty = true;
             }
-            (None, Kind::PodDisruptionBudget) => drop(self.all.remove(&change.key)),
+            (None, Kind::PodDisruptionBudget) => {
+                self.all.remove(&change.key);
+            }
             (_, Kind::Pod) => {
                 for covered in self.all.values_mut().filter(|it| it.budget.namespace == change.key.namespace) {
                     let was_covered = covered.pods.remove(&change.key.name).is_some();
@@ -49,20 +53,23 @@ impl Budgets {
         }
     }
 
-    pub fn reconcile(&mut self, workloads: &Workloads) -> Vec<Order> {
+    pub fn reconcile(&mut self, workloads: &WorkloadControllers) -> Vec<ApiWrite> {
         if !std::mem::take(&mut self.dirty) {
             return Vec::new();
         }
-        let status = |covered: &mut Covered| {
-            std::mem::take(&mut covered.dirty).then_some(())?;
+        let status = |covered: &mut PdbState| {
+            if !std::mem::take(&mut covered.dirty) {
+                return None;
+            }
             let disruptions_allowed = covered.slack(workloads).max(0) as u32;
             let budget = PodDisruptionBudget { disruptions_allowed, ..(*covered.budget).clone() };
-            Some(Order::Put(Object::PodDisruptionBudget(budget.into())))
+            Some(ApiWrite::Put(Object::PodDisruptionBudget(budget.into())))
         };
         self.all.values_mut().filter_map(status).collect()
     }
 
-    pub fn check_eviction(&self, workloads: &Workloads, pod: &Pod) -> Result<(), ApiError> {
+    /// Answers as the Eviction API would, without evicting the pod.
+    pub fn check_eviction(&self, workloads: &WorkloadControllers, pod: &Pod) -> Result<(), ApiError> {
         if pod.phase != Phase::Running || pod.deleted.is_some() {
             return Ok(());
         }
@@ -79,9 +86,10 @@ impl Budgets {
     }
 }
 
-impl Covered {
-    /// Healthy pods, less those that the budget asks for.
-    fn slack(&self, workloads: &Workloads) -> i64 {
+impl PdbState {
+    /// Returns the number of healthy pods, less the number that the budget requires. It can be
+    /// negative.
+    fn slack(&self, workloads: &WorkloadControllers) -> i64 {
         let healthy = self.pods.values().filter(|pod| pod.ready && pod.deleted.is_none()).count() as i64;
         let expected = || {
             let owners: BTreeSet<_> = self.pods.values().filter_map(|pod| workloads.key_of(pod)).collect();

@@ -1,35 +1,38 @@
-//! The DaemonSet controller.
+//! A stand-in for the DaemonSet controller.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::{DaemonSet, Kind, Node, Object, ObjectKey, Owner, Pod, Requirement, Selector, keys};
 
-use super::Order;
-use crate::cluster::{Change, Cluster, as_pod};
-use crate::scheduler::{suits, tolerates};
+use super::ApiWrite;
+use crate::cluster::{SimCluster, WatchEvent, as_pod};
+use crate::scheduler::{matches_node_affinity, tolerates};
 
+/// Keeps one pod of each DaemonSet on every node that it matches.
 #[derive(Default)]
-pub struct Daemons {
-    /// By node and DaemonSet.
+pub struct DaemonSetController {
+    /// The pod of each DaemonSet, by node name and then by DaemonSet.
     pods: BTreeMap<String, BTreeMap<ObjectKey, ObjectKey>>,
     dirty_nodes: BTreeSet<String>,
-    /// DaemonSets that have changed or gone. Their pods are all replaced at once.
+    /// The DaemonSets that have changed or gone. Their pods are all replaced at once.
     outdated: BTreeSet<ObjectKey>,
 }
 
-/// The node that a DaemonSet's pod is for.
+/// Returns the node that a DaemonSet's pod is meant for.
 fn target(pod: &Pod) -> Option<&String> {
     pod.node_name.as_ref().or_else(|| pod.spec.node_terms.first()?.0.last()?.values.first())
 }
 
-impl Daemons {
-    pub fn observe(&mut self, cluster: &Cluster, change: &Change) {
+impl DaemonSetController {
+    pub fn observe(&mut self, cluster: &SimCluster, change: &WatchEvent) {
         match change.key.kind {
-            Kind::Node => drop(self.dirty_nodes.insert(change.key.name.clone())),
+            Kind::Node => {
+                self.dirty_nodes.insert(change.key.name.clone());
+            }
             Kind::DaemonSet => {
                 self.outdated.extend(change.old.as_ref().map(Object::key));
-                self.dirty_nodes.extend(cluster.seats.keys().cloned());
+                self.dirty_nodes.extend(cluster.node_infos.keys().cloned());
             }
             _ => {
                 let pod = change.new.as_ref().or(change.old.as_ref()).and_then(as_pod).filter(|pod| pod.is_daemon());
@@ -49,27 +52,29 @@ impl Daemons {
         }
     }
 
-    pub fn reconcile(&mut self, cluster: &Cluster) -> Vec<Order> {
-        let mut orders = Vec::new();
+    pub fn reconcile(&mut self, cluster: &SimCluster) -> Vec<ApiWrite> {
+        let mut writes = Vec::new();
         for name in std::mem::take(&mut self.dirty_nodes) {
             let Some(node) = cluster.node(&name) else {
-                orders.extend(self.pods.remove(&name).into_iter().flatten().map(|(_, pod)| Order::Delete(pod)));
+                writes.extend(self.pods.remove(&name).into_iter().flatten().map(|(_, pod)| ApiWrite::Delete(pod)));
                 continue;
             };
             let present = self.pods.entry(name).or_default();
             let outdated = present.iter().filter(|(set, _)| self.outdated.contains(set));
-            orders.extend(outdated.map(|(_, pod)| Order::Delete(pod.clone())));
+            writes.extend(outdated.map(|(_, pod)| ApiWrite::Delete(pod.clone())));
             for set in cluster.daemon_sets() {
-                let wanted = suits(&set.spec, &node.labels);
+                let wanted = matches_node_affinity(&set.spec, &node.labels);
                 match present.get(&ObjectKey::new(Kind::DaemonSet, &set.namespace, &set.name)) {
-                    Some(pod) if !wanted => orders.push(Order::Delete(pod.clone())),
-                    None if wanted && tolerates(&set.spec, node) => orders.push(Order::Create(pinned_pod(set, node))),
+                    Some(pod) if !wanted => writes.push(ApiWrite::Delete(pod.clone())),
+                    None if wanted && tolerates(&set.spec, node) => {
+                        writes.push(ApiWrite::Create(pinned_pod(set, node)))
+                    }
                     _ => {}
                 }
             }
         }
         self.outdated.clear();
-        orders
+        writes
     }
 }
 

@@ -8,7 +8,7 @@ use joiner_model::{
 };
 
 use super::Sim;
-use crate::workloads::Set;
+use crate::workloads::WorkloadState;
 
 fn uid_and_version(object: &Object) -> (&str, &str) {
     match object {
@@ -54,7 +54,8 @@ impl Sim {
         }
     }
 
-    /// There are no events or CSRs here.
+    /// Serves the ConfigMap of failed joins. The simulator has no Events or
+    /// CertificateSigningRequests, so other inquiries get an empty answer.
     pub(super) fn answer_inquiry(&mut self, inquiry: Inquiry) -> Result<Texts, ApiError> {
         let Inquiry::Records(changes) = inquiry else { return Ok(Texts::new()) };
         let records = self.join_records.as_mut().map_err(|error| error.clone())?;
@@ -115,9 +116,13 @@ impl Sim {
         Ok(self.cluster.put_or_finish(object).into_iter().collect())
     }
 
-    fn edit_workload(&mut self, key: &ObjectKey, edit: impl FnOnce(&mut Set)) -> ApiResult {
+    fn edit_workload(&mut self, key: &ObjectKey, edit: impl FnOnce(&mut WorkloadState)) -> ApiResult {
         let owner = Arc::new(Owner { kind: key.kind.as_str().into(), name: key.name.clone() });
-        self.workloads.edit(&(key.namespace.clone(), owner), edit).then(Vec::new).ok_or(ApiError::NotFound)
+        if self.workloads.edit(&(key.namespace.clone(), owner), edit) {
+            Ok(Vec::new())
+        } else {
+            Err(ApiError::NotFound)
+        }
     }
 
     pub(super) fn new_uid(&mut self) -> String {

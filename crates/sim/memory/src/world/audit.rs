@@ -1,4 +1,9 @@
-//! Holds each of the controller's acts against what it promises, by the true state and not by its own view of it.
+//! Checks each of the controller's actions against its safety rules. It judges by the true state of
+//! the cluster, and not by the controller's own view of it.
+//!
+//! The rules are that do-not-disrupt, PodDisruptionBudgets and disruption budgets are respected,
+//! that no instance is terminated before its node is drained, that no pod is bound to a node that
+//! it does not match, and that no NodeClaim gets two instances.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -13,43 +18,48 @@ use joiner_model::{
 
 use super::Sim;
 use crate::Stage;
-use crate::cluster::{Change, is_ready};
-use crate::scheduler::{suits, tolerates};
+use crate::cluster::{WatchEvent, is_ready};
+use crate::scheduler::{matches_node_affinity, tolerates};
 use crate::time::later;
 
-/// How early a pod may go, beyond its own grace period, to be gone by a deadline.
+/// A pod that must be gone by a deadline may be deleted this much earlier than its own grace period
+/// requires.
 const DEADLINE_MARGIN: SignedDuration = SignedDuration::from_secs(5);
-/// How long the engine may take to hear that a node is out of service.
-const NEWS_DELAY: SignedDuration = SignedDuration::from_secs(10);
+/// The engine may take this long to notice that a node is out of service or that a budget has
+/// become active.
+const NOTICE_DELAY: SignedDuration = SignedDuration::from_secs(10);
 
+/// What the audit has to remember between the controller's actions.
 #[derive(Default)]
 pub struct Audit {
-    /// Instances that the cloud has set a deadline for.
-    doomed: BTreeSet<String>,
-    /// The instance that each claim has had.
+    /// The instances that an interruption notice has set a deadline for.
+    interrupted: BTreeSet<String>,
+    /// The provider ID of each NodeClaim.
     instances: BTreeMap<String, String>,
-    /// By claim.
-    fenced: BTreeMap<String, Fencing>,
+    /// For each NodeClaim whose node is tainted for disruption, the state of its pool at that time.
+    tainted: BTreeMap<String, PoolWhenTainted>,
 }
 
-/// How a pool stood when one of its nodes was tainted for removal.
-struct Fencing {
+/// The state of a NodePool at the time when one of its nodes was tainted for disruption.
+struct PoolWhenTainted {
     pool: Arc<NodePool>,
     time: Timestamp,
+    /// The number of the pool's initialized nodes.
     nodes: u32,
-    /// Of those, the ones out of service, this one included.
+    /// How many of those were out of service, including the newly tainted one.
     out: u32,
 }
 
 impl Audit {
-    /// A removal dies with its controller. The next one lifts the taint, and need not wait for that to begin another.
+    /// Forgets the disruptions of a controller that has crashed. The next controller lifts their
+    /// taints, and they do not count against the budget of the disruptions that it begins.
     pub fn forget_removals(&mut self) {
-        self.fenced.clear();
+        self.tainted.clear();
     }
 
     pub fn note(&mut self, instance_id: &str, kind: &NoticeKind) {
         if !matches!(kind, NoticeKind::Rebalance | NoticeKind::MaintenanceClosed | NoticeKind::GroupLaunching(_)) {
-            self.doomed.insert(instance_id.to_owned());
+            self.interrupted.insert(instance_id.to_owned());
         }
     }
 }
@@ -62,7 +72,7 @@ fn is_protected(pod: &Pod, now: Timestamp) -> bool {
     }
 }
 
-fn is_fenced(node: &Node) -> bool {
+fn has_disrupted_taint(node: &Node) -> bool {
     node.taints.iter().any(|taint| taint.key == keys::DISRUPTED_TAINT)
 }
 
@@ -70,10 +80,11 @@ fn grace_deadline(claim: &NodeClaim) -> Option<Timestamp> {
     Some(later(claim.deleted?, claim.template.termination_grace_period.length?))
 }
 
-/// The tightest budget. One whose window has only just opened does not count yet.
+/// Returns how many nodes the tightest active budget allows. One whose window has only just opened
+/// does not count yet.
 fn allowed(pool: &NodePool, reason: DisruptionReason, nodes: u32, now: Timestamp) -> Option<u32> {
     let zone = pool.settings.disruption.time_zone.clone().unwrap_or(TimeZone::UTC);
-    let moments = [now, now.checked_sub(NEWS_DELAY).unwrap_or(now)];
+    let moments = [now, now.checked_sub(NOTICE_DELAY).unwrap_or(now)];
     let is_open = |window: Window| moments.iter().all(|moment| window.is_open(*moment, &zone));
     let budgets = pool.disruption.budgets.iter().filter(|budget| budget.covers(reason));
     budgets.filter(|it| it.window().is_none_or(|window| window.is_ok_and(is_open))).map(|it| it.nodes.of(nodes)).min()
@@ -84,17 +95,19 @@ impl Sim {
         self.log.violations.push((self.now, text));
     }
 
-    /// Whether the node is lost anyway, or must be empty within `margin`.
+    /// Returns whether the node is lost anyway, or must be empty within `margin`. Its pods are then
+    /// unprotected.
     fn is_forced(&self, node: &Node, margin: SignedDuration) -> bool {
         let is_unhealthy = |it: &joiner_model::Condition| it.kind.ends_with("Ready") && it.status != Some(true);
         let deadline = self.cluster.claim_of(node).and_then(|claim| grace_deadline(claim));
-        self.machine_of(node).is_none_or(|machine| self.audit.doomed.contains(&machine.instance.id))
+        self.machine_of(node).is_none_or(|machine| self.audit.interrupted.contains(&machine.instance.id))
             || !self.kubelets.is_alive(&node.name)
             || node.conditions.0.iter().any(is_unhealthy)
             || deadline.is_some_and(|deadline| deadline <= later(self.now, margin.saturating_add(DEADLINE_MARGIN)))
     }
 
-    /// An eviction has passed the disruption budgets already; a deletion passes over them.
+    /// Checks the eviction or deletion of a pod. The API server has already checked an eviction
+    /// against PodDisruptionBudgets, but a deletion bypasses them.
     pub(super) fn audit_removal(&mut self, pod: &Pod, evicted: bool) {
         let Some(node) = pod.node_name.as_ref().and_then(|name| self.cluster.node(name)) else { return };
         if pod.deleted.is_some() || pod.is_finished() || self.is_forced(node, pod.spec.termination_grace) {
@@ -107,33 +120,39 @@ impl Sim {
         }
     }
 
+    /// Checks that an instance is terminated only after its node is drained.
     pub(super) fn audit_termination(&mut self, instance_id: &str) {
         let machine = self.cloud.machine(instance_id);
         let Some(node) = machine.and_then(|machine| self.cluster.node(&machine.node_name)) else { return };
         let disrupted = Taint::new(keys::DISRUPTED_TAINT, Effect::NoSchedule);
         let stranded = self.cluster.pods_on(&node.name).find(|pod| pod.is_movable() && !pod.spec.tolerates(&disrupted));
-        if let Some(pod) = stranded.filter(|_| !self.is_forced(node, SignedDuration::ZERO)) {
+        if let Some(pod) = stranded
+            && !self.is_forced(node, SignedDuration::ZERO)
+        {
             self.violation(format!("node {} was terminated under pod {}", node.name, pod.id()));
         }
     }
 
-    /// Room and spread can change while a binding is on its way, so only what cannot is held against it.
+    /// Checks a binding against the node's labels and taints. Room and spread are not checked,
+    /// since they can change while the call is on its way.
     pub(super) fn audit_binding(&mut self, pod: &Pod, name: &str) {
         let Some(node) = self.cluster.node(name).filter(|node| is_ready(node) && node.deleted.is_none()) else {
             return;
         };
         let mut open = (**node).clone();
         open.taints.retain(|taint| ![keys::UNSCHEDULABLE_TAINT, keys::DISRUPTED_TAINT].contains(&taint.key.as_str()));
-        if !suits(&pod.spec, &node.labels) || !tolerates(&pod.spec, &open) {
+        if !matches_node_affinity(&pod.spec, &node.labels) || !tolerates(&pod.spec, &open) {
             self.violation(format!("pod {} was bound to node {name}, which does not suit it", pod.id()));
         }
     }
 
-    /// A removal is decided long after it began, with the taint, so the budget is judged as of then.
+    /// Checks a disruption against the pool's budgets. The decision is reported long after the node
+    /// was tainted, so the budget is judged as of the taint.
     pub(super) fn audit_decision(&mut self, decision: &Decision) {
         let reason = DisruptionReason::ALL.into_iter().find(|it| it.as_str().eq_ignore_ascii_case(decision.reason));
         for claim in &decision.removed {
-            let Some((reason, Fencing { pool, time, nodes, out })) = reason.zip(self.audit.fenced.get(claim)) else {
+            let Some((reason, PoolWhenTainted { pool, time, nodes, out })) = reason.zip(self.audit.tainted.get(claim))
+            else {
                 continue;
             };
             if let Some(allowed) = allowed(pool, reason, *nodes, *time).filter(|allowed| allowed < out) {
@@ -142,7 +161,7 @@ impl Sim {
         }
     }
 
-    fn note_fencing(&mut self, node: &Node) -> Option<()> {
+    fn note_disrupted_taint(&mut self, node: &Node) -> Option<()> {
         let claim = self.cluster.claim_of(node).filter(|claim| claim.deleted.is_none())?;
         let pool = self.cluster.pool(claim.pool()?)?.clone();
         let peers = || {
@@ -150,25 +169,28 @@ impl Sim {
         };
         let out = peers().filter(|it| it.name == claim.name || self.is_out_of_service(it)).count() as u32;
         self.audit
-            .fenced
-            .insert(claim.name.clone(), Fencing { pool, time: self.now, nodes: peers().count() as u32, out });
+            .tainted
+            .insert(claim.name.clone(), PoolWhenTainted { pool, time: self.now, nodes: peers().count() as u32, out });
         Some(())
     }
 
-    /// It counts against a budget, and the engine must know that.
+    /// Returns whether the node counts against a disruption budget, and has done so for long enough
+    /// that the engine must know.
     fn is_out_of_service(&self, claim: &NodeClaim) -> bool {
         let Some(node) = claim.status.node_name.as_ref().and_then(|name| self.cluster.node(name)) else { return false };
-        let is_known = |since: Timestamp| later(since, NEWS_DELAY) <= self.now;
-        let fenced = is_fenced(node) && self.audit.fenced.contains_key(&claim.name);
+        let is_known = |since: Timestamp| later(since, NOTICE_DELAY) <= self.now;
+        let tainted = has_disrupted_taint(node) && self.audit.tainted.contains_key(&claim.name);
         let unready = node.conditions.get("Ready").is_some_and(|it| it.status != Some(true) && is_known(it.since));
-        (unready || fenced || claim.deleted.is_some_and(is_known))
+        (unready || tainted || claim.deleted.is_some_and(is_known))
             && self.machine_of(node).is_some_and(|machine| machine.stage != Stage::Off)
     }
 
-    pub(super) fn audit_change(&mut self, change: &Change) {
+    pub(super) fn audit_change(&mut self, change: &WatchEvent) {
         match (&change.old, &change.new) {
-            (Some(Object::Node(old)), Some(Object::Node(new))) if is_fenced(new) && !is_fenced(old) => {
-                self.note_fencing(new);
+            (Some(Object::Node(old)), Some(Object::Node(new)))
+                if has_disrupted_taint(new) && !has_disrupted_taint(old) =>
+            {
+                self.note_disrupted_taint(new);
             }
             (_, Some(Object::NodeClaim(claim))) => {
                 let Some(id) = &claim.status.provider_id else { return };
@@ -178,7 +200,7 @@ impl Sim {
             }
             (Some(Object::NodeClaim(claim)), None) => {
                 self.audit.instances.remove(&claim.name);
-                self.audit.fenced.remove(&claim.name);
+                self.audit.tainted.remove(&claim.name);
             }
             _ => {}
         }

@@ -6,7 +6,7 @@ use joiner_model::interruption::NoticeKind;
 use joiner_model::{Kind, Node, Object, ObjectKey, Pod, PodSpec, Settings, SignedDuration, Workload};
 
 use super::Sim;
-use crate::workloads::{Set, SetKey, set_key};
+use crate::workloads::{WorkloadKey, WorkloadState, workload_key};
 
 impl Sim {
     /// Changes the flags of the next controller to start.
@@ -19,7 +19,11 @@ impl Sim {
         let mut object = object.into();
         let stored = self.cluster.get(&object.key()).cloned();
         let uid = self.new_uid();
-        let fresh = |held: &mut String| *held = if held.is_empty() { uid.clone() } else { held.clone() };
+        let fresh = |held: &mut String| {
+            if held.is_empty() {
+                held.clone_from(&uid);
+            }
+        };
         match (&mut object, stored) {
             (Object::NodePool(pool), Some(Object::NodePool(old))) => {
                 let pool = Arc::make_mut(pool);
@@ -57,42 +61,46 @@ impl Sim {
             _ => {}
         }
         self.cluster.put(object);
-        self.spread_changes();
+        self.dispatch_changes();
     }
 
-    /// As `kubectl delete` does it, without waiting.
+    /// Deletes an object as `kubectl delete --wait=false` does.
     pub fn delete(&mut self, key: &ObjectKey) {
         match key.kind {
             Kind::Pod => self.delete_pod(key, None),
-            _ => drop(self.cluster.delete(self.now, key)),
+            _ => {
+                self.cluster.delete(self.now, key);
+            }
         }
-        self.spread_changes();
+        self.dispatch_changes();
     }
 
     pub fn edit_node(&mut self, name: &str, edit: impl FnOnce(&mut Node)) {
         self.cluster.edit_node(name, edit);
-        self.spread_changes();
+        self.dispatch_changes();
     }
 
     pub fn edit_pod(&mut self, key: &ObjectKey, edit: impl FnOnce(&mut Pod)) {
         self.cluster.edit_pod(key, edit);
-        self.spread_changes();
+        self.dispatch_changes();
     }
 
-    /// The workloads that `name` or `namespace/name` stands for.
-    pub(crate) fn find_workloads(&self, name: &str) -> Vec<SetKey> {
+    /// Finds the workloads that `name` or `namespace/name` stands for.
+    pub(crate) fn find_workloads(&self, name: &str) -> Vec<WorkloadKey> {
         let (namespace, name) = name.split_once('/').map_or((None, name), |(namespace, name)| (Some(namespace), name));
-        let named = |(space, owner): &&SetKey| owner.name == name && namespace.is_none_or(|wanted| wanted == space);
+        let named =
+            |(space, owner): &&WorkloadKey| owner.name == name && namespace.is_none_or(|wanted| wanted == space);
         self.workloads.sets.keys().filter(named).cloned().collect()
     }
 
-    fn edit_workloads(&mut self, name: &str, edit: impl Fn(&mut Set)) {
+    fn edit_workloads(&mut self, name: &str, edit: impl Fn(&mut WorkloadState)) {
         for key in self.find_workloads(name) {
             self.workloads.edit(&key, &edit);
         }
     }
 
-    /// Takes `name` or `namespace/name`, as the other methods for workloads do.
+    /// Sets a workload's replicas. Like the other methods for workloads, it takes `name` or
+    /// `namespace/name`.
     pub fn scale(&mut self, workload: &str, replicas: u32) {
         self.edit_workloads(workload, |set| set.replicas = replicas);
     }
@@ -102,7 +110,7 @@ impl Sim {
         self.edit_workloads(workload, |set| set.roll(&edit));
     }
 
-    /// Scales a pod's workload down by this very pod.
+    /// Scales a pod's workload down by one, and deletes that particular pod.
     pub fn scale_away(&mut self, key: &ObjectKey) {
         if let Some(set) = self.cluster.pod(key).and_then(|pod| self.workloads.key_of(pod)) {
             self.workloads.edit(&set, |set| set.replicas = set.replicas.saturating_sub(1));
@@ -113,12 +121,13 @@ impl Sim {
     /// Starts a Job whose pods each run for `run_time`, and start over if they are evicted.
     pub fn run_job(&mut self, job: impl Into<Workload>, run_time: SignedDuration) {
         let job = Workload { kind: "Job".into(), ..job.into() };
-        let key = set_key(&job);
+        let key = workload_key(&job);
         self.apply(Object::Workload(job.into()));
         self.workloads.edit(&key, |set| set.run_time = Some(run_time));
     }
 
-    /// Has the cloud announce something about a node's machine, and make it come true.
+    /// Has the cloud send an interruption notice for a node's instance, and later do what the
+    /// notice says.
     pub fn announce(&mut self, node: &str, kind: NoticeKind) {
         let machine = self.cloud.machines().find(|machine| machine.node_name == node);
         if let Some(id) = machine.map(|machine| machine.instance.id.clone()) {
@@ -128,7 +137,7 @@ impl Sim {
 
     pub fn announce_instance(&mut self, id: &str, kind: NoticeKind) {
         self.audit.note(id, &kind);
-        self.log.tell(self.now, || format!("{id}: {kind:?}"));
+        self.log.note_outside(self.now, || format!("{id}: {kind:?}"));
         self.cloud.announce(self.now, id, kind);
     }
 }

@@ -1,4 +1,5 @@
-//! The shell around the engine: it delivers events, carries out actions, and can die between any two of them.
+//! The simulator's shell around the engine: it delivers events, carries out actions, and can crash
+//! between any two of them.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -9,42 +10,45 @@ use joiner_model::interruption::Call;
 use joiner_model::{ApiCall, ApiError, ApiResult, Kind, SignedDuration, Timestamp};
 
 use super::Sim;
-use crate::cluster::Change;
+use crate::cluster::WatchEvent;
 use crate::time::later;
 
 const LONG_POLL: SignedDuration = SignedDuration::from_secs(20);
-/// More ticks than this in one moment are a busy loop.
+/// An engine that asks for more ticks than this without the clock moving is in a busy loop.
 const MAX_TICKS_AT_ONCE: u32 = 100;
 
 type Interceptor<Call, Reply> = Box<dyn FnMut(Timestamp, &Call) -> Option<Reply>>;
-type Trigger = Box<dyn FnMut(&Action) -> bool>;
+type ActionPredicate = Box<dyn FnMut(&Action) -> bool>;
 
+/// The controller's process, and the hooks that tests have set on it.
 #[derive(Default)]
-pub struct Controller {
+pub struct ControllerProcess {
     engine: Option<Engine>,
-    /// Counts the starts. What was meant for an earlier process is dropped.
-    life: u64,
+    /// Goes up with each crash. A reply or event that was meant for an earlier process is dropped.
+    incarnation: u64,
     starts_at: Option<Timestamp>,
+    /// When the last watch event of each kind is delivered, so that a later one cannot overtake it.
     watched_until: BTreeMap<Kind, Timestamp>,
-    /// Long polls, with the times at which they give up.
+    /// The long polls of the interruption queue, with the times at which they give up.
     polls: VecDeque<(Timestamp, CallId, CloudCall)>,
+    /// The time of the last tick, and how many ticks there have been at that time.
     ticks: (Timestamp, u32),
-    crash_trigger: Option<Trigger>,
+    crash_trigger: Option<ActionPredicate>,
     api: Option<Interceptor<ApiCall, ApiResult>>,
     cloud: Option<Interceptor<CloudCall, CloudReply>>,
     jobs: Option<Box<dyn FnMut(Job) -> JobResult>>,
-    /// The last launch of each claim, kept while the cloud is intercepted.
+    /// The last launch of each NodeClaim. It is kept only while the cloud is intercepted.
     launches: BTreeMap<String, Arc<Launch>>,
 }
 
-impl Controller {
+impl ControllerProcess {
     pub fn starting_at(start: Timestamp) -> Self {
         Self { starts_at: Some(start), ..Self::default() }
     }
 }
 
 impl Sim {
-    /// The engine, unless the controller is down.
+    /// Returns the engine, unless the controller is down.
     pub fn engine(&self) -> Option<&Engine> {
         self.controller.engine.as_ref()
     }
@@ -56,8 +60,8 @@ impl Sim {
 
     pub fn crash_for(&mut self, downtime: SignedDuration) {
         self.log.crashes += u64::from(self.controller.engine.take().is_some());
-        self.log.tell(self.now, || format!("the controller is down for {downtime:#}"));
-        self.controller.life += 1;
+        self.log.note_outside(self.now, || format!("the controller is down for {downtime:#}"));
+        self.controller.incarnation += 1;
         self.controller.polls.clear();
         self.audit.forget_removals();
         self.controller.starts_at = Some(later(self.now, downtime));
@@ -73,7 +77,8 @@ impl Sim {
         self.controller.api = Some(Box::new(answer));
     }
 
-    /// Answers calls in the cloud's place, whenever `answer` gives a reply. The instances in its replies boot and end.
+    /// Answers calls in the cloud's place, whenever `answer` gives a reply. The instances in those
+    /// replies boot and terminate like the simulated cloud's own.
     pub fn intercept_cloud(&mut self, answer: impl FnMut(Timestamp, &CloudCall) -> Option<CloudReply> + 'static) {
         self.controller.cloud = Some(Box::new(answer));
     }
@@ -102,7 +107,7 @@ impl Sim {
         [self.controller.starts_at, self.poll_due(), self.wake()].into_iter().flatten().min()
     }
 
-    /// Whether anything was due.
+    /// Does one thing that is due in the controller. Returns whether there was any.
     pub(super) fn run_controller(&mut self) -> bool {
         let now = self.now;
         let is_due = |time: Option<Timestamp>| time.is_some_and(|time| time <= now);
@@ -112,7 +117,7 @@ impl Sim {
             && let Some((_, id, call)) = self.controller.polls.pop_front()
         {
             let reply = self.cloud.call(now, &call);
-            self.deliver_after(self.controller.life, self.delays.cloud, Event::Cloud(id, reply));
+            self.deliver_after(self.controller.incarnation, self.delays.cloud, Event::Cloud(id, reply));
         } else if is_due(self.wake()) {
             let (when, count) = self.controller.ticks;
             self.controller.ticks = (now, if when == now { count + 1 } else { 1 });
@@ -129,7 +134,7 @@ impl Sim {
     fn start_controller(&mut self) {
         let mut engine = Engine::new(Config { seed: self.rng.u64(..), ..self.config.clone() });
         let mut listed: Vec<_> = self.cluster.objects().cloned().collect();
-        // The first lists arrive in any order.
+        // The initial lists of a real controller's watches arrive in any order.
         let first = self.rng.usize(..=listed.len());
         listed.rotate_left(first);
         let events = listed.into_iter().map(Event::Applied).chain([Event::Start]);
@@ -139,7 +144,7 @@ impl Sim {
         self.carry_out(actions);
     }
 
-    pub(super) fn send_to_watch(&mut self, change: Change) {
+    pub(super) fn send_to_watch(&mut self, change: WatchEvent) {
         if self.controller.engine.is_some() {
             let due = later(self.now, self.jittered(self.delays.watch));
             let due = *self
@@ -149,13 +154,13 @@ impl Sim {
                 .and_modify(|last| *last = due.max(*last))
                 .or_insert(due);
             let event = change.new.map_or(Event::Deleted(change.key), Event::Applied);
-            self.deliver_after(self.controller.life, due.duration_since(self.now), event);
+            self.deliver_after(self.controller.incarnation, due.duration_since(self.now), event);
         }
     }
 
-    fn deliver_after(&mut self, life: u64, delay: SignedDuration, event: Event) {
+    fn deliver_after(&mut self, incarnation: u64, delay: SignedDuration, event: Event) {
         self.after(delay, move |sim| {
-            if sim.controller.life == life {
+            if sim.controller.incarnation == incarnation {
                 sim.step(event);
             }
         });
@@ -169,7 +174,7 @@ impl Sim {
     }
 
     fn carry_out(&mut self, actions: Vec<Action>) {
-        let life = self.controller.life;
+        let incarnation = self.controller.incarnation;
         for action in actions {
             let is_call = matches!(action, Action::Api { .. } | Action::Cloud { .. });
             let triggered = self.controller.crash_trigger.take_if(|trigger| trigger(&action)).is_some();
@@ -180,22 +185,22 @@ impl Sim {
             match action {
                 Action::Api { id, call, .. } => {
                     let delay = self.jittered(self.delays.api);
-                    self.after(delay, move |sim| sim.serve_api(life, id, &call));
+                    self.after(delay, move |sim| sim.serve_api(incarnation, id, &call));
                 }
                 Action::Cloud { id, call } => {
                     let delay = self.jittered(self.delays.cloud);
-                    self.after(delay, move |sim| sim.serve_cloud(life, id, call));
+                    self.after(delay, move |sim| sim.serve_cloud(incarnation, id, call));
                 }
                 Action::Inquire { id, inquiry } => self.after(self.delays.api, move |sim| {
                     let answer = sim.answer_inquiry(inquiry);
-                    sim.deliver_after(life, sim.delays.api, Event::Inquired(id, answer));
+                    sim.deliver_after(incarnation, sim.delays.api, Event::Inquired(id, answer));
                 }),
                 Action::Run(job) => {
                     let result = match &mut self.controller.jobs {
                         Some(run) => run(job),
                         None => job.run(),
                     };
-                    self.deliver_after(life, self.delays.job, Event::JobDone(result));
+                    self.deliver_after(incarnation, self.delays.job, Event::JobDone(result));
                 }
                 Action::Decided(decision) => self.audit_decision(&decision),
                 _ => {}
@@ -203,7 +208,7 @@ impl Sim {
         }
     }
 
-    fn serve_api(&mut self, life: u64, id: CallId, call: &ApiCall) {
+    fn serve_api(&mut self, incarnation: u64, id: CallId, call: &ApiCall) {
         let failed = |why: &str| Err(ApiError::Failed(why.into()));
         let result = match self.controller.api.as_mut().and_then(|answer| answer(self.now, call)) {
             Some(result) => result,
@@ -214,23 +219,25 @@ impl Sim {
             }
         };
         let delay = self.jittered(self.delays.api);
-        self.deliver_after(life, delay, Event::Api(id, result));
+        self.deliver_after(incarnation, delay, Event::Api(id, result));
     }
 
-    fn serve_cloud(&mut self, life: u64, id: CallId, call: CloudCall) {
+    fn serve_cloud(&mut self, incarnation: u64, id: CallId, call: CloudCall) {
         if let CloudCall::Terminate { id } = &call {
             self.audit_termination(id);
         }
         let reply = match self.intercepted(&call) {
             Some(reply) => reply,
             None if matches!(call, CloudCall::Interruption(Call::Receive { .. })) => {
-                let poll = (later(self.now, LONG_POLL), id, call);
-                return self.controller.polls.extend((self.controller.life == life).then_some(poll));
+                if self.controller.incarnation == incarnation {
+                    self.controller.polls.push_back((later(self.now, LONG_POLL), id, call));
+                }
+                return;
             }
             None => self.cloud.call(self.now, &call),
         };
         let delay = self.jittered(self.delays.cloud);
-        self.deliver_after(life, delay, Event::Cloud(id, reply));
+        self.deliver_after(incarnation, delay, Event::Cloud(id, reply));
     }
 
     fn intercepted(&mut self, call: &CloudCall) -> Option<CloudReply> {

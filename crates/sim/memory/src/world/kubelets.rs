@@ -1,4 +1,5 @@
-//! Kubelets, the cloud controller, the node lifecycle controller and the garbage collector.
+//! Stand-ins for kubelets, the cloud controller manager, the node lifecycle controller and
+//! Kubernetes' garbage collector.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -6,26 +7,28 @@ use joiner_model::cloud::InstanceState;
 use joiner_model::{Condition, Effect, Kind, Node, NodeClaim, Object, ObjectKey, Phase, SignedDuration, Taint, keys};
 
 use super::Sim;
-use crate::cluster::{Change, is_ready};
+use crate::cluster::{WatchEvent, is_ready};
 use crate::{Machine, Stage};
 
 const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
 const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
 /// How long a kubelet may be silent before its node is no longer Ready.
 const MONITOR_GRACE: SignedDuration = SignedDuration::from_secs(50);
-/// How long pods tolerate such a node by default.
+/// How long pods tolerate a node that is not Ready, by default.
 const DEFAULT_TOLERATION: SignedDuration = SignedDuration::from_mins(5);
 
+/// What the simulator remembers about each node's kubelet.
 #[derive(Default)]
-pub struct Kubelets {
-    /// The last stage that each has reported, by node.
+pub struct KubeletStates {
+    /// The last boot stage that each node's kubelet has reported.
     reported: BTreeMap<String, Stage>,
+    /// The nodes whose kubelet has stopped answering.
     silent: BTreeSet<String>,
-    /// Nodes whose instance is terminated.
+    /// The nodes whose instance is terminated.
     gone: BTreeSet<String>,
 }
 
-impl Kubelets {
+impl KubeletStates {
     pub fn is_alive(&self, node: &str) -> bool {
         !self.silent.contains(node)
     }
@@ -40,7 +43,7 @@ fn is_health_taint(taint: &Taint) -> bool {
 }
 
 impl Sim {
-    /// Whether any machine had news.
+    /// Reports the instances that have changed to the API server. Returns whether there were any.
     pub(super) fn run_kubelets(&mut self) -> bool {
         let changed = self.cloud.advance(self.now);
         for machine in changed.iter().filter_map(|id| self.cloud.machine(id)).cloned().collect::<Vec<_>>() {
@@ -87,10 +90,10 @@ impl Sim {
         }
     }
 
-    /// The node's kubelet stops answering, for good.
+    /// Makes a node's kubelet stop answering, for good.
     pub fn silence(&mut self, node: &str) {
         if self.kubelets.silent.insert(node.to_owned()) {
-            self.log.tell(self.now, || format!("the kubelet of {node} falls silent"));
+            self.log.note_outside(self.now, || format!("the kubelet of {node} falls silent"));
             let node = node.to_owned();
             self.after(MONITOR_GRACE, move |sim| sim.set_condition(&node, "Ready", None));
         }
@@ -106,14 +109,16 @@ impl Sim {
         self.cluster.edit_node(node, |node| node.conditions.set(condition));
     }
 
+    /// Deletes a Node that is not Ready and whose instance is terminated, as the cloud controller
+    /// manager does.
     fn delete_if_gone(&mut self, name: &str) {
         if self.kubelets.gone.contains(name) && self.cluster.node(name).is_some_and(|node| !is_ready(node)) {
             self.cluster.delete(self.now, &ObjectKey::node(name));
         }
     }
 
-    /// What Kubernetes' own controllers do about a write.
-    pub(super) fn follow_up(&mut self, change: &Change) {
+    /// Reacts to a write as Kubernetes' own controllers do.
+    pub(super) fn run_builtin_controllers(&mut self, change: &WatchEvent) {
         match (&change.old, &change.new) {
             (Some(Object::Node(old)), Some(Object::Node(new))) => self.node_changed(Some(old), new),
             (None, Some(Object::Node(new))) => self.node_changed(None, new),
@@ -122,7 +127,9 @@ impl Sim {
                 self.kubelets.silent.remove(&node.name);
             }
             (Some(Object::Pod(pod)), None) if !pod.volume_claims.is_empty() => {
-                pod.node_name.iter().for_each(|node| self.detach_later(node.clone()));
+                if let Some(node) = &pod.node_name {
+                    self.detach_later(node.clone());
+                }
             }
             (Some(Object::NodeClaim(claim)), None) => self.collect_node_of(claim),
             (Some(Object::NodePool(pool)), None) => {

@@ -1,4 +1,4 @@
-//! Starting from a cluster that exists already.
+//! Starts a simulation from a cluster that exists already.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -11,9 +11,9 @@ use joiner_model::{
 use super::Sim;
 use crate::Machine;
 use crate::cluster::as_pod;
-use crate::workloads::set_key;
+use crate::workloads::workload_key;
 
-/// The latest moment that these objects know of, which is about when they were dumped.
+/// Returns the latest time that these objects mention, which is about when they were dumped.
 pub fn dumped_at(objects: &[Object]) -> Option<Timestamp> {
     let times = objects.iter().flat_map(|object| match object {
         Object::Pod(pod) => vec![pod.created, pod.started.unwrap_or_default()],
@@ -39,18 +39,18 @@ fn price(catalog: &Catalog, labels: &Labels) -> Option<f64> {
 }
 
 impl Sim {
-    /// Adds a dump, or manifests whose workloads have their pods with them. Each Node gets a running machine, and one
-    /// of a pool gets a NodeClaim if it has none.
+    /// Adds a dump, or manifests whose workloads have their pods with them. Each Node gets a
+    /// running instance, and a Node of a NodePool gets a NodeClaim if it has none.
     pub fn load(&mut self, objects: Vec<Object>) {
         let (pods, mut rest): (Vec<_>, Vec<_>) = objects.into_iter().partition(|object| as_pod(object).is_some());
-        // Whatever a record refers to goes in before it.
+        // Nodes go in after the objects that they refer to, and CSINodes after their Nodes.
         rest.sort_by_cached_key(|object| [Kind::Node, Kind::CsiNode].iter().position(|it| *it == object.key().kind));
         let mut claims = BTreeMap::new();
         let mut workloads = Vec::new();
         for object in rest {
             match &object {
                 Object::NodeClaim(claim) => claims.extend(claim.status.provider_id.clone().zip(Some(claim.clone()))),
-                Object::Workload(workload) => workloads.push(set_key(workload)),
+                Object::Workload(workload) => workloads.push(workload_key(workload)),
                 Object::Node(node) => {
                     let claim = node.provider_id.as_ref().and_then(|id| claims.get(id)).cloned();
                     self.load_node((**node).clone(), claim);
@@ -65,7 +65,8 @@ impl Sim {
         unfinished().for_each(|pod| self.apply(Object::Pod(pod.clone())));
     }
 
-    /// Makes a pod that comes from outside fit this cluster.
+    /// Fits a loaded pod to this cluster: it becomes Pending if its node is missing, and otherwise
+    /// goes on starting or terminating.
     pub(super) fn admit(&mut self, pod: &mut Pod) {
         if pod.created == Timestamp::UNIX_EPOCH {
             pod.created = self.now;
@@ -88,22 +89,25 @@ impl Sim {
             node.created = self.now;
         }
         if node.conditions.get("Ready").is_none() {
-            node.conditions.0.extend(met(&["Ready"], node.created).0);
+            node.conditions.0.extend(true_conditions(&["Ready"], node.created).0);
         }
         let claim = claim.or_else(|| self.claim_for(&mut node));
         let mut machine = Machine::behind(&node, price(&self.cloud.catalog, &node.labels).unwrap_or(0.0), self.now);
         match &claim {
-            Some(claim) => self.furnish(&mut machine, claim),
-            // The garbage collector would take it for a leak.
-            None => drop(machine.instance.tags.remove(keys::NODE_POOL)),
+            Some(claim) => self.fill_in_from_class(&mut machine, claim),
+            // With the tag and no NodeClaim, garbage collection would take the instance for a leak.
+            None => {
+                machine.instance.tags.remove(keys::NODE_POOL);
+            }
         }
         self.kubelets.assume_settled(&node.name);
         self.cloud.add_machine(machine);
         self.apply(Object::Node(node.into()));
     }
 
-    /// Gives the instance what its class would have launched it with, so that nothing unknown counts as drift.
-    fn furnish(&self, machine: &mut Machine, claim: &NodeClaim) {
+    /// Gives the instance what its EC2NodeClass would have launched it with, so that nothing
+    /// unknown counts as drift.
+    fn fill_in_from_class(&self, machine: &mut Machine, claim: &NodeClaim) {
         let instance = &mut machine.instance;
         instance.tags.insert(joiner_model::cloud::CLAIM_TAG.into(), claim.name.clone());
         let Some(resolved) = self.cluster.class(&claim.template.node_class).map(|it| self.cloud.resolve(it)) else {
@@ -118,7 +122,7 @@ impl Sim {
         instance.placement_group_id = resolved.placement_group_id;
     }
 
-    /// Makes up and stores the claim that the node's pool would have had for it.
+    /// Makes up and stores the NodeClaim that the node's pool would have had for it.
     fn claim_for(&mut self, node: &mut Node) -> Option<Arc<NodeClaim>> {
         let pool = self.cluster.pool(node.labels.get(keys::NODE_POOL)?)?.clone();
         let serial = self.cluster.next_version();
@@ -148,7 +152,7 @@ impl Sim {
                 provider_id: node.provider_id.clone(),
                 capacity: node.capacity.clone(),
                 allocatable: node.allocatable.clone(),
-                conditions: met(&["Launched", "Registered", "Initialized", "Ready"], node.created),
+                conditions: true_conditions(&["Launched", "Registered", "Initialized", "Ready"], node.created),
                 ..ClaimStatus::default()
             },
             ..NodeClaim::default()
@@ -157,7 +161,7 @@ impl Sim {
         Some(claim)
     }
 
-    /// The labels that registration would have given a node of this type and class.
+    /// Returns the labels that registration would have given a node of this type and class.
     fn labels_of_type(&self, node: &Node, class: &str) -> Labels {
         let known = self.cluster.class(class).zip(node.labels.get(keys::INSTANCE_TYPE));
         let mut labels =
@@ -168,7 +172,8 @@ impl Sim {
     }
 }
 
-fn met(kinds: &[&str], since: Timestamp) -> Conditions {
+/// Builds conditions of these types that are all true.
+fn true_conditions(kinds: &[&str], since: Timestamp) -> Conditions {
     let condition = |kind: &&str| Condition {
         kind: (*kind).into(),
         reason: (*kind).into(),

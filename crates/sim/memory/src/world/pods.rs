@@ -1,4 +1,4 @@
-//! A pod's life: created, bound, started, ended.
+//! The life of a pod in the simulator: it is created, scheduled, started and deleted.
 
 use joiner_model::{
     Kind, Object, ObjectKey, Phase, Pod, Requirement, Selector, SignedDuration, Volume, VolumeAttachment, VolumeClaim,
@@ -7,52 +7,59 @@ use joiner_model::{
 
 use super::Sim;
 use crate::cluster::is_ready;
-use crate::scheduler::{Filters, Verdict};
+use crate::scheduler::{Filters, ScheduleResult};
 use crate::time::later;
-use crate::workloads::Order;
+use crate::workloads::ApiWrite;
 
 const DETACH: SignedDuration = SignedDuration::from_secs(8);
-/// The characters of Kubernetes' made-up names.
+/// The characters that Kubernetes uses for `generateName`.
 const NAME_ALPHABET: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
 
 impl Sim {
-    /// Whether any controller had something to do.
+    /// Runs Kubernetes' workload controllers. Returns whether any had something to do.
     pub(super) fn run_workloads(&mut self) -> bool {
-        let mut orders = self.workloads.reconcile(&self.cluster);
-        orders.extend(self.daemons.reconcile(&self.cluster));
-        orders.extend(self.budgets.reconcile(&self.workloads));
-        let busy = !orders.is_empty();
-        for order in orders {
-            match order {
-                Order::Create(pod) => self.create_pod(pod),
-                Order::Delete(key) => self.delete_pod(&key, None),
-                Order::Put(object) => drop(self.cluster.put(object)),
+        let mut writes = self.workloads.reconcile(&self.cluster);
+        writes.extend(self.daemons.reconcile(&self.cluster));
+        writes.extend(self.budgets.reconcile(&self.workloads));
+        let busy = !writes.is_empty();
+        for write in writes {
+            match write {
+                ApiWrite::Create(pod) => self.create_pod(pod),
+                ApiWrite::Delete(key) => self.delete_pod(&key, None),
+                ApiWrite::Put(object) => {
+                    self.cluster.put(object);
+                }
             }
         }
         busy
     }
 
-    /// Whether any pod was tried.
+    /// Schedules the pods that are due. Returns whether there were any.
     pub(super) fn run_scheduler(&mut self) -> bool {
         let due = self.scheduler.due(self.now);
         for pod in &due {
             let victims = match self.scheduler.decide(&self.cluster, pod) {
-                Verdict::Bind(node) => {
+                ScheduleResult::Bind(node) => {
                     self.bind(pod, &node);
                     continue;
                 }
-                Verdict::Preempt(victims) => Some(victims),
-                Verdict::Unschedulable => None,
+                ScheduleResult::Preempt(victims) => Some(victims),
+                ScheduleResult::Unschedulable => None,
             };
             let nominated = victims.is_some();
             victims.iter().flatten().for_each(|victim| self.delete_pod(victim, None));
-            self.cluster.edit_pod(&ObjectKey::pod(pod), |pod| (pod.unschedulable, pod.nominated) = (true, nominated));
+            self.cluster.edit_pod(&ObjectKey::pod(pod), |pod| {
+                pod.unschedulable = true;
+                pod.nominated = nominated;
+            });
         }
         !due.is_empty()
     }
 
     fn create_pod(&mut self, mut pod: Pod) {
-        if let Some(owner) = pod.owner.as_ref().filter(|_| pod.name.is_empty()) {
+        if pod.name.is_empty()
+            && let Some(owner) = &pod.owner
+        {
             while pod.name.is_empty() || self.cluster.get(&ObjectKey::pod(&pod)).is_some() {
                 let suffix = (0..5).filter_map(|_| self.rng.choice(NAME_ALPHABET)).map(|letter| char::from(*letter));
                 pod.name = format!("{}-{}", owner.name, suffix.collect::<String>());
@@ -64,9 +71,10 @@ impl Sim {
         self.cluster.put(Object::Pod(pod.into()));
     }
 
-    /// Gives a new pod its siblings' claims, and its own copy of each one that is named for its pod.
+    /// Gives a new pod the PersistentVolumeClaims of its workload's sample pod. A claim that is
+    /// named after the sample pod is copied, and any other is shared.
     fn create_claims(&mut self, pod: &mut Pod) {
-        let Some((sample, claims)) = self.workloads.set_of(pod).map(|set| set.claims.clone()) else { return };
+        let Some((sample, claims)) = self.workloads.workload_of(pod).map(|set| set.claims.clone()) else { return };
         for model in claims {
             let is_own = model.starts_with(&format!("{sample}-")) || model.ends_with(&format!("-{sample}"));
             let name = if is_own { model.replacen(&sample, &pod.name, 1) } else { model.clone() };
@@ -81,8 +89,8 @@ impl Sim {
 
     pub(super) fn bind(&mut self, pod: &Pod, node: &str) {
         let key = ObjectKey::pod(pod);
-        let seat = self.cluster.seats.get(node);
-        let admitted = seat.zip(Filters::new(&self.cluster, pod)).is_some_and(|(seat, it)| it.kubelet_admits(seat));
+        let info = self.cluster.node_infos.get(node);
+        let admitted = info.zip(Filters::new(&self.cluster, pod)).is_some_and(|(info, it)| it.kubelet_admits(info));
         self.cluster.edit_pod(&key, |pod| {
             pod.node_name = Some(node.to_owned());
             pod.unschedulable = false;
@@ -96,7 +104,8 @@ impl Sim {
         self.start_later(pod);
     }
 
-    /// Makes the volume if the claim has none yet, in the node's zone.
+    /// Attaches a claim's volume to a node. An unbound claim first gets a volume in the node's
+    /// zone.
     fn attach(&mut self, namespace: &str, claim_name: &str, node: &str) {
         let storage = &self.cluster.storage;
         let Some((mount, claim)) =
@@ -123,18 +132,25 @@ impl Sim {
     /// Detaches the volumes that no pod on the node uses any more.
     pub(super) fn detach_later(&mut self, node: String) {
         self.after(DETACH, move |sim| {
-            let claims = sim.cluster.pods_on(&node).flat_map(|pod| {
-                pod.volume_claims.iter().filter_map(|name| sim.cluster.storage.claims.get(&format!("{}/{name}", pod.namespace)))
-            });
-            let used: Vec<_> = claims.map(|claim| &claim.volume_name).collect();
-            let unused = sim.cluster.list(Kind::VolumeAttachment).filter(|object| {
-                matches!(object, Object::VolumeAttachment(it) if it.node_name == node && !used.contains(&&it.volume_name))
-            });
-            unused.map(Object::key).collect::<Vec<_>>().iter().for_each(|key| sim.cluster.remove(key));
+            let cluster = &sim.cluster;
+            let mut used = Vec::new();
+            for pod in cluster.pods_on(&node) {
+                let keys = pod.volume_claims.iter().map(|name| format!("{}/{name}", pod.namespace));
+                used.extend(keys.filter_map(|key| Some(&cluster.storage.claims.get(&key)?.volume_name)));
+            }
+            let is_unused = |object: &&Object| match object {
+                Object::VolumeAttachment(it) => it.node_name == node && !used.contains(&&it.volume_name),
+                _ => false,
+            };
+            let unused: Vec<_> = cluster.list(Kind::VolumeAttachment).filter(is_unused).map(Object::key).collect();
+            for key in unused {
+                sim.cluster.remove(&key);
+            }
         });
     }
 
-    /// Has the kubelet do something to this very pod later, if both are still there.
+    /// Has the kubelet act on a pod after `delay`, if the kubelet is still alive and the pod still
+    /// has the same UID.
     fn on_pod(&mut self, delay: SignedDuration, pod: &Pod, act: impl FnOnce(&mut Self, &Pod) + 'static) {
         let key = ObjectKey::pod(pod);
         let uid = pod.uid.clone();
@@ -156,9 +172,11 @@ impl Sim {
             }
             let started = Some(sim.now);
             sim.cluster.edit_pod(&ObjectKey::pod(pod), |it| {
-                (it.phase, it.ready, it.started) = (Phase::Running, true, started)
+                it.phase = Phase::Running;
+                it.ready = true;
+                it.started = started;
             });
-            if let Some(run_time) = sim.workloads.set_of(pod).and_then(|set| set.run_time) {
+            if let Some(run_time) = sim.workloads.workload_of(pod).and_then(|set| set.run_time) {
                 sim.on_pod(run_time, pod, Self::finish_pod);
             }
         });
@@ -167,12 +185,15 @@ impl Sim {
     fn finish_pod(&mut self, pod: &Pod) {
         if pod.deleted.is_none() {
             let key = ObjectKey::pod(pod);
-            self.cluster.edit_pod(&key, |pod| (pod.phase, pod.ready) = (Phase::Succeeded, false));
+            self.cluster.edit_pod(&key, |pod| {
+                pod.phase = Phase::Succeeded;
+                pod.ready = false;
+            });
             self.cluster.remove(&key);
         }
     }
 
-    /// Deletes gracefully. A second deletion can only shorten the wait.
+    /// Deletes a pod gracefully. A second deletion can only shorten the wait.
     pub(super) fn delete_pod(&mut self, key: &ObjectKey, grace: Option<SignedDuration>) {
         let Some(pod) = self.cluster.pod(key).cloned() else { return };
         let grace = grace.unwrap_or(pod.spec.termination_grace);

@@ -1,4 +1,4 @@
-//! A run as text, for finding out why it went wrong.
+//! Renders a run as text, for finding out why it went wrong.
 
 use std::fmt::Write;
 
@@ -11,16 +11,19 @@ use crate::cluster::is_ready;
 /// How many lines of each list [`Sim::describe`] shows.
 const SHOWN: usize = 30;
 
-fn met(conditions: &Conditions) -> String {
-    let met = conditions.0.iter().filter(|condition| condition.status == Some(true));
-    met.map(|condition| condition.kind.as_str()).collect::<Vec<_>>().join(",")
+/// Lists the types of the conditions that are true.
+fn true_conditions(conditions: &Conditions) -> String {
+    let true_conditions = conditions.0.iter().filter(|condition| condition.status == Some(true));
+    true_conditions.map(|condition| condition.kind.as_str()).collect::<Vec<_>>().join(",")
 }
 
 fn api_line(call: &ApiCall) -> String {
     match call {
         ApiCall::CreateClaim(claim) => format!("create {}", claim.name),
         ApiCall::Patch { key, patch, .. } => match patch {
-            Patch::ClaimStatus(status) => format!("status {key}: {:?} {}", status.node_name, met(&status.conditions)),
+            Patch::ClaimStatus(status) => {
+                format!("status {key}: {:?} {}", status.node_name, true_conditions(&status.conditions))
+            }
             Patch::Meta(meta) => format!("patch {key}: {:?} finalizer={:?}", meta.annotations, meta.finalizer),
             Patch::Node(it) => {
                 let taints = it.taints.as_ref().map(|taints| taints.iter().map(|taint| &taint.key).collect::<Vec<_>>());
@@ -35,7 +38,7 @@ fn api_line(call: &ApiCall) -> String {
     }
 }
 
-/// Only of calls about one machine.
+/// Describes a call that is about one instance. Other calls are left out.
 fn cloud_line(call: &CloudCall) -> Option<String> {
     match call {
         CloudCall::Launch(launch) => Some(format!("launch {} token={}", launch.claim.name, launch.token)),
@@ -49,7 +52,7 @@ impl Sim {
         format!("{:.2}s", time.duration_since(self.started).as_secs_f64())
     }
 
-    /// All that the controller did and that was done to the cluster, in order.
+    /// Lists, in order, everything that the controller did and that was done to the cluster.
     pub fn story(&self) -> String {
         let log = &self.log;
         let mut lines: Vec<_> = log.outside.iter().map(|(time, text)| (time, format!("** {text}"))).collect();
@@ -64,17 +67,17 @@ impl Sim {
         lines.iter().map(|(time, line)| format!("{} {line}", self.clock(time))).collect::<Vec<_>>().join("\n")
     }
 
-    /// The state and the latest decisions, for the message of a failed test.
+    /// Describes the cluster's state and the latest decisions, for the message of a failed test.
     pub fn describe(&self) -> String {
         let at = |time: &Timestamp| self.clock(time);
         let claims = self.cluster.claims().map(|claim| {
-            let held = met(&claim.status.conditions);
+            let held = true_conditions(&claim.status.conditions);
             let deleted = claim.deleted.as_ref().map(at);
             format!("{} {:?} {held} deleted={deleted:?}", claim.name, claim.status.node_name)
         });
-        let nodes = self.cluster.seats().map(|seat| {
-            let node = &seat.node;
-            let pods = seat.pods.keys().map(|key| key.name.as_str()).take(SHOWN);
+        let nodes = self.cluster.node_infos().map(|info| {
+            let node = &info.node;
+            let pods = info.pods.keys().map(|key| key.name.as_str()).take(SHOWN);
             let bought = self.machine_of(node).map(|it| &it.instance);
             let bought = bought.map(|it| format!("{} {} {}", it.instance_type, it.zone, it.capacity_type));
             let taints: Vec<_> = node.taints.iter().map(ToString::to_string).collect();

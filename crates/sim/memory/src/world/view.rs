@@ -1,4 +1,4 @@
-//! Looking at a simulation.
+//! Questions that tests and `joiner simulate` ask about the state of a simulation.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -7,26 +7,26 @@ use joiner_model::cloud::instance_id;
 use joiner_model::{Node, Phase, Pod};
 
 use super::Sim;
-use crate::cluster::{Cluster, is_waiting};
-use crate::{Machine, Sample};
+use crate::cluster::{SimCluster, is_waiting};
+use crate::{ClusterSample, Machine};
 
 impl Sim {
-    pub fn cluster(&self) -> &Cluster {
+    pub fn cluster(&self) -> &SimCluster {
         &self.cluster
     }
 
-    /// Pods that need a node and have none.
+    /// Returns the pods that need a node and have none.
     pub fn waiting_pods(&self) -> Vec<&Arc<Pod>> {
         self.cluster.pods().filter(|pod| is_waiting(pod)).collect()
     }
 
-    /// The pods of a workload that are not terminating.
+    /// Returns the pods of a workload that are not terminating.
     pub fn pods_of(&self, workload: &str) -> Vec<&Arc<Pod>> {
         let owned = |pod: &&Arc<Pod>| pod.owner.as_ref().is_some_and(|owner| owner.name == workload);
         self.cluster.pods().filter(owned).filter(|pod| pod.deleted.is_none()).collect()
     }
 
-    /// Whether every pod that is not finished or terminating is Running.
+    /// Returns whether no pod is Pending, apart from terminating ones.
     pub fn all_running(&self) -> bool {
         self.cluster.pods().all(|pod| pod.deleted.is_some() || pod.phase != Phase::Pending)
     }
@@ -35,7 +35,7 @@ impl Sim {
         self.cluster.nodes().map(|node| node.name.clone()).collect()
     }
 
-    /// The types of the machines that are being paid for, sorted.
+    /// Returns the types of the instances that are being paid for, sorted.
     pub fn instance_types(&self) -> Vec<&str> {
         let mut types: Vec<_> = self.cloud.running().map(|machine| machine.instance.instance_type.as_str()).collect();
         types.sort_unstable();
@@ -50,7 +50,8 @@ impl Sim {
         self.cloud.machine(node.provider_id.as_deref().and_then(instance_id).unwrap_or(&node.name))
     }
 
-    /// The ids of instances that a pool pays for, and that no NodeClaim names.
+    /// Returns the ids of running instances that have a NodePool's tag, and that no NodeClaim
+    /// names.
     pub fn leaked_instances(&self) -> Vec<&str> {
         let claimed: BTreeSet<_> =
             self.cluster.claims().filter_map(|claim| instance_id(claim.status.provider_id.as_deref()?)).collect();
@@ -58,16 +59,18 @@ impl Sim {
         pooled.map(|instance| instance.id.as_str()).filter(|id| !claimed.contains(id)).collect()
     }
 
+    /// Adds a sample to the log if the cost, the number of instances or the number of Pending pods
+    /// has changed.
     pub(super) fn take_sample(&mut self) {
         let last = self.log.samples.last().copied();
         if std::mem::take(&mut self.log.cost_changed) || last.is_none_or(|it| it.waiting_pods != self.log.waiting_pods)
         {
             let hourly_cost = self.hourly_cost();
             let machines = self.cloud.running().count();
-            let sample = Sample { time: self.now, hourly_cost, machines, waiting_pods: self.log.waiting_pods };
-            self.log
-                .samples
-                .extend(Some(sample).filter(|_| last.is_none_or(|it| Sample { time: self.now, ..it } != sample)));
+            let sample = ClusterSample { time: self.now, hourly_cost, machines, waiting_pods: self.log.waiting_pods };
+            if last.is_none_or(|it| ClusterSample { time: self.now, ..it } != sample) {
+                self.log.samples.push(sample);
+            }
         }
     }
 }

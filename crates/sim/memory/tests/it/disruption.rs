@@ -18,7 +18,7 @@ fn add_nodes(sim: &mut Sim, pool: &str, instance_type: &str, count: usize) -> Ve
 }
 
 /// Adds a workload whose pods run on these nodes, in turn.
-fn place(sim: &mut Sim, workload: Pods, nodes: &[String]) {
+fn place(sim: &mut Sim, workload: WorkloadBuilder, nodes: &[String]) {
     sim.place(workload, &nodes.iter().map(String::as_str).collect::<Vec<_>>());
 }
 

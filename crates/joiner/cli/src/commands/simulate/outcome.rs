@@ -193,7 +193,7 @@ impl<'a> Outcome<'a> {
     }
 
     pub fn report(&self, sim: &Sim) -> Report {
-        let last = sim.log.samples.last().map(|last| joiner_sim_memory::Sample { time: sim.now(), ..*last });
+        let last = sim.log.samples.last().map(|last| joiner_sim_memory::ClusterSample { time: sim.now(), ..*last });
         let history = sim.log.samples.iter().chain(&last).map(|sample| Moment {
             seconds: sample.time.duration_since(self.start).as_secs_f64(),
             hourly_cost: sample.hourly_cost,

@@ -66,7 +66,7 @@ fn a_new_node_is_held_for_the_pod_that_it_was_bought_for() {
 }
 
 /// A node with one small pod, whose room another node has.
-fn spare_node(workload: Pods) -> (Sim, String) {
+fn spare_node(workload: WorkloadBuilder) -> (Sim, String) {
     let mut sim = Sim::selling(&["c6a"], 1);
     sim.apply(pool("default"));
     let nodes = add_nodes(&mut sim, "default", "c6a.large", 2);

@@ -1,16 +1,17 @@
-//! Random changes and faults, and their end.
+//! The random changes and faults that a scenario goes through.
 
 use joiner_model::interruption::NoticeKind;
 use joiner_model::{CapacityType, ObjectKey, Period, UnavailableOffering};
-use joiner_sim_memory::{CloudFaults, Faults, Stage};
+use joiner_sim_memory::{CloudFaults, ClusterFaults, Stage};
 
 use super::cluster::{Scenario, one_in, pick, sized};
 use crate::*;
 
-pub fn stir(sim: &mut Sim, scenario: &mut Scenario) {
+/// Sets random rates of faults and delays, then plays several rounds of changes and failures.
+pub fn inject(sim: &mut Sim, scenario: &mut Scenario) {
     let rng = &mut scenario.rng;
     let mut chance = |most: f64| if rng.bool() { most * rng.f64() } else { 0.0 };
-    sim.faults = Faults { api_errors: chance(0.1), lost_api_replies: chance(0.1), crashes: chance(0.02) };
+    sim.faults = ClusterFaults { api_errors: chance(0.1), lost_api_replies: chance(0.1), crashes: chance(0.02) };
     sim.cloud.faults = CloudFaults {
         errors: chance(0.2),
         lost_replies: chance(0.2),
@@ -25,13 +26,13 @@ pub fn stir(sim: &mut Sim, scenario: &mut Scenario) {
     sim.delays.pod_stop = secs(1 + chance(40.0) as i64);
     for round in 0..scenario.rng.u32(4..16) {
         sim.run_for(secs(pick(&mut scenario.rng, &[2, 20, 60, 180, 600])));
-        if scenario.rng.bool() { change(sim, scenario, round) } else { harm(sim, scenario) }
+        if scenario.rng.bool() { change_something(sim, scenario, round) } else { fail_something(sim, scenario) }
     }
     sim.run_for(mins(3));
 }
 
-/// What users do.
-fn change(sim: &mut Sim, scenario: &mut Scenario, round: u32) {
+/// Does one thing that a user might, such as scaling a workload or editing a NodePool.
+fn change_something(sim: &mut Sim, scenario: &mut Scenario, round: u32) {
     let rng = &mut scenario.rng;
     let workload = pick(rng, &scenario.workloads).0.name;
     match rng.u32(..12) {
@@ -55,8 +56,8 @@ fn change(sim: &mut Sim, scenario: &mut Scenario, round: u32) {
     }
 }
 
-/// What befalls machines and the controller.
-fn harm(sim: &mut Sim, scenario: &mut Scenario) {
+/// Makes one thing go wrong with an instance, the cloud or the controller.
+fn fail_something(sim: &mut Sim, scenario: &mut Scenario) {
     let rng = &mut scenario.rng;
     let machines: Vec<_> = sim.cloud.running().cloned().collect();
     let Some(machine) = rng.choice(machines) else { return };
@@ -72,8 +73,9 @@ fn harm(sim: &mut Sim, scenario: &mut Scenario) {
         ),
         4 => sim.delete(&ObjectKey::node(node)),
         5 => {
-            let claim = machine.instance.claim().map(ObjectKey::claim);
-            claim.iter().for_each(|claim| sim.delete(claim));
+            if let Some(claim) = machine.instance.claim() {
+                sim.delete(&ObjectKey::claim(claim));
+            }
         }
         6 if machine.stage == Stage::Settled => sim.silence(node),
         7 => sim
@@ -89,9 +91,9 @@ fn harm(sim: &mut Sim, scenario: &mut Scenario) {
     }
 }
 
-/// Ends the faults, and whatever else would keep even a sound controller busy or stuck.
-pub fn calm(sim: &mut Sim, scenario: &mut Scenario) {
-    sim.faults = Faults::default();
+/// Ends the faults, and whatever else would keep even a correct controller busy or stuck.
+pub fn recover(sim: &mut Sim, scenario: &mut Scenario) {
+    sim.faults = ClusterFaults::default();
     sim.cloud.faults = CloudFaults::default();
     sim.cloud.shortages.clear();
     let dead: Vec<_> = sim.node_names().into_iter().filter(|node| sim.is_silent(node)).collect();
