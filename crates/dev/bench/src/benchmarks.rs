@@ -1,5 +1,8 @@
 //! The benchmarks, with one module for each subcommand.
 
+pub mod agent_cluster;
+pub mod agent_logs;
+pub mod agent_node;
 pub mod bill;
 pub mod churn;
 pub mod consolidation;

@@ -5,7 +5,10 @@ mod benchmarks;
 use std::path::PathBuf;
 
 use anyhow::Context;
-use benchmarks::{bill, churn, consolidation, growth, hold, interruptions, large_log, scale, webhook};
+use benchmarks::{
+    agent_cluster, agent_logs, agent_node, bill, churn, consolidation, growth, hold, interruptions, large_log, scale,
+    webhook,
+};
 use clap::Parser;
 use joiner_bench::faults;
 use joiner_testbed::ControlPlane;
@@ -16,6 +19,9 @@ struct Cli {
     /// The joiner binary, for the subcommands that start one
     #[arg(long, global = true, default_value = "target/release/joiner", value_name = "FILE")]
     joiner: PathBuf,
+    /// The joiner-agent binary, for the subcommands that start one
+    #[arg(long, global = true, default_value = "target/release/joiner-agent", value_name = "FILE")]
+    agent: PathBuf,
     #[command(subcommand)]
     benchmark: Benchmark,
 }
@@ -43,11 +49,18 @@ enum Benchmark {
     Webhook(webhook::WebhookLatency),
     /// The time and memory that the diagnosis of a large kubelet log takes
     LargeLog(large_log::LargeLog),
+    /// The agent's speed and memory in shipping container logs
+    AgentLogs(agent_logs::AgentLogs),
+    /// The agent's speed and memory on a node with logs, metrics and traces
+    AgentNode(agent_node::AgentNode),
+    /// The cluster agent's speed and memory, with 5,000 nodes behind a stand-in for the API server
+    AgentCluster(agent_cluster::AgentCluster),
 }
 
 fn main() -> anyhow::Result<()> {
     let cli = Cli::parse();
     let joiner = || cli.joiner.canonicalize().with_context(|| format!("build {} first", cli.joiner.display()));
+    let agent = || cli.agent.canonicalize().with_context(|| format!("build {} first", cli.agent.display()));
     match cli.benchmark {
         Benchmark::Faults(faults) => {
             let joiner = joiner()?;
@@ -62,6 +75,9 @@ fn main() -> anyhow::Result<()> {
         Benchmark::Interruptions(interruptions) => interruptions.run(),
         Benchmark::Webhook(webhook) => webhook.run()?,
         Benchmark::LargeLog(large_log) => large_log.run()?,
+        Benchmark::AgentLogs(logs) => logs.run(&agent()?)?,
+        Benchmark::AgentNode(node) => node.run(&agent()?)?,
+        Benchmark::AgentCluster(cluster) => cluster.run(&agent()?)?,
     }
     Ok(())
 }

@@ -15,6 +15,7 @@ mod loopback;
 pub mod manual;
 mod moto;
 pub mod objects;
+pub mod otlp_samples;
 mod process;
 pub mod released;
 mod tools;

@@ -16,8 +16,7 @@ mod model;
 mod moto;
 mod node;
 mod overload;
-#[cfg(unix)]
-mod parsers;
+
 mod records;
 #[cfg(unix)]
 mod released;

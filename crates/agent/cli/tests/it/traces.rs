@@ -2,7 +2,7 @@
 
 mod delivery;
 mod limits;
-pub mod samples;
+
 mod sdks;
 mod segments;
 mod signals;
@@ -11,7 +11,7 @@ use std::net::{TcpStream, UdpSocket};
 use std::process::Command;
 
 use joiner_testbed::xray::XRay;
-use joiner_testbed::{Process, eventually, free_port, http_get, until};
+use joiner_testbed::{Process, eventually, free_port, http_get, otlp_samples, until};
 use prost::Message;
 use serde_json::{Value, json};
 
@@ -90,12 +90,12 @@ impl Agent {
     }
 
     fn send_spans(&self, port: Port, resource: &Value, spans: &[Value]) {
-        let request = samples::spans(resource, spans).encode_to_vec();
+        let request = otlp_samples::spans(resource, spans).encode_to_vec();
         assert_eq!(self.post(port, "/v1/traces", &[PROTOBUF], request), (200, String::new()));
     }
 
     fn send_metrics(&self, resource: &Value, metrics: &[Value]) {
-        let request = samples::metrics(resource, metrics).encode_to_vec();
+        let request = otlp_samples::metrics(resource, metrics).encode_to_vec();
         assert_eq!(self.post(Port::SignalsHttp, "/v1/metrics", &[PROTOBUF], request), (200, String::new()));
     }
 

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use joiner_testbed::otlp_samples::{self, datagram, requests, resource, span};
 use joiner_testbed::until;
 use opentelemetry_proto::tonic::collector::metrics::v1::metrics_service_client::MetricsServiceClient;
 use opentelemetry_proto::tonic::collector::trace::v1::trace_service_client::TraceServiceClient;
@@ -9,7 +10,6 @@ use prost::Message;
 use serde_json::{Value, json};
 use tonic::codec::CompressionEncoding;
 
-use super::samples::{self, datagram, requests, resource, span};
 use super::{Agent, JSON, PROTOBUF, Port};
 use crate::node::gzip;
 
@@ -22,8 +22,8 @@ fn every_transport_and_encoding_gives_the_same_segments() {
     let agent = Agent::start(&json!({}));
     let own = resource("cart", "cart-1");
     let spans = requests("cart", 25);
-    let request = samples::spans(&own, &spans);
-    let text = samples::spans_json(&own, &spans).to_string();
+    let request = otlp_samples::spans(&own, &spans);
+    let text = otlp_samples::spans_json(&own, &spans).to_string();
     let taken = || {
         let mut segments = agent.segments(100);
         agent.xray.service().segments.clear();
@@ -50,7 +50,7 @@ fn every_transport_and_encoding_gives_the_same_segments() {
         }
     }
     let metrics = |port| {
-        let request = samples::metrics(&own, &samples::red(&[samples::served("cart", "over gRPC")]));
+        let request = otlp_samples::metrics(&own, &otlp_samples::red(&[otlp_samples::served("cart", "over gRPC")]));
         let client = MetricsServiceClient::connect(format!("http://{}", agent.address(port)));
         runtime
             .block_on(async { client.await.unwrap().export(request).await.map(drop).map_err(|status| status.code()) })
@@ -109,7 +109,7 @@ fn an_outage_fills_one_queue_then_pushes_back_and_loses_nothing_that_was_accepte
     agent.xray.service().failure = Some((403, "AccessDenied"));
     let large = |number| span(number, 1, &json!({"text": "x".repeat(60_000)}), &json!({}));
     let send = |number| {
-        let request = samples::spans(&json!({}), &[large(number)]).encode_to_vec();
+        let request = otlp_samples::spans(&json!({}), &[large(number)]).encode_to_vec();
         agent.post(Port::Http, "/v1/traces", &[PROTOBUF], request).0
     };
     let (refused, status) = (1..100).map(|number| (number, send(number))).find(|(_, status)| *status != 200).unwrap();

@@ -3,13 +3,13 @@
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
 
+use joiner_testbed::otlp_samples::{self, datagram, span};
 use joiner_testbed::until;
 use opentelemetry_proto::tonic::collector::trace::v1::trace_service_client::TraceServiceClient;
 use prost::Message;
 use serde_json::{Value, json};
 use tonic::codec::CompressionEncoding;
 
-use super::samples::{self, datagram, span};
 use super::{Agent, JSON, PROTOBUF, Port};
 use crate::node::gzip;
 
@@ -29,7 +29,7 @@ fn announce(agent: &Agent, port: Port, path: &str, bytes: usize) -> String {
 #[test]
 fn bad_requests_are_refused_and_counted() {
     let agent = Agent::start(&json!({}));
-    let good = samples::spans(&json!({}), &[plain(1)]).encode_to_vec();
+    let good = otlp_samples::spans(&json!({}), &[plain(1)]).encode_to_vec();
     let compressed = ("content-encoding", "gzip");
     let countless = format!(r#"{{"resourceSpans":[{}{{}}]}}"#, "{},".repeat(60_000));
     for (headers, body, status) in [
@@ -49,7 +49,7 @@ fn bad_requests_are_refused_and_counted() {
     assert_eq!(announce(&agent, Port::XRay, "/SamplingTargets", 1 << 20), "HTTP/1.1 413");
     assert_eq!(["malformed", "oversized"].map(|reason| agent.refused("otlp-http", reason)), [6, 4]);
 
-    let huge = samples::spans(&json!({"text": "x".repeat(5 << 20)}), &[plain(1)]);
+    let huge = otlp_samples::spans(&json!({"text": "x".repeat(5 << 20)}), &[plain(1)]);
     let refusal = tokio::runtime::Runtime::new().unwrap().block_on(async {
         let client = TraceServiceClient::connect(format!("http://{}", agent.address(Port::Grpc))).await.unwrap();
         client.send_compressed(CompressionEncoding::Gzip).export(huge).await.unwrap_err().code()
@@ -64,7 +64,7 @@ fn bad_requests_are_refused_and_counted() {
         plain(5),
     ];
     let (status, answer) =
-        agent.post(Port::Http, "/v1/traces", &[JSON], samples::spans_json(&json!({}), &spans).to_string());
+        agent.post(Port::Http, "/v1/traces", &[JSON], otlp_samples::spans_json(&json!({}), &spans).to_string());
     assert!(status == 200 && answer.contains(r#""rejectedSpans":"4""#), "{answer}");
     let dropped = |reason| agent.count(&format!(r#"traces_dropped_segments_total{{reason="{reason}"}}"#));
     assert_eq!(["malformed", "oversized"].map(dropped), [3, 1]);

@@ -1,8 +1,8 @@
 //! What each kind of span becomes. The expected documents follow the CloudWatch agent's X-Ray exporter.
 
+use joiner_testbed::otlp_samples::{attributes, resource, span};
 use serde_json::{Value, json};
 
-use super::samples::{attributes, resource, span};
 use super::{Agent, Port};
 
 const INTERNAL: u8 = 1;

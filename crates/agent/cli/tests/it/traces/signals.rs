@@ -2,10 +2,10 @@
 
 use std::collections::BTreeSet;
 
+use joiner_testbed::otlp_samples::{self, attributes, called, red, resource, served, span};
 use joiner_testbed::{Loopback, until};
 use serde_json::{Value, json};
 
-use super::samples::{self, attributes, called, red, resource, served, span};
 use super::{Agent, JSON, Port};
 
 fn settings(signals: &Value) -> Value {
@@ -45,7 +45,7 @@ fn records_have_the_names_values_and_dimension_sets_of_application_signals() {
     table["aws.remote.db.user"] = json!("app");
     let series = [served("cart", "GET /"), table, called("cart", "GET /", "10.9.9.9"), served("cart", "GET /é")];
     let own = resource("cart", "cart-1");
-    let request = samples::metrics_json(&own, &red(&series)).to_string();
+    let request = otlp_samples::metrics_json(&own, &red(&series)).to_string();
     assert_eq!(agent.post(Port::SignalsHttp, "/v1/metrics", &[JSON], request), (200, "{}".to_owned()));
     assert_eq!(agent.count(r#"signals_dropped_points_total{reason="not_ascii"}"#), 3);
     agent.send_spans(Port::SignalsHttp, &own, &[span(1, 3, &series[1], &json!({"parentSpanId": "00000000000000ff"}))]);
@@ -128,7 +128,7 @@ fn an_impossible_point_is_rejected_alone() {
     let agent = Agent::start(&json!({}));
     let mut metrics = red(&[served("cart", "GET /"), served("cart", "GET /")]);
     metrics[0]["exponentialHistogram"]["dataPoints"][0]["max"] = json!(0.5);
-    let request = samples::metrics_json(&json!({}), &metrics).to_string();
+    let request = otlp_samples::metrics_json(&json!({}), &metrics).to_string();
     let (status, answer) = agent.post(Port::SignalsHttp, "/v1/metrics", &[JSON], request);
     assert!(status == 200 && answer.contains(r#""rejectedDataPoints":"1""#), "{answer}");
     let record = &records(agent)[0];

@@ -1,4 +1,4 @@
-//! Spans and metrics as an instrumented service sends them. The benchmark and the fuzzer use them too.
+//! Spans and metrics as an instrumented service sends them. Tests, benchmarks and the fuzzer share them.
 
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
@@ -108,7 +108,8 @@ pub fn red(series: &[Value]) -> Vec<Value> {
     let metric = |name: &str, unit: &str, values: Value| {
         let point = |labels| {
             let mut point = values.clone();
-            (point["attributes"], point["count"]) = (attributes(labels), json!("3"));
+            point["attributes"] = attributes(labels);
+            point["count"] = json!("3");
             point
         };
         let points: Value = series.iter().map(point).collect();

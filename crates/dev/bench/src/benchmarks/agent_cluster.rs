@@ -1,13 +1,10 @@
 //! Measures a build of the cluster agent between a made-up API server and the strict CloudWatch. Linux only.
-//!
-//!     cargo build --release -p joiner-agent --bins --example cluster
-//!     target/release/examples/cluster target/release/joiner-agent
 
 mod objects;
 
 use std::collections::HashMap;
 use std::io::{BufRead, BufReader};
-use std::path::PathBuf;
+use std::path::Path;
 use std::process::Command;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -17,7 +14,6 @@ use axum::body::{Body, Bytes};
 use axum::extract::{Query, State};
 use axum::http::{Method, StatusCode, Uri};
 use axum::response::{IntoResponse, Response};
-use clap::Parser;
 use futures::{StreamExt, stream};
 use joiner_testbed::cloudwatch::CloudWatch;
 use joiner_testbed::{Process, Usage, aws_variables, eventually_within, free_port, http_get};
@@ -28,9 +24,9 @@ use self::objects::{Cluster, ip};
 
 const LIMIT: Duration = Duration::from_secs(1800);
 
-#[derive(Parser)]
-struct Args {
-    agent: PathBuf,
+/// The arguments of `joiner-bench agent-cluster`.
+#[derive(clap::Args)]
+pub struct AgentCluster {
     #[arg(long, default_value_t = 5000)]
     nodes: usize,
     #[arg(long, default_value_t = 150_000)]
@@ -40,7 +36,7 @@ struct Args {
 struct Server {
     cluster: Cluster,
     lease: Mutex<Option<Bytes>>,
-    /// Has the first watch of pods change each of them and end as too old, so that the agent lists them again.
+    /// Cancelling this makes the first watch of pods change each pod and then expire, so that the agent relists.
     expire: CancellationToken,
     relisted: CancellationToken,
 }
@@ -111,52 +107,59 @@ fn next_report(cloudwatch: &CloudWatch, cluster: Cluster) -> String {
     })
 }
 
-fn main() -> anyhow::Result<()> {
-    let args = Args::parse();
-    let runtime = tokio::runtime::Runtime::new()?;
-    let folder = tempfile::tempdir()?;
-    let cluster = Cluster { nodes: args.nodes, pods: args.pods };
-    let cloudwatch = CloudWatch::start();
-    let port = free_port();
-    let (lease, expire, relisted) = Default::default();
-    let server = Arc::new(Server { cluster, lease, expire, relisted });
-    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;
-    let kubeconfig = json!({"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-        "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr()?)}}]});
-    runtime.spawn(axum::serve(listener, Router::new().fallback(answer).with_state(server.clone())).into_future());
-    let config = json!({"logs": {"metrics_collected": {"kubernetes": {"enhanced_container_insights": true}}}});
-    std::fs::write(folder.path().join("kubeconfig"), kubeconfig.to_string())?;
-    std::fs::write(folder.path().join("config"), config.to_string())?;
-    let mut command = Command::new(args.agent.canonicalize()?);
-    command.args(["run", "--only=cluster", "--cluster-name=c", "--kubeconfig=kubeconfig", "--config=config"]);
-    command
-        .args(["--state-dir=state", "--events=false"])
-        .arg(format!("--cluster-listen=127.0.0.1:{port}"))
-        .current_dir(&folder);
-    let agent = Process::spawn(command.envs(aws_variables(&cloudwatch.endpoint())), &folder.path().join("log"));
-    let client = reqwest::blocking::Client::builder().no_proxy().timeout(LIMIT).build()?;
+impl AgentCluster {
+    pub fn run(self, agent: &Path) -> anyhow::Result<()> {
+        let runtime = tokio::runtime::Runtime::new()?;
+        let folder = tempfile::tempdir()?;
+        let cluster = Cluster { nodes: self.nodes, pods: self.pods };
+        let cloudwatch = CloudWatch::start();
+        let port = free_port();
 
-    step(&agent, "List", || {
-        eventually_within(LIMIT, "the listing", || http_get(port, "/readyz").filter(|(status, _)| *status == 200));
-        Ok(format!("{} nodes and {} pods", cluster.nodes, cluster.pods))
-    })?;
-    step(&agent, "Report", || Ok(next_report(&cloudwatch, cluster)))?;
-    step(&agent, "Look up", || {
-        let mut found = 0;
-        for start in (0..cluster.pods).step_by(100) {
-            let question = json!({"addresses": (start..start + 100).map(|pod| ip(10, pod)).collect::<Vec<_>>()});
-            let answer = client.post(format!("http://127.0.0.1:{port}/v1/workloads")).json(&question).send()?;
-            found += answer.json::<joiner_agent_base::lookup::WorkloadsResponse>()?.workloads.len();
-        }
-        Ok(format!("{found} addresses found"))
-    })?;
-    step(&agent, "Scrape", || {
-        let page = client.get(format!("http://127.0.0.1:{port}/metrics")).header("accept-encoding", "gzip").send()?;
-        Ok(format!("{} lines", BufReader::new(flate2::read::GzDecoder::new(page)).split(b'\n').count()))
-    })?;
-    step(&agent, "Change and list again", || {
-        server.expire.cancel();
-        runtime.block_on(server.relisted.cancelled());
-        Ok("every pod".into())
-    })
+        let server = Arc::new(Server {
+            cluster,
+            lease: Mutex::default(),
+            expire: CancellationToken::new(),
+            relisted: CancellationToken::new(),
+        });
+        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;
+        let kubeconfig = json!({"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+        "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr()?)}}]});
+        runtime.spawn(axum::serve(listener, Router::new().fallback(answer).with_state(server.clone())).into_future());
+        let config = json!({"logs": {"metrics_collected": {"kubernetes": {"enhanced_container_insights": true}}}});
+        std::fs::write(folder.path().join("kubeconfig"), kubeconfig.to_string())?;
+        std::fs::write(folder.path().join("config"), config.to_string())?;
+        let mut command = Command::new(agent);
+        command.args(["run", "--only=cluster", "--cluster-name=c", "--kubeconfig=kubeconfig", "--config=config"]);
+        command
+            .args(["--state-dir=state", "--events=false"])
+            .arg(format!("--cluster-listen=127.0.0.1:{port}"))
+            .current_dir(&folder);
+        let agent = Process::spawn(command.envs(aws_variables(&cloudwatch.endpoint())), &folder.path().join("log"));
+        let client = reqwest::blocking::Client::builder().no_proxy().timeout(LIMIT).build()?;
+
+        step(&agent, "List", || {
+            eventually_within(LIMIT, "the listing", || http_get(port, "/readyz").filter(|(status, _)| *status == 200));
+            Ok(format!("{} nodes and {} pods", cluster.nodes, cluster.pods))
+        })?;
+        step(&agent, "Report", || Ok(next_report(&cloudwatch, cluster)))?;
+        step(&agent, "Look up", || {
+            let mut found = 0;
+            for start in (0..cluster.pods).step_by(100) {
+                let question = json!({"addresses": (start..start + 100).map(|pod| ip(10, pod)).collect::<Vec<_>>()});
+                let answer = client.post(format!("http://127.0.0.1:{port}/v1/workloads")).json(&question).send()?;
+                found += answer.json::<joiner_agent_base::lookup::WorkloadsResponse>()?.workloads.len();
+            }
+            Ok(format!("{found} addresses found"))
+        })?;
+        step(&agent, "Scrape", || {
+            let page =
+                client.get(format!("http://127.0.0.1:{port}/metrics")).header("accept-encoding", "gzip").send()?;
+            Ok(format!("{} lines", BufReader::new(flate2::read::GzDecoder::new(page)).split(b'\n').count()))
+        })?;
+        step(&agent, "Change and list again", || {
+            server.expire.cancel();
+            runtime.block_on(server.relisted.cancelled());
+            Ok("every pod".into())
+        })
+    }
 }

@@ -9,6 +9,7 @@ const REVISIONS: usize = 5;
 const NAMESPACES: usize = 500;
 const TIME: &str = "2026-01-01T00:00:00Z";
 
+/// The size of the cluster, from which every object follows.
 #[derive(Clone, Copy)]
 pub struct Cluster {
     pub nodes: usize,

@@ -6,14 +6,15 @@ use std::net::TcpStream;
 use std::path::PathBuf;
 
 use anyhow::ensure;
+use joiner_testbed::otlp_samples;
 use prost::Message;
 use serde_json::{Value, json};
 
-use crate::machine::{INTERFACES, Machine};
-use crate::{TICKS_BETWEEN_EXPORTS, TICKS_IN_A_MINUTE, samples};
+use super::machine::{INTERFACES, Machine};
+use super::{TICKS_BETWEEN_EXPORTS, TICKS_IN_A_MINUTE};
 
 const REQUESTS_IN_AN_EXPORT: u64 = 6;
-/// Each has a series as it is served, and one for a call that it makes.
+/// Each operation has one series as it is served, and one for a call that it makes.
 const OPERATIONS: usize = 10;
 const PODS_OF_A_WORKLOAD: usize = 5;
 
@@ -36,6 +37,7 @@ impl Connection {
     }
 }
 
+/// A made-up pod that writes logs and exports spans and metrics.
 pub struct Pod {
     pub number: usize,
     log: File,
@@ -71,27 +73,28 @@ impl Pod {
         let listed = [object(&workload, &name, &uid, &id, number), summary(&name, &uid)].map(|json| json.to_string());
         machine.listed().insert(number, listed);
 
-        let (log, link) =
-            (format!("{logs}/app/0.log"), machine.path(&format!("var/log/containers/{name}_shop_app-{id}.log")));
+        let log = format!("{logs}/app/0.log");
+        let link = machine.path(&format!("var/log/containers/{name}_shop_app-{id}.log"));
         machine.write(&log, "")?;
         std::os::unix::fs::symlink(machine.path(&log), &link)?;
-        let resource = samples::resource(&workload, &name);
+        let resource = otlp_samples::resource(&workload, &name);
         let callee = format!("{}:8080", address(number + 1));
         let operations = (0..OPERATIONS).map(|operation| format!("GET /v2/orders/{operation}"));
-        let series =
-            operations.flat_map(|it| [samples::served(&workload, &it), samples::called(&workload, &it, &callee)]);
+        let series = operations
+            .flat_map(|it| [otlp_samples::served(&workload, &it), otlp_samples::called(&workload, &it, &callee)]);
         Ok(Self {
             number,
             log: File::options().append(true).open(machine.path(&log))?,
             link,
             folders: [format!("sys/fs/cgroup/{cgroup}"), process, logs],
-            spans: samples::spans(&resource, &samples::requests(&workload, REQUESTS_IN_AN_EXPORT)).encode_to_vec(),
-            metrics: samples::metrics(&resource, &samples::red(&series.collect::<Vec<_>>())).encode_to_vec(),
+            spans: otlp_samples::spans(&resource, &otlp_samples::requests(&workload, REQUESTS_IN_AN_EXPORT))
+                .encode_to_vec(),
+            metrics: otlp_samples::metrics(&resource, &otlp_samples::red(&series.collect::<Vec<_>>())).encode_to_vec(),
             connection: None,
         })
     }
 
-    /// A line of about 200 bytes. Half of them are JSON.
+    /// Writes a line of about 200 bytes. Half of the lines are JSON.
     pub fn log(&mut self, order: usize) -> std::io::Result<()> {
         let words =
             "the basket was priced, reserved and handed to the warehouse without any need to ask the customer again";
@@ -128,7 +131,7 @@ fn address(number: usize) -> String {
     format!("10.1.{}.{}", number / 250 % 250, number % 250 + 1)
 }
 
-/// About 5 kB, like a real one.
+/// Makes the pod's object, which has about 5 kB like a real one.
 fn object(workload: &str, name: &str, uid: &str, id: &str, number: usize) -> Value {
     let variables = (0..40)
         .map(|count| json!({"name": format!("SETTING_NUMBER_{count}"), "value": "some-value-of-a-usual-length"}));

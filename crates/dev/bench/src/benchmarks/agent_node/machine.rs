@@ -14,9 +14,10 @@ use tempfile::TempDir;
 
 pub const INTERFACES: &str = "Inter-|   Receive\n face |bytes\n    lo: 1 1 0 0 0 0 0 0 1 1 0 0 0 0 0 0\n  eth0: 900000 900 0 0 0 0 0 0 700000 700 0 0 0 0 0 0\n";
 
-/// By a pod's number: its object, and its part of the kubelet's summary.
+/// For each pod's number, its object and its part of the kubelet's summary.
 type Listed = BTreeMap<usize, [String; 2]>;
 
+/// A made-up node: its `/proc`, cgroups and logs in a folder, and its kubelet.
 pub struct Machine {
     root: TempDir,
     listed: Arc<Mutex<Listed>>,

@@ -1,24 +1,19 @@
 //! Measures a build of the agent on a made-up node, between its pods and the strict CloudWatch and X-Ray. Linux only.
-//!
-//!     cargo build --release -p joiner-agent
-//!     cargo run -p joiner-agent --example node -- target/release/joiner-agent spans
 
 mod machine;
 mod pod;
-#[path = "../../tests/it/traces/samples.rs"]
-pub mod samples;
 
 use std::collections::VecDeque;
 use std::net::TcpStream;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use clap::{Parser, Subcommand};
+use clap::Subcommand;
 use joiner_testbed::cloudwatch::CloudWatch;
 use joiner_testbed::xray::XRay;
-use joiner_testbed::{Process, Usage, aws_variables, free_port, http_get, until};
+use joiner_testbed::{Process, Usage, aws_variables, free_port, http_get, otlp_samples, until};
 use prost::Message;
 use serde_json::json;
 
@@ -34,9 +29,9 @@ const TICKS_BETWEEN_EXPORTS: usize = 50;
 /// The default batch of the OpenTelemetry SDKs.
 const SPANS_IN_A_REQUEST: u64 = 512;
 
-#[derive(Parser)]
-struct Args {
-    agent: PathBuf,
+/// The arguments of `joiner-bench agent-node`.
+#[derive(clap::Args)]
+pub struct AgentNode {
     #[command(subcommand)]
     scenario: Scenario,
 }
@@ -130,8 +125,8 @@ impl Bench {
 
 fn spans(agent: &Path, count: u64) -> anyhow::Result<()> {
     let bench = Bench::start(agent, "traces", Machine::new()?)?;
-    let spans = samples::requests("cart", SPANS_IN_A_REQUEST / 4);
-    let request = samples::spans(&samples::resource("cart", "cart-7d9c5b6f4-x2k9p"), &spans).encode_to_vec();
+    let spans = otlp_samples::requests("cart", SPANS_IN_A_REQUEST / 4);
+    let request = otlp_samples::spans(&otlp_samples::resource("cart", "cart-7d9c5b6f4-x2k9p"), &spans).encode_to_vec();
     let mut connection = Connection::open(bench.otlp)?;
     let requests = count.div_ceil(SPANS_IN_A_REQUEST);
     let count = requests * SPANS_IN_A_REQUEST;
@@ -168,7 +163,8 @@ fn node(agent: &Path, minutes: usize, ticks_between_replacements: Option<usize>)
         let new = bench.collect();
         arrived = [arrived[0] + new[0], arrived[1] + new[1]];
         if tick.is_multiple_of(TICKS_IN_A_MINUTE) {
-            let (usage, [lines, records]) = (Usage::of(&bench.agent), arrived);
+            let usage = Usage::of(&bench.agent);
+            let [lines, records] = arrived;
             let used = usage.cpu_seconds - std::mem::replace(&mut cpu, usage.cpu_seconds);
             let minute = tick / TICKS_IN_A_MINUTE;
             let resident = usage.resident_mib;
@@ -190,11 +186,12 @@ fn node(agent: &Path, minutes: usize, ticks_between_replacements: Option<usize>)
     Ok(())
 }
 
-fn main() -> anyhow::Result<()> {
-    let Args { agent, scenario } = Args::parse();
-    match scenario {
-        Scenario::Spans { count } => spans(&agent, count),
-        Scenario::Steady { minutes } => node(&agent, minutes, None),
-        Scenario::Soak { minutes } => node(&agent, minutes, Some(20)),
+impl AgentNode {
+    pub fn run(self, agent: &Path) -> anyhow::Result<()> {
+        match self.scenario {
+            Scenario::Spans { count } => spans(agent, count),
+            Scenario::Steady { minutes } => node(agent, minutes, None),
+            Scenario::Soak { minutes } => node(agent, minutes, Some(20)),
+        }
     }
 }

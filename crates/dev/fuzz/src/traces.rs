@@ -14,11 +14,11 @@ use joiner_agent_traces::signals::Signals;
 use joiner_agent_traces::signals::workloads::Workloads;
 use joiner_agent_traces::tally::Tally;
 use joiner_testbed::cloudwatch::emf;
-use joiner_testbed::xray;
+use joiner_testbed::{otlp_samples, xray};
 use prost::Message;
 use serde_json::json;
 
-use super::{Target, host, samples, texts};
+use super::{Target, host, texts};
 
 fn encoding(request: &[u8]) -> Encoding {
     if request.starts_with(b"{") { Encoding::Json } else { Encoding::Protobuf }
@@ -26,7 +26,7 @@ fn encoding(request: &[u8]) -> Encoding {
 
 pub const DATAGRAMS: Target = Target {
     name: "xray-datagrams",
-    seeds: || texts(&[&samples::datagram(1)]),
+    seeds: || texts(&[&otlp_samples::datagram(1)]),
     run: |datagram| daemon::parse(datagram).is_ok(),
 };
 
@@ -40,13 +40,13 @@ pub const SPANS: Target = Target {
         });
         let link = json!({"links": [{"traceId": "1".repeat(32), "spanId": "2".repeat(16)}], "status": {"code": 2, "message": "no"}});
         let resource = json!({"telemetry.sdk.language": "python", "aws.log.group.arns": "a:b&c"});
-        let usual = samples::requests("a", 25);
-        let spans = usual[96..].iter().cloned().chain([samples::span(1, 5, &odd, &link)]);
+        let usual = otlp_samples::requests("a", 25);
+        let spans = usual[96..].iter().cloned().chain([otlp_samples::span(1, 5, &odd, &link)]);
         let both = |span| {
             let spans = [span];
             [
-                samples::spans(&resource, &spans).encode_to_vec(),
-                samples::spans_json(&resource, &spans).to_string().into(),
+                otlp_samples::spans(&resource, &spans).encode_to_vec(),
+                otlp_samples::spans_json(&resource, &spans).to_string().into(),
             ]
         };
         spans.flat_map(both).collect()
@@ -89,9 +89,11 @@ pub const STACKS: Target = Target {
 pub const SIGNALS: Target = Target {
     name: "otlp-metrics",
     seeds: || {
-        let point = json!({"attributes": samples::attributes(&json!({"name": "G1 Old Generation"})), "asDouble": 2.5});
+        let point =
+            json!({"attributes": otlp_samples::attributes(&json!({"name": "G1 Old Generation"})), "asDouble": 2.5});
         let sum = json!({"aggregationTemporality": 2, "isMonotonic": true, "dataPoints": [point, point]});
-        let served = json!({"attributes": samples::attributes(&samples::served("a", "b")), "count": "2", "sum": 3.0});
+        let served =
+            json!({"attributes": otlp_samples::attributes(&otlp_samples::served("a", "b")), "count": "2", "sum": 3.0});
         let others = vec![
             json!({"name": "jvm.gc.collections.count", "sum": sum}),
             json!({"name": "Latency", "histogram": {"aggregationTemporality": 1, "dataPoints": [served]}}),
@@ -99,11 +101,11 @@ pub const SIGNALS: Target = Target {
         let resource = json!({"service.name": "a", "k8s.pod.name": "b"});
         let both = |metrics: Vec<_>| {
             [
-                samples::metrics(&resource, &metrics).encode_to_vec(),
-                samples::metrics_json(&resource, &metrics).to_string().into(),
+                otlp_samples::metrics(&resource, &metrics).encode_to_vec(),
+                otlp_samples::metrics_json(&resource, &metrics).to_string().into(),
             ]
         };
-        [samples::red(&[samples::called("a", "b", "10.0.0.1")]), others].into_iter().flat_map(both).collect()
+        [otlp_samples::red(&[otlp_samples::called("a", "b", "10.0.0.1")]), others].into_iter().flat_map(both).collect()
     },
     run: |request| {
         let status = Arc::<AgentStatus>::default();

@@ -1,23 +1,17 @@
 //! The agent's parsers as libFuzzer targets; `fuzz/run` builds and drives this. A plain build writes their samples,
 //! and repeats a finding:
 //!
-//!     cargo run -p joiner-agent --example fuzz -- repeat otlp-spans crash-1234
+//!     cargo run -p joiner-fuzz -- repeat otlp-spans crash-1234
 
 #![allow(unexpected_cfgs, reason = "fuzz/run sets `fuzzing`, to let libFuzzer supply `main`")]
 #![cfg_attr(fuzzing, no_main)]
-
-#[path = "../tests/it/traces/samples.rs"]
-pub mod samples;
-#[path = "../tests/it/parsers/targets.rs"]
-mod targets;
 
 use std::path::PathBuf;
 use std::sync::LazyLock;
 
 use anyhow::Context;
 use clap::Parser;
-
-use self::targets::{ALL, Target};
+use joiner_fuzz::{ALL, Target};
 
 #[derive(Parser)]
 enum Command {

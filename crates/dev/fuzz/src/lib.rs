@@ -1,18 +1,17 @@
-//! The agent's own parsers, each with samples. Beyond not panicking, what they yield must pass the strict validators.
+//! The agent's parsers as fuzz targets, each with samples. A parser must not panic, and what it yields must pass the
+//! strict validators of the stand-ins for AWS.
 
-#[path = "targets/logs.rs"]
 mod logs;
-#[path = "targets/metrics.rs"]
 mod metrics;
-#[path = "targets/traces.rs"]
+#[cfg(test)]
+mod mutations;
 mod traces;
 
 use joiner_agent_base::config::ConfigFile;
 use joiner_agent_base::host::Host;
 use joiner_agent_logs::settings::LogSettings;
 
-use super::samples;
-
+/// One parser, with the inputs that fuzzing starts from.
 pub struct Target {
     pub name: &'static str,
     pub seeds: fn() -> Vec<Vec<u8>>,

@@ -1,10 +1,6 @@
 //! Every parser gets a short run of seeded mutations. `fuzz/run` gives the same targets a long, guided one.
 
-mod targets;
-
 use fastrand::Rng;
-
-use crate::traces::samples;
 
 const MUTANTS: usize = 400;
 const TOKENS: [&[u8]; 12] =
@@ -29,7 +25,7 @@ fn mutate(seed: &[u8], random: &mut Rng) -> Vec<u8> {
 
 #[test]
 fn every_parser_takes_its_samples_and_survives_their_mutants() {
-    for target in targets::ALL {
+    for target in crate::ALL {
         let seeds = (target.seeds)();
         let mut random = Rng::with_seed(1);
         assert!(seeds.iter().all(|seed| (target.run)(seed)), "{} yields nothing for a sample", target.name);

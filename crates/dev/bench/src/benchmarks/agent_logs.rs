@@ -1,25 +1,22 @@
 //! Measures a build of the agent between a log tree and the strict CloudWatch. Linux only.
-//!
-//!     cargo build --release -p joiner-agent
-//!     cargo run -p joiner-agent --example bench -- target/release/joiner-agent
 
 use std::fs::{self, File};
 use std::io::Write;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
 
-use clap::{Parser, ValueEnum};
+use clap::ValueEnum;
 use joiner_testbed::cloudwatch::CloudWatch;
 use joiner_testbed::{Process, aws_variables, until};
 use tempfile::TempDir;
 
 const TICK: Duration = Duration::from_millis(100);
 
-#[derive(Parser)]
-struct Args {
-    agent: PathBuf,
+/// The arguments of `joiner-bench agent-logs`.
+#[derive(clap::Args)]
+pub struct AgentLogs {
     #[arg(default_values = ["backlog", "steady", "outage", "idle"])]
     scenarios: Vec<Scenario>,
 }
@@ -89,14 +86,22 @@ impl Bench {
         let started = Instant::now();
         for tick in 1..=200 {
             self.write(50)?;
-            for log in self.logs.iter().filter(|_| tick % 10 == 0) {
-                let name = |second: u32| log.with_added_extension(format!("20260101-{second:06}"));
-                fs::rename(log, name(tick / 10))?;
-                if tick / 10 > 4 {
-                    fs::remove_file(name(tick / 10 - 4))?;
-                }
+            if tick % 10 == 0 {
+                self.rotate(tick / 10)?;
             }
             sleep((TICK * tick).saturating_sub(started.elapsed()));
+        }
+        Ok(())
+    }
+
+    /// Rotates every log, and deletes its oldest file as the kubelet does.
+    fn rotate(&self, second: u32) -> anyhow::Result<()> {
+        for log in &self.logs {
+            let name = |second: u32| log.with_added_extension(format!("20260101-{second:06}"));
+            fs::rename(log, name(second))?;
+            if second > 4 {
+                fs::remove_file(name(second - 4))?;
+            }
         }
         Ok(())
     }
@@ -112,7 +117,7 @@ impl Bench {
     }
 }
 
-/// Of the threads that are alive, which the agent's two always are.
+/// Sums the CPU time of the threads that are alive. The agent's two threads always are.
 fn cpu_seconds(agent: &Process) -> anyhow::Result<f64> {
     let mut nanoseconds = 0.0;
     for thread in fs::read_dir(format!("/proc/{}/task", agent.id()))? {
@@ -128,13 +133,13 @@ fn peak_mib(agent: &Process) -> anyhow::Result<f64> {
     Ok(kib.parse::<f64>()? / 1024.0)
 }
 
-fn measure(args: &Args, scenario: Scenario) -> anyhow::Result<()> {
+fn measure(agent: &Path, scenario: Scenario) -> anyhow::Result<()> {
     let mut bench = Bench::new(if scenario == Scenario::Idle { 250 } else { 20 })?;
     bench.write(if scenario == Scenario::Backlog { 50_000 } else { 1 })?;
     if scenario == Scenario::Outage {
         bench.cloudwatch.service().fail(|_, _| Some("ServiceUnavailable"));
     }
-    let mut command = Command::new(&args.agent);
+    let mut command = Command::new(agent);
     command.args(["run", "--cluster-name", "bench", "--node-name", "node", "--host-root"]).arg(bench.root.path());
     command.arg("--state-dir").arg(bench.root.path().join("state")).envs(aws_variables(&bench.cloudwatch.endpoint()));
     let agent = Process::spawn(
@@ -156,14 +161,19 @@ fn measure(args: &Args, scenario: Scenario) -> anyhow::Result<()> {
     let repeated = bench.arrived - bench.written;
     let refused = bench.cloudwatch.service().violations.len();
     let lines = bench.written;
+    let name = match scenario {
+        Scenario::Backlog => "Backlog",
+        Scenario::Steady => "Steady",
+        Scenario::Outage => "Outage",
+        Scenario::Idle => "Idle",
+    };
     let peak = peak_mib(&agent)?;
-    println!(
-        "{scenario:?}: {figure}, {peak:.1} MiB at most; {lines} lines, {repeated} repeated, {refused} invalid calls"
-    );
+    println!("{name}: {figure}, {peak:.1} MiB at most; {lines} lines, {repeated} repeated, {refused} invalid calls");
     Ok(())
 }
 
-fn main() -> anyhow::Result<()> {
-    let args = Args::parse();
-    args.scenarios.iter().try_for_each(|scenario| measure(&args, *scenario))
+impl AgentLogs {
+    pub fn run(self, agent: &Path) -> anyhow::Result<()> {
+        self.scenarios.iter().try_for_each(|scenario| measure(agent, *scenario))
+    }
 }
