@@ -10,7 +10,7 @@ pub mod delivery;
 pub mod emf;
 pub mod entity;
 pub mod exposition;
-pub mod fields;
+
 pub mod health;
 pub mod host;
 pub mod listen;

@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
+use joiner_k8s_client::json::{self, condition_status, items, text};
+use joiner_k8s_client::pod::{self, ContainerState};
 use serde::Deserialize;
 use serde_json::Value;
-
-use crate::fields::{self, condition, items, quantity};
 
 #[derive(Debug, Default, Deserialize)]
 #[serde(from = "Value")]
@@ -60,7 +60,8 @@ pub struct Container {
     pub resources: Resources,
     pub ports: Vec<Port>,
     pub restarts: u32,
-    pub state: ContainerState,
+    /// This is `None` until the kubelet has reported one.
+    pub state: Option<ContainerState>,
     /// Of waiting or of termination.
     pub reason: String,
     /// Why the run before this one ended.
@@ -74,15 +75,6 @@ pub enum ContainerRole {
     /// An init container that keeps running.
     Sidecar,
     Init,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum ContainerState {
-    #[default]
-    Unknown,
-    Waiting,
-    Running,
-    Terminated,
 }
 
 #[derive(Debug)]
@@ -104,9 +96,11 @@ pub struct ResourceList(Vec<(Box<str>, f64)>);
 
 impl ResourceList {
     pub fn read(amounts: &Value) -> Self {
-        let amount = |value: &Value| value.as_f64().or_else(|| quantity(value.as_str()?));
-        let entries = amounts.as_object().into_iter().flatten();
-        Self(entries.filter_map(|(name, value)| Some((name.as_str().into(), amount(value)?))).collect())
+        Self(
+            json::entries(amounts)
+                .filter_map(|(name, value)| Some((name.as_str().into(), json::amount(value)?)))
+                .collect(),
+        )
     }
 
     pub fn get(&self, resource: &str) -> Option<f64> {
@@ -114,8 +108,8 @@ impl ResourceList {
     }
 }
 
-fn text(value: &Value) -> String {
-    fields::text(value).to_owned()
+fn owned_text(value: &Value) -> String {
+    text(value).to_owned()
 }
 
 impl Resources {
@@ -125,35 +119,31 @@ impl Resources {
 }
 
 impl Container {
-    fn read(spec: &Value, statuses: &Value, role: ContainerRole) -> Self {
-        let status = items(statuses).find(|status| status["name"] == spec["name"]).unwrap_or(&Value::Null);
-        let states = [
-            ("running", ContainerState::Running),
-            ("waiting", ContainerState::Waiting),
-            ("terminated", ContainerState::Terminated),
-        ];
-        let (key, state) = states.into_iter().find(|(key, _)| status["state"][key].is_object()).unwrap_or_default();
+    fn read(pod: &Value, spec: &Value, init: bool) -> Self {
+        let status = pod::container_status(pod, text(&spec["name"]), init).unwrap_or(&Value::Null);
+        let state = ContainerState::read(status);
+        let role = match init {
+            false => ContainerRole::Main,
+            true if pod::is_sidecar(spec) => ContainerRole::Sidecar,
+            true => ContainerRole::Init,
+        };
         let port = |port: &Value| {
             let number = port["containerPort"].as_u64()?.try_into().ok()?;
             let protocol = port["protocol"].as_str();
-            Some(Port { name: text(&port["name"]), number, protocol: protocol.unwrap_or("TCP").to_owned() })
+            Some(Port { name: owned_text(&port["name"]), number, protocol: protocol.unwrap_or("TCP").to_owned() })
         };
-        let (runtime, id) = fields::text(&status["containerID"]).split_once("://").unwrap_or_default();
+        let (runtime, id) = text(&status["containerID"]).split_once("://").unwrap_or_default();
         Self {
-            name: text(&spec["name"]),
+            name: owned_text(&spec["name"]),
             runtime: runtime.to_owned(),
             id: id.to_owned(),
-            role: if role == ContainerRole::Init && spec["restartPolicy"] == "Always" {
-                ContainerRole::Sidecar
-            } else {
-                role
-            },
+            role,
             resources: Resources::read(&spec["resources"]),
             ports: items(&spec["ports"]).filter_map(port).collect(),
-            restarts: status["restartCount"].as_u64().and_then(|count| count.try_into().ok()).unwrap_or(0),
-            state,
-            reason: text(&status["state"][key]["reason"]),
-            last_reason: text(&status["lastState"]["terminated"]["reason"]),
+            restarts: json::count(&status["restartCount"]),
+            state: state.map(|(state, _)| state),
+            reason: state.map_or_else(String::new, |(_, details)| owned_text(&details["reason"])),
+            last_reason: owned_text(&status["lastState"]["terminated"]["reason"]),
         }
     }
 }
@@ -161,8 +151,8 @@ impl Container {
 fn images(pod_status: &Value) -> BTreeMap<String, ContainerImage> {
     let lists = ["containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses"];
     let image = |status: &Value| {
-        let hash = fields::text(&status["imageID"]).rsplit("://").next().unwrap_or_default().to_owned();
-        (text(&status["name"]), ContainerImage { image: text(&status["image"]), hash })
+        let hash = text(&status["imageID"]).rsplit("://").next().unwrap_or_default().to_owned();
+        (owned_text(&status["name"]), ContainerImage { image: owned_text(&status["image"]), hash })
     };
     lists.iter().flat_map(|list| items(&pod_status[list])).map(image).collect()
 }
@@ -179,31 +169,25 @@ impl LocalPod {
         let metadata = &pod["metadata"];
         let spec = &pod["spec"];
         let status = &pod["status"];
-        let conditions = ["Ready", "PodScheduled"].map(|kind| condition(pod, kind));
-        let (kind, workload) = fields::workload(pod);
-        let lists = [
-            ("containers", "containerStatuses", ContainerRole::Main),
-            ("initContainers", "initContainerStatuses", ContainerRole::Init),
-        ];
-        let containers = lists.into_iter().flat_map(|(list, statuses, role)| {
-            items(&spec[list]).map(move |container| Container::read(container, &status[statuses], role))
-        });
-        let annotations = metadata["annotations"].as_object().into_iter().flatten().filter_map(|(key, value)| {
+        let conditions = ["Ready", "PodScheduled"].map(|kind| condition_status(pod, kind));
+        let (kind, workload) = pod::workload(pod);
+        let containers = pod::containers(pod).map(|(container, init)| Container::read(pod, container, init));
+        let annotations = json::entries(&metadata["annotations"]).filter_map(|(key, value)| {
             let value = value.as_str().filter(|value| value.len() <= SHORT || key.starts_with("prometheus.io/"))?;
             Some((key.as_str().into(), value.into()))
         });
         Self {
-            namespace: text(&metadata["namespace"]),
-            name: text(&metadata["name"]),
-            uid: text(&metadata["uid"]),
-            ip: text(&status["podIP"]),
+            namespace: owned_text(&metadata["namespace"]),
+            name: owned_text(&metadata["name"]),
+            uid: owned_text(&metadata["uid"]),
+            ip: owned_text(&status["podIP"]),
             labels: Deserialize::deserialize(&metadata["labels"]).unwrap_or_default(),
             images: images(status),
-            node_uid: text(metadata["annotations"].get("kubernetes.io/config.mirror").unwrap_or(&metadata["uid"])),
-            owner: (kind != "Pod").then(|| Owner { kind: kind.to_owned(), name: workload.to_owned() }),
-            controller: fields::owner(pod)
-                .map(|owner| Owner { kind: text(&owner["kind"]), name: text(&owner["name"]) }),
-            phase: text(&status["phase"]),
+            node_uid: pod::static_uid(pod).unwrap_or(json::uid(pod)).to_owned(),
+            owner: if kind == "Pod" { None } else { Some(Owner { kind: kind.to_owned(), name: workload.to_owned() }) },
+            controller: json::owner(pod)
+                .map(|owner| Owner { kind: owned_text(&owner["kind"]), name: owned_text(&owner["name"]) }),
+            phase: owned_text(&status["phase"]),
             ready: conditions[0] == "True",
             scheduled: conditions[1] == "True",
             has_unknown_condition: conditions.contains(&"Unknown"),
@@ -232,7 +216,7 @@ impl LocalPod {
     }
 
     pub fn is_terminal(&self) -> bool {
-        matches!(self.phase.as_str(), "Succeeded" | "Failed")
+        pod::is_terminal(&self.phase)
     }
 
     /// The containers that run for as long as the pod does.

@@ -1,12 +1,11 @@
 //! The details of this node's pods, from the API server or the kubelet.
 
-use std::collections::{HashMap, HashSet};
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use futures::{Stream, StreamExt};
-use joiner_k8s_client::{Change, Client, Collection, in_time};
+use joiner_k8s_client::{Change, Client, Collection, Store, in_time};
 use serde::Deserialize;
 use tokio::sync::Notify;
 use tokio::time::{sleep, timeout};
@@ -29,7 +28,7 @@ pub struct PodCache {
 
 #[derive(Default)]
 struct Known {
-    pods: HashMap<(String, String), Arc<LocalPod>>,
+    pods: Store<Arc<LocalPod>>,
     current: bool,
 }
 
@@ -42,9 +41,7 @@ impl PodCache {
 
     /// In order of namespace and name.
     pub fn all(&self) -> Vec<Arc<LocalPod>> {
-        let mut pods: Vec<_> = lock(&self.known).pods.values().cloned().collect();
-        pods.sort_by(|a, b| (&a.namespace, &a.name).cmp(&(&b.namespace, &b.name)));
-        pods
+        lock(&self.known).pods.values().cloned().collect()
     }
 
     /// The pod that has this address to itself.
@@ -70,7 +67,7 @@ impl PodCache {
 
     async fn follow(&self, changes: impl Stream<Item = Change>, resumed_after: Duration, status: &AgentStatus) {
         let mut changes = pin!(changes);
-        let mut listed = None::<HashSet<_>>;
+
         loop {
             let change = timeout(resumed_after, changes.next()).await;
             let mut known = lock(&self.known);
@@ -78,17 +75,6 @@ impl PodCache {
             match change {
                 Err(_silence) => {}
                 Ok(None) => return,
-                Ok(Some(Change::ListStarted)) => listed = Some(HashSet::new()),
-                Ok(Some(Change::Applied(pod))) => {
-                    let pod = LocalPod::read(&pod);
-                    listed.iter_mut().for_each(|listed| drop(listed.replace(key(&pod))));
-                    known.pods.insert(key(&pod), Arc::new(pod));
-                }
-                Ok(Some(Change::Deleted(pod))) => drop(known.pods.remove(&key(&LocalPod::read(&pod)))),
-                Ok(Some(Change::ListDone)) => {
-                    let listed = listed.take().unwrap_or_default();
-                    known.pods.retain(|key, _| listed.contains(key));
-                }
                 Ok(Some(Change::Failed(error))) => {
                     status.report_problem(
                         TOPIC,
@@ -96,8 +82,11 @@ impl PodCache {
                     );
                     continue;
                 }
+                Ok(Some(change)) => {
+                    known.pods.apply(change, |pod| Arc::new(LocalPod::read(&pod)));
+                }
             }
-            if listed.is_none() {
+            if !known.pods.is_listing() {
                 known.current = true;
                 status.resolve_problem(TOPIC);
             }

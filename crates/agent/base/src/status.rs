@@ -5,6 +5,7 @@ use std::fmt::Display;
 use std::sync::Mutex;
 use std::time::{Duration, Instant};
 
+use joiner_k8s_client::Mute;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -43,7 +44,7 @@ pub struct AgentStatus {
     problems: Mutex<BTreeMap<String, Problem>>,
     sources_of_data: Mutex<BTreeMap<String, Freshness>>,
     /// When each frequent kind of loss was last logged.
-    logged: Mutex<BTreeMap<(&'static str, &'static str), Instant>>,
+    log_mute: Mutex<Mute<(&'static str, &'static str)>>,
     heartbeat: Mutex<Option<Instant>>,
 }
 
@@ -100,12 +101,7 @@ impl AgentStatus {
     }
 
     fn is_due_for_the_log(&self, source: &'static str, reason: &'static str) -> bool {
-        let mut logged = lock(&self.logged);
-        let due = logged.get(&(source, reason)).is_none_or(|at| at.elapsed() >= REMINDER);
-        if due {
-            logged.insert((source, reason), Instant::now());
-        }
-        due
+        lock(&self.log_mute).allows((source, reason), Instant::now(), REMINDER)
     }
 
     pub fn packets_received(&self, listener: &str) -> Counter {

@@ -66,11 +66,10 @@ impl Index {
 
     pub fn update(&mut self, kind: Kind, change: &Change, now: Instant) {
         match change {
-            Change::ListStarted if kind == Kind::Pod => self.pods.start_listing(),
-            Change::ListStarted => self.objects[kind as usize].start_listing(),
+            Change::ListStarted if kind == Kind::Pod => self.pods.start_list(),
+            Change::ListStarted => self.objects[kind as usize].start_list(),
             Change::ListDone => {
-                let gone = if kind == Kind::Pod { self.pods.unlisted() } else { self.objects(kind).unlisted() };
-                gone.iter().for_each(|key| self.remove(kind, key, now));
+                self.finish_list(kind, now);
                 self.listings[kind as usize] = Listing::Done;
             }
             Change::Applied(object) | Change::Deleted(object) => {
@@ -92,6 +91,18 @@ impl Index {
         }
     }
 
+    fn finish_list(&mut self, kind: Kind, now: Instant) {
+        if kind == Kind::Pod {
+            for (key, pod) in self.pods.finish_list() {
+                release_addresses(&mut self.holders, &key, &pod, now);
+            }
+        } else {
+            for (key, object) in self.objects[kind as usize].finish_list() {
+                self.unindex(&key, object.facts);
+            }
+        }
+    }
+
     fn add(&mut self, kind: Kind, key: Key, object: &Value) {
         let object = Object::read(kind, object, &mut self.shared);
         match &object.facts {
@@ -103,12 +114,14 @@ impl Index {
             }
             _ => {}
         }
-        self.objects[kind as usize].insert(key, object);
+        self.objects[kind as usize].insert(key, Box::new(object));
     }
 
     fn apply_pod(&mut self, key: Key, object: &Value, now: Instant) {
         let pod = self.shared.pod(object);
-        self.release_addresses(&key, now);
+        if let Some(known) = self.pods.get(&key) {
+            release_addresses(&mut self.holders, &key, known, now);
+        }
         for address in pod.addresses() {
             // A pod that is still being deleted may name an address that a newer one has been given.
             if self.holders.get(&address).is_none_or(|holder| holder.gone.is_some() || holder.created <= pod.created) {
@@ -117,45 +130,46 @@ impl Index {
                 self.holders.insert(address, Holder { pod: key.name.clone(), template, created, gone: None });
             }
         }
-        match self.pods.renew(&key) {
+        match self.pods.refresh(&key) {
             Some(known) => known.update(pod),
-            None => self.pods.insert(key, pod),
+            None => {
+                self.pods.insert(key, Box::new(pod));
+            }
         }
     }
 
     fn remove(&mut self, kind: Kind, key: &Key, now: Instant) {
         if kind == Kind::Pod {
-            self.release_addresses(key, now);
-            self.pods.remove(key);
-            return;
+            if let Some(pod) = self.pods.remove(key) {
+                release_addresses(&mut self.holders, key, &pod, now);
+            }
+        } else if let Some(object) = self.objects[kind as usize].remove(key) {
+            self.unindex(key, object.facts);
         }
-        match self.objects[kind as usize].remove(key).map(|object| object.facts) {
-            Some(Facts::Service { ips }) => {
+    }
+
+    /// Takes a removed Service or EndpointSlice out of the lookup maps.
+    fn unindex(&mut self, key: &Key, facts: Facts) {
+        match facts {
+            Facts::Service { ips } => {
                 for ip in ips {
                     if self.service_ips.get(&ip) == Some(key) {
                         self.service_ips.remove(&ip);
                     }
                 }
             }
-            Some(Facts::Slice(slice)) => {
+            Facts::Slice(slice) => {
                 for pod in &slice.ready_pods {
                     match self.endpoints.entry(endpoint(key, pod, &slice.service)) {
-                        Entry::Occupied(slices) if *slices.get() == 1 => drop(slices.remove()),
-                        entry => drop(entry.and_modify(|slices| *slices -= 1)),
+                        Entry::Occupied(slices) if *slices.get() == 1 => {
+                            slices.remove();
+                        }
+                        Entry::Occupied(mut slices) => *slices.get_mut() -= 1,
+                        Entry::Vacant(_) => {}
                     }
                 }
             }
             _ => {}
-        }
-    }
-
-    fn release_addresses(&mut self, key: &Key, now: Instant) {
-        let Some(pod) = self.pods.get(key) else { return };
-        for address in pod.addresses() {
-            let holder = self.holders.get_mut(&address);
-            if let Some(holder) = holder.filter(|holder| holder.pod == key.name && holder.template == pod.template) {
-                holder.gone = Some(now);
-            }
         }
     }
 
@@ -191,7 +205,7 @@ impl Index {
     /// A Service without pods stands for itself.
     fn workload_behind(&self, Key { namespace, name }: &Key) -> Workload {
         let prefix = name.get(..SLICE_PREFIX).unwrap_or(name);
-        let slices = self.objects(Kind::EndpointSlice).from(Bound::Included(&Key::new(namespace, prefix)));
+        let slices = self.objects(Kind::EndpointSlice).iter_from(Bound::Included(&Key::new(namespace, prefix)));
         let mut slices = slices.take_while(|(key, _)| key.namespace == *namespace && key.name.starts_with(prefix));
         let pod = slices.find_map(|(_, object)| match &object.facts {
             Facts::Slice(slice) if slice.service == *name => {
@@ -203,6 +217,18 @@ impl Index {
             || Workload { name: name.to_string(), namespace: namespace.to_string(), kind: "Service".into() },
             |pod| pod.template.workload.clone(),
         )
+    }
+}
+
+/// Marks the addresses that still lead to this pod as released. They are remembered for a while longer.
+fn release_addresses(holders: &mut BTreeMap<(IpAddr, Option<u16>), Holder>, key: &Key, pod: &Pod, now: Instant) {
+    for address in pod.addresses() {
+        if let Some(holder) = holders.get_mut(&address)
+            && holder.pod == key.name
+            && holder.template == pod.template
+        {
+            holder.gone = Some(now);
+        }
     }
 }
 

@@ -15,7 +15,7 @@ use crate::index::Index;
 use crate::interner::Name;
 use crate::object::{Facts, Kind, Object, Replicas};
 use crate::pod::Pod;
-use crate::table::Key;
+use crate::table::{Key, visit_page};
 
 type Sets = &'static [&'static [&'static str]];
 
@@ -93,8 +93,8 @@ impl Report<'_> {
     fn page(&self, index: &Index, kind: Kind, cursor: &mut Option<Key>) -> Vec<EmfRecord> {
         let mut records = Vec::new();
         match kind {
-            Kind::Pod => index.pods.page(cursor, |key, pod| records.extend(self.unscheduled(key, pod))),
-            _ => index.objects(kind).page(cursor, |key, object| records.extend(self.object(kind, key, object))),
+            Kind::Pod => visit_page(&index.pods, cursor, |key, pod| records.extend(self.unscheduled(key, pod))),
+            _ => visit_page(index.objects(kind), cursor, |key, object| records.extend(self.object(kind, key, object))),
         }
         records
     }

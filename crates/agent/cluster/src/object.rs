@@ -2,8 +2,8 @@
 
 use std::net::IpAddr;
 
-use joiner_agent_base::fields::{condition, items, text};
 use joiner_k8s_client::Collection;
+use joiner_k8s_client::json::{condition_status, count, items, text};
 use serde_json::Value;
 
 use crate::interner::Name;
@@ -108,11 +108,11 @@ impl Facts {
     fn read(kind: Kind, object: &Value, shared: &mut Shared) -> Self {
         let spec = &object["spec"];
         let status = &object["status"];
-        let count = |value: &Value| value.as_u64().and_then(|count| count.try_into().ok()).unwrap_or(0);
+
         match kind {
-            Kind::Node => {
-                Self::Node { failed: FAILURES.iter().any(|kind| !matches!(condition(object, kind), "" | "False")) }
-            }
+            Kind::Node => Self::Node {
+                failed: FAILURES.iter().any(|kind| !matches!(condition_status(object, kind), "" | "False")),
+            },
             Kind::Service => {
                 Self::Service { ips: items(&spec["clusterIPs"]).filter_map(|ip| text(ip).parse().ok()).collect() }
             }

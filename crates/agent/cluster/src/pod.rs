@@ -4,8 +4,9 @@ use std::mem::swap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use joiner_agent_base::fields::{self, condition, items, seconds, text};
 use joiner_agent_base::lookup::Workload;
+use joiner_k8s_client::json::{self, condition_status, items, text, unix_seconds};
+use joiner_k8s_client::pod::{self, ContainerState};
 use serde_json::Value;
 
 use crate::container_id::Digest;
@@ -45,13 +46,6 @@ pub struct Container {
     pub limits: Amounts,
 }
 
-#[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub enum Stage {
-    Waiting,
-    Running,
-    Terminated,
-}
-
 /// The part of a container's status that replicas tend to have in common.
 #[derive(Debug, PartialEq, Eq, Hash)]
 pub struct State {
@@ -62,7 +56,7 @@ pub struct State {
     /// Its ID without the digest.
     id_start: Name,
     pub ready: bool,
-    pub stage: Option<Stage>,
+    pub stage: Option<ContainerState>,
     pub reason: Name,
     /// The reason and exit code of the run before.
     pub last_end: Option<(Name, i64)>,
@@ -128,13 +122,14 @@ impl Shared {
     pub fn pod(&mut self, pod: &Value) -> Pod {
         let metadata = &pod["metadata"];
         let status = &pod["status"];
-        let ends = items(&status["containerStatuses"]).map(|own| seconds(&own["state"]["terminated"]["finishedAt"]));
-        let unscheduled = text(&pod["spec"]["nodeName"]).is_empty() && status["phase"] == "Pending";
+        let ends =
+            items(&status["containerStatuses"]).map(|own| unix_seconds(&own["state"]["terminated"]["finishedAt"]));
+        let unscheduled = pod::node_name(pod).is_empty() && status["phase"] == "Pending";
         let standing = Standing {
             phase: self.name(&status["phase"]),
             reason: self.name(&status["reason"]),
-            ready: self.names.get(condition(pod, "Ready")),
-            scheduled: self.names.get(condition(pod, "PodScheduled")),
+            ready: self.names.get(condition_status(pod, "Ready")),
+            scheduled: self.names.get(condition_status(pod, "PodScheduled")),
             unscheduled_name: unscheduled
                 .then(|| self.names.get(joiner_agent_base::pod::LocalPod::read(pod).metric_name(true))),
         };
@@ -145,22 +140,20 @@ impl Shared {
             host_ip: self.name(&status["hostIP"]),
             ips: items(&status["podIPs"]).filter_map(|entry| text(&entry["ip"]).parse().ok()).collect(),
             standing: self.standings.get(standing),
-            created: seconds(&metadata["creationTimestamp"]),
-            started: seconds(&status["startTime"]),
+            created: unix_seconds(&metadata["creationTimestamp"]),
+            started: unix_seconds(&status["startTime"]),
             completed: ends.max().flatten(),
-            deleted: seconds(&metadata["deletionTimestamp"]),
-            runs: both(&status["containerStatuses"], &status["initContainerStatuses"])
-                .map(|(status, init)| self.run(status, init))
-                .collect(),
+            deleted: unix_seconds(&metadata["deletionTimestamp"]),
+            runs: pod::container_statuses(pod).map(|(status, init)| self.run(status, init)).collect(),
         }
     }
 
     fn template(&mut self, pod: &Value) -> Arc<Template> {
         let spec = &pod["spec"];
-        let owner = fields::owner(pod).unwrap_or(&Value::Null);
-        let (kind, name) = fields::workload(pod);
-        let containers = || both(&spec["containers"], &spec["initContainers"]);
-        let ports = containers().flat_map(|(container, _)| items(&container["ports"]));
+        let owner = json::owner(pod).unwrap_or(&Value::Null);
+        let (kind, name) = pod::workload(pod);
+
+        let ports = pod::containers(pod).flat_map(|(container, _)| items(&container["ports"]));
         let claims = items(&spec["volumes"]).filter(|volume| volume["persistentVolumeClaim"].is_object());
         let template = Template {
             workload: Workload {
@@ -177,7 +170,7 @@ impl Shared {
             qos_class: self.name(&pod["status"]["qosClass"]),
             host_network: spec["hostNetwork"] == true,
             host_ports: ports.filter_map(|port| port["hostPort"].as_u64()?.try_into().ok()).collect(),
-            containers: containers().map(|(container, init)| self.container(container, init)).collect(),
+            containers: pod::containers(pod).map(|(container, init)| self.container(container, init)).collect(),
             claims: claims
                 .map(|volume| (self.name(&volume["name"]), self.name(&volume["persistentVolumeClaim"]["claimName"])))
                 .collect(),
@@ -187,15 +180,14 @@ impl Shared {
 
     fn container(&mut self, container: &Value, init: bool) -> Container {
         let [requests, limits] = ["requests", "limits"].map(|side| {
-            let amounts = container["resources"][side].as_object().into_iter().flatten();
+            let amounts = json::entries(&container["resources"][side]);
             amounts.map(|(resource, amount)| (self.names.get(resource.as_str()), self.name(amount))).collect()
         });
         Container { name: self.name(&container["name"]), init, image: self.name(&container["image"]), requests, limits }
     }
 
     fn run(&mut self, status: &Value, init: bool) -> Run {
-        let stages = [("waiting", Stage::Waiting), ("running", Stage::Running), ("terminated", Stage::Terminated)];
-        let stage = stages.into_iter().find(|(key, _)| status["state"][key].is_object());
+        let stage = ContainerState::read(status);
         let last = &status["lastState"]["terminated"];
         let (id_start, digest) = Digest::split(text(&status["containerID"]));
         let state = State {
@@ -205,18 +197,13 @@ impl Shared {
             image_id: self.name(&status["imageID"]),
             id_start: self.names.get(id_start),
             ready: status["ready"] == true,
-            stage: stage.map(|(_, stage)| stage),
-            reason: self.name(stage.map_or(&Value::Null, |(key, _)| &status["state"][key]["reason"])),
+            stage: stage.map(|(stage, _)| stage),
+            reason: self.name(stage.map_or(&Value::Null, |(_, details)| &details["reason"])),
             last_end: last["exitCode"].as_i64().map(|code| (self.name(&last["reason"]), code)),
         };
-        let restarts = status["restartCount"].as_u64().and_then(|count| count.try_into().ok()).unwrap_or(0);
+        let restarts = json::count(&status["restartCount"]);
         Run { state: self.states.get(state), digest, restarts }
     }
-}
-
-/// The items of two lists, each with whether it is of init containers.
-fn both<'a>(main: &'a Value, init: &'a Value) -> impl Iterator<Item = (&'a Value, bool)> {
-    items(main).map(|item| (item, false)).chain(items(init).map(|item| (item, true)))
 }
 
 impl Pod {
@@ -237,12 +224,15 @@ impl Pod {
 
     /// Each address that leads here, with a port where the address is the node's. A finished pod has given them back.
     pub fn addresses(&self) -> Vec<(IpAddr, Option<u16>)> {
-        if self.is_in("Succeeded") || self.is_in("Failed") {
+        if pod::is_terminal(&self.standing.phase) {
             return Vec::new();
         }
         let Template { host_network, host_ports, .. } = &*self.template;
-        let own = self.ips.iter().filter(|_| !host_network).map(|ip| (*ip, None));
-        let of_the_node = self.ips.iter().copied().filter(|_| *host_network).chain(self.host_ip.parse());
+        let no_ips: &[IpAddr] = &[];
+        let own_ips = if *host_network { no_ips } else { &self.ips };
+        let node_ips = if *host_network { &self.ips } else { no_ips };
+        let own = own_ips.iter().map(|ip| (*ip, None));
+        let of_the_node = node_ips.iter().copied().chain(self.host_ip.parse());
         own.chain(of_the_node.flat_map(|ip| host_ports.iter().map(move |port| (ip, Some(*port))))).collect()
     }
 }

@@ -7,13 +7,13 @@ mod pods;
 
 use std::fmt::Write;
 
-use joiner_agent_base::fields::quantity;
+use joiner_k8s_client::Quantity;
 use serde_json::Value;
 
 use crate::index::Index;
 use crate::interner::{Interner, Name};
 use crate::object::Kind;
-use crate::table::Key;
+use crate::table::{Key, visit_page};
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
@@ -60,7 +60,7 @@ impl Samples<'_> {
             _ => "integer",
         };
         let resource = resource.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
-        if let Some(amount) = quantity(amount) {
+        if let Some(amount) = Quantity::parse(amount).and_then(Quantity::to_f64) {
             self.put(&[others, &[("resource", &resource), ("unit", unit)]].concat(), amount);
         }
     }
@@ -126,7 +126,7 @@ impl Page {
     fn write_rows(&mut self, kind: Kind, index: &Index, lines: &mut Lines) {
         let family = self.family;
         if kind == Kind::Pod {
-            return index.pods.page(&mut self.cursor, |key, pod| {
+            return visit_page(&index.pods, &mut self.cursor, |key, pod| {
                 let identity = [("namespace", &*key.namespace), ("pod", &key.name), ("uid", &pod.uid)];
                 let mut write = |labels: Labels, value| lines.write(&[&identity, labels], "", value);
                 pods::FAMILIES[family].1(pod, &mut Samples(&mut write));
@@ -134,7 +134,7 @@ impl Page {
         }
         // Prometheus keeps `job` for itself.
         let label = if kind == Kind::Job { "job_name".into() } else { kind.singular() };
-        index.objects(kind).page(&mut self.cursor, |key, object| {
+        visit_page(index.objects(kind), &mut self.cursor, |key, object| {
             let identity = [("namespace", &*key.namespace), (&label, &key.name)];
             for sample in object.samples.iter().filter(|sample| sample.family == family) {
                 lines.write(&[&identity[usize::from(key.namespace.is_empty())..]], &sample.labels, sample.value);

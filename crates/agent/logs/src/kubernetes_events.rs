@@ -16,7 +16,7 @@ use joiner_agent_base::delivery::source::{Backlog, Source, SourceContext};
 use joiner_agent_base::host::Host;
 use joiner_agent_base::status::AgentStatus;
 use joiner_agent_base::sync::lock;
-use joiner_k8s_client::{Change, Client, Collection, Election, in_time};
+use joiner_k8s_client::{Change, Client, Collection, Election, in_time, json};
 use k8s_openapi::api::core::v1::ConfigMap;
 use kube::Api;
 use kube::api::{Patch, PatchParams};
@@ -178,7 +178,7 @@ impl EventWatcher {
     }
 
     async fn accept(&self, mut event: Value, position: Option<u64>) {
-        if !self.selection.has_namespace(event["metadata"]["namespace"].as_str().unwrap_or_default()) {
+        if !self.selection.has_namespace(json::namespace(&event)) {
             self.status.filtered_events.inc();
             return;
         }
@@ -186,7 +186,7 @@ impl EventWatcher {
             metadata.remove("managedFields");
         }
         let times = ["/series/lastObservedTime", "/lastTimestamp", "/eventTime", "/metadata/creationTimestamp"];
-        let time = times.iter().find_map(|path| event.pointer(path)?.as_str()?.parse().ok());
+        let time = times.iter().find_map(|path| json::time(event.pointer(path)?));
         self.push(Queued { json: event.to_string(), time: time.unwrap_or_else(Timestamp::now), position }).await;
     }
 

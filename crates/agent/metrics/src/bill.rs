@@ -9,7 +9,7 @@ use std::fmt;
 
 use clap::Args;
 use joiner_agent_base::config::ConfigFile;
-use joiner_agent_base::fields::{items, text};
+use joiner_k8s_client::json::{items, text};
 use serde::Serialize;
 use serde_json::Value;
 

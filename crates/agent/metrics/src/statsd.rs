@@ -8,9 +8,9 @@ use joiner_agent_base::config::metrics::Statsd;
 use joiner_agent_base::context::AgentContext;
 use joiner_agent_base::delivery::batch::Destination;
 use joiner_agent_base::emf::{EmfFormat, EmfRecord, MetricSink, MetricValue, is_name};
-use joiner_agent_base::fields::text;
 use joiner_agent_base::listen::{self, ListenAddress, ListenerLimits, RateLimiter, Refusal};
 use joiner_agent_base::sync::lock;
+use joiner_k8s_client::json::text;
 
 use crate::{now_millis, surroundings};
 

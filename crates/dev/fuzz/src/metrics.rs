@@ -1,6 +1,5 @@
 use joiner_agent_base::config::MetricFilter;
 use joiner_agent_base::exposition::{Parser, Sample};
-use joiner_agent_base::fields;
 use joiner_agent_base::pod::LocalPod;
 use joiner_agent_metrics::devices::{gpu, neuron, volumes};
 use joiner_agent_metrics::insights::kernel;
@@ -62,7 +61,7 @@ pub const KUBELET: Target = Target {
             summary.add_filesystems(&mut summary.usage(&mut Rates::default()));
         }
         let Ok(object) = serde_json::from_slice::<Value>(bytes) else { return false };
-        fields::workload(&object);
+        joiner_k8s_client::pod::workload(&object);
         let pod = LocalPod::from(object);
         std::hint::black_box((pod.workload(), pod.request("cpu"), pod.limit("memory")));
         true

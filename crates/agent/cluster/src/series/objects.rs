@@ -1,6 +1,6 @@
 //! The families of every kind but pods. Paths are JSON pointers into the object.
 
-use joiner_agent_base::fields::{condition, items, quantity, seconds, text};
+use joiner_k8s_client::json::{self, condition_status, items, text, unix_seconds};
 use serde_json::Value;
 
 use self::Reading::{Amounts, Condition, Conditions, Count, Info, Number, OneOf, Time, With};
@@ -153,16 +153,17 @@ impl Reading {
         match self {
             Count(path) => out.put(&[], at(path).as_f64().unwrap_or((at(path) == true).into())),
             Number(path) => {
-                let number = at(path).as_f64().or_else(|| quantity(text(at(path))));
-                number.into_iter().for_each(|number| out.put(&[], number));
+                if let Some(number) = json::amount(at(path)) {
+                    out.put(&[], number);
+                }
             }
-            Time(path) => out.time(seconds(at(path))),
+            Time(path) => out.time(unix_seconds(at(path))),
             Info(labels) => {
                 out.flag(&labels.iter().map(|(label, path)| (*label, text(at(path)))).collect::<Vec<_>>(), true);
             }
             OneOf(phases) => out.one_of(&[], "phase", phases, text(&object["status"]["phase"])),
             Amounts(path) => {
-                let amounts = at(path).as_object().into_iter().flatten();
+                let amounts = json::entries(at(path));
                 amounts.for_each(|(resource, amount)| out.amount(&[], resource, text(amount)));
             }
             Conditions => {
@@ -170,7 +171,7 @@ impl Reading {
                     out.truth(&[("condition", text(&condition["type"]))], "status", text(&condition["status"]));
                 }
             }
-            Condition(kind) => out.truth(&[], "condition", condition(object, kind)),
+            Condition(kind) => out.truth(&[], "condition", condition_status(object, kind)),
             With(read) => read(object, out),
         }
     }
@@ -207,7 +208,7 @@ fn node_info(node: &Value, out: &mut Samples) {
 }
 
 fn roles(node: &Value, out: &mut Samples) {
-    let labels = node["metadata"]["labels"].as_object().into_iter().flatten();
+    let labels = json::entries(&node["metadata"]["labels"]);
     for role in labels.filter_map(|(label, _)| label.strip_prefix("node-role.kubernetes.io/")) {
         out.flag(&[("role", role)], true);
     }

@@ -1,7 +1,9 @@
 //! The `kube_pod_*` families.
 
+use joiner_k8s_client::pod::ContainerState;
+
 use super::Samples;
-use crate::pod::{Amounts, Container, Pod, Run, Stage, Template};
+use crate::pod::{Amounts, Container, Pod, Run, Template};
 
 type Family = (&'static str, fn(&Pod, &mut Samples));
 
@@ -37,11 +39,11 @@ pub const FAMILIES: &[Family] = &[
     ("container_resource_limits", |pod, out| amounts(pod, MAIN, out, |container| &container.limits)),
     ("container_status_ready", |pod, out| each(pod, MAIN, out, |run| Some(run.state.ready.into()))),
     ("container_status_restarts_total", |pod, out| each(pod, MAIN, out, |run| Some(run.restarts.into()))),
-    ("container_status_running", |pod, out| stage(pod, MAIN, out, Stage::Running)),
-    ("container_status_waiting", |pod, out| stage(pod, MAIN, out, Stage::Waiting)),
-    ("container_status_terminated", |pod, out| stage(pod, MAIN, out, Stage::Terminated)),
-    ("container_status_waiting_reason", |pod, out| reason(pod, MAIN, out, Stage::Waiting)),
-    ("container_status_terminated_reason", |pod, out| reason(pod, MAIN, out, Stage::Terminated)),
+    ("container_status_running", |pod, out| stage(pod, MAIN, out, ContainerState::Running)),
+    ("container_status_waiting", |pod, out| stage(pod, MAIN, out, ContainerState::Waiting)),
+    ("container_status_terminated", |pod, out| stage(pod, MAIN, out, ContainerState::Terminated)),
+    ("container_status_waiting_reason", |pod, out| reason(pod, MAIN, out, ContainerState::Waiting)),
+    ("container_status_terminated_reason", |pod, out| reason(pod, MAIN, out, ContainerState::Terminated)),
     ("container_status_last_terminated_reason", last_reason),
     ("container_status_last_terminated_exitcode", |pod, out| {
         each(pod, MAIN, out, |run| run.state.last_end.as_ref().map(|(_, code)| *code as f64));
@@ -49,8 +51,8 @@ pub const FAMILIES: &[Family] = &[
     ("init_container_resource_requests", |pod, out| amounts(pod, INIT, out, |container| &container.requests)),
     ("init_container_resource_limits", |pod, out| amounts(pod, INIT, out, |container| &container.limits)),
     ("init_container_status_restarts_total", |pod, out| each(pod, INIT, out, |run| Some(run.restarts.into()))),
-    ("init_container_status_waiting_reason", |pod, out| reason(pod, INIT, out, Stage::Waiting)),
-    ("init_container_status_terminated_reason", |pod, out| reason(pod, INIT, out, Stage::Terminated)),
+    ("init_container_status_waiting_reason", |pod, out| reason(pod, INIT, out, ContainerState::Waiting)),
+    ("init_container_status_terminated_reason", |pod, out| reason(pod, INIT, out, ContainerState::Terminated)),
 ];
 
 fn info(pod: &Pod, out: &mut Samples) {
@@ -105,11 +107,11 @@ fn each(pod: &Pod, init: bool, out: &mut Samples, value: impl Fn(&Run) -> Option
     }
 }
 
-fn stage(pod: &Pod, init: bool, out: &mut Samples, stage: Stage) {
+fn stage(pod: &Pod, init: bool, out: &mut Samples, stage: ContainerState) {
     each(pod, init, out, |run| Some((run.state.stage == Some(stage)).into()));
 }
 
-fn reason(pod: &Pod, init: bool, out: &mut Samples, stage: Stage) {
+fn reason(pod: &Pod, init: bool, out: &mut Samples, stage: ContainerState) {
     for Run { state, .. } in runs(pod, init).filter(|run| run.state.stage == Some(stage)) {
         out.flag(&[("container", &state.name), ("reason", &state.reason)], true);
     }

@@ -6,7 +6,8 @@ use std::time::Duration;
 use anyhow::Context;
 use joiner_agent_base::config::metrics::Url;
 use joiner_agent_base::exposition::{Parser, Sample, read_page};
-use joiner_agent_base::pod::{ContainerState, LocalPod};
+use joiner_agent_base::pod::LocalPod;
+use joiner_k8s_client::pod::ContainerState;
 
 use crate::{direct_client, socket_address};
 
@@ -38,7 +39,8 @@ impl Exporter {
         pods.iter().filter(|pod| !pod.ip.is_empty()).find_map(|pod| {
             let owner = pod.owner.as_ref().filter(|owner| owner.kind == "DaemonSet")?;
             let has_image = |name: &String| pod.images.get(name).is_some_and(|one| one.image.contains(profile.mark));
-            let running = pod.long_running_containers().filter(|container| container.state == ContainerState::Running);
+            let running =
+                pod.long_running_containers().filter(|container| container.state == Some(ContainerState::Running));
             let marked = running.filter(|one| {
                 owner.name.contains(profile.mark) || one.name.contains(profile.mark) || has_image(&one.name)
             });

@@ -4,9 +4,10 @@ use std::sync::Arc;
 
 use joiner_agent_base::config::InsightsConfig;
 use joiner_agent_base::emf::{EmfFormat, EmfRecord};
-use joiner_agent_base::fields::text;
 use joiner_agent_base::host::Host;
-use joiner_agent_base::pod::{Container, ContainerState, LocalPod, ResourceList};
+use joiner_agent_base::pod::{Container, LocalPod, ResourceList};
+use joiner_k8s_client::json::text;
+use joiner_k8s_client::pod::ContainerState;
 use serde_json::{Value, json};
 
 use super::catalog::Level;
@@ -80,7 +81,7 @@ impl Report<'_> {
         let running = || pods().filter(|pod| pod.phase == "Running");
         let containers = pods()
             .flat_map(LocalPod::long_running_containers)
-            .filter(|container| container.state == ContainerState::Running);
+            .filter(|container| container.state == Some(ContainerState::Running));
         draft.put("number_of_running_pods", running().count() as f64);
         draft.put("number_of_running_containers", containers.count() as f64);
         for (resource, _, scale) in RESOURCES {

@@ -1,7 +1,8 @@
 //! The conditions of nodes, and the states of pods, as numbers.
 
-use joiner_agent_base::fields::{condition, items};
-use joiner_agent_base::pod::{Container, ContainerState, LocalPod, ResourceList};
+use joiner_agent_base::pod::{Container, LocalPod, ResourceList};
+use joiner_k8s_client::json::{condition_status, items};
+use joiner_k8s_client::pod::ContainerState;
 use serde_json::Value;
 
 use super::usage::Values;
@@ -17,7 +18,7 @@ pub fn of_node(node: &Value) -> Values {
         ("status_condition_pid_pressure", "PIDPressure"),
         ("status_condition_network_unavailable", "NetworkUnavailable"),
     ] {
-        let status = Some(condition(node, kind)).filter(|status| !status.is_empty());
+        let status = Some(condition_status(node, kind)).filter(|status| !status.is_empty());
         values.extend(status.map(|status| (name, f64::from(status == "True"))));
     }
     if !values.is_empty() {
@@ -31,7 +32,7 @@ pub fn of_node(node: &Value) -> Values {
 }
 
 fn in_state(pod: &LocalPod, state: ContainerState) -> f64 {
-    pod.long_running_containers().filter(|container| container.state == state).count() as f64
+    pod.long_running_containers().filter(|container| container.state == Some(state)).count() as f64
 }
 
 pub fn counts(pod: &LocalPod) -> Values {
@@ -69,8 +70,8 @@ pub fn of_pod(pod: &LocalPod, restarts: &[Option<f64>]) -> Values {
 /// A killed container is restarted within seconds, so its present state seldom shows the kill.
 fn was_killed(container: &Container, restarted: bool) -> bool {
     match container.state {
-        ContainerState::Terminated => container.reason == OUT_OF_MEMORY,
-        state => container.last_reason == OUT_OF_MEMORY && (restarted || state == ContainerState::Waiting),
+        Some(ContainerState::Terminated) => container.reason == OUT_OF_MEMORY,
+        state => container.last_reason == OUT_OF_MEMORY && (restarted || state == Some(ContainerState::Waiting)),
     }
 }
 
@@ -83,5 +84,5 @@ fn waiting_reason(container: &Container) -> Option<&'static str> {
         "CreateContainerConfigError" => "container_status_waiting_reason_create_container_config_error",
         _ => return None,
     };
-    (container.state == ContainerState::Waiting).then_some(name)
+    (container.state == Some(ContainerState::Waiting)).then_some(name)
 }

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_agent_base::fields::{items, text};
 use joiner_agent_base::pod::{Container, ContainerRole, LocalPod, Port};
+use joiner_k8s_client::json::{items, text};
 use serde_json::Value;
 
 use super::config::{Job, Role};
