@@ -5,6 +5,8 @@ mod churn;
 mod consolidation;
 mod drift;
 mod fixed;
+mod multi_step;
+mod restart;
 mod safety;
 
 use joiner_model::{ApiCall, IntOrPercent, Kind, Timestamp};

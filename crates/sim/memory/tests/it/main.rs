@@ -9,3 +9,4 @@ mod kubernetes;
 mod lifecycle;
 mod provisioning;
 mod random;
+mod termination;
