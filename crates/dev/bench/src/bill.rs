@@ -1,4 +1,5 @@
-//! The real bill: what the nodes cost once every pod of a scenario runs, beside what `joiner plan` promised.
+//! Measures the real bill: what the nodes cost once every pod of a scenario runs, beside the cost
+//! that `joiner plan` gave.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
@@ -9,6 +10,7 @@ use serde_json::{Value, json};
 
 const LIMIT: Duration = Duration::from_secs(1200);
 
+/// A scenario, and the conditions under which its bill is measured.
 #[derive(Debug, Clone, Default, clap::Args)]
 pub struct BillRun {
     /// A manifest that both kubectl and `joiner plan` read. Its pods must come from Deployments or stand alone.
@@ -27,6 +29,7 @@ pub struct BillRun {
     pub flags: Vec<String>,
 }
 
+/// The planned and the real cost of a scenario.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Bill {
@@ -34,11 +37,11 @@ pub struct Bill {
     pub planned_nodes: usize,
     pub planned_hourly_cost: f64,
     pub hourly_cost: f64,
-    /// From the start of the controller until every pod ran.
+    /// The time from the start of the controller until every pod ran.
     pub seconds: f64,
-    /// In the form of a plan's.
+    /// The nodes with their pods, in the form that a plan has.
     pub nodes: Vec<Value>,
-    /// Empty, since every pod runs. It lets a checker of plans read this too.
+    /// This is always empty, since every pod runs. It lets a checker of plans read a bill too.
     unschedulable: [(); 0],
 }
 
@@ -49,7 +52,8 @@ impl Bill {
 }
 
 impl BillRun {
-    /// Nodes become ready in random order. Consolidation is held back, so it mends nothing that landed badly.
+    /// Runs the scenario. Nodes become ready in random order, and consolidation is held back, so
+    /// that it does not mend a bad placement.
     pub fn measure(&self, cluster: &Cluster) -> Bill {
         let settings = cluster.folder().join("settings.json");
         let data = json!({"bind-pods": (!self.binding_off).to_string()});
@@ -69,7 +73,7 @@ impl BillRun {
         let mut flags = [&["--disable-leader-election", "--simulated-jitter=500"], &catalog[..]].concat();
         flags.extend(self.flags.iter().map(String::as_str));
         let start = || (Instant::now(), cluster.simulated(&flags));
-        let early = self.live.then(start);
+        let early = if self.live { Some(start()) } else { None };
         cluster.kubectl(&[&["apply", "--server-side"], &files[..]].concat());
         for pool in cluster.kubectl(&["get", "nodepools", "-o", "name"]).lines() {
             let no_disruption = r#"{"spec": {"disruption": {"budgets": [{"nodes": "0"}]}}}"#;
@@ -81,11 +85,12 @@ impl BillRun {
         });
         let (began, _controller) = early.unwrap_or_else(start);
         eventually_within(LIMIT, "every pod to run", || {
-            // Listing them all is work for the API server.
+            // Listing every pod is work for the API server, so a large scenario is polled less
+            // often.
             std::thread::sleep(Duration::from_millis(pods as u64 * 2));
             cluster.is_settled_with(pods).then_some(())
         });
-        // The bill is too low if other pods have taken their room.
+        // The bill would be too low if other pods had taken the room of the DaemonSets' pods.
         until("every DaemonSet's pods to run", || {
             let is_complete = |set: &Value| set["status"]["numberReady"] == set["status"]["desiredNumberScheduled"];
             cluster.list("/apis/apps/v1/daemonsets").iter().all(is_complete)
@@ -103,7 +108,8 @@ impl BillRun {
 }
 
 fn placement(cluster: &Cluster) -> Vec<Value> {
-    let (mut by_node, mut counts) = (BTreeMap::<String, Vec<String>>::new(), BTreeMap::<String, usize>::new());
+    let mut by_node = BTreeMap::<String, Vec<String>>::new();
+    let mut counts = BTreeMap::<String, usize>::new();
     for pod in cluster.workload_pods() {
         let text = |pointer| pod.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
         let namespace = text("/metadata/namespace");

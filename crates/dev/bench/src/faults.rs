@@ -1,9 +1,9 @@
 //! The fault run: two replicas on the real control plane and the strict stand-in for AWS, under a changing workload.
 
 mod audit;
+mod inject;
 mod link;
 mod replicas;
-mod trouble;
 mod workload;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -22,10 +22,10 @@ use serde_json::{Value, json};
 use tokio::runtime::Runtime;
 
 use audit::Audit;
-use link::Link;
-use replicas::Replicas;
-use trouble::Fault::{self, *};
-use workload::{LADDER, Workload};
+use inject::Fault::{self, *};
+use link::AwsProxy;
+use replicas::ControllerReplicas;
+use workload::{ChangingWorkload, GROWING};
 
 const QUEUE: &str = "interruptions";
 /// Between them, these rounds have every fault.
@@ -34,34 +34,38 @@ const FIRST_ROUNDS: [&[Fault]; 3] = [
     &[CutOffAws, FreezeLeader],
     &[RestartEtcd, RestartApiServer],
 ];
-/// How long a round's faults last at least.
-const SPELL: Duration = Duration::from_secs(15);
+/// The faults of a round last at least this long.
+const SHORTEST_ROUND: Duration = Duration::from_secs(15);
 
+/// The arguments of `joiner-bench faults`.
 #[derive(clap::Args)]
-pub struct Faults {
-    /// The first three have every fault. Each further one has two or three at random
+pub struct FaultRun {
+    /// The number of rounds. The first three have every fault between them, and each further one
+    /// has two or three at random
     #[arg(long, default_value = "20")]
     pub rounds: usize,
+    /// The seed of the workload and of the choice of faults
     #[arg(long, default_value = "1")]
     pub seed: u64,
 }
 
-struct Run {
-    replicas: Replicas,
+/// Everything that is running during a fault run.
+struct RunningCluster {
+    replicas: ControllerReplicas,
     cluster: Cluster,
     aws: StrictAws,
-    link: Link,
+    link: AwsProxy,
     throttled: Arc<AtomicBool>,
     queue: Value,
-    workload: Workload,
+    workload: ChangingWorkload,
     audit: Audit,
     random: Rng,
     runtime: Runtime,
 }
 
-impl Faults {
+impl FaultRun {
     pub fn run(&self, plane: ControlPlane, joiner: &Path) {
-        let mut run = Run::new(Cluster::new(plane, joiner), self.seed);
+        let mut run = RunningCluster::new(Cluster::new(plane, joiner), self.seed);
         run.wait_for("the first pods", |run| run.workload.is_running(&run.cluster));
         run.audit.start(run.runtime.block_on(run.cluster.client()), &run.aws, &run.runtime);
         run.prepare_throttling();
@@ -81,18 +85,18 @@ fn pick(random: &mut Rng) -> Vec<Fault> {
     faults
 }
 
-impl Run {
+impl RunningCluster {
     fn new(cluster: Cluster, seed: u64) -> Self {
         let aws = StrictAws::with_moto(&[]);
         let runtime = crate::kubelets(&cluster);
         let audit = Audit::default();
         aws.create_role("node");
         aws.set_lag(Duration::from_secs(2));
-        let link = Link::to(&aws.endpoint(), &runtime);
+        let link = AwsProxy::to(&aws.endpoint(), &runtime);
         Self {
-            replicas: Replicas::new(&cluster, &link.endpoint, audit.clone()),
+            replicas: ControllerReplicas::new(&cluster, &link.endpoint, audit.clone()),
             queue: aws.ask_json("sqs", "CreateQueue", &json!({"QueueName": QUEUE}))["QueueUrl"].take(),
-            workload: Workload::start(&cluster, seed),
+            workload: ChangingWorkload::start(&cluster, seed),
             throttled: Arc::default(),
             random: Rng::with_seed(seed),
             cluster,
@@ -103,7 +107,8 @@ impl Run {
         }
     }
 
-    /// While `throttled`, two requests in five are refused, and another is carried out and loses its answer.
+    /// Sets up AWS so that, while `throttled` is set, two requests in five are refused and another
+    /// is carried out but loses its answer.
     fn prepare_throttling(&mut self) {
         let throttled = self.throttled.clone();
         let mut random = self.random.fork();
@@ -115,13 +120,13 @@ impl Run {
         });
     }
 
-    /// Returns how long the recovery took.
+    /// Plays one round of faults, and returns how long the recovery took.
     fn round(&mut self, faults: &[Fault]) -> Duration {
         let start = Instant::now();
         self.workload.drift(&self.cluster);
-        faults.iter().for_each(|fault| self.inflict(*fault));
-        self.workload.stir(&self.cluster);
-        std::thread::sleep(SPELL.saturating_sub(start.elapsed()));
+        faults.iter().for_each(|fault| self.inject(*fault));
+        self.workload.change(&self.cluster);
+        std::thread::sleep(SHORTEST_ROUND.saturating_sub(start.elapsed()));
         self.heal();
         let healed = Instant::now();
         self.wait_for("every pod to run", |run| run.workload.is_running(&run.cluster));
@@ -131,7 +136,7 @@ impl Run {
     fn wait_for(&mut self, what: &str, holds: impl Fn(&Self) -> bool) {
         let start = Instant::now();
         loop {
-            self.replicas.tend(&self.cluster);
+            self.replicas.restart_ended(&self.cluster);
             if holds(self) {
                 return;
             }
@@ -145,7 +150,7 @@ impl Run {
 
     fn finish(mut self) {
         self.wait_for("a termination", |run| run.audit.lock().checked_terminations > 0);
-        self.workload.calm(&self.cluster);
+        self.workload.stop_disruption(&self.cluster);
         self.wait_for("an empty queue", Self::is_queue_empty);
         self.wait_for("one running instance for each NodeClaim, and no other", Self::is_at_rest);
         let instances = self.aws.instances();
@@ -153,9 +158,10 @@ impl Run {
         instances.iter().for_each(|instance| *by_claim.entry(tags_of(instance)[CLAIM_TAG].clone()).or_default() += 1);
         by_claim.retain(|_, launches| *launches > 1);
         self.audit.require(by_claim.is_empty(), || format!("launched more than once: {by_claim:?}"));
-        let pods = self.workload.rungs;
-        let nodes = instances.iter().filter(|one| tags_of(one)[keys::NODE_POOL] == LADDER).count();
-        self.audit.require(pods == nodes, || format!("{nodes} instances were launched for {pods} pods of the ladder"));
+        let pods = self.workload.growing_replicas;
+        let nodes = instances.iter().filter(|one| tags_of(one)[keys::NODE_POOL] == GROWING).count();
+        self.audit
+            .require(pods == nodes, || format!("{nodes} instances were launched for {pods} pods of the growing pool"));
         [0, 1].into_iter().for_each(|slot| self.replicas.kill(slot));
 
         let findings = self.audit.lock();
@@ -183,10 +189,10 @@ impl Run {
             claims.iter().map(|claim| instance_id(claim["status"]["providerID"].as_str()?)).collect();
         let running = instances.iter().filter(|instance| instance["instanceState"]["name"] != "terminated");
         let interrupted = self.audit.lock().interrupted.clone();
-        let is_calm = |node: &Value| !audit::is_disrupted(node) && !interrupted.contains(name(node));
+        let is_undisturbed = |node: &Value| !audit::is_disrupted(node) && !interrupted.contains(name(node));
         claims.iter().all(is_ready)
             && claimed == running.map(|instance| instance["instanceId"].as_str()).collect()
-            && self.cluster.nodes().iter().all(is_calm)
+            && self.cluster.nodes().iter().all(is_undisturbed)
             && self.workload.is_running(&self.cluster)
     }
 }

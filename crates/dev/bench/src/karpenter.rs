@@ -1,4 +1,4 @@
-//! Objects as Karpenter leaves them.
+//! Builds objects as Karpenter leaves them, for tests and benchmarks of taking over its cluster.
 
 use joiner_model::{Labels, SignedDuration, Timestamp, keys};
 use serde_json::{Value, json};
@@ -8,19 +8,19 @@ pub const CLASS_HASH: &str = "12044791347105311402";
 pub const POOL_HASH_VERSION: &str = "v3";
 pub const CLASS_HASH_VERSION: &str = "v5";
 
-/// An initialized machine of the pool `default`.
+/// An initialized node of the NodePool `default`, from which its NodeClaim and its Node are built.
 pub struct Launched {
     pub claim: String,
     pub node: String,
     pub instance: String,
     pub zone: String,
-    /// Those of its instance type.
+    /// The labels of its instance type.
     pub labels: Labels,
     pub capacity: Value,
     pub allocatable: Value,
 }
 
-/// Old enough for every wait to be over.
+/// Returns a time that is old enough for every wait of the controller to be over.
 pub fn long_ago() -> String {
     format!("{:.0}", Timestamp::now() - SignedDuration::from_hours(24))
 }
@@ -70,7 +70,8 @@ impl Launched {
         })
     }
 
-    /// With its status. It lists the 60 `types` that Karpenter left EC2 to choose from.
+    /// Builds the NodeClaim with its status. It lists the 60 `types` that Karpenter let EC2 choose
+    /// from.
     pub fn claim(&self, pool: &Value, types: &[String]) -> Value {
         let mut spec = pool["spec"]["template"]["spec"].clone();
         let choice = json!({"key": keys::INSTANCE_TYPE, "operator": "In", "values": types});

@@ -10,14 +10,14 @@ pub mod karpenter;
 use joiner_testbed::ControlPlane;
 use tokio::runtime::Runtime;
 
-/// Runs a kubelet for each claim that has an instance, until the runtime is dropped.
+/// Runs a stand-in kubelet for each NodeClaim that has an instance, until the runtime is dropped.
 pub fn kubelets(plane: &ControlPlane) -> Runtime {
     let runtime = Runtime::new().expect("a runtime");
     runtime.spawn(joiner_sim_live::run_kubelets_for_claims(runtime.block_on(plane.client())));
     runtime
 }
 
-/// How many requests of a FlowSchema the API server has served.
+/// Returns how many requests of a FlowSchema the API server has served.
 pub fn dispatched_requests(plane: &ControlPlane, schema: &str) -> f64 {
     let metrics = plane.kubectl(&["get", "--raw", "/metrics"]);
     let series = format!(r#"apiserver_flowcontrol_dispatched_requests_total{{flow_schema="{schema}""#);

@@ -29,7 +29,7 @@ struct Cli {
 #[derive(clap::Subcommand)]
 enum Benchmark {
     /// Two replicas under faults, on the real control plane and the stand-in for AWS. Needs a joiner with AWS
-    Faults(faults::Faults),
+    Faults(faults::FaultRun),
     /// Memory, idle CPU and the latency of a new pod, with 5,000 nodes behind a stand-in for the API server
     Hold(hold::Hold),
     /// Time, API requests and memory from nothing to 500 nodes, on the real control plane
@@ -64,7 +64,7 @@ fn main() -> anyhow::Result<()> {
     match cli.benchmark {
         Benchmark::Faults(faults) => {
             let joiner = joiner()?;
-            faults.run(ControlPlane::start_out_of_turn(), &joiner);
+            faults.run(ControlPlane::start_without_permit(), &joiner);
         }
         Benchmark::Hold(hold) => hold.run(&joiner()?),
         Benchmark::Growth(growth) => growth.run(&joiner()?),

@@ -11,9 +11,9 @@ mod ec2;
 mod eks;
 mod fleet;
 mod limits;
-mod memory;
 mod policy;
 mod request;
+mod resources;
 mod server;
 mod xml;
 
@@ -27,34 +27,37 @@ use tempfile::NamedTempFile;
 pub use self::access::{Access, OPTIONAL, STOCK_POLICY};
 pub use self::account::{CLUSTER, DISCOVERY, IMAGES, KUBERNETES_VERSION, SPOT_SHARE, TYPES, WINDOWS_LICENCE};
 use self::ec2::Ec2;
-pub use self::memory::{tag_set, tags_of};
 pub use self::policy::allows;
 pub use self::request::{Params, Reply, Request, Tags};
-use self::server::{Shared, State};
+pub use self::resources::{tag_set, tags_of};
+use self::server::{AccountState, SharedAccount};
 pub use self::xml::items;
 use crate::{Loopback, Moto};
 
+/// What an interceptor makes happen to a request.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Fault {
-    /// This is the answer, and nothing is done.
+    /// The request gets this reply, and is not carried out.
     Answer(Reply),
     /// The request is carried out, and the caller gets a gateway's timeout.
     LoseAnswer,
 }
 
+/// A server on loopback that an AWS SDK can use as its endpoint.
 pub struct StrictAws {
-    state: Shared,
+    state: SharedAccount,
     server: Loopback,
     moto: Option<(Moto, NamedTempFile)>,
 }
 
 impl StrictAws {
-    /// Without moto, which is quick: EC2, prices, public parameters and EKS only.
+    /// Starts without moto, which is quick. It then serves only EC2, prices, public SSM parameters
+    /// and EKS.
     pub fn alone(region: &str) -> Self {
         Self::start(region, None)
     }
 
-    /// In us-east-1, in front of a moto of its own, started with these variables.
+    /// Starts in us-east-1, in front of a moto of its own that gets these environment variables.
     pub fn with_moto(variables: &[(&str, &str)]) -> Self {
         let images = NamedTempFile::new().expect("a temporary file");
         std::fs::write(&images, account::images_for_moto().to_string()).expect("the file is written");
@@ -64,30 +67,32 @@ impl StrictAws {
 
     fn start(region: &str, moto: Option<(Moto, NamedTempFile)>) -> Self {
         let ec2 = Ec2::new(region, moto.as_ref().map(|(moto, _)| moto.endpoint()));
-        let state = Shared(Arc::new(Mutex::new(State { ec2, price_factor: 1.0, ..State::default() })));
+        let state =
+            SharedAccount(Arc::new(Mutex::new(AccountState { ec2, price_factor: 1.0, ..AccountState::default() })));
         let shared = state.clone();
         let router = axum::Router::new().fallback(move |request| shared.clone().serve(request));
         Self { state, server: Loopback::serve(router), moto }
     }
 
-    /// For [`crate::aws_variables`].
+    /// Returns the URL to give to [`crate::aws_variables`].
     pub fn endpoint(&self) -> String {
         self.server.endpoint()
     }
 
-    /// To set things up without being recorded.
+    /// Returns the moto behind this server. Calls that go straight to it are not recorded.
     pub fn moto(&self) -> &Moto {
         &self.moto.as_ref().expect("started with moto").0
     }
 
-    /// In moto's IAM.
+    /// Creates an IAM role that EC2 may assume, in moto.
     pub fn create_role(&self, name: &str) {
         let trust = r#"{"Version": "2012-10-17", "Statement": [
             {"Effect": "Allow", "Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"}]}"#;
         self.ask_iam("CreateRole", &[("RoleName", name), ("AssumeRolePolicyDocument", trust)]);
     }
 
-    /// Of a type such as `EC2_LINUX`, for a role without a path. It replaces any earlier one.
+    /// Creates an EKS access entry of a type such as `EC2_LINUX`, for a role without a path. It
+    /// replaces any earlier one.
     pub fn create_access_entry(&self, role: &str, kind: &str) {
         self.state.lock().eks.put_access_entry(&format!("arn:aws:iam::{}:role/{role}", account::ACCOUNT), kind);
     }
@@ -97,7 +102,7 @@ impl StrictAws {
         change(&mut self.state.lock().ec2.eks_cluster)
     }
 
-    /// What moto itself says to an EC2 action.
+    /// Sends an EC2 action straight to moto, and returns its answer.
     pub fn ask_moto(&self, action: &str, params: &[(&str, &str)]) -> Value {
         self.state.lock().ec2.ask_moto(action, &Params::of(params)).expect(action).expect("started with moto")
     }
@@ -110,14 +115,15 @@ impl StrictAws {
         self.state.lock().log.iter().filter(|request| request.action == action).cloned().collect()
     }
 
-    /// By action.
+    /// Counts the requests so far, by IAM action.
     pub fn counts(&self) -> BTreeMap<String, usize> {
         let mut counts = BTreeMap::new();
         self.state.lock().log.iter().for_each(|request| *counts.entry(request.action.clone()).or_default() += 1);
         counts
     }
 
-    /// The actions that were needed, and that [`STOCK_POLICY`] lacks. [`OPTIONAL`] ones are not needed.
+    /// Returns the IAM actions that the requests needed and that [`STOCK_POLICY`] lacks. Those of
+    /// [`OPTIONAL`] are left out.
     pub fn beyond_stock_policy(&self) -> BTreeSet<String> {
         let state = self.state.lock();
         let needed = state.log.iter().flat_map(|request| &request.accesses).map(|access| &access.action);
@@ -125,27 +131,28 @@ impl StrictAws {
         needed.filter(|action| !known().any(|allowed| allowed == *action)).cloned().collect()
     }
 
-    /// How many requests were throttled for passing a request rate.
+    /// Returns how many requests were throttled for exceeding EC2's request rates.
     pub fn over_rate(&self) -> usize {
         self.state.lock().over_rate
     }
 
-    /// Every instance ever launched, as `DescribeInstances` has them, with a `launchTemplateName`.
+    /// Returns every instance ever launched, in the form of `DescribeInstances` with a
+    /// `launchTemplateName` added.
     pub fn instances(&self) -> Vec<Value> {
         self.edit("DescribeInstances", |instances| instances.clone())
     }
 
-    /// The parameters that each launch template was created with, by name.
+    /// Returns the parameters that each launch template was created with, by name.
     pub fn templates(&self) -> BTreeMap<String, Params> {
         self.state.lock().ec2.templates.clone()
     }
 
-    /// The cluster's access entries and Pod Identity associations.
+    /// Returns the cluster's access entries and Pod Identity associations.
     pub fn eks_resources(&self) -> Vec<Value> {
         self.state.lock().eks.all()
     }
 
-    /// As Karpenter's sweep would. moto is not told.
+    /// Deletes every launch template, as Karpenter's garbage collection would. moto is not told.
     pub fn lose_templates(&self) {
         self.edit("DescribeLaunchTemplates", Vec::clear);
         self.state.lock().ec2.templates.clear();
@@ -153,10 +160,11 @@ impl StrictAws {
 
     /// Changes the items that a `Describe` action lists. moto is not told.
     pub fn edit<T>(&self, action: &str, change: impl FnOnce(&mut Vec<Value>) -> T) -> T {
-        change(self.state.lock().ec2.memory.edit(action))
+        change(self.state.lock().ec2.resources.edit(action))
     }
 
-    /// The first interceptor that gives a fault decides. It also serves to answer actions that moto lacks.
+    /// Adds a hook that sees each request. The first hook that returns a fault decides. Tests also
+    /// use this to answer actions that moto lacks.
     pub fn intercept(&self, interceptor: impl FnMut(&Request) -> Option<Fault> + Send + 'static) {
         self.state.lock().interceptors.push(Box::new(interceptor));
     }
@@ -166,14 +174,19 @@ impl StrictAws {
     }
 
     pub fn deny(&self, action: &'static str) {
-        self.intercept(move |request| (request.action == action).then(|| Fault::Answer(Reply::denied(request))));
+        self.intercept(
+            move |request| if request.action == action { Some(Fault::Answer(Reply::denied(request))) } else { None },
+        );
     }
 
-    /// This share of all requests is throttled, fails, or is carried out and loses its answer.
+    /// Makes this share of all requests be throttled, fail, or be carried out and lose the answer.
     pub fn inject_faults(&self, share: f64, seed: u64) {
         let mut random = fastrand::Rng::with_seed(seed);
         self.intercept(move |request| {
-            (random.f64() < share).then(|| match random.u8(..3) {
+            if random.f64() >= share {
+                return None;
+            }
+            Some(match random.u8(..3) {
                 0 => Fault::Answer(Reply::throttled(request)),
                 1 => Fault::Answer(Reply::error(500, "InternalError", "An internal error has occurred.")),
                 _ => Fault::LoseAnswer,
@@ -181,26 +194,28 @@ impl StrictAws {
         });
     }
 
-    /// `shortage` gets instance type, zone and market (`spot`, `on-demand`...), and gives the code of an error.
+    /// Makes launches fail for lack of capacity. `shortage` gets the instance type, zone and market
+    /// (`spot`, `on-demand`...), and returns an error code if the launch is to fail.
     pub fn set_shortage(&self, shortage: impl Fn(&str, &str, &str) -> Option<&'static str> + Send + 'static) {
         self.state.lock().ec2.shortage = Some(Box::new(shortage));
     }
 
-    /// How long other calls do not know of a new instance.
+    /// Sets how long other calls do not know of a new instance, which imitates EC2's eventual
+    /// consistency.
     pub fn set_lag(&self, lag: Duration) {
         self.state.lock().ec2.lag = lag;
     }
 
-    /// As a multiple of EC2's documented request rates.
+    /// Sets the request rates, as a multiple of EC2's documented ones.
     pub fn set_rate_factor(&self, factor: f64) {
         self.state.lock().rates.factor = factor;
     }
 
-    /// As a multiple of the prices in [`TYPES`].
+    /// Sets the prices, as a multiple of those in [`TYPES`].
     pub fn set_price_factor(&self, factor: f64) {
         let state = &mut *self.state.lock();
         state.price_factor = factor;
-        *state.ec2.memory.edit("DescribeSpotPriceHistory") = account::spot_prices(&state.ec2.region, factor);
+        *state.ec2.resources.edit("DescribeSpotPriceHistory") = account::spot_prices(&state.ec2.region, factor);
     }
 
     /// From now on, every instance, template and profile is reported as very old.

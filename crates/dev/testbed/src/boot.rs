@@ -1,4 +1,5 @@
-//! A folder that stands for a booting machine, in which user data runs under the real bash or PowerShell.
+//! A folder that stands for a booting instance, in which user data runs under the real bash or
+//! PowerShell.
 
 mod services;
 
@@ -11,26 +12,29 @@ use std::process::{Command, Output};
 use tempfile::TempDir;
 
 pub use self::services::Call;
-use self::services::Services;
+use self::services::InstanceServices;
 use crate::{aws_variables, tool, until};
 
-/// The logs of the machine's units are the files of `journal/`. On Windows, `journal/kubelet` is the EKS channel.
+/// Stand-ins for programs that user data calls. `journalctl` prints the file of a unit in
+/// `journal/`. On Windows, `journal/kubelet` stands for the EKS event log.
 const PROGRAMS: [(&str, &str); 2] = [
     ("journalctl", r#"for unit; do :; done; cat "$JOINER_ROOT/journal/$unit""#),
     ("sleep", "PATH=/usr/bin:/bin exec sleep 0.2"),
 ];
 
-pub struct Machine {
+/// The file system of a booting instance, and the services that it can reach.
+pub struct BootingInstance {
     root: TempDir,
-    services: Services,
+    services: InstanceServices,
     windows: bool,
 }
 
-impl Machine {
-    /// Calls to CloudWatch Logs that are rightly signed are passed on to `logs_endpoint`.
+impl BootingInstance {
+    /// Creates the folder. Calls to CloudWatch Logs that are correctly signed are passed on to
+    /// `logs_endpoint`.
     pub fn new(windows: bool, instance_id: &str, logs_endpoint: &str) -> Self {
         let root = TempDir::with_prefix("a machine").expect("a temporary folder");
-        let machine = Self { root, services: Services::start(instance_id, logs_endpoint), windows };
+        let machine = Self { root, services: InstanceServices::start(instance_id, logs_endpoint), windows };
         ["dev/console", "journal/kubelet", "proc/1/comm", "run/.keep"].iter().for_each(|path| machine.append(path, ""));
         machine.append("windows.ps1", include_str!("boot/windows.ps1"));
         machine.append("Program Files/Amazon/EKS/Start-EKSBootstrap.ps1", "'bootstrapped'");
@@ -87,14 +91,14 @@ impl Machine {
         fs::write(self.path("proc/1/comm"), "joiner-agent\n").expect("the file is written");
     }
 
-    /// Whether the shipper has run, and ended.
+    /// Returns whether the script that ships boot logs has run and ended.
     pub fn has_ended(&self) -> bool {
         let is_empty = |mut files: fs::ReadDir| files.next().is_none();
         self.path("ended").exists() || fs::read_dir(self.path("run/joiner-boot-logs")).is_ok_and(is_empty)
     }
 }
 
-impl Drop for Machine {
+impl Drop for BootingInstance {
     fn drop(&mut self) {
         self.start_agent();
         if std::thread::panicking() {

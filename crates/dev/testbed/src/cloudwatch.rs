@@ -11,9 +11,10 @@ use axum::extract::State;
 use axum::http::{HeaderMap, StatusCode};
 use serde_json::json;
 
-pub use self::service::{Entity, Event, Group, Refusal, Service};
+pub use self::service::{Entity, ErrorReply, Event, Group, Service};
 use crate::Loopback;
 
+/// A running stand-in for CloudWatch Logs. It stops when it is dropped.
 pub struct CloudWatch {
     service: Arc<Mutex<Service>>,
     server: Loopback,
@@ -29,7 +30,7 @@ impl CloudWatch {
         self.server.endpoint()
     }
 
-    /// What it holds and how it behaves. No call is answered while this is held.
+    /// Locks the stand-in's data and settings. No call is answered while the guard is held.
     pub fn service(&self) -> MutexGuard<'_, Service> {
         self.service.lock().expect("no call has panicked")
     }
@@ -38,14 +39,15 @@ impl CloudWatch {
 async fn answer(State(service): State<Arc<Mutex<Service>>>, headers: HeaderMap, body: Bytes) -> (StatusCode, String) {
     let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let action = header("x-amz-target").strip_prefix("Logs_20140328.");
-    let action = action.filter(|_| header("content-type") == "application/x-amz-json-1.1").unwrap_or_default();
+    let is_json = header("content-type") == "application/x-amz-json-1.1";
+    let action = if is_json { action.unwrap_or_default() } else { "" };
     let embedded = header("x-amzn-logs-format") == "json/emf";
     let mut service = service.lock().expect("no call has panicked");
     service.user_agents.insert(header("user-agent").to_owned());
     let outcome = service.call(action, header("authorization"), embedded, &body);
     match outcome {
         Ok(answer) => (StatusCode::OK, answer.to_string()),
-        Err(Refusal { kind, message }) => {
+        Err(ErrorReply { kind, message }) => {
             let status =
                 if kind == "ServiceUnavailable" { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::BAD_REQUEST };
             (status, json!({"__type": format!("{kind}Exception"), "message": message}).to_string())

@@ -1,52 +1,55 @@
-//! etcd, kube-apiserver, kube-scheduler and kube-controller-manager on loopback.
+//! Runs etcd, kube-apiserver, kube-scheduler and kube-controller-manager on loopback.
 
 use std::fs;
 use std::io::Write;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Output, Stdio};
 
+use joiner_apimachinery::json::condition_status;
 use kube::config::{KubeConfigOptions, Kubeconfig};
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
 use crate::process::serve;
-use crate::{Process, Turn, free_port, http, http_get, tool, until};
+use crate::{HeavyTestPermit, Process, free_port, http, http_get, tool, until};
 
 /// A real control plane with no nodes. Its methods block, and panic on failure.
 pub struct ControlPlane {
-    /// Dropped in this order: clients before the servers they use.
+    /// The programs, in the order in which they are stopped: clients before the servers that they
+    /// use.
     processes: Vec<Process>,
     bin: PathBuf,
     port: u16,
     etcd_port: u16,
     token: String,
     folder: TempDir,
-    _turn: Option<Turn>,
+    _permit: Option<HeavyTestPermit>,
 }
 
 impl ControlPlane {
-    /// Waits for a [`Turn`], then starts all four programs. Pods can be created once it returns.
+    /// Waits for a [`HeavyTestPermit`], then starts all four programs. Pods can be created once it returns.
     pub fn start() -> Self {
         Self::start_api_server().with_controllers()
     }
 
-    /// Only etcd and kube-apiserver, which is quicker.
+    /// Starts only etcd and kube-apiserver, which is quicker.
     pub fn start_api_server() -> Self {
-        Self::boot(Some(Turn::take()))
+        Self::boot(Some(HeavyTestPermit::take()))
     }
 
-    /// For a cluster that runs for long and should not hold up tests.
-    pub fn start_out_of_turn() -> Self {
+    /// Starts all four programs without taking a [`HeavyTestPermit`], for a cluster that runs for long and
+    /// should not hold up tests.
+    pub fn start_without_permit() -> Self {
         Self::boot(None).with_controllers()
     }
 
-    fn boot(turn: Option<Turn>) -> Self {
+    fn boot(permit: Option<HeavyTestPermit>) -> Self {
         let bin = tool("kubernetes");
         let folder = TempDir::new().expect("a temporary folder");
         let token: String = std::iter::repeat_with(fastrand::alphanumeric).take(32).collect();
         fs::write(folder.path().join("tokens.csv"), format!("{token},admin,admin,system:masters\n"))
             .expect("the token file is written");
-        let mut plane = Self { processes: Vec::new(), bin, port: 0, etcd_port: 0, token, folder, _turn: turn };
+        let mut plane = Self { processes: Vec::new(), bin, port: 0, etcd_port: 0, token, folder, _permit: permit };
         let etcd_ready = |port| matches!(http_get(port, "/health"), Some((200, _)));
         let (etcd, etcd_port) = serve("etcd", |port| plane.spawn_etcd(port), etcd_ready);
         let api_ready = |port| matches!(plane.get_from(port, "/readyz"), Some((200, _)));
@@ -109,7 +112,8 @@ impl ControlPlane {
                 "--token-auth-file=tokens.csv",
                 "--authorization-mode=RBAC",
                 "--service-cluster-ip-range=10.96.0.0/16",
-                // It makes this key before it reads it, which spares us a tool that makes keys.
+                // kube-apiserver generates this key before it reads it, so no tool is needed to
+                // make one.
                 "--service-account-key-file=certs/apiserver.key",
                 "--service-account-signing-key-file=certs/apiserver.key",
                 "--allow-privileged",
@@ -139,17 +143,18 @@ impl ControlPlane {
         self
     }
 
-    /// A temporary folder that holds the programs' logs. Tests may put their own files in it.
+    /// Returns a temporary folder that holds the programs' logs. Tests may put their own files in
+    /// it.
     pub fn folder(&self) -> &Path {
         self.folder.path()
     }
 
-    /// `https://127.0.0.1:PORT`
+    /// Returns the API server's URL, `https://127.0.0.1:PORT`.
     pub fn url(&self) -> String {
         format!("https://127.0.0.1:{}", self.port)
     }
 
-    /// The administrator's kubeconfig file.
+    /// Returns the administrator's kubeconfig file.
     pub fn kubeconfig(&self) -> PathBuf {
         self.folder().join("kubeconfig")
     }
@@ -165,7 +170,7 @@ impl ControlPlane {
         fs::write(path, config.to_string()).expect("the kubeconfig is written");
     }
 
-    /// The kubeconfig file of a ServiceAccount that exists.
+    /// Writes a kubeconfig file for a ServiceAccount that exists.
     pub fn kubeconfig_of(&self, namespace: &str, account: &str) -> PathBuf {
         let token = self.kubectl(&["create", "token", account, "--namespace", namespace, "--duration=24h"]);
         let path = self.folder().join(format!("kubeconfig-{namespace}-{account}"));
@@ -173,7 +178,8 @@ impl ControlPlane {
         path
     }
 
-    /// The kubeconfig file of a new ServiceAccount in `default` that has only these ClusterRole `rules`.
+    /// Creates a ServiceAccount in `default` that has only these ClusterRole `rules`, and returns
+    /// its kubeconfig file.
     pub fn account(&self, name: &str, rules: Value) -> PathBuf {
         let rbac = "rbac.authorization.k8s.io/v1";
         let metadata = json!({"name": name});
@@ -188,7 +194,7 @@ impl ControlPlane {
         self.kubeconfig_of("default", name)
     }
 
-    /// The administrator's client.
+    /// Connects as the administrator.
     pub async fn client(&self) -> kube::Client {
         let file = Kubeconfig::read_from(self.kubeconfig()).expect("the kubeconfig reads");
         let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
@@ -215,7 +221,7 @@ impl ControlPlane {
         String::from_utf8_lossy(&output.stdout).into_owned()
     }
 
-    /// What a kubectl command prints.
+    /// Runs kubectl as the administrator, and returns what it prints. It panics if kubectl fails.
     #[track_caller]
     pub fn kubectl(&self, args: &[&str]) -> String {
         self.checked_kubectl(args, "")
@@ -241,7 +247,8 @@ impl ControlPlane {
         http::send(|client| client.get(format!("https://127.0.0.1:{port}{path}")).bearer_auth(&self.token))
     }
 
-    /// The object at an API path such as `/api/v1/nodes/a`, if there is one. Far cheaper than kubectl.
+    /// Returns the object at an API path such as `/api/v1/nodes/a`, if there is one. This is far
+    /// cheaper than kubectl.
     #[track_caller]
     pub fn get(&self, path: &str) -> Option<Value> {
         match self.get_from(self.port, path) {
@@ -267,7 +274,7 @@ impl ControlPlane {
         assert!(matches!(answer, Some((200..=202 | 404, _))), "{path}: {answer:?}");
     }
 
-    /// The objects at an API path such as `/api/v1/pods?labelSelector=app%3Dweb`.
+    /// Returns the objects at an API path such as `/api/v1/pods?labelSelector=app%3Dweb`.
     #[track_caller]
     pub fn list(&self, path: &str) -> Vec<Value> {
         match self.get(path).map(|mut list| list["items"].take()) {
@@ -279,6 +286,5 @@ impl ControlPlane {
 
 /// Whether an object's status has this condition as `True`.
 pub fn has_condition(object: &Value, kind: &str) -> bool {
-    let mut conditions = object["status"]["conditions"].as_array().into_iter().flatten();
-    conditions.any(|condition| condition["type"] == kind && condition["status"] == "True")
+    condition_status(object, kind) == "True"
 }

@@ -1,4 +1,4 @@
-//! The `joiner` binary on a control plane.
+//! Runs the `joiner` binary against a real control plane.
 
 use std::fs;
 use std::ops::{Deref, DerefMut};
@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
+use joiner_apimachinery::json::is_deleting;
 use serde_json::Value;
 
 use crate::{ControlPlane, Process, aws_variables, eventually, has_condition, http_get, until};
@@ -32,7 +33,7 @@ impl DerefMut for Cluster {
 }
 
 impl Cluster {
-    /// `joiner` is the path of the binary.
+    /// Installs the CRDs that the binary at the path `joiner` prints.
     pub fn new(plane: ControlPlane, joiner: impl Into<PathBuf>) -> Self {
         let cluster = Self { plane, joiner: joiner.into(), controllers: AtomicUsize::new(0) };
         let crds = cluster.joiner(&["crds"]).output().expect("joiner runs");
@@ -40,14 +41,15 @@ impl Cluster {
         cluster
     }
 
-    /// `joiner ARGS` as this cluster's administrator, with no other cluster or AWS account in reach.
+    /// Prepares `joiner ARGS` as this cluster's administrator, with no other cluster or AWS account
+    /// in reach.
     pub fn joiner(&self, args: &[&str]) -> Command {
         let mut command = Command::new(&self.joiner);
         command.args(args).env_clear().env("KUBECONFIG", self.kubeconfig()).envs(aws_variables("http://127.0.0.1:9"));
         command
     }
 
-    /// `joiner controller ARGS`, serving on free loopback ports.
+    /// Prepares `joiner controller ARGS`, to serve on free loopback ports.
     pub fn controller_command(&self, args: &[&str]) -> Command {
         let mut command = self.joiner(&["controller"]);
         command.args(args).envs([("BIND_ADDRESS", "127.0.0.1"), ("METRICS_PORT", "0"), ("HEALTH_PROBE_PORT", "0")]);
@@ -72,18 +74,18 @@ impl Cluster {
         self.folder().join("simulated.json")
     }
 
-    /// The simulated cloud's machines, those that have ended included.
+    /// Returns the simulated cloud's instances, including terminated ones.
     pub fn machines(&self) -> Vec<Value> {
         let state = read_json(&self.state_file()).unwrap_or_default();
         state["machines"].as_object().into_iter().flat_map(|machines| machines.values().cloned()).collect()
     }
 
-    /// The simulated machines that are being paid for.
+    /// Returns the simulated instances that are being paid for.
     pub fn running_machines(&self) -> Vec<Value> {
         self.machines().into_iter().filter(|machine| !machine["billedFrom"].is_null()).collect()
     }
 
-    /// USD an hour for the simulated machines.
+    /// Returns what the simulated instances cost, in USD an hour.
     pub fn hourly_cost(&self) -> f64 {
         self.running_machines().iter().filter_map(|machine| machine["price"].as_f64()).sum()
     }
@@ -96,7 +98,7 @@ impl Cluster {
         self.list("/apis/karpenter.sh/v1/nodeclaims")
     }
 
-    /// Those of all namespaces, except the pods of DaemonSets.
+    /// Returns the pods of all namespaces, except those of DaemonSets.
     pub fn workload_pods(&self) -> Vec<Value> {
         let mut pods = self.list("/api/v1/pods");
         pods.retain(|pod| pod["metadata"]["ownerReferences"][0]["kind"] != "DaemonSet");
@@ -116,7 +118,7 @@ impl Cluster {
 
 /// Whether a pod, Node or NodeClaim is Ready and not being deleted.
 pub fn is_ready(object: &Value) -> bool {
-    has_condition(object, "Ready") && object["metadata"]["deletionTimestamp"].is_null()
+    has_condition(object, "Ready") && !is_deleting(object)
 }
 
 fn read_json(path: &Path) -> Option<Value> {
@@ -135,7 +137,7 @@ pub struct Controller {
 }
 
 impl Controller {
-    /// Waits until it listens.
+    /// Starts the command, and waits until the controller listens.
     pub fn start(command: &mut Command, log: &Path) -> Self {
         let mut process = Process::spawn(command, log);
         let (probes, metrics) = eventually("the controller to listen", || {
@@ -146,7 +148,7 @@ impl Controller {
         Self { process, probes, metrics }
     }
 
-    /// The status and body of `/healthz` or `/readyz`.
+    /// Returns the status and body of `/healthz` or `/readyz`.
     pub fn probe(&self, path: &str) -> Option<(u16, String)> {
         http_get(self.probes, path)
     }
@@ -155,7 +157,7 @@ impl Controller {
         until("the controller to be ready", || matches!(self.probe("/readyz"), Some((200, _))));
     }
 
-    /// Whether it holds the Lease. One that has ended does not.
+    /// Returns whether the controller holds the Lease. One that has ended does not.
     pub fn leads(&self) -> bool {
         let leading = |line: &str| line.starts_with("leader_election_master_status") && line.ends_with(" 1.0");
         http_get(self.metrics, "/metrics").is_some_and(|(_, text)| text.lines().any(leading))
@@ -165,7 +167,7 @@ impl Controller {
         http_get(self.metrics, "/metrics").expect("the controller serves metrics").1
     }
 
-    /// The sum of a metric over all its labels.
+    /// Returns the sum of a metric over all its labels.
     pub fn metric(&self, name: &str) -> f64 {
         let text = self.metrics();
         let samples =
@@ -173,7 +175,7 @@ impl Controller {
         samples.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
     }
 
-    /// Its log so far, one object for each line.
+    /// Returns the controller's log so far, with one JSON object for each line.
     pub fn log_lines(&self) -> Vec<Value> {
         log_lines(&self.process)
     }

@@ -1,4 +1,4 @@
-//! Helm and helmfile.
+//! Runs Helm and helmfile at their pinned versions.
 
 use std::path::Path;
 use std::process::Command;
@@ -6,8 +6,8 @@ use std::sync::LazyLock;
 
 use crate::{checkout, tool};
 
-/// `helm`, `helmfile` or a script that calls them and kubectl, run in the checkout. It sees only this kubeconfig, and
-/// keeps its own files beside that.
+/// Prepares `helm`, `helmfile` or a script that calls them and kubectl, to run in the checkout. It
+/// sees only this kubeconfig, and keeps its own files beside that.
 pub fn with_helm(program: &str, kubeconfig: &Path) -> Command {
     static PATH: LazyLock<String> = LazyLock::new(|| {
         let rest = std::env::var("PATH").unwrap_or_default();

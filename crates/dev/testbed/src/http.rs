@@ -1,11 +1,11 @@
-//! Blocking requests that also work inside an async test.
+//! Blocking HTTP requests that also work inside an async test.
 
 use std::sync::OnceLock;
 use std::time::Duration;
 
 use reqwest::blocking::{Client, RequestBuilder};
 
-/// The status and body of the answer, or `None` if there was none.
+/// Returns the status and body of the answer, or `None` if there was none.
 pub(crate) fn send(request: impl FnOnce(&Client) -> RequestBuilder + Send) -> Option<(u16, String)> {
     static CLIENT: OnceLock<Client> = OnceLock::new();
     let exchange = || {
@@ -21,7 +21,7 @@ pub(crate) fn send(request: impl FnOnce(&Client) -> RequestBuilder + Send) -> Op
     std::thread::scope(|scope| scope.spawn(exchange).join()).expect("the request does not panic")
 }
 
-/// The status and body of a GET to a port on loopback, or `None` if nothing answers.
+/// Returns the status and body of a GET to a port on loopback, or `None` if nothing answers.
 pub fn http_get(port: u16, path: &str) -> Option<(u16, String)> {
     send(|client| client.get(format!("http://127.0.0.1:{port}{path}")))
 }

@@ -8,24 +8,26 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::time::{Duration, Instant};
 
+use joiner_apimachinery::json::{is_deleting, text};
 use k8s_openapi::jiff::Timestamp;
 use nix::sys::signal::Signal;
 use reqwest::Method;
 use serde_json::{Value, json};
 
-use self::container::{Container, text};
+use self::container::ContainerProcess;
 use crate::{ControlPlane, Process, eventually, has_condition};
 
 const HEARTBEAT: Duration = Duration::from_secs(5);
 
-/// Linux nodes that are in no pool. They act only within [`Self::until`] and [`Self::run`].
+/// The kubelets of some Linux nodes that are in no NodePool. They act only during [`Self::until`]
+/// and [`Self::run`].
 pub struct Kubelets<'a> {
     plane: &'a ControlPlane,
     /// The folder of `joiner` and `joiner-agent`, which stand for the images of those names.
     programs: PathBuf,
     nodes: BTreeMap<String, Ipv4Addr>,
-    /// By the pod's UID.
-    containers: BTreeMap<String, Container>,
+    /// The running containers, by the pod's UID.
+    containers: BTreeMap<String, ContainerProcess>,
     heartbeat: Option<Instant>,
 }
 
@@ -53,18 +55,18 @@ impl<'a> Kubelets<'a> {
         self.nodes[node]
     }
 
-    /// Where a path of a node's file system lies.
+    /// Returns where a path of a node's file system is on this machine.
     pub fn host_path(&self, node: &str, path: &str) -> PathBuf {
         self.plane.folder().join("nodes").join(node).join(path.trim_start_matches('/'))
     }
 
-    /// What the running pods whose names start so have printed.
+    /// Returns what the running pods whose names start with `prefix` have printed.
     pub fn logs(&self, prefix: &str) -> String {
         let own = self.containers.values().filter(|container| container.name.starts_with(prefix));
         own.map(|container| container.process.log()).collect()
     }
 
-    /// The answers of the running pods to a GET on their port of this name.
+    /// Sends a GET to the port of this name of each running pod, and joins the answers.
     pub fn get(&self, port: &str, path: &str) -> String {
         self.containers.values().filter_map(|container| Some(container.get(port, path)?.1)).collect()
     }
@@ -73,28 +75,30 @@ impl<'a> Kubelets<'a> {
         self.containers.len()
     }
 
-    /// Tends the pods until `holds`. A container that ends by itself fails the test.
+    /// Keeps starting and stopping pods until `holds`. A container that ends by itself fails the
+    /// test.
     #[track_caller]
     pub fn until(&mut self, what: &str, mut holds: impl FnMut(&Self) -> bool) {
         crate::until(what, || {
-            self.tend();
+            self.sync();
             holds(self)
         });
     }
 
-    /// Tends the pods while a command runs. Returns its exit code and all that it printed.
+    /// Keeps starting and stopping pods while a command runs. Returns its exit code and all that it
+    /// printed.
     #[track_caller]
     pub fn run(&mut self, command: &mut Command) -> (Option<i32>, String) {
         let log = self.plane.folder().join(format!("command-{}.log", fastrand::u64(..)));
         let mut process = Process::spawn(command, &log);
         let status = eventually(&format!("{} to end", command.get_program().display()), || {
-            self.tend();
+            self.sync();
             process.exit_status()
         });
         (status.code(), process.log())
     }
 
-    fn tend(&mut self) {
+    fn sync(&mut self) {
         if self.heartbeat.is_none_or(|last| last.elapsed() > HEARTBEAT) {
             self.heartbeat = Some(Instant::now());
             let ready = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": Timestamp::now()});
@@ -105,15 +109,15 @@ impl<'a> Kubelets<'a> {
         }
         for pod in self.plane.list("/api/v1/pods") {
             if self.nodes.contains_key(text(&pod["spec"]["nodeName"])) {
-                self.tend_pod(&pod);
+                self.sync_pod(&pod);
             }
         }
     }
 
-    fn tend_pod(&mut self, pod: &Value) {
+    fn sync_pod(&mut self, pod: &Value) {
         let [uid, namespace, name] = ["uid", "namespace", "name"].map(|key| text(&pod["metadata"][key]));
         let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
-        if !pod["metadata"]["deletionTimestamp"].is_null() {
+        if is_deleting(pod) {
             if let Some(container) = self.containers.get_mut(uid) {
                 if !std::mem::replace(&mut container.stopping, true) {
                     container.process.signal(Signal::SIGTERM);
@@ -127,7 +131,7 @@ impl<'a> Kubelets<'a> {
             return;
         }
         if !self.containers.contains_key(uid) {
-            let Some(container) = Container::start(self, pod) else { return };
+            let Some(container) = ContainerProcess::start(self, pod) else { return };
             self.containers.insert(uid.to_owned(), container);
         }
         let container = self.containers.get_mut(uid).expect("it was started");
@@ -140,7 +144,8 @@ impl<'a> Kubelets<'a> {
     }
 }
 
-/// With an address of its own, each pod can have the ports that its manifest names.
+/// Picks a random loopback address. With one of its own, each pod can have the ports that its
+/// manifest names.
 fn loopback_address() -> Ipv4Addr {
     Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255))
 }

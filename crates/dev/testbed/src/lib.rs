@@ -33,4 +33,4 @@ pub use moto::{Moto, aws_variables};
 pub use process::{Process, free_port};
 pub use tools::{checkout, folder, tool};
 pub use usage::{Usage, percentile};
-pub use wait::{PATIENCE, Turn, eventually, eventually_async, eventually_within, until};
+pub use wait::{HeavyTestPermit, PATIENCE, eventually, eventually_async, eventually_within, until};

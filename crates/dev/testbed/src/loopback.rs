@@ -6,7 +6,7 @@ use axum::Router;
 use axum::extract::DefaultBodyLimit;
 use tokio::sync::oneshot;
 
-/// It stops when this is dropped.
+/// An HTTP server on loopback, which stops when this is dropped.
 pub struct Loopback {
     port: u16,
     _stop: oneshot::Sender<()>,
@@ -29,7 +29,7 @@ impl Loopback {
         Self { port, _stop: stop }
     }
 
-    /// `http://127.0.0.1:PORT`
+    /// Returns the server's URL, `http://127.0.0.1:PORT`.
     pub fn endpoint(&self) -> String {
         format!("http://127.0.0.1:{}", self.port)
     }

@@ -37,12 +37,12 @@ fn main() -> Result<()> {
     let cluster = || -> Result<Cluster> {
         let joiner = cli.joiner.map_or_else(build_joiner, Ok)?;
         eprintln!("Starting etcd, kube-apiserver, kube-scheduler and kube-controller-manager.");
-        Ok(Cluster::new(ControlPlane::start_out_of_turn(), joiner))
+        Ok(Cluster::new(ControlPlane::start_without_permit(), joiner))
     };
     match cli.task {
         Task::Cluster { flags } => tokio::runtime::Runtime::new()?.block_on(serve(&cluster()?, &flags)),
         Task::With { command } => {
-            let plane = ControlPlane::start_out_of_turn();
+            let plane = ControlPlane::start_without_permit();
             let status = Command::new(&command[0]).args(&command[1..]).env("KUBECONFIG", plane.kubeconfig()).status();
             ensure!(status.with_context(|| format!("cannot run {}", command[0]))?.success(), "{} failed", command[0]);
             Ok(())
@@ -50,11 +50,13 @@ fn main() -> Result<()> {
     }
 }
 
-/// With this program's own profile, so that it lands beside it.
+/// Builds `joiner` with this program's own profile, so that the binary lands beside this one.
 fn build_joiner() -> Result<PathBuf> {
     let mut cargo = Command::new(env!("CARGO"));
     cargo.args(["build", "--package=joiner", "--no-default-features"]).current_dir(checkout());
-    cargo.args((!cfg!(debug_assertions)).then_some("--release"));
+    if !cfg!(debug_assertions) {
+        cargo.arg("--release");
+    }
     ensure!(cargo.status().context("cannot run cargo")?.success(), "joiner does not build");
     Ok(std::env::current_exe()?.with_file_name("joiner"))
 }

@@ -7,9 +7,9 @@ use clap::{Arg, Command};
 
 use crate::checkout;
 
-/// A flag that so many commands have is described once.
+/// A flag that at least this many commands have is described only once.
 const SHARED_FROM: usize = 3;
-/// clap breaks a longer line, which then cannot be pasted.
+/// clap wraps a line that is longer than this, and a wrapped example cannot be pasted.
 const HELP_WIDTH: usize = 100;
 
 /// Compares `docs/NAME` with `page`. With `UPDATE_DOCS` set, writes it instead.
@@ -22,7 +22,8 @@ pub fn assert_fresh(name: &str, page: &str) {
     assert!(stored == page, "docs/{name} is stale: run this test with UPDATE_DOCS=1");
 }
 
-/// Every command's help has examples, and the program accepts the arguments of each.
+/// Asserts that every command's help has examples, and that the program accepts the arguments of
+/// each.
 pub fn assert_examples_parse(program: &Command) {
     for (name, command) in commands(program) {
         let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
@@ -40,30 +41,33 @@ pub fn assert_examples_parse(program: &Command) {
     }
 }
 
-/// The parts of a shell line that start `program`.
+/// Returns the parts of a shell line that start `program`.
 fn calls_in(line: &str, program: &str) -> Vec<Vec<String>> {
     let words = shlex::split(line).unwrap_or_else(|| panic!("`{line}` is no shell line"));
     let parts = words.split(|word| word == "|" || word == ">");
     parts.filter(|part| part.first().is_some_and(|word| word == program)).map(<[_]>::to_vec).collect()
 }
 
-/// The program and all commands below it, with their whole names.
+/// Lists the program and all its subcommands, with their full names.
 fn commands(program: &Command) -> Vec<(String, &Command)> {
     let own = program.get_name();
     let below = program.get_subcommands().flat_map(commands).map(|(name, it)| (format!("{own} {name}"), it));
     std::iter::once((own.to_owned(), program)).chain(below).collect()
 }
 
-/// Markdown: a section for each command, and then those of the flags that several share.
+/// Renders the flags as Markdown: a section for each command, and then sections for the flags that
+/// several share.
 pub fn flags_reference(program: &Command) -> String {
     let leaves: Vec<_> = commands(program).into_iter().filter(|(_, it)| !it.has_subcommands()).collect();
     let mut users = BTreeMap::<_, Vec<&str>>::new();
     for (name, command) in &leaves {
         flags(command).for_each(|flag| users.entry(row(flag)).or_default().push(name));
     }
-    let (mut page, mut shared_rows) = (String::new(), BTreeMap::<_, BTreeSet<_>>::new());
+    let mut page = String::new();
+    let mut shared_rows = BTreeMap::<_, BTreeSet<_>>::new();
     for (name, command) in &leaves {
-        let (mut own, mut shared) = (Vec::new(), BTreeMap::<_, Vec<_>>::new());
+        let mut own = Vec::new();
+        let mut shared = BTreeMap::<_, Vec<_>>::new();
         for flag in flags(command) {
             let Some(section) = shared_section(&users[&row(flag)]) else {
                 own.push(row(flag));
@@ -85,10 +89,14 @@ pub fn flags_reference(program: &Command) -> String {
     page
 }
 
-/// Where a flag of these commands is described, unless it is under each of them.
+/// Returns the section in which a flag of these commands is described, or `None` if it goes under
+/// each of them.
 fn shared_section(users: &[&str]) -> Option<String> {
     let families: BTreeSet<_> = users.iter().filter_map(|name| name.split(' ').nth(1)).collect();
-    (users.len() >= SHARED_FROM).then(|| match Vec::from_iter(families)[..] {
+    if users.len() < SHARED_FROM {
+        return None;
+    }
+    Some(match Vec::from_iter(families)[..] {
         [family] => format!("Shared flags of {family}"),
         _ => "Shared flags".to_owned(),
     })
@@ -117,11 +125,12 @@ fn row(flag: &Arg) -> String {
     let code = |text: String| if text.is_empty() { text } else { format!("`{}`", text.replace('|', "\\|")) };
     let takes_value = flag.get_action().takes_values();
     let short = flag.get_short().map(|short| format!("-{short},"));
-    let value = (takes_value && !flag.is_positional()).then(|| value_name(flag));
+    let value = if takes_value && !flag.is_positional() { Some(value_name(flag)) } else { None };
     let name = [short, Some(long_name(flag)), value].into_iter().flatten().collect::<Vec<_>>().join(" ");
     let variable = flag.get_env().unwrap_or_default().to_string_lossy().into_owned();
 
-    // A default that is worked out at run time is in the help's own words.
+    // A default that is worked out at run time is written into the help text, and is taken from
+    // there.
     let help = flag.get_help().map(ToString::to_string).unwrap_or_default();
     let (help, described) = help.split_once("[default: ").unwrap_or((&help, ""));
     let fixed: Vec<_> = flag.get_default_values().iter().map(|value| value.to_string_lossy()).collect();

@@ -1,4 +1,4 @@
-//! moto, which stands in for AWS.
+//! Runs moto, a Python mock of AWS.
 
 use std::process::Command;
 
@@ -7,6 +7,7 @@ use tempfile::TempDir;
 use crate::process::serve;
 use crate::{Process, http_get, tool};
 
+/// A running moto server, which is killed when this is dropped.
 pub struct Moto {
     process: Process,
     port: u16,
@@ -18,7 +19,7 @@ impl Moto {
         Self::start_with(&[])
     }
 
-    /// With variables of moto's own, such as `MOTO_AMIS_PATH`.
+    /// Starts moto with environment variables of its own, such as `MOTO_AMIS_PATH`.
     pub fn start_with(variables: &[(&str, &str)]) -> Self {
         let bin = tool("moto");
         let folder = TempDir::new().expect("a temporary folder");
@@ -32,7 +33,7 @@ impl Moto {
         Self { process, port, _folder: folder }
     }
 
-    /// `http://127.0.0.1:PORT`
+    /// Returns the server's URL, `http://127.0.0.1:PORT`.
     pub fn endpoint(&self) -> String {
         format!("http://127.0.0.1:{}", self.port)
     }
@@ -42,7 +43,8 @@ impl Moto {
     }
 }
 
-/// The variables that keep an AWS SDK on `endpoint`, with dummy keys and none of the user's own settings.
+/// Returns the variables that keep an AWS SDK on `endpoint`, with dummy keys and none of the user's
+/// own settings.
 pub fn aws_variables(endpoint: &str) -> Vec<(&'static str, String)> {
     [
         ("AWS_ENDPOINT_URL", endpoint),

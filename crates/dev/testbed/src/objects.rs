@@ -1,5 +1,6 @@
-//! The objects that tests and trials apply.
+//! Builders of the Kubernetes objects that tests and benchmarks apply to a real API server.
 
+pub use joiner_apimachinery::json::name;
 use serde_json::{Value, json};
 
 pub const ZONE: &str = "topology.kubernetes.io/zone";
@@ -20,7 +21,8 @@ pub fn node_class() -> Value {
     })
 }
 
-/// On-demand machines of at most `max_cpu` cores in three zones, which are never consolidated.
+/// Builds a NodePool of on-demand instances with at most `max_cpu` cores in three zones, which are
+/// never consolidated.
 pub fn pool(max_cpu: u32) -> Value {
     let one_of = |key: &str, values: &[&str]| json!({"key": key, "operator": "In", "values": values});
     let requirements = [
@@ -61,7 +63,7 @@ pub fn daemon_set(app: &str) -> Value {
     workload("DaemonSet", app, "100m", "128Mi")
 }
 
-/// Its pods must spread evenly over the three zones.
+/// Makes a Deployment's pods spread evenly over zones.
 pub fn spread(mut deployment: Value) -> Value {
     let own = deployment["spec"]["selector"].clone();
     let rule = json!({"maxSkew": 1, "topologyKey": ZONE, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": own});
@@ -69,7 +71,7 @@ pub fn spread(mut deployment: Value) -> Value {
     deployment
 }
 
-/// No two of its pods may share a node.
+/// Gives a Deployment's pods a required anti-affinity, so that no two share a node.
 pub fn apart(mut deployment: Value) -> Value {
     let term = json!({"topologyKey": HOSTNAME, "labelSelector": deployment["spec"]["selector"]});
     deployment["spec"]["template"]["spec"]["affinity"] =
@@ -80,8 +82,4 @@ pub fn apart(mut deployment: Value) -> Value {
 pub fn pod_budget(app: &str, max_unavailable: usize) -> Value {
     let spec = json!({"maxUnavailable": max_unavailable, "selector": selector(app)});
     json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": app}, "spec": spec})
-}
-
-pub fn name(object: &Value) -> &str {
-    object["metadata"]["name"].as_str().unwrap()
 }

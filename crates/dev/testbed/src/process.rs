@@ -15,7 +15,8 @@ use nix::unistd::Pid;
 /// A running program. It is killed when this is dropped, and when the test process dies in any way.
 pub struct Process {
     child: Child,
-    /// Kills the child once its standard input, which only the test process holds open, is closed.
+    /// A shell that kills the child once its own standard input, which only the test process holds
+    /// open, is closed.
     watchdog: Child,
     log: PathBuf,
 }
@@ -49,11 +50,11 @@ impl Process {
         self.child.id()
     }
 
-    /// How it ended, if it has.
+    /// Returns how the program ended, if it has.
     pub fn exit_status(&mut self) -> Option<ExitStatus> {
         let status = self.child.try_wait().expect("the child can be waited for");
         if status.is_some() {
-            // Its id is free for another process now.
+            // The child's process id is free for reuse, so the watchdog must not kill it.
             let _ = self.watchdog.kill();
         }
         status
@@ -63,13 +64,13 @@ impl Process {
         kill(Pid::from_raw(self.child.id().cast_signed()), signal).expect("the child takes signals");
     }
 
-    /// Asks it to stop, as a kubelet would, and waits until it has.
+    /// Sends SIGTERM, as a kubelet would, and waits until the program has stopped.
     pub fn terminate(&mut self) -> ExitStatus {
         self.signal(Signal::SIGTERM);
         crate::eventually("the process to stop", || self.exit_status())
     }
 
-    /// All that it has printed.
+    /// Returns all that the program has printed.
     pub fn log(&self) -> String {
         String::from_utf8_lossy(&fs::read(&self.log).unwrap_or_default()).into_owned()
     }
@@ -90,9 +91,11 @@ impl Drop for Process {
     }
 }
 
-/// A loopback port that was free a moment ago, for TCP and UDP, and that this process has not given out lately.
+/// Returns a loopback port that was free a moment ago for TCP and UDP, and that this process has
+/// not given out lately.
 pub fn free_port() -> u16 {
-    // Below the ports that the kernel hands out by itself, so that no connection takes one before its server starts.
+    // These are below the kernel's ephemeral ports, so that no connection takes one before its
+    // server starts.
     const PORTS: Range<u32> = 11_000..32_000;
     static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| AtomicU32::new(fastrand::u32(PORTS)));
     let candidates = PORTS.map(|_| PORTS.start + NEXT.fetch_add(1, Ordering::Relaxed) % (PORTS.end - PORTS.start));

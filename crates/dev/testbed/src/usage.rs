@@ -1,10 +1,11 @@
-//! What a process takes of the machine, from `/proc`.
+//! Reads a process's CPU time and memory from `/proc`.
 
 use crate::Process;
 
 /// The unit of the times in `/proc/PID/stat`, on every Linux.
 const TICKS_A_SECOND: f64 = 100.0;
 
+/// The CPU time and memory that a process has used so far.
 #[derive(Debug, Clone, Copy)]
 pub struct Usage {
     pub cpu_seconds: f64,
@@ -32,7 +33,7 @@ impl Usage {
     }
 }
 
-/// The value that `percent` of them do not exceed.
+/// Returns the value that `percent` of the values do not exceed.
 pub fn percentile(values: &[f64], percent: usize) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);

@@ -1,9 +1,10 @@
-//! Waiting for a state, and for a turn.
+//! Waits for a state to be reached, and limits how many heavy tests run at once.
 
 use std::fs::File;
 use std::time::{Duration, Instant};
 
-/// Long enough for a machine that is many times oversubscribed. Only a failing test waits it out.
+/// How long a test waits. It is long enough for a machine that is many times oversubscribed, and
+/// only a failing test waits it out.
 pub const PATIENCE: Duration = Duration::from_secs(300);
 const POLL: Duration = Duration::from_millis(250);
 const SLOTS: usize = 2;
@@ -32,7 +33,7 @@ pub fn until(what: &str, mut holds: impl FnMut() -> bool) {
     eventually(what, || holds().then_some(()));
 }
 
-/// [`eventually`], for tests on an async runtime.
+/// Polls as [`eventually`] does, for tests on an async runtime.
 pub async fn eventually_async<T>(what: &str, mut probe: impl AsyncFnMut() -> Option<T>) -> T {
     let start = Instant::now();
     loop {
@@ -44,16 +45,17 @@ pub async fn eventually_async<T>(what: &str, mut probe: impl AsyncFnMut() -> Opt
     }
 }
 
-/// The right to run a heavy test. Two exist, across all threads and processes.
-pub struct Turn {
+/// The right to run a heavy test. Two exist across all threads and processes, as locks on files.
+pub struct HeavyTestPermit {
     _lock: File,
 }
 
-impl Turn {
-    /// Waits for one. A test takes at most one, and a [`crate::ControlPlane`] has its own.
+impl HeavyTestPermit {
+    /// Waits until one is free. A test takes at most one, and a [`crate::ControlPlane`] takes its
+    /// own.
     pub fn take() -> Self {
         let folder = crate::folder();
-        eventually_within(Duration::MAX, "a turn", || {
+        eventually_within(Duration::MAX, "a permit", || {
             (0..SLOTS).find_map(|slot| {
                 let lock = File::create(folder.join(format!("turn-{slot}.lock"))).expect("the lock file opens");
                 lock.try_lock().is_ok().then_some(Self { _lock: lock })

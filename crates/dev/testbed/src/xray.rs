@@ -12,26 +12,29 @@ use serde_json::{Value, json};
 
 use crate::Loopback;
 
-/// Is given a segment, and may name the code under which it is left unprocessed.
+/// Takes a segment, and may return the error code under which it is left unprocessed.
 type Unprocessed = Box<dyn FnMut(&Value) -> Option<&'static str> + Send>;
 
+/// What the stand-in has received, and how it is set to fail.
 #[derive(Default)]
 pub struct Service {
     pub segments: Vec<Value>,
-    /// A correct client leaves it empty.
+    /// The calls that broke a rule of the API. A correct client leaves this empty.
     pub violations: Vec<String>,
     /// The IAM action of every call.
     pub actions: BTreeSet<&'static str>,
     pub calls: usize,
-    /// Of the last call.
+    /// The headers of the last call.
     pub headers: HeaderMap,
-    /// Every call is answered with this status and error.
+    /// When set, every call is answered with this status and error type.
     pub failure: Option<(u16, &'static str)>,
     pub unprocessed: Option<Unprocessed>,
-    /// For benchmarks: of every so many calls only one is read and checked, and no segment is kept.
+    /// When set, only one call in this many is parsed and checked, and no segment is kept.
+    /// Benchmarks use it.
     pub read_one_in: Option<usize>,
 }
 
+/// A running stand-in for X-Ray. It stops when it is dropped.
 pub struct XRay {
     service: Arc<Mutex<Service>>,
     server: Loopback,
@@ -51,7 +54,7 @@ impl XRay {
         self.server.endpoint()
     }
 
-    /// What it holds and how it behaves. No call is answered while this is held.
+    /// Locks the stand-in's data and settings. No call is answered while the guard is held.
     pub fn service(&self) -> MutexGuard<'_, Service> {
         self.service.lock().expect("no call has panicked")
     }
@@ -109,7 +112,8 @@ impl Service {
                 let segment = validate(&document).map_err(|violation| format!("{violation}: {document}"))?;
                 match self.unprocessed.as_mut().and_then(|unprocessed| unprocessed(&segment)) {
                     Some(code) => unprocessed.push(json!({"Id": segment["id"], "ErrorCode": code, "Message": "No."})),
-                    None => self.segments.extend(self.read_one_in.is_none().then_some(segment)),
+                    None if self.read_one_in.is_none() => self.segments.push(segment),
+                    None => {}
                 }
             }
         }
@@ -125,7 +129,7 @@ fn is_hex(text: &str, digits: usize) -> bool {
     text.len() == digits && text.bytes().all(|digit| digit.is_ascii_hexdigit())
 }
 
-/// Holds a segment document to the rules of X-Ray's developer guide.
+/// Checks a segment document against the rules of X-Ray's developer guide.
 pub fn validate(document: &str) -> Result<Value, String> {
     require(document.len() <= 64_000, "it is over 64 kB")?;
     let segment: Value = serde_json::from_str(document).map_err(|error| error.to_string())?;

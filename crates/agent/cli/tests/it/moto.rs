@@ -1,6 +1,6 @@
 //! Lines read back from moto, which also checks the signatures with botocore.
 
-use joiner_testbed::{Moto, Turn, aws_variables};
+use joiner_testbed::{HeavyTestPermit, Moto, aws_variables};
 use serde_json::{Value, json};
 
 use crate::node::Node;
@@ -33,7 +33,7 @@ fn create_user(endpoint: &str) -> [String; 2] {
 
 #[test]
 fn lines_are_read_back_from_moto() {
-    let _turn = Turn::take();
+    let _permit = HeavyTestPermit::take();
     let moto = Moto::start();
     let node = Node::new();
     let endpoint = moto.endpoint();

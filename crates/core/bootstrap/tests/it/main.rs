@@ -4,7 +4,7 @@ use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
 use joiner_bootstrap::{BootLogs, Cluster, MAX_BYTES, has_boot_logs, render};
 use joiner_model::{ImageFamily, NodeClass, SignedDuration};
 use joiner_testbed::aws::{Access, allows};
-use joiner_testbed::boot::Machine;
+use joiner_testbed::boot::BootingInstance;
 use joiner_testbed::cloudwatch::CloudWatch;
 use joiner_testbed::until;
 use mail_parser::{MessageParser, MimeHeaders};
@@ -36,8 +36,8 @@ fn with_logs(family: ImageFamily, own: &str) -> String {
 
 /// Runs the first part of the user data as a launch agent would. That part must end while the
 /// shipper goes on.
-fn boot(windows: bool, user_data: &str, cloudwatch: &CloudWatch) -> Machine {
-    let machine = Machine::new(windows, INSTANCE, &cloudwatch.endpoint());
+fn boot(windows: bool, user_data: &str, cloudwatch: &CloudWatch) -> BootingInstance {
+    let machine = BootingInstance::new(windows, INSTANCE, &cloudwatch.endpoint());
     let script = if windows {
         user_data.trim().strip_prefix("<powershell>").unwrap().strip_suffix("</powershell>").unwrap().to_owned()
     } else {
@@ -97,7 +97,7 @@ fn ships_each_line_once_through_an_outage(windows: bool) {
     assert_signed_and_allowed(&machine);
 }
 
-fn assert_signed_and_allowed(machine: &Machine) {
+fn assert_signed_and_allowed(machine: &BootingInstance) {
     for agent_service_account in [None, Some("agent".to_owned())] {
         let site = ClusterLocation::new("demo.example.com", "us-east-1", "123456789012").unwrap();
         let resources = describe(site, Options { agent_service_account, ..Options::default() }).unwrap().resources;
@@ -158,7 +158,7 @@ fn powershell_falls_back_on_the_console_when_every_call_is_refused() {
 fn a_shipper_that_cannot_start_leaves_the_boot_alone() {
     let logs = BootLogs::new("demo", SignedDuration::from_secs(10)).unwrap();
     for (windows, script) in [(false, format!("set -e\n{}", logs.for_linux())), (true, logs.for_windows())] {
-        let machine = Machine::new(windows, INSTANCE, "");
+        let machine = BootingInstance::new(windows, INSTANCE, "");
         // The shipper finds files at the paths where it needs folders.
         ["run/joiner-boot-logs", "Windows"].iter().for_each(|path| machine.append(path, ""));
         let output = machine.run(&format!("{script}\necho on"));
@@ -180,7 +180,7 @@ fn the_windows_shipper_has_no_newer_syntax_or_commands() {
         [string[]]$names = $used.Text | Where-Object { $_ -notin $own } | Select-Object -Unique
         [Array]::Sort($names, [StringComparer]::Ordinal)
         "$names""#;
-    let machine = Machine::new(true, INSTANCE, "");
+    let machine = BootingInstance::new(true, INSTANCE, "");
     machine.append("ship.ps1", include_str!("../../src/boot_logs/windows.ps1"));
     let of_5_1 = "-Compress -Depth -ErrorAction -FilterXPath -Headers -Last -LogName -MaxEvents -Method -Oldest -TimeoutSec \
         ConvertTo-Json ForEach-Object Get-Item Get-Process Get-WinEvent Invoke-RestMethod New-Object Select-Object Start-Sleep\n";

@@ -17,7 +17,7 @@ pub struct Bill {
 
 impl Bill {
     pub fn run(&self, joiner: &Path) -> anyhow::Result<()> {
-        let cluster = Cluster::new(ControlPlane::start_out_of_turn(), joiner);
+        let cluster = Cluster::new(ControlPlane::start_without_permit(), joiner);
         let bill = self.scenario.measure(&cluster);
         if self.json {
             println!("{}", serde_json::to_string_pretty(&bill)?);

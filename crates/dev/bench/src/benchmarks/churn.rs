@@ -1,4 +1,5 @@
-//! Workloads and nodes that come and go under ever new names, to see whether the controller forgets them.
+//! Creates and deletes workloads and nodes under ever new names, to see whether the controller's
+//! memory grows.
 
 use std::collections::VecDeque;
 use std::path::Path;
@@ -13,15 +14,17 @@ const PACE: Duration = Duration::from_secs(10);
 const TURNS_A_MINUTE: u32 = 6;
 const APPS: usize = 8;
 
+/// The arguments of `joiner-bench churn`.
 #[derive(clap::Args)]
 pub struct Churn {
+    /// How long the run lasts
     #[arg(long, default_value = "60")]
     minutes: u32,
 }
 
 impl Churn {
     pub fn run(&self, joiner: &Path) {
-        let cluster = Cluster::new(ControlPlane::start_out_of_turn(), joiner);
+        let cluster = Cluster::new(ControlPlane::start_without_permit(), joiner);
         let _kubelets = joiner_bench::kubelets(&cluster);
         let mut pool = pool(4);
         pool["spec"]["disruption"] = json!({"consolidateAfter": "10s", "budgets": [{"nodes": "30%"}]});
@@ -38,7 +41,9 @@ impl Churn {
             let app = format!("app-{turn}");
             cluster.apply(&list_of([random_deployment(&app, &mut random), pod_budget(&app, 2)]));
             apps.push_back(app);
-            if let Some(old) = (apps.len() > APPS).then(|| apps.pop_front()).flatten() {
+            if apps.len() > APPS
+                && let Some(old) = apps.pop_front()
+            {
                 cluster.kubectl(&["delete", "deployment,poddisruptionbudget", &old, "--wait=false"]);
             }
             std::thread::sleep((PACE * turn).saturating_sub(start.elapsed()));
@@ -59,7 +64,8 @@ impl Churn {
     }
 }
 
-/// A Deployment of any size, which may spread over zones or keep its pods apart.
+/// Builds a Deployment of a random size, which may spread over zones or have an anti-affinity to
+/// itself.
 fn random_deployment(app: &str, random: &mut Rng) -> Value {
     let cpu = format!("{}m", random.u32(100..900));
     let memory = format!("{}Mi", random.u32(128..1500));

@@ -13,7 +13,8 @@ use joiner_sim_memory::START;
 const MILLICORES: [i64; 8] = [50, 100, 100, 250, 250, 500, 1000, 2000];
 const MEBIBYTES_PER_CORE: [i64; 5] = [1024, 2048, 2048, 4096, 8192];
 const PODS_PER_NODE: usize = 30;
-/// How full the nodes are, and the toll for each pod. No move pays the last one, so that pass uses up all its work.
+/// For each timed pass, how full the nodes are and the minimum saving for each evicted pod. No move
+/// saves the last amount, so that pass uses up all the work that it is allowed.
 const PASSES: [(f64, f64); 3] = [(0.5, 0.0005), (0.95, 0.0005), (0.5, 100.0)];
 
 /// The subcommands of `joiner-bench consolidation`.
@@ -34,15 +35,15 @@ impl Consolidation {
                 }
             }
             Self::Pass { nodes, seed } => {
-                for (fill, toll) in PASSES {
-                    pass(nodes, seed, fill, toll);
+                for (fill, min_saving) in PASSES {
+                    pass(nodes, seed, fill, min_saving);
                 }
             }
         }
     }
 }
 
-/// A pool of the c, m and r categories with the default budget, and two DaemonSets.
+/// Creates a NodePool of the c, m and r categories with the default budget, and two DaemonSets.
 fn cluster(seed: u64, most_cores: Option<u32>) -> Sim {
     let catalog = joiner_catalog::built_in(joiner_catalog::DEFAULT_REGION).expect("the default region");
     let mut sim = Sim::at(START, Arc::new(catalog), seed);
@@ -104,12 +105,13 @@ fn halve(pods: usize, seed: u64, most_cores: Option<u32>) {
     );
 }
 
-/// Nodes of 16 cores, whose pods take about `fill` of the CPU. One service in five spreads over zones.
-fn pass(nodes: usize, seed: u64, fill: f64, toll: f64) {
+/// Times a pass over nodes of 16 cores, whose pods take about `fill` of the CPU. One service in
+/// five spreads over zones.
+fn pass(nodes: usize, seed: u64, fill: f64, min_saving: f64) {
     let mut sim = cluster(seed, None);
     let mut rng = Rng::with_seed(seed);
     let own = sim.cluster().pool("default").expect("the cluster has its pool");
-    sim.apply(PoolBuilder(NodePool::clone(own)).with(|pool| pool.settings.disruption.min_saving_per_pod = toll));
+    sim.apply(PoolBuilder(NodePool::clone(own)).with(|pool| pool.settings.disruption.min_saving_per_pod = min_saving));
     sim.config.dry_run = true;
     let names: Vec<_> =
         (0..nodes).map(|number| sim.add_node("default", "c6a.4xlarge", ZONES[number % ZONES.len()])).collect();
@@ -125,7 +127,9 @@ fn pass(nodes: usize, seed: u64, fill: f64, toll: f64) {
         let start = Instant::now();
         let is_pass = job.name() == "disruption";
         let result = job.run();
-        recorded.set(recorded.get().or(is_pass.then(|| start.elapsed())));
+        if is_pass && recorded.get().is_none() {
+            recorded.set(Some(start.elapsed()));
+        }
         result
     });
     sim.expect(mins(10), |_| time.get().is_some());
@@ -135,6 +139,6 @@ fn pass(nodes: usize, seed: u64, fill: f64, toll: f64) {
     let percent = fill * 100.0;
     let took = time.get().unwrap_or_default();
     println!(
-        "{nodes} nodes, {pods} pods, {percent:.0}% full, toll {toll}: a pass took {took:.2?} and removes {removed} nodes"
+        "{nodes} nodes, {pods} pods, {percent:.0}% full, minimum saving {min_saving}: a pass took {took:.2?} and removes {removed} nodes"
     );
 }

@@ -1,4 +1,4 @@
-//! A cluster from nothing, on the real control plane.
+//! Measures how a cluster grows from nothing, on the real control plane.
 
 use std::path::Path;
 use std::time::{Duration, Instant};
@@ -10,19 +10,20 @@ use serde_json::json;
 const PODS_ON_A_NODE: usize = 10;
 const DEPLOYMENTS: usize = 10;
 const LIMIT: Duration = Duration::from_mins(60);
-/// Looking more often would take the API server's time.
+/// Polling more often would take the API server's time.
 const POLL: Duration = Duration::from_secs(1);
 
+/// The arguments of `joiner-bench growth`.
 #[derive(clap::Args)]
 pub struct Growth {
-    /// Each gets ten pods
+    /// The number of nodes. Each gets ten pods
     #[arg(long, default_value = "500")]
     nodes: usize,
 }
 
 impl Growth {
     pub fn run(&self, joiner: &Path) {
-        let cluster = Cluster::new(ControlPlane::start_out_of_turn(), joiner);
+        let cluster = Cluster::new(ControlPlane::start_without_permit(), joiner);
         let _kubelets = joiner_bench::kubelets(&cluster);
         let mut class = node_class();
         class["spec"]["kubelet"] = json!({"maxPods": PODS_ON_A_NODE});
@@ -51,7 +52,7 @@ impl Growth {
     }
 }
 
-/// Until a field of the Deployments' status adds up to `total`.
+/// Waits until a field of the Deployments' status adds up to `total`.
 fn wait_for(cluster: &Cluster, field: &str, total: usize) {
     eventually_within(LIMIT, field, || {
         std::thread::sleep(POLL);

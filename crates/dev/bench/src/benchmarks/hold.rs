@@ -1,4 +1,5 @@
-//! The controller's memory, idle CPU and latency in a very large cluster, which a stand-in for the API server holds.
+//! Measures the controller's memory, idle CPU and latency in a very large cluster, which a stand-in
+//! for the API server holds.
 
 mod fleet;
 mod server;
@@ -10,20 +11,23 @@ use std::time::{Duration, Instant};
 use joiner_testbed::{Controller, Usage, aws_variables, eventually_within, percentile};
 use serde_json::json;
 
-use server::Server;
+use server::ApiServer;
 
 const LIMIT: Duration = Duration::from_mins(20);
 /// How often a kubelet reports a status that has not changed.
 const NODE_REPORT: Duration = Duration::from_mins(5);
-/// Longer than the time between two looks at every node.
+/// The controller counts as idle after this long without a write. It is longer than the time
+/// between two of its passes over every node.
 const QUIET: Duration = Duration::from_secs(25);
 const BATCH_WINDOW: Duration = Duration::from_secs(1);
 
+/// The arguments of `joiner-bench hold`.
 #[derive(clap::Args)]
 pub struct Hold {
-    /// Each has 30 pods
+    /// The number of nodes. Each has 30 pods
     #[arg(long, default_value = "5000", value_parser = clap::value_parser!(u32).range(1..))]
     nodes: u32,
+    /// How long the idle CPU is measured
     #[arg(long, default_value = "120")]
     idle_seconds: u64,
     /// How many new pods are timed
@@ -35,7 +39,7 @@ impl Hold {
     pub fn run(&self, joiner: &Path) {
         let (store, cloud) = fleet::build(self.nodes as usize);
         println!("{} nodes and {} pods", self.nodes, store.pods.count());
-        let server = Server::new(store);
+        let server = ApiServer::new(store);
         let folder = tempfile::tempdir().expect("a temporary folder");
         let runtime = tokio::runtime::Runtime::new().expect("a runtime");
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).expect("a free port");
@@ -71,8 +75,9 @@ impl Hold {
         }
     }
 
-    /// Nothing happens but the kubelets' reports.
-    fn idle(&self, server: &Server, controller: &Controller) {
+    /// Measures the CPU that the controller uses while nothing happens but the kubelets' status
+    /// reports.
+    fn idle(&self, server: &ApiServer, controller: &Controller) {
         let before = Usage::of(controller);
         let start = Instant::now();
         let pace = NODE_REPORT / self.nodes;
@@ -87,7 +92,7 @@ impl Hold {
         println!("idle for {} s: {:.2}% of a core", self.idle_seconds, share * 100.0);
     }
 
-    fn time_new_pods(&self, server: &Server) {
+    fn time_new_pods(&self, server: &ApiServer) {
         let time = |number| {
             std::thread::sleep(BATCH_WINDOW);
             server.lock().put("pods", fleet::unschedulable(number));
@@ -118,8 +123,8 @@ fn start_controller(joiner: &Path, folder: &Path, url: &str) -> Controller {
     Controller::start(&mut command, &folder.join("joiner.log"))
 }
 
-/// Returns how many writes there were.
-fn wait_for_quiet(server: &Server) -> usize {
+/// Waits until the controller stops writing, and returns how many writes there were.
+fn wait_for_quiet(server: &ApiServer) -> usize {
     let mut last = (0, Instant::now());
     eventually_within(LIMIT, "the writes to end", || {
         let writes = server.lock().writes;

@@ -89,11 +89,11 @@ async fn run_controller(access: Access, state: std::path::PathBuf, queue: mpsc::
     controller.run(std::future::pending()).await.expect("the controller runs");
 }
 
-/// When each object, by name, was first seen to match.
+/// The time at which each object, by name, was first seen to match.
 #[derive(Clone, Default)]
-struct Sightings(Arc<Mutex<BTreeMap<String, Instant>>>);
+struct FirstSeen(Arc<Mutex<BTreeMap<String, Instant>>>);
 
-impl Sightings {
+impl FirstSeen {
     async fn watch(self, client: Client, collection: Collection, matches: fn(&Value) -> bool) {
         let mut changes = pin!(joiner_k8s_client::watch(client, collection));
         while let Some(change) = changes.next().await {
@@ -118,7 +118,7 @@ impl Sightings {
     }
 }
 
-/// A pool of small spot machines, and a pod for each that fills it.
+/// Builds a NodePool of small spot instances, and a Deployment whose pods each fill one.
 fn manifests(pods: usize) -> String {
     let mut pool = pool(2);
     let requirements = pool["spec"]["template"]["spec"]["requirements"].as_array_mut().expect("requirements");
@@ -127,15 +127,15 @@ fn manifests(pods: usize) -> String {
     list_of([node_class(), pool, deployment("web", pods, "1500m", "128Mi")])
 }
 
-struct Bench {
+struct SpotCluster {
     plane: ControlPlane,
     nodes: usize,
     queue: mpsc::UnboundedSender<Message>,
-    cordons: Sightings,
-    claims: Sightings,
+    cordons: FirstSeen,
+    claims: FirstSeen,
 }
 
-impl Bench {
+impl SpotCluster {
     /// Waits until each pod runs on a node of its own and no other node is left, and returns the nodes.
     fn at_rest(&self) -> Vec<Value> {
         eprintln!("waiting for {} nodes to come to rest", self.nodes);
@@ -147,7 +147,8 @@ impl Bench {
         })
     }
 
-    /// The seconds until all the nodes are cordoned, and until as many new claims exist.
+    /// Sends a spot warning for each node. Returns the seconds until all are cordoned, and until as
+    /// many new NodeClaims exist.
     fn warn(&self, nodes: &[Value]) -> [f64; 2] {
         let start = Instant::now();
         for node in nodes {
@@ -177,7 +178,7 @@ impl Bench {
     }
 }
 
-/// The arguments of `joiner-bench interruptions`.
+/// The arguments of `joiner-cluster interruptions`.
 #[derive(clap::Args)]
 pub struct Interruptions {
     /// The number of spot nodes
@@ -206,32 +207,32 @@ impl Interruptions {
         std::thread::spawn(|| {
             tokio::runtime::Runtime::new().expect("a runtime").block_on(run_controller(access, state, received))
         });
-        let bench = Bench { plane, nodes, queue, cordons: Sightings::default(), claims: Sightings::default() };
-        // A node is also cordoned while its pods land, but not tainted.
-        let is_fenced = |node: &Value| {
+        let cluster = SpotCluster { plane, nodes, queue, cordons: FirstSeen::default(), claims: FirstSeen::default() };
+        // A new node is cordoned too while its pods are bound, but it has no disruption taint.
+        let is_disrupted = |node: &Value| {
             node["spec"]["unschedulable"] == true && node["spec"]["taints"].to_string().contains("disrupted")
         };
-        observer.spawn(bench.cordons.clone().watch(
+        observer.spawn(cluster.cordons.clone().watch(
             client.clone(),
             Collection::new("", "v1", "Node", "nodes"),
-            is_fenced,
+            is_disrupted,
         ));
-        observer.spawn(bench.claims.clone().watch(
+        observer.spawn(cluster.claims.clone().watch(
             client,
             Collection::new("karpenter.sh", "v1", "NodeClaim", "nodeclaims"),
             |_| true,
         ));
 
-        bench.one_by_one("in turn", &bench.at_rest()[..singles]);
+        cluster.one_by_one("in turn", &cluster.at_rest()[..singles]);
 
-        let fleet = bench.at_rest();
+        let fleet = cluster.at_rest();
         STALL.store(true, Ordering::Relaxed);
-        bench.plane.apply(&deployment("too-large", 1, "64", "128Mi").to_string());
+        cluster.plane.apply(&deployment("too-large", 1, "64", "128Mi").to_string());
         eventually_within(LIMIT, "a planning job", || (STALLED.load(Ordering::Relaxed) > 0).then_some(()));
-        bench.one_by_one("during a planning job", &fleet[..singles]);
+        cluster.one_by_one("during a planning job", &fleet[..singles]);
         STALL.store(false, Ordering::Relaxed);
 
-        let [cordoned, replaced] = bench.warn(&bench.at_rest());
+        let [cordoned, replaced] = cluster.warn(&cluster.at_rest());
         println!(
             "{nodes} warnings at once: all cordoned after {cordoned:.2} s, the last NodeClaim after {replaced:.2} s"
         );

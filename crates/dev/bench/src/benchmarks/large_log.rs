@@ -52,7 +52,8 @@ fn log(form: &str, bytes: usize) -> anyhow::Result<File> {
     Ok(file)
 }
 
-/// Linux counts it in the first field, in nanoseconds.
+/// Returns this thread's CPU time, which Linux gives in nanoseconds in the first field of
+/// `schedstat`.
 fn cpu_seconds() -> anyhow::Result<f64> {
     let stat = std::fs::read_to_string("/proc/self/schedstat")?;
     Ok(stat.split(' ').next().unwrap_or_default().parse::<f64>()? / 1e9)

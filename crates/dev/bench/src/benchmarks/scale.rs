@@ -11,7 +11,7 @@ const PODS_ON_A_NODE: usize = 30;
 const WORKLOADS: usize = 1000;
 const EVENTS: usize = 20_000;
 
-struct Bench {
+struct TimedEngine {
     engine: Engine,
     now: Timestamp,
     specs: Vec<Arc<PodSpec>>,
@@ -22,7 +22,7 @@ fn conditions(kinds: &[&str]) -> Conditions {
     Conditions(kinds.iter().map(holds).collect())
 }
 
-fn machine(number: usize, kind: &InstanceType) -> [Object; 2] {
+fn node_and_claim(number: usize, kind: &InstanceType) -> [Object; 2] {
     let name = format!("node-{number}");
     let zone = ["us-east-1a", "us-east-1b", "us-east-1c"][number % 3];
     let provider_id = Some(format!("aws:///{zone}/i-{number:017x}"));
@@ -57,7 +57,7 @@ fn machine(number: usize, kind: &InstanceType) -> [Object; 2] {
     [Object::NodeClaim(claim.into()), Object::Node(node.into())]
 }
 
-impl Bench {
+impl TimedEngine {
     fn pod(&self, number: usize, node: Option<usize>, ready: bool) -> Event {
         let pod = Pod {
             namespace: "default".to_owned(),
@@ -117,12 +117,12 @@ impl Scale {
             })
         };
         let engine = Engine::new(Config { catalog: catalog.clone(), ..Config::default() });
-        let mut bench = Bench { engine, now: Timestamp::UNIX_EPOCH, specs: (0..WORKLOADS).map(spec).collect() };
+        let mut bench = TimedEngine { engine, now: Timestamp::UNIX_EPOCH, specs: (0..WORKLOADS).map(spec).collect() };
 
         let pods = nodes * PODS_ON_A_NODE;
         let objects = [Object::NodeClass(class.into()), Object::NodePool(pool.into())];
-        let machines = objects.into_iter().chain((0..nodes).flat_map(|number| machine(number, kind)));
-        bench.timed("first list of nodes and claims", machines.map(Event::Applied).collect());
+        let objects = objects.into_iter().chain((0..nodes).flat_map(|number| node_and_claim(number, kind)));
+        bench.timed("first list of nodes and claims", objects.map(Event::Applied).collect());
         bench.timed("first list of pods", (0..pods).map(|pod| bench.pod(pod, Some(pod % nodes), true)).collect());
         let loads = bench.timed("start", vec![Event::Start]).into_iter().filter_map(|action| match action {
             Action::Cloud { id, call: CloudCall::LoadCatalog } => {

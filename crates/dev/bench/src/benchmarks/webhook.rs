@@ -24,7 +24,7 @@ pub struct WebhookLatency {
     per_second: u32,
 }
 
-/// Of a pod with two containers of 30 variables each.
+/// Builds the AdmissionReview of a pod with two containers of 30 variables each.
 fn review(labels: Value, annotations: Value, sources: Value) -> String {
     let env: Value =
         (0..30).map(|at| json!({"name": format!("SETTING_{at}"), "value": "a value of the usual length"})).collect();

@@ -1,45 +1,46 @@
-//! Watches the cluster and AWS from outside the controller, and notes every broken promise.
+//! Watches the cluster and AWS from outside the controller, and records every violation of a safety
+//! rule.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeSet;
 use std::pin::pin;
 use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::Duration;
 
 use futures::StreamExt;
-use joiner_k8s_client::{Change, Client, Collection};
+use joiner_k8s_client::json::{is_deleting, items, name};
+use joiner_k8s_client::{Client, Collection, Store};
 use joiner_model::keys;
 use joiner_testbed::aws::StrictAws;
-use joiner_testbed::objects::name;
 use serde_json::Value;
 use tokio::runtime::Runtime;
 
 use super::workload::{GUARDED, GUARDED_REPLICAS, NODE_BUDGET};
 
+/// What the audit has seen so far.
 #[derive(Debug, Default)]
 pub struct Findings {
     pub violations: BTreeSet<String>,
-    /// Nodes that got a spot warning, which no budget holds back.
+    /// The nodes that got a spot interruption warning, which disruption budgets do not apply to.
     pub interrupted: BTreeSet<String>,
-    /// The terminations at which the node's pods were looked at.
+    /// The number of terminations at which the node's pods could be listed.
     pub checked_terminations: usize,
     pub most_disrupted: usize,
 }
 
+/// A shared handle to the findings.
 #[derive(Clone, Default)]
 pub struct Audit(Arc<Mutex<Findings>>);
-
-type Objects = BTreeMap<String, Value>;
 
 fn pods() -> Collection {
     Collection::new("", "v1", "Pod", "pods")
 }
 
 fn is_staying(pod: &Value) -> bool {
-    pod["metadata"]["deletionTimestamp"].is_null() && pod["metadata"]["ownerReferences"][0]["kind"] != "DaemonSet"
+    !is_deleting(pod) && pod["metadata"]["ownerReferences"][0]["kind"] != "DaemonSet"
 }
 
 pub fn is_disrupted(node: &Value) -> bool {
-    node["spec"]["taints"].as_array().into_iter().flatten().any(|taint| taint["key"] == keys::DISRUPTED_TAINT)
+    items(&node["spec"]["taints"]).any(|taint| taint["key"] == keys::DISRUPTED_TAINT)
 }
 
 impl Audit {
@@ -48,10 +49,12 @@ impl Audit {
     }
 
     pub fn require(&self, holds: bool, otherwise: impl FnOnce() -> String) {
-        self.lock().violations.extend((!holds).then(otherwise));
+        if !holds {
+            self.lock().violations.insert(otherwise());
+        }
     }
 
-    /// The guarded pods must be running.
+    /// Starts the checks. The pods under the PodDisruptionBudget must already be running.
     pub fn start(&self, client: Client, aws: &StrictAws, runtime: &Runtime) {
         let nodes = Collection::new("", "v1", "Node", "nodes");
         runtime.spawn(self.clone().follow(client.clone(), nodes, check_node_budget));
@@ -60,39 +63,37 @@ impl Audit {
         let audit = self.clone();
         let runtime = runtime.handle().clone();
         aws.intercept(move |request| {
-            for id in request.params.values("InstanceId").into_iter().filter(|_| request.name() == "TerminateInstances")
-            {
-                runtime.block_on(audit.check_drained(&client, id));
+            if request.name() == "TerminateInstances" {
+                for id in request.params.values("InstanceId") {
+                    runtime.block_on(audit.check_drained(&client, id));
+                }
             }
             None
         });
     }
 
-    /// Checks after every single change, so that no moment escapes.
-    async fn follow(self, client: Client, collection: Collection, check: fn(&mut Findings, &Objects)) {
+    /// Watches a collection and runs `check` after every single change, so that no brief violation
+    /// is missed.
+    async fn follow(self, client: Client, collection: Collection, check: fn(&mut Findings, &Store<Value>)) {
         let mut changes = pin!(joiner_k8s_client::watch(client, collection));
-        let mut objects = Objects::new();
-        let mut whole = false;
+        let mut objects = Store::default();
         while let Some(change) = changes.next().await {
-            match change {
-                Change::Applied(object) => drop(objects.insert(name(&object).to_owned(), object)),
-                Change::Deleted(object) => drop(objects.remove(name(&object))),
-                Change::ListStarted => (objects, whole) = (Objects::new(), false),
-                Change::ListDone => whole = true,
-                Change::Failed(_) => {}
-            }
-            if whole {
+            objects.apply(change, |object| object);
+            if objects.has_synced() && !objects.is_listing() {
                 check(&mut self.lock(), &objects);
             }
         }
     }
 
-    /// A stand-in kubelet's Node is named after its instance. While the API server is away, nothing can be told.
+    /// Checks that an instance's node has no pods left. A stand-in kubelet names its Node after the
+    /// instance. Nothing is checked while the API server is down.
     async fn check_drained(&self, client: &Client, instance: &str) {
         let on_node = pods().with_fields(&format!("spec.nodeName={instance}"));
         let mut left = Vec::new();
         let listing = joiner_k8s_client::list(client, &on_node, |pod| {
-            left.extend(is_staying(&pod).then(|| name(&pod).to_owned()))
+            if is_staying(&pod) {
+                left.push(name(&pod).to_owned());
+            }
         });
         if let Ok(Ok(())) = tokio::time::timeout(Duration::from_secs(5), listing).await {
             self.lock().checked_terminations += 1;
@@ -101,7 +102,7 @@ impl Audit {
     }
 }
 
-fn check_node_budget(findings: &mut Findings, nodes: &Objects) {
+fn check_node_budget(findings: &mut Findings, nodes: &Store<Value>) {
     let counts = |node: &&Value| {
         is_disrupted(node)
             && node["metadata"]["labels"][keys::INITIALIZED] == "true"
@@ -114,7 +115,7 @@ fn check_node_budget(findings: &mut Findings, nodes: &Objects) {
     }
 }
 
-fn check_pod_budget(findings: &mut Findings, pods: &Objects) {
+fn check_pod_budget(findings: &mut Findings, pods: &Store<Value>) {
     let running = pods.values().filter(|pod| is_staying(pod) && pod["status"]["phase"] == "Running").count();
     if running + 1 < GUARDED_REPLICAS {
         findings.violations.insert(format!("{running} of {GUARDED_REPLICAS} pods ran, where one may be unavailable"));

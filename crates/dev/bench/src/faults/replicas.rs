@@ -1,4 +1,4 @@
-//! Two controllers, each started again when it ends, as a Deployment would have it.
+//! Runs two replicas of the controller, and restarts each when it ends, as a Deployment would.
 
 use joiner_testbed::aws::CLUSTER;
 use joiner_testbed::{Cluster, Controller, eventually};
@@ -7,10 +7,11 @@ use serde_json::json;
 use super::QUEUE;
 use super::audit::Audit;
 
-/// The status with which a leader ends when it has lost its Lease.
+/// The exit status of a leader that has lost its Lease.
 pub const LEASE_LOST: i32 = 3;
 
-pub struct Replicas {
+/// The two controllers. Each has a ServiceAccount of its own, so that its writes can be counted.
+pub struct ControllerReplicas {
     pub slots: [Option<Controller>; 2],
     kubeconfigs: [String; 2],
     endpoint: String,
@@ -22,7 +23,7 @@ fn account(slot: usize) -> String {
     format!("replica-{slot}")
 }
 
-impl Replicas {
+impl ControllerReplicas {
     pub fn new(cluster: &Cluster, endpoint: &str, audit: Audit) -> Self {
         let kubeconfigs = [0, 1].map(|slot| {
             let everything = json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]);
@@ -32,8 +33,8 @@ impl Replicas {
         Self { slots: [None, None], kubeconfigs, endpoint: endpoint.to_owned(), audit, starts: 0 }
     }
 
-    /// Starts those that are not running. The API server must be up.
-    pub fn tend(&mut self, cluster: &Cluster) {
+    /// Starts the replicas that are not running. The API server must be up.
+    pub fn restart_ended(&mut self, cluster: &Cluster) {
         for slot in 0..self.slots.len() {
             if let Some(status) = self.slots[slot].as_mut().and_then(|replica| replica.exit_status()) {
                 self.audit.require(status.code() == Some(LEASE_LOST), || format!("a controller ended with {status}"));
@@ -48,29 +49,30 @@ impl Replicas {
         }
     }
 
-    /// Also looks through its log.
+    /// Kills a replica, and records any panic or internal fault in its log as a violation.
     pub fn kill(&mut self, slot: usize) {
         let log = self.slots[slot].take().map(|replica| replica.log()).unwrap_or_default();
-        let confesses =
+        let is_internal_fault =
             |line: &&str| ["panicked", "fault in Joiner", "a plan broke"].iter().any(|words| line.contains(words));
-        self.audit.lock().violations.extend(log.lines().filter(confesses).map(str::to_owned));
+        self.audit.lock().violations.extend(log.lines().filter(is_internal_fault).map(str::to_owned));
     }
 
-    /// Whether the replica has started its engine, which only a leader does.
+    /// Returns whether the replica has started its engine, which only a leader does.
     pub fn has_led(&self, slot: usize) -> bool {
         self.slots[slot].as_ref().is_some_and(|replica| replica.log().contains(r#""message":"started""#))
     }
 
-    /// Waits until one leads.
+    /// Waits until a replica leads, and returns its slot.
     pub fn leader(&mut self, cluster: &Cluster) -> usize {
         eventually("a leader", || {
-            self.tend(cluster);
+            self.restart_ended(cluster);
             let leads = |slot: &usize| self.slots[*slot].as_ref().is_some_and(Controller::leads) && self.has_led(*slot);
             (0..self.slots.len()).find(leads)
         })
     }
 
-    /// How many writes the API server has had from that slot since it started, those of the Lease aside.
+    /// Returns how many writes the API server has had from a slot since it started, apart from
+    /// those to the Lease.
     pub fn writes(cluster: &Cluster, slot: usize) -> f64 {
         crate::dispatched_requests(cluster, &account(slot))
     }

@@ -1,4 +1,5 @@
-//! What runs in the cluster during the faults, and never holds still.
+//! The NodePools and Deployments of the fault run, which keep changing, and the malformed input
+//! that it sends.
 
 use fastrand::Rng;
 use joiner_testbed::Cluster;
@@ -6,55 +7,57 @@ use joiner_testbed::objects::{apart, daemon_set, deployment, list_of, node_class
 use serde_json::{Value, json};
 
 pub const NODE_BUDGET: usize = 2;
-/// A Deployment of which one pod may be unavailable.
+/// The name of a Deployment whose PodDisruptionBudget lets one pod be unavailable.
 pub const GUARDED: &str = "guarded";
 pub const GUARDED_REPLICAS: usize = 4;
-/// A pool that is never disrupted, and a Deployment with a pod for each of its nodes. It only grows, so any instance
-/// beyond its pods was launched twice.
-pub const LADDER: &str = "ladder";
+/// The name of a NodePool that is never disrupted, and of a Deployment with one pod on each of its
+/// nodes. It only grows, so any instance beyond the number of its pods is a duplicate launch.
+pub const GROWING: &str = "growing";
 const APPS: usize = 3;
 
-pub struct Workload {
+/// The state of the objects that the fault run applies.
+pub struct ChangingWorkload {
     random: Rng,
-    pub rungs: usize,
-    /// A label of the pool's template. Each new one drifts all its nodes.
-    edition: usize,
+    /// The replicas of the Deployment [`GROWING`].
+    pub growing_replicas: usize,
+    /// A label of the default pool's template. Each new value drifts all of its nodes.
+    revision: usize,
 }
 
-impl Workload {
+impl ChangingWorkload {
     pub fn start(cluster: &Cluster, seed: u64) -> Self {
-        let mut workload = Self { random: Rng::with_seed(seed), rungs: 0, edition: 0 };
+        let mut workload = Self { random: Rng::with_seed(seed), growing_replicas: 0, revision: 0 };
         let guarded = deployment(GUARDED, GUARDED_REPLICAS, "600m", "256Mi");
-        let standing = [node_class(), daemon_set("logs"), guarded, pod_budget(GUARDED, 1), exclusive(LADDER)];
+        let standing = [node_class(), daemon_set("logs"), guarded, pod_budget(GUARDED, 1), exclusive(GROWING)];
         cluster.apply(&list_of(standing.into_iter().chain([workload.pool(NODE_BUDGET)])));
-        workload.stir(cluster);
+        workload.change(cluster);
         workload
     }
 
     fn pool(&self, budget: usize) -> Value {
         let mut pool = pool(2);
-        pool["spec"]["template"]["metadata"] = json!({"labels": {"edition": self.edition.to_string()}});
+        pool["spec"]["template"]["metadata"] = json!({"labels": {"edition": self.revision.to_string()}});
         pool["spec"]["disruption"] = json!({"consolidateAfter": "0s", "budgets": [{"nodes": budget.to_string()}]});
         pool
     }
 
-    /// Resizes or rolls out an app, and asks for one more node of the ladder.
-    pub fn stir(&mut self, cluster: &Cluster) {
+    /// Resizes or rolls out a Deployment, and adds a replica to [`GROWING`].
+    pub fn change(&mut self, cluster: &Cluster) {
         let app = format!("app-{}", self.random.usize(..APPS));
         let app = deployment(&app, self.random.usize(1..7), &format!("{}m", self.random.u32(2..8) * 100), "256Mi");
-        self.rungs += 1;
-        let mut ladder = apart(deployment(LADDER, self.rungs, "1", "256Mi"));
-        confine(&mut ladder["spec"]["template"]["spec"], LADDER);
-        cluster.apply(&list_of([app, ladder]));
+        self.growing_replicas += 1;
+        let mut growing = apart(deployment(GROWING, self.growing_replicas, "1", "256Mi"));
+        confine(&mut growing["spec"]["template"]["spec"], GROWING);
+        cluster.apply(&list_of([app, growing]));
     }
 
     pub fn drift(&mut self, cluster: &Cluster) {
-        self.edition += 1;
+        self.revision += 1;
         cluster.apply(&self.pool(NODE_BUDGET).to_string());
     }
 
-    /// Lets no new disruption start.
-    pub fn calm(&self, cluster: &Cluster) {
+    /// Sets the disruption budget to zero, so that no new disruption starts.
+    pub fn stop_disruption(&self, cluster: &Cluster) {
         cluster.apply(&self.pool(0).to_string());
     }
 
@@ -67,7 +70,7 @@ impl Workload {
     }
 }
 
-/// A pool that only pods confined to it can use.
+/// Builds a tainted NodePool, which only pods that are confined to it can use.
 fn exclusive(name: &str) -> Value {
     let mut pool = pool(2);
     pool["metadata"]["name"] = name.into();
@@ -80,7 +83,7 @@ fn confine(pod: &mut Value, pool: &str) {
     pod["tolerations"] = json!([{"key": pool, "operator": "Exists"}]);
 }
 
-/// The API server accepts every one of them.
+/// Builds objects with extreme or senseless values, all of which the API server accepts.
 pub fn absurd_objects() -> String {
     let most = i64::MAX;
     let mut objects = vec![json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "absurd"}})];
@@ -129,7 +132,7 @@ pub fn absurd_objects() -> String {
     list_of(objects)
 }
 
-/// Bodies of queue messages that mean nothing.
+/// Builds bodies of queue messages that mean nothing.
 pub fn garbage(random: &mut Rng) -> Vec<String> {
     let warning = |detail: Value, time: &str| {
         let kind = "EC2 Spot Instance Interruption Warning";

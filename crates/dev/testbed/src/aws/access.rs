@@ -1,12 +1,14 @@
-//! What IAM is asked for each request, after the Service Authorization Reference.
+//! Works out which IAM permissions each request needs, by AWS's Service Authorization Reference.
 
 use std::collections::BTreeMap;
 
+use joiner_apimachinery::json::text;
+
 use super::account::ACCOUNT;
 use super::ec2::Ec2;
-use super::xml::text;
 use super::{Params, Request, Tags};
 
+/// One action on one resource, as IAM evaluates it. A request may need several.
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Access {
     pub action: String,
@@ -22,66 +24,72 @@ impl Access {
         self
     }
 
-    fn asking(self, tags: &Tags) -> Self {
+    fn with_request_tags(self, tags: &Tags) -> Self {
         let add = |access: Self, (key, value): (&String, &String)| {
             access.with(&format!("aws:RequestTag/{key}"), value).with("aws:TagKeys", key)
         };
         tags.iter().fold(self, add)
     }
 
-    fn tagged(self, tags: &Tags) -> Self {
+    fn with_resource_tags(self, tags: &Tags) -> Self {
         tags.iter().fold(self, |access, (key, value)| access.with(&format!("aws:ResourceTag/{key}"), value))
     }
 }
 
-/// Instance profiles by name, as the requests so far describe them.
-pub(super) type Profiles = BTreeMap<String, Profile>;
+/// The instance profiles by name, as the requests so far describe them.
+pub(super) type InstanceProfiles = BTreeMap<String, InstanceProfile>;
 
+/// What IAM's evaluation needs to know about an instance profile.
 #[derive(Debug, Clone, Default)]
-pub(super) struct Profile {
+pub(super) struct InstanceProfile {
     path: String,
     tags: Tags,
     role: Option<String>,
 }
 
-pub(super) fn accesses(request: &Request, ec2: &Ec2, profiles: &mut Profiles) -> Vec<Access> {
-    let asker = Asker(request);
+pub(super) fn accesses(request: &Request, ec2: &Ec2, profiles: &mut InstanceProfiles) -> Vec<Access> {
+    let builder = AccessBuilder(request);
     let action = request.action.as_str();
     let params = &request.params;
-    let instance = |id: &str| asker.on(action, asker.ec2_arn("instance", id)).tagged(&ec2.memory.instance_tags(id));
+    let instance = |id: &str| {
+        builder.on(action, builder.ec2_arn("instance", id)).with_resource_tags(&ec2.resources.instance_tags(id))
+    };
     match action {
-        "ec2:CreateFleet" | "ec2:RunInstances" => asker.launch(ec2, profiles),
+        "ec2:CreateFleet" | "ec2:RunInstances" => builder.launch(ec2, profiles),
         "ec2:CreateLaunchTemplate" => {
-            asker.creations(request.name(), &params.tag_specifications(), &["launch-template"])
+            builder.creations(request.name(), &params.tag_specifications(), &["launch-template"])
         }
-        "ec2:DeleteLaunchTemplate" => vec![asker.template(action, ec2, params.get("LaunchTemplateName"))],
+        "ec2:DeleteLaunchTemplate" => vec![builder.template(action, ec2, params.get("LaunchTemplateName"))],
         "ec2:TerminateInstances" => params.values("InstanceId").into_iter().map(instance).collect(),
         "ec2:GetConsoleOutput" => vec![instance(params.get("InstanceId"))],
         "ssm:SendCommand" => {
-            let document = asker.arn("ssm", "", &format!("document/{}", text(&request.json["DocumentName"])));
-            vec![instance(text(&request.json["InstanceIds"][0])), asker.on(action, document)]
+            let document = builder.arn("ssm", "", &format!("document/{}", text(&request.json["DocumentName"])));
+            vec![instance(text(&request.json["InstanceIds"][0])), builder.on(action, document)]
         }
         "logs:GetLogEvents" => {
             let [group, stream] = ["logGroupName", "logStreamName"].map(|key| text(&request.json[key]));
-            vec![asker.on(action, asker.arn("logs", ACCOUNT, &format!("log-group:{group}:log-stream:{stream}")))]
+            vec![builder.on(action, builder.arn("logs", ACCOUNT, &format!("log-group:{group}:log-stream:{stream}")))]
         }
-        "ec2:CreateTags" => {
-            params.values("ResourceId").into_iter().map(|id| instance(id).asking(&params.tags("Tag"))).collect()
-        }
-        "sqs:DeleteMessageBatch" => vec![asker.on("sqs:DeleteMessage", asker.resource())],
+        "ec2:CreateTags" => params
+            .values("ResourceId")
+            .into_iter()
+            .map(|id| instance(id).with_request_tags(&params.tags("Tag")))
+            .collect(),
+        "sqs:DeleteMessageBatch" => vec![builder.on("sqs:DeleteMessage", builder.resource())],
         "arc-zonal-shift:GetManagedResource" => {
             let encoded = request.path.rsplit('/').next().unwrap_or_default();
             let (arn, _) = form_urlencoded::parse(encoded.as_bytes()).next().unwrap_or_default();
-            vec![asker.on(action, "*".to_owned()).with("arc-zonal-shift:ResourceIdentifier", &arn)]
+            vec![builder.on(action, "*".to_owned()).with("arc-zonal-shift:ResourceIdentifier", &arn)]
         }
-        _ if params.has("InstanceProfileName") => asker.profile(profiles),
-        _ => vec![asker.on(action, asker.resource())],
+        _ if params.has("InstanceProfileName") => builder.profile(profiles),
+        _ => vec![builder.on(action, builder.resource())],
     }
 }
 
-struct Asker<'a>(&'a Request);
+/// Builds the accesses of one request.
+struct AccessBuilder<'a>(&'a Request);
 
-impl Asker<'_> {
+impl AccessBuilder<'_> {
     fn on(&self, action: &str, resource: String) -> Access {
         Access { action: action.to_owned(), resource, ..Access::default() }.with("aws:RequestedRegion", &self.0.region)
     }
@@ -128,22 +136,28 @@ impl Asker<'_> {
 
     fn template(&self, action: &str, ec2: &Ec2, name: &str) -> Access {
         let tags = ec2.templates.get(name).and_then(|created| created.tag_specifications().remove("launch-template"));
-        self.on(action, self.ec2_arn("launch-template", "lt-0")).tagged(&tags.unwrap_or_default())
+        self.on(action, self.ec2_arn("launch-template", "lt-0")).with_resource_tags(&tags.unwrap_or_default())
     }
 
-    /// Creating a resource of each kind, and tagging it if tags are given.
+    /// Returns the accesses for creating a resource of each kind, and for tagging it if tags are
+    /// given.
     fn creations(&self, name: &str, tags: &BTreeMap<String, Tags>, kinds: &[&str]) -> Vec<Access> {
         let one = |kind: &&str| {
-            let ask =
-                |action: &str| self.on(action, self.ec2_arn(kind, "*")).asking(tags.get(*kind).unwrap_or(&Tags::new()));
-            let tagging = tags.contains_key(*kind).then(|| ask("ec2:CreateTags").with("ec2:CreateAction", name));
-            [ask(&format!("ec2:{name}"))].into_iter().chain(tagging)
+            let ask = |action: &str| {
+                self.on(action, self.ec2_arn(kind, "*")).with_request_tags(tags.get(*kind).unwrap_or(&Tags::new()))
+            };
+            let mut accesses = vec![ask(&format!("ec2:{name}"))];
+            if tags.contains_key(*kind) {
+                accesses.push(ask("ec2:CreateTags").with("ec2:CreateAction", name));
+            }
+            accesses
         };
         kinds.iter().flat_map(one).collect()
     }
 
-    /// A fleet needs all that `RunInstances` needs, since it calls that in the caller's name.
-    fn launch(&self, ec2: &Ec2, profiles: &Profiles) -> Vec<Access> {
+    /// Returns the accesses of a launch. A fleet needs all that `RunInstances` needs, since it
+    /// calls that in the caller's name.
+    fn launch(&self, ec2: &Ec2, profiles: &InstanceProfiles) -> Vec<Access> {
         let params = &self.0.params;
         let mut all = Vec::new();
         let mut uses =
@@ -162,7 +176,9 @@ impl Asker<'_> {
             let mut tags = data.tag_specifications();
             tags.extend(params.tag_specifications());
             let mut kinds = vec!["instance", "volume", "network-interface"];
-            kinds.extend(tags.contains_key("spot-instances-request").then_some("spot-instances-request"));
+            if tags.contains_key("spot-instances-request") {
+                kinds.push("spot-instances-request");
+            }
             all.extend(self.creations("RunInstances", &tags, &kinds));
             let mut used = vec![
                 ("image", data.get("ImageId")),
@@ -171,7 +187,7 @@ impl Asker<'_> {
                 ("snapshot", data.get("BlockDeviceMapping.1.Ebs.SnapshotId")),
                 ("capacity-reservation", data.get(super::fleet::RESERVATION)),
             ];
-            used.extend(places.iter().map(|place| ("subnet", place.get("SubnetId"))));
+            used.extend(places.iter().map(|overrides| ("subnet", overrides.get("SubnetId"))));
             for action in [&self.0.action, "ec2:RunInstances"] {
                 all.push(self.template(action, ec2, name));
                 all.extend(
@@ -183,7 +199,9 @@ impl Asker<'_> {
             // A profile that no request made is taken to hold a role of its own name.
             let profile = data.get("IamInstanceProfile.Name");
             let role = profiles.get(profile).and_then(|made| made.role.as_deref()).unwrap_or(profile);
-            all.extend((!role.is_empty()).then(|| self.pass_role(role)));
+            if !role.is_empty() {
+                all.push(self.pass_role(role));
+            }
         }
         all.sort();
         all.dedup();
@@ -195,16 +213,22 @@ impl Asker<'_> {
         self.on("iam:PassRole", self.arn("iam", ACCOUNT, &format!("role/{role}"))).with("iam:PassedToService", service)
     }
 
-    fn profile(&self, profiles: &mut Profiles) -> Vec<Access> {
+    fn profile(&self, profiles: &mut InstanceProfiles) -> Vec<Access> {
         let params = &self.0.params;
         let name = params.get("InstanceProfileName");
-        let profile = profiles.entry(name.to_owned()).or_insert(Profile { path: "/".to_owned(), ..Profile::default() });
+        let profile = profiles
+            .entry(name.to_owned())
+            .or_insert(InstanceProfile { path: "/".to_owned(), ..InstanceProfile::default() });
         if self.0.name() == "CreateInstanceProfile" {
             profile.path = params.0.get("Path").cloned().unwrap_or("/".to_owned());
             profile.tags = params.tags("Tags.member");
         }
         let arn = self.arn("iam", ACCOUNT, &format!("instance-profile{}{name}", profile.path));
-        let on = |action| self.on(action, arn.clone()).tagged(&profile.tags).asking(&params.tags("Tags.member"));
+        let on = |action| {
+            self.on(action, arn.clone())
+                .with_resource_tags(&profile.tags)
+                .with_request_tags(&params.tags("Tags.member"))
+        };
         let mut all = vec![on(&self.0.action)];
         match self.0.name() {
             "CreateInstanceProfile" => all.push(on("iam:TagInstanceProfile")),
@@ -228,7 +252,8 @@ pub const STOCK_POLICY: &str = "
     eks:DescribeCluster ssm:GetParameter pricing:GetProducts arc-zonal-shift:GetManagedResource
     sqs:DeleteMessage sqs:GetQueueUrl sqs:ReceiveMessage";
 
-/// Reads that only preflight checks and verdicts make. The controller works without them.
+/// The actions that only preflight checks and the diagnosis of failed joins use. The controller
+/// works without them.
 pub const OPTIONAL: &str = "
     ec2:DescribeDhcpOptions ec2:DescribeNatGateways ec2:DescribeNetworkAcls ec2:DescribeRouteTables
     ec2:DescribeVpcAttribute ec2:DescribeVpcEndpoints ec2:DescribeVpcs ec2:GetEbsDefaultKmsKeyId

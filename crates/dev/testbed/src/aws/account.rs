@@ -1,8 +1,9 @@
 //! What the account holds at the start, and the answers that moto cannot give: public parameters and prices.
 
+use joiner_apimachinery::json::text;
 use serde_json::{Value, json};
 
-use super::xml::{items, text};
+use super::xml::items;
 use super::{Reply, Request};
 
 pub(super) const ACCOUNT: &str = "123456789012";
@@ -10,10 +11,11 @@ pub(super) const ACCOUNT: &str = "123456789012";
 pub const CLUSTER: &str = "test";
 pub const DISCOVERY: &str = "karpenter.sh/discovery";
 pub const KUBERNETES_VERSION: &str = "1.34";
-/// Each has a subnet.
+/// The zones of the region. Each has one subnet.
 pub(super) const ZONE_LETTERS: [&str; 3] = ["a", "b", "c"];
 
-/// Name, architecture, vCPUs, GiB, interfaces, addresses of each, and a price made up to differ from the built-in one.
+/// The instance types on sale. The columns are name, architecture, vCPUs, GiB, network interfaces,
+/// addresses of each interface, and a price that is made up to differ from the built-in one.
 pub const TYPES: [(&str, &str, u32, u32, u32, u32, f64); 8] = [
     ("c5.large", "x86_64", 2, 4, 3, 10, 0.08),
     ("c5.xlarge", "x86_64", 4, 8, 4, 15, 0.16),
@@ -24,11 +26,13 @@ pub const TYPES: [(&str, &str, u32, u32, u32, u32, f64); 8] = [
     ("g4dn.xlarge", "x86_64", 4, 16, 3, 10, 0.5),
     ("inf2.xlarge", "x86_64", 4, 16, 4, 15, 0.75),
 ];
-/// USD an hour for each vCPU.
+/// What Windows adds to a price, in USD an hour for each vCPU.
 pub const WINDOWS_LICENCE: f64 = 0.05;
+/// A spot price as a share of the on-demand price.
 pub const SPOT_SHARE: f64 = 0.5;
 
-/// Id, architecture, and the parameter that names it, between `/aws/service/` and `/image_id`. `K` is the version.
+/// The AMIs. The columns are id, architecture, and the part of its SSM parameter's name between
+/// `/aws/service/` and `/image_id`, in which `K` stands for the Kubernetes version.
 pub const IMAGES: [(&str, &str, &str); 6] = [
     ("ami-0a12023", "x86_64", "eks/optimized-ami/K/amazon-linux-2023/x86_64/standard/recommended"),
     ("ami-0a12023a", "arm64", "eks/optimized-ami/K/amazon-linux-2023/arm64/standard/recommended"),
@@ -39,7 +43,7 @@ pub const IMAGES: [(&str, &str, &str); 6] = [
 ];
 pub(super) const IMAGE_DATE: &str = "2025-01-01T00:00:00.000Z";
 
-/// For `MOTO_AMIS_PATH`.
+/// Returns [`IMAGES`] in the form of the file that `MOTO_AMIS_PATH` names.
 pub(super) fn images_for_moto() -> Value {
     let image = |(id, architecture, _)| {
         json!({"ami_id": id, "name": format!("eks-{id}"), "architecture": architecture, "state": "available",
@@ -48,7 +52,8 @@ pub(super) fn images_for_moto() -> Value {
     IMAGES.into_iter().map(image).collect()
 }
 
-/// The least that `DescribeInstanceTypes` says. moto has the real records.
+/// Returns minimal records for `DescribeInstanceTypes`. With moto, its real records are used
+/// instead.
 pub(super) fn instance_types() -> Vec<Value> {
     let describe = |(name, architecture, vcpus, gibibytes, interfaces, addresses, _): (&str, _, _, u32, _, _, _)| {
         let gpu = json!({"gpus": [{"name": "T4", "manufacturer": "NVIDIA", "count": 1}]});
@@ -64,7 +69,7 @@ pub(super) fn instance_types() -> Vec<Value> {
     TYPES.into_iter().map(describe).collect()
 }
 
-/// Each is also the entry for its spot price. Windows runs on x86 only.
+/// Lists the on-demand price of each instance type and operating system. Windows runs on x86 only.
 fn prices(factor: f64) -> impl Iterator<Item = (&'static str, &'static str, f64)> {
     TYPES.into_iter().flat_map(move |(name, architecture, vcpus, .., price)| {
         let windows = (architecture == "x86_64").then_some(("Windows", price + WINDOWS_LICENCE * f64::from(vcpus)));
@@ -78,7 +83,8 @@ pub(super) fn offerings(region: &str) -> Vec<Value> {
     TYPES.iter().flat_map(|(name, ..)| zones(name)).collect()
 }
 
-/// Newest first, with an older and much lower price after each.
+/// Returns the spot price history, newest first. Each price has an older and much lower one, which
+/// a client must ignore.
 pub(super) fn spot_prices(region: &str, factor: f64) -> Vec<Value> {
     let mut all = Vec::new();
     for (timestamp, share) in [("2025-02-01T00:00:00.000Z", SPOT_SHARE), (IMAGE_DATE, 0.01)] {
@@ -93,7 +99,8 @@ pub(super) fn spot_prices(region: &str, factor: f64) -> Vec<Value> {
     all
 }
 
-/// Pages of three products. For each price there are also a dedicated one and one without the licence.
+/// Answers `GetProducts` in pages of three. Each price also has a dedicated variant and one without
+/// the licence, which a client must filter out.
 pub(super) fn products(request: &Request, region: &str, factor: f64) -> Reply {
     let currency = if region.starts_with("cn-") { "CNY" } else { "USD" };
     let variants = [

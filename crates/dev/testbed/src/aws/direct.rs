@@ -1,4 +1,5 @@
-//! Calls straight to moto, with which a test plays AWS itself or another user of the account.
+//! Calls that go straight to moto, with which a test plays AWS itself or another user of the
+//! account.
 
 use serde_json::Value;
 
@@ -6,7 +7,7 @@ use super::{Params, StrictAws};
 use crate::http::send;
 
 impl StrictAws {
-    /// A call to a `service` that speaks JSON: `sqs`, `events` or `kms`.
+    /// Calls a `service` that speaks JSON: `sqs`, `events` or `kms`.
     pub fn ask_json(&self, service: &str, action: &str, body: &Value) -> Value {
         let (prefix, version) = match service {
             "sqs" => ("AmazonSQS", "1.0"),

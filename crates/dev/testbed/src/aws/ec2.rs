@@ -1,16 +1,18 @@
-//! EC2. Each change is made in memory, and also in moto if there is one, which then answers what it can.
+//! The stand-in for EC2. Each change is made in memory, and also in moto if there is one, which
+//! then answers what it can.
 
 use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
+use joiner_apimachinery::json::text;
 use k8s_openapi::jiff::Timestamp;
 use serde_json::{Value, json};
 
 use super::account::{self, CLUSTER, DISCOVERY, IMAGE_DATE, IMAGES, TYPES, ZONE_LETTERS};
 use super::fleet::Shortage;
-use super::memory::{LISTS, Memory, tag_set, tags_of};
 use super::request::invalid;
-use super::xml::{self, items, text};
+use super::resources::{Ec2Resources, LISTS, tag_set, tags_of};
+use super::xml::{self, items};
 use super::{Params, Reply, Request};
 use crate::http::send;
 
@@ -23,22 +25,23 @@ const LISTED_BY_MOTO: [&str; 6] = [
     "DescribeSubnets",
 ];
 
+/// The state of EC2 in one region.
 #[derive(Default)]
 pub(super) struct Ec2 {
     pub region: String,
     pub moto: Option<String>,
-    pub memory: Memory,
-    /// The parameters that each was created with, by name.
+    pub resources: Ec2Resources,
+    /// The parameters that each launch template was created with, by name.
     pub templates: BTreeMap<String, Params>,
-    /// By client token, the request and its answer.
+    /// Each `CreateFleet` request and its answer, by client token.
     pub fleets: BTreeMap<String, (Params, Value)>,
     pub shortage: Option<Shortage>,
     pub lag: Duration,
-    /// When each new instance begins to show.
+    /// The time from which other calls know of each new instance.
     pub shows_at: BTreeMap<String, Instant>,
-    /// As `DescribeCluster` has it.
+    /// The cluster, as `DescribeCluster` returns it.
     pub eks_cluster: Value,
-    /// The rest of each list that is being paged, by its position here.
+    /// The rest of each list that is being paged. A page token is a position in this vector.
     pages: Vec<Vec<Value>>,
 }
 
@@ -49,10 +52,10 @@ impl Ec2 {
             json!({"imageId": id, "name": format!("eks-{id}"), "architecture": architecture, "imageState": "available",
                 "imageOwnerAlias": "amazon", "creationDate": IMAGE_DATE})
         };
-        *ec2.memory.edit("DescribeImages") = IMAGES.map(image).into();
-        *ec2.memory.edit("DescribeInstanceTypes") = account::instance_types();
-        *ec2.memory.edit("DescribeInstanceTypeOfferings") = account::offerings(region);
-        *ec2.memory.edit("DescribeSpotPriceHistory") = account::spot_prices(region, 1.0);
+        *ec2.resources.edit("DescribeImages") = IMAGES.map(image).into();
+        *ec2.resources.edit("DescribeInstanceTypes") = account::instance_types();
+        *ec2.resources.edit("DescribeInstanceTypeOfferings") = account::offerings(region);
+        *ec2.resources.edit("DescribeSpotPriceHistory") = account::spot_prices(region, 1.0);
         ec2.create_network();
         ec2
     }
@@ -74,13 +77,17 @@ impl Ec2 {
             let range = format!("10.0.{}.0/20", index * 16);
             let pairs = [("VpcId", vpc.as_str()), ("CidrBlock", &range), ("AvailabilityZone", &zone)];
             let id = create(self, "CreateSubnet", "/subnet/subnetId", &format!("subnet-0{letter}"), &pairs);
-            self.memory.edit("DescribeSubnets").push(json!({"subnetId": id, "availabilityZone": zone, "tagSet": tags,
+            self.resources
+                .edit("DescribeSubnets")
+                .push(json!({"subnetId": id, "availabilityZone": zone, "tagSet": tags,
                 "availabilityZoneId": format!("zone-{letter}"), "availableIpAddressCount": 4091}));
         }
         let pairs = [("VpcId", vpc.as_str()), ("GroupName", "nodes"), ("GroupDescription", "Nodes")];
         let id = create(self, "CreateSecurityGroup", "/groupId", "sg-01", &pairs);
-        self.memory.edit("DescribeSecurityGroups").push(json!({"groupId": id, "groupName": "nodes", "tagSet": tags}));
-        let subnets = self.memory.all("DescribeSubnets").iter().map(|subnet| text(&subnet["subnetId"]).to_owned());
+        self.resources
+            .edit("DescribeSecurityGroups")
+            .push(json!({"groupId": id, "groupName": "nodes", "tagSet": tags}));
+        let subnets = self.resources.all("DescribeSubnets").iter().map(|subnet| text(&subnet["subnetId"]).to_owned());
         let subnets: Vec<_> = subnets.collect();
         if self.moto.is_some() {
             self.connect_network(&vpc, &subnets, &id);
@@ -88,7 +95,8 @@ impl Ec2 {
         self.eks_cluster = account::eks_cluster(&vpc, &subnets, &id);
     }
 
-    /// Makes it a VPC in which nodes would join: public subnets, private names, and a group that admits itself.
+    /// Makes the VPC one in which nodes would join: its subnets are public, it has DNS hostnames,
+    /// and its security group admits itself.
     fn connect_network(&self, vpc: &str, subnets: &[String], group: &str) {
         let ask = |action: &str, pairs: &[(&str, &str)]| {
             self.ask_moto(action, &Params::of(pairs)).expect(action).unwrap_or_default()
@@ -115,7 +123,7 @@ impl Ec2 {
         ask("AuthorizeSecurityGroupIngress", &itself);
     }
 
-    /// `None` without moto.
+    /// Sends an EC2 action to moto. Returns `None` if there is no moto.
     pub fn ask_moto(&self, action: &str, params: &Params) -> Result<Option<Value>, Reply> {
         self.query_moto(("ec2", "2016-11-15"), action, params)
     }
@@ -164,7 +172,8 @@ impl Ec2 {
         Ok(self.ask_moto(name, params)?.unwrap_or(own))
     }
 
-    /// EC2 may end a page early, and here any list of more than two items does so.
+    /// Answers one page of a list. EC2 may end a page early, so any list of more than two items
+    /// does so here.
     fn page(&mut self, action: &str, element: &str, params: &Params) -> Result<Value, Reply> {
         let mut found = match params.0.get("NextToken").map(|token| self.pages.get(token.parse::<usize>().ok()?)) {
             None => self.list(action, element, params)?,
@@ -173,17 +182,18 @@ impl Ec2 {
         };
         let first_size = if params.has("NextToken") { usize::MAX } else { found.len().div_ceil(2).max(2) };
         let size = params.get("MaxResults").parse().map_or(usize::MAX, |most: usize| most.min(first_size));
-        let token = (found.len() > size).then(|| {
+        let mut token = None;
+        if found.len() > size {
+            token = Some(self.pages.len().to_string());
             self.pages.push(found.split_off(size));
-            (self.pages.len() - 1).to_string()
-        });
+        }
         Ok(json!({element: found, "nextToken": token}))
     }
 
     fn list(&mut self, action: &str, element: &str, params: &Params) -> Result<Vec<Value>, Reply> {
         let mut found = match self.moto.is_some() && LISTED_BY_MOTO.contains(&action) {
             true => self.list_in_moto(action, element, params)?,
-            false => self.memory.describe(action, params)?,
+            false => self.resources.describe(action, params)?,
         };
         if action == "DescribeInstances" {
             found.retain(|instance| self.shows(text(&instance["instanceId"])));
@@ -196,7 +206,7 @@ impl Ec2 {
         let mut params = params.clone();
         params.0.entry("MaxResults".to_owned()).and_modify(|most| *most = "10000".to_owned());
         if action == "DescribeInstanceTypes" {
-            // All of them take moto minutes.
+            // Listing every instance type takes moto minutes.
             params.0 =
                 (1..).zip(TYPES).map(|(index, known)| (format!("InstanceType.{index}"), known.0.into())).collect();
         }
@@ -208,7 +218,7 @@ impl Ec2 {
             items(&listed[element]).iter().flat_map(|held| items(&held["instancesSet"])).cloned().collect();
         for instance in &mut instances {
             // moto drops a template's security groups and instance profile.
-            if let Some(known) = self.memory.find(action, "instanceId", text(&instance["instanceId"])) {
+            if let Some(known) = self.resources.find(action, "instanceId", text(&instance["instanceId"])) {
                 instance["groupSet"] = known["groupSet"].clone();
                 instance["iamInstanceProfile"] = known["iamInstanceProfile"].clone();
             }
@@ -233,28 +243,28 @@ impl Ec2 {
         self.templates.insert(name.to_owned(), params.clone());
         let tags = params.tag_specifications().remove("launch-template").unwrap_or_default();
         let item = json!({"launchTemplateName": name, "createTime": now(), "tagSet": tag_set(tags)});
-        self.memory.edit("DescribeLaunchTemplates").push(item.clone());
+        self.resources.edit("DescribeLaunchTemplates").push(item.clone());
         Ok(json!({"launchTemplate": item}))
     }
 
     fn delete_template(&mut self, name: &str) -> Result<Value, Reply> {
         self.template(name)?;
         self.templates.remove(name);
-        self.memory.edit("DescribeLaunchTemplates").retain(|item| item["launchTemplateName"] != name);
+        self.resources.edit("DescribeLaunchTemplates").retain(|item| item["launchTemplateName"] != name);
         Ok(json!({}))
     }
 
-    /// `None` for one that only moto knows.
+    /// Finds an instance in memory. Returns `None` for one that only moto may know.
     fn instance(&mut self, id: &str) -> Result<Option<&mut Value>, Reply> {
         let shows = self.shows(id);
         let has_moto = self.moto.is_some();
-        match self.memory.find("DescribeInstances", "instanceId", id) {
+        match self.resources.find("DescribeInstances", "instanceId", id) {
             found if shows && (found.is_some() || has_moto) => Ok(found),
             _ => invalid("InvalidInstanceID.NotFound", format!("The instance ID '{id}' does not exist")),
         }
     }
 
-    /// One bad instance fails the whole call.
+    /// Terminates instances. As in EC2, one bad instance fails the whole call.
     fn terminate(&mut self, ids: &[&str]) -> Result<Value, Reply> {
         for id in ids {
             if self.instance(id)?.is_some_and(|instance| instance["disableApiTermination"] == true) {
@@ -262,9 +272,9 @@ impl Ec2 {
             }
         }
         for id in ids {
-            self.instance(id)?
-                .into_iter()
-                .for_each(|instance| instance["instanceState"] = json!({"name": "terminated"}));
+            if let Some(instance) = self.instance(id)? {
+                instance["instanceState"] = json!({"name": "terminated"});
+            }
         }
         let change = |id| json!({"instanceId": id, "currentState": {"name": "shutting-down"}});
         Ok(json!({"instancesSet": ids.iter().map(change).collect::<Value>()}))

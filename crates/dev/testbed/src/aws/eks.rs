@@ -1,14 +1,15 @@
-//! Access entries and Pod Identity associations of the cluster [`CLUSTER`], which moto lacks.
+//! Serves the access entries and Pod Identity associations of the cluster [`CLUSTER`], which moto
+//! lacks.
 
 use std::collections::BTreeMap;
 
+use joiner_apimachinery::json::text;
 use serde_json::{Value, json};
 
 use super::account::CLUSTER;
-use super::xml::text;
 use super::{Reply, Request};
 
-/// The name of the action that a method and the segments of a path stand for.
+/// Returns the name of the action that a method and the segments of a path stand for.
 pub(super) fn action(method: &str, segments: &[&str]) -> Option<String> {
     let (["", "clusters", _, collection], id) = segments.split_at_checked(4)? else { return None };
     let kinds = [("access-entries", "AccessEntry"), ("pod-identity-associations", "PodIdentityAssociation")];
@@ -22,13 +23,14 @@ pub(super) fn action(method: &str, segments: &[&str]) -> Option<String> {
     }
 }
 
+/// The access entries and Pod Identity associations that exist.
 #[derive(Default)]
-pub(super) struct Eks {
-    /// By the name of the key under which EKS answers with it, and its id.
+pub(super) struct EksResources {
+    /// The resources, by the JSON key under which EKS returns that kind and by id.
     stored: BTreeMap<(&'static str, String), Value>,
 }
 
-impl Eks {
+impl EksResources {
     pub fn all(&self) -> Vec<Value> {
         self.stored.values().cloned().collect()
     }
@@ -68,7 +70,7 @@ impl Eks {
         };
         item["associationId"] = json!(id);
         match self.stored.entry((kind, id)).or_insert(item.clone()) {
-            // Only the same client token repeats a request.
+            // A request counts as a repeat only if it is identical, including its client token.
             first if *first == item => Reply::Json(json!({kind: item})),
             _ => Reply::error(409, "ResourceInUseException", "It is already in use on this cluster."),
         }

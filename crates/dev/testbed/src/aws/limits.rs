@@ -6,23 +6,23 @@ use std::time::Instant;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 
-use super::memory::LISTS;
 use super::request::invalid;
+use super::resources::LISTS;
 use super::{Params, Reply, Request};
 
-/// A token bucket for each action.
-pub(super) struct Rates {
+/// Enforces EC2's request rates, with a token bucket for each action.
+pub(super) struct RequestRates {
     pub factor: f64,
     used: BTreeMap<String, (f64, Instant)>,
 }
 
-impl Default for Rates {
+impl Default for RequestRates {
     fn default() -> Self {
         Self { factor: 1.0, used: BTreeMap::new() }
     }
 }
 
-impl Rates {
+impl RequestRates {
     pub fn admits(&mut self, name: &str) -> bool {
         let (size, refill) = match name {
             "RunInstances" => (5.0, 2.0),
@@ -76,13 +76,13 @@ pub(super) fn check(request: &Request) -> Result<(), Reply> {
             "efa-only takes no address",
         ),
     ];
-    match broken.into_iter().chain(fleet_faults(params)).find(|(is_broken, _)| *is_broken) {
+    match broken.into_iter().chain(fleet_limits(params)).find(|(is_broken, _)| *is_broken) {
         Some((_, message)) => invalid("InvalidParameterValue", message),
         None => Ok(()),
     }
 }
 
-fn fleet_faults(params: &Params) -> [(bool, &'static str); 4] {
+fn fleet_limits(params: &Params) -> [(bool, &'static str); 4] {
     let configurations = params.each("LaunchTemplateConfigs");
     let overrides: Vec<_> = configurations.iter().flat_map(|one| one.each("Overrides")).collect();
     let pools: BTreeSet<_> = overrides.iter().map(|one| (one.get("InstanceType"), one.get("SubnetId"))).collect();

@@ -1,6 +1,6 @@
-//! IAM's verdict on an identity policy, after "Policy evaluation logic" in the IAM User Guide.
+//! Evaluates an IAM identity policy, by "Policy evaluation logic" in the IAM User Guide.
 //!
-//! What it does not know, it panics on, so that no policy passes by being misread.
+//! It panics on any element that it does not know, so that no policy passes by being misread.
 
 use serde_json::Value;
 
@@ -49,5 +49,5 @@ fn is_arn_like(pattern: &str, arn: &str) -> bool {
 
 fn is_like(pattern: &str, text: &str) -> bool {
     assert!(!pattern.contains(['?', '$']), "{pattern}");
-    super::memory::matches(pattern, text)
+    super::resources::matches(pattern, text)
 }

@@ -7,9 +7,10 @@ use serde_json::{Value, json};
 
 use super::{Access, xml};
 
+/// The tags of an AWS resource.
 pub type Tags = BTreeMap<String, String>;
 
-/// Flat keys such as `Filter.1.Name`.
+/// The parameters of the query protocol, with flat keys such as `Filter.1.Name`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Params(pub BTreeMap<String, String>);
 
@@ -18,7 +19,7 @@ impl Params {
         Self(pairs.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect())
     }
 
-    /// Empty if it is absent.
+    /// Returns a parameter, or an empty string if it is absent.
     pub fn get(&self, key: &str) -> &str {
         self.0.get(key).map_or("", String::as_str)
     }
@@ -27,19 +28,19 @@ impl Params {
         self.0.contains_key(key)
     }
 
-    /// Those under `prefix.`, without it.
+    /// Returns the parameters whose keys start with `prefix.`, with that taken off.
     pub fn under(&self, prefix: &str) -> Self {
         let prefix = format!("{prefix}.");
         let rest = |(key, value): (&String, &String)| Some((key.strip_prefix(&prefix)?.to_owned(), value.clone()));
         Self(self.0.range(prefix.clone()..).map_while(rest).collect())
     }
 
-    /// `prefix.1`, `prefix.2` and so on.
+    /// Returns the values of `prefix.1`, `prefix.2` and so on.
     pub fn values(&self, prefix: &str) -> Vec<&str> {
         (1..).map_while(|index| self.0.get(&format!("{prefix}.{index}")).map(String::as_str)).collect()
     }
 
-    /// The structures under `prefix.1`, `prefix.2` and so on.
+    /// Returns the structures under `prefix.1`, `prefix.2` and so on.
     pub fn each(&self, prefix: &str) -> Vec<Self> {
         (1..).map(|index| self.under(&format!("{prefix}.{index}"))).take_while(|one| !one.0.is_empty()).collect()
     }
@@ -48,26 +49,27 @@ impl Params {
         self.each(prefix).iter().map(|tag| (tag.get("Key").to_owned(), tag.get("Value").to_owned())).collect()
     }
 
-    /// By resource type.
+    /// Returns the tags that the request asks for, by resource type.
     pub fn tag_specifications(&self) -> BTreeMap<String, Tags> {
         self.each("TagSpecification").iter().map(|one| (one.get("ResourceType").to_owned(), one.tags("Tag"))).collect()
     }
 }
 
+/// A request to AWS, as the stand-in records it.
 #[derive(Debug, Clone, Default)]
 pub struct Request {
-    /// As IAM names it: `ec2:CreateFleet`.
+    /// The action as IAM names it, such as `ec2:CreateFleet`.
     pub action: String,
-    /// The one that it was signed for.
+    /// The region that the request was signed for.
     pub region: String,
     pub path: String,
-    /// Of a query request.
+    /// The parameters of a request in the query protocol.
     pub params: Params,
     /// The body of a JSON request.
     pub json: Value,
     /// What IAM would have to allow.
     pub accesses: Vec<Access>,
-    /// The code that it was answered with, if that was an error.
+    /// The error code that the request was answered with, if any.
     pub error: Option<String>,
 }
 
@@ -100,7 +102,7 @@ impl Request {
         self.action.split_once(':').unwrap_or_default().0
     }
 
-    /// The action without its service.
+    /// Returns the action without its service.
     pub fn name(&self) -> &str {
         self.action.split_once(':').unwrap_or_default().1
     }
@@ -110,12 +112,13 @@ impl Request {
     }
 }
 
+/// An answer of the stand-in, before it is encoded for the request's protocol.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Reply {
     /// The content of `<ActionResponse>`. Arrays become `item`s.
     Xml(Value),
     Json(Value),
-    /// Written as the request's service writes errors.
+    /// An error, which is encoded as the request's service encodes errors.
     Error {
         status: u16,
         code: String,
@@ -145,7 +148,7 @@ impl Reply {
         }
     }
 
-    /// Status, headers and body.
+    /// Returns the HTTP status, headers and body.
     pub(super) fn encode(self, request: &Request) -> (u16, Vec<(String, String)>, String) {
         let typed = |kind: &str| vec![("content-type".to_owned(), kind.to_owned())];
         match self {

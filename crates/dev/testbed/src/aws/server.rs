@@ -1,4 +1,5 @@
-//! The way of one request: recorded, perhaps hit by a fault, checked, then answered here or by moto.
+//! Handles one request: it is recorded, perhaps hit by a fault, checked against EC2's limits, and
+//! then answered here or by moto.
 
 use std::sync::{Arc, Mutex, MutexGuard};
 
@@ -6,38 +7,41 @@ use axum::body::{Body, to_bytes};
 use axum::http::Response;
 use axum::http::request::Parts;
 use bytes::Bytes;
+use joiner_apimachinery::json::text;
 
-use super::access::{Profiles, accesses};
+use super::access::{InstanceProfiles, accesses};
 use super::account::{self, CLUSTER};
 use super::ec2::Ec2;
-use super::limits::{self, Rates};
-use super::xml::text;
+use super::limits::{self, RequestRates};
 use super::{Fault, Reply, Request};
 
+/// A test's hook, which may return a fault for a request.
 pub(super) type Interceptor = Box<dyn FnMut(&Request) -> Option<Fault> + Send>;
 
+/// Everything that the stand-in knows.
 #[derive(Default)]
-pub(super) struct State {
+pub(super) struct AccountState {
     pub ec2: Ec2,
-    pub eks: super::eks::Eks,
-    pub rates: Rates,
+    pub eks: super::eks::EksResources,
+    pub rates: RequestRates,
     pub price_factor: f64,
     pub backdated: bool,
     pub interceptors: Vec<Interceptor>,
     pub log: Vec<Request>,
     pub over_rate: usize,
-    pub profiles: Profiles,
+    pub profiles: InstanceProfiles,
 }
 
+/// The state, shared between the server's threads and the test.
 #[derive(Clone)]
-pub(super) struct Shared(pub Arc<Mutex<State>>);
+pub(super) struct SharedAccount(pub Arc<Mutex<AccountState>>);
 
-impl Shared {
-    pub fn lock(&self) -> MutexGuard<'_, State> {
+impl SharedAccount {
+    pub fn lock(&self) -> MutexGuard<'_, AccountState> {
         self.0.lock().expect("no request panics")
     }
 
-    /// Like AWS, it finishes a request whose sender has gone.
+    /// Answers a request. Like AWS, it finishes one whose sender has gone.
     pub async fn serve(self, request: axum::extract::Request) -> Response<Body> {
         let (head, body) = request.into_parts();
         let Ok(body) = to_bytes(body, usize::MAX).await else { return Response::default() };
@@ -47,7 +51,7 @@ impl Shared {
     fn respond(&self, head: &Parts, body: Bytes) -> Response<Body> {
         let mut request = Request::parse(head, &body);
         let mut state = self.lock();
-        let State { ec2, profiles, interceptors, .. } = &mut *state;
+        let AccountState { ec2, profiles, interceptors, .. } = &mut *state;
         request.accesses = accesses(&request, ec2, profiles);
         let fault = interceptors.iter_mut().find_map(|interceptor| interceptor(&request));
         let own = match &fault {
@@ -78,8 +82,8 @@ impl Shared {
     }
 }
 
-impl State {
-    /// `None` leaves it to moto.
+impl AccountState {
+    /// Answers a request, or returns `None` to leave it to moto.
     fn answer(&mut self, request: &Request) -> Option<Reply> {
         let parameter = text(&request.json["Name"]);
         match request.action.as_str() {

@@ -1,11 +1,12 @@
-//! EC2's XML as JSON values: an element of `item`s is an array, and a leaf is a string.
+//! Converts between EC2's XML and JSON values. An element of `item`s is an array, and a leaf is a
+//! string.
 
 use quick_xml::Reader;
 use quick_xml::escape::{escape, unescape};
 use quick_xml::events::Event;
 use serde_json::Value;
 
-/// The content of the root element.
+/// Returns the content of the root element.
 pub(super) fn read(xml: &str) -> Value {
     let mut reader = Reader::from_str(xml);
     reader.config_mut().expand_empty_elements = true;
@@ -13,7 +14,11 @@ pub(super) fn read(xml: &str) -> Value {
     loop {
         match reader.read_event().expect("well-formed XML") {
             Event::Start(_) => open.push(Default::default()),
-            Event::Text(text) => open.last_mut().into_iter().for_each(|(escaped, _)| escaped.push_str(&text)),
+            Event::Text(text) => {
+                if let Some((escaped, _)) = open.last_mut() {
+                    escaped.push_str(&text);
+                }
+            }
             Event::GeneralRef(name) => open.last_mut().expect("an element").0.push_str(&format!("&{};", &*name)),
             Event::End(end) => {
                 let (escaped, children) = open.pop().expect("an open element");
@@ -44,11 +49,8 @@ pub(super) fn write(name: &str, value: &Value) -> String {
     format!("<{name}>{content}</{name}>")
 }
 
-/// An empty list reads as an empty string, and a missing one as null.
+/// Returns the items of a list. An empty XML list is read as an empty string and a missing one as
+/// null, and both have no items.
 pub fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-pub(super) fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
+    joiner_apimachinery::json::items(list).as_slice()
 }

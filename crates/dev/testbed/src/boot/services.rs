@@ -1,4 +1,5 @@
-//! What a booting machine talks to: instance metadata, and a front of CloudWatch Logs that checks each signature.
+//! What a booting instance talks to: a stand-in for instance metadata, and a proxy for CloudWatch
+//! Logs that checks each signature.
 
 use std::sync::{Arc, Mutex};
 use std::time::SystemTime;
@@ -20,25 +21,28 @@ const REGION: &str = "us-east-1";
 const METADATA_TOKEN: &str = "AQAEAMetadata+Token==";
 const KEYS: [&str; 3] = ["ASIAEXAMPLE", "made/up+secret/for/tests", "made/up+session/token=="];
 
+/// A call to CloudWatch Logs that the instance has made.
 #[derive(Debug, Clone)]
 pub struct Call {
     pub action: String,
     pub body: Value,
-    /// The signature is the one that the AWS SDK's signer gives.
+    /// Whether the signature is the one that the AWS SDK's signer gives.
     pub signed: bool,
 }
 
-pub(super) struct Services {
+/// The loopback server for both services, and the calls that it has seen.
+pub(super) struct InstanceServices {
     pub server: Loopback,
     pub calls: Arc<Mutex<Vec<Call>>>,
 }
 
-impl Services {
+impl InstanceServices {
     pub fn start(instance_id: &str, upstream: &str) -> Self {
         let calls = Arc::<Mutex<Vec<Call>>>::default();
         let shared = (instance_id.to_owned(), upstream.to_owned(), calls.clone());
         let router = axum::Router::new().fallback(async move |request: Request| {
-            let ((head, body), (instance_id, upstream, calls)) = (request.into_parts(), &shared);
+            let (head, body) = request.into_parts();
+            let (instance_id, upstream, calls) = &shared;
             match head.uri.path().strip_prefix("/latest/") {
                 Some(path) => metadata(&head, path, instance_id),
                 None => logs(head, to_bytes(body, usize::MAX).await.unwrap_or_default(), upstream, calls).await,
@@ -52,7 +56,7 @@ fn header<'a>(head: &'a Parts, name: &str) -> &'a str {
     head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default()
 }
 
-/// Version 2 only.
+/// Answers as the instance metadata service does when it requires IMDSv2.
 fn metadata(head: &Parts, path: &str, instance_id: &str) -> (StatusCode, String) {
     let [key, secret, token] = KEYS;
     let keys = json!({"Code": "Success", "AccessKeyId": key, "SecretAccessKey": secret, "Token": token});

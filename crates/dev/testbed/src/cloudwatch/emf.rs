@@ -1,4 +1,5 @@
-//! The rules of the embedded metric format. CloudWatch stores a record that breaks them and says nothing.
+//! Validates records in the embedded metric format. The real CloudWatch stores an invalid record
+//! and reports no error.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,7 +15,7 @@ const UNITS: &str = "Seconds Microseconds Milliseconds Bytes Kilobytes Megabytes
 pub struct Metric {
     pub namespace: String,
     pub name: String,
-    /// `None` where the record states none.
+    /// The unit, which is the text `None` if the record states none.
     pub unit: String,
     pub dimensions: BTreeMap<String, String>,
     pub value: Value,
@@ -57,7 +58,7 @@ macro_rules! require {
     };
 }
 
-/// The metrics that CloudWatch would extract. A JSON object that declares none is valid.
+/// Returns the metrics that CloudWatch would extract. A JSON object that declares none is valid.
 pub fn validate(message: &str) -> Result<Vec<Metric>, String> {
     require!(message.len() <= 1_000_000, "the record is over 1 MB");
     let root: Map<String, Value> = serde_json::from_str(message).map_err(|error| format!("not an object: {error}"))?;

@@ -13,6 +13,7 @@ const DAY: i64 = 24 * HOUR;
 const RETENTIONS: [i64; 22] =
     [1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 2192, 2557, 2922, 3288, 3653];
 
+/// A log event, as `PutLogEvents` takes it.
 #[derive(Clone, Debug, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct Event {
@@ -20,31 +21,34 @@ pub struct Event {
     pub message: String,
 }
 
+/// A log group with its streams.
 #[derive(Clone, Debug, Default)]
 pub struct Group {
     pub streams: BTreeMap<String, Vec<Event>>,
-    /// The last one that was named for each stream.
+    /// The last entity that was sent for each stream.
     pub entities: BTreeMap<String, Entity>,
     pub retention_days: Option<i64>,
     pub class: Option<String>,
     pub kms_key_id: Option<String>,
 }
 
+/// An error that the stand-in answers with.
 #[derive(Clone, Debug, PartialEq)]
-pub struct Refusal {
-    /// Without `Exception`.
+pub struct ErrorReply {
+    /// The error's type, without the suffix `Exception`.
     pub kind: &'static str,
     pub message: &'static str,
 }
 
-/// Is given an action and its group, and may name an error to answer with.
-type Fault = Box<dyn FnMut(&str, &str) -> Option<&'static str> + Send>;
+/// Takes an action and its log group, and may return an error type to answer with.
+type FaultHook = Box<dyn FnMut(&str, &str) -> Option<&'static str> + Send>;
 
+/// What the stand-in has received, and how it is set to fail.
 #[derive(Default)]
 pub struct Service {
     pub groups: BTreeMap<String, Group>,
-    /// Calls that broke a rule. A correct client leaves it empty.
-    pub violations: Vec<Refusal>,
+    /// The calls that broke a rule of the API. A correct client leaves this empty.
+    pub violations: Vec<ErrorReply>,
     /// How many calls the fault has failed.
     pub faults: usize,
     /// The region that the last call was signed for.
@@ -52,14 +56,14 @@ pub struct Service {
     pub user_agents: BTreeSet<String>,
     /// Every action that was called, with its group.
     pub calls: BTreeSet<(String, String)>,
-    /// What it has extracted from calls that were marked as in the embedded metric format.
+    /// The metrics extracted from calls that were marked as being in the embedded metric format.
     metrics: Vec<emf::Metric>,
-    fault: Option<Fault>,
+    fault: Option<FaultHook>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase")]
-struct Request {
+struct LogsRequest {
     log_group_name: String,
     log_stream_name: String,
     log_group_class: Option<String>,
@@ -69,6 +73,7 @@ struct Request {
     entity: Option<Entity>,
 }
 
+/// The service or resource that a batch of log events is about.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields, rename_all = "camelCase")]
 pub struct Entity {
@@ -86,16 +91,16 @@ impl Entity {
     }
 }
 
-fn require(holds: bool, kind: &'static str, message: &'static str) -> Result<(), Refusal> {
-    if holds { Ok(()) } else { Err(Refusal { kind, message }) }
+fn require(holds: bool, kind: &'static str, message: &'static str) -> Result<(), ErrorReply> {
+    if holds { Ok(()) } else { Err(ErrorReply { kind, message }) }
 }
 
-fn valid(holds: bool, message: &'static str) -> Result<(), Refusal> {
+fn valid(holds: bool, message: &'static str) -> Result<(), ErrorReply> {
     require(holds, "InvalidParameter", message)
 }
 
-fn found<T>(thing: Option<T>, message: &'static str) -> Result<T, Refusal> {
-    thing.ok_or(Refusal { kind: "ResourceNotFound", message })
+fn found<T>(thing: Option<T>, message: &'static str) -> Result<T, ErrorReply> {
+    thing.ok_or(ErrorReply { kind: "ResourceNotFound", message })
 }
 
 impl Service {
@@ -115,7 +120,7 @@ impl Service {
         &self.metrics
     }
 
-    /// For a long run.
+    /// Drops the extracted metrics, so that a long run does not fill the memory.
     pub fn forget_metrics(&mut self) {
         self.metrics.clear();
     }
@@ -126,7 +131,7 @@ impl Service {
                 Ok(metrics) => self.metrics.extend(metrics),
                 Err(cause) => {
                     eprintln!("{cause}: {}", event.message);
-                    self.violations.push(Refusal { kind: "EmbeddedMetrics", message: "A record is invalid." });
+                    self.violations.push(ErrorReply { kind: "EmbeddedMetrics", message: "A record is invalid." });
                 }
             }
         }
@@ -138,30 +143,31 @@ impl Service {
         authorization: &str,
         embedded: bool,
         body: &[u8],
-    ) -> Result<Value, Refusal> {
-        let request = self.admit(authorization, body).inspect_err(|refusal| self.violations.push(refusal.clone()))?;
+    ) -> Result<Value, ErrorReply> {
+        let request = self.admit(authorization, body).inspect_err(|error| self.violations.push(error.clone()))?;
         self.calls.insert((action.to_owned(), request.log_group_name.clone()));
         if let Some(kind) = self.fault.as_mut().and_then(|fault| fault(action, &request.log_group_name)) {
             self.faults += 1;
-            return Err(Refusal { kind, message: "As the test asked." });
+            return Err(ErrorReply { kind, message: "As the test asked." });
         }
         let records = if embedded { request.log_events.clone() } else { Vec::new() };
-        self.act(action, request).inspect(|_| self.extract(&records)).inspect_err(|refusal| {
-            if !refusal.kind.starts_with("Resource") {
-                self.violations.push(refusal.clone());
+        self.act(action, request).inspect(|_| self.extract(&records)).inspect_err(|error| {
+            if !error.kind.starts_with("Resource") {
+                self.violations.push(error.clone());
             }
         })
     }
 
-    fn admit(&mut self, authorization: &str, body: &[u8]) -> Result<Request, Refusal> {
+    fn admit(&mut self, authorization: &str, body: &[u8]) -> Result<LogsRequest, ErrorReply> {
         let scope =
             authorization.strip_prefix("AWS4-HMAC-SHA256 ").and_then(|rest| rest.split_once("/logs/aws4_request,"));
         require(scope.is_some(), "IncompleteSignature", "The call is not signed for CloudWatch Logs.")?;
         self.region = scope.and_then(|(scope, _)| scope.rsplit('/').next()).unwrap_or_default().to_owned();
-        serde_json::from_slice(body).map_err(|_| Refusal { kind: "Serialization", message: "The body is malformed." })
+        serde_json::from_slice(body)
+            .map_err(|_| ErrorReply { kind: "Serialization", message: "The body is malformed." })
     }
 
-    fn act(&mut self, action: &str, request: Request) -> Result<Value, Refusal> {
+    fn act(&mut self, action: &str, request: LogsRequest) -> Result<Value, ErrorReply> {
         if action == "CreateLogGroup" {
             return self.create_group(request);
         }
@@ -186,13 +192,13 @@ impl Service {
                 group.retention_days = Some(request.retention_in_days);
             }
             "AssociateKmsKey" => group.kms_key_id = request.kms_key_id,
-            _ => return Err(Refusal { kind: "UnknownOperation", message: "There is no such action." }),
+            _ => return Err(ErrorReply { kind: "UnknownOperation", message: "There is no such action." }),
         }
         Ok(json!({}))
     }
 
-    fn create_group(&mut self, request: Request) -> Result<Value, Refusal> {
-        let Request { log_group_name: name, log_group_class: class, kms_key_id, .. } = request;
+    fn create_group(&mut self, request: LogsRequest) -> Result<Value, ErrorReply> {
+        let LogsRequest { log_group_name: name, log_group_class: class, kms_key_id, .. } = request;
         let legal = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._/#".contains(&byte));
         valid(legal && (1..=512).contains(&name.len()), "Invalid group name.")?;
         valid(matches!(class.as_deref(), None | Some("STANDARD" | "INFREQUENT_ACCESS")), "Invalid class.")?;
@@ -203,7 +209,7 @@ impl Service {
 }
 
 impl Group {
-    fn put(&mut self, stream: &str, mut events: Vec<Event>) -> Result<Value, Refusal> {
+    fn put(&mut self, stream: &str, mut events: Vec<Event>) -> Result<Value, ErrorReply> {
         let stream = found(self.streams.get_mut(stream), "The log stream does not exist.")?;
         valid((1..=10_000).contains(&events.len()), "A batch has 1 to 10,000 events.")?;
         valid(events.iter().all(|event| !event.message.is_empty()), "An event is empty.")?;

@@ -1,4 +1,5 @@
-//! A pod's first container as a process, with its arguments, variables, volumes and ServiceAccount token.
+//! Runs a pod's first container as a process, with its arguments, variables, volumes and
+//! ServiceAccount token.
 
 use std::collections::BTreeMap;
 use std::fs;
@@ -6,12 +7,14 @@ use std::net::Ipv4Addr;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use joiner_apimachinery::json::{items, text};
 use serde_json::Value;
 
 use super::{Kubelets, loopback_address};
 use crate::{Process, aws_variables, http};
 
-pub(super) struct Container {
+/// The process that stands for a pod's first container.
+pub(super) struct ContainerProcess {
     pub name: String,
     pub process: Process,
     pub stopping: bool,
@@ -19,16 +22,8 @@ pub(super) struct Container {
     spec: Value,
 }
 
-pub(super) fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn each(list: &Value) -> impl Iterator<Item = &Value> {
-    list.as_array().into_iter().flatten()
-}
-
-impl Container {
-    /// `None` while a ConfigMap that it mounts is missing.
+impl ContainerProcess {
+    /// Starts the container, or returns `None` while a ConfigMap that it mounts is missing.
     pub fn start(kubelets: &Kubelets, pod: &Value) -> Option<Self> {
         let spec = &pod["spec"]["containers"][0];
         let name = text(&pod["metadata"]["name"]);
@@ -40,7 +35,7 @@ impl Container {
         let variables = variables(pod, host, address);
         let image = text(&spec["image"]).rsplit('/').next().and_then(|name| name.split(':').next());
         let mut command = Command::new(kubelets.programs.join(image.unwrap_or_default()));
-        command.args(each(&spec["args"]).map(|argument| localise(kubelets, text(argument), &variables, &root)));
+        command.args(items(&spec["args"]).map(|argument| localise(kubelets, text(argument), &variables, &root)));
         let account = text(&pod["spec"]["serviceAccountName"]);
         let kubeconfig = kubelets.plane.kubeconfig_of(text(&pod["metadata"]["namespace"]), account);
         fs::copy(kubeconfig, root.join("kubeconfig")).expect("the kubeconfig is copied");
@@ -51,7 +46,7 @@ impl Container {
     }
 
     pub fn get(&self, port: &str, path: &str) -> Option<(u16, String)> {
-        let port = &each(&self.spec["ports"]).find(|declared| declared["name"] == port)?["containerPort"];
+        let port = &items(&self.spec["ports"]).find(|declared| declared["name"] == port)?["containerPort"];
         http::send(|client| client.get(format!("http://{}:{port}{path}", self.address)))
     }
 
@@ -63,7 +58,7 @@ impl Container {
     }
 }
 
-impl Drop for Container {
+impl Drop for ContainerProcess {
     fn drop(&mut self) {
         if std::thread::panicking() {
             eprintln!("the end of the log of {}:\n{}", self.name, self.process.log_tail(30));
@@ -78,11 +73,12 @@ fn variables(pod: &Value, host: Ipv4Addr, address: Ipv4Addr) -> BTreeMap<String,
         Some("status.podIP") => address.to_string(),
         Some(path) => text(path.split('.').fold(pod, |value, key| &value[key])).to_owned(),
     };
-    let all = each(&pod["spec"]["containers"][0]["env"]);
+    let all = items(&pod["spec"]["containers"][0]["env"]);
     all.map(|variable| (text(&variable["name"]).to_owned(), value(variable))).collect()
 }
 
-/// Expands `$(NAME)`, moves a path under the pod's root, and leads the URL of any Service to the first node.
+/// Expands `$(NAME)` in an argument, moves a path under the pod's root, and points the URL of any
+/// Service at the first node.
 fn localise(kubelets: &Kubelets, argument: &str, variables: &BTreeMap<String, String>, root: &Path) -> String {
     let expand = |argument: String, (name, value): (_, &String)| argument.replace(&format!("$({name})"), value);
     let argument = variables.iter().fold(argument.to_owned(), expand);
@@ -97,8 +93,8 @@ fn localise(kubelets: &Kubelets, argument: &str, variables: &BTreeMap<String, St
 
 fn mount_volumes(kubelets: &Kubelets, pod: &Value, root: &Path) -> Option<()> {
     let mut links = Vec::new();
-    for mount in each(&pod["spec"]["containers"][0]["volumeMounts"]) {
-        let volume = each(&pod["spec"]["volumes"]).find(|volume| volume["name"] == mount["name"])?;
+    for mount in items(&pod["spec"]["containers"][0]["volumeMounts"]) {
+        let volume = items(&pod["spec"]["volumes"]).find(|volume| volume["name"] == mount["name"])?;
         links.push((fill(kubelets, pod, volume, root)?, root.join(text(&mount["mountPath"]).trim_start_matches('/'))));
     }
     for (folder, link) in links {
@@ -108,7 +104,7 @@ fn mount_volumes(kubelets: &Kubelets, pod: &Value, root: &Path) -> Option<()> {
     Some(())
 }
 
-/// The volume's folder.
+/// Creates a volume's folder with its files, and returns it.
 fn fill(kubelets: &Kubelets, pod: &Value, volume: &Value, root: &Path) -> Option<PathBuf> {
     let folder = match volume["hostPath"]["path"].as_str() {
         Some(path) => kubelets.host_path(text(&pod["spec"]["nodeName"]), path),

@@ -5,7 +5,7 @@ use std::time::Instant;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use joiner_testbed::aws::StrictAws;
-use joiner_testbed::boot::Machine;
+use joiner_testbed::boot::BootingInstance;
 use joiner_testbed::{Cluster, eventually, until};
 use serde_json::{Value, json};
 
@@ -42,7 +42,7 @@ fn boot(strict: &StrictAws, id: &str) {
     let attribute = strict.ask_moto("DescribeInstanceAttribute", &[("InstanceId", id), ("Attribute", "userData")]);
     let data =
         String::from_utf8(BASE64_STANDARD.decode(attribute["userData"]["value"].as_str().unwrap()).unwrap()).unwrap();
-    let machine = Machine::new(true, id, &strict.moto().endpoint());
+    let machine = BootingInstance::new(true, id, &strict.moto().endpoint());
     machine.append("journal/kubelet", KUBELET);
     assert!(machine.run(&data.replace("<powershell>", "").replace("</powershell>", "")).status.success());
     until("the boot logs", || machine.calls().iter().any(|call| call.action == "PutLogEvents"));

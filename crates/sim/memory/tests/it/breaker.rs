@@ -1,4 +1,5 @@
-//! A wrong view of the cluster or of EC2 must not cost the fleet.
+//! A wrong view of the cluster or of EC2 must not make the controller delete healthy nodes en
+//! masse.
 
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use joiner_scenarios::*;
 
 const NODES: usize = 8;
 
-/// Full nodes, all old enough to be in every listing.
+/// Creates full nodes, all old enough to be in every listing of EC2.
 fn fleet() -> Sim {
     let mut sim = Sim::selling(&["c6a"], 1);
     sim.apply(pool("default").types(&["c6a.large"]));
@@ -38,7 +39,7 @@ fn assert_held(sim: &mut Sim, cause: &str) {
     assert!(!sim.log.recorded("BreakerOpen").is_empty());
 }
 
-/// As the controller would see it after an etcd from before they existed was restored.
+/// Hides objects from the controller, as if etcd had been restored from before they existed.
 fn hide(sim: &mut Sim, objects: &[Object]) {
     objects.iter().for_each(|object| sim.tell_engine(Event::Deleted(object.key())));
 }
@@ -58,7 +59,8 @@ fn an_empty_listing_of_instances_deletes_no_claim() {
 fn the_instances_of_a_namesake_cluster_are_spared_until_the_operator_says_otherwise() {
     let mut sim = fleet();
     for (number, mut stray) in sim.cloud.running().cloned().enumerate().collect::<Vec<_>>() {
-        (stray.instance.id, stray.node_name) = (format!("i-0stray{number}"), format!("stray-{number}"));
+        stray.instance.id = format!("i-0stray{number}");
+        stray.node_name = format!("stray-{number}");
         stray.stage = joiner_sim_memory::Stage::Booting;
         sim.cloud.add_machine(stray);
     }

@@ -4,17 +4,17 @@ mod budgets;
 mod churn;
 mod consolidation;
 mod drift;
-mod fixed;
 mod multi_step;
 mod restart;
 mod safety;
+mod static_capacity;
 
 use joiner_model::{ApiCall, IntOrPercent, Kind, Timestamp};
 use joiner_scenarios::*;
 
 const ALL: IntOrPercent = IntOrPercent::Percent(100);
 
-/// Nodes of one type in one zone.
+/// Adds nodes of one type in one zone.
 fn add_nodes(sim: &mut Sim, pool: &str, instance_type: &str, count: usize) -> Vec<String> {
     (0..count).map(|_| sim.add_node(pool, instance_type, ZONES[0])).collect()
 }
@@ -28,7 +28,7 @@ fn tainted(sim: &Sim) -> usize {
     sim.cluster().nodes().filter(|node| node.taints.iter().any(|taint| taint.key == keys::DISRUPTED_TAINT)).count()
 }
 
-/// When the controller deleted each claim.
+/// Returns the times at which the controller deleted NodeClaims.
 fn deletions(sim: &Sim) -> Vec<Timestamp> {
     let calls = sim.log.api_calls.iter();
     calls

@@ -1,4 +1,4 @@
-//! Notices from AWS, and what the engine makes of them.
+//! How the engine handles interruption notices from AWS.
 
 mod delivery;
 mod groups;
@@ -20,7 +20,7 @@ fn with_queue(seed: u64, edit: impl FnOnce(&mut InterruptionSettings)) -> Sim {
     sim
 }
 
-/// Two pods of `web` on one node of `pool`, whose name is returned.
+/// Starts two pods of `web` on one node of `pool`, and returns the node's name.
 fn one_node(sim: &mut Sim, pool: PoolBuilder) -> String {
     sim.apply(pool.types(&["c6a.large", "c5a.large"]).never_consolidate());
     sim.apply(deployment("web", 2).cpu("800m"));
@@ -29,7 +29,7 @@ fn one_node(sim: &mut Sim, pool: PoolBuilder) -> String {
     sim.node_names().remove(0)
 }
 
-/// Two pods of `web` on a node that has no claim, and a pool that can take them in.
+/// Starts two pods of `web` on a node that has no NodeClaim, and adds a pool that can take them in.
 fn group_node(sim: &mut Sim) -> String {
     sim.apply(pool("default").never_consolidate());
     let node = sim.add_node("no-pool", "c6a.large", ZONES[0]);
@@ -62,7 +62,7 @@ fn queued(sim: &Sim) -> usize {
     sim.cloud.queue_length(sim.now())
 }
 
-/// Only the message: nothing happens to the machine.
+/// Puts a notice in the queue without anything happening to the instance.
 fn send(sim: &mut Sim, instance_id: &str, age: SignedDuration, kind: NoticeKind) {
     let notice = Notice { instance_id: instance_id.to_owned(), time: sim.now() - age, kind };
     sim.cloud.send_message(sim.now(), notice.to_event().unwrap().to_string());

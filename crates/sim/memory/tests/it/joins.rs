@@ -1,4 +1,5 @@
-//! Machines that do not join: the verdict, its record, and what follows from it. The logs are synthetic.
+//! Instances that do not join the cluster: their diagnosis, its record, and what follows from it.
+//! The logs are synthetic.
 
 use joiner_engine::Action;
 use joiner_engine::join_failure::{Record, Tally};
@@ -24,7 +25,7 @@ fn records(sim: &Sim) -> Vec<Record> {
     Record::all(sim.join_records.as_ref().unwrap())
 }
 
-/// Joins that worked, and those that failed.
+/// Returns how many joins worked, and how many failed.
 fn counts(sim: &Sim) -> [u32; 2] {
     let tally = Tally::read(sim.now(), sim.join_records.as_ref().unwrap()).0;
     [false, true].map(|failed| tally.iter().filter(|(group, _)| group.cause.is_some() == failed).map(|(_, n)| n).sum())
@@ -35,7 +36,7 @@ fn only_claim(sim: &Sim) -> NodeClaim {
     NodeClaim::clone(claim)
 }
 
-fn verdict(sim: &Sim) -> Option<Condition> {
+fn join_failed_condition(sim: &Sim) -> Option<Condition> {
     only_claim(sim).status.conditions.get(JOIN_FAILED).cloned()
 }
 
@@ -58,14 +59,14 @@ fn a_certain_fatal_cause_ends_the_wait_and_its_record_outlives_the_machine() {
 }
 
 #[test]
-fn a_doubtful_cause_is_shown_early_and_waited_out() {
+fn an_uncertain_cause_is_shown_early_and_waited_out() {
     for (log, end_early, cause) in [(UNAUTHORIZED, true, "A1"), ("", true, "Unknown"), (BAD_FLAG, false, "K2")] {
         let mut sim = broken(log, 1);
         sim.configure(|settings| settings.join.end_early = end_early);
         sim.run_for(mins(2));
-        assert_eq!(verdict(&sim), None);
+        assert_eq!(join_failed_condition(&sim), None);
         sim.run_for(mins(12));
-        let so_far = verdict(&sim).unwrap();
+        let so_far = join_failed_condition(&sim).unwrap();
         assert_eq!((so_far.status, &*so_far.reason, sim.log.recorded("JoinLate").len()), (None, cause, 1));
         assert!(records(&sim).is_empty());
         sim.run_for(mins(2));
@@ -80,9 +81,9 @@ fn a_late_node_that_joins_after_all_is_no_failure() {
     sim.cloud.timing.jitter = 0.0;
     sim.apply(deployment("web", 1));
     sim.run_for(mins(4));
-    assert!(verdict(&sim).is_some());
+    assert!(join_failed_condition(&sim).is_some());
     sim.settle();
-    assert_eq!((verdict(&sim), records(&sim).len(), counts(&sim)), (None, 0, [1, 0]));
+    assert_eq!((join_failed_condition(&sim), records(&sim).len(), counts(&sim)), (None, 0, [1, 0]));
 }
 
 #[test]
@@ -186,13 +187,13 @@ fn a_few_machines_are_kept_for_a_while_and_hold_up_no_pod() {
 }
 
 #[test]
-fn a_node_that_never_initializes_gets_a_verdict_and_stays() {
+fn a_node_that_never_initializes_is_diagnosed_and_stays() {
     let mut sim = cluster(&["c6a"], 1);
     sim.cloud.timing.settle = hours(100);
     sim.apply(pool("default").families(&["c6a"]).startup_taint("example.com/agent"));
     sim.apply(deployment("web", 1));
     sim.run_for(mins(40));
-    let said = verdict(&sim).unwrap();
+    let said = join_failed_condition(&sim).unwrap();
     assert_eq!((said.status, &*said.reason, counts(&sim)), (Some(true), "R5", [0, 1]));
 }
 

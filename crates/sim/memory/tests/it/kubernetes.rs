@@ -6,7 +6,7 @@ use joiner_model::interruption::NoticeKind;
 use joiner_model::{Kind, Object, ObjectKey, StorageClass, Volume, VolumeClaim};
 use joiner_scenarios::*;
 
-/// Nodes of 4 CPU in these zones.
+/// Creates one node of 4 CPUs for each of these zones.
 fn cluster(zones: &[usize]) -> (Sim, Vec<String>) {
     let mut sim = Sim::selling(&["c6a"], 1);
     sim.crash_for(hours(1000));

@@ -1,4 +1,4 @@
-//! Claims from launch to termination, with the cloud, the API server and the controller failing.
+//! NodeClaims from launch to termination, while the cloud, the API server and the controller fail.
 
 use std::collections::BTreeSet;
 
@@ -13,7 +13,8 @@ use joiner_scenarios::*;
 
 use crate::provisioning::{apply_mix, cluster};
 
-/// When the controller asked for each pod's removal, with the pod's name up to its first dash.
+/// Returns when the controller asked for each pod's removal, with the pod's name up to its first
+/// dash.
 fn removals(sim: &Sim) -> Vec<(Timestamp, &str)> {
     let pods = sim.log.api_calls.iter().filter_map(|(time, call)| match call {
         ApiCall::Evict { pod: key, .. } | ApiCall::Delete { key, .. } if key.kind == Kind::Pod => Some((*time, key)),
@@ -365,7 +366,7 @@ fn lost_replies_and_crashes_buy_no_claim_two_machines() {
 }
 
 #[test]
-fn pods_that_keep_each_others_company_are_replaced_in_their_own_zone() {
+fn pods_with_affinity_to_each_other_are_replaced_in_their_own_zone() {
     for zone in ZONES {
         let mut sim = cluster(&["c6a"], 1);
         let node = sim.add_node("default", "c6a.large", zone);

@@ -1,4 +1,4 @@
-//! The simulator's own parts, and the engine as it behaves in them.
+//! Tests of the simulator's own parts, and of the engine as it behaves in the simulator.
 
 mod breaker;
 mod cloud;

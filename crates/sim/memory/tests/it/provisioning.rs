@@ -1,4 +1,4 @@
-//! Pending pods get nodes, and land on them as planned.
+//! Pending pods get nodes, and are bound to them as planned.
 
 use joiner_engine::names::{INITIALIZED, LANDING, LAUNCHED, READY, REGISTERED};
 use joiner_model::cloud::{CloudCall, CloudReply, Instance, LaunchOutcome};
@@ -6,14 +6,15 @@ use joiner_model::{ApiCall, ApiError, CapacityReservation, CapacityType, Kind, O
 use joiner_scenarios::*;
 use joiner_sim_memory::Machine;
 
-/// Nothing is consolidated, so every machine that was ever launched stays on the bill.
+/// Creates a cluster that is never consolidated, so every instance that was ever launched stays on
+/// the bill.
 pub fn cluster(families: &[&str], seed: u64) -> Sim {
     let mut sim = Sim::selling(families, seed);
     sim.apply(pool("default").never_consolidate());
     sim
 }
 
-/// Pods of awkward sizes, which fit their nodes only as planned.
+/// Applies pods of awkward sizes, which fit their nodes only as planned.
 pub fn apply_mix(sim: &mut Sim) {
     sim.apply(daemon_set("logs").cpu("150m"));
     sim.apply(deployment("api", 9).cpu("1700m").memory("2Gi").spread(keys::ZONE));
@@ -76,7 +77,8 @@ fn pods_that_arrive_together_are_planned_together() {
         sim.run_for(joiner_model::SignedDuration::from_millis(400));
     }
     sim.settle();
-    // Sixteen seconds without a pause: one batch ends at its limit of ten, the other when pods stop coming.
+    // Pods come for sixteen seconds without a pause, so one batch ends at its limit of ten seconds
+    // and the other when they stop.
     assert_eq!(sim.log.jobs["provisioning"], 2, "{}", sim.describe());
 }
 
@@ -128,7 +130,7 @@ fn pods_that_are_replaced_while_their_nodes_boot_inherit_their_places() {
 }
 
 #[test]
-fn a_restart_while_nodes_boot_or_land_buys_nothing_more() {
+fn a_restart_while_nodes_boot_or_pods_are_bound_buys_nothing_more() {
     for after in [3, 20, 35, 42, 48] {
         let mut sim = cluster(&["c6a", "m6a", "r6a"], 2);
         apply_mix(&mut sim);
@@ -177,7 +179,7 @@ fn a_type_without_capacity_is_replaced_within_seconds() {
 }
 
 #[test]
-fn a_barred_offering_is_tried_again_after_three_minutes() {
+fn an_unavailable_offering_is_tried_again_after_three_minutes() {
     let mut sim = cluster(&["c6a"], 1);
     sim.apply(pool("default").types(&["c6a.large"]).never_consolidate());
     sim.cloud.shortages.push(UnavailableOffering::default());

@@ -1,4 +1,5 @@
-//! A quick share of the random scenarios. The example `seeds` plays any range of them.
+//! Plays a few of the random scenarios. The example `seeds` of `joiner-scenarios` plays any range
+//! of them.
 
 use joiner_scenarios::random;
 

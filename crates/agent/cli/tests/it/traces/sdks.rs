@@ -6,7 +6,9 @@ use std::sync::{Arc, Mutex};
 use axum::http::{HeaderMap, Uri};
 use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
 use joiner_testbed::aws::{Access, allows};
-use joiner_testbed::{Loopback, Moto, Process, Turn, aws_variables, eventually, free_port, http_get, tool, until};
+use joiner_testbed::{
+    HeavyTestPermit, Loopback, Moto, Process, aws_variables, eventually, free_port, http_get, tool, until,
+};
 use serde_json::{Value, json};
 
 use super::{Agent, JSON, Port, post};
@@ -96,7 +98,7 @@ fn assert_allowed(agent: &Agent) {
 
 #[test]
 fn a_trace_through_both_sdks_is_read_back_from_moto() {
-    let _turn = Turn::take();
+    let _permit = HeavyTestPermit::take();
     let moto = Moto::start();
     let strict = Arc::<Mutex<String>>::default();
     let xray = both(moto.endpoint(), strict.clone());

@@ -1,4 +1,4 @@
-//! A full cluster that Karpenter has left, with objects of the size that real ones have.
+//! Builds a full cluster as Karpenter leaves it, with objects of the size that real ones have.
 
 use std::sync::Arc;
 
@@ -9,25 +9,26 @@ use joiner_sim_memory::{Machine, SimCloud};
 use joiner_testbed::objects::{apart, daemon_set, deployment, name, node_class, pod_budget, pool, spread};
 use serde_json::{Value, json};
 
-use super::server::Store;
+use super::server::ServedObjects;
 use joiner_bench::karpenter::{Launched, condition, hashed_class, hashed_pool, long_ago};
 
 const TYPE: &str = "m6a.4xlarge";
 const DAEMONS: usize = 3;
-/// Together with the daemons they fill a node.
+/// Together with the DaemonSets' pods, this many fill a node.
 const APP_PODS_ON_A_NODE: usize = 27;
 const NAMESPACES: usize = 50;
 const REVISIONS: usize = 5;
 
-/// Each workload's pod as JSON, cut where the pod's own number (`#`) and its node's (`@`) go.
+/// The cluster's pods, kept as templates. Each is a workload's pod as JSON, cut where the pod's own
+/// number (`#`) and its node's (`@`) go.
 #[derive(Default)]
-pub struct Pods {
+pub struct PodTemplates {
     nodes: usize,
-    /// For each pod, in the order in which they go round the nodes.
+    /// The template of each pod. Pods are dealt to the nodes round-robin in this order.
     templates: Vec<Arc<Vec<String>>>,
 }
 
-impl Pods {
+impl PodTemplates {
     pub fn count(&self) -> usize {
         self.templates.len()
     }
@@ -50,13 +51,13 @@ impl Pods {
     }
 }
 
-/// The cluster's objects, and the cloud that has its instances.
-pub fn build(nodes: usize) -> (Store, SimCloud) {
+/// Returns the cluster's objects, and the cloud that has its instances.
+pub fn build(nodes: usize) -> (ServedObjects, SimCloud) {
     let catalog = Arc::new(joiner_catalog::built_in("us-east-1").expect("a built-in region"));
     let types = joiner_catalog::machine_types(&catalog, &Default::default(), &Shaping::new(&Settings::default()));
     let kind = types.iter().find(|kind| kind.name == TYPE).expect("a common type");
     let choice: Vec<_> = types.iter().take(59).chain([kind]).map(|kind| kind.name.clone()).collect();
-    let mut store = Store::default();
+    let mut store = ServedObjects::default();
     let mut cloud = SimCloud::new(catalog, 1);
 
     let mut pool = hashed_pool(pool(16));
@@ -94,7 +95,7 @@ fn launched(number: usize, kind: &InstanceType) -> Launched {
     }
 }
 
-/// With what a kubelet adds.
+/// Adds the images and conditions that a kubelet reports.
 fn reported(mut node: Value) -> Value {
     let image = |number: usize| {
         let names = [format!("registry.example.com/app-{number}@sha256:{number:064x}"), format!("app-{number}:1.0")];
@@ -109,7 +110,7 @@ fn reported(mut node: Value) -> Value {
     node
 }
 
-/// With `managedFields` that name every field.
+/// Adds `managedFields` that name every field.
 fn managed(mut object: Value) -> Value {
     fn fields(value: &Value) -> Value {
         match value {
@@ -126,7 +127,7 @@ fn managed(mut object: Value) -> Value {
     object
 }
 
-fn add_workloads(store: &mut Store, nodes: usize) {
+fn add_workloads(store: &mut ServedObjects, nodes: usize) {
     store.pods.nodes = nodes;
     for number in 0..NAMESPACES {
         store.put("namespaces", json!({"metadata": {"name": format!("team-{number}")}}));
@@ -194,7 +195,7 @@ fn owned_by(owner: &Value, name: &str) -> Value {
     json!({"name": name, "namespace": owner["metadata"]["namespace"], "ownerReferences": [reference]})
 }
 
-/// Only that of age 0 has pods.
+/// Builds one of a Deployment's ReplicaSets. Only the one of age 0 has pods.
 fn replica_set(deployment: &Value, age: usize) -> Value {
     let metadata = owned_by(deployment, &format!("{}-{age:010x}", name(deployment)));
     let mut set = json!({"kind": "ReplicaSet", "metadata": metadata, "spec": deployment["spec"]});
@@ -221,7 +222,7 @@ fn running(owner: &Value) -> Value {
     managed(pod)
 }
 
-/// A pod that needs a node to itself. Every other one must also spread over zones.
+/// Builds a Pending pod that needs a node to itself. Every second one must also spread over zones.
 pub fn unschedulable(number: usize) -> Value {
     let plain = deployment("new", 1, "12", "8Gi");
     let mut pod = if number.is_multiple_of(2) { plain } else { spread(plain) }["spec"]["template"].take();

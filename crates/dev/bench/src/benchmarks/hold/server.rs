@@ -1,4 +1,5 @@
-//! Just enough of an API server to list, watch and take writes, at a size that a real one needs many cores for.
+//! A stand-in for the API server that can list, watch and take writes, at a size for which a real
+//! one needs many cores.
 
 use std::collections::BTreeMap;
 use std::convert::Infallible;
@@ -12,19 +13,20 @@ use axum::response::{IntoResponse, Response};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
-use super::fleet::Pods;
+use super::fleet::PodTemplates;
 
 const PAGE: usize = 500;
 
 type Params = BTreeMap<String, String>;
 
+/// The server's objects, and the history of their changes.
 #[derive(Default)]
-pub struct Store {
-    /// By plural, then by name. Names are unique across namespaces.
+pub struct ServedObjects {
+    /// The objects, by plural and then by name. Names are unique across namespaces.
     objects: BTreeMap<String, BTreeMap<String, Bytes>>,
-    /// Too many to keep, so each is written out when it is listed.
-    pub pods: Pods,
-    /// Every change with its plural. The version of one is its position, counted from 1.
+    /// The pods are too many to keep, so each is written out when it is listed.
+    pub pods: PodTemplates,
+    /// Every change with its plural. A change's resource version is its position, counted from 1.
     log: Vec<(String, Bytes)>,
     versions: watch::Sender<()>,
     pub writes: usize,
@@ -32,18 +34,19 @@ pub struct Store {
     pub claimed: Vec<Instant>,
 }
 
-impl Store {
+impl ServedObjects {
     pub fn get(&self, plural: &str, name: &str) -> Option<Value> {
         serde_json::from_slice(self.objects.get(plural)?.get(name)?).ok()
     }
 
-    /// Stores it, and tells the watches.
+    /// Stores an object, and tells the watches.
     pub fn put(&mut self, plural: &str, mut object: Value) -> Value {
         let metadata = &mut object["metadata"];
         let version = self.log.len() + 1;
         metadata["resourceVersion"] = version.to_string().into();
         if metadata["uid"].is_null() {
-            (metadata["uid"], metadata["generation"]) = (format!("{version:036}").into(), 1.into());
+            metadata["uid"] = format!("{version:036}").into();
+            metadata["generation"] = 1.into();
             metadata["creationTimestamp"] = match self.versions.receiver_count() {
                 0 => joiner_bench::karpenter::long_ago().into(),
                 _ => json!(joiner_model::Timestamp::now()),
@@ -80,7 +83,8 @@ impl Store {
         page
     }
 
-    /// The lines of a watch that has `seen` that many changes, which is all of them afterwards.
+    /// Returns the events for a watch that has `seen` that many changes, and moves `seen` to the
+    /// end.
     fn changes(&self, plural: &str, seen: &mut usize) -> Vec<u8> {
         let new = self.log[std::mem::replace(seen, self.log.len())..].iter().filter(|change| change.0 == plural);
         new.flat_map(|(_, text)| [br#"{"type":"MODIFIED","object":"#, &text[..], b"}\n"]).collect::<Vec<_>>().concat()
@@ -113,15 +117,16 @@ impl Store {
     }
 }
 
+/// A shared handle to the store, which serves it over HTTP.
 #[derive(Clone)]
-pub struct Server(Arc<Mutex<Store>>);
+pub struct ApiServer(Arc<Mutex<ServedObjects>>);
 
-impl Server {
-    pub fn new(store: Store) -> Self {
+impl ApiServer {
+    pub fn new(store: ServedObjects) -> Self {
         Self(Arc::new(Mutex::new(store)))
     }
 
-    pub fn lock(&self) -> MutexGuard<'_, Store> {
+    pub fn lock(&self) -> MutexGuard<'_, ServedObjects> {
         self.0.lock().expect("no request panics")
     }
 
@@ -146,7 +151,7 @@ impl Server {
     }
 }
 
-/// The plural and the name in a path.
+/// Returns the plural and the name in an API path.
 fn target(path: &str) -> (&str, &str) {
     let parts: Vec<_> = path.split('/').skip(if path.starts_with("/api/") { 3 } else { 4 }).collect();
     let parts = if parts.len() > 2 && parts[0] == "namespaces" { &parts[2..] } else { &parts[..] };
@@ -154,7 +159,7 @@ fn target(path: &str) -> (&str, &str) {
 }
 
 async fn answer(
-    State(server): State<Server>,
+    State(server): State<ApiServer>,
     method: Method,
     uri: Uri,
     Query(params): Query<Params>,

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use joiner_testbed::aws::{Fault, Reply, Request, StrictAws, allows, items};
-use joiner_testbed::{Turn, eventually, is_ready, until};
+use joiner_testbed::{HeavyTestPermit, eventually, is_ready, until};
 use serde_json::{Value, json};
 
 use crate::aws::{controller, instance_id, kubelets};
@@ -59,7 +59,7 @@ fn queue_url(strict: &StrictAws, queue: &Value) -> Value {
 
 #[test]
 fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
-    let _turn = Turn::take();
+    let _permit = HeavyTestPermit::take();
     let strict = account();
     infra(&strict, &format!("apply --yes {NEIGHBOUR}"), 0);
     let neighbours = inventory(&strict);
@@ -120,7 +120,7 @@ fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
 /// Each run gets up to three writes through, and can then do no more than if it had been killed.
 #[test]
 fn apply_and_destroy_finish_wherever_they_were_cut_short() {
-    let _turn = Turn::take();
+    let _permit = HeavyTestPermit::take();
     let strict = account();
     let allowance = Arc::new(AtomicUsize::new(0));
     let left = allowance.clone();

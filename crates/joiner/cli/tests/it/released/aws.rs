@@ -3,7 +3,7 @@
 use joiner_testbed::aws::StrictAws;
 use joiner_testbed::objects::{list_of, node_class, pool};
 use joiner_testbed::released::Interface;
-use joiner_testbed::{Cluster, ControlPlane, Turn, eventually};
+use joiner_testbed::{Cluster, ControlPlane, HeavyTestPermit, eventually};
 use serde_json::json;
 
 use super::assert_has_released_keys;
@@ -41,7 +41,7 @@ fn launch_templates_and_instance_profiles_keep_their_prefixes_and_tags() {
 
 #[test]
 fn infra_keeps_its_exit_statuses_and_json_keys() {
-    let _turn = Turn::take();
+    let _permit = HeavyTestPermit::take();
     let strict = StrictAws::with_moto(&[]);
     let infra = |args: &[&str], status, output| {
         let mut command = joiner(&["infra"]);

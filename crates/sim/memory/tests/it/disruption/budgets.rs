@@ -1,3 +1,5 @@
+//! Disruption budgets: their reasons, schedules and rates.
+
 use jiff::tz::TimeZone;
 use joiner_engine::disruption::budget_warning;
 use joiner_model::{DisruptionBudget, DisruptionReason, NodePool};
@@ -17,7 +19,7 @@ fn run_to_hour(sim: &mut Sim, hour: i64) {
     sim.run_for(secs((hour * 3600 - sim.now().as_second()).rem_euclid(24 * 3600)));
 }
 
-/// For Empty, Drifted and Underutilized.
+/// Returns the gauges of allowed disruptions for the reasons Empty, Drifted and Underutilized.
 fn allowed(sim: &Sim) -> Vec<String> {
     let gauges = sim.engine().unwrap().gauges().into_iter();
     let own = gauges.filter(|gauge| gauge.name == "karpenter_nodepools_allowed_disruptions");

@@ -2,7 +2,7 @@
 
 use super::*;
 
-/// 60 pods of six services, packed.
+/// Creates a packed cluster with 60 pods of six services.
 fn services() -> Sim {
     let mut sim = Sim::selling(&["c6a", "m6a", "r6a"], 1);
     sim.apply(pool("default").require("karpenter.k8s.aws/instance-size", &["large", "xlarge", "2xlarge"]));
@@ -17,7 +17,8 @@ fn services() -> Sim {
     sim
 }
 
-/// The evictions of the first and of the second half of a day, and the cost at its end as a share of that at its start.
+/// Plays a day. Returns the evictions of its first and second halves, and the final cost as a share
+/// of the initial one.
 fn day(mut each_hour: impl FnMut(&mut Sim, usize)) -> ([u64; 2], f64) {
     let mut sim = services();
     let cost = sim.hourly_cost();

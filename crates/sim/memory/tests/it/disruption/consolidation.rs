@@ -1,3 +1,5 @@
+//! Consolidation: which nodes are merged, split or replaced, and which settings hold it back.
+
 use joiner_model::{CapacityType, Commitment, ConsolidationPolicy, NodePool};
 
 use super::*;
@@ -59,7 +61,7 @@ fn pods_move_to_a_cheaper_pool() {
     assert_eq!(sim.instance_types(), ["c6a.xlarge"]);
 }
 
-/// Three half-empty nodes of a pool that `edit` has shaped.
+/// Creates three half-empty nodes of a pool that `edit` has changed.
 fn half_empty(edit: impl FnOnce(&mut NodePool)) -> Sim {
     let mut sim = Sim::selling(&["c6a"], 1);
     sim.apply(pool("default").budget(ALL).with(edit));
@@ -69,7 +71,7 @@ fn half_empty(edit: impl FnOnce(&mut NodePool)) -> Sim {
 }
 
 #[test]
-fn policies_and_tolls_decide_whether_a_move_is_made() {
+fn the_policy_and_the_minimum_saving_decide_whether_a_move_is_made() {
     let cost = |edit: fn(&mut NodePool)| {
         let mut sim = half_empty(edit);
         sim.settle();

@@ -1,3 +1,5 @@
+//! Drift: what makes a node drifted, and how drifted nodes are replaced.
+
 use std::sync::Arc;
 
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind};
@@ -9,7 +11,7 @@ fn base() -> PoolBuilder {
     pool("default").types(&["c6a.large", "c6i.large"]).budget(IntOrPercent::Count(2))
 }
 
-/// Six full nodes that the controller has launched.
+/// Has the controller launch six full nodes.
 fn fleet(pool: PoolBuilder) -> (Sim, Vec<String>) {
     let mut sim = Sim::selling(&["c6a", "c6i"], 1);
     sim.apply(pool);
@@ -21,7 +23,7 @@ fn fleet(pool: PoolBuilder) -> (Sim, Vec<String>) {
     (sim, nodes)
 }
 
-/// The reason and message on the first claim that drifts.
+/// Returns the reason and message on the first NodeClaim that drifts.
 #[track_caller]
 fn first_drift(sim: &mut Sim) -> String {
     let drift = |sim: &Sim| sim.cluster().claims().find_map(|claim| claim.status.conditions.get("Drifted").cloned());
@@ -89,7 +91,8 @@ fn edits_that_change_no_machine_drift_nothing() {
     assert_eq!(sim.node_names(), old);
 }
 
-/// A cluster as Karpenter leaves it. The first claim has another hash than its pool, of this version.
+/// Creates a cluster as Karpenter leaves it. The first NodeClaim has another hash than its pool,
+/// with this hash version.
 fn taken_over(claim_version: &str) -> (Sim, Vec<String>) {
     let (running, nodes) = fleet(base());
     let stamp = |annotations: &mut joiner_model::Labels, hash: &str, version: &str| {
@@ -119,7 +122,7 @@ fn taken_over(claim_version: &str) -> (Sim, Vec<String>) {
         }
     }
     let mut sim = Sim::selling(&["c6a", "c6i"], 2);
-    // New instances must not get the ids and names of these.
+    // New instances must not get the ids and names of those that already run.
     sim.cloud.restore(&running.cloud.save()).unwrap();
     sim.load(objects);
     place(&mut sim, deployment("web", 6).cpu("1500m"), &nodes);
@@ -208,7 +211,8 @@ fn drift_that_karpenter_found_after_a_rollback_is_carried_over_too() {
     assert_eq!(gone, Vec::from_iter(&claim.status.node_name));
 }
 
-/// Until then, Karpenter would never see the new claims drift after a rollback.
+/// Until the pool has its hash annotations, Karpenter would never see the new NodeClaims drift
+/// after a rollback.
 #[test]
 fn a_pool_is_stamped_although_its_claims_always_have_other_writes_under_way() {
     let (mut sim, _) = taken_over("v2");

@@ -1,3 +1,5 @@
+//! Disruption spares protected pods, and is rolled back safely when something fails midway.
+
 use joiner_engine::Action;
 use joiner_model::{ApiError, ConsolidationPolicy, DoNotDisrupt, ObjectKey, Owner, Patch, UnavailableOffering};
 
@@ -65,7 +67,7 @@ fn a_new_node_is_held_for_the_pod_that_it_was_bought_for() {
     }
 }
 
-/// A node with one small pod, whose room another node has.
+/// Creates a node with one small pod, for which another node has room.
 fn spare_node(workload: WorkloadBuilder) -> (Sim, String) {
     let mut sim = Sim::selling(&["c6a"], 1);
     sim.apply(pool("default"));
@@ -102,7 +104,9 @@ fn protection_for_a_time_ends() {
 #[test]
 fn a_node_with_the_annotation_stays() {
     let (mut sim, spare) = spare_node(deployment("web", 1));
-    sim.edit_node(&spare, |node| drop(node.annotations.insert(keys::DO_NOT_DISRUPT.into(), "true".into())));
+    sim.edit_node(&spare, |node| {
+        node.annotations.insert(keys::DO_NOT_DISRUPT.into(), "true".into());
+    });
     sim.settle();
     assert!(sim.node_names().contains(&spare));
 }

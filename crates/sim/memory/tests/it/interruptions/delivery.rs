@@ -1,4 +1,4 @@
-//! Messages that repeat, come out of order, or meet a controller that dies.
+//! Queue messages that repeat, come out of order, or meet a controller that crashes.
 
 use joiner_engine::Action;
 use joiner_model::cloud::{CloudError, CloudReply, ErrorKind};
@@ -7,13 +7,15 @@ use joiner_model::{ApiCall, ApiError};
 
 use super::*;
 
-/// Every notice that takes a node out of service, for a node with or without a claim.
+/// Lists every notice that takes a node out of service, for a node with or without a NodeClaim.
 fn kinds(sim: &Sim, has_claim: bool) -> Vec<NoticeKind> {
     let soon = maintenance(sim, MaintenanceCode::InstanceRetirement, mins(30));
     let hibernation = NoticeKind::Spot { hibernate: true };
     let mut kinds = vec![SPOT, hibernation, NoticeKind::Reservation, NoticeKind::Rebalance, soon];
     kinds.extend([NoticeKind::Stopped, NoticeKind::Terminated]);
-    kinds.extend((!has_claim).then(|| NoticeKind::GroupTerminating(hook("drain"))));
+    if !has_claim {
+        kinds.push(NoticeKind::GroupTerminating(hook("drain")));
+    }
     kinds
 }
 
@@ -25,7 +27,7 @@ fn for_each_kind(play: impl Fn(&mut Sim, &str, NoticeKind)) {
         println!("{kind:?}, with a claim: {has_claim}");
         let launches = sim.cloud.launches();
         play(&mut sim, &node, kind);
-        // Sooner than the queue would drop a message by itself.
+        // The check comes sooner than the queue would drop a message by itself.
         sim.run_for(secs(90));
         assert_eq!(queued(&sim), 0, "{}", sim.describe());
         sim.settle();

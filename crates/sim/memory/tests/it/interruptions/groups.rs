@@ -1,4 +1,4 @@
-//! Nodes of Auto Scaling groups, which have no claim.
+//! Interruptions of nodes in Auto Scaling groups, which have no NodeClaim.
 
 use joiner_engine::Action;
 use joiner_model::cloud::{CloudError, CloudReply, ErrorKind};
@@ -86,7 +86,8 @@ fn a_hook_is_completed_when_its_node_is_deleted() {
 
 #[test]
 fn each_mode_goes_as_far_as_it_says() {
-    // Cordoned, pods left, hooks completed, and whether each notification is of a dry run.
+    // Each case expects whether the node is cordoned, the pods left, the lifecycle hooks completed,
+    // and whether each notification is of a dry run.
     for (mode, expected) in [
         (GroupMode::Drain, (true, 0, 1, vec![false])),
         (GroupMode::CordonOnly, (true, 2, 1, vec![false])),
@@ -115,7 +116,7 @@ fn hooks_of_others_are_left_to_them() {
     }
 }
 
-/// EC2 knows every instance, with the owner's tag of `cluster`.
+/// Makes EC2 know every instance, with the tag that says that `cluster` owns it.
 fn tag_instances(sim: &mut Sim, cluster: &str) {
     let tags: Labels = [(format!("kubernetes.io/cluster/{cluster}"), "owned".to_owned())].into();
     sim.config.cluster_name = "ours".into();

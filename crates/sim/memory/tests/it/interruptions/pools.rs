@@ -1,4 +1,4 @@
-//! Nodes that have a claim.
+//! Interruptions of nodes that have a NodeClaim.
 
 use joiner_model::interruption::RebalancePolicy;
 use joiner_model::{CapacityReservation, CapacityType, IntOrPercent, SelectorTerm};
@@ -10,7 +10,7 @@ fn market_of(sim: &Sim, node: &str) -> (String, String) {
     (labels[keys::INSTANCE_TYPE].clone(), labels[keys::ZONE].clone())
 }
 
-/// How long the spot market stays barred.
+/// Returns how long the spot offering stays marked as unavailable.
 fn unavailable_for(sim: &Sim, (instance_type, zone): &(String, String)) -> Option<SignedDuration> {
     let mut unavailable_offerings = sim.engine().unwrap().index().unavailable_offerings().iter();
     let found = unavailable_offerings.find(|(unavailable, _)| {
@@ -37,7 +37,7 @@ fn a_spot_warning_cordons_and_replaces_at_once_and_elsewhere() {
     assert_eq!(sim.log.recorded("TerminatingOnInterruption").len(), 2);
 }
 
-/// A spot node that gets its warning while the plan for other pods takes ten minutes.
+/// Creates a spot node that gets its warning while the plan for other pods takes ten minutes.
 fn warned_during_a_long_job() -> (Sim, String) {
     let mut sim = with_queue(1, |_| {});
     let node = one_node(&mut sim, pool("default").spot());

@@ -1,14 +1,17 @@
-//! EC2's resources as the items that its `Describe` calls return, and the filters on them.
+//! Keeps EC2's resources as the items that its `Describe` calls return, and applies those calls'
+//! filters.
 
 use std::collections::BTreeMap;
 
+use joiner_apimachinery::json::text;
 use serde_json::{Value, json};
 
 use super::request::invalid;
-use super::xml::{items, text};
+use super::xml::items;
 use super::{Params, Reply, Tags};
 
-/// The action that lists a kind, the element that holds the list, and the bounds of `MaxResults`.
+/// For each kind of resource: the action that lists it, the element that holds the list, and the
+/// bounds of `MaxResults`.
 pub(super) const LISTS: [(&str, &str, usize, usize); 10] = [
     ("DescribeCapacityReservations", "capacityReservationSet", 1, 1000),
     ("DescribeImages", "imagesSet", 5, 1000),
@@ -22,7 +25,8 @@ pub(super) const LISTS: [(&str, &str, usize, usize); 10] = [
     ("DescribeSubnets", "subnetSet", 5, 1000),
 ];
 
-/// Action, filter, and where an item has the value.
+/// The supported filters. The columns are action, filter name, and the JSON pointer to an item's
+/// value.
 const FILTERS: [(&str, &str, &str); 14] = [
     ("DescribeCapacityReservations", "state", "/state"),
     ("DescribeCapacityReservations", "owner-id", "/ownerId"),
@@ -40,7 +44,8 @@ const FILTERS: [(&str, &str, &str); 14] = [
     ("DescribeSubnets", "subnet-id", "/subnetId"),
 ];
 
-/// Parameters that name resources: the field, and the error for one that does not exist.
+/// The parameters that name resources. The columns are parameter, an item's field, and the error
+/// for a resource that does not exist.
 const SELECTORS: [(&str, &str, Option<&str>); 5] = [
     ("CapacityReservationId", "capacityReservationId", Some("InvalidCapacityReservationId.NotFound")),
     ("GroupId", "groupId", Some("InvalidPlacementGroup.Unknown")),
@@ -49,11 +54,11 @@ const SELECTORS: [(&str, &str, Option<&str>); 5] = [
     ("ProductDescription", "productDescription", None),
 ];
 
-/// By the action that lists them.
+/// EC2's resources, by the action that lists them.
 #[derive(Default)]
-pub(super) struct Memory(BTreeMap<String, Vec<Value>>);
+pub(super) struct Ec2Resources(BTreeMap<String, Vec<Value>>);
 
-impl Memory {
+impl Ec2Resources {
     pub fn all(&self, action: &str) -> &[Value] {
         self.0.get(action).map_or(&[], Vec::as_slice)
     }
@@ -75,7 +80,9 @@ impl Memory {
         for (parameter, field, unknown) in SELECTORS {
             let wanted = params.values(parameter);
             found.retain(|item| wanted.is_empty() || wanted.contains(&text(&item[field])));
-            if let Some(code) = unknown.filter(|_| found.len() < wanted.len()) {
+            if let Some(code) = unknown
+                && found.len() < wanted.len()
+            {
                 return invalid(code, format!("one of {wanted:?} does not exist"));
             }
         }
@@ -99,7 +106,7 @@ impl Memory {
     }
 }
 
-/// `*` stands for any text.
+/// Matches a value against a pattern in which `*` stands for any text.
 pub(super) fn matches(pattern: &str, value: &str) -> bool {
     match pattern.split_once('*') {
         None => pattern == value,
@@ -109,7 +116,7 @@ pub(super) fn matches(pattern: &str, value: &str) -> bool {
     }
 }
 
-/// Of an item that a `Describe` call returned.
+/// Returns the tags of an item that a `Describe` call returned.
 pub fn tags_of(item: &Value) -> Tags {
     items(&item["tagSet"]).iter().map(|tag| (text(&tag["key"]).to_owned(), text(&tag["value"]).to_owned())).collect()
 }

@@ -1,4 +1,4 @@
-//! The faults.
+//! The faults of the fault run, and how each is injected.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -10,13 +10,14 @@ use joiner_testbed::{eventually, is_ready, until};
 use nix::sys::signal::Signal;
 use serde_json::{Value, json};
 
-use super::replicas::{LEASE_LOST, Replicas};
-use super::{Run, audit, workload};
+use super::replicas::{ControllerReplicas, LEASE_LOST};
+use super::{RunningCluster, audit, workload};
 
-/// Up to twice the time after which a leader gives up its Lease.
+/// An outage lasts up to twice the time after which a leader gives up its Lease.
 const LONGEST_OUTAGE_SECONDS: u64 = 20;
 
-/// In the order in which those of one round begin: first the ones that last until its end.
+/// A fault. Those of one round begin in this order, so the ones that last until the round's end
+/// come first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Fault {
     ThrottleAws,
@@ -30,8 +31,8 @@ pub enum Fault {
     RestartApiServer,
 }
 
-impl Run {
-    pub(super) fn inflict(&mut self, fault: Fault) {
+impl RunningCluster {
+    pub(super) fn inject(&mut self, fault: Fault) {
         let outage = Duration::from_secs(self.random.u64(..=LONGEST_OUTAGE_SECONDS));
         match fault {
             Fault::ThrottleAws => self.throttled.store(true, Ordering::Relaxed),
@@ -60,32 +61,35 @@ impl Run {
         self.link.set_cut(false);
     }
 
-    /// Returns at some moment between a new pod and its node.
+    /// Creates new pods, and returns the leader's slot at a random moment while it is still getting
+    /// nodes for them.
     fn busy_leader(&mut self) -> usize {
         let leader = self.replicas.leader(&self.cluster);
-        self.workload.stir(&self.cluster);
+        self.workload.change(&self.cluster);
         std::thread::sleep(Duration::from_millis(self.random.u64(800..3000)));
         leader
     }
 
     fn freeze_leader(&mut self) {
         let frozen = self.busy_leader();
-        let signal =
-            |replicas: &Replicas, signal| replicas.slots[frozen].iter().for_each(|replica| replica.signal(signal));
+        let signal = |replicas: &ControllerReplicas, signal| {
+            replicas.slots[frozen].iter().for_each(|replica| replica.signal(signal))
+        };
         signal(&self.replicas, Signal::SIGSTOP);
-        // It wakes to these pods.
-        self.workload.stir(&self.cluster);
+        // The frozen leader will find these pods Pending when it wakes, and must not act on them.
+        self.workload.change(&self.cluster);
         until("the other replica to lead", || self.replicas.has_led(1 - frozen));
-        let before = Replicas::writes(&self.cluster, frozen);
+        let before = ControllerReplicas::writes(&self.cluster, frozen);
         signal(&self.replicas, Signal::SIGCONT);
         let status = eventually("the old leader to end", || self.replicas.slots[frozen].as_mut()?.exit_status());
-        let late = Replicas::writes(&self.cluster, frozen) - before;
+        let late = ControllerReplicas::writes(&self.cluster, frozen) - before;
         self.audit.require(status.code() == Some(LEASE_LOST) && late == 0.0, || {
             format!("a leader without its Lease made {late} writes and ended with {status}")
         });
     }
 
-    /// A changed CRD gets a new watch cache, which cannot serve the versions that its old watches had reached.
+    /// Makes the leader's watches expire. A changed CRD gets a new watch cache, which cannot serve
+    /// the resource versions that its old watches had reached.
     fn expire_watches(&mut self) {
         let leader = self.replicas.leader(&self.cluster);
         let lists = |run: &Self| {
@@ -102,7 +106,8 @@ impl Run {
         });
     }
 
-    /// Behind the garbage comes a real warning, which must still be heeded.
+    /// Fills the interruption queue with garbage, followed by a real warning that must still be
+    /// acted on.
     fn fill_queue(&mut self) {
         for _ in 0..5 {
             let bodies = workload::garbage(&mut self.random);
