@@ -5,7 +5,7 @@ mod types;
 
 use std::collections::{BTreeMap, HashMap};
 
-use joiner_model::{Catalog, CatalogEntry};
+use joiner_model::{Catalog, CatalogEntry, Caveat};
 
 use self::prices::{OnDemandPrices, SpotPrices};
 pub(crate) use self::types::architecture;
@@ -36,18 +36,16 @@ impl Session {
         let mut caveats = Vec::new();
         // China's prices are in yuan, and must not be compared with built-in ones in dollars.
         let in_yuan = self.region.starts_with("cn-");
-        let on_demand = on_demand
-            .inspect(|_| caveats.extend(in_yuan.then(|| "prices are in CNY, not USD".to_owned())))
-            .inspect_err(|error| {
-                caveats.push(format!("on-demand prices are built in or from an earlier lookup: {error}"))
-            })
-            .ok();
-        let spot = spot
-            .inspect_err(|error| {
-                caveats.push(format!("spot prices are on-demand prices or from an earlier lookup: {error}"))
-            })
-            .ok()
-            .filter(|_| !in_yuan || on_demand.is_some());
+        match &on_demand {
+            Ok(_) if in_yuan => caveats.push(Caveat::PricesInYuan),
+            Ok(_) => {}
+            Err(error) => caveats.push(Caveat::OnDemandLookupFailed(error.clone())),
+        }
+        if let Err(error) = &spot {
+            caveats.push(Caveat::SpotLookupFailed(error.clone()));
+        }
+        let on_demand = on_demand.ok();
+        let spot = if in_yuan && on_demand.is_none() { None } else { spot.ok() };
         let usable = if in_yuan && on_demand.is_some() { &[] } else { fallback.types.as_slice() };
         let prices =
             Prices { on_demand, spot, fallback: usable.iter().map(|known| (known.name.as_str(), known)).collect() };
@@ -70,9 +68,9 @@ impl Session {
         }
         types.sort_by(|a, b| a.name.cmp(&b.name));
         unpriced.sort();
-        caveats.extend(
-            (!unpriced.is_empty()).then(|| format!("not offered, for want of a price: {}", unpriced.join(", "))),
-        );
+        if !unpriced.is_empty() {
+            caveats.push(Caveat::UnpricedTypes(unpriced));
+        }
         // Zone names differ between accounts, so the built-in ids would be wrong.
         let zone_ids = prices.spot.map(|spot| spot.zone_ids).unwrap_or_default();
         Ok(Catalog { region: self.region.clone(), zone_ids, types, caveats })

@@ -67,8 +67,11 @@ impl Aws {
         let request = || ec2.describe_instances().filters(tags::filter("instance-id", [id])).send();
         let reservations = self.session.send("ec2:DescribeInstances", request).await?.reservations;
         let found = reservations.into_iter().flatten().flat_map(|held| held.instances.unwrap_or_default()).next();
-        let found =
-            found.ok_or_else(|| invalid("NotListed", "EC2 lists an instance for about an hour after its end"))?;
+        let Some(found) = found else {
+            let error = invalid("NotListed", "EC2 lists an instance for about an hour after its end");
+            let gaps = [("ec2".to_owned(), error.to_string())].into();
+            return Ok(Gathered { not_listed: true, gaps, ..Gathered::default() });
+        };
         let mut gathered = Gathered {
             windows: found
                 .platform

@@ -127,7 +127,7 @@ impl Aws {
     async fn load_catalog(&self) -> Result<Arc<Catalog>> {
         let catalog = Arc::new(self.session.catalog(&self.catalog(), self.settings.isolated_vpc).await?);
         for caveat in &catalog.caveats {
-            self.session.warn_once(caveat.split(':').next().unwrap_or(caveat), caveat);
+            self.session.warn_once(&format!("caveat {}", caveat.kind()), &caveat.to_string());
         }
         *lock(&self.catalog) = Arc::clone(&catalog);
         Ok(catalog)

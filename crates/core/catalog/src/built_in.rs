@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 use std::sync::LazyLock;
 
-use joiner_model::{Catalog, CatalogEntry};
+use joiner_model::{Catalog, CatalogEntry, Caveat};
 use serde::Deserialize;
 
 use crate::CatalogError;
@@ -67,25 +67,22 @@ pub fn built_in(region: &str) -> Result<Catalog, CatalogError> {
     Ok(Catalog {
         region: region.to_owned(),
         zone_ids: zones.iter().filter_map(|zone| Some((zone.name.clone(), zone.id.clone()?))).collect(),
-        caveats: [Some(price_caveat(region)), unpriced_caveat(region)].into_iter().flatten().collect(),
+        caveats: caveats(region),
         types,
     })
 }
 
-fn price_caveat(region: &str) -> String {
-    let Data { price_date, price_region, .. } = &*DATA;
-    let elsewhere = if region == price_region { String::new() } else { format!(", and for those of {region}") };
-    format!(
-        "prices are {price_region}'s Linux on-demand prices of {price_date}; \
-         they stand in for spot and Windows prices{elsewhere}"
-    )
-}
-
-fn unpriced_caveat(region: &str) -> Option<String> {
+fn caveats(region: &str) -> Vec<Caveat> {
+    let mut caveats = vec![Caveat::BuiltInPrices {
+        price_region: DATA.price_region.clone(),
+        price_date: DATA.price_date.clone(),
+        other_region: (region != DATA.price_region).then(|| region.to_owned()),
+    }];
     let count = unpriced(region).len();
-    (count > 0).then(|| {
-        format!("{count} types have no built-in price and are not offered; `joiner catalog --unpriced` lists them")
-    })
+    if count > 0 {
+        caveats.push(Caveat::NoBuiltInPrice(count));
+    }
+    caveats
 }
 
 /// The types that a region offers, and that [`built_in`] leaves out for want of a price.

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
 
-use joiner_model::{Catalog, CatalogEntry};
+use joiner_model::{Catalog, CatalogEntry, Caveat};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -52,7 +52,7 @@ struct Saved {
     #[serde(default)]
     zone_ids: BTreeMap<String, String>,
     #[serde(default)]
-    caveats: Vec<String>,
+    caveats: Vec<Caveat>,
     types: Vec<CatalogEntry>,
 }
 

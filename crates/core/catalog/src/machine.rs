@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use joiner_model::{
-    CapacityReservation, CapacityType, Catalog, CatalogEntry, InstanceType, NodeClass, NodeOverlay, NodePool, Offering,
-    Reservation, Settings, keys,
+    CapacityReservation, CapacityType, Catalog, CatalogEntry, Caveat, InstanceType, NodeClass, NodeOverlay, NodePool,
+    Offering, Reservation, Settings, keys,
 };
 
 use crate::{Observed, allocatable, devices, labels, overlay};
@@ -46,11 +46,13 @@ pub fn machine_types(catalog: &Catalog, class: &NodeClass, shaping: &Shaping) ->
 }
 
 /// The catalogue's own caveats, and that Linux prices stand in for those of any Windows class among `classes`.
-pub fn caveats<'a>(catalog: &Catalog, mut classes: impl Iterator<Item = &'a NodeClass>) -> Vec<String> {
-    let said = catalog.caveats.iter().any(|caveat| caveat.contains("Windows"));
-    let windows = (!said && !has_windows_prices(catalog) && classes.any(|class| class.family().is_windows()))
-        .then(|| "the catalogue has no Windows prices; Linux prices stand in for them".to_owned());
-    catalog.caveats.iter().cloned().chain(windows).collect()
+pub fn caveats<'a>(catalog: &Catalog, mut classes: impl Iterator<Item = &'a NodeClass>) -> Vec<Caveat> {
+    let mut caveats = catalog.caveats.clone();
+    let is_covered = caveats.iter().any(Caveat::covers_windows_prices);
+    if !is_covered && !has_windows_prices(catalog) && classes.any(|class| class.family().is_windows()) {
+        caveats.push(Caveat::NoWindowsPrices);
+    }
+    caveats
 }
 
 fn has_windows_prices(catalog: &Catalog) -> bool {

@@ -4,6 +4,8 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
+use crate::Caveat;
+
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Catalog {
     pub region: String,
@@ -11,7 +13,7 @@ pub struct Catalog {
     pub zone_ids: BTreeMap<String, String>,
     pub types: Vec<CatalogEntry>,
     /// What a reader must know about these prices, such as that they are another region's.
-    pub caveats: Vec<String>,
+    pub caveats: Vec<Caveat>,
 }
 
 /// One entry of a catalogue file. Prices are USD an hour.

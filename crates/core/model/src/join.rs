@@ -112,6 +112,8 @@ pub type Texts = BTreeMap<String, String>;
 pub struct Gathered {
     /// `None` once EC2 has forgotten it.
     pub instance: Option<Instance>,
+    /// EC2 answered that it does not list the instance, as opposed to not answering.
+    pub not_listed: bool,
     pub windows: Option<bool>,
     /// `ec2`, `console`, `boot/SOURCE` and `ssm`.
     pub texts: Texts,

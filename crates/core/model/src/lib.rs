@@ -3,15 +3,18 @@
 //! `api` turns manifests and API objects into these records, `catalog` adds what can be bought, and together
 //! they form a [`Snapshot`]. The planner answers a snapshot with a [`Plan`], which `verify` judges.
 
+pub mod annotations;
 mod api_call;
 mod budget;
 mod catalog;
+mod caveat;
 mod claim;
 pub mod cloud;
 mod condition;
 pub mod interruption;
 pub mod join;
 pub mod keys;
+pub mod metrics;
 mod node;
 mod node_class;
 mod node_labels;
@@ -33,6 +36,7 @@ mod workload;
 pub use api_call::*;
 pub use budget::*;
 pub use catalog::*;
+pub use caveat::*;
 pub use claim::*;
 pub use condition::*;
 pub use jiff::{SignedDuration, Timestamp};

@@ -85,7 +85,7 @@ impl InputArgs {
             Object::NodeClass(class) => Some(&**class),
             _ => None,
         });
-        notes.extend(joiner_catalog::caveats(&catalog, classes));
+        notes.extend(joiner_catalog::caveats(&catalog, classes).iter().map(ToString::to_string));
         show("note", &notes);
         show("warning", &warnings);
         show("error", &errors);

@@ -69,7 +69,7 @@ async fn prices_that_cannot_be_had_are_the_last_known_ones() {
     account.strict.deny("pricing:GetProducts");
     let catalog = load(&account.aws).await;
     assert_eq!((entry(&catalog, "m5.large").on_demand, entry(&catalog, "m5.large").spot[ZONE_A]), (0.1, 0.1));
-    assert!(catalog.caveats[0].contains("pricing:GetProducts"), "{:?}", catalog.caveats);
+    assert!(catalog.caveats[0].to_string().contains("pricing:GetProducts"), "{:?}", catalog.caveats);
 
     account.restart();
     account.strict.deny("ec2:DescribeSpotPriceHistory");
@@ -99,6 +99,6 @@ async fn each_partition_asks_the_price_list_where_it_has_one() {
         assert_eq!(regions, asked.map(str::to_owned).into_iter().collect());
         let m5 = entry(&catalog, "m5.large");
         assert_eq!((m5.on_demand, m5.spot[&format!("{region}a")]), (price, 0.05), "{region}");
-        assert_eq!(catalog.caveats.iter().any(|caveat| caveat.contains("CNY")), region.starts_with("cn-"));
+        assert_eq!(catalog.caveats.iter().any(|caveat| caveat.to_string().contains("CNY")), region.starts_with("cn-"));
     }
 }

@@ -10,7 +10,7 @@ fn every_region_has_priced_types_in_its_own_zones_and_says_whose_prices_they_are
         assert!(catalog.types.len() > 50, "{region}");
         assert!(catalog.types.iter().all(|entry| entry.on_demand > 0.0 && !entry.zones.is_empty()));
         assert!(catalog.zone_ids.keys().all(|zone| region_of_zone(zone) == Some(&region)));
-        assert_eq!(catalog.caveats[0].contains(&format!("for those of {region}")), region != "us-east-1");
+        assert_eq!(catalog.caveats[0].to_string().contains(&format!("for those of {region}")), region != "us-east-1");
         let left_out = unpriced(&region);
         assert!(catalog.types.iter().all(|entry| !left_out.contains(&entry.name.as_str())));
     }

@@ -74,7 +74,7 @@ struct Filter {
 struct Listing<'a> {
     region: &'a str,
     types: Vec<Row<'a>>,
-    caveats: &'a [String],
+    caveats: &'a [joiner_model::Caveat],
 }
 
 #[derive(Serialize)]

@@ -103,7 +103,7 @@ fn effect(args: &Args, before: Contents, after: Contents) -> Result<Effect> {
         notes.extend(input::open_gates(&mut settings, &objects));
         (World { catalog: catalog.clone(), settings: Arc::new(settings), objects }, notes)
     });
-    input::show("note", &[notes, catalog.caveats.clone()].concat());
+    input::show("note", &[notes, catalog.caveats.iter().map(ToString::to_string).collect()].concat());
     let now = args.at.unwrap_or_else(Timestamp::now);
     let is_planned = !has_machines && !args.from.is_empty();
     Ok(diff::effect(&before, &after, Setting { now, replace_time: args.replace_time, is_planned }))

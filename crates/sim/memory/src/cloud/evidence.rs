@@ -12,6 +12,7 @@ impl SimCloud {
         };
         let log = machine.instance.tags.get(keys::NODE_CLASS).and_then(|class| self.broken_classes.get(class));
         Gathered {
+            not_listed: false,
             instance: Some(machine.instance.clone()),
             windows: machine.kubelet.labels.get(keys::OS).map(|system| system == "windows"),
             texts: log.map(|log| ("boot/kubelet".to_owned(), log.clone())).into_iter().collect(),
