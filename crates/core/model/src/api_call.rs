@@ -9,22 +9,25 @@ use crate::{
     BufferStatus, ClaimStatus, Conditions, Labels, NodeClaim, NodeClassStatus, Object, ObjectKey, PoolStatus, Taint,
 };
 
-/// Each is answered with an [`ApiResult`].
+/// A call to the Kubernetes API. A shell answers each with an [`ApiResult`].
 #[derive(Debug, Clone, PartialEq)]
 pub enum ApiCall {
-    /// Under its own name, with its finalizer and owner, without its status. Answered with the stored claim.
+    /// Creates a NodeClaim with its own name, finalizer and owner, but no status. Returns the
+    /// stored NodeClaim.
     CreateClaim(Arc<NodeClaim>),
-    /// Answered with the object as stored, or with none if it went with its last finalizer.
+    /// Returns the object as stored, or nothing if the patch removed its last finalizer and it is
+    /// gone.
     Patch {
         key: ObjectKey,
         patch: Patch,
         /// If set, the call fails with [`ApiError::Conflict`] unless the object is still at this version.
         resource_version: Option<String>,
     },
-    /// Of a NodeClaim, Node or pod. Answered with the object if it lingers; a pod need not be sent.
+    /// Deletes a NodeClaim, Node or pod. Returns the object if it still exists, though a shell may
+    /// leave a pod out.
     Delete {
         key: ObjectKey,
-        /// Unless empty, a precondition.
+        /// The call applies only to the object with this uid, unless it is empty.
         uid: String,
         grace: Option<SignedDuration>,
     },
@@ -33,51 +36,54 @@ pub enum ApiCall {
         uid: String,
         node: String,
     },
-    /// A disruption budget that refuses is [`ApiError::TooManyRequests`].
+    /// A PodDisruptionBudget that refuses the eviction gives [`ApiError::TooManyRequests`].
     Evict {
         pod: ObjectKey,
         uid: String,
     },
-    /// As `kubectl rollout restart` does it.
+    /// Restarts a workload as `kubectl rollout restart` does.
     Restart {
         workload: ObjectKey,
         at: Timestamp,
     },
-    /// Reads the pods bound to a node, past every cache. Answered with those pods.
+    /// Returns the pods that are bound to a node, read from the API server and not from a cache.
     ListPods {
         node: String,
     },
 }
 
+/// The objects that an [`ApiCall`] returned, or why it failed.
 pub type ApiResult = Result<Vec<Object>, ApiError>;
 
+/// Why an [`ApiCall`] failed, sorted by what the engine can do about it.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum ApiError {
     #[error("not found")]
     NotFound,
-    /// 409: a precondition failed, or the name is taken.
+    /// The server answered 409: a precondition failed, or the name is taken.
     #[error("conflict")]
     Conflict,
-    /// 403.
+    /// The server answered 403.
     #[error("forbidden: {0}")]
     Forbidden(String),
-    /// 429.
+    /// The server answered 429.
     #[error("{0}")]
     TooManyRequests(String),
-    /// 400 or 422: the same call will never succeed.
+    /// The server answered 400 or 422, so the same call will never succeed.
     #[error("invalid: {0}")]
     Invalid(String),
-    /// Anything else. The call may or may not have taken effect.
+    /// The call failed in another way, and may or may not have taken effect.
     #[error("{0}")]
     Failed(String),
 }
 
+/// A change to one object.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Patch {
-    /// Of a NodeClaim, NodePool or EC2NodeClass.
+    /// Changes the metadata of a NodeClaim, NodePool or EC2NodeClass.
     Meta(MetaPatch),
     Node(NodePatch),
-    /// The rest replace the whole status, through its subresource.
+    /// This and the following variants replace the whole status, through its subresource.
     ClaimStatus(Box<ClaimStatus>),
     PoolStatus(PoolStatus),
     ClassStatus(Box<NodeClassStatus>),
@@ -85,24 +91,27 @@ pub enum Patch {
     BufferStatus(BufferStatus),
 }
 
-/// Values to set; `None` removes the key.
+/// The values to set in a map of labels or annotations. `None` removes the key.
 pub type LabelChanges = BTreeMap<String, Option<String>>;
 
+/// A change to an object's labels, annotations or termination finalizer.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct MetaPatch {
     pub labels: LabelChanges,
     pub annotations: LabelChanges,
     /// Adds or removes the termination finalizer of the object's kind.
     pub finalizer: Option<bool>,
-    /// With `finalizer`, on a custom resource: the rest of the list, since a merge patch replaces it whole.
+    /// The other finalizers of a custom resource. A change of `finalizer` needs them, because a
+    /// merge patch replaces the whole list.
     pub other_finalizers: Vec<String>,
 }
 
-/// Meant for a strategic merge patch, which keeps other finalizers and owners.
+/// A change to a Node. It is sent as a strategic merge patch, which keeps other finalizers and
+/// owners.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct NodePatch {
     pub meta: MetaPatch,
-    /// The whole list.
+    /// If set, this replaces all the Node's taints.
     pub taints: Option<Vec<Taint>>,
     pub cordoned: Option<bool>,
     /// The name and uid of a NodeClaim to add as an owner.

@@ -1,4 +1,4 @@
-//! When a pool's nodes may be disrupted.
+//! Disruption budgets and schedules: when, and how many of, a NodePool's nodes may be disrupted.
 
 use std::fmt;
 use std::str::FromStr;
@@ -7,10 +7,11 @@ use croner::parser::{CronParser, Seconds, Year};
 use jiff::tz::TimeZone;
 use jiff::{SignedDuration, Timestamp};
 
+/// A NodePool's `spec.disruption`.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Disruption {
     pub policy: ConsolidationPolicy,
-    /// `None` is `Never`.
+    /// `None` stands for `Never`.
     pub consolidate_after: Option<SignedDuration>,
     pub budgets: Vec<DisruptionBudget>,
 }
@@ -25,6 +26,7 @@ impl Default for Disruption {
     }
 }
 
+/// Which of a NodePool's nodes may be consolidated.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum ConsolidationPolicy {
     WhenEmpty,
@@ -33,15 +35,17 @@ pub enum ConsolidationPolicy {
     WhenEmptyOrUnderutilized,
 }
 
+/// A limit on how many of a NodePool's nodes may be disrupted at once.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct DisruptionBudget {
     pub nodes: IntOrPercent,
-    /// Empty for all.
+    /// An empty list covers every reason.
     pub reasons: Vec<DisruptionReason>,
     /// A cron expression, and how long the budget is active after each hit.
     pub schedule: Option<(String, SignedDuration)>,
 }
 
+/// A number of nodes or pods, given outright or as a share of all.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub enum IntOrPercent {
     Count(u32),
@@ -54,6 +58,7 @@ impl Default for IntOrPercent {
     }
 }
 
+/// The reasons for voluntary disruption, which a budget can name.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum DisruptionReason {
     Empty,
@@ -80,7 +85,7 @@ impl fmt::Display for DisruptionReason {
 }
 
 impl IntOrPercent {
-    /// How many of `total`, rounded up.
+    /// Returns how many of `total` this is, rounded up.
     pub fn of(self, total: u32) -> u32 {
         match self {
             Self::Count(count) => count,
@@ -105,7 +110,7 @@ impl DisruptionBudget {
         self.reasons.is_empty() || self.reasons.contains(&reason)
     }
 
-    /// When it is active. `None` is always.
+    /// Returns when the budget is active, or `None` if it always is.
     pub fn window(&self) -> Option<Result<Window, ScheduleError>> {
         self.schedule.as_ref().map(|(cron, length)| Window::new(cron, *length))
     }
@@ -114,22 +119,23 @@ impl DisruptionBudget {
 /// Joiner's own settings for disrupting one pool.
 #[derive(Debug, Clone, PartialEq)]
 pub struct DisruptionSettings {
-    /// Of budgets' schedules and of [`Self::only_during`]. `None` is UTC.
+    /// The time zone of the budgets' schedules and of [`Self::only_during`]. `None` stands for UTC.
     pub time_zone: Option<TimeZone>,
-    /// With any of these, voluntary disruption starts only while one is open.
+    /// If there are any windows, voluntary disruption starts only while one is open.
     pub only_during: Vec<Window>,
     pub rate: Option<Rate>,
-    /// Expired nodes are replaced as drifted ones are: within budgets, replacement first.
+    /// Whether expired nodes are replaced as drifted ones are: within budgets, and with the
+    /// replacement first.
     pub gentle_expiry: bool,
-    /// The only replica of a Deployment is evicted once its successor is Ready.
+    /// Whether the only replica of a Deployment is evicted only once its successor is Ready.
     pub surge_lone_replicas: bool,
     /// How many cheaper types a spot node that replaces one other spot node must be able to choose from.
     pub spot_to_spot_min_types: u32,
-    /// USD an hour that a consolidation must save for each pod that it evicts.
+    /// The USD an hour that a consolidation must save for each pod that it evicts.
     pub min_saving_per_pod: f64,
     /// The share of the removed nodes' cost that a consolidation must save, from 0 to 1.
     pub min_saving_share: f64,
-    /// Nodes that Karpenter launched are consolidated and repacked like any others.
+    /// Whether nodes that Karpenter launched are consolidated and repacked like any others.
     pub consolidate_adopted: bool,
 }
 
@@ -149,6 +155,7 @@ impl Default for DisruptionSettings {
     }
 }
 
+/// Why a schedule, window or rate cannot be read.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum ScheduleError {
     #[error("{0:?} is not a cron expression of five fields: {1}")]
@@ -159,7 +166,7 @@ pub enum ScheduleError {
     Rate(String),
 }
 
-/// A time that opens at each hit of a cron expression.
+/// A period of time that starts at each hit of a cron expression.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Window {
     cron: croner::Cron,
@@ -179,13 +186,13 @@ impl Window {
         self.earliest_unfinished(now, zone).is_some_and(|opening| opening <= now)
     }
 
-    /// The next moment at which [`Self::is_open`] may answer otherwise.
+    /// Returns the next moment at which [`Self::is_open`] may change.
     pub fn next_change(&self, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
         let opening = self.earliest_unfinished(now, zone)?;
         if opening <= now { opening.checked_add(self.length).ok() } else { Some(opening) }
     }
 
-    /// The first opening that has not closed by `now`.
+    /// Returns the first opening that has not closed by `now`.
     fn earliest_unfinished(&self, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
         let whole_second = Timestamp::from_second(now.as_second()).ok()?;
         let from = whole_second.checked_sub(self.length).unwrap_or_default().max(Timestamp::UNIX_EPOCH);

@@ -1,4 +1,5 @@
-//! Facts about a region's instance types, before any node class shapes them.
+//! Facts about a region's instance types, before an EC2NodeClass's kubelet settings and disks are
+//! applied.
 
 use std::collections::BTreeMap;
 
@@ -6,30 +7,30 @@ use serde::{Deserialize, Serialize};
 
 use crate::Caveat;
 
+/// The instance types of one region, with their zones and prices.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Catalog {
     pub region: String,
-    /// Zone ids by zone name, where known.
+    /// The id of each zone by its name, where the id is known.
     pub zone_ids: BTreeMap<String, String>,
     pub types: Vec<CatalogEntry>,
-    /// What a reader must know about these prices, such as that they are another region's.
     pub caveats: Vec<Caveat>,
 }
 
-/// One entry of a catalogue file. Prices are USD an hour.
+/// One instance type, as a catalogue file stores it. Prices are in USD an hour.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct CatalogEntry {
     pub name: String,
-    /// `amd64` or `arm64`.
+    /// The architecture is `amd64` or `arm64`.
     pub arch: String,
     pub vcpus: u32,
     pub memory_mib: u64,
-    /// On the default network card.
+    /// The most network interfaces that the default network card can have.
     pub max_enis: u32,
     pub ipv4_per_eni: u32,
     pub zones: Vec<String>,
     pub on_demand: f64,
-    /// By zone.
+    /// The Linux spot price in each zone.
     #[serde(default)]
     pub spot: BTreeMap<String, f64>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -42,7 +43,7 @@ pub struct CatalogEntry {
     pub gpu_name: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub gpu_manufacturer: Option<String>,
-    /// Of one GPU.
+    /// The memory of one GPU.
     #[serde(default)]
     pub gpu_memory_mib: u64,
     #[serde(default)]
@@ -59,7 +60,7 @@ pub struct CatalogEntry {
     pub cpu_manufacturer: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub cpu_clock_mhz: Option<u32>,
-    /// `None` on bare metal.
+    /// A bare metal type has none.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub hypervisor: Option<String>,
     #[serde(default, skip_serializing_if = "Option::is_none")]
@@ -71,13 +72,15 @@ pub struct CatalogEntry {
     /// How many EBS volumes can be attached, where that does not depend on network interfaces.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub dedicated_ebs_attachments: Option<u32>,
-    /// EC2's `MaximumEbsAttachments` where each further network interface takes one of them.
+    /// EC2's `MaximumEbsAttachments`, for a type on which each further network interface takes one
+    /// of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shared_ebs_attachments: Option<u32>,
     /// How many pods can have a security group of their own. Without it, the number is estimated from the size.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub branch_interfaces: Option<u32>,
-    /// For these two, `None` is unknown, and rules out no node class.
+    /// For this field and the next, `None` means unknown, and rules the type out for no
+    /// EC2NodeClass.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub nested_virtualization: Option<bool>,
     #[serde(default, skip_serializing_if = "Option::is_none")]

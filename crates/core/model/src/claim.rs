@@ -1,9 +1,10 @@
-//! NodeClaims.
+//! Karpenter's NodeClaim, cut down to what decisions need.
 
 use jiff::Timestamp;
 
 use crate::{Conditions, Labels, NodeTemplate, Resources, keys};
 
+/// A request for one instance, which then stands for that instance until it is terminated.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct NodeClaim {
     pub name: String,
@@ -14,12 +15,13 @@ pub struct NodeClaim {
     pub annotations: Labels,
     pub created: Timestamp,
     pub deleted: Option<Timestamp>,
-    /// It carries the termination finalizer.
+    /// Whether it carries the termination finalizer.
     pub finalizer: bool,
     pub other_finalizers: Vec<String>,
-    /// Of the pool that owns it.
+    /// The uid of the NodePool that owns it.
     pub pool_uid: Option<String>,
-    /// The spec. Its labels and annotations are empty: a claim has them in its own metadata.
+    /// The spec. The template's labels and annotations are empty, because a NodeClaim has them in
+    /// its own metadata.
     pub template: NodeTemplate,
     pub requests: Resources,
     pub status: ClaimStatus,
@@ -31,6 +33,7 @@ impl NodeClaim {
     }
 }
 
+/// A NodeClaim's `status`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ClaimStatus {
     pub node_name: Option<String>,

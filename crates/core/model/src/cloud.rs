@@ -1,4 +1,7 @@
-//! Calls to the cloud and their replies, as data. The engine decides, and a cloud only carries out.
+//! Calls to the cloud provider and their replies, as data. The engine decides, and a cloud only
+//! carries the call out.
+
+pub mod request;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -14,39 +17,36 @@ use crate::{
 /// The tag that names an instance's NodeClaim. It is set at launch.
 pub const CLAIM_TAG: &str = "karpenter.sh/nodeclaim";
 
-/// Every call can be repeated. Each variant names the [`CloudReply`] that answers it, unless that is `Failed`.
+/// A call to the cloud, as the engine hands it to a shell. Every call can be repeated.
+///
+/// The functions of [`request`] build these. They say what each call does and what it returns.
 #[derive(Debug, Clone, PartialEq)]
 pub enum CloudCall {
-    /// `Catalog`.
     LoadCatalog,
-    /// `Class`. Looks up the selectors, creates the instance profile and validates the class with dry runs.
     ResolveClass(Arc<NodeClass>),
-    /// `Done`. Deletes the templates and profiles of a class that no claim uses any more.
     ReleaseClass(Arc<NodeClass>),
-    /// `Preflight`. Only reads. What cannot be read shows as not checked.
     Preflight(Arc<crate::preflight::Subject>),
-    /// `Launch`, never `Failed`.
     Launch(Arc<Launch>),
-    /// `Instances`: this cluster's that carry the claim's tag, in any state. A new one may not show for a while.
     FindInstance { claim: String },
-    /// `Instances`: one or none, whoever owns it. None means that it is long gone, or too new to show.
     DescribeInstance { id: String },
-    /// `Instances`: all of this cluster's pools that are not terminated. A partial listing is `Failed`.
     ListInstances,
-    /// `Done`. Karpenter's policy allows only `Name`, [`CLAIM_TAG`] and `eks:eks-cluster-name`.
     TagInstance { id: String, tags: Labels },
-    /// `Terminating`. An id that is unknown, perhaps for being new, is `Failed` with [`ErrorKind::NotFound`].
     Terminate { id: String },
-    /// `Done`. Deletes this cluster's launch templates that have been idle for a while.
     SweepTemplates,
-    /// `Done`. Deletes this cluster's instance profiles, except these and any that are new.
     SweepProfiles { keep: BTreeSet<String> },
-    /// `Gathered`, with whatever could be had. With `remote`, commands may be run on the machine to read its logs.
     Gather { id: String, remote: bool },
-    /// `Interruption`.
     Interruption(interruption::Call),
 }
 
+impl From<interruption::Call> for CloudCall {
+    fn from(call: interruption::Call) -> Self {
+        Self::Interruption(call)
+    }
+}
+
+/// The reply to any [`CloudCall`], as a shell hands it to the engine.
+///
+/// A caller does not match on it: [`request::ReplyReader`] turns it into the type of the call that was made.
 #[derive(Debug, Clone, PartialEq)]
 pub enum CloudReply {
     Done,
@@ -54,23 +54,20 @@ pub enum CloudReply {
     Catalog(Arc<Catalog>),
     Class(Box<ResolvedClass>),
     Preflight(Vec<crate::preflight::CheckResult>),
-    Launch {
-        outcome: LaunchOutcome,
-        /// Spent waiting for the rate limit, which does not count towards the launch timeout.
-        waited: SignedDuration,
-    },
+    Launch { outcome: LaunchOutcome, waited: SignedDuration },
     Instances(Vec<Instance>),
-    /// The state after the call.
     Terminating(InstanceState),
     Interruption(interruption::Reply),
     Gathered(Box<crate::join::Gathered>),
 }
 
+/// Why a call to the cloud failed.
 #[derive(Debug, Clone, Default, PartialEq, Eq, thiserror::Error)]
 #[error("{code}: {message}")]
 pub struct CloudError {
     pub kind: ErrorKind,
-    /// The service's own code, such as `UnauthorizedOperation`. Fit for a metric's label.
+    /// The service's own code, such as `UnauthorizedOperation`. There are few enough for a metric's
+    /// label.
     pub code: String,
     pub message: String,
 }
@@ -81,9 +78,10 @@ impl CloudError {
     }
 }
 
+/// The kinds of [`CloudError`], sorted by what a caller can do about them.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum ErrorKind {
-    /// No answer, or a fault of the service. The call may have taken effect.
+    /// There was no answer, or the service failed. The call may have taken effect.
     #[default]
     Unavailable,
     Throttled,
@@ -93,64 +91,86 @@ pub enum ErrorKind {
     Invalid,
 }
 
-/// What the cloud has for a node class.
+/// What an EC2NodeClass's selectors match in the cloud.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct ResolvedClass {
-    /// Its conditions are empty. A part whose lookup failed keeps the value that the class had.
+    /// The new status, without conditions. A part whose lookup failed keeps the value that the
+    /// class had.
     pub status: NodeClassStatus,
-    /// By condition, one of [`NodeClass::CONDITIONS`]. A condition that is not listed is True.
+    /// What is wrong, by the condition of [`NodeClass::CONDITIONS`] that it affects. Every other
+    /// condition is True.
     pub problems: BTreeMap<&'static str, ClassProblem>,
-    /// By reservation id.
+    /// How many more instances each capacity reservation can take, by its id.
     pub free_slots: BTreeMap<String, u32>,
     pub placement_group_id: Option<String>,
 }
 
+/// Why one of an EC2NodeClass's conditions is not True.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct ClassProblem {
     pub reason: String,
     pub message: String,
-    /// The lookup failed and says nothing about the class, so a condition that was True should stay so.
+    /// The lookup failed, which says nothing about the class, so a condition that was True should
+    /// stay so.
     pub transient: bool,
 }
 
-/// One attempt to buy one machine.
+/// One attempt to launch the instance of one NodeClaim.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Launch {
-    /// Its labels and taints go into the user data. It gets EFA interfaces if it requests them.
+    /// The NodeClaim's labels and taints go into the user data. The instance gets EFA interfaces if
+    /// it requests them.
     pub claim: Arc<NodeClaim>,
-    /// With its resolved status.
+    /// The EC2NodeClass, with its resolved status.
     pub class: Arc<NodeClass>,
-    /// At most 64 ASCII characters. Calls with the same token buy one machine at most.
+    /// The client token, of at most 64 ASCII characters. Calls with the same token launch at most
+    /// one instance.
     pub token: String,
-    /// Best first, all of one capacity type, each with at least one offering.
+    /// The instance types to try, best first. All have the same capacity type, and each has at
+    /// least one offering.
     pub candidates: Vec<LaunchCandidate>,
 }
 
+/// An instance type that a [`Launch`] may use.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct LaunchCandidate {
     pub instance_type: String,
-    /// Those of its [`crate::InstanceType`], which choose the image.
+    /// The labels of the [`crate::InstanceType`], which decide the image.
     pub labels: Labels,
     pub capacity: Resources,
-    /// Those that the claim allows and nothing bars.
+    /// The offerings that the NodeClaim allows and that are not marked unavailable.
     pub offerings: Vec<Offering>,
 }
 
+/// The reply to a [`Launch`].
+#[derive(Debug, Clone, PartialEq)]
+pub struct LaunchResult {
+    pub outcome: LaunchOutcome,
+    /// The time spent waiting for the rate limit, which does not count towards the launch timeout.
+    pub waited: SignedDuration,
+}
+
+/// What came of a [`Launch`], and whether its client token may be used again.
 #[derive(Debug, Clone, PartialEq)]
 pub enum LaunchOutcome {
-    /// `unavailable_offerings` are the offerings that were tried before this one and had no capacity.
+    /// An instance was launched. `unavailable_offerings` were tried before its offering and had no
+    /// capacity.
     Launched { instance: Box<Instance>, unavailable_offerings: Vec<UnavailableOffering> },
-    /// Nothing was launched, for want of capacity, quota or addresses. `token_spent` is as for `Refused`.
+    /// Nothing was launched, for lack of capacity, quota or IP addresses. `token_spent` is as for
+    /// `Refused`.
     NoCapacity { unavailable_offerings: Vec<UnavailableOffering>, error: CloudError, token_spent: bool },
-    /// This call launched nothing. If `token_spent`, no call with this token did or will, and a retry needs a new
-    /// one. Otherwise this says nothing about earlier calls, so a retry keeps the token.
+    /// This call launched nothing. If `token_spent`, no call with this token did or will, and a
+    /// retry needs a new token. Otherwise this says nothing about earlier calls, so a retry keeps
+    /// the token.
     Refused { error: CloudError, token_spent: bool },
-    /// A machine may exist. Retry with the same token.
+    /// An instance may exist. A retry must use the same token.
     Unknown(CloudError),
-    /// An earlier call used this token with other parameters, and may have launched a machine that does not show yet.
+    /// An earlier call used this token with other parameters, and may have launched an instance
+    /// that does not show yet.
     TokenMismatch,
 }
 
+/// An EC2 instance.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Instance {
@@ -165,7 +185,7 @@ pub struct Instance {
     pub reservation_id: Option<String>,
     pub placement_group_id: Option<String>,
     pub placement_partition: Option<i32>,
-    /// The name of its instance profile.
+    /// The name of the instance profile, not its ARN.
     pub instance_profile: Option<String>,
     pub launched: Timestamp,
     pub tags: Labels,
@@ -185,11 +205,12 @@ impl Instance {
     }
 }
 
-/// The instance id in a provider id such as `aws:///us-east-1a/i-0abc`.
+/// Returns the instance id in a provider id such as `aws:///us-east-1a/i-0abc`.
 pub fn instance_id(provider_id: &str) -> Option<&str> {
     provider_id.strip_prefix("aws://")?.rsplit('/').next().filter(|id| id.starts_with("i-"))
 }
 
+/// The states of an EC2 instance.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum InstanceState {
@@ -203,7 +224,7 @@ pub enum InstanceState {
 }
 
 impl InstanceState {
-    /// It will never run again.
+    /// Whether the instance will never run again.
     pub fn is_ending(self) -> bool {
         matches!(self, Self::ShuttingDown | Self::Terminated)
     }

@@ -1,4 +1,4 @@
-//! What AWS announces about machines, and the calls that fetch and answer those announcements.
+//! What AWS announces about instances, and the calls that fetch and answer those announcements.
 
 mod message;
 mod settings;
@@ -16,42 +16,38 @@ use crate::Labels;
 /// The most messages that SQS receives or deletes in one call.
 pub const BATCH: usize = 10;
 
-/// Something that happens, or will happen, to one instance.
+/// An announcement of something that happens, or will happen, to one instance.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Notice {
     pub instance_id: String,
-    /// When AWS gave it, which may be long before it is read.
+    /// When AWS gave the notice, which may be long before it is read.
     pub time: Timestamp,
     pub kind: NoticeKind,
 }
 
+/// What a [`Notice`] announces.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum NoticeKind {
-    /// The spot market takes the machine back: in two minutes, or now if it hibernates.
-    Spot {
-        hibernate: bool,
-    },
-    /// The owner of an interruptible reservation takes the machine back in two minutes.
+    /// A spot interruption: EC2 takes the instance back in two minutes, or now if it hibernates.
+    Spot { hibernate: bool },
+    /// The owner of an interruptible capacity reservation takes the instance back in two minutes.
     Reservation,
-    /// The spot market is likely to take the machine back.
+    /// A rebalance recommendation: a spot interruption is likely.
     Rebalance,
-    /// `stopping` or `stopped`.
+    /// The instance is `stopping` or `stopped`.
     Stopped,
-    /// `shutting-down` or `terminated`.
+    /// The instance is `shutting-down` or `terminated`.
     Terminated,
-    Maintenance {
-        code: MaintenanceCode,
-        start: Timestamp,
-    },
+    /// EC2 has scheduled maintenance for the instance.
+    Maintenance { code: MaintenanceCode, start: Timestamp },
     /// Maintenance that was announced is over or called off.
     MaintenanceClosed,
-    /// A status check has failed since the notice's time: that of the host system, or the instance's own.
-    Impaired {
-        system: bool,
-    },
-    /// An Auto Scaling group holds the machine's termination until the hook is completed.
+    /// A status check has been failing since the notice's time. `system` tells the host's check
+    /// from the instance's.
+    Impaired { system: bool },
+    /// An Auto Scaling group holds the instance's termination until the hook is completed.
     GroupTerminating(Hook),
-    /// An Auto Scaling group keeps the machine out of service until the hook is completed.
+    /// An Auto Scaling group keeps the instance out of service until the hook is completed.
     GroupLaunching(Hook),
 }
 
@@ -61,65 +57,66 @@ pub enum NoticeKind {
 pub struct Hook {
     pub group: String,
     pub name: String,
-    /// Without it, the instance's id names the action.
+    /// The lifecycle action's token. Without it, the instance's id names the action.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub token: Option<String>,
 }
 
+/// A message from the interruption queue.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Message {
-    /// Differs each time that the message is received.
+    /// The handle by which it is deleted, which differs each time that the message is received.
     pub receipt: String,
     pub sent: Option<Timestamp>,
     pub body: String,
 }
 
+/// The calls that fetch and answer notices. [`request`](crate::cloud::request) says what each does and returns.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Call {
-    /// A long poll: answered as soon as there is a message, or with none after 20 s. Several may be under way.
-    /// Messages that are not deleted come again after 20 s. Gives [`Reply::Messages`].
     Receive { queue: String },
-    /// At most [`BATCH`] receipts. Gives [`Reply::Deleted`].
     Delete { queue: String, receipts: Vec<String> },
-    /// Gives [`Reply::Instances`], without those that EC2 does not know.
     Inspect { instance_ids: Vec<String> },
-    /// Failed status checks and scheduled events in the whole region. Gives [`Reply::Notices`].
     Statuses,
-    /// Gives [`Reply::ShiftedZones`].
     ZonalShifts,
-    /// The termination hooks that hold the instance, if any do. Gives [`Reply::Notices`].
     WaitingHooks { instance_ids: Vec<String> },
-    /// Gives [`Reply::Done`] or [`Reply::HookGone`].
     Heartbeat { instance_id: String, hook: Hook },
-    /// Lets the group continue. Gives [`Reply::Done`] or [`Reply::HookGone`].
     CompleteHook { instance_id: String, hook: Hook },
-    /// Posts to the notification webhook, if there is one. Gives [`Reply::Done`].
     Notify(Notification),
 }
 
+/// The reply to any [`Call`], as a shell hands it to the engine.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Reply {
     Messages(Vec<Message>),
-    /// How many were deleted. The others come again.
     Deleted(usize),
     Instances(Vec<InstanceFacts>),
     Notices(Vec<Notice>),
-    /// The ids of the zones that traffic is shifted away from.
     ShiftedZones(BTreeSet<String>),
-    /// The lifecycle action has timed out or was completed.
     HookGone,
     Done,
 }
 
+/// The state in which a heartbeat or a completion found a lifecycle action.
+#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+pub enum HookState {
+    /// The action was waiting, so the call took effect.
+    Waiting,
+    /// The action had timed out, or had been completed already.
+    Gone,
+}
+
+/// What interruption handling needs to know about any instance, with or without a NodeClaim.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct InstanceFacts {
     pub id: String,
     pub power: Power,
-    /// The spot market stopped or ended it.
+    /// Whether a spot interruption stopped or terminated it.
     pub reclaimed: bool,
     pub tags: Labels,
 }
 
+/// An instance's state, reduced to whether it runs and whether it can run again.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Power {
     #[default]
@@ -129,7 +126,7 @@ pub enum Power {
 }
 
 impl Power {
-    /// From the name of an EC2 instance state.
+    /// Reads the name of an EC2 instance state.
     pub fn of(state: &str) -> Self {
         match state {
             "stopping" | "stopped" => Self::Stopped,
@@ -139,7 +136,7 @@ impl Power {
     }
 }
 
-/// The body that the webhook gets. Slack shows its `text`.
+/// The body that is posted to the notification webhook. Slack shows its `text`.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Notification {

@@ -1,4 +1,5 @@
-//! What is asked about a machine that has not joined its cluster, and the settings for it.
+//! The settings for nodes that fail to join the cluster, and the evidence that is gathered about
+//! them.
 
 use std::collections::BTreeMap;
 
@@ -6,7 +7,7 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::cloud::Instance;
-use crate::{ANNOTATION_PREFIX, CLASS_SETTINGS, LabelChanges, NodeClass};
+use crate::{ANNOTATION_PREFIX, CLASS_SETTINGS, LabelChanges, NodeClass, annotations};
 
 /// The ConfigMap, in the controller's namespace, that holds the record of failed joins.
 pub const RECORDS: &str = "joiner-join-failures";
@@ -17,19 +18,23 @@ pub const KEPT_UNTIL: &str = "joiner.sh/kept-until";
 /// A condition of a claim. It is `Unknown` while the claim is only late, and its reason is the cause.
 pub const JOIN_FAILED: &str = "JoinFailed";
 
-/// The boot shipper writes each instance's lines to the stream named after its id, each as `[SOURCE] LINE`.
+/// Returns the log group for boot logs. The boot shipper writes each instance's lines to the stream
+/// that is named after its id, each as `[SOURCE] LINE`.
 pub fn log_group(cluster: &str) -> String {
     format!("/aws/containerinsights/{cluster}/boot")
 }
 
+/// How long the controller waits for a node to join, and what it does when one does not.
 #[derive(Debug, Clone, PartialEq)]
 pub struct JoinSettings {
     pub timeout: SignedDuration,
     pub windows_timeout: SignedDuration,
+    /// Whether a NodeClaim is deleted before its timeout once the cause of its failure is certain.
     pub end_early: bool,
-    /// Failures in a row. Zero never backs off.
+    /// How many failures in a row make an EC2NodeClass back off. Zero means never.
     pub backoff_after: u32,
     pub backoff: SignedDuration,
+    /// How many failed instances are kept running for inspection.
     pub keep: u32,
     pub keep_for: SignedDuration,
 }
@@ -49,7 +54,7 @@ impl Default for JoinSettings {
     }
 }
 
-/// Those of one node class.
+/// Joiner's own settings for one EC2NodeClass, which come from its annotations.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ClassSettings {
     pub boot_logs: bool,
@@ -63,14 +68,14 @@ impl Default for ClassSettings {
     }
 }
 
-/// A node class whose machines keep failing.
+/// The pause in launches from an EC2NodeClass whose nodes keep failing to join.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Backoff {
     pub cause: String,
-    /// Of the class. An edit ends the back-off.
+    /// The generation of the class. An edit of the class ends the back-off.
     pub generation: i64,
-    /// How often the class has been backed off since a machine of it last joined.
+    /// How often the class has been backed off since one of its nodes last joined.
     pub rounds: u32,
     /// When the latest round began.
     pub since: Timestamp,
@@ -81,12 +86,13 @@ pub struct Backoff {
 
 impl Backoff {
     pub fn annotation(&self) -> String {
-        format!("v1 {}", serde_json::json!(self))
+        annotations::encode(serde_json::json!(self))
     }
 }
 
 impl NodeClass {
-    /// What is malformed was warned of when the class was read.
+    /// Reads the class's settings. A malformed value is skipped, since it was reported when the
+    /// class was read.
     pub fn settings(&self) -> ClassSettings {
         let mut settings = ClassSettings::default();
         for setting in CLASS_SETTINGS {
@@ -97,35 +103,38 @@ impl NodeClass {
         settings
     }
 
-    /// One that cannot be read, or is older than the last edit, counts as none.
+    /// Returns the class's back-off, unless it cannot be read or is older than the last edit of the
+    /// class.
     pub fn backoff(&self) -> Option<Backoff> {
-        let backoff: Backoff = serde_json::from_str(self.annotations.get(BACKOFF)?.strip_prefix("v1 ")?).ok()?;
+        let backoff: Backoff = annotations::BACKOFF.read_json(&self.annotations)?;
         (backoff.generation == self.generation).then_some(backoff)
     }
 }
 
-/// Texts by name.
+/// Pieces of text, each under the name of its source or its key in a ConfigMap.
 pub type Texts = BTreeMap<String, String>;
 
-/// What the cloud knows of one machine's boot.
+/// What the cloud knows about one instance's boot.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Gathered {
-    /// `None` once EC2 has forgotten it.
+    /// This is `None` once EC2 has forgotten the instance.
     pub instance: Option<Instance>,
     /// EC2 answered that it does not list the instance, as opposed to not answering.
     pub not_listed: bool,
     pub windows: Option<bool>,
-    /// `ec2`, `console`, `boot/SOURCE` and `ssm`.
+    /// The sources are `ec2`, `console`, `boot/SOURCE` and `ssm`.
     pub texts: Texts,
-    /// For each source that gave nothing, why.
+    /// Why each source that gave nothing did so.
     pub gaps: Texts,
 }
 
 /// A call to the Kubernetes API that is answered with [`Texts`].
 #[derive(Debug, Clone, PartialEq)]
 pub enum Inquiry {
-    /// Gives `events` and `csrs`, where there are any. A source that cannot be read is left out.
+    /// Returns the sources `events` and `csrs`, if they have any lines. A source that cannot be
+    /// read is left out.
     Evidence { claim: String, instance_id: String, node: Option<String> },
-    /// Changes keys of [`RECORDS`], which is created if need be, and gives all its data. With no changes it only reads.
+    /// Changes keys of the ConfigMap [`RECORDS`], creating it if need be, and returns all its data.
+    /// With no changes it only reads.
     Records(LabelChanges),
 }

@@ -21,7 +21,7 @@ pub const RESERVATION_TYPE: &str = "karpenter.k8s.aws/capacity-reservation-type"
 pub const RESERVATION_INTERRUPTIBLE: &str = "karpenter.k8s.aws/capacity-reservation-interruptible";
 pub const PLACEMENT_GROUP_ID: &str = "karpenter.k8s.aws/placement-group-id";
 pub const PLACEMENT_PARTITION: &str = "karpenter.k8s.aws/placement-group-partition";
-/// What the labels that describe an instance type start with.
+/// Every label that describes an instance type starts with this.
 pub const INSTANCE_PREFIX: &str = "karpenter.k8s.aws/instance-";
 pub const INSTANCE_FAMILY: &str = "karpenter.k8s.aws/instance-family";
 
@@ -47,14 +47,15 @@ pub const CPU: &str = "cpu";
 pub const MEMORY: &str = "memory";
 pub const PODS: &str = "pods";
 pub const EPHEMERAL_STORAGE: &str = "ephemeral-storage";
-/// Not a resource of a node: the key under which limits count nodes.
+/// The key under which limits count nodes. No Node has such a resource.
 pub const NODES: &str = "nodes";
 pub const NVIDIA_GPU: &str = "nvidia.com/gpu";
 pub const WINDOWS_ADDRESS: &str = "vpc.amazonaws.com/PrivateIPv4Address";
 
 pub const EBS_DRIVER: &str = "ebs.csi.aws.com";
 
-/// The label that an older or driver-specific key stands for. The model holds only the former.
+/// Returns the label that a deprecated or driver-specific key stands for. The model holds only such
+/// canonical keys.
 pub fn canonical(key: &str) -> &str {
     match key {
         "beta.kubernetes.io/arch" => ARCH,
@@ -66,7 +67,8 @@ pub fn canonical(key: &str) -> &str {
     }
 }
 
-/// Whether the machine decides this label. A pool's requirement on any other key gives its nodes that label.
+/// Whether the instance decides this label's value. A NodePool's requirement on any other key gives
+/// its nodes that label.
 pub fn is_set_by_machine(key: &str) -> bool {
     key.starts_with("karpenter.k8s.aws/")
         || [HOSTNAME, ARCH, OS, ZONE, ZONE_ID, REGION, INSTANCE_TYPE, WINDOWS_BUILD, NODE_POOL, CAPACITY_TYPE]

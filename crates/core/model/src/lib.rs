@@ -1,7 +1,9 @@
 //! The records that every decision is made from.
 //!
-//! `api` turns manifests and API objects into these records, `catalog` adds what can be bought, and together
-//! they form a [`Snapshot`]. The planner answers a snapshot with a [`Plan`], which `verify` judges.
+//! `joiner-k8s-manifests` turns manifests and API objects into these records, `joiner-catalog` adds
+//! the instance types, and together they form a [`Snapshot`]. The planner answers a snapshot with a
+//! [`Plan`], which `joiner-verify` checks. Calls to Kubernetes ([`ApiCall`]) and to AWS ([`cloud`])
+//! are data too, so that the engine needs no I/O.
 
 pub mod annotations;
 mod api_call;

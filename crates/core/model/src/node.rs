@@ -1,9 +1,10 @@
-//! Nodes.
+//! Nodes and their VolumeAttachments, cut down to what decisions need.
 
 use jiff::Timestamp;
 
 use crate::{Conditions, Labels, Resources, Taint};
 
+/// A Kubernetes Node, whether or not it has a NodeClaim.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Node {
     pub name: String,
@@ -13,7 +14,7 @@ pub struct Node {
     pub annotations: Labels,
     pub created: Timestamp,
     pub deleted: Option<Timestamp>,
-    /// It carries the termination finalizer.
+    /// Whether it carries the termination finalizer.
     pub finalizer: bool,
     pub provider_id: Option<String>,
     pub cordoned: bool,
@@ -23,6 +24,7 @@ pub struct Node {
     pub conditions: Conditions,
 }
 
+/// A volume that is attached to a node. Termination waits for it to go.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct VolumeAttachment {
     pub name: String,

@@ -9,7 +9,7 @@ use crate::{
     PodSpec, Settings, StorageClass, Volume, VolumeAttachment, VolumeClaim, Workload,
 };
 
-/// Cheap to clone.
+/// One Kubernetes object of any kind that Joiner reads. It is cheap to clone.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Object {
     Pod(Arc<Pod>),
@@ -50,10 +50,12 @@ pub enum Object {
         limits: BTreeMap<String, u32>,
     },
     VolumeAttachment(VolumeAttachment),
-    /// The flags with Joiner's ConfigMap laid over them. There is only one, so its key has no name.
+    /// The flags, overridden by Joiner's ConfigMap. There is only one such object, so its key has
+    /// no name.
     Settings(Arc<Settings>),
 }
 
+/// The kinds of [`Object`].
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Kind {
     Pod,
@@ -80,7 +82,7 @@ pub enum Kind {
 }
 
 impl Kind {
-    /// What Kubernetes calls it.
+    /// Returns the name that Kubernetes has for the kind.
     pub fn as_str(self) -> &'static str {
         match self {
             Self::Pod => "Pod",
@@ -107,16 +109,17 @@ impl Kind {
         }
     }
 
-    /// The kind of a [`Workload`], or of an owner that is one.
+    /// Returns the kind with this name, if it is the kind of a [`Workload`].
     pub fn of_workload(kind: &str) -> Option<Self> {
         [Self::Deployment, Self::ReplicaSet, Self::StatefulSet, Self::Job].into_iter().find(|k| k.as_str() == kind)
     }
 }
 
+/// What identifies an [`Object`] in the cluster.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct ObjectKey {
     pub kind: Kind,
-    /// Empty for a kind that has none.
+    /// This is empty for a cluster-scoped kind.
     pub namespace: String,
     pub name: String,
 }
@@ -126,7 +129,7 @@ impl ObjectKey {
         Self { kind, namespace: namespace.to_owned(), name: name.to_owned() }
     }
 
-    /// The key of an object without a namespace.
+    /// Returns the key of a cluster-scoped object.
     pub fn global(kind: Kind, name: &str) -> Self {
         Self::new(kind, "", name)
     }

@@ -4,41 +4,45 @@ use std::sync::Arc;
 
 use crate::{Labels, Offering, Pod, Resources};
 
-/// Each pending pod of the snapshot is in it exactly once.
+/// The nodes to launch, and where each pod goes. Each pending pod of the snapshot is in it exactly
+/// once.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Plan {
     pub nodes: Vec<PlannedNode>,
     pub placements: Vec<Placement>,
     pub unplaced: Vec<Unplaced>,
-    /// USD an hour. No legal plan that places the same pods has a lower [`Plan::hourly_cost`].
+    /// No legal plan that places the same pods has a [`Plan::hourly_cost`] below this, in USD an
+    /// hour.
     pub lower_bound: f64,
     pub warnings: Vec<String>,
 }
 
 impl Plan {
-    /// The sum of the new instances' prices.
+    /// Returns the sum of the new instances' prices.
     pub fn hourly_cost(&self) -> f64 {
         self.nodes.iter().fold(0.0, |sum, node| sum + node.offering.price)
     }
 }
 
-/// A node to buy.
+/// A node to launch, with the pods that it is for.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct PlannedNode {
-    /// `<pool>-<n>`, counting from 1 and passing over the names of hosts.
+    /// The name is `<pool>-<n>`, where `n` counts from 1 and skips the names of existing nodes.
     pub name: String,
     pub pool: String,
     pub instance_type: String,
     pub offering: Offering,
-    /// The types to list on its NodeClaim, best first, so `instance_type` leads. In this zone and capacity type,
-    /// the plan stays legal whichever of them EC2 gives.
+    /// The instance types to list on its NodeClaim, best first, so `instance_type` leads. In this
+    /// zone and capacity type, the plan stays legal whichever of them EC2 launches.
     pub alternatives: Vec<String>,
-    /// The value picked for each label that the pool's requirements leave open and the machine does not decide.
+    /// The value picked for each label that the NodePool's requirements leave open and the instance
+    /// does not decide.
     pub chosen_labels: Labels,
-    /// Its alternatives fall short of the pool's `minValues`, which the `BestEffort` policy allows.
+    /// Whether its alternatives fall short of the NodePool's `minValues`, which the `BestEffort`
+    /// policy allows.
     pub min_values_relaxed: bool,
     pub allocatable: Resources,
-    /// Of its pods and its DaemonSets together.
+    /// The requests of its pods and its DaemonSets together.
     pub requests: Resources,
     pub extras: CostAdjustments,
     pub pods: Vec<Arc<Pod>>,
@@ -60,14 +64,14 @@ impl CostAdjustments {
     }
 }
 
-/// Pods that fit a host of the snapshot.
+/// Pods that fit on a node that the snapshot already has.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Placement {
     pub state_node: String,
     pub pods: Vec<Arc<Pod>>,
 }
 
-/// Pods of one workload that have no node, for one reason.
+/// Pods of one workload that get no node, all for the same reason.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Unplaced {
     pub pods: Vec<Arc<Pod>>,

@@ -7,37 +7,39 @@ use jiff::{SignedDuration, Timestamp};
 
 use crate::{Labels, Resources, Selector, Taint, Toleration};
 
-/// What differs between the replicas of a workload. They share the rest, as a [`PodSpec`].
+/// A pod. It holds only what differs between the replicas of a workload, which share one
+/// [`PodSpec`].
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Pod {
     pub namespace: String,
     pub name: String,
-    /// Empty for a pod made from a manifest.
+    /// This is empty for a pod that was made from a manifest.
     pub uid: String,
     pub spec: Arc<PodSpec>,
     pub owner: Option<Arc<Owner>>,
-    /// Names of the PersistentVolumeClaims that it mounts, those of ephemeral volumes included.
+    /// The names of the PersistentVolumeClaims that it mounts, including those of ephemeral
+    /// volumes.
     pub volume_claims: Vec<String>,
     pub node_name: Option<String>,
     pub phase: Phase,
     pub ready: bool,
-    /// kube-scheduler has tried it and found no node.
+    /// Whether kube-scheduler has tried it and found no node.
     pub unschedulable: bool,
-    /// kube-scheduler is preempting other pods for it.
+    /// Whether kube-scheduler is preempting other pods for it.
     pub nominated: bool,
     pub created: Timestamp,
     pub started: Option<Timestamp>,
-    /// Its `deletionTimestamp`: when its grace period ends.
+    /// Its `deletionTimestamp`, which is when its grace period ends.
     pub deleted: Option<Timestamp>,
 }
 
 impl Pod {
-    /// `namespace/name`.
+    /// Returns `namespace/name`.
     pub fn id(&self) -> String {
         format!("{}/{}", self.namespace, self.name)
     }
 
-    /// It has run to its end, and holds no resources.
+    /// Whether the pod has run to its end, and so holds no resources.
     pub fn is_finished(&self) -> bool {
         matches!(self.phase, Phase::Succeeded | Phase::Failed)
     }
@@ -46,12 +48,12 @@ impl Pod {
         self.owner.as_ref().is_some_and(|owner| owner.kind == "DaemonSet")
     }
 
-    /// The kubelet runs it from a file; the API holds only its mirror.
+    /// Whether the kubelet runs the pod from a file, so that the API holds only its mirror.
     pub fn is_static(&self) -> bool {
         self.owner.as_ref().is_some_and(|owner| owner.kind == "Node")
     }
 
-    /// It would need another node if its own went away.
+    /// Whether the pod would need another node if its own went away.
     pub fn is_movable(&self) -> bool {
         !self.is_daemon() && !self.is_static() && !self.is_finished() && self.deleted.is_none()
     }
@@ -64,6 +66,7 @@ pub struct Owner {
     pub name: String,
 }
 
+/// A pod's `status.phase`.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum Phase {
     #[default]
@@ -77,11 +80,13 @@ pub enum Phase {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct PodSpec {
     pub labels: Labels,
-    /// All that kube-scheduler reserves: sidecars, overhead and the pod's own slot included.
+    /// Everything that kube-scheduler reserves, including sidecars, overhead and the pod's own
+    /// slot.
     pub requests: Resources,
-    /// `nodeSelector`, and the operating system that `spec.os` names.
+    /// The `nodeSelector`, together with the operating system that `spec.os` names.
     pub node_selector: Selector,
-    /// Required node affinity: one term must hold. Empty when there is none. `matchFields` is on the hostname.
+    /// The terms of required node affinity, of which one must hold if there are any. A
+    /// `matchFields` becomes a requirement on the hostname label.
     pub node_terms: Vec<Selector>,
     pub preferred_node_terms: Vec<Weighted<Selector>>,
     pub tolerations: Vec<Toleration>,
@@ -92,16 +97,16 @@ pub struct PodSpec {
     pub preferred_anti_affinity: Vec<Weighted<AffinityTerm>>,
     pub host_ports: Vec<HostPort>,
     pub priority: i32,
-    /// Of the class `system-cluster-critical` or `system-node-critical`.
+    /// Whether its priority class is `system-cluster-critical` or `system-node-critical`.
     pub critical: bool,
-    /// It names a scheduler other than the default one.
+    /// Whether it names a scheduler other than the default one.
     pub other_scheduler: bool,
     pub gated: bool,
-    /// It asks for devices through dynamic resource allocation.
+    /// Whether it asks for devices through dynamic resource allocation.
     pub resource_claims: bool,
     pub do_not_disrupt: DoNotDisrupt,
     pub termination_grace: SignedDuration,
-    /// `controller.kubernetes.io/pod-deletion-cost`.
+    /// The value of `controller.kubernetes.io/pod-deletion-cost`.
     pub deletion_cost: i32,
 }
 
@@ -117,10 +122,11 @@ pub enum DoNotDisrupt {
     #[default]
     None,
     Always,
-    /// For this long after the pod has started.
+    /// The pod is protected for this long after it has started.
     For(SignedDuration),
 }
 
+/// A preferred scheduling term with its weight.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct Weighted<T> {
     pub weight: i32,
@@ -131,11 +137,11 @@ pub struct Weighted<T> {
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct Spread {
     pub topology_key: String,
-    /// With `matchLabelKeys` merged in.
+    /// The label selector, with `matchLabelKeys` merged in.
     pub selector: Selector,
     pub max_skew: u32,
     pub min_domains: u32,
-    /// `DoNotSchedule` rather than `ScheduleAnyway`.
+    /// This is true for `DoNotSchedule` and false for `ScheduleAnyway`.
     pub required: bool,
     pub honor_node_affinity: bool,
     pub honor_taints: bool,
@@ -159,19 +165,20 @@ impl Default for Spread {
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct AffinityTerm {
     pub topology_key: String,
-    /// With `matchLabelKeys` and `mismatchLabelKeys` merged in.
+    /// The label selector, with `matchLabelKeys` and `mismatchLabelKeys` merged in.
     pub selector: Selector,
-    /// With neither these nor a namespace selector, the pod's own namespace is meant.
+    /// A term that has neither these nor a namespace selector applies to the pod's own namespace.
     pub namespaces: Vec<String>,
     pub namespace_selector: Option<Selector>,
 }
 
+/// A port that a pod takes on its node.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct HostPort {
-    /// `TCP`, `UDP` or `SCTP`.
+    /// The protocol is `TCP`, `UDP` or `SCTP`.
     pub protocol: String,
     pub port: u16,
-    /// `None` is every address.
+    /// `None` stands for every address.
     pub address: Option<IpAddr>,
 }
 
@@ -183,10 +190,12 @@ impl HostPort {
     }
 }
 
+/// A DaemonSet, whose pods take room on each new node that they can run on.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct DaemonSet {
     pub namespace: String,
     pub name: String,
-    /// With the tolerations that the DaemonSet controller adds, and without its pinning to one node.
+    /// The pod template, with the tolerations that the DaemonSet controller adds but without its
+    /// pinning to one node.
     pub spec: Arc<PodSpec>,
 }

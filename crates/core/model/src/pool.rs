@@ -1,9 +1,11 @@
-//! NodePools and NodeOverlays.
+//! Karpenter's NodePool and NodeOverlay, cut down to what decisions need.
 
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{Conditions, Disruption, Labels, Limits, PoolSettings, Requirement, Resources, Selector, Taint};
 
+/// The rules for a group of nodes: what may be launched, how much of it, and when it may be
+/// disrupted.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct NodePool {
     pub name: String,
@@ -15,20 +17,20 @@ pub struct NodePool {
     pub disruption: Disruption,
     pub limits: Limits,
     pub weight: u32,
-    /// Set on a static pool.
+    /// Only a static NodePool has this fixed number of nodes.
     pub replicas: Option<u64>,
     pub settings: PoolSettings,
     pub status: PoolStatus,
 }
 
-/// What a pool hands down to each of its claims.
+/// What a NodePool hands down to each of its NodeClaims.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct NodeTemplate {
     pub labels: Labels,
     pub annotations: Labels,
     /// The name of the EC2NodeClass.
     pub node_class: String,
-    /// With [`crate::keys::canonical`] keys.
+    /// Their keys are [`crate::keys::canonical`].
     pub requirements: Vec<Requirement>,
     pub taints: Vec<Taint>,
     pub startup_taints: Vec<Taint>,
@@ -39,12 +41,13 @@ pub struct NodeTemplate {
 /// A duration with the user's spelling of it, which is written back unchanged.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Period {
-    /// `None` when it is unset or `Never`.
+    /// This is `None` when the duration is unset or `Never`.
     pub length: Option<SignedDuration>,
-    /// Empty when it is unset.
+    /// This is empty when the duration is unset.
     pub text: String,
 }
 
+/// A NodePool's `status`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct PoolStatus {
     pub resources: Resources,
@@ -53,6 +56,7 @@ pub struct PoolStatus {
     pub conditions: Conditions,
 }
 
+/// A correction to the price or capacity of the instance types that it selects.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct NodeOverlay {
     pub name: String,
@@ -64,6 +68,7 @@ pub struct NodeOverlay {
     pub conditions: Conditions,
 }
 
+/// A NodeOverlay's `price` or `priceAdjustment`.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum PriceChange {
     Set(f64),

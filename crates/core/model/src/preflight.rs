@@ -1,4 +1,5 @@
-//! Checks of a node class before anything is launched from it: what is checked, and what comes out.
+//! The input and the results of the checks that an EC2NodeClass gets before anything is launched
+//! from it.
 
 use std::sync::Arc;
 
@@ -9,37 +10,40 @@ use crate::{InstanceType, NodeClass, NodePool};
 /// The condition that sums up a class's checks. `Ready` does not depend on it.
 pub const CONDITION: &str = "PreflightPassed";
 
+/// An EC2NodeClass to check, with what the checks need to know about its use.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Subject {
     pub class: Arc<NodeClass>,
-    /// Those that name the class.
+    /// The NodePools that refer to the class.
     pub pools: Vec<Arc<NodePool>>,
-    /// All that the class could launch, before the pools narrow that down.
+    /// Every instance type that the class could launch, before the NodePools narrow them down.
     pub types: Arc<Vec<InstanceType>>,
 }
 
+/// The result of one preflight check.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CheckResult {
-    /// Such as `node-access`.
+    /// The check's name, such as `node-access`.
     pub check: &'static str,
     pub status: CheckStatus,
-    /// Ids such as `A1`: the causes that a failure shows, a warning suspects, a pass rules out, or that stay open.
+    /// The ids, such as `A1`, of the causes of a failed join that the check is about. A failure
+    /// shows them, a warning suspects them and a pass rules them out. Otherwise they stay open.
     pub causes: Vec<&'static str>,
     pub message: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub fix: Option<String>,
-    /// The one whose lack stopped the check.
+    /// The missing IAM permission that stopped the check.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub permission: Option<String>,
 }
 
-/// Gravest first.
+/// How a check came out. The gravest sorts first.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum CheckStatus {
     Failed,
-    /// Doubtful, or only advice.
+    /// The check found something doubtful, or only has advice.
     Warning,
     #[default]
     NotChecked,

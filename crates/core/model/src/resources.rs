@@ -1,4 +1,4 @@
-//! Amounts of resources.
+//! Amounts of CPU, memory and other resources, for requests, capacity and limits.
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -6,18 +6,20 @@ use std::ops::{AddAssign, SubAssign};
 
 use crate::{keys, quantity};
 
-/// CPU in millicores, the rest in whole units. Sums saturate, so no input can overflow them.
+/// An amount of each resource, with CPU in millicores and the rest in whole units. Sums saturate,
+/// so no input can overflow them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Resources {
     pub cpu: i64,
     pub memory: i64,
     pub pods: i64,
     pub ephemeral_storage: i64,
-    /// Devices, huge pages and the like. Never holds a zero.
+    /// Extended resources, such as devices and huge pages. The map never holds a zero.
     pub extended: BTreeMap<String, i64>,
 }
 
-/// Caps by resource name, and by [`keys::NODES`]. Unlike in [`Resources`], zero and absent differ.
+/// The caps on resources by name, and on [`keys::NODES`]. Unlike in [`Resources`], zero differs
+/// from absent.
 pub type Limits = BTreeMap<String, i64>;
 
 impl Resources {
@@ -37,12 +39,16 @@ impl Resources {
             keys::MEMORY => self.memory = amount,
             keys::PODS => self.pods = amount,
             keys::EPHEMERAL_STORAGE => self.ephemeral_storage = amount,
-            _ if amount == 0 => drop(self.extended.remove(name)),
-            _ => drop(self.extended.insert(name.to_owned(), amount)),
+            _ if amount == 0 => {
+                self.extended.remove(name);
+            }
+            _ => {
+                self.extended.insert(name.to_owned(), amount);
+            }
         }
     }
 
-    /// The amounts that are not zero.
+    /// Iterates over the amounts that are not zero.
     pub fn iter(&self) -> impl Iterator<Item = (&str, i64)> {
         let standard = [
             (keys::CPU, self.cpu),
@@ -68,13 +74,14 @@ impl Resources {
             && self.extended.iter().all(|(name, amount)| fits(*amount, room.extended.get(name).copied().unwrap_or(0)))
     }
 
-    /// The amounts as Kubernetes writes them.
+    /// Returns the amounts as Kubernetes writes them.
     pub fn to_quantities(&self) -> BTreeMap<String, String> {
         self.iter().map(|(name, amount)| (name.to_owned(), quantity::format(name, amount))).collect()
     }
 
     fn combine(&mut self, other: &Self, operation: impl Fn(i64, i64) -> i64) {
-        // Not by name: a plan adds up every pod of the cluster.
+        // The standard resources are not looked up by name, which is too slow for adding up every
+        // pod of a cluster.
         let apply = |own: &mut i64, amount| *own = if amount == 0 { *own } else { operation(*own, amount) };
         apply(&mut self.cpu, other.cpu);
         apply(&mut self.memory, other.memory);

@@ -5,8 +5,10 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+/// A map of labels, annotations or tags.
 pub type Labels = BTreeMap<String, String>;
 
+/// How a [`Requirement`] compares a label with its values.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Operator {
     #[default]
@@ -20,6 +22,21 @@ pub enum Operator {
     Lte,
 }
 
+impl fmt::Display for Operator {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(match self {
+            Self::In => "In",
+            Self::NotIn => "NotIn",
+            Self::Exists => "Exists",
+            Self::DoesNotExist => "DoesNotExist",
+            Self::Gt => "Gt",
+            Self::Lt => "Lt",
+            Self::Gte => "Gte",
+            Self::Lte => "Lte",
+        })
+    }
+}
+
 /// A condition on one label.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
@@ -28,7 +45,7 @@ pub struct Requirement {
     pub operator: Operator,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub values: Vec<String>,
-    /// On pools and claims: how many distinct values a claim must leave open.
+    /// How many distinct values a NodeClaim must leave open. Only NodePools and NodeClaims set it.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub min_values: Option<u32>,
 }
@@ -65,7 +82,7 @@ impl Requirement {
 
 impl fmt::Display for Requirement {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{} {:?}", self.key, self.operator)?;
+        write!(f, "{} {}", self.key, self.operator)?;
         match self.operator {
             Operator::Exists | Operator::DoesNotExist => Ok(()),
             Operator::In | Operator::NotIn => write!(f, " [{}]", self.values.join(", ")),
@@ -74,12 +91,13 @@ impl fmt::Display for Requirement {
     }
 }
 
-/// Requirements that must all hold. With none, everything is selected.
+/// A list of requirements that must all hold. An empty list selects everything.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct Selector(pub Vec<Requirement>);
 
 impl Selector {
-    /// What Kubernetes means by an absent label selector or an empty node selector term.
+    /// Selects nothing, which is what Kubernetes means by an absent label selector or an empty node
+    /// selector term.
     pub fn nothing() -> Self {
         Self(vec![Requirement::default()])
     }

@@ -16,11 +16,11 @@ use crate::{DisruptionSettings, Limits};
 pub const CONFIG_MAP: &str = "joiner-settings";
 pub const ANNOTATION_PREFIX: &str = "joiner.sh/";
 
-/// Those of the whole cluster.
+/// The settings of the whole cluster.
 #[derive(Debug, Clone, PartialEq)]
 pub struct Settings {
     pub cluster_name: String,
-    /// Decide and report, but change nothing.
+    /// In a dry run the controller decides and reports, but changes nothing.
     pub dry_run: bool,
     pub batch_idle: SignedDuration,
     pub batch_max: SignedDuration,
@@ -30,9 +30,10 @@ pub struct Settings {
     pub vm_memory_overhead: f64,
     pub reserved_enis: u32,
     pub gates: FeatureGates,
-    /// Joiner binds the pods of a new node. Without that, plans leave slack for kube-scheduler.
+    /// Whether Joiner binds the pods of a new node. If it does not, plans leave slack for
+    /// kube-scheduler.
     pub bind_pods: bool,
-    /// Over all pools together.
+    /// The limits on all NodePools together.
     pub cluster_limits: Limits,
     /// Pods of a lower priority get no new node.
     pub priority_cutoff: Option<i32>,
@@ -41,7 +42,8 @@ pub struct Settings {
     pub commitments: Vec<Commitment>,
     pub interruption: InterruptionSettings,
     pub join: JoinSettings,
-    /// The breaker opens when more machines than this seem lost, and also more than `breaker_share` of all.
+    /// The breaker opens when more nodes than this seem lost, and they are also more than
+    /// `breaker_share` of all.
     pub breaker_nodes: u32,
     pub breaker_share: f64,
 }
@@ -72,6 +74,7 @@ impl Default for Settings {
     }
 }
 
+/// Karpenter's feature gates.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct FeatureGates {
     pub reserved_capacity: bool,
@@ -98,7 +101,7 @@ impl Default for FeatureGates {
 /// On-demand use that is paid for whether or not it happens.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Commitment {
-    /// Covers `hourly` USD of on-demand prices, in one instance family or in any.
+    /// A Savings Plan covers `hourly` USD of on-demand prices, in one instance family or in any.
     SavingsPlan {
         family: Option<String>,
         hourly: f64,
@@ -110,16 +113,16 @@ pub enum Commitment {
     },
 }
 
-/// Those of one pool.
+/// Joiner's own settings for one NodePool, which come from its annotations.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct PoolSettings {
-    /// USD an hour for each node, beside the instance's price.
+    /// What each node costs beside its instance's price, in USD an hour.
     pub node_cost: f64,
     /// The share of each new node's CPU and memory that the plan leaves free, from 0 to 1.
     pub headroom: f64,
     /// The share of a new node's CPU or memory that several pods of one workload may take together.
     pub max_workload_share: Option<f64>,
-    /// Spot is bought only once the pool has this many nodes that are not spot.
+    /// Spot instances are launched only once the pool has this many nodes that are not spot.
     pub on_demand_floor: u32,
     pub disruption: DisruptionSettings,
     pub on_rebalance: Option<RebalancePolicy>,

@@ -7,23 +7,25 @@ use crate::{
     DaemonSet, InstanceType, Labels, NodePool, Pod, Resources, Settings, Storage, Taint, UnavailableOfferings,
 };
 
-/// Cheap to clone, so that a job can take one off the loop.
+/// The cluster at one moment, as the planner sees it. It is cheap to clone, so a job can take it to
+/// another thread.
 #[derive(Debug, Clone, Default)]
 pub struct Snapshot {
     pub settings: Arc<Settings>,
-    /// Static pools may be listed; nothing is planned on them.
+    /// Static NodePools may be listed, but nothing is planned on them.
     pub pools: Vec<PoolSupply>,
     pub unavailable_offerings: UnavailableOfferings,
     pub daemon_sets: Vec<DaemonSet>,
-    /// Labels by namespace. One that is not listed has only `kubernetes.io/metadata.name`.
+    /// The labels of each namespace. One that is not listed has only `kubernetes.io/metadata.name`.
     pub namespaces: Arc<BTreeMap<String, Labels>>,
     pub storage: Arc<Storage>,
     pub state_nodes: Vec<Arc<StateNode>>,
-    /// The pods to find room for. None of them is also among a host's pods.
+    /// The pods to find room for. None of them is also in a [`StateNode`].
     pub pending: Vec<Arc<Pod>>,
 }
 
-/// A pool with all that its node class could launch, before the pool's requirements narrow that down.
+/// A NodePool with every instance type that its EC2NodeClass could launch, before its requirements
+/// narrow them down.
 #[derive(Debug, Clone, Default)]
 pub struct PoolSupply {
     pub pool: Arc<NodePool>,
@@ -32,37 +34,43 @@ pub struct PoolSupply {
     pub blocked: Option<String>,
 }
 
-/// A machine that is paid for already: a Node, or a NodeClaim that will become one.
+/// Capacity that is paid for already: a Node, or a NodeClaim that will become one.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct StateNode {
-    /// Unique in the snapshot, and the host's domain for rules on the hostname.
+    /// The name is unique in the snapshot, and is the node's topology domain for rules on the
+    /// hostname.
     pub name: String,
     /// The pool whose limits it counts towards.
     pub pool: Option<String>,
     pub state: NodePhase,
-    /// With [`crate::keys::canonical`] keys.
+    /// Their keys are [`crate::keys::canonical`].
     pub labels: Labels,
-    /// Those that pods must tolerate. While booting, startup and transient taints are left out.
+    /// The taints that pods must tolerate. While the node is booting, startup and transient taints
+    /// are left out.
     pub taints: Vec<Taint>,
     pub capacity: Resources,
     pub allocatable: Resources,
     pub volume_limits: BTreeMap<String, u32>,
-    /// Bound and not finished, or promised to it. Those that are terminating hold room, but count for no spread.
+    /// The unfinished pods that are bound or nominated to it. A terminating pod holds its room, but
+    /// counts for no topology spread.
     pub pods: Vec<Arc<Pod>>,
-    /// USD an hour, where known.
+    /// The price in USD an hour, if it is known.
     pub price: Option<f64>,
 }
 
+/// What a [`StateNode`] is good for in a plan.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum NodePhase {
-    /// Takes pods.
+    /// The node takes pods.
     #[default]
     Ready,
-    /// Takes pods, and keeps room for each DaemonSet that will run there and has no pod among [`StateNode::pods`] yet.
+    /// The node takes pods, and keeps room for each DaemonSet that will run there but is not in
+    /// [`StateNode::pods`] yet.
     Booting,
-    /// Cordoned or not ready: takes no pods, but its own count for spread and affinity.
+    /// The node is cordoned or not Ready. It takes no pods, but its own pods count for spread and
+    /// affinity.
     Closed,
-    /// Being removed: takes no pods, and counts for nothing but limits.
+    /// The node is being removed. It takes no pods, and counts only towards limits.
     Leaving,
 }
 

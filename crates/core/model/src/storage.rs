@@ -4,14 +4,16 @@ use std::collections::BTreeMap;
 
 use crate::Selector;
 
+/// The cluster's PersistentVolumeClaims, PersistentVolumes and StorageClasses.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Storage {
-    /// By `namespace/name`.
+    /// The keys are `namespace/name`.
     pub claims: BTreeMap<String, VolumeClaim>,
     pub volumes: BTreeMap<String, Volume>,
     pub classes: BTreeMap<String, StorageClass>,
 }
 
+/// A PersistentVolumeClaim.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct VolumeClaim {
     pub volume_name: Option<String>,
@@ -20,29 +22,32 @@ pub struct VolumeClaim {
     pub deleting: bool,
 }
 
+/// A PersistentVolume.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Volume {
-    /// The CSI driver, also of an in-tree volume that has migrated to one.
+    /// The CSI driver. An in-tree volume that has migrated to a driver has it too.
     pub driver: Option<String>,
-    /// One must hold on the node. Empty when any node will do.
+    /// The terms of its node affinity, of which one must hold. With none, any node will do.
     pub node_terms: Vec<Selector>,
 }
 
+/// A StorageClass, which decides where an unbound claim's volume can be created.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct StorageClass {
-    /// The volume that the class would make: its provisioner and `allowedTopologies`.
+    /// The volume that the class would create, from its provisioner and `allowedTopologies`.
     pub volume: Volume,
     pub waits_for_consumer: bool,
 }
 
-/// What a claim demands of a node.
+/// What a PersistentVolumeClaim demands of a node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub struct Mount<'a> {
     pub volume: &'a Volume,
     pub bound: bool,
 }
 
-/// Why no node can help a pod with this claim. Reads on from "its claim NAME".
+/// Why a pod with this PersistentVolumeClaim can run on no node. Each message continues "its claim
+/// NAME".
 #[derive(Debug, Clone, PartialEq, Eq, Hash, thiserror::Error)]
 pub enum ClaimProblem {
     #[error("does not exist")]

@@ -1,4 +1,4 @@
-//! What can be bought.
+//! Instance types and their offerings: what can be launched, where and at what price.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fmt;
@@ -7,7 +7,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::{Labels, Resources, keys};
 
-/// In the order in which they are preferred.
+/// How an instance is paid for. The variants sort in the order in which they are preferred.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum CapacityType {
@@ -40,11 +40,12 @@ impl fmt::Display for CapacityType {
     }
 }
 
-/// An instance type as one node class launches it, with NodeOverlays applied.
+/// An instance type as one EC2NodeClass launches it, with NodeOverlays applied.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct InstanceType {
     pub name: String,
-    /// Every label that does not depend on the offering or the pool: type, region, system, size and so on.
+    /// Every label that depends on neither the offering nor the NodePool, such as the region, the
+    /// OS and the size.
     pub labels: Labels,
     pub capacity: Resources,
     pub allocatable: Resources,
@@ -58,38 +59,41 @@ pub struct InstanceType {
 /// How a burstable type charges for CPU.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct Burst {
-    /// What the whole machine may use for its price.
+    /// The CPU that the whole instance may use for its price.
     pub baseline_millicores: i64,
-    /// USD for each vCPU-hour above that.
+    /// The price in USD of each vCPU-hour above the baseline.
     pub surcharge: f64,
 }
 
 impl Burst {
-    /// USD an hour on top of the price, if all of `requested_millicores` is used.
+    /// Returns the USD an hour that is charged on top of the price if all of `requested_millicores`
+    /// is used.
     pub fn cost(&self, requested_millicores: i64) -> f64 {
         (requested_millicores - self.baseline_millicores).max(0) as f64 / 1000.0 * self.surcharge
     }
 }
 
-/// One way to buy a type.
+/// An instance type's availability and price in one zone and capacity type.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Offering {
     pub zone: String,
     pub zone_id: Option<String>,
     pub capacity_type: CapacityType,
-    /// USD an hour. A reservation is paid for already, so its price is next to nothing.
+    /// The price in USD an hour. A reservation is paid for already, so its price is next to
+    /// nothing.
     pub price: f64,
     pub price_overlaid: bool,
     pub reservation: Option<Box<Reservation>>,
 }
 
+/// The capacity reservation that a reserved offering launches into.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Reservation {
     pub id: String,
-    /// `default` or `capacity-block`.
+    /// The kind is `default` or `capacity-block`.
     pub kind: String,
     pub interruptible: bool,
-    /// Slots that neither an instance nor a NodeClaim has taken.
+    /// How many slots neither an instance nor a NodeClaim has taken.
     pub free_slots: u32,
 }
 
@@ -112,7 +116,8 @@ impl Offering {
     }
 }
 
-/// Offerings that cannot be had just now. In each field, `None` stands for all.
+/// The offerings that must not be launched just now, for example after an insufficient capacity
+/// error. A field that is `None` matches everything.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub struct UnavailableOffering {
     pub instance_type: Option<String>,
@@ -122,6 +127,7 @@ pub struct UnavailableOffering {
     pub node_class: Option<String>,
 }
 
+/// All the offerings that a plan must leave out.
 pub type UnavailableOfferings = BTreeSet<UnavailableOffering>;
 
 impl UnavailableOffering {
@@ -131,6 +137,6 @@ impl UnavailableOffering {
             && allows(&self.zone, &offering.zone)
             && allows(&self.node_class, node_class)
             && allows(&self.reservation_id, offering.reservation.as_ref().map_or("", |held| &held.id))
-            && self.capacity_type.is_none_or(|barred| barred == offering.capacity_type)
+            && self.capacity_type.is_none_or(|unavailable| unavailable == offering.capacity_type)
     }
 }

@@ -1,4 +1,4 @@
-//! Workloads, and the budgets and buffers that refer to them.
+//! Workloads, and the PodDisruptionBudgets and CapacityBuffers that refer to them.
 
 use std::sync::Arc;
 
@@ -13,13 +13,13 @@ pub struct Workload {
     pub owner: Option<Owner>,
     pub replicas: u32,
     pub template: Arc<PodSpec>,
-    /// Pods of an older revision are still being replaced.
+    /// Whether pods of an older revision are still being replaced.
     pub rolling_out: bool,
-    /// A restart would make each new pod Ready before it takes an old one away.
+    /// Whether a restart would make each new pod Ready before it takes an old one away.
     pub surges: bool,
 }
 
-/// A PodDisruptionBudget.
+/// A limit on how many of the selected pods may be evicted at once.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct PodDisruptionBudget {
     pub namespace: String,
@@ -27,19 +27,19 @@ pub struct PodDisruptionBudget {
     pub selector: Selector,
     pub min_available: Option<crate::IntOrPercent>,
     pub max_unavailable: Option<crate::IntOrPercent>,
-    /// `unhealthyPodEvictionPolicy: AlwaysAllow`.
+    /// Whether its `unhealthyPodEvictionPolicy` is `AlwaysAllow`.
     pub always_allow_unhealthy: bool,
-    /// From its status.
+    /// The value of `status.disruptionsAllowed`.
     pub disruptions_allowed: u32,
 }
 
-/// Spare room, kept for pods that do not exist yet.
+/// Spare room that is kept for pods that do not exist yet.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct CapacityBuffer {
     pub namespace: String,
     pub name: String,
     pub generation: i64,
-    /// A `PodTemplate` or a workload, in the buffer's namespace.
+    /// The PodTemplate or workload, in the buffer's namespace, whose pods the room is for.
     pub source: Owner,
     pub replicas: Option<u32>,
     pub percentage: Option<u32>,
@@ -47,6 +47,7 @@ pub struct CapacityBuffer {
     pub status: BufferStatus,
 }
 
+/// A CapacityBuffer's `status`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct BufferStatus {
     pub replicas: Option<u32>,

@@ -1,4 +1,4 @@
-//! The bodies of queue messages.
+//! Reads the bodies of the interruption queue's messages, and writes them for the simulator.
 
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
@@ -14,11 +14,12 @@ const HEALTH: &str = "AWS Health Event";
 const TERMINATING: &str = "autoscaling:EC2_INSTANCE_TERMINATING";
 const LAUNCHING: &str = "autoscaling:EC2_INSTANCE_LAUNCHING";
 
+/// What the body of one message says.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Parsed {
-    /// Empty for an event that asks for nothing, such as an instance that starts.
+    /// The list is empty for an event that needs no action, such as an instance that starts.
     Notices(Vec<Notice>),
-    /// With the reason, which never quotes the body.
+    /// The body cannot be read. The reason never quotes it.
     Garbage(String),
 }
 
@@ -91,9 +92,10 @@ fn health(detail: &Value, time: Timestamp) -> Vec<Notice> {
     let entities = detail["affectedEntities"].as_array().into_iter().flatten();
     let notice = |entity: &Value| {
         let closed = detail["statusCode"] == "closed" || entity["status"] == "RESOLVED";
-        let kind = match closed {
-            true => NoticeKind::MaintenanceClosed,
-            false => NoticeKind::Maintenance { code, start: start.unwrap_or(time) },
+        let kind = if closed {
+            NoticeKind::MaintenanceClosed
+        } else {
+            NoticeKind::Maintenance { code, start: start.unwrap_or(time) }
         };
         Some(Notice { instance_id: entity["entityValue"].as_str()?.to_owned(), time, kind })
     };
@@ -101,7 +103,8 @@ fn health(detail: &Value, time: Timestamp) -> Vec<Notice> {
 }
 
 impl Notice {
-    /// The EventBridge event that gives this notice, for simulations. A failed status check has none.
+    /// Returns the EventBridge event that gives this notice, for simulations. A failed status check
+    /// has none.
     pub fn to_event(&self) -> Option<Value> {
         let id = &self.instance_id;
         let action = |action: &str| json!({"instance-id": id, "instance-action": action});

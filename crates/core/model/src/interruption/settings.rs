@@ -1,4 +1,4 @@
-//! How interruptions are answered.
+//! The settings that say how each kind of interruption is handled.
 
 use std::collections::BTreeMap;
 use std::str::FromStr;
@@ -8,25 +8,26 @@ use serde::de::IntoDeserializer;
 use serde::de::value::Error;
 use serde::{Deserialize, Serialize};
 
-/// Those of the whole cluster.
+/// The interruption settings of the whole cluster.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct InterruptionSettings {
-    /// A name or a URL.
+    /// The name or URL of the SQS queue.
     pub queue: Option<String>,
     pub zonal_shift: bool,
     /// What is done to nodes that have no NodeClaim.
     pub group_nodes: GroupMode,
-    /// Complete the launch hooks of Auto Scaling groups once the node is Ready.
+    /// Whether the launch hooks of Auto Scaling groups are completed once the node is Ready.
     pub launch_hooks: bool,
-    /// The names of the hooks that are Joiner's to answer. Empty for all but those of EKS's managed node groups.
+    /// The names of the lifecycle hooks that Joiner answers. An empty list means all but those of
+    /// EKS's managed node groups.
     pub hook_names: Vec<String>,
     /// How long a termination hook is kept waiting for a drain.
     pub hook_limit: SignedDuration,
     /// How long before maintenance starts a node is drained, whatever the budgets say.
     pub maintenance_lead: SignedDuration,
-    /// For nodes that have no NodeClaim, and for pools that set none.
+    /// This applies to nodes that have no NodeClaim, and to NodePools that set no policy.
     pub on_rebalance: RebalancePolicy,
-    /// For nodes that have no NodeClaim, and for codes that a pool does not list.
+    /// This applies to nodes that have no NodeClaim, and to codes that a NodePool does not list.
     pub on_maintenance: MaintenancePolicies,
 }
 
@@ -55,6 +56,7 @@ impl Default for InterruptionSettings {
     }
 }
 
+/// What an interruption does to a node that has no NodeClaim, such as one of an Auto Scaling group.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum GroupMode {
@@ -65,6 +67,7 @@ pub enum GroupMode {
     Off,
 }
 
+/// What is done to a spot node that gets a rebalance recommendation.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum RebalancePolicy {
@@ -74,14 +77,15 @@ pub enum RebalancePolicy {
     Replace,
 }
 
+/// What is done to a node that has scheduled maintenance.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Deserialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum MaintenancePolicy {
     Ignore,
-    /// Replace first and within budgets, until the maintenance is near.
+    /// The replacement is launched first and budgets apply, until the maintenance is near.
     #[default]
     Replace,
-    /// At once.
+    /// The node is drained at once.
     Drain,
 }
 
@@ -97,7 +101,8 @@ pub enum MaintenanceCode {
 }
 
 impl MaintenanceCode {
-    /// From EC2's own code or that of an AWS Health event, such as `AWS_EC2_INSTANCE_STOP_SCHEDULED`.
+    /// Reads EC2's own code or that of an AWS Health event, such as
+    /// `AWS_EC2_INSTANCE_STOP_SCHEDULED`.
     pub fn of(code: &str) -> Self {
         let code = code.to_ascii_lowercase();
         match ["retirement", "stop", "reboot"].into_iter().find(|word| code.contains(word)) {
@@ -110,7 +115,8 @@ impl MaintenanceCode {
     }
 }
 
-/// Written as `replace`, or as `drain,instance-reboot=ignore`: a bare policy holds for the codes not listed.
+/// The policy for each maintenance code, written as `replace` or as `drain,instance-reboot=ignore`.
+/// A bare policy holds for the codes that are not listed.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct MaintenancePolicies(BTreeMap<Option<MaintenanceCode>, MaintenancePolicy>);
 

@@ -1,4 +1,5 @@
-//! Joiner's own settings: the one definition that they are read by, and that `docs/settings.md` is made from.
+//! The table of Joiner's own settings. They are parsed by it, and `docs/settings.md` is generated
+//! from it.
 
 use jiff::tz::TimeZone;
 
@@ -8,19 +9,19 @@ use super::values::{
 use crate::join::ClassSettings;
 use crate::{PoolSettings, Settings};
 
-/// One setting of a `T`.
+/// One setting, which is stored in a field of `T`.
 pub struct Setting<T> {
-    /// An annotation's key has [`super::ANNOTATION_PREFIX`] before this.
+    /// In an annotation, [`super::ANNOTATION_PREFIX`] comes before this key.
     pub key: &'static str,
-    /// Empty where the default is to have none.
+    /// This is empty for a setting that is unset by default.
     pub default: &'static str,
     pub example: &'static str,
     pub meaning: &'static str,
-    /// Changes nothing unless the whole value is well formed.
+    /// Parses and stores a value. It changes nothing unless the whole value is well formed.
     pub set: fn(&mut T, &str) -> Result<(), String>,
 }
 
-/// Keys of the ConfigMap.
+/// The settings that are keys of Joiner's ConfigMap.
 pub const CLUSTER_SETTINGS: &[Setting<Settings>] = &[
     Setting {
         key: "bind-pods",
@@ -180,7 +181,7 @@ pub const CLUSTER_SETTINGS: &[Setting<Settings>] = &[
     },
 ];
 
-/// Annotations of an EC2NodeClass.
+/// The settings that are annotations of an EC2NodeClass.
 pub const CLASS_SETTINGS: &[Setting<ClassSettings>] = &[
     Setting {
         key: "boot-logs",
@@ -205,7 +206,7 @@ pub const CLASS_SETTINGS: &[Setting<ClassSettings>] = &[
     },
 ];
 
-/// Annotations of a NodePool.
+/// The settings that are annotations of a NodePool.
 pub const POOL_SETTINGS: &[Setting<PoolSettings>] = &[
     Setting {
         key: "node-cost",

@@ -9,7 +9,7 @@ use crate::{Commitment, FeatureGates, Limits, quantity};
 
 type Parsed<T> = Result<T, String>;
 
-/// A duration that is not negative, as Go writes it: `90s`, `1h30m`, `500ms`, `0`.
+/// Parses a duration that is not negative, as Go writes it: `90s`, `1h30m`, `500ms` or `0`.
 pub fn parse_duration(text: &str) -> Parsed<SignedDuration> {
     let mut total = SignedDuration::ZERO;
     let mut rest = if text == "0" { "0s" } else { text };
@@ -23,7 +23,7 @@ pub fn parse_duration(text: &str) -> Parsed<SignedDuration> {
     }
 }
 
-/// Go's longest, some 292 years. It can be added to any time of this millennium.
+/// Go's longest duration is some 292 years, which can be added to any time of this millennium.
 const LONGEST_DURATION: SignedDuration = SignedDuration::from_nanos(i64::MAX);
 
 /// Karpenter's schemas allow units in any order and more than once, which jiff's own reader does not.
@@ -36,7 +36,7 @@ fn duration_part(text: &str) -> Option<(SignedDuration, &str)> {
     Some((SignedDuration::from_nanos((number.parse::<f64>().ok()? * nanoseconds).round() as i64), rest))
 }
 
-/// A duration that something is waited for.
+/// Parses a timeout, which must be from ten seconds to a week.
 pub fn wait(text: &str) -> Parsed<SignedDuration> {
     let length = Some(parse_duration(text)?).filter(|length| (10..=7 * 24 * 3600).contains(&length.as_secs()));
     length.ok_or_else(|| "expected a duration from 10s to 168h".to_owned())
@@ -59,14 +59,14 @@ pub fn dollars(text: &str) -> Parsed<f64> {
     amount.ok_or_else(|| "expected USD an hour, such as 0.02".to_owned())
 }
 
-/// A percentage as a share of 1. A bare `0.2` could mean either, so it is refused.
+/// Parses a percentage into a share of 1. A bare `0.2` could mean either, so it is refused.
 pub fn share(text: &str, least: u32, most: u32) -> Parsed<f64> {
     let number = text.strip_suffix('%').map(str::trim).map_or_else(|| count(text).map(f64::from), parsed::<f64>);
     let percent = number.ok().filter(|percent| (f64::from(least)..=f64::from(most)).contains(percent));
     percent.map(|percent| percent / 100.0).ok_or_else(|| format!("expected a percentage from {least}% to {most}%"))
 }
 
-/// Items on lines of their own, or with `separator` between them.
+/// Parses items that are on lines of their own, or have `separator` between them.
 pub fn list<T>(text: &str, separator: char, item: impl Fn(&str) -> Parsed<T>) -> Parsed<Vec<T>> {
     text.split([separator, '\n']).map(str::trim).filter(|part| !part.is_empty()).map(item).collect()
 }
@@ -112,7 +112,7 @@ pub fn reserved_instances(text: &str) -> Parsed<Vec<Commitment>> {
     })
 }
 
-/// As Karpenter does, it passes over gates that it does not know.
+/// Unknown gates are ignored, as in Karpenter.
 impl FromStr for FeatureGates {
     type Err = String;
 
