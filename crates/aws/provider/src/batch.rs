@@ -1,4 +1,5 @@
-//! Joins requests about single things into one call.
+//! Joins concurrent requests about single instances into one EC2 call, to stay within the request
+//! rates.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -8,23 +9,26 @@ use tokio::sync::{mpsc, oneshot};
 use crate::error::Result;
 
 /// EC2 takes at most this many filter values in a call.
-const MOST_KEYS: usize = 190;
+const MAX_KEYS: usize = 190;
 
-pub(crate) type Answers<V> = HashMap<String, V>;
+/// The results of one batched call, by key.
+pub(crate) type BatchResults<V> = HashMap<String, V>;
 
+/// A handle to a task that makes one call for many keys.
 pub(crate) struct Batcher<V>(mpsc::UnboundedSender<(String, oneshot::Sender<Result<Option<V>>>)>);
 
 impl<V: Clone + Send + 'static> Batcher<V> {
-    /// One `call` runs at a time, and the next one takes all that came meanwhile.
+    /// Starts the task. One `call` runs at a time, and the next one takes all the keys that came
+    /// meanwhile.
     pub fn spawn<F>(call: impl Fn(Vec<String>) -> F + Send + 'static) -> Self
     where
-        F: Future<Output = Result<Answers<V>>> + Send,
+        F: Future<Output = Result<BatchResults<V>>> + Send,
     {
         let (sender, mut receiver) = mpsc::unbounded_channel::<(String, oneshot::Sender<_>)>();
         tokio::spawn(async move {
             while let Some(first) = receiver.recv().await {
                 let rest = std::iter::from_fn(|| receiver.try_recv().ok());
-                let waiting: Vec<_> = std::iter::once(first).chain(rest).take(MOST_KEYS).collect();
+                let waiting: Vec<_> = std::iter::once(first).chain(rest).take(MAX_KEYS).collect();
                 let keys: BTreeSet<_> = waiting.iter().map(|(key, _)| key.clone()).collect();
                 let answers = call(keys.into_iter().collect()).await;
                 for (key, reply) in waiting {
@@ -35,7 +39,7 @@ impl<V: Clone + Send + 'static> Batcher<V> {
         Self(sender)
     }
 
-    /// `None` if the call's answer did not mention `key`.
+    /// Waits for the result for `key`, which is `None` if the response did not mention it.
     pub async fn ask(&self, key: &str) -> Result<Option<V>> {
         let (reply, answer) = oneshot::channel();
         let _ = self.0.send((key.to_owned(), reply));

@@ -1,4 +1,5 @@
-//! The account's own catalogue: types and zones from EC2, prices from the Price List API and the spot market.
+//! Loads the account's own catalogue: instance types and zones from EC2, and prices from the Price
+//! List API and the spot market.
 
 mod prices;
 mod types;
@@ -13,7 +14,8 @@ use crate::Session;
 use crate::error::{Result, invalid};
 
 impl Session {
-    /// The built-in catalogue of this region. A region that it lacks gets the default region's prices, and no zones.
+    /// Returns the built-in catalogue of this region. A region that it lacks gets the default
+    /// region's prices, and no zones.
     pub fn built_in_catalog(&self) -> Catalog {
         joiner_catalog::built_in(&self.region).unwrap_or_else(|_| {
             let other = joiner_catalog::built_in(joiner_catalog::DEFAULT_REGION).unwrap_or_default();
@@ -84,7 +86,7 @@ struct Prices<'a> {
 }
 
 impl Prices<'_> {
-    /// `None` if nothing has a price for the type.
+    /// Fills in an instance type's prices. Returns `None` if no source has a price for it.
     fn apply(&self, facts: &mut CatalogEntry, sells_spot: bool) -> Option<()> {
         let name = facts.name.as_str();
         let old = self.fallback.get(name);
@@ -95,19 +97,17 @@ impl Prices<'_> {
             None => old.and_then(|old| old.windows_on_demand),
         };
         facts.branch_interfaces = old.and_then(|old| old.branch_interfaces);
+        let spot_zones: &[String] = if sells_spot { &facts.zones } else { &[] };
         let in_zones = |price: &dyn Fn(&String) -> Option<f64>| {
-            facts.zones.iter().filter(|_| sells_spot).filter_map(|zone| Some((zone.clone(), price(zone)?))).collect()
+            spot_zones.iter().filter_map(|zone| Some((zone.clone(), price(zone)?))).collect()
         };
-        (facts.spot, facts.windows_spot) = match &self.spot {
-            Some(live) => (
-                in_zones(&|zone| live.linux.get(name)?.get(zone).copied()),
-                in_zones(&|zone| live.windows.get(name)?.get(zone).copied()),
-            ),
-            None => (
-                in_zones(&|zone| old.and_then(|old| old.spot.get(zone).copied()).or(Some(facts.on_demand))),
-                in_zones(&|zone| old?.windows_spot.get(zone).copied()),
-            ),
-        };
+        if let Some(live) = &self.spot {
+            facts.spot = in_zones(&|zone| live.linux.get(name)?.get(zone).copied());
+            facts.windows_spot = in_zones(&|zone| live.windows.get(name)?.get(zone).copied());
+        } else {
+            facts.spot = in_zones(&|zone| old.and_then(|old| old.spot.get(zone).copied()).or(Some(facts.on_demand)));
+            facts.windows_spot = in_zones(&|zone| old?.windows_spot.get(zone).copied());
+        }
         Some(())
     }
 }

@@ -1,4 +1,4 @@
-//! Resolves a node class's selectors into its status.
+//! Resolves an EC2NodeClass's selectors into its status.
 
 mod images;
 mod network;
@@ -9,18 +9,18 @@ mod validate;
 use joiner_model::cloud::{ClassProblem, CloudError, ResolvedClass};
 use joiner_model::{Conditions, NodeClass, NodeClassStatus, SelectorTerm};
 
-pub(crate) use self::validate::Sample;
+pub(crate) use self::validate::SampleLaunch;
 use crate::Aws;
 use crate::error::{Result, is_transient};
 
-/// Why a part of a class did not resolve.
-pub(crate) struct Problem {
+/// Why a part of a class's status could not be resolved.
+pub(crate) struct ResolveError {
     pub shown: ClassProblem,
     pub failed_lookup: Option<CloudError>,
 }
 
-impl Problem {
-    /// AWS answered, and the class is at fault.
+impl ResolveError {
+    /// Builds the error for a class that is itself at fault, as opposed to a lookup that failed.
     fn new(reason: &str, message: impl Into<String>) -> Self {
         let shown = ClassProblem { reason: reason.to_owned(), message: message.into(), transient: false };
         Self { shown, failed_lookup: None }
@@ -33,7 +33,7 @@ impl Problem {
 }
 
 /// A failed lookup says nothing about what a selector matches, even if it was denied.
-impl From<CloudError> for Problem {
+impl From<CloudError> for ResolveError {
     fn from(error: CloudError) -> Self {
         let reason = if is_transient(&error) { "LookupFailed" } else { "LookupRefused" };
         let shown = ClassProblem { reason: reason.to_owned(), message: error.to_string(), transient: true };
@@ -41,7 +41,7 @@ impl From<CloudError> for Problem {
     }
 }
 
-type Resolved<T> = Result<T, Problem>;
+type Resolved<T> = Result<T, ResolveError>;
 
 impl Aws {
     pub(crate) async fn resolve_class(&self, class: &NodeClass) -> ResolvedClass {
@@ -57,19 +57,29 @@ impl Aws {
         let old = class.status.clone();
         let reserved = (old.capacity_reservations, Default::default());
         let (capacity_reservations, free_slots) =
-            settle(&mut resolved, NodeClass::RESERVATIONS_READY, reservations, reserved);
+            resolved_or_old(&mut resolved, NodeClass::RESERVATIONS_READY, reservations, reserved);
         resolved.free_slots = free_slots;
-        resolved.placement_group_id = settle(&mut resolved, NodeClass::PLACEMENT_GROUP_READY, placement, None);
+        resolved.placement_group_id = resolved_or_old(&mut resolved, NodeClass::PLACEMENT_GROUP_READY, placement, None);
         resolved.status = NodeClassStatus {
-            subnets: settle(&mut resolved, NodeClass::SUBNETS_READY, subnets, old.subnets),
-            security_groups: settle(&mut resolved, NodeClass::SECURITY_GROUPS_READY, groups, old.security_groups),
-            amis: settle(&mut resolved, NodeClass::AMIS_READY, images, old.amis),
-            instance_profile: settle(&mut resolved, NodeClass::INSTANCE_PROFILE_READY, profile, old.instance_profile),
+            subnets: resolved_or_old(&mut resolved, NodeClass::SUBNETS_READY, subnets, old.subnets),
+            security_groups: resolved_or_old(
+                &mut resolved,
+                NodeClass::SECURITY_GROUPS_READY,
+                groups,
+                old.security_groups,
+            ),
+            amis: resolved_or_old(&mut resolved, NodeClass::AMIS_READY, images, old.amis),
+            instance_profile: resolved_or_old(
+                &mut resolved,
+                NodeClass::INSTANCE_PROFILE_READY,
+                profile,
+                old.instance_profile,
+            ),
             capacity_reservations,
             conditions: Conditions::default(),
         };
         let validated = self.validate(class, &resolved).await;
-        settle(&mut resolved, NodeClass::VALIDATION_SUCCEEDED, validated, ());
+        resolved_or_old(&mut resolved, NodeClass::VALIDATION_SUCCEEDED, validated, ());
         resolved
     }
 
@@ -79,9 +89,9 @@ impl Aws {
     }
 }
 
-/// Records a problem, and gives what the status should now hold.
-fn settle<T: Default>(resolved: &mut ResolvedClass, condition: &'static str, found: Resolved<T>, old: T) -> T {
-    found.unwrap_or_else(|Problem { shown: problem, .. }| {
+/// Returns what one part of the status should hold, and records its problem if it has one.
+fn resolved_or_old<T: Default>(resolved: &mut ResolvedClass, condition: &'static str, found: Resolved<T>, old: T) -> T {
+    found.unwrap_or_else(|ResolveError { shown: problem, .. }| {
         let value = if problem.transient { old } else { T::default() };
         resolved.problems.insert(condition, problem);
         value

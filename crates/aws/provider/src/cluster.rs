@@ -1,4 +1,5 @@
-//! What a new node must know about the cluster: from settings, and from EKS only where those fall short.
+//! Finds what a new node must know about the cluster. It comes from the settings, and from EKS only
+//! where those fall short.
 
 use joiner_bootstrap::Cluster;
 use joiner_model::ImageFamily;
@@ -7,8 +8,9 @@ use joiner_model::cloud::CloudError;
 use crate::error::{Result, invalid};
 use crate::{Aws, lock};
 
+/// The fields of `DescribeCluster` that user data and AMI aliases need.
 #[derive(Debug, Clone, Default)]
-pub(crate) struct EksCluster {
+pub(crate) struct ClusterDescription {
     endpoint: Option<String>,
     ca_bundle: Option<String>,
     service_cidr: Option<String>,
@@ -27,10 +29,12 @@ impl Aws {
         .filter_map(|(name, unset)| unset.then_some(name))
         .collect();
         let eks = if unset.is_empty() || family == ImageFamily::Custom {
-            EksCluster::default()
+            ClusterDescription::default()
         } else {
             let hint = |error: CloudError| CloudError {
                 message: format!("{}; outside EKS, set {}", error.message, unset.join(" and ")),
+                // The remedy may be a setting, so reports must show the message and not just ask for a permission.
+                action: None,
                 ..error
             };
             self.eks_cluster().await.map_err(hint)?
@@ -48,8 +52,10 @@ impl Aws {
         })
     }
 
-    /// Given an endpoint, the Windows bootstrap script asks EKS nothing and guesses the range. The guess is right unless
-    /// the cluster chose its own, so an EKS that cannot be asked stops no launch, and is not asked for each.
+    /// Asks EKS for the service range that Windows nodes get. Given an endpoint, their bootstrap
+    /// script asks EKS nothing and guesses the range. The guess is right unless the cluster chose
+    /// its own, so a failure here stops no launch, and is cached so that not every launch asks
+    /// again.
     async fn range_for_windows(&self) -> Option<String> {
         let warn = |error: &CloudError| {
             let message = format!("Windows nodes will guess the service range unless CLUSTER_CIDR is set: {error}");
@@ -60,16 +66,16 @@ impl Aws {
     }
 
     pub(crate) async fn kubernetes_version(&self) -> Result<String> {
-        let known = lock(&self.kubernetes_version).clone().filter(|_| !self.settings.eks_control_plane);
+        let known = lock(&self.kubernetes_version).clone();
         let version = match known {
-            Some(version) => Some(version),
-            None => self.eks_cluster().await?.version,
+            Some(version) if !self.settings.eks_control_plane => Some(version),
+            _ => self.eks_cluster().await?.version,
         };
         version.ok_or_else(|| invalid("NoVersion", "EKS gives no Kubernetes version for the cluster"))
     }
 
     /// A cluster's endpoint, CA and range outlive an outage of EKS, so the last answer stands in for a failed one.
-    async fn eks_cluster(&self) -> Result<EksCluster> {
+    async fn eks_cluster(&self) -> Result<ClusterDescription> {
         let fetch = async {
             let described = self.describe_cluster().await;
             let mut last = lock(&self.last_eks_cluster);
@@ -78,10 +84,10 @@ impl Aws {
         self.eks_cluster.get("", fetch).await
     }
 
-    async fn describe_cluster(&self) -> Result<EksCluster> {
+    async fn describe_cluster(&self) -> Result<ClusterDescription> {
         let request = || self.session.eks.describe_cluster().name(&self.settings.cluster_name).send();
         let cluster = self.session.send("eks:DescribeCluster", request).await?.cluster;
-        Ok(cluster.map_or_else(EksCluster::default, |cluster| EksCluster {
+        Ok(cluster.map_or_else(ClusterDescription::default, |cluster| ClusterDescription {
             endpoint: cluster.endpoint,
             ca_bundle: cluster.certificate_authority.and_then(|authority| authority.data),
             service_cidr: (cluster.kubernetes_network_config)

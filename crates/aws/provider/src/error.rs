@@ -1,4 +1,4 @@
-//! SDK errors, sorted by what a caller can do about them.
+//! Converts SDK errors to [`CloudError`]s, which are sorted by what a caller can do about them.
 
 use std::error::Error;
 
@@ -32,7 +32,7 @@ pub(crate) fn from_code(code: &str, message: &str, status: u16) -> CloudError {
     } else {
         ErrorKind::Invalid
     };
-    // What follows is a long blob that only `sts:DecodeAuthorizationMessage` can read.
+    // The rest of the message is a long blob that only `sts:DecodeAuthorizationMessage` can read.
     let message = message.split("Encoded authorization failure message").next().unwrap_or(message);
     CloudError::new(kind, code, message.trim_end())
 }
@@ -42,7 +42,7 @@ pub(crate) fn is_transient(error: &CloudError) -> bool {
     matches!(error.kind, ErrorKind::Throttled | ErrorKind::Unavailable)
 }
 
-/// `None` where the thing does not exist.
+/// Turns a "not found" error into `None`.
 pub(crate) fn optional<T>(result: Result<T>) -> Result<Option<T>> {
     match result {
         Err(error) if error.kind == ErrorKind::NotFound => Ok(None),

@@ -1,4 +1,5 @@
-//! What AWS knows of one machine's boot. Each source may fail or be denied by itself.
+//! Gathers what AWS knows of one instance's boot, for the diagnosis of a failed join. Each source
+//! may fail or be denied by itself.
 
 use std::time::Duration;
 
@@ -15,12 +16,12 @@ use crate::error::{Result, failed, invalid, optional};
 use crate::session::during;
 use crate::{Aws, instances, tags};
 
-/// For each source. The engine waits 45 seconds for all of them.
-const PATIENCE: Duration = Duration::from_secs(12);
-/// Of boot logs, this many lines are read from the start, and as many from the end.
+/// Each source gets this long. The engine waits 45 seconds for all of them.
+const SOURCE_TIMEOUT: Duration = Duration::from_secs(12);
+/// This many lines are read from the start of the boot logs, and as many from the end.
 const LINES: i32 = 4000;
-/// A page may be empty although more follow.
-const MOST_PAGES: usize = 5;
+/// Several pages are tried, because a page may be empty although more follow.
+const MAX_PAGES: usize = 5;
 
 /// SSM returns the first 24,000 characters. On Bottlerocket, commands run in the control container.
 const LINUX_COMMANDS: &str = r#"log() { $host journalctl -b -q --no-pager -o short-iso "$@" | cut -c1-600; }
@@ -83,7 +84,9 @@ impl Aws {
         let request = || ec2.describe_instance_status().instance_ids(id).include_all_instances(true).send();
         match self.session.send("ec2:DescribeInstanceStatus", request).await {
             Ok(output) => lines.extend(output.instance_statuses().iter().flat_map(check_lines)),
-            Err(error) => drop(gathered.gaps.insert("status checks".to_owned(), error.to_string())),
+            Err(error) => {
+                gathered.gaps.insert("status checks".to_owned(), error.to_string());
+            }
         }
         gathered.texts.insert("ec2".to_owned(), lines.join("\n"));
         gathered.instance = instances::convert(found);
@@ -95,7 +98,7 @@ impl Aws {
             let request = move || self.session.ec2.get_console_output().instance_id(id).set_latest(latest).send();
             self.session.send("ec2:GetConsoleOutput", request)
         };
-        // Only a running Nitro machine has a latest output.
+        // Only a running Nitro instance can return its latest console output.
         let output = match read(Some(true)).await {
             Ok(output) if output.output().is_some_and(|text| !text.is_empty()) => output,
             Err(error) if error.kind != ErrorKind::Invalid => return Err(error),
@@ -106,10 +109,11 @@ impl Aws {
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
-    /// By `boot/SOURCE`.
+    /// Returns the shipped boot logs, with keys of the form `boot/SOURCE`.
     async fn boot_logs(&self, id: &str) -> Result<Texts> {
         let mut events = optional(self.log_events(id, true).await)?.unwrap_or_default();
-        // A page also ends at a megabyte.
+        // A page also ends at a megabyte, so one with far fewer lines than were asked for may not
+        // be the whole log.
         if events.len() >= LINES as usize / 8 {
             let last = self.log_events(id, false).await?;
             let seen = last.iter().rposition(|event| Some(event) == events.last()).map_or(0, |at| at + 1);
@@ -126,7 +130,7 @@ impl Aws {
         Ok(texts)
     }
 
-    /// The first or the last page that has any.
+    /// Returns the first or the last page that has any events.
     async fn log_events(&self, id: &str, from_start: bool) -> Result<Vec<(Option<i64>, String)>> {
         let request = aws_sdk_cloudwatchlogs::Client::new(&crate::session::without_retries(&self.session.config))
             .get_log_events()
@@ -135,7 +139,7 @@ impl Aws {
             .start_from_head(from_start)
             .limit(LINES);
         let mut token = None;
-        for _ in 0..MOST_PAGES {
+        for _ in 0..MAX_PAGES {
             let page = self.session.send("logs:GetLogEvents", || request.clone().set_next_token(token.clone()).send());
             let page = page.await?;
             let next = if from_start { page.next_forward_token } else { page.next_backward_token };
@@ -176,8 +180,9 @@ impl Aws {
 }
 
 async fn in_time<T>(source: impl Future<Output = Result<T>> + Send) -> Result<T> {
-    let late = || CloudError::new(ErrorKind::Unavailable, "NoAnswer", format!("none within {PATIENCE:?}"));
-    timeout(PATIENCE, source.boxed()).await.unwrap_or_else(|_| Err(late()))
+    let late =
+        || CloudError::new(ErrorKind::Unavailable, "NoAnswer", format!("none within {}s", SOURCE_TIMEOUT.as_secs()));
+    timeout(SOURCE_TIMEOUT, source.boxed()).await.unwrap_or_else(|_| Err(late()))
 }
 
 fn keep(gathered: &mut Gathered, source: &str, read: Result<String>) {

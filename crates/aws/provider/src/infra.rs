@@ -22,8 +22,9 @@ pub use eks::EksCluster;
 pub(crate) use role::decode_policy;
 
 use crate::error::{Result, failed, invalid};
-use crate::session::{Session, during};
+use crate::session::{Session, concerning, during};
 
+/// The clients with which `joiner infra` reads and changes one cluster's resources.
 pub struct Account {
     pub location: ClusterLocation,
     eks: aws_sdk_eks::Client,
@@ -33,7 +34,7 @@ pub struct Account {
 }
 
 impl Account {
-    /// The id of the account that the session's credentials belong to.
+    /// Returns the id of the account that the session's credentials belong to.
     pub async fn id(session: &Session) -> Result<String> {
         let caller = aws_sdk_sts::Client::new(&session.config).get_caller_identity().send().await;
         let caller = caller.map_err(|error| during("sts:GetCallerIdentity", failed(error)))?;
@@ -51,26 +52,31 @@ impl Account {
         }
     }
 
-    /// What exists of the scope, each after those that it needs. EKS is asked only if there is a `cluster`.
+    /// Returns the scope's resources that exist, each after those that it needs. EKS is asked only
+    /// if there is a `cluster`.
     pub async fn read(&self, scope: &ResourceScope, cluster: Option<&EksCluster>) -> Result<Vec<ExistingResource>> {
         let mut found = Vec::new();
         if let Some(name) = &scope.queue {
-            found.extend(self.read_queue(name).await.map_err(|error| during(&format!("queue {name}"), error))?);
+            found.extend(self.read_queue(name).await.map_err(|error| concerning(&format!("queue {name}"), error))?);
         }
         for name in &scope.rules {
-            found.extend(self.read_rule(name).await.map_err(|error| during(&format!("rule {name}"), error))?);
+            found.extend(self.read_rule(name).await.map_err(|error| concerning(&format!("rule {name}"), error))?);
         }
         for name in &scope.roles {
-            found.extend(self.read_role(name).await.map_err(|error| during(&format!("role {name}"), error))?);
+            found.extend(self.read_role(name).await.map_err(|error| concerning(&format!("role {name}"), error))?);
         }
         if scope.spot_role {
-            found.extend(self.read_spot_role().await.map_err(|error| during("the role for spot", error))?);
+            found.extend(self.read_spot_role().await.map_err(|error| concerning("the role for spot", error))?);
         }
-        for arn in scope.node_role_arns.iter().filter(|_| cluster.is_some_and(|cluster| cluster.has_access_entries)) {
-            found.extend(self.read_access_entry(arn).await.map_err(|error| during("access entries", error))?);
+        if cluster.is_some_and(|cluster| cluster.has_access_entries) {
+            for arn in &scope.node_role_arns {
+                found.extend(self.read_access_entry(arn).await.map_err(|error| concerning("access entries", error))?);
+            }
         }
         if cluster.is_some() && !scope.pod_role_arns.is_empty() {
-            found.extend(self.read_pod_identities().await.map_err(|error| during("Pod Identity associations", error))?);
+            found.extend(
+                self.read_pod_identities().await.map_err(|error| concerning("Pod Identity associations", error))?,
+            );
         }
         Ok(found)
     }
@@ -80,8 +86,9 @@ impl Account {
         if let Some(change) = plan.blocked().next() {
             return Err(invalid("Blocked", format!("cannot {change}")));
         }
-        let about = |change: &ResourceChange, error| during(&format!("{} {}", change.kind, change.name), error);
-        // These go first: once their role exists again, nothing would show that they are stale.
+        let about = |change: &ResourceChange, error| concerning(&format!("{} {}", change.kind, change.name), error);
+        // Resources that are replaced are deleted first: once their role exists again, nothing
+        // would show that they are stale.
         for change in plan.changes.iter().filter(|change| change.action == ResourceAction::Replace) {
             if let Some(found) = &change.found {
                 self.delete(found).await.map_err(|error| about(change, error))?;
@@ -140,12 +147,12 @@ fn document(text: Option<&str>) -> Value {
 
 /// Repeats a call for a little over a minute while it fails with `code`: that is how long a new role may take to
 /// show in other services, and how long a deleted queue's name stays taken.
-async fn patiently<T, F: Future<Output = Result<T>>>(code: &str, call: impl FnMut() -> F) -> Result<T> {
+async fn retry_while_failing_with<T, F: Future<Output = Result<T>>>(code: &str, call: impl FnMut() -> F) -> Result<T> {
     let every_few_seconds = ConstantBuilder::new().with_delay(Duration::from_secs(3)).with_max_times(25);
     call.retry(every_few_seconds).when(|error| error.code.contains(code)).await
 }
 
-/// For the builders that check their required fields.
+/// Converts the error of an SDK builder that checks its required fields.
 fn built<T>(result: Result<T, aws_smithy_types::error::operation::BuildError>) -> Result<T> {
     result.map_err(|error| invalid("IncompleteRequest", error.to_string()))
 }

@@ -1,4 +1,4 @@
-//! Finding, tagging and terminating instances.
+//! Finds, tags and terminates EC2 instances.
 
 use std::sync::Arc;
 
@@ -8,14 +8,15 @@ use futures::future::{BoxFuture, join};
 use joiner_model::cloud::{CLAIM_TAG, CloudError, ErrorKind, Instance, InstanceState};
 use joiner_model::{CapacityType, Labels, keys};
 
-use crate::batch::{Answers, Batcher};
+use crate::batch::{BatchResults, Batcher};
 use crate::error::{Result, is_transient};
 use crate::tags::{self, filter};
 use crate::{Session, timestamp};
 
-const MOST_FILTER_BYTES: usize = 255;
+const MAX_FILTER_BYTES: usize = 255;
 const NOT_TERMINATED: [&str; 5] = ["pending", "running", "stopping", "stopped", "shutting-down"];
 
+/// The calls about instances that exist already. Calls about single instances are batched.
 pub(crate) struct Instances {
     session: Arc<Session>,
     cluster: String,
@@ -42,8 +43,8 @@ impl Instances {
     }
 
     pub async fn describe(&self, id: &str) -> Result<Vec<Instance>> {
-        // EC2 would refuse the whole batch for it.
-        if id.len() > MOST_FILTER_BYTES {
+        // EC2 would refuse the whole batch because of such an id.
+        if id.len() > MAX_FILTER_BYTES {
             return Ok(Vec::new());
         }
         Ok(self.by_id.ask(id).await?.unwrap_or_default())
@@ -64,7 +65,8 @@ impl Instances {
         self.session.send("ec2:CreateTags", request).await.map(drop)
     }
 
-    /// Looks first, so that a wrong provider id cannot end another's machine even under a loose IAM policy.
+    /// Checks the instance's tags first, so that a wrong provider id cannot terminate someone
+    /// else's instance even under a loose IAM policy.
     pub async fn terminate(&self, id: &str) -> Result<InstanceState> {
         let unknown =
             || CloudError::new(ErrorKind::NotFound, "InvalidInstanceID.NotFound", format!("no instance {id}"));
@@ -98,7 +100,7 @@ fn lookup(
         let session = Arc::clone(&session);
         let filters = [fixed.clone(), vec![filter(&name, values)]].concat();
         async move {
-            let mut answers = Answers::<Vec<_>>::new();
+            let mut answers = BatchResults::<Vec<_>>::new();
             for instance in describe(&session, filters).await? {
                 answers.entry(key(&instance).unwrap_or_default().to_owned()).or_default().push(instance);
             }
@@ -114,8 +116,9 @@ async fn describe(session: &Session, filters: Vec<Filter>) -> Result<Vec<Instanc
     Ok(reservations.into_iter().flat_map(|held| held.instances.unwrap_or_default()).filter_map(convert).collect())
 }
 
-/// One instance that is protected or gone fails the whole call, so a refused batch is halved until it stands alone.
-fn terminate<'a>(session: &'a Session, ids: &'a [String]) -> BoxFuture<'a, Answers<Result<InstanceState>>> {
+/// Terminates a batch. One instance that is protected or gone fails the whole call, so a refused
+/// batch is halved until that instance stands alone.
+fn terminate<'a>(session: &'a Session, ids: &'a [String]) -> BoxFuture<'a, BatchResults<Result<InstanceState>>> {
     async move {
         let request = || session.ec2.terminate_instances().set_instance_ids(Some(ids.to_vec())).send();
         match session.send("ec2:TerminateInstances", request).await {
@@ -138,12 +141,13 @@ fn terminate<'a>(session: &'a Session, ids: &'a [String]) -> BoxFuture<'a, Answe
 pub(crate) fn convert(instance: ec2::Instance) -> Option<Instance> {
     let placement = instance.placement?;
     let reservation_id = instance.capacity_reservation_id.filter(|id| !id.is_empty());
-    // An on-demand instance may match an open reservation by chance. Only one that aims at it counts as reserved.
-    let aimed =
+    // An on-demand instance may match an open reservation by chance. Only one that targets it
+    // counts as reserved.
+    let is_targeted =
         instance.capacity_reservation_specification.is_some_and(|aim| aim.capacity_reservation_target.is_some());
     let capacity_type = match instance.instance_lifecycle {
         Some(InstanceLifecycleType::Spot) => CapacityType::Spot,
-        _ if aimed && reservation_id.is_some() => CapacityType::Reserved,
+        _ if is_targeted && reservation_id.is_some() => CapacityType::Reserved,
         _ => CapacityType::OnDemand,
     };
     let profile_arn = instance.iam_instance_profile.and_then(|profile| profile.arn);
@@ -156,7 +160,7 @@ pub(crate) fn convert(instance: ec2::Instance) -> Option<Instance> {
         image_id: instance.image_id.unwrap_or_default(),
         subnet_id: instance.subnet_id.unwrap_or_default(),
         security_group_ids: instance.security_groups.into_iter().flatten().filter_map(|group| group.group_id).collect(),
-        reservation_id: reservation_id.filter(|_| capacity_type == CapacityType::Reserved),
+        reservation_id: if capacity_type == CapacityType::Reserved { reservation_id } else { None },
         placement_group_id: placement.group_id.filter(|id| !id.is_empty()),
         placement_partition: placement.partition_number,
         instance_profile: profile_arn.and_then(|arn| arn.rsplit('/').next().map(str::to_owned)),

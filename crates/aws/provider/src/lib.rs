@@ -1,7 +1,7 @@
-//! Every AWS call that Joiner makes.
+//! The AWS cloud provider: every AWS call that `joiner` makes.
 //!
-//! [`Aws`] answers the engine's [`CloudCall`]s. It decides nothing that outlasts a call: what it remembers saves
-//! requests, and may be lost at any time.
+//! [`Aws`] answers the engine's [`CloudCall`]s. It decides nothing that outlasts a call: what it
+//! remembers only saves requests, and may be lost at any time.
 
 mod batch;
 mod catalog;
@@ -12,13 +12,13 @@ mod evidence;
 pub mod infra;
 mod instances;
 mod launch;
-mod limits;
-mod memo;
 mod preflight;
 mod queue;
+mod rate_limits;
 mod session;
 mod settings;
 mod tags;
+mod ttl_cache;
 
 use std::sync::{Arc, Mutex, MutexGuard, PoisonError};
 use std::time::Duration;
@@ -27,18 +27,20 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use jiff::Timestamp;
 use joiner_model::Catalog;
+use joiner_model::cloud::request::Request;
 use joiner_model::cloud::{CloudCall, CloudReply};
 use sha2::{Digest, Sha256};
 
-use crate::cluster::EksCluster;
+use crate::cluster::ClusterDescription;
 use crate::error::Result;
 use crate::instances::Instances;
 use crate::launch::Launches;
-use crate::memo::Memo;
 pub use crate::preflight::Asker;
 pub use crate::session::Session;
 pub use crate::settings::AwsSettings;
+use crate::ttl_cache::TtlCache;
 
+/// The cloud provider for one cluster, with its clients and caches.
 pub struct Aws {
     session: Arc<Session>,
     settings: AwsSettings,
@@ -47,14 +49,14 @@ pub struct Aws {
     queue: queue::Queue,
     catalog: Mutex<Arc<Catalog>>,
     kubernetes_version: Mutex<Option<String>>,
-    eks_cluster: Memo<EksCluster>,
-    last_eks_cluster: Mutex<Option<EksCluster>>,
-    windows_range: Memo<Option<String>>,
-    alias_parameters: Memo<String>,
-    placement_groups: Memo<String>,
-    profiles: Memo<String>,
-    validations: Memo<()>,
-    checks: Memo<Vec<joiner_model::preflight::CheckResult>>,
+    eks_cluster: TtlCache<ClusterDescription>,
+    last_eks_cluster: Mutex<Option<ClusterDescription>>,
+    windows_range: TtlCache<Option<String>>,
+    alias_parameters: TtlCache<String>,
+    placement_groups: TtlCache<String>,
+    profiles: TtlCache<String>,
+    validations: TtlCache<()>,
+    checks: TtlCache<Vec<joiner_model::preflight::CheckResult>>,
     cluster_reader: Option<preflight::ClusterReader>,
 }
 
@@ -64,7 +66,7 @@ impl Aws {
         Ok(Self::new(Session::connect(None, settings.rate_factor).await?, settings))
     }
 
-    /// Needs a Tokio runtime.
+    /// Builds the provider. It spawns tasks, so it needs a Tokio runtime.
     pub fn new(session: Session, settings: AwsSettings) -> Self {
         let session = Arc::new(session);
         Self {
@@ -73,33 +75,40 @@ impl Aws {
             queue: queue::Queue::new(&session, &settings),
             catalog: Mutex::new(Arc::new(session.built_in_catalog())),
             kubernetes_version: Mutex::new(settings.kubernetes_version.clone()),
-            eks_cluster: Memo::new(Duration::from_mins(5)),
+            eks_cluster: TtlCache::new(Duration::from_mins(5)),
             last_eks_cluster: Mutex::default(),
-            windows_range: Memo::new(Duration::from_mins(1)),
-            alias_parameters: Memo::new(Duration::from_hours(24)),
-            placement_groups: Memo::new(Duration::from_mins(1)),
-            profiles: Memo::new(Duration::from_mins(15)),
-            validations: Memo::new(Duration::from_mins(30)),
-            checks: Memo::new(Duration::from_secs(20)),
+            windows_range: TtlCache::new(Duration::from_mins(1)),
+            alias_parameters: TtlCache::new(Duration::from_hours(24)),
+            placement_groups: TtlCache::new(Duration::from_mins(1)),
+            profiles: TtlCache::new(Duration::from_mins(15)),
+            validations: TtlCache::new(Duration::from_mins(30)),
+            checks: TtlCache::new(Duration::from_secs(20)),
             cluster_reader: None,
             session,
             settings,
         }
     }
 
-    /// The last one loaded, or the region's built-in one.
+    /// Returns the last catalogue that was loaded, or else the region's built-in one.
     pub fn catalog(&self) -> Arc<Catalog> {
         lock(&self.catalog).clone()
     }
 
-    /// Aliases follow the control plane through an upgrade.
+    /// Updates the version for which AMI aliases are resolved, so that they follow the control
+    /// plane through an upgrade.
     pub fn set_kubernetes_version(&self, version: String) {
         *lock(&self.kubernetes_version) = Some(version);
     }
 
-    /// Any number may run at once. The future is boxed so that callers need not compile the SDK's again.
+    /// Answers a call. Any number may run at once. The future is boxed so that callers need not
+    /// compile the SDK's futures again.
     pub fn call(&self, call: CloudCall) -> BoxFuture<'_, CloudReply> {
         async move { self.answer(call).await.unwrap_or_else(CloudReply::Failed) }.boxed()
+    }
+
+    /// Makes a call and returns its reply as the call's own type.
+    pub async fn request<T>(&self, request: Request<T>) -> Result<T> {
+        request.reader.read(self.call(request.call).await)
     }
 
     async fn answer(&self, call: CloudCall) -> Result<CloudReply> {
@@ -115,8 +124,8 @@ impl Aws {
             CloudCall::ListInstances => self.instances.list().boxed().await.map(CloudReply::Instances),
             CloudCall::TagInstance { id, tags } => self.instances.tag(&id, &tags).await.map(done),
             CloudCall::Terminate { id } => self.instances.terminate(&id).await.map(CloudReply::Terminating),
-            CloudCall::SweepTemplates => self.sweep_templates().boxed().await.map(done),
-            CloudCall::SweepProfiles { keep } => self.sweep_profiles(&keep).boxed().await.map(done),
+            CloudCall::SweepTemplates => self.delete_unused_templates().boxed().await.map(done),
+            CloudCall::SweepProfiles { keep } => self.delete_unused_profiles(&keep).boxed().await.map(done),
             CloudCall::Gather { id, remote } => {
                 Ok(CloudReply::Gathered(Box::new(self.gather(&id, remote).boxed().await)))
             }
@@ -134,7 +143,8 @@ impl Aws {
     }
 }
 
-/// Everything under these locks is a cache that stays usable after a panic elsewhere.
+/// Locks a mutex even if it is poisoned. Each one guards a cache that stays usable after a panic
+/// elsewhere.
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
@@ -143,7 +153,7 @@ fn timestamp(time: aws_smithy_types::DateTime) -> Option<Timestamp> {
     Timestamp::from_second(time.secs()).ok()
 }
 
-/// A number to name a resource by.
+/// Hashes text to a number that a resource can be named after.
 fn digest(text: &str) -> u64 {
     Sha256::digest(text).iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
 }

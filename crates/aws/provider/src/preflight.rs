@@ -19,7 +19,7 @@ use joiner_model::NodeClass;
 use joiner_model::cloud::{CloudError, ErrorKind};
 use joiner_model::preflight::{CheckResult, Subject};
 
-use crate::class::Problem;
+use crate::class::ResolveError;
 use crate::error::{Result, optional};
 use crate::tags::filter;
 use crate::{Aws, digest, timestamp};
@@ -29,30 +29,31 @@ pub(crate) type ClusterReader = Box<dyn Fn() -> BoxFuture<'static, ClusterFacts>
 /// Whose credentials are in use.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub enum Asker {
-    /// It has made its dry runs already, when it resolved the class.
+    /// The controller asks. It has made its dry runs already, when it resolved the class.
     Controller,
+    /// A person asks, with `joiner doctor` or `joiner diagnose`.
     Person {
-        /// A name or an ARN.
+        /// The name or ARN of the controller's role.
         controller_role: Option<String>,
     },
 }
 
-/// An error's message ends with its action, in brackets.
+/// Says why a fact could not be read, and names the missing permission if that was the reason.
 fn gap(error: CloudError) -> UnknownFact {
-    let action = error.message.rsplit_once('(').and_then(|(_, end)| end.strip_suffix(')'));
-    match action.filter(|_| error.kind == ErrorKind::Denied) {
-        Some(action) => UnknownFact::denied(action),
-        None => UnknownFact::new(error.to_string()),
+    match error.action {
+        Some(action) if error.kind == ErrorKind::Denied => UnknownFact::denied(action),
+        _ => UnknownFact::new(error.to_string()),
     }
 }
 
 impl Aws {
-    /// Without this, the checks that need the cluster's objects are not made.
+    /// Sets how the cluster's objects are read. Without it, the checks that need them are not made.
     pub fn reading_cluster(self, read: impl Fn() -> BoxFuture<'static, ClusterFacts> + Send + Sync + 'static) -> Self {
         Self { cluster_reader: Some(Box::new(read)), ..self }
     }
 
-    /// The controller's checks. Callers who ask about the same class at about the same time share them.
+    /// Runs the checks as the controller. Callers who ask about the same class at about the same
+    /// time share one run.
     pub fn preflight<'a>(&'a self, subject: &'a Subject) -> BoxFuture<'a, Vec<CheckResult>> {
         let check = async {
             let cluster = match &self.cluster_reader {
@@ -140,7 +141,7 @@ impl Aws {
         let network = cluster.kubernetes_network_config;
         let vpc =
             cluster.resources_vpc_config.unwrap_or_else(|| aws_sdk_eks::types::VpcConfigResponse::builder().build());
-        let public_ranges = vpc.public_access_cidrs().iter().filter(|_| vpc.endpoint_public_access);
+        let public_ranges = if vpc.endpoint_public_access { vpc.public_access_cidrs() } else { &[] };
         Ok(Some(EksCluster {
             endpoint: cluster.endpoint.unwrap_or_default(),
             ca_bundle: cluster.certificate_authority.and_then(|authority| authority.data).unwrap_or_default(),
@@ -148,7 +149,7 @@ impl Aws {
             service_cidr: network.and_then(|it| it.service_ipv4_cidr.or(it.service_ipv6_cidr)).unwrap_or_default(),
             has_access_entries: mode != AuthenticationMode::ConfigMap,
             reads_aws_auth: mode != AuthenticationMode::Api,
-            public_ranges: public_ranges.filter_map(|range| range.parse().ok()).collect(),
+            public_ranges: public_ranges.iter().filter_map(|range| range.parse().ok()).collect(),
             private_access: vpc.endpoint_private_access,
             subnets: vpc.subnet_ids.unwrap_or_default(),
             security_groups: vpc
@@ -163,7 +164,7 @@ impl Aws {
     async fn image_facts(&self, class: &NodeClass) -> Fact<Result<Vec<ImageFacts>, String>> {
         let chosen = match self.images(class).await {
             Ok(chosen) => chosen,
-            Err(Problem { failed_lookup: Some(error), .. }) => return Err(gap(error)),
+            Err(ResolveError { failed_lookup: Some(error), .. }) => return Err(gap(error)),
             Err(problem) => return Ok(Err(problem.shown.message)),
         };
         let ids = filter("image-id", chosen.iter().map(|image| &image.id));

@@ -1,4 +1,5 @@
-//! The interruption queue, and the other calls that tell of or answer an interruption.
+//! Reads the SQS interruption queue, and makes the other calls that report or answer an
+//! interruption.
 
 mod health;
 mod hooks;
@@ -16,18 +17,20 @@ use crate::error::{Result, failed};
 use crate::session::{Session, during, without_retries};
 use crate::{AwsSettings, lock};
 
-/// The longest that SQS allows.
+/// This is the longest poll that SQS allows.
 const WAIT_SECONDS: i32 = 20;
-/// A warning that a dying controller had received comes again with most of its two minutes left.
+/// This is short, so that a spot interruption warning that a dying controller had received comes
+/// again with most of its two minutes left.
 const VISIBILITY_SECONDS: i32 = 20;
 
+/// The clients for interruption handling.
 pub(crate) struct Queue {
     session: Arc<Session>,
     cluster: String,
     sqs: aws_sdk_sqs::Client,
     autoscaling: aws_sdk_autoscaling::Client,
     zonal_shift: aws_sdk_arczonalshift::Client,
-    /// By the queue's name.
+    /// The URL of each queue, by its name.
     urls: Mutex<HashMap<String, String>>,
     cluster_arn: OnceCell<Option<String>>,
 }
@@ -57,15 +60,17 @@ impl Queue {
             Call::WaitingHooks { instance_ids } => self.waiting_hooks(&instance_ids).await.map(Reply::Notices),
             Call::Heartbeat { instance_id, hook } => self.heartbeat(&instance_id, &hook).await,
             Call::CompleteHook { instance_id, hook } => self.complete(&instance_id, &hook).await,
-            // The controller posts it, whatever the cloud.
+            // The controller posts notifications itself, whatever the cloud.
             Call::Notify(_) => Ok(Reply::Done),
         }
     }
 
     async fn url(&self, queue: &str) -> Result<String> {
-        let known = lock(&self.urls).get(queue).cloned();
-        if let Some(url) = known.or_else(|| queue.contains("://").then(|| queue.to_owned())) {
-            return Ok(url);
+        if queue.contains("://") {
+            return Ok(queue.to_owned());
+        }
+        if let Some(url) = lock(&self.urls).get(queue) {
+            return Ok(url.clone());
         }
         let reply = self.sqs.get_queue_url().queue_name(queue).send().await;
         let url = reply.map_err(|error| during("sqs:GetQueueUrl", failed(error)))?.queue_url;

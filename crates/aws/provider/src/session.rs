@@ -16,22 +16,24 @@ use futures::FutureExt;
 use joiner_model::cloud::CloudError;
 
 use crate::error::{Result, failed, invalid, is_transient};
-use crate::limits::Limits;
 use crate::lock;
+use crate::rate_limits::RateLimits;
 
-/// Longer than a long poll of SQS.
+/// This must be longer than a long poll of SQS.
 const ATTEMPT_TIMEOUT: Duration = Duration::from_secs(60);
 
-/// The clients here do not retry by themselves, since the SDK's retries would pass the rate limit by.
+/// The credentials, region and clients for one account.
+///
+/// These clients do not retry by themselves, since the SDK's retries would bypass the rate limits.
 pub struct Session {
-    /// For other services' clients, with the SDK's own retries.
+    /// The configuration for other services' clients. It has the SDK's own retries.
     pub(crate) config: SdkConfig,
     pub(crate) region: String,
     pub(crate) ec2: aws_sdk_ec2::Client,
     pub(crate) iam: aws_sdk_iam::Client,
     pub(crate) ssm: aws_sdk_ssm::Client,
     pub(crate) eks: aws_sdk_eks::Client,
-    pub(crate) limits: Limits,
+    pub(crate) limits: RateLimits,
     reported: Mutex<BTreeSet<String>>,
 }
 
@@ -55,7 +57,7 @@ impl Session {
             iam: aws_sdk_iam::Client::new(&single),
             ssm: aws_sdk_ssm::Client::new(&single),
             eks: aws_sdk_eks::Client::new(&single),
-            limits: Limits::new(rate_factor),
+            limits: RateLimits::new(rate_factor),
             reported: Mutex::default(),
             config,
         })
@@ -81,7 +83,8 @@ impl Session {
         attempt.retry(self.limits.backoff()).when(is_transient).await.map_err(|error| during(action, error))
     }
 
-    /// Every item of a list, or an error if any page fails. `split` gives a page's items and the next one's token.
+    /// Returns every item of a list, or an error if any page fails. `split` returns a page's items
+    /// and the next page's token.
     pub(crate) async fn list<T, O, E, F>(
         &self,
         action: &'static str,
@@ -117,6 +120,12 @@ pub(crate) fn without_retries(config: &SdkConfig) -> SdkConfig {
     config.to_builder().retry_config(RetryConfig::disabled()).build()
 }
 
-pub(crate) fn during(action: &str, error: CloudError) -> CloudError {
-    CloudError { message: format!("{} ({action})", error.message), ..error }
+/// Records which IAM action failed, and names it in the message.
+pub(crate) fn during(action: &'static str, error: CloudError) -> CloudError {
+    CloudError { action: Some(action), ..concerning(action, error) }
+}
+
+/// Names the subject of an error in its message.
+pub(crate) fn concerning(subject: &str, error: CloudError) -> CloudError {
+    CloudError { message: format!("{} ({subject})", error.message), ..error }
 }

@@ -6,15 +6,15 @@ use joiner_model::{Labels, NodeClass, keys};
 
 const CLUSTER_NAME_TAG: &str = "eks:eks-cluster-name";
 const OWNER_PREFIX: &str = "kubernetes.io/cluster/";
-const MOST_TAGS: usize = 50;
-/// Both cluster tags, the class, the pool, the claim and `Name`.
+const MAX_TAGS: usize = 50;
+/// Joiner sets both cluster tags, the EC2NodeClass, the NodePool, the NodeClaim and `Name`.
 const OWN_TAGS: usize = 6;
 
 fn owner_key(cluster: &str) -> String {
     format!("{OWNER_PREFIX}{cluster}")
 }
 
-/// The user's tags, under those that tie a resource to its cluster and class.
+/// Returns the class's own tags, overridden by those that tie a resource to its cluster and class.
 pub(crate) fn of_class(cluster: &str, class: &NodeClass) -> Labels {
     let mut tags = class.spec.tags.clone();
     tags.insert(owner_key(cluster), "owned".to_owned());
@@ -34,12 +34,12 @@ pub(crate) fn is_owned(cluster: &str, tags: &Labels) -> bool {
         && tags.get(CLUSTER_NAME_TAG).is_none_or(|name| name == cluster)
 }
 
-/// Selects what this cluster's node classes made.
+/// Selects the resources that were created for this cluster's EC2NodeClasses.
 pub(crate) fn owned_filters(cluster: &str) -> Vec<Filter> {
     vec![filter(&format!("tag:{}", owner_key(cluster)), ["owned"]), filter("tag-key", [keys::NODE_CLASS])]
 }
 
-/// Why EC2 or the ownership rules would not take a class's own tags.
+/// Returns why EC2 or the ownership rules would refuse a class's own tags, if they would.
 pub(crate) fn fault(tags: &Labels) -> Option<String> {
     let reserved = |key: &str| {
         key.starts_with(OWNER_PREFIX)
@@ -47,8 +47,8 @@ pub(crate) fn fault(tags: &Labels) -> Option<String> {
             || [CLUSTER_NAME_TAG, CLAIM_TAG, keys::NODE_POOL, keys::NODE_CLASS].contains(&key)
     };
     let count = tags.keys().filter(|key| *key != "Name").count();
-    if count > MOST_TAGS - OWN_TAGS {
-        return Some(format!("spec.tags has {count} tags; EC2's limit leaves room for {}", MOST_TAGS - OWN_TAGS));
+    if count > MAX_TAGS - OWN_TAGS {
+        return Some(format!("spec.tags has {count} tags; EC2's limit leaves room for {}", MAX_TAGS - OWN_TAGS));
     }
     tags.iter().find_map(|(key, value)| match (key.chars().count(), value.chars().count()) {
         _ if reserved(key) => Some(format!("spec.tags: the key {key:?} is reserved")),
@@ -61,7 +61,7 @@ pub(crate) fn filter(name: &str, values: impl IntoIterator<Item = impl Into<Stri
     Filter::builder().name(name).set_values(Some(values.into_iter().map(Into::into).collect())).build()
 }
 
-/// The filters for the `tags` of a selector term.
+/// Returns the filters for the `tags` of a selector term.
 pub(crate) fn selector_filters(tags: &Labels) -> Vec<Filter> {
     let one = |(key, value): (&String, &String)| match value.as_str() {
         "*" => filter("tag-key", [key]),

@@ -70,11 +70,13 @@ pub struct CloudError {
     /// label.
     pub code: String,
     pub message: String,
+    /// The IAM action of the request that failed, such as `ec2:CreateFleet`, if one request is to blame.
+    pub action: Option<&'static str>,
 }
 
 impl CloudError {
     pub fn new(kind: ErrorKind, code: &str, message: impl Into<String>) -> Self {
-        Self { kind, code: code.to_owned(), message: message.into() }
+        Self { kind, code: code.to_owned(), message: message.into(), action: None }
     }
 }
 

@@ -20,7 +20,7 @@ fn requests(key: &ObjectKey) -> kube::core::Request {
     if key.namespace.is_empty() { all } else { all.in_namespace(&key.namespace) }.requests()
 }
 
-/// The verb and kind of a call, for metrics.
+/// Returns the verb and kind of a call, for metrics.
 pub fn describe(call: &ApiCall) -> (&'static str, Kind) {
     match call {
         ApiCall::CreateClaim(_) => ("CREATE", Kind::NodeClaim),
@@ -31,7 +31,7 @@ pub fn describe(call: &ApiCall) -> (&'static str, Kind) {
     }
 }
 
-/// Gives the objects that answer the call.
+/// Sends a call, and returns the objects in its response.
 pub async fn send(client: &Client, call: &ApiCall) -> Result<Vec<Value>, Error> {
     let post = PostParams { field_manager: Some(FIELD_MANAGER.into()), ..Default::default() };
     let patching = PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..Default::default() };
@@ -53,7 +53,7 @@ pub async fn send(client: &Client, call: &ApiCall) -> Result<Vec<Value>, Error> 
         }
         ApiCall::Delete { key, uid, grace } => {
             let grace_period_seconds = grace.map(|grace| u32::try_from(grace.as_secs().max(0)).unwrap_or(u32::MAX));
-            requests(key).delete(&key.name, &DeleteParams { grace_period_seconds, ..only(uid) })
+            requests(key).delete(&key.name, &DeleteParams { grace_period_seconds, ..only_uid(uid) })
         }
         ApiCall::Bind { pod, uid, node } => {
             let metadata = json!({"name": pod.name, "uid": uid});
@@ -66,7 +66,7 @@ pub async fn send(client: &Client, call: &ApiCall) -> Result<Vec<Value>, Error> 
         }
         ApiCall::Evict { pod, uid } => {
             let metadata = json!({"name": pod.name});
-            let options = only(uid);
+            let options = only_uid(uid);
             let eviction =
                 json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options});
             on_pod("eviction", pod, eviction)
@@ -79,7 +79,7 @@ pub async fn send(client: &Client, call: &ApiCall) -> Result<Vec<Value>, Error> 
     };
     let answer: Value = in_time(client.request(request.map_err(kube::Error::BuildRequest)?)).await?;
     let is_stored = answer["kind"] == describe(call).1.as_str() && !is_gone(&answer);
-    Ok(is_stored.then_some(answer).into_iter().collect())
+    Ok(if is_stored { vec![answer] } else { Vec::new() })
 }
 
 async fn pods_on(client: &Client, node: &str) -> Result<Vec<Value>, Error> {
@@ -88,13 +88,13 @@ async fn pods_on(client: &Client, node: &str) -> Result<Vec<Value>, Error> {
     joiner_k8s_client::list(client, &bound, |pod| pods.push(pod)).await.map(|()| pods)
 }
 
-/// Spares a successor of the same name.
-fn only(uid: &str) -> DeleteParams {
+/// Limits a deletion to one uid, which spares a successor of the same name.
+fn only_uid(uid: &str) -> DeleteParams {
     let preconditions = (!uid.is_empty()).then(|| Preconditions { uid: Some(uid.to_owned()), resource_version: None });
     DeleteParams { preconditions, ..Default::default() }
 }
 
-/// The server also answers with an object that has just gone.
+/// Whether a response shows an object that has just been removed, which the server also returns.
 fn is_gone(object: &Value) -> bool {
     let metadata = &object["metadata"];
     metadata["deletionTimestamp"].is_string() && metadata["finalizers"].as_array().is_none_or(Vec::is_empty)

@@ -1,4 +1,5 @@
-//! The loop: whatever happens becomes a step of the engine, and each of its actions a task.
+//! The controller's main loop. Whatever happens becomes a step of the engine, and each action of
+//! the engine becomes a task.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -12,17 +13,18 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::Stopped;
+use crate::executor::{ActionResult, Executor, TaskResult, run_job};
 use crate::metrics::{Metrics, metric};
-use crate::outside::{Answer, Outcome, Outside, run_job};
-use crate::server::Question;
+use crate::server::LoopQuery;
 use crate::watches::Watches;
 
-/// Events are a courtesy: past this many waiting, new ones are dropped.
+/// Kubernetes Events are best effort, so new ones are dropped once this many are waiting.
 const EVENT_BACKLOG: usize = 4096;
 /// The timer does not count a suspension or a change of the clock, so the engine is asked again this often.
 const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 
-/// Without an election there is no term to outlast. `work` is boxed, since this would hold it three times over.
+/// Runs `work` only while the leader's term lasts, if there is an election. It is boxed, since this
+/// future would otherwise hold it three times over.
 async fn fenced<T>(term: Option<Term>, work: BoxFuture<'_, T>) -> T {
     match term {
         Some(term) => term.fence(work).await,
@@ -30,29 +32,30 @@ async fn fenced<T>(term: Option<Term>, work: BoxFuture<'_, T>) -> T {
     }
 }
 
+/// The engine, with the watches that feed it and the tasks that it waits for.
 pub struct Driver {
     engine: Engine,
     watches: Watches,
-    outside: Arc<Outside>,
+    executor: Arc<Executor>,
     metrics: Metrics,
-    answers: JoinSet<Answer>,
+    tasks: JoinSet<TaskResult>,
     events: mpsc::Sender<(Option<Term>, KubeEvent)>,
     _recorder: tokio_util::task::AbortOnDropHandle<()>,
     election: Option<Election>,
     campaign: Option<BoxFuture<'static, Leadership>>,
     leadership: Option<Leadership>,
     started: bool,
-    /// The one that the log has last named.
+    /// The other controller that the log last said this one is waiting for.
     awaited_rival: Option<String>,
     unsynced_since: Option<Instant>,
 }
 
 impl Driver {
     /// Without an election, the engine starts as soon as the first lists are in.
-    pub fn new(engine: Engine, watches: Watches, outside: Outside, election: Option<Election>) -> Self {
-        let outside = Arc::new(outside);
+    pub fn new(engine: Engine, watches: Watches, executor: Executor, election: Option<Election>) -> Self {
+        let executor = Arc::new(executor);
         let (events, mut waiting) = mpsc::channel::<(Option<Term>, KubeEvent)>(EVENT_BACKLOG);
-        let recorder = outside.clone();
+        let recorder = executor.clone();
         let recorder = tokio::spawn(async move {
             while let Some((term, event)) = waiting.recv().await {
                 fenced(term, recorder.record(event).boxed()).await;
@@ -61,9 +64,9 @@ impl Driver {
         Self {
             engine,
             watches,
-            outside,
+            executor,
             metrics: Metrics::default(),
-            answers: JoinSet::new(),
+            tasks: JoinSet::new(),
             events,
             _recorder: tokio_util::task::AbortOnDropHandle::new(recorder),
             election,
@@ -77,7 +80,7 @@ impl Driver {
 
     pub async fn run(
         mut self,
-        mut questions: mpsc::Receiver<Question>,
+        mut queries: mpsc::Receiver<LoopQuery>,
         stop: impl Future<Output = ()>,
     ) -> Result<(), Stopped> {
         let mut stop = std::pin::pin!(stop);
@@ -98,8 +101,8 @@ impl Driver {
                 () = &mut stop => break Ok(()),
                 Some(()) = OptionFuture::from(self.leadership.as_ref().map(Leadership::lost)) => break Err(Stopped::LeaseLost),
                 Some(leadership) = OptionFuture::from(self.campaign.as_mut()) => self.win(leadership),
-                Some(question) = questions.recv() => self.answer(question),
-                Some(answer) = self.answers.join_next() => match answer {
+                Some(query) = queries.recv() => self.answer(query),
+                Some(answer) = self.tasks.join_next() => match answer {
                     Ok(answer) => self.receive(answer),
                     // The engine would wait for that answer for ever. A new process starts from what is stored.
                     Err(error) => break Err(Stopped::Fault(error.to_string())),
@@ -108,14 +111,15 @@ impl Driver {
                 () = &mut timer => {}
             }
         };
-        self.answers.abort_all();
+        self.tasks.abort_all();
         if let Some(leadership) = self.leadership.filter(Leadership::is_held) {
             leadership.release().await;
         }
         ended
     }
 
-    /// Once the first lists are in and no rival is left: wins the Lease, lists again, and starts the engine.
+    /// Takes the next step of starting up. Once the first lists are in and no other controller is
+    /// left, it wins the Lease, lists again, and starts the engine.
     fn advance(&mut self) -> Result<(), Stopped> {
         if let Some(rival) = self.watches.rivals().next() {
             if self.started || self.leadership.is_some() {
@@ -127,21 +131,25 @@ impl Driver {
                 self.awaited_rival = Some(rival.to_owned());
             }
         } else if !self.started && self.campaign.is_none() && self.watches.is_fresh() {
-            match self.election.clone().filter(|_| self.leadership.is_none()) {
-                Some(election) => {
+            match self.election.clone() {
+                Some(election) if self.leadership.is_none() => {
                     let lease = format!("{}/{}", election.namespace, election.name);
                     tracing::info!(lease, "waiting for the Lease");
                     self.campaign = Some(election.win().boxed());
                 }
-                None => {
-                    tracing::info!(cloud = self.outside.cloud.name(), "started");
+                _ => {
+                    tracing::info!(cloud = self.executor.cloud.name(), "started");
                     self.started = true;
                     self.step(Event::Start);
                 }
             }
         }
         let synced = self.watches.is_fresh() && !self.engine.cache_is_stale();
-        self.unsynced_since = (!synced).then(|| self.unsynced_since.unwrap_or_else(Instant::now));
+        if synced {
+            self.unsynced_since = None;
+        } else {
+            self.unsynced_since.get_or_insert_with(Instant::now);
+        }
         Ok(())
     }
 
@@ -151,13 +159,13 @@ impl Driver {
         self.watches.refresh();
     }
 
-    fn receive(&mut self, Answer { outcome, measured }: Answer) {
+    fn receive(&mut self, TaskResult { outcome, measured }: TaskResult) {
         measured.into_iter().for_each(|metric| self.metrics.record(metric));
         let event = match outcome {
-            Outcome::Api(id, result) => Event::Api(id, result.map(|objects| self.watches.decode(&objects))),
-            Outcome::Cloud(id, reply) => Event::Cloud(id, reply),
-            Outcome::Inquiry(id, answer) => Event::Inquired(id, answer),
-            Outcome::Job(result) => Event::JobDone(result),
+            ActionResult::Api(id, result) => Event::Api(id, result.map(|objects| self.watches.decode(&objects))),
+            ActionResult::Cloud(id, reply) => Event::Cloud(id, reply),
+            ActionResult::Inquiry(id, answer) => Event::Inquired(id, answer),
+            ActionResult::Job(result) => Event::JobDone(result),
         };
         self.step(event);
     }
@@ -169,20 +177,20 @@ impl Driver {
     }
 
     fn act(&mut self, action: Action) {
-        let outside = self.outside.clone();
+        let executor = self.executor.clone();
         let term = self.leadership.as_ref().map(Leadership::term);
         match action {
             Action::Api { id, call, urgent } => {
-                self.answers.spawn(fenced(term, async move { outside.call_api(id, call, urgent).await }.boxed()));
+                self.tasks.spawn(fenced(term, async move { executor.call_api(id, call, urgent).await }.boxed()));
             }
             Action::Cloud { id, call } => {
-                self.answers.spawn(fenced(term, async move { outside.call_cloud(id, call).await }.boxed()));
+                self.tasks.spawn(fenced(term, async move { executor.call_cloud(id, call).await }.boxed()));
             }
             Action::Inquire { id, inquiry } => {
-                self.answers.spawn(fenced(term, async move { outside.inquire(id, inquiry).await }.boxed()));
+                self.tasks.spawn(fenced(term, async move { executor.inquire(id, inquiry).await }.boxed()));
             }
             Action::Run(job) => {
-                self.answers.spawn_blocking(move || run_job(outside.work, job));
+                self.tasks.spawn_blocking(move || run_job(executor.work, job));
             }
             Action::Record(event) => {
                 tracing::debug!(object = %event.object, reason = event.reason, "{}", event.message);
@@ -201,12 +209,14 @@ impl Driver {
         }
     }
 
-    fn answer(&self, question: Question) {
-        // Whoever asked may have given up.
-        match question {
-            Question::Unlisted(reply) => drop(reply.send(self.watches.unlisted())),
-            Question::Scrape(reply) => {
-                drop(reply.send(self.metrics.scrape(self.gauges(), NodeGauges::of(self.engine.index()))))
+    fn answer(&self, query: LoopQuery) {
+        // The HTTP request may have been dropped, so a failed send is ignored.
+        match query {
+            LoopQuery::Unlisted(reply) => {
+                let _ = reply.send(self.watches.unlisted());
+            }
+            LoopQuery::Scrape(reply) => {
+                let _ = reply.send(self.metrics.scrape(self.gauges(), NodeGauges::of(self.engine.index())));
             }
         }
     }

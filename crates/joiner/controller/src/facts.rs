@@ -1,4 +1,4 @@
-//! What is asked of the cluster before the controller starts.
+//! Looks up what the controller must know about the cluster before it starts.
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use joiner_k8s_client::{Client, Error, in_time};
@@ -15,26 +15,26 @@ pub async fn may_bind(client: &Client) -> Result<bool, Error> {
         .await
 }
 
-/// Such as `1.34`.
+/// Returns the control plane's version, such as `1.34`.
 pub async fn kubernetes_version(client: &Client) -> Result<String, Error> {
     let version = in_time(client.apiserver_version()).await?;
     // EKS calls its minor version `34+`.
     Ok(format!("{}.{}", version.major, version.minor.trim_end_matches('+')))
 }
 
-/// The address of the `kube-dns` Service, if there is one.
+/// Returns the address of the `kube-dns` Service, if there is one.
 pub async fn dns_address(client: &Client) -> Result<Option<String>, Error> {
     let service = in_time(Api::<Service>::namespaced(client.clone(), "kube-system").get_opt("kube-dns")).await?;
     Ok(service.and_then(|service| service.spec?.cluster_ip).filter(|address| address != "None"))
 }
 
-/// The uid of `kube-system`, which no other cluster shares.
+/// Returns the uid of `kube-system`, which no other cluster shares.
 pub async fn cluster_uid(client: &Client) -> Result<String, Error> {
     let namespace = in_time(Api::<Namespace>::all(client.clone()).get("kube-system")).await?;
     Ok(namespace.metadata.uid.unwrap_or_default())
 }
 
-/// The authorities that this client trusts, as base64 of their PEM.
+/// Returns the certificate authorities that this client trusts, as base64 of their PEM.
 pub fn ca_bundle(config: &Config) -> Option<String> {
     let pem = |der: &Vec<u8>| {
         let lines: Vec<String> = der.chunks(48).map(|chunk| BASE64_STANDARD.encode(chunk)).collect();

@@ -1,4 +1,5 @@
-//! What is asked of the API about a node that has not joined. `joiner diagnose` asks the same.
+//! Asks the API server about a node that has not joined, and stores the records of failed joins.
+//! `joiner diagnose` uses the same code.
 
 use joiner_engine::join_failure::EVENT_REASONS;
 use joiner_k8s_client::{Client, Collection, Error, in_time};
@@ -9,8 +10,8 @@ use kube::Api;
 use kube::api::{ObjectMeta, Patch, PatchParams, PostParams};
 use serde_json::{Value, json};
 
-/// Of each source, the latest.
-const MOST_LINES: usize = 50;
+/// Only this many of the latest lines of each source are kept.
+const MAX_LINES: usize = 50;
 
 pub async fn answer(client: &Client, namespace: &str, inquiry: &Inquiry) -> Result<Texts, Error> {
     match inquiry {
@@ -45,14 +46,15 @@ async fn evidence(client: &Client, claim: &str, instance_id: &str, node: Option<
     let mut events = Vec::new();
     let mut csrs = Vec::new();
     // The pods that a node needs in order to become Ready are in kube-system.
-    for namespace in ["default"].into_iter().chain(node.map(|_| "kube-system")) {
+    let namespaces: &[&str] = if node.is_some() { &["default", "kube-system"] } else { &["default"] };
+    for namespace in namespaces {
         list(client, &warnings.clone().in_namespace(namespace), |event| events.extend(event_line(&event, claim, node)))
             .await;
     }
     list(client, &requests, |request| csrs.extend(request_line(&request, instance_id, node))).await;
     let latest = |(source, mut lines): (&str, Vec<String>)| {
         lines.sort();
-        (!lines.is_empty()).then(|| (source.to_owned(), lines[lines.len().saturating_sub(MOST_LINES)..].concat()))
+        (!lines.is_empty()).then(|| (source.to_owned(), lines[lines.len().saturating_sub(MAX_LINES)..].concat()))
     };
     [("events", events), ("csrs", csrs)].into_iter().filter_map(latest).collect()
 }
@@ -77,17 +79,21 @@ fn event_line(event: &Value, claim: &str, node: Option<&str>) -> Option<String> 
             || (about["kind"] == "DaemonSet" && reason == "FailedCreate")
     };
     let time = event["lastTimestamp"].as_str().unwrap_or(text(&event["metadata"]["creationTimestamp"]));
-    ((is_about("NodeClaim", claim) || node.is_some_and(of_node)) && !EVENT_REASONS.contains(&reason)).then(|| {
-        format!(
-            "{time} Event Warning {reason} {}/{}: {}\n",
-            text(&about["kind"]),
-            text(&about["name"]),
-            text(&event["message"])
-        )
-    })
+    let is_relevant = is_about("NodeClaim", claim) || node.is_some_and(of_node);
+    // The controller's own events about a failed join are conclusions, not evidence.
+    if !is_relevant || EVENT_REASONS.contains(&reason) {
+        return None;
+    }
+    Some(format!(
+        "{time} Event Warning {reason} {}/{}: {}\n",
+        text(&about["kind"]),
+        text(&about["name"]),
+        text(&event["message"])
+    ))
 }
 
-/// EKS names the instance in the requester's session, whatever user it is mapped to.
+/// Describes a CertificateSigningRequest if it is this instance's. EKS names the instance in the
+/// requester's session, whatever user it is mapped to.
 fn request_line(request: &Value, instance_id: &str, node: Option<&str>) -> Option<String> {
     let spec = &request["spec"];
     let metadata = &request["metadata"];

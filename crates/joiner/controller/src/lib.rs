@@ -1,11 +1,12 @@
-//! The shell that runs the engine in a cluster: watches in, actions out. It has no rules of its own.
+//! The shell that runs the engine in a cluster. It feeds the engine watch events and carries out
+//! its actions, and has no rules of its own.
 
 mod calls;
 mod driver;
+mod executor;
 pub mod facts;
 pub mod inquiry;
 mod metrics;
-mod outside;
 mod patch;
 mod rivals;
 mod server;
@@ -22,27 +23,31 @@ use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 pub use webhook::Webhook;
 
+/// A cloud provider, real or simulated.
 #[async_trait::async_trait]
 pub trait Cloud: Send + Sync {
     fn name(&self) -> &'static str;
 
-    /// Many calls run at once, and any may be dropped halfway.
+    /// Answers a call. Many calls run at once, and any may be dropped halfway.
     async fn call(&self, call: CloudCall) -> CloudReply;
 }
 
+/// Everything that a controller needs in order to run.
 pub struct Controller {
     pub config: Config,
-    /// It must not retry by itself: a budget refuses an eviction with the status of an overloaded server.
+    /// The client must not retry by itself, because a PodDisruptionBudget refuses an eviction with
+    /// the same status as an overloaded server.
     pub client: Client,
     pub throttle: Throttle,
     pub cloud: Arc<dyn Cloud>,
-    /// Where the settings' ConfigMap is.
+    /// The namespace of Joiner's ConfigMaps.
     pub namespace: String,
     pub election: Option<Election>,
-    /// The name of the Leases by which other controllers are found. `None` acts whatever else runs.
+    /// The name of the Leases by which other controllers are found. With `None`, this one acts
+    /// whatever else runs.
     pub rival_lease: Option<String>,
     pub webhook: Option<Webhook>,
-    /// [`Job::run`], except in a benchmark.
+    /// The function that runs a planning job. It is [`Job::run`], except in a benchmark.
     pub work: fn(Job) -> JobResult,
     pub probes: TcpListener,
     pub metrics: TcpListener,
@@ -64,14 +69,14 @@ impl Controller {
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), Stopped> {
         let Self { config, client, throttle, cloud, namespace, election, rival_lease, webhook, work, probes, metrics } =
             self;
-        let (asker, questions) = mpsc::channel(16);
+        let (sender, queries) = mpsc::channel(16);
         let mut servers = JoinSet::new();
-        servers.spawn(server::serve_probes(probes, asker.clone()));
-        servers.spawn(server::serve_metrics(metrics, asker));
+        servers.spawn(server::serve_probes(probes, sender.clone()));
+        servers.spawn(server::serve_metrics(metrics, sender));
         let own_lease = election.as_ref().map(|own| (own.namespace.clone(), own.name.clone()));
         let rivals = rival_lease.map(|name| (rivals::Rivals::new(own_lease, config.cluster_name.clone()), name));
         let watches = watches::Watches::start(&client, &namespace, &config.settings, rivals);
-        let outside = outside::Outside { client, namespace, throttle, cloud, webhook, work };
-        driver::Driver::new(Engine::new(config), watches, outside, election).run(questions, stop).await
+        let executor = executor::Executor { client, namespace, throttle, cloud, webhook, work };
+        driver::Driver::new(Engine::new(config), watches, executor, election).run(queries, stop).await
     }
 }

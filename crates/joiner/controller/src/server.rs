@@ -1,4 +1,5 @@
-//! `/healthz`, `/readyz` and `/metrics`. The loop itself answers each, so a loop that hangs fails its probes.
+//! Serves `/healthz`, `/readyz` and `/metrics`. The main loop itself answers each, so a loop that
+//! hangs fails its probes.
 
 use axum::Router;
 use axum::extract::State;
@@ -11,40 +12,41 @@ use tokio::sync::{mpsc, oneshot};
 
 use crate::metrics::Scrape;
 
-pub enum Question {
-    /// Answered with the kinds that have not been listed yet.
+/// What an HTTP handler asks the main loop.
+pub enum LoopQuery {
+    /// Asks for the kinds that have not been listed yet.
     Unlisted(oneshot::Sender<Vec<&'static str>>),
     Scrape(oneshot::Sender<Scrape>),
 }
 
-type Asker = mpsc::Sender<Question>;
+type QuerySender = mpsc::Sender<LoopQuery>;
 
-pub async fn serve_probes(listener: TcpListener, asker: Asker) {
-    serve(listener, Router::new().route("/healthz", get(health)).route("/readyz", get(readiness)), asker).await;
+pub async fn serve_probes(listener: TcpListener, sender: QuerySender) {
+    serve(listener, Router::new().route("/healthz", get(health)).route("/readyz", get(readiness)), sender).await;
 }
 
-pub async fn serve_metrics(listener: TcpListener, asker: Asker) {
-    serve(listener, Router::new().route("/metrics", get(metrics)), asker).await;
+pub async fn serve_metrics(listener: TcpListener, sender: QuerySender) {
+    serve(listener, Router::new().route("/metrics", get(metrics)), sender).await;
 }
 
-async fn serve(listener: TcpListener, routes: Router<Asker>, asker: Asker) {
-    if let Err(error) = axum::serve(listener, routes.with_state(asker)).await {
+async fn serve(listener: TcpListener, routes: Router<QuerySender>, sender: QuerySender) {
+    if let Err(error) = axum::serve(listener, routes.with_state(sender)).await {
         tracing::error!(%error, "an HTTP server stopped");
     }
 }
 
-async fn ask<T>(asker: &Asker, question: fn(oneshot::Sender<T>) -> Question) -> Result<T, StatusCode> {
+async fn ask<T>(sender: &QuerySender, query: fn(oneshot::Sender<T>) -> LoopQuery) -> Result<T, StatusCode> {
     let (answer, answered) = oneshot::channel();
-    asker.send(question(answer)).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
+    sender.send(query(answer)).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
     answered.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
 }
 
-async fn health(State(asker): State<Asker>) -> Result<&'static str, StatusCode> {
-    ask(&asker, Question::Unlisted).await.map(|_| "ok")
+async fn health(State(sender): State<QuerySender>) -> Result<&'static str, StatusCode> {
+    ask(&sender, LoopQuery::Unlisted).await.map(|_| "ok")
 }
 
-async fn readiness(State(asker): State<Asker>) -> Result<(StatusCode, String), StatusCode> {
-    let unlisted = ask(&asker, Question::Unlisted).await?;
+async fn readiness(State(sender): State<QuerySender>) -> Result<(StatusCode, String), StatusCode> {
+    let unlisted = ask(&sender, LoopQuery::Unlisted).await?;
     Ok(if unlisted.is_empty() {
         (StatusCode::OK, "ok".into())
     } else {
@@ -52,8 +54,8 @@ async fn readiness(State(asker): State<Asker>) -> Result<(StatusCode, String), S
     })
 }
 
-async fn metrics(State(asker): State<Asker>) -> Result<impl IntoResponse, StatusCode> {
-    let scrape = ask(&asker, Question::Scrape).await?;
+async fn metrics(State(sender): State<QuerySender>) -> Result<impl IntoResponse, StatusCode> {
+    let scrape = ask(&sender, LoopQuery::Scrape).await?;
     let text = tokio::task::spawn_blocking(|| scrape.text()).await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
 }

@@ -1,4 +1,4 @@
-//! The notification webhook.
+//! Posts interruption notifications to a webhook, such as Slack's.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ use reqwest::{StatusCode, Url};
 
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
 
-/// Its URL is often a secret, so it is never shown.
+/// The notification webhook. Its URL is often a secret, so it is never shown.
 pub struct Webhook {
     client: reqwest::Client,
     url: Url,

@@ -1,4 +1,6 @@
 //! A stand-in for EC2 and the interruption queue, which answers every call at once.
+//!
+//! A [`Machine`] here is a simulated EC2 instance together with the kubelet that runs on it.
 
 mod classes;
 mod evidence;
@@ -18,17 +20,17 @@ use serde::{Deserialize, Serialize};
 use crate::time::{hours, later};
 
 const STATE_VERSION: u32 = 1;
-/// How long EC2 goes on listing an instance that has ended.
+/// EC2 goes on listing a terminated instance for this long.
 const TERMINATED_LISTED_FOR: SignedDuration = SignedDuration::from_hours(1);
 
 /// How long each stage of a machine's life takes.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub struct Timing {
-    /// From the launch until the Node exists.
+    /// The time from the launch until the Node exists.
     pub join: SignedDuration,
-    /// From then until it is Ready.
+    /// The time from then until the Node is Ready.
     pub ready: SignedDuration,
-    /// From then until its devices show and its startup taints lift.
+    /// The time from then until its devices show and its startup taints are removed.
     pub settle: SignedDuration,
     pub shutdown: SignedDuration,
     /// Each of these is stretched at random, by up to this share.
@@ -45,56 +47,58 @@ impl Default for Timing {
 /// The chances of what can go wrong, each from 0 to 1.
 #[derive(Debug, Clone, Copy, Default, PartialEq)]
 pub struct CloudFaults {
-    /// A call is throttled, and has no effect.
+    /// The chance that a call is throttled, and has no effect.
     pub errors: f64,
-    /// A call takes effect, and its reply is lost.
+    /// The chance that a call takes effect, but its reply is lost.
     pub lost_replies: f64,
-    /// A launch gives any of the listed offerings in place of the cheapest.
+    /// The chance that a launch picks any of the listed offerings in place of the cheapest.
     pub other_type: f64,
-    /// A machine runs, and never joins the cluster.
+    /// The chance that an instance runs but never joins the cluster.
     pub boot_failures: f64,
     pub repeated_messages: f64,
     /// For this long, a new instance is in no listing and cannot be tagged or terminated.
     pub visibility_delay: SignedDuration,
 }
 
+/// The simulated cloud. Tests set its public fields to decide what goes wrong.
 pub struct SimCloud {
     pub timing: Timing,
     pub faults: CloudFaults,
-    /// Offerings that have no capacity.
+    /// The offerings that have no capacity.
     pub shortages: Vec<UnavailableOffering>,
     /// The ids of the zones that traffic is shifted away from.
     pub shifted_zones: BTreeSet<String>,
-    /// What kubelets compute their allocatable from.
+    /// The settings from which kubelets compute their allocatable.
     pub settings: Arc<Settings>,
-    /// Allocatable bytes of memory by instance type, where the truth differs from the estimate.
+    /// The allocatable bytes of memory by instance type, where the truth differs from the estimate.
     pub real_memory: BTreeMap<String, i64>,
-    /// By node class: its machines never join, and this is what their boot logs say.
+    /// The EC2NodeClasses whose instances never join, each with what their boot logs say.
     pub broken_classes: BTreeMap<String, String>,
     pub catalog: Arc<Catalog>,
     zones: BTreeSet<String>,
     rng: Rng,
     state: State,
-    /// Machines whose stage has changed since the last [`Self::advance`].
+    /// The machines whose stage has changed since the last [`Self::advance`].
     changed: BTreeSet<String>,
 }
 
-/// All that outlives a controller.
+/// The part of the cloud that is saved, so that it outlives a controller.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 struct State {
     version: u32,
     machines: BTreeMap<String, Machine>,
-    /// When a machine takes its next step.
+    /// When each machine takes its next step.
     timers: BTreeSet<(Timestamp, String, Step)>,
     tokens: BTreeMap<String, launch::TokenUse>,
     launches: u64,
-    /// USD for the machines that are no longer billed.
+    /// The USD that was spent on machines that are no longer billed.
     paid: f64,
     classes: classes::Classes,
     notices: notices::Notices,
 }
 
+/// What a timer does to a machine.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 enum Step {
@@ -105,6 +109,7 @@ enum Step {
     Forget,
 }
 
+/// Why a saved state cannot be restored.
 #[derive(Debug, thiserror::Error)]
 pub enum RestoreError {
     #[error("the simulated cloud's state is damaged: {0}")]
@@ -131,12 +136,13 @@ impl SimCloud {
         }
     }
 
-    /// The machines, tokens and messages as JSON. Timing, faults and shortages are not part of it.
+    /// Returns the machines, client tokens and messages as JSON. Timing, faults and shortages are
+    /// not saved.
     pub fn save(&self) -> String {
         serde_json::to_string(&self.state).expect("every map of the state has text keys")
     }
 
-    /// The next [`Self::advance`] names every machine.
+    /// Replaces the state with a saved one. The next [`Self::advance`] returns every machine.
     pub fn restore(&mut self, saved: &str) -> Result<(), RestoreError> {
         let state: State = serde_json::from_str(saved)?;
         if state.version != STATE_VERSION {
@@ -153,9 +159,10 @@ impl SimCloud {
         let is_launch = matches!(call, CloudCall::Launch(_));
         if self.happens(self.faults.errors) {
             let error = CloudError::new(ErrorKind::Throttled, "RequestLimitExceeded", "Request limit exceeded.");
-            return match is_launch {
-                true => launch(LaunchOutcome::Refused { error, token_spent: false }),
-                false => CloudReply::Failed(error),
+            return if is_launch {
+                launch(LaunchOutcome::Refused { error, token_spent: false })
+            } else {
+                CloudReply::Failed(error)
             };
         }
         let reply = self.answer(now, call).unwrap_or_else(CloudReply::Failed);
@@ -210,7 +217,7 @@ impl SimCloud {
         })
     }
 
-    /// Those that have ended in the last hour too.
+    /// Iterates over all machines, including those that were terminated in the last hour.
     pub fn machines(&self) -> impl Iterator<Item = &Machine> {
         self.state.machines.values()
     }
@@ -219,12 +226,12 @@ impl SimCloud {
         self.state.machines.get(id)
     }
 
-    /// The machines that are being paid for.
+    /// Iterates over the machines that are being paid for.
     pub fn running(&self) -> impl Iterator<Item = &Machine> {
         self.machines().filter(|machine| machine.billed_from.is_some())
     }
 
-    /// How many machines have been launched so far.
+    /// Returns how many machines have been launched so far.
     pub fn launches(&self) -> u64 {
         self.state.launches
     }
@@ -233,7 +240,7 @@ impl SimCloud {
         self.running().fold(0.0, |sum, machine| sum + machine.price)
     }
 
-    /// USD so far.
+    /// Returns the USD that has been spent so far.
     pub fn total_cost(&self, now: Timestamp) -> f64 {
         self.running().fold(self.state.paid, |sum, machine| sum + machine.owed(now))
     }
@@ -250,7 +257,7 @@ impl SimCloud {
         std::mem::take(&mut self.changed).into_iter().collect()
     }
 
-    /// When [`Self::advance`] may next have news. A call can bring news at once.
+    /// Returns when the next timer is due. A call can also change a machine, at once.
     pub fn next_change(&self) -> Option<Timestamp> {
         self.state.timers.first().map(|(due, ..)| *due)
     }
@@ -263,7 +270,7 @@ impl SimCloud {
         }
     }
 
-    /// Whether that changed the instance's state.
+    /// Moves an instance to a state in which it does not run, and returns whether that changed it.
     fn power_off(&mut self, now: Timestamp, id: &str, state: InstanceState) -> bool {
         let Some(machine) = self.state.machines.get_mut(id) else { return false };
         if machine.instance.state.is_ending() || machine.instance.state == state {
@@ -311,7 +318,9 @@ impl SimCloud {
                 machine.reclaimed = machine.billed_from.is_some();
                 self.terminate(now, id);
             }
-            Step::Stop => drop(self.power_off(now, id, InstanceState::Stopped)),
+            Step::Stop => {
+                self.power_off(now, id, InstanceState::Stopped);
+            }
             Step::End => {
                 machine.instance.state = InstanceState::Terminated;
                 self.changed.insert(id.to_owned());

@@ -1,4 +1,4 @@
-//! Hourly prices, for Linux and for Windows.
+//! Looks up hourly on-demand and spot prices, for Linux and for Windows.
 
 use std::collections::{BTreeMap, HashMap};
 use std::time::SystemTime;
@@ -11,13 +11,13 @@ use crate::Session;
 use crate::error::{Result, invalid};
 use crate::session::without_retries;
 
-/// By instance type.
+/// The on-demand prices by instance type.
 pub(super) struct OnDemandPrices {
     pub linux: HashMap<String, f64>,
     pub windows: HashMap<String, f64>,
 }
 
-/// By instance type, then by zone.
+/// The spot prices by instance type, and then by zone.
 #[derive(Default)]
 pub(super) struct SpotPrices {
     pub linux: HashMap<String, HashMap<String, f64>>,
@@ -27,7 +27,8 @@ pub(super) struct SpotPrices {
 
 impl Session {
     pub(super) async fn on_demand_prices(&self, isolated_vpc: bool) -> Result<OnDemandPrices> {
-        let Some(region) = price_list_region(&self.region).filter(|_| !isolated_vpc) else {
+        let region = if isolated_vpc { None } else { price_list_region(&self.region) };
+        let Some(region) = region else {
             return Err(invalid("NoPriceList", "the Price List API cannot be reached from here"));
         };
         let config = without_retries(&self.config).into_builder().region(Region::new(region)).build();
@@ -114,7 +115,8 @@ fn read_product(json: &str) -> Option<(String, f64)> {
     Some((product["product"]["attributes"]["instanceType"].as_str()?.to_owned(), price))
 }
 
-/// The list has zeros for what is not on sale, and a zero would win every plan.
+/// Refuses a zero. The price list has zeros for what is not on sale, and a zero would win every
+/// plan.
 fn read_price(text: &str) -> Option<f64> {
     text.parse().ok().filter(|price: &f64| price.is_finite() && *price > 0.0)
 }

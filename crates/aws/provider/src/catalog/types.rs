@@ -1,4 +1,4 @@
-//! Instance types, and the zones that offer them.
+//! Looks up EC2's instance types, and the zones that offer them.
 
 use std::collections::{BTreeSet, HashMap};
 
@@ -12,7 +12,7 @@ use crate::Session;
 use crate::error::Result;
 use crate::tags::filter;
 
-/// Kubernetes' name for one of EC2's. Macs and 32-bit machines have none.
+/// Returns Kubernetes' name for one of EC2's architectures. Macs and 32-bit instances have none.
 pub(crate) fn architecture(name: &str) -> Option<&'static str> {
     match name {
         "x86_64" => Some("amd64"),
@@ -22,7 +22,7 @@ pub(crate) fn architecture(name: &str) -> Option<&'static str> {
 }
 
 impl Session {
-    /// Without zones and prices, each with whether it is sold as spot.
+    /// Returns each instance type, without zones and prices, and whether it is sold as spot.
     pub(super) async fn instance_types(&self) -> Result<Vec<(CatalogEntry, bool)>> {
         let request = self.ec2.describe_instance_types().filters(filter("supported-virtualization-type", ["hvm"]));
         let page = |token| request.clone().max_results(100).set_next_token(token).send();
@@ -32,7 +32,7 @@ impl Session {
         Ok(described.iter().filter_map(|info| Some((with_devices(info, basics(info)?), sells_spot(info)))).collect())
     }
 
-    /// By instance type.
+    /// Returns the zones that offer each instance type.
     pub(super) async fn offered_zones(&self) -> Result<HashMap<String, BTreeSet<String>>> {
         let request = self.ec2.describe_instance_type_offerings().location_type(LocationType::AvailabilityZone);
         let page = |token| request.clone().max_results(1000).set_next_token(token).send();

@@ -1,4 +1,4 @@
-//! Images, by alias or by the other selector terms.
+//! Resolves `amiSelectorTerms` to AMIs, by alias or by the other kinds of term.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BTreeSet};
@@ -7,16 +7,16 @@ use aws_sdk_ec2::types::{self as ec2, Filter};
 use jiff::Timestamp;
 use joiner_model::{Image, ImageFamily, NodeClass, Operator, Requirement, SelectorTerm, keys};
 
-use super::{Problem, Resolved};
+use super::{ResolveError, Resolved};
 use crate::Aws;
 use crate::error::{Result, optional};
 use crate::tags::{filter, selector_filters};
 
 const NO_IMAGE: &str = "AMINotFound";
 
-/// The machines that an alias's image is built for, beside its architecture.
+/// The instances that an alias's image is built for, beside its architecture.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-enum Variant {
+enum ImageVariant {
     Any,
     Standard,
     Nvidia,
@@ -24,7 +24,7 @@ enum Variant {
     Windows(&'static str),
 }
 
-impl Variant {
+impl ImageVariant {
     fn requirements(self) -> Vec<Requirement> {
         let count =
             |device, operator| Requirement::new(&format!("{}{device}-count", keys::INSTANCE_PREFIX), operator, [""; 0]);
@@ -45,21 +45,22 @@ impl Aws {
         let terms = &class.spec.ami_selector_terms;
         let found = match class.alias() {
             Some((family, version)) => self.alias_images(family, version).await?,
-            None => self.selected_images(terms).await?.into_iter().map(|image| (image, Variant::Any)).collect(),
+            None => self.selected_images(terms).await?.into_iter().map(|image| (image, ImageVariant::Any)).collect(),
         };
         let images = best_of_each_kind(&found, Timestamp::now());
         if images.is_empty() {
-            return Err(Problem::no_match(NO_IMAGE, "amiSelectorTerms", terms));
+            return Err(ResolveError::no_match(NO_IMAGE, "amiSelectorTerms", terms));
         }
         Ok(images)
     }
 
-    async fn alias_images(&self, family: ImageFamily, version: &str) -> Resolved<Vec<(ec2::Image, Variant)>> {
+    async fn alias_images(&self, family: ImageFamily, version: &str) -> Resolved<Vec<(ec2::Image, ImageVariant)>> {
         let kubernetes = self.kubernetes_version().await?;
         let parameters = alias_parameters(family, version, &kubernetes);
         let mut by_id = BTreeMap::<_, Vec<_>>::new();
         for (path, variant) in &parameters {
-            // An answer is kept for a day, so that `latest` does not roll the fleet the minute that it moves.
+            // The value is cached for a day, so that `latest` does not drift every node the minute
+            // that it moves.
             match optional(self.alias_parameters.get(path, self.parameter(path)).await)? {
                 Some(id) => by_id.entry(id).or_default().push((path, *variant)),
                 None => self.alias_parameters.forget(path),
@@ -68,7 +69,7 @@ impl Aws {
         if by_id.is_empty() {
             let path = parameters.first().map_or("", |(path, _)| path);
             let message = format!("{family} has no image {version:?} for Kubernetes {kubernetes}: SSM has no {path}");
-            return Err(Problem::new(NO_IMAGE, message));
+            return Err(ResolveError::new(NO_IMAGE, message));
         }
         let images = self.describe_images(vec![filter("image-id", by_id.keys())], None).await?;
         let mut found = Vec::new();
@@ -95,7 +96,8 @@ impl Aws {
             } else if term.name.is_some() || !term.tags.is_empty() {
                 let mut filters = selector_filters(&term.tags);
                 filters.extend(term.name.iter().map(|name| filter("name", [name])));
-                // Anyone can publish an image under any name.
+                // Anyone can publish an image under any name, so a name alone matches only trusted
+                // owners.
                 let trusted = term.name.as_ref().map(|_| vec!["self".to_owned(), "amazon".to_owned()]);
                 images
                     .extend(self.describe_images(filters, term.owner.clone().map(|one| vec![one]).or(trusted)).await?);
@@ -126,7 +128,7 @@ impl Aws {
     }
 }
 
-/// A filter would read `*` in a parameter's value as a wildcard.
+/// Checks a parameter's value before it goes into a filter, which would read `*` as a wildcard.
 fn is_image_id(value: &str) -> bool {
     value.strip_prefix("ami-").is_some_and(|rest| rest.bytes().all(|byte| byte.is_ascii_alphanumeric()))
 }
@@ -135,9 +137,10 @@ fn is_deprecated(image: &ec2::Image, now: Timestamp) -> bool {
     image.deprecation_time().and_then(|time| time.parse::<Timestamp>().ok()).is_some_and(|time| time <= now)
 }
 
-/// For each set of requirements the newest image that is not deprecated, or else the newest. Newest first.
-fn best_of_each_kind(found: &[(ec2::Image, Variant)], now: Timestamp) -> Vec<Image> {
-    let dated = |(image, variant): &(ec2::Image, Variant)| {
+/// Keeps one image for each set of requirements: the newest that is not deprecated, or else the
+/// newest. The result is sorted newest first.
+fn best_of_each_kind(found: &[(ec2::Image, ImageVariant)], now: Timestamp) -> Vec<Image> {
+    let dated = |(image, variant): &(ec2::Image, ImageVariant)| {
         let arch = crate::catalog::architecture(image.architecture()?.as_str())?;
         let mut requirements = variant.requirements();
         requirements.push(Requirement::equals(keys::ARCH, arch));
@@ -155,14 +158,14 @@ fn best_of_each_kind(found: &[(ec2::Image, Variant)], now: Timestamp) -> Vec<Ima
     images.into_iter().map(|(_, image)| image).collect()
 }
 
-/// Where AWS publishes the images of an alias.
-fn alias_parameters(family: ImageFamily, version: &str, kubernetes: &str) -> Vec<(String, Variant)> {
-    use Variant::{Neuron, Nvidia, Standard};
+/// Returns the SSM parameters in which AWS publishes the images of an alias.
+fn alias_parameters(family: ImageFamily, version: &str, kubernetes: &str) -> Vec<(String, ImageVariant)> {
+    use ImageVariant::{Neuron, Nvidia, Standard};
     let eks = |folder: String, stem: String| match version {
         "latest" => format!("eks/optimized-ami/{kubernetes}/{folder}/recommended"),
         _ => format!("eks/optimized-ami/{kubernetes}/{folder}/amazon-eks{stem}-{kubernetes}-{version}"),
     };
-    let paths: Vec<(String, Variant)> = match (family, family.windows_build()) {
+    let paths: Vec<(String, ImageVariant)> = match (family, family.windows_build()) {
         (ImageFamily::Al2023, _) => [
             ("x86_64", "standard", Standard),
             ("x86_64", "nvidia", Nvidia),
@@ -191,7 +194,7 @@ fn alias_parameters(family: ImageFamily, version: &str, kubernetes: &str) -> Vec
         (_, Some(build)) => {
             let year = family.as_str().trim_start_matches("Windows");
             let path = format!("ami-windows-latest/Windows_Server-{year}-English-Core-EKS_Optimized-{kubernetes}");
-            vec![(path, Variant::Windows(build))]
+            vec![(path, ImageVariant::Windows(build))]
         }
         (_, None) => Vec::new(),
     };
@@ -233,7 +236,7 @@ mod tests {
         let image = |id: &str, arch: &str, year: u32, deprecated: Option<&str>| {
             let image = ec2::Image::builder().image_id(id).architecture(arch.into());
             let image = image.creation_date(format!("{year}-01-01T00:00:00.000Z"));
-            (image.set_deprecation_time(deprecated.map(str::to_owned)).build(), Variant::Any)
+            (image.set_deprecation_time(deprecated.map(str::to_owned)).build(), ImageVariant::Any)
         };
         let found = [
             image("old", "x86_64", 2020, None),

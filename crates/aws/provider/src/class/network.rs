@@ -1,11 +1,11 @@
-//! Subnets, security groups and placement groups.
+//! Resolves an EC2NodeClass's subnets, security groups and placement group.
 
 use std::collections::BTreeMap;
 
 use aws_sdk_ec2::types::{self as ec2, Filter, PlacementGroupState};
 use joiner_model::{NodeClass, SecurityGroup, SelectorTerm, Subnet};
 
-use super::{Problem, Resolved};
+use super::{ResolveError, Resolved};
 use crate::Aws;
 use crate::error::{Result, invalid, optional};
 use crate::tags::{filter, selector_filters};
@@ -13,22 +13,26 @@ use crate::tags::{filter, selector_filters};
 const NO_PLACEMENT_GROUP: &str = "PlacementGroupNotFound";
 
 impl Aws {
-    /// Also counts their free addresses anew.
+    /// Returns the class's subnets, and updates the count of their free addresses.
     pub(crate) async fn subnets(&self, class: &NodeClass) -> Resolved<Vec<Subnet>> {
         let mut subnets = BTreeMap::new();
         for subnet in self.selected_subnets(class).await? {
             let (Some(id), Some(zone)) = (subnet.subnet_id, subnet.availability_zone) else { continue };
-            let free = subnet.available_ip_address_count.filter(|_| subnet.ipv6_native != Some(true));
+            let free = if subnet.ipv6_native == Some(true) { None } else { subnet.available_ip_address_count };
             self.launches.addresses.count(&id, free);
             subnets.insert((zone.clone(), id.clone()), Subnet { id, zone, zone_id: subnet.availability_zone_id });
         }
         if subnets.is_empty() {
-            return Err(Problem::no_match("SubnetsNotFound", "subnetSelectorTerms", &class.spec.subnet_selector_terms));
+            return Err(ResolveError::no_match(
+                "SubnetsNotFound",
+                "subnetSelectorTerms",
+                &class.spec.subnet_selector_terms,
+            ));
         }
         Ok(subnets.into_values().collect())
     }
 
-    /// One that matches several terms comes several times.
+    /// A subnet that matches several terms is returned several times.
     pub(crate) async fn selected_subnets(&self, class: &NodeClass) -> Result<Vec<ec2::Subnet>> {
         let mut found = Vec::new();
         for filters in queries(&class.spec.subnet_selector_terms, "subnet-id") {
@@ -49,12 +53,12 @@ impl Aws {
             found.filter_map(|group| Some(SecurityGroup { id: group.group_id?, name: group.group_name? })).collect();
         if groups.is_empty() {
             let terms = &class.spec.security_group_selector_terms;
-            return Err(Problem::no_match("SecurityGroupsNotFound", "securityGroupSelectorTerms", terms));
+            return Err(ResolveError::no_match("SecurityGroupsNotFound", "securityGroupSelectorTerms", terms));
         }
         Ok(groups)
     }
 
-    /// In the order of their ids.
+    /// Returns the class's security groups in the order of their ids.
     pub(crate) async fn selected_groups(&self, class: &NodeClass) -> Result<Vec<ec2::SecurityGroup>> {
         let mut found = BTreeMap::new();
         for filters in queries(&class.spec.security_group_selector_terms, "group-id") {
@@ -71,12 +75,12 @@ impl Aws {
 
     pub(super) async fn placement_group(&self, class: &NodeClass) -> Resolved<Option<String>> {
         self.placement_group_id(class).await.map_err(|error| match error.code.as_str() {
-            NO_PLACEMENT_GROUP => Problem::new(NO_PLACEMENT_GROUP, error.message),
+            NO_PLACEMENT_GROUP => ResolveError::new(NO_PLACEMENT_GROUP, error.message),
             _ => error.into(),
         })
     }
 
-    /// The status has no field for it, so launches ask too.
+    /// The status has no field for the placement group, so each launch calls this too.
     pub(crate) async fn placement_group_id(&self, class: &NodeClass) -> Result<Option<String>> {
         let Some(term) = &class.spec.placement_group_selector else { return Ok(None) };
         let described = super::describe(term);
@@ -100,7 +104,8 @@ impl Aws {
     }
 }
 
-/// The filters of each call: one call for all ids, and one for each other term. An empty term selects nothing.
+/// Returns the filters of each call to make: one call for all ids, and one for each other term. An
+/// empty term selects nothing.
 fn queries(terms: &[SelectorTerm], id_filter: &str) -> Vec<Vec<Filter>> {
     let ids: Vec<_> = terms.iter().filter_map(|term| term.id.as_ref()).collect();
     let by_id = (!ids.is_empty()).then(|| vec![filter(id_filter, ids)]);

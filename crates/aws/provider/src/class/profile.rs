@@ -1,4 +1,4 @@
-//! The instance profiles that carry a class's `role`.
+//! Creates and deletes the IAM instance profiles that carry an EC2NodeClass's `role`.
 
 use std::collections::BTreeSet;
 
@@ -7,13 +7,13 @@ use jiff::{SignedDuration, Timestamp};
 use joiner_model::cloud::{CloudError, ErrorKind};
 use joiner_model::{Labels, NodeClass, keys};
 
-use super::{Problem, Resolved};
+use super::{ResolveError, Resolved};
 use crate::error::{Result, invalid, is_transient, optional};
 use crate::{Aws, digest, tags, timestamp};
 
 const NO_ROLE: &str = "NodeRoleNotFound";
 /// A younger profile may be about to be written to a class's status.
-const SWEEP_AGE: SignedDuration = SignedDuration::from_mins(30);
+const MIN_AGE_TO_DELETE: SignedDuration = SignedDuration::from_mins(30);
 
 impl Aws {
     pub(super) async fn profile(&self, class: &NodeClass) -> Resolved<Option<String>> {
@@ -21,7 +21,7 @@ impl Aws {
             return Ok(Some(name.clone()));
         }
         let Some(role) = &class.spec.role else {
-            return Err(Problem::new("NoRole", "neither spec.role nor spec.instanceProfile is set"));
+            return Err(ResolveError::new("NoRole", "neither spec.role nor spec.instanceProfile is set"));
         };
         let role = role.rsplit('/').next().unwrap_or(role);
         // The name follows from the class and the role, so that a retry after a crash finds the same profile.
@@ -32,7 +32,7 @@ impl Aws {
         }
         match self.profiles.get(&name, self.ensure_profile(class, &name, role)).await {
             Ok(name) => Ok(Some(name)),
-            Err(error) if error.code == NO_ROLE => Err(Problem::new(NO_ROLE, error.message)),
+            Err(error) if error.code == NO_ROLE => Err(ResolveError::new(NO_ROLE, error.message)),
             Err(error) if is_transient(&error) && self.settings.isolated_vpc => {
                 let message = format!("{}; without a route to IAM, set spec.instanceProfile", error.message);
                 Err(CloudError { message, ..error }.into())
@@ -44,7 +44,7 @@ impl Aws {
     async fn ensure_profile(&self, class: &NodeClass, name: &str, role: &str) -> Result<String> {
         let has_role =
             |profile: &InstanceProfile| profile.roles.iter().any(|held| held.role_name.eq_ignore_ascii_case(role));
-        // One that Karpenter made stays in use.
+        // A profile that Karpenter created stays in use.
         if let Some(current) = class.status.instance_profile.as_ref().filter(|current| *current != name)
             && self
                 .get_profile(current)
@@ -60,7 +60,8 @@ impl Aws {
         }
         let add = || self.session.iam.add_role_to_instance_profile().instance_profile_name(name).role_name(role).send();
         match self.session.send("iam:AddRoleToInstanceProfile", add).await {
-            // IAM may not know the new profile yet, which the next lookup mends.
+            // An error that names the profile only means that IAM does not know it yet, which the
+            // next lookup mends.
             Err(error) if error.kind == ErrorKind::NotFound && !error.message.contains(name) => {
                 Err(invalid(NO_ROLE, format!("spec.role: IAM has no role {role:?}")))
             }
@@ -82,7 +83,8 @@ impl Aws {
     }
 
     pub(super) async fn delete_profiles_of(&self, class: &NodeClass) -> Result<()> {
-        // Such a class may be in a network with no route to IAM. The sweep finds what an earlier `role` left.
+        // A class without a role may be in a network with no route to IAM. Garbage collection finds
+        // any profile that an earlier `role` left.
         if class.spec.role.is_none() {
             return Ok(());
         }
@@ -97,7 +99,7 @@ impl Aws {
         Ok(())
     }
 
-    pub(crate) async fn sweep_profiles(&self, keep: &BTreeSet<String>) -> Result<()> {
+    pub(crate) async fn delete_unused_profiles(&self, keep: &BTreeSet<String>) -> Result<()> {
         if self.settings.isolated_vpc {
             return Ok(());
         }
@@ -111,7 +113,7 @@ impl Aws {
         unused.retain(|profile| {
             let age = timestamp(profile.create_date).map(|created| Timestamp::now().duration_since(created));
             let name = &profile.instance_profile_name;
-            age.is_some_and(|age| age >= SWEEP_AGE) && !keep.contains(name) && !self.profiles.has(name)
+            age.is_some_and(|age| age >= MIN_AGE_TO_DELETE) && !keep.contains(name) && !self.profiles.has(name)
         });
         if unused.is_empty() {
             return Ok(());
@@ -160,7 +162,7 @@ impl Aws {
         Ok(found)
     }
 
-    /// Only `GetInstanceProfile` gives the tags that this reads.
+    /// The profile must come from `GetInstanceProfile`, since no other call returns its tags.
     fn owns_profile(&self, profile: &InstanceProfile, class: &NodeClass) -> bool {
         let tags: Labels = profile.tags().iter().map(|tag| (tag.key.clone(), tag.value.clone())).collect();
         tags::is_owned(&self.settings.cluster_name, &tags)

@@ -1,4 +1,4 @@
-//! Capacity reservations and capacity blocks.
+//! Resolves an EC2NodeClass's capacity reservations and capacity blocks.
 
 use std::collections::BTreeMap;
 
@@ -11,18 +11,23 @@ use crate::error::{Result, optional};
 use crate::tags::{filter, selector_filters};
 use crate::{Aws, timestamp};
 
-/// EC2 starts to end a block's instances 30 minutes before its end, and a drain needs time before that.
+/// EC2 starts to terminate a capacity block's instances 30 minutes before its end, and a drain
+/// needs time before that.
 const BLOCK_LEAD: SignedDuration = SignedDuration::from_mins(40);
 
 impl Aws {
-    /// With the free slots of each. Reservations come and go, so a selector that matches none is no problem.
+    /// Returns the reservations and the free slots of each. Reservations come and go, so a selector
+    /// that matches none is no problem.
     pub(super) async fn reservations(
         &self,
         class: &NodeClass,
     ) -> Resolved<(Vec<CapacityReservation>, BTreeMap<String, u32>)> {
+        if !self.settings.reserved_capacity {
+            return Ok(Default::default());
+        }
         let mut reservations = BTreeMap::new();
         let mut free_slots = BTreeMap::new();
-        for term in class.spec.capacity_reservation_selector_terms.iter().filter(|_| self.settings.reserved_capacity) {
+        for term in &class.spec.capacity_reservation_selector_terms {
             for (reservation, free) in self.matching_reservations(term).await?.into_iter().filter_map(convert) {
                 free_slots.insert(reservation.id.clone(), free);
                 reservations.insert(reservation.id.clone(), reservation);
@@ -31,7 +36,8 @@ impl Aws {
         Ok((reservations.into_values().collect(), free_slots))
     }
 
-    /// There is no filter for ids, and one unknown id fails a call, so each term has its own.
+    /// Each term gets a call of its own, because there is no filter for ids and one unknown id
+    /// fails a whole call.
     async fn matching_reservations(&self, term: &SelectorTerm) -> Result<Vec<ec2::CapacityReservation>> {
         let mut filters = selector_filters(&term.tags);
         filters.extend(term.owner_id.iter().map(|owner| filter("owner-id", [owner])));

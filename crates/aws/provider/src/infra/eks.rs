@@ -1,15 +1,17 @@
-//! What ties roles to an EKS cluster: access entries and Pod Identity associations.
+//! Reads and changes what ties roles to an EKS cluster: access entries and Pod Identity
+//! associations.
 
 use aws_sdk_eks::types::AuthenticationMode;
 use joiner_aws_infra::{AccessEntry, ExistingResource, PodIdentity, Resource};
 
-use super::{Account, patiently, tags_of};
+use super::{Account, retry_while_failing_with, tags_of};
 use crate::error::{Result, failed, optional};
 use crate::session::during;
 
-/// How EKS refuses a role that is too new for it to see.
+/// EKS returns this code for a role that is too new for it to see.
 const NEW_ROLE: &str = "InvalidParameterException";
 
+/// The facts about an EKS cluster that decide which resources it needs.
 pub struct EksCluster {
     pub oidc_issuer: Option<String>,
     pub has_access_entries: bool,
@@ -38,7 +40,7 @@ impl Account {
     pub(super) async fn create_access_entry(&self, entry: &AccessEntry) -> Result<()> {
         let create = self.eks.create_access_entry().cluster_name(&self.location.cluster).principal_arn(&entry.role_arn);
         let create = create.r#type(&entry.kind).set_tags(self.tag_map());
-        patiently(NEW_ROLE, || async { create.clone().send().await.map(drop).map_err(failed) }).await
+        retry_while_failing_with(NEW_ROLE, || async { create.clone().send().await.map(drop).map_err(failed) }).await
     }
 
     pub(super) async fn delete_access_entry(&self, entry: &AccessEntry) -> Result<()> {
@@ -46,7 +48,8 @@ impl Account {
         delete.send().await.map(drop).map_err(failed)
     }
 
-    /// All of the cluster's, since an earlier run may have named another service account.
+    /// Returns all the cluster's associations, since an earlier run may have named another service
+    /// account.
     pub(super) async fn read_pod_identities(&self) -> Result<Vec<ExistingResource>> {
         let cluster = &self.location.cluster;
         let list = self.eks.list_pod_identity_associations().cluster_name(cluster).into_paginator().items().send();
@@ -74,7 +77,7 @@ impl Account {
             .service_account(&identity.service_account)
             .role_arn(&identity.role_arn)
             .set_tags(self.tag_map());
-        patiently(NEW_ROLE, || async { create.clone().send().await.map(drop).map_err(failed) }).await
+        retry_while_failing_with(NEW_ROLE, || async { create.clone().send().await.map(drop).map_err(failed) }).await
     }
 
     pub(super) async fn delete_pod_identity(&self, id: &str) -> Result<()> {

@@ -1,11 +1,11 @@
-//! The queue.
+//! Reads, creates and deletes the SQS interruption queue.
 
 use std::collections::HashMap;
 
 use aws_sdk_sqs::types::QueueAttributeName as Name;
 use joiner_aws_infra::{ExistingResource, Queue, Resource};
 
-use super::{Account, document, patiently, tags_of};
+use super::{Account, document, retry_while_failing_with, tags_of};
 use crate::error::{Result, failed, optional};
 
 impl Account {
@@ -46,7 +46,10 @@ impl Account {
         }
         let create =
             self.sqs.create_queue().queue_name(&queue.name).set_attributes(attributes).set_tags(self.tag_map());
-        patiently("QueueDeletedRecently", || async { create.clone().send().await.map(drop).map_err(failed) }).await
+        retry_while_failing_with("QueueDeletedRecently", || async {
+            create.clone().send().await.map(drop).map_err(failed)
+        })
+        .await
     }
 
     pub(super) async fn delete_queue(&self, url: &str) -> Result<()> {

@@ -1,4 +1,4 @@
-//! Roles with their policies.
+//! Reads, creates and deletes IAM roles with their policies.
 
 use aws_sdk_iam::types::Tag;
 use joiner_aws_infra::{ExistingResource, IamRole, Resource, SPOT_SERVICE};
@@ -42,7 +42,7 @@ impl Account {
         self.update_role(role, &bare(role)).await
     }
 
-    /// Removes before it adds, so that the role never passes IAM's limits on the way.
+    /// Removes policies before it adds any, so that the role never exceeds IAM's limits on the way.
     pub(super) async fn update_role(&self, role: &IamRole, old: &IamRole) -> Result<()> {
         let iam = &self.iam;
         let name = &role.name;
@@ -83,7 +83,7 @@ impl Account {
 
     pub(super) async fn create_spot_role(&self) -> Result<()> {
         match self.iam.create_service_linked_role().aws_service_name(SPOT_SERVICE).send().await.map_err(failed) {
-            // Another cluster's run, or a first spot request, may have come first.
+            // Another cluster's run, or a first spot request, may have created the role meanwhile.
             Err(error) if self.read_spot_role().await?.is_none() => Err(error),
             _ => Ok(()),
         }

@@ -1,4 +1,4 @@
-//! EventBridge rules, on the default bus, with their targets.
+//! Reads, creates and deletes EventBridge rules on the default bus, with their targets.
 
 use aws_sdk_eventbridge::types::{self, RuleState, Tag};
 use joiner_aws_infra::{EventRule, ExistingResource, Resource, RuleTarget};
@@ -38,7 +38,8 @@ impl Account {
         }
         put.state(RuleState::Enabled).send().await.map_err(failed)?;
 
-        // PutTargets may keep what it is not told, so a target that differs goes first.
+        // PutTargets may keep fields that it is not given, so a target that differs is removed
+        // first.
         let stale = old.into_iter().flat_map(|old| &old.targets).filter(|(id, old)| rule.targets.get(*id) != Some(old));
         self.remove_targets(&rule.name, stale.map(|(id, _)| id.clone()).collect()).await?;
         let mut put = self.events.put_targets().rule(&rule.name);

@@ -1,4 +1,5 @@
-//! Counts the free addresses of subnets between two lookups.
+//! Counts the free IP addresses of subnets between two lookups, so that a launch picks a subnet
+//! that has room.
 
 use std::collections::HashMap;
 use std::sync::Mutex;
@@ -7,52 +8,56 @@ use joiner_model::Subnet;
 
 use crate::lock;
 
+/// How many IP addresses one instance needs.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
-pub(crate) struct Demand {
-    /// Without these the instance cannot launch.
+pub(crate) struct AddressDemand {
+    /// The instance cannot launch without this many.
     pub at_launch: i64,
-    /// What its pods may take later. With an overlay network they take none, so this only ranks subnets.
+    /// Its pods may take this many later. With an overlay network they take none, so this only
+    /// ranks subnets.
     pub for_pods: i64,
 }
 
 #[derive(Debug, Clone, Copy)]
-struct Room {
+struct FreeAddresses {
     free: i64,
-    promised_to_pods: i64,
+    expected_for_pods: i64,
 }
 
-const UNLIMITED: Room = Room { free: i32::MAX as i64, promised_to_pods: 0 };
+const UNLIMITED: FreeAddresses = FreeAddresses { free: i32::MAX as i64, expected_for_pods: 0 };
 
+/// The free addresses of each subnet, by its id.
 #[derive(Default)]
-pub(crate) struct Addresses(Mutex<HashMap<String, Room>>);
+pub(crate) struct SubnetAddresses(Mutex<HashMap<String, FreeAddresses>>);
 
-impl Addresses {
-    /// `None` is a subnet that cannot run out, such as one with only IPv6.
+impl SubnetAddresses {
+    /// Records a fresh count. `None` stands for a subnet that cannot run out, such as one with only
+    /// IPv6.
     pub fn count(&self, subnet: &str, free: Option<i32>) {
-        let room = free.map_or(UNLIMITED, |free| Room { free: free.into(), promised_to_pods: 0 });
+        let room = free.map_or(UNLIMITED, |free| FreeAddresses { free: free.into(), expected_for_pods: 0 });
         lock(&self.0).insert(subnet.to_owned(), room);
     }
 
     /// Takes addresses from the zone's subnet with the most left, if any has enough.
-    pub fn take<'a>(&self, subnets: &'a [Subnet], zone: &str, demand: Demand) -> Option<&'a Subnet> {
+    pub fn take<'a>(&self, subnets: &'a [Subnet], zone: &str, demand: AddressDemand) -> Option<&'a Subnet> {
         let mut rooms = lock(&self.0);
         let room = |subnet: &Subnet| rooms.get(&subnet.id).copied().unwrap_or(UNLIMITED);
         let usable = subnets.iter().filter(|subnet| subnet.zone == zone && room(subnet).free >= demand.at_launch);
-        let best = usable.min_by_key(|subnet| room(subnet).promised_to_pods - room(subnet).free)?;
+        let best = usable.min_by_key(|subnet| room(subnet).expected_for_pods - room(subnet).free)?;
         let room = rooms.entry(best.id.clone()).or_insert(UNLIMITED);
         room.free -= demand.at_launch;
-        room.promised_to_pods += demand.for_pods;
+        room.expected_for_pods += demand.for_pods;
         Some(best)
     }
 
-    pub fn give_back(&self, subnet: &str, demand: Demand) {
+    pub fn give_back(&self, subnet: &str, demand: AddressDemand) {
         if let Some(room) = lock(&self.0).get_mut(subnet) {
             room.free += demand.at_launch;
-            room.promised_to_pods = (room.promised_to_pods - demand.for_pods).max(0);
+            room.expected_for_pods = (room.expected_for_pods - demand.for_pods).max(0);
         }
     }
 
-    pub fn has_room(&self, subnets: &[Subnet], zone: &str, demand: Demand) -> bool {
+    pub fn has_room(&self, subnets: &[Subnet], zone: &str, demand: AddressDemand) -> bool {
         let rooms = lock(&self.0);
         let mut in_zone = subnets.iter().filter(|subnet| subnet.zone == zone);
         in_zone.any(|subnet| rooms.get(&subnet.id).is_none_or(|room| room.free >= demand.at_launch))
@@ -66,10 +71,10 @@ mod tests {
     #[test]
     fn spreads_launches_by_what_pods_will_take_and_stops_only_when_none_is_free() {
         let subnets = ["small", "large"].map(|id| Subnet { id: id.into(), zone: "a".into(), zone_id: None });
-        let addresses = Addresses::default();
+        let addresses = SubnetAddresses::default();
         addresses.count("small", Some(2));
         addresses.count("large", Some(3));
-        let demand = Demand { at_launch: 1, for_pods: 30 };
+        let demand = AddressDemand { at_launch: 1, for_pods: 30 };
         let taken: Vec<_> = std::iter::from_fn(|| addresses.take(&subnets, "a", demand)).map(|one| &one.id).collect();
         assert_eq!(taken, ["large", "small", "large", "small", "large"]);
         assert!(!addresses.has_room(&subnets, "a", demand));

@@ -1,4 +1,4 @@
-//! The `CreateFleet` request for one machine.
+//! Builds the `CreateFleet` call for one instance.
 
 use aws_sdk_ec2::Client;
 use aws_sdk_ec2::operation::create_fleet::builders::CreateFleetFluentBuilder;
@@ -13,9 +13,9 @@ use joiner_model::{CapacityType, Labels, NodeClass, Subnet};
 use super::template::{Market, Template};
 use crate::tags;
 
-/// One machine that EC2 may give.
+/// One combination of instance type, subnet and launch template that the fleet may use.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Choice {
+pub(crate) struct FleetOverride {
     pub instance_type: String,
     pub subnet: Subnet,
     pub template: String,
@@ -24,7 +24,7 @@ pub(crate) struct Choice {
     pub price_overlaid: bool,
 }
 
-impl Choice {
+impl FleetOverride {
     pub fn new(instance_type: &str, subnet: &Subnet, template: &Template) -> Self {
         Self {
             instance_type: instance_type.to_owned(),
@@ -45,12 +45,13 @@ impl Choice {
     }
 }
 
-/// `choices` are in one kind of market, best first. Their priority is their rank and not their price, because the
-/// planner's order also weighs overlays, commitments and surcharges that EC2 knows nothing of.
-pub(crate) fn fleet_request(
+/// Builds the call from `choices`, which are all in one kind of market, best first. Their priority
+/// is their rank and not their price, because the planner's order also weighs overlays, commitments
+/// and surcharges that EC2 does not know.
+pub(crate) fn create_fleet(
     ec2: &Client,
     class: &NodeClass,
-    choices: &[Choice],
+    choices: &[FleetOverride],
     tags: &Labels,
 ) -> CreateFleetFluentBuilder {
     let request = (ec2.create_fleet().r#type(FleetType::Instant).set_context(class.spec.context.clone()))
@@ -61,9 +62,10 @@ pub(crate) fn fleet_request(
         ));
     let (request, target) = match choices.first().map(|choice| &choice.market) {
         Some(Market::Spot) => {
-            let strategy = match choices.iter().any(|choice| choice.price_overlaid) {
-                true => SpotAllocationStrategy::CapacityOptimizedPrioritized,
-                false => SpotAllocationStrategy::PriceCapacityOptimized,
+            let strategy = if choices.iter().any(|choice| choice.price_overlaid) {
+                SpotAllocationStrategy::CapacityOptimizedPrioritized
+            } else {
+                SpotAllocationStrategy::PriceCapacityOptimized
             };
             let options = SpotOptionsRequest::builder().allocation_strategy(strategy);
             (request.spot_options(options.build()), DefaultTargetCapacityType::Spot)
@@ -84,7 +86,7 @@ pub(crate) fn fleet_request(
     request.target_capacity_specification(one.default_target_capacity_type(target).build())
 }
 
-fn configurations(choices: &[Choice]) -> Vec<FleetLaunchTemplateConfigRequest> {
+fn configurations(choices: &[FleetOverride]) -> Vec<FleetLaunchTemplateConfigRequest> {
     let mut by_template: Vec<(&str, Vec<_>)> = Vec::new();
     for (rank, choice) in (0u32..).zip(choices) {
         let entry = FleetLaunchTemplateOverridesRequest::builder()

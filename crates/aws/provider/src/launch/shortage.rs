@@ -1,18 +1,20 @@
-//! Which offerings an error of EC2 rules out.
+//! Insufficient capacity errors: which offerings each of EC2's error codes makes unavailable.
 
 use joiner_model::{CapacityType, Catalog, UnavailableOffering};
 
-use super::fleet::Choice;
+use super::fleet::FleetOverride;
 use super::template::Market;
 
+/// What EC2 lacked for a launch.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Shortage {
-    /// Of one type in one zone.
+    /// EC2 has no capacity for one instance type in one zone.
     Capacity,
-    /// Of vCPUs in the account's regional quota.
+    /// The account's regional vCPU quota is used up.
     Quota,
+    /// The subnet has no free IP addresses.
     Addresses,
-    /// The account cannot buy spot at all.
+    /// The account cannot launch spot instances at all.
     Spot,
 }
 
@@ -33,32 +35,34 @@ impl Shortage {
         })
     }
 
-    /// `grouped` names the class if it has a placement group, which can be full while the zone is not.
+    /// Returns the offerings that this shortage rules out. `grouped` names the class if it has a
+    /// placement group, which can be full while the zone is not.
     pub fn unavailable_offerings(
         self,
-        choice: &Choice,
+        fleet_override: &FleetOverride,
         catalog: &Catalog,
         grouped: Option<&str>,
     ) -> Vec<UnavailableOffering> {
-        let capacity_type = Some(choice.capacity_type());
+        let capacity_type = Some(fleet_override.capacity_type());
         let of_type = |name: &str| UnavailableOffering {
             instance_type: Some(name.to_owned()),
             capacity_type,
             ..UnavailableOffering::default()
         };
-        match (self, &choice.market) {
-            // The zone may have another subnet, which the caller knows.
+        match (self, &fleet_override.market) {
+            // The zone may have another subnet, and only the caller knows that.
             (Self::Addresses, _) => Vec::new(),
             (Self::Spot, _) => {
                 vec![UnavailableOffering { capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() }]
             }
-            (Self::Quota, Market::OnDemand | Market::Spot) => {
-                over_quota(&choice.instance_type, catalog).chain([choice.instance_type.as_str()]).map(of_type).collect()
-            }
+            (Self::Quota, Market::OnDemand | Market::Spot) => over_quota(&fleet_override.instance_type, catalog)
+                .chain([fleet_override.instance_type.as_str()])
+                .map(of_type)
+                .collect(),
             (_, Market::OnDemand | Market::Spot) => {
-                let zone = Some(choice.subnet.zone.clone());
+                let zone = Some(fleet_override.subnet.zone.clone());
                 let node_class = grouped.map(str::to_owned);
-                vec![UnavailableOffering { zone, node_class, ..of_type(&choice.instance_type) }]
+                vec![UnavailableOffering { zone, node_class, ..of_type(&fleet_override.instance_type) }]
             }
             (_, reserved) => {
                 vec![UnavailableOffering {
@@ -70,7 +74,8 @@ impl Shortage {
     }
 }
 
-/// The types that count against the same quota as `refused`, and need at least as much of it.
+/// Returns the instance types that count against the same quota as `refused`, and need at least as
+/// much of it.
 fn over_quota<'a>(refused: &'a str, catalog: &'a Catalog) -> impl Iterator<Item = &'a str> {
     let vcpus = catalog.types.iter().find(|known| known.name == refused).map_or(u32::MAX, |known| known.vcpus);
     let as_large = catalog.types.iter().filter(move |other| other.vcpus >= vcpus).map(|other| other.name.as_str());

@@ -1,4 +1,5 @@
-//! What a launch template holds. Its name is a digest of that, so a template is never edited.
+//! Builds the contents of a launch template. Its name is a digest of its inputs, so a template is
+//! never edited.
 
 use aws_sdk_ec2::types::{
     CapacityReservationPreference, CapacityReservationTarget, ConnectionTrackingSpecificationRequest,
@@ -25,7 +26,7 @@ pub(super) const NAME_PREFIX: &str = "karpenter.k8s.aws/";
 
 /// What differs between the templates of one class, beside labels and taints.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub(crate) struct Variant {
+pub(crate) struct TemplateVariant {
     pub image_id: String,
     pub max_pods: Option<i64>,
     pub efa_interfaces: i32,
@@ -35,7 +36,7 @@ pub(crate) struct Variant {
     pub partition: Option<i32>,
 }
 
-/// How a machine is bought. Those with a reservation hold its id.
+/// How an instance is paid for. The variants for capacity reservations hold the reservation's id.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) enum Market {
     #[default]
@@ -63,9 +64,10 @@ impl Market {
     }
 }
 
+/// A launch template, which may not exist in EC2 yet.
 pub(crate) struct Template {
     pub name: String,
-    pub variant: Variant,
+    pub variant: TemplateVariant,
     pub tags: Labels,
     pub ipv6: bool,
     pub data: RequestLaunchTemplateData,
@@ -78,7 +80,7 @@ impl Template {
         class: &NodeClass,
         labels: &Labels,
         taints: &[Taint],
-        variant: Variant,
+        variant: TemplateVariant,
     ) -> Result<Self> {
         let machine = Machine { labels: labels.clone(), taints: taints.to_vec(), max_pods: variant.max_pods };
         let user_data = joiner_bootstrap::render(class, cluster, &machine)
@@ -133,7 +135,8 @@ fn disk(mapping: &BlockDeviceMapping) -> LaunchTemplateBlockDeviceMappingRequest
     LaunchTemplateBlockDeviceMappingRequest::builder().set_device_name(mapping.device_name.clone()).set_ebs(ebs).build()
 }
 
-/// The class's own interfaces, else one EFA on each card if the claim asks for EFA, else one plain interface.
+/// Returns the network interfaces to attach: the class's own, or else one EFA on each card if the
+/// NodeClaim asks for EFA, or else one plain interface.
 pub(super) fn layout(class: &NodeClass, efa_interfaces: i32) -> Vec<NetworkInterface> {
     if !class.spec.network_interfaces.is_empty() {
         return class.spec.network_interfaces.clone();
@@ -167,11 +170,12 @@ fn interfaces(class: &NodeClass, efa_interfaces: i32, ipv6: bool) -> Vec<Interfa
         let is_primary = (wanted.network_card_index, wanted.device_index) == (0, 0);
         let prefixes = spec.ip_prefix_count.filter(|count| *count > 0);
         let interface = interface
-            .set_associate_public_ip_address(spec.associate_public_ip_address.filter(|_| is_primary))
+            .set_associate_public_ip_address(if is_primary { spec.associate_public_ip_address } else { None })
             .set_connection_tracking_specification(tracking.clone());
-        match ipv6 {
-            true => interface.primary_ipv6(is_primary).ipv6_address_count(1).set_ipv6_prefix_count(prefixes).build(),
-            false => interface.set_ipv4_prefix_count(prefixes).build(),
+        if ipv6 {
+            interface.primary_ipv6(is_primary).ipv6_address_count(1).set_ipv6_prefix_count(prefixes).build()
+        } else {
+            interface.set_ipv4_prefix_count(prefixes).build()
         }
     };
     layout(class, efa_interfaces).into_iter().map(one).collect()
@@ -188,7 +192,7 @@ fn metadata_options(options: &MetadataOptions) -> LaunchTemplateInstanceMetadata
         .build()
 }
 
-fn placement(variant: &Variant) -> LaunchTemplatePlacementRequest {
+fn placement(variant: &TemplateVariant) -> LaunchTemplatePlacementRequest {
     LaunchTemplatePlacementRequest::builder()
         .tenancy(if variant.dedicated { Tenancy::Dedicated } else { Tenancy::Default })
         .set_group_id(variant.placement_group_id.clone())
@@ -196,7 +200,8 @@ fn placement(variant: &Variant) -> LaunchTemplatePlacementRequest {
         .build()
 }
 
-/// Other launches stay out of open reservations, whose slots the planner counts.
+/// Targets the market's capacity reservation. A launch without one stays out of open reservations,
+/// because the planner counts their slots.
 fn reservation(market: &Market) -> LaunchTemplateCapacityReservationSpecificationRequest {
     let request = LaunchTemplateCapacityReservationSpecificationRequest::builder();
     match market.reservation_id() {
@@ -217,7 +222,7 @@ fn market_options(market: &Market) -> Option<LaunchTemplateInstanceMarketOptions
     Some(LaunchTemplateInstanceMarketOptionsRequest::builder().market_type(market_type).build())
 }
 
-/// The fleet request tags the rest.
+/// Tags the resources that the `CreateFleet` call cannot tag.
 fn tag_specifications(market: &Market, tags: &Labels) -> Vec<LaunchTemplateTagSpecificationRequest> {
     let spot_request = (*market == Market::Spot).then_some(ResourceType::SpotInstancesRequest);
     let one = |kind| LaunchTemplateTagSpecificationRequest::builder().resource_type(kind).set_tags(tags::to_ec2(tags));

@@ -9,7 +9,7 @@ use crate::error::{Result, optional};
 use crate::{Aws, tags, timestamp};
 
 /// A younger template may belong to a launch of the controller that led before this one.
-const SWEEP_AGE: SignedDuration = SignedDuration::from_mins(10);
+const MIN_AGE_TO_DELETE: SignedDuration = SignedDuration::from_mins(10);
 
 impl Aws {
     pub(crate) async fn ensure_template(&self, template: &Template) -> Result<()> {
@@ -25,11 +25,12 @@ impl Aws {
         self.launches.templates.get(&template.name, create).await
     }
 
-    /// A launch that loses its template to this makes it again.
-    pub(crate) async fn sweep_templates(&self) -> Result<()> {
+    /// Garbage collects launch templates. A launch that loses its template to this creates it
+    /// again.
+    pub(crate) async fn delete_unused_templates(&self) -> Result<()> {
         self.delete_templates(|name, template| {
             let age = template.create_time.and_then(timestamp).map(|created| Timestamp::now().duration_since(created));
-            age.is_some_and(|age| age >= SWEEP_AGE) && !self.launches.templates.has(name)
+            age.is_some_and(|age| age >= MIN_AGE_TO_DELETE) && !self.launches.templates.has(name)
         })
         .await
     }

@@ -1,4 +1,5 @@
-//! Dry runs that create nothing, unlike the controller's, which need a launch template of their own.
+//! The dry runs that a person's preflight makes. They create nothing, unlike the controller's,
+//! which need a launch template of their own.
 
 use aws_sdk_ec2::operation::run_instances::builders::RunInstancesFluentBuilder;
 use aws_sdk_ec2::types::{
@@ -9,12 +10,12 @@ use joiner_diagnose_preflight::{Fact, UnknownFact};
 use joiner_model::{NodeClass, NodeClassStatus, keys};
 
 use super::gap;
-use crate::class::{Problem, Sample};
+use crate::class::{ResolveError, SampleLaunch};
 use crate::error::Result;
-use crate::launch::{Choice, Template, fleet_request};
+use crate::launch::{FleetOverride, Template, create_fleet};
 use crate::{Aws, tags};
 
-fn blocked(problem: Problem) -> UnknownFact {
+fn blocked(problem: ResolveError) -> UnknownFact {
     problem
         .failed_lookup
         .map_or_else(|| UnknownFact::new(format!("nothing can be launched: {}", problem.shown.message)), gap)
@@ -28,7 +29,8 @@ fn accepted<T>(answer: Result<T>) -> Result<()> {
 }
 
 impl Aws {
-    /// `CreateFleet` is among them only if the class has a launch template already.
+    /// Returns the result of each dry run. `CreateFleet` is tried only if the class has a launch
+    /// template already.
     pub(super) async fn try_launching(&self, class: &NodeClass) -> Fact<Vec<(&'static str, Result<()>)>> {
         let status = NodeClassStatus {
             subnets: self.subnets(class).await.map_err(blocked)?,
@@ -44,7 +46,7 @@ impl Aws {
         let create = (session.ec2.create_launch_template().dry_run(true).launch_template_name(&template.name))
             .launch_template_data(template.data.clone())
             .set_tag_specifications(tags::specifications(&[ResourceType::LaunchTemplate], &template.tags));
-        let run = spelt_out(self.run_request(&class, &sample), template);
+        let run = with_template_fields(self.run_request(&class, &sample), template);
         let creating = "ec2:CreateLaunchTemplate";
         let running = "ec2:RunInstances";
         let fleet = "ec2:CreateFleet";
@@ -54,9 +56,9 @@ impl Aws {
         ];
         match self.template_of(&class).await {
             Ok(Some(name)) => {
-                let Sample { instance_type, subnet, .. } = &sample;
-                let choice = Choice { template: name, ..Choice::new(instance_type, subnet, template) };
-                let request = fleet_request(&session.ec2, &class, &[choice], &template.tags).dry_run(true);
+                let SampleLaunch { instance_type, subnet, .. } = &sample;
+                let choice = FleetOverride { template: name, ..FleetOverride::new(instance_type, subnet, template) };
+                let request = create_fleet(&session.ec2, &class, &[choice], &template.tags).dry_run(true);
                 answers.push((fleet, accepted(session.send(fleet, || request.clone().send()).await)));
             }
             Ok(None) => {}
@@ -76,8 +78,8 @@ impl Aws {
     }
 }
 
-/// With what the template would have said.
-fn spelt_out(run: RunInstancesFluentBuilder, template: &Template) -> RunInstancesFluentBuilder {
+/// Adds the fields that the launch template would have supplied.
+fn with_template_fields(run: RunInstancesFluentBuilder, template: &Template) -> RunInstancesFluentBuilder {
     let data = &template.data;
     let disk = |mapping: &LaunchTemplateBlockDeviceMappingRequest| {
         let ebs = mapping.ebs.clone().map(|ebs| {

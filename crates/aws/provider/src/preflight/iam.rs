@@ -1,4 +1,4 @@
-//! Roles and their policies.
+//! Reads the node's and the controller's IAM roles, with their policies, for the preflight checks.
 
 use aws_sdk_iam::types as iam;
 use futures::future::try_join_all;
@@ -47,7 +47,8 @@ impl Aws {
         }))
     }
 
-    /// With whether the credentials in use are that role's. The role itself is read only if it is `needed`.
+    /// Returns the controller's role, and whether the credentials in use are that role's. The role
+    /// itself is read only if it is `needed`.
     pub(super) async fn controller_role(&self, asker: &Asker, needed: bool) -> (Fact<RoleFacts>, bool) {
         let (name, is_caller) = match asker {
             Asker::Controller if !needed => (None, true),
@@ -59,8 +60,9 @@ impl Aws {
             }
         };
         let role = async {
-            let unknown = || UnknownFact::new("the controller's role is not known; name it with --controller-role");
-            let name = name.filter(|_| needed).ok_or_else(unknown)?;
+            let (Some(name), true) = (name, needed) else {
+                return Err(UnknownFact::new("the controller's role is not known; name it with --controller-role"));
+            };
             self.can_reach_iam()?;
             let role = self.get_role(&name).await.map_err(gap)?;
             Ok(self.role_facts(role.ok_or_else(|| UnknownFact::new(format!("IAM has no role {name}")))?, Ok(())).await)

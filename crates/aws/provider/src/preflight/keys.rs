@@ -1,4 +1,4 @@
-//! The KMS keys of a class's volumes.
+//! Reads the KMS keys of an EC2NodeClass's volumes, for the preflight checks.
 
 use std::collections::BTreeSet;
 
@@ -12,7 +12,7 @@ use crate::Aws;
 use crate::error::{Result, optional};
 use crate::session::without_retries;
 
-/// It is made when first used, and anyone in the account may use it.
+/// AWS creates this key when it is first used, and anyone in the account may use it.
 const AWS_KEY: &str = "alias/aws/ebs";
 
 impl Aws {

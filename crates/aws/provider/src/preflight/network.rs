@@ -1,4 +1,4 @@
-//! The VPC that a class launches into.
+//! Reads the VPC that an EC2NodeClass launches into, for the preflight checks.
 
 use aws_sdk_ec2::types::{self as ec2, Filter, NatGatewayState, RouteState, RuleAction, VpcAttributeName};
 use joiner_diagnose_preflight::{
@@ -96,7 +96,7 @@ impl Aws {
             |token| self.session.ec2.describe_vpc_endpoints().filters(in_vpc.clone()).set_next_token(token).send();
         let found = self.session.list("ec2:DescribeVpcEndpoints", page, |page| (page.vpc_endpoints, page.next_token));
         let mut found = found.await.map_err(gap)?;
-        // EC2 writes this state in lower case, and its model does not.
+        // EC2 sends this state in lower case, although the SDK's enum has it capitalised.
         found.retain(|endpoint| endpoint.state().is_some_and(|it| it.as_str().eq_ignore_ascii_case("available")));
         converted(Ok(found), |endpoint| {
             let is_inbound_only =
@@ -121,7 +121,7 @@ impl Aws {
         let vpcs = session.send("ec2:DescribeVpcs", || ec2.describe_vpcs().vpc_ids(vpc).send()).await.map_err(gap)?;
         let id = vpcs.vpcs().first().and_then(ec2::Vpc::dhcp_options_id);
         let id = id.ok_or_else(|| UnknownFact::new(format!("EC2 does not show {vpc}")))?;
-        // This is how EC2 says that there are none.
+        // This id is how EC2 says that the VPC has no DHCP options.
         if id == "default" {
             return Ok(DhcpOptions::default());
         }

@@ -1,4 +1,4 @@
-//! The interruption queue, and the rules that feed it.
+//! Reads the interruption queue and the EventBridge rules that feed it, for the preflight checks.
 
 use aws_sdk_eventbridge::types::RuleState;
 use aws_sdk_sqs::types::QueueAttributeName as Name;
@@ -20,9 +20,10 @@ impl Aws {
     async fn read_queue(&self, queue: &str) -> Result<QueueFacts> {
         let session = &self.session;
         let sqs = aws_sdk_sqs::Client::new(&without_retries(&self.session.config));
-        let url = match queue.contains("://") {
-            true => Some(queue.to_owned()),
-            false => session.send("sqs:GetQueueUrl", || sqs.get_queue_url().queue_name(queue).send()).await?.queue_url,
+        let url = if queue.contains("://") {
+            Some(queue.to_owned())
+        } else {
+            session.send("sqs:GetQueueUrl", || sqs.get_queue_url().queue_name(queue).send()).await?.queue_url
         };
         let request = || sqs.get_queue_attributes().set_queue_url(url.clone()).attribute_names(Name::All).send();
         let mut attributes = session.send("sqs:GetQueueAttributes", request).await?.attributes.unwrap_or_default();

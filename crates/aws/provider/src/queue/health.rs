@@ -1,4 +1,5 @@
-//! What EC2 and the Application Recovery Controller say when asked: states, status checks and zonal shifts.
+//! Polls EC2 and the Application Recovery Controller for instance states, status checks and zonal
+//! shifts.
 
 use std::collections::BTreeSet;
 
@@ -11,7 +12,7 @@ use super::Queue;
 use crate::error::{Result, optional};
 use crate::{tags, timestamp};
 
-/// The most values that EC2 takes in a filter.
+/// EC2 takes at most this many values in a filter.
 const FILTER_VALUES: usize = 200;
 
 impl Queue {
@@ -66,7 +67,8 @@ fn facts_of(instance: Instance) -> Option<InstanceFacts> {
     })
 }
 
-/// A failed check of attached volumes is left out: the volume would follow the pod to its next node.
+/// Returns the notices in an instance's status. A failed check of attached volumes is left out,
+/// because the volume would follow the pod to its next node.
 fn notices(status: &InstanceStatus, now: Timestamp) -> Vec<Notice> {
     let checks = [(status.instance_status(), false), (status.system_status(), true)];
     let impaired = checks.into_iter().filter_map(|(check, system)| {

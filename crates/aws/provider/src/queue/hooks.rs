@@ -1,4 +1,4 @@
-//! Lifecycle hooks of Auto Scaling groups.
+//! Finds, extends and completes the lifecycle hooks of Auto Scaling groups.
 
 use std::collections::BTreeMap;
 
@@ -8,7 +8,7 @@ use joiner_model::interruption::{Hook, Notice, NoticeKind, Reply};
 use super::Queue;
 use crate::error::Result;
 
-/// The most instances that Auto Scaling describes in one call.
+/// Auto Scaling describes at most this many instances in one call.
 const IDS_PER_CALL: usize = 50;
 
 impl Queue {
@@ -46,7 +46,7 @@ impl Queue {
         Ok(notices)
     }
 
-    /// Those of the instances whose termination waits for a hook.
+    /// Returns the instances whose termination waits for a hook, by their group.
     async fn held_by_group(&self, ids: &[String]) -> Result<BTreeMap<String, Vec<String>>> {
         let mut held = BTreeMap::<_, Vec<_>>::new();
         for ids in ids.chunks(IDS_PER_CALL) {

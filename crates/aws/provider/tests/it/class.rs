@@ -167,7 +167,7 @@ async fn a_self_managed_cluster_needs_no_eks() {
     };
     let account = Account::on(StrictAws::alone(REGION), own.clone());
     let class = account.ready(class(json!({}))).await;
-    let data = user_data(&account.template_of(&account.launched(&plain_order(&class, "one")).await));
+    let data = user_data(&account.template_of(&account.launched(&plain_launch(&class, "one")).await));
     assert!(
         ["https://api.kops.example.com", "T3duIENB", "100.64.0.0/13"].iter().all(|part| data.contains(part)),
         "{data}"

@@ -41,7 +41,7 @@ async fn a_neighbours_instance_is_neither_listed_nor_terminated() {
     let mut account = Account::new();
     become_neighbour(&mut account);
     let class = account.ready(class(json!({}))).await;
-    let theirs = account.launched(&plain_order(&class, "same-name")).await;
+    let theirs = account.launched(&plain_launch(&class, "same-name")).await;
     account.restart();
     assert_eq!(account.instances(CloudCall::ListInstances).await, []);
     assert_eq!(account.instances(CloudCall::FindInstance { claim: "same-name".into() }).await, []);
@@ -54,7 +54,7 @@ async fn a_listing_is_whole_or_fails() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
     for claim in ["one", "two", "three"] {
-        account.launched(&plain_order(&class, claim)).await;
+        account.launched(&plain_launch(&class, claim)).await;
     }
     assert_eq!(account.instances(CloudCall::ListInstances).await.len(), 3);
     fail_second_pages(&account);
@@ -67,7 +67,7 @@ async fn terminations_are_batched_and_one_bad_instance_stops_no_other() {
     let class = account.ready(class(json!({}))).await;
     let mut ids = vec![format!("i-{}", "0".repeat(300))];
     for index in 0..64 {
-        ids.push(account.launched(&plain_order(&class, &format!("claim-{index}"))).await.id);
+        ids.push(account.launched(&plain_launch(&class, &format!("claim-{index}"))).await.id);
     }
     account.strict.edit("DescribeInstances", |all| all[0]["disableApiTermination"] = true.into());
     let replies = join_all(ids.iter().map(|id| account.aws.call(CloudCall::Terminate { id: id.clone() }))).await;
@@ -149,7 +149,7 @@ async fn a_profile_lives_as_long_as_its_class_or_an_instance_needs_it() {
     let sweep = CloudCall::SweepProfiles { keep: [name(&changed)].into() };
     account.done(sweep.clone()).await;
     assert_eq!(profiles().await.len(), 4, "they are new");
-    let instance = account.launched(&plain_order(&made, "one")).await;
+    let instance = account.launched(&plain_launch(&made, "one")).await;
     account.strict.backdate();
     account.done(sweep.clone()).await;
     assert!(profiles().await.len() == 3 && profiles().await.contains(&name(&made)), "an instance has it");

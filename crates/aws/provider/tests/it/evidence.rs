@@ -12,7 +12,7 @@ use crate::support::*;
 
 async fn launched(account: &Account) -> String {
     let class = account.ready(class(json!({}))).await;
-    account.launched(&plain_order(&class, "a")).await.id
+    account.launched(&plain_launch(&class, "a")).await.id
 }
 
 async fn gather(account: &Account, id: &str) -> Gathered {

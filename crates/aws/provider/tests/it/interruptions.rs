@@ -126,7 +126,7 @@ async fn answer_a_hook(account: &Account) {
 #[tokio::test]
 async fn instances_are_inspected_within_the_limit_on_filters() {
     let account = Account::new();
-    let id = account.launched(&plain_order(&account.ready(class(json!({}))).await, "claim")).await.id;
+    let id = account.launched(&plain_launch(&account.ready(class(json!({}))).await, "claim")).await.id;
     account.strict.edit("DescribeInstances", |all| {
         all[0]["instanceState"]["name"] = json!("stopping");
         all[0]["stateReason"] = json!({"code": "Server.SpotInstanceShutdown"});

@@ -1,4 +1,4 @@
-//! A launch buys one machine at most, and says what it could not buy.
+//! A launch creates one instance at most, and reports the offerings that were unavailable.
 
 use std::collections::BTreeSet;
 
@@ -24,11 +24,11 @@ fn lose_fleet_answers(account: &Account) {
 }
 
 #[tokio::test]
-async fn a_retry_after_a_lost_answer_gets_the_same_machine_though_prices_changed() {
+async fn a_retry_after_a_lost_answer_gets_the_same_instance_though_prices_changed() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
     lose_fleet_answers(&account);
-    let mut launch = order(&class, "one", &["m5.large", "c5.large"], CapacityType::Spot);
+    let mut launch = launch_of(&class, "one", &["m5.large", "c5.large"], CapacityType::Spot);
     assert!(matches!(account.launch(&launch).await, LaunchOutcome::Unknown(_)));
 
     account.strict.stop_intercepting();
@@ -42,10 +42,10 @@ async fn a_retry_after_a_lost_answer_gets_the_same_machine_though_prices_changed
 }
 
 #[tokio::test]
-async fn after_a_crash_a_changed_request_is_a_mismatch_and_the_machine_is_found_by_its_claim() {
+async fn after_a_crash_a_changed_request_is_a_mismatch_and_the_instance_is_found_by_its_claim() {
     let mut account = Account::new();
     let class = account.ready(class(json!({}))).await;
-    let mut launch = order(&class, "one", &["m5.large", "c5.large"], CapacityType::OnDemand);
+    let mut launch = launch_of(&class, "one", &["m5.large", "c5.large"], CapacityType::OnDemand);
     let first = account.launched(&launch).await;
     account.restart();
     assert_eq!(account.launched(&launch).await.id, first.id);
@@ -58,7 +58,7 @@ async fn after_a_crash_a_changed_request_is_a_mismatch_and_the_machine_is_found_
 #[tokio::test]
 async fn a_throttled_launch_keeps_its_token() {
     let account = Account::new();
-    let launch = plain_order(&account.ready(class(json!({}))).await, "one");
+    let launch = plain_launch(&account.ready(class(json!({}))).await, "one");
     account
         .strict
         .intercept(|request| (request.action == "ec2:CreateFleet").then(|| Fault::Answer(Reply::throttled(request))));
@@ -73,13 +73,13 @@ async fn a_throttled_launch_keeps_its_token() {
 async fn a_template_that_was_deleted_is_made_again() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
-    account.launched(&plain_order(&class, "one")).await;
+    account.launched(&plain_launch(&class, "one")).await;
     account.strict.lose_templates();
-    account.launched(&plain_order(&class, "two")).await;
+    account.launched(&plain_launch(&class, "two")).await;
 }
 
 #[tokio::test]
-async fn a_shortage_bars_only_its_offering() {
+async fn a_shortage_makes_only_its_offering_unavailable() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
     let unavailable = UnavailableOffering {
@@ -90,7 +90,7 @@ async fn a_shortage_bars_only_its_offering() {
     };
     for code in ["InsufficientInstanceCapacity", "UnfulfillableCapacity", "Unsupported", "MaxFleetCountExceeded"] {
         account.strict.set_shortage(move |_, zone, _| (zone == ZONE_A).then_some(code));
-        let mut launch = order(&class, code, &["m5.large"], CapacityType::Spot);
+        let mut launch = launch_of(&class, code, &["m5.large"], CapacityType::Spot);
         let LaunchOutcome::Launched { instance, unavailable_offerings: passed } = account.launch(&launch).await else {
             panic!("{code}")
         };
@@ -103,7 +103,7 @@ async fn a_shortage_bars_only_its_offering() {
 }
 
 #[tokio::test]
-async fn a_quota_bars_the_types_that_need_as_much_of_it() {
+async fn a_quota_rules_out_the_types_that_need_as_much_of_it() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
     for (code, capacity_type) in
@@ -111,7 +111,7 @@ async fn a_quota_bars_the_types_that_need_as_much_of_it() {
     {
         account.strict.set_shortage(move |_, _, _| Some(code));
         let unavailable_offerings =
-            unavailable_offerings(account.launch(&order(&class, code, &["m5.xlarge"], capacity_type)).await);
+            unavailable_offerings(account.launch(&launch_of(&class, code, &["m5.xlarge"], capacity_type)).await);
         assert!(
             unavailable_offerings
                 .iter()
@@ -125,27 +125,27 @@ async fn a_quota_bars_the_types_that_need_as_much_of_it() {
 }
 
 #[tokio::test]
-async fn without_the_service_linked_role_all_spot_is_barred() {
+async fn without_the_service_linked_role_all_spot_is_unavailable() {
     const CODE: &str = "AuthFailure.ServiceLinkedRoleCreationNotPermitted";
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
     let all_spot = [UnavailableOffering { capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() }];
     account.strict.set_shortage(|_, _, _| Some(CODE));
     assert_eq!(
-        unavailable_offerings(account.launch(&order(&class, "one", &["m5.large"], CapacityType::Spot)).await),
+        unavailable_offerings(account.launch(&launch_of(&class, "one", &["m5.large"], CapacityType::Spot)).await),
         all_spot
     );
     account
         .strict
         .intercept(|request| (request.action == "ec2:CreateFleet").then(|| Fault::Answer(Reply::error(400, CODE, ""))));
     assert_eq!(
-        unavailable_offerings(account.launch(&order(&class, "two", &["m5.large"], CapacityType::Spot)).await),
+        unavailable_offerings(account.launch(&launch_of(&class, "two", &["m5.large"], CapacityType::Spot)).await),
         all_spot
     );
 }
 
 #[tokio::test]
-async fn a_full_reservation_or_placement_group_bars_nothing_else() {
+async fn a_full_reservation_or_placement_group_rules_out_nothing_else() {
     let account = Account::new();
     account.reserve("cr-1", 0, json!({}));
     account.add_placement_group();
@@ -153,13 +153,13 @@ async fn a_full_reservation_or_placement_group_bars_nothing_else() {
         json!({"capacityReservationSelectorTerms": [{"id": "cr-1"}], "placementGroupSelector": {"id": "pg-01"}});
     let class = account.ready(class(changes)).await;
     let reserved =
-        unavailable_offerings(account.launch(&order(&class, "one", &["m5.large"], CapacityType::Reserved)).await);
+        unavailable_offerings(account.launch(&launch_of(&class, "one", &["m5.large"], CapacityType::Reserved)).await);
     assert_eq!(
         reserved,
         [UnavailableOffering { reservation_id: Some("cr-1".into()), ..UnavailableOffering::default() }]
     );
     account.strict.set_shortage(|_, _, _| Some("InsufficientInstanceCapacity"));
-    let grouped = unavailable_offerings(account.launch(&plain_order(&class, "two")).await);
+    let grouped = unavailable_offerings(account.launch(&plain_launch(&class, "two")).await);
     assert_eq!(
         Vec::from_iter(grouped.iter().map(|unavailable| unavailable.node_class.as_deref())),
         [Some("default"); 3]
@@ -174,7 +174,7 @@ async fn addresses_are_counted_before_launch() {
     set_free(2);
     let class = account.ready(class(json!({"subnetSelectorTerms": [{"id": "subnet-0a"}]}))).await;
     let before = account.count("ec2:CreateFleet");
-    let launches = ["one", "two", "three", "four"].map(|claim| plain_order(&class, claim));
+    let launches = ["one", "two", "three", "four"].map(|claim| plain_launch(&class, claim));
     let mut outcomes = join_all(launches.iter().map(|launch| account.launch(launch))).await;
     outcomes.retain(|outcome| !matches!(outcome, LaunchOutcome::Launched { .. }));
     let zone = vec![UnavailableOffering {
@@ -189,7 +189,7 @@ async fn addresses_are_counted_before_launch() {
     set_free(5);
     account.resolve(&class).await;
     set_free(0);
-    assert_eq!(unavailable_offerings(account.launch(&plain_order(&class, "five")).await), zone);
+    assert_eq!(unavailable_offerings(account.launch(&plain_launch(&class, "five")).await), zone);
 }
 
 #[tokio::test]
@@ -200,9 +200,9 @@ async fn a_full_subnet_gives_way_to_another_in_its_zone() {
     let terms = json!([{"id": "subnet-0a"}, {"id": "subnet-0d"}]);
     let class = account.ready(class(json!({"subnetSelectorTerms": terms}))).await;
     account.strict.edit("DescribeSubnets", |all| all[0]["availableIpAddressCount"] = 0.into());
-    let outcome = account.launch(&plain_order(&class, "one")).await;
+    let outcome = account.launch(&plain_launch(&class, "one")).await;
     assert!(matches!(outcome, LaunchOutcome::Refused { token_spent: true, .. }), "{outcome:?}");
-    assert_eq!(account.launched(&plain_order(&class, "two")).await.subnet_id, "subnet-0d");
+    assert_eq!(account.launched(&plain_launch(&class, "two")).await.subnet_id, "subnet-0d");
 }
 
 #[tokio::test]
@@ -210,7 +210,7 @@ async fn launches_in_line_do_not_ask_for_what_was_just_found_lacking() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
     account.strict.set_shortage(|_, _, _| Some("InsufficientInstanceCapacity"));
-    let launches: Vec<_> = (0..200).map(|index| plain_order(&class, &format!("claim-{index}"))).collect();
+    let launches: Vec<_> = (0..200).map(|index| plain_launch(&class, &format!("claim-{index}"))).collect();
     let outcomes = join_all(launches.iter().map(|launch| account.launch(launch))).await;
     assert!(outcomes.into_iter().all(|outcome| unavailable_offerings(outcome).len() == 3));
     assert!(account.count("ec2:CreateFleet") < 100, "{:?}", account.strict.counts());
@@ -224,7 +224,7 @@ async fn a_thousand_launches_stay_within_the_request_rates() {
     let class = account.ready(class(json!({}))).await;
     let started = std::time::Instant::now();
     let node = async |index: u32| {
-        let instance = account.launched(&plain_order(&class, &format!("claim-{index}"))).await;
+        let instance = account.launched(&plain_launch(&class, &format!("claim-{index}"))).await;
         account
             .done(CloudCall::TagInstance { id: instance.id.clone(), tags: [("Name".into(), instance.id)].into() })
             .await;

@@ -20,7 +20,7 @@ pub async fn whole_life(account: &Account) {
     let class = account.ready(class(changes)).await;
     for capacity_type in CapacityType::ALL {
         let claim = capacity_type.to_string();
-        let id = account.launched(&order(&class, &claim, &["m5.large"], capacity_type)).await.id;
+        let id = account.launched(&launch_of(&class, &claim, &["m5.large"], capacity_type)).await.id;
         assert_eq!(account.instances(CloudCall::FindInstance { claim }).await[0].id, id);
         account.done(CloudCall::TagInstance { id: id.clone(), tags: [("Name".into(), "node".into())].into() }).await;
         assert_eq!(account.instances(CloudCall::ListInstances).await[0].tags["Name"], "node");

@@ -1,4 +1,4 @@
-//! The provider, with the real SDK, on the strict server.
+//! Sets up the provider, with the real SDK, against the strict stand-in for AWS.
 
 use std::sync::{Arc, LazyLock};
 
@@ -36,12 +36,13 @@ pub fn settings() -> AwsSettings {
     }
 }
 
-/// A controller's provider, as it is after a start.
+/// Returns a provider with empty caches, as a controller has after a start.
 pub fn connect(strict: &StrictAws, region: &str, settings: AwsSettings) -> Aws {
     Aws::new(Session::new(config(&strict.endpoint(), region), settings.rate_factor).unwrap(), settings)
 }
 
-/// An AL2023 class with a profile of the user's own, and `changes` to its spec. A null removes a field.
+/// Returns an AL2023 class with a profile of the user's own, and with `changes` to its spec. A null
+/// removes a field.
 pub fn class(changes: Value) -> NodeClass {
     let by_tag = json!([{"tags": {DISCOVERY: CLUSTER}}]);
     let mut spec = json!({"instanceProfile": "node", "amiSelectorTerms": [{"alias": "al2023@latest"}],
@@ -51,8 +52,9 @@ pub fn class(changes: Value) -> NodeClass {
     NodeClass { name: "default".into(), uid: "uid-1".into(), spec, ..NodeClass::default() }
 }
 
-/// Of the pool `default`, in every zone. The claim's name is also the token.
-pub fn order(class: &NodeClass, claim: &str, types: &[&str], capacity_type: CapacityType) -> Launch {
+/// Returns a launch for the NodePool `default`, in every zone. The claim's name is also the client
+/// token.
+pub fn launch_of(class: &NodeClass, claim: &str, types: &[&str], capacity_type: CapacityType) -> Launch {
     static CATALOG: LazyLock<Catalog> = LazyLock::new(|| joiner_catalog::built_in(REGION).unwrap());
     let candidate = |name: &&str| {
         let types = CATALOG.types.iter().filter(|known| known.name == *name).cloned().collect();
@@ -75,26 +77,27 @@ pub fn order(class: &NodeClass, claim: &str, types: &[&str], capacity_type: Capa
     }
 }
 
-pub fn plain_order(class: &NodeClass, claim: &str) -> Launch {
-    order(class, claim, &["m5.large"], CapacityType::OnDemand)
+pub fn plain_launch(class: &NodeClass, claim: &str) -> Launch {
+    launch_of(class, claim, &["m5.large"], CapacityType::OnDemand)
 }
 
 pub fn user_data(template: &Params) -> String {
     String::from_utf8(BASE64_STANDARD.decode(template.get("UserData")).unwrap()).unwrap()
 }
 
+/// A stand-in for an AWS account, and a provider that talks to it.
 pub struct Account {
     pub strict: StrictAws,
     pub aws: Aws,
 }
 
 impl Account {
-    /// Without moto.
+    /// Starts an account without moto.
     pub fn new() -> Self {
         Self::on(StrictAws::alone(REGION), settings())
     }
 
-    /// With moto, whose IAM has the roles `node` and `other`.
+    /// Starts an account with moto, whose IAM has the roles `node` and `other`.
     pub fn with_moto() -> Self {
         let strict = StrictAws::with_moto(&[]);
         strict.create_role("node");
@@ -118,7 +121,7 @@ impl Account {
         }
     }
 
-    /// The class with its status, which must have no problem.
+    /// Returns the class with its resolved status, which must have no problem.
     pub async fn ready(&self, class: NodeClass) -> NodeClass {
         let resolved = self.resolve(&class).await;
         assert!(resolved.problems.is_empty(), "{:#?}", resolved.problems);
@@ -150,7 +153,7 @@ impl Account {
         assert_eq!(self.aws.call(call).await, CloudReply::Done);
     }
 
-    /// The `LaunchTemplateData` that an instance was launched from.
+    /// Returns the `LaunchTemplateData` that an instance was launched from.
     pub fn template_of(&self, instance: &Instance) -> Params {
         let known = self.strict.instances().into_iter().find(|known| known["instanceId"] == *instance.id).unwrap();
         self.strict.templates()[known["launchTemplateName"].as_str().unwrap()].under("LaunchTemplateData")
@@ -164,7 +167,7 @@ impl Account {
         self.strict.counts().get(action).copied().unwrap_or(0)
     }
 
-    /// An active reservation of m5.large in the first zone, tagged `team=a`, with `changes`.
+    /// Adds an active reservation of m5.large in the first zone, tagged `team=a`, with `changes`.
     pub fn reserve(&self, id: &str, slots: u32, changes: Value) {
         let mut item = json!({"capacityReservationId": id, "instanceType": "m5.large", "availabilityZone": ZONE_A,
             "state": "active", "ownerId": "123456789012", "instanceMatchCriteria": "targeted",

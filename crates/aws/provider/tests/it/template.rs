@@ -25,7 +25,7 @@ async fn every_field_of_the_class_reaches_ec2() {
     }));
     // The catalogue would not offer m5.large to a class with EFA, and the strict server does not mind.
     let mut launch =
-        order(&account.ready(crate::support::class(json!({}))).await, "one", &["m5.large"], CapacityType::Spot);
+        launch_of(&account.ready(crate::support::class(json!({}))).await, "one", &["m5.large"], CapacityType::Spot);
     launch.class = Arc::new(account.ready(class).await);
     let claim = Arc::make_mut(&mut launch.claim);
     claim.template.startup_taints.push(Taint::new("example.com/booting", Effect::NoSchedule));
@@ -105,7 +105,7 @@ async fn each_type_gets_its_own_image_and_claims_share_templates() {
     let class = account.ready(class(json!({}))).await;
     let before = account.count("ec2:CreateLaunchTemplate");
     let types = ["m6g.large", "m5.large", "c5.large", "g4dn.xlarge"];
-    let launches = ["one", "two", "three"].map(|claim| order(&class, claim, &types, CapacityType::OnDemand));
+    let launches = ["one", "two", "three"].map(|claim| launch_of(&class, claim, &types, CapacityType::OnDemand));
     for instance in futures::future::join_all(launches.iter().map(|launch| account.launched(launch))).await {
         assert_eq!((instance.instance_type.as_str(), instance.image_id.as_str()), ("m6g.large", "ami-0a12023a"));
     }
@@ -122,7 +122,7 @@ async fn efa_is_attached_only_on_request_and_ipv6_clusters_get_ipv6() {
         Account::on(StrictAws::alone(REGION), AwsSettings { cluster_dns: Some("fd00::a".into()), ..settings() });
     let class = account.ready(class(json!({"ipPrefixCount": 1}))).await;
     for (requested, wanted) in [(0, vec![("0", "interface")]), (1, vec![("0", "efa"), ("1", "efa")])] {
-        let mut launch = plain_order(&class, &format!("efa-{requested}"));
+        let mut launch = plain_launch(&class, &format!("efa-{requested}"));
         launch.candidates[0].capacity.set(EFA, 2);
         Arc::make_mut(&mut launch.claim).requests.set(EFA, requested);
         let interfaces = account.template_of(&account.launched(&launch).await).each("NetworkInterface");
@@ -145,7 +145,7 @@ async fn each_kind_of_reservation_is_bought_in_its_own_market() {
         account.reserve("cr-1", 1, changes.clone());
         account.reserve("cr-2", 5, changes);
         let class = account.ready(class(json!({"capacityReservationSelectorTerms": [{"tags": {"team": "a"}}]}))).await;
-        let mut launch = order(&class, "one", &["m5.large"], CapacityType::Reserved);
+        let mut launch = launch_of(&class, "one", &["m5.large"], CapacityType::Reserved);
         launch.candidates[0].offerings[1].reservation.as_mut().unwrap().free_slots = 5;
         let instance = account.launched(&launch).await;
         assert_eq!(

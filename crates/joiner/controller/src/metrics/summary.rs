@@ -1,14 +1,15 @@
-//! Summaries, which Karpenter has for two durations and the Prometheus library lacks.
+//! Prometheus summaries, which Karpenter has for two durations and `prometheus-client` lacks.
 
 use std::collections::VecDeque;
 use std::fmt::Write;
 use std::time::{Duration, Instant};
 
 const QUANTILES: [f64; 5] = [0.0, 0.5, 0.9, 0.99, 1.0];
-/// As in Go's client.
+/// The quantiles cover this window, as in Go's client.
 const WINDOW: Duration = Duration::from_mins(10);
-const MOST_SAMPLES: usize = 4096;
+const MAX_SAMPLES: usize = 4096;
 
+/// The recent observations of one series, and the count and sum of all.
 #[derive(Debug, Clone, Default)]
 pub struct Summary {
     recent: VecDeque<(Instant, f64)>,
@@ -18,7 +19,7 @@ pub struct Summary {
 
 impl Summary {
     pub fn observe(&mut self, value: f64) {
-        if self.recent.len() == MOST_SAMPLES {
+        if self.recent.len() == MAX_SAMPLES {
             self.recent.pop_front();
         }
         self.recent.push_back((Instant::now(), value));
@@ -31,7 +32,7 @@ impl Summary {
         let in_window = self.recent.iter().filter(|(time, _)| time.elapsed() < WINDOW);
         let mut sorted: Vec<f64> = in_window.map(|(_, value)| *value).collect();
         sorted.sort_by(f64::total_cmp);
-        let labels: String = labels.iter().map(|(key, value)| format!("{key}={value:?},")).collect();
+        let labels: String = labels.iter().map(|(key, value)| format!("{key}=\"{value}\",")).collect();
         for quantile in QUANTILES {
             let rank = (quantile * sorted.len() as f64).ceil() as usize;
             let value = sorted.get(rank.saturating_sub(1)).unwrap_or(&f64::NAN);

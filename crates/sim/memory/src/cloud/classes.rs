@@ -1,4 +1,5 @@
-//! What a node class's selectors find: made up from the selectors, so that an edit finds something else.
+//! Resolves an EC2NodeClass without an account. The ids are made up from the selectors, so an
+//! edited selector finds other ids.
 
 use std::collections::BTreeMap;
 use std::hash::Hasher;
@@ -12,12 +13,13 @@ use serde::{Deserialize, Serialize};
 
 use super::SimCloud;
 
+/// The saved state from which classes are resolved.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Classes {
-    /// What a real account has answered, by class.
+    /// The spec and status of each class that a real account has resolved.
     known: BTreeMap<String, (NodeClassSpec, NodeClassStatus)>,
-    /// With their slots, by id.
+    /// The capacity reservations with their slots, by id.
     reservations: BTreeMap<String, (CapacityReservation, u32)>,
     image_releases: u32,
 }
@@ -43,7 +45,7 @@ impl SimCloud {
         self.state.classes.known.insert(class.name.clone(), (class.spec.clone(), class.status.clone()));
     }
 
-    /// Classes find it by its id, or by any term without one.
+    /// Adds a capacity reservation. A class finds it by its id, or by any term that has no id.
     pub fn add_reservation(&mut self, reservation: CapacityReservation, slots: u32) {
         self.state.classes.reservations.insert(reservation.id.clone(), (reservation, slots));
     }

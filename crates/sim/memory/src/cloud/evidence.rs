@@ -1,4 +1,4 @@
-//! What a simulated machine has to say about its boot.
+//! The boot logs of a simulated instance, for the diagnosis of a failed join.
 
 use joiner_model::join::Gathered;
 use joiner_model::{Timestamp, keys};

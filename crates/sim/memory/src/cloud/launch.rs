@@ -1,4 +1,4 @@
-//! Buying a machine, as an instant fleet does it.
+//! Launches a simulated instance as an instant fleet does, with EC2's rules for client tokens.
 
 use std::net::Ipv4Addr;
 
@@ -16,17 +16,18 @@ use crate::time::later;
 
 const FIRST_ADDRESS: u32 = Ipv4Addr::new(10, 0, 0, 0).to_bits();
 
+/// What a client token was used for, so that a repeated call gets the same reply.
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct TokenUse {
     parameters: u64,
-    /// `None` if there was no capacity.
+    /// This is `None` if there was no capacity.
     instance_id: Option<String>,
 }
 
 type Choice<'a> = (&'a LaunchCandidate, &'a Offering);
 
-/// Cheapest first, and in the caller's order at equal prices.
+/// Returns a launch's offerings, cheapest first, and in the caller's order at equal prices.
 fn choices(launch: &Launch) -> Vec<Choice<'_>> {
     let mut choices: Vec<_> = (launch.candidates.iter())
         .flat_map(|candidate| candidate.offerings.iter().map(move |offering| (candidate, offering)))
@@ -139,7 +140,8 @@ impl SimCloud {
         });
     }
 
-    /// What a kubelet of this class finds on this type. It does not depend on what a caller believes about the type.
+    /// Returns what a kubelet of this class finds on this instance type, whatever the controller
+    /// believes about the type.
     pub fn machine_type(&self, class: &NodeClass, name: &str) -> Option<InstanceType> {
         let types = self.catalog.types.iter().filter(|kind| kind.name == name).cloned().collect();
         let catalog = Catalog { region: self.catalog.region.clone(), types, ..Catalog::default() };
@@ -166,7 +168,8 @@ impl SimCloud {
         hardware
     }
 
-    /// Boots and ends machines as another cloud's reply tells of them. `launch_of` finds a claim's last launch.
+    /// Boots and terminates machines to match the reply of another cloud. `launch_of` finds a
+    /// NodeClaim's last launch.
     pub(crate) fn mirror<'a>(
         &mut self,
         now: Timestamp,

@@ -1,4 +1,4 @@
-//! A machine, and the Node that its kubelet reports.
+//! A simulated instance, and the Node that its kubelet reports.
 
 use std::collections::BTreeMap;
 
@@ -12,6 +12,7 @@ use serde::{Deserialize, Serialize};
 /// The labels that the kubelet and the cloud controller set by themselves.
 const OWN_LABELS: [&str; 5] = [keys::ARCH, keys::OS, keys::INSTANCE_TYPE, keys::REGION, keys::WINDOWS_BUILD];
 
+/// How far a machine has come in joining the cluster.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Stage {
@@ -20,22 +21,23 @@ pub enum Stage {
     /// Its Node exists, and is not Ready.
     Joined,
     Ready,
-    /// Its devices show, and the daemons that own its startup taints have lifted them.
+    /// Its devices show, and the daemons that own its startup taints have removed them.
     Settled,
-    /// Stopped, shutting down or terminated.
+    /// It is stopped, shutting down or terminated.
     Off,
 }
 
+/// A simulated EC2 instance together with its kubelet.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Machine {
     pub instance: Instance,
-    /// USD an hour.
+    /// The price in USD an hour.
     pub price: f64,
     pub stage: Stage,
     pub node_name: String,
     pub kubelet: Kubelet,
-    /// The spot market ended it.
+    /// Whether a spot interruption terminated it.
     pub reclaimed: bool,
     pub(super) since: Timestamp,
     pub(super) token: String,
@@ -48,7 +50,7 @@ pub struct Machine {
 #[serde(rename_all = "camelCase")]
 pub struct Kubelet {
     pub labels: Labels,
-    /// Startup taints included.
+    /// The taints that it registers with, including the startup taints.
     pub taints: Vec<Taint>,
     pub startup_taints: Vec<Taint>,
     pub capacity: BTreeMap<String, i64>,
@@ -85,7 +87,7 @@ fn amounts(resources: &Resources) -> BTreeMap<String, i64> {
 }
 
 impl Machine {
-    /// The machine behind a Node that exists already. It is paid for from `now` on.
+    /// Makes up the machine of a Node that exists already. It is paid for from `now` on.
     pub fn behind(node: &Node, price: f64, now: Timestamp) -> Self {
         let label = |key: &str| node.labels.get(key).cloned();
         let tags = [keys::NODE_POOL, keys::NODE_CLASS].map(|key| Some((key.to_owned(), label(key)?)));
@@ -111,7 +113,7 @@ impl Machine {
         Self { instance, price, stage, node_name, kubelet, since: now, billed_from: Some(now), ..Self::default() }
     }
 
-    /// The Node as the kubelet would register it at this stage.
+    /// Returns the Node as the kubelet would report it at this stage.
     pub fn node(&self) -> Option<Node> {
         if matches!(self.stage, Stage::Booting | Stage::Off) {
             return None;

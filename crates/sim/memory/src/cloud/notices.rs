@@ -1,4 +1,4 @@
-//! The interruption queue, status checks and lifecycle hooks.
+//! The simulated interruption queue, status checks and lifecycle hooks.
 
 use std::collections::BTreeMap;
 
@@ -16,12 +16,14 @@ const WARNING: SignedDuration = SignedDuration::from_mins(2);
 const RETENTION: SignedDuration = SignedDuration::from_mins(5);
 const HIDDEN_FOR: SignedDuration = SignedDuration::from_secs(20);
 
+/// The saved state of the queue, and of what AWS has announced for each instance.
 #[derive(Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Notices {
     queue: Vec<Queued>,
     receipts: u64,
-    /// By instance id, like the rest: since when it fails its status check.
+    /// Since when each instance fails a status check, and whether it is the system's. This map and
+    /// the following ones are keyed by instance id.
     impaired: BTreeMap<String, (Timestamp, bool)>,
     maintenance: BTreeMap<String, (MaintenanceCode, Timestamp)>,
     terminating: BTreeMap<String, (Hook, Timestamp)>,
@@ -44,7 +46,8 @@ impl Queued {
 }
 
 impl SimCloud {
-    /// Sends a notice about an instance, and makes it come true: a spot warning ends the machine in two minutes.
+    /// Sends a notice about an instance and makes it come true. A spot interruption, for example,
+    /// terminates the instance two minutes later.
     pub fn announce(&mut self, now: Timestamp, id: &str, kind: NoticeKind) {
         let notices = &mut self.state.notices;
         match &kind {
@@ -54,10 +57,18 @@ impl SimCloud {
             NoticeKind::Spot { .. } | NoticeKind::Reservation => self.after(now, WARNING, id, Step::Reclaim),
             NoticeKind::Rebalance => {}
             NoticeKind::Impaired { system } => notices.impaired.extend([(id.to_owned(), (now, *system))]),
-            NoticeKind::Maintenance { code, start } => drop(notices.maintenance.insert(id.to_owned(), (*code, *start))),
-            NoticeKind::MaintenanceClosed => drop(notices.maintenance.remove(id)),
-            NoticeKind::GroupTerminating(hook) => drop(notices.terminating.insert(id.to_owned(), (hook.clone(), now))),
-            NoticeKind::GroupLaunching(hook) => drop(notices.launching.insert(id.to_owned(), hook.clone())),
+            NoticeKind::Maintenance { code, start } => {
+                notices.maintenance.insert(id.to_owned(), (*code, *start));
+            }
+            NoticeKind::MaintenanceClosed => {
+                notices.maintenance.remove(id);
+            }
+            NoticeKind::GroupTerminating(hook) => {
+                notices.terminating.insert(id.to_owned(), (hook.clone(), now));
+            }
+            NoticeKind::GroupLaunching(hook) => {
+                notices.launching.insert(id.to_owned(), hook.clone());
+            }
         }
         self.send_notice(now, id, kind);
     }
@@ -85,7 +96,7 @@ impl SimCloud {
         queue.push(Queued { body, sent: now, visible_from: now, receipt: String::new() });
     }
 
-    /// The messages that have been neither deleted nor dropped for their age.
+    /// Counts the messages that have been neither deleted nor dropped for their age.
     pub fn queue_length(&self, now: Timestamp) -> usize {
         self.state.notices.queue.iter().filter(|message| message.is_kept(now)).count()
     }

@@ -1,4 +1,4 @@
-//! Answers that stay good for a while.
+//! A cache whose entries expire, so that a lookup is not repeated for every call.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
@@ -9,20 +9,22 @@ use tokio::sync::OnceCell;
 use crate::error::Result;
 use crate::lock;
 
-/// With the time at which it was first asked for.
+/// A cached value, with the time at which it was first asked for.
 type Entry<V> = (Instant, Arc<OnceCell<V>>);
 
-pub(crate) struct Memo<V> {
+/// Values by key, each of which is fetched again after `lifetime`.
+pub(crate) struct TtlCache<V> {
     lifetime: Duration,
     entries: Mutex<HashMap<String, Entry<V>>>,
 }
 
-impl<V: Clone> Memo<V> {
+impl<V: Clone> TtlCache<V> {
     pub fn new(lifetime: Duration) -> Self {
         Self { lifetime, entries: Mutex::default() }
     }
 
-    /// Callers with the same key share one `fetch`. Errors are not kept.
+    /// Returns the cached value or fetches it. Callers with the same key share one `fetch`. Errors
+    /// are not cached.
     pub async fn get(&self, key: &str, fetch: impl Future<Output = Result<V>>) -> Result<V> {
         let cell = {
             let mut entries = lock(&self.entries);

@@ -1,4 +1,4 @@
-//! Which offerings of a launch go into its fleet, and with which template each.
+//! Chooses which offerings of a launch go into its fleet, and the launch template for each.
 
 use std::cmp::Reverse;
 use std::collections::BTreeSet;
@@ -8,49 +8,50 @@ use std::sync::Arc;
 use joiner_model::cloud::{Launch, LaunchCandidate};
 use joiner_model::{CapacityType, NodeClaim, Offering, UnavailableOffering, keys};
 
-use super::template::{Market, Template, Variant};
+use super::template::{Market, Template, TemplateVariant};
 use crate::Aws;
 use crate::error::{Result, invalid};
 
-const MOST_TYPES: usize = 60;
-/// EC2's limits on one fleet.
-const MOST_TEMPLATES: usize = 50;
-const MOST_OVERRIDES: usize = 300;
+const MAX_TYPES: usize = 60;
+/// This and the next are EC2's limits on one fleet.
+const MAX_TEMPLATES: usize = 50;
+const MAX_OVERRIDES: usize = 300;
 const EFA: &str = "vpc.amazonaws.com/efa";
 const TENANCY: &str = "karpenter.k8s.aws/instance-tenancy";
-const PARTITION: &str = "karpenter.k8s.aws/placement-group-partition";
 
-pub(super) struct Offer<'a> {
+/// An offering that goes into the fleet, with its launch template.
+pub(super) struct FleetOffering<'a> {
     pub candidate: &'a LaunchCandidate,
     pub offering: &'a Offering,
     pub template: Arc<Template>,
 }
 
 impl Aws {
-    /// Best first. Empty if `unavailable_offerings` cover everything.
+    /// Returns the offerings to try, best first. There are none if `unavailable_offerings` cover
+    /// them all.
     pub(super) async fn offers<'a>(
         &self,
         launch: &'a Launch,
         unavailable_offerings: &[UnavailableOffering],
-    ) -> Result<Vec<Offer<'a>>> {
+    ) -> Result<Vec<FleetOffering<'a>>> {
         let claim = &launch.claim;
         let class = &launch.class;
         let cluster = self.cluster(class.family()).await?;
         let placement_group_id = self.placement_group_id(class).await?;
-        let common = Variant {
+        let common = TemplateVariant {
             dedicated: needs_dedicated(claim),
-            partition: placement_group_id.as_ref().and_then(|_| partition(claim)),
+            partition: if placement_group_id.is_some() { partition(claim) } else { None },
             placement_group_id,
-            ..Variant::default()
+            ..TemplateVariant::default()
         };
         let taints = [claim.template.taints.as_slice(), &claim.template.startup_taints].concat();
         let mut offers = Vec::new();
         let mut templates = Vec::<Arc<Template>>::new();
-        let open = open_offerings(launch, unavailable_offerings);
+        let open = available_offerings(launch, unavailable_offerings);
         for &(candidate, offering) in &open {
             let Some(image) = class.status.image_for(&candidate.labels) else { continue };
             let efa_interfaces = if claim.requests.get(EFA) > 0 { candidate.capacity.get(EFA) } else { 0 };
-            let variant = Variant {
+            let variant = TemplateVariant {
                 image_id: image.id.clone(),
                 max_pods: Some(candidate.capacity.pods).filter(|pods| *pods > 0),
                 efa_interfaces: efa_interfaces.try_into().unwrap_or(0),
@@ -59,7 +60,7 @@ impl Aws {
             };
             let template = match templates.iter().find(|template| template.variant == variant) {
                 Some(template) => Arc::clone(template),
-                None if templates.len() == MOST_TEMPLATES => continue,
+                None if templates.len() == MAX_TEMPLATES => continue,
                 None => {
                     let mut labels = claim.labels.clone();
                     labels.insert(keys::CAPACITY_TYPE.to_owned(), offering.capacity_type.to_string());
@@ -68,7 +69,7 @@ impl Aws {
                     template
                 }
             };
-            offers.push(Offer { candidate, offering, template });
+            offers.push(FleetOffering { candidate, offering, template });
         }
         if offers.is_empty() && !open.is_empty() {
             return Err(invalid("NoImage", format!("no image of {} suits the claim's instance types", class.name)));
@@ -77,8 +78,9 @@ impl Aws {
     }
 }
 
-/// A fleet buys in one kind of market, takes each type once in a zone, and names at most one capacity block.
-fn open_offerings<'a>(
+/// Returns the available offerings that fit in one fleet. A fleet uses one kind of market, takes
+/// each type once in a zone, and names at most one capacity block.
+fn available_offerings<'a>(
     launch: &'a Launch,
     unavailable_offerings: &[UnavailableOffering],
 ) -> Vec<(&'a LaunchCandidate, &'a Offering)> {
@@ -93,14 +95,14 @@ fn open_offerings<'a>(
         offerings
     };
     let by_type = launch.candidates.iter().map(of_candidate).filter(|offerings| !offerings.is_empty());
-    let mut open: Vec<_> = by_type.take(MOST_TYPES).flatten().collect();
+    let mut open: Vec<_> = by_type.take(MAX_TYPES).flatten().collect();
     let Some(first) = open.first().map(|(_, offering)| market(offering)) else { return open };
     let mut pools = BTreeSet::new();
     open.retain(|&(candidate, offering)| {
         discriminant(&market(offering)) == discriminant(&first)
             && pools.insert((&candidate.instance_type, &offering.zone))
     });
-    open.truncate(if matches!(first, Market::Block(_)) { 1 } else { MOST_OVERRIDES });
+    open.truncate(if matches!(first, Market::Block(_)) { 1 } else { MAX_OVERRIDES });
     open
 }
 
@@ -117,10 +119,14 @@ fn needs_dedicated(claim: &NodeClaim) -> bool {
         || claim.template.requirements.iter().any(|rule| rule.key == TENANCY && !rule.accepts(Some("default")))
 }
 
-/// EC2 picks the partition unless the claim restricts it. A group has at most 7.
+/// Returns the placement group partition to ask for. EC2 picks one unless the NodeClaim restricts
+/// it. A group has at most 7.
 fn partition(claim: &NodeClaim) -> Option<i32> {
-    let rules: Vec<_> = claim.template.requirements.iter().filter(|rule| rule.key == PARTITION).collect();
+    let rules: Vec<_> =
+        claim.template.requirements.iter().filter(|rule| rule.key == keys::PLACEMENT_PARTITION).collect();
     let allowed = |number: &i32| rules.iter().all(|rule| rule.accepts(Some(&number.to_string())));
-    let labelled = claim.labels.get(PARTITION).and_then(|number| number.parse().ok());
-    labelled.or_else(|| (1..=7).find(allowed).filter(|_| !(1..=7).all(|number| allowed(&number))))
+    if let Some(labelled) = claim.labels.get(keys::PLACEMENT_PARTITION).and_then(|number| number.parse().ok()) {
+        return Some(labelled);
+    }
+    if (1..=7).all(|number| allowed(&number)) { None } else { (1..=7).find(allowed) }
 }

@@ -1,4 +1,4 @@
-//! Everything that the engine asks of the world, each as a task that ends in an [`Answer`].
+//! Carries out the engine's actions. Each runs as a task that ends in an [`TaskResult`].
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -16,24 +16,27 @@ use serde_json::Value;
 use crate::metrics::metric;
 use crate::{Cloud, Webhook, calls};
 
-/// Dashboards and alerts select events by it.
+/// Dashboards and alerts select Kubernetes Events by this source, so it stays Karpenter's.
 const COMPONENT: &str = "karpenter";
 
-pub enum Outcome {
+/// The result of one action, for the engine.
+pub enum ActionResult {
     Api(CallId, Result<Vec<Value>, ApiError>),
     Cloud(CallId, CloudReply),
     Inquiry(CallId, Result<Texts, ApiError>),
     Job(JobResult),
 }
 
-pub struct Answer {
-    pub outcome: Outcome,
+/// What a finished task returns: its result, and the metrics that it measured.
+pub struct TaskResult {
+    pub outcome: ActionResult,
     pub measured: Vec<Metric>,
 }
 
-pub struct Outside {
+/// The clients through which actions reach the API server, the cloud and the notification webhook.
+pub struct Executor {
     pub client: Client,
-    /// The controller's own.
+    /// The controller's own namespace.
     pub namespace: String,
     pub throttle: Throttle,
     pub cloud: Arc<dyn Cloud>,
@@ -45,8 +48,8 @@ fn seconds_since(start: Instant) -> MetricValue {
     MetricValue::Seconds(start.elapsed().as_secs_f64())
 }
 
-impl Outside {
-    pub async fn call_api(&self, id: CallId, call: ApiCall, urgent: bool) -> Answer {
+impl Executor {
+    pub async fn call_api(&self, id: CallId, call: ApiCall, urgent: bool) -> TaskResult {
         let _permit = self.throttle.admit(urgent).await;
         let start = Instant::now();
         // Thousands of calls may wait for their turn, so the state of a request is allocated only when it comes.
@@ -67,16 +70,16 @@ impl Outside {
                 seconds_since(start),
             ),
         ];
-        Answer { outcome: Outcome::Api(id, result.map_err(calls::classify)), measured }
+        TaskResult { outcome: ActionResult::Api(id, result.map_err(calls::classify)), measured }
     }
 
-    pub async fn inquire(&self, id: CallId, inquiry: Inquiry) -> Answer {
+    pub async fn inquire(&self, id: CallId, inquiry: Inquiry) -> TaskResult {
         let _permit = self.throttle.admit(false).await;
         let answer = Box::pin(crate::inquiry::answer(&self.client, &self.namespace, &inquiry)).await;
-        Answer { outcome: Outcome::Inquiry(id, answer.map_err(calls::classify)), measured: Vec::new() }
+        TaskResult { outcome: ActionResult::Inquiry(id, answer.map_err(calls::classify)), measured: Vec::new() }
     }
 
-    pub async fn call_cloud(&self, id: CallId, call: CloudCall) -> Answer {
+    pub async fn call_cloud(&self, id: CallId, call: CloudCall) -> TaskResult {
         let start = Instant::now();
         let method = method(&call);
         let reply = match (call, &self.webhook) {
@@ -96,7 +99,7 @@ impl Outside {
             let labels = [("error", error.code.as_str()), method, provider];
             measured.push(metric("karpenter_cloudprovider_errors_total", &labels, MetricValue::Count(1)));
         }
-        Answer { outcome: Outcome::Cloud(id, reply), measured }
+        TaskResult { outcome: ActionResult::Cloud(id, reply), measured }
     }
 
     pub async fn record(&self, event: KubeEvent) {
@@ -118,8 +121,8 @@ impl Outside {
     }
 }
 
-/// Takes the thread until the job is done.
-pub fn run_job(work: fn(Job) -> JobResult, job: Job) -> Answer {
+/// Runs a planning job, and blocks the thread until it is done.
+pub fn run_job(work: fn(Job) -> JobResult, job: Job) -> TaskResult {
     let start = Instant::now();
     let name = job.name();
     let result = work(job);
@@ -127,10 +130,10 @@ pub fn run_job(work: fn(Job) -> JobResult, job: Job) -> Answer {
     let controller = if name == "disruption" { name } else { "provisioner" };
     let took =
         metric("karpenter_scheduler_scheduling_duration_seconds", &[("controller", controller)], seconds_since(start));
-    Answer { outcome: Outcome::Job(result), measured: vec![took] }
+    TaskResult { outcome: ActionResult::Job(result), measured: vec![took] }
 }
 
-/// Karpenter's name for the call, where it has one.
+/// Returns the `method` label of a call, which is Karpenter's name for it if it has one.
 fn method(call: &CloudCall) -> &'static str {
     match call {
         CloudCall::LoadCatalog => "GetInstanceTypes",

@@ -1,4 +1,5 @@
-//! Keeps each action below its request rate.
+//! Client-side rate limits, which keep each AWS action below the rate at which it would be
+//! throttled.
 
 use std::collections::HashMap;
 use std::num::NonZeroU32;
@@ -13,13 +14,14 @@ use crate::lock;
 /// Requests bunch up on their way, so a part of each bucket is left unused.
 const BURST_SHARE: f64 = 0.8;
 
-pub(crate) struct Limits {
+/// One token bucket for each AWS action.
+pub(crate) struct RateLimits {
     factor: f64,
     /// The async mutex makes waiters take turns in the order that they came.
     by_action: Mutex<HashMap<&'static str, Arc<tokio::sync::Mutex<DefaultDirectRateLimiter>>>>,
 }
 
-impl Limits {
+impl RateLimits {
     pub fn new(factor: f64) -> Self {
         Self { factor, by_action: Mutex::default() }
     }
@@ -30,7 +32,8 @@ impl Limits {
         limiter.lock().await.until_ready().await;
     }
 
-    /// Four retries. The first comes once a slow bucket has refilled by one, and each later one waits twice as long.
+    /// Allows four retries. The first comes once a slow bucket has refilled by one, and each later
+    /// one waits twice as long.
     pub fn backoff(&self) -> ExponentialBuilder {
         let first = Duration::try_from_secs_f64(0.2 / self.factor).unwrap_or_default();
         ExponentialBuilder::new().with_min_delay(first).with_max_times(4).with_jitter()
@@ -44,8 +47,8 @@ impl Limits {
     }
 }
 
-/// Size and refill per second, from "Request throttling for the Amazon EC2 API" in the EC2 Developer Guide.
-/// Actions of other services are held to EC2's defaults.
+/// Returns an action's bucket size and refill per second, from "Request throttling for the Amazon
+/// EC2 API" in the EC2 Developer Guide. Actions of other services are held to EC2's defaults.
 fn bucket(action: &str) -> (f64, f64) {
     match action {
         "ec2:RunInstances" => (5.0, 2.0),
