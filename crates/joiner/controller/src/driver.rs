@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
 use joiner_engine::{Action, Engine, Event, KubeEvent, Metric, MetricValue, NodeGauges};
-use joiner_k8s_client::{Election, Leadership, Term};
+use joiner_k8s_client::{Election, Leadership, LogOnChange, Term};
 use joiner_model::Timestamp;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -46,7 +46,7 @@ pub struct Driver {
     leadership: Option<Leadership>,
     started: bool,
     /// The other controller that the log last said this one is waiting for.
-    awaited_rival: Option<String>,
+    awaited_controller: LogOnChange<String>,
     unsynced_since: Option<Instant>,
 }
 
@@ -73,7 +73,7 @@ impl Driver {
             campaign: None,
             leadership: None,
             started: false,
-            awaited_rival: None,
+            awaited_controller: LogOnChange::default(),
             unsynced_since: Some(Instant::now()),
         }
     }
@@ -121,14 +121,13 @@ impl Driver {
     /// Takes the next step of starting up. Once the first lists are in and no other controller is
     /// left, it wins the Lease, lists again, and starts the engine.
     fn advance(&mut self) -> Result<(), Stopped> {
-        if let Some(rival) = self.watches.rivals().next() {
+        if let Some(other) = self.watches.other_controllers().next() {
             if self.started || self.leadership.is_some() {
-                return Err(Stopped::Rival(rival.to_owned()));
+                return Err(Stopped::Rival(other.to_owned()));
             }
             self.campaign = None;
-            if self.awaited_rival.as_deref() != Some(rival) {
-                tracing::warn!("waiting, since {rival}. Stop it or share its Lease; see also --ignore-rivals");
-                self.awaited_rival = Some(rival.to_owned());
+            if self.awaited_controller.allows(other) {
+                tracing::warn!("waiting, since {other}. Stop it or share its Lease; see also --ignore-rivals");
             }
         } else if !self.started && self.campaign.is_none() && self.watches.is_fresh() {
             match self.election.clone() {
@@ -231,7 +230,11 @@ impl Driver {
             metric("karpenter_build_info", &[("version", concat!("joiner-", env!("CARGO_PKG_VERSION")))], flag(true)),
             metric("karpenter_cluster_state_synced", &[], flag(synced)),
             metric("karpenter_cluster_state_unsynced_time_seconds", &[], MetricValue::Gauge(unsynced)),
-            metric("joiner_rival_controllers", &[], MetricValue::Gauge(self.watches.rivals().count() as f64)),
+            metric(
+                "joiner_rival_controllers",
+                &[],
+                MetricValue::Gauge(self.watches.other_controllers().count() as f64),
+            ),
         ]);
         let leases = self.election.iter().map(|election| election.name.as_str());
         gauges.extend(leases.map(|name| metric("leader_election_master_status", &[("name", name)], leading)));

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Instant;
 
 use joiner_engine::{CallId, Job, JobResult, KubeEvent, Metric, MetricValue};
-use joiner_k8s_client::{Client, Occurrence, Throttle};
+use joiner_k8s_client::{Client, NewEvent, Throttle};
 use joiner_k8s_manifests::Resource;
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, LaunchOutcome};
 use joiner_model::interruption::{Call, Reply};
@@ -114,8 +114,8 @@ impl Executor {
             ..Default::default()
         };
         let _permit = self.throttle.admit(false).await;
-        let occurrence = Occurrence { object, warning, reason: reason.into(), message };
-        if let Err(error) = joiner_k8s_client::record(&self.client, COMPONENT, occurrence).await {
+        let new_event = NewEvent { object, warning, reason: reason.into(), message };
+        if let Err(error) = joiner_k8s_client::record(&self.client, COMPONENT, new_event).await {
             tracing::debug!(reason, %error, "an event was not recorded");
         }
     }

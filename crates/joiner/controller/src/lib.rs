@@ -7,8 +7,8 @@ mod executor;
 pub mod facts;
 pub mod inquiry;
 mod metrics;
+mod other_controllers;
 mod patch;
-mod rivals;
 mod server;
 mod watches;
 mod webhook;
@@ -74,8 +74,9 @@ impl Controller {
         servers.spawn(server::serve_probes(probes, sender.clone()));
         servers.spawn(server::serve_metrics(metrics, sender));
         let own_lease = election.as_ref().map(|own| (own.namespace.clone(), own.name.clone()));
-        let rivals = rival_lease.map(|name| (rivals::Rivals::new(own_lease, config.cluster_name.clone()), name));
-        let watches = watches::Watches::start(&client, &namespace, &config.settings, rivals);
+        let others = rival_lease
+            .map(|name| (other_controllers::OtherControllers::new(own_lease, config.cluster_name.clone()), name));
+        let watches = watches::Watches::start(&client, &namespace, &config.settings, others);
         let executor = executor::Executor { client, namespace, throttle, cloud, webhook, work };
         driver::Driver::new(Engine::new(config), watches, executor, election).run(queries, stop).await
     }

@@ -15,7 +15,7 @@ use tokio::sync::{Notify, mpsc};
 use tokio::task::JoinSet;
 
 use crate::calls::collection;
-use crate::rivals::Rivals;
+use crate::other_controllers::OtherControllers;
 
 /// When the engine falls this many changes behind, the watches wait for it.
 const BACKLOG: usize = 256;
@@ -58,7 +58,7 @@ pub struct Watches {
     failing: BTreeSet<&'static str>,
     /// The kinds that are to be listed again, each with whether that list has begun.
     refreshing: BTreeMap<&'static str, bool>,
-    other_controllers: Option<Rivals>,
+    other_controllers: Option<OtherControllers>,
 }
 
 type Sender = mpsc::Sender<(&'static Resource, Change)>;
@@ -79,7 +79,12 @@ async fn follow(client: Client, resource: &'static Resource, watched: Collection
 impl Watches {
     /// Starts the watches. `others` turns on the search for other controllers, and has the name of the Leases to look
     /// for.
-    pub fn start(client: &Client, namespace: &str, settings: &Settings, others: Option<(Rivals, String)>) -> Self {
+    pub fn start(
+        client: &Client,
+        namespace: &str,
+        settings: &Settings,
+        others: Option<(OtherControllers, String)>,
+    ) -> Self {
         let (sender, changes) = mpsc::channel(BACKLOG);
         let mut tasks = JoinSet::new();
         let mut restarts = BTreeMap::new();
@@ -127,8 +132,8 @@ impl Watches {
     }
 
     /// Describes each other controller that manages these nodes.
-    pub fn rivals(&self) -> impl Iterator<Item = &str> {
-        self.other_controllers.iter().flat_map(Rivals::present)
+    pub fn other_controllers(&self) -> impl Iterator<Item = &str> {
+        self.other_controllers.iter().flat_map(OtherControllers::present)
     }
 
     /// Returns the kinds whose first list has not ended.

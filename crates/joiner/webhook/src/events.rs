@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use joiner_k8s_client::{Client, Mute, Occurrence};
+use joiner_k8s_client::{Client, Mute, NewEvent};
 use k8s_openapi::api::core::v1::ObjectReference;
 use tokio::sync::mpsc;
 
@@ -15,20 +15,20 @@ const QUEUE: usize = 1000;
 const MUTE_PERIOD: Duration = Duration::from_secs(60);
 
 /// The queue of Events to record.
-pub struct Events(mpsc::Sender<Occurrence>);
+pub struct Events(mpsc::Sender<NewEvent>);
 
 impl Events {
     pub fn start(client: Client) -> Self {
-        let (queue, mut queued) = mpsc::channel::<Occurrence>(QUEUE);
+        let (queue, mut queued) = mpsc::channel::<NewEvent>(QUEUE);
         tokio::spawn(async move {
             let mut mute = Mute::default();
-            while let Some(occurrence) = queued.recv().await {
-                if !is_due(&mut mute, &occurrence, Instant::now()) {
+            while let Some(new_event) = queued.recv().await {
+                if !is_due(&mut mute, &new_event, Instant::now()) {
                     continue;
                 }
-                let ObjectReference { namespace, kind, name, .. } = occurrence.object.clone();
-                tracing::info!(namespace, kind, name, reason = occurrence.reason, "{}", occurrence.message);
-                if let Err(error) = joiner_k8s_client::record(&client, "joiner-webhook", occurrence).await {
+                let ObjectReference { namespace, kind, name, .. } = new_event.object.clone();
+                tracing::info!(namespace, kind, name, reason = new_event.reason, "{}", new_event.message);
+                if let Err(error) = joiner_k8s_client::record(&client, "joiner-webhook", new_event).await {
                     tracing::warn!(namespace, name, %error, "cannot record an Event");
                 }
             }
@@ -56,16 +56,16 @@ impl Events {
         };
         let warning = !matches!(reason, SkipReason::AlreadyInstrumented | SkipReason::DryRun);
         // If the queue is full the Event is lost, but the skip is still counted and returned as a warning.
-        let _ = self.0.try_send(Occurrence { object, warning, reason: reason.as_str().into(), message });
+        let _ = self.0.try_send(NewEvent { object, warning, reason: reason.as_str().into(), message });
     }
 }
 
 /// The namespace, kind and name of an Event's object, and its message.
 type EventKey = ([Option<String>; 3], String);
 
-fn is_due(mute: &mut Mute<EventKey>, occurrence: &Occurrence, now: Instant) -> bool {
-    let ObjectReference { namespace, kind, name, .. } = occurrence.object.clone();
-    mute.allows(([namespace, kind, name], occurrence.message.clone()), now, MUTE_PERIOD)
+fn is_due(mute: &mut Mute<EventKey>, new_event: &NewEvent, now: Instant) -> bool {
+    let ObjectReference { namespace, kind, name, .. } = new_event.object.clone();
+    mute.allows(([namespace, kind, name], new_event.message.clone()), now, MUTE_PERIOD)
 }
 
 #[cfg(test)]
@@ -78,8 +78,8 @@ mod tests {
         let mut mute = Mute::default();
         let due = [("a", 0), ("b", 59), ("b", 61), ("a", 61), ("b", 119)].map(|(name, second)| {
             let object = ObjectReference { name: Some(name.into()), ..ObjectReference::default() };
-            let occurrence = Occurrence { object, warning: true, reason: "DryRun".into(), message: "same".into() };
-            is_due(&mut mute, &occurrence, start + Duration::from_secs(second))
+            let new_event = NewEvent { object, warning: true, reason: "DryRun".into(), message: "same".into() };
+            is_due(&mut mute, &new_event, start + Duration::from_secs(second))
         });
         assert_eq!(due, [true, true, false, true, true]);
     }

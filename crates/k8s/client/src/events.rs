@@ -13,7 +13,7 @@ const MESSAGE_BYTES: usize = 4096;
 
 /// An Event to record about an object.
 #[derive(Debug, Clone)]
-pub struct Occurrence {
+pub struct NewEvent {
     pub object: ObjectReference,
     pub warning: bool,
     pub reason: String,
@@ -21,8 +21,8 @@ pub struct Occurrence {
 }
 
 /// Creates the Event in the core API group, which is the one that Karpenter's RBAC allows.
-pub async fn record(client: &Client, component: &str, occurrence: Occurrence) -> Result<(), Error> {
-    let Occurrence { object, warning, reason, mut message } = occurrence;
+pub async fn record(client: &Client, component: &str, new_event: NewEvent) -> Result<(), Error> {
+    let NewEvent { object, warning, reason, mut message } = new_event;
     message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
     let api = Api::namespaced(client.clone(), object.namespace.as_deref().unwrap_or("default"));
     let now = Some(Time(Timestamp::now()));

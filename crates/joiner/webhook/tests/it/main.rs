@@ -1,6 +1,8 @@
+//! Tests injection on its own, and the whole webhook against a real control plane.
+
+mod harness;
 mod injection;
 mod server;
-mod site;
 mod skips;
 mod support;
 mod workloads;

@@ -8,7 +8,7 @@ use joiner_testbed::{ControlPlane, eventually, free_port, http_get, until};
 use joiner_webhook::{Certificates, Settings};
 use serde_json::{Value, json};
 
-use crate::site::{Replica, add_namespace, await_calls, configure, create, install, issued, resource};
+use crate::harness::{Replica, add_namespace, await_calls, configure, create, install, issued, resource};
 use crate::support::{annotations, env, languages, pod, with, with_env};
 
 const LIFETIME: Duration = Duration::from_secs(36);

@@ -6,7 +6,7 @@ use joiner_testbed::{ControlPlane, eventually, free_port, until};
 use joiner_webhook::Settings;
 use serde_json::{Value, json};
 
-use crate::site::{AGENTS, GROUP, Replica, await_calls, create, install, issued, resource};
+use crate::harness::{AGENTS, GROUP, Replica, await_calls, create, install, issued, resource};
 use crate::support::{env, languages};
 
 const AGENT: &str = "AmazonCloudWatchAgent";

@@ -13,7 +13,7 @@ const HELD_FOR: SignedDuration = SignedDuration::from_secs(30);
 
 /// The other controllers that the watches of Leases and Pods show.
 #[derive(Debug, Default)]
-pub struct Rivals {
+pub struct OtherControllers {
     own_lease: Option<json::NamespacedName>,
     cluster_name: String,
     leases: Store<OtherController>,
@@ -27,7 +27,7 @@ struct OtherController {
     until: Timestamp,
 }
 
-impl Rivals {
+impl OtherControllers {
     pub fn new(own_lease: Option<json::NamespacedName>, cluster_name: String) -> Self {
         Self { own_lease, cluster_name, ..Self::default() }
     }
@@ -94,8 +94,8 @@ mod tests {
 
     use super::*;
 
-    fn others() -> Rivals {
-        Rivals::new(Some(("kube-system".into(), "karpenter-leader-election".into())), "prod".into())
+    fn others() -> OtherControllers {
+        OtherControllers::new(Some(("kube-system".into(), "karpenter-leader-election".into())), "prod".into())
     }
 
     fn karpenter(namespace: &str, cluster: &str) -> Value {

@@ -1,4 +1,4 @@
-//! The webhook in this process, and a real control plane that calls it.
+//! Runs the webhook in this process, with a real control plane that calls it.
 
 use std::path::Path;
 use std::thread::JoinHandle;
@@ -123,7 +123,7 @@ pub fn configure(plane: &ControlPlane, port: u16) {
     }
 }
 
-/// The object as it was stored, or the refusal. Then the warnings.
+/// Creates an object. Returns it as stored, or the refusal, along with the warnings.
 pub fn create(plane: &ControlPlane, object: &Value, flags: &[&str]) -> (Result<Value, String>, String) {
     let output = plane.try_kubectl(&[&["create", "--output=json", "-f", "-"], flags].concat(), &object.to_string());
     let said = String::from_utf8_lossy(&output.stderr).into_owned();
