@@ -3,7 +3,7 @@
 use std::sync::LazyLock;
 
 use joiner_bootstrap::{Cluster, Error, Machine};
-use joiner_model::{ImageFamily, NodeClass, NodePool, keys};
+use joiner_model::{ImageFamily, Labels, NodeClass, NodePool};
 use regex::Regex;
 
 use crate::outcome::{CheckOutcome, DOES_NOT_APPLY, failed, listed, passed, warning, worst};
@@ -45,8 +45,7 @@ pub(super) fn render(facts: &ClassFacts, class: &NodeClass, cluster_name: &str) 
 
 fn machine(pool: &NodePool) -> Machine {
     let template = &pool.template;
-    let mut labels = template.labels.clone();
-    labels.insert(keys::NODE_POOL.to_owned(), pool.name.clone());
+    let labels = pool.node_labels(&Labels::new());
     Machine { labels, taints: [&template.taints[..], &template.startup_taints].concat(), ..Machine::default() }
 }
 

@@ -75,6 +75,16 @@ fn user_data_that_is_malformed_or_too_large() {
 }
 
 #[test]
+fn the_size_of_the_user_data_counts_the_node_class_label() {
+    let bytes = |class: &str| {
+        let mut facts = al2023();
+        pool(&mut facts).template.node_class = class.to_owned();
+        result(&facts, "user-data").message.split(' ').find_map(|word| word.parse::<usize>().ok()).unwrap()
+    };
+    assert_eq!(bytes("default-arm") - bytes("default"), 4);
+}
+
+#[test]
 fn no_message_quotes_a_secret() {
     for mut facts in [al2023(), al2(), bottlerocket(), windows(), custom(al2023(), ""), custom(bottlerocket(), "")] {
         own(&node_config("kubelet: [\n token: hunter2"))(&mut facts);
