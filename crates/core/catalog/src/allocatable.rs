@@ -1,4 +1,5 @@
-//! How much of a machine the kubelet reports, and how much of that it leaves to pods.
+//! Estimates a node's capacity as the kubelet will report it, and its allocatable: capacity minus
+//! `kubeReserved`, `systemReserved` and the eviction thresholds.
 
 use joiner_model::{
     BlockDeviceMapping, CatalogEntry, ImageFamily, InstanceStorePolicy, NodeClass, Resources, Settings, Threshold, keys,
@@ -8,7 +9,7 @@ use crate::devices;
 
 const MIB: i64 = 1 << 20;
 const GIB: i64 = 1 << 30;
-/// Graviton machines keep this much for the kernel's contiguous memory allocator.
+/// Graviton instances keep this much memory for the kernel's contiguous memory allocator.
 const ARM_RESERVED_MIB: u64 = 64;
 const WINDOWS_PODS: i64 = 110;
 const ASSUMED_DISK: i64 = 20 * GIB;
@@ -24,9 +25,10 @@ pub(crate) fn capacity(entry: &CatalogEntry, class: &NodeClass, settings: &Setti
 
 pub(crate) fn allocatable(entry: &CatalogEntry, class: &NodeClass, capacity: &Resources) -> Resources {
     let kubelet = &class.spec.kubelet;
-    // Amazon Linux sizes its reservation by the network's pod limit, whatever maxPods says.
+    // Amazon Linux sizes its memory reservation by the ENI-limited pod count, whatever `maxPods`
+    // says.
     let reserves_for_max_pods = class.family() == ImageFamily::Bottlerocket || class.family().is_windows();
-    let slots = if reserves_for_max_pods { capacity.pods } else { addressable_pods(entry, class, 0) };
+    let slots = if reserves_for_max_pods { capacity.pods } else { eni_limited_pods(entry, class, 0) };
     let reserved_memory = slots.saturating_mul(11 * MIB).saturating_add(255 * MIB);
     let eviction = |signal, default| kubelet.eviction_hard.get(signal).copied().unwrap_or(default);
     let mut allocatable = capacity.clone();
@@ -54,7 +56,8 @@ fn amount(threshold: Threshold, whole: i64) -> i64 {
     }
 }
 
-/// 6% of the first core, 1% of the second, 0.5% of the next two and 0.25% of the rest.
+/// Returns the default `kubeReserved` CPU: 6% of the first core, 1% of the second, 0.5% of the next
+/// two and 0.25% of the rest.
 fn reserved_cpu(millicores: i64) -> i64 {
     [(0, 1000, 600), (1000, 2000, 100), (2000, 4000, 50), (4000, i64::MAX, 25)]
         .into_iter()
@@ -70,14 +73,15 @@ fn memory(entry: &CatalogEntry, vm_overhead: f64) -> i64 {
 fn pods(entry: &CatalogEntry, class: &NodeClass, reserved_enis: u32) -> i64 {
     let kubelet = &class.spec.kubelet;
     let family = class.family();
-    let default = if family.is_windows() { WINDOWS_PODS } else { addressable_pods(entry, class, reserved_enis) };
+    let default = if family.is_windows() { WINDOWS_PODS } else { eni_limited_pods(entry, class, reserved_enis) };
     let per_core = kubelet.pods_per_core.filter(|count| *count > 0 && family != ImageFamily::Bottlerocket);
     let by_cores = per_core.map_or(i64::MAX, |count| i64::from(count).saturating_mul(entry.vcpus.into()));
     kubelet.max_pods.map_or(default, i64::from).min(by_cores)
 }
 
-/// A pod for each secondary address, and two on the host's network.
-fn addressable_pods(entry: &CatalogEntry, class: &NodeClass, reserved_enis: u32) -> i64 {
+/// Returns the ENI-limited pod count: one pod for each secondary IPv4 address, and two more that
+/// use the host network.
+fn eni_limited_pods(entry: &CatalogEntry, class: &NodeClass, reserved_enis: u32) -> i64 {
     let on_default_card = class.spec.network_interfaces.iter().filter(|interface| interface.network_card_index == 0);
     let efa_only = on_default_card.filter(|interface| interface.is_efa_only()).count() as i64;
     match i64::from(entry.max_enis) - i64::from(reserved_enis) - efa_only {

@@ -1,4 +1,5 @@
-//! What can be attached to a machine, and what its CPU costs beyond its price.
+//! An instance type's extended resources, such as GPUs and pod ENIs, its EBS attachment limit, and
+//! what a burstable type charges for CPU.
 
 use joiner_model::{Burst, CatalogEntry, ImageFamily, NodeClass, Resources, keys};
 
@@ -29,7 +30,7 @@ pub(crate) fn devices(entry: &CatalogEntry, class: &NodeClass) -> Resources {
     .collect()
 }
 
-/// For catalogues that list accelerators without their cores.
+/// Derives the Neuron cores for catalogues that list accelerators without their cores.
 fn neuron_cores(entry: &CatalogEntry) -> u32 {
     let each = match entry.accelerator_name.as_deref().map(str::to_lowercase).as_deref() {
         Some("inferentia") => 4,
@@ -40,7 +41,8 @@ fn neuron_cores(entry: &CatalogEntry) -> u32 {
     entry.accelerator_count.saturating_mul(each)
 }
 
-/// EC2's API does not tell this number, so it is that of the general-purpose type of the same size.
+/// Estimates how many pod ENIs a type has. EC2's API does not give this number, so it is that of
+/// the general-purpose type of the same size.
 fn branch_interfaces(entry: &CatalogEntry) -> u32 {
     if baseline_millicores(&entry.name).is_some() || entry.hypervisor.as_deref() == Some("xen") {
         return 0;
@@ -55,11 +57,12 @@ fn branch_interfaces(entry: &CatalogEntry) -> u32 {
     }
 }
 
-/// How many volumes the EBS driver can attach beside the node's own disks.
+/// Returns how many volumes the EBS CSI driver can attach beside the node's own disks.
 pub(crate) fn ebs_attachments(entry: &CatalogEntry, own_disks: usize) -> u32 {
     let shared = || match entry.hypervisor.as_deref() {
         Some("xen") => entry.shared_ebs_attachments.unwrap_or(40),
-        // The network plugin attaches a second interface before the driver counts what is left.
+        // The VPC CNI attaches a second network interface before the driver counts the attachments
+        // that are left.
         _ => entry.shared_ebs_attachments.unwrap_or(27 - u32::from(entry.local_nvme_gb > 0)).saturating_sub(1),
     };
     entry.dedicated_ebs_attachments.unwrap_or_else(shared).saturating_sub(own_disks.max(1) as u32)
@@ -74,7 +77,8 @@ pub(crate) fn burst(entry: &CatalogEntry, image: ImageFamily) -> Option<Burst> {
     Some(Burst { baseline_millicores: baseline_millicores(&entry.name)?, surcharge })
 }
 
-/// A T type's credits an hour, as CPU. Families after T4g are taken to earn what T3 and T4g do.
+/// Returns the CPU that a burstable type's hourly credits pay for. Families after T4g are assumed
+/// to earn what T3 and T4g do.
 fn baseline_millicores(instance_type: &str) -> Option<i64> {
     let generation = family(instance_type).strip_prefix('t')?.chars().next().filter(char::is_ascii_digit)?;
     let (t2, later) = match instance_type.split_once('.')?.1 {

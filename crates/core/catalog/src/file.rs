@@ -1,4 +1,5 @@
-//! Catalogue files: a bare JSON array of instance types, or Joiner's versioned object around one.
+//! Reads and writes catalogue files. A file is a bare JSON array of instance types, or Joiner's
+//! versioned object around such an array.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
@@ -9,14 +10,15 @@ use serde::{Deserialize, Serialize};
 
 use crate::region_of_zone;
 
-/// Over thirty times the size of a region's whole catalogue.
+/// The largest file that is read. This is over thirty times the size of a region's whole catalogue.
 pub const MAX_FILE_BYTES: u64 = 64 << 20;
 const API_VERSION: &str = "joiner.sh/v1";
 const KIND: &str = "Catalog";
-/// 1 PiB, which keeps amounts in bytes far from overflowing.
+/// This is 1 PiB, which keeps amounts in bytes far from overflowing.
 const MAX_MEMORY_MIB: u64 = 1 << 30;
 const MAX_PRICE: f64 = 1e6;
 
+/// Why a catalogue cannot be loaded.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum CatalogError {
     #[error("the built-in catalogue has no region {region:?}; it has {}", known.join(", "))]
@@ -25,7 +27,7 @@ pub enum CatalogError {
     TooLarge,
     #[error("a catalogue must be JSON text in UTF-8 or UTF-16")]
     NotText,
-    /// The message ends with the line and column.
+    /// The text is not valid. The message ends with the line and column.
     #[error("not a JSON catalogue: {0}")]
     Malformed(String),
     #[error("this is a {kind} of {api_version}; this release reads a {KIND} of {API_VERSION}")]
@@ -36,6 +38,7 @@ pub enum CatalogError {
     BadEntry { position: usize, name: String, problem: &'static str },
 }
 
+/// The part of a file that is read first, so that an unknown version gets a clear error.
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 struct Header {
@@ -45,7 +48,7 @@ struct Header {
 
 #[derive(Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-struct Saved {
+struct CatalogFile {
     api_version: String,
     kind: String,
     region: String,
@@ -56,7 +59,7 @@ struct Saved {
     types: Vec<CatalogEntry>,
 }
 
-/// Reads either format. The region of a bare array is that of its zones.
+/// Reads either format. A bare array names no region, so that is taken from its zones.
 pub fn read(bytes: &[u8]) -> Result<Catalog, CatalogError> {
     if bytes.len() as u64 > MAX_FILE_BYTES {
         return Err(CatalogError::TooLarge);
@@ -71,7 +74,8 @@ pub fn read(bytes: &[u8]) -> Result<Catalog, CatalogError> {
 
 pub fn write(catalog: &Catalog) -> String {
     let Catalog { region, zone_ids, types, caveats } = catalog.clone();
-    let saved = Saved { api_version: API_VERSION.to_owned(), kind: KIND.to_owned(), region, zone_ids, caveats, types };
+    let saved =
+        CatalogFile { api_version: API_VERSION.to_owned(), kind: KIND.to_owned(), region, zone_ids, caveats, types };
     serde_json::to_string_pretty(&saved).expect("a catalogue's maps have string keys") + "\n"
 }
 
@@ -86,12 +90,12 @@ fn from_saved(text: &str) -> Result<Catalog, CatalogError> {
     if api_version != API_VERSION || kind != KIND {
         return Err(CatalogError::UnknownFormat { api_version, kind });
     }
-    let Saved { region, zone_ids, caveats, types, .. } = parse(text)?;
+    let CatalogFile { region, zone_ids, caveats, types, .. } = parse(text)?;
     Ok(Catalog { region, zone_ids, types, caveats })
 }
 
 fn parse<T: DeserializeOwned>(text: &str) -> Result<T, CatalogError> {
-    // Keeping track of the field is slow, so it is done only to describe a failure.
+    // Tracking the path to each field is slow, so it is done only to describe a failure.
     serde_json::from_str(text).map_err(|plain| {
         let tracked = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(text));
         CatalogError::Malformed(tracked.err().map_or_else(|| plain.to_string(), |error| error.to_string()))

@@ -1,4 +1,5 @@
-//! The labels that an instance type gives its nodes.
+//! The well-known labels that an instance type gives its nodes, such as
+//! `karpenter.k8s.aws/instance-cpu`.
 
 use joiner_model::{CatalogEntry, ImageFamily, Labels, keys};
 
@@ -56,7 +57,7 @@ fn number(value: impl Into<u64>) -> Option<String> {
     Some(value.into()).filter(|value| *value != 0).map(|value| value.to_string())
 }
 
-/// `c` and `7` for `c7gn`; `u` and `1` for `u-6tb1`.
+/// Splits an instance family, such as `c7gn` into `c` and `7`, or `u-6tb1` into `u` and `1`.
 fn category_and_generation(family: &str) -> Option<(&str, &str)> {
     let (category, rest) = family.split_at(family.find(|c: char| !c.is_ascii_lowercase())?);
     let rest = rest.strip_prefix('-').and_then(|rest| rest.split_once("tb")).map_or(rest, |(_, rest)| rest);

@@ -1,19 +1,20 @@
-//! What can be bought: instance types, their prices, and what each leaves to pods.
+//! What can be bought: instance types, their prices, and what each leaves allocatable for pods.
 //!
-//! A [`joiner_model::Catalog`] holds facts about one region, from [`built_in`], from a file ([`read`]) or from AWS.
-//! [`machine_types`] shapes those facts for one node class.
+//! A [`joiner_model::Catalog`] holds the facts about one region. It comes from [`built_in`], from a
+//! file ([`read`]) or from AWS. [`machine_types`] turns those facts into the instance types of one
+//! EC2NodeClass, as Karpenter's instance type provider does.
 
 mod allocatable;
 mod built_in;
 mod devices;
+mod discovered;
 mod file;
+mod instance_types;
 mod labels;
-mod machine;
-mod observed;
 mod overlay;
 
 pub use built_in::{DEFAULT_REGION, built_in, region_of_zone, regions, unpriced};
+pub use discovered::Observed;
 pub use file::{CatalogError, MAX_FILE_BYTES, read, write};
-pub use machine::{Shaping, caveats, machine_types};
-pub use observed::Observed;
+pub use instance_types::{Shaping, caveats, machine_types};
 pub use overlay::{conflicts, depends_on_pool};

@@ -1,3 +1,5 @@
+//! The built-in catalogue, and reading and writing catalogue files.
+
 use joiner_catalog::{CatalogError, built_in, read, region_of_zone, regions, unpriced, write};
 
 const ENTRY: &str = r#"{"name": "m5.large", "arch": "amd64", "vcpus": 2, "memory_mib": 8192, "max_enis": 3,

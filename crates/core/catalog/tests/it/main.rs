@@ -1,4 +1,4 @@
-//! The built-in catalogue, catalogue files, and types as node classes shape them.
+//! Tests of the built-in catalogue, of catalogue files, and of the instance types of a node class.
 
 mod files;
-mod shapes;
+mod instance_types;

@@ -1,3 +1,5 @@
+//! The capacity, labels and offerings that a node class gives each instance type.
+
 use joiner_catalog::{Observed, Shaping, built_in, depends_on_pool, machine_types};
 use joiner_model::*;
 use serde_json::{Value, json};
@@ -9,20 +11,20 @@ fn class(spec: Value) -> NodeClass {
     NodeClass { name: "default".into(), spec: serde_json::from_value(spec).unwrap(), ..NodeClass::default() }
 }
 
-fn shaped(name: &str, class: &NodeClass, shaping: &Shaping) -> Option<InstanceType> {
+fn resolved(name: &str, class: &NodeClass, shaping: &Shaping) -> Option<InstanceType> {
     let mut catalog = built_in("us-east-1").unwrap();
     catalog.types.retain(|entry| entry.name == name);
     assert_eq!(catalog.types.len(), 1, "{name}");
     machine_types(&catalog, class, shaping).pop()
 }
 
-fn machine(name: &str, spec: Value) -> InstanceType {
-    shaped(name, &class(spec), &Shaping::new(&Settings::default())).unwrap()
+fn instance_type(name: &str, spec: Value) -> InstanceType {
+    resolved(name, &class(spec), &Shaping::new(&Settings::default())).unwrap()
 }
 
-/// Pods, millicores, MiB of memory and MiB of storage.
+/// Returns a type's allocatable as pods, millicores, MiB of memory and MiB of storage.
 fn room(name: &str, spec: Value) -> [i64; 4] {
-    let room = machine(name, spec).allocatable;
+    let room = instance_type(name, spec).allocatable;
     [room.pods, room.cpu, room.memory / MIB, room.ephemeral_storage / MIB]
 }
 
@@ -50,14 +52,14 @@ fn kubelet_settings_override_key_by_key() {
         0
     );
     let settings = Settings { reserved_enis: 1, ..Settings::default() };
-    let fewer = shaped("m5.large", &class(json!({})), &Shaping::new(&settings)).unwrap().allocatable;
+    let fewer = resolved("m5.large", &class(json!({})), &Shaping::new(&settings)).unwrap().allocatable;
     assert_eq!((fewer.pods, fewer.memory / MIB), (20, 6903));
 }
 
 #[test]
 fn storage_is_the_disk_that_pods_use() {
     let disks = json!([{"deviceName": "/dev/xvda", "ebs": {"volumeSize": "10Gi"}}, {"deviceName": "/dev/xvdb", "ebs": {"volumeSize": "100Gi"}}]);
-    let storage = |name, spec| machine(name, spec).capacity.ephemeral_storage;
+    let storage = |name, spec| instance_type(name, spec).capacity.ephemeral_storage;
     assert_eq!(storage("m5.large", json!({"blockDeviceMappings": disks})), 10 * GIB);
     assert_eq!(storage("m5.large", json!({"blockDeviceMappings": disks, "amiFamily": "Bottlerocket"})), 100 * GIB);
     assert_eq!(storage("m5d.large", json!({"instanceStorePolicy": "RAID0"})), 75_000_000_000);
@@ -67,7 +69,11 @@ fn storage_is_the_disk_that_pods_use() {
 #[test]
 fn labels_and_devices_describe_the_type() {
     let label = |name, key: &str| {
-        machine(name, json!({})).labels.get(&format!("{}{key}", keys::INSTANCE_PREFIX)).cloned().unwrap_or_default()
+        instance_type(name, json!({}))
+            .labels
+            .get(&format!("{}{key}", keys::INSTANCE_PREFIX))
+            .cloned()
+            .unwrap_or_default()
     };
     assert_eq!(
         ["category", "generation", "gpu-name", "gpu-memory", "network-bandwidth"].map(|key| label("g5.xlarge", key)),
@@ -75,7 +81,7 @@ fn labels_and_devices_describe_the_type() {
     );
     assert_eq!(["category", "generation", "hypervisor"].map(|key| label("u-6tb1.56xlarge", key)), ["u", "1", "nitro"]);
     assert_eq!([label("m5.metal", "hypervisor"), label("m7i-flex.large", "capability-flex")], ["", "true"]);
-    let count = |name, resource| machine(name, json!({})).allocatable.get(resource);
+    let count = |name, resource| instance_type(name, json!({})).allocatable.get(resource);
     assert_eq!(
         [
             count("g5.12xlarge", keys::NVIDIA_GPU),
@@ -86,17 +92,17 @@ fn labels_and_devices_describe_the_type() {
     );
     assert_eq!(["m5.large", "t3.large"].map(|name| count(name, "vpc.amazonaws.com/pod-eni")), [9, 0]);
     assert_eq!(
-        ["m5.large", "m7i.large"].map(|name| machine(name, json!({})).volume_limits[keys::EBS_DRIVER]),
+        ["m5.large", "m7i.large"].map(|name| instance_type(name, json!({})).volume_limits[keys::EBS_DRIVER]),
         [25, 31]
     );
-    assert_eq!(machine("t4g.large", json!({})).burst, Some(Burst { baseline_millicores: 600, surcharge: 0.04 }));
-    assert_eq!(machine("trn1.2xlarge", json!({})).burst, None);
+    assert_eq!(instance_type("t4g.large", json!({})).burst, Some(Burst { baseline_millicores: 600, surcharge: 0.04 }));
+    assert_eq!(instance_type("trn1.2xlarge", json!({})).burst, None);
 }
 
 #[test]
 fn a_class_launches_only_what_it_can_run_on() {
-    let offered = |name, spec| shaped(name, &class(spec), &Shaping::new(&Settings::default())).is_some();
-    let windows = machine("m5.large", json!({"amiFamily": "Windows2022"}));
+    let offered = |name, spec| resolved(name, &class(spec), &Shaping::new(&Settings::default())).is_some();
+    let windows = instance_type("m5.large", json!({"amiFamily": "Windows2022"}));
     assert_eq!(
         (windows.allocatable.get(keys::WINDOWS_ADDRESS), &*windows.labels[keys::WINDOWS_BUILD]),
         (9, "10.0.20348")
@@ -120,13 +126,13 @@ fn the_status_decides_zones_images_and_reservations() {
     });
     let class = NodeClass { status: serde_json::from_value(status).unwrap(), ..NodeClass::default() };
     let settings = Settings::default();
-    let offerings = shaped("m5.large", &class, &Shaping::new(&settings)).unwrap().offerings;
+    let offerings = resolved("m5.large", &class, &Shaping::new(&settings)).unwrap().offerings;
     let kinds: Vec<_> = offerings.iter().map(|offering| offering.capacity_type.as_str()).collect();
     assert_eq!(kinds, ["on-demand", "spot", "reserved"]);
     assert!(
         offerings.iter().all(|offering| offering.zone_id.as_deref() == Some("use1-az9")) && offerings[2].price < 1e-7
     );
-    assert_eq!(shaped("m6g.large", &class, &Shaping::new(&settings)), None);
+    assert_eq!(resolved("m6g.large", &class, &Shaping::new(&settings)), None);
 }
 
 #[test]
@@ -146,11 +152,15 @@ fn the_heaviest_overlay_that_selects_an_offering_sets_its_price() {
     let settings = Settings::default();
     let pool = NodePool { name: "p".into(), ..NodePool::default() };
     for (pool, on_demand, fuses) in [(None, 0.096, 0), (Some(&pool), 0.0, 2)] {
-        let machine =
-            shaped("m5.large", &class(json!({})), &Shaping { overlays: &overlays, pool, ..Shaping::new(&settings) })
+        let instance_type =
+            resolved("m5.large", &class(json!({})), &Shaping { overlays: &overlays, pool, ..Shaping::new(&settings) })
                 .unwrap();
         assert_eq!(
-            (machine.offerings[0].price, machine.offerings[1].price, machine.allocatable.get("example.com/fuse")),
+            (
+                instance_type.offerings[0].price,
+                instance_type.offerings[1].price,
+                instance_type.allocatable.get("example.com/fuse")
+            ),
             (on_demand, 0.048, fuses)
         );
     }
@@ -167,7 +177,7 @@ fn the_lowest_size_seen_replaces_the_estimate_until_the_class_changes() {
         [true, true, false]
     );
     for expected in [7000, 6903] {
-        let room = shaped("m5.large", &class, &Shaping { observed: &observed, ..Shaping::new(&settings) })
+        let room = resolved("m5.large", &class, &Shaping { observed: &observed, ..Shaping::new(&settings) })
             .unwrap()
             .allocatable;
         assert_eq!((room.memory / MIB, room.cpu), (expected, 1930));

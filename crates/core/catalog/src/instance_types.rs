@@ -1,4 +1,4 @@
-//! Instance types as one node class launches them.
+//! Resolves a catalogue into the instance types and offerings that one EC2NodeClass can launch.
 
 use std::collections::BTreeMap;
 
@@ -9,17 +9,18 @@ use joiner_model::{
 
 use crate::{Observed, allocatable, devices, labels, overlay};
 
-/// A reservation is paid for already. Its price is not zero, so that smaller types still sort first.
+/// A capacity reservation is already paid for, so it is priced at this share of on-demand. The
+/// price is not zero, so that smaller types still sort first.
 const RESERVED_PRICE_SHARE: f64 = 1e-7;
 
-/// All that shapes a type, beside its node class.
+/// Everything that an instance type depends on, apart from the catalogue and the node class.
 #[derive(Debug, Clone, Copy)]
 pub struct Shaping<'a> {
     pub settings: &'a Settings,
-    /// Those in force: the feature gate is not looked at here.
+    /// The overlays to apply. The caller checks the feature gate.
     pub overlays: &'a [NodeOverlay],
     pub observed: &'a Observed,
-    /// Matters only where [`crate::depends_on_pool`] says so.
+    /// The pool matters only if [`crate::depends_on_pool`] says so.
     pub pool: Option<&'a NodePool>,
 }
 
@@ -30,22 +31,25 @@ impl<'a> Shaping<'a> {
     }
 }
 
-/// The types that `class` can launch, in the catalogue's order.
+/// Returns the instance types that `class` can launch, in the catalogue's order.
 ///
-/// Subnets and images in the class's status narrow them down; a class without a status may use every zone.
-/// Reservations come with no free slots: the caller knows how many are left.
+/// The subnets and AMIs in the class's status narrow them down, and a class without a status may
+/// use every zone. Reservations have no free slots here, because only the caller knows how many are
+/// left.
 pub fn machine_types(catalog: &Catalog, class: &NodeClass, shaping: &Shaping) -> Vec<InstanceType> {
     let windows_prices = class.family().is_windows() && has_windows_prices(catalog);
-    let shop = Shop { catalog, class, settings: shaping.settings, own_disks: class.disks().len(), windows_prices };
-    let mut machines: Vec<_> = catalog.types.iter().filter_map(|entry| shop.machine(entry)).collect();
-    shaping.observed.correct(class, &mut machines);
+    let resolver =
+        Resolver { catalog, class, settings: shaping.settings, own_disks: class.disks().len(), windows_prices };
+    let mut types: Vec<_> = catalog.types.iter().filter_map(|entry| resolver.instance_type(entry)).collect();
+    shaping.observed.correct(class, &mut types);
     if !shaping.overlays.is_empty() {
-        overlay::apply(shaping.overlays, &class.name, shaping.pool, &mut machines);
+        overlay::apply(shaping.overlays, &class.name, shaping.pool, &mut types);
     }
-    machines
+    types
 }
 
-/// The catalogue's own caveats, and that Linux prices stand in for those of any Windows class among `classes`.
+/// Returns the catalogue's own caveats. If one of `classes` runs Windows and there are no Windows
+/// prices, it adds that Linux prices stand in for them.
 pub fn caveats<'a>(catalog: &Catalog, mut classes: impl Iterator<Item = &'a NodeClass>) -> Vec<Caveat> {
     let mut caveats = catalog.caveats.clone();
     let is_covered = caveats.iter().any(Caveat::covers_windows_prices);
@@ -59,7 +63,8 @@ fn has_windows_prices(catalog: &Catalog) -> bool {
     catalog.types.iter().any(|entry| entry.windows_on_demand.is_some())
 }
 
-struct Shop<'a> {
+/// Resolves catalogue entries for one node class.
+struct Resolver<'a> {
     catalog: &'a Catalog,
     class: &'a NodeClass,
     settings: &'a Settings,
@@ -68,15 +73,18 @@ struct Shop<'a> {
     windows_prices: bool,
 }
 
-impl Shop<'_> {
-    fn machine(&self, entry: &CatalogEntry) -> Option<InstanceType> {
+impl Resolver<'_> {
+    fn instance_type(&self, entry: &CatalogEntry) -> Option<InstanceType> {
         let family = self.class.family();
         let status = &self.class.status;
         let labels = labels::labels(entry, &self.catalog.region, family);
-        let boots = self.is_equipped(entry)
+        let boots = self.supports_class(entry)
             && !(family.is_windows() && entry.arch != "amd64")
             && (status.amis.is_empty() || status.image_for(&labels).is_some());
-        let offerings = Some(self.offerings(entry)).filter(|offerings| boots && !offerings.is_empty())?;
+        let offerings = self.offerings(entry);
+        if !boots || offerings.is_empty() {
+            return None;
+        }
         let capacity = allocatable::capacity(entry, self.class, self.settings);
         Some(InstanceType {
             name: entry.name.clone(),
@@ -90,8 +98,8 @@ impl Shop<'_> {
         })
     }
 
-    /// Whether EC2 accepts the class's CPU options and network interfaces for this type.
-    fn is_equipped(&self, entry: &CatalogEntry) -> bool {
+    /// Returns whether EC2 accepts the class's CPU options and network interfaces for this type.
+    fn supports_class(&self, entry: &CatalogEntry) -> bool {
         let spec = &self.class.spec;
         let nested = spec.cpu_options.nested_virtualization.as_deref() == Some("enabled");
         let last_card = spec.network_interfaces.iter().map(|interface| i64::from(interface.network_card_index)).max();
