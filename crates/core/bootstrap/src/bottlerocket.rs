@@ -89,7 +89,7 @@ fn write_tables(inputs: &UserDataInputs, kubernetes: &mut dyn TableLike) -> Resu
     // planned pods off the node.
     let mut by_key = BTreeMap::<&str, Array>::new();
     for taint in &inputs.kubelet.taints {
-        by_key.entry(&taint.key).or_default().push(format!("{}:{:?}", taint.value, taint.effect));
+        by_key.entry(&taint.key).or_default().push(format!("{}:{}", taint.value, taint.effect));
     }
     let taints = table(kubernetes, "node-taints")?;
     taints.clear();
