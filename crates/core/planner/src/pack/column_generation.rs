@@ -4,6 +4,8 @@
 //! The master problem covers the demand of each row with patterns at the least cost. Its dual
 //! prices go to one pricing problem for each profile: a knapsack that looks for a pattern worth
 //! more than its node costs.
+//!
+//! A [`DemandRow`] is a set of similar pods, and a [`BinProfile`] is one size and price of node.
 
 use itertools::Itertools;
 

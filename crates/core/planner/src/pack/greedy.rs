@@ -1,5 +1,8 @@
 //! Opens nodes until no pod is left: first whole nodes of the linear program's patterns, then
 //! greedily the node whose pods are worth most for its cost.
+//!
+//! A [`Pattern`] is one way to fill a node. What a pod is worth is its dual price, from
+//! [`DualPrices`].
 
 use std::collections::BinaryHeap;
 

@@ -3,6 +3,9 @@
 //!
 //! A pod that is assigned to a domain waits there for the packer. A pod on the first-fit path gets
 //! its new node at once.
+//!
+//! Pods come by [`SchedulingClass`], which is a group of replicas at one level of relaxation. A
+//! class's [`DomainPartition`]s are its feasible offers and nodes, split by topology domain.
 
 use std::cmp::Reverse;
 

@@ -11,7 +11,7 @@ use crate::resources::{self, CPU, NodeLoad, ResourceVector};
 
 /// Pods that are interchangeable on any node, even if they belong to different workloads.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
-pub struct PodShape {
+pub struct PackingShape {
     pub request: usize,
     pub mask: usize,
     pub hostname_rules: usize,
@@ -47,7 +47,7 @@ pub struct Bin {
 /// The nodes chosen so far, and the pods that still wait for one.
 pub struct DraftPlan<'p, 'a> {
     pub problem: &'p SchedulingProblem<'a>,
-    pub shapes: Interner<PodShape>,
+    pub shapes: Interner<PackingShape>,
     /// The pods of each shape. Bins hold only counts, and `finish` decides which pod goes to which
     /// bin.
     pub pods_by_shape: Vec<Vec<AssignedPod>>,
@@ -88,7 +88,7 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
     /// Returns the shape of a class's pods within one partition, and registers it if it is new.
     pub fn shape(&mut self, class: usize, partition: &DomainPartition) -> usize {
         let class = &self.problem.classes[class];
-        let number = self.shapes.intern(PodShape {
+        let number = self.shapes.intern(PackingShape {
             request: self.problem.request_of[class.replica_group],
             mask: partition.mask,
             hostname_rules: class.hostname_rules,
@@ -127,7 +127,7 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
     /// Returns how many more pods of a shape a bin can take without changing its instance type.
     pub fn room_for(&self, bin: &Bin, shape: usize) -> u32 {
         let request = self.request(shape);
-        let PodShape { mask, hostname_rules, .. } = self.shapes[shape];
+        let PackingShape { mask, hostname_rules, .. } = self.shapes[shape];
         if !resources::fits(request, &bin.free) || !self.problem.masks[mask].contains(bin.target) {
             return 0;
         }
@@ -157,7 +157,7 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
 
     /// Adds pods to a bin. The caller must have checked the room, and must update
     /// [`DraftPlan::waiting`].
-    pub fn put(problem: &SchedulingProblem, shapes: &Interner<PodShape>, bin: &mut Bin, shape: usize, count: u32) {
+    pub fn put(problem: &SchedulingProblem, shapes: &Interner<PackingShape>, bin: &mut Bin, shape: usize, count: u32) {
         resources::take(&mut bin.free, &problem.requests[shapes[shape].request], count);
         bin.hostname_counts.add(&problem.hostname_rules[shapes[shape].hostname_rules], count);
         merge(&mut bin.contents, shape, count);

@@ -1,6 +1,9 @@
 //! First fit: buys room for one pod at a time, with every rule checked exactly.
 //!
 //! It is slower than the packer and its plans cost more, but it handles any combination of rules.
+//!
+//! A pod is given by its *shape*: the index of its requests, feasible offers and hostname rules in
+//! the [`DraftPlan`].
 
 use std::cmp::Reverse;
 
