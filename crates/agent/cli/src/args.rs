@@ -65,7 +65,7 @@ pub struct CheckArgs {
     #[arg(long, short = 'o', value_name = "FORMAT", default_value = "table")]
     pub output: Output,
     #[command(flatten)]
-    pub size: joiner_agent_metrics::bill::Size,
+    pub size: joiner_agent_metrics::bill::ClusterSize,
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]

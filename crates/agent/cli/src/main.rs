@@ -16,7 +16,7 @@ use joiner_agent::exit::Exit;
 use joiner_agent_base::config::ConfigFile;
 use joiner_agent_base::host::Host;
 use joiner_agent_logs::settings::LogSettings;
-use joiner_agent_metrics::bill::Bill;
+use joiner_agent_metrics::bill::MonthlyBill;
 use joiner_agent_metrics::prometheus;
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
@@ -57,7 +57,7 @@ fn load(path: &Path) -> anyhow::Result<(ConfigFile, Vec<String>)> {
     let host = Host { cluster: any(), node: any(), region: any(), ..Default::default() };
     LogSettings::new(&file, &host).with_context(name)?;
     if let Some(settings) = &file.logs.metrics_collected.prometheus {
-        prometheus::group(settings, &host).with_context(name)?;
+        prometheus::log_group(settings, &host).with_context(name)?;
     }
     let mut warnings: Vec<_> = ignored.iter().map(|key| format!("{key} is not supported, and is ignored")).collect();
     let collected = &file.logs.logs_collected;
@@ -76,8 +76,8 @@ fn check(args: &CheckArgs) -> anyhow::Result<Exit> {
     if let Some(settings) = &file.logs.metrics_collected.prometheus {
         // The path is the pod's, and so may not exist here.
         let path = &settings.prometheus_config_path;
-        if prometheus::config::is_at_hand(path) {
-            warnings.extend(prometheus::config::Config::read(path)?.1);
+        if prometheus::config::exists(path) {
+            warnings.extend(prometheus::config::PrometheusConfig::read(path)?.1);
         } else {
             writeln!(io::stderr(), "note: {} is not here, and was not checked", path.display())?;
         }
@@ -85,7 +85,7 @@ fn check(args: &CheckArgs) -> anyhow::Result<Exit> {
     for warning in &warnings {
         writeln!(io::stderr(), "warning: {warning}")?;
     }
-    let bill = Bill::estimate(&file, args.size);
+    let bill = MonthlyBill::estimate(&file, args.size);
     match args.output {
         Output::Table => write!(io::stdout(), "{} is valid\n\n{bill}", path.display())?,
         Output::Json => {

@@ -1,6 +1,7 @@
-//! What a configuration would cost in a month.
+//! Estimates what a configuration costs in a month, for `joiner-agent check`.
 //!
-//! Container Insights is not guessed at: the real records of a typical node and pod are made, filtered and counted.
+//! The volume of Container Insights is counted and not guessed: the real records of a typical node
+//! and pod are built, filtered and measured.
 
 mod samples;
 
@@ -15,12 +16,14 @@ use serde_json::Value;
 
 const MONTH_SECONDS: f64 = 730.0 * 3600.0;
 const GB: f64 = (1u64 << 30) as f64;
-/// The API server's series depend on its use. This is a small cluster's.
+/// The API server's series depend on how it is used. This is a small cluster's count for one
+/// report.
 const CONTROL_PLANE_OBSERVATIONS: f64 = 1700.0;
-/// Of a record of Prometheus or StatsD, for each series.
+/// Each Prometheus or StatsD series adds about this many bytes of log records.
 const CUSTOM_RECORD_BYTES: f64 = 400.0;
 
-/// Dollars in us-east-1: each tier's end, and its price for one unit.
+/// A price list in USD for us-east-1. Each tier has the quantity at which it ends, and its price
+/// for one unit.
 type Tiers = &'static [(f64, f64)];
 const METRICS: Tiers = &[(1e4, 0.30), (2.5e5, 0.10), (1e6, 0.05), (f64::INFINITY, 0.02)];
 const OBSERVATIONS: Tiers = &[(f64::INFINITY, 0.21)];
@@ -29,10 +32,11 @@ const INFREQUENT_INGESTION: Tiers = &[(f64::INFINITY, 0.25)];
 const TRACES: Tiers = &[(f64::INFINITY, 5.0)];
 const SIGNALS: Tiers = &[(100.0, 1.50), (1000.0, 0.75), (f64::INFINITY, 0.30)];
 
+/// The size of the cluster whose bill is estimated, as the flags of `joiner-agent check` give it.
 #[derive(Clone, Copy, Debug, Args, Serialize)]
 #[command(next_help_heading = "The cluster whose bill is estimated, without the namespaces that are filtered out")]
 #[serde(rename_all = "camelCase")]
-pub struct Size {
+pub struct ClusterSize {
     /// Nodes.
     #[arg(long, value_name = "N", default_value_t = 10)]
     pub nodes: u32,
@@ -62,7 +66,8 @@ pub struct Size {
     pub traces: u32,
 }
 
-impl Size {
+impl ClusterSize {
+    /// Fills in the counts that the user left out.
     fn completed(self) -> Self {
         let pods = self.pods.unwrap_or(self.nodes.saturating_mul(20));
         Self {
@@ -73,7 +78,7 @@ impl Size {
         }
     }
 
-    /// How many series one dimension set makes.
+    /// Returns how many series a metric has under the dimension set `keys`.
     fn series(&self, keys: &[&str]) -> f64 {
         let finest = [
             ("FullPodName", self.pods),
@@ -87,22 +92,24 @@ impl Size {
     }
 }
 
+/// One line of the bill.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Item {
+pub struct LineItem {
     pub name: &'static str,
     pub quantity: f64,
     pub unit: &'static str,
     pub monthly_cost: f64,
 }
 
+/// The estimated cost of a month, in USD.
 #[derive(Debug, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Bill {
-    pub size: Size,
-    pub items: Vec<Item>,
+pub struct MonthlyBill {
+    pub size: ClusterSize,
+    pub items: Vec<LineItem>,
     pub monthly_cost: f64,
-    /// What enhanced Container Insights would come to, if AWS billed it as metrics and logs.
+    /// What enhanced Container Insights would cost if AWS billed it as custom metrics and logs.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub insights_as_custom_metrics: Option<f64>,
 }
@@ -116,8 +123,8 @@ fn cents(dollars: f64) -> f64 {
     (dollars * 100.0).round() / 100.0
 }
 
-impl Bill {
-    pub fn estimate(file: &ConfigFile, size: Size) -> Self {
+impl MonthlyBill {
+    pub fn estimate(file: &ConfigFile, size: ClusterSize) -> Self {
         let mut bill =
             Self { size: size.completed(), items: Vec::new(), monthly_cost: 0.0, insights_as_custom_metrics: None };
         let logs = &file.joiner.logs;
@@ -129,10 +136,10 @@ impl Bill {
         }
         let billed_series =
             if file.logs.metrics_collected.kubernetes.is_some() { bill.add_insights(file) } else { 0.0 };
-        if super::has_own_sources(file) {
+        if super::has_custom_metrics(file) {
             let series = f64::from(size.custom_series);
             let dollars = cost(METRICS, billed_series + series) - cost(METRICS, billed_series);
-            bill.items.push(Item {
+            bill.items.push(LineItem {
                 name: "Custom metrics",
                 quantity: series,
                 unit: "metrics",
@@ -151,18 +158,19 @@ impl Bill {
     }
 
     fn add(&mut self, name: &'static str, quantity: f64, unit: &'static str, tiers: Tiers) {
-        self.items.push(Item { name, quantity: cents(quantity), unit, monthly_cost: cents(cost(tiers, quantity)) });
+        self.items.push(LineItem { name, quantity: cents(quantity), unit, monthly_cost: cents(cost(tiers, quantity)) });
     }
 
-    /// Returns how many series are billed as custom metrics.
+    /// Adds the items of Container Insights, and returns how many of its series are billed as
+    /// custom metrics.
     fn add_insights(&mut self, file: &ConfigFile) -> f64 {
-        let tally = Tally::of(file, &self.size);
+        let volume = ReportVolume::of(file, &self.size);
         let reports = MONTH_SECONDS / file.insights_interval().as_secs_f64();
-        let series = tally.series.values().fold(0.0, |sum, count| sum + count);
-        let gigabytes = tally.bytes * reports / GB;
+        let series = volume.series.values().fold(0.0, |sum, count| sum + count);
+        let gigabytes = volume.bytes * reports / GB;
         let settings = file.insights();
         if settings.enhanced_container_insights && !settings.disable_metric_extraction {
-            let millions = (tally.observations + CONTROL_PLANE_OBSERVATIONS) * reports / 1e6;
+            let millions = (volume.observations + CONTROL_PLANE_OBSERVATIONS) * reports / 1e6;
             self.add("Container Insights, enhanced", millions, "million observations", OBSERVATIONS);
             self.insights_as_custom_metrics = Some(cents(cost(METRICS, series) + cost(INGESTION, gigabytes)));
             return 0.0;
@@ -173,13 +181,13 @@ impl Bill {
     }
 }
 
-impl fmt::Display for Bill {
+impl fmt::Display for MonthlyBill {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Size { nodes, pods, workloads, namespaces, .. } = self.size;
+        let ClusterSize { nodes, pods, workloads, namespaces, .. } = self.size;
         let pods = pods.unwrap_or(0);
         let workloads = workloads.unwrap_or(0);
         writeln!(out, "A month of {nodes} nodes, {pods} pods, {workloads} workloads and {namespaces} namespaces:\n")?;
-        for Item { name, quantity, unit, monthly_cost } in &self.items {
+        for LineItem { name, quantity, unit, monthly_cost } in &self.items {
             writeln!(out, "  {name:<30}{quantity:>10.0} {unit:<21}{:>12}", format!("${monthly_cost:.2}"))?;
         }
         writeln!(out, "  {:<62}{:>12}\n", "Total", format!("${:.2}", self.monthly_cost))?;
@@ -196,18 +204,18 @@ impl fmt::Display for Bill {
     }
 }
 
-/// Of one report of the whole cluster.
+/// The volume of Container Insights for one report of the whole cluster.
 #[derive(Default)]
-struct Tally {
-    /// By metric and dimension set.
+struct ReportVolume {
+    /// The number of series for each metric name and dimension set.
     series: BTreeMap<(String, BTreeSet<String>), f64>,
     observations: f64,
     bytes: f64,
 }
 
-impl Tally {
-    fn of(file: &ConfigFile, size: &Size) -> Self {
-        let mut tally = Self::default();
+impl ReportVolume {
+    fn of(file: &ConfigFile, size: &ClusterSize) -> Self {
+        let mut volume = Self::default();
         let filter = file.joiner.metrics.filters.for_any_namespace();
         let (node, pod) = samples::node_and_pod(&file.insights(), size.containers);
         let [cluster, namespace, workload] = samples::of_cluster(&file.insights());
@@ -217,13 +225,13 @@ impl Tally {
             [(node, size.nodes), (pod, pods), (cluster, 1), (namespace, size.namespaces), (workload, workloads)];
         for (records, count) in counted.into_iter().filter(|(_, count)| *count > 0) {
             for message in records.into_iter().filter_map(|record| record.encode(&filter)) {
-                tally.count(&message, count.into(), size);
+                volume.count(&message, count.into(), size);
             }
         }
-        tally
+        volume
     }
 
-    fn count(&mut self, message: &str, copies: f64, size: &Size) {
+    fn count(&mut self, message: &str, copies: f64, size: &ClusterSize) {
         self.bytes += copies * message.len() as f64;
         let record: Value = serde_json::from_str(message).unwrap_or_default();
         for directive in items(&record["CloudWatchMetrics"]) {

@@ -1,10 +1,11 @@
-//! GPUs, Neuron devices, EFAs and NVMe volumes: found by looking, and attributed to the pods that hold them.
+//! Measures GPUs, Neuron devices, Elastic Fabric Adapters and NVMe volumes. They are detected
+//! without configuration, and each is attributed to the containers that it is assigned to.
 
 pub mod efa;
 mod exporters;
 pub mod gpu;
-pub mod holders;
 pub mod neuron;
+pub mod pod_resources;
 pub mod volumes;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -14,33 +15,39 @@ use std::time::Instant;
 use joiner_agent_base::context::AgentContext;
 use joiner_agent_base::pod::LocalPod;
 
-use self::exporters::Exporter;
-use self::holders::{Holder, Holders};
-use crate::insights::catalog::Family;
-use crate::rates::Rates;
+use self::exporters::DeviceExporter;
+use self::pod_resources::{ContainerRef, DeviceAllocations};
+use crate::insights::declarations::DeviceKind;
+use crate::rates::CounterHistory;
 
-const HOLDERS_TOPIC: &str = "devices' pods";
+const ALLOCATIONS_TOPIC: &str = "devices' pods";
 const GPU_TOPIC: &str = "GPU metrics";
 const NEURON_TOPIC: &str = "Neuron metrics";
-/// An exporter's page cannot make the agent hold more.
+/// This bounds the memory that an exporter's answer can make the agent use.
 const MAX_DEVICES: usize = 1024;
 
-/// One reading of one device.
+/// The measurements of one device at one time.
 #[derive(Debug)]
 pub struct Device {
-    pub family: &'static Family,
+    pub kind: &'static DeviceKind,
     pub tags: BTreeMap<&'static str, String>,
-    /// By the metric's name without its level.
+    /// The values by metric name, without the prefix `node_`, `pod_` or `container_`.
     pub values: BTreeMap<String, f64>,
-    /// The resources and ids under which the kubelet may have handed it out.
-    pub claims: Vec<(&'static str, String)>,
-    pub holders: BTreeSet<Holder>,
+    /// The pairs of extended resource and device id under which the kubelet may have allocated the
+    /// device.
+    pub resource_ids: Vec<(&'static str, String)>,
+    pub containers: BTreeSet<ContainerRef>,
 }
 
 impl Device {
-    fn new(family: &'static Family, tags: impl IntoIterator<Item = (&'static str, String)>) -> Self {
-        let (values, claims, holders) = Default::default();
-        Self { family, tags: tags.into_iter().collect(), values, claims, holders }
+    fn new(kind: &'static DeviceKind, tags: impl IntoIterator<Item = (&'static str, String)>) -> Self {
+        Self {
+            kind,
+            tags: tags.into_iter().collect(),
+            values: BTreeMap::new(),
+            resource_ids: Vec::new(),
+            containers: BTreeSet::new(),
+        }
     }
 
     fn add(&mut self, name: &str, value: f64) {
@@ -48,24 +55,29 @@ impl Device {
     }
 }
 
-/// The entry for `key`, unless it would be one too many.
-fn entry<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, new: impl FnOnce() -> V) -> Option<&mut V> {
-    (map.len() < MAX_DEVICES || map.contains_key(&key)).then(|| map.entry(key).or_insert_with(new))
+/// Returns the map's entry for `key`, or `None` if a new one would exceed [`MAX_DEVICES`].
+fn bounded_entry<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, new: impl FnOnce() -> V) -> Option<&mut V> {
+    if map.len() >= MAX_DEVICES && !map.contains_key(&key) {
+        return None;
+    }
+    Some(map.entry(key).or_insert_with(new))
 }
 
+/// Finds and measures all of a node's devices, and keeps what that needs between samples.
 #[derive(Default)]
-pub struct Devices {
-    nvml: gpu::Library,
-    adapters: efa::Adapters,
+pub struct DeviceCollector {
+    nvml: gpu::NvmlReader,
+    adapters: efa::EfaReader,
 }
 
-impl Devices {
-    /// Whatever fails is reported, and costs only its own devices.
+impl DeviceCollector {
+    /// Measures every device. A source that fails is reported, and only its own devices are
+    /// missing.
     pub async fn read(
         &mut self,
         context: &AgentContext,
         pods: &[Arc<LocalPod>],
-        rates: &mut Rates,
+        rates: &mut CounterHistory,
         started: Instant,
     ) -> Vec<Device> {
         let settings = context.config.insights();
@@ -79,14 +91,17 @@ impl Devices {
             devices.extend(reported(context, NEURON_TOPIC, neuron_devices(context, pods, rates).await));
         }
         if !devices.is_empty() {
-            let holders = reported(context, HOLDERS_TOPIC, Holders::ask(&context.host).await);
-            devices.iter_mut().for_each(|device| holders.attribute(device));
+            let allocations = reported(context, ALLOCATIONS_TOPIC, DeviceAllocations::fetch(&context.host).await);
+            for device in &mut devices {
+                allocations.attribute(device);
+            }
         }
         for driver in &volumes::DRIVERS {
-            let Some(exporter) = Exporter::find(driver.profile, pods) else { continue };
-            let mut found = volumes::Page::new(driver);
-            // These drivers serve metrics only if they were told to.
-            if exporter.scrape(|sample| found.take(&sample, rates)).await.is_ok() {
+            let Some(exporter) = DeviceExporter::find(driver.signature, pods) else { continue };
+            let mut found = volumes::VolumeScrape::new(driver);
+            // A failure is not reported, because these drivers serve metrics only if that is
+            // switched on.
+            if exporter.scrape(|sample| found.add_sample(&sample, rates)).await.is_ok() {
                 devices.extend(found.devices());
             }
         }
@@ -94,13 +109,14 @@ impl Devices {
         devices
     }
 
-    /// dcgm-exporter comes first, as it alone knows the tensor cores.
+    /// Measures the GPUs. dcgm-exporter is preferred to NVML, because only it reports the tensor
+    /// cores.
     async fn gpus(&mut self, context: &AgentContext, pods: &[Arc<LocalPod>]) -> anyhow::Result<Vec<Device>> {
-        let stated = context.config.joiner.metrics.exporters.dcgm.as_ref().map(Exporter::at);
+        let stated = context.config.joiner.metrics.exporters.dcgm.as_ref().map(DeviceExporter::at);
         let mut scraped = Ok(Vec::new());
-        if let Some(exporter) = stated.or_else(|| Exporter::find(exporters::DCGM, pods)) {
-            let mut page = gpu::Page::default();
-            scraped = exporter.scrape(|sample| page.take(&sample)).await.map(|()| page.devices());
+        if let Some(exporter) = stated.or_else(|| DeviceExporter::find(exporters::DCGM, pods)) {
+            let mut page = gpu::DcgmScrape::default();
+            scraped = exporter.scrape(|sample| page.add_sample(&sample)).await.map(|()| page.devices());
         }
         if scraped.as_ref().is_ok_and(|devices| !devices.is_empty()) || !gpu::is_present(&context.host) {
             return scraped;
@@ -115,18 +131,19 @@ impl Devices {
 async fn neuron_devices(
     context: &AgentContext,
     pods: &[Arc<LocalPod>],
-    rates: &mut Rates,
+    rates: &mut CounterHistory,
 ) -> anyhow::Result<Vec<Device>> {
-    let stated = context.config.joiner.metrics.exporters.neuron.as_ref().map(Exporter::at);
-    let Some(exporter) = stated.or_else(|| Exporter::find(exporters::NEURON, pods)) else {
+    let stated = context.config.joiner.metrics.exporters.neuron.as_ref().map(DeviceExporter::at);
+    let Some(exporter) = stated.or_else(|| DeviceExporter::find(exporters::NEURON, pods)) else {
         anyhow::ensure!(!neuron::is_present(&context.host), "this node has Neuron devices, but runs no neuron-monitor");
         return Ok(Vec::new());
     };
-    let mut page = neuron::Page::default();
-    exporter.scrape(|sample| page.take(&sample, rates)).await?;
+    let mut page = neuron::NeuronScrape::default();
+    exporter.scrape(|sample| page.add_sample(&sample, rates)).await?;
     Ok(page.devices())
 }
 
+/// Opens or closes the problem `topic`, and returns an empty value in place of an error.
 fn reported<T: Default>(context: &AgentContext, topic: &str, outcome: anyhow::Result<T>) -> T {
     match &outcome {
         Ok(_) => context.status.resolve_problem(topic),

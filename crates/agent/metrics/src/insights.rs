@@ -1,12 +1,12 @@
-//! Container Insights for one node.
+//! Collects Container Insights for one node.
 //!
 //! ```text
-//! /proc, cgroups or the kubelet ──> Usage ──┐
-//! exporters, NVML, sysfs ─────────> Device ─┼─> Report ──> records, declared by the catalog
-//! the Node, its pods, their Services ───────┘
+//! /proc, cgroups or the kubelet ──> ResourceUsage ─┐
+//! exporters, NVML, sysfs ─────────> Device ────────┼─> InsightsReport ──> EMF records
+//! the Node, its pods, their Services ──────────────┘
 //! ```
 
-pub mod catalog;
+pub mod declarations;
 pub mod kernel;
 pub mod linux;
 mod report;
@@ -24,15 +24,15 @@ use joiner_agent_base::emf::EmfRecord;
 use joiner_agent_base::pod::LocalPod;
 use serde_json::Value;
 
-use self::linux::Linux;
-use self::summary::Summary;
-use self::usage::Usage;
-use crate::devices::Devices;
-use crate::rates::Rates;
-use crate::surroundings;
+use self::linux::LinuxSampler;
+use self::summary::StatsSummary;
+use self::usage::ResourceUsage;
+use crate::devices::DeviceCollector;
+use crate::kubernetes;
+use crate::rates::CounterHistory;
 
-pub use self::report::Report;
-pub use super::surroundings::Services;
+pub use self::report::InsightsReport;
+pub use super::kubernetes::PodServices;
 
 const TOPIC: &str = "Container Insights";
 const SUMMARY_TOPIC: &str = "containers' file systems";
@@ -43,89 +43,108 @@ pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
     if context.pods.is_none() {
         tracing::warn!("without --kubeconfig or --kubelet-url, Container Insights has no metrics of pods");
     }
-    context.status.expect_data(TOPIC, context.config.insights_interval() * super::PATIENCE);
-    context.supervise_until_stop(TOPIC, |context| Collector::new(context).run());
+    context.status.expect_data(TOPIC, context.config.insights_interval() * super::STALE_AFTER_INTERVALS);
+    context.supervise_until_stop(TOPIC, |context| InsightsCollector::new(context).run());
     Ok(())
 }
 
-struct Collector {
+/// Samples the node at each interval, and sends its records.
+struct InsightsCollector {
     context: AgentContext,
-    linux: Linux,
-    devices: Devices,
-    rates: Rates,
-    services: Services,
+    linux: LinuxSampler,
+    devices: DeviceCollector,
+    rates: CounterHistory,
+    services: PodServices,
     node: Value,
     started: Instant,
 }
 
-impl Collector {
+impl InsightsCollector {
     fn new(context: AgentContext) -> Self {
-        let linux = Linux::new(context.host.clone());
+        let linux = LinuxSampler::new(context.host.clone());
         let started = Instant::now();
-        let (devices, rates, services, node) = Default::default();
-        Self { context, linux, devices, rates, services, node, started }
+        Self {
+            context,
+            linux,
+            devices: DeviceCollector::default(),
+            rates: CounterHistory::default(),
+            services: PodServices::default(),
+            node: Value::Null,
+            started,
+        }
     }
 
     async fn run(mut self) -> anyhow::Result<()> {
         let interval = self.context.config.insights_interval();
         let once = self.context.options.once;
         self.collect(false).await?;
-        let mut ticks = super::later_samples(interval, once);
+        let mut ticks = super::sample_timer(interval, once);
         loop {
             ticks.tick().await;
             self.collect(true).await?;
-            self.context.status.mark_fresh(TOPIC, interval * super::PATIENCE);
+            self.context.status.mark_fresh(TOPIC, interval * super::STALE_AFTER_INTERVALS);
             if once {
                 return Ok(());
             }
         }
     }
 
-    /// The first sample only starts the counters.
-    async fn collect(&mut self, sends: bool) -> anyhow::Result<()> {
+    /// Takes one sample, and sends its records if `publish` is set. The first sample is not sent,
+    /// because rates need a previous one.
+    async fn collect(&mut self, publish: bool) -> anyhow::Result<()> {
         let context = self.context.clone();
         let settings = context.config.insights();
-        let pods = surroundings::pods(&context);
+        let pods = kubernetes::pods(&context);
         let millis = super::now_millis();
         let usage = self.measure(&pods).await?;
-        if sends {
-            self.look_around(&pods).await;
+        if publish {
+            self.refresh_from_kubernetes(&pods).await;
         }
         let host = &*context.host;
         let node = &self.node;
         let services = &self.services;
-        let report = Report { host, settings: &settings, node, pods: &pods, services, usage: &usage, millis };
+        let report = InsightsReport { host, settings: &settings, node, pods: &pods, services, usage: &usage, millis };
         let sink = context.sinks.sink(TOPIC, QUEUE_BYTES);
         let destination = Destination::for_metrics(&host.group("performance"), &host.node);
         let has_pods = context.pods.as_ref().is_some_and(|known| known.is_current() || !pods.is_empty());
         let send = |records: Vec<EmfRecord>| {
-            records.into_iter().filter(|_| sends).for_each(|record| sink.send(&destination, record));
+            if publish {
+                for record in records {
+                    sink.send(&destination, record);
+                }
+            }
             sink.room()
         };
         send(report.node_records(has_pods)).await;
         for pod in &pods {
             send(report.pod_records(pod, &mut self.rates)).await;
         }
-        // Last, as an exporter may keep the agent waiting.
+        // Devices come last, because a slow exporter must not delay the other records.
         for device in self.devices.read(&context, &pods, &mut self.rates, self.started).await {
             send(report.device_records(&device)).await;
         }
-        self.rates.sweep();
+        self.rates.evict_unseen();
         Ok(())
     }
 
-    /// While the API server is away, the Node's size and names still hold. Its conditions may not.
-    async fn look_around(&mut self, pods: &[Arc<LocalPod>]) {
-        match surroundings::node(&self.context).await {
+    /// Reads the Node and the pods' Services again. While the API server cannot be reached, the
+    /// Node's capacity and labels are still true, but its conditions may not be, so they are
+    /// dropped.
+    async fn refresh_from_kubernetes(&mut self, pods: &[Arc<LocalPod>]) {
+        match kubernetes::node(&self.context).await {
             Some(node) => self.node = node,
-            None => drop(self.node.pointer_mut("/status/conditions").map(Value::take)),
+            None => {
+                if let Some(conditions) = self.node.pointer_mut("/status/conditions") {
+                    *conditions = Value::Null;
+                }
+            }
         }
         if self.context.config.insights().tag_service.unwrap_or(true) {
             self.services.refresh(&self.context, pods).await;
         }
     }
 
-    async fn measure(&mut self, pods: &[Arc<LocalPod>]) -> anyhow::Result<Usage> {
+    async fn measure(&mut self, pods: &[Arc<LocalPod>]) -> anyhow::Result<ResourceUsage> {
         let AgentContext { host, status, config, .. } = &self.context;
         if host.windows {
             return Ok(summary(&self.context).await?.usage(&mut self.rates));
@@ -157,7 +176,7 @@ impl Collector {
     }
 }
 
-async fn summary(context: &AgentContext) -> anyhow::Result<Summary> {
+async fn summary(context: &AgentContext) -> anyhow::Result<StatsSummary> {
     let kubelet = context.kubelet.as_ref().context("on Windows it needs --kubelet-url")?;
-    surroundings::get(kubelet, "/stats/summary").await.context("cannot get the kubelet's /stats/summary")
+    kubernetes::get(kubelet, "/stats/summary").await.context("cannot get the kubelet's /stats/summary")
 }

@@ -1,4 +1,5 @@
-//! OpenTelemetry attributes, and the names of those that have a place of their own in a segment.
+//! Reads OpenTelemetry attributes, and names those that have a field of their own in an X-Ray
+//! segment.
 
 use std::cell::Cell;
 
@@ -7,11 +8,12 @@ use opentelemetry_proto::tonic::common::v1::{AnyValue, KeyValue};
 
 macro_rules! keys {
     ($($key:ident = $name:pat,)*) => {
-        /// Older and newer semantic conventions share a key where they mean the same.
+        /// An attribute that has a field of its own in a segment. Older and newer semantic
+        /// conventions share a key where they mean the same.
         #[derive(Clone, Copy, PartialEq)]
-        pub enum Key { $($key,)* }
+        pub enum AttributeKey { $($key,)* }
 
-        impl Key {
+        impl AttributeKey {
             const COUNT: usize = [$(Self::$key),*].len();
 
             fn of(name: &str) -> Option<Self> {
@@ -78,22 +80,23 @@ keys! {
     PeerIp = "net.peer.ip" | "network.peer.address",
 }
 
-/// The attributes of a span or a data point, sorted out in one pass.
-pub struct Attributes<'a> {
-    all: Vec<(&'a str, Option<Key>, &'a Value)>,
-    known: [Option<&'a Value>; Key::COUNT],
-    /// A bit for each key that has been given its place, and so is not repeated among the leftovers.
+/// The attributes of a span or a data point, indexed in one pass.
+pub struct AttributeIndex<'a> {
+    all: Vec<(&'a str, Option<AttributeKey>, &'a Value)>,
+    known: [Option<&'a Value>; AttributeKey::COUNT],
+    /// This has a bit for each key that has been written to its own field, and so is not repeated
+    /// in the metadata.
     taken: Cell<u64>,
 }
 
-const _: () = assert!(Key::COUNT <= u64::BITS as usize);
+const _: () = assert!(AttributeKey::COUNT <= u64::BITS as usize);
 
-impl<'a> Attributes<'a> {
+impl<'a> AttributeIndex<'a> {
     pub fn new(list: &'a [KeyValue]) -> Self {
         let mut all = Vec::with_capacity(list.len());
-        let mut known = [None; Key::COUNT];
+        let mut known = [None; AttributeKey::COUNT];
         for (name, value) in pairs(list) {
-            let key = Key::of(name);
+            let key = AttributeKey::of(name);
             if let Some(key) = key {
                 known[key as usize] = Some(value);
             }
@@ -102,25 +105,27 @@ impl<'a> Attributes<'a> {
         Self { all, known, taken: Cell::new(0) }
     }
 
-    pub fn get(&self, key: Key) -> Option<&'a Value> {
+    pub fn get(&self, key: AttributeKey) -> Option<&'a Value> {
         self.known[key as usize]
     }
 
-    pub fn text(&self, key: Key) -> Option<&'a str> {
+    pub fn text(&self, key: AttributeKey) -> Option<&'a str> {
         text(self.get(key)?)
     }
 
-    pub fn take(&self, key: Key) -> Option<&'a Value> {
+    /// Returns an attribute, and leaves it out of [`Self::remaining`].
+    pub fn take(&self, key: AttributeKey) -> Option<&'a Value> {
         self.taken.set(self.taken.get() | 1 << key as u64);
         self.get(key)
     }
 
-    pub fn take_text(&self, key: Key) -> Option<&'a str> {
+    pub fn take_text(&self, key: AttributeKey) -> Option<&'a str> {
         text(self.take(key)?)
     }
 
-    pub fn leftovers(&self) -> impl Iterator<Item = (&'a str, &'a Value)> {
-        let is_left = |key: &Option<Key>| key.is_none_or(|key| self.taken.get() & 1 << key as u64 == 0);
+    /// Returns the attributes that have not been taken.
+    pub fn remaining(&self) -> impl Iterator<Item = (&'a str, &'a Value)> {
+        let is_left = |key: &Option<AttributeKey>| key.is_none_or(|key| self.taken.get() & 1 << key as u64 == 0);
         self.all.iter().filter(move |(_, key, _)| is_left(key)).map(|(name, _, value)| (*name, *value))
     }
 }
@@ -142,7 +147,7 @@ pub fn pair(name: &str, text: &str) -> KeyValue {
     KeyValue { key: name.to_owned(), value, ..Default::default() }
 }
 
-/// An empty string counts as absent.
+/// Returns a string value. An empty string counts as absent.
 pub fn text(value: &Value) -> Option<&str> {
     match value {
         Value::StringValue(text) if !text.is_empty() => Some(text),
@@ -150,7 +155,8 @@ pub fn text(value: &Value) -> Option<&str> {
     }
 }
 
-/// Some instrumentations write ports and status codes as strings.
+/// Returns an integer value. Some instrumentations write ports and status codes as strings, so
+/// those are parsed.
 pub fn integer(value: &Value) -> Option<i64> {
     match value {
         Value::IntValue(number) => Some(*number),
@@ -158,7 +164,7 @@ pub fn integer(value: &Value) -> Option<i64> {
     }
 }
 
-/// The strings of a list, or the one string.
+/// Returns the strings of a list, or a single string as a list of one.
 pub fn texts(value: &Value) -> Vec<&str> {
     match value {
         Value::ArrayValue(list) => list.values.iter().filter_map(|item| text(item.value.as_ref()?)).collect(),
@@ -166,7 +172,7 @@ pub fn texts(value: &Value) -> Vec<&str> {
     }
 }
 
-/// A string, number or boolean as text.
+/// Returns a string, a number or a boolean as text.
 pub fn scalar(value: &Value) -> Option<String> {
     match value {
         Value::BoolValue(flag) => Some(flag.to_string()),
@@ -176,7 +182,7 @@ pub fn scalar(value: &Value) -> Option<String> {
     }
 }
 
-/// At most the first `bytes` of `text`.
-pub fn cut(text: &str, bytes: usize) -> &str {
+/// Returns at most the first `bytes` of `text`, without splitting a character.
+pub fn truncate(text: &str, bytes: usize) -> &str {
     &text[..text.floor_char_boundary(bytes)]
 }

@@ -1,4 +1,5 @@
-//! The X-Ray daemon's protocol: a datagram is a header line and one segment document.
+//! Serves the X-Ray daemon's UDP protocol, in which a datagram has a header line and one segment
+//! document.
 
 use std::borrow::Cow;
 use std::net::SocketAddr;
@@ -8,7 +9,7 @@ use joiner_agent_base::listen::{self, ListenerLimits, RateLimiter, Refusal};
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
-use crate::queue::Queue;
+use crate::queue::SegmentQueue;
 use crate::segment::MAX_DOCUMENT_BYTES;
 
 pub const LIMITS: ListenerLimits = ListenerLimits {
@@ -19,15 +20,15 @@ pub const LIMITS: ListenerLimits = ListenerLimits {
 };
 
 #[derive(Deserialize)]
-struct Header<'a> {
+struct DatagramHeader<'a> {
     #[serde(borrow)]
     format: Cow<'a, str>,
     version: u32,
 }
 
-/// What X-Ray requires of a document.
+/// The fields that X-Ray requires of a segment document.
 #[derive(Deserialize)]
-struct Required<'a> {
+struct RequiredFields<'a> {
     #[serde(borrow)]
     id: Cow<'a, str>,
     name: Option<IgnoredAny>,
@@ -37,16 +38,16 @@ struct Required<'a> {
     in_progress: Option<bool>,
 }
 
-/// Returns the document and its id.
+/// Validates a datagram, and returns the segment's id and its document.
 pub fn parse(datagram: &[u8]) -> Result<(u64, &str), &'static str> {
     let text = str::from_utf8(datagram).map_err(|_| "it is not UTF-8")?;
     let (header, document) = text.split_once('\n').ok_or("it has no header line")?;
-    let is_known = |header: Header| header.format.eq_ignore_ascii_case("json") && header.version == 1;
+    let is_known = |header: DatagramHeader| header.format.eq_ignore_ascii_case("json") && header.version == 1;
     if !serde_json::from_str(header).is_ok_and(is_known) {
         return Err(r#"its header is not {"format":"json","version":1}"#);
     }
     let document = Some(document.trim_ascii()).filter(|document| document.starts_with('{'));
-    let parsed = document.and_then(|document| Some((document, serde_json::from_str::<Required>(document).ok()?)));
+    let parsed = document.and_then(|document| Some((document, serde_json::from_str::<RequiredFields>(document).ok()?)));
     let (document, required) = parsed.ok_or("it is not a segment document")?;
     let has_times =
         required.start_time.is_some() && (required.end_time.is_some() || required.in_progress == Some(true));
@@ -54,11 +55,13 @@ pub fn parse(datagram: &[u8]) -> Result<(u64, &str), &'static str> {
         return Err("the segment lacks name, trace_id, start_time or end_time");
     }
     let is_id = required.id.len() == 16 && required.id.bytes().all(|digit| digit.is_ascii_hexdigit());
-    let id = u64::from_str_radix(&required.id, 16).ok().filter(|_| is_id);
-    Ok((id.ok_or("the segment's id is not 16 hexadecimal digits")?, document))
+    match u64::from_str_radix(&required.id, 16) {
+        Ok(id) if is_id => Ok((id, document)),
+        _ => Err("the segment's id is not 16 hexadecimal digits"),
+    }
 }
 
-pub async fn serve(address: SocketAddr, rate_limiter: &RateLimiter, queue: &Queue) -> anyhow::Result<()> {
+pub async fn serve(address: SocketAddr, rate_limiter: &RateLimiter, queue: &SegmentQueue) -> anyhow::Result<()> {
     let socket = listen::udp(address).await?;
     let mut escaped = Escaped::default();
     let handle = |datagram: &[u8], _| {

@@ -1,4 +1,5 @@
-//! Traces and Application Signals, from this node's pods to X-Ray and CloudWatch.
+//! Receives traces and Application Signals from this node's pods, and sends them to X-Ray and
+//! CloudWatch.
 //!
 //! ```text
 //! OTLP spans ──> segment ──> queue ──> X-Ray       OTLP metrics ──> signals ──> embedded metrics
@@ -6,19 +7,17 @@
 //! ```
 
 pub mod attributes;
-
 pub mod daemon;
-mod endpoint;
 mod listeners;
+pub mod metrics;
 pub mod otlp;
 mod queue;
+mod receiver;
 mod resource;
 mod sampling;
 pub mod segment;
-
 pub mod signals;
 mod spans;
-pub mod tally;
 mod xray;
 
 use std::sync::Arc;
@@ -32,40 +31,46 @@ use joiner_agent_base::delivery::batch::Destination;
 use joiner_agent_base::listen::http::{self, BodyReader};
 use joiner_agent_base::listen::{ListenAddress, ListenerLimits, RateLimiter};
 
-use self::endpoint::Handler;
-use self::listeners::Listeners;
-use self::queue::Queue;
-use self::signals::Signals;
-use self::signals::workloads::Workloads;
-use self::spans::Spans;
-use self::tally::Tally;
-use self::xray::XRay;
+use self::listeners::ListenerAddresses;
+use self::metrics::TraceMetrics;
+use self::queue::SegmentQueue;
+use self::receiver::OtlpHandler;
+use self::signals::ApplicationSignals;
+use self::signals::workloads::WorkloadResolver;
+use self::spans::SpanExporter;
+use self::xray::XRayExporter;
 
-/// The CloudWatch agent's defaults for `traces.concurrency` and `traces.buffer_size_mb`.
+/// These are the CloudWatch agent's defaults for `traces.concurrency` and `traces.buffer_size_mb`.
 const DEFAULT_CALLS: u8 = 8;
 const DEFAULT_BUFFER_MIB: u8 = 3;
 const RECORDS_BYTES: usize = 4 << 20;
 
+/// Starts each listener that the configuration asks for.
 pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
-    let listeners = Listeners::new(&context.config);
-    let tally = Arc::new(Tally::new(&context.status));
-    let xray = Arc::new(XRay { client: client(context).await?, status: context.status.clone(), tally });
-    let component = Component { context, xray };
+    let listeners = ListenerAddresses::new(&context.config);
+    let metrics = Arc::new(TraceMetrics::new(&context.status));
+    let xray = Arc::new(XRayExporter { client: client(context).await?, status: context.status.clone(), metrics });
+    let component = TraceComponent { context, xray };
     if listeners.signal_spans || listeners.signal_metrics {
         let signals = component.signals()?;
         for (name, address) in ["signals-grpc", "signals-http"].into_iter().zip(listeners.signals) {
-            let queue = listeners.signal_spans.then(|| component.queue(name));
-            let metrics = listeners.signal_metrics.then(|| Handler::Metrics(signals.clone()));
-            let handlers = queue.iter().map(|queue| component.spans(queue, Some(&signals))).chain(metrics).collect();
+            let mut queue = None;
+            let mut handlers = Vec::new();
+            if listeners.signal_spans {
+                handlers.push(component.spans(queue.insert(component.queue(name)), Some(&signals)));
+            }
+            if listeners.signal_metrics {
+                handlers.push(OtlpHandler::Metrics(signals.clone()));
+            }
             component
-                .serve(name, address, endpoint::LIMITS, queue, |body_reader| endpoint::routes(body_reader, handlers));
+                .serve(name, address, receiver::LIMITS, queue, |body_reader| receiver::routes(body_reader, handlers));
         }
     }
     for (name, address) in ["otlp-grpc", "otlp-http"].into_iter().zip(listeners.otlp.into_iter().flatten()) {
         let queue = component.queue(name);
         let handlers = vec![component.spans(&queue, None)];
         component
-            .serve(name, address, endpoint::LIMITS, Some(queue), |body_reader| endpoint::routes(body_reader, handlers));
+            .serve(name, address, receiver::LIMITS, Some(queue), |body_reader| receiver::routes(body_reader, handlers));
     }
     if let Some(address) = listeners.daemon {
         component.daemon(address);
@@ -78,6 +83,7 @@ pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
     Ok(())
 }
 
+/// Returns the client for X-Ray. A dry run has none.
 async fn client(context: &AgentContext) -> anyhow::Result<Option<aws::Client>> {
     if context.options.dry_run {
         return Ok(None);
@@ -90,34 +96,40 @@ async fn client(context: &AgentContext) -> anyhow::Result<Option<aws::Client>> {
     aws::Client::new(xray::SERVICE, &region, &access).await.map(Some).context("traces")
 }
 
-struct Component<'a> {
+/// Starts the listeners and their queues, which share one X-Ray exporter.
+struct TraceComponent<'a> {
     context: &'a AgentContext,
-    xray: Arc<XRay>,
+    xray: Arc<XRayExporter>,
 }
 
-impl Component<'_> {
-    fn signals(&self) -> anyhow::Result<Arc<Signals>> {
+impl TraceComponent<'_> {
+    fn signals(&self) -> anyhow::Result<Arc<ApplicationSignals>> {
         let AgentContext { options, config, host, status, sinks, entities, .. } = self.context;
         let settings = config.logs.metrics_collected.application_signals.clone().unwrap_or_default();
         let workloads =
-            Workloads::new(options.cluster_agent_url.as_ref(), status.clone()).context("--cluster-agent-url")?;
+            WorkloadResolver::new(options.cluster_agent_url.as_ref(), status.clone()).context("--cluster-agent-url")?;
         let stream = if host.node.is_empty() { &host.cluster } else { &host.node };
         let output =
             (sinks.sink("Application Signals", RECORDS_BYTES), Destination::for_metrics(signals::LOG_GROUP, stream));
-        Ok(Arc::new(Signals::new(settings, entities.clone(), workloads, output, self.xray.tally.clone())))
+        Ok(Arc::new(ApplicationSignals::new(settings, entities.clone(), workloads, output, self.xray.metrics.clone())))
     }
 
-    fn spans(&self, queue: &Arc<Queue>, signals: Option<&Arc<Signals>>) -> Handler {
+    fn spans(&self, queue: &Arc<SegmentQueue>, signals: Option<&Arc<ApplicationSignals>>) -> OtlpHandler {
         let entities = self.context.entities.clone();
-        let tally = self.xray.tally.clone();
-        Handler::Spans(Arc::new(Spans { queue: queue.clone(), entities, signals: signals.cloned(), tally }))
+        let metrics = self.xray.metrics.clone();
+        OtlpHandler::Spans(Arc::new(SpanExporter {
+            queue: queue.clone(),
+            entities,
+            signals: signals.cloned(),
+            metrics,
+        }))
     }
 
-    /// A queue that is being delivered.
-    fn queue(&self, listener: &str) -> Arc<Queue> {
+    /// Creates a listener's queue, and starts the task that delivers it.
+    fn queue(&self, listener: &str) -> Arc<SegmentQueue> {
         let traces = &self.context.config.traces;
         let calls = usize::from(traces.concurrency.map_or(DEFAULT_CALLS, u8::from));
-        let queue = Queue::new(
+        let queue = SegmentQueue::new(
             self.xray.clone(),
             usize::from(traces.buffer_size_mb.map_or(DEFAULT_BUFFER_MIB, u8::from)) << 20,
         );
@@ -136,12 +148,14 @@ impl Component<'_> {
         RateLimiter::new(name, self.context.config.joiner.listeners.apply(limits), self.context.status.clone())
     }
 
+    /// Starts an HTTP or gRPC listener. At shutdown, the last flush of its queue waits until the
+    /// listener has ended.
     fn serve(
         &self,
         name: &'static str,
         address: ListenAddress,
         limits: ListenerLimits,
-        queue: Option<Arc<Queue>>,
+        queue: Option<Arc<SegmentQueue>>,
         routes: impl FnOnce(BodyReader) -> Router,
     ) {
         let rate_limiter = self.rate_limiter(name, limits);

@@ -1,21 +1,23 @@
-//! Which listeners the configuration asks for, and at which addresses.
+//! Works out which listeners the configuration asks for, and their addresses.
 
 use joiner_agent_base::config::ConfigFile;
 use joiner_agent_base::config::traces::{Otlp, XrayDaemon, asks_for_traces};
 use joiner_agent_base::listen::ListenAddress;
 
-/// What is listened for, and where. Each pair is for gRPC and for HTTP.
-pub struct Listeners {
+/// The addresses to listen on. Each pair has one for gRPC and one for HTTP.
+pub struct ListenerAddresses {
     pub signals: [ListenAddress; 2],
     pub signal_spans: bool,
     pub signal_metrics: bool,
     pub otlp: Option<[ListenAddress; 2]>,
+    /// The X-Ray daemon's UDP address.
     pub daemon: Option<ListenAddress>,
+    /// The address of the proxy for sampling rules.
     pub proxy: Option<ListenAddress>,
 }
 
-impl Listeners {
-    /// A file that asks for none gets all.
+impl ListenerAddresses {
+    /// Reads the configuration. One that asks for no listener gets all of them.
     pub fn new(config: &ConfigFile) -> Self {
         let collected = &config.traces.traces_collected;
         let own = &config.joiner.traces.application_signals;
@@ -31,7 +33,7 @@ impl Listeners {
             signal_metrics: all || config.logs.metrics_collected.application_signals.is_some(),
             otlp: otlp.map(|otlp| [or(otlp.grpc_endpoint, 4317), or(otlp.http_endpoint, 4318)]),
             daemon: daemon.map(|daemon| or(daemon.bind_address, 2000)),
-            proxy: (signal_spans || daemon.is_some()).then(|| or(proxy, 2000)),
+            proxy: if signal_spans || daemon.is_some() { Some(or(proxy, 2000)) } else { None },
         }
     }
 }
@@ -43,8 +45,8 @@ mod tests {
     use super::*;
 
     fn ports(json: &str) -> Vec<u16> {
-        let Listeners { signals, signal_spans, signal_metrics, otlp, daemon, proxy } =
-            Listeners::new(&ConfigFile::parse(json).unwrap().0);
+        let ListenerAddresses { signals, signal_spans, signal_metrics, otlp, daemon, proxy } =
+            ListenerAddresses::new(&ConfigFile::parse(json).unwrap().0);
         let pairs = (signal_spans || signal_metrics).then_some(signals).into_iter().chain(otlp).flatten();
         pairs.chain(daemon).chain(proxy).map(|address| address.port).collect()
     }

@@ -1,7 +1,7 @@
-//! Takes an OTLP request apart without decoding it.
+//! Splits an OTLP request into its messages without decoding it.
 //!
-//! Two bytes of protobuf can decode to hundreds, so a request is never decoded whole. It is cut into its spans or data
-//! points, and those are decoded one at a time.
+//! Two bytes of protobuf can decode to hundreds, so a request is never decoded whole. It is cut
+//! into its spans or data points, and those are decoded one at a time.
 
 use std::fmt;
 
@@ -15,11 +15,13 @@ use serde::de::{DeserializeOwned, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
-/// Of one span, data point or resource.
+/// One encoded span, data point or resource may be this large.
 const MAX_ITEM_BYTES: usize = 256 << 10;
-/// Of spans, metrics, scopes and resources in one request, or of the data points of one metric.
+/// A request may have this many spans, metrics, scopes or resources, and a metric this many data
+/// points.
 const MAX_PARTS: usize = 50_000;
 
+/// The two ways in which an OTLP request is encoded.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Encoding {
     Protobuf,
@@ -30,28 +32,35 @@ pub enum Encoding {
 #[derive(Clone, Copy)]
 pub struct Field(pub u32, pub &'static str);
 
+/// These are the fields that lead from a request to its resources, their scopes, and their spans.
 pub const SPANS: [Field; 3] = [Field(1, "resourceSpans"), Field(2, "scopeSpans"), Field(2, "spans")];
+/// These are the same fields for metrics.
 pub const METRICS: [Field; 3] = [Field(1, "resourceMetrics"), Field(2, "scopeMetrics"), Field(2, "metrics")];
 
-/// The spans or metrics of one resource, still encoded.
-pub struct Group<'a> {
+/// The spans or metrics of one resource, which are still encoded.
+pub struct ResourceGroup<'a> {
     resource: Option<&'a [u8]>,
     pub items: Vec<&'a [u8]>,
 }
 
-impl Group<'_> {
+impl ResourceGroup<'_> {
     pub fn resource(&self, encoding: Encoding) -> Result<Vec<KeyValue>, Refusal> {
         self.resource.map_or(Ok(Vec::new()), |bytes| Ok(encoding.decode::<Resource>(bytes)?.attributes))
     }
 }
 
 impl Encoding {
-    pub fn groups(self, request: &[u8], [resources, scopes, items]: [Field; 3]) -> Result<Vec<Group<'_>>, Refusal> {
+    /// Splits a request by resource, and leaves out the resources that have no items.
+    pub fn groups(
+        self,
+        request: &[u8],
+        [resources, scopes, items]: [Field; 3],
+    ) -> Result<Vec<ResourceGroup<'_>>, Refusal> {
         let mut groups = Vec::new();
         let mut parts = 0;
         for group in self.parts(request, resources)? {
             let resource = self.parts(group, Field(1, "resource"))?.pop();
-            let found = groups.push_mut(Group { resource, items: Vec::new() });
+            let found = groups.push_mut(ResourceGroup { resource, items: Vec::new() });
             for scope in self.parts(group, scopes)? {
                 let items = self.parts(scope, items)?;
                 parts += items.len();
@@ -65,7 +74,7 @@ impl Encoding {
         Ok(groups)
     }
 
-    /// The messages in one field of `message`.
+    /// Returns the encoded messages in one field of `message`.
     pub fn parts(self, message: &[u8], Field(number, name): Field) -> Result<Vec<&[u8]>, Refusal> {
         let mut parts = Vec::new();
         let outcome = match self {
@@ -79,19 +88,21 @@ impl Encoding {
         }
     }
 
+    /// Decodes one span, data point or resource.
     pub fn decode<T: Message + Default + DeserializeOwned>(self, item: &[u8]) -> Result<T, Refusal> {
         match self {
             _ if item.len() > MAX_ITEM_BYTES => Err(Refusal::Oversized),
             Self::Protobuf => self.decode_head(item),
             Self::Json => {
                 let mut json = serde_json::from_slice(item).map_err(|_| Refusal::Malformed)?;
-                spell_out(&mut json);
+                normalize_json(&mut json);
                 T::deserialize(json).map_err(|_| Refusal::Malformed)
             }
         }
     }
 
-    /// For a `T` without repeated fields, which cannot be larger than its encoding.
+    /// Decodes a message without a limit on its size. `T` must have no repeated fields, so that it
+    /// cannot be larger than its encoding.
     pub fn decode_head<T: Message + Default + DeserializeOwned>(self, item: &[u8]) -> Result<T, Refusal> {
         match self {
             Self::Protobuf => T::decode(item).ok(),
@@ -101,10 +112,11 @@ impl Encoding {
     }
 }
 
-/// OTLP's JSON may leave out an empty list or key, and writes `NaN` as text. `opentelemetry_proto` takes neither.
-fn spell_out(json: &mut Value) {
+/// Rewrites what OTLP's JSON allows and `opentelemetry_proto` refuses: an omitted empty list or
+/// key, and `NaN` written as a string.
+fn normalize_json(json: &mut Value) {
     match json {
-        Value::Array(items) => items.iter_mut().for_each(spell_out),
+        Value::Array(items) => items.iter_mut().for_each(normalize_json),
         Value::Object(fields) => {
             for kind in ["arrayValue", "kvlistValue"] {
                 if let Some(Value::Object(list)) = fields.get_mut(kind) {
@@ -117,7 +129,7 @@ fn spell_out(json: &mut Value) {
             if let Some(text) = fields.get("doubleValue").filter(|number| number.is_string()).cloned() {
                 *fields = [("stringValue".to_owned(), text)].into_iter().collect();
             }
-            fields.values_mut().for_each(spell_out);
+            fields.values_mut().for_each(normalize_json);
         }
         _ => {}
     }
@@ -149,6 +161,7 @@ fn json_parts<'a>(message: &'a [u8], name: &str, parts: &mut Vec<&'a [u8]>) -> O
     Some(())
 }
 
+/// Finds one member of a JSON object, and leaves its value unparsed.
 struct Member<'n>(&'n str);
 
 impl<'a> Visitor<'a> for Member<'_> {
@@ -167,6 +180,7 @@ impl<'a> Visitor<'a> for Member<'_> {
     }
 }
 
+/// Collects the elements of a JSON list, and leaves them unparsed.
 struct Elements<'p, 'a>(&'p mut Vec<&'a [u8]>);
 
 impl<'a> Visitor<'a> for Elements<'_, 'a> {

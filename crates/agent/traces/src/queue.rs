@@ -1,5 +1,5 @@
-//! Segment documents wait here, in finished PutTraceSegments requests. Each listener has a queue of its own, so a flood
-//! on one takes no room from the others.
+//! Buffers segment documents as finished PutTraceSegments requests, and delivers them. Each
+//! listener has a queue of its own, so a flood on one takes no room from the others.
 
 use std::collections::VecDeque;
 use std::ops::Range;
@@ -16,23 +16,24 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
-use crate::xray::XRay;
+use crate::xray::XRayExporter;
 
-/// As the X-Ray daemon sends.
+/// The X-Ray daemon sends batches of this size too.
 const MAX_DOCUMENTS: usize = 50;
 const FULL_BYTES: usize = 512 << 10;
-/// How long a document waits for company.
+/// A batch that is not full is sent after this long.
 const LINGER: Duration = Duration::from_secs(1);
 const OPENING: &[u8] = br#"{"TraceSegmentDocuments":["#;
 
+/// Builds the body of a PutTraceSegments request.
 #[derive(Default)]
-pub struct Draft {
+pub struct BatchBuilder {
     body: Vec<u8>,
     documents: Vec<(u64, Range<usize>)>,
 }
 
-impl Draft {
-    /// `document` is escaped already, as the inside of a JSON string.
+impl BatchBuilder {
+    /// Adds a document, which must be escaped already as the content of a JSON string.
     pub fn push(&mut self, id: u64, document: &[u8]) {
         self.body.extend_from_slice(if self.body.is_empty() { OPENING } else { b"," });
         self.body.push(b'"');
@@ -41,102 +42,114 @@ impl Draft {
         self.body.push(b'"');
     }
 
-    pub fn finish(mut self) -> Batch {
+    pub fn finish(mut self) -> SegmentBatch {
         self.body.extend_from_slice(b"]}");
-        Batch { body: self.body.into_boxed_slice().into(), documents: self.documents }
+        SegmentBatch { body: self.body.into_boxed_slice().into(), documents: self.documents }
     }
 }
 
-pub struct Batch {
+/// The body of one PutTraceSegments request.
+pub struct SegmentBatch {
     pub body: Bytes,
-    /// Each document's id, and its place in the body.
+    /// This has each document's id and its range in the body.
     documents: Vec<(u64, Range<usize>)>,
 }
 
-impl Batch {
+impl SegmentBatch {
     pub fn count(&self) -> usize {
         self.documents.len()
     }
 
-    /// The request for the documents with these ids.
+    /// Returns a request with only the documents that have these ids.
     pub fn only(&self, ids: &[u64]) -> Self {
-        let mut draft = Draft::default();
+        let mut builder = BatchBuilder::default();
         for (id, place) in self.documents.iter().filter(|(id, _)| ids.contains(id)) {
-            draft.push(*id, &self.body[place.clone()]);
+            builder.push(*id, &self.body[place.clone()]);
         }
-        draft.finish()
+        builder.finish()
     }
 }
 
 #[derive(Default)]
-struct State {
-    draft: Draft,
-    /// When the draft is sent, full or not.
+struct QueueState {
+    open: BatchBuilder,
+    /// The open batch is sent at this time, even if it is not full.
     due: Option<Instant>,
-    ready: VecDeque<Batch>,
-    /// Of batches that are ready or on their way.
+    ready: VecDeque<SegmentBatch>,
+    /// The size of the batches that are ready or being sent.
     bytes: usize,
 }
 
-pub struct Queue {
-    state: Mutex<State>,
+/// A bounded queue of segment documents between one listener and X-Ray.
+pub struct SegmentQueue {
+    state: Mutex<QueueState>,
     limit_bytes: usize,
-    news: Notify,
-    left: Notify,
-    xray: Arc<XRay>,
-    /// The last flush waits for these.
+    /// This wakes the delivery task when a batch is started or sealed.
+    batch_added: Notify,
+    /// This wakes the writers that wait for room when a batch has left the queue.
+    room_freed: Notify,
+    xray: Arc<XRayExporter>,
+    /// The listeners that write to this queue. The last flush waits until they have ended.
     pub writers: TaskTracker,
 }
 
-impl Queue {
-    pub fn new(xray: Arc<XRay>, limit_bytes: usize) -> Arc<Self> {
-        let (state, news, left, writers) = Default::default();
-        Arc::new(Self { state, limit_bytes, news, left, xray, writers })
+impl SegmentQueue {
+    pub fn new(xray: Arc<XRayExporter>, limit_bytes: usize) -> Arc<Self> {
+        Arc::new(Self {
+            state: Mutex::default(),
+            limit_bytes,
+            batch_added: Notify::new(),
+            room_freed: Notify::new(),
+            xray,
+            writers: TaskTracker::new(),
+        })
     }
 
     pub fn has_room(&self) -> bool {
         lock(&self.state).bytes < self.limit_bytes
     }
 
-    /// Returns whether there was room in time.
-    pub async fn room(&self, patience: Duration) -> bool {
+    /// Waits until the queue has room, and returns false if that takes longer than `limit`.
+    pub async fn room(&self, limit: Duration) -> bool {
         let waiting = async {
             loop {
-                let left = self.left.notified();
+                let room_freed = self.room_freed.notified();
                 if self.has_room() {
                     return;
                 }
-                left.await;
+                room_freed.await;
             }
         };
-        self.has_room() || timeout(patience, waiting).await.is_ok()
+        self.has_room() || timeout(limit, waiting).await.is_ok()
     }
 
-    /// The caller has seen that there is room.
+    /// Adds a document. The caller must have checked that there is room.
     pub fn push(&self, id: u64, document: &[u8]) {
         let mut state = lock(&self.state);
         if state.due.is_none() {
             state.due = Some(Instant::now() + LINGER);
-            state.draft.body.reserve(FULL_BYTES.min(document.len() * MAX_DOCUMENTS));
-            self.news.notify_one();
+            state.open.body.reserve(FULL_BYTES.min(document.len() * MAX_DOCUMENTS));
+            self.batch_added.notify_one();
         }
-        state.draft.push(id, document);
-        if state.draft.documents.len() == MAX_DOCUMENTS || state.draft.body.len() >= FULL_BYTES {
+        state.open.push(id, document);
+        if state.open.documents.len() == MAX_DOCUMENTS || state.open.body.len() >= FULL_BYTES {
             self.seal(&mut state);
         }
     }
 
-    fn seal(&self, state: &mut State) {
+    /// Closes the open batch, if there is one, and makes it ready to send.
+    fn seal(&self, state: &mut QueueState) {
         if state.due.take().is_some() {
-            let batch = std::mem::take(&mut state.draft).finish();
+            let batch = std::mem::take(&mut state.open).finish();
             state.bytes += batch.body.len();
-            self.xray.tally.buffered_bytes.inc_by(batch.body.len() as i64);
+            self.xray.metrics.buffered_bytes.inc_by(batch.body.len() as i64);
             state.ready.push_back(batch);
-            self.news.notify_one();
+            self.batch_added.notify_one();
         }
     }
 
-    /// Sends batches until `stop`, and then what is left.
+    /// Sends batches, up to `calls` at a time, until `stop` is cancelled. Then it sends what is
+    /// left.
     pub async fn deliver(&self, calls: usize, stop: &CancellationToken) {
         let mut ended = pin!(async {
             stop.cancelled().await;
@@ -160,18 +173,18 @@ impl Queue {
             }
             tokio::select! {
                 Some(()) = sending.next() => {}
-                () = self.news.notified() => {}
+                () = self.batch_added.notified() => {}
                 () = sleep_until(due.unwrap_or_else(Instant::now)), if due.is_some() => {}
                 () = &mut ended, if !closing => closing = true,
             }
         }
     }
 
-    async fn send(&self, batch: Batch) {
+    async fn send(&self, batch: SegmentBatch) {
         let bytes = batch.body.len();
         self.xray.put(batch).await;
         lock(&self.state).bytes -= bytes;
-        self.xray.tally.buffered_bytes.dec_by(bytes as i64);
-        self.left.notify_waiters();
+        self.xray.metrics.buffered_bytes.dec_by(bytes as i64);
+        self.room_freed.notify_waiters();
     }
 }

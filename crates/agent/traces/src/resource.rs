@@ -1,18 +1,18 @@
-//! An OTLP resource: which service it names, and what the agent adds to it.
+//! Reads which service an OTLP resource describes, and adds the attributes that the agent knows.
 
 use joiner_agent_base::config::traces::Platform;
 use joiner_agent_base::entity::{EntityStore, MAX_NAME_BYTES, ServiceIdentity};
 use opentelemetry_proto::tonic::common::v1::KeyValue;
 
-use crate::attributes::{cut, find_text, pair};
+use crate::attributes::{find_text, pair, truncate};
 
 const WORKLOAD_KEYS: [&str; 5] =
     ["k8s.deployment.name", "k8s.statefulset.name", "k8s.daemonset.name", "k8s.cronjob.name", "k8s.job.name"];
 
-/// Reads which service a resource names, and notes that for the logs of its pod.
+/// Reads which service a resource describes, and remembers it for the logs of the service's pod.
 pub fn identify(entities: &EntityStore, resource: &[KeyValue]) -> ServiceIdentity {
     let first = |names: &[&str]| {
-        names.iter().find_map(|name| find_text(resource, name)).map(|text| cut(text, MAX_NAME_BYTES).to_owned())
+        names.iter().find_map(|name| find_text(resource, name)).map(|text| truncate(text, MAX_NAME_BYTES).to_owned())
     };
     let namespace = first(&["k8s.namespace.name"]).unwrap_or_else(|| "UnknownNamespace".to_owned());
     let stated_environment = first(&["deployment.environment.name", "deployment.environment"]);
@@ -28,7 +28,8 @@ pub fn identify(entities: &EntityStore, resource: &[KeyValue]) -> ServiceIdentit
     identity
 }
 
-/// Adds what the agent knows and the resource lacks. With an identity, what the agent knows wins.
+/// Adds the attributes that the agent knows and the resource lacks. For Application Signals, which
+/// passes an `identity`, the agent's values also replace the resource's.
 pub fn complete(entities: &EntityStore, resource: &mut Vec<KeyValue>, identity: Option<&ServiceIdentity>) {
     let host = &entities.host;
     let log_group = entities.host.group("application");

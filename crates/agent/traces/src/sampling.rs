@@ -1,6 +1,7 @@
-//! Signs the two calls by which SDKs get their sampling rules.
+//! Proxies and signs the two X-Ray calls by which SDKs get their sampling rules.
 //!
-//! Any pod can reach this port, so nothing of a request but its body is passed on: the path and the headers are ours.
+//! Any pod can reach this port, so only a request's body is passed on. The agent chooses the path
+//! and the headers.
 
 use std::sync::Arc;
 
@@ -15,24 +16,25 @@ use joiner_agent_base::listen::{ListenerLimits, Refusal};
 use serde::de::IgnoredAny;
 use serde_json::json;
 
-use crate::xray::XRay;
+use crate::xray::XRayExporter;
 
-/// An SDK asks every ten seconds.
+/// The rate is low, because an SDK asks only every ten seconds.
 pub const LIMITS: ListenerLimits =
     ListenerLimits { max_bytes: 256 << 10, messages_per_second: 200, bytes_per_second: 4 << 20, connections: 512 };
-/// Each path, and its action.
+/// Each pair has a path and its IAM action.
 const CALLS: [(&str, &str); 2] =
     [("/GetSamplingRules", "GetSamplingRules"), ("/SamplingTargets", "GetSamplingTargets")];
 const CALLS_AT_ONCE: usize = 16;
 
-struct Proxy {
+struct SigningProxy {
     body_reader: BodyReader,
-    xray: Arc<XRay>,
+    xray: Arc<XRayExporter>,
     calls: tokio::sync::Semaphore,
 }
 
-pub fn routes(body_reader: BodyReader, xray: Arc<XRay>) -> Router {
-    let proxy = Arc::new(Proxy { body_reader, xray, calls: tokio::sync::Semaphore::new(CALLS_AT_ONCE) });
+/// Builds the routes of the two calls. Any other request is refused.
+pub fn routes(body_reader: BodyReader, xray: Arc<XRayExporter>) -> Router {
+    let proxy = Arc::new(SigningProxy { body_reader, xray, calls: tokio::sync::Semaphore::new(CALLS_AT_ONCE) });
     let routes = CALLS.into_iter().fold(Router::new(), |routes, call| {
         let proxy = proxy.clone();
         let forward = async move |headers: HeaderMap, body: Body| {
@@ -49,7 +51,7 @@ pub fn routes(body_reader: BodyReader, xray: Arc<XRay>) -> Router {
     })
 }
 
-impl Proxy {
+impl SigningProxy {
     async fn forward(
         &self,
         (path, action): (&str, &str),
@@ -62,9 +64,9 @@ impl Proxy {
             return Err(self.body_reader.rate_limiter.refuse(Refusal::Malformed, "the body is not a JSON object"));
         }
         let client = self.xray.client.as_ref().ok_or(Refusal::Overloaded)?;
-        let _turn = self.calls.acquire().await;
+        let _permit = self.calls.acquire().await;
         let json = [(header::CONTENT_TYPE, "application/json")];
-        // An error's text may quote the signed request or name the role, so pods get its code alone.
+        // An error's text may quote the signed request or name the role, so pods get only its code.
         let (status, code) = match self.xray.call(client, action, path, body).await {
             Ok(answer) => match answer.error {
                 None => return Ok((json, answer.body).into_response()),

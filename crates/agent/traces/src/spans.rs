@@ -1,4 +1,4 @@
-//! From an OTLP request to queued segments.
+//! Converts the spans of an OTLP request into X-Ray segments, and queues them.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -8,44 +8,49 @@ use joiner_agent_base::entity::{EntityStore, ServiceIdentity};
 use joiner_agent_base::listen::Refusal;
 use opentelemetry_proto::tonic::trace::v1::Span;
 
-use crate::otlp::{Encoding, Group, SPANS};
-use crate::queue::Queue;
+use crate::metrics::TraceMetrics;
+use crate::otlp::{Encoding, ResourceGroup, SPANS};
+use crate::queue::SegmentQueue;
 use crate::segment::SpanView;
-use crate::segment::document::Document;
-use crate::segment::source::Source;
-use crate::signals::Signals;
-use crate::tally::Tally;
+use crate::segment::document::DocumentWriter;
+use crate::segment::resource::SegmentResource;
+use crate::signals::ApplicationSignals;
 
-const ROOM_PATIENCE: Duration = Duration::from_secs(2);
-/// After so many, the other listeners and the calls to X-Ray get a turn.
-const SPANS_IN_A_TURN: usize = 256;
+/// A request is refused when the queue has had no room for this long.
+const ROOM_TIMEOUT: Duration = Duration::from_secs(2);
+/// After this many spans the task yields, so that the other listeners and the calls to X-Ray can
+/// run.
+const SPANS_BETWEEN_YIELDS: usize = 256;
 
-pub struct Spans {
-    pub queue: Arc<Queue>,
+/// Exports the spans that one listener receives to X-Ray.
+pub struct SpanExporter {
+    pub queue: Arc<SegmentQueue>,
     pub entities: EntityStore,
-    /// On the ports of Application Signals.
-    pub signals: Option<Arc<Signals>>,
-    pub tally: Arc<Tally>,
+    /// This is set on the ports of Application Signals, whose spans get the names that their
+    /// metrics have.
+    pub signals: Option<Arc<ApplicationSignals>>,
+    pub metrics: Arc<TraceMetrics>,
 }
 
-/// The work on one resource's spans.
-struct Job<'a> {
+/// The state of converting one resource's spans.
+struct Conversion<'a> {
     encoding: Encoding,
-    source: Source,
-    signals: Option<(&'a Signals, ServiceIdentity)>,
-    document: Document,
+    resource: SegmentResource,
+    signals: Option<(&'a ApplicationSignals, ServiceIdentity)>,
+    document: DocumentWriter,
     rejected: usize,
 }
 
-impl Spans {
-    /// Returns how many spans were rejected. A refused request may be queued in part: X-Ray stores an id only once.
+impl SpanExporter {
+    /// Queues a request's spans, and returns how many were rejected. A refused request may have
+    /// been queued in part. Its retry is harmless, because X-Ray stores an id only once.
     pub async fn export(&self, encoding: Encoding, request: &[u8]) -> Result<usize, Refusal> {
         let mut rejected = 0;
         for group in &encoding.groups(request, SPANS)? {
-            match self.job(encoding, group) {
-                Ok(job) => rejected += self.run(job, &group.items).await?,
+            match self.begin(encoding, group) {
+                Ok(conversion) => rejected += self.convert(conversion, &group.items).await?,
                 Err(refusal) => {
-                    self.tally.drop_segments(refusal.name(), group.items.len(), "their resource cannot be read");
+                    self.metrics.drop_segments(refusal.name(), group.items.len(), "their resource cannot be read");
                     rejected += group.items.len();
                 }
             }
@@ -53,63 +58,72 @@ impl Spans {
         Ok(rejected)
     }
 
-    fn job(&self, encoding: Encoding, group: &Group) -> Result<Job<'_>, Refusal> {
+    fn begin(&self, encoding: Encoding, group: &ResourceGroup) -> Result<Conversion<'_>, Refusal> {
         let mut resource = group.resource(encoding)?;
         let signals =
             self.signals.as_deref().map(|signals| (signals, crate::resource::identify(&self.entities, &resource)));
         let added = signals.as_ref().map(|(_, identity)| self.entities.fields(identity)).unwrap_or_default();
         crate::resource::complete(&self.entities, &mut resource, signals.as_ref().map(|(_, identity)| identity));
-        Ok(Job { encoding, source: Source::new(resource, &added), signals, document: Document::default(), rejected: 0 })
+        Ok(Conversion {
+            encoding,
+            resource: SegmentResource::new(resource, &added),
+            signals,
+            document: DocumentWriter::default(),
+            rejected: 0,
+        })
     }
 
-    /// Spans that name an address which is not yet known wait for one lookup of them all.
-    async fn run(&self, mut job: Job<'_>, spans: &[&[u8]]) -> Result<usize, Refusal> {
+    /// Converts one resource's spans. Those that call an IP address whose workload is not known yet
+    /// are held back, so that all such addresses are looked up together.
+    async fn convert(&self, mut conversion: Conversion<'_>, spans: &[&[u8]]) -> Result<usize, Refusal> {
         let mut waiting = Vec::new();
         let mut unknown = BTreeSet::new();
         for (number, span) in spans.iter().enumerate() {
-            self.pace(number).await?;
-            if let Some(address) = self.queue_span(&mut job, span, true) {
+            self.wait_for_room(number).await?;
+            if let Some(address) = self.queue_span(&mut conversion, span, true) {
                 waiting.push(span);
                 unknown.insert(address);
             }
         }
-        if let Some((signals, _)) = job.signals {
+        if let Some((signals, _)) = conversion.signals {
             signals.workloads.look_up(unknown).await;
         }
         for (number, span) in waiting.into_iter().enumerate() {
-            self.pace(number).await?;
-            self.queue_span(&mut job, span, false);
+            self.wait_for_room(number).await?;
+            self.queue_span(&mut conversion, span, false);
         }
-        Ok(job.rejected)
+        Ok(conversion.rejected)
     }
 
-    async fn pace(&self, number: usize) -> Result<(), Refusal> {
-        if number % SPANS_IN_A_TURN == SPANS_IN_A_TURN - 1 {
+    /// Yields now and then, and waits for room in the queue.
+    async fn wait_for_room(&self, number: usize) -> Result<(), Refusal> {
+        if number % SPANS_BETWEEN_YIELDS == SPANS_BETWEEN_YIELDS - 1 {
             tokio::task::yield_now().await;
         }
-        if self.queue.has_room() || self.queue.room(ROOM_PATIENCE).await { Ok(()) } else { Err(Refusal::Overloaded) }
+        if self.queue.has_room() || self.queue.room(ROOM_TIMEOUT).await { Ok(()) } else { Err(Refusal::Overloaded) }
     }
 
-    /// Returns the address that the span waits for, if it does.
-    fn queue_span(&self, job: &mut Job, encoded: &[u8], may_wait: bool) -> Option<String> {
-        let outcome = job.encoding.decode::<Span>(encoded).and_then(|span| {
-            let mut view = SpanView::new(&span, &job.source);
-            if let Some((signals, identity)) = &job.signals {
-                if let Some(address) = signals.workloads.unknown(&view.dimensions).filter(|_| may_wait) {
+    /// Converts and queues one span. With `may_wait`, a span whose remote address must be looked up
+    /// first is not queued, and that address is returned.
+    fn queue_span(&self, conversion: &mut Conversion, encoded: &[u8], may_wait: bool) -> Option<String> {
+        let outcome = conversion.encoding.decode::<Span>(encoded).and_then(|span| {
+            let mut view = SpanView::new(&span, &conversion.resource);
+            if let Some((signals, identity)) = &conversion.signals {
+                if may_wait && let Some(address) = signals.workloads.unknown(&view.dimensions) {
                     return Ok(Some(address.to_owned()));
                 }
                 signals.name_span(&mut view.dimensions, identity);
             }
-            view.write(&mut job.document, |id, document| self.queue.push(id, document.bytes())).map(|()| None)
+            view.write(&mut conversion.document, |id, document| self.queue.push(id, document.bytes())).map(|()| None)
         });
         outcome.unwrap_or_else(|refusal| {
-            job.rejected += 1;
-            let service = job.source.service.as_deref().unwrap_or_default();
+            conversion.rejected += 1;
+            let service = conversion.resource.service.as_deref().unwrap_or_default();
             let why = if refusal == Refusal::Oversized { "is too large" } else { "is unreadable or lacks its ids" };
-            self.tally.drop_segments(
+            self.metrics.drop_segments(
                 refusal.name(),
                 1,
-                format_args!("a span of {:?} {why}", super::attributes::cut(service, 100)),
+                format_args!("a span of {:?} {why}", super::attributes::truncate(service, 100)),
             );
             None
         })

@@ -1,4 +1,4 @@
-//! Calls to X-Ray.
+//! Calls X-Ray, and retries the segments that it does not take.
 
 use std::io::Write;
 use std::sync::Arc;
@@ -11,53 +11,64 @@ use joiner_agent_base::status::AgentStatus;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use crate::attributes::cut;
-use crate::queue::Batch;
-use crate::tally::Tally;
+use crate::attributes::truncate;
+use crate::metrics::TraceMetrics;
+use crate::queue::SegmentBatch;
 
 pub const SERVICE: Service = Service { name: "xray", target_prefix: "", endpoint_variable: "AWS_ENDPOINT_URL_XRAY" };
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
-/// How often a segment is sent that X-Ray leaves unprocessed.
+/// A segment that X-Ray leaves unprocessed is sent this many times in all.
 const ATTEMPTS: usize = 5;
 
-pub struct XRay {
-    /// Without one, segments are printed.
+/// Sends segments and sampling calls to X-Ray.
+pub struct XRayExporter {
+    /// A dry run has no client, and prints the segments.
     pub client: Option<aws::Client>,
     pub status: Arc<AgentStatus>,
-    pub tally: Arc<Tally>,
+    pub metrics: Arc<TraceMetrics>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "PascalCase")]
-struct PutAnswer {
-    unprocessed_trace_segments: Vec<Unprocessed>,
+struct PutTraceSegmentsResponse {
+    unprocessed_trace_segments: Vec<UnprocessedSegment>,
 }
 
+/// A segment that X-Ray did not store.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-struct Unprocessed {
+struct UnprocessedSegment {
     id: Option<String>,
     error_code: Option<String>,
 }
 
-impl Unprocessed {
+impl UnprocessedSegment {
     fn code(&self) -> &str {
-        cut(self.error_code.as_deref().unwrap_or("no reason"), 100)
+        truncate(self.error_code.as_deref().unwrap_or("no reason"), 100)
     }
 
-    /// Its id, unless the fault lies in the document. AWS does not list the codes, so they are told by their words.
-    fn worth_retrying(&self) -> Option<u64> {
-        let long_running_containers =
+    /// Returns the segment's id, unless the document itself is at fault. AWS does not list the
+    /// error codes, so they are classified by the words in them.
+    fn retryable_id(&self) -> Option<u64> {
+        let is_permanent =
             ["Invalid", "Missing", "Parse", "Format", "TooLarge"].iter().any(|word| self.code().contains(word));
-        u64::from_str_radix(self.id.as_deref().filter(|_| !long_running_containers)?, 16).ok()
+        if is_permanent {
+            return None;
+        }
+        u64::from_str_radix(self.id.as_deref()?, 16).ok()
     }
 }
 
-impl XRay {
-    /// Returns once every document has been stored or refused. While X-Ray is out of reach, that is not soon.
-    pub async fn put(&self, mut batch: Batch) {
-        let Some(client) = &self.client else { return drop(print(&batch)) };
+impl XRayExporter {
+    /// Sends a batch, and returns once every document has been stored or refused. It keeps retrying
+    /// while X-Ray cannot be reached.
+    pub async fn put(&self, mut batch: SegmentBatch) {
+        let Some(client) = &self.client else {
+            // A dry run goes on when its output is closed.
+            let _ = print(&batch);
+            return;
+        };
         let pauses = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE);
         let mut attempts = 0;
         for pause in pauses.without_max_times().with_jitter().build() {
@@ -73,30 +84,34 @@ impl XRay {
                         return;
                     }
                 }
-                Err(error) if is_invalid(&error) => return self.tally.drop_segments("rejected", batch.count(), error),
+                Err(error) if is_invalid(&error) => {
+                    return self.metrics.drop_segments("rejected", batch.count(), error);
+                }
                 Err(_) => {}
             }
             tokio::time::sleep(pause).await;
         }
     }
 
-    /// Counts what became of the documents, and returns those to send again.
-    fn unprocessed(&self, batch: &Batch, answer: &[u8], may_retry: bool) -> Batch {
-        let unprocessed = serde_json::from_slice::<PutAnswer>(answer).unwrap_or_default().unprocessed_trace_segments;
-        self.tally.sent_segments.inc_by(batch.count().saturating_sub(unprocessed.len()) as u64);
+    /// Counts the stored and the dropped documents, and returns those to send again.
+    fn unprocessed(&self, batch: &SegmentBatch, answer: &[u8], may_retry: bool) -> SegmentBatch {
+        let unprocessed =
+            serde_json::from_slice::<PutTraceSegmentsResponse>(answer).unwrap_or_default().unprocessed_trace_segments;
+        self.metrics.sent_segments.inc_by(batch.count().saturating_sub(unprocessed.len()) as u64);
         let mut again = Vec::new();
         for segment in &unprocessed {
-            match segment.worth_retrying() {
+            match segment.retryable_id() {
                 Some(id) if may_retry => again.push(id),
                 id => {
                     let reason = if id.is_some() { "unprocessed" } else { "rejected" };
-                    self.tally.drop_segments(reason, 1, format_args!("X-Ray answered {:?}", segment.code()));
+                    self.metrics.drop_segments(reason, 1, format_args!("X-Ray answered {:?}", segment.code()));
                 }
             }
         }
         batch.only(&again)
     }
 
+    /// Makes one call, and records its outcome in the agent's metrics and health.
     pub async fn call(
         &self,
         client: &aws::Client,
@@ -108,7 +123,7 @@ impl XRay {
         let action = format!("xray:{action}");
         let error = outcome.as_ref().map_or_else(Some, |answer| answer.error.as_ref());
         error.inspect(|error| self.status.aws_error(&action, &error.code));
-        // An invalid request is the fault of a pod, and says nothing of the agent's health.
+        // An invalid request is a pod's fault, and says nothing about the agent's health.
         match error.filter(|error| !is_invalid(error)) {
             Some(error) if error.is_denied() => {
                 self.status.aws_denied(&action);
@@ -126,14 +141,14 @@ fn is_invalid(error: &aws::Error) -> bool {
     matches!(error.code.as_str(), "InvalidRequest" | "Validation" | "Serialization" | "Http413")
 }
 
-fn print(batch: &Batch) -> std::io::Result<()> {
+fn print(batch: &SegmentBatch) -> std::io::Result<()> {
     #[derive(Deserialize)]
     #[serde(rename_all = "PascalCase")]
-    struct Body {
+    struct PutTraceSegmentsRequest {
         trace_segment_documents: Vec<String>,
     }
     let mut out = std::io::stdout().lock();
-    for document in serde_json::from_slice::<Body>(&batch.body)?.trace_segment_documents {
+    for document in serde_json::from_slice::<PutTraceSegmentsRequest>(&batch.body)?.trace_segment_documents {
         let segment: Value = serde_json::from_str(&document)?;
         writeln!(out, "{}", json!({"apiVersion": joiner_agent_base::API_VERSION, "segment": segment}))?;
     }

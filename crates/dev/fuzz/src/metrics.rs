@@ -3,11 +3,11 @@ use joiner_agent_base::exposition::{Parser, Sample};
 use joiner_agent_base::pod::LocalPod;
 use joiner_agent_metrics::devices::{gpu, neuron, volumes};
 use joiner_agent_metrics::insights::kernel;
-use joiner_agent_metrics::insights::summary::Summary;
-use joiner_agent_metrics::insights::usage::Meter;
-use joiner_agent_metrics::prometheus::config::Config;
+use joiner_agent_metrics::insights::summary::StatsSummary;
+use joiner_agent_metrics::insights::usage::UsageMeter;
+use joiner_agent_metrics::prometheus::config::PrometheusConfig;
 use joiner_agent_metrics::prometheus::relabel;
-use joiner_agent_metrics::rates::Rates;
+use joiner_agent_metrics::rates::CounterHistory;
 use joiner_agent_metrics::{embedded, statsd};
 use joiner_testbed::cloudwatch::emf;
 use serde_json::{Value, json};
@@ -27,11 +27,11 @@ pub const KERNEL: Target = Target {
     },
     run: |bytes| {
         let text = String::from_utf8_lossy(bytes);
-        let mut rates = Rates::default();
+        let mut rates = CounterHistory::default();
         let mut found = kernel::mounts(&text).count() + usize::from(kernel::membership(&text).is_some());
         // A rate takes two samples.
         for seconds in [0.0, 60.0] {
-            let mut meter = Meter::new(&mut rates, "a", seconds);
+            let mut meter = UsageMeter::new(&mut rates, "a", seconds);
             kernel::node_cpu(&text, &mut meter);
             kernel::node_memory(&text, &mut meter);
             kernel::cgroup_v1(|_| text.to_string(), &mut meter);
@@ -57,8 +57,8 @@ pub const KUBELET: Target = Target {
         ])
     },
     run: |bytes| {
-        if let Ok(summary) = serde_json::from_slice::<Summary>(bytes) {
-            summary.add_filesystems(&mut summary.usage(&mut Rates::default()));
+        if let Ok(summary) = serde_json::from_slice::<StatsSummary>(bytes) {
+            summary.add_filesystems(&mut summary.usage(&mut CounterHistory::default()));
         }
         let Ok(object) = serde_json::from_slice::<Value>(bytes) else { return false };
         joiner_k8s_client::pod::workload(&object);
@@ -79,17 +79,17 @@ pub const EXPOSITION: Target = Target {
         ])
     },
     run: |page| {
-        let mut gpus = gpu::Page::default();
-        let mut cores = neuron::Page::default();
-        let mut rates = Rates::default();
-        let mut disks = volumes::Page::new(&volumes::DRIVERS[0]);
+        let mut gpus = gpu::DcgmScrape::default();
+        let mut cores = neuron::NeuronScrape::default();
+        let mut rates = CounterHistory::default();
+        let mut disks = volumes::VolumeScrape::new(&volumes::DRIVERS[0]);
         let mut read = |chunk_bytes: usize| {
             let mut parser = Parser::default();
             let mut samples = Vec::new();
             let mut visit = |sample: Sample| {
-                gpus.take(&sample);
-                cores.take(&sample, &mut rates);
-                disks.take(&sample, &mut rates);
+                gpus.add_sample(&sample);
+                cores.add_sample(&sample, &mut rates);
+                disks.add_sample(&sample, &mut rates);
                 samples.push(format!("{sample:?}"));
             };
             page.chunks(chunk_bytes).for_each(|chunk| parser.feed(chunk, &mut visit));
@@ -111,7 +111,7 @@ pub const SCRAPING: Target = Target {
             target_label: b, replacement: '$1_${2}'}\n  - {action: labelmap, regex: 'a(.*)'}\n"])
     },
     run: |bytes| {
-        let Ok((config, _)) = Config::parse(&String::from_utf8_lossy(bytes)) else { return false };
+        let Ok((config, _)) = PrometheusConfig::parse(&String::from_utf8_lossy(bytes)) else { return false };
         for job in &config.scrape_configs {
             std::hint::black_box((job.interval(&config.global), job.timeout(&config.global)));
             relabel::apply(&job.relabel_configs, &mut [("a".to_owned(), "é:80".to_owned())].into());
@@ -124,10 +124,11 @@ pub const STATSD: Target = Target {
     name: "statsd",
     seeds: || texts(&["a.b:1|c|@0.1|#env:prod,bare\nc,zone=a:-3.5|g\nd:u|s\ne:320|ms|@0.5\ne:0|ms\nf:1e3|h"]),
     run: |datagram| {
-        let mut aggregator = statsd::Aggregator::default();
-        aggregator.take(datagram, drop);
-        let naming = statsd::Naming { namespace: "CWAgent".into(), separator: "_".into(), ..Default::default() };
-        let records = aggregator.into_records(&naming, jiff::Timestamp::now().as_millisecond());
+        let mut aggregator = statsd::StatsdAggregator::default();
+        aggregator.add_datagram(datagram, drop);
+        let options =
+            statsd::RecordOptions { namespace: "CWAgent".into(), separator: "_".into(), ..Default::default() };
+        let records = aggregator.into_records(&options, jiff::Timestamp::now().as_millisecond());
         let validate =
             |record: String| emf::validate(&record).unwrap_or_else(|violation| panic!("{violation}: {record}"));
         records.filter_map(|record| record.encode(&MetricFilter::default())).flat_map(validate).count() > 0

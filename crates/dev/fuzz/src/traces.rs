@@ -6,13 +6,13 @@ use joiner_agent_base::emf::MetricSinks;
 use joiner_agent_base::entity::EntityStore;
 use joiner_agent_base::status::AgentStatus;
 use joiner_agent_traces::daemon;
+use joiner_agent_traces::metrics::TraceMetrics;
 use joiner_agent_traces::otlp::{self, Encoding};
-use joiner_agent_traces::segment::document::Document;
-use joiner_agent_traces::segment::source::Source;
+use joiner_agent_traces::segment::document::DocumentWriter;
+use joiner_agent_traces::segment::resource::SegmentResource;
 use joiner_agent_traces::segment::{SpanView, stack};
-use joiner_agent_traces::signals::Signals;
-use joiner_agent_traces::signals::workloads::Workloads;
-use joiner_agent_traces::tally::Tally;
+use joiner_agent_traces::signals::ApplicationSignals;
+use joiner_agent_traces::signals::workloads::WorkloadResolver;
 use joiner_testbed::cloudwatch::emf;
 use joiner_testbed::{otlp_samples, xray};
 use prost::Message;
@@ -53,10 +53,10 @@ pub const SPANS: Target = Target {
     },
     run: |request| {
         let encoding = encoding(request);
-        let mut document = Document::default();
+        let mut document = DocumentWriter::default();
         let mut written = false;
         for group in encoding.groups(request, otlp::SPANS).unwrap_or_default() {
-            let source = Source::new(group.resource(encoding).unwrap_or_default(), &[]);
+            let source = SegmentResource::new(group.resource(encoding).unwrap_or_default(), &[]);
             for span in group.items.iter().filter_map(|span| encoding.decode(span).ok()) {
                 let outcome = SpanView::new(&span, &source).write(&mut document, |_, text| {
                     let inner: String = serde_json::from_slice(&[b"\"", text.bytes(), b"\""].concat()).unwrap();
@@ -111,10 +111,10 @@ pub const SIGNALS: Target = Target {
         let status = Arc::<AgentStatus>::default();
         let sink = MetricSinks::new(MetricFilter::default(), status.clone()).sink("records", usize::MAX);
         let entities = EntityStore::new(&ConfigFile::default(), &host());
-        let workloads = Workloads::new(None, status.clone()).unwrap();
+        let workloads = WorkloadResolver::new(None, status.clone()).unwrap();
         let output = (sink.clone(), Destination::new("g", "s"));
-        let tally = Arc::new(Tally::new(&status));
-        let signals = Signals::new(traces::SignalsConfig::default(), entities, workloads, output, tally);
+        let metrics = Arc::new(TraceMetrics::new(&status));
+        let signals = ApplicationSignals::new(traces::SignalsConfig::default(), entities, workloads, output, metrics);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let _ = runtime.block_on(signals.export(encoding(request), request));
         let validate =

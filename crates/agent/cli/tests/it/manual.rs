@@ -7,7 +7,7 @@ use std::process::Command;
 use clap::CommandFactory;
 use joiner_agent::args::Cli;
 use joiner_agent_base::status::AgentStatus;
-use joiner_agent_traces::tally::Tally;
+use joiner_agent_traces::metrics::TraceMetrics;
 use joiner_testbed::{checkout, manual};
 use regex::Regex;
 
@@ -39,14 +39,14 @@ fn bash_completes_a_flag() {
 /// `/metrics`, once each metric with labels has a series. Until then such a metric is not served.
 fn exposition() -> String {
     let status = AgentStatus::default();
-    let tally = Tally::new(&status);
+    let metrics = TraceMetrics::new(&status);
     status.dropped("any", 1, "");
     status.aws_error("any", "any");
     status.aws_denied("any");
     status.packets_received("any");
     status.packet_dropped("any", "any", "");
-    tally.drop_segments("any", 1, "");
-    tally.skip_point("any");
+    metrics.drop_segments("any", 1, "");
+    metrics.skip_point("any");
     status.exposition().unwrap()
 }
 

@@ -1,4 +1,4 @@
-//! A node's metrics.
+//! Tests a node's metrics.
 
 mod bill;
 mod contract;
@@ -17,7 +17,7 @@ use serde_json::Value;
 
 use crate::running::Site;
 
-/// The real program, running `--only metrics`.
+/// The real program, running with `--only metrics`.
 struct Agent {
     process: Process,
     health: u16,
@@ -42,7 +42,7 @@ impl Agent {
         serde_json::from_str(&body).unwrap()
     }
 
-    /// One of its own metrics, or zero.
+    /// Returns the value of one of the agent's own metrics, or zero if it is not served.
     fn count(&self, series: &str) -> u64 {
         let (_, page) = eventually("the agent's metrics", || http_get(self.health, "/metrics"));
         let value = page.lines().find_map(|line| line.strip_prefix(&format!("joiner_agent_{series} ")));
@@ -54,7 +54,7 @@ impl Agent {
     }
 }
 
-/// The data points of the series that has exactly these dimensions.
+/// Returns the data points of the series that has exactly these dimensions.
 fn points(site: &Site, name: &str, dimensions: &[(&str, &str)]) -> Vec<Metric> {
     let wanted: BTreeMap<_, _> = dimensions.iter().map(|(key, value)| (key.to_string(), value.to_string())).collect();
     let service = site.cloudwatch.service();

@@ -1,4 +1,4 @@
-//! The real program between its listeners and the strict X-Ray and CloudWatch.
+//! Tests traces in the real program, between its listeners and the strict X-Ray and CloudWatch.
 
 mod delivery;
 mod limits;
@@ -26,7 +26,7 @@ enum Port {
     SignalsHttp,
     Grpc,
     Http,
-    /// For UDP and for the sampling proxy.
+    /// The port of the X-Ray daemon's UDP protocol, and of the sampling proxy.
     XRay,
     Health,
 }
@@ -50,7 +50,7 @@ impl Agent {
         Self::start_with(config, |_| {})
     }
 
-    /// Every listener is on a free loopback port.
+    /// Starts the agent with every listener on a free loopback port.
     fn start_with(config: &Value, adjust: impl FnOnce(&mut Command)) -> Self {
         let site = Site::new();
         let xray = XRay::start();
@@ -103,7 +103,7 @@ impl Agent {
         UdpSocket::bind("127.0.0.1:0").unwrap().send_to(datagram.as_ref(), self.address(Port::XRay)).unwrap();
     }
 
-    /// Waits for exactly so many.
+    /// Waits for this many segments, and fails if there are more.
     fn segments(&self, count: usize) -> Vec<Value> {
         let segments = eventually("the segments", || {
             let service = self.xray.service();
@@ -114,7 +114,7 @@ impl Agent {
         segments
     }
 
-    /// The value of one of the agent's own series.
+    /// Returns the value of one of the agent's own series.
     fn count(&self, series: &str) -> u64 {
         let (_, page) = http_get(self.ports[Port::Health as usize], "/metrics").unwrap();
         let value = page.lines().find_map(|line| line.strip_prefix(&format!("joiner_agent_{series} ")));
@@ -130,7 +130,7 @@ impl Agent {
         serde_json::from_str::<Value>(&health).unwrap()["problems"].to_string()
     }
 
-    /// Has everything flushed.
+    /// Stops the agent, which flushes everything.
     fn stop(&mut self) {
         assert!(self.process.terminate().success(), "{}", self.process.log());
     }

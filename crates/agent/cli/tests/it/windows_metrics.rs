@@ -1,4 +1,4 @@
-//! The Windows program's metrics and listeners, under Wine in `.ci/checks/windows`.
+//! Tests the Windows program's metrics and listeners. `.ci/checks/windows` runs them under Wine.
 
 #[expect(dead_code, reason = "most of it describes Linux")]
 #[path = "metrics/machine.rs"]
@@ -18,7 +18,7 @@ use tokio::runtime::Runtime;
 
 use crate::node::Node;
 
-/// Each summary is a step later than the last. Returns the URL.
+/// Starts a kubelet whose every summary is one step later than the last, and returns its URL.
 fn serve_kubelet(runtime: &Runtime) -> String {
     let steps = Arc::new(AtomicU64::new(1));
     let summary = move || ready(machine::summary(machine::UID, steps.fetch_add(1, Ordering::Relaxed)).to_string());
@@ -54,7 +54,8 @@ fn container_insights_statsd_and_segments_come_through() {
     let wanted = [r#""OperatingSystem":"windows""#, r#""pod_cpu_usage_total":400,"#, r#""orders":7"#, "checkout"];
     let printed = || fs::read_to_string(node.path("output")).unwrap().replace('\\', "");
     let arrived = (0..1200).any(|_| {
-        // Windows reports an earlier datagram that found its port still closed.
+        // Windows fails a send when an earlier datagram found the port closed, so the result is
+        // ignored.
         let _ = sender.send_to(b"orders:7|g", statsd);
         let _ = sender.send_to(segment.as_bytes(), xray);
         std::thread::sleep(Duration::from_millis(100));

@@ -1,4 +1,4 @@
-//! Elastic Fabric Adapters, from their counters in sysfs.
+//! Measures Elastic Fabric Adapters (EFA) by their counters in sysfs.
 
 use std::collections::HashMap;
 use std::fs;
@@ -8,12 +8,13 @@ use std::path::Path;
 use joiner_agent_base::host::Host;
 
 use super::Device;
-use crate::insights::catalog::EFA;
+use crate::insights::declarations::EFA;
 use crate::insights::kernel::number;
 use crate::insights::linux::folders;
-use crate::rates::Rates;
+use crate::rates::CounterHistory;
 
 const RESOURCE: &str = "vpc.amazonaws.com/efa";
+/// This is Amazon's PCI vendor id, which tells an EFA from other InfiniBand devices.
 const AMAZON: &str = "0x1d0f";
 const LOOKUP_RETRY_SECONDS: f64 = 600.0;
 const COUNTERS: [&str; 11] = [
@@ -30,15 +31,17 @@ const COUNTERS: [&str; 11] = [
     "unresponsive_remote_events",
 ];
 
+/// Reads a node's adapters, and remembers which network interface each belongs to.
 #[derive(Default)]
-pub struct Adapters {
-    /// The network interface of each adapter, by the adapter's name.
+pub struct EfaReader {
+    /// The id of each adapter's network interface, by the adapter's name.
     interfaces: HashMap<String, String>,
+    /// After a failed lookup, the instance metadata is not asked again before this time.
     next_lookup: f64,
 }
 
-impl Adapters {
-    pub async fn read(&mut self, host: &Host, rates: &mut Rates, seconds: f64) -> Vec<Device> {
+impl EfaReader {
+    pub async fn read(&mut self, host: &Host, rates: &mut CounterHistory, seconds: f64) -> Vec<Device> {
         let class = host.path("/sys/class/infiniband");
         let is_efa = |name: &String| {
             fs::read_to_string(class.join(name).join("device/vendor")).is_ok_and(|vendor| vendor.trim() == AMAZON)
@@ -48,7 +51,9 @@ impl Adapters {
         for (name, device) in names.into_iter().zip(&mut devices) {
             if !self.interfaces.contains_key(&name) && seconds >= self.next_lookup {
                 match interface_id(&class.join(&name)).await {
-                    Some(id) => drop(self.interfaces.insert(name.clone(), id)),
+                    Some(id) => {
+                        self.interfaces.insert(name.clone(), id);
+                    }
                     None => self.next_lookup = seconds + LOOKUP_RETRY_SECONDS,
                 }
             }
@@ -58,10 +63,10 @@ impl Adapters {
     }
 }
 
-fn measure(class: &Path, name: &str, rates: &mut Rates, seconds: f64) -> Device {
+fn measure(class: &Path, name: &str, rates: &mut CounterHistory, seconds: f64) -> Device {
     let mut device = Device::new(&EFA, [("EfaDevice", name.to_owned())]);
     let ports = class.join(name).join("ports");
-    device.claims.push((RESOURCE, name.to_owned()));
+    device.resource_ids.push((RESOURCE, name.to_owned()));
     for (port, counter) in folders(&ports).flat_map(|port| COUNTERS.map(|counter| (port.clone(), counter))) {
         let file = ports.join(port).join("hw_counters").join(counter);
         let value = fs::read_to_string(&file).ok().and_then(|text| number(&text));
@@ -72,7 +77,8 @@ fn measure(class: &Path, name: &str, rates: &mut Rates, seconds: f64) -> Device 
     device
 }
 
-/// Only the instance metadata service knows it, by the MAC address from which the adapter's GID is made.
+/// Looks up an adapter's network interface. Only the instance metadata service knows it, under the
+/// MAC address from which the adapter's global id (GID) is derived.
 async fn interface_id(adapter: &Path) -> Option<String> {
     if std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|value| value.eq_ignore_ascii_case("true")) {
         return None;

@@ -1,4 +1,4 @@
-//! NVIDIA GPUs, from dcgm-exporter's page or from the driver's library.
+//! Measures NVIDIA GPUs, through dcgm-exporter or through the driver's management library, NVML.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -11,9 +11,9 @@ use nvml_wrapper::Nvml;
 use nvml_wrapper::enum_wrappers::device::TemperatureSensor;
 use tokio::task::JoinHandle;
 
-use super::holders::Holder;
-use super::{Device, entry};
-use crate::insights::catalog::GPU;
+use super::pod_resources::ContainerRef;
+use super::{Device, bounded_entry};
+use crate::insights::declarations::GPU;
 use crate::insights::linux::folders;
 use crate::insights::usage::percent;
 
@@ -24,7 +24,7 @@ const LIBRARY_FOLDERS: [&str; 4] =
     ["/usr/lib64", "/usr/lib/x86_64-linux-gnu", "/usr/lib/aarch64-linux-gnu", "/run/nvidia/driver/usr/lib64"];
 const TIMEOUT: Duration = Duration::from_secs(15);
 
-/// By the PCI bus, which knows of a GPU even before its driver does.
+/// Says whether the node has an NVIDIA GPU. The PCI bus shows one even before its driver is loaded.
 pub fn is_present(host: &Host) -> bool {
     let bus = host.path("/sys/bus/pci/devices");
     let starts = |device: &str, file, start| {
@@ -35,17 +35,18 @@ pub fn is_present(host: &Host) -> bool {
 
 fn new_device(name: &str, uuid: &str, index: &str) -> Device {
     let mut device = Device::new(&GPU, [("GpuDevice", name.to_owned()), ("UUID", uuid.to_owned())]);
-    // The device plugin hands out either, as it is configured.
-    device.claims = vec![(RESOURCE, uuid.to_owned()), (RESOURCE, index.to_owned())];
+    // The device plugin allocates GPUs by UUID or by index, depending on its configuration.
+    device.resource_ids = vec![(RESOURCE, uuid.to_owned()), (RESOURCE, index.to_owned())];
     device
 }
 
-/// What dcgm-exporter says, by device and MIG instance.
+/// Collects the samples of one scrape of dcgm-exporter, by device and Multi-Instance GPU (MIG)
+/// instance.
 #[derive(Default)]
-pub struct Page(BTreeMap<(String, String), Device>);
+pub struct DcgmScrape(BTreeMap<(String, String), Device>);
 
-impl Page {
-    pub fn take(&mut self, sample: &Sample) {
+impl DcgmScrape {
+    pub fn add_sample(&mut self, sample: &Sample) {
         let (name, scale) = match sample.name {
             "DCGM_FI_DEV_GPU_UTIL" => ("gpu_utilization", 1.0),
             "DCGM_FI_DEV_FB_USED_PERCENT" => ("gpu_memory_utilization", 100.0),
@@ -60,14 +61,15 @@ impl Page {
         };
         let label = |key| sample.label(key).unwrap_or_default();
         let key = (label("device").to_owned(), label("GPU_I_ID").to_owned());
-        let Some(device) = entry(&mut self.0, key, || new_device(label("device"), label("UUID"), label("gpu"))) else {
+        let Some(device) = bounded_entry(&mut self.0, key, || new_device(label("device"), label("UUID"), label("gpu")))
+        else {
             return;
         };
         // A shared GPU's samples are repeated for each of its pods.
         device.values.insert(name.to_owned(), sample.value * scale);
-        if !label("pod").is_empty() && device.holders.len() < super::MAX_DEVICES {
+        if !label("pod").is_empty() && device.containers.len() < super::MAX_DEVICES {
             let [namespace, pod, container] = ["namespace", "pod", "container"].map(|key| label(key).to_owned());
-            device.holders.insert(Holder { namespace, pod, container });
+            device.containers.insert(ContainerRef { namespace, pod, container });
         }
     }
 
@@ -76,7 +78,7 @@ impl Page {
     }
 }
 
-/// NVIDIA's default counters have neither the total nor the share.
+/// Derives the total memory and its utilization, which NVIDIA's default counters lack.
 fn complete(mut device: Device) -> Device {
     let values = &mut device.values;
     let free = values.remove("gpu_memory_free");
@@ -89,14 +91,16 @@ fn complete(mut device: Device) -> Device {
     device
 }
 
-/// NVML is opened for each reading, so that the agent never stands in the way of a reset or a new driver.
+/// Reads GPUs through NVML. The library is opened anew for each sample, so that the agent never
+/// blocks a GPU reset or a driver upgrade.
 #[derive(Default)]
-pub struct Library {
-    /// A call into a wedged driver never returns, and must not be followed by more.
+pub struct NvmlReader {
+    /// The call that is under way. A call into a hung driver never returns, so no second one is
+    /// started beside it.
     reading: Option<JoinHandle<anyhow::Result<Vec<Device>>>>,
 }
 
-impl Library {
+impl NvmlReader {
     pub async fn read(&mut self, host: &Host) -> anyhow::Result<Vec<Device>> {
         let on_node = LIBRARY_FOLDERS.iter().map(|folder| host.path(folder).join(LIBRARY)).find(|path| path.exists());
         let reading = self.reading.get_or_insert_with(|| {

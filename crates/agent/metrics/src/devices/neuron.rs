@@ -1,14 +1,14 @@
-//! Inferentia and Trainium, from neuron-monitor's page.
+//! Measures Inferentia and Trainium devices through neuron-monitor.
 
 use std::collections::BTreeMap;
 
 use joiner_agent_base::exposition::Sample;
 use joiner_agent_base::host::Host;
 
-use super::{Device, MAX_DEVICES, entry};
-use crate::insights::catalog::{NEURON_CORE, NEURON_DEVICE, NEURON_RUNTIME};
+use super::{Device, MAX_DEVICES, bounded_entry};
+use crate::insights::declarations::{NEURON_CORE, NEURON_DEVICE, NEURON_RUNTIME};
 use crate::insights::linux::folders;
-use crate::rates::Rates;
+use crate::rates::CounterHistory;
 
 const CORES: &str = "aws.amazon.com/neuroncore";
 const DEVICES: [&str; 2] = ["aws.amazon.com/neuron", "aws.amazon.com/neurondevice"];
@@ -19,8 +19,9 @@ pub fn is_present(host: &Host) -> bool {
     folders(&host.path("/sys/devices/virtual/neuron_device")).next().is_some()
 }
 
+/// Collects the samples of one scrape of neuron-monitor, by core, device and runtime.
 #[derive(Default)]
-pub struct Page {
+pub struct NeuronScrape {
     device_count: usize,
     cores_per_device: usize,
     ultraserver: Option<String>,
@@ -36,16 +37,17 @@ fn idle_core() -> Device {
     core
 }
 
-impl Page {
-    pub fn take(&mut self, sample: &Sample, rates: &mut Rates) {
-        if let Some(id) = sample.label("ultraserver_id").filter(|_| self.ultraserver.is_none()) {
-            self.ultraserver = Some(id.to_owned());
+impl NeuronScrape {
+    pub fn add_sample(&mut self, sample: &Sample, rates: &mut CounterHistory) {
+        if self.ultraserver.is_none() {
+            self.ultraserver = sample.label("ultraserver_id").map(str::to_owned);
         }
         self.read(sample, rates);
     }
 
-    /// Runtimes that share a core are added up.
-    fn read(&mut self, sample: &Sample, rates: &mut Rates) -> Option<()> {
+    /// Adds a sample to its core, device or runtime. The values of runtimes that share a core are
+    /// summed. Returns `None` for a sample that cannot be used.
+    fn read(&mut self, sample: &Sample, rates: &mut CounterHistory) -> Option<()> {
         let index = |key| sample.label(key)?.parse::<usize>().ok().filter(|index| *index < MAX_DEVICES);
         let mut increase = || rates.increase((sample.name, &sample.labels), sample.value);
         let is = |key, value| sample.label(key) == Some(value);
@@ -55,12 +57,13 @@ impl Page {
                 self.cores_per_device = index("neuroncore_per_device_count")?;
             }
             "neuroncore_utilization_ratio" => {
-                entry(&mut self.cores, index("neuroncore")?, idle_core)?
+                bounded_entry(&mut self.cores, index("neuroncore")?, idle_core)?
                     .add("neuroncore_utilization", sample.value * 100.0);
             }
             "hardware_ecc_events_total" => {
-                let device =
-                    entry(&mut self.devices, index("neuron_device_index")?, || Device::new(&NEURON_DEVICE, []))?;
+                let device = bounded_entry(&mut self.devices, index("neuron_device_index")?, || {
+                    Device::new(&NEURON_DEVICE, [])
+                })?;
                 device.add("neurondevice_hw_ecc_events_total", increase()?);
             }
             "execution_errors_total" => self.runtime(sample)?.add("neuron_execution_errors_total", increase()?),
@@ -71,7 +74,7 @@ impl Page {
                 self.runtime(sample)?.add("neurondevice_runtime_memory_used_bytes", sample.value);
             }
             name if name.strip_prefix(MEMORY).is_some_and(|part| MEMORY_PARTS.contains(&part)) => {
-                let core = entry(&mut self.cores, index("neuroncore")?, idle_core)?;
+                let core = bounded_entry(&mut self.cores, index("neuroncore")?, idle_core)?;
                 core.add(name, sample.value);
                 core.add("neuroncore_memory_usage_total", sample.value);
             }
@@ -82,10 +85,13 @@ impl Page {
 
     fn runtime(&mut self, sample: &Sample) -> Option<&mut Device> {
         let tag = sample.label("runtime_tag").unwrap_or_default();
-        entry(&mut self.runtimes, tag.to_owned(), || Device::new(&NEURON_RUNTIME, [("runtime_tag", tag.to_owned())]))
+        bounded_entry(&mut self.runtimes, tag.to_owned(), || {
+            Device::new(&NEURON_RUNTIME, [("runtime_tag", tag.to_owned())])
+        })
     }
 
-    /// The page leaves out the cores that no runtime uses, and idle cores are what users look for.
+    /// Returns every core, device and runtime. neuron-monitor leaves out the cores that no runtime
+    /// uses, but users look for idle cores, so those are added with zeros.
     pub fn devices(mut self) -> Vec<Device> {
         let per_device = self.cores_per_device;
         for index in 0..(self.device_count * per_device).min(MAX_DEVICES) {
@@ -93,14 +99,16 @@ impl Page {
         }
         for (index, core) in &mut self.cores {
             core.tags.insert("NeuronCore", format!("core{index}"));
-            core.claims.push((CORES, index.to_string()));
+            core.resource_ids.push((CORES, index.to_string()));
             if let Some(device) = index.checked_div(per_device) {
                 name_device(core, device);
             }
         }
         for (index, device) in &mut self.devices {
             name_device(device, *index);
-            device.claims.extend((index * per_device..(index + 1) * per_device).map(|core| (CORES, core.to_string())));
+            device
+                .resource_ids
+                .extend((index * per_device..(index + 1) * per_device).map(|core| (CORES, core.to_string())));
         }
         let mut all: Vec<_> =
             self.cores.into_values().chain(self.devices.into_values()).chain(self.runtimes.into_values()).collect();
@@ -113,5 +121,5 @@ impl Page {
 
 fn name_device(device: &mut Device, index: usize) {
     device.tags.insert("NeuronDevice", format!("device{index}"));
-    device.claims.extend(DEVICES.map(|resource| (resource, index.to_string())));
+    device.resource_ids.extend(DEVICES.map(|resource| (resource, index.to_string())));
 }

@@ -1,34 +1,36 @@
-//! The NVMe statistics that the EBS and instance store CSI drivers serve.
+//! Reads the NVMe statistics that the CSI drivers of EBS and of instance stores serve.
 
 use std::collections::BTreeMap;
 
 use joiner_agent_base::exposition::Sample;
 
-use super::exporters::Profile;
-use super::{Device, entry};
-use crate::insights::catalog::{EBS, Family, INSTANCE_STORE};
-use crate::rates::Rates;
+use super::exporters::ExporterSignature;
+use super::{Device, bounded_entry};
+use crate::insights::declarations::{DeviceKind, EBS, INSTANCE_STORE};
+use crate::rates::CounterHistory;
 
-pub struct Driver {
-    pub(super) profile: Profile,
-    family: &'static Family,
-    /// What the names start with, on its page and in CloudWatch.
+/// A CSI driver that serves statistics of its volumes.
+pub struct CsiDriver {
+    pub(super) signature: ExporterSignature,
+    kind: &'static DeviceKind,
+    /// The prefix of the driver's own metric names, and the prefix that they get in CloudWatch.
     prefixes: (&'static str, &'static str),
 }
 
-pub static DRIVERS: [Driver; 2] = [
-    Driver {
-        profile: Profile { mark: "ebs-csi-node", port: Some(3302) },
-        family: &EBS,
+pub static DRIVERS: [CsiDriver; 2] = [
+    CsiDriver {
+        signature: ExporterSignature { name_part: "ebs-csi-node", port: Some(3302) },
+        kind: &EBS,
         prefixes: ("aws_ebs_csi_", "diskio_ebs_"),
     },
-    Driver {
-        profile: Profile { mark: "instance-store", port: None },
-        family: &INSTANCE_STORE,
+    CsiDriver {
+        signature: ExporterSignature { name_part: "instance-store", port: None },
+        kind: &INSTANCE_STORE,
         prefixes: ("aws_ec2_instance_store_csi_", "diskio_instance_store_"),
     },
 ];
 
+/// Each pair has a counter's name in the driver and its name in CloudWatch, without their prefixes.
 const COUNTERS: [(&str, &str); 10] = [
     ("read_ops_total", "total_read_ops"),
     ("write_ops_total", "total_write_ops"),
@@ -43,21 +45,22 @@ const COUNTERS: [(&str, &str); 10] = [
 ];
 const QUEUE: &str = "volume_queue_length";
 
-pub struct Page {
-    driver: &'static Driver,
+/// Collects the samples of one scrape of a CSI driver, by volume id.
+pub struct VolumeScrape {
+    driver: &'static CsiDriver,
     volumes: BTreeMap<String, Device>,
 }
 
-impl Page {
-    pub fn new(driver: &'static Driver) -> Self {
+impl VolumeScrape {
+    pub fn new(driver: &'static CsiDriver) -> Self {
         Self { driver, volumes: BTreeMap::new() }
     }
 
-    pub fn take(&mut self, sample: &Sample, rates: &mut Rates) {
-        let Driver { family, prefixes: (theirs, ours), .. } = self.driver;
+    pub fn add_sample(&mut self, sample: &Sample, rates: &mut CounterHistory) {
+        let CsiDriver { kind, prefixes: (theirs, ours), .. } = self.driver;
         let Some((name, id)) = sample.name.strip_prefix(theirs).zip(sample.label("volume_id")) else { return };
-        let new = || Device::new(family, [("VolumeId", id.to_owned())]);
-        let Some(volume) = entry(&mut self.volumes, id.to_owned(), new) else { return };
+        let new = || Device::new(kind, [("VolumeId", id.to_owned())]);
+        let Some(volume) = bounded_entry(&mut self.volumes, id.to_owned(), new) else { return };
         let reading = match COUNTERS.into_iter().find(|(counter, _)| *counter == name) {
             Some((_, metric)) => rates.increase((sample.name, id), sample.value).map(|increase| (metric, increase)),
             None => (name == QUEUE).then_some((QUEUE, sample.value)),

@@ -1,12 +1,13 @@
-//! The text of `/proc` and of cgroups.
+//! Parses the files of `/proc` and of cgroups.
 
-use super::usage::{Meter, Part};
-use crate::rates::Rates;
+use super::usage::{DeviceUsage, UsageMeter};
+use crate::rates::CounterHistory;
 
 /// A tick of `/proc/stat` is a hundredth of a second, and CPU is reported in thousandths of a core.
 const MILLIS_IN_A_TICK: f64 = 10.0;
 const SECTOR_BYTES: f64 = 512.0;
-/// Loopback, the node's ends of pods' links, tunnels and shapers, whose traffic is counted where it leaves the node.
+/// These prefixes name loopback, the node's ends of pods' links, tunnels and traffic shapers. Their
+/// traffic is counted at the interface where it leaves the node.
 const INNER_INTERFACES: &str = "lo veth eni vlan cali lxc cilium_ cni docker nerdctl flannel tunl vxlan dummy \
     pod-id-link kube-ipvs nodelocaldns ifb bwp";
 
@@ -14,11 +15,11 @@ pub fn number(text: &str) -> Option<f64> {
     text.trim().parse::<u64>().ok().map(|whole| whole as f64)
 }
 
-/// The number after `key`, in lines such as `anon 4096` or `MemTotal: 16 kB`.
+/// Returns the number after `key`, in lines such as `anon 4096` or `MemTotal: 16 kB`.
 pub fn field(text: &str, key: &str) -> Option<f64> {
     text.lines().find_map(|line| {
         let mut words = line.split_ascii_whitespace();
-        (words.next()? == key).then(|| number(words.next()?))?
+        if words.next()? == key { number(words.next()?) } else { None }
     })
 }
 
@@ -26,8 +27,8 @@ fn numbers(text: &str) -> Vec<f64> {
     text.split_ascii_whitespace().map_while(number).collect()
 }
 
-/// `/proc/stat`. Waiting for a disk or for the hypervisor is not use.
-pub fn node_cpu(stat: &str, meter: &mut Meter) {
+/// Reads `/proc/stat`. Time spent waiting for a disk or for the hypervisor does not count as usage.
+pub fn node_cpu(stat: &str, meter: &mut UsageMeter) {
     let ticks = stat.lines().find_map(|line| line.strip_prefix("cpu ")).map(numbers).unwrap_or_default();
     if let [user, nice, system, _idle, _iowait, irq, softirq, ..] = ticks[..] {
         meter.counter("cpu_usage_user", Some((user + nice) * MILLIS_IN_A_TICK));
@@ -38,8 +39,8 @@ pub fn node_cpu(stat: &str, meter: &mut Meter) {
     meter.gauge("cpu_limit", (cores > 0).then_some(cores as f64 * 1000.0));
 }
 
-/// `/proc/meminfo`, added up as the kubelet does for the root cgroup.
-pub fn node_memory(meminfo: &str, meter: &mut Meter) {
+/// Reads `/proc/meminfo`, and adds it up as the kubelet does for the root cgroup.
+pub fn node_memory(meminfo: &str, meter: &mut UsageMeter) {
     let bytes = |key: &str| field(meminfo, key).map(|kibibytes| kibibytes * 1024.0);
     let rss = bytes("AnonPages:");
     let cache = [bytes("Cached:"), bytes("Buffers:")].into_iter().sum::<Option<f64>>();
@@ -51,19 +52,20 @@ pub fn node_memory(meminfo: &str, meter: &mut Meter) {
     working_set(meter, [rss, cache].into_iter().sum(), bytes("Inactive(file):"));
 }
 
-fn working_set(meter: &mut Meter, usage: Option<f64>, inactive_files: Option<f64>) {
+fn working_set(meter: &mut UsageMeter, usage: Option<f64>, inactive_files: Option<f64>) {
     meter.gauge("memory_usage", usage);
     meter.gauge("memory_working_set", usage.zip(inactive_files).map(|(usage, idle)| (usage - idle).max(0.0)));
 }
 
-fn faults(meter: &mut Meter, minor: Option<f64>, major: Option<f64>) {
+fn faults(meter: &mut UsageMeter, minor: Option<f64>, major: Option<f64>) {
     meter.counter("memory_pgfault", minor);
     meter.counter("memory_pgmajfault", major);
     meter.add("memory_failures_total", ["memory_pgfault", "memory_pgmajfault"]);
 }
 
-/// `read` gives the text of one of the cgroup's files, which is empty if it has gone.
-pub fn cgroup_v2(read: impl Fn(&str) -> String, meter: &mut Meter) {
+/// Measures a cgroup of version 2. `read` returns the text of one of its files, which is empty if
+/// the cgroup is gone.
+pub fn cgroup_v2(read: impl Fn(&str) -> String, meter: &mut UsageMeter) {
     let cpu = read("cpu.stat");
     let memory = read("memory.stat");
     for (name, key) in
@@ -80,7 +82,8 @@ pub fn cgroup_v2(read: impl Fn(&str) -> String, meter: &mut Meter) {
     faults(meter, field(&memory, "pgfault"), field(&memory, "pgmajfault"));
 }
 
-pub fn cgroup_v1(read: impl Fn(&str) -> String, meter: &mut Meter) {
+/// Measures a cgroup of version 1, with `read` as for [`cgroup_v2`].
+pub fn cgroup_v1(read: impl Fn(&str) -> String, meter: &mut UsageMeter) {
     let cpu = read("cpuacct.stat");
     let memory = read("memory.stat");
     meter.counter("cpu_usage_total", number(&read("cpuacct.usage")).map(|nanos| nanos / 1e6));
@@ -101,8 +104,8 @@ pub fn cgroup_v1(read: impl Fn(&str) -> String, meter: &mut Meter) {
     faults(meter, field(&memory, "total_pgfault"), field(&memory, "total_pgmajfault"));
 }
 
-/// `/proc/PID/net/dev`. `owner` tells one network namespace from another.
-pub fn interfaces(table: &str, owner: &str, rates: &mut Rates, seconds: f64) -> Vec<Part> {
+/// Reads `/proc/PID/net/dev`. `owner` tells one network namespace from another.
+pub fn interfaces(table: &str, owner: &str, rates: &mut CounterHistory, seconds: f64) -> Vec<DeviceUsage> {
     const COLUMNS: [(usize, &str); 8] = [
         (0, "network_rx_bytes"),
         (1, "network_rx_packets"),
@@ -116,44 +119,52 @@ pub fn interfaces(table: &str, owner: &str, rates: &mut Rates, seconds: f64) -> 
     let rows = table.lines().filter_map(|line| line.trim_start().rsplit_once(':'));
     let outer = rows.filter(|(name, _)| !INNER_INTERFACES.split(' ').any(|start| name.starts_with(start)));
     let interface = |(name, counters): (&str, &str)| {
-        let mut meter = Meter::new(rates, (owner, name), seconds);
+        let mut meter = UsageMeter::new(rates, (owner, name), seconds);
         let counters = numbers(counters);
         COLUMNS.into_iter().for_each(|(column, metric)| meter.counter(metric, counters.get(column).copied()));
         meter.add("network_total_bytes", ["network_rx_bytes", "network_tx_bytes"]);
-        meter.into_part(name)
+        meter.into_device(name)
     };
     outer.map(interface).collect()
 }
 
-/// `/proc/diskstats`, in which partitions and mapped devices would count their disk's work again.
-pub fn disks(table: &str, is_disk: impl Fn(&str) -> bool, rates: &mut Rates, seconds: f64) -> Vec<Part> {
+/// Reads `/proc/diskstats`. Only whole disks count, because partitions and mapped devices repeat
+/// their disk's work.
+pub fn disks(
+    table: &str,
+    is_disk: impl Fn(&str) -> bool,
+    rates: &mut CounterHistory,
+    seconds: f64,
+) -> Vec<DeviceUsage> {
     let disk = |line: &str| {
         let mut words = line.split_ascii_whitespace().skip(2);
         let name = words.next().filter(|name| is_disk(name))?;
         let counters: Vec<_> = words.map_while(number).collect();
         let [reads, _, read_sectors, _, writes, _, written_sectors, ..] = counters[..] else { return None };
-        let mut meter = Meter::new(rates, ("disk", name), seconds);
+        let mut meter = UsageMeter::new(rates, ("disk", name), seconds);
         meter.counter("diskio_io_serviced_read", Some(reads));
         meter.counter("diskio_io_serviced_write", Some(writes));
         meter.counter("diskio_io_service_bytes_read", Some(read_sectors * SECTOR_BYTES));
         meter.counter("diskio_io_service_bytes_write", Some(written_sectors * SECTOR_BYTES));
         meter.add("diskio_io_serviced_total", ["diskio_io_serviced_read", "diskio_io_serviced_write"]);
         meter.add("diskio_io_service_bytes_total", ["diskio_io_service_bytes_read", "diskio_io_service_bytes_write"]);
-        Some(meter.into_part(&format!("/dev/{name}")))
+        Some(meter.into_device(&format!("/dev/{name}")))
     };
     table.lines().filter_map(disk).collect()
 }
 
+/// A line of `/proc/PID/mountinfo`.
 #[derive(Debug, PartialEq)]
-pub struct Mount<'a> {
-    /// `MAJOR:MINOR`.
+pub struct MountInfo<'a> {
+    /// The device number, as `MAJOR:MINOR`.
     pub number: &'a str,
     pub point: &'a str,
     pub device: &'a str,
 }
 
-/// The writable mounts of block devices in `/proc/PID/mountinfo`. A read-only image is always full.
-pub fn mounts(table: &str) -> impl Iterator<Item = Mount<'_>> {
+/// Returns the writable mounts of block devices in `/proc/PID/mountinfo`. A read-only image is left
+/// out, because it is always full.
+pub fn mounts(table: &str) -> impl Iterator<Item = MountInfo<'_>> {
     table.lines().filter_map(|line| {
         let (mount, source) = line.split_once(" - ")?;
         let mut mount = mount.split(' ');
@@ -162,26 +173,32 @@ pub fn mounts(table: &str) -> impl Iterator<Item = Mount<'_>> {
         let point = mount.nth(1)?;
         let device = source.nth(1)?;
         let options = source.next()?;
-        (device.starts_with("/dev/") && options.starts_with("rw")).then_some(Mount { number, point, device })
+        (device.starts_with("/dev/") && options.starts_with("rw")).then_some(MountInfo { number, point, device })
     })
 }
 
-/// The uid in `pod<uid>` or `kubepods-burstable-pod<uid>.slice`, where systemd has turned `-` into `_`.
+/// Returns the uid in a cgroup's name, which is `pod<uid>` or `kubepods-burstable-pod<uid>.slice`.
+/// systemd writes each `-` of the uid as `_`.
 pub fn pod_uid(folder: &str) -> Option<String> {
     let uid = match folder.strip_suffix(".slice") {
         Some(slice) => slice.rsplit_once("-pod")?.1,
         None => folder.strip_prefix("pod")?,
     };
-    (!uid.is_empty()).then(|| uid.replace('_', "-"))
+    if uid.is_empty() { None } else { Some(uid.replace('_', "-")) }
 }
 
-/// The id in `<id>`, `cri-containerd-<id>.scope`, `docker-<id>.scope` or `crio-<id>`.
+/// Returns the id in a cgroup's name, which is `<id>`, `cri-containerd-<id>.scope`,
+/// `docker-<id>.scope` or `crio-<id>`.
 pub fn container_id(folder: &str) -> Option<&str> {
     let name = folder.strip_suffix(".scope").unwrap_or(folder);
-    name.rsplit(['-', ':']).next().filter(|_| !name.contains("-conmon-"))
+    // CRI-O's monitor process has a cgroup that ends in its container's id.
+    if name.contains("-conmon-") {
+        return None;
+    }
+    name.rsplit(['-', ':']).next()
 }
 
-/// The pod and the container in `/proc/PID/cgroup`.
+/// Returns the pod's uid and the container's id that `/proc/PID/cgroup` names.
 pub fn membership(table: &str) -> Option<(String, &str)> {
     table.lines().find_map(|line| {
         let mut folders = line.split('/').skip(1);

@@ -1,4 +1,5 @@
-//! Measures a Linux node through `/proc` and its cgroups, of either version and with either driver.
+//! Measures a Linux node through `/proc` and its cgroups. It reads cgroups of version 1 and 2,
+//! under the cgroupfs and the systemd driver.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs;
@@ -10,23 +11,27 @@ use joiner_agent_base::host::Host;
 use joiner_agent_base::pod::LocalPod;
 
 use super::kernel;
-use super::usage::{Meter, Part, Space, Usage};
-use crate::rates::Rates;
+use super::usage::{DeviceUsage, FilesystemSize, ResourceUsage, UsageMeter};
+use crate::rates::CounterHistory;
 
-/// `kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-burstable.slice/POD` is the deepest in use.
+/// The search for pods' cgroups goes this deep. The deepest layout in use is
+/// `kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-burstable.slice/POD`.
 const POD_DEPTH: usize = 5;
-/// What the agent's pod has mounted, when it does not see the whole node.
+/// The agent's pod mounts these folders when it does not see the node's whole file system.
 const FOLDERS: [&str; 3] = ["/var/log", "/var/lib/kubelet/pod-resources", "/var/lib/containerd"];
 
-pub struct Linux {
+/// Samples the resource usage of a Linux node, its pods and their containers.
+pub struct LinuxSampler {
     host: Arc<Host>,
-    /// The number of the device that a folder lies on, and the space there.
-    pub space: fn(&Path) -> Option<(String, Space)>,
-    /// By a pod's uid: a process in its network namespace.
+    /// Returns the number of the device that holds a folder, and that file system's size. Tests
+    /// replace it.
+    pub space: fn(&Path) -> Option<(String, FilesystemSize)>,
+    /// For each pod's uid, a process in the pod's network namespace.
     processes: HashMap<String, u32>,
 }
 
-struct Hierarchy {
+/// The roots of the cgroup trees that account for memory and for CPU. In version 2 they are one.
+struct CgroupHierarchy {
     unified: bool,
     memory: PathBuf,
     cpu: PathBuf,
@@ -42,7 +47,7 @@ pub(crate) fn folders(parent: &Path) -> impl Iterator<Item = String> + use<> {
     folders.filter_map(|entry| entry.file_name().into_string().ok())
 }
 
-impl Hierarchy {
+impl CgroupHierarchy {
     fn find(root: PathBuf) -> Self {
         if root.join("cgroup.controllers").exists() {
             return Self { unified: true, memory: root.clone(), cpu: root };
@@ -51,11 +56,11 @@ impl Hierarchy {
         Self { unified: false, memory: root.join("memory"), cpu: root.join(cpu.unwrap_or("cpuacct")) }
     }
 
-    /// Adds each pod's cgroup, by uid.
+    /// Adds the cgroup of each pod below `parent` to `pods`, under the pod's uid.
     fn find_pods(&self, parent: &Path, pods: &mut HashMap<String, PathBuf>) {
         for name in folders(&self.memory.join(parent)) {
             let inside = parent.to_string_lossy().contains("kubepods");
-            if let Some(uid) = kernel::pod_uid(&name).filter(|_| inside) {
+            if inside && let Some(uid) = kernel::pod_uid(&name) {
                 pods.insert(uid, parent.join(name));
             } else if (inside || name.contains("kube")) && parent.iter().count() < POD_DEPTH {
                 self.find_pods(&parent.join(name), pods);
@@ -63,19 +68,19 @@ impl Hierarchy {
         }
     }
 
-    fn measure(&self, cgroup: &Path, rates: &mut Rates, seconds: f64) -> Usage {
+    fn measure(&self, cgroup: &Path, rates: &mut CounterHistory, seconds: f64) -> ResourceUsage {
         let file =
             |name: &str| read(if name.starts_with("cpu") { &self.cpu } else { &self.memory }.join(cgroup).join(name));
-        let mut meter = Meter::new(rates, cgroup, seconds);
+        let mut meter = UsageMeter::new(rates, cgroup, seconds);
         if self.unified {
             kernel::cgroup_v2(file, &mut meter)
         } else {
             kernel::cgroup_v1(file, &mut meter)
         }
-        Usage { values: meter.values, ..Default::default() }
+        ResourceUsage { values: meter.values, ..Default::default() }
     }
 
-    fn measure_pod(&self, cgroup: &Path, pod: &LocalPod, rates: &mut Rates, seconds: f64) -> Usage {
+    fn measure_pod(&self, cgroup: &Path, pod: &LocalPod, rates: &mut CounterHistory, seconds: f64) -> ResourceUsage {
         let mut usage = self.measure(cgroup, rates, seconds);
         for folder in folders(&self.memory.join(cgroup)) {
             let id = kernel::container_id(&folder);
@@ -87,27 +92,32 @@ impl Hierarchy {
     }
 }
 
-impl Linux {
+impl LinuxSampler {
     pub fn new(host: Arc<Host>) -> Self {
         Self { host, space, processes: HashMap::new() }
     }
 
-    /// `seconds` is of a clock that never jumps.
-    pub fn measure(&mut self, pods: &[Arc<LocalPod>], rates: &mut Rates, seconds: f64) -> anyhow::Result<Usage> {
+    /// Takes one sample. `seconds` must come from a monotonic clock.
+    pub fn measure(
+        &mut self,
+        pods: &[Arc<LocalPod>],
+        rates: &mut CounterHistory,
+        seconds: f64,
+    ) -> anyhow::Result<ResourceUsage> {
         let proc = self.host.path("/proc");
         let stat = proc.join("stat");
         let stat = fs::read_to_string(&stat).with_context(|| format!("cannot read {}", stat.display()))?;
-        let mut meter = Meter::new(rates, "node", seconds);
+        let mut meter = UsageMeter::new(rates, "node", seconds);
         kernel::node_cpu(&stat, &mut meter);
         kernel::node_memory(&read(proc.join("meminfo")), &mut meter);
         ensure!(meter.values.contains_key("memory_limit"), "{} is not a node's /proc", proc.display());
-        let mut node = Usage { values: meter.values, filesystems: self.filesystems(), ..Default::default() };
-        // `/proc/net` would be the agent's own.
+        let mut node = ResourceUsage { values: meter.values, filesystems: self.filesystems(), ..Default::default() };
+        // `/proc/net` would show the agent's own network namespace, so that of process 1 is read.
         node.interfaces = kernel::interfaces(&read(proc.join("1/net/dev")), "node", rates, seconds);
         let is_disk = |name: &str| self.host.path("/sys/block").join(name).join("device").exists();
         node.disks = kernel::disks(&read(proc.join("diskstats")), is_disk, rates, seconds);
 
-        let hierarchy = Hierarchy::find(self.host.path("/sys/fs/cgroup"));
+        let hierarchy = CgroupHierarchy::find(self.host.path("/sys/fs/cgroup"));
         let mut cgroups = HashMap::new();
         hierarchy.find_pods(Path::new(""), &mut cgroups);
         let live = |pod: &&LocalPod| cgroups.contains_key(&pod.node_uid) && !pod.is_terminal();
@@ -126,7 +136,8 @@ impl Linux {
         Ok(node)
     }
 
-    /// `cgroup.procs` hides what is outside the agent's own namespace of processes, so `/proc` is searched instead.
+    /// Finds a process of each pod. `/proc` is searched, because `cgroup.procs` hides the processes
+    /// outside the agent's own PID namespace.
     fn find_processes(&mut self, proc: &Path, pods: &[&LocalPod]) {
         let cgroups = |process: u32| read(proc.join(format!("{process}/cgroup")));
         self.processes
@@ -141,33 +152,35 @@ impl Linux {
             let table = cgroups(process);
             let Some((uid, id)) = kernel::membership(&table) else { continue };
             let Some(pod) = lacking.get(&uid) else { continue };
-            // The sandbox outlives the containers, and never enters another network namespace.
+            // The sandbox's process is preferred: it outlives the containers, and never enters
+            // another network namespace.
             let rank = (pod.containers.iter().any(|container| container.id == id), process);
             best.entry(uid).and_modify(|best: &mut (bool, u32)| *best = rank.min(*best)).or_insert(rank);
         }
         self.processes.extend(best.into_iter().map(|(uid, (_, process))| (uid, process)));
     }
 
-    /// Each disk on which a folder that the agent can see lies.
-    fn filesystems(&self) -> Vec<Part> {
+    /// Measures each disk that holds a folder which the agent can see.
+    fn filesystems(&self) -> Vec<DeviceUsage> {
         let table = read(self.host.path("/proc/1/mountinfo"));
         let mounts: Vec<_> = kernel::mounts(&table).collect();
-        // Where a mount point is not passed through, what stands in for it is on some other device.
+        // If a mount point is not passed into the agent's pod, the folder at its path is on another
+        // device. Results are therefore matched by device number.
         let points = mounts.iter().map(|mount| mount.point).chain(FOLDERS);
         let spaces: HashMap<_, _> = points.filter_map(|point| (self.space)(&self.host.path(point))).collect();
         let devices: BTreeMap<_, _> =
             mounts.iter().filter_map(|mount| Some((mount.device, *spaces.get(mount.number)?))).collect();
-        devices.into_iter().map(|(device, space)| space.into_part(device)).collect()
+        devices.into_iter().map(|(device, space)| space.into_device(device)).collect()
     }
 }
 
 #[cfg(target_os = "linux")]
-fn space(folder: &Path) -> Option<(String, Space)> {
+fn space(folder: &Path) -> Option<(String, FilesystemSize)> {
     use nix::sys::stat::{major, minor, stat};
     let device = stat(folder).ok()?.st_dev;
     let figures = nix::sys::statvfs::statvfs(folder).ok()?;
     let bytes = |blocks| blocks as f64 * figures.fragment_size() as f64;
-    let space = Space {
+    let space = FilesystemSize {
         capacity: bytes(figures.blocks()),
         used: bytes(figures.blocks().saturating_sub(figures.blocks_free())),
         available: bytes(figures.blocks_available()),
@@ -177,6 +190,6 @@ fn space(folder: &Path) -> Option<(String, Space)> {
 }
 
 #[cfg(not(target_os = "linux"))]
-fn space(_: &Path) -> Option<(String, Space)> {
+fn space(_: &Path) -> Option<(String, FilesystemSize)> {
     None
 }

@@ -1,16 +1,17 @@
-//! The conditions of nodes, and the states of pods, as numbers.
+//! Turns the conditions of a node and the states of a pod's containers into metric values.
 
 use joiner_agent_base::pod::{Container, LocalPod, ResourceList};
 use joiner_k8s_client::json::{condition_status, items};
 use joiner_k8s_client::pod::ContainerState;
 use serde_json::Value;
 
-use super::usage::Values;
+use super::usage::Measurements;
 
 const OUT_OF_MEMORY: &str = "OOMKilled";
 
-pub fn of_node(node: &Value) -> Values {
-    let mut values = Values::new();
+/// Returns the values for a Node's conditions and its number of pod slots.
+pub fn of_node(node: &Value) -> Measurements {
+    let mut values = Measurements::new();
     for (name, kind) in [
         ("status_condition_ready", "Ready"),
         ("status_condition_disk_pressure", "DiskPressure"),
@@ -35,17 +36,20 @@ fn in_state(pod: &LocalPod, state: ContainerState) -> f64 {
     pod.long_running_containers().filter(|container| container.state == Some(state)).count() as f64
 }
 
-pub fn counts(pod: &LocalPod) -> Values {
+/// Returns how many containers a pod has, and how many of them run.
+pub fn counts(pod: &LocalPod) -> Measurements {
     let all = pod.long_running_containers().count() as f64;
-    Values::from([
+    Measurements::from([
         ("number_of_containers", all),
         ("number_of_running_containers", in_state(pod, ContainerState::Running)),
     ])
 }
 
-/// `restarts` has each container's since the last report. A reason appears only while it applies.
-pub fn of_pod(pod: &LocalPod, restarts: &[Option<f64>]) -> Values {
-    let mut values = Values::from([
+/// Returns the values for a pod's phase and its containers' states. `restarts` has each container's
+/// restarts since the last report. The metric of a reason is present only while that reason
+/// applies.
+pub fn of_pod(pod: &LocalPod, restarts: &[Option<f64>]) -> Measurements {
+    let mut values = Measurements::from([
         ("status_ready", pod.ready.into()),
         ("status_scheduled", pod.scheduled.into()),
         ("status_running", (pod.phase == "Running").into()),
@@ -67,7 +71,8 @@ pub fn of_pod(pod: &LocalPod, restarts: &[Option<f64>]) -> Values {
     values
 }
 
-/// A killed container is restarted within seconds, so its present state seldom shows the kill.
+/// Says whether the container has run out of memory. The kubelet restarts it within seconds, so the
+/// last termination counts too.
 fn was_killed(container: &Container, restarted: bool) -> bool {
     match container.state {
         Some(ContainerState::Terminated) => container.reason == OUT_OF_MEMORY,

@@ -1,49 +1,51 @@
-//! The kubelet's `/stats/summary`: all that is measured on Windows, and containers' file systems on Linux.
+//! Reads the kubelet's `/stats/summary`. On Windows it supplies every measurement, and on Linux the
+//! containers' file systems.
 
 use jiff::Timestamp;
 use serde::Deserialize;
 
-use super::usage::{Meter, Part, Space, Usage, Values, sum};
-use crate::rates::Rates;
+use super::usage::{DeviceUsage, FilesystemSize, Measurements, ResourceUsage, UsageMeter, sum};
+use crate::rates::CounterHistory;
 
+/// The fields that are needed of the kubelet's answer.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Summary {
+pub struct StatsSummary {
     node: Stats,
     pods: Option<Vec<Stats>>,
 }
 
-/// Of the node, a pod or a container.
+/// The statistics of the node, a pod or a container.
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Stats {
     name: String,
-    pod_ref: Reference,
+    pod_ref: PodReference,
     start_time: Option<String>,
-    cpu: Cpu,
-    memory: Memory,
-    network: Network,
+    cpu: CpuStats,
+    memory: MemoryStats,
+    network: NetworkStats,
     #[serde(alias = "rootfs")]
-    fs: Filesystem,
+    fs: FsStats,
     containers: Option<Vec<Stats>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Reference {
+struct PodReference {
     uid: String,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Cpu {
+struct CpuStats {
     time: Option<Timestamp>,
     usage_core_nano_seconds: Option<f64>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Memory {
+struct MemoryStats {
     time: Option<Timestamp>,
     usage_bytes: Option<f64>,
     working_set_bytes: Option<f64>,
@@ -54,14 +56,14 @@ struct Memory {
 
 #[derive(Default, Deserialize)]
 #[serde(default)]
-struct Network {
+struct NetworkStats {
     time: Option<Timestamp>,
-    interfaces: Option<Vec<Interface>>,
+    interfaces: Option<Vec<InterfaceStats>>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Interface {
+struct InterfaceStats {
     name: String,
     rx_bytes: Option<f64>,
     rx_errors: Option<f64>,
@@ -71,7 +73,7 @@ struct Interface {
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct Filesystem {
+struct FsStats {
     capacity_bytes: Option<f64>,
     used_bytes: Option<f64>,
     available_bytes: Option<f64>,
@@ -79,19 +81,20 @@ struct Filesystem {
     inodes_free: Option<f64>,
 }
 
-/// Rates go by the kubelet's times, as its samples may be many seconds old.
+/// Converts a sample's time. Rates use the kubelet's own times, because its samples may be many
+/// seconds old.
 fn seconds(time: Option<Timestamp>) -> f64 {
     time.map_or(f64::NAN, |time| time.as_millisecond() as f64 / 1e3)
 }
 
 impl Stats {
-    fn values(&self, owner: &str, rates: &mut Rates) -> Values {
+    fn values(&self, owner: &str, rates: &mut CounterHistory) -> Measurements {
         let identity = (owner, &self.name, &self.start_time);
-        let mut meter = Meter::new(rates, identity, seconds(self.cpu.time));
+        let mut meter = UsageMeter::new(rates, identity, seconds(self.cpu.time));
         meter.counter("cpu_usage_total", self.cpu.usage_core_nano_seconds.map(|nanos| nanos / 1e6));
         let mut values = meter.values;
         let memory = &self.memory;
-        let mut meter = Meter::new(rates, identity, seconds(memory.time));
+        let mut meter = UsageMeter::new(rates, identity, seconds(memory.time));
         meter.gauge("memory_usage", memory.usage_bytes);
         meter.gauge("memory_working_set", memory.working_set_bytes);
         meter.gauge("memory_rss", memory.rss_bytes);
@@ -102,41 +105,42 @@ impl Stats {
         values
     }
 
-    fn interfaces(&self, owner: &str, rates: &mut Rates) -> Vec<Part> {
-        let interface = |interface: &Interface| {
-            let mut meter = Meter::new(rates, (owner, &interface.name), seconds(self.network.time));
+    fn interfaces(&self, owner: &str, rates: &mut CounterHistory) -> Vec<DeviceUsage> {
+        let interface = |interface: &InterfaceStats| {
+            let mut meter = UsageMeter::new(rates, (owner, &interface.name), seconds(self.network.time));
             meter.counter("network_rx_bytes", interface.rx_bytes);
             meter.counter("network_rx_errors", interface.rx_errors);
             meter.counter("network_tx_bytes", interface.tx_bytes);
             meter.counter("network_tx_errors", interface.tx_errors);
             meter.add("network_total_bytes", ["network_rx_bytes", "network_tx_bytes"]);
-            meter.into_part(&interface.name)
+            meter.into_device(&interface.name)
         };
         self.network.interfaces.iter().flatten().map(interface).collect()
     }
 
-    fn filesystem(&self) -> Option<Part> {
-        let Filesystem { capacity_bytes, used_bytes, available_bytes, inodes, inodes_free } = self.fs;
+    fn filesystem(&self) -> Option<DeviceUsage> {
+        let FsStats { capacity_bytes, used_bytes, available_bytes, inodes, inodes_free } = self.fs;
         let capacity = capacity_bytes?;
         let used = used_bytes?;
         let available = available_bytes?;
-        Some(Space { capacity, used, available, inodes: inodes.zip(inodes_free) }.into_part(""))
+        Some(FilesystemSize { capacity, used, available, inodes: inodes.zip(inodes_free) }.into_device(""))
     }
 
-    fn usage(&self, owner: &str, rates: &mut Rates) -> Usage {
+    fn usage(&self, owner: &str, rates: &mut CounterHistory) -> ResourceUsage {
         let values = self.values(owner, rates);
         let interfaces = self.interfaces(owner, rates);
-        Usage { values, interfaces, filesystems: self.filesystem().into_iter().collect(), ..Default::default() }
+        ResourceUsage { values, interfaces, filesystems: self.filesystem().into_iter().collect(), ..Default::default() }
     }
 }
 
-impl Summary {
-    /// A pod is the sum of its containers' rates, since its own counters are sums that fall when a container goes.
-    pub fn usage(&self, rates: &mut Rates) -> Usage {
+impl StatsSummary {
+    /// Returns the usage of the node and its pods. A pod's usage is the sum of its containers'
+    /// rates, because the pod's own counters fall when a container ends.
+    pub fn usage(&self, rates: &mut CounterHistory) -> ResourceUsage {
         let mut node = self.node.usage("node", rates);
         for pod in self.pods.iter().flatten() {
             let uid = &pod.pod_ref.uid;
-            let mut usage = Usage { interfaces: pod.interfaces(uid, rates), ..Default::default() };
+            let mut usage = ResourceUsage { interfaces: pod.interfaces(uid, rates), ..Default::default() };
             let containers = pod.containers.iter().flatten();
             usage.children =
                 containers.map(|container| (container.name.clone(), container.usage(uid, rates))).collect();
@@ -146,8 +150,9 @@ impl Summary {
         node
     }
 
-    /// Adds what cgroups do not tell, and the node's own file system if none could be measured.
-    pub fn add_filesystems(&self, node: &mut Usage) {
+    /// Adds the containers' file systems, which cgroups do not show, and the node's if none could
+    /// be measured.
+    pub fn add_filesystems(&self, node: &mut ResourceUsage) {
         if node.filesystems.is_empty() {
             node.filesystems.extend(self.node.filesystem());
         }

@@ -1,42 +1,44 @@
-//! What was measured on a node, the same for Linux and Windows.
+//! Holds the measurements of a node, in the same form for Linux and Windows.
 
 use std::collections::BTreeMap;
 use std::hash::Hash;
 
-use crate::rates::{Rates, key};
+use crate::rates::{CounterHistory, key};
 
-/// By the metric's name without its level, and in the metric's unit.
-pub type Values = BTreeMap<&'static str, f64>;
+/// Values in their metrics' units, by metric name without the prefix `node_`, `pod_` or
+/// `container_`.
+pub type Measurements = BTreeMap<&'static str, f64>;
 
-/// An interface, a disk or a file system.
+/// The measurements of one network interface, disk or file system.
 #[derive(Clone, Debug, Default)]
-pub struct Part {
+pub struct DeviceUsage {
     pub name: String,
-    pub values: Values,
+    pub values: Measurements,
 }
 
-/// Of the node, a pod or a container.
+/// The measurements of the node, a pod or a container.
 #[derive(Clone, Debug, Default)]
-pub struct Usage {
-    pub values: Values,
-    pub interfaces: Vec<Part>,
-    pub disks: Vec<Part>,
-    pub filesystems: Vec<Part>,
-    /// A node's pods by uid, or a pod's containers by name.
-    pub children: BTreeMap<String, Usage>,
+pub struct ResourceUsage {
+    pub values: Measurements,
+    pub interfaces: Vec<DeviceUsage>,
+    pub disks: Vec<DeviceUsage>,
+    pub filesystems: Vec<DeviceUsage>,
+    /// A node has its pods here by uid, and a pod has its containers by name.
+    pub children: BTreeMap<String, ResourceUsage>,
 }
 
-/// Gathers the values of one thing at one time.
-pub struct Meter<'a> {
-    rates: &'a mut Rates,
+/// Collects the values of one node, cgroup or device at one time, and turns its counters into
+/// rates.
+pub struct UsageMeter<'a> {
+    rates: &'a mut CounterHistory,
     identity: u64,
     seconds: f64,
-    pub values: Values,
+    pub values: Measurements,
 }
 
-impl<'a> Meter<'a> {
-    pub fn new(rates: &'a mut Rates, identity: impl Hash, seconds: f64) -> Self {
-        Self { rates, identity: key(identity), seconds, values: Values::new() }
+impl<'a> UsageMeter<'a> {
+    pub fn new(rates: &'a mut CounterHistory, identity: impl Hash, seconds: f64) -> Self {
+        Self { rates, identity: key(identity), seconds, values: Measurements::new() }
     }
 
     pub fn gauge(&mut self, name: &'static str, value: Option<f64>) {
@@ -48,18 +50,18 @@ impl<'a> Meter<'a> {
         self.gauge(name, rate);
     }
 
-    /// Unless either is missing.
+    /// Sets `total` to the sum of two values, unless either is missing.
     pub fn add(&mut self, total: &'static str, [first, second]: [&str; 2]) {
         self.gauge(total, self.values.get(first).zip(self.values.get(second)).map(|(a, b)| a + b));
     }
 
-    pub fn into_part(self, name: &str) -> Part {
-        Part { name: name.to_owned(), values: self.values }
+    pub fn into_device(self, name: &str) -> DeviceUsage {
+        DeviceUsage { name: name.to_owned(), values: self.values }
     }
 }
 
-pub fn sum<'a>(parts: impl IntoIterator<Item = &'a Values>) -> Values {
-    let mut total = Values::new();
+pub fn sum<'a>(parts: impl IntoIterator<Item = &'a Measurements>) -> Measurements {
+    let mut total = Measurements::new();
     for (name, value) in parts.into_iter().flatten() {
         *total.entry(name).or_default() += value;
     }
@@ -70,18 +72,19 @@ pub fn percent(part: f64, whole: f64) -> f64 {
     part * 100.0 / whole
 }
 
-/// In bytes and inodes.
+/// The size and usage of a file system, in bytes.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Space {
+pub struct FilesystemSize {
     pub capacity: f64,
     pub used: f64,
     pub available: f64,
+    /// The total and the free number of inodes.
     pub inodes: Option<(f64, f64)>,
 }
 
-impl Space {
-    pub fn into_part(self, device: &str) -> Part {
-        let mut values = Values::from([
+impl FilesystemSize {
+    pub fn into_device(self, device: &str) -> DeviceUsage {
+        let mut values = Measurements::from([
             ("filesystem_capacity", self.capacity),
             ("filesystem_usage", self.used),
             ("filesystem_available", self.available),
@@ -90,6 +93,6 @@ impl Space {
         if let Some((all, free)) = self.inodes.filter(|(all, _)| *all > 0.0) {
             values.extend([("filesystem_inodes", all), ("filesystem_inodes_free", free)]);
         }
-        Part { name: device.to_owned(), values }
+        DeviceUsage { name: device.to_owned(), values }
     }
 }

@@ -1,4 +1,5 @@
-//! Prometheus' own configuration file, as far as one node's scraping needs it.
+//! Reads the parts of a Prometheus configuration file that scraping on one node needs. The types
+//! have the names of Prometheus's own sections.
 
 use std::collections::{BTreeMap, HashSet};
 use std::path::{Path, PathBuf};
@@ -8,32 +9,35 @@ use anyhow::{Context, ensure};
 use joiner_agent_base::config::{key_name, read_text};
 use serde::Deserialize;
 
-use super::relabel::{Labels, Rule};
+use super::relabel::{Labels, RelabelConfig};
 use super::targets::{base_url, is_scheme};
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);
 
+/// A Prometheus configuration file.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Config {
-    pub global: Global,
-    pub scrape_configs: Vec<Job>,
+pub struct PrometheusConfig {
+    pub global: GlobalConfig,
+    pub scrape_configs: Vec<ScrapeConfig>,
 }
 
+/// The `global` section, which has the defaults of all jobs.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Global {
-    scrape_interval: Option<Span>,
-    scrape_timeout: Option<Span>,
+pub struct GlobalConfig {
+    scrape_interval: Option<PrometheusDuration>,
+    scrape_timeout: Option<PrometheusDuration>,
 }
 
+/// One job: how its targets are found, relabelled and scraped.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Job {
+pub struct ScrapeConfig {
     pub job_name: String,
-    scrape_interval: Option<Span>,
-    scrape_timeout: Option<Span>,
+    scrape_interval: Option<PrometheusDuration>,
+    scrape_timeout: Option<PrometheusDuration>,
     pub metrics_path: Option<String>,
     pub scheme: Option<String>,
     pub params: BTreeMap<String, Vec<String>>,
@@ -42,13 +46,14 @@ pub struct Job {
     pub bearer_token_file: Option<PathBuf>,
     pub authorization: Authorization,
     pub basic_auth: Option<BasicAuth>,
-    pub tls_config: Tls,
-    pub static_configs: Vec<Static>,
-    pub kubernetes_sd_configs: Vec<Discovery>,
-    pub relabel_configs: Vec<Rule>,
-    pub metric_relabel_configs: Vec<Rule>,
+    pub tls_config: TlsConfig,
+    pub static_configs: Vec<StaticConfig>,
+    pub kubernetes_sd_configs: Vec<KubernetesSdConfig>,
+    pub relabel_configs: Vec<RelabelConfig>,
+    pub metric_relabel_configs: Vec<RelabelConfig>,
 }
 
+/// The `Authorization` header of a job's requests.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Authorization {
@@ -58,6 +63,7 @@ pub struct Authorization {
     pub credentials_file: Option<PathBuf>,
 }
 
+/// The credentials for HTTP basic authentication.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct BasicAuth {
@@ -66,30 +72,34 @@ pub struct BasicAuth {
     pub password_file: Option<PathBuf>,
 }
 
+/// Says how a target's certificate is checked.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Tls {
+pub struct TlsConfig {
     pub ca_file: Option<PathBuf>,
     pub insecure_skip_verify: bool,
 }
 
+/// A fixed list of targets, and the labels that they share.
 #[derive(Default, Deserialize)]
 #[serde(default)]
-pub struct Static {
+pub struct StaticConfig {
     pub targets: Vec<String>,
     pub labels: Labels,
 }
 
+/// An entry of `kubernetes_sd_configs`, which discovers targets in Kubernetes.
 #[derive(Deserialize)]
-pub struct Discovery {
-    pub role: Role,
+pub struct KubernetesSdConfig {
+    pub role: DiscoveryRole,
     #[serde(default)]
     pub namespaces: Namespaces,
 }
 
+/// The kind of Kubernetes object from which targets are discovered.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
-pub enum Role {
+pub enum DiscoveryRole {
     Pod,
     Node,
     Endpoints,
@@ -98,18 +108,19 @@ pub enum Role {
     Ingress,
 }
 
+/// Limits discovery to these namespaces, unless the list is empty.
 #[derive(Default, Deserialize)]
 #[serde(default)]
 pub struct Namespaces {
     pub names: Vec<String>,
 }
 
-/// `30s` or `1m30s`.
+/// A duration such as `30s` or `1m30s`.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
-struct Span(Duration);
+struct PrometheusDuration(Duration);
 
-impl TryFrom<String> for Span {
+impl TryFrom<String> for PrometheusDuration {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
@@ -119,39 +130,45 @@ impl TryFrom<String> for Span {
     }
 }
 
-impl Job {
-    /// Refuses what would leave the job without targets. Relabelling may make an address of any text.
+impl ScrapeConfig {
+    /// Refuses a scheme or a static target that could never be scraped.
     fn check_targets(&self) -> anyhow::Result<()> {
         if let Some(scheme) = &self.scheme {
             ensure!(is_scheme(scheme), "scheme: {scheme:?} is neither http nor https");
         }
+        // Relabelling can turn any text into an address.
+        if !self.relabel_configs.is_empty() {
+            return Ok(());
+        }
         let targets = self.static_configs.iter().flat_map(|group| &group.targets);
-        for (index, target) in targets.enumerate().filter(|_| self.relabel_configs.is_empty()) {
-            // It is not quoted, as a URL may hold a password.
+        for (index, target) in targets.enumerate() {
+            // The message leaves the target out, because a URL may hold a password.
             ensure!(base_url("http", target).is_some(), "static_configs: target {} is not HOST:PORT", index + 1);
         }
         Ok(())
     }
 
-    pub fn interval(&self, global: &Global) -> Duration {
+    pub fn interval(&self, global: &GlobalConfig) -> Duration {
         self.scrape_interval.or(global.scrape_interval).map_or(DEFAULT_INTERVAL, |span| span.0)
     }
 
-    pub fn timeout(&self, global: &Global) -> Duration {
+    pub fn timeout(&self, global: &GlobalConfig) -> Duration {
         self.scrape_timeout.or(global.scrape_timeout).map_or(DEFAULT_TIMEOUT, |span| span.0)
     }
 }
 
+/// Returns `NAME` for the path `env:NAME`, which stands for the text of a variable.
 fn variable(path: &Path) -> Option<&str> {
     path.to_str()?.strip_prefix("env:")
 }
 
-pub fn is_at_hand(path: &Path) -> bool {
+/// Says whether the file or variable that `path` names exists here.
+pub fn exists(path: &Path) -> bool {
     variable(path).map_or(path.exists(), |name| std::env::var_os(name).is_some())
 }
 
-impl Config {
-    /// Returns the configuration, and a warning for each thing in it that is not supported.
+impl PrometheusConfig {
+    /// Returns the configuration, and a warning for each key or role in it that is not supported.
     pub fn read(path: &Path) -> anyhow::Result<(Self, Vec<String>)> {
         let text = match variable(path) {
             Some(variable) => std::env::var(variable).map_err(Into::into),
@@ -166,7 +183,8 @@ impl Config {
         let mut warnings = Vec::new();
         let note =
             |key: serde_ignored::Path| warnings.push(format!("{} is not supported, and is ignored", key_name(&key)));
-        // Templates leave keys with nothing under them. A snippet in an error could quote a password.
+        // Templates often leave a key without a value. Errors have no snippet, because it could
+        // quote a password.
         let options = serde_saphyr::options! { null_as_string: true, with_snippet: false };
         let config: Self = serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
             serde_ignored::deserialize(yaml, note)
@@ -177,9 +195,15 @@ impl Config {
             let place = format!("scrape_configs[{index}]");
             ensure!(!job.job_name.is_empty() && names.insert(&job.job_name), "{place} needs a job_name of its own");
             job.check_targets().context(place.clone())?;
-            let foreign = |discovery: &&Discovery| matches!(discovery.role, Role::Service | Role::Ingress);
-            for discovery in job.kubernetes_sd_configs.iter().filter(foreign) {
-                let role = format!("{:?}", discovery.role).to_lowercase();
+            for discovery in &job.kubernetes_sd_configs {
+                let role = match discovery.role {
+                    DiscoveryRole::Service => "service",
+                    DiscoveryRole::Ingress => "ingress",
+                    DiscoveryRole::Pod
+                    | DiscoveryRole::Node
+                    | DiscoveryRole::Endpoints
+                    | DiscoveryRole::EndpointSlice => continue,
+                };
                 warnings.push(format!("{place}: the role {role} is not supported, as its targets are on no one node"));
             }
         }

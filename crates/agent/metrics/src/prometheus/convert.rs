@@ -1,4 +1,5 @@
-//! From samples to records, as the CloudWatch agent's metric declarations have it.
+//! Converts Prometheus samples into EMF records, following the CloudWatch agent's
+//! `metric_declaration` rules.
 
 use std::collections::BTreeMap;
 
@@ -6,26 +7,26 @@ use joiner_agent_base::config::metrics::{Declaration, Prometheus};
 use joiner_agent_base::emf::{EmfFormat, EmfRecord};
 use joiner_agent_base::exposition::{MetricType, Sample};
 
-use super::config::Job;
+use super::config::ScrapeConfig;
 use super::relabel::{self, Labels, set};
-use crate::rates::Rates;
+use crate::rates::CounterHistory;
 
 const NAME: &str = "__name__";
 const NAMESPACE: &str = "ContainerInsights/Prometheus";
-/// What a label or a value takes in a map, beside its text.
+/// A label or a value takes about this much memory in a map, beside its text.
 const ENTRY_BYTES: usize = 96;
 
-/// Gathers the samples of one target that have the same labels.
-pub struct Converter<'a> {
+/// Groups the samples of one scrape by their labels, and makes a record of each group.
+pub struct SampleConverter<'a> {
     settings: &'a Prometheus,
-    job: &'a Job,
+    job: &'a ScrapeConfig,
     target: &'a Labels,
     cluster: &'a str,
-    counters: &'a mut Rates,
+    counters: &'a mut CounterHistory,
     groups: BTreeMap<Labels, Vec<(String, f64)>>,
-    /// Roughly what `groups` takes.
+    /// An estimate of the memory that `groups` takes.
     pub bytes: usize,
-    /// Those that relabelling has kept.
+    /// The number of samples that relabelling has kept, which is what `sample_limit` counts.
     samples: usize,
 }
 
@@ -38,25 +39,26 @@ fn declaration_matches(declaration: &Declaration, name: &str, labels: &Labels) -
         && declaration.label_matcher.as_ref().is_none_or(|matcher| matcher.0.is_match(&source()))
 }
 
-impl<'a> Converter<'a> {
+impl<'a> SampleConverter<'a> {
     pub fn new(
         settings: &'a Prometheus,
-        job: &'a Job,
+        job: &'a ScrapeConfig,
         target: &'a Labels,
         cluster: &'a str,
-        counters: &'a mut Rates,
+        counters: &'a mut CounterHistory,
     ) -> Self {
         Self { settings, job, target, cluster, counters, groups: BTreeMap::new(), bytes: 0, samples: 0 }
     }
 
-    /// Returns false, and takes nothing, once it has had `limit` samples.
-    pub fn take_within(&mut self, sample: &Sample, limit: usize) -> bool {
-        self.take(sample, limit);
+    /// Adds a sample. Once there have been `limit` samples, it adds no more and returns false.
+    pub fn add_within_limit(&mut self, sample: &Sample, limit: usize) -> bool {
+        self.add_sample(sample, limit);
         self.samples <= limit
     }
 
-    /// Counters become increases. Histograms are left out, since each bucket would be billed as a metric.
-    fn take(&mut self, sample: &Sample, limit: usize) {
+    /// Adds a sample, and turns a counter into its increase. Histograms are left out, because each
+    /// bucket would be billed as a metric.
+    fn add_sample(&mut self, sample: &Sample, limit: usize) {
         let is_start_time = sample.name.strip_prefix(sample.family) == Some("_created");
         if sample.kind == MetricType::Histogram || !sample.value.is_finite() || is_start_time {
             return;
@@ -73,7 +75,8 @@ impl<'a> Converter<'a> {
         if self.samples > limit {
             return;
         }
-        // Relabelling may give two series the same labels, and their difference would be a spike.
+        // A counter is identified by its original labels. Relabelling may give two series the same
+        // ones, and the difference between those series would be a spike.
         let value = if grows {
             self.counters.increase((sample.name, &sample.labels), sample.value)
         } else {
@@ -89,6 +92,7 @@ impl<'a> Converter<'a> {
         group.push((name, value));
     }
 
+    /// Returns a sample's name and labels after relabelling, or `None` if a rule drops it.
     fn labels(&self, sample: &Sample) -> Option<(String, Labels)> {
         let mut labels = self.target.clone();
         for (key, value) in &sample.labels {
@@ -99,7 +103,9 @@ impl<'a> Converter<'a> {
             }
         }
         set(&mut labels, NAME, sample.name);
-        relabel::apply(&self.job.metric_relabel_configs, &mut labels).then_some(())?;
+        if !relabel::apply(&self.job.metric_relabel_configs, &mut labels) {
+            return None;
+        }
         labels.entry("ClusterName".to_owned()).or_insert_with(|| self.cluster.to_owned());
         Some((labels.remove(NAME)?, labels))
     }
@@ -109,7 +115,8 @@ impl<'a> Converter<'a> {
         all.filter(move |declaration| declaration_matches(declaration, name, labels))
     }
 
-    /// Takes out what has been gathered. A metric that no declaration matches is in the log alone.
+    /// Removes the buffered samples and returns their records. A metric that no declaration matches
+    /// is logged, but does not become a CloudWatch metric.
     pub fn records(&mut self, millis: i64) -> Vec<EmfRecord> {
         let processor = &self.settings.emf_processor;
         let namespace = processor.metric_namespace.as_ref().map_or(NAMESPACE, |namespace| &namespace.0);
@@ -122,7 +129,7 @@ impl<'a> Converter<'a> {
             }
             let mut record = start.clone();
             for (name, value) in values.into_iter().filter(|(name, _)| !labels.contains_key(name)) {
-                // A record has one value for each name.
+                // A record holds one value for each name, so a repeated name starts another record.
                 if record.has(&name) {
                     records.push(std::mem::replace(&mut record, start.clone()));
                 }

@@ -1,4 +1,4 @@
-//! Prometheus' relabelling.
+//! Applies Prometheus's `relabel_configs` and `metric_relabel_configs`.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
@@ -7,11 +7,12 @@ use joiner_agent_base::config::go_regex;
 use regex::Regex;
 use serde::Deserialize;
 
+/// The labels of a target or a sample.
 pub type Labels = BTreeMap<String, String>;
 
 #[derive(Clone, Copy, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Action {
+enum RelabelAction {
     #[serde(alias = "Replace")]
     Replace,
     #[serde(alias = "Keep")]
@@ -27,12 +28,12 @@ enum Action {
     Uppercase,
 }
 
-/// Matches the whole of a text or nothing.
+/// A regular expression that must match the whole text, as Prometheus's do.
 #[derive(Deserialize)]
 #[serde(try_from = "String")]
-struct Anchored(Regex);
+struct AnchoredRegex(Regex);
 
-impl TryFrom<String> for Anchored {
+impl TryFrom<String> for AnchoredRegex {
     type Error = regex::Error;
 
     fn try_from(text: String) -> Result<Self, regex::Error> {
@@ -40,19 +41,20 @@ impl TryFrom<String> for Anchored {
     }
 }
 
+/// One step of relabelling.
 #[derive(Deserialize)]
-pub struct Rule {
-    action: Option<Action>,
+pub struct RelabelConfig {
+    action: Option<RelabelAction>,
     #[serde(default)]
     source_labels: Vec<String>,
     separator: Option<String>,
-    regex: Option<Anchored>,
+    regex: Option<AnchoredRegex>,
     #[serde(default)]
     target_label: String,
     replacement: Option<String>,
 }
 
-/// A label with no text is no label.
+/// Sets a label. As in Prometheus, an empty value removes it.
 pub fn set(labels: &mut Labels, key: &str, value: &str) {
     if value.is_empty() {
         labels.remove(key);
@@ -61,12 +63,12 @@ pub fn set(labels: &mut Labels, key: &str, value: &str) {
     }
 }
 
-/// Returns whether the target or sample is kept.
-pub fn apply(rules: &[Rule], labels: &mut Labels) -> bool {
+/// Applies the rules in order, and returns whether the target or sample is kept.
+pub fn apply(rules: &[RelabelConfig], labels: &mut Labels) -> bool {
     rules.iter().all(|rule| rule.apply(labels))
 }
 
-impl Rule {
+impl RelabelConfig {
     fn apply(&self, labels: &mut Labels) -> bool {
         static ANYTHING: LazyLock<Regex> = LazyLock::new(|| Regex::new("^(?s:(.*))$").expect("the pattern is valid"));
         let regex = self.regex.as_ref().map_or(&*ANYTHING, |own| &own.0);
@@ -74,20 +76,20 @@ impl Rule {
         let value = |key: &String| labels.get(key).map_or("", String::as_str);
         let source =
             self.source_labels.iter().map(value).collect::<Vec<_>>().join(self.separator.as_deref().unwrap_or(";"));
-        match self.action.unwrap_or(Action::Replace) {
-            Action::Keep => return regex.is_match(&source),
-            Action::Drop => return !regex.is_match(&source),
-            Action::KeepEqual => return source == value(&self.target_label),
-            Action::DropEqual => return source != value(&self.target_label),
-            Action::Replace if regex.is_match(&source) => {
+        match self.action.unwrap_or(RelabelAction::Replace) {
+            RelabelAction::Keep => return regex.is_match(&source),
+            RelabelAction::Drop => return !regex.is_match(&source),
+            RelabelAction::KeepEqual => return source == value(&self.target_label),
+            RelabelAction::DropEqual => return source != value(&self.target_label),
+            RelabelAction::Replace if regex.is_match(&source) => {
                 set(labels, &regex.replace(&source, &self.target_label), &regex.replace(&source, replacement));
             }
-            Action::Replace => {}
-            Action::Lowercase => set(labels, &self.target_label, &source.to_lowercase()),
-            Action::Uppercase => set(labels, &self.target_label, &source.to_uppercase()),
-            Action::LabelKeep => labels.retain(|key, _| regex.is_match(key)),
-            Action::LabelDrop => labels.retain(|key, _| !regex.is_match(key)),
-            Action::LabelMap => {
+            RelabelAction::Replace => {}
+            RelabelAction::Lowercase => set(labels, &self.target_label, &source.to_lowercase()),
+            RelabelAction::Uppercase => set(labels, &self.target_label, &source.to_uppercase()),
+            RelabelAction::LabelKeep => labels.retain(|key, _| regex.is_match(key)),
+            RelabelAction::LabelDrop => labels.retain(|key, _| !regex.is_match(key)),
+            RelabelAction::LabelMap => {
                 let matching = labels.iter().filter(|(key, _)| regex.is_match(key));
                 let copies: Vec<_> =
                     matching.map(|(key, value)| (regex.replace(key, replacement).into(), value.clone())).collect();

@@ -1,43 +1,46 @@
-//! A job's targets on this node. Each node scrapes its own pods, so no one agent's work grows with the cluster.
+//! Discovers a job's targets on this node. Each node scrapes its own pods, so no agent's work grows
+//! with the cluster.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_agent_base::pod::{Container, ContainerRole, LocalPod, Port};
-use joiner_k8s_client::json::{items, text};
+use joiner_k8s_client::json::{self, items, text};
 use serde_json::Value;
 
-use super::config::{Job, Role};
+use super::config::{DiscoveryRole, ScrapeConfig};
 use super::relabel::{self, Labels, set};
-use crate::insights::Services;
+use crate::insights::PodServices;
 use crate::socket_address;
 
 const META: &str = "__meta_kubernetes_";
 const KUBELET_PORT: u64 = 10250;
 
+/// A URL to scrape, and the labels that its samples get.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Target {
+pub struct ScrapeTarget {
     pub url: reqwest::Url,
     pub labels: Labels,
 }
 
-/// What is known of Kubernetes.
+/// The Kubernetes objects from which targets are discovered.
 #[derive(Default)]
-pub struct Inventory {
+pub struct TargetDiscovery {
     pub node_name: String,
     pub node: Value,
     pub pods: Vec<Arc<LocalPod>>,
-    pub memberships: Services,
-    /// By namespace and name: the Services that this node's pods are behind.
+    pub memberships: PodServices,
+    /// The Services that select this node's pods, by namespace and name.
     pub services: BTreeMap<(String, String), Value>,
 }
 
+/// Sets the label `__meta_kubernetes_PREFIX_KEY` for each pair.
 fn meta<'a>(labels: &mut Labels, prefix: &str, values: impl IntoIterator<Item = (&'a str, &'a str)>) {
     values.into_iter().for_each(|(key, value)| set(labels, &format!("{META}{prefix}_{key}"), value));
 }
 
-/// Labels or annotations.
-fn listed<'a>(labels: &mut Labels, prefix: &str, entries: impl IntoIterator<Item = (&'a str, &'a str)>) {
+/// Sets the two meta labels that Prometheus derives from each of an object's labels or annotations.
+fn meta_for_map<'a>(labels: &mut Labels, prefix: &str, entries: impl IntoIterator<Item = (&'a str, &'a str)>) {
     for (key, value) in entries {
         let key = key.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
         meta(labels, prefix, [(key.as_str(), value)]);
@@ -45,16 +48,17 @@ fn listed<'a>(labels: &mut Labels, prefix: &str, entries: impl IntoIterator<Item
     }
 }
 
-fn describe(labels: &mut Labels, kind: &str, object: &Value) {
-    meta(labels, kind, [("name", text(&object["metadata"]["name"]))]);
+/// Sets the meta labels for an object's name, labels and annotations.
+fn meta_for_object(labels: &mut Labels, kind: &str, object: &Value) {
+    meta(labels, kind, [("name", json::name(object))]);
     for (prefix, key) in [("label", "labels"), ("annotation", "annotations")] {
-        let entries = object["metadata"][key].as_object().into_iter().flatten();
-        listed(labels, &format!("{kind}_{prefix}"), entries.map(|(key, value)| (key.as_str(), text(value))));
+        let pairs = json::entries(&object["metadata"][key]).map(|(key, value)| (key.as_str(), text(value)));
+        meta_for_map(labels, &format!("{kind}_{prefix}"), pairs);
     }
 }
 
-impl Inventory {
-    pub fn targets(&self, job: &Job) -> BTreeSet<Target> {
+impl TargetDiscovery {
+    pub fn targets(&self, job: &ScrapeConfig) -> BTreeSet<ScrapeTarget> {
         let stated = job.static_configs.iter().flat_map(|group| {
             group.targets.iter().map(|address| {
                 let mut labels = group.labels.clone();
@@ -68,13 +72,15 @@ impl Inventory {
             let wanted = |pod: &&Arc<LocalPod>| names.is_empty() || names.contains(&pod.namespace);
             let pods = self.pods.iter().filter(wanted).filter(|pod| !pod.ip.is_empty() && !pod.is_terminal());
             let found: Box<dyn Iterator<Item = Labels>> = match discovery.role {
-                Role::Pod => Box::new(pods.flat_map(|pod| self.of_pod(pod))),
-                Role::Endpoints => Box::new(pods.flat_map(|pod| self.of_endpoints(pod, "endpoint", "endpoints"))),
-                Role::EndpointSlice => {
+                DiscoveryRole::Pod => Box::new(pods.flat_map(|pod| self.of_pod(pod))),
+                DiscoveryRole::Endpoints => {
+                    Box::new(pods.flat_map(|pod| self.of_endpoints(pod, "endpoint", "endpoints")))
+                }
+                DiscoveryRole::EndpointSlice => {
                     Box::new(pods.flat_map(|pod| self.of_endpoints(pod, "endpointslice", "endpointslice")))
                 }
-                Role::Node => Box::new(self.of_node().into_iter()),
-                Role::Service | Role::Ingress => continue,
+                DiscoveryRole::Node => Box::new(self.of_node().into_iter()),
+                DiscoveryRole::Service | DiscoveryRole::Ingress => continue,
             };
             targets.extend(found.filter_map(|labels| finish(job, labels)));
         }
@@ -102,8 +108,8 @@ impl Inventory {
         if let Some(controller) = &pod.controller {
             meta(&mut labels, "pod_controller", [("kind", &*controller.kind), ("name", &controller.name)]);
         }
-        listed(&mut labels, "pod_label", pod.labels.iter().map(|(key, value)| (key.as_str(), value.as_str())));
-        listed(&mut labels, "pod_annotation", pod.annotations.iter().map(|(key, value)| (&**key, &**value)));
+        meta_for_map(&mut labels, "pod_label", pod.labels.iter().map(|(key, value)| (key.as_str(), value.as_str())));
+        meta_for_map(&mut labels, "pod_annotation", pod.annotations.iter().map(|(key, value)| (&**key, &**value)));
         if let Some(container) = container {
             let image = pod.images.get(&container.name).map_or("", |image| &image.image);
             let init = (container.role != ContainerRole::Main).to_string();
@@ -119,17 +125,19 @@ impl Inventory {
         labels
     }
 
-    /// One for each port, and one for each container that has none.
+    /// Returns a label set for each container port, and one for each container that has no port.
     fn of_pod(&self, pod: &LocalPod) -> Vec<Labels> {
         let mut found = Vec::new();
         for container in pod.long_running_containers() {
-            let ports = container.ports.iter().map(Some).chain(container.ports.is_empty().then_some(None));
-            found.extend(ports.map(|port| self.pod_labels(pod, Some(container), port)));
+            if container.ports.is_empty() {
+                found.push(self.pod_labels(pod, Some(container), None));
+            }
+            found.extend(container.ports.iter().map(|port| self.pod_labels(pod, Some(container), Some(port))));
         }
         found
     }
 
-    /// One for each port of each Service that the pod is behind.
+    /// Returns a label set for each port of each Service that selects the pod.
     fn of_endpoints(&self, pod: &LocalPod, prefix: &str, kind: &str) -> Vec<Labels> {
         let service = |name: &String| self.services.get(&(pod.namespace.clone(), name.clone()));
         let services = self.memberships.of(pod).iter().filter_map(service);
@@ -141,9 +149,9 @@ impl Inventory {
             let number = declared.map(|(_, port)| port.number.into()).or(wanted.as_u64())?;
             let mut labels = self.pod_labels(pod, declared.map(|(one, _)| one), declared.map(|(_, port)| port));
             set(&mut labels, "__address__", &socket_address(&pod.ip, number));
-            describe(&mut labels, "service", service);
+            meta_for_object(&mut labels, "service", service);
             // Endpoints have their Service's name and labels.
-            describe(&mut labels, kind, service);
+            meta_for_object(&mut labels, kind, service);
             meta(&mut labels, prefix, [("port_name", text(&port["name"])), ("port_protocol", text(&port["protocol"]))]);
             meta(&mut labels, prefix, [("address_target_kind", "Pod"), ("address_target_name", &pod.name)]);
             meta(&mut labels, prefix, [("ready", "true"), ("node_name", &self.node_name)]);
@@ -162,7 +170,7 @@ impl Inventory {
         let port = status["daemonEndpoints"]["kubeletEndpoint"]["Port"].as_u64().filter(|port| *port > 0);
         set(&mut labels, "__address__", &socket_address(text(&address["address"]), port.unwrap_or(KUBELET_PORT)));
         set(&mut labels, "instance", &self.node_name);
-        describe(&mut labels, "node", &self.node);
+        meta_for_object(&mut labels, "node", &self.node);
         meta(
             &mut labels,
             "node_address",
@@ -178,10 +186,15 @@ pub(super) fn is_scheme(text: &str) -> bool {
 
 pub(super) fn base_url(scheme: &str, address: &str) -> Option<reqwest::Url> {
     let is_bare = is_scheme(scheme) && !address.contains(['/', '@', '?', '#', '\\']);
-    reqwest::Url::parse(&format!("{scheme}://{address}")).ok().filter(|_| is_bare)
+    if !is_bare {
+        return None;
+    }
+    reqwest::Url::parse(&format!("{scheme}://{address}")).ok()
 }
 
-fn finish(job: &Job, mut labels: Labels) -> Option<Target> {
+/// Adds the job's defaults to a discovered label set, relabels it, and builds the target's URL.
+/// Returns `None` if a rule drops the target or its address is unusable.
+fn finish(job: &ScrapeConfig, mut labels: Labels) -> Option<ScrapeTarget> {
     let first_values =
         job.params.iter().filter_map(|(key, values)| Some((format!("__param_{key}"), values.first()?.as_str())));
     let defaults = [
@@ -192,7 +205,9 @@ fn finish(job: &Job, mut labels: Labels) -> Option<Target> {
     for (key, value) in defaults.map(|(key, value)| (key.to_owned(), value)).into_iter().chain(first_values) {
         labels.entry(key).or_insert_with(|| value.to_owned());
     }
-    relabel::apply(&job.relabel_configs, &mut labels).then_some(())?;
+    if !relabel::apply(&job.relabel_configs, &mut labels) {
+        return None;
+    }
     let address = labels.get("__address__")?.clone();
     let mut url = base_url(labels.get("__scheme__")?, &address)?;
     url.set_path(labels.get("__metrics_path__").map_or("", String::as_str));
@@ -202,5 +217,5 @@ fn finish(job: &Job, mut labels: Labels) -> Option<Target> {
     }
     labels.retain(|key, _| !key.starts_with("__"));
     labels.entry("instance".to_owned()).or_insert(address);
-    Some(Target { url, labels })
+    Some(ScrapeTarget { url, labels })
 }

@@ -1,4 +1,5 @@
-//! Writes a segment document as it stands in a request: JSON inside a JSON string.
+//! Writes a segment document in the form that it has in a request, which is JSON escaped inside a
+//! JSON string.
 
 use std::fmt::{self, Display, Write};
 
@@ -6,36 +7,37 @@ use base64::Engine;
 use joiner_agent_base::delivery::escaped::Escaped;
 use opentelemetry_proto::tonic::common::v1::any_value::Value;
 
-use crate::attributes::{cut, pairs};
+use crate::attributes::{pairs, truncate};
 
-const LEAN_TEXT_BYTES: usize = 2048;
+const TRUNCATED_TEXT_BYTES: usize = 2048;
 
-/// A list of members, which `braces` makes an object.
+/// Writes the members of a JSON object. [`Self::braces`] encloses them.
 #[derive(Default)]
-pub struct Document {
+pub struct DocumentWriter {
     pub text: Escaped,
-    /// For a second try at a segment that was too large: long strings are cut.
-    pub lean: bool,
+    /// This is set for the second attempt at a segment that was too large. Long strings are then
+    /// truncated.
+    pub truncated: bool,
     needs_comma: bool,
 }
 
-impl Write for Document {
+impl Write for DocumentWriter {
     fn write_str(&mut self, text: &str) -> fmt::Result {
         self.text.push(text);
         Ok(())
     }
 }
 
-impl Document {
+impl DocumentWriter {
     pub fn of(fill: impl FnOnce(&mut Self)) -> Self {
         let mut members = Self::default();
         fill(&mut members);
         members
     }
 
-    pub fn restart(&mut self, lean: bool) {
+    pub fn restart(&mut self, truncated: bool) {
         self.text.clear();
-        self.lean = lean;
+        self.truncated = truncated;
         self.needs_comma = false;
     }
 
@@ -43,12 +45,12 @@ impl Document {
         self.enclose(["{", "}"], fill);
     }
 
-    /// Left out if it is empty.
+    /// Writes an object, unless it turns out to be empty.
     pub fn object(&mut self, key: &str, fill: impl FnOnce(&mut Self)) {
         self.unless_empty(key, ["{", "}"], fill);
     }
 
-    /// Left out if it is empty.
+    /// Writes a list with an object for each item, unless there are no items.
     pub fn objects<T>(&mut self, key: &str, items: impl IntoIterator<Item = T>, mut fill: impl FnMut(&mut Self, T)) {
         self.unless_empty(key, ["[", "]"], |list| {
             for item in items {
@@ -58,6 +60,7 @@ impl Document {
         });
     }
 
+    /// Appends the members that another writer holds.
     pub fn members(&mut self, members: &Self) {
         if members.needs_comma {
             self.separate();
@@ -65,7 +68,7 @@ impl Document {
         }
     }
 
-    /// Members that are JSON already.
+    /// Appends members that are JSON already.
     pub fn raw_members(&mut self, json: &str) {
         if !json.trim().is_empty() {
             self.separate();
@@ -172,7 +175,7 @@ impl Document {
     }
 
     fn quoted(&mut self, text: &str) {
-        self.text.push_string(if self.lean { cut(text, LEAN_TEXT_BYTES) } else { text });
+        self.text.push_string(if self.truncated { truncate(text, TRUNCATED_TEXT_BYTES) } else { text });
     }
 
     fn hex<const N: usize>(&mut self, bytes: [u8; N]) {

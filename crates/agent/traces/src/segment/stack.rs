@@ -1,13 +1,15 @@
-//! Stack traces as each language prints them.
+//! Parses the stack traces that each language prints.
 
+/// One exception of a stack trace.
 #[derive(Debug, Default, PartialEq)]
 pub struct Exception<'a> {
     pub kind: &'a str,
     pub message: &'a str,
-    /// The innermost first.
+    /// The frames, with the innermost first.
     pub frames: Vec<Frame<'a>>,
 }
 
+/// One call in a stack trace. Its line is 0 if the trace gives none.
 #[derive(Debug, PartialEq)]
 pub struct Frame<'a> {
     pub label: &'a str,
@@ -21,7 +23,8 @@ const PYTHON_LINKS: [&str; 2] = [
     "\nThe above exception was the direct cause of the following exception:",
 ];
 
-/// The exception that was thrown, and then each cause. `language` is the resource's `telemetry.sdk.language`.
+/// Returns the exception that was thrown, followed by each of its causes. `language` is the
+/// resource's `telemetry.sdk.language`.
 pub fn parse<'a>(language: &str, trace: &'a str) -> Vec<Exception<'a>> {
     let single = |frames| vec![Exception { frames, ..Exception::default() }];
     match language {
@@ -42,14 +45,15 @@ fn exception<'a>(heading: &'a str, frames: Vec<Frame<'a>>) -> Exception<'a> {
     Exception { kind: kind.trim(), message: message.trim(), frames }
 }
 
-/// `place` is `path`, or `path:line`.
+/// Builds a frame from a `place` of the form `path` or `path:line`.
 fn frame<'a>(label: &'a str, place: &'a str) -> Frame<'a> {
     let numbered = place.rsplit_once(':').and_then(|(path, line)| Some((path, line.parse().ok()?)));
     let (path, line) = numbered.unwrap_or((place, 0));
     Frame { label, path, line }
 }
 
-/// `\tat java.base/java.lang.Thread.run(Thread.java:833)`. Those of suppressed exceptions have two tabs.
+/// Parses frames like `\tat java.base/java.lang.Thread.run(Thread.java:833)`. The frames of
+/// suppressed exceptions start with two tabs, and are skipped.
 fn java(section: &str) -> Exception<'_> {
     let frames = section.lines().filter_map(|line| {
         let (label, place) = line.strip_prefix("\tat ")?.strip_suffix(')')?.split_once('(')?;
@@ -58,7 +62,8 @@ fn java(section: &str) -> Exception<'_> {
     exception(section.split("\n\t").next().unwrap_or_default(), frames.collect())
 }
 
-/// `  File "/app/main.py", line 7, in handle`. The heading comes last.
+/// Parses frames like `  File "/app/main.py", line 7, in handle`. The exception's type and message
+/// come after them.
 fn python(section: &str) -> Exception<'_> {
     let frames = section.lines().rev().filter_map(|line| {
         let (path, rest) = line.strip_prefix("  File \"")?.rsplit_once("\", line ")?;
@@ -72,7 +77,7 @@ fn python(section: &str) -> Exception<'_> {
     exception(heading, frames.collect())
 }
 
-/// `    at handle (/app/main.js:7:11)`, or `    at /app/main.js:7:11`
+/// Parses `    at handle (/app/main.js:7:11)` or `    at /app/main.js:7:11`.
 fn javascript_frame(line: &str) -> Option<Frame<'_>> {
     let call = line.strip_prefix("    at ")?;
     let (label, place) = call.strip_suffix(')').and_then(|call| call.split_once(" (")).unwrap_or(("", call));
@@ -80,15 +85,18 @@ fn javascript_frame(line: &str) -> Option<Frame<'_>> {
     Some(Some(frame(label, with_column.path)).filter(|frame| frame.line > 0).unwrap_or(with_column))
 }
 
-/// `   at Shop.Cart.Add(Item item) in /src/Cart.cs:line 7`
+/// Parses `   at Shop.Cart.Add(Item item) in /src/Cart.cs:line 7`.
 fn dotnet_frame(line: &str) -> Option<Frame<'_>> {
     let call = line.trim().strip_prefix("at ")?;
     let (label, place) = call.split_once(") in ").map_or((call, ""), |(start, place)| (&call[..=start.len()], place));
     let (path, line) = place.rsplit_once(":line ").unwrap_or((place, ""));
-    label.contains('(').then(|| Frame { label, path, line: line.parse().unwrap_or(0) })
+    if !label.contains('(') {
+        return None;
+    }
+    Some(Frame { label, path, line: line.parse().unwrap_or(0) })
 }
 
-/// `main.handle(0x1)`, and under it `\t/app/main.go:7 +0x1d`
+/// Parses pairs of lines like `main.handle(0x1)` and `\t/app/main.go:7 +0x1d`.
 fn go_frames(trace: &str) -> Vec<Frame<'_>> {
     let frames = trace.lines().zip(trace.lines().skip(1)).filter_map(|(label, place)| {
         let place = place.strip_prefix('\t')?;

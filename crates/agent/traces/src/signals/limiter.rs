@@ -1,4 +1,4 @@
-//! Bounds the series, and so the bill, of each service.
+//! Limits the number of series of each service, and with it the bill.
 
 use std::collections::HashMap;
 use std::hash::BuildHasher;
@@ -11,23 +11,27 @@ use xxhash_rust::xxh3::Xxh3DefaultBuilder;
 
 use super::dimensions::Dimensions;
 
-/// Far more than a node has pods.
+/// This is far more services than a node has pods.
 const MAX_SERVICES: NonZeroUsize = NonZeroUsize::new(512).unwrap();
 
-pub struct Limiter {
+/// Admits a fixed number of series for each service. A series loses its place when it has had no
+/// data for a whole rotation.
+pub struct CardinalityLimiter {
     threshold: usize,
     rotation: Duration,
     rotated: Instant,
-    /// For each service, its admitted series, and whether each has been seen since the last rotation.
+    /// This has the admitted series of each service, and whether each has had data since the last
+    /// rotation.
     services: LruCache<u64, HashMap<u64, bool>>,
 }
 
-impl Limiter {
+impl CardinalityLimiter {
     pub fn new(threshold: usize, rotation: Duration, now: Instant) -> Self {
         Self { threshold, rotation, rotated: now, services: LruCache::new(MAX_SERVICES) }
     }
 
-    /// Folds a series for which its service has no room into one that stands for the rest. Returns whether it did.
+    /// Folds a series for which its service has no room into `AllOtherOperations`, and returns
+    /// whether it did.
     pub fn fold(&mut self, dimensions: &mut Dimensions, now: Instant) -> bool {
         if now - self.rotated >= self.rotation {
             self.rotated = now;
@@ -58,7 +62,7 @@ mod tests {
     fn a_series_keeps_its_place_until_it_is_silent_for_a_whole_rotation() {
         let start = Instant::now();
         let hour = Duration::from_secs(3600);
-        let mut limiter = Limiter::new(2, hour, start);
+        let mut limiter = CardinalityLimiter::new(2, hour, start);
         let mut operation = |service, operation, hours| {
             let mut dimensions = Dimensions::default();
             dimensions.set(Dimension::Service, service);

@@ -1,4 +1,4 @@
-//! OTLP data points, as readings for CloudWatch.
+//! Converts OTLP data points into the values of CloudWatch metrics.
 
 use joiner_agent_base::emf::MetricValue;
 use joiner_agent_base::listen::Refusal;
@@ -13,31 +13,31 @@ use serde::Deserialize;
 use crate::otlp::{Encoding, Field};
 
 #[derive(Clone, Copy, PartialEq)]
-enum Kind {
+enum MetricKind {
     Gauge,
     Sum,
     Histogram,
     Exponential,
 }
 
-const KINDS: [(Kind, Field); 4] = [
-    (Kind::Gauge, Field(5, "gauge")),
-    (Kind::Sum, Field(7, "sum")),
-    (Kind::Histogram, Field(9, "histogram")),
-    (Kind::Exponential, Field(10, "exponentialHistogram")),
+const KINDS: [(MetricKind, Field); 4] = [
+    (MetricKind::Gauge, Field(5, "gauge")),
+    (MetricKind::Sum, Field(7, "sum")),
+    (MetricKind::Histogram, Field(9, "histogram")),
+    (MetricKind::Exponential, Field(10, "exponentialHistogram")),
 ];
 
-/// OTLP's `Metric`, without its data.
+/// OTLP's `Metric` message, without its data.
 #[derive(prost::Message, Deserialize)]
 #[serde(default)]
-struct Head {
+struct MetricHeader {
     #[prost(string, tag = "1")]
     name: String,
     #[prost(string, tag = "3")]
     unit: String,
 }
 
-/// What OTLP's kinds of data have beside their points.
+/// The fields that OTLP's sums and histograms have beside their data points.
 #[derive(prost::Message, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 struct Aggregation {
@@ -47,38 +47,40 @@ struct Aggregation {
     is_monotonic: bool,
 }
 
-pub struct Metric<'a> {
+/// An OTLP metric whose data points are still encoded.
+pub struct OtlpMetric<'a> {
     pub name: String,
-    /// CloudWatch's name for it, if it has one.
+    /// CloudWatch's name for the unit, which is empty if it has none.
     pub unit: &'static str,
-    /// Its values only grow, from the start of the process.
-    pub is_running_total: bool,
+    /// Whether each value is a total since the process started, and not a delta or a gauge.
+    pub is_cumulative: bool,
     pub points: Vec<&'a [u8]>,
-    kind: Kind,
+    kind: MetricKind,
     encoding: Encoding,
 }
 
-pub struct Point {
+/// One decoded data point. It has no value if the SDK recorded none.
+pub struct DataPoint {
     pub attributes: Vec<KeyValue>,
     pub start_nanoseconds: u64,
     pub nanoseconds: u64,
-    pub reading: Option<MetricValue>,
+    pub value: Option<MetricValue>,
 }
 
-impl<'a> Metric<'a> {
-    /// `None` for a summary, which no SDK of Application Signals sends.
+impl<'a> OtlpMetric<'a> {
+    /// Reads a metric. Returns `None` for a summary, which no SDK of Application Signals sends.
     pub fn read(encoding: Encoding, encoded: &'a [u8]) -> Result<Option<Self>, Refusal> {
         for (kind, field) in KINDS {
             if let Some(data) = encoding.parts(encoded, field)?.pop() {
-                let (head, aggregation): (Head, Aggregation) =
-                    (encoding.decode_head(encoded)?, encoding.decode_head(data)?);
+                let head: MetricHeader = encoding.decode_head(encoded)?;
+                let aggregation: Aggregation = encoding.decode_head(data)?;
                 let cumulative = aggregation.aggregation_temporality == AggregationTemporality::Cumulative as i32;
-                let is_running_total = cumulative && (kind != Kind::Sum || aggregation.is_monotonic);
+                let is_cumulative = cumulative && (kind != MetricKind::Sum || aggregation.is_monotonic);
                 let points = encoding.parts(data, Field(1, "dataPoints"))?;
                 return Ok(Some(Self {
                     unit: unit(&head.unit),
                     name: head.name,
-                    is_running_total,
+                    is_cumulative,
                     points,
                     kind,
                     encoding,
@@ -88,16 +90,17 @@ impl<'a> Metric<'a> {
         Ok(None)
     }
 
-    pub fn point(&self, encoded: &[u8]) -> Result<Point, Refusal> {
-        // The three types share their fields' names, and nothing else.
+    pub fn point(&self, encoded: &[u8]) -> Result<DataPoint, Refusal> {
+        // This is a macro because the three types of data point share their field names, but no
+        // trait.
         macro_rules! point {
-            ($type:ty, $reading:expr) => {{
+            ($type:ty, $value:expr) => {{
                 let point: $type = self.encoding.decode(encoded)?;
                 let recorded = point.flags & DataPointFlags::NoRecordedValueMask as u32 == 0;
                 let start_nanoseconds = point.start_time_unix_nano;
                 let nanoseconds = point.time_unix_nano;
-                Point {
-                    reading: $reading(&point).filter(|_| recorded),
+                DataPoint {
+                    value: if recorded { $value(&point) } else { None },
                     attributes: point.attributes,
                     start_nanoseconds,
                     nanoseconds,
@@ -105,17 +108,18 @@ impl<'a> Metric<'a> {
             }};
         }
         let point = match self.kind {
-            Kind::Gauge | Kind::Sum => point!(NumberDataPoint, number),
-            Kind::Histogram => point!(HistogramDataPoint, statistics),
-            Kind::Exponential => point!(ExponentialHistogramDataPoint, distribution),
+            MetricKind::Gauge | MetricKind::Sum => point!(NumberDataPoint, number),
+            MetricKind::Histogram => point!(HistogramDataPoint, statistics),
+            MetricKind::Exponential => point!(ExponentialHistogramDataPoint, distribution),
         };
-        if point.reading.as_ref().is_none_or(is_possible) { Ok(point) } else { Err(Refusal::Malformed) }
+        if point.value.as_ref().is_none_or(is_possible) { Ok(point) } else { Err(Refusal::Malformed) }
     }
 }
 
-/// One that is not would spoil the readings that it is merged with.
-fn is_possible(reading: &MetricValue) -> bool {
-    match reading {
+/// Says whether a value is finite and consistent. Any other would spoil the values that it is
+/// merged with.
+fn is_possible(value: &MetricValue) -> bool {
+    match value {
         MetricValue::Number(number) => number.is_finite(),
         MetricValue::Statistics { sum, min, max, .. } | MetricValue::Distribution { sum, min, max, .. } => {
             [sum, min, max].iter().all(|number| number.is_finite()) && min <= max
@@ -149,7 +153,8 @@ fn statistics(point: &HistogramDataPoint) -> Option<MetricValue> {
     (point.count > 0).then_some(MetricValue::Statistics { count, sum, min, max })
 }
 
-/// Each bucket stands at its middle, or as near to it as a recorded value can have been.
+/// Converts an exponential histogram. Each bucket is represented by its midpoint, clamped to the
+/// recorded minimum and maximum.
 fn distribution(point: &ExponentialHistogramDataPoint) -> Option<MetricValue> {
     let bound = |index: f64| (index * (-f64::from(point.scale)).exp2()).exp2();
     let side = |buckets: &Option<Buckets>, sign: f64| {
@@ -162,7 +167,9 @@ fn distribution(point: &ExponentialHistogramDataPoint) -> Option<MetricValue> {
     };
     let mut buckets = side(&point.negative, -1.0);
     buckets.reverse();
-    buckets.extend((point.zero_count > 0).then_some((0.0, point.zero_count as f64)));
+    if point.zero_count > 0 {
+        buckets.push((0.0, point.zero_count as f64));
+    }
     buckets.extend(side(&point.positive, 1.0));
     let min = point.min.unwrap_or(buckets.first()?.0);
     let max = point.max.unwrap_or(buckets.last()?.0);
@@ -171,7 +178,8 @@ fn distribution(point: &ExponentialHistogramDataPoint) -> Option<MetricValue> {
     Some(MetricValue::Distribution { buckets, sum, min, max })
 }
 
-/// Makes `total` stand for both. Hands `more` back if they are of different kinds.
+/// Adds `more` to `total`. If the two are of different kinds, it returns `more` and changes
+/// nothing.
 pub fn merge(total: &mut MetricValue, more: MetricValue) -> Option<MetricValue> {
     match (total, more) {
         (MetricValue::Number(total), MetricValue::Number(more)) => *total += more,
@@ -198,9 +206,9 @@ pub fn merge(total: &mut MetricValue, more: MetricValue) -> Option<MetricValue> 
     None
 }
 
-/// Joins the buckets that merging has left with the same value.
-pub fn tidy(reading: &mut MetricValue) {
-    if let MetricValue::Distribution { buckets, .. } = reading {
+/// Sorts a distribution's buckets, and joins those that merging has left with the same value.
+pub fn join_equal_buckets(value: &mut MetricValue) {
+    if let MetricValue::Distribution { buckets, .. } = value {
         buckets.sort_by(|a, b| a.0.total_cmp(&b.0));
         buckets.dedup_by(|next, kept| {
             kept.1 += if next.0 == kept.0 { next.1 } else { 0.0 };

@@ -1,4 +1,4 @@
-//! Gathers one resource's readings into a record for each series.
+//! Aggregates the values of one resource into an EMF record for each series.
 
 use std::collections::BTreeMap;
 use std::collections::btree_map::Entry;
@@ -6,12 +6,12 @@ use std::collections::btree_map::Entry;
 use joiner_agent_base::emf::{EmfFormat, EmfRecord, MetricValue};
 use opentelemetry_proto::tonic::common::v1::KeyValue;
 
-use super::dimensions::Dimensions;
-use super::points::{merge, tidy};
-use crate::attributes::{Attributes, cut, find_text, scalar};
+use super::dimensions::{Dimensions, TelemetrySource};
+use super::points::{join_equal_buckets, merge};
+use crate::attributes::{AttributeIndex, find_text, scalar, truncate};
 
 const NAMESPACE: &str = "ApplicationSignals";
-/// Of a point's attributes that are no dimension.
+/// A record gets at most this many of a data point's attributes that are not dimensions.
 const MAX_EXTRA_FIELDS: usize = 32;
 const MAX_FIELD_BYTES: usize = 1024;
 const RENAMED: [(&str, &str); 5] = [
@@ -22,73 +22,77 @@ const RENAMED: [(&str, &str); 5] = [
     ("aws.remote.resource.region", "RemoteResourceRegion"),
 ];
 
+/// Identifies a record. Values with the same key share one.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Series {
+pub struct SeriesKey {
     pub seconds: i64,
-    /// `Telemetry.Source`
-    pub source: &'static str,
+    pub source: TelemetrySource,
     pub dimensions: Dimensions<'static>,
     pub extra: Vec<(String, String)>,
 }
 
+/// Buffers the values of one resource, by series and metric name.
 #[derive(Default)]
-pub struct Records {
-    readings: BTreeMap<Series, BTreeMap<&'static str, (&'static str, MetricValue)>>,
-    /// Roughly, of all that was added.
+pub struct RecordAggregator {
+    values: BTreeMap<SeriesKey, BTreeMap<&'static str, (&'static str, MetricValue)>>,
+    /// An estimate of the memory of all that was added.
     pub bytes: usize,
 }
 
-impl Records {
-    /// Returns whether the reading fits the series' earlier ones.
-    pub fn add(&mut self, series: Series, name: &'static str, unit: &'static str, reading: MetricValue) -> bool {
+impl RecordAggregator {
+    /// Adds a value. Returns false if the series has an earlier value of another kind under this
+    /// name.
+    pub fn add(&mut self, series: SeriesKey, name: &'static str, unit: &'static str, value: MetricValue) -> bool {
         let texts = series.dimensions.iter().map(|(_, text)| text).chain(series.extra.iter().map(|(_, text)| &**text));
-        let buckets =
-            if let MetricValue::Distribution { buckets, .. } = &reading { size_of_val(&**buckets) } else { 0 };
-        self.bytes += size_of::<Series>() + texts.map(str::len).sum::<usize>() + buckets;
-        match self.readings.entry(series).or_default().entry(name) {
-            Entry::Occupied(mut earlier) => return merge(&mut earlier.get_mut().1, reading).is_none(),
-            Entry::Vacant(place) => place.insert((unit, reading)),
+        let buckets = if let MetricValue::Distribution { buckets, .. } = &value { size_of_val(&**buckets) } else { 0 };
+        self.bytes += size_of::<SeriesKey>() + texts.map(str::len).sum::<usize>() + buckets;
+        match self.values.entry(series).or_default().entry(name) {
+            Entry::Occupied(mut earlier) => return merge(&mut earlier.get_mut().1, value).is_none(),
+            Entry::Vacant(place) => place.insert((unit, value)),
         };
         true
     }
 
-    /// Takes them out. Every record gets the `common` fields.
+    /// Removes the buffered values and returns their records. Every record gets the `common`
+    /// fields.
     pub fn finish(&mut self, common: &[(&'static str, String)]) -> impl Iterator<Item = EmfRecord> {
-        std::mem::take(self).readings.into_iter().map(move |(series, readings)| {
+        std::mem::take(self).values.into_iter().map(move |(series, values)| {
             let mut record = EmfRecord::new(EmfFormat::Standard, NAMESPACE, series.seconds * 1000);
             let extra = series.extra.iter().map(|(key, text)| (&**key, &**text));
             let common = common.iter().map(|(key, text)| (*key, &**text));
             let dimensions = series.dimensions.iter().map(|(dimension, text)| (dimension.name(), text));
-            for (key, text) in extra.chain(common).chain(dimensions).chain([("Telemetry.Source", series.source)]) {
+            for (key, text) in extra.chain(common).chain(dimensions).chain([("Telemetry.Source", series.source.name())])
+            {
                 record.text(key, text);
             }
             let sets = series.dimensions.sets(series.source);
-            for (name, (unit, mut reading)) in readings {
-                tidy(&mut reading);
-                record.metric(name, unit, reading, &sets);
+            for (name, (unit, mut value)) in values {
+                join_equal_buckets(&mut value);
+                record.metric(name, unit, value, &sets);
             }
             record
         })
     }
 }
 
-/// The attributes that have no other place.
-pub fn extra_fields(attributes: &Attributes) -> Vec<(String, String)> {
+/// Returns the attributes that are not dimensions, as fields of a record.
+pub fn extra_fields(attributes: &AttributeIndex) -> Vec<(String, String)> {
     let field = |(key, value): (&str, &_)| {
         let key = RENAMED.iter().find(|(from, _)| *from == key).map_or(key, |(_, to)| to);
-        Some((cut(key, 255).to_owned(), cut(&scalar(value)?, MAX_FIELD_BYTES).to_owned()))
+        Some((truncate(key, 255).to_owned(), truncate(&scalar(value)?, MAX_FIELD_BYTES).to_owned()))
     };
-    let mut fields: Vec<_> = attributes.leftovers().filter_map(field).take(MAX_EXTRA_FIELDS).collect();
+    let mut fields: Vec<_> = attributes.remaining().filter_map(field).take(MAX_EXTRA_FIELDS).collect();
     fields.sort_unstable();
     fields
 }
 
-/// `Telemetry.SDK`: name, version, language, and how the service was instrumented.
+/// Returns the field `Telemetry.SDK`: the SDK's name, version and language, and how the service was
+/// instrumented.
 pub fn sdk(resource: &[KeyValue]) -> String {
     let text = |name| find_text(resource, name);
     let automatic = text("telemetry.auto.version").or(text("telemetry.distro.version"));
     let mode = if automatic.is_some() { "Auto" } else { "Manual" };
     let version = automatic.or(text("telemetry.sdk.version"));
     let parts = [text("telemetry.sdk.name"), version, text("telemetry.sdk.language"), Some(mode)];
-    parts.map(|part| cut(part.unwrap_or("-"), 100).replace(' ', "")).join(",")
+    parts.map(|part| truncate(part.unwrap_or("-"), 100).replace(' ', "")).join(",")
 }

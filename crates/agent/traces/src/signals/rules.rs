@@ -14,17 +14,20 @@ fn matching<'a>(
     rules.0.iter().filter(move |rule| rule.action == action && rule.selectors.iter().all(selects))
 }
 
+/// Says whether a `keep` rule selects the series.
 pub fn keeps(rules: &SignalRules, dimensions: &Dimensions) -> bool {
     matching(rules, RuleAction::Keep, dimensions).next().is_some()
 }
 
-/// One `keep` rule drops whatever no such rule selects, and `drop` wins over `keep`.
+/// Says whether the series is dropped. Once there is any `keep` rule, whatever none of them selects
+/// is dropped. A `drop` rule wins over a `keep` rule.
 pub fn drops(rules: &SignalRules, dimensions: &Dimensions) -> bool {
     let unkept = rules.0.iter().any(|rule| rule.action == RuleAction::Keep) && !keeps(rules, dimensions);
     unkept || matching(rules, RuleAction::Drop, dimensions).next().is_some()
 }
 
-/// Every rule sees the original values, and the last one wins. Returns whether anything was replaced.
+/// Applies the `replace` rules, and returns whether any did something. Every rule is matched
+/// against the original values, and the last one wins.
 pub fn replace(rules: &SignalRules, dimensions: &mut Dimensions) -> bool {
     let replacements: Vec<_> =
         matching(rules, RuleAction::Replace, dimensions).flat_map(|it| &it.replacements).collect();

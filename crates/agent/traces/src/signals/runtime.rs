@@ -1,10 +1,10 @@
-//! The names under which Application Signals shows the metrics of Java, Python and .NET runtimes.
+//! Maps the runtime metrics of Java, Python and .NET to the names that Application Signals shows.
 
 use opentelemetry_proto::tonic::common::v1::KeyValue;
 
 use crate::attributes::{find, scalar};
 
-/// A metric, and the name that the sum of its points takes.
+/// Each pair has an OpenTelemetry metric, and the name that the sum of all its data points gets.
 const TOTALS: [(&str, &str); 16] = [
     ("jvm.cpu.recent_utilization", "JVMCpuRecentUtilization"),
     ("jvm.cpu.time", "JVMCpuTime"),
@@ -24,7 +24,8 @@ const TOTALS: [(&str, &str); 16] = [
     ("thread_pool.queue.length", "DotNetThreadQueueLength"),
 ];
 
-/// The same for the points that have an attribute which ends in a certain way.
+/// Each entry has an OpenTelemetry metric, an attribute and a suffix. The data points whose
+/// attribute ends in that suffix are summed under the entry's last name.
 const PARTS: [(&str, &str, &str, &str); 20] = [
     ("jvm.memory.pool.used", "name", "Old Gen", "JVMMemoryOldGenUsed"),
     ("jvm.memory.pool.used", "name", "Survivor Space", "JVMMemorySurvivorSpaceUsed"),
@@ -48,7 +49,8 @@ const PARTS: [(&str, &str, &str, &str); 20] = [
     ("gc.heap.size", "generation", "poh", "DotNetGCPOHHeapSize"),
 ];
 
-/// The metrics that a point adds to. Python's and .NET's are listed without their `process.runtime.NAME.`.
+/// Returns the names of the metrics that a data point adds to. The tables list Python's and .NET's
+/// metrics without their prefix `process.runtime.NAME.`.
 pub fn names(metric: &str, attributes: &[KeyValue]) -> Vec<&'static str> {
     let bare = match metric.strip_prefix("process.runtime.") {
         Some(rest) => rest.split_once('.').map(|(_, bare)| bare),

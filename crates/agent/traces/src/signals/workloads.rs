@@ -1,4 +1,5 @@
-//! The workloads behind the addresses that services call. The cluster agent knows them, and its answers are kept.
+//! Resolves the IP addresses that services call to the workloads behind them. The cluster agent
+//! knows these, and its answers are cached.
 
 use std::collections::BTreeSet;
 use std::net::{IpAddr, SocketAddr};
@@ -16,43 +17,47 @@ use reqwest::Url;
 use super::dimensions::Dimensions;
 
 const TOPIC: &str = "address lookup";
-const REMEMBERED: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
-/// Addresses pass to other pods.
-const KNOWN_FOR: Duration = Duration::from_secs(60);
-/// A new pod may be called before the cluster agent has heard of it.
-const UNKNOWN_FOR: Duration = Duration::from_secs(10);
-const PATIENCE: Duration = Duration::from_secs(2);
-/// After a failure nothing waits for a lookup, and old answers are used.
+const CACHE_SIZE: NonZeroUsize = NonZeroUsize::new(8192).unwrap();
+/// An answer expires, because addresses are reused by other pods.
+const KNOWN_TTL: Duration = Duration::from_secs(60);
+/// An unknown address is asked about again soon, because a new pod may be called before the cluster
+/// agent has heard of it.
+const UNKNOWN_TTL: Duration = Duration::from_secs(10);
+const LOOKUP_TIMEOUT: Duration = Duration::from_secs(2);
+/// For this long after a failure, nothing waits for a lookup, and expired answers are used.
 const PAUSE: Duration = Duration::from_secs(10);
 
-struct Cache {
-    /// Each answer, and when to ask again.
+struct WorkloadCache {
+    /// This has the answer for each address, and the time at which it expires.
     answers: LruCache<String, (Option<Workload>, Instant)>,
     paused_until: Instant,
 }
 
-pub struct Workloads {
+/// Looks up and caches the workload behind each remote address.
+pub struct WorkloadResolver {
     cluster_agent: Option<(reqwest::Client, Url)>,
-    cache: Mutex<Cache>,
+    cache: Mutex<WorkloadCache>,
     status: Arc<AgentStatus>,
 }
 
-impl Workloads {
+impl WorkloadResolver {
     pub fn new(cluster_agent: Option<&Url>, status: Arc<AgentStatus>) -> anyhow::Result<Self> {
         let connect = |url: &Url| {
-            let client = reqwest::Client::builder().no_proxy().timeout(PATIENCE).build()?;
+            let client = reqwest::Client::builder().no_proxy().timeout(LOOKUP_TIMEOUT).build()?;
             anyhow::Ok((client, url.join(WORKLOADS_ROUTE)?))
         };
-        let cache = Mutex::new(Cache { answers: LruCache::sparse(REMEMBERED), paused_until: Instant::now() });
+        let cache = Mutex::new(WorkloadCache { answers: LruCache::sparse(CACHE_SIZE), paused_until: Instant::now() });
         Ok(Self { cluster_agent: cluster_agent.map(connect).transpose()?, cache, status })
     }
 
+    /// Returns the remote service, if it is an IP address and there is a cluster agent to ask.
     fn address<'a>(&self, dimensions: &'a Dimensions) -> Option<&'a str> {
-        let remote = dimensions.get(Dimension::RemoteService).filter(|_| self.cluster_agent.is_some())?;
+        self.cluster_agent.as_ref()?;
+        let remote = dimensions.get(Dimension::RemoteService)?;
         (remote.parse::<SocketAddr>().is_ok() || remote.parse::<IpAddr>().is_ok()).then_some(remote)
     }
 
-    /// The remote service, if it is an address that is worth asking about.
+    /// Returns the remote service, if it is an address that should be looked up now.
     pub fn unknown<'a>(&self, dimensions: &'a Dimensions) -> Option<&'a str> {
         self.address(dimensions).filter(|address| {
             let cache = lock(&self.cache);
@@ -61,14 +66,16 @@ impl Workloads {
         })
     }
 
+    /// Returns the cached workload of the remote service.
     pub fn find(&self, dimensions: &Dimensions) -> Option<Workload> {
         let address = self.address(dimensions)?;
         lock(&self.cache).answers.get(address)?.0.clone()
     }
 
+    /// Asks the cluster agent about these addresses, and caches its answers.
     pub async fn look_up(&self, addresses: BTreeSet<String>) {
         let Some((client, url)) = &self.cluster_agent else { return };
-        let addresses: Vec<_> = addresses.into_iter().take(REMEMBERED.get()).collect();
+        let addresses: Vec<_> = addresses.into_iter().take(CACHE_SIZE.get()).collect();
         for addresses in addresses.chunks(MAX_ADDRESSES) {
             let request = client.post(url.clone()).json(&WorkloadsRequest { addresses: addresses.to_vec() });
             let outcome = async { request.send().await?.error_for_status()?.json::<WorkloadsResponse>().await }.await;
@@ -86,7 +93,7 @@ impl Workloads {
             };
             for address in addresses {
                 let workload = answer.workloads.remove(address);
-                let until = now + if workload.is_some() { KNOWN_FOR } else { UNKNOWN_FOR };
+                let until = now + if workload.is_some() { KNOWN_TTL } else { UNKNOWN_TTL };
                 cache.answers.put(address.clone(), (workload, until));
             }
             self.status.resolve_problem(TOPIC);

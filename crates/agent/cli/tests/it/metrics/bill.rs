@@ -1,4 +1,4 @@
-//! The estimate of `joiner-agent check`.
+//! Tests the monthly bill that `joiner-agent check` estimates.
 
 use serde_json::{Value, json};
 
@@ -27,8 +27,9 @@ fn insights(settings: Value, filters: Value) -> Value {
 
 #[test]
 fn basic_container_insights_is_billed_by_the_series() {
-    // Node: 8 metrics by node and cluster, 4 by cluster. Pod: 5 by workload, Service, namespace and cluster, 2 by
-    // workload and cluster, 1 by workload. Cluster: 2, and one each by namespace and Service, with the cluster.
+    // A node has 8 metrics by node and by cluster, and 4 by cluster alone. A pod has 5 by workload,
+    // Service, namespace and cluster, 2 by workload and cluster, and 1 by workload. The cluster has
+    // 2 of its own, and one each by namespace and by Service, which also count for the cluster.
     let series = |nodes, workloads, namespaces| {
         8 * (nodes + 1)
             + 4
@@ -42,9 +43,9 @@ fn basic_container_insights_is_billed_by_the_series() {
     assert_eq!((series(10, 40, 10), series(1000, 4000, 10)), (723, 64_083));
     let config = insights(json!({}), json!({"include_namespaces": ["prod"]}));
     assert_eq!(item(&bill(&config, ""), "Container Insights"), [723.0, 216.9]);
-    // 10,000 at $0.30 and the rest at $0.10.
+    // The first 10,000 series cost $0.30 each, and the rest $0.10.
     assert_eq!(item(&bill(&config, "--nodes 1000"), "Container Insights"), [64_083.0, 8408.3]);
-    // The 40 Services' series go: 5 of pods, and their number of pods.
+    // Each of the 40 Services loses 6 series: 5 of its pods' usage, and its number of pods.
     assert_eq!(
         item(&bill(&insights(json!({}), json!({"exclude_dimensions": ["Service"]})), ""), "Container Insights")[0],
         483.0
@@ -59,7 +60,8 @@ fn basic_container_insights_is_billed_by_the_series() {
 fn enhanced_container_insights_is_billed_by_the_observation() {
     let only_cpu = json!({"include_metrics": ["pod_cpu_utilization", "container_cpu_utilization"]});
     let config = insights(json!({"enhanced_container_insights": true, "metrics_collection_interval": 30}), only_cpu);
-    // 100 pods with 5 sets and two containers with 3, and the control plane's 1,700, 87,600 times a month.
+    // Each of 100 pods has 5 dimension sets, and two containers with 3. The control plane adds
+    // 1,700 observations, and a month has 87,600 reports.
     let bill = bill(&config, "--pods 100 --containers 2");
     assert_eq!(item(&bill, "Container Insights, enhanced"), [245.28, 51.51]);
     assert_eq!(bill["monthlyCost"], 101.51);

@@ -1,4 +1,5 @@
-//! Holds every record to `contract.txt`: no metric is missing, and none is there that the table does not list.
+//! Compares every record with `contract.txt`. No metric that it lists may be missing, and no other
+//! may appear.
 
 use std::collections::BTreeSet;
 
@@ -7,7 +8,7 @@ use joiner_testbed::cloudwatch::emf::validate;
 use serde_json::{Value, json};
 
 use super::devices;
-use super::machine::{self, Bench, System, UID, WEB, bare, encoded};
+use super::machine::{self, InsightsRig, System, UID, WEB, bare, encoded};
 
 const LEVELS: [(&str, &str); 3] = [("Node", ""), ("Pod", " web"), ("Container", " web app")];
 
@@ -43,11 +44,12 @@ fn expected(system: System, enhanced: bool) -> Vec<String> {
         let applies = system != System::Windows || !line.starts_with("linux ");
         let line = line.trim_start_matches("linux ");
         if let Some(title) = line.strip_prefix('[') {
-            record = applies.then(|| title.trim_end_matches(']'));
+            record = if applies { Some(title.trim_end_matches(']')) } else { None };
         } else if let Some(columns) = line.strip_prefix("sets") {
             sets = columns.split('|').collect();
-        } else if let (Some(record), [names @ .., unit, value]) =
-            (record.filter(|_| applies), &line.split(' ').collect::<Vec<_>>()[..])
+        } else if applies
+            && let Some(record) = record
+            && let [names @ .., unit, value] = &line.split(' ').collect::<Vec<_>>()[..]
         {
             for (index, (level, subject)) in
                 LEVELS.into_iter().enumerate().take(if record.contains('*') { 3 } else { 1 })
@@ -64,7 +66,7 @@ fn expected(system: System, enhanced: bool) -> Vec<String> {
 }
 
 fn records(system: System, enhanced: bool, filter: &MetricFilter) -> Vec<String> {
-    let mut bench = Bench::new(system, enhanced);
+    let mut bench = InsightsRig::new(system, enhanced);
     let reasons =
         ["CrashLoopBackOff", "ImagePullBackOff", "StartError", "CreateContainerError", "CreateContainerConfigError"];
     let at = |step| {
@@ -78,7 +80,7 @@ fn records(system: System, enhanced: bool, filter: &MetricFilter) -> Vec<String>
         ];
         let devices =
             if enhanced && system != System::Windows { devices::read_all(&mut bench, step) } else { Vec::new() };
-        let of_devices = |report: &joiner_agent_metrics::insights::Report| {
+        let of_devices = |report: &joiner_agent_metrics::insights::InsightsReport| {
             devices.iter().flat_map(|device| report.device_records(device)).collect()
         };
         bench.report(step, &pods, machine::summary(UID, step), of_devices)

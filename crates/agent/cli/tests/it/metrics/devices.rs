@@ -1,4 +1,5 @@
-//! Stand-ins for exporters, sysfs, NVML and the kubelet's pod resources.
+//! Tests the metrics of devices, with stand-ins for the exporters, sysfs, NVML and the kubelet's
+//! PodResources API.
 
 use std::path::Path;
 use std::process::Command;
@@ -6,14 +7,14 @@ use std::process::Command;
 use axum::Router;
 use axum::routing::{get, post, put};
 use joiner_agent_base::exposition::{Parser, Sample};
-use joiner_agent_metrics::devices::holders::{
-    ContainerDevices, ContainerResources, Holders, ListResponse, PodResources,
+use joiner_agent_metrics::devices::pod_resources::{
+    ContainerDevices, ContainerResources, DeviceAllocations, ListResponse, PodResources,
 };
 use joiner_agent_metrics::devices::{Device, efa, gpu, neuron, volumes};
 use joiner_testbed::{Loopback, eventually};
 use serde_json::{Value, json};
 
-use super::machine::{self, Bench, System, UID, WEB, running, write};
+use super::machine::{self, InsightsRig, System, UID, WEB, running, write};
 use super::{Agent, points, wait_for};
 use crate::running::Site;
 
@@ -81,7 +82,7 @@ fn write_adapters(root: &Path, step: u64) {
     }
 }
 
-/// web's app holds one of each.
+/// Allocates one device of each kind to the container `app` of the pod `web`.
 fn allocations() -> ListResponse {
     let held =
         [("nvidia.com/gpu.shared", "GPU-0::3"), ("aws.amazon.com/neuron", "0"), ("vpc.amazonaws.com/efa", "rdmap0s6")];
@@ -97,13 +98,13 @@ fn feed(page: &str, mut take: impl FnMut(Sample)) {
     assert_eq!(parser.bad_lines, 0);
 }
 
-pub fn read_all(bench: &mut Bench, step: u64) -> Vec<Device> {
+pub fn read_all(bench: &mut InsightsRig, step: u64) -> Vec<Device> {
     write_adapters(bench.root.path(), step);
     let rates = &mut bench.rates;
-    let mut adapters = efa::Adapters::default();
+    let mut adapters = efa::EfaReader::default();
     let mut devices = futures::executor::block_on(adapters.read(&bench.host, rates, step as f64 * 10.0));
-    let mut gpus = gpu::Page::default();
-    let mut neurons = neuron::Page::default();
+    let mut gpus = gpu::DcgmScrape::default();
+    let mut neurons = neuron::NeuronScrape::default();
     let values = [
         ("DEV_GPU_UTIL", 87.0),
         ("DEV_FB_USED_PERCENT", 0.25),
@@ -113,17 +114,17 @@ pub fn read_all(bench: &mut Bench, step: u64) -> Vec<Device> {
         ("DEV_POWER_USAGE", 70.5),
         ("PROF_PIPE_TENSOR_ACTIVE", 0.5),
     ];
-    feed(&dcgm_page(r#"gpu="0",UUID="GPU-0",device="nvidia0""#, &values), |sample| gpus.take(&sample));
-    feed(&neuron_page(1, step), |sample| neurons.take(&sample, rates));
+    feed(&dcgm_page(r#"gpu="0",UUID="GPU-0",device="nvidia0""#, &values), |sample| gpus.add_sample(&sample));
+    feed(&neuron_page(1, step), |sample| neurons.add_sample(&sample, rates));
     devices.extend(gpus.devices().into_iter().chain(neurons.devices()));
     for (driver, (prefix, counters)) in
         volumes::DRIVERS.iter().zip([("aws_ebs_csi", 10), ("aws_ec2_instance_store_csi", 8)])
     {
-        let mut page = volumes::Page::new(driver);
-        feed(&volume_page(prefix, counters, step), |sample| page.take(&sample, rates));
+        let mut page = volumes::VolumeScrape::new(driver);
+        feed(&volume_page(prefix, counters, step), |sample| page.add_sample(&sample, rates));
         devices.extend(page.devices());
     }
-    let holders = Holders::from(allocations());
+    let holders = DeviceAllocations::from(allocations());
     devices.iter_mut().for_each(|device| holders.attribute(device));
     devices
 }
@@ -139,7 +140,7 @@ impl tonic::server::UnaryService<()> for Lister {
     }
 }
 
-/// It serves until the runtime is dropped.
+/// Serves the PodResources API until the returned runtime is dropped.
 fn serve_pod_resources(root: &Path) -> tokio::runtime::Runtime {
     write(root, "var/lib/kubelet/pod-resources/placeholder", "");
     let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap();
@@ -154,7 +155,8 @@ fn serve_pod_resources(root: &Path) -> tokio::runtime::Runtime {
     runtime
 }
 
-/// A library that answers as NVML does, for two GPUs of which the second is lost.
+/// Builds a library that answers as NVML does for two GPUs, of which the second has fallen off the
+/// bus.
 fn build_nvml(root: &Path) {
     let source = r#"
         #include <string.h>
@@ -179,7 +181,7 @@ fn build_nvml(root: &Path) {
     write(root, "sys/bus/pci/devices/0000:00:1e.0/class", "0x030200\n");
 }
 
-/// A DaemonSet's pod whose port `metrics` has this page.
+/// Returns a DaemonSet's pod, and a server that answers with `page` on the pod's port `metrics`.
 fn exporter(name: &str, page: String) -> (Value, Loopback) {
     let server = Loopback::serve(Router::new().route("/metrics", get(page)));
     let port: u16 = server.endpoint().rsplit(':').next().unwrap().parse().unwrap();
@@ -243,7 +245,8 @@ fn gpus_and_adapters_are_found_by_their_devices_and_attributed_by_the_kubelet() 
 fn exporters_are_scraped_where_they_run_and_one_that_dies_costs_only_its_own() {
     let site = Site::new();
     let _pod_resources = serve_pod_resources(site.node.root());
-    // NVIDIA's default counters, with the exporter's own idea of the pod.
+    // These are NVIDIA's default counters, with the labels by which the exporter itself names the
+    // pod.
     let labels = format!(r#"gpu="1",UUID="GPU-1",device="nvidia1",namespace="default",pod="{WEB}",container="app""#);
     let (dcgm, dcgm_server) =
         exporter("nvidia-dcgm-exporter", dcgm_page(&labels, &[("DEV_FB_USED", 100.0), ("DEV_FB_FREE", 900.0)]));

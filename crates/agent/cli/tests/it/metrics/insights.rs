@@ -1,4 +1,4 @@
-//! Container Insights from the real program: with a real API server, and when its sources fail.
+//! Tests Container Insights in the real program, with a real API server and with sources that fail.
 
 use std::os::unix::fs::MetadataExt;
 
@@ -15,7 +15,7 @@ use crate::running::Site;
 
 const NODE: [(&str, &str); 3] = [("ClusterName", "c"), ("NodeName", "n"), ("InstanceId", "i-1")];
 
-/// Returns its uid.
+/// Creates an object, and returns its uid.
 fn create(plane: &ControlPlane, mut object: Value) -> String {
     let kind = object["kind"].as_str().unwrap().to_owned();
     let name = object["metadata"]["name"].as_str().unwrap().to_owned();
@@ -26,7 +26,7 @@ fn create(plane: &ControlPlane, mut object: Value) -> String {
     plane.kubectl(&["get", &kind, &name, "--output=jsonpath={.metadata.uid}"])
 }
 
-/// The policy of the role that nodes run under, as `joiner infra` makes it.
+/// Checks the agent's calls against the policy that `joiner infra` gives the nodes' role.
 fn assert_allowed(site: &Site) {
     let place = joiner_aws_infra::ClusterLocation {
         cluster: "c".into(),
@@ -147,7 +147,8 @@ fn a_failing_source_shows_as_stale_stops_nothing_else_and_recovers() {
     super::listeners::send(port, br#"{"note": "still here"}"#);
     site.wait_for("still here");
 
-    // CloudWatch is away when the source comes back, and gets what it missed.
+    // CloudWatch is unavailable when the source recovers, and later gets the records that it
+    // missed.
     site.cloudwatch.service().fail(|_, _| Some("ServiceUnavailable"));
     machine::write_node(site.node.root(), 1);
     until("calls to fail", || site.cloudwatch.service().faults >= 3);

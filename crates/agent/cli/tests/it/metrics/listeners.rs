@@ -1,4 +1,4 @@
-//! StatsD and the listener for embedded metrics.
+//! Tests the listeners for StatsD and for the embedded metric format.
 
 use std::io::Write;
 use std::net::{TcpStream, UdpSocket};
@@ -7,7 +7,7 @@ use joiner_agent_base::config::MetricFilter;
 use joiner_agent_base::emf::{EmfFormat, EmfRecord};
 use joiner_agent_base::listen::Refusal;
 use joiner_agent_metrics::embedded;
-use joiner_agent_metrics::statsd::{Aggregator, Naming};
+use joiner_agent_metrics::statsd::{RecordOptions, StatsdAggregator};
 use joiner_testbed::cloudwatch::emf::{Metric, validate};
 use joiner_testbed::{eventually, free_port, until};
 use serde_json::{Value, json};
@@ -23,11 +23,11 @@ pub fn send(port: u16, datagram: &[u8]) {
 }
 
 fn aggregate(lines: &str) -> (Vec<Metric>, Vec<Refusal>) {
-    let mut aggregator = Aggregator::default();
+    let mut aggregator = StatsdAggregator::default();
     let mut refusals = Vec::new();
-    aggregator.take(lines.as_bytes(), |refusal| refusals.push(refusal));
-    let naming = Naming { namespace: "CWAgent".into(), separator: "_".into(), ..Default::default() };
-    let records = encoded(aggregator.into_records(&naming, MILLIS).collect(), &MetricFilter::default());
+    aggregator.add_datagram(lines.as_bytes(), |refusal| refusals.push(refusal));
+    let options = RecordOptions { namespace: "CWAgent".into(), separator: "_".into(), ..Default::default() };
+    let records = encoded(aggregator.into_records(&options, MILLIS).collect(), &MetricFilter::default());
     (records.iter().flat_map(|record| validate(record).unwrap()).collect(), refusals)
 }
 

@@ -1,4 +1,5 @@
-//! A node of 4 cores and 8 GiB, as Linux and the kubelet show it. Its counters grow evenly with each step of 10 s.
+//! Simulates a node with 4 cores and 8 GiB, as Linux and the kubelet show it. Its counters grow
+//! evenly with each step of 10 s.
 
 use std::fs;
 use std::path::Path;
@@ -8,11 +9,11 @@ use joiner_agent_base::config::{InsightsConfig, MetricFilter};
 use joiner_agent_base::emf::EmfRecord;
 use joiner_agent_base::host::{Host, Instance};
 use joiner_agent_base::pod::LocalPod;
-use joiner_agent_metrics::insights::linux::Linux;
-use joiner_agent_metrics::insights::summary::Summary;
-use joiner_agent_metrics::insights::usage::{Space, Usage};
-use joiner_agent_metrics::insights::{Report, Services};
-use joiner_agent_metrics::rates::Rates;
+use joiner_agent_metrics::insights::linux::LinuxSampler;
+use joiner_agent_metrics::insights::summary::StatsSummary;
+use joiner_agent_metrics::insights::usage::{FilesystemSize, ResourceUsage};
+use joiner_agent_metrics::insights::{InsightsReport, PodServices};
+use joiner_agent_metrics::rates::CounterHistory;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
@@ -22,14 +23,14 @@ const MIB: u64 = 1 << 20;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum System {
-    /// With the systemd driver.
+    /// Linux with cgroups of version 2 and the systemd driver.
     CgroupV2,
-    /// With the cgroupfs driver.
+    /// Linux with cgroups of version 1 and the cgroupfs driver.
     CgroupV1,
     Windows,
 }
 
-/// Whole, so that an agent that is running never sees half of it.
+/// Replaces a file atomically, so that a running agent never sees half of it.
 pub fn write(root: &Path, path: &str, text: impl AsRef<[u8]>) {
     let path = root.join(path);
     let draft = root.join("draft");
@@ -38,7 +39,8 @@ pub fn write(root: &Path, path: &str, text: impl AsRef<[u8]>) {
     fs::rename(draft, path).unwrap();
 }
 
-/// Each has what it receives, sends, and drops of each, in a step.
+/// Returns the text of `net/dev`. Each interface has its growth in one step: bytes received and
+/// sent, then drops on receiving and on sending.
 pub fn net_dev(interfaces: &[(&str, [u64; 4])], step: u64) -> String {
     let row = |(name, counters): &(&str, [u64; 4])| {
         let [rx, tx, rx_drop, tx_drop] = counters.map(|count| 7_000_000 + count * step);
@@ -68,7 +70,7 @@ pub fn write_node(root: &Path, step: u64) {
     write(root, "proc/1/mountinfo", mounts);
 }
 
-/// `container` is empty for the pod's own.
+/// Returns the path of a container's cgroup, or of the pod's own if `container` is empty.
 pub fn cgroup(system: System, uid: &str, container: &str) -> String {
     let slice =
         format!("kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{}.slice", uid.replace('-', "_"));
@@ -79,7 +81,7 @@ pub fn cgroup(system: System, uid: &str, container: &str) -> String {
     }
 }
 
-/// In a step it has 100 minor faults and 20 major ones.
+/// Writes a cgroup's files. In each step the cgroup has 100 minor page faults and 20 major ones.
 pub fn write_cgroup(root: &Path, system: System, cgroup: &str, (millicores, mebibytes): (u64, u64), step: u64) {
     let micros = millicores * 10_000 * step;
     let minor = 100 * step;
@@ -116,7 +118,7 @@ pub fn write_web(root: &Path, system: System, uid: &str, step: u64) {
     write(root, "proc/70/net/dev", net_dev(&[("lo", [555; 4]), ("eth0", [4000, 6000, 10, 50])], step));
 }
 
-/// The same figures, from the kubelet.
+/// Returns the same figures as the kubelet's `/stats/summary` gives them.
 pub fn summary(uid: &str, step: u64) -> Value {
     let time = jiff::Timestamp::from_second(1_800_000_000 + 10 * step as i64).unwrap();
     let stats = |name: &str, millicores: u64, mebibytes: u64, used: u64| {
@@ -149,7 +151,7 @@ pub fn running(name: &str, id: &str, restarts: u64) -> Value {
         "image": "i", "imageID": "i", "ready": true})
 }
 
-/// Its sidecar is killed for memory twice in each step.
+/// Returns the pod `web`, whose sidecar is killed for lack of memory twice in each step.
 pub fn web(step: u64) -> Value {
     let limits = json!({"cpu": "1", "memory": "512Mi", "nvidia.com/gpu": "1", "vpc.amazonaws.com/efa": "1", "aws.amazon.com/neuron": "1"});
     let app = json!({"name": "app", "image": "i", "resources": {"requests": {"cpu": "500m", "memory": "256Mi"}, "limits": limits}});
@@ -167,7 +169,7 @@ pub fn web(step: u64) -> Value {
             "conditions": [{"type": "Ready", "status": "True"}, {"type": "PodScheduled", "status": "True"}]}})
 }
 
-/// A pod without an owner, whose containers each request 100m and are in these states.
+/// Returns a pod without an owner, whose containers each request 100m and are in these states.
 pub fn bare(name: &str, phase: &str, states: &[(&str, &str)]) -> Value {
     let containers =
         states.iter().map(|(_, reason)| json!({"name": reason, "resources": {"requests": {"cpu": "100m"}}}));
@@ -176,16 +178,16 @@ pub fn bare(name: &str, phase: &str, states: &[(&str, &str)]) -> Value {
         "status": {"phase": phase, "containerStatuses": Value::from_iter(statuses), "conditions": [{"type": "PodScheduled", "status": "True"}]}})
 }
 
-/// Container Insights in this process, on a clock that the test turns.
-pub struct Bench {
+/// Runs Container Insights in this process, on a clock that the test advances.
+pub struct InsightsRig {
     pub root: TempDir,
     pub host: Arc<Host>,
     pub settings: InsightsConfig,
-    pub rates: Rates,
-    linux: Linux,
+    pub rates: CounterHistory,
+    linux: LinuxSampler,
 }
 
-impl Bench {
+impl InsightsRig {
     pub fn new(system: System, enhanced: bool) -> Self {
         let root = TempDir::new().unwrap();
         let windows = system == System::Windows;
@@ -199,37 +201,37 @@ impl Bench {
             ..Default::default()
         };
         let host = Arc::new(host);
-        let mut linux = Linux::new(host.clone());
+        let mut linux = LinuxSampler::new(host.clone());
         linux.space = |_| {
-            let space = Space { capacity: 1000.0, used: 400.0, available: 550.0, inodes: Some((80.0, 70.0)) };
+            let space = FilesystemSize { capacity: 1000.0, used: 400.0, available: 550.0, inodes: Some((80.0, 70.0)) };
             Some(("259:1".to_owned(), space))
         };
         let settings = InsightsConfig { enhanced_container_insights: enhanced, ..Default::default() };
-        Self { root, host, settings, rates: Rates::default(), linux }
+        Self { root, host, settings, rates: CounterHistory::default(), linux }
     }
 
-    /// The records of the node and its pods, and any `more`.
+    /// Returns the records of the node and its pods, and those that `more` adds.
     pub fn report(
         &mut self,
         step: u64,
         pods: &[Value],
         summary: Value,
-        more: impl Fn(&Report) -> Vec<EmfRecord>,
+        more: impl Fn(&InsightsReport) -> Vec<EmfRecord>,
     ) -> Vec<EmfRecord> {
         let pods: Vec<_> = pods.iter().map(|pod| Arc::new(LocalPod::from(pod.clone()))).collect();
         let usage = &self.measure(step, &pods, serde_json::from_value(summary).unwrap());
-        let services = &Services([(format!("default/{WEB}"), vec!["front".to_owned()])].into());
+        let services = &PodServices([(format!("default/{WEB}"), vec!["front".to_owned()])].into());
         let host = &*self.host;
         let settings = &self.settings;
         let millis = 1_800_000_000_000;
-        let report = Report { host, settings, node: &node(), pods: &pods, services, usage, millis };
+        let report = InsightsReport { host, settings, node: &node(), pods: &pods, services, usage, millis };
         let mut records = report.node_records(true);
         records.extend(pods.iter().flat_map(|pod| report.pod_records(pod, &mut self.rates)).chain(more(&report)));
-        self.rates.sweep();
+        self.rates.evict_unseen();
         records
     }
 
-    fn measure(&mut self, step: u64, pods: &[Arc<LocalPod>], summary: Summary) -> Usage {
+    fn measure(&mut self, step: u64, pods: &[Arc<LocalPod>], summary: StatsSummary) -> ResourceUsage {
         if self.host.windows {
             return summary.usage(&mut self.rates);
         }

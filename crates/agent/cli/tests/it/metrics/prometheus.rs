@@ -1,4 +1,4 @@
-//! Discovery, relabelling and metric declarations.
+//! Tests Prometheus discovery, relabelling and metric declarations.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering};
@@ -7,9 +7,9 @@ use axum::Router;
 use axum::http::{HeaderMap, StatusCode};
 use axum::routing::get;
 use joiner_agent_base::pod::LocalPod;
-use joiner_agent_metrics::prometheus::config::Config;
-use joiner_agent_metrics::prometheus::relabel::{self, Labels, Rule};
-use joiner_agent_metrics::prometheus::targets::Inventory;
+use joiner_agent_metrics::prometheus::config::PrometheusConfig;
+use joiner_agent_metrics::prometheus::relabel::{self, Labels, RelabelConfig};
+use joiner_agent_metrics::prometheus::targets::TargetDiscovery;
 use joiner_testbed::{Loopback, until};
 use serde_json::json;
 
@@ -67,8 +67,10 @@ fn the_usual_annotations_find_this_nodes_pods_once_each() {
         pod("other", "10.0.0.4", "Running", "true"),
     ];
     let node = json!({"status": {"addresses": [{"type": "InternalIP", "address": "fd00::1"}]}});
-    let (inventory, (config, warnings)) =
-        (Inventory { node_name: "n".into(), node, pods, ..Default::default() }, Config::parse(ANNOTATED_PODS).unwrap());
+    let (inventory, (config, warnings)) = (
+        TargetDiscovery { node_name: "n".into(), node, pods, ..Default::default() },
+        PrometheusConfig::parse(ANNOTATED_PODS).unwrap(),
+    );
     let targets = config.scrape_configs.iter().flat_map(|job| inventory.targets(job));
     let labels = json!({"app_io_name": "web", "instance": "10.0.0.1:9102", "job": "pods", "owner": "web-1"});
     let wanted = json!([["http://10.0.0.1:9102/m%3Fx?format=text&format=short", labels], ["https://[fd00::1]:10250/metrics", {"instance": "n", "job": "kubelet"}]]);
@@ -96,7 +98,7 @@ fn each_action_relabels_as_prometheus_does() {
         ),
     ] {
         let mut labels = Labels::from(["a", "b"].map(|key| (key.to_owned(), "Xy".to_owned())));
-        let kept = relabel::apply(&[serde_saphyr::from_str::<Rule>(rule).unwrap()], &mut labels);
+        let kept = relabel::apply(&[serde_saphyr::from_str::<RelabelConfig>(rule).unwrap()], &mut labels);
         assert_eq!(json!(kept.then_some(labels)), wanted, "{rule}");
     }
 }
@@ -104,7 +106,9 @@ fn each_action_relabels_as_prometheus_does() {
 #[test]
 fn a_bad_or_unsupported_configuration_is_named() {
     let job = |more: &str| {
-        Config::parse(&format!("scrape_configs:\n- job_name: a\n  basic_auth: {{password: hunter2}}\n  {more}\n"))
+        PrometheusConfig::parse(&format!(
+            "scrape_configs:\n- job_name: a\n  basic_auth: {{password: hunter2}}\n  {more}\n"
+        ))
     };
     for (more, part) in [
         ("scrape_interval: soon", "is not a time"),
@@ -160,7 +164,10 @@ fn declared_series_become_metrics_and_failing_targets_cost_only_themselves() {
     let scrapes = Arc::new(AtomicU64::new(0));
     let answer = move |headers: HeaderMap| async move {
         let allowed = headers.get("authorization").is_some_and(|value| value == "Bearer sesame");
-        allowed.then(|| page(scrapes.fetch_add(1, Ordering::Relaxed))).ok_or(StatusCode::UNAUTHORIZED)
+        if !allowed {
+            return Err(StatusCode::UNAUTHORIZED);
+        }
+        Ok(page(scrapes.fetch_add(1, Ordering::Relaxed)))
     };
     let large = format!(
         "# TYPE large gauge\n{}",

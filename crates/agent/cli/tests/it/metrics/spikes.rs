@@ -1,12 +1,12 @@
-//! What comes, goes or starts again leaves a gap or a true rate, never a spike.
+//! Tests that whatever starts, ends or restarts leaves a gap or a true rate, and never a spike.
 
 use joiner_agent_base::config::MetricFilter;
 use serde_json::{Value, json};
 
-use super::machine::{self, Bench, System, UID, encoded, net_dev, running, write};
+use super::machine::{self, InsightsRig, System, UID, encoded, net_dev, running, write};
 
-/// The value in the first record of a type that has it.
-fn report(bench: &mut Bench, step: u64, pods: &[Value], summary: Value) -> impl Fn(&str) -> Option<f64> + use<> {
+/// Takes a sample, and returns a function that finds a metric in the first record that has it.
+fn report(bench: &mut InsightsRig, step: u64, pods: &[Value], summary: Value) -> impl Fn(&str) -> Option<f64> + use<> {
     let records = encoded(bench.report(step, pods, summary, |_| Vec::new()), &MetricFilter::default());
     let records: Vec<Value> = records.iter().map(|text| serde_json::from_str(text).unwrap()).collect();
     move |name| records.iter().find_map(|record| record[name].as_f64())
@@ -15,7 +15,7 @@ fn report(bench: &mut Bench, step: u64, pods: &[Value], summary: Value) -> impl 
 #[test]
 fn on_linux() {
     for system in [System::CgroupV2, System::CgroupV1] {
-        let mut bench = Bench::new(system, true);
+        let mut bench = InsightsRig::new(system, true);
         let root = &bench.root.path().to_owned();
         let mut advance = |step, change: &dyn Fn(&mut Value)| {
             machine::write_node(root, step);
@@ -27,7 +27,8 @@ fn on_linux() {
         let first = advance(1000, &|_| {});
         assert_eq!([first("pod_cpu_usage_total"), first("pod_memory_utilization")], [None, Some(6.25)]);
 
-        // An interface with a past appears, and the node's CPU counters go back.
+        // An interface appears whose counters are high already, and the node's CPU counters go
+        // back.
         let second = advance(1001, &|_| {
             write(root, "proc/1/net/dev", net_dev(&[("ens5", [10_000, 20_000, 0, 0]), ("ens6", [1 << 30; 4])], 1001));
             write(root, "proc/stat", "cpu  1 1 1 1 1 1 1 1\ncpu0 1\n");
@@ -43,7 +44,7 @@ fn on_linux() {
         assert_eq!([third("container_cpu_usage_total"), third("pod_cpu_usage_total")], [None, Some(400.0)]);
         assert_eq!(third("pod_number_of_container_restarts"), Some(1.0));
 
-        // The sandbox dies, and a process of the node takes its number.
+        // The sandbox dies, and a process of the node reuses its process id.
         let fourth = advance(1003, &|_| {
             write(root, "proc/70/cgroup", "0::/system.slice/sshd.service\n");
             write(root, "proc/70/net/dev", net_dev(&[("eth0", [1 << 30; 4])], 1003));
@@ -62,7 +63,7 @@ fn on_linux() {
 
 #[test]
 fn on_windows() {
-    let mut bench = Bench::new(System::Windows, true);
+    let mut bench = InsightsRig::new(System::Windows, true);
     let pods = [machine::web(0)];
     let mut cpu = |summary| report(&mut bench, 0, &pods, summary)("pod_cpu_usage_total");
     let without_proxy = |step| {

@@ -1,4 +1,4 @@
-//! Transports, batches and retries.
+//! Tests the transports of traces, their batching and their retries.
 
 use std::collections::BTreeSet;
 

@@ -1,4 +1,5 @@
-//! Malformed, oversized and too frequent packets are counted and dropped, and the rest goes on.
+//! Tests that malformed, oversized and too frequent packets are counted and dropped, while the
+//! others get through.
 
 use std::io::{Read, Write};
 use std::net::{TcpListener, TcpStream};
@@ -17,7 +18,7 @@ fn plain(number: u64) -> Value {
     span(number, 1, &json!({}), &json!({}))
 }
 
-/// The status line of the answer to a request that only announces its body.
+/// Sends a request that announces a body and never sends it, and returns the answer's status line.
 fn announce(agent: &Agent, port: Port, path: &str, bytes: usize) -> String {
     let mut stream = TcpStream::connect(agent.address(port)).unwrap();
     write!(stream, "POST {path} HTTP/1.1\r\nhost: a\r\ncontent-length: {bytes}\r\n\r\n").unwrap();

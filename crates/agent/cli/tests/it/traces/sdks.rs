@@ -1,4 +1,5 @@
-//! Two Python services with AWS's real SDKs. One calls the other, and their trace is read back from moto.
+//! Tests two Python services that use AWS's real SDKs. One calls the other, and their trace is read
+//! back from moto.
 
 use std::process::Command;
 use std::sync::{Arc, Mutex};
@@ -13,7 +14,8 @@ use serde_json::{Value, json};
 
 use super::{Agent, JSON, Port, post};
 
-/// moto has no sampling rules, so those calls go to the strict X-Ray. It sees the segments too.
+/// Serves X-Ray's API from two servers. Sampling calls go to the strict X-Ray, because moto has no
+/// sampling rules, and segments go to both.
 fn both(moto: String, strict: Arc<Mutex<String>>) -> Loopback {
     let client = reqwest::Client::builder().no_proxy().build().unwrap();
     Loopback::serve(axum::Router::new().fallback(async move |uri: Uri, headers: HeaderMap, body: bytes::Bytes| {
@@ -37,7 +39,7 @@ fn service(agent: &Agent, script: &str, ports: [u16; 2], variables: &[(&str, Str
     Process::spawn(&mut command, &agent.site.node.path(&format!("{script}.log")))
 }
 
-/// As the webhook sets them.
+/// Returns the environment variables that the webhook would inject.
 fn injected(agent: &Agent) -> Vec<(&'static str, String)> {
     let signals = agent.address(Port::SignalsHttp);
     let proxy = agent.address(Port::XRay);
@@ -76,7 +78,7 @@ fn read_back(moto: &Moto, trace: &Value) -> Vec<Value> {
     segments.iter().map(|segment| serde_json::from_str(segment["Document"].as_str().unwrap()).unwrap()).collect()
 }
 
-/// Every call that the agent has made, against the policy that `joiner infra` gives its role.
+/// Checks every call that the agent has made against the policy that `joiner infra` gives its role.
 fn assert_allowed(agent: &Agent) {
     let site = ClusterLocation { cluster: "c".into(), region: "us-east-1".into(), account: "123456789012".into() };
     let resources = describe(site, Options::default()).unwrap().resources;

@@ -1,4 +1,5 @@
-//! What each kind of span becomes. The expected documents follow the CloudWatch agent's X-Ray exporter.
+//! Tests which segment each kind of span becomes. The expected documents follow the CloudWatch
+//! agent's X-Ray exporter.
 
 use joiner_testbed::otlp_samples::{attributes, resource, span};
 use serde_json::{Value, json};
@@ -66,7 +67,8 @@ fn a_server_span_is_a_whole_segment() {
     assert_eq!(agent.segments(1), [expected]);
 }
 
-/// A span's kind, attributes and fields, and then values by their place in its segment. Null is for an absent one.
+/// Each case has a span's kind, attributes and fields, and the expected values by their path in the
+/// segment. Null stands for an absent value.
 fn cases() -> Vec<(u8, Value, Value, Value)> {
     let failed = |message: &str| json!({"status": {"code": 2, "message": message}});
     let thrown = json!({
@@ -144,7 +146,8 @@ fn cases() -> Vec<(u8, Value, Value, Value)> {
                 "/cause/exceptions/0/stack": [{"path": "b.py", "line": 7, "label": "g"}], "/cause/exceptions/1/cause": null,
             }),
         ),
-        // Over X-Ray's limit, so the metadata goes and long texts are cut.
+        // This one is over X-Ray's limit, so its metadata is left out and its long strings are
+        // truncated.
         (
             CLIENT,
             json!({"prompt": "x".repeat(70_000), "db.system": "mysql", "db.statement": "y".repeat(3000)}),

@@ -1,4 +1,4 @@
-//! Application Signals records, and the entities of logs.
+//! Tests the records of Application Signals, and the entities that logs get from them.
 
 use std::collections::BTreeSet;
 
@@ -17,7 +17,7 @@ fn records(mut agent: Agent) -> Vec<Value> {
     agent.site.records()
 }
 
-/// Each set is written as its keys' initials.
+/// Returns a record's dimension sets, each written as the initials of its keys.
 fn sets(record: &Value) -> BTreeSet<String> {
     let initials = |key: &Value| key.as_str().unwrap().replace(|letter: char| letter.is_lowercase(), "");
     let set = |keys: &Value| keys.as_array().unwrap().iter().map(initials).collect::<Vec<_>>().join(" ");
@@ -30,7 +30,7 @@ fn find<'a>(records: &'a [Value], key: &str, value: &str) -> &'a Value {
     records.iter().find(|record| record[key] == value).unwrap_or_else(|| panic!("no {key} {value} in {records:#?}"))
 }
 
-/// A cluster agent that knows one address.
+/// Starts a stand-in for the cluster agent that knows one address.
 fn cluster_agent() -> Loopback {
     let answer = json!({"workloads": {"10.0.2.5:8080": {"name": "prices", "namespace": "billing"}}});
     Loopback::serve(axum::Router::new().route("/v1/workloads", axum::routing::post(async move || axum::Json(answer))))
@@ -41,7 +41,8 @@ fn records_have_the_names_values_and_dimension_sets_of_application_signals() {
     let cluster = cluster_agent();
     let agent = Agent::start_with(&json!({}), |command| _ = command.args(["--cluster-agent-url", &cluster.endpoint()]));
     let mut table = called("cart", "GET /", "10.0.2.5:8080");
-    (table["aws.remote.resource.type"], table["aws.remote.resource.identifier"]) = (json!("DB"), json!("orders"));
+    table["aws.remote.resource.type"] = json!("DB");
+    table["aws.remote.resource.identifier"] = json!("orders");
     table["aws.remote.db.user"] = json!("app");
     let series = [served("cart", "GET /"), table, called("cart", "GET /", "10.9.9.9"), served("cart", "GET /é")];
     let own = resource("cart", "cart-1");
@@ -221,7 +222,8 @@ fn a_pods_logs_belong_to_its_workload_until_it_names_its_service() {
     let own = json!({"service.name": "front", "k8s.namespace.name": "shop", "k8s.pod.name": "web-0", "deployment.environment": "prod"});
     agent.send_spans(Port::SignalsHttp, &own, &[span(1, 2, &json!({}), &json!({}))]);
     until("the span", || agent.count("traces_sent_segments_total") == 1);
-    (expected[0]["Name"], expected[0]["Environment"]) = (json!("front"), json!("prod"));
+    expected[0]["Name"] = json!("front");
+    expected[0]["Environment"] = json!("prod");
     expected[1]["AWS.ServiceNameSource"] = json!("Instrumentation");
     assert_eq!(entity_after("after"), expected);
 }

@@ -1,4 +1,4 @@
-//! Who holds which device, from the kubelet's pod resources socket.
+//! Asks the kubelet's PodResources API which containers each device is allocated to.
 
 use std::collections::BTreeMap;
 use std::time::Duration;
@@ -15,19 +15,22 @@ use super::Device;
 const SOCKET: &str = "/var/lib/kubelet/pod-resources/kubelet.sock";
 const TIMEOUT: Duration = Duration::from_secs(5);
 
+/// A container to which a device is allocated.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub struct Holder {
+pub struct ContainerRef {
     pub namespace: String,
     pub pod: String,
     pub container: String,
 }
 
+/// The fields that are needed of the kubelet's `ListPodResourcesResponse`.
 #[derive(Clone, PartialEq, Message)]
 pub struct ListResponse {
     #[prost(message, repeated, tag = "1")]
     pub pods: Vec<PodResources>,
 }
 
+/// The devices of one pod, in the PodResources API.
 #[derive(Clone, PartialEq, Message)]
 pub struct PodResources {
     #[prost(string, tag = "1")]
@@ -38,6 +41,7 @@ pub struct PodResources {
     pub containers: Vec<ContainerResources>,
 }
 
+/// The devices of one container, in the PodResources API.
 #[derive(Clone, PartialEq, Message)]
 pub struct ContainerResources {
     #[prost(string, tag = "1")]
@@ -46,6 +50,7 @@ pub struct ContainerResources {
     pub devices: Vec<ContainerDevices>,
 }
 
+/// A container's device ids for one extended resource, such as `nvidia.com/gpu`.
 #[derive(Clone, PartialEq, Message)]
 pub struct ContainerDevices {
     #[prost(string, tag = "1")]
@@ -54,30 +59,34 @@ pub struct ContainerDevices {
     pub ids: Vec<String>,
 }
 
-/// By resource and id.
+/// The containers that each device is allocated to, by extended resource and device id.
 #[derive(Default)]
-pub struct Holders(BTreeMap<(String, String), Vec<Holder>>);
+pub struct DeviceAllocations(BTreeMap<(String, String), Vec<ContainerRef>>);
 
-impl From<ListResponse> for Holders {
+impl From<ListResponse> for DeviceAllocations {
     fn from(list: ListResponse) -> Self {
-        let mut holders = Self::default();
+        let mut containers = Self::default();
         for (pod, container) in list.pods.iter().flat_map(|pod| pod.containers.iter().map(move |one| (pod, one))) {
-            let holder =
-                Holder { namespace: pod.namespace.clone(), pod: pod.name.clone(), container: container.name.clone() };
+            let assigned = ContainerRef {
+                namespace: pod.namespace.clone(),
+                pod: pod.name.clone(),
+                container: container.name.clone(),
+            };
             for devices in &container.devices {
-                // A GPU that is shared by time is handed out as `nvidia.com/gpu.shared`, with ids like `GPU-...::3`.
+                // A time-sliced GPU is allocated as `nvidia.com/gpu.shared`, with ids like
+                // `GPU-...::3`.
                 let resource = devices.resource.trim_end_matches(".shared");
                 for id in devices.ids.iter().filter_map(|id| id.split("::").next()) {
-                    holders.0.entry((resource.to_owned(), id.to_owned())).or_default().push(holder.clone());
+                    containers.0.entry((resource.to_owned(), id.to_owned())).or_default().push(assigned.clone());
                 }
             }
         }
-        holders
+        containers
     }
 }
 
-impl Holders {
-    pub async fn ask(host: &Host) -> anyhow::Result<Self> {
+impl DeviceAllocations {
+    pub async fn fetch(host: &Host) -> anyhow::Result<Self> {
         let socket = host.path(SOCKET);
         let call = async {
             let mut client = Grpc::new(Endpoint::from_shared(format!("unix://{}", socket.display()))?.connect().await?);
@@ -90,9 +99,10 @@ impl Holders {
         outcome.with_context(|| format!("cannot ask the kubelet at {}", socket.display()))
     }
 
+    /// Adds to `device` the containers that it is allocated to.
     pub fn attribute(&self, device: &mut Device) {
-        for (resource, id) in &device.claims {
-            device.holders.extend(self.0.get(&((*resource).to_owned(), id.clone())).into_iter().flatten().cloned());
+        for (resource, id) in &device.resource_ids {
+            device.containers.extend(self.0.get(&((*resource).to_owned(), id.clone())).into_iter().flatten().cloned());
         }
     }
 }

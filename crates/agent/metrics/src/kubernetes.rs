@@ -1,4 +1,4 @@
-//! What a node's agent asks of others: its own Node, and the Services of its pods.
+//! Fetches what a node's metrics need from Kubernetes: its own Node, and the Services of its pods.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,11 +13,12 @@ use serde::de::DeserializeOwned;
 const LOOKUP_TOPIC: &str = "the pods' Services";
 const LOOKUP_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Reads one JSON document from the API server or the kubelet.
 pub async fn get<T: DeserializeOwned>(client: &Client, path: &str) -> anyhow::Result<T> {
     Ok(in_time(client.request(http::Request::get(path).body(Vec::new())?)).await?)
 }
 
-/// From the API server's cache: every node asks every minute.
+/// Reads this agent's Node. Every node asks every minute, so the API server's cache answers.
 pub async fn node(context: &AgentContext) -> Option<serde_json::Value> {
     const TOPIC: &str = "this Node";
     let path = format!("/api/v1/nodes/{}?resourceVersion=0", context.host.node);
@@ -35,18 +36,19 @@ pub fn pods(context: &AgentContext) -> Vec<Arc<LocalPod>> {
     context.pods.as_ref().map(|pods| pods.all()).unwrap_or_default()
 }
 
-/// The last answer stands while the cluster agent is away.
+/// The names of the Services that select each pod, by `NAMESPACE/NAME`. The cluster agent supplies
+/// them, and its last answer is kept while it cannot be reached.
 #[derive(Default)]
-pub struct Services(pub BTreeMap<String, Vec<String>>);
+pub struct PodServices(pub BTreeMap<String, Vec<String>>);
 
-impl Services {
+impl PodServices {
     pub fn of(&self, pod: &LocalPod) -> &[String] {
         self.0.get(&key(pod)).map_or(&[], Vec::as_slice)
     }
 
     pub async fn refresh(&mut self, context: &AgentContext, pods: &[Arc<LocalPod>]) {
         let Some(url) = &context.options.cluster_agent_url else { return };
-        match ask(url, pods).await {
+        match fetch(url, pods).await {
             Ok(services) => {
                 self.0 = services;
                 context.status.resolve_problem(LOOKUP_TOPIC);
@@ -63,8 +65,8 @@ fn key(pod: &LocalPod) -> String {
     format!("{}/{}", pod.namespace, pod.name)
 }
 
-async fn ask(url: &reqwest::Url, pods: &[Arc<LocalPod>]) -> anyhow::Result<BTreeMap<String, Vec<String>>> {
-    let client = super::direct_client().tls_certs_only([]).timeout(LOOKUP_TIMEOUT).build()?;
+async fn fetch(url: &reqwest::Url, pods: &[Arc<LocalPod>]) -> anyhow::Result<BTreeMap<String, Vec<String>>> {
+    let client = super::in_cluster_client().tls_certs_only([]).timeout(LOOKUP_TIMEOUT).build()?;
     let live = pods.iter().filter(|pod| !pod.is_terminal());
     let question = lookup::ServicesRequest { pods: live.take(MAX_ADDRESSES).map(|pod| key(pod)).collect() };
     let answer = client.post(url.join(SERVICES_ROUTE)?).json(&question).send().await?.error_for_status()?;

@@ -1,49 +1,54 @@
-//! The counters of traces and Application Signals.
+//! Defines the agent's own Prometheus metrics for traces and Application Signals.
 
 use std::fmt::Display;
-use std::num::NonZeroU32;
+use std::sync::Mutex;
+use std::time::{Duration, Instant};
 
-use governor::{DefaultKeyedRateLimiter, Quota, RateLimiter};
 use joiner_agent_base::status::AgentStatus;
+use joiner_agent_base::sync::lock;
+use joiner_k8s_client::Mute;
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
 
+const WARNING_PERIOD: Duration = Duration::from_secs(60);
+
 type ByReason = Family<[(&'static str, &'static str); 1], Counter>;
 
-pub struct Tally {
+/// Counts what is sent and dropped, and warns of each reason for dropping at most once a minute.
+pub struct TraceMetrics {
     pub sent_segments: Counter,
     pub buffered_bytes: Gauge,
     pub folded_points: Counter,
     dropped_segments: ByReason,
     dropped_points: ByReason,
-    warnings: DefaultKeyedRateLimiter<(&'static str, &'static str)>,
+    warnings: Mutex<Mute<(&'static str, &'static str)>>,
 }
 
-impl Tally {
+impl TraceMetrics {
     pub fn new(status: &AgentStatus) -> Self {
-        let tally = Self {
+        let metrics = Self {
             sent_segments: Counter::default(),
             buffered_bytes: Gauge::default(),
             folded_points: Counter::default(),
             dropped_segments: ByReason::default(),
             dropped_points: ByReason::default(),
-            warnings: RateLimiter::keyed(Quota::per_minute(NonZeroU32::MIN)),
+            warnings: Mutex::default(),
         };
-        status.register("traces_sent_segments", "Segments that X-Ray has taken", tally.sent_segments.clone());
+        status.register("traces_sent_segments", "Segments that X-Ray has taken", metrics.sent_segments.clone());
         status.register(
             "traces_dropped_segments",
             "Segments that will never be stored: malformed, oversized, rejected or unprocessed",
-            tally.dropped_segments.clone(),
+            metrics.dropped_segments.clone(),
         );
-        status.register("traces_buffered_bytes", "Memory held by unsent segments", tally.buffered_bytes.clone());
+        status.register("traces_buffered_bytes", "Memory held by unsent segments", metrics.buffered_bytes.clone());
         status.register(
             "signals_dropped_points",
             "Data points that gave no record: rule, unknown, not_ascii, cumulative, malformed or oversized",
-            tally.dropped_points.clone(),
+            metrics.dropped_points.clone(),
         );
-        status.register("signals_folded_points", "Data points that the limiter folded", tally.folded_points.clone());
-        tally
+        status.register("signals_folded_points", "Data points that the limiter folded", metrics.folded_points.clone());
+        metrics
     }
 
     pub fn drop_segments(&self, reason: &'static str, count: usize, detail: impl Display) {
@@ -56,13 +61,13 @@ impl Tally {
         self.warn("data points", reason, detail);
     }
 
-    /// For a point that is left out on purpose.
+    /// Counts a data point that is left out on purpose, and so gets no warning.
     pub fn skip_point(&self, reason: &'static str) {
         self.dropped_points.get_or_create(&[("reason", reason)]).inc();
     }
 
     fn warn(&self, things: &'static str, reason: &'static str, detail: impl Display) {
-        if self.warnings.check_key(&(things, reason)).is_ok() {
+        if lock(&self.warnings).allows((things, reason), Instant::now(), WARNING_PERIOD) {
             tracing::warn!(reason, "dropping {things}: {detail}");
         }
     }

@@ -1,4 +1,4 @@
-//! OTLP's two transports. Every OTLP port speaks both.
+//! Receives OTLP over gRPC and over HTTP. Every OTLP port serves both transports.
 
 use std::io::Read;
 use std::sync::Arc;
@@ -22,39 +22,42 @@ use tonic::codec::{Codec, CompressionEncoding, DecodeBuf, Decoder, EncodeBuf, En
 use tonic::{Code, Status};
 
 use crate::otlp::Encoding;
-use crate::signals::Signals;
-use crate::spans::Spans;
+use crate::signals::ApplicationSignals;
+use crate::spans::SpanExporter;
 
-/// gRPC's usual limit. It holds before and after decompression.
+/// This is gRPC's usual message limit. It applies both before and after decompression.
 const MAX_BYTES: usize = 4 << 20;
 pub const LIMITS: ListenerLimits =
     ListenerLimits { max_bytes: MAX_BYTES, messages_per_second: 5000, bytes_per_second: 128 << 20, connections: 512 };
-/// Requests that are decompressed and worked on at once. They share a thread, so more would only take memory.
-const TURNS: usize = 2;
-const TURN_PATIENCE: Duration = Duration::from_secs(5);
+/// This many requests are decompressed and processed at once. They share a thread, so more would
+/// only take memory.
+const MAX_CONCURRENT_REQUESTS: usize = 2;
+const PERMIT_TIMEOUT: Duration = Duration::from_secs(5);
 const REJECTION: &str = "malformed or too large; see the log of this node's joiner-agent";
 
-/// What a route's requests go to.
+/// The destination of a route's requests.
 #[derive(Clone)]
-pub enum Handler {
-    Spans(Arc<Spans>),
-    Metrics(Arc<Signals>),
+pub enum OtlpHandler {
+    Spans(Arc<SpanExporter>),
+    Metrics(Arc<ApplicationSignals>),
 }
 
-struct Endpoint {
+/// The state that the routes of one port share.
+struct OtlpReceiver {
     body_reader: BodyReader,
-    turns: Semaphore,
+    permits: Semaphore,
 }
 
-pub fn routes(body_reader: BodyReader, handlers: Vec<Handler>) -> Router {
-    let endpoint = Arc::new(Endpoint { body_reader, turns: Semaphore::new(TURNS) });
+/// Builds the HTTP route and the gRPC route of each handler.
+pub fn routes(body_reader: BodyReader, handlers: Vec<OtlpHandler>) -> Router {
+    let receiver = Arc::new(OtlpReceiver { body_reader, permits: Semaphore::new(MAX_CONCURRENT_REQUESTS) });
     handlers.into_iter().fold(Router::new(), |routes, handler| {
         let (path, service) = match handler {
-            Handler::Spans(_) => ("/v1/traces", "trace.v1.TraceService"),
-            Handler::Metrics(_) => ("/v1/metrics", "metrics.v1.MetricsService"),
+            OtlpHandler::Spans(_) => ("/v1/traces", "trace.v1.TraceService"),
+            OtlpHandler::Metrics(_) => ("/v1/metrics", "metrics.v1.MetricsService"),
         };
-        let for_http = (endpoint.clone(), handler.clone());
-        let for_grpc = (endpoint.clone(), handler);
+        let for_http = (receiver.clone(), handler.clone());
+        let for_grpc = (receiver.clone(), handler);
         let http = async move |request| for_http.0.http(&for_http.1, request).await.unwrap_or_else(refusal_response);
         let grpc = async move |request| {
             for_grpc.0.grpc(&for_grpc.1, request).await.unwrap_or_else(|refusal| status(refusal).into_http())
@@ -63,8 +66,8 @@ pub fn routes(body_reader: BodyReader, handlers: Vec<Handler>) -> Router {
     })
 }
 
-impl Endpoint {
-    async fn http(&self, handler: &Handler, request: Request) -> Result<Response, Refusal> {
+impl OtlpReceiver {
+    async fn http(&self, handler: &OtlpHandler, request: Request) -> Result<Response, Refusal> {
         let (head, body) = request.into_parts();
         let (body, _held) = self.body_reader.read(&head.headers, body).await?;
         let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).map(str::to_ascii_lowercase);
@@ -80,29 +83,29 @@ impl Endpoint {
             self.body_reader.rate_limiter.refuse(Refusal::Malformed, SUPPORTED);
             return Ok((StatusCode::UNSUPPORTED_MEDIA_TYPE, SUPPORTED).into_response());
         };
-        let _turn = self.turn().await?;
+        let _permit = self.permit().await?;
         let body = if compression.as_deref() == Some("gzip") { self.inflate(&body)? } else { body };
         let rejected = self.handle(handler, encoding, &body).await?;
         if encoding == Encoding::Protobuf {
             return Ok(([(header::CONTENT_TYPE, "application/x-protobuf")], answer(rejected)).into_response());
         }
-        let key = if matches!(handler, Handler::Spans(_)) { "rejectedSpans" } else { "rejectedDataPoints" };
+        let key = if matches!(handler, OtlpHandler::Spans(_)) { "rejectedSpans" } else { "rejectedDataPoints" };
         let partial = json!({"partialSuccess": {key: rejected.to_string(), "errorMessage": REJECTION}});
         Ok(axum::Json(if rejected == 0 { json!({}) } else { partial }).into_response())
     }
 
-    async fn grpc(self: &Arc<Self>, handler: &Handler, request: Request) -> Result<Response, Refusal> {
+    async fn grpc(self: &Arc<Self>, handler: &OtlpHandler, request: Request) -> Result<Response, Refusal> {
         let (head, body) = request.into_parts();
         let (body, _held) = self.body_reader.read(&head.headers, body).await?;
-        let _turn = self.turn().await?;
+        let _permit = self.permit().await?;
         let mut decoded = false;
-        let grpc = tonic::server::Grpc::new(Raw).max_decoding_message_size(MAX_BYTES);
+        let grpc = tonic::server::Grpc::new(RawCodec).max_decoding_message_size(MAX_BYTES);
         let export = tower::service_fn(|request: tonic::Request<Bytes>| {
             decoded = true;
-            let endpoint = self.clone();
+            let receiver = self.clone();
             let handler = handler.clone();
             async move {
-                let outcome = endpoint.handle(&handler, Encoding::Protobuf, &request.into_inner()).await;
+                let outcome = receiver.handle(&handler, Encoding::Protobuf, &request.into_inner()).await;
                 outcome.map(|rejected| tonic::Response::new(answer(rejected))).map_err(status)
             }
         });
@@ -118,9 +121,10 @@ impl Endpoint {
         Ok(response.map(Body::new))
     }
 
-    async fn turn(&self) -> Result<SemaphorePermit<'_>, Refusal> {
-        let turn = tokio::time::timeout(TURN_PATIENCE, self.turns.acquire()).await.ok().and_then(Result::ok);
-        turn.ok_or_else(|| {
+    /// Waits until fewer than [`MAX_CONCURRENT_REQUESTS`] are being processed.
+    async fn permit(&self) -> Result<SemaphorePermit<'_>, Refusal> {
+        let permit = tokio::time::timeout(PERMIT_TIMEOUT, self.permits.acquire()).await.ok().and_then(Result::ok);
+        permit.ok_or_else(|| {
             self.body_reader.rate_limiter.refuse(Refusal::Overloaded, "earlier requests are still being worked on")
         })
     }
@@ -134,11 +138,11 @@ impl Endpoint {
         }
     }
 
-    /// Returns how many spans or points were rejected.
-    async fn handle(&self, handler: &Handler, encoding: Encoding, request: &[u8]) -> Result<usize, Refusal> {
+    /// Passes a request to its handler, and returns how many spans or data points were rejected.
+    async fn handle(&self, handler: &OtlpHandler, encoding: Encoding, request: &[u8]) -> Result<usize, Refusal> {
         let outcome = match handler {
-            Handler::Spans(spans) => spans.export(encoding, request).await,
-            Handler::Metrics(signals) => signals.export(encoding, request).await,
+            OtlpHandler::Spans(spans) => spans.export(encoding, request).await,
+            OtlpHandler::Metrics(signals) => signals.export(encoding, request).await,
         };
         outcome.map_err(|refusal| {
             let detail = match refusal {
@@ -151,10 +155,14 @@ impl Endpoint {
     }
 }
 
-/// The answers for spans and for metrics are the same in protobuf.
+/// Encodes the response. Those for spans and for metrics have the same protobuf encoding.
 fn answer(rejected: usize) -> Bytes {
-    let partial = || ExportTracePartialSuccess { rejected_spans: rejected as i64, error_message: REJECTION.to_owned() };
-    ExportTraceServiceResponse { partial_success: (rejected > 0).then(partial) }.encode_to_vec().into()
+    let mut response = ExportTraceServiceResponse::default();
+    if rejected > 0 {
+        response.partial_success =
+            Some(ExportTracePartialSuccess { rejected_spans: rejected as i64, error_message: REJECTION.to_owned() });
+    }
+    response.encode_to_vec().into()
 }
 
 fn status(refusal: Refusal) -> Status {
@@ -166,10 +174,11 @@ fn status(refusal: Refusal) -> Status {
     Status::new(code, refusal.name())
 }
 
-/// Leaves gRPC messages encoded.
-struct Raw;
+/// A gRPC codec that leaves messages encoded, so that [`crate::otlp`] can decode them piece by
+/// piece.
+struct RawCodec;
 
-impl Codec for Raw {
+impl Codec for RawCodec {
     type Encode = Bytes;
     type Decode = Bytes;
     type Encoder = Self;
@@ -184,7 +193,7 @@ impl Codec for Raw {
     }
 }
 
-impl Encoder for Raw {
+impl Encoder for RawCodec {
     type Item = Bytes;
     type Error = Status;
 
@@ -194,7 +203,7 @@ impl Encoder for Raw {
     }
 }
 
-impl Decoder for Raw {
+impl Decoder for RawCodec {
     type Item = Bytes;
     type Error = Status;
 

@@ -1,38 +1,43 @@
-//! The parts of a segment that come from its resource. They are written once for all of the resource's spans.
+//! Writes the parts of a segment that come from its OTLP resource. They are written once for all of
+//! the resource's spans.
 
 use opentelemetry_proto::tonic::common::v1::KeyValue;
 
-use super::document::Document;
+use super::document::DocumentWriter;
 use crate::attributes::{find, find_text, pairs, texts};
 
 pub const RESOURCE_PREFIX: &str = "otel.resource.";
 
-pub struct Source {
+/// An OTLP resource, with the parts of a segment that depend only on it.
+pub struct SegmentResource {
     pub attributes: Vec<KeyValue>,
     pub language: String,
     pub service: Option<String>,
     pub account: Option<String>,
     pub on_aws: bool,
-    /// `origin` and `service`.
-    pub members: Document,
-    pub aws: Document,
-    /// For segments. Subsegments do without.
-    pub resource_metadata: Document,
-    /// What the agent adds to the attributes of every span.
-    pub added_metadata: Document,
+    /// The segment's members `origin` and `service`.
+    pub members: DocumentWriter,
+    /// The members of the `aws` object that describe where the service runs.
+    pub aws: DocumentWriter,
+    /// The resource's attributes as metadata. Segments have them, and subsegments do not.
+    pub resource_metadata: DocumentWriter,
+    /// The metadata that the agent adds to every span.
+    pub added_metadata: DocumentWriter,
 }
 
-impl Source {
+impl SegmentResource {
     pub fn new(attributes: Vec<KeyValue>, added: &[(&str, String)]) -> Self {
         let text = |name| find_text(&attributes, name);
         let on_aws = text("cloud.provider").is_none_or(|provider| provider == "aws");
-        let members = Document::of(|members| {
-            members.string("origin", text("cloud.platform").filter(|_| on_aws).and_then(origin));
+        let members = DocumentWriter::of(|members| {
+            if on_aws {
+                members.string("origin", text("cloud.platform").and_then(origin));
+            }
             members.object("service", |service| {
                 service.string("version", text("service.version").or_else(|| text("container.image.tag")));
             });
         });
-        let resource_metadata = Document::of(|metadata| {
+        let resource_metadata = DocumentWriter::of(|metadata| {
             pairs(&attributes).for_each(|(key, value)| metadata.attribute(&[RESOURCE_PREFIX, key].concat(), value));
         });
         Self {
@@ -41,9 +46,11 @@ impl Source {
             account: text("cloud.account.id").map(str::to_owned),
             on_aws,
             members,
-            aws: Document::of(|members| aws(members, &attributes)),
+            aws: DocumentWriter::of(|members| aws(members, &attributes)),
             resource_metadata,
-            added_metadata: Document::of(|members| added.iter().for_each(|(key, text)| members.string(key, &**text))),
+            added_metadata: DocumentWriter::of(|members| {
+                added.iter().for_each(|(key, text)| members.string(key, &**text))
+            }),
             attributes,
         }
     }
@@ -60,7 +67,7 @@ fn origin(platform: &str) -> Option<&'static str> {
     }
 }
 
-fn aws(aws: &mut Document, attributes: &[KeyValue]) {
+fn aws(aws: &mut DocumentWriter, attributes: &[KeyValue]) {
     let text = |name| find_text(attributes, name);
     aws.object("ec2", |ec2| {
         ec2.string("instance_id", text("host.id"));
@@ -73,7 +80,7 @@ fn aws(aws: &mut Document, attributes: &[KeyValue]) {
         eks.string("pod", text("k8s.pod.name").or_else(|| text("K8s.Pod")));
         eks.string("container_id", text("container.id"));
     });
-    // A variable cannot hold a list, so `&` separates the names in one.
+    // An environment variable cannot hold a list, so SDKs join several names with `&`.
     let list = |name| find(attributes, name).into_iter().flat_map(texts).flat_map(|names| names.split('&'));
     let arns = list("aws.log.group.arns").map(|arn| (arn.split(':').nth(6).unwrap_or(arn), Some(arn)));
     let mut groups: Vec<_> = arns.collect();

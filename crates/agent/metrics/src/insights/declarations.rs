@@ -1,8 +1,9 @@
-//! Which numbers of a record become metrics: the names, units and dimension sets that AWS's console looks for.
+//! Declares which numbers of a record become CloudWatch metrics, with the names, units and
+//! dimension sets that AWS's Container Insights console looks for.
 
 use joiner_agent_base::emf::EmfRecord;
 
-type Sets = &'static [&'static [&'static str]];
+type DimensionSets = &'static [&'static [&'static str]];
 
 const C: &str = "ClusterName";
 const CLUSTER: &[&str] = &[C];
@@ -15,13 +16,13 @@ const WORKLOAD_CONTAINER: &[&str] = &[C, "Namespace", "PodName", "ContainerName"
 const CONTAINER: &[&str] = &[C, "Namespace", "PodName", "FullPodName", "ContainerName"];
 const ULTRASERVER: &[&str] = &[C, "UltraServer"];
 
-const OF_NODE: Sets = &[CLUSTER, NODE];
-const OF_POD_USAGE: Sets = &[CLUSTER, NAMESPACE, SERVICE, WORKLOAD, POD];
-const OF_POD_STATE: Sets = &[CLUSTER, SERVICE, WORKLOAD, POD];
-const OF_CONTAINER: Sets = &[CLUSTER, WORKLOAD_CONTAINER, CONTAINER];
+const OF_NODE: DimensionSets = &[CLUSTER, NODE];
+const OF_POD_USAGE: DimensionSets = &[CLUSTER, NAMESPACE, SERVICE, WORKLOAD, POD];
+const OF_POD_STATE: DimensionSets = &[CLUSTER, SERVICE, WORKLOAD, POD];
+const OF_CONTAINER: DimensionSets = &[CLUSTER, WORKLOAD_CONTAINER, CONTAINER];
 
-/// Millicores, degrees and watts, for which CloudWatch has no unit.
-const BARE: &str = "";
+/// CloudWatch has no unit for millicores, degrees or watts.
+const NO_UNIT: &str = "";
 const PERCENT: &str = "Percent";
 const BYTES: &str = "Bytes";
 const COUNT: &str = "Count";
@@ -29,15 +30,19 @@ const SECONDS: &str = "Seconds";
 const BYTE_RATE: &str = "Bytes/Second";
 const RATE: &str = "Count/Second";
 
-/// Metrics that share their dimension sets. Names lack the level, and those of one unit are parted by spaces.
-struct Group {
+/// Metrics that share their dimension sets.
+struct MetricDeclaration {
+    /// Each entry has a unit and the names of its metrics, separated by spaces and without the
+    /// level's prefix.
     metrics: &'static [(&'static str, &'static str)],
-    basic: Sets,
-    enhanced: Sets,
+    /// The dimension sets without enhanced observability. With none, the numbers are only logged.
+    basic: DimensionSets,
+    /// The dimension sets with enhanced observability.
+    enhanced: DimensionSets,
 }
 
-const NODE_GROUPS: &[Group] = &[
-    Group {
+const NODE_GROUPS: &[MetricDeclaration] = &[
+    MetricDeclaration {
         metrics: &[
             (PERCENT, "cpu_utilization memory_utilization cpu_reserved_capacity memory_reserved_capacity"),
             (PERCENT, "filesystem_utilization"),
@@ -47,12 +52,12 @@ const NODE_GROUPS: &[Group] = &[
         basic: OF_NODE,
         enhanced: OF_NODE,
     },
-    Group {
-        metrics: &[(BARE, "cpu_limit cpu_usage_total"), (BYTES, "memory_limit memory_working_set")],
+    MetricDeclaration {
+        metrics: &[(NO_UNIT, "cpu_limit cpu_usage_total"), (BYTES, "memory_limit memory_working_set")],
         basic: &[CLUSTER],
         enhanced: OF_NODE,
     },
-    Group {
+    MetricDeclaration {
         metrics: &[
             (COUNT, "status_condition_ready status_condition_disk_pressure status_condition_memory_pressure"),
             (COUNT, "status_condition_pid_pressure status_condition_network_unavailable status_condition_unknown"),
@@ -70,8 +75,8 @@ const NODE_GROUPS: &[Group] = &[
     },
 ];
 
-const POD_GROUPS: &[Group] = &[
-    Group {
+const POD_GROUPS: &[MetricDeclaration] = &[
+    MetricDeclaration {
         metrics: &[
             (PERCENT, "cpu_utilization cpu_utilization_over_pod_limit"),
             (PERCENT, "memory_utilization memory_utilization_over_pod_limit"),
@@ -80,15 +85,19 @@ const POD_GROUPS: &[Group] = &[
         basic: &[CLUSTER, NAMESPACE, SERVICE, WORKLOAD],
         enhanced: OF_POD_USAGE,
     },
-    Group {
+    MetricDeclaration {
         metrics: &[(PERCENT, "cpu_reserved_capacity memory_reserved_capacity")],
         basic: &[CLUSTER, WORKLOAD],
         enhanced: OF_POD_STATE,
     },
-    Group { metrics: &[(COUNT, "number_of_container_restarts")], basic: &[WORKLOAD], enhanced: OF_POD_STATE },
-    Group {
+    MetricDeclaration {
+        metrics: &[(COUNT, "number_of_container_restarts")],
+        basic: &[WORKLOAD],
+        enhanced: OF_POD_STATE,
+    },
+    MetricDeclaration {
         metrics: &[
-            (BARE, "cpu_request cpu_limit cpu_usage_total"),
+            (NO_UNIT, "cpu_request cpu_limit cpu_usage_total"),
             (BYTES, "memory_request memory_limit memory_working_set"),
             (COUNT, "number_of_containers number_of_running_containers status_ready status_scheduled"),
             (COUNT, "status_running status_pending status_failed status_unknown status_succeeded"),
@@ -105,18 +114,18 @@ const POD_GROUPS: &[Group] = &[
         basic: &[],
         enhanced: OF_POD_STATE,
     },
-    Group {
+    MetricDeclaration {
         metrics: &[(RATE, "interface_network_rx_dropped interface_network_tx_dropped")],
         basic: &[],
         enhanced: &[CLUSTER, NAMESPACE, WORKLOAD, POD],
     },
 ];
 
-const CONTAINER_GROUPS: &[Group] = &[Group {
+const CONTAINER_GROUPS: &[MetricDeclaration] = &[MetricDeclaration {
     metrics: &[
         (PERCENT, "cpu_utilization cpu_utilization_over_container_limit filesystem_utilization"),
         (PERCENT, "memory_utilization memory_utilization_over_container_limit"),
-        (BARE, "cpu_limit cpu_request"),
+        (NO_UNIT, "cpu_limit cpu_request"),
         (BYTES, "memory_limit memory_request filesystem_usage filesystem_available"),
         (RATE, "memory_failures_total"),
     ],
@@ -124,23 +133,26 @@ const CONTAINER_GROUPS: &[Group] = &[Group {
     enhanced: OF_CONTAINER,
 }];
 
+/// What a record describes. The level is the prefix of the record's type and of its metrics' names.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Level {
+pub enum MetricLevel {
     Node,
     Pod,
     Container,
 }
 
-impl Level {
-    /// What a record's `Type` starts with.
+impl MetricLevel {
+    /// Returns the start of a record's `Type`.
     pub fn name(self) -> &'static str {
         ["Node", "Pod", "Container"][self as usize]
     }
 
+    /// Returns a metric's full name, such as `pod_cpu_limit` for `cpu_limit`.
     pub fn metric(self, name: &str) -> String {
         format!("{}_{name}", ["node", "pod", "container"][self as usize])
     }
 
+    /// Declares as metrics those numbers of the record that this level's table lists.
     pub fn declare(self, record: &mut EmfRecord, enhanced: bool) {
         for group in [NODE_GROUPS, POD_GROUPS, CONTAINER_GROUPS][self as usize] {
             self.declare_all(record, group.metrics, if enhanced { group.enhanced } else { group.basic });
@@ -153,7 +165,10 @@ impl Level {
         metrics: &[(&'static str, &str)],
         sets: &[impl AsRef<[&'static str]>],
     ) {
-        for (unit, names) in metrics.iter().filter(|_| !sets.is_empty()) {
+        if sets.is_empty() {
+            return;
+        }
+        for (unit, names) in metrics {
             for name in names.split(' ').map(|name| self.metric(name)) {
                 if record.has(&name) {
                     record.declare(&name, unit, sets);
@@ -163,23 +178,24 @@ impl Level {
     }
 }
 
-/// A kind of device. Its metrics are enhanced ones, with the sets of their level and a finest one for the device.
+/// A kind of device. Its metrics exist only with enhanced observability. They have the dimension
+/// sets of their level, and one more that names the device.
 #[derive(Debug)]
-pub struct Family {
-    /// What a record's `Type` ends with.
+pub struct DeviceKind {
+    /// The end of a record's `Type`.
     pub name: &'static str,
     metrics: &'static [(&'static str, &'static str)],
     /// The dimensions that tell one device from another.
     keys: &'static [&'static str],
-    /// The node's finest set has these as well.
+    /// At the node's level, the set that names the device also has these dimensions.
     node_keys: &'static [&'static str],
 }
 
-impl Family {
-    pub fn declare(&self, record: &mut EmfRecord, level: Level) {
+impl DeviceKind {
+    pub fn declare(&self, record: &mut EmfRecord, level: MetricLevel) {
         let (sets, finest) = [(OF_NODE, NODE), (OF_POD_USAGE, POD), (OF_CONTAINER, CONTAINER)][level as usize];
         let mut sets: Vec<_> = sets.iter().map(|set| set.to_vec()).collect();
-        if level == Level::Node {
+        if level == MetricLevel::Node {
             sets.extend([ULTRASERVER.to_vec(), [finest, self.keys, self.node_keys].concat()]);
         } else {
             sets.push([finest, self.keys].concat());
@@ -188,18 +204,18 @@ impl Family {
     }
 }
 
-pub const GPU: Family = Family {
+pub const GPU: DeviceKind = DeviceKind {
     name: "GPU",
     metrics: &[
         (PERCENT, "gpu_utilization gpu_memory_utilization gpu_tensor_core_utilization"),
         (BYTES, "gpu_memory_used gpu_memory_total"),
-        (BARE, "gpu_temperature gpu_power_draw"),
+        (NO_UNIT, "gpu_temperature gpu_power_draw"),
     ],
     keys: &["GpuDevice"],
     node_keys: &["InstanceType"],
 };
 
-pub const NEURON_CORE: Family = Family {
+pub const NEURON_CORE: DeviceKind = DeviceKind {
     name: "AWSNeuronCore",
     metrics: &[
         (PERCENT, "neuroncore_utilization"),
@@ -211,14 +227,14 @@ pub const NEURON_CORE: Family = Family {
     node_keys: &["InstanceType"],
 };
 
-pub const NEURON_DEVICE: Family = Family {
+pub const NEURON_DEVICE: DeviceKind = DeviceKind {
     name: "AWSNeuronDevice",
     metrics: &[(COUNT, "neurondevice_hw_ecc_events_total")],
     keys: &["NeuronDevice"],
     node_keys: &[],
 };
 
-pub const NEURON_RUNTIME: Family = Family {
+pub const NEURON_RUNTIME: DeviceKind = DeviceKind {
     name: "AWSNeuron",
     metrics: &[
         (COUNT, "neuron_execution_errors_total"),
@@ -229,7 +245,7 @@ pub const NEURON_RUNTIME: Family = Family {
     node_keys: &[],
 };
 
-pub const EFA: Family = Family {
+pub const EFA: DeviceKind = DeviceKind {
     name: "EFA",
     metrics: &[
         (BYTE_RATE, "efa_rx_bytes efa_tx_bytes efa_rdma_read_bytes efa_rdma_write_bytes efa_rdma_write_recv_bytes"),
@@ -241,7 +257,7 @@ pub const EFA: Family = Family {
     node_keys: &["InstanceType"],
 };
 
-pub const EBS: Family = Family {
+pub const EBS: DeviceKind = DeviceKind {
     name: "EBS",
     metrics: &[
         (COUNT, "diskio_ebs_total_read_ops diskio_ebs_total_write_ops diskio_ebs_volume_queue_length"),
@@ -254,7 +270,7 @@ pub const EBS: Family = Family {
     node_keys: &[],
 };
 
-pub const INSTANCE_STORE: Family = Family {
+pub const INSTANCE_STORE: DeviceKind = DeviceKind {
     name: "InstanceStore",
     metrics: &[
         (COUNT, "diskio_instance_store_total_read_ops diskio_instance_store_total_write_ops"),
