@@ -6,11 +6,10 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use joiner_model::{Kind, ObjectKey, SignedDuration, Timestamp};
+use joiner_model::{ConditionType, Kind, ObjectKey, SignedDuration, Timestamp};
 
 use crate::cache::Index;
 use crate::interface::Metric;
-use crate::names::REGISTERED;
 use crate::outbox::Outbox;
 use crate::time::{later, seconds};
 use crate::timers::Timers;
@@ -157,7 +156,7 @@ impl Breaker {
         let mut total = 0;
         let mut missing = 0;
         for claim in index.claims() {
-            if claim.status.conditions.is_true(REGISTERED) && claim.deleted.is_none() {
+            if claim.status.conditions.is_true(ConditionType::Registered) && claim.deleted.is_none() {
                 total += 1;
                 missing += usize::from(index.node_of(claim).is_none());
             }

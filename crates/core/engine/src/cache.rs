@@ -27,7 +27,7 @@ use self::assumed_pods::AssumedPods;
 use self::edits::Edit;
 pub(crate) use self::edits::{Cordon, NodeEdit, disrupted_taint};
 pub(crate) use self::index::{
-    Changes, PodClass, Types, awaits_daemon, in_shifted_zone, is_foreign, is_tainted, needs_cordon, pool_usage,
+    Changes, InstanceTypes, PodShape, awaits_daemon, in_shifted_zone, is_foreign, is_tainted, needs_cordon, pool_usage,
     zone_offering,
 };
 pub use self::index::{Index, StateNodeId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject};
@@ -137,14 +137,14 @@ impl Cache {
     }
 
     /// `why` is the condition's reason and its message.
-    pub fn set_claim_condition(&mut self, name: &str, kind: &str, status: Option<bool>, why: (&str, &str)) {
+    pub fn set_claim_condition(&mut self, name: &str, kind: impl AsRef<str>, status: Option<bool>, why: (&str, &str)) {
         let generation = self.index.claim(name).map_or(0, |claim| claim.generation);
         let condition = condition(self.now, generation, kind, status, why);
         self.edit_claim_status(name, |status| status.conditions.set(condition));
     }
 
     /// `why` is the condition's reason and its message.
-    pub fn set_pool_condition(&mut self, name: &str, kind: &str, status: Option<bool>, why: (&str, &str)) {
+    pub fn set_pool_condition(&mut self, name: &str, kind: impl AsRef<str>, status: Option<bool>, why: (&str, &str)) {
         if let Some(pool) = self.index.pool(name) {
             let mut pool_status = pool.status.clone();
             pool_status.conditions.set(condition(self.now, pool.generation, kind, status, why));

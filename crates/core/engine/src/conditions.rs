@@ -8,10 +8,11 @@ use crate::names::READY;
 pub(crate) fn condition(
     now: Timestamp,
     generation: i64,
-    kind: &str,
+    kind: impl AsRef<str>,
     status: Option<bool>,
     why: (&str, &str),
 ) -> Condition {
+    let kind = kind.as_ref();
     let (reason, message) = why;
     Condition {
         kind: kind.to_owned(),
@@ -24,7 +25,7 @@ pub(crate) fn condition(
 }
 
 /// Sets `Ready` from the conditions that it depends on.
-pub(crate) fn set_ready(now: Timestamp, generation: i64, conditions: &mut Conditions, dependents: &[&str]) {
+pub(crate) fn set_ready(now: Timestamp, generation: i64, conditions: &mut Conditions, dependents: &[impl AsRef<str>]) {
     let with = |status| {
         let found = dependents.iter().filter_map(|kind| conditions.get(kind)).filter(|found| found.status == status);
         let word = if status.is_some() { "False" } else { "Unknown" };

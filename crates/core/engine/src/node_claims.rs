@@ -1,39 +1,42 @@
-//! Making claims from plans, and ending them.
+//! Creating NodeClaims from plans, and deleting them. Every reconciler that does either goes
+//! through here.
 
 use std::sync::Arc;
 
+use joiner_model::annotations::{self, LAUNCH_ATTEMPT, PLANNED_PODS};
 use joiner_model::{
     Labels, MetaPatch, NodeClaim, NodePool, NodeTemplate, ObjectKey, Operator, Patch, Placement, PlannedNode,
     Requirement, Timestamp, keys,
 };
 
-use crate::cache::{PodClass, StateNodeId};
+use crate::cache::{PodShape, StateNodeId};
 use crate::context::Context;
 use crate::dry_run::SideEffect;
 use crate::interface::Decision;
-use crate::names::{FORMAT, LAUNCH_ATTEMPT, PLANNED_PODS};
 use crate::outbox::Priority;
 use crate::signals::Registration;
 
-/// With more urgent calls than this under way, a new claim does not get in the way of cordons.
+/// With this many urgent calls in flight, a new NodeClaim is no longer urgent, so that it does not
+/// hold up cordons.
 const URGENT_BACKLOG: usize = 50;
-/// Kubernetes' own for generated names: it spells no words.
+/// Kubernetes uses these letters for generated names, because they spell no words.
 const NAME_LETTERS: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
-/// What Kubernetes keeps of the prefix of a generated name.
+/// A generated name keeps this much of its prefix.
 const NAME_PREFIX_LENGTH: usize = 57;
 
-/// When a claim's pods are deleted whatever protects them.
+/// Returns when a NodeClaim's pods are deleted whatever protects them.
 pub(crate) fn deadline_of(claim: &NodeClaim) -> Option<Timestamp> {
     claim.annotations.get(keys::TERMINATION_TIMESTAMP)?.parse().ok()
 }
 
-/// The labels of the metrics that count claims.
+/// Returns the labels of the metrics that count NodeClaims.
 pub(crate) fn capacity_labels(claim: &NodeClaim) -> [(&'static str, &str); 2] {
     let capacity_type = claim.labels.get(keys::CAPACITY_TYPE).map_or("", String::as_str);
     [("nodepool", claim.pool().unwrap_or_default()), ("capacity_type", capacity_type)]
 }
 
-/// Makes a claim for each node and promises it its pods. Returns the claims' names; none in a dry run.
+/// Creates a NodeClaim for each planned node, and nominates the node's pods for it. Returns the
+/// names of the NodeClaims that were created.
 pub(crate) fn create(cx: &mut Context, nodes: &[PlannedNode], reason: &'static str, priority: Priority) -> Vec<String> {
     if !cx.mode.allows(SideEffect::Write) {
         return Vec::new();
@@ -43,10 +46,10 @@ pub(crate) fn create(cx: &mut Context, nodes: &[PlannedNode], reason: &'static s
         let Some(pool) = cx.cache.pool(&node.pool).cloned() else { continue };
         let claim = Arc::new(claim_for(cx, &pool, node));
         names.push(claim.name.clone());
-        let machine = StateNodeId::Claim(claim.name.clone());
+        let id = StateNodeId::Claim(claim.name.clone());
         let priority = if cx.outbox.urgent_calls() < URGENT_BACKLOG { priority } else { Priority::Normal };
         cx.cache.create_claim(&mut cx.outbox, &mut cx.timers, claim, priority);
-        cx.cache.nominate(&machine, &node.pods);
+        cx.cache.nominate(&id, &node.pods);
         let relaxed = if node.min_values_relaxed { "true" } else { "false" };
         let labels = [("reason", reason), ("nodepool", &pool.name), ("min_values_relaxed", relaxed)];
         cx.outbox.count("karpenter_nodeclaims_created_total", &labels);
@@ -54,27 +57,31 @@ pub(crate) fn create(cx: &mut Context, nodes: &[PlannedNode], reason: &'static s
     names
 }
 
-/// Holds room on existing hosts for pods that are unbound, or on a node that is tainted or being emptied.
+/// Nominates pods for state nodes that exist already.
 pub(crate) fn nominate(cx: &mut Context, placements: &[Placement]) {
     if !cx.mode.allows(SideEffect::Write) {
         return;
     }
     for placement in placements {
-        let Some(machine) = cx.cache.state_node_id(&placement.state_node) else {
+        let Some(id) = cx.cache.state_node_id(&placement.state_node) else {
             continue;
         };
-        cx.cache.nominate(&machine, &placement.pods);
-        if let (StateNodeId::Claim(name), false) = (&machine, cx.cache.is_open(&machine)) {
-            let state_node = cx.cache.state_node(&machine).unwrap_or_default();
-            let planned = PodClass::encode(state_node.pods.iter().filter(|pod| !pod.is_daemon() && !pod.is_static()));
-            let patch = MetaPatch::default().annotate(PLANNED_PODS, Some(&planned));
+        cx.cache.nominate(&id, &placement.pods);
+        // A node that is still booting stores its pods, so that they survive a restart.
+        if let StateNodeId::Claim(name) = &id
+            && !cx.cache.is_open_to_scheduler(&id)
+        {
+            let state_node = cx.cache.state_node(&id).unwrap_or_default();
+            let planned =
+                PodShape::encode_counts(state_node.pods.iter().filter(|pod| !pod.is_daemon() && !pod.is_static()));
+            let patch = PLANNED_PODS.set(planned);
             cx.cache.patch(ObjectKey::claim(name), Patch::Meta(patch), Priority::Normal);
         }
     }
 }
 
-/// Deletes a claim, which drains its node and ends its instance. `reason` is Karpenter's word for it. The
-/// earliest deadline that a claim is given holds.
+/// Deletes a NodeClaim, which drains its node and terminates its instance. `reason` is Karpenter's
+/// word for why. Of all the deadlines that a NodeClaim is given, the earliest holds.
 pub(crate) fn terminate(cx: &mut Context, name: &str, reason: &'static str, deadline: Option<Timestamp>) {
     if !cx.mode.allows(SideEffect::Write) {
         return;
@@ -93,6 +100,7 @@ pub(crate) fn terminate(cx: &mut Context, name: &str, reason: &'static str, dead
     }
 }
 
+/// Stores when a NodeClaim's pods must be gone, unless it has an earlier deadline.
 pub(crate) fn set_deadline(cx: &mut Context, claim: &NodeClaim, deadline: Timestamp) {
     let deadline = Timestamp::from_second(deadline.as_second()).unwrap_or(deadline);
     if deadline_of(claim).is_none_or(|set| deadline < set) {
@@ -116,18 +124,18 @@ pub(crate) fn report_registration(cx: &mut Context, claim: &NodeClaim, succeeded
     cx.cache.requeue(&ObjectKey::pool(pool));
 }
 
-/// The value of [`LAUNCH_ATTEMPT`] with a token that has never been used.
+/// Returns a value for [`LAUNCH_ATTEMPT`] with a client token that has never been used.
 pub(crate) fn new_launch_attempt(cx: &mut Context) -> String {
-    // The time keeps tokens apart even if two starts are given one seed.
-    format!("{FORMAT} {:016x}{:x}", cx.random.draw(), cx.now.as_nanosecond())
+    // The time keeps tokens apart even if two starts of the controller are given the same seed.
+    annotations::encode(format!("{:016x}{:x}", cx.random.draw(), cx.now.as_nanosecond()))
 }
 
 fn claim_for(cx: &mut Context, pool: &NodePool, node: &PlannedNode) -> NodeClaim {
     let mut annotations = pool.template.annotations.clone();
     annotations.extend(crate::static_drift::claim_annotations(&cx.cache, pool));
     annotations.insert(keys::MIN_VALUES_RELAXED.to_owned(), node.min_values_relaxed.to_string());
-    annotations.insert(PLANNED_PODS.to_owned(), PodClass::encode(&node.pods));
-    annotations.insert(LAUNCH_ATTEMPT.to_owned(), new_launch_attempt(cx));
+    annotations.extend([PLANNED_PODS.entry(PodShape::encode_counts(&node.pods))]);
+    annotations.insert(LAUNCH_ATTEMPT.key.to_owned(), new_launch_attempt(cx));
     if node.offering.price_overlaid {
         annotations.insert(keys::PRICE_OVERLAY_APPLIED.to_owned(), "true".to_owned());
     }
@@ -160,6 +168,8 @@ fn claim_name(cx: &mut Context, pool: &str) -> String {
     }
 }
 
+/// Returns the NodePool's labels, and the first allowed value of each custom label that the plan
+/// left open.
 fn claim_labels(pool: &NodePool, node: &PlannedNode) -> Labels {
     let own = pool.template.requirements.iter().filter(|wanted| !keys::is_set_by_machine(&wanted.key));
     let listed = own.filter(|wanted| wanted.operator == Operator::In);
@@ -172,7 +182,8 @@ fn claim_labels(pool: &NodePool, node: &PlannedNode) -> Labels {
     labels
 }
 
-/// The pool's requirements, narrowed to what the plan is legal for.
+/// Returns the NodePool's requirements, narrowed to the instance types and the offering that the
+/// plan is legal for.
 fn claim_requirements(pool: &NodePool, node: &PlannedNode) -> Vec<Requirement> {
     let types =
         if node.alternatives.is_empty() { std::slice::from_ref(&node.instance_type) } else { &node.alternatives };
@@ -186,7 +197,7 @@ fn claim_requirements(pool: &NodePool, node: &PlannedNode) -> Vec<Requirement> {
     requirements.extend(node.chosen_labels.iter().map(|(key, value)| Requirement::equals(key, value)));
     let narrowed: Vec<_> = requirements.iter().map(|requirement| requirement.key.clone()).collect();
     for wanted in &pool.template.requirements {
-        let min_values = wanted.min_values.filter(|_| !node.min_values_relaxed);
+        let min_values = if node.min_values_relaxed { None } else { wanted.min_values };
         if wanted.key == keys::INSTANCE_TYPE {
             requirements[0].min_values =
                 requirements[0].min_values.max(min_values.filter(|n| *n as usize <= types.len()));

@@ -4,26 +4,28 @@
 //! so the reconciler that asked checks the solution against the cache before it acts.
 
 pub(crate) mod disruption;
-pub(crate) mod packing;
 mod pod_affinity;
+pub(crate) mod provisioning;
+pub(crate) mod search_state;
 mod strategy;
 
-use self::packing::{Lane, Packed, Packing};
+use self::disruption::{DisruptionProblem, DisruptionSolution};
+use self::provisioning::{BatchKind, ProvisioningProblem, ProvisioningSolution};
 pub use self::strategy::Strategy;
 use crate::caller::ReconcilerId;
 
 /// What a job is asked to work out.
 #[derive(Debug)]
 pub(crate) enum Problem {
-    Provisioning(Box<Packing>),
-    Disruption(Box<disruption::Work>),
+    Provisioning(Box<ProvisioningProblem>),
+    Disruption(Box<DisruptionProblem>),
 }
 
 /// The answer to the [`Problem`] of the same name.
 #[derive(Debug)]
 pub(crate) enum Solution {
-    Provisioning(Box<Packed>),
-    Disruption(Box<disruption::Outcome>),
+    Provisioning(Box<ProvisioningSolution>),
+    Disruption(Box<DisruptionSolution>),
 }
 
 /// Work that the shell runs off the loop.
@@ -48,7 +50,7 @@ impl Job {
     /// Returns `provisioning`, `replacement` or `disruption`. Jobs of different names must not wait for each other.
     pub fn name(&self) -> &'static str {
         match &self.problem {
-            Problem::Provisioning(packing) if packing.lane == Lane::Displaced => "replacement",
+            Problem::Provisioning(problem) if problem.kind == BatchKind::Displaced => "replacement",
             Problem::Provisioning(_) => "provisioning",
             Problem::Disruption(_) => "disruption",
         }
@@ -61,8 +63,8 @@ impl Job {
 
     pub fn run_with(self, strategy: Strategy) -> JobResult {
         let solution = match self.problem {
-            Problem::Provisioning(packing) => Solution::Provisioning(Box::new(packing.run(strategy.pack))),
-            Problem::Disruption(work) => Solution::Disruption(Box::new(work.run(strategy))),
+            Problem::Provisioning(problem) => Solution::Provisioning(Box::new(problem.run(strategy.pack))),
+            Problem::Disruption(problem) => Solution::Disruption(Box::new(problem.run(strategy))),
         };
         JobResult { caller: self.caller, solution }
     }

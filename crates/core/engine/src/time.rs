@@ -1,4 +1,4 @@
-//! Sums of times that no input can overflow.
+//! Arithmetic on times that no input can overflow.
 
 use jiff::{SignedDuration, Timestamp};
 
@@ -6,11 +6,13 @@ pub(crate) const fn seconds(count: i64) -> SignedDuration {
     SignedDuration::from_secs(count)
 }
 
+/// Adds a duration to a time, and stops at the earliest or latest time that can be represented.
 pub(crate) fn later(time: Timestamp, by: SignedDuration) -> Timestamp {
     time.checked_add(by).unwrap_or(if by.is_negative() { Timestamp::MIN } else { Timestamp::MAX })
 }
 
-/// A second after the first failure, doubling up to half a minute.
+/// Returns how long to wait before a retry. That is a second after the first failure, and doubles
+/// up to half a minute.
 pub(crate) fn backoff(failures: u32) -> SignedDuration {
     seconds((1 << failures.saturating_sub(1).min(5)).min(30))
 }

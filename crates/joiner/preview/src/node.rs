@@ -111,7 +111,7 @@ impl NodeReport {
             (None, Ok(why)) if self.blockers.is_empty() => (NodeState::Leaves, format!("leaves, as {why}")),
             (None, Ok(why)) => (NodeState::Blocked, format!("would leave, as {why}, but is blocked")),
         };
-        self.drift = found.drift.map(|drift| DriftReport { reason: drift.reason, message: drift.message });
+        self.drift = found.drift.map(|drift| DriftReport { reason: drift.reason.as_str(), message: drift.message });
         self.health = found.repair.map(|repair| repair.to_string());
         self.expires = found.expires;
         self.budget = Some(found.allowed.why);

@@ -1,49 +1,53 @@
-//! Changes to objects. Each becomes a call only when its turn comes, from the object as it is then.
+//! Changes to objects. An edit becomes an API call only when its turn comes, and is applied to the
+//! object as it is then, so a retry after a conflict keeps what others have written.
 
 use std::sync::Arc;
 
+use joiner_model::annotations::{self, LANDING};
 use joiner_model::{
     ApiCall, Effect, MetaPatch, Node, NodeClaim, NodePatch, Object, ObjectKey, Patch, Taint, Timestamp, keys,
 };
 
 use super::index::is_landing;
-use crate::names::{FORMAT, LANDING};
 
-/// The value by which Karpenter, too, marks its exclusion of a node from load balancers.
+/// Karpenter also uses this value of the label that excludes a node from load balancers.
 const OWN_EXCLUSION: &str = "karpenter";
 
-/// A change that keeps what others have done to the node meanwhile.
+/// A change to a Node that keeps what others have done to it meanwhile.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub(crate) struct NodeEdit {
     pub meta: MetaPatch,
     pub add_taints: Vec<Taint>,
-    /// By key.
+    /// The taints with these keys are removed.
     pub remove_taints: Vec<&'static str>,
     pub cordon: Option<Cordon>,
-    /// Whether load balancers may use it. An exclusion that someone else set stays as it is.
-    pub balanced: Option<bool>,
+    /// This says whether load balancers may use the node. An exclusion that someone else has set
+    /// stays as it is.
+    pub load_balanced: Option<bool>,
+    /// This is the name and the uid of the NodeClaim that is to own the node.
     pub owner: Option<(String, String)>,
 }
 
+/// A change to a Node's `spec.unschedulable`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Cordon {
-    /// For good: it ends a landing, and outlasts it.
+    /// The node is cordoned for good. If it is landing, the landing ends and the cordon stays.
     Set,
     Lift,
-    /// Unless someone else has cordoned the node.
+    /// The node is cordoned and marked as landing, unless someone else has cordoned it.
     StartLanding,
-    /// Lifts the cordon only if it is still the landing's.
+    /// The cordon is lifted only if it is still the landing's.
     EndLanding,
 }
 
 impl NodeEdit {
     /// Keeps new pods and load balancers off a node.
     pub fn taint_for_drain() -> Self {
-        Self { balanced: Some(false), add_taints: vec![disrupted_taint()], ..Self::default() }
+        Self { load_balanced: Some(false), add_taints: vec![disrupted_taint()], ..Self::default() }
     }
 
     pub fn untaint() -> Self {
-        Self { balanced: Some(true), remove_taints: vec![keys::DISRUPTED_TAINT], ..Self::default() }
+        Self { load_balanced: Some(true), remove_taints: vec![keys::DISRUPTED_TAINT], ..Self::default() }
     }
 
     fn patch_for(&self, node: &Node) -> NodePatch {
@@ -55,30 +59,36 @@ impl NodeEdit {
             }
         }
         let (cordoned, landing) = match self.cordon {
-            Some(Cordon::Set) => (Some(true), None),
-            Some(Cordon::Lift) => (Some(false), None),
-            Some(Cordon::StartLanding) if !node.cordoned || is_landing(node) => (Some(true), Some(FORMAT)),
-            Some(Cordon::EndLanding) if is_landing(node) => (Some(false), None),
-            _ => (None, None),
+            Some(Cordon::Set) => (Some(true), false),
+            Some(Cordon::Lift) => (Some(false), false),
+            Some(Cordon::StartLanding) if !node.cordoned || is_landing(node) => (Some(true), true),
+            Some(Cordon::EndLanding) if is_landing(node) => (Some(false), false),
+            _ => (None, false),
         };
         let meta = self.meta.clone();
         let key = keys::EXCLUDE_FROM_LOAD_BALANCERS;
-        let mut meta = match (self.balanced, node.labels.get(key).map(String::as_str)) {
+        let mut meta = match (self.load_balanced, node.labels.get(key).map(String::as_str)) {
             (Some(false), None) => meta.label(key, Some(OWN_EXCLUSION)),
             (Some(true), Some(OWN_EXCLUSION)) => meta.label(key, None),
             _ => meta,
         };
-        if self.cordon.is_some() && (landing.is_some() || node.annotations.contains_key(LANDING)) {
-            meta = meta.annotate(LANDING, landing);
+        if landing {
+            meta = meta.annotate(LANDING.key, Some(&annotations::encode("")));
+        } else if self.cordon.is_some() && LANDING.is_present(&node.annotations) {
+            meta = meta.annotate(LANDING.key, None);
         }
-        NodePatch { meta, taints: (taints != node.taints).then_some(taints), cordoned, owner: self.owner.clone() }
+        let taints = if taints == node.taints { None } else { Some(taints) };
+        NodePatch { meta, taints, cordoned, owner: self.owner.clone() }
     }
 
+    /// A patch replaces the whole list of taints, and a cordon depends on who set it, so these
+    /// edits must not be applied to a newer Node.
     fn needs_version(&self) -> bool {
         self.cordon.is_some() || !self.add_taints.is_empty() || !self.remove_taints.is_empty()
     }
 }
 
+/// One write in an object's queue.
 #[derive(Debug)]
 pub(super) enum Edit {
     Create(Arc<NodeClaim>),
@@ -88,16 +98,22 @@ pub(super) enum Edit {
 }
 
 impl Edit {
+    /// Changes an object as the API server will.
     pub(super) fn apply(&self, object: &mut Object) {
         match (self, &mut *object) {
             (Self::Patch(patch), _) => patch.apply(object),
             (Self::Node(edit), Object::Node(node)) => Patch::Node(edit.patch_for(node)).apply(object),
-            (Self::Delete(at), Object::Node(node)) => drop(Arc::make_mut(node).deleted.get_or_insert(*at)),
-            (Self::Delete(at), Object::NodeClaim(claim)) => drop(Arc::make_mut(claim).deleted.get_or_insert(*at)),
+            (Self::Delete(at), Object::Node(node)) => {
+                Arc::make_mut(node).deleted.get_or_insert(*at);
+            }
+            (Self::Delete(at), Object::NodeClaim(claim)) => {
+                Arc::make_mut(claim).deleted.get_or_insert(*at);
+            }
             _ => {}
         }
     }
 
+    /// Returns the call that applies this edit to the object as it is stored.
     pub(super) fn call(&self, key: &ObjectKey, stored: &Object) -> ApiCall {
         let version = version_of(stored).filter(|version| !version.is_empty()).map(str::to_owned);
         let (patch, resource_version) = match (self, stored) {
@@ -112,7 +128,7 @@ impl Edit {
             }
             (Self::Patch(status), _) => (status.clone(), None),
             (Self::Node(edit), Object::Node(node)) => {
-                (Patch::Node(edit.patch_for(node)), version.filter(|_| edit.needs_version()))
+                (Patch::Node(edit.patch_for(node)), if edit.needs_version() { version } else { None })
             }
             (Self::Node(_), _) => (Patch::Meta(MetaPatch::default()), None),
             (Self::Delete(_), _) => {

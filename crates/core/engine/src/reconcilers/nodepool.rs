@@ -1,29 +1,31 @@
-//! The status of NodePools and NodeOverlays.
+//! Writing the status of NodePools and NodeOverlays.
 
 use std::collections::BTreeMap;
 
 use joiner_model::{
-    Kind, NodeOverlay, NodePool, ObjectKey, Patch, PoolStatus, Resources, SignedDuration, Timestamp, keys,
+    ConditionType, Kind, NodeOverlay, NodePool, ObjectKey, Patch, PoolStatus, Resources, SignedDuration, Timestamp,
+    keys,
 };
 
 use crate::cache::{Changes, pool_usage};
 use crate::conditions::{condition, set_ready};
 use crate::context::Context;
-use crate::names::{NODE_CLASS_READY, READY, REGISTRATION_HEALTHY, VALIDATION_SUCCEEDED};
 use crate::outbox::Priority;
 use crate::reconciler::Reconciler;
 use crate::signals::Registration;
 
 /// Changes are gathered for this long, so that a thousand launches make a few writes.
-const PACE: SignedDuration = SignedDuration::from_millis(500);
-/// How many of a pool's last claims must have failed to register for it to be called unhealthy.
+const WRITE_INTERVAL: SignedDuration = SignedDuration::from_millis(500);
+/// A NodePool's `NodeRegistrationHealthy` is False once this many of its recent NodeClaims have
+/// failed to register.
 const REGISTRATION_FAILURES: usize = 2;
-/// How many of a pool's last claims decide whether its nodes register.
+/// This many of a NodePool's NodeClaims count as recent.
 const REGISTRATIONS_KEPT: usize = 4;
 
 /// For each NodePool, this says whether each of its last NodeClaims registered in time, newest first.
 type RegistrationHistory = BTreeMap<String, Vec<bool>>;
 
+/// Keeps each NodePool's resources and conditions up to date.
 #[derive(Debug, Default)]
 pub(crate) struct NodePoolStatus {
     due: Option<Timestamp>,
@@ -42,7 +44,7 @@ impl Reconciler for NodePoolStatus {
             validate_overlays(cx);
         }
         if [&changes.pools, &changes.classes, &changes.usage].iter().any(|names| !names.is_empty()) {
-            self.due.get_or_insert(cx.after(PACE));
+            self.due.get_or_insert(cx.after(WRITE_INTERVAL));
         }
         if self.due.take_if(|due| *due <= cx.now).is_some() {
             self.registrations.retain(|pool, _| cx.cache.pool(pool).is_some());
@@ -70,35 +72,54 @@ fn status_of(
     let class = cx.cache.class(name).cloned();
     let class_generation = class.as_ref().map_or(0, |class| class.generation);
     let mut conditions = pool.status.conditions.clone();
+    // What happened before the NodePool or its EC2NodeClass was edited says nothing about new
+    // nodes.
     let edited = pool.status.node_class_observed_generation != class_generation
-        || conditions.get(REGISTRATION_HEALTHY).is_none_or(|healthy| healthy.observed_generation != pool.generation);
-    if edited && conditions.get(REGISTRATION_HEALTHY).is_some() {
+        || conditions
+            .get(ConditionType::NodeRegistrationHealthy)
+            .is_none_or(|healthy| healthy.observed_generation != pool.generation);
+    if edited && conditions.get(ConditionType::NodeRegistrationHealthy).is_some() {
         registrations.remove(&pool.name);
     }
     let mut set = |kind, status, why| conditions.set(condition(cx.now, pool.generation, kind, status, why));
-    set(VALIDATION_SUCCEEDED, Some(true), ("", ""));
+    set(ConditionType::ValidationSucceeded, Some(true), ("", ""));
 
     let problem = cx.cache.class_problem(name).map(|problem| format!("EC2NodeClass {name} {problem}"));
     let (status, reason) = match &class {
         _ if problem.is_none() => (Some(true), ""),
         None => (Some(false), "NodeClassNotFound"),
         Some(class) if class.deleted.is_some() => (Some(false), "NodeClassTerminating"),
-        Some(class) if class.status.conditions.get(READY).is_some_and(|ready| ready.status == Some(false)) => {
+        Some(class)
+            if class.status.conditions.get(ConditionType::Ready).is_some_and(|ready| ready.status == Some(false)) =>
+        {
             (Some(false), "NodeClassNotReady")
         }
         Some(_) => (None, "NodeClassReadinessUnknown"),
     };
-    set(NODE_CLASS_READY, status, (reason, problem.as_deref().unwrap_or_default()));
+    set(ConditionType::NodeClassReady, status, (reason, problem.as_deref().unwrap_or_default()));
 
     let last = registrations.get(&pool.name).map_or(&[][..], Vec::as_slice);
     if last.iter().filter(|registered| !**registered).count() >= REGISTRATION_FAILURES {
-        set(REGISTRATION_HEALTHY, Some(false), ("RegistrationFailed", "Nodes did not launch or register in time"));
+        set(
+            ConditionType::NodeRegistrationHealthy,
+            Some(false),
+            ("RegistrationFailed", "Nodes did not launch or register in time"),
+        );
     } else if last.contains(&true) {
-        set(REGISTRATION_HEALTHY, Some(true), ("", ""));
+        set(ConditionType::NodeRegistrationHealthy, Some(true), ("", ""));
     } else if edited {
-        set(REGISTRATION_HEALTHY, None, ("AwaitingReconciliation", "No node has registered since the last change"));
+        set(
+            ConditionType::NodeRegistrationHealthy,
+            None,
+            ("AwaitingReconciliation", "No node has registered since the last change"),
+        );
     }
-    set_ready(cx.now, pool.generation, &mut conditions, &[VALIDATION_SUCCEEDED, NODE_CLASS_READY]);
+    set_ready(
+        cx.now,
+        pool.generation,
+        &mut conditions,
+        &[ConditionType::ValidationSucceeded, ConditionType::NodeClassReady],
+    );
     PoolStatus {
         nodes: resources.get(keys::NODES),
         resources,
@@ -107,18 +128,26 @@ fn status_of(
     }
 }
 
+/// Marks each NodeOverlay as valid, or as in conflict with another.
 fn validate_overlays(cx: &mut Context) {
     let overlays = cx.cache.overlays();
     let conflicts = if overlays.len() > 1 { cx.cache.overlay_conflicts() } else { BTreeMap::new() };
     for NodeOverlay { name, generation, mut conditions, .. } in overlays {
         let conflict = conflicts.get(&name).map(|winner| {
             format!(
-                "NodeOverlay {winner} has the same weight, and sets the same price or resource of some instance type"
+                "NodeOverlay {winner} has the same weight, and sets the same \
+                 price or resource of some instance type"
             )
         });
         let why = conflict.as_deref().map_or(("", ""), |message| ("Conflict", message));
-        conditions.set(condition(cx.now, generation, VALIDATION_SUCCEEDED, Some(conflict.is_none()), why));
-        set_ready(cx.now, generation, &mut conditions, &[VALIDATION_SUCCEEDED]);
+        conditions.set(condition(
+            cx.now,
+            generation,
+            ConditionType::ValidationSucceeded,
+            Some(conflict.is_none()),
+            why,
+        ));
+        set_ready(cx.now, generation, &mut conditions, &[ConditionType::ValidationSucceeded]);
         cx.cache.patch(ObjectKey::global(Kind::NodeOverlay, &name), Patch::OverlayStatus(conditions), Priority::Normal);
     }
 }

@@ -1,174 +1,149 @@
-//! The job that finds the next move, off the loop.
+//! The disruption job: it searches the candidates for the next command, and has the command
+//! verified.
+//!
+//! A consolidation may remove more nodes than the disruption budget lets go at once. Its first
+//! command then launches all the replacements and removes as many nodes as it may. Follow-up
+//! commands remove the rest.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_model::{DisruptionReason, Plan, Pod, PoolSupply, SignedDuration, Snapshot, Timestamp};
-use joiner_planner::consolidate::{self, Finding, Judge, Memory, Method, Move, Quotas, Refusal, Wear};
+use joiner_model::{DisruptionReason, Plan, Pod, Snapshot, Timestamp};
+use joiner_planner::consolidate::{self, Finding, Judge, Method, Move, Quotas, Refusal, Wear};
 use joiner_verify::Fault;
 
+use super::search_state::SearchState;
 use super::strategy::Strategy;
 use crate::names::is_buffer_pod;
-use crate::time::{later, seconds};
 
-/// A consolidation may span this many nodes of a pool although its budget lets fewer go at once. Otherwise a pool
-/// of ten nodes with the default budget could never merge two.
+/// A consolidation may span this many nodes of a NodePool although its budget lets fewer go at
+/// once. Otherwise a NodePool of ten nodes with the default budget could never merge two.
 const SMALLEST_SPAN: u32 = 4;
-/// A move of several steps costs more before it costs less, so it must save this share of its nodes' prices.
-const LEAST_SAVING_IN_STEPS: f64 = 0.1;
-/// How long a set that failed is left untried, whatever has changed unnoticed.
-const MEMORY_SPAN: SignedDuration = seconds(30 * 60);
+/// A consolidation with follow-ups costs more before it costs less, so it must save this share of
+/// its nodes' prices.
+const MIN_SAVING_WITH_FOLLOW_UPS: f64 = 0.1;
 
-/// What a pool allows for one reason.
+/// What a NodePool's disruption budgets, windows and rate allow for one reason.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub struct Allowed {
-    /// How many more nodes may start to leave now.
+pub struct AllowedDisruptions {
+    /// This many more nodes may start to leave now.
     pub nodes: u32,
-    /// The same without the rate, and before the nodes that are leaving or not ready are taken off.
+    /// The budgets allow this many nodes in all, before those that are leaving or not ready are
+    /// taken off.
     pub(crate) ceiling: u32,
-    /// The nodes that are being deleted or not ready, without those that are only tainted so far.
-    pub(crate) lost: u32,
-    /// What the rate leaves.
+    /// This many nodes are being deleted or are not ready. A node that is only tainted so far is
+    /// not counted.
+    pub(crate) unavailable: u32,
+    /// The NodePool's rate allows this many more nodes.
     pub(crate) by_rate: u32,
-    /// What sets the number. Reads on from "it stays, as".
+    /// This names what limits `nodes`, as a clause to put after "it stays, as".
     pub why: String,
 }
 
-/// How many nodes of a pool one consolidation may take, over all its steps.
-fn span(allowed: &Allowed) -> u32 {
+/// Returns how many nodes of a NodePool one consolidation may remove, including its follow-ups.
+fn span(allowed: &AllowedDisruptions) -> u32 {
     if allowed.nodes == 0 { 0 } else { allowed.nodes.max(SMALLEST_SPAN).min(allowed.by_rate) }
 }
 
-/// Nodes that may go for one reason.
+/// The nodes that may be disrupted for one reason, with their budgets.
 #[derive(Debug, Clone)]
-pub(crate) struct Task {
+pub(crate) struct CandidateSet {
     pub reason: DisruptionReason,
-    /// They are what a move has left for later.
-    pub finishing: bool,
+    /// An earlier consolidation has left these nodes for a follow-up.
+    pub is_follow_up: bool,
     pub nodes: Vec<String>,
-    /// By pool.
-    pub allowed: BTreeMap<String, Allowed>,
+    /// The key is the name of a NodePool.
+    pub allowed: BTreeMap<String, AllowedDisruptions>,
 }
 
+/// What the job is asked to do.
 #[derive(Debug)]
 pub(crate) enum Request {
-    /// In order, until one has a move; in a dry run, all of them.
-    Search { tasks: Vec<Task>, exhaustive: bool },
-    /// The same nodes, with their pods as they are now.
-    Again { step: u64, proposal: Proposal },
+    /// The job tries the sets in order until one yields a command. If `exhaustive`, it tries them
+    /// all.
+    Search { sets: Vec<CandidateSet>, exhaustive: bool },
+    /// The job plans a running command again, for the same nodes with their pods as they are now.
+    Replan { execution: u64, command: Command },
 }
 
-/// The first step of a move.
+/// A decision to remove nodes, with the plan for their pods. It corresponds to Karpenter's
+/// disruption `Command`.
 #[derive(Debug, Clone, PartialEq)]
-pub(crate) struct Proposal {
+pub(crate) struct Command {
     pub reason: DisruptionReason,
-    /// The nodes that go now.
+    /// These nodes go now.
     pub nodes: Vec<String>,
-    /// Those that the budget keeps for later. Their pods will fit the new nodes, where a later pass finds room.
+    /// The budget keeps these nodes for follow-ups. Their pods will fit the new nodes, where a
+    /// later search finds the room.
     pub later: Vec<String>,
-    /// For the pods of `nodes`.
+    /// The plan places the pods of `nodes`.
     pub plan: Plan,
-    /// USD an hour, of the whole move.
+    /// The saving is in USD an hour, and includes the follow-ups.
     pub saving: f64,
 }
 
-/// What passes hand on to each other.
-#[derive(Debug, Default)]
-pub(crate) struct Recollection {
-    pub memory: Memory,
-    /// The snapshot that the memory began with, without its hosts.
-    basis: Snapshot,
-    /// Counted only where limits apply.
-    state_nodes: usize,
-    until: Timestamp,
-}
-
-impl Recollection {
-    fn renew(&mut self, snapshot: &Snapshot, now: Timestamp) {
-        let limited = !snapshot.settings.cluster_limits.is_empty()
-            || snapshot.pools.iter().any(|supply| !supply.pool.limits.is_empty());
-        let state_nodes = if limited { snapshot.state_nodes.len() } else { 0 };
-        let old = &self.basis;
-        let holds = (&old.settings, &old.unavailable_offerings, &old.daemon_sets)
-            == (&snapshot.settings, &snapshot.unavailable_offerings, &snapshot.daemon_sets)
-            && old.pools.len() == snapshot.pools.len()
-            && old.pools.iter().zip(&snapshot.pools).all(|(old, new)| is_same_supply(old, new));
-        if !holds {
-            let basis =
-                Snapshot { state_nodes: Vec::new(), pending: Vec::new(), storage: Arc::default(), ..snapshot.clone() };
-            *self = Self { memory: Memory::default(), basis, state_nodes, until: later(now, MEMORY_SPAN) };
-        } else if now >= self.until || state_nodes < self.state_nodes {
-            self.memory.forget_failures();
-            self.until = later(now, MEMORY_SPAN);
-        }
-        self.state_nodes = state_nodes;
-    }
-}
-
-fn is_same_supply(old: &PoolSupply, new: &PoolSupply) -> bool {
-    let a = &old.pool;
-    let b = &new.pool;
-    (Arc::ptr_eq(&old.types, &new.types) || old.types == new.types)
-        && old.blocked == new.blocked
-        && (&a.template, &a.limits, &a.settings, &a.disruption, a.weight, a.replicas)
-            == (&b.template, &b.limits, &b.settings, &b.disruption, b.weight, b.replicas)
-}
-
+/// A request, with all that the job needs to answer it.
 #[derive(Debug)]
-pub(crate) struct Work {
+pub(crate) struct DisruptionProblem {
     pub(crate) now: Timestamp,
-    /// With buffers' pods among the pending ones.
+    /// The pending pods include the placeholder pods of CapacityBuffers.
     pub(crate) snapshot: Snapshot,
     pub(crate) request: Request,
-    pub(crate) wear: Wear,
-    pub(crate) recollection: Recollection,
+    pub(crate) churn_penalties: Wear,
+    pub(crate) search_state: SearchState,
 }
 
+/// The commands that the job found, and why it left other nodes alone.
 #[derive(Debug, Default)]
-pub(crate) struct Outcome {
-    /// The step that asked, if this was no search.
-    pub(crate) step: Option<u64>,
-    pub(crate) proposals: Vec<Proposal>,
-    /// By node.
+pub(crate) struct DisruptionSolution {
+    /// This is the id of the execution that asked for a new plan, if the request was not a search.
+    pub(crate) execution: Option<u64>,
+    pub(crate) commands: Vec<Command>,
+    /// This says, for each node that was tried, why it stays.
     pub(crate) refused: BTreeMap<String, (DisruptionReason, Refusal)>,
-    /// Consolidation ran out of work.
+    /// Consolidation reached its limit of work before it had tried everything.
     pub(crate) unfinished: bool,
+    /// The search for replacements of drifted nodes stopped before it had tried them all.
     pub(crate) replacements_untried: bool,
-    /// What a move had left for later can no longer go.
+    /// The nodes that were left for a follow-up can no longer go.
     pub(crate) abandoned: bool,
-    /// Of a plan that was given up for a simpler one.
+    /// A plan broke this rule, and was given up for a simpler one.
     pub(crate) fault: Option<Fault>,
-    pub(crate) recollection: Recollection,
+    pub(crate) search_state: SearchState,
 }
 
-impl Work {
-    pub fn run(self, strategy: Strategy) -> Outcome {
-        let Self { now, mut snapshot, request, wear, mut recollection } = self;
+impl DisruptionProblem {
+    pub fn run(self, strategy: Strategy) -> DisruptionSolution {
+        let Self { now, mut snapshot, request, churn_penalties, mut search_state } = self;
         let method = Method { pack: strategy.pack, max_new_nodes: strategy.max_replacements };
-        recollection.renew(&snapshot, now);
+        search_state.renew(&snapshot, now);
         let awaited = settle(&mut snapshot, method);
-        let mut search =
-            Search { snapshot: &snapshot, wear: &wear, outcome: Outcome { recollection, ..Outcome::default() } };
+        let mut search = Search {
+            snapshot: &snapshot,
+            churn_penalties: &churn_penalties,
+            solution: DisruptionSolution { search_state, ..DisruptionSolution::default() },
+        };
         match request {
-            Request::Search { tasks, exhaustive } => {
-                for mut task in tasks {
-                    task.nodes.retain(|node| !awaited.contains(node));
-                    search.with_fallback(method, |search, judge| search.try_task(judge, &task));
-                    if !exhaustive && !search.outcome.proposals.is_empty() {
+            Request::Search { sets, exhaustive } => {
+                for mut set in sets {
+                    set.nodes.retain(|node| !awaited.contains(node));
+                    search.with_fallback(method, |search, judge| search.try_set(judge, &set));
+                    if !exhaustive && !search.solution.commands.is_empty() {
                         break;
                     }
                 }
             }
-            Request::Again { step, proposal } => {
-                search.outcome.step = Some(step);
-                search.with_fallback(method, |search, judge| search.try_again(judge, &proposal));
+            Request::Replan { execution, command } => {
+                search.solution.execution = Some(execution);
+                search.with_fallback(method, |search, judge| search.replan(judge, &command));
             }
         }
-        search.outcome
+        search.solution
     }
 }
 
-/// Gives the pending pods their room. Returns the hosts that real pods are about to come to.
+/// Places the pending pods in the snapshot, so that no command counts on their room. Returns the
+/// state nodes that real pods are about to come to.
 pub(crate) fn settle(snapshot: &mut Snapshot, method: Method) -> BTreeSet<String> {
     snapshot.pending.retain(|pod| !pod.spec.gated);
     let settled = consolidate::settle(snapshot, method).into_iter();
@@ -177,57 +152,65 @@ pub(crate) fn settle(snapshot: &mut Snapshot, method: Method) -> BTreeSet<String
 
 struct Search<'a> {
     snapshot: &'a Snapshot,
-    wear: &'a Wear,
-    outcome: Outcome,
+    churn_penalties: &'a Wear,
+    solution: DisruptionSolution,
 }
 
-type Attempt = Result<Option<Proposal>, Box<Fault>>;
+type Attempt = Result<Option<Command>, Box<Fault>>;
 
 impl Search<'_> {
+    /// Makes an attempt with the packer and, if its plan breaks a rule, again with the simple
+    /// planner.
     fn with_fallback(&mut self, method: Method, attempt: impl Fn(&mut Self, &Judge) -> Attempt) {
         for method in [method, Method { pack: joiner_planner::plan_pod_by_pod, ..method }] {
-            match attempt(self, &Judge::new(self.snapshot, method, self.wear)) {
-                Ok(proposal) => return self.outcome.proposals.extend(proposal),
-                Err(fault) => self.outcome.fault = Some(*fault),
+            match attempt(self, &Judge::new(self.snapshot, method, self.churn_penalties)) {
+                Ok(command) => return self.solution.commands.extend(command),
+                Err(fault) => self.solution.fault = Some(*fault),
             }
         }
     }
 
-    fn try_task(&mut self, judge: &Judge, task: &Task) -> Attempt {
-        let quotas = |size: fn(&Allowed) -> u32| {
-            task.allowed.iter().map(|(pool, allowed)| (pool.clone(), size(allowed))).collect::<Quotas>()
+    fn try_set(&mut self, judge: &Judge, set: &CandidateSet) -> Attempt {
+        let quotas = |size: fn(&AllowedDisruptions) -> u32| {
+            set.allowed.iter().map(|(pool, allowed)| (pool.clone(), size(allowed))).collect::<Quotas>()
         };
         let at_once = quotas(|allowed| allowed.nodes);
-        let finding = match task.reason {
-            DisruptionReason::Empty => consolidate::remove_empty(judge, &task.nodes, &at_once),
-            DisruptionReason::Drifted => consolidate::replace(judge, &task.nodes, &at_once),
-            DisruptionReason::Underutilized if task.finishing => {
-                let sets = [&task.nodes[..]].into_iter().chain(task.nodes.chunks(1).filter(|_| task.nodes.len() > 1));
-                let found = sets.into_iter().find_map(|nodes| judge.complete(nodes).ok());
-                self.outcome.abandoned = found.is_none();
+        let finding = match set.reason {
+            DisruptionReason::Empty => consolidate::remove_empty(judge, &set.nodes, &at_once),
+            DisruptionReason::Drifted => consolidate::replace(judge, &set.nodes, &at_once),
+            DisruptionReason::Underutilized if set.is_follow_up => {
+                let mut found = judge.complete(&set.nodes).ok();
+                if found.is_none() && set.nodes.len() > 1 {
+                    found = set.nodes.chunks(1).find_map(|node| judge.complete(node).ok());
+                }
+                self.solution.abandoned = found.is_none();
                 Finding { found, ..Finding::default() }
             }
             DisruptionReason::Underutilized => {
                 let spans = quotas(span);
                 let finding =
-                    consolidate::consolidate(judge, &task.nodes, &spans, &mut self.outcome.recollection.memory);
-                match self.first_step(task.reason, finding, &at_once) {
-                    Ok(found) if found.as_ref().is_none_or(|found| self.is_worth_its_steps(found)) => return Ok(found),
+                    consolidate::consolidate(judge, &set.nodes, &spans, &mut self.solution.search_state.memory);
+                match self.first_command(set.reason, finding, &at_once) {
+                    Ok(found) if found.as_ref().is_none_or(|found| self.is_worth_follow_ups(found)) => {
+                        return Ok(found);
+                    }
                     Err(fault) if spans == at_once => return Err(fault),
-                    // The whole move may also be legal where its first step alone is not.
+                    // The budget alone sets the size of the second try. A whole consolidation may
+                    // be legal although its first command is not.
                     _ => {
-                        // Going on with that pass would only find the same move again, for ever.
-                        self.outcome.unfinished = false;
-                        consolidate::consolidate(judge, &task.nodes, &at_once, &mut self.outcome.recollection.memory)
+                        // Resuming the first search would only find the same consolidation again,
+                        // for ever.
+                        self.solution.unfinished = false;
+                        consolidate::consolidate(judge, &set.nodes, &at_once, &mut self.solution.search_state.memory)
                     }
                 }
             }
         };
-        self.first_step(task.reason, finding, &at_once)
+        self.first_command(set.reason, finding, &at_once)
     }
 
-    fn is_worth_its_steps(&self, proposal: &Proposal) -> bool {
-        let is_removed = |name: &String| proposal.nodes.contains(name) || proposal.later.contains(name);
+    fn is_worth_follow_ups(&self, command: &Command) -> bool {
+        let is_removed = |name: &String| command.nodes.contains(name) || command.later.contains(name);
         let prices = || {
             self.snapshot
                 .state_nodes
@@ -235,17 +218,18 @@ impl Search<'_> {
                 .filter(|state_node| is_removed(&state_node.name))
                 .filter_map(|state_node| state_node.price)
         };
-        // Without binding, kube-scheduler shares the pods out over several new nodes in its own way, and the later steps
-        // no longer fit.
-        let lands_as_planned = self.snapshot.settings.bind_pods || proposal.plan.nodes.len() <= 1;
-        proposal.later.is_empty()
-            || (lands_as_planned && proposal.saving >= LEAST_SAVING_IN_STEPS * prices().sum::<f64>())
+        // With binding off, kube-scheduler shares the pods out over several new nodes in its own
+        // way, and the pods of the follow-ups no longer fit.
+        let lands_as_planned = self.snapshot.settings.bind_pods || command.plan.nodes.len() <= 1;
+        command.later.is_empty()
+            || (lands_as_planned && command.saving >= MIN_SAVING_WITH_FOLLOW_UPS * prices().sum::<f64>())
     }
 
-    fn first_step(&mut self, reason: DisruptionReason, finding: Finding, at_once: &Quotas) -> Attempt {
-        self.outcome.unfinished |= finding.unfinished && reason == DisruptionReason::Underutilized;
-        self.outcome.replacements_untried |= finding.unfinished && reason == DisruptionReason::Drifted;
-        self.outcome.refused.extend(finding.refused.into_iter().map(|(node, refusal)| (node, (reason, refusal))));
+    /// Turns what the planner found into a command for as many of its nodes as may go at once.
+    fn first_command(&mut self, reason: DisruptionReason, finding: Finding, at_once: &Quotas) -> Attempt {
+        self.solution.unfinished |= finding.unfinished && reason == DisruptionReason::Underutilized;
+        self.solution.replacements_untried |= finding.unfinished && reason == DisruptionReason::Drifted;
+        self.solution.refused.extend(finding.refused.into_iter().map(|(node, refusal)| (node, (reason, refusal))));
         let Some(found) = finding.found else { return Ok(None) };
         let pools: BTreeMap<_, _> = self
             .snapshot
@@ -256,27 +240,29 @@ impl Search<'_> {
         let mut left = at_once.clone();
         let goes_now = |node: &&String| {
             let quota = pools.get(node).and_then(|pool| left.get_mut(*pool)).filter(|quota| **quota > 0);
-            quota.map(|quota| *quota -= 1).is_some()
+            let Some(quota) = quota else { return false };
+            *quota -= 1;
+            true
         };
         let nodes = found.removed.iter().filter(goes_now).cloned().collect();
         self.propose(reason, found, nodes).map(Some)
     }
 
-    fn try_again(&mut self, judge: &Judge, old: &Proposal) -> Attempt {
+    fn replan(&mut self, judge: &Judge, old: &Command) -> Attempt {
         let all = [&old.nodes[..], &old.later].concat();
-        let verdict =
+        let result =
             if old.reason == DisruptionReason::Drifted { judge.evacuate(&all) } else { judge.consolidate(&all) };
-        match verdict {
+        match result {
             Ok(found) => self.propose(old.reason, found, old.nodes.clone()).map(Some),
             Err(refusal) => {
-                self.outcome.refused.extend(old.nodes.first().map(|node| (node.clone(), (old.reason, refusal))));
+                self.solution.refused.extend(old.nodes.first().map(|node| (node.clone(), (old.reason, refusal))));
                 Ok(None)
             }
         }
     }
 
-    /// Cuts a move down to the pods of `nodes`, and checks that.
-    fn propose(&self, reason: DisruptionReason, found: Move, nodes: Vec<String>) -> Result<Proposal, Box<Fault>> {
+    /// Cuts a plan down to the pods of `nodes`, and verifies the result.
+    fn propose(&self, reason: DisruptionReason, found: Move, nodes: Vec<String>) -> Result<Command, Box<Fault>> {
         let Move { removed, mut plan, saving, .. } = found;
         let after = consolidate::without(self.snapshot, &nodes);
         keep_pods(&mut plan, &after.pending);
@@ -284,11 +270,12 @@ impl Search<'_> {
             return Err(Box::new(fault));
         }
         let later = removed.into_iter().filter(|node| !nodes.contains(node)).collect();
-        Ok(Proposal { reason, nodes, later, plan, saving })
+        Ok(Command { reason, nodes, later, plan, saving })
     }
 }
 
-/// Leaves in a plan only the pods that are among `pods`, as they are there, and only the nodes that get any.
+/// Replaces a plan's pods by their versions in `pods`, and drops the pods that are not there and
+/// the nodes that are left empty.
 pub(crate) fn keep_pods(plan: &mut Plan, pods: &[Arc<Pod>]) {
     let by_name: BTreeMap<_, _> = pods.iter().map(|pod| ((&pod.namespace, &pod.name), pod)).collect();
     let keep = |planned: &mut Vec<Arc<Pod>>| {

@@ -1,8 +1,10 @@
-//! Pods that require the company of their own kind, while some of them are on a node that is leaving.
+//! Keeping pods that have a required pod affinity for each other together while one of their nodes
+//! is leaving.
 //!
-//! The planner takes a leaving node for gone, and would let such a group start afresh in any zone. But the group
-//! moves one pod at a time, and kube-scheduler sends each successor to the pods that have not left yet. If a
-//! disruption budget keeps those until the successor runs, room in another zone is of no use, for ever.
+//! The planner takes a leaving node for gone, and would let such a group start afresh in any zone.
+//! But the group moves one pod at a time, and kube-scheduler sends each replacement to the pods
+//! that have not left yet. If a PodDisruptionBudget keeps those until the replacement runs, a node
+//! in another zone would never be used.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -10,10 +12,10 @@ use std::sync::Arc;
 use joiner_model::{AffinityTerm, NodePhase, Operator, Plan, Pod, PodSpec, Requirement, Snapshot, StateNode, keys};
 use rustc_hash::FxHashMap;
 
-/// The packer's plan, with each such group kept in the domains where it runs.
+/// Runs the planner with each such group pinned to the topology domains in which it runs.
 pub(crate) fn plan(snapshot: &Snapshot) -> Plan {
     let leaving = snapshot.state_nodes.iter().any(|state_node| state_node.state == NodePhase::Leaving);
-    if !leaving || snapshot.pending.iter().all(|pod| own_terms(pod).next().is_none()) {
+    if !leaving || snapshot.pending.iter().all(|pod| self_affinity_terms(pod).next().is_none()) {
         return joiner_planner::plan(snapshot);
     }
     let state_nodes: FxHashMap<_, _> =
@@ -23,16 +25,17 @@ pub(crate) fn plan(snapshot: &Snapshot) -> Plan {
     let members: Vec<_> =
         members.map(|pod| (&**pod, pod.node_name.as_ref().and_then(|name| state_nodes.get(name).copied()))).collect();
 
-    let mut tied = snapshot.clone();
+    let mut pinned = snapshot.clone();
     let mut originals = FxHashMap::default();
     let mut specs = FxHashMap::default();
-    for pod in tied.pending.iter_mut().filter(|pod| own_terms(pod).next().is_some()) {
+    for pod in pinned.pending.iter_mut().filter(|pod| self_affinity_terms(pod).next().is_some()) {
         let key = (pod.namespace.clone(), Arc::as_ptr(&pod.spec), pod.node_name.is_some());
-        let spec = specs.entry(key).or_insert_with(|| tie(pod, &members)).clone();
+        let spec = specs.entry(key).or_insert_with(|| pin_to_current_domains(pod, &members)).clone();
         let copy = Arc::new(Pod { spec, ..Pod::clone(pod) });
         originals.insert(Arc::as_ptr(&copy), std::mem::replace(pod, copy));
     }
-    let mut plan = joiner_planner::plan(&tied);
+    let mut plan = joiner_planner::plan(&pinned);
+    // The plan must name the real pods, not the pinned copies.
     let lists = (plan.nodes.iter_mut().map(|node| &mut node.pods))
         .chain(plan.placements.iter_mut().map(|placement| &mut placement.pods))
         .chain(plan.unplaced.iter_mut().map(|unplaced| &mut unplaced.pods));
@@ -44,16 +47,19 @@ pub(crate) fn plan(snapshot: &Snapshot) -> Plan {
     plan
 }
 
-/// A host that is leaving takes no pods, so a term on the hostname is beyond help.
-fn own_terms(pod: &Pod) -> impl Iterator<Item = &AffinityTerm> {
+/// Returns the pod's required affinity terms that select the pod itself. A term on the hostname is
+/// left out, because a node that is leaving takes no pods and nothing can help that term.
+fn self_affinity_terms(pod: &Pod) -> impl Iterator<Item = &AffinityTerm> {
     let terms = pod.spec.affinity.iter().filter(|term| term.topology_key != keys::HOSTNAME);
     terms.filter(|term| term.selector.matches(&pod.spec.labels))
 }
 
-/// `members` come with the host that they run on, if any. A pod that is alone of its kind may go anywhere.
-fn tie(pod: &Pod, members: &[(&Pod, Option<&StateNode>)]) -> Arc<PodSpec> {
+/// Returns the pod's spec with a node selector for the domains of its group. `members` are the pods
+/// that have an affinity, each with its node if it has one. A pod that is alone in its group may go
+/// anywhere.
+fn pin_to_current_domains(pod: &Pod, members: &[(&Pod, Option<&StateNode>)]) -> Arc<PodSpec> {
     let mut spec = PodSpec::clone(&pod.spec);
-    for term in own_terms(pod) {
+    for term in self_affinity_terms(pod) {
         let group = || {
             members
                 .iter()

@@ -4,9 +4,9 @@ use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
 
 use joiner_diagnose_logs::mask;
-use joiner_engine::disruption::forecast::{self, Outdated};
+use joiner_engine::disruption::forecast::{self, Outdated, OutdatedReason};
 use joiner_engine::{Index, StateNodeId};
-use joiner_model::{DaemonSet, NodeClaim, Object, Pod, SignedDuration, Timestamp};
+use joiner_model::{DaemonSet, DriftReason, NodeClaim, Object, Pod, SignedDuration, Timestamp};
 use serde::Serialize;
 
 use super::bill::{self, DaemonSetCost, Misfit, rounded};
@@ -162,7 +162,7 @@ impl Change {
                 blocked_by: blocker
                     .map(|it| it.to_string())
                     .or(stuck.map(|pod| format!("pod {pod} would fit nowhere"))),
-                ..self.node(&claim, reason, if fields.is_empty() { field_of(reason) } else { fields })
+                ..self.node(&claim, reason.as_str(), if fields.is_empty() { field_of(reason) } else { fields })
             }
         });
         let is_orphaned = |claim: &&Arc<NodeClaim>| {
@@ -224,13 +224,13 @@ fn waiting_daemons(index: &Index, sets: &[&DaemonSet]) -> Vec<Object> {
 }
 
 /// The field behind a kind of drift that is judged by the machine, and not by its stamp.
-fn field_of(reason: &str) -> Vec<String> {
+fn field_of(reason: OutdatedReason) -> Vec<String> {
     let field = match reason {
-        "RequirementsDrifted" => "NodePool requirements",
-        "AMIDrift" => "EC2NodeClass amiSelectorTerms",
-        "SubnetDrift" => "EC2NodeClass subnetSelectorTerms",
-        "SecurityGroupDrift" => "EC2NodeClass securityGroupSelectorTerms",
-        "CapacityReservationDrift" => "EC2NodeClass capacityReservationSelectorTerms",
+        OutdatedReason::Drift(DriftReason::RequirementsDrifted) => "NodePool requirements",
+        OutdatedReason::Drift(DriftReason::AMIDrift) => "EC2NodeClass amiSelectorTerms",
+        OutdatedReason::Drift(DriftReason::SubnetDrift) => "EC2NodeClass subnetSelectorTerms",
+        OutdatedReason::Drift(DriftReason::SecurityGroupDrift) => "EC2NodeClass securityGroupSelectorTerms",
+        OutdatedReason::Drift(DriftReason::CapacityReservationDrift) => "EC2NodeClass capacityReservationSelectorTerms",
         _ => return Vec::new(),
     };
     vec![field.to_owned()]

@@ -1,7 +1,7 @@
 //! What could replace or lose nodes at the switch.
 
 use joiner_diagnose_preflight::{AccountFacts, ClassFacts, UnknownFact, check_class};
-use joiner_engine::disruption::standings;
+use joiner_engine::disruption::disruption_statuses;
 use joiner_engine::{Index, preflight_subject};
 use joiner_model::{ImageFamily, Timestamp};
 use serde_json::Value;
@@ -76,13 +76,13 @@ fn drift(index: &Index, now: Timestamp) -> Vec<Finding> {
     let mut pending = Vec::new();
     let mut fresh = Vec::new();
     let mut why = None;
-    for standing in standings(index, now) {
-        let Some(drift) = standing.drift else { continue };
-        if standing.claim.status.conditions.is_true("Drifted") {
-            pending.push(standing.claim.name.clone());
+    for status in disruption_statuses(index, now) {
+        let Some(drift) = status.drift else { continue };
+        if status.claim.status.conditions.is_true("Drifted") {
+            pending.push(status.claim.name.clone());
         } else {
-            why.get_or_insert_with(|| format!("for {}, {}", standing.claim.name, drift.message));
-            fresh.push(standing.claim.name.clone());
+            why.get_or_insert_with(|| format!("for {}, {}", status.claim.name, drift.message));
+            fresh.push(status.claim.name.clone());
         }
     }
     let fresh = why.map(|why| {

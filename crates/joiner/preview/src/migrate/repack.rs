@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use joiner_engine::Index;
-use joiner_engine::disruption::{buffer_pods, standings};
+use joiner_engine::disruption::{buffer_pods, disruption_statuses};
 use joiner_model::{NodePhase, Object, PlannedNode, SignedDuration, Snapshot, StateNode, Timestamp};
 use joiner_planner::consolidate::{Judge, Memory, Method, Move, Quotas, Wear, consolidate, remove_empty, settle};
 use serde::Serialize;
@@ -48,9 +48,9 @@ pub(super) fn opt_in(records: &mut [Object]) {
 pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<Repack> {
     let mut repack = Repack::default();
     let mut candidates = Vec::new();
-    for standing in standings(index, now) {
-        let Some(node) = index.node_of(&standing.claim).map(|node| node.name.clone()) else { continue };
-        match standing.blocker {
+    for status in disruption_statuses(index, now) {
+        let Some(node) = index.node_of(&status.claim).map(|node| node.name.clone()) else { continue };
+        match status.blocker {
             Some(blocker) => repack.blocked_nodes.push(Blocked { node, reason: blocker.to_string() }),
             None => candidates.push(node),
         }

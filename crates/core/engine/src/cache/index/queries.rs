@@ -1,4 +1,4 @@
-//! Reading the index. Everything comes in the order of its names.
+//! Looking objects up. Every list comes in the order of its objects' names.
 
 use std::sync::Arc;
 
@@ -8,14 +8,14 @@ use joiner_model::{
     Settings, Storage, VolumeAttachment, Workload,
 };
 
-use super::{Index, StateNodeId, instance_key};
+use super::{Index, StateNodeId};
 
 impl Index {
     pub fn settings(&self) -> &Arc<Settings> {
         &self.settings
     }
 
-    /// Grows whenever a record changes.
+    /// Returns a number that grows whenever a record changes.
     pub fn revision(&self) -> u64 {
         self.revision
     }
@@ -27,16 +27,16 @@ impl Index {
             Kind::NodeClaim => self.claim(&key.name).cloned().map(Object::NodeClaim),
             Kind::NodePool => self.pool(&key.name).cloned().map(Object::NodePool),
             Kind::NodeClass => self.class(&key.name).cloned().map(Object::NodeClass),
-            _ => self.others.get(key).cloned(),
+            _ => self.objects.get(key).cloned(),
         }
     }
 
     pub(crate) fn keys(&self, kind: Kind) -> Vec<ObjectKey> {
         let key = |name: &String| ObjectKey::global(kind, name);
         let mut keys: Vec<_> = match kind {
-            Kind::Pod => self.pods.values().map(|pod| ObjectKey::pod(pod)).collect(),
-            Kind::Node => self.nodes.keys().map(key).collect(),
-            Kind::NodeClaim => self.claims.keys().map(key).collect(),
+            Kind::Pod => self.pods.all().map(|pod| ObjectKey::pod(pod)).collect(),
+            Kind::Node => self.nodes().map(|node| key(&node.name)).collect(),
+            Kind::NodeClaim => self.claims().map(|claim| key(&claim.name)).collect(),
             Kind::NodePool => self.pools.keys().map(key).collect(),
             Kind::NodeClass => self.classes.keys().map(key).collect(),
             _ => self.objects(kind).map(Object::key).collect(),
@@ -45,65 +45,64 @@ impl Index {
         keys
     }
 
-    /// Those of any kind but pods, nodes, claims, pools and classes.
+    /// Lists the objects of any kind but Pod, Node, NodeClaim, NodePool and EC2NodeClass.
     pub fn objects(&self, kind: Kind) -> impl Iterator<Item = &Object> {
-        let from_first = self.others.range(ObjectKey::global(kind, "")..);
-        from_first.take_while(move |(key, _)| key.kind == kind).map(|(_, object)| object)
+        self.objects.of_kind(kind)
     }
 
     pub fn pod(&self, namespace: &str, name: &str) -> Option<&Arc<Pod>> {
-        self.pods.get(format!("{namespace}/{name}").as_str())
+        self.pods.get(&format!("{namespace}/{name}"))
     }
 
-    /// Finished ones too.
+    /// Lists the pods that are bound to a node, including those that have finished.
     pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &Arc<Pod>> + use<'_> {
-        self.pods_by_node.get(node).into_iter().flat_map(|pods| pods.values())
+        self.pods.on_node(node).into_iter().flat_map(|pods| pods.values())
     }
 
     pub fn unbound(&self) -> impl Iterator<Item = &Arc<Pod>> {
-        self.unbound.values()
+        self.pods.unbound().values()
     }
 
-    /// The pods that need a plan: unschedulable, or on a node that is being emptied, and promised to no machine.
+    /// Lists the pods that need a plan. They are unschedulable or on a node that is being drained, and not nominated.
     pub fn waiting(&self) -> impl Iterator<Item = &Arc<Pod>> {
-        self.waiting.values()
+        self.pods.waiting.values()
     }
 
     pub fn node(&self, name: &str) -> Option<&Arc<Node>> {
-        self.nodes.get(name).map(|entry| &entry.node)
+        self.nodes.node_entry(name).map(|entry| &entry.node)
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = &Arc<Node>> {
-        self.nodes.values().map(|entry| &entry.node)
+        self.nodes.node_entries().map(|entry| &entry.node)
     }
 
     pub fn claim(&self, name: &str) -> Option<&Arc<NodeClaim>> {
-        self.claims.get(name).map(|entry| &entry.claim)
+        self.nodes.claim_entry(name).map(|entry| &entry.claim)
     }
 
     pub fn claims(&self) -> impl Iterator<Item = &Arc<NodeClaim>> {
-        self.claims.values().map(|entry| &entry.claim)
+        self.nodes.claim_entries().map(|entry| &entry.claim)
     }
 
     pub fn node_of(&self, claim: &NodeClaim) -> Option<&Arc<Node>> {
-        self.node_by_instance(instance_key(claim.status.provider_id.as_ref())?)
+        self.nodes.node_of(claim)
     }
 
     pub fn claim_of(&self, node: &Node) -> Option<&Arc<NodeClaim>> {
-        self.claim_by_instance(instance_key(node.provider_id.as_ref())?)
+        self.nodes.claim_of(node)
     }
 
     pub fn node_by_instance(&self, id: &str) -> Option<&Arc<Node>> {
-        self.node(self.node_by_instance.get(id)?)
+        self.nodes.node_by_instance(id)
     }
 
     pub fn claim_by_instance(&self, id: &str) -> Option<&Arc<NodeClaim>> {
-        self.claim(self.claim_by_instance.get(id)?)
+        self.nodes.claim_by_instance(id)
     }
 
-    /// As it was launched or last listed. Unknown for the first moments after a start.
+    /// Returns the instance as it was launched or last listed. It is unknown for the first moments after a start.
     pub fn instance_of(&self, claim: &NodeClaim) -> Option<&Instance> {
-        self.instances.get(instance_key(claim.status.provider_id.as_ref())?)
+        self.nodes.instance_of(claim)
     }
 
     pub fn claim_and_node(&self, id: &StateNodeId) -> (Option<&Arc<NodeClaim>>, Option<&Arc<Node>>) {
@@ -113,15 +112,15 @@ impl Index {
         }
     }
 
-    /// The machine that a host's name stands for: a node's, or a claim's.
-    pub fn state_node_id(&self, state_node: &str) -> Option<StateNodeId> {
-        match self.node(state_node) {
-            Some(node) => Some(match self.claim_of(node) {
-                Some(claim) => StateNodeId::Claim(claim.name.clone()),
-                None => StateNodeId::Node(node.name.clone()),
-            }),
-            None => self.claim(state_node).map(|claim| StateNodeId::Claim(claim.name.clone())),
-        }
+    /// Returns the state node that has a Node or, failing that, a NodeClaim of this name.
+    pub fn state_node_id(&self, name: &str) -> Option<StateNodeId> {
+        let Some(node) = self.node(name) else {
+            return self.claim(name).map(|claim| StateNodeId::Claim(claim.name.clone()));
+        };
+        Some(match self.claim_of(node) {
+            Some(claim) => StateNodeId::Claim(claim.name.clone()),
+            None => StateNodeId::Node(node.name.clone()),
+        })
     }
 
     pub fn pool(&self, name: &str) -> Option<&Arc<NodePool>> {
@@ -148,27 +147,25 @@ impl Index {
     }
 
     pub fn workload(&self, namespace: &str, owner: &Owner) -> Option<&Arc<Workload>> {
-        match self.others.get(&ObjectKey::new(Kind::of_workload(&owner.kind)?, namespace, &owner.name))? {
+        match self.objects.get(&ObjectKey::new(Kind::of_workload(&owner.kind)?, namespace, &owner.name))? {
             Object::Workload(workload) => Some(workload),
             _ => None,
         }
     }
 
-    /// The PodDisruptionBudgets that cover a pod.
+    /// Lists the PodDisruptionBudgets that cover a pod.
     pub fn pdbs_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<PodDisruptionBudget>> {
-        let from_first = self.others.range(ObjectKey::new(Kind::PodDisruptionBudget, &pod.namespace, "")..);
-        let in_namespace = from_first.map_while(|(_, object)| match object {
-            Object::PodDisruptionBudget(budget) if budget.namespace == pod.namespace => Some(budget),
+        self.objects.in_namespace(Kind::PodDisruptionBudget, &pod.namespace).filter_map(|object| match object {
+            Object::PodDisruptionBudget(pdb) if pdb.selector.matches(&pod.spec.labels) => Some(pdb),
             _ => None,
-        });
-        in_namespace.filter(|budget| budget.selector.matches(&pod.spec.labels))
+        })
     }
 
     pub fn storage(&self) -> &Storage {
-        &self.storage
+        self.objects.storage()
     }
 
     pub fn attachments_on(&self, node: &str) -> impl Iterator<Item = &VolumeAttachment> + use<'_> {
-        self.attachments_by_node.get(node).into_iter().flat_map(|attachments| attachments.values())
+        self.objects.attachments_on(node)
     }
 }

@@ -17,21 +17,23 @@ impl Reconciler for NominationRestorer {
     fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
         let mut restored = false;
         for name in &changes.claims {
-            let machine = StateNodeId::Claim(name.clone());
+            let id = StateNodeId::Claim(name.clone());
             match cx.cache.claim(name).cloned() {
-                None => drop(self.known.remove(name)),
+                None => {
+                    self.known.remove(name);
+                }
                 Some(_) if self.known.contains(name) => {}
                 Some(claim) => {
                     self.known.insert(name.clone());
-                    if !cx.cache.is_open(&machine) && !cx.cache.is_nominated(&machine) {
-                        cx.cache.restore_seats(&claim);
+                    if !cx.cache.is_open_to_scheduler(&id) && !cx.cache.is_nominated(&id) {
+                        cx.cache.restore_nominations(&claim);
                         restored = true;
                     }
                 }
             }
         }
         if restored {
-            cx.cache.fill_vacancies();
+            cx.cache.fill_vacant_nominations();
         }
     }
 }

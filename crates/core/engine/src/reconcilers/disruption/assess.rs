@@ -1,113 +1,126 @@
-//! What the disrupter makes of one node, for people.
+//! What the disruption reconciler would do with a node, for `joiner explain` and `joiner migrate`.
 
-use joiner_model::{DisruptionReason, NodeClaim, Snapshot, Timestamp};
+use std::sync::Arc;
+
+use joiner_model::{DisruptionReason, NodeClaim, Plan, Snapshot, Timestamp};
 use joiner_planner::consolidate::{Judge, Method, Move, Refusal, Wear};
 
-use super::drift::{Cause, Drift};
+use super::blockers::Blocker;
+use super::drift::{Drift, ReplacementCause};
+use super::evaluator::Evaluator;
 use super::repair::Repair;
-use super::survey::{Blocker, Survey};
 use super::{budget_warning, buffer_pods, static_pools};
 use crate::cache::Index;
 use crate::solve::Strategy;
-use crate::solve::disruption::{Allowed, Request, Task, Work, settle};
+use crate::solve::disruption::{AllowedDisruptions, CandidateSet, DisruptionProblem, Request, settle};
 use crate::time::later;
 
+/// Everything that bears on whether one node is disrupted.
 #[derive(Debug, Clone)]
 pub struct Assessment {
     pub drift: Option<Drift>,
-    /// Why it is to be replaced, whatever that costs.
-    pub cause: Option<Cause>,
+    /// The node is to be replaced for this cause, whatever that costs.
+    pub cause: Option<ReplacementCause>,
     pub repair: Option<Repair>,
     pub expires: Option<Timestamp>,
-    /// It goes at once, past every budget.
+    /// The node has expired, and goes at once whatever the budgets say.
     pub expired: bool,
-    /// The budget that its removal would come under.
+    /// The node's removal would count against the budget for this reason.
     pub reason: DisruptionReason,
-    pub allowed: Allowed,
+    pub allowed: AllowedDisruptions,
     pub blocker: Option<Blocker>,
-    /// Where its pods would go if it went alone, or why they cannot.
+    /// This says where the node's pods would go if it went alone, or why they have nowhere to go.
     pub evacuation: Result<Move, Refusal>,
-    /// Why consolidation would not remove it alone, if that is so.
+    /// This says why single-node consolidation would not remove the node, if that is so.
     pub refusal: Option<Refusal>,
-    /// The consolidation that a pass would choose now, if this node is part of it.
+    /// This is the multi-node consolidation that a search would choose now, if the node is part of
+    /// it.
     pub together: Option<Move>,
+    /// This points out a likely mistake in the NodePool's budgets.
     pub warning: Option<String>,
 }
 
-/// `None` for a claim that is leaving, or whose pool is gone. The evictions of the last hours are not known here.
-pub fn assess(index: &Index, now: Timestamp, claim: &std::sync::Arc<NodeClaim>) -> Option<Assessment> {
-    let survey = Survey::new(index, now, true);
-    let verdict = survey.verdict(claim)?;
+/// Returns `None` for a NodeClaim that is being deleted, or whose NodePool is gone. Only the
+/// controller knows the evictions of the last hours, so no churn penalty is applied here.
+pub fn assess(index: &Index, now: Timestamp, claim: &Arc<NodeClaim>) -> Option<Assessment> {
+    let evaluator = Evaluator::new(index, now, true);
+    let evaluation = evaluator.evaluate(claim)?;
     let mut snapshot = index.snapshot();
     snapshot.pending.extend(buffer_pods(index));
     let awaited = settle(&mut snapshot, Method::default());
-    let wear = Wear::new();
-    let judge = Judge::new(&snapshot, Method::default(), &wear);
-    let alone = [verdict.node.as_ref().map_or(&claim.name, |node| &node.name).clone()];
+    let churn_penalties = Wear::new();
+    let judge = Judge::new(&snapshot, Method::default(), &churn_penalties);
+    let alone = [evaluation.node.as_ref().map_or(&claim.name, |node| &node.name).clone()];
     let mut evacuation = judge.evacuate(&alone);
-    let (reason, blocker) = match (&verdict.cause, verdict.empty) {
-        (Some(_), _) => (DisruptionReason::Drifted, verdict.against_replacing.clone()),
-        (None, true) => (DisruptionReason::Empty, verdict.against_consolidating.clone()),
-        (None, false) => (DisruptionReason::Underutilized, verdict.against_consolidating.clone()),
+    let (reason, blocker) = match (&evaluation.cause, evaluation.empty) {
+        (Some(_), _) => (DisruptionReason::Drifted, evaluation.replacement_blocker.clone()),
+        (None, true) => (DisruptionReason::Empty, evaluation.consolidation_blocker.clone()),
+        (None, false) => (DisruptionReason::Underutilized, evaluation.consolidation_blocker.clone()),
     };
-    if verdict.pool.replicas.is_some() && verdict.cause.is_some() {
-        evacuation = match static_pools::nodes_for(index, &verdict.pool, 1) {
-            Ok(nodes) => Ok(Move { plan: joiner_model::Plan { nodes, ..Default::default() }, ..Move::default() }),
+    if evaluation.pool.replicas.is_some() && evaluation.cause.is_some() {
+        evacuation = match static_pools::nodes_for(index, &evaluation.pool, 1) {
+            Ok(nodes) => Ok(Move { plan: Plan { nodes, ..Default::default() }, ..Move::default() }),
             Err(reason) => Err(Refusal::NoReplacement(reason)),
         };
     }
-    let refusal = verdict.cause.is_none().then(|| judge.consolidate(&alone).err()).flatten();
+    let refusal = if evaluation.cause.is_none() { judge.consolidate(&alone).err() } else { None };
     let together =
-        (refusal.is_some() && blocker.is_none()).then(|| next_consolidation(&survey, &snapshot, &judge)).flatten();
+        if refusal.is_some() && blocker.is_none() { next_consolidation(&evaluator, &snapshot, &judge) } else { None };
+    let blocker = if blocker.is_none() && awaited.contains(&alone[0]) { Some(Blocker::Held) } else { blocker };
     Some(Assessment {
         expires: claim.template.expire_after.length.map(|age| later(claim.created, age)),
-        allowed: survey.allowed(&verdict.pool, reason),
-        blocker: blocker.or_else(|| awaited.contains(&alone[0]).then_some(Blocker::Held)),
+        allowed: evaluator.allowed(&evaluation.pool, reason),
+        blocker,
         together: together.filter(|found| found.removed.contains(&alone[0])),
-        warning: budget_warning(&verdict.pool, now),
-        drift: verdict.drift,
-        cause: verdict.cause,
-        repair: verdict.repair,
-        expired: verdict.expired,
+        warning: budget_warning(&evaluation.pool, now),
+        drift: evaluation.drift,
+        cause: evaluation.cause,
+        repair: evaluation.repair,
+        expired: evaluation.expired,
         reason,
         evacuation,
         refusal,
     })
 }
 
-/// A claim's drift, and what keeps it from being consolidated.
+/// A NodeClaim's drift, and what keeps it from being consolidated.
 #[derive(Debug, Clone)]
-pub struct Standing {
-    pub claim: std::sync::Arc<NodeClaim>,
+pub struct DisruptionStatus {
+    pub claim: Arc<NodeClaim>,
     pub drift: Option<Drift>,
     pub blocker: Option<Blocker>,
 }
 
-/// Of every claim that is not leaving. Unlike [`assess`], it plans nothing.
-pub fn standings(index: &Index, now: Timestamp) -> Vec<Standing> {
-    let survey = Survey::new(index, now, false);
-    let verdicts = index.claims().filter_map(|claim| survey.verdict(claim));
-    verdicts.map(|it| Standing { claim: it.claim, drift: it.drift, blocker: it.against_consolidating }).collect()
+/// Returns the status of every NodeClaim that is not being deleted. Unlike [`assess`], it plans
+/// nothing.
+pub fn disruption_statuses(index: &Index, now: Timestamp) -> Vec<DisruptionStatus> {
+    let evaluator = Evaluator::new(index, now, false);
+    let evaluations = index.claims().filter_map(|claim| evaluator.evaluate(claim));
+    evaluations
+        .map(|it| DisruptionStatus { claim: it.claim, drift: it.drift, blocker: it.consolidation_blocker })
+        .collect()
 }
 
-/// What the controller's own search would propose, once the nodes that are due for replacement are gone.
-fn next_consolidation(survey: &Survey, snapshot: &Snapshot, judge: &Judge) -> Option<Move> {
-    let index = survey.index;
+/// Returns what the controller's own search would propose once the nodes that are due for
+/// replacement are gone.
+fn next_consolidation(evaluator: &Evaluator, snapshot: &Snapshot, judge: &Judge) -> Option<Move> {
+    let index = evaluator.index;
     let reason = DisruptionReason::Underutilized;
-    let verdicts = index.claims().filter_map(|claim| survey.verdict(claim)).filter(|verdict| verdict.cause.is_none());
-    let task = Task {
+    let evaluations =
+        index.claims().filter_map(|claim| evaluator.evaluate(claim)).filter(|evaluation| evaluation.cause.is_none());
+    let set = CandidateSet {
         reason,
-        finishing: false,
-        nodes: verdicts.filter_map(|verdict| Some(verdict.target(reason)?.node)).collect(),
-        allowed: index.pools().map(|pool| (pool.name.clone(), survey.allowed(pool, reason))).collect(),
+        is_follow_up: false,
+        nodes: evaluations.filter_map(|evaluation| Some(evaluation.candidate(reason)?.node)).collect(),
+        allowed: index.pools().map(|pool| (pool.name.clone(), evaluator.allowed(pool, reason))).collect(),
     };
-    let work = Work {
-        now: survey.now,
+    let problem = DisruptionProblem {
+        now: evaluator.now,
         snapshot: snapshot.clone(),
-        request: Request::Search { tasks: vec![task], exhaustive: false },
-        wear: Wear::new(),
-        recollection: Default::default(),
+        request: Request::Search { sets: vec![set], exhaustive: false },
+        churn_penalties: Wear::new(),
+        search_state: Default::default(),
     };
-    let proposal = work.run(Strategy::default()).proposals.pop()?;
-    judge.evacuate(&[proposal.nodes, proposal.later].concat()).ok()
+    let command = problem.run(Strategy::default()).commands.pop()?;
+    judge.evacuate(&[command.nodes, command.later].concat()).ok()
 }

@@ -1,8 +1,10 @@
-//! CapacityBuffers: pods that exist only in plans, so that room for them is kept.
+//! CapacityBuffers, which keep spare room by means of placeholder pods that exist only in plans.
 
 use std::sync::Arc;
 
-use joiner_model::{BufferStatus, CapacityBuffer, DoNotDisrupt, Kind, Object, ObjectKey, Owner, Patch, Pod, PodSpec};
+use joiner_model::{
+    BufferStatus, CapacityBuffer, ConditionType, DoNotDisrupt, Kind, Object, ObjectKey, Owner, Patch, Pod, PodSpec,
+};
 
 use crate::cache::Index;
 use crate::conditions::condition;
@@ -10,7 +12,7 @@ use crate::context::Context;
 use crate::names::BUFFER_PREFIX;
 use crate::outbox::Priority;
 
-/// The most pods that one buffer stands for.
+/// One CapacityBuffer stands for at most this many pods.
 const MAX_PODS: u32 = 10_000;
 
 fn buffers(index: &Index) -> impl Iterator<Item = &Arc<CapacityBuffer>> {
@@ -20,7 +22,7 @@ fn buffers(index: &Index) -> impl Iterator<Item = &Arc<CapacityBuffer>> {
     })
 }
 
-/// What a buffer's pods look like, and how many there are.
+/// Returns the spec of a CapacityBuffer's pods and their number, or the message for its condition.
 fn resolve(index: &Index, buffer: &CapacityBuffer) -> Result<(Arc<PodSpec>, u32), String> {
     let Owner { kind, name } = &buffer.source;
     let (spec, scale) =
@@ -41,7 +43,7 @@ fn resolve(index: &Index, buffer: &CapacityBuffer) -> Result<(Arc<PodSpec>, u32)
     }
 }
 
-/// The pods that every buffer in force stands for.
+/// Returns the placeholder pods of every CapacityBuffer.
 pub fn buffer_pods(index: &Index) -> Vec<Arc<Pod>> {
     let pods = |buffer: &Arc<CapacityBuffer>| {
         let (spec, count) = resolve(index, buffer).unwrap_or_default();
@@ -57,6 +59,7 @@ pub fn buffer_pods(index: &Index) -> Vec<Arc<Pod>> {
     buffers(index).flat_map(pods).collect()
 }
 
+/// Publishes the placeholder pods, and writes the status of each CapacityBuffer.
 pub(super) fn reconcile(cx: &mut Context) {
     let pods = buffer_pods(&cx.cache);
     if *cx.signals.buffer_pods.get() != pods {
@@ -71,13 +74,19 @@ pub(super) fn reconcile(cx: &mut Context) {
         status.conditions.set(condition(
             cx.now,
             buffer.generation,
-            "ReadyForProvisioning",
+            ConditionType::ReadyForProvisioning,
             Some(resolved.is_ok()),
             why,
         ));
         let provisioning = status.replicas.is_some_and(|count| count > 0);
         let why = if provisioning || resolved.is_err() { why } else { ("BufferEmpty", "") };
-        status.conditions.set(condition(cx.now, buffer.generation, "Provisioning", Some(provisioning), why));
+        status.conditions.set(condition(
+            cx.now,
+            buffer.generation,
+            ConditionType::Provisioning,
+            Some(provisioning),
+            why,
+        ));
         let key = ObjectKey::new(Kind::CapacityBuffer, &buffer.namespace, &buffer.name);
         cx.cache.patch(key, Patch::BufferStatus(status), Priority::Normal);
     }

@@ -1,33 +1,35 @@
-//! Why a machine should be replaced although it may well be full.
+//! Drift, and the other causes for replacing a node although it may be well used.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use joiner_model::{
-    CapacityType, Node, NodeClaim, NodeClass, NodePhase, NodePool, Requirement, Resources, SignedDuration, keys,
+    CapacityType, ConditionType, DriftReason, Node, NodeClaim, NodeClass, NodePhase, NodePool, Requirement, Resources,
+    SignedDuration, keys,
 };
 
-use super::survey::Survey;
+use super::evaluator::Evaluator;
 use crate::cache::{StateNodeId, is_initialized};
-use crate::names::{DRIFTED, LAUNCHED};
-use crate::static_drift::{CLASS_DRIFT, Current, Fields, POOL_DRIFT, awaits_opt_in};
+use crate::interruption_record::wants_replacement;
+use crate::static_drift::{DesiredSpec, Fields, awaits_opt_in};
 use crate::time::{later, seconds};
 
-/// A catalogue may lag behind a type's release, so only an older machine of an unlisted type has drifted.
+/// A catalogue may lag behind the release of an instance type, so a node of an unlisted type has
+/// drifted only once it is this old.
 const UNLISTED_AFTER: SignedDuration = seconds(3600);
-/// How many changed fields a message names.
+/// A message names at most this many changed fields.
 const FIELDS_NAMED: usize = 3;
 
 /// The reason and message of the `Drifted` condition.
 #[derive(Debug, Clone, PartialEq, Eq)]
 pub struct Drift {
-    pub reason: &'static str,
+    pub reason: DriftReason,
     pub message: String,
 }
 
-/// Why a machine is replaced within the budget for drift. The most urgent comes first.
+/// Why a node is replaced within the budget for drift. The most urgent cause comes first.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
-pub enum Cause {
+pub enum ReplacementCause {
     #[error("AWS has announced a {}", .0.replace('_', " "))]
     Notice(&'static str),
     #[error("DaemonSet {0} does not fit beside its pods")]
@@ -38,16 +40,17 @@ pub enum Cause {
     Expiry,
 }
 
-impl Cause {
-    /// Karpenter's word for it, in metrics.
-    pub fn word(&self) -> &'static str {
+impl ReplacementCause {
+    /// Returns Karpenter's word for the cause, as metrics and decisions show it.
+    pub fn reason_label(&self) -> &'static str {
         match self {
-            Self::Notice(word) => word,
+            Self::Notice(label) => label,
             Self::DaemonSet(_) | Self::Drift(_) => "drifted",
             Self::Expiry => "expired",
         }
     }
 
+    /// Candidates with a lower rank are replaced first.
     pub(super) fn rank(&self) -> u8 {
         match self {
             Self::Notice(_) => 0,
@@ -58,38 +61,50 @@ impl Cause {
     }
 }
 
-fn drift(reason: &'static str, message: String) -> Option<Drift> {
+fn drift(reason: DriftReason, message: String) -> Option<Drift> {
     Some(Drift { reason, message })
 }
 
-impl Survey<'_> {
-    pub fn cause(&self, claim: &NodeClaim, pool: &NodePool, drift: Option<Drift>) -> Option<Cause> {
-        let repackable = || self.index.node_of(claim).filter(|_| !awaits_opt_in(claim, pool));
-        let crowded_out = || self.crowded_out(claim, repackable()?).map(Cause::DaemonSet);
-        let expired = || (pool.settings.disruption.gentle_expiry && self.is_expired(claim)).then_some(Cause::Expiry);
-        (crate::interruption_record::wants_replacement(claim).map(Cause::Notice))
-            .or_else(crowded_out)
-            .or(drift.map(Cause::Drift))
-            .or_else(expired)
+impl Evaluator<'_> {
+    /// Returns the most urgent cause for replacing a NodeClaim, if there is any.
+    pub fn cause(&self, claim: &NodeClaim, pool: &NodePool, drift: Option<Drift>) -> Option<ReplacementCause> {
+        if let Some(notice) = wants_replacement(claim) {
+            return Some(ReplacementCause::Notice(notice));
+        }
+        if !awaits_opt_in(claim, pool)
+            && let Some(node) = self.index.node_of(claim)
+            && let Some(daemon_set) = self.crowded_out(claim, node)
+        {
+            return Some(ReplacementCause::DaemonSet(daemon_set));
+        }
+        if let Some(drift) = drift {
+            return Some(ReplacementCause::Drift(drift));
+        }
+        if pool.settings.disruption.gentle_expiry && self.is_expired(claim) {
+            return Some(ReplacementCause::Expiry);
+        }
+        None
     }
 
     pub fn is_expired(&self, claim: &NodeClaim) -> bool {
         claim.template.expire_after.length.is_some_and(|age| self.is_due(later(claim.created, age)))
     }
 
+    /// Returns the first way in which a NodeClaim differs from what its NodePool would launch now.
     pub fn drift(&self, claim: &NodeClaim, pool: &NodePool) -> Option<Drift> {
-        if !claim.status.conditions.is_true(LAUNCHED) {
+        if !claim.status.conditions.is_true(ConditionType::Launched) {
             return None;
         }
         let types = self.types.get(pool.name.as_str());
-        let machine = types.zip(claim.labels.get(keys::INSTANCE_TYPE)).and_then(|(types, name)| types.get(name));
-        let label = |key: &str| claim.labels.get(key).or_else(|| machine?.labels.get(key)).map(String::as_str);
-        // A status that is being worked out again says nothing yet.
+        let instance_type = types.zip(claim.labels.get(keys::INSTANCE_TYPE)).and_then(|(types, name)| types.get(name));
+        let label = |key: &str| claim.labels.get(key).or_else(|| instance_type?.labels.get(key)).map(String::as_str);
+        // The status of an EC2NodeClass that is not ready may be incomplete, so nothing is compared
+        // with it.
         let class = self
             .index
             .class(&claim.template.node_class)
             .filter(|class| self.index.class_problem(&class.name).is_none());
-        (self.current.get(pool.name.as_str()).and_then(|current| static_drift(claim, current)))
+        (self.desired.get(pool.name.as_str()).and_then(|desired| static_drift(claim, desired)))
             .or_else(|| requirement_drift(pool, label))
             .or_else(|| self.unlisted_type(claim))
             .or_else(|| image_drift(claim, class?, label))
@@ -99,30 +114,39 @@ impl Survey<'_> {
             .or_else(|| self.unverified_drift(claim, class))
     }
 
-    /// A group that is deleted and made again keeps its name, so the class's spec stays the same.
+    /// A placement group that is deleted and created again keeps its name, so only its id shows the
+    /// change.
     fn placement_drift(&self, claim: &NodeClaim, class: &NodeClass) -> Option<Drift> {
         let old = claim.labels.get(keys::PLACEMENT_GROUP_ID)?;
         let new = self.index.placement_group(&class.name)?;
-        drift("PlacementGroupDrift", format!("its placement group changed from {old} to {new}")).filter(|_| old != new)
+        if old == new {
+            return None;
+        }
+        drift(DriftReason::PlacementGroupDrift, format!("its placement group changed from {old} to {new}"))
     }
 
-    /// Drift that was found earlier, perhaps by Karpenter, and that cannot be checked for now.
+    /// Keeps a `Drifted` condition that was set earlier, perhaps by Karpenter, for as long as it
+    /// cannot be checked.
     fn unverified_drift(&self, claim: &NodeClaim, class: Option<&Arc<NodeClass>>) -> Option<Drift> {
-        let marked = claim.status.conditions.get(DRIFTED)?;
+        let marked = claim.status.conditions.get(ConditionType::Drifted)?;
         let knows_network = class.is_some() && self.index.instance_of(claim).is_some();
         let checked = [
-            ("InstanceTypeNotFound", self.listed.is_some()),
-            ("AMIDrift", class.is_some()),
-            ("CapacityReservationDrift", class.is_some()),
-            ("SubnetDrift", knows_network),
-            ("SecurityGroupDrift", knows_network),
-            ("PlacementGroupDrift", class.is_some_and(|class| self.index.placement_group(&class.name).is_some())),
+            (DriftReason::InstanceTypeNotFound, self.listed.is_some()),
+            (DriftReason::AMIDrift, class.is_some()),
+            (DriftReason::CapacityReservationDrift, class.is_some()),
+            (DriftReason::SubnetDrift, knows_network),
+            (DriftReason::SecurityGroupDrift, knows_network),
+            (
+                DriftReason::PlacementGroupDrift,
+                class.is_some_and(|class| self.index.placement_group(&class.name).is_some()),
+            ),
         ];
-        let (reason, _) = checked.into_iter().find(|(reason, checked)| *reason == marked.reason && !checked)?;
+        let (reason, _) = checked.into_iter().find(|(reason, checked)| reason.as_str() == marked.reason && !checked)?;
         drift(reason, marked.message.clone())
     }
 
-    /// A catalogue with caveats may be incomplete, and is no ground for replacing anything.
+    /// Checks that the node's instance type is still offered in its zone. A catalogue with caveats
+    /// may be incomplete, and is no ground for replacing anything.
     fn unlisted_type(&self, claim: &NodeClaim) -> Option<Drift> {
         let name = claim.labels.get(keys::INSTANCE_TYPE)?;
         let zone = claim.labels.get(keys::ZONE)?;
@@ -130,7 +154,7 @@ impl Survey<'_> {
         if listed || !self.is_due(later(claim.created, UNLISTED_AFTER)) {
             return None;
         }
-        drift("InstanceTypeNotFound", format!("{name} is no longer offered in {zone}"))
+        drift(DriftReason::InstanceTypeNotFound, format!("{name} is no longer offered in {zone}"))
     }
 
     fn network_drift(&self, claim: &NodeClaim, class: &NodeClass) -> Option<Drift> {
@@ -139,7 +163,7 @@ impl Survey<'_> {
         let subnets: BTreeSet<_> = status.subnets.iter().map(|subnet| subnet.id.as_str()).collect();
         if !subnets.is_empty() && !instance.subnet_id.is_empty() && !subnets.contains(instance.subnet_id.as_str()) {
             return drift(
-                "SubnetDrift",
+                DriftReason::SubnetDrift,
                 format!("its subnet is {}, and its class now has {}", instance.subnet_id, list(subnets)),
             );
         }
@@ -148,12 +172,19 @@ impl Survey<'_> {
         if old.is_empty() || new.is_empty() || old == new {
             return None;
         }
-        drift("SecurityGroupDrift", format!("its security groups changed from {} to {}", list(old), list(new)))
+        drift(
+            DriftReason::SecurityGroupDrift,
+            format!("its security groups changed from {} to {}", list(old), list(new)),
+        )
     }
 
-    /// A DaemonSet whose pod kube-scheduler has given up on, and that would fit here but for the movable pods.
+    /// Returns a DaemonSet whose pod kube-scheduler has given up on, because the node's other pods
+    /// have taken its room.
     fn crowded_out(&self, claim: &NodeClaim, node: &Node) -> Option<String> {
-        let waiting = self.stuck_daemons.get(node.name.as_str()).filter(|_| is_initialized(node))?;
+        if !is_initialized(node) {
+            return None;
+        }
+        let waiting = self.stuck_daemons.get(node.name.as_str())?;
         let state_node = self
             .index
             .state_node(&StateNodeId::Claim(claim.name.clone()))
@@ -172,19 +203,19 @@ fn list(ids: BTreeSet<&str>) -> String {
     Vec::from_iter(ids).join(", ")
 }
 
-fn static_drift(claim: &NodeClaim, current: &Current) -> Option<Drift> {
-    if current.is_on(claim) {
+fn static_drift(claim: &NodeClaim, desired: &DesiredSpec) -> Option<Drift> {
+    if desired.matches(claim) {
         return None;
     }
-    let old = current.stamp_of(claim);
-    let new = &current.stamp;
+    let old = desired.launched_with(claim);
+    let new = &desired.spec;
     let changed = |reason, kind, old: &Option<Fields>, new: &Option<Fields>| match (old, new) {
         _ if old == new => None,
         (Some(old), Some(new)) => drift(reason, format!("its {kind}'s {}", differences(old, new))),
         _ => drift(reason, format!("its {kind} changed before Joiner took it over")),
     };
-    changed(POOL_DRIFT, "NodePool", &old.pool, &new.pool)
-        .or_else(|| changed(CLASS_DRIFT, "EC2NodeClass", &old.class, &new.class))
+    changed(DriftReason::NodePoolDrifted, "NodePool", &old.pool, &new.pool)
+        .or_else(|| changed(DriftReason::NodeClassDrift, "EC2NodeClass", &old.class, &new.class))
 }
 
 pub(super) fn changed_paths<'a>(old: &'a Fields, new: &'a Fields) -> BTreeSet<&'a String> {
@@ -194,37 +225,43 @@ pub(super) fn changed_paths<'a>(old: &'a Fields, new: &'a Fields) -> BTreeSet<&'
 fn differences(old: &Fields, new: &Fields) -> String {
     let paths = changed_paths(old, new);
     let value = |fields: &Fields, path: &str| fields.get(path).map_or("unset".to_owned(), |value| format!("{value:?}"));
-    let named = paths
+    let mut parts: Vec<_> = paths
         .iter()
         .take(FIELDS_NAMED)
-        .map(|path| format!("{path} changed from {} to {}", value(old, path), value(new, path)));
-    let rest = (paths.len() > FIELDS_NAMED).then(|| format!("and {} more", paths.len() - FIELDS_NAMED));
-    named.chain(rest).collect::<Vec<_>>().join(", ")
+        .map(|path| format!("{path} changed from {} to {}", value(old, path), value(new, path)))
+        .collect();
+    if paths.len() > FIELDS_NAMED {
+        parts.push(format!("and {} more", paths.len() - FIELDS_NAMED));
+    }
+    parts.join(", ")
 }
 
 fn requirement_drift<'a>(pool: &NodePool, label: impl Fn(&str) -> Option<&'a str>) -> Option<Drift> {
     let unmet = pool.template.requirements.iter().find(|requirement| !requirement.accepts(label(&requirement.key)))?;
     let has = label(&unmet.key).map_or("no such label".to_owned(), |value| format!("{value:?}"));
-    drift("RequirementsDrifted", format!("its NodePool now requires {unmet}, and it has {has}"))
+    drift(DriftReason::RequirementsDrifted, format!("its NodePool now requires {unmet}, and it has {has}"))
 }
 
 fn image_drift<'a>(claim: &NodeClaim, class: &NodeClass, label: impl Fn(&str) -> Option<&'a str>) -> Option<Drift> {
-    let old = claim.status.image_id.as_ref().filter(|_| !class.status.amis.is_empty())?;
+    if class.status.amis.is_empty() {
+        return None;
+    }
+    let old = claim.status.image_id.as_ref()?;
     let meets = |requirement: &Requirement| requirement.accepts(label(&requirement.key));
     match class.status.amis.iter().find(|image| image.requirements.iter().all(meets)) {
         Some(image) if image.id == *old => None,
-        Some(image) => drift("AMIDrift", format!("its image changed from {old} to {}", image.id)),
-        None => drift("AMIDrift", format!("its image is {old}, and its class now has none for its type")),
+        Some(image) => drift(DriftReason::AMIDrift, format!("its image changed from {old} to {}", image.id)),
+        None => drift(DriftReason::AMIDrift, format!("its image is {old}, and its class now has none for its type")),
     }
 }
 
 fn reservation_drift(claim: &NodeClaim, class: &NodeClass) -> Option<Drift> {
-    let id = claim
-        .labels
-        .get(keys::RESERVATION_ID)
-        .filter(|_| CapacityType::from_labels(&claim.labels) == Some(CapacityType::Reserved))?;
+    if CapacityType::from_labels(&claim.labels) != Some(CapacityType::Reserved) {
+        return None;
+    }
+    let id = claim.labels.get(keys::RESERVATION_ID)?;
     if class.status.subnets.is_empty() || class.status.capacity_reservations.iter().any(|held| held.id == *id) {
         return None;
     }
-    drift("CapacityReservationDrift", format!("its class no longer selects reservation {id}"))
+    drift(DriftReason::CapacityReservationDrift, format!("its class no longer selects reservation {id}"))
 }

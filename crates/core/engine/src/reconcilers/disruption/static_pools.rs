@@ -1,26 +1,27 @@
-//! Pools with a fixed number of nodes.
+//! Static NodePools, which have `spec.replicas` nodes whatever pods there are.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use joiner_model::{
-    AffinityTerm, Labels, NodeClaim, NodePhase, NodePool, ObjectKey, PlannedNode, Pod, PodSpec, Requirement, Resources,
-    Selector, Spread, Toleration, keys,
+    AffinityTerm, ConditionType, Labels, NodeClaim, NodePhase, NodePool, ObjectKey, PlannedNode, Pod, PodSpec,
+    Requirement, Resources, Selector, Spread, Toleration, keys,
 };
 
-use super::survey::Survey;
+use super::evaluator::Evaluator;
+use super::forceful;
 use crate::cache::Index;
 use crate::context::Context;
 use crate::interface::Decision;
-use crate::names::{DRIFTED, INITIALIZED};
 use crate::node_claims;
 use crate::outbox::Priority;
 
-/// The most nodes that are launched or removed for one pool in one sweep.
-const BATCH: usize = 200;
+/// One scan launches or removes at most this many nodes of a NodePool.
+const MAX_PER_SCAN: usize = 200;
 const PLACEHOLDER: &str = "joiner.sh/static-node";
 
-/// A pod that stands for one node of the pool. Such pods spread over zones where they can.
+/// Returns a pod that stands for one node of the NodePool. Such pods never share a node, and spread
+/// over zones where they can.
 fn placeholder(pool: &NodePool) -> Pod {
     let labels = Labels::from([(PLACEHOLDER.to_owned(), pool.name.clone())]);
     let selector = Selector::from_labels(&labels);
@@ -46,14 +47,17 @@ fn placeholder(pool: &NodePool) -> Pod {
     Pod { namespace: PLACEHOLDER.to_owned(), spec: Arc::new(spec), ..Pod::default() }
 }
 
-/// Up to `count` more nodes of the pool's cheapest type that holds its DaemonSets, or why there is not one.
+/// Plans up to `count` more nodes of the NodePool's cheapest instance type that holds its
+/// DaemonSets. The error says why not even one can be launched.
 pub fn nodes_for(index: &Index, pool: &NodePool, count: usize) -> Result<Vec<PlannedNode>, String> {
     let pod = placeholder(pool);
-    let pending =
-        (0..count.min(BATCH)).map(|number| Arc::new(Pod { name: format!("{}-{number}", pool.name), ..pod.clone() }));
+    let pending = (0..count.min(MAX_PER_SCAN))
+        .map(|number| Arc::new(Pod { name: format!("{}-{number}", pool.name), ..pod.clone() }));
     let mut snapshot = index.snapshot_for(pending.collect());
     snapshot.pools.retain(|supply| supply.pool.name == pool.name);
-    snapshot.pools.iter_mut().for_each(|supply| Arc::make_mut(&mut supply.pool).replicas = None);
+    for supply in &mut snapshot.pools {
+        Arc::make_mut(&mut supply.pool).replicas = None;
+    }
     for state_node in snapshot
         .state_nodes
         .iter_mut()
@@ -73,9 +77,13 @@ pub fn nodes_for(index: &Index, pool: &NodePool, count: usize) -> Result<Vec<Pla
     if plan.nodes.is_empty() { Err(reason) } else { Ok(plan.nodes) }
 }
 
-/// Brings a pool to its number of nodes. `replaced` are claims that have a replacement, or are about to get one.
+/// Brings a NodePool to its number of nodes. `replaced` names the NodeClaims that have a
+/// replacement, or are about to get one.
 pub(super) fn reconcile(cx: &mut Context, pool: &NodePool, replaced: &BTreeSet<String>) {
-    let Some(replicas) = pool.replicas.filter(|_| pool.deleted.is_none()) else { return };
+    let Some(replicas) = pool.replicas else { return };
+    if pool.deleted.is_some() {
+        return;
+    }
     if !cx.cache.settings().gates.static_capacity {
         return cx
             .outbox
@@ -86,12 +94,12 @@ pub(super) fn reconcile(cx: &mut Context, pool: &NodePool, replaced: &BTreeSet<S
     let wanted = usize::try_from(replicas).unwrap_or(usize::MAX);
     match wanted.checked_sub(staying.len() + leaving.len()) {
         Some(0) => {}
-        Some(missing) => grow(cx, pool, missing),
-        None => shrink(cx, pool, staying, wanted),
+        Some(missing) => scale_up(cx, pool, missing),
+        None => scale_down(cx, pool, staying, wanted),
     }
 }
 
-fn grow(cx: &mut Context, pool: &NodePool, missing: usize) {
+fn scale_up(cx: &mut Context, pool: &NodePool, missing: usize) {
     match nodes_for(&cx.cache, pool, missing) {
         Ok(nodes) => {
             let cost_change = nodes.iter().map(|node| node.offering.price).sum();
@@ -113,20 +121,28 @@ fn grow(cx: &mut Context, pool: &NodePool, missing: usize) {
     }
 }
 
-/// Those go first that cost least to lose. No budget applies, as to any deletion that a user asks for.
-fn shrink(cx: &mut Context, pool: &NodePool, mut claims: Vec<Arc<NodeClaim>>, wanted: usize) {
-    let survey = Survey::new(&cx.cache, cx.now, false);
+/// Deletes the NodeClaims that cost least to lose. No budget applies, just as with any other
+/// deletion that a user asks for.
+fn scale_down(cx: &mut Context, pool: &NodePool, mut claims: Vec<Arc<NodeClaim>>, wanted: usize) {
+    let evaluator = Evaluator::new(&cx.cache, cx.now, false);
     claims.sort_by_cached_key(|claim| {
         let node = cx.cache.node_of(claim);
         let pods = || node.into_iter().flat_map(|node| cx.cache.pods_on(&node.name));
-        let protected = node.is_some_and(|node| survey.lasting_blocker(claim, node, pods()).is_some());
+        let protected = node.is_some_and(|node| evaluator.lasting_blocker(claim, node, pods()).is_some());
         let conditions = &claim.status.conditions;
         let movable = pods().filter(|pod| pod.is_movable()).count();
-        (protected, conditions.is_true(INITIALIZED), movable > 0, !conditions.is_true(DRIFTED), movable, claim.created)
+        (
+            protected,
+            conditions.is_true(ConditionType::Initialized),
+            movable > 0,
+            !conditions.is_true(ConditionType::Drifted),
+            movable,
+            claim.created,
+        )
     });
-    claims.truncate(claims.len().saturating_sub(wanted).min(BATCH));
+    claims.truncate(claims.len().saturating_sub(wanted).min(MAX_PER_SCAN));
     for claim in claims {
-        super::remove(
+        forceful::remove(
             cx,
             &claim,
             "deprovisioned",

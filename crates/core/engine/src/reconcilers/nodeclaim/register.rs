@@ -140,7 +140,7 @@ fn admit(cx: &mut Context, claim: &NodeClaim, node: &Node) {
         remove_taints: vec![keys::UNREGISTERED_TAINT],
         cordon: lands.then_some(Cordon::StartLanding),
         owner: Some((claim.name.clone(), claim.uid.clone())),
-        balanced: None,
+        load_balanced: None,
     };
     cx.cache.edit_node(&node.name, edit, Priority::Normal);
 }

@@ -1,4 +1,5 @@
-//! The planning job.
+//! The provisioning job: it packs pending pods, has the plan verified, and falls back to a simpler
+//! plan.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -6,41 +7,48 @@ use std::sync::Arc;
 use joiner_model::{Plan, Pod, Snapshot, Unplaced};
 use joiner_verify::Fault;
 
-/// Taking a node out of a plan may break a rule for another, so this takes a few rounds.
+/// Taking a node out of a plan may break a rule for another node, so pruning takes a few rounds.
 const PRUNING_ROUNDS: usize = 4;
 
-/// The two lanes plan at the same time, so that an interruption never waits for a large batch.
+/// Pods are planned in two batches that run at the same time, so that an interruption never waits
+/// for a large batch of new pods.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Lane {
+pub(crate) enum BatchKind {
+    /// These pods are unschedulable and have no node.
     Unbound,
+    /// These pods are on a node that is being drained, or replace a pod that was.
     Displaced,
 }
 
+/// One batch of pods, as the pending pods of a snapshot.
 #[derive(Debug)]
-pub(crate) struct Packing {
-    pub lane: Lane,
-    /// The index's, when the snapshot was taken.
+pub(crate) struct ProvisioningProblem {
+    pub kind: BatchKind,
+    /// This was the index's revision when the snapshot was taken.
     pub revision: u64,
     pub snapshot: Snapshot,
 }
 
+/// The plan for one batch.
 #[derive(Debug)]
-pub(crate) struct Packed {
-    pub lane: Lane,
+pub(crate) struct ProvisioningSolution {
+    pub kind: BatchKind,
     pub revision: u64,
-    /// Legal for the snapshot.
+    /// The plan is legal for the snapshot.
     pub plan: Plan,
-    /// Those of the packer's plan, if that had to be replaced.
+    /// These are the rules that the packer's own plan broke, if it had to be replaced.
     pub faults: Vec<Fault>,
 }
 
-impl Packing {
-    pub fn run(self, pack: fn(&Snapshot) -> Plan) -> Packed {
+impl ProvisioningProblem {
+    pub fn run(self, pack: fn(&Snapshot) -> Plan) -> ProvisioningSolution {
         let (plan, faults) = legal_plan(self.snapshot, pack, joiner_planner::plan_pod_by_pod);
-        Packed { lane: self.lane, revision: self.revision, plan, faults }
+        ProvisioningSolution { kind: self.kind, revision: self.revision, plan, faults }
     }
 }
 
+/// Returns the packer's plan if it is legal. Otherwise it returns the legal part of the simpler
+/// plan, with the faults of the packer's.
 fn legal_plan(snapshot: Snapshot, packer: fn(&Snapshot) -> Plan, simpler: fn(&Snapshot) -> Plan) -> (Plan, Vec<Fault>) {
     let plan = packer(&snapshot);
     let faults = joiner_verify::check(&snapshot, &plan);
@@ -56,17 +64,17 @@ fn legal_plan(snapshot: Snapshot, packer: fn(&Snapshot) -> Plan, simpler: fn(&Sn
     (plan, faults)
 }
 
-pub(crate) fn placed(plan: &Plan) -> impl Iterator<Item = &Arc<Pod>> {
+pub(crate) fn placed_pods(plan: &Plan) -> impl Iterator<Item = &Arc<Pod>> {
     plan.nodes.iter().flat_map(|node| &node.pods).chain(plan.placements.iter().flat_map(|placement| &placement.pods))
 }
 
-/// Takes out nodes and placements until the rest is legal. Returns their pods.
+/// Takes nodes and placements out of a plan until the rest is legal, and returns their pods.
 pub(crate) fn prune(mut snapshot: Snapshot, plan: &mut Plan) -> Vec<Arc<Pod>> {
     let unplaced = std::mem::take(&mut plan.unplaced);
     let mut dropped = Vec::new();
     for round in 1..=PRUNING_ROUNDS {
         // A pod that is in the plan twice must still show as a fault.
-        let distinct: BTreeMap<_, _> = placed(plan).map(|pod| ((&pod.namespace, &pod.name), pod)).collect();
+        let distinct: BTreeMap<_, _> = placed_pods(plan).map(|pod| ((&pod.namespace, &pod.name), pod)).collect();
         snapshot.pending = distinct.into_values().cloned().collect();
         let faults = joiner_verify::check(&snapshot, plan);
         if faults.is_empty() {
@@ -130,7 +138,7 @@ mod tests {
     #[test]
     fn only_the_legal_part_of_the_simpler_plan_is_kept() {
         let (plan, _) = legal_plan(two_pods_and_state_nodes([1000, 500]), all_on_first, one_each);
-        assert_eq!(placed(&plan).map(|pod| pod.name.as_str()).collect::<Vec<_>>(), ["a"]);
+        assert_eq!(placed_pods(&plan).map(|pod| pod.name.as_str()).collect::<Vec<_>>(), ["a"]);
         assert_eq!(plan.unplaced[0].pods[0].name, "b");
     }
 }

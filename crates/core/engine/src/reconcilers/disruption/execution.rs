@@ -1,0 +1,431 @@
+//! Carrying out one disruption command, as Karpenter's disruption queue does.
+//!
+//! The candidates are tainted, their pods are read afresh, the replacements are launched and waited
+//! for, and the candidates are deleted. Up to that last stage the command can be aborted.
+//!
+//! Only the taints and the replacements are stored. After a restart the taints are removed again,
+//! and the next search finds the replacements as free room.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use joiner_model::{
+    ApiCall, ApiResult, ConditionType, ConsolidationPolicy, DisruptionReason, NodeClaim, Object, ObjectKey, Pod,
+    SignedDuration, Timestamp,
+};
+
+use super::candidates::Candidate;
+use super::evaluator::Evaluator;
+use super::report::{describe, list_names};
+use super::workloads::{key_of, surging_workload};
+use super::{budget, static_pools};
+use crate::cache::{Index, NodeEdit, StateNodeId, disrupted_taint};
+use crate::context::Context;
+use crate::interface::Decision;
+use crate::join_timeout::Wait;
+use crate::node_claims;
+use crate::outbox::Priority;
+use crate::solve::disruption::Command;
+use crate::time::seconds;
+
+/// kube-scheduler gets this long to see a taint, and to finish the bindings that it had already
+/// decided on.
+const TAINT_LAG: SignedDuration = seconds(2);
+/// Tainting the candidates and reading their pods may take this long.
+const PREPARE_LIMIT: SignedDuration = seconds(3 * 60);
+/// Launching may take this long, or for as long as the replacements may take to join if that is
+/// longer.
+const LAUNCH_LIMIT: SignedDuration = seconds(20 * 60);
+/// The replacement of a Deployment's only pod may take this long to become Ready.
+const SURGE_LIMIT: SignedDuration = seconds(10 * 60);
+/// After this long, a slow drain no longer keeps the next consolidation waiting.
+const DRAIN_WAIT: SignedDuration = seconds(5 * 60);
+/// A command is planned again at most this many times because the cluster has changed.
+const REPLANS: u8 = 2;
+
+#[derive(Debug, Clone, PartialEq)]
+enum Stage {
+    Tainting,
+    /// kube-scheduler is given until this time to notice the taints.
+    AwaitingScheduler(Timestamp),
+    /// The pods of these nodes are being read from the API server, since the watch may be behind.
+    Listing(BTreeSet<String>),
+    Replanning,
+    Launching,
+    /// These pods are their Deployments' only replicas, and the Deployments are being restarted.
+    Surging(Vec<Arc<Pod>>),
+    Draining,
+}
+
+/// What an execution has come to, and so what the reconciler must do with it.
+#[derive(Debug, PartialEq)]
+pub(super) enum Progress {
+    Wait,
+    Replan,
+    /// The candidates have been deleted, with these pods on them. The command can no longer be
+    /// aborted.
+    Committed(Vec<Arc<Pod>>),
+    Done,
+    Abort(AbortReason),
+}
+
+/// Why a command is called off.
+#[derive(Debug, PartialEq)]
+pub(super) enum AbortReason {
+    /// The cluster has changed, and may well allow the next try.
+    ClusterChanged(String),
+    /// The next try would probably fail too.
+    Failed(String),
+}
+
+/// A command that is being carried out.
+#[derive(Debug)]
+pub(super) struct Execution {
+    pub id: u64,
+    pub command: Command,
+    pub candidates: Vec<Candidate>,
+    pub replacements: Vec<String>,
+    stage: Stage,
+    /// The present stage times out at this time.
+    limit: Timestamp,
+    listed: BTreeMap<String, Vec<Arc<Pod>>>,
+    replans: u8,
+    /// A call has failed with this message, which aborts the command.
+    failure: Option<String>,
+}
+
+impl Execution {
+    /// Taints the candidates, and counts them against their NodePools' rates.
+    pub fn begin(cx: &mut Context, id: u64, command: Command, candidates: Vec<Candidate>) -> Self {
+        let reason = command.reason.as_str();
+        let plan = describe(&cx.cache, &command, &candidates).message;
+        for candidate in &candidates {
+            if command.reason != DisruptionReason::Drifted {
+                candidate.record_event(cx, "ConsolidationCandidate", &format!("Consolidation candidate: {plan}"));
+            }
+            budget::spend_rate(cx, &candidate.pool);
+            cx.cache.edit_node(
+                &candidate.node,
+                NodeEdit { add_taints: vec![disrupted_taint()], ..NodeEdit::default() },
+                Priority::Normal,
+            );
+            cx.cache.set_claim_condition(
+                &candidate.claim,
+                ConditionType::DisruptionReason,
+                Some(true),
+                (reason, &candidate.why),
+            );
+        }
+        let stage = Stage::Tainting;
+        let limit = cx.after(PREPARE_LIMIT);
+        Self {
+            id,
+            command,
+            candidates,
+            replacements: Vec::new(),
+            stage,
+            limit,
+            listed: BTreeMap::new(),
+            replans: 0,
+            failure: None,
+        }
+    }
+
+    pub fn is_committed(&self) -> bool {
+        self.stage == Stage::Draining
+    }
+
+    /// Returns whether the candidates' pods are nominated, so that another command cannot count on
+    /// the same room.
+    pub fn is_planned(&self) -> bool {
+        matches!(self.stage, Stage::Launching | Stage::Surging(_) | Stage::Draining)
+    }
+
+    pub fn next_wake(&self) -> Timestamp {
+        if let Stage::AwaitingScheduler(until) = self.stage { until.min(self.limit) } else { self.limit }
+    }
+
+    /// Returns whether only a change in the cache can take the execution further.
+    pub fn is_idle(&self, now: Timestamp) -> bool {
+        now < self.next_wake() && self.failure.is_none() && !matches!(self.stage, Stage::Tainting | Stage::Listing(_))
+    }
+
+    pub fn advance(&mut self, cx: &mut Context) -> Progress {
+        let claim = |candidate: &Candidate| cx.cache.claim(&candidate.claim);
+        if self.is_committed() {
+            return if cx.now < self.limit && self.candidates.iter().any(|candidate| claim(candidate).is_some()) {
+                Progress::Wait
+            } else {
+                Progress::Done
+            };
+        }
+        if let Some(gone) =
+            self.candidates.iter().find(|candidate| claim(candidate).is_none_or(|claim| claim.deleted.is_some()))
+            && !self.is_planned()
+        {
+            return Progress::Abort(AbortReason::ClusterChanged(format!(
+                "{} is leaving for another reason",
+                gone.node
+            )));
+        }
+        let booting = self.replacements.iter().filter_map(|name| cx.cache.claim(name)).filter(|it| is_booting(it));
+        self.limit = booting.map(|claim| Wait::of(&cx.cache, claim).end()).fold(self.limit, Timestamp::max);
+        if let Some(failure) = self.failure.take() {
+            return Progress::Abort(AbortReason::Failed(failure));
+        }
+        if cx.now >= self.limit {
+            return Progress::Abort(AbortReason::Failed(self.timeout_message().to_owned()));
+        }
+        self.next_stage(cx).unwrap_or_else(Progress::Abort)
+    }
+
+    fn timeout_message(&self) -> &'static str {
+        match self.stage {
+            Stage::Launching => "its replacements, or room in its budget, did not come in time",
+            Stage::Surging(_) => "the successor of a lone replica did not become Ready in time",
+            _ => "its nodes could not be tainted and read in time",
+        }
+    }
+
+    fn next_stage(&mut self, cx: &mut Context) -> Result<Progress, AbortReason> {
+        let is_stored = |candidate: &Candidate| {
+            cx.cache.is_stored(&ObjectKey::node(&candidate.node))
+                && cx.cache.is_stored(&ObjectKey::pool(&candidate.pool))
+        };
+        match &self.stage {
+            Stage::Tainting if self.candidates.iter().all(is_stored) => {
+                self.stage = Stage::AwaitingScheduler(cx.after(TAINT_LAG))
+            }
+            Stage::AwaitingScheduler(until) if *until <= cx.now => {
+                let nodes: BTreeSet<_> = self.command.nodes.iter().cloned().collect();
+                for node in &nodes {
+                    cx.outbox.call_api(ApiCall::ListPods { node: node.clone() });
+                }
+                self.stage = Stage::Listing(nodes);
+            }
+            Stage::Listing(awaited) if awaited.is_empty() => return self.on_pods_listed(cx),
+            Stage::Launching if self.are_replacements_ready(&cx.cache)? && self.may_commit(cx)? => {
+                return Ok(self.surge(cx));
+            }
+            Stage::Surging(pods) if pods.iter().all(|pod| is_gone(&cx.cache, pod)) && self.may_commit(cx)? => {
+                return Ok(self.commit(cx));
+            }
+            _ => {}
+        }
+        Ok(Progress::Wait)
+    }
+
+    pub fn on_api(&mut self, call: &ApiCall, result: &ApiResult) {
+        match (call, result, &mut self.stage) {
+            (ApiCall::ListPods { node }, _, Stage::Listing(awaited)) if awaited.contains(node) => {
+                awaited.remove(node);
+                let pod = |object: &Object| if let Object::Pod(pod) = object { Some(pod.clone()) } else { None };
+                self.listed
+                    .extend(result.iter().map(|objects| (node.clone(), objects.iter().filter_map(pod).collect())));
+            }
+            (ApiCall::Restart { workload, .. }, Err(error), Stage::Surging(pods))
+                if pods.iter().any(|pod| pod.namespace == workload.namespace) =>
+            {
+                self.failure = Some(format!("{workload} cannot be restarted: {error}"));
+            }
+            _ => {}
+        }
+    }
+
+    fn on_pods_listed(&mut self, cx: &mut Context) -> Result<Progress, AbortReason> {
+        let listed = std::mem::take(&mut self.listed);
+        self.check_blockers(&Evaluator::new(&cx.cache, cx.now, false), |node| {
+            listed.get(node).cloned().unwrap_or_default()
+        })?;
+        let is_indexed = |pod: &Arc<Pod>| {
+            cx.cache
+                .pod(&pod.namespace, &pod.name)
+                .is_some_and(|known| known.uid == pod.uid && known.node_name == pod.node_name)
+        };
+        if listed.len() < self.candidates.len()
+            || !listed.values().flatten().filter(|pod| pod.is_movable()).all(is_indexed)
+        {
+            // A read has failed or the watch is behind, so the pods are read again in a moment.
+            self.stage = Stage::AwaitingScheduler(cx.after(TAINT_LAG));
+            return Ok(Progress::Wait);
+        }
+        self.launch(cx)
+    }
+
+    pub fn on_replanned(&mut self, cx: &mut Context, command: Command) -> Progress {
+        self.command = command;
+        self.launch(cx).unwrap_or_else(Progress::Abort)
+    }
+
+    /// Nominates the pods and creates the replacements, or asks for a new plan if the old one no
+    /// longer holds.
+    fn launch(&mut self, cx: &mut Context) -> Result<Progress, AbortReason> {
+        if let Some(pool) = self
+            .candidates
+            .first()
+            .and_then(|candidate| cx.cache.pool(&candidate.pool))
+            .filter(|pool| pool.replicas.is_some())
+        {
+            let nodes = static_pools::nodes_for(&cx.cache, pool, self.candidates.len()).map_err(AbortReason::Failed)?;
+            if nodes.len() < self.candidates.len() {
+                return Err(AbortReason::ClusterChanged(
+                    "its pool cannot launch a replacement for each node".to_owned(),
+                ));
+            }
+            self.command.plan.nodes = nodes;
+        } else if let Some(problem) = self.revalidate(&cx.cache) {
+            if self.command.reason == DisruptionReason::Empty || self.replans == REPLANS {
+                return Err(AbortReason::ClusterChanged(problem));
+            }
+            self.replans += 1;
+            self.stage = Stage::Replanning;
+            return Ok(Progress::Replan);
+        }
+        // A restart creates a pod of another shape, so a nomination for the old pod would only
+        // block the room.
+        let surging = self.surging(&cx.cache);
+        let mut plan = self.command.plan.clone();
+        let lists = plan
+            .nodes
+            .iter_mut()
+            .map(|node| &mut node.pods)
+            .chain(plan.placements.iter_mut().map(|placement| &mut placement.pods));
+        for pods in lists {
+            pods.retain(|pod| !surging.iter().any(|(lone, _)| lone == pod));
+        }
+        node_claims::nominate(cx, &plan.placements);
+        self.replacements = node_claims::create(cx, &plan.nodes, self.reason_label(), Priority::Normal);
+        for name in &self.replacements {
+            cx.outbox.event(
+                ObjectKey::claim(name),
+                "DisruptionLaunching",
+                format!("Launching NodeClaim: {}", self.command.reason),
+            );
+            cx.outbox.event(
+                ObjectKey::claim(name),
+                "DisruptionWaitingReadiness",
+                "Waiting on readiness to continue disruption",
+            );
+        }
+        self.stage = Stage::Launching;
+        self.limit = cx.after(LAUNCH_LIMIT);
+        self.next_stage(cx)
+    }
+
+    /// Returns the candidates that nothing else has deleted meanwhile.
+    pub fn remaining<'a>(&'a self, index: &'a Index) -> impl Iterator<Item = (&'a Candidate, &'a Arc<NodeClaim>)> {
+        self.candidates.iter().filter_map(|candidate| {
+            Some((candidate, index.claim(&candidate.claim).filter(|claim| claim.deleted.is_none())?))
+        })
+    }
+
+    /// Returns the candidates' pods that are their Deployments' only replicas, each with its
+    /// Deployment.
+    fn surging(&self, index: &Index) -> Vec<(Arc<Pod>, ObjectKey)> {
+        let on_targets = self
+            .remaining(index)
+            .flat_map(|(candidate, claim)| index.pods_on(&candidate.node).map(move |pod| (claim, pod)));
+        on_targets
+            .filter_map(|(claim, pod)| Some((pod.clone(), key_of(surging_workload(index, claim, pod)?))))
+            .collect()
+    }
+
+    /// Restarts the Deployments that have their only replica on a candidate. The rolling update
+    /// starts a new pod and stops the old one once the new one is Ready, so the workload is never
+    /// down.
+    fn surge(&mut self, cx: &mut Context) -> Progress {
+        let (pods, workloads): (Vec<_>, BTreeSet<_>) = self.surging(&cx.cache).into_iter().unzip();
+        if pods.is_empty() {
+            return self.commit(cx);
+        }
+        for workload in workloads {
+            cx.outbox.call_api(ApiCall::Restart { workload, at: cx.now });
+        }
+        self.stage = Stage::Surging(pods);
+        self.limit = cx.after(SURGE_LIMIT);
+        Progress::Wait
+    }
+
+    /// Deletes the candidates, which drains them.
+    fn commit(&mut self, cx: &mut Context) -> Progress {
+        let decision =
+            Decision { launched: self.replacements.clone(), ..describe(&cx.cache, &self.command, &self.candidates) };
+        let going: Vec<_> = self.remaining(&cx.cache).map(|(candidate, _)| candidate.clone()).collect();
+        let pods = going
+            .iter()
+            .flat_map(|candidate| cx.cache.pods_on(&candidate.node))
+            .filter(|pod| pod.is_movable())
+            .cloned()
+            .collect();
+        for candidate in &going {
+            let pool = cx.cache.pool(&candidate.pool);
+            if self.command.reason == DisruptionReason::Underutilized
+                && pool.is_some_and(|pool| pool.disruption.policy == ConsolidationPolicy::Balanced)
+            {
+                candidate.record_event(
+                    cx,
+                    "ConsolidationApproved",
+                    &format!("Consolidation approved: {}", decision.message),
+                );
+            }
+            candidate.record_event(cx, "DisruptionTerminating", &format!("Disrupting Node: {}", self.command.reason));
+            node_claims::terminate(cx, &candidate.claim, candidate.reason_label, None);
+        }
+        let kind = if self.replacements.is_empty() { "delete" } else { "replace" };
+        let labels =
+            [("decision", kind), ("reason", self.reason_label()), ("consolidation_type", self.consolidation_type())];
+        cx.outbox.count("karpenter_voluntary_disruption_decisions_total", &labels);
+        cx.outbox.decide(decision);
+        self.stage = Stage::Draining;
+        self.limit = cx.after(DRAIN_WAIT);
+        Progress::Committed(pods)
+    }
+
+    /// Calls the command off. A replacement that is initialized stays, as room that the next search
+    /// may use or remove.
+    pub fn abort(&self, cx: &mut Context, why: &str) {
+        for candidate in self.remaining(&cx.cache).map(|(candidate, _)| candidate.clone()).collect::<Vec<_>>() {
+            release(cx, &candidate.node, &candidate.claim);
+            let is_drift = self.command.reason == DisruptionReason::Drifted;
+            let event = if is_drift { "DisruptionBlocked" } else { "ConsolidationRejected" };
+            candidate.record_event(cx, event, &format!("Disruption was called off: {why}"));
+        }
+        for name in &self.replacements {
+            let booting = cx.cache.claim(name).is_some_and(|claim| is_booting(claim));
+            if booting && cx.cache.nominated_pods(&StateNodeId::Claim(name.clone())).next().is_none() {
+                node_claims::terminate(cx, name, "disruption_undone", None);
+            }
+        }
+        let labels = [("reason", self.reason_label()), ("consolidation_type", self.consolidation_type())];
+        cx.outbox.count("karpenter_voluntary_disruption_queue_failures_total", &labels);
+        let message = format!("keep {} after all: {why}", list_names(&self.command.nodes));
+        cx.outbox.decide(Decision { reason: "undone", message, ..Decision::default() });
+    }
+
+    fn reason_label(&self) -> &'static str {
+        self.candidates.first().map_or("", |candidate| candidate.reason_label)
+    }
+
+    fn consolidation_type(&self) -> &'static str {
+        match (self.command.reason, self.candidates.len() + self.command.later.len()) {
+            (DisruptionReason::Empty, _) => "empty",
+            (DisruptionReason::Drifted, _) => "",
+            (DisruptionReason::Underutilized, 1) => "single",
+            (DisruptionReason::Underutilized, _) => "multi",
+        }
+    }
+}
+
+/// Removes the disruption taint and condition, which gives a node back to kube-scheduler.
+pub(super) fn release(cx: &mut Context, node: &str, claim: &str) {
+    cx.drainer.cancel(&mut cx.cache, node);
+    cx.cache.edit_claim_status(claim, |status| status.conditions.remove(ConditionType::DisruptionReason));
+}
+
+pub(super) fn is_booting(claim: &NodeClaim) -> bool {
+    !claim.status.conditions.is_true(ConditionType::Initialized)
+}
+
+fn is_gone(index: &Index, pod: &Pod) -> bool {
+    index.pod(&pod.namespace, &pod.name).is_none_or(|present| present.uid != pod.uid || !present.is_movable())
+}
