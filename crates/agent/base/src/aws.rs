@@ -17,23 +17,29 @@ pub const USER_AGENT: &str = concat!("joiner-agent/", env!("CARGO_PKG_VERSION"))
 const CALL_TIMEOUT: Duration = Duration::from_secs(30);
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(5);
 const RENEW_BEFORE_EXPIRY: Duration = Duration::from_secs(300);
-/// Keys from a file state no expiry, yet get replaced.
+/// Keys from a file have no expiry, but the file may be replaced.
 const RENEW_STATIC_KEYS: Duration = Duration::from_secs(900);
 const RENEW_RETRY: Duration = Duration::from_secs(20);
 
+/// An AWS service, by the names that a request to it needs.
 pub struct Service {
-    /// In host names, signatures and IAM actions.
+    /// The name in host names, signatures and IAM actions.
     pub name: &'static str,
+    /// The start of the `X-Amz-Target` header.
     pub target_prefix: &'static str,
+    /// The environment variable that overrides this service's endpoint.
     pub endpoint_variable: &'static str,
 }
 
+/// The configuration's overrides of the endpoint and of the IAM role.
 #[derive(Clone, Debug, Default)]
 pub struct ClientOptions {
     pub endpoint: Option<String>,
     pub role_arn: Option<String>,
 }
 
+/// An error from AWS, or from before the call reached it. `code` is AWS's name for it, without
+/// `Exception`.
 #[derive(Debug, Default, Deserialize, thiserror::Error)]
 #[error("{code}: {message}")]
 #[serde(default)]
@@ -49,7 +55,7 @@ impl Error {
         Self { code: code.to_owned(), message: format!("{:#}", cause.into()) }
     }
 
-    fn from_answer(status: http::StatusCode, named: Option<&str>, body: &[u8]) -> Self {
+    fn from_response(status: http::StatusCode, named: Option<&str>, body: &[u8]) -> Self {
         let error: Self = serde_json::from_slice(body).unwrap_or_default();
         // A REST API names the error in a header: `ThrottledException:http://...`.
         let code = named.and_then(|named| named.split(':').next()).unwrap_or(&error.code);
@@ -66,10 +72,11 @@ impl Error {
     }
 }
 
+/// What AWS answered, whether or not the call succeeded.
 pub struct Response {
     pub status: http::StatusCode,
     pub body: Bytes,
-    /// Unless the status is one of success.
+    /// This is set unless the status is a success.
     pub error: Option<Error>,
 }
 
@@ -79,12 +86,14 @@ impl Response {
     }
 }
 
+/// Signs and sends the calls to one service, and caches the credentials for them.
 pub struct Client {
     service: Service,
     http: reqwest::Client,
     endpoint: reqwest::Url,
     region: String,
     provider: SharedCredentialsProvider,
+    /// The credentials, and the time at which to renew them.
     cached: Mutex<Option<(Credentials, SystemTime)>>,
 }
 
@@ -128,12 +137,12 @@ impl Client {
     pub async fn post(&self, path: &str, headers: &[(&str, &str)], body: Bytes) -> Result<Response, Error> {
         let credentials = self.credentials().await?;
         let request = self.signed(path, headers, body, credentials).map_err(|cause| Error::local("Signing", cause))?;
-        let answer = self.http.execute(request).await.map_err(|cause| Error::local("Network", cause))?;
-        let status = answer.status();
-        let error_type = answer.headers().get("x-amzn-errortype").cloned();
-        let body = answer.bytes().await.map_err(|cause| Error::local("Network", cause))?;
+        let response = self.http.execute(request).await.map_err(|cause| Error::local("Network", cause))?;
+        let status = response.status();
+        let error_type = response.headers().get("x-amzn-errortype").cloned();
+        let body = response.bytes().await.map_err(|cause| Error::local("Network", cause))?;
         let named = error_type.as_ref().and_then(|value| value.to_str().ok());
-        let error = (!status.is_success()).then(|| Error::from_answer(status, named, &body));
+        let error = if status.is_success() { None } else { Some(Error::from_response(status, named, &body)) };
         if error.as_ref().is_some_and(|error| matches!(error.code.as_str(), "ExpiredToken" | "UnrecognizedClient")) {
             *self.cached.lock().await = None;
         }
@@ -187,7 +196,7 @@ impl Client {
     }
 }
 
-/// The CloudWatch agent takes a bare host name too.
+/// Parses an endpoint. A bare host name means HTTPS, as it does for the CloudWatch agent.
 pub fn endpoint_url(text: &str) -> anyhow::Result<reqwest::Url> {
     let url = if text.contains("://") { text.to_owned() } else { format!("https://{text}") };
     let url = reqwest::Url::parse(&url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
@@ -231,9 +240,9 @@ mod tests {
         let body =
             br#"{"__type":"com.amazon#InvalidSignatureException","message":"No match.\nx-amz-security-token:s"}"#;
         assert_eq!(
-            Error::from_answer(http::StatusCode::BAD_REQUEST, None, body).to_string(),
+            Error::from_response(http::StatusCode::BAD_REQUEST, None, body).to_string(),
             "InvalidSignature: No match."
         );
-        assert_eq!(Error::from_answer(http::StatusCode::BAD_GATEWAY, None, b"<html>").code, "Http502");
+        assert_eq!(Error::from_response(http::StatusCode::BAD_GATEWAY, None, b"<html>").code, "Http502");
     }
 }

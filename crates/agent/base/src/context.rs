@@ -1,7 +1,8 @@
-//! How metrics, traces and the cluster's work are started and kept apart.
+//! How the agent's components are started and kept apart. A component is the cluster agent, traces,
+//! or one kind of metrics.
 //!
-//! Each part has a thread and a runtime of its own, so a flood on one port or a read that hangs delays no other part.
-//! Within a part, each task is started again when it fails or panics.
+//! Each component has a thread and a runtime of its own, so a flood on one port or a read that
+//! hangs delays no other. Within a component, each task is started again when it fails or panics.
 
 use std::net::{IpAddr, SocketAddr};
 use std::panic::AssertUnwindSafe;
@@ -25,8 +26,8 @@ use crate::status::AgentStatus;
 
 const FIRST_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_PAUSE: Duration = Duration::from_secs(30);
-/// A task that has run for this long works again.
-const RECOVERED: Duration = Duration::from_secs(2);
+/// A restarted task that has run for this long counts as working again.
+const RECOVERED_AFTER: Duration = Duration::from_secs(2);
 
 /// The flags of `joiner-agent run` that components read.
 pub struct RunOptions {
@@ -42,30 +43,33 @@ pub struct RunOptions {
     pub cluster_listen: Option<SocketAddr>,
 }
 
-/// What a part is given. Cheap to clone.
+/// Everything that a component is given. It is cheap to clone.
 #[derive(Clone)]
 pub struct AgentContext {
     pub options: Arc<RunOptions>,
     pub config: Arc<ConfigFile>,
     pub host: Arc<Host>,
     pub status: Arc<AgentStatus>,
+    /// Hands out the queues through which metrics reach CloudWatch.
     pub sinks: MetricSinks,
-    /// The API server. The cluster part always has it.
+    /// A client of the API server. The cluster agent always has one.
     pub kubernetes: Option<Client>,
     /// A client whose server is this node's kubelet.
     pub kubelet: Option<Client>,
     /// This node's pods.
     pub pods: Option<PodCache>,
-    /// The services of those pods.
+    /// The service that each of those pods runs.
     pub entities: EntityStore,
-    /// Tasks are to flush and return.
+    /// When this is cancelled, tasks flush and return.
     pub stop: CancellationToken,
     pub tasks: TaskTracker,
 }
 
 impl AgentContext {
-    /// Runs `task` until it returns `Ok`. It must watch `stop`: the agent waits for it, up to `--shutdown-seconds`.
-    /// Call it from a part's `start`, or from a supervised task.
+    /// Runs `task`, and starts it again with a growing pause until it returns `Ok`.
+    ///
+    /// The task must watch `stop`, because the agent waits for it for up to `--shutdown-seconds`.
+    /// Call this from a component's `start`, or from a supervised task.
     pub fn supervise<Work>(&self, name: &str, task: impl Fn(AgentContext) -> Work + 'static)
     where
         Work: Future<Output = anyhow::Result<()>> + 'static,
@@ -80,7 +84,9 @@ impl AgentContext {
                 let Err(error) = context.attempt(&name, work).await else { return };
                 context.status.task_failures.inc();
                 context.status.report_problem(&name, format_args!("{name} failed: {error:#}"));
-                pause = if started.elapsed() > LONGEST_PAUSE { FIRST_PAUSE } else { pause };
+                if started.elapsed() > LONGEST_PAUSE {
+                    pause = FIRST_PAUSE;
+                }
                 let stopped = context.stop.run_until_cancelled(tokio::time::sleep(pause));
                 if context.options.once || stopped.await.is_none() {
                     return;
@@ -90,7 +96,7 @@ impl AgentContext {
         });
     }
 
-    /// The same for a task with nothing to flush, which is dropped at `stop`.
+    /// Supervises a task that has nothing to flush, and drops it at `stop`.
     pub fn supervise_until_stop<Work>(&self, name: &str, task: impl Fn(AgentContext) -> Work + 'static)
     where
         Work: Future<Output = anyhow::Result<()>> + 'static,
@@ -102,7 +108,7 @@ impl AgentContext {
 
     async fn attempt(&self, name: &str, work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
         let recovery = async {
-            tokio::time::sleep(RECOVERED).await;
+            tokio::time::sleep(RECOVERED_AFTER).await;
             self.status.resolve_problem(name);
             std::future::pending().await
         };
@@ -112,13 +118,15 @@ impl AgentContext {
         }
     }
 
-    /// Calls `start` on a new thread, where the tasks that it spawns then run. Its error is one of usage.
+    /// Calls `start` on a new thread, where the tasks that it spawns then run. An error from
+    /// `start` means that the flags or the configuration are wrong.
     pub async fn start_component(
         &self,
         name: &str,
         start: impl AsyncFnOnce(&AgentContext) -> anyhow::Result<()> + Send + 'static,
     ) -> anyhow::Result<()> {
-        let (context, (report, started)) = (self.clone(), oneshot::channel());
+        let context = self.clone();
+        let (report, started) = oneshot::channel();
         let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
         std::thread::Builder::new().name(name.to_owned()).spawn(move || {
             LocalSet::new().block_on(&runtime, async {

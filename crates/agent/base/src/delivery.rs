@@ -6,6 +6,7 @@
 //! ```
 
 pub mod batch;
+pub mod batcher;
 pub mod checkpoints;
 pub mod cloudwatch;
 pub mod collector;

@@ -1,4 +1,5 @@
-//! Where a service runs, in the words of Application Signals.
+//! CloudWatch entities, which tie logs and metrics to the service of Application Signals that they
+//! come from.
 
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Mutex};
@@ -11,16 +12,16 @@ use crate::config::{ConfigFile, non_empty};
 use crate::host::Host;
 use crate::sync::lock;
 
-/// More than the largest node has.
+/// This is more pods than the largest node has.
 const REMEMBERED_PODS: NonZeroUsize = NonZeroUsize::new(1024).unwrap();
-/// Of an entity's key attributes. The others may be longer.
+/// CloudWatch's limit for the key attributes of an entity. Its other attributes may be longer.
 pub const MAX_NAME_BYTES: usize = 512;
 
-/// Who sent something, by its resource.
+/// The service that sent spans or metrics, as their OTLP resource names it.
 #[derive(Clone, Debug, Default)]
 pub struct ServiceIdentity {
     pub service: Option<String>,
-    /// `deployment.environment`, which wins over what a span or a point says.
+    /// The resource's `deployment.environment`, which wins over what a span or a data point says.
     pub stated_environment: Option<String>,
     pub environment: String,
     pub namespace: String,
@@ -28,11 +29,12 @@ pub struct ServiceIdentity {
     pub pod: Option<String>,
 }
 
-/// Shared by traces, which learn each pod's service, and container logs, which are filed under it.
+/// Knows where services run, and which service each pod runs. Traces learn that from a pod's spans,
+/// and container logs are then filed under the same service. Clones share what is known.
 #[derive(Clone, Debug)]
 pub struct EntityStore {
     pub platform: Platform,
-    /// `hosted_in`, or the cluster's name.
+    /// The configuration's `hosted_in`, or else the cluster's name.
     pub cluster: String,
     pub host: Arc<Host>,
     by_pod: Arc<Mutex<LruCache<(String, String), ServiceIdentity>>>,
@@ -49,6 +51,7 @@ impl EntityStore {
         }
     }
 
+    /// Returns the default environment of the services in a namespace.
     pub fn environment(&self, namespace: &str) -> String {
         let prefix = if self.platform == Platform::Eks { "eks" } else { "k8s" };
         format!("{prefix}:{}/{namespace}", self.cluster)
@@ -61,7 +64,7 @@ impl EntityStore {
         }
     }
 
-    /// What spans and records say of where they come from.
+    /// Returns the attributes that say where a span or a record comes from.
     pub fn fields(&self, identity: &ServiceIdentity) -> Vec<(&'static str, String)> {
         let (platform, cluster_key) = match self.platform {
             Platform::Eks => ("AWS::EKS", "EKS.Cluster"),
@@ -78,7 +81,8 @@ impl EntityStore {
         fields.into_iter().filter_map(|(key, text)| Some((key, text?.to_owned()))).collect()
     }
 
-    /// The `entity` of PutLogEvents. A service that has not been given a name goes by its workload's.
+    /// Returns the `entity` of a PutLogEvents request. A service that has no name takes its
+    /// workload's.
     pub fn entity(&self, identity: &ServiceIdentity) -> Option<Value> {
         let named = identity
             .service
@@ -93,10 +97,10 @@ impl EntityStore {
         Some(json!({"keyAttributes": keys, "attributes": attributes}))
     }
 
-    /// The entity of a pod's logs.
+    /// Returns the entity under which a pod's logs are filed.
     pub fn entity_of_pod(&self, namespace: &str, pod: &str, workload: Option<&str>) -> Option<Value> {
-        let heard = lock(&self.by_pod).get(&(namespace.to_owned(), pod.to_owned())).cloned();
-        let mut identity = heard.unwrap_or_else(|| ServiceIdentity {
+        let known = lock(&self.by_pod).get(&(namespace.to_owned(), pod.to_owned())).cloned();
+        let mut identity = known.unwrap_or_else(|| ServiceIdentity {
             environment: self.environment(namespace),
             namespace: namespace.to_owned(),
             ..ServiceIdentity::default()

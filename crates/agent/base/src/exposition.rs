@@ -1,10 +1,12 @@
-//! Prometheus' text format, read as it arrives: an API server's page is tens of megabytes.
+//! A streaming parser of Prometheus' text format. An API server's page is tens of megabytes, so it
+//! is never held whole.
 
 use std::borrow::Cow;
 
 const MAX_LINE_BYTES: usize = 64 << 10;
 const SUFFIXES: [&str; 5] = ["_bucket", "_sum", "_count", "_total", "_created"];
 
+/// The type that a `# TYPE` line gives a family of metrics.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum MetricType {
     Counter,
@@ -15,6 +17,7 @@ pub enum MetricType {
     Untyped,
 }
 
+/// One line of a page: a series and its value.
 #[derive(Debug, PartialEq)]
 pub struct Sample<'a> {
     pub name: &'a str,
@@ -31,6 +34,7 @@ impl Sample<'_> {
     }
 }
 
+/// Turns the chunks of one page into samples.
 #[derive(Default)]
 pub struct Parser {
     /// The start of a line whose end has not come yet.
@@ -39,7 +43,7 @@ pub struct Parser {
     family: String,
     kind: MetricType,
     wanted: Option<fn(&str) -> bool>,
-    /// Lines that were skipped because they are malformed or over 64 KiB.
+    /// The number of lines that were skipped because they are malformed or over 64 KiB.
     pub bad_lines: u64,
 }
 
@@ -49,7 +53,7 @@ impl Parser {
         Self { wanted: Some(wanted), ..Self::default() }
     }
 
-    /// Takes the next piece of a page, cut anywhere.
+    /// Parses the next chunk of a page. A chunk may end anywhere, even within a line.
     pub fn feed(&mut self, mut chunk: &[u8], visit: &mut impl FnMut(Sample)) {
         while let Some(end) = memchr::memchr(b'\n', chunk) {
             if self.partial.is_empty() && !self.overlong && end <= MAX_LINE_BYTES {
@@ -63,7 +67,7 @@ impl Parser {
         self.keep(chunk);
     }
 
-    /// Takes the last line, if it has no line break.
+    /// Parses the last line, if it has no line break.
     pub fn finish(&mut self, visit: &mut impl FnMut(Sample)) {
         let line = std::mem::take(&mut self.partial);
         if std::mem::take(&mut self.overlong) {
@@ -116,7 +120,8 @@ impl Parser {
         let value = rest.split_ascii_whitespace().next()?.parse().ok()?;
         let belongs = |suffix: &str| suffix.is_empty() || self.kind != MetricType::Gauge && SUFFIXES.contains(&suffix);
         let typed = !self.family.is_empty() && name.strip_prefix(&self.family).is_some_and(belongs);
-        let (family, kind) = if typed { (self.family.as_str(), self.kind) } else { (name, MetricType::Untyped) };
+        let family = if typed { self.family.as_str() } else { name };
+        let kind = if typed { self.kind } else { MetricType::Untyped };
         visit(Sample { name, family, kind, labels, value });
         Some(())
     }
@@ -167,7 +172,8 @@ fn quoted(text: &str) -> Option<(Cow<'_, str>, &str)> {
     }
 }
 
-/// Fails on an error status. Errors leave out the URL, whose query may hold a secret.
+/// Requests a page, and fails on an error status. Errors leave out the URL, whose query may hold a
+/// secret.
 pub async fn open_page(request: reqwest::RequestBuilder) -> anyhow::Result<reqwest::Response> {
     let answer = request.header("accept", "text/plain;version=0.0.4,*/*;q=0.1").send().await;
     let answer = answer.map_err(reqwest::Error::without_url)?;

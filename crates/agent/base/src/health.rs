@@ -1,4 +1,4 @@
-//! The health and Prometheus endpoints.
+//! The agent's own HTTP endpoints: `/healthz`, `/readyz` and `/metrics`.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -12,7 +12,7 @@ use serde_json::{Value, json};
 
 use crate::status::AgentStatus;
 
-const STUCK: Duration = Duration::from_secs(120);
+const STUCK_AFTER: Duration = Duration::from_secs(120);
 
 pub fn routes(status: Arc<AgentStatus>) -> Router {
     Router::new()
@@ -22,13 +22,17 @@ pub fn routes(status: Arc<AgentStatus>) -> Router {
         .with_state(status)
 }
 
-/// A restart mends neither CloudWatch nor IAM and would let go of deleted files, so only a stuck loop fails this.
+/// Fails only if the collector is stuck. A restart would fix neither CloudWatch nor IAM, and would
+/// lose the deleted files that the agent holds open.
 async fn live(State(status): State<Arc<AgentStatus>>) -> (StatusCode, Json<Value>) {
-    report(&status, status.silence() < STUCK)
+    report(&status, status.since_last_heartbeat() < STUCK_AFTER)
 }
 
 async fn ready(State(status): State<Arc<AgentStatus>>) -> (StatusCode, Json<Value>) {
-    report(&status, status.silence() < STUCK && status.problems().is_empty() && status.stale().is_empty())
+    report(
+        &status,
+        status.since_last_heartbeat() < STUCK_AFTER && status.problems().is_empty() && status.stale().is_empty(),
+    )
 }
 
 fn report(status: &AgentStatus, passes: bool) -> (StatusCode, Json<Value>) {

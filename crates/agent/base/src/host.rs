@@ -7,18 +7,19 @@ use serde::Serialize;
 
 const MAX_LINKS: usize = 8;
 
+/// The names of this node and its cluster, and where the node's file system is mounted.
 #[derive(Clone, Debug, Default)]
 pub struct Host {
     pub cluster: String,
     pub node: String,
     pub region: String,
     pub instance: Instance,
-    /// Where the node's own `/` or `C:\` is seen from here.
+    /// The path at which the agent sees the node's own `/` or `C:\`.
     pub root: PathBuf,
     pub windows: bool,
 }
 
-/// Serialises to the keys that host and dataplane records carry.
+/// The node's EC2 instance. It serialises to the keys that host and dataplane records carry.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Instance {
     #[serde(rename = "az", skip_serializing_if = "Option::is_none")]
@@ -30,11 +31,14 @@ pub struct Instance {
 }
 
 impl Host {
+    /// Returns the name of one of the cluster's Container Insights log groups, such as
+    /// `application`.
     pub fn group(&self, name: &str) -> String {
         format!("/aws/containerinsights/{}/{name}", self.cluster)
     }
 
-    /// The node's name stands in for whatever is not known of the instance.
+    /// Fills in the CloudWatch agent's placeholders, such as `{instance_id}`. The node's name
+    /// stands in for whatever is not known of the instance.
     pub fn expand(&self, name: &str) -> String {
         let Host { node, cluster, region, instance, .. } = self;
         let values = [
@@ -48,7 +52,8 @@ impl Host {
         values.into_iter().fold(name.to_owned(), |name, (placeholder, value)| name.replace(placeholder, value))
     }
 
-    /// Where a path of the node is found. Drives other than `C:` are not under the root.
+    /// Returns where the agent finds a path of the node. Drives other than `C:` are not under the
+    /// root.
     pub fn path(&self, on_node: &str) -> PathBuf {
         let on_node = if self.windows { on_node.replace('\\', "/") } else { on_node.to_owned() };
         let rest = on_node.strip_prefix("C:").or_else(|| on_node.strip_prefix("c:")).unwrap_or(&on_node);
@@ -59,7 +64,8 @@ impl Host {
     }
 }
 
-/// Follows symbolic links as the node would: an absolute target lies under `root`. The end need not exist.
+/// Follows symbolic links as the node would, so that an absolute target lies under `root`. The
+/// final target need not exist.
 pub fn follow_links(root: &Path, link: &Path) -> io::Result<PathBuf> {
     let mut path = link.to_owned();
     let real_root = root.canonicalize().unwrap_or_else(|_| root.to_owned());

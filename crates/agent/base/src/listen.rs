@@ -19,13 +19,14 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use crate::status::AgentStatus;
 
-/// No datagram is longer, so none is cut short unnoticed.
+/// No datagram is longer than this, so none is cut short unnoticed.
 const DATAGRAM_BYTES: usize = 65_536;
-/// The kernel's, for bursts. It grants no more than `net.core.rmem_max`.
+/// The kernel's receive buffer absorbs bursts. The kernel grants no more than `net.core.rmem_max`.
 const RECEIVE_BUFFER_BYTES: usize = 2 << 20;
 const ACCEPT_RETRY: Duration = Duration::from_millis(100);
 
-/// `10.0.0.1:8125`, `[::]:8125`, `localhost:8125`, or `:8125` for the address that `--bind` gives.
+/// Where a listener binds: `10.0.0.1:8125`, `[::]:8125`, `localhost:8125`, or `:8125` for the
+/// address that `--bind` gives.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ListenAddress {
@@ -38,6 +39,7 @@ impl ListenAddress {
         Self { ip: None, port }
     }
 
+    /// Returns the socket address. `bind` is used if the configuration gave only a port.
     pub fn on(self, bind: IpAddr) -> SocketAddr {
         SocketAddr::new(self.ip.unwrap_or(bind), self.port)
     }
@@ -66,16 +68,17 @@ impl TryFrom<String> for ListenAddress {
     }
 }
 
+/// How much input one listener accepts.
 #[derive(Clone, Copy, Debug)]
 pub struct ListenerLimits {
-    /// Of one datagram, line or request.
+    /// The size of the largest datagram, line or request.
     pub max_bytes: usize,
     pub messages_per_second: u32,
     pub bytes_per_second: u32,
     pub connections: usize,
 }
 
-/// `joiner.listeners`, which replaces every listener's own rates.
+/// The keys of `joiner.listeners`, which replace every listener's default limits.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct ListenerOverrides {
@@ -95,15 +98,17 @@ impl ListenerOverrides {
     }
 }
 
+/// Why a listener turned input away. It is the `reason` label of
+/// `joiner_agent_packets_dropped_total`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Refusal {
     Oversized,
     Malformed,
     Rate,
     Connections,
-    /// It would be one series too many.
+    /// The input would add a series beyond the limit.
     Series,
-    /// There is no room for it now.
+    /// A queue or a memory budget is full for the moment.
     Overloaded,
 }
 
@@ -120,7 +125,8 @@ impl Refusal {
     }
 }
 
-/// One listener's limits and counters.
+/// Enforces one listener's limits on sizes, rates and connections, and counts what it admits and
+/// refuses.
 pub struct RateLimiter {
     name: &'static str,
     pub limits: ListenerLimits,
@@ -149,7 +155,8 @@ impl RateLimiter {
         })
     }
 
-    /// Counts a message, and says whether it may be parsed. A refusal has been counted too.
+    /// Counts a message, and says whether it may be parsed. It counts a refusal too, so the caller
+    /// must not.
     pub fn admit(&self, bytes: usize) -> Result<(), Refusal> {
         self.received.inc();
         if bytes > self.limits.max_bytes {
@@ -170,7 +177,8 @@ impl RateLimiter {
         refusal
     }
 
-    /// Gives `handle` each datagram that is within the limits. Its error marks the datagram as malformed.
+    /// Gives `handle` each datagram that is within the limits. If `handle` fails, the datagram is
+    /// counted as malformed.
     pub async fn receive<Error: Display>(
         &self,
         socket: &UdpSocket,
@@ -187,7 +195,8 @@ impl RateLimiter {
         }
     }
 
-    /// The next connection that there is room for. Its place is free again when the permit is dropped.
+    /// Waits for the next connection within the limit. It counts against the limit until the permit
+    /// is dropped.
     pub async fn accept(&self, listener: &TcpListener) -> (TcpStream, SocketAddr, OwnedSemaphorePermit) {
         loop {
             let Ok((stream, peer)) = listener.accept().await else {
@@ -200,7 +209,7 @@ impl RateLimiter {
         }
     }
 
-    /// A place for one more connection. A refusal has been counted.
+    /// Returns a permit for one more connection, or counts a refusal.
     pub fn connection(&self) -> Option<OwnedSemaphorePermit> {
         let refuse = |_| self.refuse(Refusal::Connections, format_args!("the limit is {}", self.limits.connections));
         self.connections.clone().try_acquire_owned().map_err(refuse).ok()

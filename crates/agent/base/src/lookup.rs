@@ -1,28 +1,34 @@
-//! What a node's agent asks the cluster agent: the workload behind an address, and the Services of a pod.
+//! The requests that a node's agent sends the cluster agent: for the workload behind an address,
+//! and for the Services of a pod.
 
 use std::collections::BTreeMap;
 
 use serde::{Deserialize, Serialize};
 
-/// Takes a POST of a [`WorkloadsRequest`]. It answers 503 until the cluster has been listed.
+/// This path takes a POST of a [`WorkloadsRequest`]. It answers 503 until the cluster has been
+/// listed.
 pub const WORKLOADS_ROUTE: &str = "/v1/workloads";
+/// One request may name this many addresses or pods.
 pub const MAX_ADDRESSES: usize = 1000;
 
+/// Asks which workloads are behind some addresses.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct WorkloadsRequest {
-    /// IP addresses, with or without a port.
+    /// Each is an IP address, with or without a port.
     pub addresses: Vec<String>,
 }
 
+/// The answer to a [`WorkloadsRequest`].
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct WorkloadsResponse {
     #[serde(default)]
     pub api_version: String,
-    /// By the address as it was asked. Unknown addresses are absent.
+    /// The keys are the addresses as the request spelt them. Unknown addresses are absent.
     pub workloads: BTreeMap<String, Workload>,
 }
 
+/// A Deployment or another owner of pods, or else a Service or a pod that stands for itself.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Workload {
     pub name: String,
@@ -31,15 +37,17 @@ pub struct Workload {
     pub kind: String,
 }
 
-/// Takes a POST of [`ServicesRequest`], and answers with [`ServicesResponse`].
+/// This path takes a POST of a [`ServicesRequest`].
 pub const SERVICES_ROUTE: &str = "/v1/services";
 
+/// Asks which Services some pods belong to.
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 pub struct ServicesRequest {
     /// Each is `namespace/name`.
     pub pods: Vec<String>,
 }
 
+/// The answer to a [`ServicesRequest`].
 #[derive(Debug, Clone, Default, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub struct ServicesResponse {

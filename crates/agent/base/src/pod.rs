@@ -1,4 +1,4 @@
-//! What metrics and traces need to know of a pod on this node.
+//! What logs, metrics and traces need to know of a pod on this node.
 
 use std::collections::BTreeMap;
 
@@ -7,6 +7,7 @@ use joiner_k8s_client::pod::{self, ContainerState};
 use serde::Deserialize;
 use serde_json::Value;
 
+/// A pod on this node, reduced to the fields that the agent uses.
 #[derive(Debug, Default, Deserialize)]
 #[serde(from = "Value")]
 pub struct LocalPod {
@@ -20,20 +21,20 @@ pub struct LocalPod {
     pub labels: BTreeMap<String, String>,
     /// The image of each container that has a status, by the container's name.
     pub images: BTreeMap<String, ContainerImage>,
-    /// Its workload, such as a Deployment.
+    /// The pod's workload, such as a Deployment.
     pub owner: Option<Owner>,
-    /// Its direct owner, such as a ReplicaSet.
+    /// The pod's direct owner, such as a ReplicaSet.
     pub controller: Option<Owner>,
     pub phase: String,
     pub ready: bool,
     pub scheduled: bool,
     pub has_unknown_condition: bool,
     pub host_network: bool,
-    /// Those under `prometheus.io/`, and others that are short.
+    /// Only the annotations under `prometheus.io/`, and others that are short, are kept.
     pub annotations: Vec<(Box<str>, Box<str>)>,
     pub containers: Vec<Container>,
-    /// Pod-level resources, which take the place of the containers' sums.
-    pub resources: Resources,
+    /// Pod-level resources, which replace the sums of the containers' resources.
+    pub resources: ResourceRequirements,
 }
 
 /// The image that a container runs, as the kubelet reports it.
@@ -44,30 +45,33 @@ pub struct ContainerImage {
     pub hash: String,
 }
 
+/// The kind and name of an object that owns a pod.
 #[derive(Debug, PartialEq)]
 pub struct Owner {
     pub kind: String,
     pub name: String,
 }
 
+/// One container of a [`LocalPod`], with its spec and its status together.
 #[derive(Debug, Default)]
 pub struct Container {
     pub name: String,
-    /// The two parts of `containerd://ID`.
+    /// `runtime` and `id` are the two parts of `containerd://ID`.
     pub runtime: String,
     pub id: String,
     pub role: ContainerRole,
-    pub resources: Resources,
+    pub resources: ResourceRequirements,
     pub ports: Vec<Port>,
     pub restarts: u32,
     /// This is `None` until the kubelet has reported one.
     pub state: Option<ContainerState>,
-    /// Of waiting or of termination.
+    /// Why the container is waiting or has terminated.
     pub reason: String,
     /// Why the run before this one ended.
     pub last_reason: String,
 }
 
+/// Whether a container is an ordinary one, a sidecar or an init container.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub enum ContainerRole {
     #[default]
@@ -77,6 +81,7 @@ pub enum ContainerRole {
     Init,
 }
 
+/// A port that a container declares.
 #[derive(Debug)]
 pub struct Port {
     pub name: String,
@@ -84,13 +89,14 @@ pub struct Port {
     pub protocol: String,
 }
 
-/// In cores, bytes or devices.
+/// The requests and limits of a container or a pod.
 #[derive(Debug, Default)]
-pub struct Resources {
+pub struct ResourceRequirements {
     pub requests: ResourceList,
     pub limits: ResourceList,
 }
 
+/// Amounts by the name of their resource, in cores, bytes or devices.
 #[derive(Debug, Default)]
 pub struct ResourceList(Vec<(Box<str>, f64)>);
 
@@ -112,7 +118,7 @@ fn owned_text(value: &Value) -> String {
     text(value).to_owned()
 }
 
-impl Resources {
+impl ResourceRequirements {
     fn read(resources: &Value) -> Self {
         Self { requests: ResourceList::read(&resources["requests"]), limits: ResourceList::read(&resources["limits"]) }
     }
@@ -138,7 +144,7 @@ impl Container {
             runtime: runtime.to_owned(),
             id: id.to_owned(),
             role,
-            resources: Resources::read(&spec["resources"]),
+            resources: ResourceRequirements::read(&spec["resources"]),
             ports: items(&spec["ports"]).filter_map(port).collect(),
             restarts: json::count(&status["restartCount"]),
             state: state.map(|(state, _)| state),
@@ -194,16 +200,18 @@ impl LocalPod {
             host_network: spec["hostNetwork"] == true,
             annotations: annotations.collect(),
             containers: containers.collect(),
-            resources: Resources::read(&spec["resources"]),
+            resources: ResourceRequirements::read(&spec["resources"]),
         }
     }
 
-    /// Its Deployment, DaemonSet, StatefulSet, Job or CronJob, or else the pod itself.
+    /// Returns the name of the pod's Deployment, DaemonSet, StatefulSet, Job or CronJob, or else
+    /// its own.
     pub fn workload(&self) -> &str {
         self.owner.as_ref().map_or(&self.name, |owner| &owner.name)
     }
 
-    /// `PodName`, by the CloudWatch agent's rules. Unless names are `full`, Jobs and kube-proxy's pods are lumped.
+    /// Returns the `PodName` dimension, by the CloudWatch agent's rules. Unless names are `full`,
+    /// Jobs that share a first word share a name, and so do kube-proxy's pods.
     pub fn metric_name(&self, full: bool) -> &str {
         const KUBE_PROXY: &str = "kube-proxy";
         match self.owner.as_ref().map(|owner| (owner.kind.as_str(), owner.name.as_str())) {
@@ -219,7 +227,7 @@ impl LocalPod {
         pod::is_terminal(&self.phase)
     }
 
-    /// The containers that run for as long as the pod does.
+    /// Iterates over the containers that run for as long as the pod does.
     pub fn long_running_containers(&self) -> impl Iterator<Item = &Container> {
         self.containers.iter().filter(|container| container.role != ContainerRole::Init)
     }

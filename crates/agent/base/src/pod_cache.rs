@@ -1,4 +1,5 @@
-//! The details of this node's pods, from the API server or the kubelet.
+//! A cache of this node's pods, kept current by a watch on the API server or by polling the
+//! kubelet.
 
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
@@ -15,51 +16,55 @@ use crate::status::AgentStatus;
 use crate::sync::lock;
 
 const TOPIC: &str = "pod details";
-/// A watch that resumes says nothing until a pod changes. One that is still failing says so sooner than this.
+/// A watch that resumes is silent until a pod changes, while one that is still failing reports that
+/// sooner than this. So a silence this long means that the watch works.
 const RESUMED_AFTER: Duration = Duration::from_secs(120);
 const KUBELET_POLL: Duration = Duration::from_secs(30);
 const KUBELET_PAUSE: Duration = Duration::from_secs(1);
 
+/// This node's pods. Clones share one cache.
 #[derive(Clone, Default)]
 pub struct PodCache {
-    known: Arc<Mutex<Known>>,
-    asked: Arc<Notify>,
+    state: Arc<Mutex<CacheState>>,
+    refresh_requested: Arc<Notify>,
 }
 
 #[derive(Default)]
-struct Known {
+struct CacheState {
     pods: Store<Arc<LocalPod>>,
     current: bool,
 }
 
 impl PodCache {
-    /// A StatefulSet reuses names, so the uid must agree where it is known.
+    /// Finds a pod by name. A StatefulSet reuses names, so `uid` must match too if it is given.
     pub fn find(&self, namespace: &str, name: &str, uid: Option<&str>) -> Option<Arc<LocalPod>> {
-        let pod = lock(&self.known).pods.get(&(namespace.to_owned(), name.to_owned())).cloned();
+        let pod = lock(&self.state).pods.get(&(namespace.to_owned(), name.to_owned())).cloned();
         pod.filter(|pod| uid.is_none_or(|uid| uid == pod.uid || uid == pod.node_uid))
     }
 
-    /// In order of namespace and name.
+    /// Returns every pod, in order of namespace and name.
     pub fn all(&self) -> Vec<Arc<LocalPod>> {
-        lock(&self.known).pods.values().cloned().collect()
+        lock(&self.state).pods.values().cloned().collect()
     }
 
-    /// The pod that has this address to itself.
+    /// Finds the running pod that has this address to itself, and so not one on the host's network.
     pub fn by_ip(&self, ip: &str) -> Option<Arc<LocalPod>> {
         let owns = |pod: &&Arc<LocalPod>| pod.ip == ip && !pod.host_network && !pod.is_terminal();
-        lock(&self.known).pods.values().find(owns).cloned()
+        lock(&self.state).pods.values().find(owns).cloned()
     }
 
-    /// Whether a pod that is not found can be taken not to exist.
+    /// Says whether the cache is up to date, so that a pod that is not in it can be taken not to
+    /// exist.
     pub fn is_current(&self) -> bool {
-        lock(&self.known).current
+        lock(&self.state).current
     }
 
-    /// Has the kubelet asked sooner.
-    pub fn ask(&self) {
-        self.asked.notify_one();
+    /// Asks for the kubelet to be polled without the usual wait.
+    pub fn request_refresh(&self) {
+        self.refresh_requested.notify_one();
     }
 
+    /// Keeps the cache current from the API server, for ever.
     pub async fn watch(self, client: Client, node: String, status: Arc<AgentStatus>) {
         let pods = Collection::new("", "v1", "Pod", "pods").with_fields(&format!("spec.nodeName={node}"));
         self.follow(joiner_k8s_client::watch(client, pods), RESUMED_AFTER, &status).await;
@@ -70,10 +75,10 @@ impl PodCache {
 
         loop {
             let change = timeout(resumed_after, changes.next()).await;
-            let mut known = lock(&self.known);
-            known.current = false;
+            let mut state = lock(&self.state);
+            state.current = false;
             match change {
-                Err(_silence) => {}
+                Err(_elapsed) => {}
                 Ok(None) => return,
                 Ok(Some(Change::Failed(error))) => {
                     status.report_problem(
@@ -83,17 +88,18 @@ impl PodCache {
                     continue;
                 }
                 Ok(Some(change)) => {
-                    known.pods.apply(change, |pod| Arc::new(LocalPod::read(&pod)));
+                    state.pods.apply(change, |pod| Arc::new(LocalPod::read(&pod)));
                 }
             }
-            if !known.pods.is_listing() {
-                known.current = true;
+            if !state.pods.is_listing() {
+                state.current = true;
                 status.resolve_problem(TOPIC);
             }
         }
     }
 
-    /// `kubelet` is a client whose server is the kubelet.
+    /// Keeps the cache current from the kubelet's `/pods`, for ever. `kubelet` is a client whose
+    /// server is the kubelet.
     pub async fn poll(self, kubelet: Client, status: Arc<AgentStatus>) {
         #[derive(Deserialize)]
         struct List {
@@ -104,11 +110,11 @@ impl PodCache {
             match in_time(kubelet.request::<List>(request)).await {
                 Ok(List { items }) => {
                     let pods = items.into_iter().flatten().map(|pod| (key(&pod), Arc::new(pod))).collect();
-                    *lock(&self.known) = Known { pods, current: true };
+                    *lock(&self.state) = CacheState { pods, current: true };
                     status.resolve_problem(TOPIC);
                 }
                 Err(error) => {
-                    lock(&self.known).current = false;
+                    lock(&self.state).current = false;
                     status.report_problem(
                         TOPIC,
                         format_args!("cannot ask the kubelet for its pods; records lack their details: {error}"),
@@ -116,7 +122,7 @@ impl PodCache {
                 }
             }
             sleep(KUBELET_PAUSE).await;
-            let _ = timeout(KUBELET_POLL, self.asked.notified()).await;
+            let _ = timeout(KUBELET_POLL, self.refresh_requested.notified()).await;
         }
     }
 }

@@ -4,9 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use joiner_agent_base::delivery::batch::{Batcher, Destination};
+use joiner_agent_base::delivery::batch::Destination;
+use joiner_agent_base::delivery::batcher::Batcher;
 use joiner_agent_base::delivery::escaped::Escaped;
-use joiner_agent_base::delivery::source::{Backlog, Damage, Source, SourceContext};
+use joiner_agent_base::delivery::source::{Backlog, DamagedEntries, Source, SourceContext};
 use joiner_agent_base::host::Host;
 use sdjournal::{EntryRef, Journal, JournalConfig, SdJournalError};
 use serde::{Deserialize, Serialize};
@@ -66,7 +67,7 @@ pub struct JournalSource {
     route: Route,
     rules: Rules,
     position: Option<Position>,
-    damage: Damage,
+    damage: DamagedEntries,
     caught_up: Option<CaughtUp>,
     pending: Option<(Option<Position>, Option<CaughtUp>)>,
 }
@@ -88,7 +89,7 @@ pub fn last_modified(host: &Host) -> Option<SystemTime> {
 
 impl JournalSource {
     pub fn new(host: Host, route: Route, rules: Rules, position: Option<Position>) -> Self {
-        Self { host, route, rules, position, damage: Damage::default(), caught_up: None, pending: None }
+        Self { host, route, rules, position, damage: DamagedEntries::default(), caught_up: None, pending: None }
     }
 
     fn entries(&self, now_millis: i64) -> sdjournal::Result<impl Iterator<Item = sdjournal::Result<EntryRef>> + use<>> {
@@ -142,7 +143,7 @@ impl JournalSource {
         }
     }
 
-    fn write(&self, entry: &EntryRef, ending: &Escaped, batcher: &mut Batcher) {
+    fn write(&self, entry: &EntryRef, suffix: &Escaped, batcher: &mut Batcher) {
         let text = |name| entry.get(name).map(String::from_utf8_lossy);
         let keys: &[_] = match self.route {
             Route::Host => &[("host", "_HOSTNAME"), ("ident", "SYSLOG_IDENTIFIER"), ("pid", "SYSLOG_PID")],
@@ -157,7 +158,7 @@ impl JournalSource {
                 (entry.realtime_usec() / 1000) as i64,
                 fields,
                 ("message", &message),
-                ending,
+                suffix,
             );
         }
     }
@@ -175,7 +176,7 @@ impl Source for JournalSource {
 
     fn read(&mut self, batcher: &mut Batcher, context: &SourceContext) -> anyhow::Result<bool> {
         let modified = last_modified(&self.host);
-        let ending = Escaped::members(&self.host.instance);
+        let suffix = Escaped::members(&self.host.instance);
         let mut reached = self.position.clone();
         let mut count = 0;
         let mut more = false;
@@ -201,7 +202,7 @@ impl Source for JournalSource {
             if more {
                 break;
             }
-            self.write(&entry, &ending, batcher);
+            self.write(&entry, &suffix, batcher);
             count += 1;
             reached = reached.filter(|reached| !place.is_after(reached)).or(Some(place));
         }

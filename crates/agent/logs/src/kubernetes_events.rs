@@ -10,7 +10,8 @@ use std::time::Duration;
 
 use futures::StreamExt;
 use jiff::Timestamp;
-use joiner_agent_base::delivery::batch::{Batcher, Destination};
+use joiner_agent_base::delivery::batch::Destination;
+use joiner_agent_base::delivery::batcher::Batcher;
 use joiner_agent_base::delivery::escaped::Escaped;
 use joiner_agent_base::delivery::source::{Backlog, Source, SourceContext};
 use joiner_agent_base::host::Host;
@@ -85,8 +86,8 @@ pub fn channel(
     let (queue, (sender, receiver)) = (Arc::<Mutex<Queue>>::default(), watch::channel(None));
     // k8s-event-logger printed events, so queries look for them among the containers' records.
     let destination = Destination::new(&host.group("application"), "kubernetes-events");
-    let ending = Escaped::members(&json!({"kubernetes": {"container_name": "k8s-event-logger"}}));
-    let writer = RecordWriter::new(destination, ending, true);
+    let suffix = Escaped::members(&json!({"kubernetes": {"container_name": "k8s-event-logger"}}));
+    let writer = RecordWriter::new(destination, suffix, true);
     let source = EventSource { queue: queue.clone(), writer, rules, taken: 0, acknowledged: sender };
     (source, EventWatcher { client, queue, selection, checkpoint, acknowledged: receiver, status })
 }

@@ -2,7 +2,8 @@
 
 use std::sync::Arc;
 
-use joiner_agent_base::delivery::batch::{Batcher, Destination, halves};
+use joiner_agent_base::delivery::batch::Destination;
+use joiner_agent_base::delivery::batcher::{Batcher, halves};
 use joiner_agent_base::delivery::escaped::{Escaped, quoted_size};
 use serde::de::IgnoredAny;
 
@@ -28,7 +29,7 @@ pub struct Record<'a> {
 
 pub struct RecordWriter {
     destination: Arc<Destination>,
-    ending: Escaped,
+    suffix: Escaped,
     parse_json: bool,
     message: Escaped,
     keys: Keys,
@@ -58,13 +59,13 @@ impl Keys {
 }
 
 impl RecordWriter {
-    pub fn new(destination: Arc<Destination>, ending: Escaped, parse_json: bool) -> Self {
-        Self { destination, ending, parse_json, message: Escaped::default(), keys: Keys::new() }
+    pub fn new(destination: Arc<Destination>, suffix: Escaped, parse_json: bool) -> Self {
+        Self { destination, suffix, parse_json, message: Escaped::default(), keys: Keys::new() }
     }
 
     /// A line too long for one event is split, and all its pieces but the last are marked partial.
     pub fn write(&mut self, batcher: &mut Batcher, record: Record) {
-        let room = Batcher::room(&self.ending).saturating_sub(FRAME_BYTES);
+        let room = Batcher::room(&self.suffix).saturating_sub(FRAME_BYTES);
         let log = record.log;
         let size = if log.len() < room / 8 { log.len() * 6 } else { quoted_size(log) };
         if size > room && log.len() > char::MAX_LEN_UTF8 * 2 {
@@ -88,7 +89,7 @@ impl RecordWriter {
             message.append(&keys.processed);
             message.push(log);
         }
-        batcher.push(&self.destination, record.millis, message, &self.ending);
+        batcher.push(&self.destination, record.millis, message, &self.suffix);
     }
 }
 

@@ -5,13 +5,14 @@ use std::collections::HashMap;
 use anyhow::{Context, ensure};
 use jiff::tz::TimeZone;
 use joiner_agent_base::aws::{self, ClientOptions};
-use joiner_agent_base::config::values::{Timezone, check_glob_length};
-use joiner_agent_base::config::{
-    self, ChannelEntry, ConfigFile, FileEntry, FilterKind, Format, JournalEntry, List, Output, Priority,
-    check_group_name, go_regex, non_empty,
+use joiner_agent_base::config::logs::{
+    ChannelEntry, CollectList, EntryOutput, EventFormatName, FileEntry, FilterEntry, FilterKind, JournalEntry,
+    JournalPriority, RedactEntry,
 };
+use joiner_agent_base::config::values::{Timezone, check_glob_length};
+use joiner_agent_base::config::{ConfigFile, check_group_name, go_regex, non_empty};
 use joiner_agent_base::delivery::batch::Destination;
-use joiner_agent_base::delivery::cloudwatch::{GroupSettings, Groups};
+use joiner_agent_base::delivery::cloudwatch::{GroupSettings, LogGroups};
 use joiner_agent_base::host::Host;
 
 use crate::files::containers::ContainerSettings;
@@ -35,7 +36,7 @@ pub struct LogSettings {
     pub journals: Vec<(Route, Rules)>,
     pub channels: Vec<ChannelInput>,
     pub selection: Selection,
-    pub groups: Groups,
+    pub groups: LogGroups,
     pub access: ClientOptions,
     redactions: Vec<Redaction>,
 }
@@ -58,7 +59,7 @@ impl LogSettings {
 
     fn without_entries(file: &ConfigFile) -> anyhow::Result<Self> {
         let own = &file.joiner.logs;
-        let redaction = |rule: &config::Redact| Redaction {
+        let redaction = |rule: &RedactEntry| Redaction {
             pattern: rule.expression.0.clone(),
             replacement: rule.replacement.clone().unwrap_or_else(|| "[REDACTED]".to_owned()),
         };
@@ -101,7 +102,7 @@ impl LogSettings {
             journals: Vec::new(),
             channels: Vec::new(),
             selection,
-            groups: Groups { common, ..Default::default() },
+            groups: LogGroups { common, ..Default::default() },
             access: ClientOptions { endpoint, role_arn },
             redactions,
         })
@@ -113,8 +114,8 @@ impl LogSettings {
     }
 }
 
-fn rules(filters: &[config::Filter], redactions: &[Redaction]) -> Rules {
-    let filter = |filter: &config::Filter| Filter {
+fn rules(filters: &[FilterEntry], redactions: &[Redaction]) -> Rules {
+    let filter = |filter: &FilterEntry| Filter {
         include: filter.kind == FilterKind::Include,
         pattern: filter.expression.0.clone(),
     };
@@ -143,7 +144,7 @@ impl Builder<'_> {
     fn each<E, T>(
         &mut self,
         kind: &str,
-        list: &Option<List<E>>,
+        list: &Option<CollectList<E>>,
         build: impl Fn(&mut Self, &E) -> anyhow::Result<T>,
     ) -> anyhow::Result<Vec<T>> {
         let entries = list.iter().flat_map(|list| &list.collect_list).enumerate();
@@ -180,7 +181,7 @@ impl Builder<'_> {
 
     fn journal(&mut self, entry: &JournalEntry) -> anyhow::Result<(Route, Rules)> {
         let (group, stream, rules) = self.output(&entry.output(), "journald")?;
-        let max_priority = entry.priority.unwrap_or(Priority::Info) as u8;
+        let max_priority = entry.priority.unwrap_or(JournalPriority::Info) as u8;
         Ok((
             Route::Units { units: entry.units.clone(), max_priority, destination: Destination::new(&group, &stream) },
             rules,
@@ -194,19 +195,23 @@ impl Builder<'_> {
             destination: Destination::new(&group, &stream),
             levels: entry.event_levels.iter().map(|level| *level as u8).collect(),
             ids: entry.event_ids.clone(),
-            format: if matches!(entry.event_format, Some(Format::Text)) { EventFormat::Text } else { EventFormat::Xml },
+            format: if matches!(entry.event_format, Some(EventFormatName::Text)) {
+                EventFormat::Text
+            } else {
+                EventFormat::Xml
+            },
             rules,
         })
     }
 
     /// Returns the group, the stream and the rules, and notes the group's settings.
-    fn output(&mut self, output: &Output, default_group: &str) -> anyhow::Result<(String, String, Rules)> {
+    fn output(&mut self, output: &EntryOutput, default_group: &str) -> anyhow::Result<(String, String, Rules)> {
         let group = self.host.expand(output.group.unwrap_or(default_group));
         check_group_name(&group).context("log_group_name")?;
         let stream =
             self.host.expand(output.stream.or(self.file.logs.log_stream_name.as_deref()).unwrap_or("{instance_id}"));
         ensure!(!stream.is_empty(), "log_stream_name is empty");
-        let Groups { common, by_name, .. } = &mut self.logs.groups;
+        let LogGroups { common, by_name, .. } = &mut self.logs.groups;
         let settings = by_name.entry(group.clone()).or_insert_with(|| common.clone());
         if let Some(days) = output.retention.and_then(|retention| retention.0) {
             let earlier = self.retentions.insert(group.clone(), days);

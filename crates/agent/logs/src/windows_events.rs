@@ -7,9 +7,11 @@ pub mod xml;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use joiner_agent_base::delivery::batch::{Batcher, Destination};
+use joiner_agent_base::delivery::batch::Destination;
+use joiner_agent_base::delivery::batcher::Batcher;
 use joiner_agent_base::delivery::escaped::Escaped;
-use joiner_agent_base::delivery::source::{Backlog, Damage, Source, SourceContext};
+use joiner_agent_base::delivery::source::{Backlog, DamagedEntries, Source, SourceContext};
+use joiner_agent_base::status::DropReason;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -63,26 +65,26 @@ pub struct Bookmark {
 pub struct ChannelSource<C> {
     channel: C,
     input: ChannelInput,
-    ending: Escaped,
+    suffix: Escaped,
     bookmark: Option<Bookmark>,
     caught_up: Option<Instant>,
     pending: Option<(Option<Bookmark>, Option<Instant>)>,
     /// The end of the last gap that was counted.
     counted_to: u64,
-    damage: Damage,
+    damage: DamagedEntries,
 }
 
 impl<C: Channel> ChannelSource<C> {
-    pub fn new(channel: C, input: ChannelInput, ending: Escaped, bookmark: Option<Bookmark>) -> Self {
+    pub fn new(channel: C, input: ChannelInput, suffix: Escaped, bookmark: Option<Bookmark>) -> Self {
         Self {
             channel,
             input,
-            ending,
+            suffix,
             bookmark,
             caught_up: None,
             pending: None,
             counted_to: 0,
-            damage: Damage::default(),
+            damage: DamagedEntries::default(),
         }
     }
 
@@ -109,7 +111,7 @@ impl<C: Channel> ChannelSource<C> {
                 let missed = first.record - 1 - bookmark.record.max(self.counted_to).min(first.record - 1);
                 if missed > 0 {
                     context.status.dropped(
-                        "overwritten",
+                        DropReason::Overwritten,
                         missed,
                         format_args!("the channel {} wrapped", self.input.channel),
                     );
@@ -139,7 +141,7 @@ impl<C: Channel> ChannelSource<C> {
                     millis,
                     event.fields(rules),
                     ("Message", &message),
-                    &self.ending,
+                    &self.suffix,
                 );
             }
             EventFormat::Xml => rules.redact(&xml::with_message(&rendered.xml, &message)).into_owned(),

@@ -1,7 +1,8 @@
 use std::io::Write;
 
 use jiff::tz::TimeZone;
-use joiner_agent_base::delivery::batch::{Batcher, Destination};
+use joiner_agent_base::delivery::batch::Destination;
+use joiner_agent_base::delivery::batcher::Batcher;
 use joiner_agent_base::delivery::escaped::Escaped;
 use joiner_agent_base::delivery::{checkpoints, spool};
 use joiner_agent_logs::files::framing::{Flush, Framer, Joining};

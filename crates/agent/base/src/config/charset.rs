@@ -5,6 +5,7 @@ use std::borrow::Cow;
 use encoding_rs::{Encoding, UTF_8, UTF_16BE, UTF_16LE};
 use serde::Deserialize;
 
+/// The character encoding of a log file. The default is UTF-8.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Charset(&'static Encoding);
@@ -30,7 +31,8 @@ impl Charset {
         self.0 == UTF_8
     }
 
-    /// As long as one code unit. Outside UTF-16, no other character has this byte in it.
+    /// Returns the bytes of a newline, which is one code unit. Outside UTF-16, no other character
+    /// contains that byte.
     #[inline]
     pub fn newline(self) -> &'static [u8] {
         match self.0 {
@@ -40,7 +42,7 @@ impl Charset {
         }
     }
 
-    /// Where each newline in `bytes` starts.
+    /// Iterates over the offsets at which the newlines in `bytes` start.
     pub fn newlines(self, bytes: &[u8]) -> impl DoubleEndedIterator<Item = usize> {
         let newline = self.newline();
         memchr::memchr_iter(b'\n', bytes).filter_map(move |at| match newline {
@@ -49,7 +51,8 @@ impl Charset {
         })
     }
 
-    /// Where `bytes` may be cut short. Only in UTF-8 is that sure to be between two characters.
+    /// Returns the offset at which to cut a line that is too long. Only in UTF-8 is it sure to lie
+    /// between two characters.
     pub fn last_boundary(self, bytes: &[u8]) -> usize {
         let last_four = bytes.len().saturating_sub(4)..bytes.len();
         last_four.rev().find(|at| self.is_utf8() && bytes[*at] & 0xC0 != 0x80).unwrap_or(bytes.len())
@@ -61,7 +64,7 @@ impl Charset {
         bytes.extend_from_slice(self.newline());
     }
 
-    /// What is malformed becomes U+FFFD.
+    /// Decodes text. What is malformed becomes U+FFFD.
     pub fn decode(self, bytes: &[u8]) -> Cow<'_, str> {
         self.0.decode_without_bom_handling(bytes).0
     }

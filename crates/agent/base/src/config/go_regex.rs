@@ -1,20 +1,22 @@
-//! The CloudWatch agent and Prometheus take Go's regular expressions, which leave more characters unescaped.
+//! Translates Go's regular expressions, which the CloudWatch agent and Prometheus take. Go lets
+//! more characters go unescaped than the `regex` crate does.
 
 use std::borrow::Cow;
 use std::sync::LazyLock;
 
 use regex::{Captures, Regex};
 
-/// An escape, a class, a count of repeats, or a brace that is none of these.
+/// This matches an escape, a class, a count of repeats, or a brace that is none of these.
 static TOKEN: LazyLock<Regex> = LazyLock::new(|| {
     Regex::new(r"\\[pPx]\{[^}]*\}|\\.|\[\^?\]?(?:\[:\^?[a-z]+:\]|\\.|[^\]\\])*\]|\{[0-9]+(?:,[0-9]*)?\}|\{")
         .expect("it is valid")
 });
-/// Within a class: a named class, a dash after one such as `\w`, an escape, or what would nest or combine classes.
+/// Within a class, this matches a named class, a dash after a class such as `\w`, an escape, or a
+/// character that would nest or combine classes.
 static MEMBER: LazyLock<Regex> =
     LazyLock::new(|| Regex::new(r"\[:\^?[a-z]+:\]|\\[dDsSwW]-|\\.|[\[&~]").expect("it is valid"));
 
-/// The same expression for the `regex` crate.
+/// Returns the expression that means the same to the `regex` crate.
 pub fn translate(pattern: &str) -> Cow<'_, str> {
     TOKEN.replace_all(pattern, |token: &Captures| match token[0].strip_prefix('[') {
         Some(class) => format!("[{}", MEMBER.replace_all(class, respell)),

@@ -1,10 +1,10 @@
-//! Which metrics are paid for.
+//! Which metrics are sent to CloudWatch, and so are paid for.
 
 use serde::Deserialize;
 
 use super::values::Names;
 
-/// `joiner.metrics.filters`. An empty `include` means all.
+/// The keys under `joiner.metrics.filters`. An empty `include` list includes everything.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct MetricFilter {
@@ -20,7 +20,7 @@ fn passes(include: &Names, exclude: &Names, name: &str) -> bool {
 }
 
 impl MetricFilter {
-    /// `namespace` is one of Kubernetes, not of CloudWatch.
+    /// Says whether the metrics of a Kubernetes namespace are wanted.
     pub fn has_namespace(&self, namespace: &str) -> bool {
         passes(&self.include_namespaces, &self.exclude_namespaces, namespace)
     }

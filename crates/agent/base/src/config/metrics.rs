@@ -13,7 +13,7 @@ const UNITS: &str = "Seconds Microseconds Milliseconds Bytes Kilobytes Megabytes
     Megabits Gigabits Terabits Percent Count Bytes/Second Kilobytes/Second Megabytes/Second Gigabytes/Second \
     Terabytes/Second Bits/Second Kilobits/Second Megabits/Second Gigabits/Second Terabits/Second Count/Second None";
 
-/// `metrics`.
+/// The keys under `metrics`, which apply to StatsD.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct MetricsSection {
@@ -23,7 +23,8 @@ pub struct MetricsSection {
     pub metrics_collected: StatsdCollected,
 }
 
-/// The values are fixed placeholders, such as `${aws:InstanceId}`.
+/// The dimensions that are added to each metric. The values are fixed placeholders, such as
+/// `${aws:InstanceId}`.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object", rename_all = "PascalCase")]
 pub struct AppendDimensions {
@@ -31,12 +32,14 @@ pub struct AppendDimensions {
     pub instance_type: Option<String>,
 }
 
+/// The keys under `metrics.metrics_collected`.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct StatsdCollected {
     pub statsd: Option<Statsd>,
 }
 
+/// The keys under `metrics.metrics_collected.statsd`.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct Statsd {
@@ -46,14 +49,15 @@ pub struct Statsd {
     pub metric_separator: Option<String>,
 }
 
-/// `logs.metrics_collected.emf`.
+/// The keys under `logs.metrics_collected.emf`.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct Emf {
     pub service_address: Option<ServiceAddress>,
 }
 
-/// `udp://127.0.0.1:25888`, `tcp://:25888`, or with no scheme for both.
+/// Where the EMF listener binds: `udp://127.0.0.1:25888`, `tcp://:25888`, or an address with no
+/// scheme for both protocols.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
 pub struct ServiceAddress {
@@ -73,11 +77,11 @@ impl TryFrom<String> for ServiceAddress {
     }
 }
 
-/// `logs.metrics_collected.prometheus`.
+/// The keys under `logs.metrics_collected.prometheus`.
 #[derive(Clone, Deserialize)]
 #[serde(expecting = "an object")]
 pub struct Prometheus {
-    /// A file, or `env:NAME` for the text of a variable.
+    /// This is a file, or `env:NAME` for the text of an environment variable.
     pub prometheus_config_path: PathBuf,
     pub cluster_name: Option<String>,
     pub log_group_name: Option<String>,
@@ -87,17 +91,19 @@ pub struct Prometheus {
     pub emf_processor: EmfProcessor,
 }
 
+/// The keys that say which scraped series become CloudWatch metrics.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct EmfProcessor {
     pub metric_namespace: Option<CloudWatchNamespace>,
     pub metric_unit: BTreeMap<String, Unit>,
     pub metric_declaration: Vec<Declaration>,
-    /// A series is never declared twice, whatever this says.
+    /// This key is accepted and has no effect, because a series is never declared twice.
     #[serde(rename = "metric_declaration_dedup")]
     _dedup: bool,
 }
 
+/// One `metric_declaration`, which selects series and gives them their dimensions.
 #[derive(Clone, Deserialize)]
 #[serde(expecting = "an object")]
 pub struct Declaration {
@@ -110,7 +116,7 @@ pub struct Declaration {
     pub metric_selectors: Vec<Pattern>,
 }
 
-/// `joiner.metrics.exporters`: for those that run outside a pod.
+/// The keys under `joiner.metrics.exporters`, which locate exporters that run outside a pod.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct Exporters {
@@ -118,6 +124,7 @@ pub struct Exporters {
     pub neuron: Option<Url>,
 }
 
+/// The URL of an exporter.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Url(pub reqwest::Url);
@@ -132,11 +139,12 @@ impl TryFrom<String> for Url {
     }
 }
 
+/// One of CloudWatch's units.
 #[derive(Clone, Copy, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Unit(pub UnitName);
 
-/// Named, because serde would take a plain `&str` for text that it can borrow.
+/// This alias hides the `&str` from serde, which would otherwise try to borrow it from the input.
 type UnitName = &'static str;
 
 impl TryFrom<String> for Unit {
@@ -148,7 +156,7 @@ impl TryFrom<String> for Unit {
     }
 }
 
-/// CloudWatch's.
+/// A valid CloudWatch namespace.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct CloudWatchNamespace(pub String);

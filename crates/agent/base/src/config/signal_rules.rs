@@ -5,6 +5,7 @@ use serde::Deserialize;
 
 use super::values::Names;
 
+/// The rules in the order of the file. Each has been checked to select something.
 #[derive(Clone, Default, Deserialize)]
 #[serde(try_from = "Vec<SignalRule>")]
 pub struct SignalRules(pub Vec<SignalRule>);
@@ -25,6 +26,7 @@ impl TryFrom<Vec<SignalRule>> for SignalRules {
     }
 }
 
+/// An action for the data points whose dimensions match all of the selectors.
 #[derive(Clone, Deserialize)]
 #[serde(expecting = "an object")]
 pub struct SignalRule {
@@ -36,6 +38,7 @@ pub struct SignalRule {
     _name: Option<String>,
 }
 
+/// What a rule does with the data points that it selects.
 #[derive(Clone, Copy, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum RuleAction {
@@ -44,6 +47,7 @@ pub enum RuleAction {
     Replace,
 }
 
+/// A pattern that the value of one dimension must match.
 #[derive(Clone, Deserialize)]
 #[serde(expecting = "an object")]
 pub struct DimensionSelector {
@@ -52,6 +56,7 @@ pub struct DimensionSelector {
     pub pattern: GlobPattern,
 }
 
+/// A pattern in which `*` matches any text.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct GlobPattern(pub GlobSet);
@@ -64,6 +69,7 @@ impl TryFrom<String> for GlobPattern {
     }
 }
 
+/// The new value that a `replace` rule gives one dimension.
 #[derive(Clone, Deserialize)]
 #[serde(expecting = "an object")]
 pub struct Replacement {
@@ -71,6 +77,7 @@ pub struct Replacement {
     pub value: String,
 }
 
+/// A dimension of the metrics of Application Signals.
 #[derive(Clone, Copy, Debug, PartialEq, Deserialize)]
 pub enum Dimension {
     Service,

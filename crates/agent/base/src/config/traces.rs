@@ -10,6 +10,7 @@ use super::signal_rules::SignalRules;
 use super::{ConfigFile, Credentials};
 use crate::listen::ListenAddress;
 
+/// The keys under `traces`.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct Traces {
@@ -21,6 +22,7 @@ pub struct Traces {
     pub credentials: Credentials,
 }
 
+/// The keys under `traces.traces_collected`. Each turns a listener on.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct TracesCollected {
@@ -30,10 +32,12 @@ pub struct TracesCollected {
     pub otlp: Option<Otlp>,
 }
 
+/// An object whose presence is all that matters.
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
 pub struct Empty {}
 
+/// The keys under `xray`, for the listener that takes the X-Ray daemon's place.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct XrayDaemon {
@@ -41,12 +45,14 @@ pub struct XrayDaemon {
     pub tcp_proxy: SamplingProxy,
 }
 
+/// The keys under `xray.tcp_proxy`, for the listener that signs the SDKs' sampling calls.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct SamplingProxy {
     pub bind_address: Option<ListenAddress>,
 }
 
+/// The keys under `otlp`.
 #[derive(Clone, Copy, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct Otlp {
@@ -54,7 +60,7 @@ pub struct Otlp {
     pub http_endpoint: Option<ListenAddress>,
 }
 
-/// `logs.metrics_collected.application_signals`
+/// The keys under `logs.metrics_collected.application_signals`.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct SignalsConfig {
@@ -63,6 +69,7 @@ pub struct SignalsConfig {
     pub rules: SignalRules,
 }
 
+/// The keys of the limiter that bounds each service's number of series.
 #[derive(Clone, Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct LimiterConfig {
@@ -80,7 +87,11 @@ impl TryFrom<SignedDuration> for Rotation {
     type Error = &'static str;
 
     fn try_from(stated: SignedDuration) -> Result<Self, Self::Error> {
-        stated.is_positive().then(|| Self(stated.unsigned_abs())).ok_or("expected a time above zero, such as 1h")
+        if stated.is_positive() {
+            Ok(Self(stated.unsigned_abs()))
+        } else {
+            Err("expected a time above zero, such as 1h")
+        }
     }
 }
 
@@ -90,7 +101,7 @@ impl LimiterConfig {
     }
 }
 
-/// `joiner.traces`
+/// The keys under `joiner.traces`.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct JoinerTraces {
@@ -98,7 +109,7 @@ pub struct JoinerTraces {
     pub application_signals: SignalsAddresses,
 }
 
-/// The CloudWatch agent has no keys for these.
+/// The addresses of Application Signals' listeners, for which the CloudWatch agent has no keys.
 #[derive(Default, Deserialize)]
 #[serde(default, expecting = "an object")]
 pub struct SignalsAddresses {
@@ -107,17 +118,19 @@ pub struct SignalsAddresses {
     pub proxy_endpoint: Option<ListenAddress>,
 }
 
+/// Says whether the file turns on any listener for traces or Application Signals.
 pub fn asks_for_traces(config: &ConfigFile) -> bool {
     let TracesCollected { application_signals, xray, otlp } = &config.traces.traces_collected;
     let metrics = &config.logs.metrics_collected.application_signals;
     application_signals.is_some() || xray.is_some() || otlp.is_some() || metrics.is_some()
 }
 
+/// The kind of cluster, which Application Signals shows for each service.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Deserialize)]
 #[serde(rename_all = "lowercase")]
 pub enum Platform {
     #[default]
     Eks,
-    /// Any other Kubernetes, such as that of kOps.
+    /// This is any other Kubernetes, such as that of kOps.
     K8s,
 }

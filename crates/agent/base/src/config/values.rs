@@ -6,12 +6,13 @@ use globset::{Glob, GlobSet, GlobSetBuilder};
 use regex::Regex;
 use serde::Deserialize;
 
-/// The CloudWatch agent's limit for a path. Nested braces are read by recursion, so there must be one.
+/// This is the CloudWatch agent's limit for a path. Some limit is needed, because nested braces are
+/// parsed by recursion.
 const MAX_GLOB_BYTES: usize = 4096;
 const RETENTION_DAYS: [u32; 22] =
     [1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 2192, 2557, 2922, 3288, 3653];
 
-/// `None`, written -1, leaves a group's retention as it is.
+/// A log group's retention in days. `None`, which is written -1, leaves the retention as it is.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "i64")]
 pub struct Retention(pub Option<u32>);
@@ -22,7 +23,8 @@ impl TryFrom<i64> for Retention {
     fn try_from(days: i64) -> Result<Self, String> {
         let known = RETENTION_DAYS.into_iter().find(|known| i64::from(*known) == days);
         if known.is_none() && days != -1 {
-            return Err(format!("CloudWatch has no retention of {days} days; use one of {RETENTION_DAYS:?}"));
+            let allowed = RETENTION_DAYS.map(|days| days.to_string()).join(", ");
+            return Err(format!("CloudWatch has no retention of {days} days; use one of [{allowed}]"));
         }
         Ok(Self(known))
     }
@@ -36,6 +38,7 @@ impl FromStr for Retention {
     }
 }
 
+/// The storage class of a log group.
 #[derive(Clone, Copy, Debug, Deserialize)]
 #[serde(try_from = "String")]
 pub struct GroupClass {
@@ -66,6 +69,7 @@ impl TryFrom<String> for GroupClass {
     }
 }
 
+/// The time zone of a log's timestamps, if they state none.
 #[derive(Clone, Copy, Deserialize)]
 pub enum Timezone {
     #[serde(alias = "LOCAL")]
@@ -74,6 +78,7 @@ pub enum Timezone {
     Utc,
 }
 
+/// A regular expression in Go's syntax.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
 pub struct Pattern(pub Regex);
@@ -91,7 +96,7 @@ pub fn check_glob_length(glob: &str) -> anyhow::Result<()> {
     Ok(())
 }
 
-/// Names, which may have `*` in them.
+/// A list of names, which may have wildcards such as `*` in them.
 #[derive(Clone, Default, Deserialize)]
 #[serde(try_from = "Vec<String>")]
 pub struct Names(pub GlobSet);

@@ -1,8 +1,9 @@
-//! Acknowledged positions, in a file that is appended to after each acknowledgement.
+//! Checkpoints: the position in each source up to which CloudWatch has acknowledged everything.
 //!
-//! The first line is `{"version":1}`. Each other line is a checksum, a space and `[key, position]`; the last line for
-//! a key counts, and `null` removes it. Whatever is damaged or missing only makes positions older, which repeats lines
-//! and loses none. For that reason appends are not synced.
+//! They are kept in a file that is appended to after each acknowledgement. The first line is
+//! `{"version":1}`. Each other line is a checksum, a space and `[key, position]`. The last line for
+//! a key counts, and `null` removes the key. Whatever is damaged or missing only makes positions
+//! older, which repeats lines and loses none. For that reason appends are not synced.
 
 use std::collections::BTreeMap;
 use std::fs::{self, File};
@@ -22,10 +23,12 @@ const REWRITE_AFTER_BYTES: usize = 1 << 20;
 const RETRY: Duration = Duration::from_secs(5);
 const TOPIC: &str = "checkpoints";
 
+/// The position of each source, by the source's key.
 pub struct Checkpoints {
-    /// `None` in a dry run.
+    /// This is `None` in a dry run, which stores nothing.
     path: Option<PathBuf>,
-    /// Each key's `[key, position]`, as text because that is a tenth of the size.
+    /// Each key's `[key, position]` is kept as text, which takes a tenth of the memory of parsed
+    /// JSON.
     entries: BTreeMap<String, String>,
     file: Option<File>,
     appended: usize,
@@ -52,6 +55,7 @@ impl Checkpoints {
         parsed.inspect_err(warn).ok().map(|(_, position)| position)
     }
 
+    /// Stores a position. `null` removes the key.
     pub fn set(&mut self, key: &str, position: &Value) {
         let entry = serde_json::json!([key, position]).to_string();
         let line = checked_line(&entry);
@@ -74,6 +78,7 @@ impl Checkpoints {
         }
     }
 
+    /// Replaces the file with one that has a single line for each key.
     pub fn rewrite(&mut self) {
         let Some(path) = &self.path else { return };
         self.file = None;
@@ -133,8 +138,12 @@ fn load(path: &Path) -> BTreeMap<String, String> {
     let mut damaged = Vec::new();
     for (number, line) in (2..).zip(lines) {
         match parse_line(line) {
-            Some((key, Value::Null, _)) => drop(entries.remove(&key)),
-            Some((key, _, entry)) => drop(entries.insert(key, entry.to_owned())),
+            Some((key, Value::Null, _)) => {
+                entries.remove(&key);
+            }
+            Some((key, _, entry)) => {
+                entries.insert(key, entry.to_owned());
+            }
             None => damaged.push(number),
         }
     }
@@ -146,10 +155,14 @@ fn load(path: &Path) -> BTreeMap<String, String> {
     entries
 }
 
+/// Returns a line's key, its position and its text after the checksum, unless the line is damaged.
 pub fn parse_line(line: &str) -> Option<(String, Value, &str)> {
     let (checksum, entry) = line.split_once(' ')?;
     let (key, position) = serde_json::from_str(entry).ok()?;
-    (u64::from_str_radix(checksum, 16) == Ok(xxh3_64(entry.as_bytes()))).then_some((key, position, entry))
+    if u64::from_str_radix(checksum, 16) != Ok(xxh3_64(entry.as_bytes())) {
+        return None;
+    }
+    Some((key, position, entry))
 }
 
 #[cfg(test)]

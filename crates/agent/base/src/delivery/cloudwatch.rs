@@ -12,14 +12,16 @@ use tokio::sync::Mutex;
 use super::batch::{Batch, Destination};
 use super::collector::Failure;
 use crate::aws::{self, Service};
-use crate::status::AgentStatus;
+use crate::status::{AgentStatus, DropReason};
 
 pub const SERVICE: Service =
     Service { name: "logs", target_prefix: "Logs_20140328", endpoint_variable: "AWS_ENDPOINT_URL_CLOUDWATCH_LOGS" };
 const SETTINGS_RETRY: Duration = Duration::from_secs(60);
-/// Senders of embedded metrics name their own groups, so there may be any number.
+/// Senders of embedded metrics name their own log groups, so the number that is remembered needs a
+/// bound.
 const REMEMBERED_GROUPS: usize = 4096;
 
+/// The retention, class and encryption key that the agent sets on a log group.
 #[derive(Clone, Debug, Default, PartialEq)]
 pub struct GroupSettings {
     pub retention_days: Option<u32>,
@@ -27,31 +29,36 @@ pub struct GroupSettings {
     pub kms_key_id: Option<String>,
 }
 
+/// The settings of every log group that the agent writes to.
 #[derive(Clone, Debug, Default)]
-pub struct Groups {
+pub struct LogGroups {
+    /// These apply to each group that `by_name` lacks.
     pub common: GroupSettings,
     pub by_name: HashMap<String, GroupSettings>,
-    /// By group: the product that its records belong to, which AWS's own agent names in `User-Agent`.
+    /// For each group, the AWS product that its records belong to. AWS's own agent names that in
+    /// `User-Agent`.
     pub features: HashMap<String, &'static str>,
 }
 
-impl Groups {
+impl LogGroups {
     fn settings(&self, group: &str) -> &GroupSettings {
         self.by_name.get(group).unwrap_or(&self.common)
     }
 }
 
+/// A client of CloudWatch Logs.
 pub struct CloudWatch {
     client: aws::Client,
-    groups: Groups,
-    /// Groups whose settings were applied in this run (`None`), or when to try again.
+    groups: LogGroups,
+    /// A group maps to `None` once its settings have been applied in this run, and otherwise to the
+    /// time of the next attempt.
     configured: Mutex<HashMap<String, Option<Instant>>>,
     status: Arc<AgentStatus>,
 }
 
 #[derive(Default, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
-struct PutAnswer {
+struct PutResponse {
     rejected_log_events_info: Rejected,
 }
 
@@ -64,23 +71,24 @@ struct Rejected {
 }
 
 impl CloudWatch {
-    pub fn new(client: aws::Client, groups: Groups, status: Arc<AgentStatus>) -> Self {
+    pub fn new(client: aws::Client, groups: LogGroups, status: Arc<AgentStatus>) -> Self {
         Self { client, groups, configured: Mutex::default(), status }
     }
 
-    /// Streams are created only when a call finds them missing: CreateLogStream has a hundredth of the quota.
+    /// Sends one batch. Its stream is created only when the call finds it missing, because
+    /// CreateLogStream has a hundredth of the quota of PutLogEvents.
     pub async fn send(&self, batch: &Batch) -> Result<(), Failure> {
         let group = &batch.destination.log_group_name;
         self.configure(group).await;
-        let mut answer = self.put(batch).await;
-        if answer.as_ref().is_err_and(is_missing) {
+        let mut response = self.put(batch).await;
+        if response.as_ref().is_err_and(is_missing) {
             self.create_stream(&batch.destination).await.map_err(|error| failure(&error))?;
             self.configure(group).await;
-            answer = self.put(batch).await;
+            response = self.put(batch).await;
         }
-        match answer {
-            Ok(answer) => {
-                self.count(batch, &answer);
+        match response {
+            Ok(response) => {
+                self.count(batch, &response);
                 Ok(())
             }
             Err(error) if matches!(error.code.as_str(), "InvalidParameter" | "Http413") => Err(Failure::Invalid),
@@ -95,18 +103,19 @@ impl CloudWatch {
         let headers: Vec<_> =
             format.into_iter().chain(user_agent.as_deref().map(|text| ("user-agent", text))).collect();
         let outcome = self.client.call("PutLogEvents", &headers, batch.body.clone()).await;
-        self.noted("PutLogEvents", &batch.destination.log_group_name, outcome)
+        self.record_outcome("PutLogEvents", &batch.destination.log_group_name, outcome)
     }
 
-    fn count(&self, batch: &Batch, answer: &[u8]) {
-        let rejected = serde_json::from_slice::<PutAnswer>(answer).unwrap_or_default().rejected_log_events_info;
+    /// Counts the events that CloudWatch stored, and those that it rejected for their time.
+    fn count(&self, batch: &Batch, response: &[u8]) {
+        let rejected = serde_json::from_slice::<PutResponse>(response).unwrap_or_default().rejected_log_events_info;
         let end = rejected.too_new_log_event_start_index.unwrap_or(batch.events).min(batch.events);
         let too_old = rejected.too_old_log_event_end_index.unwrap_or(0).min(end);
         let first = rejected.expired_log_event_end_index.unwrap_or(0).clamp(too_old, end);
         for (reason, events, why) in [
-            ("too_old", too_old, "over 14 days old"),
-            ("expired", first - too_old, "older than the group's retention"),
-            ("too_new", batch.events - end, "over 2 hours ahead"),
+            (DropReason::TooOld, too_old, "over 14 days old"),
+            (DropReason::Expired, first - too_old, "older than the group's retention"),
+            (DropReason::TooNew, batch.events - end, "over 2 hours ahead"),
         ] {
             if events > 0 {
                 let stream = &batch.destination.log_stream_name;
@@ -133,7 +142,7 @@ impl CloudWatch {
         let group = &destination.log_group_name;
         let settings = self.groups.settings(group);
         // CloudWatch extracts metrics in the standard class alone.
-        let class = settings.class.clone().filter(|_| !destination.metrics);
+        let class = if destination.metrics { None } else { settings.class.clone() };
         let mut request = json!({"logGroupName": group});
         for (key, value) in [("logGroupClass", &class), ("kmsKeyId", &settings.kms_key_id)] {
             if let Some(value) = value {
@@ -143,7 +152,7 @@ impl CloudWatch {
         self.create("CreateLogGroup", group, &request).await
     }
 
-    /// Returns whether the thing is new.
+    /// Returns whether the group or stream was created, and did not exist already.
     async fn create(&self, action: &str, group: &str, request: &impl Serialize) -> Result<bool, aws::Error> {
         match self.call(action, group, json!(request).to_string().into()).await {
             Err(error) if error.code == "ResourceAlreadyExists" => Ok(false),
@@ -151,7 +160,8 @@ impl CloudWatch {
         }
     }
 
-    /// Sets a group's retention and key, once a run. A failure is reported and retried, and holds no logs back.
+    /// Sets a group's retention and key, once in a run. A failure is reported and retried, and
+    /// holds no logs back.
     async fn configure(&self, group: &str) {
         let mut configured = self.configured.lock().await;
         if configured.get(group).is_some_and(|retry| retry.is_none_or(|at| Instant::now() < at)) {
@@ -179,10 +189,16 @@ impl CloudWatch {
     }
 
     async fn call(&self, action: &str, group: &str, body: Bytes) -> Result<Bytes, aws::Error> {
-        self.noted(action, group, self.client.call(action, &[], body).await)
+        self.record_outcome(action, group, self.client.call(action, &[], body).await)
     }
 
-    fn noted(&self, action: &str, group: &str, outcome: Result<Bytes, aws::Error>) -> Result<Bytes, aws::Error> {
+    /// Opens or closes the problem for this action and group, and passes the outcome on.
+    fn record_outcome(
+        &self,
+        action: &str,
+        group: &str,
+        outcome: Result<Bytes, aws::Error>,
+    ) -> Result<Bytes, aws::Error> {
         let iam_action = format!("logs:{action}");
         let topic = format!("{iam_action} on {group}");
         match &outcome {

@@ -1,9 +1,14 @@
-//! Gives sources their turns, within one memory budget, and moves their checkpoints on acknowledgement.
+//! Reads the sources in turns, within one memory budget, and moves their checkpoints on
+//! acknowledgement.
 //!
-//! It is synchronous and is told the time. `step` hands out parcels; `delivered` takes the outcome back.
+//! The collector is synchronous and is told the time. [`Collector::step`] hands out batches to
+//! send, and [`Collector::delivered`] takes the outcome back.
 //!
-//! Logs are lost only when a file is truncated or deleted before the agent has it open, when CloudWatch rejects them
-//! for good, or when both the spool and the allowance for deleted files are used up. Each case is counted.
+//! Logs are lost only when a file is truncated or deleted before the agent has it open, when
+//! CloudWatch rejects them for good, or when both the spool and the allowance for deleted files are
+//! used up. Each case is counted.
+
+mod spooling;
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -17,26 +22,29 @@ use super::checkpoints::Checkpoints;
 use super::source::{Source, SourceContext};
 use super::source_state::{BUSY_POLL, Readiness, Retry, SourceState, size};
 use super::spool::Spool;
-use crate::status::AgentStatus;
+use crate::status::{AgentStatus, DropReason};
 
-/// Jitter adds up to as much again.
+/// Jitter can make a pause up to twice this long.
 const LONGEST_OUTAGE_PAUSE: Duration = Duration::from_millis(2500);
 const LONGEST_REFUSAL_PAUSE: Duration = Duration::from_secs(10);
 const INVALID_ATTEMPTS: u32 = 3;
-/// How long a deleted file may wait for a slow but working CloudWatch before it is spooled.
-const ORPHAN_PATIENCE: Duration = Duration::from_secs(5);
-/// By then every source that still exists has been found again.
+/// This long after the start, every source that still exists has been found again. The checkpoints
+/// of the others are removed.
 const FORGET_UNCLAIMED_AFTER: Duration = Duration::from_secs(3600);
 const SPOOL: &str = "spool";
 
+/// The limits on the calls, memory and disk space that delivery may use.
 #[derive(Clone, Debug)]
 pub struct DeliveryLimits {
+    /// The number of calls that may be in flight at once.
     pub calls: usize,
-    /// For batches that are not yet acknowledged.
+    /// The memory for batches that are not yet acknowledged.
     pub buffer_bytes: usize,
     pub spool_bytes: u64,
-    /// Deleted files take up the node's disk for as long as they are held open.
+    /// The allowance for deleted files, which take up the node's disk for as long as the agent
+    /// holds them open.
     pub orphaned_bytes: u64,
+    /// A source with only a little to send makes at most one call in this time.
     pub flush_interval: Duration,
 }
 
@@ -45,6 +53,7 @@ pub trait Discovery: Send {
     fn discover(&mut self, sources: &mut Sources, context: &SourceContext);
 }
 
+/// The sources that are being read, by their keys. A source's key also names its checkpoint.
 pub struct Sources {
     states: BTreeMap<String, SourceState>,
     pub checkpoints: Checkpoints,
@@ -60,28 +69,32 @@ impl Sources {
     }
 }
 
-/// A parcel on its way. Batches are taken off its front as they are acknowledged.
+/// The batches of one source that are being sent. Each is taken off the front when it is
+/// acknowledged.
 pub struct Delivery {
     key: String,
     pub batches: BatchSet,
 }
 
+/// Why a call failed, which decides whether one source or all of them back off.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Failure {
-    /// Throttling, an outage, no credentials: every call would fail.
+    /// Every call would fail, because of throttling, an outage or a lack of credentials.
     Unavailable,
-    /// Calls for other groups may still pass.
+    /// This log group is refused, but calls for other groups may still pass.
     Refused,
     /// CloudWatch objects to the batch itself.
     Invalid,
 }
 
+/// Decides which source is read next, and what happens to its batches after a call.
 pub struct Collector {
     pub sources: Sources,
     discoveries: Vec<Box<dyn Discovery>>,
     limits: DeliveryLimits,
     spool: Option<Spool>,
     spool_retry: Retry,
+    /// The backoff for failures that affect every source.
     outage: Retry,
     status: Arc<AgentStatus>,
     closing: bool,
@@ -91,7 +104,7 @@ pub struct Collector {
 }
 
 impl Collector {
-    /// Without a state folder nothing is stored or resumed.
+    /// Creates a collector. Without a `state` folder, nothing is stored or resumed.
     pub fn new(state: Option<PathBuf>, limits: DeliveryLimits, status: Arc<AgentStatus>, now: Instant) -> Self {
         let checkpoints = Checkpoints::open(state.as_deref(), status.clone());
         let mut sources = Sources { states: BTreeMap::new(), checkpoints };
@@ -118,13 +131,13 @@ impl Collector {
         self.discoveries.push(Box::new(discovery));
     }
 
-    /// Returns the parcels to deliver, and how long to wait for an outcome before the next step.
+    /// Returns the batches to deliver, and how long to wait for an outcome before the next step.
     pub fn step(&mut self, now: Instant) -> (Vec<Delivery>, Duration) {
         let status = self.status.clone();
         let context = SourceContext { now, closing: self.closing, status: &status };
         self.discover(&context);
         self.poll(&context);
-        let mut moved = self.rescue(&context);
+        let mut moved = self.spool_at_risk(&context);
         let mut deliveries = Vec::new();
         for (key, readiness) in self.ready(&context) {
             if self.may_call(readiness, now) {
@@ -135,12 +148,17 @@ impl Collector {
         (deliveries, if moved { Duration::ZERO } else { BUSY_POLL })
     }
 
+    /// Takes back a delivery, from which the acknowledged batches have been removed. If none is
+    /// left, the source's checkpoint moves.
     pub fn delivered(&mut self, delivery: Delivery, outcome: Result<(), Failure>, now: Instant) {
         let Delivery { key, mut batches } = delivery;
         let Some(state) = self.sources.states.get_mut(&key) else { return };
         state.in_flight = None;
         match outcome {
-            Ok(()) => (self.outage, state.retry) = Default::default(),
+            Ok(()) => {
+                self.outage = Retry::default();
+                state.retry = Retry::default();
+            }
             Err(Failure::Unavailable) => {
                 self.outage.fail(now, LONGEST_OUTAGE_PAUSE);
                 state.retry.fail(now, LONGEST_OUTAGE_PAUSE);
@@ -156,7 +174,7 @@ impl Collector {
             && let Some(batch) = batches.pop_front()
         {
             let detail = format!("CloudWatch calls their batch for {} invalid", batch.destination.log_stream_name);
-            self.status.dropped("invalid", batch.events as u64, detail);
+            self.status.dropped(DropReason::Invalid, batch.events as u64, detail);
             state.invalid_attempts = 0;
         }
         if batches.is_empty() {
@@ -167,14 +185,16 @@ impl Collector {
         }
     }
 
-    /// From now on each source is read to its end once, whatever is still incomplete included.
+    /// Starts the last flush. Each source is read to its end once, including any record that is
+    /// still incomplete.
     pub fn close(&mut self, now: Instant) {
         self.closing = true;
         self.next_discovery = now;
         self.sources.states.values_mut().for_each(|state| state.poll_soon(now));
     }
 
-    /// Stops waiting for the calls that are out, and spools whatever would otherwise go with this process.
+    /// Stops waiting for the calls in flight, and spools whatever would otherwise be lost when this
+    /// process ends.
     pub fn give_up(&mut self, now: Instant) {
         for state in self.sources.states.values_mut().filter(|state| state.in_flight.is_some()) {
             state.in_flight = None;
@@ -182,10 +202,10 @@ impl Collector {
         }
         self.outage.fail(now, LONGEST_OUTAGE_PAUSE);
         let status = self.status.clone();
-        while self.rescue(&SourceContext { now, closing: true, status: &status }) {}
+        while self.spool_at_risk(&SourceContext { now, closing: true, status: &status }) {}
     }
 
-    /// Whether, as of the last step, everything has been acknowledged.
+    /// Says whether everything had been acknowledged as of the last step.
     pub fn is_drained(&self) -> bool {
         self.sources.states.values().all(|state| state.in_flight.is_none() && (state.flushed || !state.has_work()))
     }
@@ -217,6 +237,7 @@ impl Collector {
         });
     }
 
+    /// Lists the sources that are worth a call, starting with the one that has waited longest.
     fn ready(&self, context: &SourceContext) -> Vec<(String, Readiness)> {
         let states = self.sources.states.iter().map(|(key, state)| (state.last_turn, key, state.readiness(context)));
         let mut ready: Vec<_> = states.filter(|(.., readiness)| *readiness != Readiness::No).collect();
@@ -234,10 +255,11 @@ impl Collector {
         self.sources.states.values().map(SourceState::buffered_bytes).sum()
     }
 
-    /// Returns whether the lane moved on without a call, as it does when all it read was filtered out.
+    /// Reads one source. Returns whether it moved on without a call, as it does when all that it
+    /// read was filtered out.
     fn take_turn(&mut self, key: String, context: &SourceContext, deliveries: &mut Vec<Delivery>) -> bool {
         self.turns += 1;
-        self.shed_remainders();
+        self.discard_remainders_over_budget();
         let Some(state) = self.sources.states.get_mut(&key) else { return false };
         state.last_turn = self.turns;
         let Some(batches) = state.read(&key, context) else { return false };
@@ -245,14 +267,15 @@ impl Collector {
             self.commit(&key, context);
             return true;
         }
-        state.rest_until(context.now + self.limits.flush_interval);
+        state.set_next_flush(context.now + self.limits.flush_interval);
         state.in_flight = Some(size(&batches));
         deliveries.push(Delivery { key, batches });
         false
     }
 
-    /// When remainders alone fill the budget, repeating their delivered parts is the lesser evil.
-    fn shed_remainders(&mut self) {
+    /// If the rests of partly delivered reads alone exceed the memory budget, discards the largest.
+    /// Its source is read again, which repeats the part that was delivered but loses nothing.
+    fn discard_remainders_over_budget(&mut self) {
         let states = &mut self.sources.states;
         while states.values().map(|state| size(&state.remainder)).sum::<usize>() > self.limits.buffer_bytes {
             let Some(state) = states.values_mut().max_by_key(|state| size(&state.remainder)) else { return };
@@ -270,67 +293,6 @@ impl Collector {
         state.poll(key, context);
     }
 
-    /// Spools one parcel of each lane that is about to lose logs. Returns whether there was any.
-    fn rescue(&mut self, context: &SourceContext) -> bool {
-        let endangered = |state: &SourceState| {
-            let stalled = self.outage.is_failing() || state.retry.is_failing() && !state.backlog.expendable;
-            let overdue = state.orphaned_since.is_some_and(|since| context.now - since > ORPHAN_PATIENCE);
-            state.has_work() && !state.flushed && (overdue || stalled && state.backlog.at_risk)
-        };
-        let mut keys: Vec<_> = self.sources.states.iter().filter(|(_, state)| endangered(state)).collect();
-        // If the spool is nearly full, the quietest containers get what is left.
-        keys.sort_by_key(|(_, state)| state.backlog.bytes);
-        let keys: Vec<_> = keys.into_iter().map(|(key, _)| key.clone()).collect();
-        let mut moved = false;
-        for key in keys {
-            moved |= self.spool_retry.allows(context.now) && self.spool_parcel(&key, context);
-        }
-        moved || self.spool_retry.is_failing() && self.drop_excess(context)
-    }
-
-    fn spool_parcel(&mut self, key: &str, context: &SourceContext) -> bool {
-        let (Some(spool), Some(state)) = (&self.spool, self.sources.states.get_mut(key)) else { return false };
-        let Some(mut batches) = state.read(key, context) else { return false };
-        while let Some(batch) = batches.front() {
-            if let Err(error) = spool.store(batch) {
-                self.status.report_problem("spooling", format_args!("{error:#}; deleted files are held open instead"));
-                self.spool_retry.fail(context.now, LONGEST_OUTAGE_PAUSE);
-                state.put_back(batches);
-                return false;
-            }
-            batches.pop_front();
-        }
-        self.status.resolve_problem("spooling");
-        self.spool_retry = Retry::default();
-        self.commit(key, context);
-        if let Some(spool) = self.sources.states.get_mut(SPOOL) {
-            spool.flushed = false;
-            spool.poll_soon(context.now);
-            spool.poll(SPOOL, context);
-        }
-        true
-    }
-
-    /// Past the allowance for deleted files, the lane that holds most gives up its oldest logs.
-    fn drop_excess(&mut self, context: &SourceContext) -> bool {
-        let states = &mut self.sources.states;
-        if states.values().map(|state| state.backlog.orphaned_bytes).sum::<u64>() <= self.limits.orphaned_bytes {
-            return false;
-        }
-        let loudest = states.iter_mut().max_by_key(|(_, state)| state.backlog.orphaned_bytes);
-        let Some((key, state)) = loudest.filter(|(_, state)| state.has_work()) else { return false };
-        let Some(batches) = state.read(key, context) else { return false };
-        let key = key.clone();
-        let events = batches.iter().map(|batch| batch.events as u64).sum();
-        self.status.dropped(
-            "spool_full",
-            events,
-            format_args!("{key} has been deleted and there is no room to keep it"),
-        );
-        self.commit(&key, context);
-        true
-    }
-
     fn measure(&self, now: Instant) {
         let states = || self.sources.states.values();
         let oldest = states().filter_map(|state| state.behind_since).min();
@@ -338,6 +300,6 @@ impl Collector {
         self.status.lag_bytes.set(states().map(|state| state.backlog.bytes as i64).sum());
         self.status.buffered_bytes.set(self.buffered_bytes() as i64);
         self.status.sources.set((states().count() - usize::from(self.spool.is_some())) as i64);
-        self.status.beat();
+        self.status.record_heartbeat();
     }
 }

@@ -1,14 +1,15 @@
-//! Messages, kept as they stand in a request.
+//! Log messages, escaped as they appear in the body of a request.
 //!
-//! A message is JSON inside a JSON string, so a log line is escaped twice. Doing both in one pass, eight bytes at a
-//! time, saves a fifth of the agent's work.
+//! A message is JSON inside a JSON string, so a log line is escaped twice. Doing both in one pass,
+//! eight bytes at a time, saves a fifth of the agent's work.
 
 use serde::Serialize;
 
+/// A message, or a part of one, that can be copied into a JSON string as it is.
 #[derive(Clone, Default)]
 pub struct Escaped {
     bytes: Vec<u8>,
-    /// The length of the message itself, which is what CloudWatch counts.
+    /// The length of the message before escaping, which is what CloudWatch counts.
     size: usize,
 }
 
@@ -19,7 +20,8 @@ impl Escaped {
         escaped
     }
 
-    /// Closes a JSON object with the members of `object`.
+    /// Returns the suffix that adds the members of `object` to an unclosed JSON object, and closes
+    /// it.
     pub fn members(object: &impl Serialize) -> Self {
         let text = serde_json::to_string(object).unwrap_or_default();
         Self::new(&text.strip_prefix('{').filter(|rest| *rest != "}").map_or("}".to_owned(), |rest| format!(",{rest}")))
@@ -71,7 +73,7 @@ impl Escaped {
         self.size += 2;
     }
 
-    /// A place to `rewind` to.
+    /// Returns a position that [`Escaped::rewind`] can go back to.
     #[inline]
     pub fn mark(&self) -> (usize, usize) {
         (self.bytes.len(), self.size)
@@ -105,7 +107,7 @@ impl Escaped {
     }
 }
 
-/// How much `push_quoted` adds to a message's size.
+/// Returns how much `push_quoted` adds to a message's size.
 pub fn quoted_size(text: &str) -> usize {
     let size = |byte| if is_special(byte) { short_escape(byte).map_or(6, |_| 2) } else { 1 };
     text.bytes().map(size).sum()
@@ -147,7 +149,8 @@ fn copy_with(out: &mut Vec<u8>, text: &str, mut escape: impl FnMut(&mut Vec<u8>,
     }
 }
 
-/// How many bytes precede the first special one. A subtraction borrows only above a true match, so that one is exact.
+/// Counts the bytes before the first one that needs an escape. A subtraction can borrow, and so
+/// mark a byte falsely, only above a true match. The lowest match is therefore exact.
 fn leading_ordinary(chunk: [u8; 8]) -> usize {
     let word = u64::from_le_bytes(chunk);
     let each = |byte: u8| u64::from_le_bytes([byte; 8]);

@@ -12,17 +12,19 @@ use super::batch::Batch;
 use super::cloudwatch::CloudWatch;
 use super::collector::{Collector, Delivery, Failure};
 
+/// Where batches go: to CloudWatch, or to standard output in a dry run.
 pub enum LogSink {
     CloudWatch(Arc<CloudWatch>),
     Stdout,
 }
 
+/// The signals that end [`run`].
 pub struct Shutdown {
-    /// Starts the flush.
+    /// Cancelling this starts the last flush.
     pub stop: CancellationToken,
-    /// How long the flush may take from then.
+    /// The flush that `stop` starts may take this long.
     pub grace: Duration,
-    /// Starts a flush that may take as long as it needs.
+    /// Cancelling this starts a last flush that may take as long as it needs.
     pub finish: CancellationToken,
 }
 
@@ -33,7 +35,9 @@ pub fn run(mut collector: Collector, sink: &LogSink, runtime: &Handle, shutdown:
     let mut stopped_at = None;
     loop {
         let now = Instant::now();
-        stopped_at = stopped_at.or(shutdown.stop.is_cancelled().then_some(now));
+        if stopped_at.is_none() && shutdown.stop.is_cancelled() {
+            stopped_at = Some(now);
+        }
         if !closed && (shutdown.finish.is_cancelled() || stopped_at.is_some()) {
             closed = true;
             collector.close(now);

@@ -8,42 +8,48 @@ use std::time::Instant;
 
 use serde_json::Value;
 
-use super::batch::Batcher;
-use crate::status::AgentStatus;
+use super::batcher::Batcher;
+use crate::status::{AgentStatus, DropReason};
 
+/// A container's log, a journal, a queue of metrics, or anything else that yields log events.
 pub trait Source: Send {
-    /// Looks for news. Called several times a second, so it must be cheap.
+    /// Looks for new data. It is called several times a second, so it must be cheap.
     fn poll(&mut self, context: &SourceContext) -> anyhow::Result<Backlog>;
 
-    /// Packs what follows the acknowledged position, until the packer is full. Returns whether more is left.
+    /// Adds what follows the acknowledged position to the batcher, until that is full. Returns
+    /// whether more is left.
     fn read(&mut self, batcher: &mut Batcher, context: &SourceContext) -> anyhow::Result<bool>;
 
     /// Moves the position past the last `read`, and returns it if it is to be stored.
     fn commit(&mut self) -> Option<Value>;
 
-    /// The last `read` was not delivered and will be repeated.
+    /// Tells the source that the last `read` was not delivered and will be repeated.
     fn rewind(&mut self) {}
 }
 
+/// What the collector tells a source with each call.
 #[derive(Clone, Copy)]
 pub struct SourceContext<'a> {
     pub now: Instant,
-    /// The agent is stopping, so nothing should wait for its continuation.
+    /// The agent is stopping, so an incomplete record should not wait for its continuation.
     pub closing: bool,
     pub status: &'a AgentStatus,
 }
 
+/// What a source has waiting, and how urgent that is.
 #[derive(Clone, Copy, Debug, Default, PartialEq)]
 pub struct Backlog {
-    /// Roughly how much can be read now.
+    /// Roughly this many bytes can be read now.
     pub bytes: u64,
-    /// Of those, the bytes that only this process still holds.
+    /// This many of those bytes are in deleted files, which exist only while this process holds
+    /// them open.
     pub orphaned_bytes: u64,
-    /// The oldest of the backlog will soon be overwritten or deleted.
+    /// The oldest part of the backlog will soon be overwritten or deleted.
     pub at_risk: bool,
-    /// Not worth spooling while its group is refused: it would stand in the way of the logs behind it.
+    /// The backlog is not spooled while its log group is refused, because it would hold up the logs
+    /// behind it in the spool.
     pub expendable: bool,
-    /// There will never be more.
+    /// The source will never have more.
     pub ended: bool,
 }
 
@@ -53,11 +59,12 @@ impl Backlog {
     }
 }
 
-/// Counts damaged entries once, although reads overlap and are repeated.
+/// Counts each damaged entry of a source as dropped only once, although reads overlap and are
+/// repeated.
 #[derive(Default)]
-pub struct Damage(HashSet<u64>);
+pub struct DamagedEntries(HashSet<u64>);
 
-impl Damage {
+impl DamagedEntries {
     const REMEMBERED: usize = 4096;
 
     pub fn report(&mut self, identity: &str, detail: impl Display, status: &AgentStatus) {
@@ -65,7 +72,7 @@ impl Damage {
             self.0.clear();
         }
         if self.0.insert(xxhash_rust::xxh3::xxh3_64(identity.as_bytes())) {
-            status.dropped("unreadable", 1, detail);
+            status.dropped(DropReason::Unreadable, 1, detail);
         }
     }
 }

@@ -1,7 +1,9 @@
-//! Batches saved from files that the kubelet is deleting while CloudWatch is away.
+//! The disk spool, which saves batches from files that the kubelet is deleting while CloudWatch
+//! cannot be reached.
 //!
-//! One gzip file a batch, `NUMBER.gz`: a line of JSON with the format's version, then the request body. A file is
-//! synced before its source's checkpoint moves, and deleted once CloudWatch has acknowledged it.
+//! Each batch is one gzip file, `NUMBER.gz`, with a line of JSON that has the format's version, and
+//! then the request body. A file is synced before its source's checkpoint moves, and deleted once
+//! CloudWatch has acknowledged it.
 
 use std::collections::VecDeque;
 use std::fs::{self, File};
@@ -16,13 +18,14 @@ use flate2::write::GzEncoder;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::batch::{Batch, Batcher, Destination, write_json};
+use super::batch::{Batch, Destination, write_json};
+use super::batcher::Batcher;
 use super::source::{Backlog, Source, SourceContext};
 use crate::status::AgentStatus;
 use crate::sync::lock;
 
 const VERSION: u32 = 1;
-/// What a small file takes of a disk. Counting it also bounds the number of files.
+/// A small file takes up a whole block of the disk. Counting that also bounds the number of files.
 const BLOCK: u64 = 4096;
 const MAX_BODY_BYTES: u64 = 8 << 20;
 
@@ -34,6 +37,8 @@ struct Header {
     bytes: usize,
 }
 
+/// A bounded queue of batches on disk. It is itself a source, so the collector sends its batches
+/// like any others.
 #[derive(Clone)]
 pub struct Spool {
     folder: PathBuf,
@@ -44,7 +49,7 @@ pub struct Spool {
 
 #[derive(Default)]
 struct Queue {
-    /// Number and size, oldest first.
+    /// The number and the size of each file, oldest first.
     files: VecDeque<(u64, u64)>,
     bytes: u64,
     next: u64,
@@ -107,6 +112,7 @@ impl Spool {
     }
 }
 
+/// Reads a batch from the bytes of a spool file.
 pub fn decode(packed: &[u8]) -> anyhow::Result<Batch> {
     let mut reader = BufReader::new(GzDecoder::new(packed).take(MAX_BODY_BYTES));
     let mut line = String::new();
@@ -153,7 +159,8 @@ impl Source for Spool {
         None
     }
 
-    /// A batch for a denied group must not block those for other groups.
+    /// Moves the oldest batch to the back, so that a batch for a denied group does not block those
+    /// for other groups.
     fn rewind(&mut self) {
         let files = &mut lock(&self.queue).files;
         files.rotate_left(files.len().min(1));

@@ -1,4 +1,4 @@
-//! One record, written so that it breaks none of the format's rules.
+//! Builds one EMF record, and leaves out whatever would make CloudWatch reject it.
 
 use std::collections::BTreeMap;
 
@@ -12,22 +12,25 @@ const MAX_KEYS: usize = 30;
 const MAX_NUMBERS: usize = 100;
 const MAX_NAME_CHARS: usize = 255;
 const MAX_VALUE_CHARS: usize = 1024;
-/// CloudWatch takes nothing beyond 2^360.
+/// CloudWatch accepts no number beyond 2^360.
 const LARGEST: f64 = 2.348e108;
-/// Up to here a float holds every whole number.
+/// A float holds every whole number up to this one exactly.
 const LARGEST_WHOLE: f64 = 9e15;
 const RESERVED: [&str; 2] = ["_aws", "CloudWatchMetrics"];
 /// The fields that may name a record's Kubernetes namespace.
 pub const NAMESPACE_KEYS: [&str; 3] = ["Namespace", "K8s.Namespace", "namespace"];
 
+/// Where a record keeps the directives that tell CloudWatch which metrics to extract.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EmfFormat {
-    /// Directives under `_aws`.
+    /// The directives are under `_aws`.
     Standard,
-    /// `Version` 0, with directives at the root: what Container Insights and the queries on its logs expect.
+    /// The directives are at the root, with `Version` 0. Container Insights and the queries on its
+    /// logs expect this.
     Insights,
 }
 
+/// The value of a metric: one number, or a summary of many.
 #[derive(Clone, Debug, PartialEq)]
 pub enum MetricValue {
     Number(f64),
@@ -37,7 +40,7 @@ pub enum MetricValue {
         min: f64,
         max: f64,
     },
-    /// `buckets` are values with their counts. Beyond 100, neighbours are merged.
+    /// Each of `buckets` is a value with its count. If there are over 100, neighbours are merged.
     Distribution {
         buckets: Vec<(f64, f64)>,
         sum: f64,
@@ -54,13 +57,22 @@ impl From<f64> for MetricValue {
 
 fn number(value: f64) -> Option<Value> {
     let whole = value.fract() == 0.0 && value.abs() < LARGEST_WHOLE;
-    (value.abs() < LARGEST).then(|| if whole { json!(value as i64) } else { json!(value) })
+    if whole {
+        Some(json!(value as i64))
+    } else if value.abs() < LARGEST {
+        Some(json!(value))
+    } else {
+        None
+    }
 }
 
 impl MetricValue {
     fn into_json(self) -> Option<Value> {
         let statistics = |count: f64, sum, min, max| {
-            let count = number(count).filter(|_| count > 0.0)?;
+            if count <= 0.0 {
+                return None;
+            }
+            let count = number(count)?;
             Some(json!({"Count": count, "Sum": number(sum)?, "Min": number(min)?, "Max": number(max)?}))
         };
         match self {
@@ -106,25 +118,33 @@ struct Declaration {
     metrics: Vec<Metric>,
 }
 
+/// A log event from which CloudWatch extracts metrics. It has fields, and declares which of them
+/// are metrics and which are their dimensions.
 #[derive(Clone, Debug)]
 pub struct EmfRecord {
     format: EmfFormat,
     namespace: String,
     pub millis: i64,
-    /// Metrics added from now on are stored by the second.
+    /// While this is set, the metrics that are added are stored with a resolution of one second.
     pub high_resolution: bool,
     fields: BTreeMap<String, Value>,
     declarations: Vec<Declaration>,
 }
 
 impl EmfRecord {
-    /// `namespace` is CloudWatch's.
+    /// Starts a record. `namespace` is a CloudWatch namespace, not a Kubernetes one.
     pub fn new(format: EmfFormat, namespace: &str, millis: i64) -> Self {
-        let (fields, declarations) = Default::default();
-        Self { format, namespace: namespace.to_owned(), millis, high_resolution: false, fields, declarations }
+        Self {
+            format,
+            namespace: namespace.to_owned(),
+            millis,
+            high_resolution: false,
+            fields: BTreeMap::new(),
+            declarations: Vec::new(),
+        }
     }
 
-    /// A dimension's value, or text for the log alone. Empty text is left out.
+    /// Adds a text field, which a metric may use as a dimension. Empty text is left out.
     pub fn text(&mut self, key: &str, value: &str) -> &mut Self {
         if !value.is_empty() {
             let end = value.char_indices().nth(MAX_VALUE_CHARS).map_or(value.len(), |(at, _)| at);
@@ -138,7 +158,8 @@ impl EmfRecord {
         self
     }
 
-    /// A number for the log alone. One that CloudWatch would refuse, such as NaN, is left out.
+    /// Adds a number without making it a metric. One that CloudWatch would refuse, such as NaN, is
+    /// left out.
     pub fn number(&mut self, key: &str, reading: impl Into<MetricValue>) -> &mut Self {
         if let Some(value) = reading.into().into_json() {
             self.json(key, value);
@@ -146,7 +167,8 @@ impl EmfRecord {
         self
     }
 
-    /// A metric for each of `sets` whose keys all have text by the time it is sent. An empty `unit` is left out.
+    /// Adds a number and declares it a metric, with each of `sets` as its dimensions. A set is used
+    /// only if all its keys have text when the record is sent. An empty `unit` is left out.
     pub fn metric<Set: AsRef<[Key]>, Key: AsRef<str>>(
         &mut self,
         name: &str,
@@ -157,7 +179,7 @@ impl EmfRecord {
         self.number(name, reading).declare(name, unit, sets)
     }
 
-    /// Makes a metric of the number called `name`, if there is one by the time it is sent.
+    /// Declares the number called `name` a metric, provided that the record has it when it is sent.
     pub fn declare<Set: AsRef<[Key]>, Key: AsRef<str>>(
         &mut self,
         name: &str,
@@ -180,7 +202,8 @@ impl EmfRecord {
         self
     }
 
-    /// Keeps the numbers in the log, and has CloudWatch extract none.
+    /// Removes every declaration, so that the numbers stay in the log and CloudWatch extracts no
+    /// metric.
     pub fn undeclare(&mut self) {
         self.declarations.clear();
     }
@@ -200,7 +223,8 @@ impl EmfRecord {
             && self.fields.get(name).is_some_and(|value| value.is_number() || value.get("Count").is_some())
     }
 
-    /// Sorted, without repeats, and only those that can and may be used.
+    /// Returns the dimension sets that the record has every key of and that the filter allows. Keys
+    /// are sorted, and no set repeats.
     fn usable_sets<'a>(&self, declaration: &'a Declaration, filter: &MetricFilter) -> Vec<Vec<&'a str>> {
         let has_text = |key: &str| self.get_text(key).is_some_and(|text| !text.trim().is_empty());
         let mut sets = Vec::new();
@@ -216,7 +240,8 @@ impl EmfRecord {
         sets
     }
 
-    /// The log event, unless `filter` leaves out the record's namespace or every metric in it.
+    /// Renders the log event, unless `filter` leaves out the record's namespace or every metric in
+    /// it.
     pub fn encode(mut self, filter: &MetricFilter) -> Option<String> {
         if !NAMESPACE_KEYS.iter().find_map(|key| self.get_text(key)).is_none_or(|name| filter.has_namespace(name)) {
             return None;
@@ -226,8 +251,12 @@ impl EmfRecord {
         for declaration in &self.declarations {
             let metrics = declaration.metrics.iter().filter(|metric| self.has_reading(&metric.name));
             let metrics = metrics.inspect(|_| declared = true).filter(|metric| filter.has_metric(&metric.name));
-            let (metrics, sets): (Vec<_>, _) = (metrics.collect(), self.usable_sets(declaration, filter));
-            for metrics in metrics.chunks(MAX_METRICS).filter(|_| !sets.is_empty()) {
+            let metrics: Vec<_> = metrics.collect();
+            let sets = self.usable_sets(declaration, filter);
+            if sets.is_empty() {
+                continue;
+            }
+            for metrics in metrics.chunks(MAX_METRICS) {
                 directives.push(json!({"Namespace": self.namespace, "Dimensions": sets, "Metrics": metrics}));
             }
         }
@@ -251,7 +280,7 @@ impl EmfRecord {
     }
 }
 
-/// Whether CloudWatch takes it as the name of a metric or a dimension.
+/// Says whether CloudWatch accepts `name` as the name of a metric or a dimension.
 pub fn is_name(name: &str) -> bool {
     let printable = name.bytes().all(|byte| (b' '..=b'~').contains(&byte));
     printable

@@ -1,4 +1,4 @@
-//! Queues of finished records, which the log collector delivers like any other source.
+//! Queues of finished EMF records, which the collector delivers like any source of logs.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, Mutex};
@@ -8,26 +8,29 @@ use serde_json::Value;
 
 use super::EmfRecord;
 use crate::config::MetricFilter;
-use crate::delivery::batch::{Batcher, Destination, MAX_MESSAGE_BYTES};
+use crate::delivery::batch::{Destination, MAX_MESSAGE_BYTES};
+use crate::delivery::batcher::Batcher;
 use crate::delivery::collector::{Discovery, Sources};
 use crate::delivery::escaped::Escaped;
 use crate::delivery::source::{Backlog, Source, SourceContext};
-use crate::status::AgentStatus;
+use crate::status::{AgentStatus, DropReason};
 use crate::sync::lock;
 
 const PAUSE: Duration = Duration::from_millis(100);
-/// How long `room` waits for the collector, which spools a full queue if it cannot send it.
-const PATIENCE: Duration = Duration::from_secs(5);
-/// A queue is one source, and a source has one call out. Few streams in a turn keep the turn short.
+/// [`MetricSink::room`] waits this long for the collector, which spools a full queue if it cannot
+/// send it.
+const STALL_TIMEOUT: Duration = Duration::from_secs(5);
+/// Each log stream takes a call, and a source makes one call at a time. This limit keeps a queue's
+/// turn short.
 const STREAMS_IN_A_TURN: usize = 16;
 
-struct Event {
+struct QueuedEvent {
     destination: Arc<Destination>,
     millis: i64,
     message: Box<str>,
 }
 
-impl Event {
+impl QueuedEvent {
     fn size(&self) -> usize {
         self.message.len() + size_of::<Self>()
     }
@@ -35,14 +38,14 @@ impl Event {
 
 #[derive(Default)]
 struct Queue {
-    events: VecDeque<Event>,
+    events: VecDeque<QueuedEvent>,
     bytes: usize,
-    /// `room` gave up, and nothing has left since.
+    /// [`MetricSink::room`] has timed out, and nothing has been delivered since.
     stalled: bool,
     closed: bool,
 }
 
-/// Hands out sinks, and shows them to the collector.
+/// Creates each [`MetricSink`], and lets the collector discover them as sources.
 #[derive(Clone)]
 pub struct MetricSinks {
     sinks: Arc<Mutex<Vec<MetricSink>>>,
@@ -55,7 +58,8 @@ impl MetricSinks {
         Self { sinks: Arc::default(), filter: Arc::new(filter), status }
     }
 
-    /// The queue called `name`, made on first use. Each is limited and retried on its own.
+    /// Returns the sink called `name`, and creates it on first use. Each has its own limit and its
+    /// own retries.
     pub fn sink(&self, name: &'static str, limit_bytes: usize) -> MetricSink {
         let mut sinks = lock(&self.sinks);
         let found = sinks.iter().find(|sink| sink.name == name && sink.group.is_none()).cloned();
@@ -66,7 +70,8 @@ impl MetricSinks {
         })
     }
 
-    /// A new queue for a group that a sender named. IAM may deny it for ever, so it is never spooled.
+    /// Creates a sink for a log group that a sender named. IAM may deny that group for ever, so its
+    /// records are never spooled.
     pub fn sink_for_group(&self, name: &'static str, group: &str, limit_bytes: usize) -> MetricSink {
         let group = Some(group.into());
         let filter = self.filter.clone();
@@ -84,12 +89,13 @@ impl Discovery for MetricSinks {
         for sink in sinks.iter() {
             let key = sink.group.as_ref().map_or(sink.name.to_owned(), |group| format!("{} for {group}", sink.name));
             if !sources.has(&key) {
-                sources.add(key, Reader { sink: sink.clone(), taken: 0 }, context.now);
+                sources.add(key, SinkSource { sink: sink.clone(), taken: 0 }, context.now);
             }
         }
     }
 }
 
+/// A bounded queue of records on their way to CloudWatch. Clones share the queue.
 #[derive(Clone)]
 pub struct MetricSink {
     name: &'static str,
@@ -110,34 +116,45 @@ impl MetricSink {
         let millis = record.millis;
         match record.encode(&self.filter) {
             Some(message) => self.send_text(destination, millis, message),
-            None => drop(self.status.filtered_events.inc()),
+            None => {
+                self.status.filtered_events.inc();
+            }
         }
     }
 
     /// Queues a finished log event, unfiltered.
     pub fn send_text(&self, destination: &Arc<Destination>, millis: i64, message: String) {
         if message.len() > MAX_MESSAGE_BYTES {
-            return self.status.dropped_often("too_large", self.name, "a record is over CloudWatch's limit of 1 MB");
+            return self.status.dropped_often(
+                DropReason::TooLarge,
+                self.name,
+                "a record is over CloudWatch's limit of 1 MB",
+            );
         }
-        let event = Event { destination: destination.clone(), millis, message: message.into() };
+        let event = QueuedEvent { destination: destination.clone(), millis, message: message.into() };
         let mut queue = lock(&self.queue);
         if queue.bytes >= self.limit_bytes {
-            return self.status.dropped_often("queue_full", self.name, "records come faster than they can be sent");
+            return self.status.dropped_often(
+                DropReason::QueueFull,
+                self.name,
+                "records come faster than they can be sent",
+            );
         }
         queue.bytes += event.size();
         queue.events.push_back(event);
     }
 
-    /// Waits until the queue is at most half full, unless delivery has stalled. For those who make records in bulk.
+    /// Waits until the queue is at most half full, unless delivery has stalled. Code that makes
+    /// many records at once calls this between them.
     pub async fn room(&self) {
-        let is_crowded = || {
+        let is_over_half_full = || {
             let queue = lock(&self.queue);
             queue.bytes > self.limit_bytes / 2 && !queue.stalled
         };
         let started = tokio::time::Instant::now();
-        while is_crowded() {
+        while is_over_half_full() {
             tokio::time::sleep(PAUSE).await;
-            if started.elapsed() > PATIENCE {
+            if started.elapsed() > STALL_TIMEOUT {
                 lock(&self.queue).stalled = true;
             }
         }
@@ -147,26 +164,28 @@ impl MetricSink {
         lock(&self.queue).bytes
     }
 
-    /// Returns whether it did. A closed queue must be sent nothing more.
+    /// Closes the queue if it is empty, and returns whether it did. Nothing more may be sent to a
+    /// closed queue.
     pub fn close_if_empty(&self) -> bool {
         let mut queue = lock(&self.queue);
         queue.closed = queue.events.is_empty();
         queue.closed
     }
 
-    /// Takes the queued events out, for a caller that has no collector.
+    /// Removes and returns the queued events, for a caller that has no collector.
     pub fn drain(&self) -> Vec<(Arc<Destination>, String)> {
         let queue = std::mem::take(&mut *lock(&self.queue));
         queue.events.into_iter().map(|event| (event.destination, event.message.into())).collect()
     }
 }
 
-struct Reader {
+/// The collector's view of one sink.
+struct SinkSource {
     sink: MetricSink,
     taken: usize,
 }
 
-impl Source for Reader {
+impl Source for SinkSource {
     fn poll(&mut self, _: &SourceContext) -> anyhow::Result<Backlog> {
         let queue = lock(&self.sink.queue);
         let at_risk = self.sink.group.is_none() && queue.bytes > self.sink.limit_bytes / 4;
@@ -178,7 +197,9 @@ impl Source for Reader {
         let mut message = Escaped::default();
         let mut streams = Vec::new();
         self.taken = 0;
-        while let Some(event) = queue.events.get(self.taken).filter(|_| !batcher.is_full()) {
+        while !batcher.is_full()
+            && let Some(event) = queue.events.get(self.taken)
+        {
             if !streams.contains(&&event.destination) {
                 if streams.len() == STREAMS_IN_A_TURN {
                     break;

@@ -22,19 +22,21 @@ use tower::Layer;
 
 use super::{RateLimiter, Refusal, tcp};
 
-/// For a request's body.
-const READ_PATIENCE: Duration = Duration::from_secs(10);
-/// For its headers. gRPC clients connect before they have anything to say, and HTTP clients wait between exports.
-const IDLE_PATIENCE: Duration = Duration::from_secs(120);
-/// A pod that is deleted leaves its connections open, and only probes find that out.
+/// A request's body must arrive within this time.
+const READ_TIMEOUT: Duration = Duration::from_secs(10);
+/// A request's headers may take this long, because gRPC clients connect before they have anything
+/// to send, and HTTP clients wait between exports.
+const IDLE_TIMEOUT: Duration = Duration::from_secs(120);
+/// A pod that is deleted leaves its connections open, and only TCP keepalive probes find that out.
 const KEEPALIVE: Duration = Duration::from_secs(60);
-const LAST_REQUESTS_PATIENCE: Duration = Duration::from_secs(2);
-/// For each connection. The default would grow to 400 KiB and stay there.
+const SHUTDOWN_TIMEOUT: Duration = Duration::from_secs(2);
+/// Each connection's read buffer has this size. By default it would grow to 400 KiB and stay there.
 const BUFFER_BYTES: u32 = 16 << 10;
 const HTTP2_WINDOW_BYTES: u32 = 256 << 10;
 const HTTP2_STREAMS: u32 = 16;
 
-/// A listener's gate, and the memory for the bodies that are being read or worked on.
+/// Reads request bodies within a listener's rate limits, and bounds the memory of those being read
+/// or worked on.
 pub struct BodyReader {
     pub rate_limiter: Arc<RateLimiter>,
     memory: Semaphore,
@@ -45,7 +47,8 @@ impl BodyReader {
         Self { memory: Semaphore::new(2 * rate_limiter.limits.max_bytes), rate_limiter }
     }
 
-    /// The body counts against the listener's memory until the permit is dropped. A refusal has been counted.
+    /// Reads a body, which counts against the listener's memory until the permit is dropped. It
+    /// counts a refusal too, so the caller must not.
     pub async fn read(&self, headers: &HeaderMap, body: Body) -> Result<(Bytes, Option<SemaphorePermit<'_>>), Refusal> {
         let stated = headers.get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
         stated.map(|length| self.rate_limiter.admit(length)).transpose()?;
@@ -67,8 +70,7 @@ impl BodyReader {
             }
             Ok(())
         };
-        let outcome =
-            timeout(READ_PATIENCE, reading).await.unwrap_or(Err((Refusal::Malformed, "the body is too slow")));
+        let outcome = timeout(READ_TIMEOUT, reading).await.unwrap_or(Err((Refusal::Malformed, "the body is too slow")));
         outcome.map_err(|(refusal, detail)| self.rate_limiter.refuse(refusal, detail))?;
         if stated.is_none() {
             self.rate_limiter.admit(bytes.len())?;
@@ -77,7 +79,7 @@ impl BodyReader {
     }
 }
 
-/// The answers that OTLP clients take as final, or as worth another try.
+/// Turns a refusal into the HTTP status that tells an OTLP client whether to try again.
 pub fn refusal_response(refusal: Refusal) -> Response {
     let status = match refusal {
         Refusal::Oversized => return (StatusCode::PAYLOAD_TOO_LARGE, refusal.name()).into_response(),
@@ -89,19 +91,19 @@ pub fn refusal_response(refusal: Refusal) -> Response {
 }
 
 #[derive(Clone)]
-struct Admission(Arc<RateLimiter>);
+struct ConnectionLimiter(Arc<RateLimiter>);
 
-impl<S> Accept<TcpStream, S> for Admission {
+impl<S> Accept<TcpStream, S> for ConnectionLimiter {
     type Stream = TcpStream;
-    /// The connection's service holds its place.
+    /// The connection's service holds the permit, and so releases it when the connection closes.
     type Service = AddExtension<S, Arc<OwnedSemaphorePermit>>;
     type Future = Ready<io::Result<(TcpStream, Self::Service)>>;
 
     fn accept(&self, stream: TcpStream, service: S) -> Self::Future {
-        let Some(place) = self.0.connection() else { return ready(Err(io::ErrorKind::ConnectionRefused.into())) };
+        let Some(permit) = self.0.connection() else { return ready(Err(io::ErrorKind::ConnectionRefused.into())) };
         let _ = stream.set_nodelay(true);
         let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE));
-        ready(Ok((stream, Extension(Arc::new(place)).layer(service))))
+        ready(Ok((stream, Extension(Arc::new(permit)).layer(service))))
     }
 }
 
@@ -114,15 +116,15 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let handle = axum_server::Handle::<SocketAddr>::new();
     let server = axum_server::Server::from_listener(tcp(address).await?).handle(handle.clone());
-    let mut server = server.first_request_timeout(IDLE_PATIENCE).acceptor(Admission(rate_limiter));
-    server.http_builder().http1().max_buf_size(BUFFER_BYTES as usize).header_read_timeout(IDLE_PATIENCE);
+    let mut server = server.first_request_timeout(IDLE_TIMEOUT).acceptor(ConnectionLimiter(rate_limiter));
+    server.http_builder().http1().max_buf_size(BUFFER_BYTES as usize).header_read_timeout(IDLE_TIMEOUT);
     (server.http_builder().http2())
         .initial_connection_window_size(HTTP2_WINDOW_BYTES)
         .max_concurrent_streams(HTTP2_STREAMS)
         .max_header_list_size(BUFFER_BYTES);
     let stopping = async {
         stop.cancelled().await;
-        handle.graceful_shutdown(Some(LAST_REQUESTS_PATIENCE));
+        handle.graceful_shutdown(Some(SHUTDOWN_TIMEOUT));
         std::future::pending().await
     };
     tokio::select! {

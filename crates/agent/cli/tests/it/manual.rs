@@ -6,7 +6,7 @@ use std::process::Command;
 
 use clap::CommandFactory;
 use joiner_agent::args::Cli;
-use joiner_agent_base::status::AgentStatus;
+use joiner_agent_base::status::{AgentStatus, DropReason};
 use joiner_agent_traces::metrics::TraceMetrics;
 use joiner_testbed::{checkout, manual};
 use regex::Regex;
@@ -40,7 +40,7 @@ fn bash_completes_a_flag() {
 fn exposition() -> String {
     let status = AgentStatus::default();
     let metrics = TraceMetrics::new(&status);
-    status.dropped("any", 1, "");
+    status.dropped(DropReason::Invalid, 1, "");
     status.aws_error("any", "any");
     status.aws_denied("any");
     status.packets_received("any");

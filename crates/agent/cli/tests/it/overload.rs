@@ -3,6 +3,7 @@
 use std::fs;
 
 use joiner_agent_base::delivery::collector::{DeliveryLimits, Failure};
+use joiner_agent_base::status::DropReason;
 
 use crate::node::{Container, Node, append, cri, gzip};
 use crate::rig::{Rig, events, limits};
@@ -72,7 +73,7 @@ fn past_both_limits_every_dropped_line_is_counted_and_the_quiet_container_loses_
     rig.run(20, OUTAGE);
     assert!(rig.status.spool_bytes.get() <= 4096 && rig.status.problems()["spooling"].contains("its limit"));
     let arrived = rig.drain();
-    let dropped = rig.status.dropped_events("spool_full") as usize;
+    let dropped = rig.status.dropped_events(DropReason::SpoolFull) as usize;
     assert!(dropped > 0 && arrived.contains(written.last().unwrap()));
     assert_eq!(arrived.len() + dropped, written.len());
 }
@@ -116,11 +117,11 @@ fn a_batch_that_cloudwatch_keeps_calling_invalid_is_counted_and_stops_nothing() 
     container.write("poison");
     rig.run(60, Err(Failure::Invalid));
     container.write("next");
-    assert_eq!((rig.drain(), rig.status.dropped_events("invalid")), (vec!["next".to_owned()], 1));
+    assert_eq!((rig.drain(), rig.status.dropped_events(DropReason::Invalid)), (vec!["next".to_owned()], 1));
 }
 
 #[test]
-fn a_parcel_that_was_delivered_in_part_is_not_repeated() {
+fn batches_that_were_delivered_before_a_failure_are_not_repeated() {
     let node = Node::new();
     node.container("shop", "web").write(&"\u{1}".repeat(400_000));
     let mut rig = Rig::start(&node, limits());

@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use joiner_agent_base::delivery::batch::{Batcher, Destination};
+use joiner_agent_base::delivery::batch::Destination;
+use joiner_agent_base::delivery::batcher::Batcher;
 use joiner_agent_base::delivery::collector::{Discovery, Sources};
 use joiner_agent_base::delivery::escaped::Escaped;
 use joiner_agent_base::delivery::source::SourceContext;
@@ -188,7 +189,7 @@ impl Container {
         entity.map_or_else(|| self.destination.clone(), |entity| self.destination.with_entity(entity))
     }
 
-    fn ending(&self) -> Escaped {
+    fn suffix(&self) -> Escaped {
         let (Shared { host, settings, .. }, name, pod) = (&*self.shared, &self.name, self.pod.as_deref());
         let container = pod.and_then(|pod| pod.images.get(&name.container));
         let fields = [
@@ -228,7 +229,7 @@ impl Layout for Container {
         let undecided = self.pod.is_none() && self.shared.settings.selection.needs_labels() && !pods.is_current();
         let waiting = undecided || !context.closing && context.now - self.found < POD_PATIENCE;
         if waiting {
-            pods.ask();
+            pods.request_refresh();
         }
         !waiting
     }
@@ -238,10 +239,10 @@ impl Layout for Container {
     }
 
     fn writer(&mut self) -> impl FnMut(&mut Batcher, &Line) {
-        let ending = self.ending();
+        let suffix = self.suffix();
         let settings = &self.shared.settings;
         let wanted = settings.selection.has_labels(self.pod.as_ref().map_or(&BTreeMap::new(), |pod| &pod.labels));
-        let mut writer = RecordWriter::new(self.destination(), ending, settings.parse_json);
+        let mut writer = RecordWriter::new(self.destination(), suffix, settings.parse_json);
         let last_millis = &mut self.last_millis;
         move |batcher, line| {
             *last_millis = line.millis.or(*last_millis);

@@ -5,7 +5,8 @@ use std::sync::{Arc, LazyLock};
 use std::time::{Duration, Instant};
 
 use joiner_agent_base::config::charset::Charset;
-use joiner_agent_base::delivery::batch::{Batcher, Destination};
+use joiner_agent_base::delivery::batch::Destination;
+use joiner_agent_base::delivery::batcher::Batcher;
 use joiner_agent_base::delivery::collector::{Discovery, Sources};
 use joiner_agent_base::delivery::escaped::Escaped;
 use joiner_agent_base::delivery::source::SourceContext;
@@ -78,12 +79,12 @@ impl PlainFiles {
         let key = format!("file/{} to {}:{stream}", on_node.trim_start_matches(['/', '\\']), input.group);
         if !sources.has(&key) {
             let marks = sources.checkpoints.get::<Position>(&key).unwrap_or_default().files;
-            let ending = match input.wrapping {
+            let suffix = match input.wrapping {
                 Wrapping::None => Escaped::default(),
                 _ => Escaped::members(&self.host.instance),
             };
             let layout =
-                Plain { input: input.clone(), destination: Destination::new(&input.group, stream), ending, path };
+                Plain { input: input.clone(), destination: Destination::new(&input.group, stream), suffix, path };
             sources.add(
                 key,
                 FileSource::new(listing, marks, layout, input.joining.clone(), self.permit.clone(), now),
@@ -120,7 +121,7 @@ impl Discovery for PlainFiles {
 struct Plain {
     input: Arc<FileInput>,
     destination: Arc<Destination>,
-    ending: Escaped,
+    suffix: Escaped,
     /// The live file, if the log is that file's alone.
     path: Option<PathBuf>,
 }
@@ -139,21 +140,21 @@ impl Layout for Plain {
     }
 
     fn writer(&mut self) -> impl FnMut(&mut Batcher, &Line) {
-        let Self { input, destination, ending, .. } = &*self;
+        let Self { input, destination, suffix, .. } = &*self;
         move |batcher, line| {
             let text = line.lossy_text();
             let stated = input.timestamps.as_ref().and_then(|format| format.find(&text, batcher.now()));
             let millis = stated.unwrap_or(batcher.now());
             let Some(text) = input.rules.apply(&text) else { return batcher.filtered += 1 };
             match input.wrapping {
-                Wrapping::None => batcher.push_split(destination, millis, &text, ending, &str::to_owned),
-                Wrapping::Log => batcher.push_object(destination, millis, json!({}), ("log", &text), ending),
+                Wrapping::None => batcher.push_split(destination, millis, &text, suffix, &str::to_owned),
+                Wrapping::Log => batcher.push_object(destination, millis, json!({}), ("log", &text), suffix),
                 Wrapping::Syslog => {
                     let header = SYSLOG.captures(&text);
                     let field = |(key, index)| Some((key, header.as_ref()?.get(index)?.as_str()));
                     let fields = [("host", 1), ("ident", 2), ("pid", 3)].into_iter().filter_map(field).collect();
                     let message = &text[header.as_ref().map_or(0, |header| header[0].len())..];
-                    batcher.push_object(destination, millis, fields, ("message", message), ending);
+                    batcher.push_object(destination, millis, fields, ("message", message), suffix);
                 }
             }
         }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::time::{Duration, Instant};
 
 use joiner_agent_base::config::charset::Charset;
-use joiner_agent_base::delivery::batch::Batcher;
+use joiner_agent_base::delivery::batcher::Batcher;
 use joiner_agent_base::delivery::source::{Backlog, Source, SourceContext};
 use serde::Deserialize;
 use serde_json::{Value, json};

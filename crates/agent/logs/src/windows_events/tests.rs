@@ -1,6 +1,6 @@
 use std::ops::RangeInclusive;
 
-use joiner_agent_base::status::AgentStatus;
+use joiner_agent_base::status::{AgentStatus, DropReason};
 
 use super::*;
 
@@ -35,8 +35,8 @@ fn ship(channel: Vec<(u64, Rendered)>, format: EventFormat, bookmark: &mut Value
         format,
         rules: Rules::default(),
     };
-    let ending = Escaped::members(&json!({"az": "a"}));
-    let mut source = ChannelSource::new(channel, input, ending, serde_json::from_value(bookmark.clone()).unwrap());
+    let suffix = Escaped::members(&json!({"az": "a"}));
+    let mut source = ChannelSource::new(channel, input, suffix, serde_json::from_value(bookmark.clone()).unwrap());
     let context = SourceContext { now: Instant::now(), closing: false, status };
     let mut messages = Vec::new();
     let mut more = true;
@@ -71,7 +71,7 @@ fn a_damaged_event_is_counted_and_stops_nothing() {
     let status = AgentStatus::default();
     channel[1].1.xml.truncate(100);
     assert_eq!(ship(channel, EventFormat::Json, &mut Value::Null, &status).len(), 2);
-    assert_eq!(status.dropped_events("unreadable"), 1);
+    assert_eq!(status.dropped_events(DropReason::Unreadable), 1);
 }
 
 #[test]
@@ -83,7 +83,7 @@ fn the_bookmark_survives_restarts_wrapping_and_clearing() {
     assert_eq!(count(events(1..=600, 1)), 0);
     assert_eq!(count(events(590..=603, 1)), 3);
     assert_eq!(count(events(614..=620, 1)), 7);
-    assert_eq!(status.dropped_events("overwritten"), 10);
+    assert_eq!(status.dropped_events(DropReason::Overwritten), 10);
     assert_eq!(count(events(1..=2, 2)), 2, "cleared, and shorter than before");
     assert_eq!(count(events(1..=5, 3)), 5, "cleared, and longer than before");
 }
