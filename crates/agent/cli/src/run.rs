@@ -83,7 +83,8 @@ pub async fn run(mut args: RunArgs, config: ConfigFile, stop: CancellationToken)
                 let (source, watcher) = kubernetes_events::channel(
                     client,
                     host,
-                    (logs.selection.clone(), logs.redacting()),
+                    logs.selection.clone(),
+                    logs.redacting(),
                     position,
                     status.clone(),
                 );

@@ -1,15 +1,18 @@
 //! Logs that live in files.
 //!
-//! `listing` names a log's files, `segment` knows each by its content and `set` reads them as one stream. `framing`
-//! joins its lines into records, which `containers` and `plain` lay out.
+//! `listing` names a log's files, `fingerprint` and `generation` know each by its content, and
+//! `set` reads them as one stream. `line` parses each line and `framing` joins lines into records,
+//! which `containers` and `plain` format.
 
 pub mod containers;
+mod fingerprint;
 pub mod framing;
+pub mod generation;
 pub mod line;
 pub mod listing;
 pub mod plain;
-pub mod segment;
 mod set;
 mod source;
 mod stack_traces;
 pub mod timestamps;
+mod window;

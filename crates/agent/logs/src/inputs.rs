@@ -9,15 +9,16 @@ use joiner_agent_base::host::Host;
 use joiner_agent_base::pod_cache::PodCache;
 use regex::Regex;
 
-use crate::files::containers::Containers;
-use crate::files::framing::Joining;
-use crate::files::listing::Pattern;
-use crate::files::plain::{FileInput, PlainFiles, StreamName, Wrapping};
-use crate::files::segment::InflaterPermit;
-use crate::journal::{self, JournalSource, Route};
+use crate::files::containers::ContainerDiscovery;
+use crate::files::framing::Multiline;
+use crate::files::generation::GzipReaderPermit;
+use crate::files::listing::PathGlob;
+use crate::files::plain::{FileInput, PlainFileDiscovery, StreamName, Wrapping};
+use crate::journal::{self, JournalInput, JournalSource};
 use crate::settings::LogSettings;
 use crate::windows_events::{ChannelInput, EventFormat};
 
+/// Gives the collector the node's containers, plain files, and journal or event channels.
 pub fn add_node_inputs(
     collector: &mut Collector,
     host: &Host,
@@ -25,12 +26,12 @@ pub fn add_node_inputs(
     pods: Option<PodCache>,
     now: Instant,
 ) {
-    let permit = InflaterPermit::default();
+    let permit = GzipReaderPermit::default();
     if let Some(settings) = &logs.containers {
-        collector.add_discovery(Containers::new(host.clone(), settings.clone(), pods, permit.clone()));
+        collector.add_discovery(ContainerDiscovery::new(host.clone(), settings.clone(), pods, permit.clone()));
     }
-    let files = own_files(host, logs).into_iter().chain(logs.files.iter().cloned()).collect();
-    collector.add_discovery(PlainFiles::new(host.clone(), files, permit));
+    let files = default_files(host, logs).into_iter().chain(logs.files.iter().cloned()).collect();
+    collector.add_discovery(PlainFileDiscovery::new(host.clone(), files, permit));
     if host.windows {
         #[cfg(windows)]
         add_channels(collector, host, logs, now);
@@ -40,16 +41,16 @@ pub fn add_node_inputs(
 }
 
 fn add_journals(collector: &mut Collector, host: &Host, logs: &LogSettings, now: Instant) {
-    let own = [(logs.dataplane, Route::Dataplane), (logs.host, Route::Host)];
-    let own = own.into_iter().filter(|(wanted, _)| *wanted).map(|(_, route)| (route, logs.redacting()));
-    for (route, rules) in own.chain(logs.journals.iter().cloned()) {
-        let key = match &route {
-            Route::Dataplane => "journal/dataplane".to_owned(),
-            Route::Host => "journal/host".to_owned(),
-            Route::Units { units, destination, .. } => format!("journal/{} to {destination}", units.join(",")),
+    let own = [(logs.dataplane, JournalInput::Dataplane), (logs.host, JournalInput::Host)];
+    let own = own.into_iter().filter(|(wanted, _)| *wanted).map(|(_, input)| (input, logs.redacting()));
+    for (input, rules) in own.chain(logs.journals.iter().cloned()) {
+        let key = match &input {
+            JournalInput::Dataplane => "journal/dataplane".to_owned(),
+            JournalInput::Host => "journal/host".to_owned(),
+            JournalInput::Units { units, destination, .. } => format!("journal/{} to {destination}", units.join(",")),
         };
         let position = collector.sources.checkpoints.get(&key);
-        collector.sources.add(key, JournalSource::new(host.clone(), route, rules, position), now);
+        collector.sources.add(key, JournalSource::new(host.clone(), input, rules, position), now);
     }
 }
 
@@ -60,7 +61,7 @@ fn add_channels(collector: &mut Collector, host: &Host, logs: &LogSettings, now:
     use crate::windows_events::ChannelSource;
     use crate::windows_events::api::EventLog;
 
-    for input in own_channels(host, logs).into_iter().chain(logs.channels.iter().cloned()) {
+    for input in default_channels(host, logs).into_iter().chain(logs.channels.iter().cloned()) {
         let key = format!("channel/{} to {}", input.channel, input.destination);
         let log = EventLog::new(&input.channel);
         let bookmark = collector.sources.checkpoints.get(&key);
@@ -68,7 +69,8 @@ fn add_channels(collector: &mut Collector, host: &Host, logs: &LogSettings, now:
     }
 }
 
-pub fn own_channels(host: &Host, logs: &LogSettings) -> Vec<ChannelInput> {
+/// Returns the Windows event channels that Container Insights reads without being asked.
+pub fn default_channels(host: &Host, logs: &LogSettings) -> Vec<ChannelInput> {
     let channels = [
         (logs.dataplane, "EKS", "dataplane", "windows.kubelet.kubeproxy.service"),
         (logs.host, "System", "host", "windows.system.events"),
@@ -84,14 +86,24 @@ pub fn own_channels(host: &Host, logs: &LogSettings) -> Vec<ChannelInput> {
     channels.into_iter().filter(|(wanted, ..)| *wanted).map(input).collect()
 }
 
-fn own_files(host: &Host, logs: &LogSettings) -> Vec<FileInput> {
+/// Returns the plain files that Container Insights reads without being asked.
+fn default_files(host: &Host, logs: &LogSettings) -> Vec<FileInput> {
     let input = |path: &str, blacklist: Option<&str>, group, stream, wrapping| {
         let blacklist = blacklist.and_then(|pattern| Regex::new(pattern).ok());
-        let pattern = Pattern::new(&host.path(path), blacklist).ok()?;
+        let pattern = PathGlob::new(&host.path(path), blacklist).ok()?;
         let charset = Charset::default();
         let group = host.group(group);
         let rules = logs.redacting();
-        Some(FileInput { pattern, charset, group, stream, wrapping, joining: Joining::None, timestamps: None, rules })
+        Some(FileInput {
+            pattern,
+            charset,
+            group,
+            stream,
+            wrapping,
+            multiline: Multiline::None,
+            timestamps: None,
+            rules,
+        })
     };
     let fixed = |stream: &str| StreamName::Fixed(format!("{}{stream}", host.node));
     let mut inputs = Vec::new();

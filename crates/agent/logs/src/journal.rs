@@ -14,45 +14,50 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 use walkdir::WalkDir;
 
-use crate::rules::Rules;
+use crate::rules::LogRules;
 
 const RUNTIME_UNITS: [&str; 3] = ["kubelet.service", "containerd.service", "docker.service"];
 const MAX_ENTRIES_A_TURN: usize = 4000;
 const MAX_FIELD_BYTES: usize = 4 << 20;
-/// journald writes through a memory map, which need not move a file's modification time.
+/// The journal is read this often even if it looks unchanged, because journald writes through a
+/// memory map, which need not move a file's modification time.
 const REREAD: Duration = Duration::from_secs(30);
-/// Opening the journal costs more than looking at a file.
+/// The journal is polled less often than files are, because opening it costs more.
 const PAUSE: Duration = Duration::from_secs(1);
-/// How far before the position entries are looked for, in microseconds: always, and after the clock was set back.
+/// Reading starts this many microseconds before the position, or more if the clock has been set
+/// back.
 const OVERLAP: u64 = 1_000_000;
 const OVERLAP_AFTER_STEP: u64 = 600_000_000;
 
+/// Which entries of the journal a source ships, and where to.
 #[derive(Clone, Debug)]
-pub enum Route {
-    /// The kubelet and the container runtime, a stream for each.
+pub enum JournalInput {
+    /// The entries of the kubelet and of the container runtime go to a stream for each.
     Dataplane,
-    /// What `/var/log/{dmesg,messages,secure}` once held.
+    /// The entries that syslog would write to `/var/log/{dmesg,messages,secure}` go to a stream for
+    /// each.
     Host,
-    /// No units means all.
+    /// The entries of these units go to one destination. An empty list means all units.
     Units { units: Vec<String>, max_priority: u8, destination: Arc<Destination> },
 }
 
 /// The last acknowledged entry.
 #[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Position {
+pub struct JournalPosition {
     boot: String,
     monotonic: u64,
     sequence: u64,
     realtime: u64,
 }
 
-impl Position {
+impl JournalPosition {
     fn of(entry: &EntryRef) -> Self {
         let boot = format!("{:032x}", u128::from_be_bytes(entry.boot_id()));
         Self { boot, monotonic: entry.monotonic_usec(), sequence: entry.seqnum(), realtime: entry.realtime_usec() }
     }
 
-    /// The wall clock can be set back, so within one boot it does not decide.
+    /// Orders two entries. Within one boot the monotonic clock decides, because the wall clock can
+    /// be set back.
     fn is_after(&self, other: &Self) -> bool {
         if self.boot == other.boot {
             (self.monotonic, self.sequence) > (other.monotonic, other.sequence)
@@ -62,24 +67,25 @@ impl Position {
     }
 }
 
+/// The entries of one [`JournalInput`], as a source for the collector.
 pub struct JournalSource {
     host: Host,
-    route: Route,
-    rules: Rules,
-    position: Option<Position>,
+    input: JournalInput,
+    rules: LogRules,
+    position: Option<JournalPosition>,
     damage: DamagedEntries,
     caught_up: Option<CaughtUp>,
-    pending: Option<(Option<Position>, Option<CaughtUp>)>,
+    pending: Option<(Option<JournalPosition>, Option<CaughtUp>)>,
 }
 
-/// The files' latest modification and the time, when they were last read to their end.
+/// The files' latest modification time when they were last read to their end, and when that was.
 type CaughtUp = (SystemTime, Instant);
 
 fn folders(host: &Host) -> [PathBuf; 2] {
     ["/var/log/journal", "/run/log/journal"].map(|folder| host.path(folder))
 }
 
-/// When the node's journal was last written, if it has one.
+/// Returns when the node's journal was last written, if the node has one.
 pub fn last_modified(host: &Host) -> Option<SystemTime> {
     let files = folders(host).into_iter().flat_map(|folder| WalkDir::new(folder).max_depth(2)).flatten();
     let journals =
@@ -88,8 +94,8 @@ pub fn last_modified(host: &Host) -> Option<SystemTime> {
 }
 
 impl JournalSource {
-    pub fn new(host: Host, route: Route, rules: Rules, position: Option<Position>) -> Self {
-        Self { host, route, rules, position, damage: DamagedEntries::default(), caught_up: None, pending: None }
+    pub fn new(host: Host, input: JournalInput, rules: LogRules, position: Option<JournalPosition>) -> Self {
+        Self { host, input, rules, position, damage: DamagedEntries::default(), caught_up: None, pending: None }
     }
 
     fn entries(&self, now_millis: i64) -> sdjournal::Result<impl Iterator<Item = sdjournal::Result<EntryRef>> + use<>> {
@@ -100,7 +106,7 @@ impl JournalSource {
             ..Default::default()
         };
         let mut query = Journal::open_dirs_with_config(&folders(&self.host), config)?.query();
-        if let Some(Position { realtime, .. }) = self.position {
+        if let Some(JournalPosition { realtime, .. }) = self.position {
             let now = now_millis.unsigned_abs() * 1000;
             let stepped = realtime > now + OVERLAP;
             query.since_realtime(if stepped {
@@ -117,11 +123,11 @@ impl JournalSource {
         let number = |name| field(name)?.parse::<u8>().ok();
         let node = &self.host.node;
         let unit = field("_SYSTEMD_UNIT").unwrap_or_default();
-        match &self.route {
-            Route::Dataplane if RUNTIME_UNITS.contains(&unit) => {
+        match &self.input {
+            JournalInput::Dataplane if RUNTIME_UNITS.contains(&unit) => {
                 vec![Destination::new(&self.host.group("dataplane"), &format!("{node}-dataplane.systemd.{unit}"))]
             }
-            Route::Host => {
+            JournalInput::Host => {
                 let priority = number("PRIORITY");
                 let facility = number("SYSLOG_FACILITY");
                 let streams = [
@@ -133,25 +139,28 @@ impl JournalSource {
                     |(name, _)| Destination::new(&self.host.group("host"), &format!("{node}.host.{name}"));
                 streams.into_iter().filter(|(_, applies)| *applies).map(destination).collect()
             }
-            Route::Units { units, max_priority, destination } => {
+            JournalInput::Units { units, max_priority, destination } => {
                 let named = units.is_empty()
                     || units.iter().any(|name| name == unit || unit.strip_suffix(".service") == Some(name));
                 let severe = number("PRIORITY").is_none_or(|priority| priority <= *max_priority);
-                (named && severe).then(|| destination.clone()).into_iter().collect()
+                if named && severe { vec![destination.clone()] } else { Vec::new() }
             }
-            Route::Dataplane => Vec::new(),
+            JournalInput::Dataplane => Vec::new(),
         }
     }
 
     fn write(&self, entry: &EntryRef, suffix: &Escaped, batcher: &mut Batcher) {
         let text = |name| entry.get(name).map(String::from_utf8_lossy);
-        let keys: &[_] = match self.route {
-            Route::Host => &[("host", "_HOSTNAME"), ("ident", "SYSLOG_IDENTIFIER"), ("pid", "SYSLOG_PID")],
+        let keys: &[_] = match self.input {
+            JournalInput::Host => &[("host", "_HOSTNAME"), ("ident", "SYSLOG_IDENTIFIER"), ("pid", "SYSLOG_PID")],
             _ => &[("hostname", "_HOSTNAME"), ("systemd_unit", "_SYSTEMD_UNIT")],
         };
         for destination in self.destinations(entry) {
             let message = text("MESSAGE").unwrap_or_default();
-            let Some(message) = self.rules.apply(&message) else { return batcher.filtered += 1 };
+            let Some(message) = self.rules.apply(&message) else {
+                batcher.filtered += 1;
+                return;
+            };
             let fields = keys.iter().filter_map(|(key, name)| Some((*key, text(name)?))).collect();
             batcher.push_object(
                 &destination,
@@ -165,13 +174,17 @@ impl JournalSource {
 }
 
 impl Source for JournalSource {
-    /// The size of the backlog is not known without reading it.
+    /// Reports a backlog of one byte if there may be new entries, since the real size is not known
+    /// without reading them.
     fn poll(&mut self, context: &SourceContext) -> anyhow::Result<Backlog> {
         if !context.closing && self.caught_up.is_some_and(|(_, at)| context.now - at < PAUSE) {
             return Ok(Backlog::default());
         }
-        let is_news = |modified| self.caught_up.is_none_or(|(then, at)| then != modified || context.now - at >= REREAD);
-        Ok(Backlog::of(last_modified(&self.host).is_some_and(|modified| context.closing || is_news(modified)).into()))
+        let has_changed =
+            |modified| self.caught_up.is_none_or(|(then, at)| then != modified || context.now - at >= REREAD);
+        Ok(Backlog::of(
+            last_modified(&self.host).is_some_and(|modified| context.closing || has_changed(modified)).into(),
+        ))
     }
 
     fn read(&mut self, batcher: &mut Batcher, context: &SourceContext) -> anyhow::Result<bool> {
@@ -194,8 +207,8 @@ impl Source for JournalSource {
                     continue;
                 }
             };
-            let place = Position::of(&entry);
-            if self.position.as_ref().is_some_and(|position| !place.is_after(position)) {
+            let entry_position = JournalPosition::of(&entry);
+            if self.position.as_ref().is_some_and(|position| !entry_position.is_after(position)) {
                 continue;
             }
             more = batcher.is_full() || count == MAX_ENTRIES_A_TURN;
@@ -204,10 +217,11 @@ impl Source for JournalSource {
             }
             self.write(&entry, &suffix, batcher);
             count += 1;
-            reached = reached.filter(|reached| !place.is_after(reached)).or(Some(place));
+            reached = reached.filter(|reached| !entry_position.is_after(reached)).or(Some(entry_position));
         }
-        self.pending =
-            Some((reached.filter(|_| count > 0), modified.filter(|_| !more).map(|time| (time, context.now))));
+        let reached = if count > 0 { reached } else { None };
+        let caught_up = if more { None } else { modified.map(|time| (time, context.now)) };
+        self.pending = Some((reached, caught_up));
         Ok(more)
     }
 

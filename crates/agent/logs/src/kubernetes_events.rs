@@ -1,7 +1,7 @@
-//! Kubernetes events, from the one agent that holds the Lease.
+//! Kubernetes events, which only the agent that holds the Lease ships.
 //!
-//! The position is the resource version of the last acknowledged event. It is kept in a ConfigMap as well as with the
-//! checkpoints, because the next agent may run on another node.
+//! The position is the resource version of the last acknowledged event. It is kept in a ConfigMap
+//! as well as with the checkpoints, because the next agent may run on another node.
 
 use std::collections::VecDeque;
 use std::pin::pin;
@@ -26,11 +26,12 @@ use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 use tokio_util::sync::CancellationToken;
 
-use crate::record::{Record, RecordWriter, Stream};
-use crate::rules::{Rules, Selection};
+use crate::record::{ContainerRecord, RecordWriter, Stream};
+use crate::rules::{LogRules, PodSelection};
 
+/// The key of this source in the collector and in the checkpoints.
 pub const KEY: &str = "kubernetes events";
-/// Of the Lease and of the ConfigMap.
+/// The name of both the Lease and the ConfigMap.
 const NAME: &str = "joiner-agent-events";
 const STORE_TOPIC: &str = "the events' position";
 const QUEUE_BYTES: usize = 2 << 20;
@@ -38,15 +39,15 @@ const PAUSE: Duration = Duration::from_millis(250);
 const RETRY: Duration = Duration::from_secs(2);
 const LAST_WRITE_LIMIT: Duration = Duration::from_secs(2);
 
-struct Queued {
-    /// Empty for the end of a list.
+struct QueuedEvent {
+    /// This is empty for the entry that marks the end of a list.
     json: String,
     time: Timestamp,
     /// A list is not in order, so only its end has a position.
     position: Option<u64>,
 }
 
-impl Queued {
+impl QueuedEvent {
     fn size(&self) -> usize {
         self.json.len() + size_of::<Self>()
     }
@@ -54,36 +55,41 @@ impl Queued {
 
 #[derive(Default)]
 struct Queue {
-    events: VecDeque<Queued>,
+    events: VecDeque<QueuedEvent>,
     bytes: usize,
 }
 
+/// The collector's end of the queue of events.
 pub struct EventSource {
     queue: Arc<Mutex<Queue>>,
     writer: RecordWriter,
-    rules: Rules,
+    rules: LogRules,
     taken: usize,
     acknowledged: watch::Sender<Option<u64>>,
 }
 
+/// Watches the API server's events into the queue, and stores how far they have been acknowledged.
 pub struct EventWatcher {
     client: Client,
     queue: Arc<Mutex<Queue>>,
-    selection: Selection,
+    selection: PodSelection,
     checkpoint: u64,
-    /// In this run.
+    /// The last position that was acknowledged in this run.
     acknowledged: watch::Receiver<Option<u64>>,
     status: Arc<AgentStatus>,
 }
 
+/// Creates both ends of the queue. `checkpoint` is the position that this node has stored.
 pub fn channel(
     client: Client,
     host: &Host,
-    (selection, rules): (Selection, Rules),
+    selection: PodSelection,
+    rules: LogRules,
     checkpoint: u64,
     status: Arc<AgentStatus>,
 ) -> (EventSource, EventWatcher) {
-    let (queue, (sender, receiver)) = (Arc::<Mutex<Queue>>::default(), watch::channel(None));
+    let queue = Arc::<Mutex<Queue>>::default();
+    let (sender, receiver) = watch::channel(None);
     // k8s-event-logger printed events, so queries look for them among the containers' records.
     let destination = Destination::new(&host.group("application"), "kubernetes-events");
     let suffix = Escaped::members(&json!({"kubernetes": {"container_name": "k8s-event-logger"}}));
@@ -101,13 +107,16 @@ impl Source for EventSource {
     fn read(&mut self, batcher: &mut Batcher, _: &SourceContext) -> anyhow::Result<bool> {
         let queue = lock(&self.queue);
         self.taken = 0;
-        while let Some(event) = queue.events.get(self.taken).filter(|_| !batcher.is_full()) {
+        while !batcher.is_full()
+            && let Some(event) = queue.events.get(self.taken)
+        {
             self.taken += 1;
             if !event.json.is_empty() {
                 let millis = event.time.as_millisecond();
                 let time = &event.time.to_string();
                 let log = &self.rules.redact(&event.json);
-                self.writer.write(batcher, Record { millis, time, stream: Stream::Stdout, partial: false, log });
+                self.writer
+                    .write(batcher, ContainerRecord { millis, time, stream: Stream::Stdout, partial: false, log });
             }
         }
         Ok(self.taken < queue.events.len())
@@ -116,7 +125,7 @@ impl Source for EventSource {
     fn commit(&mut self) -> Option<Value> {
         let mut queue = lock(&self.queue);
         let sent: Vec<_> = queue.events.drain(..std::mem::take(&mut self.taken)).collect();
-        queue.bytes -= sent.iter().map(Queued::size).sum::<usize>();
+        queue.bytes -= sent.iter().map(QueuedEvent::size).sum::<usize>();
         let position = sent.iter().rev().find_map(|event| event.position)?;
         self.acknowledged.send_replace(Some(position));
         Some(position.into())
@@ -124,7 +133,8 @@ impl Source for EventSource {
 }
 
 impl EventWatcher {
-    /// Watches for as long as it leads, until `flushed`. Then it stores the position and hands the Lease on.
+    /// Watches whenever this agent holds the Lease, until `flushed` is cancelled. Then it stores
+    /// the position and releases the Lease.
     pub async fn lead(self, identity: String, flushed: CancellationToken) {
         let namespace = self.client.default_namespace().to_owned();
         let election = Election { client: self.client.clone(), namespace, name: NAME.to_owned(), identity };
@@ -151,14 +161,15 @@ impl EventWatcher {
     pub async fn follow(&self, mut position: u64) {
         let mut changes =
             pin!(joiner_k8s_client::watch(self.client.clone(), Collection::new("", "v1", "Event", "events")));
-        // While listing: the newest version seen.
+        // During a list, this is the newest resource version seen so far.
         let mut newest: Option<u64> = None;
         while let Some(change) = changes.next().await {
             match change {
                 Change::ListStarted => newest = Some(position),
                 Change::ListDone => {
                     position = newest.take().unwrap_or(position);
-                    self.push(Queued { json: String::new(), time: Timestamp::now(), position: Some(position) }).await;
+                    self.push(QueuedEvent { json: String::new(), time: Timestamp::now(), position: Some(position) })
+                        .await;
                     self.status.resolve_problem(NAME);
                 }
                 Change::Applied(event) => {
@@ -188,10 +199,10 @@ impl EventWatcher {
         }
         let times = ["/series/lastObservedTime", "/lastTimestamp", "/eventTime", "/metadata/creationTimestamp"];
         let time = times.iter().find_map(|path| json::time(event.pointer(path)?));
-        self.push(Queued { json: event.to_string(), time: time.unwrap_or_else(Timestamp::now), position }).await;
+        self.push(QueuedEvent { json: event.to_string(), time: time.unwrap_or_else(Timestamp::now), position }).await;
     }
 
-    async fn push(&self, event: Queued) {
+    async fn push(&self, event: QueuedEvent) {
         while lock(&self.queue).bytes > QUEUE_BYTES {
             sleep(PAUSE).await;
         }

@@ -7,19 +7,21 @@ use joiner_agent_base::delivery::batcher::{Batcher, halves};
 use joiner_agent_base::delivery::escaped::{Escaped, quoted_size};
 use serde::de::IgnoredAny;
 
-/// Room for the keys, `time`, `stream` and `_p`.
+/// A record's keys and its `time`, `stream` and `_p` take up at most this many bytes.
 const FRAME_BYTES: usize = 160;
 
+/// The stream of a container that a line was written to.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Stream {
     Stdout,
     Stderr,
 }
 
+/// One record of a container's log, without its pod's metadata.
 #[derive(Clone, Copy)]
-pub struct Record<'a> {
+pub struct ContainerRecord<'a> {
     pub millis: i64,
-    /// RFC 3339, or empty.
+    /// The time in RFC 3339, or nothing if the line stated none.
     pub time: &'a str,
     pub stream: Stream,
     /// The line goes on in the next record.
@@ -27,6 +29,7 @@ pub struct Record<'a> {
     pub log: &'a str,
 }
 
+/// Renders the records of one container as JSON, each with the same metadata as its suffix.
 pub struct RecordWriter {
     destination: Arc<Destination>,
     suffix: Escaped,
@@ -35,7 +38,7 @@ pub struct RecordWriter {
     keys: Keys,
 }
 
-/// What stands between a record's values.
+/// The fixed text between a record's values, escaped once in advance.
 struct Keys {
     time: Escaped,
     by_stream: [Escaped; 2],
@@ -63,15 +66,16 @@ impl RecordWriter {
         Self { destination, suffix, parse_json, message: Escaped::default(), keys: Keys::new() }
     }
 
-    /// A line too long for one event is split, and all its pieces but the last are marked partial.
-    pub fn write(&mut self, batcher: &mut Batcher, record: Record) {
+    /// Adds a record to the batch. A line too long for one event is split, and all its pieces but
+    /// the last are marked partial.
+    pub fn write(&mut self, batcher: &mut Batcher, record: ContainerRecord) {
         let room = Batcher::room(&self.suffix).saturating_sub(FRAME_BYTES);
         let log = record.log;
         let size = if log.len() < room / 8 { log.len() * 6 } else { quoted_size(log) };
         if size > room && log.len() > char::MAX_LEN_UTF8 * 2 {
             let (first, second) = halves(log);
-            self.write(batcher, Record { log: first, partial: true, ..record });
-            return self.write(batcher, Record { log: second, ..record });
+            self.write(batcher, ContainerRecord { log: first, partial: true, ..record });
+            return self.write(batcher, ContainerRecord { log: second, ..record });
         }
         let Self { message, keys, .. } = self;
         message.clear();

@@ -1,4 +1,4 @@
-//! Which records are shipped, and what is blanked out of them.
+//! Which records are shipped, and what is redacted from them.
 
 use std::borrow::Cow;
 use std::collections::BTreeMap;
@@ -6,28 +6,32 @@ use std::collections::BTreeMap;
 use globset::GlobSet;
 use regex::{NoExpand, Regex};
 
+/// A pattern that a record must match if `include` is set, and otherwise must not.
 #[derive(Clone, Debug)]
-pub struct Filter {
+pub struct LineFilter {
     pub include: bool,
     pub pattern: Regex,
 }
 
+/// A pattern whose every match is replaced.
 #[derive(Clone, Debug)]
 pub struct Redaction {
     pub pattern: Regex,
     pub replacement: String,
 }
 
+/// The filters and redactions of one input.
 #[derive(Clone, Debug, Default)]
-pub struct Rules {
-    pub filters: Vec<Filter>,
+pub struct LogRules {
+    pub filters: Vec<LineFilter>,
     pub redactions: Vec<Redaction>,
 }
 
-impl Rules {
-    /// The text to ship, if every filter passes it.
+impl LogRules {
+    /// Returns the redacted text, or `None` if a filter drops it.
     pub fn apply<'a>(&self, text: &'a str) -> Option<Cow<'a, str>> {
-        self.filters.iter().all(|filter| filter.pattern.is_match(text) == filter.include).then(|| self.redact(text))
+        let passes = self.filters.iter().all(|filter| filter.pattern.is_match(text) == filter.include);
+        if passes { Some(self.redact(text)) } else { None }
     }
 
     pub fn redact<'a>(&self, text: &'a str) -> Cow<'a, str> {
@@ -40,16 +44,16 @@ impl Rules {
     }
 }
 
-/// Which pods' logs are wanted. An empty `include` means all.
+/// Which pods' logs are wanted. An empty `include` includes all.
 #[derive(Clone, Debug, Default)]
-pub struct Selection {
+pub struct PodSelection {
     pub include_namespaces: GlobSet,
     pub exclude_namespaces: GlobSet,
     pub include_labels: BTreeMap<String, String>,
     pub exclude_labels: BTreeMap<String, String>,
 }
 
-impl Selection {
+impl PodSelection {
     pub fn has_namespace(&self, namespace: &str) -> bool {
         (self.include_namespaces.is_empty() || self.include_namespaces.is_match(namespace))
             && !self.exclude_namespaces.is_match(namespace)
@@ -59,7 +63,7 @@ impl Selection {
         !self.include_labels.is_empty() || !self.exclude_labels.is_empty()
     }
 
-    /// A pod needs all the included labels and none of the excluded ones.
+    /// Says whether a pod has all of the included labels and none of the excluded ones.
     pub fn has_labels(&self, labels: &BTreeMap<String, String>) -> bool {
         let present =
             |(key, value): (&String, &String)| labels.get(key).is_some_and(|own| value == "*" || own == value);

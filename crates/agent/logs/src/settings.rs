@@ -1,4 +1,5 @@
-//! From the configuration file and the host's names to what is read and where it goes.
+//! Works out, from the configuration file and the host's names, which logs are read and where they
+//! go.
 
 use std::collections::HashMap;
 
@@ -16,26 +17,27 @@ use joiner_agent_base::delivery::cloudwatch::{GroupSettings, LogGroups};
 use joiner_agent_base::host::Host;
 
 use crate::files::containers::ContainerSettings;
-use crate::files::framing::Joining;
-use crate::files::listing::Pattern;
+use crate::files::framing::Multiline;
+use crate::files::listing::PathGlob;
 use crate::files::plain::{FileInput, StreamName, Wrapping};
 use crate::files::timestamps::TimestampFormat;
-use crate::journal::Route;
-use crate::rules::{Filter, Redaction, Rules, Selection};
+use crate::journal::JournalInput;
+use crate::rules::{LineFilter, LogRules, PodSelection, Redaction};
 use crate::windows_events::{ChannelInput, EventFormat};
 
-/// The CloudWatch agent's default: an indented line continues the one before.
+/// By the CloudWatch agent's default, an indented line continues the one before.
 const UNINDENTED: &str = r"^[^\s]";
 
+/// The validated settings of all logs, with their defaults and placeholders filled in.
 #[derive(Clone, Debug)]
 pub struct LogSettings {
     pub containers: Option<ContainerSettings>,
     pub dataplane: bool,
     pub host: bool,
     pub files: Vec<FileInput>,
-    pub journals: Vec<(Route, Rules)>,
+    pub journals: Vec<(JournalInput, LogRules)>,
     pub channels: Vec<ChannelInput>,
-    pub selection: Selection,
+    pub selection: PodSelection,
     pub groups: LogGroups,
     pub access: ClientOptions,
     redactions: Vec<Redaction>,
@@ -64,7 +66,7 @@ impl LogSettings {
             replacement: rule.replacement.clone().unwrap_or_else(|| "[REDACTED]".to_owned()),
         };
         let redactions: Vec<_> = own.redact.iter().map(redaction).collect();
-        let selection = Selection {
+        let selection = PodSelection {
             include_namespaces: own.include_namespaces.0.clone(),
             exclude_namespaces: own.exclude_namespaces.0.clone(),
             include_labels: own.containers.include_labels.clone(),
@@ -75,7 +77,7 @@ impl LogSettings {
             selection: selection.clone(),
             dataplane,
             rules: rules(&own.containers.filters, &redactions),
-            join_traces: own.containers.join_stack_traces.unwrap_or(true),
+            join_stack_traces: own.containers.join_stack_traces.unwrap_or(true),
             parse_json: own.containers.parse_json.unwrap_or(true),
             add_labels: own.containers.add_labels,
             entities: None,
@@ -108,35 +110,35 @@ impl LogSettings {
         })
     }
 
-    /// Rules that redact and do not filter.
-    pub fn redacting(&self) -> Rules {
+    /// Returns rules that apply the redactions and filter nothing.
+    pub fn redacting(&self) -> LogRules {
         rules(&[], &self.redactions)
     }
 }
 
-fn rules(filters: &[FilterEntry], redactions: &[Redaction]) -> Rules {
-    let filter = |filter: &FilterEntry| Filter {
+fn rules(filters: &[FilterEntry], redactions: &[Redaction]) -> LogRules {
+    let filter = |filter: &FilterEntry| LineFilter {
         include: filter.kind == FilterKind::Include,
         pattern: filter.expression.0.clone(),
     };
-    Rules { filters: filters.iter().map(filter).collect(), redactions: redactions.to_vec() }
+    LogRules { filters: filters.iter().map(filter).collect(), redactions: redactions.to_vec() }
 }
 
-fn joining(start: &str, timestamps: Option<&TimestampFormat>) -> anyhow::Result<Joining> {
+fn multiline(start: &str, timestamps: Option<&TimestampFormat>) -> anyhow::Result<Multiline> {
     let mut start = start.to_owned();
     for placeholder in ["{timestamp_format}", "{datetime_format}"] {
         if start.contains(placeholder) {
             start = start.replace(placeholder, timestamps.context("it needs a timestamp_format")?.pattern.as_str());
         }
     }
-    Ok(Joining::StartPattern(regex::bytes::Regex::new(&go_regex::translate(&start))?))
+    Ok(Multiline::StartPattern(regex::bytes::Regex::new(&go_regex::translate(&start))?))
 }
 
 struct Builder<'a> {
     file: &'a ConfigFile,
     host: &'a Host,
     logs: LogSettings,
-    /// Those that entries have stated, by group.
+    /// The retention that entries have stated so far, by log group.
     retentions: HashMap<String, u32>,
 }
 
@@ -160,13 +162,13 @@ impl Builder<'_> {
         );
         check_glob_length(path).context("file_path")?;
         let blacklist = entry.blacklist.clone().map(|pattern| pattern.0);
-        let pattern = Pattern::new(&self.host.path(path), blacklist).context("file_path")?;
+        let pattern = PathGlob::new(&self.host.path(path), blacklist).context("file_path")?;
         let zone = if matches!(entry.timezone, Some(Timezone::Utc)) { TimeZone::UTC } else { TimeZone::system() };
         let timestamps = entry.timestamp_format.as_ref().map(|format| TimestampFormat::new(format, zone));
         let timestamps = timestamps.transpose().context("timestamp_format")?;
         let start = entry.multi_line_start_pattern.as_deref().unwrap_or(UNINDENTED);
-        let joining = joining(start, timestamps.as_ref()).context("multi_line_start_pattern")?;
-        // As the CloudWatch agent has it: the path up to its last dot.
+        let multiline = multiline(start, timestamps.as_ref()).context("multi_line_start_pattern")?;
+        // As in the CloudWatch agent, the default log group is the path up to its last dot.
         let stem = path.rsplit_once('.').map_or(path.as_str(), |(stem, _)| stem);
         let (group, stream, rules) =
             self.output(&entry.output(), &stem.replace('\\', "/").replace([':', '*', '?', ' '], "_"))?;
@@ -176,14 +178,18 @@ impl Builder<'_> {
             StreamName::Fixed(stream)
         };
         let charset = entry.encoding.unwrap_or_default();
-        Ok(FileInput { pattern, charset, group, stream, wrapping: Wrapping::None, joining, timestamps, rules })
+        Ok(FileInput { pattern, charset, group, stream, wrapping: Wrapping::None, multiline, timestamps, rules })
     }
 
-    fn journal(&mut self, entry: &JournalEntry) -> anyhow::Result<(Route, Rules)> {
+    fn journal(&mut self, entry: &JournalEntry) -> anyhow::Result<(JournalInput, LogRules)> {
         let (group, stream, rules) = self.output(&entry.output(), "journald")?;
         let max_priority = entry.priority.unwrap_or(JournalPriority::Info) as u8;
         Ok((
-            Route::Units { units: entry.units.clone(), max_priority, destination: Destination::new(&group, &stream) },
+            JournalInput::Units {
+                units: entry.units.clone(),
+                max_priority,
+                destination: Destination::new(&group, &stream),
+            },
             rules,
         ))
     }
@@ -205,7 +211,7 @@ impl Builder<'_> {
     }
 
     /// Returns the group, the stream and the rules, and notes the group's settings.
-    fn output(&mut self, output: &EntryOutput, default_group: &str) -> anyhow::Result<(String, String, Rules)> {
+    fn output(&mut self, output: &EntryOutput, default_group: &str) -> anyhow::Result<(String, String, LogRules)> {
         let group = self.host.expand(output.group.unwrap_or(default_group));
         check_group_name(&group).context("log_group_name")?;
         let stream =

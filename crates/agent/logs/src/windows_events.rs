@@ -15,28 +15,30 @@ use joiner_agent_base::status::DropReason;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use self::xml::Event;
-use crate::rules::Rules;
+use self::xml::WindowsEvent;
+use crate::rules::LogRules;
 
-/// Levels 1 to 5.
+/// The names of levels 1 to 5.
 pub const LEVELS: [&str; 5] = ["CRITICAL", "ERROR", "WARNING", "INFORMATION", "VERBOSE"];
 const PAGE: usize = 500;
 const PAUSE: Duration = Duration::from_secs(2);
 
+/// Which events of one channel are shipped, in which format, and where to.
 #[derive(Clone, Debug)]
 pub struct ChannelInput {
     pub channel: String,
     pub destination: Arc<Destination>,
-    /// Empty means all.
+    /// An empty list of levels or of ids means all.
     pub levels: Vec<u8>,
     pub ids: Vec<u16>,
     pub format: EventFormat,
-    pub rules: Rules,
+    pub rules: LogRules,
 }
 
+/// How an event is written as a log message.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum EventFormat {
-    /// Fluent Bit's record.
+    /// The message has the keys of Fluent Bit's record.
     Json,
     Xml,
     Text,
@@ -44,24 +46,27 @@ pub enum EventFormat {
 
 /// An event as Windows renders it.
 #[derive(Clone, Debug)]
-pub struct Rendered {
+pub struct RenderedEvent {
     pub xml: String,
-    /// Empty if the provider has no text for it.
+    /// This is empty if the event's provider has no text for it.
     pub message: String,
 }
 
+/// Reads an event channel. It is a trait so that everything else can be tested without Windows.
 pub trait Channel: Send {
-    /// Up to `limit` events, oldest first, whose record number is `first` or higher.
-    fn read(&mut self, first: u64, limit: usize) -> anyhow::Result<Vec<Rendered>>;
+    /// Returns up to `limit` events, oldest first, whose record number is `first` or higher.
+    fn read(&mut self, first: u64, limit: usize) -> anyhow::Result<Vec<RenderedEvent>>;
 }
 
-/// The last acknowledged event. Clearing a channel restarts its numbers, which the time gives away.
+/// The last acknowledged event. Clearing a channel restarts its record numbers, and the time shows
+/// when that has happened.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Bookmark {
     record: u64,
     time: jiff::Timestamp,
 }
 
+/// One event channel as a source for the collector.
 pub struct ChannelSource<C> {
     channel: C,
     input: ChannelInput,
@@ -69,7 +74,7 @@ pub struct ChannelSource<C> {
     bookmark: Option<Bookmark>,
     caught_up: Option<Instant>,
     pending: Option<(Option<Bookmark>, Option<Instant>)>,
-    /// The end of the last gap that was counted.
+    /// Overwritten events up to this record number have been counted as dropped.
     counted_to: u64,
     damage: DamagedEntries,
 }
@@ -88,25 +93,31 @@ impl<C: Channel> ChannelSource<C> {
         }
     }
 
-    fn page(&mut self, first: u64, context: &SourceContext) -> anyhow::Result<(Vec<(Event, Rendered)>, bool)> {
+    fn page(
+        &mut self,
+        first: u64,
+        context: &SourceContext,
+    ) -> anyhow::Result<(Vec<(WindowsEvent, RenderedEvent)>, bool)> {
         let page = self.channel.read(first, PAGE)?;
         let full = page.len() == PAGE;
-        let parse = |rendered: Rendered| {
+        let parse = |rendered: RenderedEvent| {
             let report = |error: &_| {
                 let detail = format!("an event of the channel {} is damaged: {error}", self.input.channel);
                 self.damage.report(&rendered.xml, detail, context.status);
             };
-            Event::parse(&rendered.xml).inspect_err(report).ok().map(|event| (event, rendered))
+            WindowsEvent::parse(&rendered.xml).inspect_err(report).ok().map(|event| (event, rendered))
         };
         Ok((page.into_iter().filter_map(parse).collect(), full))
     }
 
-    /// The events after the bookmark, and whether more may follow.
-    fn unread(&mut self, context: &SourceContext) -> anyhow::Result<(Vec<(Event, Rendered)>, bool)> {
+    /// Returns the events after the bookmark, and whether more may follow.
+    fn unread(&mut self, context: &SourceContext) -> anyhow::Result<(Vec<(WindowsEvent, RenderedEvent)>, bool)> {
         let Some(bookmark) = self.bookmark.clone() else { return self.page(0, context) };
         let (mut events, full) = self.page(bookmark.record, context)?;
         match events.first().map(|(event, _)| event.bookmark()) {
-            Some(first) if first == bookmark => drop(events.remove(0)),
+            Some(first) if first == bookmark => {
+                events.remove(0);
+            }
             Some(first) if first.record > bookmark.record => {
                 let missed = first.record - 1 - bookmark.record.max(self.counted_to).min(first.record - 1);
                 if missed > 0 {
@@ -126,13 +137,20 @@ impl<C: Channel> ChannelSource<C> {
         Ok((events, full))
     }
 
-    fn write(&self, event: &Event, rendered: &Rendered, batcher: &mut Batcher) {
+    fn write(&self, event: &WindowsEvent, rendered: &RenderedEvent, batcher: &mut Batcher) {
         let ChannelInput { destination, levels, ids, format, rules, .. } = &self.input;
         let wanted =
             (levels.is_empty() || levels.contains(&event.level())) && (ids.is_empty() || ids.contains(&event.id()));
+        if !wanted {
+            batcher.filtered += 1;
+            return;
+        }
         // The kubelet and kube-proxy register no message text: their line is the event's only insert.
         let message = if rendered.message.is_empty() { event.inserts().join(" ") } else { rendered.message.clone() };
-        let Some(message) = wanted.then(|| rules.apply(&message)).flatten() else { return batcher.filtered += 1 };
+        let Some(message) = rules.apply(&message) else {
+            batcher.filtered += 1;
+            return;
+        };
         let millis = event.bookmark().time.as_millisecond();
         let text = match format {
             EventFormat::Json => {
@@ -168,7 +186,7 @@ impl<C: Channel> Source for ChannelSource<C> {
             reached = Some(event.bookmark());
         }
         more &= reached.is_some();
-        self.pending = Some((reached, (!more).then_some(context.now)));
+        self.pending = Some((reached, if more { None } else { Some(context.now) }));
         Ok(more)
     }
 

@@ -5,12 +5,12 @@ use joiner_agent_base::delivery::batch::Destination;
 use joiner_agent_base::delivery::batcher::Batcher;
 use joiner_agent_base::delivery::escaped::Escaped;
 use joiner_agent_base::delivery::{checkpoints, spool};
-use joiner_agent_logs::files::framing::{Flush, Framer, Joining};
-use joiner_agent_logs::files::line::{Clock, Line};
+use joiner_agent_logs::files::framing::{Flush, Framer, Multiline};
+use joiner_agent_logs::files::line::{Line, TimeParser};
 use joiner_agent_logs::files::listing::unrotated;
 use joiner_agent_logs::files::timestamps::TimestampFormat;
-use joiner_agent_logs::record::{Record, RecordWriter};
-use joiner_agent_logs::rules::Rules;
+use joiner_agent_logs::record::{ContainerRecord, RecordWriter};
+use joiner_agent_logs::rules::LogRules;
 use joiner_agent_logs::windows_events::xml;
 use serde::de::IgnoredAny;
 
@@ -43,18 +43,18 @@ pub const LINES: Target = Target {
     run: |window| {
         let mut writer = RecordWriter::new(Destination::new("g", "s"), Escaped::new("}"), true);
         let mut batcher = Batcher::new(NOW);
-        let mut clock = Clock::default();
+        let mut time_parser = TimeParser::default();
         let emit = |line: &Line| {
             let millis = line.millis.unwrap_or(NOW);
             let log = &line.lossy_text();
             writer.write(
                 &mut batcher,
-                Record { millis, time: &line.time, stream: line.stream, partial: line.partial, log },
+                ContainerRecord { millis, time: &line.time, stream: line.stream, partial: line.partial, log },
             );
             true
         };
-        let parse = |bytes| Line::container(bytes, &mut clock);
-        let consumed = Framer::new(&Joining::Traces, emit).run(window, parse, Flush::All, Flush::All);
+        let parse = |bytes| Line::container(bytes, &mut time_parser);
+        let consumed = Framer::new(&Multiline::StackTraces, emit).run(window, parse, Flush::All, Flush::All);
         assert_eq!(consumed, window.iter().rposition(|byte| *byte == b'\n').map_or(0, |last| last + 1));
         for event in batcher.finish().iter().flat_map(|batch| batch.decode().unwrap()) {
             serde_json::from_str::<IgnoredAny>(&event.message).unwrap();
@@ -90,8 +90,8 @@ pub const WINDOWS_EVENTS: Target = Target {
     run: |bytes| {
         let text = String::from_utf8_lossy(bytes);
         xml::with_message(&text, &text);
-        xml::Event::parse(&text)
-            .map(|event| (event.bookmark(), event.fields(&Rules::default()), event.text(&text)))
+        xml::WindowsEvent::parse(&text)
+            .map(|event| (event.bookmark(), event.fields(&LogRules::default()), event.text(&text)))
             .is_ok()
     },
 };

@@ -1,4 +1,5 @@
-//! Container logs: found through the kubelet's links, and laid out as Container Insights has them.
+//! Container logs. They are found through the kubelet's links in `/var/log/containers`, and their
+//! records and streams are those of Container Insights.
 
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
@@ -16,65 +17,72 @@ use joiner_agent_base::pod::LocalPod;
 use joiner_agent_base::pod_cache::PodCache;
 use serde::Serialize;
 
-use super::framing::Joining;
-use super::line::{Clock, Line};
-use super::listing::{Listing, entries, if_missing, unrotated};
-use super::segment::InflaterPermit;
-use super::source::{FileSource, Layout, Position};
-use crate::record::{Record, RecordWriter};
-use crate::rules::{Rules, Selection};
+use super::framing::Multiline;
+use super::generation::GzipReaderPermit;
+use super::line::{Line, TimeParser};
+use super::listing::{LogFiles, entries, if_missing, unrotated};
+use super::source::{FilePosition, FileSource, RecordFormat};
+use crate::record::{ContainerRecord, RecordWriter};
+use crate::rules::{LogRules, PodSelection};
 
 const KEY_PREFIX: &str = "container/";
 const RELIST: Duration = Duration::from_secs(10);
-/// How long a new container's first lines wait for its pod's details.
-const POD_PATIENCE: Duration = Duration::from_secs(5);
+/// A new container's first lines wait this long for its pod's details.
+const POD_DETAILS_TIMEOUT: Duration = Duration::from_secs(5);
 
+/// Which containers' logs are shipped, and what is done to their records.
 #[derive(Clone, Debug)]
 pub struct ContainerSettings {
-    pub selection: Selection,
-    /// Whether the CNI's and kube-proxy's containers are wanted.
+    pub selection: PodSelection,
+    /// The logs of the CNI's and kube-proxy's containers are shipped too.
     pub dataplane: bool,
-    pub rules: Rules,
-    pub join_traces: bool,
+    pub rules: LogRules,
+    pub join_stack_traces: bool,
     pub parse_json: bool,
     pub add_labels: bool,
     /// Names the service that a pod's logs belong to.
     pub entities: Option<EntityStore>,
 }
 
-struct Shared {
+/// What the logs of all containers share.
+struct ContainerInputs {
     host: Host,
     settings: ContainerSettings,
     pods: Option<PodCache>,
 }
 
-pub struct Containers {
-    shared: Arc<Shared>,
+/// Adds a source to the collector for each container that appears on the node.
+pub struct ContainerDiscovery {
+    shared: Arc<ContainerInputs>,
     folder: PathBuf,
-    permit: InflaterPermit,
+    permit: GzipReaderPermit,
     /// When the folder was last listed, and its modification time then.
     listed: Option<(Instant, Option<SystemTime>)>,
 }
 
-impl Containers {
-    pub fn new(host: Host, settings: ContainerSettings, pods: Option<PodCache>, permit: InflaterPermit) -> Self {
+impl ContainerDiscovery {
+    pub fn new(host: Host, settings: ContainerSettings, pods: Option<PodCache>, permit: GzipReaderPermit) -> Self {
         let folder = host.path("/var/log/containers");
-        Self { shared: Arc::new(Shared { host, settings, pods }), folder, permit, listed: None }
+        Self { shared: Arc::new(ContainerInputs { host, settings, pods }), folder, permit, listed: None }
     }
 
     fn add(&self, file: &str, sources: &mut Sources, context: &SourceContext) {
         let key = format!("{KEY_PREFIX}{file}");
         let link = self.folder.join(file);
-        let Shared { host, settings, .. } = &*self.shared;
-        let name = Name::parse(file);
+        let ContainerInputs { host, settings, .. } = &*self.shared;
+        let name = LogFileName::parse(file);
         let dataplane = !host.windows && (file.starts_with("aws-node") || file.starts_with("kube-proxy"));
         let wanted = settings.selection.has_namespace(&name.namespace) && (settings.dataplane || !dataplane);
         if sources.has(&key) || !wanted {
             return;
         }
-        let position: Position = sources.checkpoints.get(&key).unwrap_or_default();
+        let position: FilePosition = sources.checkpoints.get(&key).unwrap_or_default();
         let path = match follow_links(&host.root, &link) {
-            Ok(path) => position.path.filter(|_| link.symlink_metadata().is_err()).unwrap_or(path),
+            Ok(path) => match position.path {
+                // The link has gone with its pod, so only the checkpoint still knows where the files are.
+                Some(stored) if link.symlink_metadata().is_err() => stored,
+                _ => path,
+            },
             Err(error) => {
                 return context.status.report_problem(&key, format_args!("cannot follow {}: {error}", link.display()));
             }
@@ -84,7 +92,7 @@ impl Containers {
             (_, true) => ("application", "application.C"),
             _ => ("application", "application"),
         };
-        let layout = Container {
+        let record_format = ContainerLog {
             shared: self.shared.clone(),
             destination: Destination::new(
                 &host.group(group),
@@ -98,14 +106,20 @@ impl Containers {
             found: context.now,
             last_millis: None,
         };
-        let joining = if settings.join_traces { Joining::Traces } else { Joining::None };
-        let source =
-            FileSource::new(Listing::File(path), position.files, layout, joining, self.permit.clone(), context.now);
+        let multiline = if settings.join_stack_traces { Multiline::StackTraces } else { Multiline::None };
+        let source = FileSource::new(
+            LogFiles::File(path),
+            position.files,
+            record_format,
+            multiline,
+            self.permit.clone(),
+            context.now,
+        );
         sources.add(key, source, context.now);
     }
 }
 
-impl Discovery for Containers {
+impl Discovery for ContainerDiscovery {
     fn discover(&mut self, sources: &mut Sources, context: &SourceContext) {
         let modified = self.folder.metadata().and_then(|metadata| metadata.modified()).ok();
         // A change within the same tick of the file system's clock leaves the time as it was.
@@ -134,15 +148,16 @@ fn log_name(link: &Path) -> Option<String> {
     live.file_name()?.to_str().filter(|name| name.ends_with(".log")).map(String::from)
 }
 
-/// What `<pod>_<namespace>_<container>-<id>.log` tells. The parts that another name lacks are empty.
-struct Name {
+/// The parts of `<pod>_<namespace>_<container>-<id>.log`. Those that a differently shaped name
+/// lacks are empty.
+struct LogFileName {
     pod: String,
     namespace: String,
     container: String,
     id: String,
 }
 
-impl Name {
+impl LogFileName {
     fn parse(file: &str) -> Self {
         let mut parts = file.trim_end_matches(".log").splitn(3, '_');
         let mut next = || parts.next().unwrap_or_default();
@@ -153,44 +168,47 @@ impl Name {
         Self { pod: pod.into(), namespace: namespace.into(), container: container.into(), id: id.into() }
     }
 
-    /// The link leads into `<namespace>_<pod>_<uid>`.
+    /// Reads the pod's uid from the link, which leads into the folder `<namespace>_<pod>_<uid>`.
     fn pod_uid(&self, link: &Path) -> Option<String> {
         let prefix = format!("{}_{}_", self.namespace, self.pod);
         link.read_link().ok()?.iter().find_map(|part| part.to_str()?.strip_prefix(&prefix).map(String::from))
     }
 }
 
-struct Container {
-    shared: Arc<Shared>,
+/// The log of one container: where it goes, and the pod whose metadata its records get.
+struct ContainerLog {
+    shared: Arc<ContainerInputs>,
     destination: Arc<Destination>,
-    name: Name,
+    name: LogFileName,
     pod_uid: Option<String>,
     link: PathBuf,
     dataplane: bool,
-    /// Kept here, because a pod's last lines may be read after it has gone.
+    /// The pod is kept here, because its last lines may be read after it has left the cache.
     pod: Option<Arc<LocalPod>>,
     found: Instant,
     last_millis: Option<i64>,
 }
 
 #[derive(Serialize)]
-struct Additions<'a> {
+struct RecordMetadata<'a> {
     kubernetes: BTreeMap<&'a str, serde_json::Value>,
     #[serde(flatten)]
     instance: Option<&'a Instance>,
 }
 
-impl Container {
+impl ContainerLog {
     fn destination(&self) -> Arc<Destination> {
         let workload = self.pod.as_ref().map(|pod| pod.workload());
-        let entities = self.shared.settings.entities.as_ref().filter(|_| !self.dataplane);
+        let entities = if self.dataplane { None } else { self.shared.settings.entities.as_ref() };
         let entity =
             entities.and_then(|entities| entities.entity_of_pod(&self.name.namespace, &self.name.pod, workload));
         entity.map_or_else(|| self.destination.clone(), |entity| self.destination.with_entity(entity))
     }
 
     fn suffix(&self) -> Escaped {
-        let (Shared { host, settings, .. }, name, pod) = (&*self.shared, &self.name, self.pod.as_deref());
+        let ContainerInputs { host, settings, .. } = &*self.shared;
+        let name = &self.name;
+        let pod = self.pod.as_deref();
         let container = pod.and_then(|pod| pod.images.get(&name.container));
         let fields = [
             ("pod_name", Some(&name.pod)),
@@ -206,15 +224,18 @@ impl Container {
         let known = fields
             .into_iter()
             .filter_map(|(key, text)| Some((key, text.filter(|text| !text.is_empty())?.as_str().into())));
-        let labels = pod.filter(|_| settings.add_labels).map(|pod| ("labels", serde_json::json!(pod.labels)));
+        let labels = match pod {
+            Some(pod) if settings.add_labels => Some(("labels", serde_json::json!(pod.labels))),
+            _ => None,
+        };
         let instance = self.dataplane.then_some(&host.instance);
-        Escaped::members(&Additions { kubernetes: known.chain(labels).collect(), instance })
+        Escaped::members(&RecordMetadata { kubernetes: known.chain(labels).collect(), instance })
     }
 }
 
-impl Layout for Container {
-    fn parse<'a>(bytes: &'a [u8], clock: &mut Clock) -> Line<'a> {
-        Line::container(bytes, clock)
+impl RecordFormat for ContainerLog {
+    fn parse<'a>(bytes: &'a [u8], time_parser: &mut TimeParser) -> Line<'a> {
+        Line::container(bytes, time_parser)
     }
 
     fn is_ready(&mut self, context: &SourceContext) -> bool {
@@ -225,9 +246,10 @@ impl Layout for Container {
         if container.is_some_and(|container| !container.hash.is_empty()) {
             return true;
         }
-        // A label filter may be there to keep logs private, so it is never skipped for want of an answer.
+        // A label filter may be there to keep logs private, so logs wait for as long as the pod's
+        // labels are unknown.
         let undecided = self.pod.is_none() && self.shared.settings.selection.needs_labels() && !pods.is_current();
-        let waiting = undecided || !context.closing && context.now - self.found < POD_PATIENCE;
+        let waiting = undecided || !context.closing && context.now - self.found < POD_DETAILS_TIMEOUT;
         if waiting {
             pods.request_refresh();
         }
@@ -246,12 +268,19 @@ impl Layout for Container {
         let last_millis = &mut self.last_millis;
         move |batcher, line| {
             *last_millis = line.millis.or(*last_millis);
+            if !wanted {
+                batcher.filtered += 1;
+                return;
+            }
             let text = line.lossy_text();
-            let Some(log) = wanted.then(|| settings.rules.apply(&text)).flatten() else { return batcher.filtered += 1 };
+            let Some(log) = settings.rules.apply(&text) else {
+                batcher.filtered += 1;
+                return;
+            };
             let millis = last_millis.unwrap_or(batcher.now());
             writer.write(
                 batcher,
-                Record { millis, time: &line.time, stream: line.stream, partial: line.partial, log: &log },
+                ContainerRecord { millis, time: &line.time, stream: line.stream, partial: line.partial, log: &log },
             );
         }
     }

@@ -1,75 +1,92 @@
-//! Joins physical lines into records: a runtime's pieces into lines, and lines into stack traces.
+//! Joins physical lines into records: first the partial lines of a container runtime into whole
+//! lines, and then the lines of a stack trace or another multiline record.
 //!
-//! Nothing is carried from one window to the next. Records are given out only up to a point where neither stream has
-//! one open, and the rest is read again. So a single offset is all that a checkpoint needs.
+//! Nothing is carried from one window to the next. Records are emitted only up to a point where
+//! neither stdout nor stderr has one open, and the rest is read again. So a single offset is all
+//! that a checkpoint needs.
 
 use joiner_agent_base::config::charset::Charset;
 use regex::bytes::Regex;
 
 use super::line::Line;
-use super::stack_traces::Trace;
+use super::stack_traces::StackTraceState;
 
 const MAX_JOINED_BYTES: usize = 512 << 10;
-/// Bounds the records that wait behind an open one of the other stream.
+/// At most this many finished records wait behind an open record of the other stream.
 const MAX_WAITING: usize = 2000;
-/// A trace is written in one go, so output this much later means that it is over.
-pub const TRACE_MILLIS: i64 = 1000;
+/// A stack trace is written all at once, so output that comes this much later is not part of it.
+pub const STACK_TRACE_MILLIS: i64 = 1000;
 
+/// How whole lines are joined into records.
 #[derive(Clone, Debug, Default)]
-pub enum Joining {
+pub enum Multiline {
     #[default]
     None,
-    Traces,
+    StackTraces,
     /// Lines that do not match belong to the record before.
     StartPattern(Regex),
 }
 
-/// What to do with records that are still open at the end of the window.
+/// Which of the records that are still open at the end of a window are emitted.
 #[derive(Clone, Copy, Debug, PartialEq, PartialOrd)]
 pub enum Flush {
-    /// More lines follow, and any of them may continue the last.
+    /// None is emitted, because more lines follow and any of them may continue the last.
     Nothing,
-    /// Only those that show no sign of going on.
+    /// Only those that show no sign of going on are emitted.
     Likely,
-    /// All but a line that lacks its last piece.
+    /// All are emitted, except a line that lacks its last piece.
     WholeLines,
     All,
 }
 
-struct Open<'a> {
+/// A record that may still grow. `start` and `end` are its offsets in the window.
+struct OpenRecord<'a> {
     line: Line<'a>,
-    trace: Trace,
+    trace: StackTraceState,
     start: usize,
     end: usize,
     last_millis: Option<i64>,
 }
 
+/// Turns one window of a log into records.
 pub struct Framer<'a, E> {
-    joining: &'a Joining,
+    multiline: &'a Multiline,
     charset: Charset,
-    /// Takes a record, and says whether there is room for more.
+    /// This takes a record, and says whether there is room for more.
     emit: E,
-    /// By stream.
-    pieces: [Option<Open<'a>>; 2],
-    records: [Option<Open<'a>>; 2],
-    closed: Vec<Open<'a>>,
+    /// The partial line of each stream, stdout first.
+    pieces: [Option<OpenRecord<'a>>; 2],
+    /// The multiline record of each stream, stdout first.
+    records: [Option<OpenRecord<'a>>; 2],
+    closed: Vec<OpenRecord<'a>>,
     closed_end: usize,
     consumed: usize,
     room: bool,
 }
 
 impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
-    pub fn new(joining: &'a Joining, emit: E) -> Self {
-        let (charset, pieces, records, closed) = Default::default();
-        Self { joining, charset, emit, pieces, records, closed, closed_end: 0, consumed: 0, room: true }
+    pub fn new(multiline: &'a Multiline, emit: E) -> Self {
+        Self {
+            multiline,
+            charset: Charset::default(),
+            emit,
+            pieces: [None, None],
+            records: [None, None],
+            closed: Vec::new(),
+            closed_end: 0,
+            consumed: 0,
+            room: true,
+        }
     }
 
     pub fn in_charset(self, charset: Charset) -> Self {
         Self { charset, ..self }
     }
 
-    /// Returns how many bytes of `window` were given out. At its end it flushes `always`, and then, if nothing has
-    /// been given out, as little more as it takes, up to `if_stuck`.
+    /// Emits the records of `window`, and returns how many of its bytes they cover.
+    ///
+    /// At the window's end it flushes as much as `always` says. If nothing has been emitted by
+    /// then, it flushes the least that makes progress, up to `if_stuck`.
     pub fn run(
         mut self,
         window: &'a [u8],
@@ -106,13 +123,13 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
             Some(mut open) => {
                 open.line.text.to_mut().extend_from_slice(&line.text);
                 open.line.partial = line.partial;
-                Open { end, last_millis, ..open }
+                OpenRecord { end, last_millis, ..open }
             }
-            None => Open { line, trace: Trace::Single, start, end, last_millis },
+            None => OpenRecord { line, trace: StackTraceState::Single, start, end, last_millis },
         };
-        let is_over = |other: &mut Open| {
+        let is_over = |other: &mut OpenRecord| {
             let gap = last_millis.zip(other.last_millis).map_or(0, |(now, then)| now - then);
-            gap > TRACE_MILLIS || !expects_more(self.joining, other)
+            gap > STACK_TRACE_MILLIS || !expects_more(self.multiline, other)
         };
         let other = self.records[1 - stream].take_if(is_over);
         self.finish(other);
@@ -123,13 +140,13 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
         }
     }
 
-    fn join(&mut self, mut next: Open<'a>) {
+    fn join(&mut self, mut next: OpenRecord<'a>) {
         let slot = &mut self.records[next.line.stream as usize];
         if let Some(open) = slot.as_mut().filter(|open| open.line.text.len() < MAX_JOINED_BYTES) {
-            let continued = match self.joining {
-                Joining::None => None,
-                Joining::Traces => open.trace.next(&next.line.text),
-                Joining::StartPattern(start) => (!start.is_match(&next.line.text)).then_some(Trace::Single),
+            let continued = match self.multiline {
+                Multiline::None => None,
+                Multiline::StackTraces => open.trace.next(&next.line.text),
+                Multiline::StartPattern(start) => (!start.is_match(&next.line.text)).then_some(StackTraceState::Single),
             };
             if let Some(trace) = continued {
                 open.line.text.to_mut().push(b'\n');
@@ -140,29 +157,31 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
                 return;
             }
         }
-        next.trace = Trace::begin(&next.line.text);
+        next.trace = StackTraceState::begin(&next.line.text);
         let previous = slot.replace(next);
         self.finish(previous);
     }
 
     fn close(&mut self, flush: Flush) {
         for stream in 0..2 {
-            let over = |open: &mut Open| flush >= Flush::WholeLines || !expects_more(self.joining, open);
+            let over = |open: &mut OpenRecord| flush >= Flush::WholeLines || !expects_more(self.multiline, open);
             let record = self.records[stream].take_if(over);
             self.finish(record);
-            let pieces = self.pieces[stream].take_if(|_| flush == Flush::All);
-            self.finish(pieces);
+            if flush == Flush::All {
+                let pieces = self.pieces[stream].take();
+                self.finish(pieces);
+            }
         }
     }
 
-    fn finish(&mut self, record: Option<Open<'a>>) {
+    fn finish(&mut self, record: Option<OpenRecord<'a>>) {
         if let Some(record) = record {
             self.closed_end = self.closed_end.max(record.end);
             self.closed.push(record);
         }
     }
 
-    /// Gives out the closed records, unless an open one began before one of them ended.
+    /// Emits the closed records, unless an open one began before one of them ended.
     fn release(&mut self, position: usize) {
         let open = self.pieces.iter().chain(&self.records).flatten();
         let cut = open.map(|open| open.start).min().unwrap_or(position);
@@ -176,11 +195,11 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
     }
 }
 
-fn expects_more(joining: &Joining, open: &Open) -> bool {
-    match joining {
-        Joining::None => false,
-        Joining::Traces => open.trace.expects_more(&open.line.text),
-        Joining::StartPattern(_) => true,
+fn expects_more(multiline: &Multiline, open: &OpenRecord) -> bool {
+    match multiline {
+        Multiline::None => false,
+        Multiline::StackTraces => open.trace.expects_more(&open.line.text),
+        Multiline::StartPattern(_) => true,
     }
 }
 
@@ -194,7 +213,7 @@ mod tests {
             records.push(String::from_utf8_lossy(&line.text).into_owned());
             true
         };
-        let consumed = Framer::new(&Joining::Traces, emit).run(
+        let consumed = Framer::new(&Multiline::StackTraces, emit).run(
             window,
             |bytes| Line::container(bytes, &mut Default::default()),
             flush,
@@ -245,7 +264,7 @@ mod tests {
     }
 
     #[test]
-    fn docker_lines_split_characters_and_strays_all_come_through() {
+    fn docker_lines_split_characters_and_unframed_lines_all_come_through() {
         let log = [
             br#"{"log":"a","stream":"stdout","time":"2026-01-01T00:00:00Z"}"#.as_slice(),
             br#"{"log":"b\r\n","stream":"stdout","time":"2026-01-01T00:00:00Z"}"#,

@@ -1,4 +1,5 @@
-//! One physical line of a log, in CRI form, Docker form or none.
+//! Parses one physical line of a log, which is in the CRI format, in Docker's JSON format, or plain
+//! text.
 
 use std::borrow::Cow;
 
@@ -7,17 +8,18 @@ use serde::Deserialize;
 
 use crate::record::Stream;
 
-/// `2026-12-25T14:00:00.123456789+00:00`
+/// The longest time is one like `2026-12-25T14:00:00.123456789+00:00`.
 const MAX_TIME_BYTES: usize = 35;
 
+/// A line's text, and what the container runtime wrote before it.
 #[derive(Debug)]
 pub struct Line<'a> {
-    /// Empty if the line states none.
+    /// This is empty if the line states no time.
     pub time: Cow<'a, str>,
     pub millis: Option<i64>,
     pub stream: Stream,
     pub partial: bool,
-    /// Bytes, because a runtime may split a line inside a character.
+    /// The text is kept as bytes, because a runtime may split a line inside a character.
     pub text: Cow<'a, [u8]>,
 }
 
@@ -28,25 +30,26 @@ impl<'a> Line<'a> {
         Self { time: "".into(), millis: None, stream: Stream::Stdout, partial: false, text: text.into() }
     }
 
-    /// A plain line, turned into UTF-8.
+    /// Reads a plain line in another charset, and turns it into UTF-8.
     pub fn decoded(bytes: &[u8], charset: Charset) -> Self {
         let text = Line::plain(charset.decode(bytes).as_bytes()).text.into_owned();
         Self { text: text.into(), ..Self::plain(&[]) }
     }
 
-    /// A line in neither form is shipped as it is.
-    pub fn container(bytes: &'a [u8], clock: &mut Clock) -> Self {
-        let parsed = if bytes.starts_with(b"{") { Self::docker(bytes, clock) } else { Self::cri(bytes, clock) };
+    /// Reads a line in the CRI or the Docker format. A line in neither is taken as plain text.
+    pub fn container(bytes: &'a [u8], time_parser: &mut TimeParser) -> Self {
+        let parsed =
+            if bytes.starts_with(b"{") { Self::docker(bytes, time_parser) } else { Self::cri(bytes, time_parser) };
         parsed.unwrap_or_else(|| Self::plain(bytes))
     }
 
-    /// Bytes that are not UTF-8 become U+FFFD.
+    /// Returns the text, in which bytes that are not UTF-8 become U+FFFD.
     pub fn lossy_text(&self) -> Cow<'_, str> {
         // The strict check is several times faster, and nearly always passes.
         str::from_utf8(&self.text).map_or_else(|_| String::from_utf8_lossy(&self.text), Cow::Borrowed)
     }
 
-    fn cri(bytes: &'a [u8], clock: &mut Clock) -> Option<Self> {
+    fn cri(bytes: &'a [u8], time_parser: &mut TimeParser) -> Option<Self> {
         let (time, rest) = split_word(bytes);
         let (stream, rest) = split_word(rest);
         let (tags, text) = split_word(rest);
@@ -55,14 +58,14 @@ impl<'a> Line<'a> {
             [b'F'] | [b'F', b':' | b'\r', ..] => false,
             _ => return None,
         };
-        let text = text.strip_suffix(b"\r").filter(|_| !partial).unwrap_or(text);
+        let text = if partial { text } else { text.strip_suffix(b"\r").unwrap_or(text) };
         let time = str::from_utf8(time).ok()?;
-        let millis = Some(clock.millis(time)?);
+        let millis = Some(time_parser.millis(time)?);
         let stream = parse_stream(stream)?;
         Some(Self { time: time.into(), millis, stream, partial, text: text.into() })
     }
 
-    fn docker(bytes: &[u8], clock: &mut Clock) -> Option<Self> {
+    fn docker(bytes: &[u8], time_parser: &mut TimeParser) -> Option<Self> {
         #[derive(Deserialize)]
         struct Entry {
             log: String,
@@ -72,7 +75,7 @@ impl<'a> Line<'a> {
         let Entry { mut log, stream, time } = serde_json::from_str(&String::from_utf8_lossy(bytes)).ok()?;
         let whole = log.strip_suffix('\n').map(|text| text.strip_suffix('\r').unwrap_or(text).len());
         log.truncate(whole.unwrap_or(log.len()));
-        let millis = Some(clock.millis(&time)?);
+        let millis = Some(time_parser.millis(&time)?);
         let stream = parse_stream(stream.as_bytes())?;
         Some(Self { time: time.into(), millis, stream, partial: whole.is_none(), text: log.into_bytes().into() })
     }
@@ -82,13 +85,16 @@ fn split_word(bytes: &[u8]) -> (&[u8], &[u8]) {
     memchr::memchr(b' ', bytes).map_or((bytes, &[]), |space| (&bytes[..space], &bytes[space + 1..]))
 }
 
-/// Parses times. It remembers the last second, which a busy log's lines share.
+/// Parses the times of lines. It caches the last whole second, which the lines of a busy log share.
 #[derive(Default)]
-pub struct Clock(Option<([u8; 20], i64)>);
+pub struct TimeParser(Option<([u8; 20], i64)>);
 
-impl Clock {
+impl TimeParser {
     fn millis(&mut self, time: &str) -> Option<i64> {
-        let parse = || time.parse().ok().filter(|_| time.len() <= MAX_TIME_BYTES).map(jiff::Timestamp::as_millisecond);
+        if time.len() > MAX_TIME_BYTES {
+            return None;
+        }
+        let parse = || time.parse().ok().map(jiff::Timestamp::as_millisecond);
         let utc = time.strip_suffix('Z').and_then(|time| time.as_bytes().split_first_chunk::<20>());
         let fractional = |(second, digits): &(&[u8; 20], &[u8])| {
             second[19] == b'.' && (3..=9).contains(&digits.len()) && digits.iter().all(u8::is_ascii_digit)
@@ -116,12 +122,12 @@ mod tests {
 
     #[test]
     fn a_remembered_second_gives_the_same_times_as_parsing() {
-        let mut clock = Clock::default();
+        let mut time_parser = TimeParser::default();
         for end in
             ["00.123456789Z", "00.987Z", "00.5Z", "00.12xZ", "00.123+01:00", "00Z", "01.001Z", "61.000Z", "00.000Z"]
         {
             let time = format!("2026-01-01T10:00:{end}");
-            assert_eq!(clock.millis(&time), time.parse().ok().map(jiff::Timestamp::as_millisecond), "{time}");
+            assert_eq!(time_parser.millis(&time), time.parse().ok().map(jiff::Timestamp::as_millisecond), "{time}");
         }
     }
 }

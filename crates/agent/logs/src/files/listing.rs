@@ -9,27 +9,29 @@ use globset::{GlobBuilder, GlobSet};
 use regex::Regex;
 use walkdir::WalkDir;
 
-use super::segment::{Place, Stamp};
+use super::fingerprint::{FileStat, ListedFile};
 
+/// Names the live files of one log, by a path or by a glob.
 #[derive(Clone, Debug)]
-pub enum Listing {
+pub enum LogFiles {
     File(PathBuf),
-    Pattern(Pattern),
+    Glob(PathGlob),
 }
 
+/// A `file_path` of the configuration, which may have wildcards.
 #[derive(Clone, Debug)]
-pub struct Pattern {
+pub struct PathGlob {
     /// The longest leading path without a wildcard.
     base: PathBuf,
     depth: usize,
-    /// What follows `base`, as text and compiled.
+    /// `rest` is what follows `base`, and `matcher` is its compiled form.
     rest: String,
     matcher: GlobSet,
-    /// Names to leave out.
+    /// Files whose names match this are left out.
     blacklist: Option<Regex>,
 }
 
-impl Pattern {
+impl PathGlob {
     pub fn new(path: &Path, blacklist: Option<Regex>) -> Result<Self, globset::Error> {
         let is_literal = |path: &&Path| !path.to_string_lossy().contains(['*', '?', '[', '{']);
         let base = path.ancestors().skip(1).find(is_literal).unwrap_or(Path::new(""));
@@ -62,55 +64,55 @@ impl Pattern {
         Ok(paths)
     }
 
-    /// The names that the matching logs have, or had before they were rotated.
+    /// Returns the paths that the matching logs have, or had before they were rotated.
     pub fn live_paths(&self) -> io::Result<Vec<PathBuf>> {
-        let places = Listing::Pattern(self.clone()).list()?;
+        let listed_files = LogFiles::Glob(self.clone()).list()?;
         let live =
             |path: PathBuf| unrotated(&path).map(|(live, _)| live).filter(|live| self.matches(live)).unwrap_or(path);
-        Ok(places.into_iter().map(|place| live(place.path)).collect())
+        Ok(listed_files.into_iter().map(|listed| live(listed.path)).collect())
     }
 }
 
-impl Listing {
-    pub fn list(&self) -> io::Result<Vec<Place>> {
+impl LogFiles {
+    /// Lists the live files and their rotated siblings, oldest first.
+    pub fn list(&self) -> io::Result<Vec<ListedFile>> {
         let paths = match self {
             Self::File(path) => if_missing(entries(path.parent().unwrap_or(path)))?,
-            Self::Pattern(pattern) => pattern.candidates()?,
+            Self::Glob(pattern) => pattern.candidates()?,
         };
-        let mut places = Vec::new();
+        let mut listed_files = Vec::new();
         for path in &paths {
-            let generation = unrotated(path).filter(|(live, _)| self.has(live)).map(|(_, generation)| generation);
-            // While `x` is there, `x.gz` is at best the same and at worst half written.
+            let rotations = unrotated(path).filter(|(live, _)| self.has(live)).map(|(_, rotations)| rotations);
+            // While `x` exists, `x.gz` is either a copy of it or still being written.
             let twin = || path.extension() == Some("gz".as_ref()) && paths.contains(&path.with_extension(""));
-            if (generation.is_none() && !self.has(path)) || twin() {
+            if (rotations.is_none() && !self.has(path)) || twin() {
                 continue;
             }
-            // A file that cannot be examined is listed all the same: opening it reports why.
+            // A file that cannot be examined is still listed, so that opening it reports why.
             let metadata = if_missing(fs::metadata(path).map(Some));
-            let stamp = metadata.map(|found| found.filter(fs::Metadata::is_file).as_ref().map(Stamp::from));
-            if let Some(stamp) = stamp.unwrap_or(Some(Stamp::default())) {
-                let age =
-                    generation.map_or((true, Reverse(0), stamp.modified), |number| (false, Reverse(number), None));
-                places.push((age, Place { path: path.clone(), stamp, rotated: generation.is_some() }));
+            let stat = metadata.map(|found| found.filter(fs::Metadata::is_file).as_ref().map(FileStat::from));
+            if let Some(stat) = stat.unwrap_or(Some(FileStat::default())) {
+                let age = rotations.map_or((true, Reverse(0), stat.modified), |number| (false, Reverse(number), None));
+                listed_files.push((age, ListedFile { path: path.clone(), stat, rotated: rotations.is_some() }));
             }
         }
-        places.sort_by(|(age, place), (other_age, other)| (age, &place.path).cmp(&(other_age, &other.path)));
-        Ok(places.into_iter().map(|(_, place)| place).collect())
+        listed_files.sort_by(|(age, listed), (other_age, other)| (age, &listed.path).cmp(&(other_age, &other.path)));
+        Ok(listed_files.into_iter().map(|(_, listed)| listed).collect())
     }
 
     fn has(&self, path: &Path) -> bool {
         match self {
             Self::File(live) => live == path,
-            Self::Pattern(pattern) => pattern.matches(path),
+            Self::Glob(pattern) => pattern.matches(path),
         }
     }
 }
 
-impl fmt::Display for Listing {
+impl fmt::Display for LogFiles {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::File(path) => write!(formatter, "{}", path.display()),
-            Self::Pattern(pattern) => write!(formatter, "{}", pattern.base.join(&pattern.rest).display()),
+            Self::Glob(pattern) => write!(formatter, "{}", pattern.base.join(&pattern.rest).display()),
         }
     }
 }
@@ -119,6 +121,7 @@ pub fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
     fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
 }
 
+/// Treats a file or folder that does not exist as empty.
 pub fn if_missing<T: Default>(outcome: io::Result<T>) -> io::Result<T> {
     match outcome {
         Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(T::default()),
@@ -126,8 +129,9 @@ pub fn if_missing<T: Default>(outcome: io::Result<T>) -> io::Result<T> {
     }
 }
 
-/// The live name of `x.log.20261225-120000.gz`, `x.log-20261225` or `x.log.2`, and how many rotations ago the last
-/// kind was live. Dated names sort by themselves.
+/// For a rotated file such as `x.log.20261225-120000.gz`, `x.log-20261225` or `x.log.2`, returns
+/// the live path and the number of rotations. That number is 0 for a dated name, since dated names
+/// sort by themselves.
 pub fn unrotated(path: &Path) -> Option<(PathBuf, u32)> {
     let name = path.file_name()?.to_str()?;
     let name = name.strip_suffix(".gz").unwrap_or(name);
@@ -139,26 +143,27 @@ pub fn unrotated(path: &Path) -> Option<(PathBuf, u32)> {
     } else {
         name.rsplit_once('-').filter(|(_, date)| date.len() >= 8 && is_suffix(date))?
     };
-    Some((path.with_file_name(live), suffix.parse().ok().filter(|_| suffix.len() < 5).unwrap_or(0)))
+    let rotations = if suffix.len() < 5 { suffix.parse().unwrap_or(0) } else { 0 };
+    Some((path.with_file_name(live), rotations))
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
 
-    fn listed(names: &[&str], listing: impl Fn(&Path) -> Listing) -> Vec<String> {
+    fn listed(names: &[&str], listing: impl Fn(&Path) -> LogFiles) -> Vec<String> {
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("sub")).unwrap();
         names.iter().for_each(|name| fs::write(folder.path().join(name), "").unwrap());
-        let places = listing(folder.path()).list().unwrap();
-        places.iter().map(|place| place.path.file_name().unwrap().to_string_lossy().into_owned()).collect()
+        let listed_files = listing(folder.path()).list().unwrap();
+        listed_files.iter().map(|listed| listed.path.file_name().unwrap().to_string_lossy().into_owned()).collect()
     }
 
     #[test]
     fn a_kubelet_folder_is_listed_oldest_first_without_half_written_files() {
         let wanted = ["0.log.20260101-000000.gz", "0.log.20260101-000010", "0.log.20260101-000020", "0.log"];
         let others = ["0.log.20260101-000010.gz", "0.log.20260101-000020.tmp", "1.log", "10.log"];
-        assert_eq!(listed(&[wanted, others].concat(), |folder| Listing::File(folder.join("0.log"))), wanted);
+        assert_eq!(listed(&[wanted, others].concat(), |folder| LogFiles::File(folder.join("0.log"))), wanted);
     }
 
     #[test]
@@ -166,7 +171,7 @@ mod tests {
         let names =
             ["a.log.10.gz", "a.log.2", "a.log-20260101", "a.log", "skip.log", "skip.log.1", "a.txt", "sub/b.log"];
         let pattern = |glob: &'static str| {
-            move |folder: &Path| Listing::Pattern(Pattern::new(&folder.join(glob), Regex::new("^skip").ok()).unwrap())
+            move |folder: &Path| LogFiles::Glob(PathGlob::new(&folder.join(glob), Regex::new("^skip").ok()).unwrap())
         };
         assert_eq!(listed(&names, pattern("*.log")), names[..4]);
         assert_eq!(listed(&names, pattern("**.log")).len(), 5);

@@ -14,13 +14,13 @@ use joiner_agent_base::host::Host;
 use regex::Regex;
 use serde_json::json;
 
-use super::framing::Joining;
-use super::line::{Clock, Line};
-use super::listing::{Listing, Pattern};
-use super::segment::InflaterPermit;
-use super::source::{FileSource, Layout, Position};
+use super::framing::Multiline;
+use super::generation::GzipReaderPermit;
+use super::line::{Line, TimeParser};
+use super::listing::{LogFiles, PathGlob};
+use super::source::{FilePosition, FileSource, RecordFormat};
 use super::timestamps::TimestampFormat;
-use crate::rules::Rules;
+use crate::rules::LogRules;
 
 const RELIST: Duration = Duration::from_secs(2);
 
@@ -29,72 +29,78 @@ static SYSLOG: LazyLock<Regex> = LazyLock::new(|| {
         .expect("it is valid")
 });
 
+/// One entry of plain text logs: which files are read, how, and where their records go.
 #[derive(Clone, Debug)]
 pub struct FileInput {
-    pub pattern: Pattern,
+    pub pattern: PathGlob,
     pub charset: Charset,
     pub group: String,
     pub stream: StreamName,
     pub wrapping: Wrapping,
-    pub joining: Joining,
+    pub multiline: Multiline,
     pub timestamps: Option<TimestampFormat>,
-    pub rules: Rules,
+    pub rules: LogRules,
 }
 
+/// How the log stream of a [`FileInput`] is named.
 #[derive(Clone, Debug)]
 pub enum StreamName {
     Fixed(String),
-    /// A stream for each file: the prefix, then the file's path on the node with `separator` between its parts.
+    /// Each file has a stream, named by the prefix and then the file's path on the node, with
+    /// `separator` between the path's parts.
     ForEachFile {
         prefix: String,
         separator: &'static str,
     },
 }
 
+/// What the message of a log event is made of.
 #[derive(Clone, Copy, Debug)]
 pub enum Wrapping {
-    /// The text itself, as the CloudWatch agent sends it.
+    /// The message is the text itself, as the CloudWatch agent sends it.
     None,
-    /// `{"log": …}`
+    /// The message is `{"log": TEXT}`.
     Log,
-    /// `{"host", "ident", "pid", "message"}`
+    /// The message is an object with `host`, `ident`, `pid` and `message`, parsed from a syslog
+    /// line.
     Syslog,
 }
 
-pub struct PlainFiles {
+/// Adds a source to the collector for each [`FileInput`], or for each of its files.
+pub struct PlainFileDiscovery {
     host: Host,
     inputs: Vec<Arc<FileInput>>,
-    permit: InflaterPermit,
+    permit: GzipReaderPermit,
     listed: Option<Instant>,
 }
 
-impl PlainFiles {
-    pub fn new(host: Host, inputs: Vec<FileInput>, permit: InflaterPermit) -> Self {
+impl PlainFileDiscovery {
+    pub fn new(host: Host, inputs: Vec<FileInput>, permit: GzipReaderPermit) -> Self {
         Self { host, inputs: inputs.into_iter().map(Arc::new).collect(), permit, listed: None }
     }
 
     fn add(&self, input: &Arc<FileInput>, stream: &str, path: Option<PathBuf>, sources: &mut Sources, now: Instant) {
-        let listing = path.clone().map_or_else(|| Listing::Pattern(input.pattern.clone()), Listing::File);
+        let listing = path.clone().map_or_else(|| LogFiles::Glob(input.pattern.clone()), LogFiles::File);
         let on_node = listing.to_string().replacen(&*self.host.root.to_string_lossy(), "", 1);
         let key = format!("file/{} to {}:{stream}", on_node.trim_start_matches(['/', '\\']), input.group);
         if !sources.has(&key) {
-            let marks = sources.checkpoints.get::<Position>(&key).unwrap_or_default().files;
+            let checkpoints = sources.checkpoints.get::<FilePosition>(&key).unwrap_or_default().files;
             let suffix = match input.wrapping {
                 Wrapping::None => Escaped::default(),
                 _ => Escaped::members(&self.host.instance),
             };
-            let layout =
-                Plain { input: input.clone(), destination: Destination::new(&input.group, stream), suffix, path };
+            let record_format =
+                PlainLog { input: input.clone(), destination: Destination::new(&input.group, stream), suffix, path };
             sources.add(
                 key,
-                FileSource::new(listing, marks, layout, input.joining.clone(), self.permit.clone(), now),
+                FileSource::new(listing, checkpoints, record_format, input.multiline.clone(), self.permit.clone(), now),
                 now,
             );
         }
     }
 }
 
-impl Discovery for PlainFiles {
+impl Discovery for PlainFileDiscovery {
     fn discover(&mut self, sources: &mut Sources, context: &SourceContext) {
         if !context.closing && self.listed.is_some_and(|at| context.now - at < RELIST) {
             return;
@@ -118,16 +124,16 @@ impl Discovery for PlainFiles {
     }
 }
 
-struct Plain {
+struct PlainLog {
     input: Arc<FileInput>,
     destination: Arc<Destination>,
     suffix: Escaped,
-    /// The live file, if the log is that file's alone.
+    /// The live file, if this log has a stream for each file.
     path: Option<PathBuf>,
 }
 
-impl Layout for Plain {
-    fn parse<'a>(bytes: &'a [u8], _: &mut Clock) -> Line<'a> {
+impl RecordFormat for PlainLog {
+    fn parse<'a>(bytes: &'a [u8], _: &mut TimeParser) -> Line<'a> {
         Line::plain(bytes)
     }
 
@@ -145,7 +151,10 @@ impl Layout for Plain {
             let text = line.lossy_text();
             let stated = input.timestamps.as_ref().and_then(|format| format.find(&text, batcher.now()));
             let millis = stated.unwrap_or(batcher.now());
-            let Some(text) = input.rules.apply(&text) else { return batcher.filtered += 1 };
+            let Some(text) = input.rules.apply(&text) else {
+                batcher.filtered += 1;
+                return;
+            };
             match input.wrapping {
                 Wrapping::None => batcher.push_split(destination, millis, &text, suffix, &str::to_owned),
                 Wrapping::Log => batcher.push_object(destination, millis, json!({}), ("log", &text), suffix),

@@ -1,4 +1,5 @@
-//! A log on disk as a source: its files, its framing and the layout of its records.
+//! A log on disk as a source for the collector. It ties together the log's files, their framing and
+//! the format of their records.
 
 use std::path::PathBuf;
 use std::time::{Duration, Instant};
@@ -9,120 +10,132 @@ use joiner_agent_base::delivery::source::{Backlog, Source, SourceContext};
 use serde::Deserialize;
 use serde_json::{Value, json};
 
-use super::framing::{Flush, Framer, Joining, TRACE_MILLIS};
-use super::line::{Clock, Line};
-use super::listing::Listing;
-use super::segment::{InflaterPermit, Mark};
-use super::set::{Advance, FileSet, LINE_PATIENCE, Origin, Window};
+use super::fingerprint::FileCheckpoint;
+use super::framing::{Flush, Framer, Multiline, STACK_TRACE_MILLIS};
+use super::generation::GzipReaderPermit;
+use super::line::{Line, TimeParser};
+use super::listing::LogFiles;
+use super::set::{FileSet, LINE_TIMEOUT};
+use super::window::{Advance, GenerationOffset, ReadWindow};
 
-/// About what fills one batch of container records.
+/// This much raw log fills about one batch of container records.
 const WINDOW_BYTES: usize = 320 << 10;
-/// Holds the longest line that fits in one event, with the headers of its pieces.
+/// This holds the longest line that fits in one event, along with the headers of its pieces.
 const WIDE_WINDOW_BYTES: usize = 1088 << 10;
-const TRACE_PATIENCE: Duration = Duration::from_millis(TRACE_MILLIS as u64);
+const STACK_TRACE_TIMEOUT: Duration = Duration::from_millis(STACK_TRACE_MILLIS as u64);
 
-/// Turns the records of one log into events.
-pub trait Layout: Send {
-    /// Reads a line of UTF-8. A log in another charset is plain text.
-    fn parse<'a>(bytes: &'a [u8], clock: &mut Clock) -> Line<'a>;
+/// Parses the lines of one log, and turns its records into events.
+pub trait RecordFormat: Send {
+    /// Parses a line of UTF-8. A log in another charset is always read as plain text.
+    fn parse<'a>(bytes: &'a [u8], time_parser: &mut TimeParser) -> Line<'a>;
 
     fn charset(&self) -> Charset {
         Charset::default()
     }
 
-    /// Whether reading may begin.
+    /// Says whether reading may begin.
     fn is_ready(&mut self, _turn: &SourceContext) -> bool {
         true
     }
 
-    /// Whether the log is over once its files are.
+    /// Says whether the log has ended for good once its files are gone.
     fn is_over(&self) -> bool;
 
-    /// Returns what writes the records of one turn.
+    /// Returns the function that writes the records of one turn.
     fn writer(&mut self) -> impl FnMut(&mut Batcher, &Line);
 }
 
-/// What is stored of a log.
+/// What the checkpoint file stores for one log.
 #[derive(Default, Deserialize)]
-pub struct Position {
-    /// The live file, which a container's link may no longer tell.
+pub struct FilePosition {
+    /// The path of the live file. It is stored because a container's link is deleted before its
+    /// files are.
     pub path: Option<PathBuf>,
-    pub files: Vec<Mark>,
+    pub files: Vec<FileCheckpoint>,
 }
 
+/// One log on disk, whose records have the format `L`.
 pub struct FileSource<L> {
     files: FileSet,
     path: Option<String>,
-    layout: L,
-    joining: Joining,
-    permit: InflaterPermit,
-    held: Option<Held>,
-    pending: Option<(Vec<Advance>, Option<Held>)>,
+    record_format: L,
+    multiline: Multiline,
+    permit: GzipReaderPermit,
+    held: Option<HeldTail>,
+    pending: Option<(Vec<Advance>, Option<HeldTail>)>,
 }
 
 /// The end of the log, left unread because its last record may go on.
 #[derive(Clone, Copy)]
-struct Held {
-    origin: Origin,
+struct HeldTail {
+    origin: GenerationOffset,
     bytes: u64,
     since: Instant,
     checked: Instant,
 }
 
-impl<L: Layout> FileSource<L> {
+impl<L: RecordFormat> FileSource<L> {
     pub fn new(
-        listing: Listing,
-        marks: Vec<Mark>,
-        layout: L,
-        joining: Joining,
-        permit: InflaterPermit,
+        listing: LogFiles,
+        checkpoints: Vec<FileCheckpoint>,
+        record_format: L,
+        multiline: Multiline,
+        permit: GzipReaderPermit,
         now: Instant,
     ) -> Self {
-        let path = matches!(listing, Listing::File(_)).then(|| listing.to_string());
-        let files = FileSet::new(listing, layout.charset(), marks, now);
-        Self { files, path, layout, joining, permit, held: None, pending: None }
+        let path = match listing {
+            LogFiles::File(_) => Some(listing.to_string()),
+            LogFiles::Glob(_) => None,
+        };
+        let files = FileSet::new(listing, record_format.charset(), checkpoints, now);
+        Self { files, path, record_format, multiline, permit, held: None, pending: None }
     }
 
-    fn frame(&mut self, window: &Window, wide: bool, batcher: &mut Batcher, context: &SourceContext) -> usize {
+    fn frame(&mut self, window: &ReadWindow, wide: bool, batcher: &mut Batcher, context: &SourceContext) -> usize {
         let after = |waited| match waited {
-            _ if context.closing || waited >= LINE_PATIENCE => Flush::All,
-            _ if waited >= TRACE_PATIENCE => Flush::WholeLines,
+            _ if context.closing || waited >= LINE_TIMEOUT => Flush::All,
+            _ if waited >= STACK_TRACE_TIMEOUT => Flush::WholeLines,
             _ => Flush::Likely,
         };
-        let (always, if_stuck) = if window.more {
-            (Flush::Nothing, if wide { Flush::All } else { Flush::Nothing })
+        let always = if window.more { Flush::Nothing } else { after(self.files.idle_time(context.now)) };
+        let if_stuck = if !window.more {
+            after(context.now - self.held_since(window.origin(0), context))
+        } else if wide {
+            Flush::All
         } else {
-            (after(self.files.quiet(context.now)), after(context.now - self.held_since(window.origin(0), context)))
+            Flush::Nothing
         };
         batcher.expect_raw_bytes(window.bytes.len());
-        let mut clock = Clock::default();
-        let charset = self.layout.charset();
+        let mut time_parser = TimeParser::default();
+        let charset = self.record_format.charset();
         let parse = |bytes| {
-            let line = if charset.is_utf8() { L::parse(bytes, &mut clock) } else { Line::decoded(bytes, charset) };
+            let line =
+                if charset.is_utf8() { L::parse(bytes, &mut time_parser) } else { Line::decoded(bytes, charset) };
             Line { partial: line.partial || window.cut, ..line }
         };
-        let mut write = self.layout.writer();
+        let mut write = self.record_format.writer();
         let emit = |line: &Line| {
             write(batcher, line);
             !batcher.is_full()
         };
-        Framer::new(&self.joining, emit).in_charset(charset).run(&window.bytes, parse, always, if_stuck)
+        Framer::new(&self.multiline, emit).in_charset(charset).run(&window.bytes, parse, always, if_stuck)
     }
 
-    fn held_since(&self, origin: Origin, context: &SourceContext) -> Instant {
+    fn held_since(&self, origin: GenerationOffset, context: &SourceContext) -> Instant {
         self.held.filter(|held| held.origin == origin).map_or(context.now, |held| held.since)
     }
 }
 
-impl<L: Layout> Source for FileSource<L> {
+impl<L: RecordFormat> Source for FileSource<L> {
     fn poll(&mut self, context: &SourceContext) -> anyhow::Result<Backlog> {
         self.files.refresh(context);
         let backlog = self.files.backlog();
-        let resting = |held: Held| held.bytes == backlog.bytes && context.now - held.checked < TRACE_PATIENCE;
-        if !self.layout.is_ready(context) || !context.closing && self.held.is_some_and(resting) {
+        let unchanged =
+            |held: HeldTail| held.bytes == backlog.bytes && context.now - held.checked < STACK_TRACE_TIMEOUT;
+        if !self.record_format.is_ready(context) || !context.closing && self.held.is_some_and(unchanged) {
             return Ok(Backlog::default());
         }
-        Ok(Backlog { ended: self.files.is_gone() && self.layout.is_over(), ..backlog })
+        Ok(Backlog { ended: self.files.is_gone() && self.record_format.is_over(), ..backlog })
     }
 
     fn read(&mut self, batcher: &mut Batcher, context: &SourceContext) -> anyhow::Result<bool> {
@@ -137,8 +150,8 @@ impl<L: Layout> Source for FileSource<L> {
         let left = self.files.backlog().bytes.saturating_sub(taken);
         let more = window.more || batcher.is_full() && left > 0;
         let origin = window.origin(consumed);
-        let held = Held { origin, bytes: left, since: self.held_since(origin, context), checked: context.now };
-        let held = (!more && left > 0).then_some(held);
+        let held = HeldTail { origin, bytes: left, since: self.held_since(origin, context), checked: context.now };
+        let held = if !more && left > 0 { Some(held) } else { None };
         self.pending = Some((advances, held));
         Ok(more)
     }
@@ -147,11 +160,14 @@ impl<L: Layout> Source for FileSource<L> {
         let (advances, held) = self.pending.take()?;
         self.held = held;
         self.files.advance(&advances);
-        advances.iter().any(Advance::moves).then(|| json!({"path": self.path, "files": self.files.marks()}))
+        if !advances.iter().any(Advance::moves) {
+            return None;
+        }
+        Some(json!({"path": self.path, "files": self.files.checkpoints()}))
     }
 
     fn rewind(&mut self) {
         self.pending = None;
-        self.files.forget_inflaters();
+        self.files.drop_gzip_readers();
     }
 }

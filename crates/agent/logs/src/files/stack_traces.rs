@@ -17,23 +17,23 @@ static GO_LINE: LazyLock<Regex> = LazyLock::new(|| {
     pattern(r"^(\t|\[signal |created by |exit status \d|runtime stack:|\.\.\..*frames elided|[^\s]+\(.*\)$|$)")
 });
 
-/// What the lines of a record have been so far.
+/// What kind of stack trace the lines of a record have been so far.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Trace {
-    /// A JSON line, which nothing continues.
+pub enum StackTraceState {
+    /// The record is a JSON line, which nothing continues.
     Json,
-    /// One line, which is the headline if frames follow.
+    /// The record is one line, which is a trace's headline if frames follow.
     Single,
-    /// Java, .NET and Node, whose frames begin with `at`.
+    /// The record is a trace of Java, .NET or Node, whose frames begin with `at`.
     Frames,
     Python,
-    /// After the exception's own line; a chained one may follow.
+    /// Python's line with the exception has been seen. A chained exception may follow.
     PythonRaised,
     PythonChained,
     Go,
 }
 
-impl Trace {
+impl StackTraceState {
     pub fn begin(line: &[u8]) -> Self {
         if line.starts_with(b"{") && line.ends_with(b"}") {
             Self::Json
@@ -46,7 +46,7 @@ impl Trace {
         }
     }
 
-    /// The state after `line`, if it belongs to the same trace.
+    /// Returns the state after `line`, if that line belongs to the same trace.
     pub fn next(self, line: &[u8]) -> Option<Self> {
         let trimmed = line.trim_ascii_start();
         let indented = trimmed.len() < line.len();
@@ -67,7 +67,7 @@ impl Trace {
         }
     }
 
-    /// Whether more is likely enough to be worth waiting for.
+    /// Says whether another line is likely enough to be worth waiting for.
     pub fn expects_more(self, text: &[u8]) -> bool {
         match self {
             Self::Json => false,

@@ -8,6 +8,7 @@ use regex::Regex;
 
 const MONTHS: [&str; 12] = ["jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec"];
 
+/// A compiled `timestamp_format`, with the time zone of the times that state none.
 #[derive(Clone, Debug)]
 pub struct TimestampFormat {
     pub pattern: Regex,
@@ -28,7 +29,8 @@ impl TimestampFormat {
         Ok(Self { pattern: Regex::new(&pattern)?, zone })
     }
 
-    /// The time stated in `text`, in milliseconds. What the format leaves out of the date is taken from `now`.
+    /// Returns the time stated in `text`, in milliseconds. What the format leaves out of the date
+    /// is taken from `now`.
     pub fn find(&self, text: &str, now: i64) -> Option<i64> {
         let found = self.pattern.captures(text)?;
         let part = |name| found.name(name).map(|part| part.as_str());

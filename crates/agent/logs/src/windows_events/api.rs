@@ -12,8 +12,8 @@ use windows_sys::Win32::System::EventLog::{
     EvtQueryChannelPath, EvtQueryForwardDirection, EvtRender, EvtRenderEventXml,
 };
 
-use super::xml::Event;
-use super::{Channel, Rendered};
+use super::xml::WindowsEvent;
+use super::{Channel, RenderedEvent};
 
 const NEXT_TIMEOUT_MILLIS: u32 = 5000;
 const FIRST_BUFFER_UNITS: usize = 4096;
@@ -33,9 +33,10 @@ impl Drop for Handle {
     }
 }
 
+/// One channel of the Windows Event Log.
 pub struct EventLog {
     channel: String,
-    /// `None` for a provider that has registered no messages.
+    /// Each provider's metadata, which is `None` if it has registered no messages.
     publishers: HashMap<String, Option<Handle>>,
 }
 
@@ -45,7 +46,7 @@ impl EventLog {
     }
 
     fn message(&mut self, event: &Handle, xml: &str) -> Option<String> {
-        let provider = Event::parse(xml).ok()?.provider().to_owned();
+        let provider = WindowsEvent::parse(xml).ok()?.provider().to_owned();
         let publisher = self.publishers.entry(provider).or_insert_with_key(|name| {
             let name = wide(name);
             // SAFETY: `name` ends in a NUL and outlives the call.
@@ -67,7 +68,7 @@ impl EventLog {
 }
 
 impl Channel for EventLog {
-    fn read(&mut self, first: u64, limit: usize) -> anyhow::Result<Vec<Rendered>> {
+    fn read(&mut self, first: u64, limit: usize) -> anyhow::Result<Vec<RenderedEvent>> {
         let path = wide(&self.channel);
         let query = wide(&format!("*[System[EventRecordID>={first}]]"));
         // SAFETY: both strings end in a NUL and outlive the call.
@@ -79,7 +80,7 @@ impl Channel for EventLog {
         {
             // An event that cannot be rendered is reported as unreadable by the caller, and does not stop the rest.
             let xml = render(&event).unwrap_or_default();
-            events.push(Rendered { message: self.message(&event, &xml).unwrap_or_default(), xml });
+            events.push(RenderedEvent { message: self.message(&event, &xml).unwrap_or_default(), xml });
         }
         Ok(events)
     }

@@ -1,16 +1,18 @@
+//! Tests of bookmarks and records, on a channel held in memory.
+
 use std::ops::RangeInclusive;
 
 use joiner_agent_base::status::{AgentStatus, DropReason};
 
 use super::*;
 
-impl Channel for Vec<(u64, Rendered)> {
-    fn read(&mut self, first: u64, limit: usize) -> anyhow::Result<Vec<Rendered>> {
+impl Channel for Vec<(u64, RenderedEvent)> {
+    fn read(&mut self, first: u64, limit: usize) -> anyhow::Result<Vec<RenderedEvent>> {
         Ok(self.iter().filter(|(record, _)| *record >= first).map(|(_, event)| event.clone()).take(limit).collect())
     }
 }
 
-fn events(records: RangeInclusive<u64>, day: u8) -> Vec<(u64, Rendered)> {
+fn events(records: RangeInclusive<u64>, day: u8) -> Vec<(u64, RenderedEvent)> {
     let xml = |record| {
         format!(
             "<Event xmlns='http://schemas.microsoft.com/win/2004/08/events/event'><System><Provider Name='kubelet'/>\
@@ -21,11 +23,16 @@ fn events(records: RangeInclusive<u64>, day: u8) -> Vec<(u64, Rendered)> {
              <Binary>0AFF</Binary></EventData></Event>"
         )
     };
-    records.map(|record| (record, Rendered { xml: xml(record), message: String::new() })).collect()
+    records.map(|record| (record, RenderedEvent { xml: xml(record), message: String::new() })).collect()
 }
 
 /// Starts from `bookmark` as after a restart, and returns the messages and the new bookmark.
-fn ship(channel: Vec<(u64, Rendered)>, format: EventFormat, bookmark: &mut Value, status: &AgentStatus) -> Vec<String> {
+fn ship(
+    channel: Vec<(u64, RenderedEvent)>,
+    format: EventFormat,
+    bookmark: &mut Value,
+    status: &AgentStatus,
+) -> Vec<String> {
     let destination = Destination::new("g", "s");
     let input = ChannelInput {
         channel: "EKS".into(),
@@ -33,7 +40,7 @@ fn ship(channel: Vec<(u64, Rendered)>, format: EventFormat, bookmark: &mut Value
         levels: vec![],
         ids: vec![],
         format,
-        rules: Rules::default(),
+        rules: LogRules::default(),
     };
     let suffix = Escaped::members(&json!({"az": "a"}));
     let mut source = ChannelSource::new(channel, input, suffix, serde_json::from_value(bookmark.clone()).unwrap());

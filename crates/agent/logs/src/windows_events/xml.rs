@@ -5,14 +5,15 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use super::Bookmark;
-use crate::rules::Rules;
+use crate::rules::LogRules;
 
 const AUDIT_FAILURE: u64 = 1 << 52;
 const AUDIT_SUCCESS: u64 = 1 << 53;
 
+/// The parts of an event's XML that records are made from.
 #[derive(Deserialize)]
 #[serde(rename_all = "PascalCase")]
-pub struct Event {
+pub struct WindowsEvent {
     system: System,
     #[serde(default)]
     event_data: EventData,
@@ -60,7 +61,7 @@ struct Element {
     user: String,
 }
 
-impl Event {
+impl WindowsEvent {
     pub fn parse(xml: &str) -> Result<Self, quick_xml::DeError> {
         quick_xml::de::from_str(xml)
     }
@@ -73,7 +74,7 @@ impl Event {
         self.system.event_id.text.parse().unwrap_or_default()
     }
 
-    /// Level 0, "log always", is shown as information.
+    /// Returns the level. Level 0, which means "log always", counts as information.
     pub fn level(&self) -> u8 {
         if self.system.level == 0 { 4 } else { self.system.level }
     }
@@ -87,8 +88,8 @@ impl Event {
         self.event_data.data.iter().map(|data| data.text.as_str()).collect()
     }
 
-    /// Fluent Bit's keys, all but `Message`.
-    pub fn fields(&self, rules: &Rules) -> Value {
+    /// Returns the keys that Fluent Bit gives an event, except `Message`.
+    pub fn fields(&self, rules: &LogRules) -> Value {
         let System { provider, event_id, task, keywords, record, channel, computer, security, .. } = &self.system;
         let keywords = u64::from_str_radix(keywords.trim_start_matches("0x"), 16).unwrap_or_default();
         let kind = match self.level() {
@@ -116,7 +117,7 @@ impl Event {
         })
     }
 
-    /// The CloudWatch agent's `text` format.
+    /// Renders the event in the CloudWatch agent's `text` format.
     pub fn text(&self, message: &str) -> String {
         let System { channel, provider, computer, .. } = &self.system;
         let level = super::LEVELS.get(usize::from(self.level()) - 1).unwrap_or(&"UNKNOWN");
