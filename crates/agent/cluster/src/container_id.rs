@@ -1,12 +1,13 @@
-//! A container's ID in half the bytes, since a large cluster has hundreds of thousands.
+//! Stores a container's ID in half the bytes, since a large cluster has hundreds of thousands.
 
 use std::fmt::Write;
 
-/// The 64 hexadecimal digits that runtimes end an ID with.
-pub struct Digest(Option<[u32; 8]>);
+/// The 64 hexadecimal digits that a runtime ends a container's ID with, if the ID has them.
+pub struct ContainerIdDigest(Option<[u32; 8]>);
 
-impl Digest {
-    /// Takes the digits off `id`, if it has them. What is left, such as `containerd://`, is the same for most.
+impl ContainerIdDigest {
+    /// Takes the digits off `id`. What is left, such as `containerd://`, is the same for most
+    /// containers.
     pub fn split(id: &str) -> (&str, Self) {
         let is_digit = |byte: u8| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
         match id.len().checked_sub(64).and_then(|start| id.split_at_checked(start)) {
@@ -18,6 +19,7 @@ impl Digest {
         }
     }
 
+    /// Puts the whole ID together again, from what `split` left of it.
     pub fn after(&self, start: &str) -> String {
         let mut id = start.to_owned();
         self.0.iter().flatten().for_each(|word| write!(id, "{word:08x}").expect("a string takes all"));
@@ -33,9 +35,9 @@ mod tests {
     fn any_id_comes_back_as_it_was() {
         let digits = "00f1".repeat(16);
         let usual = format!("containerd://{digits}");
-        assert_eq!(Digest::split(&usual).0, "containerd://");
+        assert_eq!(ContainerIdDigest::split(&usual).0, "containerd://");
         for id in [&usual, &usual.to_uppercase(), &digits, &format!("é{}", &digits[1..]), "cri-o://c1", ""] {
-            let (start, digest) = Digest::split(id);
+            let (start, digest) = ContainerIdDigest::split(id);
             assert_eq!(digest.after(start), id);
         }
     }

@@ -9,7 +9,7 @@ use joiner_agent_base::emf::{EmfRecord, MetricValue};
 use joiner_agent_base::exposition::{MetricType, Parser, Sample};
 use joiner_k8s_client::{Client, Error};
 
-use crate::insights::Report;
+use crate::insights::ClusterReport;
 
 const MAX_PAGE_BYTES: usize = 256 << 20;
 const MAX_SERIES: usize = 50_000;
@@ -17,10 +17,10 @@ const CHUNK_BYTES: usize = 64 << 10;
 const STARTED: &str = "process_start_time_seconds";
 const REQUESTS: &str = "apiserver_request_total";
 
-/// The name, the unit, and the labels that are dimensions beside `ClusterName`.
-type Metric = (&'static str, &'static str, &'static [&'static str]);
+/// A metric's name, its unit, and the labels that are its dimensions beside `ClusterName`.
+type MetricSpec = (&'static str, &'static str, &'static [&'static str]);
 
-const METRICS: &[Metric] = &[
+const METRICS: &[MetricSpec] = &[
     ("apiserver_admission_controller_admission_duration_seconds", "Seconds", &["operation"]),
     ("apiserver_admission_step_admission_duration_seconds", "Seconds", &["operation"]),
     ("apiserver_admission_webhook_admission_duration_seconds", "Seconds", &["name"]),
@@ -41,7 +41,8 @@ const METRICS: &[Metric] = &[
     ("rest_client_request_duration_seconds", "Seconds", &["verb"]),
     ("rest_client_requests_total", "Count", &["code", "method"]),
 ];
-/// Newer servers have only the first name, and dashboards know only the second.
+/// Metrics that were renamed. Newer API servers have only the first name, and dashboards know only
+/// the second.
 const SUCCESSORS: [(&str, &str); 2] = [
     ("apiserver_flowcontrol_nominal_limit_seats", "apiserver_flowcontrol_request_concurrency_limit"),
     ("apiserver_resource_objects", "apiserver_storage_objects"),
@@ -50,21 +51,24 @@ const SUCCESSORS: [(&str, &str); 2] = [
 #[derive(Default)]
 struct Series {
     kind: MetricType,
-    /// For a histogram, its count.
+    /// For a histogram, this is its count.
     value: f64,
     sum: f64,
-    /// Upper bounds with cumulative counts.
+    /// Each bucket is an upper bound with its cumulative count.
     buckets: Vec<(f64, f64)>,
 }
 
-/// The labels are each `name=value` and a NUL: thousands of series are kept from one scrape to the next.
-type Identity = (&'static str, String);
+/// A series' name and labels. The labels are one string, each as `name=value` and a NUL, because
+/// thousands of series are kept from one scrape to the next.
+type SeriesKey = (&'static str, String);
 
+/// The series that Container Insights wants from one reading of the API server's `/metrics`.
 #[derive(Default)]
-pub struct Scrape {
-    /// Tells apart the servers behind one address, and a server from itself before a restart.
+pub struct ApiServerScrape {
+    /// The process's start time tells apart the servers behind one address, and a server from
+    /// itself before a restart.
     started: Option<f64>,
-    series: BTreeMap<Identity, Series>,
+    series: BTreeMap<SeriesKey, Series>,
 }
 
 fn known_name(name: &str) -> Option<&'static str> {
@@ -73,7 +77,7 @@ fn known_name(name: &str) -> Option<&'static str> {
     names.chain([STARTED]).find(|known| *known == family)
 }
 
-impl Scrape {
+impl ApiServerScrape {
     pub async fn fetch(client: &Client) -> anyhow::Result<Self> {
         let request = http::Request::get("/metrics").body(Vec::new())?;
         let mut page = pin!(client.request_stream(request).await.map_err(Error::from)?);
@@ -107,22 +111,27 @@ impl Scrape {
         }
     }
 
-    /// Counters and histograms give what was added since `before`, if that is of the same server.
-    pub fn records<'a>(&'a self, before: Option<&'a Self>, report: &'a Report) -> impl Iterator<Item = EmfRecord> {
+    /// Makes a record for each series. A counter or histogram gives its increase since `before`,
+    /// and nothing if that is of another server.
+    pub fn records<'a>(
+        &'a self,
+        before: Option<&'a Self>,
+        report: &'a ClusterReport,
+    ) -> impl Iterator<Item = EmfRecord> {
         let before = before.filter(|before| before.started == self.started);
-        self.series.iter().filter_map(move |(identity, series)| {
+        self.series.iter().filter_map(move |(key, series)| {
             let reading = match series.kind {
                 MetricType::Counter | MetricType::Histogram => {
-                    series.since(before?.series.get(identity).unwrap_or(&Series::default()))?
+                    series.since(before?.series.get(key).unwrap_or(&Series::default()))?
                 }
                 // The count of objects is -1 while it is not known.
                 _ => MetricValue::Number(Some(series.value).filter(|value| *value >= 0.0)?),
             };
-            Some(record(report, self.metric(identity.0)?, &identity.1, reading))
+            Some(record(report, self.metric(key.0)?, &key.1, reading))
         })
     }
 
-    fn metric(&self, name: &str) -> Option<&'static Metric> {
+    fn metric(&self, name: &str) -> Option<&'static MetricSpec> {
         let name = match SUCCESSORS.into_iter().find(|(newer, _)| *newer == name) {
             Some((_, older)) if self.has(older) => return None,
             Some((_, older)) => older,
@@ -141,7 +150,7 @@ impl Series {
         let count = self.value - before.value;
         let sum = self.sum - before.sum;
         if self.kind == MetricType::Counter {
-            return (count >= 0.0).then_some(MetricValue::Number(count));
+            return if count >= 0.0 { Some(MetricValue::Number(count)) } else { None };
         }
         if count <= 0.0 || sum < 0.0 {
             return None;
@@ -157,7 +166,12 @@ impl Series {
     }
 }
 
-fn record(report: &Report, (name, unit, dimensions): &Metric, labels: &str, reading: MetricValue) -> EmfRecord {
+fn record(
+    report: &ClusterReport,
+    (name, unit, dimensions): &MetricSpec,
+    labels: &str,
+    reading: MetricValue,
+) -> EmfRecord {
     let mut record = report.record("ControlPlane");
     for (key, value) in labels.split('\0').filter_map(|label| label.split_once('=')) {
         record.text(if key == "type" { "kubernetes_type" } else { key }, value);
@@ -180,14 +194,14 @@ mod tests {
     use joiner_agent_base::emf::MetricSinks;
     use joiner_agent_base::host::Host;
 
-    fn scrape(started: u32, page: &str) -> Scrape {
-        let mut scrape = Scrape::default();
+    fn scrape(started: u32, page: &str) -> ApiServerScrape {
+        let mut scrape = ApiServerScrape::default();
         Parser::default().feed(format!("{STARTED} {started}\n{page}").as_bytes(), &mut |sample| scrape.add(&sample));
         scrape
     }
 
-    fn records(before: Option<&Scrape>, now: &Scrape) -> Vec<Value> {
-        let report = Report {
+    fn records(before: Option<&ApiServerScrape>, now: &ApiServerScrape) -> Vec<Value> {
+        let report = ClusterReport {
             host: &Host { cluster: "c".into(), ..Host::default() },
             settings: &Default::default(),
             sink: &MetricSinks::new(MetricFilter::default(), Default::default()).sink("test", 0),

@@ -11,11 +11,11 @@ use joiner_agent_base::host::Host;
 use joiner_agent_base::sync::lock;
 use serde_json::json;
 
-use crate::index::Index;
-use crate::interner::Name;
-use crate::object::{Facts, Kind, Object, Replicas};
-use crate::pod::Pod;
-use crate::table::{Key, visit_page};
+use crate::index::ClusterIndex;
+use crate::interner::InternedStr;
+use crate::object::{ObjectDetails, ObjectKind, ObjectRecord, Replicas};
+use crate::pod::CompactPod;
+use crate::table::{ObjectKey, visit_page};
 
 type Sets = &'static [&'static [&'static str]];
 
@@ -25,10 +25,11 @@ const WORKLOAD: &[&str] = &["ClusterName", "Namespace", "PodName"];
 const CLAIM_SETS: Sets = &[CLUSTER, NAMESPACE, &["ClusterName", "Namespace", "PersistentVolumeClaimName"]];
 const SERVICE_SETS: Sets = &[CLUSTER, &["ClusterName", "Namespace", "Service"]];
 const POD_SETS: Sets = &[CLUSTER, WORKLOAD, &["ClusterName", "Namespace", "PodName", "FullPodName"]];
-const WORKLOADS: [Kind; 4] = [Kind::Deployment, Kind::DaemonSet, Kind::StatefulSet, Kind::ReplicaSet];
+const WORKLOADS: [ObjectKind; 4] =
+    [ObjectKind::Deployment, ObjectKind::DaemonSet, ObjectKind::StatefulSet, ObjectKind::ReplicaSet];
 
-/// Makes and sends the records of one moment.
-pub struct Report<'a> {
+/// Makes and sends the records of one reporting period.
+pub struct ClusterReport<'a> {
     pub host: &'a Host,
     pub settings: &'a InsightsConfig,
     pub sink: &'a MetricSink,
@@ -42,7 +43,7 @@ struct Totals {
     ingresses: usize,
 }
 
-impl Report<'_> {
+impl ClusterReport<'_> {
     pub fn record(&self, kind: &str) -> EmfRecord {
         let mut record = EmfRecord::new(EmfFormat::Insights, "ContainerInsights", self.millis);
         record.text("Type", kind).text("ClusterName", &self.host.cluster).text("NodeName", &self.host.node);
@@ -64,12 +65,13 @@ impl Report<'_> {
         })
     }
 
-    /// A kind that could not be listed gives no metrics: a zero would be a lie.
-    pub async fn of_objects(&self, index: &Mutex<Index>) {
+    /// Sends the records of everything in the index. A kind that could not be listed gives no
+    /// metrics, because a zero would be wrong.
+    pub async fn of_objects(&self, index: &Mutex<ClusterIndex>) {
         let namespaces = namespace_totals(&lock(index));
         let cluster = self.cluster(&lock(index), &namespaces);
         self.send([cluster]).await;
-        let listed = [Kind::Pod, Kind::Ingress].map(|kind| lock(index).has_listed(kind));
+        let listed = [ObjectKind::Pod, ObjectKind::Ingress].map(|kind| lock(index).has_listed(kind));
         self.send(namespaces.iter().map(|(name, totals)| self.namespace(name, totals, listed))).await;
         let services = service_totals(&lock(index));
         self.send(services.iter().map(|(service, pods)| self.service(service, *pods))).await;
@@ -78,7 +80,7 @@ impl Report<'_> {
         }
         let volumes = self.volumes(&lock(index));
         self.send(volumes).await;
-        for kind in WORKLOADS.into_iter().chain([Kind::PersistentVolumeClaim, Kind::Pod]) {
+        for kind in WORKLOADS.into_iter().chain([ObjectKind::PersistentVolumeClaim, ObjectKind::Pod]) {
             let mut cursor = None;
             loop {
                 let records = self.page(&lock(index), kind, &mut cursor);
@@ -90,24 +92,24 @@ impl Report<'_> {
         }
     }
 
-    fn page(&self, index: &Index, kind: Kind, cursor: &mut Option<Key>) -> Vec<EmfRecord> {
+    fn page(&self, index: &ClusterIndex, kind: ObjectKind, cursor: &mut Option<ObjectKey>) -> Vec<EmfRecord> {
         let mut records = Vec::new();
         match kind {
-            Kind::Pod => visit_page(&index.pods, cursor, |key, pod| records.extend(self.unscheduled(key, pod))),
+            ObjectKind::Pod => visit_page(&index.pods, cursor, |key, pod| records.extend(self.unscheduled(key, pod))),
             _ => visit_page(index.objects(kind), cursor, |key, object| records.extend(self.object(kind, key, object))),
         }
         records
     }
 
-    fn cluster(&self, index: &Index, namespaces: &BTreeMap<Name, Totals>) -> EmfRecord {
+    fn cluster(&self, index: &ClusterIndex, namespaces: &BTreeMap<InternedStr, Totals>) -> EmfRecord {
         let mut record = self.record("Cluster");
-        let nodes = index.objects(Kind::Node);
-        if index.has_listed(Kind::Node) {
-            let failed = nodes.iter().filter(|(_, node)| matches!(node.facts, Facts::Node { failed: true }));
+        let nodes = index.objects(ObjectKind::Node);
+        if index.has_listed(ObjectKind::Node) {
+            let failed = nodes.iter().filter(|(_, node)| matches!(node.details, ObjectDetails::Node { failed: true }));
             record.metric("cluster_node_count", "Count", nodes.iter().len() as f64, &[CLUSTER]);
             record.metric("cluster_failed_node_count", "Count", failed.count() as f64, &[CLUSTER]);
         }
-        if index.has_listed(Kind::Pod) && self.settings.enhanced_container_insights {
+        if index.has_listed(ObjectKind::Pod) && self.settings.enhanced_container_insights {
             let running: usize = namespaces.values().map(|totals| totals.running_pods).sum();
             record.metric("cluster_number_of_running_pods", "Count", running as f64, &[CLUSTER]);
         }
@@ -127,7 +129,7 @@ impl Report<'_> {
         record
     }
 
-    fn service(&self, Key { namespace, name }: &Key, pods: usize) -> EmfRecord {
+    fn service(&self, ObjectKey { namespace, name }: &ObjectKey, pods: usize) -> EmfRecord {
         let mut record = self.record("ClusterService");
         record.text("Namespace", namespace).text("Service", name);
         record.json("kubernetes", json!({"namespace_name": namespace, "service_name": name}));
@@ -135,35 +137,45 @@ impl Report<'_> {
         record
     }
 
-    fn volumes(&self, index: &Index) -> Option<EmfRecord> {
+    fn volumes(&self, index: &ClusterIndex) -> Option<EmfRecord> {
+        if !index.has_listed(ObjectKind::PersistentVolume) {
+            return None;
+        }
         let mut record = self.record("PersistentVolume");
-        let count = index.objects(Kind::PersistentVolume).iter().len();
+        let count = index.objects(ObjectKind::PersistentVolume).iter().len();
         record.metric("persistent_volume_count", "Count", count as f64, &[CLUSTER]);
-        index.has_listed(Kind::PersistentVolume).then_some(record)
+        Some(record)
     }
 
-    fn object(&self, kind: Kind, key: &Key, object: &Object) -> Option<EmfRecord> {
-        let mut record = match &object.facts {
-            // A Deployment keeps ten of these, and each would be paid for.
-            Facts::Workload(replicas) if kind == Kind::ReplicaSet && *replicas == Replicas::default() => return None,
-            Facts::Workload(replicas) => self.workload(kind, &key.name, replicas),
-            Facts::Claim { phase } => self.claim(&key.name, phase),
+    fn object(&self, kind: ObjectKind, key: &ObjectKey, object: &ObjectRecord) -> Option<EmfRecord> {
+        let mut record = match &object.details {
+            // A Deployment keeps ten empty ReplicaSets by default, and the metrics of each would be
+            // paid for.
+            ObjectDetails::Workload(replicas) if kind == ObjectKind::ReplicaSet && *replicas == Replicas::default() => {
+                return None;
+            }
+            ObjectDetails::Workload(replicas) => self.workload(kind, &key.name, replicas),
+            ObjectDetails::Claim { phase } => self.claim(&key.name, phase),
             _ => return None,
         };
         record.text("Namespace", &key.namespace);
         Some(record)
     }
 
-    fn workload(&self, kind: Kind, name: &str, replicas: &Replicas) -> EmfRecord {
+    fn workload(&self, kind: ObjectKind, name: &str, replicas: &Replicas) -> EmfRecord {
         let metrics = [
             ("replicas_desired", replicas.desired, true),
             ("replicas_ready", replicas.ready, true),
             ("status_replicas_available", replicas.available, true),
-            ("status_replicas_unavailable", replicas.unavailable, matches!(kind, Kind::Deployment | Kind::DaemonSet)),
-            ("daemonset_status_number_available", replicas.available, kind == Kind::DaemonSet),
-            ("daemonset_status_number_unavailable", replicas.unavailable, kind == Kind::DaemonSet),
+            (
+                "status_replicas_unavailable",
+                replicas.unavailable,
+                matches!(kind, ObjectKind::Deployment | ObjectKind::DaemonSet),
+            ),
+            ("daemonset_status_number_available", replicas.available, kind == ObjectKind::DaemonSet),
+            ("daemonset_status_number_unavailable", replicas.unavailable, kind == ObjectKind::DaemonSet),
         ];
-        let mut record = self.record(&format!("Cluster{kind:?}"));
+        let mut record = self.record(&format!("Cluster{}", kind.name()));
         for (metric, count, _) in metrics.into_iter().filter(|(.., applies)| *applies) {
             record.metric(metric, "Count", f64::from(count), &[CLUSTER, WORKLOAD]);
         }
@@ -182,9 +194,10 @@ impl Report<'_> {
         record
     }
 
-    /// Every other pod is reported by its node.
-    fn unscheduled(&self, key: &Key, pod: &Pod) -> Option<EmfRecord> {
-        let name = pod.standing.unscheduled_name.as_ref()?;
+    /// Makes the record of a Pending pod that has no node. Every other pod is reported by its
+    /// node's agent.
+    fn unscheduled(&self, key: &ObjectKey, pod: &CompactPod) -> Option<EmfRecord> {
+        let name = pod.status.unscheduled_name.as_ref()?;
         let mut record = self.record("Pod");
         let workload = &pod.template.workload;
         record.text("PodName", name).text("FullPodName", &key.name);
@@ -201,23 +214,24 @@ impl Report<'_> {
     }
 }
 
-/// Of each namespace that has a pod or an Ingress.
-fn namespace_totals(index: &Index) -> BTreeMap<Name, Totals> {
+/// Counts the running pods and the Ingresses of each namespace that has a pod or an Ingress.
+fn namespace_totals(index: &ClusterIndex) -> BTreeMap<InternedStr, Totals> {
     let mut totals = BTreeMap::<_, Totals>::new();
     for (key, pod) in index.pods.iter() {
         totals.entry(key.namespace.clone()).or_default().running_pods += usize::from(pod.is_in("Running"));
     }
-    for (key, _) in index.objects(Kind::Ingress).iter() {
+    for (key, _) in index.objects(ObjectKind::Ingress).iter() {
         totals.entry(key.namespace.clone()).or_default().ingresses += 1;
     }
     totals
 }
 
-/// The ready pods of each Service that has EndpointSlices.
-fn service_totals(index: &Index) -> BTreeMap<Key, usize> {
-    let service = |of: &Key, name: &Name| Key { namespace: of.namespace.clone(), name: name.clone() };
-    let slices = index.objects(Kind::EndpointSlice).iter().filter_map(|(key, object)| match &object.facts {
-        Facts::Slice(slice) if !slice.service.is_empty() => Some((service(key, &slice.service), 0)),
+/// Counts the ready pods of each Service that has EndpointSlices.
+fn service_totals(index: &ClusterIndex) -> BTreeMap<ObjectKey, usize> {
+    let service =
+        |of: &ObjectKey, name: &InternedStr| ObjectKey { namespace: of.namespace.clone(), name: name.clone() };
+    let slices = index.objects(ObjectKind::EndpointSlice).iter().filter_map(|(key, object)| match &object.details {
+        ObjectDetails::Slice(slice) if !slice.service.is_empty() => Some((service(key, &slice.service), 0)),
         _ => None,
     });
     let mut totals: BTreeMap<_, _> = slices.collect();

@@ -1,11 +1,13 @@
-//! One copy of each value that many objects have in common.
+//! Keeps one copy of each value that many objects have in common.
 
 use std::collections::HashSet;
 use std::hash::Hash;
 use std::sync::Arc;
 
-pub type Name = Arc<str>;
+/// A string that is shared with every record that has the same one.
+pub type InternedStr = Arc<str>;
 
+/// A set of shared values, which hands out the copy that it already has.
 pub struct Interner<T: ?Sized>(HashSet<Arc<T>>);
 
 impl<T: ?Sized> Default for Interner<T> {
@@ -17,9 +19,9 @@ impl<T: ?Sized> Default for Interner<T> {
 impl<T: ?Sized + Hash + Eq> Interner<T> {
     pub fn get(&mut self, value: impl std::borrow::Borrow<T> + Into<Arc<T>>) -> Arc<T> {
         self.0.get(value.borrow()).cloned().unwrap_or_else(|| {
-            let shared = value.into();
-            self.0.insert(shared.clone());
-            shared
+            let interned = value.into();
+            self.0.insert(interned.clone());
+            interned
         })
     }
 

@@ -1,4 +1,5 @@
-//! Of several cluster agents, the one that holds the Lease reports to CloudWatch.
+//! Leader election and the reporting loop. Of several cluster agents, the one that holds the Lease
+//! reports to CloudWatch.
 
 use std::hash::{BuildHasher, RandomState};
 use std::sync::{Arc, Mutex};
@@ -11,9 +12,9 @@ use joiner_agent_base::sync::lock;
 use joiner_k8s_client::{Client, Election};
 use tokio::time::{sleep, timeout};
 
-use crate::control_plane::Scrape;
-use crate::index::Index;
-use crate::insights::Report;
+use crate::control_plane::ApiServerScrape;
+use crate::index::ClusterIndex;
+use crate::insights::ClusterReport;
 
 const LEASE: &str = "joiner-agent-metrics";
 const OBJECTS: &str = "the cluster's metrics";
@@ -23,7 +24,7 @@ const POLL: Duration = Duration::from_millis(100);
 const SCRAPE_LIMIT: Duration = Duration::from_secs(45);
 const RELEASE_LIMIT: Duration = Duration::from_secs(2);
 
-pub async fn lead(context: AgentContext, client: Client, index: Arc<Mutex<Index>>) -> anyhow::Result<()> {
+pub async fn lead(context: AgentContext, client: Client, index: Arc<Mutex<ClusterIndex>>) -> anyhow::Result<()> {
     let listed = async {
         while !lock(&index).awaited().is_empty() {
             sleep(POLL).await;
@@ -52,7 +53,7 @@ pub async fn lead(context: AgentContext, client: Client, index: Arc<Mutex<Index>
     Ok(())
 }
 
-async fn keep_reporting(context: &AgentContext, client: &Client, index: &Mutex<Index>) {
+async fn keep_reporting(context: &AgentContext, client: &Client, index: &Mutex<ClusterIndex>) {
     let AgentContext { host, status, .. } = context;
     let settings = &context.config.insights();
     let interval = context.config.insights_interval();
@@ -63,15 +64,15 @@ async fn keep_reporting(context: &AgentContext, client: &Client, index: &Mutex<I
     let mut before = None;
     status.expect_data(OBJECTS, lasts);
     loop {
-        let millis = next_beat(interval).await;
-        let report = Report { host, settings, sink, destination, millis };
+        let millis = next_period(interval).await;
+        let report = ClusterReport { host, settings, sink, destination, millis };
         report.of_objects(index).await;
         status.mark_fresh(OBJECTS, lasts);
         if !settings.enhanced_container_insights {
             continue;
         }
         status.expect_data(CONTROL_PLANE, lasts);
-        match timeout(SCRAPE_LIMIT, Scrape::fetch(client)).await.context("no answer in time").flatten() {
+        match timeout(SCRAPE_LIMIT, ApiServerScrape::fetch(client)).await.context("no answer in time").flatten() {
             Ok(scrape) => {
                 report.send(scrape.records(before.as_ref(), &report)).await;
                 before = Some(scrape);
@@ -79,7 +80,8 @@ async fn keep_reporting(context: &AgentContext, client: &Client, index: &Mutex<I
                 status.resolve_problem(CONTROL_PLANE);
             }
             Err(error) => {
-                // Two periods' growth in one would be a spike.
+                // The next scrape starts afresh, because the growth of two periods would look like
+                // a spike.
                 before = None;
                 status.report_problem(CONTROL_PLANE, format_args!("cannot read the API server's /metrics: {error:#}"));
             }
@@ -87,8 +89,9 @@ async fn keep_reporting(context: &AgentContext, client: &Client, index: &Mutex<I
     }
 }
 
-/// Waits for the next multiple of `interval` on the clock, so that a new leader does not report a period twice.
-async fn next_beat(interval: Duration) -> i64 {
+/// Waits for the next multiple of `interval` on the clock, and returns it in milliseconds. Since
+/// all agents use the same periods, a new leader does not report one twice.
+async fn next_period(interval: Duration) -> i64 {
     let now = || jiff::Timestamp::now().as_millisecond();
     let period = interval.as_millis() as i64;
     let current = now() / period;

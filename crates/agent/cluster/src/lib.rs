@@ -1,6 +1,8 @@
-//! The cluster agent: Container Insights at cluster level, `kube_*` series, and lookups for node agents.
+//! The cluster agent: Container Insights at cluster level, `kube_*` series, and lookups for node
+//! agents.
 //!
-//! Every replica watches the cluster into an [`Index`] and answers from it. One of them reports to CloudWatch.
+//! Every replica watches the cluster into one compact index, and answers from it. The replica that
+//! holds the Lease also reports to CloudWatch.
 
 mod container_id;
 mod control_plane;
@@ -26,20 +28,21 @@ use joiner_agent_base::context::AgentContext;
 use joiner_agent_base::sync::lock;
 use joiner_k8s_client::{Change, Client};
 
-use self::index::Index;
-use self::object::Kind;
+use self::index::ClusterIndex;
+use self::object::ObjectKind;
 
 const SWEEP: Duration = Duration::from_secs(30);
 
-/// With neither Container Insights nor `--cluster-listen`, it watches nothing.
+/// Starts the cluster agent's tasks. With neither Container Insights nor `--cluster-listen`, it
+/// watches nothing.
 pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
     let insights = context.config.logs.metrics_collected.kubernetes.is_some();
     if !insights && context.options.cluster_listen.is_none() {
         return Ok(());
     }
     let client = context.kubernetes.clone().context("the cluster agent needs Kubernetes")?;
-    let index = Arc::<Mutex<Index>>::default();
-    for kind in Kind::ALL {
+    let index = Arc::<Mutex<ClusterIndex>>::default();
+    for kind in ObjectKind::ALL {
         let client = client.clone();
         let index = index.clone();
         let name = format!("the watch of {}", kind.plural());
@@ -56,7 +59,12 @@ pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
     Ok(())
 }
 
-async fn follow(context: AgentContext, client: Client, kind: Kind, index: Arc<Mutex<Index>>) -> anyhow::Result<()> {
+async fn follow(
+    context: AgentContext,
+    client: Client,
+    kind: ObjectKind,
+    index: Arc<Mutex<ClusterIndex>>,
+) -> anyhow::Result<()> {
     let mut changes = pin!(joiner_k8s_client::watch(client, kind.collection()));
     let plural = kind.plural();
     while let Some(change) = changes.next().await {
@@ -73,7 +81,7 @@ async fn follow(context: AgentContext, client: Client, kind: Kind, index: Arc<Mu
     Ok(())
 }
 
-async fn keep_sweeping(index: Arc<Mutex<Index>>) {
+async fn keep_sweeping(index: Arc<Mutex<ClusterIndex>>) {
     loop {
         tokio::time::sleep(SWEEP).await;
         lock(&index).sweep(Instant::now());

@@ -1,4 +1,5 @@
-//! The kinds besides pods, and what is kept of each: its `kube_*` samples and a few facts.
+//! The kinds that are watched, and what is kept of an object that is not a pod: its `kube_*`
+//! samples and a few details.
 
 use std::net::IpAddr;
 
@@ -6,15 +7,17 @@ use joiner_k8s_client::Collection;
 use joiner_k8s_client::json::{condition_status, count, items, text};
 use serde_json::Value;
 
-use crate::interner::Name;
-use crate::pod::Shared;
-use crate::series::{self, Sample};
+use crate::interner::InternedStr;
+use crate::pod::Interners;
+use crate::series::{self, StoredSample};
 
-/// A node has failed unless each of these that it reports is `False`. All are `Unknown` once its kubelet is silent.
+/// A node has failed if it reports one of these conditions as other than `False`. All are `Unknown`
+/// once its kubelet is silent.
 const FAILURES: [&str; 4] = ["MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable"];
 
+/// A kind of object that the cluster agent watches.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
-pub enum Kind {
+pub enum ObjectKind {
     Node,
     Namespace,
     Service,
@@ -31,7 +34,7 @@ pub enum Kind {
     Pod,
 }
 
-impl Kind {
+impl ObjectKind {
     pub const ALL: [Self; 14] = [
         Self::Node,
         Self::Namespace,
@@ -49,8 +52,28 @@ impl Kind {
         Self::Pod,
     ];
 
+    /// Returns the kind as the API spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Node => "Node",
+            Self::Namespace => "Namespace",
+            Self::Service => "Service",
+            Self::EndpointSlice => "EndpointSlice",
+            Self::Ingress => "Ingress",
+            Self::Deployment => "Deployment",
+            Self::ReplicaSet => "ReplicaSet",
+            Self::StatefulSet => "StatefulSet",
+            Self::DaemonSet => "DaemonSet",
+            Self::Job => "Job",
+            Self::CronJob => "CronJob",
+            Self::PersistentVolume => "PersistentVolume",
+            Self::PersistentVolumeClaim => "PersistentVolumeClaim",
+            Self::Pod => "Pod",
+        }
+    }
+
     pub fn singular(self) -> String {
-        format!("{self:?}").to_lowercase()
+        self.name().to_lowercase()
     }
 
     pub fn plural(self) -> String {
@@ -65,15 +88,17 @@ impl Kind {
             Self::Job | Self::CronJob => "batch",
             _ => "",
         };
-        Collection::new(group, "v1", &format!("{self:?}"), &self.plural())
+        Collection::new(group, "v1", self.name(), &self.plural())
     }
 }
 
-pub struct Object {
-    pub facts: Facts,
-    pub samples: Box<[Sample]>,
+/// What is kept of an object that is not a pod.
+pub struct ObjectRecord {
+    pub details: ObjectDetails,
+    pub samples: Box<[StoredSample]>,
 }
 
+/// The replica counts of a workload.
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Replicas {
     pub desired: u32,
@@ -82,62 +107,68 @@ pub struct Replicas {
     pub unavailable: u32,
 }
 
-pub enum Facts {
+/// What Container Insights and the lookups need of an object, by its kind.
+pub enum ObjectDetails {
     None,
     Node { failed: bool },
     Service { ips: Box<[IpAddr]> },
     Slice(Box<Slice>),
     Workload(Replicas),
-    Claim { phase: Name },
+    Claim { phase: InternedStr },
 }
 
+/// What is kept of an EndpointSlice.
 pub struct Slice {
-    pub service: Name,
-    pub ready_pods: Box<[Name]>,
-    /// Ready or not: calls to a Service that is down matter most.
-    pub some_pod: Option<Name>,
+    pub service: InternedStr,
+    pub ready_pods: Box<[InternedStr]>,
+    /// Any one of the slice's pods, even if it is not ready, because calls to a Service that is
+    /// down matter most.
+    pub some_pod: Option<InternedStr>,
 }
 
-impl Object {
-    pub fn read(kind: Kind, object: &Value, shared: &mut Shared) -> Self {
-        Self { facts: Facts::read(kind, object, shared), samples: series::samples(kind, object, &mut shared.names) }
+impl ObjectRecord {
+    pub fn read(kind: ObjectKind, object: &Value, interners: &mut Interners) -> Self {
+        Self {
+            details: ObjectDetails::read(kind, object, interners),
+            samples: series::samples(kind, object, &mut interners.names),
+        }
     }
 }
 
-impl Facts {
-    fn read(kind: Kind, object: &Value, shared: &mut Shared) -> Self {
+impl ObjectDetails {
+    fn read(kind: ObjectKind, object: &Value, interners: &mut Interners) -> Self {
         let spec = &object["spec"];
         let status = &object["status"];
 
         match kind {
-            Kind::Node => Self::Node {
+            ObjectKind::Node => Self::Node {
                 failed: FAILURES.iter().any(|kind| !matches!(condition_status(object, kind), "" | "False")),
             },
-            Kind::Service => {
+            ObjectKind::Service => {
                 Self::Service { ips: items(&spec["clusterIPs"]).filter_map(|ip| text(ip).parse().ok()).collect() }
             }
-            Kind::EndpointSlice => {
+            ObjectKind::EndpointSlice => {
                 let pods = || items(&object["endpoints"]).filter(|endpoint| endpoint["targetRef"]["kind"] == "Pod");
                 let ready = pods().filter(|endpoint| endpoint["conditions"]["ready"] != false);
                 Self::Slice(Box::new(Slice {
-                    service: shared.name(&object["metadata"]["labels"]["kubernetes.io/service-name"]),
-                    ready_pods: ready.map(|endpoint| shared.name(&endpoint["targetRef"]["name"])).collect(),
-                    some_pod: pods().next().map(|endpoint| shared.name(&endpoint["targetRef"]["name"])),
+                    service: interners.name(&object["metadata"]["labels"]["kubernetes.io/service-name"]),
+                    ready_pods: ready.map(|endpoint| interners.name(&endpoint["targetRef"]["name"])).collect(),
+                    some_pod: pods().next().map(|endpoint| interners.name(&endpoint["targetRef"]["name"])),
                 }))
             }
-            Kind::Deployment | Kind::ReplicaSet | Kind::StatefulSet => Self::Workload(Replicas {
+            ObjectKind::Deployment | ObjectKind::ReplicaSet | ObjectKind::StatefulSet => Self::Workload(Replicas {
                 desired: count(&spec["replicas"]),
                 ready: count(&status["readyReplicas"]),
                 available: count(&status["availableReplicas"]),
                 unavailable: count(&status["unavailableReplicas"]),
             }),
-            Kind::DaemonSet => Self::Workload(Replicas {
+            ObjectKind::DaemonSet => Self::Workload(Replicas {
                 desired: count(&status["desiredNumberScheduled"]),
                 ready: count(&status["numberReady"]),
                 available: count(&status["numberAvailable"]),
                 unavailable: count(&status["numberUnavailable"]),
             }),
-            Kind::PersistentVolumeClaim => Self::Claim { phase: shared.name(&status["phase"]) },
+            ObjectKind::PersistentVolumeClaim => Self::Claim { phase: interners.name(&status["phase"]) },
             _ => Self::None,
         }
     }

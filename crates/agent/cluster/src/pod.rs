@@ -1,167 +1,180 @@
-//! What is kept of a pod: under a kilobyte, since replicas share all that comes from their template.
+//! What the cluster agent keeps of a pod. It takes under a kilobyte, since replicas share all that
+//! comes from their template.
 
 use std::mem::swap;
 use std::net::IpAddr;
 use std::sync::Arc;
 
 use joiner_agent_base::lookup::Workload;
+use joiner_agent_base::pod::LocalPod;
 use joiner_k8s_client::json::{self, condition_status, items, text, unix_seconds};
 use joiner_k8s_client::pod::{self, ContainerState};
 use serde_json::Value;
 
-use crate::container_id::Digest;
-use crate::interner::{Interner, Name};
+use crate::container_id::ContainerIdDigest;
+use crate::interner::{InternedStr, Interner};
 
+/// The fields that the replicas of a workload have in common.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct Template {
+pub struct PodTemplate {
     pub workload: Workload,
-    pub owner: Owner,
-    pub priority_class: Name,
-    pub qos_class: Name,
+    pub owner: OwnerReference,
+    pub priority_class: InternedStr,
+    pub qos_class: InternedStr,
     pub host_network: bool,
     /// The ports that lead from the node's address to this pod.
     pub host_ports: Box<[u16]>,
-    pub containers: Box<[Container]>,
-    /// Volumes' names, with their claims'.
-    pub claims: Box<[(Name, Name)]>,
+    pub containers: Box<[ContainerSpec]>,
+    /// The name of each volume that has a PersistentVolumeClaim, with the name of the claim.
+    pub claims: Box<[(InternedStr, InternedStr)]>,
 }
 
-/// Empty for a pod without one.
+/// A pod's direct owner. The names are empty if the pod has none.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct Owner {
-    pub kind: Name,
-    pub name: Name,
+pub struct OwnerReference {
+    pub kind: InternedStr,
+    pub name: InternedStr,
     pub is_controller: bool,
 }
 
-/// Resources' names, with their quantities as written.
-pub type Amounts = Box<[(Name, Name)]>;
+/// The names of resources, with their quantities as written.
+pub type Quantities = Box<[(InternedStr, InternedStr)]>;
 
+/// What is kept of a container's spec.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct Container {
-    pub name: Name,
+pub struct ContainerSpec {
+    pub name: InternedStr,
     pub init: bool,
-    pub image: Name,
-    pub requests: Amounts,
-    pub limits: Amounts,
+    pub image: InternedStr,
+    pub requests: Quantities,
+    pub limits: Quantities,
 }
 
 /// The part of a container's status that replicas tend to have in common.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct State {
-    pub name: Name,
+pub struct SharedContainerStatus {
+    pub name: InternedStr,
     pub init: bool,
-    pub image: Name,
-    pub image_id: Name,
-    /// Its ID without the digest.
-    id_start: Name,
+    pub image: InternedStr,
+    pub image_id: InternedStr,
+    /// The container's ID without its digest.
+    id_start: InternedStr,
     pub ready: bool,
-    pub stage: Option<ContainerState>,
-    pub reason: Name,
-    /// The reason and exit code of the run before.
-    pub last_end: Option<(Name, i64)>,
+    pub current: Option<ContainerState>,
+    pub reason: InternedStr,
+    /// The reason and the exit code with which the container last terminated.
+    pub last_termination: Option<(InternedStr, i64)>,
 }
 
-pub struct Run {
-    pub state: Arc<State>,
-    digest: Digest,
+/// The status of one container of one pod.
+pub struct ContainerStatus {
+    pub shared: Arc<SharedContainerStatus>,
+    digest: ContainerIdDigest,
     pub restarts: u32,
 }
 
-impl Run {
+impl ContainerStatus {
     pub fn id(&self) -> String {
-        self.digest.after(&self.state.id_start)
+        self.digest.after(&self.shared.id_start)
     }
 }
 
-/// The part of a pod's status that many have in common.
+/// The part of a pod's status that many pods have in common.
 #[derive(Debug, PartialEq, Eq, Hash)]
-pub struct Standing {
-    pub phase: Name,
-    pub reason: Name,
-    pub ready: Name,
-    pub scheduled: Name,
-    /// Its `PodName` in Container Insights, while it is Pending and no node reports it.
-    pub unscheduled_name: Option<Name>,
+pub struct SharedPodStatus {
+    pub phase: InternedStr,
+    pub reason: InternedStr,
+    pub ready: InternedStr,
+    pub scheduled: InternedStr,
+    /// The pod's `PodName` in Container Insights. It is set only while the pod is Pending and no
+    /// node reports it.
+    pub unscheduled_name: Option<InternedStr>,
 }
 
-pub struct Pod {
+/// One pod of the cluster. Times are in seconds since 1970.
+pub struct CompactPod {
     pub uid: Box<str>,
-    pub template: Arc<Template>,
-    pub node: Name,
-    pub host_ip: Name,
+    pub template: Arc<PodTemplate>,
+    pub node: InternedStr,
+    pub host_ip: InternedStr,
     pub ips: Box<[IpAddr]>,
-    pub standing: Arc<Standing>,
+    pub status: Arc<SharedPodStatus>,
     pub created: Option<i64>,
     pub started: Option<i64>,
     pub completed: Option<i64>,
     pub deleted: Option<i64>,
-    pub runs: Box<[Run]>,
+    pub containers: Box<[ContainerStatus]>,
 }
 
+/// Reads objects into records whose common parts are shared.
 #[derive(Default)]
-pub struct Shared {
+pub struct Interners {
     pub names: Interner<str>,
-    templates: Interner<Template>,
-    states: Interner<State>,
-    standings: Interner<Standing>,
+    templates: Interner<PodTemplate>,
+    states: Interner<SharedContainerStatus>,
+    pod_statuses: Interner<SharedPodStatus>,
 }
 
-impl Shared {
-    pub fn name(&mut self, value: &Value) -> Name {
+impl Interners {
+    pub fn name(&mut self, value: &Value) -> InternedStr {
         self.names.get(text(value))
     }
 
     pub fn sweep(&mut self) {
         self.templates.sweep();
         self.states.sweep();
-        self.standings.sweep();
+        self.pod_statuses.sweep();
         self.names.sweep();
     }
 
-    pub fn pod(&mut self, pod: &Value) -> Pod {
+    pub fn pod(&mut self, pod: &Value) -> CompactPod {
         let metadata = &pod["metadata"];
         let status = &pod["status"];
         let ends =
             items(&status["containerStatuses"]).map(|own| unix_seconds(&own["state"]["terminated"]["finishedAt"]));
         let unscheduled = pod::node_name(pod).is_empty() && status["phase"] == "Pending";
-        let standing = Standing {
+        let shared_status = SharedPodStatus {
             phase: self.name(&status["phase"]),
             reason: self.name(&status["reason"]),
             ready: self.names.get(condition_status(pod, "Ready")),
             scheduled: self.names.get(condition_status(pod, "PodScheduled")),
-            unscheduled_name: unscheduled
-                .then(|| self.names.get(joiner_agent_base::pod::LocalPod::read(pod).metric_name(true))),
+            unscheduled_name: if unscheduled {
+                Some(self.names.get(LocalPod::read(pod).metric_name(true)))
+            } else {
+                None
+            },
         };
-        Pod {
+        CompactPod {
             uid: text(&metadata["uid"]).into(),
             template: self.template(pod),
             node: self.name(&pod["spec"]["nodeName"]),
             host_ip: self.name(&status["hostIP"]),
             ips: items(&status["podIPs"]).filter_map(|entry| text(&entry["ip"]).parse().ok()).collect(),
-            standing: self.standings.get(standing),
+            status: self.pod_statuses.get(shared_status),
             created: unix_seconds(&metadata["creationTimestamp"]),
             started: unix_seconds(&status["startTime"]),
             completed: ends.max().flatten(),
             deleted: unix_seconds(&metadata["deletionTimestamp"]),
-            runs: pod::container_statuses(pod).map(|(status, init)| self.run(status, init)).collect(),
+            containers: pod::container_statuses(pod)
+                .map(|(status, init)| self.container_status(status, init))
+                .collect(),
         }
     }
 
-    fn template(&mut self, pod: &Value) -> Arc<Template> {
+    fn template(&mut self, pod: &Value) -> Arc<PodTemplate> {
         let spec = &pod["spec"];
         let owner = json::owner(pod).unwrap_or(&Value::Null);
         let (kind, name) = pod::workload(pod);
 
         let ports = pod::containers(pod).flat_map(|(container, _)| items(&container["ports"]));
         let claims = items(&spec["volumes"]).filter(|volume| volume["persistentVolumeClaim"].is_object());
-        let template = Template {
+        let template = PodTemplate {
             workload: Workload {
                 name: name.into(),
                 namespace: text(&pod["metadata"]["namespace"]).into(),
                 kind: kind.into(),
             },
-            owner: Owner {
+            owner: OwnerReference {
                 kind: self.name(&owner["kind"]),
                 name: self.name(&owner["name"]),
                 is_controller: owner["controller"] == true,
@@ -178,40 +191,47 @@ impl Shared {
         self.templates.get(template)
     }
 
-    fn container(&mut self, container: &Value, init: bool) -> Container {
+    fn container(&mut self, container: &Value, init: bool) -> ContainerSpec {
         let [requests, limits] = ["requests", "limits"].map(|side| {
             let amounts = json::entries(&container["resources"][side]);
             amounts.map(|(resource, amount)| (self.names.get(resource.as_str()), self.name(amount))).collect()
         });
-        Container { name: self.name(&container["name"]), init, image: self.name(&container["image"]), requests, limits }
+        ContainerSpec {
+            name: self.name(&container["name"]),
+            init,
+            image: self.name(&container["image"]),
+            requests,
+            limits,
+        }
     }
 
-    fn run(&mut self, status: &Value, init: bool) -> Run {
-        let stage = ContainerState::read(status);
+    fn container_status(&mut self, status: &Value, init: bool) -> ContainerStatus {
+        let current = ContainerState::read(status);
         let last = &status["lastState"]["terminated"];
-        let (id_start, digest) = Digest::split(text(&status["containerID"]));
-        let state = State {
+        let (id_start, digest) = ContainerIdDigest::split(text(&status["containerID"]));
+        let state = SharedContainerStatus {
             name: self.name(&status["name"]),
             init,
             image: self.name(&status["image"]),
             image_id: self.name(&status["imageID"]),
             id_start: self.names.get(id_start),
             ready: status["ready"] == true,
-            stage: stage.map(|(stage, _)| stage),
-            reason: self.name(stage.map_or(&Value::Null, |(_, details)| &details["reason"])),
-            last_end: last["exitCode"].as_i64().map(|code| (self.name(&last["reason"]), code)),
+            current: current.map(|(current, _)| current),
+            reason: self.name(current.map_or(&Value::Null, |(_, details)| &details["reason"])),
+            last_termination: last["exitCode"].as_i64().map(|code| (self.name(&last["reason"]), code)),
         };
         let restarts = json::count(&status["restartCount"]);
-        Run { state: self.states.get(state), digest, restarts }
+        ContainerStatus { shared: self.states.get(state), digest, restarts }
     }
 }
 
-impl Pod {
-    /// Keeps its allocations where it can: new ones would land among those of a listing's pages, and pin them.
+impl CompactPod {
+    /// Replaces the record, and keeps its old allocations where it can. New ones would lie among
+    /// the short-lived pages of a relist, and keep that memory from being returned.
     pub fn update(&mut self, mut new: Self) {
-        if self.uid == new.uid && self.ips == new.ips && self.runs.len() == new.runs.len() {
-            self.runs.swap_with_slice(&mut new.runs);
-            swap(&mut self.runs, &mut new.runs);
+        if self.uid == new.uid && self.ips == new.ips && self.containers.len() == new.containers.len() {
+            self.containers.swap_with_slice(&mut new.containers);
+            swap(&mut self.containers, &mut new.containers);
             swap(&mut self.uid, &mut new.uid);
             swap(&mut self.ips, &mut new.ips);
         }
@@ -219,15 +239,16 @@ impl Pod {
     }
 
     pub fn is_in(&self, phase: &str) -> bool {
-        *self.standing.phase == *phase
+        *self.status.phase == *phase
     }
 
-    /// Each address that leads here, with a port where the address is the node's. A finished pod has given them back.
+    /// Returns each address that leads to this pod, with a port if the address is the node's. A pod
+    /// that has ended has none.
     pub fn addresses(&self) -> Vec<(IpAddr, Option<u16>)> {
-        if pod::is_terminal(&self.standing.phase) {
+        if pod::is_terminal(&self.status.phase) {
             return Vec::new();
         }
-        let Template { host_network, host_ports, .. } = &*self.template;
+        let PodTemplate { host_network, host_ports, .. } = &*self.template;
         let no_ips: &[IpAddr] = &[];
         let own_ips = if *host_network { no_ips } else { &self.ips };
         let node_ips = if *host_network { &self.ips } else { no_ips };

@@ -1,6 +1,7 @@
 //! The commonly used series of kube-state-metrics, under its names and labels.
 //!
-//! A pod's samples are made when they are asked for. Those of the other kinds are few, and are made at each change.
+//! A pod's samples are made when they are scraped. The other kinds have few, which are made at each
+//! change and stored.
 
 mod objects;
 mod pods;
@@ -10,25 +11,26 @@ use std::fmt::Write;
 use joiner_k8s_client::Quantity;
 use serde_json::Value;
 
-use crate::index::Index;
-use crate::interner::{Interner, Name};
-use crate::object::Kind;
-use crate::table::{Key, visit_page};
+use crate::index::ClusterIndex;
+use crate::interner::{InternedStr, Interner};
+use crate::object::ObjectKind;
+use crate::table::{ObjectKey, visit_page};
 
 type Labels<'a> = &'a [(&'a str, &'a str)];
 
-pub struct Sample {
-    /// Its place among the families of its kind.
+/// One sample of an object that is not a pod.
+pub struct StoredSample {
+    /// The position of the sample's family among those of its kind.
     family: usize,
-    /// As they are written, after the labels that name the object.
-    labels: Name,
+    /// The labels that follow those that name the object, already rendered.
+    labels: InternedStr,
     value: f64,
 }
 
 /// Takes the samples of one family for one object.
-struct Samples<'a>(&'a mut dyn FnMut(Labels, f64));
+struct SampleWriter<'a>(&'a mut dyn FnMut(Labels, f64));
 
-impl Samples<'_> {
+impl SampleWriter<'_> {
     fn put(&mut self, labels: Labels, value: f64) {
         self.0(labels, value);
     }
@@ -38,17 +40,23 @@ impl Samples<'_> {
     }
 
     fn time(&mut self, seconds: Option<i64>) {
-        seconds.into_iter().for_each(|seconds| self.put(&[], seconds as f64));
+        if let Some(seconds) = seconds {
+            self.put(&[], seconds as f64);
+        }
     }
 
-    /// A sample for each of `values`, of which that for `actual` is 1. None if there is no `actual`.
+    /// Writes a sample for each of `values`, which is 1 for `actual` and 0 for the others. It
+    /// writes none if `actual` is empty.
     fn one_of(&mut self, others: Labels, label: &str, values: &[&str], actual: &str) {
-        for value in values.iter().filter(|_| !actual.is_empty()) {
+        if actual.is_empty() {
+            return;
+        }
+        for value in values {
             self.flag(&[others, &[(label, value)]].concat(), value.eq_ignore_ascii_case(actual));
         }
     }
 
-    fn truth(&mut self, others: Labels, label: &str, status: &str) {
+    fn condition_status(&mut self, others: Labels, label: &str, status: &str) {
         self.one_of(others, label, &["true", "false", "unknown"], status);
     }
 
@@ -66,7 +74,7 @@ impl Samples<'_> {
     }
 }
 
-/// Each label is followed by a comma.
+/// Renders labels, each followed by a comma.
 fn write_labels(out: &mut String, labels: Labels) {
     for (name, value) in labels {
         out.extend([name, "=\""]);
@@ -79,39 +87,43 @@ fn write_labels(out: &mut String, labels: Labels) {
     }
 }
 
-pub fn samples(kind: Kind, object: &Value, names: &mut Interner<str>) -> Box<[Sample]> {
+pub fn samples(kind: ObjectKind, object: &Value, names: &mut Interner<str>) -> Box<[StoredSample]> {
     let mut samples = Vec::new();
     let mut written = String::new();
-    for (family, (_, reading)) in objects::families(kind).iter().enumerate() {
+    for (family, (_, extractor)) in objects::families(kind).iter().enumerate() {
         let mut keep = |labels: Labels, value| {
             written.clear();
             write_labels(&mut written, labels);
-            samples.push(Sample { family, labels: names.get(written.as_str()), value });
+            samples.push(StoredSample { family, labels: names.get(written.as_str()), value });
         };
-        reading.read(object, &mut Samples(&mut keep));
+        extractor.read(object, &mut SampleWriter(&mut keep));
     }
     samples.into()
 }
 
-/// A place in the page, which is hundreds of megabytes for a large cluster and so is never held whole.
+/// A position in the page of `/metrics`, which is hundreds of megabytes for a large cluster and so
+/// is never held whole.
 #[derive(Default)]
-pub struct Page {
+pub struct SeriesCursor {
     kind: usize,
     family: usize,
-    cursor: Option<Key>,
+    cursor: Option<ObjectKey>,
 }
 
-impl Page {
-    /// The next piece of the page, until there is none.
-    pub fn next(&mut self, index: &Index) -> Option<String> {
-        let kind = *Kind::ALL.get(self.kind)?;
+impl SeriesCursor {
+    /// Renders the next piece of the page, or returns `None` at its end.
+    pub fn next(&mut self, index: &ClusterIndex) -> Option<String> {
+        let kind = *ObjectKind::ALL.get(self.kind)?;
         let suffix = match kind {
-            Kind::Pod => pods::FAMILIES.get(self.family).map(|(suffix, _)| suffix),
+            ObjectKind::Pod => pods::FAMILIES.get(self.family).map(|(suffix, _)| suffix),
             _ => objects::families(kind).get(self.family).map(|(suffix, _)| suffix),
         };
-        let Some(suffix) = suffix.filter(|_| index.has_listed(kind)) else {
-            *self = Self { kind: self.kind + 1, ..Self::default() };
-            return self.next(index);
+        let suffix = match suffix {
+            Some(suffix) if index.has_listed(kind) => suffix,
+            _ => {
+                *self = Self { kind: self.kind + 1, ..Self::default() };
+                return self.next(index);
+            }
         };
         let mut lines = Lines { text: String::new(), name: format!("kube_{}_{suffix}", kind.singular()) };
         if self.cursor.is_none() {
@@ -123,17 +135,17 @@ impl Page {
         Some(lines.text)
     }
 
-    fn write_rows(&mut self, kind: Kind, index: &Index, lines: &mut Lines) {
+    fn write_rows(&mut self, kind: ObjectKind, index: &ClusterIndex, lines: &mut Lines) {
         let family = self.family;
-        if kind == Kind::Pod {
+        if kind == ObjectKind::Pod {
             return visit_page(&index.pods, &mut self.cursor, |key, pod| {
                 let identity = [("namespace", &*key.namespace), ("pod", &key.name), ("uid", &pod.uid)];
                 let mut write = |labels: Labels, value| lines.write(&[&identity, labels], "", value);
-                pods::FAMILIES[family].1(pod, &mut Samples(&mut write));
+                pods::FAMILIES[family].1(pod, &mut SampleWriter(&mut write));
             });
         }
         // Prometheus keeps `job` for itself.
-        let label = if kind == Kind::Job { "job_name".into() } else { kind.singular() };
+        let label = if kind == ObjectKind::Job { "job_name".into() } else { kind.singular() };
         visit_page(index.objects(kind), &mut self.cursor, |key, object| {
             let identity = [("namespace", &*key.namespace), (&label, &key.name)];
             for sample in object.samples.iter().filter(|sample| sample.family == family) {

@@ -23,24 +23,24 @@ use joiner_agent_base::lookup::{
 use joiner_agent_base::sync::lock;
 use serde::de::DeserializeOwned;
 
-use crate::index::Index;
-use crate::series::Page;
-use crate::table::Key;
+use crate::index::ClusterIndex;
+use crate::series::SeriesCursor;
+use crate::table::ObjectKey;
 
 const LIMITS: ListenerLimits =
     ListenerLimits { max_bytes: 1 << 20, messages_per_second: 5000, bytes_per_second: 32 << 20, connections: 512 };
 const TEXT_FORMAT: &str = "text/plain; version=0.0.4; charset=utf-8";
 
 #[derive(Clone)]
-struct Server {
-    index: Arc<Mutex<Index>>,
+struct ServerState {
+    index: Arc<Mutex<ClusterIndex>>,
     body_reader: Arc<BodyReader>,
 }
 
-pub async fn serve(context: AgentContext, address: SocketAddr, index: Arc<Mutex<Index>>) -> anyhow::Result<()> {
+pub async fn serve(context: AgentContext, address: SocketAddr, index: Arc<Mutex<ClusterIndex>>) -> anyhow::Result<()> {
     let rate_limiter =
         RateLimiter::new("cluster", context.config.joiner.listeners.apply(LIMITS), context.status.clone());
-    let server = Server { index, body_reader: Arc::new(BodyReader::new(rate_limiter.clone())) };
+    let server = ServerState { index, body_reader: Arc::new(BodyReader::new(rate_limiter.clone())) };
     let routes = Router::new()
         .route("/readyz", get(async || "ok"))
         .route("/metrics", get(metrics))
@@ -50,28 +50,32 @@ pub async fn serve(context: AgentContext, address: SocketAddr, index: Arc<Mutex<
     joiner_agent_base::listen::http::serve(address, rate_limiter, routes.with_state(server), &context.stop).await
 }
 
-/// Part of the cluster would pass for all of it, so nothing is answered before the first listing ends.
-async fn once_listed(State(server): State<Server>, request: Request, next: Next) -> Response {
+/// Answers 503 until the first list has ended, because a part of the cluster would be taken for all
+/// of it.
+async fn once_listed(State(server): State<ServerState>, request: Request, next: Next) -> Response {
     let awaited = lock(&server.index).awaited();
-    let mut response = match awaited.is_empty() {
-        true => next.run(request).await,
-        false => (StatusCode::SERVICE_UNAVAILABLE, format!("not listed yet: {}", awaited.join(", "))).into_response(),
+    let mut response = if awaited.is_empty() {
+        next.run(request).await
+    } else {
+        (StatusCode::SERVICE_UNAVAILABLE, format!("not listed yet: {}", awaited.join(", "))).into_response()
     };
-    // Thousands of nodes ask now and then. Their idle connections would take more memory than the index.
+    // Thousands of nodes ask only occasionally, and their idle connections would take more memory
+    // than the index.
     response.headers_mut().insert(header::CONNECTION, HeaderValue::from_static("close"));
     response
 }
 
-impl Server {
+impl ServerState {
     async fn read<T: DeserializeOwned>(&self, request: Request, count: fn(&T) -> usize) -> Result<T, Refusal> {
-        let ((head, body), rate_limiter) = (request.into_parts(), &self.body_reader.rate_limiter);
+        let (head, body) = request.into_parts();
+        let rate_limiter = &self.body_reader.rate_limiter;
         let (bytes, _memory) = self.body_reader.read(&head.headers, body).await?;
-        let question = serde_json::from_slice(&bytes)
+        let parsed = serde_json::from_slice(&bytes)
             .map_err(|_| rate_limiter.refuse(Refusal::Malformed, "not the expected JSON"))?;
-        if count(&question) > MAX_ADDRESSES {
+        if count(&parsed) > MAX_ADDRESSES {
             return Err(rate_limiter.refuse(Refusal::Oversized, format_args!("the limit is {MAX_ADDRESSES} entries")));
         }
-        Ok(question)
+        Ok(parsed)
     }
 }
 
@@ -89,33 +93,33 @@ impl IntoResponse for Refused {
     }
 }
 
-async fn workloads(State(server): State<Server>, request: Request) -> Result<Json<WorkloadsResponse>, Refused> {
+async fn workloads(State(server): State<ServerState>, request: Request) -> Result<Json<WorkloadsResponse>, Refused> {
     let WorkloadsRequest { addresses } =
-        server.read(request, |question: &WorkloadsRequest| question.addresses.len()).await?;
+        server.read(request, |parsed: &WorkloadsRequest| parsed.addresses.len()).await?;
     let index = lock(&server.index);
     let known = addresses.into_iter().filter_map(|address| index.workload_at(&address).map(|found| (address, found)));
     Ok(Json(WorkloadsResponse { api_version: API_VERSION.into(), workloads: known.collect() }))
 }
 
-async fn services(State(server): State<Server>, request: Request) -> Result<Json<ServicesResponse>, Refused> {
-    let ServicesRequest { pods } = server.read(request, |question: &ServicesRequest| question.pods.len()).await?;
+async fn services(State(server): State<ServerState>, request: Request) -> Result<Json<ServicesResponse>, Refused> {
+    let ServicesRequest { pods } = server.read(request, |parsed: &ServicesRequest| parsed.pods.len()).await?;
     let index = lock(&server.index);
     let known = pods.into_iter().filter_map(|pod| {
         let (namespace, name) = pod.split_once('/')?;
-        let services = index.services_of(&Key::new(namespace, name));
+        let services = index.services_of(&ObjectKey::new(namespace, name));
         (!services.is_empty()).then_some((pod, services))
     });
     Ok(Json(ServicesResponse { api_version: API_VERSION.into(), services: known.collect() }))
 }
 
-async fn metrics(State(server): State<Server>, headers: HeaderMap) -> Result<Response, Refused> {
+async fn metrics(State(server): State<ServerState>, headers: HeaderMap) -> Result<Response, Refused> {
     server.body_reader.rate_limiter.admit(0)?;
     let accepted = headers.get(header::ACCEPT_ENCODING).and_then(|value| value.to_str().ok()).unwrap_or_default();
     let gzip = accepted.split(',').any(|coding| coding.trim() == "gzip");
-    let encoder = gzip.then(|| GzEncoder::new(Vec::new(), Compression::fast()));
-    let scrape = Scrape { index: server.index, page: Page::default(), encoder };
+    let encoder = if gzip { Some(GzEncoder::new(Vec::new(), Compression::fast())) } else { None };
+    let scrape = SeriesStream { index: server.index, page: SeriesCursor::default(), encoder };
     let pieces = futures::stream::try_unfold(scrape, async |mut scrape| {
-        // A fast reader never makes this wait, and the watches share its thread.
+        // The watches share this thread, and a fast reader would otherwise never let them run.
         tokio::task::yield_now().await;
         io::Result::Ok(scrape.next()?.map(|piece| (Bytes::from(piece), scrape)))
     });
@@ -123,13 +127,13 @@ async fn metrics(State(server): State<Server>, headers: HeaderMap) -> Result<Res
     Ok(([(header::CONTENT_TYPE, TEXT_FORMAT)], coding, Body::from_stream(pieces)).into_response())
 }
 
-struct Scrape {
-    index: Arc<Mutex<Index>>,
-    page: Page,
+struct SeriesStream {
+    index: Arc<Mutex<ClusterIndex>>,
+    page: SeriesCursor,
     encoder: Option<GzEncoder<Vec<u8>>>,
 }
 
-impl Scrape {
+impl SeriesStream {
     fn next(&mut self) -> io::Result<Option<Vec<u8>>> {
         let text = self.page.next(&lock(&self.index));
         match (text, &mut self.encoder) {

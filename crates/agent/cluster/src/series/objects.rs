@@ -1,29 +1,30 @@
-//! The families of every kind but pods. Paths are JSON pointers into the object.
+//! The `kube_*` families of every kind but pods. Paths are JSON pointers into the object.
 
 use joiner_k8s_client::json::{self, condition_status, items, text, unix_seconds};
 use serde_json::Value;
 
-use self::Reading::{Amounts, Condition, Conditions, Count, Info, Number, OneOf, Time, With};
-use super::Samples;
-use crate::object::Kind;
+use self::Extractor::{Condition, Conditions, Count, Info, Number, OneOf, Quantities, Time, With};
+use super::SampleWriter;
+use crate::object::ObjectKind;
 
 type Path = &'static str;
-type Family = (&'static str, Reading);
+type Family = (&'static str, Extractor);
 
-pub enum Reading {
-    /// A number or a flag that the API server leaves out when it is 0.
+/// How the samples of one family are read from an object.
+pub enum Extractor {
+    /// Reads a number or a flag that the API server leaves out when it is 0.
     Count(Path),
-    /// A number or a quantity, if there is one.
+    /// Reads a number or a quantity, and gives no sample if there is none.
     Number(Path),
     Time(Path),
-    /// 1, with these labels.
+    /// Gives the value 1, with these labels.
     Info(&'static [(&'static str, Path)]),
-    /// The label `phase`, with each of these values.
+    /// Gives a sample for each of these values of the label `phase`.
     OneOf(&'static [&'static str]),
-    Amounts(Path),
+    Quantities(Path),
     Conditions,
     Condition(&'static str),
-    With(fn(&Value, &mut Samples)),
+    With(fn(&Value, &mut SampleWriter)),
 }
 
 const CREATED: Family = ("created", Time("/metadata/creationTimestamp"));
@@ -38,8 +39,8 @@ const NODE: &[Family] = &[
     ("role", With(roles)),
     ("spec_taint", With(taints)),
     ("spec_unschedulable", Count("/spec/unschedulable")),
-    ("status_allocatable", Amounts("/status/allocatable")),
-    ("status_capacity", Amounts("/status/capacity")),
+    ("status_allocatable", Quantities("/status/allocatable")),
+    ("status_capacity", Quantities("/status/capacity")),
     ("status_condition", Conditions),
 ];
 const NAMESPACE: &[Family] = &[CREATED, ("status_phase", OneOf(&["Active", "Terminating"]))];
@@ -130,25 +131,25 @@ const CLAIM: &[Family] = &[
     ("status_phase", OneOf(&["Lost", "Bound", "Pending"])),
 ];
 
-pub fn families(kind: Kind) -> &'static [Family] {
+pub fn families(kind: ObjectKind) -> &'static [Family] {
     match kind {
-        Kind::Node => NODE,
-        Kind::Namespace => NAMESPACE,
-        Kind::Service => SERVICE,
-        Kind::Deployment => DEPLOYMENT,
-        Kind::ReplicaSet => REPLICA_SET,
-        Kind::StatefulSet => STATEFUL_SET,
-        Kind::DaemonSet => DAEMON_SET,
-        Kind::Job => JOB,
-        Kind::CronJob => CRON_JOB,
-        Kind::PersistentVolume => VOLUME,
-        Kind::PersistentVolumeClaim => CLAIM,
-        Kind::EndpointSlice | Kind::Ingress | Kind::Pod => &[],
+        ObjectKind::Node => NODE,
+        ObjectKind::Namespace => NAMESPACE,
+        ObjectKind::Service => SERVICE,
+        ObjectKind::Deployment => DEPLOYMENT,
+        ObjectKind::ReplicaSet => REPLICA_SET,
+        ObjectKind::StatefulSet => STATEFUL_SET,
+        ObjectKind::DaemonSet => DAEMON_SET,
+        ObjectKind::Job => JOB,
+        ObjectKind::CronJob => CRON_JOB,
+        ObjectKind::PersistentVolume => VOLUME,
+        ObjectKind::PersistentVolumeClaim => CLAIM,
+        ObjectKind::EndpointSlice | ObjectKind::Ingress | ObjectKind::Pod => &[],
     }
 }
 
-impl Reading {
-    pub(super) fn read(&self, object: &Value, out: &mut Samples) {
+impl Extractor {
+    pub(super) fn read(&self, object: &Value, out: &mut SampleWriter) {
         let at = |path| object.pointer(path).unwrap_or(&Value::Null);
         match self {
             Count(path) => out.put(&[], at(path).as_f64().unwrap_or((at(path) == true).into())),
@@ -162,22 +163,26 @@ impl Reading {
                 out.flag(&labels.iter().map(|(label, path)| (*label, text(at(path)))).collect::<Vec<_>>(), true);
             }
             OneOf(phases) => out.one_of(&[], "phase", phases, text(&object["status"]["phase"])),
-            Amounts(path) => {
+            Quantities(path) => {
                 let amounts = json::entries(at(path));
                 amounts.for_each(|(resource, amount)| out.amount(&[], resource, text(amount)));
             }
             Conditions => {
                 for condition in items(&object["status"]["conditions"]) {
-                    out.truth(&[("condition", text(&condition["type"]))], "status", text(&condition["status"]));
+                    out.condition_status(
+                        &[("condition", text(&condition["type"]))],
+                        "status",
+                        text(&condition["status"]),
+                    );
                 }
             }
-            Condition(kind) => out.truth(&[], "condition", condition_status(object, kind)),
+            Condition(kind) => out.condition_status(&[], "condition", condition_status(object, kind)),
             With(read) => read(object, out),
         }
     }
 }
 
-fn owners(object: &Value, out: &mut Samples) {
+fn owners(object: &Value, out: &mut SampleWriter) {
     let mut owners: Vec<_> = items(&object["metadata"]["ownerReferences"]).collect();
     if owners.is_empty() {
         owners.push(&Value::Null);
@@ -190,7 +195,7 @@ fn owners(object: &Value, out: &mut Samples) {
     }
 }
 
-fn node_info(node: &Value, out: &mut Samples) {
+fn node_info(node: &Value, out: &mut SampleWriter) {
     let spec = &node["spec"];
     let system = &node["status"]["nodeInfo"];
     let internal = items(&node["status"]["addresses"]).find(|address| address["type"] == "InternalIP");
@@ -207,19 +212,19 @@ fn node_info(node: &Value, out: &mut Samples) {
     out.flag(&labels.map(|(label, value)| (label, text(value))), true);
 }
 
-fn roles(node: &Value, out: &mut Samples) {
+fn roles(node: &Value, out: &mut SampleWriter) {
     let labels = json::entries(&node["metadata"]["labels"]);
     for role in labels.filter_map(|(label, _)| label.strip_prefix("node-role.kubernetes.io/")) {
         out.flag(&[("role", role)], true);
     }
 }
 
-fn taints(node: &Value, out: &mut Samples) {
+fn taints(node: &Value, out: &mut SampleWriter) {
     for taint in items(&node["spec"]["taints"]) {
         out.flag(&["key", "value", "effect"].map(|field| (field, text(&taint[field]))), true);
     }
 }
 
-fn access_modes(claim: &Value, out: &mut Samples) {
+fn access_modes(claim: &Value, out: &mut SampleWriter) {
     items(&claim["spec"]["accessModes"]).for_each(|mode| out.flag(&[("access_mode", text(mode))], true));
 }
