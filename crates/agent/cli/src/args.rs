@@ -34,6 +34,7 @@ pub struct Cli {
     pub command: Command,
 }
 
+/// The subcommands of `joiner-agent`.
 #[derive(Subcommand)]
 pub enum Command {
     /// Ship until told to stop, then flush.
@@ -50,6 +51,7 @@ pub enum Command {
     },
 }
 
+/// The arguments of `joiner-agent check`.
 #[derive(Args)]
 pub struct CheckArgs {
     /// The CloudWatch agent's JSON.
@@ -68,12 +70,14 @@ pub struct CheckArgs {
     pub size: joiner_agent_metrics::bill::ClusterSize,
 }
 
+/// The values of `--output`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Output {
     Table,
     Json,
 }
 
+/// The values of `--only`: the parts of the agent that can run without each other.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum Component {
     /// This node's logs: for a DaemonSet.
@@ -86,6 +90,7 @@ pub enum Component {
     Cluster,
 }
 
+/// The values of `--pods-from`.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum PodSource {
     /// A watch of this node's pods on the API server.
@@ -94,6 +99,7 @@ pub enum PodSource {
     Kubelet,
 }
 
+/// The arguments of `joiner-agent run`.
 #[derive(Clone, Args)]
 pub struct RunArgs {
     /// What to ship. [default: logs, and the metrics and traces that the configuration asks for]

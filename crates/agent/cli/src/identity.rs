@@ -13,7 +13,7 @@ use tokio::time::{sleep, timeout};
 
 use crate::args::{Component, RunArgs};
 
-const NODE_PATIENCE: Duration = Duration::from_secs(10);
+const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 const NODE_RETRY: Duration = Duration::from_secs(1);
 
 pub async fn find(args: &RunArgs, config: &ConfigFile, client: Option<&Client>) -> anyhow::Result<Host> {
@@ -30,7 +30,7 @@ pub async fn find(args: &RunArgs, config: &ConfigFile, client: Option<&Client>) 
     };
     let node = node.unwrap_or_default();
     let label = |key| node.metadata.labels.as_ref()?.get(key).cloned();
-    // `aws:///us-east-1a/i-0123456789abcdef0`
+    // A provider ID looks like `aws:///us-east-1a/i-0123456789abcdef0`.
     let provider =
         node.spec.as_ref().and_then(|spec| spec.provider_id.as_ref()?.strip_prefix("aws:///")?.split_once('/'));
     let addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
@@ -71,7 +71,7 @@ pub async fn find(args: &RunArgs, config: &ConfigFile, client: Option<&Client>) 
     })
 }
 
-/// `us-west-2a` and `us-west-2-lax-1a` are both in `us-west-2`.
+/// Returns a zone's region. `us-west-2a` and `us-west-2-lax-1a` are both in `us-west-2`.
 fn region_of(zone: &str) -> Option<String> {
     let digit = zone.find(|letter: char| letter.is_ascii_digit())?;
     Some(zone[..=digit].to_owned())
@@ -93,7 +93,7 @@ async fn read_node(client: &Client, name: &str) -> Option<Node> {
             sleep(NODE_RETRY).await;
         }
     };
-    let node = timeout(NODE_PATIENCE, attempts).await.ok().flatten();
+    let node = timeout(NODE_TIMEOUT, attempts).await.ok().flatten();
     if node.is_none() {
         tracing::warn!("cannot read the Node {name}, so its zone and instance come from flags alone: {cause}");
     }

@@ -3,6 +3,9 @@
 //! This crate has the command line, and starts the components that the other crates of `agent/` provide.
 
 pub mod args;
+pub mod check;
 pub mod exit;
 mod identity;
 pub mod run;
+mod startup;
+mod state_dir;

@@ -1,23 +1,19 @@
-//! Arguments, signals and the agent's own log.
+//! The program's entry: it parses the arguments, sets up the agent's own log, and turns signals
+//! into a stop.
 
 #[cfg(windows)]
 mod service;
 
 use std::fs;
 use std::io::{self, Write};
-use std::path::Path;
 use std::process::ExitCode;
 use std::sync::Arc;
 
 use anyhow::Context;
 use clap::{CommandFactory, Parser};
-use joiner_agent::args::{CheckArgs, Cli, Command, Output, RunArgs};
+use joiner_agent::args::{Cli, Command, RunArgs};
+use joiner_agent::check::{check, load};
 use joiner_agent::exit::Exit;
-use joiner_agent_base::config::ConfigFile;
-use joiner_agent_base::host::Host;
-use joiner_agent_logs::settings::LogSettings;
-use joiner_agent_metrics::bill::MonthlyBill;
-use joiner_agent_metrics::prometheus;
 use tokio_util::sync::CancellationToken;
 use tracing_subscriber::EnvFilter;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
@@ -40,61 +36,14 @@ fn main() -> ExitCode {
 }
 
 fn completions(shell: clap_complete::Shell) -> anyhow::Result<Exit> {
-    // The generator panics when it cannot write.
+    // The generator panics when it cannot write, so it writes to memory first.
     let mut script = Vec::new();
     clap_complete::generate(shell, &mut Cli::command(), "joiner-agent", &mut script);
-    // For bash it spells a program's hyphen in two ways, and then completes no flag.
+    // For bash the generator spells the hyphen in a program's name in two ways, and the script then
+    // completes no flag.
     let script = String::from_utf8(script)?.replace("joiner__subcmd__agent", "joiner__agent");
     io::stdout().write_all(script.as_bytes())?;
     Ok(Exit::Success)
-}
-
-/// Reads and validates a configuration. Returns it, and a warning for each key that is not supported.
-fn load(path: &Path) -> anyhow::Result<(ConfigFile, Vec<String>)> {
-    let name = || path.display().to_string();
-    let (file, ignored) = ConfigFile::read(path).with_context(name)?;
-    let any = || "any".to_owned();
-    let host = Host { cluster: any(), node: any(), region: any(), ..Default::default() };
-    LogSettings::new(&file, &host).with_context(name)?;
-    if let Some(settings) = &file.logs.metrics_collected.prometheus {
-        prometheus::log_group(settings, &host).with_context(name)?;
-    }
-    let mut warnings: Vec<_> = ignored.iter().map(|key| format!("{key} is not supported, and is ignored")).collect();
-    let collected = &file.logs.logs_collected;
-    if cfg!(windows) && collected.journald.is_some() {
-        warnings.push("logs.logs_collected.journald is read only on Linux".to_owned());
-    }
-    if !cfg!(windows) && collected.windows_events.is_some() {
-        warnings.push("logs.logs_collected.windows_events is read only on Windows".to_owned());
-    }
-    Ok((file, warnings.iter().map(|warning| format!("{}: {warning}", name())).collect()))
-}
-
-fn check(args: &CheckArgs) -> anyhow::Result<Exit> {
-    let path = args.file.as_ref().or(args.config.as_ref()).context("name a file")?;
-    let (file, mut warnings) = load(path)?;
-    if let Some(settings) = &file.logs.metrics_collected.prometheus {
-        // The path is the pod's, and so may not exist here.
-        let path = &settings.prometheus_config_path;
-        if prometheus::config::exists(path) {
-            warnings.extend(prometheus::config::PrometheusConfig::read(path)?.1);
-        } else {
-            writeln!(io::stderr(), "note: {} is not here, and was not checked", path.display())?;
-        }
-    }
-    for warning in &warnings {
-        writeln!(io::stderr(), "warning: {warning}")?;
-    }
-    let bill = MonthlyBill::estimate(&file, args.size);
-    match args.output {
-        Output::Table => write!(io::stdout(), "{} is valid\n\n{bill}", path.display())?,
-        Output::Json => {
-            let result =
-                serde_json::json!({"apiVersion": joiner_agent_base::API_VERSION, "warnings": warnings, "bill": bill});
-            writeln!(io::stdout(), "{result:#}")?;
-        }
-    }
-    Ok(if args.strict && !warnings.is_empty() { Exit::Findings } else { Exit::Success })
 }
 
 fn run(args: &RunArgs, stop: CancellationToken) -> anyhow::Result<Exit> {

@@ -1,72 +1,68 @@
-//! `joiner-agent run`: puts the parts together.
+//! `joiner-agent run`: starts the collector and the components, and flushes them at the end.
 
-use std::fs::{self, TryLockError};
 use std::io;
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context as _, bail, ensure};
+use anyhow::{Context as _, ensure};
 use joiner_agent_base::config::ConfigFile;
-use joiner_agent_base::context::{AgentContext, RunOptions};
+use joiner_agent_base::context::AgentContext;
 use joiner_agent_base::delivery::cloudwatch::{self, CloudWatch};
 use joiner_agent_base::delivery::collector::{Collector, DeliveryLimits};
 use joiner_agent_base::delivery::pipeline::{self, LogSink, Shutdown};
-use joiner_agent_base::emf::MetricSinks;
-use joiner_agent_base::entity::EntityStore;
 use joiner_agent_base::host::Host;
-use joiner_agent_base::pod_cache::PodCache;
 use joiner_agent_base::status::AgentStatus;
 use joiner_agent_base::{aws, health, listen};
 use joiner_agent_logs::settings::LogSettings;
 use joiner_agent_logs::{inputs, kubernetes_events};
-use joiner_k8s_client::{Access, Client};
 use tokio::runtime::Handle;
 use tokio::task::JoinHandle;
 use tokio_util::sync::CancellationToken;
-use tokio_util::task::TaskTracker;
 
-use crate::args::{Component, PodSource, RunArgs};
+use crate::args::{Component, RunArgs};
 use crate::exit::Exit;
-use crate::identity;
+use crate::{startup, state_dir};
 
-/// Of the memory budget: the program, what it knows of each source, and the one parcel that is being built.
+/// This much of the memory budget goes to the program, the state of each source, and the batches
+/// that are being built.
 const RESERVED_MIB: usize = 44;
 const DEFAULT_CALLS: usize = 4;
 const DEFAULT_FLUSH_SECONDS: u32 = 5;
-const FIRST_PODS_PATIENCE: Duration = Duration::from_secs(5);
-const PARTS_PATIENCE: Duration = Duration::from_secs(3);
-const LOCK_PATIENCE: Duration = Duration::from_secs(40);
+const FIRST_PODS_TIMEOUT: Duration = Duration::from_secs(5);
+const COMPONENTS_TIMEOUT: Duration = Duration::from_secs(3);
+
 const POLL: Duration = Duration::from_millis(100);
 
+/// Runs the agent until `stop` is cancelled or, with `--once`, until everything has been shipped.
 pub async fn run(mut args: RunArgs, config: ConfigFile, stop: CancellationToken) -> anyhow::Result<Exit> {
     if args.only.is_empty() {
-        args.only = default_parts(&args, &config);
+        args.only = default_components(&args, &config);
     }
-    let endless = args.only.iter().any(|part| matches!(part, Component::Traces | Component::Cluster));
+    let endless = args.only.iter().any(|component| matches!(component, Component::Traces | Component::Cluster));
     ensure!(!(args.once && endless), "--once is for a node's logs and metrics; events and traces have no end");
     let args = &args;
-    let context = context(args, config, stop).await?;
+    let context = startup::context(args, config, stop).await?;
     let AgentContext { config, host, status, .. } = &context;
     let mut logs = LogSettings::new(config, host)?;
-    if let Some(containers) = &mut logs.containers {
-        containers.entities =
-            config.joiner.logs.containers.add_entity.unwrap_or(true).then(|| context.entities.clone());
+    if let Some(containers) = &mut logs.containers
+        && config.joiner.logs.containers.add_entity.unwrap_or(true)
+    {
+        containers.entities = Some(context.entities.clone());
     }
     if let Some(address) = args.listen {
         tokio::spawn(axum::serve(listen::tcp(address).await?, health::routes(status.clone())).into_future());
     }
     let sink = sink(args, host, &logs, status).await?;
-    let state = (!args.dry_run).then(|| args.state_dir.join(state_folder(&args.only)));
+    let state = if args.dry_run { None } else { Some(args.state_dir.join(state_dir::folder_name(&args.only))) };
     let _lock = match &state {
-        Some(folder) => lock(folder).await?,
+        Some(folder) => state_dir::lock(folder).await?,
         None => None,
     };
     let mut collector = Collector::new(state, limits(args, config), status.clone(), Instant::now());
     collector.add_discovery(context.sinks.clone());
     if let Some(pods) = &context.pods {
         let started = Instant::now();
-        while !pods.is_current() && started.elapsed() < FIRST_PODS_PATIENCE {
+        while !pods.is_current() && started.elapsed() < FIRST_PODS_TIMEOUT {
             tokio::time::sleep(POLL).await;
         }
     }
@@ -76,23 +72,24 @@ pub async fn run(mut args: RunArgs, config: ConfigFile, stop: CancellationToken)
         inputs::add_node_inputs(&mut collector, host, &logs, pods, Instant::now());
     }
     let flushed = CancellationToken::new();
-    let leader =
-        context.kubernetes.clone().filter(|_| args.events && args.only.contains(&Component::Cluster)).and_then(
-            |client| {
-                let position = collector.sources.checkpoints.get(kubernetes_events::KEY).unwrap_or_default();
-                let (source, watcher) = kubernetes_events::channel(
-                    client,
-                    host,
-                    logs.selection.clone(),
-                    logs.redacting(),
-                    position,
-                    status.clone(),
-                );
-                collector.sources.add(kubernetes_events::KEY.to_owned(), source, Instant::now());
-                follow_events(watcher, args, &flushed)
-            },
+    let mut leader = None;
+    if args.events
+        && args.only.contains(&Component::Cluster)
+        && let Some(client) = context.kubernetes.clone()
+    {
+        let position = collector.sources.checkpoints.get(kubernetes_events::KEY).unwrap_or_default();
+        let (source, watcher) = kubernetes_events::channel(
+            client,
+            host,
+            logs.selection.clone(),
+            logs.redacting(),
+            position,
+            status.clone(),
         );
-    start_parts(&context, &args.only).await?;
+        collector.sources.add(kubernetes_events::KEY.to_owned(), source, Instant::now());
+        leader = follow_events(watcher, args, &flushed);
+    }
+    start_components(&context, &args.only).await?;
     tracing::info!(cluster = host.cluster, node = host.node, region = host.region, "started");
 
     let grace = Duration::from_secs(args.shutdown_seconds.into());
@@ -113,63 +110,31 @@ pub async fn run(mut args: RunArgs, config: ConfigFile, stop: CancellationToken)
     }
 }
 
-fn default_parts(args: &RunArgs, config: &ConfigFile) -> Vec<Component> {
-    let traces = !args.once && joiner_agent_base::config::traces::asks_for_traces(config);
-    let wanted = [
-        (Component::Logs, true),
-        (Component::Traces, traces),
-        (Component::Metrics, joiner_agent_metrics::is_configured(config)),
-    ];
-    wanted.into_iter().filter_map(|(part, wanted)| wanted.then_some(part)).collect()
+fn default_components(args: &RunArgs, config: &ConfigFile) -> Vec<Component> {
+    let mut components = vec![Component::Logs];
+    if !args.once && joiner_agent_base::config::traces::asks_for_traces(config) {
+        components.push(Component::Traces);
+    }
+    if joiner_agent_metrics::is_configured(config) {
+        components.push(Component::Metrics);
+    }
+    components
 }
 
-async fn start_parts(context: &AgentContext, parts: &[Component]) -> anyhow::Result<()> {
-    if parts.contains(&Component::Metrics) {
+async fn start_components(context: &AgentContext, components: &[Component]) -> anyhow::Result<()> {
+    if components.contains(&Component::Metrics) {
         joiner_agent_metrics::start(context).await?;
     }
-    if parts.contains(&Component::Cluster) {
+    if components.contains(&Component::Cluster) {
         context.start_component("cluster", joiner_agent_cluster::start).await?;
     }
-    if parts.contains(&Component::Traces) {
+    if components.contains(&Component::Traces) {
         context.start_component("traces", joiner_agent_traces::start).await?;
     }
     Ok(())
 }
 
-/// Agents that run different parts may share `--state-dir`.
-fn state_folder(parts: &[Component]) -> &'static str {
-    let folders = [(Component::Logs, "logs"), (Component::Cluster, "cluster"), (Component::Metrics, "metrics")];
-    folders.into_iter().find(|(part, _)| parts.contains(part)).map_or("traces", |(_, folder)| folder)
-}
-
-async fn context(args: &RunArgs, config: ConfigFile, stop: CancellationToken) -> anyhow::Result<AgentContext> {
-    let access = Access { kubeconfig: args.kubeconfig.clone(), context: args.context.clone() };
-    let kubernetes = connect(&access, args.only.contains(&Component::Cluster)).await?;
-    let host = identity::find(args, &config, kubernetes.as_ref()).await?;
-    let status = Arc::new(AgentStatus::default());
-    let kubelet = match &args.kubelet_url {
-        Some(url) => Some(kubelet(url, kubernetes.is_some().then_some(&access)).await.context("--kubelet-url")?),
-        None => None,
-    };
-    let on_a_node = args.only.iter().any(|part| *part != Component::Cluster) && !host.node.is_empty();
-    let asked = kubelet.clone().filter(|_| args.pods_from != Some(PodSource::Api));
-    let pods = on_a_node.then(|| follow_pods(asked, kubernetes.clone(), &host, &status)).flatten();
-    let entities = EntityStore::new(&config, &host);
-    let sinks = MetricSinks::new(config.joiner.metrics.filters.clone(), status.clone());
-    let options = Arc::new(RunOptions {
-        once: args.once,
-        dry_run: args.dry_run,
-        bind: args.bind,
-        cluster_agent_url: args.cluster_agent_url.clone(),
-        cluster_listen: args.cluster_listen,
-    });
-    let config = Arc::new(config);
-    let host = Arc::new(host);
-    let tasks = TaskTracker::new();
-    Ok(AgentContext { options, config, host, status, sinks, kubernetes, kubelet, pods, entities, stop, tasks })
-}
-
-/// Runs the collector until the last flush, which waits a little for the parts' last records.
+/// Runs the collector until its last flush, which waits a little for the components' last records.
 async fn deliver(
     context: &AgentContext,
     collector: Collector,
@@ -178,8 +143,8 @@ async fn deliver(
 ) -> anyhow::Result<io::Result<bool>> {
     let flush = CancellationToken::new();
     let finished = CancellationToken::new();
-    let for_parts = PARTS_PATIENCE.min(grace / 5);
-    let shutdown = Shutdown { stop: flush.clone(), grace: grace - for_parts, finish: finished.clone() };
+    let for_components = COMPONENTS_TIMEOUT.min(grace / 5);
+    let shutdown = Shutdown { stop: flush.clone(), grace: grace - for_components, finish: finished.clone() };
     let runtime = Handle::current();
     let mut collecting = tokio::task::spawn_blocking(move || pipeline::run(collector, &sink, &runtime, &shutdown));
     context.tasks.close();
@@ -196,24 +161,11 @@ async fn deliver(
         () = once => {}
     }
     let deadline = tokio::time::Instant::now() + grace;
-    let _ = tokio::time::timeout(for_parts, context.tasks.wait()).await;
+    let _ = tokio::time::timeout(for_components, context.tasks.wait()).await;
     flush.cancel();
     let outcome = collecting.await?;
     let _ = tokio::time::timeout_at(deadline, context.tasks.wait()).await;
     Ok(outcome)
-}
-
-/// Node logs never reach for `~/.kube/config`, which may name any cluster.
-async fn connect(access: &Access, required: bool) -> anyhow::Result<Option<Client>> {
-    let is_set = |name| std::env::var_os(name).is_some_and(|value| !value.is_empty());
-    if required || access.kubeconfig.is_some() || access.context.is_some() {
-        return Ok(Some(access.connect().await?));
-    }
-    if !is_set("KUBECONFIG") && !is_set("KUBERNETES_SERVICE_HOST") {
-        return Ok(None);
-    }
-    let warn = |error: &_| tracing::warn!("going on without Kubernetes, so records lack their pods' details: {error}");
-    Ok(access.connect().await.inspect_err(warn).ok())
 }
 
 async fn sink(args: &RunArgs, host: &Host, logs: &LogSettings, status: &Arc<AgentStatus>) -> anyhow::Result<LogSink> {
@@ -234,50 +186,8 @@ fn limits(args: &RunArgs, config: &ConfigFile) -> DeliveryLimits {
     }
 }
 
-/// Waits out a predecessor's last flush. A folder that cannot be written is reported with the checkpoints.
-async fn lock(folder: &Path) -> anyhow::Result<Option<fs::File>> {
-    let Ok(file) = fs::create_dir_all(folder).and_then(|()| fs::File::create(folder.join("lock"))) else {
-        return Ok(None);
-    };
-    let started = Instant::now();
-    if matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-        tracing::warn!("waiting for another joiner-agent to leave {}", folder.display());
-        while matches!(file.try_lock(), Err(TryLockError::WouldBlock)) {
-            if started.elapsed() > LOCK_PATIENCE {
-                bail!("another joiner-agent is using {}; stop it, or pass another --state-dir", folder.display());
-            }
-            tokio::time::sleep(POLL).await;
-        }
-    }
-    Ok(Some(file))
-}
-
-/// The kubelet takes the API server's token and, on EKS, has a certificate from the same authority.
-async fn kubelet(url: &http::Uri, access: Option<&Access>) -> anyhow::Result<Client> {
-    let mut config = match access {
-        Some(access) => access.config().await?,
-        None => kube::Config::new(url.clone()),
-    };
-    config.cluster_url = url.clone();
-    config.tls_server_name = None;
-    Ok(Client::try_from(config)?)
-}
-
-fn follow_pods(
-    kubelet: Option<Client>,
-    api: Option<Client>,
-    host: &Host,
-    status: &Arc<AgentStatus>,
-) -> Option<PodCache> {
-    let pods = PodCache::default();
-    match kubelet {
-        Some(kubelet) => tokio::spawn(pods.clone().poll(kubelet, status.clone())),
-        None => tokio::spawn(pods.clone().watch(api?, host.node.clone(), status.clone())),
-    };
-    Some(pods)
-}
-
-/// Returns the task that must be let finish, if there is one.
+/// Starts the watch of Kubernetes events. Returns the task to wait for at the end, unless this is a
+/// dry run.
 fn follow_events(
     watcher: kubernetes_events::EventWatcher,
     args: &RunArgs,
@@ -287,7 +197,8 @@ fn follow_events(
         tokio::spawn(async move { watcher.follow(0).await });
         return None;
     }
-    // The same for a restarted container, which so need not wait for its own Lease to run out.
+    // A restarted container gets the same identity, so it need not wait for its own Lease to
+    // expire.
     let folder = std::path::absolute(&args.state_dir).unwrap_or_default();
     let pod = ["HOSTNAME", "COMPUTERNAME"].into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
     let identity = format!("{pod}_{:08x}", xxhash_rust::xxh3::xxh3_64(folder.as_os_str().as_encoded_bytes()) as u32);

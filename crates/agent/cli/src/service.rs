@@ -16,7 +16,7 @@ use windows_service::{define_windows_service, service_dispatcher};
 
 const NAME: &str = "joiner-agent";
 
-/// The service manager calls a bare function.
+/// The arguments are kept here, because the service manager calls a plain function.
 static ARGS: OnceLock<RunArgs> = OnceLock::new();
 
 define_windows_service!(entry, service_main);
@@ -44,7 +44,7 @@ fn serve(args: &RunArgs) -> windows_service::Result<()> {
         ServiceControl::Interrogate => ServiceControlHandlerResult::NoError,
         _ => ServiceControlHandlerResult::NotImplemented,
     })?;
-    // Pre-shutdown comes while the network is still up.
+    // The agent stops at pre-shutdown, which comes while the network is still up.
     let controls = ServiceControlAccept::STOP | ServiceControlAccept::PRESHUTDOWN;
     manager.set_service_status(status(ServiceState::Running, controls, Exit::Success))?;
     let exit = crate::run(args, stop).unwrap_or_else(|error| {

@@ -1,3 +1,5 @@
+//! Fuzz targets for the parsers of logs and of the agent's stored state.
+
 use std::io::Write;
 
 use jiff::tz::TimeZone;
@@ -63,7 +65,7 @@ pub const LINES: Target = Target {
     },
 };
 
-/// A format, and under it a line.
+/// The input is a format on its first line, and then the text to search.
 pub const TIMESTAMPS: Target = Target {
     name: "log-timestamps",
     seeds: || {
@@ -96,7 +98,8 @@ pub const WINDOWS_EVENTS: Target = Target {
     },
 };
 
-/// A spool file before its compression, a line of the checkpoints, or the name of a rotated file.
+/// The input is a spool file before its compression, a line of the checkpoints, or the name of a
+/// rotated file.
 pub const STATE: Target = Target {
     name: "log-state",
     seeds: || {

@@ -1,3 +1,5 @@
+//! Fuzz targets for the parsers of metrics.
+
 use joiner_agent_base::config::MetricFilter;
 use joiner_agent_base::exposition::{Parser, Sample};
 use joiner_agent_base::pod::LocalPod;
@@ -43,7 +45,7 @@ pub const KERNEL: Target = Target {
     },
 };
 
-/// A pod, or the summary of statistics.
+/// The input is a pod, or the kubelet's summary of statistics.
 pub const KUBELET: Target = Target {
     name: "kubelet",
     seeds: || {

@@ -1,3 +1,5 @@
+//! Fuzz targets for the parsers of traces and Application Signals.
+
 use std::sync::Arc;
 
 use joiner_agent_base::config::{ConfigFile, MetricFilter, traces};

@@ -44,7 +44,7 @@ impl Agent {
         self.request("POST", path).json(&question).send().unwrap().json().unwrap()
     }
 
-    /// Without `uid`, which the API server makes up.
+    /// The series leave out `uid`, which the API server makes up.
     fn series(&self) -> String {
         let uid = regex::Regex::new(r#",uid="[^"]+""#).unwrap();
         uid.replace_all(&http_get(self.port, "/metrics").unwrap().1, "").into_owned()

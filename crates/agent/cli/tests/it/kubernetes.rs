@@ -65,7 +65,8 @@ fn a_kubelet_that_fails_at_first_is_asked_again() {
     let kubelet = TcpListener::bind("127.0.0.1:0").unwrap();
     let url = format!("http://{}", kubelet.local_addr().unwrap());
     let mut web = pod("web", &json!({"ship": "yes"}));
-    (web["metadata"]["uid"], web["status"]) = ("uid-1".into(), status());
+    web["metadata"]["uid"] = "uid-1".into();
+    web["status"] = status();
     std::thread::spawn(move || {
         for mut connection in kubelet.incoming().flatten().skip(1) {
             let request: Vec<_> =

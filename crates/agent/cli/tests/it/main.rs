@@ -1,3 +1,5 @@
+//! Tests that drive the whole agent. They are one binary, so that they are linked once.
+
 #[cfg(unix)]
 mod cluster;
 mod config;

@@ -12,7 +12,7 @@ use joiner_agent_base::delivery::collector::{Delivery, Failure};
 use crate::node::{Container, Node, append, cri};
 use crate::rig::{Rig, events, limits, log_of};
 
-/// By then a deleted file has been sent or spooled.
+/// After this many ticks, a deleted file has been sent or spooled.
 const RESCUE_TICKS: usize = 30;
 
 struct Log {
@@ -76,7 +76,8 @@ impl World {
             append(&renamed, cri("P", &line[..4]));
             self.maybe_tick();
             append(&live, cri("F", &line[4..]));
-            // The model keeps a line in one file, so this one is seen through before either can go.
+            // The model puts each line in one file only, so this line is delivered before either
+            // file can be deleted.
             self.settle();
         }
         append(&live, "");

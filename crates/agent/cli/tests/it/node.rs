@@ -47,7 +47,7 @@ pub fn cri(tag: &str, text: &str) -> String {
     format!("{:.9} stdout {tag} {text}\n", jiff::Timestamp::now())
 }
 
-/// The agent, with nothing of the developer's AWS or Kubernetes in reach.
+/// Returns a command for the agent that cannot reach the developer's AWS account or cluster.
 pub fn agent() -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_joiner-agent"));
     for (name, _) in
@@ -76,12 +76,13 @@ impl Node {
         self.root().join(relative)
     }
 
-    /// The container `app`, with the id `c0ffee`, of a pod whose uid is `uid-1`.
+    /// Adds the container `app`, with the id `c0ffee`, of a pod whose uid is `uid-1`.
     pub fn container(&self, namespace: &str, pod: &str) -> Container {
         self.container_of(namespace, pod, "uid-1")
     }
 
-    /// Links are absolute as the node sees them. Wine has none, so there the log lies where its link would.
+    /// Adds a container whose link is absolute as the node sees it. Wine has no links, so there the
+    /// log lies where its link would.
     pub fn container_of(&self, namespace: &str, pod: &str, uid: &str) -> Container {
         let link = self.path(&format!("var/log/containers/{pod}_{namespace}_app-c0ffee.log"));
         let on_node = format!("var/log/pods/{namespace}_{pod}_{uid}/app/0.log");
@@ -125,7 +126,7 @@ impl Container {
         append(&self.log, cri("F", text));
     }
 
-    /// Oldest first.
+    /// Lists the rotated files, oldest first.
     pub fn rotated(&self) -> Vec<PathBuf> {
         let prefix = format!("{}.", self.log.file_name().unwrap().to_str().unwrap());
         let entries = fs::read_dir(self.log.parent().unwrap()).unwrap().map(Result::unwrap);

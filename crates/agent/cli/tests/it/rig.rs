@@ -27,7 +27,7 @@ pub fn limits() -> DeliveryLimits {
     DeliveryLimits { calls: 4, buffer_bytes: 4 << 20, spool_bytes: 1 << 30, orphaned_bytes: 1 << 30, flush_interval }
 }
 
-/// Each event's stream and message.
+/// Returns each event's stream and message.
 pub fn events(delivery: &Delivery) -> Vec<(String, String)> {
     let batches = delivery.batches.iter().map(|batch| (&batch.destination.log_stream_name, batch.decode().unwrap()));
     batches.flat_map(|(stream, events)| events.into_iter().map(|event| (stream.clone(), event.message))).collect()
@@ -84,7 +84,7 @@ impl Rig {
         accepted
     }
 
-    /// The `log` of every record, until there has been none for longer than any patience or pause.
+    /// Returns the `log` of every record, until none has come for longer than any timeout or pause.
     pub fn drain(&mut self) -> Vec<String> {
         let rounds = std::iter::repeat_with(|| self.run(50, Ok(()))).take_while(|events| !events.is_empty());
         rounds.flatten().map(|(_, message)| log_of(&message)).collect()

@@ -1,4 +1,4 @@
-//! The real program, next to the strict CloudWatch.
+//! Runs the real program against the strict stand-in for CloudWatch.
 
 use std::process::Command;
 

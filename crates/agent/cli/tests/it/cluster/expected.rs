@@ -1,4 +1,5 @@
-//! What `objects.yaml` comes to, worked out from the file.
+//! The metrics and series that the objects of `objects.yaml` should give, worked out from that
+//! file.
 
 /// The record's type, its dimension sets besides `ClusterName` alone, and its metrics. Every unit is `Count`.
 pub type Row = (&'static str, &'static [&'static str], &'static [(&'static str, u32)]);
@@ -71,7 +72,7 @@ pub const ENHANCED: &[Row] = &[
     ),
 ];
 
-/// Those that a quiet API server has. The others are tested from pages written for them.
+/// These are the metrics that a quiet API server has. Unit tests cover the others.
 pub const CONTROL_PLANE: &[&str] = &[
     "apiserver_current_inflight_requests",
     "apiserver_flowcontrol_request_concurrency_limit",
