@@ -11,7 +11,7 @@ pub mod traces;
 pub mod values;
 
 use std::fs;
-use std::io::{self, Read};
+use std::io::Read;
 use std::num::NonZeroU32;
 use std::path::Path;
 use std::time::Duration;
@@ -108,11 +108,7 @@ impl ConfigFile {
         Duration::from_secs(seconds.map_or(60, NonZeroU32::get).into())
     }
 
-    /// Returns the file, and the keys in it that are not supported.
-    pub fn read(path: &Path) -> anyhow::Result<(Self, Vec<String>)> {
-        Self::parse(&read_text(path)?)
-    }
-
+    /// Returns the configuration, and the keys in it that are not supported.
     pub fn parse(text: &str) -> anyhow::Result<(Self, Vec<String>)> {
         ensure!(text.trim_start().starts_with('{'), "it must be one JSON object, with no comments");
         let mut json = serde_json::Deserializer::from_str(text);
@@ -128,9 +124,13 @@ impl ConfigFile {
     }
 }
 
-/// `-` is standard input.
+/// Reads a configuration file, as [`decode_text`] does.
 pub fn read_text(path: &Path) -> anyhow::Result<String> {
-    let source: Box<dyn Read> = if path == "-" { Box::new(io::stdin()) } else { Box::new(fs::File::open(path)?) };
+    decode_text(fs::File::open(path)?)
+}
+
+/// Reads up to 1 MiB of text, which is UTF-8 or else, as Windows saves it, UTF-16 with a byte order mark.
+pub fn decode_text(source: impl Read) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     let mut decoder = DecodeReaderBytesBuilder::new();
     let file = decoder.utf8_passthru(true).strip_bom(true).build(source);

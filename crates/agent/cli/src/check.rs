@@ -4,7 +4,7 @@ use std::io::{self, Write};
 use std::path::Path;
 
 use anyhow::Context;
-use joiner_agent_base::config::ConfigFile;
+use joiner_agent_base::config::{ConfigFile, decode_text, read_text};
 use joiner_agent_base::host::Host;
 use joiner_agent_logs::settings::LogSettings;
 use joiner_agent_metrics::bill::MonthlyBill;
@@ -13,10 +13,12 @@ use joiner_agent_metrics::prometheus;
 use crate::args::{CheckArgs, Output};
 use crate::exit::Exit;
 
-/// Reads and validates a configuration. Returns it, and a warning for each key that is not supported.
+/// Reads and validates the configuration that the command line names, where `-` is standard input.
+/// Returns it, and a warning for each key that is not supported.
 pub fn load(path: &Path) -> anyhow::Result<(ConfigFile, Vec<String>)> {
     let name = || path.display().to_string();
-    let (file, ignored) = ConfigFile::read(path).with_context(name)?;
+    let text = if path == "-" { decode_text(io::stdin()) } else { read_text(path) };
+    let (file, ignored) = text.and_then(|text| ConfigFile::parse(&text)).with_context(name)?;
     let any = || "any".to_owned();
     let host = Host { cluster: any(), node: any(), region: any(), ..Default::default() };
     LogSettings::new(&file, &host).with_context(name)?;

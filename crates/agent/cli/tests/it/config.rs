@@ -84,6 +84,20 @@ fn a_dash_is_standard_input() {
 }
 
 #[test]
+fn a_dash_as_the_prometheus_configuration_is_a_file() {
+    let node = Node::new();
+    let prometheus = json!({"prometheus_config_path": "-"});
+    let config = node.config(&json!({"logs": {"metrics_collected": {"prometheus": prometheus}}}));
+    fs::write(node.path("-"), "{in_the_file: 1, scrape_configs: [{job_name: a}]}").unwrap();
+    fs::write(node.path("input"), "on_standard_input: 1").unwrap();
+    let input = fs::File::open(node.path("input")).unwrap();
+    let output = agent().current_dir(node.root()).arg("check").arg(config).stdin(input).output().unwrap();
+    let warnings = String::from_utf8(output.stderr).unwrap();
+    assert!(warnings.contains("in_the_file is not supported"), "{warnings}");
+    assert!(!warnings.contains("on_standard_input"), "{warnings}");
+}
+
+#[test]
 fn a_label_filter_is_not_silently_skipped_without_kubernetes() {
     let node = Node::new();
     let config = node.config(&json!({"joiner": {"logs": {"containers": {"exclude_labels": {"private": "*"}}}}}));
