@@ -12,7 +12,8 @@ use joiner_k8s_client::Change;
 use serde_json::Value;
 
 use crate::interner::InternedStr;
-use crate::object::{ObjectDetails, ObjectKind, ObjectRecord};
+use crate::kind::ObjectKind;
+use crate::object::{ObjectDetails, ObjectRecord};
 use crate::pod::{CompactPod, Interners, PodTemplate};
 use crate::table::{ObjectKey, RecordStore};
 

@@ -13,7 +13,8 @@ use serde_json::json;
 
 use crate::index::ClusterIndex;
 use crate::interner::InternedStr;
-use crate::object::{ObjectDetails, ObjectKind, ObjectRecord, Replicas};
+use crate::kind::ObjectKind;
+use crate::object::{ObjectDetails, ObjectRecord, Replicas};
 use crate::pod::CompactPod;
 use crate::table::{ObjectKey, visit_page};
 

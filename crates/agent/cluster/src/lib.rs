@@ -10,7 +10,9 @@ mod control_plane;
 mod index;
 mod insights;
 mod interner;
+mod kind;
 mod leader;
+mod metrics_page;
 
 mod object;
 mod pod;
@@ -29,7 +31,7 @@ use joiner_agent_base::sync::lock;
 use joiner_k8s_client::{Change, Client};
 
 use self::index::ClusterIndex;
-use self::object::ObjectKind;
+use self::kind::ObjectKind;
 
 const SWEEP: Duration = Duration::from_secs(30);
 

@@ -24,7 +24,7 @@ use joiner_agent_base::sync::lock;
 use serde::de::DeserializeOwned;
 
 use crate::index::ClusterIndex;
-use crate::series::SeriesCursor;
+use crate::metrics_page::SeriesCursor;
 use crate::table::ObjectKey;
 
 const LIMITS: ListenerLimits =

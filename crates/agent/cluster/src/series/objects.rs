@@ -5,7 +5,7 @@ use serde_json::Value;
 
 use self::Extractor::{Condition, Conditions, Count, Info, Number, OneOf, Quantities, Time, With};
 use super::SampleWriter;
-use crate::object::ObjectKind;
+use crate::kind::ObjectKind;
 
 type Path = &'static str;
 type Family = (&'static str, Extractor);
