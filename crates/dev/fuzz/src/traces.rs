@@ -1,9 +1,11 @@
 //! Fuzz targets for the parsers of traces and Application Signals.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use joiner_agent_base::config::{ConfigFile, MetricFilter, traces};
 use joiner_agent_base::delivery::batch::Destination;
+use joiner_agent_base::delivery::collector::{Collector, DeliveryLimits};
 use joiner_agent_base::emf::MetricSinks;
 use joiner_agent_base::entity::EntityStore;
 use joiner_agent_base::status::AgentStatus;
@@ -111,16 +113,38 @@ pub const SIGNALS: Target = Target {
     },
     run: |request| {
         let status = Arc::<AgentStatus>::default();
-        let sink = MetricSinks::new(MetricFilter::default(), status.clone()).sink("records", usize::MAX);
+        let sinks = MetricSinks::new(MetricFilter::default(), status.clone());
+        let sink = sinks.sink("records", usize::MAX);
         let entities = EntityStore::new(&ConfigFile::default(), &host());
         let workloads = WorkloadResolver::new(None, status.clone()).unwrap();
-        let output = (sink.clone(), Destination::new("g", "s"));
+        let output = (sink, Destination::new("g", "s"));
         let metrics = Arc::new(TraceMetrics::new(&status));
         let signals = ApplicationSignals::new(traces::SignalsConfig::default(), entities, workloads, output, metrics);
         let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
         let _ = runtime.block_on(signals.export(encoding(request), request));
         let validate =
             |record: &String| emf::validate(record).unwrap_or_else(|violation| panic!("{violation}: {record}"));
-        sink.drain().iter().flat_map(|(_, record)| validate(record)).count() > 0
+        collect(sinks, status).iter().flat_map(validate).count() > 0
     },
 };
+
+/// Takes the queued records out through a collector, as the agent does.
+fn collect(sinks: MetricSinks, status: Arc<AgentStatus>) -> Vec<String> {
+    let now = Instant::now();
+    let limits = DeliveryLimits {
+        calls: 1,
+        buffer_bytes: usize::MAX,
+        spool_bytes: 0,
+        orphaned_bytes: 0,
+        flush_interval: Duration::ZERO,
+    };
+    let mut collector = Collector::new(None, limits, status, now);
+    collector.add_discovery(sinks);
+    let mut records = Vec::new();
+    while let Some(mut delivery) = collector.step(now).0.pop() {
+        let events = delivery.batches.drain(..).flat_map(|batch| batch.decode().unwrap());
+        records.extend(events.map(|event| event.message));
+        collector.delivered(delivery, Ok(()), now);
+    }
+    records
+}

@@ -171,12 +171,6 @@ impl MetricSink {
         queue.closed = queue.events.is_empty();
         queue.closed
     }
-
-    /// Removes and returns the queued events, for a caller that has no collector.
-    pub fn drain(&self) -> Vec<(Arc<Destination>, String)> {
-        let queue = std::mem::take(&mut *lock(&self.queue));
-        queue.events.into_iter().map(|event| (event.destination, event.message.into())).collect()
-    }
 }
 
 /// The collector's view of one sink.
