@@ -1,4 +1,4 @@
-//! What commands that call AWS share.
+//! The flags and helpers that are shared by the commands that call AWS.
 
 use anyhow::{Context, Result};
 use clap::ArgAction;
@@ -9,6 +9,7 @@ use joiner_model::Catalog;
 use crate::exit::Outside;
 use crate::settings::given;
 
+/// The controller's flags that only apply with `--cloud aws`.
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "With --cloud aws")]
 pub struct AwsArgs {
@@ -53,7 +54,8 @@ impl AwsArgs {
     }
 }
 
-/// The types, zones and prices that the account sees in `region`, or else in the SDK's region.
+/// Fetches the instance types, zones and prices that the account sees in `region`. Without a
+/// region, the SDK's is used.
 pub fn account_catalog(region: Option<&str>) -> Result<Catalog> {
     let load = async {
         let session = Session::connect(region, 1.0).await?;
@@ -65,7 +67,11 @@ pub fn account_catalog(region: Option<&str>) -> Result<Catalog> {
 fn endpoint(text: &str) -> Result<String, &'static str> {
     let has_host =
         text.strip_prefix("https://").is_some_and(|host| !host.is_empty() && !host.contains(char::is_whitespace));
-    (text.is_empty() || has_host).then(|| text.to_owned()).ok_or("expected a URL such as https://api.example.com")
+    if text.is_empty() || has_host {
+        Ok(text.to_owned())
+    } else {
+        Err("expected a URL such as https://api.example.com")
+    }
 }
 
 fn cidr(text: &str) -> Result<String, &'static str> {
@@ -75,7 +81,7 @@ fn cidr(text: &str) -> Result<String, &'static str> {
             _ => false,
         }
     });
-    (text.is_empty() || is_range).then(|| text.to_owned()).ok_or("expected a range such as 10.100.0.0/16")
+    if text.is_empty() || is_range { Ok(text.to_owned()) } else { Err("expected a range such as 10.100.0.0/16") }
 }
 
 fn factor(text: &str) -> Result<f64, &'static str> {

@@ -1,4 +1,6 @@
-//! One module for each command, with its `Args` and its `run`.
+//! The subcommands of `joiner`. Each has a module with its `Args` and its `run`.
+//!
+//! The doc comments on variants and on the fields of `Args` are the text of `--help`.
 
 mod boot_logs;
 mod catalog;
@@ -17,6 +19,7 @@ mod webhook;
 
 use crate::exit::Status;
 
+/// The subcommand that the user chose.
 #[derive(clap::Subcommand)]
 pub enum Command {
     /// Print the nodes that pods need, what they cost, and why any pod has none

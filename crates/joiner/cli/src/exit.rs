@@ -1,22 +1,32 @@
-//! Exit statuses.
+//! The exit status of a command: 0 for success, 1 for findings, 2 for bad input, and 3 when an
+//! external service failed.
 
 use std::process::ExitCode;
 
-/// How a command that ran to its end went. An error is bad input, unless it is marked as [`Outside`].
+/// The result of a command that ran to its end. The variants are ordered from best to worst, so
+/// `max` combines two of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Status {
     Success = 0,
-    /// Unplaced pods, failed checks, differences.
+    /// The command found unschedulable pods, failed checks or differences.
     Findings = 1,
     /// Some of the input was left out, and the command went on with the rest.
     BadInput = 2,
 }
 
-/// As the context of an error, says that it is no fault of the input: `.context(Outside("the Kubernetes API"))`.
+/// Marks an error as the fault of an external service, so that the exit status is 3. An error
+/// without this context counts as bad input. Use it as `.context(Outside::AWS)`.
 #[derive(Debug, thiserror::Error)]
 #[error("{0} failed")]
 pub struct Outside(pub &'static str);
 
+impl Outside {
+    pub const KUBERNETES: Self = Self("the Kubernetes API");
+    #[cfg(feature = "aws")]
+    pub const AWS: Self = Self("AWS");
+}
+
+/// Prints the error, if there is one, and returns the process's exit code.
 pub fn code(result: anyhow::Result<Status>) -> ExitCode {
     ExitCode::from(match result {
         Ok(status) => status as u8,

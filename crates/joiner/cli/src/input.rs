@@ -1,4 +1,5 @@
-//! What a command works on: files, or the cluster when there are none.
+//! Loads the objects that a command works on. They come from files, or from the cluster if no file
+//! is named.
 
 mod catalog;
 mod cluster;
@@ -22,9 +23,11 @@ use crate::exit::Status;
 use crate::output;
 use crate::settings::SettingsArgs;
 
-/// Of warnings, and of errors. JSON and YAML output have them all.
+/// At most this many messages of each kind are printed to stderr. JSON and YAML output has them
+/// all.
 const MOST_SHOWN: usize = 50;
 
+/// The flags that say where the objects, the catalogue and the settings come from.
 #[derive(Debug, clap::Args)]
 pub struct InputArgs {
     /// A file, a folder, or - for standard input; may be repeated. Without it, the current cluster is read
@@ -44,18 +47,20 @@ pub struct InputArgs {
     pub settings: SettingsArgs,
 }
 
-/// Its notes, warnings and errors have been printed already.
+/// The loaded input of a command. Its notes, warnings and errors have been printed already.
 pub struct Input {
-    /// With the pods that workloads lack, and with the pool and classes that were assumed.
+    /// These include the pods that workloads still lack, and any NodePool or EC2NodeClass that was
+    /// assumed.
     pub objects: Vec<Object>,
     pub settings: Settings,
     pub catalog: Catalog,
     pub notes: Vec<String>,
     pub warnings: Vec<String>,
     pub errors: Vec<String>,
-    /// Why there is no pool, if the input has some and none can be used.
+    /// If the input has NodePools and none can be used, this says why.
     pub no_pool: Option<String>,
-    /// [`Status::BadInput`] if an object was left out. A command ends with no better status than this.
+    /// This is [`Status::BadInput`] if an object was left out. The command's own status is never
+    /// better than this one.
     pub status: Status,
 }
 
@@ -64,7 +69,8 @@ impl InputArgs {
         self.load_keeping(|_| false, &[]).map(|(input, _)| input)
     }
 
-    /// Also gives the objects that `keep` picks, as they are. Of a cluster, `more` is listed too.
+    /// Loads the input, and also returns the raw JSON of the objects that `keep` picks. When a
+    /// cluster is read, the collections in `more` are listed too.
     pub fn load_keeping(&self, keep: fn(&Value) -> bool, more: &[Collection]) -> Result<(Input, Vec<Value>)> {
         let mut manifests = self.read(keep, more)?;
         let kept = manifests.take_kept();
@@ -117,6 +123,7 @@ impl Input {
     }
 }
 
+/// Prints messages to stderr under one label, and counts those that are over the limit.
 pub fn show(label: &str, messages: &[String]) {
     messages.iter().take(MOST_SHOWN).for_each(|message| output::tell(label, message));
     if messages.len() > MOST_SHOWN {
@@ -124,7 +131,8 @@ pub fn show(label: &str, messages: &[String]) {
     }
 }
 
-/// Whoever gives a preview an overlay wants to see its effect. The notes say that the controller needs a gate.
+/// Turns on the feature gates that the objects need, because someone who previews a NodeOverlay
+/// wants to see its effect. Returns notes which say that the controller needs those gates too.
 pub fn open_gates(settings: &mut Settings, objects: &[Object]) -> Vec<String> {
     let mut notes = Vec::new();
     for object in objects {

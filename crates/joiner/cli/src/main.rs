@@ -1,4 +1,5 @@
-//! `joiner`: arguments in, output and an exit status out. The work is done by the other crates.
+//! The `joiner` program. It parses arguments, prints results and sets the exit status. The other
+//! crates do the work.
 
 #[cfg(feature = "aws")]
 mod aws;

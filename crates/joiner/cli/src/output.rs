@@ -1,4 +1,5 @@
-//! Data goes to stdout, and everything else to stderr.
+//! Prints results as a table, JSON or YAML. Results go to stdout, and everything else goes to
+//! stderr.
 
 use std::fmt::Display;
 use std::io::{self, BufWriter, Write};
@@ -13,6 +14,7 @@ use crate::report::Report;
 /// The `apiVersion` of every JSON and YAML document that a command prints about its own work.
 pub const API_VERSION: &str = "joiner.sh/v1";
 
+/// The values of `--output`.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 pub enum Format {
     Table,
@@ -20,6 +22,7 @@ pub enum Format {
     Yaml,
 }
 
+/// The `--output` flag.
 #[derive(Debug, clap::Args)]
 pub struct OutputArgs {
     /// How to print the result
@@ -27,6 +30,7 @@ pub struct OutputArgs {
     pub format: Format,
 }
 
+/// The `--report` flag, which asks for an HTML page.
 #[derive(Debug, clap::Args)]
 pub struct ReportArgs {
     /// Also write the result as one self-contained HTML page
@@ -35,10 +39,14 @@ pub struct ReportArgs {
 }
 
 impl ReportArgs {
-    /// Fails before the work is done if the page has no folder to go to.
+    /// Fails if the page's folder does not exist. Commands call this first, so that no long run is
+    /// wasted.
     pub fn check(&self) -> Result<()> {
         let folder = self.report.as_deref().and_then(Path::parent).filter(|it| *it != Path::new("") && !it.is_dir());
-        folder.map_or(Ok(()), |folder| bail!("--report: there is no folder {}", folder.display()))
+        if let Some(folder) = folder {
+            bail!("--report: there is no folder {}", folder.display());
+        }
+        Ok(())
     }
 
     pub fn write(&self, report: impl FnOnce() -> Report) -> Result<()> {
@@ -56,7 +64,8 @@ struct Versioned<'a, T> {
 }
 
 impl OutputArgs {
-    /// Prints the struct `data` with an `apiVersion` on top, or else the text that `for_people` makes.
+    /// Prints `data` as JSON or YAML, with an `apiVersion` on top. For the table format it prints
+    /// the text that `for_people` returns.
     pub fn print<T: Serialize>(&self, data: &T, for_people: impl FnOnce() -> String) -> Result<()> {
         let document = Versioned { api_version: API_VERSION, data };
         print(&match self.format {
@@ -67,7 +76,8 @@ impl OutputArgs {
     }
 }
 
-/// Prints `text` with one newline at its end. A reader that has seen enough, such as `head`, is no error.
+/// Prints `text` with one newline at its end. It is not an error if the reader closes the pipe
+/// early, as `head` does.
 pub fn print(text: &str) -> Result<()> {
     let mut out = BufWriter::new(io::stdout().lock());
     match writeln!(out, "{}", text.trim_end_matches('\n')).and_then(|()| out.flush()) {
@@ -76,7 +86,7 @@ pub fn print(text: &str) -> Result<()> {
     }
 }
 
-/// Aligned columns without borders, as kubectl prints them. No newline follows the last row.
+/// Formats aligned columns without borders, as kubectl does. No newline follows the last row.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = impl Into<Row>>) -> String {
     let mut table = Table::new();
     table.load_style(presets::NOTHING).set_header(header.to_vec()).add_rows(rows);
@@ -98,12 +108,14 @@ pub fn error(message: impl Display) {
     tell("error", message);
 }
 
+/// Prints `label: message` to stderr.
 pub fn tell(label: &str, message: impl Display) {
     // There is nowhere left to report a closed stderr.
     let _ = writeln!(io::stderr(), "{label}: {}", printable(&message.to_string()));
 }
 
-/// Names come from users' files, and must not steer the terminal.
+/// Replaces control characters. Names come from users' files, and must not send escape codes to the
+/// terminal.
 fn printable(text: &str) -> String {
     text.replace(|c: char| c.is_control() && c != '\n', "\u{fffd}")
 }

@@ -1,4 +1,5 @@
-//! One self-contained HTML page about a plan or a simulation. It has no script, and loads nothing.
+//! The HTML page that `--report` writes for a plan or a simulation. It is self-contained: it has no
+//! script, and loads nothing.
 
 mod chart;
 mod page;
@@ -6,30 +7,33 @@ mod plan;
 
 use joiner_model::{CapacityType, Resources};
 
-/// What the page shows. Each part that is empty is left out.
+/// The contents of the page. A part that is empty is left out.
 #[derive(Debug, Clone, Default)]
 pub struct Report {
     pub title: String,
-    /// Labels with their values, for the top of the page.
+    /// The headline figures at the top of the page, each with its label.
     pub figures: Vec<(&'static str, String)>,
-    /// In the order of time. Each holds until the next, and the last one ends the charts.
+    /// The points of the charts, oldest first. Each holds until the next, and the last one ends the
+    /// charts.
     pub history: Vec<Moment>,
     pub nodes: Vec<NodeRow>,
     pub decisions: Vec<DecisionRow>,
     pub waiting: Vec<Waiting>,
-    /// What a reader must know, such as which prices are estimates.
+    /// Notes for the reader, such as which prices are estimates.
     pub notes: Vec<String>,
 }
 
+/// The size and cost of the cluster at one time in a simulation.
 #[derive(Debug, Clone, Copy, Default)]
 pub struct Moment {
-    /// From the start.
+    /// The time since the simulation began.
     pub seconds: f64,
     pub hourly_cost: f64,
     pub nodes: usize,
     pub waiting_pods: usize,
 }
 
+/// One row of the table of nodes.
 #[derive(Debug, Clone, Default)]
 pub struct NodeRow {
     pub name: String,
@@ -37,25 +41,26 @@ pub struct NodeRow {
     pub instance_type: String,
     pub zone: String,
     pub capacity_type: CapacityType,
-    /// USD an hour.
+    /// The price in USD an hour.
     pub price: f64,
-    /// Without those of DaemonSets.
+    /// The number of pods, not counting DaemonSet pods.
     pub pods: usize,
     pub requests: Resources,
     pub allocatable: Resources,
 }
 
+/// One row of the table of decisions, such as a launch or a consolidation.
 #[derive(Debug, Clone, Default)]
 pub struct DecisionRow {
-    /// From the start. A plan has no time.
+    /// The time since the simulation began. A plan has no times.
     pub seconds: Option<f64>,
     pub reason: String,
     pub message: String,
-    /// USD an hour.
+    /// The change of the cluster's cost, in USD an hour.
     pub cost_change: f64,
 }
 
-/// Pods that have no node, for one reason.
+/// A group of pods that have no node for the same reason.
 #[derive(Debug, Clone, Default)]
 pub struct Waiting {
     pub first_pod: String,

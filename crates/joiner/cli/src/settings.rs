@@ -1,9 +1,12 @@
-//! Karpenter's settings that affect decisions, under its own flags and variables.
+//! Karpenter's settings that affect decisions. They keep Karpenter's flags and environment
+//! variables.
 
 use clap::builder::BoolishValueParser;
 use clap::{ArgAction, ValueEnum};
 use joiner_model::{FeatureGates, Settings, SignedDuration};
 
+/// The flags that Joiner shares with Karpenter. The previews take them too, so that they decide as
+/// the controller would.
 #[derive(Debug, Clone, clap::Args)]
 #[command(next_help_heading = "Karpenter's settings")]
 pub struct SettingsArgs {
@@ -50,7 +53,8 @@ enum MinValuesPolicy {
 }
 
 impl SettingsArgs {
-    /// With Joiner's own settings at their defaults: those come from the ConfigMap.
+    /// Returns the settings from the flags. Joiner's own settings keep their defaults, because they
+    /// come from the ConfigMap.
     pub fn settings(&self) -> Settings {
         Settings {
             batch_idle: self.batch_idle_duration,
@@ -66,11 +70,13 @@ impl SettingsArgs {
     }
 }
 
-/// Charts set the variables that they have no value for to nothing.
+/// Treats an empty value as unset, because charts set a variable to "" when they have no value for
+/// it.
 pub fn given(value: &Option<String>) -> Option<String> {
     value.clone().filter(|value| !value.is_empty())
 }
 
+/// Parses a fraction that is at least 0 and below 1.
 pub fn share(text: &str) -> Result<f64, &'static str> {
     text.parse().ok().filter(|share| (0.0..1.0).contains(share)).ok_or("expected a share below 1, such as 0.075")
 }

@@ -1,4 +1,4 @@
-//! What `joiner diff` works out: how objects differ, and what that does to nodes, pods and the bill.
+//! `joiner diff`: how objects differ, and what the change does to nodes, pods and cost.
 
 mod apply;
 mod bill;

@@ -1,4 +1,7 @@
-//! What `joiner explain`, `diff` and `migrate` work out. They ask the controller's own logic, on an index of the cluster.
+//! The answers of `joiner explain`, `joiner diff` and `joiner migrate check`.
+//!
+//! Each builds an index of the cluster and asks the engine's own logic, so a preview agrees with
+//! what the controller would do. Nothing here does I/O.
 
 pub mod diff;
 pub mod migrate;
@@ -13,17 +16,19 @@ pub use node::{NodeReport, NodeState, explain_node};
 pub use pod::{PodReport, PodState, explain_pod};
 pub use static_nodes::StaticNodes;
 
-/// Where a pod would go.
+/// The node that a plan puts a pod on.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Destination {
     pub pod: String,
-    /// An existing node, a NodeClaim that is starting, or the name that the plan gives a new node.
+    /// The name of an existing node, of a NodeClaim that is starting, or that the plan gives a new
+    /// node.
     pub node: String,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub new: Option<NewNode>,
 }
 
+/// A node that would have to be launched.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NewNode {
@@ -47,6 +52,7 @@ impl NewNode {
 }
 
 impl Destination {
+    /// Describes the node in words: its name, or for a new node what would be launched.
     pub fn place(&self) -> String {
         let Some(NewNode { node_pool, instance_type, zone, capacity_type, hourly_cost }) = &self.new else {
             return self.node.clone();
@@ -55,7 +61,7 @@ impl Destination {
     }
 }
 
-/// Where a plan puts the pods that are picked, in the order of their names.
+/// Returns where a plan puts the pods that `pick` accepts, sorted by pod name.
 fn destinations(plan: &Plan, pick: impl Fn(&Pod) -> bool) -> Vec<Destination> {
     let on_state_nodes = plan.placements.iter().map(|placement| (&placement.state_node, None, &placement.pods));
     let on_new = plan.nodes.iter().map(|node| (&node.name, Some(node), &node.pods));

@@ -1,4 +1,4 @@
-//! What `joiner migrate check` works out: whether Joiner can take over from Karpenter and the CloudWatch stack.
+//! `joiner migrate check`: whether Joiner can take over from Karpenter and the CloudWatch stack.
 
 mod cloudwatch;
 mod hazards;
@@ -20,23 +20,24 @@ pub use cloudwatch::Component;
 pub use installation::Installation;
 pub use repack::Repack;
 
-/// Gravest first.
+/// How serious a finding is. The most serious sorts first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Severity {
-    /// Do not switch until it is mended.
+    /// The user must fix this before switching.
     Blocker,
     Warning,
     Note,
 }
 
+/// One thing that the user should know or do before switching to Joiner.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Finding {
     pub severity: Severity,
-    /// Such as `karpenter-version`.
+    /// A stable identifier, such as `karpenter-version`.
     pub id: &'static str,
     pub message: String,
-    /// What to do about it, in order.
+    /// The steps that fix it, in order.
     pub steps: Vec<String>,
 }
 
@@ -51,6 +52,7 @@ impl Finding {
     }
 }
 
+/// The answer of `joiner migrate check`.
 #[derive(Debug, Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
@@ -60,28 +62,28 @@ pub struct Report {
     pub cloud_watch: Vec<Component>,
     pub findings: Vec<Finding>,
     pub repack: Option<Repack>,
-    /// For Joiner's chart.
+    /// The values with which to install Joiner's chart.
     pub values: Value,
 }
 
-/// A cluster, as it was listed or dumped.
+/// The cluster to check, as it was listed or dumped.
 pub struct Cluster {
-    /// Those that [`is_read`] picks.
+    /// The raw objects that [`is_read`] picks.
     pub objects: Vec<Value>,
     pub records: Vec<Object>,
-    /// Why each object that has no record has none.
+    /// The error of each object that could not be decoded into a record.
     pub unread: Vec<String>,
     pub settings: Settings,
     pub catalog: Catalog,
 }
 
-/// Whether the check needs this object as it is.
+/// Whether the check needs this object's raw JSON.
 pub fn is_read(object: &Value) -> bool {
     match kind(object) {
         "CustomResourceDefinition" => !version::ours_like(object).is_null(),
         "Deployment" => installation::is_karpenter(object) || cloudwatch::is_part(object),
         "DaemonSet" | "ServiceAccount" | "Namespace" => true,
-        // There are many, and their records say enough.
+        // NodeClaims are many, and for v1 their decoded records are enough.
         "NodeClaim" => object["apiVersion"] != "karpenter.sh/v1",
         "CapacityBuffer" => true,
         _ => text(&object["apiVersion"]).starts_with("karpenter."),
@@ -90,7 +92,8 @@ pub fn is_read(object: &Value) -> bool {
 
 pub fn check(cluster: Cluster, now: Timestamp) -> Report {
     let Cluster { objects, mut records, unread, mut settings, catalog } = cluster;
-    // In one order whatever the input's, and with the last of an object that is given twice.
+    // Sorting makes the result independent of the input's order. Of an object that is given twice,
+    // the last copy counts.
     let key = |object: &Value| [kind(object), namespace(object), name(object)].map(str::to_owned);
     let by_key: BTreeMap<_, _> = objects.into_iter().map(|object| (key(&object), object)).collect();
     let objects: Vec<_> = by_key.into_values().collect();
@@ -103,7 +106,7 @@ pub fn check(cluster: Cluster, now: Timestamp) -> Report {
     let components = cloudwatch::find(&objects);
 
     let mut findings = version::findings(karpenter.as_ref(), &objects, &index);
-    // What an older Karpenter has stored means something else, so nothing more is said of it.
+    // The objects of an older Karpenter mean something else, so they are not checked any further.
     let is_readable = !findings.iter().any(|finding| finding.id == version::TOO_OLD);
     if is_readable {
         findings.extend(unsupported::objects(&objects, &unread, &index));
@@ -114,7 +117,7 @@ pub fn check(cluster: Cluster, now: Timestamp) -> Report {
     findings.sort_by_key(|finding| finding.severity);
     Report {
         ready: findings.iter().all(|finding| finding.severity != Severity::Blocker),
-        repack: is_readable.then(|| repack::estimate(&index, now)).flatten(),
+        repack: if is_readable { repack::estimate(&index, now) } else { None },
         values: values::values(karpenter.as_ref(), &objects),
         karpenter,
         cloud_watch: components,
@@ -123,7 +126,7 @@ pub fn check(cluster: Cluster, now: Timestamp) -> Report {
 }
 
 impl Report {
-    /// Karpenter must be upgraded first, so objects that cannot be read are no surprise.
+    /// Whether Karpenter must be upgraded first. Objects that cannot be read are then expected.
     pub fn needs_upgrade(&self) -> bool {
         self.findings.iter().any(|finding| finding.id == version::TOO_OLD)
     }
@@ -153,16 +156,16 @@ fn of_kind<'a>(objects: &'a [Value], wanted: &'a str) -> impl Iterator<Item = &'
     objects.iter().filter(move |object| kind(object) == wanted)
 }
 
-/// The Helm release that an object belongs to.
+/// Returns the Helm release that an object belongs to.
 fn release(object: &Value) -> Option<&str> {
     let metadata = &object["metadata"];
     let by_helm = metadata["annotations"]["meta.helm.sh/release-name"].as_str();
     by_helm.or(metadata["labels"]["app.kubernetes.io/instance"].as_str())
 }
 
-/// The first three, and how many more there are.
+/// Lists the first three names, and says how many more there are.
 fn some_of<T: AsRef<str>>(names: &[T]) -> String {
     let first: Vec<_> = names.iter().take(3).map(AsRef::as_ref).collect();
-    let rest = (names.len() > 3).then(|| format!(" and {} more", names.len() - 3));
-    first.join(", ") + &rest.unwrap_or_default()
+    let first = first.join(", ");
+    if names.len() > 3 { format!("{first} and {} more", names.len() - 3) } else { first }
 }

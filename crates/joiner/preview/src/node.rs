@@ -1,4 +1,5 @@
-//! Why a node stays, drifts or leaves.
+//! `joiner explain node`: why a node is or is not disrupted, what blocks that, and where its pods
+//! would go.
 
 use std::sync::Arc;
 
@@ -10,19 +11,24 @@ use serde::Serialize;
 
 use crate::{Destination, destinations};
 
+/// Whether a node will be disrupted.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum NodeState {
-    /// No NodeClaim of a pool stands behind it.
+    /// The node has no NodeClaim, or its NodePool does not exist.
     #[default]
     Unmanaged,
+    /// There is no reason to disrupt the node.
     Stays,
-    /// It would go, but for its blockers.
+    /// The node would be disrupted, but something blocks that.
     Blocked,
+    /// The node will be disrupted.
     Leaves,
+    /// The node's disruption has begun.
     Leaving,
 }
 
+/// The answer of `joiner explain node`.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeReport {
@@ -32,25 +38,26 @@ pub struct NodeReport {
     pub instance_type: Option<String>,
     pub hourly_cost: Option<f64>,
     pub state: NodeState,
-    /// Reads on from the node's name.
+    /// The rest of a sentence that starts with the node's name.
     pub summary: String,
     pub blockers: Vec<String>,
     pub drift: Option<DriftReport>,
     pub health: Option<String>,
     pub expires: Option<Timestamp>,
     pub budget: Option<String>,
-    /// Where its pods would go if it went.
+    /// Where the node's pods would go if it were removed.
     pub destinations: Vec<Destination>,
     pub warnings: Vec<String>,
 }
 
+/// Why a node has drifted from its NodePool or EC2NodeClass.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct DriftReport {
     pub reason: &'static str,
     pub message: String,
 }
 
-/// Takes the name of a Node or of a NodeClaim. `None` if there is neither.
+/// Explains the Node or NodeClaim with this name. Returns `None` if there is neither.
 pub fn explain_node(index: &Index, now: Timestamp, name: &str) -> Option<NodeReport> {
     let machine = index.state_node_id(name)?;
     let state_node = index.state_node(&machine)?;
@@ -97,12 +104,15 @@ impl NodeReport {
             |pod: &Pod| pod.node_name.as_ref() == Some(&self.node) && index.pod(&pod.namespace, &pod.name).is_some();
         self.destinations = chosen.map(|chosen| destinations(&chosen.plan, own)).unwrap_or_default();
         self.blockers.extend(found.blocker.iter().map(ToString::to_string));
-        self.blockers.extend((found.allowed.nodes == 0).then(|| found.allowed.why.clone()));
+        if found.allowed.nodes == 0 {
+            self.blockers.push(found.allowed.why.clone());
+        }
         let forced = match &found.repair {
             Some(due @ Repair::Due(_)) => Some(due.to_string()),
-            _ => found.expired.then(|| "it is older than its expireAfter".to_owned()),
+            _ if found.expired => Some("it is older than its expireAfter".to_owned()),
+            _ => None,
         };
-        (self.state, self.summary) = match (forced, self.motive(&found, chosen)) {
+        let (state, summary) = match (forced, self.motive(&found, chosen)) {
             (Some(why), _) => {
                 self.blockers.clear();
                 (NodeState::Leaves, format!("leaves now, whatever its budgets say, as {why}"))
@@ -111,6 +121,8 @@ impl NodeReport {
             (None, Ok(why)) if self.blockers.is_empty() => (NodeState::Leaves, format!("leaves, as {why}")),
             (None, Ok(why)) => (NodeState::Blocked, format!("would leave, as {why}, but is blocked")),
         };
+        self.state = state;
+        self.summary = summary;
         self.drift = found.drift.map(|drift| DriftReport { reason: drift.reason.as_str(), message: drift.message });
         self.health = found.repair.map(|repair| repair.to_string());
         self.expires = found.expires;
@@ -118,7 +130,7 @@ impl NodeReport {
         self.warnings.extend(found.warning);
     }
 
-    /// Why it should go, or why it should not.
+    /// Returns `Ok` with the reason to disrupt the node, or `Err` with the reason to keep it.
     fn motive(&mut self, found: &Assessment, chosen: Option<&Move>) -> Result<String, String> {
         if let Some(cause) = &found.cause {
             self.blockers.extend(found.evacuation.as_ref().err().map(ToString::to_string));
@@ -139,6 +151,7 @@ impl NodeReport {
     }
 }
 
+/// Says why a pod cannot be evicted, if it cannot.
 fn drain_blocker(index: &Index, pod: &Pod) -> Option<String> {
     if pod.spec.do_not_disrupt == joiner_model::DoNotDisrupt::Always {
         return Some(format!("pod {} has the annotation {}", pod.id(), keys::DO_NOT_DISRUPT));

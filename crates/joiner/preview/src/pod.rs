@@ -1,4 +1,4 @@
-//! Why a pod is Pending.
+//! `joiner explain pod`: why a pod is Pending, and which node it would get.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -10,29 +10,36 @@ use serde::Serialize;
 
 use crate::{Destination, destinations};
 
+/// How far a pod is from having a node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum PodState {
+    /// The pod has a node.
     Bound,
+    /// The pod has finished, or is being deleted.
     Ended,
-    /// Something other than room keeps it waiting.
+    /// The pod waits for something other than capacity, such as a scheduling gate.
     Held,
-    /// A node that is starting was bought for it.
+    /// The pod is nominated to a node that is still starting.
     Awaited,
+    /// The pod fits an existing node.
     FitsNode,
+    /// The pod would get a new node.
     NeedsNode,
+    /// The pod fits no existing node, and no NodePool can launch one for it.
     Unschedulable,
 }
 
+/// The answer of `joiner explain pod`.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct PodReport {
     pub pod: String,
     pub state: PodState,
-    /// Reads on from the pod's name.
+    /// The rest of a sentence that starts with the pod's name.
     pub summary: String,
     pub destination: Option<Destination>,
-    /// For a pod that fits no node: how many nodes each rule keeps it from.
+    /// If the pod fits no existing node, this says how many nodes each scheduling rule excludes.
     pub refused_by: BTreeMap<String, usize>,
 }
 
@@ -64,6 +71,7 @@ pub fn explain_pod(index: &Index, pod: &Arc<Pod>) -> PodReport {
     PodReport { destination, refused_by, ..report(state, summary) }
 }
 
+/// Explains a pod whose state is clear without planning. Returns `None` for any other.
 fn without_plan(index: &Index, pod: &Pod) -> Option<(PodState, String)> {
     let held = |summary: &str| Some((PodState::Held, summary.to_owned()));
     match (&pod.node_name, index.nominated_node(pod)) {
@@ -86,6 +94,7 @@ fn without_plan(index: &Index, pod: &Pod) -> Option<(PodState, String)> {
     }
 }
 
+/// Counts the existing nodes by the first rule that keeps the pod off them.
 fn refusals(snapshot: &Snapshot, pod: &Pod) -> BTreeMap<String, usize> {
     let mut binder = Binder::new(snapshot);
     let mut counts = BTreeMap::new();

@@ -1,4 +1,7 @@
-//! The nodes that static pools lack. They are bought whatever pods there are, so pods find them as if booting.
+//! Adds to a preview the nodes that static NodePools (those with `replicas`) lack.
+//!
+//! They are launched whether or not pods need them, so the planner must see them as nodes that are
+//! already starting.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -8,6 +11,7 @@ use joiner_model::{
     NodeClaim, NodePhase, NodePool, NodeTemplate, Object, Plan, PlannedNode, Requirement, StateNode, keys,
 };
 
+/// The nodes that static NodePools would launch, and warnings about those that they cannot.
 #[derive(Default)]
 pub struct StaticNodes {
     nodes: Vec<PlannedNode>,
@@ -15,7 +19,7 @@ pub struct StaticNodes {
 }
 
 impl StaticNodes {
-    /// Adds a claim to the index for each.
+    /// Adds a NodeClaim to the index for each missing replica.
     pub fn launch(index: &mut Index) -> Self {
         let mut launched = Self::default();
         for pool in index.pools().filter(|pool| pool.deleted.is_none()).cloned().collect::<Vec<_>>() {
@@ -38,15 +42,14 @@ impl StaticNodes {
                     self.nodes.extend(nodes);
                 }
                 Err(why) => {
-                    return self
-                        .warnings
-                        .push(format!("NodePool {} lacks {missing} of its replicas: {why}", pool.name));
+                    self.warnings.push(format!("NodePool {} lacks {missing} of its replicas: {why}", pool.name));
+                    return;
                 }
             }
         }
     }
 
-    /// Lists them among the plan's new nodes, with the pods that it put on them.
+    /// Lists these nodes among the plan's new nodes, with the pods that the plan put on them.
     pub fn add_to(mut self, plan: &mut Plan) {
         let mut by_name: HashMap<_, _> = self.nodes.iter_mut().map(|node| (node.name.clone(), node)).collect();
         plan.placements.retain(|placement| {

@@ -1,4 +1,4 @@
-//! `joiner boot-logs`.
+//! `joiner boot-logs`: prints the script that ships an instance's boot logs, for Custom user data.
 
 use anyhow::Result;
 use joiner_bootstrap::BootLogs;
@@ -13,6 +13,7 @@ use crate::output;
 Examples:
   joiner boot-logs --cluster-name prod.example.com > boot-logs.sh
   joiner boot-logs --cluster-name prod --os windows --for 1h")]
+/// The arguments of `joiner boot-logs`.
 pub struct Args {
     /// The logs go to /aws/containerinsights/NAME/boot
     #[arg(long, env, value_name = "NAME")]

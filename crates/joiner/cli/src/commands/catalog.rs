@@ -18,6 +18,7 @@ const EXAMPLES: &str = "Examples:
   joiner catalog 'm7*.xlarge' c6a --region eu-west-1
   joiner catalog --from-account --save catalog.json    # your own prices, for --catalog";
 
+/// The arguments of `joiner catalog`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -87,7 +88,7 @@ struct Row<'a> {
     gpus: u32,
     gpu_name: Option<&'a str>,
     on_demand: f64,
-    /// By zone.
+    /// The spot price in each zone.
     spot: &'a BTreeMap<String, f64>,
     zones: &'a [String],
 }
@@ -163,7 +164,7 @@ impl Filter {
     }
 }
 
-/// Cheapest first.
+/// Lists the instance types, cheapest first.
 fn listing(catalog: &Catalog) -> Listing<'_> {
     let rows = catalog.types.iter().map(|known| Row {
         name: &known.name,
@@ -203,12 +204,13 @@ fn table(rows: &[Row]) -> String {
 }
 
 fn pattern(text: &str) -> Result<GlobSet> {
-    // Deep nesting would overflow the stack.
+    // A deeply nested pattern would overflow the stack of the glob parser.
     anyhow::ensure!(text.len() <= LONGEST_PATTERN, "a pattern has at most {LONGEST_PATTERN} characters");
     Ok(GlobSet::new([Glob::new(text)?])?)
 }
 
-/// A bare `16` would be bytes, which nobody means.
+/// Parses an amount of memory into MiB. A bare `16` is refused: it would mean bytes, which nobody
+/// intends.
 fn mebibytes(text: &str) -> Result<u64, &'static str> {
     let bytes = quantity::parse(keys::MEMORY, text).ok().filter(|bytes| *bytes == 0 || *bytes >= 1 << 20);
     bytes.map(|bytes| bytes.unsigned_abs() >> 20).ok_or("expected an amount with its unit, such as 16Gi")

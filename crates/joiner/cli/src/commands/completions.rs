@@ -1,4 +1,4 @@
-//! `joiner completions`.
+//! `joiner completions`: prints a shell's completion script.
 
 use anyhow::Result;
 use clap::CommandFactory;
@@ -12,6 +12,7 @@ const EXAMPLES: &str = "Examples:
   joiner completions zsh > ~/.zfunc/_joiner    # a folder on $fpath
   joiner completions fish > ~/.config/fish/completions/joiner.fish";
 
+/// The arguments of `joiner completions`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -20,7 +21,7 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<Status> {
-    // The generator panics when it cannot write.
+    // The generator panics when it cannot write, so it writes to memory and not to stdout.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut Cli::command(), "joiner", &mut script);
     output::print(&String::from_utf8(script)?)?;

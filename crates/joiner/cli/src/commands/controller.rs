@@ -1,4 +1,5 @@
-//! `joiner controller`: runs a cluster's nodes.
+//! `joiner controller`: turns flags into the engine's configuration, connects to the cluster and
+//! the cloud, and runs the controller until a signal stops it.
 
 #[cfg(feature = "aws")]
 mod aws;
@@ -37,6 +38,7 @@ const EXAMPLES: &str = "Examples:
   joiner controller --cluster-name prod --dry-run    # decide and log, but change nothing
   joiner controller --cloud simulated                # on a test cluster, with imagined machines";
 
+/// The arguments of `joiner controller`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -122,7 +124,8 @@ struct ProcessArgs {
     _unused: UnusedArgs,
 }
 
-/// Karpenter's flags that mean nothing here. They are accepted so that its command line keeps working.
+/// Karpenter's flags that have no effect in Joiner. They are accepted so that Karpenter's command
+/// line keeps working.
 #[derive(Debug, clap::Args)]
 struct UnusedArgs {
     #[arg(long = "karpenter-service", hide = true, num_args = 0..=1, action = clap::ArgAction::Append)]
@@ -134,7 +137,7 @@ struct UnusedArgs {
 fn interval(text: &str) -> Result<SignedDuration, String> {
     let range = SignedDuration::from_millis(100)..=SignedDuration::from_hours(24 * 365);
     let duration = joiner_model::parse_duration(text).map_err(|error| error.to_string())?;
-    range.contains(&duration).then_some(duration).ok_or_else(|| "expected from 100ms to a year".into())
+    if range.contains(&duration) { Ok(duration) } else { Err("expected from 100ms to a year".into()) }
 }
 
 pub fn run(args: Args) -> Result<Status> {
@@ -157,7 +160,8 @@ pub fn run(args: Args) -> Result<Status> {
             Stopped::Fault(_) => anyhow!(stopped).context(Outside("a task of the controller")),
         })
     });
-    // A planning job cannot be interrupted, and nobody wants its result.
+    // The runtime does not wait for a running planning job: it cannot be interrupted, and its
+    // result is no longer needed.
     runtime.shutdown_background();
     result.map(|()| Status::Success)
 }
@@ -176,7 +180,7 @@ impl Args {
         let probes = listen(self.process.bind_address, "--health-probe-port", self.process.health_probe_port).await?;
         let metrics = listen(self.process.bind_address, "--metrics-port", self.process.metrics_port).await?;
         let may_bind = facts::may_bind(&client).await.context(server).context(KUBERNETES)?;
-        // A dry run shows what a controller with the rights for it would do.
+        // A dry run shows what a controller that may bind pods would do.
         config.binding_denied = !may_bind && !self.dry_run;
         if config.binding_denied {
             tracing::warn!("RBAC does not allow pods/binding, so plans leave slack for kube-scheduler and cost more");
@@ -187,9 +191,12 @@ impl Args {
         let version = env!("CARGO_PKG_VERSION");
         tracing::info!(version, dry_run = self.dry_run, health_probe_port, metrics_port, "listening");
         Ok(Controller {
-            election: self.process.election(&client, &namespace).filter(|_| !self.dry_run),
-            rival_lease: (!self.dry_run && !self.process.ignore_rivals)
-                .then(|| self.process.leader_election_name.clone()),
+            election: if self.dry_run { None } else { self.process.election(&client, &namespace) },
+            rival_lease: if self.dry_run || self.process.ignore_rivals {
+                None
+            } else {
+                Some(self.process.leader_election_name.clone())
+            },
             throttle: Throttle::new(self.process.kube_client_qps, self.process.kube_client_burst),
             config,
             client,
@@ -227,7 +234,7 @@ impl Args {
         })
     }
 
-    /// AWS also gives `config` its catalogue.
+    /// Connects to the chosen cloud. With AWS, this also sets the catalogue in `config`.
     async fn open_cloud(
         &self,
         client: &Client,
@@ -247,7 +254,8 @@ impl Args {
     }
 }
 
-/// Without `address`, on all that the machine has.
+/// Listens on `port`. Without an `address`, it listens on all addresses, by IPv6 if it can. `flag`
+/// names the port in the error.
 pub(super) async fn listen(address: Option<IpAddr>, flag: &str, port: u16) -> Result<TcpListener> {
     let all = vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
     let addresses = address.map_or(all, |address| vec![address]);
@@ -257,8 +265,11 @@ pub(super) async fn listen(address: Option<IpAddr>, flag: &str, port: u16) -> Re
 
 impl ProcessArgs {
     fn election(&self, client: &Client, namespace: &str) -> Option<Election> {
+        if self.disable_leader_election {
+            return None;
+        }
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "joiner".into());
-        (!self.disable_leader_election).then(|| Election {
+        Some(Election {
             client: client.clone(),
             namespace: given(&self.leader_election_namespace).unwrap_or_else(|| namespace.to_owned()),
             name: self.leader_election_name.clone(),

@@ -1,4 +1,4 @@
-//! `joiner crds`.
+//! `joiner crds`: prints the CustomResourceDefinitions.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -10,6 +10,7 @@ use crate::output;
 #[command(after_help = "Examples:
   joiner crds | kubectl apply --server-side -f -
   joiner crds --only nodes | kubectl apply --server-side --force-conflicts -f -")]
+/// The arguments of `joiner crds`.
 pub struct Args {
     /// Print one group of them
     #[arg(long, value_name = "GROUP")]
@@ -47,7 +48,8 @@ pub fn run(args: Args) -> Result<Status> {
     Ok(Status::Success)
 }
 
-/// Deleting a CRD deletes its objects, and deleting the NodeClaims ends every node.
+/// Tells Helm, Argo CD and Flux never to delete the CRD. Deleting a CRD deletes its objects, and
+/// deleting the NodeClaims terminates every node.
 fn keep(crd: &mut Value) {
     let annotations = &mut crd["metadata"]["annotations"];
     annotations["helm.sh/resource-policy"] = json!("keep");

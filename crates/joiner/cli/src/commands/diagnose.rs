@@ -1,4 +1,5 @@
-//! `joiner diagnose`.
+//! `joiner diagnose`: says why a node did not join the cluster. With `-f` it reads log files.
+//! Without, the `live` module asks the cluster and AWS.
 
 mod live;
 mod render;
@@ -20,6 +21,7 @@ const EXAMPLES: &str = "Examples:
   joiner diagnose -f eks_i-0abc.tar.gz     # what AWS's log collector saved
   journalctl -u kubelet | joiner diagnose -f -";
 
+/// The arguments of `joiner diagnose`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -51,7 +53,7 @@ pub fn run(args: Args) -> Result<Status> {
     Ok(status.max(if diagnosis.outcome == Outcome::Failed { Status::Findings } else { Status::Success }))
 }
 
-/// One file that cannot be read does not stop the others.
+/// Reads the logs at `paths`. A file that cannot be read is reported, and does not stop the others.
 fn read(paths: &[PathBuf]) -> Result<(Evidence, Status)> {
     let mut evidence = Evidence::default();
     let mut status = Status::Success;
@@ -84,7 +86,8 @@ fn read_file(evidence: &mut Evidence, path: &Path) -> Result<()> {
     Ok(evidence.read_seekable(&path.display().to_string(), file)?)
 }
 
-/// A folder may hold anything, so what is no log is passed over with a note.
+/// Reads a file that was found in a folder. A folder may hold anything, so a file that is not a log
+/// is skipped with a note.
 fn read_found(evidence: &mut Evidence, folder: &Path, found: Result<walkdir::DirEntry, walkdir::Error>) -> Result<()> {
     let path = found?.into_path();
     if !path.is_file() || is_skipped(&path.strip_prefix(folder)?.to_string_lossy()) {

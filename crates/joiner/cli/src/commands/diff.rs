@@ -1,4 +1,5 @@
-//! `joiner diff`.
+//! `joiner diff`: shows how objects change, which nodes the change replaces, and what it costs.
+//! `joiner-preview` works out the answer, and this module loads the two sides.
 
 mod live;
 mod render;
@@ -33,6 +34,7 @@ enum Format {
     Markdown,
 }
 
+/// The arguments of `joiner diff`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -62,13 +64,15 @@ pub struct Args {
     settings: SettingsArgs,
 }
 
+/// A diff as JSON or YAML.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Document {
     changes: Vec<ObjectChange>,
-    /// The objects that the cluster did not let us read.
+    /// The objects that RBAC did not allow to be read.
     not_compared: Vec<String>,
-    /// `None` if some of the input could not be read, which would look like a removal.
+    /// This is `None` if some of the input could not be read, because a missing object would look
+    /// like a removal.
     effect: Option<Effect>,
 }
 
@@ -78,7 +82,7 @@ pub fn run(args: Args) -> Result<Status> {
     let limits = SignedDuration::from_secs(1)..=SignedDuration::from_hours(24);
     ensure!(limits.contains(&args.replace_time), "--replace-time must be from 1s to 24h");
     let sides = if args.from.is_empty() { live::sides(&args)? } else { sides::of_files(&args)? };
-    let effect = sides.is_sound.then(|| effect(&args, sides.before, sides.after)).transpose()?;
+    let effect = if sides.is_sound { Some(effect(&args, sides.before, sides.after)?) } else { None };
     let document = Document { changes: sides.changes, not_compared: sides.not_compared, effect };
     let format = match args.format {
         Format::Table | Format::Markdown => output::Format::Table,

@@ -1,4 +1,5 @@
-//! `joiner doctor`.
+//! `joiner doctor`: runs the preflight checks of each EC2NodeClass and of the interruption queue.
+//! This module gathers the facts, and `joiner-diagnose-preflight` checks them.
 
 #[cfg(feature = "aws")]
 mod account;
@@ -32,6 +33,7 @@ const EXAMPLES: &str = "Examples:
 
 Nothing is created or changed. The exit status is 1 if a check fails.";
 
+/// The arguments of `joiner doctor`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -93,7 +95,7 @@ fn version(text: &str) -> Result<String, &'static str> {
     minor.map(|minor| format!("1.{minor}")).ok_or("expected a version such as 1.34")
 }
 
-/// What each class's checks and the queue's check are given.
+/// The facts for the checks of each EC2NodeClass, and for the check of the interruption queue.
 struct Gathered {
     classes: Vec<ClassFacts>,
     queue: Fact<Option<QueueFacts>>,
@@ -101,9 +103,10 @@ struct Gathered {
 
 pub fn run(args: Args) -> Result<Status> {
     let runtime = tokio::runtime::Runtime::new()?;
-    let mut objects = match args.files.is_empty() {
-        true => runtime.block_on(Objects::of_cluster(&args.cluster))?,
-        false => Objects::of_files(&args.files)?,
+    let mut objects = if args.files.is_empty() {
+        runtime.block_on(Objects::of_cluster(&args.cluster))?
+    } else {
+        Objects::of_files(&args.files)?
     };
     let subjects = args.subjects(&mut objects)?;
     let setting =
@@ -140,10 +143,12 @@ pub fn run(args: Args) -> Result<Status> {
     for facts in &gathered.classes {
         report.add(Some(&facts.subject.class.name), check_class(facts));
     }
-    let is_known = queue.is_some() || objects.controller.is_some();
-    let unknown =
-        || UnknownFact::new("the controller's Deployment was not found; name its queue with --interruption-queue");
-    report.add(None, [check_queue(is_known.then_some(queue.as_deref()).ok_or_else(unknown), &gathered.queue)]);
+    let queue_name = if queue.is_some() || objects.controller.is_some() {
+        Ok(queue.as_deref())
+    } else {
+        Err(UnknownFact::new("the controller's Deployment was not found; name its queue with --interruption-queue"))
+    };
+    report.add(None, [check_queue(queue_name, &gathered.queue)]);
     args.output.print(&report, || report.text())?;
     Ok(objects.status.max(if report.has_findings(args.strict) { Status::Findings } else { Status::Success }))
 }

@@ -1,4 +1,5 @@
-//! `joiner explain`.
+//! `joiner explain`: says why a pod is Pending, or why a node is or is not disrupted.
+//! `joiner-preview` works out the answer, and this module prints it.
 
 use std::sync::Arc;
 
@@ -28,6 +29,7 @@ const EXAMPLES: &str = "Examples:
 
 The exit status is 1 if the pod can have no node, or if something blocks the node.";
 
+/// The arguments of `joiner explain`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -70,9 +72,12 @@ pub fn run(args: Args) -> Result<Status> {
 }
 
 fn pod_text(report: &PodReport) -> String {
-    let rows = report.refused_by.iter().map(|(why, nodes)| [nodes.to_string(), why.clone()]);
-    let table = (!report.refused_by.is_empty()).then(|| output::table(&["NODES", "WHY NOT THERE"], rows));
-    paragraphs([Some(format!("Pod {} {}.", report.pod, report.summary)), table])
+    let mut paragraphs = vec![format!("Pod {} {}.", report.pod, report.summary)];
+    if !report.refused_by.is_empty() {
+        let rows = report.refused_by.iter().map(|(why, nodes)| [nodes.to_string(), why.clone()]);
+        paragraphs.push(output::table(&["NODES", "WHY NOT THERE"], rows));
+    }
+    paragraphs.join("\n\n")
 }
 
 fn node_text(report: &NodeReport) -> String {
@@ -89,11 +94,10 @@ fn node_text(report: &NodeReport) -> String {
     let blockers = report.blockers.iter().map(|blocker| ("Blocker", Some(blocker.clone())));
     let lines: Vec<_> =
         blockers.chain(facts).filter_map(|(name, value)| Some(format!("{:9}{}", format!("{name}:"), value?))).collect();
-    let rows = report.destinations.iter().map(|found| [found.pod.clone(), found.place()]);
-    let table = (!report.destinations.is_empty()).then(|| output::table(&["POD", "WOULD GO TO"], rows));
-    paragraphs([Some(format!("Node {} {}.", report.node, report.summary)), Some(lines.join("\n")), table])
-}
-
-fn paragraphs<const N: usize>(parts: [Option<String>; N]) -> String {
-    parts.into_iter().flatten().collect::<Vec<_>>().join("\n\n")
+    let mut paragraphs = vec![format!("Node {} {}.", report.node, report.summary), lines.join("\n")];
+    if !report.destinations.is_empty() {
+        let rows = report.destinations.iter().map(|found| [found.pod.clone(), found.place()]);
+        paragraphs.push(output::table(&["POD", "WOULD GO TO"], rows));
+    }
+    paragraphs.join("\n\n")
 }

@@ -1,4 +1,5 @@
-//! `joiner infra`.
+//! `joiner infra`: manages the AWS resources that Joiner needs. This module has the flags and
+//! `render`. The `account` module has the subcommands that call AWS.
 
 #[cfg(feature = "aws")]
 mod account;
@@ -23,6 +24,7 @@ const EXAMPLES: &str = r"Examples:
 #[cfg(not(feature = "aws"))]
 const EXAMPLES: &str = RENDER_EXAMPLES;
 
+/// The arguments of `joiner infra`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -127,7 +129,8 @@ struct Choices {
 }
 
 impl Choices {
-    /// `issuer` is the one that EKS reports, if it was asked.
+    /// Decides between Pod Identity and IRSA. `issuer` is the OIDC issuer that EKS reports, if EKS
+    /// was asked.
     fn identity(&self, issuer: Option<&String>) -> Result<PodCredentials> {
         match (self.identity, &self.oidc_issuer) {
             (Some(IdentityName::PodIdentity), Some(_)) => anyhow::bail!("--oidc-issuer is for --identity irsa"),

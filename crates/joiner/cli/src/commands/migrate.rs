@@ -1,4 +1,5 @@
-//! `joiner migrate`.
+//! `joiner migrate check`: says whether Joiner can take over from Karpenter. `joiner-preview` makes
+//! the checks, and this module prints them.
 
 use std::path::PathBuf;
 
@@ -18,6 +19,7 @@ const EXAMPLES: &str = "Examples:
 
 Nothing in the cluster is changed. The exit status is 1 if something blocks the switch.";
 
+/// The subcommands of `joiner migrate`.
 #[derive(clap::Subcommand)]
 #[command(after_help = EXAMPLES)]
 pub enum Command {
@@ -26,6 +28,7 @@ pub enum Command {
     Check(CheckArgs),
 }
 
+/// The arguments of `joiner migrate check`.
 #[derive(clap::Args)]
 pub struct CheckArgs {
     /// Also write the chart values to this file
@@ -39,7 +42,8 @@ pub struct CheckArgs {
 
 pub fn run(Command::Check(args): Command) -> Result<Status> {
     let crds = Collection::new("apiextensions.k8s.io", "v1", "CustomResourceDefinition", "customresourcedefinitions");
-    // All of a cluster's CRDs can take a hundred megabytes.
+    // Only Joiner's CRDs are listed, by name, because all of a cluster's CRDs can take a hundred
+    // megabytes.
     let ours = joiner_k8s_manifests::crds()
         .into_iter()
         .filter_map(|crd| Some(crds.clone().named(crd["metadata"]["name"].as_str()?)));
@@ -69,8 +73,10 @@ fn text(report: &Report, values: &str) -> String {
     let mut parts = Vec::from_iter(report.karpenter.as_ref().map(installation));
     parts.extend(report.findings.iter().map(finding));
     parts.extend(report.repack.as_ref().map(repack));
-    let indented: Vec<_> = values.lines().map(|line| format!("  {line}")).collect();
-    parts.extend((!report.needs_upgrade()).then(|| format!("Chart values:\n{}", indented.join("\n"))));
+    if !report.needs_upgrade() {
+        let indented: Vec<_> = values.lines().map(|line| format!("  {line}")).collect();
+        parts.push(format!("Chart values:\n{}", indented.join("\n")));
+    }
     parts.push(match report.findings.iter().filter(|finding| finding.severity == Severity::Blocker).count() {
         0 => "Nothing blocks the switch. docs/migrate.md has the procedure.".to_owned(),
         1 => "1 finding blocks the switch.".to_owned(),

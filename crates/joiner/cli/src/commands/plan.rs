@@ -1,4 +1,5 @@
-//! `joiner plan`.
+//! `joiner plan`: packs the pending pods onto nodes, verifies the plan, and prints the nodes with
+//! their cost.
 
 mod document;
 mod table;
@@ -22,6 +23,7 @@ const EXAMPLES: &str = "Examples:
 
 The exit status is 1 if some pod has no node.";
 
+/// The arguments of `joiner plan`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -75,16 +77,15 @@ pub fn run(args: Args) -> Result<Status> {
     Ok(input.status.max(if plan.unplaced.is_empty() { Status::Success } else { Status::Findings }))
 }
 
-/// The packer's plan, or the simpler planner's if that one is not legal.
+/// Returns the packer's plan. If the verifier rejects it, the simpler first-fit planner is tried.
 fn verified_plan(snapshot: &Snapshot, timings: &mut Timings) -> Option<Plan> {
-    [joiner_planner::plan_with_bound, joiner_planner::plan_pod_by_pod].into_iter().find_map(|planner| {
+    for planner in [joiner_planner::plan_with_bound, joiner_planner::plan_pod_by_pod] {
         let plan = timed(&mut timings.solve, || planner(snapshot));
         let faults = timed(&mut timings.verify, || joiner_verify::check(snapshot, &plan));
-        if let Some(first) = faults.first() {
-            output::warn(format_args!("a plan failed verification and was dropped: {first} ({} in all)", faults.len()));
-        }
-        faults.is_empty().then_some(plan)
-    })
+        let Some(first) = faults.first() else { return Some(plan) };
+        output::warn(format_args!("a plan failed verification and was dropped: {first} ({} in all)", faults.len()));
+    }
+    None
 }
 
 fn timed<T>(total: &mut Duration, work: impl FnOnce() -> T) -> T {

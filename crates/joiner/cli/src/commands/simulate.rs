@@ -1,4 +1,5 @@
-//! `joiner simulate`.
+//! `joiner simulate`: loads the input into the in-memory simulator, and runs the engine on a
+//! virtual clock.
 
 mod outcome;
 
@@ -21,10 +22,11 @@ use crate::units;
 use outcome::Outcome;
 
 const A_DAY: SignedDuration = SignedDuration::from_hours(24);
-/// Twice what Kubernetes supports in pods alone.
+/// A simulation holds at most twice as many objects as Kubernetes supports pods.
 const MAX_OBJECTS: usize = 2 * joiner_sim_memory::script::MAX_PODS as usize;
+/// A simulation must start before the year 3000.
 const LAST_START: Timestamp = Timestamp::constant(32_503_680_000, 0);
-/// Between lines of progress, where stderr is no terminal.
+/// How often a line of progress is printed when stderr is not a terminal.
 const PROGRESS_LINES_EVERY: Duration = Duration::from_secs(5);
 
 const EXAMPLES: &str = "Examples:
@@ -32,6 +34,7 @@ const EXAMPLES: &str = "Examples:
   joiner simulate -f examples --timeline examples/timeline.yaml --report day.html
   joiner simulate -f pools.yaml --arrivals jobs.csv --seed 7 -o json";
 
+/// The arguments of `joiner simulate`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -105,7 +108,7 @@ fn set_up(args: &Args, input: &mut Input) -> Result<Sim> {
     );
     let mut sim = Sim::at(start, input.catalog.clone().into(), args.seed);
     let mut settings = Settings { dry_run: false, ..input.settings.clone() };
-    settings.interruption.queue = (!args.no_interruption_queue).then(|| "simulated".into());
+    settings.interruption.queue = if args.no_interruption_queue { None } else { Some("simulated".into()) };
     sim.config.settings = settings.into();
     sim.cloud.settings = sim.config.settings.clone();
     sim.log.brief = true;

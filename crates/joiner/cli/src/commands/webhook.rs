@@ -26,6 +26,7 @@ const EXAMPLES: &str = r#"Examples:
   joiner webhook --auto-monitor-config \
     '{"monitorAllServices": true, "languages": ["python"], "dryRun": true}'"#;
 
+/// The arguments of `joiner webhook`.
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
@@ -144,12 +145,16 @@ struct ProcessArgs {
 fn host(text: &str) -> Result<String, &'static str> {
     let text = text.trim_matches(['[', ']']);
     let is_name = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
-    (is_name || text.parse::<IpAddr>().is_ok()).then(|| text.into()).ok_or("expected letters, digits, hyphens and dots")
+    if is_name || text.parse::<IpAddr>().is_ok() {
+        Ok(text.into())
+    } else {
+        Err("expected letters, digits, hyphens and dots")
+    }
 }
 
 fn image(text: &str) -> Result<String, &'static str> {
     let is_whole = !text.is_empty() && !text.ends_with(':') && !text.contains(char::is_whitespace);
-    is_whole.then(|| text.into()).ok_or("expected REPOSITORY:TAG")
+    if is_whole { Ok(text.into()) } else { Err("expected REPOSITORY:TAG") }
 }
 
 fn lifetime(text: &str) -> Result<Duration, String> {
@@ -193,7 +198,7 @@ impl Args {
         );
         Ok(Webhook {
             election: process.election(&client, &namespace),
-            exporter_secret: certificates.for_exporters(&agent_namespace).filter(|_| workloads.reconcile),
+            exporter_secret: if workloads.reconcile { certificates.for_exporters(&agent_namespace) } else { None },
             certificates: certificates.own(&namespace),
             images: workloads.images(),
             settings: injection.settings(agent_namespace),
@@ -225,10 +230,14 @@ impl InjectionArgs {
 
 impl WorkloadArgs {
     fn images(self) -> Option<Images> {
-        let agent = self.agent_image;
-        let dcgm_exporter = self.dcgm_exporter_image;
-        let neuron_monitor = self.neuron_monitor_image;
-        self.reconcile.then_some(Images { agent, dcgm_exporter, neuron_monitor })
+        if !self.reconcile {
+            return None;
+        }
+        Some(Images {
+            agent: self.agent_image,
+            dcgm_exporter: self.dcgm_exporter_image,
+            neuron_monitor: self.neuron_monitor_image,
+        })
     }
 }
 
@@ -246,14 +255,19 @@ impl CertificateArgs {
     }
 
     fn for_exporters(&self, namespace: &str) -> Option<IssuedSecret> {
-        (!self.exporter_secret.is_empty()).then(|| self.secret(namespace, &self.exporter_secret, &EXPORTER_SERVICES))
+        if self.exporter_secret.is_empty() {
+            return None;
+        }
+        Some(self.secret(namespace, &self.exporter_secret, &EXPORTER_SERVICES))
     }
 }
 
 impl ProcessArgs {
     fn election(&self, client: &Client, namespace: &str) -> Option<Election> {
+        if self.disable_leader_election {
+            return None;
+        }
         let identity = format!("{}_{:016x}", std::env::var("HOSTNAME").unwrap_or_default(), fastrand::u64(..));
-        let election = Election { client: client.clone(), namespace: namespace.into(), name: LEASE.into(), identity };
-        (!self.disable_leader_election).then_some(election)
+        Some(Election { client: client.clone(), namespace: namespace.into(), name: LEASE.into(), identity })
     }
 }

@@ -1,4 +1,5 @@
-//! Which instance types there are, and in which region.
+//! Chooses the region, and loads its instance types: the built-in ones, a file, or the account's
+//! own.
 
 use std::fs::File;
 use std::io::Read;
@@ -11,6 +12,7 @@ use joiner_model::Catalog;
 #[cfg(feature = "aws")]
 use crate::aws::account_catalog;
 
+/// The flags that choose the catalogue of instance types and prices.
 #[derive(Debug, Clone, clap::Args)]
 pub struct CatalogArgs {
     /// Instance types and prices as JSON, in place of the built-in ones
@@ -29,7 +31,8 @@ impl CatalogArgs {
         self.load_for(&[])
     }
 
-    /// `zones` are those that the input names, most telling first.
+    /// Loads the catalogue. Without `--region`, the first of `zones` that is in a known region
+    /// decides the region.
     pub fn load_for(&self, zones: &[String]) -> Result<Catalog> {
         let Some(path) = &self.file else {
             let known = joiner_catalog::regions();
@@ -62,7 +65,7 @@ fn read(path: &Path) -> Result<Catalog> {
     Ok(joiner_catalog::read(&bytes)?)
 }
 
-/// A warning, if the input names zones of another region.
+/// Returns a warning if the input names a zone outside the catalogue's region.
 pub(super) fn foreign_zones(catalog: &Catalog, zones: &[String]) -> Option<String> {
     let zone = zones.iter().find(|zone| region_of_zone(zone).is_some_and(|region| region != catalog.region))?;
     Some(format!(

@@ -1,4 +1,4 @@
-//! The cluster that kubectl would talk to.
+//! Lists objects from the cluster that kubectl would talk to.
 
 use std::path::PathBuf;
 
@@ -13,6 +13,7 @@ use crate::output;
 
 const API: Outside = Outside("the Kubernetes API");
 
+/// The flags that choose a kubeconfig and its context.
 #[derive(Debug, Clone, clap::Args)]
 pub struct ClusterArgs {
     /// The kubeconfig file, in place of KUBECONFIG or ~/.kube/config
@@ -28,7 +29,8 @@ impl ClusterArgs {
         Access { kubeconfig: self.kubeconfig.clone(), context: self.context.clone() }
     }
 
-    /// Hands over every object that a plan is made from, and those of `more`.
+    /// Calls `each` with every object that planning needs, and with the objects of the collections
+    /// in `more`.
     pub fn for_each(&self, more: &[Collection], mut each: impl FnMut(Value)) -> Result<()> {
         tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
             let client = self.access().connect().await.context("without -f the cluster is read, but there is none")?;
@@ -52,12 +54,14 @@ async fn list(client: &Client, resource: &Resource, each: impl FnMut(Value)) -> 
     if record == Some(Kind::Settings) {
         collection = collection.named(joiner_model::CONFIG_MAP);
     }
-    // Without these a plan would be wrong, rather than rough.
+    // Without these kinds a plan would be wrong, and not only less exact.
     let essential = matches!(record, Some(Kind::Pod | Kind::Node | Kind::NodePool | Kind::DaemonSet));
     match joiner_k8s_client::list(client, &collection, each).await {
         Err(error) if error.is_not_served() && !group.is_empty() => Ok(()),
         Err(error) if error.is_forbidden() && !essential => {
-            // RBAC is checked before the kind is looked up, so this says nothing about a kind that few clusters have.
+            // The API server checks RBAC before it looks the kind up, so it also refuses a kind
+            // that it does not serve. Few clusters have EKS Auto Mode's NodeClass, so a warning
+            // would mislead.
             if kind != "NodeClass" {
                 output::warn(format_args!("not allowed to list {plural}; going on as if there were none"));
             }

@@ -1,4 +1,4 @@
-//! Files, folders and standard input.
+//! Reads manifests from files, folders and standard input.
 
 use std::collections::HashSet;
 use std::fs::File;
@@ -32,7 +32,7 @@ fn read(path: &Path, manifests: &mut Manifests) -> Result<()> {
     Ok(manifests.read(&path.display().to_string(), file)?)
 }
 
-/// The file itself, or the manifests anywhere below a folder, in the order of their names.
+/// Returns the file itself, or for a folder every manifest below it, sorted by name.
 fn files_at(path: &Path) -> Result<Vec<PathBuf>> {
     if !path.is_dir() {
         return Ok(vec![path.to_owned()]);

@@ -1,28 +1,32 @@
-//! The geometry of a step chart.
+//! Computes the SVG step charts of a simulation: cost, nodes and pending pods over time.
 
 use std::fmt::Write;
 
 use super::Moment;
 use crate::units;
 
-/// In the units of the drawing, and so also the number of steps that a line can have.
+/// The width of a chart in SVG units. A line has at most one step for each unit.
 pub const WIDTH: usize = 1000;
 pub const HEIGHT: f64 = 100.0;
+/// The possible distances between ticks, in seconds: from one second to a year.
 const TIME_STEPS: [f64; 12] =
     [1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 10800.0, 21600.0, 86400.0, 6.048e5, 2.592e6, 3.1536e7];
 const MOST_TICKS: f64 = 12.0;
 
+/// One chart, ready for the template.
 pub struct Chart {
     pub title: &'static str,
     pub class: &'static str,
     /// The value at the top edge.
     pub top: f64,
-    /// SVG path data. It returns to the baseline out of sight, so that the run does not seem to end in a fall.
+    /// The SVG path data. The path returns to the baseline outside the visible area, so that the
+    /// line does not seem to fall at the end.
     pub path: String,
 }
 
+/// A label on the time axis.
 pub struct Tick {
-    /// From the left edge.
+    /// The distance from the left edge, as a percentage of the width.
     pub percent: f64,
     pub label: String,
 }
@@ -54,7 +58,7 @@ pub fn ticks(history: &[Moment]) -> Vec<Tick> {
     times.map(|time| Tick { percent: 100.0 * time / length, label: units::duration(time) }).collect()
 }
 
-/// The highest value in each column, so that no short peak is lost.
+/// Returns the highest value in each column of the chart, so that no short peak is lost.
 fn columns(history: &[Moment], value: fn(&Moment) -> f64) -> Vec<f64> {
     let column = |moment: &Moment| ((moment.seconds / length(history) * WIDTH as f64) as usize).min(WIDTH - 1);
     let mut columns = vec![0.0; WIDTH];
@@ -77,7 +81,7 @@ fn path(columns: &[f64], top: f64) -> String {
     format!("{path}H{}V{HEIGHT}", 2 * WIDTH)
 }
 
-/// To a number of one or two digits and zeros.
+/// Rounds up to a round number for the top of the scale, such as 30, 400 or 0.06.
 fn round_up(value: f64) -> f64 {
     let unit = 10f64.powi(value.max(0.01).log10().floor() as i32);
     let round =

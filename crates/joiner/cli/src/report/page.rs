@@ -1,4 +1,4 @@
-//! What the template is filled with.
+//! Fills the template `templates/report.html`.
 
 use std::collections::BTreeMap;
 
@@ -21,25 +21,28 @@ struct Page<'a> {
     timed: bool,
 }
 
-/// On the nodes of one type and capacity type.
+/// The cost of all nodes that share an instance type and a capacity type.
 struct Spending<'a> {
     sample: &'a NodeRow,
     nodes: usize,
     hourly: f64,
-    /// Of the whole bill.
+    /// Their share of the total cost.
     percent: u8,
 }
 
 impl Report {
     pub fn html(&self) -> String {
         let has_gpus = self.nodes.iter().any(|node| node.allocatable.get(keys::NVIDIA_GPU) > 0);
-        let resources = [(keys::CPU, "CPU"), (keys::MEMORY, "Memory"), (keys::PODS, "Pod slots")];
+        let mut resources = vec![(keys::CPU, "CPU"), (keys::MEMORY, "Memory"), (keys::PODS, "Pod slots")];
+        if has_gpus {
+            resources.push((keys::NVIDIA_GPU, "GPUs"));
+        }
         let page = Page {
             report: self,
             charts: chart::charts(&self.history),
             ticks: chart::ticks(&self.history),
             spending: spending(&self.nodes),
-            resources: resources.into_iter().chain(has_gpus.then_some((keys::NVIDIA_GPU, "GPUs"))).collect(),
+            resources,
             timed: self.decisions.iter().any(|decision| decision.seconds.is_some()),
         };
         page.render().expect("no value of the page can fail to format")
@@ -62,7 +65,7 @@ fn spending(nodes: &[NodeRow]) -> Vec<Spending<'_>> {
 }
 
 impl NodeRow {
-    /// The percentage of a resource that pods have asked for.
+    /// Returns the pods' requests as a percentage of the node's allocatable amount.
     pub fn fullness(&self, resource: &str) -> u8 {
         units::percent(self.requests.get(resource) as f64, self.allocatable.get(resource) as f64)
     }

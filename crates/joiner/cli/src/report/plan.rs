@@ -1,4 +1,4 @@
-//! The report of a plan.
+//! Builds the HTML report of `joiner plan`.
 
 use joiner_model::{Plan, PlannedNode, Unplaced};
 
@@ -53,6 +53,7 @@ fn row(node: &PlannedNode) -> NodeRow {
     }
 }
 
+/// Explains why a node is launched: for which pods, and which resource limits it.
 fn purchase(node: &PlannedNode) -> DecisionRow {
     let filled = row(node);
     let fullest = node.requests.iter().map(|(name, _)| (filled.fullness(name), name)).max();

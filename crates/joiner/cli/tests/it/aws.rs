@@ -16,7 +16,7 @@ pub fn controller(cluster: &Cluster, strict: &StrictAws, args: &[&str]) -> Contr
     cluster.controller(&args, &[("AWS_ENDPOINT_URL", &strict.endpoint())])
 }
 
-/// They run until the runtime is dropped.
+/// Starts simulated kubelets, which run until the returned runtime is dropped.
 pub fn kubelets(cluster: &Cluster) -> tokio::runtime::Runtime {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     runtime.spawn(joiner_sim_live::run_kubelets_for_claims(runtime.block_on(cluster.client())));
@@ -111,7 +111,7 @@ fn linux_and_windows_pods_get_instances_that_end_with_their_claims() {
     assert_eq!((strict.over_rate(), strict.beyond_stock_policy()), (0, BTreeSet::new()));
 }
 
-/// `JOINER_TEST_NODES=1000` is the full size.
+/// Set `JOINER_TEST_NODES=1000` to run this test at its full size.
 #[test]
 fn faults_and_kills_leave_one_instance_for_each_claim() {
     let nodes: usize = std::env::var("JOINER_TEST_NODES").map_or(30, |count| count.parse().unwrap());

@@ -1,10 +1,11 @@
-//! Cases from Karpenter's bug reports that turn on how manifests are read. The planner's tests hold the others.
+//! Cases from Karpenter's bug reports that depend on how manifests are read. The planner's tests
+//! have the others.
 
 use serde_json::Value;
 
 use crate::support::{POOL, joiner, run};
 
-/// The type and the requested CPU of the one node that the manifests need.
+/// Returns the instance type and the requested CPU of the one node that the manifests need.
 fn only_node(manifests: &str) -> (Value, Value) {
     let outcome = run(&mut joiner(&["plan", "-f", "-", "-o", "json"]), format!("{POOL}---{manifests}"));
     let plan = outcome.json();

@@ -1,4 +1,4 @@
-//! The chart, with real Helm.
+//! Tests of the chart, with real Helm.
 
 #[cfg(feature = "aws")]
 mod account;
@@ -16,7 +16,7 @@ use crate::support::{Ran, run};
 
 const CHART: &str = "charts/joiner";
 
-/// `helm ARGS`, which are split at spaces, in the namespace kube-system.
+/// Runs `helm ARGS` in the namespace kube-system. The arguments are split at spaces.
 fn helm(kubeconfig: &Path, args: &str) -> Command {
     let mut command = with_helm("helm", kubeconfig);
     command.arg("--namespace=kube-system").args(args.split(' '));

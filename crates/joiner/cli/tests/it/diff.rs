@@ -34,12 +34,13 @@ fn column(rows: &Value, key: &str) -> Vec<Value> {
     rows.as_array().unwrap().iter().map(|row| row[key].clone()).collect()
 }
 
-/// Six nodes with a pod each.
+/// Returns a cluster of six nodes with one pod each.
 fn fleet() -> Vec<Value> {
     vec![node_class(), pool(2), apart(deployment("web", 6, "1500m", "1Gi"))]
 }
 
-/// The effect of putting this object in the place of the fleet's at `position`, or beside them.
+/// Returns the effect of replacing the cluster's object at `position` with this one, or of adding
+/// it.
 fn effect_of(position: usize, object: Value) -> Value {
     let mut to = fleet();
     to.splice(position..to.len().min(position + 1), [object]);

@@ -14,7 +14,7 @@ fn pool(disruption: Value) -> Value {
             "requirements": [{"key": "karpenter.k8s.aws/instance-family", "operator": "In", "values": ["c6a"]}]}}}})
 }
 
-/// A Node of 4 cores and its NodeClaim.
+/// Returns a Node with 4 cores, and its NodeClaim.
 fn machine(name: &str, family: &str) -> [Value; 2] {
     let labels = json!({
         "karpenter.sh/nodepool": "default", "karpenter.sh/capacity-type": "on-demand", "karpenter.sh/initialized": "true",

@@ -1,4 +1,4 @@
-//! The short form of the fault run.
+//! A short run of the fault-injection trial.
 
 use joiner_bench::faults::FaultRun;
 use joiner_testbed::ControlPlane;

@@ -1,4 +1,4 @@
-//! What a new user meets first: the version, and completions.
+//! Tests of `--version` and of shell completions.
 
 use std::process::Command;
 

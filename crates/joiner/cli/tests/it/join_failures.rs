@@ -58,14 +58,15 @@ fn an_unmapped_windows_role_is_named_and_its_evidence_outlives_the_instance() {
     cluster.apply(&list_of(objects));
     let controller = controller(&cluster, &strict, &[]);
     let claim = eventually("a launch", || cluster.claims().into_iter().find(|claim| instance_id(claim).is_some()));
-    let (claim, id) = (name(&claim), instance_id(&claim).unwrap());
+    let id = instance_id(&claim).unwrap();
+    let claim = name(&claim);
     let launched = Instant::now();
     boot(&strict, id);
 
     let booting = diagnose(&cluster, &strict, &[claim, "-o", "json"]);
     assert_eq!((booting.code, cause_ids(&booting), &booting.json()["recorded"]), (1, vec![json!("A1")], &Value::Null));
 
-    // The claim is late after a fifth of this, which is now.
+    // The NodeClaim counts as late after a fifth of this timeout, which has just passed.
     let timeout = format!("{}s", 5 * launched.elapsed().as_secs().max(10));
     let settings = json!({"windows-join-timeout": timeout, "join-backoff-after": "1", "keep-failed-machines": "1"});
     cluster.apply(
@@ -108,7 +109,7 @@ fn an_unmapped_windows_role_is_named_and_its_evidence_outlives_the_instance() {
     assert_eq!((&summary["zones"][0], &summary["recent"][0]["claim"]), (&zone, &json!(claim)));
     println!("{}", diagnose(&cluster, &strict, &[]).stdout);
 
-    // With CloudWatch's whole log, and with the record alone.
+    // The diagnosis is the same from CloudWatch's whole log and from the controller's record alone.
     let bundle = cluster.folder().join("evidence.tar.gz");
     for _ in 0..2 {
         diagnose(&cluster, &strict, &[claim, "--bundle", bundle.to_str().unwrap()]);

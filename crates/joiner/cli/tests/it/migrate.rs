@@ -15,7 +15,7 @@ fn workload(kind: &str, namespace: &str, name: &str, pod: Value) -> Value {
         "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}})
 }
 
-/// Of the release `nodes`.
+/// Returns Karpenter's Deployment, which belongs to the Helm release `nodes`.
 pub fn karpenter(version: &str, env: Value) -> Value {
     let image = format!("public.ecr.aws/karpenter/controller:{version}@sha256:{}", "0".repeat(64));
     let pod =
@@ -77,7 +77,8 @@ fn machine(name: &str, cpu: &str) -> [Value; 3] {
     ]
 }
 
-/// A pool, its class, and four machines: one is full, and three could share one.
+/// Returns a NodePool, its class, and four nodes. One is full, and the pods of the other three
+/// would fit on one.
 fn fleet() -> Vec<Value> {
     let mut pool = pool(4);
     let mut class = node_class();
@@ -93,7 +94,7 @@ fn check(objects: impl IntoIterator<Item = Value>, args: &[&str]) -> Ran {
     run(joiner(&["migrate", "check", "-f", "-"]).args(args), list_of(objects))
 }
 
-/// The exit status, and each finding's severity and id.
+/// Returns the exit status, and each finding's severity and id.
 fn findings(ran: &Ran) -> (i32, Vec<String>) {
     let show = |it: &Value| format!("{} {}", it["severity"].as_str().unwrap(), it["id"].as_str().unwrap());
     (ran.code, ran.json()["findings"].as_array().unwrap().iter().map(show).collect())
@@ -117,7 +118,7 @@ fn expect(change: impl FnOnce(&mut Vec<Value>), code: i32, wanted: &[&str]) -> V
 #[test]
 fn a_repack_is_priced_with_its_evictions() {
     let repack = expect(|_| {}, 0, &[])["repack"].take();
-    // Two of four machines at $0.192 an hour.
+    // The repack saves two of the four nodes, at $0.192 an hour each.
     assert!((repack["hourlySaving"].as_f64().unwrap() - 0.384).abs() < 1e-6, "{repack:#}");
     let counts = ["removedNodes", "evictedPods"].map(|list| repack[list].as_array().unwrap().len());
     assert_eq!((counts, &repack["launchedNodes"], &repack["complete"]), ([2, 2], &json!(0), &json!(true)));
@@ -225,7 +226,8 @@ fn values_keep_karpenters_settings_and_no_secret() {
         ("HTTPS_PROXY", "http://user:hunter2@proxy"),
     ]);
     let report = expect(|all| all[15] = karpenter("1.8.2", env), 0, &["warning setting", "warning setting"]);
-    let (values, settings) = (&report["values"], &report["values"]["settings"]);
+    let values = &report["values"];
+    let settings = &values["settings"];
     assert_eq!(values["leaderElection"], json!({"namespace": "kube-system", "name": "leader"}));
     assert_eq!(values["serviceAccount"], json!({"name": "scaler"}));
     let kept = json!([

@@ -1,4 +1,4 @@
-//! What tests of the controller on a real control plane share.
+//! Helpers for the tests that run the controller on a real control plane.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -11,7 +11,8 @@ pub use joiner_testbed::objects::*;
 use joiner_testbed::{Cluster, ControlPlane, eventually};
 use serde_json::Value;
 
-/// The four programs, with Joiner's CRDs.
+/// Starts etcd, kube-apiserver, kube-scheduler and kube-controller-manager, and installs Joiner's
+/// CRDs.
 pub fn start() -> Cluster {
     Cluster::new(ControlPlane::start(), env!("CARGO_BIN_EXE_joiner"))
 }
@@ -20,7 +21,7 @@ pub fn pods_of(cluster: &Cluster, app: &str) -> Vec<Value> {
     cluster.list(&format!("/api/v1/pods?labelSelector=app%3D{app}"))
 }
 
-/// How many of an app's pods are in each domain of a node label.
+/// Counts an app's pods for each value of a node label.
 pub fn counts_by(cluster: &Cluster, app: &str, key: &str) -> BTreeMap<String, usize> {
     let nodes = cluster.nodes();
     let mut counts = BTreeMap::new();
@@ -31,7 +32,7 @@ pub fn counts_by(cluster: &Cluster, app: &str, key: &str) -> BTreeMap<String, us
     counts
 }
 
-/// Counts the objects that match after every single change, so that no moment escapes it.
+/// Counts the matching objects after every watch event, so that no brief state is missed.
 pub struct Census {
     /// The lowest and the highest count so far.
     range: Arc<Mutex<Option<(usize, usize)>>>,
@@ -66,7 +67,7 @@ impl Census {
         Self { range, _runtime: runtime }
     }
 
-    /// Of the Ready pods of an app.
+    /// Watches the number of an app's Ready pods.
     pub fn of_app(cluster: &Cluster, app: &str) -> Self {
         let pods = Collection::new("", "v1", "Pod", "pods").with_labels(&format!("app={app}"));
         Self::start(cluster, pods, joiner_testbed::is_ready)

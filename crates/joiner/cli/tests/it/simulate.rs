@@ -46,7 +46,7 @@ status: {phase: Running, conditions: [{type: Ready, status: 'True'}]}
 
 const C6A_LARGE: f64 = 0.0765;
 
-/// With one more file, given to `flag`.
+/// Runs a simulation with one more file, which is passed to `flag`.
 fn simulate(manifests: &[&str], (flag, content): (&str, &[u8]), more: &[&str]) -> Ran {
     let folder = tempfile::tempdir().unwrap();
     let file = folder.path().join("script");

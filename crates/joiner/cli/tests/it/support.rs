@@ -9,7 +9,8 @@ pub fn root() -> PathBuf {
     Path::new(env!("CARGO_MANIFEST_DIR")).join("../../..")
 }
 
-/// `joiner ARGS`, with none of the caller's settings, clusters or accounts in reach.
+/// Builds the command `joiner ARGS`, isolated from the caller's settings, clusters and AWS
+/// accounts.
 pub fn joiner(args: &[&str]) -> Command {
     let mut command = Command::new(env!("CARGO_BIN_EXE_joiner"));
     command.args(args).current_dir(root()).env_clear().envs([
@@ -48,7 +49,7 @@ pub fn run(command: &mut Command, stdin: impl AsRef<[u8]>) -> Ran {
     }
 }
 
-/// On-demand c6a nodes.
+/// A NodePool of on-demand c6a nodes.
 pub const POOL: &str = "
 apiVersion: karpenter.sh/v1
 kind: NodePool

@@ -16,7 +16,7 @@ const POOL: &str = "/apis/karpenter.sh/v1/nodepools/default";
 const CLASS: &str = "/apis/karpenter.k8s.aws/v1/ec2nodeclasses/default";
 const LEASE: &str = "/apis/coordination.k8s.io/v1/namespaces/default/leases/karpenter-leader-election";
 const IMAGE: &str = "ami-0a12023";
-/// Each claim, with the CPU of the one pod on its node of four cores.
+/// The name of each NodeClaim, with the CPU request of the one pod on its four-core node.
 const FLEET: [(&str, Option<&str>); 5] = [
     ("empty", None),
     ("full", Some("3850m")),
@@ -52,7 +52,7 @@ fn launched(number: usize, claim: &str) -> Launched {
     }
 }
 
-/// What Karpenter finds its instances by, and what its stock IAM policy asks for.
+/// The tags by which Karpenter finds its instances, and which its stock IAM policy requires.
 fn owner_tags() -> [(&'static str, &'static str); 4] {
     [
         ("kubernetes.io/cluster/test", "owned"),
@@ -63,7 +63,7 @@ fn owner_tags() -> [(&'static str, &'static str); 4] {
 }
 
 impl Scene {
-    /// A wasteful cluster. Only drift is held back by a budget.
+    /// Builds an underutilized cluster. Only drift is held back by a disruption budget.
     fn left_by_karpenter() -> Self {
         let cluster = running::start();
         let aws = StrictAws::alone("us-east-1");
@@ -96,7 +96,7 @@ impl Scene {
         let mut claim = launched.claim(&self.cluster.get(POOL).unwrap(), &["m5.xlarge".into()]);
         claim["status"]["imageID"] = image.into();
         match &*launched.claim {
-            // Karpenter had no time to mark it.
+            // This NodeClaim has drifted, but Karpenter had no time to mark it.
             "old-hash" => claim["metadata"]["annotations"][keys::POOL_HASH] = "1".into(),
             "old-image" => claim["status"]["conditions"].as_array_mut().unwrap().push(condition("Drifted", "AMIDrift")),
             _ => {}
@@ -115,7 +115,8 @@ impl Scene {
         ]);
         if let Some(cpu) = cpu {
             let mut pod = deployment(&launched.claim, 1, cpu, "128Mi")["spec"]["template"].take();
-            (pod["metadata"]["name"], pod["spec"]["nodeName"]) = (json!(launched.claim), json!(launched.node));
+            pod["metadata"]["name"] = json!(launched.claim);
+            pod["spec"]["nodeName"] = json!(launched.node);
             self.create(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": pod["metadata"], "spec": pod["spec"]}));
         }
     }
@@ -158,7 +159,7 @@ impl Scene {
             .collect()
     }
 
-    /// Each claim, node and pod that is neither leaving nor closed to pods.
+    /// Lists each NodeClaim, Node and pod that is neither being deleted nor closed to new pods.
     fn untouched(&self) -> BTreeSet<String> {
         let all = [self.cluster.claims(), self.cluster.nodes(), self.cluster.list("/api/v1/namespaces/default/pods")]
             .concat();
@@ -178,7 +179,7 @@ fn joiner_waits_for_karpenter_to_stop_and_then_disrupts_nothing() {
     let scene = Scene::left_by_karpenter();
     let cluster = &scene.cluster;
     scene.start_karpenter("kube-system");
-    // This one stands for the same Lease, which keeps it from acting.
+    // This controller competes for the same Lease, which keeps it from acting.
     scene.start_karpenter("default");
     let before = scene.untouched();
     let claims = cluster.claims();
@@ -189,7 +190,7 @@ fn joiner_waits_for_karpenter_to_stop_and_then_disrupts_nothing() {
 
     cluster.kubectl(&["delete", "pod", "karpenter", "--namespace=kube-system"]);
     scene.wait_for_takeover();
-    // Listings come 20 s apart, in which time every node is looked at twice.
+    // Instances are listed every 20 s, and in that time every node is evaluated twice.
     let is_listing = |request: &&Request| request.name() == "DescribeInstances" && !request.params.has("NextToken");
     until("a third listing of instances", || scene.aws.requests().iter().filter(is_listing).count() >= 3);
     assert_eq!((scene.untouched(), scene.changes_in_ec2()), (before, 0));
@@ -276,11 +277,13 @@ fn karpenter_would_take_everything_back_as_it_is() {
     }
 }
 
-/// Karpenter restamps claims only under a parent of another version, and those that have drifted keep their hash.
+/// Karpenter rewrites a NodeClaim's hash only if its NodePool or class has another hash version,
+/// and never that of a drifted one.
 fn drifts_on_return(claim: &Value, parent: &Value, [hash, version]: [&str; 2], own_version: &str) -> bool {
     let annotations =
         |object: &Value| [hash, version].map(|key| object["metadata"]["annotations"][key].as_str().unwrap().to_owned());
-    let ([_, parent_version], [claim_hash, claim_version]) = (annotations(parent), annotations(claim));
+    let [_, parent_version] = annotations(parent);
+    let [claim_hash, claim_version] = annotations(claim);
     assert_ne!(parent_version, own_version, "{} would never drift again", name(claim));
     assert_ne!(claim_version, own_version, "{claim_hash} would be compared with Karpenter's own hash");
     items(&claim["status"]["conditions"]).iter().any(|condition| condition["type"] == "Drifted")

@@ -1,10 +1,11 @@
-//! What an object would be once a manifest is applied to it. A stored object keeps what others have set in it.
+//! Predicts the object that `kubectl apply` would leave. Fields that other managers have set in the
+//! stored object are kept.
 
 use serde_json::{Map, Value, json};
 
 pub(super) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
 
-/// The metadata that the server keeps.
+/// The metadata fields that the API server manages.
 pub(super) const SERVER_METADATA: [&str; 8] = [
     "creationTimestamp",
     "deletionGracePeriodSeconds",
@@ -16,6 +17,7 @@ pub(super) const SERVER_METADATA: [&str; 8] = [
     "uid",
 ];
 
+/// Returns the stored object `old` as it would be after the manifest `new` is applied.
 pub fn applied(old: &Value, new: &Value) -> Value {
     let mut new = with_encoded_data(new);
     let old_metadata = &old["metadata"];
@@ -32,7 +34,7 @@ pub fn applied(old: &Value, new: &Value) -> Value {
     new
 }
 
-/// A Secret's `stringData` is stored as `data`.
+/// Moves a Secret's `stringData` into `data`, as the API server does.
 pub(super) fn with_encoded_data(object: &Value) -> Value {
     use base64::prelude::{BASE64_STANDARD, Engine};
     let mut object = object.clone();
@@ -52,13 +54,14 @@ fn last_applied(object: &Value) -> Option<Value> {
     serde_json::from_str(object["metadata"]["annotations"][LAST_APPLIED].as_str()?).ok()
 }
 
-/// The fields of the manager that has set most of what the manifest holds, which is taken to be the one applying it.
+/// Returns the fields owned by whoever applies the manifest. That is taken to be the field manager
+/// that owns most of the manifest's fields.
 fn managed_by_applier(object: &Value, manifest: &Value) -> Option<Value> {
     let entries = object["metadata"]["managedFields"].as_array()?.iter().filter(|it| it["subresource"].is_null());
     entries.map(|entry| field_tree(&entry["fieldsV1"])).max_by_key(|owned| overlap(owned, manifest))
 }
 
-/// A set of `managedFields` in the shape of an object. Lists and atomic maps become leaves.
+/// Converts a `managedFields` set to the shape of an object. Lists and atomic maps become leaves.
 fn field_tree(set: &Value) -> Value {
     let members = set.as_object().into_iter().flatten();
     let fields: Map<_, _> =
@@ -71,17 +74,21 @@ fn overlap(owned: &Value, manifest: &Value) -> usize {
     members.filter_map(|(key, inner)| Some(1 + overlap(inner, manifest.get(key)?))).sum()
 }
 
-/// Copies to `new` what `old` has and the applier has not set.
+/// Copies to `new` the fields of `old` that the applier does not own.
 fn keep_others(old: &Value, new: &mut Value, owned: &Value) {
     let Some((old, new)) = old.as_object().zip(new.as_object_mut()) else { return };
     for (key, value) in old {
         match (new.get_mut(key), &owned[key]) {
-            (None, Value::Null) => drop(new.insert(key.clone(), value.clone())),
+            (None, Value::Null) => {
+                new.insert(key.clone(), value.clone());
+            }
             (Some(inner), owned @ (Value::Null | Value::Object(_))) => keep_others(value, inner, owned),
             (None, owned @ Value::Object(_)) => {
                 let mut rest = json!({});
                 keep_others(value, &mut rest, owned);
-                new.extend((rest != json!({})).then(|| (key.clone(), rest)));
+                if rest != json!({}) {
+                    new.insert(key.clone(), rest);
+                }
             }
             _ => {}
         }

@@ -1,4 +1,6 @@
-//! Costs, and pods without a node. Both sides are planned afresh, so that only the change tells them apart.
+//! The cost of each side of a diff, and the pods that the change makes unschedulable.
+//!
+//! Both sides are planned from scratch, so that the change is the only difference between them.
 
 use std::collections::{BTreeMap, HashSet};
 
@@ -9,25 +11,27 @@ use serde::Serialize;
 use super::fleet::{World, node_of, runs_on, workload_of};
 use crate::StaticNodes;
 
-/// Pods of one workload that would have no node, for one reason.
+/// Pods of one workload that would be unschedulable for the same reason.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Misfit {
     pub pods: Vec<String>,
     pub reason: String,
 }
 
-/// Of a DaemonSet that is new, or that asks for other resources or nodes.
+/// The cost of a DaemonSet that is new, or whose requests or node selection change.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct DaemonSetCost {
     pub name: String,
     pub nodes: usize,
-    /// The plan's cost with the change, less its cost without. Zero while the pods fit in spare room.
+    /// The plan's cost with the change, less its cost without. It is zero while the pods fit in
+    /// spare capacity.
     pub hourly_cost: f64,
-    /// What the room that its pods take is worth.
+    /// The price of the share of each node that its pods request.
     pub hourly_share: f64,
 }
 
+/// Plans all of a side's pods, as if its NodePools had no nodes yet.
 pub(super) fn plan(world: &World) -> Plan {
     let mut index = world.emptied().index();
     let static_nodes = StaticNodes::launch(&mut index);
@@ -38,14 +42,20 @@ pub(super) fn plan(world: &World) -> Plan {
     plan
 }
 
-/// Replicas are alike, so a workload counts by how many more of them are left out.
+/// Returns the pods that only the change makes unschedulable. Replicas are interchangeable, so for
+/// each workload only the increase counts.
 pub(super) fn misfits(index: &Index, before: &Plan, after: &Plan) -> Vec<Misfit> {
     let group =
         |pod: &Pod| workload_of(index, pod).map_or_else(|| pod.id(), |it| format!("{}/{}", it.namespace, it.name));
     let mut excused = BTreeMap::<_, usize>::new();
     before.unplaced.iter().flat_map(|left| &left.pods).for_each(|pod| *excused.entry(group(pod)).or_default() += 1);
-    let mut is_new =
-        |pod: &Pod| excused.get_mut(&group(pod)).filter(|left| **left > 0).map(|left| *left -= 1).is_none();
+    let mut is_new = |pod: &Pod| match excused.get_mut(&group(pod)) {
+        Some(left) if *left > 0 => {
+            *left -= 1;
+            false
+        }
+        _ => true,
+    };
     let misfits = after.unplaced.iter().map(|left| Misfit {
         pods: left.pods.iter().filter(|pod| is_new(pod)).map(|pod| pod.id()).collect(),
         reason: left.reason.clone(),
@@ -57,7 +67,8 @@ pub(super) fn homeless(misfits: &[Misfit]) -> HashSet<&str> {
     misfits.iter().flat_map(|misfit| &misfit.pods).map(String::as_str).collect()
 }
 
-/// The DaemonSets of `after` whose pods would take other room than they do in `before`.
+/// Returns the DaemonSets of `after` that are new, or whose requests or node selection differ from
+/// `before`.
 pub(super) fn resized<'a>(before: &Index, after: &'a Index) -> Vec<&'a DaemonSet> {
     let is_as_before = |set: &DaemonSet| {
         let Some(Object::DaemonSet(old)) = before.get(&Object::DaemonSet(set.clone()).key()) else { return false };
@@ -87,7 +98,7 @@ pub(super) fn daemon_set_cost(set: &DaemonSet, before: &Index, after: &World, pl
     }
 }
 
-/// Sheds the dust of sums, and the sign of a zero.
+/// Rounds away the floating-point error of a sum, and turns -0 into 0.
 pub(super) fn rounded(dollars: f64) -> f64 {
     (dollars * 1e6).round() / 1e6 + 0.0
 }

@@ -1,4 +1,5 @@
-//! What the API server fills in, and the several ways to write one value.
+//! Knows the defaults that the API server fills in, and the different ways to write one value, so
+//! that a diff shows neither as a change.
 
 use std::sync::LazyLock;
 
@@ -6,12 +7,13 @@ use joiner_model::{SignedDuration, keys, quantity};
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
-/// A field is named by the end of its path, which starts with the kind and leaves out the places in lists.
+/// The contents of `defaults.json`. An entry names a field by the end of its schema path, which
+/// starts with the kind and has no list indexes.
 #[derive(Deserialize)]
 struct Table {
-    /// Of Kubernetes' own kinds.
+    /// The default values of Kubernetes' built-in kinds.
     defaults: Map<String, Value>,
-    /// What the server or a controller sets where a manifest is silent.
+    /// The fields that the API server or a controller assigns when a manifest leaves them out.
     assigned: Vec<String>,
 }
 
@@ -53,7 +55,8 @@ pub fn is_assigned(route: &str) -> bool {
     TABLE.assigned.iter().any(|end| route.ends_with(end))
 }
 
-/// Whether a field of one of Kubernetes' own kinds says no more than its absence. `parent` holds the field.
+/// Whether a field of a built-in kind has its default value. `parent` is the object that holds the
+/// field.
 pub fn is_default(route: &str, value: &Value, parent: &Value) -> bool {
     match route.rsplit('.').next().unwrap_or_default() {
         "imagePullPolicy" => *value == pull_policy(parent["image"].as_str().unwrap_or_default()),
@@ -64,7 +67,8 @@ pub fn is_default(route: &str, value: &Value, parent: &Value) -> bool {
     }
 }
 
-/// Templates write these where they have no value, and the server then fills in the default.
+/// Whether the value is one that templates write when they have none. The API server replaces it
+/// with the default.
 pub fn is_blank(route: &str, value: &Value) -> bool {
     *value == "" || (*value == 0 && route.ends_with(".targetPort"))
 }
@@ -74,12 +78,14 @@ fn pull_policy(image: &str) -> &'static str {
     if name.ends_with(":latest") || !name.contains(':') { "Always" } else { "IfNotPresent" }
 }
 
-/// An empty selector selects everything, and an empty `emptyDir` or `subresources.status` turns something on.
+/// Whether an empty object here differs from a missing one. An empty selector selects everything,
+/// and an empty `emptyDir` or `subresources.status` turns something on.
 pub fn counts_when_empty(route: &str) -> bool {
     let is_selector = route.to_lowercase().ends_with("selector") && !route.ends_with(".nodeSelector");
     is_selector || route.ends_with(".emptyDir") || route.ends_with(".subresources.status")
 }
 
+/// Whether two values are the same quantity or duration, such as `1000m` and `1`.
 pub fn mean_the_same(route: &str, old: &Value, new: &Value) -> bool {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
     if QUANTITIES.iter().any(|part| route.contains(part)) {

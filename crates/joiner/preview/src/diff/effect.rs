@@ -1,4 +1,5 @@
-//! What a change does. Which nodes drift, and how fast they go, is the engine's own answer.
+//! What a change does to a cluster. The engine's own logic decides which nodes drift, and how fast
+//! disruption budgets let them be replaced.
 
 use std::collections::{BTreeMap, HashSet};
 use std::sync::Arc;
@@ -13,37 +14,41 @@ use super::bill::{self, DaemonSetCost, Misfit, rounded};
 use super::fleet::{World, daemon_pod, runs_on};
 use super::selectors;
 
+/// The assumptions under which the effect of a change is worked out.
 #[derive(Debug, Clone, Copy)]
 pub struct Setting {
     pub now: Timestamp,
-    /// From a replacement's launch until the old node is gone.
+    /// The time from a replacement's launch until the old node is gone.
     pub replace_time: SignedDuration,
-    /// The input has no machines, so those that `plan` would buy stand in for them.
+    /// The input has no Nodes or NodeClaims, so the nodes that `joiner plan` would launch stand in
+    /// for them.
     pub is_planned: bool,
 }
 
+/// The effect of a change on nodes, pods and cost.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Effect {
     pub nodes_are_planned: bool,
     /// The nodes that would be replaced or removed.
     pub nodes: Vec<NodeEffect>,
-    /// Those that drift or not, as AWS resolves a changed selector.
+    /// The nodes that may drift, depending on what a changed selector selects in AWS.
     pub may_drift: Vec<NodeEffect>,
     pub pods_moved: usize,
     pub rolls: Vec<Roll>,
     pub unschedulable: Vec<Misfit>,
     pub hourly_cost_before: f64,
     pub hourly_cost_after: f64,
-    /// Of the machines that run now. The two above are of fresh plans.
+    /// The cost of the nodes that are running. The two costs above are those of fresh plans.
     pub hourly_cost_running: Option<f64>,
     pub daemon_sets: Vec<DaemonSetCost>,
 }
 
+/// One node that the change replaces or removes, and why.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct NodeEffect {
-    /// The Node's, or its claim's while there is none.
+    /// The name of the Node, or of its NodeClaim if it has not registered yet.
     pub name: String,
     pub node_claim: String,
     pub node_pool: String,
@@ -51,27 +56,28 @@ pub struct NodeEffect {
     pub fields: Vec<String>,
     pub message: Option<String>,
     pub pods: usize,
-    /// It would be replaced without this change too.
+    /// The node would be replaced even without this change.
     pub already_drifted: bool,
     pub blocked_by: Option<String>,
 }
 
-/// The replacement of one pool's nodes that nothing blocks.
+/// How long it takes to replace one NodePool's nodes. Blocked nodes are not counted.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Roll {
     pub node_pool: String,
     pub nodes: u32,
     pub most_at_once: u32,
-    /// From now until a budget lets the first node go.
+    /// The time until a disruption budget allows the first replacement.
     pub wait_seconds: i64,
-    /// From now until the last is gone. `None` if it never is.
+    /// The time until the last node is gone, or `None` if that never happens.
     pub seconds: Option<i64>,
     pub stopped_by: Option<String>,
 }
 
 const POOL_DELETED: &str = "NodePoolDeleted";
 
+/// Works out the effect of changing a cluster from `before` to `after`.
 pub fn effect(before: &World, after: &World, setting: Setting) -> Effect {
     let old = before.index();
     let rolled = after.rolled(&old);
@@ -81,9 +87,10 @@ pub fn effect(before: &World, after: &World, setting: Setting) -> Effect {
     let resized = bill::resized(&old, &new);
     let unschedulable = bill::misfits(&old, &old_plan, &new_plan);
 
-    let running = match setting.is_planned {
-        true => selectors::resolve(before, None).launched(&old_plan.nodes, setting.now),
-        false => before.clone(),
+    let running = if setting.is_planned {
+        selectors::resolve(before, None).launched(&old_plan.nodes, setting.now)
+    } else {
+        before.clone()
     };
     let change = Change::new(&running, after, &resized, setting);
     let nodes = change.nodes(&bill::homeless(&unschedulable));
@@ -97,12 +104,12 @@ pub fn effect(before: &World, after: &World, setting: Setting) -> Effect {
         unschedulable,
         hourly_cost_before: rounded(old_plan.hourly_cost()),
         hourly_cost_after: rounded(new_plan.hourly_cost()),
-        hourly_cost_running: (!setting.is_planned).then(|| rounded(prices.sum())),
+        hourly_cost_running: if setting.is_planned { None } else { Some(rounded(prices.sum())) },
         daemon_sets: resized.iter().map(|set| bill::daemon_set_cost(set, &old, &rolled, &new_plan)).collect(),
     }
 }
 
-/// The same machines and pods, before the change is applied and just after.
+/// Two indexes of the same nodes and pods: before the change is applied, and just after.
 struct Change {
     old: Index,
     new: Index,
@@ -121,7 +128,7 @@ impl Change {
         let is_state = |it: &Object| matches!(it, Object::Pod(_) | Object::Node(_) | Object::NodeClaim(_));
         let state =
             running.objects.iter().filter(|it| is_state(it) && !matches!(it, Object::Pod(pod) if is_renewed(pod)));
-        // A new budget has no status yet.
+        // A new PodDisruptionBudget has no status yet, and would seem to allow no eviction.
         let is_new_budget = |it: &Object| matches!(it, Object::PodDisruptionBudget(_)) && old.get(&it.key()).is_none();
         let rest = selectors::resolve(after, Some(&old)).objects.into_iter();
         let rest = rest.filter(|it| !is_state(it) && !is_new_budget(it));
@@ -156,8 +163,9 @@ impl Change {
             let Outdated { claim, reason, fields, message, blocker } = found;
             let stuck = self.pods(&claim).map(|pod| pod.id()).find(|pod| homeless.contains(pod.as_str()));
             NodeEffect {
-                // Values are left to the diff, which knows which of them are secret.
-                message: fields.is_empty().then(|| mask(&message).into_owned()),
+                // The message is shown only if it names no fields. Their values are left to the
+                // field diff, which knows which are secret.
+                message: if fields.is_empty() { Some(mask(&message).into_owned()) } else { None },
                 already_drifted: already.contains(&claim.name),
                 blocked_by: blocker
                     .map(|it| it.to_string())
@@ -176,12 +184,14 @@ impl Change {
         drifted.chain(orphans).collect()
     }
 
+    /// Returns the nodes, other than `certain`, that drift only if a changed selector selects
+    /// something else in AWS.
     fn doubtful(&self, certain: &[NodeEffect]) -> Vec<NodeEffect> {
         let certain: HashSet<_> = certain.iter().map(|node| &node.node_claim).collect();
         let doubtful = |claim: &Arc<NodeClaim>| {
             let [old, new] = [&self.old, &self.new].map(|index| index.class(&claim.template.node_class));
             let fields = selectors::doubts(claim, old?, new?, self.setting.is_planned);
-            (!fields.is_empty()).then(|| self.node(claim, "SelectorChanged", fields))
+            if fields.is_empty() { None } else { Some(self.node(claim, "SelectorChanged", fields)) }
         };
         self.old
             .claims()
@@ -210,8 +220,8 @@ impl Change {
     }
 }
 
-/// The pods of these DaemonSets, as if kube-scheduler had found no room. The engine looks whether there is. Those
-/// that can preempt another pod make their own.
+/// Returns an unschedulable pod of each DaemonSet for each node, so that the engine checks whether
+/// it would fit there. A node is skipped if the pod could make room by preemption.
 fn waiting_daemons(index: &Index, sets: &[&DaemonSet]) -> Vec<Object> {
     let mut pods = Vec::new();
     for set in sets {
@@ -223,7 +233,8 @@ fn waiting_daemons(index: &Index, sets: &[&DaemonSet]) -> Vec<Object> {
     pods
 }
 
-/// The field behind a kind of drift that is judged by the machine, and not by its stamp.
+/// Returns the field behind a drift that is found by looking at the instance, and not by comparing
+/// hashes.
 fn field_of(reason: OutdatedReason) -> Vec<String> {
     let field = match reason {
         OutdatedReason::Drift(DriftReason::RequirementsDrifted) => "NodePool requirements",

@@ -1,4 +1,4 @@
-//! The difference between two versions of an object, field by field.
+//! Compares two versions of an object, field by field.
 
 use std::collections::BTreeSet;
 
@@ -10,9 +10,11 @@ use super::apply::{LAST_APPLIED, SERVER_METADATA, with_encoded_data};
 use super::kinds::{Kinds, ObjectId, is_built_in};
 use super::{defaults, secrets};
 
-/// The first of these that every item of a list has, and no two share, tells its items apart.
+/// The items of two lists are matched by the first of these keys that every item has and no two
+/// share.
 const ITEM_KEYS: [&str; 5] = ["name", "key", "mountPath", "deviceName", "type"];
 
+/// Whether an object is added, changed or removed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub enum Action {
@@ -21,16 +23,17 @@ pub enum Action {
     Remove,
 }
 
+/// One object that differs between the two sides.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct ObjectChange {
     pub action: Action,
     #[serde(flatten)]
     pub id: ObjectId,
-    /// Empty for an object that is added or removed.
+    /// This is empty for an object that is added or removed.
     pub fields: Vec<FieldChange>,
 }
 
-/// With secrets masked, so both values may read the same.
+/// One field that differs. Secrets are masked, so both values may read the same.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct FieldChange {
     pub path: String,
@@ -39,14 +42,17 @@ pub struct FieldChange {
 }
 
 impl FieldChange {
-    /// For a text of several lines: those that differ, marked `-` and `+`, and two on each side of them.
+    /// If a value has several lines, returns those that differ, marked `-` and `+`, with two lines
+    /// of context on each side.
     pub fn changed_lines(&self) -> Option<Vec<(char, String)>> {
         let [from, to] = [&self.from, &self.to].map(|side| side.as_ref().map_or(Some(""), Value::as_str));
         let (from, to) = from.zip(to).filter(|(from, to)| from.contains('\n') || to.contains('\n'))?;
         let diff = TextDiff::from_lines(from, to);
         let mut lines = Vec::new();
         for group in diff.grouped_ops(2) {
-            lines.extend((!lines.is_empty()).then(|| (' ', "...".to_owned())));
+            if !lines.is_empty() {
+                lines.push((' ', "...".to_owned()));
+            }
             lines.extend(group.iter().flat_map(|step| diff.iter_changes(step)).map(|line| {
                 let sign = match line.tag() {
                     ChangeTag::Delete => '-',
@@ -60,7 +66,7 @@ impl FieldChange {
     }
 }
 
-/// `None` if they mean the same.
+/// Compares two versions of an object. Returns `None` if they mean the same.
 pub fn compare(kinds: &Kinds, old: Option<&Value>, new: Option<&Value>) -> Option<ObjectChange> {
     let id = kinds.id(new.or(old)?)?;
     let Some((old, new)) = old.zip(new) else {
@@ -71,10 +77,14 @@ pub fn compare(kinds: &Kinds, old: Option<&Value>, new: Option<&Value>) -> Optio
     let mut walk = Walk { is_built_in: is_built_in(&id.group), is_stored, fields: Vec::new() };
     let root = Place { path: String::new(), route: id.kind.clone(), secret: false };
     walk.values(&root, &prepared(kinds, old), &prepared(kinds, new));
-    (!walk.fields.is_empty()).then_some(ObjectChange { action: Action::Change, id, fields: walk.fields })
+    if walk.fields.is_empty() {
+        return None;
+    }
+    Some(ObjectChange { action: Action::Change, id, fields: walk.fields })
 }
 
-/// Without what the server keeps, and with what it would fill in.
+/// Normalizes an object: removes the fields that the API server manages, and fills in its schema's
+/// defaults.
 fn prepared(kinds: &Kinds, object: &Value) -> Value {
     let mut prepared = with_encoded_data(object);
     if let Some(schema) = kinds.schema(object) {
@@ -89,10 +99,12 @@ fn prepared(kinds: &Kinds, object: &Value) -> Value {
     prepared
 }
 
+/// The position of a value within an object.
 struct Place {
-    /// For people.
+    /// The path that is shown to the user.
     path: String,
-    /// For the table of defaults.
+    /// The kind and the field names, without list indexes. The table of defaults is looked up by
+    /// it.
     route: String,
     secret: bool,
 }
@@ -114,6 +126,7 @@ impl Place {
     }
 }
 
+/// Walks two versions of an object together, and collects the fields that differ.
 struct Walk {
     is_built_in: bool,
     is_stored: bool,
@@ -149,12 +162,14 @@ impl Walk {
         }
     }
 
-    /// A default that follows from another field may follow from either side's.
+    /// Whether the value is the field's default. A default that depends on a sibling field is
+    /// checked against both sides.
     fn is_default(&self, place: &Place, value: &Value, parents: [&Value; 2]) -> bool {
         self.is_built_in && parents.iter().any(|parent| defaults::is_default(&place.route, value, parent))
     }
 
-    /// An object that one side lacks is gone into, as it may hold nothing but defaults.
+    /// Compares a field that only one side has. An object is compared field by field, because it
+    /// may hold nothing but defaults.
     fn one_side(&mut self, place: &Place, old: Option<&Value>, new: Option<&Value>) {
         match old.or(new) {
             Some(Value::Object(fields)) if !(fields.is_empty() && defaults::counts_when_empty(&place.route)) => {
@@ -184,7 +199,8 @@ impl Walk {
             self.record(&place.item(label), None, Some(item));
         }
         let order = |own: &[&str], other: &[&str]| own.iter().filter(|it| other.contains(it)).copied().collect();
-        let (before, after): (Value, Value) = (order(&old_labels, &new_labels), order(&new_labels, &old_labels));
+        let before: Value = order(&old_labels, &new_labels);
+        let after: Value = order(&new_labels, &old_labels);
         if before != after && place.route.ends_with(".initContainers") {
             self.record(place, Some(&before), Some(&after));
         }
@@ -207,5 +223,6 @@ impl Walk {
 
 fn labels<'a>(items: &'a [Value], key: &str) -> Option<Vec<&'a str>> {
     let labels: Vec<_> = items.iter().map(|item| item[key].as_str()).collect::<Option<_>>()?;
-    (labels.iter().collect::<BTreeSet<_>>().len() == labels.len()).then_some(labels)
+    let are_unique = labels.iter().collect::<BTreeSet<_>>().len() == labels.len();
+    if are_unique { Some(labels) } else { None }
 }

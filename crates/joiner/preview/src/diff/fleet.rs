@@ -1,4 +1,5 @@
-//! The clusters that the effect is worked out on: with pods rolled, with machines taken away, or with planned ones.
+//! One side of a diff, and the variants of it that the effect is worked out on: after its workloads
+//! have rolled out, without its nodes, or with planned nodes.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -10,7 +11,7 @@ use joiner_model::{
     PlannedNode, Pod, Requirement, Settings, Timestamp, Workload, keys,
 };
 
-/// One side of a diff.
+/// The objects, settings and catalogue of a cluster, before or after the change.
 #[derive(Debug, Clone)]
 pub struct World {
     pub catalog: Arc<Catalog>,
@@ -27,7 +28,8 @@ impl World {
         Self { catalog: self.catalog.clone(), settings: self.settings.clone(), objects: objects.into_iter().collect() }
     }
 
-    /// Without the machines of pools, so that their pods are planned afresh.
+    /// Returns this side without the nodes of its NodePools, so that their pods are planned from
+    /// scratch.
     pub(super) fn emptied(&self) -> Self {
         let index = self.index();
         let is_pooled = |name: &str| index.node(name).is_some_and(|node| index.claim_of(node).is_some());
@@ -35,18 +37,27 @@ impl World {
             Object::NodeClaim(_) => None,
             Object::Node(node) if is_pooled(&node.name) => None,
             Object::Pod(pod) if pod.node_name.as_deref().is_some_and(is_pooled) => {
-                pod.is_movable().then(|| Object::Pod(Arc::new(unbound(pod))))
+                if pod.is_movable() {
+                    Some(Object::Pod(Arc::new(unbound(pod))))
+                } else {
+                    None
+                }
             }
             other => Some(other.clone()),
         }))
     }
 
-    /// With the pods of `self` as they would be once its workloads have changed from those of `before`.
+    /// Returns this side with its pods as they would be once its workloads have rolled out from
+    /// those of `before`.
     pub(super) fn rolled(&self, before: &Index) -> Self {
-        let (after, mut counts) = (self.index(), HashMap::<_, u32>::new());
+        let after = self.index();
+        let mut counts = HashMap::<_, u32>::new();
         self.with(self.objects.iter().filter_map(|object| {
             let Object::Pod(pod) = object else { return Some(object.clone()) };
-            let Some(old) = workload_of(before, pod).filter(|_| pod.is_movable()) else { return Some(object.clone()) };
+            if !pod.is_movable() {
+                return Some(object.clone());
+            }
+            let Some(old) = workload_of(before, pod) else { return Some(object.clone()) };
             let new = after.workload(&old.namespace, &owner(old))?;
             let count = counts.entry(Arc::as_ptr(new)).or_default();
             *count += 1;
@@ -58,11 +69,11 @@ impl World {
         }))
     }
 
-    /// With these nodes running, and their pods on them.
+    /// Returns this side with the planned nodes running, and their pods bound to them.
     pub(super) fn launched(&self, nodes: &[PlannedNode], now: Timestamp) -> Self {
         let index = self.index();
         let placed: HashSet<_> = nodes.iter().flat_map(|node| &node.pods).map(|pod| ObjectKey::pod(pod)).collect();
-        // A budget in a manifest has no status, and would seem to allow nothing.
+        // A PodDisruptionBudget in a manifest has no status, and would seem to allow no eviction.
         let kept = self
             .objects
             .iter()
@@ -79,17 +90,21 @@ fn owner(workload: &Workload) -> Owner {
     Owner { kind: workload.kind.clone(), name: workload.name.clone() }
 }
 
-/// A pod's Deployment if it has one, else its own controller. A dump may lack the ReplicaSet between them.
+/// Returns a pod's Deployment if it has one, or else its own controller. A dump may lack the
+/// ReplicaSet between them.
 pub(super) fn workload_of<'a>(index: &'a Index, pod: &Pod) -> Option<&'a Arc<Workload>> {
     let own = pod.owner.as_ref()?;
     let Some(direct) = index.workload(&pod.namespace, own) else {
-        let name = own.name.rsplit_once('-').filter(|_| own.kind == "ReplicaSet")?.0.to_owned();
+        if own.kind != "ReplicaSet" {
+            return None;
+        }
+        let name = own.name.rsplit_once('-')?.0.to_owned();
         return index.workload(&pod.namespace, &Owner { kind: "Deployment".to_owned(), name });
     };
     direct.owner.as_ref().and_then(|owner| index.workload(&pod.namespace, owner)).or(Some(direct))
 }
 
-/// The Node that a planned one would be.
+/// Returns the Node that a planned node would register as.
 pub(super) fn node_of(index: &Index, planned: &PlannedNode) -> Option<Node> {
     let pool = index.pool(&planned.pool)?;
     let types = index.supply_of(pool).types;
@@ -114,6 +129,7 @@ fn all_true(kinds: &[&str]) -> Conditions {
     Conditions(kinds.iter().map(holds).collect())
 }
 
+/// Returns the NodeClaim, the Node and the bound pods of a planned node.
 fn machine(index: &Index, planned: &PlannedNode, now: Timestamp) -> Option<Vec<Object>> {
     let node = node_of(index, planned)?;
     let template = &index.pool(&planned.pool)?.template;
@@ -139,7 +155,8 @@ pub(super) fn runs_on(set: &DaemonSet, node: &Node) -> bool {
     joiner_engine::daemon_runs_on(set, &node.labels, &node.taints)
 }
 
-/// Pinned to its node as the DaemonSet controller does it, and not bound yet.
+/// Returns a DaemonSet's pod for this node. It is pinned to the node, as the DaemonSet controller
+/// does it, but not bound yet.
 pub(super) fn daemon_pod(set: &DaemonSet, node: &Node) -> Pod {
     let mut spec = set.spec.clone();
     Arc::make_mut(&mut spec).node_selector.0.push(Requirement::equals(keys::HOSTNAME, &node.name));

@@ -1,4 +1,5 @@
-//! Which object is which, and the schemas of custom resources.
+//! Identifies objects, so that the two sides of a diff can be matched, and holds the schemas of
+//! custom resources.
 
 use std::collections::{HashMap, HashSet};
 use std::fmt;
@@ -6,7 +7,7 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::Value;
 
-/// Kubernetes' own kinds that have no namespace, besides those whose names start with `Cluster`.
+/// The built-in kinds that are cluster-scoped, besides those whose names start with `Cluster`.
 const GLOBAL_KINDS: [&str; 22] = [
     "APIService",
     "CSIDriver",
@@ -32,10 +33,11 @@ const GLOBAL_KINDS: [&str; 22] = [
     "VolumeAttachment",
 ];
 
+/// What identifies an object on both sides of a diff. The API version is not part of it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 pub struct ObjectId {
     pub kind: String,
-    /// Empty for the core group.
+    /// This is empty for the core group.
     pub group: String,
     pub namespace: Option<String>,
     pub name: String,
@@ -50,11 +52,12 @@ impl fmt::Display for ObjectId {
     }
 }
 
+/// What is known about kinds: which are cluster-scoped, and the schemas of custom resources.
 pub struct Kinds {
     namespace: String,
-    /// By `apiVersion` and kind.
+    /// The schemas, by `apiVersion` and kind.
     schemas: HashMap<(String, String), Value>,
-    /// Groups and kinds.
+    /// The group and kind of each resource that was found to be cluster-scoped.
     global: HashSet<(String, String)>,
 }
 
@@ -63,17 +66,18 @@ fn text(value: &Value) -> String {
 }
 
 impl Kinds {
-    /// `namespace` is for objects that name none.
+    /// Creates a registry in which objects that name no namespace belong to `namespace`.
     pub fn new(namespace: &str) -> Self {
         Self { namespace: namespace.to_owned(), schemas: HashMap::new(), global: HashSet::new() }
     }
 
-    /// Takes note of a CustomResourceDefinition, and passes over any other object.
+    /// Records the schema and scope of a CustomResourceDefinition. Any other object is ignored.
     pub fn learn(&mut self, object: &Value) {
         if object["kind"] != "CustomResourceDefinition" {
             return;
         }
-        let (spec, kind) = (&object["spec"], text(&object["spec"]["names"]["kind"]));
+        let spec = &object["spec"];
+        let kind = text(&spec["names"]["kind"]);
         for version in spec["versions"].as_array().into_iter().flatten() {
             let api_version = format!("{}/{}", text(&spec["group"]), text(&version["name"]));
             self.schemas.insert((api_version, kind.clone()), version["schema"]["openAPIV3Schema"].clone());
@@ -83,12 +87,12 @@ impl Kinds {
         }
     }
 
-    /// Says that a kind has no namespace.
+    /// Records that a kind is cluster-scoped.
     pub fn set_global(&mut self, group: &str, kind: &str) {
         self.global.insert((group.to_owned(), kind.to_owned()));
     }
 
-    /// `None` for a document that is no Kubernetes object.
+    /// Identifies an object. Returns `None` for a document that is not a Kubernetes object.
     pub fn id(&self, object: &Value) -> Option<ObjectId> {
         let kind = object["kind"].as_str()?.to_owned();
         let metadata = &object["metadata"];
@@ -97,7 +101,8 @@ impl Kinds {
             || is_built_in(&group) && (kind.starts_with("Cluster") || GLOBAL_KINDS.contains(&kind.as_str()));
         let namespace = metadata["namespace"].as_str().filter(|name| !name.is_empty()).unwrap_or(&self.namespace);
         let name = metadata["name"].as_str().or(metadata["generateName"].as_str())?.to_owned();
-        Some(ObjectId { kind, group, namespace: (!is_global).then(|| namespace.to_owned()), name })
+        let namespace = if is_global { None } else { Some(namespace.to_owned()) };
+        Some(ObjectId { kind, group, namespace, name })
     }
 
     pub(super) fn schema(&self, object: &Value) -> Option<&Value> {

@@ -1,9 +1,9 @@
-//! Values as they may be shown.
+//! Masks secrets in the values that a diff shows.
 
 use joiner_diagnose_logs::{MASK, is_secret_name, mask};
 use serde_json::Value;
 
-/// Whether all that is under this key of `parent` is secret, whatever it looks like.
+/// Whether everything under this key of `parent` is secret, whatever it looks like.
 pub fn is_secret(parent: &Value, key: &str) -> bool {
     let names_secret = |name: &Value| name.as_str().is_some_and(is_secret_name);
     match key {
@@ -13,6 +13,7 @@ pub fn is_secret(parent: &Value, key: &str) -> bool {
     }
 }
 
+/// Returns the value with its secrets masked. If `secret` is set, all of it is masked.
 pub fn shown(value: &Value, secret: bool) -> Value {
     match value {
         Value::Object(fields) => {

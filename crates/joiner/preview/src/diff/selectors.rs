@@ -1,4 +1,6 @@
-//! What a class's changed selector terms would select. Ids and pinned aliases tell; anything else only AWS knows.
+//! Predicts what an EC2NodeClass's changed selector terms would select.
+//!
+//! Ids and pinned AMI aliases can be resolved offline. Only AWS can resolve any other term.
 
 use std::sync::Arc;
 
@@ -7,11 +9,13 @@ use joiner_model::{Image, NodeClaim, NodeClass, Object, SecurityGroup, SelectorT
 
 use super::fleet::World;
 
+/// Returns the ids of the terms, if every term selects by id.
 fn ids(terms: &[SelectorTerm]) -> Option<Vec<&String>> {
     terms.iter().map(|term| term.id.as_ref()).collect::<Option<Vec<_>>>().filter(|ids| !ids.is_empty())
 }
 
-/// The entries of a status that are still selected, and then one for each other id.
+/// Returns the entries of a status that are still selected, followed by a new entry for each other
+/// id.
 fn narrowed<T: Clone>(old: &[T], ids: &[&String], id: impl Fn(&T) -> &String, new: impl Fn(String) -> T) -> Vec<T> {
     let kept = old.iter().filter(|entry| ids.contains(&id(entry))).cloned();
     let added = ids.iter().filter(|wanted| old.iter().all(|entry| id(entry) != **wanted));
@@ -28,7 +32,7 @@ fn images(class: &NodeClass) -> Option<Vec<Image>> {
         let ids = ids(&class.spec.ami_selector_terms)?;
         return Some(narrowed(old, &ids, |image| &image.id, |id| Image { id, ..Image::default() }));
     };
-    // An image's name has its version.
+    // An AMI's name contains its version.
     let stand_in = || vec![Image { id: format!("that of {version}"), name: version.to_owned(), ..Image::default() }];
     Some(if old.iter().any(|image| image.name.contains(version)) { old.clone() } else { stand_in() })
 }
@@ -54,7 +58,8 @@ fn resolved(class: &NodeClass, old: Option<&NodeClass>) -> NodeClass {
     class
 }
 
-/// With each class's status as it would be after a change from `before`, as far as that can be told.
+/// Returns the side with each EC2NodeClass's status as it would be after the change from `before`,
+/// as far as that can be predicted.
 pub(super) fn resolve(world: &World, before: Option<&Index>) -> World {
     world.with(world.objects.iter().map(|object| match object {
         Object::NodeClass(class) => {
@@ -65,11 +70,13 @@ pub(super) fn resolve(world: &World, before: Option<&Index>) -> World {
     }))
 }
 
-/// The changed selectors of which there is no telling whether they still select what this machine has.
+/// Returns the changed selectors for which it is unknown whether they still select what this
+/// NodeClaim has.
 pub(super) fn doubts(claim: &NodeClaim, old: &NodeClass, new: &NodeClass, is_planned: bool) -> Vec<String> {
     let was = &old.spec;
     let is = &new.spec;
-    // Of several images, each for its own architecture or the newest for one, only AWS knows which a machine gets.
+    // If several AMIs are selected, only AWS knows which one an instance gets: they may differ in
+    // architecture or in age.
     let added_images = new.status.amis.iter().filter(|image| !old.status.amis.contains(image)).count();
     let is_plain_choice = new.status.amis.len() == 1 || (added_images == 0 && !is_planned);
     let knows_image = claim.status.image_id.is_some() && images(new).is_some() && is_plain_choice;

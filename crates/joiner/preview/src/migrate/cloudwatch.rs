@@ -1,4 +1,5 @@
-//! The parts of the CloudWatch stack, whose ports would clash with the agent's and whose data would double.
+//! Finds the components of the CloudWatch stack. Beside Joiner's agent, their host ports would
+//! clash and their data would be sent twice.
 
 use std::collections::BTreeSet;
 
@@ -10,26 +11,29 @@ use serde_json::Value;
 use super::Severity::Warning;
 use super::{Finding, items, kind, name, namespace, release, some_of, text};
 
-/// Those that the chart's agents may listen on.
+/// The ports that the chart's agents may listen on.
 const AGENT_PORTS: [u64; 10] = [2000, 2021, 2022, 2023, 4315, 4316, 4317, 4318, 8125, 25888];
-/// What the chart's node agent requests.
+/// The CPU and memory that the chart's node agent requests.
 const AGENT_MILLICORES: i64 = 25;
 const AGENT_MEMORY: i64 = 48 << 20;
 
+/// A program that Joiner's agent replaces, and how to recognize it.
 struct Known {
-    /// Parts of the last word of an image's name.
+    /// A container runs this program if the last segment of its image's name contains one of these.
     images: &'static [&'static str],
     id: &'static str,
     sends: &'static [&'static str],
-    /// It listens on these without declaring them.
+    /// The ports that it listens on without declaring them.
     ports: &'static [u64],
     step: &'static str,
 }
 
+/// The signal that log shippers send.
+const LOGS: &str = "logs";
 const LOGS_STEP: &str = "set containerLogs.enabled, and remove it once every node has a Ready agent";
 const TRACES_STEP: &str = "remove it, then set applicationSignals.enabled";
 
-/// The first that matches counts.
+/// The first entry that matches an image counts, so the operator comes before the agent.
 const KNOWN: [Known; 6] = [
     Known {
         images: &["cloudwatch-agent-operator"],
@@ -46,8 +50,8 @@ const KNOWN: [Known; 6] = [
         step: "take Container Insights out of its configuration, then set containerInsights.enabled; \
             remove it, then set applicationSignals.enabled",
     },
-    Known { images: &["fluent-bit", "fluentbit"], id: "fluent-bit", sends: &["logs"], ports: &[], step: LOGS_STEP },
-    Known { images: &["fluentd"], id: "fluentd", sends: &["logs"], ports: &[], step: LOGS_STEP },
+    Known { images: &["fluent-bit", "fluentbit"], id: "fluent-bit", sends: &[LOGS], ports: &[], step: LOGS_STEP },
+    Known { images: &["fluentd"], id: "fluentd", sends: &[LOGS], ports: &[], step: LOGS_STEP },
     Known { images: &["xray-daemon"], id: "xray-daemon", sends: &["traces"], ports: &[2000], step: TRACES_STEP },
     Known {
         images: &["k8s-event-logger"],
@@ -58,10 +62,11 @@ const KNOWN: [Known; 6] = [
     },
 ];
 
+/// A DaemonSet or Deployment that overlaps with Joiner's agent.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Component {
-    /// Such as `fluent-bit`; `other` for a DaemonSet that only holds a port.
+    /// The program, such as `fluent-bit`. It is `other` for a workload that only holds a port.
     pub component: &'static str,
     pub kind: String,
     pub namespace: String,
@@ -69,13 +74,14 @@ pub struct Component {
     pub release: Option<String>,
     /// What would be sent or done twice.
     pub doubles: &'static [&'static str],
-    /// Ports of the node that Joiner's agent needs too.
+    /// The host ports that Joiner's agent needs too.
     pub clashing_ports: BTreeSet<u64>,
     #[serde(skip)]
     step: &'static str,
 }
 
-/// A sidecar shares neither the node's ports nor its logs, so a Deployment counts only by its first container.
+/// Recognizes a workload by its images. Only a Deployment's first container counts, because a
+/// sidecar shares neither the node's ports nor its logs.
 fn known(workload: &Value) -> Option<&'static Known> {
     let containers = items(&workload["spec"]["template"]["spec"]["containers"]);
     let looked_at = if kind(workload) == "DaemonSet" { containers.len() } else { 1 };
@@ -104,9 +110,16 @@ fn component(workload: &Value) -> Option<Component> {
     let on_host = pod["hostNetwork"] == true;
     let declared = items(&pod["containers"]).iter().flat_map(|container| items(&container["ports"]));
     let declared = declared.filter_map(|port| port[if on_host { "containerPort" } else { "hostPort" }].as_u64());
-    let undeclared = known.filter(|_| on_host).into_iter().flat_map(|known| known.ports).copied();
-    let clashing_ports: BTreeSet<_> = declared.chain(undeclared).filter(|port| AGENT_PORTS.contains(port)).collect();
-    (known.is_some() || !clashing_ports.is_empty()).then(|| Component {
+    let undeclared = match known {
+        Some(known) if on_host => known.ports,
+        _ => &[],
+    };
+    let clashing_ports: BTreeSet<_> =
+        declared.chain(undeclared.iter().copied()).filter(|port| AGENT_PORTS.contains(port)).collect();
+    if known.is_none() && clashing_ports.is_empty() {
+        return None;
+    }
+    Some(Component {
         component: known.map_or("other", |known| known.id),
         kind: kind(workload).to_owned(),
         namespace: namespace(workload).to_owned(),
@@ -122,17 +135,25 @@ fn component(workload: &Value) -> Option<Component> {
 pub(super) fn findings(components: &[Component], index: &Index) -> Vec<Finding> {
     let finding = |it: &Component| {
         let ports: Vec<_> = it.clashing_ports.iter().map(u64::to_string).collect();
-        let doubles = (!it.doubles.is_empty()).then(|| format!("{} would double", it.doubles.join(" and ")));
-        let clashes = (!ports.is_empty()).then(|| format!("the node's port {} would clash", ports.join(", ")));
-        let harm: Vec<_> = doubles.into_iter().chain(clashes).collect();
+        let mut harm = Vec::new();
+        if !it.doubles.is_empty() {
+            harm.push(format!("{} would double", it.doubles.join(" and ")));
+        }
+        if !ports.is_empty() {
+            harm.push(format!("the node's port {} would clash", ports.join(", ")));
+        }
         let message = format!("beside {} {}/{}, {}", it.kind, it.namespace, it.name, harm.join(", and "));
         Finding::new(Warning, if it.doubles.is_empty() { "host-port" } else { it.component }, message).then(it.step)
     };
-    let ships_logs = components.iter().any(|it| it.doubles.contains(&"logs"));
-    components.iter().map(finding).chain(ships_logs.then(|| full_nodes(index)).flatten()).collect()
+    let mut findings: Vec<_> = components.iter().map(finding).collect();
+    if components.iter().any(|it| it.doubles.contains(&LOGS)) {
+        findings.extend(full_nodes(index));
+    }
+    findings
 }
 
-/// The agent evicts nothing, so it waits there until the old shipper has made room.
+/// Warns about nodes that have no room for the agent. The agent preempts no pod, so it waits there
+/// until the old log shipper is removed.
 fn full_nodes(index: &Index) -> Option<Finding> {
     let is_full = |node: &&std::sync::Arc<joiner_model::Node>| {
         let pods: Vec<_> = index.pods_on(&node.name).filter(|pod| !pod.is_finished()).collect();
@@ -144,11 +165,12 @@ fn full_nodes(index: &Index) -> Option<Finding> {
         !has_agent && !is_fargate && (free.cpu < AGENT_MILLICORES || free.memory < AGENT_MEMORY || free.pods < 1)
     };
     let full: Vec<_> = index.nodes().filter(is_full).map(|node| &node.name).collect();
-    let finding = Finding::new(
-        Warning,
-        "no-room-for-agent",
-        format!("these nodes have no room for the agent: {}", some_of(&full)),
-    );
-    (!full.is_empty())
-        .then(|| finding.then("it starts there when the old shipper leaves, and reads the logs from their start"))
+    if full.is_empty() {
+        return None;
+    }
+    let message = format!("these nodes have no room for the agent: {}", some_of(&full));
+    Some(
+        Finding::new(Warning, "no-room-for-agent", message)
+            .then("it starts there when the old shipper leaves, and reads the logs from their start"),
+    )
 }

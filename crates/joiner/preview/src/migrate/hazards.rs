@@ -1,6 +1,7 @@
-//! What could replace or lose nodes at the switch.
+//! Finds what could replace or lose nodes at the switch from Karpenter, such as drift or a second
+//! controller.
 
-use joiner_diagnose_preflight::{AccountFacts, ClassFacts, UnknownFact, check_class};
+use joiner_diagnose_preflight::{AccountFacts, BOTTLEROCKET_SETTINGS_CHECK, ClassFacts, UnknownFact, check_class};
 use joiner_engine::disruption::disruption_statuses;
 use joiner_engine::{Index, preflight_subject};
 use joiner_model::{ImageFamily, Timestamp};
@@ -18,8 +19,9 @@ pub(super) fn findings(
 ) -> Vec<Finding> {
     let mut findings = drift(index, now);
     let mut add = |severity, id, names: Vec<String>, message: &str, step: &str| {
-        let finding = Finding::new(severity, id, format!("{message}: {}", some_of(&names))).then(step);
-        findings.extend((!names.is_empty()).then_some(finding));
+        if !names.is_empty() {
+            findings.push(Finding::new(severity, id, format!("{message}: {}", some_of(&names))).then(step));
+        }
     };
     let full_name = |it: &Installation| format!("{}/{}", it.namespace, it.deployment);
     add(
@@ -72,6 +74,8 @@ pub(super) fn findings(
     findings
 }
 
+/// Reports drifted NodeClaims. Drift that only Joiner sees blocks the switch, because the switch
+/// itself would then replace nodes.
 fn drift(index: &Index, now: Timestamp) -> Vec<Finding> {
     let mut pending = Vec::new();
     let mut fresh = Vec::new();
@@ -85,23 +89,24 @@ fn drift(index: &Index, now: Timestamp) -> Vec<Finding> {
             fresh.push(status.claim.name.clone());
         }
     }
-    let fresh = why.map(|why| {
+    let mut findings = Vec::new();
+    if let Some(why) = why {
         let message =
             format!("Joiner would replace {}, which Karpenter has not marked as drifted; {why}", some_of(&fresh));
-        Finding::new(Blocker, "new-drift", message)
-            .then("wait five minutes for Karpenter to agree, or change the pool or class to fit them")
-    });
-    let pending = (!pending.is_empty()).then(|| {
-        Finding::new(
-            Note,
-            "pending-drift",
-            format!("these have drifted, and Joiner will go on replacing them: {}", some_of(&pending)),
-        )
-    });
-    fresh.into_iter().chain(pending).collect()
+        findings.push(
+            Finding::new(Blocker, "new-drift", message)
+                .then("wait five minutes for Karpenter to agree, or change the pool or class to fit them"),
+        );
+    }
+    if !pending.is_empty() {
+        let message = format!("these have drifted, and Joiner will go on replacing them: {}", some_of(&pending));
+        findings.push(Finding::new(Note, "pending-drift", message));
+    }
+    findings
 }
 
-/// Karpenter drops the keys that it does not know, and Joiner passes them on.
+/// Reports invalid Bottlerocket settings. Karpenter drops the keys that it does not know, but
+/// Joiner passes them on.
 fn bottlerocket_settings(index: &Index, now: Timestamp) -> Vec<Finding> {
     let mut findings = Vec::new();
     for class in index.classes().filter(|class| class.family() == ImageFamily::Bottlerocket) {
@@ -109,7 +114,7 @@ fn bottlerocket_settings(index: &Index, now: Timestamp) -> Vec<Finding> {
         let account = AccountFacts::unknown(&UnknownFact::new(""));
         let facts =
             ClassFacts { subject, now, cluster_settings: Default::default(), cluster: Default::default(), account };
-        for result in check_class(&facts).into_iter().filter(|result| result.check == "bottlerocket-settings") {
+        for result in check_class(&facts).into_iter().filter(|result| result.check == BOTTLEROCKET_SETTINGS_CHECK) {
             let message = format!(
                 "EC2NodeClass {}: {}; Karpenter may drop it, but Joiner passes it on",
                 class.name, result.message

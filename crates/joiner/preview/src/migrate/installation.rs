@@ -1,4 +1,4 @@
-//! How Karpenter is installed.
+//! Finds Karpenter's Deployment, and reads its version and settings.
 
 use joiner_k8s_manifests::karpenter::{self, DEFAULT_LEASE};
 use joiner_model::{FeatureGates, Settings};
@@ -8,16 +8,17 @@ use serde_json::Value;
 
 use super::{name, namespace, of_kind, release, text};
 
+/// One Deployment of Karpenter.
 #[derive(Debug, Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Installation {
     pub namespace: String,
     pub deployment: String,
-    /// `None` if neither the image's tag nor a label tells it.
+    /// This is `None` if neither the image's tag nor a label gives the version.
     pub version: Option<String>,
     pub release: Option<String>,
     pub service_account: String,
-    /// `None` if it runs without one.
+    /// This is `None` if leader election is disabled.
     pub lease: Option<Lease>,
     #[serde(skip)]
     pub(super) object: Value,
@@ -25,6 +26,7 @@ pub struct Installation {
     pub(super) container: Value,
 }
 
+/// The Lease that Karpenter uses for leader election.
 #[derive(Debug, Clone, Serialize)]
 pub struct Lease {
     pub namespace: String,
@@ -35,7 +37,7 @@ pub(super) fn is_karpenter(deployment: &Value) -> bool {
     karpenter::controller(&deployment["spec"]["template"]).is_some()
 }
 
-/// Those that are scaled to zero come last.
+/// Returns every Deployment of Karpenter. Those that are scaled to zero come last.
 pub(super) fn find(objects: &[Value]) -> Vec<Installation> {
     let mut found: Vec<_> = of_kind(objects, "Deployment").filter_map(Installation::of).collect();
     found.sort_by_key(Installation::is_stopped);
@@ -61,7 +63,7 @@ impl Installation {
             version: version.map(|version| version.to_string()),
             release: release(deployment).map(str::to_owned),
             service_account: pod["spec"]["serviceAccountName"].as_str().unwrap_or("default").to_owned(),
-            lease: (!karpenter::has_switch(container, "disable-leader-election")).then_some(lease),
+            lease: if karpenter::has_switch(container, "disable-leader-election") { None } else { Some(lease) },
             object: deployment.clone(),
             container: container.clone(),
         })
@@ -71,7 +73,7 @@ impl Installation {
         self.object["spec"]["replicas"] == 0
     }
 
-    /// Major and minor.
+    /// Returns the major and minor version.
     pub(super) fn series(&self) -> Option<(u64, u64)> {
         Version::parse(self.version.as_ref()?).ok().map(|version| (version.major, version.minor))
     }
@@ -80,7 +82,8 @@ impl Installation {
         karpenter::option(&self.container, flag)
     }
 
-    /// Before 1.6, ReservedCapacity was off unless named. On, it keeps nodes out of open capacity reservations.
+    /// Returns Karpenter's feature gates. Before 1.6, ReservedCapacity was off by default. That
+    /// matters, because the gate keeps nodes out of open capacity reservations.
     pub(super) fn gates(&self) -> Option<FeatureGates> {
         let written = self.option("feature-gates").unwrap_or_default();
         let mut gates: FeatureGates = written.parse().ok()?;
@@ -90,7 +93,8 @@ impl Installation {
         Some(gates)
     }
 
-    /// Joiner will run with Karpenter's settings, so a repack is worked out with them.
+    /// Copies Karpenter's settings into `settings`. Joiner will run with them, so the repack is
+    /// estimated with them.
     pub(super) fn lay_over(&self, settings: &mut Settings) {
         settings.gates = self.gates().unwrap_or(settings.gates);
         let overhead = self.option("vm-memory-overhead-percent").and_then(|text| text.parse().ok());

@@ -1,4 +1,7 @@
-//! What consolidation would come to once every pool has opted in. Budgets only set its pace, so they are left aside.
+//! Estimates what consolidation would save once every NodePool lets Joiner repack the nodes that
+//! Karpenter launched.
+//!
+//! Disruption budgets only set the pace, so they are ignored.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -9,31 +12,35 @@ use joiner_model::{NodePhase, Object, PlannedNode, SignedDuration, Snapshot, Sta
 use joiner_planner::consolidate::{Judge, Memory, Method, Move, Quotas, Wear, consolidate, remove_empty, settle};
 use serde::Serialize;
 
-/// Each pass is bounded in its work, and so this bounds the whole.
+/// Each consolidation pass does a bounded amount of work, so this limit bounds the whole estimate.
 const MOST_PASSES: usize = 40;
 
+/// What consolidating the existing nodes would save, and how much it would disrupt.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Repack {
-    /// Those that pools have now, and their price in USD an hour.
+    /// The number of nodes that NodePools have now.
     pub nodes: usize,
+    /// Their price, in USD an hour.
     pub hourly_cost: f64,
     pub hourly_saving: f64,
     pub removed_nodes: Vec<String>,
     pub launched_nodes: usize,
     pub evicted_pods: BTreeSet<String>,
-    /// Nodes that may not be consolidated, with why.
+    /// The nodes that may not be consolidated.
     pub blocked_nodes: Vec<Blocked>,
-    /// The search came to its end. Otherwise more could be saved.
+    /// Whether the search finished. If it did not, more could be saved.
     pub complete: bool,
 }
 
+/// A node that may not be consolidated, and why.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct Blocked {
     pub node: String,
     pub reason: String,
 }
 
+/// Makes every NodePool consolidate its adopted nodes, without waiting for `consolidateAfter`.
 pub(super) fn opt_in(records: &mut [Object]) {
     for record in records {
         if let Object::NodePool(pool) = record {
@@ -44,7 +51,8 @@ pub(super) fn opt_in(records: &mut [Object]) {
     }
 }
 
-/// `None` if no pool has a node.
+/// Runs consolidation on a snapshot until it finds nothing more. Returns `None` if no NodePool has
+/// a node.
 pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<Repack> {
     let mut repack = Repack::default();
     let mut candidates = Vec::new();
@@ -85,7 +93,7 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<Repack> {
             repack.carry_out(index, &mut snapshot, found);
         }
     }
-    (repack.nodes > 0).then_some(repack)
+    if repack.nodes > 0 { Some(repack) } else { None }
 }
 
 impl Repack {
@@ -113,7 +121,8 @@ impl Repack {
     }
 }
 
-/// It counts for limits and spreads, but takes no more pods.
+/// Returns a replacement node for the snapshot. It counts for limits and topology spread, but takes
+/// no more pods.
 fn launched(snapshot: &Snapshot, node: PlannedNode) -> StateNode {
     let supply = snapshot.pools.iter().find(|supply| supply.pool.name == node.pool);
     let machine = supply.and_then(|supply| supply.types.iter().find(|machine| machine.name == node.instance_type));

@@ -1,4 +1,5 @@
-//! What Karpenter does in this cluster, and Joiner would not.
+//! Finds the fields, requirements and settings that Karpenter honours in this cluster and Joiner
+//! would not.
 
 use std::sync::Arc;
 
@@ -39,13 +40,16 @@ pub(super) fn objects(objects: &[Value], unread: &[String], index: &Index) -> Ve
     findings
 }
 
-/// Joiner's CRDs replace Karpenter's, and the API server drops a field that a CRD lacks.
+/// Reports the fields that Joiner's CRDs lack. Those CRDs replace Karpenter's, and the API server
+/// then drops such fields.
 fn unknown_fields(object: &Value, index: &Index) -> Option<Finding> {
     let crd = CRDS.iter().find(|crd| crd["spec"]["names"]["kind"] == kind(object))?;
     let mut unknown = Vec::new();
     let schema = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
     walk("spec", &object["spec"], schema, &mut unknown);
-    // The schema leaves this block open, so the record shows what was understood. An unreadable class has a stand-in.
+    // The schema accepts any key under `kubelet`, so the decoded record is what shows which keys
+    // were understood. A class that could not be read has a placeholder without selector terms,
+    // which is skipped.
     let is_own =
         |class: &&Arc<NodeClass>| kind(object) == "EC2NodeClass" && !class.spec.subnet_selector_terms.is_empty();
     if let Some(class) = index.class(name(object)).filter(is_own) {
@@ -55,11 +59,13 @@ fn unknown_fields(object: &Value, index: &Index) -> Option<Finding> {
         unknown
             .extend(written.filter(|(key, _)| read.get(key).is_none()).map(|(key, _)| format!("spec.kubelet.{key}")));
     }
+    if unknown.is_empty() {
+        return None;
+    }
     unknown.sort();
     unknown.dedup();
     let message = format!("{} {} sets {}, which Joiner does not have", kind(object), name(object), unknown.join(", "));
-    (!unknown.is_empty())
-        .then(|| Finding::new(Blocker, "unknown-field", message).then("do without it, or stay with Karpenter"))
+    Some(Finding::new(Blocker, "unknown-field", message).then("do without it, or stay with Karpenter"))
 }
 
 fn walk(path: &str, value: &Value, schema: &Value, unknown: &mut Vec<String>) {
@@ -79,7 +85,8 @@ fn walk(path: &str, value: &Value, schema: &Value, unknown: &mut Vec<String>) {
     }
 }
 
-/// Such as dedicated tenancy, or a label of instance types that is newer than Joiner.
+/// Reports a requirement that no instance type meets, such as dedicated tenancy, or a label that is
+/// newer than Joiner.
 fn unmet_requirement(index: &Index, pool: &Arc<NodePool>) -> Option<Finding> {
     let types = index.supply_of(pool).types;
     let about_types = pool.template.requirements.iter().filter(|rule| rule.key.starts_with(keys::INSTANCE_PREFIX));

@@ -1,10 +1,10 @@
-//! The values with which Joiner's chart takes the place of Karpenter's release.
+//! Builds the Helm values with which Joiner's chart takes the place of Karpenter's release.
 
 use serde_json::{Value, json};
 
 use super::{Installation, items, name, namespace, of_kind, release, text};
 
-/// Each flag with its key under `settings`.
+/// Each of Karpenter's flags, with its key under the chart's `settings`.
 const SETTINGS: [(&str, &str); 17] = [
     ("cluster-name", "clusterName"),
     ("cluster-endpoint", "clusterEndpoint"),
@@ -24,16 +24,17 @@ const SETTINGS: [(&str, &str); 17] = [
     ("enable-zonal-shift", "enableZonalShift"),
     ("disable-dry-run", "disableDryRun"),
 ];
-/// Those before this place in [`SETTINGS`] are text.
+/// The entries of [`SETTINGS`] before this index are strings. The others are numbers or booleans.
 const FIRST_TYPED: usize = 11;
-/// Variables that are carried in another way, or that either chart sets by itself.
+/// The environment variables that are carried over in another way, or that either chart sets by
+/// itself.
 const ACCOUNTED_FOR: &str =
     "FEATURE_GATES AWS_FEATURE_GATES SCHEDULER_CONFIG LEADER_ELECTION_NAME LEADER_ELECTION_NAMESPACE
     DISABLE_LEADER_ELECTION AWS_REGION LOG_LEVEL LOG_OUTPUT_PATHS LOG_ERROR_OUTPUT_PATHS METRICS_PORT HEALTH_PROBE_PORT
     KARPENTER_SERVICE KUBERNETES_MIN_VERSION SYSTEM_NAMESPACE MEMORY_LIMIT CPU_REQUESTS ENABLE_PROFILING
     DISABLE_CONTROLLER_WARMUP DISABLE_CLUSTER_STATE_OBSERVABILITY";
 
-/// The names of the container's variables whose values are not among the chart values.
+/// Returns the names of Karpenter's environment variables that the chart values do not carry over.
 pub(super) fn not_carried(karpenter: &Installation) -> Vec<&str> {
     let is_carried = |variable: &&Value| {
         let name = text(&variable["name"]);
@@ -43,7 +44,8 @@ pub(super) fn not_carried(karpenter: &Installation) -> Vec<&str> {
     items(&karpenter.container["env"]).iter().filter(|it| !is_carried(it)).map(|it| text(&it["name"])).collect()
 }
 
-/// Every signal starts off, so that the switch of the controller changes nothing else.
+/// Returns the chart values. Logs, metrics and traces start disabled, so that switching the
+/// controller changes nothing else.
 pub(super) fn values(karpenter: Option<&Installation>, objects: &[Value]) -> Value {
     let off = json!({"enabled": false});
     let has_namespace = objects.iter().any(|object| match super::kind(object) {
@@ -51,11 +53,16 @@ pub(super) fn values(karpenter: Option<&Installation>, objects: &[Value]) -> Val
         _ => namespace(object) == "amazon-cloudwatch",
     });
     let mut values = json!({
-        "containerLogs": off, "kubernetesEvents": off, "containerInsights": off, "applicationSignals": off, "webhook": off,
-        "crds": {"observability": false}, "agent": {"createNamespace": !has_namespace},
+        "containerLogs": off,
+        "kubernetesEvents": off,
+        "containerInsights": off,
+        "applicationSignals": off,
+        "webhook": off,
+        "crds": {"observability": false},
+        "agent": {"createNamespace": !has_namespace},
     });
     let Some(karpenter) = karpenter else { return values };
-    // A Deployment's selector cannot change.
+    // A Deployment's selector is immutable, so the chart must keep Karpenter's names.
     let selector = &karpenter.object["spec"]["selector"]["matchLabels"];
     values["nameOverride"] = selector["app.kubernetes.io/name"].as_str().unwrap_or("karpenter").into();
     values["fullnameOverride"] = karpenter.deployment.as_str().into();
@@ -67,7 +74,9 @@ pub(super) fn values(karpenter: Option<&Installation>, objects: &[Value]) -> Val
         values["leaderElection"] = json!(lease);
     }
     for (flag, key) in [("aws-region", "region"), ("log-level", "logLevel")] {
-        karpenter.option(flag).into_iter().for_each(|value| values[key] = value.into());
+        if let Some(value) = karpenter.option(flag) {
+            values[key] = value.into();
+        }
     }
     values
 }
@@ -76,20 +85,25 @@ fn settings(karpenter: &Installation) -> Value {
     let mut settings = json!({});
     for (place, (flag, key)) in SETTINGS.into_iter().enumerate() {
         let Some(text) = karpenter.option(flag) else { continue };
-        let typed = (place >= FIRST_TYPED).then(|| serde_json::from_str(&text.to_lowercase()).ok()).flatten();
+        let typed = if place >= FIRST_TYPED { serde_json::from_str(&text.to_lowercase()).ok() } else { None };
         settings[key] = typed.unwrap_or_else(|| text.into());
     }
     if let Some(gates) = karpenter.gates() {
         settings["featureGates"] = json!({
-            "reservedCapacity": gates.reserved_capacity, "spotToSpotConsolidation": gates.spot_to_spot_consolidation,
-            "nodeRepair": gates.node_repair, "nodeOverlay": gates.node_overlay,
-            "staticCapacity": gates.static_capacity, "capacityBuffer": gates.capacity_buffer,
+            "reservedCapacity": gates.reserved_capacity,
+            "spotToSpotConsolidation": gates.spot_to_spot_consolidation,
+            "nodeRepair": gates.node_repair,
+            "nodeOverlay": gates.node_overlay,
+            "staticCapacity": gates.static_capacity,
+            "capacityBuffer": gates.capacity_buffer,
         });
     }
     settings
 }
 
-/// Helm deletes an account that its release made and no longer makes, and refuses one that another tool made.
+/// Returns the `serviceAccount` values. The chart must create the ServiceAccount exactly if
+/// Karpenter's release did: Helm deletes one that the release stops creating, and refuses one that
+/// another tool created.
 fn service_account(karpenter: &Installation, objects: &[Value]) -> Value {
     let mut values = json!({"name": karpenter.service_account});
     let is_it = |it: &&Value| (namespace(it), name(it)) == (&karpenter.namespace, &karpenter.service_account);

@@ -1,4 +1,5 @@
-//! Whether Karpenter, and what it has stored, is of the API that Joiner serves.
+//! Checks that Karpenter's version, and the objects that it has stored, use the v1 API that Joiner
+//! serves.
 
 use std::sync::LazyLock;
 
@@ -8,13 +9,14 @@ use serde_json::Value;
 use super::Severity::{Blocker, Note, Warning};
 use super::{Finding, Installation, items, kind, name, of_kind, some_of, text};
 
+/// The id of the findings that ask for an upgrade of Karpenter first.
 pub(super) const TOO_OLD: &str = "upgrade-first";
 const OLDEST: (u64, u64) = (1, 1);
 const NEWEST: (u64, u64) = (1, 14);
 
 pub(super) static CRDS: LazyLock<Vec<Value>> = LazyLock::new(joiner_k8s_manifests::crds);
 
-/// Joiner's CRD of the same name, or null.
+/// Returns Joiner's CRD of the same name, or JSON null.
 pub(super) fn ours_like(crd: &Value) -> &'static Value {
     CRDS.iter().find(|ours| name(ours) == name(crd)).unwrap_or(&Value::Null)
 }
@@ -66,7 +68,10 @@ fn of_controller(karpenter: &Installation) -> Option<Finding> {
         );
     }
     let message = format!("Karpenter is {version}, and Joiner takes over from 1.1 or later");
-    (series < OLDEST).then(|| Finding { steps: upgrade_steps(series), ..Finding::new(Blocker, TOO_OLD, message) })
+    if series >= OLDEST {
+        return None;
+    }
+    Some(Finding { steps: upgrade_steps(series), ..Finding::new(Blocker, TOO_OLD, message) })
 }
 
 fn upgrade_steps(from: (u64, u64)) -> Vec<String> {
@@ -100,13 +105,17 @@ fn old_objects(objects: &[Value]) -> Option<Finding> {
         _ => false,
     };
     let old: Vec<_> = objects.iter().filter(is_old).collect();
+    if old.is_empty() {
+        return None;
+    }
     let from = if old.iter().all(|object| text(&object["apiVersion"]).ends_with("beta1")) { (0, 33) } else { (0, 0) };
     let names: Vec<_> = old.iter().map(|object| format!("{} {}", kind(object), name(object))).collect();
     let finding = Finding::new(Blocker, TOO_OLD, format!("these are of an API before v1: {}", some_of(&names)));
-    (!old.is_empty()).then(|| Finding { steps: upgrade_steps(from), ..finding })
+    Some(Finding { steps: upgrade_steps(from), ..finding })
 }
 
-/// The API server refuses a CRD that lacks a version which is still stored.
+/// Reports a CRD that Joiner's cannot replace. The API server refuses a CRD that lacks a version
+/// which is still stored.
 fn of_crd(crd: &Value) -> Option<Finding> {
     let plural = name(crd);
     let served = text(&ours_like(crd)["spec"]["versions"][0]["name"]);
@@ -120,12 +129,9 @@ fn of_crd(crd: &Value) -> Option<Finding> {
                 .then(format!("only then: kubectl patch crd {plural} --subresource=status --type=merge -p {patch}")),
         );
     }
-    (crd["spec"]["conversion"]["strategy"] == "Webhook").then(|| {
-        Finding::new(
-            Blocker,
-            TOO_OLD,
-            format!("the CRD {plural} calls a conversion webhook, which goes with Karpenter"),
-        )
-        .then("apply the CRDs of Karpenter 1.1 or later")
-    })
+    if crd["spec"]["conversion"]["strategy"] != "Webhook" {
+        return None;
+    }
+    let message = format!("the CRD {plural} calls a conversion webhook, which goes with Karpenter");
+    Some(Finding::new(Blocker, TOO_OLD, message).then("apply the CRDs of Karpenter 1.1 or later"))
 }

@@ -1,4 +1,4 @@
-//! `--cloud aws`.
+//! Connects the controller to AWS, for `--cloud aws`.
 
 use std::sync::{Arc, Weak};
 use std::time::Duration;
@@ -28,7 +28,7 @@ impl Cloud for Real {
     }
 }
 
-/// What the flags leave unset is taken from the cluster.
+/// Connects to AWS. Settings that the flags leave unset are read from the cluster.
 pub async fn open(
     args: &Args,
     client: &Client,
@@ -59,6 +59,8 @@ pub async fn open(
     Ok(cloud)
 }
 
+/// Keeps the provider's Kubernetes version current, so that AMI aliases follow an upgrade of the
+/// control plane.
 async fn follow_upgrades(client: Client, cloud: Weak<Real>) {
     loop {
         tokio::time::sleep(VERSION_REFRESH).await;

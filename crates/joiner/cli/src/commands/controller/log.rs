@@ -1,4 +1,4 @@
-//! Where the controller's log goes, and in what form.
+//! Sets up the log of the controller or the webhook: its level, destinations and format.
 
 use std::fs::File;
 use std::io::{self, IsTerminal};
@@ -9,6 +9,7 @@ use tracing_subscriber::filter::Targets;
 use tracing_subscriber::fmt::writer::BoxMakeWriter;
 use tracing_subscriber::prelude::*;
 
+/// The flags that configure the log.
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "Log")]
 pub struct LogArgs {
@@ -35,7 +36,8 @@ impl LogArgs {
             "" => LevelFilter::INFO,
             name => name.parse().with_context(|| format!("--log-level {name}"))?,
         };
-        // Libraries log whole requests and credentials' details, and repeat failures that we report ourselves.
+        // Only Joiner's own crates log. Libraries would log whole requests and details of
+        // credentials, and would repeat failures that Joiner reports itself.
         let targets = Targets::new().with_target("joiner", level);
         let mut layers = Vec::new();
         for path in self.log_output_paths.iter().map(|path| path.trim()) {

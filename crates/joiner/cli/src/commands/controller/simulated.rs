@@ -1,4 +1,4 @@
-//! `--cloud simulated`.
+//! Connects the controller to a simulated cloud, for `--cloud simulated`.
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -16,6 +16,7 @@ use tokio::sync::Mutex;
 use super::{KUBERNETES, interval};
 use crate::settings::share;
 
+/// The controller's flags that only apply with `--cloud simulated`.
 #[derive(Debug, clap::Args)]
 #[command(next_help_heading = "The simulated cloud")]
 pub struct SimulatedArgs {
@@ -49,6 +50,8 @@ impl Cloud for Simulated {
     }
 }
 
+/// A simulated cloud that runs no kubelets and writes no file, for benchmarks of the controller
+/// alone.
 struct Detached(Mutex<SimCloud>);
 
 #[async_trait::async_trait]
@@ -92,7 +95,8 @@ impl SimulatedArgs {
                 std::env::temp_dir().join(format!("joiner-simulated-{uid}.json"))
             }
         };
-        let opened = SimulatedCloud::open(cloud, file.clone(), (!config.dry_run).then(|| client.clone()));
+        let kubelet_client = if config.dry_run { None } else { Some(client.clone()) };
+        let opened = SimulatedCloud::open(cloud, file.clone(), kubelet_client);
         Ok(Arc::new(Simulated(opened.with_context(|| file.display().to_string())?)))
     }
 }

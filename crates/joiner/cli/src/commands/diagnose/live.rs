@@ -1,4 +1,5 @@
-//! `joiner diagnose` against a cluster: the controller's records, and fresh evidence from the API and from AWS.
+//! `joiner diagnose` against a cluster. It reads the controller's records of failed joins, and
+//! gathers fresh evidence from the API server and from AWS.
 
 #[cfg(feature = "aws")]
 mod aws;
@@ -20,6 +21,7 @@ use crate::exit::Status;
 use crate::input::ClusterArgs;
 use crate::output;
 
+/// The flags of `joiner diagnose` that only apply without `-f`.
 #[derive(clap::Args)]
 #[group(id = "live")]
 #[command(next_help_heading = "Without -f")]
@@ -37,6 +39,7 @@ pub struct Args {
     ssm: bool,
 }
 
+/// The diagnosis of one NodeClaim or instance, as it is printed.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Report {
@@ -44,11 +47,11 @@ struct Report {
     instance: Option<String>,
     #[serde(flatten)]
     shape: Shape,
-    /// When the controller gave its verdict, if this is it.
+    /// When the controller recorded this diagnosis. It is `None` for a fresh one.
     recorded: Option<Timestamp>,
     #[serde(flatten)]
     diagnosis: Diagnosis,
-    /// For each source that gave nothing, why.
+    /// For each source that gave no evidence, the reason.
     gaps: Texts,
 }
 
@@ -70,6 +73,7 @@ fn is_instance_id(name: &str) -> bool {
     name.strip_prefix("i-").is_some_and(|id| [8, 17].contains(&id.len()) && id.bytes().all(|b| b.is_ascii_hexdigit()))
 }
 
+/// Prints the diagnosis of one NodeClaim or instance, and returns whether its join failed.
 async fn one(args: &super::Args, name: &str) -> Result<bool> {
     let found = match async { Cluster::connect(&args.live).await?.find(name).await }.await {
         Err(error) if is_instance_id(name) => {
@@ -125,7 +129,8 @@ impl Report {
         };
         let Some(Record { claim, shape, time, cause, diagnosis, .. }) = record else { return fresh };
         let fresh = Self { claim: Some(claim), shape, ..fresh };
-        // Whoever asks may be allowed to read more than the controller was.
+        // The user may be allowed to read more than the controller was, so a fresh diagnosis can
+        // find a cause where the record has none.
         let knows_more = cause == UNKNOWN && fresh.diagnosis.causes.first().is_some_and(|first| first.id != UNKNOWN);
         if knows_more { fresh } else { Self { recorded: Some(time), diagnosis, ..fresh } }
     }

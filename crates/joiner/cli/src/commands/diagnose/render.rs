@@ -1,4 +1,4 @@
-//! A diagnosis, for people.
+//! Formats a diagnosis as text.
 
 use joiner_diagnose_logs::{Diagnosis, Finding, Outcome, Step};
 
@@ -12,7 +12,7 @@ pub fn text(diagnosis: &Diagnosis) -> String {
     };
     let mut parts = vec![verdict];
     parts.extend(timeline(diagnosis));
-    // The causes of one sign have the same lines, which are shown once.
+    // Causes that were found by the same log lines share their evidence, which is shown once.
     for alike in diagnosis.causes.chunk_by(|a, b| a.evidence == b.evidence) {
         parts.extend(alike.iter().map(cause));
         parts.extend(alike.first().and_then(evidence));
@@ -21,6 +21,9 @@ pub fn text(diagnosis: &Diagnosis) -> String {
 }
 
 fn timeline(diagnosis: &Diagnosis) -> Option<String> {
+    if diagnosis.timeline.is_empty() {
+        return None;
+    }
     let start = diagnosis.timeline.iter().filter_map(|step| step.time).min();
     let row = |step: &Step| {
         let time = step.time.map(|time| format!("{time:.0}"));
@@ -29,7 +32,7 @@ fn timeline(diagnosis: &Diagnosis) -> Option<String> {
     };
     let columns = if start.is_some() { 3 } else { 1 };
     let rows = diagnosis.timeline.iter().map(|step| row(step)[..columns].to_vec());
-    (!diagnosis.timeline.is_empty()).then(|| output::table(&["TIMELINE", "TIME", "AFTER"][..columns], rows))
+    Some(output::table(&["TIMELINE", "TIME", "AFTER"][..columns], rows))
 }
 
 fn cause(finding: &Finding) -> String {
@@ -42,5 +45,5 @@ fn evidence(finding: &Finding) -> Option<String> {
         None => format!("\n  {text}"),
     };
     let lines: String = finding.evidence.iter().enumerate().map(line).collect();
-    (!lines.is_empty()).then(|| format!("Evidence:{lines}"))
+    if lines.is_empty() { None } else { Some(format!("Evidence:{lines}")) }
 }

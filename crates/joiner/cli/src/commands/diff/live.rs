@@ -1,4 +1,4 @@
-//! The cluster as the old side. It is only listed, never written to.
+//! Reads the old side of a diff from the cluster. The cluster is only listed, never written to.
 
 use std::collections::BTreeMap;
 
@@ -44,7 +44,7 @@ pub fn sides(args: &Args) -> Result<Sides> {
     Ok(Sides { changes, not_compared, before, after, is_sound: to.contents.errors.is_empty() })
 }
 
-/// The cluster's versions of some manifests.
+/// The versions that the cluster has stored of the objects in `--to`.
 struct Stored {
     kinds: Kinds,
     objects: Objects,
@@ -94,11 +94,12 @@ impl Stored {
             if let Some(namespace) = &id.namespace {
                 collection = collection.in_namespace(namespace);
             }
-            match joiner_k8s_client::list(client, &collection, |object| drop(self.objects.insert(id.clone(), object)))
-                .await
-            {
+            let keep = |object| {
+                self.objects.insert(id.clone(), object);
+            };
+            match joiner_k8s_client::list(client, &collection, keep).await {
                 Err(error) if error.is_forbidden() => self.refused.push(id),
-                // No object can have such a name.
+                // The name is invalid, so no such object exists.
                 Err(error) if error.code() == Some(400) => {}
                 result => result?,
             }
@@ -107,14 +108,16 @@ impl Stored {
     }
 }
 
-/// A kind's plural, and whether it has namespaces.
+/// Asks the discovery API for a kind's plural name and whether it is namespaced. Returns `None` if
+/// the kind is not served.
 async fn discover(client: &Client, api_version: &str, kind: &str) -> Result<Option<(String, bool)>, Error> {
     if !api_version.chars().all(|c| c.is_ascii_alphanumeric() || "./-".contains(c)) {
         return Ok(None);
     }
-    let listed = match api_version.contains('/') {
-        true => in_time(client.list_api_group_resources(api_version)).await,
-        false => in_time(client.list_core_api_resources(api_version)).await,
+    let listed = if api_version.contains('/') {
+        in_time(client.list_api_group_resources(api_version)).await
+    } else {
+        in_time(client.list_core_api_resources(api_version)).await
     };
     let resources = match listed {
         Err(error) if error.is_not_served() => return Ok(None),

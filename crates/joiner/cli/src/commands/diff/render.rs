@@ -1,4 +1,4 @@
-//! A diff for people: as text, or as Markdown for a pull request.
+//! Formats a diff as text, or as Markdown for a pull request.
 
 use joiner_model::SignedDuration;
 use joiner_preview::diff::{Action, DaemonSetCost, Effect, FieldChange, Misfit, NodeEffect, ObjectChange, Roll};
@@ -8,10 +8,11 @@ use super::Document;
 use crate::output;
 use crate::units::{HOURS_A_MONTH, counted};
 
-/// Markdown folds a longer table or diff away.
+/// In Markdown, a table or diff with at least this many lines is collapsed.
 const FOLDED_FROM: usize = 25;
 const PODS_NAMED: usize = 3;
 
+/// A part of the output, before it is formatted as text or as Markdown.
 enum Block {
     Heading(&'static str),
     Sentences(Vec<String>),
@@ -56,7 +57,7 @@ fn folded(count: usize, what: &str, body: String) -> String {
     }
 }
 
-/// Users' text must not become markup, a mention or a formula.
+/// Escapes text from users' objects, so that it cannot become markup, a mention or a formula.
 fn escaped(text: &str) -> String {
     let escape = |c: char| match c {
         '\\' | '`' | '*' | '_' | '[' | ']' | '<' | '>' | '|' | '&' | '~' | '$' => format!("\\{c}"),
@@ -138,8 +139,11 @@ fn effect_blocks(effect: &Effect) -> Vec<Block> {
     );
     sentences.extend(effect.daemon_sets.iter().map(daemon_set));
     let rows: Vec<_> = effect.nodes.iter().chain(&effect.may_drift).map(node_row).collect();
-    let table = (!rows.is_empty()).then_some(Block::Table(&["NODE", "POOL", "PODS", "REASON", "FIELDS", "NOTE"], rows));
-    [Block::Sentences(sentences)].into_iter().chain(table).collect()
+    let mut blocks = vec![Block::Sentences(sentences)];
+    if !rows.is_empty() {
+        blocks.push(Block::Table(&["NODE", "POOL", "PODS", "REASON", "FIELDS", "NOTE"], rows));
+    }
+    blocks
 }
 
 fn monthly(hourly: f64) -> String {
@@ -178,9 +182,14 @@ fn daemon_set(DaemonSetCost { name, nodes, hourly_cost, hourly_share }: &DaemonS
 }
 
 fn node_row(node: &NodeEffect) -> Vec<String> {
-    let blocked = node.blocked_by.as_ref().map(|why| format!("it stays while {why}"));
-    let already = node.already_drifted.then(|| "it has drifted already".to_owned());
-    let notes: Vec<_> = [blocked, already, node.message.clone()].into_iter().flatten().collect();
+    let mut notes = Vec::new();
+    if let Some(why) = &node.blocked_by {
+        notes.push(format!("it stays while {why}"));
+    }
+    if node.already_drifted {
+        notes.push("it has drifted already".to_owned());
+    }
+    notes.extend(node.message.clone());
     let name = node.name.clone();
     let pool = node.node_pool.clone();
     vec![name, pool, node.pods.to_string(), node.reason.to_owned(), node.fields.join(", "), notes.join("; ")]

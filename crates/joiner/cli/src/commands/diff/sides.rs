@@ -1,4 +1,4 @@
-//! The two sides of a diff: the objects that differ, and all objects before and after.
+//! Loads the two sides of a diff from files, and finds the objects that differ.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -12,6 +12,7 @@ use serde_json::Value;
 use super::Args;
 use crate::{input, output};
 
+/// The objects that differ, and the whole input before and after the change.
 pub struct Sides {
     pub changes: Vec<ObjectChange>,
     pub not_compared: Vec<String>,
@@ -21,6 +22,7 @@ pub struct Sides {
     pub is_sound: bool,
 }
 
+/// The objects of one side, by their identity.
 pub type Objects = BTreeMap<ObjectId, Value>;
 
 /// The files of one side. Their warnings and errors have been printed.
@@ -54,7 +56,7 @@ impl Args {
     }
 }
 
-/// A message may quote the value that is wrong.
+/// Prints problems with secrets masked, because a message may quote the value that is wrong.
 pub fn show(label: &str, problems: &[Problem]) {
     input::show(label, &problems.iter().map(|problem| mask(&problem.to_string()).into_owned()).collect::<Vec<_>>());
 }
@@ -79,12 +81,14 @@ pub fn of_files(args: &Args) -> Result<Sides> {
     let from = args.read(&args.from)?;
     let to = args.read(&args.to)?;
     ensure!(!(from.objects.is_empty() && to.objects.is_empty()), "neither side holds a Kubernetes object");
-    // More often a command that failed in a pipe than a wish to add or remove everything.
+    // An empty side more often means that a command in a pipe failed than that everything is added
+    // or removed.
     for (flag, _) in [("--from", &from), ("--to", &to)].iter().filter(|(_, side)| side.objects.is_empty()) {
         output::warn(format_args!("{flag} holds no Kubernetes object, so every object differs"));
     }
     let kinds = args.kinds(from.objects.iter().chain(&to.objects));
-    // Manifests are laid over a dump of a cluster as over the cluster itself.
+    // If `--from` is a dump of a cluster and `--to` is not, the manifests are applied on top of the
+    // dump, as they would be to a cluster. An object that `--to` lacks is then kept.
     let is_laid_over = from.objects.iter().any(is_machine) && !to.objects.iter().any(is_machine);
     let old = by_id(&kinds, from.objects);
     let mut new = by_id(&kinds, to.objects.into_iter().filter(|object| !is_state(object)));

@@ -1,4 +1,4 @@
-//! Asks AWS.
+//! Gathers the facts of `joiner doctor` that come from AWS.
 
 use std::sync::Arc;
 
@@ -30,7 +30,8 @@ pub(super) async fn gather(
         ..AwsSettings::default()
     };
     let session = Session::connect(args.region.as_deref(), settings.rate_factor).await?;
-    // This call needs no permission. Without it, bad credentials would look like forty checks that were not allowed.
+    // This call needs no permission, so it tests the credentials. Without it, bad credentials would
+    // look like forty checks that were denied.
     Account::id(&session).await.context("no usable credentials; see --without-account").context(Outside("AWS"))?;
     let aws = Aws::new(session, settings);
     let asker = Asker::Person { controller_role: args.controller_role.clone() };

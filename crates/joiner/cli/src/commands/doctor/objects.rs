@@ -1,4 +1,5 @@
-//! The classes and pools to check, with the other objects that joining depends on.
+//! Loads the EC2NodeClasses and NodePools to check, and the other objects that a new node needs in
+//! order to join.
 
 use std::path::PathBuf;
 
@@ -16,12 +17,13 @@ use crate::input::{self, ClusterArgs};
 
 const API: Outside = Outside("the Kubernetes API");
 
+/// What `joiner doctor` reads from the cluster or from files.
 pub struct Objects {
     pub records: Vec<Object>,
     pub cluster: ClusterFacts,
     /// The container of Joiner's controller, or else of Karpenter's.
     pub controller: Option<Value>,
-    /// What a controller would find out from the cluster.
+    /// The settings that a controller would discover from the cluster.
     pub cluster_settings: ClusterSettings,
     pub status: Status,
 }
@@ -60,7 +62,8 @@ impl Objects {
             [contents.warnings, contents.errors].map(|all| all.iter().map(ToString::to_string).collect::<Vec<_>>());
         input::show("warning", &warnings);
         input::show("error", &errors);
-        // A plan would assume a pool or a class where the input has none.
+        // Reading manifests adds a default NodePool or EC2NodeClass if the input has none. Only the
+        // user's own are checked.
         let is_given = |object: &Object| {
             let key = object.key();
             let is_it = |given: &Value| given["kind"] == key.kind.as_str() && given["metadata"]["name"] == *key.name;
@@ -76,6 +79,7 @@ impl Objects {
         }
     }
 
+    /// Returns the value of one of the controller's flags, as its Deployment sets it.
     pub fn setting(&self, flag: &str) -> Option<String> {
         karpenter::option(self.controller.as_ref()?, flag).map(str::to_owned)
     }
@@ -94,6 +98,7 @@ fn is_wanted(object: &Value) -> bool {
     }
 }
 
+/// Returns the container of Joiner's controller, if this pod template has it.
 fn joiners(pod: &Value) -> Option<&Value> {
     let is_ours = pod["metadata"]["labels"]["app.kubernetes.io/part-of"] == "joiner";
     pod["spec"]["containers"].as_array()?.iter().find(|container| is_ours && container["name"] == "controller")
@@ -104,13 +109,15 @@ async fn all(client: &Client, collection: Collection) -> Result<Vec<Value>, Erro
     joiner_k8s_client::list(client, &collection, |object| found.push(object)).await.map(|()| found)
 }
 
-/// The kubeconfig's own may be a proxy's.
+/// Returns the CA bundle that pods trust, in base64. The kubeconfig's CA is not used, because it
+/// may be a proxy's.
 async fn pods_authority(client: &Client) -> Option<String> {
     let maps = Collection::new("", "v1", "ConfigMap", "configmaps").in_namespace("kube-system");
     let found = all(client, maps.named("kube-root-ca.crt")).await.ok()?;
     Some(BASE64_STANDARD.encode(found.first()?["data"]["ca.crt"].as_str()?))
 }
 
+/// Lists the objects that the preflight checks read. A list that fails becomes an unknown fact.
 pub async fn cluster_facts(client: Client) -> ClusterFacts {
     let mut facts = ClusterFacts::default();
     for query in ObjectQuery::ALL {
@@ -118,9 +125,12 @@ pub async fn cluster_facts(client: Client) -> ClusterFacts {
         if let Some((namespace, name)) = query.only {
             collection = collection.in_namespace(namespace).named(name);
         }
-        let gap = |error: Error| match error.is_forbidden() {
-            true => UnknownFact::denied(&query.permission()),
-            false => UnknownFact::new(format!("cannot list {}: {error}", query.plural)),
+        let gap = |error: Error| {
+            if error.is_forbidden() {
+                UnknownFact::denied(&query.permission())
+            } else {
+                UnknownFact::new(format!("cannot list {}: {error}", query.plural))
+            }
         };
         facts.insert(query, all(&client, collection).await.map_err(gap));
     }

@@ -1,4 +1,4 @@
-//! What `joiner doctor` prints.
+//! Collects and formats the results of `joiner doctor`.
 
 use std::collections::BTreeSet;
 
@@ -7,6 +7,7 @@ use serde::Serialize;
 
 use crate::output;
 
+/// The results of all checks, as they are printed.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Report {
@@ -27,7 +28,7 @@ struct Summary {
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 struct Entry {
-    /// `None` for a check of the whole cluster.
+    /// This is `None` for a check of the whole cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     node_class: Option<String>,
     #[serde(flatten)]
@@ -66,7 +67,8 @@ impl Report {
     }
 }
 
-/// The gravest results come first, and checks that were not made for one reason share a row.
+/// Formats the results of one EC2NodeClass, worst first. Checks that were skipped for the same
+/// reason share a row.
 fn section(entries: &[Entry]) -> String {
     let mut results: Vec<_> = entries.iter().map(|entry| &entry.result).collect();
     results
@@ -75,16 +77,20 @@ fn section(entries: &[Entry]) -> String {
     for same in results
         .chunk_by(|one, next| [one.status, next.status] == [CheckStatus::NotChecked; 2] && one.message == next.message)
     {
-        let (result, names) = (same[0], same.iter().map(|result| result.check).collect::<Vec<_>>());
+        let result = same[0];
+        let names: Vec<_> = same.iter().map(|result| result.check).collect();
         let word = match result.status {
             CheckStatus::Passed => "passed",
             CheckStatus::Failed => "FAILED",
             CheckStatus::Warning => "warning",
             CheckStatus::NotChecked => "not checked",
         };
-        let causes: String =
-            result.causes.iter().filter(|_| result.fix.is_some()).map(|id| format!("{id}: ")).collect();
-        let fix: String = result.fix.iter().map(|fix| format!("\nFix: {fix}")).collect();
+        let mut causes = String::new();
+        let mut fix = String::new();
+        if let Some(advice) = &result.fix {
+            causes.extend(result.causes.iter().map(|id| format!("{id}: ")));
+            fix = format!("\nFix: {advice}");
+        }
         rows.push(match names[..] {
             [name] => [word.to_owned(), name.to_owned(), format!("{causes}{}{fix}", result.message)],
             _ => {

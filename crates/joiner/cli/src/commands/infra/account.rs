@@ -1,4 +1,4 @@
-//! `joiner infra plan`, `apply` and `destroy`.
+//! `joiner infra plan`, `apply` and `destroy`, which read and change the AWS account.
 
 use std::collections::BTreeMap;
 use std::io::{self, Write};
@@ -15,6 +15,7 @@ use crate::output::{self, Format, OutputArgs};
 
 const AWS: Outside = Outside("AWS");
 
+/// The subcommands of `joiner infra` that call AWS.
 #[derive(clap::Subcommand)]
 pub(super) enum Command {
     /// Show how the account differs from what Joiner needs; exit 1 if it does
@@ -49,6 +50,7 @@ pub(super) enum Command {
     },
 }
 
+/// The flags that `plan`, `apply` and `destroy` share.
 #[derive(clap::Args)]
 pub(super) struct Common {
     #[command(flatten)]
@@ -129,6 +131,8 @@ impl Common {
         Ok((account, desired, plan))
     }
 
+    /// Shows the plan, asks for confirmation unless `yes` is set, and applies it. `goal` is `None`
+    /// for a destroy.
     async fn carry_out(
         &self,
         account: &Account,
@@ -154,7 +158,7 @@ impl Common {
                 "nothing was changed"
             });
         }
-        let goal = goal.filter(|_| applied);
+        let goal = if applied { goal } else { None };
         if !for_people {
             let outputs = goal.into_iter().flat_map(DesiredState::outputs).collect();
             self.output.print(&Report { plan, applied, outputs }, String::new)?;

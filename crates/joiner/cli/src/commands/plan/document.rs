@@ -1,4 +1,5 @@
-//! A plan as JSON or YAML. Programs read these keys, so they are only ever added to.
+//! A plan as JSON or YAML. Programs read these keys, so a key may be added but never renamed or
+//! removed.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -9,6 +10,7 @@ use serde::Serialize;
 use crate::input::Input;
 use crate::units::{HOURS_A_MONTH, rounded};
 
+/// The top level of the output of `joiner plan -o json`.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Document<'a> {
@@ -25,7 +27,7 @@ pub struct Document<'a> {
     errors: &'a [String],
 }
 
-/// USD an hour, beside the instances' prices.
+/// Costs and discounts on top of the instances' prices, in USD an hour.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct CostAdjustments {

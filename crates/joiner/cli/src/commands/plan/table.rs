@@ -1,4 +1,4 @@
-//! A plan for people.
+//! Formats a plan as text: a table of nodes, the total cost, and the pods that have no node.
 
 use std::collections::BTreeMap;
 
@@ -8,6 +8,7 @@ use super::document::CostAdjustments;
 use crate::output::table;
 use crate::units::{HOURS_A_MONTH, counted};
 
+/// A plan with more nodes is summarized by instance type, unless `--all-nodes` is given.
 const MOST_NODES_LISTED: usize = 40;
 const MOST_WORKLOADS_NAMED: usize = 12;
 
@@ -31,7 +32,7 @@ fn by_node(nodes: &[PlannedNode]) -> String {
     table(&[&["NODE", "TYPE", "ZONE", "CAPACITY"], usage.header()].concat(), nodes.iter().map(row))
 }
 
-/// Dearest first.
+/// Formats one row for each NodePool, instance type and capacity type, most expensive first.
 fn by_type(nodes: &[PlannedNode]) -> String {
     let usage = Usage::of(nodes);
     let mut groups: BTreeMap<_, Vec<&PlannedNode>> = BTreeMap::new();
@@ -73,7 +74,9 @@ impl Usage {
             percent(used.memory, room.memory),
             format!("{:.4}", price(nodes)),
         ];
-        cells.extend(self.with_devices.then(|| used.extended.iter().map(device).collect::<Vec<_>>().join(", ")));
+        if self.with_devices {
+            cells.push(used.extended.iter().map(device).collect::<Vec<_>>().join(", "));
+        }
         cells
     }
 }
@@ -106,7 +109,11 @@ fn bound(plan: &Plan) -> Option<String> {
     let cost = plan.hourly_cost();
     let bound = plan.lower_bound;
     let gap = 100.0 * (cost - bound).max(0.0) / cost;
-    (bound > 0.0).then(|| format!("Lower bound: ${bound:.4} an hour, so no plan could save more than {gap:.1}%"))
+    if bound > 0.0 {
+        Some(format!("Lower bound: ${bound:.4} an hour, so no plan could save more than {gap:.1}%"))
+    } else {
+        None
+    }
 }
 
 fn extras(plan: &Plan) -> Vec<String> {
@@ -130,7 +137,8 @@ fn hourly_and_monthly(hourly: f64) -> String {
     format!("${hourly:.4} an hour, ${:.2} a month", hourly * HOURS_A_MONTH)
 }
 
-/// Each reason once, under the workloads that it holds for.
+/// Lists the unschedulable pods by workload. Each reason is printed once, under the workloads that
+/// it applies to.
 fn unplaced(groups: &[Unplaced]) -> String {
     let mut by_reason: BTreeMap<&str, BTreeMap<String, usize>> = BTreeMap::new();
     for group in groups {

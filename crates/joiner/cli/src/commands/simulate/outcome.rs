@@ -1,4 +1,5 @@
-//! How a simulation ended, for programs and for people. Programs read these keys, so they are only ever added to.
+//! The result of a simulation, as JSON, text or an HTML report. Programs read the JSON keys, so a
+//! key may be added but never renamed or removed.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -14,6 +15,7 @@ use crate::units::{self, counted, rounded};
 
 const MOST_REASONS_SHOWN: usize = 12;
 
+/// The cost, nodes, decisions and unschedulable pods at the end of a simulation.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Outcome<'a> {
@@ -183,13 +185,10 @@ impl<'a> Outcome<'a> {
             [&names.map(str::to_owned)[..], &counts, &shares, &[format!("{:.4}", sum(&|node| node.hourly_cost))]]
                 .concat()
         };
-        match groups.is_empty() {
-            true => "No node is running at the end.".into(),
-            false => table(
-                &["POOL", "TYPE", "CAPACITY", "NODES", "PODS", "CPU", "MEMORY", "USD/HOUR"],
-                groups.iter().map(row),
-            ),
+        if groups.is_empty() {
+            return "No node is running at the end.".into();
         }
+        table(&["POOL", "TYPE", "CAPACITY", "NODES", "PODS", "CPU", "MEMORY", "USD/HOUR"], groups.iter().map(row))
     }
 
     pub fn report(&self, sim: &Sim) -> Report {
@@ -220,7 +219,7 @@ impl<'a> Outcome<'a> {
 }
 
 impl<'a> Node<'a> {
-    /// A machine that is still booting counts, as it is paid for.
+    /// Describes a running instance. One that is still booting counts too, because it is paid for.
     fn new(sim: &'a Sim, machine: &'a Machine) -> Self {
         let pods = || sim.cluster().pods_on(&machine.node_name).filter(|pod| pod.deleted.is_none());
         Self {

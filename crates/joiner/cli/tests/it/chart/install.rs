@@ -16,7 +16,8 @@ use super::{CHART, helm};
 
 const CLAIMS: &str = "/apis/karpenter.sh/v1/nodeclaims";
 
-/// Two nodes outside any pool, and kubelets for those that the controller launches, until the runtime is dropped.
+/// Creates two nodes outside any NodePool, and runs kubelets for those that the controller
+/// launches, until the runtime is dropped.
 pub fn kubelets(plane: &ControlPlane) -> (Kubelets<'_>, tokio::runtime::Runtime) {
     let runtime = tokio::runtime::Runtime::new().unwrap();
     runtime.spawn(joiner_sim_live::run_kubelets_for_claims(runtime.block_on(plane.client())));
@@ -46,13 +47,13 @@ fn write_on_a(kubelets: &Kubelets, path: &str, text: &str) {
     fs::write(file, text).unwrap();
 }
 
-/// As a container on the node `a` would.
+/// Writes a log line as a container on the node `a` would.
 pub fn write_log(kubelets: &Kubelets, line: &str) {
     let path = format!("/var/log/containers/web_default_app-{:x}.log", fastrand::u64(..));
     write_on_a(kubelets, &path, &format!("{:.9} stdout F {line}\n", Timestamp::now()));
 }
 
-/// To the port that the Service `cloudwatch-agent` leads to.
+/// Sends an X-Ray segment to the port that the Service `cloudwatch-agent` leads to.
 fn send_segment(plane: &ControlPlane, kubelets: &Kubelets) {
     let service = plane.get("/api/v1/namespaces/amazon-cloudwatch/services/cloudwatch-agent").unwrap();
     let port = service["spec"]["ports"].as_array().unwrap().iter().find(|port| port["name"] == "xray").unwrap();
@@ -151,7 +152,7 @@ fn the_charts_pods_do_their_jobs_and_uninstalling_deletes_no_node() {
     assert_eq!(cloudwatch.service().violations, []);
 }
 
-/// The API server's word for what RBAC does not allow.
+/// Fails if a pod's log has the API server's word for a request that RBAC does not allow.
 #[track_caller]
 fn assert_nothing_was_refused(kubelets: &Kubelets) {
     let logs = kubelets.logs("");

@@ -24,7 +24,7 @@ fn write_chart(folder: &Path, name: &str, objects: impl IntoIterator<Item = Valu
     chart.display().to_string()
 }
 
-/// The two releases of a Karpenter, as far as Helm is concerned. Nothing marks its CRDs to be kept.
+/// Installs Karpenter's two releases, as far as Helm can tell. Nothing marks its CRDs to be kept.
 fn install_karpenter(plane: &ControlPlane) {
     let mut crds = run(&mut joiner(&["crds", "--only=nodes", "-o", "json"]), "").json()["items"].take();
     for crd in crds.as_array_mut().unwrap() {

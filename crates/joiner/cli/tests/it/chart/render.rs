@@ -240,7 +240,7 @@ fn every_alert_has_its_row_in_the_manual() {
     assert_eq!(Vec::from_iter(alerts), Vec::from_iter(rows));
 }
 
-/// The agent's tests see to its own metrics.
+/// The agent's own tests cover the agent's metrics.
 #[test]
 fn alerts_and_panels_ask_for_metrics_that_are_served() {
     let read = |path: &str| std::fs::read_to_string(root().join(path)).unwrap();

@@ -1,10 +1,11 @@
-//! Once the real kube-scheduler has had its say, the bill follows the plan.
+//! The cluster's cost matches the plan after the real kube-scheduler has placed the pods.
 
 use joiner_bench::bill::{Bill, BillRun};
 
 use crate::running::{self, *};
 
-/// 84 pods of many shapes, some with rules, on nodes small enough that the order in which they fill matters.
+/// Measures the cost of 84 pods of many sizes, some with scheduling rules. The nodes are small
+/// enough that the order in which they fill matters.
 fn measure(binding_off: bool) -> Bill {
     let cluster = running::start();
     let apps = [

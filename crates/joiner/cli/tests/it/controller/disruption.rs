@@ -1,4 +1,4 @@
-//! Consolidation, drift and the dry run.
+//! Tests of consolidation, drift and the dry run.
 
 use std::collections::BTreeSet;
 
@@ -22,7 +22,7 @@ fn scale_down(cluster: &Cluster) {
     let ballast = apart(deployment("ballast", 3, "3", "4Gi"));
     cluster.apply(&list_of([node_class(), pool(4), daemon_set("logs"), ballast, pod_budget("web", 1)]));
     until("the large pods to run", || cluster.is_settled_with(3));
-    // Pods prefer the node with the fewest of their kind.
+    // kube-scheduler prefers the node with the fewest pods of the same app.
     cluster.apply(&deployment("web", 3, "200m", "256Mi").to_string());
     until("the small pods to run", || cluster.is_settled_with(6));
     cluster.kubectl(&["scale", "deployment", "ballast", "--replicas=0"]);
@@ -50,7 +50,7 @@ fn a_scale_down_ends_on_fewer_cheaper_nodes_with_no_budget_broken() {
 fn an_edited_node_class_rolls_the_fleet_within_its_budget() {
     let cluster = running::start();
     let _controller = cluster.simulated(&["--simulated-boot=1s"]);
-    // The pods' own budget would let three nodes go at once.
+    // The PodDisruptionBudget alone would let three nodes go at once.
     cluster.apply(&list_of([node_class(), pool(2), apart(deployment("web", 4, "1", "1Gi")), pod_budget("web", 3)]));
     set_disruption(&cluster, json!({"budgets": [{"nodes": "2"}]}));
     until("every pod to run", || cluster.is_settled_with(4));

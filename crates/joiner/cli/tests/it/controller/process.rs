@@ -1,4 +1,4 @@
-//! Flags, probes, the Lease and rights.
+//! Tests of the controller as a process: its flags, probes, Lease and RBAC permissions.
 
 use joiner_testbed::{Cluster, ControlPlane, eventually, until};
 use nix::sys::signal::Signal;

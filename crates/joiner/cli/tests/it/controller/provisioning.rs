@@ -1,4 +1,4 @@
-//! From Pending to Running, and off a deleted node again.
+//! Pods go from Pending to Running, and leave a node that is deleted.
 
 use std::collections::BTreeSet;
 
@@ -8,7 +8,8 @@ use serde_json::{Value, json};
 use crate::running::{self, *};
 use crate::support::{root, run};
 
-/// Three apps with rules of their own, a DaemonSet and a startup taint. They have 19 pods.
+/// Creates three apps with scheduling rules of their own, a DaemonSet and a startup taint. The apps
+/// have 19 pods.
 fn apply_shop(cluster: &Cluster) {
     let mut pool = pool(8);
     pool["spec"]["template"]["spec"]["startupTaints"] = json!([{"key": "example.com/warming", "effect": "NoSchedule"}]);
@@ -65,7 +66,7 @@ fn a_controller_that_is_killed_halfway_launches_nothing_twice() {
     let cluster = running::start();
     apply_shop(&cluster);
     let start = |flags: &[&str]| cluster.simulated(&[&["--disable-leader-election"], flags].concat());
-    // At two calls a second, there is time to kill it between any two.
+    // At two API calls a second, there is time to kill the controller between any two.
     let slow = ["--kube-client-qps=2", "--kube-client-burst=1"];
 
     let needed = run(&mut cluster.joiner(&["plan", "-o", "json"]), "").json()["nodes"].as_array().unwrap().len();
@@ -136,7 +137,8 @@ fn a_pod_with_a_volume_comes_back_in_its_zone() {
     assert_eq!((cluster.list("/api/v1/persistentvolumes").len(), cluster.machines().len()), (3, 6));
 }
 
-/// The kubeconfig of an account with the manual's ClusterRole, and with what only the stand-in kubelets need.
+/// Returns a kubeconfig for a ServiceAccount with the documented ClusterRole, plus what only the
+/// simulated kubelets need.
 fn documented_account(cluster: &Cluster) -> String {
     let manual = std::fs::read_to_string(root().join("docs/controller.md")).unwrap();
     let role = manual.split("```").find_map(|block| block.strip_prefix("yaml\n")).unwrap();

@@ -1,4 +1,5 @@
-//! `joiner diff` against the real API server, with the controller to prove it right.
+//! `joiner diff` against the real API server. The controller then shows that the prediction was
+//! right.
 
 use std::collections::BTreeSet;
 
@@ -22,7 +23,7 @@ fn team(team: &str) -> [Value; 3] {
     [node_class(), pool, app].map(|object| with(object, "/metadata/name", team.into()))
 }
 
-/// Objects that the server adds much to.
+/// Objects to which the API server adds many defaults.
 fn extras() -> Vec<Value> {
     let object = |api_version: &str, kind: &str, rest: Value| {
         with(
@@ -90,7 +91,7 @@ fn the_nodes_that_it_names_are_those_that_the_controller_replaces() {
     let narrow = diff_with(&account("narrow", json!(["", "apps", "karpenter.sh", "karpenter.k8s.aws"])), &objects);
     assert_eq!((narrow.code, &narrow.json()["notCompared"]), (0, &json!(["ClusterRoleBinding extra"])));
 
-    // Both classes change, but only one in a way that its machines care about.
+    // Both classes change, but only one in a way that drifts its nodes.
     objects[0] = with(objects[0].take(), "/spec/userData", "echo new".into());
     objects[3] = with(objects[3].take(), "/metadata/labels/owner", "green".into());
     let old = node_names(&cluster);

@@ -11,7 +11,7 @@ use crate::aws::{controller, instance_id, kubelets};
 use crate::running::{self, deployment, list_of, name, node_class, pods_of, pool};
 use crate::support::{Ran, joiner, run};
 
-/// As moto names it.
+/// This is the name that moto gives it.
 const SPOT_ROLE: &str = "AWSServiceRoleForspot";
 const NEIGHBOUR: &str = "--cluster-name=Test --self-managed --oidc-issuer=https://example.com";
 
@@ -109,7 +109,7 @@ fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
     assert_eq!(inventory(&strict), neighbours);
     infra(&strict, &format!("plan {NEIGHBOUR}"), 0);
 
-    // Another's queue that happens to have our name.
+    // This queue is someone else's, but happens to have Joiner's name.
     strict.ask_json("sqs", "CreateQueue", &json!({"QueueName": queue}));
     let before = writes(&strict);
     assert!(infra(&strict, "apply --yes --only=queue", 1).stdout.contains("blocked"));
@@ -117,7 +117,7 @@ fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
     assert_eq!(writes(&strict), before);
 }
 
-/// Each run gets up to three writes through, and can then do no more than if it had been killed.
+/// Each run is allowed up to three writes and is then refused, as if it had been killed.
 #[test]
 fn apply_and_destroy_finish_wherever_they_were_cut_short() {
     let _permit = HeavyTestPermit::take();

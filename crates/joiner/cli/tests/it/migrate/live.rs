@@ -15,7 +15,8 @@ fn helm(cluster: &Cluster, args: &str) {
     assert_eq!(ran.code, 0, "{args}: {ran:#?}");
 }
 
-/// As the release `nodes`, whose name does not tell Joiner's chart that it is Karpenter's.
+/// Installs Karpenter as the release `nodes`, whose name does not tell Joiner's chart that it is
+/// Karpenter's.
 fn install_karpenter(cluster: &Cluster) {
     let chart = cluster.folder().join("karpenter");
     let role = json!({"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/scaler"});

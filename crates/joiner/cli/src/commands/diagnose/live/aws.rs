@@ -1,4 +1,4 @@
-//! Fresh evidence, with the caller's own credentials.
+//! Gathers fresh evidence about an instance from AWS, with the user's own credentials.
 
 use std::sync::Arc;
 
@@ -44,6 +44,7 @@ async fn gather(args: &Args, found: &Found, id: &str, dossier: &mut Dossier) -> 
     Ok(())
 }
 
+/// Returns the name of the cluster that the instance's tags name, or "" if they name none.
 async fn owner_of(id: &str) -> Result<String, CloudError> {
     let instances = match connect(String::new()).await?.call(CloudCall::DescribeInstance { id: id.to_owned() }).await {
         CloudReply::Failed(error) => return Err(error),

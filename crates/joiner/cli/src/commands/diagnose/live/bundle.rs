@@ -1,4 +1,4 @@
-//! The evidence as an archive that `joiner diagnose -f` reads.
+//! Writes the evidence of a failed join as an archive that `joiner diagnose -f` reads.
 
 use std::path::Path;
 
@@ -9,7 +9,7 @@ use joiner_diagnose_logs::{FACTS_FILE, mask};
 use joiner_engine::join_failure::Dossier;
 use joiner_model::Timestamp;
 
-/// Every path in the archive starts with it.
+/// Every path in the archive starts with this folder.
 const FOLDER: &str = "joiner-evidence-v1";
 
 pub fn write(path: &Path, dossier: &Dossier) -> Result<()> {
@@ -27,7 +27,8 @@ pub fn write(path: &Path, dossier: &Dossier) -> Result<()> {
     std::fs::write(path, archive.into_inner()?.finish()?).with_context(|| format!("cannot write {}", path.display()))
 }
 
-/// A source's name may come from a machine's own logs. It keeps its ending, which may be a sign, as `err.tmp` is.
+/// Makes a safe file name from a source's name, which may come from the instance's own logs. The
+/// ending is kept, because a name such as `err.tmp` is evidence in itself.
 fn file_name(source: &str) -> String {
     let name = source.split('/').map(|part| part.trim_matches('.')).collect::<Vec<_>>().join("-");
     if name.contains('.') { name } else { name + ".log" }

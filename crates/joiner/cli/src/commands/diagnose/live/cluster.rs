@@ -1,4 +1,5 @@
-//! What the cluster knows of one machine, and of all failed joins.
+//! Reads what the cluster knows about one instance, and the controller's records of all failed
+//! joins.
 
 use std::sync::Arc;
 
@@ -19,11 +20,13 @@ use crate::output;
 
 const API: Outside = Outside("the Kubernetes API");
 
+/// A connection to the cluster, with the controller's namespace if the user named it.
 pub struct Cluster<'a> {
     client: Client,
     namespace: Option<&'a str>,
 }
 
+/// Everything that the cluster has about one NodeClaim or instance.
 #[derive(Default)]
 pub struct Found {
     pub claim: Option<Arc<NodeClaim>>,
@@ -31,7 +34,7 @@ pub struct Found {
     pub class: Option<Arc<NodeClass>>,
     pub instance: Option<String>,
     pub record: Option<Record>,
-    /// Events and CSRs.
+    /// The Events and CertificateSigningRequests, as text.
     pub texts: Texts,
 }
 
@@ -42,6 +45,7 @@ impl<'a> Cluster<'a> {
         Ok(Self { client, namespace: args.namespace.as_deref() })
     }
 
+    /// Returns the data of the ConfigMap in which the controller records failed joins.
     pub async fn records(&self) -> Result<Texts> {
         let mut maps = Collection::new("", "v1", "ConfigMap", "configmaps").named(RECORDS);
         if let Some(namespace) = self.namespace {
@@ -57,7 +61,7 @@ impl<'a> Cluster<'a> {
         }
     }
 
-    /// By the name of a claim or the id of an instance.
+    /// Looks up a NodeClaim by its name, or an instance by its id.
     pub async fn find(&self, name: &str) -> Result<Found> {
         let is_on = |id: &str, provider_id: &Value| provider_id.as_str().and_then(instance_id) == Some(id);
         let is_meant = |claim: &Value| claim["metadata"]["name"] == name || is_on(name, &claim["status"]["providerID"]);
@@ -76,7 +80,8 @@ impl<'a> Cluster<'a> {
         {
             found.node = Some(node);
         }
-        if let Some(claim) = found.claim.as_ref().filter(|_| found.record.is_none())
+        if let Some(claim) = &found.claim
+            && found.record.is_none()
             && let Ok(Some(Object::NodeClass(class))) =
                 self.first(Kind::NodeClass, |class| class["metadata"]["name"] == claim.template.node_class).await
         {
@@ -88,7 +93,8 @@ impl<'a> Cluster<'a> {
         Ok(found)
     }
 
-    /// A claim that has joined after all has outlived its record.
+    /// Finds the controller's record of this failed join. The record is ignored if the NodeClaim
+    /// has been initialized since.
     async fn record_of(&self, name: &str, claim: Option<&NodeClaim>) -> Result<Option<Record>> {
         let data = match self.records().await {
             Err(error) if claim.is_some() => {

@@ -1,4 +1,5 @@
-//! Recent failures beside the joins that worked.
+//! Summarizes recent failed joins beside the successful ones, by cause, EC2NodeClass, AMI, instance
+//! type and zone.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -10,9 +11,10 @@ use serde::Serialize;
 
 use crate::output::table;
 
-/// Of each table for people. JSON has them all.
+/// A table has at most this many rows. JSON output has them all.
 const MOST_ROWS: usize = 10;
 
+/// What `joiner diagnose` prints when it is given no name.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
 pub struct Summary {
@@ -24,7 +26,7 @@ pub struct Summary {
     images: Vec<Share>,
     instance_types: Vec<Share>,
     zones: Vec<Share>,
-    /// Newest first.
+    /// The recorded failures, newest first.
     recent: Vec<Failure>,
 }
 
@@ -35,13 +37,13 @@ struct Cause {
     failed: u64,
 }
 
-/// The joins that have one thing in common.
+/// The counts of the joins that have one thing in common, such as a zone.
 #[derive(Default, Serialize)]
 struct Share {
     name: String,
     joined: u64,
     failed: u64,
-    /// Failures by cause.
+    /// The number of failures for each cause.
     causes: BTreeMap<String, u64>,
 }
 
@@ -55,7 +57,7 @@ struct Failure {
     shape: Shape,
 }
 
-/// Those with most failures first.
+/// Groups the joins by `name_of`. The groups with the most failures come first.
 fn shares(tally: &Tally, name_of: fn(&Shape) -> &str) -> Vec<Share> {
     let mut by_name = BTreeMap::<&str, Share>::new();
     for (group, count) in &tally.0 {
