@@ -29,7 +29,7 @@ fn tolerates(set: &Value, taint: &Taint) -> bool {
     items(&pod_spec(set)["tolerations"]).iter().any(|toleration| {
         let fits = |field: &str, wanted: &str| ["", wanted].contains(&text(&toleration[field]));
         let value_fits = toleration["operator"] == "Exists" || text(&toleration["value"]) == taint.value;
-        fits("key", &taint.key) && fits("effect", &format!("{:?}", taint.effect)) && value_fits
+        fits("key", &taint.key) && fits("effect", taint.effect.as_str()) && value_fits
     })
 }
 

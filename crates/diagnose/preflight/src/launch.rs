@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use joiner_model::cloud::{CloudError, ErrorKind};
-use joiner_model::{ImageFamily, NodeClass, SignedDuration, keys};
+use joiner_model::{DryRunFailure, ImageFamily, NodeClass, SignedDuration, keys};
 
 use crate::outcome::{CheckOutcome, DOES_NOT_APPLY, downgraded, failed, listed, passed, warning, worst};
 use crate::policy::{IamRequest, Tristate};
@@ -215,7 +215,7 @@ pub(super) fn dry_runs(context: &CheckContext) -> Fact<CheckOutcome> {
     let validation = class.status.conditions.get(NodeClass::VALIDATION_SUCCEEDED);
     let validation = validation.filter(|found| found.observed_generation == class.generation);
     if let Some(found) = validation.filter(|found| found.status == Some(false)) {
-        if found.reason.ends_with("AuthCheckFailed") {
+        if DryRunFailure::parse(&found.reason).is_some_and(DryRunFailure::is_denial) {
             return failed("L5", format!("the controller's dry run was denied: {}", found.message), DENIED_FIX);
         }
         if let Some(outcome) = known_refusal(&found.message) {

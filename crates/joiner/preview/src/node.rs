@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_engine::disruption::{Assessment, Blocker, Repair, assess};
 use joiner_engine::{Index, StateNodeId};
-use joiner_model::{NodeClaim, NodePhase, Pod, Timestamp, keys};
+use joiner_model::{ConditionType, NodeClaim, NodePhase, Pod, Timestamp, keys};
 use joiner_planner::consolidate::Move;
 use serde::Serialize;
 
@@ -82,8 +82,10 @@ pub fn explain_node(index: &Index, now: Timestamp, name: &str) -> Option<NodeRep
 impl NodeReport {
     fn leaving(&mut self, index: &Index, claim: &Arc<NodeClaim>) {
         let conditions = &claim.status.conditions;
-        let why = conditions.get("DisruptionReason").map_or(String::new(), |reason| format!(" ({})", reason.message));
-        let stage = match (claim.deleted, conditions.is_true(joiner_engine::names::DRAINED)) {
+        let why = conditions
+            .get(ConditionType::DisruptionReason)
+            .map_or(String::new(), |reason| format!(" ({})", reason.message));
+        let stage = match (claim.deleted, conditions.is_true(ConditionType::Drained)) {
             (None, _) => "is tainted, and waits for its replacements",
             (Some(_), false) => "is being drained",
             (Some(_), true) => "is drained, and waits for its volumes or its instance to go",

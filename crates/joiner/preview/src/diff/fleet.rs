@@ -5,10 +5,9 @@ use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
 
 use joiner_engine::Index;
-use joiner_engine::names::{INITIALIZED, LAUNCHED, READY, REGISTERED};
 use joiner_model::{
-    Catalog, ClaimStatus, Condition, Conditions, DaemonSet, Node, NodeClaim, Object, ObjectKey, Owner, Phase,
-    PlannedNode, Pod, Requirement, Settings, Timestamp, Workload, keys,
+    Catalog, ClaimStatus, Condition, ConditionType, Conditions, DaemonSet, Node, NodeClaim, Object, ObjectKey, Owner,
+    Phase, PlannedNode, Pod, Requirement, Settings, Timestamp, Workload, keys,
 };
 
 /// The objects, settings and catalogue of a cluster, before or after the change.
@@ -119,13 +118,13 @@ pub(super) fn node_of(index: &Index, planned: &PlannedNode) -> Option<Node> {
         taints: pool.template.taints.clone(),
         capacity: machine.capacity.clone(),
         allocatable: planned.allocatable.clone(),
-        conditions: all_true(&[READY]),
+        conditions: all_true(&[ConditionType::Ready]),
         ..Node::default()
     })
 }
 
-fn all_true(kinds: &[&str]) -> Conditions {
-    let holds = |kind: &&str| Condition { kind: (*kind).to_owned(), status: Some(true), ..Condition::default() };
+fn all_true(kinds: &[ConditionType]) -> Conditions {
+    let holds = |kind: &ConditionType| Condition { kind: kind.to_string(), status: Some(true), ..Condition::default() };
     Conditions(kinds.iter().map(holds).collect())
 }
 
@@ -137,7 +136,7 @@ fn machine(index: &Index, planned: &PlannedNode, now: Timestamp) -> Option<Vec<O
         node_name: Some(node.name.clone()),
         provider_id: node.provider_id.clone(),
         image_id: index.class(&template.node_class)?.status.image_for(&node.labels).map(|image| image.id.clone()),
-        conditions: all_true(&[LAUNCHED, REGISTERED, INITIALIZED]),
+        conditions: all_true(&[ConditionType::Launched, ConditionType::Registered, ConditionType::Initialized]),
         ..ClaimStatus::default()
     };
     let name = node.name.clone();

@@ -4,7 +4,7 @@
 use joiner_diagnose_preflight::{AccountFacts, BOTTLEROCKET_SETTINGS_CHECK, ClassFacts, UnknownFact, check_class};
 use joiner_engine::disruption::disruption_statuses;
 use joiner_engine::{Index, preflight_subject};
-use joiner_model::{ImageFamily, Timestamp};
+use joiner_model::{ConditionType, ImageFamily, Timestamp};
 use serde_json::Value;
 
 use super::Severity::{Blocker, Note, Warning};
@@ -82,7 +82,7 @@ fn drift(index: &Index, now: Timestamp) -> Vec<Finding> {
     let mut why = None;
     for status in disruption_statuses(index, now) {
         let Some(drift) = status.drift else { continue };
-        if status.claim.status.conditions.is_true("Drifted") {
+        if status.claim.status.conditions.is_true(ConditionType::Drifted) {
             pending.push(status.claim.name.clone());
         } else {
             why.get_or_insert_with(|| format!("for {}, {}", status.claim.name, drift.message));

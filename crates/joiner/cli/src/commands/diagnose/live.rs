@@ -87,11 +87,12 @@ async fn one(args: &super::Args, name: &str) -> Result<bool> {
     }
     let is_explained = found.record.as_ref().is_some_and(|record| record.cause != UNKNOWN);
     let mut dossier = found.dossier();
+    let mut is_not_listed = false;
     if !is_explained || args.bundle.is_some() || args.live.ssm {
-        ask_aws(&args.live, &found, &mut dossier).await;
+        is_not_listed = ask_aws(&args.live, &found, &mut dossier).await;
     }
     if dossier.texts.is_empty() && found.claim.is_none() && found.record.is_none() && found.node.is_none() {
-        return Err(nothing_known(name, &dossier.gaps));
+        return Err(nothing_known(name, &dossier.gaps, is_not_listed));
     }
     if let Some(path) = &args.bundle {
         bundle::write(path, &dossier)?;
@@ -102,19 +103,21 @@ async fn one(args: &super::Args, name: &str) -> Result<bool> {
     Ok(report.diagnosis.outcome == Outcome::Failed)
 }
 
-fn nothing_known(name: &str, gaps: &Texts) -> anyhow::Error {
+/// An id that EC2 does not list is bad input. Any other reason to know nothing is a failure of AWS.
+fn nothing_known(name: &str, gaps: &Texts, is_not_listed: bool) -> anyhow::Error {
     let why = gaps.get("ec2").map_or("", String::as_str);
     let error = anyhow::anyhow!("nothing is known of {name}: {why}");
-    if why.starts_with("NotListed") { error } else { error.context(crate::exit::Outside("AWS")) }
+    if is_not_listed { error } else { error.context(crate::exit::Outside("AWS")) }
 }
 
 #[cfg(feature = "aws")]
 use self::aws::ask as ask_aws;
 
 #[cfg(not(feature = "aws"))]
-async fn ask_aws(args: &Args, found: &Found, dossier: &mut Dossier) {
+async fn ask_aws(args: &Args, found: &Found, dossier: &mut Dossier) -> bool {
     let _ = (&args.cluster_name, args.ssm, &found.class);
     dossier.gaps.insert("ec2".to_owned(), "this build of joiner has no AWS support".to_owned());
+    false
 }
 
 impl Report {

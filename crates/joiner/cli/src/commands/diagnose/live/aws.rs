@@ -12,11 +12,15 @@ use crate::commands::doctor::cluster_facts;
 
 const OWNER_TAG: &str = "kubernetes.io/cluster/";
 
-pub async fn ask(args: &Args, found: &Found, dossier: &mut Dossier) {
-    if let Some(id) = &found.instance
-        && let Err(error) = gather(args, found, id, dossier).await
-    {
-        dossier.gaps.insert("ec2".to_owned(), error.to_string());
+/// Adds what AWS knows to the evidence. Returns true if EC2 answered that it has no such instance.
+pub async fn ask(args: &Args, found: &Found, dossier: &mut Dossier) -> bool {
+    let Some(id) = &found.instance else { return false };
+    match gather(args, found, id, dossier).await {
+        Ok(is_not_listed) => is_not_listed,
+        Err(error) => {
+            dossier.gaps.insert("ec2".to_owned(), error.to_string());
+            false
+        }
     }
 }
 
@@ -24,14 +28,16 @@ async fn connect(cluster_name: String) -> Result<Aws, CloudError> {
     Aws::connect(AwsSettings { cluster_name, read_only: true, ..AwsSettings::default() }).await
 }
 
-async fn gather(args: &Args, found: &Found, id: &str, dossier: &mut Dossier) -> Result<(), CloudError> {
+async fn gather(args: &Args, found: &Found, id: &str, dossier: &mut Dossier) -> Result<bool, CloudError> {
     let recorded = found.record.as_ref().map(|record| &record.cluster);
     let mut aws = connect(match args.cluster_name.iter().chain(recorded).find(|name| !name.is_empty()) {
         Some(name) => name.clone(),
         None => owner_of(id).await?,
     })
     .await?;
+    let mut is_not_listed = false;
     if let CloudReply::Gathered(gathered) = aws.call(CloudCall::Gather { id: id.to_owned(), remote: args.ssm }).await {
+        is_not_listed = gathered.not_listed;
         dossier.add_cloud(*gathered);
     }
     if let Some((class, client)) = found.class.clone().zip(args.cluster.access().connect().await.ok()) {
@@ -41,7 +47,7 @@ async fn gather(args: &Args, found: &Found, id: &str, dossier: &mut Dossier) -> 
         results.retain(|result| result.status == CheckStatus::Failed);
         joiner_diagnose_logs::preflight::settle(&results, &mut dossier.facts);
     }
-    Ok(())
+    Ok(is_not_listed)
 }
 
 /// Returns the name of the cluster that the instance's tags name, or "" if they name none.

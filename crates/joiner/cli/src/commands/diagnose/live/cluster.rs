@@ -6,12 +6,11 @@ use std::sync::Arc;
 use anyhow::{Context, Result, bail};
 use joiner_controller::inquiry;
 use joiner_engine::join_failure::{Dossier, Record};
-use joiner_engine::names::INITIALIZED;
 use joiner_k8s_client::{Client, Collection};
 use joiner_k8s_manifests::{Decoder, Resource};
 use joiner_model::cloud::instance_id;
-use joiner_model::join::{Inquiry, JOIN_FAILED, RECORDS, Texts};
-use joiner_model::{Kind, Node, NodeClaim, NodeClass, Object, Settings};
+use joiner_model::join::{Inquiry, RECORDS, Texts};
+use joiner_model::{ConditionType, Kind, Node, NodeClaim, NodeClass, Object, Settings};
 use serde_json::Value;
 
 use super::{Args, is_instance_id};
@@ -104,7 +103,7 @@ impl<'a> Cluster<'a> {
             data => data?,
         };
         Ok(Record::all(&data).into_iter().find(|record| match claim {
-            Some(claim) => record.uid == claim.uid && !claim.status.conditions.is_true(INITIALIZED),
+            Some(claim) => record.uid == claim.uid && !claim.status.conditions.is_true(ConditionType::Initialized),
             None => record.claim == name || record.instance.as_deref() == Some(name),
         }))
     }
@@ -127,7 +126,7 @@ impl Found {
         dossier.texts.extend(self.texts.clone());
         if let Some(claim) = &self.claim {
             dossier.add_claim(claim);
-            dossier.facts.overdue |= claim.status.conditions.get(JOIN_FAILED).is_some();
+            dossier.facts.overdue |= claim.status.conditions.get(ConditionType::JoinFailed).is_some();
         }
         self.node.iter().for_each(|node| dossier.add_node(node));
         dossier
