@@ -1,9 +1,9 @@
 //! Checks that the API server will accept the node role as a node, by an access entry or by
 //! aws-auth.
 
+use joiner_apimachinery::json::text;
 use serde::Deserialize;
 
-use crate::cluster::text;
 use crate::outcome::{CheckOutcome, DOES_NOT_APPLY, downgraded, failed, passed};
 use crate::{AccessEntryFacts, CheckContext, Fact, ObjectQuery, RoleFacts, UnknownFact};
 

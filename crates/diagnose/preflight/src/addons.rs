@@ -1,10 +1,10 @@
 //! Checks what must run in the cluster for a new node to become Ready and take pods: the CNI,
 //! admission webhooks, and the owners of startup taints.
 
+use joiner_apimachinery::json::{items, name, text};
 use joiner_model::Taint;
 use serde_json::Value;
 
-use crate::cluster::{items, text};
 use crate::outcome::{CheckOutcome, DOES_NOT_APPLY, failed, listed, passed, warning, worst};
 use crate::{CheckContext, Fact, ObjectQuery, UnknownFact, role};
 
@@ -14,19 +14,15 @@ fn pod_spec(set: &Value) -> &Value {
     &set["spec"]["template"]["spec"]
 }
 
-fn name(object: &Value) -> &str {
-    text(&object["metadata"]["name"])
-}
-
 /// Every network plugin writes its binary or its configuration to the host.
 fn is_cni(set: &Value) -> bool {
-    let paths = items(&pod_spec(set)["volumes"]).iter().map(|volume| text(&volume["hostPath"]["path"]));
+    let paths = items(&pod_spec(set)["volumes"]).map(|volume| text(&volume["hostPath"]["path"]));
     name(set) == VPC_CNI || paths.into_iter().any(|path| path.contains("/cni/"))
 }
 
 /// Whether a DaemonSet tolerates a taint. An empty key or effect in a toleration matches any.
 fn tolerates(set: &Value, taint: &Taint) -> bool {
-    items(&pod_spec(set)["tolerations"]).iter().any(|toleration| {
+    items(&pod_spec(set)["tolerations"]).any(|toleration| {
         let fits = |field: &str, wanted: &str| ["", wanted].contains(&text(&toleration[field]));
         let value_fits = toleration["operator"] == "Exists" || text(&toleration["value"]) == taint.value;
         fits("key", &taint.key) && fits("effect", taint.effect.as_str()) && value_fits
@@ -106,7 +102,7 @@ pub(super) fn windows_ipam(context: &CheckContext) -> Fact<CheckOutcome> {
 pub(super) fn webhooks(context: &CheckContext) -> Fact<CheckOutcome> {
     let check = |query| {
         let configurations = context.facts.cluster.all(query)?;
-        let blocks = |configuration: &&Value| items(&configuration["webhooks"]).iter().any(can_block_system_pods);
+        let blocks = |configuration: &&Value| items(&configuration["webhooks"]).any(can_block_system_pods);
         let names: Vec<_> = configurations.iter().filter(blocks).map(name).collect();
         if names.is_empty() {
             context.facts.cluster.require_complete("list of the cluster's webhooks")?;
@@ -119,20 +115,16 @@ pub(super) fn webhooks(context: &CheckContext) -> Fact<CheckOutcome> {
 }
 
 fn can_block_system_pods(webhook: &Value) -> bool {
-    let has =
-        |list: &Value, wanted: &str| items(list).iter().any(|item| *item == wanted || item == "*" || item == "*/*");
+    let has = |list: &Value, wanted: &str| items(list).any(|item| *item == wanted || item == "*" || item == "*/*");
     let is_for_pods = |rule: &Value| {
         has(&rule["apiGroups"], "") && has(&rule["resources"], "pods") && has(&rule["operations"], "CREATE")
     };
     let is_narrowed = ["namespaceSelector", "objectSelector"]
         .iter()
         .any(|selector| webhook[selector].as_object().is_some_and(|terms| !terms.is_empty()))
-        || !items(&webhook["matchConditions"]).is_empty();
+        || items(&webhook["matchConditions"]).len() > 0;
     let runs_in_cluster = webhook["clientConfig"]["service"].is_object();
-    webhook["failurePolicy"] != "Ignore"
-        && runs_in_cluster
-        && !is_narrowed
-        && items(&webhook["rules"]).iter().any(is_for_pods)
+    webhook["failurePolicy"] != "Ignore" && runs_in_cluster && !is_narrowed && items(&webhook["rules"]).any(is_for_pods)
 }
 
 /// Checks that something will remove each startup taint. That is usually a DaemonSet whose name

@@ -98,11 +98,3 @@ impl ClusterFacts {
         if self.partial { Err(UnknownFact::new(format!("the input has no {what}"))) } else { Ok(()) }
     }
 }
-
-pub(super) fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
-pub(super) fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}

@@ -4,12 +4,11 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
+use joiner_apimachinery::json::{items, text};
 use mail_parser::{MessageParser, MimeHeaders};
 use regex::Regex;
 use serde_json::Value;
 use toml_edit::{DocumentMut, Item};
-
-use crate::cluster::{items, text};
 
 /// An operating system, which decides what format the user data must have.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -110,7 +109,7 @@ impl ParsedUserData {
         self.set_cluster(
             ["name", "apiServerEndpoint", "certificateAuthority", "cidr"].map(|key| cluster[key].as_str()),
         );
-        items(&kubelet["flags"]).iter().for_each(|flag| self.read_flags(text(flag)));
+        items(&kubelet["flags"]).for_each(|flag| self.read_flags(text(flag)));
         for (flag, key) in RESERVATIONS {
             for (resource, amount) in kubelet["config"][key].as_object().into_iter().flatten() {
                 let amount = amount.as_str().map_or_else(|| amount.to_string(), str::to_owned);

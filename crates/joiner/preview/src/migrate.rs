@@ -11,6 +11,7 @@ mod version;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use joiner_apimachinery::json::{items, name, text};
 use joiner_engine::Index;
 use joiner_model::{Catalog, Object, Settings, Timestamp};
 use serde::Serialize;
@@ -132,22 +133,11 @@ impl Report {
     }
 }
 
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
-}
-
-fn items(list: &Value) -> &[Value] {
-    list.as_array().map_or(&[], Vec::as_slice)
-}
-
 fn kind(object: &Value) -> &str {
     text(&object["kind"])
 }
 
-fn name(object: &Value) -> &str {
-    text(&object["metadata"]["name"])
-}
-
+/// Returns the namespace. A manifest that names none is taken to be in `default`.
 fn namespace(object: &Value) -> &str {
     object["metadata"]["namespace"].as_str().unwrap_or("default")
 }

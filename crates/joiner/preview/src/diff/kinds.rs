@@ -4,6 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 
+use joiner_apimachinery::json::text;
 use serde::Serialize;
 use serde_json::Value;
 
@@ -61,10 +62,6 @@ pub struct Kinds {
     global: HashSet<(String, String)>,
 }
 
-fn text(value: &Value) -> String {
-    value.as_str().unwrap_or_default().to_owned()
-}
-
 impl Kinds {
     /// Creates a registry in which objects that name no namespace belong to `namespace`.
     pub fn new(namespace: &str) -> Self {
@@ -80,10 +77,10 @@ impl Kinds {
         let kind = text(&spec["names"]["kind"]);
         for version in spec["versions"].as_array().into_iter().flatten() {
             let api_version = format!("{}/{}", text(&spec["group"]), text(&version["name"]));
-            self.schemas.insert((api_version, kind.clone()), version["schema"]["openAPIV3Schema"].clone());
+            self.schemas.insert((api_version, kind.to_owned()), version["schema"]["openAPIV3Schema"].clone());
         }
         if spec["scope"] == "Cluster" {
-            self.set_global(&text(&spec["group"]), &kind);
+            self.set_global(text(&spec["group"]), kind);
         }
     }
 
@@ -106,7 +103,7 @@ impl Kinds {
     }
 
     pub(super) fn schema(&self, object: &Value) -> Option<&Value> {
-        self.schemas.get(&(text(&object["apiVersion"]), text(&object["kind"])))
+        self.schemas.get(&(text(&object["apiVersion"]).to_owned(), text(&object["kind"]).to_owned()))
     }
 }
 

@@ -85,7 +85,7 @@ pub struct Component {
 fn known(workload: &Value) -> Option<&'static Known> {
     let containers = items(&workload["spec"]["template"]["spec"]["containers"]);
     let looked_at = if kind(workload) == "DaemonSet" { containers.len() } else { 1 };
-    containers.iter().take(looked_at).find_map(|container| {
+    containers.take(looked_at).find_map(|container| {
         let image = text(&container["image"]).rsplit('/').next()?.split([':', '@']).next()?;
         KNOWN.iter().find(|known| known.images.iter().any(|part| image.contains(part)))
     })
@@ -108,7 +108,7 @@ fn component(workload: &Value) -> Option<Component> {
     let pod = &workload["spec"]["template"]["spec"];
     let known = known(workload);
     let on_host = pod["hostNetwork"] == true;
-    let declared = items(&pod["containers"]).iter().flat_map(|container| items(&container["ports"]));
+    let declared = items(&pod["containers"]).flat_map(|container| items(&container["ports"]));
     let declared = declared.filter_map(|port| port[if on_host { "containerPort" } else { "hostPort" }].as_u64());
     let undeclared = match known {
         Some(known) if on_host => known.ports,

@@ -121,7 +121,7 @@ pub(super) fn settings(karpenter: &Installation) -> Vec<Finding> {
         add(Note, format!("--{flag} has no effect in Joiner"));
     }
     let left = super::values::not_carried(karpenter);
-    if !left.is_empty() || !items(&karpenter.container["envFrom"]).is_empty() {
+    if !left.is_empty() || items(&karpenter.container["envFrom"]).len() > 0 {
         let what = if left.is_empty() { "envFrom".to_owned() } else { some_of(&left) };
         let message = format!("the chart values leave out {what}, as variables may hold secrets");
         findings.push(

@@ -41,7 +41,7 @@ pub(super) fn not_carried(karpenter: &Installation) -> Vec<&str> {
         let is_setting = SETTINGS.iter().any(|(flag, _)| flag.to_uppercase().replace('-', "_") == name);
         is_setting && variable["valueFrom"].is_null() || ACCOUNTED_FOR.split_whitespace().any(|known| known == name)
     };
-    items(&karpenter.container["env"]).iter().filter(|it| !is_carried(it)).map(|it| text(&it["name"])).collect()
+    items(&karpenter.container["env"]).filter(|it| !is_carried(it)).map(|it| text(&it["name"])).collect()
 }
 
 /// Returns the chart values. Logs, metrics and traces start disabled, so that switching the

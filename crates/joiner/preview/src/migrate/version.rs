@@ -119,7 +119,7 @@ fn old_objects(objects: &[Value]) -> Option<Finding> {
 fn of_crd(crd: &Value) -> Option<Finding> {
     let plural = name(crd);
     let served = text(&ours_like(crd)["spec"]["versions"][0]["name"]);
-    let stored: Vec<_> = items(&crd["status"]["storedVersions"]).iter().map(text).filter(|it| *it != served).collect();
+    let stored: Vec<_> = items(&crd["status"]["storedVersions"]).map(text).filter(|it| *it != served).collect();
     if !stored.is_empty() {
         let patch = format!(r#"'{{"status":{{"storedVersions":["{served}"]}}}}'"#);
         return Some(
