@@ -103,7 +103,7 @@ impl Confidence {
 /// Whether the evidence shows that the node joined.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Outcome {
+pub enum JoinOutcome {
     /// The node registered, and no failure is still active.
     Joined,
     Failed,
@@ -134,7 +134,7 @@ pub struct Finding {
 /// A milestone that the node reached.
 #[derive(Debug, Clone, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Step {
+pub struct TimelineEntry {
     pub milestone: Milestone,
     /// The time is known only if the line has a full date.
     pub time: Option<Timestamp>,
@@ -146,12 +146,12 @@ pub struct Step {
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, rename_all = "camelCase")]
 pub struct Diagnosis {
-    pub outcome: Outcome,
+    pub outcome: JoinOutcome,
     /// The stage at which the node stopped.
     pub stage: Option<Stage>,
     /// The causes, likeliest first. There are none unless the join failed.
     pub causes: Vec<Finding>,
-    pub timeline: Vec<Step>,
+    pub timeline: Vec<TimelineEntry>,
 }
 
 impl Diagnosis {

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use crate::evidence::SignatureMatches;
 use crate::signatures::{Signature, TABLE};
-use crate::{Facts, Milestone, Stage, Step};
+use crate::{Facts, Milestone, Stage, TimelineEntry};
 
 /// An error within this many seconds of the end of its log is taken to be still active.
 const RECENT: i64 = 90;
@@ -133,14 +133,14 @@ impl<'a> Progress<'a> {
         !signature.spec.until.is_empty() && !matches!(stage, Stage::Boot | Stage::Kubelet) && !only_before_ready
     }
 
-    pub fn timeline(&self) -> Vec<Step> {
+    pub fn timeline(&self) -> Vec<TimelineEntry> {
         let step = |(milestone, name): &(Milestone, &str)| {
             let line = self.first(name).and_then(|seen| seen.lines.first());
             let reported = self.facts.reached.get(milestone);
             if line.is_none() && reported.is_none() {
                 return None;
             }
-            Some(Step {
+            Some(TimelineEntry {
                 milestone: *milestone,
                 time: reported.copied().flatten().or(line.and_then(|line| line.time)),
                 text: line.map(|line| line.text.clone()).unwrap_or_default(),

@@ -10,7 +10,7 @@ use ipnet::Ipv4Net;
 use crate::evidence::{MatchedLine, SignatureMatches};
 use crate::progress::{ErrorState, Progress};
 use crate::signatures::{Rank, TABLE};
-use crate::{Cause, Confidence, Diagnosis, Facts, Finding, Outcome, Stage, Step, UNKNOWN, cause, mask};
+use crate::{Cause, Confidence, Diagnosis, Facts, Finding, JoinOutcome, Stage, TimelineEntry, UNKNOWN, cause, mask};
 
 const MAX_LINES: usize = 5;
 /// A boot of this many seconds counts as slow. That is longer than Karpenter waits for a node, and
@@ -58,9 +58,9 @@ pub fn diagnose(matches: &BTreeMap<usize, SignatureMatches>, facts: &Facts) -> D
         causes.extend(late_without_error(matches, &progress, facts, &timeline));
     }
     let outcome = match causes.first() {
-        Some(_) => Outcome::Failed,
-        None if progress.has("registered") => Outcome::Joined,
-        None => Outcome::Undecided,
+        Some(_) => JoinOutcome::Failed,
+        None if progress.has("registered") => JoinOutcome::Joined,
+        None => JoinOutcome::Undecided,
     };
     Diagnosis { outcome, stage: causes.first().map(|first| first.stage), causes, timeline }
 }
@@ -205,7 +205,7 @@ fn late_without_error(
     matches: &BTreeMap<usize, SignatureMatches>,
     progress: &Progress,
     facts: &Facts,
-    timeline: &[Step],
+    timeline: &[TimelineEntry],
 ) -> Vec<Finding> {
     let is_slow = progress.duration().is_some_and(|seconds| SLOW_BOOT.contains(&seconds));
     let is_windows = progress.has("windows") && !progress.has("registered");

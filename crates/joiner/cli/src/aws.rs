@@ -6,8 +6,8 @@ use clap::builder::BoolishValueParser;
 use joiner_aws_provider::{AwsSettings, Session};
 use joiner_model::Catalog;
 
-use crate::exit::Outside;
-use crate::settings::given;
+use crate::exit::ExternalFailure;
+use crate::settings::non_empty;
 
 /// The controller's flags that only apply with `--cloud aws`.
 #[derive(Debug, clap::Args)]
@@ -42,9 +42,9 @@ pub struct AwsArgs {
 impl AwsArgs {
     pub fn settings(&self) -> AwsSettings {
         AwsSettings {
-            cluster_endpoint: given(&self.cluster_endpoint),
-            cluster_ca_bundle: given(&self.cluster_ca_bundle),
-            cluster_cidr: given(&self.cluster_cidr),
+            cluster_endpoint: non_empty(&self.cluster_endpoint),
+            cluster_ca_bundle: non_empty(&self.cluster_ca_bundle),
+            cluster_cidr: non_empty(&self.cluster_cidr),
             eks_control_plane: self.eks_control_plane,
             isolated_vpc: self.isolated_vpc,
             disable_dry_run: self.disable_dry_run,
@@ -59,7 +59,7 @@ impl AwsArgs {
 pub fn account_catalog(region: Option<&str>) -> Result<Catalog> {
     let load = async {
         let session = Session::connect(region, 1.0).await?;
-        session.catalog(&session.built_in_catalog(), false).await.context(Outside("AWS"))
+        session.catalog(&session.built_in_catalog(), false).await.context(ExternalFailure::AWS)
     };
     tokio::runtime::Runtime::new()?.block_on(load)
 }

@@ -17,7 +17,7 @@ mod plan;
 mod simulate;
 mod webhook;
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 
 /// The subcommand that the user chose.
 #[derive(clap::Subcommand)]
@@ -54,7 +54,7 @@ pub enum Command {
 }
 
 impl Command {
-    pub fn run(self) -> anyhow::Result<Status> {
+    pub fn run(self) -> anyhow::Result<ExitStatus> {
         match self {
             Self::Plan(args) => plan::run(args),
             Self::Controller(args) => controller::run(*args),

@@ -6,7 +6,7 @@ use std::process::ExitCode;
 /// The result of a command that ran to its end. The variants are ordered from best to worst, so
 /// `max` combines two of them.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Status {
+pub enum ExitStatus {
     Success = 0,
     /// The command found unschedulable pods, failed checks or differences.
     Findings = 1,
@@ -15,24 +15,23 @@ pub enum Status {
 }
 
 /// Marks an error as the fault of an external service, so that the exit status is 3. An error
-/// without this context counts as bad input. Use it as `.context(Outside::AWS)`.
+/// without this context counts as bad input. Use it as `.context(ExternalFailure::AWS)`.
 #[derive(Debug, thiserror::Error)]
 #[error("{0} failed")]
-pub struct Outside(pub &'static str);
+pub struct ExternalFailure(pub &'static str);
 
-impl Outside {
+impl ExternalFailure {
     pub const KUBERNETES: Self = Self("the Kubernetes API");
-    #[cfg(feature = "aws")]
     pub const AWS: Self = Self("AWS");
 }
 
 /// Prints the error, if there is one, and returns the process's exit code.
-pub fn code(result: anyhow::Result<Status>) -> ExitCode {
+pub fn code(result: anyhow::Result<ExitStatus>) -> ExitCode {
     ExitCode::from(match result {
         Ok(status) => status as u8,
         Err(error) => {
             crate::output::error(format_args!("{error:#}"));
-            if error.is::<Outside>() { 3 } else { Status::BadInput as u8 }
+            if error.is::<ExternalFailure>() { 3 } else { ExitStatus::BadInput as u8 }
         }
     })
 }

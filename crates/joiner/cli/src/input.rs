@@ -19,13 +19,13 @@ pub use catalog::CatalogArgs;
 pub use cluster::ClusterArgs;
 pub use files::read_into as read_files;
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::output;
 use crate::settings::SettingsArgs;
 
 /// At most this many messages of each kind are printed to stderr. JSON and YAML output has them
 /// all.
-const MOST_SHOWN: usize = 50;
+const MAX_SHOWN: usize = 50;
 
 /// The flags that say where the objects, the catalogue and the settings come from.
 #[derive(Debug, clap::Args)]
@@ -59,19 +59,19 @@ pub struct Input {
     pub errors: Vec<String>,
     /// If the input has NodePools and none can be used, this says why.
     pub no_pool: Option<String>,
-    /// This is [`Status::BadInput`] if an object was left out. The command's own status is never
+    /// This is [`ExitStatus::BadInput`] if an object was left out. The command's own status is never
     /// better than this one.
-    pub status: Status,
+    pub status: ExitStatus,
 }
 
 impl InputArgs {
     pub fn load(&self) -> Result<Input> {
-        self.load_keeping(|_| false, &[]).map(|(input, _)| input)
+        self.load_with_raw(|_| false, &[]).map(|(input, _)| input)
     }
 
     /// Loads the input, and also returns the raw JSON of the objects that `keep` picks. When a
     /// cluster is read, the collections in `more` are listed too.
-    pub fn load_keeping(&self, keep: fn(&Value) -> bool, more: &[Collection]) -> Result<(Input, Vec<Value>)> {
+    pub fn load_with_raw(&self, keep: fn(&Value) -> bool, more: &[Collection]) -> Result<(Input, Vec<Value>)> {
         let mut manifests = self.read(keep, more)?;
         let kept = manifests.take_kept();
         let Contents { objects, mut settings, zones, mut notes, warnings, errors, recognised, no_pool } =
@@ -86,7 +86,7 @@ impl InputArgs {
         }
         let catalog = self.catalog.load_for(&zones)?;
         warnings.extend(catalog::foreign_zones(&catalog, &zones));
-        notes.extend(open_gates(&mut settings, &objects));
+        notes.extend(enable_needed_gates(&mut settings, &objects));
         let classes = objects.iter().filter_map(|object| match object {
             Object::NodeClass(class) => Some(&**class),
             _ => None,
@@ -95,7 +95,7 @@ impl InputArgs {
         show("note", &notes);
         show("warning", &warnings);
         show("error", &errors);
-        let status = if errors.is_empty() { Status::Success } else { Status::BadInput };
+        let status = if errors.is_empty() { ExitStatus::Success } else { ExitStatus::BadInput };
         Ok((Input { objects, settings, catalog, notes, warnings, errors, no_pool, status }, kept))
     }
 
@@ -125,15 +125,15 @@ impl Input {
 
 /// Prints messages to stderr under one label, and counts those that are over the limit.
 pub fn show(label: &str, messages: &[String]) {
-    messages.iter().take(MOST_SHOWN).for_each(|message| output::tell(label, message));
-    if messages.len() > MOST_SHOWN {
-        output::tell(label, format_args!("and {} more", messages.len() - MOST_SHOWN));
+    messages.iter().take(MAX_SHOWN).for_each(|message| output::print_labeled(label, message));
+    if messages.len() > MAX_SHOWN {
+        output::print_labeled(label, format_args!("and {} more", messages.len() - MAX_SHOWN));
     }
 }
 
 /// Turns on the feature gates that the objects need, because someone who previews a NodeOverlay
 /// wants to see its effect. Returns notes which say that the controller needs those gates too.
-pub fn open_gates(settings: &mut Settings, objects: &[Object]) -> Vec<String> {
+pub fn enable_needed_gates(settings: &mut Settings, objects: &[Object]) -> Vec<String> {
     let mut notes = Vec::new();
     for object in objects {
         let gates = &mut settings.gates;

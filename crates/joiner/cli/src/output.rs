@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail};
 use comfy_table::{Row, Table, presets};
 use serde::Serialize;
 
-use crate::report::Report;
+use crate::report::HtmlReport;
 
 /// The `apiVersion` of every JSON and YAML document that a command prints about its own work.
 pub const API_VERSION: &str = "joiner.sh/v1";
@@ -49,7 +49,7 @@ impl ReportArgs {
         Ok(())
     }
 
-    pub fn write(&self, report: impl FnOnce() -> Report) -> Result<()> {
+    pub fn write(&self, report: impl FnOnce() -> HtmlReport) -> Result<()> {
         let Some(path) = &self.report else { return Ok(()) };
         std::fs::write(path, report().html()).with_context(|| format!("cannot write {}", path.display()))
     }
@@ -65,11 +65,11 @@ struct Versioned<'a, T> {
 
 impl OutputArgs {
     /// Prints `data` as JSON or YAML, with an `apiVersion` on top. For the table format it prints
-    /// the text that `for_people` returns.
-    pub fn print<T: Serialize>(&self, data: &T, for_people: impl FnOnce() -> String) -> Result<()> {
+    /// the text that `as_text` returns.
+    pub fn print<T: Serialize>(&self, data: &T, as_text: impl FnOnce() -> String) -> Result<()> {
         let document = Versioned { api_version: API_VERSION, data };
         print(&match self.format {
-            Format::Table => printable(&for_people()),
+            Format::Table => printable(&as_text()),
             Format::Json => serde_json::to_string_pretty(&document)?,
             Format::Yaml => serde_saphyr::to_string(&document)?,
         })
@@ -97,19 +97,19 @@ pub fn table(header: &[&str], rows: impl IntoIterator<Item = impl Into<Row>>) ->
 }
 
 pub fn note(message: impl Display) {
-    tell("note", message);
+    print_labeled("note", message);
 }
 
 pub fn warn(message: impl Display) {
-    tell("warning", message);
+    print_labeled("warning", message);
 }
 
 pub fn error(message: impl Display) {
-    tell("error", message);
+    print_labeled("error", message);
 }
 
 /// Prints `label: message` to stderr.
-pub fn tell(label: &str, message: impl Display) {
+pub fn print_labeled(label: &str, message: impl Display) {
     // There is nowhere left to report a closed stderr.
     let _ = writeln!(io::stderr(), "{label}: {}", printable(&message.to_string()));
 }

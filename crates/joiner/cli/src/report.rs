@@ -9,23 +9,23 @@ use joiner_model::{CapacityType, Resources};
 
 /// The contents of the page. A part that is empty is left out.
 #[derive(Debug, Clone, Default)]
-pub struct Report {
+pub struct HtmlReport {
     pub title: String,
     /// The headline figures at the top of the page, each with its label.
     pub figures: Vec<(&'static str, String)>,
     /// The points of the charts, oldest first. Each holds until the next, and the last one ends the
     /// charts.
-    pub history: Vec<Moment>,
+    pub history: Vec<HistoryPoint>,
     pub nodes: Vec<NodeRow>,
     pub decisions: Vec<DecisionRow>,
-    pub waiting: Vec<Waiting>,
+    pub waiting: Vec<PendingPods>,
     /// Notes for the reader, such as which prices are estimates.
     pub notes: Vec<String>,
 }
 
 /// The size and cost of the cluster at one time in a simulation.
 #[derive(Debug, Clone, Copy, Default)]
-pub struct Moment {
+pub struct HistoryPoint {
     /// The time since the simulation began.
     pub seconds: f64,
     pub hourly_cost: f64,
@@ -62,7 +62,7 @@ pub struct DecisionRow {
 
 /// A group of pods that have no node for the same reason.
 #[derive(Debug, Clone, Default)]
-pub struct Waiting {
+pub struct PendingPods {
     pub first_pod: String,
     pub count: usize,
     pub reason: String,

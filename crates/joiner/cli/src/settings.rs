@@ -72,7 +72,7 @@ impl SettingsArgs {
 
 /// Treats an empty value as unset, because charts set a variable to "" when they have no value for
 /// it.
-pub fn given(value: &Option<String>) -> Option<String> {
+pub fn non_empty(value: &Option<String>) -> Option<String> {
     value.clone().filter(|value| !value.is_empty())
 }
 

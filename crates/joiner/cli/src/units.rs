@@ -9,7 +9,7 @@ pub fn rounded(dollars: f64) -> f64 {
 }
 
 /// Formats a count with its noun, such as `1 pod` or `3 pods`.
-pub fn counted(count: usize, thing: &str) -> String {
+pub fn count_with_noun(count: usize, thing: &str) -> String {
     format!("{count} {thing}{}", if count == 1 { "" } else { "s" })
 }
 

@@ -1,18 +1,18 @@
 //! `joiner diff`: how objects differ, and what the change does to nodes, pods and cost.
 
 mod apply;
-mod bill;
+mod cost;
 mod defaults;
 mod effect;
 mod fields;
-mod fleet;
 mod kinds;
 mod secrets;
 mod selectors;
+mod side;
 
 pub use apply::applied;
-pub use bill::{DaemonSetCost, Misfit};
-pub use effect::{Effect, NodeEffect, Roll, Setting, effect};
-pub use fields::{Action, FieldChange, ObjectChange, compare};
-pub use fleet::World;
-pub use kinds::{Kinds, ObjectId, is_machine, is_state};
+pub use cost::{DaemonSetCost, UnschedulablePods};
+pub use effect::{DiffEffect, EffectOptions, NodeEffect, Rollout, effect};
+pub use fields::{FieldChange, ObjectAction, ObjectChange, compare};
+pub use kinds::{KindRegistry, ObjectId, is_cluster_managed, is_node_or_claim};
+pub use side::DiffSide;

@@ -12,7 +12,7 @@ mod static_nodes;
 use joiner_model::{Plan, PlannedNode, Pod};
 use serde::Serialize;
 
-pub use node::{NodeReport, NodeState, explain_node};
+pub use node::{DisruptionState, NodeReport, explain_node};
 pub use pod::{PodReport, PodState, explain_pod};
 pub use static_nodes::StaticNodes;
 

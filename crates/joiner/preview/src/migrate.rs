@@ -17,9 +17,9 @@ use joiner_model::{Catalog, Object, Settings, Timestamp};
 use serde::Serialize;
 use serde_json::Value;
 
-pub use cloudwatch::Component;
+pub use cloudwatch::CloudWatchComponent;
 pub use installation::Installation;
-pub use repack::Repack;
+pub use repack::RepackEstimate;
 
 /// How serious a finding is. The most serious sorts first.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize)]
@@ -33,7 +33,7 @@ pub enum Severity {
 
 /// One thing that the user should know or do before switching to Joiner.
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Finding {
+pub struct MigrationFinding {
     pub severity: Severity,
     /// A stable identifier, such as `karpenter-version`.
     pub id: &'static str,
@@ -42,12 +42,12 @@ pub struct Finding {
     pub steps: Vec<String>,
 }
 
-impl Finding {
+impl MigrationFinding {
     fn new(severity: Severity, id: &'static str, message: impl Into<String>) -> Self {
         Self { severity, id, message: message.into(), steps: Vec::new() }
     }
 
-    fn then(mut self, step: impl Into<String>) -> Self {
+    fn with_step(mut self, step: impl Into<String>) -> Self {
         self.steps.push(step.into());
         self
     }
@@ -56,20 +56,20 @@ impl Finding {
 /// The answer of `joiner migrate check`.
 #[derive(Debug, Clone, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
+pub struct MigrationReport {
     /// No finding is a blocker.
     pub ready: bool,
     pub karpenter: Option<Installation>,
-    pub cloud_watch: Vec<Component>,
-    pub findings: Vec<Finding>,
-    pub repack: Option<Repack>,
+    pub cloud_watch: Vec<CloudWatchComponent>,
+    pub findings: Vec<MigrationFinding>,
+    pub repack: Option<RepackEstimate>,
     /// The values with which to install Joiner's chart.
     pub values: Value,
 }
 
 /// The cluster to check, as it was listed or dumped.
-pub struct Cluster {
-    /// The raw objects that [`is_read`] picks.
+pub struct MigrationInput {
+    /// The raw objects that [`needs_raw_json`] picks.
     pub objects: Vec<Value>,
     pub records: Vec<Object>,
     /// The error of each object that could not be decoded into a record.
@@ -79,7 +79,7 @@ pub struct Cluster {
 }
 
 /// Whether the check needs this object's raw JSON.
-pub fn is_read(object: &Value) -> bool {
+pub fn needs_raw_json(object: &Value) -> bool {
     match kind(object) {
         "CustomResourceDefinition" => !version::ours_like(object).is_null(),
         "Deployment" => installation::is_karpenter(object) || cloudwatch::is_part(object),
@@ -91,17 +91,17 @@ pub fn is_read(object: &Value) -> bool {
     }
 }
 
-pub fn check(cluster: Cluster, now: Timestamp) -> Report {
-    let Cluster { objects, mut records, unread, mut settings, catalog } = cluster;
+pub fn check(cluster: MigrationInput, now: Timestamp) -> MigrationReport {
+    let MigrationInput { objects, mut records, unread, mut settings, catalog } = cluster;
     // Sorting makes the result independent of the input's order. Of an object that is given twice,
     // the last copy counts.
     let key = |object: &Value| [kind(object), namespace(object), name(object)].map(str::to_owned);
     let by_key: BTreeMap<_, _> = objects.into_iter().map(|object| (key(&object), object)).collect();
     let objects: Vec<_> = by_key.into_values().collect();
     let mut found = installation::find(&objects);
-    let rivals = found.split_off(found.len().min(1));
+    let other_installations = found.split_off(found.len().min(1));
     let karpenter = found.pop();
-    karpenter.iter().for_each(|karpenter| karpenter.lay_over(&mut settings));
+    karpenter.iter().for_each(|karpenter| karpenter.copy_settings_to(&mut settings));
     repack::opt_in(&mut records);
     let index = Index::of(Arc::new(catalog), Arc::new(settings), records);
     let components = cloudwatch::find(&objects);
@@ -112,11 +112,11 @@ pub fn check(cluster: Cluster, now: Timestamp) -> Report {
     if is_readable {
         findings.extend(unsupported::objects(&objects, &unread, &index));
         findings.extend(karpenter.iter().flat_map(unsupported::settings));
-        findings.extend(hazards::findings(karpenter.as_ref(), &rivals, &objects, &index, now));
+        findings.extend(hazards::findings(karpenter.as_ref(), &other_installations, &objects, &index, now));
     }
     findings.extend(cloudwatch::findings(&components, &index));
     findings.sort_by_key(|finding| finding.severity);
-    Report {
+    MigrationReport {
         ready: findings.iter().all(|finding| finding.severity != Severity::Blocker),
         repack: if is_readable { repack::estimate(&index, now) } else { None },
         values: values::values(karpenter.as_ref(), &objects),
@@ -126,7 +126,7 @@ pub fn check(cluster: Cluster, now: Timestamp) -> Report {
     }
 }
 
-impl Report {
+impl MigrationReport {
     /// Whether Karpenter must be upgraded first. Objects that cannot be read are then expected.
     pub fn needs_upgrade(&self) -> bool {
         self.findings.iter().any(|finding| finding.id == version::TOO_OLD)
@@ -154,7 +154,7 @@ fn release(object: &Value) -> Option<&str> {
 }
 
 /// Lists the first three names, and says how many more there are.
-fn some_of<T: AsRef<str>>(names: &[T]) -> String {
+fn list_first_few<T: AsRef<str>>(names: &[T]) -> String {
     let first: Vec<_> = names.iter().take(3).map(AsRef::as_ref).collect();
     let first = first.join(", ");
     if names.len() > 3 { format!("{first} and {} more", names.len() - 3) } else { first }

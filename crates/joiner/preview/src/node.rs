@@ -14,7 +14,7 @@ use crate::{Destination, destinations};
 /// Whether a node will be disrupted.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub enum NodeState {
+pub enum DisruptionState {
     /// The node has no NodeClaim, or its NodePool does not exist.
     #[default]
     Unmanaged,
@@ -37,7 +37,7 @@ pub struct NodeReport {
     pub node_pool: Option<String>,
     pub instance_type: Option<String>,
     pub hourly_cost: Option<f64>,
-    pub state: NodeState,
+    pub state: DisruptionState,
     /// The rest of a sentence that starts with the node's name.
     pub summary: String,
     pub blockers: Vec<String>,
@@ -59,9 +59,9 @@ pub struct DriftReport {
 
 /// Explains the Node or NodeClaim with this name. Returns `None` if there is neither.
 pub fn explain_node(index: &Index, now: Timestamp, name: &str) -> Option<NodeReport> {
-    let machine = index.state_node_id(name)?;
-    let state_node = index.state_node(&machine)?;
-    let claim = index.claim_and_node(&machine).0;
+    let id = index.state_node_id(name)?;
+    let state_node = index.state_node(&id)?;
+    let claim = index.claim_and_node(&id).0;
     let mut report = NodeReport {
         node: state_node.name.clone(),
         node_claim: claim.map(|claim| claim.name.clone()),
@@ -90,7 +90,7 @@ impl NodeReport {
             (Some(_), false) => "is being drained",
             (Some(_), true) => "is drained, and waits for its volumes or its instance to go",
         };
-        self.state = NodeState::Leaving;
+        self.state = DisruptionState::Leaving;
         self.summary = format!("{stage}{why}");
         let pods = index
             .claim_and_node(&StateNodeId::Claim(claim.name.clone()))
@@ -114,14 +114,14 @@ impl NodeReport {
             _ if found.expired => Some("it is older than its expireAfter".to_owned()),
             _ => None,
         };
-        let (state, summary) = match (forced, self.motive(&found, chosen)) {
+        let (state, summary) = match (forced, self.disruption_reason(&found, chosen)) {
             (Some(why), _) => {
                 self.blockers.clear();
-                (NodeState::Leaves, format!("leaves now, whatever its budgets say, as {why}"))
+                (DisruptionState::Leaves, format!("leaves now, whatever its budgets say, as {why}"))
             }
-            (None, Err(why)) => (NodeState::Stays, format!("stays, as {why}")),
-            (None, Ok(why)) if self.blockers.is_empty() => (NodeState::Leaves, format!("leaves, as {why}")),
-            (None, Ok(why)) => (NodeState::Blocked, format!("would leave, as {why}, but is blocked")),
+            (None, Err(why)) => (DisruptionState::Stays, format!("stays, as {why}")),
+            (None, Ok(why)) if self.blockers.is_empty() => (DisruptionState::Leaves, format!("leaves, as {why}")),
+            (None, Ok(why)) => (DisruptionState::Blocked, format!("would leave, as {why}, but is blocked")),
         };
         self.state = state;
         self.summary = summary;
@@ -133,7 +133,7 @@ impl NodeReport {
     }
 
     /// Returns `Ok` with the reason to disrupt the node, or `Err` with the reason to keep it.
-    fn motive(&mut self, found: &Assessment, chosen: Option<&Move>) -> Result<String, String> {
+    fn disruption_reason(&mut self, found: &Assessment, chosen: Option<&Move>) -> Result<String, String> {
         if let Some(cause) = &found.cause {
             self.blockers.extend(found.evacuation.as_ref().err().map(ToString::to_string));
             return Ok(cause.to_string());

@@ -1,6 +1,6 @@
 //! Which cause a diagnosis names. Every log here is synthetic.
 
-use joiner_diagnose_logs::{Confidence, Evidence, Facts, Milestone, Outcome, Stage, causes};
+use joiner_diagnose_logs::{Confidence, Evidence, Facts, JoinOutcome, Milestone, Stage, causes};
 
 use crate::logs::{FAMILIES, broken, diagnose, entries, evidence, faults, healthy, ids};
 
@@ -39,7 +39,7 @@ fn every_cause_has_a_fault() {
 fn a_healthy_boot_has_no_cause() {
     for family in FAMILIES {
         let found = diagnose(&healthy(family));
-        assert_eq!((found.outcome, &found.causes), (Outcome::Joined, &vec![]), "{family}");
+        assert_eq!((found.outcome, &found.causes), (JoinOutcome::Joined, &vec![]), "{family}");
         assert_eq!(found.timeline.last().unwrap().milestone, Milestone::Ready, "{family}");
     }
 }
@@ -84,7 +84,7 @@ fn an_error_that_the_node_got_past_is_no_cause() {
             entry.message = entry.message.replace(" 10:00:", " 10:05:");
             entry
         }));
-        assert_eq!(diagnose(&log).outcome, Outcome::Joined, "{fault}");
+        assert_eq!(diagnose(&log).outcome, JoinOutcome::Joined, "{fault}");
     }
 }
 

@@ -4,7 +4,7 @@ use anyhow::Result;
 use joiner_bootstrap::BootLogs;
 use joiner_model::{SignedDuration, parse_duration};
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::output;
 
 #[derive(clap::Args)]
@@ -19,26 +19,26 @@ pub struct Args {
     #[arg(long, env, value_name = "NAME")]
     cluster_name: String,
     /// The machine's system
-    #[arg(long, value_enum, default_value_t = System::Linux)]
-    os: System,
+    #[arg(long, value_enum, default_value_t = OperatingSystem::Linux)]
+    os: OperatingSystem,
     /// How long to send logs, unless the agent takes over first
     #[arg(long = "for", value_name = "DURATION", default_value = "30m", value_parser = parse_duration)]
     limit: SignedDuration,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum System {
+enum OperatingSystem {
     /// A script for bash, to run before any other
     Linux,
     /// A PowerShell statement, for the start of the user data's block
     Windows,
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     let logs = BootLogs::new(&args.cluster_name, args.limit)?;
     output::print(&match args.os {
-        System::Linux => logs.for_linux(),
-        System::Windows => logs.for_windows(),
+        OperatingSystem::Linux => logs.for_linux(),
+        OperatingSystem::Windows => logs.for_windows(),
     })?;
-    Ok(Status::Success)
+    Ok(ExitStatus::Success)
 }

@@ -8,7 +8,7 @@ use globset::{Glob, GlobSet};
 use joiner_model::{Catalog, CatalogEntry, keys, quantity};
 use serde::Serialize;
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::input::CatalogArgs;
 use crate::output::{self, OutputArgs};
 
@@ -36,12 +36,12 @@ pub struct Args {
     #[command(flatten)]
     output: OutputArgs,
     #[command(flatten)]
-    filter: Filter,
+    filter: TypeFilter,
 }
 
 #[derive(clap::Args)]
 #[command(next_help_heading = "Filters")]
-struct Filter {
+struct TypeFilter {
     /// Types or families, with wildcards: m7i.large, c6a, 'm7*.xlarge'
     #[arg(value_name = "NAME", value_parser = pattern)]
     names: Vec<GlobSet>,
@@ -72,15 +72,15 @@ struct Filter {
 }
 
 #[derive(Serialize)]
-struct Listing<'a> {
+struct CatalogListing<'a> {
     region: &'a str,
-    types: Vec<Row<'a>>,
+    types: Vec<TypeRow<'a>>,
     caveats: &'a [joiner_model::Caveat],
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Row<'a> {
+struct TypeRow<'a> {
     name: &'a str,
     arch: &'a str,
     vcpus: u32,
@@ -93,12 +93,12 @@ struct Row<'a> {
     zones: &'a [String],
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     let mut catalog = args.source.load()?;
     if args.unpriced {
         let names = joiner_catalog::unpriced(&catalog.region);
         args.output.print(&serde_json::json!({"region": catalog.region, "unpriced": names}), || names.join("\n"))?;
-        return Ok(Status::Success);
+        return Ok(ExitStatus::Success);
     }
     if args.windows {
         use_windows_prices(&mut catalog)?;
@@ -107,9 +107,9 @@ pub fn run(args: Args) -> Result<Status> {
     catalog.caveats.iter().for_each(output::note);
     let status = if catalog.types.is_empty() {
         output::warn(format_args!("no instance type of {} matches", catalog.region));
-        Status::Findings
+        ExitStatus::Findings
     } else {
-        Status::Success
+        ExitStatus::Success
     };
     match &args.save {
         Some(_) if catalog.types.is_empty() => {}
@@ -132,58 +132,58 @@ pub fn run(args: Args) -> Result<Status> {
 }
 
 fn use_windows_prices(catalog: &mut Catalog) -> Result<()> {
-    let for_windows = |known: CatalogEntry| {
-        Some(CatalogEntry { on_demand: known.windows_on_demand?, spot: known.windows_spot.clone(), ..known })
+    let for_windows = |entry: CatalogEntry| {
+        Some(CatalogEntry { on_demand: entry.windows_on_demand?, spot: entry.windows_spot.clone(), ..entry })
     };
     catalog.types = catalog.types.drain(..).filter_map(for_windows).collect();
     anyhow::ensure!(!catalog.types.is_empty(), "this catalogue has no Windows prices; --from-account gets them");
     Ok(())
 }
 
-impl Filter {
+impl TypeFilter {
     fn apply(&self, catalog: &mut Catalog) {
         let is_wanted = |zone: &String| self.zones.is_empty() || self.zones.contains(zone);
-        for known in &mut catalog.types {
-            known.zones.retain(is_wanted);
-            known.spot.retain(|zone, _| is_wanted(zone));
-            known.windows_spot.retain(|zone, _| is_wanted(zone));
+        for entry in &mut catalog.types {
+            entry.zones.retain(is_wanted);
+            entry.spot.retain(|zone, _| is_wanted(zone));
+            entry.windows_spot.retain(|zone, _| is_wanted(zone));
         }
-        catalog.types.retain(|known| self.accepts(known));
+        catalog.types.retain(|entry| self.accepts(entry));
     }
 
-    fn accepts(&self, known: &CatalogEntry) -> bool {
-        let family = known.name.split('.').next().unwrap_or_default();
-        let is_named = |pattern: &GlobSet| pattern.is_match(&known.name) || pattern.is_match(family);
+    fn accepts(&self, entry: &CatalogEntry) -> bool {
+        let family = entry.name.split('.').next().unwrap_or_default();
+        let is_named = |pattern: &GlobSet| pattern.is_match(&entry.name) || pattern.is_match(family);
         (self.names.is_empty() || self.names.iter().any(is_named))
-            && self.arch.as_ref().is_none_or(|arch| *arch == known.arch)
-            && (self.min_cpu.unwrap_or(0)..=self.max_cpu.unwrap_or(u32::MAX)).contains(&known.vcpus)
-            && (self.min_memory.unwrap_or(0)..=self.max_memory.unwrap_or(u64::MAX)).contains(&known.memory_mib)
-            && self.min_gpus.is_none_or(|least| known.gpu_count >= least)
-            && self.max_price.is_none_or(|most| known.on_demand <= most)
-            && !known.zones.is_empty()
+            && self.arch.as_ref().is_none_or(|arch| *arch == entry.arch)
+            && (self.min_cpu.unwrap_or(0)..=self.max_cpu.unwrap_or(u32::MAX)).contains(&entry.vcpus)
+            && (self.min_memory.unwrap_or(0)..=self.max_memory.unwrap_or(u64::MAX)).contains(&entry.memory_mib)
+            && self.min_gpus.is_none_or(|least| entry.gpu_count >= least)
+            && self.max_price.is_none_or(|most| entry.on_demand <= most)
+            && !entry.zones.is_empty()
     }
 }
 
 /// Lists the instance types, cheapest first.
-fn listing(catalog: &Catalog) -> Listing<'_> {
-    let rows = catalog.types.iter().map(|known| Row {
-        name: &known.name,
-        arch: &known.arch,
-        vcpus: known.vcpus,
-        memory_mib: known.memory_mib,
-        gpus: known.gpu_count,
-        gpu_name: known.gpu_name.as_deref(),
-        on_demand: known.on_demand,
-        spot: &known.spot,
-        zones: &known.zones,
+fn listing(catalog: &Catalog) -> CatalogListing<'_> {
+    let rows = catalog.types.iter().map(|entry| TypeRow {
+        name: &entry.name,
+        arch: &entry.arch,
+        vcpus: entry.vcpus,
+        memory_mib: entry.memory_mib,
+        gpus: entry.gpu_count,
+        gpu_name: entry.gpu_name.as_deref(),
+        on_demand: entry.on_demand,
+        spot: &entry.spot,
+        zones: &entry.zones,
     });
     let mut types: Vec<_> = rows.collect();
     types.sort_by(|a, b| a.on_demand.total_cmp(&b.on_demand).then(a.name.cmp(b.name)));
-    Listing { region: &catalog.region, types, caveats: &catalog.caveats }
+    CatalogListing { region: &catalog.region, types, caveats: &catalog.caveats }
 }
 
-fn table(rows: &[Row]) -> String {
-    let cells = |row: &Row| {
+fn table(rows: &[TypeRow]) -> String {
+    let cells = |row: &TypeRow| {
         let gpus = format!("{} {}", row.gpus, row.gpu_name.unwrap_or_default());
         let spot = row.spot.values().copied().reduce(f64::min);
         [

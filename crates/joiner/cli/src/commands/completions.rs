@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::CommandFactory;
 use clap_complete::Shell;
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::{Cli, output};
 
 const EXAMPLES: &str = "Examples:
@@ -20,10 +20,10 @@ pub struct Args {
     shell: Shell,
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     // The generator panics when it cannot write, so it writes to memory and not to stdout.
     let mut script = Vec::new();
     clap_complete::generate(args.shell, &mut Cli::command(), "joiner", &mut script);
     output::print(&String::from_utf8(script)?)?;
-    Ok(Status::Success)
+    Ok(ExitStatus::Success)
 }

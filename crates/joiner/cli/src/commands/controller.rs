@@ -19,11 +19,9 @@ use joiner_model::{Catalog, SignedDuration};
 use tokio::net::TcpListener;
 use tokio::signal::unix::{SignalKind, signal};
 
-use crate::exit::{Outside, Status};
+use crate::exit::{ExitStatus, ExternalFailure};
 use crate::input::{CatalogArgs, ClusterArgs};
-use crate::settings::{SettingsArgs, given};
-
-const KUBERNETES: Outside = Outside("the Kubernetes API");
+use crate::settings::{SettingsArgs, non_empty};
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum CloudKind {
@@ -140,7 +138,7 @@ fn interval(text: &str) -> Result<SignedDuration, String> {
     if range.contains(&duration) { Ok(duration) } else { Err("expected from 100ms to a year".into()) }
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     args.log.install()?;
     let config = args.engine_config()?;
     let runtime = tokio::runtime::Runtime::new()?;
@@ -156,19 +154,19 @@ pub fn run(args: Args) -> Result<Status> {
             controller = args.controller(config) => controller?,
         };
         controller.run(stop).await.map_err(|stopped| match stopped {
-            Stopped::LeaseLost | Stopped::Rival(_) => anyhow!(stopped).context(Outside("leader election")),
-            Stopped::Fault(_) => anyhow!(stopped).context(Outside("a task of the controller")),
+            Stopped::LeaseLost | Stopped::Rival(_) => anyhow!(stopped).context(ExternalFailure("leader election")),
+            Stopped::Fault(_) => anyhow!(stopped).context(ExternalFailure("a task of the controller")),
         })
     });
     // The runtime does not wait for a running planning job: it cannot be interrupted, and its
     // result is no longer needed.
     runtime.shutdown_background();
-    result.map(|()| Status::Success)
+    result.map(|()| ExitStatus::Success)
 }
 
 impl Args {
     async fn controller(&self, mut config: Config) -> Result<Controller> {
-        let webhook = given(&self.notification_webhook).map(|url| Webhook::new(&url)).transpose();
+        let webhook = non_empty(&self.notification_webhook).map(|url| Webhook::new(&url)).transpose();
         let webhook = webhook.map_err(|error| anyhow!("--notification-webhook: {error}"))?;
         let mut access = self.cluster.access().config().await?;
         access.default_retry = false;
@@ -179,7 +177,7 @@ impl Args {
 
         let probes = listen(self.process.bind_address, "--health-probe-port", self.process.health_probe_port).await?;
         let metrics = listen(self.process.bind_address, "--metrics-port", self.process.metrics_port).await?;
-        let may_bind = facts::may_bind(&client).await.context(server).context(KUBERNETES)?;
+        let may_bind = facts::may_bind(&client).await.context(server).context(ExternalFailure::KUBERNETES)?;
         // A dry run shows what a controller that may bind pods would do.
         config.binding_denied = !may_bind && !self.dry_run;
         if config.binding_denied {
@@ -210,7 +208,7 @@ impl Args {
     }
 
     fn engine_config(&self) -> Result<Config> {
-        let name = given(&self.cluster_name);
+        let name = non_empty(&self.cluster_name);
         let (cluster_name, catalog) = match self.cloud {
             CloudKind::Aws => {
                 ensure!(self.catalog.file.is_none(), "--catalog is for --cloud simulated: AWS has its own prices");
@@ -221,7 +219,7 @@ impl Args {
         let mut settings = self.settings.settings();
         settings.cluster_name = cluster_name.clone();
         settings.dry_run = self.dry_run;
-        settings.interruption.queue = given(&self.interruption_queue);
+        settings.interruption.queue = non_empty(&self.interruption_queue);
         settings.interruption.zonal_shift = self.enable_zonal_shift;
         Ok(Config {
             cluster_name,
@@ -271,7 +269,7 @@ impl ProcessArgs {
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "joiner".into());
         Some(Election {
             client: client.clone(),
-            namespace: given(&self.leader_election_namespace).unwrap_or_else(|| namespace.to_owned()),
+            namespace: non_empty(&self.leader_election_namespace).unwrap_or_else(|| namespace.to_owned()),
             name: self.leader_election_name.clone(),
             identity: format!("{host}_{:016x}", fastrand::u64(..)),
         })

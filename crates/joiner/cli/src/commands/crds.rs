@@ -3,7 +3,7 @@
 use anyhow::Result;
 use serde_json::{Value, json};
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::output;
 
 #[derive(clap::Args)]
@@ -14,14 +14,14 @@ use crate::output;
 pub struct Args {
     /// Print one group of them
     #[arg(long, value_name = "GROUP")]
-    only: Option<Group>,
+    only: Option<CrdGroup>,
     /// How to print them
-    #[arg(short, long, value_enum, default_value_t = Format::Yaml)]
-    output: Format,
+    #[arg(short, long, value_enum, default_value_t = CrdFormat::Yaml)]
+    output: CrdFormat,
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Group {
+enum CrdGroup {
     /// Karpenter's kinds
     Nodes,
     /// The CloudWatch operator's kinds
@@ -29,28 +29,28 @@ enum Group {
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
+enum CrdFormat {
     Yaml,
     Json,
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     let mut crds = match args.only {
-        Some(Group::Nodes) => joiner_k8s_manifests::crds(),
-        Some(Group::Observability) => joiner_webhook::crds(),
+        Some(CrdGroup::Nodes) => joiner_k8s_manifests::crds(),
+        Some(CrdGroup::Observability) => joiner_webhook::crds(),
         None => [joiner_k8s_manifests::crds(), joiner_webhook::crds()].concat(),
     };
-    crds.iter_mut().for_each(keep);
+    crds.iter_mut().for_each(protect_from_deletion);
     output::print(&match args.output {
-        Format::Yaml => serde_saphyr::to_string_multiple(&crds)?,
-        Format::Json => serde_json::to_string_pretty(&json!({"apiVersion": "v1", "kind": "List", "items": crds}))?,
+        CrdFormat::Yaml => serde_saphyr::to_string_multiple(&crds)?,
+        CrdFormat::Json => serde_json::to_string_pretty(&json!({"apiVersion": "v1", "kind": "List", "items": crds}))?,
     })?;
-    Ok(Status::Success)
+    Ok(ExitStatus::Success)
 }
 
 /// Tells Helm, Argo CD and Flux never to delete the CRD. Deleting a CRD deletes its objects, and
 /// deleting the NodeClaims terminates every node.
-fn keep(crd: &mut Value) {
+fn protect_from_deletion(crd: &mut Value) {
     let annotations = &mut crd["metadata"]["annotations"];
     annotations["helm.sh/resource-policy"] = json!("keep");
     annotations["argocd.argoproj.io/sync-options"] = json!("Delete=false,Prune=false");

@@ -9,10 +9,10 @@ use std::io;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use joiner_diagnose_logs::{Evidence, Facts, Outcome, is_skipped};
+use joiner_diagnose_logs::{Evidence, Facts, JoinOutcome, is_skipped};
 use walkdir::WalkDir;
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::output::{self, OutputArgs};
 
 const EXAMPLES: &str = "Examples:
@@ -43,24 +43,24 @@ pub struct Args {
     live: live::Args,
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     if args.files.is_empty() {
         return live::run(&args);
     }
     let (evidence, status) = read(&args.files)?;
     let diagnosis = evidence.diagnose(&Facts { overdue: args.overdue, ..Facts::default() });
     args.output.print(&diagnosis, || render::text(&diagnosis))?;
-    Ok(status.max(if diagnosis.outcome == Outcome::Failed { Status::Findings } else { Status::Success }))
+    Ok(status.max(if diagnosis.outcome == JoinOutcome::Failed { ExitStatus::Findings } else { ExitStatus::Success }))
 }
 
 /// Reads the logs at `paths`. A file that cannot be read is reported, and does not stop the others.
-fn read(paths: &[PathBuf]) -> Result<(Evidence, Status)> {
+fn read(paths: &[PathBuf]) -> Result<(Evidence, ExitStatus)> {
     let mut evidence = Evidence::default();
-    let mut status = Status::Success;
+    let mut status = ExitStatus::Success;
     let mut report = |result: Result<()>| {
         if let Err(error) = result {
             output::error(format_args!("{error:#}"));
-            status = Status::BadInput;
+            status = ExitStatus::BadInput;
         }
     };
     for path in paths {

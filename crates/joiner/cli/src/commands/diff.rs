@@ -11,10 +11,10 @@ use std::sync::Arc;
 use anyhow::{Result, ensure};
 use joiner_k8s_manifests::Contents;
 use joiner_model::{Object, SignedDuration, Timestamp};
-use joiner_preview::diff::{self, Effect, ObjectChange, Setting, World};
+use joiner_preview::diff::{self, DiffEffect, DiffSide, EffectOptions, ObjectChange};
 use serde::Serialize;
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::input::{self, CatalogArgs, ClusterArgs};
 use crate::output::{self, OutputArgs};
 use crate::settings::SettingsArgs;
@@ -27,7 +27,7 @@ const EXAMPLES: &str = "Examples:
 Exit status: 0 no differences; 1 there are differences; 2 bad input or usage; 3 the cluster could not be read.";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
+enum DiffFormat {
     Table,
     Json,
     Yaml,
@@ -45,8 +45,8 @@ pub struct Args {
     #[arg(long, value_name = "NEW", required = true)]
     to: Vec<PathBuf>,
     /// How to print the result
-    #[arg(short = 'o', long = "output", value_enum, default_value_t = Format::Table)]
-    format: Format,
+    #[arg(short = 'o', long = "output", value_enum, default_value_t = DiffFormat::Table)]
+    format: DiffFormat,
     /// The namespace of objects that name none
     #[arg(short, long, default_value = "default")]
     namespace: String,
@@ -67,48 +67,48 @@ pub struct Args {
 /// A diff as JSON or YAML.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Document {
+struct DiffDocument {
     changes: Vec<ObjectChange>,
     /// The objects that RBAC did not allow to be read.
     not_compared: Vec<String>,
     /// This is `None` if some of the input could not be read, because a missing object would look
     /// like a removal.
-    effect: Option<Effect>,
+    effect: Option<DiffEffect>,
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     let piped = args.from.iter().chain(&args.to).filter(|path| *path == Path::new("-"));
     ensure!(piped.count() <= 1, "standard input can be read only once");
     let limits = SignedDuration::from_secs(1)..=SignedDuration::from_hours(24);
     ensure!(limits.contains(&args.replace_time), "--replace-time must be from 1s to 24h");
     let sides = if args.from.is_empty() { live::sides(&args)? } else { sides::of_files(&args)? };
-    let effect = if sides.is_sound { Some(effect(&args, sides.before, sides.after)?) } else { None };
-    let document = Document { changes: sides.changes, not_compared: sides.not_compared, effect };
+    let effect = if sides.is_complete { Some(effect(&args, sides.before, sides.after)?) } else { None };
+    let document = DiffDocument { changes: sides.changes, not_compared: sides.not_compared, effect };
     let format = match args.format {
-        Format::Table | Format::Markdown => output::Format::Table,
-        Format::Json => output::Format::Json,
-        Format::Yaml => output::Format::Yaml,
+        DiffFormat::Table | DiffFormat::Markdown => output::Format::Table,
+        DiffFormat::Json => output::Format::Json,
+        DiffFormat::Yaml => output::Format::Yaml,
     };
-    let render = if args.format == Format::Markdown { render::markdown } else { render::text };
+    let render = if args.format == DiffFormat::Markdown { render::markdown } else { render::text };
     OutputArgs { format }.print(&document, || render(&document))?;
-    Ok(match (sides.is_sound, document.changes.is_empty()) {
-        (false, _) => Status::BadInput,
-        (true, false) => Status::Findings,
-        (true, true) => Status::Success,
+    Ok(match (sides.is_complete, document.changes.is_empty()) {
+        (false, _) => ExitStatus::BadInput,
+        (true, false) => ExitStatus::Findings,
+        (true, true) => ExitStatus::Success,
     })
 }
 
-fn effect(args: &Args, before: Contents, after: Contents) -> Result<Effect> {
+fn effect(args: &Args, before: Contents, after: Contents) -> Result<DiffEffect> {
     let mut zones = before.zones.clone();
     zones.extend(after.zones.iter().filter(|zone| !before.zones.contains(zone)).cloned());
     let catalog = Arc::new(args.catalog.load_for(&zones)?);
-    let has_machines = before.objects.iter().any(|object| matches!(object, Object::Node(_) | Object::NodeClaim(_)));
+    let has_nodes = before.objects.iter().any(|object| matches!(object, Object::Node(_) | Object::NodeClaim(_)));
     let [(before, _), (after, notes)] = [before, after].map(|Contents { objects, mut settings, mut notes, .. }| {
-        notes.extend(input::open_gates(&mut settings, &objects));
-        (World { catalog: catalog.clone(), settings: Arc::new(settings), objects }, notes)
+        notes.extend(input::enable_needed_gates(&mut settings, &objects));
+        (DiffSide { catalog: catalog.clone(), settings: Arc::new(settings), objects }, notes)
     });
     input::show("note", &[notes, catalog.caveats.iter().map(ToString::to_string).collect()].concat());
     let now = args.at.unwrap_or_else(Timestamp::now);
-    let is_planned = !has_machines && !args.from.is_empty();
-    Ok(diff::effect(&before, &after, Setting { now, replace_time: args.replace_time, is_planned }))
+    let is_planned = !has_nodes && !args.from.is_empty();
+    Ok(diff::effect(&before, &after, EffectOptions { now, replace_time: args.replace_time, is_planned }))
 }

@@ -17,11 +17,11 @@ use joiner_engine::{Index, preflight_subject};
 use joiner_model::Timestamp;
 use joiner_model::preflight::Subject;
 
-use self::objects::Objects;
+use self::objects::DoctorInput;
 #[cfg(feature = "aws")]
 pub use self::objects::cluster_facts;
-use self::report::Report;
-use crate::exit::Status;
+use self::report::DoctorReport;
+use crate::exit::ExitStatus;
 use crate::input::ClusterArgs;
 use crate::output::OutputArgs;
 
@@ -96,17 +96,17 @@ fn version(text: &str) -> Result<String, &'static str> {
 }
 
 /// The facts for the checks of each EC2NodeClass, and for the check of the interruption queue.
-struct Gathered {
+struct CheckInputs {
     classes: Vec<ClassFacts>,
     queue: Fact<Option<QueueFacts>>,
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     let runtime = tokio::runtime::Runtime::new()?;
     let mut objects = if args.files.is_empty() {
-        runtime.block_on(Objects::of_cluster(&args.cluster))?
+        runtime.block_on(DoctorInput::of_cluster(&args.cluster))?
     } else {
-        Objects::of_files(&args.files)?
+        DoctorInput::of_files(&args.files)?
     };
     let subjects = args.subjects(&mut objects)?;
     let setting =
@@ -128,18 +128,18 @@ pub fn run(args: Args) -> Result<Status> {
     let gathered = if args.from_account || args.files.is_empty() && !args.without_account {
         runtime.block_on(account::gather(&args, &cluster_settings, &objects.cluster, &subjects, queue.as_deref()))?
     } else {
-        let gap = UnknownFact::new("AWS was not asked");
+        let unknown_fact = UnknownFact::new("AWS was not asked");
         let facts = |subject: &Arc<Subject>| ClassFacts {
             subject: Subject::clone(subject),
             now: Timestamp::now(),
             cluster_settings: cluster_settings.clone(),
             cluster: objects.cluster.clone(),
-            account: AccountFacts::unknown(&gap),
+            account: AccountFacts::unknown(&unknown_fact),
         };
-        Gathered { classes: subjects.iter().map(facts).collect(), queue: Err(gap.clone()) }
+        CheckInputs { classes: subjects.iter().map(facts).collect(), queue: Err(unknown_fact.clone()) }
     };
 
-    let mut report = Report::default();
+    let mut report = DoctorReport::default();
     for facts in &gathered.classes {
         report.add(Some(&facts.subject.class.name), check_class(facts));
     }
@@ -150,11 +150,11 @@ pub fn run(args: Args) -> Result<Status> {
     };
     report.add(None, [check_queue(queue_name, &gathered.queue)]);
     args.output.print(&report, || report.text())?;
-    Ok(objects.status.max(if report.has_findings(args.strict) { Status::Findings } else { Status::Success }))
+    Ok(objects.status.max(if report.has_findings(args.strict) { ExitStatus::Findings } else { ExitStatus::Success }))
 }
 
 impl Args {
-    fn subjects(&self, objects: &mut Objects) -> Result<Vec<Arc<Subject>>> {
+    fn subjects(&self, objects: &mut DoctorInput) -> Result<Vec<Arc<Subject>>> {
         let catalog = joiner_catalog::built_in(joiner_catalog::DEFAULT_REGION)?;
         let index = Index::of(Arc::new(catalog), Arc::default(), std::mem::take(&mut objects.records));
         let names: Vec<_> = index.classes().map(|class| class.name.as_str()).collect();
@@ -179,7 +179,7 @@ mod account {
         _: &joiner_diagnose_preflight::ClusterFacts,
         _: &[Arc<Subject>],
         _: Option<&str>,
-    ) -> Result<Gathered> {
+    ) -> Result<CheckInputs> {
         let flags = [("--region", &args.region), ("--controller-role", &args.controller_role)];
         let needs = flags.iter().find(|(_, value)| value.is_some()).map_or("asking AWS", |(flag, _)| flag);
         bail!("{needs} needs AWS support, which this build of joiner leaves out; see -f and --without-account")

@@ -6,14 +6,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result};
 use joiner_engine::Index;
 use joiner_model::Timestamp;
-use joiner_preview::{NodeReport, NodeState, PodReport, PodState, explain_node, explain_pod};
+use joiner_preview::{DisruptionState, NodeReport, PodReport, PodState, explain_node, explain_pod};
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::input::InputArgs;
 use crate::output::{self, OutputArgs};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Subject {
+enum ExplainKind {
     /// Why it is Pending
     #[value(aliases = ["pods", "po"])]
     Pod,
@@ -35,7 +35,7 @@ The exit status is 1 if the pod can have no node, or if something blocks the nod
 pub struct Args {
     /// What to explain
     #[arg(value_enum)]
-    kind: Subject,
+    kind: ExplainKind,
     /// A pod's NAME or NAMESPACE/NAME; a Node's or NodeClaim's name
     name: String,
     /// Judge budgets, expiry and consolidateAfter at this time, such as 2026-06-01T22:00:00Z [default: now]
@@ -47,11 +47,11 @@ pub struct Args {
     input: InputArgs,
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     let input = args.input.load()?;
     let index = Index::of(Arc::new(input.catalog), Arc::new(input.settings), input.objects);
     let stuck = match args.kind {
-        Subject::Pod => {
+        ExplainKind::Pod => {
             let (namespace, name) = args.name.split_once('/').unwrap_or((&args.input.namespace, &args.name));
             let pod = index.pod(namespace, name).with_context(|| {
                 format!("there is no pod {namespace}/{name}; a workload's pods in files are named WORKLOAD-0 and so on")
@@ -60,15 +60,15 @@ pub fn run(args: Args) -> Result<Status> {
             args.output.print(&report, || pod_text(&report))?;
             report.state == PodState::Unschedulable
         }
-        Subject::Node => {
+        ExplainKind::Node => {
             let report = explain_node(&index, args.at.unwrap_or_else(Timestamp::now), &args.name)
                 .with_context(|| format!("there is no Node or NodeClaim {}", args.name))?;
             report.warnings.iter().for_each(output::warn);
             args.output.print(&report, || node_text(&report))?;
-            report.state == NodeState::Blocked
+            report.state == DisruptionState::Blocked
         }
     };
-    Ok(input.status.max(if stuck { Status::Findings } else { Status::Success }))
+    Ok(input.status.max(if stuck { ExitStatus::Findings } else { ExitStatus::Success }))
 }
 
 fn pod_text(report: &PodReport) -> String {

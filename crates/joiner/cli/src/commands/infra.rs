@@ -7,7 +7,7 @@ mod account;
 use anyhow::{Context, Result};
 use joiner_aws_infra::{ClusterLocation, InfraPart, Options, PodCredentials, render};
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::output;
 
 const RENDER_EXAMPLES: &str = r"Examples:
@@ -42,14 +42,14 @@ enum Command {
     Render {
         /// What to write
         #[arg(long, value_enum)]
-        format: Format,
+        format: RenderFormat,
         #[command(flatten)]
-        choices: Choices,
+        infra: InfraArgs,
     },
 }
 
 #[derive(Clone, Copy, clap::ValueEnum)]
-enum Format {
+enum RenderFormat {
     Cloudformation,
     Terraform,
     HelmValues,
@@ -71,7 +71,7 @@ enum IdentityName {
 }
 
 #[derive(clap::Args)]
-struct Choices {
+struct InfraArgs {
     /// The cluster's name
     #[arg(long, env = "CLUSTER_NAME")]
     cluster_name: String,
@@ -128,7 +128,7 @@ struct Choices {
     log_group: Vec<String>,
 }
 
-impl Choices {
+impl InfraArgs {
     /// Decides between Pod Identity and IRSA. `issuer` is the OIDC issuer that EKS reports, if EKS
     /// was asked.
     fn identity(&self, issuer: Option<&String>) -> Result<PodCredentials> {
@@ -166,25 +166,25 @@ impl Choices {
     }
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     match args.command {
         #[cfg(feature = "aws")]
         Command::Account(command) => tokio::runtime::Runtime::new()?.block_on(command.run()),
-        Command::Render { format, choices } => write(format, &choices),
+        Command::Render { format, infra } => write(format, &infra),
     }
 }
 
-fn write(format: Format, choices: &Choices) -> Result<Status> {
+fn write(format: RenderFormat, infra: &InfraArgs) -> Result<ExitStatus> {
     let needed = |flag| format!("render makes no call to AWS, so it needs {flag}");
-    let region = choices.region.as_ref().with_context(|| needed("--region"))?;
-    let account = choices.account_id.as_ref().with_context(|| needed("--account-id"))?;
-    let location = ClusterLocation::new(&choices.cluster_name, region, account)?;
-    let desired = joiner_aws_infra::describe(location, choices.options(choices.identity(None)?))?;
+    let region = infra.region.as_ref().with_context(|| needed("--region"))?;
+    let account = infra.account_id.as_ref().with_context(|| needed("--account-id"))?;
+    let location = ClusterLocation::new(&infra.cluster_name, region, account)?;
+    let desired = joiner_aws_infra::describe(location, infra.options(infra.identity(None)?))?;
     output::print(&match format {
-        Format::Cloudformation => render::cloudformation(&desired),
-        Format::Terraform => render::terraform(&desired),
-        Format::HelmValues => render::helm_values(&desired),
-        Format::AwsAuth => render::aws_auth(&desired),
+        RenderFormat::Cloudformation => render::cloudformation(&desired),
+        RenderFormat::Terraform => render::terraform(&desired),
+        RenderFormat::HelmValues => render::helm_values(&desired),
+        RenderFormat::AwsAuth => render::aws_auth(&desired),
     })?;
-    Ok(Status::Success)
+    Ok(ExitStatus::Success)
 }

@@ -6,9 +6,11 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use joiner_k8s_client::Collection;
 use joiner_model::Timestamp;
-use joiner_preview::migrate::{self, Cluster, Finding, Installation, Repack, Report, Severity};
+use joiner_preview::migrate::{
+    self, Installation, MigrationFinding, MigrationInput, MigrationReport, RepackEstimate, Severity,
+};
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::input::InputArgs;
 use crate::output::OutputArgs;
 use crate::units::HOURS_A_MONTH;
@@ -40,7 +42,7 @@ pub struct CheckArgs {
     input: InputArgs,
 }
 
-pub fn run(Command::Check(args): Command) -> Result<Status> {
+pub fn run(Command::Check(args): Command) -> Result<ExitStatus> {
     let crds = Collection::new("apiextensions.k8s.io", "v1", "CustomResourceDefinition", "customresourcedefinitions");
     // Only Joiner's CRDs are listed, by name, because all of a cluster's CRDs can take a hundred
     // megabytes.
@@ -48,8 +50,9 @@ pub fn run(Command::Check(args): Command) -> Result<Status> {
         .into_iter()
         .filter_map(|crd| Some(crds.clone().named(crd["metadata"]["name"].as_str()?)));
     let accounts = Collection::new("", "v1", "ServiceAccount", "serviceaccounts");
-    let (input, objects) = args.input.load_keeping(migrate::is_read, &ours.chain([accounts]).collect::<Vec<_>>())?;
-    let cluster = Cluster {
+    let (input, objects) =
+        args.input.load_with_raw(migrate::needs_raw_json, &ours.chain([accounts]).collect::<Vec<_>>())?;
+    let cluster = MigrationInput {
         objects,
         records: input.objects,
         unread: input.errors,
@@ -63,13 +66,13 @@ pub fn run(Command::Check(args): Command) -> Result<Status> {
     }
     args.output.print(&report, || text(&report, &values))?;
     Ok(match report.ready {
-        true => Status::Success,
-        false if report.needs_upgrade() || args.input.files.is_empty() => Status::Findings,
-        false => input.status.max(Status::Findings),
+        true => ExitStatus::Success,
+        false if report.needs_upgrade() || args.input.files.is_empty() => ExitStatus::Findings,
+        false => input.status.max(ExitStatus::Findings),
     })
 }
 
-fn text(report: &Report, values: &str) -> String {
+fn text(report: &MigrationReport, values: &str) -> String {
     let mut parts = Vec::from_iter(report.karpenter.as_ref().map(installation));
     parts.extend(report.findings.iter().map(finding));
     parts.extend(report.repack.as_ref().map(repack));
@@ -97,7 +100,7 @@ fn installation(karpenter: &Installation) -> String {
     facts.map(|(name, value)| format!("{:16}{}", format!("{name}:"), value.unwrap_or("none found"))).join("\n")
 }
 
-fn finding(finding: &Finding) -> String {
+fn finding(finding: &MigrationFinding) -> String {
     let word = match finding.severity {
         Severity::Blocker => "BLOCKER",
         Severity::Warning => "warning",
@@ -107,8 +110,8 @@ fn finding(finding: &Finding) -> String {
     format!("{word} {}: {}{steps}", finding.id, finding.message)
 }
 
-fn repack(repack: &Repack) -> String {
-    let Repack { nodes, hourly_cost, hourly_saving, launched_nodes, .. } = repack;
+fn repack(repack: &RepackEstimate) -> String {
+    let RepackEstimate { nodes, hourly_cost, hourly_saving, launched_nodes, .. } = repack;
     let mut text = format!("Pools have {nodes} nodes for ${hourly_cost:.4} an hour. ");
     text += &match (repack.removed_nodes.len(), repack.evicted_pods.len()) {
         (0, _) => "A repack would save nothing.".to_owned(),

@@ -10,11 +10,11 @@ use anyhow::Result;
 use joiner_model::{Plan, Snapshot};
 use joiner_preview::StaticNodes;
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::input::InputArgs;
 use crate::output::{self, OutputArgs, ReportArgs};
-use crate::report::Report;
-use document::Document;
+use crate::report::HtmlReport;
+use document::PlanDocument;
 
 const EXAMPLES: &str = "Examples:
   joiner plan -f manifests/       # from files, with no cluster and no AWS account
@@ -48,7 +48,7 @@ struct Timings {
     verify: Duration,
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     args.report.check()?;
     let mut timings = Timings::default();
     let start = Instant::now();
@@ -61,20 +61,20 @@ pub fn run(args: Args) -> Result<Status> {
     timings.read = start.elapsed();
     let Some(mut plan) = verified_plan(&snapshot, &mut timings) else {
         output::error("no plan passed verification; this is a bug in Joiner, not in the input");
-        return Ok(Status::Findings);
+        return Ok(ExitStatus::Findings);
     };
     static_nodes.add_to(&mut plan);
     if let Some(cause) = &input.no_pool {
         plan.unplaced.iter_mut().for_each(|unplaced| unplaced.reason = format!("no NodePool could be read ({cause})"));
     }
     plan.warnings.iter().for_each(output::warn);
-    args.output.print(&Document::new(&plan, &input), || table::render(&plan, &snapshot, args.all_nodes))?;
+    args.output.print(&PlanDocument::new(&plan, &input), || table::render(&plan, &snapshot, args.all_nodes))?;
     let remarks = [&input.errors[..], &plan.warnings, &input.warnings, &input.notes];
-    args.report.write(|| Report { notes: remarks.concat(), ..Report::of_plan(&plan) })?;
+    args.report.write(|| HtmlReport { notes: remarks.concat(), ..HtmlReport::of_plan(&plan) })?;
     if args.timings {
         timings.print();
     }
-    Ok(input.status.max(if plan.unplaced.is_empty() { Status::Success } else { Status::Findings }))
+    Ok(input.status.max(if plan.unplaced.is_empty() { ExitStatus::Success } else { ExitStatus::Findings }))
 }
 
 /// Returns the packer's plan. If the verifier rejects it, the simpler first-fit planner is tried.
@@ -98,12 +98,12 @@ fn timed<T>(total: &mut Duration, work: impl FnOnce() -> T) -> T {
 impl Timings {
     fn print(&self) {
         for (step, time) in [("read", self.read), ("solve", self.solve), ("verify", self.verify)] {
-            output::tell(step, format_args!("{:.1} ms", time.as_secs_f64() * 1000.0));
+            output::print_labeled(step, format_args!("{:.1} ms", time.as_secs_f64() * 1000.0));
         }
         #[cfg(unix)]
         if let Ok(usage) = nix::sys::resource::getrusage(nix::sys::resource::UsageWho::RUSAGE_SELF) {
             let per_mebibyte = if cfg!(target_os = "macos") { 1 << 20 } else { 1 << 10 };
-            output::tell("peak memory", format_args!("{} MiB", usage.max_rss() / per_mebibyte));
+            output::print_labeled("peak memory", format_args!("{} MiB", usage.max_rss() / per_mebibyte));
         }
     }
 }

@@ -1,7 +1,7 @@
 //! `joiner simulate`: loads the input into the in-memory simulator, and runs the engine on a
 //! virtual clock.
 
-mod outcome;
+mod result;
 
 use std::fs::File;
 use std::io::IsTerminal;
@@ -15,11 +15,11 @@ use joiner_model::{Object, Settings, SignedDuration, Timestamp};
 use joiner_sim_memory::script::{Arrivals, ScriptError, Timeline, parse_duration};
 use joiner_sim_memory::{START, Sim, dumped_at};
 
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::input::{Input, InputArgs};
 use crate::output::{self, OutputArgs, ReportArgs};
 use crate::units;
-use outcome::Outcome;
+use result::SimulationResult;
 
 const A_DAY: SignedDuration = SignedDuration::from_hours(24);
 /// A simulation holds at most twice as many objects as Kubernetes supports pods.
@@ -70,7 +70,7 @@ pub struct Args {
     input: InputArgs,
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     let timeline = args.timeline.as_deref().map(|path| read(path, Timeline::read)).transpose()?;
     let arrivals = args.arrivals.as_deref().map(|path| read(path, Arrivals::read)).transpose()?;
     let arrivals = arrivals.map(|arrivals| arrivals.skip(args.skip.unwrap_or_default()));
@@ -85,13 +85,13 @@ pub fn run(args: Args) -> Result<Status> {
     let initial_hourly_cost = sim.hourly_cost();
     play(&mut sim, length)?;
 
-    let outcome = Outcome::new(&sim, &input, args.seed, initial_hourly_cost);
-    for violation in &outcome.violations {
+    let result = SimulationResult::new(&sim, &input, args.seed, initial_hourly_cost);
+    for violation in &result.violations {
         output::error(format_args!("{violation}; this is a bug in Joiner, not in the input"));
     }
-    args.output.print(&outcome, || outcome.text())?;
-    args.report.write(|| outcome.report(&sim))?;
-    Ok(input.status.max(if outcome.has_findings() { Status::Findings } else { Status::Success }))
+    args.output.print(&result, || result.text())?;
+    args.report.write(|| result.report(&sim))?;
+    Ok(input.status.max(if result.has_findings() { ExitStatus::Findings } else { ExitStatus::Success }))
 }
 
 fn read<T>(path: &Path, parse: fn(File) -> Result<T, ScriptError>) -> Result<T> {
@@ -144,12 +144,12 @@ fn play(sim: &mut Sim, length: SignedDuration) -> Result<()> {
 
 fn show_progress(bar: &ProgressBar, sim: &Sim, length: SignedDuration) {
     let [done, whole] = [sim.elapsed(), length].map(|time| units::duration(time.as_secs_f64()));
-    let nodes = units::counted(sim.cloud.running().count(), "node");
+    let nodes = units::count_with_noun(sim.cloud.running().count(), "node");
     let message = format!("{done} of {whole}, {nodes}, {} an hour", units::price(sim.hourly_cost()));
     if std::io::stderr().is_terminal() {
         bar.set_position(sim.elapsed().as_secs().unsigned_abs());
         bar.set_message(message);
     } else {
-        output::tell("progress", message);
+        output::print_labeled("progress", message);
     }
 }

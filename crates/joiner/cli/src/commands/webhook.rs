@@ -15,7 +15,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::controller::listen;
 use super::controller::log::LogArgs;
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::input::ClusterArgs;
 
 const LEASE: &str = "joiner-webhook";
@@ -164,7 +164,7 @@ fn lifetime(text: &str) -> Result<Duration, String> {
     duration.ok_or_else(|| "expected from 10s to ten years".into())
 }
 
-pub fn run(args: Args) -> Result<Status> {
+pub fn run(args: Args) -> Result<ExitStatus> {
     args.log.install()?;
     tokio::runtime::Runtime::new()?.block_on(async {
         let stop = CancellationToken::new();
@@ -177,7 +177,7 @@ pub fn run(args: Args) -> Result<Status> {
                 stop.cancel();
             });
         }
-        args.webhook().await?.run(stop).await.map(|()| Status::Success)
+        args.webhook().await?.run(stop).await.map(|()| ExitStatus::Success)
     })
 }
 

@@ -8,10 +8,8 @@ use joiner_k8s_manifests::Resource;
 use joiner_model::Kind;
 use serde_json::Value;
 
-use crate::exit::Outside;
+use crate::exit::ExternalFailure;
 use crate::output;
-
-const API: Outside = Outside("the Kubernetes API");
 
 /// The flags that choose a kubeconfig and its context.
 #[derive(Debug, Clone, clap::Args)]
@@ -40,7 +38,7 @@ impl ClusterArgs {
             for collection in more {
                 match joiner_k8s_client::list(&client, collection, &mut each).await {
                     Err(error) if error.is_forbidden() => output::warn(error),
-                    result => result.context(API)?,
+                    result => result.context(ExternalFailure::KUBERNETES)?,
                 }
             }
             Ok(())
@@ -67,6 +65,6 @@ async fn list(client: &Client, resource: &Resource, each: impl FnMut(Value)) -> 
             }
             Ok(())
         }
-        result => result.with_context(|| format!("cannot list {plural}")).context(API),
+        result => result.with_context(|| format!("cannot list {plural}")).context(ExternalFailure::KUBERNETES),
     }
 }

@@ -2,7 +2,7 @@
 
 use std::fmt::Write;
 
-use super::Moment;
+use super::HistoryPoint;
 use crate::units;
 
 /// The width of a chart in SVG units. A line has at most one step for each unit.
@@ -11,7 +11,7 @@ pub const HEIGHT: f64 = 100.0;
 /// The possible distances between ticks, in seconds: from one second to a year.
 const TIME_STEPS: [f64; 12] =
     [1.0, 10.0, 60.0, 300.0, 900.0, 3600.0, 10800.0, 21600.0, 86400.0, 6.048e5, 2.592e6, 3.1536e7];
-const MOST_TICKS: f64 = 12.0;
+const MAX_TICKS: f64 = 12.0;
 
 /// One chart, ready for the template.
 pub struct Chart {
@@ -31,8 +31,8 @@ pub struct Tick {
     pub label: String,
 }
 
-pub fn charts(history: &[Moment]) -> Vec<Chart> {
-    let chart = |title, class, value: fn(&Moment) -> f64| {
+pub fn charts(history: &[HistoryPoint]) -> Vec<Chart> {
+    let chart = |title, class, value: fn(&HistoryPoint) -> f64| {
         let columns = columns(history, value);
         let top = round_up(columns.iter().copied().fold(0.0, f64::max));
         Chart { title, class, top, path: path(&columns, top) }
@@ -47,20 +47,20 @@ pub fn charts(history: &[Moment]) -> Vec<Chart> {
     ]
 }
 
-fn length(history: &[Moment]) -> f64 {
+fn length(history: &[HistoryPoint]) -> f64 {
     history.last().map_or(0.0, |last| last.seconds).max(1.0)
 }
 
-pub fn ticks(history: &[Moment]) -> Vec<Tick> {
+pub fn ticks(history: &[HistoryPoint]) -> Vec<Tick> {
     let length = length(history);
-    let step = TIME_STEPS.into_iter().find(|step| length / step <= MOST_TICKS).unwrap_or(length);
+    let step = TIME_STEPS.into_iter().find(|step| length / step <= MAX_TICKS).unwrap_or(length);
     let times = (0..).map(|index| f64::from(index) * step).take_while(|time| *time <= length);
     times.map(|time| Tick { percent: 100.0 * time / length, label: units::duration(time) }).collect()
 }
 
 /// Returns the highest value in each column of the chart, so that no short peak is lost.
-fn columns(history: &[Moment], value: fn(&Moment) -> f64) -> Vec<f64> {
-    let column = |moment: &Moment| ((moment.seconds / length(history) * WIDTH as f64) as usize).min(WIDTH - 1);
+fn columns(history: &[HistoryPoint], value: fn(&HistoryPoint) -> f64) -> Vec<f64> {
+    let column = |moment: &HistoryPoint| ((moment.seconds / length(history) * WIDTH as f64) as usize).min(WIDTH - 1);
     let mut columns = vec![0.0; WIDTH];
     for (index, moment) in history.iter().enumerate() {
         let last = history.get(index + 1).map_or(WIDTH - 1, column);
@@ -95,7 +95,7 @@ mod tests {
 
     #[test]
     fn a_peak_of_one_second_shows_in_a_month() {
-        let moment = |seconds, waiting_pods| Moment { seconds, waiting_pods, ..Moment::default() };
+        let moment = |seconds, waiting_pods| HistoryPoint { seconds, waiting_pods, ..HistoryPoint::default() };
         let history = [moment(0.0, 0), moment(1e6, 30), moment(1e6 + 1.0, 0), moment(2e6, 0)];
         let waiting = charts(&history).pop().unwrap();
         assert_eq!((waiting.top, waiting.path.as_str()), (30.0, "M0 100H500V0.0H501V100.0H2000V100"));

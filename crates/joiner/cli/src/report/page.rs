@@ -6,23 +6,23 @@ use askama::Template;
 use joiner_model::keys;
 
 use super::chart::{self, Chart, Tick};
-use super::{DecisionRow, NodeRow, Report};
+use super::{DecisionRow, HtmlReport, NodeRow};
 use crate::units;
 
 #[derive(Template)]
 #[template(path = "report.html")]
 struct Page<'a> {
-    report: &'a Report,
+    report: &'a HtmlReport,
     charts: Vec<Chart>,
     ticks: Vec<Tick>,
-    spending: Vec<Spending<'a>>,
+    spending: Vec<TypeCost<'a>>,
     /// The resources that the table of nodes has a column for, with their titles.
     resources: Vec<(&'static str, &'static str)>,
     timed: bool,
 }
 
 /// The cost of all nodes that share an instance type and a capacity type.
-struct Spending<'a> {
+struct TypeCost<'a> {
     sample: &'a NodeRow,
     nodes: usize,
     hourly: f64,
@@ -30,7 +30,7 @@ struct Spending<'a> {
     percent: u8,
 }
 
-impl Report {
+impl HtmlReport {
     pub fn html(&self) -> String {
         let has_gpus = self.nodes.iter().any(|node| node.allocatable.get(keys::NVIDIA_GPU) > 0);
         let mut resources = vec![(keys::CPU, "CPU"), (keys::MEMORY, "Memory"), (keys::PODS, "Pod slots")];
@@ -49,11 +49,11 @@ impl Report {
     }
 }
 
-fn spending(nodes: &[NodeRow]) -> Vec<Spending<'_>> {
+fn spending(nodes: &[NodeRow]) -> Vec<TypeCost<'_>> {
     let total: f64 = nodes.iter().map(|node| node.price).sum();
     let mut by_type = BTreeMap::new();
     for node in nodes {
-        let nothing = Spending { sample: node, nodes: 0, hourly: 0.0, percent: 0 };
+        let nothing = TypeCost { sample: node, nodes: 0, hourly: 0.0, percent: 0 };
         let sum = by_type.entry((&node.instance_type, node.capacity_type)).or_insert(nothing);
         sum.nodes += 1;
         sum.hourly += node.price;
@@ -79,12 +79,12 @@ impl DecisionRow {
 
 #[cfg(test)]
 mod tests {
-    use crate::report::{DecisionRow, NodeRow, Report, Waiting};
+    use crate::report::{DecisionRow, HtmlReport, NodeRow, PendingPods};
 
     #[test]
     fn names_stay_text() {
         let name = || r#""><script>alert(1)</script>"#.to_owned();
-        let html = Report {
+        let html = HtmlReport {
             title: name(),
             figures: vec![("Cost", name())],
             nodes: vec![NodeRow {
@@ -95,9 +95,9 @@ mod tests {
                 ..NodeRow::default()
             }],
             decisions: vec![DecisionRow { reason: name(), message: name(), ..DecisionRow::default() }],
-            waiting: vec![Waiting { first_pod: name(), count: 2, reason: name() }],
+            waiting: vec![PendingPods { first_pod: name(), count: 2, reason: name() }],
             notes: vec![name()],
-            ..Report::default()
+            ..HtmlReport::default()
         }
         .html();
         assert_eq!((html.matches("alert(1)").count(), html.contains("<script")), (13, false));

@@ -2,16 +2,16 @@
 
 use joiner_model::{Plan, PlannedNode, Unplaced};
 
-use super::{DecisionRow, NodeRow, Report, Waiting};
+use super::{DecisionRow, HtmlReport, NodeRow, PendingPods};
 use crate::units;
 
-impl Report {
+impl HtmlReport {
     pub fn of_plan(plan: &Plan) -> Self {
-        let waiting: Vec<_> = plan.unplaced.iter().map(Waiting::from).collect();
+        let waiting: Vec<_> = plan.unplaced.iter().map(PendingPods::from).collect();
         let placed = plan.nodes.iter().map(|node| &node.pods).chain(plan.placements.iter().map(|place| &place.pods));
         let fitted = plan.placements.iter().map(|place| DecisionRow {
             reason: "fits".into(),
-            message: format!("{} has room for {}.", place.state_node, units::counted(place.pods.len(), "pod")),
+            message: format!("{} has room for {}.", place.state_node, units::count_with_noun(place.pods.len(), "pod")),
             ..DecisionRow::default()
         });
         Self {
@@ -32,7 +32,7 @@ impl Report {
     }
 }
 
-impl From<&Unplaced> for Waiting {
+impl From<&Unplaced> for PendingPods {
     fn from(unplaced: &Unplaced) -> Self {
         let first_pod = unplaced.pods.first().map(|pod| pod.id()).unwrap_or_default();
         Self { first_pod, count: unplaced.pods.len(), reason: unplaced.reason.clone() }
@@ -63,7 +63,7 @@ fn purchase(node: &PlannedNode) -> DecisionRow {
         "Buy {} as {} for {}{first_pod}. Its scarcest resource is {resource}, at {percent}%.",
         node.instance_type,
         node.name,
-        units::counted(node.pods.len(), "pod")
+        units::count_with_noun(node.pods.len(), "pod")
     );
     if let Some(others) = node.alternatives.get(1..).filter(|others| !others.is_empty()) {
         message += &format!(" EC2 may give instead: {}.", others.join(", "));

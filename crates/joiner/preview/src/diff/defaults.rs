@@ -10,14 +10,14 @@ use serde_json::{Map, Value};
 /// The contents of `defaults.json`. An entry names a field by the end of its schema path, which
 /// starts with the kind and has no list indexes.
 #[derive(Deserialize)]
-struct Table {
+struct DefaultsTable {
     /// The default values of Kubernetes' built-in kinds.
     defaults: Map<String, Value>,
     /// The fields that the API server or a controller assigns when a manifest leaves them out.
     assigned: Vec<String>,
 }
 
-static TABLE: LazyLock<Table> =
+static TABLE: LazyLock<DefaultsTable> =
     LazyLock::new(|| serde_json::from_str(include_str!("defaults.json")).expect("defaults.json is valid"));
 
 const QUANTITIES: [&str; 9] = [
@@ -51,26 +51,26 @@ pub fn fill(value: &mut Value, schema: &Value) {
     }
 }
 
-pub fn is_assigned(route: &str) -> bool {
-    TABLE.assigned.iter().any(|end| route.ends_with(end))
+pub fn is_assigned(schema_path: &str) -> bool {
+    TABLE.assigned.iter().any(|end| schema_path.ends_with(end))
 }
 
 /// Whether a field of a built-in kind has its default value. `parent` is the object that holds the
 /// field.
-pub fn is_default(route: &str, value: &Value, parent: &Value) -> bool {
-    match route.rsplit('.').next().unwrap_or_default() {
+pub fn is_default(schema_path: &str, value: &Value, parent: &Value) -> bool {
+    match schema_path.rsplit('.').next().unwrap_or_default() {
         "imagePullPolicy" => *value == pull_policy(parent["image"].as_str().unwrap_or_default()),
         "targetPort" => *value == parent["port"],
         "serviceAccount" => *value == parent["serviceAccountName"],
         "apiGroup" if *value == "" => true,
-        _ => TABLE.defaults.iter().any(|(end, default)| default == value && route.ends_with(end)),
+        _ => TABLE.defaults.iter().any(|(end, default)| default == value && schema_path.ends_with(end)),
     }
 }
 
 /// Whether the value is one that templates write when they have none. The API server replaces it
 /// with the default.
-pub fn is_blank(route: &str, value: &Value) -> bool {
-    *value == "" || (*value == 0 && route.ends_with(".targetPort"))
+pub fn is_blank(schema_path: &str, value: &Value) -> bool {
+    *value == "" || (*value == 0 && schema_path.ends_with(".targetPort"))
 }
 
 fn pull_policy(image: &str) -> &'static str {
@@ -80,18 +80,18 @@ fn pull_policy(image: &str) -> &'static str {
 
 /// Whether an empty object here differs from a missing one. An empty selector selects everything,
 /// and an empty `emptyDir` or `subresources.status` turns something on.
-pub fn counts_when_empty(route: &str) -> bool {
-    let is_selector = route.to_lowercase().ends_with("selector") && !route.ends_with(".nodeSelector");
-    is_selector || route.ends_with(".emptyDir") || route.ends_with(".subresources.status")
+pub fn counts_when_empty(schema_path: &str) -> bool {
+    let is_selector = schema_path.to_lowercase().ends_with("selector") && !schema_path.ends_with(".nodeSelector");
+    is_selector || schema_path.ends_with(".emptyDir") || schema_path.ends_with(".subresources.status")
 }
 
 /// Whether two values are the same quantity or duration, such as `1000m` and `1`.
-pub fn mean_the_same(route: &str, old: &Value, new: &Value) -> bool {
+pub fn mean_the_same(schema_path: &str, old: &Value, new: &Value) -> bool {
     let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
-    if QUANTITIES.iter().any(|part| route.contains(part)) {
+    if QUANTITIES.iter().any(|part| schema_path.contains(part)) {
         let amount = |value| quantity::parse(keys::CPU, &text(value)).ok();
         return amount(old).is_some_and(|old| Some(old) == amount(new));
     }
     let length = |value| text(value).parse::<SignedDuration>().ok();
-    DURATIONS.iter().any(|end| route.ends_with(end)) && length(old).is_some_and(|old| Some(old) == length(new))
+    DURATIONS.iter().any(|end| schema_path.ends_with(end)) && length(old).is_some_and(|old| Some(old) == length(new))
 }

@@ -10,13 +10,13 @@ use joiner_engine::{Index, StateNodeId};
 use joiner_model::{DaemonSet, DriftReason, NodeClaim, Object, Pod, SignedDuration, Timestamp};
 use serde::Serialize;
 
-use super::bill::{self, DaemonSetCost, Misfit, rounded};
-use super::fleet::{World, daemon_pod, runs_on};
+use super::cost::{self, DaemonSetCost, UnschedulablePods, rounded};
 use super::selectors;
+use super::side::{DiffSide, daemon_pod, runs_on};
 
 /// The assumptions under which the effect of a change is worked out.
 #[derive(Debug, Clone, Copy)]
-pub struct Setting {
+pub struct EffectOptions {
     pub now: Timestamp,
     /// The time from a replacement's launch until the old node is gone.
     pub replace_time: SignedDuration,
@@ -28,15 +28,15 @@ pub struct Setting {
 /// The effect of a change on nodes, pods and cost.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Effect {
+pub struct DiffEffect {
     pub nodes_are_planned: bool,
     /// The nodes that would be replaced or removed.
     pub nodes: Vec<NodeEffect>,
     /// The nodes that may drift, depending on what a changed selector selects in AWS.
     pub may_drift: Vec<NodeEffect>,
     pub pods_moved: usize,
-    pub rolls: Vec<Roll>,
-    pub unschedulable: Vec<Misfit>,
+    pub rolls: Vec<Rollout>,
+    pub unschedulable: Vec<UnschedulablePods>,
     pub hourly_cost_before: f64,
     pub hourly_cost_after: f64,
     /// The cost of the nodes that are running. The two costs above are those of fresh plans.
@@ -64,7 +64,7 @@ pub struct NodeEffect {
 /// How long it takes to replace one NodePool's nodes. Blocked nodes are not counted.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Roll {
+pub struct Rollout {
     pub node_pool: String,
     pub nodes: u32,
     pub most_at_once: u32,
@@ -78,46 +78,46 @@ pub struct Roll {
 const POOL_DELETED: &str = "NodePoolDeleted";
 
 /// Works out the effect of changing a cluster from `before` to `after`.
-pub fn effect(before: &World, after: &World, setting: Setting) -> Effect {
+pub fn effect(before: &DiffSide, after: &DiffSide, options: EffectOptions) -> DiffEffect {
     let old = before.index();
-    let rolled = after.rolled(&old);
-    let old_plan = bill::plan(before);
-    let new_plan = bill::plan(&rolled);
-    let new = rolled.index();
-    let resized = bill::resized(&old, &new);
-    let unschedulable = bill::misfits(&old, &old_plan, &new_plan);
+    let rolled_out = after.rolled_out(&old);
+    let old_plan = cost::plan(before);
+    let new_plan = cost::plan(&rolled_out);
+    let new = rolled_out.index();
+    let resized = cost::resized(&old, &new);
+    let unschedulable = cost::newly_unschedulable(&old, &old_plan, &new_plan);
 
-    let running = if setting.is_planned {
-        selectors::resolve(before, None).launched(&old_plan.nodes, setting.now)
+    let running = if options.is_planned {
+        selectors::resolve(before, None).launched(&old_plan.nodes, options.now)
     } else {
         before.clone()
     };
-    let change = Change::new(&running, after, &resized, setting);
-    let nodes = change.nodes(&bill::homeless(&unschedulable));
+    let change = BeforeAndAfter::new(&running, after, &resized, options);
+    let nodes = change.nodes(&cost::unschedulable_ids(&unschedulable));
     let prices = old.claims().filter_map(|claim| old.state_node(&StateNodeId::Claim(claim.name.clone()))?.price);
-    Effect {
-        nodes_are_planned: setting.is_planned,
-        may_drift: change.doubtful(&nodes),
+    DiffEffect {
+        nodes_are_planned: options.is_planned,
+        may_drift: change.may_drift(&nodes),
         pods_moved: nodes.iter().map(|node| node.pods).sum(),
         rolls: change.rolls(&nodes),
         nodes,
         unschedulable,
         hourly_cost_before: rounded(old_plan.hourly_cost()),
         hourly_cost_after: rounded(new_plan.hourly_cost()),
-        hourly_cost_running: if setting.is_planned { None } else { Some(rounded(prices.sum())) },
-        daemon_sets: resized.iter().map(|set| bill::daemon_set_cost(set, &old, &rolled, &new_plan)).collect(),
+        hourly_cost_running: if options.is_planned { None } else { Some(rounded(prices.sum())) },
+        daemon_sets: resized.iter().map(|set| cost::daemon_set_cost(set, &old, &rolled_out, &new_plan)).collect(),
     }
 }
 
 /// Two indexes of the same nodes and pods: before the change is applied, and just after.
-struct Change {
+struct BeforeAndAfter {
     old: Index,
     new: Index,
-    setting: Setting,
+    options: EffectOptions,
 }
 
-impl Change {
-    fn new(running: &World, after: &World, resized: &[&DaemonSet], setting: Setting) -> Self {
+impl BeforeAndAfter {
+    fn new(running: &DiffSide, after: &DiffSide, resized: &[&DaemonSet], options: EffectOptions) -> Self {
         let old = running.index();
         let is_renewed = |pod: &Pod| {
             let is_of = |set: &&DaemonSet| {
@@ -125,16 +125,18 @@ impl Change {
             };
             pod.is_daemon() && resized.iter().any(is_of)
         };
-        let is_state = |it: &Object| matches!(it, Object::Pod(_) | Object::Node(_) | Object::NodeClaim(_));
-        let state =
-            running.objects.iter().filter(|it| is_state(it) && !matches!(it, Object::Pod(pod) if is_renewed(pod)));
+        let is_pod_or_node = |it: &Object| matches!(it, Object::Pod(_) | Object::Node(_) | Object::NodeClaim(_));
+        let state = running
+            .objects
+            .iter()
+            .filter(|it| is_pod_or_node(it) && !matches!(it, Object::Pod(pod) if is_renewed(pod)));
         // A new PodDisruptionBudget has no status yet, and would seem to allow no eviction.
         let is_new_budget = |it: &Object| matches!(it, Object::PodDisruptionBudget(_)) && old.get(&it.key()).is_none();
         let rest = selectors::resolve(after, Some(&old)).objects.into_iter();
-        let rest = rest.filter(|it| !is_state(it) && !is_new_budget(it));
+        let rest = rest.filter(|it| !is_pod_or_node(it) && !is_new_budget(it));
         let mut new = after.with(rest.chain(state.cloned()).chain(waiting_daemons(&old, resized))).index();
         forecast::carry_over(&old, &mut new);
-        Self { old, new, setting }
+        Self { old, new, options }
     }
 
     fn node(&self, claim: &NodeClaim, reason: &'static str, fields: Vec<String>) -> NodeEffect {
@@ -155,13 +157,13 @@ impl Change {
         self.old.node_of(claim).into_iter().flat_map(|node| self.old.pods_on(&node.name)).filter(|pod| pod.is_movable())
     }
 
-    fn nodes(&self, homeless: &HashSet<&str>) -> Vec<NodeEffect> {
-        let now = self.setting.now;
+    fn nodes(&self, unschedulable_ids: &HashSet<&str>) -> Vec<NodeEffect> {
+        let now = self.options.now;
         let already: HashSet<_> =
             forecast::outdated(&self.old, now).into_iter().map(|it| it.claim.name.clone()).collect();
         let drifted = forecast::outdated(&self.new, now).into_iter().map(|found| {
             let Outdated { claim, reason, fields, message, blocker } = found;
-            let stuck = self.pods(&claim).map(|pod| pod.id()).find(|pod| homeless.contains(pod.as_str()));
+            let stuck = self.pods(&claim).map(|pod| pod.id()).find(|pod| unschedulable_ids.contains(pod.as_str()));
             NodeEffect {
                 // The message is shown only if it names no fields. Their values are left to the
                 // field diff, which knows which are secret.
@@ -186,28 +188,28 @@ impl Change {
 
     /// Returns the nodes, other than `certain`, that drift only if a changed selector selects
     /// something else in AWS.
-    fn doubtful(&self, certain: &[NodeEffect]) -> Vec<NodeEffect> {
+    fn may_drift(&self, certain: &[NodeEffect]) -> Vec<NodeEffect> {
         let certain: HashSet<_> = certain.iter().map(|node| &node.node_claim).collect();
-        let doubtful = |claim: &Arc<NodeClaim>| {
+        let may_drift = |claim: &Arc<NodeClaim>| {
             let [old, new] = [&self.old, &self.new].map(|index| index.class(&claim.template.node_class));
-            let fields = selectors::doubts(claim, old?, new?, self.setting.is_planned);
+            let fields = selectors::unresolved_selectors(claim, old?, new?, self.options.is_planned);
             if fields.is_empty() { None } else { Some(self.node(claim, "SelectorChanged", fields)) }
         };
         self.old
             .claims()
             .filter(|it| it.deleted.is_none() && !certain.contains(&it.name))
-            .filter_map(doubtful)
+            .filter_map(may_drift)
             .collect()
     }
 
-    fn rolls(&self, nodes: &[NodeEffect]) -> Vec<Roll> {
-        let Setting { now, replace_time, .. } = self.setting;
+    fn rolls(&self, nodes: &[NodeEffect]) -> Vec<Rollout> {
+        let EffectOptions { now, replace_time, .. } = self.options;
         let mut counts = BTreeMap::<_, u32>::new();
         nodes.iter().filter(|it| it.blocked_by.is_none()).for_each(|it| *counts.entry(&it.node_pool).or_default() += 1);
         let roll = |(pool, nodes): (&String, u32)| {
             let pace = forecast::pace(&self.new, now, self.new.pool(pool)?, nodes, replace_time);
             let from_now = |time: Timestamp| time.duration_since(now).as_secs();
-            Some(Roll {
+            Some(Rollout {
                 node_pool: pool.clone(),
                 nodes,
                 most_at_once: pace.as_ref().map_or(0, |pace| pace.most_at_once),

@@ -7,7 +7,7 @@ use serde_json::Value;
 use similar::{ChangeTag, TextDiff};
 
 use super::apply::{LAST_APPLIED, SERVER_METADATA, with_encoded_data};
-use super::kinds::{Kinds, ObjectId, is_built_in};
+use super::kinds::{KindRegistry, ObjectId, is_built_in};
 use super::{defaults, secrets};
 
 /// The items of two lists are matched by the first of these keys that every item has and no two
@@ -17,7 +17,7 @@ const ITEM_KEYS: [&str; 5] = ["name", "key", "mountPath", "deviceName", "type"];
 /// Whether an object is added, changed or removed.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Action {
+pub enum ObjectAction {
     Add,
     Change,
     Remove,
@@ -26,7 +26,7 @@ pub enum Action {
 /// One object that differs between the two sides.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 pub struct ObjectChange {
-    pub action: Action,
+    pub action: ObjectAction,
     #[serde(flatten)]
     pub id: ObjectId,
     /// This is empty for an object that is added or removed.
@@ -67,25 +67,25 @@ impl FieldChange {
 }
 
 /// Compares two versions of an object. Returns `None` if they mean the same.
-pub fn compare(kinds: &Kinds, old: Option<&Value>, new: Option<&Value>) -> Option<ObjectChange> {
+pub fn compare(kinds: &KindRegistry, old: Option<&Value>, new: Option<&Value>) -> Option<ObjectChange> {
     let id = kinds.id(new.or(old)?)?;
     let Some((old, new)) = old.zip(new) else {
-        let action = if new.is_some() { Action::Add } else { Action::Remove };
+        let action = if new.is_some() { ObjectAction::Add } else { ObjectAction::Remove };
         return Some(ObjectChange { action, id, fields: Vec::new() });
     };
     let is_stored = old["metadata"]["uid"].is_string();
-    let mut walk = Walk { is_built_in: is_built_in(&id.group), is_stored, fields: Vec::new() };
-    let root = Place { path: String::new(), route: id.kind.clone(), secret: false };
-    walk.values(&root, &prepared(kinds, old), &prepared(kinds, new));
-    if walk.fields.is_empty() {
+    let mut differ = FieldDiffer { is_built_in: is_built_in(&id.group), is_stored, fields: Vec::new() };
+    let root = FieldPosition { path: String::new(), schema_path: id.kind.clone(), secret: false };
+    differ.values(&root, &prepared(kinds, old), &prepared(kinds, new));
+    if differ.fields.is_empty() {
         return None;
     }
-    Some(ObjectChange { action: Action::Change, id, fields: walk.fields })
+    Some(ObjectChange { action: ObjectAction::Change, id, fields: differ.fields })
 }
 
 /// Normalizes an object: removes the fields that the API server manages, and fills in its schema's
 /// defaults.
-fn prepared(kinds: &Kinds, object: &Value) -> Value {
+fn prepared(kinds: &KindRegistry, object: &Value) -> Value {
     let mut prepared = with_encoded_data(object);
     if let Some(schema) = kinds.schema(object) {
         defaults::fill(&mut prepared, schema);
@@ -100,16 +100,16 @@ fn prepared(kinds: &Kinds, object: &Value) -> Value {
 }
 
 /// The position of a value within an object.
-struct Place {
+struct FieldPosition {
     /// The path that is shown to the user.
     path: String,
     /// The kind and the field names, without list indexes. The table of defaults is looked up by
     /// it.
-    route: String,
+    schema_path: String,
     secret: bool,
 }
 
-impl Place {
+impl FieldPosition {
     fn field(&self, key: &str, parents: [&Value; 2]) -> Self {
         let is_plain = key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
         let path = match self.path.as_str() {
@@ -118,106 +118,109 @@ impl Place {
             path => format!("{path}.{key}"),
         };
         let secret = self.secret || parents.iter().any(|parent| secrets::is_secret(parent, key));
-        Self { path, route: format!("{}.{key}", self.route), secret }
+        Self { path, schema_path: format!("{}.{key}", self.schema_path), secret }
     }
 
     fn item(&self, label: impl std::fmt::Display) -> Self {
-        Self { path: format!("{}[{label}]", self.path), route: self.route.clone(), secret: self.secret }
+        Self { path: format!("{}[{label}]", self.path), schema_path: self.schema_path.clone(), secret: self.secret }
     }
 }
 
 /// Walks two versions of an object together, and collects the fields that differ.
-struct Walk {
+struct FieldDiffer {
     is_built_in: bool,
     is_stored: bool,
     fields: Vec<FieldChange>,
 }
 
-impl Walk {
-    fn values(&mut self, place: &Place, old: &Value, new: &Value) {
+impl FieldDiffer {
+    fn values(&mut self, position: &FieldPosition, old: &Value, new: &Value) {
         let are_objects = |items: &[Value]| items.iter().all(Value::is_object);
         match (old, new) {
             _ if old == new => {}
-            (Value::Object(_), Value::Object(_)) => self.objects(place, old, new),
+            (Value::Object(_), Value::Object(_)) => self.objects(position, old, new),
             (Value::Array(old), Value::Array(new)) if are_objects(old) && are_objects(new) => {
-                self.lists(place, old, new)
+                self.lists(position, old, new)
             }
-            _ if defaults::mean_the_same(&place.route, old, new) => {}
-            _ => self.record(place, Some(old), Some(new)),
+            _ if defaults::mean_the_same(&position.schema_path, old, new) => {}
+            _ => self.record(position, Some(old), Some(new)),
         }
     }
 
-    fn objects(&mut self, place: &Place, old: &Value, new: &Value) {
+    fn objects(&mut self, position: &FieldPosition, old: &Value, new: &Value) {
         let keys: BTreeSet<_> = [old, new].into_iter().filter_map(Value::as_object).flat_map(|it| it.keys()).collect();
         for key in keys {
-            let place = place.field(key, [old, new]);
+            let position = position.field(key, [old, new]);
             match (old.get(key).filter(|it| !it.is_null()), new.get(key).filter(|it| !it.is_null())) {
                 (Some(blank), Some(value)) | (Some(value), Some(blank))
-                    if defaults::is_blank(&place.route, blank) && self.is_default(&place, value, [old, new]) => {}
-                (Some(old), Some(new)) => self.values(&place, old, new),
-                (Some(_), None) if self.is_stored && defaults::is_assigned(&place.route) => {}
-                (Some(value), None) | (None, Some(value)) if self.is_default(&place, value, [old, new]) => {}
-                (old, new) => self.one_side(&place, old, new),
+                    if defaults::is_blank(&position.schema_path, blank)
+                        && self.is_default(&position, value, [old, new]) => {}
+                (Some(old), Some(new)) => self.values(&position, old, new),
+                (Some(_), None) if self.is_stored && defaults::is_assigned(&position.schema_path) => {}
+                (Some(value), None) | (None, Some(value)) if self.is_default(&position, value, [old, new]) => {}
+                (old, new) => self.one_side(&position, old, new),
             }
         }
     }
 
     /// Whether the value is the field's default. A default that depends on a sibling field is
     /// checked against both sides.
-    fn is_default(&self, place: &Place, value: &Value, parents: [&Value; 2]) -> bool {
-        self.is_built_in && parents.iter().any(|parent| defaults::is_default(&place.route, value, parent))
+    fn is_default(&self, position: &FieldPosition, value: &Value, parents: [&Value; 2]) -> bool {
+        self.is_built_in && parents.iter().any(|parent| defaults::is_default(&position.schema_path, value, parent))
     }
 
     /// Compares a field that only one side has. An object is compared field by field, because it
     /// may hold nothing but defaults.
-    fn one_side(&mut self, place: &Place, old: Option<&Value>, new: Option<&Value>) {
+    fn one_side(&mut self, position: &FieldPosition, old: Option<&Value>, new: Option<&Value>) {
         match old.or(new) {
-            Some(Value::Object(fields)) if !(fields.is_empty() && defaults::counts_when_empty(&place.route)) => {
-                self.objects(place, old.unwrap_or(&Value::Null), new.unwrap_or(&Value::Null));
+            Some(Value::Object(fields))
+                if !(fields.is_empty() && defaults::counts_when_empty(&position.schema_path)) =>
+            {
+                self.objects(position, old.unwrap_or(&Value::Null), new.unwrap_or(&Value::Null));
             }
             Some(Value::Array(items)) if items.iter().all(Value::is_object) => {
                 let [old, new] = [old, new].map(|side| if side.is_some() { &items[..] } else { &[] });
-                self.lists(place, old, new);
+                self.lists(position, old, new);
             }
-            Some(_) => self.record(place, old, new),
+            Some(_) => self.record(position, old, new),
             None => {}
         }
     }
 
-    fn lists(&mut self, place: &Place, old: &[Value], new: &[Value]) {
+    fn lists(&mut self, position: &FieldPosition, old: &[Value], new: &[Value]) {
         let Some((old_labels, new_labels)) = ITEM_KEYS.iter().find_map(|key| labels(old, key).zip(labels(new, key)))
         else {
-            return self.by_position(place, old, new);
+            return self.by_position(position, old, new);
         };
         for (label, item) in old_labels.iter().zip(old) {
             match new_labels.iter().position(|other| other == label) {
-                Some(at) => self.values(&place.item(label), item, &new[at]),
-                None => self.record(&place.item(label), Some(item), None),
+                Some(at) => self.values(&position.item(label), item, &new[at]),
+                None => self.record(&position.item(label), Some(item), None),
             }
         }
         for (label, item) in new_labels.iter().zip(new).filter(|(label, _)| !old_labels.contains(label)) {
-            self.record(&place.item(label), None, Some(item));
+            self.record(&position.item(label), None, Some(item));
         }
         let order = |own: &[&str], other: &[&str]| own.iter().filter(|it| other.contains(it)).copied().collect();
         let before: Value = order(&old_labels, &new_labels);
         let after: Value = order(&new_labels, &old_labels);
-        if before != after && place.route.ends_with(".initContainers") {
-            self.record(place, Some(&before), Some(&after));
+        if before != after && position.schema_path.ends_with(".initContainers") {
+            self.record(position, Some(&before), Some(&after));
         }
     }
 
-    fn by_position(&mut self, place: &Place, old: &[Value], new: &[Value]) {
+    fn by_position(&mut self, position: &FieldPosition, old: &[Value], new: &[Value]) {
         for at in 0..old.len().max(new.len()) {
             match (old.get(at), new.get(at)) {
-                (Some(old), Some(new)) => self.values(&place.item(at), old, new),
-                (old, new) => self.record(&place.item(at), old, new),
+                (Some(old), Some(new)) => self.values(&position.item(at), old, new),
+                (old, new) => self.record(&position.item(at), old, new),
             }
         }
     }
 
-    fn record(&mut self, place: &Place, old: Option<&Value>, new: Option<&Value>) {
-        let [from, to] = [old, new].map(|value| value.map(|value| secrets::shown(value, place.secret)));
-        self.fields.push(FieldChange { path: place.path.clone(), from, to });
+    fn record(&mut self, position: &FieldPosition, old: Option<&Value>, new: Option<&Value>) {
+        let [from, to] = [old, new].map(|value| value.map(|value| secrets::shown(value, position.secret)));
+        self.fields.push(FieldChange { path: position.path.clone(), from, to });
     }
 }
 

@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 /// The built-in kinds that are cluster-scoped, besides those whose names start with `Cluster`.
-const GLOBAL_KINDS: [&str; 22] = [
+const CLUSTER_SCOPED_KINDS: [&str; 22] = [
     "APIService",
     "CSIDriver",
     "CSINode",
@@ -54,18 +54,18 @@ impl fmt::Display for ObjectId {
 }
 
 /// What is known about kinds: which are cluster-scoped, and the schemas of custom resources.
-pub struct Kinds {
+pub struct KindRegistry {
     namespace: String,
     /// The schemas, by `apiVersion` and kind.
     schemas: HashMap<(String, String), Value>,
     /// The group and kind of each resource that was found to be cluster-scoped.
-    global: HashSet<(String, String)>,
+    cluster_scoped: HashSet<(String, String)>,
 }
 
-impl Kinds {
+impl KindRegistry {
     /// Creates a registry in which objects that name no namespace belong to `namespace`.
     pub fn new(namespace: &str) -> Self {
-        Self { namespace: namespace.to_owned(), schemas: HashMap::new(), global: HashSet::new() }
+        Self { namespace: namespace.to_owned(), schemas: HashMap::new(), cluster_scoped: HashSet::new() }
     }
 
     /// Records the schema and scope of a CustomResourceDefinition. Any other object is ignored.
@@ -80,13 +80,13 @@ impl Kinds {
             self.schemas.insert((api_version, kind.to_owned()), version["schema"]["openAPIV3Schema"].clone());
         }
         if spec["scope"] == "Cluster" {
-            self.set_global(text(&spec["group"]), kind);
+            self.set_cluster_scoped(text(&spec["group"]), kind);
         }
     }
 
     /// Records that a kind is cluster-scoped.
-    pub fn set_global(&mut self, group: &str, kind: &str) {
-        self.global.insert((group.to_owned(), kind.to_owned()));
+    pub fn set_cluster_scoped(&mut self, group: &str, kind: &str) {
+        self.cluster_scoped.insert((group.to_owned(), kind.to_owned()));
     }
 
     /// Identifies an object. Returns `None` for a document that is not a Kubernetes object.
@@ -94,11 +94,11 @@ impl Kinds {
         let kind = object["kind"].as_str()?.to_owned();
         let metadata = &object["metadata"];
         let group = object["apiVersion"].as_str()?.split_once('/').map_or("", |(group, _)| group).to_owned();
-        let is_global = self.global.contains(&(group.clone(), kind.clone()))
-            || is_built_in(&group) && (kind.starts_with("Cluster") || GLOBAL_KINDS.contains(&kind.as_str()));
+        let is_cluster_scoped = self.cluster_scoped.contains(&(group.clone(), kind.clone()))
+            || is_built_in(&group) && (kind.starts_with("Cluster") || CLUSTER_SCOPED_KINDS.contains(&kind.as_str()));
         let namespace = metadata["namespace"].as_str().filter(|name| !name.is_empty()).unwrap_or(&self.namespace);
         let name = metadata["name"].as_str().or(metadata["generateName"].as_str())?.to_owned();
-        let namespace = if is_global { None } else { Some(namespace.to_owned()) };
+        let namespace = if is_cluster_scoped { None } else { Some(namespace.to_owned()) };
         Some(ObjectId { kind, group, namespace, name })
     }
 
@@ -111,14 +111,14 @@ pub(super) fn is_built_in(group: &str) -> bool {
     !group.contains('.') || group.ends_with(".k8s.io")
 }
 
-pub fn is_machine(object: &Value) -> bool {
+pub fn is_node_or_claim(object: &Value) -> bool {
     object["kind"] == "Node" || object["kind"] == "NodeClaim"
 }
 
 /// Whether the cluster makes such an object by itself, so that nobody applies or removes it.
-pub fn is_state(object: &Value) -> bool {
+pub fn is_cluster_managed(object: &Value) -> bool {
     let mut owners = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();
     let is_running = object["kind"] == "Pod" && object["spec"]["nodeName"].is_string() && object["status"].is_object();
     let kept_by_cluster = ["CSINode", "Event", "VolumeAttachment"].iter().any(|kind| object["kind"] == *kind);
-    is_machine(object) || is_running || kept_by_cluster || owners.any(|owner| owner["controller"] == true)
+    is_node_or_claim(object) || is_running || kept_by_cluster || owners.any(|owner| owner["controller"] == true)
 }

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use joiner_engine::Index;
 use joiner_model::{Image, NodeClaim, NodeClass, Object, SecurityGroup, SelectorTerm, Subnet, keys};
 
-use super::fleet::World;
+use super::side::DiffSide;
 
 /// Returns the ids of the terms, if every term selects by id.
 fn ids(terms: &[SelectorTerm]) -> Option<Vec<&String>> {
@@ -60,8 +60,8 @@ fn resolved(class: &NodeClass, old: Option<&NodeClass>) -> NodeClass {
 
 /// Returns the side with each EC2NodeClass's status as it would be after the change from `before`,
 /// as far as that can be predicted.
-pub(super) fn resolve(world: &World, before: Option<&Index>) -> World {
-    world.with(world.objects.iter().map(|object| match object {
+pub(super) fn resolve(side: &DiffSide, before: Option<&Index>) -> DiffSide {
+    side.with(side.objects.iter().map(|object| match object {
         Object::NodeClass(class) => {
             let old = before.and_then(|before| before.class(&class.name));
             Object::NodeClass(Arc::new(resolved(class, old.map(Arc::as_ref))))
@@ -72,7 +72,12 @@ pub(super) fn resolve(world: &World, before: Option<&Index>) -> World {
 
 /// Returns the changed selectors for which it is unknown whether they still select what this
 /// NodeClaim has.
-pub(super) fn doubts(claim: &NodeClaim, old: &NodeClass, new: &NodeClass, is_planned: bool) -> Vec<String> {
+pub(super) fn unresolved_selectors(
+    claim: &NodeClaim,
+    old: &NodeClass,
+    new: &NodeClass,
+    is_planned: bool,
+) -> Vec<String> {
     let was = &old.spec;
     let is = &new.spec;
     // If several AMIs are selected, only AWS knows which one an instance gets: they may differ in

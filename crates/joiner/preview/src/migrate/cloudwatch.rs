@@ -9,7 +9,7 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Severity::Warning;
-use super::{Finding, items, kind, name, namespace, release, some_of, text};
+use super::{MigrationFinding, items, kind, list_first_few, name, namespace, release, text};
 
 /// The ports that the chart's agents may listen on.
 const AGENT_PORTS: [u64; 10] = [2000, 2021, 2022, 2023, 4315, 4316, 4317, 4318, 8125, 25888];
@@ -18,7 +18,7 @@ const AGENT_MILLICORES: i64 = 25;
 const AGENT_MEMORY: i64 = 48 << 20;
 
 /// A program that Joiner's agent replaces, and how to recognize it.
-struct Known {
+struct KnownComponent {
     /// A container runs this program if the last segment of its image's name contains one of these.
     images: &'static [&'static str],
     id: &'static str,
@@ -34,15 +34,15 @@ const LOGS_STEP: &str = "set containerLogs.enabled, and remove it once every nod
 const TRACES_STEP: &str = "remove it, then set applicationSignals.enabled";
 
 /// The first entry that matches an image counts, so the operator comes before the agent.
-const KNOWN: [Known; 6] = [
-    Known {
+const KNOWN: [KnownComponent; 6] = [
+    KnownComponent {
         images: &["cloudwatch-agent-operator"],
         id: "cloudwatch-operator",
         sends: &["instrumentation"],
         ports: &[],
         step: "remove it last, as it brings the agent back; then set webhook.enabled and crds.observability",
     },
-    Known {
+    KnownComponent {
         images: &["cloudwatch-agent"],
         id: "cloudwatch-agent",
         sends: &["metrics", "traces"],
@@ -50,10 +50,22 @@ const KNOWN: [Known; 6] = [
         step: "take Container Insights out of its configuration, then set containerInsights.enabled; \
             remove it, then set applicationSignals.enabled",
     },
-    Known { images: &["fluent-bit", "fluentbit"], id: "fluent-bit", sends: &[LOGS], ports: &[], step: LOGS_STEP },
-    Known { images: &["fluentd"], id: "fluentd", sends: &[LOGS], ports: &[], step: LOGS_STEP },
-    Known { images: &["xray-daemon"], id: "xray-daemon", sends: &["traces"], ports: &[2000], step: TRACES_STEP },
-    Known {
+    KnownComponent {
+        images: &["fluent-bit", "fluentbit"],
+        id: "fluent-bit",
+        sends: &[LOGS],
+        ports: &[],
+        step: LOGS_STEP,
+    },
+    KnownComponent { images: &["fluentd"], id: "fluentd", sends: &[LOGS], ports: &[], step: LOGS_STEP },
+    KnownComponent {
+        images: &["xray-daemon"],
+        id: "xray-daemon",
+        sends: &["traces"],
+        ports: &[2000],
+        step: TRACES_STEP,
+    },
+    KnownComponent {
         images: &["k8s-event-logger"],
         id: "event-logger",
         sends: &["events"],
@@ -65,7 +77,7 @@ const KNOWN: [Known; 6] = [
 /// A DaemonSet or Deployment that overlaps with Joiner's agent.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Component {
+pub struct CloudWatchComponent {
     /// The program, such as `fluent-bit`. It is `other` for a workload that only holds a port.
     pub component: &'static str,
     pub kind: String,
@@ -82,7 +94,7 @@ pub struct Component {
 
 /// Recognizes a workload by its images. Only a Deployment's first container counts, because a
 /// sidecar shares neither the node's ports nor its logs.
-fn known(workload: &Value) -> Option<&'static Known> {
+fn known(workload: &Value) -> Option<&'static KnownComponent> {
     let containers = items(&workload["spec"]["template"]["spec"]["containers"]);
     let looked_at = if kind(workload) == "DaemonSet" { containers.len() } else { 1 };
     containers.take(looked_at).find_map(|container| {
@@ -95,7 +107,7 @@ pub(super) fn is_part(workload: &Value) -> bool {
     known(workload).is_some()
 }
 
-pub(super) fn find(objects: &[Value]) -> Vec<Component> {
+pub(super) fn find(objects: &[Value]) -> Vec<CloudWatchComponent> {
     let is_ours = |it: &Value| it["spec"]["template"]["metadata"]["labels"]["app.kubernetes.io/part-of"] == "joiner";
     objects
         .iter()
@@ -104,7 +116,7 @@ pub(super) fn find(objects: &[Value]) -> Vec<Component> {
         .collect()
 }
 
-fn component(workload: &Value) -> Option<Component> {
+fn component(workload: &Value) -> Option<CloudWatchComponent> {
     let pod = &workload["spec"]["template"]["spec"];
     let known = known(workload);
     let on_host = pod["hostNetwork"] == true;
@@ -119,7 +131,7 @@ fn component(workload: &Value) -> Option<Component> {
     if known.is_none() && clashing_ports.is_empty() {
         return None;
     }
-    Some(Component {
+    Some(CloudWatchComponent {
         component: known.map_or("other", |known| known.id),
         kind: kind(workload).to_owned(),
         namespace: namespace(workload).to_owned(),
@@ -132,8 +144,8 @@ fn component(workload: &Value) -> Option<Component> {
     })
 }
 
-pub(super) fn findings(components: &[Component], index: &Index) -> Vec<Finding> {
-    let finding = |it: &Component| {
+pub(super) fn findings(components: &[CloudWatchComponent], index: &Index) -> Vec<MigrationFinding> {
+    let finding = |it: &CloudWatchComponent| {
         let ports: Vec<_> = it.clashing_ports.iter().map(u64::to_string).collect();
         let mut harm = Vec::new();
         if !it.doubles.is_empty() {
@@ -143,7 +155,8 @@ pub(super) fn findings(components: &[Component], index: &Index) -> Vec<Finding> 
             harm.push(format!("the node's port {} would clash", ports.join(", ")));
         }
         let message = format!("beside {} {}/{}, {}", it.kind, it.namespace, it.name, harm.join(", and "));
-        Finding::new(Warning, if it.doubles.is_empty() { "host-port" } else { it.component }, message).then(it.step)
+        MigrationFinding::new(Warning, if it.doubles.is_empty() { "host-port" } else { it.component }, message)
+            .with_step(it.step)
     };
     let mut findings: Vec<_> = components.iter().map(finding).collect();
     if components.iter().any(|it| it.doubles.contains(&LOGS)) {
@@ -154,7 +167,7 @@ pub(super) fn findings(components: &[Component], index: &Index) -> Vec<Finding> 
 
 /// Warns about nodes that have no room for the agent. The agent preempts no pod, so it waits there
 /// until the old log shipper is removed.
-fn full_nodes(index: &Index) -> Option<Finding> {
+fn full_nodes(index: &Index) -> Option<MigrationFinding> {
     let is_full = |node: &&std::sync::Arc<joiner_model::Node>| {
         let pods: Vec<_> = index.pods_on(&node.name).filter(|pod| !pod.is_finished()).collect();
         let has_agent =
@@ -168,9 +181,9 @@ fn full_nodes(index: &Index) -> Option<Finding> {
     if full.is_empty() {
         return None;
     }
-    let message = format!("these nodes have no room for the agent: {}", some_of(&full));
+    let message = format!("these nodes have no room for the agent: {}", list_first_few(&full));
     Some(
-        Finding::new(Warning, "no-room-for-agent", message)
-            .then("it starts there when the old shipper leaves, and reads the logs from their start"),
+        MigrationFinding::new(Warning, "no-room-for-agent", message)
+            .with_step("it starts there when the old shipper leaves, and reads the logs from their start"),
     )
 }

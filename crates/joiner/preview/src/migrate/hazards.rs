@@ -8,7 +8,7 @@ use joiner_model::{ConditionType, ImageFamily, Timestamp};
 use serde_json::Value;
 
 use super::Severity::{Blocker, Note, Warning};
-use super::{Finding, Installation, name, of_kind, release, some_of, text};
+use super::{Installation, MigrationFinding, list_first_few, name, of_kind, release, text};
 
 pub(super) fn findings(
     karpenter: Option<&Installation>,
@@ -16,11 +16,13 @@ pub(super) fn findings(
     objects: &[Value],
     index: &Index,
     now: Timestamp,
-) -> Vec<Finding> {
+) -> Vec<MigrationFinding> {
     let mut findings = drift(index, now);
     let mut add = |severity, id, names: Vec<String>, message: &str, step: &str| {
         if !names.is_empty() {
-            findings.push(Finding::new(severity, id, format!("{message}: {}", some_of(&names))).then(step));
+            findings.push(
+                MigrationFinding::new(severity, id, format!("{message}: {}", list_first_few(&names))).with_step(step),
+            );
         }
     };
     let full_name = |it: &Installation| format!("{}/{}", it.namespace, it.deployment);
@@ -76,7 +78,7 @@ pub(super) fn findings(
 
 /// Reports drifted NodeClaims. Drift that only Joiner sees blocks the switch, because the switch
 /// itself would then replace nodes.
-fn drift(index: &Index, now: Timestamp) -> Vec<Finding> {
+fn drift(index: &Index, now: Timestamp) -> Vec<MigrationFinding> {
     let mut pending = Vec::new();
     let mut fresh = Vec::new();
     let mut why = None;
@@ -91,23 +93,25 @@ fn drift(index: &Index, now: Timestamp) -> Vec<Finding> {
     }
     let mut findings = Vec::new();
     if let Some(why) = why {
-        let message =
-            format!("Joiner would replace {}, which Karpenter has not marked as drifted; {why}", some_of(&fresh));
+        let message = format!(
+            "Joiner would replace {}, which Karpenter has not marked as drifted; {why}",
+            list_first_few(&fresh)
+        );
         findings.push(
-            Finding::new(Blocker, "new-drift", message)
-                .then("wait five minutes for Karpenter to agree, or change the pool or class to fit them"),
+            MigrationFinding::new(Blocker, "new-drift", message)
+                .with_step("wait five minutes for Karpenter to agree, or change the pool or class to fit them"),
         );
     }
     if !pending.is_empty() {
-        let message = format!("these have drifted, and Joiner will go on replacing them: {}", some_of(&pending));
-        findings.push(Finding::new(Note, "pending-drift", message));
+        let message = format!("these have drifted, and Joiner will go on replacing them: {}", list_first_few(&pending));
+        findings.push(MigrationFinding::new(Note, "pending-drift", message));
     }
     findings
 }
 
 /// Reports invalid Bottlerocket settings. Karpenter drops the keys that it does not know, but
 /// Joiner passes them on.
-fn bottlerocket_settings(index: &Index, now: Timestamp) -> Vec<Finding> {
+fn bottlerocket_settings(index: &Index, now: Timestamp) -> Vec<MigrationFinding> {
     let mut findings = Vec::new();
     for class in index.classes().filter(|class| class.family() == ImageFamily::Bottlerocket) {
         let subject = preflight_subject(index, class).as_ref().clone();
@@ -119,7 +123,9 @@ fn bottlerocket_settings(index: &Index, now: Timestamp) -> Vec<Finding> {
                 "EC2NodeClass {}: {}; Karpenter may drop it, but Joiner passes it on",
                 class.name, result.message
             );
-            findings.extend(result.fix.map(|fix| Finding::new(Warning, "bottlerocket-setting", message).then(fix)));
+            findings.extend(
+                result.fix.map(|fix| MigrationFinding::new(Warning, "bottlerocket-setting", message).with_step(fix)),
+            );
         }
     }
     findings

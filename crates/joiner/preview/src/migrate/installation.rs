@@ -19,7 +19,7 @@ pub struct Installation {
     pub release: Option<String>,
     pub service_account: String,
     /// This is `None` if leader election is disabled.
-    pub lease: Option<Lease>,
+    pub lease: Option<KarpenterLease>,
     #[serde(skip)]
     pub(super) object: Value,
     #[serde(skip)]
@@ -28,7 +28,7 @@ pub struct Installation {
 
 /// The Lease that Karpenter uses for leader election.
 #[derive(Debug, Clone, Serialize)]
-pub struct Lease {
+pub struct KarpenterLease {
     pub namespace: String,
     pub name: String,
 }
@@ -50,7 +50,7 @@ impl Installation {
         let namespace = namespace(deployment);
         let container = karpenter::controller(pod)?;
         let option = |flag, default: &str| karpenter::option(container, flag).unwrap_or(default).to_owned();
-        let lease = Lease {
+        let lease = KarpenterLease {
             namespace: option("leader-election-namespace", namespace),
             name: option("leader-election-name", DEFAULT_LEASE),
         };
@@ -95,7 +95,7 @@ impl Installation {
 
     /// Copies Karpenter's settings into `settings`. Joiner will run with them, so the repack is
     /// estimated with them.
-    pub(super) fn lay_over(&self, settings: &mut Settings) {
+    pub(super) fn copy_settings_to(&self, settings: &mut Settings) {
         settings.gates = self.gates().unwrap_or(settings.gates);
         let overhead = self.option("vm-memory-overhead-percent").and_then(|text| text.parse().ok());
         settings.vm_memory_overhead =

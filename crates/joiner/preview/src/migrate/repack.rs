@@ -13,12 +13,12 @@ use joiner_planner::consolidate::{Judge, Memory, Method, Move, Quotas, Wear, con
 use serde::Serialize;
 
 /// Each consolidation pass does a bounded amount of work, so this limit bounds the whole estimate.
-const MOST_PASSES: usize = 40;
+const MAX_PASSES: usize = 40;
 
 /// What consolidating the existing nodes would save, and how much it would disrupt.
 #[derive(Debug, Clone, Default, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Repack {
+pub struct RepackEstimate {
     /// The number of nodes that NodePools have now.
     pub nodes: usize,
     /// Their price, in USD an hour.
@@ -28,14 +28,14 @@ pub struct Repack {
     pub launched_nodes: usize,
     pub evicted_pods: BTreeSet<String>,
     /// The nodes that may not be consolidated.
-    pub blocked_nodes: Vec<Blocked>,
+    pub blocked_nodes: Vec<BlockedNode>,
     /// Whether the search finished. If it did not, more could be saved.
     pub complete: bool,
 }
 
 /// A node that may not be consolidated, and why.
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Blocked {
+pub struct BlockedNode {
     pub node: String,
     pub reason: String,
 }
@@ -53,13 +53,13 @@ pub(super) fn opt_in(records: &mut [Object]) {
 
 /// Runs consolidation on a snapshot until it finds nothing more. Returns `None` if no NodePool has
 /// a node.
-pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<Repack> {
-    let mut repack = Repack::default();
+pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<RepackEstimate> {
+    let mut repack = RepackEstimate::default();
     let mut candidates = Vec::new();
     for status in disruption_statuses(index, now) {
         let Some(node) = index.node_of(&status.claim).map(|node| node.name.clone()) else { continue };
         match status.blocker {
-            Some(blocker) => repack.blocked_nodes.push(Blocked { node, reason: blocker.to_string() }),
+            Some(blocker) => repack.blocked_nodes.push(BlockedNode { node, reason: blocker.to_string() }),
             None => candidates.push(node),
         }
     }
@@ -78,7 +78,7 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<Repack> {
     let quotas: Quotas = index.pools().map(|pool| (pool.name.clone(), u32::MAX)).collect();
     let wear = Wear::new();
     let mut memory = Memory::default();
-    for _ in 0..MOST_PASSES {
+    for _ in 0..MAX_PASSES {
         let judge = Judge::new(&snapshot, Method::default(), &wear);
         let mut finding = remove_empty(&judge, &candidates, &quotas);
         if finding.found.is_none() {
@@ -96,7 +96,7 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<Repack> {
     if repack.nodes > 0 { Some(repack) } else { None }
 }
 
-impl Repack {
+impl RepackEstimate {
     fn carry_out(&mut self, index: &Index, snapshot: &mut Snapshot, found: Move) {
         let (gone, kept): (Vec<_>, _) = std::mem::take(&mut snapshot.state_nodes)
             .into_iter()
@@ -125,12 +125,16 @@ impl Repack {
 /// no more pods.
 fn launched(snapshot: &Snapshot, node: PlannedNode) -> StateNode {
     let supply = snapshot.pools.iter().find(|supply| supply.pool.name == node.pool);
-    let machine = supply.and_then(|supply| supply.types.iter().find(|machine| machine.name == node.instance_type));
-    let labels = supply.zip(machine).map(|(supply, machine)| node.labels(&supply.pool, machine)).unwrap_or_default();
+    let instance_type =
+        supply.and_then(|supply| supply.types.iter().find(|instance_type| instance_type.name == node.instance_type));
+    let labels = supply
+        .zip(instance_type)
+        .map(|(supply, instance_type)| node.labels(&supply.pool, instance_type))
+        .unwrap_or_default();
     StateNode {
         labels,
         state: NodePhase::Closed,
-        capacity: machine.map(|machine| machine.capacity.clone()).unwrap_or_default(),
+        capacity: instance_type.map(|instance_type| instance_type.capacity.clone()).unwrap_or_default(),
         allocatable: node.allocatable,
         price: Some(node.offering.price),
         pods: node.pods,

@@ -9,31 +9,33 @@ use serde_json::Value;
 
 use super::Severity::{Blocker, Note, Warning};
 use super::version::CRDS;
-use super::{Finding, Installation, items, kind, name, of_kind, some_of, text};
+use super::{Installation, MigrationFinding, items, kind, list_first_few, name, of_kind, text};
 
 const KNOWN_GATES: [&str; 6] =
     ["ReservedCapacity", "NodeRepair", "SpotToSpotConsolidation", "NodeOverlay", "StaticCapacity", "CapacityBuffer"];
 const WITHOUT_EFFECT: [&str; 2] = ["enable-profiling", "disable-cluster-state-observability"];
 
-pub(super) fn objects(objects: &[Value], unread: &[String], index: &Index) -> Vec<Finding> {
-    let unreadable = |why: &String| Finding::new(Blocker, "unreadable", why).then("mend it: Joiner would leave it out");
+pub(super) fn objects(objects: &[Value], unread: &[String], index: &Index) -> Vec<MigrationFinding> {
+    let unreadable = |why: &String| {
+        MigrationFinding::new(Blocker, "unreadable", why).with_step("mend it: Joiner would leave it out")
+    };
     let mut findings: Vec<_> = unread.iter().map(unreadable).collect();
     findings.extend(objects.iter().filter_map(|object| unknown_fields(object, index)));
     for pool in of_kind(objects, "NodePool") {
         findings.extend(match (text(&pool["spec"]["template"]["spec"]["nodeClassRef"]["group"]), name(pool)) {
             ("karpenter.k8s.aws" | "", name) => index.pool(name).and_then(|pool| unmet_requirement(index, pool)),
-            ("eks.amazonaws.com", name) => Some(Finding::new(
+            ("eks.amazonaws.com", name) => Some(MigrationFinding::new(
                 Note,
                 "foreign-pool",
                 format!("NodePool {name} is EKS Auto Mode's, and is left alone"),
             )),
             (group, name) => Some(
-                Finding::new(
+                MigrationFinding::new(
                     Blocker,
                     "foreign-pool",
                     format!("NodePool {name} has a node class of {group}, which Joiner does not run"),
                 )
-                .then("move its pods to a pool with an EC2NodeClass"),
+                .with_step("move its pods to a pool with an EC2NodeClass"),
             ),
         });
     }
@@ -42,7 +44,7 @@ pub(super) fn objects(objects: &[Value], unread: &[String], index: &Index) -> Ve
 
 /// Reports the fields that Joiner's CRDs lack. Those CRDs replace Karpenter's, and the API server
 /// then drops such fields.
-fn unknown_fields(object: &Value, index: &Index) -> Option<Finding> {
+fn unknown_fields(object: &Value, index: &Index) -> Option<MigrationFinding> {
     let crd = CRDS.iter().find(|crd| crd["spec"]["names"]["kind"] == kind(object))?;
     let mut unknown = Vec::new();
     let schema = &crd["spec"]["versions"][0]["schema"]["openAPIV3Schema"]["properties"]["spec"];
@@ -65,7 +67,7 @@ fn unknown_fields(object: &Value, index: &Index) -> Option<Finding> {
     unknown.sort();
     unknown.dedup();
     let message = format!("{} {} sets {}, which Joiner does not have", kind(object), name(object), unknown.join(", "));
-    Some(Finding::new(Blocker, "unknown-field", message).then("do without it, or stay with Karpenter"))
+    Some(MigrationFinding::new(Blocker, "unknown-field", message).with_step("do without it, or stay with Karpenter"))
 }
 
 fn walk(path: &str, value: &Value, schema: &Value, unknown: &mut Vec<String>) {
@@ -87,21 +89,21 @@ fn walk(path: &str, value: &Value, schema: &Value, unknown: &mut Vec<String>) {
 
 /// Reports a requirement that no instance type meets, such as dedicated tenancy, or a label that is
 /// newer than Joiner.
-fn unmet_requirement(index: &Index, pool: &Arc<NodePool>) -> Option<Finding> {
+fn unmet_requirement(index: &Index, pool: &Arc<NodePool>) -> Option<MigrationFinding> {
     let types = index.supply_of(pool).types;
     let about_types = pool.template.requirements.iter().filter(|rule| rule.key.starts_with(keys::INSTANCE_PREFIX));
     let unmet =
         about_types.into_iter().find(|rule| !types.is_empty() && !types.iter().any(|it| rule.matches(&it.labels)))?;
     let message = format!("NodePool {} requires {unmet}, which no instance type meets in Joiner", pool.name);
     Some(
-        Finding::new(Blocker, "unmet-requirement", message)
-            .then("for a new type, try --from-account; else change the pool"),
+        MigrationFinding::new(Blocker, "unmet-requirement", message)
+            .with_step("for a new type, try --from-account; else change the pool"),
     )
 }
 
-pub(super) fn settings(karpenter: &Installation) -> Vec<Finding> {
+pub(super) fn settings(karpenter: &Installation) -> Vec<MigrationFinding> {
     let mut findings = Vec::new();
-    let mut add = |severity, message: String| findings.push(Finding::new(severity, "setting", message));
+    let mut add = |severity, message: String| findings.push(MigrationFinding::new(severity, "setting", message));
     let gates = ["feature-gates", "aws-feature-gates"].into_iter().filter_map(|flag| karpenter.option(flag));
     for (gate, on) in gates.flat_map(|list| list.split(',')).filter_map(|pair| pair.split_once('=')) {
         if on.trim().eq_ignore_ascii_case("true") && !KNOWN_GATES.contains(&gate.trim()) {
@@ -122,11 +124,11 @@ pub(super) fn settings(karpenter: &Installation) -> Vec<Finding> {
     }
     let left = super::values::not_carried(karpenter);
     if !left.is_empty() || items(&karpenter.container["envFrom"]).len() > 0 {
-        let what = if left.is_empty() { "envFrom".to_owned() } else { some_of(&left) };
+        let what = if left.is_empty() { "envFrom".to_owned() } else { list_first_few(&left) };
         let message = format!("the chart values leave out {what}, as variables may hold secrets");
         findings.push(
-            Finding::new(Warning, "setting", message)
-                .then("keep controller.env and controller.envFrom in your own values"),
+            MigrationFinding::new(Warning, "setting", message)
+                .with_step("keep controller.env and controller.envFrom in your own values"),
         );
     }
     findings

@@ -7,7 +7,7 @@ use joiner_engine::Index;
 use serde_json::Value;
 
 use super::Severity::{Blocker, Note, Warning};
-use super::{Finding, Installation, items, kind, name, of_kind, some_of, text};
+use super::{Installation, MigrationFinding, items, kind, list_first_few, name, of_kind, text};
 
 /// The id of the findings that ask for an upgrade of Karpenter first.
 pub(super) const TOO_OLD: &str = "upgrade-first";
@@ -21,57 +21,63 @@ pub(super) fn ours_like(crd: &Value) -> &'static Value {
     CRDS.iter().find(|ours| name(ours) == name(crd)).unwrap_or(&Value::Null)
 }
 
-pub(super) fn findings(karpenter: Option<&Installation>, objects: &[Value], index: &Index) -> Vec<Finding> {
+pub(super) fn findings(karpenter: Option<&Installation>, objects: &[Value], index: &Index) -> Vec<MigrationFinding> {
     let old_objects = old_objects(objects);
     let is_in_use = karpenter.is_some() || index.claims().any(|claim| joiner_engine::disruption::is_adopted(claim));
     let mut findings = Vec::from_iter(match karpenter {
         Some(karpenter) => of_controller(karpenter),
         None if is_in_use => Some(
-            Finding::new(
+            MigrationFinding::new(
                 Warning,
                 "karpenter-not-found",
                 "Karpenter has launched nodes here, but its Deployment was not found",
             )
-            .then(
+            .with_step(
                 "unless Joiner runs already, add the Deployment to the input: its version and settings are not known",
             ),
         ),
-        None => Some(Finding::new(Note, "karpenter-not-found", "no Deployment of Karpenter was found")),
+        None => Some(MigrationFinding::new(Note, "karpenter-not-found", "no Deployment of Karpenter was found")),
     });
     findings.extend(old_objects);
     let crds: Vec<_> = of_kind(objects, "CustomResourceDefinition").collect();
     findings.extend(crds.iter().filter_map(|crd| of_crd(crd)));
     if is_in_use && !crds.iter().any(|crd| crd["status"]["storedVersions"].is_array()) {
-        let finding = Finding::new(
+        let finding = MigrationFinding::new(
             Warning,
             "stored-versions",
             "the CRDs' status was not read, so older versions may still be stored",
         );
         findings.push(
-            finding.then("add `kubectl get crds -o yaml` to the input, or allow listing customresourcedefinitions"),
+            finding
+                .with_step("add `kubectl get crds -o yaml` to the input, or allow listing customresourcedefinitions"),
         );
     }
     findings
 }
 
-fn of_controller(karpenter: &Installation) -> Option<Finding> {
+fn of_controller(karpenter: &Installation) -> Option<MigrationFinding> {
     let Some((series, version)) = karpenter.series().zip(karpenter.version.as_ref()) else {
-        let finding =
-            Finding::new(Blocker, "karpenter-version", "neither its image's tag nor a label tells Karpenter's version");
-        return Some(finding.then("label its Deployment app.kubernetes.io/version=X.Y.Z; Joiner needs 1.1 or later"));
+        let finding = MigrationFinding::new(
+            Blocker,
+            "karpenter-version",
+            "neither its image's tag nor a label tells Karpenter's version",
+        );
+        return Some(
+            finding.with_step("label its Deployment app.kubernetes.io/version=X.Y.Z; Joiner needs 1.1 or later"),
+        );
     };
     if series > NEWEST {
         let message = format!("Karpenter {version} is newer than 1.{}, whose behaviour Joiner follows", NEWEST.1);
         return Some(
-            Finding::new(Warning, "karpenter-version", message)
-                .then("compare its release notes with docs/compatibility.md"),
+            MigrationFinding::new(Warning, "karpenter-version", message)
+                .with_step("compare its release notes with docs/compatibility.md"),
         );
     }
     let message = format!("Karpenter is {version}, and Joiner takes over from 1.1 or later");
     if series >= OLDEST {
         return None;
     }
-    Some(Finding { steps: upgrade_steps(series), ..Finding::new(Blocker, TOO_OLD, message) })
+    Some(MigrationFinding { steps: upgrade_steps(series), ..MigrationFinding::new(Blocker, TOO_OLD, message) })
 }
 
 fn upgrade_steps(from: (u64, u64)) -> Vec<String> {
@@ -97,7 +103,7 @@ fn upgrade_steps(from: (u64, u64)) -> Vec<String> {
     steps.into_iter().filter(|(below, _)| from < *below).map(|(_, step)| step.to_owned()).collect()
 }
 
-fn old_objects(objects: &[Value]) -> Option<Finding> {
+fn old_objects(objects: &[Value]) -> Option<MigrationFinding> {
     let group_version = |object: &Value| text(&object["apiVersion"]).split_once('/').map(|(_, it)| it.to_owned());
     let is_old = |object: &&Value| match kind(object) {
         "Provisioner" | "AWSNodeTemplate" | "Machine" => true,
@@ -110,28 +116,33 @@ fn old_objects(objects: &[Value]) -> Option<Finding> {
     }
     let from = if old.iter().all(|object| text(&object["apiVersion"]).ends_with("beta1")) { (0, 33) } else { (0, 0) };
     let names: Vec<_> = old.iter().map(|object| format!("{} {}", kind(object), name(object))).collect();
-    let finding = Finding::new(Blocker, TOO_OLD, format!("these are of an API before v1: {}", some_of(&names)));
-    Some(Finding { steps: upgrade_steps(from), ..finding })
+    let finding =
+        MigrationFinding::new(Blocker, TOO_OLD, format!("these are of an API before v1: {}", list_first_few(&names)));
+    Some(MigrationFinding { steps: upgrade_steps(from), ..finding })
 }
 
 /// Reports a CRD that Joiner's cannot replace. The API server refuses a CRD that lacks a version
 /// which is still stored.
-fn of_crd(crd: &Value) -> Option<Finding> {
+fn of_crd(crd: &Value) -> Option<MigrationFinding> {
     let plural = name(crd);
     let served = text(&ours_like(crd)["spec"]["versions"][0]["name"]);
     let stored: Vec<_> = items(&crd["status"]["storedVersions"]).map(text).filter(|it| *it != served).collect();
     if !stored.is_empty() {
         let patch = format!(r#"'{{"status":{{"storedVersions":["{served}"]}}}}'"#);
         return Some(
-            Finding::new(Blocker, TOO_OLD, format!("{plural} may still be stored as {}", stored.join(" and ")))
-                .then(format!("upgrade Karpenter and its CRDs until {served} is the storage version"))
-                .then(format!("write each object again: kubectl get {plural} -A -o json | kubectl replace -f -"))
-                .then(format!("only then: kubectl patch crd {plural} --subresource=status --type=merge -p {patch}")),
+            MigrationFinding::new(
+                Blocker,
+                TOO_OLD,
+                format!("{plural} may still be stored as {}", stored.join(" and ")),
+            )
+            .with_step(format!("upgrade Karpenter and its CRDs until {served} is the storage version"))
+            .with_step(format!("write each object again: kubectl get {plural} -A -o json | kubectl replace -f -"))
+            .with_step(format!("only then: kubectl patch crd {plural} --subresource=status --type=merge -p {patch}")),
         );
     }
     if crd["spec"]["conversion"]["strategy"] != "Webhook" {
         return None;
     }
     let message = format!("the CRD {plural} calls a conversion webhook, which goes with Karpenter");
-    Some(Finding::new(Blocker, TOO_OLD, message).then("apply the CRDs of Karpenter 1.1 or later"))
+    Some(MigrationFinding::new(Blocker, TOO_OLD, message).with_step("apply the CRDs of Karpenter 1.1 or later"))
 }

@@ -10,15 +10,16 @@ use joiner_engine::Config;
 use joiner_k8s_client::Client;
 use joiner_model::cloud::{CloudCall, CloudReply};
 
-use super::{Args, KUBERNETES};
+use super::Args;
 use crate::commands::doctor;
+use crate::exit::ExternalFailure;
 
 const VERSION_REFRESH: Duration = Duration::from_mins(5);
 
-struct Real(Aws);
+struct AwsCloud(Aws);
 
 #[async_trait::async_trait]
-impl Cloud for Real {
+impl Cloud for AwsCloud {
     fn name(&self) -> &'static str {
         "aws"
     }
@@ -40,19 +41,19 @@ pub async fn open(
     settings.reserved_capacity = config.settings.gates.reserved_capacity;
     settings.read_only = config.dry_run;
     settings.cluster_ca_bundle = settings.cluster_ca_bundle.or(ca_bundle);
-    settings.kubernetes_version = Some(facts::kubernetes_version(client).await.context(KUBERNETES)?);
+    settings.kubernetes_version = Some(facts::kubernetes_version(client).await.context(ExternalFailure::KUBERNETES)?);
     if settings.cluster_dns.is_none() {
         match facts::dns_address(client).await {
             Err(error) if error.is_forbidden() => {
                 tracing::warn!(%error, "nodes will work out the DNS address themselves")
             }
-            found => settings.cluster_dns = found.context(KUBERNETES)?,
+            found => settings.cluster_dns = found.context(ExternalFailure::KUBERNETES)?,
         }
     }
     let session = Session::connect(args.catalog.region.as_deref(), settings.rate_factor).await?;
     let reader = client.clone();
     let aws = Aws::new(session, settings).reading_cluster(move || Box::pin(doctor::cluster_facts(reader.clone())));
-    let cloud = Arc::new(Real(aws));
+    let cloud = Arc::new(AwsCloud(aws));
     config.preflight = true;
     config.catalog = cloud.0.catalog();
     tokio::spawn(follow_upgrades(client.clone(), Arc::downgrade(&cloud)));
@@ -61,7 +62,7 @@ pub async fn open(
 
 /// Keeps the provider's Kubernetes version current, so that AMI aliases follow an upgrade of the
 /// control plane.
-async fn follow_upgrades(client: Client, cloud: Weak<Real>) {
+async fn follow_upgrades(client: Client, cloud: Weak<AwsCloud>) {
     loop {
         tokio::time::sleep(VERSION_REFRESH).await;
         let Some(cloud) = cloud.upgrade() else { return };

@@ -21,11 +21,11 @@ pub struct LogArgs {
     log_output_paths: Vec<String>,
     /// The form of each line [default: text on a terminal, else json]
     #[arg(long, env, value_name = "FORMAT")]
-    log_format: Option<Format>,
+    log_format: Option<LogFormat>,
 }
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
-enum Format {
+enum LogFormat {
     Text,
     Json,
 }
@@ -50,9 +50,9 @@ impl LogArgs {
                 }
             };
             let layer = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false).with_ansi(is_terminal);
-            layers.push(match self.log_format.unwrap_or(if is_terminal { Format::Text } else { Format::Json }) {
-                Format::Text => layer.boxed(),
-                Format::Json => layer.json().flatten_event(true).boxed(),
+            layers.push(match self.log_format.unwrap_or(if is_terminal { LogFormat::Text } else { LogFormat::Json }) {
+                LogFormat::Text => layer.boxed(),
+                LogFormat::Json => layer.json().flatten_event(true).boxed(),
             });
         }
         tracing_subscriber::registry().with(layers).with(targets).init();

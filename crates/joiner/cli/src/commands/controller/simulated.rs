@@ -13,7 +13,8 @@ use joiner_sim_live::{SimulatedCloud, find_real_node};
 use joiner_sim_memory::{CloudFaults, SimCloud, Timing};
 use tokio::sync::Mutex;
 
-use super::{KUBERNETES, interval};
+use super::interval;
+use crate::exit::ExternalFailure;
 use crate::settings::share;
 
 /// The controller's flags that only apply with `--cloud simulated`.
@@ -70,7 +71,7 @@ impl Cloud for Detached {
 impl SimulatedArgs {
     pub async fn open(&self, client: &Client, config: &Config) -> Result<Arc<dyn Cloud>> {
         if !config.dry_run
-            && let Some(node) = find_real_node(client).await.context(KUBERNETES)?
+            && let Some(node) = find_real_node(client).await.context(ExternalFailure::KUBERNETES)?
         {
             bail!("--cloud simulated would harm this cluster, whose node {node} is real; see --context and --dry-run");
         }
@@ -91,7 +92,7 @@ impl SimulatedArgs {
         let file = match &self.simulated_state {
             Some(file) => std::path::absolute(file)?,
             None => {
-                let uid = facts::cluster_uid(client).await.context(KUBERNETES)?;
+                let uid = facts::cluster_uid(client).await.context(ExternalFailure::KUBERNETES)?;
                 std::env::temp_dir().join(format!("joiner-simulated-{uid}.json"))
             }
         };

@@ -8,16 +8,16 @@ mod cluster;
 mod summary;
 
 use anyhow::{Result, bail};
-use joiner_diagnose_logs::{Diagnosis, Outcome, UNKNOWN};
+use joiner_diagnose_logs::{Diagnosis, JoinOutcome, UNKNOWN};
 use joiner_engine::join_failure::{Dossier, Record, Shape};
 use joiner_model::Timestamp;
 use joiner_model::join::Texts;
 use serde::Serialize;
 
-use self::cluster::{Cluster, Found};
-use self::summary::Summary;
+use self::cluster::{ClusterReader, NodeLookup};
+use self::summary::JoinSummary;
 use super::render;
-use crate::exit::Status;
+use crate::exit::ExitStatus;
 use crate::input::ClusterArgs;
 use crate::output;
 
@@ -42,7 +42,7 @@ pub struct Args {
 /// The diagnosis of one NodeClaim or instance, as it is printed.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Report {
+struct JoinReport {
     claim: Option<String>,
     instance: Option<String>,
     #[serde(flatten)]
@@ -55,18 +55,18 @@ struct Report {
     gaps: Texts,
 }
 
-pub fn run(args: &super::Args) -> Result<Status> {
+pub fn run(args: &super::Args) -> Result<ExitStatus> {
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
     let has_failures = match &args.name {
-        Some(name) => runtime.block_on(one(args, name.strip_prefix("nodeclaim/").unwrap_or(name)))?,
+        Some(name) => runtime.block_on(diagnose_one(args, name.strip_prefix("nodeclaim/").unwrap_or(name)))?,
         None => {
-            let data = runtime.block_on(async { Cluster::connect(&args.live).await?.records().await })?;
-            let summary = Summary::new(Timestamp::now(), &data);
+            let data = runtime.block_on(async { ClusterReader::connect(&args.live).await?.records().await })?;
+            let summary = JoinSummary::new(Timestamp::now(), &data);
             args.output.print(&summary, || summary.text())?;
             summary.failed > 0
         }
     };
-    Ok(if has_failures { Status::Findings } else { Status::Success })
+    Ok(if has_failures { ExitStatus::Findings } else { ExitStatus::Success })
 }
 
 fn is_instance_id(name: &str) -> bool {
@@ -74,11 +74,11 @@ fn is_instance_id(name: &str) -> bool {
 }
 
 /// Prints the diagnosis of one NodeClaim or instance, and returns whether its join failed.
-async fn one(args: &super::Args, name: &str) -> Result<bool> {
-    let found = match async { Cluster::connect(&args.live).await?.find(name).await }.await {
+async fn diagnose_one(args: &super::Args, name: &str) -> Result<bool> {
+    let found = match async { ClusterReader::connect(&args.live).await?.find(name).await }.await {
         Err(error) if is_instance_id(name) => {
             output::warn(format_args!("{error:#}; going on with what AWS knows"));
-            Found { instance: Some(name.to_owned()), ..Found::default() }
+            NodeLookup { instance: Some(name.to_owned()), ..NodeLookup::default() }
         }
         found => found?,
     };
@@ -98,30 +98,30 @@ async fn one(args: &super::Args, name: &str) -> Result<bool> {
         bundle::write(path, &dossier)?;
         output::note(format_args!("the evidence is in {}", path.display()));
     }
-    let report = Report::new(found, dossier);
+    let report = JoinReport::new(found, dossier);
     args.output.print(&report, || report.text())?;
-    Ok(report.diagnosis.outcome == Outcome::Failed)
+    Ok(report.diagnosis.outcome == JoinOutcome::Failed)
 }
 
 /// An id that EC2 does not list is bad input. Any other reason to know nothing is a failure of AWS.
 fn nothing_known(name: &str, gaps: &Texts, is_not_listed: bool) -> anyhow::Error {
     let why = gaps.get("ec2").map_or("", String::as_str);
     let error = anyhow::anyhow!("nothing is known of {name}: {why}");
-    if is_not_listed { error } else { error.context(crate::exit::Outside("AWS")) }
+    if is_not_listed { error } else { error.context(crate::exit::ExternalFailure::AWS) }
 }
 
 #[cfg(feature = "aws")]
 use self::aws::ask as ask_aws;
 
 #[cfg(not(feature = "aws"))]
-async fn ask_aws(args: &Args, found: &Found, dossier: &mut Dossier) -> bool {
+async fn ask_aws(args: &Args, found: &NodeLookup, dossier: &mut Dossier) -> bool {
     let _ = (&args.cluster_name, args.ssm, &found.class);
     dossier.gaps.insert("ec2".to_owned(), "this build of joiner has no AWS support".to_owned());
     false
 }
 
-impl Report {
-    fn new(Found { claim, instance, record, .. }: Found, dossier: Dossier) -> Self {
+impl JoinReport {
+    fn new(NodeLookup { claim, instance, record, .. }: NodeLookup, dossier: Dossier) -> Self {
         let fresh = Self {
             shape: claim.as_deref().map(Shape::of).unwrap_or_default(),
             claim: claim.map(|claim| claim.name.clone()),
@@ -146,7 +146,7 @@ impl Report {
             self.recorded.map(|time| format!("\nThe controller's verdict of {time:.0}, for EC2NodeClass {node_class}")),
         );
         let mut text = format!("{head}\n\n{}\n", render::text(&self.diagnosis).trim_end());
-        if self.diagnosis.outcome != Outcome::Joined && !self.gaps.is_empty() {
+        if self.diagnosis.outcome != JoinOutcome::Joined && !self.gaps.is_empty() {
             text += "\nNo evidence from:\n";
             text.extend(self.gaps.iter().map(|(source, why)| format!("  {source}: {why}\n")));
         }

@@ -1,16 +1,16 @@
 //! Formats a diagnosis as text.
 
-use joiner_diagnose_logs::{Diagnosis, Finding, Outcome, Step};
+use joiner_diagnose_logs::{Diagnosis, Finding, JoinOutcome, TimelineEntry};
 
 use crate::output;
 
 pub fn text(diagnosis: &Diagnosis) -> String {
-    let verdict = match (diagnosis.outcome, diagnosis.stage) {
-        (Outcome::Failed, Some(stage)) => format!("The node stopped at the {} stage.", stage.as_str()),
-        (Outcome::Joined, _) => "The node joined, and no failure stands.".to_owned(),
+    let headline = match (diagnosis.outcome, diagnosis.stage) {
+        (JoinOutcome::Failed, Some(stage)) => format!("The node stopped at the {} stage.", stage.as_str()),
+        (JoinOutcome::Joined, _) => "The node joined, and no failure stands.".to_owned(),
         _ => "No failure shows, but the evidence does not reach the node's registration.".to_owned(),
     };
-    let mut parts = vec![verdict];
+    let mut parts = vec![headline];
     parts.extend(timeline(diagnosis));
     // Causes that were found by the same log lines share their evidence, which is shown once.
     for alike in diagnosis.causes.chunk_by(|a, b| a.evidence == b.evidence) {
@@ -25,7 +25,7 @@ fn timeline(diagnosis: &Diagnosis) -> Option<String> {
         return None;
     }
     let start = diagnosis.timeline.iter().filter_map(|step| step.time).min();
-    let row = |step: &Step| {
+    let row = |step: &TimelineEntry| {
         let time = step.time.map(|time| format!("{time:.0}"));
         let after = step.time.zip(start).map(|(time, start)| format!("+{}s", time.duration_since(start).as_secs()));
         [step.milestone.describe().to_owned(), time.unwrap_or_default(), after.unwrap_or_default()]

@@ -4,26 +4,28 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use joiner_k8s_client::{Client, Collection, Error, in_time};
-use joiner_preview::diff::{Kinds, ObjectId, is_state};
+use joiner_preview::diff::{KindRegistry, ObjectId, is_cluster_managed};
 use serde_json::Value;
 
 use super::Args;
-use super::sides::{self, Objects, Sides};
-use crate::exit::Outside;
+use super::sides::{self, DiffInput, ObjectsById};
+use crate::exit::ExternalFailure;
 use crate::output;
 
-pub fn sides(args: &Args) -> Result<Sides> {
+pub fn sides(args: &Args) -> Result<DiffInput> {
     let to = args.read(&args.to)?;
     ensure!(!to.objects.is_empty(), "--to holds no Kubernetes object");
-    let manifests: Vec<_> = to.objects.into_iter().filter(|object| !is_state(object)).collect();
-    let Stored { kinds, objects: old, refused } = tokio::runtime::Builder::new_current_thread()
-        .enable_all()
-        .build()?
-        .block_on(async {
-        let client =
-            args.cluster.access().connect().await.context("without --from the cluster is read, but there is none")?;
-        Stored::fetch(&client, args.kinds(&manifests), &manifests).await.context(Outside("the Kubernetes API"))
-    })?;
+    let manifests: Vec<_> = to.objects.into_iter().filter(|object| !is_cluster_managed(object)).collect();
+    let LiveObjects { kinds, objects: old, refused } =
+        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
+            let client = args
+                .cluster
+                .access()
+                .connect()
+                .await
+                .context("without --from the cluster is read, but there is none")?;
+            LiveObjects::fetch(&client, args.kinds(&manifests), &manifests).await.context(ExternalFailure::KUBERNETES)
+        })?;
     let mut new = sides::by_id(&kinds, manifests);
     for id in &refused {
         output::warn(format_args!("not allowed to read {id}, so it is not compared"));
@@ -41,24 +43,24 @@ pub fn sides(args: &Args) -> Result<Sides> {
     let after = after.finish();
     sides::show("warning", &before.errors);
     let not_compared = refused.iter().map(ObjectId::to_string).collect();
-    Ok(Sides { changes, not_compared, before, after, is_sound: to.contents.errors.is_empty() })
+    Ok(DiffInput { changes, not_compared, before, after, is_complete: to.contents.errors.is_empty() })
 }
 
 /// The versions that the cluster has stored of the objects in `--to`.
-struct Stored {
-    kinds: Kinds,
-    objects: Objects,
+struct LiveObjects {
+    kinds: KindRegistry,
+    objects: ObjectsById,
     refused: Vec<ObjectId>,
 }
 
-impl Stored {
-    async fn fetch(client: &Client, kinds: Kinds, manifests: &[Value]) -> Result<Self, Error> {
+impl LiveObjects {
+    async fn fetch(client: &Client, kinds: KindRegistry, manifests: &[Value]) -> Result<Self, Error> {
         let mut by_kind = BTreeMap::<_, Vec<_>>::new();
         for manifest in manifests {
             let kind = manifest["apiVersion"].as_str().zip(manifest["kind"].as_str());
             kind.into_iter().for_each(|kind| by_kind.entry(kind).or_default().push(manifest));
         }
-        let mut stored = Self { kinds, objects: Objects::new(), refused: Vec::new() };
+        let mut stored = Self { kinds, objects: ObjectsById::new(), refused: Vec::new() };
         for ((api_version, kind), manifests) in by_kind {
             stored.fetch_kind(client, api_version, kind, &manifests).await?;
         }
@@ -78,7 +80,7 @@ impl Stored {
             return Ok(());
         };
         if !is_namespaced {
-            self.kinds.set_global(group, kind);
+            self.kinds.set_cluster_scoped(group, kind);
         }
         if group.contains('.') {
             let crds =

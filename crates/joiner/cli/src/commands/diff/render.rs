@@ -1,12 +1,14 @@
 //! Formats a diff as text, or as Markdown for a pull request.
 
 use joiner_model::SignedDuration;
-use joiner_preview::diff::{Action, DaemonSetCost, Effect, FieldChange, Misfit, NodeEffect, ObjectChange, Roll};
+use joiner_preview::diff::{
+    DaemonSetCost, DiffEffect, FieldChange, NodeEffect, ObjectAction, ObjectChange, Rollout, UnschedulablePods,
+};
 use serde_json::Value;
 
-use super::Document;
+use super::DiffDocument;
 use crate::output;
-use crate::units::{HOURS_A_MONTH, counted};
+use crate::units::{HOURS_A_MONTH, count_with_noun};
 
 /// In Markdown, a table or diff with at least this many lines is collapsed.
 const FOLDED_FROM: usize = 25;
@@ -21,7 +23,7 @@ enum Block {
     Table(&'static [&'static str], Vec<Vec<String>>),
 }
 
-pub fn text(document: &Document) -> String {
+pub fn text(document: &DiffDocument) -> String {
     let render = |block| match block {
         Block::Heading(_) => None,
         Block::Sentences(lines) | Block::Diff(lines) => Some(lines.join("\n")),
@@ -30,7 +32,7 @@ pub fn text(document: &Document) -> String {
     blocks(document).into_iter().filter_map(render).collect::<Vec<_>>().join("\n\n")
 }
 
-pub fn markdown(document: &Document) -> String {
+pub fn markdown(document: &DiffDocument) -> String {
     let row = |cells: &[String]| format!("| {} |", cells.iter().map(|it| escaped(it)).collect::<Vec<_>>().join(" | "));
     let render = |block| match block {
         Block::Heading(title) => format!("### {title}"),
@@ -68,9 +70,9 @@ fn escaped(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-fn blocks(Document { changes, not_compared, effect }: &Document) -> Vec<Block> {
+fn blocks(DiffDocument { changes, not_compared, effect }: &DiffDocument) -> Vec<Block> {
     let count = |action| changes.iter().filter(|change| change.action == action).count();
-    let [added, changed, removed] = [Action::Add, Action::Change, Action::Remove].map(count);
+    let [added, changed, removed] = [ObjectAction::Add, ObjectAction::Change, ObjectAction::Remove].map(count);
     let mut summary = vec![match changes.len() {
         0 => "No differences.".to_owned(),
         _ => format!("Objects: {added} added, {changed} changed, {removed} removed."),
@@ -91,9 +93,9 @@ fn blocks(Document { changes, not_compared, effect }: &Document) -> Vec<Block> {
 
 fn object_lines(change: &ObjectChange) -> Vec<String> {
     let sign = match change.action {
-        Action::Add => '+',
-        Action::Change => '~',
-        Action::Remove => '-',
+        ObjectAction::Add => '+',
+        ObjectAction::Change => '~',
+        ObjectAction::Remove => '-',
     };
     let title = format!("{sign} {}", change.id).replace('\n', " ");
     std::iter::once(title).chain(change.fields.iter().flat_map(field_lines)).collect()
@@ -117,19 +119,23 @@ fn field_lines(field: &FieldChange) -> Vec<String> {
     }
 }
 
-fn effect_blocks(effect: &Effect) -> Vec<Block> {
+fn effect_blocks(effect: &DiffEffect) -> Vec<Block> {
     let noun = if effect.nodes_are_planned { "planned node" } else { "node" };
     let mut sentences = vec![match effect.nodes.len() {
         0 if effect.may_drift.is_empty() => format!("No {noun} would be replaced."),
         0 => format!("No {noun} is sure to be replaced."),
-        nodes => format!("{} would go, and {} would move.", counted(nodes, noun), counted(effect.pods_moved, "pod")),
+        nodes => format!(
+            "{} would go, and {} would move.",
+            count_with_noun(nodes, noun),
+            count_with_noun(effect.pods_moved, "pod")
+        ),
     }];
     if !effect.may_drift.is_empty() {
-        let nodes = counted(effect.may_drift.len(), noun);
+        let nodes = count_with_noun(effect.may_drift.len(), noun);
         sentences.push(format!("{nodes} may drift, if the changed selectors select something else in AWS."));
     }
-    sentences.extend(effect.rolls.iter().map(roll));
-    sentences.extend(effect.unschedulable.iter().map(misfit));
+    sentences.extend(effect.rolls.iter().map(rollout));
+    sentences.extend(effect.unschedulable.iter().map(unschedulable));
     let before = effect.hourly_cost_before;
     let after = effect.hourly_cost_after;
     sentences.push(format!("Cost: ${before:.4} an hour before, ${after:.4} after ({}).", monthly(after - before)));
@@ -150,8 +156,8 @@ fn monthly(hourly: f64) -> String {
     format!("{}${:.2} a month", if hourly < 0.0 { '-' } else { '+' }, hourly.abs() * HOURS_A_MONTH)
 }
 
-fn roll(Roll { node_pool, nodes, most_at_once, wait_seconds, seconds, stopped_by }: &Roll) -> String {
-    let nodes = counted(*nodes as usize, "node");
+fn rollout(Rollout { node_pool, nodes, most_at_once, wait_seconds, seconds, stopped_by }: &Rollout) -> String {
+    let nodes = count_with_noun(*nodes as usize, "node");
     let time = |seconds: i64| format!("{:#}", SignedDuration::from_secs(seconds));
     let Some(seconds) = seconds else {
         return format!(
@@ -167,14 +173,14 @@ fn roll(Roll { node_pool, nodes, most_at_once, wait_seconds, seconds, stopped_by
     format!("NodePool {node_pool}: {nodes}, at most {most_at_once} at once, in about {}{wait}.", time(*seconds))
 }
 
-fn misfit(Misfit { pods, reason }: &Misfit) -> String {
+fn unschedulable(UnschedulablePods { pods, reason }: &UnschedulablePods) -> String {
     let named = pods[..pods.len().min(PODS_NAMED)].join(", ");
     let rest = if pods.len() > PODS_NAMED { format!(" and {} more", pods.len() - PODS_NAMED) } else { String::new() };
-    format!("{} would not fit ({named}{rest}): {reason}.", counted(pods.len(), "pod"))
+    format!("{} would not fit ({named}{rest}): {reason}.", count_with_noun(pods.len(), "pod"))
 }
 
 fn daemon_set(DaemonSetCost { name, nodes, hourly_cost, hourly_share }: &DaemonSetCost) -> String {
-    let nodes = counted(*nodes, "node");
+    let nodes = count_with_noun(*nodes, "node");
     let bill = monthly(*hourly_cost);
     format!(
         "DaemonSet {name} adds ${hourly_cost:.4} an hour ({bill}). Its room on {nodes} is worth ${hourly_share:.4} an hour."

@@ -6,27 +6,29 @@ use std::path::PathBuf;
 use anyhow::{Result, ensure};
 use joiner_diagnose_logs::mask;
 use joiner_k8s_manifests::{Contents, Manifests, Options, Problem};
-use joiner_preview::diff::{Kinds, ObjectChange, ObjectId, applied, compare, is_machine, is_state};
+use joiner_preview::diff::{
+    KindRegistry, ObjectChange, ObjectId, applied, compare, is_cluster_managed, is_node_or_claim,
+};
 use serde_json::Value;
 
 use super::Args;
 use crate::{input, output};
 
 /// The objects that differ, and the whole input before and after the change.
-pub struct Sides {
+pub struct DiffInput {
     pub changes: Vec<ObjectChange>,
     pub not_compared: Vec<String>,
     pub before: Contents,
     pub after: Contents,
     /// Every object of the files could be read.
-    pub is_sound: bool,
+    pub is_complete: bool,
 }
 
 /// The objects of one side, by their identity.
-pub type Objects = BTreeMap<ObjectId, Value>;
+pub type ObjectsById = BTreeMap<ObjectId, Value>;
 
 /// The files of one side. Their warnings and errors have been printed.
-pub struct Files {
+pub struct SideFiles {
     pub objects: Vec<Value>,
     pub contents: Contents,
 }
@@ -38,18 +40,18 @@ impl Args {
         Manifests::new(Options { namespace, complete, flags, ..Options::default() })
     }
 
-    pub(super) fn read(&self, paths: &[PathBuf]) -> Result<Files> {
+    pub(super) fn read(&self, paths: &[PathBuf]) -> Result<SideFiles> {
         let mut manifests = self.manifests(false).keeping(|object| object["kind"].is_string());
         input::read_files(paths, &mut manifests)?;
         let objects = manifests.take_kept();
         let contents = manifests.finish();
         show("warning", &contents.warnings);
         show("error", &contents.errors);
-        Ok(Files { objects, contents })
+        Ok(SideFiles { objects, contents })
     }
 
-    pub(super) fn kinds<'a>(&self, objects: impl IntoIterator<Item = &'a Value>) -> Kinds {
-        let mut kinds = Kinds::new(&self.namespace);
+    pub(super) fn kinds<'a>(&self, objects: impl IntoIterator<Item = &'a Value>) -> KindRegistry {
+        let mut kinds = KindRegistry::new(&self.namespace);
         joiner_k8s_manifests::crds().iter().for_each(|crd| kinds.learn(crd));
         objects.into_iter().for_each(|object| kinds.learn(object));
         kinds
@@ -61,12 +63,12 @@ pub fn show(label: &str, problems: &[Problem]) {
     input::show(label, &problems.iter().map(|problem| mask(&problem.to_string()).into_owned()).collect::<Vec<_>>());
 }
 
-pub fn by_id(kinds: &Kinds, objects: impl IntoIterator<Item = Value>) -> Objects {
+pub fn by_id(kinds: &KindRegistry, objects: impl IntoIterator<Item = Value>) -> ObjectsById {
     objects.into_iter().filter_map(|object| Some((kinds.id(&object)?, object))).collect()
 }
 
 /// Turns each manifest into the object that applying it would leave, and returns the differences.
-pub fn apply(kinds: &Kinds, old: &Objects, new: &mut Objects) -> Vec<ObjectChange> {
+pub fn apply(kinds: &KindRegistry, old: &ObjectsById, new: &mut ObjectsById) -> Vec<ObjectChange> {
     let change = |(id, manifest): (&ObjectId, &mut Value)| {
         let Some(stored) = old.get(id) else { return compare(kinds, None, Some(manifest)) };
         let result = applied(stored, manifest);
@@ -77,7 +79,7 @@ pub fn apply(kinds: &Kinds, old: &Objects, new: &mut Objects) -> Vec<ObjectChang
     new.iter_mut().filter_map(change).collect()
 }
 
-pub fn of_files(args: &Args) -> Result<Sides> {
+pub fn of_files(args: &Args) -> Result<DiffInput> {
     let from = args.read(&args.from)?;
     let to = args.read(&args.to)?;
     ensure!(!(from.objects.is_empty() && to.objects.is_empty()), "neither side holds a Kubernetes object");
@@ -89,9 +91,9 @@ pub fn of_files(args: &Args) -> Result<Sides> {
     let kinds = args.kinds(from.objects.iter().chain(&to.objects));
     // If `--from` is a dump of a cluster and `--to` is not, the manifests are applied on top of the
     // dump, as they would be to a cluster. An object that `--to` lacks is then kept.
-    let is_laid_over = from.objects.iter().any(is_machine) && !to.objects.iter().any(is_machine);
+    let is_overlay = from.objects.iter().any(is_node_or_claim) && !to.objects.iter().any(is_node_or_claim);
     let old = by_id(&kinds, from.objects);
-    let mut new = by_id(&kinds, to.objects.into_iter().filter(|object| !is_state(object)));
+    let mut new = by_id(&kinds, to.objects.into_iter().filter(|object| !is_cluster_managed(object)));
     let mut changes = apply(&kinds, &old, &mut new);
     let mut before = args.manifests(false);
     let mut after = args.manifests(false);
@@ -99,12 +101,12 @@ pub fn of_files(args: &Args) -> Result<Sides> {
         before.add(object.clone());
         match new.remove(&id) {
             Some(successor) => after.add(successor),
-            None if is_laid_over || is_state(&object) => after.add(object),
+            None if is_overlay || is_cluster_managed(&object) => after.add(object),
             None => changes.extend(compare(&kinds, Some(&object), None)),
         }
     }
     new.into_values().for_each(|object| after.add(object));
     changes.sort_by(|a, b| a.id.cmp(&b.id));
-    let is_sound = from.contents.errors.is_empty() && to.contents.errors.is_empty();
-    Ok(Sides { changes, not_compared: Vec::new(), before: before.finish(), after: after.finish(), is_sound })
+    let is_complete = from.contents.errors.is_empty() && to.contents.errors.is_empty();
+    Ok(DiffInput { changes, not_compared: Vec::new(), before: before.finish(), after: after.finish(), is_complete })
 }

@@ -8,8 +8,8 @@ use joiner_aws_provider::{Asker, Aws, AwsSettings, Session};
 use joiner_diagnose_preflight::{ClusterFacts, ClusterSettings};
 use joiner_model::preflight::Subject;
 
-use super::{Args, Gathered};
-use crate::exit::Outside;
+use super::{Args, CheckInputs};
+use crate::exit::ExternalFailure;
 
 pub(super) async fn gather(
     args: &Args,
@@ -17,7 +17,7 @@ pub(super) async fn gather(
     cluster: &ClusterFacts,
     subjects: &[Arc<Subject>],
     queue: Option<&str>,
-) -> Result<Gathered> {
+) -> Result<CheckInputs> {
     let unnamed = "no controller's Deployment names the cluster; give --cluster-name, or --without-account";
     let settings = AwsSettings {
         cluster_name: cluster_settings.cluster_name.clone().context(unnamed)?,
@@ -32,7 +32,10 @@ pub(super) async fn gather(
     let session = Session::connect(args.region.as_deref(), settings.rate_factor).await?;
     // This call needs no permission, so it tests the credentials. Without it, bad credentials would
     // look like forty checks that were denied.
-    Account::id(&session).await.context("no usable credentials; see --without-account").context(Outside("AWS"))?;
+    Account::id(&session)
+        .await
+        .context("no usable credentials; see --without-account")
+        .context(ExternalFailure::AWS)?;
     let aws = Aws::new(session, settings);
     let asker = Asker::Person { controller_role: args.controller_role.clone() };
     let mut classes = Vec::new();
@@ -43,5 +46,5 @@ pub(super) async fn gather(
         Some(name) => aws.queue_facts(name).await,
         None => Ok(None),
     };
-    Ok(Gathered { classes, queue })
+    Ok(CheckInputs { classes, queue })
 }

@@ -12,23 +12,21 @@ use joiner_k8s_manifests::{Manifests, Options, Resource, karpenter};
 use joiner_model::{Kind, Object};
 use serde_json::Value;
 
-use crate::exit::{Outside, Status};
+use crate::exit::{ExitStatus, ExternalFailure};
 use crate::input::{self, ClusterArgs};
 
-const API: Outside = Outside("the Kubernetes API");
-
 /// What `joiner doctor` reads from the cluster or from files.
-pub struct Objects {
+pub struct DoctorInput {
     pub records: Vec<Object>,
     pub cluster: ClusterFacts,
     /// The container of Joiner's controller, or else of Karpenter's.
     pub controller: Option<Value>,
     /// The settings that a controller would discover from the cluster.
     pub cluster_settings: ClusterSettings,
-    pub status: Status,
+    pub status: ExitStatus,
 }
 
-impl Objects {
+impl DoctorInput {
     pub fn of_files(paths: &[PathBuf]) -> Result<Self> {
         let mut manifests = manifests();
         input::read_files(paths, &mut manifests)?;
@@ -43,13 +41,17 @@ impl Objects {
             match all(&client, Collection::new(group, version, name, plural)).await {
                 Ok(found) => found.into_iter().filter(is_wanted).for_each(|object| manifests.add(object)),
                 Err(error) if error.is_not_served() || error.is_forbidden() && kind == Kind::Deployment => {}
-                Err(error) => return Err(error).with_context(|| format!("cannot list {plural}")).context(API),
+                Err(error) => {
+                    return Err(error)
+                        .with_context(|| format!("cannot list {plural}"))
+                        .context(ExternalFailure::KUBERNETES);
+                }
             }
         }
         let cluster_settings = ClusterSettings {
-            ca_bundle: pods_authority(&client).await,
+            ca_bundle: pods_ca_bundle(&client).await,
             dns_ip: facts::dns_address(&client).await.ok().flatten(),
-            kubernetes_version: Some(facts::kubernetes_version(&client).await.context(API)?),
+            kubernetes_version: Some(facts::kubernetes_version(&client).await.context(ExternalFailure::KUBERNETES)?),
             ..ClusterSettings::default()
         };
         Ok(Self { cluster: cluster_facts(client).await, cluster_settings, ..Self::new(manifests) })
@@ -73,9 +75,12 @@ impl Objects {
         Self {
             records: contents.objects.into_iter().filter(is_given).collect(),
             cluster: ClusterFacts::from_files(&kept),
-            controller: templates().find_map(joiners).or_else(|| templates().find_map(karpenter::controller)).cloned(),
+            controller: templates()
+                .find_map(joiner_controller)
+                .or_else(|| templates().find_map(karpenter::controller))
+                .cloned(),
             cluster_settings: ClusterSettings::default(),
-            status: if errors.is_empty() { Status::Success } else { Status::BadInput },
+            status: if errors.is_empty() { ExitStatus::Success } else { ExitStatus::BadInput },
         }
     }
 
@@ -93,13 +98,13 @@ fn is_wanted(object: &Value) -> bool {
     let template = &object["spec"]["template"];
     match object["kind"].as_str() {
         Some("EC2NodeClass" | "NodePool") => true,
-        Some("Deployment") => joiners(template).or_else(|| karpenter::controller(template)).is_some(),
+        Some("Deployment") => joiner_controller(template).or_else(|| karpenter::controller(template)).is_some(),
         _ => ObjectQuery::ALL.iter().any(|query| query.holds(object)),
     }
 }
 
 /// Returns the container of Joiner's controller, if this pod template has it.
-fn joiners(pod: &Value) -> Option<&Value> {
+fn joiner_controller(pod: &Value) -> Option<&Value> {
     let is_ours = pod["metadata"]["labels"]["app.kubernetes.io/part-of"] == "joiner";
     pod["spec"]["containers"].as_array()?.iter().find(|container| is_ours && container["name"] == "controller")
 }
@@ -111,7 +116,7 @@ async fn all(client: &Client, collection: Collection) -> Result<Vec<Value>, Erro
 
 /// Returns the CA bundle that pods trust, in base64. The kubeconfig's CA is not used, because it
 /// may be a proxy's.
-async fn pods_authority(client: &Client) -> Option<String> {
+async fn pods_ca_bundle(client: &Client) -> Option<String> {
     let maps = Collection::new("", "v1", "ConfigMap", "configmaps").in_namespace("kube-system");
     let found = all(client, maps.named("kube-root-ca.crt")).await.ok()?;
     Some(BASE64_STANDARD.encode(found.first()?["data"]["ca.crt"].as_str()?))
@@ -125,14 +130,14 @@ pub async fn cluster_facts(client: Client) -> ClusterFacts {
         if let Some((namespace, name)) = query.only {
             collection = collection.in_namespace(namespace).named(name);
         }
-        let gap = |error: Error| {
+        let unknown_fact = |error: Error| {
             if error.is_forbidden() {
                 UnknownFact::denied(&query.permission())
             } else {
                 UnknownFact::new(format!("cannot list {}: {error}", query.plural))
             }
         };
-        facts.insert(query, all(&client, collection).await.map_err(gap));
+        facts.insert(query, all(&client, collection).await.map_err(unknown_fact));
     }
     facts
 }

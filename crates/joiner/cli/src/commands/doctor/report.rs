@@ -10,15 +10,15 @@ use crate::output;
 /// The results of all checks, as they are printed.
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Report {
-    summary: Summary,
+pub struct DoctorReport {
+    summary: CheckCounts,
     missing_permissions: BTreeSet<String>,
-    results: Vec<Entry>,
+    results: Vec<CheckEntry>,
 }
 
 #[derive(Default, Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Summary {
+struct CheckCounts {
     passed: usize,
     failed: usize,
     warnings: usize,
@@ -27,7 +27,7 @@ struct Summary {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Entry {
+struct CheckEntry {
     /// This is `None` for a check of the whole cluster.
     #[serde(skip_serializing_if = "Option::is_none")]
     node_class: Option<String>,
@@ -35,7 +35,7 @@ struct Entry {
     result: CheckResult,
 }
 
-impl Report {
+impl DoctorReport {
     pub fn add(&mut self, class: Option<&str>, results: impl IntoIterator<Item = CheckResult>) {
         for result in results {
             *match result.status {
@@ -45,7 +45,7 @@ impl Report {
                 CheckStatus::NotChecked => &mut self.summary.not_checked,
             } += 1;
             self.missing_permissions.extend(result.permission.clone());
-            self.results.push(Entry { node_class: class.map(str::to_owned), result });
+            self.results.push(CheckEntry { node_class: class.map(str::to_owned), result });
         }
     }
 
@@ -56,7 +56,7 @@ impl Report {
     pub fn text(&self) -> String {
         let mut parts: Vec<_> =
             self.results.chunk_by(|one, next| one.node_class == next.node_class).map(section).collect();
-        let Summary { passed, failed, warnings, not_checked } = self.summary;
+        let CheckCounts { passed, failed, warnings, not_checked } = self.summary;
         let mut last =
             format!("{failed} failed, {warnings} with a warning, {not_checked} not checked, {passed} passed");
         if !self.missing_permissions.is_empty() {
@@ -69,7 +69,7 @@ impl Report {
 
 /// Formats the results of one EC2NodeClass, worst first. Checks that were skipped for the same
 /// reason share a row.
-fn section(entries: &[Entry]) -> String {
+fn section(entries: &[CheckEntry]) -> String {
     let mut results: Vec<_> = entries.iter().map(|entry| &entry.result).collect();
     results
         .sort_by_key(|result| (result.status, (result.status == CheckStatus::NotChecked).then_some(&result.message)));

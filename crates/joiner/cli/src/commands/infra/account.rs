@@ -9,11 +9,9 @@ use joiner_aws_provider::Session;
 use joiner_aws_provider::infra::{Account, EksCluster};
 use serde::Serialize;
 
-use super::Choices;
-use crate::exit::{Outside, Status};
+use super::InfraArgs;
+use crate::exit::{ExitStatus, ExternalFailure};
 use crate::output::{self, Format, OutputArgs};
-
-const AWS: Outside = Outside("AWS");
 
 /// The subcommands of `joiner infra` that call AWS.
 #[derive(clap::Subcommand)]
@@ -22,14 +20,14 @@ pub(super) enum Command {
     #[command(after_help = "Examples:
   joiner infra plan --cluster-name prod
   joiner infra plan --cluster-name prod --only queue -o json")]
-    Plan(Common),
+    Plan(AccountArgs),
     /// Create what is missing and undo drift. It can be repeated
     #[command(after_help = "Examples:
   joiner infra apply --cluster-name prod
   joiner infra apply --cluster-name prod --identity irsa --yes")]
     Apply {
         #[command(flatten)]
-        common: Common,
+        common: AccountArgs,
         /// Do not ask first
         #[arg(short, long)]
         yes: bool,
@@ -40,7 +38,7 @@ pub(super) enum Command {
   joiner infra destroy --cluster-name prod --only queue --yes")]
     Destroy {
         #[command(flatten)]
-        common: Common,
+        common: AccountArgs,
         /// Do not ask first
         #[arg(short, long)]
         yes: bool,
@@ -52,15 +50,15 @@ pub(super) enum Command {
 
 /// The flags that `plan`, `apply` and `destroy` share.
 #[derive(clap::Args)]
-pub(super) struct Common {
+pub(super) struct AccountArgs {
     #[command(flatten)]
-    choices: Choices,
+    infra: InfraArgs,
     #[command(flatten)]
     output: OutputArgs,
 }
 
 #[derive(Serialize)]
-struct Report<'a> {
+struct InfraReport<'a> {
     #[serde(flatten)]
     plan: &'a InfraPlan,
     applied: bool,
@@ -68,13 +66,14 @@ struct Report<'a> {
 }
 
 impl Command {
-    pub(super) async fn run(self) -> Result<Status> {
+    pub(super) async fn run(self) -> Result<ExitStatus> {
         match self {
             Self::Plan(common) => {
                 let (_, desired, plan) = common.plan().await?;
-                let report = Report { plan: &plan, applied: false, outputs: desired.outputs().into_iter().collect() };
+                let report =
+                    InfraReport { plan: &plan, applied: false, outputs: desired.outputs().into_iter().collect() };
                 common.output.print(&report, || plan.to_string())?;
-                Ok(if plan.changes.is_empty() { Status::Success } else { Status::Findings })
+                Ok(if plan.changes.is_empty() { ExitStatus::Success } else { ExitStatus::Findings })
             }
             Self::Apply { common, yes } => {
                 let (account, desired, plan) = common.plan().await?;
@@ -82,8 +81,8 @@ impl Command {
             }
             Self::Destroy { common, yes, force } => {
                 let (account, cluster) = common.connect().await?;
-                let scope = account.location.scope(&common.choices.options(PodCredentials::default()));
-                let found = account.read(&scope, cluster.as_ref()).await.context(AWS)?;
+                let scope = account.location.scope(&common.infra.options(PodCredentials::default()));
+                let found = account.read(&scope, cluster.as_ref()).await.context(ExternalFailure::AWS)?;
                 common
                     .carry_out(&account, &InfraPlan::to_destroy(&account.location, &scope, &found, force), yes, None)
                     .await
@@ -92,22 +91,22 @@ impl Command {
     }
 }
 
-impl Common {
+impl AccountArgs {
     fn needs_eks(&self) -> bool {
-        let options = self.choices.options(PodCredentials::default());
+        let options = self.infra.options(PodCredentials::default());
         !options.self_managed && options.parts.iter().any(|part| *part != InfraPart::Queue)
     }
 
     async fn connect(&self) -> Result<(Account, Option<EksCluster>)> {
-        let Choices { cluster_name, region, account_id, .. } = &self.choices;
+        let InfraArgs { cluster_name, region, account_id, .. } = &self.infra;
         ClusterLocation::check_cluster(cluster_name)?;
         let session = Session::connect(region.as_deref(), 1.0).await?;
-        let id = Account::id(&session).await.context(AWS)?;
+        let id = Account::id(&session).await.context(ExternalFailure::AWS)?;
         if let Some(expected) = account_id {
             ensure!(*expected == id, "--account-id is {expected}, but the credentials belong to {id}");
         }
         let account = Account::new(&session, ClusterLocation::new(cluster_name, session.region(), &id)?);
-        let cluster = if self.needs_eks() { account.eks_cluster().await.context(AWS)? } else { None };
+        let cluster = if self.needs_eks() { account.eks_cluster().await.context(ExternalFailure::AWS)? } else { None };
         Ok((account, cluster))
     }
 
@@ -118,7 +117,7 @@ impl Common {
             bail!("{region} has no EKS cluster {name}; for another kind of cluster, give --self-managed");
         }
         let options =
-            self.choices.options(self.choices.identity(cluster.as_ref().and_then(|eks| eks.oidc_issuer.as_ref()))?);
+            self.infra.options(self.infra.identity(cluster.as_ref().and_then(|eks| eks.oidc_issuer.as_ref()))?);
         let wants_entries = options.parts.contains(&InfraPart::NodeRoles) && !options.aws_auth;
         if wants_entries && cluster.as_ref().is_some_and(|eks| !eks.has_access_entries) {
             bail!(
@@ -127,7 +126,8 @@ impl Common {
         }
         let scope = account.location.scope(&options);
         let desired = joiner_aws_infra::describe(account.location.clone(), options)?;
-        let plan = InfraPlan::to_apply(&desired, &account.read(&scope, cluster.as_ref()).await.context(AWS)?);
+        let plan =
+            InfraPlan::to_apply(&desired, &account.read(&scope, cluster.as_ref()).await.context(ExternalFailure::AWS)?);
         Ok((account, desired, plan))
     }
 
@@ -139,18 +139,18 @@ impl Common {
         plan: &InfraPlan,
         yes: bool,
         goal: Option<&DesiredState>,
-    ) -> Result<Status> {
-        let for_people = self.output.format == Format::Table;
-        if for_people {
+    ) -> Result<ExitStatus> {
+        let as_text = self.output.format == Format::Table;
+        if as_text {
             self.output.print(plan, || plan.to_string())?;
         } else if !yes {
-            output::tell("plan", format_args!("\n{plan}"));
+            output::print_labeled("plan", format_args!("\n{plan}"));
         }
         let is_blocked = plan.blocked().next().is_some();
         let applied = !is_blocked && (plan.changes.is_empty() || yes || confirmed(&account.location)?);
         if applied {
-            let result = account.carry_out(plan, |change| output::tell("done", change)).await;
-            result.context("running the command again goes on from here").context(AWS)?;
+            let result = account.carry_out(plan, |change| output::print_labeled("done", change)).await;
+            result.context("running the command again goes on from here").context(ExternalFailure::AWS)?;
         } else {
             output::note(if is_blocked {
                 "nothing was changed, since a change is blocked"
@@ -159,13 +159,13 @@ impl Common {
             });
         }
         let goal = if applied { goal } else { None };
-        if !for_people {
+        if !as_text {
             let outputs = goal.into_iter().flat_map(DesiredState::outputs).collect();
-            self.output.print(&Report { plan, applied, outputs }, String::new)?;
+            self.output.print(&InfraReport { plan, applied, outputs }, String::new)?;
         } else if let Some(desired) = goal {
             output::print(&next_steps(desired))?;
         }
-        Ok(if applied { Status::Success } else { Status::Findings })
+        Ok(if applied { ExitStatus::Success } else { ExitStatus::Findings })
     }
 }
 

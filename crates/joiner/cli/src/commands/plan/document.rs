@@ -13,15 +13,15 @@ use crate::units::{HOURS_A_MONTH, rounded};
 /// The top level of the output of `joiner plan -o json`.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Document<'a> {
+pub struct PlanDocument<'a> {
     region: &'a str,
     hourly_cost: f64,
     monthly_cost: f64,
     lower_bound: f64,
     extras: CostAdjustments,
-    nodes: Vec<Node<'a>>,
-    existing_nodes: Vec<ExistingNode<'a>>,
-    unschedulable: Vec<Unschedulable<'a>>,
+    nodes: Vec<NewNodeEntry<'a>>,
+    existing_nodes: Vec<ExistingNodeEntry<'a>>,
+    unschedulable: Vec<UnschedulableEntry<'a>>,
     notes: &'a [String],
     warnings: Vec<&'a String>,
     errors: &'a [String],
@@ -38,7 +38,7 @@ pub struct CostAdjustments {
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Node<'a> {
+struct NewNodeEntry<'a> {
     name: &'a str,
     node_pool: &'a str,
     instance_type: &'a str,
@@ -57,32 +57,32 @@ struct Node<'a> {
 }
 
 #[derive(Serialize)]
-struct ExistingNode<'a> {
+struct ExistingNodeEntry<'a> {
     name: &'a str,
     pods: Vec<String>,
 }
 
 #[derive(Serialize)]
-struct Unschedulable<'a> {
+struct UnschedulableEntry<'a> {
     pod: String,
     reason: &'a str,
 }
 
-impl<'a> Document<'a> {
+impl<'a> PlanDocument<'a> {
     pub fn new(plan: &'a Plan, input: &'a Input) -> Self {
         let unschedulable = (plan.unplaced.iter())
-            .flat_map(|group| group.pods.iter().map(|pod| Unschedulable { pod: pod.id(), reason: &group.reason }));
+            .flat_map(|group| group.pods.iter().map(|pod| UnschedulableEntry { pod: pod.id(), reason: &group.reason }));
         Self {
             region: &input.catalog.region,
             hourly_cost: rounded(plan.hourly_cost()),
             monthly_cost: (plan.hourly_cost() * HOURS_A_MONTH * 100.0).round() / 100.0,
             lower_bound: rounded(plan.lower_bound.min(plan.hourly_cost())),
             extras: CostAdjustments::of(&plan.nodes),
-            nodes: plan.nodes.iter().map(Node::new).collect(),
+            nodes: plan.nodes.iter().map(NewNodeEntry::new).collect(),
             existing_nodes: plan
                 .placements
                 .iter()
-                .map(|it| ExistingNode { name: &it.state_node, pods: ids(&it.pods) })
+                .map(|it| ExistingNodeEntry { name: &it.state_node, pods: ids(&it.pods) })
                 .collect(),
             unschedulable: unschedulable.collect(),
             notes: &input.notes,
@@ -103,7 +103,7 @@ impl CostAdjustments {
     }
 }
 
-impl<'a> Node<'a> {
+impl<'a> NewNodeEntry<'a> {
     fn new(node: &'a PlannedNode) -> Self {
         Self {
             name: &node.name,

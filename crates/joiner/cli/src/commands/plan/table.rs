@@ -6,16 +6,16 @@ use joiner_model::{Plan, PlannedNode, Resources, Snapshot, Unplaced};
 
 use super::document::CostAdjustments;
 use crate::output::table;
-use crate::units::{HOURS_A_MONTH, counted};
+use crate::units::{HOURS_A_MONTH, count_with_noun};
 
 /// A plan with more nodes is summarized by instance type, unless `--all-nodes` is given.
-const MOST_NODES_LISTED: usize = 40;
-const MOST_WORKLOADS_NAMED: usize = 12;
+const MAX_NODES_LISTED: usize = 40;
+const MAX_WORKLOADS_NAMED: usize = 12;
 
 pub fn render(plan: &Plan, snapshot: &Snapshot, all_nodes: bool) -> String {
     let nodes = match plan.nodes.len() {
         0 => String::new(),
-        count if all_nodes || count <= MOST_NODES_LISTED => by_node(&plan.nodes),
+        count if all_nodes || count <= MAX_NODES_LISTED => by_node(&plan.nodes),
         _ => by_type(&plan.nodes),
     };
     let sections = [nodes, totals(plan, snapshot), unplaced(&plan.unplaced)];
@@ -23,7 +23,7 @@ pub fn render(plan: &Plan, snapshot: &Snapshot, all_nodes: bool) -> String {
 }
 
 fn by_node(nodes: &[PlannedNode]) -> String {
-    let usage = Usage::of(nodes);
+    let usage = UsageColumns::of(nodes);
     let row = |node: &PlannedNode| {
         let zone = node.offering.zone.clone();
         let capacity_type = node.offering.capacity_type.to_string();
@@ -34,7 +34,7 @@ fn by_node(nodes: &[PlannedNode]) -> String {
 
 /// Formats one row for each NodePool, instance type and capacity type, most expensive first.
 fn by_type(nodes: &[PlannedNode]) -> String {
-    let usage = Usage::of(nodes);
+    let usage = UsageColumns::of(nodes);
     let mut groups: BTreeMap<_, Vec<&PlannedNode>> = BTreeMap::new();
     for node in nodes {
         groups.entry([&node.pool, &node.instance_type, node.offering.capacity_type.as_str()]).or_default().push(node);
@@ -48,11 +48,11 @@ fn by_type(nodes: &[PlannedNode]) -> String {
 }
 
 /// The columns that say how full nodes are, and what they cost.
-struct Usage {
+struct UsageColumns {
     with_devices: bool,
 }
 
-impl Usage {
+impl UsageColumns {
     fn of(nodes: &[PlannedNode]) -> Self {
         Self { with_devices: nodes.iter().any(|node| !node.requests.extended.is_empty()) }
     }
@@ -89,14 +89,18 @@ fn totals(plan: &Plan, snapshot: &Snapshot) -> String {
     let mut lines = Vec::new();
     let cost = plan.hourly_cost();
     if !plan.nodes.is_empty() {
-        let pods = counted(plan.nodes.iter().map(|node| node.pods.len()).sum(), "pod");
-        lines.push(format!("{} for {pods}: {}", counted(plan.nodes.len(), "new node"), hourly_and_monthly(cost)));
+        let pods = count_with_noun(plan.nodes.iter().map(|node| node.pods.len()).sum(), "pod");
+        lines.push(format!(
+            "{} for {pods}: {}",
+            count_with_noun(plan.nodes.len(), "new node"),
+            hourly_and_monthly(cost)
+        ));
         lines.extend(bound(plan));
         lines.extend(extras(plan));
     }
     let settled: usize = plan.placements.iter().map(|placement| placement.pods.len()).sum();
     if settled > 0 {
-        lines.push(format!("Existing nodes have room for {}.", counted(settled, "pod")));
+        lines.push(format!("Existing nodes have room for {}.", count_with_noun(settled, "pod")));
     }
     if plan.nodes.is_empty() && plan.unplaced.is_empty() {
         let why = if snapshot.pending.is_empty() { "No pod is waiting, so no" } else { "No" };
@@ -150,15 +154,18 @@ fn unplaced(groups: &[Unplaced]) -> String {
     }
     let mut lines = Vec::new();
     for (reason, workloads) in by_reason {
-        let named = workloads.iter().take(MOST_WORKLOADS_NAMED);
-        lines.extend(named.map(|(workload, pods)| format!("  {workload} ({})", counted(*pods, "pod"))));
-        if workloads.len() > MOST_WORKLOADS_NAMED {
-            lines.push(format!("  and {}", counted(workloads.len() - MOST_WORKLOADS_NAMED, "more workload")));
+        let named = workloads.iter().take(MAX_WORKLOADS_NAMED);
+        lines.extend(named.map(|(workload, pods)| format!("  {workload} ({})", count_with_noun(*pods, "pod"))));
+        if workloads.len() > MAX_WORKLOADS_NAMED {
+            lines.push(format!("  and {}", count_with_noun(workloads.len() - MAX_WORKLOADS_NAMED, "more workload")));
         }
         lines.push(format!("    {reason}"));
     }
     if !lines.is_empty() {
-        lines.insert(0, format!("No node for {}:", counted(groups.iter().map(|group| group.pods.len()).sum(), "pod")));
+        lines.insert(
+            0,
+            format!("No node for {}:", count_with_noun(groups.iter().map(|group| group.pods.len()).sum(), "pod")),
+        );
     }
     lines.join("\n")
 }

@@ -7,13 +7,13 @@ use joiner_engine::join_failure::Dossier;
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply};
 use joiner_model::preflight::{CheckStatus, Subject};
 
-use super::{Args, Found};
+use super::{Args, NodeLookup};
 use crate::commands::doctor::cluster_facts;
 
 const OWNER_TAG: &str = "kubernetes.io/cluster/";
 
 /// Adds what AWS knows to the evidence. Returns true if EC2 answered that it has no such instance.
-pub async fn ask(args: &Args, found: &Found, dossier: &mut Dossier) -> bool {
+pub async fn ask(args: &Args, found: &NodeLookup, dossier: &mut Dossier) -> bool {
     let Some(id) = &found.instance else { return false };
     match gather(args, found, id, dossier).await {
         Ok(is_not_listed) => is_not_listed,
@@ -28,7 +28,7 @@ async fn connect(cluster_name: String) -> Result<Aws, CloudError> {
     Aws::connect(AwsSettings { cluster_name, read_only: true, ..AwsSettings::default() }).await
 }
 
-async fn gather(args: &Args, found: &Found, id: &str, dossier: &mut Dossier) -> Result<bool, CloudError> {
+async fn gather(args: &Args, found: &NodeLookup, id: &str, dossier: &mut Dossier) -> Result<bool, CloudError> {
     let recorded = found.record.as_ref().map(|record| &record.cluster);
     let mut aws = connect(match args.cluster_name.iter().chain(recorded).find(|name| !name.is_empty()) {
         Some(name) => name.clone(),

@@ -14,20 +14,18 @@ use joiner_model::{ConditionType, Kind, Node, NodeClaim, NodeClass, Object, Sett
 use serde_json::Value;
 
 use super::{Args, is_instance_id};
-use crate::exit::Outside;
+use crate::exit::ExternalFailure;
 use crate::output;
 
-const API: Outside = Outside("the Kubernetes API");
-
 /// A connection to the cluster, with the controller's namespace if the user named it.
-pub struct Cluster<'a> {
+pub struct ClusterReader<'a> {
     client: Client,
     namespace: Option<&'a str>,
 }
 
 /// Everything that the cluster has about one NodeClaim or instance.
 #[derive(Default)]
-pub struct Found {
+pub struct NodeLookup {
     pub claim: Option<Arc<NodeClaim>>,
     pub node: Option<Arc<Node>>,
     pub class: Option<Arc<NodeClass>>,
@@ -37,7 +35,7 @@ pub struct Found {
     pub texts: Texts,
 }
 
-impl<'a> Cluster<'a> {
+impl<'a> ClusterReader<'a> {
     pub async fn connect(args: &'a Args) -> Result<Self> {
         let client =
             args.cluster.access().connect().await.context("without -f the cluster is read, but there is none")?;
@@ -52,7 +50,9 @@ impl<'a> Cluster<'a> {
         }
         let mut found = Vec::new();
         let listed = joiner_k8s_client::list(&self.client, &maps, |map| found.push(map)).await;
-        listed.with_context(|| format!("cannot find the ConfigMap {RECORDS}; -n names its namespace")).context(API)?;
+        listed
+            .with_context(|| format!("cannot find the ConfigMap {RECORDS}; -n names its namespace"))
+            .context(ExternalFailure::KUBERNETES)?;
         match &found[..] {
             [] => Ok(Texts::new()),
             [map] => Ok(serde_json::from_value(map["data"].clone()).unwrap_or_default()),
@@ -61,10 +61,10 @@ impl<'a> Cluster<'a> {
     }
 
     /// Looks up a NodeClaim by its name, or an instance by its id.
-    pub async fn find(&self, name: &str) -> Result<Found> {
+    pub async fn find(&self, name: &str) -> Result<NodeLookup> {
         let is_on = |id: &str, provider_id: &Value| provider_id.as_str().and_then(instance_id) == Some(id);
         let is_meant = |claim: &Value| claim["metadata"]["name"] == name || is_on(name, &claim["status"]["providerID"]);
-        let mut found = Found::default();
+        let mut found = NodeLookup::default();
         if let Some(Object::NodeClaim(claim)) = self.first(Kind::NodeClaim, is_meant).await? {
             found.claim = Some(claim);
         }
@@ -114,13 +114,13 @@ impl<'a> Cluster<'a> {
         let keep = |object| first = first.take().or(Some(object).filter(&is_meant));
         match joiner_k8s_client::list(&self.client, &Collection::new(group, version, kind, plural), keep).await {
             Err(error) if error.is_not_served() => {}
-            listed => listed.with_context(|| format!("cannot list {plural}")).context(API)?,
+            listed => listed.with_context(|| format!("cannot list {plural}")).context(ExternalFailure::KUBERNETES)?,
         }
         Ok(first.and_then(|object| Decoder::new(Settings::default()).apply(kind, &object).objects.pop()))
     }
 }
 
-impl Found {
+impl NodeLookup {
     pub fn dossier(&self) -> Dossier {
         let mut dossier = self.record.as_ref().map(Dossier::from).unwrap_or_default();
         dossier.texts.extend(self.texts.clone());

@@ -12,26 +12,26 @@ use serde::Serialize;
 use crate::output::table;
 
 /// A table has at most this many rows. JSON output has them all.
-const MOST_ROWS: usize = 10;
+const MAX_ROWS: usize = 10;
 
 /// What `joiner diagnose` prints when it is given no name.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Summary {
+pub struct JoinSummary {
     days: i64,
     joined: u64,
     pub failed: u64,
-    causes: Vec<Cause>,
-    node_classes: Vec<Share>,
-    images: Vec<Share>,
-    instance_types: Vec<Share>,
-    zones: Vec<Share>,
+    causes: Vec<CauseCount>,
+    node_classes: Vec<JoinCounts>,
+    images: Vec<JoinCounts>,
+    instance_types: Vec<JoinCounts>,
+    zones: Vec<JoinCounts>,
     /// The recorded failures, newest first.
-    recent: Vec<Failure>,
+    recent: Vec<RecentFailure>,
 }
 
 #[derive(Serialize)]
-struct Cause {
+struct CauseCount {
     id: String,
     title: &'static str,
     failed: u64,
@@ -39,7 +39,7 @@ struct Cause {
 
 /// The counts of the joins that have one thing in common, such as a zone.
 #[derive(Default, Serialize)]
-struct Share {
+struct JoinCounts {
     name: String,
     joined: u64,
     failed: u64,
@@ -48,7 +48,7 @@ struct Share {
 }
 
 #[derive(Serialize)]
-struct Failure {
+struct RecentFailure {
     claim: String,
     instance: Option<String>,
     time: Timestamp,
@@ -58,49 +58,49 @@ struct Failure {
 }
 
 /// Groups the joins by `name_of`. The groups with the most failures come first.
-fn shares(tally: &Tally, name_of: fn(&Shape) -> &str) -> Vec<Share> {
-    let mut by_name = BTreeMap::<&str, Share>::new();
+fn counts_by(tally: &Tally, name_of: fn(&Shape) -> &str) -> Vec<JoinCounts> {
+    let mut by_name = BTreeMap::<&str, JoinCounts>::new();
     for (group, count) in &tally.0 {
-        let share = by_name.entry(name_of(&group.shape)).or_default();
+        let counts = by_name.entry(name_of(&group.shape)).or_default();
         let count = u64::from(*count);
         match &group.cause {
-            None => share.joined += count,
+            None => counts.joined += count,
             Some(cause) => {
-                share.failed += count;
-                *share.causes.entry(cause.clone()).or_default() += count;
+                counts.failed += count;
+                *counts.causes.entry(cause.clone()).or_default() += count;
             }
         }
     }
-    let mut shares: Vec<_> =
-        by_name.into_iter().map(|(name, share)| Share { name: name.to_owned(), ..share }).collect();
-    shares.sort_by_key(|share| Reverse((share.failed, share.joined)));
-    shares
+    let mut counts_by: Vec<_> =
+        by_name.into_iter().map(|(name, counts)| JoinCounts { name: name.to_owned(), ..counts }).collect();
+    counts_by.sort_by_key(|counts| Reverse((counts.failed, counts.joined)));
+    counts_by
 }
 
 fn or_dash(text: &str) -> String {
     if text.is_empty() { "-" } else { text }.to_owned()
 }
 
-impl Summary {
+impl JoinSummary {
     pub fn new(now: Timestamp, data: &Texts) -> Self {
         let tally = Tally::read(now, data);
-        let all = shares(&tally, |_| "").pop().unwrap_or_default();
+        let all = counts_by(&tally, |_| "").pop().unwrap_or_default();
         let title =
             |id: &str| joiner_diagnose_logs::cause(id).map_or("No known cause fits", |cause| cause.title.as_ref());
         let mut causes: Vec<_> =
-            all.causes.into_iter().map(|(id, failed)| Cause { title: title(&id), id, failed }).collect();
+            all.causes.into_iter().map(|(id, failed)| CauseCount { title: title(&id), id, failed }).collect();
         causes.sort_by_key(|cause| Reverse(cause.failed));
         let failure =
-            |Record { claim, instance, time, cause, shape, .. }| Failure { claim, instance, time, cause, shape };
+            |Record { claim, instance, time, cause, shape, .. }| RecentFailure { claim, instance, time, cause, shape };
         Self {
             days: TALLY_DAYS,
             joined: all.joined,
             failed: all.failed,
             causes,
-            node_classes: shares(&tally, |shape| &shape.node_class),
-            images: shares(&tally, |shape| &shape.image),
-            instance_types: shares(&tally, |shape| &shape.instance_type),
-            zones: shares(&tally, |shape| &shape.zone),
+            node_classes: counts_by(&tally, |shape| &shape.node_class),
+            images: counts_by(&tally, |shape| &shape.image),
+            instance_types: counts_by(&tally, |shape| &shape.instance_type),
+            zones: counts_by(&tally, |shape| &shape.zone),
             recent: Record::all(data).into_iter().map(failure).collect(),
         }
     }
@@ -113,7 +113,7 @@ impl Summary {
         let causes =
             self.causes.iter().map(|cause| [cause.id.clone(), cause.failed.to_string(), cause.title.to_owned()]);
         let mut parts = vec![head, table(&["CAUSE", "FAILED", "WHAT"], causes)];
-        for (what, shares) in [
+        for (what, counts_by) in [
             ("NODECLASS", &self.node_classes),
             ("IMAGE", &self.images),
             ("TYPE", &self.instance_types),
@@ -121,10 +121,10 @@ impl Summary {
         ] {
             parts.push(table(
                 &[what, "FAILED", "JOINED", "RATE", "CAUSES"],
-                shares.iter().take(MOST_ROWS).map(Share::row),
+                counts_by.iter().take(MAX_ROWS).map(JoinCounts::row),
             ));
         }
-        let recent = self.recent.iter().take(MOST_ROWS).map(|Failure { claim, instance, time, cause, .. }| {
+        let recent = self.recent.iter().take(MAX_ROWS).map(|RecentFailure { claim, instance, time, cause, .. }| {
             [claim.clone(), or_dash(instance.as_deref().unwrap_or_default()), format!("{time:.0}"), cause.clone()]
         });
         parts.push(table(&["NODECLAIM", "INSTANCE", "TIME", "CAUSE"], recent));
@@ -133,7 +133,7 @@ impl Summary {
     }
 }
 
-impl Share {
+impl JoinCounts {
     fn row(&self) -> [String; 5] {
         let rate = 100.0 * self.failed as f64 / (self.failed + self.joined).max(1) as f64;
         let causes: Vec<_> = self.causes.iter().map(|(id, count)| format!("{id}={count}")).collect();
@@ -149,7 +149,7 @@ mod tests {
     fn a_zone_that_fails_now_and_then_comes_first() {
         let tally = r#"v1 [[{"day":"1970-01-01","zone":"a"},40],[{"day":"1970-01-01","zone":"b"},12],
             [{"day":"1970-01-01","zone":"b","cause":"K5"},3],[{"day":"1970-01-02","zone":"b","cause":"unknown"},1]]"#;
-        let text = Summary::new(Timestamp::UNIX_EPOCH, &[("tally".into(), tally.into())].into()).text();
+        let text = JoinSummary::new(Timestamp::UNIX_EPOCH, &[("tally".into(), tally.into())].into()).text();
         assert!(text.starts_with("In the last 7 days: 52 joined, 4 failed"), "{text}");
         let zones = "ZONE   FAILED   JOINED   RATE   CAUSES\nb      4        12       25%    K5=3 unknown=1\na      0        40       0%\n";
         assert!(text.contains(zones), "{text}");

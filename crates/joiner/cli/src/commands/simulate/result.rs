@@ -10,15 +10,15 @@ use serde::{Serialize, Serializer};
 
 use crate::input::Input;
 use crate::output::table;
-use crate::report::{DecisionRow, Moment, NodeRow, Report, Waiting};
-use crate::units::{self, counted, rounded};
+use crate::report::{DecisionRow, HistoryPoint, HtmlReport, NodeRow, PendingPods};
+use crate::units::{self, count_with_noun, rounded};
 
-const MOST_REASONS_SHOWN: usize = 12;
+const MAX_REASONS_SHOWN: usize = 12;
 
 /// The cost, nodes, decisions and unschedulable pods at the end of a simulation.
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Outcome<'a> {
+pub struct SimulationResult<'a> {
     region: &'a str,
     seed: u64,
     start: Timestamp,
@@ -29,20 +29,20 @@ pub struct Outcome<'a> {
     evictions: u64,
     pending_seconds: f64,
     launches: u64,
-    nodes: Vec<Node<'a>>,
-    unschedulable: Vec<Unschedulable>,
-    decisions: Vec<Decision<'a>>,
+    nodes: Vec<FinalNode<'a>>,
+    unschedulable: Vec<FinalUnschedulablePod>,
+    decisions: Vec<DecisionEntry<'a>>,
     pub violations: Vec<String>,
     notes: &'a [String],
     warnings: Vec<&'a String>,
     errors: &'a [String],
     #[serde(skip)]
-    waiting: Vec<Waiting>,
+    waiting: Vec<PendingPods>,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Node<'a> {
+struct FinalNode<'a> {
     name: &'a str,
     node_pool: Option<&'a str>,
     instance_type: &'a str,
@@ -57,14 +57,14 @@ struct Node<'a> {
 }
 
 #[derive(Serialize)]
-struct Unschedulable {
+struct FinalUnschedulablePod {
     pod: String,
     reason: String,
 }
 
 #[derive(Serialize)]
 #[serde(rename_all = "camelCase")]
-struct Decision<'a> {
+struct DecisionEntry<'a> {
     seconds: f64,
     reason: &'a str,
     message: &'a str,
@@ -77,10 +77,10 @@ fn quantities<S: Serializer>(resources: &Resources, serializer: S) -> Result<S::
     resources.to_quantities().serialize(serializer)
 }
 
-impl<'a> Outcome<'a> {
+impl<'a> SimulationResult<'a> {
     pub fn new(sim: &'a Sim, input: &'a Input, seed: u64, initial_hourly_cost: f64) -> Self {
         let since_start = |time: &Timestamp| time.duration_since(sim.started()).as_secs_f64();
-        let decision = |(time, it): &'a (Timestamp, joiner_engine::Decision)| Decision {
+        let decision = |(time, it): &'a (Timestamp, joiner_engine::Decision)| DecisionEntry {
             seconds: since_start(time),
             reason: it.reason,
             message: &it.message,
@@ -91,7 +91,7 @@ impl<'a> Outcome<'a> {
         let index = Index::of(sim.cloud.catalog.clone(), sim.config.settings.clone(), sim.cluster().objects().cloned());
         let unplaced = joiner_planner::plan(&index.snapshot()).unplaced;
         let unschedulable = (unplaced.iter()).flat_map(|group| {
-            group.pods.iter().map(|pod| Unschedulable { pod: pod.id(), reason: group.reason.clone() })
+            group.pods.iter().map(|pod| FinalUnschedulablePod { pod: pod.id(), reason: group.reason.clone() })
         });
         let logged: BTreeSet<_> = sim.log.warnings.iter().map(|(_, warning)| warning).collect();
         let violation = |(time, text): &(Timestamp, String)| format!("at {}, {text}", units::clock(since_start(time)));
@@ -106,14 +106,14 @@ impl<'a> Outcome<'a> {
             evictions: sim.log.evictions,
             pending_seconds: sim.log.pending_seconds(sim.now()).round(),
             launches: sim.cloud.launches(),
-            nodes: sim.cloud.running().map(|machine| Node::new(sim, machine)).collect(),
+            nodes: sim.cloud.running().map(|machine| FinalNode::new(sim, machine)).collect(),
             unschedulable: unschedulable.collect(),
             decisions: sim.log.decisions.iter().map(decision).collect(),
             violations: sim.log.violations.iter().map(violation).collect(),
             notes: &input.notes,
             warnings: input.warnings.iter().chain(logged).collect(),
             errors: &input.errors,
-            waiting: unplaced.iter().map(Waiting::from).collect(),
+            waiting: unplaced.iter().map(PendingPods::from).collect(),
         }
     }
 
@@ -138,10 +138,11 @@ impl<'a> Outcome<'a> {
 
     pub fn text(&self) -> String {
         let figures = self.figures().into_iter().map(|(label, value)| format!("{:<24}{value}", format!("{label}:")));
-        let waiting = (self.waiting.iter().take(MOST_REASONS_SHOWN))
-            .map(|it| format!("No node for {}, such as {}: {}", counted(it.count, "pod"), it.first_pod, it.reason));
-        let more = self.waiting.get(MOST_REASONS_SHOWN..).filter(|rest| !rest.is_empty());
-        let more = more.map(|rest| format!("and {}", counted(rest.len(), "more workload")));
+        let waiting = (self.waiting.iter().take(MAX_REASONS_SHOWN)).map(|it| {
+            format!("No node for {}, such as {}: {}", count_with_noun(it.count, "pod"), it.first_pod, it.reason)
+        });
+        let more = self.waiting.get(MAX_REASONS_SHOWN..).filter(|rest| !rest.is_empty());
+        let more = more.map(|rest| format!("and {}", count_with_noun(rest.len(), "more workload")));
         let sections = [
             self.title(),
             figures.collect::<Vec<_>>().join("\n"),
@@ -170,13 +171,13 @@ impl<'a> Outcome<'a> {
     }
 
     fn by_type(&self) -> String {
-        let mut groups: BTreeMap<_, Vec<&Node>> = BTreeMap::new();
+        let mut groups: BTreeMap<_, Vec<&FinalNode>> = BTreeMap::new();
         for node in &self.nodes {
             let names = [node.node_pool.unwrap_or("<none>"), node.instance_type, node.capacity_type.as_str()];
             groups.entry(names).or_default().push(node);
         }
-        let row = |(names, nodes): (&[&str; 3], &Vec<&Node>)| {
-            let sum = |part: &dyn Fn(&Node) -> f64| nodes.iter().map(|node| part(node)).sum::<f64>();
+        let row = |(names, nodes): (&[&str; 3], &Vec<&FinalNode>)| {
+            let sum = |part: &dyn Fn(&FinalNode) -> f64| nodes.iter().map(|node| part(node)).sum::<f64>();
             let used = |name| {
                 units::percent(sum(&|it| it.requests.get(name) as f64), sum(&|it| it.allocatable.get(name) as f64))
             };
@@ -191,26 +192,26 @@ impl<'a> Outcome<'a> {
         table(&["POOL", "TYPE", "CAPACITY", "NODES", "PODS", "CPU", "MEMORY", "USD/HOUR"], groups.iter().map(row))
     }
 
-    pub fn report(&self, sim: &Sim) -> Report {
+    pub fn report(&self, sim: &Sim) -> HtmlReport {
         let last = sim.log.samples.last().map(|last| joiner_sim_memory::ClusterSample { time: sim.now(), ..*last });
-        let history = sim.log.samples.iter().chain(&last).map(|sample| Moment {
+        let history = sim.log.samples.iter().chain(&last).map(|sample| HistoryPoint {
             seconds: sample.time.duration_since(self.start).as_secs_f64(),
             hourly_cost: sample.hourly_cost,
             nodes: sample.machines,
             waiting_pods: sample.waiting_pods,
         });
-        let decision = |it: &Decision| DecisionRow {
+        let decision = |it: &DecisionEntry| DecisionRow {
             seconds: Some(it.seconds),
             reason: it.reason.into(),
             message: it.message.into(),
             cost_change: it.hourly_cost_change,
         };
         let notes = self.violations.iter().chain(self.errors).chain(self.warnings.iter().copied()).chain(self.notes);
-        Report {
+        HtmlReport {
             title: self.title(),
             figures: self.figures(),
             history: history.collect(),
-            nodes: self.nodes.iter().map(Node::row).collect(),
+            nodes: self.nodes.iter().map(FinalNode::row).collect(),
             decisions: self.decisions.iter().map(decision).collect(),
             waiting: self.waiting.clone(),
             notes: notes.cloned().collect(),
@@ -218,7 +219,7 @@ impl<'a> Outcome<'a> {
     }
 }
 
-impl<'a> Node<'a> {
+impl<'a> FinalNode<'a> {
     /// Describes a running instance. One that is still booting counts too, because it is paid for.
     fn new(sim: &'a Sim, machine: &'a Machine) -> Self {
         let pods = || sim.cluster().pods_on(&machine.node_name).filter(|pod| pod.deleted.is_none());

@@ -12,13 +12,13 @@ use joiner_model::{
 
 /// The objects, settings and catalogue of a cluster, before or after the change.
 #[derive(Debug, Clone)]
-pub struct World {
+pub struct DiffSide {
     pub catalog: Arc<Catalog>,
     pub settings: Arc<Settings>,
     pub objects: Vec<Object>,
 }
 
-impl World {
+impl DiffSide {
     pub(super) fn index(&self) -> Index {
         Index::of(self.catalog.clone(), self.settings.clone(), self.objects.iter().cloned())
     }
@@ -29,7 +29,7 @@ impl World {
 
     /// Returns this side without the nodes of its NodePools, so that their pods are planned from
     /// scratch.
-    pub(super) fn emptied(&self) -> Self {
+    pub(super) fn without_nodes(&self) -> Self {
         let index = self.index();
         let is_pooled = |name: &str| index.node(name).is_some_and(|node| index.claim_of(node).is_some());
         self.with(self.objects.iter().filter_map(|object| match object {
@@ -48,7 +48,7 @@ impl World {
 
     /// Returns this side with its pods as they would be once its workloads have rolled out from
     /// those of `before`.
-    pub(super) fn rolled(&self, before: &Index) -> Self {
+    pub(super) fn rolled_out(&self, before: &Index) -> Self {
         let after = self.index();
         let mut counts = HashMap::<_, u32>::new();
         self.with(self.objects.iter().filter_map(|object| {
@@ -77,7 +77,7 @@ impl World {
             .objects
             .iter()
             .filter(|it| !matches!(it, Object::PodDisruptionBudget(_)) && !placed.contains(&it.key()));
-        self.with(kept.cloned().chain(nodes.iter().filter_map(|node| machine(&index, node, now)).flatten()))
+        self.with(kept.cloned().chain(nodes.iter().filter_map(|node| objects_of(&index, node, now)).flatten()))
     }
 }
 
@@ -107,8 +107,8 @@ pub(super) fn workload_of<'a>(index: &'a Index, pod: &Pod) -> Option<&'a Arc<Wor
 pub(super) fn node_of(index: &Index, planned: &PlannedNode) -> Option<Node> {
     let pool = index.pool(&planned.pool)?;
     let types = index.supply_of(pool).types;
-    let machine = types.iter().find(|machine| machine.name == planned.instance_type)?;
-    let mut labels = planned.labels(pool, machine);
+    let instance_type = types.iter().find(|it| it.name == planned.instance_type)?;
+    let mut labels = planned.labels(pool, instance_type);
     labels.insert(keys::INITIALIZED.to_owned(), "true".to_owned());
     Some(Node {
         name: planned.name.clone(),
@@ -116,7 +116,7 @@ pub(super) fn node_of(index: &Index, planned: &PlannedNode) -> Option<Node> {
         annotations: pool.template.annotations.clone(),
         provider_id: Some(format!("aws:///{}/i-{}", planned.offering.zone, planned.name)),
         taints: pool.template.taints.clone(),
-        capacity: machine.capacity.clone(),
+        capacity: instance_type.capacity.clone(),
         allocatable: planned.allocatable.clone(),
         conditions: all_true(&[ConditionType::Ready]),
         ..Node::default()
@@ -129,7 +129,7 @@ fn all_true(kinds: &[ConditionType]) -> Conditions {
 }
 
 /// Returns the NodeClaim, the Node and the bound pods of a planned node.
-fn machine(index: &Index, planned: &PlannedNode, now: Timestamp) -> Option<Vec<Object>> {
+fn objects_of(index: &Index, planned: &PlannedNode, now: Timestamp) -> Option<Vec<Object>> {
     let node = node_of(index, planned)?;
     let template = &index.pool(&planned.pool)?.template;
     let status = ClaimStatus {

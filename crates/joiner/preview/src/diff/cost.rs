@@ -8,12 +8,12 @@ use joiner_engine::Index;
 use joiner_model::{DaemonSet, Object, Plan, PlannedNode, Pod, keys};
 use serde::Serialize;
 
-use super::fleet::{World, node_of, runs_on, workload_of};
+use super::side::{DiffSide, node_of, runs_on, workload_of};
 use crate::StaticNodes;
 
 /// Pods of one workload that would be unschedulable for the same reason.
 #[derive(Debug, Clone, PartialEq, Serialize)]
-pub struct Misfit {
+pub struct UnschedulablePods {
     pub pods: Vec<String>,
     pub reason: String,
 }
@@ -32,8 +32,8 @@ pub struct DaemonSetCost {
 }
 
 /// Plans all of a side's pods, as if its NodePools had no nodes yet.
-pub(super) fn plan(world: &World) -> Plan {
-    let mut index = world.emptied().index();
+pub(super) fn plan(side: &DiffSide) -> Plan {
+    let mut index = side.without_nodes().index();
     let static_nodes = StaticNodes::launch(&mut index);
     let mut snapshot = index.snapshot();
     snapshot.pending.extend(joiner_engine::disruption::buffer_pods(&index));
@@ -44,7 +44,7 @@ pub(super) fn plan(world: &World) -> Plan {
 
 /// Returns the pods that only the change makes unschedulable. Replicas are interchangeable, so for
 /// each workload only the increase counts.
-pub(super) fn misfits(index: &Index, before: &Plan, after: &Plan) -> Vec<Misfit> {
+pub(super) fn newly_unschedulable(index: &Index, before: &Plan, after: &Plan) -> Vec<UnschedulablePods> {
     let group =
         |pod: &Pod| workload_of(index, pod).map_or_else(|| pod.id(), |it| format!("{}/{}", it.namespace, it.name));
     let mut excused = BTreeMap::<_, usize>::new();
@@ -56,15 +56,15 @@ pub(super) fn misfits(index: &Index, before: &Plan, after: &Plan) -> Vec<Misfit>
         }
         _ => true,
     };
-    let misfits = after.unplaced.iter().map(|left| Misfit {
+    let groups = after.unplaced.iter().map(|left| UnschedulablePods {
         pods: left.pods.iter().filter(|pod| is_new(pod)).map(|pod| pod.id()).collect(),
         reason: left.reason.clone(),
     });
-    misfits.filter(|misfit| !misfit.pods.is_empty()).collect()
+    groups.filter(|group| !group.pods.is_empty()).collect()
 }
 
-pub(super) fn homeless(misfits: &[Misfit]) -> HashSet<&str> {
-    misfits.iter().flat_map(|misfit| &misfit.pods).map(String::as_str).collect()
+pub(super) fn unschedulable_ids(groups: &[UnschedulablePods]) -> HashSet<&str> {
+    groups.iter().flat_map(|group| &group.pods).map(String::as_str).collect()
 }
 
 /// Returns the DaemonSets of `after` that are new, or whose requests or node selection differ from
@@ -79,7 +79,7 @@ pub(super) fn resized<'a>(before: &Index, after: &'a Index) -> Vec<&'a DaemonSet
     after.daemon_sets().filter(|set| !is_as_before(set)).collect()
 }
 
-pub(super) fn daemon_set_cost(set: &DaemonSet, before: &Index, after: &World, planned: &Plan) -> DaemonSetCost {
+pub(super) fn daemon_set_cost(set: &DaemonSet, before: &Index, after: &DiffSide, planned: &Plan) -> DaemonSetCost {
     let key = Object::DaemonSet(set.clone()).key();
     let index = after.index();
     let others = after.objects.iter().filter(|object| object.key() != key).cloned();
