@@ -7,6 +7,7 @@
 //! ```
 
 pub mod declarations;
+pub mod devices;
 pub mod kernel;
 pub mod linux;
 mod report;
@@ -24,10 +25,10 @@ use joiner_agent_base::emf::EmfRecord;
 use joiner_agent_base::pod::LocalPod;
 use serde_json::Value;
 
+use self::devices::DeviceCollector;
 use self::linux::LinuxSampler;
 use self::summary::StatsSummary;
 use self::usage::ResourceUsage;
-use crate::devices::DeviceCollector;
 use crate::kubernetes;
 use crate::rates::CounterHistory;
 

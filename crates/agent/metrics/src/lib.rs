@@ -2,7 +2,6 @@
 //! (EMF). All of them reach CloudWatch as EMF log events.
 
 pub mod bill;
-pub mod devices;
 pub mod embedded;
 pub mod insights;
 mod kubernetes;

@@ -7,6 +7,7 @@
 //! ```
 
 pub mod attributes;
+mod batch;
 pub mod daemon;
 mod listeners;
 pub mod metrics;

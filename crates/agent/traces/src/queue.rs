@@ -2,12 +2,10 @@
 //! listener has a queue of its own, so a flood on one takes no room from the others.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::pin::pin;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
-use bytes::Bytes;
 use futures::StreamExt;
 use futures::stream::FuturesUnordered;
 use joiner_agent_base::sync::lock;
@@ -16,59 +14,11 @@ use tokio::time::{Instant, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
+use crate::batch::{BatchBuilder, SegmentBatch};
 use crate::xray::XRayExporter;
 
-/// The X-Ray daemon sends batches of this size too.
-const MAX_DOCUMENTS: usize = 50;
-const FULL_BYTES: usize = 512 << 10;
 /// A batch that is not full is sent after this long.
 const LINGER: Duration = Duration::from_secs(1);
-const OPENING: &[u8] = br#"{"TraceSegmentDocuments":["#;
-
-/// Builds the body of a PutTraceSegments request.
-#[derive(Default)]
-pub struct BatchBuilder {
-    body: Vec<u8>,
-    documents: Vec<(u64, Range<usize>)>,
-}
-
-impl BatchBuilder {
-    /// Adds a document, which must be escaped already as the content of a JSON string.
-    pub fn push(&mut self, id: u64, document: &[u8]) {
-        self.body.extend_from_slice(if self.body.is_empty() { OPENING } else { b"," });
-        self.body.push(b'"');
-        self.documents.push((id, self.body.len()..self.body.len() + document.len()));
-        self.body.extend_from_slice(document);
-        self.body.push(b'"');
-    }
-
-    pub fn finish(mut self) -> SegmentBatch {
-        self.body.extend_from_slice(b"]}");
-        SegmentBatch { body: self.body.into_boxed_slice().into(), documents: self.documents }
-    }
-}
-
-/// The body of one PutTraceSegments request.
-pub struct SegmentBatch {
-    pub body: Bytes,
-    /// This has each document's id and its range in the body.
-    documents: Vec<(u64, Range<usize>)>,
-}
-
-impl SegmentBatch {
-    pub fn count(&self) -> usize {
-        self.documents.len()
-    }
-
-    /// Returns a request with only the documents that have these ids.
-    pub fn only(&self, ids: &[u64]) -> Self {
-        let mut builder = BatchBuilder::default();
-        for (id, place) in self.documents.iter().filter(|(id, _)| ids.contains(id)) {
-            builder.push(*id, &self.body[place.clone()]);
-        }
-        builder.finish()
-    }
-}
 
 #[derive(Default)]
 struct QueueState {
@@ -128,11 +78,11 @@ impl SegmentQueue {
         let mut state = lock(&self.state);
         if state.due.is_none() {
             state.due = Some(Instant::now() + LINGER);
-            state.open.body.reserve(FULL_BYTES.min(document.len() * MAX_DOCUMENTS));
+            state.open.reserve_for(document.len());
             self.batch_added.notify_one();
         }
         state.open.push(id, document);
-        if state.open.documents.len() == MAX_DOCUMENTS || state.open.body.len() >= FULL_BYTES {
+        if state.open.is_full() {
             self.seal(&mut state);
         }
     }

@@ -12,8 +12,8 @@ use serde::Deserialize;
 use serde_json::{Value, json};
 
 use crate::attributes::truncate;
+use crate::batch::SegmentBatch;
 use crate::metrics::TraceMetrics;
-use crate::queue::SegmentBatch;
 
 pub const SERVICE: Service = Service { name: "xray", target_prefix: "", endpoint_variable: "AWS_ENDPOINT_URL_XRAY" };
 const FIRST_PAUSE: Duration = Duration::from_millis(100);

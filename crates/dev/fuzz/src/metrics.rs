@@ -3,7 +3,7 @@
 use joiner_agent_base::config::MetricFilter;
 use joiner_agent_base::exposition::{Parser, Sample};
 use joiner_agent_base::pod::LocalPod;
-use joiner_agent_metrics::devices::{gpu, neuron, volumes};
+use joiner_agent_metrics::insights::devices::{gpu, neuron, volumes};
 use joiner_agent_metrics::insights::kernel;
 use joiner_agent_metrics::insights::summary::StatsSummary;
 use joiner_agent_metrics::insights::usage::UsageMeter;

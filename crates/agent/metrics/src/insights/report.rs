@@ -14,9 +14,9 @@ use serde_json::Value;
 
 use self::builder::RecordBuilder;
 use super::declarations::MetricLevel;
+use super::devices::Device;
 use super::states;
 use super::usage::{DeviceUsage, ResourceUsage, percent, sum};
-use crate::devices::Device;
 use crate::kubernetes::PodServices;
 use crate::rates::CounterHistory;
 

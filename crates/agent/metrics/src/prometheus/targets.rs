@@ -10,7 +10,7 @@ use serde_json::Value;
 
 use super::config::{DiscoveryRole, ScrapeConfig};
 use super::relabel::{self, Labels, set};
-use crate::insights::PodServices;
+use crate::kubernetes::PodServices;
 use crate::socket_address;
 
 const META: &str = "__meta_kubernetes_";

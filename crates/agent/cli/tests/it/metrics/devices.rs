@@ -7,10 +7,10 @@ use std::process::Command;
 use axum::Router;
 use axum::routing::{get, post, put};
 use joiner_agent_base::exposition::{Parser, Sample};
-use joiner_agent_metrics::devices::pod_resources::{
+use joiner_agent_metrics::insights::devices::pod_resources::{
     ContainerDevices, ContainerResources, DeviceAllocations, ListResponse, PodResources,
 };
-use joiner_agent_metrics::devices::{Device, efa, gpu, neuron, volumes};
+use joiner_agent_metrics::insights::devices::{Device, efa, gpu, neuron, volumes};
 use joiner_testbed::{Loopback, eventually};
 use serde_json::{Value, json};
 
