@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 use std::sync::LazyLock;
 
-use joiner_apimachinery::json::{items, text};
+use joiner_apimachinery::json::{self, items, text};
 use mail_parser::{MessageParser, MimeHeaders};
 use regex::Regex;
 use serde_json::Value;
@@ -111,7 +111,7 @@ impl ParsedUserData {
         );
         items(&kubelet["flags"]).for_each(|flag| self.read_flags(text(flag)));
         for (flag, key) in RESERVATIONS {
-            for (resource, amount) in kubelet["config"][key].as_object().into_iter().flatten() {
+            for (resource, amount) in json::entries(&kubelet["config"][key]) {
                 let amount = amount.as_str().map_or_else(|| amount.to_string(), str::to_owned);
                 self.reserved.insert((flag, resource.clone()), amount);
             }

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use anyhow::{Result, bail};
 use joiner_engine::Index;
 use joiner_k8s_client::Collection;
-use joiner_k8s_manifests::{Contents, Manifests, Options, Problem};
+use joiner_k8s_manifests::{Contents, InputProblem, Manifests, Options};
 use joiner_model::{Catalog, Object, Settings};
 use serde_json::Value;
 
@@ -76,7 +76,7 @@ impl InputArgs {
         let kept = manifests.take_kept();
         let Contents { objects, mut settings, zones, mut notes, warnings, errors, recognised, no_pool } =
             manifests.finish();
-        let texts = |problems: Vec<Problem>| problems.iter().map(Problem::to_string).collect::<Vec<_>>();
+        let texts = |problems: Vec<InputProblem>| problems.iter().map(InputProblem::to_string).collect::<Vec<_>>();
         let mut warnings = texts(warnings);
         let errors = texts(errors);
         if recognised == 0 {

@@ -45,7 +45,7 @@ pub struct Controller {
     pub election: Option<Election>,
     /// The name of the Leases by which other controllers are found. With `None`, this one acts
     /// whatever else runs.
-    pub rival_lease: Option<String>,
+    pub contested_lease: Option<String>,
     pub webhook: Option<Webhook>,
     /// The function that runs a planning job. It is [`Job::run`], except in a benchmark.
     pub work: fn(Job) -> JobResult,
@@ -67,14 +67,25 @@ pub enum Stopped {
 impl Controller {
     /// Runs until `stop`. The engine's steps take this future's own thread, so give it one that has no other work.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), Stopped> {
-        let Self { config, client, throttle, cloud, namespace, election, rival_lease, webhook, work, probes, metrics } =
-            self;
+        let Self {
+            config,
+            client,
+            throttle,
+            cloud,
+            namespace,
+            election,
+            contested_lease,
+            webhook,
+            work,
+            probes,
+            metrics,
+        } = self;
         let (sender, queries) = mpsc::channel(16);
         let mut servers = JoinSet::new();
         servers.spawn(server::serve_probes(probes, sender.clone()));
         servers.spawn(server::serve_metrics(metrics, sender));
         let own_lease = election.as_ref().map(|own| (own.namespace.clone(), own.name.clone()));
-        let others = rival_lease
+        let others = contested_lease
             .map(|name| (other_controllers::OtherControllers::new(own_lease, config.cluster_name.clone()), name));
         let watches = watches::Watches::start(&client, &namespace, &config.settings, others);
         let executor = executor::Executor { client, namespace, throttle, cloud, webhook, work };

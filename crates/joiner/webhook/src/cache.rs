@@ -20,7 +20,7 @@ use crate::inject::{self, Namespace, PodContext};
 use crate::instrumentation::Instrumentation;
 use crate::kinds::OperatorKind;
 use crate::reflector::Reflector;
-use crate::settings::Settings;
+use crate::settings::InjectionSettings;
 
 /// How long to wait for a namespace, which may get its first pod before the watch shows it.
 const NAMESPACE_TIMEOUT: Duration = Duration::from_millis(500);
@@ -54,7 +54,7 @@ fn text_map(value: &Value) -> TextMap {
 }
 
 impl ClusterCache {
-    pub fn watch(client: &Client, settings: &Settings) -> Self {
+    pub fn watch(client: &Client, settings: &InjectionSettings) -> Self {
         let namespace = |object: Value| {
             let is_restricted = object["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] == "restricted";
             Arc::new(Namespace { annotations: text_map(&object["metadata"]["annotations"]), is_restricted })
@@ -103,7 +103,7 @@ impl ClusterCache {
     }
 
     /// Gathers what the injection into this pod depends on. `name` is the pod's namespace.
-    pub async fn pod_context(&self, name: &str, pod: &IncomingPod, settings: &Settings) -> PodContext {
+    pub async fn pod_context(&self, name: &str, pod: &IncomingPod, settings: &InjectionSettings) -> PodContext {
         let key = (String::new(), name.to_owned());
         let _ = timeout(NAMESPACE_TIMEOUT, self.namespaces.wait_until(|all| all.contains_key(&key))).await;
         let mut context = PodContext {

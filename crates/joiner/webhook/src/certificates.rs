@@ -23,7 +23,7 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-pub use self::rotation::Order;
+pub use self::rotation::CertificateSpec;
 use self::rotation::{AUTHORITIES, CURRENT, Files};
 use crate::reflector::Reflector;
 use crate::{WebhookState, calls};
@@ -48,7 +48,7 @@ pub enum Certificates {
 pub struct IssuedSecret {
     pub namespace: String,
     pub name: String,
-    pub order: Order,
+    pub spec: CertificateSpec,
 }
 
 /// The certificate that the TLS server presents to new connections.
@@ -162,7 +162,7 @@ async fn trust(
 
 impl IssuedSecret {
     fn pause(&self) -> Duration {
-        LONGEST_PAUSE.min(self.order.lifetime / 30)
+        LONGEST_PAUSE.min(self.spec.lifetime / 30)
     }
 
     async fn renew(&self, client: &Client) -> anyhow::Result<Files> {
@@ -176,7 +176,7 @@ impl IssuedSecret {
             let mut secret = found.unwrap_or(Secret { metadata, ..Secret::default() });
             let data = secret.data.take().into_iter().flatten();
             let stored = data.map(|(name, bytes)| (name, String::from_utf8_lossy(&bytes.0).into_owned())).collect();
-            let files = self.order.renewed(&stored, Timestamp::now().as_second()).with_context(context)?;
+            let files = self.spec.renewed(&stored, Timestamp::now().as_second()).with_context(context)?;
             if files == stored {
                 return Ok(files);
             }

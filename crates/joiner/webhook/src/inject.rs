@@ -23,7 +23,7 @@ use crate::fields::TextMap;
 use crate::instrumentation::Instrumentation;
 use crate::language::Language;
 use crate::selection::SelectionTarget;
-use crate::settings::Settings;
+use crate::settings::InjectionSettings;
 
 /// The cluster's Instrumentations. One that is not valid has the reason in its place.
 pub type Instrumentations = Store<Result<Instrumentation, String>>;
@@ -65,7 +65,7 @@ pub struct InjectionResult {
 }
 
 /// Returns the names of the ConfigMaps that the containers to be instrumented take variables from.
-pub fn config_maps(pod: &IncomingPod, context: &PodContext, settings: &Settings) -> Vec<String> {
+pub fn config_maps(pod: &IncomingPod, context: &PodContext, settings: &InjectionSettings) -> Vec<String> {
     let indexes = requests::read(pod, context, settings).0.into_iter().flat_map(|request| request.containers);
     let sources = indexes.flat_map(|at| &pod.spec.containers[at].env_from);
     let mut names: Vec<_> =
@@ -79,7 +79,7 @@ pub fn config_maps(pod: &IncomingPod, context: &PodContext, settings: &Settings)
 pub(crate) fn selected(
     pod: &IncomingPod,
     context: &PodContext,
-    settings: &Settings,
+    settings: &InjectionSettings,
     target: SelectionTarget,
 ) -> Vec<&'static str> {
     let is_open = |language: &Language| context.annotations(pod).get(&format!("inject-{}", language.name())).is_none();
@@ -88,7 +88,7 @@ pub(crate) fn selected(
 }
 
 /// Works out the patch that instruments a pod.
-pub fn inject(pod: &IncomingPod, context: &PodContext, settings: &Settings) -> InjectionResult {
+pub fn inject(pod: &IncomingPod, context: &PodContext, settings: &InjectionSettings) -> InjectionResult {
     let (requests, skips) = requests::read(pod, context, settings);
     let mut injection = Injection::new(pod, context, settings, skips);
     requests.iter().for_each(|request| injection.apply(request));

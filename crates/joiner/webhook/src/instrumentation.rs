@@ -14,7 +14,7 @@ use serde_json::{Value, json};
 use crate::fields::{self, TextMap};
 use crate::kinds::OperatorKind;
 use crate::language::Language;
-use crate::settings::Settings;
+use crate::settings::InjectionSettings;
 use crate::variables;
 
 const PROPAGATORS: [&str; 8] = ["tracecontext", "baggage", "b3", "b3multi", "jaeger", "xray", "ottrace", "none"];
@@ -95,7 +95,7 @@ impl Instrumentation {
     }
 
     /// Returns the Instrumentation that applies in a namespace that has none.
-    pub fn built_in(language: Option<Language>, settings: &Settings, windows: bool) -> Self {
+    pub fn built_in(language: Option<Language>, settings: &InjectionSettings, windows: bool) -> Self {
         let mut own =
             Self { propagators: ["tracecontext", "baggage", "xray"].map(String::from).into(), ..Self::default() };
         if let Some(language) = language {
@@ -224,7 +224,7 @@ fn has_default_image(object: &Value, language: Language) -> bool {
 }
 
 /// Returns a merge patch that fills in the defaults.
-pub fn defaults(object: &Value, settings: &Settings) -> Value {
+pub fn defaults(object: &Value, settings: &InjectionSettings) -> Value {
     let mut patch = json!({});
     let Ok(own) = Instrumentation::read(object) else { return patch };
     for language in Language::ALL {

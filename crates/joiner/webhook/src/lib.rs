@@ -41,13 +41,13 @@ use tokio_util::sync::CancellationToken;
 
 use self::cache::ClusterCache;
 use self::certificates::ServingCertificate;
-pub use self::certificates::{Certificates, IssuedSecret, Order};
+pub use self::certificates::{CertificateSpec, Certificates, IssuedSecret};
 use self::events::Events;
 pub use self::kinds::crds;
 pub use self::language::Language;
 use self::metrics::Metrics;
-pub use self::selection::{Lists, Selection};
-pub use self::settings::{LanguageSettings, Settings};
+pub use self::selection::{AutoAnnotationConfig, AutoMonitorConfig};
+pub use self::settings::{InjectionSettings, LanguageSettings};
 pub use self::workloads::Images;
 use self::workloads::WorkloadReconciler;
 
@@ -58,7 +58,7 @@ const SHUTDOWN_DELAY: Duration = Duration::from_secs(3);
 /// Everything that the webhook needs to run.
 pub struct Webhook {
     pub client: Client,
-    pub settings: Settings,
+    pub settings: InjectionSettings,
     pub certificates: Certificates,
     pub exporter_secret: Option<IssuedSecret>,
     /// The default images of the workloads. With `None`, no resource is turned into a workload.
@@ -70,7 +70,7 @@ pub struct Webhook {
 }
 
 struct WebhookState {
-    settings: Settings,
+    settings: InjectionSettings,
     cache: ClusterCache,
     served: Arc<ServingCertificate>,
     events: Events,

@@ -13,19 +13,19 @@ const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-l
 /// The value of `--auto-monitor-config`, which selects the workloads to instrument.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
-pub struct Selection {
+pub struct AutoMonitorConfig {
     pub(crate) monitor_all_services: bool,
     /// The languages that pods behind a Service get. An empty set means all of them.
     languages: BTreeSet<Language>,
-    custom_selector: Lists,
-    exclude: Lists,
+    custom_selector: AutoAnnotationConfig,
+    exclude: AutoAnnotationConfig,
     pub(crate) restart_pods: bool,
     pub(crate) dry_run: bool,
 }
 
 /// The namespaces and workloads that are listed for each language, as in `--auto-annotation-config`.
 #[derive(Debug, Clone, Default, Deserialize)]
-pub struct Lists(BTreeMap<Language, List>);
+pub struct AutoAnnotationConfig(BTreeMap<Language, List>);
 
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default, deny_unknown_fields, expecting = "an object")]
@@ -63,7 +63,7 @@ pub(crate) struct SelectionTarget<'a> {
     pub is_behind_a_service: bool,
 }
 
-impl Lists {
+impl AutoAnnotationConfig {
     fn has(&self, language: Language, target: SelectionTarget) -> bool {
         let Some(list) = self.0.get(&language) else { return false };
         let workloads = match target.kind {
@@ -77,8 +77,8 @@ impl Lists {
     }
 }
 
-impl Selection {
-    pub fn with_listed(mut self, Lists(lists): Lists) -> Self {
+impl AutoMonitorConfig {
+    pub fn with_listed(mut self, AutoAnnotationConfig(lists): AutoAnnotationConfig) -> Self {
         for (language, list) in lists {
             let own = self.custom_selector.0.entry(language).or_default();
             own.namespaces.extend(list.namespaces);
@@ -105,7 +105,7 @@ impl Selection {
     }
 }
 
-impl FromStr for Selection {
+impl FromStr for AutoMonitorConfig {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
@@ -113,7 +113,7 @@ impl FromStr for Selection {
     }
 }
 
-impl FromStr for Lists {
+impl FromStr for AutoAnnotationConfig {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {

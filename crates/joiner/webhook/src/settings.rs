@@ -10,30 +10,30 @@ use serde_json::Value;
 use crate::fields;
 use crate::instrumentation::Resources;
 use crate::language::Language;
-use crate::selection::Selection;
+use crate::selection::AutoMonitorConfig;
 
 /// How pods are instrumented, as the flags say.
 #[derive(Debug, Clone)]
-pub struct Settings {
+pub struct InjectionSettings {
     /// The namespace of the agents' Services, which is also where workloads are made.
     pub agent_namespace: String,
     pub images: BTreeMap<Language, String>,
     pub languages: LanguageSettings,
-    pub selection: Selection,
+    pub selection: AutoMonitorConfig,
 }
 
-impl Default for Settings {
+impl Default for InjectionSettings {
     fn default() -> Self {
         Self {
             agent_namespace: "amazon-cloudwatch".into(),
             images: BTreeMap::new(),
             languages: LanguageSettings::default(),
-            selection: Selection::default(),
+            selection: AutoMonitorConfig::default(),
         }
     }
 }
 
-impl Settings {
+impl InjectionSettings {
     pub(crate) fn image(&self, language: Language) -> String {
         self.images.get(&language).cloned().unwrap_or_else(|| language.default_image())
     }

@@ -25,7 +25,7 @@ pub use workload::{Autoscaler, WorkloadDraft};
 
 use crate::admission::AdmissionRule;
 use crate::problem::{Result, fail};
-use crate::{Problem, Resource};
+use crate::{InputProblem, Resource};
 
 /// An object, converted as far as it can be without the other objects.
 #[derive(Debug)]
@@ -63,7 +63,7 @@ impl ObjectId {
     }
 
     /// Names this object in a problem.
-    pub fn attribute(&self, problem: Problem) -> Problem {
+    pub fn attribute(&self, problem: InputProblem) -> InputProblem {
         problem.of(self.resource.kind, &self.namespace, &self.name)
     }
 }
@@ -73,11 +73,11 @@ pub struct ObjectReader<'a> {
     namespace: &'a str,
     name: &'a str,
     object: &'a Value,
-    warnings: &'a mut Vec<Problem>,
+    warnings: &'a mut Vec<InputProblem>,
 }
 
 /// Converts an object of any kind that Joiner reads.
-pub fn convert(identity: &ObjectId, object: &Value, warnings: &mut Vec<Problem>) -> Result<Converted> {
+pub fn convert(identity: &ObjectId, object: &Value, warnings: &mut Vec<InputProblem>) -> Result<Converted> {
     let ObjectId { resource, namespace, name } = identity;
     let mut source = ObjectReader { namespace, name, object, warnings };
     settings::warn_of_misplaced(&mut source, resource.kind);

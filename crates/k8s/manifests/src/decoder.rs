@@ -10,7 +10,7 @@ use crate::admission::Admission;
 use crate::convert::{self, Converted, ObjectId, PodSpecDraft};
 use crate::interner::Interner;
 use crate::problem::Result;
-use crate::{Problem, Resource};
+use crate::{InputProblem, Resource};
 
 /// Turns watched objects into records. All watches share one decoder, because a LimitRange changes what a DaemonSet's
 /// pods will request.
@@ -29,8 +29,8 @@ pub struct Decoder {
 #[derive(Debug, Default)]
 pub struct Decoded {
     pub objects: Vec<Object>,
-    pub warnings: Vec<Problem>,
-    pub error: Option<Problem>,
+    pub warnings: Vec<InputProblem>,
+    pub error: Option<InputProblem>,
 }
 
 impl Decoder {
@@ -117,7 +117,7 @@ impl Decoder {
 
 /// Converts an object. For the kinds that must not vanish from view, it leaves out the fields that cannot be read: a
 /// node that seems gone would lose its instance, and a PodDisruptionBudget that seems gone would protect nothing.
-fn convert_leniently(identity: &ObjectId, object: &Value, warnings: &mut Vec<Problem>) -> Result<Converted> {
+fn convert_leniently(identity: &ObjectId, object: &Value, warnings: &mut Vec<InputProblem>) -> Result<Converted> {
     const MOST_FIELDS: usize = 32;
     let mut record = convert::convert(identity, object, warnings);
     if record.is_ok() || !["Node", "NodeClaim", "Pod", "PodDisruptionBudget"].contains(&identity.resource.kind) {
@@ -129,7 +129,7 @@ fn convert_leniently(identity: &ObjectId, object: &Value, warnings: &mut Vec<Pro
         if !remove(&mut object, &problem.field) {
             break;
         }
-        warnings.push(Problem::at(&problem.field, format_args!("{}; ignored", problem.message)));
+        warnings.push(InputProblem::at(&problem.field, format_args!("{}; ignored", problem.message)));
         record = convert::convert(identity, &object, &mut Vec::new());
     }
     record

@@ -22,6 +22,6 @@ pub mod write;
 
 pub use decoder::{Decoded, Decoder};
 pub use manifests::{Contents, MAX_DEPTH, MAX_FILE_BYTES, MAX_PODS, Manifests, Options};
-pub use problem::Problem;
+pub use problem::InputProblem;
 pub use resource::{PREVIEW_RESOURCES, RESOURCES, Resource};
 pub use schema::crds;

@@ -17,7 +17,7 @@ use joiner_apimachinery::json;
 use joiner_model::{Object, Owner, PodSpec, Settings};
 use serde_json::Value;
 
-use crate::Problem;
+use crate::InputProblem;
 use crate::convert::{self, Converted, ObjectId, PodSpecDraft};
 use crate::interner::Interner;
 use crate::problem::{Result, fail};
@@ -63,9 +63,9 @@ pub struct Contents {
     pub zones: Vec<String>,
     /// What was assumed where the input is silent.
     pub notes: Vec<String>,
-    pub warnings: Vec<Problem>,
+    pub warnings: Vec<InputProblem>,
     /// What was left out, and why.
-    pub errors: Vec<Problem>,
+    pub errors: Vec<InputProblem>,
     /// How many objects were recognised as Kubernetes', of any kind.
     pub recognised: usize,
     /// Why there is no pool, if the input has some and none can be used.
@@ -82,8 +82,8 @@ struct Entry<T = Converted> {
 #[derive(Default)]
 struct Diagnostics {
     notes: Vec<String>,
-    warnings: Vec<(Origin, Problem)>,
-    errors: Vec<(Origin, Problem)>,
+    warnings: Vec<(Origin, InputProblem)>,
+    errors: Vec<(Origin, InputProblem)>,
 }
 
 /// Collects objects from files or from a cluster. [`Self::finish`] then resolves what depends on other objects.
@@ -124,7 +124,7 @@ impl Manifests {
         for document in documents::split(&text) {
             let origin = |item| Origin { file, document: document.span.clone(), item };
             if let Err(error) = document.parse(&text, &mut |item, object| self.add_from(origin(item), object)) {
-                let problem = Problem { line: Some(error.line), ..Problem::new(error.message) };
+                let problem = InputProblem { line: Some(error.line), ..InputProblem::new(error.message) };
                 if text[document.span.clone()].contains("NodePool") {
                     self.first_bad_pool.get_or_insert_with(|| format!("{name}: {}", problem.message));
                 }
@@ -155,8 +155,9 @@ impl Manifests {
         }
         let handling = kinds::classify(&object);
         self.recognised += usize::from(!matches!(handling, Ok(Handling::NoObject)));
-        let attribute =
-            |problem: Problem| problem.of(json::text(&object["kind"]), json::namespace(&object), json::name(&object));
+        let attribute = |problem: InputProblem| {
+            problem.of(json::text(&object["kind"]), json::namespace(&object), json::name(&object))
+        };
         let (list, problem) = match handling {
             Ok(Handling::Read(resource)) => {
                 let mut identity = ObjectId::of(resource, &object, &self.options.namespace);
@@ -169,7 +170,7 @@ impl Manifests {
             }
             Ok(Handling::Skip(Some(problem))) => (&mut self.diagnostics.warnings, attribute(problem)),
             Ok(Handling::NoObject) if !object.is_null() => {
-                (&mut self.diagnostics.warnings, Problem::new("skipped, because it has no apiVersion and kind"))
+                (&mut self.diagnostics.warnings, InputProblem::new("skipped, because it has no apiVersion and kind"))
             }
             Ok(_) => return,
             Err(problem) => return self.refuse(origin, attribute(*problem), &object),
@@ -177,7 +178,7 @@ impl Manifests {
         list.push((origin, problem));
     }
 
-    fn refuse(&mut self, origin: Origin, problem: Problem, object: &Value) {
+    fn refuse(&mut self, origin: Origin, problem: InputProblem, object: &Value) {
         if kinds::is_pool(object) {
             self.first_bad_pool.get_or_insert_with(|| problem.to_string());
         }
@@ -201,7 +202,7 @@ impl Manifests {
         };
         match self.indexes.entry((identity.resource.kind, identity.namespace.clone(), identity.name.clone())) {
             MapEntry::Occupied(earlier) => {
-                let problem = identity.attribute(Problem::new("appears more than once; the last one counts"));
+                let problem = identity.attribute(InputProblem::new("appears more than once; the last one counts"));
                 self.diagnostics.warnings.push((origin.clone(), problem));
                 self.entries[*earlier.get()] = Entry { origin, identity, record };
             }

@@ -4,7 +4,7 @@ use std::fmt::{self, Display};
 
 /// A warning or an error about the input, with its file, line, object and field.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Problem {
+pub struct InputProblem {
     /// The file's name, which is empty for an object that came from no file.
     pub file: String,
     pub line: Option<usize>,
@@ -15,7 +15,7 @@ pub struct Problem {
     pub message: String,
 }
 
-impl Problem {
+impl InputProblem {
     pub(crate) fn new(message: impl Display) -> Self {
         Self::at("", message)
     }
@@ -38,7 +38,7 @@ impl Problem {
     }
 }
 
-impl Display for Problem {
+impl Display for InputProblem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let place = self.line.map_or_else(|| self.file.clone(), |line| format!("{}:{line}", self.file));
         for part in [&place, &self.object, &self.field].into_iter().filter(|part| !part.is_empty()) {
@@ -48,13 +48,13 @@ impl Display for Problem {
     }
 }
 
-impl std::error::Error for Problem {}
+impl std::error::Error for InputProblem {}
 
 /// The result of a conversion. The error is boxed, because nearly no conversion fails.
-pub(crate) type Result<T> = std::result::Result<T, Box<Problem>>;
+pub(crate) type Result<T> = std::result::Result<T, Box<InputProblem>>;
 
 pub(crate) fn fail<T>(field: impl Display, message: impl Display) -> Result<T> {
-    Err(Box::new(Problem::at(field, message)))
+    Err(Box::new(InputProblem::at(field, message)))
 }
 
 /// Puts a parent's path before the field of an error.

@@ -80,7 +80,7 @@ async fn run_controller(access: Access, state: std::path::PathBuf, queue: mpsc::
         client,
         namespace: "default".into(),
         election: None,
-        rival_lease: None,
+        contested_lease: None,
         webhook: None,
         probes: listen().await,
         metrics: listen().await,

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 use base64::prelude::{BASE64_STANDARD, Engine};
 use joiner_k8s_client::Access;
 use joiner_testbed::{ControlPlane, free_port, http_get, until};
-use joiner_webhook::{Certificates, IssuedSecret, Order, Settings, Webhook};
+use joiner_webhook::{CertificateSpec, Certificates, InjectionSettings, IssuedSecret, Webhook};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio::runtime::Runtime;
@@ -37,14 +37,14 @@ fn review(labels: Value, annotations: Value, sources: Value) -> String {
 }
 
 /// Runs the webhook on a thread, with a certificate that it issues itself, and returns its port once it is ready.
-fn start_webhook(plane: &ControlPlane, settings: Settings) -> anyhow::Result<u16> {
+fn start_webhook(plane: &ControlPlane, settings: InjectionSettings) -> anyhow::Result<u16> {
     let runtime = Runtime::new()?;
     let access = Access { kubeconfig: Some(plane.kubeconfig()), context: None };
     let listen = |port| runtime.block_on(TcpListener::bind(("127.0.0.1", port)));
     let port = free_port();
     let probe_port = free_port();
-    let order = Order { names: vec!["127.0.0.1".into()], lifetime: Duration::from_hours(1) };
-    let secret = IssuedSecret { namespace: "default".into(), name: "cert".into(), order };
+    let spec = CertificateSpec { names: vec!["127.0.0.1".into()], lifetime: Duration::from_hours(1) };
+    let secret = IssuedSecret { namespace: "default".into(), name: "cert".into(), spec };
     let webhook = Webhook {
         client: runtime.block_on(access.connect())?,
         settings,
@@ -71,9 +71,9 @@ impl WebhookLatency {
         };
         plane.apply(&(0..SERVICES).map(|at| service(at).to_string()).collect::<String>());
         plane.kubectl(&["create", "configmap", "settings", "--from-literal=LEVEL=info"]);
-        let settings = Settings {
+        let settings = InjectionSettings {
             selection: r#"{"monitorAllServices": true}"#.parse().map_err(anyhow::Error::msg)?,
-            ..Settings::default()
+            ..InjectionSettings::default()
         };
         let port = start_webhook(&plane, settings)?;
         let bundle =

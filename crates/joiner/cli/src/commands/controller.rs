@@ -190,7 +190,7 @@ impl Args {
         tracing::info!(version, dry_run = self.dry_run, health_probe_port, metrics_port, "listening");
         Ok(Controller {
             election: if self.dry_run { None } else { self.process.election(&client, &namespace) },
-            rival_lease: if self.dry_run || self.process.ignore_rivals {
+            contested_lease: if self.dry_run || self.process.ignore_rivals {
                 None
             } else {
                 Some(self.process.leader_election_name.clone())

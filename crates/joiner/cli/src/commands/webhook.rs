@@ -8,7 +8,8 @@ use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use joiner_k8s_client::{Client, Election};
 use joiner_webhook::{
-    Certificates, Images, IssuedSecret, Language, LanguageSettings, Lists, Order, Selection, Settings, Webhook,
+    AutoAnnotationConfig, AutoMonitorConfig, CertificateSpec, Certificates, Images, InjectionSettings, IssuedSecret,
+    Language, LanguageSettings, Webhook,
 };
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -56,10 +57,10 @@ struct InjectionArgs {
     /// Pods to instrument without an annotation: monitorAllServices, languages, customSelector, exclude, restartPods,
     /// dryRun
     #[arg(long, value_name = "JSON")]
-    auto_monitor_config: Option<Selection>,
+    auto_monitor_config: Option<AutoMonitorConfig>,
     /// More of customSelector. By language: namespaces, deployments, daemonsets, statefulsets
     #[arg(long, value_name = "JSON")]
-    auto_annotation_config: Option<Lists>,
+    auto_annotation_config: Option<AutoAnnotationConfig>,
     /// By language: the init container's limits and requests, and runtime_metrics
     #[arg(long, value_name = "JSON")]
     auto_instrumentation_config: Option<LanguageSettings>,
@@ -211,7 +212,7 @@ impl Args {
 }
 
 impl InjectionArgs {
-    fn settings(self, agent_namespace: String) -> Settings {
+    fn settings(self, agent_namespace: String) -> InjectionSettings {
         let images = [
             (Language::Java, self.auto_instrumentation_java_image),
             (Language::NodeJs, self.auto_instrumentation_nodejs_image),
@@ -219,7 +220,7 @@ impl InjectionArgs {
             (Language::DotNet, self.auto_instrumentation_dotnet_image),
         ];
         let selection = self.auto_monitor_config.unwrap_or_default();
-        Settings {
+        InjectionSettings {
             agent_namespace,
             images: images.into(),
             languages: self.auto_instrumentation_config.unwrap_or_default(),
@@ -243,13 +244,13 @@ impl WorkloadArgs {
 
 impl CertificateArgs {
     fn secret(&self, namespace: &str, name: &str, services: &[&str]) -> IssuedSecret {
-        let order = Order::for_services(namespace, services, self.certificate_lifetime);
-        IssuedSecret { namespace: namespace.into(), name: name.into(), order }
+        let spec = CertificateSpec::for_services(namespace, services, self.certificate_lifetime);
+        IssuedSecret { namespace: namespace.into(), name: name.into(), spec }
     }
 
     fn own(self, namespace: &str) -> Certificates {
         let mut secret = self.secret(namespace, &self.tls_secret, &[&self.service_name]);
-        secret.order.names.extend(self.tls_name);
+        secret.spec.names.extend(self.tls_name);
         let issued = Certificates::Issued { secret, configuration: self.webhook_configuration };
         self.tls_dir.map_or(issued, Certificates::Folder)
     }

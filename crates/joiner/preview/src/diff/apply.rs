@@ -1,6 +1,7 @@
 //! Predicts the object that `kubectl apply` would leave. Fields that other managers have set in the
 //! stored object are kept.
 
+use joiner_apimachinery::json;
 use serde_json::{Map, Value, json};
 
 pub(super) const LAST_APPLIED: &str = "kubectl.kubernetes.io/last-applied-configuration";
@@ -63,14 +64,14 @@ fn managed_by_applier(object: &Value, manifest: &Value) -> Option<Value> {
 
 /// Converts a `managedFields` set to the shape of an object. Lists and atomic maps become leaves.
 fn field_tree(set: &Value) -> Value {
-    let members = set.as_object().into_iter().flatten();
+    let members = json::entries(set);
     let fields: Map<_, _> =
         members.filter_map(|(key, inner)| Some((key.strip_prefix("f:")?.to_owned(), field_tree(inner)))).collect();
     if fields.is_empty() { Value::Bool(true) } else { fields.into() }
 }
 
 fn overlap(owned: &Value, manifest: &Value) -> usize {
-    let members = owned.as_object().into_iter().flatten();
+    let members = json::entries(owned);
     members.filter_map(|(key, inner)| Some(1 + overlap(inner, manifest.get(key)?))).sum()
 }
 

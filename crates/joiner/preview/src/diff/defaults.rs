@@ -3,6 +3,7 @@
 
 use std::sync::LazyLock;
 
+use joiner_apimachinery::json;
 use joiner_model::{SignedDuration, keys, quantity};
 use serde::Deserialize;
 use serde_json::{Map, Value};
@@ -38,7 +39,7 @@ pub fn fill(value: &mut Value, schema: &Value) {
     match value {
         Value::Array(items) => items.iter_mut().for_each(|item| fill(item, &schema["items"])),
         Value::Object(fields) => {
-            for (key, property) in schema["properties"].as_object().into_iter().flatten() {
+            for (key, property) in json::entries(&schema["properties"]) {
                 if let Some(default) = property.get("default") {
                     fields.entry(key).or_insert_with(|| default.clone());
                 }
@@ -59,7 +60,7 @@ pub fn is_assigned(schema_path: &str) -> bool {
 /// field.
 pub fn is_default(schema_path: &str, value: &Value, parent: &Value) -> bool {
     match schema_path.rsplit('.').next().unwrap_or_default() {
-        "imagePullPolicy" => *value == pull_policy(parent["image"].as_str().unwrap_or_default()),
+        "imagePullPolicy" => *value == pull_policy(json::text(&parent["image"])),
         "targetPort" => *value == parent["port"],
         "serviceAccount" => *value == parent["serviceAccountName"],
         "apiGroup" if *value == "" => true,

@@ -4,7 +4,7 @@
 use std::collections::{HashMap, HashSet};
 use std::fmt;
 
-use joiner_apimachinery::json::text;
+use joiner_apimachinery::json::{self, text};
 use serde::Serialize;
 use serde_json::Value;
 
@@ -75,7 +75,7 @@ impl KindRegistry {
         }
         let spec = &object["spec"];
         let kind = text(&spec["names"]["kind"]);
-        for version in spec["versions"].as_array().into_iter().flatten() {
+        for version in json::items(&spec["versions"]) {
             let api_version = format!("{}/{}", text(&spec["group"]), text(&version["name"]));
             self.schemas.insert((api_version, kind.to_owned()), version["schema"]["openAPIV3Schema"].clone());
         }
@@ -117,7 +117,7 @@ pub fn is_node_or_claim(object: &Value) -> bool {
 
 /// Whether the cluster makes such an object by itself, so that nobody applies or removes it.
 pub fn is_cluster_managed(object: &Value) -> bool {
-    let mut owners = object["metadata"]["ownerReferences"].as_array().into_iter().flatten();
+    let mut owners = json::items(&object["metadata"]["ownerReferences"]);
     let is_running = object["kind"] == "Pod" && object["spec"]["nodeName"].is_string() && object["status"].is_object();
     let kept_by_cluster = ["CSINode", "Event", "VolumeAttachment"].iter().any(|kind| object["kind"] == *kind);
     is_node_or_claim(object) || is_running || kept_by_cluster || owners.any(|owner| owner["controller"] == true)

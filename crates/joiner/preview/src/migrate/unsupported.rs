@@ -3,6 +3,7 @@
 
 use std::sync::Arc;
 
+use joiner_apimachinery::json;
 use joiner_engine::Index;
 use joiner_model::{NodeClass, NodePool, keys};
 use serde_json::Value;
@@ -57,7 +58,7 @@ fn unknown_fields(object: &Value, index: &Index) -> Option<MigrationFinding> {
     if let Some(class) = index.class(name(object)).filter(is_own) {
         let read = serde_json::to_value(&class.spec.kubelet).unwrap_or_default();
         let is_empty = |value: &Value| *value == serde_json::json!({}) || *value == serde_json::json!([]);
-        let written = object["spec"]["kubelet"].as_object().into_iter().flatten().filter(|(_, value)| !is_empty(value));
+        let written = json::entries(&object["spec"]["kubelet"]).filter(|(_, value)| !is_empty(value));
         unknown
             .extend(written.filter(|(key, _)| read.get(key).is_none()).map(|(key, _)| format!("spec.kubelet.{key}")));
     }

@@ -1,5 +1,6 @@
 //! Builds the Helm values with which Joiner's chart takes the place of Karpenter's release.
 
+use joiner_apimachinery::json;
 use serde_json::{Value, json};
 
 use super::{Installation, items, name, namespace, of_kind, release, text};
@@ -109,7 +110,7 @@ fn service_account(karpenter: &Installation, objects: &[Value]) -> Value {
     let is_it = |it: &&Value| (namespace(it), name(it)) == (&karpenter.namespace, &karpenter.service_account);
     if let Some(account) = of_kind(objects, "ServiceAccount").find(is_it) {
         values["create"] = (release(account) == karpenter.release.as_deref() && karpenter.release.is_some()).into();
-        let annotations = account["metadata"]["annotations"].as_object().into_iter().flatten();
+        let annotations = json::entries(&account["metadata"]["annotations"]);
         for (key, value) in annotations.filter(|(key, _)| key.starts_with("eks.amazonaws.com/")) {
             values["annotations"][key] = value.clone();
         }

@@ -30,7 +30,7 @@ const NEXT: [&str; 2] = ["next.crt", "next.key"];
 pub type Files = BTreeMap<String, String>;
 
 /// The names and the lifetime that a certificate is to have.
-pub struct Order {
+pub struct CertificateSpec {
     /// The subject alternative names, which may be DNS names or IP addresses.
     pub names: Vec<String>,
     pub lifetime: Duration,
@@ -71,7 +71,7 @@ fn covers(certificate: &X509Certificate, name: &str) -> bool {
     })
 }
 
-impl Order {
+impl CertificateSpec {
     /// Asks for a certificate with every DNS name of these Services.
     pub fn for_services(namespace: &str, services: &[&str], lifetime: Duration) -> Self {
         let endings = [
@@ -157,8 +157,11 @@ mod tests {
     const START: i64 = 1_700_000_000;
     const DAY: i64 = 86_400;
 
-    fn order(names: &[&str]) -> Order {
-        Order { names: names.iter().map(ToString::to_string).collect(), lifetime: Duration::from_secs(90 * DAY as u64) }
+    fn spec(names: &[&str]) -> CertificateSpec {
+        CertificateSpec {
+            names: names.iter().map(ToString::to_string).collect(),
+            lifetime: Duration::from_secs(90 * DAY as u64),
+        }
     }
 
     fn trusts(client: &Files, server: &Files, name: &'static str, now: i64) -> bool {
@@ -177,17 +180,17 @@ mod tests {
 
     #[test]
     fn through_a_year_a_client_or_a_server_may_lag_by_two_weeks() {
-        let order = order(&["webhook.joiner.svc", "::1"]);
-        let mut days = vec![order.renewed(&Files::new(), START).unwrap()];
+        let spec = spec(&["webhook.joiner.svc", "::1"]);
+        let mut days = vec![spec.renewed(&Files::new(), START).unwrap()];
         for day in 1..365 {
             let now = START + day as i64 * DAY;
-            let today = order.renewed(&days[day - 1], now).unwrap();
+            let today = spec.renewed(&days[day - 1], now).unwrap();
             let earlier = &days[day.saturating_sub(14)];
             assert!(
                 trusts(earlier, &today, "::1", now) && trusts(&today, earlier, "webhook.joiner.svc", now),
                 "day {day}"
             );
-            assert_eq!(order.renewed(&today, now).unwrap(), today);
+            assert_eq!(spec.renewed(&today, now).unwrap(), today);
             days.push(today);
         }
         let changes = (1..365).filter(|day| days[*day]["tls.crt"] != days[day - 1]["tls.crt"]);
@@ -196,7 +199,7 @@ mod tests {
 
     #[test]
     fn whatever_is_spoilt_expired_or_for_other_names_is_replaced_at_once() {
-        let [good, other] = ["a", "b"].map(|name| order(&[name]).renewed(&Files::new(), START).unwrap());
+        let [good, other] = ["a", "b"].map(|name| spec(&[name]).renewed(&Files::new(), START).unwrap());
         let with = |key: &str, text: &str| good.clone().into_iter().chain([(key.into(), text.into())]).collect();
         for (stored, now) in [
             (with("tls.crt", "nonsense"), START),
@@ -206,7 +209,7 @@ mod tests {
             (good.clone(), START + 1000 * DAY),
             (good.clone(), START - DAY),
         ] {
-            let mended = order(&["a"]).renewed(&stored, now).unwrap();
+            let mended = spec(&["a"]).renewed(&stored, now).unwrap();
             assert!(trusts(&mended, &mended, "a", now));
         }
     }

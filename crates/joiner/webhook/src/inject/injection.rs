@@ -15,7 +15,7 @@ use super::{InjectionResult, PodContext};
 use crate::fields::TextMap;
 use crate::instrumentation::{Instrumentation, LanguageSpec};
 use crate::language::{Language, Loader};
-use crate::settings::Settings;
+use crate::settings::InjectionSettings;
 
 /// Messages are cut to this length, since one may quote a huge annotation.
 const MESSAGE_CHARS: usize = 512;
@@ -26,7 +26,7 @@ pub const APPLICATION_SIGNALS: &str = "OTEL_AWS_APPLICATION_SIGNALS_ENABLED";
 pub struct Injection<'a> {
     pub pod: &'a IncomingPod,
     context: &'a PodContext,
-    pub settings: &'a Settings,
+    pub settings: &'a InjectionSettings,
     pub windows: bool,
     /// The containers that have changed, by their index in the pod.
     changed: BTreeMap<usize, Container>,
@@ -36,7 +36,12 @@ pub struct Injection<'a> {
 }
 
 impl<'a> Injection<'a> {
-    pub fn new(pod: &'a IncomingPod, context: &'a PodContext, settings: &'a Settings, skips: Vec<Skip>) -> Self {
+    pub fn new(
+        pod: &'a IncomingPod,
+        context: &'a PodContext,
+        settings: &'a InjectionSettings,
+        skips: Vec<Skip>,
+    ) -> Self {
         Self {
             pod,
             context,

@@ -5,7 +5,7 @@ use super::{PodContext, Skip, SkipReason};
 use crate::fields::TextMap;
 use crate::language::Language;
 use crate::selection::SelectionTarget;
-use crate::settings::Settings;
+use crate::settings::InjectionSettings;
 
 const PREFIX: &str = "instrumentation.opentelemetry.io/";
 const UNSUPPORTED: [&str; 3] = ["go", "apache-httpd", "nginx"];
@@ -63,7 +63,7 @@ fn is(value: &str, word: &str) -> bool {
 pub fn read<'a>(
     pod: &'a IncomingPod,
     context: &'a PodContext,
-    settings: &Settings,
+    settings: &InjectionSettings,
 ) -> (Vec<InjectionRequest<'a>>, Vec<Skip>) {
     let annotations = context.annotations(pod);
     let (kind, name) = pod.workload().unwrap_or_default();

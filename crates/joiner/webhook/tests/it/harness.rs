@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use joiner_k8s_client::{Access, Election};
 use joiner_testbed::{ControlPlane, free_port, http_get, until};
-use joiner_webhook::{Certificates, Images, IssuedSecret, Order, Settings, Webhook};
+use joiner_webhook::{CertificateSpec, Certificates, Images, InjectionSettings, IssuedSecret, Webhook};
 use serde_json::{Value, json};
 use tokio::net::TcpListener;
 use tokio_util::sync::CancellationToken;
@@ -21,13 +21,13 @@ pub struct Replica {
 }
 
 pub fn issued(lifetime: Duration) -> Certificates {
-    let order = Order { names: vec!["127.0.0.1".into()], lifetime };
-    let secret = IssuedSecret { namespace: "default".into(), name: "cert".into(), order };
+    let spec = CertificateSpec { names: vec!["127.0.0.1".into()], lifetime };
+    let secret = IssuedSecret { namespace: "default".into(), name: "cert".into(), spec };
     Certificates::Issued { secret, configuration: "joiner".into() }
 }
 
 impl Replica {
-    pub fn start(kubeconfig: &Path, port: u16, certificates: Certificates, settings: Settings) -> Self {
+    pub fn start(kubeconfig: &Path, port: u16, certificates: Certificates, settings: InjectionSettings) -> Self {
         let access = Access { kubeconfig: Some(kubeconfig.into()), context: None };
         let stop = CancellationToken::new();
         let probe_port = free_port();
@@ -36,13 +36,13 @@ impl Replica {
         let run = async move {
             let client = access.connect().await.unwrap();
             let listen = async |port| TcpListener::bind(("127.0.0.1", port)).await.unwrap();
-            let order = Order::for_services(AGENTS, &["dcgm-exporter-service"], Duration::from_hours(24));
+            let spec = CertificateSpec::for_services(AGENTS, &["dcgm-exporter-service"], Duration::from_hours(24));
             let namespace = "default".into();
             let name = "joiner-webhook".into();
             let identity = port.to_string();
             let webhook = Webhook {
                 election: Some(Election { client: client.clone(), namespace, name, identity }),
-                exporter_secret: Some(IssuedSecret { namespace: AGENTS.into(), name: "exporters".into(), order }),
+                exporter_secret: Some(IssuedSecret { namespace: AGENTS.into(), name: "exporters".into(), spec }),
                 images: Some(Images::default()),
                 admission: listen(port).await,
                 probes: listen(probe_port).await,

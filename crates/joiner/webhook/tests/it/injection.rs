@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_webhook::inject::{Namespace, SkipReason};
 use joiner_webhook::instrumentation::{Instrumentation, defaults};
-use joiner_webhook::{Language, LanguageSettings, Lists, Selection};
+use joiner_webhook::{AutoAnnotationConfig, AutoMonitorConfig, Language, LanguageSettings};
 use serde_json::{Value, json};
 
 use crate::support::{Shop, env, languages, pod, variables, with, with_env};
@@ -255,7 +255,7 @@ fn the_selection_fills_in_for_absent_annotations() {
     }
     let mut shop = Shop::new("");
     let lists = r#"{"java": {"namespaces": ["shop"]}}"#.parse().unwrap();
-    shop.settings.selection = r#"{"dryRun": true}"#.parse::<Selection>().unwrap().with_listed(lists);
+    shop.settings.selection = r#"{"dryRun": true}"#.parse::<AutoMonitorConfig>().unwrap().with_listed(lists);
     assert_eq!(shop.admit(&pod("")), (pod(""), vec![SkipReason::DryRun]));
     assert_eq!(languages(&shop.injected(&pod("inject-java=true"))), ["java"]);
 }
@@ -282,10 +282,16 @@ fn flags_set_the_defaults_and_an_image_that_was_filled_in_follows_them() {
 #[test]
 fn a_bad_flag_names_its_field() {
     for (error, wanted) in [
-        (r#"{"monitorAllService": true}"#.parse::<Selection>().unwrap_err(), "unknown field `monitorAllService`"),
-        (r#"{"languages": ["go"]}"#.parse::<Selection>().unwrap_err(), "languages[0]: \"go\" is none of java,"),
-        ("{".parse::<Selection>().unwrap_err(), "not JSON"),
-        (r#"{"java": {"deployments": ["web"]}}"#.parse::<Lists>().unwrap_err(), "java.deployments[0]: \"web\" is not"),
+        (
+            r#"{"monitorAllService": true}"#.parse::<AutoMonitorConfig>().unwrap_err(),
+            "unknown field `monitorAllService`",
+        ),
+        (r#"{"languages": ["go"]}"#.parse::<AutoMonitorConfig>().unwrap_err(), "languages[0]: \"go\" is none of java,"),
+        ("{".parse::<AutoMonitorConfig>().unwrap_err(), "not JSON"),
+        (
+            r#"{"java": {"deployments": ["web"]}}"#.parse::<AutoAnnotationConfig>().unwrap_err(),
+            "java.deployments[0]: \"web\" is not",
+        ),
         (
             r#"{"java": {"limits": {"cpu": "x"}}}"#.parse::<LanguageSettings>().unwrap_err(),
             "java.limits.cpu: \"x\" is not",

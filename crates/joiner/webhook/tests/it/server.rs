@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use base64::prelude::{BASE64_STANDARD, Engine};
 use joiner_testbed::{ControlPlane, eventually, free_port, http_get, until};
-use joiner_webhook::{Certificates, Settings};
+use joiner_webhook::{Certificates, InjectionSettings};
 use serde_json::{Value, json};
 
 use crate::harness::{Replica, add_namespace, await_calls, configure, create, install, issued, resource};
@@ -177,8 +177,8 @@ fn pods_are_injected_through_a_rotation_and_admitted_when_the_webhook_is_down() 
     let port = free_port();
     let kubeconfig = install(&plane, port);
     add_namespace(&plane, "shop", json!({}));
-    let [called, other] =
-        [port, free_port()].map(|port| Replica::start(&kubeconfig, port, issued(LIFETIME), Settings::default()));
+    let [called, other] = [port, free_port()]
+        .map(|port| Replica::start(&kubeconfig, port, issued(LIFETIME), InjectionSettings::default()));
     let first_authority = secret(&plane, "ca.crt");
     await_calls(&plane);
     check_languages(&plane);
@@ -222,7 +222,8 @@ fn check_a_folder(plane: &ControlPlane, kubeconfig: &std::path::Path, port: u16)
         ]);
     };
     renew();
-    let replica = Replica::start(kubeconfig, port, Certificates::Folder(folder.path().into()), Settings::default());
+    let replica =
+        Replica::start(kubeconfig, port, Certificates::Folder(folder.path().into()), InjectionSettings::default());
     until("the folder's certificate", || is_injected(plane));
     renew();
     until("its successor", || is_injected(plane));

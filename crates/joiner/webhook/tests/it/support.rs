@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_webhook::Settings;
+use joiner_webhook::InjectionSettings;
 use joiner_webhook::inject::{Namespace, PodContext, SkipReason, inject};
 use joiner_webhook::instrumentation::Instrumentation;
 use serde_json::{Value, json};
@@ -57,7 +57,7 @@ pub fn languages(pod: &Value) -> Vec<&str> {
 /// The namespace `shop`, with the webhook's settings.
 pub struct Shop {
     pub context: PodContext,
-    pub settings: Settings,
+    pub settings: InjectionSettings,
 }
 
 impl Shop {
@@ -65,7 +65,7 @@ impl Shop {
         let namespace = Arc::new(Namespace { annotations: annotations(annotated), is_restricted: false });
         Self {
             context: PodContext { name: "shop".into(), namespace, ..Default::default() },
-            settings: Settings::default(),
+            settings: InjectionSettings::default(),
         }
     }
 

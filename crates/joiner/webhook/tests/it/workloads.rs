@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use joiner_testbed::{ControlPlane, eventually, free_port, until};
-use joiner_webhook::Settings;
+use joiner_webhook::InjectionSettings;
 use serde_json::{Value, json};
 
 use crate::harness::{AGENTS, GROUP, Replica, await_calls, create, install, issued, resource};
@@ -187,7 +187,7 @@ fn resources_become_workloads_and_selected_workloads_are_restarted() {
         &kubeconfig,
         port,
         issued(Duration::from_hours(1)),
-        Settings { selection, ..Settings::default() },
+        InjectionSettings { selection, ..InjectionSettings::default() },
     );
     await_calls(&plane);
     check_the_takeover(&plane, &left_behind);

@@ -11,7 +11,7 @@ use serde_json::Value;
 
 use super::ObjectReader;
 use crate::problem::{Result, fail, has_placeholder};
-use crate::{Problem, schema};
+use crate::{InputProblem, schema};
 
 impl ObjectReader<'_> {
     pub fn parse<T: DeserializeOwned>(&mut self) -> Result<T> {
@@ -26,7 +26,7 @@ impl ObjectReader<'_> {
             if !checked {
                 let field = field_path(&path);
                 if !field.starts_with("status.") {
-                    self.warnings.push(Problem::at(field, "unknown field, ignored"));
+                    self.warnings.push(InputProblem::at(field, "unknown field, ignored"));
                 }
             }
         };
@@ -39,7 +39,7 @@ impl ObjectReader<'_> {
     }
 
     pub fn warn(&mut self, field: impl std::fmt::Display, message: impl std::fmt::Display) {
-        self.warnings.push(Problem::at(field, message));
+        self.warnings.push(InputProblem::at(field, message));
     }
 
     pub fn is_version(&self, version: &str) -> bool {
@@ -53,7 +53,7 @@ pub fn read<T: DeserializeOwned>(value: &Value, mut unknown: &mut dyn FnMut(Path
     serde_path_to_error::deserialize(serde_ignored::Deserializer::new(value, &mut unknown)).map_err(|error| {
         let field = error.path().to_string();
         let message = without_secret(&field, in_plain_words(&error.inner().to_string()));
-        Box::new(Problem::at(field.trim_start_matches('.'), message))
+        Box::new(InputProblem::at(field.trim_start_matches('.'), message))
     })
 }
 

@@ -5,7 +5,7 @@ use serde_json::Value;
 use crate::convert::ObjectId;
 use crate::problem::{Result, fail, has_placeholder, suggestion};
 use crate::resource::{KARPENTER, KARPENTER_AWS};
-use crate::{Problem, Resource};
+use crate::{InputProblem, Resource};
 
 /// The versions that are read besides the one that the controller watches.
 const OLDER_VERSIONS: [(&str, &str); 7] = [
@@ -25,7 +25,7 @@ const RENAMED_KINDS: [(&str, &str); 3] =
 pub enum Handling {
     Read(&'static Resource),
     /// The kind is not read. It has a warning if it looks as though it affects nodes.
-    Skip(Option<Problem>),
+    Skip(Option<InputProblem>),
     /// The document is not a Kubernetes object; it may be the values file of a chart.
     NoObject,
 }
@@ -56,7 +56,7 @@ pub fn classify(object: &Value) -> Result<Handling> {
         }
         None if is_karpenters || makes_pods(object) || group == "apps" && kind != "ControllerRevision" => {
             let hint = suggestion(kind, Resource::all().map(|resource| resource.kind).filter(|known| *known != kind));
-            Ok(Handling::Skip(Some(Problem::at(
+            Ok(Handling::Skip(Some(InputProblem::at(
                 "kind",
                 format_args!("this kind is not read, so the plan leaves it out{hint}"),
             ))))
@@ -81,14 +81,14 @@ pub fn is_pool(object: &Value) -> bool {
 
 /// Warns of names that Kubernetes would refuse. Such an object is still planned, but other objects may refer to it by
 /// another name.
-pub fn invalid_names(identity: &ObjectId) -> Vec<Problem> {
+pub fn invalid_names(identity: &ObjectId) -> Vec<InputProblem> {
     let is_allowed = |byte: u8| byte.is_ascii_lowercase() || byte.is_ascii_digit() || b"-.".contains(&byte);
     let is_plain = |name: &str| name.bytes().all(is_allowed) && name.trim_matches(['-', '.']) == name;
     let names = [("metadata.namespace", &identity.namespace), ("metadata.name", &identity.name)];
     let odd = names.into_iter().filter(|(_, name)| !is_plain(name));
     odd.map(|(field, name)| {
         let cause = if has_placeholder(name) { "holds a placeholder" } else { "is not a name that Kubernetes allows" };
-        Problem::at(field, format_args!("{name:?} {cause}"))
+        InputProblem::at(field, format_args!("{name:?} {cause}"))
     })
     .collect()
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use serde_saphyr::granit_parser::{Event, Parser};
 
-use crate::Problem;
+use crate::InputProblem;
 
 /// A file that was read, kept so that lines can be found in it.
 pub struct File {
@@ -24,7 +24,7 @@ pub struct Origin {
 
 /// Gives each problem its file and line, and sorts the problems by those. A line that is already set counts from the
 /// start of its document.
-pub fn locate(files: &[File], mut problems: Vec<(Origin, Problem)>) -> Vec<Problem> {
+pub fn locate(files: &[File], mut problems: Vec<(Origin, InputProblem)>) -> Vec<InputProblem> {
     let document_of = |origin: &Origin| (origin.file, origin.document.start);
     problems.sort_by_key(|(origin, _)| document_of(origin));
     let mut counted = (None, 0, 0);
@@ -47,7 +47,7 @@ pub fn locate(files: &[File], mut problems: Vec<(Origin, Problem)>) -> Vec<Probl
 }
 
 /// Returns the path of a problem's field from the root of the document, with a dot before every key.
-fn path(origin: &Origin, problem: &Problem) -> String {
+fn path(origin: &Origin, problem: &InputProblem) -> String {
     let item = origin.item.map(|index| format!(".items[{index}]")).unwrap_or_default();
     if problem.field.is_empty() { item } else { format!("{item}.{}", problem.field) }
 }

@@ -7,7 +7,7 @@ use joiner_model::{CapacityBuffer, DaemonSet, IntOrPercent, Object, Owner, Phase
 
 use super::resolver::Resolver;
 use super::{Entry, MAX_PODS};
-use crate::Problem;
+use crate::InputProblem;
 use crate::convert::{Autoscaler, WorkloadDraft};
 
 type Workloads = Vec<Entry<Box<WorkloadDraft>>>;
@@ -69,8 +69,10 @@ impl Resolver {
     }
 
     fn refuse_size<T>(&mut self, entry: Entry<T>, field: &str, count: u64) {
-        let problem =
-            Problem::at(field, format_args!("{count} replicas would pass the limit of {MAX_PODS} pods in one plan"));
+        let problem = InputProblem::at(
+            field,
+            format_args!("{count} replicas would pass the limit of {MAX_PODS} pods in one plan"),
+        );
         self.diagnostics.errors.push((entry.origin, entry.identity.attribute(problem)));
     }
 

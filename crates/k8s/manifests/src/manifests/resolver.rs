@@ -7,7 +7,7 @@ use joiner_model::{CapacityBuffer, DaemonSet, Labels, Object, Owner, Pod, PodSpe
 
 use super::locate::Origin;
 use super::{Diagnostics, Entry, Options};
-use crate::Problem;
+use crate::InputProblem;
 use crate::admission::Admission;
 use crate::convert::{self, Converted, ObjectId, PodSpecDraft};
 use crate::interner::Interner;
@@ -96,7 +96,7 @@ impl Resolver {
 
     fn configure(&mut self, origin: Origin, identity: &ObjectId, data: &Labels) {
         if std::mem::replace(&mut self.configured, true) {
-            let problem = Problem::new("another namespace has a ConfigMap of this name too; this one counts");
+            let problem = InputProblem::new("another namespace has a ConfigMap of this name too; this one counts");
             self.diagnostics.warnings.push((origin, identity.attribute(problem)));
         }
         self.settings = convert::configured(&self.options.flags, data);
@@ -110,8 +110,9 @@ impl Resolver {
     fn check_classes(&mut self, origin: &Origin, identity: &ObjectId, draft: &PodSpecDraft) {
         for (kind, name) in self.admission.missing(draft) {
             if self.missing_classes.insert((kind, name.to_owned())) {
-                let problem =
-                    Problem::new(format_args!("{kind} {name} is not in the input, so its pods are planned without it"));
+                let problem = InputProblem::new(format_args!(
+                    "{kind} {name} is not in the input, so its pods are planned without it"
+                ));
                 self.diagnostics.warnings.push((origin.clone(), identity.attribute(problem)));
             }
         }

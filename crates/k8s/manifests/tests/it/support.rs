@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use joiner_k8s_manifests::{Contents, Manifests, Options, Problem};
+use joiner_k8s_manifests::{Contents, InputProblem, Manifests, Options};
 use joiner_model::{NodeClass, NodePool, Object, Pod, PodSpec, Storage};
 use serde_json::Value;
 
@@ -25,8 +25,8 @@ pub fn clean(documents: &[&str]) -> Contents {
     contents
 }
 
-pub fn texts(problems: &[Problem]) -> Vec<String> {
-    problems.iter().map(Problem::to_string).collect()
+pub fn texts(problems: &[InputProblem]) -> Vec<String> {
+    problems.iter().map(InputProblem::to_string).collect()
 }
 
 pub fn value(yaml: &str) -> Value {

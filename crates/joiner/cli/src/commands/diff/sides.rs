@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 use joiner_diagnose_logs::mask;
-use joiner_k8s_manifests::{Contents, Manifests, Options, Problem};
+use joiner_k8s_manifests::{Contents, InputProblem, Manifests, Options};
 use joiner_preview::diff::{
     KindRegistry, ObjectChange, ObjectId, applied, compare, is_cluster_managed, is_node_or_claim,
 };
@@ -59,7 +59,7 @@ impl Args {
 }
 
 /// Prints problems with secrets masked, because a message may quote the value that is wrong.
-pub fn show(label: &str, problems: &[Problem]) {
+pub fn show(label: &str, problems: &[InputProblem]) {
     input::show(label, &problems.iter().map(|problem| mask(&problem.to_string()).into_owned()).collect::<Vec<_>>());
 }
 
