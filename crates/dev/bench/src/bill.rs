@@ -13,7 +13,8 @@ const LIMIT: Duration = Duration::from_secs(1200);
 /// A scenario, and the conditions under which its bill is measured.
 #[derive(Debug, Clone, Default, clap::Args)]
 pub struct BillRun {
-    /// A manifest that both kubectl and `joiner plan` read. Its pods must come from Deployments or stand alone.
+    /// A manifest that both kubectl and `joiner plan` read. Its pods must come from Deployments or
+    /// stand alone.
     pub scenario: String,
     /// A catalogue to use in place of the built-in one.
     #[arg(long, value_name = "FILE")]
@@ -57,8 +58,12 @@ impl BillRun {
     pub fn measure(&self, cluster: &Cluster) -> Bill {
         let settings = cluster.folder().join("settings.json");
         let data = json!({"bind-pods": (!self.binding_off).to_string()});
-        let config_map =
-            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "joiner-settings"}, "data": data});
+        let config_map = json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": "joiner-settings"},
+            "data": data,
+        });
         std::fs::write(&settings, config_map.to_string()).expect("the settings are written");
         let settings = settings.to_string_lossy();
         let catalog: Vec<&str> = self.catalog.iter().flat_map(|file| ["--catalog", file]).collect();

@@ -1,4 +1,5 @@
-//! The fault run: two replicas on the real control plane and the strict stand-in for AWS, under a changing workload.
+//! The fault run: two replicas on the real control plane and the strict stand-in for AWS, under a
+//! changing workload.
 
 mod audit;
 mod inject;

@@ -26,7 +26,13 @@ pub fn long_ago() -> String {
 }
 
 pub fn condition(kind: &str, reason: &str) -> Value {
-    json!({"type": kind, "status": "True", "reason": reason, "message": "", "lastTransitionTime": long_ago()})
+    json!({
+        "type": kind,
+        "status": "True",
+        "reason": reason,
+        "message": "",
+        "lastTransitionTime": long_ago(),
+    })
 }
 
 pub fn hashed_pool(mut pool: Value) -> Value {
@@ -95,9 +101,13 @@ impl Launched {
             metadata["labels"][key] = value.into();
         }
         json!({
-            "apiVersion": "v1", "kind": "Node", "metadata": metadata, "spec": {"providerID": self.provider_id()},
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": metadata,
+            "spec": {"providerID": self.provider_id()},
             "status": {
-                "capacity": self.capacity, "allocatable": self.allocatable,
+                "capacity": self.capacity,
+                "allocatable": self.allocatable,
                 "conditions": [condition("Ready", "KubeletReady")],
             },
         })

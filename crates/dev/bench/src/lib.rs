@@ -1,5 +1,6 @@
-//! The parts of `joiner-bench` that the tests of `joiner` use too: the fault run, the measurement of the real bill, and
-//! objects as Karpenter leaves them. They drive a built `joiner` binary from outside, and panic on failure.
+//! The parts of `joiner-bench` that the tests of `joiner` use too: the fault run, the measurement
+//! of the real bill, and objects as Karpenter leaves them. They drive a built `joiner` binary from
+//! outside, and panic on failure.
 //!
 //! The benchmarks themselves are modules of the binary, listed in `main.rs`.
 

@@ -1,4 +1,5 @@
-//! `joiner-bench` runs the fault run and every benchmark, with one subcommand each. `docs/benchmarks.md` lists them.
+//! `joiner-bench` runs the fault run and every benchmark, with one subcommand each.
+//! `docs/benchmarks.md` lists them.
 
 mod benchmarks;
 
@@ -28,9 +29,11 @@ struct Cli {
 
 #[derive(clap::Subcommand)]
 enum Benchmark {
-    /// Two replicas under faults, on the real control plane and the stand-in for AWS. Needs a joiner with AWS
+    /// Two replicas under faults, on the real control plane and the stand-in for AWS. Needs a
+    /// joiner with AWS
     Faults(faults::FaultRun),
-    /// Memory, idle CPU and the latency of a new pod, with 5,000 nodes behind a stand-in for the API server
+    /// Memory, idle CPU and the latency of a new pod, with 5,000 nodes behind a stand-in for the
+    /// API server
     Hold(hold::Hold),
     /// Time, API requests and memory from nothing to 500 nodes, on the real control plane
     Growth(growth::Growth),

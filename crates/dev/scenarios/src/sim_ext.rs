@@ -1,4 +1,5 @@
-//! The methods that tests add to the simulator: constructors, waits that panic, and nodes that exist from the start.
+//! The methods that tests add to the simulator: constructors, waits that panic, and nodes that
+//! exist from the start.
 
 use joiner_model::{Node, Offering, SignedDuration, keys};
 use joiner_sim_memory::{START, Sim};
@@ -7,20 +8,23 @@ use crate::{FAMILIES, WorkloadBuilder, catalog_of, node_class};
 
 /// Extends [`Sim`] for tests.
 pub trait SimExt {
-    /// Creates a cluster with the EC2NodeClass `default` and nothing else, in a cloud that sells [`FAMILIES`].
+    /// Creates a cluster with the EC2NodeClass `default` and nothing else, in a cloud that sells
+    /// [`FAMILIES`].
     fn new(seed: u64) -> Self;
 
-    /// Creates the same cluster as [`Self::new`], in a cloud that sells only these instance families.
+    /// Creates the same cluster as [`Self::new`], in a cloud that sells only these instance
+    /// families.
     fn selling(families: &[&str], seed: u64) -> Self;
 
-    /// Runs until the cluster stops changing. It panics if that never happens, if the simulator's audit has recorded a
-    /// violation, or if an instance is leaked.
+    /// Runs until the cluster stops changing. It panics if that never happens, if the simulator's
+    /// audit has recorded a violation, or if an instance is leaked.
     fn settle(&mut self);
 
     /// Runs until `done` holds, and panics if it does not within `limit`.
     fn expect(&mut self, limit: SignedDuration, done: impl FnMut(&Self) -> bool);
 
-    /// Adds a Ready on-demand node and returns its name. The node gets a NodeClaim if the NodePool exists.
+    /// Adds a Ready on-demand node and returns its name. The node gets a NodeClaim if the NodePool
+    /// exists.
     fn add_node(&mut self, pool: &str, instance_type: &str, zone: &str) -> String;
 
     /// Adds a node as [`Self::add_node`] does, and lets `edit` change it before it is stored.

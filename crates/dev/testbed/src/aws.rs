@@ -1,8 +1,9 @@
 //! A strict stand-in for AWS, in front of moto or by itself.
 //!
-//! Unlike moto it pages every list, honours client tokens, enforces EC2's documented limits and request rates, runs
-//! out of capacity, and fails on demand. It serves what moto lacks or is slow at, and records every request.
-//! The account starts with three subnets, a security group, [`IMAGES`], [`TYPES`] and the EKS cluster [`CLUSTER`].
+//! Unlike moto it pages every list, honours client tokens, enforces EC2's documented limits and
+//! request rates, runs out of capacity, and fails on demand. It serves what moto lacks or is slow
+//! at, and records every request. The account starts with three subnets, a security group,
+//! [`IMAGES`], [`TYPES`] and the EKS cluster [`CLUSTER`].
 
 mod access;
 mod account;

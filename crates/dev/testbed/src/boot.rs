@@ -61,7 +61,8 @@ impl BootingInstance {
         String::from_utf8_lossy(&fs::read(self.path(path)).unwrap_or_default()).into_owned()
     }
 
-    /// Runs a script, and waits for it and for whatever keeps its outputs open, as cloud-init and EC2Launch do.
+    /// Runs a script, and waits for it and for whatever keeps its outputs open, as cloud-init and
+    /// EC2Launch do.
     pub fn run(&self, script: &str) -> Output {
         let tools = tool(if self.windows { "powershell" } else { "curl" });
         let mut command = Command::new(if self.windows { tools.join("pwsh") } else { "bash".into() });

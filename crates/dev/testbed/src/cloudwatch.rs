@@ -1,4 +1,5 @@
-//! A strict CloudWatch Logs on loopback. It enforces the limits that moto lets pass, and fails on request.
+//! A strict CloudWatch Logs on loopback. It enforces the limits that moto lets pass, and fails on
+//! request.
 
 pub mod emf;
 mod service;

@@ -27,7 +27,8 @@ pub struct ControlPlane {
 }
 
 impl ControlPlane {
-    /// Waits for a [`HeavyTestPermit`], then starts all four programs. Pods can be created once it returns.
+    /// Waits for a [`HeavyTestPermit`], then starts all four programs. Pods can be created once it
+    /// returns.
     pub fn start() -> Self {
         Self::start_api_server().with_controllers()
     }
@@ -37,8 +38,8 @@ impl ControlPlane {
         Self::boot(Some(HeavyTestPermit::take()))
     }
 
-    /// Starts all four programs without taking a [`HeavyTestPermit`], for a cluster that runs for long and
-    /// should not hold up tests.
+    /// Starts all four programs without taking a [`HeavyTestPermit`], for a cluster that runs for
+    /// long and should not hold up tests.
     pub fn start_without_permit() -> Self {
         Self::boot(None).with_controllers()
     }
@@ -61,7 +62,8 @@ impl ControlPlane {
         plane
     }
 
-    /// Kills kube-apiserver, and starts it again after `pause`. Its watches cannot be resumed from before.
+    /// Kills kube-apiserver, and starts it again after `pause`. Its watches cannot be resumed from
+    /// before.
     pub fn restart_api_server(&mut self, pause: std::time::Duration) {
         self.restart(2, pause, |plane| plane.spawn_api_server(plane.port, plane.etcd_port));
     }
@@ -162,10 +164,18 @@ impl ControlPlane {
     fn write_kubeconfig(&self, path: &Path, token: &str, namespace: &str) {
         let authority = self.folder().join("certs/apiserver.crt");
         let config = json!({
-            "apiVersion": "v1", "kind": "Config", "current-context": "testbed",
-            "clusters": [{"name": "testbed", "cluster": {"server": self.url(), "certificate-authority": authority}}],
+            "apiVersion": "v1",
+            "kind": "Config",
+            "current-context": "testbed",
+            "clusters": [{
+                "name": "testbed",
+                "cluster": {"server": self.url(), "certificate-authority": authority},
+            }],
             "users": [{"name": "testbed", "user": {"token": token}}],
-            "contexts": [{"name": "testbed", "context": {"cluster": "testbed", "user": "testbed", "namespace": namespace}}],
+            "contexts": [{
+                "name": "testbed",
+                "context": {"cluster": "testbed", "user": "testbed", "namespace": namespace},
+            }],
         });
         fs::write(path, config.to_string()).expect("the kubeconfig is written");
     }
@@ -186,9 +196,17 @@ impl ControlPlane {
         let items = json!([
             {"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata},
             {"apiVersion": rbac, "kind": "ClusterRole", "metadata": metadata, "rules": rules},
-            {"apiVersion": rbac, "kind": "ClusterRoleBinding", "metadata": metadata,
-             "roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": name},
-             "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": "default"}]},
+            {
+                "apiVersion": rbac,
+                "kind": "ClusterRoleBinding",
+                "metadata": metadata,
+                "roleRef": {
+                    "apiGroup": "rbac.authorization.k8s.io",
+                    "kind": "ClusterRole",
+                    "name": name,
+                },
+                "subjects": [{"kind": "ServiceAccount", "name": name, "namespace": "default"}],
+            },
         ]);
         self.apply(&json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string());
         self.kubeconfig_of("default", name)

@@ -64,7 +64,8 @@ impl Cluster {
         Controller::start(&mut command, &log)
     }
 
-    /// Starts a controller on the simulated cloud. All that are started on one cluster share its instances.
+    /// Starts a controller on the simulated cloud. All that are started on one cluster share its
+    /// instances.
     pub fn simulated(&self, args: &[&str]) -> Controller {
         let state = format!("--simulated-state={}", self.state_file().display());
         self.controller(&[&["--cloud=simulated", &state], args].concat(), &[])

@@ -1,7 +1,7 @@
 //! Starts the real control plane, moto and the strict stand-ins for tests.
 //!
-//! Programs are installed on first use by `scripts/testbed.py`. They listen on free loopback ports and die with the
-//! test that started them. Everything here panics on failure.
+//! Programs are installed on first use by `scripts/testbed.py`. They listen on free loopback ports
+//! and die with the test that started them. Everything here panics on failure.
 
 pub mod aws;
 pub mod boot;

@@ -1,4 +1,5 @@
-//! Runs the test bed by hand: a local cluster to watch, or one command against an empty control plane.
+//! Runs the test bed by hand: a local cluster to watch, or one command against an empty control
+//! plane.
 
 use std::path::PathBuf;
 use std::process::Command;

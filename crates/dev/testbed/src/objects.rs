@@ -13,10 +13,14 @@ pub fn list_of(items: impl IntoIterator<Item = Value>) -> String {
 pub fn node_class() -> Value {
     let by_tag = json!([{"tags": {"karpenter.sh/discovery": "test"}}]);
     json!({
-        "apiVersion": "karpenter.k8s.aws/v1", "kind": "EC2NodeClass", "metadata": {"name": "default"},
+        "apiVersion": "karpenter.k8s.aws/v1",
+        "kind": "EC2NodeClass",
+        "metadata": {"name": "default"},
         "spec": {
-            "role": "node", "amiSelectorTerms": [{"alias": "al2023@latest"}],
-            "subnetSelectorTerms": by_tag, "securityGroupSelectorTerms": by_tag,
+            "role": "node",
+            "amiSelectorTerms": [{"alias": "al2023@latest"}],
+            "subnetSelectorTerms": by_tag,
+            "securityGroupSelectorTerms": by_tag,
         },
     })
 }
@@ -30,7 +34,11 @@ pub fn pool(max_cpu: u32) -> Value {
         one_of("karpenter.sh/capacity-type", &["on-demand"]),
         one_of("karpenter.k8s.aws/instance-category", &["c", "m", "r"]),
         one_of(ZONE, &["us-east-1a", "us-east-1b", "us-east-1c"]),
-        json!({"key": "karpenter.k8s.aws/instance-cpu", "operator": "Lt", "values": [(max_cpu + 1).to_string()]}),
+        json!({
+            "key": "karpenter.k8s.aws/instance-cpu",
+            "operator": "Lt",
+            "values": [(max_cpu + 1).to_string()],
+        }),
     ];
     let class = json!({"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"});
     json!({
@@ -43,10 +51,18 @@ pub fn pool(max_cpu: u32) -> Value {
 }
 
 fn workload(kind: &str, app: &str, cpu: &str, memory: &str) -> Value {
-    let container =
-        json!({"name": "main", "image": "example.com/app", "resources": {"requests": {"cpu": cpu, "memory": memory}}});
+    let container = json!({
+        "name": "main",
+        "image": "example.com/app",
+        "resources": {"requests": {"cpu": cpu, "memory": memory}},
+    });
     let template = json!({"metadata": {"labels": {"app": app}}, "spec": {"containers": [container]}});
-    json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": app}, "spec": {"selector": selector(app), "template": template}})
+    json!({
+        "apiVersion": "apps/v1",
+        "kind": kind,
+        "metadata": {"name": app},
+        "spec": {"selector": selector(app), "template": template},
+    })
 }
 
 fn selector(app: &str) -> Value {
@@ -66,7 +82,12 @@ pub fn daemon_set(app: &str) -> Value {
 /// Makes a Deployment's pods spread evenly over zones.
 pub fn spread(mut deployment: Value) -> Value {
     let own = deployment["spec"]["selector"].clone();
-    let rule = json!({"maxSkew": 1, "topologyKey": ZONE, "whenUnsatisfiable": "DoNotSchedule", "labelSelector": own});
+    let rule = json!({
+        "maxSkew": 1,
+        "topologyKey": ZONE,
+        "whenUnsatisfiable": "DoNotSchedule",
+        "labelSelector": own,
+    });
     deployment["spec"]["template"]["spec"]["topologySpreadConstraints"] = json!([rule]);
     deployment
 }
@@ -81,5 +102,10 @@ pub fn apart(mut deployment: Value) -> Value {
 
 pub fn pod_budget(app: &str, max_unavailable: usize) -> Value {
     let spec = json!({"maxUnavailable": max_unavailable, "selector": selector(app)});
-    json!({"apiVersion": "policy/v1", "kind": "PodDisruptionBudget", "metadata": {"name": app}, "spec": spec})
+    json!({
+        "apiVersion": "policy/v1",
+        "kind": "PodDisruptionBudget",
+        "metadata": {"name": app},
+        "spec": spec,
+    })
 }

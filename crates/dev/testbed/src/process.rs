@@ -104,8 +104,8 @@ pub fn free_port() -> u16 {
     candidates.filter_map(|port| u16::try_from(port).ok()).find(is_free).expect("a loopback port is free")
 }
 
-/// Starts a server on a free port and waits until `ready`. Another process may take the port first, so a server
-/// that exits is tried again.
+/// Starts a server on a free port and waits until `ready`. Another process may take the port first,
+/// so a server that exits is tried again.
 pub(crate) fn serve(name: &str, mut start: impl FnMut(u16) -> Process, ready: impl Fn(u16) -> bool) -> (Process, u16) {
     let mut log = String::new();
     for _ in 0..3 {

@@ -1,4 +1,5 @@
-//! A strict X-Ray on loopback. It enforces the rules that moto lets pass, serves sampling rules, and fails on request.
+//! A strict X-Ray on loopback. It enforces the rules that moto lets pass, serves sampling rules,
+//! and fails on request.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex, MutexGuard};
@@ -88,8 +89,11 @@ impl Service {
             "/TraceSegments" => ("xray:PutTraceSegments", self.put(body)?),
             "/GetSamplingRules" => ("xray:GetSamplingRules", sample_everything()),
             "/SamplingTargets" => {
-                let answer =
-                    json!({"SamplingTargetDocuments": [], "LastRuleModification": 0, "UnprocessedStatistics": []});
+                let answer = json!({
+                    "SamplingTargetDocuments": [],
+                    "LastRuleModification": 0,
+                    "UnprocessedStatistics": [],
+                });
                 ("xray:GetSamplingTargets", answer)
             }
             _ => return Err(format!("{path} was called")),
@@ -153,9 +157,19 @@ pub fn validate(document: &str) -> Result<Value, String> {
 
 fn sample_everything() -> Value {
     let rule = json!({
-        "RuleName": "Default", "RuleARN": "arn:aws:xray:us-east-1:123456789012:sampling-rule/Default",
-        "Priority": 10_000, "FixedRate": 1.0, "ReservoirSize": 1, "Version": 1, "Attributes": {},
-        "ResourceARN": "*", "ServiceName": "*", "ServiceType": "*", "Host": "*", "HTTPMethod": "*", "URLPath": "*",
+        "RuleName": "Default",
+        "RuleARN": "arn:aws:xray:us-east-1:123456789012:sampling-rule/Default",
+        "Priority": 10_000,
+        "FixedRate": 1.0,
+        "ReservoirSize": 1,
+        "Version": 1,
+        "Attributes": {},
+        "ResourceARN": "*",
+        "ServiceName": "*",
+        "ServiceType": "*",
+        "Host": "*",
+        "HTTPMethod": "*",
+        "URLPath": "*",
     });
     json!({"SamplingRuleRecords": [{"SamplingRule": rule, "CreatedAt": 0, "ModifiedAt": 0}]})
 }

@@ -128,7 +128,8 @@ impl SimCluster {
         self.version
     }
 
-    /// Stores an object under a new resource version, and returns it. Writing what is stored already changes nothing.
+    /// Stores an object under a new resource version, and returns it. Writing what is stored
+    /// already changes nothing.
     pub(crate) fn put(&mut self, mut object: Object) -> Object {
         let key = object.key();
         if self.get(&key) == Some(&object) {

@@ -84,7 +84,8 @@ pub struct ClusterFaults {
 /// Something that is to happen at a set time of the virtual clock.
 type Callback = Box<dyn FnOnce(&mut Sim)>;
 
-/// A cluster and its cloud, run by the real engine. The same seed and the same steps give the same run.
+/// A cluster and its cloud, run by the real engine. The same seed and the same steps give the same
+/// run.
 pub struct Sim {
     /// The configuration of the next controller to start. The first one starts when the clock does.
     pub config: Config,

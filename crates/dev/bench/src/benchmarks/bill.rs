@@ -1,4 +1,4 @@
-//! Prints what a scenario really costs on the real control plane, beside what its plan promised.
+//! Prints what a scenario really costs on the real control plane, beside the cost of its plan.
 
 use std::path::Path;
 

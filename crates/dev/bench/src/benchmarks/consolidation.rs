@@ -20,7 +20,8 @@ const PASSES: [(f64, f64); 3] = [(0.5, 0.0005), (0.95, 0.0005), (0.5, 100.0)];
 /// The subcommands of `joiner-bench consolidation`.
 #[derive(clap::Subcommand)]
 pub enum Consolidation {
-    /// Remove a random half of a packed cluster's pods, and compare the cost at which it settles with a fresh plan's
+    /// Remove a random half of a packed cluster's pods, and compare the cost at which it settles
+    /// with a fresh plan's
     Halve { pods: usize, seed: u64 },
     /// Time one consolidation pass over nodes with 30 pods each
     Pass { nodes: usize, seed: u64 },

@@ -110,8 +110,11 @@ impl Hold {
 
 fn start_controller(joiner: &Path, folder: &Path, url: &str) -> Controller {
     let kubeconfig = json!({
-        "apiVersion": "v1", "kind": "Config", "current-context": "trial",
-        "clusters": [{"name": "trial", "cluster": {"server": url}}], "users": [{"name": "trial", "user": {}}],
+        "apiVersion": "v1",
+        "kind": "Config",
+        "current-context": "trial",
+        "clusters": [{"name": "trial", "cluster": {"server": url}}],
+        "users": [{"name": "trial", "user": {}}],
         "contexts": [{"name": "trial", "context": {"cluster": "trial", "user": "trial"}}],
     });
     std::fs::write(folder.join("kubeconfig"), kubeconfig.to_string()).expect("the kubeconfig is written");

@@ -24,8 +24,13 @@ fn line(form: &str, number: usize) -> Vec<u8> {
         "journal JSON" => {
             let time = (1_772_582_400_000_000 + second * 1_000_000).to_string();
             let entry = serde_json::json!({
-                "__REALTIME_TIMESTAMP": time, "PRIORITY": "6", "_HOSTNAME": "ip-10-0-1-5.ec2.internal",
-                "SYSLOG_IDENTIFIER": "kubelet", "_SYSTEMD_UNIT": "kubelet.service", "_PID": "2044", "MESSAGE": klog,
+                "__REALTIME_TIMESTAMP": time,
+                "PRIORITY": "6",
+                "_HOSTNAME": "ip-10-0-1-5.ec2.internal",
+                "SYSLOG_IDENTIFIER": "kubelet",
+                "_SYSTEMD_UNIT": "kubelet.service",
+                "_PID": "2044",
+                "MESSAGE": klog,
             });
             format!("{entry}\n").into_bytes()
         }

@@ -98,7 +98,11 @@ impl RunningCluster {
         };
         let before = lists(self);
         until("a watch to expire", || {
-            let patch = json!({"spec": {"names": {"categories": ["karpenter", format!("c{}", self.random.u32(..))]}}});
+            let patch = json!({
+                "spec": {
+                    "names": {"categories": ["karpenter", format!("c{}", self.random.u32(..))]},
+                },
+            });
             let crds = ["nodeclaims.karpenter.sh", "nodepools.karpenter.sh", "ec2nodeclasses.karpenter.k8s.aws"];
             self.cluster.kubectl(&[&["patch", "crd", "--type=merge", "-p", &patch.to_string()], &crds[..]].concat());
             std::thread::sleep(Duration::from_secs(8));

@@ -80,16 +80,29 @@ impl ControllerReplicas {
 
 fn count_writes_apart(cluster: &Cluster, account: &str) {
     let writes = json!({
-        "verbs": ["create", "update", "patch", "delete"], "apiGroups": ["", "apps", "karpenter.sh", "karpenter.k8s.aws"],
-        "resources": ["*"], "clusterScope": true, "namespaces": ["*"],
+        "verbs": ["create", "update", "patch", "delete"],
+        "apiGroups": ["", "apps", "karpenter.sh", "karpenter.k8s.aws"],
+        "resources": ["*"],
+        "clusterScope": true,
+        "namespaces": ["*"],
     });
-    let subject = json!({"kind": "ServiceAccount", "serviceAccount": {"namespace": "default", "name": account}});
+    let subject = json!({
+        "kind": "ServiceAccount",
+        "serviceAccount": {"namespace": "default", "name": account},
+    });
     let spec = json!({
         "priorityLevelConfiguration": {"name": "workload-low"}, "matchingPrecedence": 8000,
         "rules": [{"subjects": [subject], "resourceRules": [writes]}],
     });
     let version = "flowcontrol.apiserver.k8s.io/v1";
     let metadata = json!({"name": account});
-    cluster
-        .apply(&json!({"apiVersion": version, "kind": "FlowSchema", "metadata": metadata, "spec": spec}).to_string());
+    cluster.apply(
+        &json!({
+            "apiVersion": version,
+            "kind": "FlowSchema",
+            "metadata": metadata,
+            "spec": spec,
+        })
+        .to_string(),
+    );
 }

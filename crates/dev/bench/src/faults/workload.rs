@@ -93,24 +93,38 @@ pub fn absurd_objects() -> String {
         objects.push(object);
     };
     let of_template = |spec: Value| json!({"spec": {"template": {"spec": spec}}});
-    let beyond = json!([{"key": "karpenter.k8s.aws/instance-cpu", "operator": "Gt", "values": [most.to_string()]}]);
+    let beyond = json!([{
+        "key": "karpenter.k8s.aws/instance-cpu",
+        "operator": "Gt",
+        "values": [most.to_string()],
+    }]);
     add(exclusive("absurd"), "absurd", of_template(json!({"requirements": beyond, "expireAfter": "2562047h"})));
     add(exclusive("absurd"), "classless", of_template(json!({"nodeClassRef": {"name": "none"}, "expireAfter": "0s"})));
-    let never =
-        json!([{"nodes": "100%", "schedule": "0 0 30 2 *", "duration": "2562047h"}, {"nodes": most.to_string()}]);
+    let never = json!([
+        {"nodes": "100%", "schedule": "0 0 30 2 *", "duration": "2562047h"},
+        {"nodes": most.to_string()},
+    ]);
     let limits = json!({"cpu": "9E", "memory": "-1", "nodes": "0"});
     add(exclusive("absurd"), "unbounded", json!({"spec": {"limits": limits, "disruption": {"budgets": never}}}));
     let kubelet = json!({"maxPods": i32::MAX, "kubeReserved": {"memory": "7Ei"}});
     add(node_class(), "absurd", json!({"spec": {"userData": "{{ \u{202e} [[ --//", "kubelet": kubelet}}));
 
-    let spread = json!([{"maxSkew": i32::MAX, "minDomains": i32::MAX, "topologyKey": "nowhere", "whenUnsatisfiable": "DoNotSchedule"}]);
+    let spread = json!([{
+        "maxSkew": i32::MAX,
+        "minDomains": i32::MAX,
+        "topologyKey": "nowhere",
+        "whenUnsatisfiable": "DoNotSchedule",
+    }]);
     let workloads = [
         ("vast", deployment("vast", 3, "9E", "7Ei"), json!({"terminationGracePeriodSeconds": most})),
         ("scattered", deployment("scattered", 3, "1n", "1m"), json!({"topologySpreadConstraints": spread})),
         (
             "homeless",
             deployment("homeless", 2, "0", "0"),
-            json!({"nodeSelector": {"karpenter.sh/nodepool": "unbounded"}, "tolerations": [{"operator": "Exists"}]}),
+            json!({
+                "nodeSelector": {"karpenter.sh/nodepool": "unbounded"},
+                "tolerations": [{"operator": "Exists"}],
+            }),
         ),
         ("greedy", daemon_set("greedy"), json!({"nodeSelector": {"karpenter.sh/nodepool": "absurd"}})),
     ];
@@ -120,14 +134,27 @@ pub fn absurd_objects() -> String {
     add(
         pod_budget("vast", 0),
         "all",
-        json!({"metadata": {"namespace": "absurd"}, "spec": {"selector": {"matchLabels": null}}}),
+        json!({
+            "metadata": {"namespace": "absurd"},
+            "spec": {"selector": {"matchLabels": null}},
+        }),
     );
 
-    let claim = json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "spec": exclusive("absurd")["spec"]["template"]["spec"]});
+    let claim = json!({
+        "apiVersion": "karpenter.sh/v1",
+        "kind": "NodeClaim",
+        "spec": exclusive("absurd")["spec"]["template"]["spec"],
+    });
     add(claim, "poolless", json!({"spec": {"resources": {"requests": {"cpu": "9E"}}}}));
-    let node = json!({"apiVersion": "v1", "kind": "Node", "spec": {"providerID": "aws:////", "unschedulable": true}});
+    let node = json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "spec": {"providerID": "aws:////", "unschedulable": true},
+    });
     add(node, "phantom", json!({"metadata": {"labels": {"karpenter.sh/nodepool": "absurd"}}}));
-    let settings = json!({"data": {"limits": "cpu=", "breaker-share": "1e999%", "priority-cutoff": "\u{1F4A5}"}});
+    let settings = json!({
+        "data": {"limits": "cpu=", "breaker-share": "1e999%", "priority-cutoff": "\u{1F4A5}"},
+    });
     add(json!({"apiVersion": "v1", "kind": "ConfigMap"}), joiner_model::CONFIG_MAP, settings);
     list_of(objects)
 }
@@ -136,7 +163,14 @@ pub fn absurd_objects() -> String {
 pub fn garbage(random: &mut Rng) -> Vec<String> {
     let warning = |detail: Value, time: &str| {
         let kind = "EC2 Spot Instance Interruption Warning";
-        json!({"version": "0", "source": "aws.ec2", "detail-type": kind, "time": time, "detail": detail}).to_string()
+        json!({
+            "version": "0",
+            "source": "aws.ec2",
+            "detail-type": kind,
+            "time": time,
+            "detail": detail,
+        })
+        .to_string()
     };
     vec![
         std::iter::repeat_with(|| random.alphanumeric()).take(20_000).collect(),

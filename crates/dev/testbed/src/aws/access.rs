@@ -12,9 +12,11 @@ use super::{Params, Request, Tags};
 #[derive(Debug, Clone, Default, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Access {
     pub action: String,
-    /// An ARN, or `*` where the action has no resource. A resource that is being created has the id `*`.
+    /// An ARN, or `*` where the action has no resource. A resource that is being created has the id
+    /// `*`.
     pub resource: String,
-    /// Condition keys, such as `aws:RequestTag/Name`, `aws:ResourceTag/Name`, `aws:TagKeys` or `ec2:CreateAction`.
+    /// Condition keys, such as `aws:RequestTag/Name`, `aws:ResourceTag/Name`, `aws:TagKeys` or
+    /// `ec2:CreateAction`.
     pub context: BTreeMap<String, Vec<String>>,
 }
 

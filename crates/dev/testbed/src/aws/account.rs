@@ -1,4 +1,5 @@
-//! What the account holds at the start, and the answers that moto cannot give: public parameters and prices.
+//! What the account holds at the start, and the answers that moto cannot give: public parameters
+//! and prices.
 
 use joiner_apimachinery::json::text;
 use serde_json::{Value, json};
@@ -7,7 +8,8 @@ use super::xml::items;
 use super::{Reply, Request};
 
 pub(super) const ACCOUNT: &str = "123456789012";
-/// The name of the cluster, and the value of the tag [`DISCOVERY`] on its subnets and security group.
+/// The name of the cluster, and the value of the tag [`DISCOVERY`] on its subnets and security
+/// group.
 pub const CLUSTER: &str = "test";
 pub const DISCOVERY: &str = "karpenter.sh/discovery";
 pub const KUBERNETES_VERSION: &str = "1.34";
@@ -46,8 +48,16 @@ pub(super) const IMAGE_DATE: &str = "2025-01-01T00:00:00.000Z";
 /// Returns [`IMAGES`] in the form of the file that `MOTO_AMIS_PATH` names.
 pub(super) fn images_for_moto() -> Value {
     let image = |(id, architecture, _)| {
-        json!({"ami_id": id, "name": format!("eks-{id}"), "architecture": architecture, "state": "available",
-            "public": true, "owner_id": "602401143452", "creation_date": IMAGE_DATE, "root_device_name": "/dev/xvda"})
+        json!({
+            "ami_id": id,
+            "name": format!("eks-{id}"),
+            "architecture": architecture,
+            "state": "available",
+            "public": true,
+            "owner_id": "602401143452",
+            "creation_date": IMAGE_DATE,
+            "root_device_name": "/dev/xvda",
+        })
     };
     IMAGES.into_iter().map(image).collect()
 }
@@ -59,11 +69,19 @@ pub(super) fn instance_types() -> Vec<Value> {
         let gpu = json!({"gpus": [{"name": "T4", "manufacturer": "NVIDIA", "count": 1}]});
         let neuron = json!({"neuronDevices": [{"name": "Inferentia2", "count": 1}]});
         json!({
-            "instanceType": name, "hypervisor": "nitro", "supportedUsageClasses": ["on-demand", "spot"],
-            "supportedVirtualizationTypes": ["hvm"], "processorInfo": {"supportedArchitectures": [architecture]},
-            "vCpuInfo": {"defaultVCpus": vcpus}, "memoryInfo": {"sizeInMiB": gibibytes * 1024},
-            "networkInfo": {"maximumNetworkInterfaces": interfaces, "ipv4AddressesPerInterface": addresses},
-            "gpuInfo": name.starts_with('g').then_some(gpu), "neuronInfo": name.starts_with("inf").then_some(neuron),
+            "instanceType": name,
+            "hypervisor": "nitro",
+            "supportedUsageClasses": ["on-demand", "spot"],
+            "supportedVirtualizationTypes": ["hvm"],
+            "processorInfo": {"supportedArchitectures": [architecture]},
+            "vCpuInfo": {"defaultVCpus": vcpus},
+            "memoryInfo": {"sizeInMiB": gibibytes * 1024},
+            "networkInfo": {
+                "maximumNetworkInterfaces": interfaces,
+                "ipv4AddressesPerInterface": addresses,
+            },
+            "gpuInfo": name.starts_with('g').then_some(gpu),
+            "neuronInfo": name.starts_with("inf").then_some(neuron),
         })
     };
     TYPES.into_iter().map(describe).collect()
@@ -90,9 +108,14 @@ pub(super) fn spot_prices(region: &str, factor: f64) -> Vec<Value> {
     for (timestamp, share) in [("2025-02-01T00:00:00.000Z", SPOT_SHARE), (IMAGE_DATE, 0.01)] {
         for (name, system, price) in prices(factor) {
             all.extend(ZONE_LETTERS.map(|letter| {
-                json!({"instanceType": name, "spotPrice": (price * share).to_string(), "timestamp": timestamp,
+                json!({
+                    "instanceType": name,
+                    "spotPrice": (price * share).to_string(),
+                    "timestamp": timestamp,
                     "productDescription": system.replace("Linux", "Linux/UNIX"),
-                    "availabilityZone": format!("{region}{letter}"), "availabilityZoneId": format!("zone-{letter}")})
+                    "availabilityZone": format!("{region}{letter}"),
+                    "availabilityZoneId": format!("zone-{letter}"),
+                })
             }));
         }
     }
@@ -110,10 +133,24 @@ pub(super) fn products(request: &Request, region: &str, factor: f64) -> Reply {
     ];
     let all = prices(factor).flat_map(|(name, system, price)| {
         variants.map(|(tenancy, licence, share)| {
-            let attributes = json!({"instanceType": name, "regionCode": region, "operatingSystem": system, "tenancy": tenancy,
-                "licenseModel": licence, "preInstalledSw": "NA", "capacitystatus": "Used", "marketoption": "OnDemand"});
-            let dimension = json!({"unit": "Hrs", "pricePerUnit": {currency: format!("{:.10}", price * share)}});
-            json!({"product": {"attributes": attributes}, "terms": {"OnDemand": {"A.B": {"priceDimensions": {"A.B.C": dimension}}}}})
+            let attributes = json!({
+                "instanceType": name,
+                "regionCode": region,
+                "operatingSystem": system,
+                "tenancy": tenancy,
+                "licenseModel": licence,
+                "preInstalledSw": "NA",
+                "capacitystatus": "Used",
+                "marketoption": "OnDemand",
+            });
+            let dimension = json!({
+                "unit": "Hrs",
+                "pricePerUnit": {currency: format!("{:.10}", price * share)},
+            });
+            json!({
+                "product": {"attributes": attributes},
+                "terms": {"OnDemand": {"A.B": {"priceDimensions": {"A.B.C": dimension}}}},
+            })
         })
     });
     let is_wanted = |product: &Value| {
@@ -138,11 +175,20 @@ pub(super) fn public_parameter(name: &str) -> Reply {
 
 pub(super) fn eks_cluster(vpc: &str, subnets: &[String], group: &str) -> Value {
     json!({
-        "name": CLUSTER, "arn": format!("arn:aws:eks:us-east-1:{ACCOUNT}:cluster/{CLUSTER}"),
-        "version": KUBERNETES_VERSION, "endpoint": "https://eks.example.com",
-        "certificateAuthority": {"data": "RUtTIENB"}, "kubernetesNetworkConfig": {"serviceIpv4Cidr": "172.20.0.0/16"},
+        "name": CLUSTER,
+        "arn": format!("arn:aws:eks:us-east-1:{ACCOUNT}:cluster/{CLUSTER}"),
+        "version": KUBERNETES_VERSION,
+        "endpoint": "https://eks.example.com",
+        "certificateAuthority": {"data": "RUtTIENB"},
+        "kubernetesNetworkConfig": {"serviceIpv4Cidr": "172.20.0.0/16"},
         "accessConfig": {"authenticationMode": "API_AND_CONFIG_MAP"},
-        "resourcesVpcConfig": {"vpcId": vpc, "subnetIds": subnets, "clusterSecurityGroupId": group,
-            "endpointPrivateAccess": true, "endpointPublicAccess": true, "publicAccessCidrs": ["0.0.0.0/0"]},
+        "resourcesVpcConfig": {
+            "vpcId": vpc,
+            "subnetIds": subnets,
+            "clusterSecurityGroupId": group,
+            "endpointPrivateAccess": true,
+            "endpointPublicAccess": true,
+            "publicAccessCidrs": ["0.0.0.0/0"],
+        },
     })
 }

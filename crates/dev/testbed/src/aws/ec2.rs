@@ -49,8 +49,14 @@ impl Ec2 {
     pub fn new(region: &str, moto: Option<String>) -> Self {
         let mut ec2 = Self { region: region.to_owned(), moto, ..Self::default() };
         let image = |(id, architecture, _)| {
-            json!({"imageId": id, "name": format!("eks-{id}"), "architecture": architecture, "imageState": "available",
-                "imageOwnerAlias": "amazon", "creationDate": IMAGE_DATE})
+            json!({
+                "imageId": id,
+                "name": format!("eks-{id}"),
+                "architecture": architecture,
+                "imageState": "available",
+                "imageOwnerAlias": "amazon",
+                "creationDate": IMAGE_DATE,
+            })
         };
         *ec2.resources.edit("DescribeImages") = IMAGES.map(image).into();
         *ec2.resources.edit("DescribeInstanceTypes") = account::instance_types();

@@ -27,9 +27,15 @@ impl CapacityPool {
     fn echo(&self) -> Value {
         let overrides = |key| self.overrides.get(key);
         json!({
-            "launchTemplateSpecification": {"launchTemplateName": self.template_name, "version": "1"},
-            "overrides": {"instanceType": overrides("InstanceType"), "subnetId": overrides("SubnetId"),
-                "availabilityZone": overrides("AvailabilityZone")},
+            "launchTemplateSpecification": {
+                "launchTemplateName": self.template_name,
+                "version": "1",
+            },
+            "overrides": {
+                "instanceType": overrides("InstanceType"),
+                "subnetId": overrides("SubnetId"),
+                "availabilityZone": overrides("AvailabilityZone"),
+            },
         })
     }
 }
@@ -57,15 +63,27 @@ impl Ec2 {
         let mut instances = Vec::new();
         for pool in &pools {
             if let Some(code) = self.take_capacity(pool, market) {
-                errors.push(json!({"launchTemplateAndOverrides": pool.echo(), "errorCode": code, "errorMessage": "None is left."}));
+                errors.push(json!({
+                    "launchTemplateAndOverrides": pool.echo(),
+                    "errorCode": code,
+                    "errorMessage": "None is left.",
+                }));
                 continue;
             }
             let id = self.run_instance(params, pool, market)?;
-            instances.push(json!({"launchTemplateAndOverrides": pool.echo(), "lifecycle": market, "instanceIds": [id],
-                "instanceType": pool.overrides.get("InstanceType")}));
+            instances.push(json!({
+                "launchTemplateAndOverrides": pool.echo(),
+                "lifecycle": market,
+                "instanceIds": [id],
+                "instanceType": pool.overrides.get("InstanceType"),
+            }));
             break;
         }
-        let answer = json!({"fleetId": format!("fleet-{}", self.fleets.len()), "errorSet": errors, "fleetInstanceSet": instances});
+        let answer = json!({
+            "fleetId": format!("fleet-{}", self.fleets.len()),
+            "errorSet": errors,
+            "fleetInstanceSet": instances,
+        });
         self.fleets.insert(token.to_owned(), (params.clone(), answer.clone()));
         Ok(answer)
     }
@@ -146,12 +164,22 @@ impl Ec2 {
         let reservation = template.0.get(RESERVATION);
         let target = reservation.map(|id| json!({"capacityReservationTarget": {"capacityReservationId": id}}));
         self.resources.edit("DescribeInstances").push(json!({
-            "instanceId": id, "instanceState": {"name": "running"}, "instanceType": overrides.get("InstanceType"),
-            "imageId": template.get("ImageId"), "subnetId": overrides.get("SubnetId"), "launchTime": now(),
-            "placement": {"availabilityZone": overrides.get("AvailabilityZone"), "groupId": template.0.get("Placement.GroupId")},
-            "instanceLifecycle": (market == "spot").then_some("spot"), "groupSet": groups.collect::<Value>(),
-            "capacityReservationId": reservation, "capacityReservationSpecification": target,
-            "iamInstanceProfile": {"arn": profile}, "launchTemplateName": pool.template_name,
+            "instanceId": id,
+            "instanceState": {"name": "running"},
+            "instanceType": overrides.get("InstanceType"),
+            "imageId": template.get("ImageId"),
+            "subnetId": overrides.get("SubnetId"),
+            "launchTime": now(),
+            "placement": {
+                "availabilityZone": overrides.get("AvailabilityZone"),
+                "groupId": template.0.get("Placement.GroupId"),
+            },
+            "instanceLifecycle": (market == "spot").then_some("spot"),
+            "groupSet": groups.collect::<Value>(),
+            "capacityReservationId": reservation,
+            "capacityReservationSpecification": target,
+            "iamInstanceProfile": {"arn": profile},
+            "launchTemplateName": pool.template_name,
             "tagSet": tag_set(params.tag_specifications().remove("instance").unwrap_or_default()),
         }));
         self.shows_at.insert(id.clone(), Instant::now() + self.lag);

@@ -151,10 +151,16 @@ mod tests {
 
     #[test]
     fn each_broken_rule_is_found() {
-        let directive =
-            json!({"Namespace": "n", "Dimensions": [["d"], []], "Metrics": [{"Name": "m", "Unit": "Count"}]});
-        let good =
-            json!({"_aws": {"Timestamp": 1_800_000_000_000_i64, "CloudWatchMetrics": [directive]}, "d": "x", "m": 1});
+        let directive = json!({
+            "Namespace": "n",
+            "Dimensions": [["d"], []],
+            "Metrics": [{"Name": "m", "Unit": "Count"}],
+        });
+        let good = json!({
+            "_aws": {"Timestamp": 1_800_000_000_000_i64, "CloudWatchMetrics": [directive]},
+            "d": "x",
+            "m": 1,
+        });
         assert_eq!(validate(&good.to_string()).unwrap().len(), 2);
         for (place, value) in [
             ("/d", json!(1)),

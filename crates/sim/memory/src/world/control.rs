@@ -14,7 +14,8 @@ impl Sim {
         edit(Arc::make_mut(&mut self.config.settings));
     }
 
-    /// Creates or updates an object as `kubectl apply` does: a stored pool or class keeps its status and metadata.
+    /// Creates or updates an object as `kubectl apply` does: a stored pool or class keeps its
+    /// status and metadata.
     pub fn apply(&mut self, object: impl Into<Object>) {
         let mut object = object.into();
         let stored = self.cluster.get(&object.key()).cloned();

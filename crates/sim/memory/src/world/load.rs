@@ -83,7 +83,8 @@ impl Sim {
         }
     }
 
-    /// Adds one running node with its instance. A node of a NodePool gets a NodeClaim if `claim` is `None`.
+    /// Adds one running node with its instance. A node of a NodePool gets a NodeClaim if `claim` is
+    /// `None`.
     pub fn load_node(&mut self, mut node: Node, claim: Option<Arc<NodeClaim>>) {
         if node.created == Timestamp::UNIX_EPOCH {
             node.created = self.now;

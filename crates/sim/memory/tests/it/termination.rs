@@ -3,7 +3,8 @@
 use joiner_model::{ApiCall, ApiError, Kind, ObjectKey, UnavailableOffering};
 use joiner_scenarios::*;
 
-/// The API server refuses to delete the NodeClaim for three minutes, which must not come off the grace period.
+/// The API server refuses to delete the NodeClaim for three minutes, which must not come off the
+/// grace period.
 #[test]
 fn a_grace_period_runs_from_when_the_deletion_is_stored() {
     let mut sim = Sim::selling(&["c6a"], 1);
@@ -31,9 +32,10 @@ fn a_grace_period_runs_from_when_the_deletion_is_stored() {
     sim.settle();
 }
 
-/// Two pods must share a zone. One is Pending, and a PodDisruptionBudget holds the other on a deleted node until the
-/// Pending one runs. kube-scheduler puts that pod only in the old node's zone, so both must wait for capacity
-/// there. A nomination of the running pod to another zone would leave the Pending one without a plan for ever.
+/// Two pods must share a zone. One is Pending, and a PodDisruptionBudget holds the other on a
+/// deleted node until the Pending one runs. kube-scheduler puts that pod only in the old node's
+/// zone, so both must wait for capacity there. A nomination of the running pod to another zone
+/// would leave the Pending one without a plan for ever.
 #[test]
 fn a_pod_on_a_draining_node_keeps_its_zone_while_a_pod_with_affinity_to_it_is_pending() {
     for zone in ZONES {

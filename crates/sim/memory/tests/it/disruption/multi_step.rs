@@ -1,11 +1,12 @@
-//! Consolidations that remove more nodes than the disruption budget lets go at once, and so take several steps.
+//! Consolidations that remove more nodes than the disruption budget lets go at once, and so take
+//! several steps.
 
 use super::*;
 
 const ONE_NODE: IntOrPercent = IntOrPercent::Count(1);
 
-/// Creates two nodes that one new node can replace for 9% less, and eight full nodes that nothing improves on. The
-/// full nodes give a search more sets to try than one pass gets through.
+/// Creates two nodes that one new node can replace for 9% less, and eight full nodes that nothing
+/// improves on. The full nodes give a search more sets to try than one pass gets through.
 fn pair_with_a_small_saving(budget: IntOrPercent) -> Sim {
     let mut sim = Sim::selling(&["c5a", "c6i"], 1);
     sim.apply(pool("default").types(&["c6i.xlarge", "c5a.2xlarge"]).budget(budget));
@@ -32,8 +33,8 @@ fn a_move_that_is_not_worth_its_steps_is_not_searched_for_again_and_again() {
     assert_eq!((sim.cloud.launches(), sim.log.evictions), (0, 0), "{}", sim.describe());
 }
 
-/// Creates two nodes whose pods fit on one node of the same size and one of half the size. Neither node can be
-/// replaced alone at a saving, and the first step of the move needs both new nodes.
+/// Creates two nodes whose pods fit on one node of the same size and one of half the size. Neither
+/// node can be replaced alone at a saving, and the first step of the move needs both new nodes.
 fn pair_that_needs_two_new_nodes(bind_pods: bool) -> Sim {
     let mut sim = Sim::selling(&["c6a"], 1);
     sim.configure(|settings| settings.bind_pods = bind_pods);
@@ -46,7 +47,8 @@ fn pair_that_needs_two_new_nodes(bind_pods: bool) -> Sim {
     sim
 }
 
-/// kube-scheduler would share the pods out over the new nodes in its own way, and the later steps might not fit.
+/// kube-scheduler would share the pods out over the new nodes in its own way, and the later steps
+/// might not fit.
 #[test]
 fn without_binding_no_move_in_steps_counts_on_several_new_nodes() {
     let mut binding = pair_that_needs_two_new_nodes(true);

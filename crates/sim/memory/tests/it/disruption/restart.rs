@@ -4,8 +4,8 @@ use joiner_model::{ApiError, Effect, ObjectKey, Taint};
 
 use super::*;
 
-/// The budget is one node. The write that lifts the old taint fails once, so a taint that was set on the empty node
-/// without waiting would be stored first.
+/// The budget is one node. The write that lifts the old taint fails once, so a taint that was set
+/// on the empty node without waiting would be stored first.
 #[test]
 fn after_a_restart_no_new_taint_overtakes_the_lifting_of_an_old_one() {
     let mut sim = Sim::selling(&["c6a"], 1);
