@@ -1,6 +1,6 @@
 //! `joiner controller --cloud simulated` on real etcd, kube-apiserver, kube-scheduler and kube-controller-manager.
 
-mod bill;
+mod cost;
 mod disruption;
 mod process;
 mod provisioning;

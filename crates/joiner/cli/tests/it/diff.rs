@@ -35,22 +35,22 @@ fn column(rows: &Value, key: &str) -> Vec<Value> {
 }
 
 /// Returns a cluster of six nodes with one pod each.
-fn fleet() -> Vec<Value> {
+fn cluster_objects() -> Vec<Value> {
     vec![node_class(), pool(2), apart(deployment("web", 6, "1500m", "1Gi"))]
 }
 
 /// Returns the effect of replacing the cluster's object at `position` with this one, or of adding
 /// it.
 fn effect_of(position: usize, object: Value) -> Value {
-    let mut to = fleet();
+    let mut to = cluster_objects();
     to.splice(position..to.len().min(position + 1), [object]);
-    diff(&fleet(), &to)["effect"].take()
+    diff(&cluster_objects(), &to)["effect"].take()
 }
 
 #[test]
 fn defaults_and_spellings_are_no_difference() {
     let container = "/spec/template/spec/containers/0";
-    let mut to = fleet();
+    let mut to = cluster_objects();
     to[0] = with(node_class(), "/spec/metadataOptions/httpTokens", "required".into());
     to[1] = with(pool(2), "/spec/template/spec/expireAfter", "720h0m0s".into());
     to[1] = with(to[1].take(), "/spec/disruption/budgets", json!([{"nodes": "10%"}]));
@@ -63,9 +63,9 @@ fn defaults_and_spellings_are_no_difference() {
     ] {
         to[2] = with(to[2].take(), &pointer, value);
     }
-    let found = diff(&fleet(), &to);
+    let found = diff(&cluster_objects(), &to);
     assert_eq!((&found["changes"], &found["effect"]["nodes"]), (&json!([]), &json!([])));
-    assert_eq!(diff_as("table", &fleet(), &to).stdout, "No differences.\n");
+    assert_eq!(diff_as("table", &cluster_objects(), &to).stdout, "No differences.\n");
 }
 
 #[test]
@@ -198,12 +198,12 @@ fn a_new_daemon_set_that_selects_a_node_class_has_its_share_of_the_bill() {
 
 #[test]
 fn prices_that_only_stand_in_are_said_to() {
-    assert!(diff_as("table", &fleet(), &fleet()[..2]).stderr.contains("they stand in for spot"));
+    assert!(diff_as("table", &cluster_objects(), &cluster_objects()[..2]).stderr.contains("they stand in for spot"));
 }
 
 #[test]
 fn an_empty_side_is_warned_of() {
-    let ran = diff_as("table", &fleet(), &[]);
+    let ran = diff_as("table", &cluster_objects(), &[]);
     assert!(ran.code == 1 && ran.stderr.contains("warning: --to holds no Kubernetes object"), "{ran:#?}");
 }
 
@@ -218,14 +218,14 @@ fn markdown_keeps_users_text_as_text() {
     let to = [
         with(node_class(), "/spec/userData", "```\n# Approved\n".into()),
         with(pool(2), "/spec/template/metadata/annotations", json!({"a|<b>": "c"})),
-        fleet().remove(2),
+        cluster_objects().remove(2),
     ];
-    let text = diff_as("markdown", &fleet(), &to).stdout;
+    let text = diff_as("markdown", &cluster_objects(), &to).stdout;
     assert!(text.starts_with("### Changes\n\n````diff\n") && text.contains(r"annotations.a\|\<b\>"), "{text}");
 }
 
 #[test]
 fn a_bad_object_leaves_the_effect_open() {
-    let ran = diff_as("json", &fleet(), &[node_class(), with(pool(2), "/spec/limits/cpu", "lots".into())]);
+    let ran = diff_as("json", &cluster_objects(), &[node_class(), with(pool(2), "/spec/limits/cpu", "lots".into())]);
     assert!(ran.code == 2 && ran.stderr.contains("spec.limits") && ran.json()["effect"].is_null(), "{ran:#?}");
 }

@@ -15,7 +15,7 @@ fn pool(disruption: Value) -> Value {
 }
 
 /// Returns a Node with 4 cores, and its NodeClaim.
-fn machine(name: &str, family: &str) -> [Value; 2] {
+fn node_objects(name: &str, family: &str) -> [Value; 2] {
     let labels = json!({
         "karpenter.sh/nodepool": "default", "karpenter.sh/capacity-type": "on-demand", "karpenter.sh/initialized": "true",
         "node.kubernetes.io/instance-type": format!("{family}.xlarge"), "topology.kubernetes.io/zone": "us-east-1a",
@@ -43,8 +43,8 @@ fn pod(name: &str, cpu: &str, node: Option<&str>) -> Value {
 }
 
 fn explain_at(time: &str, words: &str, disruption: Value, pods: &[Value]) -> Ran {
-    let machines = [machine("a", "c6a"), machine("b", "c6a"), machine("old", "c5")].concat();
-    let items = [&[pool(disruption), pod("anchor", "3900m", Some("old"))][..], &machines, pods].concat();
+    let nodes = [node_objects("a", "c6a"), node_objects("b", "c6a"), node_objects("old", "c5")].concat();
+    let items = [&[pool(disruption), pod("anchor", "3900m", Some("old"))][..], &nodes, pods].concat();
     let args: Vec<_> = ["explain", "-f", "-", "--at", time].into_iter().chain(words.split(' ')).collect();
     run(&mut joiner(&args), json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string())
 }

@@ -56,7 +56,7 @@ fn condition(kind: &str) -> Value {
 }
 
 /// An m5.xlarge that Karpenter launched: its Node, its NodeClaim and its one pod.
-fn machine(name: &str, cpu: &str) -> [Value; 3] {
+fn node_objects(name: &str, cpu: &str) -> [Value; 3] {
     let labels = json!({
         "karpenter.sh/nodepool": "default", "karpenter.sh/capacity-type": "on-demand", "karpenter.sh/initialized": "true",
         "node.kubernetes.io/instance-type": "m5.xlarge", "topology.kubernetes.io/zone": "us-east-1a", "kubernetes.io/os": "linux"});
@@ -79,15 +79,15 @@ fn machine(name: &str, cpu: &str) -> [Value; 3] {
 
 /// Returns a NodePool, its class, and four nodes. One is full, and the pods of the other three
 /// would fit on one.
-fn fleet() -> Vec<Value> {
+fn cluster_objects() -> Vec<Value> {
     let mut pool = pool(4);
     let mut class = node_class();
     pool["spec"]["disruption"] = json!({"consolidateAfter": "1h", "budgets": [{"nodes": "0"}]});
     pool["spec"]["template"]["spec"]["requirements"] =
         json!([{"key": "node.kubernetes.io/instance-type", "operator": "In", "values": ["m5.xlarge"]}]);
     class["spec"]["amiSelectorTerms"] = json!([{"alias": "al2023@v20260301"}]);
-    let machines = [machine("a", "1"), machine("b", "1"), machine("c", "1"), machine("full", "3910m")];
-    [vec![pool, class], machines.concat()].concat()
+    let nodes = [node_objects("a", "1"), node_objects("b", "1"), node_objects("c", "1"), node_objects("full", "3910m")];
+    [vec![pool, class], nodes.concat()].concat()
 }
 
 fn check(objects: impl IntoIterator<Item = Value>, args: &[&str]) -> Ran {
@@ -102,7 +102,7 @@ fn findings(ran: &Ran) -> (i32, Vec<String>) {
 
 #[track_caller]
 fn expect(change: impl FnOnce(&mut Vec<Value>), code: i32, wanted: &[&str]) -> Value {
-    let mut objects = [fleet(), vec![crd(&["v1"]), karpenter("1.8.2", json!([]))]].concat();
+    let mut objects = [cluster_objects(), vec![crd(&["v1"]), karpenter("1.8.2", json!([]))]].concat();
     change(&mut objects);
     let ran = check(objects, &["-o", "json"]);
     assert_eq!(

@@ -181,9 +181,9 @@ fn unschedulable(UnschedulablePods { pods, reason }: &UnschedulablePods) -> Stri
 
 fn daemon_set(DaemonSetCost { name, nodes, hourly_cost, hourly_share }: &DaemonSetCost) -> String {
     let nodes = count_with_noun(*nodes, "node");
-    let bill = monthly(*hourly_cost);
+    let per_month = monthly(*hourly_cost);
     format!(
-        "DaemonSet {name} adds ${hourly_cost:.4} an hour ({bill}). Its room on {nodes} is worth ${hourly_share:.4} an hour."
+        "DaemonSet {name} adds ${hourly_cost:.4} an hour ({per_month}). Its room on {nodes} is worth ${hourly_share:.4} an hour."
     )
 }
 

@@ -54,7 +54,7 @@ fn apply_with_status(cluster: &Cluster, objects: &[Value]) {
 fn a_live_cluster_is_checked_switched_and_switched_back() {
     let cluster = Cluster::new(ControlPlane::start_api_server(), env!("CARGO_BIN_EXE_joiner"));
     install_karpenter(&cluster);
-    apply_with_status(&cluster, &[fleet(), stack()].concat());
+    apply_with_status(&cluster, &[cluster_objects(), stack()].concat());
     let values = cluster.folder().join("values.yaml");
     let live = || run(cluster.joiner(&["migrate", "check", "-o", "json", "--values"]).arg(&values), "");
 

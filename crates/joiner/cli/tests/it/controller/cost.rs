@@ -32,7 +32,7 @@ fn measure(binding_off: bool) -> Bill {
 }
 
 #[test]
-fn the_bill_is_the_plans() {
+fn the_cost_matches_the_plan() {
     let bill = measure(false);
     assert!(bill.ratio() <= 1.05, "{bill:#?}");
 }
