@@ -7,7 +7,7 @@ mod reservations;
 mod validate;
 
 use joiner_model::cloud::{ClassProblem, CloudError, ResolvedClass};
-use joiner_model::{Conditions, NodeClass, NodeClassStatus, SelectorTerm};
+use joiner_model::{ConditionType, Conditions, NodeClass, NodeClassStatus, SelectorTerm};
 
 pub(crate) use self::validate::SampleLaunch;
 use crate::Aws;
@@ -57,21 +57,22 @@ impl Aws {
         let old = class.status.clone();
         let reserved = (old.capacity_reservations, Default::default());
         let (capacity_reservations, free_slots) =
-            resolved_or_old(&mut resolved, NodeClass::RESERVATIONS_READY, reservations, reserved);
+            resolved_or_old(&mut resolved, ConditionType::CapacityReservationsReady, reservations, reserved);
         resolved.free_slots = free_slots;
-        resolved.placement_group_id = resolved_or_old(&mut resolved, NodeClass::PLACEMENT_GROUP_READY, placement, None);
+        resolved.placement_group_id =
+            resolved_or_old(&mut resolved, ConditionType::PlacementGroupReady, placement, None);
         resolved.status = NodeClassStatus {
-            subnets: resolved_or_old(&mut resolved, NodeClass::SUBNETS_READY, subnets, old.subnets),
+            subnets: resolved_or_old(&mut resolved, ConditionType::SubnetsReady, subnets, old.subnets),
             security_groups: resolved_or_old(
                 &mut resolved,
-                NodeClass::SECURITY_GROUPS_READY,
+                ConditionType::SecurityGroupsReady,
                 groups,
                 old.security_groups,
             ),
-            amis: resolved_or_old(&mut resolved, NodeClass::AMIS_READY, images, old.amis),
+            amis: resolved_or_old(&mut resolved, ConditionType::AMIsReady, images, old.amis),
             instance_profile: resolved_or_old(
                 &mut resolved,
-                NodeClass::INSTANCE_PROFILE_READY,
+                ConditionType::InstanceProfileReady,
                 profile,
                 old.instance_profile,
             ),
@@ -79,7 +80,7 @@ impl Aws {
             conditions: Conditions::default(),
         };
         let validated = self.validate(class, &resolved).await;
-        resolved_or_old(&mut resolved, NodeClass::VALIDATION_SUCCEEDED, validated, ());
+        resolved_or_old(&mut resolved, ConditionType::ValidationSucceeded, validated, ());
         resolved
     }
 
@@ -90,7 +91,12 @@ impl Aws {
 }
 
 /// Returns what one part of the status should hold, and records its problem if it has one.
-fn resolved_or_old<T: Default>(resolved: &mut ResolvedClass, condition: &'static str, found: Resolved<T>, old: T) -> T {
+fn resolved_or_old<T: Default>(
+    resolved: &mut ResolvedClass,
+    condition: ConditionType,
+    found: Resolved<T>,
+    old: T,
+) -> T {
     found.unwrap_or_else(|ResolveError { shown: problem, .. }| {
         let value = if problem.transient { old } else { T::default() };
         resolved.problems.insert(condition, problem);

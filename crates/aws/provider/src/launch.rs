@@ -2,6 +2,9 @@
 //!
 //! Each NodeClaim has a fleet of its own. A fleet has one client token and one set of tags, so
 //! after a crash a shared fleet could not tell which instance belongs to which NodeClaim.
+//!
+//! Nothing about a NodeClaim is kept here between calls. A request that got no response goes back to
+//! the engine, which decides whether to repeat it.
 
 mod addresses;
 mod fleet;
@@ -11,13 +14,13 @@ mod shortage;
 mod template;
 mod template_store;
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use backon::BackoffBuilder;
 use jiff::SignedDuration;
-use joiner_model::cloud::{CLAIM_TAG, CloudError, CloudReply, ErrorKind, Launch, LaunchOutcome};
+use joiner_model::cloud::{CLAIM_TAG, CloudError, CloudReply, ErrorKind, Launch, LaunchOutcome, SentRequest};
 use joiner_model::{Labels, NodeClass, UnavailableOffering};
 use tokio::sync::Semaphore;
 
@@ -36,7 +39,7 @@ const ACTION: &str = "ec2:CreateFleet";
 const MAX_CONCURRENT_LAUNCHES: usize = 32;
 /// After this long a launch template may be deleted, unless a launch has asked for it again.
 const TEMPLATE_LIFETIME: Duration = Duration::from_mins(10);
-/// This is longer than a launch waits for its turn, or a NodeClaim for its launch.
+/// This is longer than a launch waits for its turn.
 const UNAVAILABLE_REMEMBERED_FOR: Duration = Duration::from_mins(30);
 
 /// What concurrent launches share.
@@ -44,8 +47,6 @@ pub(crate) struct Launches {
     pub addresses: SubnetAddresses,
     pub templates: TtlCache<()>,
     permits: Semaphore,
-    /// By token, the orders that got no answer. They are sent again unchanged, so that EC2 recognises them.
-    unanswered: Mutex<HashMap<String, (Instant, Arc<FleetRequest>)>>,
     /// When each offering was last found unavailable. Launches that were waiting for their turn
     /// then leave it out.
     recently_unavailable: Mutex<BTreeMap<UnavailableOffering, Instant>>,
@@ -57,7 +58,6 @@ impl Default for Launches {
             addresses: SubnetAddresses::default(),
             templates: TtlCache::new(TEMPLATE_LIFETIME),
             permits: Semaphore::new(MAX_CONCURRENT_LAUNCHES),
-            unanswered: Mutex::default(),
             recently_unavailable: Mutex::default(),
         }
     }
@@ -80,7 +80,7 @@ impl Aws {
         let asked = Instant::now();
         let _permit = self.launches.permits.acquire().await;
         let mut waited = asked.elapsed();
-        let earlier = lock(&self.launches.unanswered).remove(&launch.token).map(|(_, fleet)| fleet);
+        let earlier = launch.sent_before.clone().and_then(|sent| sent.0.downcast::<FleetRequest>().ok());
         let outcome = match earlier {
             Some(fleet) => self.send_fleet(fleet, &launch.token, true, &mut waited).await,
             None => match self.prepare_fleet(launch, asked).await {
@@ -174,10 +174,7 @@ impl Aws {
         if !may_have_launched {
             return self.read_refusal(&fleet, error);
         }
-        let mut unanswered = lock(&self.launches.unanswered);
-        unanswered.retain(|_, (since, _)| since.elapsed() < UNAVAILABLE_REMEMBERED_FOR);
-        unanswered.insert(token.to_owned(), (Instant::now(), fleet));
-        LaunchOutcome::Unknown(error)
+        LaunchOutcome::Unknown { error, sent: Some(SentRequest(fleet)) }
     }
 
     async fn ensure_templates(&self, fleet: &FleetRequest, waited: &mut Duration) -> Result<(), CloudError> {

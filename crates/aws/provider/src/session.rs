@@ -1,6 +1,5 @@
 //! Credentials, clients, and the one way in which requests are sent: rate-limited, retried and paged.
 
-use std::collections::BTreeSet;
 use std::error::Error;
 use std::sync::Mutex;
 use std::time::Duration;
@@ -13,6 +12,7 @@ use aws_smithy_runtime_api::client::result::SdkError;
 use aws_smithy_types::error::metadata::ProvideErrorMetadata;
 use backon::Retryable;
 use futures::FutureExt;
+use joiner_apimachinery::LogOnce;
 use joiner_model::cloud::CloudError;
 
 use crate::error::{Result, failed, invalid, is_transient};
@@ -34,7 +34,7 @@ pub struct Session {
     pub(crate) ssm: aws_sdk_ssm::Client,
     pub(crate) eks: aws_sdk_eks::Client,
     pub(crate) limits: RateLimits,
-    reported: Mutex<BTreeSet<String>>,
+    reported: Mutex<LogOnce<String>>,
 }
 
 impl Session {
@@ -110,7 +110,7 @@ impl Session {
 
     /// Logs a warning the first time that `topic` comes up.
     pub(crate) fn warn_once(&self, topic: &str, message: &str) {
-        if lock(&self.reported).insert(topic.to_owned()) {
+        if lock(&self.reported).allows(topic) {
             tracing::warn!("{message}");
         }
     }

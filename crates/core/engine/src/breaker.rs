@@ -6,6 +6,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use joiner_model::metrics::{BreakerOpen, Gauge};
 use joiner_model::{ConditionType, Kind, ObjectKey, SignedDuration, Timestamp};
 
 use crate::cache::Index;
@@ -90,7 +91,7 @@ impl Breaker {
     pub fn gauges(&self) -> impl Iterator<Item = Metric> {
         let causes = Missing::ALL.map(|missing| (missing.metric_label(), self.open_for.contains(&missing)));
         (causes.into_iter().chain([("stale_watch", self.cache_is_stale())]))
-            .map(|(cause, open)| Metric::gauge("joiner_breaker_open", &[("cause", cause)], u8::from(open).into()))
+            .map(|(cause, open)| BreakerOpen { cause }.set_flag(open))
     }
 
     pub fn on_watch_failed(&mut self, kind: Kind) {

@@ -20,7 +20,7 @@ mod writes;
 use std::collections::BTreeMap;
 use std::ops::{Deref, DerefMut};
 
-use joiner_model::{ClaimStatus, Kind, MetaPatch, ObjectKey, Patch, Timestamp};
+use joiner_model::{ClaimStatus, ConditionType, Kind, MetaPatch, ObjectKey, Patch, Timestamp};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use self::assumed_pods::AssumedPods;
@@ -137,14 +137,14 @@ impl Cache {
     }
 
     /// `why` is the condition's reason and its message.
-    pub fn set_claim_condition(&mut self, name: &str, kind: impl AsRef<str>, status: Option<bool>, why: (&str, &str)) {
+    pub fn set_claim_condition(&mut self, name: &str, kind: ConditionType, status: Option<bool>, why: (&str, &str)) {
         let generation = self.index.claim(name).map_or(0, |claim| claim.generation);
         let condition = condition(self.now, generation, kind, status, why);
         self.edit_claim_status(name, |status| status.conditions.set(condition));
     }
 
     /// `why` is the condition's reason and its message.
-    pub fn set_pool_condition(&mut self, name: &str, kind: impl AsRef<str>, status: Option<bool>, why: (&str, &str)) {
+    pub fn set_pool_condition(&mut self, name: &str, kind: ConditionType, status: Option<bool>, why: (&str, &str)) {
         if let Some(pool) = self.index.pool(name) {
             let mut pool_status = pool.status.clone();
             pool_status.conditions.set(condition(self.now, pool.generation, kind, status, why));

@@ -1,6 +1,11 @@
 //! The parts that every reconciler works with.
 
-use joiner_model::{ObjectKey, SignedDuration, Timestamp};
+use std::any::Any;
+
+use joiner_model::cloud::CloudError;
+use joiner_model::cloud::request::Request;
+use joiner_model::join::{Inquiry, Texts};
+use joiner_model::{ApiError, ObjectKey, SignedDuration, Timestamp};
 
 use crate::breaker::Breaker;
 use crate::cache::{Cache, StateNodeId};
@@ -9,6 +14,7 @@ use crate::dry_run::RunMode;
 use crate::interface::Config;
 use crate::outbox::Outbox;
 use crate::random::SplitMix64;
+use crate::replies::Replies;
 use crate::signals::Signals;
 use crate::time::later;
 use crate::timers::Timers;
@@ -20,6 +26,7 @@ pub(crate) struct Context {
     pub mode: RunMode,
     pub cache: Cache,
     pub outbox: Outbox,
+    pub replies: Replies<Context>,
     pub timers: Timers,
     pub signals: Signals,
     pub drainer: Drainer,
@@ -36,6 +43,7 @@ impl Context {
             mode,
             cache: Cache::new(config, mode),
             outbox: Outbox::new(mode),
+            replies: Replies::default(),
             timers: Timers::default(),
             signals: Signals::default(),
             drainer: Drainer::new(mode),
@@ -55,6 +63,31 @@ impl Context {
 
     pub fn after(&self, wait: SignedDuration) -> Timestamp {
         later(self.now, wait)
+    }
+
+    /// Calls the cloud. `on_reply` later gets the reconciler that made the call, and the call's own type of reply. In a
+    /// dry run it never runs for a call that would change something.
+    pub fn call_cloud<R: Any, T: 'static>(
+        &mut self,
+        request: Request<T>,
+        on_reply: impl FnOnce(&mut R, &mut Self, Result<T, CloudError>) + Send + Sync + 'static,
+    ) {
+        let Request { call, reader } = request;
+        if let Some((id, caller)) = self.outbox.send_cloud_call(call) {
+            self.replies
+                .cloud
+                .insert(id, caller, move |reconciler, cx, reply| on_reply(reconciler, cx, reader.read(reply)));
+        }
+    }
+
+    /// Asks the API server about failed joins. `on_reply` later gets the reconciler that asked, and the reply.
+    pub fn inquire<R: Any>(
+        &mut self,
+        inquiry: Inquiry,
+        on_reply: impl FnOnce(&mut R, &mut Self, Result<Texts, ApiError>) + Send + Sync + 'static,
+    ) {
+        let (id, caller) = self.outbox.send_inquiry(inquiry);
+        self.replies.inquiries.insert(id, caller, on_reply);
     }
 
     /// Takes the next step in draining a node, and returns whether the drain is done. See [`Drainer::drain`].

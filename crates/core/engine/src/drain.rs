@@ -6,6 +6,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use joiner_model::metrics::{Counter, PodsDrained};
 use joiner_model::{ApiCall, ApiError, ApiResult, DoNotDisrupt, Kind, ObjectKey, Pod, SignedDuration, Timestamp, keys};
 
 use crate::cache::{Cache, Changes, Index, NodeEdit, disrupted_taint, is_ready};
@@ -276,7 +277,7 @@ fn is_protected(cx: &mut DrainContext, node: &ObjectKey, pod: &Pod) -> bool {
 
 /// `grace` is given if the pod was deleted rather than evicted.
 fn record_removal(outbox: &mut Outbox, pod: &ObjectKey, grace: Option<SignedDuration>) {
-    outbox.count("karpenter_pods_drained_total", &[]);
+    outbox.measure(PodsDrained.increment());
     match grace {
         Some(grace) => {
             let message = format!("Deleted pod with {}s of grace, since its node is about to end", grace.as_secs());

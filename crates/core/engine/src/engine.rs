@@ -117,13 +117,13 @@ impl Engine {
             }
             Event::Api(id, result) => self.on_api(id, result),
             Event::Cloud(id, reply) => {
-                if let Some((caller, call)) = self.cx.outbox.finish_cloud_call(id) {
-                    self.run(caller, |reconciler, cx| reconciler.on_cloud(cx, call, reply));
+                if let Some((caller, handler)) = self.cx.replies.cloud.take(id) {
+                    self.run(caller, |reconciler, cx| handler(reconciler, cx, reply));
                 }
             }
             Event::Inquired(id, answer) => {
-                if let Some(caller) = self.cx.outbox.finish_inquiry(id) {
-                    self.run(caller, |reconciler, cx| reconciler.on_inquiry(cx, id, answer));
+                if let Some((caller, handler)) = self.cx.replies.inquiries.take(id) {
+                    self.run(caller, |reconciler, cx| handler(reconciler, cx, answer));
                 }
             }
             Event::JobDone(result) => self.run(result.caller, |reconciler, cx| reconciler.on_job(cx, result.solution)),

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use joiner_model::cloud::{CloudCall, CloudReply};
 use joiner_model::join::{Inquiry, Texts};
+pub use joiner_model::metrics::{Metric, MetricValue};
 use joiner_model::{ApiCall, ApiError, ApiResult, Catalog, Kind, Object, ObjectKey, Settings};
 
 use crate::solve::{Job, JobResult};
@@ -90,35 +91,6 @@ pub struct KubeEvent {
     pub warning: bool,
     pub reason: &'static str,
     pub message: String,
-}
-
-/// One sample of a Prometheus metric.
-#[derive(Debug, Clone, PartialEq)]
-pub struct Metric {
-    /// The name is given in full, such as `karpenter_nodeclaims_created_total`.
-    pub name: &'static str,
-    pub labels: Vec<(&'static str, String)>,
-    pub value: MetricValue,
-}
-
-impl Metric {
-    pub(crate) fn new(name: &'static str, labels: &[(&'static str, &str)], value: MetricValue) -> Self {
-        Self { name, labels: labels.iter().map(|(key, value)| (*key, (*value).to_owned())).collect(), value }
-    }
-
-    pub(crate) fn gauge(name: &'static str, labels: &[(&'static str, &str)], value: f64) -> Self {
-        Self::new(name, labels, MetricValue::Gauge(value))
-    }
-}
-
-/// The value of a sample, which also says what kind of metric it belongs to.
-#[derive(Debug, Clone, Copy, PartialEq)]
-pub enum MetricValue {
-    /// The count is added to a counter.
-    Count(u64),
-    /// The duration is one observation of a histogram.
-    Seconds(f64),
-    Gauge(f64),
 }
 
 /// Something that the engine chose to do, or in a dry run would do.

@@ -1,24 +1,24 @@
-//! What is known about a machine's future, as stored on its claim, or on its node if it has none.
+//! What AWS has announced for an instance, as it is stored in an annotation of its NodeClaim, or of
+//! its Node if it has none.
 
 use std::collections::BTreeMap;
 
+use joiner_model::annotations::{INTERRUPTION, json_payload};
 use joiner_model::interruption::{Hook, MaintenanceCode};
 use joiner_model::{Labels, MetaPatch, NodeClaim, Timestamp};
 use serde::{Deserialize, Serialize};
 
-/// `v1`, a space, and the record as JSON.
-const ANNOTATION: &str = "joiner.sh/interruption";
-const VERSION: &str = "v1 ";
-
+/// The notices that still hold for one instance, and what has been done about them.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
-pub(crate) struct Record {
-    /// Only on a node: a claim that ends is deleted.
+pub(crate) struct InterruptionRecord {
+    /// Only a Node has this, because a NodeClaim whose instance ends is deleted.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub end: Option<End>,
-    /// Termination hooks that wait for the drain.
+    /// The termination lifecycle hooks that wait for the drain.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub hooks: Vec<WaitingHook>,
+    /// When the first rebalance recommendation was given.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub rebalance: Option<Timestamp>,
     #[serde(skip_serializing_if = "BTreeMap::is_empty")]
@@ -26,41 +26,45 @@ pub(crate) struct Record {
     /// Maintenance that was announced before this is over.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub maintenance_closed: Option<Timestamp>,
-    /// Why the claim is to be replaced within its pool's budgets.
+    /// Why the NodeClaim is to be replaced within its NodePool's budgets.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub replace: Option<Replace>,
-    /// The node's cordon is Joiner's to lift.
+    /// Whether Joiner set the Node's cordon, and so may lift it.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub cordoned: bool,
-    /// Likewise its taint.
+    /// Whether Joiner tainted the Node for a drain, and so may remove that taint.
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub draining: bool,
 }
 
+/// The time by which an instance's pods must be gone.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct End {
     pub deadline: Timestamp,
-    /// The machine is bound to end, however long it lingers.
+    /// Whether the instance is bound to terminate, however long it lingers.
     #[serde(default)]
     pub certain: bool,
 }
 
+/// A lifecycle hook that is kept waiting.
 #[derive(Debug, Clone, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct WaitingHook {
     #[serde(flatten)]
     pub hook: Hook,
-    /// It is completed then, drained or not.
+    /// The hook is completed at this time, whether or not the Node is drained.
     pub until: Timestamp,
 }
 
+/// One scheduled event.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 pub(crate) struct Maintenance {
     pub announced: Timestamp,
     pub start: Timestamp,
-    /// Later than the start where that came too soon for a drain.
+    /// When the drain must be done. This is later than the start if that came too soon for a drain.
     pub deadline: Timestamp,
 }
 
+/// The notices that lead to a replacement within budgets.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 pub(crate) enum Replace {
@@ -68,27 +72,27 @@ pub(crate) enum Replace {
     Rebalance,
 }
 
-impl Record {
-    /// One that cannot be read counts as none.
+impl InterruptionRecord {
+    /// Reads the annotation. One that is malformed or of another version counts as absent.
     pub fn read(annotations: &Labels) -> Option<Self> {
-        serde_json::from_str(annotations.get(ANNOTATION)?.strip_prefix(VERSION)?).ok()
+        INTERRUPTION.read_json(annotations)
     }
 
     pub fn patch(&self) -> MetaPatch {
-        let text = serde_json::to_string(self).ok().filter(|_| *self != Self::default());
-        MetaPatch::default().annotate(ANNOTATION, text.map(|json| format!("{VERSION}{json}")).as_deref())
+        if *self == Self::default() { INTERRUPTION.remove() } else { INTERRUPTION.set(json_payload(self)) }
     }
 
-    /// A later or weaker end never undoes an earlier or stronger one.
+    /// Adds a deadline. A later or less certain one never undoes an earlier or more certain one.
     pub fn end_by(&mut self, new: End) {
         let old = self.end.unwrap_or(new);
         self.end = Some(End { deadline: old.deadline.min(new.deadline), certain: old.certain || new.certain });
     }
 }
 
-/// Why a claim should be replaced as a drifted one is: replacement first, and within budgets.
+/// Returns why a NodeClaim should be replaced as a drifted one is: within budgets, and with the
+/// replacement first.
 pub(crate) fn wants_replacement(claim: &NodeClaim) -> Option<&'static str> {
-    Record::read(&claim.annotations)?.replace.map(|why| match why {
+    InterruptionRecord::read(&claim.annotations)?.replace.map(|why| match why {
         Replace::Maintenance => "scheduled_change",
         Replace::Rebalance => "rebalance_recommendation",
     })
@@ -107,8 +111,8 @@ mod tests {
             r#""start":"2026-01-09T00:00:00Z","deadline":"2026-01-09T00:00:00Z"}},"#,
             r#""maintenanceClosed":"2025-12-01T00:00:00Z","replace":"maintenance","cordoned":true,"draining":true}"#,
         );
-        let record = Record::read(&[(ANNOTATION.to_owned(), text.to_owned())].into()).unwrap();
-        assert_eq!(record.patch().annotations[ANNOTATION].as_deref(), Some(text));
-        assert_eq!(Record::default().patch().annotations[ANNOTATION], None);
+        let record = InterruptionRecord::read(&[(INTERRUPTION.key.to_owned(), text.to_owned())].into()).unwrap();
+        assert_eq!(record.patch().annotations[INTERRUPTION.key].as_deref(), Some(text));
+        assert_eq!(InterruptionRecord::default().patch().annotations[INTERRUPTION.key], None);
     }
 }

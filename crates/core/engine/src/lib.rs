@@ -15,10 +15,11 @@
 //! | `drain`, `breaker`, `signals` | Evicting pods; distrusting a suspect view; what reconcilers tell each other |
 //! | `static_drift`, `join_timeout`, `interruption_record` | Facts about a NodeClaim that several reconcilers read |
 //! | `cache` | The index of the cluster, and the writes that a watch has not shown yet |
-//! | `outbox`, `timers`, `dry_run` | The actions of a step; objects to look at later; what a dry run may do |
+//! | `outbox`, `replies`, `timers`, `dry_run` | The actions of a step; the handlers of calls; objects to look at later; what a dry run may do |
 //! | `interface`, `solve` | Events and actions; the planning jobs that run off the loop |
 
 mod breaker;
+mod buffer_pods;
 mod cache;
 mod caller;
 mod conditions;
@@ -30,12 +31,12 @@ mod interface;
 mod interruption_record;
 mod join_timeout;
 mod metrics;
-pub mod names;
 mod node_claims;
 mod outbox;
 mod random;
 mod reconciler;
 mod reconcilers;
+mod replies;
 mod signals;
 mod solve;
 mod static_drift;

@@ -4,6 +4,7 @@
 use std::sync::Arc;
 
 use joiner_model::annotations::{self, LAUNCH_ATTEMPT, PLANNED_PODS};
+use joiner_model::metrics::{Counter, NodeClaimsCreated, NodeClaimsDisrupted};
 use joiner_model::{
     Labels, MetaPatch, NodeClaim, NodePool, NodeTemplate, ObjectKey, Operator, Patch, Placement, PlannedNode,
     Requirement, Timestamp, keys,
@@ -29,12 +30,6 @@ pub(crate) fn deadline_of(claim: &NodeClaim) -> Option<Timestamp> {
     claim.annotations.get(keys::TERMINATION_TIMESTAMP)?.parse().ok()
 }
 
-/// Returns the labels of the metrics that count NodeClaims.
-pub(crate) fn capacity_labels(claim: &NodeClaim) -> [(&'static str, &str); 2] {
-    let capacity_type = claim.labels.get(keys::CAPACITY_TYPE).map_or("", String::as_str);
-    [("nodepool", claim.pool().unwrap_or_default()), ("capacity_type", capacity_type)]
-}
-
 /// Creates a NodeClaim for each planned node, and nominates the node's pods for it. Returns the
 /// names of the NodeClaims that were created.
 pub(crate) fn create(cx: &mut Context, nodes: &[PlannedNode], reason: &'static str, priority: Priority) -> Vec<String> {
@@ -51,8 +46,7 @@ pub(crate) fn create(cx: &mut Context, nodes: &[PlannedNode], reason: &'static s
         cx.cache.create_claim(&mut cx.outbox, &mut cx.timers, claim, priority);
         cx.cache.nominate(&id, &node.pods);
         let relaxed = if node.min_values_relaxed { "true" } else { "false" };
-        let labels = [("reason", reason), ("nodepool", &pool.name), ("min_values_relaxed", relaxed)];
-        cx.outbox.count("karpenter_nodeclaims_created_total", &labels);
+        cx.outbox.measure(NodeClaimsCreated { reason, nodepool: &pool.name, min_values_relaxed: relaxed }.increment());
     }
     names
 }
@@ -95,8 +89,9 @@ pub(crate) fn terminate(cx: &mut Context, name: &str, reason: &'static str, dead
     }
     if claim.deleted.is_none() {
         cx.cache.delete(ObjectKey::claim(name), Priority::Normal);
-        let [pool, capacity_type] = capacity_labels(&claim);
-        cx.outbox.count("karpenter_nodeclaims_disrupted_total", &[("reason", reason), pool, capacity_type]);
+        let nodepool = claim.pool().unwrap_or_default();
+        let capacity_type = claim.labels.get(keys::CAPACITY_TYPE).map_or("", String::as_str);
+        cx.outbox.measure(NodeClaimsDisrupted { reason, nodepool, capacity_type }.increment());
     }
 }
 

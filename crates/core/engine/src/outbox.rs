@@ -5,12 +5,12 @@
 
 mod recorder;
 
+use joiner_apimachinery::Mute;
 use joiner_model::cloud::CloudCall;
 use joiner_model::join::Inquiry;
 use joiner_model::{ApiCall, ObjectKey, Timestamp};
 use rustc_hash::FxHashMap;
 
-use self::recorder::Deduplicator;
 use crate::caller::{Caller, ReconcilerId};
 use crate::dry_run::{RunMode, SideEffect};
 use crate::interface::{Action, CallId};
@@ -32,10 +32,9 @@ pub(crate) struct Outbox {
     reconciler: ReconcilerId,
     last_call: u64,
     api_calls: FxHashMap<CallId, (Caller, ApiCall, Priority)>,
-    cloud_calls: FxHashMap<CallId, (ReconcilerId, CloudCall)>,
-    inquiries: FxHashMap<CallId, ReconcilerId>,
     urgent_calls: usize,
-    deduplicator: Deduplicator,
+    /// The events and warnings that have been sent lately.
+    recent_messages: Mute<String, Timestamp>,
 }
 
 impl Outbox {
@@ -47,10 +46,8 @@ impl Outbox {
             reconciler: ReconcilerId::default(),
             last_call: 0,
             api_calls: FxHashMap::default(),
-            cloud_calls: FxHashMap::default(),
-            inquiries: FxHashMap::default(),
             urgent_calls: 0,
-            deduplicator: Deduplicator::default(),
+            recent_messages: Mute::default(),
         }
     }
 
@@ -79,19 +76,22 @@ impl Outbox {
         id
     }
 
-    pub fn call_cloud(&mut self, call: CloudCall) {
-        if self.mode.allows(SideEffect::CloudCall(&call)) {
-            let id = self.next_call();
-            self.cloud_calls.insert(id, (self.reconciler, call.clone()));
-            self.actions.push(Action::Cloud { id, call });
+    /// Queues a call to the cloud, unless a dry run forbids it. Reconcilers use `Context::call_cloud`, which also
+    /// takes the handler for the reply.
+    pub fn send_cloud_call(&mut self, call: CloudCall) -> Option<(CallId, ReconcilerId)> {
+        if !self.mode.allows(SideEffect::CloudCall(&call)) {
+            return None;
         }
+        let id = self.next_call();
+        self.actions.push(Action::Cloud { id, call });
+        Some((id, self.reconciler))
     }
 
-    pub fn inquire(&mut self, inquiry: Inquiry) -> CallId {
+    /// Queues an inquiry. Reconcilers use `Context::inquire`, which also takes the handler for the reply.
+    pub fn send_inquiry(&mut self, inquiry: Inquiry) -> (CallId, ReconcilerId) {
         let id = self.next_call();
-        self.inquiries.insert(id, self.reconciler);
         self.actions.push(Action::Inquire { id, inquiry });
-        id
+        (id, self.reconciler)
     }
 
     /// Has a planning problem solved off the loop.
@@ -114,14 +114,6 @@ impl Outbox {
         let (caller, call, priority) = self.api_calls.remove(&id)?;
         self.urgent_calls -= usize::from(priority == Priority::Urgent);
         Some((caller, call))
-    }
-
-    pub fn finish_cloud_call(&mut self, id: CallId) -> Option<(ReconcilerId, CloudCall)> {
-        self.cloud_calls.remove(&id)
-    }
-
-    pub fn finish_inquiry(&mut self, id: CallId) -> Option<ReconcilerId> {
-        self.inquiries.remove(&id)
     }
 
     /// Ends a step. Events are recorded by the name of their object, and get its uid from `uid_of` here.

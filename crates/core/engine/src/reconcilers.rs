@@ -35,7 +35,7 @@ pub(crate) struct Entry {
 
 /// Returns every reconciler, in the order in which they run. To add one, add it here.
 pub(crate) fn all(config: &Config, mode: RunMode) -> Vec<Entry> {
-    fn entry(reconciler: impl Reconciler + 'static, enabled: bool) -> Entry {
+    fn entry(reconciler: impl Reconciler, enabled: bool) -> Entry {
         Entry { reconciler: Box::new(reconciler), enabled }
     }
     // Some reconcilers have nothing to report, and do nothing but write.
@@ -47,10 +47,10 @@ pub(crate) fn all(config: &Config, mode: RunMode) -> Vec<Entry> {
         entry(binding::NominationRestorer::default(), true),
         // Provisioning runs before `nodeclaim`, so that a drain learns of the plan that it has to wait for.
         entry(provisioning::Provisioner::default(), true),
-        entry(nodeclass::Classes::new(config), may_write),
+        entry(nodeclass::NodeClassReconciler::new(config), may_write),
         // A deleted NodeClaim is held for its diagnosis before `nodeclaim` can terminate its instance.
-        entry(join_failure::Verdicts::default(), may_write),
-        entry(nodeclaim::Lifecycle::default(), may_write),
+        entry(join_failure::JoinFailureReconciler::default(), may_write),
+        entry(nodeclaim::NodeClaimLifecycle::default(), may_write),
         entry(binding::PodBinder::default(), may_write),
         entry(nodepool::NodePoolStatus::default(), may_write),
         entry(disruption::Disrupter::default(), true),

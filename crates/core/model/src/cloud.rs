@@ -3,6 +3,7 @@
 
 pub mod request;
 
+use std::any::Any;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
@@ -10,8 +11,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CapacityType, Catalog, Labels, NodeClaim, NodeClass, NodeClassStatus, Offering, Resources, UnavailableOffering,
-    interruption, keys,
+    CapacityType, Catalog, ConditionType, Labels, NodeClaim, NodeClass, NodeClassStatus, Offering, Resources,
+    UnavailableOffering, interruption, keys,
 };
 
 /// The tag that names an instance's NodeClaim. It is set at launch.
@@ -101,7 +102,7 @@ pub struct ResolvedClass {
     pub status: NodeClassStatus,
     /// What is wrong, by the condition of [`NodeClass::CONDITIONS`] that it affects. Every other
     /// condition is True.
-    pub problems: BTreeMap<&'static str, ClassProblem>,
+    pub problems: BTreeMap<ConditionType, ClassProblem>,
     /// How many more instances each capacity reservation can take, by its id.
     pub free_slots: BTreeMap<String, u32>,
     pub placement_group_id: Option<String>,
@@ -131,6 +132,21 @@ pub struct Launch {
     /// The instance types to try, best first. All have the same capacity type, and each has at
     /// least one offering.
     pub candidates: Vec<LaunchCandidate>,
+    /// What an earlier call with this token sent without getting a response. The provider sends exactly that again.
+    pub sent_before: Option<SentRequest>,
+}
+
+/// A provider's own form of a [`Launch`], with the subnets and launch templates that it picked.
+///
+/// EC2 recognises a client token only together with the same parameters. The engine therefore keeps this value, without
+/// looking into it, for as long as it repeats the launch, and the provider need not remember any launch.
+#[derive(Debug, Clone)]
+pub struct SentRequest(pub Arc<dyn Any + Send + Sync>);
+
+impl PartialEq for SentRequest {
+    fn eq(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
 }
 
 /// An instance type that a [`Launch`] may use.
@@ -165,8 +181,8 @@ pub enum LaunchOutcome {
     /// retry needs a new token. Otherwise this says nothing about earlier calls, so a retry keeps
     /// the token.
     Refused { error: CloudError, token_spent: bool },
-    /// An instance may exist. A retry must use the same token.
-    Unknown(CloudError),
+    /// An instance may exist. A retry must use the same token, with `sent` as [`Launch::sent_before`].
+    Unknown { error: CloudError, sent: Option<SentRequest> },
     /// An earlier call used this token with other parameters, and may have launched an instance
     /// that does not show yet.
     TokenMismatch,

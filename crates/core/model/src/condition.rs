@@ -1,5 +1,6 @@
 //! Status conditions, the condition types that Joiner reads or sets, and the reasons that its code tells apart.
 
+use std::cmp::Ordering;
 use std::fmt;
 
 use jiff::Timestamp;
@@ -8,7 +9,7 @@ use jiff::Timestamp;
 macro_rules! stored_names {
     ($(#[$meta:meta])* $name:ident { $($(#[$variant_meta:meta])* $variant:ident,)* }) => {
         $(#[$meta])*
-        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash, PartialOrd, Ord)]
+        #[derive(Debug, Clone, Copy, PartialEq, Eq, Hash)]
         pub enum $name {
             $($(#[$variant_meta])* $variant,)*
         }
@@ -127,6 +128,19 @@ stored_names! {
         CreateFleetFailed,
         RunInstancesAuthCheckFailed,
         RunInstancesFailed,
+    }
+}
+
+/// Condition types sort by name, which is the order in which messages list them.
+impl Ord for ConditionType {
+    fn cmp(&self, other: &Self) -> Ordering {
+        self.as_str().cmp(other.as_str())
+    }
+}
+
+impl PartialOrd for ConditionType {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
+        Some(self.cmp(other))
     }
 }
 

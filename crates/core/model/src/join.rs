@@ -11,12 +11,6 @@ use crate::{ANNOTATION_PREFIX, CLASS_SETTINGS, LabelChanges, NodeClass, annotati
 
 /// The ConfigMap, in the controller's namespace, that holds the record of failed joins.
 pub const RECORDS: &str = "joiner-join-failures";
-/// On a node class: `v1`, a space, and a [`Backoff`] as JSON.
-pub const BACKOFF: &str = "joiner.sh/backoff";
-/// On a deleted claim: `v1`, a space, and the time until which its machine is left running.
-pub const KEPT_UNTIL: &str = "joiner.sh/kept-until";
-/// A condition of a claim. It is `Unknown` while the claim is only late, and its reason is the cause.
-pub const JOIN_FAILED: &str = "JoinFailed";
 
 /// Returns the log group for boot logs. The boot shipper writes each instance's lines to the stream
 /// that is named after its id, each as `[SOURCE] LINE`.
@@ -85,8 +79,9 @@ pub struct Backoff {
 }
 
 impl Backoff {
-    pub fn annotation(&self) -> String {
-        annotations::encode(serde_json::json!(self))
+    /// Returns the payload of [`annotations::BACKOFF`].
+    pub fn payload(&self) -> String {
+        serde_json::json!(self).to_string()
     }
 }
 

@@ -7,7 +7,7 @@
 //! use joiner_model::metrics::{Counter, NodesCreated};
 //!
 //! let sample = NodesCreated { nodepool: "default", zone: "us-east-1a" }.increment();
-//! assert_eq!(sample.name(), "karpenter_nodes_created_total");
+//! assert_eq!(sample.name, "karpenter_nodes_created_total");
 //! ```
 
 mod table;
@@ -16,8 +16,8 @@ use jiff::SignedDuration;
 
 pub use table::*;
 
-/// What Prometheus and the reference page are told about a metric.
-#[derive(Debug, PartialEq, Eq)]
+/// What Prometheus and the reference page are told about a metric. Descriptors sort by name.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Descriptor {
     /// The full name, such as `karpenter_nodeclaims_created_total`.
     pub name: &'static str,
@@ -27,7 +27,7 @@ pub struct Descriptor {
 }
 
 /// The Prometheus type of a metric.
-#[derive(Debug, Clone, Copy, PartialEq, Eq)]
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub enum MetricKind {
     Counter,
     Gauge,
@@ -38,19 +38,15 @@ pub enum MetricKind {
 /// One measurement of one series, on its way to the controller's registry.
 #[derive(Debug, Clone, PartialEq)]
 #[non_exhaustive]
-pub struct Sample {
-    pub metric: &'static Descriptor,
+pub struct Metric {
+    /// The descriptor's name.
+    pub name: &'static str,
+    pub descriptor: &'static Descriptor,
     pub labels: Vec<(&'static str, String)>,
     pub value: MetricValue,
 }
 
-impl Sample {
-    pub fn name(&self) -> &'static str {
-        self.metric.name
-    }
-}
-
-/// What a [`Sample`] does to its series.
+/// What a [`Metric`] does to its series.
 #[derive(Debug, Clone, Copy, PartialEq)]
 pub enum MetricValue {
     /// The number is added to a counter.
@@ -68,19 +64,19 @@ pub trait Series {
     fn labels(&self) -> Vec<(&'static str, String)>;
 }
 
-fn sample<S: Series + ?Sized>(series: &S, value: MetricValue) -> Sample {
-    Sample { metric: S::DESCRIPTOR, labels: series.labels(), value }
+fn sample<S: Series + ?Sized>(series: &S, value: MetricValue) -> Metric {
+    Metric { name: S::DESCRIPTOR.name, descriptor: S::DESCRIPTOR, labels: series.labels(), value }
 }
 
 /// A series that only goes up.
 pub trait Counter: Series {
     #[must_use]
-    fn increment(&self) -> Sample {
+    fn increment(&self) -> Metric {
         self.increment_by(1)
     }
 
     #[must_use]
-    fn increment_by(&self, count: u64) -> Sample {
+    fn increment_by(&self, count: u64) -> Metric {
         sample(self, MetricValue::Count(count))
     }
 }
@@ -88,13 +84,13 @@ pub trait Counter: Series {
 /// A series that holds a current value.
 pub trait Gauge: Series {
     #[must_use]
-    fn set(&self, value: f64) -> Sample {
+    fn set(&self, value: f64) -> Metric {
         sample(self, MetricValue::Gauge(value))
     }
 
     /// Sets the gauge to 1 or 0.
     #[must_use]
-    fn set_flag(&self, flag: bool) -> Sample {
+    fn set_flag(&self, flag: bool) -> Metric {
         self.set(f64::from(u8::from(flag)))
     }
 }
@@ -103,7 +99,7 @@ pub trait Gauge: Series {
 pub trait Timer: Series {
     /// A negative duration counts as zero, since it only means that two clocks disagree.
     #[must_use]
-    fn observe(&self, duration: SignedDuration) -> Sample {
+    fn observe(&self, duration: SignedDuration) -> Metric {
         sample(self, MetricValue::Seconds(duration.as_secs_f64().max(0.0)))
     }
 }

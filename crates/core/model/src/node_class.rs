@@ -22,7 +22,7 @@ pub use spec::*;
 pub use status::*;
 pub use storage::*;
 
-use crate::Labels;
+use crate::{ConditionType, Labels};
 
 /// An EC2NodeClass, with the metadata that Joiner needs.
 #[derive(Debug, Clone, Default, PartialEq)]
@@ -42,22 +42,15 @@ pub struct NodeClass {
 
 impl NodeClass {
     /// The class is `Ready` when all of these conditions are true.
-    pub const CONDITIONS: [&str; 7] = [
-        Self::AMIS_READY,
-        Self::SUBNETS_READY,
-        Self::SECURITY_GROUPS_READY,
-        Self::INSTANCE_PROFILE_READY,
-        Self::RESERVATIONS_READY,
-        Self::PLACEMENT_GROUP_READY,
-        Self::VALIDATION_SUCCEEDED,
+    pub const CONDITIONS: [ConditionType; 7] = [
+        ConditionType::AMIsReady,
+        ConditionType::SubnetsReady,
+        ConditionType::SecurityGroupsReady,
+        ConditionType::InstanceProfileReady,
+        ConditionType::CapacityReservationsReady,
+        ConditionType::PlacementGroupReady,
+        ConditionType::ValidationSucceeded,
     ];
-    pub const AMIS_READY: &str = "AMIsReady";
-    pub const SUBNETS_READY: &str = "SubnetsReady";
-    pub const SECURITY_GROUPS_READY: &str = "SecurityGroupsReady";
-    pub const INSTANCE_PROFILE_READY: &str = "InstanceProfileReady";
-    pub const RESERVATIONS_READY: &str = "CapacityReservationsReady";
-    pub const PLACEMENT_GROUP_READY: &str = "PlacementGroupReady";
-    pub const VALIDATION_SUCCEEDED: &str = "ValidationSucceeded";
 
     /// Returns the AMI family in force: `amiFamily` if it is set, else the alias's family, else AL2023.
     pub fn family(&self) -> ImageFamily {

@@ -7,9 +7,6 @@ use serde::Serialize;
 
 use crate::{InstanceType, NodeClass, NodePool};
 
-/// The condition that sums up a class's checks. `Ready` does not depend on it.
-pub const CONDITION: &str = "PreflightPassed";
-
 /// An EC2NodeClass to check, with what the checks need to know about its use.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Subject {

@@ -4,7 +4,7 @@
 use std::collections::BTreeMap;
 
 use joiner_model::cloud::{CloudError, ErrorKind};
-use joiner_model::{DryRunFailure, ImageFamily, NodeClass, SignedDuration, keys};
+use joiner_model::{ConditionType, DryRunFailure, ImageFamily, SignedDuration, keys};
 
 use crate::outcome::{CheckOutcome, DOES_NOT_APPLY, downgraded, failed, listed, passed, warning, worst};
 use crate::policy::{IamRequest, Tristate};
@@ -212,7 +212,7 @@ pub(super) fn spot_role(context: &CheckContext) -> Fact<CheckOutcome> {
 
 pub(super) fn dry_runs(context: &CheckContext) -> Fact<CheckOutcome> {
     let class = context.class;
-    let validation = class.status.conditions.get(NodeClass::VALIDATION_SUCCEEDED);
+    let validation = class.status.conditions.get(ConditionType::ValidationSucceeded);
     let validation = validation.filter(|found| found.observed_generation == class.generation);
     if let Some(found) = validation.filter(|found| found.status == Some(false)) {
         if DryRunFailure::parse(&found.reason).is_some_and(DryRunFailure::is_denial) {

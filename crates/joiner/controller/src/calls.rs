@@ -1,5 +1,6 @@
 //! Carries out the engine's calls to the Kubernetes API.
 
+use joiner_k8s_client::json::{is_deleting, items};
 use joiner_k8s_client::{Client, Collection, Error, in_time};
 use joiner_k8s_manifests::{Resource, write};
 use joiner_model::{ApiCall, ApiError, Kind, ObjectKey};
@@ -96,8 +97,7 @@ fn only_uid(uid: &str) -> DeleteParams {
 
 /// Whether a response shows an object that has just been removed, which the server also returns.
 fn is_gone(object: &Value) -> bool {
-    let metadata = &object["metadata"];
-    metadata["deletionTimestamp"].is_string() && metadata["finalizers"].as_array().is_none_or(Vec::is_empty)
+    is_deleting(object) && items(&object["metadata"]["finalizers"]).len() == 0
 }
 
 pub fn classify(error: Error) -> ApiError {

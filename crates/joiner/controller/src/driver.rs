@@ -6,15 +6,18 @@ use std::time::{Duration, Instant};
 
 use futures::FutureExt;
 use futures::future::{BoxFuture, OptionFuture};
-use joiner_engine::{Action, Engine, Event, KubeEvent, Metric, MetricValue, NodeGauges};
+use joiner_engine::{Action, Engine, Event, KubeEvent, Metric, NodeGauges};
 use joiner_k8s_client::{Election, Leadership, LogOnChange, Term};
 use joiner_model::Timestamp;
+use joiner_model::metrics::{
+    BuildInfo, ClusterStateSynced, ClusterStateUnsyncedTime, Gauge, LeaderElectionMasterStatus, RivalControllers,
+};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 
 use crate::Stopped;
 use crate::executor::{ActionResult, Executor, TaskResult, run_job};
-use crate::metrics::{Metrics, metric};
+use crate::metrics::Metrics;
 use crate::server::LoopQuery;
 use crate::watches::Watches;
 
@@ -222,22 +225,18 @@ impl Driver {
 
     fn gauges(&self) -> Vec<Metric> {
         let synced = self.unsynced_since.is_none();
-        let flag = |is: bool| MetricValue::Gauge(u8::from(is).into());
         let unsynced = self.unsynced_since.map_or(0.0, |since| since.elapsed().as_secs_f64());
-        let leading = flag(self.leadership.as_ref().is_some_and(Leadership::is_held));
+        let is_leading = self.leadership.as_ref().is_some_and(Leadership::is_held);
         let mut gauges = self.engine.gauges();
         gauges.extend([
-            metric("karpenter_build_info", &[("version", concat!("joiner-", env!("CARGO_PKG_VERSION")))], flag(true)),
-            metric("karpenter_cluster_state_synced", &[], flag(synced)),
-            metric("karpenter_cluster_state_unsynced_time_seconds", &[], MetricValue::Gauge(unsynced)),
-            metric(
-                "joiner_rival_controllers",
-                &[],
-                MetricValue::Gauge(self.watches.other_controllers().count() as f64),
-            ),
+            BuildInfo { version: concat!("joiner-", env!("CARGO_PKG_VERSION")) }.set_flag(true),
+            ClusterStateSynced.set_flag(synced),
+            ClusterStateUnsyncedTime.set(unsynced),
+            RivalControllers.set(self.watches.other_controllers().count() as f64),
         ]);
-        let leases = self.election.iter().map(|election| election.name.as_str());
-        gauges.extend(leases.map(|name| metric("leader_election_master_status", &[("name", name)], leading)));
+        if let Some(election) = &self.election {
+            gauges.push(LeaderElectionMasterStatus { name: &election.name }.set_flag(is_leading));
+        }
         gauges
     }
 }

@@ -3,17 +3,19 @@
 use std::sync::Arc;
 use std::time::Instant;
 
-use joiner_engine::{CallId, Job, JobResult, KubeEvent, Metric, MetricValue};
+use joiner_engine::{CallId, Job, JobResult, KubeEvent, Metric};
 use joiner_k8s_client::{Client, NewEvent, Throttle};
 use joiner_k8s_manifests::Resource;
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, LaunchOutcome};
 use joiner_model::interruption::{Call, Reply};
 use joiner_model::join::{Inquiry, Texts};
-use joiner_model::{ApiCall, ApiError};
+use joiner_model::metrics::{
+    ApiRequestDuration, ApiRequests, CloudProviderDuration, CloudProviderErrors, Counter, SchedulingDuration, Timer,
+};
+use joiner_model::{ApiCall, ApiError, SignedDuration};
 use k8s_openapi::api::core::v1::ObjectReference;
 use serde_json::Value;
 
-use crate::metrics::metric;
 use crate::{Cloud, Webhook, calls};
 
 /// Dashboards and alerts select Kubernetes Events by this source, so it stays Karpenter's.
@@ -44,8 +46,8 @@ pub struct Executor {
     pub work: fn(Job) -> JobResult,
 }
 
-fn seconds_since(start: Instant) -> MetricValue {
-    MetricValue::Seconds(start.elapsed().as_secs_f64())
+fn elapsed(start: Instant) -> SignedDuration {
+    start.elapsed().try_into().unwrap_or(SignedDuration::MAX)
 }
 
 impl Executor {
@@ -63,12 +65,8 @@ impl Executor {
             }
         };
         let measured = vec![
-            metric("client_go_request_total", &[("code", &code), ("method", verb)], MetricValue::Count(1)),
-            metric(
-                "client_go_request_duration_seconds",
-                &[("kind", kind.as_str()), ("verb", verb)],
-                seconds_since(start),
-            ),
+            ApiRequests { code: &code, method: verb }.increment(),
+            ApiRequestDuration { kind: kind.as_str(), verb }.observe(elapsed(start)),
         ];
         TaskResult { outcome: ActionResult::Api(id, result.map_err(calls::classify)), measured }
     }
@@ -90,14 +88,11 @@ impl Executor {
             }
             (call, _) => self.cloud.call(call).await,
         };
-        let method = ("method", method);
-        let provider = ("provider", self.cloud.name());
-        let mut measured =
-            vec![metric("karpenter_cloudprovider_duration_seconds", &[method, provider], seconds_since(start))];
+        let provider = self.cloud.name();
+        let mut measured = vec![CloudProviderDuration { method, provider }.observe(elapsed(start))];
         if let Some(error) = failure(&reply) {
-            tracing::debug!(method = method.1, %error, "a cloud call failed");
-            let labels = [("error", error.code.as_str()), method, provider];
-            measured.push(metric("karpenter_cloudprovider_errors_total", &labels, MetricValue::Count(1)));
+            tracing::debug!(method, %error, "a cloud call failed");
+            measured.push(CloudProviderErrors { error: &error.code, method, provider }.increment());
         }
         TaskResult { outcome: ActionResult::Cloud(id, reply), measured }
     }
@@ -128,8 +123,7 @@ pub fn run_job(work: fn(Job) -> JobResult, job: Job) -> TaskResult {
     let result = work(job);
     tracing::debug!(job = name, seconds = start.elapsed().as_secs_f64(), "a job is done");
     let controller = if name == "disruption" { name } else { "provisioner" };
-    let took =
-        metric("karpenter_scheduler_scheduling_duration_seconds", &[("controller", controller)], seconds_since(start));
+    let took = SchedulingDuration { controller }.observe(elapsed(start));
     TaskResult { outcome: ActionResult::Job(result), measured: vec![took] }
 }
 
@@ -154,9 +148,10 @@ fn failure(reply: &CloudReply) -> Option<&CloudError> {
     use LaunchOutcome::{NoCapacity, Refused, Unknown};
     match reply {
         CloudReply::Failed(error)
-        | CloudReply::Launch { outcome: NoCapacity { error, .. } | Refused { error, .. } | Unknown(error), .. } => {
-            Some(error)
-        }
+        | CloudReply::Launch {
+            outcome: NoCapacity { error, .. } | Refused { error, .. } | Unknown { error, .. },
+            ..
+        } => Some(error),
         _ => None,
     }
 }

@@ -2,6 +2,7 @@
 //! `joiner diagnose` uses the same code.
 
 use joiner_engine::join_failure::EVENT_REASONS;
+use joiner_k8s_client::json::text;
 use joiner_k8s_client::{Client, Collection, Error, in_time};
 use joiner_model::LabelChanges;
 use joiner_model::join::{Inquiry, RECORDS, Texts};
@@ -63,10 +64,6 @@ async fn list(client: &Client, collection: &Collection, each: impl FnMut(Value))
     if let Err(error) = joiner_k8s_client::list(client, collection, each).await {
         tracing::debug!(%error, "a source of evidence cannot be read");
     }
-}
-
-fn text(value: &Value) -> &str {
-    value.as_str().unwrap_or_default()
 }
 
 fn event_line(event: &Value, claim: &str, node: Option<&str>) -> Option<String> {

@@ -62,9 +62,10 @@ impl SimulatedCloud {
             let error =
                 CloudError::new(ErrorKind::Unavailable, "StateFile", format!("{}: {error}", self.file.display()));
             match call {
-                CloudCall::Launch(_) => {
-                    CloudReply::Launch { outcome: LaunchOutcome::Unknown(error), waited: Default::default() }
-                }
+                CloudCall::Launch(_) => CloudReply::Launch {
+                    outcome: LaunchOutcome::Unknown { error, sent: None },
+                    waited: Default::default(),
+                },
                 _ => CloudReply::Failed(error),
             }
         })

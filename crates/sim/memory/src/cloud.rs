@@ -170,7 +170,7 @@ impl SimCloud {
             return reply;
         }
         let error = CloudError::new(ErrorKind::Unavailable, "Timeout", "the reply was lost");
-        if is_launch { launch(LaunchOutcome::Unknown(error)) } else { CloudReply::Failed(error) }
+        if is_launch { launch(LaunchOutcome::Unknown { error, sent: None }) } else { CloudReply::Failed(error) }
     }
 
     fn answer(&mut self, now: Timestamp, call: &CloudCall) -> Result<CloudReply, CloudError> {

@@ -28,7 +28,7 @@ impl Aws {
             return Err(ResolveError::new("TagValidationFailed", fault));
         }
         if !resolved.problems.is_empty() {
-            let waiting = resolved.problems.keys().copied().collect::<Vec<_>>().join(", ");
+            let waiting = resolved.problems.keys().map(|kind| kind.as_str()).collect::<Vec<_>>().join(", ");
             let mut problem = ResolveError::new(NOT_READY, format!("waiting for {waiting}"));
             problem.shown.transient = resolved.problems.values().all(|problem| problem.transient);
             return Err(problem);

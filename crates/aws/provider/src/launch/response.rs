@@ -31,7 +31,7 @@ impl Aws {
         let first_shortage = output.errors().iter().find(|error| code(error).is_some());
         match (instance, launched, first_shortage) {
             (Some(instance), ..) => LaunchOutcome::Launched { instance: Box::new(instance), unavailable_offerings },
-            (None, Some(_), _) => LaunchOutcome::Unknown(reason(None)),
+            (None, Some(_), _) => LaunchOutcome::Unknown { error: reason(None), sent: None },
             // A subnet was full, and the next attempt will take another in its zone.
             (None, None, Some(_)) if unavailable_offerings.is_empty() => {
                 LaunchOutcome::Refused { error: reason(first_shortage), token_spent: true }

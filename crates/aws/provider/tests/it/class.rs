@@ -1,6 +1,7 @@
 //! Node classes resolve into their status, and say what did not.
 
 use joiner_aws_provider::AwsSettings;
+use joiner_model::ConditionType;
 use joiner_model::NodeClass;
 use joiner_model::cloud::{ClassProblem, ResolvedClass};
 use joiner_testbed::aws::{Fault, Reply, StrictAws, tag_set};
@@ -9,8 +10,8 @@ use serde_json::json;
 use crate::support::*;
 
 #[track_caller]
-fn problem<'a>(resolved: &'a ResolvedClass, condition: &str) -> &'a ClassProblem {
-    resolved.problems.get(condition).unwrap_or_else(|| panic!("{condition}: {:#?}", resolved.problems))
+fn problem(resolved: &ResolvedClass, condition: ConditionType) -> &ClassProblem {
+    resolved.problems.get(&condition).unwrap_or_else(|| panic!("{condition}: {:#?}", resolved.problems))
 }
 
 fn image_ids(class: &NodeClass) -> Vec<&str> {
@@ -40,15 +41,15 @@ async fn conditions_name_what_did_not_resolve() {
     }));
     let resolved = account.resolve(&class).await;
     for (condition, reason, text) in [
-        (NodeClass::SUBNETS_READY, "SubnetsNotFound", "(tag tier=private) or (id subnet-9)"),
-        (NodeClass::SECURITY_GROUPS_READY, "SecurityGroupsNotFound", "spec.securityGroupSelectorTerms"),
+        (ConditionType::SubnetsReady, "SubnetsNotFound", "(tag tier=private) or (id subnet-9)"),
+        (ConditionType::SecurityGroupsReady, "SecurityGroupsNotFound", "spec.securityGroupSelectorTerms"),
         (
-            NodeClass::AMIS_READY,
+            ConditionType::AMIsReady,
             "AMINotFound",
             "/aws/service/eks/optimized-ami/1.34/amazon-linux-2/recommended/image_id",
         ),
-        (NodeClass::PLACEMENT_GROUP_READY, "PlacementGroupNotFound", "id pg-9"),
-        (NodeClass::VALIDATION_SUCCEEDED, "DependenciesNotReady", "SubnetsReady"),
+        (ConditionType::PlacementGroupReady, "PlacementGroupNotFound", "id pg-9"),
+        (ConditionType::ValidationSucceeded, "DependenciesNotReady", "SubnetsReady"),
     ] {
         let problem = problem(&resolved, condition);
         assert!(problem.reason == reason && problem.message.contains(text) && !problem.transient, "{problem:?}");
@@ -66,7 +67,7 @@ async fn a_failed_lookup_keeps_the_status_so_that_nothing_drifts() {
     });
     let resolved = account.resolve(&class).await;
     assert_eq!(resolved.status, class.status);
-    for condition in [NodeClass::SUBNETS_READY, NodeClass::AMIS_READY, NodeClass::VALIDATION_SUCCEEDED] {
+    for condition in [ConditionType::SubnetsReady, ConditionType::AMIsReady, ConditionType::ValidationSucceeded] {
         assert!(problem(&resolved, condition).transient, "{condition}");
     }
 }
@@ -97,7 +98,7 @@ async fn an_alias_follows_an_upgrade_of_the_control_plane() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
     account.aws.set_kubernetes_version("1.35".into());
-    assert!(problem(&account.resolve(&class).await, NodeClass::AMIS_READY).message.contains("Kubernetes 1.35"));
+    assert!(problem(&account.resolve(&class).await, ConditionType::AMIsReady).message.contains("Kubernetes 1.35"));
 }
 
 #[tokio::test]
@@ -124,7 +125,7 @@ async fn a_dry_run_names_the_action_that_is_denied() {
         let account = Account::new();
         account.strict.deny(action);
         let resolved = account.resolve(&class(json!({}))).await;
-        let problem = problem(&resolved, NodeClass::VALIDATION_SUCCEEDED);
+        let problem = problem(&resolved, ConditionType::ValidationSucceeded);
         assert_eq!((problem.reason.clone(), problem.transient), (format!("{}AuthCheckFailed", &action[4..]), false));
 
         account.strict.stop_intercepting();
@@ -151,7 +152,7 @@ async fn what_ec2_would_refuse_is_found_before_any_launch() {
         (json!({"tags": many}), "TagValidationFailed", "45 tags"),
     ] {
         let resolved = account.resolve(&class(changes)).await;
-        let problem = problem(&resolved, NodeClass::VALIDATION_SUCCEEDED);
+        let problem = problem(&resolved, ConditionType::ValidationSucceeded);
         assert!(problem.reason == reason && problem.message.contains(text), "{problem:?}");
     }
     assert_eq!(account.count("ec2:CreateLaunchTemplate"), 0);
@@ -177,7 +178,7 @@ async fn a_self_managed_cluster_needs_no_eks() {
     let account = Account::on(StrictAws::alone(REGION), AwsSettings { cluster_cidr: None, ..own });
     account.strict.deny("eks:DescribeCluster");
     let resolved = account.resolve(&class).await;
-    assert!(problem(&resolved, NodeClass::VALIDATION_SUCCEEDED).message.contains("set CLUSTER_CIDR"));
+    assert!(problem(&resolved, ConditionType::ValidationSucceeded).message.contains("set CLUSTER_CIDR"));
 }
 
 #[tokio::test]

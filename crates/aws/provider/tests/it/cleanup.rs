@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use futures::future::join_all;
 use joiner_aws_provider::AwsSettings;
+use joiner_model::ConditionType;
 use joiner_model::NodeClass;
 use joiner_model::cloud::{CloudCall, CloudReply, ErrorKind, InstanceState};
 use joiner_testbed::aws::{Fault, Reply};
@@ -141,7 +142,7 @@ async fn a_profile_lives_as_long_as_its_class_or_an_instance_needs_it() {
     assert_eq!(name(&account.ready(NodeClass { uid: "uid-2".into(), ..made.clone() }).await), name(&made));
 
     let missing = account.resolve(&with_role(&made, "misspelt")).await;
-    assert_eq!(missing.problems[NodeClass::INSTANCE_PROFILE_READY].reason, "NodeRoleNotFound");
+    assert_eq!(missing.problems[&ConditionType::InstanceProfileReady].reason, "NodeRoleNotFound");
     let changed = account.ready(with_role(&made, "other")).await;
     assert_eq!(profiles().await.len(), 4);
 

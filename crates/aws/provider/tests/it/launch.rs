@@ -29,11 +29,15 @@ async fn a_retry_after_a_lost_answer_gets_the_same_instance_though_prices_change
     let class = account.ready(class(json!({}))).await;
     lose_fleet_answers(&account);
     let mut launch = launch_of(&class, "one", &["m5.large", "c5.large"], CapacityType::Spot);
-    assert!(matches!(account.launch(&launch).await, LaunchOutcome::Unknown(_)));
+    let LaunchOutcome::Unknown { sent, .. } = account.launch(&launch).await else { panic!("the answer was lost") };
+    launch.sent_before = sent;
 
     account.strict.stop_intercepting();
     account.strict.deny("ec2:CreateFleet");
-    assert!(matches!(account.launch(&launch).await, LaunchOutcome::Unknown(_)), "a refusal does not end the doubt");
+    let LaunchOutcome::Unknown { sent, .. } = account.launch(&launch).await else {
+        panic!("a refusal does not show that the first call launched nothing")
+    };
+    launch.sent_before = sent;
 
     account.strict.stop_intercepting();
     launch.candidates.reverse();

@@ -74,6 +74,7 @@ pub fn launch_of(class: &NodeClass, claim: &str, types: &[&str], capacity_type: 
         class: Arc::new(class.clone()),
         token: claim.into(),
         candidates: types.iter().map(candidate).collect(),
+        sent_before: None,
     }
 }
 

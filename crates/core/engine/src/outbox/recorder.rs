@@ -1,41 +1,20 @@
 //! Recording Kubernetes events, log lines, decisions and metrics.
 
-use joiner_model::{ObjectKey, SignedDuration, Timestamp};
-use rustc_hash::FxHashMap;
+use std::time::Duration;
+
+use joiner_model::ObjectKey;
 
 use super::Outbox;
 use crate::dry_run::SideEffect;
-use crate::interface::{Action, Decision, KubeEvent, Metric, MetricValue};
-use crate::time::{later, seconds};
+use crate::interface::{Action, Decision, KubeEvent, Metric};
 
 /// Repeats of an event or a warning are dropped for this long.
-const DEDUPE_TIMEOUT: SignedDuration = seconds(120);
-
-/// Remembers which messages have been sent lately.
-#[derive(Debug, Default)]
-pub(super) struct Deduplicator {
-    muted_until: FxHashMap<String, Timestamp>,
-    last_pruned: Timestamp,
-}
-
-impl Deduplicator {
-    fn is_new(&mut self, text: String, now: Timestamp) -> bool {
-        if later(self.last_pruned, DEDUPE_TIMEOUT) <= now {
-            self.muted_until.retain(|_, until| *until > now);
-            self.last_pruned = now;
-        }
-        let is_new = self.muted_until.get(&text).is_none_or(|until| *until <= now);
-        if is_new {
-            self.muted_until.insert(text, later(now, DEDUPE_TIMEOUT));
-        }
-        is_new
-    }
-}
+const DEDUPE_TIMEOUT: Duration = Duration::from_mins(2);
 
 impl Outbox {
     /// Returns whether this text has not been sent lately. If so, it counts as sent from now on.
     pub fn is_new_message(&mut self, text: String) -> bool {
-        self.deduplicator.is_new(text, self.now)
+        self.recent_messages.allows(text, self.now, DEDUPE_TIMEOUT)
     }
 
     pub fn event(&mut self, object: ObjectKey, reason: &'static str, message: impl Into<String>) {
@@ -70,17 +49,8 @@ impl Outbox {
         }
     }
 
-    pub fn measure(&mut self, name: &'static str, labels: &[(&'static str, &str)], value: MetricValue) {
-        self.actions.push(Action::Measure(Metric::new(name, labels, value)));
-    }
-
-    /// Adds one to a counter.
-    pub fn count(&mut self, name: &'static str, labels: &[(&'static str, &str)]) {
-        self.measure(name, labels, MetricValue::Count(1));
-    }
-
-    /// Observes the time from `start` until now in a histogram.
-    pub fn time_since(&mut self, name: &'static str, labels: &[(&'static str, &str)], start: Timestamp) {
-        self.measure(name, labels, MetricValue::Seconds(self.now.duration_since(start).as_secs_f64().max(0.0)));
+    /// Records a counter's increment or a duration. [`joiner_model::metrics`] has a type for each metric.
+    pub fn measure(&mut self, metric: Metric) {
+        self.actions.push(Action::Measure(metric));
     }
 }

@@ -12,6 +12,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::annotations::LANDING;
+use joiner_model::metrics::{Counter, PodsBound};
 use joiner_model::{
     ApiCall, ApiError, ApiResult, ConditionType, Node, NodeClaim, ObjectKey, Pod, SignedDuration, Timestamp,
 };
@@ -93,7 +94,7 @@ impl Reconciler for PodBinder {
             landing.binds_in_flight = landing.binds_in_flight.saturating_sub(1);
         }
         cx.cache.requeue(&ObjectKey::node(&node));
-        let Err(error) = result else { return cx.outbox.count("joiner_pods_bound_total", &[]) };
+        let Err(error) = result else { return cx.outbox.measure(PodsBound.increment()) };
         let Some(refused) = cx.cache.pod(&pod.namespace, &pod.name).filter(|it| it.uid == uid).cloned() else { return };
         cx.cache.assume_bound(&pod, None);
         match error {

@@ -28,6 +28,9 @@ mod workloads;
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use joiner_model::metrics::{
+    Counter, Gauge, NodePoolsAllowedDisruptions, PlansRejected, VoluntaryDisruptionEligibleNodes,
+};
 use joiner_model::{
     ApiCall, ApiResult, DisruptionBudget, DisruptionReason, Kind, NodePhase, Pod, SignedDuration, Timestamp,
     UnavailableOffering,
@@ -164,7 +167,7 @@ impl Reconciler for Disrupter {
     fn on_job(&mut self, cx: &mut Context, solution: Solution) {
         let Solution::Disruption(mut solution) = solution else { return };
         if let Some(fault) = &solution.fault {
-            cx.outbox.count("joiner_plans_rejected_total", &[]);
+            cx.outbox.measure(PlansRejected.increment());
             cx.outbox.warn(format!("a plan for disruption broke a rule and was replaced by a simpler one: {fault}"));
         }
         let Some(id) = solution.execution else { return self.on_search(cx, *solution) };
@@ -184,18 +187,10 @@ impl Reconciler for Disrupter {
         for reason in DisruptionReason::ALL {
             let eligible = self.eligible.get(&reason).copied().unwrap_or(0) as f64;
             let reason_label = reason.as_str().to_lowercase();
-            gauges.push(Metric::gauge(
-                "karpenter_voluntary_disruption_eligible_nodes",
-                &[("reason", &reason_label)],
-                eligible,
-            ));
+            gauges.push(VoluntaryDisruptionEligibleNodes { reason: &reason_label }.set(eligible));
             gauges.extend(cx.cache.pools().map(|pool| {
-                let labels = [("nodepool", pool.name.as_str()), ("reason", reason.as_str())];
-                Metric::gauge(
-                    "karpenter_nodepools_allowed_disruptions",
-                    &labels,
-                    evaluator.allowed(pool, reason).nodes.into(),
-                )
+                let allowed = evaluator.allowed(pool, reason).nodes;
+                NodePoolsAllowedDisruptions { nodepool: &pool.name, reason: reason.as_str() }.set(allowed.into())
             }));
         }
         gauges

@@ -1,257 +1,189 @@
-//! Chores on a timer: the catalogue, and collecting what has lost its owner.
+//! The periodic tasks: refreshing the catalogue, and garbage collecting whatever has lost its owner.
+//!
+//! This file has the schedule. `instances` has the rules for leaked instances and NodeClaims, and the cloud provider
+//! decides which launch templates and instance profiles are old enough to delete.
+
+mod instances;
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
-use joiner_model::cloud::{CloudCall, CloudReply, ErrorKind, Instance, instance_id};
-use joiner_model::{CapacityType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, Timestamp, keys};
+use joiner_model::cloud::request::{self, Request};
+use joiner_model::cloud::{CloudError, ErrorKind, Instance};
+use joiner_model::{Catalog, SignedDuration, Timestamp, keys};
 
-use crate::breaker::Missing;
-use crate::cache::{Changes, NodeEdit, is_ready};
+use crate::cache::{Changes, Index};
 use crate::context::Context;
-use crate::dry_run::SideEffect;
-use crate::interface::Decision;
-use crate::names::LAUNCHED;
-use crate::node_claims;
-use crate::outbox::Priority;
 use crate::reconciler::Reconciler;
 use crate::signals::CatalogState;
 use crate::time::{backoff, later, seconds};
 
-/// How long the first plan waits for the cloud's catalogue before it makes do with the one at hand.
+/// The first plan waits this long for the cloud's catalogue, and then makes do with the one at hand.
 const CATALOG_WAIT: SignedDuration = seconds(30);
-/// An instance that is younger may belong to a claim that the watch has yet to show.
-const ORPHAN_AGE: SignedDuration = seconds(30);
-/// An instance that is younger may be missing from a listing only because it is new.
-const LISTED_WITHIN: SignedDuration = seconds(5 * 60);
+/// Instances are listed this often just after a start.
+const STARTUP_LISTING_INTERVAL: SignedDuration = seconds(20);
 
+/// Something that is done on a timer, with one call to the cloud.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-enum Chore {
-    Catalog,
-    Instances,
-    Templates,
-    Profiles,
+enum PeriodicTask {
+    RefreshCatalog,
+    ListInstances,
+    DeleteLaunchTemplates,
+    DeleteInstanceProfiles,
 }
 
-impl Chore {
-    const ALL: [Self; 4] = [Self::Catalog, Self::Instances, Self::Templates, Self::Profiles];
+impl PeriodicTask {
+    const ALL: [Self; 4] =
+        [Self::RefreshCatalog, Self::ListInstances, Self::DeleteLaunchTemplates, Self::DeleteInstanceProfiles];
 
     fn interval(self) -> SignedDuration {
         SignedDuration::from_mins(match self {
-            Self::Catalog => 12 * 60,
-            Self::Instances => 2,
-            Self::Templates => 10,
-            Self::Profiles => 30,
+            Self::RefreshCatalog => 12 * 60,
+            Self::ListInstances => 2,
+            Self::DeleteLaunchTemplates => 10,
+            Self::DeleteInstanceProfiles => 30,
         })
     }
 
-    fn call(self, cx: &Context) -> CloudCall {
+    fn runs_at_start(self) -> bool {
+        matches!(self, Self::RefreshCatalog | Self::ListInstances)
+    }
+
+    fn description(self) -> &'static str {
         match self {
-            Self::Catalog => CloudCall::LoadCatalog,
-            Self::Instances => CloudCall::ListInstances,
-            Self::Templates => CloudCall::SweepTemplates,
-            Self::Profiles => {
-                let of_classes = cx.cache.classes().filter_map(|class| class.status.instance_profile.as_ref());
-                let of_claims =
-                    cx.cache.claims().filter_map(|claim| claim.annotations.get(keys::INSTANCE_PROFILE_NAME));
-                // Older releases of Karpenter did not annotate their claims.
-                let in_use =
-                    cx.cache.claims().filter_map(|claim| cx.cache.instance_of(claim)?.instance_profile.as_ref());
-                CloudCall::SweepProfiles { keep: of_classes.chain(of_claims).chain(in_use).cloned().collect() }
-            }
+            Self::RefreshCatalog => "loading instance types and prices",
+            Self::ListInstances => "listing instances",
+            Self::DeleteLaunchTemplates => "deleting unused launch templates",
+            Self::DeleteInstanceProfiles => "deleting unused instance profiles",
         }
     }
 }
 
+/// Runs each [`PeriodicTask`] when it is due.
 #[derive(Debug, Default)]
 pub(crate) struct GarbageCollector {
     started: Option<Timestamp>,
-    /// A chore that is under way is not listed.
-    due: BTreeMap<Chore, Timestamp>,
-    failures: BTreeMap<Chore, u32>,
-    denied: BTreeSet<Chore>,
-    catalog_limit: Option<Timestamp>,
-    listing_asked: Timestamp,
+    /// When each task runs next. A task that is under way is not listed.
+    due: BTreeMap<PeriodicTask, Timestamp>,
+    /// How often in a row each task has failed.
+    failures: BTreeMap<PeriodicTask, u32>,
+    /// The tasks whose lack of an IAM permission has been reported, which happens only once.
+    denied: BTreeSet<PeriodicTask>,
+    /// Plans wait for the first catalogue until this time.
+    catalog_deadline: Option<Timestamp>,
 }
 
 impl Reconciler for GarbageCollector {
     fn reconcile(&mut self, cx: &mut Context, _: &Changes) {
         if self.started.is_none() {
             self.started = Some(cx.now);
-            self.catalog_limit = Some(cx.after(CATALOG_WAIT));
-            let first = |chore: Chore| if chore <= Chore::Instances { cx.now } else { cx.after(chore.interval()) };
-            self.due = Chore::ALL.map(|chore| (chore, first(chore))).into();
+            self.catalog_deadline = Some(cx.after(CATALOG_WAIT));
+            for task in PeriodicTask::ALL {
+                self.due.insert(task, if task.runs_at_start() { cx.now } else { cx.after(task.interval()) });
+            }
         }
-        self.catalog_limit.take_if(|limit| *limit <= cx.now);
-        let catalog = if self.catalog_limit.is_none() { CatalogState::Ready } else { CatalogState::Loading };
+        self.catalog_deadline.take_if(|deadline| *deadline <= cx.now);
+        let catalog = if self.catalog_deadline.is_none() { CatalogState::Ready } else { CatalogState::Loading };
         cx.signals.catalog.publish(catalog);
-        for chore in Chore::ALL {
-            if self.due.get(&chore).is_none_or(|due| *due > cx.now) {
-                continue;
+        for task in PeriodicTask::ALL {
+            if self.due.get(&task).is_some_and(|due| *due <= cx.now) {
+                self.start(cx, task);
             }
-            // A profile that seems unused may be that of machines which the view lacks.
-            if chore == Chore::Profiles && cx.breaker.is_open() {
-                self.due.insert(chore, cx.after(chore.interval()));
-                continue;
-            }
-            self.due.remove(&chore);
-            if chore == Chore::Instances {
-                self.listing_asked = cx.now;
-            }
-            cx.outbox.call_cloud(chore.call(cx));
         }
     }
 
     fn next_wake(&self) -> Option<Timestamp> {
-        self.due.values().copied().chain(self.catalog_limit).min()
+        self.due.values().copied().chain(self.catalog_deadline).min()
+    }
+}
+
+impl GarbageCollector {
+    fn start(&mut self, cx: &mut Context, task: PeriodicTask) {
+        self.due.remove(&task);
+        match task {
+            PeriodicTask::RefreshCatalog => cx.call_cloud(request::load_catalog(), Self::on_catalog),
+            PeriodicTask::ListInstances => {
+                let asked = cx.now;
+                cx.call_cloud(request::list_instances(), move |this: &mut Self, cx, reply| {
+                    this.on_listing(cx, asked, reply);
+                });
+            }
+            PeriodicTask::DeleteLaunchTemplates => clean_up(cx, task, request::delete_unused_launch_templates()),
+            // While the breaker is open, a profile that seems unused may belong to instances that the cache lacks.
+            PeriodicTask::DeleteInstanceProfiles if cx.breaker.is_open() => {
+                self.due.insert(task, cx.after(task.interval()));
+            }
+            PeriodicTask::DeleteInstanceProfiles => {
+                let in_use = profiles_in_use(&cx.cache);
+                clean_up(cx, task, request::delete_unused_instance_profiles(in_use));
+            }
+        }
     }
 
-    fn on_cloud(&mut self, cx: &mut Context, call: CloudCall, reply: CloudReply) {
-        let chore = match call {
-            CloudCall::LoadCatalog => Chore::Catalog,
-            CloudCall::ListInstances => Chore::Instances,
-            CloudCall::SweepTemplates => Chore::Templates,
-            CloudCall::SweepProfiles { .. } => Chore::Profiles,
-            _ => {
-                if let CloudReply::Failed(error) = reply {
-                    cx.outbox.warn(format!("cannot end an instance that has no NodeClaim: {error}"));
-                }
-                return;
-            }
+    fn on_catalog(&mut self, cx: &mut Context, reply: Result<Arc<Catalog>, CloudError>) {
+        let task = PeriodicTask::RefreshCatalog;
+        self.catalog_deadline = None;
+        let catalog = match reply {
+            Ok(catalog) => catalog,
+            Err(error) => return self.on_failure(cx, task, &error),
         };
-        self.catalog_limit.take_if(|_| chore == Chore::Catalog);
-        let mut wait = chore.interval();
-        let failures = self.failures.remove(&chore).unwrap_or(0);
-        match reply {
-            CloudReply::Catalog(catalog) => {
-                // A caveat may come from one failed price lookup, or hold for good.
-                if !catalog.caveats.is_empty() {
-                    self.failures.insert(chore, failures + 1);
-                    wait = SignedDuration::from_mins(15 << failures.min(6)).min(wait);
-                }
-                cx.cache.set_catalog(catalog);
-            }
-            CloudReply::Instances(instances) => {
-                // What the last controller left behind may have been too young to judge, or not listed yet.
-                if self.started.is_some_and(|started| cx.now < later(started, wait)) {
-                    wait = seconds(20);
-                }
-                collect(cx, instances, self.listing_asked);
-            }
-            CloudReply::Failed(error) => {
-                if error.kind != ErrorKind::Denied || self.denied.insert(chore) {
-                    cx.outbox.warn(format!("{} failed: {error}", describe(chore)));
-                }
-                if error.kind != ErrorKind::Denied {
-                    self.failures.insert(chore, failures + 1);
-                    wait = (backoff(failures + 1) * 10).min(wait);
-                }
-            }
-            _ => {}
+        if catalog.caveats.is_empty() {
+            self.on_success(cx, task, task.interval());
+        } else {
+            // A caveat may come from one failed price lookup, or may hold for good, so the retries slow down.
+            let failures = self.failures.entry(task).or_default();
+            let wait = SignedDuration::from_mins(15 << (*failures).min(6));
+            *failures += 1;
+            self.due.insert(task, cx.after(wait.min(task.interval())));
         }
-        self.due.insert(chore, cx.after(wait));
+        cx.cache.set_catalog(catalog);
     }
-}
 
-fn describe(chore: Chore) -> &'static str {
-    match chore {
-        Chore::Catalog => "loading instance types and prices",
-        Chore::Instances => "listing instances",
-        Chore::Templates => "deleting unused launch templates",
-        Chore::Profiles => "deleting unused instance profiles",
+    fn on_listing(&mut self, cx: &mut Context, asked: Timestamp, reply: Result<Vec<Instance>, CloudError>) {
+        let task = PeriodicTask::ListInstances;
+        let listed = match reply {
+            Ok(listed) => listed,
+            Err(error) => return self.on_failure(cx, task, &error),
+        };
+        instances::garbage_collect(cx, listed, asked);
+        // An instance that the last controller left behind may have been too young to judge, or not listed yet.
+        let is_starting = self.started.is_some_and(|started| cx.now < later(started, task.interval()));
+        self.on_success(cx, task, if is_starting { STARTUP_LISTING_INTERVAL } else { task.interval() });
     }
-}
 
-/// `instances` is a complete listing, begun at `asked`.
-fn collect(cx: &mut Context, mut instances: Vec<Instance>, asked: Timestamp) {
-    instances.retain(|instance| !instance.state.is_ending());
-    let collects = cx.mode.allows(SideEffect::GarbageCollection);
-    if collects {
-        cx.breaker.count_missing_nodes(&cx.cache, &mut cx.outbox);
-        collect_claims(cx, &instances, asked);
+    fn on_success(&mut self, cx: &Context, task: PeriodicTask, wait: SignedDuration) {
+        self.failures.remove(&task);
+        self.due.insert(task, cx.after(wait));
     }
-    let total = instances.len();
-    let mut orphans = Vec::new();
-    for instance in instances {
-        match cx.cache.claim_by_instance(&instance.id).cloned() {
-            Some(claim) => {
-                relabel_if_unreserved(cx, &claim, &instance);
-                cx.cache.set_instance(instance);
-            }
-            None if collects && is_orphan(cx, &instance, asked) => orphans.push(instance),
-            None => {}
+
+    /// Retries a task sooner than its interval, unless it lacks a permission, which a retry would not mend.
+    fn on_failure(&mut self, cx: &mut Context, task: PeriodicTask, error: &CloudError) {
+        let is_denied = error.kind == ErrorKind::Denied;
+        if !is_denied || self.denied.insert(task) {
+            cx.outbox.warn(format!("{} failed: {error}", task.description()));
         }
-    }
-    if cx.breaker.allows_collection(&cx.cache, &mut cx.outbox, Missing::Claims, orphans.len(), total) {
-        orphans.into_iter().for_each(|orphan| end_orphan(cx, orphan));
-    }
-}
-
-/// A Ready node shows that its instance runs, so its claim stays. It still counts against the listing.
-fn collect_claims(cx: &mut Context, instances: &[Instance], asked: Timestamp) {
-    let listed: BTreeSet<_> = instances.iter().map(|instance| instance.id.as_str()).collect();
-    let unlisted: Vec<_> = cx.cache.claims().filter(|claim| is_unlisted(claim, &listed, asked)).cloned().collect();
-    if !cx.breaker.allows_collection(
-        &cx.cache,
-        &mut cx.outbox,
-        Missing::Instances,
-        unlisted.len(),
-        cx.cache.claims().count(),
-    ) {
-        return;
-    }
-    for claim in unlisted {
-        if !cx.cache.node_of(&claim).is_some_and(|node| is_ready(node)) {
-            node_claims::terminate(cx, &claim.name, "garbage_collected", None);
-            report(cx, format!("delete {}: its instance is gone", claim.name), vec![claim.name.clone()]);
+        let failures = self.failures.remove(&task).unwrap_or(0) + 1;
+        let mut wait = task.interval();
+        if !is_denied {
+            self.failures.insert(task, failures);
+            wait = wait.min(backoff(failures) * 10);
         }
+        self.due.insert(task, cx.after(wait));
     }
 }
 
-fn is_unlisted(claim: &NodeClaim, listed: &BTreeSet<&str>, asked: Timestamp) -> bool {
-    let launched = claim.status.conditions.get(LAUNCHED).map_or(claim.created, |launched| launched.since);
-    claim.deleted.is_none()
-        && claim.status.provider_id.as_deref().and_then(instance_id).is_some_and(|id| !listed.contains(id))
-        && later(launched, LISTED_WITHIN) <= asked
+/// Starts a task that the cloud provider carries out by itself.
+fn clean_up(cx: &mut Context, task: PeriodicTask, request: Request<()>) {
+    cx.call_cloud(request, move |collector: &mut GarbageCollector, cx, reply| match reply {
+        Ok(()) => collector.on_success(cx, task, task.interval()),
+        Err(error) => collector.on_failure(cx, task, &error),
+    });
 }
 
-fn is_orphan(cx: &Context, instance: &Instance, asked: Timestamp) -> bool {
-    // A claim that has no instance yet will find this one by its tag.
-    let awaited =
-        instance.claim().and_then(|name| cx.cache.claim(name)).is_some_and(|c| c.status.provider_id.is_none());
-    instance.pool().is_some() && !awaited && later(instance.launched, ORPHAN_AGE) <= asked
-}
-
-/// A node that may run pods is drained for its finalizer, and a later listing finds its instance again.
-fn end_orphan(cx: &mut Context, instance: Instance) {
-    let node = cx.cache.node_by_instance(&instance.id).cloned();
-    if let Some(node) = &node {
-        cx.cache.delete(ObjectKey::node(&node.name), Priority::Normal);
-    }
-    let removed = node.iter().map(|node| node.name.clone()).collect();
-    match node.filter(|node| node.finalizer && is_ready(node)) {
-        Some(node) if node.deleted.is_some() => {}
-        Some(node) => report(cx, format!("drain {}: it has no NodeClaim", node.name), removed),
-        None => {
-            report(cx, format!("terminate {}: it has no NodeClaim", instance.id), removed);
-            cx.outbox.call_cloud(CloudCall::Terminate { id: instance.id });
-        }
-    }
-}
-
-fn report(cx: &mut Context, message: String, removed: Vec<String>) {
-    cx.outbox.decide(Decision { reason: "garbage_collected", message, removed, ..Decision::default() });
-}
-
-/// An instance outlives its reservation, at the on-demand price.
-fn relabel_if_unreserved(cx: &mut Context, claim: &NodeClaim, instance: &Instance) {
-    if CapacityType::from_labels(&claim.labels) != Some(CapacityType::Reserved) || instance.reservation_id.is_some() {
-        return;
-    }
-    let of_reservation = [keys::RESERVATION_ID, keys::RESERVATION_TYPE, keys::RESERVATION_INTERRUPTIBLE];
-    let on_demand = MetaPatch::default().label(keys::CAPACITY_TYPE, Some(CapacityType::OnDemand.as_str()));
-    let meta = of_reservation.into_iter().fold(on_demand, |meta, key| meta.label(key, None));
-    if let Some(node) = cx.cache.node_of(claim).map(|node| node.name.clone()) {
-        cx.cache.edit_node(&node, NodeEdit { meta: meta.clone(), ..NodeEdit::default() }, Priority::Normal);
-    }
-    cx.cache.patch(ObjectKey::claim(&claim.name), Patch::Meta(meta), Priority::Normal);
+fn profiles_in_use(index: &Index) -> BTreeSet<String> {
+    let of_classes = index.classes().filter_map(|class| class.status.instance_profile.as_ref());
+    let of_claims = index.claims().filter_map(|claim| claim.annotations.get(keys::INSTANCE_PROFILE_NAME));
+    // Older releases of Karpenter did not annotate their NodeClaims, so the instances are asked too.
+    let of_instances = index.claims().filter_map(|claim| index.instance_of(claim)?.instance_profile.as_ref());
+    of_classes.chain(of_claims).chain(of_instances).cloned().collect()
 }

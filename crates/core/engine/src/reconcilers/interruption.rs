@@ -1,59 +1,75 @@
-//! What happens when AWS takes a machine away, or says that it will.
+//! Interruption handling: what happens when AWS takes an instance away, or says that it will.
 //!
-//! Notices come from the queue and from polls. Each becomes an intent in Kubernetes: a NodeClaim that is deleted
-//! with a deadline, or a [`crate::interruption_record::Record`] on the claim or node. Everything else follows from those intents, so a
-//! notice may come twice or late, and the controller may die at any point.
+//! Notices come from the SQS queue and from polls. Each is stored in Kubernetes first, as a
+//! NodeClaim that is deleted with a deadline or as an [interruption
+//! record](crate::interruption_record) on the NodeClaim or Node. Everything else follows from what
+//! is stored, so a notice may come twice or late, and the controller may die at any point.
+//!
+//! | File | Rules |
+//! |---|---|
+//! | `intent` | What each notice asks for: spot interruption, rebalance, maintenance |
+//! | `response` | Cordoning, draining and replacing, as the record and the settings say |
+//! | `spot_pools` | Marking the offerings of interrupted instances unavailable |
+//! | `queue`, `polls` | Reading the queue; asking EC2 for what the queue may have missed |
+//! | `lifecycle_hooks` | Holding an Auto Scaling group's termination until the drain is done |
+//! | `zonal_shift` | Staying out of a zone that traffic is shifted away from |
+//! | `announce`, `warnings` | Events, metrics and notifications; warnings about the setup |
 
-mod advice;
-mod hooks;
-mod inbox;
+mod announce;
+mod calls;
 mod intent;
-mod machines;
-mod markets;
+mod lifecycle_hooks;
+mod node_or_claim;
 mod polls;
-mod zones;
+mod queue;
+mod response;
+mod spot_pools;
+mod warnings;
+mod zonal_shift;
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind, instance_id};
-use joiner_model::interruption::{Call, Message, Notice, NoticeKind, Parsed, Reply, parse};
+use joiner_model::cloud::{CloudError, instance_id};
+use joiner_model::interruption::{InstanceFacts, Message, Notice, NoticeKind, Parsed, parse};
+use joiner_model::metrics::{Counter, InterruptionMessageQueueDuration, InterruptionReceivedMessages, Timer};
 use joiner_model::{Kind, ObjectKey, SignedDuration, Timestamp};
 
+use self::node_or_claim::NodeOrClaim;
+use self::queue::{DeliveryId, QueueReader};
 use crate::cache::Changes;
 use crate::context::Context;
 use crate::reconciler::Reconciler;
 use crate::time::{later, seconds};
-use inbox::{Inbox, Ticket};
-use intent::Machine;
 
-/// A message that has lain in the queue this long may tell of something that is over, so AWS is asked instead.
+/// A message that has been in the queue this long may be about something that is over, so AWS is
+/// polled instead.
 const STALE_AFTER: SignedDuration = seconds(600);
-/// How long a notice for an unknown instance is kept, in case a launch or a registration has yet to show it.
-const EARLY_FOR: SignedDuration = seconds(120);
+/// A notice for an unknown instance is kept this long, in case a launch or a registration has yet
+/// to show the instance.
+const UNKNOWN_INSTANCE_TTL: SignedDuration = seconds(120);
 
+/// Takes in notices from the queue and from polls, and acts on what they have stored.
 #[derive(Default)]
 pub(crate) struct Interruptions {
-    inbox: Inbox,
-    /// The notices whose messages stay in the queue until this object's edits are stored.
-    unstored: BTreeMap<ObjectKey, Vec<(Ticket, Notice)>>,
-    /// By instance, with the time until which it is kept.
-    early: BTreeMap<String, (Notice, Timestamp)>,
-    /// The nodes without a claim that are being drained.
+    reader: QueueReader,
+    /// The notices whose messages stay in the queue until the edits of an object are stored, by
+    /// that object.
+    unstored: BTreeMap<ObjectKey, Vec<(DeliveryId, Notice)>>,
+    /// The notices for unknown instances by instance id, each with the time until which it is kept.
+    for_unknown_instances: BTreeMap<String, (Notice, Timestamp)>,
+    /// The Nodes without a NodeClaim that are being drained.
     draining: BTreeSet<String>,
-    hooks: hooks::Hooks,
-    markets: markets::Markets,
+    hooks: lifecycle_hooks::LifecycleHooks,
+    spot_pools: spot_pools::SpotPools,
     polls: polls::Polls,
-    zones: zones::Zones,
-    advice: advice::Advice,
+    zonal_shifts: zonal_shift::ZonalShifts,
+    warnings: warnings::SetupWarnings,
     /// The kinds of call whose denial has been reported.
-    denied: BTreeSet<&'static str>,
+    denied: BTreeSet<calls::Purpose>,
 }
 
-fn call(cx: &mut Context, call: Call) {
-    cx.outbox.call_cloud(CloudCall::Interruption(call));
-}
-
-/// A machine may be started again, also after its group has put it in a warm pool.
+/// Whether an old notice may no longer hold. An instance may be started again, also after its group
+/// has put it in a warm pool.
 fn may_be_over(kind: &NoticeKind) -> bool {
     !matches!(kind, NoticeKind::Terminated | NoticeKind::MaintenanceClosed | NoticeKind::GroupLaunching(_))
 }
@@ -62,81 +78,37 @@ impl Reconciler for Interruptions {
     fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
         let claims = changes.claims.iter().map(|name| ObjectKey::claim(name));
         for key in claims.chain(changes.nodes.iter().map(|name| ObjectKey::node(name))) {
-            self.look_at(cx, &key);
+            self.reconcile_object(cx, &key);
         }
-        self.markets.reconcile(cx);
+        self.spot_pools.reconcile(cx);
         self.polls.reconcile(cx);
-        self.zones.reconcile(cx);
-        self.inbox.reconcile(cx);
-        self.advice.reconcile(cx, changes, self.inbox.trouble());
+        self.zonal_shifts.reconcile(cx);
+        self.reader.reconcile(cx);
+        self.warnings.reconcile(cx, changes, self.reader.outage());
     }
 
     fn next_wake(&self) -> Option<Timestamp> {
-        [self.inbox.next_wake(), self.markets.next_wake(), self.polls.next_wake(), self.zones.next_wake()]
+        [self.reader.next_wake(), self.spot_pools.next_wake(), self.polls.next_wake(), self.zonal_shifts.next_wake()]
             .into_iter()
             .flatten()
             .min()
     }
-
-    fn on_cloud(&mut self, cx: &mut Context, call: CloudCall, reply: CloudReply) {
-        let CloudCall::Interruption(call) = call else { return };
-        let reply = match reply {
-            CloudReply::Interruption(reply) => Ok(reply),
-            CloudReply::Failed(error) => Err(self.report(cx, &call, error)),
-            _ => Ok(Reply::Done),
-        };
-        match call {
-            Call::Receive { .. } => self.on_messages(cx, reply),
-            Call::Delete { .. } => inbox::count_deleted(cx, &reply),
-            Call::Inspect { instance_ids } => {
-                self.hooks.on_facts(cx, &mut self.inbox, &instance_ids, &reply);
-                self.on_poll(cx, polls::Poll::States, reply);
-            }
-            Call::Statuses => self.on_poll(cx, polls::Poll::Statuses, reply),
-            Call::WaitingHooks { .. } => self.on_poll(cx, polls::Poll::Hooks, reply),
-            Call::ZonalShifts => self.zones.on_reply(cx, reply),
-            Call::Heartbeat { instance_id, hook } => {
-                self.hooks.on_answer(cx, &mut self.inbox, (instance_id, hook), false, &reply);
-            }
-            Call::CompleteHook { instance_id, hook } => {
-                self.hooks.on_answer(cx, &mut self.inbox, (instance_id, hook), true, &reply);
-            }
-            Call::Notify(_) => {}
-        }
-    }
 }
 
 impl Interruptions {
-    fn report(&mut self, cx: &mut Context, call: &Call, error: CloudError) -> CloudError {
-        let (what, optional) = match call {
-            Call::Receive { .. } => ("read the interruption queue", false),
-            Call::Delete { .. } => ("delete from the interruption queue", false),
-            Call::Inspect { .. } => ("read the states of instances", false),
-            Call::Statuses => ("read status checks and scheduled events", true),
-            Call::ZonalShifts => ("read zonal shifts", true),
-            Call::WaitingHooks { .. } => ("look for waiting lifecycle hooks", true),
-            Call::Heartbeat { .. } | Call::CompleteHook { .. } => ("answer a lifecycle hook", true),
-            Call::Notify(_) => ("post to the notification webhook", false),
-        };
-        if !optional || error.kind != ErrorKind::Denied || self.denied.insert(what) {
-            cx.outbox.warn(format!("cannot {what}: {error}"));
-        }
-        error
-    }
-
-    fn on_messages(&mut self, cx: &mut Context, reply: Result<Reply, CloudError>) {
-        let was_down = self.inbox.trouble().is_some();
-        let messages = self.inbox.on_receive(cx, reply);
-        if was_down && self.inbox.trouble().is_none() {
+    fn on_messages(&mut self, cx: &mut Context, reply: Result<Vec<Message>, CloudError>) {
+        let was_down = self.reader.outage().is_some();
+        let messages = self.reader.on_receive(cx, reply);
+        if was_down && self.reader.outage().is_none() {
             self.polls.catch_up(cx);
         }
-        if self.inbox.expire(cx.now) {
+        if self.reader.expire(cx.now) {
             self.unstored.retain(|_, notices| {
-                notices.retain(|(ticket, _)| self.inbox.is_open(*ticket));
+                notices.retain(|(delivery_id, _)| self.reader.is_open(*delivery_id));
                 !notices.is_empty()
             });
         }
-        self.early.retain(|_, (_, until)| *until > cx.now);
+        self.for_unknown_instances.retain(|_, (_, until)| *until > cx.now);
         for message in messages {
             self.on_message(cx, message);
         }
@@ -150,81 +122,107 @@ impl Interruptions {
                 Vec::new()
             }
         };
-        let message_type = notices.first().map_or("no_op", |notice| intent::reason(&notice.kind));
-        cx.outbox.count("karpenter_interruption_received_messages_total", &[("message_type", message_type)]);
+        let message_type = notices.first().map_or("no_op", |notice| announce::reason(&notice.kind));
+        cx.outbox.measure(InterruptionReceivedMessages { message_type }.increment());
         if let Some(time) = notices.first().map(|notice| notice.time).or(message.sent) {
-            cx.outbox.time_since("karpenter_interruption_message_queue_duration_seconds", &[], time);
+            cx.outbox.measure(InterruptionMessageQueueDuration.observe(cx.now.duration_since(time)));
         }
         let is_stale = message.sent.is_some_and(|sent| later(sent, STALE_AFTER) < cx.now);
-        let ticket = self.inbox.open(cx, message.receipt, notices.len());
+        let delivery_id = self.reader.track(cx, message.receipt, notices.len());
         for notice in notices {
-            let machine = Machine::of_instance(&cx.cache, &notice.instance_id);
-            match (machine, &notice.kind) {
+            let object = NodeOrClaim::of_instance(&cx.cache, &notice.instance_id);
+            match (object, &notice.kind) {
                 (Some(_), kind) if is_stale && may_be_over(kind) => {
                     self.polls.catch_up(cx);
-                    self.inbox.settle(ticket);
+                    self.reader.acknowledge(delivery_id);
                 }
                 (_, NoticeKind::GroupLaunching(_)) | (None, NoticeKind::GroupTerminating(_)) => {
-                    self.hooks.take_loose(cx, &mut self.inbox, ticket, notice);
+                    self.hooks.handle_without_node(cx, &mut self.reader, delivery_id, notice);
                 }
-                (Some(machine), _) => {
-                    intent::take(cx, &mut self.markets, &machine, &notice);
-                    cx.cache.requeue(&machine.key());
-                    self.unstored.entry(machine.key()).or_default().push((ticket, notice));
+                (Some(object), _) => {
+                    intent::handle_notice(cx, &mut self.spot_pools, &object, &notice);
+                    cx.cache.requeue(&object.key());
+                    self.unstored.entry(object.key()).or_default().push((delivery_id, notice));
                 }
-                (None, _) if is_stale => self.inbox.settle(ticket),
+                (None, _) if is_stale => self.reader.acknowledge(delivery_id),
                 (None, _) => {
-                    let deadline = |notice: &Notice| intent::ending(notice).map_or(Timestamp::MAX, |end| end.deadline);
-                    if self.early.get(&notice.instance_id).is_none_or(|(kept, _)| deadline(&notice) < deadline(kept)) {
-                        self.early.insert(notice.instance_id.clone(), (notice, cx.after(EARLY_FOR)));
+                    // Of several notices for one unknown instance, the most urgent is kept.
+                    let deadline = |notice: &Notice| intent::end_of(notice).map_or(Timestamp::MAX, |end| end.deadline);
+                    if self
+                        .for_unknown_instances
+                        .get(&notice.instance_id)
+                        .is_none_or(|(kept, _)| deadline(&notice) < deadline(kept))
+                    {
+                        self.for_unknown_instances
+                            .insert(notice.instance_id.clone(), (notice, cx.after(UNKNOWN_INSTANCE_TTL)));
                     }
-                    self.inbox.settle(ticket);
+                    self.reader.acknowledge(delivery_id);
                 }
             }
         }
     }
 
-    fn on_poll(&mut self, cx: &mut Context, poll: polls::Poll, reply: Result<Reply, CloudError>) {
-        for notice in self.polls.on_reply(cx, poll, reply) {
-            let machine = Machine::of_instance(&cx.cache, &notice.instance_id);
-            if let Some(machine) = machine.filter(|machine| polls::is_pressing(cx, machine, &notice)) {
-                intent::take(cx, &mut self.markets, &machine, &notice);
+    /// Takes in the states of instances, whether a poll or a lifecycle hook asked for them.
+    fn on_instance_states(
+        &mut self,
+        cx: &mut Context,
+        asked: &[String],
+        reply: Result<Vec<InstanceFacts>, CloudError>,
+    ) {
+        self.hooks.on_instance_states(cx, &mut self.reader, asked, reply.as_deref().ok());
+        match reply {
+            Ok(instances) => {
+                let notices = instances.into_iter().filter_map(|facts| polls::notice_of(facts, cx.now)).collect();
+                self.on_polled_notices(cx, notices);
+            }
+            Err(_) => self.polls.retry_catch_up(cx),
+        }
+    }
+
+    fn on_polled_notices(&mut self, cx: &mut Context, notices: Vec<Notice>) {
+        for notice in notices {
+            let object = NodeOrClaim::of_instance(&cx.cache, &notice.instance_id);
+            if let Some(object) = object.filter(|object| polls::needs_action(cx, object, &notice)) {
+                intent::handle_notice(cx, &mut self.spot_pools, &object, &notice);
             }
         }
     }
 
-    /// Taking the record off a node calls off its drain.
-    fn heed_operator(&mut self, cx: &mut Context, key: &ObjectKey) {
+    /// Calls off a Node's drain if an operator has removed its interruption record.
+    fn cancel_drain_if_record_removed(&mut self, cx: &mut Context, key: &ObjectKey) {
         if key.kind != Kind::Node {
             return;
         }
-        let machine = Machine::at(&cx.cache, key);
-        if machine.as_ref().and_then(Machine::record).is_some_and(|record| record.draining) {
+        let object = NodeOrClaim::at(&cx.cache, key);
+        if object.as_ref().and_then(NodeOrClaim::record).is_some_and(|record| record.draining) {
             self.draining.insert(key.name.clone());
-        } else if self.draining.remove(&key.name) && machine.is_some() {
+        } else if self.draining.remove(&key.name) && object.is_some() {
             cx.drainer.cancel(&mut cx.cache, &key.name);
         }
     }
 
-    fn look_at(&mut self, cx: &mut Context, key: &ObjectKey) {
-        let machine = Machine::at(&cx.cache, key);
-        if let Some(machine) = &machine {
-            let id = machine.provider_id().and_then(instance_id);
-            if let Some((notice, _)) = id.and_then(|id| self.early.remove(id)).filter(|(_, until)| *until > cx.now) {
-                intent::take(cx, &mut self.markets, machine, &notice);
+    fn reconcile_object(&mut self, cx: &mut Context, key: &ObjectKey) {
+        let object = NodeOrClaim::at(&cx.cache, key);
+        if let Some(object) = &object {
+            let id = object.provider_id().and_then(instance_id);
+            if let Some((notice, _)) =
+                id.and_then(|id| self.for_unknown_instances.remove(id)).filter(|(_, until)| *until > cx.now)
+            {
+                intent::handle_notice(cx, &mut self.spot_pools, object, &notice);
             }
-            machines::reconcile(cx, &mut self.hooks, key);
+            response::reconcile(cx, &mut self.hooks, key);
         } else {
             self.hooks.release(cx, key);
         }
-        self.heed_operator(cx, key);
+        self.cancel_drain_if_record_removed(cx, key);
         if !cx.cache.is_stored(key) {
             return;
         }
-        // An edit that the API server refused is gone from the index again. Its message comes back.
-        for (ticket, notice) in self.unstored.remove(key).unwrap_or_default() {
-            if Machine::at(&cx.cache, key).is_none_or(|machine| intent::is_kept(cx, &machine, &notice)) {
-                self.inbox.settle(ticket);
+        // An edit that the API server refused is gone from the cache again. Its message is then not
+        // deleted, so it comes back.
+        for (delivery_id, notice) in self.unstored.remove(key).unwrap_or_default() {
+            if NodeOrClaim::at(&cx.cache, key).is_none_or(|object| intent::is_stored(cx, &object, &notice)) {
+                self.reader.acknowledge(delivery_id);
             }
         }
     }

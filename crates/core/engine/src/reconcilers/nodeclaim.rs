@@ -1,175 +1,187 @@
-//! A claim's life: launch, registration, initialization and termination.
+//! A NodeClaim's life cycle: launch, registration, initialization and termination.
 //!
-//! Each step is read off the objects, and starts only once the step before it is stored. What is kept in memory
-//! saves calls; losing it costs a look-up and nothing else.
+//! Each step is read off the objects, and starts only once the step before it is stored. What the objects cannot show
+//! is kept in memory as a [`State`], and losing that costs only a lookup.
+//!
+//! | File | Rules |
+//! |---|---|
+//! | `state` | The states of a NodeClaim, and the table of transitions between them |
+//! | `launch` | Launching exactly one instance; the launch timeout; marking offerings unavailable |
+//! | `launched` | Copying a new instance's labels, capacity and provider id to its NodeClaim |
+//! | `registration` | Syncing the Node with its NodeClaim; the registration timeout; tagging the instance |
+//! | `initialization` | Waiting until the Node can take pods |
+//! | `termination` | Draining the Node, terminating the instance and removing the finalizers |
 
+mod initialization;
 mod launch;
-mod register;
-mod terminate;
+mod launched;
+mod registration;
+mod state;
+mod termination;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::cloud::{CloudCall, CloudReply, Launch};
-use joiner_model::{NodeClaim, ObjectKey, SignedDuration, Timestamp};
+use joiner_model::ConditionType::{Initialized, Launched, Ready, Registered};
+use joiner_model::annotations::LAUNCH_ATTEMPT;
+use joiner_model::cloud::CloudError;
+use joiner_model::cloud::request::Request;
+use joiner_model::{ConditionType, NodeClaim, ObjectKey, Timestamp};
 
+use self::state::{AmbiguousLaunch, State};
 use crate::cache::{Changes, is_foreign};
 use crate::context::Context;
-use crate::names::LAUNCH_ATTEMPT;
+use crate::join_timeout::LAUNCH_TIMEOUT;
 use crate::outbox::Priority;
 use crate::reconciler::Reconciler;
-use crate::time::{backoff, seconds};
+use crate::time::{backoff, later};
 
-/// How long EC2 may take to show a new instance. Garbage collection finds any that take longer.
-const VISIBLE_WITHIN: SignedDuration = seconds(60);
-
+/// Takes every NodeClaim from its creation to the removal of its finalizer.
 #[derive(Debug, Default)]
-pub(crate) struct Lifecycle {
+pub(crate) struct NodeClaimLifecycle {
     by_claim: BTreeMap<String, Tracker>,
-    /// The claim for which a call about an instance was made.
-    callers: BTreeMap<String, String>,
 }
 
-/// One claim's dealings with the cloud.
-#[derive(Debug, Default)]
+impl Reconciler for NodeClaimLifecycle {
+    fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
+        for name in &changes.claims {
+            if let Some(claim) = cx.cache.claim(name).cloned() {
+                self.tracker(cx.now, &claim).reconcile(cx, &claim);
+            } else {
+                self.by_claim.remove(name);
+            }
+        }
+        for name in &changes.nodes {
+            if let Some(node) = cx.cache.node(name)
+                && node.deleted.is_some()
+                && node.finalizer
+                && cx.cache.claim_of(node).is_none()
+                && !is_foreign(node)
+            {
+                let node = node.clone();
+                termination::finalize_unclaimed_node(cx, &node);
+            }
+        }
+    }
+}
+
+impl NodeClaimLifecycle {
+    /// Returns a NodeClaim's tracker, which starts afresh if another NodeClaim had the name before.
+    fn tracker(&mut self, now: Timestamp, claim: &NodeClaim) -> &mut Tracker {
+        let tracker = self.by_claim.entry(claim.name.clone()).or_insert_with(|| Tracker::new(now, claim));
+        if tracker.uid.is_empty() {
+            tracker.uid.clone_from(&claim.uid);
+        } else if tracker.uid != claim.uid {
+            *tracker = Tracker::new(now, claim);
+        }
+        tracker
+    }
+}
+
+/// What the controller remembers about one NodeClaim.
+#[derive(Debug)]
 struct Tracker {
-    /// Empty until the claim is stored.
+    /// This is empty until the API server has stored the NodeClaim.
     uid: String,
-    first_seen: Timestamp,
-    calling: bool,
-    failures: u32,
-    next_call: Timestamp,
-    /// For the rate limit, in launches.
-    waited: SignedDuration,
-    doubt: Option<Doubt>,
-    /// The last launch, which is repeated unchanged while its outcome is in doubt.
-    request: Option<Arc<Launch>>,
-    node_missing_since: Option<Timestamp>,
-    end: terminate::End,
-    grace_started: bool,
-}
-
-/// A launch may have bought a machine that nobody has seen.
-#[derive(Debug, Clone, Copy)]
-struct Doubt {
-    since: Timestamp,
-    /// When the last look-up that found nothing was answered.
-    looked: Option<Timestamp>,
-    /// The token cannot be used again, so only a look-up can settle it.
-    token_lost: bool,
-}
-
-impl Doubt {
-    fn new(since: Timestamp) -> Self {
-        Self { since, looked: None, token_lost: false }
-    }
-
-    fn is_settled(&self) -> bool {
-        self.looked.is_some_and(|looked| looked.duration_since(self.since) >= VISIBLE_WITHIN)
-    }
+    state: State,
+    calls: CallPacer,
+    /// When the launch times out. Time spent waiting for EC2's rate limit moves it back.
+    launch_deadline: Timestamp,
+    /// Whether the `terminationGracePeriod` has been turned into a deadline and announced.
+    grace_period_started: bool,
 }
 
 impl Tracker {
     fn new(now: Timestamp, claim: &NodeClaim) -> Self {
-        // A claim that this process has just made has no uid yet.
-        let inherited = !claim.uid.is_empty() && claim.annotations.contains_key(LAUNCH_ATTEMPT);
-        Self { first_seen: now, doubt: inherited.then(|| Doubt::new(now)), ..Self::default() }
-    }
-
-    fn may_call(&self, cx: &mut Context, claim: &NodeClaim) -> bool {
-        !self.calling && cx.timers.is_due(&ObjectKey::claim(&claim.name), self.next_call)
-    }
-
-    fn failed(&mut self, cx: &Context) {
-        self.failures += 1;
-        self.next_call = cx.after(backoff(self.failures));
-    }
-}
-
-impl Reconciler for Lifecycle {
-    fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
-        for name in &changes.claims {
-            match cx.cache.claim(name).cloned() {
-                Some(claim) => self.advance(cx, &claim),
-                None => drop(self.by_claim.remove(name)),
-            }
-        }
-        for name in &changes.nodes {
-            let unclaimed =
-                cx.cache.node(name).filter(|node| node.deleted.is_some() && cx.cache.claim_of(node).is_none());
-            if let Some(node) = unclaimed.filter(|node| node.finalizer && !is_foreign(node)).cloned() {
-                terminate::release_unclaimed(cx, &node);
-            }
+        // A NodeClaim that this process has just created has no uid yet. Any other one that has a client token may
+        // have been launched by an earlier controller.
+        let is_inherited = !claim.uid.is_empty() && LAUNCH_ATTEMPT.is_present(&claim.annotations);
+        Self {
+            uid: claim.uid.clone(),
+            state: if is_inherited { State::Ambiguous(AmbiguousLaunch::new(now)) } else { State::Launching },
+            calls: CallPacer::default(),
+            launch_deadline: later(now, LAUNCH_TIMEOUT),
+            grace_period_started: false,
         }
     }
 
-    fn on_cloud(&mut self, cx: &mut Context, call: CloudCall, reply: CloudReply) {
-        let name = match &call {
-            CloudCall::Launch(launch) => Some(launch.claim.name.clone()),
-            CloudCall::FindInstance { claim } => Some(claim.clone()),
-            CloudCall::DescribeInstance { id } | CloudCall::Terminate { id } | CloudCall::TagInstance { id, .. } => {
-                self.callers.remove(id)
-            }
-            _ => None,
-        };
-        let found = name.and_then(|name| Some((self.by_claim.get_mut(&name)?, cx.cache.claim(&name)?.clone())));
-        let Some((tracker, claim)) = found else { return };
-        tracker.calling = false;
-        cx.cache.requeue(&ObjectKey::claim(&claim.name));
-        match (call, reply) {
-            (CloudCall::Launch(_), CloudReply::Launch { outcome, waited }) => {
-                tracker.waited = tracker.waited.saturating_add(waited);
-                tracker.on_launch(cx, &claim, outcome);
-            }
-            (CloudCall::FindInstance { .. }, CloudReply::Instances(found)) => tracker.on_found(cx, &claim, found),
-            (CloudCall::TagInstance { .. }, reply) => tracker.on_tagged(cx, &claim, &reply),
-            (CloudCall::DescribeInstance { .. } | CloudCall::Terminate { .. }, reply) => {
-                tracker.on_instance_state(cx, &claim, reply);
-            }
-            (call, reply) => {
-                if let CloudReply::Failed(error) = reply {
-                    cx.outbox.warn(format!("cannot launch or find the instance of NodeClaim {}: {error}", claim.name));
-                }
-                if matches!(call, CloudCall::Launch(_)) {
-                    tracker.doubt = Some(Doubt::new(cx.now));
-                }
-                tracker.failed(cx);
-            }
-        }
-    }
-}
-
-impl Lifecycle {
-    fn advance(&mut self, cx: &mut Context, claim: &Arc<NodeClaim>) {
+    fn reconcile(&mut self, cx: &mut Context, claim: &Arc<NodeClaim>) {
         let key = ObjectKey::claim(&claim.name);
-        let tracker = self.by_claim.entry(claim.name.clone()).or_insert_with(|| Tracker::new(cx.now, claim));
-        if tracker.uid != claim.uid {
-            if !tracker.uid.is_empty() {
-                *tracker = Tracker::new(cx.now, claim);
-            }
-            tracker.uid.clone_from(&claim.uid);
-        }
         let node = cx.cache.node_of(claim).cloned();
-        let call = if claim.deleted.is_some() {
-            tracker.terminate(cx, claim, node.as_deref())
+        if claim.deleted.is_some() {
+            self.terminate(cx, claim, node.as_deref());
         } else if node.as_ref().is_some_and(|node| node.deleted.is_some()) {
-            return cx.cache.delete(key, Priority::Normal);
+            cx.cache.delete(key, Priority::Normal);
         } else if !cx.cache.is_stored(&key) {
-            return;
+            // The NodeClaim is reconciled again when its writes are stored.
         } else if !claim.finalizer {
-            return cx.cache.set_finalizer(key, true);
+            cx.cache.set_finalizer(key, true);
         } else if claim.status.provider_id.is_none() {
-            tracker.launch(cx, claim)
+            self.launch(cx, claim);
         } else {
-            tracker.register(cx, claim, node.as_deref())
-        };
-        let Some(call) = call else { return };
-        if let CloudCall::DescribeInstance { id } | CloudCall::Terminate { id } | CloudCall::TagInstance { id, .. } =
-            &call
-        {
-            self.callers.insert(id.clone(), claim.name.clone());
+            self.register(cx, claim, node.as_deref());
         }
-        tracker.calling = true;
-        cx.outbox.call_cloud(call);
     }
+
+    /// Calls the cloud about a NodeClaim. `on_reply` runs only if the NodeClaim still exists by then.
+    fn call<T: 'static>(
+        &mut self,
+        cx: &mut Context,
+        claim: &NodeClaim,
+        request: Request<T>,
+        on_reply: impl FnOnce(&mut Self, &mut Context, &NodeClaim, Result<T, CloudError>) + Send + Sync + 'static,
+    ) {
+        self.calls.in_flight = true;
+        let name = claim.name.clone();
+        cx.call_cloud(request, move |lifecycle: &mut NodeClaimLifecycle, cx, reply| {
+            let Some(tracker) = lifecycle.by_claim.get_mut(&name) else { return };
+            let Some(claim) = cx.cache.claim(&name).cloned() else { return };
+            tracker.calls.in_flight = false;
+            cx.cache.requeue(&ObjectKey::claim(&name));
+            on_reply(tracker, cx, &claim, reply);
+        });
+    }
+}
+
+/// Allows one cloud call at a time for a NodeClaim, and backs off after failures.
+#[derive(Debug, Default)]
+struct CallPacer {
+    in_flight: bool,
+    failures: u32,
+    not_before: Timestamp,
+}
+
+impl CallPacer {
+    /// Returns whether a call may be made now. If it is too early, the NodeClaim is requeued for later.
+    fn is_ready(&self, cx: &mut Context, claim: &NodeClaim) -> bool {
+        !self.in_flight && cx.timers.is_due(&ObjectKey::claim(&claim.name), self.not_before)
+    }
+
+    fn back_off(&mut self, cx: &Context) {
+        self.failures += 1;
+        self.not_before = cx.after(backoff(self.failures));
+    }
+
+    fn reset(&mut self, now: Timestamp) {
+        self.failures = 0;
+        self.not_before = now;
+    }
+}
+
+/// Sets `Launched`, `Registered` or `Initialized`, and then `Ready`, which is True once all three are.
+fn set_progress(cx: &mut Context, claim: &NodeClaim, kind: ConditionType, status: Option<bool>, why: (&str, &str)) {
+    cx.cache.set_claim_condition(&claim.name, kind, status, why);
+    let Some(conditions) = cx.cache.claim(&claim.name).map(|claim| &claim.status.conditions) else { return };
+    let pending = [Launched, Registered, Initialized].into_iter().filter(|kind| !conditions.is_true(*kind));
+    let pending = pending.map(|kind| format!("{kind}=Unknown")).collect::<Vec<_>>().join(", ");
+    if pending.is_empty() {
+        cx.cache.set_claim_condition(&claim.name, Ready, Some(true), ("", ""));
+    } else {
+        cx.cache.set_claim_condition(&claim.name, Ready, None, ("ReconcilingDependents", &pending));
+    }
+}
+
+/// Returns a label's value, or the empty text that metrics use for a missing one.
+fn label<'a>(claim: &'a NodeClaim, key: &str) -> &'a str {
+    claim.labels.get(key).map_or("", String::as_str)
 }

@@ -10,13 +10,14 @@ mod rebase;
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use joiner_model::metrics::{Counter, PlansOvertaken, PlansRejected};
 use joiner_model::{ObjectKey, Owner, Plan, Pod, SignedDuration, Timestamp};
 
 use self::batch::Batch;
+use crate::buffer_pods::{BUFFER_PREFIX, is_buffer_pod};
 use crate::cache::Changes;
 use crate::context::Context;
 use crate::interface::Decision;
-use crate::names::{BUFFER_PREFIX, is_buffer_pod};
 use crate::node_claims;
 use crate::outbox::Priority;
 use crate::reconciler::Reconciler;
@@ -88,7 +89,7 @@ impl Reconciler for Provisioner {
         let Solution::Provisioning(solution) = solution else { return };
         let ProvisioningSolution { kind, revision, mut plan, faults } = *solution;
         if let Some(fault) = faults.first() {
-            cx.outbox.count("joiner_plans_rejected_total", &[]);
+            cx.outbox.measure(PlansRejected.increment());
             cx.outbox.warn(format!(
                 "a plan broke {} rules and was replaced by a simpler one; the first: {fault}",
                 faults.len()
@@ -102,7 +103,7 @@ impl Reconciler for Provisioner {
         let unchanged = cx.cache.revision() == revision;
         batch.overtaken = !unchanged && !rebase::rebase(&cx.cache, &mut plan, batch.overtaken);
         if batch.overtaken {
-            cx.outbox.count("joiner_plans_overtaken_total", &[]);
+            cx.outbox.measure(PlansOvertaken.increment());
             batch.extend(cx.now, SHORT_WINDOW, SHORT_WINDOW);
         }
         carry_out(cx, &plan, if kind == BatchKind::Displaced { Priority::Urgent } else { Priority::Normal });

@@ -14,7 +14,7 @@ use joiner_verify::Fault;
 
 use super::search_state::SearchState;
 use super::strategy::Strategy;
-use crate::names::is_buffer_pod;
+use crate::buffer_pods::is_buffer_pod;
 
 /// A consolidation may span this many nodes of a NodePool although its budget lets fewer go at
 /// once. Otherwise a NodePool of ten nodes with the default budget could never merge two.

@@ -2,6 +2,7 @@
 
 use jiff::Timestamp;
 use jiff::fmt::rfc2822::DateTimeParser;
+use joiner_apimachinery::json::items;
 use serde_json::{Value, json};
 
 use super::{Hook, MaintenanceCode, Notice, NoticeKind, Power};
@@ -89,7 +90,7 @@ fn health(detail: &Value, time: Timestamp) -> Vec<Notice> {
     let parser = DateTimeParser::new().relaxed_weekday(true);
     let start = detail["startTime"].as_str().and_then(|at| parser.parse_timestamp(at).or_else(|_| at.parse()).ok());
     let code = MaintenanceCode::of(detail["eventTypeCode"].as_str().unwrap_or_default());
-    let entities = detail["affectedEntities"].as_array().into_iter().flatten();
+    let entities = items(&detail["affectedEntities"]);
     let notice = |entity: &Value| {
         let closed = detail["statusCode"] == "closed" || entity["status"] == "RESOLVED";
         let kind = if closed {

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use joiner_engine::{Action, Config, Engine, Event, names};
+use joiner_engine::{Action, Config, Engine, Event};
 use joiner_model::cloud::{CloudCall, CloudReply};
 use joiner_model::*;
 
@@ -17,8 +17,8 @@ struct TimedEngine {
     specs: Vec<Arc<PodSpec>>,
 }
 
-fn conditions(kinds: &[&str]) -> Conditions {
-    let holds = |kind: &&str| Condition { kind: (*kind).to_owned(), status: Some(true), ..Condition::default() };
+fn conditions(kinds: &[ConditionType]) -> Conditions {
+    let holds = |kind: &ConditionType| Condition { kind: kind.to_string(), status: Some(true), ..Condition::default() };
     Conditions(kinds.iter().map(holds).collect())
 }
 
@@ -45,14 +45,19 @@ fn node_and_claim(number: usize, kind: &InstanceType) -> [Object; 2] {
         template: NodeTemplate { node_class: "default".to_owned(), ..NodeTemplate::default() },
         status: ClaimStatus {
             provider_id: provider_id.clone(),
-            conditions: conditions(&[names::LAUNCHED, names::REGISTERED, names::INITIALIZED, names::READY]),
+            conditions: conditions(&[
+                ConditionType::Launched,
+                ConditionType::Registered,
+                ConditionType::Initialized,
+                ConditionType::Ready,
+            ]),
             ..ClaimStatus::default()
         },
         ..NodeClaim::default()
     };
     let capacity = kind.capacity.clone();
     let allocatable = kind.allocatable.clone();
-    let conditions = conditions(&[names::READY]);
+    let conditions = conditions(&[ConditionType::Ready]);
     let node = Node { name, labels, provider_id, capacity, allocatable, conditions, ..Node::default() };
     [Object::NodeClaim(claim.into()), Object::Node(node.into())]
 }
@@ -101,7 +106,7 @@ impl Scale {
     pub fn run(&self) {
         let nodes = self.nodes;
         let catalog = Arc::new(joiner_catalog::built_in("us-east-1").expect("the built-in catalogue"));
-        let status = NodeClassStatus { conditions: conditions(&[names::READY]), ..NodeClassStatus::default() };
+        let status = NodeClassStatus { conditions: conditions(&[ConditionType::Ready]), ..NodeClassStatus::default() };
         let class = NodeClass { name: "default".to_owned(), status, ..NodeClass::default() };
         let template = NodeTemplate { node_class: "default".to_owned(), ..NodeTemplate::default() };
         let pool = NodePool { name: "default".to_owned(), template, ..NodePool::default() };

@@ -2,7 +2,7 @@
 
 use joiner_diagnose_preflight::*;
 use joiner_model::cloud::{CloudError, ErrorKind};
-use joiner_model::{Condition, NodeClass, Requirement, keys};
+use joiner_model::{Condition, ConditionType, Requirement, keys};
 use serde_json::{Value, json};
 
 use super::*;
@@ -49,7 +49,7 @@ fn a_denied_dry_run_fails_only_if_it_binds_the_controller() {
     expect(al2023(), denied(by_policy), &["dry-runs NotChecked"]);
     expect(as_controller, denied(by_policy), &["dry-runs Failed L5"]);
     expect(al2023(), denied("with an explicit deny in a service control policy"), &["dry-runs Failed L5"]);
-    let kind = NodeClass::VALIDATION_SUCCEEDED.to_owned();
+    let kind = ConditionType::ValidationSucceeded.to_string();
     let reason = "CreateFleetAuthCheckFailed".to_owned();
     let reported = Condition { kind, reason, status: Some(false), ..Condition::default() };
     expect(al2023(), |it| class(it).status.conditions.set(reported), &["dry-runs Failed L5"]);

@@ -1,7 +1,7 @@
 //! Reads Joiner's settings from its ConfigMap and from annotations, by the table in the model.
 
 use joiner_apimachinery::json;
-use joiner_model::join::{BACKOFF, ClassSettings};
+use joiner_model::join::ClassSettings;
 use joiner_model::{
     ANNOTATION_PREFIX, CLASS_SETTINGS, CLUSTER_SETTINGS, Labels, POOL_SETTINGS, PoolSettings, Setting, Settings,
 };
@@ -57,7 +57,7 @@ pub fn warn_of_misplaced(source: &mut ObjectReader, kind: &str) {
     }
     for (key, value) in json::entries(&source.object["metadata"]["annotations"]) {
         let Some(name) = key.strip_prefix(ANNOTATION_PREFIX) else { continue };
-        if key == BACKOFF {
+        if key == joiner_model::annotations::BACKOFF.key {
             continue;
         }
         let checked = match kind {

@@ -38,7 +38,7 @@ const TWO: [(&str, f64); 2] = [("c6a.xlarge", 2.0), ("c6a.large", 1.0)];
 fn a_token_buys_one_machine_also_across_a_lost_reply_and_a_restart() {
     let mut first = cloud();
     first.faults.lost_replies = 1.0;
-    assert!(matches!(launch(&mut first, "a", &TWO), LaunchOutcome::Unknown(_)));
+    assert!(matches!(launch(&mut first, "a", &TWO), LaunchOutcome::Unknown { .. }));
     let mut second = cloud();
     second.restore(&first.save()).unwrap();
     let instance = launched(launch(&mut second, "a", &TWO));

@@ -2,10 +2,9 @@
 //! The logs are synthetic.
 
 use joiner_engine::Action;
-use joiner_engine::join_failure::{Record, Tally};
+use joiner_engine::join_failure::{JoinFailureRecord, JoinTally};
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind};
-use joiner_model::join::{JOIN_FAILED, KEPT_UNTIL};
-use joiner_model::{ApiError, Condition, NodeClaim, Object, ObjectKey, UnavailableOffering};
+use joiner_model::{ApiError, Condition, ConditionType, NodeClaim, Object, ObjectKey, UnavailableOffering};
 use joiner_scenarios::*;
 
 use crate::provisioning::cluster;
@@ -21,13 +20,13 @@ fn broken(log: &str, pods: u32) -> Sim {
     sim
 }
 
-fn records(sim: &Sim) -> Vec<Record> {
-    Record::all(sim.join_records.as_ref().unwrap())
+fn records(sim: &Sim) -> Vec<JoinFailureRecord> {
+    JoinFailureRecord::all(sim.join_records.as_ref().unwrap())
 }
 
 /// Returns how many joins worked, and how many failed.
 fn counts(sim: &Sim) -> [u32; 2] {
-    let tally = Tally::read(sim.now(), sim.join_records.as_ref().unwrap()).0;
+    let tally = JoinTally::read(sim.now(), sim.join_records.as_ref().unwrap()).0;
     [false, true].map(|failed| tally.iter().filter(|(group, _)| group.cause.is_some() == failed).map(|(_, n)| n).sum())
 }
 
@@ -37,7 +36,7 @@ fn only_claim(sim: &Sim) -> NodeClaim {
 }
 
 fn join_failed_condition(sim: &Sim) -> Option<Condition> {
-    only_claim(sim).status.conditions.get(JOIN_FAILED).cloned()
+    only_claim(sim).status.conditions.get(ConditionType::JoinFailed).cloned()
 }
 
 fn is_backed_off(sim: &Sim) -> bool {
@@ -54,7 +53,7 @@ fn a_certain_fatal_cause_ends_the_wait_and_its_record_outlives_the_machine() {
     assert!(
         record.excerpts["boot/kubelet"].contains("--container-runtime") && !format!("{record:?}").contains("hunter2")
     );
-    assert!(sim.log.recorded(JOIN_FAILED)[0].message.starts_with("K2: "));
+    assert!(sim.log.recorded("JoinFailed")[0].message.starts_with("K2: "));
     assert_eq!(sim.log.counters["joiner_join_failures_total"], 1);
 }
 
@@ -149,7 +148,7 @@ fn back_offs_grow_outlast_a_restart_and_end_with_a_fix() {
     sim.cloud.broken_classes.clear();
     sim.apply(node_class("default").with(|spec| spec.user_data = Some("true".into())));
     sim.expect(mins(2), Sim::all_running);
-    assert!(!sim.cluster().class("default").unwrap().annotations.contains_key(joiner_model::join::BACKOFF));
+    assert!(!sim.cluster().class("default").unwrap().annotations.contains_key(joiner_model::annotations::BACKOFF.key));
 }
 
 #[test]
@@ -177,7 +176,7 @@ fn a_few_machines_are_kept_for_a_while_and_hold_up_no_pod() {
     assert_eq!(sim.cloud.running().count(), 6, "{}", sim.describe());
 
     let mut released = NodeClaim::clone(sim.cluster().claims().find(|claim| claim.deleted.is_some()).unwrap());
-    released.annotations.remove(KEPT_UNTIL).unwrap();
+    released.annotations.remove(joiner_model::annotations::KEPT_UNTIL.key).unwrap();
     sim.apply(Object::NodeClaim(released.into()));
     sim.run_for(mins(1));
     assert_eq!(sim.cloud.running().count(), 5);
@@ -249,7 +248,7 @@ fn no_failing_source_or_store_keeps_a_machine_running() {
         sim.intercept_cloud(move |_, call| matches!(call, CloudCall::Gather { .. }).then(|| denied.clone()));
         sim.run_for(mins(12));
         assert_eq!((sim.cloud.launches(), sim.cloud.running().count()), (2, 1));
-        assert!(sim.log.recorded(JOIN_FAILED)[0].message.starts_with("A1: "), "what an earlier look found stands");
+        assert!(sim.log.recorded("JoinFailed")[0].message.starts_with("A1: "), "what an earlier look found stands");
     }
 }
 
@@ -277,7 +276,7 @@ fn a_kept_machine_holds_up_no_disruption() {
     sim.expect(mins(20), Sim::all_running);
     sim.scale("web", 0);
     sim.expect(mins(30), |sim| sim.cluster().claims().count() == 1 && sim.cloud.running().count() == 1);
-    assert!(only_claim(&sim).annotations.contains_key(KEPT_UNTIL));
+    assert!(only_claim(&sim).annotations.contains_key(joiner_model::annotations::KEPT_UNTIL.key));
 }
 
 #[test]

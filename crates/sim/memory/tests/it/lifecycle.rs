@@ -3,11 +3,10 @@
 use std::collections::BTreeSet;
 
 use joiner_engine::Action;
-use joiner_engine::names::{DRAINED, READY, REGISTRATION_HEALTHY, VOLUMES_DETACHED};
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind, LaunchOutcome};
 use joiner_model::{
-    ApiCall, Kind, NodeClaim, NodeTemplate, Object, ObjectKey, Requirement, Resources, SignedDuration, Timestamp,
-    VolumeAttachment,
+    ApiCall, ConditionType, Kind, NodeClaim, NodeTemplate, Object, ObjectKey, Requirement, Resources, SignedDuration,
+    Timestamp, VolumeAttachment,
 };
 use joiner_scenarios::*;
 
@@ -131,7 +130,11 @@ fn an_instance_ends_only_after_its_volumes_are_detached() {
     sim.apply(Object::VolumeAttachment(attachment));
     sim.run_for(mins(30));
     let conditions = &sim.cluster().claims().find(|claim| claim.deleted.is_some()).unwrap().status.conditions;
-    assert!(conditions.is_true(DRAINED) && !conditions.is_true(VOLUMES_DETACHED) && terminated_at(&sim).is_none());
+    assert!(
+        conditions.is_true(ConditionType::Drained)
+            && !conditions.is_true(ConditionType::VolumesDetached)
+            && terminated_at(&sim).is_none()
+    );
     sim.delete(&ObjectKey::global(Kind::VolumeAttachment, "csi-1"));
     sim.expect(secs(2), |sim| terminated_at(sim).is_some());
 }
@@ -157,7 +160,8 @@ fn nodes_that_never_join_time_out_and_mark_their_pool() {
     sim.run_for(mins(14));
     assert_eq!(sim.cloud.launches(), 1);
     sim.run_for(mins(18));
-    let healthy = sim.cluster().pool("default").unwrap().status.conditions.get(REGISTRATION_HEALTHY).unwrap();
+    let healthy =
+        sim.cluster().pool("default").unwrap().status.conditions.get(ConditionType::NodeRegistrationHealthy).unwrap();
     assert_eq!((healthy.status, sim.log.decided("registration_timeout").len()), (Some(false), 2));
     sim.cloud.faults.boot_failures = 0.0;
     sim.settle();
@@ -245,7 +249,7 @@ fn a_claim_that_someone_wrote_gets_the_cheapest_type_that_fits() {
         ..NodeClaim::default()
     };
     sim.apply(Object::NodeClaim(claim.into()));
-    sim.expect(mins(2), |sim| sim.cluster().claim("by-hand").unwrap().status.conditions.is_true(READY));
+    sim.expect(mins(2), |sim| sim.cluster().claim("by-hand").unwrap().status.conditions.is_true(ConditionType::Ready));
     assert_eq!(sim.instance_types(), ["c6a.xlarge"]);
 }
 
@@ -308,7 +312,7 @@ fn a_class_stays_ready_while_lookups_fail() {
 
     sim.apply(node_class("default").with(|spec| spec.detailed_monitoring = Some(true)));
     sim.run_for(mins(1));
-    let ready = sim.cluster().class("default").unwrap().status.conditions.get(READY).unwrap();
+    let ready = sim.cluster().class("default").unwrap().status.conditions.get(ConditionType::Ready).unwrap();
     assert!(ready.status.is_none() && ready.message.contains("slow down"), "{ready:?}");
 }
 

@@ -1,8 +1,9 @@
 //! Pending pods get nodes, and are bound to them as planned.
 
-use joiner_engine::names::{INITIALIZED, LANDING, LAUNCHED, READY, REGISTERED};
 use joiner_model::cloud::{CloudCall, CloudReply, Instance, LaunchOutcome};
-use joiner_model::{ApiCall, ApiError, CapacityReservation, CapacityType, Kind, ObjectKey, UnavailableOffering};
+use joiner_model::{
+    ApiCall, ApiError, CapacityReservation, CapacityType, ConditionType, Kind, ObjectKey, UnavailableOffering,
+};
 use joiner_scenarios::*;
 use joiner_sim_memory::Machine;
 
@@ -32,7 +33,11 @@ fn assert_first_plan_was_enough(sim: &Sim) {
     let plans = sim.log.decided("provisioned");
     assert!(sim.all_running() && plans.len() == 1, "{}", sim.describe());
     assert_eq!(sim.cloud.launches(), plans[0].launched.len() as u64);
-    assert!(sim.cluster().nodes().all(|node| !node.cordoned && !node.annotations.contains_key(LANDING)));
+    assert!(
+        sim.cluster()
+            .nodes()
+            .all(|node| !node.cordoned && !node.annotations.contains_key(joiner_model::annotations::LANDING.key))
+    );
 }
 
 #[test]
@@ -45,7 +50,11 @@ fn a_claim_becomes_a_node_with_karpenters_marks() {
     let claim = sim.cluster().claims().next().unwrap();
     let node = sim.cluster().nodes().next().unwrap();
     assert!(sim.all_running() && claim.name.starts_with("blue-") && claim.finalizer && node.finalizer);
-    assert!([LAUNCHED, REGISTERED, INITIALIZED, READY].iter().all(|kind| claim.status.conditions.is_true(kind)));
+    assert!(
+        [ConditionType::Launched, ConditionType::Registered, ConditionType::Initialized, ConditionType::Ready]
+            .iter()
+            .all(|kind| claim.status.conditions.is_true(kind))
+    );
     assert_eq!((&claim.status.provider_id, claim.status.node_name.as_ref()), (&node.provider_id, Some(&node.name)));
     for (key, value) in [
         ("team", "a"),
@@ -64,7 +73,7 @@ fn a_claim_becomes_a_node_with_karpenters_marks() {
 
     let status = &sim.cluster().pool("blue").unwrap().status;
     assert_eq!((status.nodes, status.resources.cpu), (1, 2000));
-    assert!(status.conditions.is_true(READY) && status.conditions.is_true("NodeRegistrationHealthy"));
+    assert!(status.conditions.is_true(ConditionType::Ready) && status.conditions.is_true("NodeRegistrationHealthy"));
 }
 
 #[test]
@@ -267,7 +276,9 @@ fn pods_are_bound_only_once_their_device_is_there() {
     let mut sim = cluster(&["g5"], 1);
     sim.cloud.timing.settle = secs(60);
     sim.apply(deployment("train", 1).request(keys::NVIDIA_GPU, "1"));
-    let reason = |sim: &Sim| Some(sim.cluster().claims().next()?.status.conditions.get(INITIALIZED)?.reason.clone());
+    let reason = |sim: &Sim| {
+        Some(sim.cluster().claims().next()?.status.conditions.get(ConditionType::Initialized)?.reason.clone())
+    };
     sim.expect(mins(2), |sim| reason(sim).as_deref() == Some("ResourceNotRegistered"));
     sim.run_for(secs(50));
     assert_eq!(binds(&sim), 0);
@@ -330,7 +341,7 @@ fn a_pool_without_its_class_says_so() {
     sim.delete(&ObjectKey::global(Kind::NodeClass, "default"));
     sim.apply(deployment("web", 1));
     sim.settle();
-    let ready = sim.cluster().pool("default").unwrap().status.conditions.get(READY).unwrap();
+    let ready = sim.cluster().pool("default").unwrap().status.conditions.get(ConditionType::Ready).unwrap();
     assert!(ready.status == Some(false) && ready.message.contains("EC2NodeClass default does not exist"), "{ready:?}");
     sim.apply(node_class("default"));
     sim.expect(mins(2), Sim::all_running);
@@ -397,7 +408,9 @@ fn a_node_stays_cordoned_for_a_while_until_its_daemon_pods_are_bound() {
         sim.apply(daemon_set("logs").cpu("500m").with(|spec| spec.gated = true));
         sim.apply(daemon_set("elsewhere").select(keys::OS, "windows"));
         sim.apply(deployment("web", 1).cpu("1"));
-        sim.expect(mins(2), |sim| sim.cluster().claims().any(|claim| claim.status.conditions.is_true(INITIALIZED)));
+        sim.expect(mins(2), |sim| {
+            sim.cluster().claims().any(|claim| claim.status.conditions.is_true(ConditionType::Initialized))
+        });
         let start = sim.now();
         let node = sim.node_names().remove(0);
         let daemon = ObjectKey::pod(sim.cluster().pods().find(|pod| pod.is_daemon()).unwrap());

@@ -15,7 +15,7 @@ use joiner_model::{NodeClaim, Pod};
 use super::nominations::Nomination;
 use super::pods::PodId;
 use super::{Index, PodShape, StateNodeId};
-use crate::names::is_buffer_pod;
+use crate::buffer_pods::is_buffer_pod;
 
 impl Index {
     /// Returns whether room on a node is set aside for pods. Such a node is not empty, whatever runs on it.

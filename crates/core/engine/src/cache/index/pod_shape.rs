@@ -7,7 +7,7 @@ use std::sync::Arc;
 use joiner_model::{Pod, PodSpec, keys};
 use rustc_hash::FxHasher;
 
-use crate::names::is_buffer_pod;
+use crate::buffer_pods::is_buffer_pod;
 
 /// A hash of all that matters for scheduling a pod. Pods of one shape can take each other's place in any plan.
 ///

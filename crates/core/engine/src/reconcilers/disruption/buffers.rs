@@ -6,10 +6,10 @@ use joiner_model::{
     BufferStatus, CapacityBuffer, ConditionType, DoNotDisrupt, Kind, Object, ObjectKey, Owner, Patch, Pod, PodSpec,
 };
 
+use crate::buffer_pods::BUFFER_PREFIX;
 use crate::cache::Index;
 use crate::conditions::condition;
 use crate::context::Context;
-use crate::names::BUFFER_PREFIX;
 use crate::outbox::Priority;
 
 /// One CapacityBuffer stands for at most this many pods.

@@ -9,6 +9,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
+use joiner_model::metrics::{Counter, VoluntaryDisruptionDecisions, VoluntaryDisruptionQueueFailures};
 use joiner_model::{
     ApiCall, ApiResult, ConditionType, ConsolidationPolicy, DisruptionReason, NodeClaim, Object, ObjectKey, Pod,
     SignedDuration, Timestamp,
@@ -22,7 +23,7 @@ use super::{budget, static_pools};
 use crate::cache::{Index, NodeEdit, StateNodeId, disrupted_taint};
 use crate::context::Context;
 use crate::interface::Decision;
-use crate::join_timeout::Wait;
+use crate::join_timeout::JoinTimeout;
 use crate::node_claims;
 use crate::outbox::Priority;
 use crate::solve::disruption::Command;
@@ -169,7 +170,7 @@ impl Execution {
             )));
         }
         let booting = self.replacements.iter().filter_map(|name| cx.cache.claim(name)).filter(|it| is_booting(it));
-        self.limit = booting.map(|claim| Wait::of(&cx.cache, claim).end()).fold(self.limit, Timestamp::max);
+        self.limit = booting.map(|claim| JoinTimeout::of(&cx.cache, claim).end()).fold(self.limit, Timestamp::max);
         if let Some(failure) = self.failure.take() {
             return Progress::Abort(AbortReason::Failed(failure));
         }
@@ -372,9 +373,12 @@ impl Execution {
             node_claims::terminate(cx, &candidate.claim, candidate.reason_label, None);
         }
         let kind = if self.replacements.is_empty() { "delete" } else { "replace" };
-        let labels =
-            [("decision", kind), ("reason", self.reason_label()), ("consolidation_type", self.consolidation_type())];
-        cx.outbox.count("karpenter_voluntary_disruption_decisions_total", &labels);
+        let decisions = VoluntaryDisruptionDecisions {
+            decision: kind,
+            reason: self.reason_label(),
+            consolidation_type: self.consolidation_type(),
+        };
+        cx.outbox.measure(decisions.increment());
         cx.outbox.decide(decision);
         self.stage = Stage::Draining;
         self.limit = cx.after(DRAIN_WAIT);
@@ -396,8 +400,11 @@ impl Execution {
                 node_claims::terminate(cx, name, "disruption_undone", None);
             }
         }
-        let labels = [("reason", self.reason_label()), ("consolidation_type", self.consolidation_type())];
-        cx.outbox.count("karpenter_voluntary_disruption_queue_failures_total", &labels);
+        let failures = VoluntaryDisruptionQueueFailures {
+            reason: self.reason_label(),
+            consolidation_type: self.consolidation_type(),
+        };
+        cx.outbox.measure(failures.increment());
         let message = format!("keep {} after all: {why}", list_names(&self.command.nodes));
         cx.outbox.decide(Decision { reason: "undone", message, ..Decision::default() });
     }

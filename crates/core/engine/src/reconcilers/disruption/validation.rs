@@ -9,9 +9,9 @@ use joiner_planner::consolidate::needs_room;
 use super::blockers::ignores_pod_blockers;
 use super::evaluator::Evaluator;
 use super::execution::{AbortReason, Execution, is_booting};
+use crate::buffer_pods::is_buffer_pod;
 use crate::cache::{Index, is_ready};
 use crate::context::Context;
-use crate::names::is_buffer_pod;
 use crate::solve::disruption::keep_pods;
 
 impl Execution {

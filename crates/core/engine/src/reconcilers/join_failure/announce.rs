@@ -1,40 +1,44 @@
-//! Saying what was found: on the claim, in an event and in a metric.
+//! Reports a diagnosis in the NodeClaim's `JoinFailed` condition, in an event and in a metric.
 
 use joiner_diagnose_logs::{Confidence, Diagnosis, UNKNOWN};
-use joiner_model::join::JOIN_FAILED;
+use joiner_model::ConditionType::JoinFailed;
+use joiner_model::metrics::{Counter, JoinFailures};
 use joiner_model::{NodeClaim, ObjectKey};
 
-use super::Record;
+use super::JoinFailureRecord;
 use crate::context::Context;
 
-/// The reasons of the events, which are no evidence themselves.
-pub const EVENT_REASONS: [&str; 2] = ["JoinLate", JOIN_FAILED];
+/// The reasons of the events that this file records. Such events must not be taken as evidence.
+pub const EVENT_REASONS: [&str; 2] = [LATE_EVENT, FAILED_EVENT];
+const LATE_EVENT: &str = "JoinLate";
+const FAILED_EVENT: &str = JoinFailed.as_str();
 
-/// What is known of a claim that is still being waited for.
-pub(super) fn so_far(cx: &mut Context, claim: &NodeClaim, diagnosis: &Diagnosis) {
+/// Reports what is known so far about a NodeClaim that may still join.
+pub(super) fn late(cx: &mut Context, claim: &NodeClaim, diagnosis: &Diagnosis) {
     let Some((reason, message)) = wording(claim, diagnosis) else {
-        return cx.cache.edit_claim_status(&claim.name, |status| status.conditions.remove(JOIN_FAILED));
+        return cx.cache.edit_claim_status(&claim.name, |status| status.conditions.remove(JoinFailed));
     };
-    if claim.status.conditions.get(JOIN_FAILED).is_none_or(|known| known.reason != reason) {
-        cx.outbox.warning_event(ObjectKey::claim(&claim.name), EVENT_REASONS[0], &message);
+    if claim.status.conditions.get(JoinFailed).is_none_or(|known| known.reason != reason) {
+        cx.outbox.warning_event(ObjectKey::claim(&claim.name), LATE_EVENT, &message);
     }
-    cx.cache.set_claim_condition(&claim.name, JOIN_FAILED, None, (reason, &message));
+    cx.cache.set_claim_condition(&claim.name, JoinFailed, None, (reason, &message));
 }
 
-pub(super) fn verdict(cx: &mut Context, claim: &NodeClaim, record: &Record) {
+/// Reports that a join has failed.
+pub(super) fn failed(cx: &mut Context, claim: &NodeClaim, record: &JoinFailureRecord) {
     let Some((reason, message)) = wording(claim, &record.diagnosis) else { return };
-    cx.cache.set_claim_condition(&claim.name, JOIN_FAILED, Some(true), (reason, &message));
-    cx.outbox.warning_event(ObjectKey::claim(&claim.name), JOIN_FAILED, message);
-    let labels = [
-        ("cause", record.cause.as_str()),
-        ("stage", record.diagnosis.causes[0].stage.as_str()),
-        ("nodepool", &record.node_pool),
-        ("nodeclass", &record.shape.node_class),
-    ];
-    cx.outbox.count("joiner_join_failures_total", &labels);
+    cx.cache.set_claim_condition(&claim.name, JoinFailed, Some(true), (reason, &message));
+    cx.outbox.warning_event(ObjectKey::claim(&claim.name), FAILED_EVENT, message);
+    let failures = JoinFailures {
+        cause: &record.cause,
+        stage: record.diagnosis.causes[0].stage.as_str(),
+        nodepool: &record.node_pool,
+        nodeclass: &record.shape.node_class,
+    };
+    cx.outbox.measure(failures.increment());
 }
 
-/// A condition's reason and message.
+/// Returns the reason and message for the condition, or `None` if the diagnosis has no cause.
 fn wording<'a>(claim: &NodeClaim, diagnosis: &'a Diagnosis) -> Option<(&'a str, String)> {
     let (first, others) = diagnosis.causes.split_first()?;
     let mut message = format!("{}: {}.", first.id, first.title.trim_end_matches('.'));

@@ -1,30 +1,41 @@
-//! Leaving alone a node class whose machines keep failing for one cause.
+//! Pauses launches from an EC2NodeClass whose nodes keep failing to join for one cause.
+//!
+//! The pause starts after `backoff_after` failures in a row. Each further round doubles it, up to
+//! eight times its first length. A node that joins, or an edit of the class, ends it.
 
 use std::collections::BTreeMap;
 
-use joiner_model::join::{BACKOFF, Backoff};
-use joiner_model::{Kind, MetaPatch, NodeClaim, NodeClass, ObjectKey, Patch, keys};
+use joiner_model::annotations::BACKOFF;
+use joiner_model::join::Backoff;
+use joiner_model::{ConditionType, Kind, NodeClaim, NodeClass, ObjectKey, Patch, keys};
 
 use crate::context::Context;
 use crate::interface::Decision;
-use crate::join_timeout::time_of;
-use crate::names::INITIALIZED;
 use crate::outbox::Priority;
 
-const MOST_DOUBLINGS: u32 = 3;
-/// Want of capacity, quota or addresses bars the offering instead.
+const MAX_DOUBLINGS: u32 = 3;
+/// These causes are a lack of capacity, quota or IP addresses, which makes the offering unavailable
+/// instead.
 const SHORTAGES: [&str; 3] = ["L1", "L2", "L3"];
 
-/// By class: the cause of its last failures, how many there were in a row, and the generation that they were of.
+/// The current run of failed joins of each EC2NodeClass, by its name.
 #[derive(Debug, Default)]
-pub(super) struct Streaks(BTreeMap<String, (String, u32, i64)>);
+pub(super) struct Streaks(BTreeMap<String, Streak>);
+
+/// Failed joins in a row that had one cause, and were of one generation of the class.
+#[derive(Debug)]
+struct Streak {
+    cause: String,
+    generation: i64,
+    failures: u32,
+}
 
 fn key_of(class: &NodeClass) -> ObjectKey {
     ObjectKey::global(Kind::NodeClass, &class.name)
 }
 
 fn store(cx: &mut Context, class: &NodeClass, backoff: Option<Backoff>) {
-    let patch = MetaPatch::default().annotate(BACKOFF, backoff.as_ref().map(Backoff::annotation).as_deref());
+    let patch = backoff.map_or_else(|| BACKOFF.remove(), |backoff| BACKOFF.set(backoff.payload()));
     cx.cache.patch(key_of(class), Patch::Meta(patch), Priority::Normal);
 }
 
@@ -41,17 +52,23 @@ impl Streaks {
         let Some(class) = cx.cache.class(&claim.template.node_class).cloned() else { return };
         let last = class.backoff();
         let is_known = last.as_ref().is_some_and(|last| last.until.is_some() || claim.created < last.since);
-        if settings.backoff_after == 0 || SHORTAGES.contains(&cause) || is_known || !speaks_for(cx, &class, claim) {
+        if settings.backoff_after == 0
+            || SHORTAGES.contains(&cause)
+            || is_known
+            || !is_evidence_against(cx, &class, claim)
+        {
             return;
         }
-        let before = self.0.remove(&class.name).filter(|(same, _, of)| same == cause && *of == class.generation);
-        let failures = before.map_or(0, |(_, count, _)| count) + 1;
+        let before =
+            self.0.remove(&class.name).filter(|streak| streak.cause == cause && streak.generation == class.generation);
+        let failures = before.map_or(0, |streak| streak.failures) + 1;
         let rounds = last.filter(|last| last.cause == cause).map_or(0, |last| last.rounds);
         if rounds == 0 && failures < settings.backoff_after {
-            self.0.insert(class.name.clone(), (cause.to_owned(), failures, class.generation));
+            self.0
+                .insert(class.name.clone(), Streak { cause: cause.to_owned(), generation: class.generation, failures });
             return;
         }
-        let length = settings.backoff.saturating_mul(1 << rounds.min(MOST_DOUBLINGS));
+        let length = settings.backoff.saturating_mul(1 << rounds.min(MAX_DOUBLINGS));
         let rounds = rounds.saturating_add(1);
         let until = Some(cx.after(length));
         store(
@@ -68,8 +85,13 @@ impl Streaks {
 
     /// Ends a back-off whose time is up, or whose class has been edited.
     pub fn review(&mut self, cx: &mut Context, name: &str) {
-        let Some(class) = cx.cache.class(name).cloned() else { return drop(self.0.remove(name)) };
-        match class.backoff().filter(|_| cx.cache.settings().join.backoff_after > 0) {
+        let Some(class) = cx.cache.class(name).cloned() else {
+            self.0.remove(name);
+            return;
+        };
+        let is_enabled = cx.cache.settings().join.backoff_after > 0;
+        let backoff = if is_enabled { class.backoff() } else { None };
+        match backoff {
             None => store(cx, &class, None),
             Some(backoff) if backoff.until.is_some_and(|until| cx.timers.is_due(&key_of(&class), until)) => {
                 store(cx, &class, Some(Backoff { until: None, ..backoff }));
@@ -79,10 +101,13 @@ impl Streaks {
     }
 }
 
-/// A failure says nothing of a class that has changed since, or that has had a machine join meanwhile.
-fn speaks_for(cx: &Context, class: &NodeClass, claim: &NodeClaim) -> bool {
+/// Whether a NodeClaim's failure says anything about its class. It does not if the class has
+/// changed since, or if another of its nodes has joined meanwhile.
+fn is_evidence_against(cx: &Context, class: &NodeClass, claim: &NodeClaim) -> bool {
     let hashes = claim.annotations.get(keys::CLASS_HASH).zip(class.annotations.get(keys::CLASS_HASH));
     let mut peers = cx.cache.claims().filter(|peer| peer.template.node_class == class.name);
     hashes.is_none_or(|(then, now)| then == now)
-        && !peers.any(|peer| time_of(peer, INITIALIZED).is_some_and(|joined| joined >= claim.created))
+        && !peers.any(|peer| {
+            peer.status.conditions.true_since(ConditionType::Initialized).is_some_and(|joined| joined >= claim.created)
+        })
 }

@@ -1,12 +1,12 @@
-//! Keeping a failed machine for inspection. Its claim is deleted, and goes on owning it until the time is up.
+//! Keeps the instance of a failed join running for inspection. Its NodeClaim is deleted, but goes
+//! on owning it until the time is up.
 
-use joiner_model::join::KEPT_UNTIL;
-use joiner_model::{MetaPatch, NodeClaim, ObjectKey, Patch};
+use joiner_model::annotations::KEPT_UNTIL;
+use joiner_model::{NodeClaim, ObjectKey, Patch};
 
 use crate::cache::Index;
 use crate::context::Context;
 use crate::join_timeout::kept_until;
-use crate::names::FORMAT;
 use crate::outbox::Priority;
 
 pub(super) fn kept(index: &Index) -> usize {
@@ -18,12 +18,12 @@ pub(super) fn keep_if_room(cx: &mut Context, claim: &NodeClaim, instance: &str) 
     if settings.keep > 0 && kept_until(claim).is_none() && kept(&cx.cache) < settings.keep as usize {
         let key = ObjectKey::claim(&claim.name);
         let until = format!("{:.0}", cx.after(settings.keep_for));
-        let patch = MetaPatch::default().annotate(KEPT_UNTIL, Some(&format!("{FORMAT} {until}")));
+        let patch = KEPT_UNTIL.set(&until);
         cx.cache.patch(key.clone(), Patch::Meta(patch), Priority::Normal);
         cx.outbox.event(
             key,
             "KeptForInspection",
-            format!("{instance} runs until {until}, or until {KEPT_UNTIL} is removed"),
+            format!("{instance} runs until {until}, or until {} is removed", KEPT_UNTIL.key),
         );
     }
 }

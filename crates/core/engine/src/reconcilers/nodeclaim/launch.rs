@@ -1,175 +1,172 @@
-//! Buying exactly one machine for a claim.
+//! Launches exactly one instance for a NodeClaim, and marks the offerings that had no capacity as unavailable.
 //!
-//! The client token is stored on the claim before any call uses it. It is replaced only when the cloud says that
-//! it bought nothing, or when look-ups have found nothing for as long as a new instance can stay unseen.
+//! The client token is stored on the NodeClaim before any call uses it. It is replaced only when the cloud says that it
+//! launched nothing, or when lookups have found nothing for as long as a new instance can stay unseen.
+//!
+//! After an insufficient capacity error, each unavailable offering is left out of plans for three minutes. If nothing
+//! was launched, the NodeClaim is deleted and its pods are planned again at once.
 
 use std::sync::Arc;
 
-use joiner_model::cloud::{CloudCall, CloudError, Instance, Launch, LaunchOutcome};
-use joiner_model::{
-    CapacityType, InstanceType, Labels, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, UnavailableOffering,
-    keys,
-};
+use joiner_model::annotations::LAUNCH_ATTEMPT;
+use joiner_model::cloud::{CloudError, Instance, Launch, LaunchOutcome, LaunchResult, request};
+use joiner_model::metrics::{Counter, InstanceLaunchFailures};
+use joiner_model::{ConditionType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, UnavailableOffering};
 
-use super::register::set_progress;
-use super::{Doubt, Tracker};
+use super::state::Event;
+use super::{Tracker, launched, set_progress};
 use crate::context::Context;
-use crate::join_timeout::LAUNCH_TIMEOUT;
-use crate::names::{FORMAT, INITIALIZED, LAUNCH_ATTEMPT, LAUNCHED, READY, REGISTERED};
 use crate::node_claims::{self, give_up};
 use crate::outbox::Priority;
 use crate::signals::{CatalogState, InsufficientCapacity};
 use crate::time::{later, seconds};
 
-/// How long an offering that had no capacity is left alone.
-const UNAVAILABLE_FOR: SignedDuration = seconds(3 * 60);
-const LOOK_UP_INTERVAL: SignedDuration = seconds(5);
+/// An offering that had no capacity stays unavailable for this long, as in Karpenter.
+const UNAVAILABLE_OFFERING_TTL: SignedDuration = seconds(3 * 60);
+/// While only lookups can settle an ambiguous launch, one is made this often.
+const LOOKUP_INTERVAL: SignedDuration = seconds(5);
 
-fn token_of(claim: &NodeClaim) -> Option<&str> {
-    claim.annotations.get(LAUNCH_ATTEMPT)?.strip_prefix(FORMAT)?.strip_prefix(' ')
+fn client_token(claim: &NodeClaim) -> Option<&str> {
+    LAUNCH_ATTEMPT.read(&claim.annotations).filter(|token| !token.is_empty())
 }
 
 impl Tracker {
-    pub(super) fn launch(&mut self, cx: &mut Context, claim: &Arc<NodeClaim>) -> Option<CloudCall> {
+    /// Takes the next step for a NodeClaim that has no provider id.
+    pub(super) fn launch(&mut self, cx: &mut Context, claim: &Arc<NodeClaim>) {
+        self.state.apply(Event::HasNoInstance, cx.now);
         let key = ObjectKey::claim(&claim.name);
-        if self.calling {
-            return None;
+        if self.calls.in_flight {
+            return;
         }
         if *cx.signals.catalog.get() == CatalogState::Loading {
-            cx.timers.requeue_at(key, cx.after(seconds(1)));
-            return None;
+            return cx.timers.requeue_at(key, cx.after(seconds(1)));
         }
-        if cx.timers.is_due(&key, later(later(self.first_seen, LAUNCH_TIMEOUT), self.waited)) {
-            give_up(cx, claim, "launch_timeout", "it was not launched within 5 minutes");
-            return None;
+        if cx.timers.is_due(&key, self.launch_deadline) {
+            return give_up(cx, claim, "launch_timeout", "it was not launched within 5 minutes");
         }
-        if !self.may_call(cx, claim) {
-            return None;
+        if !self.calls.is_ready(cx, claim) {
+            return;
         }
-        let token = token_of(claim).filter(|_| !self.doubt.is_some_and(|doubt| doubt.token_lost));
-        match (self.doubt, token) {
-            (Some(doubt), _) if doubt.looked.is_none() || (token.is_none() && !doubt.is_settled()) => {
-                Some(CloudCall::FindInstance { claim: claim.name.clone() })
-            }
-            (_, None) => {
-                self.start_attempt(cx, claim);
-                None
-            }
-            (doubt, Some(token)) => {
-                self.request = self.request.take().filter(|_| doubt.is_some()).or_else(|| request(cx, claim, token));
-                self.request.clone().map(CloudCall::Launch)
-            }
+        let ambiguous = self.state.ambiguous_launch();
+        let token = if ambiguous.is_some_and(|launch| launch.token_is_lost) { None } else { client_token(claim) };
+        // The same token is safe to use after one lookup. A new token must wait until no instance can still show.
+        if let Some(launch) = ambiguous
+            && (launch.last_lookup.is_none() || (token.is_none() && !launch.launched_nothing()))
+        {
+            return self.find_instance(cx, claim);
         }
+        let Some(token) = token else { return self.replace_token(cx, claim) };
+        let repeated = ambiguous.and_then(|launch| launch.request.clone());
+        let Some(launch) = repeated.or_else(|| prepare_launch(cx, claim, token)) else { return };
+        self.state.apply(Event::LaunchSent(launch.clone()), cx.now);
+        self.call(cx, claim, request::launch(launch.clone()), move |tracker, cx, claim, reply| {
+            tracker.on_launch_reply(cx, claim, launch, reply);
+        });
     }
 
-    fn start_attempt(&mut self, cx: &mut Context, claim: &NodeClaim) {
-        self.doubt = None;
-        self.request = None;
-        let patch = MetaPatch::default().annotate(LAUNCH_ATTEMPT, Some(&node_claims::new_launch_attempt(cx)));
+    /// Stores a new client token. The caller must know that the old one launched nothing.
+    fn replace_token(&mut self, cx: &mut Context, claim: &NodeClaim) {
+        self.state.apply(Event::TokenSpent, cx.now);
+        let patch = MetaPatch::default().annotate(LAUNCH_ATTEMPT.key, Some(&node_claims::new_launch_attempt(cx)));
         cx.cache.patch(ObjectKey::claim(&claim.name), Patch::Meta(patch), Priority::Normal);
     }
 
-    pub(super) fn on_launch(&mut self, cx: &mut Context, claim: &NodeClaim, outcome: LaunchOutcome) {
+    fn on_launch_reply(
+        &mut self,
+        cx: &mut Context,
+        claim: &NodeClaim,
+        launch: Arc<Launch>,
+        reply: Result<LaunchResult, CloudError>,
+    ) {
+        let LaunchResult { outcome, waited } = match reply {
+            Ok(result) => result,
+            Err(error) => {
+                self.state.apply(Event::ReplyLost(launch), cx.now);
+                return self.on_call_failed(cx, claim, &error);
+            }
+        };
+        self.launch_deadline = later(self.launch_deadline, waited);
         match outcome {
             LaunchOutcome::Launched { instance, unavailable_offerings } => {
-                mark_all_unavailable(cx, unavailable_offerings);
-                self.adopt(cx, claim, *instance);
+                mark_unavailable(cx, unavailable_offerings);
+                self.on_instance_found(cx, claim, *instance);
             }
-            LaunchOutcome::NoCapacity { unavailable_offerings, error, token_spent } => {
-                self.doubt.take_if(|_| token_spent);
-                let asked = self.request.take().filter(|_| unavailable_offerings.is_empty());
-                // With nothing barred, the next plan would ask for the same again.
-                mark_all_unavailable(
-                    cx,
-                    asked.map_or(unavailable_offerings, |request| unavailable_offerings_for(&request)),
-                );
+            LaunchOutcome::NoCapacity { mut unavailable_offerings, error, token_spent } => {
+                self.state.apply(if token_spent { Event::TokenSpent } else { Event::NoCapacity }, cx.now);
+                // If nothing were marked unavailable, the next plan would ask for the same offerings again.
+                if unavailable_offerings.is_empty() {
+                    unavailable_offerings = all_offerings(&launch);
+                }
+                mark_unavailable(cx, unavailable_offerings);
                 count_failure(cx, claim, &error);
-                set_progress(cx, claim, LAUNCHED, None, ("LaunchFailed", &error.to_string()));
-                lack_capacity(cx, claim, &error.to_string());
+                set_progress(cx, claim, ConditionType::Launched, None, ("LaunchFailed", &error.to_string()));
+                delete_for_insufficient_capacity(cx, claim, &error.to_string());
             }
             LaunchOutcome::Refused { error, token_spent } => {
                 if token_spent {
-                    self.start_attempt(cx, claim);
+                    self.replace_token(cx, claim);
                 }
-                self.retry(cx, claim, &error);
+                self.retry_later(cx, claim, &error);
             }
-            LaunchOutcome::Unknown(error) => {
-                self.doubt = Some(Doubt::new(cx.now));
-                self.retry(cx, claim, &error);
+            LaunchOutcome::Unknown { error, sent } => {
+                let repeat = Launch { sent_before: sent, ..Arc::unwrap_or_clone(launch) };
+                self.state.apply(Event::ReplyLost(Arc::new(repeat)), cx.now);
+                self.retry_later(cx, claim, &error);
             }
-            LaunchOutcome::TokenMismatch => {
-                let since = self.doubt.map_or(cx.now, |doubt| doubt.since);
-                self.doubt = Some(Doubt { token_lost: true, ..Doubt::new(since) });
-            }
+            LaunchOutcome::TokenMismatch => self.state.apply(Event::TokenMismatch, cx.now),
         }
     }
 
-    fn retry(&mut self, cx: &mut Context, claim: &NodeClaim, error: &CloudError) {
-        self.failed(cx);
+    fn retry_later(&mut self, cx: &mut Context, claim: &NodeClaim, error: &CloudError) {
+        self.calls.back_off(cx);
         count_failure(cx, claim, error);
         cx.outbox.warn(format!("cannot launch for pool {}: {error}", claim.pool().unwrap_or_default()));
-        set_progress(cx, claim, LAUNCHED, None, ("LaunchFailed", &error.to_string()));
+        set_progress(cx, claim, ConditionType::Launched, None, ("LaunchFailed", &error.to_string()));
     }
 
-    pub(super) fn on_found(&mut self, cx: &mut Context, claim: &NodeClaim, found: Vec<Instance>) {
-        if let Some(instance) = found.into_iter().min_by_key(|instance| (instance.state.is_ending(), instance.launched))
-        {
-            return self.adopt(cx, claim, instance);
-        }
-        if let Some(doubt) = &mut self.doubt {
-            doubt.looked = Some(cx.now);
-            if doubt.token_lost || claim.deleted.is_some() || token_of(claim).is_none() {
-                self.next_call = cx.after(LOOK_UP_INTERVAL);
-            }
-        }
+    fn on_call_failed(&mut self, cx: &mut Context, claim: &NodeClaim, error: &CloudError) {
+        cx.outbox.warn(format!("cannot launch or find the instance of NodeClaim {}: {error}", claim.name));
+        self.calls.back_off(cx);
     }
 
-    /// Stores the labels before the provider id, since that is what lets the node register with them.
-    fn adopt(&mut self, cx: &mut Context, claim: &NodeClaim, instance: Instance) {
-        self.doubt = None;
-        self.request = None;
-        self.failures = 0;
-        self.next_call = cx.now;
-        let types = cx.cache.types_of_claim(claim);
-        let machine = types.as_ref().and_then(|types| types.get(&instance.instance_type));
-        let labels = instance_labels(&instance, machine).into_iter().map(|(key, value)| (key, Some(value)));
-        let mut patch = MetaPatch { labels: labels.collect(), ..MetaPatch::default() };
-        // A claim that someone wrote may lack the label that marks its node as ours.
-        patch = patch.label(keys::NODE_CLASS, Some(&claim.template.node_class));
-        let of_class = || cx.cache.class(&claim.template.node_class)?.status.instance_profile.clone();
-        patch =
-            patch.annotate(keys::INSTANCE_PROFILE_NAME, instance.instance_profile.clone().or_else(of_class).as_deref());
-        if machine.is_some_and(|machine| machine.capacity_overlaid) {
-            patch = patch.annotate(keys::CAPACITY_OVERLAY_APPLIED, Some("true"));
-        }
-        cx.cache.patch(ObjectKey::claim(&claim.name), Patch::Meta(patch), Priority::Normal);
-        cx.cache.edit_claim_status(&claim.name, |status| {
-            status.provider_id = Some(instance.provider_id());
-            status.image_id = Some(instance.image_id.clone()).filter(|id| !id.is_empty());
-            if let Some(machine) = machine {
-                status.capacity = machine.capacity.clone();
-                status.allocatable = machine.allocatable.clone();
-            }
+    /// Looks for an instance that carries the NodeClaim's tag, to settle an ambiguous launch.
+    pub(super) fn find_instance(&mut self, cx: &mut Context, claim: &NodeClaim) {
+        self.call(cx, claim, request::find_instance(claim.name.clone()), |tracker, cx, claim, reply| match reply {
+            Ok(found) => tracker.on_lookup(cx, claim, found),
+            Err(error) => tracker.on_call_failed(cx, claim, &error),
         });
-        set_progress(cx, claim, LAUNCHED, Some(true), ("", ""));
-        for pending in [REGISTERED, INITIALIZED] {
-            set_progress(cx, claim, pending, None, ("NodeNotFound", "Node not registered with cluster"));
+    }
+
+    fn on_lookup(&mut self, cx: &mut Context, claim: &NodeClaim, found: Vec<Instance>) {
+        let best = found.into_iter().min_by_key(|instance| (instance.state.is_ending(), instance.launched));
+        if let Some(instance) = best {
+            return self.on_instance_found(cx, claim, instance);
         }
-        if instance.state.is_ending() {
-            node_claims::terminate(cx, &claim.name, "instance_terminated", None);
+        self.state.apply(Event::NothingFound, cx.now);
+        // A launch that can be repeated with its token is repeated at once. Otherwise another lookup follows.
+        if let Some(launch) = self.state.ambiguous_launch()
+            && (launch.token_is_lost || claim.deleted.is_some() || client_token(claim).is_none())
+        {
+            self.calls.not_before = cx.after(LOOKUP_INTERVAL);
         }
-        cx.cache.set_instance(instance);
+    }
+
+    fn on_instance_found(&mut self, cx: &mut Context, claim: &NodeClaim, instance: Instance) {
+        self.state.apply(Event::InstanceFound, cx.now);
+        self.calls.reset(cx.now);
+        launched::record_instance(cx, claim, instance);
     }
 }
 
-/// `None` if the claim must wait for its class, or has been deleted for want of anything to launch.
-fn request(cx: &mut Context, claim: &Arc<NodeClaim>, token: &str) -> Option<Arc<Launch>> {
+/// Builds a launch. Returns `None` if the NodeClaim must wait for its EC2NodeClass, or if there is nothing to launch,
+/// in which case the NodeClaim is deleted.
+fn prepare_launch(cx: &mut Context, claim: &Arc<NodeClaim>, token: &str) -> Option<Arc<Launch>> {
     let name = &claim.template.node_class;
     let class = cx.cache.class(name).cloned();
     if let Some(problem) = cx.cache.class_problem(name) {
-        let failing = |ready: &joiner_model::Condition| ready.status == Some(false);
-        if class.is_none_or(|class| class.deleted.is_some() || class.status.conditions.get(READY).is_some_and(failing))
-        {
+        let is_hopeless =
+            class.is_none_or(|class| class.deleted.is_some() || class.status.conditions.is_false(ConditionType::Ready));
+        if is_hopeless {
             let message = format!("EC2NodeClass {name} {problem}");
             cx.outbox.warning_event(ObjectKey::claim(&claim.name), "NodeClassNotReady", message);
             node_claims::terminate(cx, &claim.name, "nodeclass_not_ready", None);
@@ -180,59 +177,41 @@ fn request(cx: &mut Context, claim: &Arc<NodeClaim>, token: &str) -> Option<Arc<
     }
     let candidates = cx.cache.launch_candidates(claim, true);
     if candidates.is_empty() {
-        lack_capacity(cx, claim, "none of its instance types can be had just now");
+        delete_for_insufficient_capacity(cx, claim, "none of its instance types can be had just now");
         return None;
     }
-    Some(Arc::new(Launch { claim: claim.clone(), class: class?, token: token.to_owned(), candidates }))
+    let token = token.to_owned();
+    Some(Arc::new(Launch { claim: claim.clone(), class: class?, token, candidates, sent_before: None }))
 }
 
-fn lack_capacity(cx: &mut Context, claim: &NodeClaim, why: &str) {
+fn delete_for_insufficient_capacity(cx: &mut Context, claim: &NodeClaim, why: &str) {
     let message = format!("NodeClaim {} event: {why}", claim.name);
     cx.outbox.warning_event(ObjectKey::claim(&claim.name), "InsufficientCapacityError", message);
     node_claims::terminate(cx, &claim.name, "insufficient_capacity", None);
     cx.signals.insufficient_capacity.publish(InsufficientCapacity);
 }
 
-fn mark_all_unavailable(cx: &mut Context, unavailable_offerings: Vec<UnavailableOffering>) {
-    let until = cx.after(UNAVAILABLE_FOR);
-    for unavailable in unavailable_offerings {
-        cx.cache.mark_unavailable(unavailable, until);
+fn mark_unavailable(cx: &mut Context, offerings: Vec<UnavailableOffering>) {
+    let until = cx.after(UNAVAILABLE_OFFERING_TTL);
+    for offering in offerings {
+        cx.cache.mark_unavailable(offering, until);
     }
 }
 
-fn unavailable_offerings_for(request: &Launch) -> Vec<UnavailableOffering> {
-    let offered =
-        request.candidates.iter().flat_map(|candidate| candidate.offerings.iter().map(move |o| (candidate, o)));
-    let unavailable_offerings = offered.map(|(candidate, offering)| UnavailableOffering {
-        instance_type: Some(candidate.instance_type.clone()),
-        zone: Some(offering.zone.clone()),
-        capacity_type: Some(offering.capacity_type),
-        ..UnavailableOffering::default()
-    });
-    unavailable_offerings.collect()
+fn all_offerings(launch: &Launch) -> Vec<UnavailableOffering> {
+    let mut offerings = Vec::new();
+    for candidate in &launch.candidates {
+        offerings.extend(candidate.offerings.iter().map(|offering| UnavailableOffering {
+            instance_type: Some(candidate.instance_type.clone()),
+            zone: Some(offering.zone.clone()),
+            capacity_type: Some(offering.capacity_type),
+            ..UnavailableOffering::default()
+        }));
+    }
+    offerings
 }
 
 fn count_failure(cx: &mut Context, claim: &NodeClaim, error: &CloudError) {
-    let labels = [("reason", error.code.as_str()), ("nodepool", claim.pool().unwrap_or_default())];
-    cx.outbox.count("karpenter_cloudprovider_instance_launch_failures_total", &labels);
-}
-
-fn instance_labels(instance: &Instance, machine: Option<&InstanceType>) -> Labels {
-    let mut labels = machine.map(|machine| machine.labels.clone()).unwrap_or_default();
-    let reservation = instance.reservation_id.as_ref().filter(|_| instance.capacity_type == CapacityType::Reserved);
-    let offering = machine.into_iter().flat_map(|machine| &machine.offerings).find(|offering| {
-        offering.zone == instance.zone && offering.reservation.as_ref().map(|held| &held.id) == reservation
-    });
-    labels
-        .extend(offering.into_iter().flat_map(|offering| offering.labels()).map(|(k, v)| (k.to_owned(), v.to_owned())));
-    let facts = [
-        (keys::INSTANCE_TYPE, Some(instance.instance_type.clone())),
-        (keys::ZONE, Some(instance.zone.clone())),
-        (keys::CAPACITY_TYPE, Some(instance.capacity_type.to_string())),
-        (keys::RESERVATION_ID, reservation.cloned()),
-        (keys::PLACEMENT_GROUP_ID, instance.placement_group_id.clone()),
-        (keys::PLACEMENT_PARTITION, instance.placement_partition.map(|partition| partition.to_string())),
-    ];
-    labels.extend(facts.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))));
-    labels
+    let nodepool = claim.pool().unwrap_or_default();
+    cx.outbox.measure(InstanceLaunchFailures { reason: &error.code, nodepool }.increment());
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use joiner_model::{Plan, Pod};
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use crate::buffer_pods::is_buffer_pod;
 use crate::cache::{Index, PodShape};
-use crate::names::is_buffer_pod;
 use crate::solve::provisioning::{placed_pods, prune};
 
 /// Keeps the part of a plan that is still needed and legal. Returns whether every pod that still

@@ -9,7 +9,7 @@ mod summary;
 
 use anyhow::{Result, bail};
 use joiner_diagnose_logs::{Diagnosis, JoinOutcome, UNKNOWN};
-use joiner_engine::join_failure::{Dossier, Record, Shape};
+use joiner_engine::join_failure::{JoinEvidence, JoinFailureRecord, LaunchShape};
 use joiner_model::Timestamp;
 use joiner_model::join::Texts;
 use serde::Serialize;
@@ -46,7 +46,7 @@ struct JoinReport {
     claim: Option<String>,
     instance: Option<String>,
     #[serde(flatten)]
-    shape: Shape,
+    shape: LaunchShape,
     /// When the controller recorded this diagnosis. It is `None` for a fresh one.
     recorded: Option<Timestamp>,
     #[serde(flatten)]
@@ -86,19 +86,19 @@ async fn diagnose_one(args: &super::Args, name: &str) -> Result<bool> {
         bail!("there is no NodeClaim {name}, and no record of one; `joiner diagnose` lists the recent failures");
     }
     let is_explained = found.record.as_ref().is_some_and(|record| record.cause != UNKNOWN);
-    let mut dossier = found.dossier();
+    let mut evidence = found.evidence();
     let mut is_not_listed = false;
     if !is_explained || args.bundle.is_some() || args.live.ssm {
-        is_not_listed = ask_aws(&args.live, &found, &mut dossier).await;
+        is_not_listed = ask_aws(&args.live, &found, &mut evidence).await;
     }
-    if dossier.texts.is_empty() && found.claim.is_none() && found.record.is_none() && found.node.is_none() {
-        return Err(nothing_known(name, &dossier.gaps, is_not_listed));
+    if evidence.texts.is_empty() && found.claim.is_none() && found.record.is_none() && found.node.is_none() {
+        return Err(nothing_known(name, &evidence.gaps, is_not_listed));
     }
     if let Some(path) = &args.bundle {
-        bundle::write(path, &dossier)?;
+        bundle::write(path, &evidence)?;
         output::note(format_args!("the evidence is in {}", path.display()));
     }
-    let report = JoinReport::new(found, dossier);
+    let report = JoinReport::new(found, evidence);
     args.output.print(&report, || report.text())?;
     Ok(report.diagnosis.outcome == JoinOutcome::Failed)
 }
@@ -114,23 +114,23 @@ fn nothing_known(name: &str, gaps: &Texts, is_not_listed: bool) -> anyhow::Error
 use self::aws::ask as ask_aws;
 
 #[cfg(not(feature = "aws"))]
-async fn ask_aws(args: &Args, found: &NodeLookup, dossier: &mut Dossier) -> bool {
+async fn ask_aws(args: &Args, found: &NodeLookup, evidence: &mut JoinEvidence) -> bool {
     let _ = (&args.cluster_name, args.ssm, &found.class);
-    dossier.gaps.insert("ec2".to_owned(), "this build of joiner has no AWS support".to_owned());
+    evidence.gaps.insert("ec2".to_owned(), "this build of joiner has no AWS support".to_owned());
     false
 }
 
 impl JoinReport {
-    fn new(NodeLookup { claim, instance, record, .. }: NodeLookup, dossier: Dossier) -> Self {
+    fn new(NodeLookup { claim, instance, record, .. }: NodeLookup, evidence: JoinEvidence) -> Self {
         let fresh = Self {
-            shape: claim.as_deref().map(Shape::of).unwrap_or_default(),
+            shape: claim.as_deref().map(LaunchShape::of).unwrap_or_default(),
             claim: claim.map(|claim| claim.name.clone()),
             instance,
             recorded: None,
-            diagnosis: dossier.diagnose(),
-            gaps: dossier.gaps,
+            diagnosis: evidence.diagnose(),
+            gaps: evidence.gaps,
         };
-        let Some(Record { claim, shape, time, cause, diagnosis, .. }) = record else { return fresh };
+        let Some(JoinFailureRecord { claim, shape, time, cause, diagnosis, .. }) = record else { return fresh };
         let fresh = Self { claim: Some(claim), shape, ..fresh };
         // The user may be allowed to read more than the controller was, so a fresh diagnosis can
         // find a cause where the record has none.
@@ -139,7 +139,7 @@ impl JoinReport {
     }
 
     fn text(&self) -> String {
-        let Shape { node_class, image, instance_type, zone } = &self.shape;
+        let LaunchShape { node_class, image, instance_type, zone } = &self.shape;
         let names = self.claim.iter().chain(&self.instance).chain([instance_type, zone, image]);
         let mut head = names.filter(|name| !name.is_empty()).cloned().collect::<Vec<_>>().join("  ");
         head.extend(

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_aws_provider::{Aws, AwsSettings};
-use joiner_engine::join_failure::Dossier;
+use joiner_engine::join_failure::JoinEvidence;
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply};
 use joiner_model::preflight::{CheckStatus, Subject};
 
@@ -13,12 +13,12 @@ use crate::commands::doctor::cluster_facts;
 const OWNER_TAG: &str = "kubernetes.io/cluster/";
 
 /// Adds what AWS knows to the evidence. Returns true if EC2 answered that it has no such instance.
-pub async fn ask(args: &Args, found: &NodeLookup, dossier: &mut Dossier) -> bool {
+pub async fn ask(args: &Args, found: &NodeLookup, evidence: &mut JoinEvidence) -> bool {
     let Some(id) = &found.instance else { return false };
-    match gather(args, found, id, dossier).await {
+    match gather(args, found, id, evidence).await {
         Ok(is_not_listed) => is_not_listed,
         Err(error) => {
-            dossier.gaps.insert("ec2".to_owned(), error.to_string());
+            evidence.gaps.insert("ec2".to_owned(), error.to_string());
             false
         }
     }
@@ -28,7 +28,7 @@ async fn connect(cluster_name: String) -> Result<Aws, CloudError> {
     Aws::connect(AwsSettings { cluster_name, read_only: true, ..AwsSettings::default() }).await
 }
 
-async fn gather(args: &Args, found: &NodeLookup, id: &str, dossier: &mut Dossier) -> Result<bool, CloudError> {
+async fn gather(args: &Args, found: &NodeLookup, id: &str, evidence: &mut JoinEvidence) -> Result<bool, CloudError> {
     let recorded = found.record.as_ref().map(|record| &record.cluster);
     let mut aws = connect(match args.cluster_name.iter().chain(recorded).find(|name| !name.is_empty()) {
         Some(name) => name.clone(),
@@ -38,14 +38,14 @@ async fn gather(args: &Args, found: &NodeLookup, id: &str, dossier: &mut Dossier
     let mut is_not_listed = false;
     if let CloudReply::Gathered(gathered) = aws.call(CloudCall::Gather { id: id.to_owned(), remote: args.ssm }).await {
         is_not_listed = gathered.not_listed;
-        dossier.add_cloud(*gathered);
+        evidence.add_cloud(*gathered);
     }
     if let Some((class, client)) = found.class.clone().zip(args.cluster.access().connect().await.ok()) {
         aws = aws.reading_cluster(move || Box::pin(cluster_facts(client.clone())));
         let mut results = aws.preflight(&Subject { class, pools: Vec::new(), types: Arc::default() }).await;
         // The controller's flags are not known here, so a check that passes rules nothing out.
         results.retain(|result| result.status == CheckStatus::Failed);
-        joiner_diagnose_logs::preflight::settle(&results, &mut dossier.facts);
+        joiner_diagnose_logs::preflight::settle(&results, &mut evidence.facts);
     }
     Ok(is_not_listed)
 }

@@ -6,16 +6,16 @@ use anyhow::{Context, Result};
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use joiner_diagnose_logs::{FACTS_FILE, mask};
-use joiner_engine::join_failure::Dossier;
+use joiner_engine::join_failure::JoinEvidence;
 use joiner_model::Timestamp;
 
 /// Every path in the archive starts with this folder.
 const FOLDER: &str = "joiner-evidence-v1";
 
-pub fn write(path: &Path, dossier: &Dossier) -> Result<()> {
-    let mut facts = dossier.facts.clone();
+pub fn write(path: &Path, evidence: &JoinEvidence) -> Result<()> {
+    let mut facts = evidence.facts.clone();
     facts.confirmed.values_mut().for_each(|why| *why = mask(why).into_owned());
-    let logs = dossier.texts.iter().map(|(source, text)| (file_name(source), mask(text).into_owned()));
+    let logs = evidence.texts.iter().map(|(source, text)| (file_name(source), mask(text).into_owned()));
     let mut archive = tar::Builder::new(GzEncoder::new(Vec::new(), Compression::default()));
     for (name, text) in logs.chain([(FACTS_FILE.to_owned(), serde_json::to_string_pretty(&facts)?)]) {
         let mut header = tar::Header::new_gnu();
@@ -42,10 +42,10 @@ mod tests {
 
     #[test]
     fn a_cause_that_only_a_files_name_shows_is_still_found_in_the_bundle() {
-        let mut dossier = Dossier::default();
-        dossier.texts.insert("boot/err.tmp".into(), "Zugriff verweigert".into());
+        let mut evidence = JoinEvidence::default();
+        evidence.texts.insert("boot/err.tmp".into(), "Zugriff verweigert".into());
         let file = tempfile::NamedTempFile::new().unwrap();
-        write(file.path(), &dossier).unwrap();
+        write(file.path(), &evidence).unwrap();
         let mut evidence = Evidence::default();
         evidence.read("bundle", file.reopen().unwrap()).unwrap();
         assert_eq!(evidence.diagnose(&Facts::default()).causes[0].id, "W2");

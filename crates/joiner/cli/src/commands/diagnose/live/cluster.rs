@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use joiner_controller::inquiry;
-use joiner_engine::join_failure::{Dossier, Record};
+use joiner_engine::join_failure::{JoinEvidence, JoinFailureRecord};
 use joiner_k8s_client::{Client, Collection};
 use joiner_k8s_manifests::{Decoder, Resource};
 use joiner_model::cloud::instance_id;
@@ -30,7 +30,7 @@ pub struct NodeLookup {
     pub node: Option<Arc<Node>>,
     pub class: Option<Arc<NodeClass>>,
     pub instance: Option<String>,
-    pub record: Option<Record>,
+    pub record: Option<JoinFailureRecord>,
     /// The Events and CertificateSigningRequests, as text.
     pub texts: Texts,
 }
@@ -94,7 +94,7 @@ impl<'a> ClusterReader<'a> {
 
     /// Finds the controller's record of this failed join. The record is ignored if the NodeClaim
     /// has been initialized since.
-    async fn record_of(&self, name: &str, claim: Option<&NodeClaim>) -> Result<Option<Record>> {
+    async fn record_of(&self, name: &str, claim: Option<&NodeClaim>) -> Result<Option<JoinFailureRecord>> {
         let data = match self.records().await {
             Err(error) if claim.is_some() => {
                 output::warn(format_args!("{error:#}"));
@@ -102,7 +102,7 @@ impl<'a> ClusterReader<'a> {
             }
             data => data?,
         };
-        Ok(Record::all(&data).into_iter().find(|record| match claim {
+        Ok(JoinFailureRecord::all(&data).into_iter().find(|record| match claim {
             Some(claim) => record.uid == claim.uid && !claim.status.conditions.is_true(ConditionType::Initialized),
             None => record.claim == name || record.instance.as_deref() == Some(name),
         }))
@@ -121,14 +121,14 @@ impl<'a> ClusterReader<'a> {
 }
 
 impl NodeLookup {
-    pub fn dossier(&self) -> Dossier {
-        let mut dossier = self.record.as_ref().map(Dossier::from).unwrap_or_default();
-        dossier.texts.extend(self.texts.clone());
+    pub fn evidence(&self) -> JoinEvidence {
+        let mut evidence = self.record.as_ref().map(JoinEvidence::from).unwrap_or_default();
+        evidence.texts.extend(self.texts.clone());
         if let Some(claim) = &self.claim {
-            dossier.add_claim(claim);
-            dossier.facts.overdue |= claim.status.conditions.get(ConditionType::JoinFailed).is_some();
+            evidence.add_claim(claim);
+            evidence.facts.overdue |= claim.status.conditions.get(ConditionType::JoinFailed).is_some();
         }
-        self.node.iter().for_each(|node| dossier.add_node(node));
-        dossier
+        self.node.iter().for_each(|node| evidence.add_node(node));
+        evidence
     }
 }

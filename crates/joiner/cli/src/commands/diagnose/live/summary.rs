@@ -4,7 +4,7 @@
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
 
-use joiner_engine::join_failure::{Record, Shape, TALLY_DAYS, Tally};
+use joiner_engine::join_failure::{JoinFailureRecord, JoinTally, LaunchShape, TALLY_DAYS};
 use joiner_model::Timestamp;
 use joiner_model::join::Texts;
 use serde::Serialize;
@@ -54,11 +54,11 @@ struct RecentFailure {
     time: Timestamp,
     cause: String,
     #[serde(flatten)]
-    shape: Shape,
+    shape: LaunchShape,
 }
 
 /// Groups the joins by `name_of`. The groups with the most failures come first.
-fn counts_by(tally: &Tally, name_of: fn(&Shape) -> &str) -> Vec<JoinCounts> {
+fn counts_by(tally: &JoinTally, name_of: fn(&LaunchShape) -> &str) -> Vec<JoinCounts> {
     let mut by_name = BTreeMap::<&str, JoinCounts>::new();
     for (group, count) in &tally.0 {
         let counts = by_name.entry(name_of(&group.shape)).or_default();
@@ -83,15 +83,20 @@ fn or_dash(text: &str) -> String {
 
 impl JoinSummary {
     pub fn new(now: Timestamp, data: &Texts) -> Self {
-        let tally = Tally::read(now, data);
+        let tally = JoinTally::read(now, data);
         let all = counts_by(&tally, |_| "").pop().unwrap_or_default();
         let title =
             |id: &str| joiner_diagnose_logs::cause(id).map_or("No known cause fits", |cause| cause.title.as_ref());
         let mut causes: Vec<_> =
             all.causes.into_iter().map(|(id, failed)| CauseCount { title: title(&id), id, failed }).collect();
         causes.sort_by_key(|cause| Reverse(cause.failed));
-        let failure =
-            |Record { claim, instance, time, cause, shape, .. }| RecentFailure { claim, instance, time, cause, shape };
+        let failure = |JoinFailureRecord { claim, instance, time, cause, shape, .. }| RecentFailure {
+            claim,
+            instance,
+            time,
+            cause,
+            shape,
+        };
         Self {
             days: TALLY_DAYS,
             joined: all.joined,
@@ -101,7 +106,7 @@ impl JoinSummary {
             images: counts_by(&tally, |shape| &shape.image),
             instance_types: counts_by(&tally, |shape| &shape.instance_type),
             zones: counts_by(&tally, |shape| &shape.zone),
-            recent: Record::all(data).into_iter().map(failure).collect(),
+            recent: JoinFailureRecord::all(data).into_iter().map(failure).collect(),
         }
     }
 

@@ -1,43 +1,47 @@
-//! Writing records and counts to their ConfigMap, in batches. Only the leader writes there.
+//! Writes the records of failed joins, and the counts of all joins, to their ConfigMap in batches.
+//! Only the leader writes there.
 
 use std::collections::BTreeMap;
 
 use joiner_model::join::{Inquiry, RECORDS, Texts};
 use joiner_model::{ApiError, LabelChanges, SignedDuration, Timestamp};
 
-use super::record::{MOST_RECORDS, RECORD_PREFIX, Record, Shape, TALLY_KEY, Tally};
+use super::JoinFailureReconciler;
+use super::record::{JoinFailureRecord, JoinTally, LaunchShape, MAX_RECORDS, RECORD_PREFIX, TALLY_KEY};
 use crate::context::Context;
-use crate::interface::CallId;
 use crate::time::{backoff, seconds};
 
-/// How long the count of joins that worked may wait.
+/// The count of successful joins may wait this long to be written.
 const COUNT_DELAY: SignedDuration = seconds(60);
 const BETWEEN_WRITES: SignedDuration = seconds(2);
 const AFTER_REFUSAL: SignedDuration = seconds(10 * 60);
 
+/// The ConfigMap as last read, and what has yet to be written to it.
 #[derive(Debug, Default)]
-pub(super) struct Ledger {
+pub(super) struct RecordStore {
     /// The ConfigMap's data, once it has been read.
     stored: Option<Texts>,
-    /// By key.
-    records: BTreeMap<String, Record>,
-    counts: Tally,
-    /// It is sent unchanged until it is answered, so that nothing is counted twice.
+    /// The records that are not in a batch yet, by their key in the ConfigMap.
+    records: BTreeMap<String, JoinFailureRecord>,
+    counts: JoinTally,
+    /// The write that is under way. It is repeated unchanged until it succeeds, so that nothing is
+    /// counted twice.
     batch: Option<LabelChanges>,
-    call: Option<CallId>,
+    in_flight: bool,
     due: Option<Timestamp>,
     not_before: Timestamp,
     failures: u32,
+    /// Whether the API server has refused the ConfigMap outright, so that no record is waited for.
     refused: bool,
 }
 
-impl Ledger {
-    pub fn joined(&mut self, cx: &Context, shape: Shape) {
+impl RecordStore {
+    pub fn joined(&mut self, cx: &Context, shape: LaunchShape) {
         self.counts.count(cx.now, shape, None);
         self.due.get_or_insert(cx.after(COUNT_DELAY));
     }
 
-    pub fn failed(&mut self, cx: &Context, record: Record) {
+    pub fn failed(&mut self, cx: &Context, record: JoinFailureRecord) {
         self.due = Some(cx.now);
         self.records.insert(record.key(), record);
         let ages = self.records.iter().map(|(key, record)| (key.clone(), record.cause.clone(), record.time));
@@ -49,13 +53,13 @@ impl Ledger {
     }
 
     /// Whether this record is yet to be stored, and can be.
-    pub fn awaits(&self, record: &Record) -> bool {
+    pub fn awaits(&self, record: &JoinFailureRecord) -> bool {
         let key = record.key();
         !self.refused && (self.records.contains_key(&key) || self.batch.iter().any(|batch| batch.contains_key(&key)))
     }
 
     pub fn next_wake(&self) -> Option<Timestamp> {
-        self.due.filter(|_| self.call.is_none()).map(|due| due.max(self.not_before))
+        if self.in_flight { None } else { self.due.map(|due| due.max(self.not_before)) }
     }
 
     pub fn flush(&mut self, cx: &mut Context) {
@@ -63,27 +67,31 @@ impl Ledger {
             if self.batch.is_none() {
                 self.batch = self.take_batch(cx.now);
             }
-            self.call = Some(cx.outbox.inquire(Inquiry::Records(self.batch.clone().unwrap_or_default())));
+            self.in_flight = true;
+            cx.inquire(
+                Inquiry::Records(self.batch.clone().unwrap_or_default()),
+                JoinFailureReconciler::on_records_stored,
+            );
         }
     }
 
     fn take_batch(&mut self, now: Timestamp) -> Option<LabelChanges> {
         let stored = self.stored.as_ref()?;
         let old = stored.iter().filter(|(key, _)| key.starts_with(RECORD_PREFIX));
-        let mut all: BTreeMap<_, _> = old.map(|(key, text)| (key.clone(), Record::decode(text))).collect();
-        let mut tally = Tally::read(now, stored);
+        let mut all: BTreeMap<_, _> = old.map(|(key, text)| (key.clone(), JoinFailureRecord::decode(text))).collect();
+        let mut tally = JoinTally::read(now, stored);
         let mut batch = LabelChanges::new();
         std::mem::take(&mut self.counts).0.into_iter().for_each(|(group, count)| tally.add(group, count));
         for (key, record) in std::mem::take(&mut self.records) {
-            // An earlier controller may have got this far.
+            // An earlier controller may have stored and counted this record already.
             if !matches!(all.get(&key), Some(Some(known)) if known.uid == record.uid) {
                 tally.count(record.time, record.shape.clone(), Some(record.cause.clone()));
                 batch.insert(key.clone(), Some(record.encode()));
                 all.insert(key, Some(record));
             }
         }
-        let age = |(key, record): (String, Option<Record>)| {
-            let Record { cause, time, .. } = record.unwrap_or_default();
+        let age = |(key, record): (String, Option<JoinFailureRecord>)| {
+            let JoinFailureRecord { cause, time, .. } = record.unwrap_or_default();
             (key, cause, time)
         };
         batch.extend(surplus(all.into_iter().map(age).collect()).into_iter().map(|key| (key, None)));
@@ -92,17 +100,15 @@ impl Ledger {
         Some(batch)
     }
 
-    pub fn is_asking(&self, id: CallId) -> bool {
-        self.call == Some(id)
-    }
-
     pub fn on_answer(&mut self, cx: &mut Context, answer: Result<Texts, ApiError>) {
-        self.call = None;
+        self.in_flight = false;
         match answer {
             Ok(data) => {
                 if self.batch.take().is_some() {
                     self.not_before = cx.after(BETWEEN_WRITES);
-                    self.due.take_if(|_| self.records.is_empty() && self.counts.0.is_empty());
+                    if self.records.is_empty() && self.counts.0.is_empty() {
+                        self.due = None;
+                    }
                 }
                 self.stored = Some(data);
                 self.failures = 0;
@@ -124,13 +130,14 @@ impl Ledger {
     }
 }
 
-/// Given each record's key, cause and time, the keys to drop: the oldest of whichever cause has most, so that a flood
-/// of one cause does not push out the only record of another.
+/// Takes each record's key, cause and time, and returns the keys to drop. They are the oldest of
+/// whichever cause has most, so that a flood of one cause does not push out the only record of
+/// another.
 fn surplus(mut records: Vec<(String, String, Timestamp)>) -> Vec<String> {
     records.sort_by_key(|(.., time)| std::cmp::Reverse(*time));
     let mut newer = BTreeMap::<String, usize>::new();
     let rank = |(key, cause, _)| (*newer.entry(cause).and_modify(|count| *count += 1).or_default(), key);
     let mut ranked: Vec<(usize, String)> = records.into_iter().map(rank).collect();
     ranked.sort_by_key(|(rank, _)| *rank);
-    ranked.into_iter().skip(MOST_RECORDS).map(|(_, key)| key).collect()
+    ranked.into_iter().skip(MAX_RECORDS).map(|(_, key)| key).collect()
 }

@@ -1,34 +1,38 @@
-//! Zonal shift: nothing is launched in a zone that traffic has been moved away from.
+//! Zonal shift: the offerings of a zone that traffic has been moved away from are unavailable, and
+//! its nodes are not disrupted.
 
 use std::collections::BTreeSet;
 
-use joiner_model::cloud::CloudError;
-use joiner_model::interruption::{Call, Reply};
+use joiner_model::cloud::{CloudError, request};
 use joiner_model::{ObjectKey, SignedDuration, Timestamp};
 
-use super::call;
+use super::calls::{Purpose, call};
 use crate::cache::zone_offering;
 use crate::context::Context;
 use crate::time::seconds;
 
-const PERIOD: SignedDuration = seconds(30);
-/// A shift lasts three days at most. Its bar is lifted when it is seen to be over.
-const LONGEST: SignedDuration = seconds(3 * 24 * 3600);
+const POLL_INTERVAL: SignedDuration = seconds(30);
+/// A shift lasts three days at most. The zone becomes available again as soon as the shift is seen
+/// to be over.
+const MAX_SHIFT_LENGTH: SignedDuration = seconds(3 * 24 * 3600);
 
+/// Polls for zonal shifts, if they are enabled.
 #[derive(Default)]
-pub(super) struct Zones {
-    /// By name.
+pub(super) struct ZonalShifts {
+    /// The names of the zones that are shifted away from.
     shifted: BTreeSet<String>,
     next_poll: Option<Timestamp>,
-    under_way: bool,
+    in_flight: bool,
 }
 
-impl Zones {
+impl ZonalShifts {
     pub fn reconcile(&mut self, cx: &mut Context) {
         self.next_poll.take_if(|at| *at <= cx.now);
-        if cx.cache.settings().interruption.zonal_shift && self.next_poll.is_none() && !self.under_way {
-            self.under_way = true;
-            call(cx, Call::ZonalShifts);
+        if cx.cache.settings().interruption.zonal_shift && self.next_poll.is_none() && !self.in_flight {
+            self.in_flight = true;
+            call(cx, Purpose::ReadZonalShifts, request::zonal_shifts(), |interruptions, cx, reply| {
+                interruptions.zonal_shifts.on_reply(cx, reply);
+            });
         }
     }
 
@@ -37,11 +41,12 @@ impl Zones {
     }
 
     /// A failed poll changes nothing: the outage that causes a shift may also be what fails it.
-    pub fn on_reply(&mut self, cx: &mut Context, reply: Result<Reply, CloudError>) {
-        self.under_way = false;
-        self.next_poll = Some(cx.after(PERIOD));
-        let Ok(Reply::ShiftedZones(ids)) = reply else { return };
-        // Zone names differ between accounts, so only this account's subnets can tell them.
+    fn on_reply(&mut self, cx: &mut Context, reply: Result<BTreeSet<String>, CloudError>) {
+        self.in_flight = false;
+        self.next_poll = Some(cx.after(POLL_INTERVAL));
+        let Ok(ids) = reply else { return };
+        // Zone names differ between accounts, so only this account's subnets can map a zone id to
+        // its name.
         let subnets = cx.cache.classes().flat_map(|class| &class.status.subnets);
         let in_shift = subnets.filter(|subnet| subnet.zone_id.as_ref().is_some_and(|id| ids.contains(id)));
         let shifted: BTreeSet<_> = in_shift.map(|subnet| subnet.zone.clone()).collect();
@@ -57,7 +62,7 @@ impl Zones {
                 .iter()
                 .for_each(|pool| cx.outbox.event(pool.clone(), "ZonalShiftCleared", format!("{zone} is in use again")));
         }
-        let until = cx.after(LONGEST);
+        let until = cx.after(MAX_SHIFT_LENGTH);
         shifted.iter().for_each(|zone| cx.cache.mark_unavailable(zone_offering(zone), until));
         self.shifted = shifted;
     }
