@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use crate::{Labels, Offering, Pod, Resources};
+use crate::{Labels, Offering, PlanWarning, Pod, Resources};
 
 /// The nodes to launch, and where each pod goes. Each pending pod of the snapshot is in it exactly
 /// once.
@@ -14,7 +14,7 @@ pub struct Plan {
     /// No legal plan that places the same pods has a [`Plan::hourly_cost`] below this, in USD an
     /// hour.
     pub lower_bound: f64,
-    pub warnings: Vec<String>,
+    pub warnings: Vec<PlanWarning>,
 }
 
 impl Plan {

@@ -8,14 +8,14 @@ use std::sync::Arc;
 
 use joiner_engine::Index;
 use joiner_model::{
-    NodeClaim, NodePhase, NodePool, NodeTemplate, Object, Plan, PlannedNode, Requirement, StateNode, keys,
+    NodeClaim, NodePhase, NodePool, NodeTemplate, Object, Plan, PlanWarning, PlannedNode, Requirement, StateNode, keys,
 };
 
 /// The nodes that static NodePools would launch, and warnings about those that they cannot.
 #[derive(Default)]
 pub struct StaticNodes {
     nodes: Vec<PlannedNode>,
-    warnings: Vec<String>,
+    warnings: Vec<PlanWarning>,
 }
 
 impl StaticNodes {
@@ -41,8 +41,8 @@ impl StaticNodes {
                     nodes.iter().for_each(|node| index.apply(Object::NodeClaim(Arc::new(claim(pool, node)))));
                     self.nodes.extend(nodes);
                 }
-                Err(why) => {
-                    self.warnings.push(format!("NodePool {} lacks {missing} of its replicas: {why}", pool.name));
+                Err(reason) => {
+                    self.warnings.push(PlanWarning::MissingReplicas { pool: pool.name.clone(), missing, reason });
                     return;
                 }
             }

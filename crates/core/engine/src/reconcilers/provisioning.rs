@@ -177,8 +177,11 @@ fn real_pods(pods: &[Arc<Pod>]) -> impl Iterator<Item = &Arc<Pod>> {
 
 /// Passes on the plan's warnings, and says why each group of pods has no room.
 fn report_unplaced(cx: &mut Context, plan: &Plan) {
-    for warning in plan.warnings.iter().filter(|warning| !warning.contains(BUFFER_PREFIX)) {
-        cx.outbox.warn(warning.clone());
+    for warning in &plan.warnings {
+        // A CapacityBuffer's pods only hold room, so advice about its replicas would mislead.
+        if !warning.named_workloads().iter().any(|workload| workload.name.starts_with(BUFFER_PREFIX)) {
+            cx.outbox.warn(warning.to_string());
+        }
     }
     let useless =
         cx.cache.pools().filter(|pool| !plan.unplaced.is_empty() && cx.cache.has_no_compatible_instance_types(pool));

@@ -1,38 +1,39 @@
 //! Warnings about things that are legal in a plan, but that its reader may not want.
 
 use itertools::Itertools;
-use joiner_model::{Plan, Pod, keys};
+use joiner_model::{Plan, PlanWarning, Pod, WorkloadName, keys};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::problem::{SchedulingProblem, takes_new_pods, why_empty, workload_of};
 
-const NAMES_SHOWN: usize = 5;
-
-pub fn warnings(problem: &SchedulingProblem, plan: &Plan) -> Vec<String> {
+pub fn warnings(problem: &SchedulingProblem, plan: &Plan) -> Vec<PlanWarning> {
     let with_offers: FxHashSet<_> = problem.targets.offers.iter().map(|offer| offer.pool_index).collect();
     let pools = problem.snapshot.pools.iter().enumerate();
     let empty = pools.filter(|(index, supply)| takes_new_pods(supply) && !with_offers.contains(index));
-    let empty =
-        empty.map(|(_, supply)| format!("NodePool {} can launch nothing: {}", supply.pool.name, why_empty(supply)));
-    let lone = listed(
-        "one node holds all replicas of",
-        on_one_node(problem, plan),
-        "a spread or anti-affinity would part them",
-    );
-    let on_windows = listed(
-        "Windows nodes take",
-        without_os_on_windows(problem, plan),
-        "they name no operating system, and Linux images do not run there",
-    );
-    empty.chain(lone).chain(on_windows).collect()
+    let mut warnings: Vec<_> = empty
+        .map(|(_, supply)| PlanWarning::PoolLaunchesNothing {
+            pool: supply.pool.name.clone(),
+            reason: why_empty(supply),
+        })
+        .collect();
+    let together = workload_names(on_one_node(problem, plan));
+    if !together.is_empty() {
+        warnings.push(PlanWarning::ReplicasOnOneNode(together));
+    }
+    let on_windows = workload_names(without_os_on_windows(problem, plan));
+    if !on_windows.is_empty() {
+        warnings.push(PlanWarning::NoOsOnWindows(on_windows));
+    }
+    warnings
 }
 
-fn listed(before: &str, pods: Vec<&Pod>, after: &str) -> Option<String> {
-    let name = |pod: &&Pod| format!("{}/{}", pod.namespace, workload_of(pod).1.map_or(&pod.name, |owner| &owner.name));
-    let names = pods.iter().map(name).sorted().dedup().collect_vec();
-    let more =
-        if names.len() > NAMES_SHOWN { format!(" and {} more", names.len() - NAMES_SHOWN) } else { String::new() };
-    (!names.is_empty()).then(|| format!("{before} {}{more}: {after}", names.iter().take(NAMES_SHOWN).join(", ")))
+/// Returns the distinct workloads of these pods, sorted as they are printed.
+fn workload_names(pods: Vec<&Pod>) -> Vec<WorkloadName> {
+    let name = |pod: &Pod| WorkloadName {
+        namespace: pod.namespace.clone(),
+        name: workload_of(pod).1.map_or(&pod.name, |owner| &owner.name).clone(),
+    };
+    pods.into_iter().map(name).sorted_by_cached_key(WorkloadName::to_string).dedup().collect()
 }
 
 /// Returns one pod of each workload that has several replicas, all of them on one new node.

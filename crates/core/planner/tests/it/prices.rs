@@ -142,7 +142,7 @@ fn replicas_on_one_node_get_a_warning() {
         [replicas(3, app("web", 100, 0)), replicas(1, app("one", 100, 0))],
     ));
     assert_eq!(
-        plan.warnings,
+        warnings(&plan),
         ["one node holds all replicas of default/web: a spread or anti-affinity would part them"]
     );
 }

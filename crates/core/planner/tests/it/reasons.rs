@@ -57,7 +57,7 @@ fn a_pool_that_can_launch_nothing_names_the_requirement() {
         "NodePool typo can launch nothing: its requirement topology.kubernetes.io/zone In [us-east-9z] rules out every instance type",
         "NodePool clash can launch nothing: its requirement kubernetes.io/arch In [arm64] rules out every instance type that its earlier requirements allow",
     ];
-    assert_eq!(plan(&snapshot([typo, clash], [])).warnings, expected);
+    assert_eq!(warnings(&plan(&snapshot([typo, clash], []))), expected);
 }
 
 #[test]

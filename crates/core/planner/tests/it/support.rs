@@ -178,6 +178,10 @@ pub fn left(plan: &Plan) -> (usize, &str) {
     (unplaced.pods.len(), &unplaced.reason)
 }
 
+pub fn warnings(plan: &Plan) -> Vec<String> {
+    plan.warnings.iter().map(PlanWarning::to_string).collect()
+}
+
 pub fn types(plan: &Plan) -> Vec<&str> {
     let mut types: Vec<_> = plan.nodes.iter().map(|node| node.instance_type.as_str()).collect();
     types.sort_unstable();

@@ -69,7 +69,8 @@ pub fn run(args: Args) -> Result<ExitStatus> {
     }
     plan.warnings.iter().for_each(output::warn);
     args.output.print(&PlanDocument::new(&plan, &input), || table::render(&plan, &snapshot, args.all_nodes))?;
-    let remarks = [&input.errors[..], &plan.warnings, &input.warnings, &input.notes];
+    let plan_warnings: Vec<_> = plan.warnings.iter().map(ToString::to_string).collect();
+    let remarks = [&input.errors[..], &plan_warnings, &input.warnings, &input.notes];
     args.report.write(|| HtmlReport { notes: remarks.concat(), ..HtmlReport::of_plan(&plan) })?;
     if args.timings {
         timings.print();

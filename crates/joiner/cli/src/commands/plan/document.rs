@@ -23,7 +23,7 @@ pub struct PlanDocument<'a> {
     existing_nodes: Vec<ExistingNodeEntry<'a>>,
     unschedulable: Vec<UnschedulableEntry<'a>>,
     notes: &'a [String],
-    warnings: Vec<&'a String>,
+    warnings: Vec<String>,
     errors: &'a [String],
 }
 
@@ -86,7 +86,7 @@ impl<'a> PlanDocument<'a> {
                 .collect(),
             unschedulable: unschedulable.collect(),
             notes: &input.notes,
-            warnings: input.warnings.iter().chain(&plan.warnings).collect(),
+            warnings: input.warnings.iter().cloned().chain(plan.warnings.iter().map(ToString::to_string)).collect(),
             errors: &input.errors,
         }
     }
