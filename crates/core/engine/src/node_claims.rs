@@ -170,10 +170,7 @@ fn claim_labels(pool: &NodePool, node: &PlannedNode) -> Labels {
     let listed = own.filter(|wanted| wanted.operator == Operator::In);
     let mut labels: Labels =
         listed.filter_map(|wanted| Some((wanted.key.clone(), wanted.values.first()?.clone()))).collect();
-    labels.extend(pool.template.labels.clone());
-    labels.extend(node.chosen_labels.clone());
-    labels.insert(keys::NODE_POOL.to_owned(), pool.name.clone());
-    labels.insert(keys::NODE_CLASS.to_owned(), pool.template.node_class.clone());
+    labels.extend(pool.node_labels(&node.chosen_labels));
     labels
 }
 
