@@ -5,7 +5,7 @@ use std::fmt::Display;
 
 use joiner_model::{Effect, Kubelet, Labels, NodeClass, Taint, keys};
 
-use crate::{Cluster, Error, Machine};
+use crate::{Cluster, Error, NodeOptions};
 
 /// The kubelet's configuration, and the labels and taints that it registers its Node with.
 pub struct KubeletOptions {
@@ -15,20 +15,20 @@ pub struct KubeletOptions {
 }
 
 impl KubeletOptions {
-    pub fn new(class: &NodeClass, cluster: &Cluster, machine: &Machine) -> Self {
+    pub fn new(class: &NodeClass, cluster: &Cluster, node: &NodeOptions) -> Self {
         let mut config = class.spec.kubelet.clone();
-        config.max_pods = machine.max_pods.and_then(|pods| pods.try_into().ok()).or(config.max_pods);
+        config.max_pods = node.max_pods.and_then(|pods| pods.try_into().ok()).or(config.max_pods);
         if config.cluster_dns.is_empty() {
             config.cluster_dns.extend(cluster.dns_ip.clone());
         }
 
-        let mut labels = machine.labels.clone();
+        let mut labels = node.labels.clone();
         labels.retain(|key, _| !is_restricted_label(key));
         labels.insert(keys::DO_NOT_SYNC_TAINTS.into(), "true".into());
 
         // The API server refuses a Node with two taints of the same key and effect.
         let mut taints: Vec<Taint> = Vec::new();
-        for taint in machine.taints.iter().cloned().chain([Taint::new(keys::UNREGISTERED_TAINT, Effect::NoExecute)]) {
+        for taint in node.taints.iter().cloned().chain([Taint::new(keys::UNREGISTERED_TAINT, Effect::NoExecute)]) {
             if !taints.iter().any(|kept| kept.is_same_as(&taint)) {
                 taints.push(taint);
             }

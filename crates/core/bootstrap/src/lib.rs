@@ -35,7 +35,7 @@ pub struct Cluster {
 
 /// What the kubelet of one node registers with.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Machine {
+pub struct NodeOptions {
     /// Labels in the `kubernetes.io` and `k8s.io` domains are left out of the user data, because a
     /// kubelet may not set them.
     pub labels: Labels,
@@ -63,8 +63,8 @@ pub enum Error {
 
 /// Returns a node's user data as plain text. It is empty only for the Custom family with no
 /// `userData`.
-pub fn render(class: &NodeClass, cluster: &Cluster, machine: &Machine) -> Result<String, Error> {
-    let mut inputs = UserDataInputs::new(class, cluster, machine);
+pub fn render(class: &NodeClass, cluster: &Cluster, node: &NodeOptions) -> Result<String, Error> {
+    let mut inputs = UserDataInputs::new(class, cluster, node);
     if class.family() != ImageFamily::Custom {
         inputs.kubelet.check()?;
         if cluster.endpoint.is_empty() {
@@ -94,13 +94,13 @@ struct UserDataInputs<'a> {
 }
 
 impl<'a> UserDataInputs<'a> {
-    fn new(class: &'a NodeClass, cluster: &'a Cluster, machine: &Machine) -> Self {
+    fn new(class: &'a NodeClass, cluster: &'a Cluster, node: &NodeOptions) -> Self {
         let custom = class.spec.user_data.as_deref().unwrap_or_default();
         let custom = custom.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let settings = class.settings();
         let wanted = settings.boot_logs && !has_boot_logs(&custom);
         let boot_logs = if wanted { BootLogs::new(&cluster.name, settings.boot_logs_for).ok() } else { None };
-        Self { class, cluster, kubelet: KubeletOptions::new(class, cluster, machine), custom, boot_logs }
+        Self { class, cluster, kubelet: KubeletOptions::new(class, cluster, node), custom, boot_logs }
     }
 
     fn write(&self) -> Result<String, Error> {

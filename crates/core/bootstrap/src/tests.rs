@@ -63,10 +63,10 @@ fn cluster() -> Cluster {
     }
 }
 
-fn machine(value: &str) -> Machine {
+fn node(value: &str) -> NodeOptions {
     let labels = [("team", value), (keys::NODE_POOL, "default"), (keys::ZONE, "a"), ("kops.k8s.io/instancegroup", "b")];
     let taint = Taint { key: "example.com/team".into(), value: value.into(), effect: Effect::NoSchedule };
-    Machine {
+    NodeOptions {
         labels: labels.into_iter().map(|(key, value)| (key.into(), value.into())).collect(),
         taints: vec![taint.clone(), taint],
         max_pods: Some(29),
@@ -74,7 +74,7 @@ fn machine(value: &str) -> Machine {
 }
 
 fn rendered(family: ImageFamily, custom: &str) -> Result<String, Error> {
-    render(&class(family, custom), &cluster(), &machine("web"))
+    render(&class(family, custom), &cluster(), &node("web"))
 }
 
 #[test]
@@ -104,7 +104,7 @@ fn each_family_with_every_setting_and_the_users_own() {
         }))
         .unwrap();
         // This value is valid, but YAML 1.1 would take it for a number.
-        assert_snapshot!(format!("{name}-merged"), render(&class, &cluster(), &machine("1_000")).unwrap());
+        assert_snapshot!(format!("{name}-merged"), render(&class, &cluster(), &node("1_000")).unwrap());
     }
 }
 
@@ -112,7 +112,7 @@ fn each_family_with_every_setting_and_the_users_own() {
 fn hostile_text_stays_text_even_past_the_check() {
     let cluster = Cluster { name: HOSTILE.into(), ..cluster() };
     for (name, family) in FAMILIES {
-        let text = UserDataInputs::new(&class(family, ""), &cluster, &machine(HOSTILE)).write().unwrap();
+        let text = UserDataInputs::new(&class(family, ""), &cluster, &node(HOSTILE)).write().unwrap();
         assert_snapshot!(format!("{name}-hostile"), text);
     }
 }
@@ -122,11 +122,11 @@ fn labels_and_taints_that_a_kubelet_refuses_launch_no_instance() {
     for (_, family) in FAMILIES {
         for value in ["a,b=c", "a --v=9", "it's", "-a", &"a".repeat(64)] {
             let refused = Error::Refused { what: "label", text: format!("team={value}") };
-            assert_eq!(render(&class(family, ""), &cluster(), &machine(value)), Err(refused));
+            assert_eq!(render(&class(family, ""), &cluster(), &node(value)), Err(refused));
         }
-        let machine = Machine { taints: vec![Taint::new("a b", Effect::NoExecute)], ..Default::default() };
+        let node = NodeOptions { taints: vec![Taint::new("a b", Effect::NoExecute)], ..Default::default() };
         let refused = Error::Refused { what: "taint", text: "a b".into() };
-        assert_eq!(render(&class(family, ""), &cluster(), &machine), Err(refused));
+        assert_eq!(render(&class(family, ""), &cluster(), &node), Err(refused));
     }
 }
 
@@ -181,7 +181,8 @@ fn unreadable_user_data_is_named_but_not_quoted() {
 
 #[test]
 fn custom_user_data_is_untouched_and_needs_no_cluster() {
-    let render = |custom: &str| render(&class(ImageFamily::Custom, custom), &Cluster::default(), &Machine::default());
+    let render =
+        |custom: &str| render(&class(ImageFamily::Custom, custom), &Cluster::default(), &NodeOptions::default());
     assert_eq!(render("\u{feff}a\r\n"), Ok("\u{feff}a\r\n".into()));
     assert_eq!(render(&"a".repeat(MAX_BYTES)).map(|text| text.len()), Ok(MAX_BYTES));
     assert_eq!(render(&"a".repeat(MAX_BYTES + 1)), Err(Error::TooLarge(MAX_BYTES + 1)));
@@ -189,7 +190,7 @@ fn custom_user_data_is_untouched_and_needs_no_cluster() {
 
 #[test]
 fn what_a_node_needs_to_join_must_be_known() {
-    let render = |family, cluster| render(&class(family, ""), &cluster, &Machine::default());
+    let render = |family, cluster| render(&class(family, ""), &cluster, &NodeOptions::default());
     let no_range = Cluster { service_cidr: None, ..cluster() };
     assert_eq!(render(ImageFamily::Al2023, no_range), Err(Error::Unknown("service range")));
     assert_eq!(render(ImageFamily::Al2, Cluster::default()), Err(Error::Unknown("endpoint")));

@@ -14,7 +14,7 @@ const TRUSTED: [&str; 5] = [keys::CPU, keys::MEMORY, keys::PODS, keys::EPHEMERAL
 /// The lowest amounts seen for each node class and instance type. They are dropped when the class's
 /// spec or AMIs change.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
-pub struct Observed {
+pub struct DiscoveredCapacity {
     by_class: BTreeMap<String, ClassReports>,
 }
 
@@ -39,7 +39,7 @@ impl ClassRevision {
     }
 }
 
-impl Observed {
+impl DiscoveredCapacity {
     pub const fn new() -> Self {
         Self { by_class: BTreeMap::new() }
     }

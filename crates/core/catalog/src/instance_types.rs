@@ -7,7 +7,7 @@ use joiner_model::{
     Offering, Reservation, Settings, keys,
 };
 
-use crate::{Observed, allocatable, devices, labels, overlay};
+use crate::{DiscoveredCapacity, allocatable, devices, labels, overlay};
 
 /// A capacity reservation is already paid for, so it is priced at this share of on-demand. The
 /// price is not zero, so that smaller types still sort first.
@@ -15,18 +15,18 @@ const RESERVED_PRICE_SHARE: f64 = 1e-7;
 
 /// Everything that an instance type depends on, apart from the catalogue and the node class.
 #[derive(Debug, Clone, Copy)]
-pub struct Shaping<'a> {
+pub struct InstanceTypeInputs<'a> {
     pub settings: &'a Settings,
     /// The overlays to apply. The caller checks the feature gate.
     pub overlays: &'a [NodeOverlay],
-    pub observed: &'a Observed,
+    pub observed: &'a DiscoveredCapacity,
     /// The pool matters only if [`crate::depends_on_pool`] says so.
     pub pool: Option<&'a NodePool>,
 }
 
-impl<'a> Shaping<'a> {
+impl<'a> InstanceTypeInputs<'a> {
     pub fn new(settings: &'a Settings) -> Self {
-        static NOTHING: Observed = Observed::new();
+        static NOTHING: DiscoveredCapacity = DiscoveredCapacity::new();
         Self { settings, overlays: &[], observed: &NOTHING, pool: None }
     }
 }
@@ -36,14 +36,14 @@ impl<'a> Shaping<'a> {
 /// The subnets and AMIs in the class's status narrow them down, and a class without a status may
 /// use every zone. Reservations have no free slots here, because only the caller knows how many are
 /// left.
-pub fn machine_types(catalog: &Catalog, class: &NodeClass, shaping: &Shaping) -> Vec<InstanceType> {
+pub fn instance_types(catalog: &Catalog, class: &NodeClass, inputs: &InstanceTypeInputs) -> Vec<InstanceType> {
     let windows_prices = class.family().is_windows() && has_windows_prices(catalog);
     let resolver =
-        Resolver { catalog, class, settings: shaping.settings, own_disks: class.disks().len(), windows_prices };
+        Resolver { catalog, class, settings: inputs.settings, own_disks: class.disks().len(), windows_prices };
     let mut types: Vec<_> = catalog.types.iter().filter_map(|entry| resolver.instance_type(entry)).collect();
-    shaping.observed.correct(class, &mut types);
-    if !shaping.overlays.is_empty() {
-        overlay::apply(shaping.overlays, &class.name, shaping.pool, &mut types);
+    inputs.observed.correct(class, &mut types);
+    if !inputs.overlays.is_empty() {
+        overlay::apply(inputs.overlays, &class.name, inputs.pool, &mut types);
     }
     types
 }

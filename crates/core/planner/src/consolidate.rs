@@ -20,17 +20,17 @@ use std::sync::Arc;
 
 use joiner_model::{NodePhase, Plan, Pod, Snapshot, StateNode};
 
-pub use keep_reason::Refusal;
+pub use keep_reason::KeepReason;
 pub use search::consolidate;
-pub use search_cache::Memory;
-pub use simulate::Judge;
+pub use search_cache::SearchCache;
+pub use simulate::RemovalSimulator;
 
 /// How many sets of nodes one call of [`replace`] tries before it gives up.
 const REPLACEMENT_ROUNDS: usize = 8;
 
 /// Nodes to remove, and where their pods go.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Move {
+pub struct NodeRemoval {
     /// The names of the nodes, with the least used first.
     pub removed: Vec<String>,
     /// The plan for their pods, on the snapshot that [`without`] gives for those nodes.
@@ -43,31 +43,31 @@ pub struct Move {
 
 /// The result of one pass over the candidates.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Finding {
-    pub found: Option<Move>,
+pub struct SearchResult {
+    pub found: Option<NodeRemoval>,
     /// Why each node stays that was tried alone, or that made a larger set fail.
-    pub refused: BTreeMap<String, Refusal>,
+    pub refused: BTreeMap<String, KeepReason>,
     /// The pass ran out of work, so another pass may find more although nothing has changed.
     pub unfinished: bool,
 }
 
 /// How many nodes of each pool one removal may take, by the pools' disruption budgets. A pool that
 /// is not listed allows none.
-pub type Quotas = BTreeMap<String, u32>;
+pub type RemovalBudgets = BTreeMap<String, u32>;
 
 /// By namespace and owner name, how many times more than usual it costs to evict a workload's pods.
 /// The caller raises it for workloads that were moved recently.
-pub type Wear = BTreeMap<(String, String), f64>;
+pub type ChurnPenalties = BTreeMap<(String, String), f64>;
 
 /// How the pods of removed nodes are planned.
 #[derive(Debug, Clone, Copy)]
-pub struct Method {
+pub struct RemovalOptions {
     pub pack: fn(&Snapshot) -> Plan,
     /// The most nodes that one consolidation may buy.
     pub max_new_nodes: usize,
 }
 
-impl Default for Method {
+impl Default for RemovalOptions {
     fn default() -> Self {
         Self { pack: crate::plan, max_new_nodes: usize::MAX }
     }
@@ -93,31 +93,35 @@ pub fn without(snapshot: &Snapshot, removed: &[String]) -> Snapshot {
 
 /// Puts the pending pods on the existing nodes that have room for them, so that no removal counts
 /// on that room. Returns the names of those nodes, each with the pods that it got.
-pub fn settle(snapshot: &mut Snapshot, method: Method) -> BTreeMap<String, Vec<Arc<Pod>>> {
-    let mut settled: BTreeMap<_, Vec<_>> = BTreeMap::new();
+pub fn reserve_for_pending(snapshot: &mut Snapshot, options: RemovalOptions) -> BTreeMap<String, Vec<Arc<Pod>>> {
+    let mut reserved: BTreeMap<_, Vec<_>> = BTreeMap::new();
     if snapshot.pending.is_empty() {
-        return settled;
+        return reserved;
     }
     let mut frozen = snapshot.clone();
     frozen.pools.iter_mut().for_each(|supply| supply.blocked = Some(String::new()));
-    for placement in (method.pack)(&frozen).placements {
-        settled.entry(placement.state_node).or_default().extend(placement.pods);
+    for placement in (options.pack)(&frozen).placements {
+        reserved.entry(placement.state_node).or_default().extend(placement.pods);
     }
     for state_node in &mut snapshot.state_nodes {
-        if let Some(pods) = settled.get(&state_node.name) {
+        if let Some(pods) = reserved.get(&state_node.name) {
             Arc::make_mut(state_node).pods.extend(pods.iter().cloned());
         }
     }
     snapshot.pending.clear();
-    settled
+    reserved
 }
 
 /// Removes as many of `state_nodes` as the disruption budgets allow, in their order and whatever
 /// that costs. Drift uses this.
 ///
 /// Their pods are kept off the rest of `state_nodes` where possible, so that they move only once.
-pub fn replace(simulator: &Judge, state_nodes: &[String], allowed_disruptions: &Quotas) -> Finding {
-    let mut result = Finding::default();
+pub fn replace(
+    simulator: &RemovalSimulator,
+    state_nodes: &[String],
+    allowed_disruptions: &RemovalBudgets,
+) -> SearchResult {
+    let mut result = SearchResult::default();
     let to_replace: BTreeSet<_> = state_nodes.iter().map(String::as_str).collect();
     let mut most = usize::MAX;
     for _ in 0..REPLACEMENT_ROUNDS {
@@ -128,7 +132,7 @@ pub fn replace(simulator: &Judge, state_nodes: &[String], allowed_disruptions: &
             return result;
         }
         match simulator.replace(&set, &to_replace).or_else(|_| simulator.replace(&set, &BTreeSet::new())) {
-            Ok(found) => return Finding { found: Some(found), ..result },
+            Ok(found) => return SearchResult { found: Some(found), ..result },
             // No single node is to blame. A limit may still leave room to replace a few at a time.
             Err(blocking) if set.len() > 1 && (blocking.is_empty() || blocking.len() == set.len()) => {
                 most = set.len() / 4 + 1
@@ -136,13 +140,17 @@ pub fn replace(simulator: &Judge, state_nodes: &[String], allowed_disruptions: &
             Err(blocking) => result.refused.extend(blocking),
         }
     }
-    Finding { unfinished: true, ..result }
+    SearchResult { unfinished: true, ..result }
 }
 
 /// Removes those of `state_nodes` that are empty, as far as the disruption budgets and the pools'
 /// on-demand floors allow.
-pub fn remove_empty(simulator: &Judge, state_nodes: &[String], allowed_disruptions: &Quotas) -> Finding {
-    let mut result = Finding::default();
+pub fn remove_empty(
+    simulator: &RemovalSimulator,
+    state_nodes: &[String],
+    allowed_disruptions: &RemovalBudgets,
+) -> SearchResult {
+    let mut result = SearchResult::default();
     let mut spare = simulator.on_demand_surplus();
     let mut empty: Vec<_> = state_nodes
         .iter()
@@ -153,20 +161,23 @@ pub fn remove_empty(simulator: &Judge, state_nodes: &[String], allowed_disruptio
     empty.retain(|state_node| {
         let may_go = spare.take(state_node);
         if !may_go {
-            result.refused.insert(state_node.name.clone(), Refusal::OnDemandFloor);
+            result.refused.insert(state_node.name.clone(), KeepReason::OnDemandFloor);
         }
         may_go
     });
     let set = within(allowed_disruptions, empty.into_iter());
     let removed = set.iter().map(|state_node| state_node.name.clone()).collect();
     if !set.is_empty() {
-        result.found = Some(Move { removed, saving: simulator.saving(&set, &[]), ..Move::default() });
+        result.found = Some(NodeRemoval { removed, saving: simulator.saving(&set, &[]), ..NodeRemoval::default() });
     }
     result
 }
 
 /// Returns the first of `state_nodes` that the disruption budgets allow.
-fn within<'a>(allowed_disruptions: &Quotas, state_nodes: impl Iterator<Item = &'a StateNode>) -> Vec<&'a StateNode> {
+fn within<'a>(
+    allowed_disruptions: &RemovalBudgets,
+    state_nodes: impl Iterator<Item = &'a StateNode>,
+) -> Vec<&'a StateNode> {
     let mut left = allowed_disruptions.clone();
     let allowed = |state_node: &&StateNode| match state_node.pool.as_ref().and_then(|pool| left.get_mut(pool)) {
         Some(allowed) if *allowed > 0 => {

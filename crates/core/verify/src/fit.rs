@@ -7,7 +7,7 @@ use joiner_model::{DaemonSet, HostPort, NodePhase, Pod, PodSpec, Resources, Snap
 use rustc_hash::FxHashSet;
 
 use crate::node_view::{NodeView, untolerated};
-use crate::{Fault, Rule};
+use crate::{Rule, Violation};
 
 /// What a node has free before the pods being checked arrive.
 #[derive(Default)]
@@ -86,11 +86,11 @@ impl<'a> PodLoad<'a> {
         storage: &'a Storage,
         node: NodeView,
         pods: impl IntoIterator<Item = &'a Pod>,
-        faults: &mut Vec<Fault>,
+        violations: &mut Vec<Violation>,
     ) -> Self {
         let mut load = Self::default();
         for pod in pods {
-            let mut report = |rule| faults.push(Fault::new(node.name, pod, rule));
+            let mut report = |rule| violations.push(Violation::new(node.name, pod, rule));
             load.requests += &pod.spec.requests;
             if load.samples.last().is_none_or(|last| !Arc::ptr_eq(&last.spec, &pod.spec)) {
                 load.samples.push(pod);
@@ -116,8 +116,8 @@ impl<'a> PodLoad<'a> {
         load
     }
 
-    pub fn check(&self, node: NodeView, room: &NodeRoom, faults: &mut Vec<Fault>) {
-        let mut report = |pod, rule| faults.push(Fault::new(node.name, pod, rule));
+    pub fn check(&self, node: NodeView, room: &NodeRoom, violations: &mut Vec<Violation>) {
+        let mut report = |pod, rule| violations.push(Violation::new(node.name, pod, rule));
         for pod in self.with_selectors.iter().filter(|pod| !node.is_selected_by(&pod.spec)) {
             report(pod, Rule::NodeAffinity(node.instance_type_name()));
         }
@@ -133,15 +133,15 @@ impl<'a> PodLoad<'a> {
             if excess > 0 {
                 let rule =
                     Rule::Resource { instance_type: node.instance_type_name(), resource: resource.to_owned(), excess };
-                faults.push(Fault::of_node(node.name, rule));
+                violations.push(Violation::of_node(node.name, rule));
             }
         }
         if !self.mounts.is_empty() {
-            self.check_attachments(node, room, faults);
+            self.check_attachments(node, room, violations);
         }
     }
 
-    fn check_attachments(&self, node: NodeView, room: &NodeRoom, faults: &mut Vec<Fault>) {
+    fn check_attachments(&self, node: NodeView, room: &NodeRoom, violations: &mut Vec<Violation>) {
         let attachments = self
             .mounts
             .iter()
@@ -156,7 +156,7 @@ impl<'a> PodLoad<'a> {
                     count: new + old,
                     limit,
                 };
-                faults.push(Fault::of_node(node.name, rule));
+                violations.push(Violation::of_node(node.name, rule));
             }
         }
     }

@@ -8,14 +8,14 @@
 //! The time taken grows with the pods, with the nodes and their alternative types, and with the
 //! pods that each distinct selector matches.
 
-mod binder;
+mod binding;
 mod domains;
-mod fault;
 mod fit;
 mod new_nodes;
 mod node_view;
 mod pod_index;
 mod topology;
+mod violation;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -23,8 +23,8 @@ use std::sync::Arc;
 use joiner_model::{NodePhase, Plan, PlannedNode, Pod, Snapshot, StateNode};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub use binder::Binder;
-pub use fault::{Fault, Rule};
+pub use binding::BindingChecker;
+pub use violation::{Rule, Violation};
 
 use fit::{NodeRoom, PodLoad};
 use node_view::NodeView;
@@ -34,35 +34,35 @@ use pod_index::{PodIndex, Presence};
 type PodsByNode<'a> = BTreeMap<&'a str, Vec<&'a Pod>>;
 
 /// Returns every rule that `plan` breaks.
-pub fn check(snapshot: &Snapshot, plan: &Plan) -> Vec<Fault> {
-    let mut faults = Vec::new();
-    check_names(snapshot, plan, &mut faults);
+pub fn check(snapshot: &Snapshot, plan: &Plan) -> Vec<Violation> {
+    let mut violations = Vec::new();
+    check_names(snapshot, plan, &mut violations);
     let mut placed = PodsByNode::new();
     for placement in &plan.placements {
         placed.entry(&placement.state_node).or_default().extend(placement.pods.iter().map(Arc::as_ref));
     }
-    check_state_nodes(snapshot, &placed, &mut faults);
-    let bought = new_nodes::check(snapshot, &plan.nodes, &mut faults);
+    check_state_nodes(snapshot, &placed, &mut violations);
+    let bought = new_nodes::check(snapshot, &plan.nodes, &mut violations);
     let has_anti_affinity =
         |state_node: &Arc<StateNode>| state_node.pods.iter().any(|pod| !pod.spec.anti_affinity.is_empty());
     let has_topology_rules = snapshot.pending.iter().any(|pod| topology::keys_of(&pod.spec).next().is_some())
         || snapshot.daemon_sets.iter().any(|daemon| !daemon.spec.anti_affinity.is_empty())
         || snapshot.state_nodes.iter().any(has_anti_affinity);
     if has_topology_rules {
-        topology::check(snapshot, &final_state(snapshot, &placed, &bought), &mut faults);
+        topology::check(snapshot, &final_state(snapshot, &placed, &bought), &mut violations);
     }
-    faults.dedup();
-    faults
+    violations.dedup();
+    violations
 }
 
 /// Returns every rule that forbids binding `pod` to `state_node` now. To check several bindings in
-/// a row, use a [`Binder`].
-pub fn check_binding(snapshot: &Snapshot, state_node: &str, pod: &Pod) -> Vec<Fault> {
-    Binder::new(snapshot).faults(state_node, pod)
+/// a row, use a [`BindingChecker`].
+pub fn check_binding(snapshot: &Snapshot, state_node: &str, pod: &Pod) -> Vec<Violation> {
+    BindingChecker::new(snapshot).violations(state_node, pod)
 }
 
 /// Checks that each pending pod is in the plan exactly once, and that no two nodes share a name.
-fn check_names<'a>(snapshot: &'a Snapshot, plan: &'a Plan, faults: &mut Vec<Fault>) {
+fn check_names<'a>(snapshot: &'a Snapshot, plan: &'a Plan, violations: &mut Vec<Violation>) {
     let key = |pod: &'a Pod| (&pod.namespace, &pod.name);
     let mut times: FxHashMap<_, usize> = snapshot.pending.iter().map(|pod| (key(pod), 0)).collect();
     let lists = (plan.nodes.iter().map(|node| &node.pods))
@@ -71,30 +71,30 @@ fn check_names<'a>(snapshot: &'a Snapshot, plan: &'a Plan, faults: &mut Vec<Faul
     for pod in lists.flatten() {
         match times.get_mut(&key(pod)) {
             Some(times) => *times += 1,
-            None => faults.push(Fault::of_pod(pod, Rule::UnknownPod)),
+            None => violations.push(Violation::of_pod(pod, Rule::UnknownPod)),
         }
     }
     if times.values().any(|times| *times != 1) {
         let wrong = snapshot.pending.iter().map(|pod| (pod, times[&key(pod)])).filter(|(_, times)| *times != 1);
-        faults.extend(wrong.map(|(pod, times)| Fault::of_pod(pod, Rule::NotOnce(times))));
+        violations.extend(wrong.map(|(pod, times)| Violation::of_pod(pod, Rule::NotOnce(times))));
     }
     let mut names: FxHashSet<_> = snapshot.state_nodes.iter().map(|state_node| &state_node.name).collect();
     let repeated = plan.nodes.iter().filter(|node| !names.insert(&node.name));
-    faults.extend(repeated.map(|node| Fault::of_node(&node.name, Rule::NameTaken)));
+    violations.extend(repeated.map(|node| Violation::of_node(&node.name, Rule::NameTaken)));
 }
 
-fn check_state_nodes(snapshot: &Snapshot, placed: &PodsByNode, faults: &mut Vec<Fault>) {
+fn check_state_nodes(snapshot: &Snapshot, placed: &PodsByNode, violations: &mut Vec<Violation>) {
     let state_nodes: FxHashMap<_, _> =
         snapshot.state_nodes.iter().map(|state_node| (state_node.name.as_str(), state_node)).collect();
     for (name, pods) in placed {
         match state_nodes.get(name) {
-            None => faults.push(Fault::of_node(name, Rule::UnknownStateNode)),
+            None => violations.push(Violation::of_node(name, Rule::UnknownNode)),
             Some(state_node) if !state_node.state.takes_pods() => {
-                faults.push(Fault::of_node(name, Rule::StateNodeClosed))
+                violations.push(Violation::of_node(name, Rule::NodeClosed))
             }
             Some(state_node) => {
-                let load = PodLoad::new(&snapshot.storage, NodeView::of(state_node), pods.iter().copied(), faults);
-                load.check(NodeView::of(state_node), &NodeRoom::of(snapshot, state_node, |_| true), faults);
+                let load = PodLoad::new(&snapshot.storage, NodeView::of(state_node), pods.iter().copied(), violations);
+                load.check(NodeView::of(state_node), &NodeRoom::of(snapshot, state_node, |_| true), violations);
             }
         }
     }

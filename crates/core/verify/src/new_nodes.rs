@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::fit::{NodeRoom, PodLoad};
 use crate::node_view::{LaunchOption, NodeView};
-use crate::{Fault, Rule};
+use crate::{Rule, Violation};
 
 const PRICE_TOLERANCE: f64 = 1e-9;
 
@@ -19,7 +19,7 @@ const PRICE_TOLERANCE: f64 = 1e-9;
 pub(crate) fn check<'a>(
     snapshot: &'a Snapshot,
     nodes: &'a [PlannedNode],
-    faults: &mut Vec<Fault>,
+    violations: &mut Vec<Violation>,
 ) -> Vec<(NodeView<'a>, &'a PlannedNode)> {
     let mut checkers: BTreeMap<&str, PoolChecker> = BTreeMap::new();
     let mut slots: BTreeMap<&str, (u32, u32)> = BTreeMap::new();
@@ -27,24 +27,24 @@ pub(crate) fn check<'a>(
     for node in nodes {
         let Some(supply) = snapshot.pools.iter().find(|supply| supply.pool.name == node.pool && can_launch(supply))
         else {
-            faults.push(Fault::of_node(&node.name, Rule::PoolClosed(node.pool.clone())));
+            violations.push(Violation::of_node(&node.name, Rule::PoolClosed(node.pool.clone())));
             continue;
         };
         let checker = checkers.entry(&node.pool).or_insert_with(|| PoolChecker::new(snapshot, supply));
-        let Some(launch) = checker.check_purchase(node, faults) else { continue };
+        let Some(launch) = checker.check_purchase(node, violations) else { continue };
         if let Some(held) = &launch.offering.reservation {
             slots.entry(&held.id).or_insert((held.free_slots, 0)).1 += 1;
         }
         views.push((launch.named(&node.name), node));
     }
     for (id, (free, taken)) in slots.into_iter().filter(|(_, (free, taken))| taken > free) {
-        faults.push(Fault::of_plan(Rule::ReservationFull { id: id.to_owned(), free, taken }));
+        violations.push(Violation::of_plan(Rule::ReservationFull { id: id.to_owned(), free, taken }));
     }
     for (name, checker) in &checkers {
-        check_limits(snapshot, Some(name), &checker.pool.limits, &checker.bought, faults);
+        check_limits(snapshot, Some(name), &checker.pool.limits, &checker.bought, violations);
     }
     let bought = checkers.values().map(|checker| &checker.bought).sum();
-    check_limits(snapshot, None, &snapshot.settings.cluster_limits, &bought, faults);
+    check_limits(snapshot, None, &snapshot.settings.cluster_limits, &bought, violations);
     views
 }
 
@@ -54,7 +54,13 @@ fn can_launch(supply: &PoolSupply) -> bool {
 
 /// Checks the limits of a pool or, with `None`, of the cluster. A limit that is already exceeded is
 /// a violation only if the plan adds to it.
-fn check_limits(snapshot: &Snapshot, pool: Option<&str>, limits: &Limits, bought: &Resources, faults: &mut Vec<Fault>) {
+fn check_limits(
+    snapshot: &Snapshot,
+    pool: Option<&str>,
+    limits: &Limits,
+    bought: &Resources,
+    violations: &mut Vec<Violation>,
+) {
     for (resource, &limit) in limits.iter().filter(|(resource, _)| bought.get(resource) > 0) {
         let state_nodes = snapshot
             .state_nodes
@@ -65,7 +71,7 @@ fn check_limits(snapshot: &Snapshot, pool: Option<&str>, limits: &Limits, bought
         let total = amounts.fold(bought.get(resource), i64::saturating_add);
         if total > limit {
             let rule = Rule::Limit { pool: pool.map(str::to_owned), resource: resource.clone(), total, limit };
-            faults.push(Fault::of_plan(rule));
+            violations.push(Violation::of_plan(rule));
         }
     }
 }
@@ -106,20 +112,20 @@ impl<'a> PoolChecker<'a> {
         }
     }
 
-    fn check_purchase(&mut self, node: &'a PlannedNode, faults: &mut Vec<Fault>) -> Option<LaunchOption<'a>> {
+    fn check_purchase(&mut self, node: &'a PlannedNode, violations: &mut Vec<Violation>) -> Option<LaunchOption<'a>> {
         let location =
             (&*node.offering.zone, node.offering.capacity_type, reservation_id(&node.offering), &node.chosen_labels);
         let mut checked = self.checked.remove(&location).unwrap_or_default();
         let others = node.alternatives.iter().filter(|name| **name != node.instance_type);
         let names = [&node.instance_type].into_iter().chain(others);
         for name in names.clone() {
-            checked.entry(name).or_insert_with(|| self.check_type(node, name, faults));
+            checked.entry(name).or_insert_with(|| self.check_type(node, name, violations));
         }
         let own = checked[node.instance_type.as_str()].as_ref().map(|(launch, _)| *launch);
         if let Some(own) = own {
             let offered: Vec<_> = names.filter_map(|name| checked[name.as_str()].as_ref()).collect();
-            self.check_node(node, own, faults);
-            self.check_alternatives(node, own, &offered, faults);
+            self.check_node(node, own, violations);
+            self.check_alternatives(node, own, &offered, violations);
             let mut largest = Resources::from_iter([(keys::NODES, 1)]);
             offered.iter().for_each(|(launch, _)| largest.raise_to(&launch.instance_type.capacity));
             self.bought += &largest;
@@ -130,8 +136,13 @@ impl<'a> PoolChecker<'a> {
 
     /// Checks that the pool may launch this type where `node` is, and works out the room that its
     /// DaemonSets leave.
-    fn check_type(&self, node: &'a PlannedNode, name: &str, faults: &mut Vec<Fault>) -> Option<CheckedType<'a>> {
-        let mut report = |rule| faults.push(Fault::of_node(&node.name, rule));
+    fn check_type(
+        &self,
+        node: &'a PlannedNode,
+        name: &str,
+        violations: &mut Vec<Violation>,
+    ) -> Option<CheckedType<'a>> {
+        let mut report = |rule| violations.push(Violation::of_node(&node.name, rule));
         let found = self.types.get(name).and_then(|instance_type| {
             Some((
                 *instance_type,
@@ -160,8 +171,8 @@ impl<'a> PoolChecker<'a> {
         Some((launch, room))
     }
 
-    fn check_node(&self, node: &PlannedNode, own: LaunchOption, faults: &mut Vec<Fault>) {
-        let mut report = |rule| faults.push(Fault::of_node(&node.name, rule));
+    fn check_node(&self, node: &PlannedNode, own: LaunchOption, violations: &mut Vec<Violation>) {
+        let mut report = |rule| violations.push(Violation::of_node(&node.name, rule));
         if node.alternatives.first().is_some_and(|first| *first != node.instance_type) {
             report(Rule::AlternativeOrder);
         }
@@ -175,7 +186,7 @@ impl<'a> PoolChecker<'a> {
         }
         let cutoff = self.snapshot.settings.priority_cutoff.unwrap_or(i32::MIN);
         let too_low = node.pods.iter().find(|pod| pod.spec.priority < cutoff);
-        faults.extend(too_low.map(|pod| Fault::new(&node.name, pod, Rule::PriorityCutoff)));
+        violations.extend(too_low.map(|pod| Violation::new(&node.name, pod, Rule::PriorityCutoff)));
     }
 
     fn check_alternatives(
@@ -183,21 +194,21 @@ impl<'a> PoolChecker<'a> {
         node: &PlannedNode,
         own: LaunchOption,
         offered: &[&CheckedType],
-        faults: &mut Vec<Fault>,
+        violations: &mut Vec<Violation>,
     ) {
         let load =
-            PodLoad::new(&self.snapshot.storage, own.named(&node.name), node.pods.iter().map(|pod| &**pod), faults);
+            PodLoad::new(&self.snapshot.storage, own.named(&node.name), node.pods.iter().map(|pod| &**pod), violations);
         let topology_keys: BTreeSet<_> = (load.samples.iter().flat_map(|pod| crate::topology::keys_of(&pod.spec)))
             .filter(|key| ![keys::HOSTNAME, keys::ZONE].contains(key))
             .collect();
         for (launch, room) in offered {
-            load.check(launch.named(&node.name), room, faults);
+            load.check(launch.named(&node.name), room, violations);
             if let Some(key) = topology_keys.iter().find(|key| launch.label(key) != own.label(key)) {
                 let rule = Rule::AlternativeDomain {
                     instance_type: launch.instance_type.name.clone(),
                     key: (*key).to_owned(),
                 };
-                faults.push(Fault::of_node(&node.name, rule));
+                violations.push(Violation::of_node(&node.name, rule));
             }
         }
         let relaxed = node.min_values_relaxed && self.snapshot.settings.min_values_best_effort;
@@ -207,7 +218,7 @@ impl<'a> PoolChecker<'a> {
         for &(key, wanted) in &self.min_values {
             let found = offered.iter().filter_map(|(launch, _)| launch.label(key)).collect::<BTreeSet<_>>().len();
             if found < wanted as usize {
-                faults.push(Fault::of_node(&node.name, Rule::MinValues { key: key.to_owned(), found, wanted }));
+                violations.push(Violation::of_node(&node.name, Rule::MinValues { key: key.to_owned(), found, wanted }));
             }
         }
     }

@@ -11,7 +11,7 @@ use joiner_model::{AffinityTerm, PodSpec, Snapshot};
 use rustc_hash::FxHashMap;
 
 use crate::pod_index::{PodIndex, PodsOnNode, Presence};
-use crate::{Fault, Rule};
+use crate::{Rule, Violation};
 
 /// Returns the topology keys of all of a pod's required rules.
 pub(crate) fn keys_of(spec: &PodSpec) -> impl Iterator<Item = &str> {
@@ -25,14 +25,14 @@ pub(crate) fn needed_keys(spec: &PodSpec) -> impl Iterator<Item = &str> {
     spreads.chain(spec.affinity.iter().map(|term| term.topology_key.as_str()))
 }
 
-pub(crate) fn check<'a>(snapshot: &'a Snapshot, index: &PodIndex<'a>, faults: &mut Vec<Fault>) {
+pub(crate) fn check<'a>(snapshot: &'a Snapshot, index: &PodIndex<'a>, violations: &mut Vec<Violation>) {
     for replica_group in index.replica_groups.iter().filter(|replica_group| replica_group.has_planned) {
         for key in needed_keys(replica_group.spec) {
             let unlabelled = replica_group
                 .entries
                 .iter()
                 .filter(|entry| entry.presence == Presence::Planned && index.domain(entry, key).is_none());
-            faults.extend(unlabelled.map(|entry| fault(index, entry, Rule::NoDomain(key.to_owned()))));
+            violations.extend(unlabelled.map(|entry| violation(index, entry, Rule::NoDomain(key.to_owned()))));
         }
     }
     let terms = index.with_anti_affinity.iter().flat_map(|&id| {
@@ -40,10 +40,10 @@ pub(crate) fn check<'a>(snapshot: &'a Snapshot, index: &PodIndex<'a>, faults: &m
         replica_group.spec.anti_affinity.iter().map(move |term| ((replica_group.namespace, term), id))
     });
     for ((own_namespace, term), owners) in grouped(terms) {
-        check_anti_affinity(index, own_namespace, term, &owners, faults);
+        check_anti_affinity(index, own_namespace, term, &owners, violations);
     }
-    affinity::check(index, faults);
-    spread::check(snapshot, index, faults);
+    affinity::check(index, violations);
+    spread::check(snapshot, index, violations);
 }
 
 fn check_anti_affinity(
@@ -51,7 +51,7 @@ fn check_anti_affinity(
     own_namespace: &str,
     term: &AffinityTerm,
     owners: &[usize],
-    faults: &mut Vec<Fault>,
+    violations: &mut Vec<Violation>,
 ) {
     let terms = std::slice::from_ref(term);
     let key = &term.topology_key;
@@ -76,13 +76,13 @@ fn check_anti_affinity(
             };
             let offender =
                 if entry.presence == Presence::Planned { (count > itself).then_some(entry) } else { planned };
-            faults.extend(offender.map(|entry| fault(index, entry, Rule::AntiAffinity(key.clone()))));
+            violations.extend(offender.map(|entry| violation(index, entry, Rule::AntiAffinity(key.clone()))));
         }
     }
 }
 
-fn fault(index: &PodIndex, entry: &PodsOnNode, rule: Rule) -> Fault {
-    Fault { node: Some(index.nodes[entry.position].name.to_owned()), pod: entry.pod.map(|pod| pod.id()), rule }
+fn violation(index: &PodIndex, entry: &PodsOnNode, rule: Rule) -> Violation {
+    Violation { node: Some(index.nodes[entry.position].name.to_owned()), pod: entry.pod.map(|pod| pod.id()), rule }
 }
 
 /// Returns each distinct rule with the replica groups that carry it, in the order in which the

@@ -2,7 +2,7 @@
 
 use std::sync::LazyLock;
 
-use joiner_bootstrap::{Cluster, Error, Machine};
+use joiner_bootstrap::{Cluster, Error, NodeOptions};
 use joiner_model::{ImageFamily, Labels, NodeClass, NodePool};
 use regex::Regex;
 
@@ -35,18 +35,18 @@ pub(super) fn render(facts: &ClassFacts, class: &NodeClass, cluster_name: &str) 
         },
         dns_ip: cluster_settings.dns_ip.clone(),
     };
-    let mut longest = joiner_bootstrap::render(class, &cluster, &Machine::default())?;
+    let mut longest = joiner_bootstrap::render(class, &cluster, &NodeOptions::default())?;
     for pool in &facts.subject.pools {
-        let text = joiner_bootstrap::render(class, &cluster, &machine(pool))?;
+        let text = joiner_bootstrap::render(class, &cluster, &node_options(pool))?;
         longest = std::cmp::max_by_key(longest, text, String::len);
     }
     Ok(longest)
 }
 
-fn machine(pool: &NodePool) -> Machine {
+fn node_options(pool: &NodePool) -> NodeOptions {
     let template = &pool.template;
     let labels = pool.node_labels(&Labels::new());
-    Machine { labels, taints: [&template.taints[..], &template.startup_taints].concat(), ..Machine::default() }
+    NodeOptions { labels, taints: [&template.taints[..], &template.startup_taints].concat(), ..NodeOptions::default() }
 }
 
 /// Returns the operating system of each of the class's AMIs, with the AMI or the setting that shows

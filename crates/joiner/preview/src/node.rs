@@ -6,7 +6,7 @@ use std::sync::Arc;
 use joiner_engine::disruption::{Assessment, Blocker, Repair, assess};
 use joiner_engine::{Index, StateNodeId};
 use joiner_model::{ConditionType, NodeClaim, NodePhase, Pod, Timestamp, keys};
-use joiner_planner::consolidate::Move;
+use joiner_planner::consolidate::NodeRemoval;
 use serde::Serialize;
 
 use crate::{Destination, destinations};
@@ -133,7 +133,7 @@ impl NodeReport {
     }
 
     /// Returns `Ok` with the reason to disrupt the node, or `Err` with the reason to keep it.
-    fn disruption_reason(&mut self, found: &Assessment, chosen: Option<&Move>) -> Result<String, String> {
+    fn disruption_reason(&mut self, found: &Assessment, chosen: Option<&NodeRemoval>) -> Result<String, String> {
         if let Some(cause) = &found.cause {
             self.blockers.extend(found.evacuation.as_ref().err().map(ToString::to_string));
             return Ok(cause.to_string());

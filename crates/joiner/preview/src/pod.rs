@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use joiner_engine::{Index, StateNodeId};
 use joiner_model::{NodePhase, Phase, Pod, Snapshot};
-use joiner_verify::{Binder, Rule};
+use joiner_verify::{BindingChecker, Rule};
 use serde::Serialize;
 
 use crate::{Destination, destinations};
@@ -96,19 +96,21 @@ fn without_plan(index: &Index, pod: &Pod) -> Option<(PodState, String)> {
 
 /// Counts the existing nodes by the first rule that keeps the pod off them.
 fn refusals(snapshot: &Snapshot, pod: &Pod) -> BTreeMap<String, usize> {
-    let mut binder = Binder::new(snapshot);
+    let mut binder = BindingChecker::new(snapshot);
     let mut counts = BTreeMap::new();
     for state_node in &snapshot.state_nodes {
-        let why =
-            match (state_node.state, binder.faults(&state_node.name, pod).into_iter().next().map(|fault| fault.rule)) {
-                (NodePhase::Leaving, _) => "being removed".to_owned(),
-                (NodePhase::Closed, _) => "cordoned or not ready".to_owned(),
-                (_, Some(Rule::Resource { resource, .. })) => format!("too little {resource} free"),
-                (_, Some(Rule::NodeAffinity(_))) => "not selected by its node selector or affinity".to_owned(),
-                (_, Some(Rule::Spread { key, .. })) => format!("its spread over {key} would be broken"),
-                (_, Some(rule)) => rule.to_string(),
-                (_, None) => "the room is needed by other pods".to_owned(),
-            };
+        let why = match (
+            state_node.state,
+            binder.violations(&state_node.name, pod).into_iter().next().map(|fault| fault.rule),
+        ) {
+            (NodePhase::Leaving, _) => "being removed".to_owned(),
+            (NodePhase::Closed, _) => "cordoned or not ready".to_owned(),
+            (_, Some(Rule::Resource { resource, .. })) => format!("too little {resource} free"),
+            (_, Some(Rule::NodeAffinity(_))) => "not selected by its node selector or affinity".to_owned(),
+            (_, Some(Rule::Spread { key, .. })) => format!("its spread over {key} would be broken"),
+            (_, Some(rule)) => rule.to_string(),
+            (_, None) => "the room is needed by other pods".to_owned(),
+        };
         *counts.entry(why).or_default() += 1;
     }
     counts

@@ -13,7 +13,7 @@ use aws_sdk_ec2::types::{
 };
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use joiner_bootstrap::{Cluster, Machine};
+use joiner_bootstrap::{Cluster, NodeOptions};
 use joiner_model::{
     BlockDeviceMapping, Labels, MetadataOptions, NetworkInterface, NodeClass, Reservation, Taint, keys,
 };
@@ -82,8 +82,8 @@ impl Template {
         taints: &[Taint],
         variant: TemplateVariant,
     ) -> Result<Self> {
-        let machine = Machine { labels: labels.clone(), taints: taints.to_vec(), max_pods: variant.max_pods };
-        let user_data = joiner_bootstrap::render(class, cluster, &machine)
+        let node = NodeOptions { labels: labels.clone(), taints: taints.to_vec(), max_pods: variant.max_pods };
+        let user_data = joiner_bootstrap::render(class, cluster, &node)
             .map_err(|error| invalid("UserDataInvalid", error.to_string()))?;
         let pool = labels.get(keys::NODE_POOL).map_or("", String::as_str);
         let tags = tags::of_pool(&settings.cluster_name, class, pool);

@@ -7,7 +7,7 @@ use aws_sdk_ec2::config::{Credentials, SharedCredentialsProvider};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use joiner_aws_provider::{Aws, AwsSettings, Session};
-use joiner_catalog::{Shaping, machine_types};
+use joiner_catalog::{InstanceTypeInputs, instance_types};
 use joiner_model::cloud::{CloudCall, CloudReply, Instance, Launch, LaunchCandidate, LaunchOutcome, ResolvedClass};
 use joiner_model::{CapacityType, Catalog, NodeClaim, NodeClass, Settings, keys};
 use joiner_testbed::aws::{CLUSTER, DISCOVERY, KUBERNETES_VERSION, Params, StrictAws};
@@ -59,7 +59,7 @@ pub fn launch_of(class: &NodeClass, claim: &str, types: &[&str], capacity_type: 
     let candidate = |name: &&str| {
         let types = CATALOG.types.iter().filter(|known| known.name == *name).cloned().collect();
         let catalog = Catalog { types, region: REGION.into(), ..Catalog::default() };
-        let mut machine = machine_types(&catalog, class, &Shaping::new(&Settings::default())).remove(0);
+        let mut machine = instance_types(&catalog, class, &InstanceTypeInputs::new(&Settings::default())).remove(0);
         machine.offerings.retain(|offering| offering.capacity_type == capacity_type);
         LaunchCandidate {
             instance_type: machine.name,

@@ -1,6 +1,6 @@
 //! The capacity, labels and offerings that a node class gives each instance type.
 
-use joiner_catalog::{Observed, Shaping, built_in, depends_on_pool, machine_types};
+use joiner_catalog::{DiscoveredCapacity, InstanceTypeInputs, built_in, depends_on_pool, instance_types};
 use joiner_model::*;
 use serde_json::{Value, json};
 
@@ -11,15 +11,15 @@ fn class(spec: Value) -> NodeClass {
     NodeClass { name: "default".into(), spec: serde_json::from_value(spec).unwrap(), ..NodeClass::default() }
 }
 
-fn resolved(name: &str, class: &NodeClass, shaping: &Shaping) -> Option<InstanceType> {
+fn resolved(name: &str, class: &NodeClass, inputs: &InstanceTypeInputs) -> Option<InstanceType> {
     let mut catalog = built_in("us-east-1").unwrap();
     catalog.types.retain(|entry| entry.name == name);
     assert_eq!(catalog.types.len(), 1, "{name}");
-    machine_types(&catalog, class, shaping).pop()
+    instance_types(&catalog, class, inputs).pop()
 }
 
 fn instance_type(name: &str, spec: Value) -> InstanceType {
-    resolved(name, &class(spec), &Shaping::new(&Settings::default())).unwrap()
+    resolved(name, &class(spec), &InstanceTypeInputs::new(&Settings::default())).unwrap()
 }
 
 /// Returns a type's allocatable as pods, millicores, MiB of memory and MiB of storage.
@@ -52,7 +52,7 @@ fn kubelet_settings_override_key_by_key() {
         0
     );
     let settings = Settings { reserved_enis: 1, ..Settings::default() };
-    let fewer = resolved("m5.large", &class(json!({})), &Shaping::new(&settings)).unwrap().allocatable;
+    let fewer = resolved("m5.large", &class(json!({})), &InstanceTypeInputs::new(&settings)).unwrap().allocatable;
     assert_eq!((fewer.pods, fewer.memory / MIB), (20, 6903));
 }
 
@@ -101,7 +101,7 @@ fn labels_and_devices_describe_the_type() {
 
 #[test]
 fn a_class_launches_only_what_it_can_run_on() {
-    let offered = |name, spec| resolved(name, &class(spec), &Shaping::new(&Settings::default())).is_some();
+    let offered = |name, spec| resolved(name, &class(spec), &InstanceTypeInputs::new(&Settings::default())).is_some();
     let windows = instance_type("m5.large", json!({"amiFamily": "Windows2022"}));
     assert_eq!(
         (windows.allocatable.get(keys::WINDOWS_ADDRESS), &*windows.labels[keys::WINDOWS_BUILD]),
@@ -126,13 +126,13 @@ fn the_status_decides_zones_images_and_reservations() {
     });
     let class = NodeClass { status: serde_json::from_value(status).unwrap(), ..NodeClass::default() };
     let settings = Settings::default();
-    let offerings = resolved("m5.large", &class, &Shaping::new(&settings)).unwrap().offerings;
+    let offerings = resolved("m5.large", &class, &InstanceTypeInputs::new(&settings)).unwrap().offerings;
     let kinds: Vec<_> = offerings.iter().map(|offering| offering.capacity_type.as_str()).collect();
     assert_eq!(kinds, ["on-demand", "spot", "reserved"]);
     assert!(
         offerings.iter().all(|offering| offering.zone_id.as_deref() == Some("use1-az9")) && offerings[2].price < 1e-7
     );
-    assert_eq!(resolved("m6g.large", &class, &Shaping::new(&settings)), None);
+    assert_eq!(resolved("m6g.large", &class, &InstanceTypeInputs::new(&settings)), None);
 }
 
 #[test]
@@ -152,9 +152,12 @@ fn the_heaviest_overlay_that_selects_an_offering_sets_its_price() {
     let settings = Settings::default();
     let pool = NodePool { name: "p".into(), ..NodePool::default() };
     for (pool, on_demand, fuses) in [(None, 0.096, 0), (Some(&pool), 0.0, 2)] {
-        let instance_type =
-            resolved("m5.large", &class(json!({})), &Shaping { overlays: &overlays, pool, ..Shaping::new(&settings) })
-                .unwrap();
+        let instance_type = resolved(
+            "m5.large",
+            &class(json!({})),
+            &InstanceTypeInputs { overlays: &overlays, pool, ..InstanceTypeInputs::new(&settings) },
+        )
+        .unwrap();
         assert_eq!(
             (
                 instance_type.offerings[0].price,
@@ -170,16 +173,20 @@ fn the_heaviest_overlay_that_selects_an_offering_sets_its_price() {
 fn the_lowest_size_seen_replaces_the_estimate_until_the_class_changes() {
     let mut class = class(json!({}));
     let settings = Settings::default();
-    let mut observed = Observed::new();
+    let mut observed = DiscoveredCapacity::new();
     let memory = |mebibytes| Resources { memory: mebibytes * MIB, ..Resources::default() };
     assert_eq!(
         [7100, 7000, 7050].map(|seen| observed.record(&class, "m5.large", &memory(7700), &memory(seen))),
         [true, true, false]
     );
     for expected in [7000, 6903] {
-        let room = resolved("m5.large", &class, &Shaping { observed: &observed, ..Shaping::new(&settings) })
-            .unwrap()
-            .allocatable;
+        let room = resolved(
+            "m5.large",
+            &class,
+            &InstanceTypeInputs { observed: &observed, ..InstanceTypeInputs::new(&settings) },
+        )
+        .unwrap()
+        .allocatable;
         assert_eq!((room.memory / MIB, room.cpu), (expected, 1930));
         class.generation += 1;
     }

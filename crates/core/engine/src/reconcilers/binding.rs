@@ -16,7 +16,7 @@ use joiner_model::metrics::{Counter, PodsBound};
 use joiner_model::{
     ApiCall, ApiError, ApiResult, ConditionType, Node, NodeClaim, ObjectKey, Pod, SignedDuration, Timestamp,
 };
-use joiner_verify::{Binder, Rule};
+use joiner_verify::{BindingChecker, Rule};
 
 use self::expiry::expire_nominations;
 pub(crate) use self::restore::NominationRestorer;
@@ -172,7 +172,7 @@ impl PodBinder {
             return;
         }
         let snapshot = cx.cache.snapshot_for_binding(&queue);
-        let mut binder = Binder::new(&snapshot);
+        let mut binder = BindingChecker::new(&snapshot);
         let mut left: Vec<_> = queue.iter().collect();
         let mut misfits = BTreeMap::<&str, BTreeSet<String>>::new();
         let mut before = usize::MAX;

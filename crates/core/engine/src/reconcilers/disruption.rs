@@ -35,7 +35,7 @@ use joiner_model::{
     ApiCall, ApiResult, DisruptionBudget, DisruptionReason, Kind, NodePhase, Pod, SignedDuration, Timestamp,
     UnavailableOffering,
 };
-use joiner_planner::consolidate::Refusal;
+use joiner_planner::consolidate::KeepReason;
 
 pub use self::assess::{Assessment, DisruptionStatus, assess, disruption_statuses};
 pub use self::blockers::Blocker;
@@ -91,7 +91,7 @@ pub(crate) struct Disrupter {
     /// too short for that, because the same command would fail again each time the mark expired.
     avoided: BTreeMap<UnavailableOffering, Timestamp>,
     /// This says, for each node, why the last search left it alone.
-    refused: BTreeMap<String, (DisruptionReason, Refusal)>,
+    refused: BTreeMap<String, (DisruptionReason, KeepReason)>,
     /// This has the message of the last event on each node, so that only a change is reported.
     last_event: BTreeMap<String, String>,
     checked_budgets: BTreeMap<String, CheckedBudgets>,

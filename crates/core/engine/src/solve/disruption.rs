@@ -9,8 +9,10 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::{DisruptionReason, Plan, Pod, Snapshot, Timestamp};
-use joiner_planner::consolidate::{self, Finding, Judge, Method, Move, Quotas, Refusal, Wear};
-use joiner_verify::Fault;
+use joiner_planner::consolidate::{
+    self, ChurnPenalties, KeepReason, NodeRemoval, RemovalBudgets, RemovalOptions, RemovalSimulator, SearchResult,
+};
+use joiner_verify::Violation;
 
 use super::search_state::SearchState;
 use super::strategy::Strategy;
@@ -89,7 +91,7 @@ pub(crate) struct DisruptionProblem {
     /// The pending pods include the placeholder pods of CapacityBuffers.
     pub(crate) snapshot: Snapshot,
     pub(crate) request: Request,
-    pub(crate) churn_penalties: Wear,
+    pub(crate) churn_penalties: ChurnPenalties,
     pub(crate) search_state: SearchState,
 }
 
@@ -100,7 +102,7 @@ pub(crate) struct DisruptionSolution {
     pub(crate) execution: Option<u64>,
     pub(crate) commands: Vec<Command>,
     /// This says, for each node that was tried, why it stays.
-    pub(crate) refused: BTreeMap<String, (DisruptionReason, Refusal)>,
+    pub(crate) refused: BTreeMap<String, (DisruptionReason, KeepReason)>,
     /// Consolidation reached its limit of work before it had tried everything.
     pub(crate) unfinished: bool,
     /// The search for replacements of drifted nodes stopped before it had tried them all.
@@ -108,14 +110,14 @@ pub(crate) struct DisruptionSolution {
     /// The nodes that were left for a follow-up can no longer go.
     pub(crate) abandoned: bool,
     /// A plan broke this rule, and was given up for a simpler one.
-    pub(crate) fault: Option<Fault>,
+    pub(crate) fault: Option<Violation>,
     pub(crate) search_state: SearchState,
 }
 
 impl DisruptionProblem {
     pub fn run(self, strategy: Strategy) -> DisruptionSolution {
         let Self { now, mut snapshot, request, churn_penalties, mut search_state } = self;
-        let method = Method { pack: strategy.pack, max_new_nodes: strategy.max_replacements };
+        let method = RemovalOptions { pack: strategy.pack, max_new_nodes: strategy.max_replacements };
         search_state.renew(&snapshot, now);
         let awaited = settle(&mut snapshot, method);
         let mut search = Search {
@@ -127,7 +129,7 @@ impl DisruptionProblem {
             Request::Search { sets, exhaustive } => {
                 for mut set in sets {
                     set.nodes.retain(|node| !awaited.contains(node));
-                    search.with_fallback(method, |search, judge| search.try_set(judge, &set));
+                    search.with_fallback(method, |search, simulator| search.try_set(simulator, &set));
                     if !exhaustive && !search.solution.commands.is_empty() {
                         break;
                     }
@@ -135,7 +137,7 @@ impl DisruptionProblem {
             }
             Request::Replan { execution, command } => {
                 search.solution.execution = Some(execution);
-                search.with_fallback(method, |search, judge| search.replan(judge, &command));
+                search.with_fallback(method, |search, simulator| search.replan(simulator, &command));
             }
         }
         search.solution
@@ -144,52 +146,52 @@ impl DisruptionProblem {
 
 /// Places the pending pods in the snapshot, so that no command counts on their room. Returns the
 /// state nodes that real pods are about to come to.
-pub(crate) fn settle(snapshot: &mut Snapshot, method: Method) -> BTreeSet<String> {
+pub(crate) fn settle(snapshot: &mut Snapshot, method: RemovalOptions) -> BTreeSet<String> {
     snapshot.pending.retain(|pod| !pod.spec.gated);
-    let settled = consolidate::settle(snapshot, method).into_iter();
+    let settled = consolidate::reserve_for_pending(snapshot, method).into_iter();
     settled.filter(|(_, pods)| pods.iter().any(|pod| !is_buffer_pod(pod))).map(|(state_node, _)| state_node).collect()
 }
 
 struct Search<'a> {
     snapshot: &'a Snapshot,
-    churn_penalties: &'a Wear,
+    churn_penalties: &'a ChurnPenalties,
     solution: DisruptionSolution,
 }
 
-type Attempt = Result<Option<Command>, Box<Fault>>;
+type Attempt = Result<Option<Command>, Box<Violation>>;
 
 impl Search<'_> {
     /// Makes an attempt with the packer and, if its plan breaks a rule, again with the simple
     /// planner.
-    fn with_fallback(&mut self, method: Method, attempt: impl Fn(&mut Self, &Judge) -> Attempt) {
-        for method in [method, Method { pack: joiner_planner::plan_pod_by_pod, ..method }] {
-            match attempt(self, &Judge::new(self.snapshot, method, self.churn_penalties)) {
+    fn with_fallback(&mut self, method: RemovalOptions, attempt: impl Fn(&mut Self, &RemovalSimulator) -> Attempt) {
+        for method in [method, RemovalOptions { pack: joiner_planner::plan_pod_by_pod, ..method }] {
+            match attempt(self, &RemovalSimulator::new(self.snapshot, method, self.churn_penalties)) {
                 Ok(command) => return self.solution.commands.extend(command),
                 Err(fault) => self.solution.fault = Some(*fault),
             }
         }
     }
 
-    fn try_set(&mut self, judge: &Judge, set: &CandidateSet) -> Attempt {
-        let quotas = |size: fn(&AllowedDisruptions) -> u32| {
-            set.allowed.iter().map(|(pool, allowed)| (pool.clone(), size(allowed))).collect::<Quotas>()
+    fn try_set(&mut self, simulator: &RemovalSimulator, set: &CandidateSet) -> Attempt {
+        let budgets = |size: fn(&AllowedDisruptions) -> u32| {
+            set.allowed.iter().map(|(pool, allowed)| (pool.clone(), size(allowed))).collect::<RemovalBudgets>()
         };
-        let at_once = quotas(|allowed| allowed.nodes);
+        let at_once = budgets(|allowed| allowed.nodes);
         let finding = match set.reason {
-            DisruptionReason::Empty => consolidate::remove_empty(judge, &set.nodes, &at_once),
-            DisruptionReason::Drifted => consolidate::replace(judge, &set.nodes, &at_once),
+            DisruptionReason::Empty => consolidate::remove_empty(simulator, &set.nodes, &at_once),
+            DisruptionReason::Drifted => consolidate::replace(simulator, &set.nodes, &at_once),
             DisruptionReason::Underutilized if set.is_follow_up => {
-                let mut found = judge.complete(&set.nodes).ok();
+                let mut found = simulator.complete(&set.nodes).ok();
                 if found.is_none() && set.nodes.len() > 1 {
-                    found = set.nodes.chunks(1).find_map(|node| judge.complete(node).ok());
+                    found = set.nodes.chunks(1).find_map(|node| simulator.complete(node).ok());
                 }
                 self.solution.abandoned = found.is_none();
-                Finding { found, ..Finding::default() }
+                SearchResult { found, ..SearchResult::default() }
             }
             DisruptionReason::Underutilized => {
-                let spans = quotas(span);
+                let spans = budgets(span);
                 let finding =
-                    consolidate::consolidate(judge, &set.nodes, &spans, &mut self.solution.search_state.memory);
+                    consolidate::consolidate(simulator, &set.nodes, &spans, &mut self.solution.search_state.memory);
                 match self.first_command(set.reason, finding, &at_once) {
                     Ok(found) if found.as_ref().is_none_or(|found| self.is_worth_follow_ups(found)) => {
                         return Ok(found);
@@ -201,7 +203,12 @@ impl Search<'_> {
                         // Resuming the first search would only find the same consolidation again,
                         // for ever.
                         self.solution.unfinished = false;
-                        consolidate::consolidate(judge, &set.nodes, &at_once, &mut self.solution.search_state.memory)
+                        consolidate::consolidate(
+                            simulator,
+                            &set.nodes,
+                            &at_once,
+                            &mut self.solution.search_state.memory,
+                        )
                     }
                 }
             }
@@ -226,7 +233,7 @@ impl Search<'_> {
     }
 
     /// Turns what the planner found into a command for as many of its nodes as may go at once.
-    fn first_command(&mut self, reason: DisruptionReason, finding: Finding, at_once: &Quotas) -> Attempt {
+    fn first_command(&mut self, reason: DisruptionReason, finding: SearchResult, at_once: &RemovalBudgets) -> Attempt {
         self.solution.unfinished |= finding.unfinished && reason == DisruptionReason::Underutilized;
         self.solution.replacements_untried |= finding.unfinished && reason == DisruptionReason::Drifted;
         self.solution.refused.extend(finding.refused.into_iter().map(|(node, refusal)| (node, (reason, refusal))));
@@ -248,10 +255,13 @@ impl Search<'_> {
         self.propose(reason, found, nodes).map(Some)
     }
 
-    fn replan(&mut self, judge: &Judge, old: &Command) -> Attempt {
+    fn replan(&mut self, simulator: &RemovalSimulator, old: &Command) -> Attempt {
         let all = [&old.nodes[..], &old.later].concat();
-        let result =
-            if old.reason == DisruptionReason::Drifted { judge.evacuate(&all) } else { judge.consolidate(&all) };
+        let result = if old.reason == DisruptionReason::Drifted {
+            simulator.evacuate(&all)
+        } else {
+            simulator.consolidate(&all)
+        };
         match result {
             Ok(found) => self.propose(old.reason, found, old.nodes.clone()).map(Some),
             Err(refusal) => {
@@ -262,8 +272,13 @@ impl Search<'_> {
     }
 
     /// Cuts a plan down to the pods of `nodes`, and verifies the result.
-    fn propose(&self, reason: DisruptionReason, found: Move, nodes: Vec<String>) -> Result<Command, Box<Fault>> {
-        let Move { removed, mut plan, saving, .. } = found;
+    fn propose(
+        &self,
+        reason: DisruptionReason,
+        found: NodeRemoval,
+        nodes: Vec<String>,
+    ) -> Result<Command, Box<Violation>> {
+        let NodeRemoval { removed, mut plan, saving, .. } = found;
         let after = consolidate::without(self.snapshot, &nodes);
         keep_pods(&mut plan, &after.pending);
         if let Some(fault) = joiner_verify::check(&after, &plan).into_iter().next() {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::{Plan, Pod, Snapshot, Unplaced};
-use joiner_verify::Fault;
+use joiner_verify::Violation;
 
 /// Taking a node out of a plan may break a rule for another node, so pruning takes a few rounds.
 const PRUNING_ROUNDS: usize = 4;
@@ -37,7 +37,7 @@ pub(crate) struct ProvisioningSolution {
     /// The plan is legal for the snapshot.
     pub plan: Plan,
     /// These are the rules that the packer's own plan broke, if it had to be replaced.
-    pub faults: Vec<Fault>,
+    pub faults: Vec<Violation>,
 }
 
 impl ProvisioningProblem {
@@ -49,7 +49,11 @@ impl ProvisioningProblem {
 
 /// Returns the packer's plan if it is legal. Otherwise it returns the legal part of the simpler
 /// plan, with the faults of the packer's.
-fn legal_plan(snapshot: Snapshot, packer: fn(&Snapshot) -> Plan, simpler: fn(&Snapshot) -> Plan) -> (Plan, Vec<Fault>) {
+fn legal_plan(
+    snapshot: Snapshot,
+    packer: fn(&Snapshot) -> Plan,
+    simpler: fn(&Snapshot) -> Plan,
+) -> (Plan, Vec<Violation>) {
     let plan = packer(&snapshot);
     let faults = joiner_verify::check(&snapshot, &plan);
     if faults.is_empty() {

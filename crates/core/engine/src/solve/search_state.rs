@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_model::{PoolSupply, SignedDuration, Snapshot, Timestamp};
-use joiner_planner::consolidate::Memory;
+use joiner_planner::consolidate::SearchCache;
 
 use crate::time::{later, seconds};
 
@@ -14,7 +14,7 @@ const MEMORY_SPAN: SignedDuration = seconds(30 * 60);
 /// What one search hands on to the next, so that it need not try the same sets of nodes again.
 #[derive(Debug, Default)]
 pub(crate) struct SearchState {
-    pub memory: Memory,
+    pub memory: SearchCache,
     /// The memory began with this snapshot. Its state nodes and pods are left out.
     basis: Snapshot,
     /// The state nodes are counted only where limits apply, because losing one then makes room for
@@ -37,7 +37,7 @@ impl SearchState {
         if !holds {
             let basis =
                 Snapshot { state_nodes: Vec::new(), pending: Vec::new(), storage: Arc::default(), ..snapshot.clone() };
-            *self = Self { memory: Memory::default(), basis, state_nodes, until: later(now, MEMORY_SPAN) };
+            *self = Self { memory: SearchCache::default(), basis, state_nodes, until: later(now, MEMORY_SPAN) };
         } else if now >= self.until || state_nodes < self.state_nodes {
             self.memory.forget_failures();
             self.until = later(now, MEMORY_SPAN);

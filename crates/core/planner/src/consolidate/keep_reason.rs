@@ -5,7 +5,7 @@ use std::fmt;
 
 /// Why a node is kept. Its text continues the sentence "it stays, as".
 #[derive(Debug, Clone, PartialEq)]
-pub enum Refusal {
+pub enum KeepReason {
     Unplaced { pod: String, reason: String },
     NoReplacement(String),
     NoSaving,
@@ -18,7 +18,7 @@ pub enum Refusal {
     TooManyNodes,
 }
 
-impl fmt::Display for Refusal {
+impl fmt::Display for KeepReason {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
             Self::Unplaced { pod, reason } => write!(f, "pod {pod} would have no node: {reason}"),

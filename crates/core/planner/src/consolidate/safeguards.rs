@@ -5,13 +5,13 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{CapacityType, Plan, PlannedNode, StateNode};
 
-use super::simulate::{Judge, NEGLIGIBLE, pool_nodes};
-use super::{Move, Refusal};
+use super::simulate::{NEGLIGIBLE, RemovalSimulator, pool_nodes};
+use super::{KeepReason, NodeRemoval};
 
-impl Judge<'_> {
+impl RemovalSimulator<'_> {
     /// Drops the alternative instance types with which the removal would save nothing, and fails if
     /// the rest fall short of `minValues`.
-    pub(super) fn keep_cheaper_alternatives(&self, found: &mut Move) -> Result<(), Refusal> {
+    pub(super) fn keep_cheaper_alternatives(&self, found: &mut NodeRemoval) -> Result<(), KeepReason> {
         let margin = 1.0 + (found.saving - NEGLIGIBLE / 2.0) / found.plan.hourly_cost().max(NEGLIGIBLE);
         for node in &mut found.plan.nodes {
             let Some(facts) = self.pools.get(node.pool.as_str()) else { continue };
@@ -34,7 +34,7 @@ impl Judge<'_> {
                 let value = |name: &String| facts.instance_type(name)?.labels.get(&wanted.key);
                 let values = node.alternatives.iter().filter_map(value).collect::<BTreeSet<_>>().len();
                 if (1..wanted.min_values.unwrap_or(0) as usize).contains(&values) {
-                    return Err(Refusal::MinValues(wanted.key.clone()));
+                    return Err(KeepReason::MinValues(wanted.key.clone()));
                 }
             }
         }
@@ -44,20 +44,20 @@ impl Judge<'_> {
     /// Checks a replacement of spot nodes by spot nodes. It needs the feature gate, and a single
     /// node also needs enough cheaper types. Otherwise it would step down to ever cheaper types,
     /// which EC2 reclaims most often.
-    pub(super) fn check_spot(&self, set: &[&StateNode], plan: &Plan) -> Result<(), Refusal> {
+    pub(super) fn check_spot(&self, set: &[&StateNode], plan: &Plan) -> Result<(), KeepReason> {
         let spot = plan.nodes.iter().filter(|node| node.offering.capacity_type == CapacityType::Spot);
         let Some(found) = spot.map(|node| node.alternatives.len().max(1)).min() else { return Ok(()) };
         if !set.iter().all(|state_node| is_spot(state_node)) {
             return Ok(());
         }
         if !self.snapshot.settings.gates.spot_to_spot_consolidation {
-            return Err(Refusal::SpotGate);
+            return Err(KeepReason::SpotGate);
         }
         let wanted = match set {
             [only] => self.facts(only).map_or(0, |facts| facts.pool.settings.disruption.spot_to_spot_min_types),
             _ => 0,
         };
-        if found < wanted as usize { Err(Refusal::FewSpotTypes { found, wanted }) } else { Ok(()) }
+        if found < wanted as usize { Err(KeepReason::FewSpotTypes { found, wanted }) } else { Ok(()) }
     }
 
     pub(super) fn on_demand_surplus(&self) -> OnDemandSurplus {

@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 
 use joiner_model::{ConsolidationPolicy, NodePool, PlannedNode, Pod, Snapshot, StateNode, keys};
 
-use super::simulate::{Judge, label, pool_nodes};
+use super::simulate::{RemovalSimulator, label, pool_nodes};
 use crate::place::CommitmentBalances;
 
 /// Under the `Balanced` policy, evicting a share of a pool's pods must save at least this multiple
 /// of that share of its cost.
 const BALANCE: f64 = 0.5;
 
-impl Judge<'_> {
+impl RemovalSimulator<'_> {
     /// Returns what a node costs in USD an hour, before commitments.
     pub(super) fn cost(&self, state_node: &StateNode) -> f64 {
         let extras = self.facts(state_node).map_or(0.0, |facts| {

@@ -9,10 +9,10 @@ use joiner_model::{PoolSupply, Resources, StateNode, keys};
 
 use super::resource_prices::ResourcePrices;
 use super::simulate::{label, names};
-use super::{Finding, Judge, Memory, Move, Quotas, Refusal, within};
+use super::{KeepReason, NodeRemoval, RemovalBudgets, RemovalSimulator, SearchCache, SearchResult, within};
 
-/// The work that one pass may take, in the units of [`Judge`]. It allows about fifty plans on a
-/// small cluster, and a few on the largest.
+/// The work that one pass may take, in the units of [`RemovalSimulator`]. It allows about fifty
+/// plans on a small cluster, and a few on the largest.
 const WORK_OF_PASS: u64 = 600_000;
 /// Removing more nodes at once packs no better, and takes longer to plan.
 const MAX_STATE_NODES: usize = 256;
@@ -26,11 +26,11 @@ const RETRIES: usize = 2;
 /// Finds the removal among `candidates` that saves most beyond its minimum saving, as far as one
 /// pass can tell.
 pub fn consolidate(
-    simulator: &Judge,
+    simulator: &RemovalSimulator,
     candidates: &[String],
-    allowed_disruptions: &Quotas,
-    cache: &mut Memory,
-) -> Finding {
+    allowed_disruptions: &RemovalBudgets,
+    cache: &mut SearchCache,
+) -> SearchResult {
     cache.refresh(simulator.snapshot);
     let has_budget = |state_node: &&StateNode| !within(allowed_disruptions, std::iter::once(*state_node)).is_empty();
     let pools: Vec<_> = simulator.snapshot.pools.iter().map(|supply| cache.shortlist.narrow(supply)).collect();
@@ -44,7 +44,7 @@ pub fn consolidate(
         pools,
         allowed_disruptions,
         cache,
-        result: Finding::default(),
+        result: SearchResult::default(),
         work_limit: simulator.work.get() + WORK_OF_PASS,
     };
     pass.try_halving(&ranked);
@@ -66,7 +66,7 @@ pub fn consolidate(
 
 /// Sorts nodes with the least used first. Use is the value of a node's pods plus the cost of
 /// evicting them, divided by the node's cost.
-fn rank<'a>(simulator: &Judge, pools: &[PoolSupply], state_nodes: Vec<&'a StateNode>) -> Vec<&'a StateNode> {
+fn rank<'a>(simulator: &RemovalSimulator, pools: &[PoolSupply], state_nodes: Vec<&'a StateNode>) -> Vec<&'a StateNode> {
     let requests = |state_node: &StateNode| simulator.pods(state_node).map(|pod| &pod.spec.requests).sum::<Resources>();
     let loaded: Vec<_> = state_nodes.into_iter().map(|state_node| (state_node, requests(state_node))).collect();
     let mut demands: BTreeMap<_, Resources> = BTreeMap::new();
@@ -87,7 +87,7 @@ fn rank<'a>(simulator: &Judge, pools: &[PoolSupply], state_nodes: Vec<&'a StateN
 
 /// Returns groups of neighbours in the ranking within each pool, and within each zone of a pool,
 /// because volumes and spreads keep pods in their zone.
-fn groups<'a>(ranked: &[&'a StateNode], allowed_disruptions: &Quotas) -> Vec<Vec<&'a StateNode>> {
+fn groups<'a>(ranked: &[&'a StateNode], allowed_disruptions: &RemovalBudgets) -> Vec<Vec<&'a StateNode>> {
     let mut by_pool_and_zone: BTreeMap<_, Vec<(usize, &StateNode)>> = BTreeMap::new();
     for (rank, state_node) in ranked.iter().enumerate() {
         for zone in [None, Some(label(state_node, keys::ZONE))] {
@@ -109,18 +109,18 @@ fn groups<'a>(ranked: &[&'a StateNode], allowed_disruptions: &Quotas) -> Vec<Vec
     groups.into_values().collect()
 }
 
-fn gain(found: &Move) -> f64 {
+fn gain(found: &NodeRemoval) -> f64 {
     found.saving - found.min_saving
 }
 
 /// The state of one consolidation pass.
 struct ConsolidationPass<'p, 'a> {
-    simulator: &'p Judge<'a>,
+    simulator: &'p RemovalSimulator<'a>,
     /// The pools with only the instance types on their shortlists.
     pools: Vec<PoolSupply>,
-    allowed_disruptions: &'p Quotas,
-    cache: &'p mut Memory,
-    result: Finding,
+    allowed_disruptions: &'p RemovalBudgets,
+    cache: &'p mut SearchCache,
+    result: SearchResult,
     work_limit: u64,
 }
 
@@ -185,8 +185,8 @@ impl<'a> ConsolidationPass<'_, 'a> {
 
     /// Simulates a set, and then the set without the nodes that make it fail or would only be
     /// bought again. Returns the best of these removals.
-    fn simulate_and_shrink(&mut self, mut set: Vec<&'a StateNode>) -> Option<Move> {
-        let mut best: Option<Move> = None;
+    fn simulate_and_shrink(&mut self, mut set: Vec<&'a StateNode>) -> Option<NodeRemoval> {
+        let mut best: Option<NodeRemoval> = None;
         for _ in 0..=RETRIES {
             let plan = self.simulator.plan_among(&self.pools, &set, &BTreeSet::new());
             let mut blocking: BTreeSet<_> = self.simulator.with_unplaced_pods(&set, &plan).into_keys().collect();
@@ -194,7 +194,7 @@ impl<'a> ConsolidationPass<'_, 'a> {
             let bought_again = self.simulator.bought_again(&set, &plan);
             let outcome = match self.simulator.evaluate(&set, plan) {
                 // The shortlist hides most spot types, so they are counted again among all offers.
-                Err(Refusal::FewSpotTypes { .. }) => self.simulator.consolidate(&names(&set)),
+                Err(KeepReason::FewSpotTypes { .. }) => self.simulator.consolidate(&names(&set)),
                 outcome => outcome,
             };
             match (outcome, &set[..]) {
@@ -215,7 +215,7 @@ impl<'a> ConsolidationPass<'_, 'a> {
         best
     }
 
-    fn finish(mut self, ranked: &[&StateNode]) -> Finding {
+    fn finish(mut self, ranked: &[&StateNode]) -> SearchResult {
         if let Some(found) = &mut self.result.found {
             // The plan is made again with all offers, so that the new nodes get their alternative
             // instance types.

@@ -17,7 +17,7 @@ const MAX_GROWN: usize = 64;
 /// The caller must start a new one when pools, prices or DaemonSets change. Changes to nodes and
 /// their pods are noticed here.
 #[derive(Debug, Clone, Default)]
-pub struct Memory {
+pub struct SearchCache {
     state_nodes: BTreeMap<String, NodeDigest>,
     /// The sets of node names that could not be removed. Each set is sorted.
     failed: BTreeSet<Vec<String>>,
@@ -46,7 +46,7 @@ impl NodeDigest {
     }
 }
 
-impl Memory {
+impl SearchCache {
     /// Makes the next pass try every set again.
     pub fn forget_failures(&mut self) {
         self.failed.clear();

@@ -14,7 +14,7 @@ use joiner_model::{
 use rustc_hash::FxHashMap;
 
 use super::savings::cost_per_weight;
-use super::{Method, Move, Refusal, Wear, needs_room, without};
+use super::{ChurnPenalties, KeepReason, NodeRemoval, RemovalOptions, needs_room, without};
 
 /// A difference below this many USD an hour is a rounding error.
 pub(super) const NEGLIGIBLE: f64 = 1e-6;
@@ -24,7 +24,7 @@ const WORK_OF_PLAN: u64 = 10_000;
 const WORK_OF_POD: u64 = 20;
 
 /// The nodes that keep a set from being removed, where some can be singled out.
-pub(super) type BlockingNodes = BTreeMap<String, Refusal>;
+pub(super) type BlockingNodes = BTreeMap<String, KeepReason>;
 
 /// What the simulator looks up about one pool.
 pub(super) struct PoolFacts<'a> {
@@ -62,10 +62,10 @@ impl<'a> PoolFacts<'a> {
 }
 
 /// Simulates removals of nodes from one snapshot.
-pub struct Judge<'a> {
+pub struct RemovalSimulator<'a> {
     pub(super) snapshot: &'a Snapshot,
-    method: Method,
-    pub(super) churn_penalties: &'a Wear,
+    options: RemovalOptions,
+    pub(super) churn_penalties: &'a ChurnPenalties,
     state_nodes: FxHashMap<&'a str, &'a StateNode>,
     pub(super) pools: FxHashMap<&'a str, PoolFacts<'a>>,
     running_pods: u64,
@@ -73,12 +73,12 @@ pub struct Judge<'a> {
     pub(super) work: Cell<u64>,
 }
 
-impl<'a> Judge<'a> {
-    pub fn new(snapshot: &'a Snapshot, method: Method, churn_penalties: &'a Wear) -> Self {
+impl<'a> RemovalSimulator<'a> {
+    pub fn new(snapshot: &'a Snapshot, options: RemovalOptions, churn_penalties: &'a ChurnPenalties) -> Self {
         let facts = snapshot.pools.iter().map(|supply| (supply.pool.name.as_str(), PoolFacts::new(snapshot, supply)));
         Self {
             snapshot,
-            method,
+            options,
             churn_penalties,
             state_nodes: snapshot
                 .state_nodes
@@ -92,7 +92,7 @@ impl<'a> Judge<'a> {
     }
 
     /// Simulates removing exactly these nodes, and succeeds if that saves enough.
-    pub fn consolidate(&self, names: &[String]) -> Result<Move, Refusal> {
+    pub fn consolidate(&self, names: &[String]) -> Result<NodeRemoval, KeepReason> {
         let set = self.state_nodes_named(names);
         let plan = self.plan(&set, &BTreeSet::new());
         self.evaluate(&set, plan)
@@ -100,23 +100,23 @@ impl<'a> Judge<'a> {
 
     /// Simulates removing the nodes that an earlier removal left for later. Its first step is
     /// already paid for, so any saving will do.
-    pub fn complete(&self, names: &[String]) -> Result<Move, Refusal> {
+    pub fn complete(&self, names: &[String]) -> Result<NodeRemoval, KeepReason> {
         let mut found = self.evacuate(names)?;
         if found.saving < NEGLIGIBLE {
-            return Err(Refusal::NoSaving);
+            return Err(KeepReason::NoSaving);
         }
         self.keep_cheaper_alternatives(&mut found)?;
         Ok(found)
     }
 
     /// Simulates removing exactly these nodes, whatever it costs.
-    pub fn evacuate(&self, names: &[String]) -> Result<Move, Refusal> {
+    pub fn evacuate(&self, names: &[String]) -> Result<NodeRemoval, KeepReason> {
         let set = self.state_nodes_named(names);
         let plan = self.plan(&set, &BTreeSet::new());
         first_unplaced(&plan).map_or_else(|| Ok(self.finish(&set, plan)), Err)
     }
 
-    pub(super) fn replace(&self, set: &[&StateNode], avoided: &BTreeSet<&str>) -> Result<Move, BlockingNodes> {
+    pub(super) fn replace(&self, set: &[&StateNode], avoided: &BTreeSet<&str>) -> Result<NodeRemoval, BlockingNodes> {
         let plan = self.plan(set, avoided);
         if plan.unplaced.is_empty() { Ok(self.finish(set, plan)) } else { Err(self.with_unplaced_pods(set, &plan)) }
     }
@@ -162,7 +162,7 @@ impl<'a> Judge<'a> {
             }
         }
         self.work.set(self.work.get() + WORK_OF_PLAN + self.running_pods + WORK_OF_POD * after.pending.len() as u64);
-        (self.method.pack)(&after)
+        (self.options.pack)(&after)
     }
 
     /// Returns the nodes that have a pod which the plan could not place.
@@ -173,7 +173,7 @@ impl<'a> Judge<'a> {
             .flat_map(|left| left.pods.iter().map(|pod| (Arc::as_ptr(pod), &left.reason)))
             .collect();
         let stranded = |pod: &Arc<Pod>| {
-            Some(Refusal::Unplaced { pod: pod.id(), reason: (*reasons.get(&Arc::as_ptr(pod))?).clone() })
+            Some(KeepReason::Unplaced { pod: pod.id(), reason: (*reasons.get(&Arc::as_ptr(pod))?).clone() })
         };
         set.iter()
             .filter_map(|state_node| Some((state_node.name.clone(), state_node.pods.iter().find_map(stranded)?)))
@@ -195,7 +195,7 @@ impl<'a> Judge<'a> {
                     .iter()
                     .all(|pod| homes.get(&Arc::as_ptr(pod)).is_some_and(|other| other.name == home.name));
             (same_pods && node.offering.price + node.extras.net() > self.cost(home) - NEGLIGIBLE)
-                .then(|| (home.name.clone(), Refusal::NoSaving))
+                .then(|| (home.name.clone(), KeepReason::NoSaving))
         };
         plan.nodes.iter().filter_map(like_for_like).collect()
     }
@@ -220,39 +220,39 @@ impl<'a> Judge<'a> {
     }
 
     /// Applies every rule of consolidation to a plan for the pods of `set`.
-    pub(super) fn evaluate(&self, set: &[&StateNode], plan: Plan) -> Result<Move, Refusal> {
+    pub(super) fn evaluate(&self, set: &[&StateNode], plan: Plan) -> Result<NodeRemoval, KeepReason> {
         if let Some(reason) = first_unplaced(&plan) {
             return Err(reason);
         }
-        if plan.nodes.len() > self.method.max_new_nodes {
-            return Err(Refusal::TooManyNodes);
+        if plan.nodes.len() > self.options.max_new_nodes {
+            return Err(KeepReason::TooManyNodes);
         }
         if !plan.nodes.is_empty() && set.iter().any(|state_node| state_node.price.is_none()) {
-            return Err(Refusal::UnknownPrice);
+            return Err(KeepReason::UnknownPrice);
         }
         let mut found = self.finish(set, plan);
         // A node without a known price still costs something, so removing it without a replacement
         // always pays.
         let unpriced = set.iter().any(|state_node| state_node.price.is_none());
         if !unpriced && found.saving < NEGLIGIBLE {
-            return Err(Refusal::NoSaving);
+            return Err(KeepReason::NoSaving);
         }
         if !unpriced && found.saving < found.min_saving {
-            return Err(Refusal::SmallSaving { saving: found.saving, min_saving: found.min_saving });
+            return Err(KeepReason::SmallSaving { saving: found.saving, min_saving: found.min_saving });
         }
         let mut spare = self.on_demand_surplus();
         found.plan.nodes.iter().for_each(|node| spare.add(node));
         if !set.iter().all(|state_node| spare.take(state_node)) {
-            return Err(Refusal::OnDemandFloor);
+            return Err(KeepReason::OnDemandFloor);
         }
         self.keep_cheaper_alternatives(&mut found)?;
         self.check_spot(set, &found.plan)?;
         Ok(found)
     }
 
-    fn finish(&self, set: &[&StateNode], plan: Plan) -> Move {
+    fn finish(&self, set: &[&StateNode], plan: Plan) -> NodeRemoval {
         let min_saving = set.iter().map(|state_node| self.min_saving(state_node)).sum();
-        Move { removed: names(set), saving: self.saving(set, &plan.nodes), min_saving, plan }
+        NodeRemoval { removed: names(set), saving: self.saving(set, &plan.nodes), min_saving, plan }
     }
 }
 
@@ -272,8 +272,8 @@ pub(super) fn pool_nodes<'s>(snapshot: &'s Snapshot, pool: &NodePool) -> impl It
         .filter(|state_node| state_node.pool.as_ref() == Some(&pool.name) && state_node.state != NodePhase::Leaving)
 }
 
-fn first_unplaced(plan: &Plan) -> Option<Refusal> {
+fn first_unplaced(plan: &Plan) -> Option<KeepReason> {
     plan.unplaced
         .iter()
-        .find_map(|left| Some(Refusal::Unplaced { pod: left.pods.first()?.id(), reason: left.reason.clone() }))
+        .find_map(|left| Some(KeepReason::Unplaced { pod: left.pods.first()?.id(), reason: left.reason.clone() }))
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use joiner_catalog::{Observed, Shaping};
+use joiner_catalog::{DiscoveredCapacity, InstanceTypeInputs};
 use joiner_model::*;
 
 use crate::support::*;
@@ -72,11 +72,11 @@ fn having_seen(supply: PoolSupply, class: &NodeClass, instance_type: &str, mebib
     let estimate = types_of(class).iter().find(|found| found.name == instance_type).unwrap().clone();
     let allocatable = Resources { memory: mebibytes << 20, ..estimate.allocatable.clone() };
     let memory = estimate.capacity.memory + allocatable.memory - estimate.allocatable.memory;
-    let mut observed = Observed::default();
+    let mut observed = DiscoveredCapacity::default();
     observed.record(class, instance_type, &Resources { memory, ..estimate.capacity }, &allocatable);
     let settings = Settings::default();
-    let shaping = Shaping { observed: &observed, ..Shaping::new(&settings) };
-    PoolSupply { types: Arc::new(joiner_catalog::machine_types(&CATALOG, class, &shaping)), ..supply }
+    let inputs = InstanceTypeInputs { observed: &observed, ..InstanceTypeInputs::new(&settings) };
+    PoolSupply { types: Arc::new(joiner_catalog::instance_types(&CATALOG, class, &inputs)), ..supply }
 }
 
 fn on_demand_pool(requirement: Requirement) -> PoolSupply {

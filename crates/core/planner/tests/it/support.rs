@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, LazyLock};
 
-use joiner_catalog::Shaping;
+use joiner_catalog::InstanceTypeInputs;
 use joiner_model::*;
 
 pub const FAMILY: &str = keys::INSTANCE_FAMILY;
@@ -24,7 +24,7 @@ pub static CATALOG: LazyLock<Catalog> = LazyLock::new(|| {
 pub static TYPES: LazyLock<Arc<Vec<InstanceType>>> = LazyLock::new(|| types_of(&NodeClass::default()));
 
 pub fn types_of(class: &NodeClass) -> Arc<Vec<InstanceType>> {
-    let mut types = joiner_catalog::machine_types(&CATALOG, class, &Shaping::new(&Settings::default()));
+    let mut types = joiner_catalog::instance_types(&CATALOG, class, &InstanceTypeInputs::new(&Settings::default()));
     types.iter_mut().for_each(|instance_type| {
         instance_type.offerings.retain(|offering| offering.capacity_type == CapacityType::OnDemand)
     });

@@ -4,9 +4,9 @@
 use joiner_model::AffinityTerm;
 use rustc_hash::FxHashSet;
 
-use super::{fault, grouped};
+use super::{grouped, violation};
 use crate::pod_index::{PodIndex, PodsOnNode, Presence};
-use crate::{Fault, Rule};
+use crate::{Rule, Violation};
 
 /// The index of a replica group and the position of a node.
 type GroupOnNode = (usize, usize);
@@ -21,7 +21,7 @@ struct AffinityGroup<'c, 'a> {
     waiting: Vec<(usize, &'c PodsOnNode<'a>)>,
 }
 
-pub(super) fn check(index: &PodIndex, faults: &mut Vec<Fault>) {
+pub(super) fn check(index: &PodIndex, violations: &mut Vec<Violation>) {
     let carriers = index
         .replica_groups
         .iter()
@@ -47,7 +47,7 @@ pub(super) fn check(index: &PodIndex, faults: &mut Vec<Fault>) {
     }
     for AffinityGroup { terms, waiting, .. } in groups {
         let keys = terms.iter().map(|term| term.topology_key.as_str()).collect::<Vec<_>>().join(" and ");
-        faults.extend(waiting.iter().map(|(_, entry)| fault(index, entry, Rule::Affinity(keys.clone()))));
+        violations.extend(waiting.iter().map(|(_, entry)| violation(index, entry, Rule::Affinity(keys.clone()))));
     }
 }
 

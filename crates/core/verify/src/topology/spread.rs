@@ -7,10 +7,10 @@
 use joiner_model::{Snapshot, Spread, keys};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::{fault, grouped};
+use super::{grouped, violation};
 use crate::domains::{LaunchableNodes, SpreadEligibility};
 use crate::pod_index::{PodIndex, PodsOnNode, Presence};
-use crate::{Fault, Rule};
+use crate::{Rule, Violation};
 
 /// The pods that a spread's selector matches in one domain.
 #[derive(Default, Clone, Copy)]
@@ -20,7 +20,7 @@ struct SpreadCount {
     unavoidable: u32,
 }
 
-pub(super) fn check<'a>(snapshot: &'a Snapshot, index: &PodIndex<'a>, faults: &mut Vec<Fault>) {
+pub(super) fn check<'a>(snapshot: &'a Snapshot, index: &PodIndex<'a>, violations: &mut Vec<Violation>) {
     let carried =
         index.replica_groups.iter().enumerate().filter(|(_, replica_group)| replica_group.has_planned).flat_map(
             |(id, replica_group)| {
@@ -57,7 +57,11 @@ pub(super) fn check<'a>(snapshot: &'a Snapshot, index: &PodIndex<'a>, faults: &m
             };
             let skew = count.unavoidable.saturating_sub(floor);
             if skew > spread.max_skew && reported.insert(domain) {
-                faults.push(fault(index, entry, Rule::Spread { key: key.to_owned(), skew, allowed: spread.max_skew }));
+                violations.push(violation(
+                    index,
+                    entry,
+                    Rule::Spread { key: key.to_owned(), skew, allowed: spread.max_skew },
+                ));
             }
         }
     }

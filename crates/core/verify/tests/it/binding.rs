@@ -1,6 +1,6 @@
 //! Bindings that are checked one after another against the nodes that exist.
 
-use joiner_verify::{Binder, check_binding};
+use joiner_verify::{BindingChecker, check_binding};
 
 use super::*;
 
@@ -8,12 +8,12 @@ use super::*;
 /// Returns the rule that each binding breaks.
 fn bind(case: &mut Case, steps: &[(&str, &Arc<PodSpec>)]) -> Vec<String> {
     let pods = case.pods(&steps.iter().map(|(_, spec)| *spec).collect::<Vec<_>>(), None);
-    let mut binder = Binder::new(&case.snapshot);
+    let mut checker = BindingChecker::new(&case.snapshot);
     steps
         .iter()
         .zip(&pods)
         .map(|((state_node, _), pod)| {
-            binder.bind(state_node, pod).err().map_or(String::new(), |fault| kind(&fault.rule))
+            checker.bind(state_node, pod).err().map_or(String::new(), |violation| kind(&violation.rule))
         })
         .collect()
 }
@@ -59,7 +59,7 @@ fn room_is_taken_by_bound_pods_and_not_by_nominated_ones() {
     let mut case = Case::new();
     let half = spec("half", |spec| spec.requests.cpu = 4000);
     Arc::make_mut(&mut case.state_node("a", "a", &[&half, &half]).pods[0]).node_name = None;
-    assert_eq!(bind(&mut case, &[("a", &half), ("a", &half), ("b", &half)]), ["", "Resource", "UnknownStateNode"]);
+    assert_eq!(bind(&mut case, &[("a", &half), ("a", &half), ("b", &half)]), ["", "Resource", "UnknownNode"]);
     let huge = case.pods(&[&spec("huge", |spec| spec.requests.cpu = 4500)], None);
     assert_eq!(check_binding(&case.snapshot, "a", &huge[0])[0].to_string(), "a: cpu is over what the node has by 500m");
 }

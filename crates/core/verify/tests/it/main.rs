@@ -134,7 +134,7 @@ impl Case {
 fn broken(build: impl FnOnce(&mut Case)) -> String {
     let mut case = Case::new();
     build(&mut case);
-    let mut kinds: Vec<_> = check(&case.snapshot, &case.plan).iter().map(|fault| kind(&fault.rule)).collect();
+    let mut kinds: Vec<_> = check(&case.snapshot, &case.plan).iter().map(|violation| kind(&violation.rule)).collect();
     kinds.dedup();
     kinds.join(" ")
 }

@@ -20,7 +20,7 @@ fn each_pod_is_there_once_on_a_node_of_its_own_name() {
     );
     assert_eq!(edited(|case| drop(case.snapshot.pending.pop())), "UnknownPod");
     assert_eq!(edited(|case| _ = case.state_node("p-0", "a", &[])), "NameTaken");
-    assert_eq!(edited(|case| case.put("nowhere", &[&plain("web")])), "UnknownStateNode");
+    assert_eq!(edited(|case| case.put("nowhere", &[&plain("web")])), "UnknownNode");
 }
 
 #[test]
@@ -181,8 +181,8 @@ fn a_state_node_takes_what_its_state_and_room_allow() {
     let states = [
         (NodePhase::Ready, ""),
         (NodePhase::Booting, "Resource"),
-        (NodePhase::Closed, "StateNodeClosed"),
-        (NodePhase::Leaving, "StateNodeClosed"),
+        (NodePhase::Closed, "NodeClosed"),
+        (NodePhase::Leaving, "NodeClosed"),
     ];
     for (state, expected) in states {
         let faults = broken(|case| {

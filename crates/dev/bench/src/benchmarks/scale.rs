@@ -110,8 +110,11 @@ impl Scale {
         let class = NodeClass { name: "default".to_owned(), status, ..NodeClass::default() };
         let template = NodeTemplate { node_class: "default".to_owned(), ..NodeTemplate::default() };
         let pool = NodePool { name: "default".to_owned(), template, ..NodePool::default() };
-        let types =
-            joiner_catalog::machine_types(&catalog, &class, &joiner_catalog::Shaping::new(&Settings::default()));
+        let types = joiner_catalog::instance_types(
+            &catalog,
+            &class,
+            &joiner_catalog::InstanceTypeInputs::new(&Settings::default()),
+        );
         let kind = types.iter().find(|kind| kind.name == "m6a.4xlarge").expect("a common type");
         let spec = |number: usize| {
             let requests = Resources { cpu: 510, memory: 1 << 30, pods: 1, ..Resources::default() };

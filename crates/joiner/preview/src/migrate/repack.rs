@@ -9,7 +9,10 @@ use std::sync::Arc;
 use joiner_engine::Index;
 use joiner_engine::disruption::{buffer_pods, disruption_statuses};
 use joiner_model::{NodePhase, Object, PlannedNode, SignedDuration, Snapshot, StateNode, Timestamp};
-use joiner_planner::consolidate::{Judge, Memory, Method, Move, Quotas, Wear, consolidate, remove_empty, settle};
+use joiner_planner::consolidate::{
+    ChurnPenalties, NodeRemoval, RemovalBudgets, RemovalOptions, RemovalSimulator, SearchCache, consolidate,
+    remove_empty, reserve_for_pending,
+};
 use serde::Serialize;
 
 /// Each consolidation pass does a bounded amount of work, so this limit bounds the whole estimate.
@@ -73,16 +76,16 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<RepackEstimate> 
     repack.hourly_cost = in_pools.iter().filter_map(|state_node| state_node.price).fold(0.0, |sum, price| sum + price);
     snapshot.pending.retain(|pod| !pod.spec.gated);
     snapshot.pending.extend(buffer_pods(index));
-    settle(&mut snapshot, Method::default());
+    reserve_for_pending(&mut snapshot, RemovalOptions::default());
 
-    let quotas: Quotas = index.pools().map(|pool| (pool.name.clone(), u32::MAX)).collect();
-    let wear = Wear::new();
-    let mut memory = Memory::default();
+    let budgets: RemovalBudgets = index.pools().map(|pool| (pool.name.clone(), u32::MAX)).collect();
+    let churn_penalties = ChurnPenalties::new();
+    let mut memory = SearchCache::default();
     for _ in 0..MAX_PASSES {
-        let judge = Judge::new(&snapshot, Method::default(), &wear);
-        let mut finding = remove_empty(&judge, &candidates, &quotas);
+        let simulator = RemovalSimulator::new(&snapshot, RemovalOptions::default(), &churn_penalties);
+        let mut finding = remove_empty(&simulator, &candidates, &budgets);
         if finding.found.is_none() {
-            finding = consolidate(&judge, &candidates, &quotas, &mut memory);
+            finding = consolidate(&simulator, &candidates, &budgets, &mut memory);
         }
         repack.complete = finding.found.is_none() && !finding.unfinished;
         if repack.complete {
@@ -97,7 +100,7 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<RepackEstimate> 
 }
 
 impl RepackEstimate {
-    fn carry_out(&mut self, index: &Index, snapshot: &mut Snapshot, found: Move) {
+    fn carry_out(&mut self, index: &Index, snapshot: &mut Snapshot, found: NodeRemoval) {
         let (gone, kept): (Vec<_>, _) = std::mem::take(&mut snapshot.state_nodes)
             .into_iter()
             .partition(|state_node| found.removed.contains(&state_node.name));

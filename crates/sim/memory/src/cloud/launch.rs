@@ -2,7 +2,7 @@
 
 use std::net::Ipv4Addr;
 
-use joiner_catalog::{Observed, Shaping};
+use joiner_catalog::{DiscoveredCapacity, InstanceTypeInputs};
 use joiner_model::cloud::{
     CLAIM_TAG, CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, Launch, LaunchCandidate,
     LaunchOutcome,
@@ -145,8 +145,13 @@ impl SimCloud {
     pub fn machine_type(&self, class: &NodeClass, name: &str) -> Option<InstanceType> {
         let types = self.catalog.types.iter().filter(|kind| kind.name == name).cloned().collect();
         let catalog = Catalog { region: self.catalog.region.clone(), types, ..Catalog::default() };
-        let shaping = Shaping { settings: &self.settings, overlays: &[], observed: &Observed::default(), pool: None };
-        let mut hardware = joiner_catalog::machine_types(&catalog, class, &shaping).pop()?;
+        let inputs = InstanceTypeInputs {
+            settings: &self.settings,
+            overlays: &[],
+            observed: &DiscoveredCapacity::default(),
+            pool: None,
+        };
+        let mut hardware = joiner_catalog::instance_types(&catalog, class, &inputs).pop()?;
         if let Some(real) = self.real_memory.get(name) {
             hardware.capacity.memory += real - hardware.allocatable.memory;
             hardware.allocatable.memory = *real;

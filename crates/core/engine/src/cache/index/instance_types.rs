@@ -5,7 +5,7 @@
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, PoisonError};
 
-use joiner_catalog::{Observed, Shaping};
+use joiner_catalog::{DiscoveredCapacity, InstanceTypeInputs};
 use joiner_model::{
     CapacityType, Catalog, InstanceType, Kind, NodeClaim, NodeClass, NodeOverlay, NodePool, Object, StateNode, keys,
 };
@@ -20,7 +20,7 @@ type TypesByClass = BTreeMap<(String, Option<String>), Arc<InstanceTypes>>;
 #[derive(Debug, Default)]
 pub(super) struct InstanceTypeIndex {
     catalog: Arc<Catalog>,
-    observed: Observed,
+    observed: DiscoveredCapacity,
     /// This grows whenever a node corrects `observed`.
     observed_revision: u64,
     by_class: Mutex<TypesByClass>,
@@ -123,8 +123,8 @@ impl Index {
         {
             return old.clone();
         }
-        let shaping = Shaping { settings: &self.settings, overlays: &overlays, observed, pool };
-        let list = joiner_catalog::machine_types(catalog, class, &shaping);
+        let inputs = InstanceTypeInputs { settings: &self.settings, overlays: &overlays, observed, pool };
+        let list = joiner_catalog::instance_types(catalog, class, &inputs);
         let positions = list.iter().enumerate().map(|(position, found)| (found.name.clone(), position)).collect();
         // An unchanged list keeps its allocation, so that consolidation can tell by a pointer that its memory holds.
         let list = match old {

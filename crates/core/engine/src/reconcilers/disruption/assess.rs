@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use joiner_model::{DisruptionReason, NodeClaim, Plan, Snapshot, Timestamp};
-use joiner_planner::consolidate::{Judge, Method, Move, Refusal, Wear};
+use joiner_planner::consolidate::{ChurnPenalties, KeepReason, NodeRemoval, RemovalOptions, RemovalSimulator};
 
 use super::blockers::Blocker;
 use super::drift::{Drift, ReplacementCause};
@@ -30,12 +30,12 @@ pub struct Assessment {
     pub allowed: AllowedDisruptions,
     pub blocker: Option<Blocker>,
     /// This says where the node's pods would go if it went alone, or why they have nowhere to go.
-    pub evacuation: Result<Move, Refusal>,
+    pub evacuation: Result<NodeRemoval, KeepReason>,
     /// This says why single-node consolidation would not remove the node, if that is so.
-    pub refusal: Option<Refusal>,
+    pub refusal: Option<KeepReason>,
     /// This is the multi-node consolidation that a search would choose now, if the node is part of
     /// it.
-    pub together: Option<Move>,
+    pub together: Option<NodeRemoval>,
     /// This points out a likely mistake in the NodePool's budgets.
     pub warning: Option<String>,
 }
@@ -47,11 +47,11 @@ pub fn assess(index: &Index, now: Timestamp, claim: &Arc<NodeClaim>) -> Option<A
     let evaluation = evaluator.evaluate(claim)?;
     let mut snapshot = index.snapshot();
     snapshot.pending.extend(buffer_pods(index));
-    let awaited = settle(&mut snapshot, Method::default());
-    let churn_penalties = Wear::new();
-    let judge = Judge::new(&snapshot, Method::default(), &churn_penalties);
+    let awaited = settle(&mut snapshot, RemovalOptions::default());
+    let churn_penalties = ChurnPenalties::new();
+    let simulator = RemovalSimulator::new(&snapshot, RemovalOptions::default(), &churn_penalties);
     let alone = [evaluation.node.as_ref().map_or(&claim.name, |node| &node.name).clone()];
-    let mut evacuation = judge.evacuate(&alone);
+    let mut evacuation = simulator.evacuate(&alone);
     let (reason, blocker) = match (&evaluation.cause, evaluation.empty) {
         (Some(_), _) => (DisruptionReason::Drifted, evaluation.replacement_blocker.clone()),
         (None, true) => (DisruptionReason::Empty, evaluation.consolidation_blocker.clone()),
@@ -59,13 +59,16 @@ pub fn assess(index: &Index, now: Timestamp, claim: &Arc<NodeClaim>) -> Option<A
     };
     if evaluation.pool.replicas.is_some() && evaluation.cause.is_some() {
         evacuation = match static_pools::nodes_for(index, &evaluation.pool, 1) {
-            Ok(nodes) => Ok(Move { plan: Plan { nodes, ..Default::default() }, ..Move::default() }),
-            Err(reason) => Err(Refusal::NoReplacement(reason)),
+            Ok(nodes) => Ok(NodeRemoval { plan: Plan { nodes, ..Default::default() }, ..NodeRemoval::default() }),
+            Err(reason) => Err(KeepReason::NoReplacement(reason)),
         };
     }
-    let refusal = if evaluation.cause.is_none() { judge.consolidate(&alone).err() } else { None };
-    let together =
-        if refusal.is_some() && blocker.is_none() { next_consolidation(&evaluator, &snapshot, &judge) } else { None };
+    let refusal = if evaluation.cause.is_none() { simulator.consolidate(&alone).err() } else { None };
+    let together = if refusal.is_some() && blocker.is_none() {
+        next_consolidation(&evaluator, &snapshot, &simulator)
+    } else {
+        None
+    };
     let blocker = if blocker.is_none() && awaited.contains(&alone[0]) { Some(Blocker::Held) } else { blocker };
     Some(Assessment {
         expires: claim.template.expire_after.length.map(|age| later(claim.created, age)),
@@ -103,7 +106,7 @@ pub fn disruption_statuses(index: &Index, now: Timestamp) -> Vec<DisruptionStatu
 
 /// Returns what the controller's own search would propose once the nodes that are due for
 /// replacement are gone.
-fn next_consolidation(evaluator: &Evaluator, snapshot: &Snapshot, judge: &Judge) -> Option<Move> {
+fn next_consolidation(evaluator: &Evaluator, snapshot: &Snapshot, simulator: &RemovalSimulator) -> Option<NodeRemoval> {
     let index = evaluator.index;
     let reason = DisruptionReason::Underutilized;
     let evaluations =
@@ -118,9 +121,9 @@ fn next_consolidation(evaluator: &Evaluator, snapshot: &Snapshot, judge: &Judge)
         now: evaluator.now,
         snapshot: snapshot.clone(),
         request: Request::Search { sets: vec![set], exhaustive: false },
-        churn_penalties: Wear::new(),
+        churn_penalties: ChurnPenalties::new(),
         search_state: Default::default(),
     };
     let command = problem.run(Strategy::default()).commands.pop()?;
-    judge.evacuate(&[command.nodes, command.later].concat()).ok()
+    simulator.evacuate(&[command.nodes, command.later].concat()).ok()
 }

@@ -6,7 +6,7 @@
 use std::collections::BTreeMap;
 
 use joiner_model::{Kind, Object, ObjectKey, Pod, Timestamp};
-use joiner_planner::consolidate::Wear;
+use joiner_planner::consolidate::ChurnPenalties;
 
 use super::workloads::{key_of, workload_of};
 use crate::cache::Index;
@@ -40,10 +40,10 @@ impl ChurnTracker {
     }
 
     /// Returns the factor by which each workload's minimum saving is multiplied.
-    pub fn churn_penalties(&mut self, index: &Index, now: Timestamp) -> Wear {
+    pub fn churn_penalties(&mut self, index: &Index, now: Timestamp) -> ChurnPenalties {
         self.decay(now);
         let churned = self.by_workload.iter().filter(|(_, moves)| **moves > FREE_MOVES);
-        let mut churn_penalties: Wear = churned
+        let mut churn_penalties: ChurnPenalties = churned
             .map(|(key, moves)| ((key.namespace.clone(), key.name.clone()), GROWTH.powf(moves - FREE_MOVES)))
             .collect();
         if self.by_workload.is_empty() {

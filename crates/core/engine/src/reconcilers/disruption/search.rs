@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use joiner_model::{DisruptionReason, Plan, SignedDuration, Timestamp};
-use joiner_planner::consolidate::Refusal;
+use joiner_planner::consolidate::KeepReason;
 
 use super::candidates::Candidate;
 use super::evaluator::Evaluator;
@@ -70,7 +70,7 @@ impl Disrupter {
                 let messages = set
                     .nodes
                     .iter()
-                    .map(|node| (node, format!("It stays, as {}", Refusal::NoReplacement(reason.clone()))));
+                    .map(|node| (node, format!("It stays, as {}", KeepReason::NoReplacement(reason.clone()))));
                 self.report_changes(cx, "DisruptionBlocked", messages);
             }
         }

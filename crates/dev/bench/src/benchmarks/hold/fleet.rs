@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use joiner_catalog::Shaping;
+use joiner_catalog::InstanceTypeInputs;
 use joiner_k8s_manifests::write::quantities;
 use joiner_model::{InstanceType, Object, Settings, Timestamp, keys};
 use joiner_sim_memory::{Machine, SimCloud};
@@ -54,7 +54,8 @@ impl PodTemplates {
 /// Returns the cluster's objects, and the cloud that has its instances.
 pub fn build(nodes: usize) -> (ServedObjects, SimCloud) {
     let catalog = Arc::new(joiner_catalog::built_in("us-east-1").expect("a built-in region"));
-    let types = joiner_catalog::machine_types(&catalog, &Default::default(), &Shaping::new(&Settings::default()));
+    let types =
+        joiner_catalog::instance_types(&catalog, &Default::default(), &InstanceTypeInputs::new(&Settings::default()));
     let kind = types.iter().find(|kind| kind.name == TYPE).expect("a common type");
     let choice: Vec<_> = types.iter().take(59).chain([kind]).map(|kind| kind.name.clone()).collect();
     let mut store = ServedObjects::default();

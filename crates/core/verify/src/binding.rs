@@ -10,14 +10,14 @@ use crate::domains::SpreadEligibility;
 use crate::fit::{NodeRoom, PodLoad};
 use crate::node_view::NodeView;
 use crate::pod_index::{PodIndex, PodsOnNode, Presence};
-use crate::{Fault, Rule, topology};
+use crate::{Rule, Violation, topology};
 
 /// Checks bindings one after another, each with the earlier ones in place.
 ///
 /// Every node of the snapshot is taken for a registered Node, whatever its phase, and only these
 /// nodes make up topology domains. A pod that is only nominated to a node has no node name, and
 /// does not count yet.
-pub struct Binder<'a> {
+pub struct BindingChecker<'a> {
     snapshot: &'a Snapshot,
     /// Its nodes are those of the snapshot, in the same order.
     index: PodIndex<'a>,
@@ -29,7 +29,7 @@ fn is_bound(pod: &Pod) -> bool {
     pod.node_name.is_some()
 }
 
-impl<'a> Binder<'a> {
+impl<'a> BindingChecker<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
         let mut index = PodIndex::new(&snapshot.namespaces);
         let mut positions = FxHashMap::default();
@@ -44,9 +44,9 @@ impl<'a> Binder<'a> {
     }
 
     /// Counts the pod as bound, unless a rule forbids the binding.
-    pub fn bind(&mut self, state_node: &str, pod: &'a Arc<Pod>) -> Result<(), Box<Fault>> {
-        if let Some(fault) = self.faults(state_node, pod).into_iter().next() {
-            return Err(Box::new(fault));
+    pub fn bind(&mut self, state_node: &str, pod: &'a Arc<Pod>) -> Result<(), Box<Violation>> {
+        if let Some(violation) = self.violations(state_node, pod).into_iter().next() {
+            return Err(Box::new(violation));
         }
         let position = self.positions[state_node];
         self.index.add_pod(position, pod, Presence::Running);
@@ -56,21 +56,25 @@ impl<'a> Binder<'a> {
     }
 
     /// Returns every rule that forbids the binding.
-    pub fn faults(&mut self, state_node: &str, pod: &Pod) -> Vec<Fault> {
+    pub fn violations(&mut self, state_node: &str, pod: &Pod) -> Vec<Violation> {
         let Some(&position) = self.positions.get(state_node) else {
-            return vec![Fault::of_node(state_node, Rule::UnknownStateNode)];
+            return vec![Violation::of_node(state_node, Rule::UnknownNode)];
         };
         let node = self.index.nodes[position];
-        let mut faults = Vec::new();
-        PodLoad::new(&self.snapshot.storage, node, [pod], &mut faults).check(node, self.room(position), &mut faults);
+        let mut violations = Vec::new();
+        PodLoad::new(&self.snapshot.storage, node, [pod], &mut violations).check(
+            node,
+            self.room(position),
+            &mut violations,
+        );
         let missing = topology::needed_keys(&pod.spec).find(|key| node.domain(key).is_none());
         let required = pod.spec.spread.iter().filter(|spread| spread.required);
         let broken = (missing.map(|key| Rule::NoDomain(key.to_owned())).into_iter())
             .chain(required.filter_map(|spread| self.spread(node, pod, spread)))
             .chain(self.affinity(node, pod))
             .chain(self.anti_affinity(node, pod));
-        faults.extend(broken.map(|rule| Fault::new(state_node, pod, rule)));
-        faults
+        violations.extend(broken.map(|rule| Violation::new(state_node, pod, rule)));
+        violations
     }
 
     fn room(&mut self, position: usize) -> &mut NodeRoom<'a> {

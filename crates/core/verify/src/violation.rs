@@ -6,14 +6,14 @@ use joiner_model::{ClaimProblem, Pod, Requirement, Taint, quantity};
 
 /// A broken rule, with the node and the pod that break it. One pod stands for all that are alike.
 #[derive(Debug, Clone, PartialEq, thiserror::Error)]
-pub struct Fault {
+pub struct Violation {
     pub node: Option<String>,
     /// The pod as `namespace/name`.
     pub pod: Option<String>,
     pub rule: Rule,
 }
 
-impl Fault {
+impl Violation {
     pub(crate) fn new(node: &str, pod: &Pod, rule: Rule) -> Self {
         Self { node: Some(node.to_owned()), pod: Some(pod.id()), rule }
     }
@@ -31,7 +31,7 @@ impl Fault {
     }
 }
 
-impl fmt::Display for Fault {
+impl fmt::Display for Violation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match (&self.pod, &self.node) {
             (Some(pod), Some(node)) => write!(f, "{pod} on {node}: {}", self.rule),
@@ -49,9 +49,9 @@ pub enum Rule {
     #[error("is not one of the pending pods")]
     UnknownPod,
     #[error("is not a node of the cluster")]
-    UnknownStateNode,
+    UnknownNode,
     #[error("takes no pods")]
-    StateNodeClosed,
+    NodeClosed,
     #[error("has the name of another node")]
     NameTaken,
 
