@@ -126,7 +126,7 @@ impl Driver {
     fn advance(&mut self) -> Result<(), Stopped> {
         if let Some(other) = self.watches.other_controllers().next() {
             if self.started || self.leadership.is_some() {
-                return Err(Stopped::Rival(other.to_owned()));
+                return Err(Stopped::OtherController(other.to_owned()));
             }
             self.campaign = None;
             if self.awaited_controller.allows(other) {

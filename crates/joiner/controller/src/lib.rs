@@ -59,7 +59,7 @@ pub enum Stopped {
     #[error("the Lease was lost")]
     LeaseLost,
     #[error("another controller has appeared: {0}")]
-    Rival(String),
+    OtherController(String),
     #[error("{0}")]
     Fault(String),
 }

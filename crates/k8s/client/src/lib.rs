@@ -16,7 +16,6 @@ pub use collection::{Change, Collection, list, watch};
 pub use election::{Election, Leadership, Term};
 pub use error::{Error, in_time};
 pub use events::{NewEvent, record};
-pub use joiner_apimachinery::pod::workload_of;
 pub use joiner_apimachinery::{LogOnChange, LogOnce, Mute, Quantity, json, pod};
 pub use kube::Client;
 pub use store::Store;

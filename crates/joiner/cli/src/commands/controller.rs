@@ -154,7 +154,9 @@ pub fn run(args: Args) -> Result<ExitStatus> {
             controller = args.controller(config) => controller?,
         };
         controller.run(stop).await.map_err(|stopped| match stopped {
-            Stopped::LeaseLost | Stopped::Rival(_) => anyhow!(stopped).context(ExternalFailure("leader election")),
+            Stopped::LeaseLost | Stopped::OtherController(_) => {
+                anyhow!(stopped).context(ExternalFailure("leader election"))
+            }
             Stopped::Fault(_) => anyhow!(stopped).context(ExternalFailure("a task of the controller")),
         })
     });
