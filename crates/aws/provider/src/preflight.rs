@@ -18,6 +18,7 @@ use joiner_diagnose_preflight::{
 use joiner_model::NodeClass;
 use joiner_model::cloud::{CloudError, ErrorKind};
 use joiner_model::preflight::{CheckResult, Subject};
+use serde_json::json;
 
 use crate::class::ResolveError;
 use crate::error::{Result, optional};
@@ -46,6 +47,17 @@ fn gap(error: CloudError) -> UnknownFact {
     }
 }
 
+/// Returns a key that differs whenever the checks would be given another class or other NodePools.
+fn cache_key(subject: &Subject) -> String {
+    let class = &subject.class;
+    let conditions: Vec<_> = (class.status.conditions.0.iter())
+        .map(|it| (&it.kind, it.status, &it.reason, &it.message, it.observed_generation))
+        .collect();
+    let pools: Vec<_> = subject.pools.iter().map(|pool| (&pool.name, &pool.uid, pool.generation)).collect();
+    let inputs = json!([class.name, class.annotations, class.spec, class.status, conditions, pools]);
+    digest(&inputs.to_string()).to_string()
+}
+
 impl Aws {
     /// Sets how the cluster's objects are read. Without it, the checks that need them are not made.
     pub fn reading_cluster(self, read: impl Fn() -> BoxFuture<'static, ClusterFacts> + Send + Sync + 'static) -> Self {
@@ -62,10 +74,8 @@ impl Aws {
             };
             Ok(check_class(&self.class_facts(subject, cluster, &Asker::Controller).await))
         };
-        let class = &subject.class;
-        let pools = subject.pools.iter().map(|pool| &pool.template).collect::<Vec<_>>();
-        let key = digest(&format!("{:?}", (&class.name, &class.annotations, &class.spec, &class.status, pools)));
-        async move { self.checks.get(&key.to_string(), check).await.unwrap_or_default() }.boxed()
+        let key = cache_key(subject);
+        async move { self.checks.get(&key, check).await.unwrap_or_default() }.boxed()
     }
 
     pub fn class_facts<'a>(

@@ -17,6 +17,7 @@ use joiner_bootstrap::{Cluster, NodeOptions};
 use joiner_model::{
     BlockDeviceMapping, Labels, MetadataOptions, NetworkInterface, NodeClass, Reservation, Taint, keys,
 };
+use serde_json::{Value, json};
 
 use crate::cluster::is_ipv6;
 use crate::error::{Result, invalid};
@@ -34,6 +35,22 @@ pub(crate) struct TemplateVariant {
     pub dedicated: bool,
     pub placement_group_id: Option<String>,
     pub partition: Option<i32>,
+}
+
+impl TemplateVariant {
+    /// Returns every field, for the digest that names a template.
+    fn to_json(&self) -> Value {
+        let Self { image_id, max_pods, efa_interfaces, market, dedicated, placement_group_id, partition } = self;
+        let kind = match market {
+            Market::OnDemand => "on-demand",
+            Market::Spot => "spot",
+            Market::Reservation(_) => "reserved",
+            Market::Interruptible(_) => "interruptible",
+            Market::Block(_) => "capacity-block",
+        };
+        let market = (kind, market.reservation_id());
+        json!([image_id, max_pods, efa_interfaces, market, dedicated, placement_group_id, partition])
+    }
 }
 
 /// How an instance is paid for. The variants for capacity reservations hold the reservation's id.
@@ -111,8 +128,17 @@ impl Template {
             .set_instance_market_options(market_options(&variant.market))
             .set_tag_specifications(Some(tag_specifications(&variant.market, &tags)))
             .build();
-        let inputs = (spec, &status.security_groups, &status.instance_profile, &variant, &tags, &user_data);
-        let name = format!("{NAME_PREFIX}{}", digest(&format!("{inputs:?}{ipv6}{}", settings.reserved_capacity)));
+        let inputs = json!([
+            spec,
+            status.security_groups,
+            status.instance_profile,
+            variant.to_json(),
+            tags,
+            user_data,
+            ipv6,
+            settings.reserved_capacity,
+        ]);
+        let name = format!("{NAME_PREFIX}{}", digest(&inputs.to_string()));
         Ok(Self { name, variant, tags, ipv6, data })
     }
 }
@@ -227,4 +253,44 @@ fn tag_specifications(market: &Market, tags: &Labels) -> Vec<LaunchTemplateTagSp
     let spot_request = (*market == Market::Spot).then_some(ResourceType::SpotInstancesRequest);
     let one = |kind| LaunchTemplateTagSpecificationRequest::builder().resource_type(kind).set_tags(tags::to_ec2(tags));
     [ResourceType::NetworkInterface].into_iter().chain(spot_request).map(|kind| one(kind).build()).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use std::collections::BTreeSet;
+
+    use joiner_model::ImageFamily;
+
+    use super::*;
+
+    fn name(class: &NodeClass, variant: TemplateVariant) -> String {
+        let cluster = Cluster::default();
+        Template::new(&AwsSettings::default(), &cluster, class, &Labels::new(), &[], variant).unwrap().name
+    }
+
+    #[test]
+    fn templates_share_a_name_only_if_they_are_the_same() {
+        let mut class = NodeClass::default();
+        class.spec.ami_family = Some(ImageFamily::Custom);
+        let plain = TemplateVariant::default;
+        let reserved =
+            |market: fn(String) -> Market, id: &str| TemplateVariant { market: market(id.into()), ..plain() };
+        let variants = [
+            plain(),
+            TemplateVariant { image_id: "ami-1".into(), ..plain() },
+            TemplateVariant { efa_interfaces: 1, ..plain() },
+            TemplateVariant { dedicated: true, ..plain() },
+            TemplateVariant { partition: Some(1), ..plain() },
+            TemplateVariant { market: Market::Spot, ..plain() },
+            reserved(Market::Reservation, "cr-1"),
+            reserved(Market::Reservation, "cr-2"),
+            reserved(Market::Interruptible, "cr-1"),
+            reserved(Market::Block, "cr-1"),
+        ];
+        let names: BTreeSet<_> = variants.iter().map(|variant| name(&class, variant.clone())).collect();
+        assert_eq!(names.len(), variants.len());
+        assert!(names.contains(&name(&class, plain())));
+        class.spec.detailed_monitoring = Some(true);
+        assert!(!names.contains(&name(&class, plain())));
+    }
 }
