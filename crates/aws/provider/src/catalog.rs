@@ -25,7 +25,8 @@ impl Session {
         })
     }
 
-    /// Fails if EC2 does not list its types. Prices that cannot be had come from `fallback`, and a caveat says so.
+    /// Fails if EC2 does not list its types. Prices that cannot be had come from `fallback`, and a
+    /// caveat says so.
     pub async fn catalog(&self, fallback: &Catalog, isolated_vpc: bool) -> Result<Catalog> {
         let (described, zones, on_demand, spot) = tokio::join!(
             self.instance_types(),

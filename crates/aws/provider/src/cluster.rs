@@ -33,7 +33,8 @@ impl Aws {
         } else {
             let hint = |error: CloudError| CloudError {
                 message: format!("{}; outside EKS, set {}", error.message, unset.join(" and ")),
-                // The remedy may be a setting, so reports must show the message and not just ask for a permission.
+                // The remedy may be a setting, so reports must show the message and not just ask
+                // for a permission.
                 action: None,
                 ..error
             };
@@ -74,7 +75,8 @@ impl Aws {
         version.ok_or_else(|| invalid("NoVersion", "EKS gives no Kubernetes version for the cluster"))
     }
 
-    /// A cluster's endpoint, CA and range outlive an outage of EKS, so the last answer stands in for a failed one.
+    /// A cluster's endpoint, CA and range outlive an outage of EKS, so the last answer stands in
+    /// for a failed one.
     async fn eks_cluster(&self) -> Result<ClusterDescription> {
         let fetch = async {
             let described = self.describe_cluster().await;

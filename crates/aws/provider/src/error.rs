@@ -7,6 +7,7 @@ use aws_smithy_runtime_api::client::result::SdkError;
 use aws_smithy_types::error::metadata::ProvideErrorMetadata;
 use joiner_model::cloud::{CloudError, ErrorKind};
 
+/// The result of anything that calls AWS.
 pub(crate) type Result<T, E = CloudError> = std::result::Result<T, E>;
 
 pub(crate) fn failed<E: ProvideErrorMetadata + Error + 'static>(error: SdkError<E, HttpResponse>) -> CloudError {

@@ -9,7 +9,7 @@ use base64::prelude::{BASE64_STANDARD, Engine};
 use futures::FutureExt;
 use futures::future::join3;
 use joiner_model::cloud::{CloudError, ErrorKind, InstanceState};
-use joiner_model::join::{Gathered, Texts, log_group};
+use joiner_model::join::{CloudEvidence, Texts, log_group};
 use tokio::time::{sleep, timeout};
 
 use crate::error::{Result, failed, invalid, optional};
@@ -38,12 +38,12 @@ Get-WinEvent -LogName EKS -MaxEvents 35 | Sort-Object RecordId | ForEach-Object 
 Get-Content -Tail 10 -Path "$env:SystemRoot\System32\config\systemprofile\AppData\Local\Temp\EC2Launch*\err.tmp", "$env:ProgramData\Amazon\EC2Launch\log\agent.log", "$env:ProgramData\Amazon\EC2-Windows\Launch\Log\UserdataExecution.log", "$env:ProgramData\containerd\root\panic.log" | Cut"#;
 
 impl Aws {
-    pub(crate) async fn gather(&self, id: &str, remote: bool) -> Gathered {
+    pub(crate) async fn gather(&self, id: &str, remote: bool) -> CloudEvidence {
         let (found, console, boot) =
             join3(in_time(self.state_of(id)), in_time(self.console(id)), in_time(self.boot_logs(id))).await;
-        let mut gathered = found.unwrap_or_else(|error| Gathered {
+        let mut gathered = found.unwrap_or_else(|error| CloudEvidence {
             gaps: [("ec2".to_owned(), error.to_string())].into(),
-            ..Gathered::default()
+            ..CloudEvidence::default()
         });
         keep(&mut gathered, "console", console);
         let shipped = boot.as_ref().is_ok_and(|texts| !texts.is_empty());
@@ -63,7 +63,7 @@ impl Aws {
         gathered
     }
 
-    async fn state_of(&self, id: &str) -> Result<Gathered> {
+    async fn state_of(&self, id: &str) -> Result<CloudEvidence> {
         let ec2 = &self.session.ec2;
         let request = || ec2.describe_instances().filters(tags::filter("instance-id", [id])).send();
         let reservations = self.session.send("ec2:DescribeInstances", request).await?.reservations;
@@ -71,14 +71,14 @@ impl Aws {
         let Some(found) = found else {
             let error = invalid("NotListed", "EC2 lists an instance for about an hour after its end");
             let gaps = [("ec2".to_owned(), error.to_string())].into();
-            return Ok(Gathered { not_listed: true, gaps, ..Gathered::default() });
+            return Ok(CloudEvidence { not_listed: true, gaps, ..CloudEvidence::default() });
         };
-        let mut gathered = Gathered {
+        let mut gathered = CloudEvidence {
             windows: found
                 .platform
                 .as_ref()
                 .map(|name| name.as_str().eq_ignore_ascii_case(PlatformValues::Windows.as_str())),
-            ..Gathered::default()
+            ..CloudEvidence::default()
         };
         let mut lines = state_lines(&found);
         let request = || ec2.describe_instance_status().instance_ids(id).include_all_instances(true).send();
@@ -185,7 +185,7 @@ async fn in_time<T>(source: impl Future<Output = Result<T>> + Send) -> Result<T>
     timeout(SOURCE_TIMEOUT, source.boxed()).await.unwrap_or_else(|_| Err(late()))
 }
 
-fn keep(gathered: &mut Gathered, source: &str, read: Result<String>) {
+fn keep(gathered: &mut CloudEvidence, source: &str, read: Result<String>) {
     match read {
         Ok(text) if text.trim().is_empty() => gathered.gaps.insert(source.to_owned(), "it is empty".to_owned()),
         Ok(text) => gathered.texts.insert(source.to_owned(), text),

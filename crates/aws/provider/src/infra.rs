@@ -1,7 +1,7 @@
 //! Reads and changes the resources that `joiner-aws-infra` describes.
 //!
-//! Each resource gets its tags in the call that creates it, and loses them only with the call that deletes it.
-//! So a run that dies leaves nothing that the next one does not recognise.
+//! Each resource gets its tags in the call that creates it, and loses them only with the call that
+//! deletes it. So a run that dies leaves nothing that the next one does not recognise.
 
 mod eks;
 mod queue;
@@ -81,7 +81,8 @@ impl Account {
         Ok(found)
     }
 
-    /// Makes the plan's changes in order, and calls `done` after each. A plan with a blocked change is refused whole.
+    /// Makes the plan's changes in order, and calls `done` after each. A plan with a blocked change
+    /// is refused whole.
     pub async fn carry_out(&self, plan: &InfraPlan, mut done: impl FnMut(&ResourceChange)) -> Result<()> {
         if let Some(change) = plan.blocked().next() {
             return Err(invalid("Blocked", format!("cannot {change}")));
@@ -145,8 +146,8 @@ fn document(text: Option<&str>) -> Value {
     text.filter(|text| !text.is_empty()).map_or(Value::Null, |text| serde_json::from_str(text).unwrap_or(text.into()))
 }
 
-/// Repeats a call for a little over a minute while it fails with `code`: that is how long a new role may take to
-/// show in other services, and how long a deleted queue's name stays taken.
+/// Repeats a call for a little over a minute while it fails with `code`: that is how long a new
+/// role may take to show in other services, and how long a deleted queue's name stays taken.
 async fn retry_while_failing_with<T, F: Future<Output = Result<T>>>(code: &str, call: impl FnMut() -> F) -> Result<T> {
     let every_few_seconds = ConstantBuilder::new().with_delay(Duration::from_secs(3)).with_max_times(25);
     call.retry(every_few_seconds).when(|error| error.code.contains(code)).await

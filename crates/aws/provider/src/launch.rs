@@ -3,8 +3,8 @@
 //! Each NodeClaim has a fleet of its own. A fleet has one client token and one set of tags, so
 //! after a crash a shared fleet could not tell which instance belongs to which NodeClaim.
 //!
-//! Nothing about a NodeClaim is kept here between calls. A request that got no response goes back to
-//! the engine, which decides whether to repeat it.
+//! Nothing about a NodeClaim is kept here between calls. A request that got no response goes back
+//! to the engine, which decides whether to repeat it.
 
 mod addresses;
 mod fleet;
@@ -135,8 +135,8 @@ impl Aws {
         Ok(FleetRequest { class: Arc::clone(class), overrides, templates, tags, demand, full_zones })
     }
 
-    /// Sends the request until EC2 responds or the retries run out. `may_have_launched` says that an earlier
-    /// call may have launched an instance.
+    /// Sends the request until EC2 responds or the retries run out. `may_have_launched` says that
+    /// an earlier call may have launched an instance.
     async fn send_fleet(
         &self,
         fleet: Arc<FleetRequest>,

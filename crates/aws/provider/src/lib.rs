@@ -35,7 +35,7 @@ use crate::cluster::ClusterDescription;
 use crate::error::Result;
 use crate::instances::Instances;
 use crate::launch::Launches;
-pub use crate::preflight::Asker;
+pub use crate::preflight::Requester;
 pub use crate::session::Session;
 pub use crate::settings::AwsSettings;
 use crate::ttl_cache::TtlCache;
@@ -124,10 +124,10 @@ impl Aws {
             CloudCall::ListInstances => self.instances.list().boxed().await.map(CloudReply::Instances),
             CloudCall::TagInstance { id, tags } => self.instances.tag(&id, &tags).await.map(done),
             CloudCall::Terminate { id } => self.instances.terminate(&id).await.map(CloudReply::Terminating),
-            CloudCall::SweepTemplates => self.delete_unused_templates().boxed().await.map(done),
-            CloudCall::SweepProfiles { keep } => self.delete_unused_profiles(&keep).boxed().await.map(done),
+            CloudCall::DeleteUnusedTemplates => self.delete_unused_templates().boxed().await.map(done),
+            CloudCall::DeleteUnusedProfiles { keep } => self.delete_unused_profiles(&keep).boxed().await.map(done),
             CloudCall::Gather { id, remote } => {
-                Ok(CloudReply::Gathered(Box::new(self.gather(&id, remote).boxed().await)))
+                Ok(CloudReply::CloudEvidence(Box::new(self.gather(&id, remote).boxed().await)))
             }
             CloudCall::Interruption(call) => self.queue.call(call).boxed().await.map(CloudReply::Interruption),
         }

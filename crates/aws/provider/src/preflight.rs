@@ -1,4 +1,5 @@
-//! Gathers what the preflight checks need to know of the account. It only reads, and no failed read stops another.
+//! Gathers what the preflight checks need to know of the account. It only reads, and no failed read
+//! stops another.
 
 mod dry_run;
 mod iam;
@@ -17,7 +18,7 @@ use joiner_diagnose_preflight::{
 };
 use joiner_model::NodeClass;
 use joiner_model::cloud::{CloudError, ErrorKind};
-use joiner_model::preflight::{CheckResult, Subject};
+use joiner_model::preflight::{CheckResult, PreflightSubject};
 use serde_json::json;
 
 use crate::class::ResolveError;
@@ -25,11 +26,12 @@ use crate::error::{Result, optional};
 use crate::tags::filter;
 use crate::{Aws, digest, timestamp};
 
+/// A function that reads the cluster's objects that the checks need.
 pub(crate) type ClusterReader = Box<dyn Fn() -> BoxFuture<'static, ClusterFacts> + Send + Sync>;
 
 /// Whose credentials are in use.
 #[derive(Debug, Clone, PartialEq, Eq)]
-pub enum Asker {
+pub enum Requester {
     /// The controller asks. It has made its dry runs already, when it resolved the class.
     Controller,
     /// A person asks, with `joiner doctor` or `joiner diagnose`.
@@ -48,7 +50,7 @@ fn gap(error: CloudError) -> UnknownFact {
 }
 
 /// Returns a key that differs whenever the checks would be given another class or other NodePools.
-fn cache_key(subject: &Subject) -> String {
+fn cache_key(subject: &PreflightSubject) -> String {
     let class = &subject.class;
     let conditions: Vec<_> = (class.status.conditions.0.iter())
         .map(|it| (&it.kind, it.status, &it.reason, &it.message, it.observed_generation))
@@ -66,13 +68,13 @@ impl Aws {
 
     /// Runs the checks as the controller. Callers who ask about the same class at about the same
     /// time share one run.
-    pub fn preflight<'a>(&'a self, subject: &'a Subject) -> BoxFuture<'a, Vec<CheckResult>> {
+    pub fn preflight<'a>(&'a self, subject: &'a PreflightSubject) -> BoxFuture<'a, Vec<CheckResult>> {
         let check = async {
             let cluster = match &self.cluster_reader {
                 Some(read) => read().await,
                 None => ClusterFacts::default(),
             };
-            Ok(check_class(&self.class_facts(subject, cluster, &Asker::Controller).await))
+            Ok(check_class(&self.class_facts(subject, cluster, &Requester::Controller).await))
         };
         let key = cache_key(subject);
         async move { self.checks.get(&key, check).await.unwrap_or_default() }.boxed()
@@ -80,13 +82,13 @@ impl Aws {
 
     pub fn class_facts<'a>(
         &'a self,
-        subject: &'a Subject,
+        subject: &'a PreflightSubject,
         cluster: ClusterFacts,
-        asker: &'a Asker,
+        requester: &'a Requester,
     ) -> BoxFuture<'a, ClassFacts> {
         async move {
             let (cluster_settings, account) =
-                tokio::join!(self.cluster_settings(&subject.class), self.account_facts(&subject.class, asker));
+                tokio::join!(self.cluster_settings(&subject.class), self.account_facts(&subject.class, requester));
             ClassFacts { subject: subject.clone(), now: Timestamp::now(), cluster_settings, cluster, account }
         }
         .boxed()
@@ -105,7 +107,7 @@ impl Aws {
         }
     }
 
-    async fn account_facts(&self, class: &NodeClass, asker: &Asker) -> AccountFacts {
+    async fn account_facts(&self, class: &NodeClass, requester: &Requester) -> AccountFacts {
         let (eks, images, identity, has_spot_role, keys) = tokio::join!(
             self.eks_facts().boxed(),
             self.image_facts(class).boxed(),
@@ -118,13 +120,13 @@ impl Aws {
         let (access_entry, cni_has_pod_identity, (controller, is_controller), network) = tokio::join!(
             self.access_entry(&identity, found.is_some_and(|eks| eks.has_access_entries)).boxed(),
             self.cni_has_pod_identity(&eks).boxed(),
-            self.controller_role(asker, keys.as_ref().is_ok_and(|keys| !keys.is_empty())).boxed(),
+            self.controller_role(requester, keys.as_ref().is_ok_and(|keys| !keys.is_empty())).boxed(),
             self.network(class, found).boxed(),
         );
-        let dry_runs = match asker {
-            Asker::Controller if self.settings.disable_dry_run => Err(UnknownFact::new("dry runs are turned off")),
-            Asker::Controller => Ok(Vec::new()),
-            Asker::Person { .. } => self.try_launching(class).boxed().await,
+        let dry_runs = match requester {
+            Requester::Controller if self.settings.disable_dry_run => Err(UnknownFact::new("dry runs are turned off")),
+            Requester::Controller => Ok(Vec::new()),
+            Requester::Person { .. } => self.try_launching(class).boxed().await,
         };
         AccountFacts {
             region: self.session.region.clone(),

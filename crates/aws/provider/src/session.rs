@@ -1,4 +1,5 @@
-//! Credentials, clients, and the one way in which requests are sent: rate-limited, retried and paged.
+//! Credentials, clients, and the one way in which requests are sent: rate-limited, retried and
+//! paged.
 
 use std::error::Error;
 use std::sync::Mutex;
@@ -67,7 +68,8 @@ impl Session {
         &self.region
     }
 
-    /// Sends a request that is safe to repeat. `action` is its name in IAM, such as `ec2:CreateTags`.
+    /// Sends a request that is safe to repeat. `action` is its name in IAM, such as
+    /// `ec2:CreateTags`.
     pub(crate) async fn send<O, E, F>(&self, action: &'static str, request: impl Fn() -> F + Send + Sync) -> Result<O>
     where
         F: Future<Output = Result<O, SdkError<E, HttpResponse>>> + Send,

@@ -4,7 +4,8 @@
 #[derive(Debug, Clone, PartialEq)]
 pub struct AwsSettings {
     pub cluster_name: String,
-    /// EKS is asked for the endpoint, the CA and the service range only if user data needs one that is unset.
+    /// EKS is asked for the endpoint, the CA and the service range only if user data needs one that
+    /// is unset.
     pub cluster_endpoint: Option<String>,
     /// The cluster's CA certificates, as base64 of their PEM.
     pub cluster_ca_bundle: Option<String>,

@@ -19,7 +19,8 @@ use crate::signals::Signals;
 use crate::time::later;
 use crate::timers::Timers;
 
-/// What reconcilers share. It holds no reconciler's state, and its methods only put two or more parts together.
+/// What reconcilers share. It holds no reconciler's state, and its methods only put two or more
+/// parts together.
 pub(crate) struct Context {
     pub now: Timestamp,
     pub cluster_name: String,
@@ -52,7 +53,8 @@ impl Context {
         }
     }
 
-    /// Tells every part the time of a new step. The engine's time never runs backwards, even if the shell's does.
+    /// Tells every part the time of a new step. The engine's time never runs backwards, even if the
+    /// shell's does.
     pub fn set_time(&mut self, now: Timestamp) {
         self.now = self.now.max(now);
         self.cache.set_time(self.now);
@@ -65,8 +67,8 @@ impl Context {
         later(self.now, wait)
     }
 
-    /// Calls the cloud. `on_reply` later gets the reconciler that made the call, and the call's own type of reply. In a
-    /// dry run it never runs for a call that would change something.
+    /// Calls the cloud. `on_reply` later gets the reconciler that made the call, and the call's own
+    /// type of reply. In a dry run it never runs for a call that would change something.
     pub fn call_cloud<R: Any, T: 'static>(
         &mut self,
         request: Request<T>,
@@ -80,7 +82,8 @@ impl Context {
         }
     }
 
-    /// Asks the API server about failed joins. `on_reply` later gets the reconciler that asked, and the reply.
+    /// Asks the API server about failed joins. `on_reply` later gets the reconciler that asked, and
+    /// the reply.
     pub fn inquire<R: Any>(
         &mut self,
         inquiry: Inquiry,
@@ -90,7 +93,8 @@ impl Context {
         self.replies.inquiries.insert(id, caller, on_reply);
     }
 
-    /// Takes the next step in draining a node, and returns whether the drain is done. See [`Drainer::drain`].
+    /// Takes the next step in draining a node, and returns whether the drain is done. See
+    /// [`Drainer::drain`].
     pub fn drain(&mut self, node: &str, deadline: Option<Timestamp>) -> bool {
         let mut cx = DrainContext {
             now: self.now,

@@ -25,7 +25,8 @@ pub(crate) fn time_pods(cx: &mut Context, changes: &Changes) {
     }
 }
 
-/// Returns the gauges of the cluster and of each NodePool. The last plans found no node for `unplaced` pods.
+/// Returns the gauges of the cluster and of each NodePool. The last plans found no node for
+/// `unplaced` pods.
 pub(crate) fn gauges(index: &Index, unplaced: usize) -> Vec<Metric> {
     let controller = "provisioner";
     let mut gauges = vec![
@@ -54,13 +55,15 @@ pub(crate) fn gauges(index: &Index, unplaced: usize) -> Vec<Metric> {
     gauges
 }
 
-/// Returns an amount's `resource_type` label and its value, with CPU in cores, as Karpenter reports them.
+/// Returns an amount's `resource_type` label and its value, with CPU in cores, as Karpenter reports
+/// them.
 fn as_gauge(resource: &str, amount: i64) -> (String, f64) {
     let unit = if resource == keys::CPU { 1000.0 } else { 1.0 };
     (resource.to_lowercase().replace('-', "_"), amount as f64 / unit)
 }
 
-/// The gauges of single nodes. There may be 100,000, so they are worked out off the main loop, as they are written.
+/// The gauges of single nodes. There may be 100,000, so they are worked out off the main loop, as
+/// they are written.
 #[derive(Debug, Default)]
 pub struct NodeGauges(Vec<Arc<StateNode>>);
 

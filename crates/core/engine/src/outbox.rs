@@ -1,7 +1,7 @@
 //! The actions of the current step, and the calls that wait for an answer.
 //!
-//! Calls, jobs, events, logs and metrics share one queue, because the shell must see them in the order in which they
-//! were made. This file has the calls and jobs, and `recorder` has the rest.
+//! Calls, jobs, events, logs and metrics share one queue, because the shell must see them in the
+//! order in which they were made. This file has the calls and jobs, and `recorder` has the rest.
 
 mod recorder;
 
@@ -23,7 +23,8 @@ pub(crate) enum Priority {
     Urgent,
 }
 
-/// Collects what a step asks the shell to do. A call that a dry run may not make is dropped and never answered.
+/// Collects what a step asks the shell to do. A call that a dry run may not make is dropped and
+/// never answered.
 pub(crate) struct Outbox {
     now: Timestamp,
     mode: RunMode,
@@ -60,7 +61,8 @@ impl Outbox {
         self.reconciler = reconciler;
     }
 
-    /// Makes a call about a pod or a workload. Other objects are changed through the cache, which retries its writes.
+    /// Makes a call about a pod or a workload. Other objects are changed through the cache, which
+    /// retries its writes.
     pub fn call_api(&mut self, call: ApiCall) {
         self.call_api_as(Caller::Reconciler(self.reconciler), call, Priority::Normal);
     }
@@ -76,8 +78,8 @@ impl Outbox {
         id
     }
 
-    /// Queues a call to the cloud, unless a dry run forbids it. Reconcilers use `Context::call_cloud`, which also
-    /// takes the handler for the reply.
+    /// Queues a call to the cloud, unless a dry run forbids it. Reconcilers use
+    /// `Context::call_cloud`, which also takes the handler for the reply.
     pub fn send_cloud_call(&mut self, call: CloudCall) -> Option<(CallId, ReconcilerId)> {
         if !self.mode.allows(SideEffect::CloudCall(&call)) {
             return None;
@@ -87,7 +89,8 @@ impl Outbox {
         Some((id, self.reconciler))
     }
 
-    /// Queues an inquiry. Reconcilers use `Context::inquire`, which also takes the handler for the reply.
+    /// Queues an inquiry. Reconcilers use `Context::inquire`, which also takes the handler for the
+    /// reply.
     pub fn send_inquiry(&mut self, inquiry: Inquiry) -> (CallId, ReconcilerId) {
         let id = self.next_call();
         self.actions.push(Action::Inquire { id, inquiry });
@@ -116,7 +119,8 @@ impl Outbox {
         Some((caller, call))
     }
 
-    /// Ends a step. Events are recorded by the name of their object, and get its uid from `uid_of` here.
+    /// Ends a step. Events are recorded by the name of their object, and get its uid from `uid_of`
+    /// here.
     pub fn take_actions(&mut self, uid_of: impl Fn(&ObjectKey) -> String) -> Vec<Action> {
         for action in &mut self.actions {
             if let Action::Record(event) = action {

@@ -1,7 +1,7 @@
 //! The handlers that wait for the replies to cloud calls and inquiries.
 //!
-//! A reconciler gives a handler with each call, and the handler takes that call's own reply type. No reconciler
-//! therefore matches replies to calls.
+//! A reconciler gives a handler with each call, and the handler takes that call's own reply type.
+//! No reconciler therefore matches replies to calls.
 
 use std::any::Any;
 

@@ -1,7 +1,8 @@
 //! The versioned annotations in which the controller stores its state.
 //!
-//! A value is `v1`, and then a space and a payload if there is one. A value of any other version reads as absent, so a
-//! release that is rolled back ignores what a later one wrote. `docs/formats.md` describes each payload.
+//! A value is `v1`, and then a space and a payload if there is one. A value of any other version
+//! reads as absent, so a release that is rolled back ignores what a later one wrote.
+//! `docs/formats.md` describes each payload.
 
 use std::fmt::Display;
 
@@ -18,7 +19,8 @@ pub const PLANNED_PODS: VersionedAnnotation = VersionedAnnotation { key: "joiner
 pub const LAUNCH_ATTEMPT: VersionedAnnotation = VersionedAnnotation { key: "joiner.sh/launch-attempt" };
 /// On a NodeClaim, a mark that Karpenter created it. It has no payload.
 pub const ADOPTED: VersionedAnnotation = VersionedAnnotation { key: "joiner.sh/adopted" };
-/// On a deleted NodeClaim whose Node never joined, the time until which its instance is kept for inspection.
+/// On a deleted NodeClaim whose Node never joined, the time until which its instance is kept for
+/// inspection.
 pub const KEPT_UNTIL: VersionedAnnotation = VersionedAnnotation { key: "joiner.sh/kept-until" };
 /// On a NodeClaim or Node, what AWS has announced for its instance, as JSON.
 pub const INTERRUPTION: VersionedAnnotation = VersionedAnnotation { key: "joiner.sh/interruption" };

@@ -20,7 +20,8 @@ pub enum ApiCall {
     Patch {
         key: ObjectKey,
         patch: Patch,
-        /// If set, the call fails with [`ApiError::Conflict`] unless the object is still at this version.
+        /// If set, the call fails with [`ApiError::Conflict`] unless the object is still at this
+        /// version.
         resource_version: Option<String>,
     },
     /// Deletes a NodeClaim, Node or pod. Returns the object if it still exists, though a shell may
@@ -146,7 +147,8 @@ fn change(labels: &mut Labels, changes: &LabelChanges) {
 }
 
 impl Patch {
-    /// Does to a record what the API server does to the object. A patch for another kind changes nothing.
+    /// Does to a record what the API server does to the object. A patch for another kind changes
+    /// nothing.
     pub fn apply(&self, object: &mut Object) {
         match (self, object) {
             (Self::Meta(patch), Object::NodeClaim(claim)) => {

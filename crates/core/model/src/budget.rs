@@ -129,7 +129,8 @@ pub struct DisruptionSettings {
     pub gentle_expiry: bool,
     /// Whether the only replica of a Deployment is evicted only once its successor is Ready.
     pub surge_lone_replicas: bool,
-    /// How many cheaper types a spot node that replaces one other spot node must be able to choose from.
+    /// How many cheaper types a spot node that replaces one other spot node must be able to choose
+    /// from.
     pub spot_to_spot_min_types: u32,
     /// The USD an hour that a consolidation must save for each pod that it evicts.
     pub min_saving_per_pod: f64,

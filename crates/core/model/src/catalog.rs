@@ -76,7 +76,8 @@ pub struct CatalogEntry {
     /// of them.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shared_ebs_attachments: Option<u32>,
-    /// How many pods can have a security group of their own. Without it, the number is estimated from the size.
+    /// How many pods can have a security group of their own. Without it, the number is estimated
+    /// from the size.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub branch_interfaces: Option<u32>,
     /// For this field and the next, `None` means unknown, and rules the type out for no

@@ -6,11 +6,13 @@ use crate::cloud::CloudError;
 
 /// One way in which a catalogue is incomplete or its prices are not the real ones.
 ///
-/// Catalogue files and JSON output hold only its sentence, so two caveats are equal if their sentences are.
+/// Catalogue files and JSON output hold only its sentence, so two caveats are equal if their
+/// sentences are.
 #[derive(Debug, Clone, thiserror::Error, Serialize, Deserialize)]
 #[serde(from = "String", into = "String")]
 pub enum Caveat {
-    /// The built-in catalogue has one region's Linux on-demand prices, and uses them for everything.
+    /// The built-in catalogue has one region's Linux on-demand prices, and uses them for
+    /// everything.
     #[error(
         "prices are {price_region}'s Linux on-demand prices of {price_date}; \
          they stand in for spot and Windows prices{}",

@@ -26,15 +26,15 @@ pub enum CloudCall {
     LoadCatalog,
     ResolveClass(Arc<NodeClass>),
     ReleaseClass(Arc<NodeClass>),
-    Preflight(Arc<crate::preflight::Subject>),
+    Preflight(Arc<crate::preflight::PreflightSubject>),
     Launch(Arc<Launch>),
     FindInstance { claim: String },
     DescribeInstance { id: String },
     ListInstances,
     TagInstance { id: String, tags: Labels },
     Terminate { id: String },
-    SweepTemplates,
-    SweepProfiles { keep: BTreeSet<String> },
+    DeleteUnusedTemplates,
+    DeleteUnusedProfiles { keep: BTreeSet<String> },
     Gather { id: String, remote: bool },
     Interruption(interruption::Call),
 }
@@ -47,7 +47,8 @@ impl From<interruption::Call> for CloudCall {
 
 /// The reply to any [`CloudCall`], as a shell hands it to the engine.
 ///
-/// A caller does not match on it: [`request::ReplyReader`] turns it into the type of the call that was made.
+/// A caller does not match on it: [`request::ReplyReader`] turns it into the type of the call that
+/// was made.
 #[derive(Debug, Clone, PartialEq)]
 pub enum CloudReply {
     Done,
@@ -59,7 +60,7 @@ pub enum CloudReply {
     Instances(Vec<Instance>),
     Terminating(InstanceState),
     Interruption(interruption::Reply),
-    Gathered(Box<crate::join::Gathered>),
+    CloudEvidence(Box<crate::join::CloudEvidence>),
 }
 
 /// Why a call to the cloud failed.
@@ -71,7 +72,8 @@ pub struct CloudError {
     /// label.
     pub code: String,
     pub message: String,
-    /// The IAM action of the request that failed, such as `ec2:CreateFleet`, if one request is to blame.
+    /// The IAM action of the request that failed, such as `ec2:CreateFleet`, if one request is to
+    /// blame.
     pub action: Option<&'static str>,
 }
 
@@ -132,14 +134,16 @@ pub struct Launch {
     /// The instance types to try, best first. All have the same capacity type, and each has at
     /// least one offering.
     pub candidates: Vec<LaunchCandidate>,
-    /// What an earlier call with this token sent without getting a response. The provider sends exactly that again.
+    /// What an earlier call with this token sent without getting a response. The provider sends
+    /// exactly that again.
     pub sent_before: Option<SentRequest>,
 }
 
 /// A provider's own form of a [`Launch`], with the subnets and launch templates that it picked.
 ///
-/// EC2 recognises a client token only together with the same parameters. The engine therefore keeps this value, without
-/// looking into it, for as long as it repeats the launch, and the provider need not remember any launch.
+/// EC2 recognises a client token only together with the same parameters. The engine therefore keeps
+/// this value, without looking into it, for as long as it repeats the launch, and the provider need
+/// not remember any launch.
 #[derive(Debug, Clone)]
 pub struct SentRequest(pub Arc<dyn Any + Send + Sync>);
 
@@ -181,7 +185,8 @@ pub enum LaunchOutcome {
     /// retry needs a new token. Otherwise this says nothing about earlier calls, so a retry keeps
     /// the token.
     Refused { error: CloudError, token_spent: bool },
-    /// An instance may exist. A retry must use the same token, with `sent` as [`Launch::sent_before`].
+    /// An instance may exist. A retry must use the same token, with `sent` as
+    /// [`Launch::sent_before`].
     Unknown { error: CloudError, sent: Option<SentRequest> },
     /// An earlier call used this token with other parameters, and may have launched an instance
     /// that does not show yet.

@@ -1,4 +1,5 @@
-//! Status conditions, the condition types that Joiner reads or sets, and the reasons that its code tells apart.
+//! Status conditions, the condition types that Joiner reads or sets, and the reasons that its code
+//! tells apart.
 
 use std::cmp::Ordering;
 use std::fmt;
@@ -45,22 +46,27 @@ macro_rules! stored_names {
 }
 
 stored_names! {
-    /// The `type` of a condition that Joiner reads or sets. A variant's name is the text that users see.
+    /// The `type` of a condition that Joiner reads or sets. A variant's name is the text that users
+    /// see.
     ConditionType {
-        /// A Node is healthy, or the conditions that a NodeClaim, NodePool or EC2NodeClass depends on are all True.
+        /// A Node is healthy, or the conditions that a NodeClaim, NodePool or EC2NodeClass depends
+        /// on are all True.
         Ready,
 
         /// The NodeClaim has an instance.
         Launched,
         /// The NodeClaim's Node exists, and has the NodeClaim's labels and taints.
         Registered,
-        /// The NodeClaim's Node is Ready, has lost its startup taints and reports the resources that were asked for.
+        /// The NodeClaim's Node is Ready, has lost its startup taints and reports the resources
+        /// that were asked for.
         Initialized,
         /// The NodeClaim's Node has about the capacity that the NodeClaim expected.
         ConsistentStateFound,
-        /// The NodeClaim's Node did not join, for the cause in the reason. It is Unknown while the Node is only late.
+        /// The NodeClaim's Node did not join, for the cause in the reason. It is Unknown while the
+        /// Node is only late.
         JoinFailed,
-        /// The NodeClaim no longer matches its NodePool or EC2NodeClass. The reason is a [`DriftReason`].
+        /// The NodeClaim no longer matches its NodePool or EC2NodeClass. The reason is a
+        /// [`DriftReason`].
         Drifted,
         /// The NodeClaim has had no pod event for `consolidateAfter`.
         Consolidatable,
@@ -73,13 +79,15 @@ stored_names! {
         /// EC2 is terminating the NodeClaim's instance.
         InstanceTerminating,
 
-        /// A NodePool, NodeOverlay or EC2NodeClass is valid. For an EC2NodeClass, that includes EC2's dry runs.
+        /// A NodePool, NodeOverlay or EC2NodeClass is valid. For an EC2NodeClass, that includes
+        /// EC2's dry runs.
         ValidationSucceeded,
         /// The NodePool's EC2NodeClass exists and is Ready.
         NodeClassReady,
         /// The NodePool's recent NodeClaims have registered.
         NodeRegistrationHealthy,
-        /// The interruption queue can be read. Only a NodePool that needs the queue has this condition.
+        /// The interruption queue can be read. Only a NodePool that needs the queue has this
+        /// condition.
         InterruptionsHandled,
 
         /// The EC2NodeClass's `amiSelectorTerms` match an image.
@@ -120,7 +128,8 @@ stored_names! {
 }
 
 stored_names! {
-    /// The reason of an EC2NodeClass's `ValidationSucceeded` condition when EC2 turned a dry run down.
+    /// The reason of an EC2NodeClass's `ValidationSucceeded` condition when EC2 turned a dry run
+    /// down.
     DryRunFailure {
         CreateLaunchTemplateAuthCheckFailed,
         CreateLaunchTemplateFailed,
@@ -159,7 +168,8 @@ impl DryRunFailure {
 /// One entry of an object's `status.conditions`.
 #[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct Condition {
-    /// The condition's `type`. It is text because other controllers set types that are no [`ConditionType`].
+    /// The condition's `type`. It is text because other controllers set types that are no
+    /// [`ConditionType`].
     pub kind: String,
     /// `None` stands for `Unknown`.
     pub status: Option<bool>,

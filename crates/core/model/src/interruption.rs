@@ -71,7 +71,8 @@ pub struct Message {
     pub body: String,
 }
 
-/// The calls that fetch and answer notices. [`request`](crate::cloud::request) says what each does and returns.
+/// The calls that fetch and answer notices. [`request`](crate::cloud::request) says what each does
+/// and returns.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Call {
     Receive { queue: String },

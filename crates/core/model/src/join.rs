@@ -73,7 +73,8 @@ pub struct Backoff {
     pub rounds: u32,
     /// When the latest round began.
     pub since: Timestamp,
-    /// Nothing is launched while this is set. Once it is gone, a single failure starts the next round.
+    /// Nothing is launched while this is set. Once it is gone, a single failure starts the next
+    /// round.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub until: Option<Timestamp>,
 }
@@ -111,7 +112,7 @@ pub type Texts = BTreeMap<String, String>;
 
 /// What the cloud knows about one instance's boot.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Gathered {
+pub struct CloudEvidence {
     /// This is `None` once EC2 has forgotten the instance.
     pub instance: Option<Instance>,
     /// EC2 answered that it does not list the instance, as opposed to not answering.

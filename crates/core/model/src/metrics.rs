@@ -1,7 +1,7 @@
 //! The controller's Prometheus metrics, as types.
 //!
-//! Each row of `metrics/table.rs` becomes a struct whose fields are the metric's labels, and which has only the methods
-//! of its kind. A wrong name, label set or kind therefore does not compile.
+//! Each row of `metrics/table.rs` becomes a struct whose fields are the metric's labels, and which
+//! has only the methods of its kind. A wrong name, label set or kind therefore does not compile.
 //!
 //! ```
 //! use joiner_model::metrics::{Counter, NodesCreated};

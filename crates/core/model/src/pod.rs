@@ -76,7 +76,8 @@ pub enum Phase {
     Failed,
 }
 
-/// A pod's labels and scheduling rules, as admission leaves them. Node label keys are [`crate::keys::canonical`].
+/// A pod's labels and scheduling rules, as admission leaves them. Node label keys are
+/// [`crate::keys::canonical`].
 #[derive(Debug, Clone, Default, PartialEq, Eq, Hash)]
 pub struct PodSpec {
     pub labels: Labels,

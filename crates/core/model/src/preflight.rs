@@ -9,7 +9,7 @@ use crate::{InstanceType, NodeClass, NodePool};
 
 /// An EC2NodeClass to check, with what the checks need to know about its use.
 #[derive(Debug, Clone, Default, PartialEq)]
-pub struct Subject {
+pub struct PreflightSubject {
     pub class: Arc<NodeClass>,
     /// The NodePools that refer to the class.
     pub pools: Vec<Arc<NodePool>>,

@@ -37,7 +37,8 @@ pub struct Settings {
     pub cluster_limits: Limits,
     /// Pods of a lower priority get no new node.
     pub priority_cutoff: Option<i32>,
-    /// How much dearer than the planned type an alternative on a NodeClaim may be, as a share of its price.
+    /// How much dearer than the planned type an alternative on a NodeClaim may be, as a share of
+    /// its price.
     pub alternative_margin: f64,
     pub commitments: Vec<Commitment>,
     pub interruption: InterruptionSettings,

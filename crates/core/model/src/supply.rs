@@ -49,7 +49,8 @@ pub struct InstanceType {
     pub labels: Labels,
     pub capacity: Resources,
     pub allocatable: Resources,
-    /// How many volumes of each CSI driver can be attached. A driver that is not listed has no limit.
+    /// How many volumes of each CSI driver can be attached. A driver that is not listed has no
+    /// limit.
     pub volume_limits: BTreeMap<String, u32>,
     pub burst: Option<Burst>,
     pub capacity_overlaid: bool,

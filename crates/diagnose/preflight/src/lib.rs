@@ -24,7 +24,7 @@ mod traffic_rules;
 mod user_data;
 mod vpc;
 
-use joiner_model::preflight::{CheckResult, Subject};
+use joiner_model::preflight::{CheckResult, PreflightSubject};
 use joiner_model::{NodeClass, Timestamp};
 
 pub use account::*;
@@ -77,7 +77,7 @@ pub struct ClusterSettings {
 /// Everything that the checks of one EC2NodeClass read.
 #[derive(Debug, Clone)]
 pub struct ClassFacts {
-    pub subject: Subject,
+    pub subject: PreflightSubject,
     pub now: Timestamp,
     pub cluster_settings: ClusterSettings,
     pub cluster: ClusterFacts,

@@ -23,7 +23,8 @@ use crate::watches::Watches;
 
 /// Kubernetes Events are best effort, so new ones are dropped once this many are waiting.
 const EVENT_BACKLOG: usize = 4096;
-/// The timer does not count a suspension or a change of the clock, so the engine is asked again this often.
+/// The timer does not count a suspension or a change of the clock, so the engine is asked again
+/// this often.
 const LONGEST_SLEEP: Duration = Duration::from_secs(10);
 
 /// Runs `work` only while the leader's term lasts, if there is an election. It is boxed, since this
@@ -98,7 +99,8 @@ impl Driver {
             }
             let wait = self.engine.next_wake().map(|wake| wake.duration_since(now).try_into().unwrap_or_default());
             timer.as_mut().reset(tokio::time::Instant::now() + wait.unwrap_or(LONGEST_SLEEP).min(LONGEST_SLEEP));
-            // Answers go before changes, so that an interruption does not wait behind a flood of pods.
+            // Answers go before changes, so that an interruption does not wait behind a flood of
+            // pods.
             tokio::select! {
                 biased;
                 () = &mut stop => break Ok(()),
@@ -107,7 +109,8 @@ impl Driver {
                 Some(query) = queries.recv() => self.answer(query),
                 Some(answer) = self.tasks.join_next() => match answer {
                     Ok(answer) => self.receive(answer),
-                    // The engine would wait for that answer for ever. A new process starts from what is stored.
+                    // The engine would wait for that answer for ever. A new process starts from
+                    // what is stored.
                     Err(error) => break Err(Stopped::Fault(error.to_string())),
                 },
                 events = self.watches.next() => events.into_iter().for_each(|event| self.step(event)),

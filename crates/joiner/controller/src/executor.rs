@@ -54,7 +54,8 @@ impl Executor {
     pub async fn call_api(&self, id: CallId, call: ApiCall, urgent: bool) -> TaskResult {
         let _permit = self.throttle.admit(urgent).await;
         let start = Instant::now();
-        // Thousands of calls may wait for their turn, so the state of a request is allocated only when it comes.
+        // Thousands of calls may wait for their turn, so the state of a request is allocated only
+        // when it comes.
         let result = Box::pin(calls::send(&self.client, &call)).await;
         let (verb, kind) = calls::describe(&call);
         let code = match &result {
@@ -138,7 +139,7 @@ fn method(call: &CloudCall) -> &'static str {
         CloudCall::TagInstance { .. } => "Tag",
         CloudCall::ResolveClass(_) | CloudCall::ReleaseClass(_) => "NodeClass",
         CloudCall::Preflight(_) => "Preflight",
-        CloudCall::SweepTemplates | CloudCall::SweepProfiles { .. } => "Sweep",
+        CloudCall::DeleteUnusedTemplates | CloudCall::DeleteUnusedProfiles { .. } => "Sweep",
         CloudCall::Interruption(_) => "Interruption",
         CloudCall::Gather { .. } => "Diagnose",
     }

@@ -65,7 +65,8 @@ pub enum Stopped {
 }
 
 impl Controller {
-    /// Runs until `stop`. The engine's steps take this future's own thread, so give it one that has no other work.
+    /// Runs until `stop`. The engine's steps take this future's own thread, so give it one that has
+    /// no other work.
     pub async fn run(self, stop: impl Future<Output = ()>) -> Result<(), Stopped> {
         let Self {
             config,

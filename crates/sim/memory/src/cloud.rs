@@ -196,10 +196,10 @@ impl SimCloud {
                 self.terminate(now, id);
                 CloudReply::Terminating(self.visible(now, id)?.instance.state)
             }
-            CloudCall::Gather { id, .. } => CloudReply::Gathered(Box::new(self.gather(now, id))),
+            CloudCall::Gather { id, .. } => CloudReply::CloudEvidence(Box::new(self.gather(now, id))),
             CloudCall::Interruption(call) => CloudReply::Interruption(self.answer_interruption(now, call)),
             CloudCall::Preflight(_) => CloudReply::Preflight(Vec::new()),
-            CloudCall::ReleaseClass(_) | CloudCall::SweepTemplates | CloudCall::SweepProfiles { .. } => {
+            CloudCall::ReleaseClass(_) | CloudCall::DeleteUnusedTemplates | CloudCall::DeleteUnusedProfiles { .. } => {
                 CloudReply::Done
             }
         })
@@ -251,7 +251,8 @@ impl SimCloud {
         self.state.machines.insert(machine.instance.id.clone(), machine);
     }
 
-    /// Lets time pass, and returns the ids of the machines whose stage has changed since it was last called.
+    /// Lets time pass, and returns the ids of the machines whose stage has changed since it was
+    /// last called.
     pub fn advance(&mut self, now: Timestamp) -> Vec<String> {
         self.run_timers(now);
         std::mem::take(&mut self.changed).into_iter().collect()

@@ -24,7 +24,8 @@ impl Aws {
             return Err(ResolveError::new("NoRole", "neither spec.role nor spec.instanceProfile is set"));
         };
         let role = role.rsplit('/').next().unwrap_or(role);
-        // The name follows from the class and the role, so that a retry after a crash finds the same profile.
+        // The name follows from the class and the role, so that a retry after a crash finds the
+        // same profile.
         let cluster: String = self.settings.cluster_name.chars().take(100).collect();
         let name = format!("{cluster}_{}", digest(&format!("{}{role}", self.profile_path(class))));
         if self.settings.read_only {

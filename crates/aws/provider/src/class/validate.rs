@@ -108,7 +108,8 @@ impl Aws {
                 Err(failed_check(action, error))
             }
             Err(error) if error.kind != ErrorKind::Invalid => Err(failed_check(action, error)),
-            // The sample instance type may be what EC2 objects to, so this does not stop real launches.
+            // The sample instance type may be what EC2 objects to, so this does not stop real
+            // launches.
             Err(error) if error.code != "DryRunOperation" => {
                 self.session.warn_once(
                     &format!("{} {}", action.failure(false), error.code),

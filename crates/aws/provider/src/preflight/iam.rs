@@ -8,7 +8,7 @@ use joiner_model::NodeClass;
 use joiner_model::cloud::ErrorKind;
 use serde_json::Value;
 
-use super::{Asker, gap};
+use super::{Requester, gap};
 use crate::error::{Result, optional};
 use crate::infra::decode_policy;
 use crate::session::without_retries;
@@ -31,7 +31,8 @@ impl Aws {
             (None, Some(name)) => match (self.get_role(name).await, &class.status.instance_profile) {
                 (Ok(Some(role)), _) => return Ok(NodeIdentity::Role(self.role_facts(role, Ok(())).await)),
                 (Ok(None), _) => return Ok(NodeIdentity::NoRole(name.to_owned())),
-                // Karpenter's policy lets the controller read only the profile, which shows most of the role.
+                // Karpenter's policy lets the controller read only the profile, which shows most of
+                // the role.
                 (Err(error), Some(profile)) if error.kind == ErrorKind::Denied => profile,
                 (Err(error), _) => return Err(gap(error)),
             },
@@ -49,12 +50,12 @@ impl Aws {
 
     /// Returns the controller's role, and whether the credentials in use are that role's. The role
     /// itself is read only if it is `needed`.
-    pub(super) async fn controller_role(&self, asker: &Asker, needed: bool) -> (Fact<RoleFacts>, bool) {
-        let (name, is_caller) = match asker {
-            Asker::Controller if !needed => (None, true),
-            Asker::Controller => (self.caller_role().await, true),
-            Asker::Person { controller_role: None } => (None, false),
-            Asker::Person { controller_role: Some(role) } => {
+    pub(super) async fn controller_role(&self, requester: &Requester, needed: bool) -> (Fact<RoleFacts>, bool) {
+        let (name, is_caller) = match requester {
+            Requester::Controller if !needed => (None, true),
+            Requester::Controller => (self.caller_role().await, true),
+            Requester::Person { controller_role: None } => (None, false),
+            Requester::Person { controller_role: Some(role) } => {
                 let name = Some(role_name(role).to_owned());
                 (name.clone(), self.caller_role().await == name)
             }

@@ -1,4 +1,4 @@
-//! The account's own catalogue.
+//! Tests how the account's own catalogue is loaded.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;

@@ -1,4 +1,4 @@
-//! Listing, terminating and sweeping touch only what is this cluster's.
+//! Listing, terminating and garbage collection touch only what is this cluster's.
 
 use std::sync::Arc;
 
@@ -80,7 +80,7 @@ async fn terminations_are_batched_and_one_bad_instance_stops_no_other() {
 }
 
 #[tokio::test]
-async fn the_sweep_takes_only_this_clusters_old_and_idle_templates() {
+async fn garbage_collection_takes_only_this_clusters_old_and_idle_templates() {
     let mut account = Account::new();
     become_neighbour(&mut account);
     account.ready(class(json!({}))).await;
@@ -90,12 +90,12 @@ async fn the_sweep_takes_only_this_clusters_old_and_idle_templates() {
         account.ready(class(json!({"tags": {"team": team}}))).await;
     }
     account.restart();
-    account.done(CloudCall::SweepTemplates).await;
+    account.done(CloudCall::DeleteUnusedTemplates).await;
     assert_eq!(account.strict.templates().len(), 4, "they are new");
 
     account.strict.backdate();
     fail_second_pages(&account);
-    failure(&account.aws.call(CloudCall::SweepTemplates).await);
+    failure(&account.aws.call(CloudCall::DeleteUnusedTemplates).await);
     assert_eq!(account.strict.templates().len(), 4, "the listing failed");
 
     account.strict.stop_intercepting();
@@ -104,7 +104,7 @@ async fn the_sweep_takes_only_this_clusters_old_and_idle_templates() {
         account.strict.requests_for("ec2:CreateLaunchTemplate").pop().unwrap().params.get("LaunchTemplateName").into(),
     );
     kept.sort();
-    account.done(CloudCall::SweepTemplates).await;
+    account.done(CloudCall::DeleteUnusedTemplates).await;
     assert_eq!(Vec::from_iter(account.strict.templates().into_keys()), kept);
 }
 
@@ -138,7 +138,8 @@ async fn a_profile_lives_as_long_as_its_class_or_an_instance_needs_it() {
         iam.get_instance_profile().instance_profile_name(name(&made)).send().await.unwrap().instance_profile.unwrap();
     assert_eq!((profile.path(), profile.roles()[0].role_name()), ("/karpenter/us-east-1/test/uid-1/", "node"));
 
-    // A name that Karpenter chose is kept, as is this one for a class that was restored under another uid.
+    // A name that Karpenter chose is kept, as is this one for a class that was restored under
+    // another uid.
     assert_eq!(name(&account.ready(NodeClass { uid: "uid-2".into(), ..made.clone() }).await), name(&made));
 
     let missing = account.resolve(&with_role(&made, "misspelt")).await;
@@ -147,7 +148,7 @@ async fn a_profile_lives_as_long_as_its_class_or_an_instance_needs_it() {
     assert_eq!(profiles().await.len(), 4);
 
     account.restart();
-    let sweep = CloudCall::SweepProfiles { keep: [name(&changed)].into() };
+    let sweep = CloudCall::DeleteUnusedProfiles { keep: [name(&changed)].into() };
     account.done(sweep.clone()).await;
     assert_eq!(profiles().await.len(), 4, "they are new");
     let instance = account.launched(&plain_launch(&made, "one")).await;

@@ -1,4 +1,4 @@
-//! The engine on a simulated cluster and clock, buying through the real SDK.
+//! Runs the engine on a simulated cluster and clock, with launches that go through the real SDK.
 
 use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
@@ -12,13 +12,13 @@ use serde_json::json;
 
 use crate::support::{REGION, class, connect, settings};
 
-/// How long, on the simulated clock, EC2 does not list a new instance.
+/// EC2 does not list a new instance for this long, on the simulated clock.
 const LAG: SignedDuration = SignedDuration::from_secs(20);
 
 struct World {
     sim: Sim,
     strict: Rc<StrictAws>,
-    /// Set when the controller dies, so that the provider loses its memory too.
+    /// This is set when the controller dies, so that the provider loses its caches too.
     restart: Rc<Cell<bool>>,
 }
 
@@ -81,12 +81,13 @@ fn on_simulated_clock(reply: &mut CloudReply, now: Timestamp, born: &BTreeMap<St
 
 /// `JOINER_TEST_NODES=1000` is the full size.
 #[test]
-fn launches_with_faults_and_crashes_buy_one_instance_each() {
+fn launches_with_faults_and_crashes_create_one_instance_each() {
     const WAVE: usize = 25;
     let nodes = std::env::var("JOINER_TEST_NODES").map_or(150, |count| count.parse::<usize>().unwrap()) / WAVE * WAVE;
     let World { mut sim, strict, restart } = World::new(1, true);
     strict.inject_faults(0.2, 1);
-    // The provider's own retries hide most faults, so some launches lose more answers than it retries.
+    // The provider's own retries hide most faults, so some launches lose more answers than it
+    // retries.
     let mut tries = BTreeMap::<_, u32>::new();
     strict.intercept(move |request| {
         let token = request.params.get("ClientToken");
@@ -132,7 +133,7 @@ fn launches_with_faults_and_crashes_buy_one_instance_each() {
 }
 
 #[test]
-fn with_no_capacity_for_the_first_choice_the_next_pass_buys_another_type() {
+fn with_no_capacity_for_the_first_choice_the_next_pass_launches_another_type() {
     let World { mut sim, strict, .. } = World::new(1, false);
     strict.set_shortage(|name, _, _| (name == "c5.large").then_some("InsufficientInstanceCapacity"));
     sim.apply(pool("default").types(&["c5.large", "m5.large"]).require(keys::ZONE, &[ZONES[0]]));

@@ -1,10 +1,10 @@
-//! Gathering what AWS knows of a boot.
+//! Tests how the provider gathers what AWS knows of an instance's boot.
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
 use joiner_model::cloud::{CloudCall, CloudReply};
-use joiner_model::join::Gathered;
+use joiner_model::join::CloudEvidence;
 use joiner_testbed::aws::{CLUSTER, Fault, Reply, allows};
 use serde_json::json;
 
@@ -15,14 +15,15 @@ async fn launched(account: &Account) -> String {
     account.launched(&plain_launch(&class, "a")).await.id
 }
 
-async fn gather(account: &Account, id: &str) -> Gathered {
+async fn gather(account: &Account, id: &str) -> CloudEvidence {
     match account.aws.call(CloudCall::Gather { id: id.to_owned(), remote: true }).await {
-        CloudReply::Gathered(gathered) => *gathered,
+        CloudReply::CloudEvidence(gathered) => *gathered,
         other => panic!("{other:?}"),
     }
 }
 
-/// The machine is not Nitro, its stream has this many lines behind an empty page, and SSM is slow to know a command.
+/// Sets up an instance that is not Nitro, whose log stream has this many lines behind an empty
+/// page, and whose commands SSM is slow to know.
 fn play_aws(account: &Account, lines: usize) {
     let mut polls = 0;
     account.strict.intercept(move |request| {

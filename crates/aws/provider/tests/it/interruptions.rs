@@ -1,4 +1,5 @@
-//! The calls about interruptions, and the policy that `joiner infra` writes for all calls.
+//! Tests the calls about interruptions, and the IAM policy that `joiner infra` writes for all
+//! calls.
 
 use joiner_aws_infra::{ClusterLocation, Options, render};
 use joiner_model::cloud::{CloudCall, CloudReply, ErrorKind};
@@ -144,7 +145,7 @@ fn rendered_policy() -> Value {
     template["Resources"]["ControllerRole"]["Properties"]["Policies"][0]["PolicyDocument"].clone()
 }
 
-/// The same request, made for the cluster `other`.
+/// Returns the same request as the cluster `other` would make it.
 fn for_another_cluster(access: &Access) -> Access {
     let other =
         |text: &String| if text == CLUSTER { "other".into() } else { text.replace("cluster/test", "cluster/other") };

@@ -1,4 +1,4 @@
-//! The provider through the real SDK, against the strict server and moto.
+//! Tests the provider through the real SDK, against the strict stand-in for AWS and against moto.
 
 mod catalog;
 mod class;

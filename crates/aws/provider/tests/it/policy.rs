@@ -10,7 +10,8 @@ use serde_json::json;
 
 use crate::support::*;
 
-/// Makes every request that the provider has, except those about interruptions. The class's role is `node`.
+/// Makes every request that the provider has, except those about interruptions. The class's role is
+/// `node`.
 pub async fn whole_life(account: &Account) {
     account.reserve("cr-1", 1, json!({}));
     account.add_placement_group();
@@ -27,8 +28,8 @@ pub async fn whole_life(account: &Account) {
         assert!(matches!(account.aws.call(CloudCall::Terminate { id: id.clone() }).await, CloudReply::Terminating(_)));
         assert!(account.instances(CloudCall::DescribeInstance { id }).await[0].state.is_ending());
     }
-    account.done(CloudCall::SweepTemplates).await;
-    account.done(CloudCall::SweepProfiles { keep: BTreeSet::new() }).await;
+    account.done(CloudCall::DeleteUnusedTemplates).await;
+    account.done(CloudCall::DeleteUnusedProfiles { keep: BTreeSet::new() }).await;
     account.done(CloudCall::ReleaseClass(Arc::new(class))).await;
 }
 

@@ -1,23 +1,28 @@
-//! Gathering the facts of preflight checks. What the checks make of them is tested in `joiner-diagnose-preflight`.
+//! Tests how the facts for preflight checks are gathered. What the checks make of them is tested in
+//! `joiner-diagnose-preflight`.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
-use joiner_aws_provider::Asker;
+use joiner_aws_provider::Requester;
 use joiner_diagnose_preflight::{ClusterFacts, ObjectQuery, check_class, check_queue};
-use joiner_model::preflight::{CheckResult, CheckStatus, Subject};
+use joiner_model::preflight::{CheckResult, CheckStatus, PreflightSubject};
 use joiner_model::{NodeClass, NodePool};
 use joiner_testbed::aws::{CLUSTER, Fault, Reply, allows, items};
 use serde_json::{Value, json};
 
 use crate::support::*;
 
-const PERSON: Asker = Asker::Person { controller_role: None };
+const PERSON: Requester = Requester::Person { controller_role: None };
 
-fn subject(class: NodeClass) -> Subject {
-    Subject { class: Arc::new(class), pools: vec![Arc::new(NodePool::default())], ..Subject::default() }
+fn subject(class: NodeClass) -> PreflightSubject {
+    PreflightSubject {
+        class: Arc::new(class),
+        pools: vec![Arc::new(NodePool::default())],
+        ..PreflightSubject::default()
+    }
 }
 
 fn with_role(changes: Value) -> NodeClass {
@@ -54,7 +59,7 @@ fn text(value: &Value) -> &str {
     value.as_str().unwrap()
 }
 
-/// One after the other, as they share a moto.
+/// The cases run one after the other, because they share a moto.
 #[tokio::test]
 async fn an_account_is_mended_and_broken_step_by_step() {
     let account = Account::with_moto();
@@ -120,8 +125,8 @@ async fn disable_a_key(account: &Account) {
         with_role(json!({"blockDeviceMappings": [{"deviceName": "/dev/xvdb", "ebs": {"kmsKeyID": key}}]}))
     };
     assert_findings(results(account, &class(&key)).await, &["ebs-key NotChecked L8"]);
-    let asker = Asker::Person { controller_role: Some("other".into()) };
-    let facts = account.aws.class_facts(&subject(class(&key)), ClusterFacts::default(), &asker).await;
+    let requester = Requester::Person { controller_role: Some("other".into()) };
+    let facts = account.aws.class_facts(&subject(class(&key)), ClusterFacts::default(), &requester).await;
     assert!(check_class(&facts).iter().any(|it| it.status == CheckStatus::Warning && it.causes == ["L8"]));
     account.strict.ask_json("kms", "DisableKey", &json!({"KeyId": key}));
     assert_findings(results(account, &class(&key)).await, &["ebs-key Failed L8"]);

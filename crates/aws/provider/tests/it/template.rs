@@ -1,4 +1,4 @@
-//! What a node class and a claim put into a launch template and a fleet.
+//! Tests what an EC2NodeClass and a NodeClaim put into a launch template and a fleet.
 
 use std::sync::Arc;
 
@@ -23,7 +23,8 @@ async fn every_field_of_the_class_reaches_ec2() {
         "networkInterfaces": [{"networkCardIndex": 0, "deviceIndex": 0, "interfaceType": "interface"},
             {"networkCardIndex": 1, "deviceIndex": 0, "interfaceType": "efa-only"}],
     }));
-    // The catalogue would not offer m5.large to a class with EFA, and the strict server does not mind.
+    // The catalogue would not offer m5.large to a class with EFA, and the strict server does not
+    // mind.
     let mut launch =
         launch_of(&account.ready(crate::support::class(json!({}))).await, "one", &["m5.large"], CapacityType::Spot);
     launch.class = Arc::new(account.ready(class).await);
@@ -135,7 +136,7 @@ async fn efa_is_attached_only_on_request_and_ipv6_clusters_get_ipv6() {
 }
 
 #[tokio::test]
-async fn each_kind_of_reservation_is_bought_in_its_own_market() {
+async fn each_kind_of_reservation_is_launched_in_its_own_market() {
     for (changes, target, market) in [
         (json!({}), "on-demand", ""),
         (json!({"reservationType": "capacity-block"}), "capacity-block", "capacity-block"),

@@ -49,7 +49,8 @@ impl Outbox {
         }
     }
 
-    /// Records a counter's increment or a duration. [`joiner_model::metrics`] has a type for each metric.
+    /// Records a counter's increment or a duration. [`joiner_model::metrics`] has a type for each
+    /// metric.
     pub fn measure(&mut self, metric: Metric) {
         self.actions.push(Action::Measure(metric));
     }

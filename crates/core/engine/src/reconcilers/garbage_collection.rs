@@ -1,7 +1,9 @@
-//! The periodic tasks: refreshing the catalogue, and garbage collecting whatever has lost its owner.
+//! The periodic tasks: refreshing the catalogue, and garbage collecting whatever has lost its
+//! owner.
 //!
-//! This file has the schedule. `instances` has the rules for leaked instances and NodeClaims, and the cloud provider
-//! decides which launch templates and instance profiles are old enough to delete.
+//! This file has the schedule. `instances` has the rules for leaked instances and NodeClaims, and
+//! the cloud provider decides which launch templates and instance profiles are old enough to
+//! delete.
 
 mod instances;
 
@@ -18,7 +20,8 @@ use crate::reconciler::Reconciler;
 use crate::signals::CatalogState;
 use crate::time::{backoff, later, seconds};
 
-/// The first plan waits this long for the cloud's catalogue, and then makes do with the one at hand.
+/// The first plan waits this long for the cloud's catalogue, and then makes do with the one at
+/// hand.
 const CATALOG_WAIT: SignedDuration = seconds(30);
 /// Instances are listed this often just after a start.
 const STARTUP_LISTING_INTERVAL: SignedDuration = seconds(20);
@@ -109,7 +112,8 @@ impl GarbageCollector {
                 });
             }
             PeriodicTask::DeleteLaunchTemplates => clean_up(cx, task, request::delete_unused_launch_templates()),
-            // While the breaker is open, a profile that seems unused may belong to instances that the cache lacks.
+            // While the breaker is open, a profile that seems unused may belong to instances that
+            // the cache lacks.
             PeriodicTask::DeleteInstanceProfiles if cx.breaker.is_open() => {
                 self.due.insert(task, cx.after(task.interval()));
             }
@@ -130,7 +134,8 @@ impl GarbageCollector {
         if catalog.caveats.is_empty() {
             self.on_success(cx, task, task.interval());
         } else {
-            // A caveat may come from one failed price lookup, or may hold for good, so the retries slow down.
+            // A caveat may come from one failed price lookup, or may hold for good, so the retries
+            // slow down.
             let failures = self.failures.entry(task).or_default();
             let wait = SignedDuration::from_mins(15 << (*failures).min(6));
             *failures += 1;
@@ -146,7 +151,8 @@ impl GarbageCollector {
             Err(error) => return self.on_failure(cx, task, &error),
         };
         instances::garbage_collect(cx, listed, asked);
-        // An instance that the last controller left behind may have been too young to judge, or not listed yet.
+        // An instance that the last controller left behind may have been too young to judge, or not
+        // listed yet.
         let is_starting = self.started.is_some_and(|started| cx.now < later(started, task.interval()));
         self.on_success(cx, task, if is_starting { STARTUP_LISTING_INTERVAL } else { task.interval() });
     }
@@ -156,7 +162,8 @@ impl GarbageCollector {
         self.due.insert(task, cx.after(wait));
     }
 
-    /// Retries a task sooner than its interval, unless it lacks a permission, which a retry would not mend.
+    /// Retries a task sooner than its interval, unless it lacks a permission, which a retry would
+    /// not mend.
     fn on_failure(&mut self, cx: &mut Context, task: PeriodicTask, error: &CloudError) {
         let is_denied = error.kind == ErrorKind::Denied;
         if !is_denied || self.denied.insert(task) {
@@ -183,7 +190,8 @@ fn clean_up(cx: &mut Context, task: PeriodicTask, request: Request<()>) {
 fn profiles_in_use(index: &Index) -> BTreeSet<String> {
     let of_classes = index.classes().filter_map(|class| class.status.instance_profile.as_ref());
     let of_claims = index.claims().filter_map(|claim| claim.annotations.get(keys::INSTANCE_PROFILE_NAME));
-    // Older releases of Karpenter did not annotate their NodeClaims, so the instances are asked too.
+    // Older releases of Karpenter did not annotate their NodeClaims, so the instances are asked
+    // too.
     let of_instances = index.claims().filter_map(|claim| index.instance_of(claim)?.instance_profile.as_ref());
     of_classes.chain(of_claims).chain(of_instances).cloned().collect()
 }

@@ -1,9 +1,9 @@
 //! Interruption handling: what happens when AWS takes an instance away, or says that it will.
 //!
 //! Notices come from the SQS queue and from polls. Each is stored in Kubernetes first, as a
-//! NodeClaim that is deleted with a deadline or as an [interruption
-//! record](crate::interruption_record) on the NodeClaim or Node. Everything else follows from what
-//! is stored, so a notice may come twice or late, and the controller may die at any point.
+//! NodeClaim that is deleted with a deadline or as an interruption record on the NodeClaim or Node.
+//! Everything else follows from what is stored, so a notice may come twice or late, and the
+//! controller may die at any point.
 //!
 //! | File | Rules |
 //! |---|---|

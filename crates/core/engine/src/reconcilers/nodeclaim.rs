@@ -1,7 +1,7 @@
 //! A NodeClaim's life cycle: launch, registration, initialization and termination.
 //!
-//! Each step is read off the objects, and starts only once the step before it is stored. What the objects cannot show
-//! is kept in memory as a [`State`], and losing that costs only a lookup.
+//! Each step is read off the objects, and starts only once the step before it is stored. What the
+//! objects cannot show is kept in memory as a [`State`], and losing that costs only a lookup.
 //!
 //! | File | Rules |
 //! |---|---|
@@ -93,8 +93,8 @@ struct Tracker {
 
 impl Tracker {
     fn new(now: Timestamp, claim: &NodeClaim) -> Self {
-        // A NodeClaim that this process has just created has no uid yet. Any other one that has a client token may
-        // have been launched by an earlier controller.
+        // A NodeClaim that this process has just created has no uid yet. Any other one that has a
+        // client token may have been launched by an earlier controller.
         let is_inherited = !claim.uid.is_empty() && LAUNCH_ATTEMPT.is_present(&claim.annotations);
         Self {
             uid: claim.uid.clone(),
@@ -123,7 +123,8 @@ impl Tracker {
         }
     }
 
-    /// Calls the cloud about a NodeClaim. `on_reply` runs only if the NodeClaim still exists by then.
+    /// Calls the cloud about a NodeClaim. `on_reply` runs only if the NodeClaim still exists by
+    /// then.
     fn call<T: 'static>(
         &mut self,
         cx: &mut Context,
@@ -152,7 +153,8 @@ struct CallPacer {
 }
 
 impl CallPacer {
-    /// Returns whether a call may be made now. If it is too early, the NodeClaim is requeued for later.
+    /// Returns whether a call may be made now. If it is too early, the NodeClaim is requeued for
+    /// later.
     fn is_ready(&self, cx: &mut Context, claim: &NodeClaim) -> bool {
         !self.in_flight && cx.timers.is_due(&ObjectKey::claim(&claim.name), self.not_before)
     }
@@ -168,7 +170,8 @@ impl CallPacer {
     }
 }
 
-/// Sets `Launched`, `Registered` or `Initialized`, and then `Ready`, which is True once all three are.
+/// Sets `Launched`, `Registered` or `Initialized`, and then `Ready`, which is True once all three
+/// are.
 fn set_progress(cx: &mut Context, claim: &NodeClaim, kind: ConditionType, status: Option<bool>, why: (&str, &str)) {
     cx.cache.set_claim_condition(&claim.name, kind, status, why);
     let Some(conditions) = cx.cache.claim(&claim.name).map(|claim| &claim.status.conditions) else { return };

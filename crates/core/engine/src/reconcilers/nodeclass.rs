@@ -1,7 +1,8 @@
 //! Keeps each EC2NodeClass's status resolved, and releases its AWS resources when it is deleted.
 //!
-//! A class is resolved when it changes, and again every minute. A deleted class keeps its finalizer until its last
-//! NodeClaim is gone and the cloud has deleted its launch templates and instance profiles.
+//! A class is resolved when it changes, and again every minute. A deleted class keeps its finalizer
+//! until its last NodeClaim is gone and the cloud has deleted its launch templates and instance
+//! profiles.
 
 mod preflight;
 
@@ -117,7 +118,8 @@ impl NodeClassReconciler {
         }
     }
 
-    /// Notes that a call is over. Unless the class has changed since, returns it with the time of the call.
+    /// Notes that a call is over. Unless the class has changed since, returns it with the time of
+    /// the call.
     fn finish_call(&mut self, cx: &mut Context, sent: &NodeClass) -> Option<(Arc<NodeClass>, Timestamp)> {
         let state = self.by_name.get_mut(&sent.name)?;
         let class = cx.cache.class(&sent.name)?.clone();
@@ -184,7 +186,8 @@ fn write_status(cx: &mut Context, class: &NodeClass, resolved: ResolvedClass, ca
         let is_known = old.is_some_and(|old| old.status.is_some() && old.observed_generation == class.generation);
         let (value, why) = match problems.get(&kind) {
             None => (Some(true), ("", "")),
-            // A failed lookup says nothing about the class, so what is known about this generation stays.
+            // A failed lookup says nothing about the class, so what is known about this generation
+            // stays.
             Some(problem) if problem.transient && is_known => continue,
             Some(problem) => {
                 let value = if problem.transient { None } else { Some(false) };

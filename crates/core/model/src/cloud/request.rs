@@ -1,8 +1,9 @@
 //! Cloud calls, each with the type of its own reply.
 //!
-//! [`CloudCall`] and [`CloudReply`] are what travels between the engine and a cloud, so any reply can follow any call.
-//! Callers therefore build a [`Request`] with one of the functions here, and get back a `Result` of that call's own
-//! type. This is the only place that matches a reply to a call, and a reply of the wrong kind becomes an error.
+//! [`CloudCall`] and [`CloudReply`] are what travels between the engine and a cloud, so any reply
+//! can follow any call. Callers therefore build a [`Request`] with one of the functions here, and
+//! get back a `Result` of that call's own type. This is the only place that matches a reply to a
+//! call, and a reply of the wrong kind becomes an error.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -11,8 +12,8 @@ use super::{
     CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, Launch, LaunchResult, ResolvedClass,
 };
 use crate::interruption::{Call, Hook, HookState, InstanceFacts, Message, Notice, Notification, Reply};
-use crate::join::Gathered;
-use crate::preflight::{CheckResult, Subject};
+use crate::join::CloudEvidence;
+use crate::preflight::{CheckResult, PreflightSubject};
 use crate::{Catalog, Labels, NodeClass};
 
 /// A call to the cloud that is answered with a `T` or an error.
@@ -54,27 +55,32 @@ pub fn load_catalog() -> Request<Arc<Catalog>> {
     request!(CloudCall::LoadCatalog, CloudReply::Catalog(catalog) => catalog)
 }
 
-/// Looks up an EC2NodeClass's selectors, creates its instance profile and validates it with dry runs.
+/// Looks up an EC2NodeClass's selectors, creates its instance profile and validates it with dry
+/// runs.
 pub fn resolve_class(class: Arc<NodeClass>) -> Request<ResolvedClass> {
     request!(CloudCall::ResolveClass(class), CloudReply::Class(resolved) => *resolved)
 }
 
-/// Deletes the launch templates and instance profiles of an EC2NodeClass that no NodeClaim uses any more.
+/// Deletes the launch templates and instance profiles of an EC2NodeClass that no NodeClaim uses any
+/// more.
 pub fn release_class(class: Arc<NodeClass>) -> Request<()> {
     request!(CloudCall::ReleaseClass(class), CloudReply::Done => ())
 }
 
-/// Runs an EC2NodeClass's preflight checks, which only read. What cannot be read shows as not checked.
-pub fn preflight(subject: Arc<Subject>) -> Request<Vec<CheckResult>> {
+/// Runs an EC2NodeClass's preflight checks, which only read. What cannot be read shows as not
+/// checked.
+pub fn preflight(subject: Arc<PreflightSubject>) -> Request<Vec<CheckResult>> {
     request!(CloudCall::Preflight(subject), CloudReply::Preflight(results) => results)
 }
 
-/// Launches at most one instance. A cloud reports its failures in the outcome, so after an error an instance may exist.
+/// Launches at most one instance. A cloud reports its failures in the outcome, so after an error an
+/// instance may exist.
 pub fn launch(launch: Arc<Launch>) -> Request<LaunchResult> {
     request!(CloudCall::Launch(launch), CloudReply::Launch { outcome, waited } => LaunchResult { outcome, waited })
 }
 
-/// Finds this cluster's instances that carry a NodeClaim's tag, in any state. A new one may not show for a while.
+/// Finds this cluster's instances that carry a NodeClaim's tag, in any state. A new one may not
+/// show for a while.
 pub fn find_instance(claim: String) -> Request<Vec<Instance>> {
     request!(CloudCall::FindInstance { claim }, CloudReply::Instances(found) => found)
 }
@@ -84,44 +90,50 @@ pub fn describe_instance(id: String) -> Request<Option<Instance>> {
     request!(CloudCall::DescribeInstance { id }, CloudReply::Instances(found) => found.into_iter().next())
 }
 
-/// Lists the instances of all this cluster's NodePools that are not terminated. A partial listing is an error.
+/// Lists the instances of all this cluster's NodePools that are not terminated. A partial listing
+/// is an error.
 pub fn list_instances() -> Request<Vec<Instance>> {
     request!(CloudCall::ListInstances, CloudReply::Instances(instances) => instances)
 }
 
-/// Adds tags to an instance. Karpenter's IAM policy allows only `Name`, the NodeClaim's tag and `eks:eks-cluster-name`.
+/// Adds tags to an instance. Karpenter's IAM policy allows only `Name`, the NodeClaim's tag and
+/// `eks:eks-cluster-name`.
 pub fn tag_instance(id: String, tags: Labels) -> Request<()> {
     request!(CloudCall::TagInstance { id, tags }, CloudReply::Done => ())
 }
 
-/// Terminates an instance and returns its new state. An unknown id, which may only be new, is [`ErrorKind::NotFound`].
+/// Terminates an instance and returns its new state. An unknown id, which may only be new, is
+/// [`ErrorKind::NotFound`].
 pub fn terminate_instance(id: String) -> Request<InstanceState> {
     request!(CloudCall::Terminate { id }, CloudReply::Terminating(state) => state)
 }
 
 /// Deletes this cluster's launch templates that have been idle for a while.
 pub fn delete_unused_launch_templates() -> Request<()> {
-    request!(CloudCall::SweepTemplates, CloudReply::Done => ())
+    request!(CloudCall::DeleteUnusedTemplates, CloudReply::Done => ())
 }
 
 /// Deletes this cluster's instance profiles, except those in `keep` and any that are new.
 pub fn delete_unused_instance_profiles(keep: BTreeSet<String>) -> Request<()> {
-    request!(CloudCall::SweepProfiles { keep }, CloudReply::Done => ())
+    request!(CloudCall::DeleteUnusedProfiles { keep }, CloudReply::Done => ())
 }
 
-/// Gathers what can be had about an instance's boot. With `remote`, commands may be run on it to read its logs.
-pub fn gather_evidence(id: String, remote: bool) -> Request<Gathered> {
-    request!(CloudCall::Gather { id, remote }, CloudReply::Gathered(gathered) => *gathered)
+/// Gathers what can be had about an instance's boot. With `remote`, commands may be run on it to
+/// read its logs.
+pub fn gather_evidence(id: String, remote: bool) -> Request<CloudEvidence> {
+    request!(CloudCall::Gather { id, remote }, CloudReply::CloudEvidence(gathered) => *gathered)
 }
 
-/// Polls the interruption queue, which answers as soon as it has a message, or with none after 20 seconds.
+/// Polls the interruption queue, which answers as soon as it has a message, or with none after 20
+/// seconds.
 ///
 /// Several polls may be under way. A message that is not deleted comes again after 20 seconds.
 pub fn receive_messages(queue: String) -> Request<Vec<Message>> {
     request!(Call::Receive { queue }, CloudReply::Interruption(Reply::Messages(messages)) => messages)
 }
 
-/// Deletes up to [`BATCH`](crate::interruption::BATCH) messages, and returns how many went. The others come again.
+/// Deletes up to [`BATCH`](crate::interruption::BATCH) messages, and returns how many went. The
+/// others come again.
 pub fn delete_messages(queue: String, receipts: Vec<String>) -> Request<usize> {
     request!(Call::Delete { queue, receipts }, CloudReply::Interruption(Reply::Deleted(count)) => count)
 }

@@ -26,7 +26,8 @@ pub fn parse_duration(text: &str) -> Parsed<SignedDuration> {
 /// Go's longest duration is some 292 years, which can be added to any time of this millennium.
 const LONGEST_DURATION: SignedDuration = SignedDuration::from_nanos(i64::MAX);
 
-/// Karpenter's schemas allow units in any order and more than once, which jiff's own reader does not.
+/// Karpenter's schemas allow units in any order and more than once, which jiff's own reader does
+/// not.
 fn duration_part(text: &str) -> Option<(SignedDuration, &str)> {
     let is_numeric = |c: char| c.is_ascii_digit() || c == '.';
     let (number, rest) = text.split_at(text.find(|c| !is_numeric(c))?);

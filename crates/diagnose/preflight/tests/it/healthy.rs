@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
 use joiner_diagnose_preflight::*;
-use joiner_model::preflight::Subject;
+use joiner_model::preflight::PreflightSubject;
 use joiner_model::{InstanceType, NodeClass, NodePool, Resources, Timestamp, keys};
 use serde_json::{Value, json};
 
@@ -117,7 +117,7 @@ fn with_image(alias: &str, name: &str, (device, size): (&str, i64)) -> ClassFact
         let labels = [(keys::INSTANCE_TYPE.into(), name.into())].into();
         InstanceType { name: name.into(), labels, allocatable: capacity.clone(), capacity, ..Default::default() }
     };
-    let subject = Subject {
+    let subject = PreflightSubject {
         class: Arc::new(class),
         pools: vec![Arc::new(NodePool { name: "general".into(), ..Default::default() })],
         types: Arc::new([("t3.small", 2), ("m5.large", 8)].map(machine).into()),

@@ -15,7 +15,7 @@ use joiner_diagnose_preflight::{
 };
 use joiner_engine::{Index, preflight_subject};
 use joiner_model::Timestamp;
-use joiner_model::preflight::Subject;
+use joiner_model::preflight::PreflightSubject;
 
 use self::objects::DoctorInput;
 #[cfg(feature = "aws")]
@@ -129,8 +129,8 @@ pub fn run(args: Args) -> Result<ExitStatus> {
         runtime.block_on(account::gather(&args, &cluster_settings, &objects.cluster, &subjects, queue.as_deref()))?
     } else {
         let unknown_fact = UnknownFact::new("AWS was not asked");
-        let facts = |subject: &Arc<Subject>| ClassFacts {
-            subject: Subject::clone(subject),
+        let facts = |subject: &Arc<PreflightSubject>| ClassFacts {
+            subject: PreflightSubject::clone(subject),
             now: Timestamp::now(),
             cluster_settings: cluster_settings.clone(),
             cluster: objects.cluster.clone(),
@@ -154,7 +154,7 @@ pub fn run(args: Args) -> Result<ExitStatus> {
 }
 
 impl Args {
-    fn subjects(&self, objects: &mut DoctorInput) -> Result<Vec<Arc<Subject>>> {
+    fn subjects(&self, objects: &mut DoctorInput) -> Result<Vec<Arc<PreflightSubject>>> {
         let catalog = joiner_catalog::built_in(joiner_catalog::DEFAULT_REGION)?;
         let index = Index::of(Arc::new(catalog), Arc::default(), std::mem::take(&mut objects.records));
         let names: Vec<_> = index.classes().map(|class| class.name.as_str()).collect();
@@ -177,7 +177,7 @@ mod account {
         args: &Args,
         _: &ClusterSettings,
         _: &joiner_diagnose_preflight::ClusterFacts,
-        _: &[Arc<Subject>],
+        _: &[Arc<PreflightSubject>],
         _: Option<&str>,
     ) -> Result<CheckInputs> {
         let flags = [("--region", &args.region), ("--controller-role", &args.controller_role)];

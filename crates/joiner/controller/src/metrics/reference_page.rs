@@ -1,4 +1,5 @@
-//! Checks that `docs/controller-metrics.md` matches the table of metrics, and regenerates it on request.
+//! Checks that `docs/controller-metrics.md` matches the table of metrics, and regenerates it on
+//! request.
 
 use std::fmt::Write;
 

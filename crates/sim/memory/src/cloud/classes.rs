@@ -40,7 +40,8 @@ pub fn placement_group(class: &NodeClass) -> Option<String> {
 }
 
 impl SimCloud {
-    /// Keeps answering with the status that this class has, for as long as its selectors stay the same.
+    /// Keeps answering with the status that this class has, for as long as its selectors stay the
+    /// same.
     pub fn assume(&mut self, class: &NodeClass) {
         self.state.classes.known.insert(class.name.clone(), (class.spec.clone(), class.status.clone()));
     }

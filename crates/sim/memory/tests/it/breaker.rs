@@ -33,7 +33,9 @@ fn assert_held(sim: &mut Sim, cause: &str) {
     let calls = sim.log.cloud_calls.len();
     sim.run_for(mins(35));
     assert_eq!(open_causes(sim), [cause]);
-    assert!(!sim.log.cloud_calls[calls..].iter().any(|(_, call)| matches!(call, CloudCall::SweepProfiles { .. })));
+    assert!(
+        !sim.log.cloud_calls[calls..].iter().any(|(_, call)| matches!(call, CloudCall::DeleteUnusedProfiles { .. }))
+    );
     assert!(sim.cloud.machines().all(|machine| !machine.instance.state.is_ending()), "{}", sim.describe());
     assert!(sim.cluster().claims().all(|claim| claim.deleted.is_none()), "{}", sim.describe());
     assert!(!sim.log.recorded("BreakerOpen").is_empty());

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::preflight::Subject;
+use joiner_model::preflight::PreflightSubject;
 use joiner_model::{ConditionType, NodeClass, NodePool, PoolSupply, Resources, keys};
 
 use super::Index;
@@ -103,10 +103,10 @@ impl Index {
 }
 
 /// Gathers what the preflight checks need to know about an EC2NodeClass.
-pub fn preflight_subject(index: &Index, class: &Arc<NodeClass>) -> Arc<Subject> {
+pub fn preflight_subject(index: &Index, class: &Arc<NodeClass>) -> Arc<PreflightSubject> {
     let pools: Vec<_> = index.pools().filter(|pool| pool.template.node_class == class.name).cloned().collect();
     let types = pools.first().map(|pool| index.supply_of(pool).types).unwrap_or_default();
-    Arc::new(Subject { class: class.clone(), pools, types })
+    Arc::new(PreflightSubject { class: class.clone(), pools, types })
 }
 
 /// Sums the capacity of each NodePool's NodeClaims, and counts them under [`keys::NODES`].

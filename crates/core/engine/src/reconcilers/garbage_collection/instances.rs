@@ -1,9 +1,13 @@
-//! Compares EC2's list of instances with the NodeClaims, and garbage collects whichever has lost the other.
+//! Compares EC2's list of instances with the NodeClaims, and garbage collects whichever has lost
+//! the other.
 //!
-//! - A NodeClaim whose instance is not listed is deleted, unless it is under five minutes old or its Node is Ready.
-//! - A leaked instance, which has a NodePool's tag but no NodeClaim, is terminated once it is 30 seconds old.
+//! - A NodeClaim whose instance is not listed is deleted, unless it is under five minutes old or
+//!   its Node is Ready.
+//! - A leaked instance, which has a NodePool's tag but no NodeClaim, is terminated once it is 30
+//!   seconds old.
 //!
-//! The breaker stops both when too many seem lost at once, since the list or the cache is then more likely wrong.
+//! The breaker stops both when too many seem lost at once, since the list or the cache is then more
+//! likely wrong.
 
 use std::collections::BTreeSet;
 
@@ -60,7 +64,8 @@ fn delete_claims_without_instance(cx: &mut Context, instances: &[Instance], aske
         return;
     }
     for claim in unlisted {
-        // A Ready Node shows that its instance runs. The breaker has still counted it as a sign of a wrong list.
+        // A Ready Node shows that its instance runs. The breaker has still counted it as a sign of
+        // a wrong list.
         if !cx.cache.node_of(&claim).is_some_and(|node| is_ready(node)) {
             node_claims::terminate(cx, &claim.name, "garbage_collected", None);
             report(cx, format!("delete {}: its instance is gone", claim.name), vec![claim.name.clone()]);
@@ -83,8 +88,8 @@ fn is_leaked(cx: &Context, instance: &Instance, asked: Timestamp) -> bool {
     instance.pool().is_some() && !is_awaited && later(instance.launched, MIN_LEAKED_AGE) <= asked
 }
 
-/// Terminates a leaked instance, unless its Node may run pods. Such a Node is only deleted, so that its finalizer
-/// drains it, and a later list shows the instance again.
+/// Terminates a leaked instance, unless its Node may run pods. Such a Node is only deleted, so that
+/// its finalizer drains it, and a later list shows the instance again.
 fn remove_leaked_instance(cx: &mut Context, instance: Instance) {
     let mut removed = Vec::new();
     if let Some(node) = cx.cache.node_by_instance(&instance.id).cloned() {
@@ -109,7 +114,8 @@ fn report(cx: &mut Context, message: String, removed: Vec<String>) {
     cx.outbox.decide(Decision { reason: "garbage_collected", message, removed, ..Decision::default() });
 }
 
-/// Labels a reserved NodeClaim and its Node as on-demand once the instance has outlived its capacity reservation.
+/// Labels a reserved NodeClaim and its Node as on-demand once the instance has outlived its
+/// capacity reservation.
 fn relabel_if_reservation_ended(cx: &mut Context, claim: &NodeClaim, instance: &Instance) {
     if CapacityType::from_labels(&claim.labels) != Some(CapacityType::Reserved) || instance.reservation_id.is_some() {
         return;

@@ -33,7 +33,8 @@ impl Purpose {
         }
     }
 
-    /// Whether an operator may leave the IAM permission out on purpose, so that a denial is reported only once.
+    /// Whether an operator may leave the IAM permission out on purpose, so that a denial is
+    /// reported only once.
     fn is_optional(self) -> bool {
         matches!(self, Self::ReadStatusChecks | Self::ReadZonalShifts | Self::FindHooks | Self::AnswerHook)
     }

@@ -162,7 +162,8 @@ impl LifecycleHooks {
         }
     }
 
-    /// Decides about the hooks of instances that have no Node. `instances` is `None` if EC2 could not be asked.
+    /// Decides about the hooks of instances that have no Node. `instances` is `None` if EC2 could
+    /// not be asked.
     pub fn on_instance_states(
         &mut self,
         cx: &mut Context,

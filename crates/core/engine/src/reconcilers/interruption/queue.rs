@@ -96,8 +96,8 @@ impl QueueReader {
         messages
     }
 
-    /// Tracks a delivery. The message is deleted once [`Self::acknowledge`] has been called for each of
-    /// its notices.
+    /// Tracks a delivery. The message is deleted once [`Self::acknowledge`] has been called for
+    /// each of its notices.
     pub fn track(&mut self, cx: &Context, receipt: String, notices: usize) -> DeliveryId {
         self.last_id.0 += 1;
         if notices == 0 {

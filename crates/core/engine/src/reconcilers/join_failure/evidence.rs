@@ -6,7 +6,7 @@ use std::collections::BTreeSet;
 use joiner_diagnose_logs::{Diagnosis, Evidence, Facts, Milestone, mask};
 use joiner_model::ConditionType::{Initialized, Launched, Ready, Registered};
 use joiner_model::cloud::InstanceState::{Pending, Running};
-use joiner_model::join::{Gathered, Texts};
+use joiner_model::join::{CloudEvidence, Texts};
 use joiner_model::{Condition, Node, NodeClaim};
 
 use super::JoinFailureRecord;
@@ -39,7 +39,7 @@ impl From<&JoinFailureRecord> for JoinEvidence {
 }
 
 impl JoinEvidence {
-    pub fn add_cloud(&mut self, gathered: Gathered) {
+    pub fn add_cloud(&mut self, gathered: CloudEvidence) {
         self.facts.windows = gathered.windows.or(self.facts.windows);
         self.runs = gathered.instance.as_ref().is_some_and(|it| matches!(it.state, Pending | Running));
         self.facts.reached.extend(gathered.instance.map(|instance| (Milestone::Launched, Some(instance.launched))));

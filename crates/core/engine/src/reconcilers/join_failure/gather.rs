@@ -4,7 +4,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::cloud::{CloudError, instance_id, request};
-use joiner_model::join::{Gathered, Inquiry, Texts};
+use joiner_model::join::{CloudEvidence, Inquiry, Texts};
 use joiner_model::preflight::CheckResult;
 use joiner_model::{NodeClaim, ObjectKey, SignedDuration, Timestamp};
 
@@ -129,7 +129,7 @@ impl EvidenceGatherer {
         self.wake(cx);
     }
 
-    fn on_cloud_evidence(&mut self, cx: &mut Context, instance: &str, reply: Result<Gathered, CloudError>) {
+    fn on_cloud_evidence(&mut self, cx: &mut Context, instance: &str, reply: Result<CloudEvidence, CloudError>) {
         let Some(attempt) = self.by_claim.values_mut().find(|attempt| attempt.instance.as_deref() == Some(instance))
         else {
             return;

@@ -1,4 +1,5 @@
-//! The stored form of failed joins, and of the count of all joins. Each value is `v1`, a space, and JSON.
+//! The stored form of failed joins, and of the count of all joins. Each value is `v1`, a space, and
+//! JSON.
 
 use std::collections::BTreeMap;
 

@@ -1,5 +1,5 @@
-//! Initialization: a registered Node is initialized once it is Ready, has lost its startup taints, and reports every
-//! resource that its NodeClaim requested.
+//! Initialization: a registered Node is initialized once it is Ready, has lost its startup taints,
+//! and reports every resource that its NodeClaim requested.
 
 use joiner_model::ConditionType::{ConsistentStateFound, Initialized};
 use joiner_model::{MetaPatch, Node, NodeClaim, ObjectKey, keys, quantity};
@@ -9,7 +9,8 @@ use crate::cache::{NodeEdit, is_initialized, is_ready};
 use crate::context::Context;
 use crate::outbox::Priority;
 
-/// Labels the Node as initialized when it is. The NodeClaim's condition follows once that label is stored.
+/// Labels the Node as initialized when it is. The NodeClaim's condition follows once that label is
+/// stored.
 pub(super) fn initialize(cx: &mut Context, claim: &NodeClaim, node: &Node) {
     let has_condition = claim.status.conditions.is_true(Initialized);
     if is_initialized(node) {
@@ -27,7 +28,8 @@ pub(super) fn initialize(cx: &mut Context, claim: &NodeClaim, node: &Node) {
     }
 }
 
-/// Returns the reason and message for the `Initialized` condition, or `None` if nothing is left to wait for.
+/// Returns the reason and message for the `Initialized` condition, or `None` if nothing is left to
+/// wait for.
 fn why_not_initialized(claim: &NodeClaim, node: &Node) -> Option<(&'static str, String)> {
     if !is_ready(node) {
         return Some(("NodeNotReady", "Node status is NotReady".to_owned()));
@@ -43,7 +45,8 @@ fn why_not_initialized(claim: &NodeClaim, node: &Node) -> Option<(&'static str, 
     Some(("ResourceNotRegistered", format!("Resource {missing} was requested but not registered")))
 }
 
-/// Warns if the Node has less than 90% of the expected capacity of a resource that the NodeClaim requested.
+/// Warns if the Node has less than 90% of the expected capacity of a resource that the NodeClaim
+/// requested.
 fn check_consistency(cx: &mut Context, claim: &NodeClaim, node: &Node) {
     let is_short = |name: &str| node.capacity.get(name) < claim.status.capacity.get(name) / 10 * 9;
     let Some((name, _)) = claim.requests.iter().find(|(name, _)| is_short(name)) else {

@@ -1,10 +1,13 @@
-//! Launches exactly one instance for a NodeClaim, and marks the offerings that had no capacity as unavailable.
+//! Launches exactly one instance for a NodeClaim, and marks the offerings that had no capacity as
+//! unavailable.
 //!
-//! The client token is stored on the NodeClaim before any call uses it. It is replaced only when the cloud says that it
-//! launched nothing, or when lookups have found nothing for as long as a new instance can stay unseen.
+//! The client token is stored on the NodeClaim before any call uses it. It is replaced only when
+//! the cloud says that it launched nothing, or when lookups have found nothing for as long as a new
+//! instance can stay unseen.
 //!
-//! After an insufficient capacity error, each unavailable offering is left out of plans for three minutes. If nothing
-//! was launched, the NodeClaim is deleted and its pods are planned again at once.
+//! After an insufficient capacity error, each unavailable offering is left out of plans for three
+//! minutes. If nothing was launched, the NodeClaim is deleted and its pods are planned again at
+//! once.
 
 use std::sync::Arc;
 
@@ -49,7 +52,8 @@ impl Tracker {
         }
         let ambiguous = self.state.ambiguous_launch();
         let token = if ambiguous.is_some_and(|launch| launch.token_is_lost) { None } else { client_token(claim) };
-        // The same token is safe to use after one lookup. A new token must wait until no instance can still show.
+        // The same token is safe to use after one lookup. A new token must wait until no instance
+        // can still show.
         if let Some(launch) = ambiguous
             && (launch.last_lookup.is_none() || (token.is_none() && !launch.launched_nothing()))
         {
@@ -93,7 +97,8 @@ impl Tracker {
             }
             LaunchOutcome::NoCapacity { mut unavailable_offerings, error, token_spent } => {
                 self.state.apply(if token_spent { Event::TokenSpent } else { Event::NoCapacity }, cx.now);
-                // If nothing were marked unavailable, the next plan would ask for the same offerings again.
+                // If nothing were marked unavailable, the next plan would ask for the same
+                // offerings again.
                 if unavailable_offerings.is_empty() {
                     unavailable_offerings = all_offerings(&launch);
                 }
@@ -143,7 +148,8 @@ impl Tracker {
             return self.on_instance_found(cx, claim, instance);
         }
         self.state.apply(Event::NothingFound, cx.now);
-        // A launch that can be repeated with its token is repeated at once. Otherwise another lookup follows.
+        // A launch that can be repeated with its token is repeated at once. Otherwise another
+        // lookup follows.
         if let Some(launch) = self.state.ambiguous_launch()
             && (launch.token_is_lost || claim.deleted.is_some() || client_token(claim).is_none())
         {
@@ -158,8 +164,8 @@ impl Tracker {
     }
 }
 
-/// Builds a launch. Returns `None` if the NodeClaim must wait for its EC2NodeClass, or if there is nothing to launch,
-/// in which case the NodeClaim is deleted.
+/// Builds a launch. Returns `None` if the NodeClaim must wait for its EC2NodeClass, or if there is
+/// nothing to launch, in which case the NodeClaim is deleted.
 fn prepare_launch(cx: &mut Context, claim: &Arc<NodeClaim>, token: &str) -> Option<Arc<Launch>> {
     let name = &claim.template.node_class;
     let class = cx.cache.class(name).cloned();

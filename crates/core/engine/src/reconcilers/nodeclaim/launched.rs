@@ -1,4 +1,5 @@
-//! Copies what is known about a new instance to its NodeClaim: labels, capacity, image and provider id.
+//! Copies what is known about a new instance to its NodeClaim: labels, capacity, image and provider
+//! id.
 
 use joiner_model::ConditionType::{Initialized, Launched, Registered};
 use joiner_model::cloud::Instance;
@@ -9,7 +10,8 @@ use crate::context::Context;
 use crate::node_claims;
 use crate::outbox::Priority;
 
-/// Stores the labels before the provider id, because the provider id is what lets the Node register with them.
+/// Stores the labels before the provider id, because the provider id is what lets the Node register
+/// with them.
 pub(super) fn record_instance(cx: &mut Context, claim: &NodeClaim, instance: Instance) {
     let types = cx.cache.types_of_claim(claim);
     let instance_type = types.as_ref().and_then(|types| types.get(&instance.instance_type));
@@ -42,7 +44,8 @@ pub(super) fn record_instance(cx: &mut Context, claim: &NodeClaim, instance: Ins
     cx.cache.set_instance(instance);
 }
 
-/// Returns the labels of the instance type and its offering, overridden by what EC2 says about the instance.
+/// Returns the labels of the instance type and its offering, overridden by what EC2 says about the
+/// instance.
 fn instance_labels(instance: &Instance, instance_type: Option<&InstanceType>) -> Labels {
     let is_reserved = instance.capacity_type == CapacityType::Reserved;
     let reservation_id = if is_reserved { instance.reservation_id.as_ref() } else { None };

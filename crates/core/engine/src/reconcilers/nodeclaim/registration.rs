@@ -1,7 +1,9 @@
-//! Registration: gives a new Node its NodeClaim's labels, taints and finalizer, and tags its instance.
+//! Registration: gives a new Node its NodeClaim's labels, taints and finalizer, and tags its
+//! instance.
 //!
-//! A NodeClaim whose Node does not appear within the registration timeout is deleted. The timeout is 15 minutes from
-//! the launch, or 30 for Windows, and `join_timeout` has the settings that change it.
+//! A NodeClaim whose Node does not appear within the registration timeout is deleted. The timeout
+//! is 15 minutes from the launch, or 30 for Windows, and `join_timeout` has the settings that
+//! change it.
 
 use joiner_model::ConditionType::{Initialized, Launched, Registered};
 use joiner_model::cloud::{CLAIM_TAG, CloudError, ErrorKind, instance_id, request};
@@ -20,7 +22,8 @@ use crate::node_claims::{self, give_up, report_registration};
 use crate::outbox::Priority;
 use crate::time::{later, seconds};
 
-/// A registered NodeClaim is garbage collected this long after its Node was removed in spite of the finalizer.
+/// A registered NodeClaim is garbage collected this long after its Node was removed in spite of the
+/// finalizer.
 const NODE_MISSING_LIMIT: SignedDuration = seconds(5 * 60);
 /// Tagging is tried again only this much later if IAM or EC2 refuses it outright.
 const TAGGING_REFUSED_RETRY: SignedDuration = seconds(3600);
@@ -54,7 +57,8 @@ impl Tracker {
         self.tag_instance(cx, claim, node);
     }
 
-    /// Adds the tags that the instance lacks, among them `Name`, which is not known before the Node exists.
+    /// Adds the tags that the instance lacks, among them `Name`, which is not known before the Node
+    /// exists.
     fn tag_instance(&mut self, cx: &mut Context, claim: &NodeClaim, node: &Node) {
         if claim.annotations.contains_key(keys::TAGGED) || !self.calls.is_ready(cx, claim) {
             return;
@@ -112,8 +116,8 @@ pub(super) fn has_unregistered_taint(node: &Node) -> bool {
     node.taints.iter().any(|taint| taint.key == keys::UNREGISTERED_TAINT)
 }
 
-/// Registers a Node in one write. That write removes the `unregistered` taint, and also sets the cordon that goes on
-/// keeping other pods away until the planned ones are bound.
+/// Registers a Node in one write. That write removes the `unregistered` taint, and also sets the
+/// cordon that goes on keeping other pods away until the planned ones are bound.
 fn sync_node(cx: &mut Context, claim: &NodeClaim, node: &Node) {
     let is_new = !claim.status.conditions.is_true(Initialized);
     if is_new && !has_unregistered_taint(node) {
@@ -130,7 +134,8 @@ fn sync_node(cx: &mut Context, claim: &NodeClaim, node: &Node) {
         finalizer: Some(true),
         ..MetaPatch::default()
     };
-    // Joiner's own annotations describe the NodeClaim, so they are copied only if the NodePool's template has them.
+    // Joiner's own annotations describe the NodeClaim, so they are copied only if the NodePool's
+    // template has them.
     let pool = claim.pool().and_then(|pool| cx.cache.pool(pool));
     let is_in_template = |key: &String| pool.is_some_and(|pool| pool.template.annotations.contains_key(key));
     meta.annotations.retain(|key, _| !key.starts_with(ANNOTATION_PREFIX) || is_in_template(key));

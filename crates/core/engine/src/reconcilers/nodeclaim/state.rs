@@ -1,8 +1,8 @@
 //! The states of a NodeClaim's life, and the transitions between them.
 //!
-//! The state adds to the NodeClaim object what only the cloud's replies can show: whether an instance may exist that
-//! nobody has seen, and how far a termination has come. Registration and initialization are read off the Node, so both
-//! happen in `Launched`.
+//! The state adds to the NodeClaim object what only the cloud's replies can show: whether an
+//! instance may exist that nobody has seen, and how far a termination has come. Registration and
+//! initialization are read off the Node, so both happen in `Launched`.
 //!
 //! | From | Event | To |
 //! |---|---|---|
@@ -19,9 +19,9 @@
 //! | `Ambiguous`, `Canceling` | `HasNoInstance` | `Ambiguous` |
 //! | any other | `HasNoInstance` | `Launching` |
 //!
-//! Any other event leaves the state as it is, though it may update the [`AmbiguousLaunch`] in it. The cache shows the
-//! controller's own writes at once, so a write that the API server refuses takes a NodeClaim backwards. That is why
-//! `HasInstance` and `HasNoInstance` apply in every state.
+//! Any other event leaves the state as it is, though it may update the [`AmbiguousLaunch`] in it.
+//! The cache shows the controller's own writes at once, so a write that the API server refuses
+//! takes a NodeClaim backwards. That is why `HasInstance` and `HasNoInstance` apply in every state.
 
 use std::sync::Arc;
 
@@ -144,7 +144,8 @@ pub(super) struct AmbiguousLaunch {
     pub last_lookup: Option<Timestamp>,
     /// Whether the client token cannot be used again, so that only lookups can settle the matter.
     pub token_is_lost: bool,
-    /// The last launch. It is repeated unchanged, because EC2 recognises a client token only with the same parameters.
+    /// The last launch. It is repeated unchanged, because EC2 recognises a client token only with
+    /// the same parameters.
     pub request: Option<Arc<Launch>>,
 }
 

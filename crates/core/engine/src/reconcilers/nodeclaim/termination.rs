@@ -1,8 +1,9 @@
-//! Termination of a deleted NodeClaim: drain its Node, wait for the volumes to detach, terminate the instance, and
-//! remove the finalizers.
+//! Termination of a deleted NodeClaim: drain its Node, wait for the volumes to detach, terminate
+//! the instance, and remove the finalizers.
 //!
-//! A `terminationGracePeriod` sets a deadline after which neither pods nor volumes are waited for. Neither are they
-//! waited for on a Node that is not Ready and whose instance is shutting down or gone.
+//! A `terminationGracePeriod` sets a deadline after which neither pods nor volumes are waited for.
+//! Neither are they waited for on a Node that is not Ready and whose instance is shutting down or
+//! gone.
 
 use joiner_model::ConditionType::{Drained, InstanceTerminating, Launched, VolumesDetached};
 use joiner_model::cloud::{CloudError, ErrorKind, InstanceState, instance_id, request};
@@ -22,11 +23,13 @@ use crate::node_claims::{self, deadline_of};
 use crate::outbox::Priority;
 use crate::time::{later, seconds};
 
-/// A drain lasts at least this long, because kube-scheduler may still bind a pod for a moment after the taint is set.
+/// A drain lasts at least this long, because kube-scheduler may still bind a pod for a moment after
+/// the taint is set.
 const MIN_DRAIN_TIME: SignedDuration = seconds(5);
 /// An instance that is being terminated is polled this often.
 const TERMINATION_POLL: SignedDuration = seconds(5);
-/// The instance of a Node that is draining but not Ready is polled this often, in case it is gone already.
+/// The instance of a Node that is draining but not Ready is polled this often, in case it is gone
+/// already.
 const NOT_READY_POLL: SignedDuration = seconds(30);
 
 impl Tracker {
@@ -39,8 +42,8 @@ impl Tracker {
             self.calls.reset(cx.now);
         }
         self.state.apply(Event::Deleted { has_instance: claim.status.provider_id.is_some() }, cx.now);
-        // The period starts at the stored deletion time, so a deletion that the API server takes late does not
-        // shorten it.
+        // The period starts at the stored deletion time, so a deletion that the API server takes
+        // late does not shorten it.
         if !self.grace_period_started && cx.cache.stored_claim(claim).deleted.is_some() {
             self.grace_period_started = true;
             start_grace_period(cx, claim);
@@ -135,8 +138,8 @@ impl Tracker {
     }
 }
 
-/// Whether a deleted NodeClaim's instance must be left running, because its failed join is still being diagnosed or
-/// because it is kept for inspection.
+/// Whether a deleted NodeClaim's instance must be left running, because its failed join is still
+/// being diagnosed or because it is kept for inspection.
 fn is_held_for_diagnosis(cx: &mut Context, claim: &NodeClaim) -> bool {
     cx.signals.awaiting_diagnosis.contains(&claim.name)
         || kept_until(claim).is_some_and(|until| !cx.timers.is_due(&ObjectKey::claim(&claim.name), until))
@@ -184,7 +187,8 @@ fn drain_and_detach(cx: &mut Context, claim: &NodeClaim, node: &Node) -> bool {
     status.is_some()
 }
 
-/// Returns the VolumeAttachments to wait for. Those of pods that a drain leaves on the Node are never detached.
+/// Returns the VolumeAttachments to wait for. Those of pods that a drain leaves on the Node are
+/// never detached.
 fn awaited_attachments(cx: &Context, node: &Node) -> Vec<String> {
     let staying = cx.cache.pods_on(&node.name).filter(|pod| !is_drainable(pod, cx.now));
     let claims = staying.flat_map(|pod| pod.volume_claims.iter().map(|claim| format!("{}/{claim}", pod.namespace)));
@@ -219,7 +223,8 @@ fn remove_finalizers(cx: &mut Context, claim: &NodeClaim, node: Option<&Node>) {
     cx.outbox.measure(NodeClaimsTerminationDuration { nodepool }.observe(since(claim.deleted)));
 }
 
-/// Drains a deleted Node whose NodeClaim is gone, and removes its finalizer. Garbage collection terminates its instance.
+/// Drains a deleted Node whose NodeClaim is gone, and removes its finalizer. Garbage collection
+/// terminates its instance.
 pub(super) fn finalize_unclaimed_node(cx: &mut Context, node: &Node) {
     if !is_ready(node) || cx.drain(&node.name, None) {
         remove_node_finalizer(cx, node);

@@ -1,5 +1,6 @@
-//! Has the cloud run an EC2NodeClass's preflight checks when the class changes, and reports the results in the
-//! `PreflightPassed` condition and in events. No result ever keeps a class from launching.
+//! Has the cloud run an EC2NodeClass's preflight checks when the class changes, and reports the
+//! results in the `PreflightPassed` condition and in events. No result ever keeps a class from
+//! launching.
 
 use std::collections::BTreeSet;
 
@@ -14,8 +15,8 @@ use crate::context::Context;
 use crate::outbox::Priority;
 use crate::time::seconds;
 
-/// Failed checks are repeated this soon, because the account changes without notice and a mended fault should not be
-/// reported for long.
+/// Failed checks are repeated this soon, because the account changes without notice and a mended
+/// fault should not be reported for long.
 const INTERVAL_AFTER_FAILURE: SignedDuration = seconds(5 * 60);
 const INTERVAL: SignedDuration = seconds(60 * 60);
 const MAX_MESSAGE_CHARS: usize = 8000;
@@ -64,8 +65,8 @@ impl CheckedInputs {
 }
 
 impl Preflight {
-    /// Starts the checks if their inputs have changed or their interval is over. It is called whenever the class has
-    /// been resolved, so it needs no timer.
+    /// Starts the checks if their inputs have changed or their interval is over. It is called
+    /// whenever the class has been resolved, so it needs no timer.
     pub fn run_if_due(&mut self, cx: &mut Context, name: &str) {
         let Some(class) = cx.cache.class(name).cloned() else { return };
         let inputs = Some(CheckedInputs::of(&cx.cache, &class));

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use joiner_aws_provider::infra::Account;
-use joiner_aws_provider::{Asker, Aws, AwsSettings, Session};
+use joiner_aws_provider::{Aws, AwsSettings, Requester, Session};
 use joiner_diagnose_preflight::{ClusterFacts, ClusterSettings};
-use joiner_model::preflight::Subject;
+use joiner_model::preflight::PreflightSubject;
 
 use super::{Args, CheckInputs};
 use crate::exit::ExternalFailure;
@@ -15,7 +15,7 @@ pub(super) async fn gather(
     args: &Args,
     cluster_settings: &ClusterSettings,
     cluster: &ClusterFacts,
-    subjects: &[Arc<Subject>],
+    subjects: &[Arc<PreflightSubject>],
     queue: Option<&str>,
 ) -> Result<CheckInputs> {
     let unnamed = "no controller's Deployment names the cluster; give --cluster-name, or --without-account";
@@ -37,10 +37,10 @@ pub(super) async fn gather(
         .context("no usable credentials; see --without-account")
         .context(ExternalFailure::AWS)?;
     let aws = Aws::new(session, settings);
-    let asker = Asker::Person { controller_role: args.controller_role.clone() };
+    let requester = Requester::Person { controller_role: args.controller_role.clone() };
     let mut classes = Vec::new();
     for subject in subjects {
-        classes.push(aws.class_facts(subject, cluster.clone(), &asker).await);
+        classes.push(aws.class_facts(subject, cluster.clone(), &requester).await);
     }
     let queue = match queue {
         Some(name) => aws.queue_facts(name).await,

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use joiner_aws_provider::{Aws, AwsSettings};
 use joiner_engine::join_failure::JoinEvidence;
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply};
-use joiner_model::preflight::{CheckStatus, Subject};
+use joiner_model::preflight::{CheckStatus, PreflightSubject};
 
 use super::{Args, NodeLookup};
 use crate::commands::doctor::cluster_facts;
@@ -36,13 +36,15 @@ async fn gather(args: &Args, found: &NodeLookup, id: &str, evidence: &mut JoinEv
     })
     .await?;
     let mut is_not_listed = false;
-    if let CloudReply::Gathered(gathered) = aws.call(CloudCall::Gather { id: id.to_owned(), remote: args.ssm }).await {
+    if let CloudReply::CloudEvidence(gathered) =
+        aws.call(CloudCall::Gather { id: id.to_owned(), remote: args.ssm }).await
+    {
         is_not_listed = gathered.not_listed;
         evidence.add_cloud(*gathered);
     }
     if let Some((class, client)) = found.class.clone().zip(args.cluster.access().connect().await.ok()) {
         aws = aws.reading_cluster(move || Box::pin(cluster_facts(client.clone())));
-        let mut results = aws.preflight(&Subject { class, pools: Vec::new(), types: Arc::default() }).await;
+        let mut results = aws.preflight(&PreflightSubject { class, pools: Vec::new(), types: Arc::default() }).await;
         // The controller's flags are not known here, so a check that passes rules nothing out.
         results.retain(|result| result.status == CheckStatus::Failed);
         joiner_diagnose_logs::preflight::settle(&results, &mut evidence.facts);
