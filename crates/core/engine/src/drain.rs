@@ -49,7 +49,7 @@ struct Drain {
     started: Timestamp,
     /// The key is a pod and its uid.
     removals: BTreeMap<(ObjectKey, String), Removal>,
-    /// These agent pods were told to stop, and are waited for until this time. Their successors are left alone.
+    /// These agent pods were told to stop, and are waited for until this time. Their replacements are left alone.
     agents: Option<(Vec<Arc<Pod>>, Timestamp)>,
 }
 

@@ -123,7 +123,7 @@ impl<'a> DesiredSpec<'a> {
         spec
     }
 
-    /// The annotations that a claim lacks.
+    /// Returns the annotations that a NodeClaim should have and lacks.
     pub fn missing_on(&self, claim: &NodeClaim) -> Labels {
         if self.matches(claim) {
             return Labels::new();

@@ -145,7 +145,7 @@ impl NodeReport {
                     together.removed.iter().filter(|name| **name != self.node).map(String::as_str).collect();
                 Ok(format!("repacking it with {} saves ${saving:.4} an hour", others.join(", ")))
             }
-            (None, Some(_)) if found.blocker == Some(Blocker::Held) => Err(Blocker::Held.to_string()),
+            (None, Some(_)) if found.blocker == Some(Blocker::Nominated) => Err(Blocker::Nominated.to_string()),
             (None, Some(refusal)) => Err(refusal.to_string()),
             (None, None) if self.destinations.is_empty() => Ok("no pod needs it".to_owned()),
             (None, None) => Ok(format!("moving its pods saves ${saving:.4} an hour")),

@@ -22,7 +22,6 @@ mod report;
 mod scan;
 mod search;
 mod static_pools;
-mod validation;
 mod workloads;
 
 use std::collections::{BTreeMap, BTreeSet};

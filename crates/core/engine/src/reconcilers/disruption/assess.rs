@@ -69,7 +69,7 @@ pub fn assess(index: &Index, now: Timestamp, claim: &Arc<NodeClaim>) -> Option<A
     } else {
         None
     };
-    let blocker = if blocker.is_none() && awaited.contains(&alone[0]) { Some(Blocker::Held) } else { blocker };
+    let blocker = if blocker.is_none() && awaited.contains(&alone[0]) { Some(Blocker::Nominated) } else { blocker };
     Some(Assessment {
         expires: claim.template.expire_after.length.map(|age| later(claim.created, age)),
         allowed: evaluator.allowed(&evaluation.pool, reason),

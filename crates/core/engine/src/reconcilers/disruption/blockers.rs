@@ -24,11 +24,11 @@ pub enum Blocker {
     #[error("it is not initialized")]
     NotInitialized,
     #[error("it has the annotation {}", keys::DO_NOT_DISRUPT)]
-    Annotated,
+    DoNotDisruptNode,
     #[error("its zone is under a zonal shift")]
     ZoneShifted,
     #[error("room on it is held for pods that are on their way")]
-    Held,
+    Nominated,
     #[error("pod {0} has the annotation {key}", key = keys::DO_NOT_DISRUPT)]
     ProtectedPod(String),
     #[error("pod {0} is protected by {key} until {1:.0}", key = keys::DO_NOT_DISRUPT)]
@@ -67,7 +67,7 @@ impl Evaluator<'_> {
             return Some(Blocker::NotInitialized);
         }
         if is_landing(node) || self.index.is_nominated(&StateNodeId::Claim(claim.name.clone())) {
-            return Some(Blocker::Held);
+            return Some(Blocker::Nominated);
         }
         if ignore_pods {
             return self.lasting_blocker(claim, node, std::iter::empty());
@@ -86,7 +86,7 @@ impl Evaluator<'_> {
             .iter()
             .any(|own| own.get(keys::DO_NOT_DISRUPT).is_some_and(|value| value == "true"))
         {
-            return Some(Blocker::Annotated);
+            return Some(Blocker::DoNotDisruptNode);
         }
         if in_shifted_zone(self.index, &node.labels) {
             return Some(Blocker::ZoneShifted);

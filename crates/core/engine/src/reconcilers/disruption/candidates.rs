@@ -9,7 +9,6 @@ use joiner_model::{ConditionType, DisruptionReason, Labels, Node, NodeClaim, Nod
 use super::blockers::{Blocker, ignores_pod_blockers};
 use super::drift::{Drift, ReplacementCause};
 use super::evaluator::Evaluator;
-use super::forceful;
 use super::repair::Repair;
 use crate::cache::{StateNodeId, is_tainted};
 use crate::context::Context;
@@ -65,7 +64,7 @@ impl Evaluator<'_> {
             Some(node) => self.blocker(claim, node, ignores_pod_blockers(reason, claim)),
             None => Some(Blocker::NotInitialized),
         };
-        let is_left_over = node.is_some_and(|node| self.unfinished.contains(&node.name));
+        let is_left_over = node.is_some_and(|node| self.follow_up_nodes.contains(&node.name));
         let waiting = not_consolidatable
             .clone()
             .filter(|not_consolidatable| !(is_left_over && matches!(not_consolidatable, Blocker::TooSoon(_))));
@@ -120,8 +119,9 @@ impl Evaluation {
         self.expired || matches!(self.repair, Some(Repair::Due(_)))
     }
 
-    /// Writes the findings to the NodeClaim, and deletes it if it has expired or is due for repair.
-    pub fn apply(&self, cx: &mut Context) {
+    /// Writes the `Drifted` and `Consolidatable` conditions, and any annotations that the NodeClaim
+    /// lacks.
+    pub fn write_to_claim(&self, cx: &mut Context) {
         let claim = &self.claim;
         let name = self.claim.name.as_str();
         if !self.missing_annotations.is_empty() {
@@ -139,14 +139,6 @@ impl Evaluation {
                 None => cx.cache.edit_claim_status(name, |status| status.conditions.remove(kind)),
             }
         }
-        match &self.repair {
-            Some(due @ Repair::Due(_)) => forceful::remove(cx, claim, "unhealthy", Some(cx.now), &due.to_string()),
-            _ if self.expired => forceful::remove(cx, claim, "expired", None, &ReplacementCause::Expiry.to_string()),
-            Some(halted @ Repair::Halted(..)) => {
-                cx.outbox.warning_event(ObjectKey::claim(name), "NodeRepairBlocked", halted.to_string())
-            }
-            _ => {}
-        }
     }
 
     /// Returns why the node stays, if that is something that its owner may want to change.
@@ -154,7 +146,7 @@ impl Evaluation {
         let lasting = |blocker: &&Blocker| {
             matches!(
                 blocker,
-                Blocker::Annotated
+                Blocker::DoNotDisruptNode
                     | Blocker::ProtectedPod(_)
                     | Blocker::ProtectedUntil(..)
                     | Blocker::PodDisruptionBudget(_)

@@ -32,7 +32,7 @@ pub(super) struct Evaluator<'a> {
     pub stuck_daemons: BTreeMap<&'a str, Vec<&'a Pod>>,
     /// A consolidation has left these nodes for a follow-up. The pods that it has sent to them do
     /// not restart their `consolidateAfter`.
-    pub unfinished: &'a [String],
+    pub follow_up_nodes: &'a [String],
     /// This says when each workload that is rolling out last created a pod.
     pub rollouts: BTreeMap<ObjectKey, Timestamp>,
     /// This is `None` in a cluster without PodDisruptionBudgets.
@@ -58,7 +58,7 @@ impl<'a> Evaluator<'a> {
             types: BTreeMap::new(),
             listed,
             stuck_daemons: BTreeMap::new(),
-            unfinished: &[],
+            follow_up_nodes: &[],
             rollouts: rollouts(index),
             pdbs: index.objects(Kind::PodDisruptionBudget).next().map(|_| RefCell::default()),
             next: Cell::new(None),

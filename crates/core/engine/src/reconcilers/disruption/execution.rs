@@ -6,23 +6,23 @@
 //! Only the taints and the replacements are stored. After a restart the taints are removed again,
 //! and the next search finds the replacements as free room.
 
+mod finish;
+mod surge;
+mod validation;
+
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_model::metrics::{Counter, VoluntaryDisruptionDecisions, VoluntaryDisruptionQueueFailures};
 use joiner_model::{
-    ApiCall, ApiResult, ConditionType, ConsolidationPolicy, DisruptionReason, NodeClaim, Object, ObjectKey, Pod,
-    SignedDuration, Timestamp,
+    ApiCall, ApiResult, ConditionType, DisruptionReason, NodeClaim, Object, ObjectKey, Pod, SignedDuration, Timestamp,
 };
 
 use super::candidates::Candidate;
 use super::evaluator::Evaluator;
-use super::report::{describe, list_names};
-use super::workloads::{key_of, surging_workload};
+use super::report::describe;
 use super::{budget, static_pools};
-use crate::cache::{Index, NodeEdit, StateNodeId, disrupted_taint};
+use crate::cache::{Index, NodeEdit, disrupted_taint};
 use crate::context::Context;
-use crate::interface::Decision;
 use crate::join_timeout::JoinTimeout;
 use crate::node_claims;
 use crate::outbox::Priority;
@@ -37,10 +37,6 @@ const PREPARE_LIMIT: SignedDuration = seconds(3 * 60);
 /// Launching may take this long, or for as long as the replacements may take to join if that is
 /// longer.
 const LAUNCH_LIMIT: SignedDuration = seconds(20 * 60);
-/// The replacement of a Deployment's only pod may take this long to become Ready.
-const SURGE_LIMIT: SignedDuration = seconds(10 * 60);
-/// After this long, a slow drain no longer keeps the next consolidation waiting.
-const DRAIN_WAIT: SignedDuration = seconds(5 * 60);
 /// A command is planned again at most this many times because the cluster has changed.
 const REPLANS: u8 = 2;
 
@@ -320,106 +316,8 @@ impl Execution {
         })
     }
 
-    /// Returns the candidates' pods that are their Deployments' only replicas, each with its
-    /// Deployment.
-    fn surging(&self, index: &Index) -> Vec<(Arc<Pod>, ObjectKey)> {
-        let on_targets = self
-            .remaining(index)
-            .flat_map(|(candidate, claim)| index.pods_on(&candidate.node).map(move |pod| (claim, pod)));
-        on_targets
-            .filter_map(|(claim, pod)| Some((pod.clone(), key_of(surging_workload(index, claim, pod)?))))
-            .collect()
-    }
-
-    /// Restarts the Deployments that have their only replica on a candidate. The rolling update
-    /// starts a new pod and stops the old one once the new one is Ready, so the workload is never
-    /// down.
-    fn surge(&mut self, cx: &mut Context) -> Progress {
-        let (pods, workloads): (Vec<_>, BTreeSet<_>) = self.surging(&cx.cache).into_iter().unzip();
-        if pods.is_empty() {
-            return self.commit(cx);
-        }
-        for workload in workloads {
-            cx.outbox.call_api(ApiCall::Restart { workload, at: cx.now });
-        }
-        self.stage = Stage::Surging(pods);
-        self.limit = cx.after(SURGE_LIMIT);
-        Progress::Wait
-    }
-
-    /// Deletes the candidates, which drains them.
-    fn commit(&mut self, cx: &mut Context) -> Progress {
-        let decision =
-            Decision { launched: self.replacements.clone(), ..describe(&cx.cache, &self.command, &self.candidates) };
-        let going: Vec<_> = self.remaining(&cx.cache).map(|(candidate, _)| candidate.clone()).collect();
-        let pods = going
-            .iter()
-            .flat_map(|candidate| cx.cache.pods_on(&candidate.node))
-            .filter(|pod| pod.is_movable())
-            .cloned()
-            .collect();
-        for candidate in &going {
-            let pool = cx.cache.pool(&candidate.pool);
-            if self.command.reason == DisruptionReason::Underutilized
-                && pool.is_some_and(|pool| pool.disruption.policy == ConsolidationPolicy::Balanced)
-            {
-                candidate.record_event(
-                    cx,
-                    "ConsolidationApproved",
-                    &format!("Consolidation approved: {}", decision.message),
-                );
-            }
-            candidate.record_event(cx, "DisruptionTerminating", &format!("Disrupting Node: {}", self.command.reason));
-            node_claims::terminate(cx, &candidate.claim, candidate.reason_label, None);
-        }
-        let kind = if self.replacements.is_empty() { "delete" } else { "replace" };
-        let decisions = VoluntaryDisruptionDecisions {
-            decision: kind,
-            reason: self.reason_label(),
-            consolidation_type: self.consolidation_type(),
-        };
-        cx.outbox.measure(decisions.increment());
-        cx.outbox.decide(decision);
-        self.stage = Stage::Draining;
-        self.limit = cx.after(DRAIN_WAIT);
-        Progress::Committed(pods)
-    }
-
-    /// Calls the command off. A replacement that is initialized stays, as room that the next search
-    /// may use or remove.
-    pub fn abort(&self, cx: &mut Context, why: &str) {
-        for candidate in self.remaining(&cx.cache).map(|(candidate, _)| candidate.clone()).collect::<Vec<_>>() {
-            release(cx, &candidate.node, &candidate.claim);
-            let is_drift = self.command.reason == DisruptionReason::Drifted;
-            let event = if is_drift { "DisruptionBlocked" } else { "ConsolidationRejected" };
-            candidate.record_event(cx, event, &format!("Disruption was called off: {why}"));
-        }
-        for name in &self.replacements {
-            let booting = cx.cache.claim(name).is_some_and(|claim| is_booting(claim));
-            if booting && cx.cache.nominated_pods(&StateNodeId::Claim(name.clone())).next().is_none() {
-                node_claims::terminate(cx, name, "disruption_undone", None);
-            }
-        }
-        let failures = VoluntaryDisruptionQueueFailures {
-            reason: self.reason_label(),
-            consolidation_type: self.consolidation_type(),
-        };
-        cx.outbox.measure(failures.increment());
-        let message = format!("keep {} after all: {why}", list_names(&self.command.nodes));
-        cx.outbox.decide(Decision { reason: "undone", message, ..Decision::default() });
-    }
-
     fn reason_label(&self) -> &'static str {
         self.candidates.first().map_or("", |candidate| candidate.reason_label)
-    }
-
-    fn consolidation_type(&self) -> &'static str {
-        match (self.command.reason, self.candidates.len() + self.command.later.len()) {
-            (DisruptionReason::Empty, _) => "empty",
-            (DisruptionReason::Drifted, _) => "",
-            (DisruptionReason::Underutilized, 1) => "single",
-            (DisruptionReason::Underutilized, _) => "multi",
-        }
     }
 }
 
@@ -429,7 +327,7 @@ pub(super) fn release(cx: &mut Context, node: &str, claim: &str) {
     cx.cache.edit_claim_status(claim, |status| status.conditions.remove(ConditionType::DisruptionReason));
 }
 
-pub(super) fn is_booting(claim: &NodeClaim) -> bool {
+fn is_booting(claim: &NodeClaim) -> bool {
     !claim.status.conditions.is_true(ConditionType::Initialized)
 }
 

@@ -1,11 +1,27 @@
 //! Forceful disruption: expiration, repair and scaling down a static NodePool.
 
-use joiner_model::{NodeClaim, Timestamp};
+use joiner_model::{NodeClaim, ObjectKey, Timestamp};
 
+use super::candidates::Evaluation;
+use super::drift::ReplacementCause;
+use super::repair::Repair;
 use super::report::price_of;
 use crate::context::Context;
 use crate::interface::Decision;
 use crate::node_claims;
+
+/// Deletes a NodeClaim that is due for repair or older than its `expireAfter`.
+pub(super) fn repair_or_expire(cx: &mut Context, evaluation: &Evaluation) {
+    let claim = &evaluation.claim;
+    match &evaluation.repair {
+        Some(due @ Repair::Due(_)) => remove(cx, claim, "unhealthy", Some(cx.now), &due.to_string()),
+        _ if evaluation.expired => remove(cx, claim, "expired", None, &ReplacementCause::Expiry.to_string()),
+        Some(halted @ Repair::Halted(..)) => {
+            cx.outbox.warning_event(ObjectKey::claim(&claim.name), "NodeRepairBlocked", halted.to_string())
+        }
+        _ => {}
+    }
+}
 
 /// Deletes a NodeClaim without asking any budget, and without launching a replacement first.
 pub(super) fn remove(

@@ -111,7 +111,7 @@ pub fn outdated(index: &Index, now: Timestamp) -> Vec<Outdated> {
             _ => Vec::new(),
         };
         let blocker =
-            evaluation.replacement_blocker.filter(|it| !matches!(it, Blocker::Held | Blocker::NotInitialized));
+            evaluation.replacement_blocker.filter(|it| !matches!(it, Blocker::Nominated | Blocker::NotInitialized));
         Some(Outdated { claim: claim.clone(), reason, fields, message, blocker })
     };
     index.claims().filter_map(outdated).collect()

@@ -7,7 +7,7 @@ use joiner_model::{ConditionType, DisruptionReason, NodeClaim, ObjectKey};
 
 use super::candidates::{Evaluation, candidates_by_pool};
 use super::evaluator::Evaluator;
-use super::{CheckedBudgets, Disrupter, FollowUp, budget, execution, static_pools};
+use super::{CheckedBudgets, Disrupter, FollowUp, budget, execution, forceful, static_pools};
 use crate::cache::{StateNodeId, is_tainted};
 use crate::context::Context;
 use crate::dry_run::SideEffect;
@@ -31,7 +31,7 @@ impl Disrupter {
         let FollowUp { nodes: left_over, until } = &mut self.follow_up;
         left_over.retain(|node| cx.cache.node(node).is_some_and(|node| !is_tainted(node)) && !evaluator.is_due(*until));
         let left_over = left_over.clone();
-        evaluator.unfinished = &left_over;
+        evaluator.follow_up_nodes = &left_over;
         self.avoided.retain(|_, until| !evaluator.is_due(*until));
         let evaluations: Vec<_> = cx.cache.claims().filter_map(|claim| evaluator.evaluate(claim)).collect();
         let (sets, frozen) = self.candidate_sets(&evaluator, &evaluations, !cx.signals.buffer_pods.get().is_empty());
@@ -39,7 +39,8 @@ impl Disrupter {
             self.scan_by(time.max(cx.after(seconds(1))));
         }
         for evaluation in &evaluations {
-            evaluation.apply(cx);
+            evaluation.write_to_claim(cx);
+            forceful::repair_or_expire(cx, evaluation);
         }
         annotate_parents(&mut cx.cache);
         self.reconcile_pools(cx);
@@ -137,7 +138,7 @@ impl Disrupter {
         for reason in DisruptionReason::ALL {
             let by_pool = candidates_by_pool(evaluations, reason);
             self.eligible.insert(reason, by_pool.values().map(Vec::len).sum());
-            let is_follow_up = reason == DisruptionReason::Underutilized && !evaluator.unfinished.is_empty();
+            let is_follow_up = reason == DisruptionReason::Underutilized && !evaluator.follow_up_nodes.is_empty();
             // Only one consolidation runs at a time.
             if consolidating && reason == DisruptionReason::Underutilized {
                 continue;
@@ -152,7 +153,7 @@ impl Disrupter {
                     reason == DisruptionReason::Underutilized && evaluation.empty && !buffered
                 };
                 members.retain(|(evaluation, candidate)| !is_kept(&candidate.claim) && !is_for_emptiness(evaluation));
-                members.retain(|(_, candidate)| !is_follow_up || evaluator.unfinished.contains(&candidate.node));
+                members.retain(|(_, candidate)| !is_follow_up || evaluator.follow_up_nodes.contains(&candidate.node));
                 let is_backed_off = reason != DisruptionReason::Empty
                     && self.backed_off.get(name).is_some_and(|backoff| !evaluator.is_due(backoff.until));
                 if is_backed_off {

@@ -127,7 +127,7 @@ impl Disrupter {
     /// needs them all.
     fn confirm(&self, index: &Index, now: Timestamp, command: &Command) -> Option<Vec<Candidate>> {
         let mut evaluator = Evaluator::new(index, now, true);
-        evaluator.unfinished = &self.follow_up.nodes;
+        evaluator.follow_up_nodes = &self.follow_up.nodes;
         let mut left = BTreeMap::new();
         let confirmed = |node: &String| {
             let evaluation = evaluator.evaluate(index.claim_of(index.node(node)?)?)?;
@@ -140,6 +140,6 @@ impl Disrupter {
         };
         let candidates: Vec<_> = command.nodes.iter().filter_map(confirmed).collect();
         let needed = if command.reason == DisruptionReason::Underutilized { command.nodes.len() } else { 1 };
-        (candidates.len() >= needed).then_some(candidates)
+        if candidates.len() >= needed { Some(candidates) } else { None }
     }
 }

@@ -6,9 +6,9 @@ use std::sync::Arc;
 use joiner_model::{DisruptionReason, Pod};
 use joiner_planner::consolidate::needs_room;
 
-use super::blockers::ignores_pod_blockers;
-use super::evaluator::Evaluator;
-use super::execution::{AbortReason, Execution, is_booting};
+use super::super::blockers::ignores_pod_blockers;
+use super::super::evaluator::Evaluator;
+use super::{AbortReason, Execution, is_booting};
 use crate::buffer_pods::is_buffer_pod;
 use crate::cache::{Index, is_ready};
 use crate::context::Context;

@@ -1,0 +1,88 @@
+//! The two ends of a command: deleting its candidates, or calling it off.
+
+use joiner_model::metrics::{Counter, VoluntaryDisruptionDecisions, VoluntaryDisruptionQueueFailures};
+use joiner_model::{ConsolidationPolicy, DisruptionReason, SignedDuration};
+
+use super::super::report::{describe, list_names};
+use super::{Execution, Progress, Stage, is_booting, release};
+use crate::cache::StateNodeId;
+use crate::context::Context;
+use crate::interface::Decision;
+use crate::node_claims;
+use crate::time::seconds;
+
+/// After this long, a slow drain no longer keeps the next consolidation waiting.
+const DRAIN_WAIT: SignedDuration = seconds(5 * 60);
+
+impl Execution {
+    /// Deletes the candidates, which drains them.
+    pub(super) fn commit(&mut self, cx: &mut Context) -> Progress {
+        let decision =
+            Decision { launched: self.replacements.clone(), ..describe(&cx.cache, &self.command, &self.candidates) };
+        let going: Vec<_> = self.remaining(&cx.cache).map(|(candidate, _)| candidate.clone()).collect();
+        let pods = going
+            .iter()
+            .flat_map(|candidate| cx.cache.pods_on(&candidate.node))
+            .filter(|pod| pod.is_movable())
+            .cloned()
+            .collect();
+        for candidate in &going {
+            let pool = cx.cache.pool(&candidate.pool);
+            if self.command.reason == DisruptionReason::Underutilized
+                && pool.is_some_and(|pool| pool.disruption.policy == ConsolidationPolicy::Balanced)
+            {
+                candidate.record_event(
+                    cx,
+                    "ConsolidationApproved",
+                    &format!("Consolidation approved: {}", decision.message),
+                );
+            }
+            candidate.record_event(cx, "DisruptionTerminating", &format!("Disrupting Node: {}", self.command.reason));
+            node_claims::terminate(cx, &candidate.claim, candidate.reason_label, None);
+        }
+        let kind = if self.replacements.is_empty() { "delete" } else { "replace" };
+        let decisions = VoluntaryDisruptionDecisions {
+            decision: kind,
+            reason: self.reason_label(),
+            consolidation_type: self.consolidation_type(),
+        };
+        cx.outbox.measure(decisions.increment());
+        cx.outbox.decide(decision);
+        self.stage = Stage::Draining;
+        self.limit = cx.after(DRAIN_WAIT);
+        Progress::Committed(pods)
+    }
+
+    /// Calls the command off. A replacement that is initialized stays, as room that the next search
+    /// may use or remove.
+    pub fn abort(&self, cx: &mut Context, why: &str) {
+        for candidate in self.remaining(&cx.cache).map(|(candidate, _)| candidate.clone()).collect::<Vec<_>>() {
+            release(cx, &candidate.node, &candidate.claim);
+            let is_drift = self.command.reason == DisruptionReason::Drifted;
+            let event = if is_drift { "DisruptionBlocked" } else { "ConsolidationRejected" };
+            candidate.record_event(cx, event, &format!("Disruption was called off: {why}"));
+        }
+        for name in &self.replacements {
+            let booting = cx.cache.claim(name).is_some_and(|claim| is_booting(claim));
+            if booting && cx.cache.nominated_pods(&StateNodeId::Claim(name.clone())).next().is_none() {
+                node_claims::terminate(cx, name, "disruption_undone", None);
+            }
+        }
+        let failures = VoluntaryDisruptionQueueFailures {
+            reason: self.reason_label(),
+            consolidation_type: self.consolidation_type(),
+        };
+        cx.outbox.measure(failures.increment());
+        let message = format!("keep {} after all: {why}", list_names(&self.command.nodes));
+        cx.outbox.decide(Decision { reason: "undone", message, ..Decision::default() });
+    }
+
+    fn consolidation_type(&self) -> &'static str {
+        match (self.command.reason, self.candidates.len() + self.command.later.len()) {
+            (DisruptionReason::Empty, _) => "empty",
+            (DisruptionReason::Drifted, _) => "",
+            (DisruptionReason::Underutilized, 1) => "single",
+            (DisruptionReason::Underutilized, _) => "multi",
+        }
+    }
+}
