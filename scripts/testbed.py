@@ -25,6 +25,7 @@ class Tool:
 
     conda: tuple[str, ...] = ()
     pypi: tuple[str, ...] = ()
+    cargo: tuple[str, ...] = ()
 
 
 TOOLS = {
@@ -37,6 +38,7 @@ TOOLS = {
     "helm": Tool(conda=("kubernetes-helm==4.2.0", "helmfile==1.5.2")),
     "actionlint": Tool(conda=("actionlint==1.7.11",)),
     "cargo-deny": Tool(conda=("cargo-deny==0.19.0",)),
+    "cargo-hakari": Tool(cargo=("cargo-hakari@0.9.39",)),
     "curl": Tool(conda=("curl==8.23.0",)),
     "powershell": Tool(conda=("powershell==7.6.6",)),
     # Must match the toolchain: the standard library for Windows is built from it.
@@ -63,7 +65,7 @@ def install(name: str) -> Path:
     tool, prefix = TOOLS[name], root() / name
     stamp = prefix / ".installed"
     # Installed scripts hold absolute paths, so a moved folder is installed again.
-    wanted = "\n".join((str(prefix), *tool.conda, *tool.pypi))
+    wanted = "\n".join((str(prefix), *tool.conda, *tool.pypi, *tool.cargo))
     root().mkdir(parents=True, exist_ok=True)
     with (root() / f"{name}.lock").open("w") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
@@ -72,6 +74,12 @@ def install(name: str) -> Path:
             shutil.rmtree(prefix, ignore_errors=True)
             if tool.conda:
                 run(install("rattler") / "python", __file__, "--in-rattler", name)
+            elif tool.cargo:
+                # An unoptimised build takes a fraction of the time, and is fast enough.
+                build = prefix / "build"
+                options = ("--quiet", "--locked", "--debug", "--config", "profile.dev.debug=false")
+                run("cargo", "install", *options, "--root", prefix, "--target-dir", build, *tool.cargo)
+                shutil.rmtree(build)
             else:
                 run(sys.executable, "-m", "venv", prefix)
                 run(prefix / "bin/python", "-m", "pip", "install", "--quiet", *tool.pypi)
