@@ -15,9 +15,9 @@ const MAX_KEYS: usize = 190;
 pub(crate) type BatchResults<V> = HashMap<String, V>;
 
 /// A handle to a task that makes one call for many keys.
-pub(crate) struct Batcher<V>(mpsc::UnboundedSender<(String, oneshot::Sender<Result<Option<V>>>)>);
+pub(crate) struct CallBatcher<V>(mpsc::UnboundedSender<(String, oneshot::Sender<Result<Option<V>>>)>);
 
-impl<V: Clone + Send + 'static> Batcher<V> {
+impl<V: Clone + Send + 'static> CallBatcher<V> {
     /// Starts the task. One `call` runs at a time, and the next one takes all the keys that came
     /// meanwhile.
     pub fn spawn<F>(call: impl Fn(Vec<String>) -> F + Send + 'static) -> Self

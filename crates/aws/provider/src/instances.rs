@@ -8,7 +8,7 @@ use futures::future::{BoxFuture, join};
 use joiner_model::cloud::{CLAIM_TAG, CloudError, ErrorKind, Instance, InstanceState};
 use joiner_model::{CapacityType, Labels, keys};
 
-use crate::batch::{BatchResults, Batcher};
+use crate::batch::{BatchResults, CallBatcher};
 use crate::error::{Result, is_transient};
 use crate::tags::{self, filter};
 use crate::{Session, timestamp};
@@ -20,9 +20,9 @@ const NOT_TERMINATED: [&str; 5] = ["pending", "running", "stopping", "stopped", 
 pub(crate) struct Instances {
     session: Arc<Session>,
     cluster: String,
-    by_id: Batcher<Vec<Instance>>,
-    by_claim: Batcher<Vec<Instance>>,
-    terminations: Batcher<Result<InstanceState>>,
+    by_id: CallBatcher<Vec<Instance>>,
+    by_claim: CallBatcher<Vec<Instance>>,
+    terminations: CallBatcher<Result<InstanceState>>,
 }
 
 impl Instances {
@@ -35,7 +35,7 @@ impl Instances {
             // A filter, unlike a list of ids, does not fail the batch for one that is unknown.
             by_id: lookup(session, Vec::new(), "instance-id".to_owned(), |instance| Some(&instance.id)),
             by_claim: lookup(session, tags::owned_filters(cluster), claim_filter, Instance::claim),
-            terminations: Batcher::spawn(move |ids| {
+            terminations: CallBatcher::spawn(move |ids| {
                 let session = Arc::clone(&terminating);
                 async move { Ok(terminate(&session, &ids).await) }
             }),
@@ -94,9 +94,9 @@ fn lookup(
     fixed: Vec<Filter>,
     name: String,
     key: fn(&Instance) -> Option<&str>,
-) -> Batcher<Vec<Instance>> {
+) -> CallBatcher<Vec<Instance>> {
     let session = Arc::clone(session);
-    Batcher::spawn(move |values| {
+    CallBatcher::spawn(move |values| {
         let session = Arc::clone(&session);
         let filters = [fixed.clone(), vec![filter(&name, values)]].concat();
         async move {

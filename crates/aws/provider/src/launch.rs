@@ -27,7 +27,7 @@ use tokio::sync::Semaphore;
 use self::addresses::{AddressDemand, SubnetAddresses};
 pub(crate) use self::fleet::{FleetOverride, create_fleet};
 use self::offerings::FleetOffering;
-pub(crate) use self::template::{Template, TemplateVariant};
+pub(crate) use self::template::{LaunchTemplate, TemplateVariant};
 use crate::error::{failed, invalid};
 use crate::session::during;
 use crate::ttl_cache::TtlCache;
@@ -67,7 +67,7 @@ impl Default for Launches {
 struct FleetRequest {
     class: Arc<NodeClass>,
     overrides: Vec<FleetOverride>,
-    templates: Vec<Arc<Template>>,
+    templates: Vec<Arc<LaunchTemplate>>,
     tags: Labels,
     /// The addresses that are held in each subnet of the overrides until EC2 responds.
     demand: AddressDemand,
@@ -112,7 +112,7 @@ impl Aws {
         };
         let demand = demand(class, best);
         let mut overrides = Vec::new();
-        let mut templates = Vec::<Arc<Template>>::new();
+        let mut templates = Vec::<Arc<LaunchTemplate>>::new();
         let mut subnets = BTreeMap::new();
         for FleetOffering { candidate, offering, template } in &offers {
             let take = || self.launches.addresses.take(&class.status.subnets, &offering.zone, demand);

@@ -46,7 +46,7 @@ pub struct Aws {
     settings: AwsSettings,
     instances: Instances,
     launches: Launches,
-    queue: queue::Queue,
+    queue: queue::InterruptionClients,
     catalog: Mutex<Arc<Catalog>>,
     kubernetes_version: Mutex<Option<String>>,
     eks_cluster: TtlCache<ClusterDescription>,
@@ -57,7 +57,7 @@ pub struct Aws {
     profiles: TtlCache<String>,
     validations: TtlCache<()>,
     checks: TtlCache<Vec<joiner_model::preflight::CheckResult>>,
-    cluster_reader: Option<preflight::ClusterReader>,
+    cluster_reader: Option<preflight::ClusterFactsReader>,
 }
 
 impl Aws {
@@ -72,7 +72,7 @@ impl Aws {
         Self {
             instances: Instances::new(&session, &settings.cluster_name),
             launches: Launches::default(),
-            queue: queue::Queue::new(&session, &settings),
+            queue: queue::InterruptionClients::new(&session, &settings),
             catalog: Mutex::new(Arc::new(session.built_in_catalog())),
             kubernetes_version: Mutex::new(settings.kubernetes_version.clone()),
             eks_cluster: TtlCache::new(Duration::from_mins(5)),

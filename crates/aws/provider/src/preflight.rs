@@ -27,7 +27,7 @@ use crate::tags::filter;
 use crate::{Aws, digest, timestamp};
 
 /// A function that reads the cluster's objects that the checks need.
-pub(crate) type ClusterReader = Box<dyn Fn() -> BoxFuture<'static, ClusterFacts> + Send + Sync>;
+pub(crate) type ClusterFactsReader = Box<dyn Fn() -> BoxFuture<'static, ClusterFacts> + Send + Sync>;
 
 /// Whose credentials are in use.
 #[derive(Debug, Clone, PartialEq, Eq)]

@@ -24,7 +24,7 @@ const WAIT_SECONDS: i32 = 20;
 const VISIBILITY_SECONDS: i32 = 20;
 
 /// The clients for interruption handling.
-pub(crate) struct Queue {
+pub(crate) struct InterruptionClients {
     session: Arc<Session>,
     cluster: String,
     sqs: aws_sdk_sqs::Client,
@@ -35,7 +35,7 @@ pub(crate) struct Queue {
     cluster_arn: OnceCell<Option<String>>,
 }
 
-impl Queue {
+impl InterruptionClients {
     pub fn new(session: &Arc<Session>, settings: &AwsSettings) -> Self {
         let single = without_retries(&session.config);
         Self {

@@ -8,7 +8,7 @@ use joiner_model::{InstanceType, Labels, NodeOverlay, NodePool, Offering, PriceC
 /// Returns whether these overlays could give two pools of one node class different instance types.
 pub fn depends_on_pool(overlays: &[NodeOverlay]) -> bool {
     let mut requirements = overlays.iter().flat_map(|overlay| &overlay.selector.0);
-    requirements.any(|requirement| requirement.key == keys::NODE_POOL || !keys::is_set_by_machine(&requirement.key))
+    requirements.any(|requirement| requirement.key == keys::NODE_POOL || !keys::is_set_by_instance(&requirement.key))
 }
 
 /// Applies the overlays. An offering gets the price of the heaviest overlay that selects it. A type

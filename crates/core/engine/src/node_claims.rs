@@ -166,7 +166,7 @@ fn claim_name(cx: &mut Context, pool: &str) -> String {
 /// Returns the NodePool's labels, and the first allowed value of each custom label that the plan
 /// left open.
 fn claim_labels(pool: &NodePool, node: &PlannedNode) -> Labels {
-    let own = pool.template.requirements.iter().filter(|wanted| !keys::is_set_by_machine(&wanted.key));
+    let own = pool.template.requirements.iter().filter(|wanted| !keys::is_set_by_instance(&wanted.key));
     let listed = own.filter(|wanted| wanted.operator == Operator::In);
     let mut labels: Labels =
         listed.filter_map(|wanted| Some((wanted.key.clone(), wanted.values.first()?.clone()))).collect();

@@ -19,9 +19,9 @@ pub(crate) struct Signals {
     /// they are never nominated.
     pub buffer_pods: Latest<Vec<Arc<Pod>>>,
     /// `nodeclaim` writes this, and `provisioning` takes it.
-    pub insufficient_capacity: Queue<InsufficientCapacity>,
+    pub insufficient_capacity: Mailbox<InsufficientCapacity>,
     /// The shared module `node_claims` writes this, and `nodepool` takes it.
-    pub registrations: Queue<Registration>,
+    pub registrations: Mailbox<Registration>,
     /// `join_failure` writes the deleted NodeClaims that it is still diagnosing here. `nodeclaim` leaves their
     /// instances running.
     pub awaiting_diagnosis: NameSet,
@@ -80,15 +80,15 @@ impl<T> Latest<T> {
 
 /// A signal that keeps its messages until its one reader takes them.
 #[derive(Debug)]
-pub(crate) struct Queue<T>(Vec<T>);
+pub(crate) struct Mailbox<T>(Vec<T>);
 
-impl<T> Default for Queue<T> {
+impl<T> Default for Mailbox<T> {
     fn default() -> Self {
         Self(Vec::new())
     }
 }
 
-impl<T> Queue<T> {
+impl<T> Mailbox<T> {
     pub fn publish(&mut self, message: T) {
         self.0.push(message);
     }

@@ -69,7 +69,7 @@ pub fn canonical(key: &str) -> &str {
 
 /// Whether the instance decides this label's value. A NodePool's requirement on any other key gives
 /// its nodes that label.
-pub fn is_set_by_machine(key: &str) -> bool {
+pub fn is_set_by_instance(key: &str) -> bool {
     key.starts_with("karpenter.k8s.aws/")
         || [HOSTNAME, ARCH, OS, ZONE, ZONE_ID, REGION, INSTANCE_TYPE, WINDOWS_BUILD, NODE_POOL, CAPACITY_TYPE]
             .contains(&key)

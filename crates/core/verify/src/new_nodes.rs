@@ -235,7 +235,7 @@ fn is_same_offering(one: &Offering, other: &Offering) -> bool {
 /// Returns whether the pool leaves a label open, so that the plan picks its value from the pool's
 /// requirements.
 pub(crate) fn is_open(pool: &NodePool, key: &str) -> bool {
-    !keys::is_set_by_machine(key)
+    !keys::is_set_by_instance(key)
         && !pool.template.labels.contains_key(key)
         && pool.template.requirements.iter().any(|requirement| requirement.key == key)
 }

@@ -54,7 +54,7 @@ impl Bill {
 
 impl BillRun {
     /// Runs the scenario. Nodes become ready in random order, and consolidation is held back, so
-    /// that it does not mend a bad placement.
+    /// that it does not correct a bad placement.
     pub fn measure(&self, cluster: &Cluster) -> Bill {
         let settings = cluster.folder().join("settings.json");
         let data = json!({"bind-pods": (!self.binding_off).to_string()});

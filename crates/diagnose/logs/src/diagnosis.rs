@@ -156,7 +156,7 @@ pub struct Diagnosis {
 
 impl Diagnosis {
     /// Whether the node is certain never to join, so that it is pointless to wait for it.
-    pub fn is_hopeless(&self) -> bool {
+    pub fn is_certainly_fatal(&self) -> bool {
         self.causes.first().is_some_and(|first| first.fatal && first.confidence == Confidence::Certain)
     }
 }

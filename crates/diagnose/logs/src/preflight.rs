@@ -8,7 +8,7 @@ use crate::Facts;
 
 /// Confirms the causes of failed checks in `facts`. A cause is ruled out only if every check for it
 /// has passed.
-pub fn settle(results: &[CheckResult], facts: &mut Facts) {
+pub fn apply_check_results(results: &[CheckResult], facts: &mut Facts) {
     let causes = |passed| {
         let chosen = results.iter().filter(move |result| (result.status == CheckStatus::Passed) == passed);
         chosen.flat_map(|result| &result.causes).collect::<BTreeSet<_>>()

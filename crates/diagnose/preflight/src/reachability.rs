@@ -4,10 +4,10 @@
 use std::net::Ipv4Addr;
 
 use crate::outcome::{CheckOutcome, DOES_NOT_APPLY, downgraded, failed, passed};
-use crate::traffic_rules::{PathError, Peer, Port, Reachability, all, between, unsure};
+use crate::traffic_rules::{PathError, Peer, Reachability, TrafficPort, all, between, unsure};
 use crate::{CheckContext, EksCluster, Fact, NetworkFacts, RouteTable, SubnetFacts, UnknownFact};
 
-const HTTPS: Port = Port::Tcp(443);
+const HTTPS: TrafficPort = TrafficPort::Tcp(443);
 
 pub(super) fn api_server(context: &CheckContext) -> Fact<CheckOutcome> {
     let Some(eks) = context.eks()? else {

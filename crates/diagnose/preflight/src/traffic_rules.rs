@@ -7,7 +7,7 @@ use crate::{Fact, NetworkFacts, SecurityGroupFacts, SecurityGroupRule, SubnetFac
 
 /// Two ephemeral ports that both Linux and Windows may send from. A network ACL must let replies
 /// reach them.
-const EPHEMERAL: [Port; 2] = [Port::Tcp(49152), Port::Tcp(60999)];
+const EPHEMERAL: [TrafficPort; 2] = [TrafficPort::Tcp(49152), TrafficPort::Tcp(60999)];
 
 /// Why traffic is not known to arrive.
 #[derive(Debug, Clone)]
@@ -47,12 +47,12 @@ pub(super) fn all(steps: impl IntoIterator<Item = Reachability>) -> Reachability
 
 /// A destination port, with its protocol.
 #[derive(Debug, Clone, Copy)]
-pub(super) enum Port {
+pub(super) enum TrafficPort {
     Tcp(i32),
     Udp(i32),
 }
 
-impl Port {
+impl TrafficPort {
     fn is_in(self, traffic: &Traffic) -> bool {
         match (self, traffic) {
             (Self::Tcp(port), Traffic::Tcp(ports)) | (Self::Udp(port), Traffic::Udp(ports)) => ports.contains(&port),
@@ -61,7 +61,7 @@ impl Port {
     }
 }
 
-impl std::fmt::Display for Port {
+impl std::fmt::Display for TrafficPort {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         match self {
             Self::Tcp(port) => write!(f, "TCP {port}"),
@@ -135,7 +135,7 @@ fn reachability(answer: Tristate, filter: &str, what: &str) -> Reachability {
     }
 }
 
-fn groups_pass(own: &Peer, egress: bool, port: Port, peer: &Peer) -> Reachability {
+fn groups_pass(own: &Peer, egress: bool, port: TrafficPort, peer: &Peer) -> Reachability {
     if own.groups.is_empty() {
         return Ok(());
     }
@@ -155,11 +155,17 @@ fn groups_pass(own: &Peer, egress: bool, port: Port, peer: &Peer) -> Reachabilit
 
 /// Checks a subnet's network ACL. An ACL does not filter within its subnet, and it is stateless, so
 /// the replies are checked too.
-fn acl_passes(network: &NetworkFacts, subnet: &SubnetFacts, egress: bool, port: Port, peer: &Peer) -> Reachability {
+fn acl_passes(
+    network: &NetworkFacts,
+    subnet: &SubnetFacts,
+    egress: bool,
+    port: TrafficPort,
+    peer: &Peer,
+) -> Reachability {
     let Some(acl) = network.acls.as_ref()?.iter().find(|acl| acl.subnets.contains(&subnet.id)) else {
         return unsure(format!("EC2 shows no network ACL for {}", subnet.id));
     };
-    let ask = |egress: bool, port: Port| {
+    let ask = |egress: bool, port: TrafficPort| {
         let mut rules: Vec<_> = acl.rules.iter().filter(|it| it.egress == egress && port.is_in(&it.traffic)).collect();
         rules.sort_by_key(|rule| rule.number);
         let one = |peer: Ipv4Net| {
@@ -177,13 +183,13 @@ fn acl_passes(network: &NetworkFacts, subnet: &SubnetFacts, egress: bool, port: 
     all([ask(egress, port)].into_iter().chain(EPHEMERAL.map(|reply| ask(!egress, reply))))
 }
 
-pub(super) fn groups_between(from: &Peer, port: Port, to: &Peer) -> Reachability {
+pub(super) fn groups_between(from: &Peer, port: TrafficPort, to: &Peer) -> Reachability {
     all([groups_pass(from, true, port, to), groups_pass(to, false, port, from)])
 }
 
 /// Checks the security groups and network ACLs of both ends. The server may be in only some of its
 /// subnets, so it is not certain to be blocked unless all of them block it.
-pub(super) fn between(network: &NetworkFacts, from: &Peer, port: Port, to: &Peer) -> Reachability {
+pub(super) fn between(network: &NetworkFacts, from: &Peer, port: TrafficPort, to: &Peer) -> Reachability {
     let leaves = from.subnets.iter().map(|subnet| acl_passes(network, subnet, true, port, to));
     let arrivals: Vec<_> = to.subnets.iter().map(|subnet| acl_passes(network, subnet, false, port, from)).collect();
     let arrives = match all(arrivals.iter().cloned()) {

@@ -3,7 +3,7 @@
 use joiner_model::ImageFamily;
 
 use crate::outcome::{CheckOutcome, DOES_NOT_APPLY, failed, listed, passed, warning, worst};
-use crate::traffic_rules::{PathError, Peer, Port, all, between, groups_between};
+use crate::traffic_rules::{PathError, Peer, TrafficPort, all, between, groups_between};
 use crate::{CheckContext, Fact, UnknownFact};
 
 pub(super) fn dns(context: &CheckContext) -> Fact<CheckOutcome> {
@@ -46,7 +46,7 @@ pub(super) fn kubelet_port(context: &CheckContext) -> Fact<CheckOutcome> {
     let network = &context.account.network;
     let nodes = nodes(context)?;
     let server = Peer::within(network, "the control plane", &eks.subnets, &eks.security_groups)?;
-    match between(network, &server, Port::Tcp(10250), &nodes) {
+    match between(network, &server, TrafficPort::Tcp(10250), &nodes) {
         Ok(()) => passed("the control plane reaches the kubelet"),
         Err(PathError::Unknown(unknown)) => Err(unknown),
         Err(PathError::Blocked(why)) => failed(
@@ -61,7 +61,7 @@ pub(super) fn kubelet_port(context: &CheckContext) -> Fact<CheckOutcome> {
 /// security groups.
 pub(super) fn dns_port(context: &CheckContext) -> Fact<CheckOutcome> {
     let nodes = nodes(context)?;
-    match all([Port::Udp(53), Port::Tcp(53)].map(|port| groups_between(&nodes, port, &nodes))) {
+    match all([TrafficPort::Udp(53), TrafficPort::Tcp(53)].map(|port| groups_between(&nodes, port, &nodes))) {
         Ok(()) => passed("nodes reach each other on port 53"),
         Err(PathError::Unknown(unknown)) => Err(unknown),
         Err(PathError::Blocked(why)) => {

@@ -16,7 +16,7 @@ use joiner_model::{ApiCall, ApiError, SignedDuration};
 use k8s_openapi::api::core::v1::ObjectReference;
 use serde_json::Value;
 
-use crate::{Cloud, Webhook, calls};
+use crate::{Cloud, NotificationWebhook, calls};
 
 /// Dashboards and alerts select Kubernetes Events by this source, so it stays Karpenter's.
 const COMPONENT: &str = "karpenter";
@@ -42,7 +42,7 @@ pub struct Executor {
     pub namespace: String,
     pub throttle: Throttle,
     pub cloud: Arc<dyn Cloud>,
-    pub webhook: Option<Webhook>,
+    pub webhook: Option<NotificationWebhook>,
     pub work: fn(Job) -> JobResult,
 }
 

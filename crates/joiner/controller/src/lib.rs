@@ -21,7 +21,7 @@ use joiner_model::cloud::{CloudCall, CloudReply};
 use tokio::net::TcpListener;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-pub use webhook::Webhook;
+pub use webhook::NotificationWebhook;
 
 /// A cloud provider, real or simulated.
 #[async_trait::async_trait]
@@ -46,7 +46,7 @@ pub struct Controller {
     /// The name of the Leases by which other controllers are found. With `None`, this one acts
     /// whatever else runs.
     pub contested_lease: Option<String>,
-    pub webhook: Option<Webhook>,
+    pub webhook: Option<NotificationWebhook>,
     /// The function that runs a planning job. It is [`Job::run`], except in a benchmark.
     pub work: fn(Job) -> JobResult,
     pub probes: TcpListener,

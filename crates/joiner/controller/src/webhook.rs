@@ -10,12 +10,12 @@ use reqwest::{StatusCode, Url};
 const ATTEMPT_LIMIT: Duration = Duration::from_secs(10);
 
 /// The notification webhook. Its URL is often a secret, so it is never shown.
-pub struct Webhook {
+pub struct NotificationWebhook {
     client: reqwest::Client,
     url: Url,
 }
 
-impl Webhook {
+impl NotificationWebhook {
     pub fn new(url: &str) -> Result<Self, String> {
         let url = Url::parse(url).map_err(|error| error.to_string())?;
         if !matches!(url.scheme(), "http" | "https") {
@@ -61,10 +61,14 @@ mod tests {
         tokio::spawn(axum::serve(listener, Router::new().route("/hook", post(busy_at_first))).into_future());
         let notification = Notification { text: "node \"a\" drains".into(), ..Default::default() };
 
-        Webhook::new(&format!("http://{address}/hook")).unwrap().post(&notification).await.unwrap();
+        NotificationWebhook::new(&format!("http://{address}/hook")).unwrap().post(&notification).await.unwrap();
         assert_eq!(*bodies.lock().unwrap(), ["node \"a\" drains"; 2]);
 
-        let error = Webhook::new(&format!("http://{address}/s3cret")).unwrap().post(&notification).await.unwrap_err();
+        let error = NotificationWebhook::new(&format!("http://{address}/s3cret"))
+            .unwrap()
+            .post(&notification)
+            .await
+            .unwrap_err();
         assert!(error.message.contains("404") && !error.message.contains("s3cret"), "{error}");
     }
 }

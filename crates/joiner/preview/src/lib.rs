@@ -19,7 +19,7 @@ pub use static_nodes::StaticNodes;
 /// The node that a plan puts a pod on.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Destination {
+pub struct PlannedPlacement {
     pub pod: String,
     /// The name of an existing node, of a NodeClaim that is starting, or that the plan gives a new
     /// node.
@@ -51,7 +51,7 @@ impl NewNode {
     }
 }
 
-impl Destination {
+impl PlannedPlacement {
     /// Describes the node in words: its name, or for a new node what would be launched.
     pub fn place(&self) -> String {
         let Some(NewNode { node_pool, instance_type, zone, capacity_type, hourly_cost }) = &self.new else {
@@ -62,13 +62,17 @@ impl Destination {
 }
 
 /// Returns where a plan puts the pods that `pick` accepts, sorted by pod name.
-fn destinations(plan: &Plan, pick: impl Fn(&Pod) -> bool) -> Vec<Destination> {
+fn destinations(plan: &Plan, pick: impl Fn(&Pod) -> bool) -> Vec<PlannedPlacement> {
     let on_state_nodes = plan.placements.iter().map(|placement| (&placement.state_node, None, &placement.pods));
     let on_new = plan.nodes.iter().map(|node| (&node.name, Some(node), &node.pods));
     let mut found = Vec::new();
     for (name, new, pods) in on_state_nodes.chain(on_new) {
         let picked = pods.iter().filter(|pod| pick(pod));
-        found.extend(picked.map(|pod| Destination { pod: pod.id(), node: name.clone(), new: new.map(NewNode::of) }));
+        found.extend(picked.map(|pod| PlannedPlacement {
+            pod: pod.id(),
+            node: name.clone(),
+            new: new.map(NewNode::of),
+        }));
     }
     found.sort_by(|a, b| a.pod.cmp(&b.pod));
     found

@@ -9,7 +9,7 @@ use joiner_model::{ConditionType, NodeClaim, NodePhase, Pod, Timestamp, keys};
 use joiner_planner::consolidate::NodeRemoval;
 use serde::Serialize;
 
-use crate::{Destination, destinations};
+use crate::{PlannedPlacement, destinations};
 
 /// Whether a node will be disrupted.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Serialize)]
@@ -46,7 +46,7 @@ pub struct NodeReport {
     pub expires: Option<Timestamp>,
     pub budget: Option<String>,
     /// Where the node's pods would go if it were removed.
-    pub destinations: Vec<Destination>,
+    pub destinations: Vec<PlannedPlacement>,
     pub warnings: Vec<String>,
 }
 

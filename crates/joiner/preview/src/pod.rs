@@ -8,7 +8,7 @@ use joiner_model::{NodePhase, Phase, Pod, Snapshot};
 use joiner_verify::{BindingChecker, Rule};
 use serde::Serialize;
 
-use crate::{Destination, destinations};
+use crate::{PlannedPlacement, destinations};
 
 /// How far a pod is from having a node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -38,7 +38,7 @@ pub struct PodReport {
     pub state: PodState,
     /// The rest of a sentence that starts with the pod's name.
     pub summary: String,
-    pub destination: Option<Destination>,
+    pub destination: Option<PlannedPlacement>,
     /// If the pod fits no existing node, this says how many nodes each scheduling rule excludes.
     pub refused_by: BTreeMap<String, usize>,
 }

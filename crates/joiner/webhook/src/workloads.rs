@@ -21,7 +21,7 @@ use serde_json::Value;
 use tokio::sync::watch;
 use tokio::time::{sleep, timeout};
 
-use self::desired::{DesiredState, MANAGED_BY};
+use self::desired::{DesiredWorkloads, MANAGED_BY};
 use self::exporters::Tls;
 use self::owned::{OwnedKind, is_owned, revision, takeover};
 use self::status::{Readiness, ReadyReason};
@@ -134,7 +134,7 @@ impl<'a> WorkloadReconciler<'a> {
         }
     }
 
-    fn desired_state(&self, kind: OperatorKind, resource: &Value) -> Result<DesiredState, Readiness> {
+    fn desired_state(&self, kind: OperatorKind, resource: &Value) -> Result<DesiredWorkloads, Readiness> {
         let allowed = &self.shared.settings.agent_namespace;
         if resource["metadata"]["namespace"] != *allowed {
             return Err((ReadyReason::OtherNamespace, format!("workloads are made only in the namespace {allowed}")));
@@ -161,7 +161,7 @@ impl<'a> WorkloadReconciler<'a> {
     async fn write(
         &mut self,
         resource: &Value,
-        desired_state: &DesiredState,
+        desired_state: &DesiredWorkloads,
         notes: &mut Vec<String>,
     ) -> Result<Arc<Value>, Readiness> {
         let before = self.existing(desired_state.workload, json::name(resource));

@@ -7,7 +7,7 @@ use joiner_k8s_client::{Change, Client, Collection, Store, json};
 use joiner_k8s_manifests::Decoder;
 use joiner_model::cloud::{InstanceState, instance_id};
 use joiner_model::{Effect, Node, NodeClaim, Object, Taint, Timestamp, keys};
-use joiner_sim_memory::{Machine, Stage};
+use joiner_sim_memory::{BootStage, Machine};
 
 use crate::kubelets::Kubelets;
 
@@ -52,7 +52,7 @@ fn changed_machines(machines: &mut Store<Machine>, decoder: &mut Decoder, change
 }
 
 fn terminated(mut machine: Machine) -> Machine {
-    machine.stage = Stage::Off;
+    machine.stage = BootStage::Off;
     machine.instance.state = InstanceState::Terminated;
     machine
 }

@@ -7,7 +7,7 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use futures::StreamExt;
 use joiner_k8s_client::{Change, Client, Store, json, pod};
-use joiner_sim_memory::{Machine, Stage};
+use joiner_sim_memory::{BootStage, Machine};
 use tokio::sync::watch;
 use tokio_util::sync::{CancellationToken, DropGuard};
 use tokio_util::task::AbortOnDropHandle;
@@ -24,7 +24,7 @@ pub struct Kubelets {
 
 struct Shared {
     api: Api,
-    /// The machines by node name. A node that is not ours has a machine that stays [`Stage::Booting`].
+    /// The machines by node name. A node that is not ours has a machine that stays [`BootStage::Booting`].
     machines: Mutex<HashMap<String, watch::Sender<Machine>>>,
     stop: CancellationToken,
 }
@@ -37,7 +37,7 @@ impl Shared {
     /// Waits until the node is ready, and returns its zone. It waits for ever if the node is not ours.
     async fn zone_once_ready(&self, node: &str) -> String {
         let mut machines = self.machine(node).subscribe();
-        let ready = machines.wait_for(|machine| matches!(machine.stage, Stage::Ready | Stage::Settled)).await;
+        let ready = machines.wait_for(|machine| matches!(machine.stage, BootStage::Ready | BootStage::Settled)).await;
         ready.expect("the map keeps the sender").instance.zone.clone()
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use joiner_k8s_client::{Client, Collection, Error, json};
 use joiner_model::cloud::InstanceState;
 use joiner_model::{Node, Taint, Timestamp, keys};
-use joiner_sim_memory::{Machine, Stage};
+use joiner_sim_memory::{BootStage, Machine};
 use kube::api::DeleteParams;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -26,7 +26,7 @@ pub async fn run(api: &Api, mut machines: watch::Receiver<Machine>) {
             retry(name, async || api.delete(&nodes(), name, &DeleteParams::default()).await).await;
             return;
         }
-        if machine.stage == Stage::Off {
+        if machine.stage == BootStage::Off {
             let condition = json!({
                 "type": "Ready", "status": "False",
                 "reason": "KubeletNotReady", "message": "node is shutting down",
@@ -74,7 +74,7 @@ async fn report(api: &Api, machine: &Machine, node: &Node) -> Result<(), Error> 
     let metadata = json!({"name": name, "ownerReferences": [owner]});
     let lease = json!({"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": micro_time_now()});
     api.ensure(&leases(), &json!({"metadata": metadata, "spec": lease})).await?;
-    if machine.stage == Stage::Settled {
+    if machine.stage == BootStage::Settled {
         let limits = machine.kubelet.volume_limits.iter();
         let driver =
             |(driver, count)| json!({"name": driver, "nodeID": machine.instance.id, "allocatable": {"count": count}});
@@ -83,7 +83,7 @@ async fn report(api: &Api, machine: &Machine, node: &Node) -> Result<(), Error> 
         api.ensure(&csi_nodes, &json!({"metadata": metadata, "spec": {"drivers": drivers}})).await?;
     }
     let stored = api.patch_status(&nodes(), name, &json!({"status": status})).await?;
-    if machine.stage == Stage::Settled {
+    if machine.stage == BootStage::Settled {
         remove_taints(api, name, &stored, &machine.kubelet.startup_taints).await?;
     }
     Ok(())

@@ -14,7 +14,7 @@ use std::sync::Arc;
 use fastrand::Rng;
 use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, LaunchOutcome};
 use joiner_model::{Catalog, Settings, SignedDuration, Timestamp, UnavailableOffering};
-pub use machine::{Kubelet, Machine, Stage};
+pub use machine::{BootStage, KubeletRegistration, Machine};
 use serde::{Deserialize, Serialize};
 
 use crate::time::{hours, later};
@@ -102,7 +102,7 @@ struct State {
 #[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
 enum Step {
-    Reach(Stage),
+    Reach(BootStage),
     Reclaim,
     Stop,
     End,
@@ -279,7 +279,7 @@ impl SimCloud {
         }
         self.state.paid += machine.owed(now);
         machine.billed_from = None;
-        machine.stage = Stage::Off;
+        machine.stage = BootStage::Off;
         machine.instance.state = state;
         self.changed.insert(id.to_owned());
         self.announce_power_off(now, id, state);
@@ -301,15 +301,15 @@ impl SimCloud {
     fn take_step(&mut self, now: Timestamp, id: &str, step: Step) {
         let Some(machine) = self.state.machines.get_mut(id) else { return };
         match step {
-            Step::Reach(_) if machine.stage == Stage::Off => {}
+            Step::Reach(_) if machine.stage == BootStage::Off => {}
             Step::Reach(stage) => {
                 machine.stage = stage;
                 machine.since = now;
                 machine.instance.state = InstanceState::Running;
                 self.changed.insert(id.to_owned());
                 let (next, delay) = match stage {
-                    Stage::Joined => (Stage::Ready, self.timing.ready),
-                    Stage::Ready => (Stage::Settled, self.timing.settle),
+                    BootStage::Joined => (BootStage::Ready, self.timing.ready),
+                    BootStage::Ready => (BootStage::Settled, self.timing.settle),
                     _ => return,
                 };
                 let delay = self.stretched(delay);

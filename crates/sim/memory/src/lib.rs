@@ -14,7 +14,7 @@ mod time;
 mod workloads;
 mod world;
 
-pub use cloud::{CloudFaults, Kubelet, Machine, RestoreError, SimCloud, Stage, Timing};
+pub use cloud::{BootStage, CloudFaults, KubeletRegistration, Machine, RestoreError, SimCloud, Timing};
 pub use cluster::{NodeInfo, SimCluster};
 pub use log::{ClusterSample, RunLog};
 pub use world::{ClusterFaults, Delays, START, Sim, dumped_at};

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use serde::Deserialize;
 
 use super::charset::Charset;
-use super::values::{GroupClass, Names, Pattern, Retention, Timezone};
+use super::values::{ConfigRegex, GroupClass, Names, Retention, Timezone};
 use super::{Credentials, InsightsConfig, metrics, traces};
 
 /// The keys under `logs`.
@@ -85,7 +85,7 @@ macro_rules! entry {
 
 entry!(FileEntry {
     file_path: String,
-    blacklist: Option<Pattern>,
+    blacklist: Option<ConfigRegex>,
     multi_line_start_pattern: Option<String>,
     timestamp_format: Option<String>,
     timezone: Option<Timezone>,
@@ -148,7 +148,7 @@ pub enum EventFormatName {
 pub struct FilterEntry {
     #[serde(rename = "type")]
     pub kind: FilterKind,
-    pub expression: Pattern,
+    pub expression: ConfigRegex,
 }
 
 /// Whether a filter keeps or drops the records that match it.
@@ -178,7 +178,7 @@ pub struct JoinerLogs {
 #[derive(Deserialize)]
 #[serde(expecting = "an object")]
 pub struct RedactEntry {
-    pub expression: Pattern,
+    pub expression: ConfigRegex,
     pub replacement: Option<String>,
 }
 

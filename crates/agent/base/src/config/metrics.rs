@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use serde::Deserialize;
 
-use super::values::Pattern;
+use super::values::ConfigRegex;
 use crate::listen::ListenAddress;
 
 const UNITS: &str = "Seconds Microseconds Milliseconds Bytes Kilobytes Megabytes Gigabytes Terabytes Bits Kilobits \
@@ -109,11 +109,11 @@ pub struct EmfProcessor {
 pub struct Declaration {
     #[serde(default)]
     pub source_labels: Vec<String>,
-    pub label_matcher: Option<Pattern>,
+    pub label_matcher: Option<ConfigRegex>,
     pub label_separator: Option<String>,
     #[serde(default)]
     pub dimensions: Vec<Vec<String>>,
-    pub metric_selectors: Vec<Pattern>,
+    pub metric_selectors: Vec<ConfigRegex>,
 }
 
 /// The keys under `joiner.metrics.exporters`, which locate exporters that run outside a pod.

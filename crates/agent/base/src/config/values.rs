@@ -81,9 +81,9 @@ pub enum Timezone {
 /// A regular expression in Go's syntax.
 #[derive(Clone, Deserialize)]
 #[serde(try_from = "String")]
-pub struct Pattern(pub Regex);
+pub struct ConfigRegex(pub Regex);
 
-impl TryFrom<String> for Pattern {
+impl TryFrom<String> for ConfigRegex {
     type Error = regex::Error;
 
     fn try_from(text: String) -> Result<Self, regex::Error> {

@@ -20,7 +20,7 @@ use serde_json::Value;
 use super::batch::BatchSet;
 use super::checkpoints::Checkpoints;
 use super::source::{Source, SourceContext};
-use super::source_state::{BUSY_POLL, Readiness, Retry, SourceState, size};
+use super::source_state::{BUSY_POLL, Retry, SourceReadiness, SourceState, size};
 use super::spool::Spool;
 use crate::status::{AgentStatus, DropReason};
 
@@ -238,16 +238,16 @@ impl Collector {
     }
 
     /// Lists the sources that are worth a call, starting with the one that has waited longest.
-    fn ready(&self, context: &SourceContext) -> Vec<(String, Readiness)> {
+    fn ready(&self, context: &SourceContext) -> Vec<(String, SourceReadiness)> {
         let states = self.sources.states.iter().map(|(key, state)| (state.last_turn, key, state.readiness(context)));
-        let mut ready: Vec<_> = states.filter(|(.., readiness)| *readiness != Readiness::No).collect();
+        let mut ready: Vec<_> = states.filter(|(.., readiness)| *readiness != SourceReadiness::No).collect();
         ready.sort_by_key(|(last_turn, ..)| *last_turn);
         ready.into_iter().map(|(_, key, readiness)| (key.clone(), readiness)).collect()
     }
 
-    fn may_call(&self, readiness: Readiness, now: Instant) -> bool {
+    fn may_call(&self, readiness: SourceReadiness, now: Instant) -> bool {
         let calls = self.sources.states.values().filter(|state| state.in_flight.is_some()).count();
-        let most = if readiness == Readiness::Now && !self.outage.is_failing() { self.limits.calls } else { 1 };
+        let most = if readiness == SourceReadiness::Now && !self.outage.is_failing() { self.limits.calls } else { 1 };
         calls < most && self.outage.allows(now) && (calls == 0 || self.buffered_bytes() < self.limits.buffer_bytes)
     }
 

@@ -18,7 +18,7 @@ const FULL_BATCH_BYTES: u64 = 256 << 10;
 
 /// Whether a source has enough to send, or has waited long enough, to be worth a call.
 #[derive(Clone, Copy, PartialEq)]
-pub enum Readiness {
+pub enum SourceReadiness {
     No,
     /// The source is read only while no other call is in flight. In the steady state that keeps one
     /// small batch unacknowledged, which bounds what a crash repeats. On a slow link the batches
@@ -138,16 +138,16 @@ impl SourceState {
 
     /// Says whether the source is worth a call. One that has sent nothing for a flush interval
     /// sends at once, so that a quiet container's line is not kept waiting.
-    pub fn readiness(&self, context: &SourceContext) -> Readiness {
+    pub fn readiness(&self, context: &SourceContext) -> SourceReadiness {
         let urgent = context.closing || self.more || self.backlog.orphaned_bytes > 0 || context.now >= self.next_flush;
         if !self.has_work() || self.flushed || !self.retry.allows(context.now) {
-            Readiness::No
+            SourceReadiness::No
         } else if urgent || self.backlog.bytes >= FULL_BATCH_BYTES {
-            Readiness::Now
+            SourceReadiness::Now
         } else if self.backlog.bytes >= SMALL_BATCH_BYTES {
-            Readiness::IfIdle
+            SourceReadiness::IfIdle
         } else {
-            Readiness::No
+            SourceReadiness::No
         }
     }
 

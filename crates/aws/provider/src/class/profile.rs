@@ -62,7 +62,7 @@ impl Aws {
         let add = || self.session.iam.add_role_to_instance_profile().instance_profile_name(name).role_name(role).send();
         match self.session.send("iam:AddRoleToInstanceProfile", add).await {
             // An error that names the profile only means that IAM does not know it yet, which the
-            // next lookup mends.
+            // next lookup repairs.
             Err(error) if error.kind == ErrorKind::NotFound && !error.message.contains(name) => {
                 Err(invalid(NO_ROLE, format!("spec.role: IAM has no role {role:?}")))
             }

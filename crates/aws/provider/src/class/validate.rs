@@ -8,7 +8,7 @@ use joiner_model::{DryRunFailure, Labels, NodeClass, Subnet, keys};
 
 use super::{ResolveError, Resolved};
 use crate::error::{Result, is_transient};
-use crate::launch::{FleetOverride, Template, TemplateVariant, create_fleet};
+use crate::launch::{FleetOverride, LaunchTemplate, TemplateVariant, create_fleet};
 use crate::{Aws, tags};
 
 /// Karpenter's IAM policy requires a NodePool tag on everything that is created.
@@ -17,7 +17,7 @@ const NOT_READY: &str = "DependenciesNotReady";
 
 /// A made-up launch with which a class is tried.
 pub(crate) struct SampleLaunch {
-    pub template: Template,
+    pub template: LaunchTemplate,
     pub subnet: Subnet,
     pub instance_type: &'static str,
 }
@@ -54,7 +54,7 @@ impl Aws {
         let cluster = self.cluster(class.family()).await?;
         let labels = Labels::from([(keys::NODE_POOL.to_owned(), POOL.to_owned())]);
         let variant = TemplateVariant { image_id: image.id.clone(), placement_group_id, ..TemplateVariant::default() };
-        let template = Template::new(&self.settings, &cluster, class, &labels, &[], variant)
+        let template = LaunchTemplate::new(&self.settings, &cluster, class, &labels, &[], variant)
             .map_err(|error| ResolveError::new("UserDataInvalid", error.message))?;
         let is_arm = image.requirements.iter().any(|rule| rule.key == keys::ARCH && rule.accepts(Some("arm64")));
         Ok(SampleLaunch {
@@ -94,7 +94,7 @@ impl Aws {
             ))
     }
 
-    async fn dry_run<F>(&self, action: DryRun, template: &Template, call: impl Fn() -> F) -> Result<()>
+    async fn dry_run<F>(&self, action: DryRun, template: &LaunchTemplate, call: impl Fn() -> F) -> Result<()>
     where
         F: Future<Output = Result<()>>,
     {

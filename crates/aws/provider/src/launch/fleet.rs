@@ -10,7 +10,7 @@ use aws_sdk_ec2::types::{
 };
 use joiner_model::{CapacityType, Labels, NodeClass, Subnet};
 
-use super::template::{Market, Template};
+use super::template::{LaunchTemplate, Market};
 use crate::tags;
 
 /// One combination of instance type, subnet and launch template that the fleet may use.
@@ -25,7 +25,7 @@ pub(crate) struct FleetOverride {
 }
 
 impl FleetOverride {
-    pub fn new(instance_type: &str, subnet: &Subnet, template: &Template) -> Self {
+    pub fn new(instance_type: &str, subnet: &Subnet, template: &LaunchTemplate) -> Self {
         Self {
             instance_type: instance_type.to_owned(),
             subnet: subnet.clone(),

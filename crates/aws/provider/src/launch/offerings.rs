@@ -8,7 +8,7 @@ use std::sync::Arc;
 use joiner_model::cloud::{Launch, LaunchCandidate};
 use joiner_model::{CapacityType, NodeClaim, Offering, UnavailableOffering, keys};
 
-use super::template::{Market, Template, TemplateVariant};
+use super::template::{LaunchTemplate, Market, TemplateVariant};
 use crate::Aws;
 use crate::error::{Result, invalid};
 
@@ -23,7 +23,7 @@ const TENANCY: &str = "karpenter.k8s.aws/instance-tenancy";
 pub(super) struct FleetOffering<'a> {
     pub candidate: &'a LaunchCandidate,
     pub offering: &'a Offering,
-    pub template: Arc<Template>,
+    pub template: Arc<LaunchTemplate>,
 }
 
 impl Aws {
@@ -46,7 +46,7 @@ impl Aws {
         };
         let taints = [claim.template.taints.as_slice(), &claim.template.startup_taints].concat();
         let mut offers = Vec::new();
-        let mut templates = Vec::<Arc<Template>>::new();
+        let mut templates = Vec::<Arc<LaunchTemplate>>::new();
         let open = available_offerings(launch, unavailable_offerings);
         for &(candidate, offering) in &open {
             let Some(image) = class.status.image_for(&candidate.labels) else { continue };
@@ -64,7 +64,8 @@ impl Aws {
                 None => {
                     let mut labels = claim.labels.clone();
                     labels.insert(keys::CAPACITY_TYPE.to_owned(), offering.capacity_type.to_string());
-                    let template = Arc::new(Template::new(&self.settings, &cluster, class, &labels, &taints, variant)?);
+                    let template =
+                        Arc::new(LaunchTemplate::new(&self.settings, &cluster, class, &labels, &taints, variant)?);
                     templates.push(Arc::clone(&template));
                     template
                 }

@@ -82,7 +82,7 @@ impl Market {
 }
 
 /// A launch template, which may not exist in EC2 yet.
-pub(crate) struct Template {
+pub(crate) struct LaunchTemplate {
     pub name: String,
     pub variant: TemplateVariant,
     pub tags: Labels,
@@ -90,7 +90,7 @@ pub(crate) struct Template {
     pub data: RequestLaunchTemplateData,
 }
 
-impl Template {
+impl LaunchTemplate {
     pub fn new(
         settings: &AwsSettings,
         cluster: &Cluster,
@@ -265,7 +265,7 @@ mod tests {
 
     fn name(class: &NodeClass, variant: TemplateVariant) -> String {
         let cluster = Cluster::default();
-        Template::new(&AwsSettings::default(), &cluster, class, &Labels::new(), &[], variant).unwrap().name
+        LaunchTemplate::new(&AwsSettings::default(), &cluster, class, &Labels::new(), &[], variant).unwrap().name
     }
 
     #[test]

@@ -4,7 +4,7 @@ use aws_sdk_ec2::types::{LaunchTemplate, ResourceType};
 use jiff::{SignedDuration, Timestamp};
 use joiner_model::keys;
 
-use super::template::{NAME_PREFIX, Template};
+use super::template::{LaunchTemplate, NAME_PREFIX};
 use crate::error::{Result, optional};
 use crate::{Aws, tags, timestamp};
 
@@ -12,7 +12,7 @@ use crate::{Aws, tags, timestamp};
 const MIN_AGE_TO_DELETE: SignedDuration = SignedDuration::from_mins(10);
 
 impl Aws {
-    pub(crate) async fn ensure_template(&self, template: &Template) -> Result<()> {
+    pub(crate) async fn ensure_template(&self, template: &LaunchTemplate) -> Result<()> {
         let create = async {
             let request = (self.session.ec2.create_launch_template().launch_template_name(&template.name))
                 .launch_template_data(template.data.clone())

@@ -8,14 +8,14 @@ use aws_sdk_ec2::types::{Instance, InstanceStatus, InstanceStatusEvent, StatusTy
 use jiff::Timestamp;
 use joiner_model::interruption::{InstanceFacts, MaintenanceCode, Notice, NoticeKind, Power};
 
-use super::Queue;
+use super::InterruptionClients;
 use crate::error::{Result, optional};
 use crate::{tags, timestamp};
 
 /// EC2 takes at most this many values in a filter.
 const FILTER_VALUES: usize = 200;
 
-impl Queue {
+impl InterruptionClients {
     pub(super) async fn inspect(&self, ids: &[String]) -> Result<Vec<InstanceFacts>> {
         let mut facts = Vec::new();
         for ids in ids.chunks(FILTER_VALUES) {

@@ -5,13 +5,13 @@ use std::collections::BTreeMap;
 use jiff::Timestamp;
 use joiner_model::interruption::{Hook, Notice, NoticeKind, Reply};
 
-use super::Queue;
+use super::InterruptionClients;
 use crate::error::Result;
 
 /// Auto Scaling describes at most this many instances in one call.
 const IDS_PER_CALL: usize = 50;
 
-impl Queue {
+impl InterruptionClients {
     pub(super) async fn heartbeat(&self, instance_id: &str, hook: &Hook) -> Result<Reply> {
         let request = (self.autoscaling.record_lifecycle_action_heartbeat().auto_scaling_group_name(&hook.group))
             .lifecycle_hook_name(&hook.name)

@@ -46,7 +46,7 @@ use self::objects::ObjectIndex;
 pub(crate) use self::pod_shape::PodShape;
 use self::pods::PodIndex;
 use self::reservations::ReservationIndex;
-use self::unavailable_offerings::UnavailableOfferings;
+use self::unavailable_offerings::UnavailableOfferingCache;
 pub(crate) use self::unavailable_offerings::{in_shifted_zone, zone_offering};
 
 /// Everything that the engine knows about the cluster. Commands that work offline build one from files.
@@ -69,7 +69,7 @@ pub struct Index {
     classes: BTreeMap<String, Arc<NodeClass>>,
     instance_types: InstanceTypeIndex,
     reservations: ReservationIndex,
-    unavailable_offerings: UnavailableOfferings,
+    unavailable_offerings: UnavailableOfferingCache,
     /// This has the id of each EC2NodeClass's placement group, for which its status has no field.
     placement_groups: BTreeMap<String, String>,
 }

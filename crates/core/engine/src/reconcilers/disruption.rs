@@ -42,7 +42,7 @@ pub use self::budget::budget_warning;
 pub use self::buffers::buffer_pods;
 pub use self::drift::{Drift, ReplacementCause};
 use self::evaluator::Evaluator;
-use self::execution::{AbortReason, Execution, Progress};
+use self::execution::{AbortReason, CommandProgress, Execution};
 pub use self::repair::Repair;
 pub use self::static_pools::nodes_for as static_nodes;
 use crate::cache::Changes;
@@ -51,7 +51,7 @@ use crate::interface::Metric;
 use crate::reconciler::Reconciler;
 use crate::signals::CatalogState;
 pub use crate::solve::disruption::AllowedDisruptions;
-use crate::solve::disruption::{DisruptionProblem, Request};
+use crate::solve::disruption::{DisruptionProblem, DisruptionRequest};
 use crate::solve::search_state::SearchState;
 use crate::solve::{Problem, Solution};
 pub use crate::static_drift::is_adopted;
@@ -139,8 +139,11 @@ impl Reconciler for Disrupter {
             buffers::reconcile(cx);
         }
         for mut execution in std::mem::take(&mut self.executions) {
-            let progress =
-                if changes.is_empty() && execution.is_idle(cx.now) { Progress::Wait } else { execution.advance(cx) };
+            let progress = if changes.is_empty() && execution.is_idle(cx.now) {
+                CommandProgress::Wait
+            } else {
+                execution.advance(cx)
+            };
             self.on_progress(cx, execution, progress);
         }
         if *cx.signals.catalog.get() == CatalogState::Loading {
@@ -174,8 +177,10 @@ impl Reconciler for Disrupter {
         let mut execution = self.executions.remove(position);
         let progress = match (solution.commands.pop(), solution.refused.pop_first()) {
             (Some(command), _) => execution.on_replanned(cx, command),
-            (None, Some((_, (_, refusal)))) => Progress::Abort(AbortReason::ClusterChanged(refusal.to_string())),
-            (None, None) => Progress::Abort(AbortReason::Failed("no legal plan was found for its pods".to_owned())),
+            (None, Some((_, (_, refusal)))) => CommandProgress::Abort(AbortReason::ClusterChanged(refusal.to_string())),
+            (None, None) => {
+                CommandProgress::Abort(AbortReason::Failed("no legal plan was found for its pods".to_owned()))
+            }
         };
         self.on_progress(cx, execution, progress);
     }
@@ -207,11 +212,11 @@ impl Disrupter {
         self.next_scan = Some(self.next_scan.map_or(time, |due| due.min(time)));
     }
 
-    fn on_progress(&mut self, cx: &mut Context, execution: Execution, progress: Progress) {
+    fn on_progress(&mut self, cx: &mut Context, execution: Execution, progress: CommandProgress) {
         match progress {
-            Progress::Wait => {}
-            Progress::Replan => self.replan(cx, &execution),
-            Progress::Committed(pods) => {
+            CommandProgress::Wait => {}
+            CommandProgress::Replan => self.replan(cx, &execution),
+            CommandProgress::Committed(pods) => {
                 self.backed_off.retain(|pool, _| execution.candidates.iter().all(|candidate| candidate.pool != *pool));
                 if execution.command.reason == DisruptionReason::Underutilized {
                     for pod in &pods {
@@ -219,7 +224,7 @@ impl Disrupter {
                     }
                 }
             }
-            Progress::Done => {
+            CommandProgress::Done => {
                 let until = cx.after(FOLLOW_UP_WAIT);
                 if !execution.command.later.is_empty() {
                     self.kept.extend(execution.replacements.iter().map(|claim| (claim.clone(), until)));
@@ -229,8 +234,8 @@ impl Disrupter {
                 }
                 return self.scan_by(cx.after(SCAN_INTERVAL));
             }
-            Progress::Abort(AbortReason::ClusterChanged(why)) => return execution.abort(cx, &why),
-            Progress::Abort(AbortReason::Failed(why)) => {
+            CommandProgress::Abort(AbortReason::ClusterChanged(why)) => return execution.abort(cx, &why),
+            CommandProgress::Abort(AbortReason::Failed(why)) => {
                 self.learn_from_failure(cx, &execution);
                 return execution.abort(cx, &why);
             }
@@ -264,7 +269,7 @@ impl Disrupter {
     fn replan(&mut self, cx: &mut Context, execution: &Execution) {
         let mut problem = self.problem(
             cx,
-            Request::Replan { execution: execution.id, command: execution.command.clone() },
+            DisruptionRequest::Replan { execution: execution.id, command: execution.command.clone() },
             SearchState::default(),
         );
         for state_node in problem
@@ -280,7 +285,7 @@ impl Disrupter {
         cx.outbox.solve(Problem::Disruption(Box::new(problem)));
     }
 
-    fn problem(&mut self, cx: &Context, request: Request, search_state: SearchState) -> DisruptionProblem {
+    fn problem(&mut self, cx: &Context, request: DisruptionRequest, search_state: SearchState) -> DisruptionProblem {
         let mut snapshot = cx.cache.snapshot();
         snapshot.pending.extend(cx.signals.buffer_pods.get().iter().cloned());
         snapshot.unavailable_offerings.extend(self.avoided.keys().cloned());

@@ -163,7 +163,7 @@ impl GarbageCollector {
     }
 
     /// Retries a task sooner than its interval, unless it lacks a permission, which a retry would
-    /// not mend.
+    /// not fix.
     fn on_failure(&mut self, cx: &mut Context, task: PeriodicTask, error: &CloudError) {
         let is_denied = error.kind == ErrorKind::Denied;
         if !is_denied || self.denied.insert(task) {

@@ -7,7 +7,7 @@
 //!
 //! | File | Rules |
 //! |---|---|
-//! | `intent` | What each notice asks for: spot interruption, rebalance, maintenance |
+//! | `intent`, `deadline` | What a spot interruption, rebalance or maintenance asks for; by when |
 //! | `response` | Cordoning, draining and replacing, as the record and the settings say |
 //! | `spot_pools` | Marking the offerings of interrupted instances unavailable |
 //! | `queue`, `polls` | Reading the queue; asking EC2 for what the queue may have missed |
@@ -17,6 +17,7 @@
 
 mod announce;
 mod calls;
+mod deadline;
 mod intent;
 mod lifecycle_hooks;
 mod node_or_claim;
@@ -147,7 +148,8 @@ impl Interruptions {
                 (None, _) if is_stale => self.reader.acknowledge(delivery_id),
                 (None, _) => {
                     // Of several notices for one unknown instance, the most urgent is kept.
-                    let deadline = |notice: &Notice| intent::end_of(notice).map_or(Timestamp::MAX, |end| end.deadline);
+                    let deadline =
+                        |notice: &Notice| deadline::end_of(notice).map_or(Timestamp::MAX, |end| end.deadline);
                     if self
                         .for_unknown_instances
                         .get(&notice.instance_id)

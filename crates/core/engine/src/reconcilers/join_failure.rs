@@ -51,7 +51,7 @@ pub(crate) struct JoinFailureReconciler {
     by_claim: BTreeMap<String, ClaimDiagnosis>,
     settings: JoinSettings,
     gatherer: gather::EvidenceGatherer,
-    store: store::RecordStore,
+    store: store::JoinFailureStore,
     streaks: backoff::Streaks,
 }
 
@@ -215,7 +215,7 @@ impl JoinFailureReconciler {
         evidence.facts.windows.get_or_insert(is_windows(&cx.cache, claim));
         evidence.facts.overdue = timeout.late() <= ended;
         let diagnosis = better_of(evidence.diagnose(), state.earlier.take());
-        let is_doomed = node.is_none() && diagnosis.is_hopeless();
+        let is_doomed = node.is_none() && diagnosis.is_certainly_fatal();
         let runs = evidence.runs;
         let launched = claim.status.conditions.is_true(Launched);
         let may_end = cx.cache.settings().join.end_early && !cx.breaker.cache_is_stale();

@@ -13,7 +13,7 @@ use std::sync::Arc;
 use joiner_model::metrics::{Counter, PlansOvertaken, PlansRejected};
 use joiner_model::{ObjectKey, Owner, Plan, Pod, SignedDuration, Timestamp};
 
-use self::batch::Batch;
+use self::batch::PodBatch;
 use crate::buffer_pods::{BUFFER_PREFIX, is_buffer_pod};
 use crate::cache::Changes;
 use crate::context::Context;
@@ -40,8 +40,8 @@ const MAX_EVENTS: usize = 10;
 /// Turns waiting pods into nominations and NodeClaims.
 #[derive(Debug, Default)]
 pub(crate) struct Provisioner {
-    unbound: Batch,
-    displaced: Batch,
+    unbound: PodBatch,
+    displaced: PodBatch,
     /// Until the time given, the new pods of these workloads are as urgent as displaced pods. A pod
     /// that is displaced a moment later may take the room that was launched for an evicted pod,
     /// whose replacement then has none.
@@ -118,7 +118,7 @@ impl Reconciler for Provisioner {
 }
 
 impl Provisioner {
-    fn batch(&mut self, kind: BatchKind) -> &mut Batch {
+    fn batch(&mut self, kind: BatchKind) -> &mut PodBatch {
         match kind {
             BatchKind::Unbound => &mut self.unbound,
             BatchKind::Displaced => &mut self.displaced,

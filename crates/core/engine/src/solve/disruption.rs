@@ -60,7 +60,7 @@ pub(crate) struct CandidateSet {
 
 /// What the job is asked to do.
 #[derive(Debug)]
-pub(crate) enum Request {
+pub(crate) enum DisruptionRequest {
     /// The job tries the sets in order until one yields a command. If `exhaustive`, it tries them
     /// all.
     Search { sets: Vec<CandidateSet>, exhaustive: bool },
@@ -90,7 +90,7 @@ pub(crate) struct DisruptionProblem {
     pub(crate) now: Timestamp,
     /// The pending pods include the placeholder pods of CapacityBuffers.
     pub(crate) snapshot: Snapshot,
-    pub(crate) request: Request,
+    pub(crate) request: DisruptionRequest,
     pub(crate) churn_penalties: ChurnPenalties,
     pub(crate) search_state: SearchState,
 }
@@ -126,7 +126,7 @@ impl DisruptionProblem {
             solution: DisruptionSolution { search_state, ..DisruptionSolution::default() },
         };
         match request {
-            Request::Search { sets, exhaustive } => {
+            DisruptionRequest::Search { sets, exhaustive } => {
                 for mut set in sets {
                     set.nodes.retain(|node| !awaited.contains(node));
                     search.with_fallback(method, |search, simulator| search.try_set(simulator, &set));
@@ -135,7 +135,7 @@ impl DisruptionProblem {
                     }
                 }
             }
-            Request::Replan { execution, command } => {
+            DisruptionRequest::Replan { execution, command } => {
                 search.solution.execution = Some(execution);
                 search.with_fallback(method, |search, simulator| search.replan(simulator, &command));
             }

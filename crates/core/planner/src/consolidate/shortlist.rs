@@ -97,7 +97,7 @@ impl Shortlist {
             let types = Some(undominated(of_pool, &self.criteria)).filter(|types| !types.is_empty())?.into();
             // The remaining types all meet these requirements, so no plan needs to check them
             // again.
-            let is_of_type = |key: &str| keys::is_set_by_machine(key) && !problem::is_of_offering(key);
+            let is_of_type = |key: &str| keys::is_set_by_instance(key) && !problem::is_of_offering(key);
             let mut pool = NodePool::clone(&supply.pool);
             pool.template.requirements.retain(|requirement| !is_of_type(&requirement.key));
             Some((pool.name.clone(), PoolSupply { pool: pool.into(), types, blocked: supply.blocked.clone() }))

@@ -106,14 +106,14 @@ fn offering_label<'l>(offering: &'l Offering, key: &str) -> Option<&'l str> {
 fn pool_labels(pool: &NodePool, chosen: Labels) -> PoolLabels {
     let mut labels = pool.node_labels(&chosen);
     // The instance type and the offering decide their own labels, whatever the template says.
-    labels.retain(|key, _| key == keys::NODE_POOL || key == keys::NODE_CLASS || !keys::is_set_by_machine(key));
+    labels.retain(|key, _| key == keys::NODE_POOL || key == keys::NODE_CLASS || !keys::is_set_by_instance(key));
     PoolLabels { chosen, labels }
 }
 
 /// Returns the pool's requirements. A template label that the instance decides, such as its zone,
 /// counts as one, because only buying such an instance gives a node that label.
 fn requirements(pool: &NodePool) -> Vec<Requirement> {
-    let labels = pool.template.labels.iter().filter(|(key, _)| keys::is_set_by_machine(key));
+    let labels = pool.template.labels.iter().filter(|(key, _)| keys::is_set_by_instance(key));
     pool.template
         .requirements
         .iter()

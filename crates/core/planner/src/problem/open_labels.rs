@@ -18,13 +18,13 @@ pub struct RequestedLabels<'a>(BTreeMap<&'a str, BTreeSet<String>>);
 impl<'a> RequestedLabels<'a> {
     pub fn note_spec(&mut self, spec: &'a PodSpec) {
         node_selectors(spec).for_each(|term| self.note_selector(term));
-        for key in topology_keys(spec).filter(|key| !keys::is_set_by_machine(key)) {
+        for key in topology_keys(spec).filter(|key| !keys::is_set_by_instance(key)) {
             self.0.entry(key).or_default();
         }
     }
 
     pub fn note_selector(&mut self, selector: &'a Selector) {
-        for requirement in selector.0.iter().filter(|requirement| !keys::is_set_by_machine(&requirement.key)) {
+        for requirement in selector.0.iter().filter(|requirement| !keys::is_set_by_instance(&requirement.key)) {
             self.0.entry(&requirement.key).or_default().extend(likely_values(requirement));
         }
     }
@@ -33,7 +33,7 @@ impl<'a> RequestedLabels<'a> {
     /// An empty list means that the pool's requirements contradict each other.
     pub fn choices(&self, pool: &NodePool) -> Vec<Labels> {
         let open = pool.template.requirements.iter().map(|requirement| requirement.key.as_str());
-        let open = open.filter(|key| !keys::is_set_by_machine(key) && !pool.template.labels.contains_key(*key));
+        let open = open.filter(|key| !keys::is_set_by_instance(key) && !pool.template.labels.contains_key(*key));
         let mut choices = vec![Labels::new()];
         for key in open.unique() {
             let values = self.values(pool, key);

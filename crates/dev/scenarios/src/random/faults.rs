@@ -2,7 +2,7 @@
 
 use joiner_model::interruption::NoticeKind;
 use joiner_model::{CapacityType, ObjectKey, Period, UnavailableOffering};
-use joiner_sim_memory::{CloudFaults, ClusterFaults, Stage};
+use joiner_sim_memory::{BootStage, CloudFaults, ClusterFaults};
 
 use super::cluster::{Scenario, one_in, pick, sized};
 use crate::*;
@@ -77,7 +77,7 @@ fn fail_something(sim: &mut Sim, scenario: &mut Scenario) {
                 sim.delete(&ObjectKey::claim(claim));
             }
         }
-        6 if machine.stage == Stage::Settled => sim.silence(node),
+        6 if machine.stage == BootStage::Settled => sim.silence(node),
         7 => sim
             .cloud
             .shortages

@@ -59,7 +59,7 @@ fn no_single_log_of_a_healthy_boot_has_a_cause() {
 fn a_boot_in_progress_is_never_hopeless() {
     for family in FAMILIES {
         let boot = healthy(family);
-        assert!((0..boot.len()).all(|end| !diagnose(&boot[..end]).is_hopeless()), "{family}");
+        assert!((0..boot.len()).all(|end| !diagnose(&boot[..end]).is_certainly_fatal()), "{family}");
     }
 }
 
@@ -112,10 +112,10 @@ fn the_stage_that_still_fails_is_reported() {
 #[test]
 fn configuration_settles_between_the_causes_of_one_signature() {
     let seen = evidence(&broken("windows2022@register", &[UNAUTHORIZED]));
-    assert!(!seen.diagnose(&Facts::default()).is_hopeless());
+    assert!(!seen.diagnose(&Facts::default()).is_certainly_fatal());
     for id in ["A1", "A2", "A3", "A4", "A5"] {
         let found = seen.diagnose(&facts(&[id], &[]));
-        assert_eq!((ids(&found).as_str(), found.is_hopeless()), (id, true));
+        assert_eq!((ids(&found).as_str(), found.is_certainly_fatal()), (id, true));
         assert!(found.causes[0].evidence[0].contains("Unauthorized"));
         assert_eq!(found.causes[0].locations.last().unwrap(), "configuration");
     }
@@ -140,7 +140,7 @@ fn a_late_node_without_errors_is_judged_by_how_far_it_came() {
         let mut evidence = Evidence::default();
         evidence.reached(milestone, None);
         let found = evidence.diagnose(&Facts { overdue: true, ..facts });
-        (ids(&found), found.stage, found.is_hopeless())
+        (ids(&found), found.stage, found.is_certainly_fatal())
     };
     let windows = Facts { windows: Some(true), ..Facts::default() };
     assert_eq!(late(Facts::default(), Milestone::Launched), ("unknown".into(), Some(Stage::Boot), false));

@@ -8,7 +8,7 @@ mod network;
 mod user_data;
 
 use joiner_diagnose_logs::Facts;
-use joiner_diagnose_logs::preflight::settle;
+use joiner_diagnose_logs::preflight::apply_check_results;
 use joiner_diagnose_preflight::{AccountFacts, ClassFacts, ClusterFacts, UnknownFact, check_class, check_names};
 use joiner_model::preflight::{CheckResult, CheckStatus};
 
@@ -109,7 +109,7 @@ fn a_diagnosis_learns_only_what_is_sure() {
     let mut known = Facts::default();
     facts.account.access_entry = Ok(None);
     facts.account.network.route_tables = Err(UnknownFact::denied("ec2:DescribeRouteTables"));
-    settle(&check_class(&facts), &mut known);
+    apply_check_results(&check_class(&facts), &mut known);
     assert_eq!(Vec::from_iter(known.confirmed.keys()), ["A1"]);
     // R1 has two checks, and only one was made. No check can rule out A5.
     assert_eq!(

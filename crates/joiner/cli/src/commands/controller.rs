@@ -12,7 +12,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, ensure};
 use clap::builder::BoolishValueParser;
-use joiner_controller::{Cloud, Controller, Stopped, Webhook, facts};
+use joiner_controller::{Cloud, Controller, NotificationWebhook, Stopped, facts};
 use joiner_engine::{Config, Job};
 use joiner_k8s_client::{Client, Election, Throttle};
 use joiner_model::{Catalog, SignedDuration};
@@ -168,7 +168,7 @@ pub fn run(args: Args) -> Result<ExitStatus> {
 
 impl Args {
     async fn controller(&self, mut config: Config) -> Result<Controller> {
-        let webhook = non_empty(&self.notification_webhook).map(|url| Webhook::new(&url)).transpose();
+        let webhook = non_empty(&self.notification_webhook).map(|url| NotificationWebhook::new(&url)).transpose();
         let webhook = webhook.map_err(|error| anyhow!("--notification-webhook: {error}"))?;
         let mut access = self.cluster.access().config().await?;
         access.default_retry = false;

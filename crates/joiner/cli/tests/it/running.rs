@@ -33,13 +33,13 @@ pub fn counts_by(cluster: &Cluster, app: &str, key: &str) -> BTreeMap<String, us
 }
 
 /// Counts the matching objects after every watch event, so that no brief state is missed.
-pub struct Census {
+pub struct WatchedCount {
     /// The lowest and the highest count so far.
     range: Arc<Mutex<Option<(usize, usize)>>>,
     _runtime: tokio::runtime::Runtime,
 }
 
-impl Census {
+impl WatchedCount {
     pub fn start(cluster: &Cluster, collection: Collection, matches: fn(&Value) -> bool) -> Self {
         let range = Arc::new(Mutex::new(None));
         let runtime = tokio::runtime::Runtime::new().unwrap();
@@ -63,7 +63,7 @@ impl Census {
                 }
             }
         });
-        eventually("the census to begin", || *range.lock().unwrap());
+        eventually("the count to begin", || *range.lock().unwrap());
         Self { range, _runtime: runtime }
     }
 

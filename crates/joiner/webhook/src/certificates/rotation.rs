@@ -209,8 +209,8 @@ mod tests {
             (good.clone(), START + 1000 * DAY),
             (good.clone(), START - DAY),
         ] {
-            let mended = spec(&["a"]).renewed(&stored, now).unwrap();
-            assert!(trusts(&mended, &mended, "a", now));
+            let renewed = spec(&["a"]).renewed(&stored, now).unwrap();
+            assert!(trusts(&renewed, &renewed, "a", now));
         }
     }
 }

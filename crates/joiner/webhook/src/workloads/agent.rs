@@ -4,7 +4,7 @@ use joiner_k8s_client::json::{self, entries, items, text};
 use serde_json::{Value, json};
 
 use super::OwnedKind;
-use super::desired::{DesiredState, MountedConfigMap, from_field, spec_over, stated_ports};
+use super::desired::{DesiredWorkloads, MountedConfigMap, from_field, spec_over, stated_ports};
 use crate::fields::TextMap;
 use crate::kinds::OperatorKind;
 
@@ -94,7 +94,7 @@ fn configuration(spec: &Value) -> Result<Value, String> {
     }
 }
 
-pub fn desired_state(object: &Value, image: &str) -> Result<DesiredState, String> {
+pub fn desired_state(object: &Value, image: &str) -> Result<DesiredWorkloads, String> {
     validate(object)?;
     let name = json::name(object);
     let spec = spec_over(object, json!({"image": image, "replicas": 1}));
@@ -111,7 +111,7 @@ pub fn desired_state(object: &Value, image: &str) -> Result<DesiredState, String
         json!({"name": volume, "mountPath": folders.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")})
     };
     let policy = if workload == OwnedKind::DaemonSet { "Local" } else { "Cluster" };
-    Ok(DesiredState {
+    Ok(DesiredWorkloads {
         workload,
         component: "amazon-cloudwatch-agent",
         container: "otc-container",

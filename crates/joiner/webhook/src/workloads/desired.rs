@@ -35,7 +35,7 @@ pub struct MountedConfigMap {
 }
 
 /// Everything that the objects of one resource are built from.
-pub struct DesiredState {
+pub struct DesiredWorkloads {
     pub workload: OwnedKind,
     pub component: &'static str,
     /// The resource's spec, with the defaults filled in.
@@ -66,7 +66,7 @@ fn merged(own: &Value, defaults: impl IntoIterator<Item = Value>, key: &str) -> 
     items(own).cloned().chain(added).collect()
 }
 
-impl DesiredState {
+impl DesiredWorkloads {
     /// Builds the objects. If the workload exists, `selector` is its selector, which can never change.
     pub fn objects(&self, owner: &Value, selector: Option<&Value>) -> Vec<(OwnedKind, Value)> {
         let name = json::name(owner);

@@ -4,7 +4,7 @@ use joiner_k8s_client::json::{self, entries, items, text};
 use serde_json::{Value, json};
 
 use super::OwnedKind;
-use super::desired::{DesiredState, MountedConfigMap, from_field, spec_over, stated_ports};
+use super::desired::{DesiredWorkloads, MountedConfigMap, from_field, spec_over, stated_ports};
 use crate::fields::TextMap;
 
 type Labels = &'static [(&'static str, &'static str)];
@@ -40,7 +40,7 @@ pub struct Tls<'a> {
     pub certificate: &'a str,
 }
 
-pub fn dcgm(object: &Value, image: &str, tls: Option<Tls>) -> DesiredState {
+pub fn dcgm(object: &Value, image: &str, tls: Option<Tls>) -> DesiredWorkloads {
     let mut own = exporter(object, image, "dcgm-exporter", 9400, GPU_LABELS, "750Mi");
     let fields = || GPU_FIELDS.map(|field| format!("DCGM_FI_{field}, gauge, {field}\n")).concat();
     let fields = own.spec["metricsConfig"].as_str().map_or_else(fields, String::from);
@@ -66,7 +66,7 @@ pub fn dcgm(object: &Value, image: &str, tls: Option<Tls>) -> DesiredState {
     own
 }
 
-pub fn neuron(object: &Value, image: &str, tls: Option<Tls>) -> DesiredState {
+pub fn neuron(object: &Value, image: &str, tls: Option<Tls>) -> DesiredWorkloads {
     let mut own = exporter(object, image, "neuron-monitor", 8000, NEURON_LABELS, "500Mi");
     let kinds = ["neuroncore_counters", "memory_used", "execution_stats"].map(|kind| json!({"type": kind}));
     let config = json!({"period": "5s", "neuron_runtimes": [{"tag_filter": ".*", "metrics": kinds}],
@@ -95,7 +95,14 @@ pub fn neuron(object: &Value, image: &str, tls: Option<Tls>) -> DesiredState {
     own
 }
 
-fn exporter(object: &Value, image: &str, name: &'static str, port: u16, labels: Labels, memory: &str) -> DesiredState {
+fn exporter(
+    object: &Value,
+    image: &str,
+    name: &'static str,
+    port: u16,
+    labels: Labels,
+    memory: &str,
+) -> DesiredWorkloads {
     let defaults = json!({
         "image": image,
         "nodeSelector": {"kubernetes.io/os": "linux"},
@@ -106,7 +113,7 @@ fn exporter(object: &Value, image: &str, name: &'static str, port: u16, labels: 
     let mut spec = spec_over(object, defaults);
     spec["affinity"] = node_affinity(&spec["affinity"], labels);
     let stated = Some(stated_ports(&spec)).filter(|ports| !ports.is_empty());
-    DesiredState {
+    DesiredWorkloads {
         workload: OwnedKind::DaemonSet,
         component: name,
         container: name,
@@ -148,7 +155,7 @@ fn node_affinity(affinity: &Value, labels: Labels) -> Value {
     node_affinity
 }
 
-impl DesiredState {
+impl DesiredWorkloads {
     fn with_stated(&self, mut args: TextMap) -> TextMap {
         args.extend(entries(&self.spec["args"]).map(|(flag, value)| (flag.clone(), text(value).into())));
         args

@@ -11,7 +11,7 @@ use joiner_model::{Catalog, InstanceType, NodeClass, Offering, Timestamp, Unavai
 use serde::{Deserialize, Serialize};
 
 use super::classes::digest;
-use super::{Kubelet, Machine, SimCloud, Stage, Step};
+use super::{BootStage, KubeletRegistration, Machine, SimCloud, Step};
 use crate::time::later;
 
 const FIRST_ADDRESS: u32 = Ipv4Addr::new(10, 0, 0, 0).to_bits();
@@ -119,12 +119,12 @@ impl SimCloud {
         self.state.launches += 1;
         let address = Ipv4Addr::from_bits(FIRST_ADDRESS.wrapping_add(self.state.launches as u32));
         let node_name = format!("ip-{}.ec2.internal", address.to_string().replace('.', "-"));
-        let mut kubelet = Kubelet::new(&launch.claim, &self.hardware(launch, candidate));
+        let mut kubelet = KubeletRegistration::new(&launch.claim, &self.hardware(launch, candidate));
         kubelet.labels.insert(keys::HOSTNAME.into(), node_name.clone());
         kubelet.labels.insert(keys::ZONE.into(), offering.zone.clone());
         kubelet.labels.extend(offering.zone_id.clone().map(|id| (keys::ZONE_ID.into(), id)));
         let fails = self.happens(self.faults.boot_failures) || self.broken_classes.contains_key(&launch.class.name);
-        let stage = if fails { Stage::Booting } else { Stage::Joined };
+        let stage = if fails { BootStage::Booting } else { BootStage::Joined };
         let delay = self.stretched(self.timing.join);
         self.after(now, delay, &instance.id, Step::Reach(stage));
         self.add_machine(Machine {

@@ -15,7 +15,7 @@ const OWN_LABELS: [&str; 5] = [keys::ARCH, keys::OS, keys::INSTANCE_TYPE, keys::
 /// How far a machine has come in joining the cluster.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub enum Stage {
+pub enum BootStage {
     #[default]
     Booting,
     /// Its Node exists, and is not Ready.
@@ -34,9 +34,9 @@ pub struct Machine {
     pub instance: Instance,
     /// The price in USD an hour.
     pub price: f64,
-    pub stage: Stage,
+    pub stage: BootStage,
     pub node_name: String,
-    pub kubelet: Kubelet,
+    pub kubelet: KubeletRegistration,
     /// Whether a spot interruption terminated it.
     pub reclaimed: bool,
     pub(super) since: Timestamp,
@@ -48,7 +48,7 @@ pub struct Machine {
 /// What the user data and the hardware give a kubelet.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase")]
-pub struct Kubelet {
+pub struct KubeletRegistration {
     pub labels: Labels,
     /// The taints that it registers with, including the startup taints.
     pub taints: Vec<Taint>,
@@ -58,7 +58,7 @@ pub struct Kubelet {
     pub volume_limits: BTreeMap<String, u32>,
 }
 
-impl Kubelet {
+impl KubeletRegistration {
     pub(super) fn new(claim: &NodeClaim, hardware: &InstanceType) -> Self {
         let given = claim.labels.iter().filter(|(key, _)| !is_restricted(key));
         let own = hardware.labels.iter().filter(|(key, _)| OWN_LABELS.contains(&key.as_str()));
@@ -102,24 +102,24 @@ impl Machine {
             tags: tags.into_iter().flatten().collect(),
             ..Instance::default()
         };
-        let kubelet = Kubelet {
+        let kubelet = KubeletRegistration {
             labels: node.labels.clone(),
             capacity: amounts(&node.capacity),
             allocatable: amounts(&node.allocatable),
-            ..Kubelet::default()
+            ..KubeletRegistration::default()
         };
-        let stage = Stage::Settled;
+        let stage = BootStage::Settled;
         let node_name = node.name.clone();
         Self { instance, price, stage, node_name, kubelet, since: now, billed_from: Some(now), ..Self::default() }
     }
 
     /// Returns the Node as the kubelet would report it at this stage.
     pub fn node(&self) -> Option<Node> {
-        if matches!(self.stage, Stage::Booting | Stage::Off) {
+        if matches!(self.stage, BootStage::Booting | BootStage::Off) {
             return None;
         }
-        let ready = self.stage >= Stage::Ready;
-        let settled = self.stage == Stage::Settled;
+        let ready = self.stage >= BootStage::Ready;
+        let settled = self.stage == BootStage::Settled;
         // Extended resources have a domain, and wait for their device plugin.
         let shown = |amounts: &BTreeMap<String, i64>| -> Resources {
             amounts.iter().filter(|(name, _)| settled || !name.contains('/')).map(|(name, n)| (name, *n)).collect()

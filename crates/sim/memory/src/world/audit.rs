@@ -17,7 +17,7 @@ use joiner_model::{
 };
 
 use super::Sim;
-use crate::Stage;
+use crate::BootStage;
 use crate::cluster::{WatchEvent, is_ready};
 use crate::scheduler::{matches_node_affinity, tolerates};
 use crate::time::later;
@@ -182,7 +182,7 @@ impl Sim {
         let tainted = has_disrupted_taint(node) && self.audit.tainted.contains_key(&claim.name);
         let unready = node.conditions.get("Ready").is_some_and(|it| it.status != Some(true) && is_known(it.since));
         (unready || tainted || claim.deleted.is_some_and(is_known))
-            && self.machine_of(node).is_some_and(|machine| machine.stage != Stage::Off)
+            && self.machine_of(node).is_some_and(|machine| machine.stage != BootStage::Off)
     }
 
     pub(super) fn audit_change(&mut self, change: &WatchEvent) {

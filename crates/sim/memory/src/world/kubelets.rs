@@ -8,7 +8,7 @@ use joiner_model::{Condition, Effect, Kind, Node, NodeClaim, Object, ObjectKey, 
 
 use super::Sim;
 use crate::cluster::{WatchEvent, is_ready};
-use crate::{Machine, Stage};
+use crate::{BootStage, Machine};
 
 const NOT_READY_TAINT: &str = "node.kubernetes.io/not-ready";
 const UNREACHABLE_TAINT: &str = "node.kubernetes.io/unreachable";
@@ -21,7 +21,7 @@ const DEFAULT_TOLERATION: SignedDuration = SignedDuration::from_mins(5);
 #[derive(Default)]
 pub struct KubeletStates {
     /// The last boot stage that each node's kubelet has reported.
-    reported: BTreeMap<String, Stage>,
+    reported: BTreeMap<String, BootStage>,
     /// The nodes whose kubelet has stopped answering.
     silent: BTreeSet<String>,
     /// The nodes whose instance is terminated.
@@ -34,7 +34,7 @@ impl KubeletStates {
     }
 
     pub fn assume_settled(&mut self, node: &str) {
-        self.reported.insert(node.to_owned(), Stage::Settled);
+        self.reported.insert(node.to_owned(), BootStage::Settled);
     }
 }
 
@@ -50,7 +50,7 @@ impl Sim {
             self.log.cost_changed = true;
             match machine.node() {
                 Some(node) => self.report(&machine, node),
-                None if machine.stage == Stage::Off => self.power_off(&machine),
+                None if machine.stage == BootStage::Off => self.power_off(&machine),
                 None => {}
             }
         }
@@ -72,8 +72,9 @@ impl Sim {
                 node.capacity = reported.capacity;
                 node.allocatable = reported.allocatable;
                 reported.conditions.0.into_iter().for_each(|condition| node.conditions.set(condition));
-                let lifted =
-                    |taint: &Taint| machine.stage == Stage::Settled && machine.kubelet.startup_taints.contains(taint);
+                let lifted = |taint: &Taint| {
+                    machine.stage == BootStage::Settled && machine.kubelet.startup_taints.contains(taint)
+                };
                 node.taints.retain(|taint| !lifted(taint));
             }),
         }

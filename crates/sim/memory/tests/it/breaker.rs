@@ -63,7 +63,7 @@ fn the_instances_of_a_namesake_cluster_are_spared_until_the_operator_says_otherw
     for (number, mut stray) in sim.cloud.running().cloned().enumerate().collect::<Vec<_>>() {
         stray.instance.id = format!("i-0stray{number}");
         stray.node_name = format!("stray-{number}");
-        stray.stage = joiner_sim_memory::Stage::Booting;
+        stray.stage = joiner_sim_memory::BootStage::Booting;
         sim.cloud.add_machine(stray);
     }
     assert_held(&mut sim, "missing_nodeclaims");

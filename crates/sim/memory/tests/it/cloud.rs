@@ -4,7 +4,7 @@ use joiner_model::cloud::{CloudCall, CloudReply, Instance, Launch, LaunchCandida
 use joiner_model::interruption::{Call, NoticeKind, Reply};
 use joiner_model::{Offering, Timestamp, UnavailableOffering};
 use joiner_scenarios::*;
-use joiner_sim_memory::{START, SimCloud, Stage};
+use joiner_sim_memory::{BootStage, START, SimCloud};
 
 fn cloud() -> SimCloud {
     SimCloud::new(catalog_of(&["c6a"]), 1)
@@ -71,7 +71,7 @@ fn a_new_instance_shows_late_and_is_paid_for_until_it_shuts_down() {
     let node = cloud.machine(&id).and_then(|machine| machine.node()).unwrap();
     assert_eq!((node.allocatable.cpu, node.conditions.is_true("Ready")), (1930, true));
     assert!(matches!(cloud.call(at(1800), &terminate), CloudReply::Terminating(_)));
-    assert_eq!((cloud.machine(&id).unwrap().stage, cloud.total_cost(at(9000))), (Stage::Off, 0.5));
+    assert_eq!((cloud.machine(&id).unwrap().stage, cloud.total_cost(at(9000))), (BootStage::Off, 0.5));
 }
 
 #[test]

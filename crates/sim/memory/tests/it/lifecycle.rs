@@ -260,7 +260,7 @@ fn garbage_is_collected_only_from_a_whole_listing() {
     sim.settle();
     let mut stray = sim.cloud.running().next().unwrap().clone();
     stray.instance.id = "i-0stray".into();
-    stray.stage = joiner_sim_memory::Stage::Booting;
+    stray.stage = joiner_sim_memory::BootStage::Booting;
     stray.node_name = "stray".into();
     sim.cloud.add_machine(stray);
     let node = sim.node_names().remove(0);

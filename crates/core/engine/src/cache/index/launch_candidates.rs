@@ -78,7 +78,7 @@ pub(super) fn listed_values<'a>(claim: &'a NodeClaim, key: &str) -> &'a [String]
 
 /// Checks the requirements on labels that an instance type or an offering decides. `labels` supplies any that both lack.
 fn satisfies(requirements: &[Requirement], labels: &Labels, instance_type: &InstanceType, offering: &Offering) -> bool {
-    requirements.iter().filter(|wanted| keys::is_set_by_machine(&wanted.key)).all(|wanted| {
+    requirements.iter().filter(|wanted| keys::is_set_by_instance(&wanted.key)).all(|wanted| {
         let of_offering = offering.labels().find(|(key, _)| *key == wanted.key).map(|(_, value)| value);
         let of_type = || instance_type.labels.get(&wanted.key).or(labels.get(&wanted.key)).map(String::as_str);
         let value = of_offering.or_else(of_type);

@@ -11,9 +11,9 @@ use super::Index;
 
 /// Each mark, with the time at which it expires.
 #[derive(Debug, Default)]
-pub(super) struct UnavailableOfferings(BTreeMap<UnavailableOffering, Timestamp>);
+pub(super) struct UnavailableOfferingCache(BTreeMap<UnavailableOffering, Timestamp>);
 
-impl UnavailableOfferings {
+impl UnavailableOfferingCache {
     pub fn covers(&self, class: &str, instance_type: &str, offering: &Offering) -> bool {
         self.0.keys().any(|unavailable| unavailable.covers(class, instance_type, offering))
     }

@@ -12,7 +12,7 @@ use super::repair::Repair;
 use super::{budget_warning, buffer_pods, static_pools};
 use crate::cache::Index;
 use crate::solve::Strategy;
-use crate::solve::disruption::{AllowedDisruptions, CandidateSet, DisruptionProblem, Request, settle};
+use crate::solve::disruption::{AllowedDisruptions, CandidateSet, DisruptionProblem, DisruptionRequest, settle};
 use crate::time::later;
 
 /// Everything that bears on whether one node is disrupted.
@@ -120,7 +120,7 @@ fn next_consolidation(evaluator: &Evaluator, snapshot: &Snapshot, simulator: &Re
     let problem = DisruptionProblem {
         now: evaluator.now,
         snapshot: snapshot.clone(),
-        request: Request::Search { sets: vec![set], exhaustive: false },
+        request: DisruptionRequest::Search { sets: vec![set], exhaustive: false },
         churn_penalties: ChurnPenalties::new(),
         search_state: Default::default(),
     };

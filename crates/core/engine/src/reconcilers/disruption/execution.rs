@@ -41,7 +41,7 @@ const LAUNCH_LIMIT: SignedDuration = seconds(20 * 60);
 const REPLANS: u8 = 2;
 
 #[derive(Debug, Clone, PartialEq)]
-enum Stage {
+enum CommandStage {
     Tainting,
     /// kube-scheduler is given until this time to notice the taints.
     AwaitingScheduler(Timestamp),
@@ -56,7 +56,7 @@ enum Stage {
 
 /// What an execution has come to, and so what the reconciler must do with it.
 #[derive(Debug, PartialEq)]
-pub(super) enum Progress {
+pub(super) enum CommandProgress {
     Wait,
     Replan,
     /// The candidates have been deleted, with these pods on them. The command can no longer be
@@ -82,7 +82,7 @@ pub(super) struct Execution {
     pub command: Command,
     pub candidates: Vec<Candidate>,
     pub replacements: Vec<String>,
-    stage: Stage,
+    stage: CommandStage,
     /// The present stage times out at this time.
     limit: Timestamp,
     listed: BTreeMap<String, Vec<Arc<Pod>>>,
@@ -113,7 +113,7 @@ impl Execution {
                 (reason, &candidate.why),
             );
         }
-        let stage = Stage::Tainting;
+        let stage = CommandStage::Tainting;
         let limit = cx.after(PREPARE_LIMIT);
         Self {
             id,
@@ -129,38 +129,40 @@ impl Execution {
     }
 
     pub fn is_committed(&self) -> bool {
-        self.stage == Stage::Draining
+        self.stage == CommandStage::Draining
     }
 
     /// Returns whether the candidates' pods are nominated, so that another command cannot count on
     /// the same room.
     pub fn is_planned(&self) -> bool {
-        matches!(self.stage, Stage::Launching | Stage::Surging(_) | Stage::Draining)
+        matches!(self.stage, CommandStage::Launching | CommandStage::Surging(_) | CommandStage::Draining)
     }
 
     pub fn next_wake(&self) -> Timestamp {
-        if let Stage::AwaitingScheduler(until) = self.stage { until.min(self.limit) } else { self.limit }
+        if let CommandStage::AwaitingScheduler(until) = self.stage { until.min(self.limit) } else { self.limit }
     }
 
     /// Returns whether only a change in the cache can take the execution further.
     pub fn is_idle(&self, now: Timestamp) -> bool {
-        now < self.next_wake() && self.failure.is_none() && !matches!(self.stage, Stage::Tainting | Stage::Listing(_))
+        now < self.next_wake()
+            && self.failure.is_none()
+            && !matches!(self.stage, CommandStage::Tainting | CommandStage::Listing(_))
     }
 
-    pub fn advance(&mut self, cx: &mut Context) -> Progress {
+    pub fn advance(&mut self, cx: &mut Context) -> CommandProgress {
         let claim = |candidate: &Candidate| cx.cache.claim(&candidate.claim);
         if self.is_committed() {
             return if cx.now < self.limit && self.candidates.iter().any(|candidate| claim(candidate).is_some()) {
-                Progress::Wait
+                CommandProgress::Wait
             } else {
-                Progress::Done
+                CommandProgress::Done
             };
         }
         if let Some(gone) =
             self.candidates.iter().find(|candidate| claim(candidate).is_none_or(|claim| claim.deleted.is_some()))
             && !self.is_planned()
         {
-            return Progress::Abort(AbortReason::ClusterChanged(format!(
+            return CommandProgress::Abort(AbortReason::ClusterChanged(format!(
                 "{} is leaving for another reason",
                 gone.node
             )));
@@ -168,59 +170,59 @@ impl Execution {
         let booting = self.replacements.iter().filter_map(|name| cx.cache.claim(name)).filter(|it| is_booting(it));
         self.limit = booting.map(|claim| JoinTimeout::of(&cx.cache, claim).end()).fold(self.limit, Timestamp::max);
         if let Some(failure) = self.failure.take() {
-            return Progress::Abort(AbortReason::Failed(failure));
+            return CommandProgress::Abort(AbortReason::Failed(failure));
         }
         if cx.now >= self.limit {
-            return Progress::Abort(AbortReason::Failed(self.timeout_message().to_owned()));
+            return CommandProgress::Abort(AbortReason::Failed(self.timeout_message().to_owned()));
         }
-        self.next_stage(cx).unwrap_or_else(Progress::Abort)
+        self.next_stage(cx).unwrap_or_else(CommandProgress::Abort)
     }
 
     fn timeout_message(&self) -> &'static str {
         match self.stage {
-            Stage::Launching => "its replacements, or room in its budget, did not come in time",
-            Stage::Surging(_) => "the successor of a lone replica did not become Ready in time",
+            CommandStage::Launching => "its replacements, or room in its budget, did not come in time",
+            CommandStage::Surging(_) => "the successor of a lone replica did not become Ready in time",
             _ => "its nodes could not be tainted and read in time",
         }
     }
 
-    fn next_stage(&mut self, cx: &mut Context) -> Result<Progress, AbortReason> {
+    fn next_stage(&mut self, cx: &mut Context) -> Result<CommandProgress, AbortReason> {
         let is_stored = |candidate: &Candidate| {
             cx.cache.is_stored(&ObjectKey::node(&candidate.node))
                 && cx.cache.is_stored(&ObjectKey::pool(&candidate.pool))
         };
         match &self.stage {
-            Stage::Tainting if self.candidates.iter().all(is_stored) => {
-                self.stage = Stage::AwaitingScheduler(cx.after(TAINT_LAG))
+            CommandStage::Tainting if self.candidates.iter().all(is_stored) => {
+                self.stage = CommandStage::AwaitingScheduler(cx.after(TAINT_LAG))
             }
-            Stage::AwaitingScheduler(until) if *until <= cx.now => {
+            CommandStage::AwaitingScheduler(until) if *until <= cx.now => {
                 let nodes: BTreeSet<_> = self.command.nodes.iter().cloned().collect();
                 for node in &nodes {
                     cx.outbox.call_api(ApiCall::ListPods { node: node.clone() });
                 }
-                self.stage = Stage::Listing(nodes);
+                self.stage = CommandStage::Listing(nodes);
             }
-            Stage::Listing(awaited) if awaited.is_empty() => return self.on_pods_listed(cx),
-            Stage::Launching if self.are_replacements_ready(&cx.cache)? && self.may_commit(cx)? => {
+            CommandStage::Listing(awaited) if awaited.is_empty() => return self.on_pods_listed(cx),
+            CommandStage::Launching if self.are_replacements_ready(&cx.cache)? && self.may_commit(cx)? => {
                 return Ok(self.surge(cx));
             }
-            Stage::Surging(pods) if pods.iter().all(|pod| is_gone(&cx.cache, pod)) && self.may_commit(cx)? => {
+            CommandStage::Surging(pods) if pods.iter().all(|pod| is_gone(&cx.cache, pod)) && self.may_commit(cx)? => {
                 return Ok(self.commit(cx));
             }
             _ => {}
         }
-        Ok(Progress::Wait)
+        Ok(CommandProgress::Wait)
     }
 
     pub fn on_api(&mut self, call: &ApiCall, result: &ApiResult) {
         match (call, result, &mut self.stage) {
-            (ApiCall::ListPods { node }, _, Stage::Listing(awaited)) if awaited.contains(node) => {
+            (ApiCall::ListPods { node }, _, CommandStage::Listing(awaited)) if awaited.contains(node) => {
                 awaited.remove(node);
                 let pod = |object: &Object| if let Object::Pod(pod) = object { Some(pod.clone()) } else { None };
                 self.listed
                     .extend(result.iter().map(|objects| (node.clone(), objects.iter().filter_map(pod).collect())));
             }
-            (ApiCall::Restart { workload, .. }, Err(error), Stage::Surging(pods))
+            (ApiCall::Restart { workload, .. }, Err(error), CommandStage::Surging(pods))
                 if pods.iter().any(|pod| pod.namespace == workload.namespace) =>
             {
                 self.failure = Some(format!("{workload} cannot be restarted: {error}"));
@@ -229,7 +231,7 @@ impl Execution {
         }
     }
 
-    fn on_pods_listed(&mut self, cx: &mut Context) -> Result<Progress, AbortReason> {
+    fn on_pods_listed(&mut self, cx: &mut Context) -> Result<CommandProgress, AbortReason> {
         let listed = std::mem::take(&mut self.listed);
         self.check_blockers(&Evaluator::new(&cx.cache, cx.now, false), |node| {
             listed.get(node).cloned().unwrap_or_default()
@@ -243,20 +245,20 @@ impl Execution {
             || !listed.values().flatten().filter(|pod| pod.is_movable()).all(is_indexed)
         {
             // A read has failed or the watch is behind, so the pods are read again in a moment.
-            self.stage = Stage::AwaitingScheduler(cx.after(TAINT_LAG));
-            return Ok(Progress::Wait);
+            self.stage = CommandStage::AwaitingScheduler(cx.after(TAINT_LAG));
+            return Ok(CommandProgress::Wait);
         }
         self.launch(cx)
     }
 
-    pub fn on_replanned(&mut self, cx: &mut Context, command: Command) -> Progress {
+    pub fn on_replanned(&mut self, cx: &mut Context, command: Command) -> CommandProgress {
         self.command = command;
-        self.launch(cx).unwrap_or_else(Progress::Abort)
+        self.launch(cx).unwrap_or_else(CommandProgress::Abort)
     }
 
     /// Nominates the pods and creates the replacements, or asks for a new plan if the old one no
     /// longer holds.
-    fn launch(&mut self, cx: &mut Context) -> Result<Progress, AbortReason> {
+    fn launch(&mut self, cx: &mut Context) -> Result<CommandProgress, AbortReason> {
         if let Some(pool) = self
             .candidates
             .first()
@@ -275,8 +277,8 @@ impl Execution {
                 return Err(AbortReason::ClusterChanged(problem));
             }
             self.replans += 1;
-            self.stage = Stage::Replanning;
-            return Ok(Progress::Replan);
+            self.stage = CommandStage::Replanning;
+            return Ok(CommandProgress::Replan);
         }
         // A restart creates a pod of another shape, so a nomination for the old pod would only
         // block the room.
@@ -304,7 +306,7 @@ impl Execution {
                 "Waiting on readiness to continue disruption",
             );
         }
-        self.stage = Stage::Launching;
+        self.stage = CommandStage::Launching;
         self.limit = cx.after(LAUNCH_LIMIT);
         self.next_stage(cx)
     }

@@ -14,7 +14,7 @@ use crate::cache::Index;
 use crate::context::Context;
 use crate::dry_run::SideEffect;
 use crate::solve::Problem;
-use crate::solve::disruption::{CandidateSet, Command, DisruptionSolution, Request};
+use crate::solve::disruption::{CandidateSet, Command, DisruptionRequest, DisruptionSolution};
 use crate::time::{later, seconds};
 
 /// A search gives way to provisioning for at most this long, since provisioning may never rest in a
@@ -44,7 +44,7 @@ impl Disrupter {
         let search_state = std::mem::take(&mut self.search_state);
         let problem = self.problem(
             cx,
-            Request::Search { sets, exhaustive: !cx.mode.allows(SideEffect::Disruption) },
+            DisruptionRequest::Search { sets, exhaustive: !cx.mode.allows(SideEffect::Disruption) },
             search_state,
         );
         cx.outbox.solve(Problem::Disruption(Box::new(problem)));

@@ -5,7 +5,7 @@ use joiner_model::interruption::{Notice, NoticeKind, Notification};
 use joiner_model::metrics::{Counter, InterruptionInstanceStatusUnhealthy};
 
 use super::calls::{Purpose, call};
-use super::intent::end_of;
+use super::deadline::end_of;
 use super::node_or_claim::NodeOrClaim;
 use crate::context::Context;
 use crate::interface::Decision;

@@ -13,6 +13,7 @@ use joiner_model::interruption::{GroupMode, MaintenancePolicy, Notice, NoticeKin
 use joiner_model::{ConditionType, SignedDuration, Timestamp};
 
 use super::announce::{announce, reason};
+use super::deadline::end_of;
 use super::node_or_claim::NodeOrClaim;
 use super::response;
 use super::spot_pools::SpotPools;
@@ -23,25 +24,8 @@ use crate::interruption_record::{End, InterruptionRecord, Maintenance, WaitingHo
 use crate::node_claims::deadline_of;
 use crate::time::{later, seconds};
 
-/// EC2 gives this much notice of a spot interruption, or of the interruption of a capacity
-/// reservation.
-const INTERRUPTION_NOTICE: SignedDuration = seconds(120);
 /// A drain gets this long even for maintenance that should have started.
 const SHORTEST_MAINTENANCE_DRAIN: SignedDuration = seconds(300);
-
-/// Returns when the instance's pods must be gone, if the notice says that the instance ends.
-pub(super) fn end_of(notice: &Notice) -> Option<End> {
-    let lead = match notice.kind {
-        NoticeKind::Spot { hibernate: false } | NoticeKind::Reservation => INTERRUPTION_NOTICE,
-        NoticeKind::Spot { .. } | NoticeKind::Stopped | NoticeKind::Terminated | NoticeKind::Impaired { .. } => {
-            seconds(0)
-        }
-        _ => return None,
-    };
-    // Deadlines are stored in whole seconds.
-    let deadline = Timestamp::from_second(later(notice.time, lead).as_second()).unwrap_or(notice.time);
-    Some(End { deadline, certain: notice.kind == NoticeKind::Terminated })
-}
 
 /// The change in Kubernetes that a notice asks for.
 enum Intent {

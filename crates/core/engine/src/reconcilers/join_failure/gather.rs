@@ -123,7 +123,7 @@ impl EvidenceGatherer {
     fn on_preflight(&mut self, cx: &mut Context, class: &str, results: &[CheckResult]) {
         for attempt in self.by_claim.values_mut() {
             if attempt.class.take_if(|awaited| awaited == class).is_some() {
-                joiner_diagnose_logs::preflight::settle(results, &mut attempt.evidence.facts);
+                joiner_diagnose_logs::preflight::apply_check_results(results, &mut attempt.evidence.facts);
             }
         }
         self.wake(cx);

@@ -18,7 +18,7 @@ const AFTER_REFUSAL: SignedDuration = seconds(10 * 60);
 
 /// The ConfigMap as last read, and what has yet to be written to it.
 #[derive(Debug, Default)]
-pub(super) struct RecordStore {
+pub(super) struct JoinFailureStore {
     /// The ConfigMap's data, once it has been read.
     stored: Option<Texts>,
     /// The records that are not in a batch yet, by their key in the ConfigMap.
@@ -35,7 +35,7 @@ pub(super) struct RecordStore {
     refused: bool,
 }
 
-impl RecordStore {
+impl JoinFailureStore {
     pub fn joined(&mut self, cx: &Context, shape: LaunchShape) {
         self.counts.count(cx.now, shape, None);
         self.due.get_or_insert(cx.after(COUNT_DELAY));

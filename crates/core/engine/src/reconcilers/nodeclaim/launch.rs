@@ -16,7 +16,7 @@ use joiner_model::cloud::{CloudError, Instance, Launch, LaunchOutcome, LaunchRes
 use joiner_model::metrics::{Counter, InstanceLaunchFailures};
 use joiner_model::{ConditionType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, UnavailableOffering};
 
-use super::state::Event;
+use super::state::LifecycleEvent;
 use super::{Tracker, launched, set_progress};
 use crate::context::Context;
 use crate::node_claims::{self, give_up};
@@ -36,7 +36,7 @@ fn client_token(claim: &NodeClaim) -> Option<&str> {
 impl Tracker {
     /// Takes the next step for a NodeClaim that has no provider id.
     pub(super) fn launch(&mut self, cx: &mut Context, claim: &Arc<NodeClaim>) {
-        self.state.apply(Event::HasNoInstance, cx.now);
+        self.state.apply(LifecycleEvent::HasNoInstance, cx.now);
         let key = ObjectKey::claim(&claim.name);
         if self.calls.in_flight {
             return;
@@ -62,7 +62,7 @@ impl Tracker {
         let Some(token) = token else { return self.replace_token(cx, claim) };
         let repeated = ambiguous.and_then(|launch| launch.request.clone());
         let Some(launch) = repeated.or_else(|| prepare_launch(cx, claim, token)) else { return };
-        self.state.apply(Event::LaunchSent(launch.clone()), cx.now);
+        self.state.apply(LifecycleEvent::LaunchSent(launch.clone()), cx.now);
         self.call(cx, claim, request::launch(launch.clone()), move |tracker, cx, claim, reply| {
             tracker.on_launch_reply(cx, claim, launch, reply);
         });
@@ -70,7 +70,7 @@ impl Tracker {
 
     /// Stores a new client token. The caller must know that the old one launched nothing.
     fn replace_token(&mut self, cx: &mut Context, claim: &NodeClaim) {
-        self.state.apply(Event::TokenSpent, cx.now);
+        self.state.apply(LifecycleEvent::TokenSpent, cx.now);
         let patch = MetaPatch::default().annotate(LAUNCH_ATTEMPT.key, Some(&node_claims::new_launch_attempt(cx)));
         cx.cache.patch(ObjectKey::claim(&claim.name), Patch::Meta(patch), Priority::Normal);
     }
@@ -85,7 +85,7 @@ impl Tracker {
         let LaunchResult { outcome, waited } = match reply {
             Ok(result) => result,
             Err(error) => {
-                self.state.apply(Event::ReplyLost(launch), cx.now);
+                self.state.apply(LifecycleEvent::ReplyLost(launch), cx.now);
                 return self.on_call_failed(cx, claim, &error);
             }
         };
@@ -96,7 +96,8 @@ impl Tracker {
                 self.on_instance_found(cx, claim, *instance);
             }
             LaunchOutcome::NoCapacity { mut unavailable_offerings, error, token_spent } => {
-                self.state.apply(if token_spent { Event::TokenSpent } else { Event::NoCapacity }, cx.now);
+                self.state
+                    .apply(if token_spent { LifecycleEvent::TokenSpent } else { LifecycleEvent::NoCapacity }, cx.now);
                 // If nothing were marked unavailable, the next plan would ask for the same
                 // offerings again.
                 if unavailable_offerings.is_empty() {
@@ -115,10 +116,10 @@ impl Tracker {
             }
             LaunchOutcome::Unknown { error, sent } => {
                 let repeat = Launch { sent_before: sent, ..Arc::unwrap_or_clone(launch) };
-                self.state.apply(Event::ReplyLost(Arc::new(repeat)), cx.now);
+                self.state.apply(LifecycleEvent::ReplyLost(Arc::new(repeat)), cx.now);
                 self.retry_later(cx, claim, &error);
             }
-            LaunchOutcome::TokenMismatch => self.state.apply(Event::TokenMismatch, cx.now),
+            LaunchOutcome::TokenMismatch => self.state.apply(LifecycleEvent::TokenMismatch, cx.now),
         }
     }
 
@@ -147,7 +148,7 @@ impl Tracker {
         if let Some(instance) = best {
             return self.on_instance_found(cx, claim, instance);
         }
-        self.state.apply(Event::NothingFound, cx.now);
+        self.state.apply(LifecycleEvent::NothingFound, cx.now);
         // A launch that can be repeated with its token is repeated at once. Otherwise another
         // lookup follows.
         if let Some(launch) = self.state.ambiguous_launch()
@@ -158,7 +159,7 @@ impl Tracker {
     }
 
     fn on_instance_found(&mut self, cx: &mut Context, claim: &NodeClaim, instance: Instance) {
-        self.state.apply(Event::InstanceFound, cx.now);
+        self.state.apply(LifecycleEvent::InstanceFound, cx.now);
         self.calls.reset(cx.now);
         launched::record_instance(cx, claim, instance);
     }
@@ -170,9 +171,9 @@ fn prepare_launch(cx: &mut Context, claim: &Arc<NodeClaim>, token: &str) -> Opti
     let name = &claim.template.node_class;
     let class = cx.cache.class(name).cloned();
     if let Some(problem) = cx.cache.class_problem(name) {
-        let is_hopeless =
+        let is_certainly_fatal =
             class.is_none_or(|class| class.deleted.is_some() || class.status.conditions.is_false(ConditionType::Ready));
-        if is_hopeless {
+        if is_certainly_fatal {
             let message = format!("EC2NodeClass {name} {problem}");
             cx.outbox.warning_event(ObjectKey::claim(&claim.name), "NodeClassNotReady", message);
             node_claims::terminate(cx, &claim.name, "nodeclass_not_ready", None);

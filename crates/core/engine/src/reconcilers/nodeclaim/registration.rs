@@ -13,7 +13,7 @@ use joiner_model::{
     keys,
 };
 
-use super::state::{Event, State};
+use super::state::{LifecycleEvent, State};
 use super::{Tracker, initialization, label, set_progress};
 use crate::cache::{Cordon, NodeEdit, StateNodeId, needs_cordon};
 use crate::context::Context;
@@ -34,7 +34,7 @@ impl Tracker {
     /// Takes the next step for a NodeClaim that has an instance.
     pub(super) fn register(&mut self, cx: &mut Context, claim: &NodeClaim, node: Option<&Node>) {
         let has_registered = claim.status.conditions.is_true(Registered);
-        self.state.apply(Event::HasInstance { node_is_missing: has_registered && node.is_none() }, cx.now);
+        self.state.apply(LifecycleEvent::HasInstance { node_is_missing: has_registered && node.is_none() }, cx.now);
         if let State::NodeMissing { since } = self.state {
             return garbage_collect_without_node(cx, claim, since);
         }

@@ -57,7 +57,7 @@ pub(super) enum State {
 
 /// Something that the NodeClaim object or a reply from the cloud has shown.
 #[derive(Debug)]
-pub(super) enum Event {
+pub(super) enum LifecycleEvent {
     /// The object is not deleted and has no provider id.
     HasNoInstance,
     /// The object is not deleted and has a provider id.
@@ -88,36 +88,39 @@ pub(super) enum Event {
 
 impl State {
     /// Follows the table at the head of this file.
-    pub fn apply(&mut self, event: Event, now: Timestamp) {
+    pub fn apply(&mut self, event: LifecycleEvent, now: Timestamp) {
         use State::*;
         *self = match (std::mem::take(self), event) {
-            (Ambiguous(launch) | Canceling(launch), Event::HasNoInstance) => Ambiguous(launch),
-            (_, Event::HasNoInstance) => Launching,
+            (Ambiguous(launch) | Canceling(launch), LifecycleEvent::HasNoInstance) => Ambiguous(launch),
+            (_, LifecycleEvent::HasNoInstance) => Launching,
 
-            (NodeMissing { since }, Event::HasInstance { node_is_missing: true }) => NodeMissing { since },
-            (_, Event::HasInstance { node_is_missing: true }) => NodeMissing { since: now },
-            (_, Event::HasInstance { node_is_missing: false }) => Launched,
+            (NodeMissing { since }, LifecycleEvent::HasInstance { node_is_missing: true }) => NodeMissing { since },
+            (_, LifecycleEvent::HasInstance { node_is_missing: true }) => NodeMissing { since: now },
+            (_, LifecycleEvent::HasInstance { node_is_missing: false }) => Launched,
 
-            (Ambiguous(launch) | Canceling(launch), Event::Deleted { has_instance: false }) => Canceling(launch),
-            (Launching | Ambiguous(_) | Launched | NodeMissing { .. } | Canceling(_), Event::Deleted { .. }) => {
-                Terminating
+            (Ambiguous(launch) | Canceling(launch), LifecycleEvent::Deleted { has_instance: false }) => {
+                Canceling(launch)
             }
+            (
+                Launching | Ambiguous(_) | Launched | NodeMissing { .. } | Canceling(_),
+                LifecycleEvent::Deleted { .. },
+            ) => Terminating,
 
-            (Launching | Ambiguous(_), Event::InstanceFound) => Launched,
-            (Ambiguous(_), Event::TokenSpent) => Launching,
-            (Canceling(_), Event::InstanceFound | Event::TokenSpent) => Terminating,
+            (Launching | Ambiguous(_), LifecycleEvent::InstanceFound) => Launched,
+            (Ambiguous(_), LifecycleEvent::TokenSpent) => Launching,
+            (Canceling(_), LifecycleEvent::InstanceFound | LifecycleEvent::TokenSpent) => Terminating,
 
-            (Launching, event @ (Event::ReplyLost(_) | Event::TokenMismatch)) => {
+            (Launching, event @ (LifecycleEvent::ReplyLost(_) | LifecycleEvent::TokenMismatch)) => {
                 Ambiguous(AmbiguousLaunch::new(now).after(event, now))
             }
-            (Terminating, event @ (Event::ReplyLost(_) | Event::TokenMismatch)) => {
+            (Terminating, event @ (LifecycleEvent::ReplyLost(_) | LifecycleEvent::TokenMismatch)) => {
                 Canceling(AmbiguousLaunch::new(now).after(event, now))
             }
             (Ambiguous(launch), event) => Ambiguous(launch.after(event, now)),
             (Canceling(launch), event) => Canceling(launch.after(event, now)),
 
-            (Terminating, Event::InstanceShuttingDown) => ShuttingDown,
-            (Terminating | ShuttingDown, Event::InstanceGone) => Terminated,
+            (Terminating, LifecycleEvent::InstanceShuttingDown) => ShuttingDown,
+            (Terminating | ShuttingDown, LifecycleEvent::InstanceGone) => Terminated,
 
             (unchanged, _) => unchanged,
         };
@@ -159,13 +162,13 @@ impl AmbiguousLaunch {
         self.last_lookup.is_some_and(|lookup| lookup.duration_since(self.since) >= VISIBLE_WITHIN)
     }
 
-    fn after(self, event: Event, now: Timestamp) -> Self {
+    fn after(self, event: LifecycleEvent, now: Timestamp) -> Self {
         match event {
-            Event::LaunchSent(request) => Self { request: Some(request), ..self },
-            Event::ReplyLost(request) => Self { request: Some(request), ..Self::new(now) },
-            Event::TokenMismatch => Self { token_is_lost: true, ..Self::new(self.since) },
-            Event::NoCapacity => Self { request: None, ..self },
-            Event::NothingFound => Self { last_lookup: Some(now), ..self },
+            LifecycleEvent::LaunchSent(request) => Self { request: Some(request), ..self },
+            LifecycleEvent::ReplyLost(request) => Self { request: Some(request), ..Self::new(now) },
+            LifecycleEvent::TokenMismatch => Self { token_is_lost: true, ..Self::new(self.since) },
+            LifecycleEvent::NoCapacity => Self { request: None, ..self },
+            LifecycleEvent::NothingFound => Self { last_lookup: Some(now), ..self },
             _ => self,
         }
     }
@@ -180,7 +183,7 @@ mod tests {
     }
 
     /// Starts in `Launching`, and applies each event at its second.
-    fn after(events: impl IntoIterator<Item = (i64, Event)>) -> State {
+    fn after(events: impl IntoIterator<Item = (i64, LifecycleEvent)>) -> State {
         let mut state = State::Launching;
         for (second, event) in events {
             state.apply(event, at(second));
@@ -188,21 +191,21 @@ mod tests {
         state
     }
 
-    fn lost() -> Event {
-        Event::ReplyLost(Arc::default())
+    fn lost() -> LifecycleEvent {
+        LifecycleEvent::ReplyLost(Arc::default())
     }
 
     #[test]
     fn a_nodeclaim_is_launched_and_terminated() {
         let mut state = State::Launching;
         for (event, next) in [
-            (Event::LaunchSent(Arc::default()), State::Launching),
-            (Event::InstanceFound, State::Launched),
-            (Event::Deleted { has_instance: true }, State::Terminating),
-            (Event::InstanceShuttingDown, State::ShuttingDown),
-            (Event::Deleted { has_instance: true }, State::ShuttingDown),
-            (Event::InstanceGone, State::Terminated),
-            (Event::Deleted { has_instance: true }, State::Terminated),
+            (LifecycleEvent::LaunchSent(Arc::default()), State::Launching),
+            (LifecycleEvent::InstanceFound, State::Launched),
+            (LifecycleEvent::Deleted { has_instance: true }, State::Terminating),
+            (LifecycleEvent::InstanceShuttingDown, State::ShuttingDown),
+            (LifecycleEvent::Deleted { has_instance: true }, State::ShuttingDown),
+            (LifecycleEvent::InstanceGone, State::Terminated),
+            (LifecycleEvent::Deleted { has_instance: true }, State::Terminated),
         ] {
             state.apply(event, at(0));
             assert_eq!(state, next);
@@ -212,32 +215,40 @@ mod tests {
     #[test]
     fn a_lost_reply_is_settled_only_by_a_lookup_a_minute_later() {
         let is_settled = |state: State| state.ambiguous_launch().unwrap().launched_nothing();
-        assert!(!is_settled(after([(0, lost()), (59, Event::NothingFound)])));
-        assert!(is_settled(after([(0, lost()), (60, Event::NothingFound)])));
-        assert!(!is_settled(after([(0, lost()), (30, lost()), (60, Event::NothingFound)])));
-        assert!(is_settled(after([(0, lost()), (30, Event::TokenMismatch), (60, Event::NothingFound)])));
+        assert!(!is_settled(after([(0, lost()), (59, LifecycleEvent::NothingFound)])));
+        assert!(is_settled(after([(0, lost()), (60, LifecycleEvent::NothingFound)])));
+        assert!(!is_settled(after([(0, lost()), (30, lost()), (60, LifecycleEvent::NothingFound)])));
+        assert!(is_settled(after([
+            (0, lost()),
+            (30, LifecycleEvent::TokenMismatch),
+            (60, LifecycleEvent::NothingFound)
+        ])));
     }
 
     #[test]
     fn a_reply_that_is_lost_before_or_after_the_deletion_keeps_the_nodeclaim() {
-        let deleted = || Event::Deleted { has_instance: false };
+        let deleted = || LifecycleEvent::Deleted { has_instance: false };
         for events in [[lost(), deleted()], [deleted(), lost()]] {
             let mut state = after(events.map(|event| (0, event)));
             assert!(matches!(state, State::Canceling(_)), "{state:?}");
-            state.apply(Event::InstanceFound, at(1));
+            state.apply(LifecycleEvent::InstanceFound, at(1));
             assert_eq!(state, State::Terminating);
         }
     }
 
     #[test]
     fn a_refused_deletion_does_not_forget_an_ambiguous_launch() {
-        let state = after([(0, lost()), (1, Event::Deleted { has_instance: false }), (2, Event::HasNoInstance)]);
+        let state = after([
+            (0, lost()),
+            (1, LifecycleEvent::Deleted { has_instance: false }),
+            (2, LifecycleEvent::HasNoInstance),
+        ]);
         assert_eq!(state, after([(0, lost())]));
     }
 
     #[test]
     fn a_node_is_missing_since_it_was_last_seen_to_go() {
-        let node = |node_is_missing| Event::HasInstance { node_is_missing };
+        let node = |node_is_missing| LifecycleEvent::HasInstance { node_is_missing };
         let state = after([(0, node(true)), (1, node(false)), (2, node(true)), (3, node(true))]);
         assert_eq!(state, State::NodeMissing { since: at(2) });
     }

@@ -13,7 +13,7 @@ use joiner_model::metrics::{
 use joiner_model::{MetaPatch, Node, NodeClaim, ObjectKey, SignedDuration, Timestamp, keys};
 
 use super::registration::{has_unregistered_taint, is_registered};
-use super::state::{Event, State, VISIBLE_WITHIN};
+use super::state::{LifecycleEvent, State, VISIBLE_WITHIN};
 use super::{Tracker, label};
 use crate::cache::{NodeEdit, is_ready};
 use crate::context::Context;
@@ -41,7 +41,7 @@ impl Tracker {
         if !self.state.is_deleted() {
             self.calls.reset(cx.now);
         }
-        self.state.apply(Event::Deleted { has_instance: claim.status.provider_id.is_some() }, cx.now);
+        self.state.apply(LifecycleEvent::Deleted { has_instance: claim.status.provider_id.is_some() }, cx.now);
         // The period starts at the stored deletion time, so a deletion that the API server takes
         // late does not shorten it.
         if !self.grace_period_started && cx.cache.stored_claim(claim).deleted.is_some() {
@@ -127,10 +127,10 @@ impl Tracker {
         };
         let launched = claim.status.conditions.get(Launched).map_or(claim.created, |launched| launched.since);
         match state {
-            Some(InstanceState::Terminated) => self.state.apply(Event::InstanceGone, cx.now),
-            Some(InstanceState::ShuttingDown) => self.state.apply(Event::InstanceShuttingDown, cx.now),
+            Some(InstanceState::Terminated) => self.state.apply(LifecycleEvent::InstanceGone, cx.now),
+            Some(InstanceState::ShuttingDown) => self.state.apply(LifecycleEvent::InstanceShuttingDown, cx.now),
             // An instance that EC2 does not list is gone, unless it may be too new to show.
-            None if later(launched, VISIBLE_WITHIN) <= cx.now => self.state.apply(Event::InstanceGone, cx.now),
+            None if later(launched, VISIBLE_WITHIN) <= cx.now => self.state.apply(LifecycleEvent::InstanceGone, cx.now),
             Some(_) | None => {}
         }
         let is_draining = !claim.status.conditions.is_true(InstanceTerminating) && self.state == State::Terminating;

@@ -15,7 +15,7 @@ use crate::context::Context;
 use crate::outbox::Priority;
 use crate::time::seconds;
 
-/// Failed checks are repeated this soon, because the account changes without notice and a mended
+/// Failed checks are repeated this soon, because the account changes without notice and a fixed
 /// fault should not be reported for long.
 const INTERVAL_AFTER_FAILURE: SignedDuration = seconds(5 * 60);
 const INTERVAL: SignedDuration = seconds(60 * 60);

@@ -6,8 +6,8 @@ use crate::time::later;
 
 /// The state of one kind of batch, from its first pod to its plan.
 #[derive(Debug, Default)]
-pub(super) struct Batch {
-    pub window: Option<Window>,
+pub(super) struct PodBatch {
+    pub window: Option<BatchWindow>,
     /// A job is planning for the batch.
     pub running: bool,
     /// The cluster changed under the last plan, so that some of its pods had to be planned again.
@@ -22,18 +22,18 @@ pub(super) struct Batch {
 
 /// The time during which a batch gathers pods.
 #[derive(Debug, Clone, Copy)]
-pub(super) struct Window {
+pub(super) struct BatchWindow {
     /// The window closes at this time unless another pod comes first.
     idle_end: Timestamp,
     /// The window closes at this time however many pods come.
     max_end: Timestamp,
 }
 
-impl Batch {
+impl PodBatch {
     /// Opens the window, or keeps it open for `idle` more. It stays open for `max` at most.
     pub fn extend(&mut self, now: Timestamp, idle: SignedDuration, max: SignedDuration) {
         let max_end = self.window.map_or(Timestamp::MAX, |window| window.max_end).min(later(now, max));
-        self.window = Some(Window { idle_end: later(now, idle), max_end });
+        self.window = Some(BatchWindow { idle_end: later(now, idle), max_end });
     }
 
     /// Returns when the next job is to start. Only one runs at a time.

@@ -34,7 +34,7 @@ fn a_scale_down_ends_on_fewer_cheaper_nodes_with_no_budget_broken() {
     let cluster = running::start();
     let controller = cluster.simulated(&["--simulated-boot=1s"]);
     scale_down(&cluster);
-    let ready = Census::of_app(&cluster, "web");
+    let ready = WatchedCount::of_app(&cluster, "web");
     let cost = cluster.hourly_cost();
     assert_eq!(cluster.nodes().len(), 3);
 
@@ -60,8 +60,8 @@ fn an_edited_node_class_rolls_the_fleet_within_its_budget() {
         taints.any(|taint| taint["key"] == "karpenter.sh/disrupted")
             || node["metadata"]["deletionTimestamp"].is_string()
     };
-    let leaving = Census::start(&cluster, Collection::new("", "v1", "Node", "nodes"), is_leaving);
-    let ready = Census::of_app(&cluster, "web");
+    let leaving = WatchedCount::start(&cluster, Collection::new("", "v1", "Node", "nodes"), is_leaving);
+    let ready = WatchedCount::of_app(&cluster, "web");
 
     cluster.kubectl(&[
         "patch",

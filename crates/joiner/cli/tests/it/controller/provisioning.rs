@@ -102,7 +102,7 @@ fn a_deleted_node_drains_within_its_budget_and_its_pods_come_back() {
     let (node, crowd) = counts_by(&cluster, "web", HOSTNAME).into_iter().max_by_key(|(_, count)| *count).unwrap();
     assert!(crowd > 1, "the budget must have something to hold back");
 
-    let ready = Census::of_app(&cluster, "web");
+    let ready = WatchedCount::of_app(&cluster, "web");
     let before = cluster.machines();
     cluster.kubectl(&["delete", "node", &node, "--wait=false"]);
     until("the node to go", || cluster.get(&format!("/api/v1/nodes/{node}")).is_none());

@@ -4,7 +4,7 @@ use joiner_model::metrics::{Counter, VoluntaryDisruptionDecisions, VoluntaryDisr
 use joiner_model::{ConsolidationPolicy, DisruptionReason, SignedDuration};
 
 use super::super::report::{describe, list_names};
-use super::{Execution, Progress, Stage, is_booting, release};
+use super::{CommandProgress, CommandStage, Execution, is_booting, release};
 use crate::cache::StateNodeId;
 use crate::context::Context;
 use crate::interface::Decision;
@@ -16,7 +16,7 @@ const DRAIN_WAIT: SignedDuration = seconds(5 * 60);
 
 impl Execution {
     /// Deletes the candidates, which drains them.
-    pub(super) fn commit(&mut self, cx: &mut Context) -> Progress {
+    pub(super) fn commit(&mut self, cx: &mut Context) -> CommandProgress {
         let decision =
             Decision { launched: self.replacements.clone(), ..describe(&cx.cache, &self.command, &self.candidates) };
         let going: Vec<_> = self.remaining(&cx.cache).map(|(candidate, _)| candidate.clone()).collect();
@@ -48,9 +48,9 @@ impl Execution {
         };
         cx.outbox.measure(decisions.increment());
         cx.outbox.decide(decision);
-        self.stage = Stage::Draining;
+        self.stage = CommandStage::Draining;
         self.limit = cx.after(DRAIN_WAIT);
-        Progress::Committed(pods)
+        CommandProgress::Committed(pods)
     }
 
     /// Calls the command off. A replacement that is initialized stays, as room that the next search

@@ -7,7 +7,7 @@ use std::sync::Arc;
 use joiner_model::{ApiCall, ObjectKey, Pod, SignedDuration};
 
 use super::super::workloads::{key_of, surging_workload};
-use super::{Execution, Progress, Stage};
+use super::{CommandProgress, CommandStage, Execution};
 use crate::cache::Index;
 use crate::context::Context;
 use crate::time::seconds;
@@ -30,7 +30,7 @@ impl Execution {
     /// Restarts the Deployments that have their only replica on a candidate. The rolling update
     /// starts a new pod and stops the old one once the new one is Ready, so the workload is never
     /// down.
-    pub(super) fn surge(&mut self, cx: &mut Context) -> Progress {
+    pub(super) fn surge(&mut self, cx: &mut Context) -> CommandProgress {
         let (pods, workloads): (Vec<_>, BTreeSet<_>) = self.surging(&cx.cache).into_iter().unzip();
         if pods.is_empty() {
             return self.commit(cx);
@@ -38,8 +38,8 @@ impl Execution {
         for workload in workloads {
             cx.outbox.call_api(ApiCall::Restart { workload, at: cx.now });
         }
-        self.stage = Stage::Surging(pods);
+        self.stage = CommandStage::Surging(pods);
         self.limit = cx.after(SURGE_LIMIT);
-        Progress::Wait
+        CommandProgress::Wait
     }
 }

@@ -47,7 +47,7 @@ async fn gather(args: &Args, found: &NodeLookup, id: &str, evidence: &mut JoinEv
         let mut results = aws.preflight(&PreflightSubject { class, pools: Vec::new(), types: Arc::default() }).await;
         // The controller's flags are not known here, so a check that passes rules nothing out.
         results.retain(|result| result.status == CheckStatus::Failed);
-        joiner_diagnose_logs::preflight::settle(&results, &mut evidence.facts);
+        joiner_diagnose_logs::preflight::apply_check_results(&results, &mut evidence.facts);
     }
     Ok(is_not_listed)
 }
