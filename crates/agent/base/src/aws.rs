@@ -1,4 +1,5 @@
-//! Signed calls to an AWS JSON API. Bodies are passed as bytes, so that a batch is encoded once and never copied.
+//! Signed calls to an AWS JSON API. Bodies are passed as bytes, so that a batch is encoded once and
+//! never copied.
 
 use std::time::{Duration, SystemTime};
 
@@ -52,19 +53,36 @@ pub struct Error {
 
 impl Error {
     fn local(code: &str, cause: impl Into<anyhow::Error>) -> Self {
-        Self { code: code.to_owned(), message: format!("{:#}", cause.into()) }
+        Self {
+            code: code.to_owned(),
+            message: format!("{:#}", cause.into()),
+        }
     }
 
     fn from_response(status: http::StatusCode, named: Option<&str>, body: &[u8]) -> Self {
         let error: Self = serde_json::from_slice(body).unwrap_or_default();
         // A REST API names the error in a header: `ThrottledException:http://...`.
-        let code = named.and_then(|named| named.split(':').next()).unwrap_or(&error.code);
-        let code = code.rsplit('#').next().unwrap_or_default().trim_end_matches("Exception");
+        let code = named
+            .and_then(|named| named.split(':').next())
+            .unwrap_or(&error.code);
+        let code = code
+            .rsplit('#')
+            .next()
+            .unwrap_or_default()
+            .trim_end_matches("Exception");
         // The code becomes a metric label, and a proxy may answer anything.
-        let plausible = !code.is_empty() && code.chars().all(|letter| letter.is_ascii_alphanumeric());
-        let code = if plausible { code.to_owned() } else { format!("Http{}", status.as_u16()) };
+        let plausible =
+            !code.is_empty() && code.chars().all(|letter| letter.is_ascii_alphanumeric());
+        let code = if plausible {
+            code.to_owned()
+        } else {
+            format!("Http{}", status.as_u16())
+        };
         // A signature mismatch goes on to quote the request, session token included.
-        Self { code, message: error.message.lines().next().unwrap_or_default().to_owned() }
+        Self {
+            code,
+            message: error.message.lines().next().unwrap_or_default().to_owned(),
+        }
     }
 
     pub fn is_denied(&self) -> bool {
@@ -98,16 +116,33 @@ pub struct Client {
 }
 
 impl Client {
-    pub async fn new(service: Service, region: &str, access: &ClientOptions) -> anyhow::Result<Self> {
-        let sdk = aws_config::defaults(BehaviorVersion::latest()).region(Region::new(region.to_owned())).load().await;
+    pub async fn new(
+        service: Service,
+        region: &str,
+        access: &ClientOptions,
+    ) -> anyhow::Result<Self> {
+        let sdk = aws_config::defaults(BehaviorVersion::latest())
+            .region(Region::new(region.to_owned()))
+            .load()
+            .await;
         let provider = match &access.role_arn {
             Some(role) => SharedCredentialsProvider::new(
-                AssumeRoleProvider::builder(role).session_name("joiner-agent").configure(&sdk).build().await,
+                AssumeRoleProvider::builder(role)
+                    .session_name("joiner-agent")
+                    .configure(&sdk)
+                    .build()
+                    .await,
             ),
-            None => sdk.credentials_provider().context("the AWS SDK has no source of credentials")?,
+            None => sdk
+                .credentials_provider()
+                .context("the AWS SDK has no source of credentials")?,
         };
         let endpoint = (access.endpoint.clone())
-            .or_else(|| std::env::var(service.endpoint_variable).ok().filter(|url| !url.is_empty()))
+            .or_else(|| {
+                std::env::var(service.endpoint_variable)
+                    .ok()
+                    .filter(|url| !url.is_empty())
+            })
             .or_else(|| sdk.endpoint_url().map(str::to_owned))
             .unwrap_or_else(|| regional_host(service.name, region, &sdk));
         let http = reqwest::Client::builder()
@@ -117,36 +152,77 @@ impl Client {
             .timeout(CALL_TIMEOUT)
             .build()?;
         let endpoint = endpoint_url(&endpoint)?;
-        Ok(Self { service, http, endpoint, region: region.to_owned(), provider, cached: Mutex::default() })
+        Ok(Self {
+            service,
+            http,
+            endpoint,
+            region: region.to_owned(),
+            provider,
+            cached: Mutex::default(),
+        })
     }
 
     /// Calls an action of a JSON 1.1 API.
-    pub async fn call(&self, action: &str, more: &[(&str, &str)], body: Bytes) -> Result<Bytes, Error> {
+    pub async fn call(
+        &self,
+        action: &str,
+        more: &[(&str, &str)],
+        body: Bytes,
+    ) -> Result<Bytes, Error> {
         let target = format!("{}.{action}", self.service.target_prefix);
-        let headers = [("content-type", "application/x-amz-json-1.1"), ("x-amz-target", target.as_str())];
+        let headers = [
+            ("content-type", "application/x-amz-json-1.1"),
+            ("x-amz-target", target.as_str()),
+        ];
         let headers: Vec<_> = headers.into_iter().chain(more.iter().copied()).collect();
         self.post("", &headers, body).await?.into_result()
     }
 
     /// Calls a path of a REST API, such as `TraceSegments`.
     pub async fn rest(&self, path: &str, body: Bytes) -> Result<Bytes, Error> {
-        self.post(path, &[("content-type", "application/json")], body).await?.into_result()
+        self.post(path, &[("content-type", "application/json")], body)
+            .await?
+            .into_result()
     }
 
     /// Signs and sends a request. It is an error only if there is no answer.
-    pub async fn post(&self, path: &str, headers: &[(&str, &str)], body: Bytes) -> Result<Response, Error> {
+    pub async fn post(
+        &self,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: Bytes,
+    ) -> Result<Response, Error> {
         let credentials = self.credentials().await?;
-        let request = self.signed(path, headers, body, credentials).map_err(|cause| Error::local("Signing", cause))?;
-        let response = self.http.execute(request).await.map_err(|cause| Error::local("Network", cause))?;
+        let request = self
+            .signed(path, headers, body, credentials)
+            .map_err(|cause| Error::local("Signing", cause))?;
+        let response = self
+            .http
+            .execute(request)
+            .await
+            .map_err(|cause| Error::local("Network", cause))?;
         let status = response.status();
         let error_type = response.headers().get("x-amzn-errortype").cloned();
-        let body = response.bytes().await.map_err(|cause| Error::local("Network", cause))?;
+        let body = response
+            .bytes()
+            .await
+            .map_err(|cause| Error::local("Network", cause))?;
         let named = error_type.as_ref().and_then(|value| value.to_str().ok());
-        let error = if status.is_success() { None } else { Some(Error::from_response(status, named, &body)) };
-        if error.as_ref().is_some_and(|error| matches!(error.code.as_str(), "ExpiredToken" | "UnrecognizedClient")) {
+        let error = if status.is_success() {
+            None
+        } else {
+            Some(Error::from_response(status, named, &body))
+        };
+        if error.as_ref().is_some_and(|error| {
+            matches!(error.code.as_str(), "ExpiredToken" | "UnrecognizedClient")
+        }) {
             *self.cached.lock().await = None;
         }
-        Ok(Response { status, body, error })
+        Ok(Response {
+            status,
+            body,
+            error,
+        })
     }
 
     async fn credentials(&self) -> Result<Credentials, Error> {
@@ -155,15 +231,25 @@ impl Client {
         if let Some((credentials, _)) = cached.as_ref().filter(|(_, renew_at)| now < *renew_at) {
             return Ok(credentials.clone());
         }
-        let renewal =
-            async { anyhow::Ok(tokio::time::timeout(CALL_TIMEOUT, self.provider.provide_credentials()).await??) };
+        let renewal = async {
+            anyhow::Ok(
+                tokio::time::timeout(CALL_TIMEOUT, self.provider.provide_credentials()).await??,
+            )
+        };
         let credentials = match (renewal.await, cached.take()) {
             (Ok(fresh), _) => fresh,
             (Err(_), Some((old, _))) if old.expiry().is_none_or(|expiry| now < expiry) => old,
             (Err(cause), _) => return Err(Error::local("Credentials", cause)),
         };
-        let renew_at = credentials.expiry().and_then(|expiry| expiry.checked_sub(RENEW_BEFORE_EXPIRY));
-        *cached = Some((credentials.clone(), renew_at.unwrap_or(now + RENEW_STATIC_KEYS).max(now + RENEW_RETRY)));
+        let renew_at = credentials
+            .expiry()
+            .and_then(|expiry| expiry.checked_sub(RENEW_BEFORE_EXPIRY));
+        *cached = Some((
+            credentials.clone(),
+            renew_at
+                .unwrap_or(now + RENEW_STATIC_KEYS)
+                .max(now + RENEW_RETRY),
+        ));
         Ok(credentials)
     }
 
@@ -186,10 +272,18 @@ impl Client {
             "" => self.endpoint.to_string(),
             path => format!("{}/{path}", self.endpoint.as_str().trim_end_matches('/')),
         };
-        let signable = SignableRequest::new("POST", url, headers.iter().copied(), SignableBody::Bytes(&body))?;
+        let signable = SignableRequest::new(
+            "POST",
+            url,
+            headers.iter().copied(),
+            SignableBody::Bytes(&body),
+        )?;
         let (signature, _) = sign(signable, &parameters.into())?.into_parts();
-        let request =
-            headers.iter().fold(http::Request::post(url), |request, (name, value)| request.header(*name, *value));
+        let request = headers
+            .iter()
+            .fold(http::Request::post(url), |request, (name, value)| {
+                request.header(*name, *value)
+            });
         let mut request = request.body(body)?;
         signature.apply_to_request_http1x(&mut request);
         Ok(request.try_into()?)
@@ -198,8 +292,14 @@ impl Client {
 
 /// Parses an endpoint. A bare host name means HTTPS, as it does for the CloudWatch agent.
 pub fn endpoint_url(text: &str) -> anyhow::Result<reqwest::Url> {
-    let url = if text.contains("://") { text.to_owned() } else { format!("https://{text}") };
-    let url = reqwest::Url::parse(&url).ok().filter(|url| matches!(url.scheme(), "http" | "https"));
+    let url = if text.contains("://") {
+        text.to_owned()
+    } else {
+        format!("https://{text}")
+    };
+    let url = reqwest::Url::parse(&url)
+        .ok()
+        .filter(|url| matches!(url.scheme(), "http" | "https"));
     url.with_context(|| format!("{text:?} is not an HTTP endpoint"))
 }
 
@@ -212,12 +312,18 @@ fn regional_host(service: &str, region: &str, sdk: &SdkConfig) -> String {
         ("eu-isoe-", "cloud.adc-e.uk", "api.cloud-aws.adc-e.uk"),
         ("eusc-", "amazonaws.eu", "api.amazonwebservices.eu"),
     ];
-    let partition = PARTITIONS.into_iter().find(|(prefix, ..)| region.starts_with(prefix));
+    let partition = PARTITIONS
+        .into_iter()
+        .find(|(prefix, ..)| region.starts_with(prefix));
     let (_, plain, dual) = partition.unwrap_or(("", "amazonaws.com", "api.aws"));
     let dual_stack = sdk.use_dual_stack() == Some(true);
     // GovCloud's ordinary endpoints are its FIPS ones.
     let fips = sdk.use_fips() == Some(true) && (dual_stack || !region.starts_with("us-gov-"));
-    format!("{service}{}.{region}.{}", if fips { "-fips" } else { "" }, if dual_stack { dual } else { plain })
+    format!(
+        "{service}{}.{region}.{}",
+        if fips { "-fips" } else { "" },
+        if dual_stack { dual } else { plain }
+    )
 }
 
 #[cfg(test)]
@@ -227,12 +333,28 @@ mod tests {
     #[test]
     fn hosts_follow_the_partition_and_the_sdk_switches() {
         let host = |region, fips, dual| {
-            regional_host("logs", region, &SdkConfig::builder().use_fips(fips).use_dual_stack(dual).build())
+            regional_host(
+                "logs",
+                region,
+                &SdkConfig::builder()
+                    .use_fips(fips)
+                    .use_dual_stack(dual)
+                    .build(),
+            )
         };
-        assert_eq!(host("eu-west-1", false, false), "logs.eu-west-1.amazonaws.com");
-        assert_eq!(host("cn-north-1", false, false), "logs.cn-north-1.amazonaws.com.cn");
+        assert_eq!(
+            host("eu-west-1", false, false),
+            "logs.eu-west-1.amazonaws.com"
+        );
+        assert_eq!(
+            host("cn-north-1", false, false),
+            "logs.cn-north-1.amazonaws.com.cn"
+        );
         assert_eq!(host("us-east-1", true, true), "logs-fips.us-east-1.api.aws");
-        assert_eq!(host("us-gov-west-1", true, false), "logs.us-gov-west-1.amazonaws.com");
+        assert_eq!(
+            host("us-gov-west-1", true, false),
+            "logs.us-gov-west-1.amazonaws.com"
+        );
     }
 
     #[test]
@@ -243,6 +365,9 @@ mod tests {
             Error::from_response(http::StatusCode::BAD_REQUEST, None, body).to_string(),
             "InvalidSignature: No match."
         );
-        assert_eq!(Error::from_response(http::StatusCode::BAD_GATEWAY, None, b"<html>").code, "Http502");
+        assert_eq!(
+            Error::from_response(http::StatusCode::BAD_GATEWAY, None, b"<html>").code,
+            "Http502"
+        );
     }
 }

@@ -99,22 +99,34 @@ pub struct JoinerMetrics {
 impl ConfigFile {
     /// Returns the settings of Container Insights, or the defaults if the file has none.
     pub fn insights(&self) -> InsightsConfig {
-        self.logs.metrics_collected.kubernetes.clone().unwrap_or_default()
+        self.logs
+            .metrics_collected
+            .kubernetes
+            .clone()
+            .unwrap_or_default()
     }
 
     /// Returns how often Container Insights reports.
     pub fn insights_interval(&self) -> Duration {
-        let seconds = self.insights().metrics_collection_interval.or(self.agent.metrics_collection_interval);
+        let seconds = self
+            .insights()
+            .metrics_collection_interval
+            .or(self.agent.metrics_collection_interval);
         Duration::from_secs(seconds.map_or(60, NonZeroU32::get).into())
     }
 
     /// Returns the configuration, and the keys in it that are not supported.
     pub fn parse(text: &str) -> anyhow::Result<(Self, Vec<String>)> {
-        ensure!(text.trim_start().starts_with('{'), "it must be one JSON object, with no comments");
+        ensure!(
+            text.trim_start().starts_with('{'),
+            "it must be one JSON object, with no comments"
+        );
         let mut json = serde_json::Deserializer::from_str(text);
         let mut ignored = Vec::new();
         let mut note = |key: serde_ignored::Path| ignored.push(key_name(&key));
-        let file = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(&mut json, &mut note));
+        let file = serde_path_to_error::deserialize(serde_ignored::Deserializer::new(
+            &mut json, &mut note,
+        ));
         let file = file.map_err(|error| match error.inner() {
             cause if cause.is_data() => anyhow!("{error}"),
             cause => anyhow!("it is not valid JSON: {cause}"),
@@ -129,13 +141,17 @@ pub fn read_text(path: &Path) -> anyhow::Result<String> {
     decode_text(fs::File::open(path)?)
 }
 
-/// Reads up to 1 MiB of text, which is UTF-8 or else, as Windows saves it, UTF-16 with a byte order mark.
+/// Reads up to 1 MiB of text, which is UTF-8 or else, as Windows saves it, UTF-16 with a byte order
+/// mark.
 pub fn decode_text(source: impl Read) -> anyhow::Result<String> {
     let mut bytes = Vec::new();
     let mut decoder = DecodeReaderBytesBuilder::new();
     let file = decoder.utf8_passthru(true).strip_bom(true).build(source);
     file.take(MAX_BYTES + 1).read_to_end(&mut bytes)?;
-    ensure!(bytes.len() as u64 <= MAX_BYTES, "it is over the limit of 1 MiB");
+    ensure!(
+        bytes.len() as u64 <= MAX_BYTES,
+        "it is over the limit of 1 MiB"
+    );
     String::from_utf8(bytes).context("it is neither UTF-8, nor UTF-16 with a byte order mark")
 }
 
@@ -159,7 +175,9 @@ pub fn non_empty(text: &Option<String>) -> Option<String> {
 
 /// Fails unless CloudWatch accepts `name` as the name of a log group.
 pub fn check_group_name(name: &str) -> anyhow::Result<()> {
-    let legal = name.chars().all(|letter| letter.is_ascii_alphanumeric() || "-._/#".contains(letter));
+    let legal = name
+        .chars()
+        .all(|letter| letter.is_ascii_alphanumeric() || "-._/#".contains(letter));
     ensure!(
         legal && (1..=512).contains(&name.len()),
         "{name:?} is not a log group name: use 1 to 512 of A-Z a-z 0-9 - . _ / #"

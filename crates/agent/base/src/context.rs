@@ -81,9 +81,13 @@ impl AgentContext {
             loop {
                 let started = Instant::now();
                 let work = task(context.clone());
-                let Err(error) = context.attempt(&name, work).await else { return };
+                let Err(error) = context.attempt(&name, work).await else {
+                    return;
+                };
                 context.status.task_failures.inc();
-                context.status.report_problem(&name, format_args!("{name} failed: {error:#}"));
+                context
+                    .status
+                    .report_problem(&name, format_args!("{name} failed: {error:#}"));
                 if started.elapsed() > LONGEST_PAUSE {
                     pause = FIRST_PAUSE;
                 }
@@ -97,16 +101,27 @@ impl AgentContext {
     }
 
     /// Supervises a task that has nothing to flush, and drops it at `stop`.
-    pub fn supervise_until_stop<Work>(&self, name: &str, task: impl Fn(AgentContext) -> Work + 'static)
-    where
+    pub fn supervise_until_stop<Work>(
+        &self,
+        name: &str,
+        task: impl Fn(AgentContext) -> Work + 'static,
+    ) where
         Work: Future<Output = anyhow::Result<()>> + 'static,
     {
         self.supervise(name, move |context| {
-            context.stop.clone().run_until_cancelled_owned(task(context)).map(|outcome| outcome.unwrap_or(Ok(())))
+            context
+                .stop
+                .clone()
+                .run_until_cancelled_owned(task(context))
+                .map(|outcome| outcome.unwrap_or(Ok(())))
         });
     }
 
-    async fn attempt(&self, name: &str, work: impl Future<Output = anyhow::Result<()>>) -> anyhow::Result<()> {
+    async fn attempt(
+        &self,
+        name: &str,
+        work: impl Future<Output = anyhow::Result<()>>,
+    ) -> anyhow::Result<()> {
         let recovery = async {
             tokio::time::sleep(RECOVERED_AFTER).await;
             self.status.resolve_problem(name);
@@ -127,13 +142,19 @@ impl AgentContext {
     ) -> anyhow::Result<()> {
         let context = self.clone();
         let (report, started) = oneshot::channel();
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
-        std::thread::Builder::new().name(name.to_owned()).spawn(move || {
-            LocalSet::new().block_on(&runtime, async {
-                let _ = report.send(start(&context).await);
-                std::future::pending::<()>().await;
-            });
-        })?;
-        started.await.with_context(|| format!("{name} did not start"))?
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?;
+        std::thread::Builder::new()
+            .name(name.to_owned())
+            .spawn(move || {
+                LocalSet::new().block_on(&runtime, async {
+                    let _ = report.send(start(&context).await);
+                    std::future::pending::<()>().await;
+                });
+            })?;
+        started
+            .await
+            .with_context(|| format!("{name} did not start"))?
     }
 }

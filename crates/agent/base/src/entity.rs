@@ -45,7 +45,9 @@ impl EntityStore {
         let signals = config.logs.metrics_collected.application_signals.as_ref();
         Self {
             platform: config.joiner.traces.platform,
-            cluster: signals.and_then(|signals| non_empty(&signals.hosted_in)).unwrap_or_else(|| host.cluster.clone()),
+            cluster: signals
+                .and_then(|signals| non_empty(&signals.hosted_in))
+                .unwrap_or_else(|| host.cluster.clone()),
             host: Arc::new(host.clone()),
             by_pod: Arc::new(Mutex::new(LruCache::sparse(REMEMBERED_PODS))),
         }
@@ -53,7 +55,11 @@ impl EntityStore {
 
     /// Returns the default environment of the services in a namespace.
     pub fn environment(&self, namespace: &str) -> String {
-        let prefix = if self.platform == Platform::Eks { "eks" } else { "k8s" };
+        let prefix = if self.platform == Platform::Eks {
+            "eks"
+        } else {
+            "k8s"
+        };
         format!("{prefix}:{}/{namespace}", self.cluster)
     }
 
@@ -75,10 +81,16 @@ impl EntityStore {
             (cluster_key, Some(&*self.cluster)),
             ("K8s.Namespace", Some(&*identity.namespace)),
             ("K8s.Workload", identity.workload.as_deref()),
-            ("K8s.Node", Some(&*self.host.node).filter(|node| !node.is_empty())),
+            (
+                "K8s.Node",
+                Some(&*self.host.node).filter(|node| !node.is_empty()),
+            ),
             ("EC2.InstanceId", self.host.instance.id.as_deref()),
         ];
-        fields.into_iter().filter_map(|(key, text)| Some((key, text?.to_owned()))).collect()
+        fields
+            .into_iter()
+            .filter_map(|(key, text)| Some((key, text?.to_owned())))
+            .collect()
     }
 
     /// Returns the `entity` of a PutLogEvents request. A service that has no name takes its
@@ -88,18 +100,32 @@ impl EntityStore {
             .service
             .as_deref()
             .filter(|name| !name.starts_with("unknown_service") && *name != "UnknownService");
-        let (name, source) =
-            named.map(|name| (name, "Instrumentation")).or(identity.workload.as_deref().zip(Some("K8sWorkload")))?;
-        let fields = self.fields(identity).into_iter().chain([("AWS.ServiceNameSource", source.to_owned())]);
-        let attributes: Map<_, _> = fields.map(|(key, text)| (key.to_owned(), text.into())).collect();
-        let environment = &identity.environment[..identity.environment.floor_char_boundary(MAX_NAME_BYTES)];
+        let (name, source) = named
+            .map(|name| (name, "Instrumentation"))
+            .or(identity.workload.as_deref().zip(Some("K8sWorkload")))?;
+        let fields = self
+            .fields(identity)
+            .into_iter()
+            .chain([("AWS.ServiceNameSource", source.to_owned())]);
+        let attributes: Map<_, _> = fields
+            .map(|(key, text)| (key.to_owned(), text.into()))
+            .collect();
+        let environment =
+            &identity.environment[..identity.environment.floor_char_boundary(MAX_NAME_BYTES)];
         let keys = json!({"Type": "Service", "Name": name, "Environment": environment});
         Some(json!({"keyAttributes": keys, "attributes": attributes}))
     }
 
     /// Returns the entity under which a pod's logs are filed.
-    pub fn entity_of_pod(&self, namespace: &str, pod: &str, workload: Option<&str>) -> Option<Value> {
-        let known = lock(&self.by_pod).get(&(namespace.to_owned(), pod.to_owned())).cloned();
+    pub fn entity_of_pod(
+        &self,
+        namespace: &str,
+        pod: &str,
+        workload: Option<&str>,
+    ) -> Option<Value> {
+        let known = lock(&self.by_pod)
+            .get(&(namespace.to_owned(), pod.to_owned()))
+            .cloned();
         let mut identity = known.unwrap_or_else(|| ServiceIdentity {
             environment: self.environment(namespace),
             namespace: namespace.to_owned(),

@@ -30,7 +30,10 @@ pub struct Sample<'a> {
 
 impl Sample<'_> {
     pub fn label(&self, key: &str) -> Option<&str> {
-        self.labels.iter().find(|(own, _)| *own == key).map(|(_, value)| value.as_ref())
+        self.labels
+            .iter()
+            .find(|(own, _)| *own == key)
+            .map(|(_, value)| value.as_ref())
     }
 }
 
@@ -50,7 +53,10 @@ pub struct Parser {
 impl Parser {
     /// Skips the samples whose name is not `wanted`, without reading their labels.
     pub fn only(wanted: fn(&str) -> bool) -> Self {
-        Self { wanted: Some(wanted), ..Self::default() }
+        Self {
+            wanted: Some(wanted),
+            ..Self::default()
+        }
     }
 
     /// Parses the next chunk of a page. A chunk may end anywhere, even within a line.
@@ -89,14 +95,19 @@ impl Parser {
         if line.is_empty() || line.starts_with(b"#") {
             return self.comment(str::from_utf8(line).unwrap_or_default());
         }
-        if str::from_utf8(line).ok().and_then(|line| self.sample(line, visit)).is_none() {
+        if str::from_utf8(line)
+            .ok()
+            .and_then(|line| self.sample(line, visit))
+            .is_none()
+        {
             self.bad_lines += 1;
         }
     }
 
     fn comment(&mut self, line: &str) {
         let mut words = line.split_ascii_whitespace().skip(1);
-        if let (Some("TYPE"), Some(family), Some(kind)) = (words.next(), words.next(), words.next()) {
+        if let (Some("TYPE"), Some(family), Some(kind)) = (words.next(), words.next(), words.next())
+        {
             family.clone_into(&mut self.family);
             self.kind = match kind {
                 "counter" => MetricType::Counter,
@@ -118,19 +129,34 @@ impl Parser {
             None => (Vec::new(), rest.strip_prefix([' ', '\t'])?),
         };
         let value = rest.split_ascii_whitespace().next()?.parse().ok()?;
-        let belongs = |suffix: &str| suffix.is_empty() || self.kind != MetricType::Gauge && SUFFIXES.contains(&suffix);
+        let belongs = |suffix: &str| {
+            suffix.is_empty() || self.kind != MetricType::Gauge && SUFFIXES.contains(&suffix)
+        };
         let typed = !self.family.is_empty() && name.strip_prefix(&self.family).is_some_and(belongs);
         let family = if typed { self.family.as_str() } else { name };
-        let kind = if typed { self.kind } else { MetricType::Untyped };
-        visit(Sample { name, family, kind, labels, value });
+        let kind = if typed {
+            self.kind
+        } else {
+            MetricType::Untyped
+        };
+        visit(Sample {
+            name,
+            family,
+            kind,
+            labels,
+            value,
+        });
         Some(())
     }
 }
 
 fn identifier(text: &str) -> Option<(&str, &str)> {
-    let end = text.bytes().position(|byte| !(byte.is_ascii_alphanumeric() || byte == b'_' || byte == b':'));
+    let end = text
+        .bytes()
+        .position(|byte| !(byte.is_ascii_alphanumeric() || byte == b'_' || byte == b':'));
     let (name, rest) = text.split_at(end.unwrap_or(text.len()));
-    name.starts_with(|first: char| !first.is_ascii_digit()).then_some((name, rest))
+    name.starts_with(|first: char| !first.is_ascii_digit())
+        .then_some((name, rest))
 }
 
 type Labels<'a> = Vec<(&'a str, Cow<'a, str>)>;
@@ -144,10 +170,17 @@ fn labels(mut text: &str) -> Option<(Labels<'_>, &str)> {
             return Some((labels, rest));
         }
         let (key, rest) = identifier(text)?;
-        let (value, rest) = quoted(rest.trim_ascii_start().strip_prefix('=')?.trim_ascii_start().strip_prefix('"')?)?;
+        let (value, rest) = quoted(
+            rest.trim_ascii_start()
+                .strip_prefix('=')?
+                .trim_ascii_start()
+                .strip_prefix('"')?,
+        )?;
         labels.push((key, value));
         let rest = rest.trim_ascii_start();
-        text = rest.strip_prefix(',').or(rest.starts_with('}').then_some(rest))?;
+        text = rest
+            .strip_prefix(',')
+            .or(rest.starts_with('}').then_some(rest))?;
     }
 }
 
@@ -175,13 +208,21 @@ fn quoted(text: &str) -> Option<(Cow<'_, str>, &str)> {
 /// Requests a page, and fails on an error status. Errors leave out the URL, whose query may hold a
 /// secret.
 pub async fn open_page(request: reqwest::RequestBuilder) -> anyhow::Result<reqwest::Response> {
-    let answer = request.header("accept", "text/plain;version=0.0.4,*/*;q=0.1").send().await;
+    let answer = request
+        .header("accept", "text/plain;version=0.0.4,*/*;q=0.1")
+        .send()
+        .await;
     let answer = answer.map_err(reqwest::Error::without_url)?;
-    anyhow::ensure!(answer.status().is_success(), "it answers {}", answer.status());
+    anyhow::ensure!(
+        answer.status().is_success(),
+        "it answers {}",
+        answer.status()
+    );
     Ok(answer)
 }
 
-/// Streams a page through `parser`. It fails on an error status, and once the page is over `max_bytes`.
+/// Streams a page through `parser`. It fails on an error status, and once the page is over
+/// `max_bytes`.
 pub async fn read_page(
     request: reqwest::RequestBuilder,
     parser: &mut Parser,
@@ -192,7 +233,11 @@ pub async fn read_page(
     let mut bytes = 0;
     while let Some(chunk) = answer.chunk().await.map_err(|error| error.without_url())? {
         bytes += chunk.len() as u64;
-        anyhow::ensure!(bytes <= max_bytes, "the page is over the limit of {} MiB", max_bytes >> 20);
+        anyhow::ensure!(
+            bytes <= max_bytes,
+            "the page is over the limit of {} MiB",
+            max_bytes >> 20
+        );
         parser.feed(&chunk, &mut visit);
     }
     parser.finish(&mut visit);
@@ -207,16 +252,25 @@ mod tests {
     fn a_page_reads_the_same_wherever_it_is_cut_and_bad_lines_are_counted() {
         let long = format!("long{{a=\"{}\"}} 1\n", "x".repeat(70_000));
         let page = format!(
-            "# HELP t x\n# TYPE t histogram\nt_bucket{{le=\"+Inf\",}} 3 1700000000\r\nt_sum 1.5e3\n{long}\
-             tx {{ a = \"é\\\"\\n}}\" }} -Inf\n1a 2\nb{{a=\"x}} 1\nb{{a=\"x\" c=\"y\"}} 1\nc\n# TYPE g gauge\ng 7"
+            "# HELP t x\n# TYPE t histogram\nt_bucket{{le=\"+Inf\",}} 3 1700000000\r\nt_sum \
+             1.5e3\n{long}tx {{ a = \"é\\\"\\n}}\" }} -Inf\n1a 2\nb{{a=\"x}} 1\nb{{a=\"x\" \
+             c=\"y\"}} 1\nc\n# TYPE g gauge\ng 7"
         );
         for size in [1, 7, 4096, page.len()] {
             let mut parser = Parser::default();
             let mut seen = Vec::new();
-            let mut visit = |Sample { name, family, kind, labels, value }: Sample| {
+            let mut visit = |Sample {
+                                 name,
+                                 family,
+                                 kind,
+                                 labels,
+                                 value,
+                             }: Sample| {
                 seen.push(format!("{name} {family} {kind:?} {labels:?} {value}"));
             };
-            page.as_bytes().chunks(size).for_each(|chunk| parser.feed(chunk, &mut visit));
+            page.as_bytes()
+                .chunks(size)
+                .for_each(|chunk| parser.feed(chunk, &mut visit));
             parser.finish(&mut visit);
             let expected = [
                 r#"t_bucket t Histogram [("le", "+Inf")] 3"#,
@@ -224,7 +278,10 @@ mod tests {
                 r#"tx tx Untyped [("a", "é\"\n}")] -inf"#,
                 "g g Gauge [] 7",
             ];
-            assert_eq!((seen, parser.bad_lines), (expected.map(String::from).to_vec(), 5));
+            assert_eq!(
+                (seen, parser.bad_lines),
+                (expected.map(String::from).to_vec(), 5)
+            );
         }
     }
 }

@@ -31,7 +31,9 @@ async fn live(State(status): State<Arc<AgentStatus>>) -> (StatusCode, Json<Value
 async fn ready(State(status): State<Arc<AgentStatus>>) -> (StatusCode, Json<Value>) {
     report(
         &status,
-        status.since_last_heartbeat() < STUCK_AFTER && status.problems().is_empty() && status.stale().is_empty(),
+        status.since_last_heartbeat() < STUCK_AFTER
+            && status.problems().is_empty()
+            && status.stale().is_empty(),
     )
 }
 
@@ -45,10 +47,25 @@ fn report(status: &AgentStatus, passes: bool) -> (StatusCode, Json<Value>) {
         "problems": status.problems(),
         "staleSeconds": status.stale(),
     });
-    (if passes { StatusCode::OK } else { StatusCode::SERVICE_UNAVAILABLE }, Json(body))
+    (
+        if passes {
+            StatusCode::OK
+        } else {
+            StatusCode::SERVICE_UNAVAILABLE
+        },
+        Json(body),
+    )
 }
 
 async fn metrics(State(status): State<Arc<AgentStatus>>) -> Result<impl IntoResponse, StatusCode> {
-    let text = status.exposition().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
-    Ok(([(header::CONTENT_TYPE, "application/openmetrics-text; version=1.0.0; charset=utf-8")], text))
+    let text = status
+        .exposition()
+        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    Ok((
+        [(
+            header::CONTENT_TYPE,
+            "application/openmetrics-text; version=1.0.0; charset=utf-8",
+        )],
+        text,
+    ))
 }

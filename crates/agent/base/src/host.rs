@@ -40,7 +40,13 @@ impl Host {
     /// Fills in the CloudWatch agent's placeholders, such as `{instance_id}`. The node's name
     /// stands in for whatever is not known of the instance.
     pub fn expand(&self, name: &str) -> String {
-        let Host { node, cluster, region, instance, .. } = self;
+        let Host {
+            node,
+            cluster,
+            region,
+            instance,
+            ..
+        } = self;
         let values = [
             ("{instance_id}", instance.id.as_ref().unwrap_or(node)),
             ("{ip_address}", instance.address.as_ref().unwrap_or(node)),
@@ -49,18 +55,31 @@ impl Host {
             ("{aws_region}", region),
             ("{cluster_name}", cluster),
         ];
-        values.into_iter().fold(name.to_owned(), |name, (placeholder, value)| name.replace(placeholder, value))
+        values
+            .into_iter()
+            .fold(name.to_owned(), |name, (placeholder, value)| {
+                name.replace(placeholder, value)
+            })
     }
 
     /// Returns where the agent finds a path of the node. Drives other than `C:` are not under the
     /// root.
     pub fn path(&self, on_node: &str) -> PathBuf {
-        let on_node = if self.windows { on_node.replace('\\', "/") } else { on_node.to_owned() };
-        let rest = on_node.strip_prefix("C:").or_else(|| on_node.strip_prefix("c:")).unwrap_or(&on_node);
+        let on_node = if self.windows {
+            on_node.replace('\\', "/")
+        } else {
+            on_node.to_owned()
+        };
+        let rest = on_node
+            .strip_prefix("C:")
+            .or_else(|| on_node.strip_prefix("c:"))
+            .unwrap_or(&on_node);
         if rest.get(1..2) == Some(":") {
             return on_node.into();
         }
-        rest.split('/').filter(|part| !part.is_empty()).fold(self.root.clone(), |path, part| path.join(part))
+        rest.split('/')
+            .filter(|part| !part.is_empty())
+            .fold(self.root.clone(), |path, part| path.join(part))
     }
 }
 
@@ -70,9 +89,13 @@ pub fn follow_links(root: &Path, link: &Path) -> io::Result<PathBuf> {
     let mut path = link.to_owned();
     let real_root = root.canonicalize().unwrap_or_else(|_| root.to_owned());
     for _ in 0..MAX_LINKS {
-        let Ok(target) = path.read_link() else { return Ok(path) };
+        let Ok(target) = path.read_link() else {
+            return Ok(path);
+        };
         path = match target.strip_prefix("/") {
-            Ok(relative) if !target.starts_with(root) && !target.starts_with(&real_root) => root.join(relative),
+            Ok(relative) if !target.starts_with(root) && !target.starts_with(&real_root) => {
+                root.join(relative)
+            }
             _ => path.parent().unwrap_or(root).join(target),
         };
     }
@@ -85,7 +108,11 @@ mod tests {
 
     #[test]
     fn windows_paths_lie_under_the_root_unless_on_another_drive() {
-        let host = Host { root: "host".into(), windows: true, ..Default::default() };
+        let host = Host {
+            root: "host".into(),
+            windows: true,
+            ..Default::default()
+        };
         assert_eq!(host.path(r"C:\var\log"), Path::new("host/var/log"));
         assert_eq!(host.path(r"D:\logs\a.log"), Path::new("D:/logs/a.log"));
     }

@@ -1,5 +1,5 @@
-//! What the agent's logs, metrics, traces and cluster crates share: the configuration, delivery to AWS, the
-//! listeners' limits, this node's pods, and the agent's own status.
+//! What the agent's logs, metrics, traces and cluster crates share: the configuration, delivery to
+//! AWS, the listeners' limits, this node's pods, and the agent's own status.
 //!
 //! Those crates never use each other. Whatever two of them need lives here.
 

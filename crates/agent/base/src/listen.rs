@@ -51,10 +51,14 @@ impl FromStr for ListenAddress {
     fn from_str(text: &str) -> Result<Self, String> {
         let parsed = match text.split_once(':') {
             Some(("", port)) => port.parse().ok().map(Self::port),
-            Some(("localhost", port)) => {
-                port.parse().ok().map(|port| Self { ip: Some(Ipv4Addr::LOCALHOST.into()), port })
-            }
-            _ => text.parse().ok().map(|full: SocketAddr| Self { ip: Some(full.ip()), port: full.port() }),
+            Some(("localhost", port)) => port.parse().ok().map(|port| Self {
+                ip: Some(Ipv4Addr::LOCALHOST.into()),
+                port,
+            }),
+            _ => text.parse().ok().map(|full: SocketAddr| Self {
+                ip: Some(full.ip()),
+                port: full.port(),
+            }),
         };
         parsed.ok_or_else(|| format!("{text:?} is not an address; write IP:PORT or :PORT"))
     }
@@ -90,9 +94,15 @@ pub struct ListenerOverrides {
 impl ListenerOverrides {
     pub fn apply(self, limits: ListenerLimits) -> ListenerLimits {
         ListenerLimits {
-            messages_per_second: self.messages_per_second.map_or(limits.messages_per_second, NonZeroU32::get),
-            bytes_per_second: self.bytes_per_second.map_or(limits.bytes_per_second, NonZeroU32::get),
-            connections: self.connections.map_or(limits.connections, |count| count.get().into()),
+            messages_per_second: self
+                .messages_per_second
+                .map_or(limits.messages_per_second, NonZeroU32::get),
+            bytes_per_second: self
+                .bytes_per_second
+                .map_or(limits.bytes_per_second, NonZeroU32::get),
+            connections: self
+                .connections
+                .map_or(limits.connections, |count| count.get().into()),
             ..limits
         }
     }
@@ -141,14 +151,20 @@ impl RateLimiter {
     /// `name` is the `listener` label of `joiner_agent_packets_{received,dropped}_total`.
     pub fn new(name: &'static str, limits: ListenerLimits, status: Arc<AgentStatus>) -> Arc<Self> {
         let positive = |count: u32| NonZeroU32::new(count).unwrap_or(NonZeroU32::MIN);
-        let limiter =
-            |rate, burst| governor::RateLimiter::direct(Quota::per_second(positive(rate)).allow_burst(positive(burst)));
+        let limiter = |rate, burst| {
+            governor::RateLimiter::direct(
+                Quota::per_second(positive(rate)).allow_burst(positive(burst)),
+            )
+        };
         let largest = u32::try_from(limits.max_bytes).unwrap_or(u32::MAX);
         Arc::new(Self {
             name,
             limits,
             messages: limiter(limits.messages_per_second, limits.messages_per_second),
-            bytes: limiter(limits.bytes_per_second, limits.bytes_per_second.max(largest)),
+            bytes: limiter(
+                limits.bytes_per_second,
+                limits.bytes_per_second.max(largest),
+            ),
             connections: Arc::new(Semaphore::new(limits.connections)),
             received: status.packets_received(name),
             status,
@@ -160,20 +176,30 @@ impl RateLimiter {
     pub fn admit(&self, bytes: usize) -> Result<(), Refusal> {
         self.received.inc();
         if bytes > self.limits.max_bytes {
-            return Err(self.refuse(Refusal::Oversized, format_args!("the limit is {} bytes", self.limits.max_bytes)));
+            return Err(self.refuse(
+                Refusal::Oversized,
+                format_args!("the limit is {} bytes", self.limits.max_bytes),
+            ));
         }
         let size = NonZeroU32::new(bytes as u32).unwrap_or(NonZeroU32::MIN);
         if self.messages.check().is_err() || !matches!(self.bytes.check_n(size), Ok(Ok(()))) {
-            let ListenerLimits { messages_per_second: messages, bytes_per_second: bytes, .. } = self.limits;
-            let detail = format_args!("the limit is {messages} messages and {bytes} bytes a second");
+            let ListenerLimits {
+                messages_per_second: messages,
+                bytes_per_second: bytes,
+                ..
+            } = self.limits;
+            let detail =
+                format_args!("the limit is {messages} messages and {bytes} bytes a second");
             return Err(self.refuse(Refusal::Rate, detail));
         }
         Ok(())
     }
 
-    /// Counts a dropped message. `detail` is logged at most once a minute, and must not quote the message.
+    /// Counts a dropped message. `detail` is logged at most once a minute, and must not quote the
+    /// message.
     pub fn refuse(&self, refusal: Refusal, detail: impl Display) -> Refusal {
-        self.status.packet_dropped(self.name, refusal.name(), detail);
+        self.status
+            .packet_dropped(self.name, refusal.name(), detail);
         refusal
     }
 
@@ -197,7 +223,10 @@ impl RateLimiter {
 
     /// Waits for the next connection within the limit. It counts against the limit until the permit
     /// is dropped.
-    pub async fn accept(&self, listener: &TcpListener) -> (TcpStream, SocketAddr, OwnedSemaphorePermit) {
+    pub async fn accept(
+        &self,
+        listener: &TcpListener,
+    ) -> (TcpStream, SocketAddr, OwnedSemaphorePermit) {
         loop {
             let Ok((stream, peer)) = listener.accept().await else {
                 tokio::time::sleep(ACCEPT_RETRY).await;
@@ -211,17 +240,30 @@ impl RateLimiter {
 
     /// Returns a permit for one more connection, or counts a refusal.
     pub fn connection(&self) -> Option<OwnedSemaphorePermit> {
-        let refuse = |_| self.refuse(Refusal::Connections, format_args!("the limit is {}", self.limits.connections));
-        self.connections.clone().try_acquire_owned().map_err(refuse).ok()
+        let refuse = |_| {
+            self.refuse(
+                Refusal::Connections,
+                format_args!("the limit is {}", self.limits.connections),
+            )
+        };
+        self.connections
+            .clone()
+            .try_acquire_owned()
+            .map_err(refuse)
+            .ok()
     }
 }
 
 pub async fn udp(address: SocketAddr) -> anyhow::Result<UdpSocket> {
-    let socket = UdpSocket::bind(address).await.with_context(|| format!("cannot listen on UDP {address}"))?;
+    let socket = UdpSocket::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on UDP {address}"))?;
     let _ = socket2::SockRef::from(&socket).set_recv_buffer_size(RECEIVE_BUFFER_BYTES);
     Ok(socket)
 }
 
 pub async fn tcp(address: SocketAddr) -> anyhow::Result<TcpListener> {
-    TcpListener::bind(address).await.with_context(|| format!("cannot listen on TCP {address}"))
+    TcpListener::bind(address)
+        .await
+        .with_context(|| format!("cannot listen on TCP {address}"))
 }

@@ -53,6 +53,7 @@ pub struct ServicesRequest {
 pub struct ServicesResponse {
     #[serde(default)]
     pub api_version: String,
-    /// The sorted names of the Services that each pod is a ready endpoint of. Pods with none are absent.
+    /// The sorted names of the Services that each pod is a ready endpoint of. Pods with none are
+    /// absent.
     pub services: BTreeMap<String, Vec<String>>,
 }

@@ -15,7 +15,8 @@ pub struct LocalPod {
     pub name: String,
     /// The uid in the API server.
     pub uid: String,
-    /// The uid in the names of its cgroups and log folders. For a static pod, that is the hash of its manifest.
+    /// The uid in the names of its cgroups and log folders. For a static pod, that is the hash of
+    /// its manifest.
     pub node_uid: String,
     pub ip: String,
     pub labels: BTreeMap<String, String>,
@@ -110,7 +111,10 @@ impl ResourceList {
     }
 
     pub fn get(&self, resource: &str) -> Option<f64> {
-        self.0.iter().find(|(name, _)| **name == *resource).map(|(_, amount)| *amount)
+        self.0
+            .iter()
+            .find(|(name, _)| **name == *resource)
+            .map(|(_, amount)| *amount)
     }
 }
 
@@ -120,7 +124,10 @@ fn owned_text(value: &Value) -> String {
 
 impl ResourceRequirements {
     fn read(resources: &Value) -> Self {
-        Self { requests: ResourceList::read(&resources["requests"]), limits: ResourceList::read(&resources["limits"]) }
+        Self {
+            requests: ResourceList::read(&resources["requests"]),
+            limits: ResourceList::read(&resources["limits"]),
+        }
     }
 }
 
@@ -136,9 +143,15 @@ impl Container {
         let port = |port: &Value| {
             let number = port["containerPort"].as_u64()?.try_into().ok()?;
             let protocol = port["protocol"].as_str();
-            Some(Port { name: owned_text(&port["name"]), number, protocol: protocol.unwrap_or("TCP").to_owned() })
+            Some(Port {
+                name: owned_text(&port["name"]),
+                number,
+                protocol: protocol.unwrap_or("TCP").to_owned(),
+            })
         };
-        let (runtime, id) = text(&status["containerID"]).split_once("://").unwrap_or_default();
+        let (runtime, id) = text(&status["containerID"])
+            .split_once("://")
+            .unwrap_or_default();
         Self {
             name: owned_text(&spec["name"]),
             runtime: runtime.to_owned(),
@@ -155,12 +168,30 @@ impl Container {
 }
 
 fn images(pod_status: &Value) -> BTreeMap<String, ContainerImage> {
-    let lists = ["containerStatuses", "initContainerStatuses", "ephemeralContainerStatuses"];
+    let lists = [
+        "containerStatuses",
+        "initContainerStatuses",
+        "ephemeralContainerStatuses",
+    ];
     let image = |status: &Value| {
-        let hash = text(&status["imageID"]).rsplit("://").next().unwrap_or_default().to_owned();
-        (owned_text(&status["name"]), ContainerImage { image: owned_text(&status["image"]), hash })
+        let hash = text(&status["imageID"])
+            .rsplit("://")
+            .next()
+            .unwrap_or_default()
+            .to_owned();
+        (
+            owned_text(&status["name"]),
+            ContainerImage {
+                image: owned_text(&status["image"]),
+                hash,
+            },
+        )
     };
-    lists.iter().flat_map(|list| items(&pod_status[list])).map(image).collect()
+    lists
+        .iter()
+        .flat_map(|list| items(&pod_status[list]))
+        .map(image)
+        .collect()
 }
 
 impl From<Value> for LocalPod {
@@ -177,9 +208,12 @@ impl LocalPod {
         let status = &pod["status"];
         let conditions = ["Ready", "PodScheduled"].map(|kind| condition_status(pod, kind));
         let (kind, workload) = pod::workload(pod);
-        let containers = pod::containers(pod).map(|(container, init)| Container::read(pod, container, init));
+        let containers =
+            pod::containers(pod).map(|(container, init)| Container::read(pod, container, init));
         let annotations = json::entries(&metadata["annotations"]).filter_map(|(key, value)| {
-            let value = value.as_str().filter(|value| value.len() <= SHORT || key.starts_with("prometheus.io/"))?;
+            let value = value
+                .as_str()
+                .filter(|value| value.len() <= SHORT || key.starts_with("prometheus.io/"))?;
             Some((key.as_str().into(), value.into()))
         });
         Self {
@@ -190,9 +224,18 @@ impl LocalPod {
             labels: Deserialize::deserialize(&metadata["labels"]).unwrap_or_default(),
             images: images(status),
             node_uid: pod::static_uid(pod).unwrap_or(json::uid(pod)).to_owned(),
-            owner: if kind == "Pod" { None } else { Some(Owner { kind: kind.to_owned(), name: workload.to_owned() }) },
-            controller: json::owner(pod)
-                .map(|owner| Owner { kind: owned_text(&owner["kind"]), name: owned_text(&owner["name"]) }),
+            owner: if kind == "Pod" {
+                None
+            } else {
+                Some(Owner {
+                    kind: kind.to_owned(),
+                    name: workload.to_owned(),
+                })
+            },
+            controller: json::owner(pod).map(|owner| Owner {
+                kind: owned_text(&owner["kind"]),
+                name: owned_text(&owner["name"]),
+            }),
             phase: owned_text(&status["phase"]),
             ready: conditions[0] == "True",
             scheduled: conditions[1] == "True",
@@ -214,7 +257,11 @@ impl LocalPod {
     /// Jobs that share a first word share a name, and so do kube-proxy's pods.
     pub fn metric_name(&self, full: bool) -> &str {
         const KUBE_PROXY: &str = "kube-proxy";
-        match self.owner.as_ref().map(|owner| (owner.kind.as_str(), owner.name.as_str())) {
+        match self
+            .owner
+            .as_ref()
+            .map(|owner| (owner.kind.as_str(), owner.name.as_str()))
+        {
             Some(("Job", name)) if !full => name.split(['.', '-']).next().unwrap_or(name),
             Some(("Deployment" | "Rollout" | "ReplicaSet" | "ReplicationController", name)) => name,
             Some(("DaemonSet" | "Job" | "CronJob", name)) => name,
@@ -229,17 +276,32 @@ impl LocalPod {
 
     /// Iterates over the containers that run for as long as the pod does.
     pub fn long_running_containers(&self) -> impl Iterator<Item = &Container> {
-        self.containers.iter().filter(|container| container.role != ContainerRole::Init)
+        self.containers
+            .iter()
+            .filter(|container| container.role != ContainerRole::Init)
     }
 
     pub fn request(&self, resource: &str) -> Option<f64> {
-        let stated = self.long_running_containers().filter_map(|container| container.resources.requests.get(resource));
-        self.resources.requests.get(resource).or(stated.reduce(|a, b| a + b))
+        let stated = self
+            .long_running_containers()
+            .filter_map(|container| container.resources.requests.get(resource));
+        self.resources
+            .requests
+            .get(resource)
+            .or(stated.reduce(|a, b| a + b))
     }
 
     /// A pod has no limit if any of its containers has none.
     pub fn limit(&self, resource: &str) -> Option<f64> {
-        let sum = || self.long_running_containers().map(|container| container.resources.limits.get(resource)).sum();
-        self.resources.limits.get(resource).or_else(sum).filter(|limit| *limit > 0.0)
+        let sum = || {
+            self.long_running_containers()
+                .map(|container| container.resources.limits.get(resource))
+                .sum()
+        };
+        self.resources
+            .limits
+            .get(resource)
+            .or_else(sum)
+            .filter(|limit| *limit > 0.0)
     }
 }

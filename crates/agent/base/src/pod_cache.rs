@@ -38,7 +38,10 @@ struct CacheState {
 impl PodCache {
     /// Finds a pod by name. A StatefulSet reuses names, so `uid` must match too if it is given.
     pub fn find(&self, namespace: &str, name: &str, uid: Option<&str>) -> Option<Arc<LocalPod>> {
-        let pod = lock(&self.state).pods.get(&(namespace.to_owned(), name.to_owned())).cloned();
+        let pod = lock(&self.state)
+            .pods
+            .get(&(namespace.to_owned(), name.to_owned()))
+            .cloned();
         pod.filter(|pod| uid.is_none_or(|uid| uid == pod.uid || uid == pod.node_uid))
     }
 
@@ -66,11 +69,22 @@ impl PodCache {
 
     /// Keeps the cache current from the API server, for ever.
     pub async fn watch(self, client: Client, node: String, status: Arc<AgentStatus>) {
-        let pods = Collection::new("", "v1", "Pod", "pods").with_fields(&format!("spec.nodeName={node}"));
-        self.follow(joiner_k8s_client::watch(client, pods), RESUMED_AFTER, &status).await;
+        let pods =
+            Collection::new("", "v1", "Pod", "pods").with_fields(&format!("spec.nodeName={node}"));
+        self.follow(
+            joiner_k8s_client::watch(client, pods),
+            RESUMED_AFTER,
+            &status,
+        )
+        .await;
     }
 
-    async fn follow(&self, changes: impl Stream<Item = Change>, resumed_after: Duration, status: &AgentStatus) {
+    async fn follow(
+        &self,
+        changes: impl Stream<Item = Change>,
+        resumed_after: Duration,
+        status: &AgentStatus,
+    ) {
         let mut changes = pin!(changes);
 
         loop {
@@ -83,12 +97,16 @@ impl PodCache {
                 Ok(Some(Change::Failed(error))) => {
                     status.report_problem(
                         TOPIC,
-                        format_args!("cannot watch this node's pods; records lack their details: {error}"),
+                        format_args!(
+                            "cannot watch this node's pods; records lack their details: {error}"
+                        ),
                     );
                     continue;
                 }
                 Ok(Some(change)) => {
-                    state.pods.apply(change, |pod| Arc::new(LocalPod::read(&pod)));
+                    state
+                        .pods
+                        .apply(change, |pod| Arc::new(LocalPod::read(&pod)));
                 }
             }
             if !state.pods.is_listing() {
@@ -106,18 +124,30 @@ impl PodCache {
             items: Option<Vec<LocalPod>>,
         }
         loop {
-            let request = http::Request::get("/pods").body(Vec::new()).expect("the path is valid");
+            let request = http::Request::get("/pods")
+                .body(Vec::new())
+                .expect("the path is valid");
             match in_time(kubelet.request::<List>(request)).await {
                 Ok(List { items }) => {
-                    let pods = items.into_iter().flatten().map(|pod| (key(&pod), Arc::new(pod))).collect();
-                    *lock(&self.state) = CacheState { pods, current: true };
+                    let pods = items
+                        .into_iter()
+                        .flatten()
+                        .map(|pod| (key(&pod), Arc::new(pod)))
+                        .collect();
+                    *lock(&self.state) = CacheState {
+                        pods,
+                        current: true,
+                    };
                     status.resolve_problem(TOPIC);
                 }
                 Err(error) => {
                     lock(&self.state).current = false;
                     status.report_problem(
                         TOPIC,
-                        format_args!("cannot ask the kubelet for its pods; records lack their details: {error}"),
+                        format_args!(
+                            "cannot ask the kubelet for its pods; records lack their details: \
+                             {error}"
+                        ),
                     );
                 }
             }
@@ -151,7 +181,10 @@ mod tests {
             assert!(futures::poll!(&mut following).is_pending());
             sleep(Duration::from_millis(5)).await;
             assert!(futures::poll!(&mut following).is_pending());
-            assert_eq!((pods.is_current(), status.problems().is_empty()), (recovers, recovers));
+            assert_eq!(
+                (pods.is_current(), status.problems().is_empty()),
+                (recovers, recovers)
+            );
         }
     }
 }

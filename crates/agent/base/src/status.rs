@@ -72,11 +72,21 @@ impl AgentStatus {
         let message = message.to_string();
         let mut problems = lock(&self.problems);
         problems.retain(|_, problem| now - problem.seen < PROBLEM_EXPIRY);
-        let logged = problems.get(topic).map(|known| known.logged).filter(|at| now - *at < LOG_PERIOD);
+        let logged = problems
+            .get(topic)
+            .map(|known| known.logged)
+            .filter(|at| now - *at < LOG_PERIOD);
         if logged.is_none() {
             tracing::warn!("{message}");
         }
-        problems.insert(topic.to_owned(), Problem { message, seen: now, logged: logged.unwrap_or(now) });
+        problems.insert(
+            topic.to_owned(),
+            Problem {
+                message,
+                seen: now,
+                logged: logged.unwrap_or(now),
+            },
+        );
     }
 
     /// Closes the problem called `topic`, if it is open.
@@ -89,14 +99,19 @@ impl AgentStatus {
     /// Returns the message of each open problem, by its topic.
     pub fn problems(&self) -> BTreeMap<String, String> {
         let problems = lock(&self.problems);
-        let open = problems.iter().filter(|(_, problem)| problem.seen.elapsed() < PROBLEM_EXPIRY);
-        open.map(|(topic, problem)| (topic.clone(), problem.message.clone())).collect()
+        let open = problems
+            .iter()
+            .filter(|(_, problem)| problem.seen.elapsed() < PROBLEM_EXPIRY);
+        open.map(|(topic, problem)| (topic.clone(), problem.message.clone()))
+            .collect()
     }
 
     /// Counts and logs events that will never be stored.
     pub fn dropped(&self, reason: DropReason, events: u64, detail: impl Display) {
         let reason = reason.as_str();
-        self.dropped_events.get_or_create(&ReasonLabel { reason }).inc_by(events);
+        self.dropped_events
+            .get_or_create(&ReasonLabel { reason })
+            .inc_by(events);
         self.all_dropped_events.inc_by(events);
         tracing::error!(reason, "dropped {events} events: {detail}");
     }
@@ -104,7 +119,9 @@ impl AgentStatus {
     /// Counts one event of `source` as dropped, and logs it at most once a minute.
     pub fn dropped_often(&self, reason: DropReason, source: &'static str, detail: impl Display) {
         let reason = reason.as_str();
-        self.dropped_events.get_or_create(&ReasonLabel { reason }).inc();
+        self.dropped_events
+            .get_or_create(&ReasonLabel { reason })
+            .inc();
         self.all_dropped_events.inc();
         if self.is_due_for_the_log(source, reason) {
             tracing::error!(reason, "dropping records of {source}: {detail}");
@@ -116,13 +133,22 @@ impl AgentStatus {
     }
 
     pub fn packets_received(&self, listener: &'static str) -> Counter {
-        self.packets_received.get_or_create(&ListenerLabel { listener }).clone()
+        self.packets_received
+            .get_or_create(&ListenerLabel { listener })
+            .clone()
     }
 
     /// Counts input that a listener refused. That is the sender's fault, so it does not fail
     /// `/readyz`.
-    pub fn packet_dropped(&self, listener: &'static str, reason: &'static str, detail: impl Display) {
-        self.packets_dropped.get_or_create(&RefusalLabels { listener, reason }).inc();
+    pub fn packet_dropped(
+        &self,
+        listener: &'static str,
+        reason: &'static str,
+        detail: impl Display,
+    ) {
+        self.packets_dropped
+            .get_or_create(&RefusalLabels { listener, reason })
+            .inc();
         if self.is_due_for_the_log(listener, reason) {
             tracing::warn!(reason, "dropping input of {listener}: {detail}");
         }
@@ -131,14 +157,25 @@ impl AgentStatus {
     /// Notes that `source` has delivered data. It becomes stale unless this is called again within
     /// `lasts`.
     pub fn mark_fresh(&self, source: &str, lasts: Duration) {
-        lock(&self.freshness).insert(source.to_owned(), Freshness { at: Instant::now(), lasts });
+        lock(&self.freshness).insert(
+            source.to_owned(),
+            Freshness {
+                at: Instant::now(),
+                lasts,
+            },
+        );
     }
 
     /// Makes `source` stale unless it delivers data `within` that time. An earlier deadline stands,
     /// because restarting a task does not make its data any fresher.
     pub fn expect_data(&self, source: &str, within: Duration) {
-        let freshness = Freshness { at: Instant::now(), lasts: within };
-        lock(&self.freshness).entry(source.to_owned()).or_insert(freshness);
+        let freshness = Freshness {
+            at: Instant::now(),
+            lasts: within,
+        };
+        lock(&self.freshness)
+            .entry(source.to_owned())
+            .or_insert(freshness);
     }
 
     /// Stops expecting data from `source`, and closes its problem.
@@ -150,8 +187,12 @@ impl AgentStatus {
     /// Returns the sources that are overdue, with the seconds since their last data.
     pub fn stale(&self) -> BTreeMap<String, u64> {
         let sources = lock(&self.freshness);
-        let overdue = sources.iter().filter(|(_, freshness)| freshness.at.elapsed() > freshness.lasts);
-        overdue.map(|(source, freshness)| (source.clone(), freshness.at.elapsed().as_secs())).collect()
+        let overdue = sources
+            .iter()
+            .filter(|(_, freshness)| freshness.at.elapsed() > freshness.lasts);
+        overdue
+            .map(|(source, freshness)| (source.clone(), freshness.at.elapsed().as_secs()))
+            .collect()
     }
 
     /// Serves `metric` as `joiner_agent_NAME`. Call it once for each name.
@@ -169,15 +210,26 @@ impl AgentStatus {
 
     pub fn dropped_events(&self, reason: DropReason) -> u64 {
         let reason = reason.as_str();
-        self.dropped_events.get(&ReasonLabel { reason }).map_or(0, |counter| counter.get())
+        self.dropped_events
+            .get(&ReasonLabel { reason })
+            .map_or(0, |counter| counter.get())
     }
 
     pub fn aws_error(&self, action: &str, code: &str) {
-        self.aws_errors.get_or_create(&AwsErrorLabels { action: action.to_owned(), code: code.to_owned() }).inc();
+        self.aws_errors
+            .get_or_create(&AwsErrorLabels {
+                action: action.to_owned(),
+                code: code.to_owned(),
+            })
+            .inc();
     }
 
     pub fn aws_denied(&self, action: &str) {
-        self.aws_denied.get_or_create(&ActionLabel { action: action.to_owned() }).inc();
+        self.aws_denied
+            .get_or_create(&ActionLabel {
+                action: action.to_owned(),
+            })
+            .inc();
     }
 
     /// Notes that the collector has gone round its loop.

@@ -8,13 +8,18 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 use joiner_agent_base::config::values::{GroupClass, Retention};
 
 const ROOT: &str = if cfg!(windows) { r"C:\" } else { "/" };
-const STATE: &str = if cfg!(windows) { r"C:\ProgramData\joiner-agent" } else { "/var/lib/joiner-agent" };
+const STATE: &str = if cfg!(windows) {
+    r"C:\ProgramData\joiner-agent"
+} else {
+    "/var/lib/joiner-agent"
+};
 
 const EXAMPLES: &str = "Examples:
   joiner-agent check config.json    # is it valid, and what would it cost?
   joiner-agent run --cluster-name prod --node-name web-1 --dry-run --once
 
-Exit status: 0 all is well; 1 check --strict has warnings; 2 bad flags or configuration; 3 data could not be sent.";
+Exit status: 0 all is well; 1 check --strict has warnings; 2 bad flags or configuration; 3 data \
+                        could not be sent.";
 const RUN_EXAMPLES: &str = "Examples:
   joiner-agent run --cluster-name prod --node-name web-1 --host-root /host    # in a DaemonSet
   joiner-agent run --cluster-name prod --only cluster -f config.json          # in a Deployment
@@ -40,7 +45,8 @@ pub enum Command {
     /// Ship until told to stop, then flush.
     #[command(after_help = RUN_EXAMPLES)]
     Run(Box<RunArgs>),
-    /// Validate a configuration, name the keys in it that are not supported, and estimate its monthly bill.
+    /// Validate a configuration, name the keys in it that are not supported, and estimate its
+    /// monthly bill.
     #[command(after_help = CHECK_EXAMPLES)]
     Check(CheckArgs),
     /// Print the script with which a shell completes commands and flags.
@@ -55,7 +61,11 @@ pub enum Command {
 #[derive(Args)]
 pub struct CheckArgs {
     /// The CloudWatch agent's JSON.
-    #[arg(value_name = "FILE", required_unless_present = "config", conflicts_with = "config")]
+    #[arg(
+        value_name = "FILE",
+        required_unless_present = "config",
+        conflicts_with = "config"
+    )]
     pub file: Option<PathBuf>,
     /// The same, spelt as for `run`.
     #[arg(long, short = 'f', value_name = "FILE")]
@@ -82,7 +92,8 @@ pub enum Output {
 pub enum Component {
     /// This node's logs: for a DaemonSet.
     Logs,
-    /// This node's Container Insights, accelerators, Prometheus targets, StatsD and embedded metrics.
+    /// This node's Container Insights, accelerators, Prometheus targets, StatsD and embedded
+    /// metrics.
     Metrics,
     /// X-Ray and Application Signals, for this node's pods.
     Traces,
@@ -127,7 +138,8 @@ pub struct RunArgs {
     /// Names the log streams.
     #[arg(long, env = "K8S_NODE_NAME", help_heading = "Identity", value_parser = NonEmptyStringValueParser::new())]
     pub node_name: Option<String>,
-    /// The AWS region to send to. [default: the configuration's, AWS_REGION, the Node's, the AWS SDK's]
+    /// The AWS region to send to. [default: the configuration's, AWS_REGION, the Node's, the AWS
+    /// SDK's]
     #[arg(long, help_heading = "Identity")]
     pub region: Option<String>,
     /// The node's zone. [default: the Node's]
@@ -137,17 +149,24 @@ pub struct RunArgs {
     #[arg(long, help_heading = "Identity")]
     pub instance_id: Option<String>,
 
-    /// How to reach the API server. [default: KUBECONFIG or the pod's ServiceAccount; without either, node logs do without Kubernetes]
+    /// How to reach the API server. [default: KUBECONFIG or the pod's ServiceAccount; without
+    /// either, node logs do without Kubernetes]
     #[arg(long, value_name = "FILE", help_heading = "Kubernetes")]
     pub kubeconfig: Option<PathBuf>,
     /// The kubeconfig's context.
     #[arg(long, help_heading = "Kubernetes")]
     pub context: Option<String>,
-    /// This node's kubelet, such as https://10.0.0.1:10250: for its statistics, and for pods' details.
+    /// This node's kubelet, such as https://10.0.0.1:10250: for its statistics, and for pods'
+    /// details.
     #[arg(long, value_name = "URL", help_heading = "Kubernetes")]
     pub kubelet_url: Option<http::Uri>,
     /// Where pods' details come from. [default: the kubelet, if there is a --kubelet-url]
-    #[arg(long, value_name = "SOURCE", help_heading = "Kubernetes", requires_if("kubelet", "kubelet_url"))]
+    #[arg(
+        long,
+        value_name = "SOURCE",
+        help_heading = "Kubernetes",
+        requires_if("kubelet", "kubelet_url")
+    )]
     pub pods_from: Option<PodSource>,
     /// The cluster's agent, which knows the Services of pods and the workloads behind addresses.
     #[arg(long, value_name = "URL", help_heading = "Kubernetes")]
@@ -167,26 +186,52 @@ pub struct RunArgs {
     #[arg(long, value_name = "MIB", default_value_t = 64, help_heading = "Limits", value_parser = value_parser!(u16).range(48..))]
     pub memory_mib: u16,
     /// The most that the spool may take of the state folder; 0 turns it off.
-    #[arg(long, value_name = "MIB", default_value_t = 1024, help_heading = "Limits")]
+    #[arg(
+        long,
+        value_name = "MIB",
+        default_value_t = 1024,
+        help_heading = "Limits"
+    )]
     pub spool_mib: u32,
-    /// The most that deleted files may take of the node's disk, held open because the spool has no room for them.
-    #[arg(long, value_name = "MIB", default_value_t = 1024, help_heading = "Limits")]
+    /// The most that deleted files may take of the node's disk, held open because the spool has no
+    /// room for them.
+    #[arg(
+        long,
+        value_name = "MIB",
+        default_value_t = 1024,
+        help_heading = "Limits"
+    )]
     pub hold_mib: u32,
     /// How long the flush after a signal may take.
-    #[arg(long, value_name = "SECONDS", default_value_t = 25, help_heading = "Limits")]
+    #[arg(
+        long,
+        value_name = "SECONDS",
+        default_value_t = 25,
+        help_heading = "Limits"
+    )]
     pub shutdown_seconds: u32,
 
     /// Serve /healthz, /readyz and /metrics here, such as 0.0.0.0:2020.
     #[arg(long, value_name = "ADDRESS", help_heading = "The agent itself")]
     pub listen: Option<SocketAddr>,
     /// The address of every metrics or traces listener that the configuration gives none.
-    #[arg(long, value_name = "IP", default_value = "0.0.0.0", help_heading = "The agent itself")]
+    #[arg(
+        long,
+        value_name = "IP",
+        default_value = "0.0.0.0",
+        help_heading = "The agent itself"
+    )]
     pub bind: IpAddr,
     /// Serve the kube_* series and the lookups of node agents here, such as 0.0.0.0:2021.
     #[arg(long, value_name = "ADDRESS", help_heading = "The cluster agent")]
     pub cluster_listen: Option<SocketAddr>,
     /// Ship Kubernetes events.
-    #[arg(long, value_name = "BOOL", default_value_t = true, help_heading = "The cluster agent")]
+    #[arg(
+        long,
+        value_name = "BOOL",
+        default_value_t = true,
+        help_heading = "The cluster agent"
+    )]
     #[arg(action = clap::ArgAction::Set, num_args = 0..=1, default_missing_value = "true")]
     pub events: bool,
     /// Append the agent's own log to this file, not to standard error.

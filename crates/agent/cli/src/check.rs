@@ -17,15 +17,29 @@ use crate::exit::Exit;
 /// Returns it, and a warning for each key that is not supported.
 pub fn load(path: &Path) -> anyhow::Result<(ConfigFile, Vec<String>)> {
     let name = || path.display().to_string();
-    let text = if path == "-" { decode_text(io::stdin()) } else { read_text(path) };
-    let (file, ignored) = text.and_then(|text| ConfigFile::parse(&text)).with_context(name)?;
+    let text = if path == "-" {
+        decode_text(io::stdin())
+    } else {
+        read_text(path)
+    };
+    let (file, ignored) = text
+        .and_then(|text| ConfigFile::parse(&text))
+        .with_context(name)?;
     let any = || "any".to_owned();
-    let host = Host { cluster: any(), node: any(), region: any(), ..Default::default() };
+    let host = Host {
+        cluster: any(),
+        node: any(),
+        region: any(),
+        ..Default::default()
+    };
     LogSettings::new(&file, &host).with_context(name)?;
     if let Some(settings) = &file.logs.metrics_collected.prometheus {
         prometheus::log_group(settings, &host).with_context(name)?;
     }
-    let mut warnings: Vec<_> = ignored.iter().map(|key| format!("{key} is not supported, and is ignored")).collect();
+    let mut warnings: Vec<_> = ignored
+        .iter()
+        .map(|key| format!("{key} is not supported, and is ignored"))
+        .collect();
     let collected = &file.logs.logs_collected;
     if cfg!(windows) && collected.journald.is_some() {
         warnings.push("logs.logs_collected.journald is read only on Linux".to_owned());
@@ -33,12 +47,22 @@ pub fn load(path: &Path) -> anyhow::Result<(ConfigFile, Vec<String>)> {
     if !cfg!(windows) && collected.windows_events.is_some() {
         warnings.push("logs.logs_collected.windows_events is read only on Windows".to_owned());
     }
-    Ok((file, warnings.iter().map(|warning| format!("{}: {warning}", name())).collect()))
+    Ok((
+        file,
+        warnings
+            .iter()
+            .map(|warning| format!("{}: {warning}", name()))
+            .collect(),
+    ))
 }
 
 /// Validates a configuration, and prints its warnings and its estimated bill.
 pub fn check(args: &CheckArgs) -> anyhow::Result<Exit> {
-    let path = args.file.as_ref().or(args.config.as_ref()).context("name a file")?;
+    let path = args
+        .file
+        .as_ref()
+        .or(args.config.as_ref())
+        .context("name a file")?;
     let (file, mut warnings) = load(path)?;
     if let Some(settings) = &file.logs.metrics_collected.prometheus {
         // The path is one inside the agent's pod, and so may not exist on this machine.
@@ -46,7 +70,11 @@ pub fn check(args: &CheckArgs) -> anyhow::Result<Exit> {
         if prometheus::config::exists(path) {
             warnings.extend(prometheus::config::PrometheusConfig::read(path)?.1);
         } else {
-            writeln!(io::stderr(), "note: {} is not here, and was not checked", path.display())?;
+            writeln!(
+                io::stderr(),
+                "note: {} is not here, and was not checked",
+                path.display()
+            )?;
         }
     }
     for warning in &warnings {
@@ -56,10 +84,13 @@ pub fn check(args: &CheckArgs) -> anyhow::Result<Exit> {
     match args.output {
         Output::Table => write!(io::stdout(), "{} is valid\n\n{bill}", path.display())?,
         Output::Json => {
-            let result =
-                serde_json::json!({"apiVersion": joiner_agent_base::API_VERSION, "warnings": warnings, "bill": bill});
+            let result = serde_json::json!({"apiVersion": joiner_agent_base::API_VERSION, "warnings": warnings, "bill": bill});
             writeln!(io::stdout(), "{result:#}")?;
         }
     }
-    Ok(if args.strict && !warnings.is_empty() { Exit::Findings } else { Exit::Success })
+    Ok(if args.strict && !warnings.is_empty() {
+        Exit::Findings
+    } else {
+        Exit::Success
+    })
 }

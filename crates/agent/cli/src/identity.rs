@@ -16,13 +16,27 @@ use crate::args::{Component, RunArgs};
 const NODE_TIMEOUT: Duration = Duration::from_secs(10);
 const NODE_RETRY: Duration = Duration::from_secs(1);
 
-pub async fn find(args: &RunArgs, config: &ConfigFile, client: Option<&Client>) -> anyhow::Result<Host> {
-    let cluster = args.cluster_name.clone().or_else(|| non_empty(&config.insights().cluster_name));
+pub async fn find(
+    args: &RunArgs,
+    config: &ConfigFile,
+    client: Option<&Client>,
+) -> anyhow::Result<Host> {
+    let cluster = args
+        .cluster_name
+        .clone()
+        .or_else(|| non_empty(&config.insights().cluster_name));
     let cluster = cluster.context("the cluster has no name; pass --cluster-name")?;
     let root = std::path::absolute(&args.host_root).context("--host-root")?;
     if args.only.contains(&Component::Logs) || args.only.contains(&Component::Metrics) {
-        ensure!(args.node_name.is_some(), "the node has no name; pass --node-name");
-        ensure!(root.is_dir(), "--host-root: {} is not a folder", root.display());
+        ensure!(
+            args.node_name.is_some(),
+            "the node has no name; pass --node-name"
+        );
+        ensure!(
+            root.is_dir(),
+            "--host-root: {} is not a folder",
+            root.display()
+        );
     }
     let node = match client.zip(args.node_name.as_deref()) {
         Some((client, name)) => read_node(client, name).await,
@@ -31,9 +45,16 @@ pub async fn find(args: &RunArgs, config: &ConfigFile, client: Option<&Client>) 
     let node = node.unwrap_or_default();
     let label = |key| node.metadata.labels.as_ref()?.get(key).cloned();
     // A provider ID looks like `aws:///us-east-1a/i-0123456789abcdef0`.
-    let provider =
-        node.spec.as_ref().and_then(|spec| spec.provider_id.as_ref()?.strip_prefix("aws:///")?.split_once('/'));
-    let addresses = node.status.iter().flat_map(|status| status.addresses.iter().flatten());
+    let provider = node.spec.as_ref().and_then(|spec| {
+        spec.provider_id
+            .as_ref()?
+            .strip_prefix("aws:///")?
+            .split_once('/')
+    });
+    let addresses = node
+        .status
+        .iter()
+        .flat_map(|status| status.addresses.iter().flatten());
     let instance = Instance {
         zone: non_empty(&args.zone)
             .or_else(|| label("topology.kubernetes.io/zone"))
@@ -54,11 +75,15 @@ pub async fn find(args: &RunArgs, config: &ConfigFile, client: Option<&Client>) 
         None if args.dry_run => "unknown".to_owned(),
         None => {
             let found = DefaultRegionChain::builder().build().region().await;
-            found.context("the AWS region is not known; pass --region")?.to_string()
+            found
+                .context("the AWS region is not known; pass --region")?
+                .to_string()
         }
     };
     ensure!(
-        region.chars().all(|letter| letter.is_ascii_alphanumeric() || letter == '-'),
+        region
+            .chars()
+            .all(|letter| letter.is_ascii_alphanumeric() || letter == '-'),
         "{region:?} is not an AWS region"
     );
     Ok(Host {
@@ -81,7 +106,11 @@ async fn read_node(client: &Client, name: &str) -> Option<Node> {
     let mut cause = "no answer".to_owned();
     let attempts = async {
         loop {
-            match Api::<Node>::all(client.clone()).get(name).await.map_err(joiner_k8s_client::Error::from) {
+            match Api::<Node>::all(client.clone())
+                .get(name)
+                .await
+                .map_err(joiner_k8s_client::Error::from)
+            {
                 Ok(node) => return Some(node),
                 Err(error) => {
                     cause = error.to_string();
@@ -95,7 +124,9 @@ async fn read_node(client: &Client, name: &str) -> Option<Node> {
     };
     let node = timeout(NODE_TIMEOUT, attempts).await.ok().flatten();
     if node.is_none() {
-        tracing::warn!("cannot read the Node {name}, so its zone and instance come from flags alone: {cause}");
+        tracing::warn!(
+            "cannot read the Node {name}, so its zone and instance come from flags alone: {cause}"
+        );
     }
     node
 }

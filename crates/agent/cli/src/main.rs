@@ -27,7 +27,10 @@ fn main() -> ExitCode {
         Command::Run(args) => run(&args, CancellationToken::new()),
     };
     ExitCode::from(outcome.unwrap_or_else(|error| {
-        if error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe) {
+        if error
+            .downcast_ref()
+            .is_some_and(|error: &io::Error| error.kind() == io::ErrorKind::BrokenPipe)
+        {
             return Exit::Success;
         }
         let _ = writeln!(io::stderr(), "error: {error:#}");
@@ -48,15 +51,22 @@ fn completions(shell: clap_complete::Shell) -> anyhow::Result<Exit> {
 
 fn run(args: &RunArgs, stop: CancellationToken) -> anyhow::Result<Exit> {
     let loaded = args.config.as_deref().map(load).transpose();
-    start_logging(args, matches!(&loaded, Ok(Some((file, _))) if file.agent.debug))?;
+    start_logging(
+        args,
+        matches!(&loaded, Ok(Some((file, _))) if file.agent.debug),
+    )?;
     let (mut file, warnings) = loaded?.unwrap_or_default();
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
     let own = &mut file.joiner.logs;
     own.retention_in_days = args.retention_days.or(own.retention_in_days);
     own.log_group_class = args.log_class.or(own.log_group_class);
     own.kms_key_id = args.kms_key_id.clone().or(own.kms_key_id.take());
 
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let outcome = runtime.block_on(async {
         stop_on_signals(&stop)?;
         joiner_agent::run::run(args.clone(), file, stop).await
@@ -70,7 +80,9 @@ fn start_logging(args: &RunArgs, debug: bool) -> anyhow::Result<()> {
     let writer = match &args.log_file {
         Some(path) => {
             let file = fs::File::options().create(true).append(true).open(path);
-            BoxMakeWriter::new(Arc::new(file.with_context(|| format!("cannot write to {}", path.display()))?))
+            BoxMakeWriter::new(Arc::new(
+                file.with_context(|| format!("cannot write to {}", path.display()))?,
+            ))
         }
         None => BoxMakeWriter::new(io::stderr),
     };
@@ -78,7 +90,12 @@ fn start_logging(args: &RunArgs, debug: bool) -> anyhow::Result<()> {
     // A target matches by its prefix, so `joiner_agent` covers every crate of the agent.
     let filter = EnvFilter::try_from_default_env()
         .unwrap_or_else(|_| format!("error,joiner_k8s_client=warn,joiner_agent={own}").into());
-    tracing_subscriber::fmt().with_env_filter(filter).with_writer(writer).with_ansi(false).with_target(false).init();
+    tracing_subscriber::fmt()
+        .with_env_filter(filter)
+        .with_writer(writer)
+        .with_ansi(false)
+        .with_target(false)
+        .init();
     Ok(())
 }
 
@@ -98,7 +115,10 @@ fn stop_on_signals(stop: &CancellationToken) -> io::Result<()> {
     #[cfg(unix)]
     {
         use tokio::signal::unix::{SignalKind, signal};
-        stop_on!(signal(SignalKind::terminate()), signal(SignalKind::interrupt()));
+        stop_on!(
+            signal(SignalKind::terminate()),
+            signal(SignalKind::interrupt())
+        );
     }
     #[cfg(windows)]
     {

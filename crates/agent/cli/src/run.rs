@@ -34,15 +34,30 @@ const COMPONENTS_TIMEOUT: Duration = Duration::from_secs(3);
 const POLL: Duration = Duration::from_millis(100);
 
 /// Runs the agent until `stop` is cancelled or, with `--once`, until everything has been shipped.
-pub async fn run(mut args: RunArgs, config: ConfigFile, stop: CancellationToken) -> anyhow::Result<Exit> {
+pub async fn run(
+    mut args: RunArgs,
+    config: ConfigFile,
+    stop: CancellationToken,
+) -> anyhow::Result<Exit> {
     if args.only.is_empty() {
         args.only = default_components(&args, &config);
     }
-    let endless = args.only.iter().any(|component| matches!(component, Component::Traces | Component::Cluster));
-    ensure!(!(args.once && endless), "--once is for a node's logs and metrics; events and traces have no end");
+    let endless = args
+        .only
+        .iter()
+        .any(|component| matches!(component, Component::Traces | Component::Cluster));
+    ensure!(
+        !(args.once && endless),
+        "--once is for a node's logs and metrics; events and traces have no end"
+    );
     let args = &args;
     let context = startup::context(args, config, stop).await?;
-    let AgentContext { config, host, status, .. } = &context;
+    let AgentContext {
+        config,
+        host,
+        status,
+        ..
+    } = &context;
     let mut logs = LogSettings::new(config, host)?;
     if let Some(containers) = &mut logs.containers
         && config.joiner.logs.containers.add_entity.unwrap_or(true)
@@ -50,10 +65,16 @@ pub async fn run(mut args: RunArgs, config: ConfigFile, stop: CancellationToken)
         containers.entities = Some(context.entities.clone());
     }
     if let Some(address) = args.listen {
-        tokio::spawn(axum::serve(listen::tcp(address).await?, health::routes(status.clone())).into_future());
+        tokio::spawn(
+            axum::serve(listen::tcp(address).await?, health::routes(status.clone())).into_future(),
+        );
     }
     let sink = sink(args, host, &logs, status).await?;
-    let state = if args.dry_run { None } else { Some(args.state_dir.join(state_dir::folder_name(&args.only))) };
+    let state = if args.dry_run {
+        None
+    } else {
+        Some(args.state_dir.join(state_dir::folder_name(&args.only)))
+    };
     let _lock = match &state {
         Some(folder) => state_dir::lock(folder).await?,
         None => None,
@@ -68,7 +89,10 @@ pub async fn run(mut args: RunArgs, config: ConfigFile, stop: CancellationToken)
     }
     if args.only.contains(&Component::Logs) {
         let pods = context.pods.clone();
-        ensure!(pods.is_some() || !logs.selection.needs_labels(), "label filters need --kubeconfig or --kubelet-url");
+        ensure!(
+            pods.is_some() || !logs.selection.needs_labels(),
+            "label filters need --kubeconfig or --kubelet-url"
+        );
         inputs::add_node_inputs(&mut collector, host, &logs, pods, Instant::now());
     }
     let flushed = CancellationToken::new();
@@ -77,7 +101,11 @@ pub async fn run(mut args: RunArgs, config: ConfigFile, stop: CancellationToken)
         && args.only.contains(&Component::Cluster)
         && let Some(client) = context.kubernetes.clone()
     {
-        let position = collector.sources.checkpoints.get(kubernetes_events::KEY).unwrap_or_default();
+        let position = collector
+            .sources
+            .checkpoints
+            .get(kubernetes_events::KEY)
+            .unwrap_or_default();
         let (source, watcher) = kubernetes_events::channel(
             client,
             host,
@@ -86,11 +114,18 @@ pub async fn run(mut args: RunArgs, config: ConfigFile, stop: CancellationToken)
             position,
             status.clone(),
         );
-        collector.sources.add(kubernetes_events::KEY.to_owned(), source, Instant::now());
+        collector
+            .sources
+            .add(kubernetes_events::KEY.to_owned(), source, Instant::now());
         leader = follow_events(watcher, args, &flushed);
     }
     start_components(&context, &args.only).await?;
-    tracing::info!(cluster = host.cluster, node = host.node, region = host.region, "started");
+    tracing::info!(
+        cluster = host.cluster,
+        node = host.node,
+        region = host.region,
+        "started"
+    );
 
     let grace = Duration::from_secs(args.shutdown_seconds.into());
     let outcome = deliver(&context, collector, sink, grace).await?;
@@ -102,7 +137,10 @@ pub async fn run(mut args: RunArgs, config: ConfigFile, stop: CancellationToken)
         Ok(true) if args.once && status.task_failures.get() > 0 => Ok(Exit::ServiceFailed),
         Ok(true) => Ok(Exit::Success),
         Ok(false) => {
-            tracing::error!("stopped with {} bytes of logs unsent; the next run resumes there", status.lag_bytes.get());
+            tracing::error!(
+                "stopped with {} bytes of logs unsent; the next run resumes there",
+                status.lag_bytes.get()
+            );
             Ok(Exit::ServiceFailed)
         }
         Err(error) if error.kind() == io::ErrorKind::BrokenPipe => Ok(Exit::Success),
@@ -126,10 +164,14 @@ async fn start_components(context: &AgentContext, components: &[Component]) -> a
         joiner_agent_metrics::start(context).await?;
     }
     if components.contains(&Component::Cluster) {
-        context.start_component("cluster", joiner_agent_cluster::start).await?;
+        context
+            .start_component("cluster", joiner_agent_cluster::start)
+            .await?;
     }
     if components.contains(&Component::Traces) {
-        context.start_component("traces", joiner_agent_traces::start).await?;
+        context
+            .start_component("traces", joiner_agent_traces::start)
+            .await?;
     }
     Ok(())
 }
@@ -144,9 +186,14 @@ async fn deliver(
     let flush = CancellationToken::new();
     let finished = CancellationToken::new();
     let for_components = COMPONENTS_TIMEOUT.min(grace / 5);
-    let shutdown = Shutdown { stop: flush.clone(), grace: grace - for_components, finish: finished.clone() };
+    let shutdown = Shutdown {
+        stop: flush.clone(),
+        grace: grace - for_components,
+        finish: finished.clone(),
+    };
     let runtime = Handle::current();
-    let mut collecting = tokio::task::spawn_blocking(move || pipeline::run(collector, &sink, &runtime, &shutdown));
+    let mut collecting =
+        tokio::task::spawn_blocking(move || pipeline::run(collector, &sink, &runtime, &shutdown));
     context.tasks.close();
     let once = async {
         if context.options.once {
@@ -168,21 +215,39 @@ async fn deliver(
     Ok(outcome)
 }
 
-async fn sink(args: &RunArgs, host: &Host, logs: &LogSettings, status: &Arc<AgentStatus>) -> anyhow::Result<LogSink> {
+async fn sink(
+    args: &RunArgs,
+    host: &Host,
+    logs: &LogSettings,
+    status: &Arc<AgentStatus>,
+) -> anyhow::Result<LogSink> {
     if args.dry_run {
         return Ok(LogSink::Stdout);
     }
     let client = aws::Client::new(cloudwatch::SERVICE, &host.region, &logs.access).await?;
-    Ok(LogSink::CloudWatch(Arc::new(CloudWatch::new(client, logs.groups.clone(), status.clone()))))
+    Ok(LogSink::CloudWatch(Arc::new(CloudWatch::new(
+        client,
+        logs.groups.clone(),
+        status.clone(),
+    ))))
 }
 
 fn limits(args: &RunArgs, config: &ConfigFile) -> DeliveryLimits {
     DeliveryLimits {
-        calls: config.logs.concurrency.map_or(DEFAULT_CALLS, |calls| calls.get().into()),
+        calls: config
+            .logs
+            .concurrency
+            .map_or(DEFAULT_CALLS, |calls| calls.get().into()),
         buffer_bytes: (usize::from(args.memory_mib) - RESERVED_MIB) << 20,
         spool_bytes: u64::from(args.spool_mib) << 20,
         orphaned_bytes: u64::from(args.hold_mib) << 20,
-        flush_interval: Duration::from_secs(config.logs.force_flush_interval.unwrap_or(DEFAULT_FLUSH_SECONDS).into()),
+        flush_interval: Duration::from_secs(
+            config
+                .logs
+                .force_flush_interval
+                .unwrap_or(DEFAULT_FLUSH_SECONDS)
+                .into(),
+        ),
     }
 }
 
@@ -200,7 +265,13 @@ fn follow_events(
     // A restarted container gets the same identity, so it need not wait for its own Lease to
     // expire.
     let folder = std::path::absolute(&args.state_dir).unwrap_or_default();
-    let pod = ["HOSTNAME", "COMPUTERNAME"].into_iter().find_map(|name| std::env::var(name).ok()).unwrap_or_default();
-    let identity = format!("{pod}_{:08x}", xxhash_rust::xxh3::xxh3_64(folder.as_os_str().as_encoded_bytes()) as u32);
+    let pod = ["HOSTNAME", "COMPUTERNAME"]
+        .into_iter()
+        .find_map(|name| std::env::var(name).ok())
+        .unwrap_or_default();
+    let identity = format!(
+        "{pod}_{:08x}",
+        xxhash_rust::xxh3::xxh3_64(folder.as_os_str().as_encoded_bytes()) as u32
+    );
     Some(tokio::spawn(watcher.lead(identity, flushed.clone())))
 }

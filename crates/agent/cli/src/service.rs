@@ -23,7 +23,8 @@ define_windows_service!(entry, service_main);
 
 pub fn start(args: RunArgs) -> anyhow::Result<Exit> {
     ARGS.get_or_init(|| args);
-    service_dispatcher::start(NAME, entry).context("--windows-service works only under the service manager")?;
+    service_dispatcher::start(NAME, entry)
+        .context("--windows-service works only under the service manager")?;
     Ok(Exit::Success)
 }
 
@@ -51,10 +52,18 @@ fn serve(args: &RunArgs) -> windows_service::Result<()> {
         tracing::error!("{error:#}");
         Exit::BadInput
     });
-    manager.set_service_status(status(ServiceState::Stopped, ServiceControlAccept::empty(), exit))
+    manager.set_service_status(status(
+        ServiceState::Stopped,
+        ServiceControlAccept::empty(),
+        exit,
+    ))
 }
 
-fn status(current_state: ServiceState, controls_accepted: ServiceControlAccept, exit: Exit) -> ServiceStatus {
+fn status(
+    current_state: ServiceState,
+    controls_accepted: ServiceControlAccept,
+    exit: Exit,
+) -> ServiceStatus {
     ServiceStatus {
         service_type: ServiceType::OWN_PROCESS,
         current_state,

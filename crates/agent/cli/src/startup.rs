@@ -18,18 +18,41 @@ use tokio_util::task::TaskTracker;
 use crate::args::{Component, PodSource, RunArgs};
 use crate::identity;
 
-pub async fn context(args: &RunArgs, config: ConfigFile, stop: CancellationToken) -> anyhow::Result<AgentContext> {
-    let access = Access { kubeconfig: args.kubeconfig.clone(), context: args.context.clone() };
+pub async fn context(
+    args: &RunArgs,
+    config: ConfigFile,
+    stop: CancellationToken,
+) -> anyhow::Result<AgentContext> {
+    let access = Access {
+        kubeconfig: args.kubeconfig.clone(),
+        context: args.context.clone(),
+    };
     let kubernetes = connect(&access, args.only.contains(&Component::Cluster)).await?;
     let host = identity::find(args, &config, kubernetes.as_ref()).await?;
     let status = Arc::new(AgentStatus::default());
     let kubelet = match &args.kubelet_url {
-        Some(url) => Some(kubelet(url, kubernetes.is_some().then_some(&access)).await.context("--kubelet-url")?),
+        Some(url) => Some(
+            kubelet(url, kubernetes.is_some().then_some(&access))
+                .await
+                .context("--kubelet-url")?,
+        ),
         None => None,
     };
-    let on_a_node = args.only.iter().any(|component| *component != Component::Cluster) && !host.node.is_empty();
-    let kubelet_for_pods = if args.pods_from == Some(PodSource::Api) { None } else { kubelet.clone() };
-    let pods = if on_a_node { follow_pods(kubelet_for_pods, kubernetes.clone(), &host, &status) } else { None };
+    let on_a_node = args
+        .only
+        .iter()
+        .any(|component| *component != Component::Cluster)
+        && !host.node.is_empty();
+    let kubelet_for_pods = if args.pods_from == Some(PodSource::Api) {
+        None
+    } else {
+        kubelet.clone()
+    };
+    let pods = if on_a_node {
+        follow_pods(kubelet_for_pods, kubernetes.clone(), &host, &status)
+    } else {
+        None
+    };
     let entities = EntityStore::new(&config, &host);
     let sinks = MetricSinks::new(config.joiner.metrics.filters.clone(), status.clone());
     let options = Arc::new(RunOptions {
@@ -42,7 +65,19 @@ pub async fn context(args: &RunArgs, config: ConfigFile, stop: CancellationToken
     let config = Arc::new(config);
     let host = Arc::new(host);
     let tasks = TaskTracker::new();
-    Ok(AgentContext { options, config, host, status, sinks, kubernetes, kubelet, pods, entities, stop, tasks })
+    Ok(AgentContext {
+        options,
+        config,
+        host,
+        status,
+        sinks,
+        kubernetes,
+        kubelet,
+        pods,
+        entities,
+        stop,
+        tasks,
+    })
 }
 
 /// Connects to the API server if it is `required`, or if the flags or the environment name one. A
@@ -55,7 +90,9 @@ async fn connect(access: &Access, required: bool) -> anyhow::Result<Option<Clien
     if !is_set("KUBECONFIG") && !is_set("KUBERNETES_SERVICE_HOST") {
         return Ok(None);
     }
-    let warn = |error: &_| tracing::warn!("going on without Kubernetes, so records lack their pods' details: {error}");
+    let warn = |error: &_| {
+        tracing::warn!("going on without Kubernetes, so records lack their pods' details: {error}")
+    };
     Ok(access.connect().await.inspect_err(warn).ok())
 }
 

@@ -10,9 +10,15 @@ impl ContainerIdDigest {
     /// containers.
     pub fn split(id: &str) -> (&str, Self) {
         let is_digit = |byte: u8| matches!(byte, b'0'..=b'9' | b'a'..=b'f');
-        match id.len().checked_sub(64).and_then(|start| id.split_at_checked(start)) {
+        match id
+            .len()
+            .checked_sub(64)
+            .and_then(|start| id.split_at_checked(start))
+        {
             Some((start, digits)) if digits.bytes().all(is_digit) => {
-                let word = |place: usize| u32::from_str_radix(&digits[place * 8..][..8], 16).unwrap_or_default();
+                let word = |place: usize| {
+                    u32::from_str_radix(&digits[place * 8..][..8], 16).unwrap_or_default()
+                };
                 (start, Self(Some(std::array::from_fn(word))))
             }
             _ => (id, Self(None)),
@@ -22,7 +28,10 @@ impl ContainerIdDigest {
     /// Puts the whole ID together again, from what `split` left of it.
     pub fn after(&self, start: &str) -> String {
         let mut id = start.to_owned();
-        self.0.iter().flatten().for_each(|word| write!(id, "{word:08x}").expect("a string takes all"));
+        self.0
+            .iter()
+            .flatten()
+            .for_each(|word| write!(id, "{word:08x}").expect("a string takes all"));
         id
     }
 }
@@ -36,7 +45,14 @@ mod tests {
         let digits = "00f1".repeat(16);
         let usual = format!("containerd://{digits}");
         assert_eq!(ContainerIdDigest::split(&usual).0, "containerd://");
-        for id in [&usual, &usual.to_uppercase(), &digits, &format!("é{}", &digits[1..]), "cri-o://c1", ""] {
+        for id in [
+            &usual,
+            &usual.to_uppercase(),
+            &digits,
+            &format!("é{}", &digits[1..]),
+            "cri-o://c1",
+            "",
+        ] {
             let (start, digest) = ContainerIdDigest::split(id);
             assert_eq!(digest.after(start), id);
         }

@@ -66,7 +66,9 @@ impl ClusterIndex {
 
     /// Returns the kinds whose first list has neither ended nor been refused.
     pub fn awaited(&self) -> Vec<String> {
-        let awaited = ObjectKind::ALL.into_iter().filter(|kind| self.sync_states[*kind as usize] == SyncState::Pending);
+        let awaited = ObjectKind::ALL
+            .into_iter()
+            .filter(|kind| self.sync_states[*kind as usize] == SyncState::Pending);
         awaited.map(ObjectKind::plural).collect()
     }
 
@@ -79,11 +81,13 @@ impl ClusterIndex {
                 self.sync_states[kind as usize] = SyncState::Synced;
             }
             Change::Applied(object) | Change::Deleted(object) => {
-                let [namespace, name] =
-                    ["namespace", "name"].map(|field| self.interners.name(&object["metadata"][field]));
+                let [namespace, name] = ["namespace", "name"]
+                    .map(|field| self.interners.name(&object["metadata"][field]));
                 let key = ObjectKey { namespace, name };
                 match change {
-                    Change::Applied(_) if kind == ObjectKind::Pod => self.apply_pod(key, object, now),
+                    Change::Applied(_) if kind == ObjectKind::Pod => {
+                        self.apply_pod(key, object, now)
+                    }
                     Change::Applied(_) => {
                         self.remove(kind, &key, now);
                         self.add(kind, key, object);
@@ -91,7 +95,9 @@ impl ClusterIndex {
                     _ => self.remove(kind, &key, now),
                 }
             }
-            Change::Failed(error) if (error.is_forbidden() || error.is_not_served()) && !self.has_listed(kind) => {
+            Change::Failed(error)
+                if (error.is_forbidden() || error.is_not_served()) && !self.has_listed(kind) =>
+            {
                 self.sync_states[kind as usize] = SyncState::Unavailable;
             }
             Change::Failed(_) => {}
@@ -113,10 +119,15 @@ impl ClusterIndex {
     fn add(&mut self, kind: ObjectKind, key: ObjectKey, object: &Value) {
         let object = ObjectRecord::read(kind, object, &mut self.interners);
         match &object.details {
-            ObjectDetails::Service { ips } => self.service_ips.extend(ips.iter().map(|ip| (*ip, key.clone()))),
+            ObjectDetails::Service { ips } => self
+                .service_ips
+                .extend(ips.iter().map(|ip| (*ip, key.clone()))),
             ObjectDetails::Slice(slice) => {
                 for pod in &slice.ready_pods {
-                    *self.endpoints.entry(endpoint(&key, pod, &slice.service)).or_default() += 1;
+                    *self
+                        .endpoints
+                        .entry(endpoint(&key, pod, &slice.service))
+                        .or_default() += 1;
                 }
             }
             _ => {}
@@ -130,7 +141,8 @@ impl ClusterIndex {
             release_addresses(&mut self.address_owners, &key, known, now);
         }
         for address in pod.addresses() {
-            // A pod that is still being deleted may name an address that a newer one has been given.
+            // A pod that is still being deleted may name an address that a newer one has been
+            // given.
             if self
                 .address_owners
                 .get(&address)
@@ -138,8 +150,15 @@ impl ClusterIndex {
             {
                 let template = pod.template.clone();
                 let created = pod.created;
-                self.address_owners
-                    .insert(address, AddressOwner { pod: key.name.clone(), template, created, gone: None });
+                self.address_owners.insert(
+                    address,
+                    AddressOwner {
+                        pod: key.name.clone(),
+                        template,
+                        created,
+                        gone: None,
+                    },
+                );
             }
         }
         match self.pods.refresh(&key) {
@@ -187,7 +206,8 @@ impl ClusterIndex {
 
     /// Frees the addresses and interned values that only deleted objects were using.
     pub fn sweep(&mut self, now: Instant) {
-        self.address_owners.retain(|_, owner| owner.gone.is_none_or(|since| now - since < REMEMBERED));
+        self.address_owners
+            .retain(|_, owner| owner.gone.is_none_or(|since| now - since < REMEMBERED));
         self.interners.sweep();
     }
 
@@ -197,7 +217,10 @@ impl ClusterIndex {
     }
 
     pub fn services_of(&self, pod: &ObjectKey) -> Vec<String> {
-        let own = self.endpoints.range((pod.clone(), InternedStr::default())..).take_while(|((key, _), _)| key == pod);
+        let own = self
+            .endpoints
+            .range((pod.clone(), InternedStr::default())..)
+            .take_while(|((key, _), _)| key == pod);
         own.map(|((_, service), _)| service.to_string()).collect()
     }
 
@@ -210,32 +233,47 @@ impl ClusterIndex {
             None => address.trim_matches(['[', ']']).parse::<IpAddr>().ok()?,
         };
         let ip = ip.to_canonical();
-        match self.address_owners.get(&(ip, port)).or_else(|| self.address_owners.get(&(ip, None))) {
+        match self
+            .address_owners
+            .get(&(ip, port))
+            .or_else(|| self.address_owners.get(&(ip, None)))
+        {
             Some(owner) => Some(owner.template.workload.clone()),
-            None => self.service_ips.get(&ip).map(|service| self.workload_behind(service)),
+            None => self
+                .service_ips
+                .get(&ip)
+                .map(|service| self.workload_behind(service)),
         }
     }
 
     /// Returns the workload of one of a Service's pods. A Service without pods stands for itself.
     fn workload_behind(&self, ObjectKey { namespace, name }: &ObjectKey) -> Workload {
         let prefix = name.get(..SLICE_PREFIX).unwrap_or(name);
-        let slices =
-            self.objects(ObjectKind::EndpointSlice).iter_from(Bound::Included(&ObjectKey::new(namespace, prefix)));
-        let mut slices = slices.take_while(|(key, _)| key.namespace == *namespace && key.name.starts_with(prefix));
+        let slices = self
+            .objects(ObjectKind::EndpointSlice)
+            .iter_from(Bound::Included(&ObjectKey::new(namespace, prefix)));
+        let mut slices = slices
+            .take_while(|(key, _)| key.namespace == *namespace && key.name.starts_with(prefix));
         let pod = slices.find_map(|(_, object)| match &object.details {
-            ObjectDetails::Slice(slice) if slice.service == *name => {
-                self.pods.get(&ObjectKey { namespace: namespace.clone(), name: slice.some_pod.clone()? })
-            }
+            ObjectDetails::Slice(slice) if slice.service == *name => self.pods.get(&ObjectKey {
+                namespace: namespace.clone(),
+                name: slice.some_pod.clone()?,
+            }),
             _ => None,
         });
         pod.map_or_else(
-            || Workload { name: name.to_string(), namespace: namespace.to_string(), kind: "Service".into() },
+            || Workload {
+                name: name.to_string(),
+                namespace: namespace.to_string(),
+                kind: "Service".into(),
+            },
             |pod| pod.template.workload.clone(),
         )
     }
 }
 
-/// Marks the addresses that still lead to this pod as released. They are remembered for a while longer.
+/// Marks the addresses that still lead to this pod as released. They are remembered for a while
+/// longer.
 fn release_addresses(
     address_owners: &mut BTreeMap<(IpAddr, Option<u16>), AddressOwner>,
     key: &ObjectKey,
@@ -252,8 +290,18 @@ fn release_addresses(
     }
 }
 
-fn endpoint(slice: &ObjectKey, pod: &InternedStr, service: &InternedStr) -> (ObjectKey, InternedStr) {
-    (ObjectKey { namespace: slice.namespace.clone(), name: pod.clone() }, service.clone())
+fn endpoint(
+    slice: &ObjectKey,
+    pod: &InternedStr,
+    service: &InternedStr,
+) -> (ObjectKey, InternedStr) {
+    (
+        ObjectKey {
+            namespace: slice.namespace.clone(),
+            name: pod.clone(),
+        },
+        service.clone(),
+    )
 }
 
 #[cfg(test)]
@@ -269,7 +317,9 @@ mod tests {
     }
 
     fn owner(index: &ClusterIndex) -> Option<String> {
-        index.workload_at("10.0.0.1:80").map(|workload| workload.name)
+        index
+            .workload_at("10.0.0.1:80")
+            .map(|workload| workload.name)
     }
 
     #[test]
@@ -287,7 +337,11 @@ mod tests {
         }
         index.sweep(now + REMEMBERED);
         assert_eq!(owner(&index).as_deref(), Some("new"));
-        index.update(ObjectKind::Pod, &Change::Deleted(pod("new", 2021, "Running")), now);
+        index.update(
+            ObjectKind::Pod,
+            &Change::Deleted(pod("new", 2021, "Running")),
+            now,
+        );
         index.sweep(now + REMEMBERED / 2);
         assert_eq!(owner(&index).as_deref(), Some("new"));
         index.sweep(now + REMEMBERED);
@@ -299,22 +353,30 @@ mod tests {
         let mut index = ClusterIndex::default();
         let now = Instant::now();
         let metadata = |name| json!({"namespace": "a", "name": name, "labels": {"kubernetes.io/service-name": "web"}});
-        let slice =
-            |name| json!({"metadata": metadata(name), "endpoints": [{"targetRef": {"kind": "Pod", "name": "p"}}]});
+        let slice = |name| json!({"metadata": metadata(name), "endpoints": [{"targetRef": {"kind": "Pod", "name": "p"}}]});
         let service = json!({"metadata": metadata("web"), "spec": {"clusterIPs": ["10.96.0.5"]}});
         let relist = |index: &mut ClusterIndex, kind, objects: &[Value]| {
             let changes = objects.iter().cloned().map(Change::Applied);
-            let changes = [Change::ListStarted].into_iter().chain(changes).chain([Change::ListDone]);
+            let changes = [Change::ListStarted]
+                .into_iter()
+                .chain(changes)
+                .chain([Change::ListDone]);
             changes.for_each(|change| index.update(kind, &change, now));
         };
         relist(&mut index, ObjectKind::Pod, &[pod("p", 2020, "Running")]);
         relist(&mut index, ObjectKind::Service, &[service]);
-        relist(&mut index, ObjectKind::EndpointSlice, &[slice("web-v4"), slice("web-v6")]);
+        relist(
+            &mut index,
+            ObjectKind::EndpointSlice,
+            &[slice("web-v4"), slice("web-v6")],
+        );
         relist(&mut index, ObjectKind::EndpointSlice, &[slice("web-v6")]);
         assert_eq!(index.services_of(&ObjectKey::new("a", "p")), ["web"]);
         assert_eq!(index.workload_at("10.96.0.5").unwrap().name, "p");
 
-        ObjectKind::ALL.into_iter().for_each(|kind| relist(&mut index, kind, &[]));
+        ObjectKind::ALL
+            .into_iter()
+            .for_each(|kind| relist(&mut index, kind, &[]));
         index.sweep(now + REMEMBERED);
         assert!(index.interners.names.is_empty());
     }

@@ -23,11 +23,23 @@ type Sets = &'static [&'static [&'static str]];
 const CLUSTER: &[&str] = &["ClusterName"];
 const NAMESPACE: &[&str] = &["ClusterName", "Namespace"];
 const WORKLOAD: &[&str] = &["ClusterName", "Namespace", "PodName"];
-const CLAIM_SETS: Sets = &[CLUSTER, NAMESPACE, &["ClusterName", "Namespace", "PersistentVolumeClaimName"]];
+const CLAIM_SETS: Sets = &[
+    CLUSTER,
+    NAMESPACE,
+    &["ClusterName", "Namespace", "PersistentVolumeClaimName"],
+];
 const SERVICE_SETS: Sets = &[CLUSTER, &["ClusterName", "Namespace", "Service"]];
-const POD_SETS: Sets = &[CLUSTER, WORKLOAD, &["ClusterName", "Namespace", "PodName", "FullPodName"]];
-const WORKLOADS: [ObjectKind; 4] =
-    [ObjectKind::Deployment, ObjectKind::DaemonSet, ObjectKind::StatefulSet, ObjectKind::ReplicaSet];
+const POD_SETS: Sets = &[
+    CLUSTER,
+    WORKLOAD,
+    &["ClusterName", "Namespace", "PodName", "FullPodName"],
+];
+const WORKLOADS: [ObjectKind; 4] = [
+    ObjectKind::Deployment,
+    ObjectKind::DaemonSet,
+    ObjectKind::StatefulSet,
+    ObjectKind::ReplicaSet,
+];
 
 /// Makes and sends the records of one reporting period.
 pub struct ClusterReport<'a> {
@@ -47,12 +59,18 @@ struct Totals {
 impl ClusterReport<'_> {
     pub fn record(&self, kind: &str) -> EmfRecord {
         let mut record = EmfRecord::new(EmfFormat::Insights, "ContainerInsights", self.millis);
-        record.text("Type", kind).text("ClusterName", &self.host.cluster).text("NodeName", &self.host.node);
+        record
+            .text("Type", kind)
+            .text("ClusterName", &self.host.cluster)
+            .text("NodeName", &self.host.node);
         record.json("Sources", json!(["apiserver"]));
         record
     }
 
-    pub fn send<'a>(&'a self, records: impl IntoIterator<Item = EmfRecord, IntoIter: Send + 'a>) -> BoxFuture<'a, ()> {
+    pub fn send<'a>(
+        &'a self,
+        records: impl IntoIterator<Item = EmfRecord, IntoIter: Send + 'a>,
+    ) -> BoxFuture<'a, ()> {
         let records = records.into_iter();
         Box::pin(async move {
             for mut record in records {
@@ -72,16 +90,30 @@ impl ClusterReport<'_> {
         let namespaces = namespace_totals(&lock(index));
         let cluster = self.cluster(&lock(index), &namespaces);
         self.send([cluster]).await;
-        let listed = [ObjectKind::Pod, ObjectKind::Ingress].map(|kind| lock(index).has_listed(kind));
-        self.send(namespaces.iter().map(|(name, totals)| self.namespace(name, totals, listed))).await;
+        let listed =
+            [ObjectKind::Pod, ObjectKind::Ingress].map(|kind| lock(index).has_listed(kind));
+        self.send(
+            namespaces
+                .iter()
+                .map(|(name, totals)| self.namespace(name, totals, listed)),
+        )
+        .await;
         let services = service_totals(&lock(index));
-        self.send(services.iter().map(|(service, pods)| self.service(service, *pods))).await;
+        self.send(
+            services
+                .iter()
+                .map(|(service, pods)| self.service(service, *pods)),
+        )
+        .await;
         if !self.settings.enhanced_container_insights {
             return;
         }
         let volumes = self.volumes(&lock(index));
         self.send(volumes).await;
-        for kind in WORKLOADS.into_iter().chain([ObjectKind::PersistentVolumeClaim, ObjectKind::Pod]) {
+        for kind in WORKLOADS
+            .into_iter()
+            .chain([ObjectKind::PersistentVolumeClaim, ObjectKind::Pod])
+        {
             let mut cursor = None;
             loop {
                 let records = self.page(&lock(index), kind, &mut cursor);
@@ -93,26 +125,56 @@ impl ClusterReport<'_> {
         }
     }
 
-    fn page(&self, index: &ClusterIndex, kind: ObjectKind, cursor: &mut Option<ObjectKey>) -> Vec<EmfRecord> {
+    fn page(
+        &self,
+        index: &ClusterIndex,
+        kind: ObjectKind,
+        cursor: &mut Option<ObjectKey>,
+    ) -> Vec<EmfRecord> {
         let mut records = Vec::new();
         match kind {
-            ObjectKind::Pod => visit_page(&index.pods, cursor, |key, pod| records.extend(self.unscheduled(key, pod))),
-            _ => visit_page(index.objects(kind), cursor, |key, object| records.extend(self.object(kind, key, object))),
+            ObjectKind::Pod => visit_page(&index.pods, cursor, |key, pod| {
+                records.extend(self.unscheduled(key, pod))
+            }),
+            _ => visit_page(index.objects(kind), cursor, |key, object| {
+                records.extend(self.object(kind, key, object))
+            }),
         }
         records
     }
 
-    fn cluster(&self, index: &ClusterIndex, namespaces: &BTreeMap<InternedStr, Totals>) -> EmfRecord {
+    fn cluster(
+        &self,
+        index: &ClusterIndex,
+        namespaces: &BTreeMap<InternedStr, Totals>,
+    ) -> EmfRecord {
         let mut record = self.record("Cluster");
         let nodes = index.objects(ObjectKind::Node);
         if index.has_listed(ObjectKind::Node) {
-            let failed = nodes.iter().filter(|(_, node)| matches!(node.details, ObjectDetails::Node { failed: true }));
-            record.metric("cluster_node_count", "Count", nodes.iter().len() as f64, &[CLUSTER]);
-            record.metric("cluster_failed_node_count", "Count", failed.count() as f64, &[CLUSTER]);
+            let failed = nodes
+                .iter()
+                .filter(|(_, node)| matches!(node.details, ObjectDetails::Node { failed: true }));
+            record.metric(
+                "cluster_node_count",
+                "Count",
+                nodes.iter().len() as f64,
+                &[CLUSTER],
+            );
+            record.metric(
+                "cluster_failed_node_count",
+                "Count",
+                failed.count() as f64,
+                &[CLUSTER],
+            );
         }
         if index.has_listed(ObjectKind::Pod) && self.settings.enhanced_container_insights {
             let running: usize = namespaces.values().map(|totals| totals.running_pods).sum();
-            record.metric("cluster_number_of_running_pods", "Count", running as f64, &[CLUSTER]);
+            record.metric(
+                "cluster_number_of_running_pods",
+                "Count",
+                running as f64,
+                &[CLUSTER],
+            );
         }
         record
     }
@@ -120,12 +182,24 @@ impl ClusterReport<'_> {
     fn namespace(&self, name: &str, totals: &Totals, [pods, ingresses]: [bool; 2]) -> EmfRecord {
         let mut record = self.record("ClusterNamespace");
         let sets = [CLUSTER, NAMESPACE];
-        record.text("Namespace", name).json("kubernetes", json!({"namespace_name": name}));
+        record
+            .text("Namespace", name)
+            .json("kubernetes", json!({"namespace_name": name}));
         if pods {
-            record.metric("namespace_number_of_running_pods", "Count", totals.running_pods as f64, &sets);
+            record.metric(
+                "namespace_number_of_running_pods",
+                "Count",
+                totals.running_pods as f64,
+                &sets,
+            );
         }
         if ingresses && self.settings.enhanced_container_insights {
-            record.metric("namespace_ingress_count", "Count", totals.ingresses as f64, &sets);
+            record.metric(
+                "namespace_ingress_count",
+                "Count",
+                totals.ingresses as f64,
+                &sets,
+            );
         }
         record
     }
@@ -133,8 +207,16 @@ impl ClusterReport<'_> {
     fn service(&self, ObjectKey { namespace, name }: &ObjectKey, pods: usize) -> EmfRecord {
         let mut record = self.record("ClusterService");
         record.text("Namespace", namespace).text("Service", name);
-        record.json("kubernetes", json!({"namespace_name": namespace, "service_name": name}));
-        record.metric("service_number_of_running_pods", "Count", pods as f64, SERVICE_SETS);
+        record.json(
+            "kubernetes",
+            json!({"namespace_name": namespace, "service_name": name}),
+        );
+        record.metric(
+            "service_number_of_running_pods",
+            "Count",
+            pods as f64,
+            SERVICE_SETS,
+        );
         record
     }
 
@@ -148,11 +230,18 @@ impl ClusterReport<'_> {
         Some(record)
     }
 
-    fn object(&self, kind: ObjectKind, key: &ObjectKey, object: &ObjectRecord) -> Option<EmfRecord> {
+    fn object(
+        &self,
+        kind: ObjectKind,
+        key: &ObjectKey,
+        object: &ObjectRecord,
+    ) -> Option<EmfRecord> {
         let mut record = match &object.details {
             // A Deployment keeps ten empty ReplicaSets by default, and the metrics of each would be
             // paid for.
-            ObjectDetails::Workload(replicas) if kind == ObjectKind::ReplicaSet && *replicas == Replicas::default() => {
+            ObjectDetails::Workload(replicas)
+                if kind == ObjectKind::ReplicaSet && *replicas == Replicas::default() =>
+            {
                 return None;
             }
             ObjectDetails::Workload(replicas) => self.workload(kind, &key.name, replicas),
@@ -173,8 +262,16 @@ impl ClusterReport<'_> {
                 replicas.unavailable,
                 matches!(kind, ObjectKind::Deployment | ObjectKind::DaemonSet),
             ),
-            ("daemonset_status_number_available", replicas.available, kind == ObjectKind::DaemonSet),
-            ("daemonset_status_number_unavailable", replicas.unavailable, kind == ObjectKind::DaemonSet),
+            (
+                "daemonset_status_number_available",
+                replicas.available,
+                kind == ObjectKind::DaemonSet,
+            ),
+            (
+                "daemonset_status_number_unavailable",
+                replicas.unavailable,
+                kind == ObjectKind::DaemonSet,
+            ),
         ];
         let mut record = self.record(&format!("Cluster{}", kind.name()));
         for (metric, count, _) in metrics.into_iter().filter(|(.., applies)| *applies) {
@@ -190,7 +287,12 @@ impl ClusterReport<'_> {
         record.metric("persistent_volume_claim_count", "Count", 1.0, CLAIM_SETS);
         for status in ["bound", "lost", "pending"] {
             let holds = f64::from(phase.eq_ignore_ascii_case(status));
-            record.metric(&format!("persistent_volume_claim_status_{status}"), "Count", holds, CLAIM_SETS);
+            record.metric(
+                &format!("persistent_volume_claim_status_{status}"),
+                "Count",
+                holds,
+                CLAIM_SETS,
+            );
         }
         record
     }
@@ -202,14 +304,32 @@ impl ClusterReport<'_> {
         let mut record = self.record("Pod");
         let workload = &pod.template.workload;
         record.text("PodName", name).text("FullPodName", &key.name);
-        record.text("Namespace", &key.namespace).text("NodeName", "pending").text("pod_status", "Pending");
-        let mut details = json!({"namespace_name": key.namespace, "pod_name": key.name, "pod_id": pod.uid});
+        record
+            .text("Namespace", &key.namespace)
+            .text("NodeName", "pending")
+            .text("pod_status", "Pending");
+        let mut details =
+            json!({"namespace_name": key.namespace, "pod_name": key.name, "pod_id": pod.uid});
         if workload.kind != "Pod" {
-            details["pod_owners"] = json!([{"owner_kind": workload.kind, "owner_name": workload.name}]);
+            details["pod_owners"] =
+                json!([{"owner_kind": workload.kind, "owner_name": workload.name}]);
         }
         record.json("kubernetes", details);
-        for status in ["pending", "running", "succeeded", "failed", "unknown", "ready", "scheduled"] {
-            record.metric(&format!("pod_status_{status}"), "Count", f64::from(status == "pending"), POD_SETS);
+        for status in [
+            "pending",
+            "running",
+            "succeeded",
+            "failed",
+            "unknown",
+            "ready",
+            "scheduled",
+        ] {
+            record.metric(
+                &format!("pod_status_{status}"),
+                "Count",
+                f64::from(status == "pending"),
+                POD_SETS,
+            );
         }
         Some(record)
     }
@@ -219,7 +339,10 @@ impl ClusterReport<'_> {
 fn namespace_totals(index: &ClusterIndex) -> BTreeMap<InternedStr, Totals> {
     let mut totals = BTreeMap::<_, Totals>::new();
     for (key, pod) in index.pods.iter() {
-        totals.entry(key.namespace.clone()).or_default().running_pods += usize::from(pod.is_in("Running"));
+        totals
+            .entry(key.namespace.clone())
+            .or_default()
+            .running_pods += usize::from(pod.is_in("Running"));
     }
     for (key, _) in index.objects(ObjectKind::Ingress).iter() {
         totals.entry(key.namespace.clone()).or_default().ingresses += 1;
@@ -229,15 +352,24 @@ fn namespace_totals(index: &ClusterIndex) -> BTreeMap<InternedStr, Totals> {
 
 /// Counts the ready pods of each Service that has EndpointSlices.
 fn service_totals(index: &ClusterIndex) -> BTreeMap<ObjectKey, usize> {
-    let service =
-        |of: &ObjectKey, name: &InternedStr| ObjectKey { namespace: of.namespace.clone(), name: name.clone() };
-    let slices = index.objects(ObjectKind::EndpointSlice).iter().filter_map(|(key, object)| match &object.details {
-        ObjectDetails::Slice(slice) if !slice.service.is_empty() => Some((service(key, &slice.service), 0)),
-        _ => None,
-    });
+    let service = |of: &ObjectKey, name: &InternedStr| ObjectKey {
+        namespace: of.namespace.clone(),
+        name: name.clone(),
+    };
+    let slices = index
+        .objects(ObjectKind::EndpointSlice)
+        .iter()
+        .filter_map(|(key, object)| match &object.details {
+            ObjectDetails::Slice(slice) if !slice.service.is_empty() => {
+                Some((service(key, &slice.service), 0))
+            }
+            _ => None,
+        });
     let mut totals: BTreeMap<_, _> = slices.collect();
     for (pod, name) in index.endpoints() {
-        totals.entry(service(pod, name)).and_modify(|pods| *pods += 1);
+        totals
+            .entry(service(pod, name))
+            .and_modify(|pods| *pods += 1);
     }
     totals
 }

@@ -24,7 +24,11 @@ const POLL: Duration = Duration::from_millis(100);
 const SCRAPE_LIMIT: Duration = Duration::from_secs(45);
 const RELEASE_LIMIT: Duration = Duration::from_secs(2);
 
-pub async fn lead(context: AgentContext, client: Client, index: Arc<Mutex<ClusterIndex>>) -> anyhow::Result<()> {
+pub async fn lead(
+    context: AgentContext,
+    client: Client,
+    index: Arc<Mutex<ClusterIndex>>,
+) -> anyhow::Result<()> {
     let listed = async {
         while !lock(&index).awaited().is_empty() {
             sleep(POLL).await;
@@ -32,14 +36,26 @@ pub async fn lead(context: AgentContext, client: Client, index: Arc<Mutex<Cluste
     };
     context.stop.run_until_cancelled(listed).await;
     if context.options.dry_run {
-        context.stop.run_until_cancelled(keep_reporting(&context, &client, &index)).await;
+        context
+            .stop
+            .run_until_cancelled(keep_reporting(&context, &client, &index))
+            .await;
         return Ok(());
     }
     let pod = std::env::var("HOSTNAME").unwrap_or_default();
     let identity = format!("{pod}_{:016x}", RandomState::new().hash_one(0));
     let namespace = client.default_namespace().to_owned();
-    let election = Election { client: client.clone(), namespace, name: LEASE.into(), identity };
-    while let Some(leadership) = context.stop.run_until_cancelled(election.clone().win()).await {
+    let election = Election {
+        client: client.clone(),
+        namespace,
+        name: LEASE.into(),
+        identity,
+    };
+    while let Some(leadership) = context
+        .stop
+        .run_until_cancelled(election.clone().win())
+        .await
+    {
         tracing::info!("this agent now reports the cluster's metrics");
         tokio::select! {
             biased;
@@ -47,7 +63,9 @@ pub async fn lead(context: AgentContext, client: Client, index: Arc<Mutex<Cluste
             () = context.stop.cancelled() => {}
             () = keep_reporting(&context, &client, &index) => {}
         }
-        [OBJECTS, CONTROL_PLANE].into_iter().for_each(|source| context.status.forget(source));
+        [OBJECTS, CONTROL_PLANE]
+            .into_iter()
+            .for_each(|source| context.status.forget(source));
         let _ = timeout(RELEASE_LIMIT, leadership.release()).await;
     }
     Ok(())
@@ -58,21 +76,35 @@ async fn keep_reporting(context: &AgentContext, client: &Client, index: &Mutex<C
     let settings = &context.config.insights();
     let interval = context.config.insights_interval();
     let sink = &context.sinks.sink("cluster metrics", QUEUE_BYTES);
-    let stream = if host.node.is_empty() { "cluster" } else { &host.node };
+    let stream = if host.node.is_empty() {
+        "cluster"
+    } else {
+        &host.node
+    };
     let destination = &Destination::for_metrics(&host.group("performance"), stream);
     let lasts = interval * 2 + SCRAPE_LIMIT;
     let mut before = None;
     status.expect_data(OBJECTS, lasts);
     loop {
         let millis = next_period(interval).await;
-        let report = ClusterReport { host, settings, sink, destination, millis };
+        let report = ClusterReport {
+            host,
+            settings,
+            sink,
+            destination,
+            millis,
+        };
         report.of_objects(index).await;
         status.mark_fresh(OBJECTS, lasts);
         if !settings.enhanced_container_insights {
             continue;
         }
         status.expect_data(CONTROL_PLANE, lasts);
-        match timeout(SCRAPE_LIMIT, ApiServerScrape::fetch(client)).await.context("no answer in time").flatten() {
+        match timeout(SCRAPE_LIMIT, ApiServerScrape::fetch(client))
+            .await
+            .context("no answer in time")
+            .flatten()
+        {
             Ok(scrape) => {
                 report.send(scrape.records(before.as_ref(), &report)).await;
                 before = Some(scrape);
@@ -83,7 +115,10 @@ async fn keep_reporting(context: &AgentContext, client: &Client, index: &Mutex<C
                 // The next scrape starts afresh, because the growth of two periods would look like
                 // a spike.
                 before = None;
-                status.report_problem(CONTROL_PLANE, format_args!("cannot read the API server's /metrics: {error:#}"));
+                status.report_problem(
+                    CONTROL_PLANE,
+                    format_args!("cannot read the API server's /metrics: {error:#}"),
+                );
             }
         }
     }

@@ -42,21 +42,30 @@ pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
     if !insights && context.options.cluster_listen.is_none() {
         return Ok(());
     }
-    let client = context.kubernetes.clone().context("the cluster agent needs Kubernetes")?;
+    let client = context
+        .kubernetes
+        .clone()
+        .context("the cluster agent needs Kubernetes")?;
     let index = Arc::<Mutex<ClusterIndex>>::default();
     for kind in ObjectKind::ALL {
         let client = client.clone();
         let index = index.clone();
         let name = format!("the watch of {}", kind.plural());
-        context.supervise_until_stop(&name, move |context| follow(context, client.clone(), kind, index.clone()));
+        context.supervise_until_stop(&name, move |context| {
+            follow(context, client.clone(), kind, index.clone())
+        });
     }
     tokio::spawn(keep_sweeping(index.clone()));
     if let Some(address) = context.options.cluster_listen {
         let index = index.clone();
-        context.supervise_until_stop("--cluster-listen", move |context| server::serve(context, address, index.clone()));
+        context.supervise_until_stop("--cluster-listen", move |context| {
+            server::serve(context, address, index.clone())
+        });
     }
     if insights {
-        context.supervise("Container Insights", move |context| leader::lead(context, client.clone(), index.clone()));
+        context.supervise("Container Insights", move |context| {
+            leader::lead(context, client.clone(), index.clone())
+        });
     }
     Ok(())
 }
@@ -71,9 +80,9 @@ async fn follow(
     let plural = kind.plural();
     while let Some(change) = changes.next().await {
         match &change {
-            Change::Failed(error) => {
-                context.status.report_problem(&plural, format_args!("cannot watch {plural}: {error}"))
-            }
+            Change::Failed(error) => context
+                .status
+                .report_problem(&plural, format_args!("cannot watch {plural}: {error}")),
             Change::ListStarted => {}
             _ => context.status.resolve_problem(&plural),
         }

@@ -22,18 +22,30 @@ impl SeriesCursor {
         let kind = *ObjectKind::ALL.get(self.kind)?;
         let suffix = match kind {
             ObjectKind::Pod => pods::FAMILIES.get(self.family).map(|(suffix, _)| suffix),
-            _ => objects::families(kind).get(self.family).map(|(suffix, _)| suffix),
+            _ => objects::families(kind)
+                .get(self.family)
+                .map(|(suffix, _)| suffix),
         };
         let suffix = match suffix {
             Some(suffix) if index.has_listed(kind) => suffix,
             _ => {
-                *self = Self { kind: self.kind + 1, ..Self::default() };
+                *self = Self {
+                    kind: self.kind + 1,
+                    ..Self::default()
+                };
                 return self.next(index);
             }
         };
-        let mut lines = Lines { text: String::new(), name: format!("kube_{}_{suffix}", kind.singular()) };
+        let mut lines = Lines {
+            text: String::new(),
+            name: format!("kube_{}_{suffix}", kind.singular()),
+        };
         if self.cursor.is_none() {
-            let family_type = if suffix.ends_with("_total") { "counter" } else { "gauge" };
+            let family_type = if suffix.ends_with("_total") {
+                "counter"
+            } else {
+                "gauge"
+            };
             lines.text = format!("# TYPE {} {family_type}\n", lines.name);
         }
         self.write_rows(kind, index, &mut lines);
@@ -45,17 +57,34 @@ impl SeriesCursor {
         let family = self.family;
         if kind == ObjectKind::Pod {
             return visit_page(&index.pods, &mut self.cursor, |key, pod| {
-                let identity = [("namespace", &*key.namespace), ("pod", &key.name), ("uid", &pod.uid)];
-                let mut write = |labels: Labels, value| lines.write(&[&identity, labels], "", value);
+                let identity = [
+                    ("namespace", &*key.namespace),
+                    ("pod", &key.name),
+                    ("uid", &pod.uid),
+                ];
+                let mut write =
+                    |labels: Labels, value| lines.write(&[&identity, labels], "", value);
                 pods::FAMILIES[family].1(pod, &mut SampleWriter(&mut write));
             });
         }
         // Prometheus reserves the label `job`, so kube-state-metrics uses `job_name`.
-        let label = if kind == ObjectKind::Job { "job_name".into() } else { kind.singular() };
+        let label = if kind == ObjectKind::Job {
+            "job_name".into()
+        } else {
+            kind.singular()
+        };
         visit_page(index.objects(kind), &mut self.cursor, |key, object| {
             let identity = [("namespace", &*key.namespace), (&label, &key.name)];
-            for sample in object.samples.iter().filter(|sample| sample.family == family) {
-                lines.write(&[&identity[usize::from(key.namespace.is_empty())..]], &sample.labels, sample.value);
+            for sample in object
+                .samples
+                .iter()
+                .filter(|sample| sample.family == family)
+            {
+                lines.write(
+                    &[&identity[usize::from(key.namespace.is_empty())..]],
+                    &sample.labels,
+                    sample.value,
+                );
             }
         });
     }
@@ -69,7 +98,9 @@ struct Lines {
 impl Lines {
     fn write(&mut self, labels: &[Labels], written_labels: &str, value: f64) {
         self.text.extend([&self.name, "{"]);
-        labels.iter().for_each(|labels| write_labels(&mut self.text, labels));
+        labels
+            .iter()
+            .for_each(|labels| write_labels(&mut self.text, labels));
         self.text.push_str(written_labels);
         self.text.pop();
         let _ = writeln!(self.text, "}} {value}");

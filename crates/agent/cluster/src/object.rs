@@ -12,7 +12,12 @@ use crate::series::{self, StoredSample};
 
 /// A node has failed if it reports one of these conditions as other than `False`. All are `Unknown`
 /// once its kubelet is silent.
-const FAILURES: [&str; 4] = ["MemoryPressure", "DiskPressure", "PIDPressure", "NetworkUnavailable"];
+const FAILURES: [&str; 4] = [
+    "MemoryPressure",
+    "DiskPressure",
+    "PIDPressure",
+    "NetworkUnavailable",
+];
 
 /// What is kept of an object that is not a pod.
 pub struct ObjectRecord {
@@ -64,33 +69,49 @@ impl ObjectDetails {
 
         match kind {
             ObjectKind::Node => Self::Node {
-                failed: FAILURES.iter().any(|kind| !matches!(condition_status(object, kind), "" | "False")),
+                failed: FAILURES
+                    .iter()
+                    .any(|kind| !matches!(condition_status(object, kind), "" | "False")),
             },
-            ObjectKind::Service => {
-                Self::Service { ips: items(&spec["clusterIPs"]).filter_map(|ip| text(ip).parse().ok()).collect() }
-            }
+            ObjectKind::Service => Self::Service {
+                ips: items(&spec["clusterIPs"])
+                    .filter_map(|ip| text(ip).parse().ok())
+                    .collect(),
+            },
             ObjectKind::EndpointSlice => {
-                let pods = || items(&object["endpoints"]).filter(|endpoint| endpoint["targetRef"]["kind"] == "Pod");
+                let pods = || {
+                    items(&object["endpoints"])
+                        .filter(|endpoint| endpoint["targetRef"]["kind"] == "Pod")
+                };
                 let ready = pods().filter(|endpoint| endpoint["conditions"]["ready"] != false);
                 Self::Slice(Box::new(Slice {
-                    service: interners.name(&object["metadata"]["labels"]["kubernetes.io/service-name"]),
-                    ready_pods: ready.map(|endpoint| interners.name(&endpoint["targetRef"]["name"])).collect(),
-                    some_pod: pods().next().map(|endpoint| interners.name(&endpoint["targetRef"]["name"])),
+                    service: interners
+                        .name(&object["metadata"]["labels"]["kubernetes.io/service-name"]),
+                    ready_pods: ready
+                        .map(|endpoint| interners.name(&endpoint["targetRef"]["name"]))
+                        .collect(),
+                    some_pod: pods()
+                        .next()
+                        .map(|endpoint| interners.name(&endpoint["targetRef"]["name"])),
                 }))
             }
-            ObjectKind::Deployment | ObjectKind::ReplicaSet | ObjectKind::StatefulSet => Self::Workload(Replicas {
-                desired: count(&spec["replicas"]),
-                ready: count(&status["readyReplicas"]),
-                available: count(&status["availableReplicas"]),
-                unavailable: count(&status["unavailableReplicas"]),
-            }),
+            ObjectKind::Deployment | ObjectKind::ReplicaSet | ObjectKind::StatefulSet => {
+                Self::Workload(Replicas {
+                    desired: count(&spec["replicas"]),
+                    ready: count(&status["readyReplicas"]),
+                    available: count(&status["availableReplicas"]),
+                    unavailable: count(&status["unavailableReplicas"]),
+                })
+            }
             ObjectKind::DaemonSet => Self::Workload(Replicas {
                 desired: count(&status["desiredNumberScheduled"]),
                 ready: count(&status["numberReady"]),
                 available: count(&status["numberAvailable"]),
                 unavailable: count(&status["numberUnavailable"]),
             }),
-            ObjectKind::PersistentVolumeClaim => Self::Claim { phase: interners.name(&status["phase"]) },
+            ObjectKind::PersistentVolumeClaim => Self::Claim {
+                phase: interners.name(&status["phase"]),
+            },
             _ => Self::None,
         }
     }

@@ -130,8 +130,8 @@ impl Interners {
     pub fn pod(&mut self, pod: &Value) -> CompactPod {
         let metadata = &pod["metadata"];
         let status = &pod["status"];
-        let ends =
-            items(&status["containerStatuses"]).map(|own| unix_seconds(&own["state"]["terminated"]["finishedAt"]));
+        let ends = items(&status["containerStatuses"])
+            .map(|own| unix_seconds(&own["state"]["terminated"]["finishedAt"]));
         let unscheduled = pod::node_name(pod).is_empty() && status["phase"] == "Pending";
         let shared_status = SharedPodStatus {
             phase: self.name(&status["phase"]),
@@ -149,7 +149,9 @@ impl Interners {
             template: self.template(pod),
             node: self.name(&pod["spec"]["nodeName"]),
             host_ip: self.name(&status["hostIP"]),
-            ips: items(&status["podIPs"]).filter_map(|entry| text(&entry["ip"]).parse().ok()).collect(),
+            ips: items(&status["podIPs"])
+                .filter_map(|entry| text(&entry["ip"]).parse().ok())
+                .collect(),
             status: self.pod_statuses.get(shared_status),
             created: unix_seconds(&metadata["creationTimestamp"]),
             started: unix_seconds(&status["startTime"]),
@@ -167,7 +169,8 @@ impl Interners {
         let (kind, name) = pod::workload(pod);
 
         let ports = pod::containers(pod).flat_map(|(container, _)| items(&container["ports"]));
-        let claims = items(&spec["volumes"]).filter(|volume| volume["persistentVolumeClaim"].is_object());
+        let claims =
+            items(&spec["volumes"]).filter(|volume| volume["persistentVolumeClaim"].is_object());
         let template = PodTemplate {
             workload: Workload {
                 name: name.into(),
@@ -182,10 +185,19 @@ impl Interners {
             priority_class: self.name(&spec["priorityClassName"]),
             qos_class: self.name(&pod["status"]["qosClass"]),
             host_network: spec["hostNetwork"] == true,
-            host_ports: ports.filter_map(|port| port["hostPort"].as_u64()?.try_into().ok()).collect(),
-            containers: pod::containers(pod).map(|(container, init)| self.container(container, init)).collect(),
+            host_ports: ports
+                .filter_map(|port| port["hostPort"].as_u64()?.try_into().ok())
+                .collect(),
+            containers: pod::containers(pod)
+                .map(|(container, init)| self.container(container, init))
+                .collect(),
             claims: claims
-                .map(|volume| (self.name(&volume["name"]), self.name(&volume["persistentVolumeClaim"]["claimName"])))
+                .map(|volume| {
+                    (
+                        self.name(&volume["name"]),
+                        self.name(&volume["persistentVolumeClaim"]["claimName"]),
+                    )
+                })
                 .collect(),
         };
         self.templates.get(template)
@@ -194,7 +206,9 @@ impl Interners {
     fn container(&mut self, container: &Value, init: bool) -> ContainerSpec {
         let [requests, limits] = ["requests", "limits"].map(|side| {
             let amounts = json::entries(&container["resources"][side]);
-            amounts.map(|(resource, amount)| (self.names.get(resource.as_str()), self.name(amount))).collect()
+            amounts
+                .map(|(resource, amount)| (self.names.get(resource.as_str()), self.name(amount)))
+                .collect()
         });
         ContainerSpec {
             name: self.name(&container["name"]),
@@ -218,10 +232,16 @@ impl Interners {
             ready: status["ready"] == true,
             current: current.map(|(current, _)| current),
             reason: self.name(current.map_or(&Value::Null, |(_, details)| &details["reason"])),
-            last_termination: last["exitCode"].as_i64().map(|code| (self.name(&last["reason"]), code)),
+            last_termination: last["exitCode"]
+                .as_i64()
+                .map(|code| (self.name(&last["reason"]), code)),
         };
         let restarts = json::count(&status["restartCount"]);
-        ContainerStatus { shared: self.states.get(state), digest, restarts }
+        ContainerStatus {
+            shared: self.states.get(state),
+            digest,
+            restarts,
+        }
     }
 }
 
@@ -229,7 +249,10 @@ impl CompactPod {
     /// Replaces the record, and keeps its old allocations where it can. New ones would lie among
     /// the short-lived pages of a relist, and keep that memory from being returned.
     pub fn update(&mut self, mut new: Self) {
-        if self.uid == new.uid && self.ips == new.ips && self.containers.len() == new.containers.len() {
+        if self.uid == new.uid
+            && self.ips == new.ips
+            && self.containers.len() == new.containers.len()
+        {
             self.containers.swap_with_slice(&mut new.containers);
             swap(&mut self.containers, &mut new.containers);
             swap(&mut self.uid, &mut new.uid);
@@ -248,12 +271,17 @@ impl CompactPod {
         if pod::is_terminal(&self.status.phase) {
             return Vec::new();
         }
-        let PodTemplate { host_network, host_ports, .. } = &*self.template;
+        let PodTemplate {
+            host_network,
+            host_ports,
+            ..
+        } = &*self.template;
         let no_ips: &[IpAddr] = &[];
         let own_ips = if *host_network { no_ips } else { &self.ips };
         let node_ips = if *host_network { &self.ips } else { no_ips };
         let own = own_ips.iter().map(|ip| (*ip, None));
         let of_the_node = node_ips.iter().copied().chain(self.host_ip.parse());
-        own.chain(of_the_node.flat_map(|ip| host_ports.iter().map(move |port| (ip, Some(*port))))).collect()
+        own.chain(of_the_node.flat_map(|ip| host_ports.iter().map(move |port| (ip, Some(*port)))))
+            .collect()
     }
 }

@@ -49,7 +49,10 @@ impl SampleWriter<'_> {
             return;
         }
         for value in values {
-            self.flag(&[others, &[(label, value)]].concat(), value.eq_ignore_ascii_case(actual));
+            self.flag(
+                &[others, &[(label, value)]].concat(),
+                value.eq_ignore_ascii_case(actual),
+            );
         }
     }
 
@@ -58,7 +61,13 @@ impl SampleWriter<'_> {
     }
 
     fn amount(&mut self, others: Labels, resource: &str, amount: &str) {
-        let in_bytes = ["memory", "storage", "ephemeral-storage", "hugepages-", "attachable-volumes-"];
+        let in_bytes = [
+            "memory",
+            "storage",
+            "ephemeral-storage",
+            "hugepages-",
+            "attachable-volumes-",
+        ];
         let unit = match resource {
             "cpu" => "core",
             _ if in_bytes.iter().any(|start| resource.starts_with(start)) => "byte",
@@ -66,7 +75,10 @@ impl SampleWriter<'_> {
         };
         let resource = resource.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
         if let Some(amount) = Quantity::parse(amount).and_then(Quantity::to_f64) {
-            self.put(&[others, &[("resource", &resource), ("unit", unit)]].concat(), amount);
+            self.put(
+                &[others, &[("resource", &resource), ("unit", unit)]].concat(),
+                amount,
+            );
         }
     }
 }
@@ -75,8 +87,16 @@ impl SampleWriter<'_> {
 pub fn write_labels(out: &mut String, labels: Labels) {
     for (name, value) in labels {
         out.extend([name, "=\""]);
-        if value.bytes().any(|byte| matches!(byte, b'\\' | b'"' | b'\n')) {
-            out.push_str(&value.replace('\\', r"\\").replace('"', "\\\"").replace('\n', r"\n"));
+        if value
+            .bytes()
+            .any(|byte| matches!(byte, b'\\' | b'"' | b'\n'))
+        {
+            out.push_str(
+                &value
+                    .replace('\\', r"\\")
+                    .replace('"', "\\\"")
+                    .replace('\n', r"\n"),
+            );
         } else {
             out.push_str(value);
         }
@@ -91,7 +111,11 @@ pub fn samples(kind: ObjectKind, object: &Value, names: &mut Interner<str>) -> B
         let mut keep = |labels: Labels, value| {
             written.clear();
             write_labels(&mut written, labels);
-            samples.push(StoredSample { family, labels: names.get(written.as_str()), value });
+            samples.push(StoredSample {
+                family,
+                labels: names.get(written.as_str()),
+                value,
+            });
         };
         extractor.read(object, &mut SampleWriter(&mut keep));
     }

@@ -1,4 +1,5 @@
-//! The records of one kind in the order of their keys, so that a reader can release the lock and go on where it was.
+//! The records of one kind in the order of their keys, so that a reader can release the lock and go
+//! on where it was.
 
 use std::ops::Bound;
 
@@ -22,12 +23,23 @@ pub struct ObjectKey {
 
 impl ObjectKey {
     pub fn new(namespace: &str, name: &str) -> Self {
-        Self { namespace: namespace.into(), name: name.into() }
+        Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        }
     }
 }
 
-/// Visits the next records after `cursor` and moves it on. It is `None` before the first page and after the last.
-pub fn visit_page<T>(table: &RecordStore<T>, cursor: &mut Option<ObjectKey>, mut visit: impl FnMut(&ObjectKey, &T)) {
+/// Visits the next records after `cursor` and moves it on. It is `None` before the first page and
+/// after the last.
+pub fn visit_page<T>(
+    table: &RecordStore<T>,
+    cursor: &mut Option<ObjectKey>,
+    mut visit: impl FnMut(&ObjectKey, &T),
+) {
     let records = table.iter_from(cursor.as_ref().map_or(Bound::Unbounded, Bound::Excluded));
-    *cursor = records.inspect(|(key, record)| visit(key, record)).nth(PAGE - 1).map(|(key, _)| key.clone());
+    *cursor = records
+        .inspect(|(key, record)| visit(key, record))
+        .nth(PAGE - 1)
+        .map(|(key, _)| key.clone());
 }

@@ -28,9 +28,17 @@ pub fn add_node_inputs(
 ) {
     let permit = GzipReaderPermit::default();
     if let Some(settings) = &logs.containers {
-        collector.add_discovery(ContainerDiscovery::new(host.clone(), settings.clone(), pods, permit.clone()));
+        collector.add_discovery(ContainerDiscovery::new(
+            host.clone(),
+            settings.clone(),
+            pods,
+            permit.clone(),
+        ));
     }
-    let files = default_files(host, logs).into_iter().chain(logs.files.iter().cloned()).collect();
+    let files = default_files(host, logs)
+        .into_iter()
+        .chain(logs.files.iter().cloned())
+        .collect();
     collector.add_discovery(PlainFileDiscovery::new(host.clone(), files, permit));
     if host.windows {
         #[cfg(windows)]
@@ -41,16 +49,28 @@ pub fn add_node_inputs(
 }
 
 fn add_journals(collector: &mut Collector, host: &Host, logs: &LogSettings, now: Instant) {
-    let own = [(logs.dataplane, JournalInput::Dataplane), (logs.host, JournalInput::Host)];
-    let own = own.into_iter().filter(|(wanted, _)| *wanted).map(|(_, input)| (input, logs.redacting()));
+    let own = [
+        (logs.dataplane, JournalInput::Dataplane),
+        (logs.host, JournalInput::Host),
+    ];
+    let own = own
+        .into_iter()
+        .filter(|(wanted, _)| *wanted)
+        .map(|(_, input)| (input, logs.redacting()));
     for (input, rules) in own.chain(logs.journals.iter().cloned()) {
         let key = match &input {
             JournalInput::Dataplane => "journal/dataplane".to_owned(),
             JournalInput::Host => "journal/host".to_owned(),
-            JournalInput::Units { units, destination, .. } => format!("journal/{} to {destination}", units.join(",")),
+            JournalInput::Units {
+                units, destination, ..
+            } => format!("journal/{} to {destination}", units.join(",")),
         };
         let position = collector.sources.checkpoints.get(&key);
-        collector.sources.add(key, JournalSource::new(host.clone(), input, rules, position), now);
+        collector.sources.add(
+            key,
+            JournalSource::new(host.clone(), input, rules, position),
+            now,
+        );
     }
 }
 
@@ -61,18 +81,30 @@ fn add_channels(collector: &mut Collector, host: &Host, logs: &LogSettings, now:
     use crate::windows_events::ChannelSource;
     use crate::windows_events::api::EventLog;
 
-    for input in default_channels(host, logs).into_iter().chain(logs.channels.iter().cloned()) {
+    for input in default_channels(host, logs)
+        .into_iter()
+        .chain(logs.channels.iter().cloned())
+    {
         let key = format!("channel/{} to {}", input.channel, input.destination);
         let log = EventLog::new(&input.channel);
         let bookmark = collector.sources.checkpoints.get(&key);
-        collector.sources.add(key, ChannelSource::new(log, input, Escaped::members(&host.instance), bookmark), now);
+        collector.sources.add(
+            key,
+            ChannelSource::new(log, input, Escaped::members(&host.instance), bookmark),
+            now,
+        );
     }
 }
 
 /// Returns the Windows event channels that Container Insights reads without being asked.
 pub fn default_channels(host: &Host, logs: &LogSettings) -> Vec<ChannelInput> {
     let channels = [
-        (logs.dataplane, "EKS", "dataplane", "windows.kubelet.kubeproxy.service"),
+        (
+            logs.dataplane,
+            "EKS",
+            "dataplane",
+            "windows.kubelet.kubeproxy.service",
+        ),
         (logs.host, "System", "host", "windows.system.events"),
     ];
     let input = |(_, channel, group, stream): (bool, &str, &str, &str)| ChannelInput {
@@ -83,7 +115,11 @@ pub fn default_channels(host: &Host, logs: &LogSettings) -> Vec<ChannelInput> {
         format: EventFormat::Json,
         rules: logs.redacting(),
     };
-    channels.into_iter().filter(|(wanted, ..)| *wanted).map(input).collect()
+    channels
+        .into_iter()
+        .filter(|(wanted, ..)| *wanted)
+        .map(input)
+        .collect()
 }
 
 /// Returns the plain files that Container Insights reads without being asked.
@@ -108,22 +144,56 @@ fn default_files(host: &Host, logs: &LogSettings) -> Vec<FileInput> {
     let fixed = |stream: &str| StreamName::Fixed(format!("{}{stream}", host.node));
     let mut inputs = Vec::new();
     if host.windows && logs.dataplane {
-        let each = || StreamName::ForEachFile { prefix: format!("{}-dataplane.tail.C.", host.node), separator: "." };
+        let each = || StreamName::ForEachFile {
+            prefix: format!("{}-dataplane.tail.C.", host.node),
+            separator: ".",
+        };
         let cni = fixed("-dataplane.tail.C.ProgramData.Amazon.EKS.logs.vpc-bridge");
         inputs.extend([
-            input(r"C:\ProgramData\containerd\root\*.log", None, "dataplane", each(), Wrapping::Log),
-            input(r"C:\ProgramData\Amazon\EKS\logs\*.log", Some("^vpc-"), "dataplane", each(), Wrapping::Log),
-            input(r"C:\ProgramData\Amazon\EKS\logs\vpc-*.log", None, "dataplane", cni, Wrapping::Log),
+            input(
+                r"C:\ProgramData\containerd\root\*.log",
+                None,
+                "dataplane",
+                each(),
+                Wrapping::Log,
+            ),
+            input(
+                r"C:\ProgramData\Amazon\EKS\logs\*.log",
+                Some("^vpc-"),
+                "dataplane",
+                each(),
+                Wrapping::Log,
+            ),
+            input(
+                r"C:\ProgramData\Amazon\EKS\logs\vpc-*.log",
+                None,
+                "dataplane",
+                cni,
+                Wrapping::Log,
+            ),
         ]);
     }
     if host.windows && logs.host {
         let stream = fixed(".windows.ec2launch");
-        inputs.push(input(r"C:\ProgramData\Amazon\EC2Launch\log\*.log", None, "host", stream, Wrapping::Log));
+        inputs.push(input(
+            r"C:\ProgramData\Amazon\EC2Launch\log\*.log",
+            None,
+            "host",
+            stream,
+            Wrapping::Log,
+        ));
     }
     // Where there is a journal, these files only repeat it.
     if !host.windows && logs.host && journal::last_modified(host).is_none() {
-        let file =
-            |name| input(&format!("/var/log/{name}"), None, "host", fixed(&format!(".host.{name}")), Wrapping::Syslog);
+        let file = |name| {
+            input(
+                &format!("/var/log/{name}"),
+                None,
+                "host",
+                fixed(&format!(".host.{name}")),
+                Wrapping::Syslog,
+            )
+        };
         inputs.extend(["dmesg", "messages", "secure"].map(file));
     }
     inputs.into_iter().flatten().collect()

@@ -38,7 +38,11 @@ pub enum JournalInput {
     /// each.
     Host,
     /// The entries of these units go to one destination. An empty list means all units.
-    Units { units: Vec<String>, max_priority: u8, destination: Arc<Destination> },
+    Units {
+        units: Vec<String>,
+        max_priority: u8,
+        destination: Arc<Destination>,
+    },
 }
 
 /// The last acknowledged entry.
@@ -53,7 +57,12 @@ pub struct JournalPosition {
 impl JournalPosition {
     fn of(entry: &EntryRef) -> Self {
         let boot = format!("{:032x}", u128::from_be_bytes(entry.boot_id()));
-        Self { boot, monotonic: entry.monotonic_usec(), sequence: entry.seqnum(), realtime: entry.realtime_usec() }
+        Self {
+            boot,
+            monotonic: entry.monotonic_usec(),
+            sequence: entry.seqnum(),
+            realtime: entry.realtime_usec(),
+        }
     }
 
     /// Orders two entries. Within one boot the monotonic clock decides, because the wall clock can
@@ -87,18 +96,42 @@ fn folders(host: &Host) -> [PathBuf; 2] {
 
 /// Returns when the node's journal was last written, if the node has one.
 pub fn last_modified(host: &Host) -> Option<SystemTime> {
-    let files = folders(host).into_iter().flat_map(|folder| WalkDir::new(folder).max_depth(2)).flatten();
-    let journals =
-        files.filter(|file| file.path().extension().is_some_and(|end| end == "journal" || end == "journal~"));
-    journals.filter_map(|file| file.metadata().ok()?.modified().ok()).max()
+    let files = folders(host)
+        .into_iter()
+        .flat_map(|folder| WalkDir::new(folder).max_depth(2))
+        .flatten();
+    let journals = files.filter(|file| {
+        file.path()
+            .extension()
+            .is_some_and(|end| end == "journal" || end == "journal~")
+    });
+    journals
+        .filter_map(|file| file.metadata().ok()?.modified().ok())
+        .max()
 }
 
 impl JournalSource {
-    pub fn new(host: Host, input: JournalInput, rules: LogRules, position: Option<JournalPosition>) -> Self {
-        Self { host, input, rules, position, damage: DamagedEntries::default(), caught_up: None, pending: None }
+    pub fn new(
+        host: Host,
+        input: JournalInput,
+        rules: LogRules,
+        position: Option<JournalPosition>,
+    ) -> Self {
+        Self {
+            host,
+            input,
+            rules,
+            position,
+            damage: DamagedEntries::default(),
+            caught_up: None,
+            pending: None,
+        }
     }
 
-    fn entries(&self, now_millis: i64) -> sdjournal::Result<impl Iterator<Item = sdjournal::Result<EntryRef>> + use<>> {
+    fn entries(
+        &self,
+        now_millis: i64,
+    ) -> sdjournal::Result<impl Iterator<Item = sdjournal::Result<EntryRef>> + use<>> {
         let config = JournalConfig {
             include_journal_tilde: true,
             max_decompressed_bytes: MAX_FIELD_BYTES,
@@ -125,25 +158,46 @@ impl JournalSource {
         let unit = field("_SYSTEMD_UNIT").unwrap_or_default();
         match &self.input {
             JournalInput::Dataplane if RUNTIME_UNITS.contains(&unit) => {
-                vec![Destination::new(&self.host.group("dataplane"), &format!("{node}-dataplane.systemd.{unit}"))]
+                vec![Destination::new(
+                    &self.host.group("dataplane"),
+                    &format!("{node}-dataplane.systemd.{unit}"),
+                )]
             }
             JournalInput::Host => {
                 let priority = number("PRIORITY");
                 let facility = number("SYSLOG_FACILITY");
                 let streams = [
                     ("dmesg", field("_TRANSPORT") == Some("kernel")),
-                    ("messages", matches!(priority, Some(0..=6)) && !matches!(facility, Some(2 | 9 | 10))),
+                    (
+                        "messages",
+                        matches!(priority, Some(0..=6)) && !matches!(facility, Some(2 | 9 | 10)),
+                    ),
                     ("secure", facility == Some(10)),
                 ];
-                let destination =
-                    |(name, _)| Destination::new(&self.host.group("host"), &format!("{node}.host.{name}"));
-                streams.into_iter().filter(|(_, applies)| *applies).map(destination).collect()
+                let destination = |(name, _)| {
+                    Destination::new(&self.host.group("host"), &format!("{node}.host.{name}"))
+                };
+                streams
+                    .into_iter()
+                    .filter(|(_, applies)| *applies)
+                    .map(destination)
+                    .collect()
             }
-            JournalInput::Units { units, max_priority, destination } => {
+            JournalInput::Units {
+                units,
+                max_priority,
+                destination,
+            } => {
                 let named = units.is_empty()
-                    || units.iter().any(|name| name == unit || unit.strip_suffix(".service") == Some(name));
+                    || units
+                        .iter()
+                        .any(|name| name == unit || unit.strip_suffix(".service") == Some(name));
                 let severe = number("PRIORITY").is_none_or(|priority| priority <= *max_priority);
-                if named && severe { vec![destination.clone()] } else { Vec::new() }
+                if named && severe {
+                    vec![destination.clone()]
+                } else {
+                    Vec::new()
+                }
             }
             JournalInput::Dataplane => Vec::new(),
         }
@@ -152,7 +206,11 @@ impl JournalSource {
     fn write(&self, entry: &EntryRef, suffix: &Escaped, batcher: &mut Batcher) {
         let text = |name| entry.get(name).map(String::from_utf8_lossy);
         let keys: &[_] = match self.input {
-            JournalInput::Host => &[("host", "_HOSTNAME"), ("ident", "SYSLOG_IDENTIFIER"), ("pid", "SYSLOG_PID")],
+            JournalInput::Host => &[
+                ("host", "_HOSTNAME"),
+                ("ident", "SYSLOG_IDENTIFIER"),
+                ("pid", "SYSLOG_PID"),
+            ],
             _ => &[("hostname", "_HOSTNAME"), ("systemd_unit", "_SYSTEMD_UNIT")],
         };
         for destination in self.destinations(entry) {
@@ -161,7 +219,10 @@ impl JournalSource {
                 batcher.filtered += 1;
                 return;
             };
-            let fields = keys.iter().filter_map(|(key, name)| Some((*key, text(name)?))).collect();
+            let fields = keys
+                .iter()
+                .filter_map(|(key, name)| Some((*key, text(name)?)))
+                .collect();
             batcher.push_object(
                 &destination,
                 (entry.realtime_usec() / 1000) as i64,
@@ -177,13 +238,21 @@ impl Source for JournalSource {
     /// Reports a backlog of one byte if there may be new entries, since the real size is not known
     /// without reading them.
     fn poll(&mut self, context: &SourceContext) -> anyhow::Result<Backlog> {
-        if !context.closing && self.caught_up.is_some_and(|(_, at)| context.now - at < PAUSE) {
+        if !context.closing
+            && self
+                .caught_up
+                .is_some_and(|(_, at)| context.now - at < PAUSE)
+        {
             return Ok(Backlog::default());
         }
-        let has_changed =
-            |modified| self.caught_up.is_none_or(|(then, at)| then != modified || context.now - at >= REREAD);
+        let has_changed = |modified| {
+            self.caught_up
+                .is_none_or(|(then, at)| then != modified || context.now - at >= REREAD)
+        };
         Ok(Backlog::of(
-            last_modified(&self.host).is_some_and(|modified| context.closing || has_changed(modified)).into(),
+            last_modified(&self.host)
+                .is_some_and(|modified| context.closing || has_changed(modified))
+                .into(),
         ))
     }
 
@@ -208,7 +277,11 @@ impl Source for JournalSource {
                 }
             };
             let entry_position = JournalPosition::of(&entry);
-            if self.position.as_ref().is_some_and(|position| !entry_position.is_after(position)) {
+            if self
+                .position
+                .as_ref()
+                .is_some_and(|position| !entry_position.is_after(position))
+            {
                 continue;
             }
             more = batcher.is_full() || count == MAX_ENTRIES_A_TURN;
@@ -217,10 +290,16 @@ impl Source for JournalSource {
             }
             self.write(&entry, &suffix, batcher);
             count += 1;
-            reached = reached.filter(|reached| !entry_position.is_after(reached)).or(Some(entry_position));
+            reached = reached
+                .filter(|reached| !entry_position.is_after(reached))
+                .or(Some(entry_position));
         }
         let reached = if count > 0 { reached } else { None };
-        let caught_up = if more { None } else { modified.map(|time| (time, context.now)) };
+        let caught_up = if more {
+            None
+        } else {
+            modified.map(|time| (time, context.now))
+        };
         self.pending = Some((reached, caught_up));
         Ok(more)
     }

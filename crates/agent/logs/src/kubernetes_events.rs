@@ -94,14 +94,33 @@ pub fn channel(
     let destination = Destination::new(&host.group("application"), "kubernetes-events");
     let suffix = Escaped::members(&json!({"kubernetes": {"container_name": "k8s-event-logger"}}));
     let writer = RecordWriter::new(destination, suffix, true);
-    let source = EventSource { queue: queue.clone(), writer, rules, taken: 0, acknowledged: sender };
-    (source, EventWatcher { client, queue, selection, checkpoint, acknowledged: receiver, status })
+    let source = EventSource {
+        queue: queue.clone(),
+        writer,
+        rules,
+        taken: 0,
+        acknowledged: sender,
+    };
+    (
+        source,
+        EventWatcher {
+            client,
+            queue,
+            selection,
+            checkpoint,
+            acknowledged: receiver,
+            status,
+        },
+    )
 }
 
 impl Source for EventSource {
     fn poll(&mut self, _: &SourceContext) -> anyhow::Result<Backlog> {
         let bytes = lock(&self.queue).bytes;
-        Ok(Backlog { at_risk: bytes > QUEUE_BYTES / 2, ..Backlog::of(bytes as u64) })
+        Ok(Backlog {
+            at_risk: bytes > QUEUE_BYTES / 2,
+            ..Backlog::of(bytes as u64)
+        })
     }
 
     fn read(&mut self, batcher: &mut Batcher, _: &SourceContext) -> anyhow::Result<bool> {
@@ -115,8 +134,16 @@ impl Source for EventSource {
                 let millis = event.time.as_millisecond();
                 let time = &event.time.to_string();
                 let log = &self.rules.redact(&event.json);
-                self.writer
-                    .write(batcher, ContainerRecord { millis, time, stream: Stream::Stdout, partial: false, log });
+                self.writer.write(
+                    batcher,
+                    ContainerRecord {
+                        millis,
+                        time,
+                        stream: Stream::Stdout,
+                        partial: false,
+                        log,
+                    },
+                );
             }
         }
         Ok(self.taken < queue.events.len())
@@ -124,7 +151,10 @@ impl Source for EventSource {
 
     fn commit(&mut self) -> Option<Value> {
         let mut queue = lock(&self.queue);
-        let sent: Vec<_> = queue.events.drain(..std::mem::take(&mut self.taken)).collect();
+        let sent: Vec<_> = queue
+            .events
+            .drain(..std::mem::take(&mut self.taken))
+            .collect();
         queue.bytes -= sent.iter().map(QueuedEvent::size).sum::<usize>();
         let position = sent.iter().rev().find_map(|event| event.position)?;
         self.acknowledged.send_replace(Some(position));
@@ -137,11 +167,19 @@ impl EventWatcher {
     /// the position and releases the Lease.
     pub async fn lead(self, identity: String, flushed: CancellationToken) {
         let namespace = self.client.default_namespace().to_owned();
-        let election = Election { client: self.client.clone(), namespace, name: NAME.to_owned(), identity };
+        let election = Election {
+            client: self.client.clone(),
+            namespace,
+            name: NAME.to_owned(),
+            identity,
+        };
         while let Some(leadership) = flushed.run_until_cancelled(election.clone().win()).await {
             tracing::info!("this agent now ships the cluster's events");
             let work = async {
-                let position = self.stored_position().await.max(self.acknowledged.borrow().unwrap_or(self.checkpoint));
+                let position = self
+                    .stored_position()
+                    .await
+                    .max(self.acknowledged.borrow().unwrap_or(self.checkpoint));
                 tokio::join!(self.follow(position), self.keep_storing());
             };
             tokio::select! {
@@ -159,8 +197,10 @@ impl EventWatcher {
 
     /// Queues every event that is newer than `position`.
     pub async fn follow(&self, mut position: u64) {
-        let mut changes =
-            pin!(joiner_k8s_client::watch(self.client.clone(), Collection::new("", "v1", "Event", "events")));
+        let mut changes = pin!(joiner_k8s_client::watch(
+            self.client.clone(),
+            Collection::new("", "v1", "Event", "events")
+        ));
         // During a list, this is the newest resource version seen so far.
         let mut newest: Option<u64> = None;
         while let Some(change) = changes.next().await {
@@ -168,23 +208,31 @@ impl EventWatcher {
                 Change::ListStarted => newest = Some(position),
                 Change::ListDone => {
                     position = newest.take().unwrap_or(position);
-                    self.push(QueuedEvent { json: String::new(), time: Timestamp::now(), position: Some(position) })
-                        .await;
+                    self.push(QueuedEvent {
+                        json: String::new(),
+                        time: Timestamp::now(),
+                        position: Some(position),
+                    })
+                    .await;
                     self.status.resolve_problem(NAME);
                 }
                 Change::Applied(event) => {
                     self.status.resolve_problem(NAME);
-                    let version: Option<u64> =
-                        event["metadata"]["resourceVersion"].as_str().and_then(|text| text.parse().ok());
+                    let version: Option<u64> = event["metadata"]["resourceVersion"]
+                        .as_str()
+                        .and_then(|text| text.parse().ok());
                     match (&mut newest, version) {
                         (Some(_), Some(version)) if version <= position => continue,
                         (Some(newest), Some(version)) => *newest = version.max(*newest),
                         (_, version) => position = version.unwrap_or(position),
                     }
-                    self.accept(event, newest.is_none().then_some(position)).await;
+                    self.accept(event, newest.is_none().then_some(position))
+                        .await;
                 }
                 Change::Deleted(_) => {}
-                Change::Failed(error) => self.status.report_problem(NAME, format_args!("cannot watch events: {error}")),
+                Change::Failed(error) => self
+                    .status
+                    .report_problem(NAME, format_args!("cannot watch events: {error}")),
             }
         }
     }
@@ -197,9 +245,21 @@ impl EventWatcher {
         if let Some(metadata) = event["metadata"].as_object_mut() {
             metadata.remove("managedFields");
         }
-        let times = ["/series/lastObservedTime", "/lastTimestamp", "/eventTime", "/metadata/creationTimestamp"];
-        let time = times.iter().find_map(|path| json::time(event.pointer(path)?));
-        self.push(QueuedEvent { json: event.to_string(), time: time.unwrap_or_else(Timestamp::now), position }).await;
+        let times = [
+            "/series/lastObservedTime",
+            "/lastTimestamp",
+            "/eventTime",
+            "/metadata/creationTimestamp",
+        ];
+        let time = times
+            .iter()
+            .find_map(|path| json::time(event.pointer(path)?));
+        self.push(QueuedEvent {
+            json: event.to_string(),
+            time: time.unwrap_or_else(Timestamp::now),
+            position,
+        })
+        .await;
     }
 
     async fn push(&self, event: QueuedEvent) {
@@ -218,7 +278,11 @@ impl EventWatcher {
     async fn stored_position(&self) -> u64 {
         loop {
             match in_time(self.config_maps().get_opt(NAME)).await {
-                Ok(found) => return found.and_then(|map| map.data?.get("resourceVersion")?.parse().ok()).unwrap_or(0),
+                Ok(found) => {
+                    return found
+                        .and_then(|map| map.data?.get("resourceVersion")?.parse().ok())
+                        .unwrap_or(0);
+                }
                 Err(error) => {
                     self.report(&error);
                     if error.is_forbidden() {
@@ -234,7 +298,9 @@ impl EventWatcher {
         let mut acknowledged = self.acknowledged.clone();
         acknowledged.mark_unchanged();
         while acknowledged.changed().await.is_ok() {
-            let Some(position) = *acknowledged.borrow_and_update() else { continue };
+            let Some(position) = *acknowledged.borrow_and_update() else {
+                continue;
+            };
             if !self.store(position).await {
                 acknowledged.mark_changed();
                 sleep(RETRY).await;
@@ -245,14 +311,24 @@ impl EventWatcher {
 
     async fn store(&self, position: u64) -> bool {
         let data = json!({"version": "1", "resourceVersion": position.to_string()});
-        let map =
-            Patch::Apply(json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": NAME}, "data": data}));
-        let outcome = in_time(self.config_maps().patch(NAME, &PatchParams::apply("joiner-agent").force(), &map)).await;
-        outcome.inspect(|_| self.status.resolve_problem(STORE_TOPIC)).inspect_err(|error| self.report(error)).is_ok()
+        let map = Patch::Apply(
+            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": NAME}, "data": data}),
+        );
+        let outcome = in_time(self.config_maps().patch(
+            NAME,
+            &PatchParams::apply("joiner-agent").force(),
+            &map,
+        ))
+        .await;
+        outcome
+            .inspect(|_| self.status.resolve_problem(STORE_TOPIC))
+            .inspect_err(|error| self.report(error))
+            .is_ok()
     }
 
     fn report(&self, error: &joiner_k8s_client::Error) {
-        let message = format!("cannot use the ConfigMap {NAME}; a new pod may send events again: {error}");
+        let message =
+            format!("cannot use the ConfigMap {NAME}; a new pod may send events again: {error}");
         self.status.report_problem(STORE_TOPIC, message);
     }
 }

@@ -1,7 +1,8 @@
-//! The agent's sources of logs: container and plain files, the journal, Windows event channels and Kubernetes events.
+//! The agent's sources of logs: container and plain files, the journal, Windows event channels and
+//! Kubernetes events.
 //!
-//! Each implements `Source`. The collector in `joiner_agent_base::delivery` reads them in turns, sends what they
-//! yield to CloudWatch Logs, and stores their checkpoints.
+//! Each implements `Source`. The collector in `joiner_agent_base::delivery` reads them in turns,
+//! sends what they yield to CloudWatch Logs, and stores their checkpoints.
 
 pub mod files;
 pub mod inputs;

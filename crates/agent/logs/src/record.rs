@@ -63,7 +63,13 @@ impl Keys {
 
 impl RecordWriter {
     pub fn new(destination: Arc<Destination>, suffix: Escaped, parse_json: bool) -> Self {
-        Self { destination, suffix, parse_json, message: Escaped::default(), keys: Keys::new() }
+        Self {
+            destination,
+            suffix,
+            parse_json,
+            message: Escaped::default(),
+            keys: Keys::new(),
+        }
     }
 
     /// Adds a record to the batch. A line too long for one event is split, and all its pieces but
@@ -71,11 +77,28 @@ impl RecordWriter {
     pub fn write(&mut self, batcher: &mut Batcher, record: ContainerRecord) {
         let room = Batcher::room(&self.suffix).saturating_sub(FRAME_BYTES);
         let log = record.log;
-        let size = if log.len() < room / 8 { log.len() * 6 } else { quoted_size(log) };
+        let size = if log.len() < room / 8 {
+            log.len() * 6
+        } else {
+            quoted_size(log)
+        };
         if size > room && log.len() > char::MAX_LEN_UTF8 * 2 {
             let (first, second) = halves(log);
-            self.write(batcher, ContainerRecord { log: first, partial: true, ..record });
-            return self.write(batcher, ContainerRecord { log: second, ..record });
+            self.write(
+                batcher,
+                ContainerRecord {
+                    log: first,
+                    partial: true,
+                    ..record
+                },
+            );
+            return self.write(
+                batcher,
+                ContainerRecord {
+                    log: second,
+                    ..record
+                },
+            );
         }
         let Self { message, keys, .. } = self;
         message.clear();

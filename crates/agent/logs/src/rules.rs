@@ -30,17 +30,29 @@ pub struct LogRules {
 impl LogRules {
     /// Returns the redacted text, or `None` if a filter drops it.
     pub fn apply<'a>(&self, text: &'a str) -> Option<Cow<'a, str>> {
-        let passes = self.filters.iter().all(|filter| filter.pattern.is_match(text) == filter.include);
-        if passes { Some(self.redact(text)) } else { None }
+        let passes = self
+            .filters
+            .iter()
+            .all(|filter| filter.pattern.is_match(text) == filter.include);
+        if passes {
+            Some(self.redact(text))
+        } else {
+            None
+        }
     }
 
     pub fn redact<'a>(&self, text: &'a str) -> Cow<'a, str> {
-        self.redactions.iter().fold(Cow::Borrowed(text), |text, redaction| {
-            match redaction.pattern.replace_all(&text, NoExpand(&redaction.replacement)) {
-                Cow::Owned(changed) => Cow::Owned(changed),
-                Cow::Borrowed(_) => text,
-            }
-        })
+        self.redactions
+            .iter()
+            .fold(Cow::Borrowed(text), |text, redaction| {
+                match redaction
+                    .pattern
+                    .replace_all(&text, NoExpand(&redaction.replacement))
+                {
+                    Cow::Owned(changed) => Cow::Owned(changed),
+                    Cow::Borrowed(_) => text,
+                }
+            })
     }
 }
 
@@ -65,8 +77,11 @@ impl PodSelection {
 
     /// Says whether a pod has all of the included labels and none of the excluded ones.
     pub fn has_labels(&self, labels: &BTreeMap<String, String>) -> bool {
-        let present =
-            |(key, value): (&String, &String)| labels.get(key).is_some_and(|own| value == "*" || own == value);
+        let present = |(key, value): (&String, &String)| {
+            labels
+                .get(key)
+                .is_some_and(|own| value == "*" || own == value)
+        };
         self.include_labels.iter().all(present) && !self.exclude_labels.iter().any(present)
     }
 }

@@ -7,8 +7,8 @@ use anyhow::{Context, ensure};
 use jiff::tz::TimeZone;
 use joiner_agent_base::aws::{self, ClientOptions};
 use joiner_agent_base::config::logs::{
-    ChannelEntry, CollectList, EntryOutput, EventFormatName, FileEntry, FilterEntry, FilterKind, JournalEntry,
-    JournalPriority, RedactEntry,
+    ChannelEntry, CollectList, EntryOutput, EventFormatName, FileEntry, FilterEntry, FilterKind,
+    JournalEntry, JournalPriority, RedactEntry,
 };
 use joiner_agent_base::config::values::{Timezone, check_glob_length};
 use joiner_agent_base::config::{ConfigFile, check_group_name, go_regex, non_empty};
@@ -46,7 +46,12 @@ pub struct LogSettings {
 impl LogSettings {
     pub fn new(file: &ConfigFile, host: &Host) -> anyhow::Result<Self> {
         check_group_name(&host.group("application")).context("the cluster's name")?;
-        let mut builder = Builder { file, host, logs: Self::without_entries(file)?, retentions: HashMap::new() };
+        let mut builder = Builder {
+            file,
+            host,
+            logs: Self::without_entries(file)?,
+            retentions: HashMap::new(),
+        };
         let features = &mut builder.logs.groups.features;
         features.insert("/aws/application-signals/data".to_owned(), "AppSignals");
         if file.insights().enhanced_container_insights {
@@ -55,7 +60,11 @@ impl LogSettings {
         let collected = &file.logs.logs_collected;
         builder.logs.files = builder.each("files", &collected.files, Builder::file)?;
         builder.logs.journals = builder.each("journald", &collected.journald, Builder::journal)?;
-        builder.logs.channels = builder.each("windows_events", &collected.windows_events, Builder::channel)?;
+        builder.logs.channels = builder.each(
+            "windows_events",
+            &collected.windows_events,
+            Builder::channel,
+        )?;
         Ok(builder.logs)
     }
 
@@ -63,7 +72,10 @@ impl LogSettings {
         let own = &file.joiner.logs;
         let redaction = |rule: &RedactEntry| Redaction {
             pattern: rule.expression.0.clone(),
-            replacement: rule.replacement.clone().unwrap_or_else(|| "[REDACTED]".to_owned()),
+            replacement: rule
+                .replacement
+                .clone()
+                .unwrap_or_else(|| "[REDACTED]".to_owned()),
         };
         let redactions: Vec<_> = own.redact.iter().map(redaction).collect();
         let selection = PodSelection {
@@ -88,14 +100,18 @@ impl LogSettings {
             kms_key_id: non_empty(&own.kms_key_id),
         };
         let endpoint = non_empty(&file.logs.endpoint_override);
-        endpoint.as_deref().map(aws::endpoint_url).transpose().context("logs.endpoint_override")?;
+        endpoint
+            .as_deref()
+            .map(aws::endpoint_url)
+            .transpose()
+            .context("logs.endpoint_override")?;
         non_empty(&file.traces.endpoint_override)
             .as_deref()
             .map(aws::endpoint_url)
             .transpose()
             .context("traces.endpoint_override")?;
-        let role_arn =
-            non_empty(&file.logs.credentials.role_arn).or_else(|| non_empty(&file.agent.credentials.role_arn));
+        let role_arn = non_empty(&file.logs.credentials.role_arn)
+            .or_else(|| non_empty(&file.agent.credentials.role_arn));
         Ok(Self {
             containers: own.containers.enabled.unwrap_or(true).then_some(containers),
             dataplane,
@@ -104,7 +120,10 @@ impl LogSettings {
             journals: Vec::new(),
             channels: Vec::new(),
             selection,
-            groups: LogGroups { common, ..Default::default() },
+            groups: LogGroups {
+                common,
+                ..Default::default()
+            },
             access: ClientOptions { endpoint, role_arn },
             redactions,
         })
@@ -121,17 +140,28 @@ fn rules(filters: &[FilterEntry], redactions: &[Redaction]) -> LogRules {
         include: filter.kind == FilterKind::Include,
         pattern: filter.expression.0.clone(),
     };
-    LogRules { filters: filters.iter().map(filter).collect(), redactions: redactions.to_vec() }
+    LogRules {
+        filters: filters.iter().map(filter).collect(),
+        redactions: redactions.to_vec(),
+    }
 }
 
 fn multiline(start: &str, timestamps: Option<&TimestampFormat>) -> anyhow::Result<Multiline> {
     let mut start = start.to_owned();
     for placeholder in ["{timestamp_format}", "{datetime_format}"] {
         if start.contains(placeholder) {
-            start = start.replace(placeholder, timestamps.context("it needs a timestamp_format")?.pattern.as_str());
+            start = start.replace(
+                placeholder,
+                timestamps
+                    .context("it needs a timestamp_format")?
+                    .pattern
+                    .as_str(),
+            );
         }
     }
-    Ok(Multiline::StartPattern(regex::bytes::Regex::new(&go_regex::translate(&start))?))
+    Ok(Multiline::StartPattern(regex::bytes::Regex::new(
+        &go_regex::translate(&start),
+    )?))
 }
 
 struct Builder<'a> {
@@ -151,7 +181,9 @@ impl Builder<'_> {
     ) -> anyhow::Result<Vec<T>> {
         let entries = list.iter().flat_map(|list| &list.collect_list).enumerate();
         let place = |index| format!("logs.logs_collected.{kind}.collect_list[{index}]");
-        entries.map(|(index, entry)| build(self, entry).with_context(|| place(index))).collect()
+        entries
+            .map(|(index, entry)| build(self, entry).with_context(|| place(index)))
+            .collect()
     }
 
     fn file(&mut self, entry: &FileEntry) -> anyhow::Result<FileInput> {
@@ -163,22 +195,49 @@ impl Builder<'_> {
         check_glob_length(path).context("file_path")?;
         let blacklist = entry.blacklist.clone().map(|pattern| pattern.0);
         let pattern = PathGlob::new(&self.host.path(path), blacklist).context("file_path")?;
-        let zone = if matches!(entry.timezone, Some(Timezone::Utc)) { TimeZone::UTC } else { TimeZone::system() };
-        let timestamps = entry.timestamp_format.as_ref().map(|format| TimestampFormat::new(format, zone));
+        let zone = if matches!(entry.timezone, Some(Timezone::Utc)) {
+            TimeZone::UTC
+        } else {
+            TimeZone::system()
+        };
+        let timestamps = entry
+            .timestamp_format
+            .as_ref()
+            .map(|format| TimestampFormat::new(format, zone));
         let timestamps = timestamps.transpose().context("timestamp_format")?;
-        let start = entry.multi_line_start_pattern.as_deref().unwrap_or(UNINDENTED);
-        let multiline = multiline(start, timestamps.as_ref()).context("multi_line_start_pattern")?;
+        let start = entry
+            .multi_line_start_pattern
+            .as_deref()
+            .unwrap_or(UNINDENTED);
+        let multiline =
+            multiline(start, timestamps.as_ref()).context("multi_line_start_pattern")?;
         // As in the CloudWatch agent, the default log group is the path up to its last dot.
-        let stem = path.rsplit_once('.').map_or(path.as_str(), |(stem, _)| stem);
-        let (group, stream, rules) =
-            self.output(&entry.output(), &stem.replace('\\', "/").replace([':', '*', '?', ' '], "_"))?;
+        let stem = path
+            .rsplit_once('.')
+            .map_or(path.as_str(), |(stem, _)| stem);
+        let (group, stream, rules) = self.output(
+            &entry.output(),
+            &stem.replace('\\', "/").replace([':', '*', '?', ' '], "_"),
+        )?;
         let stream = if entry.publish_multi_logs {
-            StreamName::ForEachFile { prefix: format!("{stream}_"), separator: "_" }
+            StreamName::ForEachFile {
+                prefix: format!("{stream}_"),
+                separator: "_",
+            }
         } else {
             StreamName::Fixed(stream)
         };
         let charset = entry.encoding.unwrap_or_default();
-        Ok(FileInput { pattern, charset, group, stream, wrapping: Wrapping::None, multiline, timestamps, rules })
+        Ok(FileInput {
+            pattern,
+            charset,
+            group,
+            stream,
+            wrapping: Wrapping::None,
+            multiline,
+            timestamps,
+            rules,
+        })
     }
 
     fn journal(&mut self, entry: &JournalEntry) -> anyhow::Result<(JournalInput, LogRules)> {
@@ -195,11 +254,16 @@ impl Builder<'_> {
     }
 
     fn channel(&mut self, entry: &ChannelEntry) -> anyhow::Result<ChannelInput> {
-        let (group, stream, rules) = self.output(&entry.output(), &entry.event_name.replace(' ', "_"))?;
+        let (group, stream, rules) =
+            self.output(&entry.output(), &entry.event_name.replace(' ', "_"))?;
         Ok(ChannelInput {
             channel: entry.event_name.clone(),
             destination: Destination::new(&group, &stream),
-            levels: entry.event_levels.iter().map(|level| *level as u8).collect(),
+            levels: entry
+                .event_levels
+                .iter()
+                .map(|level| *level as u8)
+                .collect(),
             ids: entry.event_ids.clone(),
             format: if matches!(entry.event_format, Some(EventFormatName::Text)) {
                 EventFormat::Text
@@ -211,14 +275,26 @@ impl Builder<'_> {
     }
 
     /// Returns the group, the stream and the rules, and notes the group's settings.
-    fn output(&mut self, output: &EntryOutput, default_group: &str) -> anyhow::Result<(String, String, LogRules)> {
+    fn output(
+        &mut self,
+        output: &EntryOutput,
+        default_group: &str,
+    ) -> anyhow::Result<(String, String, LogRules)> {
         let group = self.host.expand(output.group.unwrap_or(default_group));
         check_group_name(&group).context("log_group_name")?;
-        let stream =
-            self.host.expand(output.stream.or(self.file.logs.log_stream_name.as_deref()).unwrap_or("{instance_id}"));
+        let stream = self.host.expand(
+            output
+                .stream
+                .or(self.file.logs.log_stream_name.as_deref())
+                .unwrap_or("{instance_id}"),
+        );
         ensure!(!stream.is_empty(), "log_stream_name is empty");
-        let LogGroups { common, by_name, .. } = &mut self.logs.groups;
-        let settings = by_name.entry(group.clone()).or_insert_with(|| common.clone());
+        let LogGroups {
+            common, by_name, ..
+        } = &mut self.logs.groups;
+        let settings = by_name
+            .entry(group.clone())
+            .or_insert_with(|| common.clone());
         if let Some(days) = output.retention.and_then(|retention| retention.0) {
             let earlier = self.retentions.insert(group.clone(), days);
             ensure!(
@@ -227,7 +303,10 @@ impl Builder<'_> {
             );
             settings.retention_days = Some(days);
         }
-        settings.class = output.class.map(|class| class.name().to_owned()).or(settings.class.take());
+        settings.class = output
+            .class
+            .map(|class| class.name().to_owned())
+            .or(settings.class.take());
         Ok((group, stream, rules(output.filters, &self.logs.redactions)))
     }
 }

@@ -1,4 +1,5 @@
-//! Windows event channels. Only `api` calls Windows; the bookmark and the records are worked out here.
+//! Windows event channels. Only `api` calls Windows; the bookmark and the records are worked out
+//! here.
 
 #[cfg(windows)]
 pub mod api;
@@ -80,7 +81,12 @@ pub struct ChannelSource<C> {
 }
 
 impl<C: Channel> ChannelSource<C> {
-    pub fn new(channel: C, input: ChannelInput, suffix: Escaped, bookmark: Option<Bookmark>) -> Self {
+    pub fn new(
+        channel: C,
+        input: ChannelInput,
+        suffix: Escaped,
+        bookmark: Option<Bookmark>,
+    ) -> Self {
         Self {
             channel,
             input,
@@ -102,24 +108,36 @@ impl<C: Channel> ChannelSource<C> {
         let full = page.len() == PAGE;
         let parse = |rendered: RenderedEvent| {
             let report = |error: &_| {
-                let detail = format!("an event of the channel {} is damaged: {error}", self.input.channel);
+                let detail = format!(
+                    "an event of the channel {} is damaged: {error}",
+                    self.input.channel
+                );
                 self.damage.report(&rendered.xml, detail, context.status);
             };
-            WindowsEvent::parse(&rendered.xml).inspect_err(report).ok().map(|event| (event, rendered))
+            WindowsEvent::parse(&rendered.xml)
+                .inspect_err(report)
+                .ok()
+                .map(|event| (event, rendered))
         };
         Ok((page.into_iter().filter_map(parse).collect(), full))
     }
 
     /// Returns the events after the bookmark, and whether more may follow.
-    fn unread(&mut self, context: &SourceContext) -> anyhow::Result<(Vec<(WindowsEvent, RenderedEvent)>, bool)> {
-        let Some(bookmark) = self.bookmark.clone() else { return self.page(0, context) };
+    fn unread(
+        &mut self,
+        context: &SourceContext,
+    ) -> anyhow::Result<(Vec<(WindowsEvent, RenderedEvent)>, bool)> {
+        let Some(bookmark) = self.bookmark.clone() else {
+            return self.page(0, context);
+        };
         let (mut events, full) = self.page(bookmark.record, context)?;
         match events.first().map(|(event, _)| event.bookmark()) {
             Some(first) if first == bookmark => {
                 events.remove(0);
             }
             Some(first) if first.record > bookmark.record => {
-                let missed = first.record - 1 - bookmark.record.max(self.counted_to).min(first.record - 1);
+                let missed =
+                    first.record - 1 - bookmark.record.max(self.counted_to).min(first.record - 1);
                 if missed > 0 {
                     context.status.dropped(
                         DropReason::Overwritten,
@@ -138,15 +156,27 @@ impl<C: Channel> ChannelSource<C> {
     }
 
     fn write(&self, event: &WindowsEvent, rendered: &RenderedEvent, batcher: &mut Batcher) {
-        let ChannelInput { destination, levels, ids, format, rules, .. } = &self.input;
-        let wanted =
-            (levels.is_empty() || levels.contains(&event.level())) && (ids.is_empty() || ids.contains(&event.id()));
+        let ChannelInput {
+            destination,
+            levels,
+            ids,
+            format,
+            rules,
+            ..
+        } = &self.input;
+        let wanted = (levels.is_empty() || levels.contains(&event.level()))
+            && (ids.is_empty() || ids.contains(&event.id()));
         if !wanted {
             batcher.filtered += 1;
             return;
         }
-        // The kubelet and kube-proxy register no message text: their line is the event's only insert.
-        let message = if rendered.message.is_empty() { event.inserts().join(" ") } else { rendered.message.clone() };
+        // The kubelet and kube-proxy register no message text: their line is the event's only
+        // insert.
+        let message = if rendered.message.is_empty() {
+            event.inserts().join(" ")
+        } else {
+            rendered.message.clone()
+        };
         let Some(message) = rules.apply(&message) else {
             batcher.filtered += 1;
             return;
@@ -162,16 +192,26 @@ impl<C: Channel> ChannelSource<C> {
                     &self.suffix,
                 );
             }
-            EventFormat::Xml => rules.redact(&xml::with_message(&rendered.xml, &message)).into_owned(),
+            EventFormat::Xml => rules
+                .redact(&xml::with_message(&rendered.xml, &message))
+                .into_owned(),
             EventFormat::Text => event.text(&message),
         };
-        batcher.push_split(destination, millis, &text, &Escaped::default(), &str::to_owned);
+        batcher.push_split(
+            destination,
+            millis,
+            &text,
+            &Escaped::default(),
+            &str::to_owned,
+        );
     }
 }
 
 impl<C: Channel> Source for ChannelSource<C> {
     fn poll(&mut self, context: &SourceContext) -> anyhow::Result<Backlog> {
-        Ok(Backlog::of((context.closing || self.caught_up.is_none_or(|at| context.now - at >= PAUSE)).into()))
+        Ok(Backlog::of(
+            (context.closing || self.caught_up.is_none_or(|at| context.now - at >= PAUSE)).into(),
+        ))
     }
 
     fn read(&mut self, batcher: &mut Batcher, context: &SourceContext) -> anyhow::Result<bool> {

@@ -25,7 +25,12 @@ const CUSTOM_RECORD_BYTES: f64 = 400.0;
 /// A price list in USD for us-east-1. Each tier has the quantity at which it ends, and its price
 /// for one unit.
 type Tiers = &'static [(f64, f64)];
-const METRICS: Tiers = &[(1e4, 0.30), (2.5e5, 0.10), (1e6, 0.05), (f64::INFINITY, 0.02)];
+const METRICS: Tiers = &[
+    (1e4, 0.30),
+    (2.5e5, 0.10),
+    (1e6, 0.05),
+    (f64::INFINITY, 0.02),
+];
 const OBSERVATIONS: Tiers = &[(f64::INFINITY, 0.21)];
 const INGESTION: Tiers = &[(f64::INFINITY, 0.50)];
 const INFREQUENT_INGESTION: Tiers = &[(f64::INFINITY, 0.25)];
@@ -34,7 +39,10 @@ const SIGNALS: Tiers = &[(100.0, 1.50), (1000.0, 0.75), (f64::INFINITY, 0.30)];
 
 /// The size of the cluster whose bill is estimated, as the flags of `joiner-agent check` give it.
 #[derive(Clone, Copy, Debug, Args, Serialize)]
-#[command(next_help_heading = "The cluster whose bill is estimated, without the namespaces that are filtered out")]
+#[command(
+    next_help_heading = "The cluster whose bill is estimated, without the namespaces that are \
+                         filtered out"
+)]
 #[serde(rename_all = "camelCase")]
 pub struct ClusterSize {
     /// Nodes.
@@ -87,8 +95,16 @@ impl ClusterSize {
             ("NodeName", Some(self.nodes)),
             ("Namespace", Some(self.namespaces)),
         ];
-        let things = finest.into_iter().find(|(key, _)| keys.contains(key)).and_then(|(_, count)| count);
-        f64::from(things.unwrap_or(1)) * if keys.contains(&"ContainerName") { self.containers.into() } else { 1.0 }
+        let things = finest
+            .into_iter()
+            .find(|(key, _)| keys.contains(key))
+            .and_then(|(_, count)| count);
+        f64::from(things.unwrap_or(1))
+            * if keys.contains(&"ContainerName") {
+                self.containers.into()
+            } else {
+                1.0
+            }
     }
 }
 
@@ -116,7 +132,11 @@ pub struct MonthlyBill {
 
 fn cost(tiers: Tiers, quantity: f64) -> f64 {
     let starts = [0.0].into_iter().chain(tiers.iter().map(|(end, _)| *end));
-    tiers.iter().zip(starts).map(|((end, price), start)| (quantity.min(*end) - start).max(0.0) * price).sum()
+    tiers
+        .iter()
+        .zip(starts)
+        .map(|((end, price), start)| (quantity.min(*end) - start).max(0.0) * price)
+        .sum()
 }
 
 fn cents(dollars: f64) -> f64 {
@@ -125,17 +145,42 @@ fn cents(dollars: f64) -> f64 {
 
 impl MonthlyBill {
     pub fn estimate(file: &ConfigFile, size: ClusterSize) -> Self {
-        let mut bill =
-            Self { size: size.completed(), items: Vec::new(), monthly_cost: 0.0, insights_as_custom_metrics: None };
+        let mut bill = Self {
+            size: size.completed(),
+            items: Vec::new(),
+            monthly_cost: 0.0,
+            insights_as_custom_metrics: None,
+        };
         let logs = &file.joiner.logs;
-        let switches = [logs.containers.enabled, logs.dataplane.enabled, logs.host.enabled];
-        if switches.contains(&None) || switches.contains(&Some(true)) || file.logs.logs_collected.files.is_some() {
-            let infrequent = logs.log_group_class.is_some_and(|class| class.name() != "STANDARD");
+        let switches = [
+            logs.containers.enabled,
+            logs.dataplane.enabled,
+            logs.host.enabled,
+        ];
+        if switches.contains(&None)
+            || switches.contains(&Some(true))
+            || file.logs.logs_collected.files.is_some()
+        {
+            let infrequent = logs
+                .log_group_class
+                .is_some_and(|class| class.name() != "STANDARD");
             let gigabytes = bill.size.log_gb.unwrap_or(0).into();
-            bill.add("Logs", gigabytes, "GB", if infrequent { INFREQUENT_INGESTION } else { INGESTION });
+            bill.add(
+                "Logs",
+                gigabytes,
+                "GB",
+                if infrequent {
+                    INFREQUENT_INGESTION
+                } else {
+                    INGESTION
+                },
+            );
         }
-        let billed_series =
-            if file.logs.metrics_collected.kubernetes.is_some() { bill.add_insights(file) } else { 0.0 };
+        let billed_series = if file.logs.metrics_collected.kubernetes.is_some() {
+            bill.add_insights(file)
+        } else {
+            0.0
+        };
         if super::has_custom_metrics(file) {
             let series = f64::from(size.custom_series);
             let dollars = cost(METRICS, billed_series + series) - cost(METRICS, billed_series);
@@ -145,20 +190,39 @@ impl MonthlyBill {
                 unit: "metrics",
                 monthly_cost: cents(dollars),
             });
-            bill.add("Custom metrics' logs", series * CUSTOM_RECORD_BYTES * MONTH_SECONDS / 60.0 / GB, "GB", INGESTION);
+            bill.add(
+                "Custom metrics' logs",
+                series * CUSTOM_RECORD_BYTES * MONTH_SECONDS / 60.0 / GB,
+                "GB",
+                INGESTION,
+            );
         }
         if file.logs.metrics_collected.application_signals.is_some() {
-            bill.add("Application Signals", size.requests.into(), "million requests", SIGNALS);
+            bill.add(
+                "Application Signals",
+                size.requests.into(),
+                "million requests",
+                SIGNALS,
+            );
         }
         if joiner_agent_base::config::traces::asks_for_traces(file) {
             bill.add("X-Ray", size.traces.into(), "million traces", TRACES);
         }
-        bill.monthly_cost = cents(bill.items.iter().fold(0.0, |sum, item| sum + item.monthly_cost));
+        bill.monthly_cost = cents(
+            bill.items
+                .iter()
+                .fold(0.0, |sum, item| sum + item.monthly_cost),
+        );
         bill
     }
 
     fn add(&mut self, name: &'static str, quantity: f64, unit: &'static str, tiers: Tiers) {
-        self.items.push(LineItem { name, quantity: cents(quantity), unit, monthly_cost: cents(cost(tiers, quantity)) });
+        self.items.push(LineItem {
+            name,
+            quantity: cents(quantity),
+            unit,
+            monthly_cost: cents(cost(tiers, quantity)),
+        });
     }
 
     /// Adds the items of Container Insights, and returns how many of its series are billed as
@@ -171,8 +235,14 @@ impl MonthlyBill {
         let settings = file.insights();
         if settings.enhanced_container_insights && !settings.disable_metric_extraction {
             let millions = (volume.observations + CONTROL_PLANE_OBSERVATIONS) * reports / 1e6;
-            self.add("Container Insights, enhanced", millions, "million observations", OBSERVATIONS);
-            self.insights_as_custom_metrics = Some(cents(cost(METRICS, series) + cost(INGESTION, gigabytes)));
+            self.add(
+                "Container Insights, enhanced",
+                millions,
+                "million observations",
+                OBSERVATIONS,
+            );
+            self.insights_as_custom_metrics =
+                Some(cents(cost(METRICS, series) + cost(INGESTION, gigabytes)));
             return 0.0;
         }
         self.add("Container Insights", series, "metrics", METRICS);
@@ -183,23 +253,50 @@ impl MonthlyBill {
 
 impl fmt::Display for MonthlyBill {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let ClusterSize { nodes, pods, workloads, namespaces, .. } = self.size;
+        let ClusterSize {
+            nodes,
+            pods,
+            workloads,
+            namespaces,
+            ..
+        } = self.size;
         let pods = pods.unwrap_or(0);
         let workloads = workloads.unwrap_or(0);
-        writeln!(out, "A month of {nodes} nodes, {pods} pods, {workloads} workloads and {namespaces} namespaces:\n")?;
-        for LineItem { name, quantity, unit, monthly_cost } in &self.items {
-            writeln!(out, "  {name:<30}{quantity:>10.0} {unit:<21}{:>12}", format!("${monthly_cost:.2}"))?;
-        }
-        writeln!(out, "  {:<62}{:>12}\n", "Total", format!("${:.2}", self.monthly_cost))?;
-        if let Some(dollars) = self.insights_as_custom_metrics {
+        writeln!(
+            out,
+            "A month of {nodes} nodes, {pods} pods, {workloads} workloads and {namespaces} \
+             namespaces:\n"
+        )?;
+        for LineItem {
+            name,
+            quantity,
+            unit,
+            monthly_cost,
+        } in &self.items
+        {
             writeln!(
                 out,
-                "If AWS billed this agent's enhanced records as custom metrics and logs, they would cost ${dollars:.2}."
+                "  {name:<30}{quantity:>10.0} {unit:<21}{:>12}",
+                format!("${monthly_cost:.2}")
             )?;
         }
         writeln!(
             out,
-            "An estimate at us-east-1's list prices, without storage or queries. See --help to describe your cluster."
+            "  {:<62}{:>12}\n",
+            "Total",
+            format!("${:.2}", self.monthly_cost)
+        )?;
+        if let Some(dollars) = self.insights_as_custom_metrics {
+            writeln!(
+                out,
+                "If AWS billed this agent's enhanced records as custom metrics and logs, they \
+                 would cost ${dollars:.2}."
+            )?;
+        }
+        writeln!(
+            out,
+            "An estimate at us-east-1's list prices, without storage or queries. See --help to \
+             describe your cluster."
         )
     }
 }
@@ -221,10 +318,18 @@ impl ReportVolume {
         let [cluster, namespace, workload] = samples::of_cluster(&file.insights());
         let pods = size.pods.unwrap_or(0);
         let workloads = size.workloads.unwrap_or(0);
-        let counted =
-            [(node, size.nodes), (pod, pods), (cluster, 1), (namespace, size.namespaces), (workload, workloads)];
+        let counted = [
+            (node, size.nodes),
+            (pod, pods),
+            (cluster, 1),
+            (namespace, size.namespaces),
+            (workload, workloads),
+        ];
         for (records, count) in counted.into_iter().filter(|(_, count)| *count > 0) {
-            for message in records.into_iter().filter_map(|record| record.encode(&filter)) {
+            for message in records
+                .into_iter()
+                .filter_map(|record| record.encode(&filter))
+            {
                 volume.count(&message, count.into(), size);
             }
         }
@@ -235,11 +340,16 @@ impl ReportVolume {
         self.bytes += copies * message.len() as f64;
         let record: Value = serde_json::from_str(message).unwrap_or_default();
         for directive in items(&record["CloudWatchMetrics"]) {
-            for keys in items(&directive["Dimensions"]).map(|set| items(set).map(text).collect::<Vec<_>>()) {
+            for keys in
+                items(&directive["Dimensions"]).map(|set| items(set).map(text).collect::<Vec<_>>())
+            {
                 for name in items(&directive["Metrics"]).map(|metric| text(&metric["Name"])) {
                     self.observations += copies;
                     self.series.insert(
-                        (name.to_owned(), keys.iter().map(|key| (*key).to_owned()).collect()),
+                        (
+                            name.to_owned(),
+                            keys.iter().map(|key| (*key).to_owned()).collect(),
+                        ),
                         size.series(&keys),
                     );
                 }

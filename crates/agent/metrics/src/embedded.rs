@@ -21,9 +21,17 @@ use tokio::sync::{Semaphore, SemaphorePermit};
 pub use self::record::{ReceivedRecord, parse};
 
 const NAME: &str = "emf";
-const DEFAULT: ServiceAddress = ServiceAddress { address: ListenAddress::port(25888), tcp: true, udp: true };
-const LIMITS: ListenerLimits =
-    ListenerLimits { max_bytes: 256 << 10, messages_per_second: 10_000, bytes_per_second: 4 << 20, connections: 1024 };
+const DEFAULT: ServiceAddress = ServiceAddress {
+    address: ListenAddress::port(25888),
+    tcp: true,
+    udp: true,
+};
+const LIMITS: ListenerLimits = ListenerLimits {
+    max_bytes: 256 << 10,
+    messages_per_second: 10_000,
+    bytes_per_second: 4 << 20,
+    connections: 1024,
+};
 const READ_BYTES: usize = 2 << 10;
 /// The unfinished lines of all connections together may take this much memory.
 const PARTIAL_BYTES: usize = 4 << 20;
@@ -45,19 +53,33 @@ struct EmfListener {
 }
 
 pub(super) fn start(context: &AgentContext) {
-    let Some(settings) = &context.config.logs.metrics_collected.emf else { return };
+    let Some(settings) = &context.config.logs.metrics_collected.emf else {
+        return;
+    };
     let ServiceAddress { address, tcp, udp } = settings.service_address.unwrap_or(DEFAULT);
-    let rate_limiter = RateLimiter::new(NAME, context.config.joiner.listeners.apply(LIMITS), context.status.clone());
+    let rate_limiter = RateLimiter::new(
+        NAME,
+        context.config.joiner.listeners.apply(LIMITS),
+        context.status.clone(),
+    );
     let address = address.on(context.options.bind);
     let partial_bytes = Semaphore::new(PARTIAL_BYTES);
-    let listener =
-        Arc::new(EmfListener { context: context.clone(), rate_limiter, groups: Mutex::default(), partial_bytes });
+    let listener = Arc::new(EmfListener {
+        context: context.clone(),
+        rate_limiter,
+        groups: Mutex::default(),
+        partial_bytes,
+    });
     if udp {
         let listener = listener.clone();
-        context.supervise_until_stop("the UDP listener for embedded metrics", move |_| listener.clone().udp(address));
+        context.supervise_until_stop("the UDP listener for embedded metrics", move |_| {
+            listener.clone().udp(address)
+        });
     }
     if tcp {
-        context.supervise_until_stop("the TCP listener for embedded metrics", move |_| listener.clone().tcp(address));
+        context.supervise_until_stop("the TCP listener for embedded metrics", move |_| {
+            listener.clone().tcp(address)
+        });
     }
 }
 
@@ -83,7 +105,11 @@ impl EmfListener {
             let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&keepalive);
             let listener = self.clone();
             tokio::spawn(async move {
-                listener.context.stop.run_until_cancelled(listener.read_connection(stream)).await;
+                listener
+                    .context
+                    .stop
+                    .run_until_cancelled(listener.read_connection(stream))
+                    .await;
                 drop(place);
             });
         }
@@ -91,13 +117,25 @@ impl EmfListener {
 
     async fn read_connection(&self, stream: TcpStream) {
         let mut reader = BufReader::with_capacity(READ_BYTES, stream);
-        while reader.fill_buf().await.is_ok_and(|waiting| !waiting.is_empty()) {
-            let Ok(line) = tokio::time::timeout(LINE_TIMEOUT, self.read_line(&mut reader)).await else {
-                self.rate_limiter.refuse(Refusal::Malformed, "a line was begun and not finished");
+        while reader
+            .fill_buf()
+            .await
+            .is_ok_and(|waiting| !waiting.is_empty())
+        {
+            let Ok(line) = tokio::time::timeout(LINE_TIMEOUT, self.read_line(&mut reader)).await
+            else {
+                self.rate_limiter
+                    .refuse(Refusal::Malformed, "a line was begun and not finished");
                 return;
             };
-            let Some((line, _memory)) = line else { continue };
-            let sink = self.rate_limiter.admit(line.len()).ok().and_then(|()| self.enqueue(&line));
+            let Some((line, _memory)) = line else {
+                continue;
+            };
+            let sink = self
+                .rate_limiter
+                .admit(line.len())
+                .ok()
+                .and_then(|()| self.enqueue(&line));
             // A sender that is faster than CloudWatch is slowed down, and loses nothing.
             if let Some(sink) = sink {
                 sink.room().await;
@@ -107,8 +145,15 @@ impl EmfListener {
 
     /// Reads one line. A line that is too long, or for which there is no memory, is skipped and
     /// counted.
-    async fn read_line(&self, reader: &mut BufReader<TcpStream>) -> Option<(Vec<u8>, SemaphorePermit<'_>)> {
-        let mut line = self.partial_bytes.try_acquire_many(0).ok().map(|memory| (Vec::new(), memory));
+    async fn read_line(
+        &self,
+        reader: &mut BufReader<TcpStream>,
+    ) -> Option<(Vec<u8>, SemaphorePermit<'_>)> {
+        let mut line = self
+            .partial_bytes
+            .try_acquire_many(0)
+            .ok()
+            .map(|memory| (Vec::new(), memory));
         let mut size = 0;
         loop {
             let waiting = reader.fill_buf().await.unwrap_or_default();
@@ -120,7 +165,11 @@ impl EmfListener {
                 line = None;
             }
             line = line.and_then(|(mut text, mut memory)| {
-                memory.merge(self.partial_bytes.try_acquire_many(if ended { 0 } else { piece.len() as u32 }).ok()?);
+                memory.merge(
+                    self.partial_bytes
+                        .try_acquire_many(if ended { 0 } else { piece.len() as u32 })
+                        .ok()?,
+                );
                 text.extend_from_slice(piece);
                 Some((text, memory))
             });
@@ -131,14 +180,22 @@ impl EmfListener {
             }
         }
         if line.is_none() && self.rate_limiter.admit(size).is_ok() {
-            self.rate_limiter.refuse(Refusal::Overloaded, "unfinished lines take up too much memory");
+            self.rate_limiter.refuse(
+                Refusal::Overloaded,
+                "unfinished lines take up too much memory",
+            );
         }
         line
     }
 
     /// Parses a record and queues it, and returns the queue if it did.
     fn enqueue(&self, line: &[u8]) -> Option<MetricSink> {
-        let AgentContext { host, config, status, .. } = &self.context;
+        let AgentContext {
+            host,
+            config,
+            status,
+            ..
+        } = &self.context;
         let line = Some(line.trim_ascii()).filter(|line| !line.is_empty())?;
         let event = parse(line, &config.joiner.metrics.filters)
             .map_err(|why| self.rate_limiter.refuse(Refusal::Malformed, why))
@@ -148,15 +205,22 @@ impl EmfListener {
             return None;
         };
         let group = event.group.unwrap_or_else(|| host.group(NAME));
-        let stream = event
-            .stream
-            .or_else(|| Some(host.expand(&joiner_agent_base::config::non_empty(&config.logs.log_stream_name)?)));
+        let stream = event.stream.or_else(|| {
+            Some(host.expand(&joiner_agent_base::config::non_empty(
+                &config.logs.log_stream_name,
+            )?))
+        });
         let Some(sink) = self.sink(&group) else {
-            self.rate_limiter.refuse(Refusal::Overloaded, "too many records wait for CloudWatch");
+            self.rate_limiter
+                .refuse(Refusal::Overloaded, "too many records wait for CloudWatch");
             return None;
         };
         let destination = Destination::for_metrics(&group, stream.as_ref().unwrap_or(&host.node));
-        sink.send_text(&destination, event.millis.unwrap_or_else(super::now_millis), message);
+        sink.send_text(
+            &destination,
+            event.millis.unwrap_or_else(super::now_millis),
+            message,
+        );
         Some(sink)
     }
 
@@ -169,9 +233,17 @@ impl EmfListener {
             if groups.len() >= MAX_GROUPS {
                 return None;
             }
-            groups.insert(group.to_owned(), self.context.sinks.sink_for_group("embedded metrics", group, GROUP_BYTES));
+            groups.insert(
+                group.to_owned(),
+                self.context
+                    .sinks
+                    .sink_for_group("embedded metrics", group, GROUP_BYTES),
+            );
         }
         let all = || groups.values().map(MetricSink::queued_bytes).sum::<usize>();
-        groups.get(group).filter(|sink| sink.queued_bytes() < GUARANTEED_BYTES || all() < ALL_GROUPS_BYTES).cloned()
+        groups
+            .get(group)
+            .filter(|sink| sink.queued_bytes() < GUARANTEED_BYTES || all() < ALL_GROUPS_BYTES)
+            .cloned()
     }
 }

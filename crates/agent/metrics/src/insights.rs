@@ -42,9 +42,14 @@ const QUEUE_BYTES: usize = 2 << 20;
 
 pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
     if context.pods.is_none() {
-        tracing::warn!("without --kubeconfig or --kubelet-url, Container Insights has no metrics of pods");
+        tracing::warn!(
+            "without --kubeconfig or --kubelet-url, Container Insights has no metrics of pods"
+        );
     }
-    context.status.expect_data(TOPIC, context.config.insights_interval() * super::STALE_AFTER_INTERVALS);
+    context.status.expect_data(
+        TOPIC,
+        context.config.insights_interval() * super::STALE_AFTER_INTERVALS,
+    );
     context.supervise_until_stop(TOPIC, |context| InsightsCollector::new(context).run());
     Ok(())
 }
@@ -83,7 +88,9 @@ impl InsightsCollector {
         loop {
             ticks.tick().await;
             self.collect(true).await?;
-            self.context.status.mark_fresh(TOPIC, interval * super::STALE_AFTER_INTERVALS);
+            self.context
+                .status
+                .mark_fresh(TOPIC, interval * super::STALE_AFTER_INTERVALS);
             if once {
                 return Ok(());
             }
@@ -104,10 +111,21 @@ impl InsightsCollector {
         let host = &*context.host;
         let node = &self.node;
         let services = &self.services;
-        let report = InsightsReport { host, settings: &settings, node, pods: &pods, services, usage: &usage, millis };
+        let report = InsightsReport {
+            host,
+            settings: &settings,
+            node,
+            pods: &pods,
+            services,
+            usage: &usage,
+            millis,
+        };
         let sink = context.sinks.sink(TOPIC, QUEUE_BYTES);
         let destination = Destination::for_metrics(&host.group("performance"), &host.node);
-        let has_pods = context.pods.as_ref().is_some_and(|known| known.is_current() || !pods.is_empty());
+        let has_pods = context
+            .pods
+            .as_ref()
+            .is_some_and(|known| known.is_current() || !pods.is_empty());
         let send = |records: Vec<EmfRecord>| {
             if publish {
                 for record in records {
@@ -121,7 +139,11 @@ impl InsightsCollector {
             send(report.pod_records(pod, &mut self.rates)).await;
         }
         // Devices come last, because a slow exporter must not delay the other records.
-        for device in self.devices.read(&context, &pods, &mut self.rates, self.started).await {
+        for device in self
+            .devices
+            .read(&context, &pods, &mut self.rates, self.started)
+            .await
+        {
             send(report.device_records(&device)).await;
         }
         self.rates.evict_unseen();
@@ -146,16 +168,26 @@ impl InsightsCollector {
     }
 
     async fn measure(&mut self, pods: &[Arc<LocalPod>]) -> anyhow::Result<ResourceUsage> {
-        let AgentContext { host, status, config, .. } = &self.context;
+        let AgentContext {
+            host,
+            status,
+            config,
+            ..
+        } = &self.context;
         if host.windows {
             return Ok(summary(&self.context).await?.usage(&mut self.rates));
         }
-        let mut usage = self.linux.measure(pods, &mut self.rates, self.started.elapsed().as_secs_f64())?;
+        let mut usage =
+            self.linux
+                .measure(pods, &mut self.rates, self.started.elapsed().as_secs_f64())?;
         if usage.children.is_empty() && pods.iter().any(|pod| pod.phase == "Running") {
             let root = host.path("/sys/fs/cgroup");
             status.report_problem(
                 CGROUPS_TOPIC,
-                format_args!("no pod's cgroup is under {}; is it the node's?", root.display()),
+                format_args!(
+                    "no pod's cgroup is under {}; is it the node's?",
+                    root.display()
+                ),
             );
         } else {
             status.resolve_problem(CGROUPS_TOPIC);
@@ -168,9 +200,10 @@ impl InsightsCollector {
                     summary.add_filesystems(&mut usage);
                     status.resolve_problem(SUMMARY_TOPIC);
                 }
-                Err(error) => {
-                    status.report_problem(SUMMARY_TOPIC, format_args!("{SUMMARY_TOPIC} are not measured: {error:#}"))
-                }
+                Err(error) => status.report_problem(
+                    SUMMARY_TOPIC,
+                    format_args!("{SUMMARY_TOPIC} are not measured: {error:#}"),
+                ),
             }
         }
         Ok(usage)
@@ -178,6 +211,11 @@ impl InsightsCollector {
 }
 
 async fn summary(context: &AgentContext) -> anyhow::Result<StatsSummary> {
-    let kubelet = context.kubelet.as_ref().context("on Windows it needs --kubelet-url")?;
-    kubernetes::get(kubelet, "/stats/summary").await.context("cannot get the kubelet's /stats/summary")
+    let kubelet = context
+        .kubelet
+        .as_ref()
+        .context("on Windows it needs --kubelet-url")?;
+    kubernetes::get(kubelet, "/stats/summary")
+        .await
+        .context("cannot get the kubelet's /stats/summary")
 }

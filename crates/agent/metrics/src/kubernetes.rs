@@ -25,15 +25,20 @@ pub async fn node(context: &AgentContext) -> Option<serde_json::Value> {
     let node = get(context.kubernetes.as_ref()?, &path).await;
     match &node {
         Ok(_) => context.status.resolve_problem(TOPIC),
-        Err(error) => {
-            context.status.report_problem(TOPIC, format_args!("cannot read this Node for its metrics: {error:#}"))
-        }
+        Err(error) => context.status.report_problem(
+            TOPIC,
+            format_args!("cannot read this Node for its metrics: {error:#}"),
+        ),
     }
     node.ok()
 }
 
 pub fn pods(context: &AgentContext) -> Vec<Arc<LocalPod>> {
-    context.pods.as_ref().map(|pods| pods.all()).unwrap_or_default()
+    context
+        .pods
+        .as_ref()
+        .map(|pods| pods.all())
+        .unwrap_or_default()
 }
 
 /// The names of the Services that select each pod, by `NAMESPACE/NAME`. The cluster agent supplies
@@ -47,14 +52,18 @@ impl PodServices {
     }
 
     pub async fn refresh(&mut self, context: &AgentContext, pods: &[Arc<LocalPod>]) {
-        let Some(url) = &context.options.cluster_agent_url else { return };
+        let Some(url) = &context.options.cluster_agent_url else {
+            return;
+        };
         match fetch(url, pods).await {
             Ok(services) => {
                 self.0 = services;
                 context.status.resolve_problem(LOOKUP_TOPIC);
             }
             Err(error) => {
-                let message = format!("cannot ask the cluster agent for the Services of this node's pods: {error:#}");
+                let message = format!(
+                    "cannot ask the cluster agent for the Services of this node's pods: {error:#}"
+                );
                 context.status.report_problem(LOOKUP_TOPIC, message);
             }
         }
@@ -65,10 +74,23 @@ fn key(pod: &LocalPod) -> String {
     format!("{}/{}", pod.namespace, pod.name)
 }
 
-async fn fetch(url: &reqwest::Url, pods: &[Arc<LocalPod>]) -> anyhow::Result<BTreeMap<String, Vec<String>>> {
-    let client = super::in_cluster_client().tls_certs_only([]).timeout(LOOKUP_TIMEOUT).build()?;
+async fn fetch(
+    url: &reqwest::Url,
+    pods: &[Arc<LocalPod>],
+) -> anyhow::Result<BTreeMap<String, Vec<String>>> {
+    let client = super::in_cluster_client()
+        .tls_certs_only([])
+        .timeout(LOOKUP_TIMEOUT)
+        .build()?;
     let live = pods.iter().filter(|pod| !pod.is_terminal());
-    let question = lookup::ServicesRequest { pods: live.take(MAX_ADDRESSES).map(|pod| key(pod)).collect() };
-    let answer = client.post(url.join(SERVICES_ROUTE)?).json(&question).send().await?.error_for_status()?;
+    let question = lookup::ServicesRequest {
+        pods: live.take(MAX_ADDRESSES).map(|pod| key(pod)).collect(),
+    };
+    let answer = client
+        .post(url.join(SERVICES_ROUTE)?)
+        .json(&question)
+        .send()
+        .await?
+        .error_for_status()?;
     Ok(answer.json::<lookup::ServicesResponse>().await?.services)
 }

@@ -30,7 +30,9 @@ pub fn is_configured(config: &ConfigFile) -> bool {
 /// Says whether the configuration asks for metrics that CloudWatch bills as custom metrics.
 fn has_custom_metrics(config: &ConfigFile) -> bool {
     let collected = &config.logs.metrics_collected;
-    collected.prometheus.is_some() || collected.emf.is_some() || config.metrics.metrics_collected.statsd.is_some()
+    collected.prometheus.is_some()
+        || collected.emf.is_some()
+        || config.metrics.metrics_collected.statsd.is_some()
 }
 
 /// Starts each configured source. Container Insights gets a thread of its own, so that its reading
@@ -41,11 +43,16 @@ pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
         context.start_component("insights", insights::start).await?;
     }
     if config.logs.metrics_collected.prometheus.is_some() {
-        context.start_component("prometheus", prometheus::start).await?;
+        context
+            .start_component("prometheus", prometheus::start)
+            .await?;
     }
-    let listens = config.logs.metrics_collected.emf.is_some() || config.metrics.metrics_collected.statsd.is_some();
+    let listens = config.logs.metrics_collected.emf.is_some()
+        || config.metrics.metrics_collected.statsd.is_some();
     if listens && !context.options.once {
-        context.start_component("listeners", start_listeners).await?;
+        context
+            .start_component("listeners", start_listeners)
+            .await?;
     }
     Ok(())
 }
@@ -58,7 +65,11 @@ async fn start_listeners(context: &AgentContext) -> anyhow::Result<()> {
 
 /// Returns a timer that ticks for each sample after the first.
 fn sample_timer(interval: Duration, once: bool) -> Interval {
-    let first = if once { SECOND_SAMPLE_DELAY_ONCE } else { SECOND_SAMPLE_DELAY.min(interval) };
+    let first = if once {
+        SECOND_SAMPLE_DELAY_ONCE
+    } else {
+        SECOND_SAMPLE_DELAY.min(interval)
+    };
     let mut ticks = tokio::time::interval_at(Instant::now() + first, interval);
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     ticks
@@ -70,11 +81,19 @@ fn now_millis() -> i64 {
 
 /// Starts a client for addresses inside the cluster, whose requests no proxy should see.
 fn in_cluster_client() -> reqwest::ClientBuilder {
-    let builder = reqwest::Client::builder().user_agent(joiner_agent_base::aws::USER_AGENT).no_proxy();
-    builder.redirect(reqwest::redirect::Policy::none()).pool_max_idle_per_host(0)
+    let builder = reqwest::Client::builder()
+        .user_agent(joiner_agent_base::aws::USER_AGENT)
+        .no_proxy();
+    builder
+        .redirect(reqwest::redirect::Policy::none())
+        .pool_max_idle_per_host(0)
 }
 
 /// Joins an address and a port. An IPv6 address is put in brackets.
 fn socket_address(ip: &str, port: impl std::fmt::Display) -> String {
-    if ip.contains(':') { format!("[{ip}]:{port}") } else { format!("{ip}:{port}") }
+    if ip.contains(':') {
+        format!("[{ip}]:{port}")
+    } else {
+        format!("{ip}:{port}")
+    }
 }

@@ -22,21 +22,29 @@ const QUEUE_BYTES: usize = 2 << 20;
 
 /// Returns the log group that the records go to.
 pub fn log_group(settings: &Prometheus, host: &Host) -> anyhow::Result<String> {
-    let group = non_empty(&settings.log_group_name).map_or_else(|| host.group("prometheus"), |name| host.expand(&name));
+    let group = non_empty(&settings.log_group_name)
+        .map_or_else(|| host.group("prometheus"), |name| host.expand(&name));
     check_group_name(&group).context("logs.metrics_collected.prometheus.log_group_name")?;
     Ok(group)
 }
 
 /// Starts a task for each job of the Prometheus configuration.
 pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
-    let Some(settings) = context.config.logs.metrics_collected.prometheus.clone() else { return Ok(()) };
+    let Some(settings) = context.config.logs.metrics_collected.prometheus.clone() else {
+        return Ok(());
+    };
     let (config, warnings) = PrometheusConfig::read(&settings.prometheus_config_path)?;
-    warnings.iter().for_each(|warning| tracing::warn!("{warning}"));
+    warnings
+        .iter()
+        .for_each(|warning| tracing::warn!("{warning}"));
     let group = log_group(&settings, &context.host)?;
     let settings = Arc::new(settings);
     for job in config.scrape_configs {
         if context.pods.is_none() && !job.kubernetes_sd_configs.is_empty() {
-            tracing::warn!("without --kubeconfig or --kubelet-url, the job {} discovers no targets", job.job_name);
+            tracing::warn!(
+                "without --kubeconfig or --kubelet-url, the job {} discovers no targets",
+                job.job_name
+            );
         }
         let scraper = Arc::new(Scraper {
             topic: format!("the Prometheus job {}", job.job_name),
@@ -48,8 +56,12 @@ pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
             group: group.clone(),
             job,
         });
-        context.status.expect_data(&scraper.topic, scraper.stale_after());
-        context.supervise_until_stop(&format!("scraping for {}", scraper.topic), move |_| scraper.clone().run());
+        context
+            .status
+            .expect_data(&scraper.topic, scraper.stale_after());
+        context.supervise_until_stop(&format!("scraping for {}", scraper.topic), move |_| {
+            scraper.clone().run()
+        });
     }
     Ok(())
 }

@@ -38,17 +38,40 @@ impl CounterHistory {
             last.seen = true;
             return last.rate;
         }
-        let last = self.0.get(&key).filter(|last| value >= last.value && seconds > last.seconds);
+        let last = self
+            .0
+            .get(&key)
+            .filter(|last| value >= last.value && seconds > last.seconds);
         let rate = last.map(|last| (value - last.value) / (seconds - last.seconds));
-        self.0.insert(key, PreviousSample { value, seconds, rate, seen: true });
+        self.0.insert(
+            key,
+            PreviousSample {
+                value,
+                seconds,
+                rate,
+                seen: true,
+            },
+        );
         rate
     }
 
     /// Returns the counter's growth since its previous sample. A counter that has gone back is
     /// taken to have restarted from zero.
     pub fn increase(&mut self, identity: impl Hash, value: f64) -> Option<f64> {
-        let last = self.0.insert(key(identity), PreviousSample { value, seconds: 0.0, rate: None, seen: true })?;
-        Some(if value >= last.value { value - last.value } else { value })
+        let last = self.0.insert(
+            key(identity),
+            PreviousSample {
+                value,
+                seconds: 0.0,
+                rate: None,
+                seen: true,
+            },
+        )?;
+        Some(if value >= last.value {
+            value - last.value
+        } else {
+            value
+        })
     }
 
     /// Forgets the counters that have not been read since the last call.

@@ -21,13 +21,23 @@ use crate::{kubernetes, now_millis};
 
 const NAME: &str = "statsd";
 const PORT: u16 = 8125;
-const LIMITS: ListenerLimits =
-    ListenerLimits { max_bytes: 32 << 10, messages_per_second: 50_000, bytes_per_second: 8 << 20, connections: 0 };
+const LIMITS: ListenerLimits = ListenerLimits {
+    max_bytes: 32 << 10,
+    messages_per_second: 50_000,
+    bytes_per_second: 8 << 20,
+    connections: 0,
+};
 const QUEUE_BYTES: usize = 1 << 20;
 
 pub(super) fn start(context: &AgentContext) {
-    let Some(settings) = context.config.metrics.metrics_collected.statsd.clone() else { return };
-    let rate_limiter = RateLimiter::new(NAME, context.config.joiner.listeners.apply(LIMITS), context.status.clone());
+    let Some(settings) = context.config.metrics.metrics_collected.statsd.clone() else {
+        return;
+    };
+    let rate_limiter = RateLimiter::new(
+        NAME,
+        context.config.joiner.listeners.apply(LIMITS),
+        context.status.clone(),
+    );
     context.supervise("the StatsD listener", move |context| {
         let settings = settings.clone();
         let rate_limiter = rate_limiter.clone();
@@ -35,9 +45,18 @@ pub(super) fn start(context: &AgentContext) {
     });
 }
 
-async fn serve(context: &AgentContext, settings: &Statsd, rate_limiter: &RateLimiter) -> anyhow::Result<()> {
-    let socket =
-        listen::udp(settings.service_address.unwrap_or(ListenAddress::port(PORT)).on(context.options.bind)).await?;
+async fn serve(
+    context: &AgentContext,
+    settings: &Statsd,
+    rate_limiter: &RateLimiter,
+) -> anyhow::Result<()> {
+    let socket = listen::udp(
+        settings
+            .service_address
+            .unwrap_or(ListenAddress::port(PORT))
+            .on(context.options.bind),
+    )
+    .await?;
     let seconds = match settings.metrics_aggregation_interval {
         Some(0) => settings.metrics_collection_interval.map_or(10, Into::into),
         stated => stated.unwrap_or(60),
@@ -48,15 +67,25 @@ async fn serve(context: &AgentContext, settings: &Statsd, rate_limiter: &RateLim
     let receiving = rate_limiter.receive(&socket, |datagram, _| {
         lock(&aggregator).add_datagram(datagram, |refusal| {
             let malformed = refusal == Refusal::Malformed;
-            rate_limiter
-                .refuse(refusal, if malformed { "a line is not StatsD" } else { "the series take up over 4 MiB" });
+            rate_limiter.refuse(
+                refusal,
+                if malformed {
+                    "a line is not StatsD"
+                } else {
+                    "the series take up over 4 MiB"
+                },
+            );
         });
         Ok::<_, &str>(())
     });
     let flushing = async {
         let mut ticks = tokio::time::interval(Duration::from_secs(seconds.into()));
         loop {
-            let stopping = context.stop.run_until_cancelled(ticks.tick()).await.is_none();
+            let stopping = context
+                .stop
+                .run_until_cancelled(ticks.tick())
+                .await
+                .is_none();
             let finished = std::mem::take(&mut *lock(&aggregator));
             flush(context, &sink, finished, &record_options).await;
             if stopping {
@@ -102,7 +131,10 @@ async fn record_options(context: &AgentContext, settings: &Statsd, seconds: u32)
         common.push(("host".to_owned(), host.node.clone()));
     }
     RecordOptions {
-        namespace: metrics.namespace.clone().map_or("CWAgent".to_owned(), |namespace| namespace.0),
+        namespace: metrics
+            .namespace
+            .clone()
+            .map_or("CWAgent".to_owned(), |namespace| namespace.0),
         separator: settings.metric_separator.clone().unwrap_or("_".to_owned()),
         common,
         rollups: metrics.aggregation_dimensions.clone(),

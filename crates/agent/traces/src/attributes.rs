@@ -102,7 +102,11 @@ impl<'a> AttributeIndex<'a> {
             }
             all.push((name, key, value));
         }
-        Self { all, known, taken: Cell::new(0) }
+        Self {
+            all,
+            known,
+            taken: Cell::new(0),
+        }
     }
 
     pub fn get(&self, key: AttributeKey) -> Option<&'a Value> {
@@ -125,13 +129,19 @@ impl<'a> AttributeIndex<'a> {
 
     /// Returns the attributes that have not been taken.
     pub fn remaining(&self) -> impl Iterator<Item = (&'a str, &'a Value)> {
-        let is_left = |key: &Option<AttributeKey>| key.is_none_or(|key| self.taken.get() & 1 << key as u64 == 0);
-        self.all.iter().filter(move |(_, key, _)| is_left(key)).map(|(name, _, value)| (*name, *value))
+        let is_left = |key: &Option<AttributeKey>| {
+            key.is_none_or(|key| self.taken.get() & 1 << key as u64 == 0)
+        };
+        self.all
+            .iter()
+            .filter(move |(_, key, _)| is_left(key))
+            .map(|(name, _, value)| (*name, *value))
     }
 }
 
 pub fn pairs(list: &[KeyValue]) -> impl Iterator<Item = (&str, &Value)> {
-    list.iter().filter_map(|pair| Some((pair.key.as_str(), pair.value.as_ref()?.value.as_ref()?)))
+    list.iter()
+        .filter_map(|pair| Some((pair.key.as_str(), pair.value.as_ref()?.value.as_ref()?)))
 }
 
 pub fn find<'a>(list: &'a [KeyValue], name: &str) -> Option<&'a Value> {
@@ -143,8 +153,14 @@ pub fn find_text<'a>(list: &'a [KeyValue], name: &str) -> Option<&'a str> {
 }
 
 pub fn pair(name: &str, text: &str) -> KeyValue {
-    let value = Some(AnyValue { value: Some(Value::StringValue(text.to_owned())) });
-    KeyValue { key: name.to_owned(), value, ..Default::default() }
+    let value = Some(AnyValue {
+        value: Some(Value::StringValue(text.to_owned())),
+    });
+    KeyValue {
+        key: name.to_owned(),
+        value,
+        ..Default::default()
+    }
 }
 
 /// Returns a string value. An empty string counts as absent.
@@ -167,7 +183,11 @@ pub fn integer(value: &Value) -> Option<i64> {
 /// Returns the strings of a list, or a single string as a list of one.
 pub fn texts(value: &Value) -> Vec<&str> {
     match value {
-        Value::ArrayValue(list) => list.values.iter().filter_map(|item| text(item.value.as_ref()?)).collect(),
+        Value::ArrayValue(list) => list
+            .values
+            .iter()
+            .filter_map(|item| text(item.value.as_ref()?))
+            .collect(),
         other => text(other).into_iter().collect(),
     }
 }

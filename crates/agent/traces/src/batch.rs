@@ -19,16 +19,19 @@ pub struct BatchBuilder {
 impl BatchBuilder {
     /// Adds a document, which must be escaped already as the content of a JSON string.
     pub fn push(&mut self, id: u64, document: &[u8]) {
-        self.body.extend_from_slice(if self.body.is_empty() { OPENING } else { b"," });
+        self.body
+            .extend_from_slice(if self.body.is_empty() { OPENING } else { b"," });
         self.body.push(b'"');
-        self.documents.push((id, self.body.len()..self.body.len() + document.len()));
+        self.documents
+            .push((id, self.body.len()..self.body.len() + document.len()));
         self.body.extend_from_slice(document);
         self.body.push(b'"');
     }
 
     /// Allocates room for a whole batch of documents of this size.
     pub fn reserve_for(&mut self, document_bytes: usize) {
-        self.body.reserve(FULL_BYTES.min(document_bytes * MAX_DOCUMENTS));
+        self.body
+            .reserve(FULL_BYTES.min(document_bytes * MAX_DOCUMENTS));
     }
 
     pub fn is_full(&self) -> bool {
@@ -37,7 +40,10 @@ impl BatchBuilder {
 
     pub fn finish(mut self) -> SegmentBatch {
         self.body.extend_from_slice(b"]}");
-        SegmentBatch { body: self.body.into_boxed_slice().into(), documents: self.documents }
+        SegmentBatch {
+            body: self.body.into_boxed_slice().into(),
+            documents: self.documents,
+        }
     }
 }
 

@@ -50,11 +50,18 @@ const RECORDS_BYTES: usize = 4 << 20;
 pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
     let listeners = ListenerAddresses::new(&context.config);
     let metrics = Arc::new(TraceMetrics::new(&context.status));
-    let xray = Arc::new(XRayExporter { client: client(context).await?, status: context.status.clone(), metrics });
+    let xray = Arc::new(XRayExporter {
+        client: client(context).await?,
+        status: context.status.clone(),
+        metrics,
+    });
     let component = TraceComponent { context, xray };
     if listeners.signal_spans || listeners.signal_metrics {
         let signals = component.signals()?;
-        for (name, address) in ["signals-grpc", "signals-http"].into_iter().zip(listeners.signals) {
+        for (name, address) in ["signals-grpc", "signals-http"]
+            .into_iter()
+            .zip(listeners.signals)
+        {
             let mut queue = None;
             let mut handlers = Vec::new();
             if listeners.signal_spans {
@@ -63,15 +70,24 @@ pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
             if listeners.signal_metrics {
                 handlers.push(OtlpHandler::Metrics(signals.clone()));
             }
-            component
-                .serve(name, address, receiver::LIMITS, queue, |body_reader| receiver::routes(body_reader, handlers));
+            component.serve(name, address, receiver::LIMITS, queue, |body_reader| {
+                receiver::routes(body_reader, handlers)
+            });
         }
     }
-    for (name, address) in ["otlp-grpc", "otlp-http"].into_iter().zip(listeners.otlp.into_iter().flatten()) {
+    for (name, address) in ["otlp-grpc", "otlp-http"]
+        .into_iter()
+        .zip(listeners.otlp.into_iter().flatten())
+    {
         let queue = component.queue(name);
         let handlers = vec![component.spans(&queue, None)];
-        component
-            .serve(name, address, receiver::LIMITS, Some(queue), |body_reader| receiver::routes(body_reader, handlers));
+        component.serve(
+            name,
+            address,
+            receiver::LIMITS,
+            Some(queue),
+            |body_reader| receiver::routes(body_reader, handlers),
+        );
     }
     if let Some(address) = listeners.daemon {
         component.daemon(address);
@@ -91,10 +107,17 @@ async fn client(context: &AgentContext) -> anyhow::Result<Option<aws::Client>> {
     }
     let traces = &context.config.traces;
     let agent = &context.config.agent;
-    let role_arn = non_empty(&traces.credentials.role_arn).or_else(|| non_empty(&agent.credentials.role_arn));
-    let access = aws::ClientOptions { endpoint: non_empty(&traces.endpoint_override), role_arn };
+    let role_arn =
+        non_empty(&traces.credentials.role_arn).or_else(|| non_empty(&agent.credentials.role_arn));
+    let access = aws::ClientOptions {
+        endpoint: non_empty(&traces.endpoint_override),
+        role_arn,
+    };
     let region = non_empty(&traces.region_override).unwrap_or_else(|| context.host.region.clone());
-    aws::Client::new(xray::SERVICE, &region, &access).await.map(Some).context("traces")
+    aws::Client::new(xray::SERVICE, &region, &access)
+        .await
+        .map(Some)
+        .context("traces")
 }
 
 /// Starts the listeners and their queues, which share one X-Ray exporter.
@@ -105,17 +128,46 @@ struct TraceComponent<'a> {
 
 impl TraceComponent<'_> {
     fn signals(&self) -> anyhow::Result<Arc<ApplicationSignals>> {
-        let AgentContext { options, config, host, status, sinks, entities, .. } = self.context;
-        let settings = config.logs.metrics_collected.application_signals.clone().unwrap_or_default();
-        let workloads =
-            WorkloadResolver::new(options.cluster_agent_url.as_ref(), status.clone()).context("--cluster-agent-url")?;
-        let stream = if host.node.is_empty() { &host.cluster } else { &host.node };
-        let output =
-            (sinks.sink("Application Signals", RECORDS_BYTES), Destination::for_metrics(signals::LOG_GROUP, stream));
-        Ok(Arc::new(ApplicationSignals::new(settings, entities.clone(), workloads, output, self.xray.metrics.clone())))
+        let AgentContext {
+            options,
+            config,
+            host,
+            status,
+            sinks,
+            entities,
+            ..
+        } = self.context;
+        let settings = config
+            .logs
+            .metrics_collected
+            .application_signals
+            .clone()
+            .unwrap_or_default();
+        let workloads = WorkloadResolver::new(options.cluster_agent_url.as_ref(), status.clone())
+            .context("--cluster-agent-url")?;
+        let stream = if host.node.is_empty() {
+            &host.cluster
+        } else {
+            &host.node
+        };
+        let output = (
+            sinks.sink("Application Signals", RECORDS_BYTES),
+            Destination::for_metrics(signals::LOG_GROUP, stream),
+        );
+        Ok(Arc::new(ApplicationSignals::new(
+            settings,
+            entities.clone(),
+            workloads,
+            output,
+            self.xray.metrics.clone(),
+        )))
     }
 
-    fn spans(&self, queue: &Arc<SegmentQueue>, signals: Option<&Arc<ApplicationSignals>>) -> OtlpHandler {
+    fn spans(
+        &self,
+        queue: &Arc<SegmentQueue>,
+        signals: Option<&Arc<ApplicationSignals>>,
+    ) -> OtlpHandler {
         let entities = self.context.entities.clone();
         let metrics = self.xray.metrics.clone();
         OtlpHandler::Spans(Arc::new(SpanExporter {
@@ -135,18 +187,23 @@ impl TraceComponent<'_> {
             usize::from(traces.buffer_size_mb.map_or(DEFAULT_BUFFER_MIB, u8::from)) << 20,
         );
         let delivered = queue.clone();
-        self.context.supervise(&format!("delivery for {listener}"), move |context| {
-            let queue = delivered.clone();
-            async move {
-                queue.deliver(calls, &context.stop).await;
-                Ok(())
-            }
-        });
+        self.context
+            .supervise(&format!("delivery for {listener}"), move |context| {
+                let queue = delivered.clone();
+                async move {
+                    queue.deliver(calls, &context.stop).await;
+                    Ok(())
+                }
+            });
         queue
     }
 
     fn rate_limiter(&self, name: &'static str, limits: ListenerLimits) -> Arc<RateLimiter> {
-        RateLimiter::new(name, self.context.config.joiner.listeners.apply(limits), self.context.status.clone())
+        RateLimiter::new(
+            name,
+            self.context.config.joiner.listeners.apply(limits),
+            self.context.status.clone(),
+        )
     }
 
     /// Starts an HTTP or gRPC listener. At shutdown, the last flush of its queue waits until the
@@ -161,27 +218,35 @@ impl TraceComponent<'_> {
     ) {
         let rate_limiter = self.rate_limiter(name, limits);
         let routes = routes(BodyReader::new(rate_limiter.clone()));
-        self.context.supervise(&format!("the {name} listener"), move |context| {
-            let rate_limiter = rate_limiter.clone();
-            let routes = routes.clone();
-            let writing = queue.as_ref().map(|it| it.writers.token());
-            async move {
-                let _writing = writing;
-                http::serve(address.on(context.options.bind), rate_limiter, routes, &context.stop).await
-            }
-        });
+        self.context
+            .supervise(&format!("the {name} listener"), move |context| {
+                let rate_limiter = rate_limiter.clone();
+                let routes = routes.clone();
+                let writing = queue.as_ref().map(|it| it.writers.token());
+                async move {
+                    let _writing = writing;
+                    http::serve(
+                        address.on(context.options.bind),
+                        rate_limiter,
+                        routes,
+                        &context.stop,
+                    )
+                    .await
+                }
+            });
     }
 
     fn daemon(&self, address: ListenAddress) {
         let rate_limiter = self.rate_limiter("xray", daemon::LIMITS);
         let queue = self.queue("xray");
-        self.context.supervise_until_stop("the xray listener", move |context| {
-            let rate_limiter = rate_limiter.clone();
-            let queue = queue.clone();
-            async move {
-                let _writing = queue.writers.token();
-                daemon::serve(address.on(context.options.bind), &rate_limiter, &queue).await
-            }
-        });
+        self.context
+            .supervise_until_stop("the xray listener", move |context| {
+                let rate_limiter = rate_limiter.clone();
+                let queue = queue.clone();
+                async move {
+                    let _writing = queue.writers.token();
+                    daemon::serve(address.on(context.options.bind), &rate_limiter, &queue).await
+                }
+            });
     }
 }

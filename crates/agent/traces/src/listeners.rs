@@ -22,18 +22,25 @@ impl ListenerAddresses {
         let collected = &config.traces.traces_collected;
         let own = &config.joiner.traces.application_signals;
         let all = !asks_for_traces(config);
-        let or = |address: Option<ListenAddress>, port| address.unwrap_or(ListenAddress::port(port));
+        let or =
+            |address: Option<ListenAddress>, port| address.unwrap_or(ListenAddress::port(port));
         let signal_spans = all || collected.application_signals.is_some();
         let daemon = collected.xray.or(all.then(XrayDaemon::default));
         let otlp = collected.otlp.or(all.then(Otlp::default));
-        let proxy = daemon.and_then(|daemon| daemon.tcp_proxy.bind_address).or(own.proxy_endpoint);
+        let proxy = daemon
+            .and_then(|daemon| daemon.tcp_proxy.bind_address)
+            .or(own.proxy_endpoint);
         Self {
             signals: [or(own.grpc_endpoint, 4315), or(own.http_endpoint, 4316)],
             signal_spans,
             signal_metrics: all || config.logs.metrics_collected.application_signals.is_some(),
             otlp: otlp.map(|otlp| [or(otlp.grpc_endpoint, 4317), or(otlp.http_endpoint, 4318)]),
             daemon: daemon.map(|daemon| or(daemon.bind_address, 2000)),
-            proxy: if signal_spans || daemon.is_some() { Some(or(proxy, 2000)) } else { None },
+            proxy: if signal_spans || daemon.is_some() {
+                Some(or(proxy, 2000))
+            } else {
+                None
+            },
         }
     }
 }
@@ -45,25 +52,56 @@ mod tests {
     use super::*;
 
     fn ports(json: &str) -> Vec<u16> {
-        let ListenerAddresses { signals, signal_spans, signal_metrics, otlp, daemon, proxy } =
-            ListenerAddresses::new(&ConfigFile::parse(json).unwrap().0);
-        let pairs = (signal_spans || signal_metrics).then_some(signals).into_iter().chain(otlp).flatten();
-        pairs.chain(daemon).chain(proxy).map(|address| address.port).collect()
+        let ListenerAddresses {
+            signals,
+            signal_spans,
+            signal_metrics,
+            otlp,
+            daemon,
+            proxy,
+        } = ListenerAddresses::new(&ConfigFile::parse(json).unwrap().0);
+        let pairs = (signal_spans || signal_metrics)
+            .then_some(signals)
+            .into_iter()
+            .chain(otlp)
+            .flatten();
+        pairs
+            .chain(daemon)
+            .chain(proxy)
+            .map(|address| address.port)
+            .collect()
     }
 
     #[test]
     fn a_rotation_that_would_switch_the_limiter_off_is_refused() {
-        let read = |text: &str| serde_json::from_value::<LimiterConfig>(serde_json::json!({"rotation_interval": text}));
-        let seconds = ["10m", "0s", "-1h"].map(|text| read(text).ok().map(|limiter| limiter.rotation().as_secs()));
+        let read = |text: &str| {
+            serde_json::from_value::<LimiterConfig>(serde_json::json!({"rotation_interval": text}))
+        };
+        let seconds = ["10m", "0s", "-1h"]
+            .map(|text| read(text).ok().map(|limiter| limiter.rotation().as_secs()));
         assert_eq!(seconds, [Some(600), None, None]);
     }
 
     #[test]
     fn only_what_a_file_names_is_listened_for() {
         assert_eq!(ports("{}"), [4315, 4316, 4317, 4318, 2000, 2000]);
-        assert_eq!(ports(r#"{"traces":{"traces_collected":{"app_signals":{}}}}"#), [4315, 4316, 2000]);
-        assert_eq!(ports(r#"{"logs":{"metrics_collected":{"application_signals":{}}}}"#), [4315, 4316]);
-        assert_eq!(ports(r#"{"traces":{"traces_collected":{"otlp":{"http_endpoint":":1"}}}}"#), [4317, 1]);
-        assert_eq!(ports(r#"{"traces":{"traces_collected":{"xray":{"tcp_proxy":{"bind_address":":2"}}}}}"#), [2000, 2]);
+        assert_eq!(
+            ports(r#"{"traces":{"traces_collected":{"app_signals":{}}}}"#),
+            [4315, 4316, 2000]
+        );
+        assert_eq!(
+            ports(r#"{"logs":{"metrics_collected":{"application_signals":{}}}}"#),
+            [4315, 4316]
+        );
+        assert_eq!(
+            ports(r#"{"traces":{"traces_collected":{"otlp":{"http_endpoint":":1"}}}}"#),
+            [4317, 1]
+        );
+        assert_eq!(
+            ports(
+                r#"{"traces":{"traces_collected":{"xray":{"tcp_proxy":{"bind_address":":2"}}}}}"#
+            ),
+            [2000, 2]
+        );
     }
 }

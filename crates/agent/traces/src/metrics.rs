@@ -35,24 +35,39 @@ impl TraceMetrics {
             dropped_points: ByReason::default(),
             warnings: Mutex::default(),
         };
-        status.register("traces_sent_segments", "Segments that X-Ray has taken", metrics.sent_segments.clone());
+        status.register(
+            "traces_sent_segments",
+            "Segments that X-Ray has taken",
+            metrics.sent_segments.clone(),
+        );
         status.register(
             "traces_dropped_segments",
             "Segments that will never be stored: malformed, oversized, rejected or unprocessed",
             metrics.dropped_segments.clone(),
         );
-        status.register("traces_buffered_bytes", "Memory held by unsent segments", metrics.buffered_bytes.clone());
+        status.register(
+            "traces_buffered_bytes",
+            "Memory held by unsent segments",
+            metrics.buffered_bytes.clone(),
+        );
         status.register(
             "signals_dropped_points",
-            "Data points that gave no record: rule, unknown, not_ascii, cumulative, malformed or oversized",
+            "Data points that gave no record: rule, unknown, not_ascii, cumulative, malformed or \
+             oversized",
             metrics.dropped_points.clone(),
         );
-        status.register("signals_folded_points", "Data points that the limiter folded", metrics.folded_points.clone());
+        status.register(
+            "signals_folded_points",
+            "Data points that the limiter folded",
+            metrics.folded_points.clone(),
+        );
         metrics
     }
 
     pub fn drop_segments(&self, reason: &'static str, count: usize, detail: impl Display) {
-        self.dropped_segments.get_or_create(&[("reason", reason)]).inc_by(count as u64);
+        self.dropped_segments
+            .get_or_create(&[("reason", reason)])
+            .inc_by(count as u64);
         self.warn("segments", reason, detail);
     }
 
@@ -63,7 +78,9 @@ impl TraceMetrics {
 
     /// Counts a data point that is left out on purpose, and so gets no warning.
     pub fn skip_point(&self, reason: &'static str) {
-        self.dropped_points.get_or_create(&[("reason", reason)]).inc();
+        self.dropped_points
+            .get_or_create(&[("reason", reason)])
+            .inc();
     }
 
     fn warn(&self, things: &'static str, reason: &'static str, detail: impl Display) {

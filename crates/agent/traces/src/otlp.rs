@@ -33,9 +33,17 @@ pub enum Encoding {
 pub struct Field(pub u32, pub &'static str);
 
 /// These are the fields that lead from a request to its resources, their scopes, and their spans.
-pub const SPANS: [Field; 3] = [Field(1, "resourceSpans"), Field(2, "scopeSpans"), Field(2, "spans")];
+pub const SPANS: [Field; 3] = [
+    Field(1, "resourceSpans"),
+    Field(2, "scopeSpans"),
+    Field(2, "spans"),
+];
 /// These are the same fields for metrics.
-pub const METRICS: [Field; 3] = [Field(1, "resourceMetrics"), Field(2, "scopeMetrics"), Field(2, "metrics")];
+pub const METRICS: [Field; 3] = [
+    Field(1, "resourceMetrics"),
+    Field(2, "scopeMetrics"),
+    Field(2, "metrics"),
+];
 
 /// The spans or metrics of one resource, which are still encoded.
 pub struct ResourceGroup<'a> {
@@ -45,7 +53,9 @@ pub struct ResourceGroup<'a> {
 
 impl ResourceGroup<'_> {
     pub fn resource(&self, encoding: Encoding) -> Result<Vec<KeyValue>, Refusal> {
-        self.resource.map_or(Ok(Vec::new()), |bytes| Ok(encoding.decode::<Resource>(bytes)?.attributes))
+        self.resource.map_or(Ok(Vec::new()), |bytes| {
+            Ok(encoding.decode::<Resource>(bytes)?.attributes)
+        })
     }
 }
 
@@ -60,7 +70,10 @@ impl Encoding {
         let mut parts = 0;
         for group in self.parts(request, resources)? {
             let resource = self.parts(group, Field(1, "resource"))?.pop();
-            let found = groups.push_mut(ResourceGroup { resource, items: Vec::new() });
+            let found = groups.push_mut(ResourceGroup {
+                resource,
+                items: Vec::new(),
+            });
             for scope in self.parts(group, scopes)? {
                 let items = self.parts(scope, items)?;
                 parts += items.len();
@@ -89,7 +102,10 @@ impl Encoding {
     }
 
     /// Decodes one span, data point or resource.
-    pub fn decode<T: Message + Default + DeserializeOwned>(self, item: &[u8]) -> Result<T, Refusal> {
+    pub fn decode<T: Message + Default + DeserializeOwned>(
+        self,
+        item: &[u8],
+    ) -> Result<T, Refusal> {
         match self {
             _ if item.len() > MAX_ITEM_BYTES => Err(Refusal::Oversized),
             Self::Protobuf => self.decode_head(item),
@@ -103,7 +119,10 @@ impl Encoding {
 
     /// Decodes a message without a limit on its size. `T` must have no repeated fields, so that it
     /// cannot be larger than its encoding.
-    pub fn decode_head<T: Message + Default + DeserializeOwned>(self, item: &[u8]) -> Result<T, Refusal> {
+    pub fn decode_head<T: Message + Default + DeserializeOwned>(
+        self,
+        item: &[u8],
+    ) -> Result<T, Refusal> {
         match self {
             Self::Protobuf => T::decode(item).ok(),
             Self::Json => serde_json::from_slice(item).ok(),
@@ -126,7 +145,11 @@ fn normalize_json(json: &mut Value) {
             if fields.contains_key("value") {
                 fields.entry("key").or_insert("".into());
             }
-            if let Some(text) = fields.get("doubleValue").filter(|number| number.is_string()).cloned() {
+            if let Some(text) = fields
+                .get("doubleValue")
+                .filter(|number| number.is_string())
+                .cloned()
+            {
                 *fields = [("stringValue".to_owned(), text)].into_iter().collect();
             }
             fields.values_mut().for_each(normalize_json);
@@ -143,7 +166,9 @@ fn protobuf_parts<'a>(mut rest: &'a [u8], wanted: u32, parts: &mut Vec<&'a [u8]>
                 parts.push(rest.split_off(..length)?);
             }
             (number, _) if number == wanted => return None,
-            (number, wire_type) => skip_field(wire_type, number, &mut rest, DecodeContext::default()).ok()?,
+            (number, wire_type) => {
+                skip_field(wire_type, number, &mut rest, DecodeContext::default()).ok()?
+            }
         }
     }
     Some(())
@@ -156,7 +181,9 @@ fn json_parts<'a>(message: &'a [u8], name: &str, parts: &mut Vec<&'a [u8]>) -> O
     match member.map(RawValue::get) {
         None | Some("null") => {}
         Some(object) if object.starts_with('{') => parts.push(object.as_bytes()),
-        Some(list) => serde_json::Deserializer::from_str(list).deserialize_seq(Elements(parts)).ok()?,
+        Some(list) => serde_json::Deserializer::from_str(list)
+            .deserialize_seq(Elements(parts))
+            .ok()?,
     }
     Some(())
 }

@@ -92,7 +92,10 @@ impl SegmentQueue {
         if state.due.take().is_some() {
             let batch = std::mem::take(&mut state.open).finish();
             state.bytes += batch.body.len();
-            self.xray.metrics.buffered_bytes.inc_by(batch.body.len() as i64);
+            self.xray
+                .metrics
+                .buffered_bytes
+                .inc_by(batch.body.len() as i64);
             state.ready.push_back(batch);
             self.batch_added.notify_one();
         }

@@ -64,12 +64,21 @@ struct Segment {
 impl<'a> SpanView<'a> {
     pub fn new(span: &'a Span, resource: &'a SegmentResource) -> Self {
         let attributes = AttributeIndex::new(&span.attributes);
-        Self { span, dimensions: Dimensions::take_from(&attributes), attributes, resource }
+        Self {
+            span,
+            dimensions: Dimensions::take_from(&attributes),
+            attributes,
+            resource,
+        }
     }
 
     /// Passes each document of the span to `emit`, with its id. `document` is a buffer to reuse. A
     /// document that is too large is written again with its long parts truncated.
-    pub fn write(&self, document: &mut DocumentWriter, mut emit: impl FnMut(u64, &Escaped)) -> Result<(), Refusal> {
+    pub fn write(
+        &self,
+        document: &mut DocumentWriter,
+        mut emit: impl FnMut(u64, &Escaped),
+    ) -> Result<(), Refusal> {
         for segment in self.segments().ok_or(Refusal::Malformed)?.iter().flatten() {
             let fits = [false, true].into_iter().any(|truncated| {
                 document.restart(truncated);
@@ -93,12 +102,34 @@ impl<'a> SpanView<'a> {
             // The id is derived from the span's, so that a span that is sent twice is not stored
             // twice.
             let caller = xxh3_64_with_seed(&span.trace_id, id);
-            let call = Segment { role: SegmentRole::Dependency, trace, id, parent: Some(caller), is_subsegment: true };
-            let caller = Segment { role: SegmentRole::Service, trace, id: caller, parent, is_subsegment: false };
+            let call = Segment {
+                role: SegmentRole::Dependency,
+                trace,
+                id,
+                parent: Some(caller),
+                is_subsegment: true,
+            };
+            let caller = Segment {
+                role: SegmentRole::Service,
+                trace,
+                id: caller,
+                parent,
+                is_subsegment: false,
+            };
             return Some([Some(call), Some(caller)]);
         }
-        let is_subsegment = span.kind() != SpanKind::Server && parent.is_some() && !self.is_local_root();
-        Some([Some(Segment { role: SegmentRole::Whole, trace, id, parent, is_subsegment }), None])
+        let is_subsegment =
+            span.kind() != SpanKind::Server && parent.is_some() && !self.is_local_root();
+        Some([
+            Some(Segment {
+                role: SegmentRole::Whole,
+                trace,
+                id,
+                parent,
+                is_subsegment,
+            }),
+            None,
+        ])
     }
 
     fn is_local_root(&self) -> bool {
@@ -106,7 +137,10 @@ impl<'a> SpanView<'a> {
     }
 
     fn is_dependency(&self) -> bool {
-        matches!(self.span.kind(), SpanKind::Client | SpanKind::Producer | SpanKind::Consumer)
+        matches!(
+            self.span.kind(),
+            SpanKind::Client | SpanKind::Producer | SpanKind::Consumer
+        )
     }
 
     fn is_aws_call(&self) -> bool {
@@ -120,7 +154,10 @@ impl<'a> SpanView<'a> {
         document.id("id", segment.id);
         document.trace_id(segment.trace);
         document.seconds("start_time", span.start_time_unix_nano);
-        document.seconds("end_time", span.end_time_unix_nano.max(span.start_time_unix_nano));
+        document.seconds(
+            "end_time",
+            span.end_time_unix_nano.max(span.start_time_unix_nano),
+        );
         if let Some(parent) = segment.parent {
             document.id("parent_id", parent);
         }
@@ -148,11 +185,19 @@ impl<'a> SpanView<'a> {
         {
             self.links(document);
         }
-        let mut indexed = self.attributes.take(AttributeKey::Annotations).map(texts).unwrap_or_default();
+        let mut indexed = self
+            .attributes
+            .take(AttributeKey::Annotations)
+            .map(texts)
+            .unwrap_or_default();
         indexed.truncate(MAX_ANNOTATIONS);
-        document.object("annotations", |annotations| self.annotations(annotations, &indexed, describes_call));
+        document.object("annotations", |annotations| {
+            self.annotations(annotations, &indexed, describes_call)
+        });
         if !document.truncated {
-            document.object("metadata", |metadata| self.metadata(metadata, &indexed, segment));
+            document.object("metadata", |metadata| {
+                self.metadata(metadata, &indexed, segment)
+            });
         }
     }
 
@@ -162,19 +207,28 @@ impl<'a> SpanView<'a> {
         let is_server = self.span.kind() == SpanKind::Server;
         let text = |key| self.attributes.text(key);
         let stated = if role == SegmentRole::Service {
-            self.dimensions.get(Dimension::Service).or(self.resource.service.as_deref())
+            self.dimensions
+                .get(Dimension::Service)
+                .or(self.resource.service.as_deref())
         } else if self.is_dependency() {
             self.dimensions.get(Dimension::RemoteService).map(|name| {
-                let bare = name.strip_prefix("AWS.SDK.").or_else(|| name.strip_prefix("AWS::"));
-                if self.is_aws_call() { bare.unwrap_or(name) } else { name }
+                let bare = name
+                    .strip_prefix("AWS.SDK.")
+                    .or_else(|| name.strip_prefix("AWS::"));
+                if self.is_aws_call() {
+                    bare.unwrap_or(name)
+                } else {
+                    name
+                }
             })
         } else if is_server || self.is_local_root() {
             self.dimensions.get(Dimension::Service)
         } else {
             None
         };
-        if let Some(name) =
-            stated.or_else(|| text(AttributeKey::PeerService)).or_else(|| text(AttributeKey::AwsService))
+        if let Some(name) = stated
+            .or_else(|| text(AttributeKey::PeerService))
+            .or_else(|| text(AttributeKey::AwsService))
         {
             return name.into();
         }
@@ -184,40 +238,66 @@ impl<'a> SpanView<'a> {
             let host = url.as_ref().and_then(|url| url.host_str());
             return host.map_or(database.into(), |host| format!("{database}@{host}").into());
         }
-        let service = if is_server { self.resource.service.as_deref() } else { None };
-        let peer =
-            || [AttributeKey::RpcService, AttributeKey::HttpHost, AttributeKey::PeerName].into_iter().find_map(text);
+        let service = if is_server {
+            self.resource.service.as_deref()
+        } else {
+            None
+        };
+        let peer = || {
+            [
+                AttributeKey::RpcService,
+                AttributeKey::HttpHost,
+                AttributeKey::PeerName,
+            ]
+            .into_iter()
+            .find_map(text)
+        };
         service.or_else(peer).unwrap_or(&self.span.name).into()
     }
 
     fn namespace(&self, segment: &Segment) -> Option<&'static str> {
-        let names_remote = self.is_dependency() && self.dimensions.get(Dimension::RemoteService).is_some();
+        let names_remote =
+            self.is_dependency() && self.dimensions.get(Dimension::RemoteService).is_some();
         if self.is_local_root() && segment.role != SegmentRole::Dependency {
             None
         } else if self.is_aws_call() || self.attributes.text(AttributeKey::AwsService).is_some() {
             Some("aws")
         } else {
-            let is_call = segment.role == SegmentRole::Dependency || segment.is_subsegment && names_remote;
+            let is_call =
+                segment.role == SegmentRole::Dependency || segment.is_subsegment && names_remote;
             (is_call || self.span.kind() == SpanKind::Client).then_some("remote")
         }
     }
 
     fn links(&self, document: &mut DocumentWriter) {
-        let valid = self.span.links.iter().filter_map(|to| Some((trace_id(&to.trace_id)?, span_id(&to.span_id)?, to)));
+        let valid = self
+            .span
+            .links
+            .iter()
+            .filter_map(|to| Some((trace_id(&to.trace_id)?, span_id(&to.span_id)?, to)));
         document.objects("links", valid, |link, (trace, id, to)| {
             link.trace_id(trace);
             link.id("id", id);
             if !link.truncated {
-                link.object("attributes", |all| pairs(&to.attributes).for_each(|(key, it)| all.attribute(key, it)));
+                link.object("attributes", |all| {
+                    pairs(&to.attributes).for_each(|(key, it)| all.attribute(key, it))
+                });
             }
         });
     }
 
     fn annotations(&self, annotations: &mut DocumentWriter, indexed: &[&str], with_remote: bool) {
-        for (dimension, value) in self.dimensions.iter().filter(|(it, _)| with_remote || !it.is_remote()) {
+        for (dimension, value) in self
+            .dimensions
+            .iter()
+            .filter(|(it, _)| with_remote || !it.is_remote())
+        {
             annotations.string(dimension.attribute(), truncate(value, MAX_ANNOTATION_BYTES));
         }
-        for name in indexed.iter().filter(|name| Dimension::ALL.iter().all(|it| it.attribute() != **name)) {
+        for name in indexed
+            .iter()
+            .filter(|name| Dimension::ALL.iter().all(|it| it.attribute() != **name))
+        {
             let value = match name.strip_prefix(RESOURCE_PREFIX) {
                 Some(name) => find(&self.resource.attributes, name),
                 None => find(&self.span.attributes, name),
@@ -225,7 +305,9 @@ impl<'a> SpanView<'a> {
             let is_illegal = |letter: char| !letter.is_ascii_alphanumeric() && letter != '.';
             let key = truncate(name, MAX_ANNOTATION_KEY_BYTES).replace(is_illegal, "_");
             match value {
-                Some(Value::StringValue(text)) => annotations.string(&key, truncate(text, MAX_ANNOTATION_BYTES)),
+                Some(Value::StringValue(text)) => {
+                    annotations.string(&key, truncate(text, MAX_ANNOTATION_BYTES))
+                }
                 Some(value) if is_indexable(value) => annotations.attribute(&key, value),
                 _ => {}
             }
@@ -243,8 +325,13 @@ impl<'a> SpanView<'a> {
             }
             default.members(&self.resource.added_metadata);
             for (key, value) in self.attributes.remaining() {
-                match key.strip_prefix(METADATA_PREFIX).and_then(|name| Some((name, object_members(text(value)?)?))) {
-                    Some((name, members)) if name.eq_ignore_ascii_case("default") => default.raw_members(members),
+                match key
+                    .strip_prefix(METADATA_PREFIX)
+                    .and_then(|name| Some((name, object_members(text(value)?)?)))
+                {
+                    Some((name, members)) if name.eq_ignore_ascii_case("default") => {
+                        default.raw_members(members)
+                    }
                     Some(namespace) => namespaces.push(namespace),
                     None if indexed.contains(&key) && is_indexable(value) => {}
                     None => default.attribute(key, value),
@@ -258,8 +345,10 @@ impl<'a> SpanView<'a> {
 }
 
 fn is_indexable(value: &Value) -> bool {
-    matches!(value, Value::StringValue(_) | Value::BoolValue(_) | Value::IntValue(_))
-        || matches!(value, Value::DoubleValue(number) if number.is_finite())
+    matches!(
+        value,
+        Value::StringValue(_) | Value::BoolValue(_) | Value::IntValue(_)
+    ) || matches!(value, Value::DoubleValue(number) if number.is_finite())
 }
 
 /// Returns the text between the braces, if `json` is an object.
@@ -283,5 +372,9 @@ fn legal_name(name: &str) -> Cow<'_, str> {
         return name.into();
     }
     let cleaned: String = name.chars().filter(is_legal).take(MAX_NAME_CHARS).collect();
-    if cleaned.is_empty() { "span".into() } else { cleaned.into() }
+    if cleaned.is_empty() {
+        "span".into()
+    } else {
+        cleaned.into()
+    }
 }

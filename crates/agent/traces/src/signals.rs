@@ -71,10 +71,26 @@ impl ApplicationSignals {
         (sink, destination): (MetricSink, Arc<Destination>),
         metrics: Arc<TraceMetrics>,
     ) -> Self {
-        let threshold = settings.limiter.drop_threshold.map_or(DEFAULT_THRESHOLD, |count| count.get() as usize);
-        let limiter = Mutex::new(CardinalityLimiter::new(threshold, settings.limiter.rotation(), Instant::now()));
+        let threshold = settings
+            .limiter
+            .drop_threshold
+            .map_or(DEFAULT_THRESHOLD, |count| count.get() as usize);
+        let limiter = Mutex::new(CardinalityLimiter::new(
+            threshold,
+            settings.limiter.rotation(),
+            Instant::now(),
+        ));
         let totals = Mutex::new(LruCache::sparse(MAX_CUMULATIVE_SERIES));
-        Self { workloads, settings, entities, limiter, totals, sink, destination, metrics }
+        Self {
+            workloads,
+            settings,
+            entities,
+            limiter,
+            totals,
+            sink,
+            destination,
+            metrics,
+        }
     }
 
     /// Gives a span the dimensions that its metrics have, so that the console can link the two.
@@ -85,12 +101,16 @@ impl ApplicationSignals {
 
     /// Sets the environment, and replaces a remote IP address with the name of its workload.
     fn resolve<'a>(&self, dimensions: &mut Dimensions<'a>, identity: &'a ServiceIdentity) {
-        if identity.stated_environment.is_some() || dimensions.get(Dimension::Environment).is_none() {
+        if identity.stated_environment.is_some() || dimensions.get(Dimension::Environment).is_none()
+        {
             dimensions.set(Dimension::Environment, &*identity.environment);
         }
         if let Some(workload) = self.workloads.find(dimensions) {
             if dimensions.get(Dimension::RemoteEnvironment).is_none() {
-                dimensions.set(Dimension::RemoteEnvironment, self.entities.environment(&workload.namespace));
+                dimensions.set(
+                    Dimension::RemoteEnvironment,
+                    self.entities.environment(&workload.namespace),
+                );
             }
             dimensions.set(Dimension::RemoteService, workload.name);
         }
@@ -104,19 +124,25 @@ impl ApplicationSignals {
         let mut rejected = 0;
         let mut reject = |refusal: Refusal| {
             rejected += 1;
-            self.metrics.drop_point(refusal.name(), "a resource, metric or point cannot be read");
+            self.metrics
+                .drop_point(refusal.name(), "a resource, metric or point cannot be read");
         };
         for group in &encoding.groups(request, METRICS)? {
-            let Ok(resource) = group.resource(encoding).map_err(&mut reject) else { continue };
+            let Ok(resource) = group.resource(encoding).map_err(&mut reject) else {
+                continue;
+            };
             self.look_up(encoding, &group.items).await;
             let identity = crate::resource::identify(&self.entities, &resource);
             let mut records = RecordAggregator::default();
             for metric in &group.items {
-                let Ok(Some(metric)) = OtlpMetric::read(encoding, metric).map_err(&mut reject) else { continue };
+                let Ok(Some(metric)) = OtlpMetric::read(encoding, metric).map_err(&mut reject)
+                else {
+                    continue;
+                };
                 for (number, point) in metric.points.iter().enumerate() {
-                    metric
-                        .point(point)
-                        .map_or_else(&mut reject, |point| self.aggregate(&metric, point, now, &identity, &mut records));
+                    metric.point(point).map_or_else(&mut reject, |point| {
+                        self.aggregate(&metric, point, now, &identity, &mut records)
+                    });
                     if records.bytes > BUFFERED_BYTES {
                         self.send(&mut records, &identity, &resource).await;
                     }
@@ -132,7 +158,9 @@ impl ApplicationSignals {
     async fn look_up(&self, encoding: Encoding, metrics: &[&[u8]]) {
         let mut unknown = BTreeSet::new();
         for metric in metrics {
-            let Ok(Some(metric)) = OtlpMetric::read(encoding, metric) else { continue };
+            let Ok(Some(metric)) = OtlpMetric::read(encoding, metric) else {
+                continue;
+            };
             for (number, point) in metric.points.iter().enumerate() {
                 if let Ok(point) = metric.point(point) {
                     let dimensions = Dimensions::take_from(&AttributeIndex::new(&point.attributes));
@@ -155,9 +183,15 @@ impl ApplicationSignals {
     ) {
         let value = point.value.take();
         let attributes = AttributeIndex::new(&point.attributes);
-        let red = ["Latency", "Error", "Fault"].into_iter().find(|name| name.eq_ignore_ascii_case(&metric.name));
+        let red = ["Latency", "Error", "Fault"]
+            .into_iter()
+            .find(|name| name.eq_ignore_ascii_case(&metric.name));
         let (names, source, mut dimensions) = match red {
-            Some(name) => (vec![name], TelemetrySource::take_from(&attributes), Dimensions::take_from(&attributes)),
+            Some(name) => (
+                vec![name],
+                TelemetrySource::take_from(&attributes),
+                Dimensions::take_from(&attributes),
+            ),
             None => (
                 runtime::names(&metric.name, &point.attributes),
                 Some(TelemetrySource::RuntimeMetric),
@@ -168,7 +202,10 @@ impl ApplicationSignals {
             Some(source) if !names.is_empty() => source,
             _ => return self.metrics.skip_point("unknown"),
         };
-        let Some(value) = value.and_then(|value| self.to_delta(metric, &point, value, identity)) else { return };
+        let Some(value) = value.and_then(|value| self.to_delta(metric, &point, value, identity))
+        else {
+            return;
+        };
         if let (None, Some(service)) = (dimensions.get(Dimension::Service), &identity.service) {
             dimensions.set(Dimension::Service, &**service);
         }
@@ -177,18 +214,31 @@ impl ApplicationSignals {
             return self.metrics.skip_point("rule");
         }
         // The limiter never folds a series that a rule has kept or changed.
-        let chosen =
-            rules::keeps(&self.settings.rules, &dimensions) | rules::replace(&self.settings.rules, &mut dimensions);
+        let chosen = rules::keeps(&self.settings.rules, &dimensions)
+            | rules::replace(&self.settings.rules, &mut dimensions);
         if !dimensions.are_legal() {
-            return self.metrics.drop_point("not_ascii", "CloudWatch takes only printable ASCII in a dimension");
+            return self.metrics.drop_point(
+                "not_ascii",
+                "CloudWatch takes only printable ASCII in a dimension",
+            );
         }
         let is_whole = red.is_some() && (chosen || !self.fold(&mut dimensions));
-        let extra = if is_whole { records::extra_fields(&attributes) } else { Vec::new() };
+        let extra = if is_whole {
+            records::extra_fields(&attributes)
+        } else {
+            Vec::new()
+        };
         let seconds = usable_time(point.nanoseconds, now);
-        let series = SeriesKey { seconds, source, dimensions: dimensions.into_owned(), extra };
+        let series = SeriesKey {
+            seconds,
+            source,
+            dimensions: dimensions.into_owned(),
+            extra,
+        };
         for name in names {
             if !records.add(series.clone(), name, metric.unit, value.clone()) {
-                self.metrics.drop_point("malformed", "one metric comes in two kinds");
+                self.metrics
+                    .drop_point("malformed", "one metric comes in two kinds");
             }
         }
     }
@@ -205,14 +255,23 @@ impl ApplicationSignals {
         match value {
             value if !metric.is_cumulative => Some(value),
             MetricValue::Number(total) => {
-                let labels: BTreeSet<_> = pairs(&point.attributes).map(|(key, value)| (key, scalar(value))).collect();
+                let labels: BTreeSet<_> = pairs(&point.attributes)
+                    .map(|(key, value)| (key, scalar(value)))
+                    .collect();
                 let sender = (&identity.service, &identity.pod, point.start_nanoseconds);
-                let last =
-                    lock(&self.totals).put(Xxh3DefaultBuilder.hash_one((sender, &metric.name, labels)), total)?;
-                Some(MetricValue::Number(if total >= last { total - last } else { total }))
+                let last = lock(&self.totals).put(
+                    Xxh3DefaultBuilder.hash_one((sender, &metric.name, labels)),
+                    total,
+                )?;
+                Some(MetricValue::Number(if total >= last {
+                    total - last
+                } else {
+                    total
+                }))
             }
             _ => {
-                self.metrics.drop_point("cumulative", "histograms must have delta temporality");
+                self.metrics
+                    .drop_point("cumulative", "histograms must have delta temporality");
                 None
             }
         }
@@ -221,7 +280,11 @@ impl ApplicationSignals {
     /// Applies the cardinality limiter, and returns whether it folded the series.
     fn fold(&self, dimensions: &mut Dimensions) -> bool {
         let limiter = &self.settings.limiter;
-        let original = if limiter.log_dropped_metrics { Some(dimensions.clone()) } else { None };
+        let original = if limiter.log_dropped_metrics {
+            Some(dimensions.clone())
+        } else {
+            None
+        };
         let folded = !limiter.disabled && lock(&self.limiter).fold(dimensions, Instant::now());
         if folded {
             self.metrics.folded_points.inc();
@@ -232,15 +295,25 @@ impl ApplicationSignals {
         folded
     }
 
-    async fn send(&self, records: &mut RecordAggregator, identity: &ServiceIdentity, resource: &[KeyValue]) {
+    async fn send(
+        &self,
+        records: &mut RecordAggregator,
+        identity: &ServiceIdentity,
+        resource: &[KeyValue],
+    ) {
         let mut common = self.entities.fields(identity);
         common.extend(identity.pod.clone().map(|pod| ("K8s.Pod", pod)));
         common.push(("Telemetry.SDK", records::sdk(resource)));
-        common.push(("Telemetry.Agent", concat!("joiner-agent/", env!("CARGO_PKG_VERSION")).to_owned()));
+        common.push((
+            "Telemetry.Agent",
+            concat!("joiner-agent/", env!("CARGO_PKG_VERSION")).to_owned(),
+        ));
         common.push(("Version", "1".to_owned()));
         let entity = self.entities.entity(identity);
-        let destination =
-            entity.map_or_else(|| self.destination.clone(), |entity| self.destination.with_entity(entity));
+        let destination = entity.map_or_else(
+            || self.destination.clone(),
+            |entity| self.destination.with_entity(entity),
+        );
         for (number, record) in records.finish(&common).enumerate() {
             self.sink.room().await;
             self.sink.send(&destination, record);
@@ -260,5 +333,9 @@ async fn yield_periodically(number: usize) {
 /// `now`.
 fn usable_time(nanoseconds: u64, now: i64) -> i64 {
     let stated = (nanoseconds / 1_000_000_000) as i64;
-    if (-13 * 24 * 3600..3600).contains(&(stated - now)) { stated } else { now }
+    if (-13 * 24 * 3600..3600).contains(&(stated - now)) {
+        stated
+    } else {
+        now
+    }
 }

@@ -50,7 +50,11 @@ impl SpanExporter {
             match self.begin(encoding, group) {
                 Ok(conversion) => rejected += self.convert(conversion, &group.items).await?,
                 Err(refusal) => {
-                    self.metrics.drop_segments(refusal.name(), group.items.len(), "their resource cannot be read");
+                    self.metrics.drop_segments(
+                        refusal.name(),
+                        group.items.len(),
+                        "their resource cannot be read",
+                    );
                     rejected += group.items.len();
                 }
             }
@@ -60,10 +64,21 @@ impl SpanExporter {
 
     fn begin(&self, encoding: Encoding, group: &ResourceGroup) -> Result<Conversion<'_>, Refusal> {
         let mut resource = group.resource(encoding)?;
-        let signals =
-            self.signals.as_deref().map(|signals| (signals, crate::resource::identify(&self.entities, &resource)));
-        let added = signals.as_ref().map(|(_, identity)| self.entities.fields(identity)).unwrap_or_default();
-        crate::resource::complete(&self.entities, &mut resource, signals.as_ref().map(|(_, identity)| identity));
+        let signals = self.signals.as_deref().map(|signals| {
+            (
+                signals,
+                crate::resource::identify(&self.entities, &resource),
+            )
+        });
+        let added = signals
+            .as_ref()
+            .map(|(_, identity)| self.entities.fields(identity))
+            .unwrap_or_default();
+        crate::resource::complete(
+            &self.entities,
+            &mut resource,
+            signals.as_ref().map(|(_, identity)| identity),
+        );
         Ok(Conversion {
             encoding,
             resource: SegmentResource::new(resource, &added),
@@ -75,7 +90,11 @@ impl SpanExporter {
 
     /// Converts one resource's spans. Those that call an IP address whose workload is not known yet
     /// are held back, so that all such addresses are looked up together.
-    async fn convert(&self, mut conversion: Conversion<'_>, spans: &[&[u8]]) -> Result<usize, Refusal> {
+    async fn convert(
+        &self,
+        mut conversion: Conversion<'_>,
+        spans: &[&[u8]],
+    ) -> Result<usize, Refusal> {
         let mut waiting = Vec::new();
         let mut unknown = BTreeSet::new();
         for (number, span) in spans.iter().enumerate() {
@@ -100,30 +119,52 @@ impl SpanExporter {
         if number % SPANS_BETWEEN_YIELDS == SPANS_BETWEEN_YIELDS - 1 {
             tokio::task::yield_now().await;
         }
-        if self.queue.has_room() || self.queue.room(ROOM_TIMEOUT).await { Ok(()) } else { Err(Refusal::Overloaded) }
+        if self.queue.has_room() || self.queue.room(ROOM_TIMEOUT).await {
+            Ok(())
+        } else {
+            Err(Refusal::Overloaded)
+        }
     }
 
     /// Converts and queues one span. With `may_wait`, a span whose remote address must be looked up
     /// first is not queued, and that address is returned.
-    fn queue_span(&self, conversion: &mut Conversion, encoded: &[u8], may_wait: bool) -> Option<String> {
-        let outcome = conversion.encoding.decode::<Span>(encoded).and_then(|span| {
-            let mut view = SpanView::new(&span, &conversion.resource);
-            if let Some((signals, identity)) = &conversion.signals {
-                if may_wait && let Some(address) = signals.workloads.unknown(&view.dimensions) {
-                    return Ok(Some(address.to_owned()));
+    fn queue_span(
+        &self,
+        conversion: &mut Conversion,
+        encoded: &[u8],
+        may_wait: bool,
+    ) -> Option<String> {
+        let outcome = conversion
+            .encoding
+            .decode::<Span>(encoded)
+            .and_then(|span| {
+                let mut view = SpanView::new(&span, &conversion.resource);
+                if let Some((signals, identity)) = &conversion.signals {
+                    if may_wait && let Some(address) = signals.workloads.unknown(&view.dimensions) {
+                        return Ok(Some(address.to_owned()));
+                    }
+                    signals.name_span(&mut view.dimensions, identity);
                 }
-                signals.name_span(&mut view.dimensions, identity);
-            }
-            view.write(&mut conversion.document, |id, document| self.queue.push(id, document.bytes())).map(|()| None)
-        });
+                view.write(&mut conversion.document, |id, document| {
+                    self.queue.push(id, document.bytes())
+                })
+                .map(|()| None)
+            });
         outcome.unwrap_or_else(|refusal| {
             conversion.rejected += 1;
             let service = conversion.resource.service.as_deref().unwrap_or_default();
-            let why = if refusal == Refusal::Oversized { "is too large" } else { "is unreadable or lacks its ids" };
+            let why = if refusal == Refusal::Oversized {
+                "is too large"
+            } else {
+                "is unreadable or lacks its ids"
+            };
             self.metrics.drop_segments(
                 refusal.name(),
                 1,
-                format_args!("a span of {:?} {why}", super::attributes::truncate(service, 100)),
+                format_args!(
+                    "a span of {:?} {why}",
+                    super::attributes::truncate(service, 100)
+                ),
             );
             None
         })

@@ -15,7 +15,11 @@ use crate::attributes::truncate;
 use crate::batch::SegmentBatch;
 use crate::metrics::TraceMetrics;
 
-pub const SERVICE: Service = Service { name: "xray", target_prefix: "", endpoint_variable: "AWS_ENDPOINT_URL_XRAY" };
+pub const SERVICE: Service = Service {
+    name: "xray",
+    target_prefix: "",
+    endpoint_variable: "AWS_ENDPOINT_URL_XRAY",
+};
 const FIRST_PAUSE: Duration = Duration::from_millis(100);
 const LONGEST_PAUSE: Duration = Duration::from_secs(10);
 /// A segment that X-Ray leaves unprocessed is sent this many times in all.
@@ -51,8 +55,9 @@ impl UnprocessedSegment {
     /// Returns the segment's id, unless the document itself is at fault. AWS does not list the
     /// error codes, so they are classified by the words in them.
     fn retryable_id(&self) -> Option<u64> {
-        let is_permanent =
-            ["Invalid", "Missing", "Parse", "Format", "TooLarge"].iter().any(|word| self.code().contains(word));
+        let is_permanent = ["Invalid", "Missing", "Parse", "Format", "TooLarge"]
+            .iter()
+            .any(|word| self.code().contains(word));
         if is_permanent {
             return None;
         }
@@ -69,11 +74,18 @@ impl XRayExporter {
             let _ = print(&batch);
             return;
         };
-        let pauses = ExponentialBuilder::new().with_min_delay(FIRST_PAUSE).with_max_delay(LONGEST_PAUSE);
+        let pauses = ExponentialBuilder::new()
+            .with_min_delay(FIRST_PAUSE)
+            .with_max_delay(LONGEST_PAUSE);
         let mut attempts = 0;
         for pause in pauses.without_max_times().with_jitter().build() {
             match self
-                .call(client, "PutTraceSegments", "TraceSegments", batch.body.clone())
+                .call(
+                    client,
+                    "PutTraceSegments",
+                    "TraceSegments",
+                    batch.body.clone(),
+                )
                 .await
                 .and_then(Response::into_result)
             {
@@ -95,16 +107,27 @@ impl XRayExporter {
 
     /// Counts the stored and the dropped documents, and returns those to send again.
     fn unprocessed(&self, batch: &SegmentBatch, answer: &[u8], may_retry: bool) -> SegmentBatch {
-        let unprocessed =
-            serde_json::from_slice::<PutTraceSegmentsResponse>(answer).unwrap_or_default().unprocessed_trace_segments;
-        self.metrics.sent_segments.inc_by(batch.count().saturating_sub(unprocessed.len()) as u64);
+        let unprocessed = serde_json::from_slice::<PutTraceSegmentsResponse>(answer)
+            .unwrap_or_default()
+            .unprocessed_trace_segments;
+        self.metrics
+            .sent_segments
+            .inc_by(batch.count().saturating_sub(unprocessed.len()) as u64);
         let mut again = Vec::new();
         for segment in &unprocessed {
             match segment.retryable_id() {
                 Some(id) if may_retry => again.push(id),
                 id => {
-                    let reason = if id.is_some() { "unprocessed" } else { "rejected" };
-                    self.metrics.drop_segments(reason, 1, format_args!("X-Ray answered {:?}", segment.code()));
+                    let reason = if id.is_some() {
+                        "unprocessed"
+                    } else {
+                        "rejected"
+                    };
+                    self.metrics.drop_segments(
+                        reason,
+                        1,
+                        format_args!("X-Ray answered {:?}", segment.code()),
+                    );
                 }
             }
         }
@@ -119,18 +142,26 @@ impl XRayExporter {
         path: &str,
         body: Bytes,
     ) -> Result<Response, aws::Error> {
-        let outcome = client.post(path, &[("content-type", "application/json")], body).await;
+        let outcome = client
+            .post(path, &[("content-type", "application/json")], body)
+            .await;
         let action = format!("xray:{action}");
-        let error = outcome.as_ref().map_or_else(Some, |answer| answer.error.as_ref());
+        let error = outcome
+            .as_ref()
+            .map_or_else(Some, |answer| answer.error.as_ref());
         error.inspect(|error| self.status.aws_error(&action, &error.code));
         // An invalid request is a pod's fault, and says nothing about the agent's health.
         match error.filter(|error| !is_invalid(error)) {
             Some(error) if error.is_denied() => {
                 self.status.aws_denied(&action);
-                self.status
-                    .report_problem(&action, format_args!("{action} is denied; allow it in the agent's role: {error}"));
+                self.status.report_problem(
+                    &action,
+                    format_args!("{action} is denied; allow it in the agent's role: {error}"),
+                );
             }
-            Some(error) => self.status.report_problem(&action, format_args!("{action} failed: {error}")),
+            Some(error) => self
+                .status
+                .report_problem(&action, format_args!("{action} failed: {error}")),
             None => self.status.resolve_problem(&action),
         }
         outcome
@@ -138,7 +169,10 @@ impl XRayExporter {
 }
 
 fn is_invalid(error: &aws::Error) -> bool {
-    matches!(error.code.as_str(), "InvalidRequest" | "Validation" | "Serialization" | "Http413")
+    matches!(
+        error.code.as_str(),
+        "InvalidRequest" | "Validation" | "Serialization" | "Http413"
+    )
 }
 
 fn print(batch: &SegmentBatch) -> std::io::Result<()> {
@@ -148,9 +182,15 @@ fn print(batch: &SegmentBatch) -> std::io::Result<()> {
         trace_segment_documents: Vec<String>,
     }
     let mut out = std::io::stdout().lock();
-    for document in serde_json::from_slice::<PutTraceSegmentsRequest>(&batch.body)?.trace_segment_documents {
+    for document in
+        serde_json::from_slice::<PutTraceSegmentsRequest>(&batch.body)?.trace_segment_documents
+    {
         let segment: Value = serde_json::from_str(&document)?;
-        writeln!(out, "{}", json!({"apiVersion": joiner_agent_base::API_VERSION, "segment": segment}))?;
+        writeln!(
+            out,
+            "{}",
+            json!({"apiVersion": joiner_agent_base::API_VERSION, "segment": segment})
+        )?;
     }
     Ok(())
 }

@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::location::{AGENT, CONTROLLER, LINUX_NODE, WINDOWS_NODE};
 use crate::{
-    AccessEntry, ClusterLocation, Error, EventRule, IamRole, InfraPart, Options, PodCredentials, PodIdentity, Queue,
-    Resource, RuleTarget, policy,
+    AccessEntry, ClusterLocation, Error, EventRule, IamRole, InfraPart, Options, PodCredentials,
+    PodIdentity, Queue, Resource, RuleTarget, policy,
 };
 
 /// IAM's limit on all the inline policies of a role together, without white space.
@@ -42,7 +42,11 @@ pub fn describe(location: ClusterLocation, options: Options) -> Result<DesiredSt
             check_limits(role)?;
         }
     }
-    Ok(DesiredState { location, options, resources })
+    Ok(DesiredState {
+        location,
+        options,
+        resources,
+    })
 }
 
 /// Returns the name suffix and the event pattern of each EventBridge rule.
@@ -63,7 +67,10 @@ pub(crate) fn patterns() -> [(&'static str, Value); 6] {
         ("spot", ec2("EC2 Spot Instance Interruption Warning")),
         ("rebalance", ec2("EC2 Instance Rebalance Recommendation")),
         ("state", state),
-        ("reservation", ec2("EC2 Capacity Reservation Instance Interruption Warning")),
+        (
+            "reservation",
+            ec2("EC2 Capacity Reservation Instance Interruption Warning"),
+        ),
         ("maintenance", health),
         ("lifecycle", lifecycle),
     ]
@@ -74,9 +81,19 @@ fn queue(location: &ClusterLocation) -> Vec<Resource> {
         name: location.name(suffix),
         pattern,
         enabled: true,
-        targets: [("queue".to_owned(), RuleTarget { arn: location.queue_arn(), rewrites_input: false })].into(),
+        targets: [(
+            "queue".to_owned(),
+            RuleTarget {
+                arn: location.queue_arn(),
+                rewrites_input: false,
+            },
+        )]
+        .into(),
     });
-    let rule_arns = rules.iter().map(|rule| location.arn("events", &format!("rule/{}", rule.name))).collect();
+    let rule_arns = rules
+        .iter()
+        .map(|rule| location.arn("events", &format!("rule/{}", rule.name)))
+        .collect();
     let queue = Queue {
         name: location.queue_name(),
         // Four days are enough to outlast an outage of the controller over a weekend.
@@ -88,16 +105,32 @@ fn queue(location: &ClusterLocation) -> Vec<Resource> {
         encrypted: true,
         policy: policy::queue(location, rule_arns),
     };
-    [Resource::Queue(queue)].into_iter().chain(rules.map(Resource::Rule)).collect()
+    [Resource::Queue(queue)]
+        .into_iter()
+        .chain(rules.map(Resource::Rule))
+        .collect()
 }
 
 fn controller_role(location: &ClusterLocation, options: &Options) -> Vec<Resource> {
     let role = IamRole {
         managed_policies: options.controller_policies.iter().cloned().collect(),
-        inline_policies: [("controller".to_owned(), policy::controller(location, options))].into(),
+        inline_policies: [(
+            "controller".to_owned(),
+            policy::controller(location, options),
+        )]
+        .into(),
         ..IamRole::default()
     };
-    for_pods(location, options, CONTROLLER, (&options.namespace, std::slice::from_ref(&options.service_account)), role)
+    for_pods(
+        location,
+        options,
+        CONTROLLER,
+        (
+            &options.namespace,
+            std::slice::from_ref(&options.service_account),
+        ),
+        role,
+    )
 }
 
 /// Names a role, and lets some ServiceAccounts of a namespace assume it. With Pod Identity, their
@@ -135,14 +168,26 @@ fn node_roles(location: &ClusterLocation, options: &Options) -> Vec<Resource> {
     for (suffix, kind) in [(LINUX_NODE, "EC2_LINUX"), (WINDOWS_NODE, "EC2_WINDOWS")] {
         resources.push(Resource::Role(node_role(location, options, suffix)));
         if !options.self_managed && !options.aws_auth {
-            resources
-                .push(Resource::AccessEntry(AccessEntry { role_arn: location.role_arn(suffix), kind: kind.into() }));
+            resources.push(Resource::AccessEntry(AccessEntry {
+                role_arn: location.role_arn(suffix),
+                kind: kind.into(),
+            }));
         }
     }
     if options.agent_service_account.is_some() {
-        let inline_policies = [("telemetry".to_owned(), policy::telemetry(location, options))].into();
+        let inline_policies =
+            [("telemetry".to_owned(), policy::telemetry(location, options))].into();
         let pods = (&*options.agent_namespace, &*options.agent_accounts());
-        resources.extend(for_pods(location, options, AGENT, pods, IamRole { inline_policies, ..IamRole::default() }));
+        resources.extend(for_pods(
+            location,
+            options,
+            AGENT,
+            pods,
+            IamRole {
+                inline_policies,
+                ..IamRole::default()
+            },
+        ));
     }
     resources.push(Resource::SpotRole);
     resources
@@ -160,8 +205,8 @@ fn node_role(location: &ClusterLocation, options: &Options, suffix: &str) -> Iam
     let managed = (managed.into_iter().filter(|(_, wanted)| *wanted))
         .map(|(name, _)| format!("arn:{}:iam::aws:policy/{name}", location.partition()));
     // Pod Identity does not reach pods on Windows.
-    let agent_has_role =
-        options.agent_service_account.is_some() && (is_linux || options.identity != PodCredentials::PodIdentity);
+    let agent_has_role = options.agent_service_account.is_some()
+        && (is_linux || options.identity != PodCredentials::PodIdentity);
     let mut inline_policies = BTreeMap::new();
     if agent_has_role {
         inline_policies.insert("boot-logs".to_owned(), policy::boot_logs(location));
@@ -177,20 +222,39 @@ fn node_role(location: &ClusterLocation, options: &Options, suffix: &str) -> Iam
     IamRole {
         name: location.name(suffix),
         trust: policy::node_trust(location),
-        managed_policies: managed.chain(options.node_policies.iter().cloned()).collect(),
+        managed_policies: managed
+            .chain(options.node_policies.iter().cloned())
+            .collect(),
         inline_policies,
     }
 }
 
 fn check_limits(role: &IamRole) -> Result<(), Error> {
-    let inline = role.inline_policies.values().map(|policy| policy.to_string().len()).sum();
+    let inline = role
+        .inline_policies
+        .values()
+        .map(|policy| policy.to_string().len())
+        .sum();
     let limits = [
         ("characters of inline policies", inline, INLINE_CHARACTERS),
-        ("characters of trust policy", role.trust.to_string().len(), TRUST_CHARACTERS),
-        ("managed policies", role.managed_policies.len(), MANAGED_POLICIES),
+        (
+            "characters of trust policy",
+            role.trust.to_string().len(),
+            TRUST_CHARACTERS,
+        ),
+        (
+            "managed policies",
+            role.managed_policies.len(),
+            MANAGED_POLICIES,
+        ),
     ];
     match limits.into_iter().find(|(_, found, limit)| found > limit) {
-        Some((what, found, limit)) => Err(Error::OverLimit { role: role.name.clone(), what, found, limit }),
+        Some((what, found, limit)) => Err(Error::OverLimit {
+            role: role.name.clone(),
+            what,
+            found,
+            limit,
+        }),
         None => Ok(()),
     }
 }

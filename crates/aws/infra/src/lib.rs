@@ -1,7 +1,7 @@
 //! The AWS resources that Joiner needs, as data.
 //!
-//! [`describe`] says what should exist. [`InfraPlan`] compares that with what an account holds, and [`render`] writes
-//! it for other tools. Nothing here calls AWS.
+//! [`describe`] says what should exist. [`InfraPlan`] compares that with what an account holds, and
+//! [`render`] writes it for other tools. Nothing here calls AWS.
 
 mod describe;
 mod location;

@@ -49,7 +49,10 @@ pub fn partition(region: &str) -> &'static str {
         ("us-isof-", "aws-iso-f"),
         ("eusc-", "aws-eusc"),
     ];
-    partitions.into_iter().find(|(prefix, _)| region.starts_with(prefix)).map_or("aws", |(_, partition)| partition)
+    partitions
+        .into_iter()
+        .find(|(prefix, _)| region.starts_with(prefix))
+        .map_or("aws", |(_, partition)| partition)
 }
 
 impl ClusterLocation {
@@ -62,12 +65,18 @@ impl ClusterLocation {
         require(is_region, "--region", region, "a region such as us-east-1")?;
         let is_account = account.len() == 12 && account.bytes().all(|digit| digit.is_ascii_digit());
         require(is_account, "--account-id", account, "12 digits")?;
-        Ok(Self { cluster: cluster.to_owned(), region: region.to_owned(), account: account.to_owned() })
+        Ok(Self {
+            cluster: cluster.to_owned(),
+            region: region.to_owned(),
+            account: account.to_owned(),
+        })
     }
 
     pub fn check_cluster(name: &str) -> Result<(), Error> {
-        let is_name = is_made_of(name, "-_.", 100) && name.starts_with(|c: char| c.is_ascii_alphanumeric());
-        let expected = "a letter or digit, followed by up to 99 letters, digits, dots, dashes or underscores";
+        let is_name =
+            is_made_of(name, "-_.", 100) && name.starts_with(|c: char| c.is_ascii_alphanumeric());
+        let expected =
+            "a letter or digit, followed by up to 99 letters, digits, dots, dashes or underscores";
         require(is_name, "--cluster-name", name, expected)
     }
 
@@ -79,9 +88,18 @@ impl ClusterLocation {
     /// because IAM's names are shared by all regions and ignore case, and because a long name is
     /// cut. A later release must never compute it differently.
     pub fn queue_name(&self) -> String {
-        let readable: String = self.cluster.replace('.', "-").chars().take(READABLE_LENGTH).collect();
+        let readable: String = self
+            .cluster
+            .replace('.', "-")
+            .chars()
+            .take(READABLE_LENGTH)
+            .collect();
         let digest = Sha256::digest(format!("{}/{}", self.region, self.cluster));
-        let hash: String = digest.iter().take(5).map(|byte| format!("{byte:02x}")).collect();
+        let hash: String = digest
+            .iter()
+            .take(5)
+            .map(|byte| format!("{byte:02x}"))
+            .collect();
         format!("joiner-{readable}-{hash}")
     }
 
@@ -91,7 +109,11 @@ impl ClusterLocation {
 
     pub(crate) fn arn(&self, service: &str, resource: &str) -> String {
         let region = if service == "iam" { "" } else { &self.region };
-        format!("arn:{}:{service}:{region}:{}:{resource}", self.partition(), self.account)
+        format!(
+            "arn:{}:{service}:{region}:{}:{resource}",
+            self.partition(),
+            self.account
+        )
     }
 
     pub(crate) fn queue_arn(&self) -> String {
@@ -108,7 +130,11 @@ impl ClusterLocation {
 
     /// Returns the tags that mark a resource as made for this cluster by `tool`.
     pub(crate) fn tags_of(&self, tool: &str) -> BTreeMap<String, String> {
-        [("joiner.sh/cluster".into(), self.cluster.clone()), ("joiner.sh/managed-by".into(), tool.into())].into()
+        [
+            ("joiner.sh/cluster".into(), self.cluster.clone()),
+            ("joiner.sh/managed-by".into(), tool.into()),
+        ]
+        .into()
     }
 
     /// Returns the tags that `apply` sets. A resource without them is never changed or deleted.
@@ -120,15 +146,22 @@ impl ClusterLocation {
         let mut scope = ResourceScope::default();
         if options.parts.contains(&InfraPart::Queue) {
             scope.queue = Some(self.queue_name());
-            scope.rules = crate::describe::patterns().iter().map(|(suffix, _)| self.name(suffix)).collect();
+            scope.rules = crate::describe::patterns()
+                .iter()
+                .map(|(suffix, _)| self.name(suffix))
+                .collect();
         }
         if options.parts.contains(&InfraPart::ControllerRole) {
             scope.roles.push(self.name(CONTROLLER));
             scope.pod_role_arns.push(self.role_arn(CONTROLLER));
         }
         if options.parts.contains(&InfraPart::NodeRoles) {
-            scope.roles.extend([LINUX_NODE, WINDOWS_NODE, AGENT].map(|suffix| self.name(suffix)));
-            scope.node_role_arns.extend([LINUX_NODE, WINDOWS_NODE].map(|suffix| self.role_arn(suffix)));
+            scope
+                .roles
+                .extend([LINUX_NODE, WINDOWS_NODE, AGENT].map(|suffix| self.name(suffix)));
+            scope
+                .node_role_arns
+                .extend([LINUX_NODE, WINDOWS_NODE].map(|suffix| self.role_arn(suffix)));
             scope.pod_role_arns.push(self.role_arn(AGENT));
             scope.spot_role = true;
         }

@@ -77,53 +77,108 @@ impl Default for Options {
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
     #[error("{flag} {value:?} is not {expected}")]
-    Malformed { flag: &'static str, value: String, expected: &'static str },
+    Malformed {
+        flag: &'static str,
+        value: String,
+        expected: &'static str,
+    },
     #[error(
-        "a self-managed cluster has no Pod Identity: give --oidc-issuer, or leave the role out with --only queue,node-roles"
+        "a self-managed cluster has no Pod Identity: give --oidc-issuer, or leave the role out \
+         with --only queue,node-roles"
     )]
     NoIssuer,
     #[error("the controller and the agent cannot share the service account {0:?}")]
     SharedAccount(String),
     #[error("the role {role} would have {found} {what}, and IAM allows {limit}")]
-    OverLimit { role: String, what: &'static str, found: usize, limit: usize },
+    OverLimit {
+        role: String,
+        what: &'static str,
+        found: usize,
+        limit: usize,
+    },
 }
 
 /// Whether `text` has only letters, digits and the characters of `others`, and fits in `longest`.
 pub(crate) fn is_made_of(text: &str, others: &str, longest: usize) -> bool {
-    (1..=longest).contains(&text.len()) && text.chars().all(|c| c.is_ascii_alphanumeric() || others.contains(c))
+    (1..=longest).contains(&text.len())
+        && text
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || others.contains(c))
 }
 
-pub(crate) fn require(holds: bool, flag: &'static str, value: &str, expected: &'static str) -> Result<(), Error> {
-    if holds { Ok(()) } else { Err(Error::Malformed { flag, value: value.to_owned(), expected }) }
+pub(crate) fn require(
+    holds: bool,
+    flag: &'static str,
+    value: &str,
+    expected: &'static str,
+) -> Result<(), Error> {
+    if holds {
+        Ok(())
+    } else {
+        Err(Error::Malformed {
+            flag,
+            value: value.to_owned(),
+            expected,
+        })
+    }
 }
 
 impl Options {
     /// Validates the options. No value that passes can start a variable in a policy or a template.
     pub(crate) fn check(&self) -> Result<(), Error> {
-        let is_name = |name: &str, others| is_made_of(name, others, 253) && name == name.to_ascii_lowercase();
-        for (flag, name) in [("--namespace", &self.namespace), ("--agent-namespace", &self.agent_namespace)] {
+        let is_name =
+            |name: &str, others| is_made_of(name, others, 253) && name == name.to_ascii_lowercase();
+        for (flag, name) in [
+            ("--namespace", &self.namespace),
+            ("--agent-namespace", &self.agent_namespace),
+        ] {
             require(is_name(name, "-"), flag, name, "the name of a namespace")?;
         }
-        let agent = self.agent_service_account.iter().map(|name| ("--agent-service-account", name));
+        let agent = self
+            .agent_service_account
+            .iter()
+            .map(|name| ("--agent-service-account", name));
         for (flag, name) in agent.chain([("--service-account", &self.service_account)]) {
-            require(is_name(name, "-."), flag, name, "the name of a service account")?;
+            require(
+                is_name(name, "-."),
+                flag,
+                name,
+                "the name of a service account",
+            )?;
         }
-        if self.agent_namespace == self.namespace && self.agent_accounts().contains(&self.service_account) {
+        if self.agent_namespace == self.namespace
+            && self.agent_accounts().contains(&self.service_account)
+        {
             return Err(Error::SharedAccount(self.service_account.clone()));
         }
         for role in &self.pass_roles {
-            let is_role = !role.contains(':') || role.starts_with("arn:") && role.contains(":role/");
-            require(is_role && is_made_of(role, "+=,.@_-:/*", 600), "--pass-role", role, "a role's name or ARN")?;
+            let is_role =
+                !role.contains(':') || role.starts_with("arn:") && role.contains(":role/");
+            require(
+                is_role && is_made_of(role, "+=,.@_-:/*", 600),
+                "--pass-role",
+                role,
+                "a role's name or ARN",
+            )?;
         }
-        for (flag, arns) in [("--controller-policy", &self.controller_policies), ("--node-policy", &self.node_policies)]
-        {
+        for (flag, arns) in [
+            ("--controller-policy", &self.controller_policies),
+            ("--node-policy", &self.node_policies),
+        ] {
             for arn in arns {
-                let is_arn = arn.starts_with("arn:") && arn.contains(":policy/") && is_made_of(arn, "+=,.@_-:/", 2048);
+                let is_arn = arn.starts_with("arn:")
+                    && arn.contains(":policy/")
+                    && is_made_of(arn, "+=,.@_-:/", 2048);
                 require(is_arn, flag, arn, "the ARN of a managed policy")?;
             }
         }
         for group in &self.log_groups {
-            require(is_made_of(group, "_-/.#*", 512), "--log-group", group, "the name of a log group")?;
+            require(
+                is_made_of(group, "_-/.#*", 512),
+                "--log-group",
+                group,
+                "the name of a log group",
+            )?;
         }
         self.check_identity()
     }
@@ -131,10 +186,19 @@ impl Options {
     fn check_identity(&self) -> Result<(), Error> {
         match &self.identity {
             PodCredentials::Irsa(url) => {
-                let is_url = url.strip_prefix("https://").is_some_and(|rest| is_made_of(rest, "-._/", 247));
-                require(is_url, "--oidc-issuer", url, "an https URL without a port or a query")
+                let is_url = url
+                    .strip_prefix("https://")
+                    .is_some_and(|rest| is_made_of(rest, "-._/", 247));
+                require(
+                    is_url,
+                    "--oidc-issuer",
+                    url,
+                    "an https URL without a port or a query",
+                )
             }
-            PodCredentials::PodIdentity if self.self_managed && self.has_pod_roles() => Err(Error::NoIssuer),
+            PodCredentials::PodIdentity if self.self_managed && self.has_pod_roles() => {
+                Err(Error::NoIssuer)
+            }
             PodCredentials::PodIdentity => Ok(()),
         }
     }
@@ -143,9 +207,15 @@ impl Options {
     /// pods on Windows, so theirs is listed only for IRSA.
     pub(crate) fn agent_accounts(&self) -> Vec<String> {
         let suffixes =
-            &["", "-cluster", "-windows"][..if self.identity == PodCredentials::PodIdentity { 2 } else { 3 }];
+            &["", "-cluster", "-windows"][..if self.identity == PodCredentials::PodIdentity {
+                2
+            } else {
+                3
+            }];
         let names = self.agent_service_account.iter();
-        names.flat_map(|name| suffixes.iter().map(move |suffix| format!("{name}{suffix}"))).collect()
+        names
+            .flat_map(|name| suffixes.iter().map(move |suffix| format!("{name}{suffix}")))
+            .collect()
     }
 
     /// Whether any of the chosen parts is a role for pods.

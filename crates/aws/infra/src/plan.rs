@@ -22,11 +22,19 @@ pub struct ExistingResource {
 
 impl ExistingResource {
     pub fn new(resource: Resource, tags: BTreeMap<String, String>) -> Self {
-        Self { resource, tags, handle: String::new(), profiles: Vec::new() }
+        Self {
+            resource,
+            tags,
+            handle: String::new(),
+            profiles: Vec::new(),
+        }
     }
 
     fn is_ours(&self, location: &ClusterLocation) -> bool {
-        location.tags().iter().all(|(key, value)| self.tags.get(key) == Some(value))
+        location
+            .tags()
+            .iter()
+            .all(|(key, value)| self.tags.get(key) == Some(value))
     }
 }
 
@@ -74,19 +82,40 @@ pub struct InfraPlan {
 }
 
 impl InfraPlan {
-    /// Returns what `apply` would do. `found` lists what exists within the description's [`ResourceScope`].
+    /// Returns what `apply` would do. `found` lists what exists within the description's
+    /// [`ResourceScope`].
     pub fn to_apply(desired: &DesiredState, found: &[ExistingResource]) -> Self {
-        let DesiredState { location, options, resources } = desired;
-        let is_wanted = |found: &&ExistingResource| resources.iter().any(|wanted| wanted.is_same_as(&found.resource));
-        let unwanted: Vec<_> = found.iter().filter(|found| !is_wanted(found)).cloned().collect();
+        let DesiredState {
+            location,
+            options,
+            resources,
+        } = desired;
+        let is_wanted = |found: &&ExistingResource| {
+            resources
+                .iter()
+                .any(|wanted| wanted.is_same_as(&found.resource))
+        };
+        let unwanted: Vec<_> = found
+            .iter()
+            .filter(|found| !is_wanted(found))
+            .cloned()
+            .collect();
         let mut plan = Self::to_destroy(location, &location.scope(options), &unwanted, false);
         for wanted in resources {
             let existing = found.iter().find(|found| found.resource.is_same_as(wanted));
             // EKS refers to a role by its unique id, not its ARN, so what is tied to a recreated
             // role must be replaced.
-            let is_new =
-                |role| !found.iter().any(|found| matches!(&found.resource, Resource::Role(own) if own.name == role));
-            plan.reconcile(location, wanted, existing, wanted.role().is_some_and(is_new));
+            let is_new = |role| {
+                !found
+                    .iter()
+                    .any(|found| matches!(&found.resource, Resource::Role(own) if own.name == role))
+            };
+            plan.reconcile(
+                location,
+                wanted,
+                existing,
+                wanted.role().is_some_and(is_new),
+            );
         }
         plan
     }
@@ -114,11 +143,13 @@ impl InfraPlan {
                 plan.note_foreign(found);
                 continue;
             }
-            let mut change = ResourceChange::new(ResourceAction::Delete, &found.resource, None, Some(found));
+            let mut change =
+                ResourceChange::new(ResourceAction::Delete, &found.resource, None, Some(found));
             if !force && !found.profiles.is_empty() {
                 let profiles = found.profiles.join(", ");
                 change.blocked = Some(format!(
-                    "nodes may still use it through {profiles}: delete their EC2NodeClasses first, or give --force"
+                    "nodes may still use it through {profiles}: delete their EC2NodeClasses \
+                     first, or give --force"
                 ));
             }
             plan.changes.push(change);
@@ -127,7 +158,9 @@ impl InfraPlan {
     }
 
     pub fn blocked(&self) -> impl Iterator<Item = &ResourceChange> {
-        self.changes.iter().filter(|change| change.blocked.is_some())
+        self.changes
+            .iter()
+            .filter(|change| change.blocked.is_some())
     }
 
     fn reconcile(
@@ -138,10 +171,19 @@ impl InfraPlan {
         role_is_new: bool,
     ) {
         let Some(found) = found else {
-            self.changes.push(ResourceChange::new(ResourceAction::Create, wanted, Some(wanted), None));
+            self.changes.push(ResourceChange::new(
+                ResourceAction::Create,
+                wanted,
+                Some(wanted),
+                None,
+            ));
             return;
         };
-        let action = if wanted.role().is_some() { ResourceAction::Replace } else { ResourceAction::Update };
+        let action = if wanted.role().is_some() {
+            ResourceAction::Replace
+        } else {
+            ResourceAction::Update
+        };
         let mut change = ResourceChange::new(action, wanted, Some(wanted), Some(found));
         change.differences = differences(&found.resource, wanted);
         if change.differences.is_empty() && !role_is_new {
@@ -151,7 +193,8 @@ impl InfraPlan {
             return;
         }
         if !found.is_ours(location) {
-            change.blocked = Some("it was not created by joiner infra apply for this cluster".into());
+            change.blocked =
+                Some("it was not created by joiner infra apply for this cluster".into());
         }
         self.changes.push(change);
     }
@@ -193,7 +236,14 @@ fn differences(found: &Resource, wanted: &Resource) -> Vec<FieldDifference> {
     let none = BTreeSet::new();
     let fields = found.keys().chain(wanted.keys()).collect::<BTreeSet<_>>();
     let only = |these: &BTreeSet<String>, others| {
-        Some(these.difference(others).cloned().collect::<Vec<_>>().join(", ")).filter(|text| !text.is_empty())
+        Some(
+            these
+                .difference(others)
+                .cloned()
+                .collect::<Vec<_>>()
+                .join(", "),
+        )
+        .filter(|text| !text.is_empty())
     };
     let difference = |field: &String| {
         let found = found.get(field).unwrap_or(&none);
@@ -201,7 +251,11 @@ fn differences(found: &Resource, wanted: &Resource) -> Vec<FieldDifference> {
         if found == wanted {
             return None;
         }
-        Some(FieldDifference { field: field.clone(), found: only(found, wanted), wanted: only(wanted, found) })
+        Some(FieldDifference {
+            field: field.clone(),
+            found: only(found, wanted),
+            wanted: only(wanted, found),
+        })
     };
     fields.into_iter().filter_map(difference).collect()
 }
@@ -209,18 +263,38 @@ fn differences(found: &Resource, wanted: &Resource) -> Vec<FieldDifference> {
 /// Collects the set of values at each path. Sets are compared because AWS reorders the lists in a
 /// policy, and writes a list of one item as that item.
 fn flatten(path: &str, value: &Value, fields: &mut BTreeMap<String, BTreeSet<String>>) {
-    let below = |key: &str| if path.is_empty() { key.to_owned() } else { format!("{path}.{key}") };
+    let below = |key: &str| {
+        if path.is_empty() {
+            key.to_owned()
+        } else {
+            format!("{path}.{key}")
+        }
+    };
     match value {
         Value::Null => {}
-        Value::Object(entries) => entries.iter().for_each(|(key, value)| flatten(&below(key), value, fields)),
+        Value::Object(entries) => entries
+            .iter()
+            .for_each(|(key, value)| flatten(&below(key), value, fields)),
         Value::Array(items) => {
             for (index, item) in items.iter().enumerate() {
-                let key = item["Sid"].as_str().map_or_else(|| index.to_string(), str::to_owned);
-                flatten(&if item.is_object() { below(&key) } else { path.to_owned() }, item, fields);
+                let key = item["Sid"]
+                    .as_str()
+                    .map_or_else(|| index.to_string(), str::to_owned);
+                flatten(
+                    &if item.is_object() {
+                        below(&key)
+                    } else {
+                        path.to_owned()
+                    },
+                    item,
+                    fields,
+                );
             }
         }
         scalar => {
-            let text = scalar.as_str().map_or_else(|| scalar.to_string(), str::to_owned);
+            let text = scalar
+                .as_str()
+                .map_or_else(|| scalar.to_string(), str::to_owned);
             fields.entry(path.to_owned()).or_default().insert(text);
         }
     }
@@ -242,15 +316,23 @@ impl fmt::Display for InfraPlan {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         for change in &self.changes {
             writeln!(f, "{change}")?;
-            for FieldDifference { field, found, wanted } in &change.differences {
-                let [found, wanted] = [found, wanted].map(|side| side.as_deref().unwrap_or("(none)").escape_debug());
+            for FieldDifference {
+                field,
+                found,
+                wanted,
+            } in &change.differences
+            {
+                let [found, wanted] =
+                    [found, wanted].map(|side| side.as_deref().unwrap_or("(none)").escape_debug());
                 writeln!(f, "    {}: {found} -> {wanted}", field.escape_debug())?;
             }
             if let Some(reason) = &change.blocked {
                 writeln!(f, "    blocked: {reason}")?;
             }
         }
-        self.notes.iter().try_for_each(|note| writeln!(f, "note: {note}"))?;
+        self.notes
+            .iter()
+            .try_for_each(|note| writeln!(f, "note: {note}"))?;
         match self.changes.len() {
             0 => writeln!(f, "No changes."),
             1 => writeln!(f, "1 change."),

@@ -17,17 +17,37 @@ impl DesiredState {
         let location = &self.location;
         let has = |part| self.options.parts.contains(&part);
         let outputs = [
-            ("interruption-queue", has(InfraPart::Queue), location.queue_name()),
-            ("controller-role-arn", has(InfraPart::ControllerRole), location.role_arn(CONTROLLER)),
-            ("linux-node-role", has(InfraPart::NodeRoles), location.name(LINUX_NODE)),
-            ("windows-node-role", has(InfraPart::NodeRoles), location.name(WINDOWS_NODE)),
+            (
+                "interruption-queue",
+                has(InfraPart::Queue),
+                location.queue_name(),
+            ),
+            (
+                "controller-role-arn",
+                has(InfraPart::ControllerRole),
+                location.role_arn(CONTROLLER),
+            ),
+            (
+                "linux-node-role",
+                has(InfraPart::NodeRoles),
+                location.name(LINUX_NODE),
+            ),
+            (
+                "windows-node-role",
+                has(InfraPart::NodeRoles),
+                location.name(WINDOWS_NODE),
+            ),
             (
                 "agent-role-arn",
                 has(InfraPart::NodeRoles) && self.options.agent_service_account.is_some(),
                 location.role_arn(AGENT),
             ),
         ];
-        outputs.into_iter().filter(|(_, wanted, _)| *wanted).map(|(name, _, value)| (name, value)).collect()
+        outputs
+            .into_iter()
+            .filter(|(_, wanted, _)| *wanted)
+            .map(|(name, _, value)| (name, value))
+            .collect()
     }
 
     fn title(&self) -> String {
@@ -41,7 +61,10 @@ impl DesiredState {
     /// Returns the suffix of a resource's name, such as `linux-node`, from which templates make its
     /// identifier. The queue's is empty.
     fn suffix(&self, name: &str) -> String {
-        name.strip_prefix(&self.location.queue_name()).unwrap_or(name).trim_start_matches('-').to_owned()
+        name.strip_prefix(&self.location.queue_name())
+            .unwrap_or(name)
+            .trim_start_matches('-')
+            .to_owned()
     }
 
     /// Returns a resource's suffix. A resource that is tied to a role has that role's suffix.
@@ -74,7 +97,9 @@ fn yaml(mut value: Value) -> String {
 
 /// Writes the chart values that point Joiner at these resources.
 pub fn helm_values(desired: &DesiredState) -> String {
-    let DesiredState { location, options, .. } = desired;
+    let DesiredState {
+        location, options, ..
+    } = desired;
     let account = |name: &str, suffix| match options.identity {
         PodCredentials::PodIdentity => json!({"name": name}),
         PodCredentials::Irsa(_) => {
@@ -94,13 +119,25 @@ pub fn helm_values(desired: &DesiredState) -> String {
         values["agent"]["serviceAccount"] = account(name, AGENT);
         values["agent"]["namespace"] = json!(options.agent_namespace);
     }
-    let outputs: String = desired.outputs().iter().map(|(name, value)| format!("# {name}: {value}\n")).collect();
-    format!("# For a release in the namespace {}.\n{outputs}{}", options.namespace, yaml(values))
+    let outputs: String = desired
+        .outputs()
+        .iter()
+        .map(|(name, value)| format!("# {name}: {value}\n"))
+        .collect();
+    format!(
+        "# For a release in the namespace {}.\n{outputs}{}",
+        options.namespace,
+        yaml(values)
+    )
 }
 
 /// Writes the entries for `mapRoles` in the ConfigMap `kube-system/aws-auth`.
 pub fn aws_auth(desired: &DesiredState) -> String {
-    let groups = ["system:bootstrappers", "system:nodes", "eks:kube-proxy-windows"];
+    let groups = [
+        "system:bootstrappers",
+        "system:nodes",
+        "eks:kube-proxy-windows",
+    ];
     let entry = |suffix, groups: &[&str]| {
         json!({
             "rolearn": desired.location.role_arn(suffix),
@@ -108,5 +145,8 @@ pub fn aws_auth(desired: &DesiredState) -> String {
             "groups": groups,
         })
     };
-    yaml(json!([entry(LINUX_NODE, &groups[..2]), entry(WINDOWS_NODE, &groups)]))
+    yaml(json!([
+        entry(LINUX_NODE, &groups[..2]),
+        entry(WINDOWS_NODE, &groups)
+    ]))
 }

@@ -101,11 +101,13 @@ impl Resource {
     /// Returns a name that is unique among the resources of this kind.
     pub fn name(&self) -> String {
         match self {
-            Self::Queue(Queue { name, .. }) | Self::Rule(EventRule { name, .. }) | Self::Role(IamRole { name, .. }) => {
-                name.clone()
-            }
+            Self::Queue(Queue { name, .. })
+            | Self::Rule(EventRule { name, .. })
+            | Self::Role(IamRole { name, .. }) => name.clone(),
             Self::AccessEntry(entry) => role_name(&entry.role_arn).to_owned(),
-            Self::PodIdentity(identity) => format!("{}/{}", identity.namespace, identity.service_account),
+            Self::PodIdentity(identity) => {
+                format!("{}/{}", identity.namespace, identity.service_account)
+            }
             Self::SpotRole => SPOT_ROLE.to_owned(),
         }
     }
@@ -113,9 +115,8 @@ impl Resource {
     /// Returns the name of the role that EKS ties this resource to.
     pub(crate) fn role(&self) -> Option<&str> {
         match self {
-            Self::AccessEntry(AccessEntry { role_arn, .. }) | Self::PodIdentity(PodIdentity { role_arn, .. }) => {
-                Some(role_name(role_arn))
-            }
+            Self::AccessEntry(AccessEntry { role_arn, .. })
+            | Self::PodIdentity(PodIdentity { role_arn, .. }) => Some(role_name(role_arn)),
             _ => None,
         }
     }

@@ -15,7 +15,9 @@ const MAX_KEYS: usize = 190;
 pub(crate) type BatchResults<V> = HashMap<String, V>;
 
 /// A handle to a task that makes one call for many keys.
-pub(crate) struct CallBatcher<V>(mpsc::UnboundedSender<(String, oneshot::Sender<Result<Option<V>>>)>);
+pub(crate) struct CallBatcher<V>(
+    mpsc::UnboundedSender<(String, oneshot::Sender<Result<Option<V>>>)>,
+);
 
 impl<V: Clone + Send + 'static> CallBatcher<V> {
     /// Starts the task. One `call` runs at a time, and the next one takes all the keys that came
@@ -32,7 +34,12 @@ impl<V: Clone + Send + 'static> CallBatcher<V> {
                 let keys: BTreeSet<_> = waiting.iter().map(|(key, _)| key.clone()).collect();
                 let answers = call(keys.into_iter().collect()).await;
                 for (key, reply) in waiting {
-                    let _ = reply.send(answers.as_ref().map(|all| all.get(&key).cloned()).map_err(Clone::clone));
+                    let _ = reply.send(
+                        answers
+                            .as_ref()
+                            .map(|all| all.get(&key).cloned())
+                            .map_err(Clone::clone),
+                    );
                 }
             }
         });
@@ -43,6 +50,12 @@ impl<V: Clone + Send + 'static> CallBatcher<V> {
     pub async fn ask(&self, key: &str) -> Result<Option<V>> {
         let (reply, answer) = oneshot::channel();
         let _ = self.0.send((key.to_owned(), reply));
-        answer.await.unwrap_or_else(|_| Err(CloudError::new(ErrorKind::Unavailable, "Stopped", "shutting down")))
+        answer.await.unwrap_or_else(|_| {
+            Err(CloudError::new(
+                ErrorKind::Unavailable,
+                "Stopped",
+                "shutting down",
+            ))
+        })
     }
 }

@@ -18,10 +18,19 @@ impl Session {
     /// region's prices, and no zones.
     pub fn built_in_catalog(&self) -> Catalog {
         joiner_catalog::built_in(&self.region).unwrap_or_else(|_| {
-            let other = joiner_catalog::built_in(joiner_catalog::DEFAULT_REGION).unwrap_or_default();
-            let without_zones = |known| CatalogEntry { zones: Vec::new(), spot: BTreeMap::new(), ..known };
+            let other =
+                joiner_catalog::built_in(joiner_catalog::DEFAULT_REGION).unwrap_or_default();
+            let without_zones = |known| CatalogEntry {
+                zones: Vec::new(),
+                spot: BTreeMap::new(),
+                ..known
+            };
             let types = other.types.into_iter().map(without_zones).collect();
-            Catalog { region: self.region.clone(), types, ..Catalog::default() }
+            Catalog {
+                region: self.region.clone(),
+                types,
+                ..Catalog::default()
+            }
         })
     }
 
@@ -48,15 +57,31 @@ impl Session {
             caveats.push(Caveat::SpotLookupFailed(error.clone()));
         }
         let on_demand = on_demand.ok();
-        let spot = if in_yuan && on_demand.is_none() { None } else { spot.ok() };
-        let usable = if in_yuan && on_demand.is_some() { &[] } else { fallback.types.as_slice() };
-        let prices =
-            Prices { on_demand, spot, fallback: usable.iter().map(|known| (known.name.as_str(), known)).collect() };
+        let spot = if in_yuan && on_demand.is_none() {
+            None
+        } else {
+            spot.ok()
+        };
+        let usable = if in_yuan && on_demand.is_some() {
+            &[]
+        } else {
+            fallback.types.as_slice()
+        };
+        let prices = Prices {
+            on_demand,
+            spot,
+            fallback: usable
+                .iter()
+                .map(|known| (known.name.as_str(), known))
+                .collect(),
+        };
 
         let mut types = Vec::new();
         let mut unpriced = Vec::new();
         for (mut facts, sells_spot) in described {
-            let Some(offered) = zones.remove(&facts.name) else { continue };
+            let Some(offered) = zones.remove(&facts.name) else {
+                continue;
+            };
             facts.zones = offered.into_iter().collect();
             match prices.apply(&mut facts, sells_spot) {
                 Some(()) => types.push(facts),
@@ -66,7 +91,10 @@ impl Session {
         if types.is_empty() {
             return Err(invalid(
                 "EmptyCatalog",
-                format!("EC2 offers no instance type with a known price in {}", self.region),
+                format!(
+                    "EC2 offers no instance type with a known price in {}",
+                    self.region
+                ),
             ));
         }
         types.sort_by(|a, b| a.name.cmp(&b.name));
@@ -76,7 +104,12 @@ impl Session {
         }
         // Zone names differ between accounts, so the built-in ids would be wrong.
         let zone_ids = prices.spot.map(|spot| spot.zone_ids).unwrap_or_default();
-        Ok(Catalog { region: self.region.clone(), zone_ids, types, caveats })
+        Ok(Catalog {
+            region: self.region.clone(),
+            zone_ids,
+            types,
+            caveats,
+        })
     }
 }
 
@@ -92,7 +125,9 @@ impl Prices<'_> {
         let name = facts.name.as_str();
         let old = self.fallback.get(name);
         let live = self.on_demand.as_ref();
-        facts.on_demand = live.and_then(|live| live.linux.get(name).copied()).or(old.map(|old| old.on_demand))?;
+        facts.on_demand = live
+            .and_then(|live| live.linux.get(name).copied())
+            .or(old.map(|old| old.on_demand))?;
         facts.windows_on_demand = match live {
             Some(live) => live.windows.get(name).copied(),
             None => old.and_then(|old| old.windows_on_demand),
@@ -100,13 +135,19 @@ impl Prices<'_> {
         facts.branch_interfaces = old.and_then(|old| old.branch_interfaces);
         let spot_zones: &[String] = if sells_spot { &facts.zones } else { &[] };
         let in_zones = |price: &dyn Fn(&String) -> Option<f64>| {
-            spot_zones.iter().filter_map(|zone| Some((zone.clone(), price(zone)?))).collect()
+            spot_zones
+                .iter()
+                .filter_map(|zone| Some((zone.clone(), price(zone)?)))
+                .collect()
         };
         if let Some(live) = &self.spot {
             facts.spot = in_zones(&|zone| live.linux.get(name)?.get(zone).copied());
             facts.windows_spot = in_zones(&|zone| live.windows.get(name)?.get(zone).copied());
         } else {
-            facts.spot = in_zones(&|zone| old.and_then(|old| old.spot.get(zone).copied()).or(Some(facts.on_demand)));
+            facts.spot = in_zones(&|zone| {
+                old.and_then(|old| old.spot.get(zone).copied())
+                    .or(Some(facts.on_demand))
+            });
             facts.windows_spot = in_zones(&|zone| old?.windows_spot.get(zone).copied());
         }
         Some(())

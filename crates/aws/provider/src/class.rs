@@ -22,22 +22,43 @@ pub(crate) struct ResolveError {
 impl ResolveError {
     /// Builds the error for a class that is itself at fault, as opposed to a lookup that failed.
     fn new(reason: &str, message: impl Into<String>) -> Self {
-        let shown = ClassProblem { reason: reason.to_owned(), message: message.into(), transient: false };
-        Self { shown, failed_lookup: None }
+        let shown = ClassProblem {
+            reason: reason.to_owned(),
+            message: message.into(),
+            transient: false,
+        };
+        Self {
+            shown,
+            failed_lookup: None,
+        }
     }
 
     fn no_match(reason: &str, field: &str, terms: &[SelectorTerm]) -> Self {
         let terms: Vec<_> = terms.iter().map(describe).collect();
-        Self::new(reason, format!("nothing matches spec.{field}: {}", terms.join(" or ")))
+        Self::new(
+            reason,
+            format!("nothing matches spec.{field}: {}", terms.join(" or ")),
+        )
     }
 }
 
 /// A failed lookup says nothing about what a selector matches, even if it was denied.
 impl From<CloudError> for ResolveError {
     fn from(error: CloudError) -> Self {
-        let reason = if is_transient(&error) { "LookupFailed" } else { "LookupRefused" };
-        let shown = ClassProblem { reason: reason.to_owned(), message: error.to_string(), transient: true };
-        Self { shown, failed_lookup: Some(error) }
+        let reason = if is_transient(&error) {
+            "LookupFailed"
+        } else {
+            "LookupRefused"
+        };
+        let shown = ClassProblem {
+            reason: reason.to_owned(),
+            message: error.to_string(),
+            transient: true,
+        };
+        Self {
+            shown,
+            failed_lookup: Some(error),
+        }
     }
 }
 
@@ -56,13 +77,26 @@ impl Aws {
         let mut resolved = ResolvedClass::default();
         let old = class.status.clone();
         let reserved = (old.capacity_reservations, Default::default());
-        let (capacity_reservations, free_slots) =
-            resolved_or_old(&mut resolved, ConditionType::CapacityReservationsReady, reservations, reserved);
+        let (capacity_reservations, free_slots) = resolved_or_old(
+            &mut resolved,
+            ConditionType::CapacityReservationsReady,
+            reservations,
+            reserved,
+        );
         resolved.free_slots = free_slots;
-        resolved.placement_group_id =
-            resolved_or_old(&mut resolved, ConditionType::PlacementGroupReady, placement, None);
+        resolved.placement_group_id = resolved_or_old(
+            &mut resolved,
+            ConditionType::PlacementGroupReady,
+            placement,
+            None,
+        );
         resolved.status = NodeClassStatus {
-            subnets: resolved_or_old(&mut resolved, ConditionType::SubnetsReady, subnets, old.subnets),
+            subnets: resolved_or_old(
+                &mut resolved,
+                ConditionType::SubnetsReady,
+                subnets,
+                old.subnets,
+            ),
             security_groups: resolved_or_old(
                 &mut resolved,
                 ConditionType::SecurityGroupsReady,
@@ -80,7 +114,12 @@ impl Aws {
             conditions: Conditions::default(),
         };
         let validated = self.validate(class, &resolved).await;
-        resolved_or_old(&mut resolved, ConditionType::ValidationSucceeded, validated, ());
+        resolved_or_old(
+            &mut resolved,
+            ConditionType::ValidationSucceeded,
+            validated,
+            (),
+        );
         resolved
     }
 
@@ -112,7 +151,12 @@ fn describe(term: &SelectorTerm) -> String {
         ("owner", &term.owner),
         ("ssmParameter", &term.ssm_parameter),
     ];
-    let fields = fields.into_iter().filter_map(|(field, value)| Some(format!("{field} {}", value.as_ref()?)));
-    let tags = term.tags.iter().map(|(key, value)| format!("tag {key}={value}"));
+    let fields = fields
+        .into_iter()
+        .filter_map(|(field, value)| Some(format!("{field} {}", value.as_ref()?)));
+    let tags = term
+        .tags
+        .iter()
+        .map(|(key, value)| format!("tag {key}={value}"));
     format!("({})", fields.chain(tags).collect::<Vec<_>>().join(", "))
 }

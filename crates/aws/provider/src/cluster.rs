@@ -23,7 +23,10 @@ impl Aws {
         let unset: Vec<_> = [
             ("CLUSTER_ENDPOINT", settings.cluster_endpoint.is_none()),
             ("CLUSTER_CA_BUNDLE", settings.cluster_ca_bundle.is_none()),
-            ("CLUSTER_CIDR", settings.cluster_cidr.is_none() && family == ImageFamily::Al2023),
+            (
+                "CLUSTER_CIDR",
+                settings.cluster_cidr.is_none() && family == ImageFamily::Al2023,
+            ),
         ]
         .into_iter()
         .filter_map(|(name, unset)| unset.then_some(name))
@@ -32,7 +35,11 @@ impl Aws {
             ClusterDescription::default()
         } else {
             let hint = |error: CloudError| CloudError {
-                message: format!("{}; outside EKS, set {}", error.message, unset.join(" and ")),
+                message: format!(
+                    "{}; outside EKS, set {}",
+                    error.message,
+                    unset.join(" and ")
+                ),
                 // The remedy may be a setting, so reports must show the message and not just ask
                 // for a permission.
                 action: None,
@@ -46,7 +53,11 @@ impl Aws {
         };
         Ok(Cluster {
             name: settings.cluster_name.clone(),
-            endpoint: settings.cluster_endpoint.clone().or(eks.endpoint).unwrap_or_default(),
+            endpoint: settings
+                .cluster_endpoint
+                .clone()
+                .or(eks.endpoint)
+                .unwrap_or_default(),
             ca_bundle: settings.cluster_ca_bundle.clone().or(eks.ca_bundle),
             service_cidr,
             dns_ip: settings.cluster_dns.clone(),
@@ -59,10 +70,19 @@ impl Aws {
     /// again.
     async fn range_for_windows(&self) -> Option<String> {
         let warn = |error: &CloudError| {
-            let message = format!("Windows nodes will guess the service range unless CLUSTER_CIDR is set: {error}");
+            let message = format!(
+                "Windows nodes will guess the service range unless CLUSTER_CIDR is set: {error}"
+            );
             self.session.warn_once("service range", &message);
         };
-        let fetch = async { Ok(self.eks_cluster().await.inspect_err(warn).ok().and_then(|eks| eks.service_cidr)) };
+        let fetch = async {
+            Ok(self
+                .eks_cluster()
+                .await
+                .inspect_err(warn)
+                .ok()
+                .and_then(|eks| eks.service_cidr))
+        };
         self.windows_range.get("", fetch).await.ok().flatten()
     }
 
@@ -72,7 +92,12 @@ impl Aws {
             Some(version) if !self.settings.eks_control_plane => Some(version),
             _ => self.eks_cluster().await?.version,
         };
-        version.ok_or_else(|| invalid("NoVersion", "EKS gives no Kubernetes version for the cluster"))
+        version.ok_or_else(|| {
+            invalid(
+                "NoVersion",
+                "EKS gives no Kubernetes version for the cluster",
+            )
+        })
     }
 
     /// A cluster's endpoint, CA and range outlive an outage of EKS, so the last answer stands in
@@ -81,24 +106,44 @@ impl Aws {
         let fetch = async {
             let described = self.describe_cluster().await;
             let mut last = lock(&self.last_eks_cluster);
-            described.map(|cluster| last.insert(cluster).clone()).or_else(|error| last.clone().ok_or(error))
+            described
+                .map(|cluster| last.insert(cluster).clone())
+                .or_else(|error| last.clone().ok_or(error))
         };
         self.eks_cluster.get("", fetch).await
     }
 
     async fn describe_cluster(&self) -> Result<ClusterDescription> {
-        let request = || self.session.eks.describe_cluster().name(&self.settings.cluster_name).send();
-        let cluster = self.session.send("eks:DescribeCluster", request).await?.cluster;
-        Ok(cluster.map_or_else(ClusterDescription::default, |cluster| ClusterDescription {
-            endpoint: cluster.endpoint,
-            ca_bundle: cluster.certificate_authority.and_then(|authority| authority.data),
-            service_cidr: (cluster.kubernetes_network_config)
-                .and_then(|network| network.service_ipv4_cidr.or(network.service_ipv6_cidr)),
-            version: cluster.version,
-        }))
+        let request = || {
+            self.session
+                .eks
+                .describe_cluster()
+                .name(&self.settings.cluster_name)
+                .send()
+        };
+        let cluster = self
+            .session
+            .send("eks:DescribeCluster", request)
+            .await?
+            .cluster;
+        Ok(
+            cluster.map_or_else(ClusterDescription::default, |cluster| ClusterDescription {
+                endpoint: cluster.endpoint,
+                ca_bundle: cluster
+                    .certificate_authority
+                    .and_then(|authority| authority.data),
+                service_cidr: (cluster.kubernetes_network_config)
+                    .and_then(|network| network.service_ipv4_cidr.or(network.service_ipv6_cidr)),
+                version: cluster.version,
+            }),
+        )
     }
 }
 
 pub(crate) fn is_ipv6(cluster: &Cluster) -> bool {
-    cluster.dns_ip.as_ref().or(cluster.service_cidr.as_ref()).is_some_and(|address| address.contains(':'))
+    cluster
+        .dns_ip
+        .as_ref()
+        .or(cluster.service_cidr.as_ref())
+        .is_some_and(|address| address.contains(':'))
 }

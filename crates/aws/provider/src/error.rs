@@ -10,8 +10,12 @@ use joiner_model::cloud::{CloudError, ErrorKind};
 /// The result of anything that calls AWS.
 pub(crate) type Result<T, E = CloudError> = std::result::Result<T, E>;
 
-pub(crate) fn failed<E: ProvideErrorMetadata + Error + 'static>(error: SdkError<E, HttpResponse>) -> CloudError {
-    let status = error.raw_response().map(|response| response.status().as_u16());
+pub(crate) fn failed<E: ProvideErrorMetadata + Error + 'static>(
+    error: SdkError<E, HttpResponse>,
+) -> CloudError {
+    let status = error
+        .raw_response()
+        .map(|response| response.status().as_u16());
     match (error.code(), status) {
         (Some(code), Some(status)) => from_code(code, error.message().unwrap_or_default(), status),
         _ => CloudError::new(ErrorKind::Unavailable, "NoAnswer", causes(&error)),
@@ -23,10 +27,17 @@ pub(crate) fn from_code(code: &str, message: &str, status: u16) -> CloudError {
     let kind = if has(&["Throttl", "RequestLimitExceeded", "TooManyRequests"]) || status == 429 {
         ErrorKind::Throttled
     } else if status >= 500
-        || has(&["RequestTimeout", "InternalError", "Unavailable", "RequestExpired", "ExpiredToken"])
+        || has(&[
+            "RequestTimeout",
+            "InternalError",
+            "Unavailable",
+            "RequestExpired",
+            "ExpiredToken",
+        ])
     {
         ErrorKind::Unavailable
-    } else if has(&["AccessDenied", "Unauthorized", "AuthFailure"]) || [401, 403].contains(&status) {
+    } else if has(&["AccessDenied", "Unauthorized", "AuthFailure"]) || [401, 403].contains(&status)
+    {
         ErrorKind::Denied
     } else if has(&["NotFound", "NoSuchEntity", "NonExistent", "DoesNotExist"]) {
         ErrorKind::NotFound
@@ -34,7 +45,10 @@ pub(crate) fn from_code(code: &str, message: &str, status: u16) -> CloudError {
         ErrorKind::Invalid
     };
     // The rest of the message is a long blob that only `sts:DecodeAuthorizationMessage` can read.
-    let message = message.split("Encoded authorization failure message").next().unwrap_or(message);
+    let message = message
+        .split("Encoded authorization failure message")
+        .next()
+        .unwrap_or(message);
     CloudError::new(kind, code, message.trim_end())
 }
 
@@ -57,7 +71,10 @@ pub(crate) fn invalid(code: &str, message: impl Into<String>) -> CloudError {
 
 fn causes(error: &(dyn Error + 'static)) -> String {
     let chain = std::iter::successors(Some(error), |&error| error.source());
-    chain.map(ToString::to_string).collect::<Vec<_>>().join(": ")
+    chain
+        .map(ToString::to_string)
+        .collect::<Vec<_>>()
+        .join(": ")
 }
 
 #[cfg(test)]
@@ -73,7 +90,11 @@ mod tests {
             ("RequestExpired", 400, ErrorKind::Unavailable),
             ("UnauthorizedOperation", 403, ErrorKind::Denied),
             ("AccessDeniedException", 400, ErrorKind::Denied),
-            ("InvalidLaunchTemplateName.NotFoundException", 400, ErrorKind::NotFound),
+            (
+                "InvalidLaunchTemplateName.NotFoundException",
+                400,
+                ErrorKind::NotFound,
+            ),
             ("NoSuchEntity", 404, ErrorKind::NotFound),
             ("VcpuLimitExceeded", 400, ErrorKind::Invalid),
         ] {
@@ -83,7 +104,11 @@ mod tests {
 
     #[test]
     fn drops_the_encoded_part_of_a_denial() {
-        let error = from_code("UnauthorizedOperation", "Not you. Encoded authorization failure message: xyz", 403);
+        let error = from_code(
+            "UnauthorizedOperation",
+            "Not you. Encoded authorization failure message: xyz",
+            403,
+        );
         assert_eq!(error.message, "Not you.");
     }
 }

@@ -39,8 +39,12 @@ Get-Content -Tail 10 -Path "$env:SystemRoot\System32\config\systemprofile\AppDat
 
 impl Aws {
     pub(crate) async fn gather(&self, id: &str, remote: bool) -> CloudEvidence {
-        let (found, console, boot) =
-            join3(in_time(self.state_of(id)), in_time(self.console(id)), in_time(self.boot_logs(id))).await;
+        let (found, console, boot) = join3(
+            in_time(self.state_of(id)),
+            in_time(self.console(id)),
+            in_time(self.boot_logs(id)),
+        )
+        .await;
         let mut gathered = found.unwrap_or_else(|error| CloudEvidence {
             gaps: [("ec2".to_owned(), error.to_string())].into(),
             ..CloudEvidence::default()
@@ -50,12 +54,19 @@ impl Aws {
         match boot {
             Ok(texts) if shipped => gathered.texts.extend(texts),
             other => {
-                let none =
-                    || invalid("NoBootLogs", "none were sent; joiner.sh/boot-logs on the node class turns them on");
+                let none = || {
+                    invalid(
+                        "NoBootLogs",
+                        "none were sent; joiner.sh/boot-logs on the node class turns them on",
+                    )
+                };
                 keep(&mut gathered, "boot", other.and_then(|_| Err(none())));
             }
         }
-        let runs = gathered.instance.as_ref().is_some_and(|instance| instance.state == InstanceState::Running);
+        let runs = gathered
+            .instance
+            .as_ref()
+            .is_some_and(|instance| instance.state == InstanceState::Running);
         if remote && runs && !shipped {
             let output = in_time(self.run_commands(id, gathered.windows == Some(true))).await;
             keep(&mut gathered, "ssm", output);
@@ -65,27 +76,57 @@ impl Aws {
 
     async fn state_of(&self, id: &str) -> Result<CloudEvidence> {
         let ec2 = &self.session.ec2;
-        let request = || ec2.describe_instances().filters(tags::filter("instance-id", [id])).send();
-        let reservations = self.session.send("ec2:DescribeInstances", request).await?.reservations;
-        let found = reservations.into_iter().flatten().flat_map(|held| held.instances.unwrap_or_default()).next();
+        let request = || {
+            ec2.describe_instances()
+                .filters(tags::filter("instance-id", [id]))
+                .send()
+        };
+        let reservations = self
+            .session
+            .send("ec2:DescribeInstances", request)
+            .await?
+            .reservations;
+        let found = reservations
+            .into_iter()
+            .flatten()
+            .flat_map(|held| held.instances.unwrap_or_default())
+            .next();
         let Some(found) = found else {
-            let error = invalid("NotListed", "EC2 lists an instance for about an hour after its end");
+            let error = invalid(
+                "NotListed",
+                "EC2 lists an instance for about an hour after its end",
+            );
             let gaps = [("ec2".to_owned(), error.to_string())].into();
-            return Ok(CloudEvidence { not_listed: true, gaps, ..CloudEvidence::default() });
+            return Ok(CloudEvidence {
+                not_listed: true,
+                gaps,
+                ..CloudEvidence::default()
+            });
         };
         let mut gathered = CloudEvidence {
-            windows: found
-                .platform
-                .as_ref()
-                .map(|name| name.as_str().eq_ignore_ascii_case(PlatformValues::Windows.as_str())),
+            windows: found.platform.as_ref().map(|name| {
+                name.as_str()
+                    .eq_ignore_ascii_case(PlatformValues::Windows.as_str())
+            }),
             ..CloudEvidence::default()
         };
         let mut lines = state_lines(&found);
-        let request = || ec2.describe_instance_status().instance_ids(id).include_all_instances(true).send();
-        match self.session.send("ec2:DescribeInstanceStatus", request).await {
+        let request = || {
+            ec2.describe_instance_status()
+                .instance_ids(id)
+                .include_all_instances(true)
+                .send()
+        };
+        match self
+            .session
+            .send("ec2:DescribeInstanceStatus", request)
+            .await
+        {
             Ok(output) => lines.extend(output.instance_statuses().iter().flat_map(check_lines)),
             Err(error) => {
-                gathered.gaps.insert("status checks".to_owned(), error.to_string());
+                gathered
+                    .gaps
+                    .insert("status checks".to_owned(), error.to_string());
             }
         }
         gathered.texts.insert("ec2".to_owned(), lines.join("\n"));
@@ -95,7 +136,14 @@ impl Aws {
 
     async fn console(&self, id: &str) -> Result<String> {
         let read = |latest| {
-            let request = move || self.session.ec2.get_console_output().instance_id(id).set_latest(latest).send();
+            let request = move || {
+                self.session
+                    .ec2
+                    .get_console_output()
+                    .instance_id(id)
+                    .set_latest(latest)
+                    .send()
+            };
             self.session.send("ec2:GetConsoleOutput", request)
         };
         // Only a running Nitro instance can return its latest console output.
@@ -104,8 +152,14 @@ impl Aws {
             Err(error) if error.kind != ErrorKind::Invalid => return Err(error),
             _ => read(None).await?,
         };
-        let encoded: String = output.output().unwrap_or_default().split_whitespace().collect();
-        let bytes = BASE64_STANDARD.decode(encoded).map_err(|error| invalid("NotBase64", error.to_string()))?;
+        let encoded: String = output
+            .output()
+            .unwrap_or_default()
+            .split_whitespace()
+            .collect();
+        let bytes = BASE64_STANDARD
+            .decode(encoded)
+            .map_err(|error| invalid("NotBase64", error.to_string()))?;
         Ok(String::from_utf8_lossy(&bytes).into_owned())
     }
 
@@ -116,36 +170,61 @@ impl Aws {
         // be the whole log.
         if events.len() >= LINES as usize / 8 {
             let last = self.log_events(id, false).await?;
-            let seen = last.iter().rposition(|event| Some(event) == events.last()).map_or(0, |at| at + 1);
+            let seen = last
+                .iter()
+                .rposition(|event| Some(event) == events.last())
+                .map_or(0, |at| at + 1);
             events.extend(last.into_iter().skip(seen));
         }
         let mut texts = Texts::new();
         for (_, message) in &events {
-            let is_name =
-                |name: &str| name.len() <= 64 && name.bytes().all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b));
-            let split = message.strip_prefix('[').and_then(|rest| rest.split_once("] "));
-            let (source, line) = split.filter(|(source, _)| is_name(source)).unwrap_or(("other", message));
-            texts.entry(format!("boot/{source}")).or_default().extend([line, "\n"]);
+            let is_name = |name: &str| {
+                name.len() <= 64
+                    && name
+                        .bytes()
+                        .all(|b| b.is_ascii_alphanumeric() || b"._-".contains(&b))
+            };
+            let split = message
+                .strip_prefix('[')
+                .and_then(|rest| rest.split_once("] "));
+            let (source, line) = split
+                .filter(|(source, _)| is_name(source))
+                .unwrap_or(("other", message));
+            texts
+                .entry(format!("boot/{source}"))
+                .or_default()
+                .extend([line, "\n"]);
         }
         Ok(texts)
     }
 
     /// Returns the first or the last page that has any events.
     async fn log_events(&self, id: &str, from_start: bool) -> Result<Vec<(Option<i64>, String)>> {
-        let request = aws_sdk_cloudwatchlogs::Client::new(&crate::session::without_retries(&self.session.config))
-            .get_log_events()
-            .log_group_name(log_group(&self.settings.cluster_name))
-            .log_stream_name(id)
-            .start_from_head(from_start)
-            .limit(LINES);
+        let request = aws_sdk_cloudwatchlogs::Client::new(&crate::session::without_retries(
+            &self.session.config,
+        ))
+        .get_log_events()
+        .log_group_name(log_group(&self.settings.cluster_name))
+        .log_stream_name(id)
+        .start_from_head(from_start)
+        .limit(LINES);
         let mut token = None;
         for _ in 0..MAX_PAGES {
-            let page = self.session.send("logs:GetLogEvents", || request.clone().set_next_token(token.clone()).send());
+            let page = self.session.send("logs:GetLogEvents", || {
+                request.clone().set_next_token(token.clone()).send()
+            });
             let page = page.await?;
-            let next = if from_start { page.next_forward_token } else { page.next_backward_token };
+            let next = if from_start {
+                page.next_forward_token
+            } else {
+                page.next_backward_token
+            };
             let events = page.events.unwrap_or_default();
             if !events.is_empty() || next == token {
-                return Ok(events.into_iter().filter_map(|event| Some((event.timestamp, event.message?))).collect());
+                return Ok(events
+                    .into_iter()
+                    .filter_map(|event| Some((event.timestamp, event.message?)))
+                    .collect());
             }
             token = next;
         }
@@ -165,14 +244,30 @@ impl Aws {
             .parameters("commands", commands.lines().map(str::to_owned).collect())
             .parameters("executionTimeout", vec!["30".to_owned()]);
         self.session.limits.wait("ssm:SendCommand").await;
-        let sent = request.send().boxed().await.map_err(|error| during("ssm:SendCommand", failed(error)))?;
+        let sent = request
+            .send()
+            .boxed()
+            .await
+            .map_err(|error| during("ssm:SendCommand", failed(error)))?;
         let command = sent.command.and_then(|command| command.command_id);
         loop {
             sleep(Duration::from_secs(1)).await;
-            let request = || ssm.get_command_invocation().set_command_id(command.clone()).instance_id(id).send();
-            let invocation = optional(self.session.send("ssm:GetCommandInvocation", request).await)?;
-            let waiting = [Invocation::Pending, Invocation::InProgress, Invocation::Delayed];
-            if let Some(done) = invocation.filter(|it| it.status().is_some_and(|status| !waiting.contains(status))) {
+            let request = || {
+                ssm.get_command_invocation()
+                    .set_command_id(command.clone())
+                    .instance_id(id)
+                    .send()
+            };
+            let invocation =
+                optional(self.session.send("ssm:GetCommandInvocation", request).await)?;
+            let waiting = [
+                Invocation::Pending,
+                Invocation::InProgress,
+                Invocation::Delayed,
+            ];
+            if let Some(done) =
+                invocation.filter(|it| it.status().is_some_and(|status| !waiting.contains(status)))
+            {
                 return Ok(done.standard_output_content.unwrap_or_default());
             }
         }
@@ -180,28 +275,54 @@ impl Aws {
 }
 
 async fn in_time<T>(source: impl Future<Output = Result<T>> + Send) -> Result<T> {
-    let late =
-        || CloudError::new(ErrorKind::Unavailable, "NoAnswer", format!("none within {}s", SOURCE_TIMEOUT.as_secs()));
-    timeout(SOURCE_TIMEOUT, source.boxed()).await.unwrap_or_else(|_| Err(late()))
+    let late = || {
+        CloudError::new(
+            ErrorKind::Unavailable,
+            "NoAnswer",
+            format!("none within {}s", SOURCE_TIMEOUT.as_secs()),
+        )
+    };
+    timeout(SOURCE_TIMEOUT, source.boxed())
+        .await
+        .unwrap_or_else(|_| Err(late()))
 }
 
 fn keep(gathered: &mut CloudEvidence, source: &str, read: Result<String>) {
     match read {
-        Ok(text) if text.trim().is_empty() => gathered.gaps.insert(source.to_owned(), "it is empty".to_owned()),
+        Ok(text) if text.trim().is_empty() => gathered
+            .gaps
+            .insert(source.to_owned(), "it is empty".to_owned()),
         Ok(text) => gathered.texts.insert(source.to_owned(), text),
         Err(error) => gathered.gaps.insert(source.to_owned(), error.to_string()),
     };
 }
 
 fn state_lines(instance: &ec2::Instance) -> Vec<String> {
-    let state = instance.state().and_then(|state| state.name()).map(|name| format!("State: {name}"));
-    let reason = instance.state_reason().and_then(|reason| reason.message().or(reason.code()));
-    state.into_iter().chain(reason.filter(|text| !text.is_empty()).map(|text| format!("StateReason: {text}"))).collect()
+    let state = instance
+        .state()
+        .and_then(|state| state.name())
+        .map(|name| format!("State: {name}"));
+    let reason = instance
+        .state_reason()
+        .and_then(|reason| reason.message().or(reason.code()));
+    state
+        .into_iter()
+        .chain(
+            reason
+                .filter(|text| !text.is_empty())
+                .map(|text| format!("StateReason: {text}")),
+        )
+        .collect()
 }
 
 fn check_lines(status: &ec2::InstanceStatus) -> Vec<String> {
-    let checks = [("system", status.system_status()), ("instance", status.instance_status())];
-    let made = checks.into_iter().filter_map(|(name, check)| Some((name, check?.status()?)));
+    let checks = [
+        ("system", status.system_status()),
+        ("instance", status.instance_status()),
+    ];
+    let made = checks
+        .into_iter()
+        .filter_map(|(name, check)| Some((name, check?.status()?)));
     made.filter(|(_, result)| **result != SummaryStatus::NotApplicable)
         .map(|(name, result)| format!("{name} status check {result}"))
         .collect()

@@ -14,7 +14,8 @@ use std::time::Duration;
 use aws_config::retry::RetryConfig;
 use backon::{ConstantBuilder, Retryable};
 use joiner_aws_infra::{
-    ClusterLocation, ExistingResource, InfraPlan, Resource, ResourceAction, ResourceChange, ResourceScope,
+    ClusterLocation, ExistingResource, InfraPlan, Resource, ResourceAction, ResourceChange,
+    ResourceScope,
 };
 use serde_json::Value;
 
@@ -36,13 +37,22 @@ pub struct Account {
 impl Account {
     /// Returns the id of the account that the session's credentials belong to.
     pub async fn id(session: &Session) -> Result<String> {
-        let caller = aws_sdk_sts::Client::new(&session.config).get_caller_identity().send().await;
+        let caller = aws_sdk_sts::Client::new(&session.config)
+            .get_caller_identity()
+            .send()
+            .await;
         let caller = caller.map_err(|error| during("sts:GetCallerIdentity", failed(error)))?;
-        caller.account.ok_or_else(|| invalid("NoAccount", "STS named no account"))
+        caller
+            .account
+            .ok_or_else(|| invalid("NoAccount", "STS named no account"))
     }
 
     pub fn new(session: &Session, location: ClusterLocation) -> Self {
-        let config = session.config.to_builder().retry_config(RetryConfig::standard().with_max_attempts(6)).build();
+        let config = session
+            .config
+            .to_builder()
+            .retry_config(RetryConfig::standard().with_max_attempts(6))
+            .build();
         Self {
             location,
             eks: aws_sdk_eks::Client::new(&config),
@@ -54,28 +64,54 @@ impl Account {
 
     /// Returns the scope's resources that exist, each after those that it needs. EKS is asked only
     /// if there is a `cluster`.
-    pub async fn read(&self, scope: &ResourceScope, cluster: Option<&EksCluster>) -> Result<Vec<ExistingResource>> {
+    pub async fn read(
+        &self,
+        scope: &ResourceScope,
+        cluster: Option<&EksCluster>,
+    ) -> Result<Vec<ExistingResource>> {
         let mut found = Vec::new();
         if let Some(name) = &scope.queue {
-            found.extend(self.read_queue(name).await.map_err(|error| concerning(&format!("queue {name}"), error))?);
+            found.extend(
+                self.read_queue(name)
+                    .await
+                    .map_err(|error| concerning(&format!("queue {name}"), error))?,
+            );
         }
         for name in &scope.rules {
-            found.extend(self.read_rule(name).await.map_err(|error| concerning(&format!("rule {name}"), error))?);
+            found.extend(
+                self.read_rule(name)
+                    .await
+                    .map_err(|error| concerning(&format!("rule {name}"), error))?,
+            );
         }
         for name in &scope.roles {
-            found.extend(self.read_role(name).await.map_err(|error| concerning(&format!("role {name}"), error))?);
+            found.extend(
+                self.read_role(name)
+                    .await
+                    .map_err(|error| concerning(&format!("role {name}"), error))?,
+            );
         }
         if scope.spot_role {
-            found.extend(self.read_spot_role().await.map_err(|error| concerning("the role for spot", error))?);
+            found.extend(
+                self.read_spot_role()
+                    .await
+                    .map_err(|error| concerning("the role for spot", error))?,
+            );
         }
         if cluster.is_some_and(|cluster| cluster.has_access_entries) {
             for arn in &scope.node_role_arns {
-                found.extend(self.read_access_entry(arn).await.map_err(|error| concerning("access entries", error))?);
+                found.extend(
+                    self.read_access_entry(arn)
+                        .await
+                        .map_err(|error| concerning("access entries", error))?,
+                );
             }
         }
         if cluster.is_some() && !scope.pod_role_arns.is_empty() {
             found.extend(
-                self.read_pod_identities().await.map_err(|error| concerning("Pod Identity associations", error))?,
+                self.read_pod_identities()
+                    .await
+                    .map_err(|error| concerning("Pod Identity associations", error))?,
             );
         }
         Ok(found)
@@ -83,16 +119,28 @@ impl Account {
 
     /// Makes the plan's changes in order, and calls `done` after each. A plan with a blocked change
     /// is refused whole.
-    pub async fn carry_out(&self, plan: &InfraPlan, mut done: impl FnMut(&ResourceChange)) -> Result<()> {
+    pub async fn carry_out(
+        &self,
+        plan: &InfraPlan,
+        mut done: impl FnMut(&ResourceChange),
+    ) -> Result<()> {
         if let Some(change) = plan.blocked().next() {
             return Err(invalid("Blocked", format!("cannot {change}")));
         }
-        let about = |change: &ResourceChange, error| concerning(&format!("{} {}", change.kind, change.name), error);
+        let about = |change: &ResourceChange, error| {
+            concerning(&format!("{} {}", change.kind, change.name), error)
+        };
         // Resources that are replaced are deleted first: once their role exists again, nothing
         // would show that they are stale.
-        for change in plan.changes.iter().filter(|change| change.action == ResourceAction::Replace) {
+        for change in plan
+            .changes
+            .iter()
+            .filter(|change| change.action == ResourceAction::Replace)
+        {
             if let Some(found) = &change.found {
-                self.delete(found).await.map_err(|error| about(change, error))?;
+                self.delete(found)
+                    .await
+                    .map_err(|error| about(change, error))?;
             }
         }
         for change in &plan.changes {
@@ -109,8 +157,13 @@ impl Account {
 
     async fn put(&self, wanted: &Resource, found: Option<&ExistingResource>) -> Result<()> {
         match (wanted, found.map(|found| &found.resource)) {
-            (Resource::Queue(queue), _) => self.put_queue(queue, found.map(|found| found.handle.as_str())).await,
-            (Resource::Rule(rule), Some(Resource::Rule(old))) => self.put_rule(rule, Some(old)).await,
+            (Resource::Queue(queue), _) => {
+                self.put_queue(queue, found.map(|found| found.handle.as_str()))
+                    .await
+            }
+            (Resource::Rule(rule), Some(Resource::Rule(old))) => {
+                self.put_rule(rule, Some(old)).await
+            }
             (Resource::Rule(rule), _) => self.put_rule(rule, None).await,
             (Resource::Role(role), Some(Resource::Role(old))) => self.update_role(role, old).await,
             (Resource::Role(role), _) => self.create_role(role).await,
@@ -143,14 +196,24 @@ fn tags_of(tags: Option<HashMap<String, String>>) -> BTreeMap<String, String> {
 
 /// A document that is not JSON stays text, and so shows as a difference.
 fn document(text: Option<&str>) -> Value {
-    text.filter(|text| !text.is_empty()).map_or(Value::Null, |text| serde_json::from_str(text).unwrap_or(text.into()))
+    text.filter(|text| !text.is_empty())
+        .map_or(Value::Null, |text| {
+            serde_json::from_str(text).unwrap_or(text.into())
+        })
 }
 
 /// Repeats a call for a little over a minute while it fails with `code`: that is how long a new
 /// role may take to show in other services, and how long a deleted queue's name stays taken.
-async fn retry_while_failing_with<T, F: Future<Output = Result<T>>>(code: &str, call: impl FnMut() -> F) -> Result<T> {
-    let every_few_seconds = ConstantBuilder::new().with_delay(Duration::from_secs(3)).with_max_times(25);
-    call.retry(every_few_seconds).when(|error| error.code.contains(code)).await
+async fn retry_while_failing_with<T, F: Future<Output = Result<T>>>(
+    code: &str,
+    call: impl FnMut() -> F,
+) -> Result<T> {
+    let every_few_seconds = ConstantBuilder::new()
+        .with_delay(Duration::from_secs(3))
+        .with_max_times(25);
+    call.retry(every_few_seconds)
+        .when(|error| error.code.contains(code))
+        .await
 }
 
 /// Converts the error of an SDK builder that checks its required fields.

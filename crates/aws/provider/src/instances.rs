@@ -33,8 +33,15 @@ impl Instances {
             session: Arc::clone(session),
             cluster: cluster.to_owned(),
             // A filter, unlike a list of ids, does not fail the batch for one that is unknown.
-            by_id: lookup(session, Vec::new(), "instance-id".to_owned(), |instance| Some(&instance.id)),
-            by_claim: lookup(session, tags::owned_filters(cluster), claim_filter, Instance::claim),
+            by_id: lookup(session, Vec::new(), "instance-id".to_owned(), |instance| {
+                Some(&instance.id)
+            }),
+            by_claim: lookup(
+                session,
+                tags::owned_filters(cluster),
+                claim_filter,
+                Instance::claim,
+            ),
             terminations: CallBatcher::spawn(move |ids| {
                 let session = Arc::clone(&terminating);
                 async move { Ok(terminate(&session, &ids).await) }
@@ -56,34 +63,59 @@ impl Instances {
 
     pub async fn list(&self) -> Result<Vec<Instance>> {
         let mut filters = tags::owned_filters(&self.cluster);
-        filters.extend([filter("tag-key", [keys::NODE_POOL]), filter("instance-state-name", NOT_TERMINATED)]);
+        filters.extend([
+            filter("tag-key", [keys::NODE_POOL]),
+            filter("instance-state-name", NOT_TERMINATED),
+        ]);
         Ok(self.owned(describe(&self.session, filters).await?))
     }
 
     pub async fn tag(&self, id: &str, tags: &Labels) -> Result<()> {
-        let request = || self.session.ec2.create_tags().resources(id).set_tags(tags::to_ec2(tags)).send();
+        let request = || {
+            self.session
+                .ec2
+                .create_tags()
+                .resources(id)
+                .set_tags(tags::to_ec2(tags))
+                .send()
+        };
         self.session.send("ec2:CreateTags", request).await.map(drop)
     }
 
     /// Checks the instance's tags first, so that a wrong provider id cannot terminate someone
     /// else's instance even under a loose IAM policy.
     pub async fn terminate(&self, id: &str) -> Result<InstanceState> {
-        let unknown =
-            || CloudError::new(ErrorKind::NotFound, "InvalidInstanceID.NotFound", format!("no instance {id}"));
+        let unknown = || {
+            CloudError::new(
+                ErrorKind::NotFound,
+                "InvalidInstanceID.NotFound",
+                format!("no instance {id}"),
+            )
+        };
         let instance = self.describe(id).await?.pop().ok_or_else(unknown)?;
         if instance.state.is_ending() {
             return Ok(instance.state);
         }
         if !tags::is_owned(&self.cluster, &instance.tags) {
-            let message = format!("{id} is not tagged as owned by the cluster {}", self.cluster);
+            let message = format!(
+                "{id} is not tagged as owned by the cluster {}",
+                self.cluster
+            );
             return Err(CloudError::new(ErrorKind::Denied, "NotOwned", message));
         }
-        self.terminations.ask(id).await?.unwrap_or(Ok(instance.state))
+        self.terminations
+            .ask(id)
+            .await?
+            .unwrap_or(Ok(instance.state))
     }
 
     fn owned(&self, mut instances: Vec<Instance>) -> Vec<Instance> {
-        let is_of_a_pool = |tags: &Labels| tags.contains_key(keys::NODE_POOL) && tags.contains_key(keys::NODE_CLASS);
-        instances.retain(|instance| tags::is_owned(&self.cluster, &instance.tags) && is_of_a_pool(&instance.tags));
+        let is_of_a_pool = |tags: &Labels| {
+            tags.contains_key(keys::NODE_POOL) && tags.contains_key(keys::NODE_CLASS)
+        };
+        instances.retain(|instance| {
+            tags::is_owned(&self.cluster, &instance.tags) && is_of_a_pool(&instance.tags)
+        });
         instances
     }
 }
@@ -102,7 +134,10 @@ fn lookup(
         async move {
             let mut answers = BatchResults::<Vec<_>>::new();
             for instance in describe(&session, filters).await? {
-                answers.entry(key(&instance).unwrap_or_default().to_owned()).or_default().push(instance);
+                answers
+                    .entry(key(&instance).unwrap_or_default().to_owned())
+                    .or_default()
+                    .push(instance);
             }
             Ok(answers)
         }
@@ -110,24 +145,46 @@ fn lookup(
 }
 
 async fn describe(session: &Session, filters: Vec<Filter>) -> Result<Vec<Instance>> {
-    let request = session.ec2.describe_instances().set_filters(Some(filters)).max_results(1000);
+    let request = session
+        .ec2
+        .describe_instances()
+        .set_filters(Some(filters))
+        .max_results(1000);
     let page = |token| request.clone().set_next_token(token).send();
-    let reservations = session.list("ec2:DescribeInstances", page, |page| (page.reservations, page.next_token)).await?;
-    Ok(reservations.into_iter().flat_map(|held| held.instances.unwrap_or_default()).filter_map(convert).collect())
+    let reservations = session
+        .list("ec2:DescribeInstances", page, |page| {
+            (page.reservations, page.next_token)
+        })
+        .await?;
+    Ok(reservations
+        .into_iter()
+        .flat_map(|held| held.instances.unwrap_or_default())
+        .filter_map(convert)
+        .collect())
 }
 
 /// Terminates a batch. One instance that is protected or gone fails the whole call, so a refused
 /// batch is halved until that instance stands alone.
-fn terminate<'a>(session: &'a Session, ids: &'a [String]) -> BoxFuture<'a, BatchResults<Result<InstanceState>>> {
+fn terminate<'a>(
+    session: &'a Session,
+    ids: &'a [String],
+) -> BoxFuture<'a, BatchResults<Result<InstanceState>>> {
     async move {
-        let request = || session.ec2.terminate_instances().set_instance_ids(Some(ids.to_vec())).send();
+        let request = || {
+            session
+                .ec2
+                .terminate_instances()
+                .set_instance_ids(Some(ids.to_vec()))
+                .send()
+        };
         match session.send("ec2:TerminateInstances", request).await {
             Ok(output) => (output.terminating_instances.into_iter().flatten())
                 .filter_map(|change| Some((change.instance_id?, Ok(state(change.current_state)))))
                 .collect(),
-            Err(error) if ids.len() == 1 || is_transient(&error) => {
-                ids.iter().map(|id| (id.clone(), Err(error.clone()))).collect()
-            }
+            Err(error) if ids.len() == 1 || is_transient(&error) => ids
+                .iter()
+                .map(|id| (id.clone(), Err(error.clone())))
+                .collect(),
             Err(_) => {
                 let (left, right) = ids.split_at(ids.len() / 2);
                 let (left, right) = join(terminate(session, left), terminate(session, right)).await;
@@ -143,14 +200,17 @@ pub(crate) fn convert(instance: ec2::Instance) -> Option<Instance> {
     let reservation_id = instance.capacity_reservation_id.filter(|id| !id.is_empty());
     // An on-demand instance may match an open reservation by chance. Only one that targets it
     // counts as reserved.
-    let is_targeted =
-        instance.capacity_reservation_specification.is_some_and(|aim| aim.capacity_reservation_target.is_some());
+    let is_targeted = instance
+        .capacity_reservation_specification
+        .is_some_and(|aim| aim.capacity_reservation_target.is_some());
     let capacity_type = match instance.instance_lifecycle {
         Some(InstanceLifecycleType::Spot) => CapacityType::Spot,
         _ if is_targeted && reservation_id.is_some() => CapacityType::Reserved,
         _ => CapacityType::OnDemand,
     };
-    let profile_arn = instance.iam_instance_profile.and_then(|profile| profile.arn);
+    let profile_arn = instance
+        .iam_instance_profile
+        .and_then(|profile| profile.arn);
     Some(Instance {
         id: instance.instance_id?,
         state: state(instance.state),
@@ -159,13 +219,25 @@ pub(crate) fn convert(instance: ec2::Instance) -> Option<Instance> {
         capacity_type,
         image_id: instance.image_id.unwrap_or_default(),
         subnet_id: instance.subnet_id.unwrap_or_default(),
-        security_group_ids: instance.security_groups.into_iter().flatten().filter_map(|group| group.group_id).collect(),
-        reservation_id: if capacity_type == CapacityType::Reserved { reservation_id } else { None },
+        security_group_ids: instance
+            .security_groups
+            .into_iter()
+            .flatten()
+            .filter_map(|group| group.group_id)
+            .collect(),
+        reservation_id: if capacity_type == CapacityType::Reserved {
+            reservation_id
+        } else {
+            None
+        },
         placement_group_id: placement.group_id.filter(|id| !id.is_empty()),
         placement_partition: placement.partition_number,
         instance_profile: profile_arn.and_then(|arn| arn.rsplit('/').next().map(str::to_owned)),
         // An unknown age must not look old to garbage collection.
-        launched: instance.launch_time.and_then(timestamp).unwrap_or_else(jiff::Timestamp::now),
+        launched: instance
+            .launch_time
+            .and_then(timestamp)
+            .unwrap_or_else(jiff::Timestamp::now),
         tags: tags::from_ec2(&instance.tags.unwrap_or_default()),
     })
 }

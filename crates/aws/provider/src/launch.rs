@@ -20,7 +20,9 @@ use std::time::{Duration, Instant};
 
 use backon::BackoffBuilder;
 use jiff::SignedDuration;
-use joiner_model::cloud::{CLAIM_TAG, CloudError, CloudReply, ErrorKind, Launch, LaunchOutcome, SentRequest};
+use joiner_model::cloud::{
+    CLAIM_TAG, CloudError, CloudReply, ErrorKind, Launch, LaunchOutcome, SentRequest,
+};
 use joiner_model::{Labels, NodeClass, UnavailableOffering};
 use tokio::sync::Semaphore;
 
@@ -80,59 +82,122 @@ impl Aws {
         let asked = Instant::now();
         let _permit = self.launches.permits.acquire().await;
         let mut waited = asked.elapsed();
-        let earlier = launch.sent_before.clone().and_then(|sent| sent.0.downcast::<FleetRequest>().ok());
+        let earlier = launch
+            .sent_before
+            .clone()
+            .and_then(|sent| sent.0.downcast::<FleetRequest>().ok());
         let outcome = match earlier {
-            Some(fleet) => self.send_fleet(fleet, &launch.token, true, &mut waited).await,
+            Some(fleet) => {
+                self.send_fleet(fleet, &launch.token, true, &mut waited)
+                    .await
+            }
             None => match self.prepare_fleet(launch, asked).await {
-                Ok(fleet) => self.send_fleet(Arc::new(fleet), &launch.token, false, &mut waited).await,
+                Ok(fleet) => {
+                    self.send_fleet(Arc::new(fleet), &launch.token, false, &mut waited)
+                        .await
+                }
                 Err(outcome) => outcome,
             },
         };
-        CloudReply::Launch { outcome, waited: SignedDuration::try_from(waited).unwrap_or_default() }
+        CloudReply::Launch {
+            outcome,
+            waited: SignedDuration::try_from(waited).unwrap_or_default(),
+        }
     }
 
-    async fn prepare_fleet(&self, launch: &Launch, asked: Instant) -> Result<FleetRequest, LaunchOutcome> {
+    async fn prepare_fleet(
+        &self,
+        launch: &Launch,
+        asked: Instant,
+    ) -> Result<FleetRequest, LaunchOutcome> {
         let class = &launch.class;
         let newly_unavailable: Vec<_> = (lock(&self.launches.recently_unavailable).iter())
             .filter(|(_, found)| **found > asked)
             .map(|(unavailable, _)| unavailable.clone())
             .collect();
-        let refused = |error| LaunchOutcome::Refused { error, token_spent: false };
+        let refused = |error| LaunchOutcome::Refused {
+            error,
+            token_spent: false,
+        };
         let not_sent = |unavailable_offerings, error| LaunchOutcome::NoCapacity {
             unavailable_offerings,
             error,
             token_spent: false,
         };
-        let offers = self.offers(launch, &newly_unavailable).await.map_err(refused)?;
+        let offers = self
+            .offers(launch, &newly_unavailable)
+            .await
+            .map_err(refused)?;
         let Some(best) = offers.first() else {
             return Err(not_sent(
                 newly_unavailable,
-                invalid("InsufficientCapacity", "other launches just found no capacity for these types"),
+                invalid(
+                    "InsufficientCapacity",
+                    "other launches just found no capacity for these types",
+                ),
             ));
         };
         let demand = demand(class, best);
         let mut overrides = Vec::new();
         let mut templates = Vec::<Arc<LaunchTemplate>>::new();
         let mut subnets = BTreeMap::new();
-        for FleetOffering { candidate, offering, template } in &offers {
-            let take = || self.launches.addresses.take(&class.status.subnets, &offering.zone, demand);
-            let Some(subnet) = subnets.entry(&offering.zone).or_insert_with(take) else { continue };
+        for FleetOffering {
+            candidate,
+            offering,
+            template,
+        } in &offers
+        {
+            let take = || {
+                self.launches
+                    .addresses
+                    .take(&class.status.subnets, &offering.zone, demand)
+            };
+            let Some(subnet) = subnets.entry(&offering.zone).or_insert_with(take) else {
+                continue;
+            };
             let fleet_override = FleetOverride::new(&candidate.instance_type, subnet, template);
-            overrides.push(FleetOverride { price_overlaid: offering.price_overlaid, ..fleet_override });
+            overrides.push(FleetOverride {
+                price_overlaid: offering.price_overlaid,
+                ..fleet_override
+            });
             if !templates.iter().any(|known| known.name == template.name) {
                 templates.push(Arc::clone(template));
             }
         }
-        let full: Vec<_> =
-            subnets.iter().filter(|(_, subnet)| subnet.is_none()).map(|(zone, _)| zone.as_str()).collect();
-        let full_zones = full.iter().map(|zone| unavailable_zone(class, zone)).collect();
+        let full: Vec<_> = subnets
+            .iter()
+            .filter(|(_, subnet)| subnet.is_none())
+            .map(|(zone, _)| zone.as_str())
+            .collect();
+        let full_zones = full
+            .iter()
+            .map(|zone| unavailable_zone(class, zone))
+            .collect();
         if overrides.is_empty() {
-            let message = format!("no subnet of {} in {} has a free address", class.name, full.join(", "));
-            return Err(not_sent(full_zones, invalid("InsufficientFreeAddressesInSubnet", message)));
+            let message = format!(
+                "no subnet of {} in {} has a free address",
+                class.name,
+                full.join(", ")
+            );
+            return Err(not_sent(
+                full_zones,
+                invalid("InsufficientFreeAddressesInSubnet", message),
+            ));
         }
-        let mut tags = tags::of_pool(&self.settings.cluster_name, class, launch.claim.pool().unwrap_or_default());
+        let mut tags = tags::of_pool(
+            &self.settings.cluster_name,
+            class,
+            launch.claim.pool().unwrap_or_default(),
+        );
         tags.insert(CLAIM_TAG.to_owned(), launch.claim.name.clone());
-        Ok(FleetRequest { class: Arc::clone(class), overrides, templates, tags, demand, full_zones })
+        Ok(FleetRequest {
+            class: Arc::clone(class),
+            overrides,
+            templates,
+            tags,
+            demand,
+            full_zones,
+        })
     }
 
     /// Sends the request until EC2 responds or the retries run out. `may_have_launched` says that
@@ -150,7 +215,12 @@ impl Aws {
                 Err(error) => (error, false),
                 Ok(()) => {
                     timed(waited, self.session.limits.wait(ACTION)).await;
-                    let request = create_fleet(&self.session.ec2, &fleet.class, &fleet.overrides, &fleet.tags);
+                    let request = create_fleet(
+                        &self.session.ec2,
+                        &fleet.class,
+                        &fleet.overrides,
+                        &fleet.tags,
+                    );
                     match Box::pin(request.client_token(token).send()).await {
                         Ok(output) => return self.read_fleet(&fleet, &output),
                         Err(error) => (during(ACTION, failed(error)), true),
@@ -158,11 +228,14 @@ impl Aws {
                 }
             };
             let lost_template = sent && self.forget_lost_templates(&fleet, &error.code);
-            let unanswered =
-                sent && error.kind == ErrorKind::Unavailable && shortage::Shortage::of(&error.code).is_none();
+            let unanswered = sent
+                && error.kind == ErrorKind::Unavailable
+                && shortage::Shortage::of(&error.code).is_none();
             may_have_launched |= unanswered;
             match delays.next() {
-                Some(delay) if error.kind == ErrorKind::Throttled => timed(waited, tokio::time::sleep(delay)).await,
+                Some(delay) if error.kind == ErrorKind::Throttled => {
+                    timed(waited, tokio::time::sleep(delay)).await
+                }
                 Some(delay) if lost_template || unanswered => tokio::time::sleep(delay).await,
                 _ => break error,
             }
@@ -174,11 +247,23 @@ impl Aws {
         if !may_have_launched {
             return self.read_refusal(&fleet, error);
         }
-        LaunchOutcome::Unknown { error, sent: Some(SentRequest(fleet)) }
+        LaunchOutcome::Unknown {
+            error,
+            sent: Some(SentRequest(fleet)),
+        }
     }
 
-    async fn ensure_templates(&self, fleet: &FleetRequest, waited: &mut Duration) -> Result<(), CloudError> {
-        let all = futures::future::try_join_all(fleet.templates.iter().map(|template| self.ensure_template(template)));
+    async fn ensure_templates(
+        &self,
+        fleet: &FleetRequest,
+        waited: &mut Duration,
+    ) -> Result<(), CloudError> {
+        let all = futures::future::try_join_all(
+            fleet
+                .templates
+                .iter()
+                .map(|template| self.ensure_template(template)),
+        );
         timed(waited, all).await.map(drop)
     }
 
@@ -205,9 +290,19 @@ async fn timed<T>(total: &mut Duration, future: impl Future<Output = T>) -> T {
 
 fn demand(class: &NodeClass, offer: &FleetOffering) -> AddressDemand {
     let layout = template::layout(class, offer.template.variant.efa_interfaces);
-    let addressed = layout.iter().filter(|interface| !interface.is_efa_only()).count() as i64;
-    let in_prefixes = if offer.template.ipv6 { 0 } else { 16 * i64::from(class.spec.ip_prefix_count.unwrap_or(0)) };
-    AddressDemand { at_launch: addressed * (1 + in_prefixes), for_pods: offer.candidate.capacity.pods }
+    let addressed = layout
+        .iter()
+        .filter(|interface| !interface.is_efa_only())
+        .count() as i64;
+    let in_prefixes = if offer.template.ipv6 {
+        0
+    } else {
+        16 * i64::from(class.spec.ip_prefix_count.unwrap_or(0))
+    };
+    AddressDemand {
+        at_launch: addressed * (1 + in_prefixes),
+        for_pods: offer.candidate.capacity.pods,
+    }
 }
 
 /// Marks a zone unavailable for this class only, since another class may have other subnets in it.

@@ -63,7 +63,10 @@ pub struct Aws {
 impl Aws {
     /// Takes the region and credentials from the SDK's chain.
     pub async fn connect(settings: AwsSettings) -> Result<Self> {
-        Ok(Self::new(Session::connect(None, settings.rate_factor).await?, settings))
+        Ok(Self::new(
+            Session::connect(None, settings.rate_factor).await?,
+            settings,
+        ))
     }
 
     /// Builds the provider. It spawns tasks, so it needs a Tokio runtime.
@@ -115,28 +118,61 @@ impl Aws {
         let done = |()| CloudReply::Done;
         match call {
             CloudCall::LoadCatalog => self.load_catalog().boxed().await.map(CloudReply::Catalog),
-            CloudCall::ResolveClass(class) => Ok(CloudReply::Class(Box::new(self.resolve_class(&class).boxed().await))),
+            CloudCall::ResolveClass(class) => Ok(CloudReply::Class(Box::new(
+                self.resolve_class(&class).boxed().await,
+            ))),
             CloudCall::ReleaseClass(class) => self.release_class(&class).boxed().await.map(done),
-            CloudCall::Preflight(subject) => Ok(CloudReply::Preflight(self.preflight(&subject).await)),
-            CloudCall::Launch(launch) => Ok(self.launch(&launch).boxed().await),
-            CloudCall::FindInstance { claim } => self.instances.find(&claim).await.map(CloudReply::Instances),
-            CloudCall::DescribeInstance { id } => self.instances.describe(&id).await.map(CloudReply::Instances),
-            CloudCall::ListInstances => self.instances.list().boxed().await.map(CloudReply::Instances),
-            CloudCall::TagInstance { id, tags } => self.instances.tag(&id, &tags).await.map(done),
-            CloudCall::Terminate { id } => self.instances.terminate(&id).await.map(CloudReply::Terminating),
-            CloudCall::DeleteUnusedTemplates => self.delete_unused_templates().boxed().await.map(done),
-            CloudCall::DeleteUnusedProfiles { keep } => self.delete_unused_profiles(&keep).boxed().await.map(done),
-            CloudCall::Gather { id, remote } => {
-                Ok(CloudReply::CloudEvidence(Box::new(self.gather(&id, remote).boxed().await)))
+            CloudCall::Preflight(subject) => {
+                Ok(CloudReply::Preflight(self.preflight(&subject).await))
             }
-            CloudCall::Interruption(call) => self.queue.call(call).boxed().await.map(CloudReply::Interruption),
+            CloudCall::Launch(launch) => Ok(self.launch(&launch).boxed().await),
+            CloudCall::FindInstance { claim } => {
+                self.instances.find(&claim).await.map(CloudReply::Instances)
+            }
+            CloudCall::DescribeInstance { id } => self
+                .instances
+                .describe(&id)
+                .await
+                .map(CloudReply::Instances),
+            CloudCall::ListInstances => self
+                .instances
+                .list()
+                .boxed()
+                .await
+                .map(CloudReply::Instances),
+            CloudCall::TagInstance { id, tags } => self.instances.tag(&id, &tags).await.map(done),
+            CloudCall::Terminate { id } => self
+                .instances
+                .terminate(&id)
+                .await
+                .map(CloudReply::Terminating),
+            CloudCall::DeleteUnusedTemplates => {
+                self.delete_unused_templates().boxed().await.map(done)
+            }
+            CloudCall::DeleteUnusedProfiles { keep } => {
+                self.delete_unused_profiles(&keep).boxed().await.map(done)
+            }
+            CloudCall::Gather { id, remote } => Ok(CloudReply::CloudEvidence(Box::new(
+                self.gather(&id, remote).boxed().await,
+            ))),
+            CloudCall::Interruption(call) => self
+                .queue
+                .call(call)
+                .boxed()
+                .await
+                .map(CloudReply::Interruption),
         }
     }
 
     async fn load_catalog(&self) -> Result<Arc<Catalog>> {
-        let catalog = Arc::new(self.session.catalog(&self.catalog(), self.settings.isolated_vpc).await?);
+        let catalog = Arc::new(
+            self.session
+                .catalog(&self.catalog(), self.settings.isolated_vpc)
+                .await?,
+        );
         for caveat in &catalog.caveats {
-            self.session.warn_once(&format!("caveat {}", caveat.kind()), &caveat.to_string());
+            self.session
+                .warn_once(&format!("caveat {}", caveat.kind()), &caveat.to_string());
         }
         *lock(&self.catalog) = Arc::clone(&catalog);
         Ok(catalog)
@@ -155,5 +191,8 @@ fn timestamp(time: aws_smithy_types::DateTime) -> Option<Timestamp> {
 
 /// Hashes text to a number that a resource can be named after.
 fn digest(text: &str) -> u64 {
-    Sha256::digest(text).iter().take(8).fold(0, |number, byte| number << 8 | u64::from(*byte))
+    Sha256::digest(text)
+        .iter()
+        .take(8)
+        .fold(0, |number, byte| number << 8 | u64::from(*byte))
 }

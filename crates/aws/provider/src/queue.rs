@@ -53,11 +53,17 @@ impl InterruptionClients {
     pub async fn call(&self, call: Call) -> Result<Reply> {
         match call {
             Call::Receive { queue } => self.receive(&queue).await.map(Reply::Messages),
-            Call::Delete { queue, receipts } => self.delete(&queue, receipts).await.map(Reply::Deleted),
-            Call::Inspect { instance_ids } => self.inspect(&instance_ids).await.map(Reply::Instances),
+            Call::Delete { queue, receipts } => {
+                self.delete(&queue, receipts).await.map(Reply::Deleted)
+            }
+            Call::Inspect { instance_ids } => {
+                self.inspect(&instance_ids).await.map(Reply::Instances)
+            }
             Call::Statuses => self.statuses().await.map(Reply::Notices),
             Call::ZonalShifts => self.shifted_zones().await.map(Reply::ShiftedZones),
-            Call::WaitingHooks { instance_ids } => self.waiting_hooks(&instance_ids).await.map(Reply::Notices),
+            Call::WaitingHooks { instance_ids } => {
+                self.waiting_hooks(&instance_ids).await.map(Reply::Notices)
+            }
             Call::Heartbeat { instance_id, hook } => self.heartbeat(&instance_id, &hook).await,
             Call::CompleteHook { instance_id, hook } => self.complete(&instance_id, &hook).await,
             // The controller posts notifications itself, whatever the cloud.
@@ -73,8 +79,12 @@ impl InterruptionClients {
             return Ok(url.clone());
         }
         let reply = self.sqs.get_queue_url().queue_name(queue).send().await;
-        let url = reply.map_err(|error| during("sqs:GetQueueUrl", failed(error)))?.queue_url;
-        let url = url.ok_or_else(|| CloudError::new(ErrorKind::Unavailable, "NoAnswer", "SQS gave no URL"))?;
+        let url = reply
+            .map_err(|error| during("sqs:GetQueueUrl", failed(error)))?
+            .queue_url;
+        let url = url.ok_or_else(|| {
+            CloudError::new(ErrorKind::Unavailable, "NoAnswer", "SQS gave no URL")
+        })?;
         lock(&self.urls).insert(queue.to_owned(), url.clone());
         Ok(url)
     }
@@ -85,25 +95,48 @@ impl InterruptionClients {
             .wait_time_seconds(WAIT_SECONDS)
             .visibility_timeout(VISIBILITY_SECONDS)
             .message_system_attribute_names(MessageSystemAttributeName::SentTimestamp);
-        let reply = request.send().await.map_err(|error| during("sqs:ReceiveMessage", failed(error)))?;
+        let reply = request
+            .send()
+            .await
+            .map_err(|error| during("sqs:ReceiveMessage", failed(error)))?;
         let convert = |message: aws_sdk_sqs::types::Message| {
-            let sent = message.attributes().and_then(|all| all.get(&MessageSystemAttributeName::SentTimestamp));
+            let sent = message
+                .attributes()
+                .and_then(|all| all.get(&MessageSystemAttributeName::SentTimestamp));
             Some(Message {
                 sent: sent.and_then(|text| Timestamp::from_millisecond(text.parse().ok()?).ok()),
                 receipt: message.receipt_handle?,
                 body: message.body.unwrap_or_default(),
             })
         };
-        Ok(reply.messages.into_iter().flatten().filter_map(convert).collect())
+        Ok(reply
+            .messages
+            .into_iter()
+            .flatten()
+            .filter_map(convert)
+            .collect())
     }
 
     async fn delete(&self, queue: &str, receipts: Vec<String>) -> Result<usize> {
-        let entries = receipts.into_iter().enumerate().filter_map(|(index, receipt)| {
-            DeleteMessageBatchRequestEntry::builder().id(index.to_string()).receipt_handle(receipt).build().ok()
-        });
-        let request =
-            self.sqs.delete_message_batch().queue_url(self.url(queue).await?).set_entries(Some(entries.collect()));
-        let reply = request.send().await.map_err(|error| during("sqs:DeleteMessage", failed(error)))?;
+        let entries = receipts
+            .into_iter()
+            .enumerate()
+            .filter_map(|(index, receipt)| {
+                DeleteMessageBatchRequestEntry::builder()
+                    .id(index.to_string())
+                    .receipt_handle(receipt)
+                    .build()
+                    .ok()
+            });
+        let request = self
+            .sqs
+            .delete_message_batch()
+            .queue_url(self.url(queue).await?)
+            .set_entries(Some(entries.collect()));
+        let reply = request
+            .send()
+            .await
+            .map_err(|error| during("sqs:DeleteMessage", failed(error)))?;
         Ok(reply.successful.len())
     }
 }

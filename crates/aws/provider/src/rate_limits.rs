@@ -23,7 +23,10 @@ pub(crate) struct RateLimits {
 
 impl RateLimits {
     pub fn new(factor: f64) -> Self {
-        Self { factor, by_action: Mutex::default() }
+        Self {
+            factor,
+            by_action: Mutex::default(),
+        }
     }
 
     pub async fn wait(&self, action: &'static str) {
@@ -36,14 +39,21 @@ impl RateLimits {
     /// one waits twice as long.
     pub fn backoff(&self) -> ExponentialBuilder {
         let first = Duration::try_from_secs_f64(0.2 / self.factor).unwrap_or_default();
-        ExponentialBuilder::new().with_min_delay(first).with_max_times(4).with_jitter()
+        ExponentialBuilder::new()
+            .with_min_delay(first)
+            .with_max_times(4)
+            .with_jitter()
     }
 
     fn quota(&self, action: &str) -> Quota {
         let (size, refill) = bucket(action);
-        let burst = NonZeroU32::new((size * self.factor * BURST_SHARE) as u32).unwrap_or(NonZeroU32::MIN);
+        let burst =
+            NonZeroU32::new((size * self.factor * BURST_SHARE) as u32).unwrap_or(NonZeroU32::MIN);
         let period = Duration::try_from_secs_f64(1.0 / (refill * self.factor)).ok();
-        period.and_then(Quota::with_period).unwrap_or(Quota::per_second(burst)).allow_burst(burst)
+        period
+            .and_then(Quota::with_period)
+            .unwrap_or(Quota::per_second(burst))
+            .allow_burst(burst)
     }
 }
 
@@ -55,7 +65,12 @@ fn bucket(action: &str) -> (f64, f64) {
         "ec2:CreateTags" => (100.0, 10.0),
         "ec2:TerminateInstances" => (100.0, 5.0),
         "pricing:GetProducts" => (10.0, 5.0),
-        _ if [":Describe", ":Get", ":List"].iter().any(|verb| action.contains(verb)) => (100.0, 20.0),
+        _ if [":Describe", ":Get", ":List"]
+            .iter()
+            .any(|verb| action.contains(verb)) =>
+        {
+            (100.0, 20.0)
+        }
         _ => (50.0, 5.0),
     }
 }

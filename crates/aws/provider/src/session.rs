@@ -41,7 +41,9 @@ pub struct Session {
 impl Session {
     /// Follows the SDK's chain for credentials, and for the region unless one is given.
     pub async fn connect(region: Option<&str>, rate_factor: f64) -> Result<Self> {
-        let timeouts = TimeoutConfig::builder().operation_attempt_timeout(ATTEMPT_TIMEOUT).build();
+        let timeouts = TimeoutConfig::builder()
+            .operation_attempt_timeout(ATTEMPT_TIMEOUT)
+            .build();
         let mut loader = aws_config::defaults(BehaviorVersion::latest()).timeout_config(timeouts);
         if let Some(region) = region {
             loader = loader.region(Region::new(region.to_owned()));
@@ -50,7 +52,9 @@ impl Session {
     }
 
     pub fn new(config: SdkConfig, rate_factor: f64) -> Result<Self> {
-        let region = config.region().ok_or_else(|| invalid("NoRegion", "no AWS region is set; set AWS_REGION"))?;
+        let region = config
+            .region()
+            .ok_or_else(|| invalid("NoRegion", "no AWS region is set; set AWS_REGION"))?;
         let single = without_retries(&config);
         Ok(Self {
             region: region.to_string(),
@@ -70,7 +74,11 @@ impl Session {
 
     /// Sends a request that is safe to repeat. `action` is its name in IAM, such as
     /// `ec2:CreateTags`.
-    pub(crate) async fn send<O, E, F>(&self, action: &'static str, request: impl Fn() -> F + Send + Sync) -> Result<O>
+    pub(crate) async fn send<O, E, F>(
+        &self,
+        action: &'static str,
+        request: impl Fn() -> F + Send + Sync,
+    ) -> Result<O>
     where
         F: Future<Output = Result<O, SdkError<E, HttpResponse>>> + Send,
         E: ProvideErrorMetadata + Error + 'static,
@@ -82,7 +90,11 @@ impl Session {
             }
             .boxed()
         };
-        attempt.retry(self.limits.backoff()).when(is_transient).await.map_err(|error| during(action, error))
+        attempt
+            .retry(self.limits.backoff())
+            .when(is_transient)
+            .await
+            .map_err(|error| during(action, error))
     }
 
     /// Returns every item of a list, or an error if any page fails. `split` returns a page's items
@@ -104,7 +116,9 @@ impl Session {
             all.extend(items.unwrap_or_default());
             match next.filter(|next| !next.is_empty()) {
                 None => return Ok(all),
-                next if next == token => return Err(during(action, invalid("EndlessList", "a page repeats"))),
+                next if next == token => {
+                    return Err(during(action, invalid("EndlessList", "a page repeats")));
+                }
                 next => token = next,
             }
         }
@@ -119,15 +133,24 @@ impl Session {
 }
 
 pub(crate) fn without_retries(config: &SdkConfig) -> SdkConfig {
-    config.to_builder().retry_config(RetryConfig::disabled()).build()
+    config
+        .to_builder()
+        .retry_config(RetryConfig::disabled())
+        .build()
 }
 
 /// Records which IAM action failed, and names it in the message.
 pub(crate) fn during(action: &'static str, error: CloudError) -> CloudError {
-    CloudError { action: Some(action), ..concerning(action, error) }
+    CloudError {
+        action: Some(action),
+        ..concerning(action, error)
+    }
 }
 
 /// Names the subject of an error in its message.
 pub(crate) fn concerning(subject: &str, error: CloudError) -> CloudError {
-    CloudError { message: format!("{} ({subject})", error.message), ..error }
+    CloudError {
+        message: format!("{} ({subject})", error.message),
+        ..error
+    }
 }

@@ -30,13 +30,19 @@ pub(crate) fn of_pool(cluster: &str, class: &NodeClass, pool: &str) -> Labels {
 }
 
 pub(crate) fn is_owned(cluster: &str, tags: &Labels) -> bool {
-    tags.get(&owner_key(cluster)).is_some_and(|value| value == "owned")
-        && tags.get(CLUSTER_NAME_TAG).is_none_or(|name| name == cluster)
+    tags.get(&owner_key(cluster))
+        .is_some_and(|value| value == "owned")
+        && tags
+            .get(CLUSTER_NAME_TAG)
+            .is_none_or(|name| name == cluster)
 }
 
 /// Selects the resources that were created for this cluster's EC2NodeClasses.
 pub(crate) fn owned_filters(cluster: &str) -> Vec<Filter> {
-    vec![filter(&format!("tag:{}", owner_key(cluster)), ["owned"]), filter("tag-key", [keys::NODE_CLASS])]
+    vec![
+        filter(&format!("tag:{}", owner_key(cluster)), ["owned"]),
+        filter("tag-key", [keys::NODE_CLASS]),
+    ]
 }
 
 /// Returns why EC2 or the ownership rules would refuse a class's own tags, if they would.
@@ -44,21 +50,37 @@ pub(crate) fn fault(tags: &Labels) -> Option<String> {
     let reserved = |key: &str| {
         key.starts_with(OWNER_PREFIX)
             || key.starts_with("aws:")
-            || [CLUSTER_NAME_TAG, CLAIM_TAG, keys::NODE_POOL, keys::NODE_CLASS].contains(&key)
+            || [
+                CLUSTER_NAME_TAG,
+                CLAIM_TAG,
+                keys::NODE_POOL,
+                keys::NODE_CLASS,
+            ]
+            .contains(&key)
     };
     let count = tags.keys().filter(|key| *key != "Name").count();
     if count > MAX_TAGS - OWN_TAGS {
-        return Some(format!("spec.tags has {count} tags; EC2's limit leaves room for {}", MAX_TAGS - OWN_TAGS));
+        return Some(format!(
+            "spec.tags has {count} tags; EC2's limit leaves room for {}",
+            MAX_TAGS - OWN_TAGS
+        ));
     }
-    tags.iter().find_map(|(key, value)| match (key.chars().count(), value.chars().count()) {
-        _ if reserved(key) => Some(format!("spec.tags: the key {key:?} is reserved")),
-        (1..=128, ..=256) => None,
-        _ => Some(format!("spec.tags: {key:?} needs a key of 1 to 128 characters and a value of at most 256")),
-    })
+    tags.iter().find_map(
+        |(key, value)| match (key.chars().count(), value.chars().count()) {
+            _ if reserved(key) => Some(format!("spec.tags: the key {key:?} is reserved")),
+            (1..=128, ..=256) => None,
+            _ => Some(format!(
+                "spec.tags: {key:?} needs a key of 1 to 128 characters and a value of at most 256"
+            )),
+        },
+    )
 }
 
 pub(crate) fn filter(name: &str, values: impl IntoIterator<Item = impl Into<String>>) -> Filter {
-    Filter::builder().name(name).set_values(Some(values.into_iter().map(Into::into).collect())).build()
+    Filter::builder()
+        .name(name)
+        .set_values(Some(values.into_iter().map(Into::into).collect()))
+        .build()
 }
 
 /// Returns the filters for the `tags` of a selector term.
@@ -71,14 +93,32 @@ pub(crate) fn selector_filters(tags: &Labels) -> Vec<Filter> {
 }
 
 pub(crate) fn to_ec2(tags: &Labels) -> Option<Vec<Tag>> {
-    Some(tags.iter().map(|(key, value)| Tag::builder().key(key).value(value).build()).collect())
+    Some(
+        tags.iter()
+            .map(|(key, value)| Tag::builder().key(key).value(value).build())
+            .collect(),
+    )
 }
 
 pub(crate) fn from_ec2(tags: &[Tag]) -> Labels {
-    tags.iter().filter_map(|tag| Some((tag.key()?.to_owned(), tag.value().unwrap_or_default().to_owned()))).collect()
+    tags.iter()
+        .filter_map(|tag| {
+            Some((
+                tag.key()?.to_owned(),
+                tag.value().unwrap_or_default().to_owned(),
+            ))
+        })
+        .collect()
 }
 
-pub(crate) fn specifications(kinds: &[ResourceType], tags: &Labels) -> Option<Vec<TagSpecification>> {
-    let one = |kind: &ResourceType| TagSpecification::builder().resource_type(kind.clone()).set_tags(to_ec2(tags));
+pub(crate) fn specifications(
+    kinds: &[ResourceType],
+    tags: &Labels,
+) -> Option<Vec<TagSpecification>> {
+    let one = |kind: &ResourceType| {
+        TagSpecification::builder()
+            .resource_type(kind.clone())
+            .set_tags(to_ec2(tags))
+    };
     Some(kinds.iter().map(|kind| one(kind).build()).collect())
 }

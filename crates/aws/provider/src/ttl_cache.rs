@@ -20,7 +20,10 @@ pub(crate) struct TtlCache<V> {
 
 impl<V: Clone> TtlCache<V> {
     pub fn new(lifetime: Duration) -> Self {
-        Self { lifetime, entries: Mutex::default() }
+        Self {
+            lifetime,
+            entries: Mutex::default(),
+        }
     }
 
     /// Returns the cached value or fetches it. Callers with the same key share one `fetch`. Errors
@@ -29,13 +32,20 @@ impl<V: Clone> TtlCache<V> {
         let cell = {
             let mut entries = lock(&self.entries);
             entries.retain(|_, (since, _)| since.elapsed() < self.lifetime);
-            Arc::clone(&entries.entry(key.to_owned()).or_insert_with(|| (Instant::now(), Arc::default())).1)
+            Arc::clone(
+                &entries
+                    .entry(key.to_owned())
+                    .or_insert_with(|| (Instant::now(), Arc::default()))
+                    .1,
+            )
         };
         cell.get_or_try_init(|| fetch).await.cloned()
     }
 
     pub fn has(&self, key: &str) -> bool {
-        lock(&self.entries).get(key).is_some_and(|(since, _)| since.elapsed() < self.lifetime)
+        lock(&self.entries)
+            .get(key)
+            .is_some_and(|(since, _)| since.elapsed() < self.lifetime)
     }
 
     pub fn forget(&self, key: &str) {

@@ -2,7 +2,11 @@
 
 use serde_json::{Value, json};
 
-/// Builds a value for `x-kubernetes-validations`. Each rule comes with the message for an object that breaks it.
+/// Builds a value for `x-kubernetes-validations`. Each rule comes with the message for an object
+/// that breaks it.
 pub fn rules(rules: &[(&str, &str)]) -> Value {
-    rules.iter().map(|(rule, message)| json!({"rule": rule, "message": message})).collect()
+    rules
+        .iter()
+        .map(|(rule, message)| json!({"rule": rule, "message": message}))
+        .collect()
 }

@@ -1,6 +1,7 @@
 //! Reads Kubernetes objects as plain JSON.
 //!
-//! A field that is absent or has the wrong type reads as empty, so that one odd object cannot stop a watch.
+//! A field that is absent or has the wrong type reads as empty, so that one odd object cannot stop
+//! a watch.
 
 use jiff::Timestamp;
 use serde_json::Value;
@@ -27,7 +28,10 @@ pub fn entries(map: &Value) -> impl Iterator<Item = (&String, &Value)> {
 
 /// Reads a count, such as of replicas or restarts.
 pub fn count(value: &Value) -> u32 {
-    value.as_u64().and_then(|count| count.try_into().ok()).unwrap_or(0)
+    value
+        .as_u64()
+        .and_then(|count| count.try_into().ok())
+        .unwrap_or(0)
 }
 
 /// Reads a time in RFC 3339.
@@ -42,7 +46,9 @@ pub fn unix_seconds(value: &Value) -> Option<i64> {
 
 /// Reads a number, or a quantity such as `"250m"`.
 pub fn amount(value: &Value) -> Option<f64> {
-    value.as_f64().or_else(|| Quantity::parse(value.as_str()?)?.to_f64())
+    value
+        .as_f64()
+        .or_else(|| Quantity::parse(value.as_str()?)?.to_f64())
 }
 
 /// Reads `metadata.name`.
@@ -73,7 +79,9 @@ pub fn is_deleting(object: &Value) -> bool {
 /// Returns the reference to the object's controller, or else to its first owner.
 pub fn owner(object: &Value) -> Option<&Value> {
     let owners = || items(&object["metadata"]["ownerReferences"]);
-    owners().find(|owner| owner["controller"] == true).or_else(|| owners().next())
+    owners()
+        .find(|owner| owner["controller"] == true)
+        .or_else(|| owners().next())
 }
 
 /// Finds the entry of `status.conditions` that has this type.
@@ -81,7 +89,8 @@ pub fn condition<'a>(object: &'a Value, kind: &str) -> Option<&'a Value> {
     items(&object["status"]["conditions"]).find(|condition| condition["type"] == kind)
 }
 
-/// Reads a condition's status, which is `True`, `False`, `Unknown` or, if the condition is absent, empty.
+/// Reads a condition's status, which is `True`, `False`, `Unknown` or, if the condition is absent,
+/// empty.
 pub fn condition_status<'a>(object: &'a Value, kind: &str) -> &'a str {
     condition(object, kind).map_or("", |condition| text(&condition["status"]))
 }
@@ -106,7 +115,11 @@ mod tests {
 
     #[test]
     fn a_field_of_the_wrong_type_reads_as_empty() {
-        for odd in [json!(null), json!(true), json!({"metadata": 1, "status": []})] {
+        for odd in [
+            json!(null),
+            json!(true),
+            json!({"metadata": 1, "status": []}),
+        ] {
             assert_eq!((text(&odd), items(&odd).len(), count(&odd)), ("", 0, 0));
             assert_eq!((time(&odd), amount(&odd), owner(&odd)), (None, None, None));
             assert_eq!(namespaced_name(&odd), NamespacedName::default());

@@ -8,7 +8,8 @@ use std::time::{Duration, Instant};
 
 use jiff::Timestamp;
 
-/// A reading of some clock. The engine goes by the time that it is given, and other code by the monotonic clock.
+/// A reading of some clock. The engine goes by the time that it is given, and other code by the
+/// monotonic clock.
 pub trait Moment: Copy + Ord {
     /// Returns the moment that comes `period` later.
     fn after(self, period: Duration) -> Self;
@@ -35,12 +36,16 @@ pub struct Mute<K, T = Instant> {
 
 impl<K, T> Default for Mute<K, T> {
     fn default() -> Self {
-        Self { muted_until: HashMap::new(), next_cleanup: None }
+        Self {
+            muted_until: HashMap::new(),
+            next_cleanup: None,
+        }
     }
 }
 
 impl<K: Eq + Hash, T: Moment> Mute<K, T> {
-    /// Says whether the message for `key` may go out. If so, the key is muted for `period` from `now`.
+    /// Says whether the message for `key` may go out. If so, the key is muted for `period` from
+    /// `now`.
     pub fn allows(&mut self, key: K, now: T, period: Duration) -> bool {
         if self.next_cleanup.is_none_or(|due| due <= now) {
             self.muted_until.retain(|_, until| *until > now);
@@ -54,8 +59,8 @@ impl<K: Eq + Hash, T: Moment> Mute<K, T> {
     }
 }
 
-/// Lets the message for each key through once. To bound its memory, it forgets all keys when it would hold more than
-/// `CAPACITY`.
+/// Lets the message for each key through once. To bound its memory, it forgets all keys when it
+/// would hold more than `CAPACITY`.
 #[derive(Debug, Clone)]
 pub struct LogOnce<K, const CAPACITY: usize = 10_000> {
     seen: HashSet<K>,
@@ -66,7 +71,9 @@ pub type LogOnChange<K> = LogOnce<K, 1>;
 
 impl<K, const CAPACITY: usize> Default for LogOnce<K, CAPACITY> {
     fn default() -> Self {
-        Self { seen: HashSet::new() }
+        Self {
+            seen: HashSet::new(),
+        }
     }
 }
 
@@ -99,9 +106,22 @@ mod tests {
     #[test]
     fn each_key_is_muted_for_a_whole_period_and_then_forgotten() {
         let mut mute = Mute::default();
-        let calls = [("a", 0), ("b", 59), ("a", 59), ("a", 60), ("b", 61), ("b", 119), ("c", 600)];
-        let allowed = calls
-            .map(|(key, second)| mute.allows(key, Timestamp::from_second(second).unwrap(), Duration::from_secs(60)));
+        let calls = [
+            ("a", 0),
+            ("b", 59),
+            ("a", 59),
+            ("a", 60),
+            ("b", 61),
+            ("b", 119),
+            ("c", 600),
+        ];
+        let allowed = calls.map(|(key, second)| {
+            mute.allows(
+                key,
+                Timestamp::from_second(second).unwrap(),
+                Duration::from_secs(60),
+            )
+        });
         assert_eq!(allowed, [true, true, false, true, false, true, true]);
         assert_eq!(mute.muted_until.len(), 1);
     }
@@ -112,7 +132,10 @@ mod tests {
         let mut once = LogOnce::<String>::default();
         assert_eq!(keys.map(|key| once.allows(key)), [true, false, true, false]);
         let mut on_change = LogOnChange::<String>::default();
-        assert_eq!(keys.map(|key| on_change.allows(key)), [true, false, true, true]);
+        assert_eq!(
+            keys.map(|key| on_change.allows(key)),
+            [true, false, true, true]
+        );
         on_change.clear();
         assert!(on_change.allows("a"));
     }

@@ -7,8 +7,15 @@ pub fn write(inputs: &UserDataInputs) -> Result<String, Error> {
     let cluster = inputs.cluster;
     let config = &inputs.kubelet.config;
     let dns = Some(config.cluster_dns.join(",")).filter(|addresses| !addresses.is_empty());
-    let ipv6_cidr = cluster.service_cidr.as_deref().filter(|cidr| cidr.contains(':'));
-    let ipv6 = ipv6_cidr.is_some() || config.cluster_dns.first().is_some_and(|address| address.contains(':'));
+    let ipv6_cidr = cluster
+        .service_cidr
+        .as_deref()
+        .filter(|cidr| cidr.contains(':'));
+    let ipv6 = ipv6_cidr.is_some()
+        || config
+            .cluster_dns
+            .first()
+            .is_some_and(|address| address.contains(':'));
     let flags = inputs.kubelet.flags();
     let options = [
         ("--apiserver-endpoint", Some(cluster.endpoint.as_str())),
@@ -20,7 +27,10 @@ pub fn write(inputs: &UserDataInputs) -> Result<String, Error> {
         ("--local-disks", inputs.wants_raid().then_some("raid0")),
         ("--kubelet-extra-args", Some(&flags)),
     ];
-    let mut script = format!("#!/bin/bash -e\n/etc/eks/bootstrap.sh {}", quote(&cluster.name)?);
+    let mut script = format!(
+        "#!/bin/bash -e\n/etc/eks/bootstrap.sh {}",
+        quote(&cluster.name)?
+    );
     for (option, value) in options {
         if let Some(value) = value {
             script += &format!(" \\\n  {option} {}", quote(value)?);
@@ -32,5 +42,10 @@ pub fn write(inputs: &UserDataInputs) -> Result<String, Error> {
 }
 
 fn quote(text: &str) -> Result<String, Error> {
-    shlex::try_quote(text).map(Into::into).map_err(|_| Error::Refused { what: "argument", text: text.to_owned() })
+    shlex::try_quote(text)
+        .map(Into::into)
+        .map_err(|_| Error::Refused {
+            what: "argument",
+            text: text.to_owned(),
+        })
 }

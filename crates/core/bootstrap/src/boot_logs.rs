@@ -19,11 +19,16 @@ pub struct BootLogs {
 
 impl BootLogs {
     pub fn new(cluster: &str, limit: SignedDuration) -> Result<Self, Error> {
-        let is_plain = cluster.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
+        let is_plain = cluster
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"._-".contains(&byte));
         if !is_plain || !(1..=LONGEST_NAME).contains(&cluster.len()) {
             return Err(Error::NoLogGroup(cluster.to_owned()));
         }
-        Ok(Self { group: log_group(cluster), seconds: limit.as_secs().clamp(0, i32::MAX.into()) })
+        Ok(Self {
+            group: log_group(cluster),
+            seconds: limit.as_secs().clamp(0, i32::MAX.into()),
+        })
     }
 
     /// Returns a script that ends at once and never fails. It starts one shipper for each boot.
@@ -70,6 +75,9 @@ pub fn has_boot_logs(user_data: &str) -> bool {
 
 /// Removes comment lines and indentation, which would use up the room in the user data.
 fn compact(script: &str) -> String {
-    let lines = script.lines().map(str::trim).filter(|line| !line.is_empty() && !line.starts_with('#'));
+    let lines = script
+        .lines()
+        .map(str::trim)
+        .filter(|line| !line.is_empty() && !line.starts_with('#'));
     lines.flat_map(|line| [line, "\n"]).collect()
 }

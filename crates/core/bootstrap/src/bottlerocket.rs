@@ -18,8 +18,15 @@ const RAID_COMMANDS: [&str; 2] = [
 
 pub fn write(inputs: &UserDataInputs) -> Result<String, Error> {
     let mut document = inputs.custom.parse::<DocumentMut>().map_err(|error| {
-        let before = error.span().and_then(|span| inputs.custom.get(..span.start)).unwrap_or_default();
-        Error::Unreadable(format!("is not TOML at line {}: {}", before.split('\n').count(), error.message()))
+        let before = error
+            .span()
+            .and_then(|span| inputs.custom.get(..span.start))
+            .unwrap_or_default();
+        Error::Unreadable(format!(
+            "is not TOML at line {}: {}",
+            before.split('\n').count(),
+            error.message()
+        ))
     })?;
     let settings = table(document.as_table_mut(), "settings")?;
     let kubernetes = table(settings, "kubernetes")?;
@@ -27,12 +34,20 @@ pub fn write(inputs: &UserDataInputs) -> Result<String, Error> {
     write_tables(inputs, kubernetes)?;
     if inputs.boot_logs.is_some() {
         for name in LOG_READERS {
-            table(table(settings, "host-containers")?, name)?.entry("enabled").or_insert(true.into());
+            table(table(settings, "host-containers")?, name)?
+                .entry("enabled")
+                .or_insert(true.into());
         }
     }
     if inputs.wants_raid() {
-        let command = table(table(settings, "bootstrap-commands")?, "000-mount-instance-storage")?;
-        let commands: Array = RAID_COMMANDS.iter().map(|line| line.split(' ').collect::<Array>()).collect();
+        let command = table(
+            table(settings, "bootstrap-commands")?,
+            "000-mount-instance-storage",
+        )?;
+        let commands: Array = RAID_COMMANDS
+            .iter()
+            .map(|line| line.split(' ').collect::<Array>())
+            .collect();
         command.insert("commands", commands.into());
         command.insert("mode", "always".into());
         command.insert("essential", true.into());
@@ -52,13 +67,33 @@ fn write_values(inputs: &UserDataInputs, kubernetes: &mut dyn TableLike) {
     let values = [
         ("api-server", Some(Value::from(&inputs.cluster.endpoint))),
         ("cluster-name", Some(Value::from(&inputs.cluster.name))),
-        ("cluster-certificate", inputs.cluster.ca_bundle.as_ref().map(Value::from)),
+        (
+            "cluster-certificate",
+            inputs.cluster.ca_bundle.as_ref().map(Value::from),
+        ),
         ("cluster-dns-ip", dns),
-        ("max-pods", config.max_pods.map(|pods| i64::from(pods).into())),
-        ("eviction-max-pod-grace-period", config.eviction_max_pod_grace_period.map(|time| i64::from(time).into())),
-        ("image-gc-high-threshold-percent", config.image_gc_high_threshold_percent.map(percent)),
-        ("image-gc-low-threshold-percent", config.image_gc_low_threshold_percent.map(percent)),
-        ("cpu-cfs-quota-enforced", config.cpu_cfs_quota.map(Value::from)),
+        (
+            "max-pods",
+            config.max_pods.map(|pods| i64::from(pods).into()),
+        ),
+        (
+            "eviction-max-pod-grace-period",
+            config
+                .eviction_max_pod_grace_period
+                .map(|time| i64::from(time).into()),
+        ),
+        (
+            "image-gc-high-threshold-percent",
+            config.image_gc_high_threshold_percent.map(percent),
+        ),
+        (
+            "image-gc-low-threshold-percent",
+            config.image_gc_low_threshold_percent.map(percent),
+        ),
+        (
+            "cpu-cfs-quota-enforced",
+            config.cpu_cfs_quota.map(Value::from),
+        ),
     ];
     for (key, value) in values {
         if let Some(value) = value {
@@ -69,7 +104,9 @@ fn write_values(inputs: &UserDataInputs, kubernetes: &mut dyn TableLike) {
 
 fn write_tables(inputs: &UserDataInputs, kubernetes: &mut dyn TableLike) -> Result<(), Error> {
     fn texts<V: ToString>(map: &BTreeMap<String, V>) -> BTreeMap<String, String> {
-        map.iter().map(|(key, value)| (key.clone(), value.to_string())).collect()
+        map.iter()
+            .map(|(key, value)| (key.clone(), value.to_string()))
+            .collect()
     }
     let config = &inputs.kubelet.config;
     for (name, entries) in [
@@ -78,7 +115,10 @@ fn write_tables(inputs: &UserDataInputs, kubernetes: &mut dyn TableLike) -> Resu
         ("system-reserved", config.system_reserved.clone().into()),
         ("eviction-hard", texts(&config.eviction_hard)),
         ("eviction-soft", texts(&config.eviction_soft)),
-        ("eviction-soft-grace-period", config.eviction_soft_grace_period.clone()),
+        (
+            "eviction-soft-grace-period",
+            config.eviction_soft_grace_period.clone(),
+        ),
     ] {
         for (key, value) in entries {
             table(kubernetes, name)?.insert(&key, value.into());
@@ -89,7 +129,10 @@ fn write_tables(inputs: &UserDataInputs, kubernetes: &mut dyn TableLike) -> Resu
     // planned pods off the node.
     let mut by_key = BTreeMap::<&str, Array>::new();
     for taint in &inputs.kubelet.taints {
-        by_key.entry(&taint.key).or_default().push(format!("{}:{}", taint.value, taint.effect));
+        by_key
+            .entry(&taint.key)
+            .or_default()
+            .push(format!("{}:{}", taint.value, taint.effect));
     }
     let taints = table(kubernetes, "node-taints")?;
     taints.clear();

@@ -47,7 +47,10 @@ pub struct NodeOptions {
 /// Why user data cannot be rendered. No message quotes `spec.userData`, which may hold secrets.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum Error {
-    #[error("the user data is {0} bytes, and EC2 takes {MAX_BYTES}; shorten spec.userData or let it fetch a script")]
+    #[error(
+        "the user data is {0} bytes, and EC2 takes {MAX_BYTES}; shorten spec.userData or let it \
+         fetch a script"
+    )]
     TooLarge(usize),
     #[error("spec.userData {0}")]
     Unreadable(String),
@@ -56,7 +59,8 @@ pub enum Error {
     #[error("the kubelet would refuse the {what} {text:?}")]
     Refused { what: &'static str, text: String },
     #[error(
-        "the cluster name {0:?} cannot be part of a log group's; use letters, digits, dots, dashes and underscores"
+        "the cluster name {0:?} cannot be part of a log group's; use letters, digits, dots, \
+         dashes and underscores"
     )]
     NoLogGroup(String),
 }
@@ -99,8 +103,18 @@ impl<'a> UserDataInputs<'a> {
         let custom = custom.trim_start_matches('\u{feff}').replace("\r\n", "\n");
         let settings = class.settings();
         let wanted = settings.boot_logs && !has_boot_logs(&custom);
-        let boot_logs = if wanted { BootLogs::new(&cluster.name, settings.boot_logs_for).ok() } else { None };
-        Self { class, cluster, kubelet: KubeletOptions::new(class, cluster, node), custom, boot_logs }
+        let boot_logs = if wanted {
+            BootLogs::new(&cluster.name, settings.boot_logs_for).ok()
+        } else {
+            None
+        };
+        Self {
+            class,
+            cluster,
+            kubelet: KubeletOptions::new(class, cluster, node),
+            custom,
+            boot_logs,
+        }
     }
 
     fn write(&self) -> Result<String, Error> {
@@ -108,7 +122,9 @@ impl<'a> UserDataInputs<'a> {
             ImageFamily::Al2 => al2::write(self),
             ImageFamily::Al2023 => al2023::write(self),
             ImageFamily::Bottlerocket => bottlerocket::write(self),
-            ImageFamily::Windows2019 | ImageFamily::Windows2022 | ImageFamily::Windows2025 => windows::write(self),
+            ImageFamily::Windows2019 | ImageFamily::Windows2022 | ImageFamily::Windows2025 => {
+                windows::write(self)
+            }
             ImageFamily::Custom => Ok(self.class.spec.user_data.clone().unwrap_or_default()),
         }
     }
@@ -116,7 +132,10 @@ impl<'a> UserDataInputs<'a> {
     /// Joins parts into a MIME archive. The boot log shipper goes first as a boothook, which
     /// cloud-init runs before any script and before nodeadm starts the kubelet.
     fn archive(&self, parts: Vec<mime::MimePart>) -> String {
-        let hook = self.boot_logs.iter().map(|logs| mime::MimePart::new(mime::BOOTHOOK, &logs.for_linux()));
+        let hook = self
+            .boot_logs
+            .iter()
+            .map(|logs| mime::MimePart::new(mime::BOOTHOOK, &logs.for_linux()));
         mime::join(&hook.chain(parts).collect::<Vec<_>>())
     }
 

@@ -24,27 +24,53 @@ pub fn write(inputs: &UserDataInputs) -> Result<String, Error> {
             script += &format!(" `\n  -{name} {}", quote(value));
         }
     }
-    let shipper = inputs.boot_logs.as_ref().map(BootLogs::for_windows).unwrap_or_default();
-    let (before, after) = if must_come_first(custom) { ("", &*shipper) } else { (&*shipper, "") };
-    Ok(format!("{OPEN}\n{before}{custom}\n\n{after}{script}\n{CLOSE}{trailer}\n"))
+    let shipper = inputs
+        .boot_logs
+        .as_ref()
+        .map(BootLogs::for_windows)
+        .unwrap_or_default();
+    let (before, after) = if must_come_first(custom) {
+        ("", &*shipper)
+    } else {
+        (&*shipper, "")
+    };
+    Ok(format!(
+        "{OPEN}\n{before}{custom}\n\n{after}{script}\n{CLOSE}{trailer}\n"
+    ))
 }
 
 /// Returns whether the script may have a `using` or `param` statement, which nothing can precede.
 fn must_come_first(script: &str) -> bool {
     let script = script.to_ascii_lowercase();
     // A `param` after the start of a function belongs to that function.
-    let mut head = script.lines().map(str::trim_start).take_while(|line| !line.starts_with("function "));
-    head.any(|line| ["using ", "param", "[cmdletbinding"].iter().any(|word| line.starts_with(word)))
+    let mut head = script
+        .lines()
+        .map(str::trim_start)
+        .take_while(|line| !line.starts_with("function "));
+    head.any(|line| {
+        ["using ", "param", "[cmdletbinding"]
+            .iter()
+            .any(|word| line.starts_with(word))
+    })
 }
 
 /// Returns the user's script without its `<powershell>` tags, and whatever follows them, such as
 /// `<persist>`.
 fn custom_script(text: &str) -> Result<(&str, &str), Error> {
     let text = text.trim();
-    let (script, trailer) = text.strip_prefix(OPEN).and_then(|rest| rest.split_once(CLOSE)).unwrap_or((text, ""));
-    let has_tag = |text: &str| [OPEN, CLOSE].iter().any(|tag| text.to_ascii_lowercase().contains(tag));
+    let (script, trailer) = text
+        .strip_prefix(OPEN)
+        .and_then(|rest| rest.split_once(CLOSE))
+        .unwrap_or((text, ""));
+    let has_tag = |text: &str| {
+        [OPEN, CLOSE]
+            .iter()
+            .any(|tag| text.to_ascii_lowercase().contains(tag))
+    };
     if has_tag(script) || has_tag(trailer) {
-        return Err(Error::Unreadable(format!("must be plain PowerShell, or start with one {OPEN} block")));
+        return Err(Error::Unreadable(format!(
+            "must be plain PowerShell, or start with one {OPEN} block"
+        )));
     }
     Ok((script.trim(), trailer))
 }
@@ -66,5 +92,9 @@ fn quote(text: &str) -> String {
             }
         }
     }
-    if is_sum { format!("({quoted}')") } else { quoted + "'" }
+    if is_sum {
+        format!("({quoted}')")
+    } else {
+        quoted + "'"
+    }
 }

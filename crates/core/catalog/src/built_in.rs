@@ -39,7 +39,9 @@ impl BuiltInZone {
 static DATA: LazyLock<BuiltInData> = LazyLock::new(|| {
     let mut json = String::new();
     let mut unpacked = flate2::read::GzDecoder::new(&include_bytes!("../data/ec2.json.gz")[..]);
-    unpacked.read_to_string(&mut json).expect("the generated catalogue is gzip");
+    unpacked
+        .read_to_string(&mut json)
+        .expect("the generated catalogue is gzip");
     serde_json::from_str(&json).expect("the generated catalogue has the expected fields")
 });
 
@@ -59,10 +61,17 @@ pub fn region_of_zone(zone: &str) -> Option<&str> {
 /// Returns the built-in catalogue of a region. Its spot prices are the on-demand ones, and its
 /// caveats say so.
 pub fn built_in(region: &str) -> Result<Catalog, CatalogError> {
-    let unknown = || CatalogError::UnknownRegion { region: region.to_owned(), known: regions() };
+    let unknown = || CatalogError::UnknownRegion {
+        region: region.to_owned(),
+        known: regions(),
+    };
     let zones = DATA.regions.get(region).ok_or_else(unknown)?;
     let offered = |(position, entry): (usize, &CatalogEntry)| {
-        let zones: Vec<_> = zones.iter().filter(|zone| zone.offers(position)).map(|zone| zone.name.clone()).collect();
+        let zones: Vec<_> = zones
+            .iter()
+            .filter(|zone| zone.offers(position))
+            .map(|zone| zone.name.clone())
+            .collect();
         if zones.is_empty() {
             return None;
         }
@@ -70,12 +79,19 @@ pub fn built_in(region: &str) -> Result<Catalog, CatalogError> {
         if !DATA.without_spot.contains(&entry.name) {
             spot.extend(zones.iter().map(|zone| (zone.clone(), entry.on_demand)));
         }
-        Some(CatalogEntry { zones, spot, ..entry.clone() })
+        Some(CatalogEntry {
+            zones,
+            spot,
+            ..entry.clone()
+        })
     };
     let types: Vec<_> = DATA.types.iter().enumerate().filter_map(offered).collect();
     Ok(Catalog {
         region: region.to_owned(),
-        zone_ids: zones.iter().filter_map(|zone| Some((zone.name.clone(), zone.id.clone()?))).collect(),
+        zone_ids: zones
+            .iter()
+            .filter_map(|zone| Some((zone.name.clone(), zone.id.clone()?)))
+            .collect(),
         caveats: caveats(region),
         types,
     })
@@ -106,5 +122,7 @@ pub fn unpriced(region: &str) -> Vec<&'static str> {
 }
 
 pub(crate) fn family(instance_type: &str) -> &str {
-    instance_type.split_once('.').map_or(instance_type, |(family, _)| family)
+    instance_type
+        .split_once('.')
+        .map_or(instance_type, |(family, _)| family)
 }

@@ -9,21 +9,49 @@ pub(crate) const POD_ENI: &str = "vpc.amazonaws.com/pod-eni";
 
 pub(crate) fn devices(entry: &CatalogEntry, class: &NodeClass) -> Resources {
     let gpus_of = |maker: &str| {
-        let made_by = entry.gpu_manufacturer.as_ref().is_some_and(|name| name.eq_ignore_ascii_case(maker));
+        let made_by = entry
+            .gpu_manufacturer
+            .as_ref()
+            .is_some_and(|name| name.eq_ignore_ascii_case(maker));
         if made_by { entry.gpu_count } else { 0 }
     };
     let interfaces = &class.spec.network_interfaces;
-    let efa_only = interfaces.iter().filter(|interface| interface.is_efa_only()).count() as u32;
+    let efa_only = interfaces
+        .iter()
+        .filter(|interface| interface.is_efa_only())
+        .count() as u32;
     let windows = class.family().is_windows();
     [
         (keys::NVIDIA_GPU, gpus_of("nvidia")),
         ("amd.com/gpu", gpus_of("amd")),
         ("habana.ai/gaudi", gpus_of("habana")),
         ("aws.amazon.com/neuron", entry.accelerator_count),
-        ("aws.amazon.com/neuroncore", entry.neuron_cores.unwrap_or_else(|| neuron_cores(entry))),
-        ("vpc.amazonaws.com/efa", if interfaces.is_empty() { entry.efa_interfaces } else { efa_only }),
-        (POD_ENI, entry.branch_interfaces.unwrap_or_else(|| branch_interfaces(entry))),
-        (keys::WINDOWS_ADDRESS, if windows { entry.ipv4_per_eni.saturating_sub(1) } else { 0 }),
+        (
+            "aws.amazon.com/neuroncore",
+            entry.neuron_cores.unwrap_or_else(|| neuron_cores(entry)),
+        ),
+        (
+            "vpc.amazonaws.com/efa",
+            if interfaces.is_empty() {
+                entry.efa_interfaces
+            } else {
+                efa_only
+            },
+        ),
+        (
+            POD_ENI,
+            entry
+                .branch_interfaces
+                .unwrap_or_else(|| branch_interfaces(entry)),
+        ),
+        (
+            keys::WINDOWS_ADDRESS,
+            if windows {
+                entry.ipv4_per_eni.saturating_sub(1)
+            } else {
+                0
+            },
+        ),
     ]
     .into_iter()
     .map(|(name, count)| (name, i64::from(count)))
@@ -32,7 +60,12 @@ pub(crate) fn devices(entry: &CatalogEntry, class: &NodeClass) -> Resources {
 
 /// Derives the Neuron cores for catalogues that list accelerators without their cores.
 fn neuron_cores(entry: &CatalogEntry) -> u32 {
-    let each = match entry.accelerator_name.as_deref().map(str::to_lowercase).as_deref() {
+    let each = match entry
+        .accelerator_name
+        .as_deref()
+        .map(str::to_lowercase)
+        .as_deref()
+    {
         Some("inferentia") => 4,
         Some("inferentia2" | "trainium") => 2,
         Some("trainium2") => 8,
@@ -47,7 +80,11 @@ fn branch_interfaces(entry: &CatalogEntry) -> u32 {
     if baseline_millicores(&entry.name).is_some() || entry.hypervisor.as_deref() == Some("xen") {
         return 0;
     }
-    match if entry.name.contains("-flex") { entry.vcpus / 2 } else { entry.vcpus } {
+    match if entry.name.contains("-flex") {
+        entry.vcpus / 2
+    } else {
+        entry.vcpus
+    } {
         ..2 => 4,
         2..4 => 9,
         4..8 => 18,
@@ -63,9 +100,15 @@ pub(crate) fn ebs_attachments(entry: &CatalogEntry, own_disks: usize) -> u32 {
         Some("xen") => entry.shared_ebs_attachments.unwrap_or(40),
         // The VPC CNI attaches a second network interface before the driver counts the attachments
         // that are left.
-        _ => entry.shared_ebs_attachments.unwrap_or(27 - u32::from(entry.local_nvme_gb > 0)).saturating_sub(1),
+        _ => entry
+            .shared_ebs_attachments
+            .unwrap_or(27 - u32::from(entry.local_nvme_gb > 0))
+            .saturating_sub(1),
     };
-    entry.dedicated_ebs_attachments.unwrap_or_else(shared).saturating_sub(own_disks.max(1) as u32)
+    entry
+        .dedicated_ebs_attachments
+        .unwrap_or_else(shared)
+        .saturating_sub(own_disks.max(1) as u32)
 }
 
 pub(crate) fn burst(entry: &CatalogEntry, image: ImageFamily) -> Option<Burst> {
@@ -74,13 +117,20 @@ pub(crate) fn burst(entry: &CatalogEntry, image: ImageFamily) -> Option<Burst> {
         (false, "arm64") => 0.04,
         (false, _) => 0.05,
     };
-    Some(Burst { baseline_millicores: baseline_millicores(&entry.name)?, surcharge })
+    Some(Burst {
+        baseline_millicores: baseline_millicores(&entry.name)?,
+        surcharge,
+    })
 }
 
 /// Returns the CPU that a burstable type's hourly credits pay for. Families after T4g are assumed
 /// to earn what T3 and T4g do.
 fn baseline_millicores(instance_type: &str) -> Option<i64> {
-    let generation = family(instance_type).strip_prefix('t')?.chars().next().filter(char::is_ascii_digit)?;
+    let generation = family(instance_type)
+        .strip_prefix('t')?
+        .chars()
+        .next()
+        .filter(char::is_ascii_digit)?;
     let (t2, later) = match instance_type.split_once('.')?.1 {
         "nano" => (50, 100),
         "micro" => (100, 200),

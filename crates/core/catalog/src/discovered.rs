@@ -9,7 +9,13 @@ use crate::devices::POD_ENI;
 
 /// The resources whose reported amounts are used. Device plugins report theirs late or never, so
 /// those keep their estimates.
-const TRUSTED: [&str; 5] = [keys::CPU, keys::MEMORY, keys::PODS, keys::EPHEMERAL_STORAGE, POD_ENI];
+const TRUSTED: [&str; 5] = [
+    keys::CPU,
+    keys::MEMORY,
+    keys::PODS,
+    keys::EPHEMERAL_STORAGE,
+    POD_ENI,
+];
 
 /// The lowest amounts seen for each node class and instance type. They are dropped when the class's
 /// spec or AMIs change.
@@ -35,13 +41,23 @@ struct ClassRevision {
 
 impl ClassRevision {
     fn of(class: &NodeClass) -> Self {
-        Self { generation: class.generation, images: class.status.amis.iter().map(|image| image.id.clone()).collect() }
+        Self {
+            generation: class.generation,
+            images: class
+                .status
+                .amis
+                .iter()
+                .map(|image| image.id.clone())
+                .collect(),
+        }
     }
 }
 
 impl DiscoveredCapacity {
     pub const fn new() -> Self {
-        Self { by_class: BTreeMap::new() }
+        Self {
+            by_class: BTreeMap::new(),
+        }
     }
 
     /// Records a node that was launched from `class` as it is now. Returns whether that changed any
@@ -56,7 +72,10 @@ impl DiscoveredCapacity {
         let revision = ClassRevision::of(class);
         let reports = self.by_class.entry(class.name.clone()).or_default();
         if reports.revision != revision {
-            *reports = ClassReports { revision, by_type: BTreeMap::new() };
+            *reports = ClassReports {
+                revision,
+                by_type: BTreeMap::new(),
+            };
         }
         let lowest = reports.by_type.entry(instance_type.to_owned()).or_default();
         let mut changed = false;
@@ -79,14 +98,21 @@ impl DiscoveredCapacity {
 
     /// Replaces the estimates of these instance types with what has been reported.
     pub(crate) fn correct(&self, class: &NodeClass, types: &mut [InstanceType]) {
-        let Some(reports) = self.by_class.get(&class.name).filter(|seen| seen.revision == ClassRevision::of(class))
+        let Some(reports) = self
+            .by_class
+            .get(&class.name)
+            .filter(|seen| seen.revision == ClassRevision::of(class))
         else {
             return;
         };
         for instance_type in types {
             if let Some([capacity, allocatable]) = reports.by_type.get(&instance_type.name) {
-                capacity.iter().for_each(|(name, amount)| instance_type.capacity.set(name, amount));
-                allocatable.iter().for_each(|(name, amount)| instance_type.allocatable.set(name, amount));
+                capacity
+                    .iter()
+                    .for_each(|(name, amount)| instance_type.capacity.set(name, amount));
+                allocatable
+                    .iter()
+                    .for_each(|(name, amount)| instance_type.allocatable.set(name, amount));
             }
         }
     }

@@ -35,7 +35,11 @@ pub enum CatalogError {
     #[error("the catalogue lists no instance type")]
     Empty,
     #[error("entry {position} ({name}): {problem}")]
-    BadEntry { position: usize, name: String, problem: &'static str },
+    BadEntry {
+        position: usize,
+        name: String,
+        problem: &'static str,
+    },
 }
 
 /// The part of a file that is read first, so that an unknown version gets a clear error.
@@ -65,24 +69,50 @@ pub fn read(bytes: &[u8]) -> Result<Catalog, CatalogError> {
         return Err(CatalogError::TooLarge);
     }
     let mut text = String::new();
-    let mut decoded = encoding_rs_io::DecodeReaderBytesBuilder::new().strip_bom(true).build(bytes);
-    decoded.read_to_string(&mut text).map_err(|_| CatalogError::NotText)?;
-    let catalog = if text.trim_start().starts_with('[') { from_array(&text)? } else { from_saved(&text)? };
+    let mut decoded = encoding_rs_io::DecodeReaderBytesBuilder::new()
+        .strip_bom(true)
+        .build(bytes);
+    decoded
+        .read_to_string(&mut text)
+        .map_err(|_| CatalogError::NotText)?;
+    let catalog = if text.trim_start().starts_with('[') {
+        from_array(&text)?
+    } else {
+        from_saved(&text)?
+    };
     validate(&catalog.types)?;
     Ok(catalog)
 }
 
 pub fn write(catalog: &Catalog) -> String {
-    let Catalog { region, zone_ids, types, caveats } = catalog.clone();
-    let saved =
-        CatalogFile { api_version: API_VERSION.to_owned(), kind: KIND.to_owned(), region, zone_ids, caveats, types };
+    let Catalog {
+        region,
+        zone_ids,
+        types,
+        caveats,
+    } = catalog.clone();
+    let saved = CatalogFile {
+        api_version: API_VERSION.to_owned(),
+        kind: KIND.to_owned(),
+        region,
+        zone_ids,
+        caveats,
+        types,
+    };
     serde_json::to_string_pretty(&saved).expect("a catalogue's maps have string keys") + "\n"
 }
 
 fn from_array(text: &str) -> Result<Catalog, CatalogError> {
     let types: Vec<CatalogEntry> = parse(text)?;
-    let region = types.iter().flat_map(|entry| &entry.zones).find_map(|zone| region_of_zone(zone));
-    Ok(Catalog { region: region.unwrap_or_default().to_owned(), types, ..Catalog::default() })
+    let region = types
+        .iter()
+        .flat_map(|entry| &entry.zones)
+        .find_map(|zone| region_of_zone(zone));
+    Ok(Catalog {
+        region: region.unwrap_or_default().to_owned(),
+        types,
+        ..Catalog::default()
+    })
 }
 
 fn from_saved(text: &str) -> Result<Catalog, CatalogError> {
@@ -90,15 +120,31 @@ fn from_saved(text: &str) -> Result<Catalog, CatalogError> {
     if api_version != API_VERSION || kind != KIND {
         return Err(CatalogError::UnknownFormat { api_version, kind });
     }
-    let CatalogFile { region, zone_ids, caveats, types, .. } = parse(text)?;
-    Ok(Catalog { region, zone_ids, types, caveats })
+    let CatalogFile {
+        region,
+        zone_ids,
+        caveats,
+        types,
+        ..
+    } = parse(text)?;
+    Ok(Catalog {
+        region,
+        zone_ids,
+        types,
+        caveats,
+    })
 }
 
 fn parse<T: DeserializeOwned>(text: &str) -> Result<T, CatalogError> {
     // Tracking the path to each field is slow, so it is done only to describe a failure.
     serde_json::from_str(text).map_err(|plain| {
-        let tracked = serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(text));
-        CatalogError::Malformed(tracked.err().map_or_else(|| plain.to_string(), |error| error.to_string()))
+        let tracked =
+            serde_path_to_error::deserialize::<_, T>(&mut serde_json::Deserializer::from_str(text));
+        CatalogError::Malformed(
+            tracked
+                .err()
+                .map_or_else(|| plain.to_string(), |error| error.to_string()),
+        )
     })
 }
 
@@ -107,21 +153,42 @@ fn validate(types: &[CatalogEntry]) -> Result<(), CatalogError> {
     for (position, entry) in types.iter().enumerate() {
         let repeated = (!seen.insert(&entry.name)).then_some("name is listed twice");
         if let Some(problem) = repeated.or_else(|| problem(entry)) {
-            return Err(CatalogError::BadEntry { position, name: entry.name.clone(), problem });
+            return Err(CatalogError::BadEntry {
+                position,
+                name: entry.name.clone(),
+                problem,
+            });
         }
     }
-    if types.is_empty() { Err(CatalogError::Empty) } else { Ok(()) }
+    if types.is_empty() {
+        Err(CatalogError::Empty)
+    } else {
+        Ok(())
+    }
 }
 
 fn problem(entry: &CatalogEntry) -> Option<&'static str> {
-    let on_demand = [&entry.on_demand].into_iter().chain(&entry.windows_on_demand);
-    let mut prices = on_demand.chain(entry.spot.values()).chain(entry.windows_spot.values());
+    let on_demand = [&entry.on_demand]
+        .into_iter()
+        .chain(&entry.windows_on_demand);
+    let mut prices = on_demand
+        .chain(entry.spot.values())
+        .chain(entry.windows_spot.values());
     [
         (entry.name.is_empty(), "name is empty"),
-        (!["amd64", "arm64"].contains(&entry.arch.as_str()), "arch must be amd64 or arm64"),
+        (
+            !["amd64", "arm64"].contains(&entry.arch.as_str()),
+            "arch must be amd64 or arm64",
+        ),
         (entry.vcpus == 0, "vcpus must be at least 1"),
-        (!(1..=MAX_MEMORY_MIB).contains(&entry.memory_mib), "memory_mib must be from 1 to 2^30"),
-        (prices.any(|price| !(0.0..=MAX_PRICE).contains(price)), "on_demand and spot prices must be from 0 to 1e6"),
+        (
+            !(1..=MAX_MEMORY_MIB).contains(&entry.memory_mib),
+            "memory_mib must be from 1 to 2^30",
+        ),
+        (
+            prices.any(|price| !(0.0..=MAX_PRICE).contains(price)),
+            "on_demand and spot prices must be from 0 to 1e6",
+        ),
     ]
     .into_iter()
     .find_map(|(wrong, problem)| wrong.then_some(problem))

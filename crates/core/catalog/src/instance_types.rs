@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use joiner_model::{
-    CapacityReservation, CapacityType, Catalog, CatalogEntry, Caveat, InstanceType, NodeClass, NodeOverlay, NodePool,
-    Offering, Reservation, Settings, keys,
+    CapacityReservation, CapacityType, Catalog, CatalogEntry, Caveat, InstanceType, NodeClass,
+    NodeOverlay, NodePool, Offering, Reservation, Settings, keys,
 };
 
 use crate::{DiscoveredCapacity, allocatable, devices, labels, overlay};
@@ -27,7 +27,12 @@ pub struct InstanceTypeInputs<'a> {
 impl<'a> InstanceTypeInputs<'a> {
     pub fn new(settings: &'a Settings) -> Self {
         static NOTHING: DiscoveredCapacity = DiscoveredCapacity::new();
-        Self { settings, overlays: &[], observed: &NOTHING, pool: None }
+        Self {
+            settings,
+            overlays: &[],
+            observed: &NOTHING,
+            pool: None,
+        }
     }
 }
 
@@ -36,11 +41,24 @@ impl<'a> InstanceTypeInputs<'a> {
 /// The subnets and AMIs in the class's status narrow them down, and a class without a status may
 /// use every zone. Reservations have no free slots here, because only the caller knows how many are
 /// left.
-pub fn instance_types(catalog: &Catalog, class: &NodeClass, inputs: &InstanceTypeInputs) -> Vec<InstanceType> {
+pub fn instance_types(
+    catalog: &Catalog,
+    class: &NodeClass,
+    inputs: &InstanceTypeInputs,
+) -> Vec<InstanceType> {
     let windows_prices = class.family().is_windows() && has_windows_prices(catalog);
-    let resolver =
-        Resolver { catalog, class, settings: inputs.settings, own_disks: class.disks().len(), windows_prices };
-    let mut types: Vec<_> = catalog.types.iter().filter_map(|entry| resolver.instance_type(entry)).collect();
+    let resolver = Resolver {
+        catalog,
+        class,
+        settings: inputs.settings,
+        own_disks: class.disks().len(),
+        windows_prices,
+    };
+    let mut types: Vec<_> = catalog
+        .types
+        .iter()
+        .filter_map(|entry| resolver.instance_type(entry))
+        .collect();
     inputs.observed.correct(class, &mut types);
     if !inputs.overlays.is_empty() {
         overlay::apply(inputs.overlays, &class.name, inputs.pool, &mut types);
@@ -50,17 +68,26 @@ pub fn instance_types(catalog: &Catalog, class: &NodeClass, inputs: &InstanceTyp
 
 /// Returns the catalogue's own caveats. If one of `classes` runs Windows and there are no Windows
 /// prices, it adds that Linux prices stand in for them.
-pub fn caveats<'a>(catalog: &Catalog, mut classes: impl Iterator<Item = &'a NodeClass>) -> Vec<Caveat> {
+pub fn caveats<'a>(
+    catalog: &Catalog,
+    mut classes: impl Iterator<Item = &'a NodeClass>,
+) -> Vec<Caveat> {
     let mut caveats = catalog.caveats.clone();
     let is_covered = caveats.iter().any(Caveat::covers_windows_prices);
-    if !is_covered && !has_windows_prices(catalog) && classes.any(|class| class.family().is_windows()) {
+    if !is_covered
+        && !has_windows_prices(catalog)
+        && classes.any(|class| class.family().is_windows())
+    {
         caveats.push(Caveat::NoWindowsPrices);
     }
     caveats
 }
 
 fn has_windows_prices(catalog: &Catalog) -> bool {
-    catalog.types.iter().any(|entry| entry.windows_on_demand.is_some())
+    catalog
+        .types
+        .iter()
+        .any(|entry| entry.windows_on_demand.is_some())
 }
 
 /// Resolves catalogue entries for one node class.
@@ -91,7 +118,10 @@ impl Resolver<'_> {
             labels,
             allocatable: allocatable::allocatable(entry, self.class, &capacity),
             capacity,
-            volume_limits: BTreeMap::from([(keys::EBS_DRIVER.into(), devices::ebs_attachments(entry, self.own_disks))]),
+            volume_limits: BTreeMap::from([(
+                keys::EBS_DRIVER.into(),
+                devices::ebs_attachments(entry, self.own_disks),
+            )]),
             burst: devices::burst(entry, family),
             capacity_overlaid: false,
             offerings,
@@ -102,13 +132,21 @@ impl Resolver<'_> {
     fn supports_class(&self, entry: &CatalogEntry) -> bool {
         let spec = &self.class.spec;
         let nested = spec.cpu_options.nested_virtualization.as_deref() == Some("enabled");
-        let last_card = spec.network_interfaces.iter().map(|interface| i64::from(interface.network_card_index)).max();
-        let efa_only = spec.network_interfaces.iter().filter(|interface| interface.is_efa_only()).count();
+        let last_card = spec
+            .network_interfaces
+            .iter()
+            .map(|interface| i64::from(interface.network_card_index))
+            .max();
+        let efa_only = spec
+            .network_interfaces
+            .iter()
+            .filter(|interface| interface.is_efa_only())
+            .count();
         // A catalogue that does not count network cards does not count EFA interfaces either.
         !(nested && entry.nested_virtualization == Some(false))
-            && entry
-                .network_cards
-                .is_none_or(|cards| last_card < Some(cards.into()) && efa_only <= entry.efa_interfaces as usize)
+            && entry.network_cards.is_none_or(|cards| {
+                last_card < Some(cards.into()) && efa_only <= entry.efa_interfaces as usize
+            })
     }
 
     fn offerings(&self, entry: &CatalogEntry) -> Vec<Offering> {
@@ -124,7 +162,9 @@ impl Resolver<'_> {
             if subnet.is_none() && !subnets.is_empty() {
                 continue;
             }
-            let zone_id = subnet.and_then(|subnet| subnet.zone_id.as_ref()).or_else(|| self.catalog.zone_ids.get(zone));
+            let zone_id = subnet
+                .and_then(|subnet| subnet.zone_id.as_ref())
+                .or_else(|| self.catalog.zone_ids.get(zone));
             let offering = |capacity_type, price, reservation| Offering {
                 zone: zone.clone(),
                 zone_id: zone_id.cloned(),
@@ -133,29 +173,56 @@ impl Resolver<'_> {
                 price_overlaid: false,
                 reservation,
             };
-            let prices = [(CapacityType::OnDemand, Some(&on_demand)), (CapacityType::Spot, spot.get(zone))];
+            let prices = [
+                (CapacityType::OnDemand, Some(&on_demand)),
+                (CapacityType::Spot, spot.get(zone)),
+            ];
             for (capacity_type, price) in prices {
-                offerings
-                    .extend(price.filter(|price| **price > 0.0).map(|price| offering(capacity_type, *price, None)));
+                offerings.extend(
+                    price
+                        .filter(|price| **price > 0.0)
+                        .map(|price| offering(capacity_type, *price, None)),
+                );
             }
             offerings.extend(self.reservations(entry, zone).map(|held| {
-                offering(CapacityType::Reserved, on_demand * RESERVED_PRICE_SHARE, Some(Box::new(reservation(held))))
+                offering(
+                    CapacityType::Reserved,
+                    on_demand * RESERVED_PRICE_SHARE,
+                    Some(Box::new(reservation(held))),
+                )
             }));
         }
         offerings
     }
 
-    fn reservations(&self, entry: &CatalogEntry, zone: &str) -> impl Iterator<Item = &CapacityReservation> {
-        self.class.status.capacity_reservations.iter().filter(move |held| {
-            self.settings.gates.reserved_capacity
-                && held.instance_type == entry.name
-                && held.availability_zone == zone
-                && held.state != "expiring"
-        })
+    fn reservations(
+        &self,
+        entry: &CatalogEntry,
+        zone: &str,
+    ) -> impl Iterator<Item = &CapacityReservation> {
+        self.class
+            .status
+            .capacity_reservations
+            .iter()
+            .filter(move |held| {
+                self.settings.gates.reserved_capacity
+                    && held.instance_type == entry.name
+                    && held.availability_zone == zone
+                    && held.state != "expiring"
+            })
     }
 }
 
 fn reservation(held: &CapacityReservation) -> Reservation {
-    let kind = if held.reservation_type.is_empty() { "default" } else { &held.reservation_type };
-    Reservation { id: held.id.clone(), kind: kind.to_owned(), interruptible: held.interruptible, free_slots: 0 }
+    let kind = if held.reservation_type.is_empty() {
+        "default"
+    } else {
+        &held.reservation_type
+    };
+    Reservation {
+        id: held.id.clone(),
+        kind: kind.to_owned(),
+        interruptible: held.interruptible,
+        free_slots: 0,
+    }
 }

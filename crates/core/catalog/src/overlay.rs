@@ -8,29 +8,54 @@ use joiner_model::{InstanceType, Labels, NodeOverlay, NodePool, Offering, PriceC
 /// Returns whether these overlays could give two pools of one node class different instance types.
 pub fn depends_on_pool(overlays: &[NodeOverlay]) -> bool {
     let mut requirements = overlays.iter().flat_map(|overlay| &overlay.selector.0);
-    requirements.any(|requirement| requirement.key == keys::NODE_POOL || !keys::is_set_by_instance(&requirement.key))
+    requirements.any(|requirement| {
+        requirement.key == keys::NODE_POOL || !keys::is_set_by_instance(&requirement.key)
+    })
 }
 
 /// Applies the overlays. An offering gets the price of the heaviest overlay that selects it. A type
 /// gets each resource from the heaviest overlay that selects any of its offerings. An overlay that
 /// loses in [`conflicts`] has no effect.
-pub(crate) fn apply(overlays: &[NodeOverlay], class: &str, pool: Option<&NodePool>, types: &mut [InstanceType]) {
+pub(crate) fn apply(
+    overlays: &[NodeOverlay],
+    class: &str,
+    pool: Option<&NodePool>,
+    types: &mut [InstanceType],
+) {
     let losers = conflicts(overlays, class, pool, types);
     let shared = shared_labels(class, pool);
-    let mut lightest_first: Vec<_> = overlays.iter().filter(|overlay| !losers.contains_key(&overlay.name)).collect();
+    let mut lightest_first: Vec<_> = overlays
+        .iter()
+        .filter(|overlay| !losers.contains_key(&overlay.name))
+        .collect();
     lightest_first.sort_by_key(|overlay| (overlay.weight, &overlay.name));
-    for InstanceType { labels, capacity, allocatable, capacity_overlaid, offerings, .. } in types {
-        let selects = |overlay: &NodeOverlay, offering: &Offering| selects(overlay, offering, [labels, &shared]);
+    for InstanceType {
+        labels,
+        capacity,
+        allocatable,
+        capacity_overlaid,
+        offerings,
+        ..
+    } in types
+    {
+        let selects = |overlay: &NodeOverlay, offering: &Offering| {
+            selects(overlay, offering, [labels, &shared])
+        };
         for overlay in &lightest_first {
-            if !overlay.capacity.extended.is_empty() && offerings.iter().any(|offering| selects(overlay, offering)) {
+            if !overlay.capacity.extended.is_empty()
+                && offerings.iter().any(|offering| selects(overlay, offering))
+            {
                 capacity.extended.extend(overlay.capacity.extended.clone());
-                allocatable.extended.extend(overlay.capacity.extended.clone());
+                allocatable
+                    .extended
+                    .extend(overlay.capacity.extended.clone());
                 *capacity_overlaid = true;
             }
         }
         for offering in offerings {
             let mut heaviest_first = lightest_first.iter().rev();
-            let pricing = heaviest_first.find(|overlay| overlay.price.is_some() && selects(overlay, offering));
+            let pricing = heaviest_first
+                .find(|overlay| overlay.price.is_some() && selects(overlay, offering));
             if let Some(change) = pricing.and_then(|overlay| overlay.price) {
                 offering.price = changed(offering.price, change);
                 offering.price_overlaid = true;
@@ -52,11 +77,25 @@ pub fn conflicts(
     let shared = shared_labels(class, pool);
     let clash = |a: &NodeOverlay, b: &NodeOverlay| {
         let prices = a.price.is_some() && b.price.is_some();
-        let resources = a.capacity.extended.keys().any(|name| b.capacity.extended.contains_key(name));
+        let resources = a
+            .capacity
+            .extended
+            .keys()
+            .any(|name| b.capacity.extended.contains_key(name));
         let meet = |instance_type: &InstanceType| {
-            let picks = |overlay, offering| selects(overlay, offering, [&instance_type.labels, &shared]);
-            let any = |overlay| instance_type.offerings.iter().any(|offering| picks(overlay, offering));
-            (prices && instance_type.offerings.iter().any(|offering| picks(a, offering) && picks(b, offering)))
+            let picks =
+                |overlay, offering| selects(overlay, offering, [&instance_type.labels, &shared]);
+            let any = |overlay| {
+                instance_type
+                    .offerings
+                    .iter()
+                    .any(|offering| picks(overlay, offering))
+            };
+            (prices
+                && instance_type
+                    .offerings
+                    .iter()
+                    .any(|offering| picks(a, offering) && picks(b, offering)))
                 || (resources && any(a) && any(b))
         };
         a.weight == b.weight && (prices || resources) && types.iter().any(meet)
@@ -77,16 +116,24 @@ pub fn conflicts(
 }
 
 fn shared_labels(class: &str, pool: Option<&NodePool>) -> Labels {
-    let mut shared = pool.map(|pool| pool.node_labels(&Labels::new())).unwrap_or_default();
+    let mut shared = pool
+        .map(|pool| pool.node_labels(&Labels::new()))
+        .unwrap_or_default();
     shared.insert(keys::NODE_CLASS.to_owned(), class.to_owned());
     shared
 }
 
 fn selects(overlay: &NodeOverlay, offering: &Offering, others: [&Labels; 2]) -> bool {
     overlay.selector.0.iter().all(|requirement| {
-        let own = offering.labels().find(|(key, _)| *key == requirement.key).map(|(_, value)| value);
-        requirement
-            .accepts(own.or_else(|| others.iter().find_map(|labels| Some(labels.get(&requirement.key)?.as_str()))))
+        let own = offering
+            .labels()
+            .find(|(key, _)| *key == requirement.key)
+            .map(|(_, value)| value);
+        requirement.accepts(own.or_else(|| {
+            others
+                .iter()
+                .find_map(|labels| Some(labels.get(&requirement.key)?.as_str()))
+        }))
     })
 }
 

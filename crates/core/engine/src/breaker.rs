@@ -1,8 +1,9 @@
 //! A circuit breaker that stops terminations while the view of the cluster or of EC2 is suspect.
 //!
-//! Garbage collection acts on what is missing, and a wrong view also looks like that: another account's credentials,
-//! an etcd restored from a backup, or a second cluster of the same name. Real nodes are lost a few at a time, so the
-//! breaker opens when many seem lost at once. It closes by itself once the views agree.
+//! Garbage collection acts on what is missing, and a wrong view also looks like that: another
+//! account's credentials, an etcd restored from a backup, or a second cluster of the same name.
+//! Real nodes are lost a few at a time, so the breaker opens when many seem lost at once. It closes
+//! by itself once the views agree.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -15,10 +16,18 @@ use crate::outbox::Outbox;
 use crate::time::{later, seconds};
 use crate::timers::Timers;
 
-/// Without these kinds, the engine cannot tell a node from garbage, nor an empty node from a full one.
-const ESSENTIAL_KINDS: [Kind; 6] =
-    [Kind::Pod, Kind::Node, Kind::NodeClaim, Kind::NodePool, Kind::NodeClass, Kind::PodDisruptionBudget];
-/// A watch sends nothing when it resumes, but it fails again within this time if it has not resumed.
+/// Without these kinds, the engine cannot tell a node from garbage, nor an empty node from a full
+/// one.
+const ESSENTIAL_KINDS: [Kind; 6] = [
+    Kind::Pod,
+    Kind::Node,
+    Kind::NodeClaim,
+    Kind::NodePool,
+    Kind::NodeClass,
+    Kind::PodDisruptionBudget,
+];
+/// A watch sends nothing when it resumes, but it fails again within this time if it has not
+/// resumed.
 const WATCH_RETRY: SignedDuration = seconds(70);
 /// A count of the NodeClaims that lack a Node is reused for this long.
 const RECOUNT_INTERVAL: SignedDuration = seconds(30);
@@ -48,7 +57,9 @@ impl Missing {
                 "NodeClaims have no instance in EC2; check the account, the region and the \
                  cluster's name"
             }
-            Self::Claims => "instances have no NodeClaim; check whether another cluster has this one's name",
+            Self::Claims => {
+                "instances have no NodeClaim; check whether another cluster has this one's name"
+            }
             Self::Nodes => "registered NodeClaims have no Node",
         }
     }
@@ -89,14 +100,18 @@ impl Breaker {
     }
 
     pub fn gauges(&self) -> impl Iterator<Item = Metric> {
-        let causes = Missing::ALL.map(|missing| (missing.metric_label(), self.open_for.contains(&missing)));
-        (causes.into_iter().chain([("stale_watch", self.cache_is_stale())]))
-            .map(|(cause, open)| BreakerOpen { cause }.set_flag(open))
+        let causes =
+            Missing::ALL.map(|missing| (missing.metric_label(), self.open_for.contains(&missing)));
+        (causes
+            .into_iter()
+            .chain([("stale_watch", self.cache_is_stale())]))
+        .map(|(cause, open)| BreakerOpen { cause }.set_flag(open))
     }
 
     pub fn on_watch_failed(&mut self, kind: Kind) {
         if ESSENTIAL_KINDS.contains(&kind) {
-            self.failed_watches.insert(kind, later(self.now, WATCH_RETRY));
+            self.failed_watches
+                .insert(kind, later(self.now, WATCH_RETRY));
         }
     }
 
@@ -116,15 +131,16 @@ impl Breaker {
         self.failed_watches.remove(&kind).is_some()
     }
 
-    /// Trusts the watches that have not failed again for [`WATCH_RETRY`]. Returns whether there were any.
+    /// Trusts the watches that have not failed again for [`WATCH_RETRY`]. Returns whether there
+    /// were any.
     pub fn trust_quiet_watches(&mut self) -> bool {
         let before = self.failed_watches.len();
         self.failed_watches.retain(|_, until| *until > self.now);
         self.failed_watches.len() < before
     }
 
-    /// Returns whether garbage collection may act on `count` of `total` objects having lost their counterpart. If the
-    /// loss is too large to believe, the breaker opens and warns.
+    /// Returns whether garbage collection may act on `count` of `total` objects having lost their
+    /// counterpart. If the loss is too large to believe, the breaker opens and warns.
     pub fn allows_collection(
         &mut self,
         index: &Index,
@@ -134,14 +150,16 @@ impl Breaker {
         total: usize,
     ) -> bool {
         let settings = index.settings();
-        if count <= settings.breaker_nodes as usize || count as f64 <= settings.breaker_share * total as f64 {
+        if count <= settings.breaker_nodes as usize
+            || count as f64 <= settings.breaker_share * total as f64
+        {
             self.open_for.remove(&missing);
             return !self.cache_is_stale();
         }
         self.open_for.insert(missing);
         let message = format!(
-            "the breaker is open and none of them is removed, as {count} of {total} {}. \
-             If that is true, set breaker-share to 100% in the {} ConfigMap",
+            "the breaker is open and none of them is removed, as {count} of {total} {}. If that \
+             is true, set breaker-share to 100% in the {} ConfigMap",
             missing.description(),
             joiner_model::CONFIG_MAP
         );
@@ -157,7 +175,8 @@ impl Breaker {
         let mut total = 0;
         let mut missing = 0;
         for claim in index.claims() {
-            if claim.status.conditions.is_true(ConditionType::Registered) && claim.deleted.is_none() {
+            if claim.status.conditions.is_true(ConditionType::Registered) && claim.deleted.is_none()
+            {
                 total += 1;
                 missing += usize::from(index.node_of(claim).is_none());
             }
@@ -166,7 +185,8 @@ impl Breaker {
         self.next_node_count = later(self.now, RECOUNT_INTERVAL);
     }
 
-    /// Returns whether a NodeClaim may be deleted because its Node is missing. If not, the NodeClaim is requeued.
+    /// Returns whether a NodeClaim may be deleted because its Node is missing. If not, the
+    /// NodeClaim is requeued.
     pub fn allows_deleting_nodeless(
         &mut self,
         index: &Index,

@@ -1,7 +1,8 @@
-//! The engine's view of the cluster: what the watches have shown, with the engine's own writes laid over it.
+//! The engine's view of the cluster: what the watches have shown, with the engine's own writes laid
+//! over it.
 //!
-//! Like controller-runtime's client, the cache serves reads and takes writes. Unlike that client, it shows a write at
-//! once, so a reconciler never acts twice because its watch is behind.
+//! Like controller-runtime's client, the cache serves reads and takes writes. Unlike that client,
+//! it shows a write at once, so a reconciler never acts twice because its watch is behind.
 //!
 //! | Module | Job |
 //! |---|---|
@@ -27,17 +28,20 @@ use self::assumed_pods::AssumedPods;
 use self::edits::Edit;
 pub(crate) use self::edits::{Cordon, NodeEdit, disrupted_taint};
 pub(crate) use self::index::{
-    Changes, InstanceTypes, PodShape, awaits_daemon, in_shifted_zone, is_foreign, is_tainted, needs_cordon, pool_usage,
-    zone_offering,
+    Changes, InstanceTypes, PodShape, awaits_daemon, in_shifted_zone, is_foreign, is_tainted,
+    needs_cordon, pool_usage, zone_offering,
 };
-pub use self::index::{Index, StateNodeId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject};
+pub use self::index::{
+    Index, StateNodeId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject,
+};
 use self::writes::WriteQueue;
 use crate::conditions::condition;
 use crate::dry_run::{RunMode, SideEffect};
 use crate::interface::Config;
 use crate::outbox::Priority;
 
-/// The [`Index`], to which it dereferences, together with the writes that the watches have not shown yet.
+/// The [`Index`], to which it dereferences, together with the writes that the watches have not
+/// shown yet.
 pub(crate) struct Cache {
     now: Timestamp,
     mode: RunMode,
@@ -96,7 +100,9 @@ impl Cache {
     }
 
     pub fn uid(&self, key: &ObjectKey) -> Option<String> {
-        self.index.get(key).map(|object| edits::uid_of(&object).to_owned())
+        self.index
+            .get(key)
+            .map(|object| edits::uid_of(&object).to_owned())
     }
 
     /// Patches an object of any kind but Node. A patch that would change nothing is not sent.
@@ -119,36 +125,79 @@ impl Cache {
     }
 
     /// Sets annotations on an object of any kind but Node.
-    pub fn annotate(&mut self, key: ObjectKey, annotations: impl IntoIterator<Item = (String, String)>) {
-        let annotations = annotations.into_iter().map(|(key, value)| (key, Some(value))).collect();
-        self.patch(key, Patch::Meta(MetaPatch { annotations, ..MetaPatch::default() }), Priority::Normal);
+    pub fn annotate(
+        &mut self,
+        key: ObjectKey,
+        annotations: impl IntoIterator<Item = (String, String)>,
+    ) {
+        let annotations = annotations
+            .into_iter()
+            .map(|(key, value)| (key, Some(value)))
+            .collect();
+        self.patch(
+            key,
+            Patch::Meta(MetaPatch {
+                annotations,
+                ..MetaPatch::default()
+            }),
+            Priority::Normal,
+        );
     }
 
     /// Adds or removes Karpenter's finalizer on a NodeClaim or an EC2NodeClass.
     pub fn set_finalizer(&mut self, key: ObjectKey, present: bool) {
-        self.patch(key, Patch::Meta(MetaPatch { finalizer: Some(present), ..MetaPatch::default() }), Priority::Normal);
+        self.patch(
+            key,
+            Patch::Meta(MetaPatch {
+                finalizer: Some(present),
+                ..MetaPatch::default()
+            }),
+            Priority::Normal,
+        );
     }
 
     pub fn edit_claim_status(&mut self, name: &str, change: impl FnOnce(&mut ClaimStatus)) {
         if let Some(mut status) = self.index.claim(name).map(|claim| claim.status.clone()) {
             change(&mut status);
-            self.patch(ObjectKey::claim(name), Patch::ClaimStatus(Box::new(status)), Priority::Normal);
+            self.patch(
+                ObjectKey::claim(name),
+                Patch::ClaimStatus(Box::new(status)),
+                Priority::Normal,
+            );
         }
     }
 
     /// `why` is the condition's reason and its message.
-    pub fn set_claim_condition(&mut self, name: &str, kind: ConditionType, status: Option<bool>, why: (&str, &str)) {
+    pub fn set_claim_condition(
+        &mut self,
+        name: &str,
+        kind: ConditionType,
+        status: Option<bool>,
+        why: (&str, &str),
+    ) {
         let generation = self.index.claim(name).map_or(0, |claim| claim.generation);
         let condition = condition(self.now, generation, kind, status, why);
         self.edit_claim_status(name, |status| status.conditions.set(condition));
     }
 
     /// `why` is the condition's reason and its message.
-    pub fn set_pool_condition(&mut self, name: &str, kind: ConditionType, status: Option<bool>, why: (&str, &str)) {
+    pub fn set_pool_condition(
+        &mut self,
+        name: &str,
+        kind: ConditionType,
+        status: Option<bool>,
+        why: (&str, &str),
+    ) {
         if let Some(pool) = self.index.pool(name) {
             let mut pool_status = pool.status.clone();
-            pool_status.conditions.set(condition(self.now, pool.generation, kind, status, why));
-            self.patch(ObjectKey::pool(name), Patch::PoolStatus(pool_status), Priority::Normal);
+            pool_status
+                .conditions
+                .set(condition(self.now, pool.generation, kind, status, why));
+            self.patch(
+                ObjectKey::pool(name),
+                Patch::PoolStatus(pool_status),
+                Priority::Normal,
+            );
         }
     }
 

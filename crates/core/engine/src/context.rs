@@ -78,7 +78,9 @@ impl Context {
         if let Some((id, caller)) = self.outbox.send_cloud_call(call) {
             self.replies
                 .cloud
-                .insert(id, caller, move |reconciler, cx, reply| on_reply(reconciler, cx, reader.read(reply)));
+                .insert(id, caller, move |reconciler, cx, reply| {
+                    on_reply(reconciler, cx, reader.read(reply))
+                });
         }
     }
 
@@ -108,11 +110,21 @@ impl Context {
     }
 
     /// Records an event on a Node and on its NodeClaim, or on whichever of them exists.
-    pub fn node_event(&mut self, id: &StateNodeId, warning: bool, reason: &'static str, message: &str) {
+    pub fn node_event(
+        &mut self,
+        id: &StateNodeId,
+        warning: bool,
+        reason: &'static str,
+        message: &str,
+    ) {
         let (claim, node) = self.cache.claim_and_node(id);
-        let keys = [claim.map(|claim| ObjectKey::claim(&claim.name)), node.map(|node| ObjectKey::node(&node.name))];
+        let keys = [
+            claim.map(|claim| ObjectKey::claim(&claim.name)),
+            node.map(|node| ObjectKey::node(&node.name)),
+        ];
         for key in keys.into_iter().flatten() {
-            self.outbox.record_event(key, warning, reason, message.to_owned());
+            self.outbox
+                .record_event(key, warning, reason, message.to_owned());
         }
     }
 }

@@ -1,8 +1,9 @@
 //! The one place that decides what a dry run may do.
 //!
-//! A dry run decides and reports, but changes nothing. Other modules never read the flag: they name the
-//! [`SideEffect`] that they are about to have, and [`RunMode::allows`] answers. The outbox and the cache ask for every
-//! call, event and write, so a reconciler that never asks is still safe in a dry run.
+//! A dry run decides and reports, but changes nothing. Other modules never read the flag: they name
+//! the [`SideEffect`] that they are about to have, and [`RunMode::allows`] answers. The outbox and
+//! the cache ask for every call, event and write, so a reconciler that never asks is still safe in
+//! a dry run.
 
 use joiner_model::ApiCall;
 use joiner_model::cloud::CloudCall;
@@ -25,12 +26,14 @@ pub(crate) enum SideEffect<'a> {
     Event,
     /// Creating, editing or deleting an object, or changing the cache as if that had been done.
     Write,
-    /// Reporting a decision that was reported a moment ago. A dry run never acts on a decision, so it reaches the
-    /// same one again and again.
+    /// Reporting a decision that was reported a moment ago. A dry run never acts on a decision, so
+    /// it reaches the same one again and again.
     RepeatedDecision,
-    /// Starting a disruption command, or cleaning up after one. A dry run reports every command that it finds.
+    /// Starting a disruption command, or cleaning up after one. A dry run reports every command
+    /// that it finds.
     Disruption,
-    /// Looking for leaked instances and NodeClaims. In a dry run they belong to the controller that is in charge.
+    /// Looking for leaked instances and NodeClaims. In a dry run they belong to the controller that
+    /// is in charge.
     GarbageCollection,
     /// Acting on a notice from AWS. A dry run only announces the notice.
     Interruption,
@@ -38,7 +41,9 @@ pub(crate) enum SideEffect<'a> {
 
 impl RunMode {
     pub fn of(config: &Config) -> Self {
-        Self { dry_run: config.dry_run || config.settings.dry_run }
+        Self {
+            dry_run: config.dry_run || config.settings.dry_run,
+        }
     }
 
     pub fn allows(self, effect: SideEffect) -> bool {
@@ -46,7 +51,8 @@ impl RunMode {
     }
 }
 
-/// This lists what is safe, so that a new kind of call is withheld from a dry run until it is added here.
+/// This lists what is safe, so that a new kind of call is withheld from a dry run until it is added
+/// here.
 fn is_read_only(effect: SideEffect) -> bool {
     matches!(
         effect,
@@ -57,7 +63,10 @@ fn is_read_only(effect: SideEffect) -> bool {
                     | CloudCall::DescribeInstance { .. }
                     | CloudCall::ListInstances
                     | CloudCall::Interruption(
-                        Call::Inspect { .. } | Call::Statuses | Call::ZonalShifts | Call::WaitingHooks { .. }
+                        Call::Inspect { .. }
+                            | Call::Statuses
+                            | Call::ZonalShifts
+                            | Call::WaitingHooks { .. }
                     )
             )
     )

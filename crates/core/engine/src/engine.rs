@@ -1,4 +1,5 @@
-//! The step: it routes one event, runs the reconcilers until they come to rest, and returns their actions.
+//! The step: it routes one event, runs the reconcilers until they come to rest, and returns their
+//! actions.
 
 use joiner_model::{ApiResult, Kind, Timestamp};
 
@@ -10,7 +11,8 @@ use crate::metrics;
 use crate::reconciler::Reconciler;
 use crate::reconcilers::{self, Entry};
 
-/// Reconcilers react to each other's edits within a step. A pair that never comes to rest must not hang the controller.
+/// Reconcilers react to each other's edits within a step. A pair that never comes to rest must not
+/// hang the controller.
 const MAX_ROUNDS: usize = 32;
 
 /// All of the controller's rules and state, without its I/O.
@@ -24,7 +26,11 @@ impl Engine {
     pub fn new(config: Config) -> Self {
         let cx = Context::new(&config);
         let reconcilers = reconcilers::all(&config, cx.mode);
-        Self { cx, reconcilers, started: false }
+        Self {
+            cx,
+            reconcilers,
+            started: false,
+        }
     }
 
     /// Handles one event, and returns what the shell is to do about it.
@@ -39,7 +45,12 @@ impl Engine {
         } else {
             self.cx.cache.take_changes();
         }
-        let Context { cache, outbox, timers, .. } = &mut self.cx;
+        let Context {
+            cache,
+            outbox,
+            timers,
+            ..
+        } = &mut self.cx;
         cache.flush_writes(outbox, timers);
         outbox.take_actions(|key| cache.uid(key).unwrap_or_default())
     }
@@ -62,15 +73,24 @@ impl Engine {
         &self.cx.cache
     }
 
-    /// Returns every gauge's present value, for a scrape. [`crate::NodeGauges`] has the gauges of single nodes.
+    /// Returns every gauge's present value, for a scrape. [`crate::NodeGauges`] has the gauges of
+    /// single nodes.
     pub fn gauges(&self) -> Vec<Metric> {
-        let mut gauges = metrics::gauges(&self.cx.cache, self.cx.signals.provisioning.get().unplaced_pods);
-        gauges.extend(self.reconcilers.iter().flat_map(|entry| entry.reconciler.gauges(&self.cx)));
+        let mut gauges = metrics::gauges(
+            &self.cx.cache,
+            self.cx.signals.provisioning.get().unplaced_pods,
+        );
+        gauges.extend(
+            self.reconcilers
+                .iter()
+                .flat_map(|entry| entry.reconciler.gauges(&self.cx)),
+        );
         gauges.extend(self.cx.breaker.gauges());
         gauges
     }
 
-    /// Returns whether a watch has failed or is listing again, so that the cache may lag behind the cluster.
+    /// Returns whether a watch has failed or is listing again, so that the cache may lag behind the
+    /// cluster.
     pub fn cache_is_stale(&self) -> bool {
         self.cx.breaker.cache_is_stale()
     }
@@ -81,7 +101,8 @@ impl Engine {
         cx.set_time(now);
         while let Some(key) = cx.timers.pop_due() {
             cx.cache.requeue(&key);
-            cx.cache.send_next_write(&mut cx.outbox, &mut cx.timers, &key);
+            cx.cache
+                .send_next_write(&mut cx.outbox, &mut cx.timers, &key);
         }
         let now = cx.now;
         cx.cache.mark_available_where(|_, until| until <= now);
@@ -95,7 +116,9 @@ impl Engine {
             Event::Applied(object) => {
                 let key = object.key();
                 self.on_watch_event(key.kind);
-                self.cx.cache.on_applied(&mut self.cx.outbox, &mut self.cx.timers, key, object);
+                self.cx
+                    .cache
+                    .on_applied(&mut self.cx.outbox, &mut self.cx.timers, key, object);
             }
             Event::Deleted(key) => {
                 self.on_watch_event(key.kind);
@@ -126,18 +149,31 @@ impl Engine {
                     self.run(caller, |reconciler, cx| handler(reconciler, cx, answer));
                 }
             }
-            Event::JobDone(result) => self.run(result.caller, |reconciler, cx| reconciler.on_job(cx, result.solution)),
+            Event::JobDone(result) => self.run(result.caller, |reconciler, cx| {
+                reconciler.on_job(cx, result.solution)
+            }),
             Event::Tick => {}
         }
     }
 
     fn on_api(&mut self, id: CallId, result: ApiResult) {
-        let Context { now, cache, outbox, timers, drainer, .. } = &mut self.cx;
-        let Some((caller, call)) = outbox.finish_api_call(id) else { return };
+        let Context {
+            now,
+            cache,
+            outbox,
+            timers,
+            drainer,
+            ..
+        } = &mut self.cx;
+        let Some((caller, call)) = outbox.finish_api_call(id) else {
+            return;
+        };
         match caller {
             Caller::Cache => cache.on_write_result(outbox, timers, id, &call, result),
             Caller::Drainer => drainer.on_result(cache, outbox, *now, call, result),
-            Caller::Reconciler(caller) => self.run(caller, |reconciler, cx| reconciler.on_api(cx, call, result)),
+            Caller::Reconciler(caller) => {
+                self.run(caller, |reconciler, cx| reconciler.on_api(cx, call, result))
+            }
         }
     }
 
@@ -170,12 +206,18 @@ impl Engine {
             if round > 0 && changes.is_empty() {
                 return;
             }
-            self.cx.drainer.retry_blocked_evictions(&mut self.cx.cache, self.cx.now, &changes);
+            self.cx
+                .drainer
+                .retry_blocked_evictions(&mut self.cx.cache, self.cx.now, &changes);
             metrics::time_pods(&mut self.cx, &changes);
             for position in 0..self.reconcilers.len() {
-                self.run(ReconcilerId(position), |reconciler, cx| reconciler.reconcile(cx, &changes));
+                self.run(ReconcilerId(position), |reconciler, cx| {
+                    reconciler.reconcile(cx, &changes)
+                });
             }
         }
-        self.cx.outbox.warn("a step did not come to rest; this is a fault in Joiner".to_owned());
+        self.cx
+            .outbox
+            .warn("a step did not come to rest; this is a fault in Joiner".to_owned());
     }
 }

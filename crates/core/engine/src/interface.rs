@@ -1,4 +1,5 @@
-//! What passes between the engine and the shell that drives it. The shell is the controller or the simulator.
+//! What passes between the engine and the shell that drives it. The shell is the controller or the
+//! simulator.
 
 use std::sync::Arc;
 
@@ -19,9 +20,11 @@ pub struct Config {
     pub catalog: Arc<Catalog>,
     /// Names and client tokens follow from the seed, so each start of a controller needs another.
     pub seed: u64,
-    /// The engine decides and reports, but sends no call that changes anything, and records no event.
+    /// The engine decides and reports, but sends no call that changes anything, and records no
+    /// event.
     pub dry_run: bool,
-    /// RBAC does not allow `pods/binding`. The engine also finds that out from its first refused binding.
+    /// RBAC does not allow `pods/binding`. The engine also finds that out from its first refused
+    /// binding.
     pub binding_denied: bool,
     /// Images and subnets are looked up again this often. `None` means every minute.
     pub class_refresh: Option<jiff::SignedDuration>,
@@ -38,12 +41,14 @@ pub struct CallId(pub u64);
 pub enum Event {
     Applied(Object),
     Deleted(ObjectKey),
-    /// A watch starts over. Objects of this kind that are not applied again before `ListDone` are gone.
+    /// A watch starts over. Objects of this kind that are not applied again before `ListDone` are
+    /// gone.
     ListStarted(Kind),
     ListDone(Kind),
     /// Changes may be missed until the watch resumes, which it does by itself.
     WatchFailed(Kind),
-    /// Every first list is in, and this process is the leader. Until then the engine only fills its cache.
+    /// Every first list is in, and this process is the leader. Until then the engine only fills its
+    /// cache.
     Start,
     Api(CallId, ApiResult),
     Cloud(CallId, CloudReply),
@@ -56,7 +61,8 @@ pub enum Event {
 /// The output of a step, which the shell carries out.
 #[derive(Debug)]
 pub enum Action {
-    /// Calls may run at the same time, because the engine never has two writes to one object in flight.
+    /// Calls may run at the same time, because the engine never has two writes to one object in
+    /// flight.
     Api {
         id: CallId,
         call: ApiCall,
@@ -96,7 +102,8 @@ pub struct KubeEvent {
 /// Something that the engine chose to do, or in a dry run would do.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Decision {
-    /// The reason is Karpenter's word, such as `provisioned`, `underutilized`, `drifted` or `spot_interrupted`.
+    /// The reason is Karpenter's word, such as `provisioned`, `underutilized`, `drifted` or
+    /// `spot_interrupted`.
     pub reason: &'static str,
     /// The message is one sentence for a person.
     pub message: String,

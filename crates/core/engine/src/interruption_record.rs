@@ -79,23 +79,32 @@ impl InterruptionRecord {
     }
 
     pub fn patch(&self) -> MetaPatch {
-        if *self == Self::default() { INTERRUPTION.remove() } else { INTERRUPTION.set(json_payload(self)) }
+        if *self == Self::default() {
+            INTERRUPTION.remove()
+        } else {
+            INTERRUPTION.set(json_payload(self))
+        }
     }
 
     /// Adds a deadline. A later or less certain one never undoes an earlier or more certain one.
     pub fn end_by(&mut self, new: End) {
         let old = self.end.unwrap_or(new);
-        self.end = Some(End { deadline: old.deadline.min(new.deadline), certain: old.certain || new.certain });
+        self.end = Some(End {
+            deadline: old.deadline.min(new.deadline),
+            certain: old.certain || new.certain,
+        });
     }
 }
 
 /// Returns why a NodeClaim should be replaced as a drifted one is: within budgets, and with the
 /// replacement first.
 pub(crate) fn wants_replacement(claim: &NodeClaim) -> Option<&'static str> {
-    InterruptionRecord::read(&claim.annotations)?.replace.map(|why| match why {
-        Replace::Maintenance => "scheduled_change",
-        Replace::Rebalance => "rebalance_recommendation",
-    })
+    InterruptionRecord::read(&claim.annotations)?
+        .replace
+        .map(|why| match why {
+            Replace::Maintenance => "scheduled_change",
+            Replace::Rebalance => "rebalance_recommendation",
+        })
 }
 
 #[cfg(test)]
@@ -111,8 +120,16 @@ mod tests {
             r#""start":"2026-01-09T00:00:00Z","deadline":"2026-01-09T00:00:00Z"}},"#,
             r#""maintenanceClosed":"2025-12-01T00:00:00Z","replace":"maintenance","cordoned":true,"draining":true}"#,
         );
-        let record = InterruptionRecord::read(&[(INTERRUPTION.key.to_owned(), text.to_owned())].into()).unwrap();
-        assert_eq!(record.patch().annotations[INTERRUPTION.key].as_deref(), Some(text));
-        assert_eq!(InterruptionRecord::default().patch().annotations[INTERRUPTION.key], None);
+        let record =
+            InterruptionRecord::read(&[(INTERRUPTION.key.to_owned(), text.to_owned())].into())
+                .unwrap();
+        assert_eq!(
+            record.patch().annotations[INTERRUPTION.key].as_deref(),
+            Some(text)
+        );
+        assert_eq!(
+            InterruptionRecord::default().patch().annotations[INTERRUPTION.key],
+            None
+        );
     }
 }

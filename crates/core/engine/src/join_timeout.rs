@@ -27,21 +27,37 @@ pub(crate) struct JoinTimeout {
 }
 
 pub(crate) fn is_windows(index: &Index, claim: &NodeClaim) -> bool {
-    claim.labels.get(keys::OS).is_some_and(|system| system == "windows")
-        || index.class(&claim.template.node_class).is_some_and(|class| class.family().is_windows())
+    claim
+        .labels
+        .get(keys::OS)
+        .is_some_and(|system| system == "windows")
+        || index
+            .class(&claim.template.node_class)
+            .is_some_and(|class| class.family().is_windows())
 }
 
 impl JoinTimeout {
     pub fn of(index: &Index, claim: &NodeClaim) -> Self {
         if claim.status.provider_id.is_none() {
-            return Self { since: claim.created, limit: LAUNCH_TIMEOUT };
+            return Self {
+                since: claim.created,
+                limit: LAUNCH_TIMEOUT,
+            };
         }
         let settings = &index.settings().join;
-        let of_class = index.class(&claim.template.node_class).and_then(|class| class.settings().join_timeout);
-        let limit =
-            of_class.unwrap_or(if is_windows(index, claim) { settings.windows_timeout } else { settings.timeout });
+        let of_class = index
+            .class(&claim.template.node_class)
+            .and_then(|class| class.settings().join_timeout);
+        let limit = of_class.unwrap_or(if is_windows(index, claim) {
+            settings.windows_timeout
+        } else {
+            settings.timeout
+        });
         let conditions = &claim.status.conditions;
-        let since = conditions.true_since(Registered).or(conditions.true_since(Launched)).unwrap_or(claim.created);
+        let since = conditions
+            .true_since(Registered)
+            .or(conditions.true_since(Launched))
+            .unwrap_or(claim.created);
         Self { since, limit }
     }
 
@@ -57,11 +73,14 @@ impl JoinTimeout {
     /// Returns when the next diagnosis after the one at `last` is due, if one is due before the
     /// timeout.
     pub fn next_diagnosis(self, last: Option<Timestamp>) -> Option<Timestamp> {
-        (1..PARTS).map(|part| later(self.since, self.limit / PARTS * part)).find(|time| Some(*time) > last)
+        (1..PARTS)
+            .map(|part| later(self.since, self.limit / PARTS * part))
+            .find(|time| Some(*time) > last)
     }
 }
 
-/// Returns until when a deleted NodeClaim's instance is kept for inspection, unless it is being terminated already.
+/// Returns until when a deleted NodeClaim's instance is kept for inspection, unless it is being
+/// terminated already.
 pub(crate) fn kept_until(claim: &NodeClaim) -> Option<Timestamp> {
     if claim.status.conditions.is_true(InstanceTerminating) {
         return None;

@@ -1,10 +1,11 @@
 //! The node life cycle as a pure step: events and time go in, and actions come out.
 //!
-//! [`Engine::step`] stores an event in the cache and then lets each reconciler look at what has changed. Nothing here
-//! reads a clock, opens a socket or spawns a thread, so the controller and the simulator run the same rules.
+//! [`Engine::step`] stores an event in the cache and then lets each reconciler look at what has
+//! changed. Nothing here reads a clock, opens a socket or spawns a thread, so the controller and
+//! the simulator run the same rules.
 //!
-//! A module imports only from the rows below its own, and no reconciler imports another. A test checks that no
-//! import circle appears.
+//! A module imports only from the rows below its own, and no reconciler imports another. A test
+//! checks that no import circle appears.
 //!
 //! | Modules | Job |
 //! |---|---|
@@ -43,7 +44,9 @@ mod static_drift;
 mod time;
 mod timers;
 
-pub use cache::{Index, StateNodeId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject};
+pub use cache::{
+    Index, StateNodeId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject,
+};
 pub use engine::Engine;
 pub use interface::*;
 pub use metrics::NodeGauges;

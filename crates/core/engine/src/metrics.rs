@@ -6,9 +6,10 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::metrics::{
-    ClusterStateNodeCount, Descriptor, Gauge, Metric, NodePoolsCost, NodePoolsLimit, NodePoolsUsage, NodesAllocatable,
-    NodesSystemOverhead, NodesTotalDaemonRequests, NodesTotalPodRequests, PodsBoundDuration, PodsStartupDuration,
-    SchedulerQueueDepth, SchedulerUnschedulablePodsCount, Series, Timer,
+    ClusterStateNodeCount, Descriptor, Gauge, Metric, NodePoolsCost, NodePoolsLimit,
+    NodePoolsUsage, NodesAllocatable, NodesSystemOverhead, NodesTotalDaemonRequests,
+    NodesTotalPodRequests, PodsBoundDuration, PodsStartupDuration, SchedulerQueueDepth,
+    SchedulerUnschedulablePodsCount, Series, Timer,
 };
 use joiner_model::{Resources, StateNode, keys};
 
@@ -18,10 +19,12 @@ use crate::context::Context;
 /// Observes how long after their creation pods were bound, and how long until they ran.
 pub(crate) fn time_pods(cx: &mut Context, changes: &Changes) {
     for pod in &changes.pods_bound {
-        cx.outbox.measure(PodsBoundDuration.observe(cx.now.duration_since(pod.created)));
+        cx.outbox
+            .measure(PodsBoundDuration.observe(cx.now.duration_since(pod.created)));
     }
     for pod in &changes.pods_started {
-        cx.outbox.measure(PodsStartupDuration.observe(cx.now.duration_since(pod.created)));
+        cx.outbox
+            .measure(PodsStartupDuration.observe(cx.now.duration_since(pod.created)));
     }
 }
 
@@ -31,12 +34,18 @@ pub(crate) fn gauges(index: &Index, unplaced: usize) -> Vec<Metric> {
     let controller = "provisioner";
     let mut gauges = vec![
         ClusterStateNodeCount.set(index.nodes().count() as f64),
-        SchedulerQueueDepth { controller }.set(index.waiting().count().saturating_sub(unplaced) as f64),
+        SchedulerQueueDepth { controller }
+            .set(index.waiting().count().saturating_sub(unplaced) as f64),
         SchedulerUnschedulablePodsCount { controller }.set(unplaced as f64),
     ];
     let mut costs = BTreeMap::<_, f64>::new();
-    for claim in index.claims().filter(|claim| claim.status.provider_id.is_some()) {
-        let price = index.state_node(&StateNodeId::Claim(claim.name.clone())).and_then(|state_node| state_node.price);
+    for claim in index
+        .claims()
+        .filter(|claim| claim.status.provider_id.is_some())
+    {
+        let price = index
+            .state_node(&StateNodeId::Claim(claim.name.clone()))
+            .and_then(|state_node| state_node.price);
         *costs.entry(claim.pool().unwrap_or_default()).or_default() += price.unwrap_or(0.0);
     }
     let usage = pool_usage(index);
@@ -44,11 +53,23 @@ pub(crate) fn gauges(index: &Index, unplaced: usize) -> Vec<Metric> {
         let nodepool = pool.name.as_str();
         for (resource, limit) in &pool.limits {
             let (resource_type, value) = as_gauge(resource, *limit);
-            gauges.push(NodePoolsLimit { nodepool, resource_type: &resource_type }.set(value));
+            gauges.push(
+                NodePoolsLimit {
+                    nodepool,
+                    resource_type: &resource_type,
+                }
+                .set(value),
+            );
         }
         for (resource, amount) in usage.get(nodepool).into_iter().flat_map(Resources::iter) {
             let (resource_type, value) = as_gauge(resource, amount);
-            gauges.push(NodePoolsUsage { nodepool, resource_type: &resource_type }.set(value));
+            gauges.push(
+                NodePoolsUsage {
+                    nodepool,
+                    resource_type: &resource_type,
+                }
+                .set(value),
+            );
         }
         gauges.push(NodePoolsCost { nodepool }.set(costs.get(nodepool).copied().unwrap_or(0.0)));
     }
@@ -59,7 +80,10 @@ pub(crate) fn gauges(index: &Index, unplaced: usize) -> Vec<Metric> {
 /// them.
 fn as_gauge(resource: &str, amount: i64) -> (String, f64) {
     let unit = if resource == keys::CPU { 1000.0 } else { 1.0 };
-    (resource.to_lowercase().replace('-', "_"), amount as f64 / unit)
+    (
+        resource.to_lowercase().replace('-', "_"),
+        amount as f64 / unit,
+    )
 }
 
 /// The gauges of single nodes. There may be 100,000, so they are worked out off the main loop, as
@@ -107,10 +131,15 @@ impl NodeGauges {
     }
 
     /// Iterates over the metrics, each with its series for all nodes.
-    pub fn families(&self) -> impl Iterator<Item = (&'static Descriptor, impl Iterator<Item = Metric>)> {
-        NODE_METRICS
-            .into_iter()
-            .map(|(descriptor, series_of)| (descriptor, self.0.iter().flat_map(move |node| series_of(node))))
+    pub fn families(
+        &self,
+    ) -> impl Iterator<Item = (&'static Descriptor, impl Iterator<Item = Metric>)> {
+        NODE_METRICS.into_iter().map(|(descriptor, series_of)| {
+            (
+                descriptor,
+                self.0.iter().flat_map(move |node| series_of(node)),
+            )
+        })
     }
 }
 
@@ -123,7 +152,11 @@ fn pod_requests(node: &StateNode) -> Resources {
 }
 
 fn daemon_requests(node: &StateNode) -> Resources {
-    node.pods.iter().filter(|pod| pod.is_daemon()).map(|pod| &pod.spec.requests).sum()
+    node.pods
+        .iter()
+        .filter(|pod| pod.is_daemon())
+        .map(|pod| &pod.spec.requests)
+        .sum()
 }
 
 fn system_overhead(node: &StateNode) -> Resources {

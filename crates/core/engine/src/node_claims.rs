@@ -6,8 +6,8 @@ use std::sync::Arc;
 use joiner_model::annotations::{self, LAUNCH_ATTEMPT, PLANNED_PODS};
 use joiner_model::metrics::{Counter, NodeClaimsCreated, NodeClaimsDisrupted};
 use joiner_model::{
-    Labels, MetaPatch, NodeClaim, NodePool, NodeTemplate, ObjectKey, Operator, Patch, Placement, PlannedNode,
-    Requirement, Timestamp, keys,
+    Labels, MetaPatch, NodeClaim, NodePool, NodeTemplate, ObjectKey, Operator, Patch, Placement,
+    PlannedNode, Requirement, Timestamp, keys,
 };
 
 use crate::cache::{PodShape, StateNodeId};
@@ -27,26 +27,53 @@ const NAME_PREFIX_LENGTH: usize = 57;
 
 /// Returns when a NodeClaim's pods are deleted whatever protects them.
 pub(crate) fn deadline_of(claim: &NodeClaim) -> Option<Timestamp> {
-    claim.annotations.get(keys::TERMINATION_TIMESTAMP)?.parse().ok()
+    claim
+        .annotations
+        .get(keys::TERMINATION_TIMESTAMP)?
+        .parse()
+        .ok()
 }
 
 /// Creates a NodeClaim for each planned node, and nominates the node's pods for it. Returns the
 /// names of the NodeClaims that were created.
-pub(crate) fn create(cx: &mut Context, nodes: &[PlannedNode], reason: &'static str, priority: Priority) -> Vec<String> {
+pub(crate) fn create(
+    cx: &mut Context,
+    nodes: &[PlannedNode],
+    reason: &'static str,
+    priority: Priority,
+) -> Vec<String> {
     if !cx.mode.allows(SideEffect::Write) {
         return Vec::new();
     }
     let mut names = Vec::new();
     for node in nodes {
-        let Some(pool) = cx.cache.pool(&node.pool).cloned() else { continue };
+        let Some(pool) = cx.cache.pool(&node.pool).cloned() else {
+            continue;
+        };
         let claim = Arc::new(claim_for(cx, &pool, node));
         names.push(claim.name.clone());
         let id = StateNodeId::Claim(claim.name.clone());
-        let priority = if cx.outbox.urgent_calls() < URGENT_BACKLOG { priority } else { Priority::Normal };
-        cx.cache.create_claim(&mut cx.outbox, &mut cx.timers, claim, priority);
+        let priority = if cx.outbox.urgent_calls() < URGENT_BACKLOG {
+            priority
+        } else {
+            Priority::Normal
+        };
+        cx.cache
+            .create_claim(&mut cx.outbox, &mut cx.timers, claim, priority);
         cx.cache.nominate(&id, &node.pods);
-        let relaxed = if node.min_values_relaxed { "true" } else { "false" };
-        cx.outbox.measure(NodeClaimsCreated { reason, nodepool: &pool.name, min_values_relaxed: relaxed }.increment());
+        let relaxed = if node.min_values_relaxed {
+            "true"
+        } else {
+            "false"
+        };
+        cx.outbox.measure(
+            NodeClaimsCreated {
+                reason,
+                nodepool: &pool.name,
+                min_values_relaxed: relaxed,
+            }
+            .increment(),
+        );
     }
     names
 }
@@ -66,23 +93,42 @@ pub(crate) fn nominate(cx: &mut Context, placements: &[Placement]) {
             && !cx.cache.is_open_to_scheduler(&id)
         {
             let state_node = cx.cache.state_node(&id).unwrap_or_default();
-            let planned =
-                PodShape::encode_counts(state_node.pods.iter().filter(|pod| !pod.is_daemon() && !pod.is_static()));
+            let planned = PodShape::encode_counts(
+                state_node
+                    .pods
+                    .iter()
+                    .filter(|pod| !pod.is_daemon() && !pod.is_static()),
+            );
             let patch = PLANNED_PODS.set(planned);
-            cx.cache.patch(ObjectKey::claim(name), Patch::Meta(patch), Priority::Normal);
+            cx.cache
+                .patch(ObjectKey::claim(name), Patch::Meta(patch), Priority::Normal);
         }
     }
 }
 
 /// Deletes a NodeClaim, which drains its node and terminates its instance. `reason` is Karpenter's
 /// word for why. Of all the deadlines that a NodeClaim is given, the earliest holds.
-pub(crate) fn terminate(cx: &mut Context, name: &str, reason: &'static str, deadline: Option<Timestamp>) {
+pub(crate) fn terminate(
+    cx: &mut Context,
+    name: &str,
+    reason: &'static str,
+    deadline: Option<Timestamp>,
+) {
     if !cx.mode.allows(SideEffect::Write) {
         return;
     }
-    let Some(claim) = cx.cache.claim(name).cloned() else { return };
+    let Some(claim) = cx.cache.claim(name).cloned() else {
+        return;
+    };
     if let Some(node) = cx.cache.node_of(&claim).map(|node| node.name.clone()) {
-        cx.cache.taint_for_drain(&node, if deadline.is_some() { Priority::Urgent } else { Priority::Normal });
+        cx.cache.taint_for_drain(
+            &node,
+            if deadline.is_some() {
+                Priority::Urgent
+            } else {
+                Priority::Normal
+            },
+        );
     }
     if let Some(deadline) = deadline {
         set_deadline(cx, &claim, deadline);
@@ -90,8 +136,18 @@ pub(crate) fn terminate(cx: &mut Context, name: &str, reason: &'static str, dead
     if claim.deleted.is_none() {
         cx.cache.delete(ObjectKey::claim(name), Priority::Normal);
         let nodepool = claim.pool().unwrap_or_default();
-        let capacity_type = claim.labels.get(keys::CAPACITY_TYPE).map_or("", String::as_str);
-        cx.outbox.measure(NodeClaimsDisrupted { reason, nodepool, capacity_type }.increment());
+        let capacity_type = claim
+            .labels
+            .get(keys::CAPACITY_TYPE)
+            .map_or("", String::as_str);
+        cx.outbox.measure(
+            NodeClaimsDisrupted {
+                reason,
+                nodepool,
+                capacity_type,
+            }
+            .increment(),
+        );
     }
 }
 
@@ -99,36 +155,60 @@ pub(crate) fn terminate(cx: &mut Context, name: &str, reason: &'static str, dead
 pub(crate) fn set_deadline(cx: &mut Context, claim: &NodeClaim, deadline: Timestamp) {
     let deadline = Timestamp::from_second(deadline.as_second()).unwrap_or(deadline);
     if deadline_of(claim).is_none_or(|set| deadline < set) {
-        let patch = MetaPatch::default().annotate(keys::TERMINATION_TIMESTAMP, Some(&deadline.to_string()));
-        cx.cache.patch(ObjectKey::claim(&claim.name), Patch::Meta(patch), Priority::Normal);
+        let patch =
+            MetaPatch::default().annotate(keys::TERMINATION_TIMESTAMP, Some(&deadline.to_string()));
+        cx.cache.patch(
+            ObjectKey::claim(&claim.name),
+            Patch::Meta(patch),
+            Priority::Normal,
+        );
     }
 }
 
-/// Deletes a NodeClaim whose node has not joined in time, or never will, and counts that against its NodePool.
+/// Deletes a NodeClaim whose node has not joined in time, or never will, and counts that against
+/// its NodePool.
 pub(crate) fn give_up(cx: &mut Context, claim: &NodeClaim, reason: &'static str, why: &str) {
     report_registration(cx, claim, false);
     terminate(cx, &claim.name, reason, None);
     let message = format!("delete {}: {why}", claim.name);
-    cx.outbox.decide(Decision { reason, message, removed: vec![claim.name.clone()], ..Decision::default() });
+    cx.outbox.decide(Decision {
+        reason,
+        message,
+        removed: vec![claim.name.clone()],
+        ..Decision::default()
+    });
 }
 
-/// Reports whether a NodeClaim's node registered, for its NodePool's `NodeRegistrationHealthy` condition.
+/// Reports whether a NodeClaim's node registered, for its NodePool's `NodeRegistrationHealthy`
+/// condition.
 pub(crate) fn report_registration(cx: &mut Context, claim: &NodeClaim, succeeded: bool) {
-    let Some(pool) = claim.pool().filter(|pool| cx.cache.pool(pool).is_some()) else { return };
-    cx.signals.registrations.publish(Registration { pool: pool.to_owned(), succeeded });
+    let Some(pool) = claim.pool().filter(|pool| cx.cache.pool(pool).is_some()) else {
+        return;
+    };
+    cx.signals.registrations.publish(Registration {
+        pool: pool.to_owned(),
+        succeeded,
+    });
     cx.cache.requeue(&ObjectKey::pool(pool));
 }
 
 /// Returns a value for [`LAUNCH_ATTEMPT`] with a client token that has never been used.
 pub(crate) fn new_launch_attempt(cx: &mut Context) -> String {
     // The time keeps tokens apart even if two starts of the controller are given the same seed.
-    annotations::encode(format!("{:016x}{:x}", cx.random.draw(), cx.now.as_nanosecond()))
+    annotations::encode(format!(
+        "{:016x}{:x}",
+        cx.random.draw(),
+        cx.now.as_nanosecond()
+    ))
 }
 
 fn claim_for(cx: &mut Context, pool: &NodePool, node: &PlannedNode) -> NodeClaim {
     let mut annotations = pool.template.annotations.clone();
     annotations.extend(crate::static_drift::claim_annotations(&cx.cache, pool));
-    annotations.insert(keys::MIN_VALUES_RELAXED.to_owned(), node.min_values_relaxed.to_string());
+    annotations.insert(
+        keys::MIN_VALUES_RELAXED.to_owned(),
+        node.min_values_relaxed.to_string(),
+    );
     annotations.extend([PLANNED_PODS.entry(PodShape::encode_counts(&node.pods))]);
     annotations.insert(LAUNCH_ATTEMPT.key.to_owned(), new_launch_attempt(cx));
     if node.offering.price_overlaid {
@@ -155,8 +235,16 @@ fn claim_for(cx: &mut Context, pool: &NodePool, node: &PlannedNode) -> NodeClaim
 fn claim_name(cx: &mut Context, pool: &str) -> String {
     let prefix: String = pool.chars().take(NAME_PREFIX_LENGTH).collect();
     loop {
-        let suffix = cx.random.draw().to_le_bytes().map(|byte| NAME_LETTERS[usize::from(byte) % NAME_LETTERS.len()]);
-        let name = format!("{}-{}", prefix.trim_end_matches('.'), String::from_utf8_lossy(&suffix[..5]));
+        let suffix = cx
+            .random
+            .draw()
+            .to_le_bytes()
+            .map(|byte| NAME_LETTERS[usize::from(byte) % NAME_LETTERS.len()]);
+        let name = format!(
+            "{}-{}",
+            prefix.trim_end_matches('.'),
+            String::from_utf8_lossy(&suffix[..5])
+        );
         if cx.cache.state_node_id(&name).is_none() {
             return name;
         }
@@ -166,10 +254,15 @@ fn claim_name(cx: &mut Context, pool: &str) -> String {
 /// Returns the NodePool's labels, and the first allowed value of each custom label that the plan
 /// left open.
 fn claim_labels(pool: &NodePool, node: &PlannedNode) -> Labels {
-    let own = pool.template.requirements.iter().filter(|wanted| !keys::is_set_by_instance(&wanted.key));
+    let own = pool
+        .template
+        .requirements
+        .iter()
+        .filter(|wanted| !keys::is_set_by_instance(&wanted.key));
     let listed = own.filter(|wanted| wanted.operator == Operator::In);
-    let mut labels: Labels =
-        listed.filter_map(|wanted| Some((wanted.key.clone(), wanted.values.first()?.clone()))).collect();
+    let mut labels: Labels = listed
+        .filter_map(|wanted| Some((wanted.key.clone(), wanted.values.first()?.clone())))
+        .collect();
     labels.extend(pool.node_labels(&node.chosen_labels));
     labels
 }
@@ -177,24 +270,46 @@ fn claim_labels(pool: &NodePool, node: &PlannedNode) -> Labels {
 /// Returns the NodePool's requirements, narrowed to the instance types and the offering that the
 /// plan is legal for.
 fn claim_requirements(pool: &NodePool, node: &PlannedNode) -> Vec<Requirement> {
-    let types =
-        if node.alternatives.is_empty() { std::slice::from_ref(&node.instance_type) } else { &node.alternatives };
+    let types = if node.alternatives.is_empty() {
+        std::slice::from_ref(&node.instance_type)
+    } else {
+        &node.alternatives
+    };
     let mut requirements = vec![
         Requirement::new(keys::INSTANCE_TYPE, Operator::In, types),
         Requirement::equals(keys::ZONE, &node.offering.zone),
         Requirement::equals(keys::CAPACITY_TYPE, node.offering.capacity_type.as_str()),
     ];
-    requirements
-        .extend(node.offering.reservation.iter().map(|held| Requirement::equals(keys::RESERVATION_ID, &held.id)));
-    requirements.extend(node.chosen_labels.iter().map(|(key, value)| Requirement::equals(key, value)));
-    let narrowed: Vec<_> = requirements.iter().map(|requirement| requirement.key.clone()).collect();
+    requirements.extend(
+        node.offering
+            .reservation
+            .iter()
+            .map(|held| Requirement::equals(keys::RESERVATION_ID, &held.id)),
+    );
+    requirements.extend(
+        node.chosen_labels
+            .iter()
+            .map(|(key, value)| Requirement::equals(key, value)),
+    );
+    let narrowed: Vec<_> = requirements
+        .iter()
+        .map(|requirement| requirement.key.clone())
+        .collect();
     for wanted in &pool.template.requirements {
-        let min_values = if node.min_values_relaxed { None } else { wanted.min_values };
+        let min_values = if node.min_values_relaxed {
+            None
+        } else {
+            wanted.min_values
+        };
         if wanted.key == keys::INSTANCE_TYPE {
-            requirements[0].min_values =
-                requirements[0].min_values.max(min_values.filter(|n| *n as usize <= types.len()));
+            requirements[0].min_values = requirements[0]
+                .min_values
+                .max(min_values.filter(|n| *n as usize <= types.len()));
         } else if !narrowed.contains(&wanted.key) {
-            requirements.push(Requirement { min_values, ..wanted.clone() });
+            requirements.push(Requirement {
+                min_values,
+                ..wanted.clone()
+            });
         }
     }
     requirements

@@ -99,7 +99,8 @@ impl Outbox {
 
     /// Has a planning problem solved off the loop.
     pub fn solve(&mut self, problem: Problem) {
-        self.actions.push(Action::Run(Job::new(self.reconciler, problem)));
+        self.actions
+            .push(Action::Run(Job::new(self.reconciler, problem)));
     }
 
     fn next_call(&mut self) -> CallId {

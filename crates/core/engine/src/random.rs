@@ -1,6 +1,7 @@
 //! The engine's only source of randomness, which is seeded so that a simulation can be replayed.
 
-/// A SplitMix64 generator. The names of NodeClaims and the client tokens of launches are drawn from it.
+/// A SplitMix64 generator. The names of NodeClaims and the client tokens of launches are drawn from
+/// it.
 #[derive(Debug)]
 pub(crate) struct SplitMix64(u64);
 

@@ -36,19 +36,25 @@ pub(crate) struct Entry {
 /// Returns every reconciler, in the order in which they run. To add one, add it here.
 pub(crate) fn all(config: &Config, mode: RunMode) -> Vec<Entry> {
     fn entry(reconciler: impl Reconciler, enabled: bool) -> Entry {
-        Entry { reconciler: Box::new(reconciler), enabled }
+        Entry {
+            reconciler: Box::new(reconciler),
+            enabled,
+        }
     }
     // Some reconcilers have nothing to report, and do nothing but write.
     let may_write = mode.allows(SideEffect::Write);
     vec![
         entry(interruption::Interruptions::default(), true),
         entry(garbage_collection::GarbageCollector::default(), true),
-        // Nominations are restored before anything is planned, or their pods would get a second node.
+        // Nominations are restored before anything is planned, or their pods would get a second
+        // node.
         entry(binding::NominationRestorer::default(), true),
-        // Provisioning runs before `nodeclaim`, so that a drain learns of the plan that it has to wait for.
+        // Provisioning runs before `nodeclaim`, so that a drain learns of the plan that it has to
+        // wait for.
         entry(provisioning::Provisioner::default(), true),
         entry(nodeclass::NodeClassReconciler::new(config), may_write),
-        // A deleted NodeClaim is held for its diagnosis before `nodeclaim` can terminate its instance.
+        // A deleted NodeClaim is held for its diagnosis before `nodeclaim` can terminate its
+        // instance.
         entry(join_failure::JoinFailureReconciler::default(), may_write),
         entry(nodeclaim::NodeClaimLifecycle::default(), may_write),
         entry(binding::PodBinder::default(), may_write),

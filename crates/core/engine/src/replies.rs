@@ -21,7 +21,10 @@ pub(crate) struct Replies<Cx> {
 
 impl<Cx> Default for Replies<Cx> {
     fn default() -> Self {
-        Self { cloud: Handlers(FxHashMap::default()), inquiries: Handlers(FxHashMap::default()) }
+        Self {
+            cloud: Handlers(FxHashMap::default()),
+            inquiries: Handlers(FxHashMap::default()),
+        }
     }
 }
 
@@ -40,7 +43,9 @@ impl<Cx, Reply> Handlers<Cx, Reply> {
         handler: impl FnOnce(&mut R, &mut Cx, Reply) + Send + Sync + 'static,
     ) {
         let handler = move |reconciler: &mut dyn Any, cx: &mut Cx, reply| {
-            let reconciler = reconciler.downcast_mut().expect("a handler takes the reconciler that made the call");
+            let reconciler = reconciler
+                .downcast_mut()
+                .expect("a handler takes the reconciler that made the call");
             handler(reconciler, cx, reply);
         };
         self.0.insert(id, (caller, Box::new(handler)));

@@ -1,7 +1,8 @@
 //! What one reconciler tells another, where no Kubernetes object can carry it.
 //!
-//! Each signal has one writer, which is the only module that calls its `publish`; a test checks that. Signals live in
-//! memory, so their writers must be able to work them out again after a restart.
+//! Each signal has one writer, which is the only module that calls its `publish`; a test checks
+//! that. Signals live in memory, so their writers must be able to work them out again after a
+//! restart.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -15,15 +16,15 @@ pub(crate) struct Signals {
     pub catalog: Latest<CatalogState>,
     /// `provisioning` writes this. Disruption and drains give way to it.
     pub provisioning: Latest<ProvisioningStatus>,
-    /// `disruption` writes the placeholder pods of CapacityBuffers here. Every provisioning batch includes them, but
-    /// they are never nominated.
+    /// `disruption` writes the placeholder pods of CapacityBuffers here. Every provisioning batch
+    /// includes them, but they are never nominated.
     pub buffer_pods: Latest<Vec<Arc<Pod>>>,
     /// `nodeclaim` writes this, and `provisioning` takes it.
     pub insufficient_capacity: Mailbox<InsufficientCapacity>,
     /// The shared module `node_claims` writes this, and `nodepool` takes it.
     pub registrations: Mailbox<Registration>,
-    /// `join_failure` writes the deleted NodeClaims that it is still diagnosing here. `nodeclaim` leaves their
-    /// instances running.
+    /// `join_failure` writes the deleted NodeClaims that it is still diagnosing here. `nodeclaim`
+    /// leaves their instances running.
     pub awaiting_diagnosis: NameSet,
 }
 
@@ -53,7 +54,8 @@ impl ProvisioningStatus {
     }
 }
 
-/// A launch found no capacity, so its pods should be planned again without waiting out another batch.
+/// A launch found no capacity, so its pods should be planned again without waiting out another
+/// batch.
 #[derive(Debug, Clone, Copy)]
 pub(crate) struct InsufficientCapacity;
 

@@ -1,7 +1,8 @@
 //! Planning jobs, which take too long for the loop.
 //!
-//! A job holds a snapshot and nothing else, so the shell can run it on any thread. The cluster may change meanwhile,
-//! so the reconciler that asked checks the solution against the cache before it acts.
+//! A job holds a snapshot and nothing else, so the shell can run it on any thread. The cluster may
+//! change meanwhile, so the reconciler that asked checks the solution against the cache before it
+//! acts.
 
 pub(crate) mod disruption;
 mod pod_affinity;
@@ -47,7 +48,8 @@ impl Job {
         Self { caller, problem }
     }
 
-    /// Returns `provisioning`, `replacement` or `disruption`. Jobs of different names must not wait for each other.
+    /// Returns `provisioning`, `replacement` or `disruption`. Jobs of different names must not wait
+    /// for each other.
     pub fn name(&self) -> &'static str {
         match &self.problem {
             Problem::Provisioning(problem) if problem.kind == BatchKind::Displaced => "replacement",
@@ -63,9 +65,14 @@ impl Job {
 
     pub fn run_with(self, strategy: Strategy) -> JobResult {
         let solution = match self.problem {
-            Problem::Provisioning(problem) => Solution::Provisioning(Box::new(problem.run(strategy.pack))),
+            Problem::Provisioning(problem) => {
+                Solution::Provisioning(Box::new(problem.run(strategy.pack)))
+            }
             Problem::Disruption(problem) => Solution::Disruption(Box::new(problem.run(strategy))),
         };
-        JobResult { caller: self.caller, solution }
+        JobResult {
+            caller: self.caller,
+            solution,
+        }
     }
 }

@@ -11,7 +11,8 @@ use std::collections::BTreeMap;
 
 use joiner_model::annotations::ADOPTED;
 use joiner_model::{
-    ConditionType, DriftReason, Labels, NodeClaim, NodeClass, NodePool, ObjectKey, Period, Taint, keys,
+    ConditionType, DriftReason, Labels, NodeClaim, NodeClass, NodePool, ObjectKey, Period, Taint,
+    keys,
 };
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -64,20 +65,35 @@ struct Parent {
     drift: DriftReason,
 }
 
-const POOL: Parent =
-    Parent { hash: keys::POOL_HASH, version: keys::POOL_HASH_VERSION, drift: DriftReason::NodePoolDrifted };
-const CLASS: Parent =
-    Parent { hash: keys::CLASS_HASH, version: keys::CLASS_HASH_VERSION, drift: DriftReason::NodeClassDrift };
+const POOL: Parent = Parent {
+    hash: keys::POOL_HASH,
+    version: keys::POOL_HASH_VERSION,
+    drift: DriftReason::NodePoolDrifted,
+};
+const CLASS: Parent = Parent {
+    hash: keys::CLASS_HASH,
+    version: keys::CLASS_HASH_VERSION,
+    drift: DriftReason::NodeClassDrift,
+};
 
 impl Parent {
     fn is_ours(&self, claim: &NodeClaim) -> bool {
-        claim.annotations.get(self.version).is_some_and(|version| version == HASH_VERSION)
+        claim
+            .annotations
+            .get(self.version)
+            .is_some_and(|version| version == HASH_VERSION)
     }
 
     /// Returns whether the previous controller had found, or would find, the NodeClaim drifted from
     /// this parent. Hashes can be compared only where their versions are equal.
     fn had_changed(&self, claim: &NodeClaim, parent: &Labels) -> bool {
-        let same = |key| claim.annotations.get(key).zip(parent.get(key)).map(|(own, theirs)| own == theirs);
+        let same = |key| {
+            claim
+                .annotations
+                .get(key)
+                .zip(parent.get(key))
+                .map(|(own, theirs)| own == theirs)
+        };
         let marked = claim
             .status
             .conditions
@@ -88,38 +104,57 @@ impl Parent {
 
     fn annotations(&self, fields: Option<&Fields>) -> [(String, String); 2] {
         let hash = xxh3_64(serde_json::json!(fields).to_string().as_bytes());
-        [(self.hash.to_owned(), hash.to_string()), (self.version.to_owned(), HASH_VERSION.to_owned())]
+        [
+            (self.hash.to_owned(), hash.to_string()),
+            (self.version.to_owned(), HASH_VERSION.to_owned()),
+        ]
     }
 }
 
 impl<'a> DesiredSpec<'a> {
     pub fn of(index: &'a Index, pool: &'a NodePool) -> Option<Self> {
         let class = index.class(&pool.template.node_class)?;
-        let spec = LaunchSpec { version: FORMAT, pool: Some(pool_fields(pool)), class: Some(class_fields(class)) };
-        Some(Self { pool, class, text: serde_json::json!(spec).to_string(), spec })
+        let spec = LaunchSpec {
+            version: FORMAT,
+            pool: Some(pool_fields(pool)),
+            class: Some(class_fields(class)),
+        };
+        Some(Self {
+            pool,
+            class,
+            text: serde_json::json!(spec).to_string(),
+            spec,
+        })
     }
 
     /// Returns whether the NodeClaim was launched with exactly this spec, as most are, and
     /// Karpenter has not annotated it since.
     pub fn matches(&self, claim: &NodeClaim) -> bool {
-        claim.annotations.get(LAUNCHED_WITH) == Some(&self.text) && POOL.is_ours(claim) && CLASS.is_ours(claim)
+        claim.annotations.get(LAUNCHED_WITH) == Some(&self.text)
+            && POOL.is_ours(claim)
+            && CLASS.is_ours(claim)
     }
 
     /// Returns what the NodeClaim was launched with. A NodeClaim that has no such annotation, or
     /// one from a later release, is taken to be up to date. In every case, drift that the previous
     /// controller found still stands.
     pub fn launched_with(&self, claim: &NodeClaim) -> LaunchSpec {
-        let stored =
-            claim.annotations.get(LAUNCHED_WITH).and_then(|text| serde_json::from_str::<LaunchSpec>(text).ok());
+        let stored = claim
+            .annotations
+            .get(LAUNCHED_WITH)
+            .and_then(|text| serde_json::from_str::<LaunchSpec>(text).ok());
         let stored = stored.filter(|spec| spec.version == FORMAT);
         let found_changed = |parent: &Parent, annotations| {
             (stored.is_none() || !parent.is_ours(claim)) && parent.had_changed(claim, annotations)
         };
-        let pool_changed = claim.template.node_class != self.class.name || found_changed(&POOL, &self.pool.annotations);
+        let pool_changed = claim.template.node_class != self.class.name
+            || found_changed(&POOL, &self.pool.annotations);
         let class_changed = found_changed(&CLASS, &self.class.annotations);
         let mut spec = stored.unwrap_or_else(|| self.spec.clone());
-        spec.pool.take_if(|fields| pool_changed && self.spec.pool.as_ref() == Some(fields));
-        spec.class.take_if(|fields| class_changed && self.spec.class.as_ref() == Some(fields));
+        spec.pool
+            .take_if(|fields| pool_changed && self.spec.pool.as_ref() == Some(fields));
+        spec.class
+            .take_if(|fields| class_changed && self.spec.class.as_ref() == Some(fields));
         spec
     }
 
@@ -151,13 +186,25 @@ pub(crate) fn awaits_opt_in(claim: &NodeClaim, pool: &NodePool) -> bool {
 }
 
 fn annotations(spec: &LaunchSpec) -> Labels {
-    let hashes = [POOL.annotations(spec.pool.as_ref()), CLASS.annotations(spec.class.as_ref())];
-    hashes.into_iter().flatten().chain([(LAUNCHED_WITH.to_owned(), serde_json::json!(spec).to_string())]).collect()
+    let hashes = [
+        POOL.annotations(spec.pool.as_ref()),
+        CLASS.annotations(spec.class.as_ref()),
+    ];
+    hashes
+        .into_iter()
+        .flatten()
+        .chain([(
+            LAUNCHED_WITH.to_owned(),
+            serde_json::json!(spec).to_string(),
+        )])
+        .collect()
 }
 
 /// Returns the annotations for a new NodeClaim of this NodePool.
 pub(crate) fn claim_annotations(index: &Index, pool: &NodePool) -> Labels {
-    DesiredSpec::of(index, pool).map(|current| annotations(&current.spec)).unwrap_or_default()
+    DesiredSpec::of(index, pool)
+        .map(|current| annotations(&current.spec))
+        .unwrap_or_default()
 }
 
 /// Writes Joiner's hash on each NodePool and EC2NodeClass whose NodeClaims all have their launch
@@ -165,10 +212,14 @@ pub(crate) fn claim_annotations(index: &Index, pool: &NodePool) -> Labels {
 pub(crate) fn annotate_parents(cache: &mut Cache) {
     // A NodeClaim without a NodePool is never annotated, and never drifts.
     let has_pool = |claim: &NodeClaim| claim.pool().is_some_and(|pool| cache.pool(pool).is_some());
-    let is_annotated =
-        |claim: &NodeClaim| claim.deleted.is_some() || !has_pool(claim) || POOL.is_ours(cache.stored_claim(claim));
+    let is_annotated = |claim: &NodeClaim| {
+        claim.deleted.is_some() || !has_pool(claim) || POOL.is_ours(cache.stored_claim(claim))
+    };
     let mut due = Vec::new();
-    let mut consider = |key, present: &Labels, wanted: [(String, String); 2], is_child: &dyn Fn(&NodeClaim) -> bool| {
+    let mut consider = |key,
+                        present: &Labels,
+                        wanted: [(String, String); 2],
+                        is_child: &dyn Fn(&NodeClaim) -> bool| {
         let is_ours = present.get(&wanted[1].0) == Some(&wanted[1].1);
         let mut children = cache.claims().filter(|claim| is_child(claim));
         if is_ours || children.all(|claim| is_annotated(claim)) {
@@ -177,12 +228,19 @@ pub(crate) fn annotate_parents(cache: &mut Cache) {
     };
     for pool in cache.pools() {
         let wanted = POOL.annotations(Some(&pool_fields(pool)));
-        consider(ObjectKey::pool(&pool.name), &pool.annotations, wanted, &|claim| claim.pool() == Some(&pool.name));
+        consider(
+            ObjectKey::pool(&pool.name),
+            &pool.annotations,
+            wanted,
+            &|claim| claim.pool() == Some(&pool.name),
+        );
     }
     for class in cache.classes() {
         let key = ObjectKey::global(joiner_model::Kind::NodeClass, &class.name);
         let wanted = CLASS.annotations(Some(&class_fields(class)));
-        consider(key, &class.annotations, wanted, &|claim| claim.template.node_class == class.name);
+        consider(key, &class.annotations, wanted, &|claim| {
+            claim.template.node_class == class.name
+        });
     }
     for (key, wanted) in due {
         cache.annotate(key, wanted);

@@ -8,7 +8,11 @@ pub(crate) const fn seconds(count: i64) -> SignedDuration {
 
 /// Adds a duration to a time, and stops at the earliest or latest time that can be represented.
 pub(crate) fn later(time: Timestamp, by: SignedDuration) -> Timestamp {
-    time.checked_add(by).unwrap_or(if by.is_negative() { Timestamp::MIN } else { Timestamp::MAX })
+    time.checked_add(by).unwrap_or(if by.is_negative() {
+        Timestamp::MIN
+    } else {
+        Timestamp::MAX
+    })
 }
 
 /// Returns how long to wait before a retry. That is a second after the first failure, and doubles

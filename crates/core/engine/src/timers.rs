@@ -1,11 +1,13 @@
-//! Objects that are to be reconciled again at a later time, like controller-runtime's `RequeueAfter`.
+//! Objects that are to be reconciled again at a later time, like controller-runtime's
+//! `RequeueAfter`.
 
 use std::collections::BTreeSet;
 
 use joiner_model::{ObjectKey, Timestamp};
 use rustc_hash::FxHashMap;
 
-/// The timers of all objects. An object has at most one, which is the earliest that anyone has asked for.
+/// The timers of all objects. An object has at most one, which is the earliest that anyone has
+/// asked for.
 #[derive(Debug, Default)]
 pub(crate) struct Timers {
     now: Timestamp,
@@ -18,8 +20,8 @@ impl Timers {
         self.now = now;
     }
 
-    /// Lists the object among the changes at `time`, unless it has an earlier timer. A reconciler that is woken too
-    /// early must therefore ask for its own time again.
+    /// Lists the object among the changes at `time`, unless it has an earlier timer. A reconciler
+    /// that is woken too early must therefore ask for its own time again.
     pub fn requeue_at(&mut self, key: ObjectKey, time: Timestamp) {
         if time <= self.now || self.by_key.get(&key).is_some_and(|set| *set <= time) {
             return;
@@ -43,7 +45,11 @@ impl Timers {
 
     /// Removes the earliest timer if it has expired, and returns its object.
     pub fn pop_due(&mut self) -> Option<ObjectKey> {
-        let (_, key) = self.by_time.first().filter(|(time, _)| *time <= self.now)?.clone();
+        let (_, key) = self
+            .by_time
+            .first()
+            .filter(|(time, _)| *time <= self.now)?
+            .clone();
         self.cancel(&key);
         Some(key)
     }

@@ -14,22 +14,38 @@ use crate::{Labels, MetaPatch};
 const VERSION: &str = "v1";
 
 /// On a NodeClaim, the pods that it was launched for, as `HASH=COUNT` for each kind of pod.
-pub const PLANNED_PODS: VersionedAnnotation = VersionedAnnotation { key: "joiner.sh/planned-pods" };
+pub const PLANNED_PODS: VersionedAnnotation = VersionedAnnotation {
+    key: "joiner.sh/planned-pods",
+};
 /// On a NodeClaim, the client token of the launch that may be under way.
-pub const LAUNCH_ATTEMPT: VersionedAnnotation = VersionedAnnotation { key: "joiner.sh/launch-attempt" };
+pub const LAUNCH_ATTEMPT: VersionedAnnotation = VersionedAnnotation {
+    key: "joiner.sh/launch-attempt",
+};
 /// On a NodeClaim, a mark that Karpenter created it. It has no payload.
-pub const ADOPTED: VersionedAnnotation = VersionedAnnotation { key: "joiner.sh/adopted" };
+pub const ADOPTED: VersionedAnnotation = VersionedAnnotation {
+    key: "joiner.sh/adopted",
+};
 /// On a deleted NodeClaim whose Node never joined, the time until which its instance is kept for
 /// inspection.
-pub const KEPT_UNTIL: VersionedAnnotation = VersionedAnnotation { key: "joiner.sh/kept-until" };
+pub const KEPT_UNTIL: VersionedAnnotation = VersionedAnnotation {
+    key: "joiner.sh/kept-until",
+};
 /// On a NodeClaim or Node, what AWS has announced for its instance, as JSON.
-pub const INTERRUPTION: VersionedAnnotation = VersionedAnnotation { key: "joiner.sh/interruption" };
+pub const INTERRUPTION: VersionedAnnotation = VersionedAnnotation {
+    key: "joiner.sh/interruption",
+};
 /// On a Node, a mark that Joiner cordoned it until its planned pods are bound. It has no payload.
-pub const LANDING: VersionedAnnotation = VersionedAnnotation { key: "joiner.sh/landing" };
+pub const LANDING: VersionedAnnotation = VersionedAnnotation {
+    key: "joiner.sh/landing",
+};
 /// On a NodePool, the disruptions that count against its rate, as `UNIX_SECONDS=NODES` for each.
-pub const RECENT_DISRUPTIONS: VersionedAnnotation = VersionedAnnotation { key: "joiner.sh/recent-disruptions" };
+pub const RECENT_DISRUPTIONS: VersionedAnnotation = VersionedAnnotation {
+    key: "joiner.sh/recent-disruptions",
+};
 /// On an EC2NodeClass, a [`Backoff`](crate::join::Backoff) as JSON.
-pub const BACKOFF: VersionedAnnotation = VersionedAnnotation { key: "joiner.sh/backoff" };
+pub const BACKOFF: VersionedAnnotation = VersionedAnnotation {
+    key: "joiner.sh/backoff",
+};
 
 /// An annotation whose value starts with the version of its format.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
@@ -72,7 +88,11 @@ impl VersionedAnnotation {
 /// Puts the version before a payload. The values of Joiner's ConfigMaps have this form too.
 pub fn encode(payload: impl Display) -> String {
     let payload = payload.to_string();
-    if payload.is_empty() { VERSION.to_owned() } else { format!("{VERSION} {payload}") }
+    if payload.is_empty() {
+        VERSION.to_owned()
+    } else {
+        format!("{VERSION} {payload}")
+    }
 }
 
 /// Returns the payload of a stored value, unless the value is of another version.

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use jiff::{SignedDuration, Timestamp};
 
 use crate::{
-    BufferStatus, ClaimStatus, Conditions, Labels, NodeClaim, NodeClassStatus, Object, ObjectKey, PoolStatus, Taint,
+    BufferStatus, ClaimStatus, Conditions, Labels, NodeClaim, NodeClassStatus, Object, ObjectKey,
+    PoolStatus, Taint,
 };
 
 /// A call to the Kubernetes API. A shell answers each with an [`ApiResult`].
@@ -38,19 +39,11 @@ pub enum ApiCall {
         node: String,
     },
     /// A PodDisruptionBudget that refuses the eviction gives [`ApiError::TooManyRequests`].
-    Evict {
-        pod: ObjectKey,
-        uid: String,
-    },
+    Evict { pod: ObjectKey, uid: String },
     /// Restarts a workload as `kubectl rollout restart` does.
-    Restart {
-        workload: ObjectKey,
-        at: Timestamp,
-    },
+    Restart { workload: ObjectKey, at: Timestamp },
     /// Returns the pods that are bound to a node, read from the API server and not from a cache.
-    ListPods {
-        node: String,
-    },
+    ListPods { node: String },
 }
 
 /// The objects that an [`ApiCall`] returned, or why it failed.
@@ -126,7 +119,8 @@ impl MetaPatch {
     }
 
     pub fn annotate(mut self, key: &str, value: Option<&str>) -> Self {
-        self.annotations.insert(key.to_owned(), value.map(str::to_owned));
+        self.annotations
+            .insert(key.to_owned(), value.map(str::to_owned));
         self
     }
 
@@ -153,26 +147,42 @@ impl Patch {
         match (self, object) {
             (Self::Meta(patch), Object::NodeClaim(claim)) => {
                 let claim = Arc::make_mut(claim);
-                patch.apply(&mut claim.labels, &mut claim.annotations, &mut claim.finalizer);
+                patch.apply(
+                    &mut claim.labels,
+                    &mut claim.annotations,
+                    &mut claim.finalizer,
+                );
             }
             (Self::Meta(patch), Object::NodePool(pool)) => {
                 change(&mut Arc::make_mut(pool).annotations, &patch.annotations);
             }
             (Self::Meta(patch), Object::NodeClass(class)) => {
                 let class = Arc::make_mut(class);
-                patch.apply(&mut Labels::new(), &mut class.annotations, &mut class.finalizer);
+                patch.apply(
+                    &mut Labels::new(),
+                    &mut class.annotations,
+                    &mut class.finalizer,
+                );
             }
-            (Self::ClassStatus(status), Object::NodeClass(class)) => Arc::make_mut(class).status.clone_from(status),
+            (Self::ClassStatus(status), Object::NodeClass(class)) => {
+                Arc::make_mut(class).status.clone_from(status)
+            }
             (Self::Node(patch), Object::Node(node)) => {
                 let node = Arc::make_mut(node);
-                patch.meta.apply(&mut node.labels, &mut node.annotations, &mut node.finalizer);
+                patch
+                    .meta
+                    .apply(&mut node.labels, &mut node.annotations, &mut node.finalizer);
                 node.cordoned = patch.cordoned.unwrap_or(node.cordoned);
                 if let Some(taints) = &patch.taints {
                     node.taints.clone_from(taints);
                 }
             }
-            (Self::ClaimStatus(status), Object::NodeClaim(claim)) => Arc::make_mut(claim).status.clone_from(status),
-            (Self::PoolStatus(status), Object::NodePool(pool)) => Arc::make_mut(pool).status.clone_from(status),
+            (Self::ClaimStatus(status), Object::NodeClaim(claim)) => {
+                Arc::make_mut(claim).status.clone_from(status)
+            }
+            (Self::PoolStatus(status), Object::NodePool(pool)) => {
+                Arc::make_mut(pool).status.clone_from(status)
+            }
             (Self::OverlayStatus(conditions), Object::NodeOverlay(overlay)) => {
                 Arc::make_mut(overlay).conditions.clone_from(conditions);
             }

@@ -90,7 +90,8 @@ impl IntOrPercent {
         match self {
             Self::Count(count) => count,
             Self::Percent(percent) => {
-                u32::try_from((u64::from(total) * u64::from(percent)).div_ceil(100)).unwrap_or(u32::MAX)
+                u32::try_from((u64::from(total) * u64::from(percent)).div_ceil(100))
+                    .unwrap_or(u32::MAX)
             }
         }
     }
@@ -112,7 +113,9 @@ impl DisruptionBudget {
 
     /// Returns when the budget is active, or `None` if it always is.
     pub fn window(&self) -> Option<Result<Window, ScheduleError>> {
-        self.schedule.as_ref().map(|(cron, length)| Window::new(cron, *length))
+        self.schedule
+            .as_ref()
+            .map(|(cron, length)| Window::new(cron, *length))
     }
 }
 
@@ -177,27 +180,43 @@ pub struct Window {
 impl Window {
     pub fn new(cron: &str, length: SignedDuration) -> Result<Self, ScheduleError> {
         // Karpenter's cron library reads `5/10` as `5-59/10`.
-        let parser =
-            CronParser::builder().seconds(Seconds::Disallowed).year(Year::Disallowed).sloppy_ranges(true).build();
-        let cron = parser.parse(cron).map_err(|error| ScheduleError::Cron(cron.to_owned(), error.to_string()))?;
+        let parser = CronParser::builder()
+            .seconds(Seconds::Disallowed)
+            .year(Year::Disallowed)
+            .sloppy_ranges(true)
+            .build();
+        let cron = parser
+            .parse(cron)
+            .map_err(|error| ScheduleError::Cron(cron.to_owned(), error.to_string()))?;
         Ok(Self { cron, length })
     }
 
     pub fn is_open(&self, now: Timestamp, zone: &TimeZone) -> bool {
-        self.earliest_unfinished(now, zone).is_some_and(|opening| opening <= now)
+        self.earliest_unfinished(now, zone)
+            .is_some_and(|opening| opening <= now)
     }
 
     /// Returns the next moment at which [`Self::is_open`] may change.
     pub fn next_change(&self, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
         let opening = self.earliest_unfinished(now, zone)?;
-        if opening <= now { opening.checked_add(self.length).ok() } else { Some(opening) }
+        if opening <= now {
+            opening.checked_add(self.length).ok()
+        } else {
+            Some(opening)
+        }
     }
 
     /// Returns the first opening that has not closed by `now`.
     fn earliest_unfinished(&self, now: Timestamp, zone: &TimeZone) -> Option<Timestamp> {
         let whole_second = Timestamp::from_second(now.as_second()).ok()?;
-        let from = whole_second.checked_sub(self.length).unwrap_or_default().max(Timestamp::UNIX_EPOCH);
-        let hit = self.cron.find_next_occurrence(&from.to_zoned_datetime(zone.clone()), false).ok()?;
+        let from = whole_second
+            .checked_sub(self.length)
+            .unwrap_or_default()
+            .max(Timestamp::UNIX_EPOCH);
+        let hit = self
+            .cron
+            .find_next_occurrence(&from.to_zoned_datetime(zone.clone()), false)
+            .ok()?;
         Some(hit.timestamp())
     }
 }
@@ -208,7 +227,10 @@ impl FromStr for Window {
     fn from_str(text: &str) -> Result<Self, Self::Err> {
         let malformed = || ScheduleError::Window(text.to_owned());
         let (cron, length) = text.rsplit_once(" for ").ok_or_else(malformed)?;
-        Self::new(cron.trim(), positive_duration(length).ok_or_else(malformed)?)
+        Self::new(
+            cron.trim(),
+            positive_duration(length).ok_or_else(malformed)?,
+        )
     }
 }
 
@@ -229,9 +251,15 @@ impl FromStr for Rate {
     type Err = ScheduleError;
 
     fn from_str(text: &str) -> Result<Self, Self::Err> {
-        let parse =
-            |(nodes, per): (&str, &str)| Some(Self { nodes: nodes.trim().parse().ok()?, per: positive_duration(per)? });
-        text.split_once('/').and_then(parse).ok_or_else(|| ScheduleError::Rate(text.to_owned()))
+        let parse = |(nodes, per): (&str, &str)| {
+            Some(Self {
+                nodes: nodes.trim().parse().ok()?,
+                per: positive_duration(per)?,
+            })
+        };
+        text.split_once('/')
+            .and_then(parse)
+            .ok_or_else(|| ScheduleError::Rate(text.to_owned()))
     }
 }
 
@@ -263,7 +291,11 @@ mod tests {
             ("2026-06-06T04:00:00Z", false, "2026-06-08T22:00:00Z"),
         ] {
             assert_eq!(window.is_open(at(time), &TimeZone::UTC), open, "{time}");
-            assert_eq!(window.next_change(at(time), &TimeZone::UTC), Some(at(change)), "{time}");
+            assert_eq!(
+                window.next_change(at(time), &TimeZone::UTC),
+                Some(at(change)),
+                "{time}"
+            );
         }
     }
 
@@ -284,12 +316,24 @@ mod tests {
 
     #[test]
     fn malformed_windows_and_rates_are_refused() {
-        for text in ["0 22 * * *", "0 22 * * * for 0s", "0 25 * * * for 1h", "0 0 22 * * * for 1h", ""] {
+        for text in [
+            "0 22 * * *",
+            "0 22 * * * for 0s",
+            "0 25 * * * for 1h",
+            "0 0 22 * * * for 1h",
+            "",
+        ] {
             assert!(text.parse::<Window>().is_err(), "{text}");
         }
         for text in ["10", "10/hour", "-1/1h", "1/-1h"] {
             assert_eq!(text.parse::<Rate>(), Err(ScheduleError::Rate(text.into())));
         }
-        assert_eq!("10/1h30m".parse(), Ok(Rate { nodes: 10, per: SignedDuration::from_mins(90) }));
+        assert_eq!(
+            "10/1h30m".parse(),
+            Ok(Rate {
+                nodes: 10,
+                per: SignedDuration::from_mins(90)
+            })
+        );
     }
 }

@@ -18,9 +18,16 @@ pub enum Caveat {
          they stand in for spot and Windows prices{}",
         other_region.as_ref().map_or(String::new(), |region| format!(", and for those of {region}"))
     )]
-    BuiltInPrices { price_region: String, price_date: String, other_region: Option<String> },
+    BuiltInPrices {
+        price_region: String,
+        price_date: String,
+        other_region: Option<String>,
+    },
     /// The built-in catalogue leaves out this many of the region's instance types.
-    #[error("{0} types have no built-in price and are not offered; `joiner catalog --unpriced` lists them")]
+    #[error(
+        "{0} types have no built-in price and are not offered; `joiner catalog --unpriced` lists \
+         them"
+    )]
     NoBuiltInPrice(usize),
     #[error("the catalogue has no Windows prices; Linux prices stand in for them")]
     NoWindowsPrices,

@@ -11,8 +11,8 @@ use jiff::{SignedDuration, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::{
-    CapacityType, Catalog, ConditionType, Labels, NodeClaim, NodeClass, NodeClassStatus, Offering, Resources,
-    UnavailableOffering, interruption, keys,
+    CapacityType, Catalog, ConditionType, Labels, NodeClaim, NodeClass, NodeClassStatus, Offering,
+    Resources, UnavailableOffering, interruption, keys,
 };
 
 /// The tag that names an instance's NodeClaim. It is set at launch.
@@ -56,7 +56,10 @@ pub enum CloudReply {
     Catalog(Arc<Catalog>),
     Class(Box<ResolvedClass>),
     Preflight(Vec<crate::preflight::CheckResult>),
-    Launch { outcome: LaunchOutcome, waited: SignedDuration },
+    Launch {
+        outcome: LaunchOutcome,
+        waited: SignedDuration,
+    },
     Instances(Vec<Instance>),
     Terminating(InstanceState),
     Interruption(interruption::Reply),
@@ -79,7 +82,12 @@ pub struct CloudError {
 
 impl CloudError {
     pub fn new(kind: ErrorKind, code: &str, message: impl Into<String>) -> Self {
-        Self { kind, code: code.to_owned(), message: message.into(), action: None }
+        Self {
+            kind,
+            code: code.to_owned(),
+            message: message.into(),
+            action: None,
+        }
     }
 }
 
@@ -177,17 +185,30 @@ pub struct LaunchResult {
 pub enum LaunchOutcome {
     /// An instance was launched. `unavailable_offerings` were tried before its offering and had no
     /// capacity.
-    Launched { instance: Box<Instance>, unavailable_offerings: Vec<UnavailableOffering> },
+    Launched {
+        instance: Box<Instance>,
+        unavailable_offerings: Vec<UnavailableOffering>,
+    },
     /// Nothing was launched, for lack of capacity, quota or IP addresses. `token_spent` is as for
     /// `Refused`.
-    NoCapacity { unavailable_offerings: Vec<UnavailableOffering>, error: CloudError, token_spent: bool },
+    NoCapacity {
+        unavailable_offerings: Vec<UnavailableOffering>,
+        error: CloudError,
+        token_spent: bool,
+    },
     /// This call launched nothing. If `token_spent`, no call with this token did or will, and a
     /// retry needs a new token. Otherwise this says nothing about earlier calls, so a retry keeps
     /// the token.
-    Refused { error: CloudError, token_spent: bool },
+    Refused {
+        error: CloudError,
+        token_spent: bool,
+    },
     /// An instance may exist. A retry must use the same token, with `sent` as
     /// [`Launch::sent_before`].
-    Unknown { error: CloudError, sent: Option<SentRequest> },
+    Unknown {
+        error: CloudError,
+        sent: Option<SentRequest>,
+    },
     /// An earlier call used this token with other parameters, and may have launched an instance
     /// that does not show yet.
     TokenMismatch,
@@ -230,7 +251,11 @@ impl Instance {
 
 /// Returns the instance id in a provider id such as `aws:///us-east-1a/i-0abc`.
 pub fn instance_id(provider_id: &str) -> Option<&str> {
-    provider_id.strip_prefix("aws://")?.rsplit('/').next().filter(|id| id.starts_with("i-"))
+    provider_id
+        .strip_prefix("aws://")?
+        .rsplit('/')
+        .next()
+        .filter(|id| id.starts_with("i-"))
 }
 
 /// The states of an EC2 instance.

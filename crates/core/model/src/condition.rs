@@ -188,7 +188,9 @@ pub struct Conditions(pub Vec<Condition>);
 
 impl Conditions {
     pub fn get(&self, kind: impl AsRef<str>) -> Option<&Condition> {
-        self.0.iter().find(|condition| condition.kind == kind.as_ref())
+        self.0
+            .iter()
+            .find(|condition| condition.kind == kind.as_ref())
     }
 
     pub fn is_true(&self, kind: impl AsRef<str>) -> bool {
@@ -197,12 +199,15 @@ impl Conditions {
 
     /// A condition that is missing or Unknown is neither true nor false.
     pub fn is_false(&self, kind: impl AsRef<str>) -> bool {
-        self.get(kind).is_some_and(|condition| condition.status == Some(false))
+        self.get(kind)
+            .is_some_and(|condition| condition.status == Some(false))
     }
 
     /// Returns when the condition became True, if it is True.
     pub fn true_since(&self, kind: impl AsRef<str>) -> Option<Timestamp> {
-        self.get(kind).filter(|condition| condition.status == Some(true)).map(|condition| condition.since)
+        self.get(kind)
+            .filter(|condition| condition.status == Some(true))
+            .map(|condition| condition.since)
     }
 
     /// Adds or replaces a condition. Its time stays as it was unless its status changes.

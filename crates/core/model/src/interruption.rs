@@ -39,7 +39,10 @@ pub enum NoticeKind {
     /// The instance is `shutting-down` or `terminated`.
     Terminated,
     /// EC2 has scheduled maintenance for the instance.
-    Maintenance { code: MaintenanceCode, start: Timestamp },
+    Maintenance {
+        code: MaintenanceCode,
+        start: Timestamp,
+    },
     /// Maintenance that was announced is over or called off.
     MaintenanceClosed,
     /// A status check has been failing since the notice's time. `system` tells the host's check
@@ -75,14 +78,29 @@ pub struct Message {
 /// and returns.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Call {
-    Receive { queue: String },
-    Delete { queue: String, receipts: Vec<String> },
-    Inspect { instance_ids: Vec<String> },
+    Receive {
+        queue: String,
+    },
+    Delete {
+        queue: String,
+        receipts: Vec<String>,
+    },
+    Inspect {
+        instance_ids: Vec<String>,
+    },
     Statuses,
     ZonalShifts,
-    WaitingHooks { instance_ids: Vec<String> },
-    Heartbeat { instance_id: String, hook: Hook },
-    CompleteHook { instance_id: String, hook: Hook },
+    WaitingHooks {
+        instance_ids: Vec<String>,
+    },
+    Heartbeat {
+        instance_id: String,
+        hook: Hook,
+    },
+    CompleteHook {
+        instance_id: String,
+        hook: Hook,
+    },
     Notify(Notification),
 }
 

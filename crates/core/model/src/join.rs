@@ -58,7 +58,11 @@ pub struct ClassSettings {
 
 impl Default for ClassSettings {
     fn default() -> Self {
-        Self { boot_logs: false, boot_logs_for: SignedDuration::from_mins(30), join_timeout: None }
+        Self {
+            boot_logs: false,
+            boot_logs_for: SignedDuration::from_mins(30),
+            join_timeout: None,
+        }
     }
 }
 
@@ -92,7 +96,10 @@ impl NodeClass {
     pub fn settings(&self) -> ClassSettings {
         let mut settings = ClassSettings::default();
         for setting in CLASS_SETTINGS {
-            if let Some(text) = self.annotations.get(&format!("{ANNOTATION_PREFIX}{}", setting.key)) {
+            if let Some(text) = self
+                .annotations
+                .get(&format!("{ANNOTATION_PREFIX}{}", setting.key))
+            {
                 let _ = (setting.set)(&mut settings, text.trim());
             }
         }
@@ -129,7 +136,11 @@ pub struct CloudEvidence {
 pub enum Inquiry {
     /// Returns the sources `events` and `csrs`, if they have any lines. A source that cannot be
     /// read is left out.
-    Evidence { claim: String, instance_id: String, node: Option<String> },
+    Evidence {
+        claim: String,
+        instance_id: String,
+        node: Option<String>,
+    },
     /// Changes keys of the ConfigMap [`RECORDS`], creating it if need be, and returns all its data.
     /// With no changes it only reads.
     Records(LabelChanges),

@@ -8,7 +8,8 @@ pub const ZONE_ID: &str = "topology.k8s.aws/zone-id";
 pub const REGION: &str = "topology.kubernetes.io/region";
 pub const INSTANCE_TYPE: &str = "node.kubernetes.io/instance-type";
 pub const WINDOWS_BUILD: &str = "node.kubernetes.io/windows-build";
-pub const EXCLUDE_FROM_LOAD_BALANCERS: &str = "node.kubernetes.io/exclude-from-external-load-balancers";
+pub const EXCLUDE_FROM_LOAD_BALANCERS: &str =
+    "node.kubernetes.io/exclude-from-external-load-balancers";
 
 pub const NODE_POOL: &str = "karpenter.sh/nodepool";
 pub const CAPACITY_TYPE: &str = "karpenter.sh/capacity-type";
@@ -71,6 +72,17 @@ pub fn canonical(key: &str) -> &str {
 /// its nodes that label.
 pub fn is_set_by_instance(key: &str) -> bool {
     key.starts_with("karpenter.k8s.aws/")
-        || [HOSTNAME, ARCH, OS, ZONE, ZONE_ID, REGION, INSTANCE_TYPE, WINDOWS_BUILD, NODE_POOL, CAPACITY_TYPE]
-            .contains(&key)
+        || [
+            HOSTNAME,
+            ARCH,
+            OS,
+            ZONE,
+            ZONE_ID,
+            REGION,
+            INSTANCE_TYPE,
+            WINDOWS_BUILD,
+            NODE_POOL,
+            CAPACITY_TYPE,
+        ]
+        .contains(&key)
 }

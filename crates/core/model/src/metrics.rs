@@ -65,7 +65,12 @@ pub trait Series {
 }
 
 fn sample<S: Series + ?Sized>(series: &S, value: MetricValue) -> Metric {
-    Metric { name: S::DESCRIPTOR.name, descriptor: S::DESCRIPTOR, labels: series.labels(), value }
+    Metric {
+        name: S::DESCRIPTOR.name,
+        descriptor: S::DESCRIPTOR,
+        labels: series.labels(),
+        value,
+    }
 }
 
 /// A series that only goes up.

@@ -1,8 +1,8 @@
 //! The EC2NodeClass, which says how a pool's instances are set up.
 //!
-//! Its spec and status are declared once, here. They read and write Karpenter's JSON through serde, and the CRD's
-//! schema is derived from them. Error messages name the struct that was expected, so some types pin that name with
-//! `expecting`.
+//! Its spec and status are declared once, here. They read and write Karpenter's JSON through serde,
+//! and the CRD's schema is derived from them. Error messages name the struct that was expected, so
+//! some types pin that name with `expecting`.
 
 mod kubelet;
 mod parse;
@@ -52,15 +52,23 @@ impl NodeClass {
         ConditionType::ValidationSucceeded,
     ];
 
-    /// Returns the AMI family in force: `amiFamily` if it is set, else the alias's family, else AL2023.
+    /// Returns the AMI family in force: `amiFamily` if it is set, else the alias's family, else
+    /// AL2023.
     pub fn family(&self) -> ImageFamily {
-        self.spec.ami_family.or_else(|| self.alias().map(|(family, _)| family)).unwrap_or_default()
+        self.spec
+            .ami_family
+            .or_else(|| self.alias().map(|(family, _)| family))
+            .unwrap_or_default()
     }
 
     /// Returns the family and version of an `alias` term such as `al2023@latest`.
     pub fn alias(&self) -> Option<(ImageFamily, &str)> {
-        let (name, version) =
-            self.spec.ami_selector_terms.iter().find_map(|term| term.alias.as_deref())?.split_once('@')?;
+        let (name, version) = self
+            .spec
+            .ami_selector_terms
+            .iter()
+            .find_map(|term| term.alias.as_deref())?
+            .split_once('@')?;
         Some((ImageFamily::from_alias(name)?, version))
     }
 
@@ -84,7 +92,9 @@ impl NodeClass {
 }
 
 /// The `amiFamily`, which decides the format of the user data and the default disks.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub enum ImageFamily {
     #[serde(rename = "AL2")]
     Al2,
@@ -101,9 +111,16 @@ pub enum ImageFamily {
 impl ImageFamily {
     /// Parses the part of an alias before its `@`.
     pub fn from_alias(name: &str) -> Option<Self> {
-        [Self::Al2, Self::Al2023, Self::Bottlerocket, Self::Windows2019, Self::Windows2022, Self::Windows2025]
-            .into_iter()
-            .find(|family| family.as_str().to_lowercase() == name)
+        [
+            Self::Al2,
+            Self::Al2023,
+            Self::Bottlerocket,
+            Self::Windows2019,
+            Self::Windows2022,
+            Self::Windows2025,
+        ]
+        .into_iter()
+        .find(|family| family.as_str().to_lowercase() == name)
     }
 
     pub fn as_str(self) -> &'static str {
@@ -131,7 +148,8 @@ impl ImageFamily {
         }
     }
 
-    /// Returns the device name and size in GiB of each default disk. The last one holds the pods' storage.
+    /// Returns the device name and size in GiB of each default disk. The last one holds the pods'
+    /// storage.
     pub fn default_disks(self) -> &'static [(&'static str, i64)] {
         match self {
             Self::Al2 | Self::Al2023 => &[("/dev/xvda", 20)],

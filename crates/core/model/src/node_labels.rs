@@ -5,14 +5,17 @@ use crate::{InstanceType, Labels, NodePool, PlannedNode, keys};
 impl NodePool {
     /// Returns the labels that this pool gives a NodeClaim, and so its node.
     ///
-    /// As in Karpenter, these are the template's labels and the names of the pool and of its EC2NodeClass.
-    /// `chosen` holds the values picked for labels that the pool's requirements leave open; see
-    /// [`PlannedNode::chosen_labels`].
+    /// As in Karpenter, these are the template's labels and the names of the pool and of its
+    /// EC2NodeClass. `chosen` holds the values picked for labels that the pool's requirements leave
+    /// open; see [`PlannedNode::chosen_labels`].
     pub fn node_labels(&self, chosen: &Labels) -> Labels {
         let mut labels = self.template.labels.clone();
         labels.extend(chosen.clone());
         labels.insert(keys::NODE_POOL.to_owned(), self.name.clone());
-        labels.insert(keys::NODE_CLASS.to_owned(), self.template.node_class.clone());
+        labels.insert(
+            keys::NODE_CLASS.to_owned(),
+            self.template.node_class.clone(),
+        );
         labels
     }
 }
@@ -20,11 +23,16 @@ impl NodePool {
 impl PlannedNode {
     /// Returns the labels that this node has once it is launched from `pool` as `instance_type`.
     ///
-    /// The node's name in the plan stands in for its hostname, which is not known before the launch.
+    /// The node's name in the plan stands in for its hostname, which is not known before the
+    /// launch.
     pub fn labels(&self, pool: &NodePool, instance_type: &InstanceType) -> Labels {
         let mut labels = pool.node_labels(&self.chosen_labels);
         labels.extend(instance_type.labels.clone());
-        labels.extend(self.offering.labels().map(|(key, value)| (key.to_owned(), value.to_owned())));
+        labels.extend(
+            self.offering
+                .labels()
+                .map(|(key, value)| (key.to_owned(), value.to_owned())),
+        );
         labels.insert(keys::HOSTNAME.to_owned(), self.name.clone());
         labels
     }
@@ -36,7 +44,10 @@ mod tests {
     use crate::{NodeTemplate, Offering};
 
     fn labels<const N: usize>(pairs: [(&str, &str); N]) -> Labels {
-        pairs.into_iter().map(|(key, value)| (key.to_owned(), value.to_owned())).collect()
+        pairs
+            .into_iter()
+            .map(|(key, value)| (key.to_owned(), value.to_owned()))
+            .collect()
     }
 
     #[test]
@@ -46,11 +57,22 @@ mod tests {
             node_class: "private".to_owned(),
             ..NodeTemplate::default()
         };
-        let pool = NodePool { name: "general".to_owned(), template, ..NodePool::default() };
-        let instance_type = InstanceType { labels: labels([(keys::ARCH, "arm64")]), ..InstanceType::default() };
+        let pool = NodePool {
+            name: "general".to_owned(),
+            template,
+            ..NodePool::default()
+        };
+        let instance_type = InstanceType {
+            labels: labels([(keys::ARCH, "arm64")]),
+            ..InstanceType::default()
+        };
         let node = PlannedNode {
             name: "general-1".to_owned(),
-            offering: Offering { zone: "a".to_owned(), zone_id: Some("az1".to_owned()), ..Offering::default() },
+            offering: Offering {
+                zone: "a".to_owned(),
+                zone_id: Some("az1".to_owned()),
+                ..Offering::default()
+            },
             chosen_labels: labels([("shard", "2")]),
             ..PlannedNode::default()
         };

@@ -5,8 +5,9 @@ use std::fmt;
 use std::sync::Arc;
 
 use crate::{
-    CapacityBuffer, DaemonSet, Labels, Node, NodeClaim, NodeClass, NodeOverlay, NodePool, Pod, PodDisruptionBudget,
-    PodSpec, Settings, StorageClass, Volume, VolumeAttachment, VolumeClaim, Workload,
+    CapacityBuffer, DaemonSet, Labels, Node, NodeClaim, NodeClass, NodeOverlay, NodePool, Pod,
+    PodDisruptionBudget, PodSpec, Settings, StorageClass, Volume, VolumeAttachment, VolumeClaim,
+    Workload,
 };
 
 /// One Kubernetes object of any kind that Joiner reads. It is cheap to clone.
@@ -111,7 +112,14 @@ impl Kind {
 
     /// Returns the kind with this name, if it is the kind of a [`Workload`].
     pub fn of_workload(kind: &str) -> Option<Self> {
-        [Self::Deployment, Self::ReplicaSet, Self::StatefulSet, Self::Job].into_iter().find(|k| k.as_str() == kind)
+        [
+            Self::Deployment,
+            Self::ReplicaSet,
+            Self::StatefulSet,
+            Self::Job,
+        ]
+        .into_iter()
+        .find(|k| k.as_str() == kind)
     }
 }
 
@@ -126,7 +134,11 @@ pub struct ObjectKey {
 
 impl ObjectKey {
     pub fn new(kind: Kind, namespace: &str, name: &str) -> Self {
-        Self { kind, namespace: namespace.to_owned(), name: name.to_owned() }
+        Self {
+            kind,
+            namespace: namespace.to_owned(),
+            name: name.to_owned(),
+        }
     }
 
     /// Returns the key of a cluster-scoped object.
@@ -158,7 +170,13 @@ impl ObjectKey {
 impl fmt::Display for ObjectKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let slash = if self.namespace.is_empty() { "" } else { "/" };
-        write!(f, "{} {}{slash}{}", self.kind.as_str(), self.namespace, self.name)
+        write!(
+            f,
+            "{} {}{slash}{}",
+            self.kind.as_str(),
+            self.namespace,
+            self.name
+        )
     }
 }
 
@@ -174,14 +192,24 @@ impl Object {
             Self::NodeClass(class) => global(Kind::NodeClass, &class.name),
             Self::NodeOverlay(overlay) => global(Kind::NodeOverlay, &overlay.name),
             Self::DaemonSet(set) => new(Kind::DaemonSet, &set.namespace, &set.name),
-            Self::Workload(workload) => {
-                new(Kind::of_workload(&workload.kind).unwrap_or(Kind::ReplicaSet), &workload.namespace, &workload.name)
+            Self::Workload(workload) => new(
+                Kind::of_workload(&workload.kind).unwrap_or(Kind::ReplicaSet),
+                &workload.namespace,
+                &workload.name,
+            ),
+            Self::PodDisruptionBudget(budget) => {
+                new(Kind::PodDisruptionBudget, &budget.namespace, &budget.name)
             }
-            Self::PodDisruptionBudget(budget) => new(Kind::PodDisruptionBudget, &budget.namespace, &budget.name),
-            Self::CapacityBuffer(buffer) => new(Kind::CapacityBuffer, &buffer.namespace, &buffer.name),
-            Self::PodTemplate { namespace, name, .. } => new(Kind::PodTemplate, namespace, name),
+            Self::CapacityBuffer(buffer) => {
+                new(Kind::CapacityBuffer, &buffer.namespace, &buffer.name)
+            }
+            Self::PodTemplate {
+                namespace, name, ..
+            } => new(Kind::PodTemplate, namespace, name),
             Self::Namespace { name, .. } => global(Kind::Namespace, name),
-            Self::VolumeClaim { namespace, name, .. } => new(Kind::VolumeClaim, namespace, name),
+            Self::VolumeClaim {
+                namespace, name, ..
+            } => new(Kind::VolumeClaim, namespace, name),
             Self::Volume { name, .. } => global(Kind::Volume, name),
             Self::StorageClass { name, .. } => global(Kind::StorageClass, name),
             Self::CsiNode { name, .. } => global(Kind::CsiNode, name),

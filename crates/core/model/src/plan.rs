@@ -20,7 +20,9 @@ pub struct Plan {
 impl Plan {
     /// Returns the sum of the new instances' prices.
     pub fn hourly_cost(&self) -> f64 {
-        self.nodes.iter().fold(0.0, |sum, node| sum + node.offering.price)
+        self.nodes
+            .iter()
+            .fold(0.0, |sum, node| sum + node.offering.price)
     }
 }
 

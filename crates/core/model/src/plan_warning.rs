@@ -11,7 +11,11 @@ pub enum PlanWarning {
     /// The pool has no instance type to launch.
     PoolLaunchesNothing { pool: String, reason: String },
     /// A static pool cannot launch all of its `spec.replicas`.
-    MissingReplicas { pool: String, missing: usize, reason: String },
+    MissingReplicas {
+        pool: String,
+        missing: usize,
+        reason: String,
+    },
     /// Each of these workloads has all of its replicas on one new node.
     ReplicasOnOneNode(Vec<WorkloadName>),
     /// These workloads name no operating system, and are planned on Windows nodes.
@@ -29,13 +33,19 @@ impl PlanWarning {
     /// Returns the workloads that the text names, which are only the first few.
     pub fn named_workloads(&self) -> &[WorkloadName] {
         match self {
-            Self::ReplicasOnOneNode(all) | Self::NoOsOnWindows(all) => &all[..all.len().min(NAMES_SHOWN)],
+            Self::ReplicasOnOneNode(all) | Self::NoOsOnWindows(all) => {
+                &all[..all.len().min(NAMES_SHOWN)]
+            }
             Self::PoolLaunchesNothing { .. } | Self::MissingReplicas { .. } => &[],
         }
     }
 
     fn list(&self, total: usize) -> String {
-        let names: Vec<_> = self.named_workloads().iter().map(WorkloadName::to_string).collect();
+        let names: Vec<_> = self
+            .named_workloads()
+            .iter()
+            .map(WorkloadName::to_string)
+            .collect();
         match total - names.len() {
             0 => names.join(", "),
             more => format!("{} and {more} more", names.join(", ")),
@@ -52,9 +62,18 @@ impl fmt::Display for WorkloadName {
 impl fmt::Display for PlanWarning {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match self {
-            Self::PoolLaunchesNothing { pool, reason } => write!(f, "NodePool {pool} can launch nothing: {reason}"),
-            Self::MissingReplicas { pool, missing, reason } => {
-                write!(f, "NodePool {pool} lacks {missing} of its replicas: {reason}")
+            Self::PoolLaunchesNothing { pool, reason } => {
+                write!(f, "NodePool {pool} can launch nothing: {reason}")
+            }
+            Self::MissingReplicas {
+                pool,
+                missing,
+                reason,
+            } => {
+                write!(
+                    f,
+                    "NodePool {pool} lacks {missing} of its replicas: {reason}"
+                )
             }
             Self::ReplicasOnOneNode(all) => write!(
                 f,
@@ -63,8 +82,8 @@ impl fmt::Display for PlanWarning {
             ),
             Self::NoOsOnWindows(all) => write!(
                 f,
-                "Windows nodes take {}: they name no operating system, \
-                 and Linux images do not run there",
+                "Windows nodes take {}: they name no operating system, and Linux images do not \
+                 run there",
                 self.list(all.len())
             ),
         }
@@ -77,13 +96,16 @@ mod tests {
 
     #[test]
     fn a_warning_names_five_workloads_and_counts_the_others() {
-        let workload = |name: char| WorkloadName { namespace: "n".to_owned(), name: name.to_string() };
+        let workload = |name: char| WorkloadName {
+            namespace: "n".to_owned(),
+            name: name.to_string(),
+        };
         let warning = PlanWarning::NoOsOnWindows(('a'..='g').map(workload).collect());
         assert_eq!(warning.named_workloads().len(), 5);
         assert_eq!(
             warning.to_string(),
-            "Windows nodes take n/a, n/b, n/c, n/d, n/e and 2 more: \
-             they name no operating system, and Linux images do not run there"
+            "Windows nodes take n/a, n/b, n/c, n/d, n/e and 2 more: they name no operating \
+             system, and Linux images do not run there"
         );
     }
 }

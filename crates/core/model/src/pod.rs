@@ -45,12 +45,16 @@ impl Pod {
     }
 
     pub fn is_daemon(&self) -> bool {
-        self.owner.as_ref().is_some_and(|owner| owner.kind == "DaemonSet")
+        self.owner
+            .as_ref()
+            .is_some_and(|owner| owner.kind == "DaemonSet")
     }
 
     /// Whether the kubelet runs the pod from a file, so that the API holds only its mirror.
     pub fn is_static(&self) -> bool {
-        self.owner.as_ref().is_some_and(|owner| owner.kind == "Node")
+        self.owner
+            .as_ref()
+            .is_some_and(|owner| owner.kind == "Node")
     }
 
     /// Whether the pod would need another node if its own went away.
@@ -113,7 +117,9 @@ pub struct PodSpec {
 
 impl PodSpec {
     pub fn tolerates(&self, taint: &Taint) -> bool {
-        self.tolerations.iter().any(|toleration| toleration.covers(taint))
+        self.tolerations
+            .iter()
+            .any(|toleration| toleration.covers(taint))
     }
 }
 

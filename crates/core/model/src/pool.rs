@@ -2,7 +2,9 @@
 
 use jiff::{SignedDuration, Timestamp};
 
-use crate::{Conditions, Disruption, Labels, Limits, PoolSettings, Requirement, Resources, Selector, Taint};
+use crate::{
+    Conditions, Disruption, Labels, Limits, PoolSettings, Requirement, Resources, Selector, Taint,
+};
 
 /// The rules for a group of nodes: what may be launched, how much of it, and when it may be
 /// disrupted.

@@ -56,8 +56,14 @@ impl Resources {
             (keys::PODS, self.pods),
             (keys::EPHEMERAL_STORAGE, self.ephemeral_storage),
         ];
-        let extended = self.extended.iter().map(|(name, amount)| (name.as_str(), *amount));
-        standard.into_iter().chain(extended).filter(|(_, amount)| *amount != 0)
+        let extended = self
+            .extended
+            .iter()
+            .map(|(name, amount)| (name.as_str(), *amount));
+        standard
+            .into_iter()
+            .chain(extended)
+            .filter(|(_, amount)| *amount != 0)
     }
 
     /// Raises each amount to that of `other`, where that is higher.
@@ -71,18 +77,29 @@ impl Resources {
             && fits(self.memory, room.memory)
             && fits(self.pods, room.pods)
             && fits(self.ephemeral_storage, room.ephemeral_storage)
-            && self.extended.iter().all(|(name, amount)| fits(*amount, room.extended.get(name).copied().unwrap_or(0)))
+            && self
+                .extended
+                .iter()
+                .all(|(name, amount)| fits(*amount, room.extended.get(name).copied().unwrap_or(0)))
     }
 
     /// Returns the amounts as Kubernetes writes them.
     pub fn to_quantities(&self) -> BTreeMap<String, String> {
-        self.iter().map(|(name, amount)| (name.to_owned(), quantity::format(name, amount))).collect()
+        self.iter()
+            .map(|(name, amount)| (name.to_owned(), quantity::format(name, amount)))
+            .collect()
     }
 
     fn combine(&mut self, other: &Self, operation: impl Fn(i64, i64) -> i64) {
         // The standard resources are not looked up by name, which is too slow for adding up every
         // pod of a cluster.
-        let apply = |own: &mut i64, amount| *own = if amount == 0 { *own } else { operation(*own, amount) };
+        let apply = |own: &mut i64, amount| {
+            *own = if amount == 0 {
+                *own
+            } else {
+                operation(*own, amount)
+            }
+        };
         apply(&mut self.cpu, other.cpu);
         apply(&mut self.memory, other.memory);
         apply(&mut self.pods, other.pods);
@@ -117,15 +134,19 @@ impl<'a> std::iter::Sum<&'a Resources> for Resources {
 impl<S: AsRef<str>> FromIterator<(S, i64)> for Resources {
     fn from_iter<I: IntoIterator<Item = (S, i64)>>(amounts: I) -> Self {
         let mut resources = Self::default();
-        amounts.into_iter().for_each(|(name, amount)| resources.set(name.as_ref(), amount));
+        amounts
+            .into_iter()
+            .for_each(|(name, amount)| resources.set(name.as_ref(), amount));
         resources
     }
 }
 
 impl fmt::Display for Resources {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let parts: Vec<_> =
-            self.iter().map(|(name, amount)| format!("{name}={}", quantity::format(name, amount))).collect();
+        let parts: Vec<_> = self
+            .iter()
+            .map(|(name, amount)| format!("{name}={}", quantity::format(name, amount)))
+            .collect();
         f.write_str(&parts.join(", "))
     }
 }

@@ -9,7 +9,9 @@ use serde::{Deserialize, Serialize};
 pub type Labels = BTreeMap<String, String>;
 
 /// How a [`Requirement`] compares a label with its values.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub enum Operator {
     #[default]
     In,
@@ -51,8 +53,17 @@ pub struct Requirement {
 }
 
 impl Requirement {
-    pub fn new(key: &str, operator: Operator, values: impl IntoIterator<Item = impl Into<String>>) -> Self {
-        Self { key: key.to_owned(), operator, values: values.into_iter().map(Into::into).collect(), min_values: None }
+    pub fn new(
+        key: &str,
+        operator: Operator,
+        values: impl IntoIterator<Item = impl Into<String>>,
+    ) -> Self {
+        Self {
+            key: key.to_owned(),
+            operator,
+            values: values.into_iter().map(Into::into).collect(),
+            min_values: None,
+        }
     }
 
     pub fn equals(key: &str, value: &str) -> Self {
@@ -62,7 +73,14 @@ impl Requirement {
     /// Whether a label with this value, or without one, meets the requirement.
     pub fn accepts(&self, value: Option<&str>) -> bool {
         let listed = || value.is_some_and(|value| self.values.iter().any(|listed| listed == value));
-        let order = || Some(value?.parse::<i64>().ok()?.cmp(&self.values.first()?.parse().ok()?));
+        let order = || {
+            Some(
+                value?
+                    .parse::<i64>()
+                    .ok()?
+                    .cmp(&self.values.first()?.parse().ok()?),
+            )
+        };
         match self.operator {
             Operator::In => listed(),
             Operator::NotIn => !listed(),
@@ -103,7 +121,12 @@ impl Selector {
     }
 
     pub fn from_labels(labels: &Labels) -> Self {
-        Self(labels.iter().map(|(key, value)| Requirement::equals(key, value)).collect())
+        Self(
+            labels
+                .iter()
+                .map(|(key, value)| Requirement::equals(key, value))
+                .collect(),
+        )
     }
 
     pub fn matches(&self, labels: &Labels) -> bool {
@@ -113,6 +136,13 @@ impl Selector {
 
 impl fmt::Display for Selector {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.write_str(&self.0.iter().map(ToString::to_string).collect::<Vec<_>>().join(" and "))
+        f.write_str(
+            &self
+                .0
+                .iter()
+                .map(ToString::to_string)
+                .collect::<Vec<_>>()
+                .join(" and "),
+        )
     }
 }

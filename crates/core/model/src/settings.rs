@@ -103,10 +103,7 @@ impl Default for FeatureGates {
 #[derive(Debug, Clone, PartialEq)]
 pub enum Commitment {
     /// A Savings Plan covers `hourly` USD of on-demand prices, in one instance family or in any.
-    SavingsPlan {
-        family: Option<String>,
-        hourly: f64,
-    },
+    SavingsPlan { family: Option<String>, hourly: f64 },
     ReservedInstances {
         instance_type: String,
         zone: Option<String>,

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::{
-    DaemonSet, InstanceType, Labels, NodePool, Pod, Resources, Settings, Storage, Taint, UnavailableOfferings,
+    DaemonSet, InstanceType, Labels, NodePool, Pod, Resources, Settings, Storage, Taint,
+    UnavailableOfferings,
 };
 
 /// The cluster at one moment, as the planner sees it. It is cheap to clone, so a job can take it to

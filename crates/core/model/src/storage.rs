@@ -68,7 +68,10 @@ pub enum ClaimProblem {
 
 impl Storage {
     pub fn mount(&self, namespace: &str, claim_name: &str) -> Result<Mount<'_>, ClaimProblem> {
-        let claim = self.claims.get(&format!("{namespace}/{claim_name}")).ok_or(ClaimProblem::Missing)?;
+        let claim = self
+            .claims
+            .get(&format!("{namespace}/{claim_name}"))
+            .ok_or(ClaimProblem::Missing)?;
         if claim.deleting {
             return Err(ClaimProblem::Deleting);
         }
@@ -76,14 +79,26 @@ impl Storage {
             return Err(ClaimProblem::Lost);
         }
         if let Some(name) = &claim.volume_name {
-            let volume = self.volumes.get(name).ok_or_else(|| ClaimProblem::VolumeMissing(name.clone()))?;
-            return Ok(Mount { volume, bound: true });
+            let volume = self
+                .volumes
+                .get(name)
+                .ok_or_else(|| ClaimProblem::VolumeMissing(name.clone()))?;
+            return Ok(Mount {
+                volume,
+                bound: true,
+            });
         }
         let name = claim.class_name.as_ref().ok_or(ClaimProblem::NoClass)?;
-        let class = self.classes.get(name).ok_or_else(|| ClaimProblem::ClassMissing(name.clone()))?;
+        let class = self
+            .classes
+            .get(name)
+            .ok_or_else(|| ClaimProblem::ClassMissing(name.clone()))?;
         if !class.waits_for_consumer {
             return Err(ClaimProblem::BindsImmediately(name.clone()));
         }
-        Ok(Mount { volume: &class.volume, bound: false })
+        Ok(Mount {
+            volume: &class.volume,
+            bound: false,
+        })
     }
 }

@@ -8,7 +8,9 @@ use serde::{Deserialize, Serialize};
 use crate::{Labels, Resources, keys};
 
 /// How an instance is paid for. The variants sort in the order in which they are preferred.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 #[serde(rename_all = "kebab-case")]
 pub enum CapacityType {
     Reserved,
@@ -105,8 +107,14 @@ impl Offering {
             (keys::ZONE, Some(self.zone.as_str())),
             (keys::ZONE_ID, self.zone_id.as_deref()),
             (keys::CAPACITY_TYPE, Some(self.capacity_type.as_str())),
-            (keys::RESERVATION_ID, reservation.map(|held| held.id.as_str())),
-            (keys::RESERVATION_TYPE, reservation.map(|held| held.kind.as_str())),
+            (
+                keys::RESERVATION_ID,
+                reservation.map(|held| held.id.as_str()),
+            ),
+            (
+                keys::RESERVATION_TYPE,
+                reservation.map(|held| held.kind.as_str()),
+            ),
             (
                 keys::RESERVATION_INTERRUPTIBLE,
                 reservation.map(|held| if held.interruptible { "true" } else { "false" }),
@@ -133,11 +141,18 @@ pub type UnavailableOfferings = BTreeSet<UnavailableOffering>;
 
 impl UnavailableOffering {
     pub fn covers(&self, node_class: &str, instance_type: &str, offering: &Offering) -> bool {
-        let allows = |wanted: &Option<String>, value: &str| wanted.as_ref().is_none_or(|wanted| wanted == value);
+        let allows = |wanted: &Option<String>, value: &str| {
+            wanted.as_ref().is_none_or(|wanted| wanted == value)
+        };
         allows(&self.instance_type, instance_type)
             && allows(&self.zone, &offering.zone)
             && allows(&self.node_class, node_class)
-            && allows(&self.reservation_id, offering.reservation.as_ref().map_or("", |held| &held.id))
-            && self.capacity_type.is_none_or(|unavailable| unavailable == offering.capacity_type)
+            && allows(
+                &self.reservation_id,
+                offering.reservation.as_ref().map_or("", |held| &held.id),
+            )
+            && self
+                .capacity_type
+                .is_none_or(|unavailable| unavailable == offering.capacity_type)
     }
 }

@@ -5,7 +5,9 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 /// What a taint does to pods that do not tolerate it.
-#[derive(Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize)]
+#[derive(
+    Debug, Clone, Copy, Default, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize, Deserialize,
+)]
 pub enum Effect {
     #[default]
     NoSchedule,
@@ -40,7 +42,11 @@ pub struct Taint {
 
 impl Taint {
     pub fn new(key: &str, effect: Effect) -> Self {
-        Self { key: key.to_owned(), value: String::new(), effect }
+        Self {
+            key: key.to_owned(),
+            value: String::new(),
+            effect,
+        }
     }
 
     /// Kubernetes tells taints apart by key and effect alone.
@@ -78,7 +84,10 @@ pub struct Toleration {
 impl Toleration {
     pub fn covers(&self, taint: &Taint) -> bool {
         self.key.as_ref().is_none_or(|key| *key == taint.key)
-            && self.value.as_ref().is_none_or(|value| *value == taint.value)
+            && self
+                .value
+                .as_ref()
+                .is_none_or(|value| *value == taint.value)
             && self.effect.is_none_or(|effect| effect == taint.effect)
     }
 }

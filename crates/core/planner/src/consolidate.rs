@@ -69,39 +69,66 @@ pub struct RemovalOptions {
 
 impl Default for RemovalOptions {
     fn default() -> Self {
-        Self { pack: crate::plan, max_new_nodes: usize::MAX }
+        Self {
+            pack: crate::plan,
+            max_new_nodes: usize::MAX,
+        }
     }
 }
 
 /// Returns whether a removal must find room for this pod. A pod below the priority cutoff has to
 /// take whatever room is left.
 pub fn needs_room(snapshot: &Snapshot, pod: &Pod) -> bool {
-    pod.is_movable() && snapshot.settings.priority_cutoff.is_none_or(|cutoff| pod.spec.priority >= cutoff)
+    pod.is_movable()
+        && snapshot
+            .settings
+            .priority_cutoff
+            .is_none_or(|cutoff| pod.spec.priority >= cutoff)
 }
 
 /// Returns the cluster with these nodes leaving, and with their pods as the only pending ones.
 pub fn without(snapshot: &Snapshot, removed: &[String]) -> Snapshot {
     let removed: BTreeSet<_> = removed.iter().collect();
-    let mut after = Snapshot { pending: Vec::new(), ..snapshot.clone() };
-    for state_node in after.state_nodes.iter_mut().filter(|state_node| removed.contains(&state_node.name)) {
+    let mut after = Snapshot {
+        pending: Vec::new(),
+        ..snapshot.clone()
+    };
+    for state_node in after
+        .state_nodes
+        .iter_mut()
+        .filter(|state_node| removed.contains(&state_node.name))
+    {
         let state_node = Arc::make_mut(state_node);
         state_node.state = NodePhase::Leaving;
-        after.pending.extend(std::mem::take(&mut state_node.pods).into_iter().filter(|pod| needs_room(snapshot, pod)));
+        after.pending.extend(
+            std::mem::take(&mut state_node.pods)
+                .into_iter()
+                .filter(|pod| needs_room(snapshot, pod)),
+        );
     }
     after
 }
 
 /// Puts the pending pods on the existing nodes that have room for them, so that no removal counts
 /// on that room. Returns the names of those nodes, each with the pods that it got.
-pub fn reserve_for_pending(snapshot: &mut Snapshot, options: RemovalOptions) -> BTreeMap<String, Vec<Arc<Pod>>> {
+pub fn reserve_for_pending(
+    snapshot: &mut Snapshot,
+    options: RemovalOptions,
+) -> BTreeMap<String, Vec<Arc<Pod>>> {
     let mut reserved: BTreeMap<_, Vec<_>> = BTreeMap::new();
     if snapshot.pending.is_empty() {
         return reserved;
     }
     let mut frozen = snapshot.clone();
-    frozen.pools.iter_mut().for_each(|supply| supply.blocked = Some(String::new()));
+    frozen
+        .pools
+        .iter_mut()
+        .for_each(|supply| supply.blocked = Some(String::new()));
     for placement in (options.pack)(&frozen).placements {
-        reserved.entry(placement.state_node).or_default().extend(placement.pods);
+        reserved
+            .entry(placement.state_node)
+            .or_default()
+            .extend(placement.pods);
     }
     for state_node in &mut snapshot.state_nodes {
         if let Some(pods) = reserved.get(&state_node.name) {
@@ -125,22 +152,40 @@ pub fn replace(
     let to_replace: BTreeSet<_> = state_nodes.iter().map(String::as_str).collect();
     let mut most = usize::MAX;
     for _ in 0..REPLACEMENT_ROUNDS {
-        let untried = state_nodes.iter().filter(|name| !result.refused.contains_key(*name));
-        let mut set = within(allowed_disruptions, untried.filter_map(|name| simulator.state_node(name)));
+        let untried = state_nodes
+            .iter()
+            .filter(|name| !result.refused.contains_key(*name));
+        let mut set = within(
+            allowed_disruptions,
+            untried.filter_map(|name| simulator.state_node(name)),
+        );
         set.truncate(most);
         if set.is_empty() {
             return result;
         }
-        match simulator.replace(&set, &to_replace).or_else(|_| simulator.replace(&set, &BTreeSet::new())) {
-            Ok(found) => return SearchResult { found: Some(found), ..result },
+        match simulator
+            .replace(&set, &to_replace)
+            .or_else(|_| simulator.replace(&set, &BTreeSet::new()))
+        {
+            Ok(found) => {
+                return SearchResult {
+                    found: Some(found),
+                    ..result
+                };
+            }
             // No single node is to blame. A limit may still leave room to replace a few at a time.
-            Err(blocking) if set.len() > 1 && (blocking.is_empty() || blocking.len() == set.len()) => {
+            Err(blocking)
+                if set.len() > 1 && (blocking.is_empty() || blocking.len() == set.len()) =>
+            {
                 most = set.len() / 4 + 1
             }
             Err(blocking) => result.refused.extend(blocking),
         }
     }
-    SearchResult { unfinished: true, ..result }
+    SearchResult {
+        unfinished: true,
+        ..result
+    }
 }
 
 /// Removes those of `state_nodes` that are empty, as far as the disruption budgets and the pools'
@@ -161,14 +206,23 @@ pub fn remove_empty(
     empty.retain(|state_node| {
         let may_go = spare.take(state_node);
         if !may_go {
-            result.refused.insert(state_node.name.clone(), KeepReason::OnDemandFloor);
+            result
+                .refused
+                .insert(state_node.name.clone(), KeepReason::OnDemandFloor);
         }
         may_go
     });
     let set = within(allowed_disruptions, empty.into_iter());
-    let removed = set.iter().map(|state_node| state_node.name.clone()).collect();
+    let removed = set
+        .iter()
+        .map(|state_node| state_node.name.clone())
+        .collect();
     if !set.is_empty() {
-        result.found = Some(NodeRemoval { removed, saving: simulator.saving(&set, &[]), ..NodeRemoval::default() });
+        result.found = Some(NodeRemoval {
+            removed,
+            saving: simulator.saving(&set, &[]),
+            ..NodeRemoval::default()
+        });
     }
     result
 }
@@ -179,7 +233,11 @@ fn within<'a>(
     state_nodes: impl Iterator<Item = &'a StateNode>,
 ) -> Vec<&'a StateNode> {
     let mut left = allowed_disruptions.clone();
-    let allowed = |state_node: &&StateNode| match state_node.pool.as_ref().and_then(|pool| left.get_mut(pool)) {
+    let allowed = |state_node: &&StateNode| match state_node
+        .pool
+        .as_ref()
+        .and_then(|pool| left.get_mut(pool))
+    {
         Some(allowed) if *allowed > 0 => {
             *allowed -= 1;
             true

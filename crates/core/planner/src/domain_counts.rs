@@ -35,10 +35,21 @@ pub struct TopologyPod<'r> {
 impl DomainCounts {
     pub fn new(topology: &Topology) -> Self {
         let groups = topology.groups.values();
-        let width = |topology_key: usize| topology.topology_keys[topology_key].column.values.values().len();
-        let domains =
-            groups.iter().map(|group| vec![DomainState::default(); group.topology_key().map_or(0, width)]).collect();
-        Self { domains, members: vec![0; groups.len()] }
+        let width = |topology_key: usize| {
+            topology.topology_keys[topology_key]
+                .column
+                .values
+                .values()
+                .len()
+        };
+        let domains = groups
+            .iter()
+            .map(|group| vec![DomainState::default(); group.topology_key().map_or(0, width)])
+            .collect();
+        Self {
+            domains,
+            members: vec![0; groups.len()],
+        }
     }
 
     fn domain(&self, topology: &Topology, group: usize, target: usize) -> Option<DomainState> {
@@ -55,7 +66,11 @@ impl DomainCounts {
             }
             self.members[group] += count;
         }
-        for rule in pod.rules.iter().filter(|rule| rule.kind == RuleKind::AntiAffinity) {
+        for rule in pod
+            .rules
+            .iter()
+            .filter(|rule| rule.kind == RuleKind::AntiAffinity)
+        {
             if let Some(domain) = domain_index(topology, rule.group, target) {
                 let domain = &mut self.domains[rule.group][domain];
                 domain.forbidden |= rule.required;
@@ -68,8 +83,13 @@ impl DomainCounts {
     /// kube-scheduler, a pod that matches its own affinity may go anywhere while no other pod
     /// matches it.
     pub fn may_be_first(&self, pod: TopologyPod, rule: &TopologyRule) -> bool {
-        let is_first = |rule: &TopologyRule| self.members[rule.group] == 0 && pod.member_of.contains(&rule.group);
-        let mut required = pod.rules.iter().filter(|other| other.required && other.kind == RuleKind::Affinity);
+        let is_first = |rule: &TopologyRule| {
+            self.members[rule.group] == 0 && pod.member_of.contains(&rule.group)
+        };
+        let mut required = pod
+            .rules
+            .iter()
+            .filter(|other| other.required && other.kind == RuleKind::Affinity);
         is_first(rule) && (!rule.required || required.all(is_first))
     }
 
@@ -82,26 +102,54 @@ impl DomainCounts {
         target: usize,
         last_resort: bool,
     ) -> Option<TopologyRule> {
-        let own = pod.rules.iter().find(|rule| !self.holds(topology, pod, rule, target)).copied();
+        let own = pod
+            .rules
+            .iter()
+            .find(|rule| !self.holds(topology, pod, rule, target))
+            .copied();
         own.or_else(|| {
             let group = *pod.member_of.iter().find(|group| {
                 let domain = self.domain(topology, **group, target);
-                domain.is_some_and(|domain| domain.forbidden || (domain.discouraged && !last_resort))
+                domain
+                    .is_some_and(|domain| domain.forbidden || (domain.discouraged && !last_resort))
             })?;
-            Some(TopologyRule { group, kind: RuleKind::AntiAffinity, required: true })
+            Some(TopologyRule {
+                group,
+                kind: RuleKind::AntiAffinity,
+                required: true,
+            })
         })
     }
 
-    fn holds(&self, topology: &Topology, pod: TopologyPod, rule: &TopologyRule, target: usize) -> bool {
-        let Some(topology_key) = topology.groups[rule.group].topology_key() else { return true };
-        let Some(here) = self.domain(topology, rule.group, target) else { return rule.kind == RuleKind::AntiAffinity };
+    fn holds(
+        &self,
+        topology: &Topology,
+        pod: TopologyPod,
+        rule: &TopologyRule,
+        target: usize,
+    ) -> bool {
+        let Some(topology_key) = topology.groups[rule.group].topology_key() else {
+            return true;
+        };
+        let Some(here) = self.domain(topology, rule.group, target) else {
+            return rule.kind == RuleKind::AntiAffinity;
+        };
         match rule.kind {
             RuleKind::AntiAffinity => here.members == 0,
             RuleKind::Affinity => here.members > 0 || self.may_be_first(pod, rule),
-            RuleKind::Spread { max_skew, min_domains } => {
+            RuleKind::Spread {
+                max_skew,
+                min_domains,
+            } => {
                 let domains = &topology.topology_keys[topology_key].domains;
-                let counts = domains.iter().map(|domain| self.domains[rule.group][*domain].members);
-                let least = if domains.len() >= min_domains as usize { counts.min().unwrap_or(0) } else { 0 };
+                let counts = domains
+                    .iter()
+                    .map(|domain| self.domains[rule.group][*domain].members);
+                let least = if domains.len() >= min_domains as usize {
+                    counts.min().unwrap_or(0)
+                } else {
+                    0
+                };
                 here.members + u32::from(pod.member_of.contains(&rule.group)) - least <= max_skew
             }
         }
@@ -110,8 +158,14 @@ impl DomainCounts {
     /// Returns how many pods the spreads that count this pod already have in the domains of
     /// `target`.
     pub fn crowding(&self, topology: &Topology, pod: TopologyPod, target: usize) -> u32 {
-        let spreads = pod.member_of.iter().filter(|group| topology.groups[**group].is_for_spread());
-        spreads.filter_map(|group| self.domain(topology, *group, target)).map(|domain| domain.members).sum()
+        let spreads = pod
+            .member_of
+            .iter()
+            .filter(|group| topology.groups[**group].is_for_spread());
+        spreads
+            .filter_map(|group| self.domain(topology, *group, target))
+            .map(|domain| domain.members)
+            .sum()
     }
 }
 

@@ -24,24 +24,45 @@ pub fn finish(mut placed: PlacementResult) -> Plan {
     let draft = &mut placed.draft;
     let problem = draft.problem;
     node_claims::keep_on_demand_floors(draft);
-    draft.nodes.sort_by_key(|bin| (!bin.prepaid, Reverse(bin.target)));
+    draft
+        .nodes
+        .sort_by_key(|bin| (!bin.prepaid, Reverse(bin.target)));
     node_claims::even_out_zones(draft);
     node_claims::list_alternatives(draft);
 
     let mut distributor = PodDistributor::new(draft);
-    let state_nodes =
-        draft.state_nodes.iter().zip(&problem.targets.state_nodes).filter(|(bin, _)| !bin.contents.is_empty());
+    let state_nodes = draft
+        .state_nodes
+        .iter()
+        .zip(&problem.targets.state_nodes)
+        .filter(|(bin, _)| !bin.contents.is_empty());
     let placements = state_nodes
-        .map(|(bin, state_node)| Placement { state_node: state_node.name.clone(), pods: distributor.pods_for(bin) })
+        .map(|(bin, state_node)| Placement {
+            state_node: state_node.name.clone(),
+            pods: distributor.pods_for(bin),
+        })
         .collect();
     let mut names = NodeNames::new(problem);
     let mut balances = CommitmentBalances::new(problem.snapshot);
     let nodes = draft
         .nodes
         .iter()
-        .map(|bin| node(problem, bin, distributor.pods_for(bin), &mut names, &mut balances))
+        .map(|bin| {
+            node(
+                problem,
+                bin,
+                distributor.pods_for(bin),
+                &mut names,
+                &mut balances,
+            )
+        })
         .collect();
-    let mut plan = Plan { nodes, placements, unplaced, ..Plan::default() };
+    let mut plan = Plan {
+        nodes,
+        placements,
+        unplaced,
+        ..Plan::default()
+    };
     plan.warnings = warnings::warnings(problem, &plan);
     plan
 }
@@ -90,7 +111,12 @@ struct NodeNames<'a> {
 impl<'a> NodeNames<'a> {
     fn new(problem: &SchedulingProblem<'a>) -> Self {
         Self {
-            taken: problem.snapshot.state_nodes.iter().map(|state_node| state_node.name.as_str()).collect(),
+            taken: problem
+                .snapshot
+                .state_nodes
+                .iter()
+                .map(|state_node| state_node.name.as_str())
+                .collect(),
             last: FxHashMap::default(),
         }
     }
@@ -120,18 +146,31 @@ impl<'p> PodDistributor<'p> {
         let queues = draft.pods_by_shape.iter().map(|members| {
             let runs = members.chunk_by(|a, b| a.class == b.class);
             let spaced = runs.flat_map(|run| {
-                run.iter().enumerate().map(|(at, member)| (((2 * at + 1) << 20) / run.len(), member.pod))
+                run.iter()
+                    .enumerate()
+                    .map(|(at, member)| (((2 * at + 1) << 20) / run.len(), member.pod))
             });
-            spaced.sorted_unstable().map(|(_, pod)| pod).collect_vec().into_iter()
+            spaced
+                .sorted_unstable()
+                .map(|(_, pod)| pod)
+                .collect_vec()
+                .into_iter()
         });
-        Self { pending: &draft.problem.snapshot.pending, queues: queues.collect() }
+        Self {
+            pending: &draft.problem.snapshot.pending,
+            queues: queues.collect(),
+        }
     }
 
     fn pods_for(&mut self, bin: &Bin) -> Vec<Arc<Pod>> {
         let mut pods = Vec::new();
-        bin.contents.iter().for_each(|(shape, count)| pods.extend(self.queues[*shape].by_ref().take(*count as usize)));
+        bin.contents.iter().for_each(|(shape, count)| {
+            pods.extend(self.queues[*shape].by_ref().take(*count as usize))
+        });
         pods.sort_unstable();
-        pods.into_iter().map(|pod| Arc::clone(&self.pending[pod])).collect()
+        pods.into_iter()
+            .map(|pod| Arc::clone(&self.pending[pod]))
+            .collect()
     }
 }
 
@@ -147,19 +186,40 @@ fn unplaced(placed: &PlacementResult) -> Vec<Unplaced> {
     let failed = placed.unplaced.iter().map(|(number, pods)| {
         let class = &problem.classes[*number];
         let spec = problem.replica_groups[class.replica_group].spec;
-        let placeable = problem.targets.offers_in(&problem.masks[class.mask]).next().is_some();
-        let own = (class.has_domain_rules || !class.rules.is_empty() || !placeable).then_some(*number);
-        let replica_key = (own, class.mask, problem.request_of[class.replica_group], spec.priority);
-        (reasons.entry(replica_key).or_insert_with(|| explain::reason(placed, class)).clone(), pods)
+        let placeable = problem
+            .targets
+            .offers_in(&problem.masks[class.mask])
+            .next()
+            .is_some();
+        let own =
+            (class.has_domain_rules || !class.rules.is_empty() || !placeable).then_some(*number);
+        let replica_key = (
+            own,
+            class.mask,
+            problem.request_of[class.replica_group],
+            spec.priority,
+        );
+        (
+            reasons
+                .entry(replica_key)
+                .or_insert_with(|| explain::reason(placed, class))
+                .clone(),
+            pods,
+        )
     });
     let all = obstructed.chain(failed).collect_vec();
-    let each = all.iter().flat_map(|(reason, pods)| pods.iter().map(move |pod| (*pod, reason)));
+    let each = all
+        .iter()
+        .flat_map(|(reason, pods)| pods.iter().map(move |pod| (*pod, reason)));
     let mut groups = Interner::default();
     let mut unplaced = Vec::<Unplaced>::new();
     for (pod, reason) in each.sorted_unstable() {
         let pod = &problem.snapshot.pending[pod];
         let group = groups.intern((workload_of(pod), reason));
-        unplaced.resize_with(groups.values().len(), || Unplaced { pods: Vec::new(), reason: reason.clone() });
+        unplaced.resize_with(groups.values().len(), || Unplaced {
+            pods: Vec::new(),
+            reason: reason.clone(),
+        });
         unplaced[group].pods.push(Arc::clone(pod));
     }
     unplaced

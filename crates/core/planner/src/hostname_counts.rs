@@ -36,7 +36,11 @@ impl HostnameRules {
 
     /// Returns the tightest cap that the pod's own replicas put on each other.
     pub fn own_cap(&self) -> Option<HostnameCap> {
-        self.caps.iter().filter(|cap| cap.counts_owner).min_by_key(|cap| cap.most).copied()
+        self.caps
+            .iter()
+            .filter(|cap| cap.counts_owner)
+            .min_by_key(|cap| cap.most)
+            .copied()
     }
 }
 
@@ -49,7 +53,11 @@ struct GroupCount {
 
 impl Default for GroupCount {
     fn default() -> Self {
-        Self { members: 0, required_cap: u32::MAX, any_cap: u32::MAX }
+        Self {
+            members: 0,
+            required_cap: u32::MAX,
+            any_cap: u32::MAX,
+        }
     }
 }
 
@@ -64,13 +72,24 @@ impl HostnameCounts {
 
     /// Returns how many more such pods the node may take.
     pub fn allows(&self, hostname_rules: &HostnameRules) -> u32 {
-        let under_others = hostname_rules.member_of.iter().filter_map(|group| self.0.get(group)).map(|count| {
-            if hostname_rules.last_resort { count.required_cap } else { count.any_cap }.saturating_sub(count.members)
-        });
-        let under_own = hostname_rules.caps.iter().map(|cap| match cap.most.checked_sub(self.members(cap.group)) {
-            None => 0,
-            Some(left) if cap.counts_owner => left,
-            Some(_) => u32::MAX,
+        let under_others = hostname_rules
+            .member_of
+            .iter()
+            .filter_map(|group| self.0.get(group))
+            .map(|count| {
+                if hostname_rules.last_resort {
+                    count.required_cap
+                } else {
+                    count.any_cap
+                }
+                .saturating_sub(count.members)
+            });
+        let under_own = hostname_rules.caps.iter().map(|cap| {
+            match cap.most.checked_sub(self.members(cap.group)) {
+                None => 0,
+                Some(left) if cap.counts_owner => left,
+                Some(_) => u32::MAX,
+            }
         });
         under_others.chain(under_own).min().unwrap_or(u32::MAX)
     }

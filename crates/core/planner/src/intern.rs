@@ -14,7 +14,10 @@ pub struct Interner<T> {
 
 impl<T> Default for Interner<T> {
     fn default() -> Self {
-        Self { values: Vec::new(), numbers: FxHashMap::default() }
+        Self {
+            values: Vec::new(),
+            numbers: FxHashMap::default(),
+        }
     }
 }
 

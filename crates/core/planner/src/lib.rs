@@ -32,7 +32,11 @@ use crate::problem::SchedulingProblem;
 pub fn plan(snapshot: &Snapshot) -> Plan {
     // The smaller problem is faster, but only the full one can explain an unschedulable pod.
     let lean = SchedulingProblem::lean(snapshot);
-    match lean.as_ref().map(place::with_packer).filter(|placed| placed.unplaced.is_empty()) {
+    match lean
+        .as_ref()
+        .map(place::with_packer)
+        .filter(|placed| placed.unplaced.is_empty())
+    {
         Some(placed) => finish::finish(placed),
         None => finish::finish(place::with_packer(&SchedulingProblem::new(snapshot))),
     }
@@ -43,7 +47,10 @@ pub fn plan_with_bound(snapshot: &Snapshot) -> Plan {
     let problem = SchedulingProblem::new(snapshot);
     let placed = place::with_packer(&problem);
     let lower_bound = finish::lower_bound(&placed.draft);
-    Plan { lower_bound, ..finish::finish(placed) }
+    Plan {
+        lower_bound,
+        ..finish::finish(placed)
+    }
 }
 
 /// Plans by first fit, one pod at a time and without the packer. Callers fall back on this when a

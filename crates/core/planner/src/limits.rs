@@ -11,7 +11,11 @@ pub type LimitUsage = Vec<(usize, i64)>;
 /// One thing that new nodes use up.
 enum PlanLimit<'a> {
     /// A limit on one resource, of a pool or, with `None`, of the whole cluster.
-    Resource { pool: Option<&'a str>, resource: &'a str, most: i64 },
+    Resource {
+        pool: Option<&'a str>,
+        resource: &'a str,
+        most: i64,
+    },
     /// The slots of the capacity reservation with this id.
     Reservation(&'a str),
 }
@@ -28,28 +32,53 @@ pub struct PlanLimits<'a> {
 pub struct RemainingLimits(Vec<i64>);
 
 fn usage(capacity: &Resources, resource: &str) -> i64 {
-    if resource == keys::NODES { 1 } else { capacity.get(resource) }
+    if resource == keys::NODES {
+        1
+    } else {
+        capacity.get(resource)
+    }
 }
 
 impl<'a> PlanLimits<'a> {
     pub fn new(snapshot: &'a Snapshot, offers: &[Offer<'a>]) -> Self {
-        let mut all = Self { limits: Vec::new(), remaining_limits: RemainingLimits::default() };
-        let of_pools = snapshot.pools.iter().map(|supply| (Some(supply.pool.name.as_str()), &supply.pool.limits));
+        let mut all = Self {
+            limits: Vec::new(),
+            remaining_limits: RemainingLimits::default(),
+        };
+        let of_pools = snapshot
+            .pools
+            .iter()
+            .map(|supply| (Some(supply.pool.name.as_str()), &supply.pool.limits));
         for (pool, amounts) in of_pools.chain([(None, &snapshot.settings.cluster_limits)]) {
             for (resource, &most) in amounts {
                 let state_nodes = snapshot.state_nodes.iter().filter(|state_node| {
-                    state_node.pool.as_deref().is_some_and(|own| pool.is_none_or(|limited| limited == own))
+                    state_node
+                        .pool
+                        .as_deref()
+                        .is_some_and(|own| pool.is_none_or(|limited| limited == own))
                 });
-                all.remaining_limits.add_limit(
-                    state_nodes
-                        .fold(most, |left, state_node| left.saturating_sub(usage(&state_node.capacity, resource))),
-                );
-                all.limits.push(PlanLimit::Resource { pool, resource, most });
+                all.remaining_limits
+                    .add_limit(state_nodes.fold(most, |left, state_node| {
+                        left.saturating_sub(usage(&state_node.capacity, resource))
+                    }));
+                all.limits.push(PlanLimit::Resource {
+                    pool,
+                    resource,
+                    most,
+                });
             }
         }
-        for reservation in offers.iter().filter_map(|offer| offer.offering.reservation.as_deref()) {
-            if !all.limits.iter().any(|limit| matches!(limit, PlanLimit::Reservation(id) if *id == reservation.id)) {
-                all.remaining_limits.add_limit(i64::from(reservation.free_slots));
+        for reservation in offers
+            .iter()
+            .filter_map(|offer| offer.offering.reservation.as_deref())
+        {
+            if !all
+                .limits
+                .iter()
+                .any(|limit| matches!(limit, PlanLimit::Reservation(id) if *id == reservation.id))
+            {
+                all.remaining_limits
+                    .add_limit(i64::from(reservation.free_slots));
                 all.limits.push(PlanLimit::Reservation(&reservation.id));
             }
         }
@@ -61,22 +90,45 @@ impl<'a> PlanLimits<'a> {
     pub fn limit_usage(&self, offers: &[Offer], listed: &[usize]) -> LimitUsage {
         let first = &offers[listed[0]];
         let used = |limit: &PlanLimit| match limit {
-            PlanLimit::Resource { pool, resource, .. } if pool.is_none_or(|pool| pool == first.pool.name) => {
-                listed.iter().map(|offer| usage(&offers[*offer].instance_type.capacity, resource)).max()
+            PlanLimit::Resource { pool, resource, .. }
+                if pool.is_none_or(|pool| pool == first.pool.name) =>
+            {
+                listed
+                    .iter()
+                    .map(|offer| usage(&offers[*offer].instance_type.capacity, resource))
+                    .max()
             }
-            PlanLimit::Reservation(id) if first.offering.reservation.as_ref().is_some_and(|held| held.id == *id) => {
+            PlanLimit::Reservation(id)
+                if first
+                    .offering
+                    .reservation
+                    .as_ref()
+                    .is_some_and(|held| held.id == *id) =>
+            {
                 Some(1)
             }
             _ => None,
         };
-        self.limits.iter().enumerate().filter_map(|(index, limit)| Some((index, used(limit)?))).collect()
+        self.limits
+            .iter()
+            .enumerate()
+            .filter_map(|(index, limit)| Some((index, used(limit)?)))
+            .collect()
     }
 
     /// Tells a user that this limit has been reached.
     pub fn describe(&self, limit: usize) -> String {
         match &self.limits[limit] {
-            PlanLimit::Resource { pool, resource, most } => {
-                let owner = if pool.is_some() { "its" } else { "the cluster's" };
+            PlanLimit::Resource {
+                pool,
+                resource,
+                most,
+            } => {
+                let owner = if pool.is_some() {
+                    "its"
+                } else {
+                    "the cluster's"
+                };
                 format!(
                     "another node would pass {owner} limit (limits.{resource}: {})",
                     quantity::format(resource, *most)
@@ -99,7 +151,10 @@ impl RemainingLimits {
 
     /// Returns the first limit that has too little left.
     pub fn shortfall(&self, limit_usage: &LimitUsage) -> Option<usize> {
-        limit_usage.iter().find(|(limit, amount)| *amount > self.0[*limit]).map(|(limit, _)| *limit)
+        limit_usage
+            .iter()
+            .find(|(limit, amount)| *amount > self.0[*limit])
+            .map(|(limit, _)| *limit)
     }
 
     pub fn affords(&self, limit_usage: &LimitUsage) -> bool {
@@ -108,15 +163,22 @@ impl RemainingLimits {
 
     /// Returns the largest share that a node would use of what is left of any limit.
     pub fn share(&self, limit_usage: &LimitUsage) -> f64 {
-        limit_usage.iter().map(|(limit, amount)| *amount as f64 / self.0[*limit].max(1) as f64).fold(0.0, f64::max)
+        limit_usage
+            .iter()
+            .map(|(limit, amount)| *amount as f64 / self.0[*limit].max(1) as f64)
+            .fold(0.0, f64::max)
     }
 
     pub fn spend(&mut self, limit_usage: &LimitUsage) {
-        limit_usage.iter().for_each(|(limit, amount)| self.0[*limit] -= amount);
+        limit_usage
+            .iter()
+            .for_each(|(limit, amount)| self.0[*limit] -= amount);
     }
 
     pub fn refund(&mut self, limit_usage: &LimitUsage) {
-        limit_usage.iter().for_each(|(limit, amount)| self.0[*limit] += amount);
+        limit_usage
+            .iter()
+            .for_each(|(limit, amount)| self.0[*limit] += amount);
     }
 
     /// Gives back `old` and spends `new`, if the limits allow that. Returns whether they did.

@@ -91,21 +91,37 @@ pub struct PackResult {
 }
 
 /// Chooses cheap nodes for as many of the pods as the limits allow.
-pub fn pack(pod_groups: &[PodGroup], offer_set: &OfferSet, mut remaining_limits: RemainingLimits) -> PackResult {
+pub fn pack(
+    pod_groups: &[PodGroup],
+    offer_set: &OfferSet,
+    mut remaining_limits: RemainingLimits,
+) -> PackResult {
     let mut packing = PackResult::default();
-    for pod_groups in batches(pod_groups, offer_set).iter().flat_map(|pod_groups| shards(pod_groups)) {
+    for pod_groups in batches(pod_groups, offer_set)
+        .iter()
+        .flat_map(|pod_groups| shards(pod_groups))
+    {
         let batch = PackingBatch::new(&pod_groups, offer_set);
         let (nodes, prices) = greedy::build(&batch, &mut remaining_limits);
         let nodes = match prices {
             Some(prices) => repack::repack(&batch, &prices, nodes, &mut remaining_limits),
             None => nodes,
         };
-        let packed: u32 = nodes.iter().flat_map(|node| &node.contents).map(|(_, count)| count).sum();
+        let packed: u32 = nodes
+            .iter()
+            .flat_map(|node| &node.contents)
+            .map(|(_, count)| count)
+            .sum();
         packing.ran_out |= packed < batch.items.iter().map(|item| item.pod_group.count).sum();
-        packing.nodes.extend(nodes.into_iter().map(|node| PackedNode {
-            offer: batch.bin_types[node.bin_type].offer.index,
-            contents:
-                node.contents.into_iter().map(|(item, count)| (batch.items[item].pod_group.shape, count)).collect(),
+        packing.nodes.extend(nodes.into_iter().map(|node| {
+            PackedNode {
+                offer: batch.bin_types[node.bin_type].offer.index,
+                contents: node
+                    .contents
+                    .into_iter()
+                    .map(|(item, count)| (batch.items[item].pod_group.shape, count))
+                    .collect(),
+            }
         }));
     }
     packing
@@ -115,12 +131,26 @@ pub fn pack(pod_groups: &[PodGroup], offer_set: &OfferSet, mut remaining_limits:
 /// to overlap, so they go into the same batch.
 fn batches<'p>(pod_groups: &[PodGroup<'p>], offer_set: &OfferSet) -> Vec<Vec<PodGroup<'p>>> {
     let mut by_mask: BTreeMap<_, Vec<_>> = BTreeMap::new();
-    pod_groups.iter().for_each(|pod_group| by_mask.entry(pod_group.mask).or_default().push(*pod_group));
-    let first_offer = |mask: usize| offer_set.offers.iter().find(|offer| offer_set.masks[mask].contains(offer.index));
-    let masks = by_mask.keys().filter_map(|mask| first_offer(*mask).map(|offer| (offer.pool, offer.index, *mask)));
+    pod_groups
+        .iter()
+        .for_each(|pod_group| by_mask.entry(pod_group.mask).or_default().push(*pod_group));
+    let first_offer = |mask: usize| {
+        offer_set
+            .offers
+            .iter()
+            .find(|offer| offer_set.masks[mask].contains(offer.index))
+    };
+    let masks = by_mask
+        .keys()
+        .filter_map(|mask| first_offer(*mask).map(|offer| (offer.pool, offer.index, *mask)));
     let masks = masks.sorted_unstable().collect_vec();
-    let groups_of =
-        |masks: &[(usize, usize, usize)]| masks.iter().flat_map(|(.., mask)| &by_mask[mask]).copied().collect();
+    let groups_of = |masks: &[(usize, usize, usize)]| {
+        masks
+            .iter()
+            .flat_map(|(.., mask)| &by_mask[mask])
+            .copied()
+            .collect()
+    };
     masks.chunks(MASKS_IN_A_BATCH).map(groups_of).collect()
 }
 
@@ -128,14 +158,27 @@ fn batches<'p>(pod_groups: &[PodGroup<'p>], offer_set: &OfferSet) -> Vec<Vec<Pod
 /// is split over all shards.
 fn shards<'p>(pod_groups: &[PodGroup<'p>]) -> Vec<Vec<PodGroup<'p>>> {
     let count = pod_groups.len().div_ceil(GROUPS_IN_A_SHARD);
-    let pods: u64 = pod_groups.iter().map(|pod_group| u64::from(pod_group.count)).sum();
+    let pods: u64 = pod_groups
+        .iter()
+        .map(|pod_group| u64::from(pod_group.count))
+        .sum();
     let large = (pods / GROUPS_IN_A_SHARD as u64).max(count as u64);
     let mut shards = vec![Vec::new(); count];
     let mut turns = (0..count).cycle();
-    for pod_group in pod_groups.iter().sorted_by_key(|pod_group| (pod_group.mask, pod_group.request)) {
-        let parts = if u64::from(pod_group.count) > large { count as u32 } else { 1 };
+    for pod_group in pod_groups
+        .iter()
+        .sorted_by_key(|pod_group| (pod_group.mask, pod_group.request))
+    {
+        let parts = if u64::from(pod_group.count) > large {
+            count as u32
+        } else {
+            1
+        };
         for (part, shard) in (0..parts).zip(&mut turns) {
-            shards[shard].push(PodGroup { count: (pod_group.count + part) / parts, ..*pod_group });
+            shards[shard].push(PodGroup {
+                count: (pod_group.count + part) / parts,
+                ..*pod_group
+            });
         }
     }
     shards

@@ -61,9 +61,15 @@ fn start<'p, 'a>(
         .iter()
         .zip(&problem.first_class)
         .filter(|(replica_group, _)| replica_group.obstacle.is_none());
-    let pods = replica_groups.map(|(replica_group, class)| (*class, replica_group.pods.clone())).collect();
+    let pods = replica_groups
+        .map(|(replica_group, class)| (*class, replica_group.pods.clone()))
+        .collect();
     let unplaced = PodAssigner::new(&mut draft, &mut domain_counts).assign(pods, uses_first_fit);
-    PlacementResult { draft, domain_counts, unplaced }
+    PlacementResult {
+        draft,
+        domain_counts,
+        unplaced,
+    }
 }
 
 /// Places all pods once. `Err` holds the replica groups that were counted in a domain and then got
@@ -72,15 +78,26 @@ fn attempt<'p, 'a>(
     problem: &'p SchedulingProblem<'a>,
     uses_first_fit: &dyn Fn(&SchedulingClass) -> bool,
 ) -> Result<PlacementResult<'p, 'a>, FixedBitSet> {
-    let PlacementResult { mut draft, mut domain_counts, mut unplaced } = start(problem, uses_first_fit);
+    let PlacementResult {
+        mut draft,
+        mut domain_counts,
+        mut unplaced,
+    } = start(problem, uses_first_fit);
     purchase::buy(&mut draft);
     let unpacked = draft.withdraw_waiting();
     let classes = unpacked.iter().map(|(class, _)| &problem.classes[*class]);
-    let failed: FixedBitSet = classes.filter(|class| class.has_domain_rules).map(|class| class.replica_group).collect();
+    let failed: FixedBitSet = classes
+        .filter(|class| class.has_domain_rules)
+        .map(|class| class.replica_group)
+        .collect();
     if !failed.is_clear() {
         return Err(failed);
     }
     unplaced.extend(PodAssigner::new(&mut draft, &mut domain_counts).assign(unpacked, &|_| true));
     eliminate::eliminate_nodes(&mut draft);
-    Ok(PlacementResult { draft, domain_counts, unplaced })
+    Ok(PlacementResult {
+        draft,
+        domain_counts,
+        unplaced,
+    })
 }

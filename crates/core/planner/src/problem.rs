@@ -20,10 +20,15 @@ use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
 use itertools::Itertools;
-use joiner_model::{Effect, InstanceType, NodePhase, PodSpec, PoolSupply, Resources, Snapshot, StateNode, Taint, keys};
+use joiner_model::{
+    Effect, InstanceType, NodePhase, PodSpec, PoolSupply, Resources, Snapshot, StateNode, Taint,
+    keys,
+};
 
 use self::classes::ClassBuilder;
-pub use self::classes::{DomainPartition, SchedulingClass, daemon_hostname_counts, is_below_cutoff, windows};
+pub use self::classes::{
+    DomainPartition, SchedulingClass, daemon_hostname_counts, is_below_cutoff, windows,
+};
 use self::daemons::{DaemonPlacement, NodeShapes};
 pub use self::offers::{Offer, is_of_offering, takes_new_pods, why_empty};
 use self::open_labels::RequestedLabels;
@@ -90,38 +95,72 @@ impl<'a> SchedulingProblem<'a> {
     /// rule.
     pub fn lean(snapshot: &'a Snapshot) -> Option<Self> {
         let specs = || snapshot.pending.iter().map(|pod| &*pod.spec);
-        if snapshot.pending.len() > FEW_PODS || specs().flat_map(topology_keys).any(|key| key != keys::HOSTNAME) {
+        if snapshot.pending.len() > FEW_PODS
+            || specs()
+                .flat_map(topology_keys)
+                .any(|key| key != keys::HOSTNAME)
+        {
             return None;
         }
         let least_request = |supply: &PoolSupply| {
-            let repels =
-                |spec: &PodSpec, taint: &Taint| taint.effect != Effect::PreferNoSchedule && !spec.tolerates(taint);
-            let tolerating =
-                specs().filter(|spec| !supply.pool.template.taints.iter().any(|taint| repels(spec, taint)));
-            tolerating.map(|spec| spec.requests.clone()).reduce(|least, other| {
-                least.iter().map(|(name, amount)| (name, amount.min(other.get(name)))).collect::<Resources>()
-            })
+            let repels = |spec: &PodSpec, taint: &Taint| {
+                taint.effect != Effect::PreferNoSchedule && !spec.tolerates(taint)
+            };
+            let tolerating = specs().filter(|spec| {
+                !supply
+                    .pool
+                    .template
+                    .taints
+                    .iter()
+                    .any(|taint| repels(spec, taint))
+            });
+            tolerating
+                .map(|spec| spec.requests.clone())
+                .reduce(|least, other| {
+                    least
+                        .iter()
+                        .map(|(name, amount)| (name, amount.min(other.get(name))))
+                        .collect::<Resources>()
+                })
         };
         let least = snapshot.pools.iter().map(least_request).collect_vec();
         Some(Self::with_types(snapshot, &|pool, instance_type| {
-            least[pool].as_ref().is_some_and(|least| least.fits_in(&instance_type.allocatable))
+            least[pool]
+                .as_ref()
+                .is_some_and(|least| least.fits_in(&instance_type.allocatable))
         }))
     }
 
     /// Builds the problem from the instance types that `is_of_use` accepts for the pool at a given
     /// index.
-    fn with_types(snapshot: &'a Snapshot, is_of_use: &dyn Fn(usize, &InstanceType) -> bool) -> Self {
+    fn with_types(
+        snapshot: &'a Snapshot,
+        is_of_use: &dyn Fn(usize, &InstanceType) -> bool,
+    ) -> Self {
         let replica_groups = replica_groups::replica_groups(snapshot);
-        let offers = offers::offers(snapshot, &requested_labels(snapshot, &replica_groups), is_of_use);
+        let offers = offers::offers(
+            snapshot,
+            &requested_labels(snapshot, &replica_groups),
+            is_of_use,
+        );
         let targets = PlacementTargets::new(offers, state_nodes_in_order(snapshot));
-        let drivers =
-            replica_groups.iter().flat_map(|replica_group| replica_group.volumes.by_driver.keys().copied()).collect();
-        let dimensions =
-            ResourceDimensions::new(replica_groups.iter().map(|replica_group| &replica_group.spec.requests), drivers);
+        let drivers = replica_groups
+            .iter()
+            .flat_map(|replica_group| replica_group.volumes.by_driver.keys().copied())
+            .collect();
+        let dimensions = ResourceDimensions::new(
+            replica_groups
+                .iter()
+                .map(|replica_group| &replica_group.spec.requests),
+            drivers,
+        );
         let mut requests = Interner::default();
         let request_of = (replica_groups.iter())
             .map(|replica_group| {
-                requests.intern(dimensions.request(&replica_group.spec.requests, &replica_group.volumes.by_driver))
+                requests.intern(dimensions.request(
+                    &replica_group.spec.requests,
+                    &replica_group.volumes.by_driver,
+                ))
             })
             .collect();
 
@@ -136,36 +175,73 @@ impl<'a> SchedulingProblem<'a> {
         }
         let memberships: Vec<Rc<[usize]>> = replica_groups
             .iter()
-            .map(|replica_group| index.groups_of(&replica_group.sample.namespace, replica_group.spec).into())
+            .map(|replica_group| {
+                index
+                    .groups_of(&replica_group.sample.namespace, replica_group.spec)
+                    .into()
+            })
             .collect();
-        let rules = || levels_by_group.iter().flatten().flat_map(|(_, rules)| rules);
+        let rules = || {
+            levels_by_group
+                .iter()
+                .flatten()
+                .flat_map(|(_, rules)| rules)
+        };
         let mut relevant = FixedBitSet::with_capacity(topology.groups.values().len());
-        relevant
-            .extend(rules().map(|rule| rule.group).chain(memberships.iter().flat_map(|groups| groups.iter().copied())));
-        let (domain_counts, state_node_counts) = running_pods.count(&targets, &topology, &index, &relevant);
+        relevant.extend(
+            rules()
+                .map(|rule| rule.group)
+                .chain(memberships.iter().flat_map(|groups| groups.iter().copied())),
+        );
+        let (domain_counts, state_node_counts) =
+            running_pods.count(&targets, &topology, &index, &relevant);
 
-        let node_shapes = NodeShapes::new(snapshot, &targets, &daemons, &dimensions, requests.values());
-        let affinity_groups =
-            rules().filter(|rule| rule.kind == RuleKind::Affinity && topology.is_on_hostname(rule.group));
+        let node_shapes =
+            NodeShapes::new(snapshot, &targets, &daemons, &dimensions, requests.values());
+        let affinity_groups = rules()
+            .filter(|rule| rule.kind == RuleKind::Affinity && topology.is_on_hostname(rule.group));
         let affinity_groups = affinity_groups.map(|rule| rule.group).collect();
-        let mut builder = ClassBuilder::new(snapshot, &targets, &topology, &daemons, &node_shapes, affinity_groups);
+        let mut builder = ClassBuilder::new(
+            snapshot,
+            &targets,
+            &topology,
+            &daemons,
+            &node_shapes,
+            affinity_groups,
+        );
         let mut classes = Vec::new();
         let mut first_class = Vec::new();
         for (number, relaxation_levels) in levels_by_group.into_iter().enumerate() {
             first_class.push(classes.len());
             let end = classes.len() + relaxation_levels.len();
             for (level, rules) in relaxation_levels {
-                let next = if classes.len() + 1 < end { Some(classes.len() + 1) } else { None };
+                let next = if classes.len() + 1 < end {
+                    Some(classes.len() + 1)
+                } else {
+                    None
+                };
                 classes.push(SchedulingClass {
                     next,
-                    ..builder.class(number, &replica_groups[number], &memberships[number], level, rules)
+                    ..builder.class(
+                        number,
+                        &replica_groups[number],
+                        &memberships[number],
+                        level,
+                        rules,
+                    )
                 });
             }
         }
-        let ClassBuilder { masks, hostname_rules, .. } = builder;
+        let ClassBuilder {
+            masks,
+            hostname_rules,
+            ..
+        } = builder;
 
         let state_node_rooms = (targets.state_nodes.iter().zip(targets.offers.len()..))
-            .map(|(state_node, target)| running_pods::free_room(snapshot, state_node, target, &daemons, &dimensions))
+            .map(|(state_node, target)| {
+                running_pods::free_room(snapshot, state_node, target, &daemons, &dimensions)
+            })
             .collect();
         Self {
             snapshot,
@@ -195,7 +271,11 @@ impl<'a> SchedulingProblem<'a> {
 
     /// Returns the class of a replica group in which every preference has been relaxed.
     pub fn last_class(&self, replica_group: usize) -> &SchedulingClass {
-        &self.classes[self.first_class.get(replica_group + 1).unwrap_or(&self.classes.len()) - 1]
+        &self.classes[self
+            .first_class
+            .get(replica_group + 1)
+            .unwrap_or(&self.classes.len())
+            - 1]
     }
 
     /// Returns the hourly cost of an offer whose pods request this much CPU.
@@ -207,7 +287,9 @@ impl<'a> SchedulingProblem<'a> {
     /// DaemonSets.
     pub fn surcharge(&self, offer: usize, millicores: i64) -> f64 {
         let burst = self.targets.offers[offer].instance_type.burst;
-        burst.map_or(0.0, |burst| burst.cost(millicores.saturating_add(self.node_shapes.overhead(offer).cpu)))
+        burst.map_or(0.0, |burst| {
+            burst.cost(millicores.saturating_add(self.node_shapes.overhead(offer).cpu))
+        })
     }
 }
 
@@ -216,7 +298,10 @@ pub fn all_offers(snapshot: &Snapshot) -> Vec<Offer<'_>> {
     offers::offers(snapshot, &RequestedLabels::default(), |_, _| true)
 }
 
-fn requested_labels<'a>(snapshot: &'a Snapshot, replica_groups: &[ReplicaGroup<'a>]) -> RequestedLabels<'a> {
+fn requested_labels<'a>(
+    snapshot: &'a Snapshot,
+    replica_groups: &[ReplicaGroup<'a>],
+) -> RequestedLabels<'a> {
     let mut requested_labels = RequestedLabels::default();
     for replica_group in replica_groups {
         requested_labels.note_spec(replica_group.spec);
@@ -228,7 +313,10 @@ fn requested_labels<'a>(snapshot: &'a Snapshot, replica_groups: &[ReplicaGroup<'
             .flatten()
             .for_each(|term| requested_labels.note_selector(term));
     }
-    snapshot.daemon_sets.iter().for_each(|daemon| requested_labels.note_spec(&daemon.spec));
+    snapshot
+        .daemon_sets
+        .iter()
+        .for_each(|daemon| requested_labels.note_spec(&daemon.spec));
     requested_labels
 }
 
@@ -241,7 +329,12 @@ fn state_nodes_in_order(snapshot: &Snapshot) -> Vec<&StateNode> {
         .map(|state_node| &**state_node)
         .filter(|state_node| state_node.state != NodePhase::Leaving);
     staying
-        .sorted_by_key(|state_node| (state_node.state != NodePhase::Ready, std::cmp::Reverse(state_node.pods.len())))
+        .sorted_by_key(|state_node| {
+            (
+                state_node.state != NodePhase::Ready,
+                std::cmp::Reverse(state_node.pods.len()),
+            )
+        })
         .collect()
 }
 
@@ -256,16 +349,29 @@ fn levels_by_group<'a>(
     let ignore_preferences = snapshot.settings.ignore_preferences;
     let has_topology_preferences = |replica_group: &ReplicaGroup| {
         !replica_group.spec.preferred_anti_affinity.is_empty()
-            || replica_group.spec.spread.iter().any(|spread| !spread.required)
+            || replica_group
+                .spec
+                .spread
+                .iter()
+                .any(|spread| !spread.required)
     };
     let needs_last_resort = targets.has_preference_taints()
         || !windows(targets).is_clear()
         || (!ignore_preferences && replica_groups.iter().any(has_topology_preferences));
     let with_rules = |replica_group: &ReplicaGroup<'a>| {
-        let levels =
-            preferences::relaxation_levels(replica_group.spec, ignore_preferences, needs_last_resort).into_iter();
+        let levels = preferences::relaxation_levels(
+            replica_group.spec,
+            ignore_preferences,
+            needs_last_resort,
+        )
+        .into_iter();
         let with_rules = levels.map(|level| {
-            let rules = topology.rules(targets, &replica_group.sample.namespace, replica_group.spec, &level);
+            let rules = topology.rules(
+                targets,
+                &replica_group.sample.namespace,
+                replica_group.spec,
+                &level,
+            );
             (level, rules)
         });
         with_rules.collect()
@@ -290,8 +396,15 @@ fn daemons<'a>(
 }
 
 fn claim_groups(targets: &PlacementTargets, node_shapes: &NodeShapes) -> Vec<Vec<usize>> {
-    let mut claim_groups =
-        vec![Vec::new(); targets.offers.iter().map(|offer| offer.claim_group + 1).max().unwrap_or(0)];
+    let mut claim_groups = vec![
+        Vec::new();
+        targets
+            .offers
+            .iter()
+            .map(|offer| offer.claim_group + 1)
+            .max()
+            .unwrap_or(0)
+    ];
     for (index, offer) in targets.offers.iter().enumerate() {
         if offer.available && node_shapes.viable.contains(index) {
             claim_groups[offer.claim_group].push(index);

@@ -24,9 +24,15 @@ pub struct ResourceDimensions<'a> {
 impl<'a> ResourceDimensions<'a> {
     pub fn new(requests: impl Iterator<Item = &'a Resources>, drivers: BTreeSet<&'a str>) -> Self {
         let standard = [keys::CPU, keys::MEMORY, keys::PODS];
-        let others: BTreeSet<_> =
-            requests.flat_map(Resources::iter).map(|(name, _)| name).filter(|name| !standard.contains(name)).collect();
-        Self { resources: standard.into_iter().chain(others).collect(), drivers: drivers.into_iter().collect() }
+        let others: BTreeSet<_> = requests
+            .flat_map(Resources::iter)
+            .map(|(name, _)| name)
+            .filter(|name| !standard.contains(name))
+            .collect();
+        Self {
+            resources: standard.into_iter().chain(others).collect(),
+            drivers: drivers.into_iter().collect(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -39,35 +45,59 @@ impl<'a> ResourceDimensions<'a> {
 
     /// Returns `Ok` with the resource that a dimension measures, or `Err` with its CSI driver.
     pub fn name(&self, dimension: usize) -> Result<&'a str, &'a str> {
-        self.resources.get(dimension).copied().ok_or_else(|| self.drivers[dimension - self.resources.len()])
+        self.resources
+            .get(dimension)
+            .copied()
+            .ok_or_else(|| self.drivers[dimension - self.resources.len()])
     }
 
     pub fn request(&self, resources: &Resources, volumes: &BTreeMap<&str, u32>) -> ResourceVector {
-        self.amounts(resources, |driver| volumes.get(driver).map_or(0, |count| i64::from(*count)))
+        self.amounts(resources, |driver| {
+            volumes.get(driver).map_or(0, |count| i64::from(*count))
+        })
     }
 
-    pub fn room(&self, resources: &Resources, volume_limits: &BTreeMap<String, u32>) -> ResourceVector {
+    pub fn room(
+        &self,
+        resources: &Resources,
+        volume_limits: &BTreeMap<String, u32>,
+    ) -> ResourceVector {
         self.amounts(resources, |driver| {
-            volume_limits.get(driver).map_or(ANY_NUMBER_OF_VOLUMES, |most| i64::from(*most))
+            volume_limits
+                .get(driver)
+                .map_or(ANY_NUMBER_OF_VOLUMES, |most| i64::from(*most))
         })
     }
 
     fn amounts(&self, resources: &Resources, volumes: impl Fn(&str) -> i64) -> ResourceVector {
         let volumes = self.drivers.iter().map(|driver| volumes(driver));
-        self.resources.iter().map(|name| resources.get(name).max(0)).chain(volumes).collect()
+        self.resources
+            .iter()
+            .map(|name| resources.get(name).max(0))
+            .chain(volumes)
+            .collect()
     }
 }
 
 /// Returns whether the request fits. Room is never negative, so an overcommitted resource stops
 /// only the pods that request it.
 pub fn fits(request: &[i64], room: &[i64]) -> bool {
-    request.iter().zip(room).all(|(wanted, free)| wanted <= free)
+    request
+        .iter()
+        .zip(room)
+        .all(|(wanted, free)| wanted <= free)
 }
 
 /// Returns how many times the request fits.
 pub fn copies(request: &[i64], room: &[i64]) -> u32 {
-    let each = request.iter().zip(room).filter(|(wanted, _)| **wanted > 0).map(|(wanted, free)| free / wanted);
-    each.min().and_then(|copies| u32::try_from(copies).ok()).unwrap_or(u32::MAX)
+    let each = request
+        .iter()
+        .zip(room)
+        .filter(|(wanted, _)| **wanted > 0)
+        .map(|(wanted, free)| free / wanted);
+    each.min()
+        .and_then(|copies| u32::try_from(copies).ok())
+        .unwrap_or(u32::MAX)
 }
 
 pub fn add(total: &mut [i64], request: &[i64], count: u32) {
@@ -78,7 +108,9 @@ pub fn add(total: &mut [i64], request: &[i64], count: u32) {
 
 pub fn take(room: &mut [i64], request: &[i64], count: u32) {
     for (free, amount) in room.iter_mut().zip(request) {
-        *free = free.saturating_sub(amount.saturating_mul(i64::from(count))).max(0);
+        *free = free
+            .saturating_sub(amount.saturating_mul(i64::from(count)))
+            .max(0);
     }
 }
 
@@ -92,7 +124,10 @@ pub struct NodeLoad {
 
 impl NodeLoad {
     pub fn of<'r>(dimensions: usize, shapes: impl IntoIterator<Item = (&'r [i64], u32)>) -> Self {
-        let mut load = Self { total: vec![0; dimensions], peak: [0; 2] };
+        let mut load = Self {
+            total: vec![0; dimensions],
+            peak: [0; 2],
+        };
         load.set(shapes);
         load
     }
@@ -103,7 +138,8 @@ impl NodeLoad {
         for (request, count) in shapes {
             add(&mut self.total, request, count);
             if count > 1 {
-                self.peak = [CPU, MEMORY].map(|at| self.peak[at].max(request[at].saturating_mul(i64::from(count))));
+                self.peak = [CPU, MEMORY]
+                    .map(|at| self.peak[at].max(request[at].saturating_mul(i64::from(count))));
             }
         }
     }
@@ -127,6 +163,10 @@ impl NodeSpace {
 
     /// Returns how many pods of one workload the share allows. One pod is always allowed.
     pub fn pods_within_share(&self, request: &[i64]) -> u32 {
-        if self.share == Self::UNSHARED { u32::MAX } else { copies(&request[..2], &self.share).max(1) }
+        if self.share == Self::UNSHARED {
+            u32::MAX
+        } else {
+            copies(&request[..2], &self.share).max(1)
+        }
     }
 }

@@ -40,7 +40,12 @@ impl<'a> BindingChecker<'a> {
                 index.add_pod(position, pod, Presence::of_running(pod));
             }
         }
-        Self { snapshot, index, positions, rooms: FxHashMap::default() }
+        Self {
+            snapshot,
+            index,
+            positions,
+            rooms: FxHashMap::default(),
+        }
     }
 
     /// Counts the pod as bound, unless a rule forbids the binding.
@@ -69,71 +74,111 @@ impl<'a> BindingChecker<'a> {
         );
         let missing = topology::needed_keys(&pod.spec).find(|key| node.domain(key).is_none());
         let required = pod.spec.spread.iter().filter(|spread| spread.required);
-        let broken = (missing.map(|key| Rule::NoDomain(key.to_owned())).into_iter())
-            .chain(required.filter_map(|spread| self.spread(node, pod, spread)))
-            .chain(self.affinity(node, pod))
-            .chain(self.anti_affinity(node, pod));
+        let broken = (missing
+            .map(|key| Rule::NoDomain(key.to_owned()))
+            .into_iter())
+        .chain(required.filter_map(|spread| self.spread(node, pod, spread)))
+        .chain(self.affinity(node, pod))
+        .chain(self.anti_affinity(node, pod));
         violations.extend(broken.map(|rule| Violation::new(state_node, pod, rule)));
         violations
     }
 
     fn room(&mut self, position: usize) -> &mut NodeRoom<'a> {
         let snapshot = self.snapshot;
-        self.rooms.entry(position).or_insert_with(|| NodeRoom::of(snapshot, &snapshot.state_nodes[position], is_bound))
+        self.rooms
+            .entry(position)
+            .or_insert_with(|| NodeRoom::of(snapshot, &snapshot.state_nodes[position], is_bound))
     }
 
     fn spread(&self, node: NodeView, pod: &Pod, spread: &Spread) -> Option<Rule> {
         let key = &spread.topology_key;
         let eligibility = SpreadEligibility::new(&pod.spec, spread);
-        let eligible = self.index.nodes.iter().filter(|node| eligibility.admits(**node));
-        let mut counts: FxHashMap<_, u32> = eligible.filter_map(|node| Some((node.domain(key)?, 0))).collect();
-        for entry in self.index.entries(&self.index.select(&pod.namespace, &spread.selector)) {
+        let eligible = self
+            .index
+            .nodes
+            .iter()
+            .filter(|node| eligibility.admits(**node));
+        let mut counts: FxHashMap<_, u32> = eligible
+            .filter_map(|node| Some((node.domain(key)?, 0)))
+            .collect();
+        for entry in self
+            .index
+            .entries(&self.index.select(&pod.namespace, &spread.selector))
+        {
             let there = self.index.nodes[entry.position];
             if entry.presence == Presence::Running && eligibility.admits(there) {
                 *counts.entry(there.domain(key)?).or_default() += entry.count;
             }
         }
-        let floor =
-            if counts.len() >= spread.min_domains as usize { counts.values().copied().min().unwrap_or(0) } else { 0 };
-        let skew = counts.get(node.domain(key)?)? + u32::from(spread.selector.matches(&pod.spec.labels)) - floor;
-        (skew > spread.max_skew).then(|| Rule::Spread { key: key.clone(), skew, allowed: spread.max_skew })
+        let floor = if counts.len() >= spread.min_domains as usize {
+            counts.values().copied().min().unwrap_or(0)
+        } else {
+            0
+        };
+        let skew = counts.get(node.domain(key)?)?
+            + u32::from(spread.selector.matches(&pod.spec.labels))
+            - floor;
+        (skew > spread.max_skew).then(|| Rule::Spread {
+            key: key.clone(),
+            skew,
+            allowed: spread.max_skew,
+        })
     }
 
     fn affinity(&self, node: NodeView, pod: &Pod) -> Option<Rule> {
         let index = &self.index;
         let terms = &pod.spec.affinity;
         let matching = index.select_by_terms(&pod.namespace, terms);
-        let in_a_domain =
-            |entry: &PodsOnNode| terms.iter().any(|term| index.domain(entry, &term.topology_key).is_some());
+        let in_a_domain = |entry: &PodsOnNode| {
+            terms
+                .iter()
+                .any(|term| index.domain(entry, &term.topology_key).is_some())
+        };
         if !index.entries(&matching).any(in_a_domain)
             && index.all_select(&pod.namespace, terms, &pod.namespace, &pod.spec)
         {
             return None;
         }
-        let unmet = terms.iter().find(|term| !self.is_near(&matching, node, &term.topology_key))?;
+        let unmet = terms
+            .iter()
+            .find(|term| !self.is_near(&matching, node, &term.topology_key))?;
         Some(Rule::Affinity(unmet.topology_key.clone()))
     }
 
     fn anti_affinity(&self, node: NodeView, pod: &Pod) -> Option<Rule> {
         let index = &self.index;
         let own = pod.spec.anti_affinity.iter().find(|term| {
-            self.is_near(&index.select_by_terms(&pod.namespace, std::slice::from_ref(term)), node, &term.topology_key)
+            self.is_near(
+                &index.select_by_terms(&pod.namespace, std::slice::from_ref(term)),
+                node,
+                &term.topology_key,
+            )
         });
         let of_others = || {
             index.with_anti_affinity.iter().find_map(|&id| {
                 let replica_group = &index.replica_groups[id];
                 replica_group.spec.anti_affinity.iter().find(|term| {
-                    index.all_select(replica_group.namespace, std::slice::from_ref(term), &pod.namespace, &pod.spec)
-                        && self.is_near(&[id], node, &term.topology_key)
+                    index.all_select(
+                        replica_group.namespace,
+                        std::slice::from_ref(term),
+                        &pod.namespace,
+                        &pod.spec,
+                    ) && self.is_near(&[id], node, &term.topology_key)
                 })
             })
         };
-        own.or_else(of_others).map(|term| Rule::AntiAffinity(term.topology_key.clone()))
+        own.or_else(of_others)
+            .map(|term| Rule::AntiAffinity(term.topology_key.clone()))
     }
 
     /// Returns whether a pod of these replica groups is in the same domain as `node`.
     fn is_near(&self, replica_groups: &[usize], node: NodeView, key: &str) -> bool {
         let domain = node.domain(key);
-        domain.is_some() && self.index.entries(replica_groups).any(|entry| self.index.domain(entry, key) == domain)
+        domain.is_some()
+            && self
+                .index
+                .entries(replica_groups)
+                .any(|entry| self.index.domain(entry, key) == domain)
     }
 }

@@ -3,7 +3,9 @@
 
 use std::collections::BTreeSet;
 
-use joiner_model::{Labels, NodePool, Operator, PodSpec, Requirement, Selector, Snapshot, Spread, Toleration};
+use joiner_model::{
+    Labels, NodePool, Operator, PodSpec, Requirement, Selector, Snapshot, Spread, Toleration,
+};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::new_nodes::{is_open, unmet_by};
@@ -21,21 +23,31 @@ pub(crate) struct SpreadEligibility<'a> {
 impl<'a> SpreadEligibility<'a> {
     pub fn new(spec: &'a PodSpec, spread: &Spread) -> Self {
         Self {
-            keys: spec.spread.iter().filter(|spread| spread.required).map(|spread| &*spread.topology_key).collect(),
-            selection: spread.honor_node_affinity.then_some((&spec.node_selector, &spec.node_terms)),
+            keys: spec
+                .spread
+                .iter()
+                .filter(|spread| spread.required)
+                .map(|spread| &*spread.topology_key)
+                .collect(),
+            selection: spread
+                .honor_node_affinity
+                .then_some((&spec.node_selector, &spec.node_terms)),
             tolerations: spread.honor_taints.then_some(&spec.tolerations),
         }
     }
 
     pub fn admits(&self, node: NodeView) -> bool {
-        let selected = |(selector, terms)| node.meets_any(std::slice::from_ref(selector)) && node.meets_any(terms);
+        let selected = |(selector, terms)| {
+            node.meets_any(std::slice::from_ref(selector)) && node.meets_any(terms)
+        };
         self.keys.iter().all(|key| node.domain(key).is_some())
             && self.selection.is_none_or(selected)
             && self.tolerates(node)
     }
 
     fn tolerates(&self, node: NodeView) -> bool {
-        self.tolerations.is_none_or(|tolerations| untolerated(node.taints(), tolerations).is_none())
+        self.tolerations
+            .is_none_or(|tolerations| untolerated(node.taints(), tolerations).is_none())
     }
 
     /// Returns the alternative ways for a node to be selected. Each is a list of requirements that
@@ -44,7 +56,10 @@ impl<'a> SpreadEligibility<'a> {
         match self.selection {
             None => vec![Vec::new()],
             Some((selector, [])) => vec![selector.0.iter().collect()],
-            Some((selector, terms)) => terms.iter().map(|term| selector.0.iter().chain(&term.0).collect()).collect(),
+            Some((selector, terms)) => terms
+                .iter()
+                .map(|term| selector.0.iter().chain(&term.0).collect())
+                .collect(),
         }
     }
 }
@@ -60,11 +75,18 @@ impl<'a> LaunchableNodes<'a> {
     pub fn new(snapshot: &'a Snapshot) -> Self {
         static UNCHOSEN: Labels = Labels::new();
         let mut launches = Vec::new();
-        for supply in snapshot.pools.iter().filter(|supply| supply.pool.replicas.is_none()) {
+        for supply in snapshot
+            .pools
+            .iter()
+            .filter(|supply| supply.pool.replicas.is_none())
+        {
             let pool = &*supply.pool;
             for instance_type in supply.types.iter() {
                 let ruled_out = |requirement: &Requirement| {
-                    instance_type.labels.get(&requirement.key).is_some_and(|value| !requirement.accepts(Some(value)))
+                    instance_type
+                        .labels
+                        .get(&requirement.key)
+                        .is_some_and(|value| !requirement.accepts(Some(value)))
                 };
                 if !pool.template.requirements.iter().any(ruled_out) {
                     let offered = instance_type.offerings.iter().map(|offering| LaunchOption {
@@ -73,29 +95,60 @@ impl<'a> LaunchableNodes<'a> {
                         offering,
                         chosen: &UNCHOSEN,
                     });
-                    launches.extend(offered.filter(|launch| unmet_by(*launch, |key| !is_open(pool, key)).is_none()));
+                    launches.extend(
+                        offered.filter(|launch| {
+                            unmet_by(*launch, |key| !is_open(pool, key)).is_none()
+                        }),
+                    );
                 }
             }
         }
-        Self { launches, samples: FxHashMap::default() }
+        Self {
+            launches,
+            samples: FxHashMap::default(),
+        }
     }
 
-    pub fn domains(&mut self, key: &'a str, eligibility: &SpreadEligibility<'a>) -> FxHashSet<&'a str> {
+    pub fn domains(
+        &mut self,
+        key: &'a str,
+        eligibility: &SpreadEligibility<'a>,
+    ) -> FxHashSet<&'a str> {
         let ways = eligibility.ways();
-        let selected_by = ways.iter().flatten().map(|requirement| requirement.key.as_str());
-        let keys: BTreeSet<_> = selected_by.chain(eligibility.keys.iter().copied()).collect();
+        let selected_by = ways
+            .iter()
+            .flatten()
+            .map(|requirement| requirement.key.as_str());
+        let keys: BTreeSet<_> = selected_by
+            .chain(eligibility.keys.iter().copied())
+            .collect();
         let samples = self.samples.entry(keys).or_insert_with_key(|keys| {
             let mut seen = FxHashSet::default();
             let values = |launch: &LaunchOption<'a>| {
-                (&launch.pool.name, keys.iter().map(|key| launch.label(key)).collect::<Vec<_>>())
+                (
+                    &launch.pool.name,
+                    keys.iter().map(|key| launch.label(key)).collect::<Vec<_>>(),
+                )
             };
-            self.launches.iter().filter(|launch| seen.insert(values(launch))).copied().collect()
+            self.launches
+                .iter()
+                .filter(|launch| seen.insert(values(launch)))
+                .copied()
+                .collect()
         });
         let mut domains = FxHashSet::default();
-        for launch in samples.iter().filter(|launch| eligibility.tolerates(launch.named(""))) {
+        for launch in samples
+            .iter()
+            .filter(|launch| eligibility.tolerates(launch.named("")))
+        {
             for way in &ways {
-                let selected = way.iter().all(|requirement| !values(*launch, &requirement.key, way).is_empty());
-                let labelled = eligibility.keys.iter().all(|key| values(*launch, key, way).iter().any(Option::is_some));
+                let selected = way
+                    .iter()
+                    .all(|requirement| !values(*launch, &requirement.key, way).is_empty());
+                let labelled = eligibility
+                    .keys
+                    .iter()
+                    .all(|key| values(*launch, key, way).iter().any(Option::is_some));
                 if selected && labelled {
                     domains.extend(values(*launch, key, way).into_iter().flatten());
                 }
@@ -107,21 +160,43 @@ impl<'a> LaunchableNodes<'a> {
 
 /// Returns the values that a new node could have for `key` while it meets `wanted`. `None` means
 /// that it could lack the label.
-fn values<'a>(launch: LaunchOption<'a>, key: &str, wanted: &[&'a Requirement]) -> Vec<Option<&'a str>> {
+fn values<'a>(
+    launch: LaunchOption<'a>,
+    key: &str,
+    wanted: &[&'a Requirement],
+) -> Vec<Option<&'a str>> {
     let mut possible = if is_open(launch.pool, key) {
         open_values(launch.pool, key, wanted)
     } else {
         vec![launch.named("").label(key)]
     };
-    possible.retain(|value| wanted.iter().all(|requirement| requirement.key != key || requirement.accepts(*value)));
+    possible.retain(|value| {
+        wanted
+            .iter()
+            .all(|requirement| requirement.key != key || requirement.accepts(*value))
+    });
     possible
 }
 
-fn open_values<'a>(pool: &'a NodePool, key: &str, wanted: &[&'a Requirement]) -> Vec<Option<&'a str>> {
-    let own = || pool.template.requirements.iter().filter(|requirement| requirement.key == key);
+fn open_values<'a>(
+    pool: &'a NodePool,
+    key: &str,
+    wanted: &[&'a Requirement],
+) -> Vec<Option<&'a str>> {
+    let own = || {
+        pool.template
+            .requirements
+            .iter()
+            .filter(|requirement| requirement.key == key)
+    };
     let lists = own()
         .chain(wanted.iter().copied())
         .filter(|requirement| requirement.key == key && requirement.operator == Operator::In);
-    let named = lists.flat_map(|requirement| &requirement.values).map(|value| Some(value.as_str()));
-    named.chain([None]).filter(|value| own().all(|requirement| requirement.accepts(*value))).collect()
+    let named = lists
+        .flat_map(|requirement| &requirement.values)
+        .map(|value| Some(value.as_str()));
+    named
+        .chain([None])
+        .filter(|value| own().all(|requirement| requirement.accepts(*value)))
+        .collect()
 }

@@ -3,7 +3,9 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{DaemonSet, HostPort, NodePhase, Pod, PodSpec, Resources, Snapshot, StateNode, Storage, Volume};
+use joiner_model::{
+    DaemonSet, HostPort, NodePhase, Pod, PodSpec, Resources, Snapshot, StateNode, Storage, Volume,
+};
 use rustc_hash::FxHashSet;
 
 use crate::node_view::{NodeView, untolerated};
@@ -23,13 +25,25 @@ type Attachment<'a> = (&'a str, &'a str, &'a str);
 
 impl<'a> NodeRoom<'a> {
     pub fn new(allocatable: &Resources, volume_limits: &'a BTreeMap<String, u32>) -> Self {
-        Self { free: allocatable.clone(), volume_limits: Some(volume_limits), ..Self::default() }
+        Self {
+            free: allocatable.clone(),
+            volume_limits: Some(volume_limits),
+            ..Self::default()
+        }
     }
 
     /// Returns the room on an existing node, where only the pods that `counts` accepts take any.
-    pub fn of(snapshot: &'a Snapshot, state_node: &'a StateNode, counts: impl Fn(&Pod) -> bool) -> Self {
+    pub fn of(
+        snapshot: &'a Snapshot,
+        state_node: &'a StateNode,
+        counts: impl Fn(&Pod) -> bool,
+    ) -> Self {
         let mut room = Self::new(&state_node.allocatable, &state_node.volume_limits);
-        state_node.pods.iter().filter(|pod| counts(pod)).for_each(|pod| room.take(&snapshot.storage, pod));
+        state_node
+            .pods
+            .iter()
+            .filter(|pod| counts(pod))
+            .for_each(|pod| room.take(&snapshot.storage, pod));
         awaited_daemons(snapshot, state_node, counts).for_each(|daemon| room.reserve(&daemon.spec));
         room
     }
@@ -42,8 +56,12 @@ impl<'a> NodeRoom<'a> {
     pub fn take(&mut self, storage: &'a Storage, pod: &'a Pod) {
         self.reserve(&pod.spec);
         for claim in &pod.volume_claims {
-            let driver = storage.mount(&pod.namespace, claim).ok().and_then(|mount| mount.volume.driver.as_deref());
-            self.volumes.extend(driver.map(|driver| (driver, pod.namespace.as_str(), claim.as_str())));
+            let driver = storage
+                .mount(&pod.namespace, claim)
+                .ok()
+                .and_then(|mount| mount.volume.driver.as_deref());
+            self.volumes
+                .extend(driver.map(|driver| (driver, pod.namespace.as_str(), claim.as_str())));
         }
     }
 }
@@ -56,15 +74,21 @@ pub(crate) fn awaited_daemons<'a>(
 ) -> impl Iterator<Item = &'a DaemonSet> {
     let has_arrived = move |daemon: &DaemonSet| {
         let is_its_own = |pod: &Pod| {
-            pod.namespace == daemon.namespace && pod.owner.as_ref().is_some_and(|owner| owner.name == daemon.name)
+            pod.namespace == daemon.namespace
+                && pod
+                    .owner
+                    .as_ref()
+                    .is_some_and(|owner| owner.name == daemon.name)
         };
-        state_node.pods.iter().any(|pod| pod.is_daemon() && is_its_own(pod) && counts(pod))
+        state_node
+            .pods
+            .iter()
+            .any(|pod| pod.is_daemon() && is_its_own(pod) && counts(pod))
     };
     let booting = state_node.state == NodePhase::Booting;
-    snapshot
-        .daemon_sets
-        .iter()
-        .filter(move |daemon| booting && NodeView::of(state_node).runs(&daemon.spec) && !has_arrived(daemon))
+    snapshot.daemon_sets.iter().filter(move |daemon| {
+        booting && NodeView::of(state_node).runs(&daemon.spec) && !has_arrived(daemon)
+    })
 }
 
 /// What some pods need of whichever node they share.
@@ -92,18 +116,26 @@ impl<'a> PodLoad<'a> {
         for pod in pods {
             let mut report = |rule| violations.push(Violation::new(node.name, pod, rule));
             load.requests += &pod.spec.requests;
-            if load.samples.last().is_none_or(|last| !Arc::ptr_eq(&last.spec, &pod.spec)) {
+            if load
+                .samples
+                .last()
+                .is_none_or(|last| !Arc::ptr_eq(&last.spec, &pod.spec))
+            {
                 load.samples.push(pod);
                 if let Some(taint) = untolerated(node.taints(), &pod.spec.tolerations) {
                     report(Rule::Taint(taint.clone()));
                 }
             }
-            let clash =
-                pod.spec.host_ports.iter().find(|port| load.ports.iter().any(|(_, used)| used.clashes_with(port)));
+            let clash = pod
+                .spec
+                .host_ports
+                .iter()
+                .find(|port| load.ports.iter().any(|(_, used)| used.clashes_with(port)));
             if let Some(port) = clash {
                 report(Rule::HostPort(port.port));
             }
-            load.ports.extend(pod.spec.host_ports.iter().map(|port| (pod, port)));
+            load.ports
+                .extend(pod.spec.host_ports.iter().map(|port| (pod, port)));
             for claim in &pod.volume_claims {
                 match storage.mount(&pod.namespace, claim) {
                     Ok(mount) => load.mounts.push((pod, claim, mount.volume)),
@@ -111,28 +143,44 @@ impl<'a> PodLoad<'a> {
                 }
             }
         }
-        let selects = |pod: &&Pod| !(pod.spec.node_selector.0.is_empty() && pod.spec.node_terms.is_empty());
+        let selects =
+            |pod: &&Pod| !(pod.spec.node_selector.0.is_empty() && pod.spec.node_terms.is_empty());
         load.with_selectors = load.samples.iter().copied().filter(selects).collect();
         load
     }
 
     pub fn check(&self, node: NodeView, room: &NodeRoom, violations: &mut Vec<Violation>) {
         let mut report = |pod, rule| violations.push(Violation::new(node.name, pod, rule));
-        for pod in self.with_selectors.iter().filter(|pod| !node.is_selected_by(&pod.spec)) {
+        for pod in self
+            .with_selectors
+            .iter()
+            .filter(|pod| !node.is_selected_by(&pod.spec))
+        {
             report(pod, Rule::NodeAffinity(node.instance_type_name()));
         }
-        for (pod, port) in self.ports.iter().filter(|(_, port)| room.ports.iter().any(|used| used.clashes_with(port))) {
+        for (pod, port) in self
+            .ports
+            .iter()
+            .filter(|(_, port)| room.ports.iter().any(|used| used.clashes_with(port)))
+        {
             report(pod, Rule::HostPort(port.port));
         }
-        for (pod, claim, _) in self.mounts.iter().filter(|(.., volume)| !node.meets_any(&volume.node_terms)) {
+        for (pod, claim, _) in self
+            .mounts
+            .iter()
+            .filter(|(.., volume)| !node.meets_any(&volume.node_terms))
+        {
             report(pod, Rule::VolumeAffinity((*claim).to_owned()));
         }
         // Like kube-scheduler, this ignores an overcommitted resource that the pods do not request.
         for (resource, amount) in self.requests.iter() {
             let excess = amount.saturating_sub(room.free.get(resource));
             if excess > 0 {
-                let rule =
-                    Rule::Resource { instance_type: node.instance_type_name(), resource: resource.to_owned(), excess };
+                let rule = Rule::Resource {
+                    instance_type: node.instance_type_name(),
+                    resource: resource.to_owned(),
+                    excess,
+                };
                 violations.push(Violation::of_node(node.name, rule));
             }
         }
@@ -142,13 +190,15 @@ impl<'a> PodLoad<'a> {
     }
 
     fn check_attachments(&self, node: NodeView, room: &NodeRoom, violations: &mut Vec<Violation>) {
-        let attachments = self
-            .mounts
-            .iter()
-            .filter_map(|(pod, claim, volume)| Some((volume.driver.as_deref()?, pod.namespace.as_str(), *claim)));
-        let added: FxHashSet<_> = attachments.filter(|attachment| !room.volumes.contains(attachment)).collect();
+        let attachments = self.mounts.iter().filter_map(|(pod, claim, volume)| {
+            Some((volume.driver.as_deref()?, pod.namespace.as_str(), *claim))
+        });
+        let added: FxHashSet<_> = attachments
+            .filter(|attachment| !room.volumes.contains(attachment))
+            .collect();
         for (driver, &limit) in room.volume_limits.into_iter().flatten() {
-            let [new, old] = [&added, &room.volumes].map(|set| set.iter().filter(|(own, ..)| own == driver).count());
+            let [new, old] = [&added, &room.volumes]
+                .map(|set| set.iter().filter(|(own, ..)| own == driver).count());
             if new > 0 && new + old > limit as usize {
                 let rule = Rule::VolumeLimit {
                     instance_type: node.instance_type_name(),

@@ -39,17 +39,34 @@ pub fn check(snapshot: &Snapshot, plan: &Plan) -> Vec<Violation> {
     check_names(snapshot, plan, &mut violations);
     let mut placed = PodsByNode::new();
     for placement in &plan.placements {
-        placed.entry(&placement.state_node).or_default().extend(placement.pods.iter().map(Arc::as_ref));
+        placed
+            .entry(&placement.state_node)
+            .or_default()
+            .extend(placement.pods.iter().map(Arc::as_ref));
     }
     check_state_nodes(snapshot, &placed, &mut violations);
     let bought = new_nodes::check(snapshot, &plan.nodes, &mut violations);
-    let has_anti_affinity =
-        |state_node: &Arc<StateNode>| state_node.pods.iter().any(|pod| !pod.spec.anti_affinity.is_empty());
-    let has_topology_rules = snapshot.pending.iter().any(|pod| topology::keys_of(&pod.spec).next().is_some())
-        || snapshot.daemon_sets.iter().any(|daemon| !daemon.spec.anti_affinity.is_empty())
+    let has_anti_affinity = |state_node: &Arc<StateNode>| {
+        state_node
+            .pods
+            .iter()
+            .any(|pod| !pod.spec.anti_affinity.is_empty())
+    };
+    let has_topology_rules = snapshot
+        .pending
+        .iter()
+        .any(|pod| topology::keys_of(&pod.spec).next().is_some())
+        || snapshot
+            .daemon_sets
+            .iter()
+            .any(|daemon| !daemon.spec.anti_affinity.is_empty())
         || snapshot.state_nodes.iter().any(has_anti_affinity);
     if has_topology_rules {
-        topology::check(snapshot, &final_state(snapshot, &placed, &bought), &mut violations);
+        topology::check(
+            snapshot,
+            &final_state(snapshot, &placed, &bought),
+            &mut violations,
+        );
     }
     violations.dedup();
     violations
@@ -75,17 +92,28 @@ fn check_names<'a>(snapshot: &'a Snapshot, plan: &'a Plan, violations: &mut Vec<
         }
     }
     if times.values().any(|times| *times != 1) {
-        let wrong = snapshot.pending.iter().map(|pod| (pod, times[&key(pod)])).filter(|(_, times)| *times != 1);
+        let wrong = snapshot
+            .pending
+            .iter()
+            .map(|pod| (pod, times[&key(pod)]))
+            .filter(|(_, times)| *times != 1);
         violations.extend(wrong.map(|(pod, times)| Violation::of_pod(pod, Rule::NotOnce(times))));
     }
-    let mut names: FxHashSet<_> = snapshot.state_nodes.iter().map(|state_node| &state_node.name).collect();
+    let mut names: FxHashSet<_> = snapshot
+        .state_nodes
+        .iter()
+        .map(|state_node| &state_node.name)
+        .collect();
     let repeated = plan.nodes.iter().filter(|node| !names.insert(&node.name));
     violations.extend(repeated.map(|node| Violation::of_node(&node.name, Rule::NameTaken)));
 }
 
 fn check_state_nodes(snapshot: &Snapshot, placed: &PodsByNode, violations: &mut Vec<Violation>) {
-    let state_nodes: FxHashMap<_, _> =
-        snapshot.state_nodes.iter().map(|state_node| (state_node.name.as_str(), state_node)).collect();
+    let state_nodes: FxHashMap<_, _> = snapshot
+        .state_nodes
+        .iter()
+        .map(|state_node| (state_node.name.as_str(), state_node))
+        .collect();
     for (name, pods) in placed {
         match state_nodes.get(name) {
             None => violations.push(Violation::of_node(name, Rule::UnknownNode)),
@@ -93,8 +121,17 @@ fn check_state_nodes(snapshot: &Snapshot, placed: &PodsByNode, violations: &mut 
                 violations.push(Violation::of_node(name, Rule::NodeClosed))
             }
             Some(state_node) => {
-                let load = PodLoad::new(&snapshot.storage, NodeView::of(state_node), pods.iter().copied(), violations);
-                load.check(NodeView::of(state_node), &NodeRoom::of(snapshot, state_node, |_| true), violations);
+                let load = PodLoad::new(
+                    &snapshot.storage,
+                    NodeView::of(state_node),
+                    pods.iter().copied(),
+                    violations,
+                );
+                load.check(
+                    NodeView::of(state_node),
+                    &NodeRoom::of(snapshot, state_node, |_| true),
+                    violations,
+                );
             }
         }
     }
@@ -110,13 +147,21 @@ fn running_pods_that_matter<'a>(
 ) -> impl Fn(&Pod) -> bool {
     let mut everywhere = false;
     let mut namespaces = FxHashSet::default();
-    for pod in placed.chain(bought.iter().flat_map(|(_, node)| node.pods.iter().map(Arc::as_ref))) {
+    for pod in placed.chain(
+        bought
+            .iter()
+            .flat_map(|(_, node)| node.pods.iter().map(Arc::as_ref)),
+    ) {
         everywhere |= !pod.spec.affinity.is_empty() || !pod.spec.anti_affinity.is_empty();
         if !pod.spec.spread.is_empty() {
             namespaces.insert(pod.namespace.as_str());
         }
     }
-    move |pod| everywhere || !pod.spec.anti_affinity.is_empty() || namespaces.contains(pod.namespace.as_str())
+    move |pod| {
+        everywhere
+            || !pod.spec.anti_affinity.is_empty()
+            || namespaces.contains(pod.namespace.as_str())
+    }
 }
 
 /// Indexes the pods as they will be once the plan is carried out.
@@ -127,11 +172,16 @@ fn final_state<'a>(
 ) -> PodIndex<'a> {
     let mut index = PodIndex::new(&snapshot.namespaces);
     let matters = running_pods_that_matter(placed.values().flatten().copied(), bought);
-    for state_node in snapshot.state_nodes.iter().filter(|state_node| state_node.state != NodePhase::Leaving) {
+    for state_node in snapshot
+        .state_nodes
+        .iter()
+        .filter(|state_node| state_node.state != NodePhase::Leaving)
+    {
         let position = index.add_node(NodeView::of(state_node));
         let running = state_node.pods.iter().filter(|pod| matters(pod));
         running.for_each(|pod| index.add_pod(position, pod, Presence::of_running(pod)));
-        fit::awaited_daemons(snapshot, state_node, |_| true).for_each(|daemon| index.add_daemon(position, daemon));
+        fit::awaited_daemons(snapshot, state_node, |_| true)
+            .for_each(|daemon| index.add_daemon(position, daemon));
         placed
             .get(state_node.name.as_str())
             .into_iter()
@@ -140,9 +190,14 @@ fn final_state<'a>(
     }
     for (new, node) in bought {
         let position = index.add_node(*new);
-        let daemons = snapshot.daemon_sets.iter().filter(|daemon| new.runs(&daemon.spec));
+        let daemons = snapshot
+            .daemon_sets
+            .iter()
+            .filter(|daemon| new.runs(&daemon.spec));
         daemons.for_each(|daemon| index.add_daemon(position, daemon));
-        node.pods.iter().for_each(|pod| index.add_pod(position, pod, Presence::Planned));
+        node.pods
+            .iter()
+            .for_each(|pod| index.add_pod(position, pod, Presence::Planned));
     }
     index
 }

@@ -4,8 +4,8 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::{
-    CapacityType, InstanceType, Labels, Limits, NodePool, Offering, PlannedNode, PoolSupply, Requirement, Resources,
-    Snapshot, keys,
+    CapacityType, InstanceType, Labels, Limits, NodePool, Offering, PlannedNode, PoolSupply,
+    Requirement, Resources, Snapshot, keys,
 };
 use rustc_hash::FxHashMap;
 
@@ -25,26 +25,52 @@ pub(crate) fn check<'a>(
     let mut slots: BTreeMap<&str, (u32, u32)> = BTreeMap::new();
     let mut views = Vec::new();
     for node in nodes {
-        let Some(supply) = snapshot.pools.iter().find(|supply| supply.pool.name == node.pool && can_launch(supply))
+        let Some(supply) = snapshot
+            .pools
+            .iter()
+            .find(|supply| supply.pool.name == node.pool && can_launch(supply))
         else {
-            violations.push(Violation::of_node(&node.name, Rule::PoolClosed(node.pool.clone())));
+            violations.push(Violation::of_node(
+                &node.name,
+                Rule::PoolClosed(node.pool.clone()),
+            ));
             continue;
         };
-        let checker = checkers.entry(&node.pool).or_insert_with(|| PoolChecker::new(snapshot, supply));
-        let Some(launch) = checker.check_purchase(node, violations) else { continue };
+        let checker = checkers
+            .entry(&node.pool)
+            .or_insert_with(|| PoolChecker::new(snapshot, supply));
+        let Some(launch) = checker.check_purchase(node, violations) else {
+            continue;
+        };
         if let Some(held) = &launch.offering.reservation {
             slots.entry(&held.id).or_insert((held.free_slots, 0)).1 += 1;
         }
         views.push((launch.named(&node.name), node));
     }
     for (id, (free, taken)) in slots.into_iter().filter(|(_, (free, taken))| taken > free) {
-        violations.push(Violation::of_plan(Rule::ReservationFull { id: id.to_owned(), free, taken }));
+        violations.push(Violation::of_plan(Rule::ReservationFull {
+            id: id.to_owned(),
+            free,
+            taken,
+        }));
     }
     for (name, checker) in &checkers {
-        check_limits(snapshot, Some(name), &checker.pool.limits, &checker.bought, violations);
+        check_limits(
+            snapshot,
+            Some(name),
+            &checker.pool.limits,
+            &checker.bought,
+            violations,
+        );
     }
     let bought = checkers.values().map(|checker| &checker.bought).sum();
-    check_limits(snapshot, None, &snapshot.settings.cluster_limits, &bought, violations);
+    check_limits(
+        snapshot,
+        None,
+        &snapshot.settings.cluster_limits,
+        &bought,
+        violations,
+    );
     views
 }
 
@@ -61,16 +87,31 @@ fn check_limits(
     bought: &Resources,
     violations: &mut Vec<Violation>,
 ) {
-    for (resource, &limit) in limits.iter().filter(|(resource, _)| bought.get(resource) > 0) {
-        let state_nodes = snapshot
-            .state_nodes
-            .iter()
-            .filter(|state_node| state_node.pool.as_deref().is_some_and(|own| pool.is_none_or(|pool| pool == own)));
-        let amounts =
-            state_nodes.map(|state_node| if resource == keys::NODES { 1 } else { state_node.capacity.get(resource) });
+    for (resource, &limit) in limits
+        .iter()
+        .filter(|(resource, _)| bought.get(resource) > 0)
+    {
+        let state_nodes = snapshot.state_nodes.iter().filter(|state_node| {
+            state_node
+                .pool
+                .as_deref()
+                .is_some_and(|own| pool.is_none_or(|pool| pool == own))
+        });
+        let amounts = state_nodes.map(|state_node| {
+            if resource == keys::NODES {
+                1
+            } else {
+                state_node.capacity.get(resource)
+            }
+        });
         let total = amounts.fold(bought.get(resource), i64::saturating_add);
         if total > limit {
-            let rule = Rule::Limit { pool: pool.map(str::to_owned), resource: resource.clone(), total, limit };
+            let rule = Rule::Limit {
+                pool: pool.map(str::to_owned),
+                resource: resource.clone(),
+                total,
+                limit,
+            };
             violations.push(Violation::of_plan(rule));
         }
     }
@@ -98,36 +139,64 @@ struct PoolChecker<'a> {
 
 impl<'a> PoolChecker<'a> {
     fn new(snapshot: &'a Snapshot, supply: &'a PoolSupply) -> Self {
-        let by_type = |key: &str| supply.types.iter().any(|instance_type| instance_type.labels.contains_key(key));
+        let by_type = |key: &str| {
+            supply
+                .types
+                .iter()
+                .any(|instance_type| instance_type.labels.contains_key(key))
+        };
         let requirements = supply.pool.template.requirements.iter();
-        let min_values =
-            requirements.filter_map(|requirement| Some((requirement.key.as_str(), requirement.min_values?)));
+        let min_values = requirements
+            .filter_map(|requirement| Some((requirement.key.as_str(), requirement.min_values?)));
         Self {
             snapshot,
             pool: &supply.pool,
-            types: supply.types.iter().map(|instance_type| (instance_type.name.as_str(), instance_type)).collect(),
+            types: supply
+                .types
+                .iter()
+                .map(|instance_type| (instance_type.name.as_str(), instance_type))
+                .collect(),
             min_values: min_values.filter(|(key, _)| by_type(key)).collect(),
             checked: FxHashMap::default(),
             bought: Resources::default(),
         }
     }
 
-    fn check_purchase(&mut self, node: &'a PlannedNode, violations: &mut Vec<Violation>) -> Option<LaunchOption<'a>> {
-        let location =
-            (&*node.offering.zone, node.offering.capacity_type, reservation_id(&node.offering), &node.chosen_labels);
+    fn check_purchase(
+        &mut self,
+        node: &'a PlannedNode,
+        violations: &mut Vec<Violation>,
+    ) -> Option<LaunchOption<'a>> {
+        let location = (
+            &*node.offering.zone,
+            node.offering.capacity_type,
+            reservation_id(&node.offering),
+            &node.chosen_labels,
+        );
         let mut checked = self.checked.remove(&location).unwrap_or_default();
-        let others = node.alternatives.iter().filter(|name| **name != node.instance_type);
+        let others = node
+            .alternatives
+            .iter()
+            .filter(|name| **name != node.instance_type);
         let names = [&node.instance_type].into_iter().chain(others);
         for name in names.clone() {
-            checked.entry(name).or_insert_with(|| self.check_type(node, name, violations));
+            checked
+                .entry(name)
+                .or_insert_with(|| self.check_type(node, name, violations));
         }
-        let own = checked[node.instance_type.as_str()].as_ref().map(|(launch, _)| *launch);
+        let own = checked[node.instance_type.as_str()]
+            .as_ref()
+            .map(|(launch, _)| *launch);
         if let Some(own) = own {
-            let offered: Vec<_> = names.filter_map(|name| checked[name.as_str()].as_ref()).collect();
+            let offered: Vec<_> = names
+                .filter_map(|name| checked[name.as_str()].as_ref())
+                .collect();
             self.check_node(node, own, violations);
             self.check_alternatives(node, own, &offered, violations);
             let mut largest = Resources::from_iter([(keys::NODES, 1)]);
-            offered.iter().for_each(|(launch, _)| largest.raise_to(&launch.instance_type.capacity));
+            offered
+                .iter()
+                .for_each(|(launch, _)| largest.raise_to(&launch.instance_type.capacity));
             self.bought += &largest;
         }
         self.checked.insert(location, checked);
@@ -146,14 +215,22 @@ impl<'a> PoolChecker<'a> {
         let found = self.types.get(name).and_then(|instance_type| {
             Some((
                 *instance_type,
-                instance_type.offerings.iter().find(|offering| is_same_offering(offering, &node.offering))?,
+                instance_type
+                    .offerings
+                    .iter()
+                    .find(|offering| is_same_offering(offering, &node.offering))?,
             ))
         });
         let Some((instance_type, offering)) = found else {
             report(Rule::NotOffered(name.to_owned()));
             return None;
         };
-        let launch = LaunchOption { pool: self.pool, instance_type, offering, chosen: &node.chosen_labels };
+        let launch = LaunchOption {
+            pool: self.pool,
+            instance_type,
+            offering,
+            chosen: &node.chosen_labels,
+        };
         if self
             .snapshot
             .unavailable_offerings
@@ -163,17 +240,28 @@ impl<'a> PoolChecker<'a> {
             report(Rule::Unavailable(name.to_owned()));
         }
         if let Some(requirement) = unmet_by(launch, |_| true) {
-            report(Rule::PoolRequirement { instance_type: name.to_owned(), requirement });
+            report(Rule::PoolRequirement {
+                instance_type: name.to_owned(),
+                requirement,
+            });
         }
         let mut room = NodeRoom::new(&instance_type.allocatable, &instance_type.volume_limits);
-        let daemons = self.snapshot.daemon_sets.iter().filter(|daemon| launch.named(&node.name).runs(&daemon.spec));
+        let daemons = self
+            .snapshot
+            .daemon_sets
+            .iter()
+            .filter(|daemon| launch.named(&node.name).runs(&daemon.spec));
         daemons.for_each(|daemon| room.reserve(&daemon.spec));
         Some((launch, room))
     }
 
     fn check_node(&self, node: &PlannedNode, own: LaunchOption, violations: &mut Vec<Violation>) {
         let mut report = |rule| violations.push(Violation::of_node(&node.name, rule));
-        if node.alternatives.first().is_some_and(|first| *first != node.instance_type) {
+        if node
+            .alternatives
+            .first()
+            .is_some_and(|first| *first != node.instance_type)
+        {
             report(Rule::AlternativeOrder);
         }
         let planned = node.offering.price;
@@ -181,7 +269,11 @@ impl<'a> PoolChecker<'a> {
         if planned.is_nan() || (planned - offered).abs() > PRICE_TOLERANCE {
             report(Rule::Price { planned, offered });
         }
-        for key in node.chosen_labels.keys().filter(|key| !is_open(self.pool, key)) {
+        for key in node
+            .chosen_labels
+            .keys()
+            .filter(|key| !is_open(self.pool, key))
+        {
             report(Rule::LabelNotOpen(key.clone()));
         }
         let cutoff = self.snapshot.settings.priority_cutoff.unwrap_or(i32::MIN);
@@ -196,14 +288,24 @@ impl<'a> PoolChecker<'a> {
         offered: &[&CheckedType],
         violations: &mut Vec<Violation>,
     ) {
-        let load =
-            PodLoad::new(&self.snapshot.storage, own.named(&node.name), node.pods.iter().map(|pod| &**pod), violations);
-        let topology_keys: BTreeSet<_> = (load.samples.iter().flat_map(|pod| crate::topology::keys_of(&pod.spec)))
-            .filter(|key| ![keys::HOSTNAME, keys::ZONE].contains(key))
-            .collect();
+        let load = PodLoad::new(
+            &self.snapshot.storage,
+            own.named(&node.name),
+            node.pods.iter().map(|pod| &**pod),
+            violations,
+        );
+        let topology_keys: BTreeSet<_> = (load
+            .samples
+            .iter()
+            .flat_map(|pod| crate::topology::keys_of(&pod.spec)))
+        .filter(|key| ![keys::HOSTNAME, keys::ZONE].contains(key))
+        .collect();
         for (launch, room) in offered {
             load.check(launch.named(&node.name), room, violations);
-            if let Some(key) = topology_keys.iter().find(|key| launch.label(key) != own.label(key)) {
+            if let Some(key) = topology_keys
+                .iter()
+                .find(|key| launch.label(key) != own.label(key))
+            {
                 let rule = Rule::AlternativeDomain {
                     instance_type: launch.instance_type.name.clone(),
                     key: (*key).to_owned(),
@@ -216,9 +318,20 @@ impl<'a> PoolChecker<'a> {
             return;
         }
         for &(key, wanted) in &self.min_values {
-            let found = offered.iter().filter_map(|(launch, _)| launch.label(key)).collect::<BTreeSet<_>>().len();
+            let found = offered
+                .iter()
+                .filter_map(|(launch, _)| launch.label(key))
+                .collect::<BTreeSet<_>>()
+                .len();
             if found < wanted as usize {
-                violations.push(Violation::of_node(&node.name, Rule::MinValues { key: key.to_owned(), found, wanted }));
+                violations.push(Violation::of_node(
+                    &node.name,
+                    Rule::MinValues {
+                        key: key.to_owned(),
+                        found,
+                        wanted,
+                    },
+                ));
             }
         }
     }
@@ -229,7 +342,9 @@ fn reservation_id(offering: &Offering) -> Option<&str> {
 }
 
 fn is_same_offering(one: &Offering, other: &Offering) -> bool {
-    one.capacity_type == other.capacity_type && one.zone == other.zone && reservation_id(one) == reservation_id(other)
+    one.capacity_type == other.capacity_type
+        && one.zone == other.zone
+        && reservation_id(one) == reservation_id(other)
 }
 
 /// Returns whether the pool leaves a label open, so that the plan picks its value from the pool's
@@ -237,17 +352,33 @@ fn is_same_offering(one: &Offering, other: &Offering) -> bool {
 pub(crate) fn is_open(pool: &NodePool, key: &str) -> bool {
     !keys::is_set_by_instance(key)
         && !pool.template.labels.contains_key(key)
-        && pool.template.requirements.iter().any(|requirement| requirement.key == key)
+        && pool
+            .template
+            .requirements
+            .iter()
+            .any(|requirement| requirement.key == key)
 }
 
 /// Returns the first requirement of its pool that a launch fails. A template label that the
 /// instance contradicts counts as a failed requirement.
-pub(crate) fn unmet_by(launch: LaunchOption, matters: impl Fn(&str) -> bool) -> Option<Requirement> {
+pub(crate) fn unmet_by(
+    launch: LaunchOption,
+    matters: impl Fn(&str) -> bool,
+) -> Option<Requirement> {
     let template = &launch.pool.template;
-    let fails =
-        |requirement: &&Requirement| !requirement.accepts(launch.label(&requirement.key)) && matters(&requirement.key);
-    template.requirements.iter().find(fails).cloned().or_else(|| {
-        let (key, value) = template.labels.iter().find(|(key, value)| launch.label(key) != Some(value))?;
-        Some(Requirement::equals(key, value))
-    })
+    let fails = |requirement: &&Requirement| {
+        !requirement.accepts(launch.label(&requirement.key)) && matters(&requirement.key)
+    };
+    template
+        .requirements
+        .iter()
+        .find(fails)
+        .cloned()
+        .or_else(|| {
+            let (key, value) = template
+                .labels
+                .iter()
+                .find(|(key, value)| launch.label(key) != Some(value))?;
+            Some(Requirement::equals(key, value))
+        })
 }

@@ -1,7 +1,8 @@
 //! The labels and taints of a node, whether it exists or is only planned.
 
 use joiner_model::{
-    Effect, InstanceType, Labels, NodePool, Offering, PodSpec, Selector, StateNode, Taint, Toleration, keys,
+    Effect, InstanceType, Labels, NodePool, Offering, PodSpec, Selector, StateNode, Taint,
+    Toleration, keys,
 };
 
 /// An existing or planned node, as scheduling rules see it.
@@ -33,21 +34,38 @@ impl<'a> LaunchOption<'a> {
         match key {
             keys::NODE_POOL => Some(&self.pool.name),
             keys::NODE_CLASS => Some(&self.pool.template.node_class),
-            _ => (self.offering.labels().find_map(|(own, value)| (own == key).then_some(value))).or_else(|| {
-                let layers = [&self.instance_type.labels, &self.pool.template.labels, self.chosen];
-                layers.into_iter().find_map(|labels| labels.get(key)).map(String::as_str)
+            _ => (self
+                .offering
+                .labels()
+                .find_map(|(own, value)| (own == key).then_some(value)))
+            .or_else(|| {
+                let layers = [
+                    &self.instance_type.labels,
+                    &self.pool.template.labels,
+                    self.chosen,
+                ];
+                layers
+                    .into_iter()
+                    .find_map(|labels| labels.get(key))
+                    .map(String::as_str)
             }),
         }
     }
 
     pub fn named(self, name: &'a str) -> NodeView<'a> {
-        NodeView { name, origin: Origin::LaunchOption(self) }
+        NodeView {
+            name,
+            origin: Origin::LaunchOption(self),
+        }
     }
 }
 
 impl<'a> NodeView<'a> {
     pub fn of(state_node: &'a StateNode) -> Self {
-        Self { name: &state_node.name, origin: Origin::StateNode(state_node) }
+        Self {
+            name: &state_node.name,
+            origin: Origin::StateNode(state_node),
+        }
     }
 
     pub fn label(&self, key: &str) -> Option<&'a str> {
@@ -61,12 +79,18 @@ impl<'a> NodeView<'a> {
     /// Returns the node's topology domain for a key. Its name is always its domain for the
     /// hostname.
     pub fn domain(&self, key: &str) -> Option<&'a str> {
-        if key == keys::HOSTNAME { Some(self.name) } else { self.label(key) }
+        if key == keys::HOSTNAME {
+            Some(self.name)
+        } else {
+            self.label(key)
+        }
     }
 
     /// Returns what to call the node's hardware in a message.
     pub fn instance_type_name(&self) -> String {
-        self.label(keys::INSTANCE_TYPE).unwrap_or("the node").to_owned()
+        self.label(keys::INSTANCE_TYPE)
+            .unwrap_or("the node")
+            .to_owned()
     }
 
     pub fn taints(&self) -> &'a [Taint] {
@@ -77,7 +101,10 @@ impl<'a> NodeView<'a> {
     }
 
     fn meets(&self, selector: &Selector) -> bool {
-        selector.0.iter().all(|requirement| requirement.accepts(self.label(&requirement.key)))
+        selector
+            .0
+            .iter()
+            .all(|requirement| requirement.accepts(self.label(&requirement.key)))
     }
 
     /// Returns whether the node matches any of the terms, or true if there are none.
@@ -95,7 +122,16 @@ impl<'a> NodeView<'a> {
     }
 }
 
-pub(crate) fn untolerated<'t>(taints: &'t [Taint], tolerations: &[Toleration]) -> Option<&'t Taint> {
-    let tolerated = |taint| tolerations.iter().any(|toleration| toleration.covers(taint));
-    taints.iter().find(|taint| taint.effect != Effect::PreferNoSchedule && !tolerated(taint))
+pub(crate) fn untolerated<'t>(
+    taints: &'t [Taint],
+    tolerations: &[Toleration],
+) -> Option<&'t Taint> {
+    let tolerated = |taint| {
+        tolerations
+            .iter()
+            .any(|toleration| toleration.covers(taint))
+    };
+    taints
+        .iter()
+        .find(|taint| taint.effect != Effect::PreferNoSchedule && !tolerated(taint))
 }

@@ -25,7 +25,11 @@ pub(crate) enum Presence {
 
 impl Presence {
     pub fn of_running(pod: &Pod) -> Self {
-        if pod.deleted.is_some() { Self::Uncounted } else { Self::Running }
+        if pod.deleted.is_some() {
+            Self::Uncounted
+        } else {
+            Self::Running
+        }
     }
 }
 
@@ -83,33 +87,63 @@ impl<'a> PodIndex<'a> {
     }
 
     pub fn add_pod(&mut self, position: usize, pod: &'a Pod, presence: Presence) {
-        self.insert(&pod.namespace, &pod.spec, PodsOnNode { position, presence, count: 1, pod: Some(pod) });
+        self.insert(
+            &pod.namespace,
+            &pod.spec,
+            PodsOnNode {
+                position,
+                presence,
+                count: 1,
+                pod: Some(pod),
+            },
+        );
     }
 
     pub fn add_daemon(&mut self, position: usize, daemon: &'a DaemonSet) {
         self.insert(
             &daemon.namespace,
             &daemon.spec,
-            PodsOnNode { position, presence: Presence::Uncounted, count: 1, pod: None },
+            PodsOnNode {
+                position,
+                presence: Presence::Uncounted,
+                count: 1,
+                pod: None,
+            },
         );
     }
 
     fn insert(&mut self, namespace: &'a str, spec: &'a Arc<PodSpec>, entry: PodsOnNode<'a>) {
         let unused = self.replica_groups.len();
-        let id = *self.by_spec.entry((namespace, Arc::as_ptr(spec))).or_insert(unused);
+        let id = *self
+            .by_spec
+            .entry((namespace, Arc::as_ptr(spec)))
+            .or_insert(unused);
         if id == unused {
-            self.replica_groups.push(ReplicaGroup { namespace, spec, entries: Vec::new(), has_planned: false });
+            self.replica_groups.push(ReplicaGroup {
+                namespace,
+                spec,
+                entries: Vec::new(),
+                has_planned: false,
+            });
             if !spec.anti_affinity.is_empty() {
                 self.with_anti_affinity.push(id);
             }
             let in_namespace = self.namespaces.entry(namespace).or_default();
             in_namespace.replica_groups.push(id);
-            spec.labels.iter().for_each(|(key, value)| in_namespace.by_label.entry((key, value)).or_default().push(id));
+            spec.labels.iter().for_each(|(key, value)| {
+                in_namespace
+                    .by_label
+                    .entry((key, value))
+                    .or_default()
+                    .push(id)
+            });
         }
         let replica_group = &mut self.replica_groups[id];
         replica_group.has_planned |= entry.presence == Presence::Planned;
         match replica_group.entries.last_mut() {
-            Some(last) if last.position == entry.position && last.presence == entry.presence => last.count += 1,
+            Some(last) if last.position == entry.position && last.presence == entry.presence => {
+                last.count += 1
+            }
             _ => replica_group.entries.push(entry),
         }
     }
@@ -117,25 +151,48 @@ impl<'a> PodIndex<'a> {
     /// Returns the domain that the pods count in. A DaemonSet's future pod counts only on its own
     /// node, where it is the first to arrive.
     pub fn domain(&self, entry: &PodsOnNode, key: &str) -> Option<&'a str> {
-        if entry.pod.is_some() || key == keys::HOSTNAME { self.nodes[entry.position].domain(key) } else { None }
+        if entry.pod.is_some() || key == keys::HOSTNAME {
+            self.nodes[entry.position].domain(key)
+        } else {
+            None
+        }
     }
 
-    pub fn entries<'s>(&'s self, replica_groups: &'s [usize]) -> impl Iterator<Item = &'s PodsOnNode<'a>> {
-        replica_groups.iter().flat_map(|id| &self.replica_groups[*id].entries)
+    pub fn entries<'s>(
+        &'s self,
+        replica_groups: &'s [usize],
+    ) -> impl Iterator<Item = &'s PodsOnNode<'a>> {
+        replica_groups
+            .iter()
+            .flat_map(|id| &self.replica_groups[*id].entries)
     }
 
     /// Returns the replica groups of a namespace that a selector matches.
     pub fn select(&self, namespace: &str, selector: &Selector) -> Vec<usize> {
-        let Some(in_namespace) = self.namespaces.get(namespace) else { return Vec::new() };
-        let listed = selector.0.iter().filter(|requirement| requirement.operator == Operator::In).map(|requirement| {
-            let lists =
-                requirement.values.iter().filter_map(|value| in_namespace.by_label.get(&(&*requirement.key, &**value)));
-            lists.collect::<Vec<_>>()
-        });
-        let narrowest = listed.min_by_key(|lists| lists.iter().map(|list| list.len()).sum::<usize>());
-        let candidates = narrowest.unwrap_or_else(|| vec![&in_namespace.replica_groups]).into_iter().flatten().copied();
-        let mut matching: Vec<_> =
-            candidates.filter(|id| selector.matches(&self.replica_groups[*id].spec.labels)).collect();
+        let Some(in_namespace) = self.namespaces.get(namespace) else {
+            return Vec::new();
+        };
+        let listed = selector
+            .0
+            .iter()
+            .filter(|requirement| requirement.operator == Operator::In)
+            .map(|requirement| {
+                let lists = requirement
+                    .values
+                    .iter()
+                    .filter_map(|value| in_namespace.by_label.get(&(&*requirement.key, &**value)));
+                lists.collect::<Vec<_>>()
+            });
+        let narrowest =
+            listed.min_by_key(|lists| lists.iter().map(|list| list.len()).sum::<usize>());
+        let candidates = narrowest
+            .unwrap_or_else(|| vec![&in_namespace.replica_groups])
+            .into_iter()
+            .flatten()
+            .copied();
+        let mut matching: Vec<_> = candidates
+            .filter(|id| selector.matches(&self.replica_groups[*id].spec.labels))
+            .collect();
         matching.sort_unstable();
         matching.dedup();
         matching
@@ -143,31 +200,58 @@ impl<'a> PodIndex<'a> {
 
     /// Returns the replica groups that match all of the terms of a pod in `own_namespace`.
     pub fn select_by_terms(&self, own_namespace: &str, terms: &[AffinityTerm]) -> Vec<usize> {
-        let Some((first, rest)) = terms.split_first() else { return Vec::new() };
+        let Some((first, rest)) = terms.split_first() else {
+            return Vec::new();
+        };
         let mut matching = if first.namespaces.is_empty() && first.namespace_selector.is_none() {
             self.select(own_namespace, &first.selector)
         } else {
-            let reached = self.namespaces.keys().filter(|namespace| self.reaches(own_namespace, first, namespace));
-            reached.flat_map(|namespace| self.select(namespace, &first.selector)).collect()
+            let reached = self
+                .namespaces
+                .keys()
+                .filter(|namespace| self.reaches(own_namespace, first, namespace));
+            reached
+                .flat_map(|namespace| self.select(namespace, &first.selector))
+                .collect()
         };
         matching.retain(|id| {
-            self.all_select(own_namespace, rest, self.replica_groups[*id].namespace, self.replica_groups[*id].spec)
+            self.all_select(
+                own_namespace,
+                rest,
+                self.replica_groups[*id].namespace,
+                self.replica_groups[*id].spec,
+            )
         });
         matching
     }
 
     /// Returns whether all of these terms of a pod in `own_namespace` match a pod in `namespace`.
-    pub fn all_select(&self, own_namespace: &str, terms: &[AffinityTerm], namespace: &str, spec: &PodSpec) -> bool {
-        terms.iter().all(|term| self.reaches(own_namespace, term, namespace) && term.selector.matches(&spec.labels))
+    pub fn all_select(
+        &self,
+        own_namespace: &str,
+        terms: &[AffinityTerm],
+        namespace: &str,
+        spec: &PodSpec,
+    ) -> bool {
+        terms.iter().all(|term| {
+            self.reaches(own_namespace, term, namespace) && term.selector.matches(&spec.labels)
+        })
     }
 
     fn reaches(&self, own_namespace: &str, term: &AffinityTerm, namespace: &str) -> bool {
         let label = |key: &str| match key {
             NAMESPACE_NAME => Some(namespace),
-            _ => self.namespace_labels.get(namespace)?.get(key).map(String::as_str),
+            _ => self
+                .namespace_labels
+                .get(namespace)?
+                .get(key)
+                .map(String::as_str),
         };
         let selected = match &term.namespace_selector {
-            Some(selector) => selector.0.iter().all(|requirement| requirement.accepts(label(&requirement.key))),
+            Some(selector) => selector
+                .0
+                .iter()
+                .all(|requirement| requirement.accepts(label(&requirement.key))),
             None => term.namespaces.is_empty() && namespace == own_namespace,
         };
         selected || term.namespaces.iter().any(|listed| listed == namespace)

@@ -15,19 +15,35 @@ pub struct Violation {
 
 impl Violation {
     pub(crate) fn new(node: &str, pod: &Pod, rule: Rule) -> Self {
-        Self { node: Some(node.to_owned()), pod: Some(pod.id()), rule }
+        Self {
+            node: Some(node.to_owned()),
+            pod: Some(pod.id()),
+            rule,
+        }
     }
 
     pub(crate) fn of_node(node: &str, rule: Rule) -> Self {
-        Self { node: Some(node.to_owned()), pod: None, rule }
+        Self {
+            node: Some(node.to_owned()),
+            pod: None,
+            rule,
+        }
     }
 
     pub(crate) fn of_pod(pod: &Pod, rule: Rule) -> Self {
-        Self { node: None, pod: Some(pod.id()), rule }
+        Self {
+            node: None,
+            pod: Some(pod.id()),
+            rule,
+        }
     }
 
     pub(crate) fn of_plan(rule: Rule) -> Self {
-        Self { node: None, pod: None, rule }
+        Self {
+            node: None,
+            pod: None,
+            rule,
+        }
     }
 }
 
@@ -66,11 +82,18 @@ pub enum Rule {
     #[error("{0} cannot be had just now")]
     Unavailable(String),
     #[error("{instance_type} does not meet the pool's requirement {requirement}")]
-    PoolRequirement { instance_type: String, requirement: Requirement },
+    PoolRequirement {
+        instance_type: String,
+        requirement: Requirement,
+    },
     #[error("its pool does not leave the label {0} open")]
     LabelNotOpen(String),
     #[error("its alternatives have {found} values of {key}, and the pool asks for {wanted}")]
-    MinValues { key: String, found: usize, wanted: u32 },
+    MinValues {
+        key: String,
+        found: usize,
+        wanted: u32,
+    },
     #[error("reservation {id} has {free} free slots, and {taken} are taken")]
     ReservationFull { id: String, free: u32, taken: u32 },
     #[error(
@@ -79,7 +102,12 @@ pub enum Rule {
         quantity::format(resource, *limit),
         pool.as_ref().map_or("the cluster".to_owned(), |pool| format!("pool {pool}")),
     )]
-    Limit { pool: Option<String>, resource: String, total: i64, limit: i64 },
+    Limit {
+        pool: Option<String>,
+        resource: String,
+        total: i64,
+        limit: i64,
+    },
     #[error("its priority is below the cutoff for new nodes")]
     PriorityCutoff,
 
@@ -88,22 +116,37 @@ pub enum Rule {
     #[error("does not tolerate {0}")]
     Taint(Taint),
     #[error("{resource} is over what {instance_type} has by {}", quantity::format(resource, *excess))]
-    Resource { instance_type: String, resource: String, excess: i64 },
+    Resource {
+        instance_type: String,
+        resource: String,
+        excess: i64,
+    },
     #[error("host port {0} is taken")]
     HostPort(u16),
     #[error("its claim {0} {1}")]
     Claim(String, ClaimProblem),
     #[error("the volume of its claim {0} cannot be reached from there")]
     VolumeAffinity(String),
-    #[error("{count} volumes of {driver} are more than the {limit} that {instance_type} can attach")]
-    VolumeLimit { instance_type: String, driver: String, count: usize, limit: u32 },
+    #[error(
+        "{count} volumes of {driver} are more than the {limit} that {instance_type} can attach"
+    )]
+    VolumeLimit {
+        instance_type: String,
+        driver: String,
+        count: usize,
+        limit: u32,
+    },
 
     #[error("the node has no label {0} to spread or gather by")]
     NoDomain(String),
     #[error("{instance_type} would put the node in another domain of {key}")]
     AlternativeDomain { instance_type: String, key: String },
     #[error("the skew over {key} is {skew}, and at most {allowed} is allowed")]
-    Spread { key: String, skew: u32, allowed: u32 },
+    Spread {
+        key: String,
+        skew: u32,
+        allowed: u32,
+    },
     #[error("its affinity finds no pod with the same {0}")]
     Affinity(String),
     #[error("anti-affinity over {0} is broken")]

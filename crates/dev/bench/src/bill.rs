@@ -66,16 +66,37 @@ impl BillRun {
         });
         std::fs::write(&settings, config_map.to_string()).expect("the settings are written");
         let settings = settings.to_string_lossy();
-        let catalog: Vec<&str> = self.catalog.iter().flat_map(|file| ["--catalog", file]).collect();
+        let catalog: Vec<&str> = self
+            .catalog
+            .iter()
+            .flat_map(|file| ["--catalog", file])
+            .collect();
         let files = ["-f", &settings, "-f", &self.scenario];
 
-        let planned = cluster.joiner(&["plan", "-o", "json"]).args(files).args(&catalog).output().expect("joiner runs");
-        assert!(planned.status.success(), "not every pod has a place:\n{}", String::from_utf8_lossy(&planned.stderr));
+        let planned = cluster
+            .joiner(&["plan", "-o", "json"])
+            .args(files)
+            .args(&catalog)
+            .output()
+            .expect("joiner runs");
+        assert!(
+            planned.status.success(),
+            "not every pod has a place:\n{}",
+            String::from_utf8_lossy(&planned.stderr)
+        );
         let plan: Value = serde_json::from_slice(&planned.stdout).expect("a plan is JSON");
         let planned_nodes = plan["nodes"].as_array().expect("a plan has nodes");
-        let pods = planned_nodes.iter().filter_map(|node| node["pods"].as_array()).map(Vec::len).sum();
+        let pods = planned_nodes
+            .iter()
+            .filter_map(|node| node["pods"].as_array())
+            .map(Vec::len)
+            .sum();
 
-        let mut flags = [&["--disable-leader-election", "--simulated-jitter=500"], &catalog[..]].concat();
+        let mut flags = [
+            &["--disable-leader-election", "--simulated-jitter=500"],
+            &catalog[..],
+        ]
+        .concat();
         flags.extend(self.flags.iter().map(String::as_str));
         let start = || (Instant::now(), cluster.simulated(&flags));
         let early = if self.live { Some(start()) } else { None };
@@ -97,8 +118,13 @@ impl BillRun {
         });
         // The bill would be too low if other pods had taken the room of the DaemonSets' pods.
         until("every DaemonSet's pods to run", || {
-            let is_complete = |set: &Value| set["status"]["numberReady"] == set["status"]["desiredNumberScheduled"];
-            cluster.list("/apis/apps/v1/daemonsets").iter().all(is_complete)
+            let is_complete = |set: &Value| {
+                set["status"]["numberReady"] == set["status"]["desiredNumberScheduled"]
+            };
+            cluster
+                .list("/apis/apps/v1/daemonsets")
+                .iter()
+                .all(is_complete)
         });
         Bill {
             pods,
@@ -116,18 +142,27 @@ fn placement(cluster: &Cluster) -> Vec<Value> {
     let mut by_node = BTreeMap::<String, Vec<String>>::new();
     let mut counts = BTreeMap::<String, usize>::new();
     for pod in cluster.workload_pods() {
-        let text = |pointer| pod.pointer(pointer).and_then(Value::as_str).unwrap_or_default();
+        let text = |pointer| {
+            pod.pointer(pointer)
+                .and_then(Value::as_str)
+                .unwrap_or_default()
+        };
         let namespace = text("/metadata/namespace");
         // A ReplicaSet is named after its Deployment and a hash.
         let name = match text("/metadata/ownerReferences/0/name").rsplit_once('-') {
             Some((deployment, _)) => {
-                let count = counts.entry(format!("{namespace}/{deployment}")).or_default();
+                let count = counts
+                    .entry(format!("{namespace}/{deployment}"))
+                    .or_default();
                 *count += 1;
                 format!("{deployment}-{}", *count - 1)
             }
             None => text("/metadata/name").to_owned(),
         };
-        by_node.entry(text("/spec/nodeName").to_owned()).or_default().push(format!("{namespace}/{name}"));
+        by_node
+            .entry(text("/spec/nodeName").to_owned())
+            .or_default()
+            .push(format!("{namespace}/{name}"));
     }
     let describe = |node: Value| {
         let name = node["metadata"]["name"].as_str().unwrap_or_default();

@@ -31,7 +31,13 @@ use workload::{ChangingWorkload, GROWING};
 const QUEUE: &str = "interruptions";
 /// Between them, these rounds have every fault.
 const FIRST_ROUNDS: [&[Fault]; 3] = [
-    &[ThrottleAws, FillQueue, ApplyAbsurdObjects, ExpireWatches, KillLeader],
+    &[
+        ThrottleAws,
+        FillQueue,
+        ApplyAbsurdObjects,
+        ExpireWatches,
+        KillLeader,
+    ],
     &[CutOffAws, FreezeLeader],
     &[RestartEtcd, RestartApiServer],
 ];
@@ -67,11 +73,19 @@ struct RunningCluster {
 impl FaultRun {
     pub fn run(&self, plane: ControlPlane, joiner: &Path) {
         let mut run = RunningCluster::new(Cluster::new(plane, joiner), self.seed);
-        run.wait_for("the first pods", |run| run.workload.is_running(&run.cluster));
-        run.audit.start(run.runtime.block_on(run.cluster.client()), &run.aws, &run.runtime);
+        run.wait_for("the first pods", |run| {
+            run.workload.is_running(&run.cluster)
+        });
+        run.audit.start(
+            run.runtime.block_on(run.cluster.client()),
+            &run.aws,
+            &run.runtime,
+        );
         run.prepare_throttling();
         for round in 0..self.rounds {
-            let faults = FIRST_ROUNDS.get(round).map_or_else(|| pick(&mut run.random), |faults| faults.to_vec());
+            let faults = FIRST_ROUNDS
+                .get(round)
+                .map_or_else(|| pick(&mut run.random), |faults| faults.to_vec());
             println!("round {}: {faults:?}", round + 1);
             println!("  every pod ran again after {:.0?}", run.round(&faults));
         }
@@ -96,7 +110,8 @@ impl RunningCluster {
         let link = AwsProxy::to(&aws.endpoint(), &runtime);
         Self {
             replicas: ControllerReplicas::new(&cluster, &link.endpoint, audit.clone()),
-            queue: aws.ask_json("sqs", "CreateQueue", &json!({"QueueName": QUEUE}))["QueueUrl"].take(),
+            queue: aws.ask_json("sqs", "CreateQueue", &json!({"QueueName": QUEUE}))["QueueUrl"]
+                .take(),
             workload: ChangingWorkload::start(&cluster, seed),
             throttled: Arc::default(),
             random: Rng::with_seed(seed),
@@ -130,7 +145,9 @@ impl RunningCluster {
         std::thread::sleep(SHORTEST_ROUND.saturating_sub(start.elapsed()));
         self.heal();
         let healed = Instant::now();
-        self.wait_for("every pod to run", |run| run.workload.is_running(&run.cluster));
+        self.wait_for("every pod to run", |run| {
+            run.workload.is_running(&run.cluster)
+        });
         healed.elapsed()
     }
 
@@ -142,57 +159,89 @@ impl RunningCluster {
                 return;
             }
             if start.elapsed() > PATIENCE {
-                let state = self.cluster.kubectl(&["get", "nodeclaims,nodes,pods", "-o", "wide"]);
-                panic!("waited {PATIENCE:?} for {what}:\n{state}\n{:#?}", self.audit.lock());
+                let state = self
+                    .cluster
+                    .kubectl(&["get", "nodeclaims,nodes,pods", "-o", "wide"]);
+                panic!(
+                    "waited {PATIENCE:?} for {what}:\n{state}\n{:#?}",
+                    self.audit.lock()
+                );
             }
             std::thread::sleep(Duration::from_secs(1));
         }
     }
 
     fn finish(mut self) {
-        self.wait_for("a termination", |run| run.audit.lock().checked_terminations > 0);
+        self.wait_for("a termination", |run| {
+            run.audit.lock().checked_terminations > 0
+        });
         self.workload.stop_disruption(&self.cluster);
         self.wait_for("an empty queue", Self::is_queue_empty);
-        self.wait_for("one running instance for each NodeClaim, and no other", Self::is_at_rest);
+        self.wait_for(
+            "one running instance for each NodeClaim, and no other",
+            Self::is_at_rest,
+        );
         let instances = self.aws.instances();
         let mut by_claim = BTreeMap::<_, usize>::new();
-        instances.iter().for_each(|instance| *by_claim.entry(tags_of(instance)[CLAIM_TAG].clone()).or_default() += 1);
+        instances.iter().for_each(|instance| {
+            *by_claim
+                .entry(tags_of(instance)[CLAIM_TAG].clone())
+                .or_default() += 1
+        });
         by_claim.retain(|_, launches| *launches > 1);
-        self.audit.require(by_claim.is_empty(), || format!("launched more than once: {by_claim:?}"));
+        self.audit.require(by_claim.is_empty(), || {
+            format!("launched more than once: {by_claim:?}")
+        });
         let pods = self.workload.growing_replicas;
-        let nodes = instances.iter().filter(|one| tags_of(one)[keys::NODE_POOL] == GROWING).count();
-        self.audit
-            .require(pods == nodes, || format!("{nodes} instances were launched for {pods} pods of the growing pool"));
+        let nodes = instances
+            .iter()
+            .filter(|one| tags_of(one)[keys::NODE_POOL] == GROWING)
+            .count();
+        self.audit.require(pods == nodes, || {
+            format!("{nodes} instances were launched for {pods} pods of the growing pool")
+        });
         [0, 1].into_iter().for_each(|slot| self.replicas.kill(slot));
 
         let findings = self.audit.lock();
         println!(
-            "{} starts of a controller, {} launches, {} terminations checked, at most {} nodes disrupted at once",
+            "{} starts of a controller, {} launches, {} terminations checked, at most {} nodes \
+             disrupted at once",
             self.replicas.starts,
             instances.len(),
             findings.checked_terminations,
             findings.most_disrupted
         );
         assert!(findings.violations.is_empty(), "{:#?}", findings.violations);
-        println!("nothing was launched twice, leaked or terminated undrained, and no budget was broken");
+        println!(
+            "nothing was launched twice, leaked or terminated undrained, and no budget was broken"
+        );
     }
 
     fn is_queue_empty(&self) -> bool {
         let question = json!({"QueueUrl": self.queue, "AttributeNames": ["All"]});
         let counts = self.aws.ask_json("sqs", "GetQueueAttributes", &question)["Attributes"].take();
-        counts["ApproximateNumberOfMessages"] == "0" && counts["ApproximateNumberOfMessagesNotVisible"] == "0"
+        counts["ApproximateNumberOfMessages"] == "0"
+            && counts["ApproximateNumberOfMessagesNotVisible"] == "0"
     }
 
     fn is_at_rest(&self) -> bool {
         let claims = self.cluster.claims();
         let instances = self.aws.instances();
-        let claimed: BTreeSet<_> =
-            claims.iter().map(|claim| instance_id(claim["status"]["providerID"].as_str()?)).collect();
-        let running = instances.iter().filter(|instance| instance["instanceState"]["name"] != "terminated");
+        let claimed: BTreeSet<_> = claims
+            .iter()
+            .map(|claim| instance_id(claim["status"]["providerID"].as_str()?))
+            .collect();
+        let running = instances
+            .iter()
+            .filter(|instance| instance["instanceState"]["name"] != "terminated");
         let interrupted = self.audit.lock().interrupted.clone();
-        let is_undisturbed = |node: &Value| !audit::is_disrupted(node) && !interrupted.contains(name(node));
+        let is_undisturbed =
+            |node: &Value| !audit::is_disrupted(node) && !interrupted.contains(name(node));
         claims.iter().all(is_ready)
-            && claimed == running.map(|instance| instance["instanceId"].as_str()).collect()
+            && claimed
+                == running
+                    .map(|instance| instance["instanceId"].as_str())
+                    .collect()
             && self.cluster.nodes().iter().all(is_undisturbed)
             && self.workload.is_running(&self.cluster)
     }

@@ -36,7 +36,8 @@ pub fn condition(kind: &str, reason: &str) -> Value {
 }
 
 pub fn hashed_pool(mut pool: Value) -> Value {
-    pool["metadata"]["annotations"] = json!({keys::POOL_HASH: POOL_HASH, keys::POOL_HASH_VERSION: POOL_HASH_VERSION});
+    pool["metadata"]["annotations"] =
+        json!({keys::POOL_HASH: POOL_HASH, keys::POOL_HASH_VERSION: POOL_HASH_VERSION});
     pool
 }
 
@@ -81,9 +82,19 @@ impl Launched {
     pub fn claim(&self, pool: &Value, types: &[String]) -> Value {
         let mut spec = pool["spec"]["template"]["spec"].clone();
         let choice = json!({"key": keys::INSTANCE_TYPE, "operator": "In", "values": types});
-        spec["requirements"].as_array_mut().expect("a pool has requirements").push(choice);
+        spec["requirements"]
+            .as_array_mut()
+            .expect("a pool has requirements")
+            .push(choice);
         spec["resources"] = json!({"requests": {"cpu": "1", "pods": "2"}});
-        let conditions = ["Launched", "Registered", "Initialized", "ConsistentStateFound", "Consolidatable", "Ready"];
+        let conditions = [
+            "Launched",
+            "Registered",
+            "Initialized",
+            "ConsistentStateFound",
+            "Consolidatable",
+            "Ready",
+        ];
         json!({
             "apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "spec": spec,
             "metadata": self.metadata(&self.claim, ("NodePool", "default", &pool["metadata"]["uid"])),
@@ -97,7 +108,11 @@ impl Launched {
 
     pub fn node(&self, claim_uid: &Value) -> Value {
         let mut metadata = self.metadata(&self.node, ("NodeClaim", &self.claim, claim_uid));
-        for (key, value) in [(keys::HOSTNAME, &*self.node), (keys::REGISTERED, "true"), (keys::INITIALIZED, "true")] {
+        for (key, value) in [
+            (keys::HOSTNAME, &*self.node),
+            (keys::REGISTERED, "true"),
+            (keys::INITIALIZED, "true"),
+        ] {
             metadata["labels"][key] = value.into();
         }
         json!({

@@ -7,8 +7,8 @@ use std::path::PathBuf;
 
 use anyhow::Context;
 use benchmarks::{
-    agent_cluster, agent_logs, agent_node, bill, churn, consolidation, growth, hold, interruptions, large_log, scale,
-    webhook,
+    agent_cluster, agent_logs, agent_node, bill, churn, consolidation, growth, hold, interruptions,
+    large_log, scale, webhook,
 };
 use clap::Parser;
 use joiner_bench::faults;
@@ -18,10 +18,20 @@ use joiner_testbed::ControlPlane;
 #[derive(Parser)]
 struct Cli {
     /// The joiner binary, for the subcommands that start one
-    #[arg(long, global = true, default_value = "target/release/joiner", value_name = "FILE")]
+    #[arg(
+        long,
+        global = true,
+        default_value = "target/release/joiner",
+        value_name = "FILE"
+    )]
     joiner: PathBuf,
     /// The joiner-agent binary, for the subcommands that start one
-    #[arg(long, global = true, default_value = "target/release/joiner-agent", value_name = "FILE")]
+    #[arg(
+        long,
+        global = true,
+        default_value = "target/release/joiner-agent",
+        value_name = "FILE"
+    )]
     agent: PathBuf,
     #[command(subcommand)]
     benchmark: Benchmark,
@@ -62,8 +72,16 @@ enum Benchmark {
 
 fn main() -> anyhow::Result<()> {
     let cli = Cli::parse();
-    let joiner = || cli.joiner.canonicalize().with_context(|| format!("build {} first", cli.joiner.display()));
-    let agent = || cli.agent.canonicalize().with_context(|| format!("build {} first", cli.agent.display()));
+    let joiner = || {
+        cli.joiner
+            .canonicalize()
+            .with_context(|| format!("build {} first", cli.joiner.display()))
+    };
+    let agent = || {
+        cli.agent
+            .canonicalize()
+            .with_context(|| format!("build {} first", cli.agent.display()))
+    };
     match cli.benchmark {
         Benchmark::Faults(faults) => {
             let joiner = joiner()?;

@@ -1,5 +1,5 @@
-//! The agent's parsers as fuzz targets, each with samples. A parser must not panic, and what it yields must pass the
-//! strict validators of the stand-ins for AWS.
+//! The agent's parsers as fuzz targets, each with samples. A parser must not panic, and what it
+//! yields must pass the strict validators of the stand-ins for AWS.
 
 mod logs;
 mod metrics;
@@ -20,7 +20,11 @@ pub struct Target {
 }
 
 pub const ALL: &[Target] = &[
-    Target { name: "config", seeds: || texts(&[CONFIG]), run: config },
+    Target {
+        name: "config",
+        seeds: || texts(&[CONFIG]),
+        run: config,
+    },
     logs::LINES,
     logs::TIMESTAMPS,
     logs::WINDOWS_EVENTS,
@@ -45,13 +49,22 @@ const CONFIG: &str = r#"{"agent":{"region":"us-east-1"},
 "traces":{"traces_collected":{"xray":{"bind_address":"[::1]:2000"}}},"joiner":{"logs":{"exclude_namespaces":["k*"]}}}"#;
 
 fn texts(samples: &[&str]) -> Vec<Vec<u8>> {
-    samples.iter().map(|text| text.as_bytes().to_vec()).collect()
+    samples
+        .iter()
+        .map(|text| text.as_bytes().to_vec())
+        .collect()
 }
 
 fn host() -> Host {
-    Host { cluster: "c".into(), node: "n".into(), region: "r".into(), ..Default::default() }
+    Host {
+        cluster: "c".into(),
+        node: "n".into(),
+        region: "r".into(),
+        ..Default::default()
+    }
 }
 
 fn config(bytes: &[u8]) -> bool {
-    ConfigFile::parse(&String::from_utf8_lossy(bytes)).is_ok_and(|(file, _)| LogSettings::new(&file, &host()).is_ok())
+    ConfigFile::parse(&String::from_utf8_lossy(bytes))
+        .is_ok_and(|(file, _)| LogSettings::new(&file, &host()).is_ok())
 }

@@ -1,9 +1,12 @@
-//! The agent's parsers as libFuzzer targets; `fuzz/run` builds and drives this. A plain build writes their samples,
-//! and repeats a finding:
+//! The agent's parsers as libFuzzer targets; `fuzz/run` builds and drives this. A plain build
+//! writes their samples, and repeats a finding:
 //!
 //!     cargo run -p joiner-fuzz -- repeat otlp-spans crash-1234
 
-#![allow(unexpected_cfgs, reason = "fuzz/run sets `fuzzing`, to let libFuzzer supply `main`")]
+#![allow(
+    unexpected_cfgs,
+    reason = "fuzz/run sets `fuzzing`, to let libFuzzer supply `main`"
+)]
 #![cfg_attr(fuzzing, no_main)]
 
 use std::path::PathBuf;
@@ -22,7 +25,9 @@ enum Command {
 }
 
 fn find(name: &str) -> anyhow::Result<&'static Target> {
-    ALL.iter().find(|target| target.name == name).with_context(|| format!("there is no target {name:?}"))
+    ALL.iter()
+        .find(|target| target.name == name)
+        .with_context(|| format!("there is no target {name:?}"))
 }
 
 /// # Safety
@@ -30,7 +35,8 @@ fn find(name: &str) -> anyhow::Result<&'static Target> {
 #[expect(unsafe_code, reason = "libFuzzer calls it by name, with a pointer")]
 #[unsafe(export_name = "LLVMFuzzerTestOneInput")]
 pub unsafe extern "C" fn test_one_input(data: *const u8, size: usize) -> i32 {
-    static CHOSEN: LazyLock<&Target> = LazyLock::new(|| find(&std::env::var("FUZZ_TARGET").unwrap()).unwrap());
+    static CHOSEN: LazyLock<&Target> =
+        LazyLock::new(|| find(&std::env::var("FUZZ_TARGET").unwrap()).unwrap());
     // A panic cannot leave a C function, so it aborts, and that is what libFuzzer reports.
     (CHOSEN.run)(unsafe { std::slice::from_raw_parts(data, size) });
     0
@@ -47,7 +53,9 @@ fn main() -> anyhow::Result<()> {
                 }
             }
         }
-        Command::Repeat { target, file } => println!("yields: {}", (find(&target)?.run)(&std::fs::read(file)?)),
+        Command::Repeat { target, file } => {
+            println!("yields: {}", (find(&target)?.run)(&std::fs::read(file)?))
+        }
     }
     Ok(())
 }

@@ -25,7 +25,11 @@ use serde_json::json;
 use super::{Target, host, texts};
 
 fn encoding(request: &[u8]) -> Encoding {
-    if request.starts_with(b"{") { Encoding::Json } else { Encoding::Protobuf }
+    if request.starts_with(b"{") {
+        Encoding::Json
+    } else {
+        Encoding::Protobuf
+    }
 }
 
 pub const DATAGRAMS: Target = Target {
@@ -45,12 +49,17 @@ pub const SPANS: Target = Target {
         let link = json!({"links": [{"traceId": "1".repeat(32), "spanId": "2".repeat(16)}], "status": {"code": 2, "message": "no"}});
         let resource = json!({"telemetry.sdk.language": "python", "aws.log.group.arns": "a:b&c"});
         let usual = otlp_samples::requests("a", 25);
-        let spans = usual[96..].iter().cloned().chain([otlp_samples::span(1, 5, &odd, &link)]);
+        let spans = usual[96..]
+            .iter()
+            .cloned()
+            .chain([otlp_samples::span(1, 5, &odd, &link)]);
         let both = |span| {
             let spans = [span];
             [
                 otlp_samples::spans(&resource, &spans).encode_to_vec(),
-                otlp_samples::spans_json(&resource, &spans).to_string().into(),
+                otlp_samples::spans_json(&resource, &spans)
+                    .to_string()
+                    .into(),
             ]
         };
         spans.flat_map(both).collect()
@@ -61,11 +70,17 @@ pub const SPANS: Target = Target {
         let mut written = false;
         for group in encoding.groups(request, otlp::SPANS).unwrap_or_default() {
             let source = SegmentResource::new(group.resource(encoding).unwrap_or_default(), &[]);
-            for span in group.items.iter().filter_map(|span| encoding.decode(span).ok()) {
+            for span in group
+                .items
+                .iter()
+                .filter_map(|span| encoding.decode(span).ok())
+            {
                 let outcome = SpanView::new(&span, &source).write(&mut document, |_, text| {
-                    let inner: String = serde_json::from_slice(&[b"\"", text.bytes(), b"\""].concat()).unwrap();
+                    let inner: String =
+                        serde_json::from_slice(&[b"\"", text.bytes(), b"\""].concat()).unwrap();
                     assert_eq!(inner.len(), text.size());
-                    xray::validate(&inner).unwrap_or_else(|violation| panic!("{violation}: {inner}"));
+                    xray::validate(&inner)
+                        .unwrap_or_else(|violation| panic!("{violation}: {inner}"));
                 });
                 written |= outcome.is_ok();
             }
@@ -79,25 +94,30 @@ pub const STACKS: Target = Target {
     seeds: || {
         texts(&[
             "a.B: c\n\tat m/a.B.c(B.java:1)\nCaused by: d.E: f\n\tat d.E.f(Unknown Source)\n",
-            "  File \"a.py\", line 1, in b\n    c\nD: e\n\nDuring handling of the above exception, another exception occurred:\n",
-            "Error: a\n    at b (/c.js:1:2)\n   at A.B() in /c.cs:line 3\nmain.f()\n\t/m.go:7 +0x1d\n",
+            "  File \"a.py\", line 1, in b\n    c\nD: e\n\nDuring handling of the above \
+             exception, another exception occurred:\n",
+            "Error: a\n    at b (/c.js:1:2)\n   at A.B() in /c.cs:line 3\nmain.f()\n\t/m.go:7 \
+             +0x1d\n",
         ])
     },
     run: |bytes| {
         let text = String::from_utf8_lossy(bytes);
-        let chains = ["java", "python", "nodejs", "dotnet", "go"].map(|language| stack::parse(language, &text));
-        chains.iter().flatten().any(|exception| !exception.frames.is_empty())
+        let chains = ["java", "python", "nodejs", "dotnet", "go"]
+            .map(|language| stack::parse(language, &text));
+        chains
+            .iter()
+            .flatten()
+            .any(|exception| !exception.frames.is_empty())
     },
 };
 
 pub const SIGNALS: Target = Target {
     name: "otlp-metrics",
     seeds: || {
-        let point =
-            json!({"attributes": otlp_samples::attributes(&json!({"name": "G1 Old Generation"})), "asDouble": 2.5});
-        let sum = json!({"aggregationTemporality": 2, "isMonotonic": true, "dataPoints": [point, point]});
-        let served =
-            json!({"attributes": otlp_samples::attributes(&otlp_samples::served("a", "b")), "count": "2", "sum": 3.0});
+        let point = json!({"attributes": otlp_samples::attributes(&json!({"name": "G1 Old Generation"})), "asDouble": 2.5});
+        let sum =
+            json!({"aggregationTemporality": 2, "isMonotonic": true, "dataPoints": [point, point]});
+        let served = json!({"attributes": otlp_samples::attributes(&otlp_samples::served("a", "b")), "count": "2", "sum": 3.0});
         let others = vec![
             json!({"name": "jvm.gc.collections.count", "sum": sum}),
             json!({"name": "Latency", "histogram": {"aggregationTemporality": 1, "dataPoints": [served]}}),
@@ -106,10 +126,18 @@ pub const SIGNALS: Target = Target {
         let both = |metrics: Vec<_>| {
             [
                 otlp_samples::metrics(&resource, &metrics).encode_to_vec(),
-                otlp_samples::metrics_json(&resource, &metrics).to_string().into(),
+                otlp_samples::metrics_json(&resource, &metrics)
+                    .to_string()
+                    .into(),
             ]
         };
-        [otlp_samples::red(&[otlp_samples::called("a", "b", "10.0.0.1")]), others].into_iter().flat_map(both).collect()
+        [
+            otlp_samples::red(&[otlp_samples::called("a", "b", "10.0.0.1")]),
+            others,
+        ]
+        .into_iter()
+        .flat_map(both)
+        .collect()
     },
     run: |request| {
         let status = Arc::<AgentStatus>::default();
@@ -119,11 +147,21 @@ pub const SIGNALS: Target = Target {
         let workloads = WorkloadResolver::new(None, status.clone()).unwrap();
         let output = (sink, Destination::new("g", "s"));
         let metrics = Arc::new(TraceMetrics::new(&status));
-        let signals = ApplicationSignals::new(traces::SignalsConfig::default(), entities, workloads, output, metrics);
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_time().build().unwrap();
+        let signals = ApplicationSignals::new(
+            traces::SignalsConfig::default(),
+            entities,
+            workloads,
+            output,
+            metrics,
+        );
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_time()
+            .build()
+            .unwrap();
         let _ = runtime.block_on(signals.export(encoding(request), request));
-        let validate =
-            |record: &String| emf::validate(record).unwrap_or_else(|violation| panic!("{violation}: {record}"));
+        let validate = |record: &String| {
+            emf::validate(record).unwrap_or_else(|violation| panic!("{violation}: {record}"))
+        };
         collect(sinks, status).iter().flat_map(validate).count() > 0
     },
 };
@@ -142,7 +180,10 @@ fn collect(sinks: MetricSinks, status: Arc<AgentStatus>) -> Vec<String> {
     collector.add_discovery(sinks);
     let mut records = Vec::new();
     while let Some(mut delivery) = collector.step(now).0.pop() {
-        let events = delivery.batches.drain(..).flat_map(|batch| batch.decode().unwrap());
+        let events = delivery
+            .batches
+            .drain(..)
+            .flat_map(|batch| batch.decode().unwrap());
         records.extend(events.map(|event| event.message));
         collector.delivered(delivery, Ok(()), now);
     }

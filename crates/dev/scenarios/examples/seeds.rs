@@ -20,7 +20,12 @@ fn main() -> ExitCode {
 
 fn print_run(seed: u64) -> bool {
     let (sim, result) = random::check(seed);
-    println!("{}\n{:?}\n{}\n{result:?}", sim.story(), sim.config.settings, sim.describe());
+    println!(
+        "{}\n{:?}\n{}\n{result:?}",
+        sim.story(),
+        sim.config.settings,
+        sim.describe()
+    );
     result.is_ok()
 }
 
@@ -43,6 +48,9 @@ fn sweep(seeds: std::ops::Range<u64>) -> bool {
         }
         played += 1;
     }
-    println!("{failed} of {played} seeds failed; {launches} launches, {evictions} evictions, {crashes} crashes");
+    println!(
+        "{failed} of {played} seeds failed; {launches} launches, {evictions} evictions, {crashes} \
+         crashes"
+    );
     failed == 0
 }

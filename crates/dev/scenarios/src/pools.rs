@@ -1,8 +1,9 @@
 //! Builders of NodePools and EC2NodeClasses.
 
 use joiner_model::{
-    CapacityType, ConsolidationPolicy, DisruptionBudget, Effect, IntOrPercent, NodeClass, NodeClassSpec, NodePool,
-    NodeTemplate, Object, Operator, Period, Requirement, SelectorTerm, SignedDuration, Taint, keys, quantity,
+    CapacityType, ConsolidationPolicy, DisruptionBudget, Effect, IntOrPercent, NodeClass,
+    NodeClassSpec, NodePool, NodeTemplate, Object, Operator, Period, Requirement, SelectorTerm,
+    SignedDuration, Taint, keys, quantity,
 };
 
 /// Builds a NodePool that [`crate::Sim::apply`] takes.
@@ -12,13 +13,23 @@ pub struct PoolBuilder(pub NodePool);
 /// Starts an on-demand pool of the class `default`. Its nodes never expire, and its disruption
 /// settings are Karpenter's defaults.
 pub fn pool(name: &str) -> PoolBuilder {
-    let template = NodeTemplate { node_class: "default".into(), ..NodeTemplate::default() };
-    PoolBuilder(NodePool { name: name.into(), template, ..NodePool::default() })
-        .capacity_types(&[CapacityType::OnDemand])
+    let template = NodeTemplate {
+        node_class: "default".into(),
+        ..NodeTemplate::default()
+    };
+    PoolBuilder(NodePool {
+        name: name.into(),
+        template,
+        ..NodePool::default()
+    })
+    .capacity_types(&[CapacityType::OnDemand])
 }
 
 fn period(length: SignedDuration) -> Period {
-    Period { length: Some(length), text: format!("{}s", length.as_secs()) }
+    Period {
+        length: Some(length),
+        text: format!("{}s", length.as_secs()),
+    }
 }
 
 impl PoolBuilder {
@@ -30,8 +41,14 @@ impl PoolBuilder {
     /// Requires one of these values for a label, in place of any earlier requirement on it.
     pub fn require(self, key: &str, values: &[&str]) -> Self {
         self.with(|pool| {
-            pool.template.requirements.retain(|requirement| requirement.key != key);
-            pool.template.requirements.push(Requirement::new(key, Operator::In, values.iter().copied()));
+            pool.template
+                .requirements
+                .retain(|requirement| requirement.key != key);
+            pool.template.requirements.push(Requirement::new(
+                key,
+                Operator::In,
+                values.iter().copied(),
+            ));
         })
     }
 
@@ -44,7 +61,13 @@ impl PoolBuilder {
     }
 
     pub fn capacity_types(self, capacity_types: &[CapacityType]) -> Self {
-        self.require(keys::CAPACITY_TYPE, &capacity_types.iter().map(|it| it.as_str()).collect::<Vec<_>>())
+        self.require(
+            keys::CAPACITY_TYPE,
+            &capacity_types
+                .iter()
+                .map(|it| it.as_str())
+                .collect::<Vec<_>>(),
+        )
     }
 
     pub fn spot(self) -> Self {
@@ -59,11 +82,19 @@ impl PoolBuilder {
 
     /// Adds a taint with the effect `NoSchedule`.
     pub fn taint(self, key: &str) -> Self {
-        self.with(|pool| pool.template.taints.push(Taint::new(key, Effect::NoSchedule)))
+        self.with(|pool| {
+            pool.template
+                .taints
+                .push(Taint::new(key, Effect::NoSchedule))
+        })
     }
 
     pub fn startup_taint(self, key: &str) -> Self {
-        self.with(|pool| pool.template.startup_taints.push(Taint::new(key, Effect::NoSchedule)))
+        self.with(|pool| {
+            pool.template
+                .startup_taints
+                .push(Taint::new(key, Effect::NoSchedule))
+        })
     }
 
     #[track_caller]
@@ -86,7 +117,12 @@ impl PoolBuilder {
 
     /// Sets the pool's only disruption budget, which holds for every reason and at all times.
     pub fn budget(self, nodes: IntOrPercent) -> Self {
-        self.with(|pool| pool.disruption.budgets = vec![DisruptionBudget { nodes, ..DisruptionBudget::default() }])
+        self.with(|pool| {
+            pool.disruption.budgets = vec![DisruptionBudget {
+                nodes,
+                ..DisruptionBudget::default()
+            }]
+        })
     }
 
     pub fn expire_after(self, age: SignedDuration) -> Self {
@@ -111,14 +147,22 @@ pub struct ClassBuilder(pub NodeClass);
 /// Starts a class with the latest AL2023, whose subnets and security groups are chosen by a tag.
 pub fn node_class(name: &str) -> ClassBuilder {
     let tags = [("karpenter.sh/discovery".into(), "simulated".into())].into();
-    let terms = vec![SelectorTerm { tags, ..SelectorTerm::default() }];
+    let terms = vec![SelectorTerm {
+        tags,
+        ..SelectorTerm::default()
+    }];
     let spec = NodeClassSpec {
         subnet_selector_terms: terms.clone(),
         security_group_selector_terms: terms,
         role: Some("node".into()),
         ..NodeClassSpec::default()
     };
-    ClassBuilder(NodeClass { name: name.into(), spec, ..NodeClass::default() }).alias("al2023@latest")
+    ClassBuilder(NodeClass {
+        name: name.into(),
+        spec,
+        ..NodeClass::default()
+    })
+    .alias("al2023@latest")
 }
 
 impl ClassBuilder {
@@ -129,7 +173,10 @@ impl ClassBuilder {
 
     pub fn alias(self, alias: &str) -> Self {
         self.with(|spec| {
-            spec.ami_selector_terms = vec![SelectorTerm { alias: Some(alias.into()), ..SelectorTerm::default() }]
+            spec.ami_selector_terms = vec![SelectorTerm {
+                alias: Some(alias.into()),
+                ..SelectorTerm::default()
+            }]
         })
     }
 }

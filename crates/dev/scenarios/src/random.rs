@@ -46,7 +46,9 @@ fn settles(sim: &mut Sim) -> Result<(), String> {
         return Err(violation.clone());
     }
     require(settled, || "the cluster does not settle".into())?;
-    require(sim.leaked_instances().is_empty(), || format!("instances are leaked: {:?}", sim.leaked_instances()))
+    require(sim.leaked_instances().is_empty(), || {
+        format!("instances are leaked: {:?}", sim.leaked_instances())
+    })
 }
 
 /// Checks that no pod is Pending, unless it was made to fit nowhere or a NodePool's limit is in its
@@ -55,22 +57,39 @@ fn no_placeable_pod_waits(sim: &Sim, scenario: &cluster::Scenario) -> Result<(),
     let mut waiting: BTreeSet<_> = sim.waiting_pods().iter().map(|pod| pod.id()).collect();
     waiting.retain(|id| !id.contains(cluster::IMPOSSIBLE));
     if scenario.pools.iter().any(|pool| !pool.0.limits.is_empty()) && !waiting.is_empty() {
-        let index = Index::of(sim.cloud.catalog.clone(), sim.config.settings.clone(), sim.cluster().objects().cloned());
-        for pod in joiner_planner::plan(&index.snapshot()).unplaced.iter().flat_map(|group| &group.pods) {
+        let index = Index::of(
+            sim.cloud.catalog.clone(),
+            sim.config.settings.clone(),
+            sim.cluster().objects().cloned(),
+        );
+        for pod in joiner_planner::plan(&index.snapshot())
+            .unplaced
+            .iter()
+            .flat_map(|group| &group.pods)
+        {
             waiting.remove(&pod.id());
         }
     }
-    require(waiting.is_empty(), || format!("pods that could be placed are waiting: {waiting:?}"))
+    require(waiting.is_empty(), || {
+        format!("pods that could be placed are waiting: {waiting:?}")
+    })
 }
 
 /// Removes the PodDisruptionBudgets and the do-not-disrupt pods, which may hold up a drain for
 /// ever.
 fn unblock(sim: &mut Sim, scenario: &cluster::Scenario) {
-    for budget in sim.cluster().list(Kind::PodDisruptionBudget).map(Object::key).collect::<Vec<_>>() {
+    for budget in sim
+        .cluster()
+        .list(Kind::PodDisruptionBudget)
+        .map(Object::key)
+        .collect::<Vec<_>>()
+    {
         sim.delete(&budget);
     }
-    for workload in
-        scenario.workloads.iter().filter(|it| it.0.template.do_not_disrupt != joiner_model::DoNotDisrupt::None)
+    for workload in scenario
+        .workloads
+        .iter()
+        .filter(|it| it.0.template.do_not_disrupt != joiner_model::DoNotDisrupt::None)
     {
         sim.scale(&workload.0.name, 0);
     }
@@ -79,27 +98,51 @@ fn unblock(sim: &mut Sim, scenario: &cluster::Scenario) {
 fn nothing_is_half_done(sim: &Sim) -> Result<(), String> {
     for claim in sim.cluster().claims() {
         let name = &claim.name;
-        require(claim.deleted.is_none(), || format!("claim {name} never finishes terminating"))?;
-        require(claim.status.conditions.is_true("Initialized"), || format!("claim {name} is never initialized"))?;
-        let node = claim.status.node_name.as_ref().and_then(|node| sim.cluster().node(node));
+        require(claim.deleted.is_none(), || {
+            format!("claim {name} never finishes terminating")
+        })?;
+        require(claim.status.conditions.is_true("Initialized"), || {
+            format!("claim {name} is never initialized")
+        })?;
+        let node = claim
+            .status
+            .node_name
+            .as_ref()
+            .and_then(|node| sim.cluster().node(node));
         let node = node.ok_or_else(|| format!("claim {name} has outlived its node"))?;
-        let is_closed = node.cordoned || node.taints.iter().any(|taint| taint.key == keys::DISRUPTED_TAINT);
+        let is_closed = node.cordoned
+            || node
+                .taints
+                .iter()
+                .any(|taint| taint.key == keys::DISRUPTED_TAINT);
         require(!is_closed, || format!("node {} stays closed", node.name))?;
     }
-    let counts = [sim.cluster().claims().count(), sim.cluster().nodes().count(), sim.cloud.running().count()];
-    require(counts.iter().all(|count| *count == counts[0]), || format!("claims, nodes and machines differ: {counts:?}"))
+    let counts = [
+        sim.cluster().claims().count(),
+        sim.cluster().nodes().count(),
+        sim.cloud.running().count(),
+    ];
+    require(counts.iter().all(|count| *count == counts[0]), || {
+        format!("claims, nodes and machines differ: {counts:?}")
+    })
 }
 
 fn no_empty_node_stays(sim: &Sim) -> Result<(), String> {
     let is_spare = |info: &&NodeInfo| {
-        let pool = info.node.labels.get(keys::NODE_POOL).and_then(|pool| sim.cluster().pool(pool));
+        let pool = info
+            .node
+            .labels
+            .get(keys::NODE_POOL)
+            .and_then(|pool| sim.cluster().pool(pool));
         pool.is_some_and(|pool| pool.disruption.consolidate_after.is_some())
             && !info.pods.values().any(|pod| pod.is_movable())
     };
     sim.cluster()
         .node_infos()
         .find(is_spare)
-        .map_or(Ok(()), |info| Err(format!("node {} stays, though it is empty", info.node.name)))
+        .map_or(Ok(()), |info| {
+            Err(format!("node {} stays, though it is empty", info.node.name))
+        })
 }
 
 /// Checks that the controller finds nothing more to do. A restarted one has forgotten which
@@ -110,14 +153,25 @@ fn stays_put(sim: &mut Sim) -> Result<(), String> {
     let cost = sim.hourly_cost();
     sim.run_for(mins(30));
     let more_jobs = sim.log.jobs.values().sum::<u64>() - jobs;
-    require(more_jobs == 0 || !sim.waiting_pods().is_empty(), || format!("{more_jobs} jobs ran with nothing changed"))?;
-    require(sim.log.decisions.len() == decisions, || "a settled cluster is changed again".into())?;
+    require(more_jobs == 0 || !sim.waiting_pods().is_empty(), || {
+        format!("{more_jobs} jobs ran with nothing changed")
+    })?;
+    require(sim.log.decisions.len() == decisions, || {
+        "a settled cluster is changed again".into()
+    })?;
     sim.crash();
     settles(sim)?;
-    let first = sim.log.decisions.get(decisions).map(|(_, decision)| decision);
+    let first = sim
+        .log
+        .decisions
+        .get(decisions)
+        .map(|(_, decision)| decision);
     let is_expected = first.is_none_or(|first| ["underutilized", "undone"].contains(&first.reason));
     require(is_expected, || format!("a restart leads to {first:?}"))?;
     require(sim.hourly_cost() <= cost + 1e-9, || {
-        format!("a restart raises the cost from {cost} to {}", sim.hourly_cost())
+        format!(
+            "a restart raises the cost from {cost} to {}",
+            sim.hourly_cost()
+        )
     })
 }

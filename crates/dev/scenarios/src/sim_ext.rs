@@ -28,7 +28,13 @@ pub trait SimExt {
     fn add_node(&mut self, pool: &str, instance_type: &str, zone: &str) -> String;
 
     /// Adds a node as [`Self::add_node`] does, and lets `edit` change it before it is stored.
-    fn add_node_with(&mut self, pool: &str, instance_type: &str, zone: &str, edit: impl FnOnce(&mut Node)) -> String;
+    fn add_node_with(
+        &mut self,
+        pool: &str,
+        instance_type: &str,
+        zone: &str,
+        edit: impl FnOnce(&mut Node),
+    ) -> String;
 
     /// Adds a workload whose pods already run, dealt round-robin to these nodes.
     fn place(&mut self, workload: WorkloadBuilder, nodes: &[&str]);
@@ -47,14 +53,27 @@ impl SimExt for Sim {
 
     #[track_caller]
     fn settle(&mut self) {
-        assert!(self.try_settle(), "the cluster did not settle: {}", self.describe());
+        assert!(
+            self.try_settle(),
+            "the cluster did not settle: {}",
+            self.describe()
+        );
         assert!(self.log.violations.is_empty(), "{}", self.describe());
-        assert!(self.leaked_instances().is_empty(), "leaked {:?}: {}", self.leaked_instances(), self.describe());
+        assert!(
+            self.leaked_instances().is_empty(),
+            "leaked {:?}: {}",
+            self.leaked_instances(),
+            self.describe()
+        );
     }
 
     #[track_caller]
     fn expect(&mut self, limit: SignedDuration, done: impl FnMut(&Self) -> bool) {
-        assert!(self.run_until(limit, done), "still waiting {}", self.describe());
+        assert!(
+            self.run_until(limit, done),
+            "still waiting {}",
+            self.describe()
+        );
     }
 
     fn add_node(&mut self, pool: &str, instance_type: &str, zone: &str) -> String {
@@ -62,11 +81,21 @@ impl SimExt for Sim {
     }
 
     #[track_caller]
-    fn add_node_with(&mut self, pool: &str, instance_type: &str, zone: &str, edit: impl FnOnce(&mut Node)) -> String {
+    fn add_node_with(
+        &mut self,
+        pool: &str,
+        instance_type: &str,
+        zone: &str,
+        edit: impl FnOnce(&mut Node),
+    ) -> String {
         let template = self.cluster().pool(pool).map(|pool| pool.template.clone());
-        let class = template.as_ref().and_then(|template| self.cluster().class(&template.node_class).cloned());
-        let machine =
-            self.cloud.machine_type(&class.unwrap_or_default(), instance_type).expect("the cloud sells the type");
+        let class = template
+            .as_ref()
+            .and_then(|template| self.cluster().class(&template.node_class).cloned());
+        let machine = self
+            .cloud
+            .machine_type(&class.unwrap_or_default(), instance_type)
+            .expect("the cloud sells the type");
         let serial = self.cloud.machines().count() + 1;
         let name = format!("node-{serial}");
         let offering = Offering {
@@ -82,10 +111,19 @@ impl SimExt for Sim {
             allocatable: machine.allocatable,
             ..Node::default()
         };
-        node.labels
-            .extend(offering.labels().chain([(keys::HOSTNAME, &*name)]).map(|(key, it)| (key.into(), it.into())));
+        node.labels.extend(
+            offering
+                .labels()
+                .chain([(keys::HOSTNAME, &*name)])
+                .map(|(key, it)| (key.into(), it.into())),
+        );
         if let Some(template) = template {
-            node.labels.extend(template.labels.into_iter().chain([(keys::NODE_POOL.into(), pool.into())]));
+            node.labels.extend(
+                template
+                    .labels
+                    .into_iter()
+                    .chain([(keys::NODE_POOL.into(), pool.into())]),
+            );
             node.taints = template.taints;
         }
         edit(&mut node);

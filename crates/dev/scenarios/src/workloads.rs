@@ -4,8 +4,9 @@
 use std::sync::Arc;
 
 use joiner_model::{
-    AffinityTerm, DaemonSet, DoNotDisrupt, IntOrPercent, Object, Owner, Phase, Pod, PodDisruptionBudget, PodSpec,
-    Requirement, Resources, Selector, SignedDuration, Spread, Timestamp, Toleration, Workload, keys, quantity,
+    AffinityTerm, DaemonSet, DoNotDisrupt, IntOrPercent, Object, Owner, Phase, Pod,
+    PodDisruptionBudget, PodSpec, Requirement, Resources, Selector, SignedDuration, Spread,
+    Timestamp, Toleration, Workload, keys, quantity,
 };
 
 const NAMESPACE: &str = "default";
@@ -18,14 +19,26 @@ pub struct WorkloadBuilder(pub Workload);
 fn pods(kind: &str, name: &str, replicas: u32) -> WorkloadBuilder {
     let template = Arc::new(PodSpec {
         labels: [("app".into(), name.into())].into(),
-        requests: Resources { cpu: 100, memory: 128 << 20, pods: 1, ..Resources::default() },
+        requests: Resources {
+            cpu: 100,
+            memory: 128 << 20,
+            pods: 1,
+            ..Resources::default()
+        },
         termination_grace: SignedDuration::from_secs(30),
         ..PodSpec::default()
     });
     let kind = kind.into();
     let namespace = NAMESPACE.into();
     let name = name.into();
-    WorkloadBuilder(Workload { kind, namespace, name, replicas, template, ..Workload::default() })
+    WorkloadBuilder(Workload {
+        kind,
+        namespace,
+        name,
+        replicas,
+        template,
+        ..Workload::default()
+    })
 }
 
 /// Starts a Deployment.
@@ -44,8 +57,11 @@ pub fn job(name: &str, parallelism: u32) -> WorkloadBuilder {
 
 /// Starts a DaemonSet, with the tolerations that the DaemonSet controller adds.
 pub fn daemon_set(name: &str) -> WorkloadBuilder {
-    let added = ["not-ready", "unreachable", "unschedulable"].map(|key| format!("node.kubernetes.io/{key}"));
-    added.iter().fold(pods("DaemonSet", name, 0), |set, key| set.tolerate(key))
+    let added = ["not-ready", "unreachable", "unschedulable"]
+        .map(|key| format!("node.kubernetes.io/{key}"));
+    added
+        .iter()
+        .fold(pods("DaemonSet", name, 0), |set, key| set.tolerate(key))
 }
 
 /// Starts a pod that has no owner, so nothing replaces it.
@@ -82,7 +98,12 @@ impl WorkloadBuilder {
     }
 
     pub fn tolerate(self, key: &str) -> Self {
-        self.with(|spec| spec.tolerations.push(Toleration { key: Some(key.into()), ..Toleration::default() }))
+        self.with(|spec| {
+            spec.tolerations.push(Toleration {
+                key: Some(key.into()),
+                ..Toleration::default()
+            })
+        })
     }
 
     pub fn tolerate_all(self) -> Self {
@@ -92,21 +113,31 @@ impl WorkloadBuilder {
     /// Adds a `DoNotSchedule` topology spread constraint over the workload's own pods, with a
     /// `maxSkew` of 1.
     pub fn spread(self, topology_key: &str) -> Self {
-        let spread = Spread { topology_key: topology_key.into(), selector: app(&self.0.name), ..Spread::default() };
+        let spread = Spread {
+            topology_key: topology_key.into(),
+            selector: app(&self.0.name),
+            ..Spread::default()
+        };
         self.with(|spec| spec.spread.push(spread))
     }
 
     /// Adds a required anti-affinity to the workload's own pods.
     pub fn one_per(self, topology_key: &str) -> Self {
-        let term =
-            AffinityTerm { topology_key: topology_key.into(), selector: app(&self.0.name), ..AffinityTerm::default() };
+        let term = AffinityTerm {
+            topology_key: topology_key.into(),
+            selector: app(&self.0.name),
+            ..AffinityTerm::default()
+        };
         self.with(|spec| spec.anti_affinity.push(term))
     }
 
     /// Adds a required affinity to the pods of a workload.
     pub fn near(self, workload: &str, topology_key: &str) -> Self {
-        let term =
-            AffinityTerm { topology_key: topology_key.into(), selector: app(workload), ..AffinityTerm::default() };
+        let term = AffinityTerm {
+            topology_key: topology_key.into(),
+            selector: app(workload),
+            ..AffinityTerm::default()
+        };
         self.with(|spec| spec.affinity.push(term))
     }
 
@@ -119,20 +150,57 @@ impl WorkloadBuilder {
     }
 
     fn pod(&self, index: usize) -> Pod {
-        let Workload { namespace, name, template, kind, .. } = &self.0;
-        let owner = if kind == "Pod" { None } else { Some(Arc::new(Owner { kind: kind.clone(), name: name.clone() })) };
-        let name = if owner.is_some() { format!("{name}-{index}") } else { name.clone() };
-        Pod { namespace: namespace.clone(), name, spec: template.clone(), owner, ..Pod::default() }
+        let Workload {
+            namespace,
+            name,
+            template,
+            kind,
+            ..
+        } = &self.0;
+        let owner = if kind == "Pod" {
+            None
+        } else {
+            Some(Arc::new(Owner {
+                kind: kind.clone(),
+                name: name.clone(),
+            }))
+        };
+        let name = if owner.is_some() {
+            format!("{name}-{index}")
+        } else {
+            name.clone()
+        };
+        Pod {
+            namespace: namespace.clone(),
+            name,
+            spec: template.clone(),
+            owner,
+            ..Pod::default()
+        }
     }
 
     pub(crate) fn running_on(self, nodes: &[&str], now: Timestamp) -> Vec<Object> {
         let running = |(index, node): (usize, &&str)| {
             let node_name = Some((*node).to_owned());
             let started = Some(now);
-            Object::Pod(Pod { node_name, started, phase: Phase::Running, ready: true, ..self.pod(index) }.into())
+            Object::Pod(
+                Pod {
+                    node_name,
+                    started,
+                    phase: Phase::Running,
+                    ready: true,
+                    ..self.pod(index)
+                }
+                .into(),
+            )
         };
-        let mut objects: Vec<_> =
-            nodes.iter().cycle().take(self.0.replicas as usize).enumerate().map(running).collect();
+        let mut objects: Vec<_> = nodes
+            .iter()
+            .cycle()
+            .take(self.0.replicas as usize)
+            .enumerate()
+            .map(running)
+            .collect();
         if self.0.kind != "Pod" {
             objects.push(self.into());
         }
@@ -151,8 +219,17 @@ impl From<WorkloadBuilder> for Object {
         match builder.0.kind.as_str() {
             "Pod" => Self::Pod(builder.pod(0).into()),
             "DaemonSet" => {
-                let Workload { namespace, name, template: spec, .. } = builder.0;
-                Self::DaemonSet(DaemonSet { namespace, name, spec })
+                let Workload {
+                    namespace,
+                    name,
+                    template: spec,
+                    ..
+                } = builder.0;
+                Self::DaemonSet(DaemonSet {
+                    namespace,
+                    name,
+                    spec,
+                })
             }
             _ => Self::Workload(builder.0.into()),
         }
@@ -176,15 +253,26 @@ pub fn pdb(workload: &str) -> PdbBuilder {
 
 impl PdbBuilder {
     pub fn max_unavailable(self, pods: u32) -> Self {
-        Self(PodDisruptionBudget { max_unavailable: Some(IntOrPercent::Count(pods)), min_available: None, ..self.0 })
+        Self(PodDisruptionBudget {
+            max_unavailable: Some(IntOrPercent::Count(pods)),
+            min_available: None,
+            ..self.0
+        })
     }
 
     pub fn min_available(self, pods: u32) -> Self {
-        Self(PodDisruptionBudget { min_available: Some(IntOrPercent::Count(pods)), max_unavailable: None, ..self.0 })
+        Self(PodDisruptionBudget {
+            min_available: Some(IntOrPercent::Count(pods)),
+            max_unavailable: None,
+            ..self.0
+        })
     }
 
     pub fn always_allow_unhealthy(self) -> Self {
-        Self(PodDisruptionBudget { always_allow_unhealthy: true, ..self.0 })
+        Self(PodDisruptionBudget {
+            always_allow_unhealthy: true,
+            ..self.0
+        })
     }
 }
 

@@ -26,7 +26,9 @@ use serde_json::Value;
 use tempfile::NamedTempFile;
 
 pub use self::access::{Access, OPTIONAL, STOCK_POLICY};
-pub use self::account::{CLUSTER, DISCOVERY, IMAGES, KUBERNETES_VERSION, SPOT_SHARE, TYPES, WINDOWS_LICENCE};
+pub use self::account::{
+    CLUSTER, DISCOVERY, IMAGES, KUBERNETES_VERSION, SPOT_SHARE, TYPES, WINDOWS_LICENCE,
+};
 use self::ec2::Ec2;
 pub use self::policy::allows;
 pub use self::request::{Params, Reply, Request, Tags};
@@ -61,18 +63,32 @@ impl StrictAws {
     /// Starts in us-east-1, in front of a moto of its own that gets these environment variables.
     pub fn with_moto(variables: &[(&str, &str)]) -> Self {
         let images = NamedTempFile::new().expect("a temporary file");
-        std::fs::write(&images, account::images_for_moto().to_string()).expect("the file is written");
-        let path = [("MOTO_AMIS_PATH", images.path().to_str().expect("a UTF-8 path"))];
-        Self::start("us-east-1", Some((Moto::start_with(&[&path, variables].concat()), images)))
+        std::fs::write(&images, account::images_for_moto().to_string())
+            .expect("the file is written");
+        let path = [(
+            "MOTO_AMIS_PATH",
+            images.path().to_str().expect("a UTF-8 path"),
+        )];
+        Self::start(
+            "us-east-1",
+            Some((Moto::start_with(&[&path, variables].concat()), images)),
+        )
     }
 
     fn start(region: &str, moto: Option<(Moto, NamedTempFile)>) -> Self {
         let ec2 = Ec2::new(region, moto.as_ref().map(|(moto, _)| moto.endpoint()));
-        let state =
-            SharedAccount(Arc::new(Mutex::new(AccountState { ec2, price_factor: 1.0, ..AccountState::default() })));
+        let state = SharedAccount(Arc::new(Mutex::new(AccountState {
+            ec2,
+            price_factor: 1.0,
+            ..AccountState::default()
+        })));
         let shared = state.clone();
         let router = axum::Router::new().fallback(move |request| shared.clone().serve(request));
-        Self { state, server: Loopback::serve(router), moto }
+        Self {
+            state,
+            server: Loopback::serve(router),
+            moto,
+        }
     }
 
     /// Returns the URL to give to [`crate::aws_variables`].
@@ -89,13 +105,19 @@ impl StrictAws {
     pub fn create_role(&self, name: &str) {
         let trust = r#"{"Version": "2012-10-17", "Statement": [
             {"Effect": "Allow", "Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"}]}"#;
-        self.ask_iam("CreateRole", &[("RoleName", name), ("AssumeRolePolicyDocument", trust)]);
+        self.ask_iam(
+            "CreateRole",
+            &[("RoleName", name), ("AssumeRolePolicyDocument", trust)],
+        );
     }
 
     /// Creates an EKS access entry of a type such as `EC2_LINUX`, for a role without a path. It
     /// replaces any earlier one.
     pub fn create_access_entry(&self, role: &str, kind: &str) {
-        self.state.lock().eks.put_access_entry(&format!("arn:aws:iam::{}:role/{role}", account::ACCOUNT), kind);
+        self.state.lock().eks.put_access_entry(
+            &format!("arn:aws:iam::{}:role/{role}", account::ACCOUNT),
+            kind,
+        );
     }
 
     /// Changes what `DescribeCluster` says.
@@ -105,7 +127,12 @@ impl StrictAws {
 
     /// Sends an EC2 action straight to moto, and returns its answer.
     pub fn ask_moto(&self, action: &str, params: &[(&str, &str)]) -> Value {
-        self.state.lock().ec2.ask_moto(action, &Params::of(params)).expect(action).expect("started with moto")
+        self.state
+            .lock()
+            .ec2
+            .ask_moto(action, &Params::of(params))
+            .expect(action)
+            .expect("started with moto")
     }
 
     pub fn requests(&self) -> Vec<Request> {
@@ -113,13 +140,23 @@ impl StrictAws {
     }
 
     pub fn requests_for(&self, action: &str) -> Vec<Request> {
-        self.state.lock().log.iter().filter(|request| request.action == action).cloned().collect()
+        self.state
+            .lock()
+            .log
+            .iter()
+            .filter(|request| request.action == action)
+            .cloned()
+            .collect()
     }
 
     /// Counts the requests so far, by IAM action.
     pub fn counts(&self) -> BTreeMap<String, usize> {
         let mut counts = BTreeMap::new();
-        self.state.lock().log.iter().for_each(|request| *counts.entry(request.action.clone()).or_default() += 1);
+        self.state
+            .lock()
+            .log
+            .iter()
+            .for_each(|request| *counts.entry(request.action.clone()).or_default() += 1);
         counts
     }
 
@@ -127,9 +164,20 @@ impl StrictAws {
     /// [`OPTIONAL`] are left out.
     pub fn beyond_stock_policy(&self) -> BTreeSet<String> {
         let state = self.state.lock();
-        let needed = state.log.iter().flat_map(|request| &request.accesses).map(|access| &access.action);
-        let known = || STOCK_POLICY.split_whitespace().chain(OPTIONAL.split_whitespace());
-        needed.filter(|action| !known().any(|allowed| allowed == *action)).cloned().collect()
+        let needed = state
+            .log
+            .iter()
+            .flat_map(|request| &request.accesses)
+            .map(|access| &access.action);
+        let known = || {
+            STOCK_POLICY
+                .split_whitespace()
+                .chain(OPTIONAL.split_whitespace())
+        };
+        needed
+            .filter(|action| !known().any(|allowed| allowed == *action))
+            .cloned()
+            .collect()
     }
 
     /// Returns how many requests were throttled for exceeding EC2's request rates.
@@ -175,9 +223,13 @@ impl StrictAws {
     }
 
     pub fn deny(&self, action: &'static str) {
-        self.intercept(
-            move |request| if request.action == action { Some(Fault::Answer(Reply::denied(request))) } else { None },
-        );
+        self.intercept(move |request| {
+            if request.action == action {
+                Some(Fault::Answer(Reply::denied(request)))
+            } else {
+                None
+            }
+        });
     }
 
     /// Makes this share of all requests be throttled, fail, or be carried out and lose the answer.
@@ -189,7 +241,11 @@ impl StrictAws {
             }
             Some(match random.u8(..3) {
                 0 => Fault::Answer(Reply::throttled(request)),
-                1 => Fault::Answer(Reply::error(500, "InternalError", "An internal error has occurred.")),
+                1 => Fault::Answer(Reply::error(
+                    500,
+                    "InternalError",
+                    "An internal error has occurred.",
+                )),
                 _ => Fault::LoseAnswer,
             })
         });
@@ -197,7 +253,10 @@ impl StrictAws {
 
     /// Makes launches fail for lack of capacity. `shortage` gets the instance type, zone and market
     /// (`spot`, `on-demand`...), and returns an error code if the launch is to fail.
-    pub fn set_shortage(&self, shortage: impl Fn(&str, &str, &str) -> Option<&'static str> + Send + 'static) {
+    pub fn set_shortage(
+        &self,
+        shortage: impl Fn(&str, &str, &str) -> Option<&'static str> + Send + 'static,
+    ) {
         self.state.lock().ec2.shortage = Some(Box::new(shortage));
     }
 
@@ -216,7 +275,8 @@ impl StrictAws {
     pub fn set_price_factor(&self, factor: f64) {
         let state = &mut *self.state.lock();
         state.price_factor = factor;
-        *state.ec2.resources.edit("DescribeSpotPriceHistory") = account::spot_prices(&state.ec2.region, factor);
+        *state.ec2.resources.edit("DescribeSpotPriceHistory") =
+            account::spot_prices(&state.ec2.region, factor);
     }
 
     /// From now on, every instance, template and profile is reported as very old.

@@ -24,7 +24,10 @@ pub struct CloudWatch {
 impl CloudWatch {
     pub fn start() -> Self {
         let service = Arc::<Mutex<Service>>::default();
-        Self { server: Loopback::serve(Router::new().fallback(answer).with_state(service.clone())), service }
+        Self {
+            server: Loopback::serve(Router::new().fallback(answer).with_state(service.clone())),
+            service,
+        }
     }
 
     pub fn endpoint(&self) -> String {
@@ -37,11 +40,24 @@ impl CloudWatch {
     }
 }
 
-async fn answer(State(service): State<Arc<Mutex<Service>>>, headers: HeaderMap, body: Bytes) -> (StatusCode, String) {
-    let header = |name: &str| headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+async fn answer(
+    State(service): State<Arc<Mutex<Service>>>,
+    headers: HeaderMap,
+    body: Bytes,
+) -> (StatusCode, String) {
+    let header = |name: &str| {
+        headers
+            .get(name)
+            .and_then(|value| value.to_str().ok())
+            .unwrap_or_default()
+    };
     let action = header("x-amz-target").strip_prefix("Logs_20140328.");
     let is_json = header("content-type") == "application/x-amz-json-1.1";
-    let action = if is_json { action.unwrap_or_default() } else { "" };
+    let action = if is_json {
+        action.unwrap_or_default()
+    } else {
+        ""
+    };
     let embedded = header("x-amzn-logs-format") == "json/emf";
     let mut service = service.lock().expect("no call has panicked");
     service.user_agents.insert(header("user-agent").to_owned());
@@ -49,9 +65,15 @@ async fn answer(State(service): State<Arc<Mutex<Service>>>, headers: HeaderMap, 
     match outcome {
         Ok(answer) => (StatusCode::OK, answer.to_string()),
         Err(ErrorReply { kind, message }) => {
-            let status =
-                if kind == "ServiceUnavailable" { StatusCode::SERVICE_UNAVAILABLE } else { StatusCode::BAD_REQUEST };
-            (status, json!({"__type": format!("{kind}Exception"), "message": message}).to_string())
+            let status = if kind == "ServiceUnavailable" {
+                StatusCode::SERVICE_UNAVAILABLE
+            } else {
+                StatusCode::BAD_REQUEST
+            };
+            (
+                status,
+                json!({"__type": format!("{kind}Exception"), "message": message}).to_string(),
+            )
         }
     }
 }

@@ -47,14 +47,31 @@ impl ControlPlane {
     fn boot(permit: Option<HeavyTestPermit>) -> Self {
         let bin = tool("kubernetes");
         let folder = TempDir::new().expect("a temporary folder");
-        let token: String = std::iter::repeat_with(fastrand::alphanumeric).take(32).collect();
-        fs::write(folder.path().join("tokens.csv"), format!("{token},admin,admin,system:masters\n"))
-            .expect("the token file is written");
-        let mut plane = Self { processes: Vec::new(), bin, port: 0, etcd_port: 0, token, folder, _permit: permit };
+        let token: String = std::iter::repeat_with(fastrand::alphanumeric)
+            .take(32)
+            .collect();
+        fs::write(
+            folder.path().join("tokens.csv"),
+            format!("{token},admin,admin,system:masters\n"),
+        )
+        .expect("the token file is written");
+        let mut plane = Self {
+            processes: Vec::new(),
+            bin,
+            port: 0,
+            etcd_port: 0,
+            token,
+            folder,
+            _permit: permit,
+        };
         let etcd_ready = |port| matches!(http_get(port, "/health"), Some((200, _)));
         let (etcd, etcd_port) = serve("etcd", |port| plane.spawn_etcd(port), etcd_ready);
         let api_ready = |port| matches!(plane.get_from(port, "/readyz"), Some((200, _)));
-        let (api, port) = serve("kube-apiserver", |port| plane.spawn_api_server(port, etcd_port), api_ready);
+        let (api, port) = serve(
+            "kube-apiserver",
+            |port| plane.spawn_api_server(port, etcd_port),
+            api_ready,
+        );
         plane.processes = vec![api, etcd];
         plane.port = port;
         plane.etcd_port = etcd_port;
@@ -65,7 +82,9 @@ impl ControlPlane {
     /// Kills kube-apiserver, and starts it again after `pause`. Its watches cannot be resumed from
     /// before.
     pub fn restart_api_server(&mut self, pause: std::time::Duration) {
-        self.restart(2, pause, |plane| plane.spawn_api_server(plane.port, plane.etcd_port));
+        self.restart(2, pause, |plane| {
+            plane.spawn_api_server(plane.port, plane.etcd_port)
+        });
     }
 
     /// Kills etcd, and starts it again on its data after `pause`.
@@ -73,12 +92,19 @@ impl ControlPlane {
         self.restart(1, pause, |plane| plane.spawn_etcd(plane.etcd_port));
     }
 
-    fn restart(&mut self, from_last: usize, pause: std::time::Duration, spawn: impl FnOnce(&Self) -> Process) {
+    fn restart(
+        &mut self,
+        from_last: usize,
+        pause: std::time::Duration,
+        spawn: impl FnOnce(&Self) -> Process,
+    ) {
         let position = self.processes.len() - from_last;
         drop(self.processes.remove(position));
         std::thread::sleep(pause);
         self.processes.insert(position, spawn(self));
-        until("the API server to be back", || matches!(self.get_from(self.port, "/readyz"), Some((200, _))));
+        until("the API server to be back", || {
+            matches!(self.get_from(self.port, "/readyz"), Some((200, _)))
+        });
     }
 
     fn spawn(&self, program: &str, flags: &[&str]) -> Process {
@@ -140,7 +166,8 @@ impl ControlPlane {
         let manager = self.spawn("kube-controller-manager", &[&common[..], &own].concat());
         self.processes.splice(0..0, [scheduler, manager]);
         until("the default ServiceAccount", || {
-            self.get("/api/v1/namespaces/default/serviceaccounts/default").is_some()
+            self.get("/api/v1/namespaces/default/serviceaccounts/default")
+                .is_some()
         });
         self
     }
@@ -182,8 +209,17 @@ impl ControlPlane {
 
     /// Writes a kubeconfig file for a ServiceAccount that exists.
     pub fn kubeconfig_of(&self, namespace: &str, account: &str) -> PathBuf {
-        let token = self.kubectl(&["create", "token", account, "--namespace", namespace, "--duration=24h"]);
-        let path = self.folder().join(format!("kubeconfig-{namespace}-{account}"));
+        let token = self.kubectl(&[
+            "create",
+            "token",
+            account,
+            "--namespace",
+            namespace,
+            "--duration=24h",
+        ]);
+        let path = self
+            .folder()
+            .join(format!("kubeconfig-{namespace}-{account}"));
         self.write_kubeconfig(&path, token.trim(), namespace);
         path
     }
@@ -215,15 +251,22 @@ impl ControlPlane {
     /// Connects as the administrator.
     pub async fn client(&self) -> kube::Client {
         let file = Kubeconfig::read_from(self.kubeconfig()).expect("the kubeconfig reads");
-        let config = kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
+        let config =
+            kube::Config::from_custom_kubeconfig(file, &KubeConfigOptions::default()).await;
         kube::Client::try_from(config.expect("the kubeconfig is valid")).expect("the client builds")
     }
 
     /// Runs kubectl as the administrator with `input` on its standard input, whatever the outcome.
     pub fn try_kubectl(&self, args: &[&str], input: &str) -> Output {
         let mut command = Command::new(self.bin.join("kubectl"));
-        command.env("KUBECONFIG", self.kubeconfig()).env("KUBECACHEDIR", self.folder().join("cache")).args(args);
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+        command
+            .env("KUBECONFIG", self.kubeconfig())
+            .env("KUBECACHEDIR", self.folder().join("cache"))
+            .args(args);
+        command
+            .stdin(Stdio::piped())
+            .stdout(Stdio::piped())
+            .stderr(Stdio::piped());
         let mut child = command.spawn().expect("kubectl runs");
         let mut stdin = child.stdin.take().expect("standard input is piped");
         std::thread::scope(|scope| {
@@ -235,7 +278,11 @@ impl ControlPlane {
     #[track_caller]
     fn checked_kubectl(&self, args: &[&str], input: &str) -> String {
         let output = self.try_kubectl(args, input);
-        assert!(output.status.success(), "kubectl {args:?}: {}", String::from_utf8_lossy(&output.stderr));
+        assert!(
+            output.status.success(),
+            "kubectl {args:?}: {}",
+            String::from_utf8_lossy(&output.stderr)
+        );
         String::from_utf8_lossy(&output.stdout).into_owned()
     }
 
@@ -248,7 +295,10 @@ impl ControlPlane {
     /// Applies YAML or JSON.
     #[track_caller]
     pub fn apply(&self, manifests: &str) {
-        self.checked_kubectl(&["apply", "--server-side", "--force-conflicts", "-f", "-"], manifests);
+        self.checked_kubectl(
+            &["apply", "--server-side", "--force-conflicts", "-f", "-"],
+            manifests,
+        );
     }
 
     /// Applies CRDs and waits until they are served.
@@ -262,7 +312,11 @@ impl ControlPlane {
     }
 
     fn get_from(&self, port: u16, path: &str) -> Option<(u16, String)> {
-        http::send(|client| client.get(format!("https://127.0.0.1:{port}{path}")).bearer_auth(&self.token))
+        http::send(|client| {
+            client
+                .get(format!("https://127.0.0.1:{port}{path}"))
+                .bearer_auth(&self.token)
+        })
     }
 
     /// Returns the object at an API path such as `/api/v1/nodes/a`, if there is one. This is far
@@ -270,7 +324,9 @@ impl ControlPlane {
     #[track_caller]
     pub fn get(&self, path: &str) -> Option<Value> {
         match self.get_from(self.port, path) {
-            Some((200, body)) => Some(serde_json::from_str(&body).expect("the API server answers JSON")),
+            Some((200, body)) => {
+                Some(serde_json::from_str(&body).expect("the API server answers JSON"))
+            }
             Some((404, _)) => None,
             // The cache of a kind that was just defined is still filling.
             Some((429, _)) => {
@@ -284,12 +340,23 @@ impl ControlPlane {
     /// Creates, patches or deletes at an API path. An object that has gone meanwhile is no failure.
     #[track_caller]
     pub(crate) fn send(&self, method: reqwest::Method, path: &str, body: &Value) {
-        let kind = if method == reqwest::Method::PATCH { "strategic-merge-patch+json" } else { "json" };
+        let kind = if method == reqwest::Method::PATCH {
+            "strategic-merge-patch+json"
+        } else {
+            "json"
+        };
         let answer = http::send(|client| {
-            let request = client.request(method, format!("{}{path}", self.url())).bearer_auth(&self.token);
-            request.header("content-type", format!("application/{kind}")).body(body.to_string())
+            let request = client
+                .request(method, format!("{}{path}", self.url()))
+                .bearer_auth(&self.token);
+            request
+                .header("content-type", format!("application/{kind}"))
+                .body(body.to_string())
         });
-        assert!(matches!(answer, Some((200..=202 | 404, _))), "{path}: {answer:?}");
+        assert!(
+            matches!(answer, Some((200..=202 | 404, _))),
+            "{path}: {answer:?}"
+        );
     }
 
     /// Returns the objects at an API path such as `/api/v1/pods?labelSelector=app%3Dweb`.

@@ -35,7 +35,11 @@ impl DerefMut for Cluster {
 impl Cluster {
     /// Installs the CRDs that the binary at the path `joiner` prints.
     pub fn new(plane: ControlPlane, joiner: impl Into<PathBuf>) -> Self {
-        let cluster = Self { plane, joiner: joiner.into(), controllers: AtomicUsize::new(0) };
+        let cluster = Self {
+            plane,
+            joiner: joiner.into(),
+            controllers: AtomicUsize::new(0),
+        };
         let crds = cluster.joiner(&["crds"]).output().expect("joiner runs");
         cluster.install_crds(&String::from_utf8_lossy(&crds.stdout));
         cluster
@@ -45,22 +49,35 @@ impl Cluster {
     /// in reach.
     pub fn joiner(&self, args: &[&str]) -> Command {
         let mut command = Command::new(&self.joiner);
-        command.args(args).env_clear().env("KUBECONFIG", self.kubeconfig()).envs(aws_variables("http://127.0.0.1:9"));
+        command
+            .args(args)
+            .env_clear()
+            .env("KUBECONFIG", self.kubeconfig())
+            .envs(aws_variables("http://127.0.0.1:9"));
         command
     }
 
     /// Prepares `joiner controller ARGS`, to serve on free loopback ports.
     pub fn controller_command(&self, args: &[&str]) -> Command {
         let mut command = self.joiner(&["controller"]);
-        command.args(args).envs([("BIND_ADDRESS", "127.0.0.1"), ("METRICS_PORT", "0"), ("HEALTH_PROBE_PORT", "0")]);
+        command.args(args).envs([
+            ("BIND_ADDRESS", "127.0.0.1"),
+            ("METRICS_PORT", "0"),
+            ("HEALTH_PROBE_PORT", "0"),
+        ]);
         command
     }
 
     /// Starts `joiner controller ARGS` with these variables. It may not be ready yet.
     pub fn controller(&self, args: &[&str], variables: &[(&str, &str)]) -> Controller {
         let mut command = self.controller_command(args);
-        command.env("LOG_LEVEL", "debug").envs(variables.iter().copied());
-        let log = self.folder().join(format!("joiner-{}.log", self.controllers.fetch_add(1, Ordering::Relaxed)));
+        command
+            .env("LOG_LEVEL", "debug")
+            .envs(variables.iter().copied());
+        let log = self.folder().join(format!(
+            "joiner-{}.log",
+            self.controllers.fetch_add(1, Ordering::Relaxed)
+        ));
         Controller::start(&mut command, &log)
     }
 
@@ -78,17 +95,27 @@ impl Cluster {
     /// Returns the simulated cloud's instances, including terminated ones.
     pub fn machines(&self) -> Vec<Value> {
         let state = read_json(&self.state_file()).unwrap_or_default();
-        state["machines"].as_object().into_iter().flat_map(|machines| machines.values().cloned()).collect()
+        state["machines"]
+            .as_object()
+            .into_iter()
+            .flat_map(|machines| machines.values().cloned())
+            .collect()
     }
 
     /// Returns the simulated instances that are being paid for.
     pub fn running_machines(&self) -> Vec<Value> {
-        self.machines().into_iter().filter(|machine| !machine["billedFrom"].is_null()).collect()
+        self.machines()
+            .into_iter()
+            .filter(|machine| !machine["billedFrom"].is_null())
+            .collect()
     }
 
     /// Returns what the simulated instances cost, in USD an hour.
     pub fn hourly_cost(&self) -> f64 {
-        self.running_machines().iter().filter_map(|machine| machine["price"].as_f64()).sum()
+        self.running_machines()
+            .iter()
+            .filter_map(|machine| machine["price"].as_f64())
+            .sum()
     }
 
     pub fn nodes(&self) -> Vec<Value> {
@@ -127,7 +154,11 @@ fn read_json(path: &Path) -> Option<Value> {
 }
 
 fn log_lines(process: &Process) -> Vec<Value> {
-    process.log().lines().filter_map(|line| serde_json::from_str(line).ok()).collect()
+    process
+        .log()
+        .lines()
+        .filter_map(|line| serde_json::from_str(line).ok())
+        .collect()
 }
 
 /// A running `joiner controller`. Dropping it kills it, and prints its log if the test is failing.
@@ -142,11 +173,21 @@ impl Controller {
     pub fn start(command: &mut Command, log: &Path) -> Self {
         let mut process = Process::spawn(command, log);
         let (probes, metrics) = eventually("the controller to listen", || {
-            assert!(process.exit_status().is_none(), "the controller ended:\n{}", process.log());
+            assert!(
+                process.exit_status().is_none(),
+                "the controller ended:\n{}",
+                process.log()
+            );
             let port = |line: &Value, name: &str| u16::try_from(line[name].as_u64()?).ok();
-            log_lines(&process).iter().find_map(|line| port(line, "health_probe_port").zip(port(line, "metrics_port")))
+            log_lines(&process)
+                .iter()
+                .find_map(|line| port(line, "health_probe_port").zip(port(line, "metrics_port")))
         });
-        Self { process, probes, metrics }
+        Self {
+            process,
+            probes,
+            metrics,
+        }
     }
 
     /// Returns the status and body of `/healthz` or `/readyz`.
@@ -155,25 +196,35 @@ impl Controller {
     }
 
     pub fn wait_until_ready(&self) {
-        until("the controller to be ready", || matches!(self.probe("/readyz"), Some((200, _))));
+        until("the controller to be ready", || {
+            matches!(self.probe("/readyz"), Some((200, _)))
+        });
     }
 
     /// Returns whether the controller holds the Lease. One that has ended does not.
     pub fn leads(&self) -> bool {
-        let leading = |line: &str| line.starts_with("leader_election_master_status") && line.ends_with(" 1.0");
+        let leading = |line: &str| {
+            line.starts_with("leader_election_master_status") && line.ends_with(" 1.0")
+        };
         http_get(self.metrics, "/metrics").is_some_and(|(_, text)| text.lines().any(leading))
     }
 
     pub fn metrics(&self) -> String {
-        http_get(self.metrics, "/metrics").expect("the controller serves metrics").1
+        http_get(self.metrics, "/metrics")
+            .expect("the controller serves metrics")
+            .1
     }
 
     /// Returns the sum of a metric over all its labels.
     pub fn metric(&self, name: &str) -> f64 {
         let text = self.metrics();
-        let samples =
-            text.lines().filter(|line| line.strip_prefix(name).is_some_and(|rest| rest.starts_with(['{', ' '])));
-        samples.filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok()).sum()
+        let samples = text.lines().filter(|line| {
+            line.strip_prefix(name)
+                .is_some_and(|rest| rest.starts_with(['{', ' ']))
+        });
+        samples
+            .filter_map(|line| line.rsplit(' ').next()?.parse::<f64>().ok())
+            .sum()
     }
 
     /// Returns the controller's log so far, with one JSON object for each line.
@@ -199,7 +250,10 @@ impl DerefMut for Controller {
 impl Drop for Controller {
     fn drop(&mut self) {
         if std::thread::panicking() {
-            eprintln!("the end of the controller's log:\n{}", self.process.log_tail(150));
+            eprintln!(
+                "the end of the controller's log:\n{}",
+                self.process.log_tail(150)
+            );
         }
     }
 }

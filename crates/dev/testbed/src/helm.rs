@@ -11,10 +11,20 @@ use crate::{checkout, tool};
 pub fn with_helm(program: &str, kubeconfig: &Path) -> Command {
     static PATH: LazyLock<String> = LazyLock::new(|| {
         let rest = std::env::var("PATH").unwrap_or_default();
-        format!("{}:{}:{rest}", tool("helm").display(), tool("kubernetes").display())
+        format!(
+            "{}:{}:{rest}",
+            tool("helm").display(),
+            tool("kubernetes").display()
+        )
     });
     let mut command = Command::new(program);
-    command.current_dir(checkout()).env_clear().env("PATH", &*PATH).env("KUBECONFIG", kubeconfig);
-    command.env("HOME", kubeconfig.with_file_name("home")).env("HELMFILE_UPGRADE_NOTICE_DISABLED", "1");
+    command
+        .current_dir(checkout())
+        .env_clear()
+        .env("PATH", &*PATH)
+        .env("KUBECONFIG", kubeconfig);
+    command
+        .env("HOME", kubeconfig.with_file_name("home"))
+        .env("HELMFILE_UPGRADE_NOTICE_DISABLED", "1");
     command
 }

@@ -33,10 +33,25 @@ pub struct Kubelets<'a> {
 
 impl<'a> Kubelets<'a> {
     pub fn new(plane: &'a ControlPlane, joiner: &Path, names: &[&str]) -> Self {
-        let programs = joiner.parent().expect("a program lies in a folder").to_owned();
-        assert!(programs.join("joiner-agent").exists(), "build joiner-agent too, as `cargo test --workspace` does");
-        let nodes = names.iter().map(|name| ((*name).to_owned(), loopback_address())).collect();
-        let kubelets = Self { plane, programs, nodes, containers: BTreeMap::new(), heartbeat: None };
+        let programs = joiner
+            .parent()
+            .expect("a program lies in a folder")
+            .to_owned();
+        assert!(
+            programs.join("joiner-agent").exists(),
+            "build joiner-agent too, as `cargo test --workspace` does"
+        );
+        let nodes = names
+            .iter()
+            .map(|name| ((*name).to_owned(), loopback_address()))
+            .collect();
+        let kubelets = Self {
+            plane,
+            programs,
+            nodes,
+            containers: BTreeMap::new(),
+            heartbeat: None,
+        };
         for (name, address) in &kubelets.nodes {
             let labels = json!({"kubernetes.io/os": "linux", "kubernetes.io/hostname": name});
             let room = json!({"cpu": "4", "memory": "8Gi", "pods": "30"});
@@ -57,18 +72,28 @@ impl<'a> Kubelets<'a> {
 
     /// Returns where a path of a node's file system is on this machine.
     pub fn host_path(&self, node: &str, path: &str) -> PathBuf {
-        self.plane.folder().join("nodes").join(node).join(path.trim_start_matches('/'))
+        self.plane
+            .folder()
+            .join("nodes")
+            .join(node)
+            .join(path.trim_start_matches('/'))
     }
 
     /// Returns what the running pods whose names start with `prefix` have printed.
     pub fn logs(&self, prefix: &str) -> String {
-        let own = self.containers.values().filter(|container| container.name.starts_with(prefix));
+        let own = self
+            .containers
+            .values()
+            .filter(|container| container.name.starts_with(prefix));
         own.map(|container| container.process.log()).collect()
     }
 
     /// Sends a GET to the port of this name of each running pod, and joins the answers.
     pub fn get(&self, port: &str, path: &str) -> String {
-        self.containers.values().filter_map(|container| Some(container.get(port, path)?.1)).collect()
+        self.containers
+            .values()
+            .filter_map(|container| Some(container.get(port, path)?.1))
+            .collect()
     }
 
     pub fn running(&self) -> usize {
@@ -89,22 +114,33 @@ impl<'a> Kubelets<'a> {
     /// printed.
     #[track_caller]
     pub fn run(&mut self, command: &mut Command) -> (Option<i32>, String) {
-        let log = self.plane.folder().join(format!("command-{}.log", fastrand::u64(..)));
+        let log = self
+            .plane
+            .folder()
+            .join(format!("command-{}.log", fastrand::u64(..)));
         let mut process = Process::spawn(command, &log);
-        let status = eventually(&format!("{} to end", command.get_program().display()), || {
-            self.sync();
-            process.exit_status()
-        });
+        let status = eventually(
+            &format!("{} to end", command.get_program().display()),
+            || {
+                self.sync();
+                process.exit_status()
+            },
+        );
         (status.code(), process.log())
     }
 
     fn sync(&mut self) {
         if self.heartbeat.is_none_or(|last| last.elapsed() > HEARTBEAT) {
             self.heartbeat = Some(Instant::now());
-            let ready = json!({"type": "Ready", "status": "True", "lastHeartbeatTime": Timestamp::now()});
+            let ready =
+                json!({"type": "Ready", "status": "True", "lastHeartbeatTime": Timestamp::now()});
             for name in self.nodes.keys() {
                 let patch = json!({"status": {"conditions": [ready]}});
-                self.plane.send(Method::PATCH, &format!("/api/v1/nodes/{name}/status"), &patch);
+                self.plane.send(
+                    Method::PATCH,
+                    &format!("/api/v1/nodes/{name}/status"),
+                    &patch,
+                );
             }
         }
         for pod in self.plane.list("/api/v1/pods") {
@@ -115,7 +151,8 @@ impl<'a> Kubelets<'a> {
     }
 
     fn sync_pod(&mut self, pod: &Value) {
-        let [uid, namespace, name] = ["uid", "namespace", "name"].map(|key| text(&pod["metadata"][key]));
+        let [uid, namespace, name] =
+            ["uid", "namespace", "name"].map(|key| text(&pod["metadata"][key]));
         let path = format!("/api/v1/namespaces/{namespace}/pods/{name}");
         if is_deleting(pod) {
             if let Some(container) = self.containers.get_mut(uid) {
@@ -127,19 +164,27 @@ impl<'a> Kubelets<'a> {
                 }
             }
             self.containers.remove(uid);
-            self.plane.send(Method::DELETE, &path, &json!({"gracePeriodSeconds": 0}));
+            self.plane
+                .send(Method::DELETE, &path, &json!({"gracePeriodSeconds": 0}));
             return;
         }
         if !self.containers.contains_key(uid) {
-            let Some(container) = ContainerProcess::start(self, pod) else { return };
+            let Some(container) = ContainerProcess::start(self, pod) else {
+                return;
+            };
             self.containers.insert(uid.to_owned(), container);
         }
         let container = self.containers.get_mut(uid).expect("it was started");
-        assert!(container.process.exit_status().is_none(), "{name} has ended");
+        assert!(
+            container.process.exit_status().is_none(),
+            "{name} has ended"
+        );
         if !has_condition(pod, "Ready") && container.passes_its_probes() {
-            let ready = json!({"type": "Ready", "status": "True", "lastTransitionTime": Timestamp::now()});
+            let ready =
+                json!({"type": "Ready", "status": "True", "lastTransitionTime": Timestamp::now()});
             let status = json!({"status": {"phase": "Running", "conditions": [ready]}});
-            self.plane.send(Method::PATCH, &format!("{path}/status"), &status);
+            self.plane
+                .send(Method::PATCH, &format!("{path}/status"), &status);
         }
     }
 }
@@ -147,5 +192,10 @@ impl<'a> Kubelets<'a> {
 /// Picks a random loopback address. With one of its own, each pod can have the ports that its
 /// manifest names.
 fn loopback_address() -> Ipv4Addr {
-    Ipv4Addr::new(127, fastrand::u8(1..255), fastrand::u8(..), fastrand::u8(1..255))
+    Ipv4Addr::new(
+        127,
+        fastrand::u8(1..255),
+        fastrand::u8(..),
+        fastrand::u8(1..255),
+    )
 }

@@ -41,11 +41,22 @@ fn main() -> Result<()> {
         Ok(Cluster::new(ControlPlane::start_without_permit(), joiner))
     };
     match cli.task {
-        Task::Cluster { flags } => tokio::runtime::Runtime::new()?.block_on(serve(&cluster()?, &flags)),
+        Task::Cluster { flags } => {
+            tokio::runtime::Runtime::new()?.block_on(serve(&cluster()?, &flags))
+        }
         Task::With { command } => {
             let plane = ControlPlane::start_without_permit();
-            let status = Command::new(&command[0]).args(&command[1..]).env("KUBECONFIG", plane.kubeconfig()).status();
-            ensure!(status.with_context(|| format!("cannot run {}", command[0]))?.success(), "{} failed", command[0]);
+            let status = Command::new(&command[0])
+                .args(&command[1..])
+                .env("KUBECONFIG", plane.kubeconfig())
+                .status();
+            ensure!(
+                status
+                    .with_context(|| format!("cannot run {}", command[0]))?
+                    .success(),
+                "{} failed",
+                command[0]
+            );
             Ok(())
         }
     }
@@ -54,11 +65,16 @@ fn main() -> Result<()> {
 /// Builds `joiner` with this program's own profile, so that the binary lands beside this one.
 fn build_joiner() -> Result<PathBuf> {
     let mut cargo = Command::new(env!("CARGO"));
-    cargo.args(["build", "--package=joiner", "--no-default-features"]).current_dir(checkout());
+    cargo
+        .args(["build", "--package=joiner", "--no-default-features"])
+        .current_dir(checkout());
     if !cfg!(debug_assertions) {
         cargo.arg("--release");
     }
-    ensure!(cargo.status().context("cannot run cargo")?.success(), "joiner does not build");
+    ensure!(
+        cargo.status().context("cannot run cargo")?.success(),
+        "joiner does not build"
+    );
     Ok(std::env::current_exe()?.with_file_name("joiner"))
 }
 
@@ -72,10 +88,9 @@ async fn serve(cluster: &Cluster, flags: &[String]) -> Result<()> {
     let mut controller = Process::spawn_on_terminal(&mut command);
     println!(
         "\nThe cluster is up, with no nodes. Ctrl-C removes it. In another terminal:\n\n    \
-         export KUBECONFIG='{}' PATH='{}':\"$PATH\"\n    \
-         cd '{}'\n    \
-         kubectl apply -f examples/nodepool.yaml -f examples/system.yaml -f examples/shop.yaml\n    \
-         kubectl get nodeclaims --watch\n",
+         export KUBECONFIG='{}' PATH='{}':\"$PATH\"\n    cd '{}'\n    kubectl apply -f \
+         examples/nodepool.yaml -f examples/system.yaml -f examples/shop.yaml\n    kubectl get \
+         nodeclaims --watch\n",
         kubeconfig.display(),
         tool("kubernetes").display(),
         checkout().display(),

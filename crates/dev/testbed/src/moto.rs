@@ -26,11 +26,19 @@ impl Moto {
         let start = |port: u16| {
             let mut command = Command::new(bin.join("moto_server"));
             command.args(["-H", "127.0.0.1", "-p", &port.to_string()]);
-            command.envs(aws_variables(&format!("http://127.0.0.1:{port}"))).envs(variables.iter().copied());
+            command
+                .envs(aws_variables(&format!("http://127.0.0.1:{port}")))
+                .envs(variables.iter().copied());
             Process::spawn(&mut command, &folder.path().join("moto.log"))
         };
-        let (process, port) = serve("moto", start, |port| matches!(http_get(port, "/moto-api/"), Some((200, _))));
-        Self { process, port, _folder: folder }
+        let (process, port) = serve("moto", start, |port| {
+            matches!(http_get(port, "/moto-api/"), Some((200, _)))
+        });
+        Self {
+            process,
+            port,
+            _folder: folder,
+        }
     }
 
     /// Returns the server's URL, `http://127.0.0.1:PORT`.

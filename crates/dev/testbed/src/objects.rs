@@ -28,7 +28,8 @@ pub fn node_class() -> Value {
 /// Builds a NodePool of on-demand instances with at most `max_cpu` cores in three zones, which are
 /// never consolidated.
 pub fn pool(max_cpu: u32) -> Value {
-    let one_of = |key: &str, values: &[&str]| json!({"key": key, "operator": "In", "values": values});
+    let one_of =
+        |key: &str, values: &[&str]| json!({"key": key, "operator": "In", "values": values});
     let requirements = [
         one_of("kubernetes.io/arch", &["amd64"]),
         one_of("karpenter.sh/capacity-type", &["on-demand"]),
@@ -56,7 +57,8 @@ fn workload(kind: &str, app: &str, cpu: &str, memory: &str) -> Value {
         "image": "example.com/app",
         "resources": {"requests": {"cpu": cpu, "memory": memory}},
     });
-    let template = json!({"metadata": {"labels": {"app": app}}, "spec": {"containers": [container]}});
+    let template =
+        json!({"metadata": {"labels": {"app": app}}, "spec": {"containers": [container]}});
     json!({
         "apiVersion": "apps/v1",
         "kind": kind,

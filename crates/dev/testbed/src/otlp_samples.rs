@@ -1,4 +1,5 @@
-//! Spans and metrics as an instrumented service sends them. Tests, benchmarks and the fuzzer share them.
+//! Spans and metrics as an instrumented service sends them. Tests, benchmarks and the fuzzer share
+//! them.
 
 use opentelemetry_proto::tonic::collector::metrics::v1::ExportMetricsServiceRequest;
 use opentelemetry_proto::tonic::collector::trace::v1::ExportTraceServiceRequest;
@@ -10,12 +11,19 @@ pub fn attributes(object: &Value) -> Value {
             Value::Bool(flag) => json!({"boolValue": flag}),
             Value::Number(number) if number.is_i64() => json!({"intValue": number.to_string()}),
             Value::Number(number) => json!({"doubleValue": number}),
-            Value::Array(items) => json!({"arrayValue": {"values": items.iter().map(any).collect::<Value>()}}),
+            Value::Array(items) => {
+                json!({"arrayValue": {"values": items.iter().map(any).collect::<Value>()}})
+            }
             Value::Object(_) => json!({"kvlistValue": {"values": attributes(value)}}),
             text => json!({"stringValue": text}),
         }
     }
-    object.as_object().into_iter().flatten().map(|(key, value)| json!({"key": key, "value": any(value)})).collect()
+    object
+        .as_object()
+        .into_iter()
+        .flatten()
+        .map(|(key, value)| json!({"key": key, "value": any(value)}))
+        .collect()
 }
 
 /// Span `number` of one trace. `fields` replace the span's own.
@@ -25,7 +33,11 @@ pub fn span(number: u64, kind: u8, span_attributes: &Value, fields: &Value) -> V
         "startTimeUnixNano": "1800000000250000000", "endTimeUnixNano": "1800000001000001999",
         "attributes": attributes(span_attributes),
     });
-    fields.as_object().into_iter().flatten().for_each(|(key, value)| span[key] = value.clone());
+    fields
+        .as_object()
+        .into_iter()
+        .flatten()
+        .for_each(|(key, value)| span[key] = value.clone());
     span
 }
 
@@ -57,20 +69,27 @@ pub fn resource(workload: &str, pod: &str) -> Value {
     })
 }
 
-/// Each request is four spans: its own, a call over HTTP, a query, and some work. One in 25 fails with a stack trace.
+/// Each request is four spans: its own, a call over HTTP, a query, and some work. One in 25 fails
+/// with a stack trace.
 pub fn requests(service: &str, count: u64) -> Vec<Value> {
     let request = |number: u64| {
         let id = number * 4 + 1;
         let operation = format!("GET /v2/orders/{}", number % 10);
-        let trace = format!("6789abcd{:024x}", u128::from(number) * 0x9e37_79b9_7f4a_7c15);
+        let trace = format!(
+            "6789abcd{:024x}",
+            u128::from(number) * 0x9e37_79b9_7f4a_7c15
+        );
         let child = |name: &str| json!({"traceId": trace, "parentSpanId": format!("{id:016x}"), "name": name});
         let mut own = json!({"traceId": trace, "name": operation});
         let fails = number % 25 == 24;
         if fails {
-            let frame = "  File \"/app/shop/orders.py\", line 118, in reserve\n    stock.take(item)\n";
-            let stack = format!("Traceback (most recent call last):\n{}KeyError: 'sku'\n", frame.repeat(12));
-            let thrown =
-                json!({"exception.type": "KeyError", "exception.message": "'sku'", "exception.stacktrace": stack});
+            let frame =
+                "  File \"/app/shop/orders.py\", line 118, in reserve\n    stock.take(item)\n";
+            let stack = format!(
+                "Traceback (most recent call last):\n{}KeyError: 'sku'\n",
+                frame.repeat(12)
+            );
+            let thrown = json!({"exception.type": "KeyError", "exception.message": "'sku'", "exception.stacktrace": stack});
             own["events"] = json!([{"name": "exception", "attributes": attributes(&thrown)}]);
         }
         let server = json!({
@@ -92,7 +111,8 @@ pub fn requests(service: &str, count: u64) -> Vec<Value> {
             "aws.remote.service": "postgresql", "aws.remote.operation": "SELECT",
             "aws.remote.resource.type": "DB::Connection", "aws.remote.resource.identifier": "shop|db.shop|5432",
         });
-        let work = json!({"aws.local.operation": operation, "order.items": 3, "order.express": false});
+        let work =
+            json!({"aws.local.operation": operation, "order.items": 3, "order.express": false});
         [
             span(id, 2, &server, &own),
             span(id + 1, 3, &call, &child("POST")),
@@ -117,8 +137,16 @@ pub fn red(series: &[Value]) -> Vec<Value> {
     };
     let buckets = |offset: i32, counts: &[u8]| json!({"offset": offset, "bucketCounts": counts});
     vec![
-        metric("latency", "ms", json!({"sum": 12.0, "min": 3.0, "max": 6.0, "positive": buckets(1, &[2, 1])})),
-        metric("error", "", json!({"sum": 0.0, "min": 0.0, "max": 0.0, "zeroCount": "3"})),
+        metric(
+            "latency",
+            "ms",
+            json!({"sum": 12.0, "min": 3.0, "max": 6.0, "positive": buckets(1, &[2, 1])}),
+        ),
+        metric(
+            "error",
+            "",
+            json!({"sum": 0.0, "min": 0.0, "max": 0.0, "zeroCount": "3"}),
+        ),
         metric(
             "fault",
             "",

@@ -24,8 +24,14 @@ pub struct Process {
 impl Process {
     /// Starts `command` with both of its outputs appended to the file `log`.
     pub fn spawn(command: &mut Command, log: &Path) -> Self {
-        let file = File::options().create(true).append(true).open(log).expect("the log file opens");
-        command.stdout(file.try_clone().expect("the log file clones")).stderr(file);
+        let file = File::options()
+            .create(true)
+            .append(true)
+            .open(log)
+            .expect("the log file opens");
+        command
+            .stdout(file.try_clone().expect("the log file clones"))
+            .stderr(file);
         let mut process = Self::spawn_on_terminal(command);
         process.log = log.to_owned();
         process
@@ -34,7 +40,9 @@ impl Process {
     /// Starts `command` with its outputs left as they are, and so with no log.
     pub fn spawn_on_terminal(command: &mut Command) -> Self {
         command.stdin(Stdio::null());
-        let child = command.spawn().unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
+        let child = command
+            .spawn()
+            .unwrap_or_else(|error| panic!("cannot run {:?}: {error}", command.get_program()));
         let watchdog = Command::new("sh")
             .args(["-c", r#"read -r _; kill -9 "$0""#, &child.id().to_string()])
             .stdin(Stdio::piped())
@@ -43,7 +51,11 @@ impl Process {
             .process_group(0)
             .spawn()
             .expect("sh runs");
-        Self { child, watchdog, log: PathBuf::new() }
+        Self {
+            child,
+            watchdog,
+            log: PathBuf::new(),
+        }
     }
 
     pub fn id(&self) -> u32 {
@@ -61,7 +73,8 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill(Pid::from_raw(self.child.id().cast_signed()), signal).expect("the child takes signals");
+        kill(Pid::from_raw(self.child.id().cast_signed()), signal)
+            .expect("the child takes signals");
     }
 
     /// Sends SIGTERM, as a kubelet would, and waits until the program has stopped.
@@ -98,22 +111,34 @@ pub fn free_port() -> u16 {
     // server starts.
     const PORTS: Range<u32> = 11_000..32_000;
     static NEXT: LazyLock<AtomicU32> = LazyLock::new(|| AtomicU32::new(fastrand::u32(PORTS)));
-    let candidates = PORTS.map(|_| PORTS.start + NEXT.fetch_add(1, Ordering::Relaxed) % (PORTS.end - PORTS.start));
-    let is_free =
-        |port: &u16| TcpListener::bind(("127.0.0.1", *port)).is_ok() && UdpSocket::bind(("127.0.0.1", *port)).is_ok();
-    candidates.filter_map(|port| u16::try_from(port).ok()).find(is_free).expect("a loopback port is free")
+    let candidates = PORTS
+        .map(|_| PORTS.start + NEXT.fetch_add(1, Ordering::Relaxed) % (PORTS.end - PORTS.start));
+    let is_free = |port: &u16| {
+        TcpListener::bind(("127.0.0.1", *port)).is_ok()
+            && UdpSocket::bind(("127.0.0.1", *port)).is_ok()
+    };
+    candidates
+        .filter_map(|port| u16::try_from(port).ok())
+        .find(is_free)
+        .expect("a loopback port is free")
 }
 
 /// Starts a server on a free port and waits until `ready`. Another process may take the port first,
 /// so a server that exits is tried again.
-pub(crate) fn serve(name: &str, mut start: impl FnMut(u16) -> Process, ready: impl Fn(u16) -> bool) -> (Process, u16) {
+pub(crate) fn serve(
+    name: &str,
+    mut start: impl FnMut(u16) -> Process,
+    ready: impl Fn(u16) -> bool,
+) -> (Process, u16) {
     let mut log = String::new();
     for _ in 0..3 {
         let port = free_port();
         let mut process = start(port);
-        let started = crate::eventually(&format!("{name} to start"), || match process.exit_status() {
-            Some(_) => Some(false),
-            None => ready(port).then_some(true),
+        let started = crate::eventually(&format!("{name} to start"), || {
+            match process.exit_status() {
+                Some(_) => Some(false),
+                None => ready(port).then_some(true),
+            }
         });
         if started {
             return (process, port);

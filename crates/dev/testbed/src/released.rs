@@ -33,7 +33,10 @@ pub struct Interface(BTreeMap<String, BTreeSet<String>>);
 impl Interface {
     /// Adds a name, or more properties to a name that is there already.
     pub fn add(&mut self, name: &str, properties: impl IntoIterator<Item = String>) {
-        self.0.entry(name.to_owned()).or_default().extend(properties);
+        self.0
+            .entry(name.to_owned())
+            .or_default()
+            .extend(properties);
     }
 
     fn parse(text: &str) -> Self {
@@ -65,7 +68,10 @@ impl Interface {
     pub fn assert_includes(&self, released: &Self) {
         assert!(!released.0.is_empty(), "there is nothing to compare with");
         let missing = self.missing_from(released).join("\n");
-        assert!(missing.is_empty(), "this breaks programs that use the release:\n{missing}");
+        assert!(
+            missing.is_empty(),
+            "this breaks programs that use the release:\n{missing}"
+        );
     }
 
     /// Compares with the list `fixtures/v1/interface/NAME.txt`. If there is no such list, the
@@ -101,7 +107,10 @@ mod tests {
     fn additions_pass_and_removals_and_changes_fail() {
         let released = Interface::parse("--port | default 80\n--quiet\n");
         let missing = |text| Interface::parse(text).missing_from(&released).len();
-        assert_eq!(missing("--new\n--port | default 80 | env PORT\n--quiet\n"), 0);
+        assert_eq!(
+            missing("--new\n--port | default 80 | env PORT\n--quiet\n"),
+            0
+        );
         assert_eq!(missing("--port | default 80\n"), 1);
         assert_eq!(missing("--port | default 81\n--quiet\n"), 1);
     }

@@ -15,14 +15,24 @@ pub struct Usage {
 
 impl Usage {
     pub fn of(process: &Process) -> Self {
-        let read = |file| std::fs::read_to_string(format!("/proc/{}/{file}", process.id())).expect("the process runs");
+        let read = |file| {
+            std::fs::read_to_string(format!("/proc/{}/{file}", process.id()))
+                .expect("the process runs")
+        };
         let stat = read("stat");
         let status = read("status");
         let after_name = stat.rsplit(')').next().unwrap_or_default();
-        let ticks = after_name.split_whitespace().skip(11).take(2).filter_map(|field| field.parse::<f64>().ok());
+        let ticks = after_name
+            .split_whitespace()
+            .skip(11)
+            .take(2)
+            .filter_map(|field| field.parse::<f64>().ok());
         let mebibytes = |key: &str| {
-            let kibibytes = status.lines().find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
-            let kibibytes = kibibytes.unwrap_or_else(|| panic!("the process has ended:\n{}", process.log_tail(20)));
+            let kibibytes = status
+                .lines()
+                .find_map(|line| line.strip_prefix(key)?.split_whitespace().next());
+            let kibibytes = kibibytes
+                .unwrap_or_else(|| panic!("the process has ended:\n{}", process.log_tail(20)));
             kibibytes.parse::<f64>().expect("a number") / 1024.0
         };
         Self {
@@ -37,5 +47,8 @@ impl Usage {
 pub fn percentile(values: &[f64], percent: usize) -> f64 {
     let mut sorted = values.to_vec();
     sorted.sort_by(f64::total_cmp);
-    sorted.get((sorted.len() * percent).div_ceil(100).saturating_sub(1)).copied().unwrap_or(f64::NAN)
+    sorted
+        .get((sorted.len() * percent).div_ceil(100).saturating_sub(1))
+        .copied()
+        .unwrap_or(f64::NAN)
 }

@@ -16,7 +16,11 @@ pub fn eventually<T>(what: &str, probe: impl FnMut() -> Option<T>) -> T {
 }
 
 #[track_caller]
-pub fn eventually_within<T>(limit: Duration, what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
+pub fn eventually_within<T>(
+    limit: Duration,
+    what: &str,
+    mut probe: impl FnMut() -> Option<T>,
+) -> T {
     let start = Instant::now();
     loop {
         if let Some(value) = probe() {
@@ -57,7 +61,8 @@ impl HeavyTestPermit {
         let folder = crate::folder();
         eventually_within(Duration::MAX, "a permit", || {
             (0..SLOTS).find_map(|slot| {
-                let lock = File::create(folder.join(format!("turn-{slot}.lock"))).expect("the lock file opens");
+                let lock = File::create(folder.join(format!("turn-{slot}.lock")))
+                    .expect("the lock file opens");
                 lock.try_lock().is_ok().then_some(Self { _lock: lock })
             })
         })

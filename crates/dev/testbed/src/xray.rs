@@ -46,9 +46,15 @@ impl XRay {
         let service = Arc::<Mutex<Service>>::default();
         let shared = service.clone();
         let answer = async move |uri: Uri, headers: HeaderMap, body: Bytes| {
-            shared.lock().expect("no call has panicked").answer(uri.path(), headers, &body)
+            shared
+                .lock()
+                .expect("no call has panicked")
+                .answer(uri.path(), headers, &body)
         };
-        Self { service, server: Loopback::serve(Router::new().fallback(answer)) }
+        Self {
+            service,
+            server: Loopback::serve(Router::new().fallback(answer)),
+        }
     }
 
     pub fn endpoint(&self) -> String {
@@ -66,7 +72,12 @@ impl Service {
         let refuse = |status, kind: &str| {
             let status = StatusCode::from_u16(status).expect("a status");
             let body = json!({"message": "Refused."});
-            (status, [("x-amzn-errortype", format!("{kind}Exception"))], body.to_string()).into_response()
+            (
+                status,
+                [("x-amzn-errortype", format!("{kind}Exception"))],
+                body.to_string(),
+            )
+                .into_response()
         };
         self.calls += 1;
         self.headers = headers;
@@ -83,8 +94,14 @@ impl Service {
     }
 
     fn call(&mut self, path: &str, body: &[u8]) -> Result<Value, String> {
-        let authorization = self.headers.get("authorization").and_then(|value| value.to_str().ok());
-        require(authorization.is_some_and(|text| text.contains("/xray/aws4_request,")), "it is not signed for X-Ray")?;
+        let authorization = self
+            .headers
+            .get("authorization")
+            .and_then(|value| value.to_str().ok());
+        require(
+            authorization.is_some_and(|text| text.contains("/xray/aws4_request,")),
+            "it is not signed for X-Ray",
+        )?;
         let (action, answer) = match path {
             "/TraceSegments" => ("xray:PutTraceSegments", self.put(body)?),
             "/GetSamplingRules" => ("xray:GetSamplingRules", sample_everything()),
@@ -109,13 +126,26 @@ impl Service {
             trace_segment_documents: Vec<String>,
         }
         let mut unprocessed = Vec::new();
-        if self.read_one_in.is_none_or(|count| self.calls.is_multiple_of(count)) {
-            let request: Request = serde_json::from_slice(body).map_err(|error| error.to_string())?;
-            require((1..=50).contains(&request.trace_segment_documents.len()), "a call has 1 to 50 documents")?;
+        if self
+            .read_one_in
+            .is_none_or(|count| self.calls.is_multiple_of(count))
+        {
+            let request: Request =
+                serde_json::from_slice(body).map_err(|error| error.to_string())?;
+            require(
+                (1..=50).contains(&request.trace_segment_documents.len()),
+                "a call has 1 to 50 documents",
+            )?;
             for document in request.trace_segment_documents {
-                let segment = validate(&document).map_err(|violation| format!("{violation}: {document}"))?;
-                match self.unprocessed.as_mut().and_then(|unprocessed| unprocessed(&segment)) {
-                    Some(code) => unprocessed.push(json!({"Id": segment["id"], "ErrorCode": code, "Message": "No."})),
+                let segment =
+                    validate(&document).map_err(|violation| format!("{violation}: {document}"))?;
+                match self
+                    .unprocessed
+                    .as_mut()
+                    .and_then(|unprocessed| unprocessed(&segment))
+                {
+                    Some(code) => unprocessed
+                        .push(json!({"Id": segment["id"], "ErrorCode": code, "Message": "No."})),
                     None if self.read_one_in.is_none() => self.segments.push(segment),
                     None => {}
                 }
@@ -126,7 +156,11 @@ impl Service {
 }
 
 fn require(holds: bool, violation: &str) -> Result<(), String> {
-    if holds { Ok(()) } else { Err(violation.to_owned()) }
+    if holds {
+        Ok(())
+    } else {
+        Err(violation.to_owned())
+    }
 }
 
 fn is_hex(text: &str, digits: usize) -> bool {
@@ -139,18 +173,41 @@ pub fn validate(document: &str) -> Result<Value, String> {
     let segment: Value = serde_json::from_str(document).map_err(|error| error.to_string())?;
     let text = |key| segment[key].as_str().unwrap_or_default();
     let is_legal = |letter: char| letter.is_alphanumeric() || r" _.:/%&#=+\-@".contains(letter);
-    require((1..=200).contains(&text("name").chars().count()) && text("name").chars().all(is_legal), "invalid name")?;
+    require(
+        (1..=200).contains(&text("name").chars().count()) && text("name").chars().all(is_legal),
+        "invalid name",
+    )?;
     require(is_hex(text("id"), 16), "invalid id")?;
-    require(segment.get("parent_id").is_none() || is_hex(text("parent_id"), 16), "invalid parent_id")?;
+    require(
+        segment.get("parent_id").is_none() || is_hex(text("parent_id"), 16),
+        "invalid parent_id",
+    )?;
     let trace: Vec<_> = text("trace_id").split('-').collect();
-    require(matches!(trace[..], ["1", time, rest] if is_hex(time, 8) && is_hex(rest, 24)), "invalid trace_id")?;
-    let times = segment["start_time"].as_f64().zip(segment["end_time"].as_f64());
-    require(times.is_some_and(|(start, end)| start <= end) || segment["in_progress"] == true, "invalid times")?;
-    require(text("type") != "subsegment" || !text("parent_id").is_empty(), "a subsegment has no parent")?;
+    require(
+        matches!(trace[..], ["1", time, rest] if is_hex(time, 8) && is_hex(rest, 24)),
+        "invalid trace_id",
+    )?;
+    let times = segment["start_time"]
+        .as_f64()
+        .zip(segment["end_time"].as_f64());
+    require(
+        times.is_some_and(|(start, end)| start <= end) || segment["in_progress"] == true,
+        "invalid times",
+    )?;
+    require(
+        text("type") != "subsegment" || !text("parent_id").is_empty(),
+        "a subsegment has no parent",
+    )?;
     for (key, value) in segment["annotations"].as_object().into_iter().flatten() {
         let is_legal = |letter: char| letter.is_ascii_alphanumeric() || "_.".contains(letter);
-        require((1..=500).contains(&key.len()) && key.chars().all(is_legal), "invalid annotation key")?;
-        require(value.is_string() || value.is_number() || value.is_boolean(), "invalid annotation")?;
+        require(
+            (1..=500).contains(&key.len()) && key.chars().all(is_legal),
+            "invalid annotation key",
+        )?;
+        require(
+            value.is_string() || value.is_number() || value.is_boolean(),
+            "invalid annotation",
+        )?;
     }
     Ok(segment)
 }

@@ -22,7 +22,8 @@ pub struct Cause {
 /// Returns every known cause.
 pub fn causes() -> &'static [Cause] {
     static CAUSES: LazyLock<Vec<Cause>> = LazyLock::new(|| {
-        serde_saphyr::from_str(include_str!("../data/causes.yaml")).expect("data/causes.yaml is valid")
+        serde_saphyr::from_str(include_str!("../data/causes.yaml"))
+            .expect("data/causes.yaml is valid")
     });
     &CAUSES
 }

@@ -157,6 +157,8 @@ pub struct Diagnosis {
 impl Diagnosis {
     /// Whether the node is certain never to join, so that it is pointless to wait for it.
     pub fn is_certainly_fatal(&self) -> bool {
-        self.causes.first().is_some_and(|first| first.fatal && first.confidence == Confidence::Certain)
+        self.causes
+            .first()
+            .is_some_and(|first| first.fatal && first.confidence == Confidence::Certain)
     }
 }

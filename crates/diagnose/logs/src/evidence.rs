@@ -62,7 +62,11 @@ pub(crate) struct LinePosition {
 impl LinePosition {
     /// Whether this line is known to be later than `other`. It is false if their order is unknown.
     pub fn is_after(self, other: Self) -> bool {
-        match self.clock.zip(other.clock).map(|(own, other)| own.seconds_after(other)) {
+        match self
+            .clock
+            .zip(other.clock)
+            .map(|(own, other)| own.seconds_after(other))
+        {
             Some(seconds) if seconds != 0 => seconds > 0,
             _ => self.source == other.source && self.order > other.order,
         }
@@ -104,7 +108,11 @@ impl Evidence {
             old.last = new.last;
             old.silence = new.silence;
         }
-        let at = if old.first.is_after(new.first) { 0 } else { old.lines.len() };
+        let at = if old.first.is_after(new.first) {
+            0
+        } else {
+            old.lines.len()
+        };
         old.first = if at == 0 { new.first } else { old.first };
         old.lines.splice(at..at, new.lines);
         old.lines.truncate(FIRST_LINES + 1);
@@ -156,20 +164,37 @@ impl LogEdges {
 
     fn clocks(&self, lines: u64) -> Option<(TimeOfYear, TimeOfYear)> {
         let clock = |line: &Vec<u8>| TimeOfYear::of(&String::from_utf8_lossy(line));
-        let mut newest_first = (0..lines).rev().take(Self::LINES).map(|order| &self.last[order as usize % Self::LINES]);
-        self.first.iter().find_map(clock).zip(newest_first.find_map(clock))
+        let mut newest_first = (0..lines)
+            .rev()
+            .take(Self::LINES)
+            .map(|order| &self.last[order as usize % Self::LINES]);
+        self.first
+            .iter()
+            .find_map(clock)
+            .zip(newest_first.find_map(clock))
     }
 }
 
 impl<'a> SourceScan<'a> {
     pub fn new(evidence: &'a mut Evidence, name: &'a str) -> Self {
         let lower = name.to_lowercase();
-        let of_file = TABLE
-            .signatures
-            .iter()
-            .position(|signature| signature.spec.file.as_ref().is_some_and(|it| lower.ends_with(it)));
+        let of_file = TABLE.signatures.iter().position(|signature| {
+            signature
+                .spec
+                .file
+                .as_ref()
+                .is_some_and(|it| lower.ends_with(it))
+        });
         let seen = TABLE.signatures.iter().map(|_| (0, Vec::new())).collect();
-        Self { evidence, name, scratch: MatchBuffers::default(), seen, of_file, edges: LogEdges::default(), lines: 0 }
+        Self {
+            evidence,
+            name,
+            scratch: MatchBuffers::default(),
+            seen,
+            of_file,
+            edges: LogEdges::default(),
+            lines: 0,
+        }
     }
 
     pub fn line(&mut self, number: u64, line: &[u8]) {
@@ -212,17 +237,38 @@ impl Drop for SourceScan<'_> {
         let position = |raw: &RawLine| LinePosition {
             clock: TimeOfYear::of(&String::from_utf8_lossy(&raw.text)),
             source,
-            order: if backwards { -raw.order.cast_signed() } else { raw.order.cast_signed() },
+            order: if backwards {
+                -raw.order.cast_signed()
+            } else {
+                raw.order.cast_signed()
+            },
         };
-        for (signature, (count, mut kept)) in std::mem::take(&mut self.seen).into_iter().enumerate() {
+        for (signature, (count, mut kept)) in std::mem::take(&mut self.seen).into_iter().enumerate()
+        {
             if backwards {
                 kept.reverse();
             }
-            let Some((first, last)) = kept.first().map(position).zip(kept.last().map(position)) else { continue };
-            let silence = end.zip(last.clock).map(|(end, last)| end.seconds_after(last));
-            let lines_after = if backwards { 0 } else { self.lines - 1 }.abs_diff(last.order.unsigned_abs());
+            let Some((first, last)) = kept.first().map(position).zip(kept.last().map(position))
+            else {
+                continue;
+            };
+            let silence = end
+                .zip(last.clock)
+                .map(|(end, last)| end.seconds_after(last));
+            let lines_after =
+                if backwards { 0 } else { self.lines - 1 }.abs_diff(last.order.unsigned_abs());
             let lines = kept.iter().map(|raw| raw.shown(self.name)).collect();
-            self.evidence.add(signature, SignatureMatches { lines, count, first, last, silence, lines_after });
+            self.evidence.add(
+                signature,
+                SignatureMatches {
+                    lines,
+                    count,
+                    first,
+                    last,
+                    silence,
+                    lines_after,
+                },
+            );
         }
     }
 }
@@ -230,14 +276,23 @@ impl Drop for SourceScan<'_> {
 impl RawLine {
     fn shown(&self, source: &str) -> MatchedLine {
         let whole = String::from_utf8_lossy(&self.text);
-        let masked: Vec<char> = mask(&whole).chars().map(|c| if c.is_control() { ' ' } else { c }).collect();
+        let masked: Vec<char> = mask(&whole)
+            .chars()
+            .map(|c| if c.is_control() { ' ' } else { c })
+            .collect();
         let text = if masked.len() <= SHOWN_CHARS {
             masked.iter().collect()
         } else {
-            let before = mask(&String::from_utf8_lossy(&self.text[..self.at])).chars().count();
+            let before = mask(&String::from_utf8_lossy(&self.text[..self.at]))
+                .chars()
+                .count();
             shortened(&masked, before)
         };
-        MatchedLine { location: format!("{source}:{}", self.number), text, time: time::timestamp(&whole) }
+        MatchedLine {
+            location: format!("{source}:{}", self.number),
+            text,
+            time: time::timestamp(&whole),
+        }
     }
 }
 

@@ -13,7 +13,12 @@ pub const FACTS_FILE: &str = "facts.json";
 
 /// Knowledge that decides between causes with the same log signature.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default, rename_all = "camelCase", tag = "apiVersion", rename = "joiner.sh/v1")]
+#[serde(
+    default,
+    rename_all = "camelCase",
+    tag = "apiVersion",
+    rename = "joiner.sh/v1"
+)]
 pub struct Facts {
     /// Whether the node runs Windows. With `None`, the logs decide.
     pub windows: Option<bool>,
@@ -45,6 +50,9 @@ impl Facts {
         self.overdue |= other.overdue;
         self.reached.extend(&other.reached);
         other.ruled_out.iter().for_each(|id| self.rule_out(id));
-        other.confirmed.iter().for_each(|(id, why)| self.confirm(id, why));
+        other
+            .confirmed
+            .iter()
+            .for_each(|(id, why)| self.confirm(id, why));
     }
 }

@@ -18,11 +18,14 @@ const NAME: &str = "(?:pass(?:word|wd|phrase)?|pwd|secret|token|credentials?|sig
 /// Matches an environment variable with a secret word anywhere in its name, such as
 /// `SECRET_KEY_BASE`. Names that end in one of [`HARMLESS_ENDS`] are exempt.
 const VARIABLE: &str = "[A-Z0-9_]*(?:PASSWORD|PASSWD|SECRET|TOKEN|API_?KEY|PRIVATE_KEY)[A-Z0-9_]*";
-const HARMLESS_ENDS: [&str; 9] = ["_FILE", "_PATH", "_DIR", "_NAME", "_ARN", "_URL", "_TTL", "_SECONDS", "_ENABLED"];
+const HARMLESS_ENDS: [&str; 9] = [
+    "_FILE", "_PATH", "_DIR", "_NAME", "_ARN", "_URL", "_TTL", "_SECONDS", "_ENABLED",
+];
 
 /// Matches a value. It is either quoted, perhaps with escaped quotes or cut short, or it runs up to
 /// the next space.
-const VALUE: &str = r#"(?:\\+"[^"\n]*"?|""[^"\s,][^"\n]*"*|"(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|[^\s"']+)"#;
+const VALUE: &str =
+    r#"(?:\\+"[^"\n]*"?|""[^"\s,][^"\n]*"*|"(?:[^"\\\n]|\\.)*"?|'[^'\n]*'?|[^\s"']+)"#;
 
 /// The patterns of secrets. In each, the capture group `secret` is what is masked.
 static PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
@@ -50,13 +53,16 @@ static PATTERNS: LazyLock<Vec<Regex>> = LazyLock::new(|| {
     .collect()
 });
 
-static ENCODED: LazyLock<Regex> =
-    LazyLock::new(|| Regex::new("[0-9A-Za-z+/]{16,}={0,2}").expect("the pattern of base64 is valid"));
+static ENCODED: LazyLock<Regex> = LazyLock::new(|| {
+    Regex::new("[0-9A-Za-z+/]{16,}={0,2}").expect("the pattern of base64 is valid")
+});
 
 /// Makes `\w` and `\b` match only ASCII. Their Unicode forms would make the patterns many times
 /// larger and slower, and the names of secrets are ASCII.
 fn ascii(pattern: &str) -> String {
-    pattern.replace(r"\w", "[0-9A-Za-z_]").replace(r"\b", r"(?-u:\b)")
+    pattern
+        .replace(r"\w", "[0-9A-Za-z_]")
+        .replace(r"\b", r"(?-u:\b)")
 }
 
 /// Replaces passwords, tokens and keys in a line or a whole script by [`MASK`].
@@ -76,14 +82,22 @@ pub fn mask(text: &str) -> Cow<'_, str> {
 /// Masks a whole run of base64 if it decodes to text with a secret. Scripts are often encoded so,
 /// as in Bottlerocket's settings.
 fn hide_encoded(found: &Captures) -> String {
-    let decoded = BASE64_STANDARD.decode(&found[0]).ok().and_then(|bytes| String::from_utf8(bytes).ok());
-    if decoded.is_some_and(|text| mask(&text) != text) { MASK.to_owned() } else { found[0].to_owned() }
+    let decoded = BASE64_STANDARD
+        .decode(&found[0])
+        .ok()
+        .and_then(|bytes| String::from_utf8(bytes).ok());
+    if decoded.is_some_and(|text| mask(&text) != text) {
+        MASK.to_owned()
+    } else {
+        found[0].to_owned()
+    }
 }
 
 /// Whether a variable or key of this name holds a secret.
 pub fn is_secret_name(name: &str) -> bool {
-    static WHOLE: LazyLock<Regex> =
-        LazyLock::new(|| Regex::new(&format!("(?i:{NAME})$|^{VARIABLE}$")).expect("the pattern of names is valid"));
+    static WHOLE: LazyLock<Regex> = LazyLock::new(|| {
+        Regex::new(&format!("(?i:{NAME})$|^{VARIABLE}$")).expect("the pattern of names is valid")
+    });
     WHOLE.is_match(name) && !is_harmless(name)
 }
 
@@ -93,11 +107,17 @@ fn is_harmless(variable: &str) -> bool {
 
 fn hide(found: &Captures) -> String {
     let whole = found.get_match();
-    let is_harmless = found.name("variable").is_some_and(|name| is_harmless(name.as_str()));
+    let is_harmless = found
+        .name("variable")
+        .is_some_and(|name| is_harmless(name.as_str()));
     match found.name("secret") {
         Some(secret) if !is_harmless && !is_sentence(found, secret.as_str()) => {
             let text = whole.as_str();
-            format!("{}{MASK}{}", &text[..secret.start() - whole.start()], &text[secret.end() - whole.start()..])
+            format!(
+                "{}{MASK}{}",
+                &text[..secret.start() - whole.start()],
+                &text[secret.end() - whole.start()..]
+            )
         }
         _ => whole.as_str().to_owned(),
     }
@@ -107,7 +127,11 @@ fn hide(found: &Captures) -> String {
 /// verify token: received status 403", where "received" is no secret.
 fn is_sentence(found: &Captures, value: &str) -> bool {
     let part = |name| found.name(name).map_or("", |part| part.as_str());
-    let is_word = value.len() < 24 && value.trim_end_matches([':', ',']).chars().all(|c| c.is_ascii_alphabetic());
+    let is_word = value.len() < 24
+        && value
+            .trim_end_matches([':', ','])
+            .chars()
+            .all(|c| c.is_ascii_alphabetic());
     !part("prose").is_empty()
         && part("link") == ":"
         && ["token", "Token", "credentials"].contains(&part("name"))

@@ -44,7 +44,10 @@ pub struct Progress<'a> {
 }
 
 fn milestone(mark: &str) -> Option<Milestone> {
-    MILESTONES.iter().find(|(_, name)| *name == mark).map(|(milestone, _)| *milestone)
+    MILESTONES
+        .iter()
+        .find(|(_, name)| *name == mark)
+        .map(|(milestone, _)| *milestone)
 }
 
 /// A milestone implies those before it.
@@ -65,28 +68,37 @@ fn exits(stage: Stage) -> &'static [&'static str] {
 
 impl<'a> Progress<'a> {
     pub fn of(matches: &'a BTreeMap<usize, SignatureMatches>, facts: &'a Facts) -> Self {
-        let marks = matches
-            .iter()
-            .filter_map(|(signature, seen)| Some((TABLE.signatures[*signature].spec.mark.as_deref()?, seen)));
-        Self { marks: marks.collect(), facts }
+        let marks = matches.iter().filter_map(|(signature, seen)| {
+            Some((TABLE.signatures[*signature].spec.mark.as_deref()?, seen))
+        });
+        Self {
+            marks: marks.collect(),
+            facts,
+        }
     }
 
     pub fn has(&self, mark: &str) -> bool {
         match (mark, self.facts.windows) {
             ("windows", Some(windows)) => windows,
             // The caller's facts outweigh the text of a condition, which every new NodeClaim has.
-            ("overdue", _) if self.facts.overdue || !self.facts.reached.is_empty() => self.facts.overdue,
+            ("overdue", _) if self.facts.overdue || !self.facts.reached.is_empty() => {
+                self.facts.overdue
+            }
             _ => self.is_reported(mark) || self.matches(mark).next().is_some(),
         }
     }
 
     pub fn matches(&self, mark: &str) -> impl Iterator<Item = &'a SignatureMatches> {
-        self.marks.iter().filter(move |(seen, _)| implies(seen, mark)).map(|(_, seen)| *seen)
+        self.marks
+            .iter()
+            .filter(move |(seen, _)| implies(seen, mark))
+            .map(|(_, seen)| *seen)
     }
 
     /// Whether EC2 or the API server reports this milestone or a later one.
     fn is_reported(&self, mark: &str) -> bool {
-        milestone(mark).is_some_and(|wanted| self.facts.reached.keys().any(|reached| *reached >= wanted))
+        milestone(mark)
+            .is_some_and(|wanted| self.facts.reached.keys().any(|reached| *reached >= wanted))
     }
 
     pub fn has_passed(&self, stage: Stage) -> bool {
@@ -95,14 +107,26 @@ impl<'a> Progress<'a> {
 
     /// Whether the mark was seen, and the error is not known to have come after it.
     fn follows(&self, mark: &str, error: &SignatureMatches) -> bool {
-        self.is_reported(mark) || self.matches(mark).any(|seen| !error.last.is_after(seen.last))
+        self.is_reported(mark)
+            || self
+                .matches(mark)
+                .any(|seen| !error.last.is_after(seen.last))
     }
 
     /// Decides whether a matched error is still active.
-    pub fn state(&self, signature: &Signature, stage: Stage, error: &SignatureMatches) -> ErrorState {
+    pub fn state(
+        &self,
+        signature: &Signature,
+        stage: Stage,
+        error: &SignatureMatches,
+    ) -> ErrorState {
         let spec = &signature.spec;
-        let applies = spec.when.iter().all(|mark| self.has(mark)) && !spec.unless.iter().any(|mark| self.has(mark));
-        let has_stopped = spec.repeats.zip(error.silence).is_some_and(|(every, silence)| silence > every)
+        let applies = spec.when.iter().all(|mark| self.has(mark))
+            && !spec.unless.iter().any(|mark| self.has(mark));
+        let has_stopped = spec
+            .repeats
+            .zip(error.silence)
+            .is_some_and(|(every, silence)| silence > every)
             || spec.last.is_some_and(|lines| error.lines_after >= lines);
         if !applies || has_stopped || spec.until.iter().any(|mark| self.follows(mark, error)) {
             return ErrorState::Resolved;
@@ -128,9 +152,18 @@ impl<'a> Progress<'a> {
     /// Whether an error still counts although its stage is passed. Some faults strike after the
     /// launch, or leave the node Ready. Their signatures name, in `until`, the later mark that ends
     /// them.
-    fn outlives_stage(&self, signature: &Signature, stage: Stage, error: &SignatureMatches) -> bool {
-        let only_before_ready = self.matches("ready").any(|ready| ready.first.is_after(error.last));
-        !signature.spec.until.is_empty() && !matches!(stage, Stage::Boot | Stage::Kubelet) && !only_before_ready
+    fn outlives_stage(
+        &self,
+        signature: &Signature,
+        stage: Stage,
+        error: &SignatureMatches,
+    ) -> bool {
+        let only_before_ready = self
+            .matches("ready")
+            .any(|ready| ready.first.is_after(error.last));
+        !signature.spec.until.is_empty()
+            && !matches!(stage, Stage::Boot | Stage::Kubelet)
+            && !only_before_ready
     }
 
     pub fn timeline(&self) -> Vec<TimelineEntry> {
@@ -142,7 +175,10 @@ impl<'a> Progress<'a> {
             }
             Some(TimelineEntry {
                 milestone: *milestone,
-                time: reported.copied().flatten().or(line.and_then(|line| line.time)),
+                time: reported
+                    .copied()
+                    .flatten()
+                    .or(line.and_then(|line| line.time)),
                 text: line.map(|line| line.text.clone()).unwrap_or_default(),
             })
         };
@@ -150,13 +186,19 @@ impl<'a> Progress<'a> {
     }
 
     fn first(&self, mark: &str) -> Option<&'a SignatureMatches> {
-        let seen = self.marks.iter().filter(|(name, _)| *name == mark).map(|(_, seen)| *seen);
+        let seen = self
+            .marks
+            .iter()
+            .filter(|(name, _)| *name == mark)
+            .map(|(_, seen)| *seen);
         seen.reduce(|a, b| if a.first.is_after(b.first) { b } else { a })
     }
 
     /// Returns the seconds from the first milestone that has a time to the last.
     pub fn duration(&self) -> Option<i64> {
-        let mut clocks = MILESTONES.iter().filter_map(|(_, name)| self.first(name)?.first.clock);
+        let mut clocks = MILESTONES
+            .iter()
+            .filter_map(|(_, name)| self.first(name)?.first.clock);
         let start = clocks.next()?;
         clocks.map(|clock| clock.seconds_after(start)).max()
     }

@@ -55,17 +55,21 @@ impl FileFormat {
             [b'P', b'K', 3, 4, ..] | [b'P', b'K', 5, 6, ..] => Self::Zip,
             _ if head.starts_with(b"ElfFile\0") => Self::EventLog,
             _ if head.get(257..262) == Some(b"ustar") => Self::Tar,
-            _ if head.starts_with(b"LPKSHHRH") => {
-                Self::Other("it is a binary journal; export it with `journalctl --file FILE -o json`")
-            }
+            _ if head.starts_with(b"LPKSHHRH") => Self::Other(
+                "it is a binary journal; export it with `journalctl --file FILE -o json`",
+            ),
             [0x28, 0xb5, 0x2f, 0xfd, ..]
             | [0xfd, b'7', b'z', ..]
             | [b'7', b'z', 0xbc, ..]
-            | [b'B', b'Z', b'h', _, b'1', ..] => Self::Other("only gzip, tar and zip are unpacked; unpack it first"),
+            | [b'B', b'Z', b'h', _, b'1', ..] => {
+                Self::Other("only gzip, tar and zip are unpacked; unpack it first")
+            }
             [0x89, b'P', b'N', b'G', ..]
             | [0xff, 0xd8, 0xff, ..]
             | [0x7f, b'E', b'L', b'F', ..]
-            | [b'%', b'P', b'D', b'F', ..] => Self::Other("it is a picture, a document or a program, and no log"),
+            | [b'%', b'P', b'D', b'F', ..] => {
+                Self::Other("it is a picture, a document or a program, and no log")
+            }
             _ => Self::Text,
         }
     }
@@ -84,7 +88,11 @@ impl Evidence {
     }
 
     /// Works like [`read`](Self::read), and also takes a zip of any size.
-    pub fn read_seekable(&mut self, name: &str, mut file: impl Read + Seek) -> Result<(), ReadError> {
+    pub fn read_seekable(
+        &mut self,
+        name: &str,
+        mut file: impl Read + Seek,
+    ) -> Result<(), ReadError> {
         Unpacker::run(self, name, |unpacker| {
             let (head, ended) = head(&mut file);
             ended?;
@@ -111,30 +119,57 @@ impl Unpacker<'_> {
         name: &str,
         work: impl FnOnce(&mut Unpacker) -> io::Result<()>,
     ) -> Result<(), ReadError> {
-        let mut unpacker = Unpacker { evidence, unpacked: &Cell::new(0), files: 0, failed: None };
-        work(&mut unpacker).map_err(|problem| ReadError { name: name.to_owned(), problem })?;
+        let mut unpacker = Unpacker {
+            evidence,
+            unpacked: &Cell::new(0),
+            files: 0,
+            failed: None,
+        };
+        work(&mut unpacker).map_err(|problem| ReadError {
+            name: name.to_owned(),
+            problem,
+        })?;
         unpacker.failed.map_or(Ok(()), Err)
     }
 
     fn any(&mut self, name: &str, reader: &mut dyn Read, layers: usize) -> io::Result<()> {
         if layers > MAX_LAYERS {
-            return Err(io::Error::other(format!("archives are nested more than {MAX_LAYERS} deep")));
+            return Err(io::Error::other(format!(
+                "archives are nested more than {MAX_LAYERS} deep"
+            )));
         }
         let (head, ended) = head(reader);
-        let read = self.known(FileFormat::of(&head), name, &mut Cursor::new(head).chain(reader), layers);
+        let read = self.known(
+            FileFormat::of(&head),
+            name,
+            &mut Cursor::new(head).chain(reader),
+            layers,
+        );
         ended.and(read)
     }
 
-    fn known(&mut self, format: FileFormat, name: &str, reader: &mut dyn Read, layers: usize) -> io::Result<()> {
+    fn known(
+        &mut self,
+        format: FileFormat,
+        name: &str,
+        reader: &mut dyn Read,
+        layers: usize,
+    ) -> io::Result<()> {
         match format {
-            FileFormat::Gzip => {
-                self.any(name, &mut CountingReader(MultiGzDecoder::new(reader), self.unpacked), layers + 1)
-            }
+            FileFormat::Gzip => self.any(
+                name,
+                &mut CountingReader(MultiGzDecoder::new(reader), self.unpacked),
+                layers + 1,
+            ),
             FileFormat::Tar => self.tar(name, reader, layers),
             FileFormat::Zip => self.zip(name, Cursor::new(held(reader)?), layers),
-            FileFormat::EventLog => event_log::read(&mut SourceScan::new(self.evidence, name), reader),
+            FileFormat::EventLog => {
+                event_log::read(&mut SourceScan::new(self.evidence, name), reader)
+            }
             FileFormat::Text if name.rsplit(['/', '\\']).next() == Some(FACTS_FILE) => {
-                self.evidence.facts.merge(&serde_json::from_slice::<Facts>(&held(reader)?)?);
+                self.evidence
+                    .facts
+                    .merge(&serde_json::from_slice::<Facts>(&held(reader)?)?);
                 Ok(())
             }
             FileFormat::Text => {
@@ -163,16 +198,30 @@ impl Unpacker<'_> {
             let entry = archive.by_index(index)?;
             if entry.is_file() {
                 let path = entry.name()?.replace('\\', "/");
-                self.member(name, &path, &mut CountingReader(entry, self.unpacked), layers)?;
+                self.member(
+                    name,
+                    &path,
+                    &mut CountingReader(entry, self.unpacked),
+                    layers,
+                )?;
             }
         }
         Ok(())
     }
 
-    fn member(&mut self, archive: &str, path: &str, reader: &mut dyn Read, layers: usize) -> io::Result<()> {
+    fn member(
+        &mut self,
+        archive: &str,
+        path: &str,
+        reader: &mut dyn Read,
+        layers: usize,
+    ) -> io::Result<()> {
         self.files += 1;
         if self.files > MAX_FILES {
-            return Err(io::Error::new(io::ErrorKind::QuotaExceeded, format!("it holds more than {MAX_FILES} files")));
+            return Err(io::Error::new(
+                io::ErrorKind::QuotaExceeded,
+                format!("it holds more than {MAX_FILES} files"),
+            ));
         }
         if is_skipped(path) {
             return Ok(());
@@ -200,7 +249,10 @@ fn head(reader: &mut dyn Read) -> (Vec<u8>, io::Result<()>) {
 fn held(reader: impl Read) -> io::Result<Vec<u8>> {
     let mut bytes = Vec::new();
     if reader.take(MAX_HELD + 1).read_to_end(&mut bytes)? as u64 > MAX_HELD {
-        return Err(io::Error::other(format!("it is over {} MiB; give it as a file of its own", MAX_HELD >> 20)));
+        return Err(io::Error::other(format!(
+            "it is over {} MiB; give it as a file of its own",
+            MAX_HELD >> 20
+        )));
     }
     Ok(bytes)
 }

@@ -14,7 +14,8 @@ use serde::Deserialize;
 use crate::{Cause, Stage, cause};
 
 pub static TABLE: LazyLock<SignatureTable> = LazyLock::new(|| {
-    SignatureTable::compile(include_str!("../data/signatures.yaml")).expect("data/signatures.yaml is valid")
+    SignatureTable::compile(include_str!("../data/signatures.yaml"))
+        .expect("data/signatures.yaml is valid")
 });
 
 /// How much a matching line says about the cause. A lower rank counts only when no higher one does.
@@ -96,7 +97,8 @@ pub struct SignatureTable {
     skipped: Vec<String>,
 }
 
-/// The buffers that [`SignatureTable::matches`] reuses from line to line, so that it does not allocate.
+/// The buffers that [`SignatureTable::matches`] reuses from line to line, so that it does not
+/// allocate.
 #[derive(Default)]
 pub struct MatchBuffers {
     line: u64,
@@ -120,7 +122,9 @@ impl Terms {
         self.numbers.insert(text.to_owned(), term);
         for item in alternatives(text) {
             let expanded = match item.strip_prefix('$') {
-                Some(name) => lists.get(name).ok_or_else(|| format!("there is no list {name}"))?,
+                Some(name) => lists
+                    .get(name)
+                    .ok_or_else(|| format!("there is no list {name}"))?,
                 None => item,
             };
             for spelling in alternatives(expanded).flat_map(spellings) {
@@ -142,34 +146,70 @@ fn alternatives(text: &str) -> impl Iterator<Item = &str> {
 /// JSON, CSV or XML.
 fn spellings(phrase: &str) -> [String; 6] {
     let phrase = phrase.to_lowercase();
-    let xml = phrase.replace('<', "&lt;").replace('>', "&gt;").replace('"', "&quot;");
-    let [go, json, csv, go_in_csv] = [r#"\""#, r#"\\\""#, r#""""#, r#"\"""#].map(|quote| phrase.replace('"', quote));
+    let xml = phrase
+        .replace('<', "&lt;")
+        .replace('>', "&gt;")
+        .replace('"', "&quot;");
+    let [go, json, csv, go_in_csv] =
+        [r#"\""#, r#"\\\""#, r#""""#, r#"\"""#].map(|quote| phrase.replace('"', quote));
     [phrase, go, json, csv, go_in_csv, xml]
 }
 
 impl Signature {
-    fn compile(spec: SignatureSpec, terms: &mut Terms, lists: &HashMap<String, String>) -> Result<Self, String> {
-        let mut numbers = |texts: &[String]| texts.iter().map(|text| terms.add(text, lists)).collect::<Result<_, _>>();
+    fn compile(
+        spec: SignatureSpec,
+        terms: &mut Terms,
+        lists: &HashMap<String, String>,
+    ) -> Result<Self, String> {
+        let mut numbers = |texts: &[String]| {
+            texts
+                .iter()
+                .map(|text| terms.add(text, lists))
+                .collect::<Result<_, _>>()
+        };
         let has = numbers(&spec.has)?;
         let not = numbers(&spec.not)?;
-        let causes = spec.causes.iter().map(|id| cause(id).ok_or_else(|| format!("there is no cause {id}")));
+        let causes = spec
+            .causes
+            .iter()
+            .map(|id| cause(id).ok_or_else(|| format!("there is no cause {id}")));
         let causes: Vec<_> = causes.collect::<Result<_, _>>()?;
         let stage = spec.stage.or(causes.first().map(|cause| cause.stage));
         if stage.is_some() == spec.mark.is_some() || spec.has.is_empty() == spec.file.is_none() {
-            return Err(format!("{spec:?} needs one of mark, causes and stage, and one of has and file"));
+            return Err(format!(
+                "{spec:?} needs one of mark, causes and stage, and one of has and file"
+            ));
         }
-        let regex = spec.regex.as_ref().map(|regex| RegexBuilder::new(regex).unicode(false).build());
-        Ok(Self { causes, stage, has, not, regex: regex.transpose().map_err(|error| error.to_string())?, spec })
+        let regex = spec
+            .regex
+            .as_ref()
+            .map(|regex| RegexBuilder::new(regex).unicode(false).build());
+        Ok(Self {
+            causes,
+            stage,
+            has,
+            not,
+            regex: regex.transpose().map_err(|error| error.to_string())?,
+            spec,
+        })
     }
 }
 
 impl SignatureTable {
     fn compile(yaml: &str) -> Result<Self, String> {
-        let SignatureFile { lists, noise, skipped, progress, failures } =
-            serde_saphyr::from_str(yaml).map_err(|error| error.to_string())?;
+        let SignatureFile {
+            lists,
+            noise,
+            skipped,
+            progress,
+            failures,
+        } = serde_saphyr::from_str(yaml).map_err(|error| error.to_string())?;
         let mut terms = Terms::default();
         let noise = terms.add(&noise, &lists)?;
-        let signatures = progress.into_iter().chain(failures).map(|spec| Signature::compile(spec, &mut terms, &lists));
+        let signatures = progress
+            .into_iter()
+            .chain(failures)
+            .map(|spec| Signature::compile(spec, &mut terms, &lists));
         let signatures: Vec<Signature> = signatures.collect::<Result<_, _>>()?;
         check_marks(&signatures)?;
         let mut signatures_of_term = vec![Vec::new(); terms.numbers.len()];
@@ -180,17 +220,36 @@ impl SignatureTable {
         }
         let (phrases, terms_of_phrase): (Vec<_>, Vec<_>) = terms.of_phrase.into_iter().unzip();
         let mut builder = AhoCorasick::builder();
-        let phrases = builder.ascii_case_insensitive(true).kind(Some(AhoCorasickKind::DFA)).build(phrases);
+        let phrases = builder
+            .ascii_case_insensitive(true)
+            .kind(Some(AhoCorasickKind::DFA))
+            .build(phrases);
         let phrases = phrases.map_err(|error| error.to_string())?;
         let skipped = alternatives(&skipped).map(str::to_owned).collect();
-        Ok(Self { signatures, phrases, terms_of_phrase, signatures_of_term, noise, skipped })
+        Ok(Self {
+            signatures,
+            phrases,
+            terms_of_phrase,
+            signatures_of_term,
+            noise,
+            skipped,
+        })
     }
 
     /// Calls `found` with the index and offset of each signature of progress in the line, and of
     /// the first signature of failure. A signature with `when` may turn out not to count, so the
     /// search goes on after it.
-    pub fn matches(&self, line: &[u8], scratch: &mut MatchBuffers, mut found: impl FnMut(usize, usize)) {
-        let MatchBuffers { line: now, seen, candidates } = scratch;
+    pub fn matches(
+        &self,
+        line: &[u8],
+        scratch: &mut MatchBuffers,
+        mut found: impl FnMut(usize, usize),
+    ) {
+        let MatchBuffers {
+            line: now,
+            seen,
+            candidates,
+        } = scratch;
         *now += 1;
         seen.resize(self.signatures_of_term.len(), (0, 0));
         candidates.clear();
@@ -210,7 +269,12 @@ impl SignatureTable {
         for &number in candidates.iter() {
             let signature = &self.signatures[number];
             let fits = signature.has.iter().all(present) && !signature.not.iter().any(present);
-            if fits && signature.regex.as_ref().is_none_or(|regex| regex.is_match(line)) {
+            if fits
+                && signature
+                    .regex
+                    .as_ref()
+                    .is_none_or(|regex| regex.is_match(line))
+            {
                 found(number, seen[signature.has[0]].1);
                 if signature.stage.is_some() && signature.spec.when.is_empty() {
                     break;
@@ -226,10 +290,16 @@ impl SignatureTable {
 }
 
 fn check_marks(signatures: &[Signature]) -> Result<(), String> {
-    let is_set = |mark: &&String| signatures.iter().any(|signature| signature.spec.mark.as_ref() == Some(mark));
-    let mut used =
-        signatures.iter().flat_map(|Signature { spec, .. }| spec.when.iter().chain(&spec.unless).chain(&spec.until));
-    used.find(|mark| !is_set(mark)).map_or(Ok(()), |mark| Err(format!("nothing sets the mark {mark}")))
+    let is_set = |mark: &&String| {
+        signatures
+            .iter()
+            .any(|signature| signature.spec.mark.as_ref() == Some(mark))
+    };
+    let mut used = signatures
+        .iter()
+        .flat_map(|Signature { spec, .. }| spec.when.iter().chain(&spec.unless).chain(&spec.until));
+    used.find(|mark| !is_set(mark))
+        .map_or(Ok(()), |mark| Err(format!("nothing sets the mark {mark}")))
 }
 
 #[cfg(test)]
@@ -239,13 +309,18 @@ mod tests {
     #[test]
     fn a_mistake_in_the_table_is_named() {
         let error = |signature: &str| {
-            let yaml = format!("{{lists: {{}}, noise: a, skipped: b, progress: [], failures: [{signature}]}}");
+            let yaml = format!(
+                "{{lists: {{}}, noise: a, skipped: b, progress: [], failures: [{signature}]}}"
+            );
             SignatureTable::compile(&yaml).err().unwrap_or_default()
         };
         assert_eq!(error("{causes: [A1], has: [x]}"), "");
         assert_eq!(error("{causes: [Z1], has: [x]}"), "there is no cause Z1");
         assert_eq!(error("{causes: [A1], has: [$x]}"), "there is no list x");
-        assert_eq!(error("{causes: [A1], has: [x], until: [dawn]}"), "nothing sets the mark dawn");
+        assert_eq!(
+            error("{causes: [A1], has: [x], until: [dawn]}"),
+            "nothing sets the mark dawn"
+        );
         assert!(error("{has: [x]}").contains("needs one of mark, causes and stage"));
     }
 }

@@ -25,18 +25,42 @@ impl ObjectQuery {
     pub(super) const CNI_ACCOUNT: Self = Self::one("ServiceAccount", "serviceaccounts", "aws-node");
     pub(super) const DAEMON_SETS: Self = Self::every("apps", "DaemonSet", "daemonsets");
     pub(super) const WEBHOOKS: [Self; 2] = [
-        Self::every(ADMISSION, "MutatingWebhookConfiguration", "mutatingwebhookconfigurations"),
-        Self::every(ADMISSION, "ValidatingWebhookConfiguration", "validatingwebhookconfigurations"),
+        Self::every(
+            ADMISSION,
+            "MutatingWebhookConfiguration",
+            "mutatingwebhookconfigurations",
+        ),
+        Self::every(
+            ADMISSION,
+            "ValidatingWebhookConfiguration",
+            "validatingwebhookconfigurations",
+        ),
     ];
-    pub const ALL: [Self; 6] =
-        [Self::AWS_AUTH, Self::CNI_CONFIG, Self::CNI_ACCOUNT, Self::DAEMON_SETS, Self::WEBHOOKS[0], Self::WEBHOOKS[1]];
+    pub const ALL: [Self; 6] = [
+        Self::AWS_AUTH,
+        Self::CNI_CONFIG,
+        Self::CNI_ACCOUNT,
+        Self::DAEMON_SETS,
+        Self::WEBHOOKS[0],
+        Self::WEBHOOKS[1],
+    ];
 
     const fn one(kind: &'static str, plural: &'static str, name: &'static str) -> Self {
-        Self { group: "", kind, plural, only: Some((SYSTEM, name)) }
+        Self {
+            group: "",
+            kind,
+            plural,
+            only: Some((SYSTEM, name)),
+        }
     }
 
     const fn every(group: &'static str, kind: &'static str, plural: &'static str) -> Self {
-        Self { group, kind, plural, only: None }
+        Self {
+            group,
+            kind,
+            plural,
+            only: None,
+        }
     }
 
     /// Whether the object is one that this query lists. An object without a namespace matches,
@@ -44,7 +68,10 @@ impl ObjectQuery {
     pub fn holds(&self, object: &Value) -> bool {
         let metadata = &object["metadata"];
         let is_the_one = |(namespace, name): (&str, &str)| {
-            metadata["name"] == name && metadata["namespace"].as_str().is_none_or(|own| own == namespace)
+            metadata["name"] == name
+                && metadata["namespace"]
+                    .as_str()
+                    .is_none_or(|own| own == namespace)
         };
         object["kind"] == self.kind && self.only.is_none_or(is_the_one)
     }
@@ -70,10 +97,21 @@ pub struct ClusterFacts {
 impl ClusterFacts {
     pub fn from_files(objects: &[Value]) -> Self {
         let pick = |query: ObjectQuery| {
-            let found: Vec<_> = objects.iter().filter(|object| query.holds(object)).cloned().collect();
-            if found.is_empty() { None } else { Some((query, Ok(found))) }
+            let found: Vec<_> = objects
+                .iter()
+                .filter(|object| query.holds(object))
+                .cloned()
+                .collect();
+            if found.is_empty() {
+                None
+            } else {
+                Some((query, Ok(found)))
+            }
         };
-        Self { listed: ObjectQuery::ALL.into_iter().filter_map(pick).collect(), partial: true }
+        Self {
+            listed: ObjectQuery::ALL.into_iter().filter_map(pick).collect(),
+            partial: true,
+        }
     }
 
     pub fn insert(&mut self, query: ObjectQuery, objects: Fact<Vec<Value>>) {
@@ -82,7 +120,10 @@ impl ClusterFacts {
 
     pub(super) fn all(&self, query: ObjectQuery) -> Fact<&[Value]> {
         let absent = || match query.only {
-            Some((namespace, name)) => UnknownFact::new(format!("the input has no {} {namespace}/{name}", query.kind)),
+            Some((namespace, name)) => UnknownFact::new(format!(
+                "the input has no {} {namespace}/{name}",
+                query.kind
+            )),
             None => UnknownFact::new(format!("the input has no {}", query.kind)),
         };
         Ok(self.listed.get(&query).ok_or_else(absent)?.as_ref()?)
@@ -95,6 +136,10 @@ impl ClusterFacts {
     /// Fails if the input is partial. A check calls this before it draws a conclusion from the
     /// absence of `what`.
     pub(super) fn require_complete(&self, what: &str) -> Fact<()> {
-        if self.partial { Err(UnknownFact::new(format!("the input has no {what}"))) } else { Ok(()) }
+        if self.partial {
+            Err(UnknownFact::new(format!("the input has no {what}")))
+        } else {
+            Ok(())
+        }
     }
 }

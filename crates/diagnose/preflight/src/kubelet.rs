@@ -5,7 +5,9 @@ use std::sync::LazyLock;
 use joiner_model::{InstanceType, NodePool, keys, quantity};
 use regex::Regex;
 
-use crate::outcome::{CheckOutcome, DOES_NOT_APPLY, downgraded, failed, listed, passed, warning, worst};
+use crate::outcome::{
+    CheckOutcome, DOES_NOT_APPLY, downgraded, failed, listed, passed, warning, worst,
+};
 use crate::parsed_user_data::{ParsedUserData, is_computed};
 use crate::{CheckContext, Fact, UnknownFact};
 
@@ -16,17 +18,22 @@ const REMOVED_FLAGS: [(u32, &str); 9] = [
     (23, "seccomp-profile-root"),
     (
         24,
-        "network-plugin network-plugin-mtu cni-conf-dir cni-bin-dir cni-cache-dir docker-endpoint dynamic-config-dir
+        "network-plugin network-plugin-mtu cni-conf-dir cni-bin-dir cni-cache-dir docker-endpoint \
+         dynamic-config-dir
         image-pull-progress-deadline experimental-dockershim-root-directory non-masquerade-cidr",
     ),
     (
         26,
-        "logtostderr alsologtostderr log-dir log-file log-file-max-size add-dir-header one-output skip-headers
+        "logtostderr alsologtostderr log-dir log-file log-file-max-size add-dir-header one-output \
+         skip-headers
         skip-log-headers stderrthreshold log-backtrace-at",
     ),
     (27, "container-runtime master-service-namespace"),
     (30, "azure-container-registry-config"),
-    (31, "keep-terminated-pod-volumes iptables-drop-bit iptables-masquerade-bit"),
+    (
+        31,
+        "keep-terminated-pod-volumes iptables-drop-bit iptables-masquerade-bit",
+    ),
     (34, "cloud-config register-schedulable"),
     (35, "pod-infra-container-image"),
 ];
@@ -49,41 +56,75 @@ fn minor_in(text: &str) -> Option<u32> {
 /// Returns each AMI's Kubernetes minor version. Only the names of AWS's own AMIs are trusted,
 /// because a number in another name may be any version.
 fn image_minors<'a>(context: &'a CheckContext) -> impl Iterator<Item = (&'a str, u32)> {
-    let images = context.account.images.iter().flatten().flatten().filter(|image| image.from_amazon);
+    let images = context
+        .account
+        .images
+        .iter()
+        .flatten()
+        .flatten()
+        .filter(|image| image.from_amazon);
     images.filter_map(|image| Some((image.id.as_str(), minor_in(&image.name)?)))
 }
 
 fn understood<'a>(context: &'a CheckContext) -> Fact<&'a ParsedUserData> {
     let parsed = context.parsed.as_ref()?;
-    parsed
-        .joins_as
-        .map(|_| parsed)
-        .ok_or_else(|| UnknownFact::new("the user data starts the kubelet in a way that is not read"))
+    parsed.joins_as.map(|_| parsed).ok_or_else(|| {
+        UnknownFact::new("the user data starts the kubelet in a way that is not read")
+    })
 }
 
 pub(super) fn labels(context: &CheckContext) -> Fact<CheckOutcome> {
-    let refused: Vec<_> = understood(context)?.labels.iter().filter(|key| is_refused(key)).collect();
+    let refused: Vec<_> = understood(context)?
+        .labels
+        .iter()
+        .filter(|key| is_refused(key))
+        .collect();
     if refused.is_empty() {
         return passed("the kubelet may set all of its labels");
     }
-    let message = format!("a kubelet may not label its own node with {}", listed(refused));
-    failed("K1", message, "move the label from the user data to the NodePool's template")
+    let message = format!(
+        "a kubelet may not label its own node with {}",
+        listed(refused)
+    );
+    failed(
+        "K1",
+        message,
+        "move the label from the user data to the NodePool's template",
+    )
 }
 
 fn is_refused(key: &str) -> bool {
-    let Some((domain, _)) = key.split_once('/') else { return false };
+    let Some((domain, _)) = key.split_once('/') else {
+        return false;
+    };
     let under = |parent: &str| domain == parent || domain.ends_with(&format!(".{parent}"));
-    let well_known = [keys::HOSTNAME, keys::ARCH, keys::OS, keys::ZONE, keys::REGION, keys::INSTANCE_TYPE];
+    let well_known = [
+        keys::HOSTNAME,
+        keys::ARCH,
+        keys::OS,
+        keys::ZONE,
+        keys::REGION,
+        keys::INSTANCE_TYPE,
+    ];
     let is_its_own = under("kubelet.kubernetes.io") || under("node.kubernetes.io");
-    (under("kubernetes.io") || under("k8s.io")) && !is_its_own && !well_known.contains(&keys::canonical(key))
+    (under("kubernetes.io") || under("k8s.io"))
+        && !is_its_own
+        && !well_known.contains(&keys::canonical(key))
 }
 
 pub(super) fn flags(context: &CheckContext) -> Fact<CheckOutcome> {
     let parsed = understood(context)?;
-    let minor = image_minors(context).map(|(_, minor)| minor).max().or_else(|| control_plane_minor(context));
+    let minor = image_minors(context)
+        .map(|(_, minor)| minor)
+        .max()
+        .or_else(|| control_plane_minor(context));
     let check = |(name, _): &(String, String)| {
-        let removed = REMOVED_FLAGS.iter().find(|(_, names)| names.split_whitespace().any(|it| it == name));
-        let Some((since, _)) = removed else { return DOES_NOT_APPLY };
+        let removed = REMOVED_FLAGS
+            .iter()
+            .find(|(_, names)| names.split_whitespace().any(|it| it == name));
+        let Some((since, _)) = removed else {
+            return DOES_NOT_APPLY;
+        };
         let message = format!("the kubelet has no flag --{name} since 1.{since}");
         let outcome = failed("K2", message, "remove it from spec.userData");
         match minor {
@@ -92,39 +133,75 @@ pub(super) fn flags(context: &CheckContext) -> Fact<CheckOutcome> {
             None => downgraded(outcome, ", and the kubelet's version is not known"),
         }
     };
-    worst(parsed.flags.iter().map(check).chain([passed("the kubelet is given no flag that was removed")]))
+    worst(
+        parsed
+            .flags
+            .iter()
+            .map(check)
+            .chain([passed("the kubelet is given no flag that was removed")]),
+    )
 }
 
 pub(super) fn reservations(context: &CheckContext) -> Fact<CheckOutcome> {
     let parsed = understood(context)?;
     let subject = &context.facts.subject;
-    let is_allowed = |instance_type: &&InstanceType| subject.pools.iter().any(|pool| allows(pool, instance_type));
+    let is_allowed = |instance_type: &&InstanceType| {
+        subject.pools.iter().any(|pool| allows(pool, instance_type))
+    };
     let allowed: Vec<_> = subject.types.iter().filter(is_allowed).collect();
     let check = |resource: &str| {
-        let amounts = parsed.reserved.iter().filter(|((_, name), amount)| name == resource && !is_computed(amount));
-        let Ok(amounts) = amounts.map(|(_, amount)| quantity::parse(resource, amount)).collect::<Result<Vec<_>, _>>()
+        let amounts = parsed
+            .reserved
+            .iter()
+            .filter(|((_, name), amount)| name == resource && !is_computed(amount));
+        let Ok(amounts) = amounts
+            .map(|(_, amount)| quantity::parse(resource, amount))
+            .collect::<Result<Vec<_>, _>>()
         else {
-            return failed("K3", format!("a reservation of {resource} is not a quantity"), "mend it in spec.userData");
+            return failed(
+                "K3",
+                format!("a reservation of {resource} is not a quantity"),
+                "mend it in spec.userData",
+            );
         };
         let reserved = amounts.into_iter().fold(0, i64::saturating_add);
-        let small: Vec<_> =
-            allowed.iter().filter(|instance_type| instance_type.capacity.get(resource) < reserved).collect();
+        let small: Vec<_> = allowed
+            .iter()
+            .filter(|instance_type| instance_type.capacity.get(resource) < reserved)
+            .collect();
         // The planner never launches a type on which the class's own settings leave nothing
         // allocatable.
-        let bought: Vec<_> = small.iter().filter(|instance_type| instance_type.allocatable.get(resource) > 0).collect();
-        let message =
-            |types| format!("{} of {resource} is reserved, more than {types}", quantity::format(resource, reserved));
-        let fix = "lower the reservations, or set them in spec.kubelet, where the planner sees them";
+        let bought: Vec<_> = small
+            .iter()
+            .filter(|instance_type| instance_type.allocatable.get(resource) > 0)
+            .collect();
+        let message = |types| {
+            format!(
+                "{} of {resource} is reserved, more than {types}",
+                quantity::format(resource, reserved)
+            )
+        };
+        let fix =
+            "lower the reservations, or set them in spec.kubelet, where the planner sees them";
         if !small.is_empty() && small.len() == allowed.len() {
-            failed("K3", message("any instance type of the pools has".to_owned()), fix)
+            failed(
+                "K3",
+                message("any instance type of the pools has".to_owned()),
+                fix,
+            )
         } else if !bought.is_empty() {
             warning(
                 "K3",
-                message(format!("there is on {}", listed(bought.iter().map(|instance_type| &instance_type.name)))),
+                message(format!(
+                    "there is on {}",
+                    listed(bought.iter().map(|instance_type| &instance_type.name))
+                )),
                 fix,
             )
         } else if reserved > 0 && allowed.is_empty() {
-            Err(UnknownFact::new("no pool allows an instance type of this class"))
+            Err(UnknownFact::new(
+                "no pool allows an instance type of this class",
+            ))
         } else {
             passed("the reservations leave room on every type that would be bought")
         }
@@ -134,8 +211,13 @@ pub(super) fn reservations(context: &CheckContext) -> Fact<CheckOutcome> {
 
 /// Whether a NodePool's requirements allow an instance type. Zones and capacity types are ignored.
 fn allows(pool: &NodePool, instance_type: &InstanceType) -> bool {
-    let is_about_type = |key: &str| key.starts_with(keys::INSTANCE_PREFIX) || instance_type.labels.contains_key(key);
-    pool.template.requirements.iter().all(|rule| !is_about_type(&rule.key) || rule.matches(&instance_type.labels))
+    let is_about_type = |key: &str| {
+        key.starts_with(keys::INSTANCE_PREFIX) || instance_type.labels.contains_key(key)
+    };
+    pool.template
+        .requirements
+        .iter()
+        .all(|rule| !is_about_type(&rule.key) || rule.matches(&instance_type.labels))
 }
 
 pub(super) fn version(context: &CheckContext) -> Fact<CheckOutcome> {
@@ -143,8 +225,8 @@ pub(super) fn version(context: &CheckContext) -> Fact<CheckOutcome> {
         return DOES_NOT_APPLY;
     }
     context.account.images.as_ref()?;
-    let server =
-        control_plane_minor(context).ok_or_else(|| UnknownFact::new("the control plane's version is not known"))?;
+    let server = control_plane_minor(context)
+        .ok_or_else(|| UnknownFact::new("the control plane's version is not known"))?;
     let check = |(id, minor): (&str, u32)| {
         let message = format!("{id} has kubelet 1.{minor}, and the control plane runs 1.{server}");
         match server.checked_sub(minor) {

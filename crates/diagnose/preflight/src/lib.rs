@@ -48,11 +48,17 @@ pub struct UnknownFact {
 
 impl UnknownFact {
     pub fn new(reason: impl Into<String>) -> Self {
-        Self { reason: reason.into(), permission: None }
+        Self {
+            reason: reason.into(),
+            permission: None,
+        }
     }
 
     pub fn denied(permission: &str) -> Self {
-        Self { reason: format!("not allowed to {permission}"), permission: Some(permission.to_owned()) }
+        Self {
+            reason: format!("not allowed to {permission}"),
+            permission: Some(permission.to_owned()),
+        }
     }
 }
 
@@ -94,7 +100,11 @@ struct CheckContext<'a> {
 }
 
 /// A check's name, the ids of the causes that it looks for, and its function.
-type Check = (&'static str, &'static [&'static str], fn(&CheckContext) -> Fact<CheckOutcome>);
+type Check = (
+    &'static str,
+    &'static [&'static str],
+    fn(&CheckContext) -> Fact<CheckOutcome>,
+);
 
 /// The name of the check of Bottlerocket's settings, which `joiner migrate check` reports too.
 pub const BOTTLEROCKET_SETTINGS_CHECK: &str = "bottlerocket-settings";
@@ -110,7 +120,11 @@ const CHECKS: &[Check] = &[
     ("spot-role", &["L4"], launch::spot_role),
     ("dry-runs", &["L5"], launch::dry_runs),
     ("instance-metadata", &["L12"], launch::instance_metadata),
-    ("user-data", &["L11", "B1", "B2", "B6", "W1"], user_data::format),
+    (
+        "user-data",
+        &["L11", "B1", "B2", "B6", "W1"],
+        user_data::format,
+    ),
     ("cluster-settings", &["B3"], user_data::cluster_settings),
     (BOTTLEROCKET_SETTINGS_CHECK, &["B7"], bottlerocket::settings),
     ("boot-script", &[], user_data::script),
@@ -126,7 +140,11 @@ const CHECKS: &[Check] = &[
     ("vpc-dns", &["A7"], vpc::dns),
     ("ec2-path", &["B4"], reachability::ec2),
     ("api-path", &["K5"], reachability::api_server),
-    ("node-access", &["A1", "A2", "A3", "A8", "W6"], access::node_access),
+    (
+        "node-access",
+        &["A1", "A2", "A3", "A8", "W6"],
+        access::node_access,
+    ),
     ("ecr-path", &["R1"], reachability::registry),
     ("image-pull", &["R2"], role::image_pull),
     ("cni", &["R1"], addons::cni),
@@ -148,14 +166,34 @@ pub fn check_names() -> impl Iterator<Item = &'static str> {
 pub fn check_class(facts: &ClassFacts) -> Vec<CheckResult> {
     // The annotation that adds the boot log shipper is dropped, so that the checks judge only what
     // the user wrote.
-    let plain = NodeClass { annotations: Default::default(), ..NodeClass::clone(&facts.subject.class) };
-    let rendered = user_data::render(facts, &plain, facts.cluster_settings.cluster_name.as_deref().unwrap_or("$name"));
+    let plain = NodeClass {
+        annotations: Default::default(),
+        ..NodeClass::clone(&facts.subject.class)
+    };
+    let rendered = user_data::render(
+        facts,
+        &plain,
+        facts
+            .cluster_settings
+            .cluster_name
+            .as_deref()
+            .unwrap_or("$name"),
+    );
     let parsed = match &rendered {
         Ok(text) => Ok(ParsedUserData::read(text)),
         Err(_) => Err(UnknownFact::new("the user data cannot be made")),
     };
-    let context = CheckContext { facts, class: &facts.subject.class, account: &facts.account, rendered, parsed };
-    CHECKS.iter().filter_map(|(name, causes, check)| outcome::result(name, causes, check(&context))).collect()
+    let context = CheckContext {
+        facts,
+        class: &facts.subject.class,
+        account: &facts.account,
+        rendered,
+        parsed,
+    };
+    CHECKS
+        .iter()
+        .filter_map(|(name, causes, check)| outcome::result(name, causes, check(&context)))
+        .collect()
 }
 
 impl CheckContext<'_> {
@@ -171,9 +209,15 @@ impl CheckContext<'_> {
     /// them an endpoint.
     fn expects_eks(&self) -> bool {
         let configured = self.facts.cluster_settings.endpoint.as_deref();
-        let written = self.parsed.as_ref().ok().and_then(|parsed| parsed.endpoint.as_deref());
+        let written = self
+            .parsed
+            .as_ref()
+            .ok()
+            .and_then(|parsed| parsed.endpoint.as_deref());
         match written.or(configured) {
-            Some(endpoint) => [".eks.amazonaws.com", ".api.aws"].iter().any(|domain| endpoint.contains(domain)),
+            Some(endpoint) => [".eks.amazonaws.com", ".api.aws"]
+                .iter()
+                .any(|domain| endpoint.contains(domain)),
             None => self.class.family() != joiner_model::ImageFamily::Custom,
         }
     }
@@ -181,7 +225,10 @@ impl CheckContext<'_> {
     fn is_windows(&self) -> bool {
         match user_data::systems(self).first() {
             Some((system, _)) => *system == parsed_user_data::NodeOs::Windows,
-            None => self.parsed.as_ref().is_ok_and(|parsed| parsed.is_powershell),
+            None => self
+                .parsed
+                .as_ref()
+                .is_ok_and(|parsed| parsed.is_powershell),
         }
     }
 

@@ -9,7 +9,12 @@ const MAX_LISTED: usize = 5;
 /// What a check found. A problem is a failure or a warning, with the id of its cause if it has one.
 #[derive(Debug, Clone)]
 pub(super) enum CheckOutcome {
-    Problem { status: CheckStatus, cause: Option<&'static str>, message: String, fix: String },
+    Problem {
+        status: CheckStatus,
+        cause: Option<&'static str>,
+        message: String,
+        fix: String,
+    },
     Passed(String),
     DoesNotApply,
 }
@@ -45,9 +50,17 @@ pub(super) fn warning(
 /// the failure.
 pub(super) fn downgraded(outcome: Fact<CheckOutcome>, unless: &str) -> Fact<CheckOutcome> {
     match outcome? {
-        CheckOutcome::Problem { status: CheckStatus::Failed, cause, message, fix } => {
-            Ok(CheckOutcome::Problem { status: CheckStatus::Warning, cause, message: message + unless, fix })
-        }
+        CheckOutcome::Problem {
+            status: CheckStatus::Failed,
+            cause,
+            message,
+            fix,
+        } => Ok(CheckOutcome::Problem {
+            status: CheckStatus::Warning,
+            cause,
+            message: message + unless,
+            fix,
+        }),
         other => Ok(other),
     }
 }
@@ -61,26 +74,58 @@ pub(super) fn worst(outcomes: impl IntoIterator<Item = Fact<CheckOutcome>>) -> F
         Ok(CheckOutcome::Passed(_)) => (CheckStatus::Passed, false),
         Ok(CheckOutcome::DoesNotApply) => (CheckStatus::Passed, true),
     };
-    outcomes.into_iter().min_by_key(severity).unwrap_or(DOES_NOT_APPLY)
+    outcomes
+        .into_iter()
+        .min_by_key(severity)
+        .unwrap_or(DOES_NOT_APPLY)
 }
 
 /// Turns an outcome into the check's result. Returns `None` if the check does not apply.
-pub(super) fn result(check: &'static str, causes: &[&'static str], outcome: Fact<CheckOutcome>) -> Option<CheckResult> {
-    let open = CheckResult { check, causes: causes.to_vec(), ..CheckResult::default() };
+pub(super) fn result(
+    check: &'static str,
+    causes: &[&'static str],
+    outcome: Fact<CheckOutcome>,
+) -> Option<CheckResult> {
+    let open = CheckResult {
+        check,
+        causes: causes.to_vec(),
+        ..CheckResult::default()
+    };
     Some(match outcome {
         Ok(CheckOutcome::DoesNotApply) => return None,
-        Ok(CheckOutcome::Passed(message)) => CheckResult { status: CheckStatus::Passed, message, ..open },
-        Ok(CheckOutcome::Problem { status, cause, message, fix }) => {
-            CheckResult { status, causes: Vec::from_iter(cause), message, fix: Some(fix), ..open }
-        }
-        Err(unknown) => CheckResult { message: unknown.reason, permission: unknown.permission, ..open },
+        Ok(CheckOutcome::Passed(message)) => CheckResult {
+            status: CheckStatus::Passed,
+            message,
+            ..open
+        },
+        Ok(CheckOutcome::Problem {
+            status,
+            cause,
+            message,
+            fix,
+        }) => CheckResult {
+            status,
+            causes: Vec::from_iter(cause),
+            message,
+            fix: Some(fix),
+            ..open
+        },
+        Err(unknown) => CheckResult {
+            message: unknown.reason,
+            permission: unknown.permission,
+            ..open
+        },
     })
 }
 
 /// Lists the first few items, and says how many more there are.
 pub(super) fn listed<T: AsRef<str>>(items: impl IntoIterator<Item = T>) -> String {
     let mut items = items.into_iter();
-    let first: Vec<_> = items.by_ref().take(MAX_LISTED).map(|item| item.as_ref().to_owned()).collect();
+    let first: Vec<_> = items
+        .by_ref()
+        .take(MAX_LISTED)
+        .map(|item| item.as_ref().to_owned())
+        .collect();
     match items.count() {
         0 => first.join(", "),
         more => format!("{} and {more} more", first.join(", ")),

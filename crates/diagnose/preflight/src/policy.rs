@@ -42,8 +42,15 @@ pub(super) struct IamRequest<'a> {
 
 impl RolePolicies {
     pub(super) fn allow(&self, action: &str, resource: Option<&str>) -> Tristate {
-        let request = IamRequest { action, resource, ..IamRequest::default() };
-        let bounded = self.boundary.as_ref().map_or(Tristate::Yes, |boundary| request.is_allowed_by([boundary]));
+        let request = IamRequest {
+            action,
+            resource,
+            ..IamRequest::default()
+        };
+        let bounded = self
+            .boundary
+            .as_ref()
+            .map_or(Tristate::Yes, |boundary| request.is_allowed_by([boundary]));
         request.is_allowed_by(&self.documents).min(bounded)
     }
 }
@@ -52,9 +59,15 @@ impl IamRequest<'_> {
     pub fn is_allowed_by<'a>(&self, documents: impl IntoIterator<Item = &'a Value>) -> Tristate {
         let mut allowed = Tristate::No;
         let mut denied = Tristate::No;
-        for statement in documents.into_iter().flat_map(|document| one_or_many(&document["Statement"])) {
+        for statement in documents
+            .into_iter()
+            .flat_map(|document| one_or_many(&document["Statement"]))
+        {
             let allows = statement["Effect"] == "Allow";
-            let conditions = match statement["Condition"].as_object().is_some_and(|all| !all.is_empty()) {
+            let conditions = match statement["Condition"]
+                .as_object()
+                .is_some_and(|all| !all.is_empty())
+            {
                 false => Tristate::Yes,
                 true if self.trusts_conditions => Tristate::of(allows),
                 true => Tristate::Maybe,
@@ -67,23 +80,35 @@ impl IamRequest<'_> {
 
     fn is_covered_by(&self, statement: &Value) -> Tristate {
         let action = self.action.to_lowercase();
-        let actions = element(statement, "Action", |pattern| Tristate::of(is_like(&pattern.to_lowercase(), &action)));
+        let actions = element(statement, "Action", |pattern| {
+            Tristate::of(is_like(&pattern.to_lowercase(), &action))
+        });
         let resources = element(statement, "Resource", |pattern| match self.resource {
             _ if pattern == "*" => Tristate::Yes,
             Some(arn) if !pattern.contains("${") => Tristate::of(is_like(pattern, arn)),
             _ => Tristate::Maybe,
         });
-        let principals =
-            element(statement, "Principal", |name| Tristate::of(name == "*" || self.principals.contains(&name)));
+        let principals = element(statement, "Principal", |name| {
+            Tristate::of(name == "*" || self.principals.contains(&name))
+        });
         actions.min(resources).min(principals)
     }
 }
 
-/// Whether the element `name`, or its `Not` form, covers a request. A statement that has neither does.
+/// Whether the element `name`, or its `Not` form, covers a request. A statement that has neither
+/// does.
 fn element(statement: &Value, name: &str, covers: impl Fn(&str) -> Tristate) -> Tristate {
     let any = |value: &Value| {
-        let lists: Vec<_> = value.as_object().map_or(vec![value], |by_kind| by_kind.values().collect());
-        lists.into_iter().flat_map(one_or_many).filter_map(Value::as_str).map(&covers).max().unwrap_or(Tristate::No)
+        let lists: Vec<_> = value
+            .as_object()
+            .map_or(vec![value], |by_kind| by_kind.values().collect());
+        lists
+            .into_iter()
+            .flat_map(one_or_many)
+            .filter_map(Value::as_str)
+            .map(&covers)
+            .max()
+            .unwrap_or(Tristate::No)
     };
     match (statement.get(name), statement.get(format!("Not{name}"))) {
         (Some(value), _) => any(value),
@@ -158,16 +183,47 @@ mod tests {
         let when = json!({"StringEquals": {"aws:SourceVpc": "vpc-1"}});
         for (statements, boundary, wanted) in [
             (all.clone(), None, Yes),
-            (json!([{"Effect": "Allow", "NotAction": "iam:*", "Resource": "arn:*"}]), None, Yes),
-            (json!([{"Effect": "Allow", "Action": "logs:*", "NotResource": "arn:group"}]), None, No),
-            (json!([{"Effect": "Allow", "Action": "logs:*", "Resource": "arn:${aws:userid}"}]), None, Maybe),
-            (json!([all, {"Effect": "Deny", "Action": "*", "Resource": "*"}]), None, No),
-            (json!([all, {"Effect": "Deny", "Action": "*", "Resource": "*", "Condition": when}]), None, Maybe),
-            (all.clone(), Some(json!({"Statement": {"Effect": "Allow", "Action": "s3:*", "Resource": "*"}})), No),
+            (
+                json!([{"Effect": "Allow", "NotAction": "iam:*", "Resource": "arn:*"}]),
+                None,
+                Yes,
+            ),
+            (
+                json!([{"Effect": "Allow", "Action": "logs:*", "NotResource": "arn:group"}]),
+                None,
+                No,
+            ),
+            (
+                json!([{"Effect": "Allow", "Action": "logs:*", "Resource": "arn:${aws:userid}"}]),
+                None,
+                Maybe,
+            ),
+            (
+                json!([all, {"Effect": "Deny", "Action": "*", "Resource": "*"}]),
+                None,
+                No,
+            ),
+            (
+                json!([all, {"Effect": "Deny", "Action": "*", "Resource": "*", "Condition": when}]),
+                None,
+                Maybe,
+            ),
+            (
+                all.clone(),
+                Some(json!({"Statement": {"Effect": "Allow", "Action": "s3:*", "Resource": "*"}})),
+                No,
+            ),
             (json!("nonsense"), None, No),
         ] {
-            let policies = RolePolicies { documents: vec![json!({"Statement": statements})], boundary };
-            assert_eq!(policies.allow("logs:PutLogEvents", Some("arn:group")), wanted, "{policies:?}");
+            let policies = RolePolicies {
+                documents: vec![json!({"Statement": statements})],
+                boundary,
+            };
+            assert_eq!(
+                policies.allow("logs:PutLogEvents", Some("arn:group")),
+                wanted,
+                "{policies:?}"
+            );
         }
     }
 }

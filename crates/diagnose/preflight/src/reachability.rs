@@ -11,15 +11,23 @@ const HTTPS: TrafficPort = TrafficPort::Tcp(443);
 
 pub(super) fn api_server(context: &CheckContext) -> Fact<CheckOutcome> {
     let Some(eks) = context.eks()? else {
-        return Err(UnknownFact::new("only the API server of an EKS cluster is traced"));
+        return Err(UnknownFact::new(
+            "only the API server of an EKS cluster is traced",
+        ));
     };
-    let fix = "open that path; with the cluster's private endpoint on, its own security group on the nodes is enough";
-    check(context, "K5", "the API server", fix, |subnet| to_api_server(context, eks, subnet))
+    let fix = "open that path; with the cluster's private endpoint on, its own security group on \
+               the nodes is enough";
+    check(context, "K5", "the API server", fix, |subnet| {
+        to_api_server(context, eks, subnet)
+    })
 }
 
 pub(super) fn ec2(context: &CheckContext) -> Fact<CheckOutcome> {
-    let fix = "give the subnet a route through a NAT gateway, or the VPC an endpoint for ec2 with private DNS";
-    check(context, "B4", "EC2's API", fix, |subnet| to_service(context, subnet, "ec2"))
+    let fix = "give the subnet a route through a NAT gateway, or the VPC an endpoint for ec2 with \
+               private DNS";
+    check(context, "B4", "EC2's API", fix, |subnet| {
+        to_service(context, subnet, "ec2")
+    })
 }
 
 /// Traces the path to ECR, where EKS keeps the images of the CNI and kube-proxy, and to S3, where
@@ -28,7 +36,8 @@ pub(super) fn registry(context: &CheckContext) -> Fact<CheckOutcome> {
     if matches!(context.eks(), Ok(None)) {
         return DOES_NOT_APPLY;
     }
-    let fix = "give the subnet a route through a NAT gateway, or the VPC endpoints for ecr.api, ecr.dkr and s3";
+    let fix = "give the subnet a route through a NAT gateway, or the VPC endpoints for ecr.api, \
+               ecr.dkr and s3";
     check(context, "R1", "ECR", fix, |subnet| {
         all(["ecr.api", "ecr.dkr", "s3"].map(|name| to_service(context, subnet, name)))
     })
@@ -47,18 +56,24 @@ fn check(
     }
     let from = |subnet: &SubnetFacts| match subnet.range.map(|_| trace(subnet)) {
         None => unsure(format!("{} has only IPv6, which is not traced", subnet.id)),
-        Some(Err(PathError::Blocked(why))) => {
-            Err(PathError::Blocked(format!("{} cannot reach {goal}: {why}", subnet.id)))
-        }
+        Some(Err(PathError::Blocked(why))) => Err(PathError::Blocked(format!(
+            "{} cannot reach {goal}: {why}",
+            subnet.id
+        ))),
         Some(other) => other,
     };
-    let has_proxy = context.rendered.iter().any(|text| text.to_lowercase().replace('-', "_").contains("https_proxy"));
+    let has_proxy = context.rendered.iter().any(|text| {
+        text.to_lowercase()
+            .replace('-', "_")
+            .contains("https_proxy")
+    });
     match all(subnets.iter().map(from)) {
         Ok(()) => passed(format!("every subnet reaches {goal}")),
         Err(PathError::Unknown(unknown)) => Err(unknown),
-        Err(PathError::Blocked(why)) if has_proxy => {
-            downgraded(failed(cause, why, fix), ", unless the user data's proxy does")
-        }
+        Err(PathError::Blocked(why)) if has_proxy => downgraded(
+            failed(cause, why, fix),
+            ", unless the user data's proxy does",
+        ),
         Err(PathError::Blocked(why)) => failed(cause, why, fix),
     }
 }
@@ -66,19 +81,39 @@ fn check(
 fn to_api_server(context: &CheckContext, eks: &EksCluster, subnet: &SubnetFacts) -> Reachability {
     let network = &context.account.network;
     if eks.private_access {
-        let server = Peer::within(network, "the control plane", &eks.subnets, &eks.security_groups)?;
-        return between(network, &Peer::nodes(network, vec![subnet])?, HTTPS, &server);
+        let server = Peer::within(
+            network,
+            "the control plane",
+            &eks.subnets,
+            &eks.security_groups,
+        )?;
+        return between(
+            network,
+            &Peer::nodes(network, vec![subnet])?,
+            HTTPS,
+            &server,
+        );
     }
     let sources = to_internet(context, subnet)?;
-    let is_open_to = |address: &Ipv4Addr| eks.public_ranges.iter().any(|range| range.contains(address));
-    if eks.public_ranges.iter().any(|range| range.prefix_len() == 0) {
+    let is_open_to = |address: &Ipv4Addr| {
+        eks.public_ranges
+            .iter()
+            .any(|range| range.contains(address))
+    };
+    if eks
+        .public_ranges
+        .iter()
+        .any(|range| range.prefix_len() == 0)
+    {
         return Ok(());
     }
     match sources.iter().find(|address| !is_open_to(address)) {
-        Some(address) => Err(PathError::Blocked(format!("the NAT gateway's {address} is not in publicAccessCidrs"))),
-        None if sources.is_empty() => {
-            Err(PathError::Blocked("each node gets a new public address, which is not in publicAccessCidrs".to_owned()))
-        }
+        Some(address) => Err(PathError::Blocked(format!(
+            "the NAT gateway's {address} is not in publicAccessCidrs"
+        ))),
+        None if sources.is_empty() => Err(PathError::Blocked(
+            "each node gets a new public address, which is not in publicAccessCidrs".to_owned(),
+        )),
         None => Ok(()),
     }
 }
@@ -87,7 +122,10 @@ fn to_service(context: &CheckContext, subnet: &SubnetFacts, service: &str) -> Re
     let network = &context.account.network;
     let suffix = format!(".{}.{service}", context.account.region);
     let endpoints = network.endpoints.as_ref()?;
-    for endpoint in endpoints.iter().filter(|it| it.service.trim_end_matches(".cn").ends_with(&suffix)) {
+    for endpoint in endpoints
+        .iter()
+        .filter(|it| it.service.trim_end_matches(".cn").ends_with(&suffix))
+    {
         let nodes = Peer::nodes(network, vec![subnet])?;
         if endpoint.private_dns {
             let name = format!("the endpoint {}", endpoint.id);
@@ -98,20 +136,31 @@ fn to_service(context: &CheckContext, subnet: &SubnetFacts, service: &str) -> Re
                 &Peer::within(network, &name, &endpoint.subnets, &endpoint.groups)?,
             );
         }
-        if endpoint.route_tables.contains(&table_of(network, &subnet.id)?.id) {
+        if endpoint
+            .route_tables
+            .contains(&table_of(network, &subnet.id)?.id)
+        {
             return between(network, &nodes, HTTPS, &Peer::internet());
         }
     }
-    let how = if endpoints.is_empty() { String::new() } else { format!("it has no endpoint for {service}, and ") };
-    to_internet(context, subnet).map(drop).map_err(|stop| match stop {
-        PathError::Blocked(why) => PathError::Blocked(how + &why),
-        unknown => unknown,
-    })
+    let how = if endpoints.is_empty() {
+        String::new()
+    } else {
+        format!("it has no endpoint for {service}, and ")
+    };
+    to_internet(context, subnet)
+        .map(drop)
+        .map_err(|stop| match stop {
+            PathError::Blocked(why) => PathError::Blocked(how + &why),
+            unknown => unknown,
+        })
 }
 
 fn table_of<'a>(network: &'a NetworkFacts, subnet: &str) -> Result<&'a RouteTable, PathError> {
     let tables = network.route_tables.as_ref()?;
-    let own = tables.iter().find(|table| table.subnets.iter().any(|id| id == subnet));
+    let own = tables
+        .iter()
+        .find(|table| table.subnets.iter().any(|id| id == subnet));
     own.or_else(|| tables.iter().find(|table| table.main))
         .map_or(unsure(format!("EC2 shows no routes for {subnet}")), Ok)
 }
@@ -119,20 +168,37 @@ fn table_of<'a>(network: &'a NetworkFacts, subnet: &str) -> Result<&'a RouteTabl
 /// Returns the id of the gateway that takes a subnet's traffic to the internet.
 fn gateway<'a>(network: &'a NetworkFacts, subnet: &str) -> Result<&'a str, PathError> {
     let table = table_of(network, subnet)?;
-    let default = table.routes.iter().find(|route| route.destination.is_some_and(|range| range.prefix_len() == 0));
+    let default = table.routes.iter().find(|route| {
+        route
+            .destination
+            .is_some_and(|range| range.prefix_len() == 0)
+    });
     let leaves_vpc = |target: &&str| *target != "local" && !target.starts_with("vpce-");
-    let beyond =
-        |target| unsure(format!("{subnet} is routed through {target}, and paths beyond the VPC are not traced"));
+    let beyond = |target| {
+        unsure(format!(
+            "{subnet} is routed through {target}, and paths beyond the VPC are not traced"
+        ))
+    };
     match default {
         Some(route) if route.blackhole => Err(PathError::Blocked(format!(
             "the default route of {} leads to {}, which is gone",
             table.id, route.target
         ))),
-        Some(route) if route.target.starts_with("igw-") || route.target.starts_with("nat-") => Ok(&route.target),
+        Some(route) if route.target.starts_with("igw-") || route.target.starts_with("nat-") => {
+            Ok(&route.target)
+        }
         Some(route) => beyond(route.target.as_str()),
-        None => match table.routes.iter().map(|route| route.target.as_str()).find(leaves_vpc) {
+        None => match table
+            .routes
+            .iter()
+            .map(|route| route.target.as_str())
+            .find(leaves_vpc)
+        {
             Some(target) => beyond(target),
-            None => Err(PathError::Blocked(format!("{} has no default route", table.id))),
+            None => Err(PathError::Blocked(format!(
+                "{} has no default route",
+                table.id
+            ))),
         },
     }
 }
@@ -145,8 +211,15 @@ fn to_internet(context: &CheckContext, subnet: &SubnetFacts) -> Result<Vec<Ipv4A
     let routed = gateway(network, &subnet.id).and_then(|gateway| {
         if gateway.starts_with("nat-") {
             sources = through_nat(network, gateway)?;
-        } else if !context.class.spec.associate_public_ip_address.unwrap_or(subnet.gives_public_address) {
-            return Err(PathError::Blocked(format!("its route is through {gateway}, and nodes get no public address")));
+        } else if !context
+            .class
+            .spec
+            .associate_public_ip_address
+            .unwrap_or(subnet.gives_public_address)
+        {
+            return Err(PathError::Blocked(format!(
+                "its route is through {gateway}, and nodes get no public address"
+            )));
         }
         Ok(())
     });
@@ -155,18 +228,36 @@ fn to_internet(context: &CheckContext, subnet: &SubnetFacts) -> Result<Vec<Ipv4A
     if matches!(&routed, Err(PathError::Unknown(unknown)) if unknown.permission.is_none()) {
         return routed.map(|()| sources);
     }
-    all([routed, between(network, &Peer::nodes(network, vec![subnet])?, HTTPS, &Peer::internet())]).map(|()| sources)
+    all([
+        routed,
+        between(
+            network,
+            &Peer::nodes(network, vec![subnet])?,
+            HTTPS,
+            &Peer::internet(),
+        ),
+    ])
+    .map(|()| sources)
 }
 
 fn through_nat(network: &NetworkFacts, id: &str) -> Result<Vec<Ipv4Addr>, PathError> {
-    let Some(nat) = network.nat_gateways.as_ref()?.iter().find(|nat| nat.id == id) else {
-        return unsure(format!("EC2 does not show {id}, as when the VPC is another account's"));
+    let Some(nat) = network
+        .nat_gateways
+        .as_ref()?
+        .iter()
+        .find(|nat| nat.id == id)
+    else {
+        return unsure(format!(
+            "EC2 does not show {id}, as when the VPC is another account's"
+        ));
     };
     if !nat.available {
         return Err(PathError::Blocked(format!("{id} is not available")));
     }
     if nat.addresses.is_empty() {
-        return unsure(format!("{id} is private, and paths beyond the VPC are not traced"));
+        return unsure(format!(
+            "{id} is private, and paths beyond the VPC are not traced"
+        ));
     }
     if let Some(home) = &nat.subnet {
         match gateway(network, home) {
@@ -178,8 +269,22 @@ fn through_nat(network: &NetworkFacts, id: &str) -> Result<Vec<Ipv4Addr>, PathEr
                 )));
             }
         }
-        let subnets = network.vpc_subnets.as_ref()?.iter().filter(|subnet| subnet.id == *home).collect();
-        between(network, &Peer { name: id, subnets, groups: Vec::new() }, HTTPS, &Peer::internet())?;
+        let subnets = network
+            .vpc_subnets
+            .as_ref()?
+            .iter()
+            .filter(|subnet| subnet.id == *home)
+            .collect();
+        between(
+            network,
+            &Peer {
+                name: id,
+                subnets,
+                groups: Vec::new(),
+            },
+            HTTPS,
+            &Peer::internet(),
+        )?;
     }
     Ok(nat.addresses.clone())
 }

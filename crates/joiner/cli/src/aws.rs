@@ -59,14 +59,18 @@ impl AwsArgs {
 pub fn account_catalog(region: Option<&str>) -> Result<Catalog> {
     let load = async {
         let session = Session::connect(region, 1.0).await?;
-        session.catalog(&session.built_in_catalog(), false).await.context(ExternalFailure::AWS)
+        session
+            .catalog(&session.built_in_catalog(), false)
+            .await
+            .context(ExternalFailure::AWS)
     };
     tokio::runtime::Runtime::new()?.block_on(load)
 }
 
 fn endpoint(text: &str) -> Result<String, &'static str> {
-    let has_host =
-        text.strip_prefix("https://").is_some_and(|host| !host.is_empty() && !host.contains(char::is_whitespace));
+    let has_host = text
+        .strip_prefix("https://")
+        .is_some_and(|host| !host.is_empty() && !host.contains(char::is_whitespace));
     if text.is_empty() || has_host {
         Ok(text.to_owned())
     } else {
@@ -81,9 +85,16 @@ fn cidr(text: &str) -> Result<String, &'static str> {
             _ => false,
         }
     });
-    if text.is_empty() || is_range { Ok(text.to_owned()) } else { Err("expected a range such as 10.100.0.0/16") }
+    if text.is_empty() || is_range {
+        Ok(text.to_owned())
+    } else {
+        Err("expected a range such as 10.100.0.0/16")
+    }
 }
 
 fn factor(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|factor| (0.01..=1000.0).contains(factor)).ok_or("expected a number from 0.01 to 1000")
+    text.parse()
+        .ok()
+        .filter(|factor| (0.01..=1000.0).contains(factor))
+        .ok_or("expected a number from 0.01 to 1000")
 }

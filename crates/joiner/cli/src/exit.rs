@@ -31,7 +31,11 @@ pub fn code(result: anyhow::Result<ExitStatus>) -> ExitCode {
         Ok(status) => status as u8,
         Err(error) => {
             crate::output::error(format_args!("{error:#}"));
-            if error.is::<ExternalFailure>() { 3 } else { ExitStatus::BadInput as u8 }
+            if error.is::<ExternalFailure>() {
+                3
+            } else {
+                ExitStatus::BadInput as u8
+            }
         }
     })
 }

@@ -30,7 +30,8 @@ const MAX_SHOWN: usize = 50;
 /// The flags that say where the objects, the catalogue and the settings come from.
 #[derive(Debug, clap::Args)]
 pub struct InputArgs {
-    /// A file, a folder, or - for standard input; may be repeated. Without it, the current cluster is read
+    /// A file, a folder, or - for standard input; may be repeated. Without it, the current cluster
+    /// is read
     #[arg(short = 'f', long = "filename", value_name = "PATH", conflicts_with_all = ["kubeconfig", "context"])]
     pub files: Vec<PathBuf>,
     /// The namespace of objects that name none
@@ -59,8 +60,8 @@ pub struct Input {
     pub errors: Vec<String>,
     /// If the input has NodePools and none can be used, this says why.
     pub no_pool: Option<String>,
-    /// This is [`ExitStatus::BadInput`] if an object was left out. The command's own status is never
-    /// better than this one.
+    /// This is [`ExitStatus::BadInput`] if an object was left out. The command's own status is
+    /// never better than this one.
     pub status: ExitStatus,
 }
 
@@ -71,12 +72,29 @@ impl InputArgs {
 
     /// Loads the input, and also returns the raw JSON of the objects that `keep` picks. When a
     /// cluster is read, the collections in `more` are listed too.
-    pub fn load_with_raw(&self, keep: fn(&Value) -> bool, more: &[Collection]) -> Result<(Input, Vec<Value>)> {
+    pub fn load_with_raw(
+        &self,
+        keep: fn(&Value) -> bool,
+        more: &[Collection],
+    ) -> Result<(Input, Vec<Value>)> {
         let mut manifests = self.read(keep, more)?;
         let kept = manifests.take_kept();
-        let Contents { objects, mut settings, zones, mut notes, warnings, errors, recognised, no_pool } =
-            manifests.finish();
-        let texts = |problems: Vec<InputProblem>| problems.iter().map(InputProblem::to_string).collect::<Vec<_>>();
+        let Contents {
+            objects,
+            mut settings,
+            zones,
+            mut notes,
+            warnings,
+            errors,
+            recognised,
+            no_pool,
+        } = manifests.finish();
+        let texts = |problems: Vec<InputProblem>| {
+            problems
+                .iter()
+                .map(InputProblem::to_string)
+                .collect::<Vec<_>>()
+        };
         let mut warnings = texts(warnings);
         let errors = texts(errors);
         if recognised == 0 {
@@ -91,12 +109,32 @@ impl InputArgs {
             Object::NodeClass(class) => Some(&**class),
             _ => None,
         });
-        notes.extend(joiner_catalog::caveats(&catalog, classes).iter().map(ToString::to_string));
+        notes.extend(
+            joiner_catalog::caveats(&catalog, classes)
+                .iter()
+                .map(ToString::to_string),
+        );
         show("note", &notes);
         show("warning", &warnings);
         show("error", &errors);
-        let status = if errors.is_empty() { ExitStatus::Success } else { ExitStatus::BadInput };
-        Ok((Input { objects, settings, catalog, notes, warnings, errors, no_pool, status }, kept))
+        let status = if errors.is_empty() {
+            ExitStatus::Success
+        } else {
+            ExitStatus::BadInput
+        };
+        Ok((
+            Input {
+                objects,
+                settings,
+                catalog,
+                notes,
+                warnings,
+                errors,
+                no_pool,
+                status,
+            },
+            kept,
+        ))
     }
 
     fn read(&self, keep: fn(&Value) -> bool, more: &[Collection]) -> Result<Manifests> {
@@ -108,7 +146,8 @@ impl InputArgs {
         })
         .keeping(keep);
         if self.files.is_empty() {
-            self.cluster.for_each(more, |object| manifests.add(object))?;
+            self.cluster
+                .for_each(more, |object| manifests.add(object))?;
         } else {
             files::read_into(&self.files, &mut manifests)?;
         }
@@ -119,15 +158,25 @@ impl InputArgs {
 impl Input {
     /// Moves the objects into an index.
     pub fn index(&mut self) -> Index {
-        Index::of(Arc::new(self.catalog.clone()), Arc::new(self.settings.clone()), std::mem::take(&mut self.objects))
+        Index::of(
+            Arc::new(self.catalog.clone()),
+            Arc::new(self.settings.clone()),
+            std::mem::take(&mut self.objects),
+        )
     }
 }
 
 /// Prints messages to stderr under one label, and counts those that are over the limit.
 pub fn show(label: &str, messages: &[String]) {
-    messages.iter().take(MAX_SHOWN).for_each(|message| output::print_labeled(label, message));
+    messages
+        .iter()
+        .take(MAX_SHOWN)
+        .for_each(|message| output::print_labeled(label, message));
     if messages.len() > MAX_SHOWN {
-        output::print_labeled(label, format_args!("and {} more", messages.len() - MAX_SHOWN));
+        output::print_labeled(
+            label,
+            format_args!("and {} more", messages.len() - MAX_SHOWN),
+        );
     }
 }
 
@@ -139,14 +188,22 @@ pub fn enable_needed_gates(settings: &mut Settings, objects: &[Object]) -> Vec<S
         let gates = &mut settings.gates;
         let (gate, name, what) = match object {
             Object::NodeOverlay(_) => (&mut gates.node_overlay, "NodeOverlay", "NodeOverlays"),
-            Object::CapacityBuffer(_) => (&mut gates.capacity_buffer, "CapacityBuffer", "CapacityBuffers"),
-            Object::NodePool(pool) if pool.replicas.is_some() => {
-                (&mut gates.static_capacity, "StaticCapacity", "pools with replicas")
-            }
+            Object::CapacityBuffer(_) => (
+                &mut gates.capacity_buffer,
+                "CapacityBuffer",
+                "CapacityBuffers",
+            ),
+            Object::NodePool(pool) if pool.replicas.is_some() => (
+                &mut gates.static_capacity,
+                "StaticCapacity",
+                "pools with replicas",
+            ),
             _ => continue,
         };
         if !std::mem::replace(gate, true) {
-            notes.push(format!("{what} count here, but the controller needs --feature-gates {name}=true for them"));
+            notes.push(format!(
+                "{what} count here, but the controller needs --feature-gates {name}=true for them"
+            ));
         }
     }
     notes

@@ -42,7 +42,11 @@ impl ReportArgs {
     /// Fails if the page's folder does not exist. Commands call this first, so that no long run is
     /// wasted.
     pub fn check(&self) -> Result<()> {
-        let folder = self.report.as_deref().and_then(Path::parent).filter(|it| *it != Path::new("") && !it.is_dir());
+        let folder = self
+            .report
+            .as_deref()
+            .and_then(Path::parent)
+            .filter(|it| *it != Path::new("") && !it.is_dir());
         if let Some(folder) = folder {
             bail!("--report: there is no folder {}", folder.display());
         }
@@ -50,8 +54,11 @@ impl ReportArgs {
     }
 
     pub fn write(&self, report: impl FnOnce() -> HtmlReport) -> Result<()> {
-        let Some(path) = &self.report else { return Ok(()) };
-        std::fs::write(path, report().html()).with_context(|| format!("cannot write {}", path.display()))
+        let Some(path) = &self.report else {
+            return Ok(());
+        };
+        std::fs::write(path, report().html())
+            .with_context(|| format!("cannot write {}", path.display()))
     }
 }
 
@@ -67,7 +74,10 @@ impl OutputArgs {
     /// Prints `data` as JSON or YAML, with an `apiVersion` on top. For the table format it prints
     /// the text that `as_text` returns.
     pub fn print<T: Serialize>(&self, data: &T, as_text: impl FnOnce() -> String) -> Result<()> {
-        let document = Versioned { api_version: API_VERSION, data };
+        let document = Versioned {
+            api_version: API_VERSION,
+            data,
+        };
         print(&match self.format {
             Format::Table => printable(&as_text()),
             Format::Json => serde_json::to_string_pretty(&document)?,
@@ -89,7 +99,10 @@ pub fn print(text: &str) -> Result<()> {
 /// Formats aligned columns without borders, as kubectl does. No newline follows the last row.
 pub fn table(header: &[&str], rows: impl IntoIterator<Item = impl Into<Row>>) -> String {
     let mut table = Table::new();
-    table.load_style(presets::NOTHING).set_header(header.to_vec()).add_rows(rows);
+    table
+        .load_style(presets::NOTHING)
+        .set_header(header.to_vec())
+        .add_rows(rows);
     for column in table.column_iter_mut() {
         column.set_padding((0, 3));
     }

@@ -17,10 +17,22 @@ pub struct SettingsArgs {
     #[arg(long, env, default_value = "10s", value_name = "DURATION", value_parser = joiner_model::parse_duration)]
     batch_max_duration: SignedDuration,
     /// Whether preferred affinities and ScheduleAnyway spreads count
-    #[arg(long, env, default_value = "Respect", value_name = "POLICY", ignore_case = true)]
+    #[arg(
+        long,
+        env,
+        default_value = "Respect",
+        value_name = "POLICY",
+        ignore_case = true
+    )]
     preference_policy: PreferencePolicy,
     /// Whether a node may be launched with fewer choices than its pool's minValues
-    #[arg(long, env, default_value = "Strict", value_name = "POLICY", ignore_case = true)]
+    #[arg(
+        long,
+        env,
+        default_value = "Strict",
+        value_name = "POLICY",
+        ignore_case = true
+    )]
     min_values_policy: MinValuesPolicy,
     /// The share of a type's memory that the kubelet does not see, from 0 to 1
     #[arg(long, env, default_value = "0.075", value_name = "SHARE", value_parser = share)]
@@ -32,9 +44,14 @@ pub struct SettingsArgs {
     #[arg(long, env, default_value = "true", value_name = "BOOL", action = ArgAction::Set)]
     #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
     ignore_dra_requests: bool,
-    /// Gates, such as NodeRepair=true,SpotToSpotConsolidation=true. Also: ReservedCapacity, NodeOverlay, StaticCapacity,
-    /// CapacityBuffer
-    #[arg(long, env, default_value = "ReservedCapacity=true", value_name = "GATES")]
+    /// Gates, such as NodeRepair=true,SpotToSpotConsolidation=true. Also: ReservedCapacity,
+    /// NodeOverlay, StaticCapacity, CapacityBuffer
+    #[arg(
+        long,
+        env,
+        default_value = "ReservedCapacity=true",
+        value_name = "GATES"
+    )]
     feature_gates: FeatureGates,
 }
 
@@ -78,5 +95,8 @@ pub fn non_empty(value: &Option<String>) -> Option<String> {
 
 /// Parses a fraction that is at least 0 and below 1.
 pub fn share(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|share| (0.0..1.0).contains(share)).ok_or("expected a share below 1, such as 0.075")
+    text.parse()
+        .ok()
+        .filter(|share| (0.0..1.0).contains(share))
+        .ok_or("expected a share below 1, such as 0.075")
 }

@@ -25,20 +25,45 @@ pub fn money(usd: f64) -> String {
 /// Formats a duration in its two largest units, such as `3d 4h` or `5m 10s`.
 pub fn duration(seconds: f64) -> String {
     let whole = seconds.round() as u64;
-    let parts = [(whole / 86_400, 'd'), (whole / 3600 % 24, 'h'), (whole / 60 % 60, 'm'), (whole % 60, 's')];
-    let shown = parts.iter().skip_while(|(count, _)| *count == 0).take(2).filter(|(count, _)| *count > 0);
-    let text = shown.map(|(count, unit)| format!("{count}{unit}")).collect::<Vec<_>>().join(" ");
+    let parts = [
+        (whole / 86_400, 'd'),
+        (whole / 3600 % 24, 'h'),
+        (whole / 60 % 60, 'm'),
+        (whole % 60, 's'),
+    ];
+    let shown = parts
+        .iter()
+        .skip_while(|(count, _)| *count == 0)
+        .take(2)
+        .filter(|(count, _)| *count > 0);
+    let text = shown
+        .map(|(count, unit)| format!("{count}{unit}"))
+        .collect::<Vec<_>>()
+        .join(" ");
     if text.is_empty() { "0s".into() } else { text }
 }
 
 /// Formats a time to the second, such as `2d 03:04:05`, so that events close together differ.
 pub fn clock(seconds: f64) -> String {
     let whole = seconds as u64;
-    let days = if whole < 86_400 { String::new() } else { format!("{}d ", whole / 86_400) };
-    format!("{days}{:02}:{:02}:{:02}", whole / 3600 % 24, whole / 60 % 60, whole % 60)
+    let days = if whole < 86_400 {
+        String::new()
+    } else {
+        format!("{}d ", whole / 86_400)
+    };
+    format!(
+        "{days}{:02}:{:02}:{:02}",
+        whole / 3600 % 24,
+        whole / 60 % 60,
+        whole % 60
+    )
 }
 
 /// Returns `part` as a percentage of `whole`, at most 100.
 pub fn percent(part: f64, whole: f64) -> u8 {
-    if whole > 0.0 { (100.0 * part / whole).round().min(100.0) as u8 } else { 0 }
+    if whole > 0.0 {
+        (100.0 * part / whole).round().min(100.0) as u8
+    } else {
+        0
+    }
 }

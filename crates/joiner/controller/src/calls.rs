@@ -13,12 +13,22 @@ use crate::patch;
 const FIELD_MANAGER: &str = "joiner";
 
 pub fn collection(resource: &Resource) -> Collection {
-    Collection::new(resource.group, resource.version, resource.kind, resource.plural)
+    Collection::new(
+        resource.group,
+        resource.version,
+        resource.kind,
+        resource.plural,
+    )
 }
 
 fn requests(key: &ObjectKey) -> kube::core::Request {
     let all = collection(Resource::of(key.kind));
-    if key.namespace.is_empty() { all } else { all.in_namespace(&key.namespace) }.requests()
+    if key.namespace.is_empty() {
+        all
+    } else {
+        all.in_namespace(&key.namespace)
+    }
+    .requests()
 }
 
 /// Returns the verb and kind of a call, for metrics.
@@ -34,27 +44,45 @@ pub fn describe(call: &ApiCall) -> (&'static str, Kind) {
 
 /// Sends a call, and returns the objects in its response.
 pub async fn send(client: &Client, call: &ApiCall) -> Result<Vec<Value>, Error> {
-    let post = PostParams { field_manager: Some(FIELD_MANAGER.into()), ..Default::default() };
-    let patching = PatchParams { field_manager: Some(FIELD_MANAGER.into()), ..Default::default() };
+    let post = PostParams {
+        field_manager: Some(FIELD_MANAGER.into()),
+        ..Default::default()
+    };
+    let patching = PatchParams {
+        field_manager: Some(FIELD_MANAGER.into()),
+        ..Default::default()
+    };
     let on_pod = |subresource, pod: &ObjectKey, body: Value| {
         requests(pod).create_subresource(subresource, &pod.name, &post, body.to_string().into())
     };
     let request: Result<_, BuildError> = match call {
         ApiCall::ListPods { node } => return pods_on(client, node).await,
-        ApiCall::CreateClaim(claim) => {
-            requests(&ObjectKey::claim(&claim.name)).create(&post, write::claim(claim).to_string().into())
-        }
-        ApiCall::Patch { key, patch, resource_version } => {
-            match patch::body(key.kind, patch, resource_version.as_deref()) {
-                patch::Body { status: true, patch } => {
-                    requests(key).patch_subresource("status", &key.name, &patching, &patch)
-                }
-                patch::Body { status: false, patch } => requests(key).patch(&key.name, &patching, &patch),
-            }
-        }
+        ApiCall::CreateClaim(claim) => requests(&ObjectKey::claim(&claim.name))
+            .create(&post, write::claim(claim).to_string().into()),
+        ApiCall::Patch {
+            key,
+            patch,
+            resource_version,
+        } => match patch::body(key.kind, patch, resource_version.as_deref()) {
+            patch::Body {
+                status: true,
+                patch,
+            } => requests(key).patch_subresource("status", &key.name, &patching, &patch),
+            patch::Body {
+                status: false,
+                patch,
+            } => requests(key).patch(&key.name, &patching, &patch),
+        },
         ApiCall::Delete { key, uid, grace } => {
-            let grace_period_seconds = grace.map(|grace| u32::try_from(grace.as_secs().max(0)).unwrap_or(u32::MAX));
-            requests(key).delete(&key.name, &DeleteParams { grace_period_seconds, ..only_uid(uid) })
+            let grace_period_seconds =
+                grace.map(|grace| u32::try_from(grace.as_secs().max(0)).unwrap_or(u32::MAX));
+            requests(key).delete(
+                &key.name,
+                &DeleteParams {
+                    grace_period_seconds,
+                    ..only_uid(uid)
+                },
+            )
         }
         ApiCall::Bind { pod, uid, node } => {
             let metadata = json!({"name": pod.name, "uid": uid});
@@ -68,17 +96,18 @@ pub async fn send(client: &Client, call: &ApiCall) -> Result<Vec<Value>, Error> 
         ApiCall::Evict { pod, uid } => {
             let metadata = json!({"name": pod.name});
             let options = only_uid(uid);
-            let eviction =
-                json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options});
+            let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options});
             on_pod("eviction", pod, eviction)
         }
         ApiCall::Restart { workload, at } => {
-            let metadata = json!({"annotations": {"kubectl.kubernetes.io/restartedAt": format!("{at:.0}")}});
+            let metadata =
+                json!({"annotations": {"kubectl.kubernetes.io/restartedAt": format!("{at:.0}")}});
             let patch = Patch::Merge(json!({"spec": {"template": {"metadata": metadata}}}));
             requests(workload).patch(&workload.name, &patching, &patch)
         }
     };
-    let answer: Value = in_time(client.request(request.map_err(kube::Error::BuildRequest)?)).await?;
+    let answer: Value =
+        in_time(client.request(request.map_err(kube::Error::BuildRequest)?)).await?;
     let is_stored = answer["kind"] == describe(call).1.as_str() && !is_gone(&answer);
     Ok(if is_stored { vec![answer] } else { Vec::new() })
 }
@@ -86,13 +115,21 @@ pub async fn send(client: &Client, call: &ApiCall) -> Result<Vec<Value>, Error> 
 async fn pods_on(client: &Client, node: &str) -> Result<Vec<Value>, Error> {
     let mut pods = Vec::new();
     let bound = collection(Resource::of(Kind::Pod)).with_fields(&format!("spec.nodeName={node}"));
-    joiner_k8s_client::list(client, &bound, |pod| pods.push(pod)).await.map(|()| pods)
+    joiner_k8s_client::list(client, &bound, |pod| pods.push(pod))
+        .await
+        .map(|()| pods)
 }
 
 /// Limits a deletion to one uid, which spares a successor of the same name.
 fn only_uid(uid: &str) -> DeleteParams {
-    let preconditions = (!uid.is_empty()).then(|| Preconditions { uid: Some(uid.to_owned()), resource_version: None });
-    DeleteParams { preconditions, ..Default::default() }
+    let preconditions = (!uid.is_empty()).then(|| Preconditions {
+        uid: Some(uid.to_owned()),
+        resource_version: None,
+    });
+    DeleteParams {
+        preconditions,
+        ..Default::default()
+    }
 }
 
 /// Whether a response shows an object that has just been removed, which the server also returns.

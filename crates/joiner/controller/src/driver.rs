@@ -10,7 +10,8 @@ use joiner_engine::{Action, Engine, Event, KubeEvent, Metric, NodeGauges};
 use joiner_k8s_client::{Election, Leadership, LogOnChange, Term};
 use joiner_model::Timestamp;
 use joiner_model::metrics::{
-    BuildInfo, ClusterStateSynced, ClusterStateUnsyncedTime, Gauge, LeaderElectionMasterStatus, RivalControllers,
+    BuildInfo, ClusterStateSynced, ClusterStateUnsyncedTime, Gauge, LeaderElectionMasterStatus,
+    RivalControllers,
 };
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
@@ -56,7 +57,12 @@ pub struct Driver {
 
 impl Driver {
     /// Without an election, the engine starts as soon as the first lists are in.
-    pub fn new(engine: Engine, watches: Watches, executor: Executor, election: Option<Election>) -> Self {
+    pub fn new(
+        engine: Engine,
+        watches: Watches,
+        executor: Executor,
+        election: Option<Election>,
+    ) -> Self {
         let executor = Arc::new(executor);
         let (events, mut waiting) = mpsc::channel::<(Option<Term>, KubeEvent)>(EVENT_BACKLOG);
         let recorder = executor.clone();
@@ -97,8 +103,13 @@ impl Driver {
             if self.engine.next_wake().is_some_and(|wake| wake <= now) {
                 self.step(Event::Tick);
             }
-            let wait = self.engine.next_wake().map(|wake| wake.duration_since(now).try_into().unwrap_or_default());
-            timer.as_mut().reset(tokio::time::Instant::now() + wait.unwrap_or(LONGEST_SLEEP).min(LONGEST_SLEEP));
+            let wait = self
+                .engine
+                .next_wake()
+                .map(|wake| wake.duration_since(now).try_into().unwrap_or_default());
+            timer.as_mut().reset(
+                tokio::time::Instant::now() + wait.unwrap_or(LONGEST_SLEEP).min(LONGEST_SLEEP),
+            );
             // Answers go before changes, so that an interruption does not wait behind a flood of
             // pods.
             tokio::select! {
@@ -133,7 +144,9 @@ impl Driver {
             }
             self.campaign = None;
             if self.awaited_controller.allows(other) {
-                tracing::warn!("waiting, since {other}. Stop it or share its Lease; see also --ignore-rivals");
+                tracing::warn!(
+                    "waiting, since {other}. Stop it or share its Lease; see also --ignore-rivals"
+                );
             }
         } else if !self.started && self.campaign.is_none() && self.watches.is_fresh() {
             match self.election.clone() {
@@ -165,9 +178,13 @@ impl Driver {
     }
 
     fn receive(&mut self, TaskResult { outcome, measured }: TaskResult) {
-        measured.into_iter().for_each(|metric| self.metrics.record(metric));
+        measured
+            .into_iter()
+            .for_each(|metric| self.metrics.record(metric));
         let event = match outcome {
-            ActionResult::Api(id, result) => Event::Api(id, result.map(|objects| self.watches.decode(&objects))),
+            ActionResult::Api(id, result) => {
+                Event::Api(id, result.map(|objects| self.watches.decode(&objects)))
+            }
             ActionResult::Cloud(id, reply) => Event::Cloud(id, reply),
             ActionResult::Inquiry(id, answer) => Event::Inquired(id, answer),
             ActionResult::Job(result) => Event::JobDone(result),
@@ -186,16 +203,26 @@ impl Driver {
         let term = self.leadership.as_ref().map(Leadership::term);
         match action {
             Action::Api { id, call, urgent } => {
-                self.tasks.spawn(fenced(term, async move { executor.call_api(id, call, urgent).await }.boxed()));
+                self.tasks.spawn(fenced(
+                    term,
+                    async move { executor.call_api(id, call, urgent).await }.boxed(),
+                ));
             }
             Action::Cloud { id, call } => {
-                self.tasks.spawn(fenced(term, async move { executor.call_cloud(id, call).await }.boxed()));
+                self.tasks.spawn(fenced(
+                    term,
+                    async move { executor.call_cloud(id, call).await }.boxed(),
+                ));
             }
             Action::Inquire { id, inquiry } => {
-                self.tasks.spawn(fenced(term, async move { executor.inquire(id, inquiry).await }.boxed()));
+                self.tasks.spawn(fenced(
+                    term,
+                    async move { executor.inquire(id, inquiry).await }.boxed(),
+                ));
             }
             Action::Run(job) => {
-                self.tasks.spawn_blocking(move || run_job(executor.work, job));
+                self.tasks
+                    .spawn_blocking(move || run_job(executor.work, job));
             }
             Action::Record(event) => {
                 tracing::debug!(object = %event.object, reason = event.reason, "{}", event.message);
@@ -208,7 +235,14 @@ impl Driver {
                 let list = |names: &[String]| (!names.is_empty()).then(|| names.join(","));
                 let launched = list(&decision.launched);
                 let removed = list(&decision.removed);
-                tracing::info!(reason, cost_change, launched, removed, "{}", decision.message);
+                tracing::info!(
+                    reason,
+                    cost_change,
+                    launched,
+                    removed,
+                    "{}",
+                    decision.message
+                );
             }
             Action::Warn(message) => tracing::warn!("{message}"),
         }
@@ -221,24 +255,37 @@ impl Driver {
                 let _ = reply.send(self.watches.unlisted());
             }
             LoopQuery::Scrape(reply) => {
-                let _ = reply.send(self.metrics.scrape(self.gauges(), NodeGauges::of(self.engine.index())));
+                let _ = reply.send(
+                    self.metrics
+                        .scrape(self.gauges(), NodeGauges::of(self.engine.index())),
+                );
             }
         }
     }
 
     fn gauges(&self) -> Vec<Metric> {
         let synced = self.unsynced_since.is_none();
-        let unsynced = self.unsynced_since.map_or(0.0, |since| since.elapsed().as_secs_f64());
+        let unsynced = self
+            .unsynced_since
+            .map_or(0.0, |since| since.elapsed().as_secs_f64());
         let is_leading = self.leadership.as_ref().is_some_and(Leadership::is_held);
         let mut gauges = self.engine.gauges();
         gauges.extend([
-            BuildInfo { version: concat!("joiner-", env!("CARGO_PKG_VERSION")) }.set_flag(true),
+            BuildInfo {
+                version: concat!("joiner-", env!("CARGO_PKG_VERSION")),
+            }
+            .set_flag(true),
             ClusterStateSynced.set_flag(synced),
             ClusterStateUnsyncedTime.set(unsynced),
             RivalControllers.set(self.watches.other_controllers().count() as f64),
         ]);
         if let Some(election) = &self.election {
-            gauges.push(LeaderElectionMasterStatus { name: &election.name }.set_flag(is_leading));
+            gauges.push(
+                LeaderElectionMasterStatus {
+                    name: &election.name,
+                }
+                .set_flag(is_leading),
+            );
         }
         gauges
     }

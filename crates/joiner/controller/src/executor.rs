@@ -10,7 +10,8 @@ use joiner_model::cloud::{CloudCall, CloudError, CloudReply, LaunchOutcome};
 use joiner_model::interruption::{Call, Reply};
 use joiner_model::join::{Inquiry, Texts};
 use joiner_model::metrics::{
-    ApiRequestDuration, ApiRequests, CloudProviderDuration, CloudProviderErrors, Counter, SchedulingDuration, Timer,
+    ApiRequestDuration, ApiRequests, CloudProviderDuration, CloudProviderErrors, Counter,
+    SchedulingDuration, Timer,
 };
 use joiner_model::{ApiCall, ApiError, SignedDuration};
 use k8s_openapi::api::core::v1::ObjectReference;
@@ -62,30 +63,55 @@ impl Executor {
             Ok(_) => "200".into(),
             Err(error) => {
                 tracing::debug!(verb, kind = kind.as_str(), %error, "an API call failed");
-                error.code().map_or("<error>".into(), |code| code.to_string())
+                error
+                    .code()
+                    .map_or("<error>".into(), |code| code.to_string())
             }
         };
         let measured = vec![
-            ApiRequests { code: &code, method: verb }.increment(),
-            ApiRequestDuration { kind: kind.as_str(), verb }.observe(elapsed(start)),
+            ApiRequests {
+                code: &code,
+                method: verb,
+            }
+            .increment(),
+            ApiRequestDuration {
+                kind: kind.as_str(),
+                verb,
+            }
+            .observe(elapsed(start)),
         ];
-        TaskResult { outcome: ActionResult::Api(id, result.map_err(calls::classify)), measured }
+        TaskResult {
+            outcome: ActionResult::Api(id, result.map_err(calls::classify)),
+            measured,
+        }
     }
 
     pub async fn inquire(&self, id: CallId, inquiry: Inquiry) -> TaskResult {
         let _permit = self.throttle.admit(false).await;
-        let answer = Box::pin(crate::inquiry::answer(&self.client, &self.namespace, &inquiry)).await;
-        TaskResult { outcome: ActionResult::Inquiry(id, answer.map_err(calls::classify)), measured: Vec::new() }
+        let answer = Box::pin(crate::inquiry::answer(
+            &self.client,
+            &self.namespace,
+            &inquiry,
+        ))
+        .await;
+        TaskResult {
+            outcome: ActionResult::Inquiry(id, answer.map_err(calls::classify)),
+            measured: Vec::new(),
+        }
     }
 
     pub async fn call_cloud(&self, id: CallId, call: CloudCall) -> TaskResult {
         let start = Instant::now();
         let method = method(&call);
         let reply = match (call, &self.webhook) {
-            (CloudCall::Interruption(Call::Notify(_)), None) => CloudReply::Interruption(Reply::Done),
+            (CloudCall::Interruption(Call::Notify(_)), None) => {
+                CloudReply::Interruption(Reply::Done)
+            }
             (CloudCall::Interruption(Call::Notify(notification)), Some(webhook)) => {
                 let posted = Box::pin(webhook.post(&notification)).await;
-                posted.map_or_else(CloudReply::Failed, |()| CloudReply::Interruption(Reply::Done))
+                posted.map_or_else(CloudReply::Failed, |()| {
+                    CloudReply::Interruption(Reply::Done)
+                })
             }
             (call, _) => self.cloud.call(call).await,
         };
@@ -93,13 +119,29 @@ impl Executor {
         let mut measured = vec![CloudProviderDuration { method, provider }.observe(elapsed(start))];
         if let Some(error) = failure(&reply) {
             tracing::debug!(method, %error, "a cloud call failed");
-            measured.push(CloudProviderErrors { error: &error.code, method, provider }.increment());
+            measured.push(
+                CloudProviderErrors {
+                    error: &error.code,
+                    method,
+                    provider,
+                }
+                .increment(),
+            );
         }
-        TaskResult { outcome: ActionResult::Cloud(id, reply), measured }
+        TaskResult {
+            outcome: ActionResult::Cloud(id, reply),
+            measured,
+        }
     }
 
     pub async fn record(&self, event: KubeEvent) {
-        let KubeEvent { object: key, uid, warning, reason, message } = event;
+        let KubeEvent {
+            object: key,
+            uid,
+            warning,
+            reason,
+            message,
+        } = event;
         let resource = Resource::of(key.kind);
         let object = ObjectReference {
             api_version: Some(resource.api_version()),
@@ -110,7 +152,12 @@ impl Executor {
             ..Default::default()
         };
         let _permit = self.throttle.admit(false).await;
-        let new_event = NewEvent { object, warning, reason: reason.into(), message };
+        let new_event = NewEvent {
+            object,
+            warning,
+            reason: reason.into(),
+            message,
+        };
         if let Err(error) = joiner_k8s_client::record(&self.client, COMPONENT, new_event).await {
             tracing::debug!(reason, %error, "an event was not recorded");
         }
@@ -122,10 +169,21 @@ pub fn run_job(work: fn(Job) -> JobResult, job: Job) -> TaskResult {
     let start = Instant::now();
     let name = job.name();
     let result = work(job);
-    tracing::debug!(job = name, seconds = start.elapsed().as_secs_f64(), "a job is done");
-    let controller = if name == "disruption" { name } else { "provisioner" };
+    tracing::debug!(
+        job = name,
+        seconds = start.elapsed().as_secs_f64(),
+        "a job is done"
+    );
+    let controller = if name == "disruption" {
+        name
+    } else {
+        "provisioner"
+    };
     let took = SchedulingDuration { controller }.observe(elapsed(start));
-    TaskResult { outcome: ActionResult::Job(result), measured: vec![took] }
+    TaskResult {
+        outcome: ActionResult::Job(result),
+        measured: vec![took],
+    }
 }
 
 /// Returns the `method` label of a call, which is Karpenter's name for it if it has one.

@@ -11,21 +11,37 @@ pub async fn may_bind(client: &Client) -> Result<bool, Error> {
     let verb = Some("create".into());
     let resource = Some("pods".into());
     let subresource = Some("binding".into());
-    joiner_k8s_client::is_allowed(client, ResourceAttributes { verb, resource, subresource, ..Default::default() })
-        .await
+    joiner_k8s_client::is_allowed(
+        client,
+        ResourceAttributes {
+            verb,
+            resource,
+            subresource,
+            ..Default::default()
+        },
+    )
+    .await
 }
 
 /// Returns the control plane's version, such as `1.34`.
 pub async fn kubernetes_version(client: &Client) -> Result<String, Error> {
     let version = in_time(client.apiserver_version()).await?;
     // EKS calls its minor version `34+`.
-    Ok(format!("{}.{}", version.major, version.minor.trim_end_matches('+')))
+    Ok(format!(
+        "{}.{}",
+        version.major,
+        version.minor.trim_end_matches('+')
+    ))
 }
 
 /// Returns the address of the `kube-dns` Service, if there is one.
 pub async fn dns_address(client: &Client) -> Result<Option<String>, Error> {
-    let service = in_time(Api::<Service>::namespaced(client.clone(), "kube-system").get_opt("kube-dns")).await?;
-    Ok(service.and_then(|service| service.spec?.cluster_ip).filter(|address| address != "None"))
+    let service =
+        in_time(Api::<Service>::namespaced(client.clone(), "kube-system").get_opt("kube-dns"))
+            .await?;
+    Ok(service
+        .and_then(|service| service.spec?.cluster_ip)
+        .filter(|address| address != "None"))
 }
 
 /// Returns the uid of `kube-system`, which no other cluster shares.
@@ -37,8 +53,23 @@ pub async fn cluster_uid(client: &Client) -> Result<String, Error> {
 /// Returns the certificate authorities that this client trusts, as base64 of their PEM.
 pub fn ca_bundle(config: &Config) -> Option<String> {
     let pem = |der: &Vec<u8>| {
-        let lines: Vec<String> = der.chunks(48).map(|chunk| BASE64_STANDARD.encode(chunk)).collect();
-        format!("-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n", lines.join("\n"))
+        let lines: Vec<String> = der
+            .chunks(48)
+            .map(|chunk| BASE64_STANDARD.encode(chunk))
+            .collect();
+        format!(
+            "-----BEGIN CERTIFICATE-----\n{}\n-----END CERTIFICATE-----\n",
+            lines.join("\n")
+        )
     };
-    Some(BASE64_STANDARD.encode(config.root_cert.as_ref()?.iter().map(pem).collect::<String>()))
+    Some(
+        BASE64_STANDARD.encode(
+            config
+                .root_cert
+                .as_ref()?
+                .iter()
+                .map(pem)
+                .collect::<String>(),
+        ),
+    )
 }

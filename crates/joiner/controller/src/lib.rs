@@ -85,11 +85,26 @@ impl Controller {
         let mut servers = JoinSet::new();
         servers.spawn(server::serve_probes(probes, sender.clone()));
         servers.spawn(server::serve_metrics(metrics, sender));
-        let own_lease = election.as_ref().map(|own| (own.namespace.clone(), own.name.clone()));
-        let others = contested_lease
-            .map(|name| (other_controllers::OtherControllers::new(own_lease, config.cluster_name.clone()), name));
+        let own_lease = election
+            .as_ref()
+            .map(|own| (own.namespace.clone(), own.name.clone()));
+        let others = contested_lease.map(|name| {
+            (
+                other_controllers::OtherControllers::new(own_lease, config.cluster_name.clone()),
+                name,
+            )
+        });
         let watches = watches::Watches::start(&client, &namespace, &config.settings, others);
-        let executor = executor::Executor { client, namespace, throttle, cloud, webhook, work };
-        driver::Driver::new(Engine::new(config), watches, executor, election).run(queries, stop).await
+        let executor = executor::Executor {
+            client,
+            namespace,
+            throttle,
+            cloud,
+            webhook,
+            work,
+        };
+        driver::Driver::new(Engine::new(config), watches, executor, election)
+            .run(queries, stop)
+            .await
     }
 }

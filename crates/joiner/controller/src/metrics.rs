@@ -24,8 +24,8 @@ use prometheus_client::registry::Registry;
 /// The histograms' buckets in seconds, which must cover everything from an API call to a slow
 /// drain.
 const BUCKETS: [f64; 22] = [
-    0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 30.0, 45.0, 60.0, 90.0, 120.0, 300.0, 600.0,
-    1200.0, 3600.0, 14400.0,
+    0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1.0, 2.5, 5.0, 10.0, 20.0, 30.0, 45.0, 60.0, 90.0,
+    120.0, 300.0, 600.0, 1200.0, 3600.0, 14400.0,
 ];
 
 type Labels = Vec<(&'static str, String)>;
@@ -43,20 +43,45 @@ pub struct Metrics {
 }
 
 impl Metrics {
-    pub fn record(&mut self, Metric { descriptor, labels, value, .. }: Metric) {
+    pub fn record(
+        &mut self,
+        Metric {
+            descriptor,
+            labels,
+            value,
+            ..
+        }: Metric,
+    ) {
         match value {
             MetricValue::Seconds(seconds) if descriptor.kind == MetricKind::Summary => {
-                self.summaries.entry(descriptor).or_default().entry(labels).or_default().observe(seconds);
+                self.summaries
+                    .entry(descriptor)
+                    .or_default()
+                    .entry(labels)
+                    .or_default()
+                    .observe(seconds);
             }
             MetricValue::Count(count) => {
-                self.counters.entry(descriptor).or_default().get_or_create(&labels).inc_by(count);
+                self.counters
+                    .entry(descriptor)
+                    .or_default()
+                    .get_or_create(&labels)
+                    .inc_by(count);
             }
             MetricValue::Seconds(seconds) => {
                 let family = || Family::<_, _>::new_with_constructor(|| Histogram::new(BUCKETS));
-                self.histograms.entry(descriptor).or_insert_with(family).get_or_create(&labels).observe(seconds);
+                self.histograms
+                    .entry(descriptor)
+                    .or_insert_with(family)
+                    .get_or_create(&labels)
+                    .observe(seconds);
             }
             MetricValue::Gauge(value) => {
-                self.gauges.entry(descriptor).or_default().get_or_create(&labels).set(value);
+                self.gauges
+                    .entry(descriptor)
+                    .or_default()
+                    .get_or_create(&labels)
+                    .set(value);
             }
         }
     }
@@ -67,12 +92,20 @@ impl Metrics {
         let mut registry = Registry::default();
         self.register(&mut registry);
         registry.register_collector(Box::new(Nodes(nodes)));
-        Scrape { registry, present, summaries: self.summaries.clone() }
+        Scrape {
+            registry,
+            present,
+            summaries: self.summaries.clone(),
+        }
     }
 
     fn register(&self, registry: &mut Registry) {
         for (metric, family) in &self.counters {
-            registry.register(metric.name.trim_end_matches("_total"), help(metric), family.clone());
+            registry.register(
+                metric.name.trim_end_matches("_total"),
+                help(metric),
+                family.clone(),
+            );
         }
         for (metric, family) in &self.histograms {
             registry.register(metric.name, help(metric), family.clone());
@@ -94,7 +127,8 @@ struct Nodes(NodeGauges);
 impl Collector for Nodes {
     fn encode(&self, mut encoder: DescriptorEncoder) -> std::fmt::Result {
         for (metric, gauges) in self.0.families() {
-            let mut family = encoder.encode_descriptor(metric.name, help(metric), None, MetricType::Gauge)?;
+            let mut family =
+                encoder.encode_descriptor(metric.name, help(metric), None, MetricType::Gauge)?;
             for Metric { labels, value, .. } in gauges {
                 if let MetricValue::Gauge(value) = value {
                     family.encode_family(&labels)?.encode_gauge(&value)?;
@@ -121,13 +155,21 @@ impl Scrape {
 
     fn write(mut self, text: &mut String) -> std::fmt::Result {
         let mut present = Metrics::default();
-        self.present.into_iter().for_each(|metric| present.record(metric));
+        self.present
+            .into_iter()
+            .for_each(|metric| present.record(metric));
         present.register(&mut self.registry);
         prometheus_text::encode(text, &self.registry)?;
         for (metric, family) in &self.summaries {
             let name = metric.name;
-            writeln!(text, "# HELP {name} {}.\n# TYPE {name} summary", help(metric))?;
-            family.iter().try_for_each(|(labels, summary)| summary.write(text, name, labels))?;
+            writeln!(
+                text,
+                "# HELP {name} {}.\n# TYPE {name} summary",
+                help(metric)
+            )?;
+            family
+                .iter()
+                .try_for_each(|(labels, summary)| summary.write(text, name, labels))?;
         }
         Ok(())
     }
@@ -137,7 +179,8 @@ impl Scrape {
 mod tests {
     use joiner_model::SignedDuration;
     use joiner_model::metrics::{
-        Counter as _, Gauge as _, NodePoolsCost, NodesCreated, NodesTerminationDuration, PodsBoundDuration, Timer,
+        Counter as _, Gauge as _, NodePoolsCost, NodesCreated, NodesTerminationDuration,
+        PodsBoundDuration, Timer,
     };
 
     use super::*;
@@ -146,10 +189,21 @@ mod tests {
     fn names_are_kept_and_label_values_stay_text() {
         let mut metrics = Metrics::default();
         for _ in 0..2 {
-            metrics.record(NodesCreated { nodepool: "x\"y", zone: "z" }.increment_by(2));
+            metrics.record(
+                NodesCreated {
+                    nodepool: "x\"y",
+                    zone: "z",
+                }
+                .increment_by(2),
+            );
         }
         metrics.record(PodsBoundDuration.observe(SignedDuration::from_millis(300)));
-        let text = metrics.scrape(vec![NodePoolsCost { nodepool: "x" }.set(1.5)], NodeGauges::default()).text();
+        let text = metrics
+            .scrape(
+                vec![NodePoolsCost { nodepool: "x" }.set(1.5)],
+                NodeGauges::default(),
+            )
+            .text();
         for line in [
             r#"karpenter_nodes_created_total{nodepool="x\"y",zone="z"} 4"#,
             "karpenter_pods_bound_duration_seconds_count 1",
@@ -157,7 +211,12 @@ mod tests {
         ] {
             assert!(text.lines().any(|found| found == line), "{line} in {text}");
         }
-        assert!(!metrics.scrape(Vec::new(), NodeGauges::default()).text().contains("karpenter_nodepools_cost_total"));
+        assert!(
+            !metrics
+                .scrape(Vec::new(), NodeGauges::default())
+                .text()
+                .contains("karpenter_nodepools_cost_total")
+        );
     }
 
     #[test]
@@ -165,13 +224,22 @@ mod tests {
         let mut metrics = Metrics::default();
         let name = "karpenter_nodes_termination_duration_seconds";
         for seconds in (1..=10).rev() {
-            metrics.record(NodesTerminationDuration { nodepool: "a" }.observe(SignedDuration::from_secs(seconds)));
+            metrics.record(
+                NodesTerminationDuration { nodepool: "a" }
+                    .observe(SignedDuration::from_secs(seconds)),
+            );
         }
         let text = metrics.scrape(Vec::new(), NodeGauges::default()).text();
-        let samples: Vec<_> = text.lines().filter_map(|line| line.strip_prefix(name)).collect();
+        let samples: Vec<_> = text
+            .lines()
+            .filter_map(|line| line.strip_prefix(name))
+            .collect();
         let quantiles = [("0", 1), ("0.5", 5), ("0.9", 9), ("0.99", 10), ("1", 10)]
             .map(|(quantile, value)| format!(r#"{{nodepool="a",quantile="{quantile}"}} {value}"#));
         assert_eq!(samples[..5], quantiles);
-        assert_eq!(samples[5..], [r#"_sum{nodepool="a"} 55"#, r#"_count{nodepool="a"} 10"#]);
+        assert_eq!(
+            samples[5..],
+            [r#"_sum{nodepool="a"} 55"#, r#"_count{nodepool="a"} 10"#]
+        );
     }
 }

@@ -11,13 +11,22 @@ pub struct Body {
     pub patch: kube::api::Patch<Value>,
 }
 
-/// Builds the body of a patch. With a resource `version`, the server refuses the patch if the object has changed since.
+/// Builds the body of a patch. With a resource `version`, the server refuses the patch if the
+/// object has changed since.
 pub fn body(kind: Kind, patch: &Patch, version: Option<&str>) -> Body {
     let status = match patch {
         Patch::Meta(meta) => {
-            return Body { status: false, patch: kube::api::Patch::Merge(custom_resource(kind, meta, version)) };
+            return Body {
+                status: false,
+                patch: kube::api::Patch::Merge(custom_resource(kind, meta, version)),
+            };
         }
-        Patch::Node(patch) => return Body { status: false, patch: kube::api::Patch::Strategic(node(patch, version)) },
+        Patch::Node(patch) => {
+            return Body {
+                status: false,
+                patch: kube::api::Patch::Strategic(node(patch, version)),
+            };
+        }
         Patch::ClaimStatus(status) => write::claim_status(status),
         Patch::PoolStatus(status) => write::pool_status(status),
         Patch::ClassStatus(status) => write::class_status(status),
@@ -25,16 +34,26 @@ pub fn body(kind: Kind, patch: &Patch, version: Option<&str>) -> Body {
         Patch::BufferStatus(status) => write::buffer_status(status),
     };
     // This is a JSON patch, because a merge patch would keep the fields that the new status lacks.
-    let precondition =
-        version.map(|version| json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version}));
-    let steps = precondition.into_iter().chain([json!({"op": "add", "path": "/status", "value": status})]).collect();
+    let precondition = version.map(
+        |version| json!({"op": "replace", "path": "/metadata/resourceVersion", "value": version}),
+    );
+    let steps = precondition
+        .into_iter()
+        .chain([json!({"op": "add", "path": "/status", "value": status})])
+        .collect();
     let steps = serde_json::from_value(steps).expect("these steps are a JSON patch");
-    Body { status: true, patch: kube::api::Patch::Json(steps) }
+    Body {
+        status: true,
+        patch: kube::api::Patch::Json(steps),
+    }
 }
 
 fn metadata(patch: &MetaPatch, version: Option<&str>) -> Value {
     let mut metadata = Map::new();
-    for (field, changes) in [("labels", &patch.labels), ("annotations", &patch.annotations)] {
+    for (field, changes) in [
+        ("labels", &patch.labels),
+        ("annotations", &patch.annotations),
+    ] {
         if !changes.is_empty() {
             metadata.insert(field.into(), json!(changes));
         }
@@ -47,9 +66,17 @@ fn metadata(patch: &MetaPatch, version: Option<&str>) -> Value {
 fn custom_resource(kind: Kind, patch: &MetaPatch, version: Option<&str>) -> Value {
     let mut metadata = metadata(patch, version);
     if let Some(present) = patch.finalizer {
-        let own = if kind == Kind::NodeClass { keys::CLASS_FINALIZER } else { keys::TERMINATION_FINALIZER };
-        metadata["finalizers"] =
-            patch.other_finalizers.iter().map(String::as_str).chain(present.then_some(own)).collect();
+        let own = if kind == Kind::NodeClass {
+            keys::CLASS_FINALIZER
+        } else {
+            keys::TERMINATION_FINALIZER
+        };
+        metadata["finalizers"] = patch
+            .other_finalizers
+            .iter()
+            .map(String::as_str)
+            .chain(present.then_some(own))
+            .collect();
     }
     json!({"metadata": metadata})
 }
@@ -57,7 +84,11 @@ fn custom_resource(kind: Kind, patch: &MetaPatch, version: Option<&str>) -> Valu
 fn node(patch: &NodePatch, version: Option<&str>) -> Value {
     let mut body = json!({"metadata": metadata(&patch.meta, version)});
     if let Some(present) = patch.meta.finalizer {
-        let field = if present { "finalizers" } else { "$deleteFromPrimitiveList/finalizers" };
+        let field = if present {
+            "finalizers"
+        } else {
+            "$deleteFromPrimitiveList/finalizers"
+        };
         body["metadata"][field] = json!([keys::TERMINATION_FINALIZER]);
     }
     if let Some((name, uid)) = &patch.owner {

@@ -22,11 +22,23 @@ pub enum LoopQuery {
 type QuerySender = mpsc::Sender<LoopQuery>;
 
 pub async fn serve_probes(listener: TcpListener, sender: QuerySender) {
-    serve(listener, Router::new().route("/healthz", get(health)).route("/readyz", get(readiness)), sender).await;
+    serve(
+        listener,
+        Router::new()
+            .route("/healthz", get(health))
+            .route("/readyz", get(readiness)),
+        sender,
+    )
+    .await;
 }
 
 pub async fn serve_metrics(listener: TcpListener, sender: QuerySender) {
-    serve(listener, Router::new().route("/metrics", get(metrics)), sender).await;
+    serve(
+        listener,
+        Router::new().route("/metrics", get(metrics)),
+        sender,
+    )
+    .await;
 }
 
 async fn serve(listener: TcpListener, routes: Router<QuerySender>, sender: QuerySender) {
@@ -35,9 +47,15 @@ async fn serve(listener: TcpListener, routes: Router<QuerySender>, sender: Query
     }
 }
 
-async fn ask<T>(sender: &QuerySender, query: fn(oneshot::Sender<T>) -> LoopQuery) -> Result<T, StatusCode> {
+async fn ask<T>(
+    sender: &QuerySender,
+    query: fn(oneshot::Sender<T>) -> LoopQuery,
+) -> Result<T, StatusCode> {
     let (answer, answered) = oneshot::channel();
-    sender.send(query(answer)).await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
+    sender
+        .send(query(answer))
+        .await
+        .map_err(|_| StatusCode::SERVICE_UNAVAILABLE)?;
     answered.await.map_err(|_| StatusCode::SERVICE_UNAVAILABLE)
 }
 
@@ -50,12 +68,17 @@ async fn readiness(State(sender): State<QuerySender>) -> Result<(StatusCode, Str
     Ok(if unlisted.is_empty() {
         (StatusCode::OK, "ok".into())
     } else {
-        (StatusCode::SERVICE_UNAVAILABLE, format!("not listed yet: {}", unlisted.join(", ")))
+        (
+            StatusCode::SERVICE_UNAVAILABLE,
+            format!("not listed yet: {}", unlisted.join(", ")),
+        )
     })
 }
 
 async fn metrics(State(sender): State<QuerySender>) -> Result<impl IntoResponse, StatusCode> {
     let scrape = ask(&sender, LoopQuery::Scrape).await?;
-    let text = tokio::task::spawn_blocking(|| scrape.text()).await.map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
+    let text = tokio::task::spawn_blocking(|| scrape.text())
+        .await
+        .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR)?;
     Ok(([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
 }

@@ -20,7 +20,8 @@ use crate::other_controllers::OtherControllers;
 /// When the engine falls this many changes behind, the watches wait for it.
 const BACKLOG: usize = 256;
 
-/// Karpenter's own RBAC and CRDs may lack these kinds. The controller then goes on as if they had no objects.
+/// Karpenter's own RBAC and CRDs may lack these kinds. The controller then goes on as if they had
+/// no objects.
 const OPTIONAL: [&str; 9] = [
     "ConfigMap",
     "Job",
@@ -48,8 +49,8 @@ pub struct Watches {
     _tasks: JoinSet<()>,
     decoder: Decoder,
     unlisted: BTreeSet<&'static str>,
-    /// The names of the objects that only the decoder keeps, such as LimitRanges. The engine handles the relists of the
-    /// other kinds.
+    /// The names of the objects that only the decoder keeps, such as LimitRanges. The engine
+    /// handles the relists of the other kinds.
     decoder_objects: BTreeMap<&'static str, Store<()>>,
     warnings: LogOnce<String>,
     /// For each kind, the signal that makes its watch list again.
@@ -63,11 +64,16 @@ pub struct Watches {
 
 type Sender = mpsc::Sender<(&'static Resource, Change)>;
 
-async fn follow(client: Client, resource: &'static Resource, watched: Collection, restart: Arc<Notify>, to: Sender) {
+async fn follow(
+    client: Client,
+    resource: &'static Resource,
+    watched: Collection,
+    restart: Arc<Notify>,
+    to: Sender,
+) {
     loop {
         let mut changes = pin!(joiner_k8s_client::watch(client.clone(), watched.clone()));
-        while let Some(change) =
-            tokio::select! { biased; () = restart.notified() => None, next = changes.next() => next }
+        while let Some(change) = tokio::select! { biased; () = restart.notified() => None, next = changes.next() => next }
         {
             if to.send((resource, change)).await.is_err() {
                 return;
@@ -77,8 +83,8 @@ async fn follow(client: Client, resource: &'static Resource, watched: Collection
 }
 
 impl Watches {
-    /// Starts the watches. `others` turns on the search for other controllers, and has the name of the Leases to look
-    /// for.
+    /// Starts the watches. `others` turns on the search for other controllers, and has the name of
+    /// the Leases to look for.
     pub fn start(
         client: &Client,
         namespace: &str,
@@ -97,11 +103,22 @@ impl Watches {
                 },
                 "NodeOverlay" if !settings.gates.node_overlay => continue,
                 "CapacityBuffer" | "PodTemplate" if !settings.gates.capacity_buffer => continue,
-                "ConfigMap" => collection(resource).in_namespace(namespace).named(CONFIG_MAP),
+                "ConfigMap" => collection(resource)
+                    .in_namespace(namespace)
+                    .named(CONFIG_MAP),
                 _ => collection(resource),
             };
-            let restart = restarts.entry(resource.kind).or_insert_with(Arc::<Notify>::default).clone();
-            tasks.spawn(follow(client.clone(), resource, watched, restart, sender.clone()));
+            let restart = restarts
+                .entry(resource.kind)
+                .or_insert_with(Arc::<Notify>::default)
+                .clone();
+            tasks.spawn(follow(
+                client.clone(),
+                resource,
+                watched,
+                restart,
+                sender.clone(),
+            ));
         }
         Self {
             changes,
@@ -117,8 +134,8 @@ impl Watches {
         }
     }
 
-    /// Relists the NodeClaims, and each kind whose watch is failing. A new leader that missed the previous leader's
-    /// last claims would launch their nodes twice.
+    /// Relists the NodeClaims, and each kind whose watch is failing. A new leader that missed the
+    /// previous leader's last claims would launch their nodes twice.
     pub fn refresh(&mut self) {
         for kind in self.failing.iter().copied().chain(["NodeClaim"]) {
             self.refreshing.insert(kind, false);
@@ -126,14 +143,17 @@ impl Watches {
         }
     }
 
-    /// Says whether the first lists, and the relists that [`Self::refresh`] asked for, have all ended.
+    /// Says whether the first lists, and the relists that [`Self::refresh`] asked for, have all
+    /// ended.
     pub fn is_fresh(&self) -> bool {
         self.unlisted.is_empty() && self.refreshing.is_empty()
     }
 
     /// Describes each other controller that manages these nodes.
     pub fn other_controllers(&self) -> impl Iterator<Item = &str> {
-        self.other_controllers.iter().flat_map(OtherControllers::present)
+        self.other_controllers
+            .iter()
+            .flat_map(OtherControllers::present)
     }
 
     /// Returns the kinds whose first list has not ended.
@@ -141,9 +161,12 @@ impl Watches {
         self.unlisted.iter().copied().collect()
     }
 
-    /// Waits for the next change and returns its events. No change is lost if the future is dropped while it waits.
+    /// Waits for the next change and returns its events. No change is lost if the future is dropped
+    /// while it waits.
     pub async fn next(&mut self) -> Vec<Event> {
-        let Some((resource, change)) = self.changes.recv().await else { return std::future::pending().await };
+        let Some((resource, change)) = self.changes.recv().await else {
+            return std::future::pending().await;
+        };
         self.track(resource.kind, &change);
         let kind = resource.record;
         match change {
@@ -152,12 +175,19 @@ impl Watches {
             Change::Deleted(object) => self.deleted(resource, &json::namespaced_name(&object)),
             Change::ListStarted => {
                 tracing::debug!(kind = resource.kind, "listing");
-                self.decoder_objects.entry(resource.kind).or_default().start_list();
+                self.decoder_objects
+                    .entry(resource.kind)
+                    .or_default()
+                    .start_list();
                 kind.map(Event::ListStarted).into_iter().collect()
             }
             Change::ListDone => {
                 self.unlisted.remove(resource.kind);
-                let gone = self.decoder_objects.entry(resource.kind).or_default().finish_list();
+                let gone = self
+                    .decoder_objects
+                    .entry(resource.kind)
+                    .or_default()
+                    .finish_list();
                 gone.iter()
                     .flat_map(|(name, _)| self.deleted(resource, name))
                     .chain(kind.map(Event::ListDone))
@@ -176,9 +206,13 @@ impl Watches {
                 self.failing.insert(kind);
             }
             Change::ListStarted => {
-                self.refreshing.entry(kind).and_modify(|begun| *begun = true);
+                self.refreshing
+                    .entry(kind)
+                    .and_modify(|begun| *begun = true);
             }
-            Change::ListDone => self.refreshing.retain(|other, begun| *other != kind || !*begun),
+            Change::ListDone => self
+                .refreshing
+                .retain(|other, begun| *other != kind || !*begun),
             _ => {}
         }
         if !matches!(change, Change::Failed(_) | Change::ListStarted) {
@@ -191,15 +225,33 @@ impl Watches {
 
     fn applied(&mut self, resource: &Resource, object: &Value) -> Vec<Event> {
         if resource.record.is_none() {
-            self.decoder_objects.entry(resource.kind).or_default().insert(json::namespaced_name(object), ());
+            self.decoder_objects
+                .entry(resource.kind)
+                .or_default()
+                .insert(json::namespaced_name(object), ());
         }
-        self.decode(std::slice::from_ref(object)).into_iter().map(Event::Applied).collect()
+        self.decode(std::slice::from_ref(object))
+            .into_iter()
+            .map(Event::Applied)
+            .collect()
     }
 
     fn deleted(&mut self, resource: &Resource, name: &NamespacedName) -> Vec<Event> {
-        self.decoder_objects.entry(resource.kind).or_default().remove(name);
-        let changed = self.decoder.delete(resource.kind, &name.0, &name.1).into_iter().map(Event::Applied);
-        resource.key(&name.0, &name.1).map(Event::Deleted).into_iter().chain(changed).collect()
+        self.decoder_objects
+            .entry(resource.kind)
+            .or_default()
+            .remove(name);
+        let changed = self
+            .decoder
+            .delete(resource.kind, &name.0, &name.1)
+            .into_iter()
+            .map(Event::Applied);
+        resource
+            .key(&name.0, &name.1)
+            .map(Event::Deleted)
+            .into_iter()
+            .chain(changed)
+            .collect()
     }
 
     fn failed(&mut self, resource: &Resource, error: &Error) {
@@ -211,7 +263,8 @@ impl Watches {
             self.warn_once(format!("going on without {plural}: {error}"));
         } else if error.is_not_served() {
             self.warn_once(format!(
-                "waiting for the CRD of {plural}: run `joiner crds | kubectl apply --server-side -f -`"
+                "waiting for the CRD of {plural}: run `joiner crds | kubectl apply --server-side \
+                 -f -`"
             ));
         } else if error.code() == Some(429) {
             // This is routine while the server fills its cache of a kind.
@@ -226,7 +279,11 @@ impl Watches {
         let mut records = Vec::new();
         for object in objects {
             let decoded = self.decoder.apply(json::text(&object["kind"]), object);
-            decoded.warnings.iter().chain(&decoded.error).for_each(|problem| self.warn_once(problem.to_string()));
+            decoded
+                .warnings
+                .iter()
+                .chain(&decoded.error)
+                .for_each(|problem| self.warn_once(problem.to_string()));
             records.extend(decoded.objects);
         }
         records

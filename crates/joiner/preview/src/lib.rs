@@ -54,17 +54,33 @@ impl NewNode {
 impl PlannedPlacement {
     /// Describes the node in words: its name, or for a new node what would be launched.
     pub fn place(&self) -> String {
-        let Some(NewNode { node_pool, instance_type, zone, capacity_type, hourly_cost }) = &self.new else {
+        let Some(NewNode {
+            node_pool,
+            instance_type,
+            zone,
+            capacity_type,
+            hourly_cost,
+        }) = &self.new
+        else {
             return self.node.clone();
         };
-        format!("a new {capacity_type} {instance_type} of pool {node_pool} in {zone} (${hourly_cost:.4} an hour)")
+        format!(
+            "a new {capacity_type} {instance_type} of pool {node_pool} in {zone} \
+             (${hourly_cost:.4} an hour)"
+        )
     }
 }
 
 /// Returns where a plan puts the pods that `pick` accepts, sorted by pod name.
 fn destinations(plan: &Plan, pick: impl Fn(&Pod) -> bool) -> Vec<PlannedPlacement> {
-    let on_state_nodes = plan.placements.iter().map(|placement| (&placement.state_node, None, &placement.pods));
-    let on_new = plan.nodes.iter().map(|node| (&node.name, Some(node), &node.pods));
+    let on_state_nodes = plan
+        .placements
+        .iter()
+        .map(|placement| (&placement.state_node, None, &placement.pods));
+    let on_new = plan
+        .nodes
+        .iter()
+        .map(|node| (&node.name, Some(node), &node.pods));
     let mut found = Vec::new();
     for (name, new, pods) in on_state_nodes.chain(on_new) {
         let picked = pods.iter().filter(|pod| pick(pod));

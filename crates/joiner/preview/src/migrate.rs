@@ -44,7 +44,12 @@ pub struct MigrationFinding {
 
 impl MigrationFinding {
     fn new(severity: Severity, id: &'static str, message: impl Into<String>) -> Self {
-        Self { severity, id, message: message.into(), steps: Vec::new() }
+        Self {
+            severity,
+            id,
+            message: message.into(),
+            steps: Vec::new(),
+        }
     }
 
     fn with_step(mut self, step: impl Into<String>) -> Self {
@@ -92,33 +97,58 @@ pub fn needs_raw_json(object: &Value) -> bool {
 }
 
 pub fn check(cluster: MigrationInput, now: Timestamp) -> MigrationReport {
-    let MigrationInput { objects, mut records, unread, mut settings, catalog } = cluster;
+    let MigrationInput {
+        objects,
+        mut records,
+        unread,
+        mut settings,
+        catalog,
+    } = cluster;
     // Sorting makes the result independent of the input's order. Of an object that is given twice,
     // the last copy counts.
     let key = |object: &Value| [kind(object), namespace(object), name(object)].map(str::to_owned);
-    let by_key: BTreeMap<_, _> = objects.into_iter().map(|object| (key(&object), object)).collect();
+    let by_key: BTreeMap<_, _> = objects
+        .into_iter()
+        .map(|object| (key(&object), object))
+        .collect();
     let objects: Vec<_> = by_key.into_values().collect();
     let mut found = installation::find(&objects);
     let other_installations = found.split_off(found.len().min(1));
     let karpenter = found.pop();
-    karpenter.iter().for_each(|karpenter| karpenter.copy_settings_to(&mut settings));
+    karpenter
+        .iter()
+        .for_each(|karpenter| karpenter.copy_settings_to(&mut settings));
     repack::opt_in(&mut records);
     let index = Index::of(Arc::new(catalog), Arc::new(settings), records);
     let components = cloudwatch::find(&objects);
 
     let mut findings = version::findings(karpenter.as_ref(), &objects, &index);
     // The objects of an older Karpenter mean something else, so they are not checked any further.
-    let is_readable = !findings.iter().any(|finding| finding.id == version::TOO_OLD);
+    let is_readable = !findings
+        .iter()
+        .any(|finding| finding.id == version::TOO_OLD);
     if is_readable {
         findings.extend(unsupported::objects(&objects, &unread, &index));
         findings.extend(karpenter.iter().flat_map(unsupported::settings));
-        findings.extend(hazards::findings(karpenter.as_ref(), &other_installations, &objects, &index, now));
+        findings.extend(hazards::findings(
+            karpenter.as_ref(),
+            &other_installations,
+            &objects,
+            &index,
+            now,
+        ));
     }
     findings.extend(cloudwatch::findings(&components, &index));
     findings.sort_by_key(|finding| finding.severity);
     MigrationReport {
-        ready: findings.iter().all(|finding| finding.severity != Severity::Blocker),
-        repack: if is_readable { repack::estimate(&index, now) } else { None },
+        ready: findings
+            .iter()
+            .all(|finding| finding.severity != Severity::Blocker),
+        repack: if is_readable {
+            repack::estimate(&index, now)
+        } else {
+            None
+        },
         values: values::values(karpenter.as_ref(), &objects),
         karpenter,
         cloud_watch: components,
@@ -129,7 +159,9 @@ pub fn check(cluster: MigrationInput, now: Timestamp) -> MigrationReport {
 impl MigrationReport {
     /// Whether Karpenter must be upgraded first. Objects that cannot be read are then expected.
     pub fn needs_upgrade(&self) -> bool {
-        self.findings.iter().any(|finding| finding.id == version::TOO_OLD)
+        self.findings
+            .iter()
+            .any(|finding| finding.id == version::TOO_OLD)
     }
 }
 
@@ -139,7 +171,9 @@ fn kind(object: &Value) -> &str {
 
 /// Returns the namespace. A manifest that names none is taken to be in `default`.
 fn namespace(object: &Value) -> &str {
-    object["metadata"]["namespace"].as_str().unwrap_or("default")
+    object["metadata"]["namespace"]
+        .as_str()
+        .unwrap_or("default")
 }
 
 fn of_kind<'a>(objects: &'a [Value], wanted: &'a str) -> impl Iterator<Item = &'a Value> {
@@ -157,5 +191,9 @@ fn release(object: &Value) -> Option<&str> {
 fn list_first_few<T: AsRef<str>>(names: &[T]) -> String {
     let first: Vec<_> = names.iter().take(3).map(AsRef::as_ref).collect();
     let first = first.join(", ");
-    if names.len() > 3 { format!("{first} and {} more", names.len() - 3) } else { first }
+    if names.len() > 3 {
+        format!("{first} and {} more", names.len() - 3)
+    } else {
+        first
+    }
 }

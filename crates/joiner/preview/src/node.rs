@@ -74,7 +74,10 @@ pub fn explain_node(index: &Index, now: Timestamp, name: &str) -> Option<NodeRep
         (Some(claim), _) if state_node.state == NodePhase::Leaving => report.leaving(index, claim),
         (_, Some(assessment)) => report.assessed(index, assessment),
         (Some(_), None) => report.summary = "stays, as its NodePool is not there".to_owned(),
-        (None, _) => report.summary = "stays, as it has no NodeClaim, and Joiner removes no other nodes".to_owned(),
+        (None, _) => {
+            report.summary =
+                "stays, as it has no NodeClaim, and Joiner removes no other nodes".to_owned()
+        }
     }
     Some(report)
 }
@@ -97,15 +100,23 @@ impl NodeReport {
             .1
             .into_iter()
             .flat_map(|node| index.pods_on(&node.name));
-        self.blockers = pods.filter(|pod| pod.is_movable()).filter_map(|pod| drain_blocker(index, pod)).collect();
+        self.blockers = pods
+            .filter(|pod| pod.is_movable())
+            .filter_map(|pod| drain_blocker(index, pod))
+            .collect();
     }
 
     fn assessed(&mut self, index: &Index, found: Assessment) {
         let chosen = found.together.as_ref().or(found.evacuation.as_ref().ok());
-        let own =
-            |pod: &Pod| pod.node_name.as_ref() == Some(&self.node) && index.pod(&pod.namespace, &pod.name).is_some();
-        self.destinations = chosen.map(|chosen| destinations(&chosen.plan, own)).unwrap_or_default();
-        self.blockers.extend(found.blocker.iter().map(ToString::to_string));
+        let own = |pod: &Pod| {
+            pod.node_name.as_ref() == Some(&self.node)
+                && index.pod(&pod.namespace, &pod.name).is_some()
+        };
+        self.destinations = chosen
+            .map(|chosen| destinations(&chosen.plan, own))
+            .unwrap_or_default();
+        self.blockers
+            .extend(found.blocker.iter().map(ToString::to_string));
         if found.allowed.nodes == 0 {
             self.blockers.push(found.allowed.why.clone());
         }
@@ -117,15 +128,26 @@ impl NodeReport {
         let (state, summary) = match (forced, self.disruption_reason(&found, chosen)) {
             (Some(why), _) => {
                 self.blockers.clear();
-                (DisruptionState::Leaves, format!("leaves now, whatever its budgets say, as {why}"))
+                (
+                    DisruptionState::Leaves,
+                    format!("leaves now, whatever its budgets say, as {why}"),
+                )
             }
             (None, Err(why)) => (DisruptionState::Stays, format!("stays, as {why}")),
-            (None, Ok(why)) if self.blockers.is_empty() => (DisruptionState::Leaves, format!("leaves, as {why}")),
-            (None, Ok(why)) => (DisruptionState::Blocked, format!("would leave, as {why}, but is blocked")),
+            (None, Ok(why)) if self.blockers.is_empty() => {
+                (DisruptionState::Leaves, format!("leaves, as {why}"))
+            }
+            (None, Ok(why)) => (
+                DisruptionState::Blocked,
+                format!("would leave, as {why}, but is blocked"),
+            ),
         };
         self.state = state;
         self.summary = summary;
-        self.drift = found.drift.map(|drift| DriftReport { reason: drift.reason.as_str(), message: drift.message });
+        self.drift = found.drift.map(|drift| DriftReport {
+            reason: drift.reason.as_str(),
+            message: drift.message,
+        });
         self.health = found.repair.map(|repair| repair.to_string());
         self.expires = found.expires;
         self.budget = Some(found.allowed.why);
@@ -133,19 +155,33 @@ impl NodeReport {
     }
 
     /// Returns `Ok` with the reason to disrupt the node, or `Err` with the reason to keep it.
-    fn disruption_reason(&mut self, found: &Assessment, chosen: Option<&NodeRemoval>) -> Result<String, String> {
+    fn disruption_reason(
+        &mut self,
+        found: &Assessment,
+        chosen: Option<&NodeRemoval>,
+    ) -> Result<String, String> {
         if let Some(cause) = &found.cause {
-            self.blockers.extend(found.evacuation.as_ref().err().map(ToString::to_string));
+            self.blockers
+                .extend(found.evacuation.as_ref().err().map(ToString::to_string));
             return Ok(cause.to_string());
         }
         let saving = chosen.map_or(0.0, |chosen| chosen.saving);
         match (&found.together, &found.refusal) {
             (Some(together), _) => {
-                let others: Vec<_> =
-                    together.removed.iter().filter(|name| **name != self.node).map(String::as_str).collect();
-                Ok(format!("repacking it with {} saves ${saving:.4} an hour", others.join(", ")))
+                let others: Vec<_> = together
+                    .removed
+                    .iter()
+                    .filter(|name| **name != self.node)
+                    .map(String::as_str)
+                    .collect();
+                Ok(format!(
+                    "repacking it with {} saves ${saving:.4} an hour",
+                    others.join(", ")
+                ))
             }
-            (None, Some(_)) if found.blocker == Some(Blocker::Nominated) => Err(Blocker::Nominated.to_string()),
+            (None, Some(_)) if found.blocker == Some(Blocker::Nominated) => {
+                Err(Blocker::Nominated.to_string())
+            }
             (None, Some(refusal)) => Err(refusal.to_string()),
             (None, None) if self.destinations.is_empty() => Ok("no pod needs it".to_owned()),
             (None, None) => Ok(format!("moving its pods saves ${saving:.4} an hour")),
@@ -156,8 +192,18 @@ impl NodeReport {
 /// Says why a pod cannot be evicted, if it cannot.
 fn drain_blocker(index: &Index, pod: &Pod) -> Option<String> {
     if pod.spec.do_not_disrupt == joiner_model::DoNotDisrupt::Always {
-        return Some(format!("pod {} has the annotation {}", pod.id(), keys::DO_NOT_DISRUPT));
+        return Some(format!(
+            "pod {} has the annotation {}",
+            pod.id(),
+            keys::DO_NOT_DISRUPT
+        ));
     }
-    let budget = index.pdbs_of(pod).find(|budget| budget.disruptions_allowed == 0)?;
-    Some(format!("pod {} waits for PodDisruptionBudget {}", pod.id(), budget.name))
+    let budget = index
+        .pdbs_of(pod)
+        .find(|budget| budget.disruptions_allowed == 0)?;
+    Some(format!(
+        "pod {} waits for PodDisruptionBudget {}",
+        pod.id(),
+        budget.name
+    ))
 }

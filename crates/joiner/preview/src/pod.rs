@@ -44,8 +44,13 @@ pub struct PodReport {
 }
 
 pub fn explain_pod(index: &Index, pod: &Arc<Pod>) -> PodReport {
-    let report =
-        |state, summary| PodReport { pod: pod.id(), state, summary, destination: None, refused_by: BTreeMap::new() };
+    let report = |state, summary| PodReport {
+        pod: pod.id(),
+        state,
+        summary,
+        destination: None,
+        refused_by: BTreeMap::new(),
+    };
     if let Some((state, summary)) = without_plan(index, pod) {
         return report(state, summary);
     }
@@ -55,20 +60,38 @@ pub fn explain_pod(index: &Index, pod: &Arc<Pod>) -> PodReport {
     let is_it = |other: &Pod| (&other.namespace, &other.name) == (&pod.namespace, &pod.name);
     let destination = destinations(&plan, is_it).pop();
     let (state, summary) = match &destination {
-        Some(found) if found.new.is_none() => {
-            (PodState::FitsNode, format!("needs no new node: it fits {}", found.place()))
-        }
-        Some(found) => (PodState::NeedsNode, format!("fits no node, and would get {}", found.place())),
+        Some(found) if found.new.is_none() => (
+            PodState::FitsNode,
+            format!("needs no new node: it fits {}", found.place()),
+        ),
+        Some(found) => (
+            PodState::NeedsNode,
+            format!("fits no node, and would get {}", found.place()),
+        ),
         None => {
-            let left = plan.unplaced.iter().find(|left| left.pods.iter().any(|other| is_it(other)));
+            let left = plan
+                .unplaced
+                .iter()
+                .find(|left| left.pods.iter().any(|other| is_it(other)));
             (
                 PodState::Unschedulable,
-                format!("can get no node: {}", left.map_or("it was not planned for", |left| &left.reason)),
+                format!(
+                    "can get no node: {}",
+                    left.map_or("it was not planned for", |left| &left.reason)
+                ),
             )
         }
     };
-    let refused_by = if state == PodState::FitsNode { BTreeMap::new() } else { refusals(&snapshot, pod) };
-    PodReport { destination, refused_by, ..report(state, summary) }
+    let refused_by = if state == PodState::FitsNode {
+        BTreeMap::new()
+    } else {
+        refusals(&snapshot, pod)
+    };
+    PodReport {
+        destination,
+        refused_by,
+        ..report(state, summary)
+    }
 }
 
 /// Explains a pod whose state is clear without planning. Returns `None` for any other.
@@ -87,9 +110,10 @@ fn without_plan(index: &Index, pod: &Pod) -> Option<(PodState, String)> {
         _ if !pod.is_movable() => {
             held("belongs to one node, which lacks room for it or is not ready; it gets no other")
         }
-        (None, Some(StateNodeId::Claim(name) | StateNodeId::Node(name))) => {
-            Some((PodState::Awaited, format!("waits for {name}, which was launched for it and is starting")))
-        }
+        (None, Some(StateNodeId::Claim(name) | StateNodeId::Node(name))) => Some((
+            PodState::Awaited,
+            format!("waits for {name}, which was launched for it and is starting"),
+        )),
         (None, None) => None,
     }
 }
@@ -101,12 +125,18 @@ fn refusals(snapshot: &Snapshot, pod: &Pod) -> BTreeMap<String, usize> {
     for state_node in &snapshot.state_nodes {
         let why = match (
             state_node.state,
-            binder.violations(&state_node.name, pod).into_iter().next().map(|fault| fault.rule),
+            binder
+                .violations(&state_node.name, pod)
+                .into_iter()
+                .next()
+                .map(|fault| fault.rule),
         ) {
             (NodePhase::Leaving, _) => "being removed".to_owned(),
             (NodePhase::Closed, _) => "cordoned or not ready".to_owned(),
             (_, Some(Rule::Resource { resource, .. })) => format!("too little {resource} free"),
-            (_, Some(Rule::NodeAffinity(_))) => "not selected by its node selector or affinity".to_owned(),
+            (_, Some(Rule::NodeAffinity(_))) => {
+                "not selected by its node selector or affinity".to_owned()
+            }
             (_, Some(Rule::Spread { key, .. })) => format!("its spread over {key} would be broken"),
             (_, Some(rule)) => rule.to_string(),
             (_, None) => "the room is needed by other pods".to_owned(),

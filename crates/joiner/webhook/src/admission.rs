@@ -1,5 +1,5 @@
-//! Serves the admission routes that the API server calls. A pod is always allowed, whether or not it can be
-//! instrumented.
+//! Serves the admission routes that the API server calls. A pod is always allowed, whether or not
+//! it can be instrumented.
 
 use std::sync::Arc;
 use std::time::Instant;
@@ -63,87 +63,168 @@ pub fn routes(shared: Arc<WebhookState>) -> Router {
         |object: &Value, shared: &WebhookState| instrumentation::defaults(object, &shared.settings);
     let mut routes = Router::new().route("/mutate-v1-pod", route("mutate-pod".into(), Hook::Pod));
     for (verb, kind, hook) in [
-        ("mutate", "instrumentation", Hook::Default(instrumentation_defaults)),
-        ("validate", "instrumentation", Hook::Validate(instrumentation::validate)),
-        ("mutate", "amazoncloudwatchagent", Hook::Default(|object, _| workloads::agent::defaults(object))),
-        ("validate", "amazoncloudwatchagent", Hook::Validate(workloads::agent::validate)),
+        (
+            "mutate",
+            "instrumentation",
+            Hook::Default(instrumentation_defaults),
+        ),
+        (
+            "validate",
+            "instrumentation",
+            Hook::Validate(instrumentation::validate),
+        ),
+        (
+            "mutate",
+            "amazoncloudwatchagent",
+            Hook::Default(|object, _| workloads::agent::defaults(object)),
+        ),
+        (
+            "validate",
+            "amazoncloudwatchagent",
+            Hook::Validate(workloads::agent::validate),
+        ),
     ] {
-        routes = routes.route(&format!("/{verb}-{RESOURCE}-{kind}"), route(format!("{verb}-{kind}"), hook));
+        routes = routes.route(
+            &format!("/{verb}-{RESOURCE}-{kind}"),
+            route(format!("{verb}-{kind}"), hook),
+        );
     }
-    routes.layer(DefaultBodyLimit::max(MAX_BODY_BYTES)).with_state(shared)
+    routes
+        .layer(DefaultBodyLimit::max(MAX_BODY_BYTES))
+        .with_state(shared)
 }
 
 fn route(name: String, hook: Hook) -> MethodRouter<Arc<WebhookState>> {
-    post(move |State(shared): State<Arc<WebhookState>>, body: Bytes| async move {
-        let started = Instant::now();
-        let answer = review(&shared, hook, &body).await;
-        shared.metrics.admitted(&name, started.elapsed().as_secs_f64());
-        answer
-    })
+    post(
+        move |State(shared): State<Arc<WebhookState>>, body: Bytes| async move {
+            let started = Instant::now();
+            let answer = review(&shared, hook, &body).await;
+            shared
+                .metrics
+                .admitted(&name, started.elapsed().as_secs_f64());
+            answer
+        },
+    )
 }
 
-async fn review(shared: &WebhookState, hook: Hook, body: &[u8]) -> Result<Json<Value>, (StatusCode, String)> {
+async fn review(
+    shared: &WebhookState,
+    hook: Hook,
+    body: &[u8],
+) -> Result<Json<Value>, (StatusCode, String)> {
     let Review { request } = serde_json::from_slice(body).map_err(|error| {
-        (StatusCode::BAD_REQUEST, format!("not an AdmissionReview, at line {} column {}", error.line(), error.column()))
+        (
+            StatusCode::BAD_REQUEST,
+            format!(
+                "not an AdmissionReview, at line {} column {}",
+                error.line(),
+                error.column()
+            ),
+        )
     })?;
     let text = request.object.map_or("null", RawValue::get);
     // An object that is being deleted is not checked, so that its finalizers can always be removed.
     let resource = || {
-        let object = serde_json::from_str::<Value>(text).ok().filter(Value::is_object);
+        let object = serde_json::from_str::<Value>(text)
+            .ok()
+            .filter(Value::is_object);
         object.filter(|object| !json::is_deleting(object))
     };
     let response = match hook {
         Hook::Pod if request.operation == "CREATE" => Some(admit_pod(shared, &request, text).await),
         Hook::Pod => None,
-        Hook::Default(defaults) => resource().map(|object| with_defaults(&object, &defaults(&object, shared))),
+        Hook::Default(defaults) => {
+            resource().map(|object| with_defaults(&object, &defaults(&object, shared)))
+        }
         Hook::Validate(validate) => resource().map(|object| match validate(&object) {
-            Ok(warnings) => AdmissionResponse { warnings, ..AdmissionResponse::default() },
-            Err(refusal) => AdmissionResponse { refusal: Some(refusal), ..AdmissionResponse::default() },
+            Ok(warnings) => AdmissionResponse {
+                warnings,
+                ..AdmissionResponse::default()
+            },
+            Err(refusal) => AdmissionResponse {
+                refusal: Some(refusal),
+                ..AdmissionResponse::default()
+            },
         }),
     };
     Ok(Json(response.unwrap_or_default().answer(&request.uid)))
 }
 
 async fn admit_pod(shared: &WebhookState, request: &Request<'_>, text: &str) -> AdmissionResponse {
-    let WebhookState { cache, settings, metrics, events, .. } = shared;
+    let WebhookState {
+        cache,
+        settings,
+        metrics,
+        events,
+        ..
+    } = shared;
     let unchanged = |why: &str| {
-        tracing::warn!(namespace = request.namespace, "a pod was admitted as it is: {why}");
-        AdmissionResponse { warnings: vec![format!("nothing was injected: {why}")], ..AdmissionResponse::default() }
+        tracing::warn!(
+            namespace = request.namespace,
+            "a pod was admitted as it is: {why}"
+        );
+        AdmissionResponse {
+            warnings: vec![format!("nothing was injected: {why}")],
+            ..AdmissionResponse::default()
+        }
     };
-    let Ok(pod) = serde_json::from_str::<IncomingPod>(text) else { return unchanged("the pod cannot be read") };
+    let Ok(pod) = serde_json::from_str::<IncomingPod>(text) else {
+        return unchanged("the pod cannot be read");
+    };
     if !cache.is_listed() {
         return unchanged("the webhook has not listed the cluster yet");
     }
-    let outcome = inject(&pod, &cache.pod_context(&request.namespace, &pod, settings).await, settings);
-    let warnings = outcome.skips.iter().map(|skip| skip.message.clone()).collect();
+    let outcome = inject(
+        &pod,
+        &cache.pod_context(&request.namespace, &pod, settings).await,
+        settings,
+    );
+    let warnings = outcome
+        .skips
+        .iter()
+        .map(|skip| skip.message.clone())
+        .collect();
     if !request.dry_run {
-        outcome.injected.iter().for_each(|language| metrics.injected(language));
+        outcome
+            .injected
+            .iter()
+            .for_each(|language| metrics.injected(language));
         for skip in outcome.skips {
             metrics.skipped(skip.reason.as_str());
             events.report(&request.namespace, &pod, skip);
         }
     }
-    AdmissionResponse { patch: outcome.patch, warnings, refusal: None }
+    AdmissionResponse {
+        patch: outcome.patch,
+        warnings,
+        refusal: None,
+    }
 }
 
 fn with_defaults(object: &Value, defaults: &Value) -> AdmissionResponse {
     let mut defaulted = object.clone();
     json_patch::merge(&mut defaulted, defaults);
     AdmissionResponse {
-        patch: json_patch::diff(object, &defaulted).iter().map(|step| json!(step)).collect(),
+        patch: json_patch::diff(object, &defaulted)
+            .iter()
+            .map(|step| json!(step))
+            .collect(),
         ..AdmissionResponse::default()
     }
 }
 
 impl AdmissionResponse {
     fn answer(self, uid: &str) -> Value {
-        let mut response = json!({"uid": uid, "allowed": self.refusal.is_none(), "warnings": self.warnings});
+        let mut response =
+            json!({"uid": uid, "allowed": self.refusal.is_none(), "warnings": self.warnings});
         if let Some(message) = self.refusal {
             response["status"] = json!({"code": 400, "message": message});
         }
         if !self.patch.is_empty() {
             response["patchType"] = "JSONPatch".into();
-            response["patch"] = BASE64_STANDARD.encode(Value::from(self.patch).to_string()).into();
+            response["patch"] = BASE64_STANDARD
+                .encode(Value::from(self.patch).to_string())
+                .into();
         }
         json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
     }

@@ -1,5 +1,5 @@
-//! Keeps what admission needs to know of the cluster. Admission makes a call only for a pod that takes variables from a
-//! ConfigMap.
+//! Keeps what admission needs to know of the cluster. Admission makes a call only for a pod that
+//! takes variables from a ConfigMap.
 
 use std::collections::HashMap;
 use std::sync::{Arc, Mutex, PoisonError};
@@ -25,10 +25,11 @@ use crate::settings::InjectionSettings;
 /// How long to wait for a namespace, which may get its first pod before the watch shows it.
 const NAMESPACE_TIMEOUT: Duration = Duration::from_millis(500);
 const CONFIG_MAP_TIMEOUT: Duration = Duration::from_secs(1);
-/// How long a ConfigMap is cached: long enough for a ReplicaSet's burst of pods, and short enough that a restart after
-/// an edit sees the edit.
+/// How long a ConfigMap is cached: long enough for a ReplicaSet's burst of pods, and short enough
+/// that a restart after an edit sees the edit.
 const CONFIG_MAP_TTL: Duration = Duration::from_secs(1);
-/// The most ConfigMaps that are read for one pod, and the most that are cached. Each may hold a mebibyte.
+/// The most ConfigMaps that are read for one pod, and the most that are cached. Each may hold a
+/// mebibyte.
 const MAX_CONFIG_MAPS: usize = 32;
 
 #[derive(Clone)]
@@ -56,12 +57,19 @@ fn text_map(value: &Value) -> TextMap {
 impl ClusterCache {
     pub fn watch(client: &Client, settings: &InjectionSettings) -> Self {
         let namespace = |object: Value| {
-            let is_restricted = object["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] == "restricted";
-            Arc::new(Namespace { annotations: text_map(&object["metadata"]["annotations"]), is_restricted })
+            let is_restricted =
+                object["metadata"]["labels"]["pod-security.kubernetes.io/enforce"] == "restricted";
+            Arc::new(Namespace {
+                annotations: text_map(&object["metadata"]["annotations"]),
+                is_restricted,
+            })
         };
         let service = |object: Value| {
             let created = text(&object["metadata"]["creationTimestamp"]).into();
-            Arc::new(Service { selector: text_map(&object["spec"]["selector"]), created })
+            Arc::new(Service {
+                selector: text_map(&object["spec"]["selector"]),
+                created,
+            })
         };
         let namespaces = Collection::new("", "v1", "Namespace", "namespaces");
         let services = Collection::new("", "v1", "Service", "services");
@@ -84,13 +92,20 @@ impl ClusterCache {
     pub fn is_listed(&self) -> bool {
         self.namespaces.get().is_some()
             && self.instrumentations.get().is_some()
-            && self.services.as_ref().is_none_or(|services| services.get().is_some())
+            && self
+                .services
+                .as_ref()
+                .is_none_or(|services| services.get().is_some())
     }
 
     /// Returns when the oldest Service that selects these labels was created, in RFC 3339.
     pub fn served_since(&self, namespace: &str, labels: &TextMap) -> Option<String> {
         let services = self.services.as_ref()?.get()?;
-        let selects = |selector: &TextMap| selector.iter().all(|(key, value)| labels.get(key) == Some(value));
+        let selects = |selector: &TextMap| {
+            selector
+                .iter()
+                .all(|(key, value)| labels.get(key) == Some(value))
+        };
         let own = services
             .in_namespace(namespace)
             .map(|(_, service)| service)
@@ -99,13 +114,25 @@ impl ClusterCache {
     }
 
     pub fn namespace(&self, name: &str) -> Arc<Namespace> {
-        self.namespaces.get().and_then(|all| all.get(&(String::new(), name.into())).cloned()).unwrap_or_default()
+        self.namespaces
+            .get()
+            .and_then(|all| all.get(&(String::new(), name.into())).cloned())
+            .unwrap_or_default()
     }
 
     /// Gathers what the injection into this pod depends on. `name` is the pod's namespace.
-    pub async fn pod_context(&self, name: &str, pod: &IncomingPod, settings: &InjectionSettings) -> PodContext {
+    pub async fn pod_context(
+        &self,
+        name: &str,
+        pod: &IncomingPod,
+        settings: &InjectionSettings,
+    ) -> PodContext {
         let key = (String::new(), name.to_owned());
-        let _ = timeout(NAMESPACE_TIMEOUT, self.namespaces.wait_until(|all| all.contains_key(&key))).await;
+        let _ = timeout(
+            NAMESPACE_TIMEOUT,
+            self.namespaces.wait_until(|all| all.contains_key(&key)),
+        )
+        .await;
         let mut context = PodContext {
             name: name.into(),
             namespace: self.namespace(name),
@@ -114,21 +141,37 @@ impl ClusterCache {
             ..PodContext::default()
         };
         let wanted = inject::config_maps(pod, &context, settings);
-        let reads: Vec<_> =
-            wanted.iter().take(MAX_CONFIG_MAPS).map(|map| self.config_map((name.into(), map.clone()))).collect();
-        let unread = std::iter::repeat(Err(format!("at most {MAX_CONFIG_MAPS} are read for a pod")));
-        context.config_maps = wanted.into_iter().zip(join_all(reads).await.into_iter().chain(unread)).collect();
+        let reads: Vec<_> = wanted
+            .iter()
+            .take(MAX_CONFIG_MAPS)
+            .map(|map| self.config_map((name.into(), map.clone())))
+            .collect();
+        let unread =
+            std::iter::repeat(Err(format!("at most {MAX_CONFIG_MAPS} are read for a pod")));
+        context.config_maps = wanted
+            .into_iter()
+            .zip(join_all(reads).await.into_iter().chain(unread))
+            .collect();
         context
     }
 
     async fn config_map(&self, key: (String, String)) -> Result<Arc<TextMap>, String> {
-        let kept = || self.config_maps.lock().unwrap_or_else(PoisonError::into_inner);
-        if let Some((_, data)) = kept().get(&key).filter(|(at, _)| at.elapsed() < CONFIG_MAP_TTL) {
+        let kept = || {
+            self.config_maps
+                .lock()
+                .unwrap_or_else(PoisonError::into_inner)
+        };
+        if let Some((_, data)) = kept()
+            .get(&key)
+            .filter(|(at, _)| at.elapsed() < CONFIG_MAP_TTL)
+        {
             return Ok(data.clone());
         }
         let asked = Instant::now();
         let api = Api::<ConfigMap>::namespaced(self.client.clone(), &key.0);
-        let found = timeout(CONFIG_MAP_TIMEOUT, api.get_opt(&key.1)).await.map_err(|_| "no answer in time")?;
+        let found = timeout(CONFIG_MAP_TIMEOUT, api.get_opt(&key.1))
+            .await
+            .map_err(|_| "no answer in time")?;
         let found = found.map_err(|error| Error::from(error).to_string())?;
         let data = Arc::new(found.and_then(|map| map.data).unwrap_or_default());
         let mut kept = kept();

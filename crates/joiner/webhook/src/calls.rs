@@ -15,7 +15,11 @@ pub async fn patch(
     patch: &Patch<&Value>,
 ) -> Result<Value, Error> {
     let force = matches!(patch, Patch::Apply(_));
-    let params = PatchParams { field_manager: Some(MANAGER.into()), force, ..PatchParams::default() };
+    let params = PatchParams {
+        field_manager: Some(MANAGER.into()),
+        force,
+        ..PatchParams::default()
+    };
     send(client, collection.requests().patch(name, &params, patch)).await
 }
 
@@ -27,15 +31,34 @@ pub async fn patch_status(
 ) -> Result<Value, Error> {
     let params = PatchParams::apply(MANAGER);
     let body = serde_json::json!({"status": status});
-    send(client, collection.requests().patch_subresource("status", name, &params, &Patch::Merge(body))).await
+    send(
+        client,
+        collection
+            .requests()
+            .patch_subresource("status", name, &params, &Patch::Merge(body)),
+    )
+    .await
 }
 
 /// Deletes this very object, and spares another that has taken its name since.
-pub async fn delete(client: &Client, collection: &Collection, object: &Value) -> Result<Value, Error> {
+pub async fn delete(
+    client: &Client,
+    collection: &Collection,
+    object: &Value,
+) -> Result<Value, Error> {
     let metadata = &object["metadata"];
-    let same = Preconditions { uid: Some(text(&metadata["uid"]).into()), resource_version: None };
+    let same = Preconditions {
+        uid: Some(text(&metadata["uid"]).into()),
+        resource_version: None,
+    };
     let params = DeleteParams::background().preconditions(same);
-    send(client, collection.requests().delete(text(&metadata["name"]), &params)).await
+    send(
+        client,
+        collection
+            .requests()
+            .delete(text(&metadata["name"]), &params),
+    )
+    .await
 }
 
 async fn send(

@@ -15,8 +15,13 @@ pub fn parse<T: DeserializeOwned>(mut value: Value) -> Result<T, String> {
     serde_path_to_error::deserialize(value).map_err(|error| error.to_string())
 }
 
-/// Returns an image's tag, or an empty string. Neither a registry's port nor a digest counts as a tag.
+/// Returns an image's tag, or an empty string. Neither a registry's port nor a digest counts as a
+/// tag.
 pub fn image_tag(image: &str) -> &str {
-    let name = image.split('@').next().and_then(|image| image.rsplit('/').next()).unwrap_or_default();
+    let name = image
+        .split('@')
+        .next()
+        .and_then(|image| image.rsplit('/').next())
+        .unwrap_or_default();
     name.split_once(':').map_or("", |(_, tag)| tag)
 }

@@ -1,5 +1,5 @@
-//! Decides what auto-instrumentation to add to a pod. It makes no call: what it needs of the cluster is in
-//! [`PodContext`].
+//! Decides what auto-instrumentation to add to a pod. It makes no call: what it needs of the
+//! cluster is in [`PodContext`].
 
 mod checks;
 mod env;
@@ -32,7 +32,8 @@ pub type Instrumentations = Store<Result<Instrumentation, String>>;
 #[derive(Debug, Default)]
 pub struct Namespace {
     pub annotations: TextMap,
-    /// Whether the `restricted` Pod Security level is enforced, which refuses a container without a security context.
+    /// Whether the `restricted` Pod Security level is enforced, which refuses a container without a
+    /// security context.
     pub is_restricted: bool,
 }
 
@@ -44,14 +45,17 @@ pub struct PodContext {
     pub namespace: Arc<Namespace>,
     pub is_behind_a_service: bool,
     pub instrumentations: Arc<Instrumentations>,
-    /// The data of each ConfigMap that [`config_maps`] names, or why it could not be read. One that does not exist is
-    /// empty.
+    /// The data of each ConfigMap that [`config_maps`] names, or why it could not be read. One that
+    /// does not exist is empty.
     pub config_maps: BTreeMap<String, Result<Arc<TextMap>, String>>,
 }
 
 impl PodContext {
     fn annotations<'a>(&'a self, pod: &'a IncomingPod) -> Annotations<'a> {
-        Annotations { pod: &pod.metadata.annotations, namespace: &self.namespace.annotations }
+        Annotations {
+            pod: &pod.metadata.annotations,
+            namespace: &self.namespace.annotations,
+        }
     }
 }
 
@@ -65,11 +69,20 @@ pub struct InjectionResult {
 }
 
 /// Returns the names of the ConfigMaps that the containers to be instrumented take variables from.
-pub fn config_maps(pod: &IncomingPod, context: &PodContext, settings: &InjectionSettings) -> Vec<String> {
-    let indexes = requests::read(pod, context, settings).0.into_iter().flat_map(|request| request.containers);
+pub fn config_maps(
+    pod: &IncomingPod,
+    context: &PodContext,
+    settings: &InjectionSettings,
+) -> Vec<String> {
+    let indexes = requests::read(pod, context, settings)
+        .0
+        .into_iter()
+        .flat_map(|request| request.containers);
     let sources = indexes.flat_map(|at| &pod.spec.containers[at].env_from);
-    let mut names: Vec<_> =
-        sources.filter_map(|source| source["configMapRef"]["name"].as_str()).map(String::from).collect();
+    let mut names: Vec<_> = sources
+        .filter_map(|source| source["configMapRef"]["name"].as_str())
+        .map(String::from)
+        .collect();
     names.sort();
     names.dedup();
     names
@@ -82,13 +95,24 @@ pub(crate) fn selected(
     settings: &InjectionSettings,
     target: SelectionTarget,
 ) -> Vec<&'static str> {
-    let is_open = |language: &Language| context.annotations(pod).get(&format!("inject-{}", language.name())).is_none();
-    let chosen = Language::ALL.into_iter().filter(|language| settings.selection.selects(*language, target));
+    let is_open = |language: &Language| {
+        context
+            .annotations(pod)
+            .get(&format!("inject-{}", language.name()))
+            .is_none()
+    };
+    let chosen = Language::ALL
+        .into_iter()
+        .filter(|language| settings.selection.selects(*language, target));
     chosen.filter(is_open).map(Language::name).collect()
 }
 
 /// Works out the patch that instruments a pod.
-pub fn inject(pod: &IncomingPod, context: &PodContext, settings: &InjectionSettings) -> InjectionResult {
+pub fn inject(
+    pod: &IncomingPod,
+    context: &PodContext,
+    settings: &InjectionSettings,
+) -> InjectionResult {
     let (requests, skips) = requests::read(pod, context, settings);
     let mut injection = Injection::new(pod, context, settings, skips);
     requests.iter().for_each(|request| injection.apply(request));

@@ -18,8 +18,8 @@ pub enum OperatorKind {
     Instrumentation,
 }
 
-/// The schema of a field. Kubernetes' own types are left open, since the API server checks them in the workload that
-/// they end up in.
+/// The schema of a field. Kubernetes' own types are left open, since the API server checks them in
+/// the workload that they end up in.
 #[derive(Clone, Copy)]
 enum FieldType {
     Text,
@@ -71,7 +71,10 @@ const AGENT: Fields = &[
     ("config", Text),
     ("configmaps", Objects),
     ("deploymentUpdateStrategy", Object),
-    ("mode", OneOf(&["daemonset", "deployment", "statefulset", "sidecar"])),
+    (
+        "mode",
+        OneOf(&["daemonset", "deployment", "statefulset", "sidecar"]),
+    ),
     ("otelConfig", Text),
     ("prometheus", Object),
     ("replicas", Integer),
@@ -93,9 +96,14 @@ const INSTRUMENTATION: Fields = &[
 ];
 
 pub fn crds() -> Vec<Value> {
-    [OperatorKind::Agent, OperatorKind::DcgmExporter, OperatorKind::Instrumentation, OperatorKind::NeuronMonitor]
-        .map(OperatorKind::crd)
-        .into()
+    [
+        OperatorKind::Agent,
+        OperatorKind::DcgmExporter,
+        OperatorKind::Instrumentation,
+        OperatorKind::NeuronMonitor,
+    ]
+    .map(OperatorKind::crd)
+    .into()
 }
 
 impl OperatorKind {
@@ -131,8 +139,8 @@ impl OperatorKind {
         shared.iter().chain(own)
     }
 
-    /// Returns the fields of `spec` that have no effect. They are stored all the same, so that going back to the
-    /// operator loses nothing.
+    /// Returns the fields of `spec` that have no effect. They are stored all the same, so that
+    /// going back to the operator loses nothing.
     pub fn ignored_fields(self, spec: &Value) -> Vec<String> {
         let stated = entries(spec).filter(|(_, value)| !is_blank(value));
         let unknown = stated.filter(|(name, _)| self.fields().all(|(known, _)| known != name));
@@ -141,31 +149,65 @@ impl OperatorKind {
 
     fn crd(self) -> Value {
         let (description, short_names) = match self {
-            Self::Agent => ("A CloudWatch agent, run from its own image.", ["otelcol", "otelcols"]),
-            Self::DcgmExporter => ("NVIDIA's dcgm-exporter, on the nodes that have a GPU.", ["dcgmexp", "dcgmexps"]),
-            Self::NeuronMonitor => ("neuron-monitor, on the nodes with a Neuron device.", ["neuronexp", "neuronexps"]),
-            Self::Instrumentation => ("How OpenTelemetry is injected into pods.", ["otelinst", "otelinsts"]),
+            Self::Agent => (
+                "A CloudWatch agent, run from its own image.",
+                ["otelcol", "otelcols"],
+            ),
+            Self::DcgmExporter => (
+                "NVIDIA's dcgm-exporter, on the nodes that have a GPU.",
+                ["dcgmexp", "dcgmexps"],
+            ),
+            Self::NeuronMonitor => (
+                "neuron-monitor, on the nodes with a Neuron device.",
+                ["neuronexp", "neuronexps"],
+            ),
+            Self::Instrumentation => (
+                "How OpenTelemetry is injected into pods.",
+                ["otelinst", "otelinsts"],
+            ),
         };
         let columns: &[Column] = match self {
-            Self::Instrumentation => {
-                &[("Endpoint", "string", ".spec.exporter.endpoint"), ("Sampler", "string", ".spec.sampler.type"), AGE]
-            }
-            _ => {
-                &[READY, ("Pods", "string", ".status.scale.statusReplicas"), ("Image", "string", ".status.image"), AGE]
-            }
+            Self::Instrumentation => &[
+                ("Endpoint", "string", ".spec.exporter.endpoint"),
+                ("Sampler", "string", ".spec.sampler.type"),
+                AGE,
+            ],
+            _ => &[
+                READY,
+                ("Pods", "string", ".status.scale.statusReplicas"),
+                ("Image", "string", ".status.image"),
+                AGE,
+            ],
         };
         let mut spec = Object.schema();
-        spec["properties"] =
-            self.fields().map(|(name, shape)| (name.to_string(), shape.schema())).collect::<Map<_, _>>().into();
+        spec["properties"] = self
+            .fields()
+            .map(|(name, shape)| (name.to_string(), shape.schema()))
+            .collect::<Map<_, _>>()
+            .into();
         let kind = self.name();
         let plural = self.plural();
-        let resource = &Resource { group: GROUP, version: VERSION, kind, plural, namespaced: true, record: None };
-        Definition { resource, description, short_names: &short_names, columns, wide_columns: &[] }
-            .build(spec, Object.schema())
+        let resource = &Resource {
+            group: GROUP,
+            version: VERSION,
+            kind,
+            plural,
+            namespaced: true,
+            record: None,
+        };
+        Definition {
+            resource,
+            description,
+            short_names: &short_names,
+            columns,
+            wide_columns: &[],
+        }
+        .build(spec, Object.schema())
     }
 }
 
-/// Says whether a value holds nothing. The CloudWatch operator stores every nested struct, even an empty one.
+/// Says whether a value holds nothing. The CloudWatch operator stores every nested struct, even an
+/// empty one.
 fn is_blank(value: &Value) -> bool {
     match value {
         Value::Object(fields) => fields.values().all(is_blank),

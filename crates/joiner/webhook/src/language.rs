@@ -21,8 +21,15 @@ impl TryFrom<String> for Language {
     type Error = String;
 
     fn try_from(name: String) -> Result<Self, String> {
-        let known = Self::ALL.into_iter().find(|language| language.name() == name);
-        known.ok_or_else(|| format!("{name:?} is none of {}", Self::ALL.map(Self::name).join(", ")))
+        let known = Self::ALL
+            .into_iter()
+            .find(|language| language.name() == name);
+        known.ok_or_else(|| {
+            format!(
+                "{name:?} is none of {}",
+                Self::ALL.map(Self::name).join(", ")
+            )
+        })
     }
 }
 
@@ -30,8 +37,14 @@ impl TryFrom<String> for Language {
 pub enum Loader {
     /// The variable is set unless the container has it.
     Default(&'static str, String),
-    /// The variable becomes `before`, the container's own value and `after`, joined by the separator.
-    Extend { name: &'static str, before: String, separator: &'static str, after: String },
+    /// The variable becomes `before`, the container's own value and `after`, joined by the
+    /// separator.
+    Extend {
+        name: &'static str,
+        before: String,
+        separator: &'static str,
+        after: String,
+    },
 }
 
 impl Language {
@@ -56,9 +69,15 @@ impl Language {
         format!("{ADOT}-{image}")
     }
 
-    /// Says whether this is one of the two images that AWS builds only for Linux. A mirror keeps their names.
+    /// Says whether this is one of the two images that AWS builds only for Linux. A mirror keeps
+    /// their names.
     pub(crate) fn is_linux_only(image: &str) -> bool {
-        ["adot-autoinstrumentation-python", "adot-autoinstrumentation-node"].iter().any(|name| image.contains(name))
+        [
+            "adot-autoinstrumentation-python",
+            "adot-autoinstrumentation-node",
+        ]
+        .iter()
+        .any(|name| image.contains(name))
     }
 
     pub(crate) fn default_memory(self) -> &'static str {
@@ -84,34 +103,69 @@ impl Language {
             (Self::Java, false) => ("cp /javaagent.jar", format!("{path}/javaagent.jar")),
             (_, false) => ("cp -r /autoinstrumentation/.", path),
             (Self::Java, true) => ("CMD /c copy javaagent.jar", path.replace('/', r"\")),
-            (_, true) => (r"CMD /c xcopy /e autoinstrumentation\*", path.replace('/', r"\")),
+            (_, true) => (
+                r"CMD /c xcopy /e autoinstrumentation\*",
+                path.replace('/', r"\"),
+            ),
         };
         words.split(' ').map(String::from).chain([target]).collect()
     }
 
-    /// Returns the variables that load the instrumentation. `runtime` is .NET's name for the system, such as
-    /// `linux-musl-x64`.
+    /// Returns the variables that load the instrumentation. `runtime` is .NET's name for the
+    /// system, such as `linux-musl-x64`.
     pub(crate) fn loaders(self, windows: bool, runtime: &str) -> Vec<Loader> {
         let home = self.mount_path();
-        let path =
-            |rest: &str| if windows { format!("C:{home}{rest}").replace('/', r"\") } else { format!("{home}{rest}") };
+        let path = |rest: &str| {
+            if windows {
+                format!("C:{home}{rest}").replace('/', r"\")
+            } else {
+                format!("{home}{rest}")
+            }
+        };
         let separator = if windows { ";" } else { ":" };
-        let option = |name, after| Loader::Extend { name, before: String::new(), separator: "", after };
-        let list = |name, rest: &str| Loader::Extend { name, before: String::new(), separator, after: path(rest) };
+        let option = |name, after| Loader::Extend {
+            name,
+            before: String::new(),
+            separator: "",
+            after,
+        };
+        let list = |name, rest: &str| Loader::Extend {
+            name,
+            before: String::new(),
+            separator,
+            after: path(rest),
+        };
         match self {
-            Self::Java => vec![option("JAVA_TOOL_OPTIONS", format!(" -javaagent:{home}/javaagent.jar"))],
-            Self::NodeJs => vec![option("NODE_OPTIONS", format!(" --require {home}/autoinstrumentation.js"))],
+            Self::Java => vec![option(
+                "JAVA_TOOL_OPTIONS",
+                format!(" -javaagent:{home}/javaagent.jar"),
+            )],
+            Self::NodeJs => vec![option(
+                "NODE_OPTIONS",
+                format!(" --require {home}/autoinstrumentation.js"),
+            )],
             Self::Python => {
                 let before = path("/opentelemetry/instrumentation/auto_instrumentation");
-                vec![Loader::Extend { name: "PYTHONPATH", before, separator, after: path("") }]
+                vec![Loader::Extend {
+                    name: "PYTHONPATH",
+                    before,
+                    separator,
+                    after: path(""),
+                }]
             }
             Self::DotNet => {
-                let native = format!("/{runtime}/{DOTNET_LIBRARY}.Native.{}", if windows { "dll" } else { "so" });
+                let native = format!(
+                    "/{runtime}/{DOTNET_LIBRARY}.Native.{}",
+                    if windows { "dll" } else { "so" }
+                );
                 vec![
                     Loader::Default("CORECLR_ENABLE_PROFILING", "1".into()),
                     Loader::Default("CORECLR_PROFILER", DOTNET_PROFILER.into()),
                     Loader::Default("CORECLR_PROFILER_PATH", path(&native)),
-                    list("DOTNET_STARTUP_HOOKS", &format!("/net/{DOTNET_LIBRARY}.StartupHook.dll")),
+                    list(
+                        "DOTNET_STARTUP_HOOKS",
+                        &format!("/net/{DOTNET_LIBRARY}.StartupHook.dll"),
+                    ),
                     list("DOTNET_ADDITIONAL_DEPS", "/AdditionalDeps"),
                     Loader::Default(DOTNET_HOME, path("")),
                     list("DOTNET_SHARED_STORE", "/store"),
@@ -120,8 +174,8 @@ impl Language {
         }
     }
 
-    /// Returns the variables that are set with any Instrumentation. Python's own default protocol is gRPC, which its
-    /// image lacks.
+    /// Returns the variables that are set with any Instrumentation. Python's own default protocol
+    /// is gRPC, which its image lacks.
     pub(crate) fn fallbacks(self) -> &'static [(&'static str, &'static str)] {
         match self {
             Self::Python => &[
@@ -134,8 +188,13 @@ impl Language {
         }
     }
 
-    /// Returns the variables of the built-in Instrumentation, which sends Application Signals to the agent at `host`.
-    pub(crate) fn application_signals(self, host: &str, runtime_metrics: bool) -> Vec<(&'static str, String)> {
+    /// Returns the variables of the built-in Instrumentation, which sends Application Signals to
+    /// the agent at `host`.
+    pub(crate) fn application_signals(
+        self,
+        host: &str,
+        runtime_metrics: bool,
+    ) -> Vec<(&'static str, String)> {
         let otlp = format!("http://{host}:4316");
         let xray = format!("http://{host}:2000");
         let metrics = format!("{otlp}/v1/metrics");
@@ -143,28 +202,64 @@ impl Language {
         let plugin = format!("AWS.Distro.{DOTNET_LIBRARY}.Plugin, AWS.Distro.{DOTNET_LIBRARY}");
         let variables = [
             (true, "OTEL_AWS_APPLICATION_SIGNALS_ENABLED", "true".into()),
-            (true, "OTEL_AWS_APPLICATION_SIGNALS_EXPORTER_ENDPOINT", metrics.clone()),
-            (!node, "OTEL_AWS_APPLICATION_SIGNALS_RUNTIME_ENABLED", runtime_metrics.to_string()),
-            (java || python, "OTEL_AWS_APP_SIGNALS_ENABLED", "true".into()),
-            (java || python, "OTEL_AWS_APP_SIGNALS_EXPORTER_ENDPOINT", metrics.clone()),
-            // Service events are on by default and go out as OTLP logs, which Joiner's agent does not accept.
+            (
+                true,
+                "OTEL_AWS_APPLICATION_SIGNALS_EXPORTER_ENDPOINT",
+                metrics.clone(),
+            ),
+            (
+                !node,
+                "OTEL_AWS_APPLICATION_SIGNALS_RUNTIME_ENABLED",
+                runtime_metrics.to_string(),
+            ),
+            (
+                java || python,
+                "OTEL_AWS_APP_SIGNALS_ENABLED",
+                "true".into(),
+            ),
+            (
+                java || python,
+                "OTEL_AWS_APP_SIGNALS_EXPORTER_ENDPOINT",
+                metrics.clone(),
+            ),
+            // Service events are on by default and go out as OTLP logs, which Joiner's agent does
+            // not accept.
             (true, "OTEL_AWS_SERVICE_EVENTS_ENABLED", "false".into()),
             (true, "OTEL_TRACES_SAMPLER", "xray".into()),
             (true, "OTEL_TRACES_SAMPLER_ARG", format!("endpoint={xray}")),
             (true, "OTEL_EXPORTER_OTLP_PROTOCOL", "http/protobuf".into()),
-            (true, "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", format!("{otlp}/v1/traces")),
+            (
+                true,
+                "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+                format!("{otlp}/v1/traces"),
+            ),
             (true, "OTEL_METRICS_EXPORTER", "none".into()),
             (true, "OTEL_LOGS_EXPORTER", "none".into()),
-            (!dotnet, "OTEL_AWS_OTLP_LOGS_ENDPOINT", format!("{otlp}/v1/logs")),
+            (
+                !dotnet,
+                "OTEL_AWS_OTLP_LOGS_ENDPOINT",
+                format!("{otlp}/v1/logs"),
+            ),
             (!dotnet, "OTEL_AWS_OTLP_METRICS_ENDPOINT", metrics),
             (!dotnet, "OTEL_AWS_DYNAMIC_INSTRUMENTATION_API_URL", xray),
             (python, "OTEL_PYTHON_DISTRO", "aws_distro".into()),
-            (python, "OTEL_PYTHON_CONFIGURATOR", "aws_configurator".into()),
+            (
+                python,
+                "OTEL_PYTHON_CONFIGURATOR",
+                "aws_configurator".into(),
+            ),
             (dotnet, "OTEL_EXPORTER_OTLP_ENDPOINT", otlp),
             (dotnet, "OTEL_DOTNET_DISTRO", "aws_distro".into()),
-            (dotnet, "OTEL_DOTNET_CONFIGURATOR", "aws_configurator".into()),
+            (
+                dotnet,
+                "OTEL_DOTNET_CONFIGURATOR",
+                "aws_configurator".into(),
+            ),
             (dotnet, "OTEL_DOTNET_AUTO_PLUGINS", plugin),
         ];
-        variables.into_iter().filter_map(|(applies, name, value)| applies.then_some((name, value))).collect()
+        variables
+            .into_iter()
+            .filter_map(|(applies, name, value)| applies.then_some((name, value)))
+            .collect()
     }
 }

@@ -1,7 +1,9 @@
-//! Runs `joiner webhook`, which replaces the CloudWatch operator. It injects OpenTelemetry auto-instrumentation into
-//! pods, turns the operator's resources into workloads, and keeps its own certificates.
+//! Runs `joiner webhook`, which replaces the CloudWatch operator. It injects OpenTelemetry
+//! auto-instrumentation into pods, turns the operator's resources into workloads, and keeps its own
+//! certificates.
 //!
-//! Every replica serves admission and renews the certificates. Only the one that holds the Lease writes workloads.
+//! Every replica serves admission and renews the certificates. Only the one that holds the Lease
+//! writes workloads.
 
 mod admission;
 mod cache;
@@ -51,8 +53,8 @@ pub use self::settings::{InjectionSettings, LanguageSettings};
 pub use self::workloads::Images;
 use self::workloads::WorkloadReconciler;
 
-/// The server runs on for this long after it is told to stop. The API server still calls it for a moment, and a pod
-/// that is missed stays uninstrumented.
+/// The server runs on for this long after it is told to stop. The API server still calls it for a
+/// moment, and a pod that is missed stays uninstrumented.
 const SHUTDOWN_DELAY: Duration = Duration::from_secs(3);
 
 /// Everything that the webhook needs to run.
@@ -85,15 +87,32 @@ impl WebhookState {
 }
 
 impl Webhook {
-    /// Runs until `stop`. It fails only on a folder without a usable certificate, or a listener that breaks.
+    /// Runs until `stop`. It fails only on a folder without a usable certificate, or a listener
+    /// that breaks.
     pub async fn run(self, stop: CancellationToken) -> anyhow::Result<()> {
-        let Self { client, settings, certificates, exporter_secret, images, election, admission, probes, metrics } =
-            self;
+        let Self {
+            client,
+            settings,
+            certificates,
+            exporter_secret,
+            images,
+            election,
+            admission,
+            probes,
+            metrics,
+        } = self;
         let cache = ClusterCache::watch(&client, &settings);
         let events = Events::start(client.clone());
         let served = Arc::default();
         let started = Timestamp::now();
-        let shared = Arc::new(WebhookState { settings, cache, served, events, metrics: Metrics::new(), started });
+        let shared = Arc::new(WebhookState {
+            settings,
+            cache,
+            served,
+            events,
+            metrics: Metrics::new(),
+            started,
+        });
         if let Certificates::Folder(folder) = &certificates {
             certificates::serve_from(&shared, folder)?;
         }
@@ -102,7 +121,9 @@ impl Webhook {
             client: &client,
             shared: &shared,
             images: images.as_ref(),
-            tls: exporter_secret.as_ref().map(|secret| (secret.name.as_str(), in_use)),
+            tls: exporter_secret
+                .as_ref()
+                .map(|secret| (secret.name.as_str(), in_use)),
         };
         let exporters = async {
             match &exporter_secret {
@@ -162,7 +183,9 @@ impl LeaderTasks<'_> {
     async fn work(&self) {
         let reconcile = async {
             if let Some(images) = self.images {
-                WorkloadReconciler::new(self.client, self.shared, images, self.tls.clone()).run().await;
+                WorkloadReconciler::new(self.client, self.shared, images, self.tls.clone())
+                    .run()
+                    .await;
             }
         };
         let restart = async {
@@ -175,32 +198,47 @@ impl LeaderTasks<'_> {
 }
 
 async fn serve_admission(listener: TcpListener, shared: Arc<WebhookState>) -> std::io::Result<()> {
-    let tls = rustls::ServerConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    let tls = rustls::ServerConfig::builder_with_provider(
+        rustls::crypto::aws_lc_rs::default_provider().into(),
+    );
     let mut tls = tls
         .with_safe_default_protocol_versions()
         .map_err(std::io::Error::other)?
         .with_no_client_auth()
         .with_cert_resolver(shared.served.clone());
     tls.alpn_protocols = vec![b"h2".into(), b"http/1.1".into()];
-    let acceptor = RustlsAcceptor::new(RustlsConfig::from_config(Arc::new(tls))).acceptor(NoDelayAcceptor::new());
+    let acceptor = RustlsAcceptor::new(RustlsConfig::from_config(Arc::new(tls)))
+        .acceptor(NoDelayAcceptor::new());
     let server = axum_server::Server::<SocketAddr>::from_listener(listener).acceptor(acceptor);
-    server.serve(admission::routes(shared).into_make_service()).await
+    server
+        .serve(admission::routes(shared).into_make_service())
+        .await
 }
 
 fn probe_routes(shared: Arc<WebhookState>) -> Router {
-    let readiness =
-        async |State(shared): State<Arc<WebhookState>>| match (shared.served.get(), shared.cache.is_listed()) {
-            (None, _) => (StatusCode::SERVICE_UNAVAILABLE, "no certificate yet"),
-            (_, false) => (StatusCode::SERVICE_UNAVAILABLE, "not listed yet"),
-            _ => (StatusCode::OK, "ok"),
-        };
-    Router::new().route("/healthz", get(async || "ok")).route("/readyz", get(readiness)).with_state(shared)
+    let readiness = async |State(shared): State<Arc<WebhookState>>| match (
+        shared.served.get(),
+        shared.cache.is_listed(),
+    ) {
+        (None, _) => (StatusCode::SERVICE_UNAVAILABLE, "no certificate yet"),
+        (_, false) => (StatusCode::SERVICE_UNAVAILABLE, "not listed yet"),
+        _ => (StatusCode::OK, "ok"),
+    };
+    Router::new()
+        .route("/healthz", get(async || "ok"))
+        .route("/readyz", get(readiness))
+        .with_state(shared)
 }
 
 fn metric_routes(shared: Arc<WebhookState>) -> Router {
     let page = async |State(shared): State<Arc<WebhookState>>| {
-        let text = shared.metrics.text().map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
+        let text = shared
+            .metrics
+            .text()
+            .map_err(|_| StatusCode::INTERNAL_SERVER_ERROR);
         text.map(|text| ([(header::CONTENT_TYPE, CONTENT_TYPE)], text))
     };
-    Router::new().route("/metrics", get(page)).with_state(shared)
+    Router::new()
+        .route("/metrics", get(page))
+        .with_state(shared)
 }

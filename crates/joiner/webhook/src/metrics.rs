@@ -7,7 +7,9 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::Histogram;
 use prometheus_client::registry::Registry;
 
-const BUCKETS: [f64; 12] = [0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5];
+const BUCKETS: [f64; 12] = [
+    0.00025, 0.0005, 0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 1.0, 2.5,
+];
 
 type Label = [(&'static str, String); 1];
 
@@ -26,17 +28,36 @@ impl Metrics {
         let durations: Family<_, _> = Family::new_with_constructor(|| Histogram::new(BUCKETS));
         let (injections, skips, reconcile_errors, expiries) = Default::default();
         let registry = Registry::with_prefix("joiner_webhook");
-        let mut own = Self { durations, injections, skips, reconcile_errors, expiries, registry };
+        let mut own = Self {
+            durations,
+            injections,
+            skips,
+            reconcile_errors,
+            expiries,
+            registry,
+        };
         own.registry.register(
             "admission_duration_seconds",
             "From a request's body to its answer",
             own.durations.clone(),
         );
-        own.registry.register("certificate_expiry_timestamp_seconds", "When a certificate ends", own.expiries.clone());
+        own.registry.register(
+            "certificate_expiry_timestamp_seconds",
+            "When a certificate ends",
+            own.expiries.clone(),
+        );
         for (name, help, family) in [
             ("injections", "Pods that were instrumented", &own.injections),
-            ("skips", "Injections that were asked for and not made", &own.skips),
-            ("reconcile_errors", "Attempts to write a resource's objects that failed", &own.reconcile_errors),
+            (
+                "skips",
+                "Injections that were asked for and not made",
+                &own.skips,
+            ),
+            (
+                "reconcile_errors",
+                "Attempts to write a resource's objects that failed",
+                &own.reconcile_errors,
+            ),
         ] {
             own.registry.register(name, help, family.clone());
         }
@@ -44,11 +65,15 @@ impl Metrics {
     }
 
     pub fn admitted(&self, hook: &str, seconds: f64) {
-        self.durations.get_or_create(&[("hook", hook.into())]).observe(seconds);
+        self.durations
+            .get_or_create(&[("hook", hook.into())])
+            .observe(seconds);
     }
 
     pub fn injected(&self, language: &str) {
-        self.injections.get_or_create(&[("language", language.into())]).inc();
+        self.injections
+            .get_or_create(&[("language", language.into())])
+            .inc();
     }
 
     pub fn skipped(&self, reason: &str) {
@@ -56,11 +81,15 @@ impl Metrics {
     }
 
     pub fn failed_to_reconcile(&self, kind: &str) {
-        self.reconcile_errors.get_or_create(&[("kind", kind.into())]).inc();
+        self.reconcile_errors
+            .get_or_create(&[("kind", kind.into())])
+            .inc();
     }
 
     pub fn certificate_ends(&self, certificate: &str, at: i64) {
-        self.expiries.get_or_create(&[("certificate", certificate.into())]).set(at);
+        self.expiries
+            .get_or_create(&[("certificate", certificate.into())])
+            .set(at);
     }
 
     pub fn text(&self) -> Result<String, std::fmt::Error> {

@@ -1,4 +1,5 @@
-//! Keeps a [`Store`] in step with a watch, and hands out snapshots of it that readers take without waiting.
+//! Keeps a [`Store`] in step with a watch, and hands out snapshots of it that readers take without
+//! waiting.
 
 use std::pin::pin;
 use std::sync::Arc;
@@ -17,7 +18,12 @@ pub struct Reflector<T> {
 
 impl<T: Clone + Send + Sync + 'static> Reflector<T> {
     /// Starts the watch. `reduce` makes the record that is kept of an object.
-    pub fn watch(client: &Client, kind: &'static str, collection: Collection, reduce: fn(Value) -> T) -> Self {
+    pub fn watch(
+        client: &Client,
+        kind: &'static str,
+        collection: Collection,
+        reduce: fn(Value) -> T,
+    ) -> Self {
         let (publish, current) = watch::channel(Arc::default());
         let changes = joiner_k8s_client::watch(client.clone(), collection);
         let follow = async move {
@@ -32,7 +38,10 @@ impl<T: Clone + Send + Sync + 'static> Reflector<T> {
                 publish.send_if_modified(|store| apply(store, change, reduce));
             }
         };
-        Self { current, _watch: AbortOnDropHandle::new(tokio::spawn(follow)) }
+        Self {
+            current,
+            _watch: AbortOnDropHandle::new(tokio::spawn(follow)),
+        }
     }
 
     /// Returns the objects, or `None` until the first list has ended.
@@ -42,7 +51,11 @@ impl<T: Clone + Send + Sync + 'static> Reflector<T> {
 
     /// Waits until the first list has ended and the objects meet a condition.
     pub async fn wait_until(&self, mut holds: impl FnMut(&Store<T>) -> bool) {
-        let _ = self.current.clone().wait_for(|store| store.has_synced() && holds(store)).await;
+        let _ = self
+            .current
+            .clone()
+            .wait_for(|store| store.has_synced() && holds(store))
+            .await;
     }
 
     /// Waits until the objects have changed since the last call.
@@ -57,7 +70,9 @@ impl<T: Clone + Send + Sync + 'static> Reflector<T> {
 fn apply<T: Clone>(store: &mut Arc<Store<T>>, change: Change, reduce: fn(Value) -> T) -> bool {
     match change {
         // A kind that the server does not know, as when its CRD is absent, has no objects.
-        Change::Failed(error) if error.is_not_served() && !(store.has_synced() && store.is_empty()) => {
+        Change::Failed(error)
+            if error.is_not_served() && !(store.has_synced() && store.is_empty()) =>
+        {
             *store = Arc::new(Store::from_iter([]));
             true
         }

@@ -12,7 +12,12 @@ const SYSTEM_NAMESPACES: [&str; 3] = ["kube-system", "kube-public", "kube-node-l
 
 /// The value of `--auto-monitor-config`, which selects the workloads to instrument.
 #[derive(Debug, Clone, Default, Deserialize)]
-#[serde(default, deny_unknown_fields, rename_all = "camelCase", expecting = "an object")]
+#[serde(
+    default,
+    deny_unknown_fields,
+    rename_all = "camelCase",
+    expecting = "an object"
+)]
 pub struct AutoMonitorConfig {
     pub(crate) monitor_all_services: bool,
     /// The languages that pods behind a Service get. An empty set means all of them.
@@ -23,7 +28,8 @@ pub struct AutoMonitorConfig {
     pub(crate) dry_run: bool,
 }
 
-/// The namespaces and workloads that are listed for each language, as in `--auto-annotation-config`.
+/// The namespaces and workloads that are listed for each language, as in
+/// `--auto-annotation-config`.
 #[derive(Debug, Clone, Default, Deserialize)]
 pub struct AutoAnnotationConfig(BTreeMap<Language, List>);
 
@@ -47,8 +53,13 @@ impl TryFrom<String> for WorkloadName {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let (namespace, name) = text.split_once('/').ok_or_else(|| format!("{text:?} is not NAMESPACE/NAME"))?;
-        Ok(Self { namespace: namespace.into(), name: name.into() })
+        let (namespace, name) = text
+            .split_once('/')
+            .ok_or_else(|| format!("{text:?} is not NAMESPACE/NAME"))?;
+        Ok(Self {
+            namespace: namespace.into(),
+            name: name.into(),
+        })
     }
 }
 
@@ -65,15 +76,21 @@ pub(crate) struct SelectionTarget<'a> {
 
 impl AutoAnnotationConfig {
     fn has(&self, language: Language, target: SelectionTarget) -> bool {
-        let Some(list) = self.0.get(&language) else { return false };
+        let Some(list) = self.0.get(&language) else {
+            return false;
+        };
         let workloads = match target.kind {
             "Deployment" => &list.deployments[..],
             "DaemonSet" => &list.daemonsets,
             "StatefulSet" => &list.statefulsets,
             _ => &[],
         };
-        list.namespaces.iter().any(|namespace| namespace == target.namespace)
-            || workloads.iter().any(|listed| listed.namespace == target.namespace && listed.name == target.name)
+        list.namespaces
+            .iter()
+            .any(|namespace| namespace == target.namespace)
+            || workloads
+                .iter()
+                .any(|listed| listed.namespace == target.namespace && listed.name == target.name)
     }
 }
 

@@ -35,24 +35,40 @@ impl Default for InjectionSettings {
 
 impl InjectionSettings {
     pub(crate) fn image(&self, language: Language) -> String {
-        self.images.get(&language).cloned().unwrap_or_else(|| language.default_image())
+        self.images
+            .get(&language)
+            .cloned()
+            .unwrap_or_else(|| language.default_image())
     }
 
     pub(crate) fn resources(&self, language: Language) -> Resources {
-        let stated = self.languages.0.get(&language).map(LanguageSetting::resources);
-        stated.filter(|resources| !resources.is_empty()).unwrap_or_else(|| Resources::default_of(language))
+        let stated = self
+            .languages
+            .0
+            .get(&language)
+            .map(LanguageSetting::resources);
+        stated
+            .filter(|resources| !resources.is_empty())
+            .unwrap_or_else(|| Resources::default_of(language))
     }
 
     pub(crate) fn runtime_metrics(&self, language: Language) -> bool {
-        let switch = self.languages.0.get(&language).map(|setting| &setting.runtime_metrics.enabled);
+        let switch = self
+            .languages
+            .0
+            .get(&language)
+            .map(|setting| &setting.runtime_metrics.enabled);
         switch.is_none_or(|enabled| enabled != false && enabled != "false")
     }
 
-    /// Returns the agent's DNS name. Windows has its own, since a Windows pod cannot reach a node-local Service whose
-    /// pods use the host's network.
+    /// Returns the agent's DNS name. Windows has its own, since a Windows pod cannot reach a
+    /// node-local Service whose pods use the host's network.
     pub(crate) fn agent_host(&self, windows: bool) -> String {
         match windows {
-            true => format!("cloudwatch-agent-windows-headless.{}.svc.cluster.local", self.agent_namespace),
+            true => format!(
+                "cloudwatch-agent-windows-headless.{}.svc.cluster.local",
+                self.agent_namespace
+            ),
             false => format!("cloudwatch-agent.{}", self.agent_namespace),
         }
     }
@@ -79,7 +95,10 @@ struct Switch {
 
 impl LanguageSetting {
     fn resources(&self) -> Resources {
-        Resources { limits: self.limits.clone(), requests: self.requests.clone() }
+        Resources {
+            limits: self.limits.clone(),
+            requests: self.requests.clone(),
+        }
     }
 }
 
@@ -91,8 +110,15 @@ impl FromStr for LanguageSettings {
         for (language, setting) in &settings.0 {
             setting.resources().check(language.name())?;
             let enabled = &setting.runtime_metrics.enabled;
-            if !(enabled.is_null() || enabled.is_boolean() || enabled == "true" || enabled == "false") {
-                return Err(format!("{}.runtime_metrics.enabled: expected true or false", language.name()));
+            if !(enabled.is_null()
+                || enabled.is_boolean()
+                || enabled == "true"
+                || enabled == "false")
+            {
+                return Err(format!(
+                    "{}.runtime_metrics.enabled: expected true or false",
+                    language.name()
+                ));
             }
         }
         Ok(settings)
@@ -103,6 +129,8 @@ impl FromStr for LanguageSettings {
 pub(crate) fn from_json<T: DeserializeOwned + Default>(text: &str) -> Result<T, String> {
     match text.trim() {
         "" | "null" => Ok(T::default()),
-        text => fields::parse(serde_json::from_str(text).map_err(|error| format!("not JSON: {error}"))?),
+        text => {
+            fields::parse(serde_json::from_str(text).map_err(|error| format!("not JSON: {error}"))?)
+        }
     }
 }

@@ -1,6 +1,7 @@
 //! Turns AmazonCloudWatchAgents, DcgmExporters and NeuronMonitors into workloads.
 //!
-//! An object is written only if it is absent or belongs to the resource. Kubernetes deletes it with its owner.
+//! An object is written only if it is absent or belongs to the resource. Kubernetes deletes it with
+//! its owner.
 
 pub mod agent;
 mod desired;
@@ -30,7 +31,11 @@ use crate::calls::{self, MANAGER};
 use crate::kinds::OperatorKind;
 use crate::reflector::Reflector;
 
-const KINDS: [OperatorKind; 3] = [OperatorKind::Agent, OperatorKind::DcgmExporter, OperatorKind::NeuronMonitor];
+const KINDS: [OperatorKind; 3] = [
+    OperatorKind::Agent,
+    OperatorKind::DcgmExporter,
+    OperatorKind::NeuronMonitor,
+];
 /// The least time between passes, since a large DaemonSet's status changes all the time.
 const PAUSE: Duration = Duration::from_millis(500);
 const RETRY: Duration = Duration::from_secs(15);
@@ -74,10 +79,20 @@ impl<'a> WorkloadReconciler<'a> {
         tls: Option<(&'a str, watch::Receiver<String>)>,
     ) -> Self {
         let namespace = &shared.settings.agent_namespace;
-        let resources = KINDS.map(|kind| Reflector::watch(client, kind.name(), kind.collection(), Arc::new));
-        let children =
-            OwnedKind::ALL.map(|child| Reflector::watch(client, child.kind(), child.collection(namespace), Arc::new));
-        Self { client, shared, images, tls, resources, children, applied: BTreeMap::new() }
+        let resources =
+            KINDS.map(|kind| Reflector::watch(client, kind.name(), kind.collection(), Arc::new));
+        let children = OwnedKind::ALL.map(|child| {
+            Reflector::watch(client, child.kind(), child.collection(namespace), Arc::new)
+        });
+        Self {
+            client,
+            shared,
+            images,
+            tls,
+            resources,
+            children,
+            applied: BTreeMap::new(),
+        }
     }
 
     pub async fn run(mut self) {
@@ -96,9 +111,12 @@ impl<'a> WorkloadReconciler<'a> {
         let children = &self.children;
         let namespace = &self.shared.settings.agent_namespace;
         let exists = |child: OwnedKind, name| {
-            children[child as usize].get().is_some_and(|all| all.contains_key(&(namespace.clone(), name)))
+            children[child as usize]
+                .get()
+                .is_some_and(|all| all.contains_key(&(namespace.clone(), name)))
         };
-        self.applied.retain(|(child, name), _| exists(*child, name.clone()));
+        self.applied
+            .retain(|(child, name), _| exists(*child, name.clone()));
         for (at, kind) in KINDS.into_iter().enumerate() {
             for resource in self.resources[at].get().unwrap_or_default().values() {
                 let is_left_alone = resource["spec"]["managementState"] == "unmanaged";
@@ -111,8 +129,11 @@ impl<'a> WorkloadReconciler<'a> {
 
     async fn reconcile(&mut self, kind: OperatorKind, resource: &Value) {
         let (namespace, name) = json::namespaced_name(resource);
-        let mut notes: Vec<_> =
-            kind.ignored_fields(&resource["spec"]).iter().map(|field| format!("{field} is ignored")).collect();
+        let mut notes: Vec<_> = kind
+            .ignored_fields(&resource["spec"])
+            .iter()
+            .map(|field| format!("{field} is ignored"))
+            .collect();
         let workload = match self.desired_state(kind, resource) {
             Ok(desired_state) => self.write(resource, &desired_state, &mut notes).await,
             Err(fault) => Err(fault),
@@ -125,39 +146,74 @@ impl<'a> WorkloadReconciler<'a> {
             return;
         }
         if let Err((reason, message)) = &workload {
-            tracing::warn!(kind = kind.name(), namespace, name, reason = reason.as_str(), "{message}");
+            tracing::warn!(
+                kind = kind.name(),
+                namespace,
+                name,
+                reason = reason.as_str(),
+                "{message}"
+            );
         }
-        if let Err(error) =
-            calls::patch_status(self.client, &kind.collection().in_namespace(&namespace), &name, &status).await
+        if let Err(error) = calls::patch_status(
+            self.client,
+            &kind.collection().in_namespace(&namespace),
+            &name,
+            &status,
+        )
+        .await
         {
             tracing::warn!(kind = kind.name(), namespace, name, %error, "cannot write the status");
         }
     }
 
-    fn desired_state(&self, kind: OperatorKind, resource: &Value) -> Result<DesiredWorkloads, Readiness> {
+    fn desired_state(
+        &self,
+        kind: OperatorKind,
+        resource: &Value,
+    ) -> Result<DesiredWorkloads, Readiness> {
         let allowed = &self.shared.settings.agent_namespace;
         if resource["metadata"]["namespace"] != *allowed {
-            return Err((ReadyReason::OtherNamespace, format!("workloads are made only in the namespace {allowed}")));
+            return Err((
+                ReadyReason::OtherNamespace,
+                format!("workloads are made only in the namespace {allowed}"),
+            ));
         }
-        let certificate = self.tls.as_ref().map(|(_, in_use)| in_use.borrow().clone()).unwrap_or_default();
-        let tls = self.tls.as_ref().map(|(secret, _)| Tls { secret, certificate: &certificate });
+        let certificate = self
+            .tls
+            .as_ref()
+            .map(|(_, in_use)| in_use.borrow().clone())
+            .unwrap_or_default();
+        let tls = self.tls.as_ref().map(|(secret, _)| Tls {
+            secret,
+            certificate: &certificate,
+        });
         match kind {
-            OperatorKind::Agent => {
-                agent::desired_state(resource, &self.images.agent).map_err(|error| (ReadyReason::Invalid, error))
+            OperatorKind::Agent => agent::desired_state(resource, &self.images.agent)
+                .map_err(|error| (ReadyReason::Invalid, error)),
+            _ if tls.is_some() && certificate.is_empty() => Err((
+                ReadyReason::NoCertificate,
+                "the Secret has no certificate yet".into(),
+            )),
+            OperatorKind::DcgmExporter => {
+                Ok(exporters::dcgm(resource, &self.images.dcgm_exporter, tls))
             }
-            _ if tls.is_some() && certificate.is_empty() => {
-                Err((ReadyReason::NoCertificate, "the Secret has no certificate yet".into()))
-            }
-            OperatorKind::DcgmExporter => Ok(exporters::dcgm(resource, &self.images.dcgm_exporter, tls)),
-            _ => Ok(exporters::neuron(resource, &self.images.neuron_monitor, tls)),
+            _ => Ok(exporters::neuron(
+                resource,
+                &self.images.neuron_monitor,
+                tls,
+            )),
         }
     }
 
     fn existing(&self, child: OwnedKind, name: &str) -> Option<Arc<Value>> {
-        self.children[child as usize].get()?.get(&(self.shared.settings.agent_namespace.clone(), name.into())).cloned()
+        self.children[child as usize]
+            .get()?
+            .get(&(self.shared.settings.agent_namespace.clone(), name.into()))
+            .cloned()
     }
 
-    /// Applies a resource's objects, deletes those that it no longer needs, and returns the workload.
+    /// Applies a resource's objects, deletes those that it no longer needs, and returns the
+    /// workload.
     async fn write(
         &mut self,
         resource: &Value,
@@ -165,14 +221,21 @@ impl<'a> WorkloadReconciler<'a> {
         notes: &mut Vec<String>,
     ) -> Result<Arc<Value>, Readiness> {
         let before = self.existing(desired_state.workload, json::name(resource));
-        let objects =
-            desired_state.objects(resource, before.as_ref().and_then(|own| own.pointer("/spec/selector/matchLabels")));
+        let objects = desired_state.objects(
+            resource,
+            before
+                .as_ref()
+                .and_then(|own| own.pointer("/spec/selector/matchLabels")),
+        );
         let mut own = Vec::new();
         for (child, object) in &objects {
             let name = json::name(object);
             let taken = format!("the {} {name} belongs to something else", child.kind());
             match child {
-                _ if self.existing(*child, name).is_none_or(|found| is_owned(&found, resource)) => {
+                _ if self
+                    .existing(*child, name)
+                    .is_none_or(|found| is_owned(&found, resource)) =>
+                {
                     own.push((*child, object))
                 }
                 OwnedKind::ServiceAccount => {}
@@ -182,9 +245,18 @@ impl<'a> WorkloadReconciler<'a> {
         }
         let mut workload = Arc::default();
         for (child, object) in own {
-            let failed = |error| (ReadyReason::WriteFailed, format!("cannot write the {}: {error}", child.kind()));
+            let failed = |error| {
+                (
+                    ReadyReason::WriteFailed,
+                    format!("cannot write the {}: {error}", child.kind()),
+                )
+            };
             let written = self.apply(child, object).await.map_err(failed)?;
-            workload = if child.is_workload() { written } else { workload };
+            workload = if child.is_workload() {
+                written
+            } else {
+                workload
+            };
         }
         self.prune(resource, &objects)
             .await
@@ -197,27 +269,38 @@ impl<'a> WorkloadReconciler<'a> {
         let collection = child.collection(&self.shared.settings.agent_namespace);
         if let Some(found) = self.existing(child, name) {
             let last = self.applied.get(&(child, name.into()));
-            if last.is_some_and(|(asked, answer)| asked == object && revision(answer) == revision(&found)) {
+            if last.is_some_and(|(asked, answer)| {
+                asked == object && revision(answer) == revision(&found)
+            }) {
                 return Ok(found);
             }
             if let Some(takeover) = takeover(&found) {
                 calls::patch(self.client, &collection, name, &Patch::Merge(&takeover)).await?;
             }
         }
-        let answer = Arc::new(calls::patch(self.client, &collection, name, &Patch::Apply(object)).await?);
-        self.applied.insert((child, name.into()), (object.clone(), answer.clone()));
+        let answer =
+            Arc::new(calls::patch(self.client, &collection, name, &Patch::Apply(object)).await?);
+        self.applied
+            .insert((child, name.into()), (object.clone(), answer.clone()));
         Ok(answer)
     }
 
-    /// Deletes what only an earlier spec needed, such as the Deployment of an agent that has become a DaemonSet.
+    /// Deletes what only an earlier spec needed, such as the Deployment of an agent that has become
+    /// a DaemonSet.
     async fn prune(&self, resource: &Value, wanted: &[(OwnedKind, Value)]) -> Result<(), Error> {
         for child in OwnedKind::ALL {
-            for ((namespace, name), found) in self.children[child as usize].get().unwrap_or_default().iter() {
-                let is_wanted =
-                    wanted.iter().any(|(kind, object)| *kind == child && object["metadata"]["name"] == *name);
-                let is_ours = found["metadata"]["labels"][MANAGED_BY] == MANAGER && is_owned(found, resource);
-                // A ServiceAccount is never deleted, since the spec may have come to name the very one that was made
-                // for it.
+            for ((namespace, name), found) in self.children[child as usize]
+                .get()
+                .unwrap_or_default()
+                .iter()
+            {
+                let is_wanted = wanted
+                    .iter()
+                    .any(|(kind, object)| *kind == child && object["metadata"]["name"] == *name);
+                let is_ours =
+                    found["metadata"]["labels"][MANAGED_BY] == MANAGER && is_owned(found, resource);
+                // A ServiceAccount is never deleted, since the spec may have come to name the very
+                // one that was made for it.
                 if is_ours && !is_wanted && child != OwnedKind::ServiceAccount {
                     match calls::delete(self.client, &child.collection(namespace), found).await {
                         Err(error) if error.code() != Some(404) => return Err(error),

@@ -1,4 +1,5 @@
-//! Lists and watches objects as plain JSON, so that one object that does not fit a type cannot fail the whole list.
+//! Lists and watches objects as plain JSON, so that one object that does not fit a type cannot fail
+//! the whole list.
 
 use std::borrow::Cow;
 
@@ -27,12 +28,21 @@ pub struct Collection {
 impl Collection {
     /// The core group is `""`.
     pub fn new(group: &str, version: &str, kind: &str, plural: &str) -> Self {
-        let resource = ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind), plural);
-        Self { resource, namespace: None, fields: None, labels: None }
+        let resource =
+            ApiResource::from_gvk_with_plural(&GroupVersionKind::gvk(group, version, kind), plural);
+        Self {
+            resource,
+            namespace: None,
+            fields: None,
+            labels: None,
+        }
     }
 
     pub fn in_namespace(self, namespace: &str) -> Self {
-        Self { namespace: Some(namespace.to_owned()), ..self }
+        Self {
+            namespace: Some(namespace.to_owned()),
+            ..self
+        }
     }
 
     pub fn named(self, name: &str) -> Self {
@@ -40,16 +50,25 @@ impl Collection {
     }
 
     pub fn with_fields(self, selector: &str) -> Self {
-        Self { fields: Some(selector.to_owned()), ..self }
+        Self {
+            fields: Some(selector.to_owned()),
+            ..self
+        }
     }
 
     pub fn with_labels(self, selector: &str) -> Self {
-        Self { labels: Some(selector.to_owned()), ..self }
+        Self {
+            labels: Some(selector.to_owned()),
+            ..self
+        }
     }
 
     /// Returns a builder of requests, such as patches, for these objects.
     pub fn requests(&self) -> kube::core::Request {
-        kube::core::Request::new(Unparsed::url_path(&self.resource, self.namespace.as_deref()))
+        kube::core::Request::new(Unparsed::url_path(
+            &self.resource,
+            self.namespace.as_deref(),
+        ))
     }
 
     fn api(&self, client: Client) -> Api<Unparsed> {
@@ -63,13 +82,18 @@ impl Collection {
     fn parse(&self, object: &Unparsed) -> Option<Value> {
         match serde_json::from_str::<serde_json::Map<_, _>>(object.json.get()) {
             Ok(mut fields) => {
-                fields.insert("apiVersion".into(), self.resource.api_version.as_str().into());
+                fields.insert(
+                    "apiVersion".into(),
+                    self.resource.api_version.as_str().into(),
+                );
                 fields.insert("kind".into(), self.resource.kind.as_str().into());
                 Some(fields.into())
             }
             Err(error) => {
                 let kind = &self.resource.kind;
-                let ObjectMeta { namespace, name, .. } = &object.meta;
+                let ObjectMeta {
+                    namespace, name, ..
+                } = &object.meta;
                 tracing::warn!(kind, namespace, name, %error, "skipped an object that cannot be read");
                 None
             }
@@ -78,14 +102,21 @@ impl Collection {
 }
 
 /// Passes every object to `each`. Only one page is in memory at a time.
-pub async fn list(client: &Client, collection: &Collection, mut each: impl FnMut(Value)) -> Result<(), Error> {
+pub async fn list(
+    client: &Client,
+    collection: &Collection,
+    mut each: impl FnMut(Value),
+) -> Result<(), Error> {
     let api = collection.api(client.clone());
     let mut params = ListParams::default().limit(PAGE_SIZE);
     params.field_selector = collection.fields.clone();
     params.label_selector = collection.labels.clone();
     loop {
         let page = in_time(api.list(&params)).await?;
-        page.items.iter().filter_map(|object| collection.parse(object)).for_each(&mut each);
+        page.items
+            .iter()
+            .filter_map(|object| collection.parse(object))
+            .for_each(&mut each);
         params.continue_token = page.metadata.continue_.filter(|token| !token.is_empty());
         if params.continue_token.is_none() {
             return Ok(());
@@ -96,7 +127,8 @@ pub async fn list(client: &Client, collection: &Collection, mut each: impl FnMut
 /// One event of a [`watch`]. A [`crate::Store`] turns these into the current set of objects.
 #[derive(Debug, Clone, PartialEq)]
 pub enum Change {
-    /// A list has begun. Objects that are not applied again before `ListDone` are gone. A list that fails starts over.
+    /// A list has begun. Objects that are not applied again before `ListDone` are gone. A list that
+    /// fails starts over.
     ListStarted,
     ListDone,
     Applied(Value),
@@ -106,7 +138,8 @@ pub enum Change {
     Failed(Error),
 }
 
-/// Lists in pages and then watches, and lists again whenever the watch has fallen behind. The stream never ends.
+/// Lists in pages and then watches, and lists again whenever the watch has fallen behind. The
+/// stream never ends.
 pub fn watch(client: Client, collection: Collection) -> impl Stream<Item = Change> + Send {
     let mut config = watcher::Config::default().page_size(PAGE_SIZE);
     config.field_selector = collection.fields.clone();
@@ -126,9 +159,13 @@ pub fn watch(client: Client, collection: Collection) -> impl Stream<Item = Chang
 }
 
 fn failure(error: watcher::Error) -> Option<Error> {
-    use watcher::Error::{InitialListFailed, NoResourceVersion, WatchError, WatchFailed, WatchStartFailed};
+    use watcher::Error::{
+        InitialListFailed, NoResourceVersion, WatchError, WatchFailed, WatchStartFailed,
+    };
     match error {
-        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => Some(error.into()),
+        InitialListFailed(error) | WatchStartFailed(error) | WatchFailed(error) => {
+            Some(error.into())
+        }
         // 410 Gone means that the watch has fallen behind. That is routine, and a relist follows.
         WatchError(status) if status.code == 410 => None,
         WatchError(status) => Some(kube::Error::Api(status).into()),
@@ -158,8 +195,20 @@ impl<'de> Deserialize<'de> for Unparsed {
         }
         let json = Box::<RawValue>::deserialize(deserializer)?;
         let head: Head = serde_json::from_str(json.get()).map_err(serde::de::Error::custom)?;
-        let Identity { namespace, name, resource_version } = head.metadata;
-        Ok(Self { meta: ObjectMeta { namespace, name, resource_version, ..Default::default() }, json })
+        let Identity {
+            namespace,
+            name,
+            resource_version,
+        } = head.metadata;
+        Ok(Self {
+            meta: ObjectMeta {
+                namespace,
+                name,
+                resource_version,
+                ..Default::default()
+            },
+            json,
+        })
     }
 }
 

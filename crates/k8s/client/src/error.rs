@@ -26,7 +26,8 @@ impl Error {
         }
     }
 
-    /// For a list or a watch, says whether the server does not know the kind, as when a CRD is absent.
+    /// For a list or a watch, says whether the server does not know the kind, as when a CRD is
+    /// absent.
     pub fn is_not_served(&self) -> bool {
         self.code() == Some(404)
     }
@@ -39,13 +40,21 @@ impl Error {
 impl From<kube::Error> for Error {
     fn from(error: kube::Error) -> Self {
         if let kube::Error::Api(status) = error {
-            return Self::Refused { code: status.code, message: status.message.trim().to_owned() };
+            return Self::Refused {
+                code: status.code,
+                message: status.message.trim().to_owned(),
+            };
         }
         // Only the innermost cause tells a refused connection from a bad certificate.
-        let causes = std::iter::successors(std::error::Error::source(&error), |cause| cause.source());
+        let causes =
+            std::iter::successors(std::error::Error::source(&error), |cause| cause.source());
         let outer = error.to_string();
         let inner = causes.last().map(ToString::to_string).unwrap_or_default();
-        Self::NoAnswer(if outer.contains(&inner) { outer } else { format!("{outer}: {inner}") })
+        Self::NoAnswer(if outer.contains(&inner) {
+            outer
+        } else {
+            format!("{outer}: {inner}")
+        })
     }
 }
 
@@ -53,6 +62,9 @@ impl From<kube::Error> for Error {
 pub async fn in_time<T>(call: impl Future<Output = kube::Result<T>>) -> Result<T, Error> {
     match tokio::time::timeout(CALL_TIMEOUT, call).await {
         Ok(result) => Ok(result?),
-        Err(_) => Err(Error::NoAnswer(format!("no answer in {} s", CALL_TIMEOUT.as_secs()))),
+        Err(_) => Err(Error::NoAnswer(format!(
+            "no answer in {} s",
+            CALL_TIMEOUT.as_secs()
+        ))),
     }
 }

@@ -22,9 +22,17 @@ pub struct NewEvent {
 
 /// Creates the Event in the core API group, which is the one that Karpenter's RBAC allows.
 pub async fn record(client: &Client, component: &str, new_event: NewEvent) -> Result<(), Error> {
-    let NewEvent { object, warning, reason, mut message } = new_event;
+    let NewEvent {
+        object,
+        warning,
+        reason,
+        mut message,
+    } = new_event;
     message.truncate(message.floor_char_boundary(MESSAGE_BYTES));
-    let api = Api::namespaced(client.clone(), object.namespace.as_deref().unwrap_or("default"));
+    let api = Api::namespaced(
+        client.clone(),
+        object.namespace.as_deref().unwrap_or("default"),
+    );
     let now = Some(Time(Timestamp::now()));
     let event = Event {
         metadata: ObjectMeta {
@@ -38,7 +46,10 @@ pub async fn record(client: &Client, component: &str, new_event: NewEvent) -> Re
         count: Some(1),
         first_timestamp: now.clone(),
         last_timestamp: now,
-        source: Some(EventSource { component: Some(component.into()), host: None }),
+        source: Some(EventSource {
+            component: Some(component.into()),
+            host: None,
+        }),
         reporting_component: Some(component.into()),
         ..Default::default()
     };

@@ -1,5 +1,5 @@
-//! The Kubernetes plumbing that the controller, the webhook and the agent share: the client, lists and watches, the
-//! store that a watch fills, leader election and Events.
+//! The Kubernetes plumbing that the controller, the webhook and the agent share: the client, lists
+//! and watches, the store that a watch fills, leader election and Events.
 //!
 //! It also re-exports `joiner-apimachinery`, which has the parts that need no I/O.
 

@@ -1,8 +1,9 @@
 //! Keeps the objects of one watch, and drops those that a relist shows to be gone.
 //!
-//! A watch that falls behind lists everything again, and is never told what was deleted in between. So each entry
-//! carries the number of the list that it was last seen in. When a list ends, entries with an older number are gone.
-//! A relist thus needs no second copy of the objects, and readers see the old ones until it ends.
+//! A watch that falls behind lists everything again, and is never told what was deleted in between.
+//! So each entry carries the number of the list that it was last seen in. When a list ends, entries
+//! with an older number are gone. A relist thus needs no second copy of the objects, and readers
+//! see the old ones until it ends.
 
 use std::collections::BTreeMap;
 use std::ops::Bound;
@@ -12,7 +13,8 @@ use serde_json::Value;
 
 use crate::Change;
 
-/// The records of one kind of object, in the order of their keys. It does the job of client-go's `cache.Store`.
+/// The records of one kind of object, in the order of their keys. It does the job of client-go's
+/// `cache.Store`.
 #[derive(Debug, Clone)]
 pub struct Store<T, K = NamespacedName> {
     /// Each record has the number of the list that it was last seen in or after.
@@ -24,15 +26,27 @@ pub struct Store<T, K = NamespacedName> {
 
 impl<T, K> Default for Store<T, K> {
     fn default() -> Self {
-        Self { entries: BTreeMap::new(), list_number: 0, is_listing: false, has_synced: false }
+        Self {
+            entries: BTreeMap::new(),
+            list_number: 0,
+            is_listing: false,
+            has_synced: false,
+        }
     }
 }
 
 impl<T, K: Ord> FromIterator<(K, T)> for Store<T, K> {
     /// Builds a store from one complete list.
     fn from_iter<I: IntoIterator<Item = (K, T)>>(records: I) -> Self {
-        let entries = records.into_iter().map(|(key, record)| (key, (0, record))).collect();
-        Self { entries, has_synced: true, ..Self::default() }
+        let entries = records
+            .into_iter()
+            .map(|(key, record)| (key, (0, record)))
+            .collect();
+        Self {
+            entries,
+            has_synced: true,
+            ..Self::default()
+        }
     }
 }
 
@@ -62,8 +76,13 @@ impl<T, K: Ord> Store<T, K> {
     }
 
     /// Iterates from a key on, so that a reader can release a lock and go on where it stopped.
-    pub fn iter_from<'a>(&'a self, start: Bound<&K>) -> impl Iterator<Item = (&'a K, &'a T)> + use<'a, T, K> {
-        self.entries.range::<K, _>((start, Bound::Unbounded)).map(|(key, (_, record))| (key, record))
+    pub fn iter_from<'a>(
+        &'a self,
+        start: Bound<&K>,
+    ) -> impl Iterator<Item = (&'a K, &'a T)> + use<'a, T, K> {
+        self.entries
+            .range::<K, _>((start, Bound::Unbounded))
+            .map(|(key, (_, record))| (key, record))
     }
 
     /// Says whether a list has ever been completed.
@@ -71,14 +90,17 @@ impl<T, K: Ord> Store<T, K> {
         self.has_synced
     }
 
-    /// Says whether a list has started and not ended, so that some records may be of objects that are gone.
+    /// Says whether a list has started and not ended, so that some records may be of objects that
+    /// are gone.
     pub fn is_listing(&self) -> bool {
         self.is_listing
     }
 
     /// Stores a record, and returns the one that it replaces.
     pub fn insert(&mut self, key: K, record: T) -> Option<T> {
-        self.entries.insert(key, (self.list_number, record)).map(|(_, old)| old)
+        self.entries
+            .insert(key, (self.list_number, record))
+            .map(|(_, old)| old)
     }
 
     /// Counts a record as seen in the current list, and lends it to be updated in place.
@@ -102,15 +124,21 @@ impl<T, K: Ord> Store<T, K> {
     pub fn finish_list(&mut self) -> Vec<(K, T)> {
         self.is_listing = false;
         self.has_synced = true;
-        let gone = self.entries.extract_if(.., |_, (seen_in, _)| *seen_in != self.list_number);
+        let gone = self
+            .entries
+            .extract_if(.., |_, (seen_in, _)| *seen_in != self.list_number);
         gone.map(|(key, (_, record))| (key, record)).collect()
     }
 }
 
 impl<T> Store<T> {
-    /// Follows one change of a watch, and returns the records of the objects that it shows to be gone. `reduce` makes
-    /// the record of an object.
-    pub fn apply(&mut self, change: Change, reduce: impl FnOnce(Value) -> T) -> Vec<(NamespacedName, T)> {
+    /// Follows one change of a watch, and returns the records of the objects that it shows to be
+    /// gone. `reduce` makes the record of an object.
+    pub fn apply(
+        &mut self,
+        change: Change,
+        reduce: impl FnOnce(Value) -> T,
+    ) -> Vec<(NamespacedName, T)> {
         match change {
             Change::ListStarted => self.start_list(),
             Change::ListDone => return self.finish_list(),
@@ -127,7 +155,10 @@ impl<T> Store<T> {
     }
 
     /// Iterates over the names and records of one namespace.
-    pub fn in_namespace<'a>(&'a self, namespace: &'a str) -> impl Iterator<Item = (&'a str, &'a T)> {
+    pub fn in_namespace<'a>(
+        &'a self,
+        namespace: &'a str,
+    ) -> impl Iterator<Item = (&'a str, &'a T)> {
         self.iter_from(Bound::Included(&(namespace.to_owned(), String::new())))
             .take_while(move |((own, _), _)| own == namespace)
             .map(|((_, name), record)| (name.as_str(), record))
@@ -146,20 +177,38 @@ mod tests {
 
     /// Returns the names of the objects that are gone.
     fn follow(store: &mut Store<()>, changes: impl IntoIterator<Item = Change>) -> Vec<String> {
-        changes.into_iter().flat_map(|change| store.apply(change, drop)).map(|((_, name), ())| name).collect()
+        changes
+            .into_iter()
+            .flat_map(|change| store.apply(change, drop))
+            .map(|((_, name), ())| name)
+            .collect()
     }
 
     #[test]
     fn a_relist_removes_what_it_lacks_only_when_it_ends() {
         let applied = |name| Change::Applied(object("", name));
         let mut store = Store::default();
-        follow(&mut store, [Change::ListStarted, applied("a"), applied("b")]);
+        follow(
+            &mut store,
+            [Change::ListStarted, applied("a"), applied("b")],
+        );
         assert!(store.is_listing() && !store.has_synced());
         follow(&mut store, [Change::ListDone, applied("c"), applied("d")]);
-        assert_eq!(follow(&mut store, [Change::Deleted(object("", "d"))]), ["d"]);
+        assert_eq!(
+            follow(&mut store, [Change::Deleted(object("", "d"))]),
+            ["d"]
+        );
 
         // A list that fails starts over, and what only the failed list had does not count.
-        follow(&mut store, [Change::ListStarted, applied("a"), Change::ListStarted, applied("b")]);
+        follow(
+            &mut store,
+            [
+                Change::ListStarted,
+                applied("a"),
+                Change::ListStarted,
+                applied("b"),
+            ],
+        );
         assert!(store.len() == 3 && store.has_synced());
         assert_eq!(follow(&mut store, [Change::ListDone]), ["a", "c"]);
         assert!(store.len() == 1 && !store.is_listing());
@@ -169,7 +218,13 @@ mod tests {
     fn a_namespace_has_only_its_own_objects() {
         let mut store = Store::default();
         let objects = [("a", "1"), ("b", "2"), ("b", "3"), ("bb", "4")];
-        follow(&mut store, objects.map(|(namespace, name)| Change::Applied(object(namespace, name))));
-        assert_eq!(Vec::from_iter(store.in_namespace("b").map(|(name, ())| name)), ["2", "3"]);
+        follow(
+            &mut store,
+            objects.map(|(namespace, name)| Change::Applied(object(namespace, name))),
+        );
+        assert_eq!(
+            Vec::from_iter(store.in_namespace("b").map(|(name, ())| name)),
+            ["2", "3"]
+        );
     }
 }

@@ -12,8 +12,8 @@ const IN_FLIGHT: usize = 32;
 pub struct Throttle {
     rate: DefaultDirectRateLimiter,
     in_flight: Semaphore,
-    /// Both locks are fair. Ordinary calls queue at `outer` first, so an urgent call has at most one of them before it
-    /// at `inner`.
+    /// Both locks are fair. Ordinary calls queue at `outer` first, so an urgent call has at most
+    /// one of them before it at `inner`.
     outer: Mutex<()>,
     inner: Mutex<()>,
 }
@@ -30,9 +30,17 @@ impl Throttle {
 
     /// Waits for a call's turn. The caller keeps the permit until the call is answered.
     pub async fn admit(&self, urgent: bool) -> SemaphorePermit<'_> {
-        let _outer = if urgent { None } else { Some(self.outer.lock().await) };
+        let _outer = if urgent {
+            None
+        } else {
+            Some(self.outer.lock().await)
+        };
         let _inner = self.inner.lock().await;
-        let permit = self.in_flight.acquire().await.expect("the semaphore is never closed");
+        let permit = self
+            .in_flight
+            .acquire()
+            .await
+            .expect("the semaphore is never closed");
         self.rate.until_ready().await;
         permit
     }
@@ -45,7 +53,11 @@ mod tests {
     #[tokio::test]
     async fn urgent_calls_pass_those_that_wait() {
         let throttle = Throttle::new(1_000.try_into().unwrap(), 1_000.try_into().unwrap());
-        let busy = throttle.in_flight.acquire_many(IN_FLIGHT as u32).await.unwrap();
+        let busy = throttle
+            .in_flight
+            .acquire_many(IN_FLIGHT as u32)
+            .await
+            .unwrap();
         let order = std::sync::Mutex::new(Vec::new());
         let call = async |name: char| {
             let _permit = throttle.admit(name.is_uppercase()).await;

@@ -1,4 +1,5 @@
-//! Does what the API server's admission does to a new pod: it applies LimitRanges, PriorityClasses and RuntimeClasses.
+//! Does what the API server's admission does to a new pod: it applies LimitRanges, PriorityClasses
+//! and RuntimeClasses.
 //!
 //! A pod that exists has been through this. A pod template, or a pod in a manifest, has not.
 
@@ -8,8 +9,10 @@ use joiner_model::{Operator, PodSpec, Resources, Selector, Toleration, keys};
 
 use crate::convert::{PodRequests, PodSpecDraft, ResourceList};
 
-const SYSTEM_PRIORITIES: [(&str, i32); 2] =
-    [("system-cluster-critical", 2_000_000_000), ("system-node-critical", 2_000_001_000)];
+const SYSTEM_PRIORITIES: [(&str, i32); 2] = [
+    ("system-cluster-critical", 2_000_000_000),
+    ("system-node-critical", 2_000_001_000),
+];
 
 /// What admission takes from a LimitRange, a PriorityClass or a RuntimeClass.
 #[derive(Debug, Clone, PartialEq)]
@@ -45,9 +48,15 @@ impl Admission {
         let name = name.to_owned();
         match rule {
             AdmissionRule::DefaultRequests(requests) => {
-                self.default_requests.entry(namespace.to_owned()).or_default().insert(name, requests);
+                self.default_requests
+                    .entry(namespace.to_owned())
+                    .or_default()
+                    .insert(name, requests);
             }
-            AdmissionRule::Priority { value, global_default } => {
+            AdmissionRule::Priority {
+                value,
+                global_default,
+            } => {
                 self.priorities.insert(name, (value, global_default));
             }
             AdmissionRule::Runtime(runtime) => {
@@ -76,51 +85,82 @@ impl Admission {
         }
     }
 
-    /// Returns the kind and name of each PriorityClass or RuntimeClass that the pod needs and that is not known.
-    pub fn missing<'a>(&self, draft: &'a PodSpecDraft) -> impl Iterator<Item = (&'static str, &'a str)> + use<'a> {
+    /// Returns the kind and name of each PriorityClass or RuntimeClass that the pod needs and that
+    /// is not known.
+    pub fn missing<'a>(
+        &self,
+        draft: &'a PodSpecDraft,
+    ) -> impl Iterator<Item = (&'static str, &'a str)> + use<'a> {
         let priority = (draft.priority_class.as_deref())
             .filter(|name| draft.priority.is_none() && self.priority(Some(name)).is_none());
-        let runtime = (draft.runtime_class.as_deref())
-            .filter(|name| draft.requests.overhead.is_empty() && !self.runtimes.contains_key(*name));
-        priority.map(|name| ("PriorityClass", name)).into_iter().chain(runtime.map(|name| ("RuntimeClass", name)))
+        let runtime = (draft.runtime_class.as_deref()).filter(|name| {
+            draft.requests.overhead.is_empty() && !self.runtimes.contains_key(*name)
+        });
+        priority
+            .map(|name| ("PriorityClass", name))
+            .into_iter()
+            .chain(runtime.map(|name| ("RuntimeClass", name)))
     }
 
     /// Returns the spec that the pod would have once it is created.
     pub fn admit(&self, namespace: &str, mut draft: PodSpecDraft) -> PodSpec {
         self.fill_requests(namespace, &mut draft.requests);
-        if let Some(runtime) = draft.runtime_class.as_ref().and_then(|name| self.runtimes.get(name)) {
+        if let Some(runtime) = draft
+            .runtime_class
+            .as_ref()
+            .and_then(|name| self.runtimes.get(name))
+        {
             if draft.requests.overhead.is_empty() {
                 draft.requests.overhead = runtime.overhead.clone();
             }
             add_new(&mut draft.spec.node_selector.0, &runtime.node_selector.0);
             add_new(&mut draft.spec.tolerations, &runtime.tolerations);
         }
-        draft.priority = draft.priority.or_else(|| self.priority(draft.priority_class.as_deref()));
+        draft.priority = draft
+            .priority
+            .or_else(|| self.priority(draft.priority_class.as_deref()));
         let needs_address = !draft.host_network && runs_on_windows(&draft.spec);
         let mut spec = draft.into_spec();
         if needs_address {
             // On EKS, a webhook adds this request to Windows pods, so manifests do not show it.
-            spec.requests.raise_to(&Resources::from_iter([(keys::WINDOWS_ADDRESS, 1)]));
+            spec.requests
+                .raise_to(&Resources::from_iter([(keys::WINDOWS_ADDRESS, 1)]));
         }
         spec
     }
 
     fn fill_requests(&self, namespace: &str, requests: &mut PodRequests) {
-        for defaults in self.default_requests.get(namespace).into_iter().flat_map(BTreeMap::values) {
-            requests.containers.iter_mut().for_each(|container| container.requests.fill_from(defaults));
+        for defaults in self
+            .default_requests
+            .get(namespace)
+            .into_iter()
+            .flat_map(BTreeMap::values)
+        {
+            requests
+                .containers
+                .iter_mut()
+                .for_each(|container| container.requests.fill_from(defaults));
         }
     }
 
     fn priority(&self, class: Option<&str>) -> Option<i32> {
         let Some(class) = class else {
-            return self.priorities.values().filter(|(_, global)| *global).map(|(value, _)| *value).min();
+            return self
+                .priorities
+                .values()
+                .filter(|(_, global)| *global)
+                .map(|(value, _)| *value)
+                .min();
         };
         system_priority(class).or_else(|| self.priorities.get(class).map(|(value, _)| *value))
     }
 }
 
 pub fn system_priority(class: &str) -> Option<i32> {
-    SYSTEM_PRIORITIES.iter().find(|(name, _)| *name == class).map(|(_, value)| *value)
+    SYSTEM_PRIORITIES
+        .iter()
+        .find(|(name, _)| *name == class)
+        .map(|(_, value)| *value)
 }
 
 /// Appends the items that the list does not have yet.
@@ -134,10 +174,10 @@ pub fn add_new<T: Clone + PartialEq>(list: &mut Vec<T>, items: &[T]) {
 
 fn runs_on_windows(spec: &PodSpec) -> bool {
     let demands_windows = |selector: &Selector| {
-        selector
-            .0
-            .iter()
-            .any(|rule| rule.key == keys::OS && rule.operator == Operator::In && rule.values == ["windows"])
+        selector.0.iter().any(|rule| {
+            rule.key == keys::OS && rule.operator == Operator::In && rule.values == ["windows"]
+        })
     };
-    demands_windows(&spec.node_selector) || (!spec.node_terms.is_empty() && spec.node_terms.iter().all(demands_windows))
+    demands_windows(&spec.node_selector)
+        || (!spec.node_terms.is_empty() && spec.node_terms.iter().all(demands_windows))
 }

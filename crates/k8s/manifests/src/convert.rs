@@ -57,9 +57,21 @@ pub struct ObjectId {
 
 impl ObjectId {
     pub fn of(resource: &'static Resource, object: &Value, default_namespace: &str) -> Self {
-        let text = |field| object["metadata"][field].as_str().filter(|text| !text.is_empty());
-        let namespace = if resource.namespaced { text("namespace").unwrap_or(default_namespace) } else { "" };
-        Self { resource, namespace: namespace.to_owned(), name: text("name").unwrap_or_default().to_owned() }
+        let text = |field| {
+            object["metadata"][field]
+                .as_str()
+                .filter(|text| !text.is_empty())
+        };
+        let namespace = if resource.namespaced {
+            text("namespace").unwrap_or(default_namespace)
+        } else {
+            ""
+        };
+        Self {
+            resource,
+            namespace: namespace.to_owned(),
+            name: text("name").unwrap_or_default().to_owned(),
+        }
     }
 
     /// Names this object in a problem.
@@ -77,9 +89,22 @@ pub struct ObjectReader<'a> {
 }
 
 /// Converts an object of any kind that Joiner reads.
-pub fn convert(identity: &ObjectId, object: &Value, warnings: &mut Vec<InputProblem>) -> Result<Converted> {
-    let ObjectId { resource, namespace, name } = identity;
-    let mut source = ObjectReader { namespace, name, object, warnings };
+pub fn convert(
+    identity: &ObjectId,
+    object: &Value,
+    warnings: &mut Vec<InputProblem>,
+) -> Result<Converted> {
+    let ObjectId {
+        resource,
+        namespace,
+        name,
+    } = identity;
+    let mut source = ObjectReader {
+        namespace,
+        name,
+        object,
+        warnings,
+    };
     settings::warn_of_misplaced(&mut source, resource.kind);
     match resource.kind {
         "ConfigMap" if name != joiner_model::CONFIG_MAP => Ok(Converted::Skipped),

@@ -12,8 +12,8 @@ use crate::interner::Interner;
 use crate::problem::Result;
 use crate::{InputProblem, Resource};
 
-/// Turns watched objects into records. All watches share one decoder, because a LimitRange changes what a DaemonSet's
-/// pods will request.
+/// Turns watched objects into records. All watches share one decoder, because a LimitRange changes
+/// what a DaemonSet's pods will request.
 #[derive(Debug, Default)]
 pub struct Decoder {
     flags: Settings,
@@ -24,8 +24,8 @@ pub struct Decoder {
     owners: Interner<Owner>,
 }
 
-/// The records that one object changes. With neither records nor an error, the object is of no concern or changed
-/// nothing.
+/// The records that one object changes. With neither records nor an error, the object is of no
+/// concern or changed nothing.
 #[derive(Debug, Default)]
 pub struct Decoded {
     pub objects: Vec<Object>,
@@ -36,28 +36,43 @@ pub struct Decoded {
 impl Decoder {
     /// `flags` are the settings from the command line, which the ConfigMap overrides.
     pub fn new(flags: Settings) -> Self {
-        Self { flags, ..Self::default() }
+        Self {
+            flags,
+            ..Self::default()
+        }
     }
 
-    /// Reads an object as the API server sends it. The kind is an argument because the items of a list do not name
-    /// theirs.
+    /// Reads an object as the API server sends it. The kind is an argument because the items of a
+    /// list do not name theirs.
     pub fn apply(&mut self, kind: &str, object: &Value) -> Decoded {
-        let Some(resource) = Resource::named(kind) else { return Decoded::default() };
+        let Some(resource) = Resource::named(kind) else {
+            return Decoded::default();
+        };
         let identity = ObjectId::of(resource, object, "default");
         let mut warnings = Vec::new();
         let (objects, error) = match convert_leniently(&identity, object, &mut warnings) {
             Ok(record) => (self.objects(&identity, record), None),
             Err(problem) => (Vec::new(), Some(identity.attribute(*problem))),
         };
-        Decoded { objects, warnings: warnings.into_iter().map(|problem| identity.attribute(problem)).collect(), error }
+        Decoded {
+            objects,
+            warnings: warnings
+                .into_iter()
+                .map(|problem| identity.attribute(problem))
+                .collect(),
+            error,
+        }
     }
 
     /// Forgets an object, and returns the other records that change because it is gone.
     pub fn delete(&mut self, kind: &str, namespace: &str, name: &str) -> Vec<Object> {
         match kind {
-            "ConfigMap" if name == joiner_model::CONFIG_MAP => vec![Object::Settings(Arc::new(self.flags.clone()))],
+            "ConfigMap" if name == joiner_model::CONFIG_MAP => {
+                vec![Object::Settings(Arc::new(self.flags.clone()))]
+            }
             "DaemonSet" => {
-                self.daemon_sets.remove(&(namespace.to_owned(), name.to_owned()));
+                self.daemon_sets
+                    .remove(&(namespace.to_owned(), name.to_owned()));
                 Vec::new()
             }
             "LimitRange" | "PriorityClass" | "RuntimeClass" => {
@@ -73,17 +88,26 @@ impl Decoder {
         let name = identity.name.clone();
         let object = match record {
             Converted::Plain(object) | Converted::DefaultStorageClass(object) => object,
-            Converted::Pod(pod) => Object::Pod(pod.finish(PodSpecDraft::into_spec, &mut self.specs, &mut self.owners)),
+            Converted::Pod(pod) => {
+                Object::Pod(pod.finish(PodSpecDraft::into_spec, &mut self.specs, &mut self.owners))
+            }
             Converted::Workload(mut workload) => {
                 workload.record.template = self.admit(&namespace, workload.template);
                 Object::Workload(Arc::new(workload.record))
             }
-            Converted::PodTemplate(draft) => {
-                Object::PodTemplate { spec: self.admit(&namespace, *draft), namespace, name }
-            }
+            Converted::PodTemplate(draft) => Object::PodTemplate {
+                spec: self.admit(&namespace, *draft),
+                namespace,
+                name,
+            },
             Converted::DaemonSet(draft) => {
-                self.daemon_sets.insert((namespace.clone(), name.clone()), (*draft).clone());
-                Object::DaemonSet(DaemonSet { spec: self.admit(&namespace, *draft), namespace, name })
+                self.daemon_sets
+                    .insert((namespace.clone(), name.clone()), (*draft).clone());
+                Object::DaemonSet(DaemonSet {
+                    spec: self.admit(&namespace, *draft),
+                    namespace,
+                    name,
+                })
             }
             Converted::Admission(rule) => {
                 self.admission.insert(&namespace, &name, rule);
@@ -92,8 +116,13 @@ impl Decoder {
             Converted::Pool(pool) if pool.class_group == crate::resource::KARPENTER_AWS => {
                 Object::NodePool(Arc::new(pool.record))
             }
-            Converted::Config(config) => Object::Settings(Arc::new(convert::configured(&self.flags, &config))),
-            Converted::Pool(_) | Converted::ForeignClaim(_) | Converted::Autoscaler(_) | Converted::Skipped => {
+            Converted::Config(config) => {
+                Object::Settings(Arc::new(convert::configured(&self.flags, &config)))
+            }
+            Converted::Pool(_)
+            | Converted::ForeignClaim(_)
+            | Converted::Autoscaler(_)
+            | Converted::Skipped => {
                 return Vec::new();
             }
         };
@@ -106,21 +135,37 @@ impl Decoder {
 
     /// Admits the DaemonSets of a namespace again, or those of all namespaces if `scope` is empty.
     fn daemon_sets_in(&mut self, scope: &str) -> Vec<Object> {
-        let within = self.daemon_sets.iter().filter(|((namespace, _), _)| scope.is_empty() || namespace == scope);
+        let within = self
+            .daemon_sets
+            .iter()
+            .filter(|((namespace, _), _)| scope.is_empty() || namespace == scope);
         let readmit = |((namespace, name), draft): (&(String, String), &PodSpecDraft)| {
-            let spec = self.specs.share(self.admission.admit(namespace, draft.clone()));
-            Object::DaemonSet(DaemonSet { namespace: namespace.clone(), name: name.clone(), spec })
+            let spec = self
+                .specs
+                .share(self.admission.admit(namespace, draft.clone()));
+            Object::DaemonSet(DaemonSet {
+                namespace: namespace.clone(),
+                name: name.clone(),
+                spec,
+            })
         };
         within.map(readmit).collect()
     }
 }
 
-/// Converts an object. For the kinds that must not vanish from view, it leaves out the fields that cannot be read: a
-/// node that seems gone would lose its instance, and a PodDisruptionBudget that seems gone would protect nothing.
-fn convert_leniently(identity: &ObjectId, object: &Value, warnings: &mut Vec<InputProblem>) -> Result<Converted> {
+/// Converts an object. For the kinds that must not vanish from view, it leaves out the fields that
+/// cannot be read: a node that seems gone would lose its instance, and a PodDisruptionBudget that
+/// seems gone would protect nothing.
+fn convert_leniently(
+    identity: &ObjectId,
+    object: &Value,
+    warnings: &mut Vec<InputProblem>,
+) -> Result<Converted> {
     const MOST_FIELDS: usize = 32;
     let mut record = convert::convert(identity, object, warnings);
-    if record.is_ok() || !["Node", "NodeClaim", "Pod", "PodDisruptionBudget"].contains(&identity.resource.kind) {
+    if record.is_ok()
+        || !["Node", "NodeClaim", "Pod", "PodDisruptionBudget"].contains(&identity.resource.kind)
+    {
         return record;
     }
     let mut object = object.clone();
@@ -129,7 +174,10 @@ fn convert_leniently(identity: &ObjectId, object: &Value, warnings: &mut Vec<Inp
         if !remove(&mut object, &problem.field) {
             break;
         }
-        warnings.push(InputProblem::at(&problem.field, format_args!("{}; ignored", problem.message)));
+        warnings.push(InputProblem::at(
+            &problem.field,
+            format_args!("{}; ignored", problem.message),
+        ));
         record = convert::convert(identity, &object, &mut Vec::new());
     }
     record
@@ -141,16 +189,31 @@ fn remove(value: &mut Value, path: &str) -> bool {
     match value {
         Value::Object(fields) => {
             let leads = |key: &&String| {
-                path.strip_prefix(*key).is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
+                path.strip_prefix(*key)
+                    .is_some_and(|rest| rest.is_empty() || rest.starts_with(['.', '[']))
             };
-            let Some(key) = fields.keys().filter(leads).max_by_key(|key| key.len()).cloned() else { return false };
+            let Some(key) = fields
+                .keys()
+                .filter(leads)
+                .max_by_key(|key| key.len())
+                .cloned()
+            else {
+                return false;
+            };
             remove(&mut fields[&key], &path[key.len()..]) || fields.remove(&key).is_some()
         }
         Value::Array(items) => {
-            let Some((index, rest)) = path.strip_prefix('[').and_then(|path| path.split_once(']')) else {
+            let Some((index, rest)) = path.strip_prefix('[').and_then(|path| path.split_once(']'))
+            else {
                 return false;
             };
-            let Some(index) = index.parse().ok().filter(|index: &usize| *index < items.len()) else { return false };
+            let Some(index) = index
+                .parse()
+                .ok()
+                .filter(|index: &usize| *index < items.len())
+            else {
+                return false;
+            };
             if !remove(&mut items[index], rest) {
                 items.remove(index);
             }

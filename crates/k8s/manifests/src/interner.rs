@@ -18,7 +18,8 @@ impl<T: Eq + Hash> Interner<T> {
         if let Some(shared) = self.known.get(&value) {
             return Arc::clone(shared);
         }
-        // Sweeping at each doubling keeps memory within twice what is in use, at a constant cost for each value.
+        // Sweeping at each doubling keeps memory within twice what is in use, at a constant cost
+        // for each value.
         if self.known.len() >= FIRST_SWEEP.max(2 * self.in_use_at_last_sweep) {
             self.known.retain(|shared| Arc::strong_count(shared) > 1);
             self.in_use_at_last_sweep = self.known.len();

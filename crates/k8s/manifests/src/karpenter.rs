@@ -17,7 +17,8 @@ pub struct Karpenter {
 impl Karpenter {
     pub fn of(pod: &Value) -> Option<Self> {
         let container = controller(pod)?;
-        let status = items(&pod["status"]["containerStatuses"]).find(|status| status["name"] == container["name"])?;
+        let status = items(&pod["status"]["containerStatuses"])
+            .find(|status| status["name"] == container["name"])?;
         status["state"].get("running")?;
 
         let own_namespace = json::namespace(pod);
@@ -25,14 +26,18 @@ impl Karpenter {
         let name = option(container, "leader-election-name").unwrap_or(DEFAULT_LEASE);
         let alone = has_switch(container, "disable-leader-election");
         Some(Self {
-            lease: if alone { None } else { Some((namespace.to_owned(), name.to_owned())) },
+            lease: if alone {
+                None
+            } else {
+                Some((namespace.to_owned(), name.to_owned()))
+            },
             cluster_name: option(container, "cluster-name").map(str::to_owned),
         })
     }
 }
 
-/// Finds Karpenter's container in a pod or a pod template. Joiner's own pods may carry Karpenter's name and variables,
-/// so they are ruled out by their `part-of` label.
+/// Finds Karpenter's container in a pod or a pod template. Joiner's own pods may carry Karpenter's
+/// name and variables, so they are ruled out by their `part-of` label.
 pub fn controller(pod: &Value) -> Option<&Value> {
     let label = |key: &str| pod["metadata"]["labels"][key].as_str();
     if label("app.kubernetes.io/part-of") == Some("joiner") {
@@ -40,8 +45,11 @@ pub fn controller(pod: &Value) -> Option<&Value> {
     }
     items(&pod["spec"]["containers"]).find(|container| {
         let image = text(&container["image"]);
-        let is_named = label("app.kubernetes.io/name") == Some("karpenter") && container["name"] == "controller";
-        is_named || image.contains("karpenter/controller") || variable(container, "KARPENTER_SERVICE").is_some()
+        let is_named = label("app.kubernetes.io/name") == Some("karpenter")
+            && container["name"] == "controller";
+        is_named
+            || image.contains("karpenter/controller")
+            || variable(container, "KARPENTER_SERVICE").is_some()
     })
 }
 
@@ -50,10 +58,13 @@ fn variable<'a>(container: &'a Value, name: &str) -> Option<&'a str> {
 }
 
 fn words(container: &Value) -> impl Iterator<Item = &str> {
-    items(&container["command"]).chain(items(&container["args"])).filter_map(Value::as_str)
+    items(&container["command"])
+        .chain(items(&container["args"]))
+        .filter_map(Value::as_str)
 }
 
-/// Returns the value of one of Karpenter's flags, or else that of the matching environment variable.
+/// Returns the value of one of Karpenter's flags, or else that of the matching environment
+/// variable.
 pub fn option<'a>(container: &'a Value, flag: &str) -> Option<&'a str> {
     let mut words = words(container);
     while let Some(word) = words.next() {
@@ -69,7 +80,8 @@ pub fn option<'a>(container: &'a Value, flag: &str) -> Option<&'a str> {
 /// Says whether one of Karpenter's boolean flags is on.
 pub fn has_switch(container: &Value, flag: &str) -> bool {
     words(container).any(|word| word.trim_start_matches('-') == flag)
-        || option(container, flag).is_some_and(|value| ["true", "t", "1"].contains(&&*value.to_lowercase()))
+        || option(container, flag)
+            .is_some_and(|value| ["true", "t", "1"].contains(&&*value.to_lowercase()))
 }
 
 #[cfg(test)]
@@ -88,17 +100,30 @@ mod tests {
 
     fn lease_with(field: &str, value: Value) -> Option<String> {
         let karpenter = Karpenter::of(&pod(json!({"name": "controller", field: value}))).unwrap();
-        karpenter.lease.map(|(namespace, name)| format!("{namespace}/{name}"))
+        karpenter
+            .lease
+            .map(|(namespace, name)| format!("{namespace}/{name}"))
     }
 
     #[test]
     fn the_lease_follows_from_flags_and_variables() {
-        let env = |name: &str, value: &str| lease_with("env", json!([{"name": name, "value": value}]));
-        assert_eq!(env("LEADER_ELECTION_NAMESPACE", "").unwrap(), "kube-system/karpenter-leader-election");
+        let env =
+            |name: &str, value: &str| lease_with("env", json!([{"name": name, "value": value}]));
+        assert_eq!(
+            env("LEADER_ELECTION_NAMESPACE", "").unwrap(),
+            "kube-system/karpenter-leader-election"
+        );
         assert_eq!(env("LEADER_ELECTION_NAME", "x").unwrap(), "kube-system/x");
         assert_eq!(env("DISABLE_LEADER_ELECTION", "True"), None);
-        assert_eq!(lease_with("args", json!(["--disable-leader-election"])), None);
-        let flags = json!(["--leader-election-namespace", "a", "-leader-election-name=b"]);
+        assert_eq!(
+            lease_with("args", json!(["--disable-leader-election"])),
+            None
+        );
+        let flags = json!([
+            "--leader-election-namespace",
+            "a",
+            "-leader-election-name=b"
+        ]);
         assert_eq!(lease_with("args", flags).unwrap(), "a/b");
     }
 
@@ -108,6 +133,9 @@ mod tests {
         let mut crashed = own.clone();
         own["metadata"]["labels"]["app.kubernetes.io/part-of"] = "joiner".into();
         crashed["status"]["containerStatuses"][0]["state"] = json!({"waiting": {}});
-        assert_eq!([own, crashed, json!({})].map(|pod| Karpenter::of(&pod)), [None, None, None]);
+        assert_eq!(
+            [own, crashed, json!({})].map(|pod| Karpenter::of(&pod)),
+            [None, None, None]
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! Turns manifests and API objects into the model's records, and records back into JSON. It also defines the CRDs.
+//! Turns manifests and API objects into the model's records, and records back into JSON. It also
+//! defines the CRDs.
 //!
 //! ```text
 //! watch event ──────────────────────> convert ──> Decoder ────> model::Object
@@ -6,8 +7,9 @@
 //! model records ──> write ──> JSON for the API server
 //! ```
 //!
-//! `convert` reads one object alone. What depends on other objects, such as a LimitRange's defaults, is settled
-//! after it. `schema` holds Karpenter's kinds, from which [`crds`] are generated.
+//! `convert` reads one object alone. What depends on other objects, such as a LimitRange's
+//! defaults, is settled after it. `schema` holds Karpenter's kinds, from which [`crds`] are
+//! generated.
 
 mod admission;
 mod convert;

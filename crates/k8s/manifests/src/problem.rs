@@ -21,27 +21,46 @@ impl InputProblem {
     }
 
     pub(crate) fn at(field: impl Display, message: impl Display) -> Self {
-        Self { field: field.to_string(), message: message.to_string(), ..Self::default() }
+        Self {
+            field: field.to_string(),
+            message: message.to_string(),
+            ..Self::default()
+        }
     }
 
     /// Puts `parent` before the path of the field.
     pub(crate) fn under(mut self, parent: impl Display) -> Self {
-        let dot = if self.field.is_empty() || self.field.starts_with('[') { "" } else { "." };
+        let dot = if self.field.is_empty() || self.field.starts_with('[') {
+            ""
+        } else {
+            "."
+        };
         self.field = format!("{parent}{dot}{}", self.field);
         self
     }
 
     pub(crate) fn of(mut self, kind: &str, namespace: &str, name: &str) -> Self {
-        let slash = if namespace.is_empty() || name.is_empty() { "" } else { "/" };
-        self.object = format!("{kind} {namespace}{slash}{name}").trim_end().to_owned();
+        let slash = if namespace.is_empty() || name.is_empty() {
+            ""
+        } else {
+            "/"
+        };
+        self.object = format!("{kind} {namespace}{slash}{name}")
+            .trim_end()
+            .to_owned();
         self
     }
 }
 
 impl Display for InputProblem {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let place = self.line.map_or_else(|| self.file.clone(), |line| format!("{}:{line}", self.file));
-        for part in [&place, &self.object, &self.field].into_iter().filter(|part| !part.is_empty()) {
+        let place = self
+            .line
+            .map_or_else(|| self.file.clone(), |line| format!("{}:{line}", self.file));
+        for part in [&place, &self.object, &self.field]
+            .into_iter()
+            .filter(|part| !part.is_empty())
+        {
             write!(f, "{part}: ")?;
         }
         f.write_str(&self.message)
@@ -85,16 +104,33 @@ pub(crate) fn each<T, U>(
 
 /// Says whether the text holds something that a template engine or a person was meant to fill in.
 pub(crate) fn has_placeholder(text: &str) -> bool {
-    let encloses = |open, close| text.split_once(open).is_some_and(|(_, rest)| rest.contains(close));
-    let names_variable = text.split('$').skip(1).any(|rest| rest.starts_with(|c: char| c.is_ascii_alphabetic()));
-    names_variable || encloses("${", "}") || encloses("$(", ")") || encloses("{{", "}}") || encloses("<", ">")
+    let encloses = |open, close| {
+        text.split_once(open)
+            .is_some_and(|(_, rest)| rest.contains(close))
+    };
+    let names_variable = text
+        .split('$')
+        .skip(1)
+        .any(|rest| rest.starts_with(|c: char| c.is_ascii_alphabetic()));
+    names_variable
+        || encloses("${", "}")
+        || encloses("$(", ")")
+        || encloses("{{", "}}")
+        || encloses("<", ">")
 }
 
-/// Returns "; did you mean NAME?" if `written` is probably a misspelling of a name in `known`, and else an empty
-/// string.
+/// Returns "; did you mean NAME?" if `written` is probably a misspelling of a name in `known`, and
+/// else an empty string.
 pub(crate) fn suggestion<'a>(written: &str, known: impl IntoIterator<Item = &'a str>) -> String {
     let written = written.to_lowercase();
-    let plausible = known.into_iter().filter(|name| name.len().abs_diff(written.len()) <= 2);
-    let nearest = plausible.map(|name| (strsim::osa_distance(&written, &name.to_lowercase()), name)).min();
-    nearest.filter(|(edits, _)| *edits <= 2).map(|(_, name)| format!("; did you mean {name}?")).unwrap_or_default()
+    let plausible = known
+        .into_iter()
+        .filter(|name| name.len().abs_diff(written.len()) <= 2);
+    let nearest = plausible
+        .map(|name| (strsim::osa_distance(&written, &name.to_lowercase()), name))
+        .min();
+    nearest
+        .filter(|(edits, _)| *edits <= 2)
+        .map(|(_, name)| format!("; did you mean {name}?"))
+        .unwrap_or_default()
 }

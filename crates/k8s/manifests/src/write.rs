@@ -1,9 +1,9 @@
-//! Writes records as the JSON that the API server takes. Each status function returns the whole value of an object's
-//! `status`.
+//! Writes records as the JSON that the API server takes. Each status function returns the whole
+//! value of an object's `status`.
 
 use joiner_model::{
-    BufferStatus, ClaimStatus, Condition, Conditions, Node, NodeClaim, NodeClassStatus, PoolStatus, Resources,
-    Timestamp, keys,
+    BufferStatus, ClaimStatus, Condition, Conditions, Node, NodeClaim, NodeClassStatus, PoolStatus,
+    Resources, Timestamp, keys,
 };
 use serde_json::{Value, json};
 
@@ -18,12 +18,15 @@ pub fn claim(claim: &NodeClaim) -> Value {
     let finalizers: Vec<_> = (claim.other_finalizers.iter().map(String::as_str))
         .chain(claim.finalizer.then_some(keys::TERMINATION_FINALIZER))
         .collect();
-    let owners = claim.pool().zip(claim.pool_uid.as_ref().filter(|uid| !uid.is_empty())).map(|(name, uid)| {
-        json!([{
-            "apiVersion": "karpenter.sh/v1", "kind": "NodePool",
-            "name": name, "uid": uid, "blockOwnerDeletion": true,
-        }])
-    });
+    let owners = claim
+        .pool()
+        .zip(claim.pool_uid.as_ref().filter(|uid| !uid.is_empty()))
+        .map(|(name, uid)| {
+            json!([{
+                "apiVersion": "karpenter.sh/v1", "kind": "NodePool",
+                "name": name, "uid": uid, "blockOwnerDeletion": true,
+            }])
+        });
     let mut spec = without_blanks(json!({
         "nodeClassRef": {"group": KARPENTER_AWS, "kind": "EC2NodeClass", "name": template.node_class},
         "resources": {"requests": quantities(&claim.requests)},
@@ -112,8 +115,8 @@ pub fn quantities(resources: &Resources) -> Value {
     json!(resources.to_quantities())
 }
 
-/// Writes the conditions of a custom resource. Reasons and messages are cut to fit the schema, so that no text can make
-/// a write fail.
+/// Writes the conditions of a custom resource. Reasons and messages are cut to fit the schema, so
+/// that no text can make a write fail.
 pub fn conditions(conditions: &Conditions) -> Value {
     let condition = |condition: &Condition| {
         json!({
@@ -129,8 +132,14 @@ pub fn conditions(conditions: &Conditions) -> Value {
 }
 
 fn reason(condition: &Condition) -> String {
-    let letters = condition.reason.chars().skip_while(|c| !c.is_ascii_alphabetic());
-    let reason: String = letters.filter(|c| c.is_ascii_alphanumeric() || *c == '_').take(MAX_REASON_CHARS).collect();
+    let letters = condition
+        .reason
+        .chars()
+        .skip_while(|c| !c.is_ascii_alphabetic());
+    let reason: String = letters
+        .filter(|c| c.is_ascii_alphanumeric() || *c == '_')
+        .take(MAX_REASON_CHARS)
+        .collect();
     match condition.status {
         _ if !reason.is_empty() => reason,
         Some(_) => condition.kind.clone(),

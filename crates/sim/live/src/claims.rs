@@ -11,14 +11,17 @@ use joiner_sim_memory::{BootStage, Machine};
 
 use crate::kubelets::Kubelets;
 
-/// Runs a kubelet for every NodeClaim that has an instance, with the claim's own labels, taints and capacity, for as
-/// long as the claim exists. Its Node is named after the instance. This never returns.
+/// Runs a kubelet for every NodeClaim that has an instance, with the claim's own labels, taints and
+/// capacity, for as long as the claim exists. Its Node is named after the instance. This never
+/// returns.
 pub async fn run_kubelets_for_claims(client: Client) {
     let kubelets = Kubelets::start(client.clone());
     let mut machines = Store::default();
     let mut decoder = Decoder::default();
-    let mut changes =
-        pin!(joiner_k8s_client::watch(client, Collection::new("karpenter.sh", "v1", "NodeClaim", "nodeclaims")));
+    let mut changes = pin!(joiner_k8s_client::watch(
+        client,
+        Collection::new("karpenter.sh", "v1", "NodeClaim", "nodeclaims")
+    ));
     while let Some(change) = changes.next().await {
         for machine in changed_machines(&mut machines, &mut decoder, change) {
             kubelets.update(machine);
@@ -27,12 +30,17 @@ pub async fn run_kubelets_for_claims(client: Client) {
 }
 
 /// Follows one change of the NodeClaims, and returns the machines that it starts or terminates.
-fn changed_machines(machines: &mut Store<Machine>, decoder: &mut Decoder, change: Change) -> Vec<Machine> {
+fn changed_machines(
+    machines: &mut Store<Machine>,
+    decoder: &mut Decoder,
+    change: Change,
+) -> Vec<Machine> {
     let gone = match change {
         Change::Applied(object) => {
             let key = json::namespaced_name(&object);
             if machines.refresh(&key).is_none()
-                && let Some(Object::NodeClaim(claim)) = decoder.apply("NodeClaim", &object).objects.pop()
+                && let Some(Object::NodeClaim(claim)) =
+                    decoder.apply("NodeClaim", &object).objects.pop()
                 && let Some(machine) = machine_of(&claim)
             {
                 machines.insert(key, machine.clone());
@@ -45,7 +53,11 @@ fn changed_machines(machines: &mut Store<Machine>, decoder: &mut Decoder, change
             machines.start_list();
             Vec::new()
         }
-        Change::ListDone => machines.finish_list().into_iter().map(|(_, machine)| machine).collect(),
+        Change::ListDone => machines
+            .finish_list()
+            .into_iter()
+            .map(|(_, machine)| machine)
+            .collect(),
         Change::Failed(_) => Vec::new(),
     };
     gone.into_iter().map(terminated).collect()
@@ -70,10 +82,17 @@ fn machine_of(claim: &NodeClaim) -> Option<Machine> {
     };
     node.labels.get(keys::ZONE)?;
     node.labels.insert(keys::HOSTNAME.into(), id.into());
-    node.labels.insert(keys::DO_NOT_SYNC_TAINTS.into(), "true".into());
+    node.labels
+        .insert(keys::DO_NOT_SYNC_TAINTS.into(), "true".into());
     let mut machine = Machine::behind(&node, 0.0, Timestamp::now());
     let unregistered = Taint::new(keys::UNREGISTERED_TAINT, Effect::NoExecute);
-    machine.kubelet.taints = claim.template.taints.iter().cloned().chain([unregistered]).collect();
+    machine.kubelet.taints = claim
+        .template
+        .taints
+        .iter()
+        .cloned()
+        .chain([unregistered])
+        .collect();
     Some(machine)
 }
 
@@ -94,11 +113,29 @@ mod tests {
         };
         let mut machines = Store::default();
         let mut decoder = Decoder::default();
-        let changed: Vec<_> = [claim("a"), claim("b"), Change::ListStarted, claim("b"), Change::ListDone]
-            .into_iter()
-            .flat_map(|change| changed_machines(&mut machines, &mut decoder, change))
-            .map(|machine| (machine.node_name, machine.instance.state == InstanceState::Terminated))
-            .collect();
-        assert_eq!(changed, [("i-a".into(), false), ("i-b".into(), false), ("i-a".into(), true)]);
+        let changed: Vec<_> = [
+            claim("a"),
+            claim("b"),
+            Change::ListStarted,
+            claim("b"),
+            Change::ListDone,
+        ]
+        .into_iter()
+        .flat_map(|change| changed_machines(&mut machines, &mut decoder, change))
+        .map(|machine| {
+            (
+                machine.node_name,
+                machine.instance.state == InstanceState::Terminated,
+            )
+        })
+        .collect();
+        assert_eq!(
+            changed,
+            [
+                ("i-a".into(), false),
+                ("i-b".into(), false),
+                ("i-a".into(), true)
+            ]
+        );
     }
 }

@@ -1,4 +1,5 @@
-//! Runs the simulated cloud on the real clock, and keeps it in a file so that its instances outlive the controller.
+//! Runs the simulated cloud on the real clock, and keeps it in a file so that its instances outlive
+//! the controller.
 
 use std::io::{self, Write};
 use std::path::{Path, PathBuf};
@@ -40,11 +41,18 @@ impl SharedCloud {
 }
 
 impl SimulatedCloud {
-    /// Opens the cloud that `file` holds. Its machines join the cluster of `client`, but not before the first call,
-    /// which only a leader makes. Without a client it changes neither the file nor any cluster.
+    /// Opens the cloud that `file` holds. Its machines join the cluster of `client`, but not before
+    /// the first call, which only a leader makes. Without a client it changes neither the file nor
+    /// any cluster.
     pub fn open(cloud: SimCloud, file: PathBuf, client: Option<Client>) -> io::Result<Self> {
         let cloud = SharedCloud(Arc::new(Mutex::new(cloud)));
-        let opened = Self { cloud, file, client, running: OnceCell::new(), saved: Instant::now().into() };
+        let opened = Self {
+            cloud,
+            file,
+            client,
+            running: OnceCell::new(),
+            saved: Instant::now().into(),
+        };
         opened.load()?;
         Ok(opened)
     }
@@ -59,8 +67,11 @@ impl SimulatedCloud {
 
     pub async fn call(&self, call: CloudCall) -> CloudReply {
         self.answer(&call).await.unwrap_or_else(|error| {
-            let error =
-                CloudError::new(ErrorKind::Unavailable, "StateFile", format!("{}: {error}", self.file.display()));
+            let error = CloudError::new(
+                ErrorKind::Unavailable,
+                "StateFile",
+                format!("{}: {error}", self.file.display()),
+            );
             match call {
                 CloudCall::Launch(_) => CloudReply::Launch {
                     outcome: LaunchOutcome::Unknown { error, sent: None },
@@ -78,7 +89,9 @@ impl SimulatedCloud {
         };
         // An earlier leader may have launched machines since this process started.
         let start = async || {
-            self.load().map(|()| AbortOnDropHandle::new(tokio::spawn(run(self.cloud.clone(), client.clone()))))
+            self.load().map(|()| {
+                AbortOnDropHandle::new(tokio::spawn(run(self.cloud.clone(), client.clone())))
+            })
         };
         self.running.get_or_try_init(start).await?;
         if let CloudCall::Interruption(Call::Receive { .. }) = call {
@@ -102,7 +115,8 @@ impl SimulatedCloud {
             let began = Instant::now();
             let cloud = self.cloud.clone();
             let file = self.file.clone();
-            tokio::task::spawn_blocking(move || write_atomically(&file, &{ cloud.lock().save() })).await??;
+            tokio::task::spawn_blocking(move || write_atomically(&file, &{ cloud.lock().save() }))
+                .await??;
             *saved = began;
         }
         Ok(())
@@ -123,7 +137,10 @@ async fn run(cloud: SharedCloud, client: Client) {
         {
             let mut cloud = cloud.lock();
             for id in cloud.advance(Timestamp::now()) {
-                cloud.machine(&id).into_iter().for_each(|machine| kubelets.update(machine.clone()));
+                cloud
+                    .machine(&id)
+                    .into_iter()
+                    .for_each(|machine| kubelets.update(machine.clone()));
             }
         }
         sleep(TICK).await;

@@ -1,5 +1,5 @@
-//! Runs the stand-in kubelets: one task for each Node, for each pod that has to start or stop, and for each volume to
-//! provision.
+//! Runs the stand-in kubelets: one task for each Node, for each pod that has to start or stop, and
+//! for each volume to provision.
 
 use std::collections::HashMap;
 use std::pin::pin;
@@ -24,31 +24,57 @@ pub struct Kubelets {
 
 struct Shared {
     api: Api,
-    /// The machines by node name. A node that is not ours has a machine that stays [`BootStage::Booting`].
+    /// The machines by node name. A node that is not ours has a machine that stays
+    /// [`BootStage::Booting`].
     machines: Mutex<HashMap<String, watch::Sender<Machine>>>,
     stop: CancellationToken,
 }
 
 impl Shared {
     fn machine(&self, node: &str) -> watch::Sender<Machine> {
-        self.machines.lock().unwrap_or_else(PoisonError::into_inner).entry(node.to_owned()).or_default().clone()
+        self.machines
+            .lock()
+            .unwrap_or_else(PoisonError::into_inner)
+            .entry(node.to_owned())
+            .or_default()
+            .clone()
     }
 
-    /// Waits until the node is ready, and returns its zone. It waits for ever if the node is not ours.
+    /// Waits until the node is ready, and returns its zone. It waits for ever if the node is not
+    /// ours.
     async fn zone_once_ready(&self, node: &str) -> String {
         let mut machines = self.machine(node).subscribe();
-        let ready = machines.wait_for(|machine| matches!(machine.stage, BootStage::Ready | BootStage::Settled)).await;
-        ready.expect("the map keeps the sender").instance.zone.clone()
+        let ready = machines
+            .wait_for(|machine| matches!(machine.stage, BootStage::Ready | BootStage::Settled))
+            .await;
+        ready
+            .expect("the map keeps the sender")
+            .instance
+            .zone
+            .clone()
     }
 }
 
 impl Kubelets {
     pub fn start(client: Client) -> Self {
         let stop = CancellationToken::new();
-        let shared = Arc::new(Shared { api: Api::new(client), machines: Mutex::default(), stop: stop.clone() });
-        tokio::spawn(stop.clone().run_until_cancelled_owned(sync_pods(shared.clone())));
-        tokio::spawn(stop.clone().run_until_cancelled_owned(provision_volumes(shared.clone())));
-        Self { shared, _stop: stop.drop_guard() }
+        let shared = Arc::new(Shared {
+            api: Api::new(client),
+            machines: Mutex::default(),
+            stop: stop.clone(),
+        });
+        tokio::spawn(
+            stop.clone()
+                .run_until_cancelled_owned(sync_pods(shared.clone())),
+        );
+        tokio::spawn(
+            stop.clone()
+                .run_until_cancelled_owned(provision_volumes(shared.clone())),
+        );
+        Self {
+            shared,
+            _stop: stop.drop_guard(),
+        }
     }
 
     /// Passes on the state of a machine, and starts its kubelet if it is new.
@@ -57,18 +83,26 @@ impl Kubelets {
         let is_new = channel.send_replace(machine).node_name.is_empty();
         if is_new {
             let shared = self.shared.clone();
-            tokio::spawn(
-                async move { shared.stop.run_until_cancelled(node::run(&shared.api, channel.subscribe())).await },
-            );
+            tokio::spawn(async move {
+                shared
+                    .stop
+                    .run_until_cancelled(node::run(&shared.api, channel.subscribe()))
+                    .await
+            });
         }
     }
 }
 
 async fn provision_volumes(shared: Arc<Shared>) {
     let mut tasks = HashMap::new();
-    let mut changes = pin!(joiner_k8s_client::watch(shared.api.client.clone(), volume::claims()));
+    let mut changes = pin!(joiner_k8s_client::watch(
+        shared.api.client.clone(),
+        volume::claims()
+    ));
     while let Some(change) = changes.next().await {
-        let (Change::Applied(claim) | Change::Deleted(claim)) = &change else { continue };
+        let (Change::Applied(claim) | Change::Deleted(claim)) = &change else {
+            continue;
+        };
         let uid = json::uid(claim).to_owned();
         tasks.remove(&uid);
         if let (Change::Applied(_), Some(node)) = (&change, volume::selected_node(claim)) {
@@ -86,7 +120,10 @@ async fn provision_volumes(shared: Arc<Shared>) {
 
 async fn sync_pods(shared: Arc<Shared>) {
     let mut actions: Store<(PodAction, AbortOnDropHandle<()>), String> = Store::default();
-    let mut changes = pin!(joiner_k8s_client::watch(shared.api.client.clone(), pods().with_fields("spec.nodeName!=")));
+    let mut changes = pin!(joiner_k8s_client::watch(
+        shared.api.client.clone(),
+        pods().with_fields("spec.nodeName!=")
+    ));
     while let Some(change) = changes.next().await {
         let (action, pod) = match change {
             Change::Applied(pod) => (PodAction::of(&pod), pod),
@@ -106,7 +143,10 @@ async fn sync_pods(shared: Arc<Shared>) {
             actions.remove(&uid);
             continue;
         };
-        if actions.refresh(&uid).is_none_or(|(begun, _)| *begun != action) {
+        if actions
+            .refresh(&uid)
+            .is_none_or(|(begun, _)| *begun != action)
+        {
             let shared = shared.clone();
             let task = tokio::spawn(async move {
                 shared.zone_once_ready(pod::node_name(&pod)).await;

@@ -1,5 +1,5 @@
-//! Attaches the simulated cloud and stand-in kubelets to a real API server, so that the real controller can run without
-//! AWS.
+//! Attaches the simulated cloud and stand-in kubelets to a real API server, so that the real
+//! controller can run without AWS.
 
 mod api;
 mod claims;

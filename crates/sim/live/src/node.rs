@@ -23,7 +23,10 @@ pub async fn run(api: &Api, mut machines: watch::Receiver<Machine>) {
         let name = &machine.node_name;
         if machine.instance.state == InstanceState::Terminated {
             // In a real cluster, the cloud controller manager deletes the Node.
-            retry(name, async || api.delete(&nodes(), name, &DeleteParams::default()).await).await;
+            retry(name, async || {
+                api.delete(&nodes(), name, &DeleteParams::default()).await
+            })
+            .await;
             return;
         }
         if machine.stage == BootStage::Off {
@@ -32,7 +35,10 @@ pub async fn run(api: &Api, mut machines: watch::Receiver<Machine>) {
                 "reason": "KubeletNotReady", "message": "node is shutting down",
             });
             let patch = json!({"status": {"conditions": [condition]}});
-            retry(name, async || api.patch_status(&nodes(), name, &patch).await).await;
+            retry(name, async || {
+                api.patch_status(&nodes(), name, &patch).await
+            })
+            .await;
         }
         let node = machine.node();
         if let Some(node) = &node {
@@ -47,7 +53,8 @@ pub async fn run(api: &Api, mut machines: watch::Receiver<Machine>) {
     }
 }
 
-/// Finds a NodePool's node that a real kubelet runs. The simulated cloud would not know that node's instance.
+/// Finds a NodePool's node that a real kubelet runs. The simulated cloud would not know that node's
+/// instance.
 pub async fn find_real_node(client: &Client) -> Result<Option<String>, Error> {
     let mut found = None;
     let note = |node: Value| {
@@ -55,7 +62,9 @@ pub async fn find_real_node(client: &Client) -> Result<Option<String>, Error> {
             found = node["metadata"]["name"].as_str().map(str::to_owned);
         }
     };
-    joiner_k8s_client::list(client, &nodes().with_labels(keys::NODE_POOL), note).await.map(|()| found)
+    joiner_k8s_client::list(client, &nodes().with_labels(keys::NODE_POOL), note)
+        .await
+        .map(|()| found)
 }
 
 /// Registers the Node and its Lease, and writes the Node's status.
@@ -70,19 +79,27 @@ async fn report(api: &Api, machine: &Machine, node: &Node) -> Result<(), Error> 
         "status": status,
     });
     let stored = api.ensure(&nodes(), &registration).await?;
-    let owner = json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": stored["metadata"]["uid"]});
+    let owner =
+        json!({"apiVersion": "v1", "kind": "Node", "name": name, "uid": stored["metadata"]["uid"]});
     let metadata = json!({"name": name, "ownerReferences": [owner]});
-    let lease = json!({"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": micro_time_now()});
-    api.ensure(&leases(), &json!({"metadata": metadata, "spec": lease})).await?;
+    let lease =
+        json!({"holderIdentity": name, "leaseDurationSeconds": 40, "renewTime": micro_time_now()});
+    api.ensure(&leases(), &json!({"metadata": metadata, "spec": lease}))
+        .await?;
     if machine.stage == BootStage::Settled {
         let limits = machine.kubelet.volume_limits.iter();
-        let driver =
-            |(driver, count)| json!({"name": driver, "nodeID": machine.instance.id, "allocatable": {"count": count}});
+        let driver = |(driver, count)| json!({"name": driver, "nodeID": machine.instance.id, "allocatable": {"count": count}});
         let drivers: Vec<Value> = limits.map(driver).collect();
         let csi_nodes = Collection::new("storage.k8s.io", "v1", "CSINode", "csinodes");
-        api.ensure(&csi_nodes, &json!({"metadata": metadata, "spec": {"drivers": drivers}})).await?;
+        api.ensure(
+            &csi_nodes,
+            &json!({"metadata": metadata, "spec": {"drivers": drivers}}),
+        )
+        .await?;
     }
-    let stored = api.patch_status(&nodes(), name, &json!({"status": status})).await?;
+    let stored = api
+        .patch_status(&nodes(), name, &json!({"status": status}))
+        .await?;
     if machine.stage == BootStage::Settled {
         remove_taints(api, name, &stored, &machine.kubelet.startup_taints).await?;
     }
@@ -90,13 +107,24 @@ async fn report(api: &Api, machine: &Machine, node: &Node) -> Result<(), Error> 
 }
 
 /// Removes the startup taints, as the daemons that own them would.
-async fn remove_taints(api: &Api, name: &str, stored: &Value, removed: &[Taint]) -> Result<(), Error> {
+async fn remove_taints(
+    api: &Api,
+    name: &str,
+    stored: &Value,
+    removed: &[Taint],
+) -> Result<(), Error> {
     let taints = json::items(&stored["spec"]["taints"]).as_slice();
-    let stays = |taint: &&Value| !Taint::deserialize(*taint).is_ok_and(|taint| removed.contains(&taint));
+    let stays =
+        |taint: &&Value| !Taint::deserialize(*taint).is_ok_and(|taint| removed.contains(&taint));
     let kept: Vec<&Value> = taints.iter().filter(stays).collect();
     if kept.len() < taints.len() {
         let version = &stored["metadata"]["resourceVersion"];
-        api.patch(&nodes(), name, &json!({"metadata": {"resourceVersion": version}, "spec": {"taints": kept}})).await?;
+        api.patch(
+            &nodes(),
+            name,
+            &json!({"metadata": {"resourceVersion": version}, "spec": {"taints": kept}}),
+        )
+        .await?;
     }
     Ok(())
 }

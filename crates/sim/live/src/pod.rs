@@ -10,7 +10,8 @@ use serde_json::{Value, json};
 
 use crate::api::{Api, pods, retry};
 
-/// A pod takes this long to start or to stop, so that disruption budgets have something to hold back.
+/// A pod takes this long to start or to stop, so that disruption budgets have something to hold
+/// back.
 const DELAY: Duration = Duration::from_millis(500);
 
 /// What a kubelet has yet to do to a pod.
@@ -24,7 +25,9 @@ impl PodAction {
     pub fn of(pod: &Value) -> Option<Self> {
         if json::is_deleting(pod) {
             Some(Self::Stop)
-        } else if json::condition_status(pod, "Ready") == "True" || is_terminal(text(&pod["status"]["phase"])) {
+        } else if json::condition_status(pod, "Ready") == "True"
+            || is_terminal(text(&pod["status"]["phase"]))
+        {
             None
         } else {
             Some(Self::Start)
@@ -41,8 +44,13 @@ impl PodAction {
                 retry(name, || api.patch_status(&pods, name, &patch)).await;
             }
             Self::Stop => {
-                let this_one = Preconditions { uid: Some(json::uid(pod).to_owned()), resource_version: None };
-                let params = DeleteParams::default().grace_period(0).preconditions(this_one);
+                let this_one = Preconditions {
+                    uid: Some(json::uid(pod).to_owned()),
+                    resource_version: None,
+                };
+                let params = DeleteParams::default()
+                    .grace_period(0)
+                    .preconditions(this_one);
                 retry(name, || api.delete(&pods, name, &params)).await;
             }
         }

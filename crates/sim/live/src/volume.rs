@@ -1,4 +1,5 @@
-//! Does what a CSI provisioner would do for a claim whose pod has been given a node, but makes no disk.
+//! Does what a CSI provisioner would do for a claim whose pod has been given a node, but makes no
+//! disk.
 
 use joiner_k8s_client::{Collection, json};
 use joiner_model::keys;
@@ -27,7 +28,8 @@ pub async fn provision(api: &Api, claim: &Value, zone: &str) {
     let metadata = &claim["metadata"];
     let spec = &claim["spec"];
     let name = format!("pvc-{}", json::uid(claim));
-    let in_zone = json!({"matchExpressions": [{"key": keys::ZONE, "operator": "In", "values": [zone]}]});
+    let in_zone =
+        json!({"matchExpressions": [{"key": keys::ZONE, "operator": "In", "values": [zone]}]});
     let volume = json!({
         "metadata": {"name": name},
         "spec": {

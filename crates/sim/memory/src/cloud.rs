@@ -12,7 +12,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use fastrand::Rng;
-use joiner_model::cloud::{CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, LaunchOutcome};
+use joiner_model::cloud::{
+    CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, LaunchOutcome,
+};
 use joiner_model::{Catalog, Settings, SignedDuration, Timestamp, UnavailableOffering};
 pub use machine::{BootStage, KubeletRegistration, Machine};
 use serde::{Deserialize, Serialize};
@@ -40,7 +42,13 @@ pub struct Timing {
 impl Default for Timing {
     fn default() -> Self {
         let seconds = SignedDuration::from_secs;
-        Self { join: seconds(25), ready: seconds(12), settle: seconds(3), shutdown: seconds(30), jitter: 0.4 }
+        Self {
+            join: seconds(25),
+            ready: seconds(12),
+            settle: seconds(3),
+            shutdown: seconds(30),
+            jitter: 0.4,
+        }
     }
 }
 
@@ -114,7 +122,10 @@ enum Step {
 pub enum RestoreError {
     #[error("the simulated cloud's state is damaged: {0}")]
     Damaged(#[from] serde_json::Error),
-    #[error("the simulated cloud's state has version {0}, and this release reads version {STATE_VERSION}")]
+    #[error(
+        "the simulated cloud's state has version {0}, and this release reads version \
+         {STATE_VERSION}"
+    )]
     Version(u32),
 }
 
@@ -128,10 +139,18 @@ impl SimCloud {
             settings: Arc::default(),
             real_memory: BTreeMap::new(),
             broken_classes: BTreeMap::new(),
-            zones: catalog.types.iter().flat_map(|kind| &kind.zones).cloned().collect(),
+            zones: catalog
+                .types
+                .iter()
+                .flat_map(|kind| &kind.zones)
+                .cloned()
+                .collect(),
             catalog,
             rng: Rng::with_seed(seed),
-            state: State { version: STATE_VERSION, ..State::default() },
+            state: State {
+                version: STATE_VERSION,
+                ..State::default()
+            },
             changed: BTreeSet::new(),
         }
     }
@@ -155,12 +174,22 @@ impl SimCloud {
 
     pub fn call(&mut self, now: Timestamp, call: &CloudCall) -> CloudReply {
         self.run_timers(now);
-        let launch = |outcome| CloudReply::Launch { outcome, waited: SignedDuration::ZERO };
+        let launch = |outcome| CloudReply::Launch {
+            outcome,
+            waited: SignedDuration::ZERO,
+        };
         let is_launch = matches!(call, CloudCall::Launch(_));
         if self.happens(self.faults.errors) {
-            let error = CloudError::new(ErrorKind::Throttled, "RequestLimitExceeded", "Request limit exceeded.");
+            let error = CloudError::new(
+                ErrorKind::Throttled,
+                "RequestLimitExceeded",
+                "Request limit exceeded.",
+            );
             return if is_launch {
-                launch(LaunchOutcome::Refused { error, token_spent: false })
+                launch(LaunchOutcome::Refused {
+                    error,
+                    token_spent: false,
+                })
             } else {
                 CloudReply::Failed(error)
             };
@@ -170,23 +199,33 @@ impl SimCloud {
             return reply;
         }
         let error = CloudError::new(ErrorKind::Unavailable, "Timeout", "the reply was lost");
-        if is_launch { launch(LaunchOutcome::Unknown { error, sent: None }) } else { CloudReply::Failed(error) }
+        if is_launch {
+            launch(LaunchOutcome::Unknown { error, sent: None })
+        } else {
+            CloudReply::Failed(error)
+        }
     }
 
     fn answer(&mut self, now: Timestamp, call: &CloudCall) -> Result<CloudReply, CloudError> {
         Ok(match call {
             CloudCall::LoadCatalog => CloudReply::Catalog(self.catalog.clone()),
             CloudCall::ResolveClass(class) => CloudReply::Class(Box::new(self.resolve(class))),
-            CloudCall::Launch(launch) => {
-                CloudReply::Launch { outcome: self.launch(now, launch), waited: SignedDuration::ZERO }
+            CloudCall::Launch(launch) => CloudReply::Launch {
+                outcome: self.launch(now, launch),
+                waited: SignedDuration::ZERO,
+            },
+            CloudCall::FindInstance { claim } => {
+                self.list(now, |instance| instance.claim() == Some(claim))
             }
-            CloudCall::FindInstance { claim } => self.list(now, |instance| instance.claim() == Some(claim)),
-            CloudCall::DescribeInstance { id } => {
-                CloudReply::Instances(self.visible(now, id).map(|found| found.instance.clone()).into_iter().collect())
-            }
-            CloudCall::ListInstances => {
-                self.list(now, |instance| instance.pool().is_some() && instance.state != InstanceState::Terminated)
-            }
+            CloudCall::DescribeInstance { id } => CloudReply::Instances(
+                self.visible(now, id)
+                    .map(|found| found.instance.clone())
+                    .into_iter()
+                    .collect(),
+            ),
+            CloudCall::ListInstances => self.list(now, |instance| {
+                instance.pool().is_some() && instance.state != InstanceState::Terminated
+            }),
             CloudCall::TagInstance { id, tags } => {
                 self.visible(now, id)?.instance.tags.extend(tags.clone());
                 CloudReply::Done
@@ -196,25 +235,35 @@ impl SimCloud {
                 self.terminate(now, id);
                 CloudReply::Terminating(self.visible(now, id)?.instance.state)
             }
-            CloudCall::Gather { id, .. } => CloudReply::CloudEvidence(Box::new(self.gather(now, id))),
-            CloudCall::Interruption(call) => CloudReply::Interruption(self.answer_interruption(now, call)),
-            CloudCall::Preflight(_) => CloudReply::Preflight(Vec::new()),
-            CloudCall::ReleaseClass(_) | CloudCall::DeleteUnusedTemplates | CloudCall::DeleteUnusedProfiles { .. } => {
-                CloudReply::Done
+            CloudCall::Gather { id, .. } => {
+                CloudReply::CloudEvidence(Box::new(self.gather(now, id)))
             }
+            CloudCall::Interruption(call) => {
+                CloudReply::Interruption(self.answer_interruption(now, call))
+            }
+            CloudCall::Preflight(_) => CloudReply::Preflight(Vec::new()),
+            CloudCall::ReleaseClass(_)
+            | CloudCall::DeleteUnusedTemplates
+            | CloudCall::DeleteUnusedProfiles { .. } => CloudReply::Done,
         })
     }
 
     fn list(&self, now: Timestamp, wanted: impl Fn(&Instance) -> bool) -> CloudReply {
-        let listed = self.machines().filter(|machine| machine.visible_from <= now && wanted(&machine.instance));
+        let listed = self
+            .machines()
+            .filter(|machine| machine.visible_from <= now && wanted(&machine.instance));
         CloudReply::Instances(listed.map(|machine| machine.instance.clone()).collect())
     }
 
     fn visible(&mut self, now: Timestamp, id: &str) -> Result<&mut Machine, CloudError> {
-        self.state.machines.get_mut(id).filter(|machine| machine.visible_from <= now).ok_or_else(|| {
-            let message = format!("The instance ID '{id}' does not exist");
-            CloudError::new(ErrorKind::NotFound, "InvalidInstanceID.NotFound", message)
-        })
+        self.state
+            .machines
+            .get_mut(id)
+            .filter(|machine| machine.visible_from <= now)
+            .ok_or_else(|| {
+                let message = format!("The instance ID '{id}' does not exist");
+                CloudError::new(ErrorKind::NotFound, "InvalidInstanceID.NotFound", message)
+            })
     }
 
     /// Iterates over all machines, including those that were terminated in the last hour.
@@ -228,7 +277,8 @@ impl SimCloud {
 
     /// Iterates over the machines that are being paid for.
     pub fn running(&self) -> impl Iterator<Item = &Machine> {
-        self.machines().filter(|machine| machine.billed_from.is_some())
+        self.machines()
+            .filter(|machine| machine.billed_from.is_some())
     }
 
     /// Returns how many machines have been launched so far.
@@ -242,13 +292,16 @@ impl SimCloud {
 
     /// Returns the USD that has been spent so far.
     pub fn total_cost(&self, now: Timestamp) -> f64 {
-        self.running().fold(self.state.paid, |sum, machine| sum + machine.owed(now))
+        self.running()
+            .fold(self.state.paid, |sum, machine| sum + machine.owed(now))
     }
 
     /// Adds a machine that was not launched through a call.
     pub fn add_machine(&mut self, machine: Machine) {
         self.changed.insert(machine.instance.id.clone());
-        self.state.machines.insert(machine.instance.id.clone(), machine);
+        self.state
+            .machines
+            .insert(machine.instance.id.clone(), machine);
     }
 
     /// Lets time pass, and returns the ids of the machines whose stage has changed since it was
@@ -273,7 +326,9 @@ impl SimCloud {
 
     /// Moves an instance to a state in which it does not run, and returns whether that changed it.
     fn power_off(&mut self, now: Timestamp, id: &str, state: InstanceState) -> bool {
-        let Some(machine) = self.state.machines.get_mut(id) else { return false };
+        let Some(machine) = self.state.machines.get_mut(id) else {
+            return false;
+        };
         if machine.instance.state.is_ending() || machine.instance.state == state {
             return false;
         }
@@ -287,7 +342,9 @@ impl SimCloud {
     }
 
     fn after(&mut self, now: Timestamp, delay: SignedDuration, id: &str, step: Step) {
-        self.state.timers.insert((later(now, delay), id.to_owned(), step));
+        self.state
+            .timers
+            .insert((later(now, delay), id.to_owned(), step));
     }
 
     fn run_timers(&mut self, now: Timestamp) {
@@ -299,7 +356,9 @@ impl SimCloud {
     }
 
     fn take_step(&mut self, now: Timestamp, id: &str, step: Step) {
-        let Some(machine) = self.state.machines.get_mut(id) else { return };
+        let Some(machine) = self.state.machines.get_mut(id) else {
+            return;
+        };
         match step {
             Step::Reach(_) if machine.stage == BootStage::Off => {}
             Step::Reach(stage) => {
@@ -339,13 +398,15 @@ impl SimCloud {
     }
 
     fn stretched(&mut self, delay: SignedDuration) -> SignedDuration {
-        let milliseconds = delay.as_secs_f64() * 1000.0 * (1.0 + self.timing.jitter * self.rng.f64());
+        let milliseconds =
+            delay.as_secs_f64() * 1000.0 * (1.0 + self.timing.jitter * self.rng.f64());
         SignedDuration::from_millis(milliseconds as i64)
     }
 }
 
 impl Machine {
     fn owed(&self, now: Timestamp) -> f64 {
-        self.billed_from.map_or(0.0, |from| self.price * hours(from, now))
+        self.billed_from
+            .map_or(0.0, |from| self.price * hours(from, now))
     }
 }

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::{
-    DaemonSet, Kind, Labels, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Owner, Pod, Resources, Storage,
-    Timestamp, Workload,
+    DaemonSet, Kind, Labels, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Owner, Pod,
+    Resources, Storage, Timestamp, Workload,
 };
 
 /// One write to an object, as a watch reports it.
@@ -47,11 +47,21 @@ pub struct SimCluster {
 macro_rules! accessors {
     ($all:ident, $one:ident, $kind:ident) => {
         pub fn $all(&self) -> impl Iterator<Item = &Arc<$kind>> {
-            self.list(Kind::$kind).filter_map(|object| if let Object::$kind(it) = object { Some(it) } else { None })
+            self.list(Kind::$kind).filter_map(|object| {
+                if let Object::$kind(it) = object {
+                    Some(it)
+                } else {
+                    None
+                }
+            })
         }
 
         pub fn $one(&self, name: &str) -> Option<&Arc<$kind>> {
-            if let Object::$kind(it) = self.get(&ObjectKey::global(Kind::$kind, name))? { Some(it) } else { None }
+            if let Object::$kind(it) = self.get(&ObjectKey::global(Kind::$kind, name))? {
+                Some(it)
+            } else {
+                None
+            }
         }
     };
 }
@@ -76,7 +86,9 @@ impl SimCluster {
 
     pub fn list(&self, kind: Kind) -> impl Iterator<Item = &Object> {
         let from_first = self.objects.range(ObjectKey::global(kind, "")..);
-        from_first.take_while(move |(key, _)| key.kind == kind).map(|(_, object)| object)
+        from_first
+            .take_while(move |(key, _)| key.kind == kind)
+            .map(|(_, object)| object)
     }
 
     pub fn pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
@@ -89,7 +101,10 @@ impl SimCluster {
 
     /// Lists the unfinished pods that are bound to a node.
     pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &Arc<Pod>> + use<'_> {
-        self.node_infos.get(node).into_iter().flat_map(|info| info.pods.values())
+        self.node_infos
+            .get(node)
+            .into_iter()
+            .flat_map(|info| info.pods.values())
     }
 
     pub fn node_infos(&self) -> impl Iterator<Item = &NodeInfo> {
@@ -97,16 +112,28 @@ impl SimCluster {
     }
 
     pub fn daemon_sets(&self) -> impl Iterator<Item = &DaemonSet> {
-        self.list(Kind::DaemonSet).filter_map(|object| if let Object::DaemonSet(it) = object { Some(it) } else { None })
+        self.list(Kind::DaemonSet).filter_map(|object| {
+            if let Object::DaemonSet(it) = object {
+                Some(it)
+            } else {
+                None
+            }
+        })
     }
 
     pub fn workload(&self, namespace: &str, owner: &Owner) -> Option<&Arc<Workload>> {
         let key = ObjectKey::new(Kind::of_workload(&owner.kind)?, namespace, &owner.name);
-        if let Object::Workload(workload) = self.get(&key)? { Some(workload) } else { None }
+        if let Object::Workload(workload) = self.get(&key)? {
+            Some(workload)
+        } else {
+            None
+        }
     }
 
     pub fn claim_of(&self, node: &Node) -> Option<&Arc<NodeClaim>> {
-        self.claims().find(|claim| node.provider_id.is_some() && claim.status.provider_id == node.provider_id)
+        self.claims().find(|claim| {
+            node.provider_id.is_some() && claim.status.provider_id == node.provider_id
+        })
     }
 
     pub(crate) fn namespace_labels(&self, name: &str) -> Labels {
@@ -143,13 +170,21 @@ impl SimCluster {
             _ => {}
         }
         let old = self.objects.insert(key.clone(), object.clone());
-        self.record(WatchEvent { key, old, new: Some(object.clone()) });
+        self.record(WatchEvent {
+            key,
+            old,
+            new: Some(object.clone()),
+        });
         object
     }
 
     pub(crate) fn remove(&mut self, key: &ObjectKey) {
         if let Some(old) = self.objects.remove(key) {
-            self.record(WatchEvent { key: key.clone(), old: Some(old), new: None });
+            self.record(WatchEvent {
+                key: key.clone(),
+                old: Some(old),
+                new: None,
+            });
         }
     }
 
@@ -157,8 +192,12 @@ impl SimCluster {
     pub(crate) fn put_or_finish(&mut self, object: Object) -> Option<Object> {
         let finished = match &object {
             Object::Node(node) => node.deleted.is_some() && !node.finalizer,
-            Object::NodeClaim(it) => it.deleted.is_some() && !it.finalizer && it.other_finalizers.is_empty(),
-            Object::NodeClass(it) => it.deleted.is_some() && !it.finalizer && it.other_finalizers.is_empty(),
+            Object::NodeClaim(it) => {
+                it.deleted.is_some() && !it.finalizer && it.other_finalizers.is_empty()
+            }
+            Object::NodeClass(it) => {
+                it.deleted.is_some() && !it.finalizer && it.other_finalizers.is_empty()
+            }
             _ => false,
         };
         if finished {
@@ -199,7 +238,11 @@ impl SimCluster {
 
     /// Updates the indexes for a write, and queues it for the watchers.
     fn record(&mut self, change: WatchEvent) {
-        let ObjectKey { kind, namespace, name } = &change.key;
+        let ObjectKey {
+            kind,
+            namespace,
+            name,
+        } = &change.key;
         let storage = &mut self.storage;
         match (&change.new, kind) {
             (_, Kind::Pod) => {
@@ -210,7 +253,9 @@ impl SimCluster {
                     self.index_pod(&change.key, pod);
                 }
             }
-            (Some(Object::Node(node)), _) => self.node_infos.entry(name.clone()).or_default().node = node.clone(),
+            (Some(Object::Node(node)), _) => {
+                self.node_infos.entry(name.clone()).or_default().node = node.clone()
+            }
             (None, Kind::Node) => self.remove_node_info(name),
             (Some(Object::CsiNode { limits, .. }), _) => {
                 if let Some(info) = self.node_infos.get_mut(name) {
@@ -218,7 +263,9 @@ impl SimCluster {
                 }
             }
             (Some(Object::VolumeClaim { claim, .. }), _) => {
-                storage.claims.insert(format!("{namespace}/{name}"), claim.clone());
+                storage
+                    .claims
+                    .insert(format!("{namespace}/{name}"), claim.clone());
             }
             (None, Kind::VolumeClaim) => {
                 storage.claims.remove(&format!("{namespace}/{name}"));
@@ -253,7 +300,9 @@ impl SimCluster {
             return;
         }
         let Some(name) = &pod.node_name else { return };
-        let Some(info) = self.node_infos.get_mut(name) else { return };
+        let Some(info) = self.node_infos.get_mut(name) else {
+            return;
+        };
         let spec = &pod.spec;
         info.requested += &spec.requests;
         self.lowest_priority = Some(spec.priority.min(self.lowest_priority.unwrap_or(i32::MAX)));
@@ -263,13 +312,24 @@ impl SimCluster {
             self.with_affinity.insert(key.clone(), pod.clone());
         }
         if let Some(owner) = replica_key(pod) {
-            *self.replicas.entry(owner).or_default().entry(name.clone()).or_default() += 1;
+            *self
+                .replicas
+                .entry(owner)
+                .or_default()
+                .entry(name.clone())
+                .or_default() += 1;
         }
     }
 
     fn unindex_pod(&mut self, key: &ObjectKey, pod: &Pod) {
         let Some(name) = &pod.node_name else { return };
-        let Some(info) = self.node_infos.get_mut(name).filter(|info| info.pods.contains_key(key)) else { return };
+        let Some(info) = self
+            .node_infos
+            .get_mut(name)
+            .filter(|info| info.pods.contains_key(key))
+        else {
+            return;
+        };
         info.requested -= &pod.spec.requests;
         info.pods.remove(key);
         self.with_affinity.remove(key);
@@ -292,7 +352,11 @@ pub(crate) fn replica_key(pod: &Pod) -> Option<(String, Arc<Owner>)> {
 }
 
 pub(crate) fn as_pod(object: &Object) -> Option<&Arc<Pod>> {
-    if let Object::Pod(pod) = object { Some(pod) } else { None }
+    if let Object::Pod(pod) = object {
+        Some(pod)
+    } else {
+        None
+    }
 }
 
 /// Returns whether the pod needs a node and has none.

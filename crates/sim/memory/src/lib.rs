@@ -14,7 +14,9 @@ mod time;
 mod workloads;
 mod world;
 
-pub use cloud::{BootStage, CloudFaults, KubeletRegistration, Machine, RestoreError, SimCloud, Timing};
+pub use cloud::{
+    BootStage, CloudFaults, KubeletRegistration, Machine, RestoreError, SimCloud, Timing,
+};
 pub use cluster::{NodeInfo, SimCluster};
 pub use log::{ClusterSample, RunLog};
 pub use world::{ClusterFaults, Delays, START, Sim, dumped_at};

@@ -64,7 +64,9 @@ fn describe_write(WatchEvent { key, old, new }: &WatchEvent) -> Option<String> {
             Some(format!("{key} is deleted"))
         }
         (None, Some(Object::Pod(pod))) => Some(format!("{key} is created: {}", pod.spec.requests)),
-        (None, Some(Object::Node(node))) => Some(format!("{key} is created: {}", node.provider_id.as_ref()?)),
+        (None, Some(Object::Node(node))) => {
+            Some(format!("{key} is created: {}", node.provider_id.as_ref()?))
+        }
         (None, _) => Some(format!("{key} is created")),
         (_, None) => Some(format!("{key} is gone")),
         _ => None,
@@ -103,8 +105,11 @@ impl RunLog {
         {
             self.outside.push((now, text));
         }
-        let [was, is] =
-            [&change.old, &change.new].map(|it| it.as_ref().and_then(as_pod).is_some_and(|pod| is_waiting(pod)));
+        let [was, is] = [&change.old, &change.new].map(|it| {
+            it.as_ref()
+                .and_then(as_pod)
+                .is_some_and(|pod| is_waiting(pod))
+        });
         if was != is {
             self.waited = (self.pending_seconds(now), now);
             self.waiting_pods = self.waiting_pods + usize::from(is) - usize::from(was);
@@ -121,17 +126,31 @@ impl RunLog {
     pub fn notifications(&self) -> Vec<&Notification> {
         let calls = self.cloud_calls.iter();
         calls
-            .filter_map(|(_, call)| if let CloudCall::Interruption(Call::Notify(it)) = call { Some(it) } else { None })
+            .filter_map(|(_, call)| {
+                if let CloudCall::Interruption(Call::Notify(it)) = call {
+                    Some(it)
+                } else {
+                    None
+                }
+            })
             .collect()
     }
 
     /// Returns the decisions with this reason, such as `provisioned` or `drifted`.
     pub fn decided(&self, reason: &str) -> Vec<&Decision> {
-        self.decisions.iter().map(|(_, decision)| decision).filter(|decision| decision.reason == reason).collect()
+        self.decisions
+            .iter()
+            .map(|(_, decision)| decision)
+            .filter(|decision| decision.reason == reason)
+            .collect()
     }
 
     /// Returns the Kubernetes events with this reason, such as `DisruptionBlocked`.
     pub fn recorded(&self, reason: &str) -> Vec<&KubeEvent> {
-        self.events.iter().map(|(_, event)| event).filter(|event| event.reason == reason).collect()
+        self.events
+            .iter()
+            .map(|(_, event)| event)
+            .filter(|event| event.reason == reason)
+            .collect()
     }
 }

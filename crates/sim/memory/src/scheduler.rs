@@ -55,7 +55,14 @@ pub struct Scheduler {
 
 impl Scheduler {
     pub fn new(rng: Rng) -> Self {
-        Self { queue: BTreeMap::new(), next_retry: None, room_changed: false, pods_moved: false, next_node: 0, rng }
+        Self {
+            queue: BTreeMap::new(),
+            next_retry: None,
+            room_changed: false,
+            pods_moved: false,
+            next_node: 0,
+            rng,
+        }
     }
 
     pub fn observe(&mut self, change: &WatchEvent) {
@@ -67,21 +74,34 @@ impl Scheduler {
             }
             _ => {
                 use Kind::{CsiNode, Namespace, Node, StorageClass, Volume, VolumeClaim};
-                self.room_changed |=
-                    matches!(change.key.kind, Node | CsiNode | Namespace | StorageClass | Volume | VolumeClaim);
+                self.room_changed |= matches!(
+                    change.key.kind,
+                    Node | CsiNode | Namespace | StorageClass | Volume | VolumeClaim
+                );
             }
         }
     }
 
     fn observe_pod(&mut self, change: &WatchEvent) {
         let [old, new] = [&change.old, &change.new].map(|object| object.as_ref().and_then(as_pod));
-        let holds_room = |pod: Option<&Arc<Pod>>| pod.is_some_and(|pod| pod.node_name.is_some() && !pod.is_finished());
+        let holds_room = |pod: Option<&Arc<Pod>>| {
+            pod.is_some_and(|pod| pod.node_name.is_some() && !pod.is_finished())
+        };
         self.room_changed |= holds_room(old) && !holds_room(new);
-        self.pods_moved |= holds_room(new) && old.is_none_or(|old| old.node_name.is_none() || old.deleted.is_none());
+        self.pods_moved |= holds_room(new)
+            && old.is_none_or(|old| old.node_name.is_none() || old.deleted.is_none());
         match new.filter(|pod| pod.node_name.is_none() && !pod.is_finished() && !pod.spec.gated) {
             Some(pod) => {
-                let fresh = || QueuedPod { pod: pod.clone(), attempts: 0, backoff_until: Timestamp::MIN, active: true };
-                self.queue.entry(change.key.clone()).or_insert_with(fresh).pod = pod.clone();
+                let fresh = || QueuedPod {
+                    pod: pod.clone(),
+                    attempts: 0,
+                    backoff_until: Timestamp::MIN,
+                    active: true,
+                };
+                self.queue
+                    .entry(change.key.clone())
+                    .or_insert_with(fresh)
+                    .pod = pod.clone();
                 self.next_retry = Some(Timestamp::MIN);
             }
             None => {
@@ -100,7 +120,8 @@ impl Scheduler {
         }
         for entry in self.queue.values_mut() {
             let spec = &entry.pod.spec;
-            entry.active |= room_changed || (pods_moved && spec.affinity.len() + spec.spread.len() > 0);
+            entry.active |=
+                room_changed || (pods_moved && spec.affinity.len() + spec.spread.len() > 0);
             // A pod that has preempted others skips its back-off, so that no other pod takes the
             // room.
             if entry.active && (entry.backoff_until <= now || entry.pod.nominated) {
@@ -111,7 +132,12 @@ impl Scheduler {
                 due.push(entry.pod.clone());
             }
         }
-        self.next_retry = self.queue.values().filter(|entry| entry.active).map(|entry| entry.backoff_until).min();
+        self.next_retry = self
+            .queue
+            .values()
+            .filter(|entry| entry.active)
+            .map(|entry| entry.backoff_until)
+            .min();
         // The order among equals depends on timing in a real cluster.
         self.rng.shuffle(&mut due);
         due.sort_by_key(|pod| (Reverse(pod.spec.priority), pod.created));
@@ -124,7 +150,9 @@ impl Scheduler {
 
     /// Filters the nodes, scores those that pass, and falls back on preemption.
     pub fn decide(&mut self, cluster: &SimCluster, pod: &Pod) -> ScheduleResult {
-        let Some(filters) = Filters::new(cluster, pod) else { return ScheduleResult::Unschedulable };
+        let Some(filters) = Filters::new(cluster, pod) else {
+            return ScheduleResult::Unschedulable;
+        };
         let mut node_infos: Vec<_> = match filters.pinned_to() {
             Some(info) => vec![info],
             None => cluster.node_infos().collect(),
@@ -133,13 +161,17 @@ impl Scheduler {
         let wanted = nodes_to_score(node_infos.len());
         node_infos.rotate_left(start);
         let searched = node_infos.iter().copied().inspect(|_| self.next_node += 1);
-        let feasible: Vec<_> = searched.filter(|info| filters.pass(info)).take(wanted).collect();
+        let feasible: Vec<_> = searched
+            .filter(|info| filters.pass(info))
+            .take(wanted)
+            .collect();
         match score::best(cluster, pod, &feasible, &mut self.rng) {
             Some(info) => ScheduleResult::Bind(info.node.name.clone()),
-            None if cluster.lowest_priority >= Some(pod.spec.priority) => ScheduleResult::Unschedulable,
-            None => {
-                preemption(pod, &filters, &node_infos).map_or(ScheduleResult::Unschedulable, ScheduleResult::Preempt)
+            None if cluster.lowest_priority >= Some(pod.spec.priority) => {
+                ScheduleResult::Unschedulable
             }
+            None => preemption(pod, &filters, &node_infos)
+                .map_or(ScheduleResult::Unschedulable, ScheduleResult::Preempt),
         }
     }
 }
@@ -154,19 +186,41 @@ fn nodes_to_score(nodes: usize) -> usize {
 /// all that is lacking.
 fn preemption(pod: &Pod, filters: &Filters, node_infos: &[&NodeInfo]) -> Option<Vec<ObjectKey>> {
     let victims_on = |info: &&NodeInfo| {
-        let mut lower: Vec<_> = info.pods.values().filter(|other| other.spec.priority < pod.spec.priority).collect();
+        let mut lower: Vec<_> = info
+            .pods
+            .values()
+            .filter(|other| other.spec.priority < pod.spec.priority)
+            .collect();
         if lower.is_empty() || !filters.pass_ignoring_resources(info) {
             return None;
         }
-        lower.sort_by_key(|other| (other.deleted.is_none(), other.spec.priority, Reverse(other.started)));
+        lower.sort_by_key(|other| {
+            (
+                other.deleted.is_none(),
+                other.spec.priority,
+                Reverse(other.started),
+            )
+        });
         let mut requested = info.requested.clone();
         let last = lower.iter().position(|other| {
             requested -= &other.spec.requests;
             filter::has_room(pod, info, &requested)
         })?;
-        Some(lower[..=last].iter().filter(|other| other.deleted.is_none()).copied().cloned().collect::<Vec<_>>())
+        Some(
+            lower[..=last]
+                .iter()
+                .filter(|other| other.deleted.is_none())
+                .copied()
+                .cloned()
+                .collect::<Vec<_>>(),
+        )
     };
-    let harm = |victims: &Vec<Arc<Pod>>| (victims.last().map(|highest| highest.spec.priority), victims.len());
+    let harm = |victims: &Vec<Arc<Pod>>| {
+        (
+            victims.last().map(|highest| highest.spec.priority),
+            victims.len(),
+        )
+    };
     Some(
         node_infos
             .iter()

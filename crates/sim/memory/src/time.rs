@@ -3,7 +3,8 @@
 use joiner_model::{SignedDuration, Timestamp};
 
 pub fn later(time: Timestamp, by: SignedDuration) -> Timestamp {
-    time.checked_add(by.max(SignedDuration::ZERO)).unwrap_or(Timestamp::MAX)
+    time.checked_add(by.max(SignedDuration::ZERO))
+        .unwrap_or(Timestamp::MAX)
 }
 
 pub fn seconds(from: Timestamp, to: Timestamp) -> f64 {

@@ -55,7 +55,13 @@ pub struct WorkloadControllers {
 }
 
 pub fn workload_key(workload: &Workload) -> WorkloadKey {
-    (workload.namespace.clone(), Arc::new(Owner { kind: workload.kind.clone(), name: workload.name.clone() }))
+    (
+        workload.namespace.clone(),
+        Arc::new(Owner {
+            kind: workload.kind.clone(),
+            name: workload.name.clone(),
+        }),
+    )
 }
 
 impl WorkloadControllers {
@@ -75,12 +81,19 @@ impl WorkloadControllers {
         match (&change.old, &change.new) {
             (_, Some(Object::Workload(workload))) => self.observe_workload(&change.key, workload),
             (Some(Object::Workload(workload)), None) => {
-                let pods = self.sets.remove(&workload_key(workload)).into_iter().flat_map(|set| set.pods.into_values());
+                let pods = self
+                    .sets
+                    .remove(&workload_key(workload))
+                    .into_iter()
+                    .flat_map(|set| set.pods.into_values());
                 self.orphans.extend(pods.map(|pod| ObjectKey::pod(&pod)));
             }
             _ => {
-                let [old, new] = [&change.old, &change.new].map(|object| object.as_ref().and_then(as_pod));
-                let Some(key) = new.or(old).and_then(|pod| self.key_of(pod)) else { return };
+                let [old, new] =
+                    [&change.old, &change.new].map(|object| object.as_ref().and_then(as_pod));
+                let Some(key) = new.or(old).and_then(|pod| self.key_of(pod)) else {
+                    return;
+                };
                 if let Some(set) = self.sets.get_mut(&key) {
                     set.observe_pod(&change.key.name, new);
                     self.dirty.insert(key);
@@ -94,7 +107,8 @@ impl WorkloadControllers {
         if workload.kind == "ReplicaSet"
             && let Some(parent) = workload.owner.clone()
         {
-            self.parents.insert(key, (workload.namespace.clone(), Arc::new(parent)));
+            self.parents
+                .insert(key, (workload.namespace.clone(), Arc::new(parent)));
             return;
         }
         let set = self.sets.entry(key.clone()).or_default();
@@ -109,18 +123,24 @@ impl WorkloadControllers {
 
     /// Learns from pods that are about to be loaded what their replacements look like, and how many
     /// replicas to keep.
-    pub fn adopt<'a>(&mut self, pods: impl Iterator<Item = &'a Arc<Pod>>, loaded: impl Iterator<Item = WorkloadKey>) {
+    pub fn adopt<'a>(
+        &mut self,
+        pods: impl Iterator<Item = &'a Arc<Pod>>,
+        loaded: impl Iterator<Item = WorkloadKey>,
+    ) {
         let mut counts: BTreeMap<WorkloadKey, u32> = loaded.map(|key| (key, 0)).collect();
         for pod in pods {
             self.link_by_name(pod);
             // A StatefulSet's terminating pod comes back under its name.
-            let key = self.key_of(pod).filter(|(_, owner)| pod.deleted.is_none() || owner.kind == "StatefulSet");
+            let key = self
+                .key_of(pod)
+                .filter(|(_, owner)| pod.deleted.is_none() || owner.kind == "StatefulSet");
             let Some(key) = key else { continue };
             *counts.entry(key.clone()).or_default() += 1;
-            let set = self
-                .sets
-                .entry(key)
-                .or_insert_with(|| WorkloadState { replicas: u32::MAX, ..WorkloadState::default() });
+            let set = self.sets.entry(key).or_insert_with(|| WorkloadState {
+                replicas: u32::MAX,
+                ..WorkloadState::default()
+            });
             // The pod's spec is preferred to the template, since only the pod has been through
             // admission webhooks.
             set.template = pod.spec.clone();
@@ -134,12 +154,25 @@ impl WorkloadControllers {
 
     /// Finds the Deployment of a ReplicaSet that is missing from a dump, by the ReplicaSet's name.
     fn link_by_name(&mut self, pod: &Pod) {
-        let Some(key) = self.key_of(pod).filter(|key| key.1.kind == "ReplicaSet" && !self.sets.contains_key(key))
+        let Some(key) = self
+            .key_of(pod)
+            .filter(|key| key.1.kind == "ReplicaSet" && !self.sets.contains_key(key))
         else {
             return;
         };
-        let name = key.1.name.rsplit_once('-').map_or("", |(name, _)| name).to_owned();
-        let parent = (key.0.clone(), Arc::new(Owner { kind: "Deployment".into(), name }));
+        let name = key
+            .1
+            .name
+            .rsplit_once('-')
+            .map_or("", |(name, _)| name)
+            .to_owned();
+        let parent = (
+            key.0.clone(),
+            Arc::new(Owner {
+                kind: "Deployment".into(),
+                name,
+            }),
+        );
         if self.sets.contains_key(&parent) {
             self.parents.insert(key, parent);
         }
@@ -155,7 +188,9 @@ impl WorkloadControllers {
     pub fn reconcile(&mut self, cluster: &SimCluster) -> Vec<ApiWrite> {
         let mut writes: Vec<_> = self.orphans.drain(..).map(ApiWrite::Delete).collect();
         for key in std::mem::take(&mut self.dirty) {
-            let Some(set) = self.sets.get(&key) else { continue };
+            let Some(set) = self.sets.get(&key) else {
+                continue;
+            };
             writes.extend(set.status(cluster).map(ApiWrite::Put));
             writes.extend(if key.1.kind == "StatefulSet" {
                 set.reconcile_as_stateful_set(&key)
@@ -175,7 +210,9 @@ impl WorkloadState {
             }
             None => {
                 self.outdated.remove(name);
-                if self.pods.remove(name).is_some() && pod.is_some_and(|pod| pod.phase == Phase::Succeeded) {
+                if self.pods.remove(name).is_some()
+                    && pod.is_some_and(|pod| pod.phase == Phase::Succeeded)
+                {
                     self.replicas = self.replicas.saturating_sub(1);
                 }
             }
@@ -189,15 +226,28 @@ impl WorkloadState {
     }
 
     fn live(&self) -> impl Iterator<Item = &Pod> {
-        self.pods.values().map(|pod| &**pod).filter(|pod| pod.deleted.is_none())
+        self.pods
+            .values()
+            .map(|pod| &**pod)
+            .filter(|pod| pod.deleted.is_none())
     }
 
     fn status(&self, cluster: &SimCluster) -> Option<Object> {
-        let Object::Workload(stored) = cluster.get(self.object.as_ref()?)? else { return None };
+        let Object::Workload(stored) = cluster.get(self.object.as_ref()?)? else {
+            return None;
+        };
         let rolling_out = self.live().any(|pod| self.outdated.contains(&pod.name));
-        let current =
-            Workload { replicas: self.replicas, template: self.template.clone(), rolling_out, ..(**stored).clone() };
-        if current == **stored { None } else { Some(Object::Workload(current.into())) }
+        let current = Workload {
+            replicas: self.replicas,
+            template: self.template.clone(),
+            rolling_out,
+            ..(**stored).clone()
+        };
+        if current == **stored {
+            None
+        } else {
+            Some(Object::Workload(current.into()))
+        }
     }
 
     fn new_pod(&self, (namespace, owner): &WorkloadKey, name: String) -> ApiWrite {
@@ -213,26 +263,48 @@ impl WorkloadState {
     /// Reconciles as a Deployment does, with the default `maxSurge` and `maxUnavailable` of 25%.
     fn reconcile_as_deployment(&self, key: &WorkloadKey) -> Vec<ApiWrite> {
         let wanted = self.replicas as usize;
-        let (old, new): (Vec<_>, Vec<_>) = self.live().partition(|pod| self.outdated.contains(&pod.name));
+        let (old, new): (Vec<_>, Vec<_>) = self
+            .live()
+            .partition(|pod| self.outdated.contains(&pod.name));
         let room = (wanted + wanted.div_ceil(4)).saturating_sub(old.len() + new.len());
         let missing = wanted.saturating_sub(new.len()).min(room);
-        let spare_old = (old.len() + new.iter().filter(|pod| pod.ready).count()).saturating_sub(wanted - wanted / 4);
+        let spare_old = (old.len() + new.iter().filter(|pod| pod.ready).count())
+            .saturating_sub(wanted - wanted / 4);
         let surplus = new.len().saturating_sub(wanted);
         let leaving = scale_down(new, surplus).chain(scale_down(old, spare_old));
-        leaving.chain((0..missing).map(|_| self.new_pod(key, String::new()))).collect()
+        leaving
+            .chain((0..missing).map(|_| self.new_pod(key, String::new())))
+            .collect()
     }
 
     /// Reconciles as a StatefulSet does: pods keep their names, and are updated one by one from the
     /// last.
     fn reconcile_as_stateful_set(&self, key: &WorkloadKey) -> Vec<ApiWrite> {
-        let names: Vec<_> = (0..self.replicas).map(|ordinal| format!("{}-{ordinal}", key.1.name)).collect();
+        let names: Vec<_> = (0..self.replicas)
+            .map(|ordinal| format!("{}-{ordinal}", key.1.name))
+            .collect();
         let wanted: BTreeSet<_> = names.iter().collect();
-        let delete = |name: &String| ApiWrite::Delete(ObjectKey::new(joiner_model::Kind::Pod, &key.0, name));
-        let surplus = self.live().map(|pod| &pod.name).filter(|name| !wanted.contains(name));
-        let steady = names.iter().all(|name| self.pods.get(name).is_some_and(|pod| pod.ready && pod.deleted.is_none()));
-        let updated = names.iter().rev().find(|name| steady && self.outdated.contains(*name));
+        let delete =
+            |name: &String| ApiWrite::Delete(ObjectKey::new(joiner_model::Kind::Pod, &key.0, name));
+        let surplus = self
+            .live()
+            .map(|pod| &pod.name)
+            .filter(|name| !wanted.contains(name));
+        let steady = names.iter().all(|name| {
+            self.pods
+                .get(name)
+                .is_some_and(|pod| pod.ready && pod.deleted.is_none())
+        });
+        let updated = names
+            .iter()
+            .rev()
+            .find(|name| steady && self.outdated.contains(*name));
         let missing = names.iter().filter(|name| !self.pods.contains_key(*name));
-        surplus.chain(updated).map(delete).chain(missing.map(|name| self.new_pod(key, name.clone()))).collect()
+        surplus
+            .chain(updated)
+            .map(delete)
+            .chain(missing.map(|name| self.new_pod(key, name.clone())))
+            .collect()
     }
 }
 
@@ -241,11 +313,23 @@ impl WorkloadState {
 fn scale_down(mut pods: Vec<&Pod>, count: usize) -> impl Iterator<Item = ApiWrite> {
     if count > 0 {
         let mut crowd: BTreeMap<_, u32> = BTreeMap::new();
-        pods.iter().for_each(|pod| *crowd.entry(&pod.node_name).or_default() += 1);
+        pods.iter()
+            .for_each(|pod| *crowd.entry(&pod.node_name).or_default() += 1);
         pods.sort_by_cached_key(|pod| {
-            let use_so_far = (pod.node_name.is_some(), pod.phase == Phase::Running, pod.ready);
-            (use_so_far, pod.spec.deletion_cost, Reverse(crowd[&pod.node_name]), Reverse(pod.created))
+            let use_so_far = (
+                pod.node_name.is_some(),
+                pod.phase == Phase::Running,
+                pod.ready,
+            );
+            (
+                use_so_far,
+                pod.spec.deletion_cost,
+                Reverse(crowd[&pod.node_name]),
+                Reverse(pod.created),
+            )
         });
     }
-    pods.into_iter().take(count).map(|pod| ApiWrite::Delete(ObjectKey::pod(pod)))
+    pods.into_iter()
+        .take(count)
+        .map(|pod| ApiWrite::Delete(ObjectKey::pod(pod)))
 }

@@ -118,7 +118,11 @@ impl Sim {
     pub fn at(start: Timestamp, catalog: Arc<Catalog>, seed: u64) -> Self {
         let mut rng = Rng::with_seed(seed);
         Self {
-            config: Config { cluster_name: "simulated".into(), catalog: catalog.clone(), ..Config::default() },
+            config: Config {
+                cluster_name: "simulated".into(),
+                catalog: catalog.clone(),
+                ..Config::default()
+            },
             cloud: SimCloud::new(catalog, rng.u64(..)),
             delays: Delays::default(),
             faults: ClusterFaults::default(),
@@ -156,7 +160,8 @@ impl Sim {
     /// Runs a callback once the clock has gone on by `delay`.
     pub fn after(&mut self, delay: SignedDuration, callback: impl FnOnce(&mut Self) + 'static) {
         self.scheduled += 1;
-        self.timers.insert((later(self.now, delay), self.scheduled), Box::new(callback));
+        self.timers
+            .insert((later(self.now, delay), self.scheduled), Box::new(callback));
     }
 
     pub fn run_for(&mut self, length: SignedDuration) {
@@ -165,7 +170,11 @@ impl Sim {
 
     /// Runs for at most `limit`, and checks `done` each time before the clock moves. Returns
     /// whether it came to hold.
-    pub fn run_until(&mut self, limit: SignedDuration, mut done: impl FnMut(&Self) -> bool) -> bool {
+    pub fn run_until(
+        &mut self,
+        limit: SignedDuration,
+        mut done: impl FnMut(&Self) -> bool,
+    ) -> bool {
         let end = later(self.now, limit);
         loop {
             self.finish_moment();
@@ -175,7 +184,9 @@ impl Sim {
             if self.now >= end {
                 return false;
             }
-            self.now = self.next_moment().map_or(end, |next| next.clamp(self.now, end));
+            self.now = self
+                .next_moment()
+                .map_or(end, |next| next.clamp(self.now, end));
         }
     }
 
@@ -183,20 +194,33 @@ impl Sim {
     /// more than 12 hours.
     pub fn try_settle(&mut self) -> bool {
         self.last_activity = self.now;
-        self.run_until(SETTLE_LIMIT, |sim| sim.now >= later(sim.last_activity, QUIET) && !sim.awaits_a_join())
+        self.run_until(SETTLE_LIMIT, |sim| {
+            sim.now >= later(sim.last_activity, QUIET) && !sim.awaits_a_join()
+        })
     }
 
     /// Returns whether an instance has yet to join or an EC2NodeClass is backing off. A Windows
     /// boot and a back-off may each outlast the quiet time.
     fn awaits_a_join(&self) -> bool {
-        self.cluster.claims().any(|claim| claim.status.provider_id.is_some() && claim.status.node_name.is_none())
-            || self.cluster.classes().any(|class| class.backoff().is_some_and(|it| it.until.is_some()))
+        self.cluster
+            .claims()
+            .any(|claim| claim.status.provider_id.is_some() && claim.status.node_name.is_none())
+            || self
+                .cluster
+                .classes()
+                .any(|class| class.backoff().is_some_and(|it| it.until.is_some()))
     }
 
     fn next_moment(&self) -> Option<Timestamp> {
         let timers = self.timers.first_key_value().map(|((due, _), _)| *due);
         let quiet = Some(later(self.last_activity, QUIET)).filter(|due| *due > self.now);
-        let parts = [timers, quiet, self.cloud.next_change(), self.scheduler.next_retry(), self.controller_due()];
+        let parts = [
+            timers,
+            quiet,
+            self.cloud.next_change(),
+            self.scheduler.next_retry(),
+            self.controller_due(),
+        ];
         parts.into_iter().flatten().min()
     }
 
@@ -204,9 +228,17 @@ impl Sim {
     fn finish_moment(&mut self) {
         loop {
             self.dispatch_changes();
-            if let Some(entry) = self.timers.first_entry().filter(|entry| entry.key().0 <= self.now) {
+            if let Some(entry) = self
+                .timers
+                .first_entry()
+                .filter(|entry| entry.key().0 <= self.now)
+            {
                 entry.remove()(self);
-            } else if !(self.run_kubelets() || self.run_workloads() || self.run_scheduler() || self.run_controller()) {
+            } else if !(self.run_kubelets()
+                || self.run_workloads()
+                || self.run_scheduler()
+                || self.run_controller())
+            {
                 return self.take_sample();
             }
         }
@@ -218,9 +250,9 @@ impl Sim {
             && !changes.is_empty()
         {
             for change in changes {
-                let backs_off =
-                    matches!(&change.old, Some(joiner_model::Object::NodeClass(class)) if class.backoff().is_some());
-                if backs_off || matches!(change.key.kind, Kind::Pod | Kind::Node | Kind::NodeClaim) {
+                let backs_off = matches!(&change.old, Some(joiner_model::Object::NodeClass(class)) if class.backoff().is_some());
+                if backs_off || matches!(change.key.kind, Kind::Pod | Kind::Node | Kind::NodeClaim)
+                {
                     self.last_activity = self.now;
                 }
                 self.scheduler.observe(&change);

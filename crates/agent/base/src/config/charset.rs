@@ -1,4 +1,5 @@
-//! A log's encoding. Files are cut into lines as they lie on disk, so that checkpoints stay plain offsets.
+//! A log's encoding. Files are cut into lines as they lie on disk, so that checkpoints stay plain
+//! offsets.
 
 use std::borrow::Cow;
 
@@ -21,7 +22,11 @@ impl TryFrom<String> for Charset {
 
     fn try_from(label: String) -> Result<Self, String> {
         let known = Encoding::for_label_no_replacement(label.as_bytes()).map(Self);
-        known.ok_or_else(|| format!("{label:?} is not an encoding, such as utf-8, utf-16, windows-1252 or shift_jis"))
+        known.ok_or_else(|| {
+            format!(
+                "{label:?} is not an encoding, such as utf-8, utf-16, windows-1252 or shift_jis"
+            )
+        })
     }
 }
 
@@ -55,7 +60,10 @@ impl Charset {
     /// between two characters.
     pub fn last_boundary(self, bytes: &[u8]) -> usize {
         let last_four = bytes.len().saturating_sub(4)..bytes.len();
-        last_four.rev().find(|at| self.is_utf8() && bytes[*at] & 0xC0 != 0x80).unwrap_or(bytes.len())
+        last_four
+            .rev()
+            .find(|at| self.is_utf8() && bytes[*at] & 0xC0 != 0x80)
+            .unwrap_or(bytes.len())
     }
 
     /// Ends a line that lacks its newline, and perhaps half of its last code unit.

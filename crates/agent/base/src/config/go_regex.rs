@@ -18,9 +18,11 @@ static MEMBER: LazyLock<Regex> =
 
 /// Returns the expression that means the same to the `regex` crate.
 pub fn translate(pattern: &str) -> Cow<'_, str> {
-    TOKEN.replace_all(pattern, |token: &Captures| match token[0].strip_prefix('[') {
-        Some(class) => format!("[{}", MEMBER.replace_all(class, respell)),
-        None => respell(token),
+    TOKEN.replace_all(pattern, |token: &Captures| {
+        match token[0].strip_prefix('[') {
+            Some(class) => format!("[{}", MEMBER.replace_all(class, respell)),
+            None => respell(token),
+        }
     })
 }
 

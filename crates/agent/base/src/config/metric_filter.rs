@@ -22,11 +22,19 @@ fn passes(include: &Names, exclude: &Names, name: &str) -> bool {
 impl MetricFilter {
     /// Says whether the metrics of a Kubernetes namespace are wanted.
     pub fn has_namespace(&self, namespace: &str) -> bool {
-        passes(&self.include_namespaces, &self.exclude_namespaces, namespace)
+        passes(
+            &self.include_namespaces,
+            &self.exclude_namespaces,
+            namespace,
+        )
     }
 
     pub fn for_any_namespace(&self) -> Self {
-        Self { include_namespaces: Names::default(), exclude_namespaces: Names::default(), ..self.clone() }
+        Self {
+            include_namespaces: Names::default(),
+            exclude_namespaces: Names::default(),
+            ..self.clone()
+        }
     }
 
     pub fn has_metric(&self, name: &str) -> bool {

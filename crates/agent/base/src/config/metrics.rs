@@ -9,9 +9,11 @@ use serde::Deserialize;
 use super::values::ConfigRegex;
 use crate::listen::ListenAddress;
 
-const UNITS: &str = "Seconds Microseconds Milliseconds Bytes Kilobytes Megabytes Gigabytes Terabytes Bits Kilobits \
-    Megabits Gigabits Terabits Percent Count Bytes/Second Kilobytes/Second Megabytes/Second Gigabytes/Second \
-    Terabytes/Second Bits/Second Kilobits/Second Megabits/Second Gigabits/Second Terabits/Second Count/Second None";
+const UNITS: &str = "Seconds Microseconds Milliseconds Bytes Kilobytes Megabytes Gigabytes \
+                     Terabytes Bits Kilobits Megabits Gigabits Terabits Percent Count \
+                     Bytes/Second Kilobytes/Second Megabytes/Second Gigabytes/Second \
+                     Terabytes/Second Bits/Second Kilobits/Second Megabits/Second Gigabits/Second \
+                     Terabits/Second Count/Second None";
 
 /// The keys under `metrics`, which apply to StatsD.
 #[derive(Default, Deserialize)]
@@ -70,10 +72,17 @@ impl TryFrom<String> for ServiceAddress {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let after = |scheme: &str| text.strip_prefix(scheme).map(|rest| rest.trim_start_matches('/'));
+        let after = |scheme: &str| {
+            text.strip_prefix(scheme)
+                .map(|rest| rest.trim_start_matches('/'))
+        };
         let tcp = after("tcp:");
         let udp = after("udp:");
-        Ok(Self { address: tcp.or(udp).unwrap_or(&text).parse()?, tcp: udp.is_none(), udp: tcp.is_none() })
+        Ok(Self {
+            address: tcp.or(udp).unwrap_or(&text).parse()?,
+            tcp: udp.is_none(),
+            udp: tcp.is_none(),
+        })
     }
 }
 
@@ -134,7 +143,10 @@ impl TryFrom<String> for Url {
 
     fn try_from(text: String) -> anyhow::Result<Self> {
         let url = crate::aws::endpoint_url(&text)?;
-        anyhow::ensure!(url.password().is_none(), "an exporter's URL cannot hold a password");
+        anyhow::ensure!(
+            url.password().is_none(),
+            "an exporter's URL cannot hold a password"
+        );
         Ok(Self(url))
     }
 }
@@ -152,7 +164,9 @@ impl TryFrom<String> for Unit {
 
     fn try_from(text: String) -> Result<Self, String> {
         let known = UNITS.split(' ').find(|unit| *unit == text);
-        known.map(Self).ok_or_else(|| format!("{text:?} is not a unit of CloudWatch, such as Count, Bytes or Seconds"))
+        known.map(Self).ok_or_else(|| {
+            format!("{text:?} is not a unit of CloudWatch, such as Count, Bytes or Seconds")
+        })
     }
 }
 
@@ -165,10 +179,15 @@ impl TryFrom<String> for CloudWatchNamespace {
     type Error = String;
 
     fn try_from(text: String) -> Result<Self, String> {
-        let legal = text.chars().all(|letter| letter.is_ascii_alphanumeric() || ".-_/#: ".contains(letter));
+        let legal = text
+            .chars()
+            .all(|letter| letter.is_ascii_alphanumeric() || ".-_/#: ".contains(letter));
         if legal && text.len() <= 255 && !text.trim().is_empty() && !text.starts_with("AWS/") {
             return Ok(Self(text));
         }
-        Err(format!("{text:?} is not a namespace: use 1 to 255 of A-Z a-z 0-9 . - _ / # : and do not start with AWS/"))
+        Err(format!(
+            "{text:?} is not a namespace: use 1 to 255 of A-Z a-z 0-9 . - _ / # : and do not \
+             start with AWS/"
+        ))
     }
 }

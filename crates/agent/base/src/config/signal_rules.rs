@@ -1,4 +1,5 @@
-//! The user's `keep`, `drop` and `replace` rules for Application Signals, and the dimensions that they name.
+//! The user's `keep`, `drop` and `replace` rules for Application Signals, and the dimensions that
+//! they name.
 
 use globset::GlobSet;
 use serde::Deserialize;
@@ -16,10 +17,14 @@ impl TryFrom<Vec<SignalRule>> for SignalRules {
     fn try_from(rules: Vec<SignalRule>) -> Result<Self, String> {
         for (rule, number) in rules.iter().zip(1..) {
             if rule.selectors.is_empty() {
-                return Err(format!(r#"rule {number} has no selectors; to select all, match Service with "*""#));
+                return Err(format!(
+                    r#"rule {number} has no selectors; to select all, match Service with "*""#
+                ));
             }
             if rule.action == RuleAction::Replace && rule.replacements.is_empty() {
-                return Err(format!("rule {number} is to replace, and has no replacements"));
+                return Err(format!(
+                    "rule {number} is to replace, and has no replacements"
+                ));
             }
         }
         Ok(Self(rules))
@@ -143,10 +148,16 @@ mod tests {
         let nested = "{a,".repeat(300) + &"}".repeat(300);
         for (action, selectors, wanted) in [
             ("drop", json!([]), "rule 1 has no selectors"),
-            ("replace", select("*"), "rule 1 is to replace, and has no replacements"),
+            (
+                "replace",
+                select("*"),
+                "rule 1 is to replace, and has no replacements",
+            ),
             ("keep", select(&nested), "glob"),
         ] {
-            let outcome = serde_json::from_value::<SignalRules>(json!([{"action": action, "selectors": selectors}]));
+            let outcome = serde_json::from_value::<SignalRules>(
+                json!([{"action": action, "selectors": selectors}]),
+            );
             let error = outcome.err().unwrap().to_string();
             assert!(error.contains(wanted), "{error}");
         }
@@ -154,10 +165,19 @@ mod tests {
 
     #[test]
     fn a_pattern_takes_slashes_and_dots_as_any_other_letter() {
-        for (pattern, value) in
-            [("*.png", "GET /a/b.png"), ("*", "GET /a/.."), ("GET /a/*", "GET /a/b/."), ("*.a", "b.a")]
-        {
-            assert!(GlobPattern::try_from(pattern.to_owned()).unwrap().0.is_match(value), "{pattern}");
+        for (pattern, value) in [
+            ("*.png", "GET /a/b.png"),
+            ("*", "GET /a/.."),
+            ("GET /a/*", "GET /a/b/."),
+            ("*.a", "b.a"),
+        ] {
+            assert!(
+                GlobPattern::try_from(pattern.to_owned())
+                    .unwrap()
+                    .0
+                    .is_match(value),
+                "{pattern}"
+            );
         }
     }
 }

@@ -97,7 +97,8 @@ impl TryFrom<SignedDuration> for Rotation {
 
 impl LimiterConfig {
     pub fn rotation(&self) -> Duration {
-        self.rotation_interval.map_or(Duration::from_secs(3600), |stated| stated.0)
+        self.rotation_interval
+            .map_or(Duration::from_secs(3600), |stated| stated.0)
     }
 }
 
@@ -120,7 +121,11 @@ pub struct SignalsAddresses {
 
 /// Says whether the file turns on any listener for traces or Application Signals.
 pub fn asks_for_traces(config: &ConfigFile) -> bool {
-    let TracesCollected { application_signals, xray, otlp } = &config.traces.traces_collected;
+    let TracesCollected {
+        application_signals,
+        xray,
+        otlp,
+    } = &config.traces.traces_collected;
     let metrics = &config.logs.metrics_collected.application_signals;
     application_signals.is_some() || xray.is_some() || otlp.is_some() || metrics.is_some()
 }

@@ -9,8 +9,10 @@ use serde::Deserialize;
 /// This is the CloudWatch agent's limit for a path. Some limit is needed, because nested braces are
 /// parsed by recursion.
 const MAX_GLOB_BYTES: usize = 4096;
-const RETENTION_DAYS: [u32; 22] =
-    [1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 2192, 2557, 2922, 3288, 3653];
+const RETENTION_DAYS: [u32; 22] = [
+    1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 2192, 2557, 2922,
+    3288, 3653,
+];
 
 /// A log group's retention in days. `None`, which is written -1, leaves the retention as it is.
 #[derive(Clone, Copy, Debug, Deserialize)]
@@ -21,10 +23,14 @@ impl TryFrom<i64> for Retention {
     type Error = String;
 
     fn try_from(days: i64) -> Result<Self, String> {
-        let known = RETENTION_DAYS.into_iter().find(|known| i64::from(*known) == days);
+        let known = RETENTION_DAYS
+            .into_iter()
+            .find(|known| i64::from(*known) == days);
         if known.is_none() && days != -1 {
             let allowed = RETENTION_DAYS.map(|days| days.to_string()).join(", ");
-            return Err(format!("CloudWatch has no retention of {days} days; use one of [{allowed}]"));
+            return Err(format!(
+                "CloudWatch has no retention of {days} days; use one of [{allowed}]"
+            ));
         }
         Ok(Self(known))
     }
@@ -34,7 +40,9 @@ impl FromStr for Retention {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        text.parse::<i64>().map_err(|_| "expected a number of days".to_owned())?.try_into()
+        text.parse::<i64>()
+            .map_err(|_| "expected a number of days".to_owned())?
+            .try_into()
     }
 }
 
@@ -47,7 +55,11 @@ pub struct GroupClass {
 
 impl GroupClass {
     pub fn name(self) -> &'static str {
-        if self.infrequent { "INFREQUENT_ACCESS" } else { "STANDARD" }
+        if self.infrequent {
+            "INFREQUENT_ACCESS"
+        } else {
+            "STANDARD"
+        }
     }
 }
 
@@ -56,8 +68,12 @@ impl FromStr for GroupClass {
 
     fn from_str(text: &str) -> Result<Self, String> {
         let classes = [Self { infrequent: false }, Self { infrequent: true }];
-        let found = classes.into_iter().find(|class| class.name().eq_ignore_ascii_case(text));
-        found.ok_or_else(|| format!("{text:?} is not a log class; use STANDARD or INFREQUENT_ACCESS"))
+        let found = classes
+            .into_iter()
+            .find(|class| class.name().eq_ignore_ascii_case(text));
+        found.ok_or_else(|| {
+            format!("{text:?} is not a log class; use STANDARD or INFREQUENT_ACCESS")
+        })
     }
 }
 
@@ -92,7 +108,10 @@ impl TryFrom<String> for ConfigRegex {
 }
 
 pub fn check_glob_length(glob: &str) -> anyhow::Result<()> {
-    anyhow::ensure!(glob.len() <= MAX_GLOB_BYTES, "it is over the limit of {MAX_GLOB_BYTES} bytes");
+    anyhow::ensure!(
+        glob.len() <= MAX_GLOB_BYTES,
+        "it is over the limit of {MAX_GLOB_BYTES} bytes"
+    );
     Ok(())
 }
 

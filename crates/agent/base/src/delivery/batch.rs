@@ -36,23 +36,41 @@ impl Destination {
         let mut name = stream.replace([':', '*'], "_");
         if name.chars().count() > MAX_NAME_CHARS {
             let hash = format!("-{:016x}", xxhash_rust::xxh3::xxh3_64(stream.as_bytes()));
-            name = name.chars().take(MAX_NAME_CHARS - hash.len()).chain(hash.chars()).collect();
+            name = name
+                .chars()
+                .take(MAX_NAME_CHARS - hash.len())
+                .chain(hash.chars())
+                .collect();
         }
-        Arc::new(Self { log_group_name: group.to_owned(), log_stream_name: name, ..Self::default() })
+        Arc::new(Self {
+            log_group_name: group.to_owned(),
+            log_stream_name: name,
+            ..Self::default()
+        })
     }
 
     pub fn for_metrics(group: &str, stream: &str) -> Arc<Self> {
-        Arc::new(Self { metrics: true, ..Arc::unwrap_or_clone(Self::new(group, stream)) })
+        Arc::new(Self {
+            metrics: true,
+            ..Arc::unwrap_or_clone(Self::new(group, stream))
+        })
     }
 
     pub fn with_entity(&self, entity: Value) -> Arc<Self> {
-        Arc::new(Self { entity: Some(entity), ..self.clone() })
+        Arc::new(Self {
+            entity: Some(entity),
+            ..self.clone()
+        })
     }
 }
 
 impl fmt::Display for Destination {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
-        write!(formatter, "{}:{}", self.log_group_name, self.log_stream_name)
+        write!(
+            formatter,
+            "{}:{}",
+            self.log_group_name, self.log_stream_name
+        )
     }
 }
 
@@ -71,7 +89,8 @@ pub struct Batch {
 pub type BatchSet = VecDeque<Batch>;
 
 pub(super) fn write_json(out: &mut Vec<u8>, value: &(impl Serialize + ?Sized)) {
-    serde_json::to_writer(out, value).expect("strings, numbers and string-keyed maps always serialise");
+    serde_json::to_writer(out, value)
+        .expect("strings, numbers and string-keyed maps always serialise");
 }
 
 /// One event of a batch, decoded again so that a dry run can print it.
@@ -98,7 +117,11 @@ mod tests {
 
     #[test]
     fn long_stream_names_stay_distinct() {
-        let name = |end| Destination::new("g", &format!("a:*{}{end}", "é".repeat(600))).log_stream_name.clone();
+        let name = |end| {
+            Destination::new("g", &format!("a:*{}{end}", "é".repeat(600)))
+                .log_stream_name
+                .clone()
+        };
         assert!(name(1).starts_with("a__é") && name(1).chars().count() == 512);
         assert_ne!(name(1), name(2));
     }

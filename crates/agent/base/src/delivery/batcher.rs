@@ -79,14 +79,25 @@ impl Batcher {
 
     /// Adds one event, made of `message` and a `suffix` that many events share, such as a pod's
     /// metadata. The message may have at most `Batcher::room(suffix)` bytes.
-    pub fn push(&mut self, destination: &Arc<Destination>, millis: i64, message: &Escaped, suffix: &Escaped) {
+    pub fn push(
+        &mut self,
+        destination: &Arc<Destination>,
+        millis: i64,
+        message: &Escaped,
+        suffix: &Escaped,
+    ) {
         let size = message.size() + suffix.size() + EVENT_OVERHEAD;
         if size == EVENT_OVERHEAD {
             return;
         }
-        let timestamp = if millis > self.now + NEWEST { self.now } else { millis.max(self.now - OLDEST) };
+        let timestamp = if millis > self.now + NEWEST {
+            self.now
+        } else {
+            millis.max(self.now - OLDEST)
+        };
         self.restamped += u64::from(timestamp != millis);
-        self.batch_for(destination, timestamp, size).push(timestamp, message, suffix, size);
+        self.batch_for(destination, timestamp, size)
+            .push(timestamp, message, suffix, size);
         self.bytes += size;
         self.events += 1;
     }
@@ -109,7 +120,13 @@ impl Batcher {
         }
         if render("").len() > Self::room(suffix) / 2 {
             // What `render` adds is itself too long, so its whole output is split as plain text.
-            return self.push_split(destination, millis, &render(text), &Escaped::default(), &str::to_owned);
+            return self.push_split(
+                destination,
+                millis,
+                &render(text),
+                &Escaped::default(),
+                &str::to_owned,
+            );
         }
         let (first, second) = halves(text);
         self.push_split(destination, millis, first, suffix, render);
@@ -140,19 +157,32 @@ impl Batcher {
         self.done.push_back(batch);
     }
 
-    fn batch_for(&mut self, destination: &Arc<Destination>, timestamp: i64, size: usize) -> &mut OpenBatch {
-        let found = self.open.iter().position(|batch| batch.destination == *destination);
+    fn batch_for(
+        &mut self,
+        destination: &Arc<Destination>,
+        timestamp: i64,
+        size: usize,
+    ) -> &mut OpenBatch {
+        let found = self
+            .open
+            .iter()
+            .position(|batch| batch.destination == *destination);
         if let Some(index) = found {
             if self.open[index].takes(timestamp, size) {
                 return &mut self.open[index];
             }
             self.done.push_back(self.open.remove(index).close());
         }
-        self.open.push_mut(OpenBatch::new(destination.clone(), timestamp, std::mem::take(&mut self.capacity)))
+        self.open.push_mut(OpenBatch::new(
+            destination.clone(),
+            timestamp,
+            std::mem::take(&mut self.capacity),
+        ))
     }
 
     pub fn finish(mut self) -> BatchSet {
-        self.done.extend(self.open.into_iter().map(OpenBatch::close));
+        self.done
+            .extend(self.open.into_iter().map(OpenBatch::close));
         self.done
     }
 }
@@ -175,10 +205,23 @@ struct OpenBatch {
 impl OpenBatch {
     fn new(destination: Arc<Destination>, timestamp: i64, capacity: usize) -> Self {
         let mut body = Vec::with_capacity(capacity);
-        write_json(&mut body, &Destination { metrics: false, ..Destination::clone(&destination) });
+        write_json(
+            &mut body,
+            &Destination {
+                metrics: false,
+                ..Destination::clone(&destination)
+            },
+        );
         body.pop();
         body.extend_from_slice(br#","logEvents":["#);
-        Self { destination, body, events: Vec::new(), bytes: 0, earliest: timestamp, latest: timestamp }
+        Self {
+            destination,
+            body,
+            events: Vec::new(),
+            bytes: 0,
+            earliest: timestamp,
+            latest: timestamp,
+        }
     }
 
     fn takes(&self, timestamp: i64, size: usize) -> bool {
@@ -189,7 +232,8 @@ impl OpenBatch {
 
     fn push(&mut self, timestamp: i64, message: &Escaped, suffix: &Escaped, size: usize) {
         let start = self.body.len();
-        write!(self.body, r#"{{"timestamp":{timestamp},"message":""#).expect("a vector takes every write");
+        write!(self.body, r#"{{"timestamp":{timestamp},"message":""#)
+            .expect("a vector takes every write");
         self.body.extend_from_slice(message.bytes());
         self.body.extend_from_slice(suffix.bytes());
         self.body.extend_from_slice(br#""},"#);
@@ -204,12 +248,19 @@ impl OpenBatch {
             let mut sorted = Vec::with_capacity(self.body.len() + 1);
             sorted.extend_from_slice(&self.body[..self.events[0].1.start]);
             self.events.sort_by_key(|(timestamp, _)| *timestamp);
-            self.events.iter().for_each(|(_, place)| sorted.extend_from_slice(&self.body[place.clone()]));
+            self.events
+                .iter()
+                .for_each(|(_, place)| sorted.extend_from_slice(&self.body[place.clone()]));
             self.body = sorted;
         }
         self.body.pop();
         self.body.extend_from_slice(b"]}");
-        Batch { destination: self.destination, body: self.body.into(), events: self.events.len(), bytes: self.bytes }
+        Batch {
+            destination: self.destination,
+            body: self.body.into(),
+            events: self.events.len(),
+            bytes: self.bytes,
+        }
     }
 }
 
@@ -237,13 +288,26 @@ mod tests {
                 );
             }
             let batches = batcher.finish();
-            assert_eq!(batches.iter().map(|batch| batch.events).sum::<usize>(), count);
+            assert_eq!(
+                batches.iter().map(|batch| batch.events).sum::<usize>(),
+                count
+            );
             for events in batches.iter().map(|batch| batch.decode().unwrap()) {
                 let first = events[0].timestamp;
                 let last = events[events.len() - 1].timestamp;
                 assert!(events.len() <= 10_000 && events.is_sorted_by_key(|event| event.timestamp));
-                assert!(events.iter().map(|event| event.message.len() + 26).sum::<usize>() <= 1_048_576);
-                assert!(last - first < 24 * HOUR && first > NOW - 14 * 24 * HOUR && last < NOW + 2 * HOUR);
+                assert!(
+                    events
+                        .iter()
+                        .map(|event| event.message.len() + 26)
+                        .sum::<usize>()
+                        <= 1_048_576
+                );
+                assert!(
+                    last - first < 24 * HOUR
+                        && first > NOW - 14 * 24 * HOUR
+                        && last < NOW + 2 * HOUR
+                );
             }
         }
     }

@@ -40,7 +40,14 @@ impl Checkpoints {
     pub fn open(folder: Option<&Path>, status: Arc<AgentStatus>) -> Self {
         let path = folder.map(|folder| folder.join("checkpoints"));
         let entries = path.as_deref().map(load).unwrap_or_default();
-        let mut checkpoints = Self { path, entries, file: None, appended: 0, failed: None, status };
+        let mut checkpoints = Self {
+            path,
+            entries,
+            file: None,
+            appended: 0,
+            failed: None,
+            status,
+        };
         checkpoints.rewrite();
         checkpoints
     }
@@ -51,7 +58,9 @@ impl Checkpoints {
 
     pub fn get<T: DeserializeOwned>(&self, key: &str) -> Option<T> {
         let parsed = serde_json::from_str::<(String, T)>(self.entries.get(key)?);
-        let warn = |error: &_| tracing::warn!("the checkpoint of {key} is unusable ({error}); reading from the start");
+        let warn = |error: &_| {
+            tracing::warn!("the checkpoint of {key} is unusable ({error}); reading from the start")
+        };
         parsed.inspect_err(warn).ok().map(|(_, position)| position)
     }
 
@@ -65,7 +74,11 @@ impl Checkpoints {
             self.entries.insert(key.to_owned(), entry);
         }
         self.appended += line.len();
-        match self.file.as_mut().map(|file| file.write_all(line.as_bytes())) {
+        match self
+            .file
+            .as_mut()
+            .map(|file| file.write_all(line.as_bytes()))
+        {
             Some(Err(error)) => self.report(&error),
             Some(Ok(())) if self.appended > REWRITE_AFTER_BYTES => self.rewrite(),
             _ => {}
@@ -98,7 +111,10 @@ impl Checkpoints {
         self.failed = Some(Instant::now());
         let path = self.path.as_deref().unwrap_or(Path::new("")).display();
         let outcome = "logs are still shipped, but a restart will send some again";
-        self.status.report_problem(TOPIC, format_args!("cannot write checkpoints to {path}: {error}; {outcome}"));
+        self.status.report_problem(
+            TOPIC,
+            format_args!("cannot write checkpoints to {path}: {error}; {outcome}"),
+        );
     }
 }
 
@@ -123,7 +139,10 @@ fn load(path: &Path) -> BTreeMap<String, String> {
         Ok(bytes) => bytes,
         Err(error) => {
             if error.kind() != io::ErrorKind::NotFound {
-                tracing::warn!("cannot read checkpoints from {}: {error}; {outcome}", path.display());
+                tracing::warn!(
+                    "cannot read checkpoints from {}: {error}; {outcome}",
+                    path.display()
+                );
             }
             return BTreeMap::new();
         }
@@ -131,7 +150,10 @@ fn load(path: &Path) -> BTreeMap<String, String> {
     let text = String::from_utf8_lossy(&bytes);
     let mut lines = text.lines();
     if lines.next() != Some(HEADER) {
-        tracing::warn!("the checkpoint file {} is corrupt or from a later release; {outcome}", path.display());
+        tracing::warn!(
+            "the checkpoint file {} is corrupt or from a later release; {outcome}",
+            path.display()
+        );
         return BTreeMap::new();
     }
     let mut entries = BTreeMap::new();
@@ -150,7 +172,9 @@ fn load(path: &Path) -> BTreeMap<String, String> {
     if let Some(first) = damaged.first() {
         let path = path.display();
         let count = damaged.len();
-        tracing::warn!("the checkpoint file {path} is corrupt at line {first} ({count} in all); {outcome}");
+        tracing::warn!(
+            "the checkpoint file {path} is corrupt at line {first} ({count} in all); {outcome}"
+        );
     }
     entries
 }
@@ -173,7 +197,9 @@ mod tests {
     fn damage_anywhere_never_yields_a_position_that_was_not_stored() {
         let folder = tempfile::tempdir().unwrap();
         let mut checkpoints = Checkpoints::open(Some(folder.path()), Arc::default());
-        [10, 20, 30].iter().for_each(|position| checkpoints.set("a", &(*position).into()));
+        [10, 20, 30]
+            .iter()
+            .for_each(|position| checkpoints.set("a", &(*position).into()));
         drop(checkpoints);
         let path = folder.path().join("checkpoints");
         let whole = fs::read(&path).unwrap();
@@ -183,7 +209,12 @@ mod tests {
             damaged[place] ^= 1;
             fs::write(&path, damaged).unwrap();
             let stored = [r#"["a",10]"#, r#"["a",20]"#, r#"["a",30]"#];
-            assert!(load(&path).values().all(|entry| stored.contains(&entry.as_str())), "byte {place}");
+            assert!(
+                load(&path)
+                    .values()
+                    .all(|entry| stored.contains(&entry.as_str())),
+                "byte {place}"
+            );
         }
     }
 }

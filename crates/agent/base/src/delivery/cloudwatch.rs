@@ -14,8 +14,11 @@ use super::collector::Failure;
 use crate::aws::{self, Service};
 use crate::status::{AgentStatus, DropReason};
 
-pub const SERVICE: Service =
-    Service { name: "logs", target_prefix: "Logs_20140328", endpoint_variable: "AWS_ENDPOINT_URL_CLOUDWATCH_LOGS" };
+pub const SERVICE: Service = Service {
+    name: "logs",
+    target_prefix: "Logs_20140328",
+    endpoint_variable: "AWS_ENDPOINT_URL_CLOUDWATCH_LOGS",
+};
 const SETTINGS_RETRY: Duration = Duration::from_secs(60);
 /// Senders of embedded metrics name their own log groups, so the number that is remembered needs a
 /// bound.
@@ -72,7 +75,12 @@ struct Rejected {
 
 impl CloudWatch {
     pub fn new(client: aws::Client, groups: LogGroups, status: Arc<AgentStatus>) -> Self {
-        Self { client, groups, configured: Mutex::default(), status }
+        Self {
+            client,
+            groups,
+            configured: Mutex::default(),
+            status,
+        }
     }
 
     /// Sends one batch. Its stream is created only when the call finds it missing, because
@@ -82,7 +90,9 @@ impl CloudWatch {
         self.configure(group).await;
         let mut response = self.put(batch).await;
         if response.as_ref().is_err_and(is_missing) {
-            self.create_stream(&batch.destination).await.map_err(|error| failure(&error))?;
+            self.create_stream(&batch.destination)
+                .await
+                .map_err(|error| failure(&error))?;
             self.configure(group).await;
             response = self.put(batch).await;
         }
@@ -91,7 +101,9 @@ impl CloudWatch {
                 self.count(batch, &response);
                 Ok(())
             }
-            Err(error) if matches!(error.code.as_str(), "InvalidParameter" | "Http413") => Err(Failure::Invalid),
+            Err(error) if matches!(error.code.as_str(), "InvalidParameter" | "Http413") => {
+                Err(Failure::Invalid)
+            }
             Err(error) => Err(failure(&error)),
         }
     }
@@ -99,27 +111,51 @@ impl CloudWatch {
     async fn put(&self, batch: &Batch) -> Result<Bytes, aws::Error> {
         let feature = self.groups.features.get(&batch.destination.log_group_name);
         let user_agent = feature.map(|feature| format!("{} ({feature})", aws::USER_AGENT));
-        let format = batch.destination.metrics.then_some(("x-amzn-logs-format", "json/emf"));
-        let headers: Vec<_> =
-            format.into_iter().chain(user_agent.as_deref().map(|text| ("user-agent", text))).collect();
-        let outcome = self.client.call("PutLogEvents", &headers, batch.body.clone()).await;
+        let format = batch
+            .destination
+            .metrics
+            .then_some(("x-amzn-logs-format", "json/emf"));
+        let headers: Vec<_> = format
+            .into_iter()
+            .chain(user_agent.as_deref().map(|text| ("user-agent", text)))
+            .collect();
+        let outcome = self
+            .client
+            .call("PutLogEvents", &headers, batch.body.clone())
+            .await;
         self.record_outcome("PutLogEvents", &batch.destination.log_group_name, outcome)
     }
 
     /// Counts the events that CloudWatch stored, and those that it rejected for their time.
     fn count(&self, batch: &Batch, response: &[u8]) {
-        let rejected = serde_json::from_slice::<PutResponse>(response).unwrap_or_default().rejected_log_events_info;
-        let end = rejected.too_new_log_event_start_index.unwrap_or(batch.events).min(batch.events);
+        let rejected = serde_json::from_slice::<PutResponse>(response)
+            .unwrap_or_default()
+            .rejected_log_events_info;
+        let end = rejected
+            .too_new_log_event_start_index
+            .unwrap_or(batch.events)
+            .min(batch.events);
         let too_old = rejected.too_old_log_event_end_index.unwrap_or(0).min(end);
-        let first = rejected.expired_log_event_end_index.unwrap_or(0).clamp(too_old, end);
+        let first = rejected
+            .expired_log_event_end_index
+            .unwrap_or(0)
+            .clamp(too_old, end);
         for (reason, events, why) in [
             (DropReason::TooOld, too_old, "over 14 days old"),
-            (DropReason::Expired, first - too_old, "older than the group's retention"),
+            (
+                DropReason::Expired,
+                first - too_old,
+                "older than the group's retention",
+            ),
             (DropReason::TooNew, batch.events - end, "over 2 hours ahead"),
         ] {
             if events > 0 {
                 let stream = &batch.destination.log_stream_name;
-                self.status.dropped(reason, events as u64, format_args!("CloudWatch found them {why}, in {stream}"));
+                self.status.dropped(
+                    reason,
+                    events as u64,
+                    format_args!("CloudWatch found them {why}, in {stream}"),
+                );
             }
         }
         self.status.sent_events.inc_by((end - first) as u64);
@@ -142,9 +178,16 @@ impl CloudWatch {
         let group = &destination.log_group_name;
         let settings = self.groups.settings(group);
         // CloudWatch extracts metrics in the standard class alone.
-        let class = if destination.metrics { None } else { settings.class.clone() };
+        let class = if destination.metrics {
+            None
+        } else {
+            settings.class.clone()
+        };
         let mut request = json!({"logGroupName": group});
-        for (key, value) in [("logGroupClass", &class), ("kmsKeyId", &settings.kms_key_id)] {
+        for (key, value) in [
+            ("logGroupClass", &class),
+            ("kmsKeyId", &settings.kms_key_id),
+        ] {
             if let Some(value) = value {
                 request[key] = json!(value);
             }
@@ -153,8 +196,16 @@ impl CloudWatch {
     }
 
     /// Returns whether the group or stream was created, and did not exist already.
-    async fn create(&self, action: &str, group: &str, request: &impl Serialize) -> Result<bool, aws::Error> {
-        match self.call(action, group, json!(request).to_string().into()).await {
+    async fn create(
+        &self,
+        action: &str,
+        group: &str,
+        request: &impl Serialize,
+    ) -> Result<bool, aws::Error> {
+        match self
+            .call(action, group, json!(request).to_string().into())
+            .await
+        {
             Err(error) if error.code == "ResourceAlreadyExists" => Ok(false),
             outcome => outcome.map(|_| true),
         }
@@ -164,21 +215,34 @@ impl CloudWatch {
     /// holds no logs back.
     async fn configure(&self, group: &str) {
         let mut configured = self.configured.lock().await;
-        if configured.get(group).is_some_and(|retry| retry.is_none_or(|at| Instant::now() < at)) {
+        if configured
+            .get(group)
+            .is_some_and(|retry| retry.is_none_or(|at| Instant::now() < at))
+        {
             return;
         }
         let settings = self.groups.settings(group);
         let requests = [
-            settings
-                .kms_key_id
-                .as_ref()
-                .map(|key| ("AssociateKmsKey", json!({"logGroupName": group, "kmsKeyId": key}))),
-            (settings.retention_days)
-                .map(|days| ("PutRetentionPolicy", json!({"logGroupName": group, "retentionInDays": days}))),
+            settings.kms_key_id.as_ref().map(|key| {
+                (
+                    "AssociateKmsKey",
+                    json!({"logGroupName": group, "kmsKeyId": key}),
+                )
+            }),
+            (settings.retention_days).map(|days| {
+                (
+                    "PutRetentionPolicy",
+                    json!({"logGroupName": group, "retentionInDays": days}),
+                )
+            }),
         ];
         let mut retry = None;
         for (action, request) in requests.into_iter().flatten() {
-            if self.call(action, group, request.to_string().into()).await.is_err() {
+            if self
+                .call(action, group, request.to_string().into())
+                .await
+                .is_err()
+            {
                 retry = Some(Instant::now() + SETTINGS_RETRY);
             }
         }
@@ -211,7 +275,10 @@ impl CloudWatch {
                         format_args!("{topic} is denied; allow it in the agent's role: {error}"),
                     );
                 } else {
-                    self.status.report_problem(&topic, format_args!("{topic} failed and will be retried: {error}"));
+                    self.status.report_problem(
+                        &topic,
+                        format_args!("{topic} failed and will be retried: {error}"),
+                    );
                 }
             }
             _ => self.status.resolve_problem(&topic),
@@ -225,7 +292,12 @@ fn is_missing(error: &aws::Error) -> bool {
 }
 
 fn failure(error: &aws::Error) -> Failure {
-    let of_this_group = ["ResourceNotFound", "InvalidParameter", "LimitExceeded", "OperationAborted"];
+    let of_this_group = [
+        "ResourceNotFound",
+        "InvalidParameter",
+        "LimitExceeded",
+        "OperationAborted",
+    ];
     if error.is_denied() || of_this_group.contains(&error.code.as_str()) {
         Failure::Refused
     } else {

@@ -65,7 +65,8 @@ impl Sources {
     }
 
     pub fn add(&mut self, key: String, source: impl Source + 'static, now: Instant) {
-        self.states.insert(key, SourceState::new(Box::new(source), now));
+        self.states
+            .insert(key, SourceState::new(Box::new(source), now));
     }
 }
 
@@ -105,9 +106,17 @@ pub struct Collector {
 
 impl Collector {
     /// Creates a collector. Without a `state` folder, nothing is stored or resumed.
-    pub fn new(state: Option<PathBuf>, limits: DeliveryLimits, status: Arc<AgentStatus>, now: Instant) -> Self {
+    pub fn new(
+        state: Option<PathBuf>,
+        limits: DeliveryLimits,
+        status: Arc<AgentStatus>,
+        now: Instant,
+    ) -> Self {
         let checkpoints = Checkpoints::open(state.as_deref(), status.clone());
-        let mut sources = Sources { states: BTreeMap::new(), checkpoints };
+        let mut sources = Sources {
+            states: BTreeMap::new(),
+            checkpoints,
+        };
         let spool = state.map(|state| Spool::open(&state, limits.spool_bytes, status.clone()));
         if let Some(spool) = &spool {
             sources.add(SPOOL.to_owned(), spool.clone(), now);
@@ -134,7 +143,11 @@ impl Collector {
     /// Returns the batches to deliver, and how long to wait for an outcome before the next step.
     pub fn step(&mut self, now: Instant) -> (Vec<Delivery>, Duration) {
         let status = self.status.clone();
-        let context = SourceContext { now, closing: self.closing, status: &status };
+        let context = SourceContext {
+            now,
+            closing: self.closing,
+            status: &status,
+        };
         self.discover(&context);
         self.poll(&context);
         let mut moved = self.spool_at_risk(&context);
@@ -152,7 +165,9 @@ impl Collector {
     /// left, the source's checkpoint moves.
     pub fn delivered(&mut self, delivery: Delivery, outcome: Result<(), Failure>, now: Instant) {
         let Delivery { key, mut batches } = delivery;
-        let Some(state) = self.sources.states.get_mut(&key) else { return };
+        let Some(state) = self.sources.states.get_mut(&key) else {
+            return;
+        };
         state.in_flight = None;
         match outcome {
             Ok(()) => {
@@ -173,13 +188,24 @@ impl Collector {
             && state.invalid_attempts >= INVALID_ATTEMPTS
             && let Some(batch) = batches.pop_front()
         {
-            let detail = format!("CloudWatch calls their batch for {} invalid", batch.destination.log_stream_name);
-            self.status.dropped(DropReason::Invalid, batch.events as u64, detail);
+            let detail = format!(
+                "CloudWatch calls their batch for {} invalid",
+                batch.destination.log_stream_name
+            );
+            self.status
+                .dropped(DropReason::Invalid, batch.events as u64, detail);
             state.invalid_attempts = 0;
         }
         if batches.is_empty() {
             let status = self.status.clone();
-            self.commit(&key, &SourceContext { now, closing: self.closing, status: &status });
+            self.commit(
+                &key,
+                &SourceContext {
+                    now,
+                    closing: self.closing,
+                    status: &status,
+                },
+            );
         } else {
             state.put_back(batches);
         }
@@ -190,24 +216,39 @@ impl Collector {
     pub fn close(&mut self, now: Instant) {
         self.closing = true;
         self.next_discovery = now;
-        self.sources.states.values_mut().for_each(|state| state.poll_soon(now));
+        self.sources
+            .states
+            .values_mut()
+            .for_each(|state| state.poll_soon(now));
     }
 
     /// Stops waiting for the calls in flight, and spools whatever would otherwise be lost when this
     /// process ends.
     pub fn give_up(&mut self, now: Instant) {
-        for state in self.sources.states.values_mut().filter(|state| state.in_flight.is_some()) {
+        for state in self
+            .sources
+            .states
+            .values_mut()
+            .filter(|state| state.in_flight.is_some())
+        {
             state.in_flight = None;
             state.source.rewind();
         }
         self.outage.fail(now, LONGEST_OUTAGE_PAUSE);
         let status = self.status.clone();
-        while self.spool_at_risk(&SourceContext { now, closing: true, status: &status }) {}
+        while self.spool_at_risk(&SourceContext {
+            now,
+            closing: true,
+            status: &status,
+        }) {}
     }
 
     /// Says whether everything had been acknowledged as of the last step.
     pub fn is_drained(&self) -> bool {
-        self.sources.states.values().all(|state| state.in_flight.is_none() && (state.flushed || !state.has_work()))
+        self.sources
+            .states
+            .values()
+            .all(|state| state.in_flight.is_none() && (state.flushed || !state.has_work()))
     }
 
     fn discover(&mut self, context: &SourceContext) {
@@ -215,18 +256,31 @@ impl Collector {
             return;
         }
         self.next_discovery = context.now + BUSY_POLL;
-        self.discoveries.iter_mut().for_each(|discovery| discovery.discover(&mut self.sources, context));
-        let Sources { states, checkpoints } = &mut self.sources;
+        self.discoveries
+            .iter_mut()
+            .for_each(|discovery| discovery.discover(&mut self.sources, context));
+        let Sources {
+            states,
+            checkpoints,
+        } = &mut self.sources;
         checkpoints.retry_if_failed();
         if self.forget_at.take_if(|at| context.now >= *at).is_some() {
-            let unclaimed: Vec<_> =
-                checkpoints.keys().filter(|key| !states.contains_key(*key)).map(String::from).collect();
-            unclaimed.iter().for_each(|key| checkpoints.set(key, &Value::Null));
+            let unclaimed: Vec<_> = checkpoints
+                .keys()
+                .filter(|key| !states.contains_key(*key))
+                .map(String::from)
+                .collect();
+            unclaimed
+                .iter()
+                .for_each(|key| checkpoints.set(key, &Value::Null));
         }
     }
 
     fn poll(&mut self, context: &SourceContext) {
-        let Sources { states, checkpoints } = &mut self.sources;
+        let Sources {
+            states,
+            checkpoints,
+        } = &mut self.sources;
         states.retain(|key, state| {
             state.poll(key, context);
             let over = state.backlog.ended && state.in_flight.is_none() && !state.has_work();
@@ -239,30 +293,63 @@ impl Collector {
 
     /// Lists the sources that are worth a call, starting with the one that has waited longest.
     fn ready(&self, context: &SourceContext) -> Vec<(String, SourceReadiness)> {
-        let states = self.sources.states.iter().map(|(key, state)| (state.last_turn, key, state.readiness(context)));
-        let mut ready: Vec<_> = states.filter(|(.., readiness)| *readiness != SourceReadiness::No).collect();
+        let states = self
+            .sources
+            .states
+            .iter()
+            .map(|(key, state)| (state.last_turn, key, state.readiness(context)));
+        let mut ready: Vec<_> = states
+            .filter(|(.., readiness)| *readiness != SourceReadiness::No)
+            .collect();
         ready.sort_by_key(|(last_turn, ..)| *last_turn);
-        ready.into_iter().map(|(_, key, readiness)| (key.clone(), readiness)).collect()
+        ready
+            .into_iter()
+            .map(|(_, key, readiness)| (key.clone(), readiness))
+            .collect()
     }
 
     fn may_call(&self, readiness: SourceReadiness, now: Instant) -> bool {
-        let calls = self.sources.states.values().filter(|state| state.in_flight.is_some()).count();
-        let most = if readiness == SourceReadiness::Now && !self.outage.is_failing() { self.limits.calls } else { 1 };
-        calls < most && self.outage.allows(now) && (calls == 0 || self.buffered_bytes() < self.limits.buffer_bytes)
+        let calls = self
+            .sources
+            .states
+            .values()
+            .filter(|state| state.in_flight.is_some())
+            .count();
+        let most = if readiness == SourceReadiness::Now && !self.outage.is_failing() {
+            self.limits.calls
+        } else {
+            1
+        };
+        calls < most
+            && self.outage.allows(now)
+            && (calls == 0 || self.buffered_bytes() < self.limits.buffer_bytes)
     }
 
     fn buffered_bytes(&self) -> usize {
-        self.sources.states.values().map(SourceState::buffered_bytes).sum()
+        self.sources
+            .states
+            .values()
+            .map(SourceState::buffered_bytes)
+            .sum()
     }
 
     /// Reads one source. Returns whether it moved on without a call, as it does when all that it
     /// read was filtered out.
-    fn take_turn(&mut self, key: String, context: &SourceContext, deliveries: &mut Vec<Delivery>) -> bool {
+    fn take_turn(
+        &mut self,
+        key: String,
+        context: &SourceContext,
+        deliveries: &mut Vec<Delivery>,
+    ) -> bool {
         self.turns += 1;
         self.discard_remainders_over_budget();
-        let Some(state) = self.sources.states.get_mut(&key) else { return false };
+        let Some(state) = self.sources.states.get_mut(&key) else {
+            return false;
+        };
         state.last_turn = self.turns;
-        let Some(batches) = state.read(&key, context) else { return false };
+        let Some(batches) = state.read(&key, context) else {
+            return false;
+        };
         if batches.is_empty() {
             self.commit(&key, context);
             return true;
@@ -277,16 +364,31 @@ impl Collector {
     /// Its source is read again, which repeats the part that was delivered but loses nothing.
     fn discard_remainders_over_budget(&mut self) {
         let states = &mut self.sources.states;
-        while states.values().map(|state| size(&state.remainder)).sum::<usize>() > self.limits.buffer_bytes {
-            let Some(state) = states.values_mut().max_by_key(|state| size(&state.remainder)) else { return };
+        while states
+            .values()
+            .map(|state| size(&state.remainder))
+            .sum::<usize>()
+            > self.limits.buffer_bytes
+        {
+            let Some(state) = states
+                .values_mut()
+                .max_by_key(|state| size(&state.remainder))
+            else {
+                return;
+            };
             state.remainder.clear();
             state.source.rewind();
         }
     }
 
     fn commit(&mut self, key: &str, context: &SourceContext) {
-        let Sources { states, checkpoints } = &mut self.sources;
-        let Some(state) = states.get_mut(key) else { return };
+        let Sources {
+            states,
+            checkpoints,
+        } = &mut self.sources;
+        let Some(state) = states.get_mut(key) else {
+            return;
+        };
         if let Some(position) = state.commit(context) {
             checkpoints.set(key, &position);
         }
@@ -296,10 +398,16 @@ impl Collector {
     fn measure(&self, now: Instant) {
         let states = || self.sources.states.values();
         let oldest = states().filter_map(|state| state.behind_since).min();
-        self.status.lag_seconds.set(oldest.map_or(0, |since| (now - since).as_secs() as i64));
-        self.status.lag_bytes.set(states().map(|state| state.backlog.bytes as i64).sum());
+        self.status
+            .lag_seconds
+            .set(oldest.map_or(0, |since| (now - since).as_secs() as i64));
+        self.status
+            .lag_bytes
+            .set(states().map(|state| state.backlog.bytes as i64).sum());
         self.status.buffered_bytes.set(self.buffered_bytes() as i64);
-        self.status.sources.set((states().count() - usize::from(self.spool.is_some())) as i64);
+        self.status
+            .sources
+            .set((states().count() - usize::from(self.spool.is_some())) as i64);
         self.status.record_heartbeat();
     }
 }

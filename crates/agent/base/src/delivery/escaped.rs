@@ -24,7 +24,12 @@ impl Escaped {
     /// it.
     pub fn members(object: &impl Serialize) -> Self {
         let text = serde_json::to_string(object).unwrap_or_default();
-        Self::new(&text.strip_prefix('{').filter(|rest| *rest != "}").map_or("}".to_owned(), |rest| format!(",{rest}")))
+        Self::new(
+            &text
+                .strip_prefix('{')
+                .filter(|rest| *rest != "}")
+                .map_or("}".to_owned(), |rest| format!(",{rest}")),
+        )
     }
 
     #[inline]
@@ -52,9 +57,11 @@ impl Escaped {
     /// Adds `text` to the message.
     pub fn push(&mut self, text: &str) {
         self.size += text.len();
-        copy_with(&mut self.bytes, text, |out, special| match short_escape(special) {
-            Some(letter) => out.extend_from_slice(&[b'\\', letter]),
-            None => out.extend_from_slice(&long_escape(special)),
+        copy_with(&mut self.bytes, text, |out, special| {
+            match short_escape(special) {
+                Some(letter) => out.extend_from_slice(&[b'\\', letter]),
+                None => out.extend_from_slice(&long_escape(special)),
+            }
         });
     }
 
@@ -89,19 +96,21 @@ impl Escaped {
     pub fn push_quoted(&mut self, text: &str) {
         let size = &mut self.size;
         *size += text.len();
-        copy_with(&mut self.bytes, text, |out, special| match short_escape(special) {
-            Some(letter) => {
-                *size += 1;
-                if letter == special {
-                    out.extend_from_slice(&[b'\\', b'\\', b'\\', letter]);
-                } else {
-                    out.extend_from_slice(&[b'\\', b'\\', letter]);
+        copy_with(&mut self.bytes, text, |out, special| {
+            match short_escape(special) {
+                Some(letter) => {
+                    *size += 1;
+                    if letter == special {
+                        out.extend_from_slice(&[b'\\', b'\\', b'\\', letter]);
+                    } else {
+                        out.extend_from_slice(&[b'\\', b'\\', letter]);
+                    }
                 }
-            }
-            None => {
-                *size += 5;
-                out.push(b'\\');
-                out.extend_from_slice(&long_escape(special));
+                None => {
+                    *size += 5;
+                    out.push(b'\\');
+                    out.extend_from_slice(&long_escape(special));
+                }
             }
         });
     }
@@ -109,7 +118,13 @@ impl Escaped {
 
 /// Returns how much `push_quoted` adds to a message's size.
 pub fn quoted_size(text: &str) -> usize {
-    let size = |byte| if is_special(byte) { short_escape(byte).map_or(6, |_| 2) } else { 1 };
+    let size = |byte| {
+        if is_special(byte) {
+            short_escape(byte).map_or(6, |_| 2)
+        } else {
+            1
+        }
+    };
     text.bytes().map(size).sum()
 }
 
@@ -128,7 +143,14 @@ fn short_escape(special: u8) -> Option<u8> {
 }
 
 fn long_escape(control: u8) -> [u8; 6] {
-    [b'\\', b'u', b'0', b'0', b'0' + (control >> 4), b"0123456789abcdef"[usize::from(control & 15)]]
+    [
+        b'\\',
+        b'u',
+        b'0',
+        b'0',
+        b'0' + (control >> 4),
+        b"0123456789abcdef"[usize::from(control & 15)],
+    ]
 }
 
 fn copy_with(out: &mut Vec<u8>, text: &str, mut escape: impl FnMut(&mut Vec<u8>, u8)) {
@@ -145,7 +167,11 @@ fn copy_with(out: &mut Vec<u8>, text: &str, mut escape: impl FnMut(&mut Vec<u8>,
         }
     }
     for &byte in rest {
-        if is_special(byte) { escape(out, byte) } else { out.push(byte) }
+        if is_special(byte) {
+            escape(out, byte)
+        } else {
+            out.push(byte)
+        }
     }
 }
 
@@ -172,12 +198,17 @@ mod tests {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..5000 {
             let highest = ['#', '\u{7f}', '\u{ff}', char::MAX][random.usize(..4)];
-            let text: String = (0..random.usize(..40)).map(|_| random.char(..=highest)).collect();
+            let text: String = (0..random.usize(..40))
+                .map(|_| random.char(..=highest))
+                .collect();
             assert_eq!(unescape(Escaped::new(&text).bytes()), text);
             let mut quoted = Escaped::default();
             quoted.push_quoted(&text);
             let message = unescape(quoted.bytes());
-            assert_eq!((quoted.size(), quoted_size(&text)), (message.len(), message.len()));
+            assert_eq!(
+                (quoted.size(), quoted_size(&text)),
+                (message.len(), message.len())
+            );
             assert_eq!(unescape(message.as_bytes()), text);
         }
     }

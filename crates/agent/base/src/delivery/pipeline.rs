@@ -29,7 +29,12 @@ pub struct Shutdown {
 }
 
 /// Blocks until the last flush is over, and returns whether it was complete.
-pub fn run(mut collector: Collector, sink: &LogSink, runtime: &Handle, shutdown: &Shutdown) -> io::Result<bool> {
+pub fn run(
+    mut collector: Collector,
+    sink: &LogSink,
+    runtime: &Handle,
+    shutdown: &Shutdown,
+) -> io::Result<bool> {
     let (outcomes, finished) = mpsc::channel();
     let mut closed = false;
     let mut stopped_at = None;
@@ -43,7 +48,9 @@ pub fn run(mut collector: Collector, sink: &LogSink, runtime: &Handle, shutdown:
             collector.close(now);
         }
         let (deliveries, wait) = collector.step(now);
-        if closed && collector.is_drained() || stopped_at.is_some_and(|at| now - at >= shutdown.grace) {
+        if closed && collector.is_drained()
+            || stopped_at.is_some_and(|at| now - at >= shutdown.grace)
+        {
             let complete = collector.is_drained();
             collector.give_up(now);
             collector.sources.checkpoints.rewrite();
@@ -60,12 +67,19 @@ pub fn run(mut collector: Collector, sink: &LogSink, runtime: &Handle, shutdown:
                     });
                 }
                 LogSink::Stdout => {
-                    delivery.batches.drain(..).try_for_each(|batch| print(&batch))?;
+                    delivery
+                        .batches
+                        .drain(..)
+                        .try_for_each(|batch| print(&batch))?;
                     let _ = outcomes.send((delivery, Ok(())));
                 }
             }
         }
-        for (delivery, outcome) in finished.recv_timeout(wait).into_iter().chain(finished.try_iter()) {
+        for (delivery, outcome) in finished
+            .recv_timeout(wait)
+            .into_iter()
+            .chain(finished.try_iter())
+        {
             collector.delivered(delivery, outcome, Instant::now());
         }
     }

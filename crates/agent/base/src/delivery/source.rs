@@ -1,6 +1,7 @@
 //! What the collector needs of anything that yields logs.
 //!
-//! A source is its own buffer. It is read from its acknowledged position each time, so a failed call costs no memory.
+//! A source is its own buffer. It is read from its acknowledged position each time, so a failed
+//! call costs no memory.
 
 use std::collections::HashSet;
 use std::fmt::Display;
@@ -55,7 +56,10 @@ pub struct Backlog {
 
 impl Backlog {
     pub fn of(bytes: u64) -> Self {
-        Self { bytes, ..Self::default() }
+        Self {
+            bytes,
+            ..Self::default()
+        }
     }
 }
 
@@ -71,7 +75,10 @@ impl DamagedEntries {
         if self.0.len() >= Self::REMEMBERED {
             self.0.clear();
         }
-        if self.0.insert(xxhash_rust::xxh3::xxh3_64(identity.as_bytes())) {
+        if self
+            .0
+            .insert(xxhash_rust::xxh3::xxh3_64(identity.as_bytes()))
+        {
             status.dropped(DropReason::Unreadable, 1, detail);
         }
     }

@@ -33,8 +33,12 @@ pub struct Retry(Option<(ExponentialBackoff, Instant)>);
 
 impl Retry {
     pub fn fail(&mut self, now: Instant, longest: Duration) {
-        let delays = ExponentialBuilder::new().with_min_delay(Duration::from_millis(100)).with_max_delay(longest);
-        let (delays, at) = self.0.get_or_insert_with(|| (delays.without_max_times().with_jitter().build(), now));
+        let delays = ExponentialBuilder::new()
+            .with_min_delay(Duration::from_millis(100))
+            .with_max_delay(longest);
+        let (delays, at) = self
+            .0
+            .get_or_insert_with(|| (delays.without_max_times().with_jitter().build(), now));
         // Calls that were in flight together fail together, and count as one failure.
         if now >= *at {
             *at = now + delays.next().unwrap_or(longest);
@@ -123,13 +127,29 @@ impl SourceState {
         if self.backlog.bytes > 0 {
             self.last_backlog = now;
         }
-        self.behind_since = if self.backlog.bytes > 0 { self.behind_since.or(Some(now)) } else { None };
-        self.orphaned_since = if self.backlog.orphaned_bytes > 0 { self.orphaned_since.or(Some(now)) } else { None };
-        self.next_poll = now + if now - self.last_backlog < IDLE_AFTER { BUSY_POLL } else { IDLE_POLL };
+        self.behind_since = if self.backlog.bytes > 0 {
+            self.behind_since.or(Some(now))
+        } else {
+            None
+        };
+        self.orphaned_since = if self.backlog.orphaned_bytes > 0 {
+            self.orphaned_since.or(Some(now))
+        } else {
+            None
+        };
+        self.next_poll = now
+            + if now - self.last_backlog < IDLE_AFTER {
+                BUSY_POLL
+            } else {
+                IDLE_POLL
+            };
     }
 
     fn report(&self, key: &str, error: &anyhow::Error, context: &SourceContext) {
-        context.status.report_problem(key, format_args!("cannot read {key}, and will try again: {error:#}"));
+        context.status.report_problem(
+            key,
+            format_args!("cannot read {key}, and will try again: {error:#}"),
+        );
     }
 
     pub fn has_work(&self) -> bool {
@@ -139,7 +159,10 @@ impl SourceState {
     /// Says whether the source is worth a call. One that has sent nothing for a flush interval
     /// sends at once, so that a quiet container's line is not kept waiting.
     pub fn readiness(&self, context: &SourceContext) -> SourceReadiness {
-        let urgent = context.closing || self.more || self.backlog.orphaned_bytes > 0 || context.now >= self.next_flush;
+        let urgent = context.closing
+            || self.more
+            || self.backlog.orphaned_bytes > 0
+            || context.now >= self.next_flush;
         if !self.has_work() || self.flushed || !self.retry.allows(context.now) {
             SourceReadiness::No
         } else if urgent || self.backlog.bytes >= FULL_BATCH_BYTES {
@@ -183,8 +206,14 @@ impl SourceState {
 
     /// Moves the source past its last read, and returns the checkpoint to store.
     pub fn commit(&mut self, context: &SourceContext) -> Option<serde_json::Value> {
-        context.status.filtered_events.inc_by(std::mem::take(&mut self.filtered_events));
-        context.status.restamped_events.inc_by(std::mem::take(&mut self.restamped_events));
+        context
+            .status
+            .filtered_events
+            .inc_by(std::mem::take(&mut self.filtered_events));
+        context
+            .status
+            .restamped_events
+            .inc_by(std::mem::take(&mut self.restamped_events));
         if !self.more {
             self.behind_since = None;
             self.flushed = self.read_while_closing;

@@ -59,26 +59,57 @@ impl Spool {
     pub fn open(state: &Path, limit: u64, status: Arc<AgentStatus>) -> Self {
         let folder = state.join("spool");
         let described = |entry: fs::DirEntry| {
-            let number: u64 = entry.file_name().to_str()?.strip_suffix(".gz")?.parse().ok()?;
+            let number: u64 = entry
+                .file_name()
+                .to_str()?
+                .strip_suffix(".gz")?
+                .parse()
+                .ok()?;
             Some((number, entry.metadata().ok()?.len().next_multiple_of(BLOCK)))
         };
-        let mut files: Vec<_> = fs::read_dir(&folder).into_iter().flatten().flatten().filter_map(described).collect();
+        let mut files: Vec<_> = fs::read_dir(&folder)
+            .into_iter()
+            .flatten()
+            .flatten()
+            .filter_map(described)
+            .collect();
         files.sort_unstable();
         let bytes = files.iter().map(|(_, size)| size).sum();
         let next = files.last().map_or(0, |(number, _)| number.wrapping_add(1));
-        Self { folder, limit, queue: Arc::new(Mutex::new(Queue { files: files.into(), bytes, next })), status }
+        Self {
+            folder,
+            limit,
+            queue: Arc::new(Mutex::new(Queue {
+                files: files.into(),
+                bytes,
+                next,
+            })),
+            status,
+        }
     }
 
     pub fn store(&self, batch: &Batch) -> anyhow::Result<()> {
         let mut queue = lock(&self.queue);
-        let Batch { destination, body, events, bytes } = batch;
+        let Batch {
+            destination,
+            body,
+            events,
+            bytes,
+        } = batch;
         let mut header = Vec::new();
         write_json(
             &mut header,
-            &Header { version: VERSION, destination: destination.clone(), events: *events, bytes: *bytes },
+            &Header {
+                version: VERSION,
+                destination: destination.clone(),
+                events: *events,
+                bytes: *bytes,
+            },
         );
         let mut encoder = GzEncoder::new(Vec::new(), Compression::fast());
-        [&header[..], b"\n", &body[..]].into_iter().try_for_each(|part| encoder.write_all(part))?;
+        [&header[..], b"\n", &body[..]]
+            .into_iter()
+            .try_for_each(|part| encoder.write_all(part))?;
         let packed = encoder.finish()?;
         let number = queue.next;
         let size = (packed.len() as u64).next_multiple_of(BLOCK);
@@ -88,7 +119,8 @@ impl Spool {
             "the spool {folder} has reached its limit of {} MiB",
             self.limit >> 20
         );
-        self.write(number, &packed).with_context(|| format!("cannot write to the spool {folder}"))?;
+        self.write(number, &packed)
+            .with_context(|| format!("cannot write to the spool {folder}"))?;
         queue.files.push_back((number, size));
         queue.bytes += size;
         queue.next = number.wrapping_add(1);
@@ -104,7 +136,11 @@ impl Spool {
         file.sync_data()?;
         fs::rename(draft, self.path(number))?;
         // The new name must reach the disk before the checkpoint that relies on it.
-        if cfg!(unix) { File::open(&self.folder)?.sync_all() } else { Ok(()) }
+        if cfg!(unix) {
+            File::open(&self.folder)?.sync_all()
+        } else {
+            Ok(())
+        }
     }
 
     fn path(&self, number: u64) -> PathBuf {
@@ -118,10 +154,23 @@ pub fn decode(packed: &[u8]) -> anyhow::Result<Batch> {
     let mut line = String::new();
     let mut body = Vec::new();
     reader.read_line(&mut line)?;
-    let Header { version, destination, events, bytes } = serde_json::from_str(&line)?;
-    ensure!(version == VERSION, "it is of format {version}, from a later release");
+    let Header {
+        version,
+        destination,
+        events,
+        bytes,
+    } = serde_json::from_str(&line)?;
+    ensure!(
+        version == VERSION,
+        "it is of format {version}, from a later release"
+    );
     reader.read_to_end(&mut body)?;
-    Ok(Batch { destination, body: body.into(), events, bytes })
+    Ok(Batch {
+        destination,
+        body: body.into(),
+        events,
+        bytes,
+    })
 }
 
 impl Source for Spool {
@@ -133,7 +182,9 @@ impl Source for Spool {
 
     fn read(&mut self, batcher: &mut Batcher, _: &SourceContext) -> anyhow::Result<bool> {
         let queue = lock(&self.queue);
-        let Some(&(number, size)) = queue.files.front() else { return Ok(false) };
+        let Some(&(number, size)) = queue.files.front() else {
+            return Ok(false);
+        };
         let path = self.path(number);
         let packed = match fs::read(&path) {
             Err(error) if error.kind() == io::ErrorKind::NotFound => Vec::new(),
@@ -143,7 +194,10 @@ impl Source for Spool {
             Ok(batch) => batcher.push_batch(batch),
             Err(error) => {
                 self.status.lost_bytes.inc_by(size);
-                tracing::error!("dropped the unreadable spool file {}: {error:#}", path.display());
+                tracing::error!(
+                    "dropped the unreadable spool file {}: {error:#}",
+                    path.display()
+                );
             }
         }
         Ok(queue.files.len() > 1)
@@ -154,7 +208,10 @@ impl Source for Spool {
         let (number, size) = queue.files.pop_front()?;
         queue.bytes -= size;
         if let Err(error) = fs::remove_file(self.path(number)) {
-            self.status.report_problem("spool", format_args!("cannot delete {}: {error}", self.path(number).display()));
+            self.status.report_problem(
+                "spool",
+                format_args!("cannot delete {}: {error}", self.path(number).display()),
+            );
         }
         None
     }

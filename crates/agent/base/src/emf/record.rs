@@ -73,17 +73,36 @@ impl MetricValue {
                 return None;
             }
             let count = number(count)?;
-            Some(json!({"Count": count, "Sum": number(sum)?, "Min": number(min)?, "Max": number(max)?}))
+            Some(
+                json!({"Count": count, "Sum": number(sum)?, "Min": number(min)?, "Max": number(max)?}),
+            )
         };
         match self {
             Self::Number(value) => number(value),
-            Self::Statistics { count, sum, min, max } => statistics(count, sum, min, max),
-            Self::Distribution { mut buckets, sum, min, max } => {
+            Self::Statistics {
+                count,
+                sum,
+                min,
+                max,
+            } => statistics(count, sum, min, max),
+            Self::Distribution {
+                mut buckets,
+                sum,
+                min,
+                max,
+            } => {
                 buckets.retain(|(_, count)| *count > 0.0);
-                let mut object = statistics(buckets.iter().map(|(_, count)| count).sum(), sum, min, max)?;
+                let mut object =
+                    statistics(buckets.iter().map(|(_, count)| count).sum(), sum, min, max)?;
                 let buckets = at_most_100(buckets);
-                object["Values"] = buckets.iter().map(|(value, _)| number(*value)).collect::<Option<_>>()?;
-                object["Counts"] = buckets.iter().map(|(_, count)| number(*count)).collect::<Option<_>>()?;
+                object["Values"] = buckets
+                    .iter()
+                    .map(|(value, _)| number(*value))
+                    .collect::<Option<_>>()?;
+                object["Counts"] = buckets
+                    .iter()
+                    .map(|(_, count)| number(*count))
+                    .collect::<Option<_>>()?;
                 Some(object)
             }
         }
@@ -97,9 +116,18 @@ fn at_most_100(mut buckets: Vec<(f64, f64)>) -> Vec<(f64, f64)> {
     buckets.sort_by(|a, b| a.0.total_cmp(&b.0));
     let merged = |neighbours: &[(f64, f64)]| {
         let count: f64 = neighbours.iter().map(|(_, count)| count).sum();
-        (neighbours.iter().map(|(value, weight)| value * (weight / count)).sum(), count)
+        (
+            neighbours
+                .iter()
+                .map(|(value, weight)| value * (weight / count))
+                .sum(),
+            count,
+        )
     };
-    buckets.chunks(buckets.len().div_ceil(MAX_NUMBERS)).map(merged).collect()
+    buckets
+        .chunks(buckets.len().div_ceil(MAX_NUMBERS))
+        .map(merged)
+        .collect()
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -147,7 +175,10 @@ impl EmfRecord {
     /// Adds a text field, which a metric may use as a dimension. Empty text is left out.
     pub fn text(&mut self, key: &str, value: &str) -> &mut Self {
         if !value.is_empty() {
-            let end = value.char_indices().nth(MAX_VALUE_CHARS).map_or(value.len(), |(at, _)| at);
+            let end = value
+                .char_indices()
+                .nth(MAX_VALUE_CHARS)
+                .map_or(value.len(), |(at, _)| at);
             self.json(key, value[..end].into());
         }
         self
@@ -186,17 +217,35 @@ impl EmfRecord {
         unit: &'static str,
         sets: &[Set],
     ) -> &mut Self {
-        let metric = Metric { name: name.to_owned(), unit, storage_resolution: self.high_resolution.then_some(1) };
-        let is_same = |own: &Vec<String>, set: &Set| own.iter().eq(set.as_ref().iter().map(Key::as_ref));
+        let metric = Metric {
+            name: name.to_owned(),
+            unit,
+            storage_resolution: self.high_resolution.then_some(1),
+        };
+        let is_same =
+            |own: &Vec<String>, set: &Set| own.iter().eq(set.as_ref().iter().map(Key::as_ref));
         let found = self.declarations.iter_mut().find(|declaration| {
-            declaration.sets.len() == sets.len() && declaration.sets.iter().zip(sets).all(|(a, b)| is_same(a, b))
+            declaration.sets.len() == sets.len()
+                && declaration
+                    .sets
+                    .iter()
+                    .zip(sets)
+                    .all(|(a, b)| is_same(a, b))
         });
         match found {
             Some(declaration) if declaration.metrics.iter().any(|known| known.name == name) => {}
             Some(declaration) => declaration.metrics.push(metric),
             None => {
-                let owned = |set: &Set| set.as_ref().iter().map(|key| key.as_ref().to_owned()).collect();
-                self.declarations.push(Declaration { sets: sets.iter().map(owned).collect(), metrics: vec![metric] });
+                let owned = |set: &Set| {
+                    set.as_ref()
+                        .iter()
+                        .map(|key| key.as_ref().to_owned())
+                        .collect()
+                };
+                self.declarations.push(Declaration {
+                    sets: sets.iter().map(owned).collect(),
+                    metrics: vec![metric],
+                });
             }
         }
         self
@@ -220,19 +269,31 @@ impl EmfRecord {
         let taken = self.format == EmfFormat::Insights && matches!(name, "Timestamp" | "Version");
         is_name(name)
             && !taken
-            && self.fields.get(name).is_some_and(|value| value.is_number() || value.get("Count").is_some())
+            && self
+                .fields
+                .get(name)
+                .is_some_and(|value| value.is_number() || value.get("Count").is_some())
     }
 
     /// Returns the dimension sets that the record has every key of and that the filter allows. Keys
     /// are sorted, and no set repeats.
-    fn usable_sets<'a>(&self, declaration: &'a Declaration, filter: &MetricFilter) -> Vec<Vec<&'a str>> {
-        let has_text = |key: &str| self.get_text(key).is_some_and(|text| !text.trim().is_empty());
+    fn usable_sets<'a>(
+        &self,
+        declaration: &'a Declaration,
+        filter: &MetricFilter,
+    ) -> Vec<Vec<&'a str>> {
+        let has_text = |key: &str| {
+            self.get_text(key)
+                .is_some_and(|text| !text.trim().is_empty())
+        };
         let mut sets = Vec::new();
         for set in &declaration.sets {
             let mut keys: Vec<_> = set.iter().map(String::as_str).collect();
             keys.sort_unstable();
             keys.dedup();
-            let usable = keys.iter().all(|key| is_name(key) && has_text(key) && filter.has_dimension(key));
+            let usable = keys
+                .iter()
+                .all(|key| is_name(key) && has_text(key) && filter.has_dimension(key));
             if usable && keys.len() <= MAX_KEYS && !sets.contains(&keys) {
                 sets.push(keys);
             }
@@ -243,29 +304,42 @@ impl EmfRecord {
     /// Renders the log event, unless `filter` leaves out the record's namespace or every metric in
     /// it.
     pub fn encode(mut self, filter: &MetricFilter) -> Option<String> {
-        if !NAMESPACE_KEYS.iter().find_map(|key| self.get_text(key)).is_none_or(|name| filter.has_namespace(name)) {
+        if !NAMESPACE_KEYS
+            .iter()
+            .find_map(|key| self.get_text(key))
+            .is_none_or(|name| filter.has_namespace(name))
+        {
             return None;
         }
         let mut directives = Vec::new();
         let mut declared = false;
         for declaration in &self.declarations {
-            let metrics = declaration.metrics.iter().filter(|metric| self.has_reading(&metric.name));
-            let metrics = metrics.inspect(|_| declared = true).filter(|metric| filter.has_metric(&metric.name));
+            let metrics = declaration
+                .metrics
+                .iter()
+                .filter(|metric| self.has_reading(&metric.name));
+            let metrics = metrics
+                .inspect(|_| declared = true)
+                .filter(|metric| filter.has_metric(&metric.name));
             let metrics: Vec<_> = metrics.collect();
             let sets = self.usable_sets(declaration, filter);
             if sets.is_empty() {
                 continue;
             }
             for metrics in metrics.chunks(MAX_METRICS) {
-                directives.push(json!({"Namespace": self.namespace, "Dimensions": sets, "Metrics": metrics}));
+                directives.push(
+                    json!({"Namespace": self.namespace, "Dimensions": sets, "Metrics": metrics}),
+                );
             }
         }
         let millis = self.millis;
-        self.fields.retain(|key, _| !RESERVED.contains(&key.as_str()));
+        self.fields
+            .retain(|key, _| !RESERVED.contains(&key.as_str()));
         match self.format {
             // The console queries these logs, whether or not metrics come of them.
             EmfFormat::Insights => {
-                self.text("Timestamp", &millis.to_string()).text("Version", "0");
+                self.text("Timestamp", &millis.to_string())
+                    .text("Version", "0");
                 if !directives.is_empty() {
                     self.json("CloudWatchMetrics", directives.into());
                 }
@@ -273,7 +347,10 @@ impl EmfRecord {
             EmfFormat::Standard if directives.is_empty() && declared => return None,
             EmfFormat::Standard if directives.is_empty() => {}
             EmfFormat::Standard => {
-                self.json("_aws", json!({"Timestamp": millis, "CloudWatchMetrics": directives}));
+                self.json(
+                    "_aws",
+                    json!({"Timestamp": millis, "CloudWatchMetrics": directives}),
+                );
             }
         }
         serde_json::to_string(&self.fields).ok()

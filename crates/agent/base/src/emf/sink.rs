@@ -55,29 +55,57 @@ pub struct MetricSinks {
 
 impl MetricSinks {
     pub fn new(filter: MetricFilter, status: Arc<AgentStatus>) -> Self {
-        Self { sinks: Arc::default(), filter: Arc::new(filter), status }
+        Self {
+            sinks: Arc::default(),
+            filter: Arc::new(filter),
+            status,
+        }
     }
 
     /// Returns the sink called `name`, and creates it on first use. Each has its own limit and its
     /// own retries.
     pub fn sink(&self, name: &'static str, limit_bytes: usize) -> MetricSink {
         let mut sinks = lock(&self.sinks);
-        let found = sinks.iter().find(|sink| sink.name == name && sink.group.is_none()).cloned();
+        let found = sinks
+            .iter()
+            .find(|sink| sink.name == name && sink.group.is_none())
+            .cloned();
         found.unwrap_or_else(|| {
             let filter = self.filter.clone();
             let status = self.status.clone();
-            sinks.push_mut(MetricSink { name, group: None, limit_bytes, queue: Arc::default(), filter, status }).clone()
+            sinks
+                .push_mut(MetricSink {
+                    name,
+                    group: None,
+                    limit_bytes,
+                    queue: Arc::default(),
+                    filter,
+                    status,
+                })
+                .clone()
         })
     }
 
     /// Creates a sink for a log group that a sender named. IAM may deny that group for ever, so its
     /// records are never spooled.
-    pub fn sink_for_group(&self, name: &'static str, group: &str, limit_bytes: usize) -> MetricSink {
+    pub fn sink_for_group(
+        &self,
+        name: &'static str,
+        group: &str,
+        limit_bytes: usize,
+    ) -> MetricSink {
         let group = Some(group.into());
         let filter = self.filter.clone();
         let status = self.status.clone();
         lock(&self.sinks)
-            .push_mut(MetricSink { name, group, limit_bytes, queue: Arc::default(), filter, status })
+            .push_mut(MetricSink {
+                name,
+                group,
+                limit_bytes,
+                queue: Arc::default(),
+                filter,
+                status,
+            })
             .clone()
     }
 }
@@ -87,9 +115,18 @@ impl Discovery for MetricSinks {
         let mut sinks = lock(&self.sinks);
         sinks.retain(|sink| !lock(&sink.queue).closed);
         for sink in sinks.iter() {
-            let key = sink.group.as_ref().map_or(sink.name.to_owned(), |group| format!("{} for {group}", sink.name));
+            let key = sink.group.as_ref().map_or(sink.name.to_owned(), |group| {
+                format!("{} for {group}", sink.name)
+            });
             if !sources.has(&key) {
-                sources.add(key, SinkSource { sink: sink.clone(), taken: 0 }, context.now);
+                sources.add(
+                    key,
+                    SinkSource {
+                        sink: sink.clone(),
+                        taken: 0,
+                    },
+                    context.now,
+                );
             }
         }
     }
@@ -111,7 +148,8 @@ impl MetricSink {
         &self.filter
     }
 
-    /// Filters and queues a record. It never waits: with no room, the record is counted and dropped.
+    /// Filters and queues a record. It never waits: with no room, the record is counted and
+    /// dropped.
     pub fn send(&self, destination: &Arc<Destination>, record: EmfRecord) {
         let millis = record.millis;
         match record.encode(&self.filter) {
@@ -131,7 +169,11 @@ impl MetricSink {
                 "a record is over CloudWatch's limit of 1 MB",
             );
         }
-        let event = QueuedEvent { destination: destination.clone(), millis, message: message.into() };
+        let event = QueuedEvent {
+            destination: destination.clone(),
+            millis,
+            message: message.into(),
+        };
         let mut queue = lock(&self.queue);
         if queue.bytes >= self.limit_bytes {
             return self.status.dropped_often(
@@ -183,7 +225,12 @@ impl Source for SinkSource {
     fn poll(&mut self, _: &SourceContext) -> anyhow::Result<Backlog> {
         let queue = lock(&self.sink.queue);
         let at_risk = self.sink.group.is_none() && queue.bytes > self.sink.limit_bytes / 4;
-        Ok(Backlog { at_risk, expendable: true, ended: queue.closed, ..Backlog::of(queue.bytes as u64) })
+        Ok(Backlog {
+            at_risk,
+            expendable: true,
+            ended: queue.closed,
+            ..Backlog::of(queue.bytes as u64)
+        })
     }
 
     fn read(&mut self, batcher: &mut Batcher, _: &SourceContext) -> anyhow::Result<bool> {
@@ -202,7 +249,12 @@ impl Source for SinkSource {
             }
             message.clear();
             message.push(&event.message);
-            batcher.push(&event.destination, event.millis, &message, &Escaped::default());
+            batcher.push(
+                &event.destination,
+                event.millis,
+                &message,
+                &Escaped::default(),
+            );
             self.taken += 1;
         }
         Ok(self.taken < queue.events.len())

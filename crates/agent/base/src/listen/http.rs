@@ -44,14 +44,25 @@ pub struct BodyReader {
 
 impl BodyReader {
     pub fn new(rate_limiter: Arc<RateLimiter>) -> Self {
-        Self { memory: Semaphore::new(2 * rate_limiter.limits.max_bytes), rate_limiter }
+        Self {
+            memory: Semaphore::new(2 * rate_limiter.limits.max_bytes),
+            rate_limiter,
+        }
     }
 
     /// Reads a body, which counts against the listener's memory until the permit is dropped. It
     /// counts a refusal too, so the caller must not.
-    pub async fn read(&self, headers: &HeaderMap, body: Body) -> Result<(Bytes, Option<SemaphorePermit<'_>>), Refusal> {
-        let stated = headers.get(header::CONTENT_LENGTH).and_then(|length| length.to_str().ok()?.parse().ok());
-        stated.map(|length| self.rate_limiter.admit(length)).transpose()?;
+    pub async fn read(
+        &self,
+        headers: &HeaderMap,
+        body: Body,
+    ) -> Result<(Bytes, Option<SemaphorePermit<'_>>), Refusal> {
+        let stated = headers
+            .get(header::CONTENT_LENGTH)
+            .and_then(|length| length.to_str().ok()?.parse().ok());
+        stated
+            .map(|length| self.rate_limiter.admit(length))
+            .transpose()?;
         let mut chunks = body.into_data_stream();
         let mut bytes = Vec::new();
         let mut held = None::<SemaphorePermit>;
@@ -60,8 +71,15 @@ impl BodyReader {
                 && let Some(chunk) = chunks.next().await
             {
                 let chunk = chunk.map_err(|_| (Refusal::Malformed, "the body breaks off"))?;
-                let permit = self.memory.try_acquire_many(u32::try_from(chunk.len()).unwrap_or(u32::MAX));
-                let permit = permit.map_err(|_| (Refusal::Overloaded, "too many requests are being read at once"))?;
+                let permit = self
+                    .memory
+                    .try_acquire_many(u32::try_from(chunk.len()).unwrap_or(u32::MAX));
+                let permit = permit.map_err(|_| {
+                    (
+                        Refusal::Overloaded,
+                        "too many requests are being read at once",
+                    )
+                })?;
                 match &mut held {
                     Some(held) => held.merge(permit),
                     None => held = Some(permit),
@@ -70,7 +88,9 @@ impl BodyReader {
             }
             Ok(())
         };
-        let outcome = timeout(READ_TIMEOUT, reading).await.unwrap_or(Err((Refusal::Malformed, "the body is too slow")));
+        let outcome = timeout(READ_TIMEOUT, reading)
+            .await
+            .unwrap_or(Err((Refusal::Malformed, "the body is too slow")));
         outcome.map_err(|(refusal, detail)| self.rate_limiter.refuse(refusal, detail))?;
         if stated.is_none() {
             self.rate_limiter.admit(bytes.len())?;
@@ -82,8 +102,12 @@ impl BodyReader {
 /// Turns a refusal into the HTTP status that tells an OTLP client whether to try again.
 pub fn refusal_response(refusal: Refusal) -> Response {
     let status = match refusal {
-        Refusal::Oversized => return (StatusCode::PAYLOAD_TOO_LARGE, refusal.name()).into_response(),
-        Refusal::Malformed | Refusal::Series => return (StatusCode::BAD_REQUEST, refusal.name()).into_response(),
+        Refusal::Oversized => {
+            return (StatusCode::PAYLOAD_TOO_LARGE, refusal.name()).into_response();
+        }
+        Refusal::Malformed | Refusal::Series => {
+            return (StatusCode::BAD_REQUEST, refusal.name()).into_response();
+        }
         Refusal::Rate => StatusCode::TOO_MANY_REQUESTS,
         Refusal::Connections | Refusal::Overloaded => StatusCode::SERVICE_UNAVAILABLE,
     };
@@ -100,9 +124,12 @@ impl<S> Accept<TcpStream, S> for ConnectionLimiter {
     type Future = Ready<io::Result<(TcpStream, Self::Service)>>;
 
     fn accept(&self, stream: TcpStream, service: S) -> Self::Future {
-        let Some(permit) = self.0.connection() else { return ready(Err(io::ErrorKind::ConnectionRefused.into())) };
+        let Some(permit) = self.0.connection() else {
+            return ready(Err(io::ErrorKind::ConnectionRefused.into()));
+        };
         let _ = stream.set_nodelay(true);
-        let _ = socket2::SockRef::from(&stream).set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE));
+        let _ = socket2::SockRef::from(&stream)
+            .set_tcp_keepalive(&socket2::TcpKeepalive::new().with_time(KEEPALIVE));
         ready(Ok((stream, Extension(Arc::new(permit)).layer(service))))
     }
 }
@@ -116,8 +143,14 @@ pub async fn serve(
 ) -> anyhow::Result<()> {
     let handle = axum_server::Handle::<SocketAddr>::new();
     let server = axum_server::Server::from_listener(tcp(address).await?).handle(handle.clone());
-    let mut server = server.first_request_timeout(IDLE_TIMEOUT).acceptor(ConnectionLimiter(rate_limiter));
-    server.http_builder().http1().max_buf_size(BUFFER_BYTES as usize).header_read_timeout(IDLE_TIMEOUT);
+    let mut server = server
+        .first_request_timeout(IDLE_TIMEOUT)
+        .acceptor(ConnectionLimiter(rate_limiter));
+    server
+        .http_builder()
+        .http1()
+        .max_buf_size(BUFFER_BYTES as usize)
+        .header_read_timeout(IDLE_TIMEOUT);
     (server.http_builder().http2())
         .initial_connection_window_size(HTTP2_WINDOW_BYTES)
         .max_concurrent_streams(HTTP2_STREAMS)

@@ -6,7 +6,8 @@ use prometheus_client::registry::Registry;
 
 use super::AgentStatus;
 
-/// Why log events will never be stored. It is the `reason` label of `joiner_agent_logs_dropped_events_total`.
+/// Why log events will never be stored. It is the `reason` label of
+/// `joiner_agent_logs_dropped_events_total`.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum DropReason {
     /// Their file was deleted, and neither the spool nor the allowance for deleted files had room.
@@ -81,21 +82,65 @@ impl AgentStatus {
     pub(super) fn registry(&self) -> Registry {
         let mut registry = Registry::with_prefix("joiner_agent");
         for (name, help, counter) in [
-            ("logs_sent_events", "Events that CloudWatch has stored", &self.sent_events),
-            ("logs_sent_bytes", "Bytes in acknowledged calls, as CloudWatch counts them", &self.sent_bytes),
-            ("logs_filtered_events", "Events left out by a filter", &self.filtered_events),
-            ("logs_restamped_events", "Events whose time was moved into CloudWatch's range", &self.restamped_events),
-            ("logs_lost_bytes", "Bytes truncated or deleted before they could be read", &self.lost_bytes),
-            ("task_failures", "Tasks of metrics and traces that failed", &self.task_failures),
+            (
+                "logs_sent_events",
+                "Events that CloudWatch has stored",
+                &self.sent_events,
+            ),
+            (
+                "logs_sent_bytes",
+                "Bytes in acknowledged calls, as CloudWatch counts them",
+                &self.sent_bytes,
+            ),
+            (
+                "logs_filtered_events",
+                "Events left out by a filter",
+                &self.filtered_events,
+            ),
+            (
+                "logs_restamped_events",
+                "Events whose time was moved into CloudWatch's range",
+                &self.restamped_events,
+            ),
+            (
+                "logs_lost_bytes",
+                "Bytes truncated or deleted before they could be read",
+                &self.lost_bytes,
+            ),
+            (
+                "task_failures",
+                "Tasks of metrics and traces that failed",
+                &self.task_failures,
+            ),
         ] {
             registry.register(name, help, counter.clone());
         }
         for (name, help, gauge) in [
-            ("logs_lag_bytes", "Bytes of logs not yet acknowledged", &self.lag_bytes),
-            ("logs_lag_seconds", "The longest time that any source has been behind", &self.lag_seconds),
-            ("logs_buffered_bytes", "Memory held by unacknowledged batches", &self.buffered_bytes),
-            ("logs_spool_bytes", "Size of the disk spool", &self.spool_bytes),
-            ("logs_sources", "Containers, file sets, journals and channels being read", &self.sources),
+            (
+                "logs_lag_bytes",
+                "Bytes of logs not yet acknowledged",
+                &self.lag_bytes,
+            ),
+            (
+                "logs_lag_seconds",
+                "The longest time that any source has been behind",
+                &self.lag_seconds,
+            ),
+            (
+                "logs_buffered_bytes",
+                "Memory held by unacknowledged batches",
+                &self.buffered_bytes,
+            ),
+            (
+                "logs_spool_bytes",
+                "Size of the disk spool",
+                &self.spool_bytes,
+            ),
+            (
+                "logs_sources",
+                "Containers, file sets, journals and channels being read",
+                &self.sources,
+            ),
         ] {
             registry.register(name, help, gauge.clone());
         }
@@ -105,8 +150,16 @@ impl AgentStatus {
              overwritten or unreadable; for records of metrics, queue_full or too_large",
             self.dropped_events.clone(),
         );
-        registry.register("aws_errors", "AWS calls that failed", self.aws_errors.clone());
-        registry.register("aws_denied", "AWS calls that IAM denied", self.aws_denied.clone());
+        registry.register(
+            "aws_errors",
+            "AWS calls that failed",
+            self.aws_errors.clone(),
+        );
+        registry.register(
+            "aws_denied",
+            "AWS calls that IAM denied",
+            self.aws_denied.clone(),
+        );
         registry.register(
             "packets_received",
             "Datagrams, lines and requests that reached a listener",
@@ -114,13 +167,17 @@ impl AgentStatus {
         );
         registry.register(
             "packets_dropped",
-            "Input that a listener turned away: malformed, oversized, rate, connections, series or \
-             overloaded",
+            "Input that a listener turned away: malformed, oversized, rate, connections, series \
+             or overloaded",
             self.packets_dropped.clone(),
         );
         let stale = Gauge::<i64>::default();
         stale.set(self.stale().len() as i64);
-        registry.register("stale_sources", "Sources of metrics or traces whose data is overdue", stale);
+        registry.register(
+            "stale_sources",
+            "Sources of metrics or traces whose data is overdue",
+            stale,
+        );
         registry
     }
 }

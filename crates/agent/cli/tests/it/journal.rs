@@ -14,12 +14,20 @@ const SECOND: &[u8] = include_bytes!("../journals/second.journal.gz");
 fn install(node: &Node, name: &str, packed: &[u8]) {
     let mut bytes = Vec::new();
     GzDecoder::new(packed).read_to_end(&mut bytes).unwrap();
-    append(&node.path(&format!("var/log/journal/{}/{name}", "a".repeat(32))), bytes);
+    append(
+        &node.path(&format!("var/log/journal/{}/{name}", "a".repeat(32))),
+        bytes,
+    );
 }
 
 fn messages(rig: &mut Rig) -> Vec<String> {
     let message = |(stream, record): &(String, String)| {
-        format!("{stream} {:.20}", serde_json::from_str::<Value>(record).unwrap()["message"].as_str().unwrap())
+        format!(
+            "{stream} {:.20}",
+            serde_json::from_str::<Value>(record).unwrap()["message"]
+                .as_str()
+                .unwrap()
+        )
     };
     let mut messages: Vec<_> = rig.run(80, Ok(())).iter().map(message).collect();
     messages.sort();
@@ -44,7 +52,13 @@ fn entries_go_to_their_streams_once_across_restarts_a_clock_step_and_a_reboot() 
     let mut rig = Rig::start(&node, limits());
     assert_eq!(messages(&mut rig), [""; 0]);
     install(&node, "system.journal", SECOND);
-    assert_eq!(messages(&mut rig), ["n.host.messages after a reboot", "n.host.messages clock set back"]);
+    assert_eq!(
+        messages(&mut rig),
+        [
+            "n.host.messages after a reboot",
+            "n.host.messages clock set back"
+        ]
+    );
 }
 
 #[test]
@@ -52,9 +66,14 @@ fn records_have_fluent_bits_keys_and_units_can_be_configured() {
     let node = Node::new();
     install(&node, "system.journal", FIRST);
     let entry = json!({"units": ["sshd"], "log_group_name": "ssh"});
-    let printed = node.dry_run(&json!({"logs": {"logs_collected": {"journald": {"collect_list": [entry]}}}}));
+    let printed =
+        node.dry_run(&json!({"logs": {"logs_collected": {"journald": {"collect_list": [entry]}}}}));
     let records = |stream: &str| {
-        printed.iter().filter(|event| event.stream == stream).map(|event| event.record()).collect::<Vec<_>>()
+        printed
+            .iter()
+            .filter(|event| event.stream == stream)
+            .map(|event| event.record())
+            .collect::<Vec<_>>()
     };
     let wanted = json!({"hostname": "ip-1", "systemd_unit": "kubelet.service", "message": "kubelet started",
         "az": "us-east-1a", "ec2_instance_id": "i-1"});
@@ -62,5 +81,11 @@ fn records_have_fluent_bits_keys_and_units_can_be_configured() {
     let wanted = json!({"host": "ip-1", "ident": "sshd", "pid": "7", "message": "session opened",
         "az": "us-east-1a", "ec2_instance_id": "i-1"});
     assert_eq!(records("n.host.secure"), [wanted]);
-    assert_eq!(records("i-1").iter().map(|record| &record["message"]).collect::<Vec<_>>(), ["session opened"]);
+    assert_eq!(
+        records("i-1")
+            .iter()
+            .map(|record| &record["message"])
+            .collect::<Vec<_>>(),
+        ["session opened"]
+    );
 }

@@ -31,9 +31,19 @@ fn records_gain_their_pods_details_and_the_region_comes_from_the_node() {
     let run_pod = |name: &str, labels: Value| {
         plane.apply(&pod(name, &labels).to_string());
         let patch = json!({"status": status()}).to_string();
-        plane.kubectl(&["patch", "pod", name, "--subresource=status", "--type=merge", "--patch", &patch]);
+        plane.kubectl(&[
+            "patch",
+            "pod",
+            name,
+            "--subresource=status",
+            "--type=merge",
+            "--patch",
+            &patch,
+        ]);
         let uid = plane.kubectl(&["get", "pod", name, "--output=jsonpath={.metadata.uid}"]);
-        site.node.container_of("default", name, &uid).write(&format!("from {name}"));
+        site.node
+            .container_of("default", name, &uid)
+            .write(&format!("from {name}"));
         uid
     };
     run_pod("secret", json!({"private": "yes"}));
@@ -42,7 +52,12 @@ fn records_gain_their_pods_details_and_the_region_comes_from_the_node() {
         .node
         .config(&json!({"joiner": {"logs": {"containers": {"exclude_labels": {"private": "*"}, "add_labels": true}}}}));
     let mut command = site.command(&["--config", config.to_str().unwrap()]);
-    let mut agent = site.spawn(command.env_remove("AWS_REGION").arg("--kubeconfig").arg(kubeconfig));
+    let mut agent = site.spawn(
+        command
+            .env_remove("AWS_REGION")
+            .arg("--kubeconfig")
+            .arg(kubeconfig),
+    );
     site.wait_for("from aws-node-1");
     run_pod("later", json!({}));
     site.wait_for("from later");
@@ -54,7 +69,10 @@ fn records_gain_their_pods_details_and_the_region_comes_from_the_node() {
         "container_name": "app", "docker_id": "c0ffee", "container_hash": "web@sha256:ab", "container_image": "web:1",
         "labels": {"app": "cni"}});
     assert_eq!(records[1]["kubernetes"], wanted);
-    assert_eq!((&records[1]["az"], &records[1]["ec2_instance_id"]), (&json!("eu-west-3b"), &json!("i-0abc")));
+    assert_eq!(
+        (&records[1]["az"], &records[1]["ec2_instance_id"]),
+        (&json!("eu-west-3b"), &json!("i-0abc"))
+    );
     assert_eq!(records[0]["kubernetes"]["container_image"], "web:1");
     assert_eq!(site.cloudwatch.service().region, "eu-west-3");
 }
@@ -69,14 +87,24 @@ fn a_kubelet_that_fails_at_first_is_asked_again() {
     web["status"] = status();
     std::thread::spawn(move || {
         for mut connection in kubelet.incoming().flatten().skip(1) {
-            let request: Vec<_> =
-                BufReader::new(&connection).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+            let request: Vec<_> = BufReader::new(&connection)
+                .lines()
+                .map_while(Result::ok)
+                .take_while(|line| !line.is_empty())
+                .collect();
             assert_eq!(request[0], "GET /pods HTTP/1.1");
-            write!(connection, "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{}", json!({"items": [web]})).unwrap();
+            write!(
+                connection,
+                "HTTP/1.1 200 OK\r\nConnection: close\r\n\r\n{}",
+                json!({"items": [web]})
+            )
+            .unwrap();
         }
     });
     site.node.container("default", "web").write("hello");
-    let config = site.node.config(&json!({"joiner": {"logs": {"containers": {"include_labels": {"ship": "yes"}}}}}));
+    let config = site
+        .node
+        .config(&json!({"joiner": {"logs": {"containers": {"include_labels": {"ship": "yes"}}}}}));
     let agent = site.start(&["--kubelet-url", &url, "--config", config.to_str().unwrap()]);
     site.wait_for("hello");
     assert_eq!(site.records()[0]["kubernetes"]["pod_ip"], "10.0.0.7");
@@ -94,8 +122,20 @@ fn events_and_their_updates_are_shipped_once_by_two_agents_that_come_and_go() {
     // Each has a state folder of its own, as pods on different nodes do.
     let start = |folder: &Node| {
         let mut command = crate::node::agent();
-        command.args(["run", "--only", "cluster", "--cluster-name", "c", "--kubeconfig"]).arg(&kubeconfig);
-        command.arg("--state-dir").arg(folder.root()).envs(joiner_testbed::aws_variables(&site.cloudwatch.endpoint()));
+        command
+            .args([
+                "run",
+                "--only",
+                "cluster",
+                "--cluster-name",
+                "c",
+                "--kubeconfig",
+            ])
+            .arg(&kubeconfig);
+        command
+            .arg("--state-dir")
+            .arg(folder.root())
+            .envs(joiner_testbed::aws_variables(&site.cloudwatch.endpoint()));
         site.spawn(&mut command)
     };
     let report = |name: &str, count: u32| {
@@ -121,7 +161,11 @@ fn events_and_their_updates_are_shipped_once_by_two_agents_that_come_and_go() {
     third.terminate();
 
     let records = site.records();
-    let messages = records.iter().filter_map(|record| record["log_processed"]["message"].as_str());
-    let own: Vec<_> = messages.filter_map(|message| message.strip_prefix("seen ")).collect();
+    let messages = records
+        .iter()
+        .filter_map(|record| record["log_processed"]["message"].as_str());
+    let own: Vec<_> = messages
+        .filter_map(|message| message.strip_prefix("seen "))
+        .collect();
     assert_eq!(own, ["before 1", "before 2", "handover 1", "unwatched 1"]);
 }

@@ -20,10 +20,14 @@ fn every_command_has_examples_that_parse() {
 
 #[test]
 fn the_page_of_flags_is_fresh() {
-    let head = "`joiner-agent COMMAND --help` has examples. On Windows, `run` also takes `--windows-service`, and the\n\
-        folders are `C:\\` and `C:\\ProgramData\\joiner-agent` by default.";
+    let head = "`joiner-agent COMMAND --help` has examples. On Windows, `run` also takes \
+                `--windows-service`, and the\nfolders are `C:\\` and \
+                `C:\\ProgramData\\joiner-agent` by default.";
     let flags = manual::flags_reference(&Cli::command());
-    manual::assert_fresh("agent-flags.md", &format!("# The flags of `joiner-agent`\n\n{NOTICE}\n\n{head}\n{flags}"));
+    manual::assert_fresh(
+        "agent-flags.md",
+        &format!("# The flags of `joiner-agent`\n\n{NOTICE}\n\n{head}\n{flags}"),
+    );
 }
 
 #[test]
@@ -32,8 +36,15 @@ fn bash_completes_a_flag() {
         COMP_WORDS=(joiner-agent run --spo) COMP_CWORD=2
         "$(complete -p joiner-agent | grep -oP -- '-F \K\S+')" joiner-agent --spo run
         echo "${COMPREPLY[@]}""#;
-    let output = Command::new("bash").args(["-c", script, env!("CARGO_BIN_EXE_joiner-agent")]).output().unwrap();
-    assert_eq!(String::from_utf8_lossy(&output.stdout), "--spool-mib\n", "{output:?}");
+    let output = Command::new("bash")
+        .args(["-c", script, env!("CARGO_BIN_EXE_joiner-agent")])
+        .output()
+        .unwrap();
+    assert_eq!(
+        String::from_utf8_lossy(&output.stdout),
+        "--spool-mib\n",
+        "{output:?}"
+    );
 }
 
 /// `/metrics`, once each metric with labels has a series. Until then such a metric is not served.
@@ -55,16 +66,28 @@ fn the_page_of_metrics_is_fresh() {
     let metric = Regex::new(r"# HELP \w+ (.*)\.\n# TYPE \w+ (\w+)\n(\w+)(\{.*\})?").unwrap();
     let label = Regex::new(r"(\w+)=").unwrap();
     let row = |found: regex::Captures| {
-        let labels = label.captures_iter(found.get(4).map_or("", |it| it.as_str())).map(|it| format!("`{}`", &it[1]));
-        format!("| `{}` | {} | {} | {} |", &found[3], &found[2], labels.collect::<Vec<_>>().join(", "), &found[1])
+        let labels = label
+            .captures_iter(found.get(4).map_or("", |it| it.as_str()))
+            .map(|it| format!("`{}`", &it[1]));
+        format!(
+            "| `{}` | {} | {} | {} |",
+            &found[3],
+            &found[2],
+            labels.collect::<Vec<_>>().join(", "),
+            &found[1]
+        )
     };
     let mut page = format!(
-        "# The agent's own metrics\n\n{NOTICE}\n\n\
-        They are served at `/metrics` of `--listen`, which the chart puts on port 2022. One with labels appears when it is\n\
-        first counted. [Operate](operate.md#alerts) has the alerts that use them.\n\n\
-        | Name | Type | Labels | Meaning |\n|---|---|---|---|\n"
+        "# The agent's own metrics\n\n{NOTICE}\n\nThey are served at `/metrics` of `--listen`, \
+         which the chart puts on port 2022. One with labels appears when it is\nfirst counted. \
+         [Operate](operate.md#alerts) has the alerts that use them.\n\n| Name | Type | Labels | \
+         Meaning |\n|---|---|---|---|\n"
     );
-    for row in metric.captures_iter(&exposition()).map(row).collect::<BTreeSet<_>>() {
+    for row in metric
+        .captures_iter(&exposition())
+        .map(row)
+        .collect::<BTreeSet<_>>()
+    {
         writeln!(page, "{row}").unwrap();
     }
     manual::assert_fresh("agent-own-metrics.md", &page);
@@ -74,18 +97,44 @@ fn the_page_of_metrics_is_fresh() {
 fn the_page_and_the_chart_name_only_and_all_metrics_that_are_served() {
     let served = exposition();
     let read = |path: &std::path::Path| std::fs::read_to_string(path).unwrap();
-    let registered = Regex::new(r#"(?:register\(|(?m)^ +\()\s*"([a-z]+_[a-z_]+)",\s*"[A-Z]"#).unwrap();
-    let files = walkdir::WalkDir::new(checkout().join("crates/agent")).into_iter().flatten();
-    let files =
-        files.filter(|file| file.path().iter().rev().take_while(|part| *part != "agent").any(|part| part == "src"));
-    let code = files.filter(|file| file.file_type().is_file()).map(|file| read(file.path()));
-    let code: String = code.filter(|code| code.contains("prometheus_client::metrics")).collect();
-    let names: Vec<_> = registered.captures_iter(&code).map(|found| found[1].to_owned()).collect();
-    assert_eq!(names.len(), served.matches("# HELP").count(), "count each of {names:?} in exposition()");
+    let registered =
+        Regex::new(r#"(?:register\(|(?m)^ +\()\s*"([a-z]+_[a-z_]+)",\s*"[A-Z]"#).unwrap();
+    let files = walkdir::WalkDir::new(checkout().join("crates/agent"))
+        .into_iter()
+        .flatten();
+    let files = files.filter(|file| {
+        file.path()
+            .iter()
+            .rev()
+            .take_while(|part| *part != "agent")
+            .any(|part| part == "src")
+    });
+    let code = files
+        .filter(|file| file.file_type().is_file())
+        .map(|file| read(file.path()));
+    let code: String = code
+        .filter(|code| code.contains("prometheus_client::metrics"))
+        .collect();
+    let names: Vec<_> = registered
+        .captures_iter(&code)
+        .map(|found| found[1].to_owned())
+        .collect();
+    assert_eq!(
+        names.len(),
+        served.matches("# HELP").count(),
+        "count each of {names:?} in exposition()"
+    );
 
-    let queries =
-        ["alerts.yaml", "dashboard.json"].map(|name| read(&checkout().join("charts/joiner/files").join(name)));
-    for name in Regex::new(r"joiner_agent_\w+").unwrap().find_iter(&queries.concat()) {
-        assert!(served.contains(&format!("\n{}", name.as_str())), "{} is not served", name.as_str());
+    let queries = ["alerts.yaml", "dashboard.json"]
+        .map(|name| read(&checkout().join("charts/joiner/files").join(name)));
+    for name in Regex::new(r"joiner_agent_\w+")
+        .unwrap()
+        .find_iter(&queries.concat())
+    {
+        assert!(
+            served.contains(&format!("\n{}", name.as_str())),
+            "{} is not served",
+            name.as_str()
+        );
     }
 }

@@ -1,7 +1,8 @@
-//! Random writes, rotations, truncations, deletions, outages and kills, against a model of what must arrive.
+//! Random writes, rotations, truncations, deletions, outages and kills, against a model of what
+//! must arrive.
 //!
-//! A line may be missing only if it was truncated away, or deleted while no agent could have saved it. It may arrive
-//! twice only if a kill came between its storing and its acknowledgement.
+//! A line may be missing only if it was truncated away, or deleted while no agent could have saved
+//! it. It may arrive twice only if a kill came between its storing and its acknowledgement.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::fs;
@@ -38,15 +39,26 @@ struct World {
 impl World {
     fn new_log(&mut self) -> Log {
         self.serial += 1;
-        Log { container: self.node.container("shop", &format!("web-{}", self.serial)), generations: vec![Vec::new()] }
+        Log {
+            container: self.node.container("shop", &format!("web-{}", self.serial)),
+            generations: vec![Vec::new()],
+        }
     }
 
     fn new_line(&mut self, log: usize) -> String {
         self.serial += 1;
-        let padding = if self.random.u16(..400) == 0 { 150_000 } else { self.random.usize(..60) };
+        let padding = if self.random.u16(..400) == 0 {
+            150_000
+        } else {
+            self.random.usize(..60)
+        };
         let line = format!("line {} {}.", self.serial, "x".repeat(padding));
         self.arrivals.insert(line.clone(), 0);
-        self.logs[log].generations.last_mut().unwrap().push(line.clone());
+        self.logs[log]
+            .generations
+            .last_mut()
+            .unwrap()
+            .push(line.clone());
         line
     }
 
@@ -55,7 +67,11 @@ impl World {
         for _ in 0..self.random.usize(1..20) {
             let line = self.new_line(log);
             let (first, rest) = line.split_at(if self.random.bool() { 0 } else { 3 });
-            text += &(if first.is_empty() { cri("F", rest) } else { cri("P", first) + &cri("F", rest) });
+            text += &(if first.is_empty() {
+                cri("F", rest)
+            } else {
+                cri("P", first) + &cri("F", rest)
+            });
         }
         let (first, rest) = text.split_at(self.random.usize(..text.len()));
         append(path, first);
@@ -87,14 +103,27 @@ impl World {
     fn truncate(&mut self, log: usize, copy_first: bool) {
         let live = self.live(log);
         if copy_first {
-            // An agent that first meets a file while it is being copied cannot tell the copy from an older generation.
-            self.agent.iter_mut().for_each(|agent| (0..3).for_each(|_| agent.tick()));
-            fs::write(self.logs[log].container.next_name(), fs::read(&live).unwrap()).unwrap();
+            // An agent that first meets a file while it is being copied cannot tell the copy from
+            // an older generation.
+            self.agent
+                .iter_mut()
+                .for_each(|agent| (0..3).for_each(|_| agent.tick()));
+            fs::write(
+                self.logs[log].container.next_name(),
+                fs::read(&live).unwrap(),
+            )
+            .unwrap();
             self.maybe_tick();
         } else {
-            self.may_miss.extend(self.logs[log].generations.pop().unwrap());
+            self.may_miss
+                .extend(self.logs[log].generations.pop().unwrap());
         }
-        fs::File::options().write(true).open(&live).unwrap().set_len(0).unwrap();
+        fs::File::options()
+            .write(true)
+            .open(&live)
+            .unwrap()
+            .set_len(0)
+            .unwrap();
         self.logs[log].generations.push(Vec::new());
     }
 
@@ -106,7 +135,11 @@ impl World {
 
     /// The kubelet takes seconds to delete a file, in which a running agent has opened it.
     fn before_deleting(&mut self, log: usize, generations: usize) {
-        let lines: Vec<_> = self.logs[log].generations.drain(..generations).flatten().collect();
+        let lines: Vec<_> = self.logs[log]
+            .generations
+            .drain(..generations)
+            .flatten()
+            .collect();
         match &mut self.agent {
             Some(_) if lines.is_empty() => {}
             Some(agent) => {
@@ -122,19 +155,30 @@ impl World {
     }
 
     fn kill_or_start(&mut self) {
-        let Some(agent) = self.agent.take() else { return self.agent = Some(Rig::start(&self.node, limits())) };
-        self.may_miss.extend(self.orphans.drain(..).flat_map(|(lines, _)| lines));
+        let Some(agent) = self.agent.take() else {
+            return self.agent = Some(Rig::start(&self.node, limits()));
+        };
+        self.may_miss
+            .extend(self.orphans.drain(..).flat_map(|(lines, _)| lines));
         for delivery in &agent.in_flight {
             if self.random.bool() {
-                self.store(delivery).into_iter().for_each(|line| *self.repeats_allowed.entry(line).or_default() += 1);
+                self.store(delivery)
+                    .into_iter()
+                    .for_each(|line| *self.repeats_allowed.entry(line).or_default() += 1);
             }
         }
     }
 
     fn store(&mut self, delivery: &Delivery) -> Vec<String> {
-        let lines: Vec<_> = events(delivery).iter().map(|(_, message)| log_of(message)).collect();
+        let lines: Vec<_> = events(delivery)
+            .iter()
+            .map(|(_, message)| log_of(message))
+            .collect();
         for line in &lines {
-            *self.arrivals.get_mut(line).unwrap_or_else(|| panic!("{line:.80} was never written")) += 1;
+            *self
+                .arrivals
+                .get_mut(line)
+                .unwrap_or_else(|| panic!("{line:.80} was never written")) += 1;
         }
         lines
     }
@@ -146,7 +190,9 @@ impl World {
     }
 
     fn tick(&mut self) {
-        let Some(mut agent) = self.agent.take() else { return };
+        let Some(mut agent) = self.agent.take() else {
+            return;
+        };
         for delivery in std::mem::take(&mut agent.in_flight) {
             if self.random.u8(..4) == 0 {
                 agent.in_flight.push(delivery);
@@ -168,8 +214,12 @@ impl World {
         if self.agent.is_none() {
             self.kill_or_start();
         }
-        let missing =
-            |world: &Self| world.arrivals.iter().any(|(line, times)| *times == 0 && !world.may_miss.contains(line));
+        let missing = |world: &Self| {
+            world
+                .arrivals
+                .iter()
+                .any(|(line, times)| *times == 0 && !world.may_miss.contains(line))
+        };
         for _ in 0..600 {
             if !missing(self) {
                 break;
@@ -214,11 +264,18 @@ fn play(seed: u64) {
     world.settle();
     (0..RESCUE_TICKS).for_each(|_| world.tick());
     for (line, times) in &world.arrivals {
-        let allowed = usize::from(!world.may_miss.contains(line))..=1 + world.repeats_allowed.get(line).unwrap_or(&0);
-        assert!(allowed.contains(times), "seed {seed}: {line:.20} arrived {times} times, not {allowed:?}");
+        let allowed = usize::from(!world.may_miss.contains(line))
+            ..=1 + world.repeats_allowed.get(line).unwrap_or(&0);
+        assert!(
+            allowed.contains(times),
+            "seed {seed}: {line:.20} arrived {times} times, not {allowed:?}"
+        );
     }
     let arrived = world.arrivals.values().filter(|times| **times > 0).count();
-    assert!(arrived * 3 > world.arrivals.len(), "seed {seed} excuses too much to prove anything");
+    assert!(
+        arrived * 3 > world.arrivals.len(),
+        "seed {seed} excuses too much to prove anything"
+    );
 }
 
 /// `SEEDS=1000` plays more.

@@ -11,8 +11,13 @@ use crate::rig::{Rig, events, limits};
 const OUTAGE: Result<(), Failure> = Err(Failure::Unavailable);
 
 fn write_many(container: &Container, name: &str, count: usize) -> Vec<String> {
-    let lines: Vec<_> = (0..count).map(|number| format!("{name} {number:06} {}", "x".repeat(200))).collect();
-    append(&container.log, lines.iter().map(|line| cri("F", line)).collect::<String>());
+    let lines: Vec<_> = (0..count)
+        .map(|number| format!("{name} {number:06} {}", "x".repeat(200)))
+        .collect();
+    append(
+        &container.log,
+        lines.iter().map(|line| cri("F", line)).collect::<String>(),
+    );
     lines
 }
 
@@ -43,7 +48,13 @@ fn the_spool_keeps_what_the_kubelet_deletes_even_across_a_kill() {
     drop(rig);
     let mut rig = Rig::start(&node, limits());
     assert_eq!(sorted(rig.drain()), written);
-    assert_eq!((rig.status.spool_bytes.get(), fs::read_dir(node.path("state/spool")).unwrap().count()), (0, 0));
+    assert_eq!(
+        (
+            rig.status.spool_bytes.get(),
+            fs::read_dir(node.path("state/spool")).unwrap().count()
+        ),
+        (0, 0)
+    );
 }
 
 #[test]
@@ -64,14 +75,24 @@ fn a_call_that_hangs_through_the_shutdown_does_not_take_a_deleted_pods_lines_wit
 #[test]
 fn past_both_limits_every_dropped_line_is_counted_and_the_quiet_container_loses_none() {
     let node = Node::new();
-    let mut rig = Rig::start(&node, DeliveryLimits { spool_bytes: 4096, orphaned_bytes: 30_000, ..limits() });
+    let mut rig = Rig::start(
+        &node,
+        DeliveryLimits {
+            spool_bytes: 4096,
+            orphaned_bytes: 30_000,
+            ..limits()
+        },
+    );
     let mut written = outlast_the_kubelet(&node, &mut rig);
     let quiet = node.container("shop", "quiet");
     written.extend(write_many(&quiet, "quiet", 1));
     rig.run(4, OUTAGE);
     quiet.delete();
     rig.run(20, OUTAGE);
-    assert!(rig.status.spool_bytes.get() <= 4096 && rig.status.problems()["spooling"].contains("its limit"));
+    assert!(
+        rig.status.spool_bytes.get() <= 4096
+            && rig.status.problems()["spooling"].contains("its limit")
+    );
     let arrived = rig.drain();
     let dropped = rig.status.dropped_events(DropReason::SpoolFull) as usize;
     assert!(dropped > 0 && arrived.contains(written.last().unwrap()));
@@ -90,7 +111,10 @@ fn a_full_state_folder_is_named_and_loses_no_line() {
     let written = outlast_the_kubelet(&node, &mut rig);
     for topic in ["checkpoints", "spooling"] {
         let problem = &rig.status.problems()[topic];
-        assert!(problem.contains("No space left on device") && problem.contains(node.root().to_str().unwrap()));
+        assert!(
+            problem.contains("No space left on device")
+                && problem.contains(node.root().to_str().unwrap())
+        );
     }
     assert_eq!(sorted(rig.drain()), written);
 }
@@ -99,13 +123,28 @@ fn a_full_state_folder_is_named_and_loses_no_line() {
 fn a_quiet_container_is_served_while_loud_ones_are_behind_and_memory_stays_in_budget() {
     let node = Node::new();
     for loud in 0..3 {
-        write_many(&node.container("shop", &format!("loud-{loud}")), "loud", 6000);
+        write_many(
+            &node.container("shop", &format!("loud-{loud}")),
+            "loud",
+            6000,
+        );
     }
-    let mut rig = Rig::start(&node, DeliveryLimits { calls: 50, buffer_bytes: 1 << 20, ..limits() });
+    let mut rig = Rig::start(
+        &node,
+        DeliveryLimits {
+            calls: 50,
+            buffer_bytes: 1 << 20,
+            ..limits()
+        },
+    );
     rig.tick();
     assert!(rig.in_flight.len() < 3 && rig.status.buffered_bytes.get() < 5 << 19);
     node.container("shop", "quiet").write("heard");
-    assert!(rig.run(3, Ok(())).iter().any(|(_, message)| message.contains("heard")));
+    assert!(
+        rig.run(3, Ok(()))
+            .iter()
+            .any(|(_, message)| message.contains("heard"))
+    );
     assert!(rig.status.lag_bytes.get() > 1 << 20);
 }
 
@@ -117,13 +156,17 @@ fn a_batch_that_cloudwatch_keeps_calling_invalid_is_counted_and_stops_nothing() 
     container.write("poison");
     rig.run(60, Err(Failure::Invalid));
     container.write("next");
-    assert_eq!((rig.drain(), rig.status.dropped_events(DropReason::Invalid)), (vec!["next".to_owned()], 1));
+    assert_eq!(
+        (rig.drain(), rig.status.dropped_events(DropReason::Invalid)),
+        (vec!["next".to_owned()], 1)
+    );
 }
 
 #[test]
 fn batches_that_were_delivered_before_a_failure_are_not_repeated() {
     let node = Node::new();
-    node.container("shop", "web").write(&"\u{1}".repeat(400_000));
+    node.container("shop", "web")
+        .write(&"\u{1}".repeat(400_000));
     let mut rig = Rig::start(&node, limits());
     rig.tick();
     let mut delivery = rig.in_flight.remove(0);
@@ -139,7 +182,8 @@ fn generations_that_begin_alike_are_told_apart_after_a_restart() {
     let node = Node::new();
     let mut container = node.container("shop", "web");
     let banner = cri("F", &"banner ".repeat(300));
-    let generation = |container: &Container, name| append(&container.log, banner.clone() + &cri("F", name));
+    let generation =
+        |container: &Container, name| append(&container.log, banner.clone() + &cri("F", name));
     generation(&container, "first");
     assert_eq!(Rig::start(&node, limits()).drain().len(), 2);
     fs::remove_file(&container.log).unwrap();
@@ -148,7 +192,12 @@ fn generations_that_begin_alike_are_told_apart_after_a_restart() {
         container.rotate();
     }
     let mut arrived = Rig::start(&node, limits()).drain();
-    assert_eq!(arrived.extract_if(.., |line| line.starts_with("banner")).count(), 3);
+    assert_eq!(
+        arrived
+            .extract_if(.., |line| line.starts_with("banner"))
+            .count(),
+        3
+    );
     assert_eq!(arrived, ["again", "third", "forth"]);
     assert_eq!(Rig::start(&node, limits()).drain(), [""; 0]);
 }
@@ -158,8 +207,14 @@ fn a_damaged_gzip_file_and_a_damaged_spool_file_stop_nothing() {
     let node = Node::new();
     let mut container = node.container("shop", "web");
     let packed = gzip(cri("F", "before the damage").as_bytes());
-    append(&container.next_name().with_added_extension("gz"), &packed[..packed.len() - 5]);
-    append(&container.next_name().with_added_extension("gz"), "not gzip at all");
+    append(
+        &container.next_name().with_added_extension("gz"),
+        &packed[..packed.len() - 5],
+    );
+    append(
+        &container.next_name().with_added_extension("gz"),
+        "not gzip at all",
+    );
     append(&node.path("state/spool/000000000000.gz"), "nor this");
     container.write("after");
     let mut rig = Rig::start(&node, limits());

@@ -24,17 +24,35 @@ pub struct Rig {
 
 pub fn limits() -> DeliveryLimits {
     let flush_interval = Duration::from_secs(5);
-    DeliveryLimits { calls: 4, buffer_bytes: 4 << 20, spool_bytes: 1 << 30, orphaned_bytes: 1 << 30, flush_interval }
+    DeliveryLimits {
+        calls: 4,
+        buffer_bytes: 4 << 20,
+        spool_bytes: 1 << 30,
+        orphaned_bytes: 1 << 30,
+        flush_interval,
+    }
 }
 
 /// Returns each event's stream and message.
 pub fn events(delivery: &Delivery) -> Vec<(String, String)> {
-    let batches = delivery.batches.iter().map(|batch| (&batch.destination.log_stream_name, batch.decode().unwrap()));
-    batches.flat_map(|(stream, events)| events.into_iter().map(|event| (stream.clone(), event.message))).collect()
+    let batches = delivery
+        .batches
+        .iter()
+        .map(|batch| (&batch.destination.log_stream_name, batch.decode().unwrap()));
+    batches
+        .flat_map(|(stream, events)| {
+            events
+                .into_iter()
+                .map(|event| (stream.clone(), event.message))
+        })
+        .collect()
 }
 
 pub fn log_of(message: &str) -> String {
-    serde_json::from_str::<Value>(message).unwrap()["log"].as_str().unwrap().to_owned()
+    serde_json::from_str::<Value>(message).unwrap()["log"]
+        .as_str()
+        .unwrap()
+        .to_owned()
 }
 
 impl Rig {
@@ -43,13 +61,29 @@ impl Rig {
     }
 
     pub fn start_as(node: &Node, limits: DeliveryLimits, windows: bool) -> Self {
-        let host =
-            Host { cluster: "c".into(), node: "n".into(), root: node.root().into(), windows, ..Default::default() };
+        let host = Host {
+            cluster: "c".into(),
+            node: "n".into(),
+            root: node.root().into(),
+            windows,
+            ..Default::default()
+        };
         let status = Arc::<AgentStatus>::default();
         let now = Instant::now();
         let mut collector = Collector::new(Some(node.path("state")), limits, status.clone(), now);
-        add_node_inputs(&mut collector, &host, &LogSettings::new(&ConfigFile::default(), &host).unwrap(), None, now);
-        Self { collector, status, now, in_flight: Vec::new() }
+        add_node_inputs(
+            &mut collector,
+            &host,
+            &LogSettings::new(&ConfigFile::default(), &host).unwrap(),
+            None,
+            now,
+        );
+        Self {
+            collector,
+            status,
+            now,
+            in_flight: Vec::new(),
+        }
     }
 
     /// Moves the clock on, and steps until the collector would wait.
@@ -71,7 +105,8 @@ impl Rig {
         self.collector.delivered(delivery, outcome, self.now);
     }
 
-    /// Answers every call in the same way for so many ticks, and returns the events that were accepted.
+    /// Answers every call in the same way for so many ticks, and returns the events that were
+    /// accepted.
     pub fn run(&mut self, ticks: usize, outcome: Result<(), Failure>) -> Vec<(String, String)> {
         let mut accepted = Vec::new();
         for _ in 0..ticks {
@@ -86,7 +121,11 @@ impl Rig {
 
     /// Returns the `log` of every record, until none has come for longer than any timeout or pause.
     pub fn drain(&mut self) -> Vec<String> {
-        let rounds = std::iter::repeat_with(|| self.run(50, Ok(()))).take_while(|events| !events.is_empty());
-        rounds.flatten().map(|(_, message)| log_of(&message)).collect()
+        let rounds =
+            std::iter::repeat_with(|| self.run(50, Ok(()))).take_while(|events| !events.is_empty());
+        rounds
+            .flatten()
+            .map(|(_, message)| log_of(&message))
+            .collect()
     }
 }

@@ -16,17 +16,25 @@ pub struct Site {
 
 impl Site {
     pub fn new() -> Self {
-        Self { node: Node::new(), cloudwatch: CloudWatch::start() }
+        Self {
+            node: Node::new(),
+            cloudwatch: CloudWatch::start(),
+        }
     }
 
     pub fn command(&self, flags: &[&str]) -> Command {
         let mut command = self.node.run();
-        command.envs(aws_variables(&self.cloudwatch.endpoint())).args(flags);
+        command
+            .envs(aws_variables(&self.cloudwatch.endpoint()))
+            .args(flags);
         command
     }
 
     pub fn spawn(&self, command: &mut Command) -> Process {
-        Process::spawn(command, &self.node.path(&format!("agent-{}.log", fastrand::u64(..))))
+        Process::spawn(
+            command,
+            &self.node.path(&format!("agent-{}.log", fastrand::u64(..))),
+        )
     }
 
     pub fn start(&self, flags: &[&str]) -> Process {
@@ -36,20 +44,36 @@ impl Site {
     /// Ships what is there, and returns the agent's own log.
     pub fn once(&self, flags: &[&str]) -> String {
         let mut agent = self.spawn(self.command(flags).arg("--once"));
-        assert!(eventually("the agent to finish", || agent.exit_status()).success(), "{}", agent.log());
+        assert!(
+            eventually("the agent to finish", || agent.exit_status()).success(),
+            "{}",
+            agent.log()
+        );
         agent.log()
     }
 
     pub fn records(&self) -> Vec<Value> {
-        self.cloudwatch.service().events().map(|event| serde_json::from_str(&event.message).unwrap()).collect()
+        self.cloudwatch
+            .service()
+            .events()
+            .map(|event| serde_json::from_str(&event.message).unwrap())
+            .collect()
     }
 
     pub fn logs(&self) -> Vec<String> {
-        self.records().iter().map(|record| record["log"].as_str().unwrap().to_owned()).collect()
+        self.records()
+            .iter()
+            .map(|record| record["log"].as_str().unwrap().to_owned())
+            .collect()
     }
 
     pub fn wait_for(&self, text: &str) {
-        until(text, || self.cloudwatch.service().events().any(|event| event.message.contains(text)));
+        until(text, || {
+            self.cloudwatch
+                .service()
+                .events()
+                .any(|event| event.message.contains(text))
+        });
     }
 }
 

@@ -40,7 +40,9 @@ struct Agent {
 
 fn merge(base: &mut Value, more: &Value) {
     match more.as_object() {
-        Some(object) => object.iter().for_each(|(key, value)| merge(&mut base[key], value)),
+        Some(object) => object
+            .iter()
+            .for_each(|(key, value)| merge(&mut base[key], value)),
         None => *base = more.clone(),
     }
 }
@@ -56,7 +58,8 @@ impl Agent {
         let xray = XRay::start();
         let ports = [(); 6].map(|()| free_port());
         let at = |port: Port| format!("127.0.0.1:{}", ports[port as usize]);
-        let signals = json!({"grpc_endpoint": at(Port::SignalsGrpc), "http_endpoint": at(Port::SignalsHttp)});
+        let signals =
+            json!({"grpc_endpoint": at(Port::SignalsGrpc), "http_endpoint": at(Port::SignalsHttp)});
         let mut whole = json!({
             "traces": {"traces_collected": {
                 "application_signals": {},
@@ -67,40 +70,79 @@ impl Agent {
             "joiner": {"traces": {"application_signals": signals}},
         });
         merge(&mut whole, config);
-        let mut command =
-            site.command(&["--zone", "us-east-1a", "--instance-id", "i-1", "--listen", &at(Port::Health)]);
-        command.arg("--config").arg(site.node.config(&whole)).env("AWS_ENDPOINT_URL_XRAY", xray.endpoint());
+        let mut command = site.command(&[
+            "--zone",
+            "us-east-1a",
+            "--instance-id",
+            "i-1",
+            "--listen",
+            &at(Port::Health),
+        ]);
+        command
+            .arg("--config")
+            .arg(site.node.config(&whole))
+            .env("AWS_ENDPOINT_URL_XRAY", xray.endpoint());
         adjust(&mut command);
         let mut process = site.spawn(&mut command);
         until("the agent to listen", || {
             assert!(process.exit_status().is_none(), "{}", process.log());
             // The UDP socket is bound before the proxy's.
-            ports.iter().all(|port| TcpStream::connect(("127.0.0.1", *port)).is_ok())
+            ports
+                .iter()
+                .all(|port| TcpStream::connect(("127.0.0.1", *port)).is_ok())
         });
-        assert!(!process.log().contains("not supported"), "{}", process.log());
-        Self { process, site, xray, ports }
+        assert!(
+            !process.log().contains("not supported"),
+            "{}",
+            process.log()
+        );
+        Self {
+            process,
+            site,
+            xray,
+            ports,
+        }
     }
 
     fn address(&self, port: Port) -> String {
         format!("127.0.0.1:{}", self.ports[port as usize])
     }
 
-    fn post(&self, port: Port, path: &str, headers: &[(&str, &str)], body: impl Into<Vec<u8>>) -> (u16, String) {
-        post(&format!("http://{}{path}", self.address(port)), headers, body.into())
+    fn post(
+        &self,
+        port: Port,
+        path: &str,
+        headers: &[(&str, &str)],
+        body: impl Into<Vec<u8>>,
+    ) -> (u16, String) {
+        post(
+            &format!("http://{}{path}", self.address(port)),
+            headers,
+            body.into(),
+        )
     }
 
     fn send_spans(&self, port: Port, resource: &Value, spans: &[Value]) {
         let request = otlp_samples::spans(resource, spans).encode_to_vec();
-        assert_eq!(self.post(port, "/v1/traces", &[PROTOBUF], request), (200, String::new()));
+        assert_eq!(
+            self.post(port, "/v1/traces", &[PROTOBUF], request),
+            (200, String::new())
+        );
     }
 
     fn send_metrics(&self, resource: &Value, metrics: &[Value]) {
         let request = otlp_samples::metrics(resource, metrics).encode_to_vec();
-        assert_eq!(self.post(Port::SignalsHttp, "/v1/metrics", &[PROTOBUF], request), (200, String::new()));
+        assert_eq!(
+            self.post(Port::SignalsHttp, "/v1/metrics", &[PROTOBUF], request),
+            (200, String::new())
+        );
     }
 
     fn send_datagram(&self, datagram: impl AsRef<[u8]>) {
-        UdpSocket::bind("127.0.0.1:0").unwrap().send_to(datagram.as_ref(), self.address(Port::XRay)).unwrap();
+        UdpSocket::bind("127.0.0.1:0")
+            .unwrap()
+            .send_to(datagram.as_ref(), self.address(Port::XRay))
+            .unwrap();
     }
 
     /// Waits for this many segments, and fails if there are more.
@@ -117,12 +159,16 @@ impl Agent {
     /// Returns the value of one of the agent's own series.
     fn count(&self, series: &str) -> u64 {
         let (_, page) = http_get(self.ports[Port::Health as usize], "/metrics").unwrap();
-        let value = page.lines().find_map(|line| line.strip_prefix(&format!("joiner_agent_{series} ")));
+        let value = page
+            .lines()
+            .find_map(|line| line.strip_prefix(&format!("joiner_agent_{series} ")));
         value.map_or(0, |value| value.parse().unwrap())
     }
 
     fn refused(&self, listener: &str, reason: &str) -> u64 {
-        self.count(&format!(r#"packets_dropped_total{{listener="{listener}",reason="{reason}"}}"#))
+        self.count(&format!(
+            r#"packets_dropped_total{{listener="{listener}",reason="{reason}"}}"#
+        ))
     }
 
     fn problems(&self) -> String {
@@ -137,10 +183,20 @@ impl Agent {
 }
 
 fn post(url: &str, headers: &[(&str, &str)], body: Vec<u8>) -> (u16, String) {
-    static CLIENT: std::sync::LazyLock<reqwest::blocking::Client> = std::sync::LazyLock::new(|| {
-        reqwest::blocking::Client::builder().no_proxy().timeout(None).pool_max_idle_per_host(0).build().unwrap()
-    });
-    let request = headers.iter().fold(CLIENT.post(url), |request, (name, value)| request.header(*name, *value));
+    static CLIENT: std::sync::LazyLock<reqwest::blocking::Client> =
+        std::sync::LazyLock::new(|| {
+            reqwest::blocking::Client::builder()
+                .no_proxy()
+                .timeout(None)
+                .pool_max_idle_per_host(0)
+                .build()
+                .unwrap()
+        });
+    let request = headers
+        .iter()
+        .fold(CLIENT.post(url), |request, (name, value)| {
+            request.header(*name, *value)
+        });
     let answer = request.body(body).send().unwrap();
     (answer.status().as_u16(), answer.text().unwrap())
 }

@@ -10,12 +10,27 @@ use crate::rig::{Rig, limits, log_of};
 #[test]
 fn windows_files_go_to_the_streams_of_container_insights() {
     let node = Node::new();
-    append(&node.container("kube-system", "kube-proxy-1").log, cri("F", "container\r"));
-    append(&node.path("ProgramData/containerd/root/panic.log"), "runtime\r\n");
-    append(&node.path("ProgramData/Amazon/EKS/logs/vpc-bridge.log.2026-01-01-10"), "cni\r\n");
-    append(&node.path("ProgramData/Amazon/EC2Launch/log/agent.log"), "\u{feff}launch\r\n");
+    append(
+        &node.container("kube-system", "kube-proxy-1").log,
+        cri("F", "container\r"),
+    );
+    append(
+        &node.path("ProgramData/containerd/root/panic.log"),
+        "runtime\r\n",
+    );
+    append(
+        &node.path("ProgramData/Amazon/EKS/logs/vpc-bridge.log.2026-01-01-10"),
+        "cni\r\n",
+    );
+    append(
+        &node.path("ProgramData/Amazon/EC2Launch/log/agent.log"),
+        "\u{feff}launch\r\n",
+    );
     let events = Rig::start_as(&node, limits(), true).run(10, Ok(()));
-    let mut seen: Vec<_> = events.iter().map(|(stream, message)| format!("{stream} {}", log_of(message))).collect();
+    let mut seen: Vec<_> = events
+        .iter()
+        .map(|(stream, message)| format!("{stream} {}", log_of(message)))
+        .collect();
     seen.sort();
     let wanted = [
         "n-application.C.var.log.containers.kube-proxy-1_kube-system_app-c0ffee.log container",
@@ -52,6 +67,9 @@ fn a_missing_event_channel_is_reported() {
     let mut rig = Rig::start_as(&node, limits(), true);
     rig.run(2, Ok(()));
     assert!(
-        rig.status.problems().values().any(|problem| problem.contains("channel/EKS") && problem.contains("EvtQuery"))
+        rig.status
+            .problems()
+            .values()
+            .any(|problem| problem.contains("channel/EKS") && problem.contains("EvtQuery"))
     );
 }

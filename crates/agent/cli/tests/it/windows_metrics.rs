@@ -21,10 +21,16 @@ use crate::node::Node;
 /// Starts a kubelet whose every summary is one step later than the last, and returns its URL.
 fn serve_kubelet(runtime: &Runtime) -> String {
     let steps = Arc::new(AtomicU64::new(1));
-    let summary = move || ready(machine::summary(machine::UID, steps.fetch_add(1, Ordering::Relaxed)).to_string());
+    let summary = move || {
+        ready(machine::summary(machine::UID, steps.fetch_add(1, Ordering::Relaxed)).to_string())
+    };
     let pods = json!({"items": [machine::web(0)]}).to_string();
-    let routes = Router::new().route("/pods", get(pods)).route("/stats/summary", get(summary));
-    let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).unwrap();
+    let routes = Router::new()
+        .route("/pods", get(pods))
+        .route("/stats/summary", get(summary));
+    let listener = runtime
+        .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
+        .unwrap();
     let url = format!("http://{}", listener.local_addr().unwrap());
     runtime.spawn(axum::serve(listener, routes).into_future());
     url
@@ -35,7 +41,9 @@ fn container_insights_statsd_and_segments_come_through() {
     let node = Node::new();
     let runtime = Runtime::new().unwrap();
     let sockets = [(); 2].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
-    let [statsd, xray] = sockets.each_ref().map(|socket| socket.local_addr().unwrap());
+    let [statsd, xray] = sockets
+        .each_ref()
+        .map(|socket| socket.local_addr().unwrap());
     let sender = UdpSocket::bind("127.0.0.1:0").unwrap();
     drop(sockets);
     let config = json!({
@@ -44,15 +52,32 @@ fn container_insights_statsd_and_segments_come_through() {
         "traces": {"traces_collected": {"xray": {"bind_address": xray, "tcp_proxy": {"bind_address": "127.0.0.1:0"}}}}});
     let mut command = node.run();
     let output = File::create(node.path("output")).unwrap();
-    command.args(["--only=metrics,traces", "--dry-run", "--kubelet-url", &serve_kubelet(&runtime), "--config"]);
-    command.arg(node.config(&config)).stdout(output.try_clone().unwrap()).stderr(output);
+    command.args([
+        "--only=metrics,traces",
+        "--dry-run",
+        "--kubelet-url",
+        &serve_kubelet(&runtime),
+        "--config",
+    ]);
+    command
+        .arg(node.config(&config))
+        .stdout(output.try_clone().unwrap())
+        .stderr(output);
     let mut agent = command.spawn().unwrap();
 
-    let segment =
-        json!({"name": "checkout", "id": "0123456789abcdef", "trace_id": "1-1-1", "start_time": 1, "end_time": 2});
+    let segment = json!({"name": "checkout", "id": "0123456789abcdef", "trace_id": "1-1-1", "start_time": 1, "end_time": 2});
     let segment = format!("{}\n{segment}", json!({"format": "json", "version": 1}));
-    let wanted = [r#""OperatingSystem":"windows""#, r#""pod_cpu_usage_total":400,"#, r#""orders":7"#, "checkout"];
-    let printed = || fs::read_to_string(node.path("output")).unwrap().replace('\\', "");
+    let wanted = [
+        r#""OperatingSystem":"windows""#,
+        r#""pod_cpu_usage_total":400,"#,
+        r#""orders":7"#,
+        "checkout",
+    ];
+    let printed = || {
+        fs::read_to_string(node.path("output"))
+            .unwrap()
+            .replace('\\', "")
+    };
     let arrived = (0..1200).any(|_| {
         // Windows fails a send when an earlier datagram found the port closed, so the result is
         // ignored.

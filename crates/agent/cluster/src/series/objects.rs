@@ -29,7 +29,10 @@ pub enum Extractor {
 
 const CREATED: Family = ("created", Time("/metadata/creationTimestamp"));
 const GENERATION: Family = ("metadata_generation", Count("/metadata/generation"));
-const OBSERVED_GENERATION: Family = ("status_observed_generation", Count("/status/observedGeneration"));
+const OBSERVED_GENERATION: Family = (
+    "status_observed_generation",
+    Count("/status/observedGeneration"),
+);
 const OWNER: Family = ("owner", With(owners));
 
 const NODE: &[Family] = &[
@@ -47,9 +50,16 @@ const NAMESPACE: &[Family] = &[CREATED, ("status_phase", OneOf(&["Active", "Term
 const SERVICE: &[Family] = &[
     (
         "info",
-        Info(&[("uid", "/metadata/uid"), ("cluster_ip", "/spec/clusterIP"), ("external_name", "/spec/externalName")]),
+        Info(&[
+            ("uid", "/metadata/uid"),
+            ("cluster_ip", "/spec/clusterIP"),
+            ("external_name", "/spec/externalName"),
+        ]),
     ),
-    ("spec_type", Info(&[("uid", "/metadata/uid"), ("type", "/spec/type")])),
+    (
+        "spec_type",
+        Info(&[("uid", "/metadata/uid"), ("type", "/spec/type")]),
+    ),
 ];
 const DEPLOYMENT: &[Family] = &[
     CREATED,
@@ -59,9 +69,15 @@ const DEPLOYMENT: &[Family] = &[
     ("spec_replicas", Count("/spec/replicas")),
     ("status_condition", Conditions),
     ("status_replicas", Count("/status/replicas")),
-    ("status_replicas_available", Count("/status/availableReplicas")),
+    (
+        "status_replicas_available",
+        Count("/status/availableReplicas"),
+    ),
     ("status_replicas_ready", Count("/status/readyReplicas")),
-    ("status_replicas_unavailable", Count("/status/unavailableReplicas")),
+    (
+        "status_replicas_unavailable",
+        Count("/status/unavailableReplicas"),
+    ),
     ("status_replicas_updated", Count("/status/updatedReplicas")),
 ];
 const REPLICA_SET: &[Family] = &[
@@ -76,10 +92,19 @@ const STATEFUL_SET: &[Family] = &[
     GENERATION,
     OBSERVED_GENERATION,
     ("replicas", Count("/spec/replicas")),
-    ("status_current_revision", Info(&[("revision", "/status/currentRevision")])),
-    ("status_update_revision", Info(&[("revision", "/status/updateRevision")])),
+    (
+        "status_current_revision",
+        Info(&[("revision", "/status/currentRevision")]),
+    ),
+    (
+        "status_update_revision",
+        Info(&[("revision", "/status/updateRevision")]),
+    ),
     ("status_replicas", Count("/status/replicas")),
-    ("status_replicas_available", Count("/status/availableReplicas")),
+    (
+        "status_replicas_available",
+        Count("/status/availableReplicas"),
+    ),
     ("status_replicas_current", Count("/status/currentReplicas")),
     ("status_replicas_ready", Count("/status/readyReplicas")),
     ("status_replicas_updated", Count("/status/updatedReplicas")),
@@ -88,13 +113,28 @@ const DAEMON_SET: &[Family] = &[
     CREATED,
     GENERATION,
     OBSERVED_GENERATION,
-    ("status_current_number_scheduled", Count("/status/currentNumberScheduled")),
-    ("status_desired_number_scheduled", Count("/status/desiredNumberScheduled")),
+    (
+        "status_current_number_scheduled",
+        Count("/status/currentNumberScheduled"),
+    ),
+    (
+        "status_desired_number_scheduled",
+        Count("/status/desiredNumberScheduled"),
+    ),
     ("status_number_available", Count("/status/numberAvailable")),
-    ("status_number_misscheduled", Count("/status/numberMisscheduled")),
+    (
+        "status_number_misscheduled",
+        Count("/status/numberMisscheduled"),
+    ),
     ("status_number_ready", Count("/status/numberReady")),
-    ("status_number_unavailable", Count("/status/numberUnavailable")),
-    ("status_updated_number_scheduled", Count("/status/updatedNumberScheduled")),
+    (
+        "status_number_unavailable",
+        Count("/status/numberUnavailable"),
+    ),
+    (
+        "status_updated_number_scheduled",
+        Count("/status/updatedNumberScheduled"),
+    ),
 ];
 const JOB: &[Family] = &[
     CREATED,
@@ -112,22 +152,55 @@ const JOB: &[Family] = &[
 ];
 const CRON_JOB: &[Family] = &[
     CREATED,
-    ("info", Info(&[("schedule", "/spec/schedule"), ("concurrency_policy", "/spec/concurrencyPolicy")])),
+    (
+        "info",
+        Info(&[
+            ("schedule", "/spec/schedule"),
+            ("concurrency_policy", "/spec/concurrencyPolicy"),
+        ]),
+    ),
     ("spec_suspend", Count("/spec/suspend")),
-    ("status_active", With(|job, out| out.put(&[], items(&job["status"]["active"]).count() as f64))),
-    ("status_last_schedule_time", Time("/status/lastScheduleTime")),
-    ("status_last_successful_time", Time("/status/lastSuccessfulTime")),
+    (
+        "status_active",
+        With(|job, out| out.put(&[], items(&job["status"]["active"]).count() as f64)),
+    ),
+    (
+        "status_last_schedule_time",
+        Time("/status/lastScheduleTime"),
+    ),
+    (
+        "status_last_successful_time",
+        Time("/status/lastSuccessfulTime"),
+    ),
 ];
 const VOLUME: &[Family] = &[
     ("capacity_bytes", Number("/spec/capacity/storage")),
-    ("info", Info(&[("storageclass", "/spec/storageClassName"), ("csi_driver", "/spec/csi/driver")])),
-    ("status_phase", OneOf(&["Pending", "Available", "Bound", "Released", "Failed"])),
+    (
+        "info",
+        Info(&[
+            ("storageclass", "/spec/storageClassName"),
+            ("csi_driver", "/spec/csi/driver"),
+        ]),
+    ),
+    (
+        "status_phase",
+        OneOf(&["Pending", "Available", "Bound", "Released", "Failed"]),
+    ),
 ];
 const CLAIM: &[Family] = &[
     CREATED,
     ("access_mode", With(access_modes)),
-    ("info", Info(&[("storageclass", "/spec/storageClassName"), ("volumename", "/spec/volumeName")])),
-    ("resource_requests_storage_bytes", Number("/spec/resources/requests/storage")),
+    (
+        "info",
+        Info(&[
+            ("storageclass", "/spec/storageClassName"),
+            ("volumename", "/spec/volumeName"),
+        ]),
+    ),
+    (
+        "resource_requests_storage_bytes",
+        Number("/spec/resources/requests/storage"),
+    ),
     ("status_phase", OneOf(&["Lost", "Bound", "Pending"])),
 ];
 
@@ -160,7 +233,13 @@ impl Extractor {
             }
             Time(path) => out.time(unix_seconds(at(path))),
             Info(labels) => {
-                out.flag(&labels.iter().map(|(label, path)| (*label, text(at(path)))).collect::<Vec<_>>(), true);
+                out.flag(
+                    &labels
+                        .iter()
+                        .map(|(label, path)| (*label, text(at(path))))
+                        .collect::<Vec<_>>(),
+                    true,
+                );
             }
             OneOf(phases) => out.one_of(&[], "phase", phases, text(&object["status"]["phase"])),
             Quantities(path) => {
@@ -176,7 +255,9 @@ impl Extractor {
                     );
                 }
             }
-            Condition(kind) => out.condition_status(&[], "condition", condition_status(object, kind)),
+            Condition(kind) => {
+                out.condition_status(&[], "condition", condition_status(object, kind))
+            }
             With(read) => read(object, out),
         }
     }
@@ -188,21 +269,36 @@ fn owners(object: &Value, out: &mut SampleWriter) {
         owners.push(&Value::Null);
     }
     for owner in owners {
-        let controller = if owner.is_null() { String::new() } else { (owner["controller"] == true).to_string() };
+        let controller = if owner.is_null() {
+            String::new()
+        } else {
+            (owner["controller"] == true).to_string()
+        };
         let kind = text(&owner["kind"]);
         let name = text(&owner["name"]);
-        out.flag(&[("owner_kind", kind), ("owner_name", name), ("owner_is_controller", &controller)], true);
+        out.flag(
+            &[
+                ("owner_kind", kind),
+                ("owner_name", name),
+                ("owner_is_controller", &controller),
+            ],
+            true,
+        );
     }
 }
 
 fn node_info(node: &Value, out: &mut SampleWriter) {
     let spec = &node["spec"];
     let system = &node["status"]["nodeInfo"];
-    let internal = items(&node["status"]["addresses"]).find(|address| address["type"] == "InternalIP");
+    let internal =
+        items(&node["status"]["addresses"]).find(|address| address["type"] == "InternalIP");
     let labels = [
         ("kernel_version", &system["kernelVersion"]),
         ("os_image", &system["osImage"]),
-        ("container_runtime_version", &system["containerRuntimeVersion"]),
+        (
+            "container_runtime_version",
+            &system["containerRuntimeVersion"],
+        ),
         ("kubelet_version", &system["kubeletVersion"]),
         ("provider_id", &spec["providerID"]),
         ("pod_cidr", &spec["podCIDR"]),
@@ -221,10 +317,14 @@ fn roles(node: &Value, out: &mut SampleWriter) {
 
 fn taints(node: &Value, out: &mut SampleWriter) {
     for taint in items(&node["spec"]["taints"]) {
-        out.flag(&["key", "value", "effect"].map(|field| (field, text(&taint[field]))), true);
+        out.flag(
+            &["key", "value", "effect"].map(|field| (field, text(&taint[field]))),
+            true,
+        );
     }
 }
 
 fn access_modes(claim: &Value, out: &mut SampleWriter) {
-    items(&claim["spec"]["accessModes"]).for_each(|mode| out.flag(&[("access_mode", text(mode))], true));
+    items(&claim["spec"]["accessModes"])
+        .for_each(|mode| out.flag(&[("access_mode", text(mode))], true));
 }

@@ -61,9 +61,23 @@ pub struct ContainerDiscovery {
 }
 
 impl ContainerDiscovery {
-    pub fn new(host: Host, settings: ContainerSettings, pods: Option<PodCache>, permit: GzipReaderPermit) -> Self {
+    pub fn new(
+        host: Host,
+        settings: ContainerSettings,
+        pods: Option<PodCache>,
+        permit: GzipReaderPermit,
+    ) -> Self {
         let folder = host.path("/var/log/containers");
-        Self { shared: Arc::new(ContainerInputs { host, settings, pods }), folder, permit, listed: None }
+        Self {
+            shared: Arc::new(ContainerInputs {
+                host,
+                settings,
+                pods,
+            }),
+            folder,
+            permit,
+            listed: None,
+        }
     }
 
     fn add(&self, file: &str, sources: &mut Sources, context: &SourceContext) {
@@ -71,20 +85,26 @@ impl ContainerDiscovery {
         let link = self.folder.join(file);
         let ContainerInputs { host, settings, .. } = &*self.shared;
         let name = LogFileName::parse(file);
-        let dataplane = !host.windows && (file.starts_with("aws-node") || file.starts_with("kube-proxy"));
-        let wanted = settings.selection.has_namespace(&name.namespace) && (settings.dataplane || !dataplane);
+        let dataplane =
+            !host.windows && (file.starts_with("aws-node") || file.starts_with("kube-proxy"));
+        let wanted =
+            settings.selection.has_namespace(&name.namespace) && (settings.dataplane || !dataplane);
         if sources.has(&key) || !wanted {
             return;
         }
         let position: FilePosition = sources.checkpoints.get(&key).unwrap_or_default();
         let path = match follow_links(&host.root, &link) {
             Ok(path) => match position.path {
-                // The link has gone with its pod, so only the checkpoint still knows where the files are.
+                // The link has gone with its pod, so only the checkpoint still knows where the
+                // files are.
                 Some(stored) if link.symlink_metadata().is_err() => stored,
                 _ => path,
             },
             Err(error) => {
-                return context.status.report_problem(&key, format_args!("cannot follow {}: {error}", link.display()));
+                return context.status.report_problem(
+                    &key,
+                    format_args!("cannot follow {}: {error}", link.display()),
+                );
             }
         };
         let (group, tag) = match (dataplane, host.windows) {
@@ -106,7 +126,11 @@ impl ContainerDiscovery {
             found: context.now,
             last_millis: None,
         };
-        let multiline = if settings.join_stack_traces { Multiline::StackTraces } else { Multiline::None };
+        let multiline = if settings.join_stack_traces {
+            Multiline::StackTraces
+        } else {
+            Multiline::None
+        };
         let source = FileSource::new(
             LogFiles::File(path),
             position.files,
@@ -121,31 +145,52 @@ impl ContainerDiscovery {
 
 impl Discovery for ContainerDiscovery {
     fn discover(&mut self, sources: &mut Sources, context: &SourceContext) {
-        let modified = self.folder.metadata().and_then(|metadata| metadata.modified()).ok();
+        let modified = self
+            .folder
+            .metadata()
+            .and_then(|metadata| metadata.modified())
+            .ok();
         // A change within the same tick of the file system's clock leaves the time as it was.
-        let recent = modified.is_some_and(|time| time.elapsed().is_ok_and(|age| age < Duration::from_secs(1)));
-        if !recent && self.listed.is_some_and(|(at, then)| then == modified && context.now - at < RELIST) {
+        let recent = modified
+            .is_some_and(|time| time.elapsed().is_ok_and(|age| age < Duration::from_secs(1)));
+        if !recent
+            && self
+                .listed
+                .is_some_and(|(at, then)| then == modified && context.now - at < RELIST)
+        {
             return;
         }
         let mut files: Vec<String> = match if_missing(entries(&self.folder)) {
             Ok(links) => links.iter().filter_map(|link| log_name(link)).collect(),
             Err(error) => {
-                return context
-                    .status
-                    .report_problem("containers", format_args!("cannot list {}: {error}", self.folder.display()));
+                return context.status.report_problem(
+                    "containers",
+                    format_args!("cannot list {}: {error}", self.folder.display()),
+                );
             }
         };
         context.status.resolve_problem("containers");
         if self.listed.replace((context.now, modified)).is_none() {
-            files.extend(sources.checkpoints.keys().filter_map(|key| key.strip_prefix(KEY_PREFIX)).map(String::from));
+            files.extend(
+                sources
+                    .checkpoints
+                    .keys()
+                    .filter_map(|key| key.strip_prefix(KEY_PREFIX))
+                    .map(String::from),
+            );
         }
-        files.iter().for_each(|file| self.add(file, sources, context));
+        files
+            .iter()
+            .for_each(|file| self.add(file, sources, context));
     }
 }
 
 fn log_name(link: &Path) -> Option<String> {
     let live = unrotated(link).map_or_else(|| link.to_owned(), |(live, _)| live);
-    live.file_name()?.to_str().filter(|name| name.ends_with(".log")).map(String::from)
+    live.file_name()?
+        .to_str()
+        .filter(|name| name.ends_with(".log"))
+        .map(String::from)
 }
 
 /// The parts of `<pod>_<namespace>_<container>-<id>.log`. Those that a differently shaped name
@@ -165,13 +210,21 @@ impl LogFileName {
         let namespace = next();
         let rest = next();
         let (container, id) = rest.rsplit_once('-').unwrap_or((rest, ""));
-        Self { pod: pod.into(), namespace: namespace.into(), container: container.into(), id: id.into() }
+        Self {
+            pod: pod.into(),
+            namespace: namespace.into(),
+            container: container.into(),
+            id: id.into(),
+        }
     }
 
     /// Reads the pod's uid from the link, which leads into the folder `<namespace>_<pod>_<uid>`.
     fn pod_uid(&self, link: &Path) -> Option<String> {
         let prefix = format!("{}_{}_", self.namespace, self.pod);
-        link.read_link().ok()?.iter().find_map(|part| part.to_str()?.strip_prefix(&prefix).map(String::from))
+        link.read_link()
+            .ok()?
+            .iter()
+            .find_map(|part| part.to_str()?.strip_prefix(&prefix).map(String::from))
     }
 }
 
@@ -199,10 +252,18 @@ struct RecordMetadata<'a> {
 impl ContainerLog {
     fn destination(&self) -> Arc<Destination> {
         let workload = self.pod.as_ref().map(|pod| pod.workload());
-        let entities = if self.dataplane { None } else { self.shared.settings.entities.as_ref() };
-        let entity =
-            entities.and_then(|entities| entities.entity_of_pod(&self.name.namespace, &self.name.pod, workload));
-        entity.map_or_else(|| self.destination.clone(), |entity| self.destination.with_entity(entity))
+        let entities = if self.dataplane {
+            None
+        } else {
+            self.shared.settings.entities.as_ref()
+        };
+        let entity = entities.and_then(|entities| {
+            entities.entity_of_pod(&self.name.namespace, &self.name.pod, workload)
+        });
+        entity.map_or_else(
+            || self.destination.clone(),
+            |entity| self.destination.with_entity(entity),
+        )
     }
 
     fn suffix(&self) -> Escaped {
@@ -219,17 +280,23 @@ impl ContainerLog {
             ("container_name", Some(&name.container)),
             ("docker_id", Some(&name.id)),
             ("container_hash", container.map(|container| &container.hash)),
-            ("container_image", container.map(|container| &container.image)),
+            (
+                "container_image",
+                container.map(|container| &container.image),
+            ),
         ];
-        let known = fields
-            .into_iter()
-            .filter_map(|(key, text)| Some((key, text.filter(|text| !text.is_empty())?.as_str().into())));
+        let known = fields.into_iter().filter_map(|(key, text)| {
+            Some((key, text.filter(|text| !text.is_empty())?.as_str().into()))
+        });
         let labels = match pod {
             Some(pod) if settings.add_labels => Some(("labels", serde_json::json!(pod.labels))),
             _ => None,
         };
         let instance = self.dataplane.then_some(&host.instance);
-        Escaped::members(&RecordMetadata { kubernetes: known.chain(labels).collect(), instance })
+        Escaped::members(&RecordMetadata {
+            kubernetes: known.chain(labels).collect(),
+            instance,
+        })
     }
 }
 
@@ -239,17 +306,27 @@ impl RecordFormat for ContainerLog {
     }
 
     fn is_ready(&mut self, context: &SourceContext) -> bool {
-        let Some(pods) = &self.shared.pods else { return true };
+        let Some(pods) = &self.shared.pods else {
+            return true;
+        };
         let name = &self.name;
-        self.pod = pods.find(&name.namespace, &name.pod, self.pod_uid.as_deref()).or(self.pod.take());
-        let container = self.pod.as_ref().and_then(|pod| pod.images.get(&name.container));
+        self.pod = pods
+            .find(&name.namespace, &name.pod, self.pod_uid.as_deref())
+            .or(self.pod.take());
+        let container = self
+            .pod
+            .as_ref()
+            .and_then(|pod| pod.images.get(&name.container));
         if container.is_some_and(|container| !container.hash.is_empty()) {
             return true;
         }
         // A label filter may be there to keep logs private, so logs wait for as long as the pod's
         // labels are unknown.
-        let undecided = self.pod.is_none() && self.shared.settings.selection.needs_labels() && !pods.is_current();
-        let waiting = undecided || !context.closing && context.now - self.found < POD_DETAILS_TIMEOUT;
+        let undecided = self.pod.is_none()
+            && self.shared.settings.selection.needs_labels()
+            && !pods.is_current();
+        let waiting =
+            undecided || !context.closing && context.now - self.found < POD_DETAILS_TIMEOUT;
         if waiting {
             pods.request_refresh();
         }
@@ -263,7 +340,11 @@ impl RecordFormat for ContainerLog {
     fn writer(&mut self) -> impl FnMut(&mut Batcher, &Line) {
         let suffix = self.suffix();
         let settings = &self.shared.settings;
-        let wanted = settings.selection.has_labels(self.pod.as_ref().map_or(&BTreeMap::new(), |pod| &pod.labels));
+        let wanted = settings.selection.has_labels(
+            self.pod
+                .as_ref()
+                .map_or(&BTreeMap::new(), |pod| &pod.labels),
+        );
         let mut writer = RecordWriter::new(self.destination(), suffix, settings.parse_json);
         let last_millis = &mut self.last_millis;
         move |batcher, line| {
@@ -280,7 +361,13 @@ impl RecordFormat for ContainerLog {
             let millis = last_millis.unwrap_or(batcher.now());
             writer.write(
                 batcher,
-                ContainerRecord { millis, time: &line.time, stream: line.stream, partial: line.partial, log: &log },
+                ContainerRecord {
+                    millis,
+                    time: &line.time,
+                    stream: line.stream,
+                    partial: line.partial,
+                    log: &log,
+                },
             );
         }
     }

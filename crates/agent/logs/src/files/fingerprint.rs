@@ -23,7 +23,10 @@ pub struct Fingerprint {
 
 impl Fingerprint {
     pub fn of(bytes: &[u8]) -> Self {
-        Self { len: bytes.len() as u64, hash: xxh3_64(bytes) }
+        Self {
+            len: bytes.len() as u64,
+            hash: xxh3_64(bytes),
+        }
     }
 
     pub fn of_tail(bytes: &[u8]) -> Self {
@@ -63,7 +66,10 @@ pub struct FileStat {
 
 impl From<&Metadata> for FileStat {
     fn from(metadata: &Metadata) -> Self {
-        Self { len: metadata.len(), modified: metadata.modified().ok() }
+        Self {
+            len: metadata.len(),
+            modified: metadata.modified().ok(),
+        }
     }
 }
 
@@ -77,7 +83,9 @@ pub struct ListedFile {
 
 impl ListedFile {
     pub fn is_gzip(&self) -> bool {
-        self.path.extension().is_some_and(|extension| extension == "gz")
+        self.path
+            .extension()
+            .is_some_and(|extension| extension == "gz")
     }
 }
 
@@ -90,7 +98,10 @@ pub struct OpenFile {
 
 impl OpenFile {
     pub fn at(listed: &ListedFile) -> io::Result<Self> {
-        Ok(Self { handle: Handle::from_file(File::open(&listed.path)?)?, gzip: listed.is_gzip() })
+        Ok(Self {
+            handle: Handle::from_file(File::open(&listed.path)?)?,
+            gzip: listed.is_gzip(),
+        })
     }
 
     pub fn raw_from(&self, position: SeekFrom) -> io::Result<&File> {
@@ -102,7 +113,9 @@ impl OpenFile {
     /// Returns a reader of the decompressed content from `offset` on.
     pub fn content_from(&self, offset: u64) -> io::Result<Box<dyn Read + Send>> {
         if !self.gzip {
-            return Ok(Box::new(self.raw_from(SeekFrom::Start(offset))?.try_clone()?));
+            return Ok(Box::new(
+                self.raw_from(SeekFrom::Start(offset))?.try_clone()?,
+            ));
         }
         let packed = BufReader::new(self.raw_from(SeekFrom::Start(0))?.try_clone()?);
         let mut content = UntilDamage(Some(MultiGzDecoder::new(packed)));
@@ -118,7 +131,9 @@ impl OpenFile {
     /// length in the high half.
     pub fn trailer(&self) -> u64 {
         let mut trailer = [0; 8];
-        let read = self.raw_from(SeekFrom::End(-8)).and_then(|mut file| file.read_exact(&mut trailer));
+        let read = self
+            .raw_from(SeekFrom::End(-8))
+            .and_then(|mut file| file.read_exact(&mut trailer));
         read.map_or(0, |()| u64::from_le_bytes(trailer))
     }
 
@@ -127,7 +142,9 @@ impl OpenFile {
             return Ok(true);
         }
         Ok(checkpoint.head.is_next_in(self.content_from(0)?)?
-            && checkpoint.tail.is_next_in(self.content_from(checkpoint.offset.saturating_sub(checkpoint.tail.len))?)?)
+            && checkpoint.tail.is_next_in(
+                self.content_from(checkpoint.offset.saturating_sub(checkpoint.tail.len))?,
+            )?)
     }
 
     /// Says whether this file is, so far, a copy of `original`.
@@ -137,7 +154,10 @@ impl OpenFile {
         }
         let len = self.stat()?.len;
         for offset in [0, len.saturating_sub(HEAD_BYTES)] {
-            let sample = Fingerprint::of(&read_up_to(self.content_from(offset)?, HEAD_BYTES.min(len))?);
+            let sample = Fingerprint::of(&read_up_to(
+                self.content_from(offset)?,
+                HEAD_BYTES.min(len),
+            )?);
             if !sample.is_next_in(original.content_from(offset)?)? {
                 return Ok(false);
             }
@@ -153,7 +173,9 @@ impl<R: Read> Read for UntilDamage<R> {
     fn read(&mut self, buffer: &mut [u8]) -> io::Result<usize> {
         match self.0.as_mut().map_or(Ok(0), |reader| reader.read(buffer)) {
             Err(error) if error.raw_os_error().is_none() => {
-                tracing::warn!("a gzipped log is damaged; what follows the damage is lost: {error}");
+                tracing::warn!(
+                    "a gzipped log is damaged; what follows the damage is lost: {error}"
+                );
                 self.0 = None;
                 Ok(0)
             }

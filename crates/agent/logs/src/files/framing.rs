@@ -123,12 +123,24 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
             Some(mut open) => {
                 open.line.text.to_mut().extend_from_slice(&line.text);
                 open.line.partial = line.partial;
-                OpenRecord { end, last_millis, ..open }
+                OpenRecord {
+                    end,
+                    last_millis,
+                    ..open
+                }
             }
-            None => OpenRecord { line, trace: StackTraceState::Single, start, end, last_millis },
+            None => OpenRecord {
+                line,
+                trace: StackTraceState::Single,
+                start,
+                end,
+                last_millis,
+            },
         };
         let is_over = |other: &mut OpenRecord| {
-            let gap = last_millis.zip(other.last_millis).map_or(0, |(now, then)| now - then);
+            let gap = last_millis
+                .zip(other.last_millis)
+                .map_or(0, |(now, then)| now - then);
             gap > STACK_TRACE_MILLIS || !expects_more(self.multiline, other)
         };
         let other = self.records[1 - stream].take_if(is_over);
@@ -142,11 +154,16 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
 
     fn join(&mut self, mut next: OpenRecord<'a>) {
         let slot = &mut self.records[next.line.stream as usize];
-        if let Some(open) = slot.as_mut().filter(|open| open.line.text.len() < MAX_JOINED_BYTES) {
+        if let Some(open) = slot
+            .as_mut()
+            .filter(|open| open.line.text.len() < MAX_JOINED_BYTES)
+        {
             let continued = match self.multiline {
                 Multiline::None => None,
                 Multiline::StackTraces => open.trace.next(&next.line.text),
-                Multiline::StartPattern(start) => (!start.is_match(&next.line.text)).then_some(StackTraceState::Single),
+                Multiline::StartPattern(start) => {
+                    (!start.is_match(&next.line.text)).then_some(StackTraceState::Single)
+                }
             };
             if let Some(trace) = continued {
                 open.line.text.to_mut().push(b'\n');
@@ -164,7 +181,9 @@ impl<'a, E: FnMut(&Line) -> bool> Framer<'a, E> {
 
     fn close(&mut self, flush: Flush) {
         for stream in 0..2 {
-            let over = |open: &mut OpenRecord| flush >= Flush::WholeLines || !expects_more(self.multiline, open);
+            let over = |open: &mut OpenRecord| {
+                flush >= Flush::WholeLines || !expects_more(self.multiline, open)
+            };
             let record = self.records[stream].take_if(over);
             self.finish(record);
             if flush == Flush::All {
@@ -223,29 +242,48 @@ mod tests {
     }
 
     fn cri(lines: &[&str]) -> String {
-        lines.iter().map(|line| format!("2026-01-01T00:00:00Z {line}\n")).collect()
+        lines
+            .iter()
+            .map(|line| format!("2026-01-01T00:00:00Z {line}\n"))
+            .collect()
     }
 
     const TRACES: [&str; 6] = [
-        "java.lang.IllegalStateException: no\n\tat a.B.c(B.java:1)\nCaused by: java.io.IOException\n\tat a.D.e(D.java:2)\n\t... 3 more",
-        "Unhandled exception. System.Exception: no\n ---> System.IO.IOException: x\n   at A.B() in /a.cs:line 1\n   --- End of inner exception stack trace ---\n--- End of stack trace from previous location ---\n   at A.Main()",
+        "java.lang.IllegalStateException: no\n\tat a.B.c(B.java:1)\nCaused by: \
+         java.io.IOException\n\tat a.D.e(D.java:2)\n\t... 3 more",
+        "Unhandled exception. System.Exception: no\n ---> System.IO.IOException: x\n   at A.B() \
+         in /a.cs:line 1\n   --- End of inner exception stack trace ---\n--- End of stack trace \
+         from previous location ---\n   at A.Main()",
         "Error: ENOENT\n    at open (node:fs:1:2)\n    at /app.js:3:4 {\n  code: 'ENOENT'\n}",
-        "Traceback (most recent call last):\n  File \"a.py\", line 1, in <module>\n    f()\nKeyError: 'a'\n\nDuring handling of the above exception, another exception occurred:\n\nTraceback (most recent call last):\n  File \"a.py\", line 3, in <module>\nmy.Stop",
-        "panic: nil map\n[signal SIGSEGV: segmentation violation]\n\ngoroutine 1 [running]:\nmain.(*T).f(0x1, {0x2, 0x3})\n\t/a.go:5 +0x1d\ncreated by main.main in goroutine 1\n\t/a.go:9 +0x2\nexit status 2",
-        "2026/01/01 http: panic serving 10.0.0.1:1: no\ngoroutine 7 [running]:\nnet/http.(*conn).serve.func1()\n\t/server.go:1 +0xb",
+        "Traceback (most recent call last):\n  File \"a.py\", line 1, in <module>\n    \
+         f()\nKeyError: 'a'\n\nDuring handling of the above exception, another exception \
+         occurred:\n\nTraceback (most recent call last):\n  File \"a.py\", line 3, in \
+         <module>\nmy.Stop",
+        "panic: nil map\n[signal SIGSEGV: segmentation violation]\n\ngoroutine 1 \
+         [running]:\nmain.(*T).f(0x1, {0x2, 0x3})\n\t/a.go:5 +0x1d\ncreated by main.main in \
+         goroutine 1\n\t/a.go:9 +0x2\nexit status 2",
+        "2026/01/01 http: panic serving 10.0.0.1:1: no\ngoroutine 7 \
+         [running]:\nnet/http.(*conn).serve.func1()\n\t/server.go:1 +0xb",
     ];
 
     #[test]
     fn traces_are_joined_across_the_other_stream_wherever_the_window_ends() {
         for trace in TRACES {
             let mut lines = vec!["stderr F before it".to_owned()];
-            lines.extend(trace.lines().flat_map(|line| [format!("stderr F {line}"), "stdout F noise".to_owned()]));
+            lines.extend(
+                trace
+                    .lines()
+                    .flat_map(|line| [format!("stderr F {line}"), "stdout F noise".to_owned()]),
+            );
             lines.push("stderr F after it".to_owned());
             let log = cri(&lines.iter().map(String::as_str).collect::<Vec<_>>());
             for (end, _) in log.match_indices('\n') {
                 let (mut records, consumed) = frame(&log.as_bytes()[..=end], Flush::Likely);
                 records.extend(frame(&log.as_bytes()[consumed..], Flush::WholeLines).0);
-                assert_eq!(records.iter().filter(|record| *record == "noise").count(), trace.lines().count());
+                assert_eq!(
+                    records.iter().filter(|record| *record == "noise").count(),
+                    trace.lines().count()
+                );
                 records.retain(|record| record != "noise");
                 assert_eq!(records, ["before it", trace, "after it"]);
             }
@@ -254,7 +292,13 @@ mod tests {
 
     #[test]
     fn pieces_are_joined_by_stream_and_a_missing_one_is_waited_for() {
-        let done = cri(&["stdout P a", "stderr P x", "stdout F b", "stderr F y", "stdout F"]);
+        let done = cri(&[
+            "stdout P a",
+            "stderr P x",
+            "stdout F b",
+            "stderr F y",
+            "stdout F",
+        ]);
         let log = done.clone() + &cri(&["stdout P c", "stderr F z"]);
         assert_eq!(
             frame(log.as_bytes(), Flush::WholeLines),
@@ -272,6 +316,9 @@ mod tests {
             b"2026-01-01T01:00:00+01:00 stdout F \xa9 \xff\r",
             b"not a container line\n",
         ];
-        assert_eq!(frame(&log.join(&b'\n'), Flush::Likely).0, ["ab", "café \u{fffd}", "not a container line"]);
+        assert_eq!(
+            frame(&log.join(&b'\n'), Flush::Likely).0,
+            ["ab", "café \u{fffd}", "not a container line"]
+        );
     }
 }

@@ -5,7 +5,9 @@ use std::io::{self, Read, SeekFrom};
 use std::sync::Arc;
 use std::time::Instant;
 
-use super::fingerprint::{FileCheckpoint, Fingerprint, HEAD_BYTES, ListedFile, OpenFile, read_up_to};
+use super::fingerprint::{
+    FileCheckpoint, Fingerprint, HEAD_BYTES, ListedFile, OpenFile, read_up_to,
+};
 
 /// This many gzip readers are kept between turns. Any others start again from the top of their
 /// file.
@@ -35,7 +37,14 @@ pub struct Generation {
 
 impl Generation {
     pub fn new(id: u64, checkpoint: FileCheckpoint, now: Instant) -> Self {
-        Self { id, checkpoint, listed: None, file: None, changed: now, gzip_reader: None }
+        Self {
+            id,
+            checkpoint,
+            listed: None,
+            file: None,
+            changed: now,
+            gzip_reader: None,
+        }
     }
 
     pub fn unread(&self) -> u64 {
@@ -53,20 +62,28 @@ impl Generation {
     }
 
     pub fn is_content_of(&self, file: &OpenFile) -> io::Result<bool> {
-        // A deleted file that is still held must not be given up for a copy that lacks its last lines.
+        // A deleted file that is still held must not be given up for a copy that lacks its last
+        // lines.
         let shorter = self.file.is_some() && !file.gzip && file.stat()?.len < self.checkpoint.size;
         Ok(self.is_known() && !shorter && file.matches_checkpoint(&self.checkpoint)?)
     }
 
     pub fn is_being_copied_to(&self, copy: &OpenFile) -> io::Result<bool> {
-        self.file.as_ref().map_or(Ok(false), |original| copy.copies(original))
+        self.file
+            .as_ref()
+            .map_or(Ok(false), |original| copy.copies(original))
     }
 
     pub fn attach(&mut self, listed: ListedFile, file: OpenFile, now: Instant) -> io::Result<()> {
-        let age = listed.stat.modified.and_then(|modified| modified.elapsed().ok()).unwrap_or_default();
+        let age = listed
+            .stat
+            .modified
+            .and_then(|modified| modified.elapsed().ok())
+            .unwrap_or_default();
         if file.gzip && self.checkpoint.finished_gzip != Some(file.trailer()) {
             // The trailer's length wraps at 4 GiB, so only reading shows the end.
-            self.checkpoint.size = (file.trailer() >> 32).max(self.checkpoint.offset.saturating_add(1));
+            self.checkpoint.size =
+                (file.trailer() >> 32).max(self.checkpoint.offset.saturating_add(1));
         }
         self.listed = Some(listed);
         self.file = Some(file);
@@ -101,7 +118,9 @@ impl Generation {
     }
 
     fn measure(&mut self, now: Instant) -> io::Result<()> {
-        let Some(file) = &self.file else { return Ok(()) };
+        let Some(file) = &self.file else {
+            return Ok(());
+        };
         if self.checkpoint.head.len < HEAD_BYTES {
             let head = Fingerprint::of(&read_up_to(file.content_from(0)?, HEAD_BYTES)?);
             if head.len > self.checkpoint.head.len {
@@ -116,13 +135,23 @@ impl Generation {
         Ok(())
     }
 
-    /// Appends up to `limit` bytes from the acknowledged offset on. Returns whether that reached the end.
-    pub fn read(&mut self, limit: usize, out: &mut Vec<u8>, permit: &GzipReaderPermit) -> io::Result<bool> {
-        let Some(file) = &self.file else { return Ok(true) };
+    /// Appends up to `limit` bytes from the acknowledged offset on. Returns whether that reached
+    /// the end.
+    pub fn read(
+        &mut self,
+        limit: usize,
+        out: &mut Vec<u8>,
+        permit: &GzipReaderPermit,
+    ) -> io::Result<bool> {
+        let Some(file) = &self.file else {
+            return Ok(true);
+        };
         if !file.gzip {
             let wanted = self.unread().min(limit as u64);
             out.reserve(wanted as usize + 1);
-            file.raw_from(SeekFrom::Start(self.checkpoint.offset))?.take(wanted).read_to_end(out)?;
+            file.raw_from(SeekFrom::Start(self.checkpoint.offset))?
+                .take(wanted)
+                .read_to_end(out)?;
             return Ok(wanted == self.unread());
         }
         let mut gzip_reader = match self.gzip_reader.take() {
@@ -135,7 +164,11 @@ impl Generation {
         };
         let missing = limit.saturating_sub(gzip_reader.ahead.len());
         gzip_reader.ahead.reserve_exact(missing);
-        gzip_reader.content.by_ref().take(missing as u64).read_to_end(&mut gzip_reader.ahead)?;
+        gzip_reader
+            .content
+            .by_ref()
+            .take(missing as u64)
+            .read_to_end(&mut gzip_reader.ahead)?;
         let got = gzip_reader.ahead.len().min(limit);
         out.extend_from_slice(&gzip_reader.ahead[..got]);
         if Arc::strong_count(&permit.0) <= KEPT_GZIP_READERS + 1 {

@@ -34,21 +34,54 @@ pub struct PathGlob {
 impl PathGlob {
     pub fn new(path: &Path, blacklist: Option<Regex>) -> Result<Self, globset::Error> {
         let is_literal = |path: &&Path| !path.to_string_lossy().contains(['*', '?', '[', '{']);
-        let base = path.ancestors().skip(1).find(is_literal).unwrap_or(Path::new(""));
-        let parts: Vec<_> = path.strip_prefix(base).unwrap_or(path).iter().map(OsStr::to_string_lossy).collect();
+        let base = path
+            .ancestors()
+            .skip(1)
+            .find(is_literal)
+            .unwrap_or(Path::new(""));
+        let parts: Vec<_> = path
+            .strip_prefix(base)
+            .unwrap_or(path)
+            .iter()
+            .map(OsStr::to_string_lossy)
+            .collect();
         // The CloudWatch agent's `**.log` means any depth.
-        let deep = |part: &str| part.strip_prefix("**").filter(|end| !end.is_empty()).map(|end| format!("**/*{end}"));
-        let rest =
-            parts.iter().map(|part| deep(part).unwrap_or_else(|| part.to_string())).collect::<Vec<_>>().join("/");
-        let depth = if rest.contains("**") { usize::MAX } else { parts.len() };
-        let glob = GlobBuilder::new(&rest).literal_separator(true).case_insensitive(cfg!(windows)).build()?;
-        Ok(Self { base: base.to_owned(), depth, rest, matcher: GlobSet::new([glob])?, blacklist })
+        let deep = |part: &str| {
+            part.strip_prefix("**")
+                .filter(|end| !end.is_empty())
+                .map(|end| format!("**/*{end}"))
+        };
+        let rest = parts
+            .iter()
+            .map(|part| deep(part).unwrap_or_else(|| part.to_string()))
+            .collect::<Vec<_>>()
+            .join("/");
+        let depth = if rest.contains("**") {
+            usize::MAX
+        } else {
+            parts.len()
+        };
+        let glob = GlobBuilder::new(&rest)
+            .literal_separator(true)
+            .case_insensitive(cfg!(windows))
+            .build()?;
+        Ok(Self {
+            base: base.to_owned(),
+            depth,
+            rest,
+            matcher: GlobSet::new([glob])?,
+            blacklist,
+        })
     }
 
     fn matches(&self, path: &Path) -> bool {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
-        path.strip_prefix(&self.base).is_ok_and(|rest| self.matcher.is_match(rest))
-            && !self.blacklist.as_ref().is_some_and(|blacklist| blacklist.is_match(&name))
+        path.strip_prefix(&self.base)
+            .is_ok_and(|rest| self.matcher.is_match(rest))
+            && !self
+                .blacklist
+                .as_ref()
+                .is_some_and(|blacklist| blacklist.is_match(&name))
     }
 
     fn candidates(&self) -> io::Result<Vec<PathBuf>> {
@@ -67,9 +100,16 @@ impl PathGlob {
     /// Returns the paths that the matching logs have, or had before they were rotated.
     pub fn live_paths(&self) -> io::Result<Vec<PathBuf>> {
         let listed_files = LogFiles::Glob(self.clone()).list()?;
-        let live =
-            |path: PathBuf| unrotated(&path).map(|(live, _)| live).filter(|live| self.matches(live)).unwrap_or(path);
-        Ok(listed_files.into_iter().map(|listed| live(listed.path)).collect())
+        let live = |path: PathBuf| {
+            unrotated(&path)
+                .map(|(live, _)| live)
+                .filter(|live| self.matches(live))
+                .unwrap_or(path)
+        };
+        Ok(listed_files
+            .into_iter()
+            .map(|listed| live(listed.path))
+            .collect())
     }
 }
 
@@ -82,21 +122,41 @@ impl LogFiles {
         };
         let mut listed_files = Vec::new();
         for path in &paths {
-            let rotations = unrotated(path).filter(|(live, _)| self.has(live)).map(|(_, rotations)| rotations);
+            let rotations = unrotated(path)
+                .filter(|(live, _)| self.has(live))
+                .map(|(_, rotations)| rotations);
             // While `x` exists, `x.gz` is either a copy of it or still being written.
-            let twin = || path.extension() == Some("gz".as_ref()) && paths.contains(&path.with_extension(""));
+            let twin = || {
+                path.extension() == Some("gz".as_ref()) && paths.contains(&path.with_extension(""))
+            };
             if (rotations.is_none() && !self.has(path)) || twin() {
                 continue;
             }
             // A file that cannot be examined is still listed, so that opening it reports why.
             let metadata = if_missing(fs::metadata(path).map(Some));
-            let stat = metadata.map(|found| found.filter(fs::Metadata::is_file).as_ref().map(FileStat::from));
+            let stat = metadata.map(|found| {
+                found
+                    .filter(fs::Metadata::is_file)
+                    .as_ref()
+                    .map(FileStat::from)
+            });
             if let Some(stat) = stat.unwrap_or(Some(FileStat::default())) {
-                let age = rotations.map_or((true, Reverse(0), stat.modified), |number| (false, Reverse(number), None));
-                listed_files.push((age, ListedFile { path: path.clone(), stat, rotated: rotations.is_some() }));
+                let age = rotations.map_or((true, Reverse(0), stat.modified), |number| {
+                    (false, Reverse(number), None)
+                });
+                listed_files.push((
+                    age,
+                    ListedFile {
+                        path: path.clone(),
+                        stat,
+                        rotated: rotations.is_some(),
+                    },
+                ));
             }
         }
-        listed_files.sort_by(|(age, listed), (other_age, other)| (age, &listed.path).cmp(&(other_age, &other.path)));
+        listed_files.sort_by(|(age, listed), (other_age, other)| {
+            (age, &listed.path).cmp(&(other_age, &other.path))
+        });
         Ok(listed_files.into_iter().map(|(_, listed)| listed).collect())
     }
 
@@ -112,13 +172,17 @@ impl fmt::Display for LogFiles {
     fn fmt(&self, formatter: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::File(path) => write!(formatter, "{}", path.display()),
-            Self::Glob(pattern) => write!(formatter, "{}", pattern.base.join(&pattern.rest).display()),
+            Self::Glob(pattern) => {
+                write!(formatter, "{}", pattern.base.join(&pattern.rest).display())
+            }
         }
     }
 }
 
 pub fn entries(folder: &Path) -> io::Result<Vec<PathBuf>> {
-    fs::read_dir(folder)?.map(|entry| Ok(entry?.path())).collect()
+    fs::read_dir(folder)?
+        .map(|entry| Ok(entry?.path()))
+        .collect()
 }
 
 /// Treats a file or folder that does not exist as empty.
@@ -136,14 +200,23 @@ pub fn unrotated(path: &Path) -> Option<(PathBuf, u32)> {
     let name = path.file_name()?.to_str()?;
     let name = name.strip_suffix(".gz").unwrap_or(name);
     let (start, end) = name.rsplit_once('.').unwrap_or((name, name));
-    let is_suffix =
-        |text: &str| !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_digit() || b"-_T".contains(&byte));
+    let is_suffix = |text: &str| {
+        !text.is_empty()
+            && text
+                .bytes()
+                .all(|byte| byte.is_ascii_digit() || b"-_T".contains(&byte))
+    };
     let (live, suffix) = if is_suffix(end) && start != name {
         (start, end)
     } else {
-        name.rsplit_once('-').filter(|(_, date)| date.len() >= 8 && is_suffix(date))?
+        name.rsplit_once('-')
+            .filter(|(_, date)| date.len() >= 8 && is_suffix(date))?
     };
-    let rotations = if suffix.len() < 5 { suffix.parse().unwrap_or(0) } else { 0 };
+    let rotations = if suffix.len() < 5 {
+        suffix.parse().unwrap_or(0)
+    } else {
+        0
+    };
     Some((path.with_file_name(live), rotations))
 }
 
@@ -154,24 +227,61 @@ mod tests {
     fn listed(names: &[&str], listing: impl Fn(&Path) -> LogFiles) -> Vec<String> {
         let folder = tempfile::tempdir().unwrap();
         fs::create_dir(folder.path().join("sub")).unwrap();
-        names.iter().for_each(|name| fs::write(folder.path().join(name), "").unwrap());
+        names
+            .iter()
+            .for_each(|name| fs::write(folder.path().join(name), "").unwrap());
         let listed_files = listing(folder.path()).list().unwrap();
-        listed_files.iter().map(|listed| listed.path.file_name().unwrap().to_string_lossy().into_owned()).collect()
+        listed_files
+            .iter()
+            .map(|listed| {
+                listed
+                    .path
+                    .file_name()
+                    .unwrap()
+                    .to_string_lossy()
+                    .into_owned()
+            })
+            .collect()
     }
 
     #[test]
     fn a_kubelet_folder_is_listed_oldest_first_without_half_written_files() {
-        let wanted = ["0.log.20260101-000000.gz", "0.log.20260101-000010", "0.log.20260101-000020", "0.log"];
-        let others = ["0.log.20260101-000010.gz", "0.log.20260101-000020.tmp", "1.log", "10.log"];
-        assert_eq!(listed(&[wanted, others].concat(), |folder| LogFiles::File(folder.join("0.log"))), wanted);
+        let wanted = [
+            "0.log.20260101-000000.gz",
+            "0.log.20260101-000010",
+            "0.log.20260101-000020",
+            "0.log",
+        ];
+        let others = [
+            "0.log.20260101-000010.gz",
+            "0.log.20260101-000020.tmp",
+            "1.log",
+            "10.log",
+        ];
+        assert_eq!(
+            listed(&[wanted, others].concat(), |folder| LogFiles::File(
+                folder.join("0.log")
+            )),
+            wanted
+        );
     }
 
     #[test]
     fn patterns_take_logrotate_siblings_and_honour_depth_and_blacklist() {
-        let names =
-            ["a.log.10.gz", "a.log.2", "a.log-20260101", "a.log", "skip.log", "skip.log.1", "a.txt", "sub/b.log"];
+        let names = [
+            "a.log.10.gz",
+            "a.log.2",
+            "a.log-20260101",
+            "a.log",
+            "skip.log",
+            "skip.log.1",
+            "a.txt",
+            "sub/b.log",
+        ];
         let pattern = |glob: &'static str| {
-            move |folder: &Path| LogFiles::Glob(PathGlob::new(&folder.join(glob), Regex::new("^skip").ok()).unwrap())
+            move |folder: &Path| {
+                LogFiles::Glob(PathGlob::new(&folder.join(glob), Regex::new("^skip").ok()).unwrap())
+            }
         };
         assert_eq!(listed(&names, pattern("*.log")), names[..4]);
         assert_eq!(listed(&names, pattern("**.log")).len(), 5);

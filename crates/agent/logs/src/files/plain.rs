@@ -25,8 +25,10 @@ use crate::rules::LogRules;
 const RELIST: Duration = Duration::from_secs(2);
 
 static SYSLOG: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"^(?:[A-Z][a-z]{2} +[0-9]+ [0-9:]+|[0-9-]+T[^ ]+) ([^ ]+) ([^ \[:]+)(?:\[([0-9]+)\])?: ")
-        .expect("it is valid")
+    Regex::new(
+        r"^(?:[A-Z][a-z]{2} +[0-9]+ [0-9:]+|[0-9-]+T[^ ]+) ([^ ]+) ([^ \[:]+)(?:\[([0-9]+)\])?: ",
+    )
+    .expect("it is valid")
 });
 
 /// One entry of plain text logs: which files are read, how, and where their records go.
@@ -76,24 +78,59 @@ pub struct PlainFileDiscovery {
 
 impl PlainFileDiscovery {
     pub fn new(host: Host, inputs: Vec<FileInput>, permit: GzipReaderPermit) -> Self {
-        Self { host, inputs: inputs.into_iter().map(Arc::new).collect(), permit, listed: None }
+        Self {
+            host,
+            inputs: inputs.into_iter().map(Arc::new).collect(),
+            permit,
+            listed: None,
+        }
     }
 
-    fn add(&self, input: &Arc<FileInput>, stream: &str, path: Option<PathBuf>, sources: &mut Sources, now: Instant) {
-        let listing = path.clone().map_or_else(|| LogFiles::Glob(input.pattern.clone()), LogFiles::File);
-        let on_node = listing.to_string().replacen(&*self.host.root.to_string_lossy(), "", 1);
-        let key = format!("file/{} to {}:{stream}", on_node.trim_start_matches(['/', '\\']), input.group);
+    fn add(
+        &self,
+        input: &Arc<FileInput>,
+        stream: &str,
+        path: Option<PathBuf>,
+        sources: &mut Sources,
+        now: Instant,
+    ) {
+        let listing = path
+            .clone()
+            .map_or_else(|| LogFiles::Glob(input.pattern.clone()), LogFiles::File);
+        let on_node = listing
+            .to_string()
+            .replacen(&*self.host.root.to_string_lossy(), "", 1);
+        let key = format!(
+            "file/{} to {}:{stream}",
+            on_node.trim_start_matches(['/', '\\']),
+            input.group
+        );
         if !sources.has(&key) {
-            let checkpoints = sources.checkpoints.get::<FilePosition>(&key).unwrap_or_default().files;
+            let checkpoints = sources
+                .checkpoints
+                .get::<FilePosition>(&key)
+                .unwrap_or_default()
+                .files;
             let suffix = match input.wrapping {
                 Wrapping::None => Escaped::default(),
                 _ => Escaped::members(&self.host.instance),
             };
-            let record_format =
-                PlainLog { input: input.clone(), destination: Destination::new(&input.group, stream), suffix, path };
+            let record_format = PlainLog {
+                input: input.clone(),
+                destination: Destination::new(&input.group, stream),
+                suffix,
+                path,
+            };
             sources.add(
                 key,
-                FileSource::new(listing, checkpoints, record_format, input.multiline.clone(), self.permit.clone(), now),
+                FileSource::new(
+                    listing,
+                    checkpoints,
+                    record_format,
+                    input.multiline.clone(),
+                    self.permit.clone(),
+                    now,
+                ),
                 now,
             );
         }
@@ -111,12 +148,29 @@ impl Discovery for PlainFileDiscovery {
                 StreamName::Fixed(stream) => self.add(input, stream, None, sources, context.now),
                 StreamName::ForEachFile { prefix, separator } => {
                     let report = |error: &_| {
-                        context.status.report_problem(prefix, format_args!("cannot list files for {prefix}: {error}"))
+                        context.status.report_problem(
+                            prefix,
+                            format_args!("cannot list files for {prefix}: {error}"),
+                        )
                     };
-                    for path in input.pattern.live_paths().inspect_err(report).unwrap_or_default() {
+                    for path in input
+                        .pattern
+                        .live_paths()
+                        .inspect_err(report)
+                        .unwrap_or_default()
+                    {
                         let parts = path.strip_prefix(&self.host.root).unwrap_or(&path).iter();
-                        let name = parts.map(|part| part.to_string_lossy()).collect::<Vec<_>>().join(separator);
-                        self.add(input, &format!("{prefix}{name}"), Some(path), sources, context.now);
+                        let name = parts
+                            .map(|part| part.to_string_lossy())
+                            .collect::<Vec<_>>()
+                            .join(separator);
+                        self.add(
+                            input,
+                            &format!("{prefix}{name}"),
+                            Some(path),
+                            sources,
+                            context.now,
+                        );
                     }
                 }
             }
@@ -146,22 +200,37 @@ impl RecordFormat for PlainLog {
     }
 
     fn writer(&mut self) -> impl FnMut(&mut Batcher, &Line) {
-        let Self { input, destination, suffix, .. } = &*self;
+        let Self {
+            input,
+            destination,
+            suffix,
+            ..
+        } = &*self;
         move |batcher, line| {
             let text = line.lossy_text();
-            let stated = input.timestamps.as_ref().and_then(|format| format.find(&text, batcher.now()));
+            let stated = input
+                .timestamps
+                .as_ref()
+                .and_then(|format| format.find(&text, batcher.now()));
             let millis = stated.unwrap_or(batcher.now());
             let Some(text) = input.rules.apply(&text) else {
                 batcher.filtered += 1;
                 return;
             };
             match input.wrapping {
-                Wrapping::None => batcher.push_split(destination, millis, &text, suffix, &str::to_owned),
-                Wrapping::Log => batcher.push_object(destination, millis, json!({}), ("log", &text), suffix),
+                Wrapping::None => {
+                    batcher.push_split(destination, millis, &text, suffix, &str::to_owned)
+                }
+                Wrapping::Log => {
+                    batcher.push_object(destination, millis, json!({}), ("log", &text), suffix)
+                }
                 Wrapping::Syslog => {
                     let header = SYSLOG.captures(&text);
                     let field = |(key, index)| Some((key, header.as_ref()?.get(index)?.as_str()));
-                    let fields = [("host", 1), ("ident", 2), ("pid", 3)].into_iter().filter_map(field).collect();
+                    let fields = [("host", 1), ("ident", 2), ("pid", 3)]
+                        .into_iter()
+                        .filter_map(field)
+                        .collect();
                     let message = &text[header.as_ref().map_or(0, |header| header[0].len())..];
                     batcher.push_object(destination, millis, fields, ("message", message), suffix);
                 }

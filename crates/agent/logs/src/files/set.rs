@@ -40,10 +40,24 @@ pub struct FileSet {
 }
 
 impl FileSet {
-    pub fn new(listing: LogFiles, charset: Charset, checkpoints: Vec<FileCheckpoint>, now: Instant) -> Self {
-        let generations: Vec<_> =
-            (0..).zip(checkpoints).map(|(id, checkpoint)| Generation::new(id, checkpoint, now)).collect();
-        Self { listing, charset, next_id: generations.len() as u64, generations, next_scan: now, settled: false }
+    pub fn new(
+        listing: LogFiles,
+        charset: Charset,
+        checkpoints: Vec<FileCheckpoint>,
+        now: Instant,
+    ) -> Self {
+        let generations: Vec<_> = (0..)
+            .zip(checkpoints)
+            .map(|(id, checkpoint)| Generation::new(id, checkpoint, now))
+            .collect();
+        Self {
+            listing,
+            charset,
+            next_id: generations.len() as u64,
+            generations,
+            next_scan: now,
+            settled: false,
+        }
     }
 
     pub fn checkpoints(&self) -> Vec<&FileCheckpoint> {
@@ -59,33 +73,53 @@ impl FileSet {
     }
 
     pub fn backlog(&self) -> Backlog {
-        let unread =
-            || self.generations.iter().filter(|generation| generation.file.is_some() && generation.unread() > 0);
-        let orphaned_bytes = unread().filter(|generation| generation.listed.is_none()).map(Generation::unread).sum();
+        let unread = || {
+            self.generations
+                .iter()
+                .filter(|generation| generation.file.is_some() && generation.unread() > 0)
+        };
+        let orphaned_bytes = unread()
+            .filter(|generation| generation.listed.is_none())
+            .map(Generation::unread)
+            .sum();
         let at_risk = orphaned_bytes > 0 || unread().count() >= FILES_AT_RISK;
-        Backlog { bytes: unread().map(Generation::unread).sum(), orphaned_bytes, at_risk, ..Default::default() }
+        Backlog {
+            bytes: unread().map(Generation::unread).sum(),
+            orphaned_bytes,
+            at_risk,
+            ..Default::default()
+        }
     }
 
     /// Returns for how long nothing has been written.
     pub fn idle_time(&self, now: Instant) -> Duration {
-        self.generations.iter().map(|generation| now - generation.changed).min().unwrap_or_default()
+        self.generations
+            .iter()
+            .map(|generation| now - generation.changed)
+            .min()
+            .unwrap_or_default()
     }
 
-    /// Notices growth, rotation, truncation and deletion. While nothing changes it costs one `stat`.
+    /// Notices growth, rotation, truncation and deletion. While nothing changes it costs one
+    /// `stat`.
     pub fn refresh(&mut self, context: &SourceContext) {
         let mut stale = !self.settled || context.now >= self.next_scan || context.closing;
         let mut live = false;
         for generation in &mut self.generations {
             stale |= !follow(generation, context.now).unwrap_or(false);
-            live |= generation.listed.as_ref().is_some_and(|listed| !listed.rotated);
+            live |= generation
+                .listed
+                .as_ref()
+                .is_some_and(|listed| !listed.rotated);
         }
         if stale || !live && matches!(self.listing, LogFiles::File(_)) {
             let topic = self.listing.to_string();
             match self.scan(context) {
                 Ok(()) => context.status.resolve_problem(&topic),
-                Err(error) => context
-                    .status
-                    .report_problem(&topic, format_args!("cannot read {topic}; will try again: {error:#}")),
+                Err(error) => context.status.report_problem(
+                    &topic,
+                    format_args!("cannot read {topic}; will try again: {error:#}"),
+                ),
             }
         }
         self.close_finished(context.now);
@@ -96,15 +130,26 @@ impl FileSet {
     fn scan(&mut self, context: &SourceContext) -> anyhow::Result<()> {
         let now = context.now;
         self.settled = false;
-        self.next_scan = now + if matches!(self.listing, LogFiles::File(_)) { RESCAN_FILE } else { RESCAN_PATTERN };
+        self.next_scan = now
+            + if matches!(self.listing, LogFiles::File(_)) {
+                RESCAN_FILE
+            } else {
+                RESCAN_PATTERN
+            };
         let listed_files = self.listing.list().context("listing its folder")?;
-        let before: Vec<_> = self.generations.iter_mut().map(|generation| generation.listed.take()).collect();
+        let before: Vec<_> = self
+            .generations
+            .iter_mut()
+            .map(|generation| generation.listed.take())
+            .collect();
         let mut unknown_files = Vec::new();
         let mut failure = Ok(());
         let mut raced = false;
         let mut note = |listed: &ListedFile, error: io::Error| match error.kind() {
             io::ErrorKind::NotFound => raced = true,
-            _ => failure = Err(anyhow::Error::from(error).context(listed.path.display().to_string())),
+            _ => {
+                failure = Err(anyhow::Error::from(error).context(listed.path.display().to_string()))
+            }
         };
         for listed in listed_files {
             match self.recognise(&listed, &before, now) {
@@ -112,13 +157,22 @@ impl FileSet {
                 Err(error) => note(&listed, error),
             }
         }
-        let followed: Vec<_> =
-            self.generations.iter().filter(|generation| generation.listed.is_some()).map(|s| s.id).collect();
+        let followed: Vec<_> = self
+            .generations
+            .iter()
+            .filter(|generation| generation.listed.is_some())
+            .map(|s| s.id)
+            .collect();
         for (listed, file) in unknown_files {
-            self.adopt(&listed, file, &followed, now).unwrap_or_else(|error| note(&listed, error));
+            self.adopt(&listed, file, &followed, now)
+                .unwrap_or_else(|error| note(&listed, error));
         }
         let path = |listed: &Option<ListedFile>| listed.as_ref().map(|listed| listed.path.clone());
-        let unchanged = self.generations.iter().map(|generation| path(&generation.listed)).eq(before.iter().map(path));
+        let unchanged = self
+            .generations
+            .iter()
+            .map(|generation| path(&generation.listed))
+            .eq(before.iter().map(path));
         self.settled = unchanged && !raced && failure.is_ok();
         if self.settled {
             self.remove_gone(context);
@@ -135,14 +189,19 @@ impl FileSet {
         now: Instant,
     ) -> io::Result<Option<OpenFile>> {
         let mut known = self.generations.iter_mut().zip(before);
-        if let Some((closed, _)) =
-            known.find(|(generation, was)| generation.file.is_none() && was.as_ref() == Some(listed))
+        if let Some((closed, _)) = known
+            .find(|(generation, was)| generation.file.is_none() && was.as_ref() == Some(listed))
         {
             closed.listed = Some(listed.clone());
             return Ok(None);
         }
         let file = OpenFile::at(listed)?;
-        let same = |generation: &&mut Generation| generation.file.as_ref().is_some_and(|own| own.handle == file.handle);
+        let same = |generation: &&mut Generation| {
+            generation
+                .file
+                .as_ref()
+                .is_some_and(|own| own.handle == file.handle)
+        };
         if let Some(generation) = self.generations.iter_mut().find(same)
             && generation.refresh(now)?
         {
@@ -154,8 +213,18 @@ impl FileSet {
 
     /// Matches a file by its content to a generation that has lost its name, or else starts a new
     /// generation.
-    fn adopt(&mut self, listed: &ListedFile, file: OpenFile, followed: &[u64], now: Instant) -> io::Result<()> {
-        for generation in self.generations.iter_mut().filter(|generation| generation.listed.is_none()) {
+    fn adopt(
+        &mut self,
+        listed: &ListedFile,
+        file: OpenFile,
+        followed: &[u64],
+        now: Instant,
+    ) -> io::Result<()> {
+        for generation in self
+            .generations
+            .iter_mut()
+            .filter(|generation| generation.listed.is_none())
+        {
             if generation.is_content_of(&file)? {
                 return generation.attach(listed.clone(), file, now);
             }
@@ -163,7 +232,8 @@ impl FileSet {
         // logrotate's `copytruncate` makes the copy first. The copy is ignored until the original
         // is truncated, and then takes its place.
         let live = |generation: &&Generation| {
-            followed.contains(&generation.id) && generation.listed.as_ref().is_some_and(|p| !p.rotated)
+            followed.contains(&generation.id)
+                && generation.listed.as_ref().is_some_and(|p| !p.rotated)
         };
         for original in self.generations.iter().filter(live) {
             if listed.rotated && original.is_being_copied_to(&file)? {
@@ -182,14 +252,15 @@ impl FileSet {
         self.generations.retain(|generation| {
             // On Windows an open file would keep the kubelet from removing its folder.
             let lingers = cfg!(unix) && context.now - generation.changed < LINGER;
-            let needed =
-                generation.listed.is_some() || generation.file.is_some() && (generation.unread() > 0 || lingers);
+            let needed = generation.listed.is_some()
+                || generation.file.is_some() && (generation.unread() > 0 || lingers);
             if !needed && generation.unread() > 0 {
                 context.status.lost_bytes.inc_by(generation.unread());
                 let bytes = generation.unread();
                 let log = &self.listing;
                 tracing::error!(
-                    "dropped up to {bytes} bytes of {log}: they were truncated or deleted before being sent"
+                    "dropped up to {bytes} bytes of {log}: they were truncated or deleted before \
+                     being sent"
                 );
             }
             needed
@@ -200,9 +271,18 @@ impl FileSet {
     /// that its last lines survive its deletion.
     fn close_finished(&mut self, now: Instant) {
         let single = matches!(self.listing, LogFiles::File(_));
-        for generation in self.generations.iter_mut().filter(|generation| generation.unread() == 0) {
-            let live = single && generation.listed.as_ref().is_some_and(|listed| !listed.rotated);
-            if cfg!(windows) || generation.is_gzip() || !live && now - generation.changed >= LINGER {
+        for generation in self
+            .generations
+            .iter_mut()
+            .filter(|generation| generation.unread() == 0)
+        {
+            let live = single
+                && generation
+                    .listed
+                    .as_ref()
+                    .is_some_and(|listed| !listed.rotated);
+            if cfg!(windows) || generation.is_gzip() || !live && now - generation.changed >= LINGER
+            {
                 generation.file = None;
             }
         }
@@ -217,8 +297,10 @@ impl FileSet {
         context: &SourceContext,
     ) -> io::Result<ReadWindow> {
         let mut window = ReadWindow::default();
-        for generation in
-            self.generations.iter_mut().filter(|generation| generation.file.is_some() && generation.unread() > 0)
+        for generation in self
+            .generations
+            .iter_mut()
+            .filter(|generation| generation.file.is_some() && generation.unread() > 0)
         {
             let start = window.bytes.len();
             let ended = generation.read(limit.saturating_sub(start), &mut window.bytes, permit)?;
@@ -230,7 +312,11 @@ impl FileSet {
                 continue;
             }
             let read = &window.bytes[start..];
-            let whole = self.charset.newlines(read).next_back().map_or(0, |at| at + self.charset.newline().len());
+            let whole = self
+                .charset
+                .newlines(read)
+                .next_back()
+                .map_or(0, |at| at + self.charset.newline().len());
             window.cut = may_cut && !ended && start == 0 && whole == 0;
             let len = if ended && is_complete(generation, context) {
                 read.len()
@@ -262,7 +348,10 @@ impl FileSet {
 
     pub fn advance(&mut self, advances: &[Advance]) {
         for advance in advances {
-            if let Some(generation) = self.generations.iter_mut().find(|generation| generation.id == advance.generation)
+            if let Some(generation) = self
+                .generations
+                .iter_mut()
+                .find(|generation| generation.id == advance.generation)
             {
                 generation.advance(advance.bytes, advance.tail, advance.reached_end);
             }
@@ -270,26 +359,38 @@ impl FileSet {
     }
 
     pub fn drop_gzip_readers(&mut self) {
-        self.generations.iter_mut().for_each(Generation::drop_gzip_reader);
+        self.generations
+            .iter_mut()
+            .for_each(Generation::drop_gzip_reader);
     }
 }
 
 /// Follows a generation's growth. Returns false if its name may no longer lead to it.
 fn follow(generation: &mut Generation, now: Instant) -> io::Result<bool> {
-    let Some(listed) = &generation.listed else { return generation.refresh(now).map(|_| false) };
+    let Some(listed) = &generation.listed else {
+        return generation.refresh(now).map(|_| false);
+    };
     if listed.rotated && generation.file.is_none() && now - generation.changed >= LINGER {
         return Ok(true);
     }
     let Some(metadata) = if_missing(fs::metadata(&listed.path).map(Some))? else {
         return generation.refresh(now).map(|_| false);
     };
-    // Windows may go on listing a deleted file while it is open here. Only opening it again shows that it has gone.
+    // Windows may go on listing a deleted file while it is open here. Only opening it again shows
+    // that it has gone.
     if FileStat::from(&metadata) == listed.stat && (cfg!(unix) || generation.file.is_none()) {
         return Ok(true);
     }
-    let listed = ListedFile { stat: FileStat::from(&metadata), ..listed.clone() };
+    let listed = ListedFile {
+        stat: FileStat::from(&metadata),
+        ..listed.clone()
+    };
     let named = OpenFile::at(&listed)?;
-    let same = generation.refresh(now)? && generation.file.as_ref().is_some_and(|own| own.handle == named.handle);
+    let same = generation.refresh(now)?
+        && generation
+            .file
+            .as_ref()
+            .is_some_and(|own| own.handle == named.handle);
     if same {
         generation.listed = Some(listed);
     }

@@ -88,16 +88,34 @@ impl<L: RecordFormat> FileSource<L> {
             LogFiles::Glob(_) => None,
         };
         let files = FileSet::new(listing, record_format.charset(), checkpoints, now);
-        Self { files, path, record_format, multiline, permit, held: None, pending: None }
+        Self {
+            files,
+            path,
+            record_format,
+            multiline,
+            permit,
+            held: None,
+            pending: None,
+        }
     }
 
-    fn frame(&mut self, window: &ReadWindow, wide: bool, batcher: &mut Batcher, context: &SourceContext) -> usize {
+    fn frame(
+        &mut self,
+        window: &ReadWindow,
+        wide: bool,
+        batcher: &mut Batcher,
+        context: &SourceContext,
+    ) -> usize {
         let after = |waited| match waited {
             _ if context.closing || waited >= LINE_TIMEOUT => Flush::All,
             _ if waited >= STACK_TRACE_TIMEOUT => Flush::WholeLines,
             _ => Flush::Likely,
         };
-        let always = if window.more { Flush::Nothing } else { after(self.files.idle_time(context.now)) };
+        let always = if window.more {
+            Flush::Nothing
+        } else {
+            after(self.files.idle_time(context.now))
+        };
         let if_stuck = if !window.more {
             after(context.now - self.held_since(window.origin(0), context))
         } else if wide {
@@ -109,20 +127,33 @@ impl<L: RecordFormat> FileSource<L> {
         let mut time_parser = TimeParser::default();
         let charset = self.record_format.charset();
         let parse = |bytes| {
-            let line =
-                if charset.is_utf8() { L::parse(bytes, &mut time_parser) } else { Line::decoded(bytes, charset) };
-            Line { partial: line.partial || window.cut, ..line }
+            let line = if charset.is_utf8() {
+                L::parse(bytes, &mut time_parser)
+            } else {
+                Line::decoded(bytes, charset)
+            };
+            Line {
+                partial: line.partial || window.cut,
+                ..line
+            }
         };
         let mut write = self.record_format.writer();
         let emit = |line: &Line| {
             write(batcher, line);
             !batcher.is_full()
         };
-        Framer::new(&self.multiline, emit).in_charset(charset).run(&window.bytes, parse, always, if_stuck)
+        Framer::new(&self.multiline, emit).in_charset(charset).run(
+            &window.bytes,
+            parse,
+            always,
+            if_stuck,
+        )
     }
 
     fn held_since(&self, origin: GenerationOffset, context: &SourceContext) -> Instant {
-        self.held.filter(|held| held.origin == origin).map_or(context.now, |held| held.since)
+        self.held
+            .filter(|held| held.origin == origin)
+            .map_or(context.now, |held| held.since)
     }
 }
 
@@ -130,19 +161,29 @@ impl<L: RecordFormat> Source for FileSource<L> {
     fn poll(&mut self, context: &SourceContext) -> anyhow::Result<Backlog> {
         self.files.refresh(context);
         let backlog = self.files.backlog();
-        let unchanged =
-            |held: HeldTail| held.bytes == backlog.bytes && context.now - held.checked < STACK_TRACE_TIMEOUT;
-        if !self.record_format.is_ready(context) || !context.closing && self.held.is_some_and(unchanged) {
+        let unchanged = |held: HeldTail| {
+            held.bytes == backlog.bytes && context.now - held.checked < STACK_TRACE_TIMEOUT
+        };
+        if !self.record_format.is_ready(context)
+            || !context.closing && self.held.is_some_and(unchanged)
+        {
             return Ok(Backlog::default());
         }
-        Ok(Backlog { ended: self.files.is_gone() && self.record_format.is_over(), ..backlog })
+        Ok(Backlog {
+            ended: self.files.is_gone() && self.record_format.is_over(),
+            ..backlog
+        })
     }
 
     fn read(&mut self, batcher: &mut Batcher, context: &SourceContext) -> anyhow::Result<bool> {
-        let mut window = self.files.window(WINDOW_BYTES, false, &self.permit, context)?;
+        let mut window = self
+            .files
+            .window(WINDOW_BYTES, false, &self.permit, context)?;
         let mut consumed = self.frame(&window, false, batcher, context);
         if consumed == 0 && window.more {
-            window = self.files.window(WIDE_WINDOW_BYTES, true, &self.permit, context)?;
+            window = self
+                .files
+                .window(WIDE_WINDOW_BYTES, true, &self.permit, context)?;
             consumed = self.frame(&window, true, batcher, context);
         }
         let advances = window.advances(consumed);
@@ -150,7 +191,12 @@ impl<L: RecordFormat> Source for FileSource<L> {
         let left = self.files.backlog().bytes.saturating_sub(taken);
         let more = window.more || batcher.is_full() && left > 0;
         let origin = window.origin(consumed);
-        let held = HeldTail { origin, bytes: left, since: self.held_since(origin, context), checked: context.now };
+        let held = HeldTail {
+            origin,
+            bytes: left,
+            since: self.held_since(origin, context),
+            checked: context.now,
+        };
         let held = if !more && left > 0 { Some(held) } else { None };
         self.pending = Some((advances, held));
         Ok(more)

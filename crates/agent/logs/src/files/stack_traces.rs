@@ -10,11 +10,14 @@ fn pattern(text: &str) -> Regex {
     Regex::new(&format!("(?-u){text}")).expect("the patterns below are valid")
 }
 
-static HEADLINE: LazyLock<Regex> = LazyLock::new(|| pattern(r"(Exception|Error|Throwable)\b|panic"));
+static HEADLINE: LazyLock<Regex> =
+    LazyLock::new(|| pattern(r"(Exception|Error|Throwable)\b|panic"));
 static PYTHON_ERROR: LazyLock<Regex> = LazyLock::new(|| pattern(r"^[A-Za-z_][\w.]*(: |:?$)"));
 static GOROUTINE: LazyLock<Regex> = LazyLock::new(|| pattern(r"^goroutine \d+ .*\]:$"));
 static GO_LINE: LazyLock<Regex> = LazyLock::new(|| {
-    pattern(r"^(\t|\[signal |created by |exit status \d|runtime stack:|\.\.\..*frames elided|[^\s]+\(.*\)$|$)")
+    pattern(
+        r"^(\t|\[signal |created by |exit status \d|runtime stack:|\.\.\..*frames elided|[^\s]+\(.*\)$|$)",
+    )
 });
 
 /// What kind of stack trace the lines of a record have been so far.
@@ -39,7 +42,10 @@ impl StackTraceState {
             Self::Json
         } else if line.ends_with(PYTHON_HEADER) {
             Self::Python
-        } else if line.starts_with(b"panic: ") || line.starts_with(b"fatal error: ") || is_goroutine(line) {
+        } else if line.starts_with(b"panic: ")
+            || line.starts_with(b"fatal error: ")
+            || is_goroutine(line)
+        {
             Self::Go
         } else {
             Self::Single
@@ -50,15 +56,23 @@ impl StackTraceState {
     pub fn next(self, line: &[u8]) -> Option<Self> {
         let trimmed = line.trim_ascii_start();
         let indented = trimmed.len() < line.len();
-        let starts = |prefixes: &[&str]| prefixes.iter().any(|prefix| trimmed.starts_with(prefix.as_bytes()));
+        let starts = |prefixes: &[&str]| {
+            prefixes
+                .iter()
+                .any(|prefix| trimmed.starts_with(prefix.as_bytes()))
+        };
         match self {
             Self::Single if indented && starts(&["at ", "---> "]) => Some(Self::Frames),
             Self::Single | Self::Go if is_goroutine(line) => Some(Self::Go),
-            Self::Frames if indented || line == b"}" || starts(&["Caused by: ", "--- End of "]) => Some(Self::Frames),
+            Self::Frames if indented || line == b"}" || starts(&["Caused by: ", "--- End of "]) => {
+                Some(Self::Frames)
+            }
             Self::Python if indented => Some(Self::Python),
             Self::Python if PYTHON_ERROR.is_match(line) => Some(Self::PythonRaised),
             Self::PythonRaised | Self::PythonChained if line.is_empty() => Some(self),
-            Self::PythonRaised if starts(&["During handling of the above", "The above exception was"]) => {
+            Self::PythonRaised
+                if starts(&["During handling of the above", "The above exception was"]) =>
+            {
                 Some(Self::PythonChained)
             }
             Self::PythonChained if line == PYTHON_HEADER => Some(Self::Python),

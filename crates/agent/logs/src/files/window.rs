@@ -43,7 +43,10 @@ impl Advance {
 impl ReadWindow {
     /// Returns where the byte at `index` came from, if it was read from a file.
     pub fn origin(&self, index: usize) -> GenerationOffset {
-        let part = self.parts.iter().find(|part| (part.start..part.start + part.len).contains(&index))?;
+        let part = self
+            .parts
+            .iter()
+            .find(|part| (part.start..part.start + part.len).contains(&index))?;
         Some((part.generation, part.offset + (index - part.start) as u64))
     }
 
@@ -52,7 +55,12 @@ impl ReadWindow {
         let advance = |part: &WindowPart| {
             let bytes = consumed.saturating_sub(part.start).min(part.len);
             let tail = Fingerprint::of_tail(&self.bytes[part.start..part.start + bytes]);
-            Advance { generation: part.generation, bytes, tail, reached_end: part.reaches_end && bytes == part.len }
+            Advance {
+                generation: part.generation,
+                bytes,
+                tail,
+                reached_end: part.reaches_end && bytes == part.len,
+            }
         };
         self.parts.iter().map(advance).collect()
     }

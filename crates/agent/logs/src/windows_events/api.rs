@@ -8,8 +8,9 @@ use std::{io, ptr};
 use anyhow::Context;
 use windows_sys::Win32::Foundation::{ERROR_INSUFFICIENT_BUFFER, ERROR_NO_MORE_ITEMS};
 use windows_sys::Win32::System::EventLog::{
-    EVT_HANDLE, EvtClose, EvtFormatMessage, EvtFormatMessageEvent, EvtNext, EvtOpenPublisherMetadata, EvtQuery,
-    EvtQueryChannelPath, EvtQueryForwardDirection, EvtRender, EvtRenderEventXml,
+    EVT_HANDLE, EvtClose, EvtFormatMessage, EvtFormatMessageEvent, EvtNext,
+    EvtOpenPublisherMetadata, EvtQuery, EvtQueryChannelPath, EvtQueryForwardDirection, EvtRender,
+    EvtRenderEventXml,
 };
 
 use super::xml::WindowsEvent;
@@ -22,7 +23,11 @@ struct Handle(EVT_HANDLE);
 
 impl Handle {
     fn new(raw: EVT_HANDLE) -> io::Result<Self> {
-        if raw == 0 { Err(io::Error::last_os_error()) } else { Ok(Self(raw)) }
+        if raw == 0 {
+            Err(io::Error::last_os_error())
+        } else {
+            Ok(Self(raw))
+        }
     }
 }
 
@@ -42,7 +47,10 @@ pub struct EventLog {
 
 impl EventLog {
     pub fn new(channel: &str) -> Self {
-        Self { channel: channel.to_owned(), publishers: HashMap::new() }
+        Self {
+            channel: channel.to_owned(),
+            publishers: HashMap::new(),
+        }
     }
 
     fn message(&mut self, event: &Handle, xml: &str) -> Option<String> {
@@ -50,7 +58,8 @@ impl EventLog {
         let publisher = self.publishers.entry(provider).or_insert_with_key(|name| {
             let name = wide(name);
             // SAFETY: `name` ends in a NUL and outlives the call.
-            Handle::new(unsafe { EvtOpenPublisherMetadata(0, name.as_ptr(), ptr::null(), 0, 0) }).ok()
+            Handle::new(unsafe { EvtOpenPublisherMetadata(0, name.as_ptr(), ptr::null(), 0, 0) })
+                .ok()
         });
         let publisher = publisher.as_ref()?.0;
         let format = |buffer: &mut [u16]| {
@@ -59,7 +68,17 @@ impl EventLog {
             let mut needed = 0;
             // SAFETY: both handles are open, and `out` has room for `size` units.
             let done = unsafe {
-                EvtFormatMessage(publisher, event.0, 0, 0, ptr::null(), EvtFormatMessageEvent, size, out, &mut needed)
+                EvtFormatMessage(
+                    publisher,
+                    event.0,
+                    0,
+                    0,
+                    ptr::null(),
+                    EvtFormatMessageEvent,
+                    size,
+                    out,
+                    &mut needed,
+                )
             };
             (done != 0, needed as usize)
         };
@@ -72,15 +91,26 @@ impl Channel for EventLog {
         let path = wide(&self.channel);
         let query = wide(&format!("*[System[EventRecordID>={first}]]"));
         // SAFETY: both strings end in a NUL and outlive the call.
-        let raw = unsafe { EvtQuery(0, path.as_ptr(), query.as_ptr(), EvtQueryChannelPath | EvtQueryForwardDirection) };
+        let raw = unsafe {
+            EvtQuery(
+                0,
+                path.as_ptr(),
+                query.as_ptr(),
+                EvtQueryChannelPath | EvtQueryForwardDirection,
+            )
+        };
         let results = Handle::new(raw).context("EvtQuery")?;
         let mut events = Vec::new();
         while events.len() < limit
             && let Some(event) = next(&results).context("EvtNext")?
         {
-            // An event that cannot be rendered is reported as unreadable by the caller, and does not stop the rest.
+            // An event that cannot be rendered is reported as unreadable by the caller, and does
+            // not stop the rest.
             let xml = render(&event).unwrap_or_default();
-            events.push(RenderedEvent { message: self.message(&event, &xml).unwrap_or_default(), xml });
+            events.push(RenderedEvent {
+                message: self.message(&event, &xml).unwrap_or_default(),
+                xml,
+            });
         }
         Ok(events)
     }
@@ -90,7 +120,16 @@ fn next(results: &Handle) -> io::Result<Option<Handle>> {
     let mut event = 0;
     let mut returned = 0;
     // SAFETY: the handle is open, and `event` has room for the one handle asked for.
-    unsafe { EvtNext(results.0, 1, &mut event, NEXT_TIMEOUT_MILLIS, 0, &mut returned) };
+    unsafe {
+        EvtNext(
+            results.0,
+            1,
+            &mut event,
+            NEXT_TIMEOUT_MILLIS,
+            0,
+            &mut returned,
+        )
+    };
     match Handle::new(event) {
         Err(error) if error.raw_os_error() == Some(ERROR_NO_MORE_ITEMS as i32) => Ok(None),
         outcome => outcome.map(Some),
@@ -104,21 +143,35 @@ fn render(event: &Handle) -> io::Result<String> {
         let mut needed = 0;
         let mut properties = 0;
         // SAFETY: the handle is open, and `out` has room for `bytes` bytes.
-        let done = unsafe { EvtRender(0, event.0, EvtRenderEventXml, bytes, out, &mut needed, &mut properties) };
+        let done = unsafe {
+            EvtRender(
+                0,
+                event.0,
+                EvtRenderEventXml,
+                bytes,
+                out,
+                &mut needed,
+                &mut properties,
+            )
+        };
         (done != 0, (needed as usize).div_ceil(2))
     })
 }
 
-/// Calls `fill`, which says whether it succeeded and how many units it needs, with a buffer that is large enough.
+/// Calls `fill`, which says whether it succeeded and how many units it needs, with a buffer that is
+/// large enough.
 fn text_from(mut fill: impl FnMut(&mut [u16]) -> (bool, usize)) -> io::Result<String> {
     let mut buffer = vec![0; FIRST_BUFFER_UNITS];
     loop {
         let (done, needed) = fill(&mut buffer);
         if done {
-            return Ok(String::from_utf16_lossy(buffer.split(|unit| *unit == 0).next().unwrap_or_default()));
+            return Ok(String::from_utf16_lossy(
+                buffer.split(|unit| *unit == 0).next().unwrap_or_default(),
+            ));
         }
         let error = io::Error::last_os_error();
-        if error.raw_os_error() != Some(ERROR_INSUFFICIENT_BUFFER as i32) || needed <= buffer.len() {
+        if error.raw_os_error() != Some(ERROR_INSUFFICIENT_BUFFER as i32) || needed <= buffer.len()
+        {
             return Err(error);
         }
         buffer = vec![0; needed];

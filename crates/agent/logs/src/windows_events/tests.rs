@@ -8,7 +8,12 @@ use super::*;
 
 impl Channel for Vec<(u64, RenderedEvent)> {
     fn read(&mut self, first: u64, limit: usize) -> anyhow::Result<Vec<RenderedEvent>> {
-        Ok(self.iter().filter(|(record, _)| *record >= first).map(|(_, event)| event.clone()).take(limit).collect())
+        Ok(self
+            .iter()
+            .filter(|(record, _)| *record >= first)
+            .map(|(_, event)| event.clone())
+            .take(limit)
+            .collect())
     }
 }
 
@@ -23,7 +28,17 @@ fn events(records: RangeInclusive<u64>, day: u8) -> Vec<(u64, RenderedEvent)> {
              <Binary>0AFF</Binary></EventData></Event>"
         )
     };
-    records.map(|record| (record, RenderedEvent { xml: xml(record), message: String::new() })).collect()
+    records
+        .map(|record| {
+            (
+                record,
+                RenderedEvent {
+                    xml: xml(record),
+                    message: String::new(),
+                },
+            )
+        })
+        .collect()
 }
 
 /// Starts from `bookmark` as after a restart, and returns the messages and the new bookmark.
@@ -43,14 +58,29 @@ fn ship(
         rules: LogRules::default(),
     };
     let suffix = Escaped::members(&json!({"az": "a"}));
-    let mut source = ChannelSource::new(channel, input, suffix, serde_json::from_value(bookmark.clone()).unwrap());
-    let context = SourceContext { now: Instant::now(), closing: false, status };
+    let mut source = ChannelSource::new(
+        channel,
+        input,
+        suffix,
+        serde_json::from_value(bookmark.clone()).unwrap(),
+    );
+    let context = SourceContext {
+        now: Instant::now(),
+        closing: false,
+        status,
+    };
     let mut messages = Vec::new();
     let mut more = true;
     while more {
         let mut batcher = Batcher::new(0);
         more = source.read(&mut batcher, &context).unwrap();
-        messages.extend(batcher.finish().iter().flat_map(|batch| batch.decode().unwrap()).map(|event| event.message));
+        messages.extend(
+            batcher
+                .finish()
+                .iter()
+                .flat_map(|batch| batch.decode().unwrap())
+                .map(|event| event.message),
+        );
         *bookmark = source.commit().unwrap_or(bookmark.take());
     }
     messages
@@ -58,17 +88,32 @@ fn ship(
 
 #[test]
 fn an_event_gets_the_keys_that_fluent_bit_gives_it() {
-    let message = |format| ship(events(5..=5, 1), format, &mut Value::Null, &AgentStatus::default()).remove(0);
+    let message = |format| {
+        ship(
+            events(5..=5, 1),
+            format,
+            &mut Value::Null,
+            &AgentStatus::default(),
+        )
+        .remove(0)
+    };
     let wanted = json!({
         "RecordNumber": 5, "TimeGenerated": "2026-03-01 10:00:00 +0000", "TimeWritten": "2026-03-01 10:00:00 +0000",
         "EventID": 7, "Qualifiers": 16384, "EventType": "Warning", "EventCategory": 1, "Channel": "EKS",
         "SourceName": "kubelet", "ComputerName": "EC2AMAZ-1", "Data": "0aff", "Sid": "S-1-5-18",
         "Message": "pod <5> \u{1b}failed", "StringInserts": ["pod <5> \u{1b}failed"], "az": "a",
     });
-    assert_eq!(serde_json::from_str::<Value>(&message(EventFormat::Json)).unwrap(), wanted);
-    assert_eq!(message(EventFormat::Text), "[EKS] [WARNING] [7] [kubelet] [EC2AMAZ-1] [pod <5> \u{1b}failed]");
+    assert_eq!(
+        serde_json::from_str::<Value>(&message(EventFormat::Json)).unwrap(),
+        wanted
+    );
+    assert_eq!(
+        message(EventFormat::Text),
+        "[EKS] [WARNING] [7] [kubelet] [EC2AMAZ-1] [pod <5> \u{1b}failed]"
+    );
     assert!(
-        message(EventFormat::Xml).ends_with("<Message>pod &lt;5&gt; \u{1b}failed</Message></RenderingInfo></Event>")
+        message(EventFormat::Xml)
+            .ends_with("<Message>pod &lt;5&gt; \u{1b}failed</Message></RenderingInfo></Event>")
     );
 }
 
@@ -77,7 +122,10 @@ fn a_damaged_event_is_counted_and_stops_nothing() {
     let mut channel = events(1..=3, 1);
     let status = AgentStatus::default();
     channel[1].1.xml.truncate(100);
-    assert_eq!(ship(channel, EventFormat::Json, &mut Value::Null, &status).len(), 2);
+    assert_eq!(
+        ship(channel, EventFormat::Json, &mut Value::Null, &status).len(),
+        2
+    );
     assert_eq!(status.dropped_events(DropReason::Unreadable), 1);
 }
 
@@ -91,6 +139,14 @@ fn the_bookmark_survives_restarts_wrapping_and_clearing() {
     assert_eq!(count(events(590..=603, 1)), 3);
     assert_eq!(count(events(614..=620, 1)), 7);
     assert_eq!(status.dropped_events(DropReason::Overwritten), 10);
-    assert_eq!(count(events(1..=2, 2)), 2, "cleared, and shorter than before");
-    assert_eq!(count(events(1..=5, 3)), 5, "cleared, and longer than before");
+    assert_eq!(
+        count(events(1..=2, 2)),
+        2,
+        "cleared, and shorter than before"
+    );
+    assert_eq!(
+        count(events(1..=5, 3)),
+        5,
+        "cleared, and longer than before"
+    );
 }

@@ -67,7 +67,10 @@ impl WindowsEvent {
     }
 
     pub fn bookmark(&self) -> Bookmark {
-        Bookmark { record: self.system.record, time: self.system.time_created.time.unwrap_or_default() }
+        Bookmark {
+            record: self.system.record,
+            time: self.system.time_created.time.unwrap_or_default(),
+        }
     }
 
     pub fn id(&self) -> u16 {
@@ -76,7 +79,11 @@ impl WindowsEvent {
 
     /// Returns the level. Level 0, which means "log always", counts as information.
     pub fn level(&self) -> u8 {
-        if self.system.level == 0 { 4 } else { self.system.level }
+        if self.system.level == 0 {
+            4
+        } else {
+            self.system.level
+        }
     }
 
     #[cfg(windows)]
@@ -85,13 +92,28 @@ impl WindowsEvent {
     }
 
     pub fn inserts(&self) -> Vec<&str> {
-        self.event_data.data.iter().map(|data| data.text.as_str()).collect()
+        self.event_data
+            .data
+            .iter()
+            .map(|data| data.text.as_str())
+            .collect()
     }
 
     /// Returns the keys that Fluent Bit gives an event, except `Message`.
     pub fn fields(&self, rules: &LogRules) -> Value {
-        let System { provider, event_id, task, keywords, record, channel, computer, security, .. } = &self.system;
-        let keywords = u64::from_str_radix(keywords.trim_start_matches("0x"), 16).unwrap_or_default();
+        let System {
+            provider,
+            event_id,
+            task,
+            keywords,
+            record,
+            channel,
+            computer,
+            security,
+            ..
+        } = &self.system;
+        let keywords =
+            u64::from_str_radix(keywords.trim_start_matches("0x"), 16).unwrap_or_default();
         let kind = match self.level() {
             _ if keywords & AUDIT_FAILURE != 0 => "FailureAudit",
             _ if keywords & AUDIT_SUCCESS != 0 => "SuccessAudit",
@@ -99,7 +121,11 @@ impl WindowsEvent {
             3 => "Warning",
             _ => "Information",
         };
-        let time = self.bookmark().time.strftime("%Y-%m-%d %H:%M:%S +0000").to_string();
+        let time = self
+            .bookmark()
+            .time
+            .strftime("%Y-%m-%d %H:%M:%S +0000")
+            .to_string();
         json!({
             "RecordNumber": record,
             "TimeGenerated": time,
@@ -119,9 +145,20 @@ impl WindowsEvent {
 
     /// Renders the event in the CloudWatch agent's `text` format.
     pub fn text(&self, message: &str) -> String {
-        let System { channel, provider, computer, .. } = &self.system;
-        let level = super::LEVELS.get(usize::from(self.level()) - 1).unwrap_or(&"UNKNOWN");
-        format!("[{channel}] [{level}] [{}] [{}] [{computer}] [{message}]", self.id(), provider.name)
+        let System {
+            channel,
+            provider,
+            computer,
+            ..
+        } = &self.system;
+        let level = super::LEVELS
+            .get(usize::from(self.level()) - 1)
+            .unwrap_or(&"UNKNOWN");
+        format!(
+            "[{channel}] [{level}] [{}] [{}] [{computer}] [{message}]",
+            self.id(),
+            provider.name
+        )
     }
 }
 

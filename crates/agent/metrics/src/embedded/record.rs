@@ -38,16 +38,27 @@ pub struct ReceivedRecord {
 /// accepted too.
 pub fn parse(line: &[u8], filter: &MetricFilter) -> Result<ReceivedRecord, &'static str> {
     let text = str::from_utf8(line).map_err(|_| "a line is not UTF-8")?;
-    let mut root: Map<String, Value> = serde_json::from_str(text).map_err(|_| "a line is not a JSON object")?;
+    let mut root: Map<String, Value> =
+        serde_json::from_str(text).map_err(|_| "a line is not a JSON object")?;
     let metadata = root.get("_aws").unwrap_or(&Value::Null);
     let name = |own: &str, older| {
-        metadata[own].as_str().or_else(|| root.get(older)?.as_str()).filter(|name| !name.is_empty()).map(String::from)
+        metadata[own]
+            .as_str()
+            .or_else(|| root.get(older)?.as_str())
+            .filter(|name| !name.is_empty())
+            .map(String::from)
     };
     let group = name("LogGroupName", "log_group_name");
     let stream = name("LogStreamName", "log_stream_name");
-    group.as_deref().map(check_group_name).transpose().map_err(|_| "a record's log group has an illegal name")?;
+    group
+        .as_deref()
+        .map(check_group_name)
+        .transpose()
+        .map_err(|_| "a record's log group has an illegal name")?;
     let millis = metadata["Timestamp"].as_i64();
-    let namespace = NAMESPACE_KEYS.iter().find_map(|key| root.get(*key)?.as_str());
+    let namespace = NAMESPACE_KEYS
+        .iter()
+        .find_map(|key| root.get(*key)?.as_str());
     let wanted = namespace.is_none_or(|namespace| filter.has_namespace(namespace));
     let directives = match root.get_mut("_aws") {
         Some(metadata) if millis.is_some() => metadata.get_mut("CloudWatchMetrics"),
@@ -55,7 +66,9 @@ pub fn parse(line: &[u8], filter: &MetricFilter) -> Result<ReceivedRecord, &'sta
         None => root.get_mut("CloudWatchMetrics"),
     };
     let changed = match directives {
-        Some(directives) => apply_filter(directives, filter).ok_or("a record's CloudWatchMetrics are malformed")?,
+        Some(directives) => {
+            apply_filter(directives, filter).ok_or("a record's CloudWatchMetrics are malformed")?
+        }
         None => false,
     };
     if changed {
@@ -70,7 +83,12 @@ pub fn parse(line: &[u8], filter: &MetricFilter) -> Result<ReceivedRecord, &'sta
         (true, true) => Some(Value::Object(root).to_string()),
         (true, false) => Some(text.to_owned()),
     };
-    Ok(ReceivedRecord { group, stream, millis, message })
+    Ok(ReceivedRecord {
+        group,
+        stream,
+        millis,
+        message,
+    })
 }
 
 /// Removes the metrics and dimension sets that the filter excludes, and returns whether there were
@@ -78,9 +96,19 @@ pub fn parse(line: &[u8], filter: &MetricFilter) -> Result<ReceivedRecord, &'sta
 fn apply_filter(directives: &mut Value, filter: &MetricFilter) -> Option<bool> {
     let mut changed = false;
     for mut directive in std::mem::take(directives.as_array_mut()?) {
-        let MetricDirective { dimensions, metrics, .. } = MetricDirective::deserialize(directive.as_object()?).ok()?;
-        let sets: Vec<_> = dimensions.iter().map(|set| set.iter().all(|key| filter.has_dimension(key))).collect();
-        let metrics: Vec<_> = metrics.iter().map(|metric| filter.has_metric(metric.name)).collect();
+        let MetricDirective {
+            dimensions,
+            metrics,
+            ..
+        } = MetricDirective::deserialize(directive.as_object()?).ok()?;
+        let sets: Vec<_> = dimensions
+            .iter()
+            .map(|set| set.iter().all(|key| filter.has_dimension(key)))
+            .collect();
+        let metrics: Vec<_> = metrics
+            .iter()
+            .map(|metric| filter.has_metric(metric.name))
+            .collect();
         let mut emptied = false;
         for (key, kept) in [("Dimensions", sets), ("Metrics", metrics)] {
             if !kept.contains(&false) {
@@ -89,7 +117,9 @@ fn apply_filter(directives: &mut Value, filter: &MetricFilter) -> Option<bool> {
             changed = true;
             emptied = emptied || !kept.contains(&true);
             let mut kept = kept.into_iter();
-            directive[key].as_array_mut()?.retain(|_| kept.next() == Some(true));
+            directive[key]
+                .as_array_mut()?
+                .retain(|_| kept.next() == Some(true));
         }
         if !emptied {
             directives.as_array_mut()?.push(directive);

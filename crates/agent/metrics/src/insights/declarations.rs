@@ -44,7 +44,10 @@ struct MetricDeclaration {
 const NODE_GROUPS: &[MetricDeclaration] = &[
     MetricDeclaration {
         metrics: &[
-            (PERCENT, "cpu_utilization memory_utilization cpu_reserved_capacity memory_reserved_capacity"),
+            (
+                PERCENT,
+                "cpu_utilization memory_utilization cpu_reserved_capacity memory_reserved_capacity",
+            ),
             (PERCENT, "filesystem_utilization"),
             (BYTE_RATE, "network_total_bytes"),
             (COUNT, "number_of_running_pods number_of_running_containers"),
@@ -53,22 +56,50 @@ const NODE_GROUPS: &[MetricDeclaration] = &[
         enhanced: OF_NODE,
     },
     MetricDeclaration {
-        metrics: &[(NO_UNIT, "cpu_limit cpu_usage_total"), (BYTES, "memory_limit memory_working_set")],
+        metrics: &[
+            (NO_UNIT, "cpu_limit cpu_usage_total"),
+            (BYTES, "memory_limit memory_working_set"),
+        ],
         basic: &[CLUSTER],
         enhanced: OF_NODE,
     },
     MetricDeclaration {
         metrics: &[
-            (COUNT, "status_condition_ready status_condition_disk_pressure status_condition_memory_pressure"),
-            (COUNT, "status_condition_pid_pressure status_condition_network_unavailable status_condition_unknown"),
-            (COUNT, "status_capacity_pods status_allocatable_pods filesystem_inodes filesystem_inodes_free"),
-            (RATE, "interface_network_rx_dropped interface_network_tx_dropped diskio_io_serviced_total"),
+            (
+                COUNT,
+                "status_condition_ready status_condition_disk_pressure \
+                 status_condition_memory_pressure",
+            ),
+            (
+                COUNT,
+                "status_condition_pid_pressure status_condition_network_unavailable \
+                 status_condition_unknown",
+            ),
+            (
+                COUNT,
+                "status_capacity_pods status_allocatable_pods filesystem_inodes \
+                 filesystem_inodes_free",
+            ),
+            (
+                RATE,
+                "interface_network_rx_dropped interface_network_tx_dropped \
+                 diskio_io_serviced_total",
+            ),
             (BYTE_RATE, "diskio_io_service_bytes_total"),
             (COUNT, "gpu_limit gpu_usage_total gpu_available_capacity"),
-            (COUNT, "neuroncore_limit neuroncore_usage_total neuroncore_available_capacity"),
+            (
+                COUNT,
+                "neuroncore_limit neuroncore_usage_total neuroncore_available_capacity",
+            ),
             (COUNT, "efa_limit efa_usage_total efa_available_capacity"),
-            (PERCENT, "gpu_reserved_capacity neuroncore_reserved_capacity efa_reserved_capacity"),
-            (PERCENT, "gpu_unreserved_capacity neuroncore_unreserved_capacity efa_unreserved_capacity"),
+            (
+                PERCENT,
+                "gpu_reserved_capacity neuroncore_reserved_capacity efa_reserved_capacity",
+            ),
+            (
+                PERCENT,
+                "gpu_unreserved_capacity neuroncore_unreserved_capacity efa_unreserved_capacity",
+            ),
         ],
         basic: &[],
         enhanced: OF_NODE,
@@ -79,7 +110,10 @@ const POD_GROUPS: &[MetricDeclaration] = &[
     MetricDeclaration {
         metrics: &[
             (PERCENT, "cpu_utilization cpu_utilization_over_pod_limit"),
-            (PERCENT, "memory_utilization memory_utilization_over_pod_limit"),
+            (
+                PERCENT,
+                "memory_utilization memory_utilization_over_pod_limit",
+            ),
             (BYTE_RATE, "network_rx_bytes network_tx_bytes"),
         ],
         basic: &[CLUSTER, NAMESPACE, SERVICE, WORKLOAD],
@@ -99,23 +133,54 @@ const POD_GROUPS: &[MetricDeclaration] = &[
         metrics: &[
             (NO_UNIT, "cpu_request cpu_limit cpu_usage_total"),
             (BYTES, "memory_request memory_limit memory_working_set"),
-            (COUNT, "number_of_containers number_of_running_containers status_ready status_scheduled"),
-            (COUNT, "status_running status_pending status_failed status_unknown status_succeeded"),
-            (COUNT, "container_status_running container_status_terminated container_status_waiting"),
-            (COUNT, "container_status_terminated_reason_oom_killed container_status_waiting_reason_start_error"),
+            (
+                COUNT,
+                "number_of_containers number_of_running_containers status_ready status_scheduled",
+            ),
+            (
+                COUNT,
+                "status_running status_pending status_failed status_unknown status_succeeded",
+            ),
+            (
+                COUNT,
+                "container_status_running container_status_terminated container_status_waiting",
+            ),
+            (
+                COUNT,
+                "container_status_terminated_reason_oom_killed \
+                 container_status_waiting_reason_start_error",
+            ),
             (COUNT, "container_status_waiting_reason_crash_loop_back_off"),
             (COUNT, "container_status_waiting_reason_image_pull_error"),
-            (COUNT, "container_status_waiting_reason_create_container_error"),
-            (COUNT, "container_status_waiting_reason_create_container_config_error"),
-            (COUNT, "gpu_request gpu_limit gpu_usage_total efa_request efa_limit efa_usage_total"),
-            (COUNT, "neuroncore_request neuroncore_limit neuroncore_usage_total"),
-            (PERCENT, "gpu_reserved_capacity neuroncore_reserved_capacity efa_reserved_capacity"),
+            (
+                COUNT,
+                "container_status_waiting_reason_create_container_error",
+            ),
+            (
+                COUNT,
+                "container_status_waiting_reason_create_container_config_error",
+            ),
+            (
+                COUNT,
+                "gpu_request gpu_limit gpu_usage_total efa_request efa_limit efa_usage_total",
+            ),
+            (
+                COUNT,
+                "neuroncore_request neuroncore_limit neuroncore_usage_total",
+            ),
+            (
+                PERCENT,
+                "gpu_reserved_capacity neuroncore_reserved_capacity efa_reserved_capacity",
+            ),
         ],
         basic: &[],
         enhanced: OF_POD_STATE,
     },
     MetricDeclaration {
-        metrics: &[(RATE, "interface_network_rx_dropped interface_network_tx_dropped")],
+        metrics: &[(
+            RATE,
+            "interface_network_rx_dropped interface_network_tx_dropped",
+        )],
         basic: &[],
         enhanced: &[CLUSTER, NAMESPACE, WORKLOAD, POD],
     },
@@ -123,10 +188,19 @@ const POD_GROUPS: &[MetricDeclaration] = &[
 
 const CONTAINER_GROUPS: &[MetricDeclaration] = &[MetricDeclaration {
     metrics: &[
-        (PERCENT, "cpu_utilization cpu_utilization_over_container_limit filesystem_utilization"),
-        (PERCENT, "memory_utilization memory_utilization_over_container_limit"),
+        (
+            PERCENT,
+            "cpu_utilization cpu_utilization_over_container_limit filesystem_utilization",
+        ),
+        (
+            PERCENT,
+            "memory_utilization memory_utilization_over_container_limit",
+        ),
         (NO_UNIT, "cpu_limit cpu_request"),
-        (BYTES, "memory_limit memory_request filesystem_usage filesystem_available"),
+        (
+            BYTES,
+            "memory_limit memory_request filesystem_usage filesystem_available",
+        ),
         (RATE, "memory_failures_total"),
     ],
     basic: &[],
@@ -155,7 +229,15 @@ impl MetricLevel {
     /// Declares as metrics those numbers of the record that this level's table lists.
     pub fn declare(self, record: &mut EmfRecord, enhanced: bool) {
         for group in [NODE_GROUPS, POD_GROUPS, CONTAINER_GROUPS][self as usize] {
-            self.declare_all(record, group.metrics, if enhanced { group.enhanced } else { group.basic });
+            self.declare_all(
+                record,
+                group.metrics,
+                if enhanced {
+                    group.enhanced
+                } else {
+                    group.basic
+                },
+            );
         }
     }
 
@@ -193,10 +275,17 @@ pub struct DeviceKind {
 
 impl DeviceKind {
     pub fn declare(&self, record: &mut EmfRecord, level: MetricLevel) {
-        let (sets, finest) = [(OF_NODE, NODE), (OF_POD_USAGE, POD), (OF_CONTAINER, CONTAINER)][level as usize];
+        let (sets, finest) = [
+            (OF_NODE, NODE),
+            (OF_POD_USAGE, POD),
+            (OF_CONTAINER, CONTAINER),
+        ][level as usize];
         let mut sets: Vec<_> = sets.iter().map(|set| set.to_vec()).collect();
         if level == MetricLevel::Node {
-            sets.extend([ULTRASERVER.to_vec(), [finest, self.keys, self.node_keys].concat()]);
+            sets.extend([
+                ULTRASERVER.to_vec(),
+                [finest, self.keys, self.node_keys].concat(),
+            ]);
         } else {
             sets.push([finest, self.keys].concat());
         }
@@ -207,7 +296,10 @@ impl DeviceKind {
 pub const GPU: DeviceKind = DeviceKind {
     name: "GPU",
     metrics: &[
-        (PERCENT, "gpu_utilization gpu_memory_utilization gpu_tensor_core_utilization"),
+        (
+            PERCENT,
+            "gpu_utilization gpu_memory_utilization gpu_tensor_core_utilization",
+        ),
         (BYTES, "gpu_memory_used gpu_memory_total"),
         (NO_UNIT, "gpu_temperature gpu_power_draw"),
     ],
@@ -219,8 +311,16 @@ pub const NEURON_CORE: DeviceKind = DeviceKind {
     name: "AWSNeuronCore",
     metrics: &[
         (PERCENT, "neuroncore_utilization"),
-        (BYTES, "neuroncore_memory_usage_total neuroncore_memory_usage_constants neuroncore_memory_usage_model_code"),
-        (BYTES, "neuroncore_memory_usage_model_shared_scratchpad neuroncore_memory_usage_runtime_memory"),
+        (
+            BYTES,
+            "neuroncore_memory_usage_total neuroncore_memory_usage_constants \
+             neuroncore_memory_usage_model_code",
+        ),
+        (
+            BYTES,
+            "neuroncore_memory_usage_model_shared_scratchpad \
+             neuroncore_memory_usage_runtime_memory",
+        ),
         (BYTES, "neuroncore_memory_usage_tensors"),
     ],
     keys: &["NeuronDevice", "NeuronCore"],
@@ -248,10 +348,20 @@ pub const NEURON_RUNTIME: DeviceKind = DeviceKind {
 pub const EFA: DeviceKind = DeviceKind {
     name: "EFA",
     metrics: &[
-        (BYTE_RATE, "efa_rx_bytes efa_tx_bytes efa_rdma_read_bytes efa_rdma_write_bytes efa_rdma_write_recv_bytes"),
+        (
+            BYTE_RATE,
+            "efa_rx_bytes efa_tx_bytes efa_rdma_read_bytes efa_rdma_write_bytes \
+             efa_rdma_write_recv_bytes",
+        ),
         (BYTE_RATE, "efa_retrans_bytes"),
-        (RATE, "efa_rx_dropped efa_retrans_pkts efa_retrans_timeout_events"),
-        (RATE, "efa_impaired_remote_conn_events efa_unresponsive_remote_events"),
+        (
+            RATE,
+            "efa_rx_dropped efa_retrans_pkts efa_retrans_timeout_events",
+        ),
+        (
+            RATE,
+            "efa_impaired_remote_conn_events efa_unresponsive_remote_events",
+        ),
     ],
     keys: &["NetworkInterfaceId"],
     node_keys: &["InstanceType"],
@@ -260,11 +370,27 @@ pub const EFA: DeviceKind = DeviceKind {
 pub const EBS: DeviceKind = DeviceKind {
     name: "EBS",
     metrics: &[
-        (COUNT, "diskio_ebs_total_read_ops diskio_ebs_total_write_ops diskio_ebs_volume_queue_length"),
-        (BYTES, "diskio_ebs_total_read_bytes diskio_ebs_total_write_bytes"),
-        (SECONDS, "diskio_ebs_total_read_time diskio_ebs_total_write_time"),
-        (SECONDS, "diskio_ebs_volume_performance_exceeded_iops diskio_ebs_volume_performance_exceeded_tp"),
-        (SECONDS, "diskio_ebs_ec2_instance_performance_exceeded_iops diskio_ebs_ec2_instance_performance_exceeded_tp"),
+        (
+            COUNT,
+            "diskio_ebs_total_read_ops diskio_ebs_total_write_ops diskio_ebs_volume_queue_length",
+        ),
+        (
+            BYTES,
+            "diskio_ebs_total_read_bytes diskio_ebs_total_write_bytes",
+        ),
+        (
+            SECONDS,
+            "diskio_ebs_total_read_time diskio_ebs_total_write_time",
+        ),
+        (
+            SECONDS,
+            "diskio_ebs_volume_performance_exceeded_iops diskio_ebs_volume_performance_exceeded_tp",
+        ),
+        (
+            SECONDS,
+            "diskio_ebs_ec2_instance_performance_exceeded_iops \
+             diskio_ebs_ec2_instance_performance_exceeded_tp",
+        ),
     ],
     keys: &["VolumeId"],
     node_keys: &[],
@@ -273,12 +399,27 @@ pub const EBS: DeviceKind = DeviceKind {
 pub const INSTANCE_STORE: DeviceKind = DeviceKind {
     name: "InstanceStore",
     metrics: &[
-        (COUNT, "diskio_instance_store_total_read_ops diskio_instance_store_total_write_ops"),
+        (
+            COUNT,
+            "diskio_instance_store_total_read_ops diskio_instance_store_total_write_ops",
+        ),
         (COUNT, "diskio_instance_store_volume_queue_length"),
-        (BYTES, "diskio_instance_store_total_read_bytes diskio_instance_store_total_write_bytes"),
-        (SECONDS, "diskio_instance_store_total_read_time diskio_instance_store_total_write_time"),
-        (SECONDS, "diskio_instance_store_ec2_instance_performance_exceeded_iops"),
-        (SECONDS, "diskio_instance_store_ec2_instance_performance_exceeded_tp"),
+        (
+            BYTES,
+            "diskio_instance_store_total_read_bytes diskio_instance_store_total_write_bytes",
+        ),
+        (
+            SECONDS,
+            "diskio_instance_store_total_read_time diskio_instance_store_total_write_time",
+        ),
+        (
+            SECONDS,
+            "diskio_instance_store_ec2_instance_performance_exceeded_iops",
+        ),
+        (
+            SECONDS,
+            "diskio_instance_store_ec2_instance_performance_exceeded_tp",
+        ),
     ],
     keys: &["VolumeId"],
     node_keys: &[],

@@ -40,7 +40,10 @@ pub struct Device {
 }
 
 impl Device {
-    fn new(kind: &'static DeviceKind, tags: impl IntoIterator<Item = (&'static str, String)>) -> Self {
+    fn new(
+        kind: &'static DeviceKind,
+        tags: impl IntoIterator<Item = (&'static str, String)>,
+    ) -> Self {
         Self {
             kind,
             tags: tags.into_iter().collect(),
@@ -56,7 +59,11 @@ impl Device {
 }
 
 /// Returns the map's entry for `key`, or `None` if a new one would exceed [`MAX_DEVICES`].
-fn bounded_entry<K: Ord, V>(map: &mut BTreeMap<K, V>, key: K, new: impl FnOnce() -> V) -> Option<&mut V> {
+fn bounded_entry<K: Ord, V>(
+    map: &mut BTreeMap<K, V>,
+    key: K,
+    new: impl FnOnce() -> V,
+) -> Option<&mut V> {
     if map.len() >= MAX_DEVICES && !map.contains_key(&key) {
         return None;
     }
@@ -86,22 +93,40 @@ impl DeviceCollector {
         }
         let mut devices = Vec::new();
         if settings.has_accelerators() {
-            devices.extend(self.adapters.read(&context.host, rates, started.elapsed().as_secs_f64()).await);
+            devices.extend(
+                self.adapters
+                    .read(&context.host, rates, started.elapsed().as_secs_f64())
+                    .await,
+            );
             devices.extend(reported(context, GPU_TOPIC, self.gpus(context, pods).await));
-            devices.extend(reported(context, NEURON_TOPIC, neuron_devices(context, pods, rates).await));
+            devices.extend(reported(
+                context,
+                NEURON_TOPIC,
+                neuron_devices(context, pods, rates).await,
+            ));
         }
         if !devices.is_empty() {
-            let allocations = reported(context, ALLOCATIONS_TOPIC, DeviceAllocations::fetch(&context.host).await);
+            let allocations = reported(
+                context,
+                ALLOCATIONS_TOPIC,
+                DeviceAllocations::fetch(&context.host).await,
+            );
             for device in &mut devices {
                 allocations.attribute(device);
             }
         }
         for driver in &volumes::DRIVERS {
-            let Some(exporter) = DeviceExporter::find(driver.signature, pods) else { continue };
+            let Some(exporter) = DeviceExporter::find(driver.signature, pods) else {
+                continue;
+            };
             let mut found = volumes::VolumeScrape::new(driver);
             // A failure is not reported, because these drivers serve metrics only if that is
             // switched on.
-            if exporter.scrape(|sample| found.add_sample(&sample, rates)).await.is_ok() {
+            if exporter
+                .scrape(|sample| found.add_sample(&sample, rates))
+                .await
+                .is_ok()
+            {
                 devices.extend(found.devices());
             }
         }
@@ -111,20 +136,41 @@ impl DeviceCollector {
 
     /// Measures the GPUs. dcgm-exporter is preferred to NVML, because only it reports the tensor
     /// cores.
-    async fn gpus(&mut self, context: &AgentContext, pods: &[Arc<LocalPod>]) -> anyhow::Result<Vec<Device>> {
-        let stated = context.config.joiner.metrics.exporters.dcgm.as_ref().map(DeviceExporter::at);
+    async fn gpus(
+        &mut self,
+        context: &AgentContext,
+        pods: &[Arc<LocalPod>],
+    ) -> anyhow::Result<Vec<Device>> {
+        let stated = context
+            .config
+            .joiner
+            .metrics
+            .exporters
+            .dcgm
+            .as_ref()
+            .map(DeviceExporter::at);
         let mut scraped = Ok(Vec::new());
         if let Some(exporter) = stated.or_else(|| DeviceExporter::find(exporters::DCGM, pods)) {
             let mut page = gpu::DcgmScrape::default();
-            scraped = exporter.scrape(|sample| page.add_sample(&sample)).await.map(|()| page.devices());
+            scraped = exporter
+                .scrape(|sample| page.add_sample(&sample))
+                .await
+                .map(|()| page.devices());
         }
-        if scraped.as_ref().is_ok_and(|devices| !devices.is_empty()) || !gpu::is_present(&context.host) {
+        if scraped.as_ref().is_ok_and(|devices| !devices.is_empty())
+            || !gpu::is_present(&context.host)
+        {
             return scraped;
         }
-        self.nvml.read(&context.host).await.map_err(|error| match scraped {
-            Ok(_) => error.context("this node has NVIDIA GPUs, no dcgm-exporter reports them, and NVML failed"),
-            Err(first) => error.context(format!("{first:#}; NVML failed too")),
-        })
+        self.nvml
+            .read(&context.host)
+            .await
+            .map_err(|error| match scraped {
+                Ok(_) => error.context(
+                    "this node has NVIDIA GPUs, no dcgm-exporter reports them, and NVML failed",
+                ),
+                Err(first) => error.context(format!("{first:#}; NVML failed too")),
+            })
     }
 }
 
@@ -133,13 +179,25 @@ async fn neuron_devices(
     pods: &[Arc<LocalPod>],
     rates: &mut CounterHistory,
 ) -> anyhow::Result<Vec<Device>> {
-    let stated = context.config.joiner.metrics.exporters.neuron.as_ref().map(DeviceExporter::at);
+    let stated = context
+        .config
+        .joiner
+        .metrics
+        .exporters
+        .neuron
+        .as_ref()
+        .map(DeviceExporter::at);
     let Some(exporter) = stated.or_else(|| DeviceExporter::find(exporters::NEURON, pods)) else {
-        anyhow::ensure!(!neuron::is_present(&context.host), "this node has Neuron devices, but runs no neuron-monitor");
+        anyhow::ensure!(
+            !neuron::is_present(&context.host),
+            "this node has Neuron devices, but runs no neuron-monitor"
+        );
         return Ok(Vec::new());
     };
     let mut page = neuron::NeuronScrape::default();
-    exporter.scrape(|sample| page.add_sample(&sample, rates)).await?;
+    exporter
+        .scrape(|sample| page.add_sample(&sample, rates))
+        .await?;
     Ok(page.devices())
 }
 
@@ -147,7 +205,9 @@ async fn neuron_devices(
 fn reported<T: Default>(context: &AgentContext, topic: &str, outcome: anyhow::Result<T>) -> T {
     match &outcome {
         Ok(_) => context.status.resolve_problem(topic),
-        Err(error) => context.status.report_problem(topic, format_args!("{topic} are missing: {error:#}")),
+        Err(error) => context
+            .status
+            .report_problem(topic, format_args!("{topic} are missing: {error:#}")),
     }
     outcome.unwrap_or_default()
 }

@@ -18,7 +18,11 @@ use crate::rates::CounterHistory;
 /// `kubelet.slice/kubelet-kubepods.slice/kubelet-kubepods-burstable.slice/POD`.
 const POD_DEPTH: usize = 5;
 /// The agent's pod mounts these folders when it does not see the node's whole file system.
-const FOLDERS: [&str; 3] = ["/var/log", "/var/lib/kubelet/pod-resources", "/var/lib/containerd"];
+const FOLDERS: [&str; 3] = [
+    "/var/log",
+    "/var/lib/kubelet/pod-resources",
+    "/var/lib/containerd",
+];
 
 /// Samples the resource usage of a Linux node, its pods and their containers.
 pub struct LinuxSampler {
@@ -38,7 +42,9 @@ struct CgroupHierarchy {
 }
 
 fn read(path: impl AsRef<Path>) -> String {
-    fs::read(path).map(|bytes| String::from_utf8_lossy(&bytes).into_owned()).unwrap_or_default()
+    fs::read(path)
+        .map(|bytes| String::from_utf8_lossy(&bytes).into_owned())
+        .unwrap_or_default()
 }
 
 pub(crate) fn folders(parent: &Path) -> impl Iterator<Item = String> + use<> {
@@ -50,10 +56,20 @@ pub(crate) fn folders(parent: &Path) -> impl Iterator<Item = String> + use<> {
 impl CgroupHierarchy {
     fn find(root: PathBuf) -> Self {
         if root.join("cgroup.controllers").exists() {
-            return Self { unified: true, memory: root.clone(), cpu: root };
+            return Self {
+                unified: true,
+                memory: root.clone(),
+                cpu: root,
+            };
         }
-        let cpu = ["cpu,cpuacct", "cpuacct,cpu"].into_iter().find(|name| root.join(name).is_dir());
-        Self { unified: false, memory: root.join("memory"), cpu: root.join(cpu.unwrap_or("cpuacct")) }
+        let cpu = ["cpu,cpuacct", "cpuacct,cpu"]
+            .into_iter()
+            .find(|name| root.join(name).is_dir());
+        Self {
+            unified: false,
+            memory: root.join("memory"),
+            cpu: root.join(cpu.unwrap_or("cpuacct")),
+        }
     }
 
     /// Adds the cgroup of each pod below `parent` to `pods`, under the pod's uid.
@@ -69,23 +85,48 @@ impl CgroupHierarchy {
     }
 
     fn measure(&self, cgroup: &Path, rates: &mut CounterHistory, seconds: f64) -> ResourceUsage {
-        let file =
-            |name: &str| read(if name.starts_with("cpu") { &self.cpu } else { &self.memory }.join(cgroup).join(name));
+        let file = |name: &str| {
+            read(
+                if name.starts_with("cpu") {
+                    &self.cpu
+                } else {
+                    &self.memory
+                }
+                .join(cgroup)
+                .join(name),
+            )
+        };
         let mut meter = UsageMeter::new(rates, cgroup, seconds);
         if self.unified {
             kernel::cgroup_v2(file, &mut meter)
         } else {
             kernel::cgroup_v1(file, &mut meter)
         }
-        ResourceUsage { values: meter.values, ..Default::default() }
+        ResourceUsage {
+            values: meter.values,
+            ..Default::default()
+        }
     }
 
-    fn measure_pod(&self, cgroup: &Path, pod: &LocalPod, rates: &mut CounterHistory, seconds: f64) -> ResourceUsage {
+    fn measure_pod(
+        &self,
+        cgroup: &Path,
+        pod: &LocalPod,
+        rates: &mut CounterHistory,
+        seconds: f64,
+    ) -> ResourceUsage {
         let mut usage = self.measure(cgroup, rates, seconds);
         for folder in folders(&self.memory.join(cgroup)) {
             let id = kernel::container_id(&folder);
-            if let Some(container) = pod.containers.iter().find(|container| id == Some(&container.id)) {
-                usage.children.insert(container.name.clone(), self.measure(&cgroup.join(folder), rates, seconds));
+            if let Some(container) = pod
+                .containers
+                .iter()
+                .find(|container| id == Some(&container.id))
+            {
+                usage.children.insert(
+                    container.name.clone(),
+                    self.measure(&cgroup.join(folder), rates, seconds),
+                );
             }
         }
         usage
@@ -94,7 +135,11 @@ impl CgroupHierarchy {
 
 impl LinuxSampler {
     pub fn new(host: Arc<Host>) -> Self {
-        Self { host, space, processes: HashMap::new() }
+        Self {
+            host,
+            space,
+            processes: HashMap::new(),
+        }
     }
 
     /// Takes one sample. `seconds` must come from a monotonic clock.
@@ -106,15 +151,30 @@ impl LinuxSampler {
     ) -> anyhow::Result<ResourceUsage> {
         let proc = self.host.path("/proc");
         let stat = proc.join("stat");
-        let stat = fs::read_to_string(&stat).with_context(|| format!("cannot read {}", stat.display()))?;
+        let stat =
+            fs::read_to_string(&stat).with_context(|| format!("cannot read {}", stat.display()))?;
         let mut meter = UsageMeter::new(rates, "node", seconds);
         kernel::node_cpu(&stat, &mut meter);
         kernel::node_memory(&read(proc.join("meminfo")), &mut meter);
-        ensure!(meter.values.contains_key("memory_limit"), "{} is not a node's /proc", proc.display());
-        let mut node = ResourceUsage { values: meter.values, filesystems: self.filesystems(), ..Default::default() };
+        ensure!(
+            meter.values.contains_key("memory_limit"),
+            "{} is not a node's /proc",
+            proc.display()
+        );
+        let mut node = ResourceUsage {
+            values: meter.values,
+            filesystems: self.filesystems(),
+            ..Default::default()
+        };
         // `/proc/net` would show the agent's own network namespace, so that of process 1 is read.
         node.interfaces = kernel::interfaces(&read(proc.join("1/net/dev")), "node", rates, seconds);
-        let is_disk = |name: &str| self.host.path("/sys/block").join(name).join("device").exists();
+        let is_disk = |name: &str| {
+            self.host
+                .path("/sys/block")
+                .join(name)
+                .join("device")
+                .exists()
+        };
         node.disks = kernel::disks(&read(proc.join("diskstats")), is_disk, rates, seconds);
 
         let hierarchy = CgroupHierarchy::find(self.host.path("/sys/fs/cgroup"));
@@ -129,7 +189,12 @@ impl LinuxSampler {
                 usage.interfaces = node.interfaces.clone();
             } else if let Some(process) = self.processes.get(&pod.node_uid) {
                 let table = read(proc.join(format!("{process}/net/dev")));
-                usage.interfaces = kernel::interfaces(&table, &format!("{} {process}", pod.node_uid), rates, seconds);
+                usage.interfaces = kernel::interfaces(
+                    &table,
+                    &format!("{} {process}", pod.node_uid),
+                    rates,
+                    seconds,
+                );
             }
             node.children.insert(pod.node_uid.clone(), usage);
         }
@@ -140,9 +205,12 @@ impl LinuxSampler {
     /// outside the agent's own PID namespace.
     fn find_processes(&mut self, proc: &Path, pods: &[&LocalPod]) {
         let cgroups = |process: u32| read(proc.join(format!("{process}/cgroup")));
-        self.processes
-            .retain(|uid, process| kernel::membership(&cgroups(*process)).is_some_and(|(own, _)| own == *uid));
-        let lacking = pods.iter().filter(|pod| !pod.host_network && !self.processes.contains_key(&pod.node_uid));
+        self.processes.retain(|uid, process| {
+            kernel::membership(&cgroups(*process)).is_some_and(|(own, _)| own == *uid)
+        });
+        let lacking = pods
+            .iter()
+            .filter(|pod| !pod.host_network && !self.processes.contains_key(&pod.node_uid));
         let lacking: HashMap<_, _> = lacking.map(|pod| (&pod.node_uid, pod)).collect();
         if lacking.is_empty() {
             return;
@@ -150,14 +218,24 @@ impl LinuxSampler {
         let mut best = HashMap::new();
         for process in folders(proc).filter_map(|name| name.parse().ok()) {
             let table = cgroups(process);
-            let Some((uid, id)) = kernel::membership(&table) else { continue };
-            let Some(pod) = lacking.get(&uid) else { continue };
+            let Some((uid, id)) = kernel::membership(&table) else {
+                continue;
+            };
+            let Some(pod) = lacking.get(&uid) else {
+                continue;
+            };
             // The sandbox's process is preferred: it outlives the containers, and never enters
             // another network namespace.
-            let rank = (pod.containers.iter().any(|container| container.id == id), process);
-            best.entry(uid).and_modify(|best: &mut (bool, u32)| *best = rank.min(*best)).or_insert(rank);
+            let rank = (
+                pod.containers.iter().any(|container| container.id == id),
+                process,
+            );
+            best.entry(uid)
+                .and_modify(|best: &mut (bool, u32)| *best = rank.min(*best))
+                .or_insert(rank);
         }
-        self.processes.extend(best.into_iter().map(|(uid, (_, process))| (uid, process)));
+        self.processes
+            .extend(best.into_iter().map(|(uid, (_, process))| (uid, process)));
     }
 
     /// Measures each disk that holds a folder which the agent can see.
@@ -167,10 +245,17 @@ impl LinuxSampler {
         // If a mount point is not passed into the agent's pod, the folder at its path is on another
         // device. Results are therefore matched by device number.
         let points = mounts.iter().map(|mount| mount.point).chain(FOLDERS);
-        let spaces: HashMap<_, _> = points.filter_map(|point| (self.space)(&self.host.path(point))).collect();
-        let devices: BTreeMap<_, _> =
-            mounts.iter().filter_map(|mount| Some((mount.device, *spaces.get(mount.number)?))).collect();
-        devices.into_iter().map(|(device, space)| space.into_device(device)).collect()
+        let spaces: HashMap<_, _> = points
+            .filter_map(|point| (self.space)(&self.host.path(point)))
+            .collect();
+        let devices: BTreeMap<_, _> = mounts
+            .iter()
+            .filter_map(|mount| Some((mount.device, *spaces.get(mount.number)?)))
+            .collect();
+        devices
+            .into_iter()
+            .map(|(device, space)| space.into_device(device))
+            .collect()
     }
 }
 

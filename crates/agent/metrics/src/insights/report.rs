@@ -22,7 +22,10 @@ use crate::rates::CounterHistory;
 
 /// Each entry has a resource, the metric of its usage, and the factor from Kubernetes' unit to the
 /// metric's.
-const RESOURCES: [(&str, &str, f64); 2] = [("cpu", "cpu_usage_total", 1000.0), ("memory", "memory_working_set", 1.0)];
+const RESOURCES: [(&str, &str, f64); 2] = [
+    ("cpu", "cpu_usage_total", 1000.0),
+    ("memory", "memory_working_set", 1.0),
+];
 
 /// All that is known of a node at one time, from which its records are built.
 pub struct InsightsReport<'a> {
@@ -66,7 +69,9 @@ impl InsightsReport<'_> {
             builder.put_all("", &states::of_node(self.node));
         }
         let mut records = vec![self.finish(builder)];
-        self.add_device_usage(&mut records, self.usage, |kind| self.start_record(MetricLevel::Node, kind, None, None));
+        self.add_device_usage(&mut records, self.usage, |kind| {
+            self.start_record(MetricLevel::Node, kind, None, None)
+        });
         records
     }
 
@@ -75,12 +80,16 @@ impl InsightsReport<'_> {
     pub fn pod_records(&self, pod: &LocalPod, counts: &mut CounterHistory) -> Vec<EmfRecord> {
         let nothing = ResourceUsage::default();
         let usage = self.usage.children.get(&pod.node_uid).unwrap_or(&nothing);
-        let restarts =
-            |container: &Container| counts.increase((&pod.node_uid, &container.name), container.restarts.into());
+        let restarts = |container: &Container| {
+            counts.increase((&pod.node_uid, &container.name), container.restarts.into())
+        };
         let restarts: Vec<_> = pod.containers.iter().map(restarts).collect();
         let mut builder = self.start_record(MetricLevel::Pod, "", Some(pod), None);
         builder.record.text("pod_status", &pod.phase);
-        builder.put("number_of_container_restarts", restarts.iter().copied().sum::<Option<f64>>());
+        builder.put(
+            "number_of_container_restarts",
+            restarts.iter().copied().sum::<Option<f64>>(),
+        );
         builder.put_all("", &states::counts(pod));
         if self.settings.enhanced_container_insights {
             builder.put_all("", &states::of_pod(pod, &restarts));
@@ -90,10 +99,16 @@ impl InsightsReport<'_> {
             self.put_pod_resources(&mut builder, pod, usage);
         }
         let mut records = vec![self.finish(builder)];
-        self.add_device_usage(&mut records, usage, |kind| self.start_record(MetricLevel::Pod, kind, Some(pod), None));
+        self.add_device_usage(&mut records, usage, |kind| {
+            self.start_record(MetricLevel::Pod, kind, Some(pod), None)
+        });
         for (container, restarts) in pod.containers.iter().zip(restarts) {
-            let Some(usage) = usage.children.get(&container.name) else { continue };
-            let builder = |kind: &str| self.start_record(MetricLevel::Container, kind, Some(pod), Some(container));
+            let Some(usage) = usage.children.get(&container.name) else {
+                continue;
+            };
+            let builder = |kind: &str| {
+                self.start_record(MetricLevel::Container, kind, Some(pod), Some(container))
+            };
             records.push(self.container_record(builder(""), container, usage, restarts));
             self.add_device_usage(&mut records, usage, builder);
         }
@@ -109,17 +124,26 @@ impl InsightsReport<'_> {
     ) -> EmfRecord {
         self.put_usage(&mut builder, usage);
         for (resource, used, scale) in RESOURCES {
-            let amount = |amounts: &ResourceList| amounts.get(resource).map(|amount| whole(amount * scale));
+            let amount =
+                |amounts: &ResourceList| amounts.get(resource).map(|amount| whole(amount * scale));
             let limit = amount(&container.resources.limits);
             let used = usage.values.get(used).copied();
-            builder.put(&format!("{resource}_request"), amount(&container.resources.requests));
+            builder.put(
+                &format!("{resource}_request"),
+                amount(&container.resources.requests),
+            );
             builder.put(&format!("{resource}_limit"), limit);
-            builder.put(&format!("{resource}_utilization_over_container_limit"), share(used, limit));
+            builder.put(
+                &format!("{resource}_utilization_over_container_limit"),
+                share(used, limit),
+            );
         }
-        (builder.record.text("container_status", state_name(container.state)))
-            .text("container_status_reason", &container.reason)
-            .text("container_last_termination_reason", &container.last_reason)
-            .number("number_of_container_restarts", restarts.unwrap_or(f64::NAN));
+        (builder
+            .record
+            .text("container_status", state_name(container.state)))
+        .text("container_status_reason", &container.reason)
+        .text("container_last_termination_reason", &container.last_reason)
+        .number("number_of_container_restarts", restarts.unwrap_or(f64::NAN));
         self.finish(builder)
     }
 
@@ -129,18 +153,44 @@ impl InsightsReport<'_> {
         let mut builders = vec![self.start_record(MetricLevel::Node, device.kind.name, None, None)];
         let mut counted = Vec::new();
         for assigned in &device.containers {
-            let is_it = |pod: &&Arc<LocalPod>| pod.namespace == assigned.namespace && pod.name == assigned.pod;
-            let Some(pod) = self.pods.iter().find(is_it).filter(|pod| !pod.is_terminal()) else { continue };
+            let is_it = |pod: &&Arc<LocalPod>| {
+                pod.namespace == assigned.namespace && pod.name == assigned.pod
+            };
+            let Some(pod) = self
+                .pods
+                .iter()
+                .find(is_it)
+                .filter(|pod| !pod.is_terminal())
+            else {
+                continue;
+            };
             if !counted.contains(&&pod.uid) {
                 counted.push(&pod.uid);
-                builders.push(self.start_record(MetricLevel::Pod, device.kind.name, Some(pod), None));
+                builders.push(self.start_record(
+                    MetricLevel::Pod,
+                    device.kind.name,
+                    Some(pod),
+                    None,
+                ));
             }
-            if let Some(container) = pod.containers.iter().find(|container| container.name == assigned.container) {
-                builders.push(self.start_record(MetricLevel::Container, device.kind.name, Some(pod), Some(container)));
+            if let Some(container) = pod
+                .containers
+                .iter()
+                .find(|container| container.name == assigned.container)
+            {
+                builders.push(self.start_record(
+                    MetricLevel::Container,
+                    device.kind.name,
+                    Some(pod),
+                    Some(container),
+                ));
             }
         }
         let finish = |mut builder: RecordBuilder| {
-            device.values.iter().for_each(|(name, value)| builder.put(name, *value));
+            device
+                .values
+                .iter()
+                .for_each(|(name, value)| builder.put(name, *value));
             for (key, value) in &device.tags {
                 builder.record.text(key, value);
             }
@@ -154,7 +204,10 @@ impl InsightsReport<'_> {
 
     fn put_usage(&self, builder: &mut RecordBuilder, usage: &ResourceUsage) {
         builder.put_all("", &usage.values);
-        builder.put_all("", &sum(usage.interfaces.iter().map(|interface| &interface.values)));
+        builder.put_all(
+            "",
+            &sum(usage.interfaces.iter().map(|interface| &interface.values)),
+        );
         for (resource, used, _) in RESOURCES {
             builder.put(
                 &format!("{resource}_utilization"),
@@ -176,9 +229,13 @@ impl InsightsReport<'_> {
             ("FS", "device", "", &usage.filesystems),
         ];
         for (kind, key, prefix, parts) in kinds {
-            for DeviceUsage { name, values } in parts.iter().filter(|part| !part.values.is_empty()) {
+            for DeviceUsage { name, values } in parts.iter().filter(|part| !part.values.is_empty())
+            {
                 let mut builder = start(kind);
-                builder.record.text(key, name).text("fstype", if kind == "FS" { "vfs" } else { "" });
+                builder
+                    .record
+                    .text(key, name)
+                    .text("fstype", if kind == "FS" { "vfs" } else { "" });
                 builder.put_all(prefix, values);
                 records.push(self.finish(builder));
             }

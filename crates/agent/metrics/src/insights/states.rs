@@ -23,17 +23,27 @@ pub fn of_node(node: &Value) -> Measurements {
         values.extend(status.map(|status| (name, f64::from(status == "True"))));
     }
     if !values.is_empty() {
-        let unknown = items(&node["status"]["conditions"]).any(|condition| condition["status"] == "Unknown");
+        let unknown =
+            items(&node["status"]["conditions"]).any(|condition| condition["status"] == "Unknown");
         values.insert("status_condition_unknown", unknown.into());
     }
-    for (name, key) in [("status_capacity_pods", "capacity"), ("status_allocatable_pods", "allocatable")] {
-        values.extend(ResourceList::read(&node["status"][key]).get("pods").map(|pods| (name, pods)));
+    for (name, key) in [
+        ("status_capacity_pods", "capacity"),
+        ("status_allocatable_pods", "allocatable"),
+    ] {
+        values.extend(
+            ResourceList::read(&node["status"][key])
+                .get("pods")
+                .map(|pods| (name, pods)),
+        );
     }
     values
 }
 
 fn in_state(pod: &LocalPod, state: ContainerState) -> f64 {
-    pod.long_running_containers().filter(|container| container.state == Some(state)).count() as f64
+    pod.long_running_containers()
+        .filter(|container| container.state == Some(state))
+        .count() as f64
 }
 
 /// Returns how many containers a pod has, and how many of them run.
@@ -41,7 +51,10 @@ pub fn counts(pod: &LocalPod) -> Measurements {
     let all = pod.long_running_containers().count() as f64;
     Measurements::from([
         ("number_of_containers", all),
-        ("number_of_running_containers", in_state(pod, ContainerState::Running)),
+        (
+            "number_of_running_containers",
+            in_state(pod, ContainerState::Running),
+        ),
     ])
 }
 
@@ -56,14 +69,31 @@ pub fn of_pod(pod: &LocalPod, restarts: &[Option<f64>]) -> Measurements {
         ("status_pending", (pod.phase == "Pending").into()),
         ("status_failed", (pod.phase == "Failed").into()),
         ("status_succeeded", (pod.phase == "Succeeded").into()),
-        ("status_unknown", (pod.phase == "Unknown" || pod.has_unknown_condition).into()),
-        ("container_status_running", in_state(pod, ContainerState::Running)),
-        ("container_status_waiting", in_state(pod, ContainerState::Waiting)),
-        ("container_status_terminated", in_state(pod, ContainerState::Terminated)),
+        (
+            "status_unknown",
+            (pod.phase == "Unknown" || pod.has_unknown_condition).into(),
+        ),
+        (
+            "container_status_running",
+            in_state(pod, ContainerState::Running),
+        ),
+        (
+            "container_status_waiting",
+            in_state(pod, ContainerState::Waiting),
+        ),
+        (
+            "container_status_terminated",
+            in_state(pod, ContainerState::Terminated),
+        ),
     ]);
     for (index, container) in pod.containers.iter().enumerate() {
-        let restarted = restarts.get(index).copied().flatten().is_some_and(|count| count > 0.0);
-        let killed = was_killed(container, restarted).then_some("container_status_terminated_reason_oom_killed");
+        let restarted = restarts
+            .get(index)
+            .copied()
+            .flatten()
+            .is_some_and(|count| count > 0.0);
+        let killed = was_killed(container, restarted)
+            .then_some("container_status_terminated_reason_oom_killed");
         for name in waiting_reason(container).into_iter().chain(killed) {
             *values.entry(name).or_default() += 1.0;
         }
@@ -76,17 +106,24 @@ pub fn of_pod(pod: &LocalPod, restarts: &[Option<f64>]) -> Measurements {
 fn was_killed(container: &Container, restarted: bool) -> bool {
     match container.state {
         Some(ContainerState::Terminated) => container.reason == OUT_OF_MEMORY,
-        state => container.last_reason == OUT_OF_MEMORY && (restarted || state == Some(ContainerState::Waiting)),
+        state => {
+            container.last_reason == OUT_OF_MEMORY
+                && (restarted || state == Some(ContainerState::Waiting))
+        }
     }
 }
 
 fn waiting_reason(container: &Container) -> Option<&'static str> {
     let name = match container.reason.as_str() {
         "CrashLoopBackOff" => "container_status_waiting_reason_crash_loop_back_off",
-        "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" => "container_status_waiting_reason_image_pull_error",
+        "ErrImagePull" | "ImagePullBackOff" | "InvalidImageName" => {
+            "container_status_waiting_reason_image_pull_error"
+        }
         "StartError" => "container_status_waiting_reason_start_error",
         "CreateContainerError" => "container_status_waiting_reason_create_container_error",
-        "CreateContainerConfigError" => "container_status_waiting_reason_create_container_config_error",
+        "CreateContainerConfigError" => {
+            "container_status_waiting_reason_create_container_config_error"
+        }
         _ => return None,
     };
     (container.state == Some(ContainerState::Waiting)).then_some(name)

@@ -91,7 +91,10 @@ impl Stats {
     fn values(&self, owner: &str, rates: &mut CounterHistory) -> Measurements {
         let identity = (owner, &self.name, &self.start_time);
         let mut meter = UsageMeter::new(rates, identity, seconds(self.cpu.time));
-        meter.counter("cpu_usage_total", self.cpu.usage_core_nano_seconds.map(|nanos| nanos / 1e6));
+        meter.counter(
+            "cpu_usage_total",
+            self.cpu.usage_core_nano_seconds.map(|nanos| nanos / 1e6),
+        );
         let mut values = meter.values;
         let memory = &self.memory;
         let mut meter = UsageMeter::new(rates, identity, seconds(memory.time));
@@ -100,36 +103,67 @@ impl Stats {
         meter.gauge("memory_rss", memory.rss_bytes);
         meter.counter("memory_pgfault", memory.page_faults);
         meter.counter("memory_pgmajfault", memory.major_page_faults);
-        meter.add("memory_failures_total", ["memory_pgfault", "memory_pgmajfault"]);
+        meter.add(
+            "memory_failures_total",
+            ["memory_pgfault", "memory_pgmajfault"],
+        );
         values.append(&mut meter.values);
         values
     }
 
     fn interfaces(&self, owner: &str, rates: &mut CounterHistory) -> Vec<DeviceUsage> {
         let interface = |interface: &InterfaceStats| {
-            let mut meter = UsageMeter::new(rates, (owner, &interface.name), seconds(self.network.time));
+            let mut meter =
+                UsageMeter::new(rates, (owner, &interface.name), seconds(self.network.time));
             meter.counter("network_rx_bytes", interface.rx_bytes);
             meter.counter("network_rx_errors", interface.rx_errors);
             meter.counter("network_tx_bytes", interface.tx_bytes);
             meter.counter("network_tx_errors", interface.tx_errors);
-            meter.add("network_total_bytes", ["network_rx_bytes", "network_tx_bytes"]);
+            meter.add(
+                "network_total_bytes",
+                ["network_rx_bytes", "network_tx_bytes"],
+            );
             meter.into_device(&interface.name)
         };
-        self.network.interfaces.iter().flatten().map(interface).collect()
+        self.network
+            .interfaces
+            .iter()
+            .flatten()
+            .map(interface)
+            .collect()
     }
 
     fn filesystem(&self) -> Option<DeviceUsage> {
-        let FsStats { capacity_bytes, used_bytes, available_bytes, inodes, inodes_free } = self.fs;
+        let FsStats {
+            capacity_bytes,
+            used_bytes,
+            available_bytes,
+            inodes,
+            inodes_free,
+        } = self.fs;
         let capacity = capacity_bytes?;
         let used = used_bytes?;
         let available = available_bytes?;
-        Some(FilesystemSize { capacity, used, available, inodes: inodes.zip(inodes_free) }.into_device(""))
+        Some(
+            FilesystemSize {
+                capacity,
+                used,
+                available,
+                inodes: inodes.zip(inodes_free),
+            }
+            .into_device(""),
+        )
     }
 
     fn usage(&self, owner: &str, rates: &mut CounterHistory) -> ResourceUsage {
         let values = self.values(owner, rates);
         let interfaces = self.interfaces(owner, rates);
-        ResourceUsage { values, interfaces, filesystems: self.filesystem().into_iter().collect(), ..Default::default() }
+        ResourceUsage {
+            values,
+            interfaces,
+            filesystems: self.filesystem().into_iter().collect(),
+            ..Default::default()
+        }
     }
 }
 
@@ -140,10 +174,14 @@ impl StatsSummary {
         let mut node = self.node.usage("node", rates);
         for pod in self.pods.iter().flatten() {
             let uid = &pod.pod_ref.uid;
-            let mut usage = ResourceUsage { interfaces: pod.interfaces(uid, rates), ..Default::default() };
+            let mut usage = ResourceUsage {
+                interfaces: pod.interfaces(uid, rates),
+                ..Default::default()
+            };
             let containers = pod.containers.iter().flatten();
-            usage.children =
-                containers.map(|container| (container.name.clone(), container.usage(uid, rates))).collect();
+            usage.children = containers
+                .map(|container| (container.name.clone(), container.usage(uid, rates)))
+                .collect();
             usage.values = sum(usage.children.values().map(|container| &container.values));
             node.children.insert(uid.clone(), usage);
         }
@@ -157,7 +195,9 @@ impl StatsSummary {
             node.filesystems.extend(self.node.filesystem());
         }
         for pod in self.pods.iter().flatten() {
-            let Some(usage) = node.children.get_mut(&pod.pod_ref.uid) else { continue };
+            let Some(usage) = node.children.get_mut(&pod.pod_ref.uid) else {
+                continue;
+            };
             for container in pod.containers.iter().flatten() {
                 if let Some(usage) = usage.children.get_mut(&container.name) {
                     usage.filesystems.extend(container.filesystem());

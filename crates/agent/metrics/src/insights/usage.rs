@@ -38,7 +38,12 @@ pub struct UsageMeter<'a> {
 
 impl<'a> UsageMeter<'a> {
     pub fn new(rates: &'a mut CounterHistory, identity: impl Hash, seconds: f64) -> Self {
-        Self { rates, identity: key(identity), seconds, values: Measurements::new() }
+        Self {
+            rates,
+            identity: key(identity),
+            seconds,
+            values: Measurements::new(),
+        }
     }
 
     pub fn gauge(&mut self, name: &'static str, value: Option<f64>) {
@@ -46,17 +51,27 @@ impl<'a> UsageMeter<'a> {
     }
 
     pub fn counter(&mut self, name: &'static str, value: Option<f64>) {
-        let rate = value.and_then(|value| self.rates.rate((self.identity, name), value, self.seconds));
+        let rate =
+            value.and_then(|value| self.rates.rate((self.identity, name), value, self.seconds));
         self.gauge(name, rate);
     }
 
     /// Sets `total` to the sum of two values, unless either is missing.
     pub fn add(&mut self, total: &'static str, [first, second]: [&str; 2]) {
-        self.gauge(total, self.values.get(first).zip(self.values.get(second)).map(|(a, b)| a + b));
+        self.gauge(
+            total,
+            self.values
+                .get(first)
+                .zip(self.values.get(second))
+                .map(|(a, b)| a + b),
+        );
     }
 
     pub fn into_device(self, name: &str) -> DeviceUsage {
-        DeviceUsage { name: name.to_owned(), values: self.values }
+        DeviceUsage {
+            name: name.to_owned(),
+            values: self.values,
+        }
     }
 }
 
@@ -93,6 +108,9 @@ impl FilesystemSize {
         if let Some((all, free)) = self.inodes.filter(|(all, _)| *all > 0.0) {
             values.extend([("filesystem_inodes", all), ("filesystem_inodes_free", free)]);
         }
-        DeviceUsage { name: device.to_owned(), values }
+        DeviceUsage {
+            name: device.to_owned(),
+            values,
+        }
     }
 }

@@ -125,8 +125,13 @@ impl TryFrom<String> for PrometheusDuration {
 
     fn try_from(text: String) -> Result<Self, String> {
         let allowed = Duration::from_millis(100)..=Duration::from_secs(24 * 3600);
-        let span = text.parse::<jiff::SignedDuration>().ok().and_then(|span| Duration::try_from(span).ok());
-        span.filter(|span| allowed.contains(span)).map(Self).ok_or(format!("{text:?} is not a time from 100ms to 24h"))
+        let span = text
+            .parse::<jiff::SignedDuration>()
+            .ok()
+            .and_then(|span| Duration::try_from(span).ok());
+        span.filter(|span| allowed.contains(span))
+            .map(Self)
+            .ok_or(format!("{text:?} is not a time from 100ms to 24h"))
     }
 }
 
@@ -134,7 +139,10 @@ impl ScrapeConfig {
     /// Refuses a scheme or a static target that could never be scraped.
     fn check_targets(&self) -> anyhow::Result<()> {
         if let Some(scheme) = &self.scheme {
-            ensure!(is_scheme(scheme), "scheme: {scheme:?} is neither http nor https");
+            ensure!(
+                is_scheme(scheme),
+                "scheme: {scheme:?} is neither http nor https"
+            );
         }
         // Relabelling can turn any text into an address.
         if !self.relabel_configs.is_empty() {
@@ -143,17 +151,25 @@ impl ScrapeConfig {
         let targets = self.static_configs.iter().flat_map(|group| &group.targets);
         for (index, target) in targets.enumerate() {
             // The message leaves the target out, because a URL may hold a password.
-            ensure!(base_url("http", target).is_some(), "static_configs: target {} is not HOST:PORT", index + 1);
+            ensure!(
+                base_url("http", target).is_some(),
+                "static_configs: target {} is not HOST:PORT",
+                index + 1
+            );
         }
         Ok(())
     }
 
     pub fn interval(&self, global: &GlobalConfig) -> Duration {
-        self.scrape_interval.or(global.scrape_interval).map_or(DEFAULT_INTERVAL, |span| span.0)
+        self.scrape_interval
+            .or(global.scrape_interval)
+            .map_or(DEFAULT_INTERVAL, |span| span.0)
     }
 
     pub fn timeout(&self, global: &GlobalConfig) -> Duration {
-        self.scrape_timeout.or(global.scrape_timeout).map_or(DEFAULT_TIMEOUT, |span| span.0)
+        self.scrape_timeout
+            .or(global.scrape_timeout)
+            .map_or(DEFAULT_TIMEOUT, |span| span.0)
     }
 }
 
@@ -174,26 +190,44 @@ impl PrometheusConfig {
             Some(variable) => std::env::var(variable).map_err(Into::into),
             None => read_text(path),
         };
-        let (config, warnings) =
-            text.and_then(|text| Self::parse(&text)).with_context(|| path.display().to_string())?;
-        Ok((config, warnings.iter().map(|warning| format!("{}: {warning}", path.display())).collect()))
+        let (config, warnings) = text
+            .and_then(|text| Self::parse(&text))
+            .with_context(|| path.display().to_string())?;
+        Ok((
+            config,
+            warnings
+                .iter()
+                .map(|warning| format!("{}: {warning}", path.display()))
+                .collect(),
+        ))
     }
 
     pub fn parse(text: &str) -> anyhow::Result<(Self, Vec<String>)> {
         let mut warnings = Vec::new();
-        let note =
-            |key: serde_ignored::Path| warnings.push(format!("{} is not supported, and is ignored", key_name(&key)));
+        let note = |key: serde_ignored::Path| {
+            warnings.push(format!(
+                "{} is not supported, and is ignored",
+                key_name(&key)
+            ))
+        };
         // Templates often leave a key without a value. Errors have no snippet, because it could
         // quote a password.
         let options = serde_saphyr::options! { null_as_string: true, with_snippet: false };
-        let config: Self = serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
-            serde_ignored::deserialize(yaml, note)
-        })?;
-        ensure!(!config.scrape_configs.is_empty(), "it has no scrape_configs");
+        let config: Self =
+            serde_saphyr::with_deserializer_from_str_with_options(text, options, |yaml| {
+                serde_ignored::deserialize(yaml, note)
+            })?;
+        ensure!(
+            !config.scrape_configs.is_empty(),
+            "it has no scrape_configs"
+        );
         let mut names = HashSet::new();
         for (index, job) in config.scrape_configs.iter().enumerate() {
             let place = format!("scrape_configs[{index}]");
-            ensure!(!job.job_name.is_empty() && names.insert(&job.job_name), "{place} needs a job_name of its own");
+            ensure!(
+                !job.job_name.is_empty() && names.insert(&job.job_name),
+                "{place} needs a job_name of its own"
+            );
             job.check_targets().context(place.clone())?;
             for discovery in &job.kubernetes_sd_configs {
                 let role = match discovery.role {
@@ -204,7 +238,9 @@ impl PrometheusConfig {
                     | DiscoveryRole::Endpoints
                     | DiscoveryRole::EndpointSlice => continue,
                 };
-                warnings.push(format!("{place}: the role {role} is not supported, as its targets are on no one node"));
+                warnings.push(format!(
+                    "{place}: the role {role} is not supported, as its targets are on no one node"
+                ));
             }
         }
         Ok((config, warnings))

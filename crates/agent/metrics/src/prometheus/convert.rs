@@ -32,11 +32,22 @@ pub struct SampleConverter<'a> {
 
 fn declaration_matches(declaration: &Declaration, name: &str, labels: &Labels) -> bool {
     let source = || {
-        let values = declaration.source_labels.iter().map(|key| labels.get(key).map_or("", String::as_str));
-        values.collect::<Vec<_>>().join(declaration.label_separator.as_deref().unwrap_or(";"))
+        let values = declaration
+            .source_labels
+            .iter()
+            .map(|key| labels.get(key).map_or("", String::as_str));
+        values
+            .collect::<Vec<_>>()
+            .join(declaration.label_separator.as_deref().unwrap_or(";"))
     };
-    declaration.metric_selectors.iter().any(|selector| selector.0.is_match(name))
-        && declaration.label_matcher.as_ref().is_none_or(|matcher| matcher.0.is_match(&source()))
+    declaration
+        .metric_selectors
+        .iter()
+        .any(|selector| selector.0.is_match(name))
+        && declaration
+            .label_matcher
+            .as_ref()
+            .is_none_or(|matcher| matcher.0.is_match(&source()))
 }
 
 impl<'a> SampleConverter<'a> {
@@ -47,7 +58,16 @@ impl<'a> SampleConverter<'a> {
         cluster: &'a str,
         counters: &'a mut CounterHistory,
     ) -> Self {
-        Self { settings, job, target, cluster, counters, groups: BTreeMap::new(), bytes: 0, samples: 0 }
+        Self {
+            settings,
+            job,
+            target,
+            cluster,
+            counters,
+            groups: BTreeMap::new(),
+            bytes: 0,
+            samples: 0,
+        }
     }
 
     /// Adds a sample. Once there have been `limit` samples, it adds no more and returns false.
@@ -63,7 +83,9 @@ impl<'a> SampleConverter<'a> {
         if sample.kind == MetricType::Histogram || !sample.value.is_finite() || is_start_time {
             return;
         }
-        let Some((name, mut labels)) = self.labels(sample) else { return };
+        let Some((name, mut labels)) = self.labels(sample) else {
+            return;
+        };
         let (kind, grows) = match sample.kind {
             MetricType::Counter => ("counter", true),
             MetricType::Summary => ("summary", sample.name != sample.family),
@@ -78,7 +100,8 @@ impl<'a> SampleConverter<'a> {
         // A counter is identified by its original labels. Relabelling may give two series the same
         // ones, and the difference between those series would be a spike.
         let value = if grows {
-            self.counters.increase((sample.name, &sample.labels), sample.value)
+            self.counters
+                .increase((sample.name, &sample.labels), sample.value)
         } else {
             Some(sample.value)
         };
@@ -86,7 +109,10 @@ impl<'a> SampleConverter<'a> {
         set(&mut labels, "prom_metric_type", kind);
         self.bytes += ENTRY_BYTES + name.len();
         let group = self.groups.entry(labels).or_insert_with_key(|labels| {
-            self.bytes += labels.iter().map(|(key, value)| ENTRY_BYTES + key.len() + value.len()).sum::<usize>();
+            self.bytes += labels
+                .iter()
+                .map(|(key, value)| ENTRY_BYTES + key.len() + value.len())
+                .sum::<usize>();
             Vec::new()
         });
         group.push((name, value));
@@ -106,7 +132,9 @@ impl<'a> SampleConverter<'a> {
         if !relabel::apply(&self.job.metric_relabel_configs, &mut labels) {
             return None;
         }
-        labels.entry("ClusterName".to_owned()).or_insert_with(|| self.cluster.to_owned());
+        labels
+            .entry("ClusterName".to_owned())
+            .or_insert_with(|| self.cluster.to_owned());
         Some((labels.remove(NAME)?, labels))
     }
 
@@ -119,7 +147,10 @@ impl<'a> SampleConverter<'a> {
     /// is logged, but does not become a CloudWatch metric.
     pub fn records(&mut self, millis: i64) -> Vec<EmfRecord> {
         let processor = &self.settings.emf_processor;
-        let namespace = processor.metric_namespace.as_ref().map_or(NAMESPACE, |namespace| &namespace.0);
+        let namespace = processor
+            .metric_namespace
+            .as_ref()
+            .map_or(NAMESPACE, |namespace| &namespace.0);
         self.bytes = 0;
         let mut records = Vec::new();
         for (labels, values) in std::mem::take(&mut self.groups) {
@@ -128,15 +159,25 @@ impl<'a> SampleConverter<'a> {
                 start.text(key, value);
             }
             let mut record = start.clone();
-            for (name, value) in values.into_iter().filter(|(name, _)| !labels.contains_key(name)) {
+            for (name, value) in values
+                .into_iter()
+                .filter(|(name, _)| !labels.contains_key(name))
+            {
                 // A record holds one value for each name, so a repeated name starts another record.
                 if record.has(&name) {
                     records.push(std::mem::replace(&mut record, start.clone()));
                 }
-                let sets: Vec<_> = self.declarations(&name, &labels).flat_map(|one| &one.dimensions).collect();
+                let sets: Vec<_> = self
+                    .declarations(&name, &labels)
+                    .flat_map(|one| &one.dimensions)
+                    .collect();
                 record.number(&name, value);
                 if !sets.is_empty() && !self.settings.disable_metric_extraction {
-                    record.declare(&name, processor.metric_unit.get(&name).map_or("", |unit| unit.0), &sets);
+                    record.declare(
+                        &name,
+                        processor.metric_unit.get(&name).map_or("", |unit| unit.0),
+                        &sets,
+                    );
                 }
             }
             records.push(record);

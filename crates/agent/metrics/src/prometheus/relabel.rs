@@ -70,19 +70,28 @@ pub fn apply(rules: &[RelabelConfig], labels: &mut Labels) -> bool {
 
 impl RelabelConfig {
     fn apply(&self, labels: &mut Labels) -> bool {
-        static ANYTHING: LazyLock<Regex> = LazyLock::new(|| Regex::new("^(?s:(.*))$").expect("the pattern is valid"));
+        static ANYTHING: LazyLock<Regex> =
+            LazyLock::new(|| Regex::new("^(?s:(.*))$").expect("the pattern is valid"));
         let regex = self.regex.as_ref().map_or(&*ANYTHING, |own| &own.0);
         let replacement = self.replacement.as_deref().unwrap_or("$1");
         let value = |key: &String| labels.get(key).map_or("", String::as_str);
-        let source =
-            self.source_labels.iter().map(value).collect::<Vec<_>>().join(self.separator.as_deref().unwrap_or(";"));
+        let source = self
+            .source_labels
+            .iter()
+            .map(value)
+            .collect::<Vec<_>>()
+            .join(self.separator.as_deref().unwrap_or(";"));
         match self.action.unwrap_or(RelabelAction::Replace) {
             RelabelAction::Keep => return regex.is_match(&source),
             RelabelAction::Drop => return !regex.is_match(&source),
             RelabelAction::KeepEqual => return source == value(&self.target_label),
             RelabelAction::DropEqual => return source != value(&self.target_label),
             RelabelAction::Replace if regex.is_match(&source) => {
-                set(labels, &regex.replace(&source, &self.target_label), &regex.replace(&source, replacement));
+                set(
+                    labels,
+                    &regex.replace(&source, &self.target_label),
+                    &regex.replace(&source, replacement),
+                );
             }
             RelabelAction::Replace => {}
             RelabelAction::Lowercase => set(labels, &self.target_label, &source.to_lowercase()),
@@ -91,8 +100,9 @@ impl RelabelConfig {
             RelabelAction::LabelDrop => labels.retain(|key, _| !regex.is_match(key)),
             RelabelAction::LabelMap => {
                 let matching = labels.iter().filter(|(key, _)| regex.is_match(key));
-                let copies: Vec<_> =
-                    matching.map(|(key, value)| (regex.replace(key, replacement).into(), value.clone())).collect();
+                let copies: Vec<_> = matching
+                    .map(|(key, value)| (regex.replace(key, replacement).into(), value.clone()))
+                    .collect();
                 labels.extend(copies);
             }
         }

@@ -47,7 +47,11 @@ pub struct Scraper {
 
 /// Returns a credential from its file if one is named, and otherwise from the configuration.
 fn secret(text: &Option<String>, file: Option<&PathBuf>) -> anyhow::Result<Option<String>> {
-    Ok(file.map(|path| read(path)).transpose()?.or(text.clone()).map(|secret| secret.trim().to_owned()))
+    Ok(file
+        .map(|path| read(path))
+        .transpose()?
+        .or(text.clone())
+        .map(|secret| secret.trim().to_owned()))
 }
 
 fn read(path: &Path) -> anyhow::Result<String> {
@@ -63,7 +67,10 @@ impl Scraper {
     pub async fn run(self: Arc<Self>) -> anyhow::Result<()> {
         let client = self.client()?;
         let once = self.context.options.once;
-        let mut discovery = TargetDiscovery { node_name: self.context.host.node.clone(), ..Default::default() };
+        let mut discovery = TargetDiscovery {
+            node_name: self.context.host.node.clone(),
+            ..Default::default()
+        };
         let mut counters = BTreeMap::<ScrapeTarget, CounterHistory>::new();
         let mut services_read = Instant::now();
         let mut ticks = crate::sample_timer(self.interval, once);
@@ -77,7 +84,11 @@ impl Scraper {
                 let own = counters.remove(&target).unwrap_or_default();
                 (target, own)
             };
-            counters = discovery.targets(&self.job).into_iter().map(known).collect();
+            counters = discovery
+                .targets(&self.job)
+                .into_iter()
+                .map(known)
+                .collect();
             // The first round is not sent, because a counter's increase needs a previous sample.
             self.scrape_all(&client, &mut counters, round > 0).await;
             if once && round > 0 {
@@ -90,15 +101,23 @@ impl Scraper {
 
     fn client(&self) -> anyhow::Result<reqwest::Client> {
         let tls = &self.job.tls_config;
-        let mut builder = crate::in_cluster_client().tls_danger_accept_invalid_certs(tls.insecure_skip_verify);
+        let mut builder =
+            crate::in_cluster_client().tls_danger_accept_invalid_certs(tls.insecure_skip_verify);
         if let Some(path) = &tls.ca_file {
-            builder = builder.tls_certs_only(reqwest::Certificate::from_pem_bundle(read(path)?.as_bytes())?);
+            builder = builder.tls_certs_only(reqwest::Certificate::from_pem_bundle(
+                read(path)?.as_bytes(),
+            )?);
         }
         Ok(builder.build()?)
     }
 
     async fn discover(&self, discovery: &mut TargetDiscovery) {
-        let has = |roles: &[DiscoveryRole]| self.job.kubernetes_sd_configs.iter().any(|one| roles.contains(&one.role));
+        let has = |roles: &[DiscoveryRole]| {
+            self.job
+                .kubernetes_sd_configs
+                .iter()
+                .any(|one| roles.contains(&one.role))
+        };
         discovery.pods = kubernetes::pods(&self.context);
         if has(&[DiscoveryRole::Node])
             && let Some(node) = kubernetes::node(&self.context).await
@@ -109,24 +128,36 @@ impl Scraper {
             let topic = format!("the endpoints of {}", self.topic);
             match self.read_services(discovery).await {
                 Ok(()) => self.context.status.resolve_problem(&topic),
-                Err(error) => {
-                    self.context.status.report_problem(&topic, format_args!("cannot find {topic}: {error:#}"))
-                }
+                Err(error) => self
+                    .context
+                    .status
+                    .report_problem(&topic, format_args!("cannot find {topic}: {error:#}")),
             }
         }
     }
 
     async fn read_services(&self, discovery: &mut TargetDiscovery) -> anyhow::Result<()> {
-        let (Some(client), Some(_)) = (&self.context.kubernetes, &self.context.options.cluster_agent_url) else {
+        let (Some(client), Some(_)) = (
+            &self.context.kubernetes,
+            &self.context.options.cluster_agent_url,
+        ) else {
             bail!("the role needs the API server and --cluster-agent-url");
         };
-        discovery.memberships.refresh(&self.context, &discovery.pods).await;
+        discovery
+            .memberships
+            .refresh(&self.context, &discovery.pods)
+            .await;
         let mut outcome = Ok(());
         for pod in &discovery.pods {
             for name in discovery.memberships.of(pod) {
                 let key = (pod.namespace.clone(), name.clone());
-                let path = format!("/api/v1/namespaces/{}/services/{name}?resourceVersion=0", key.0);
-                let Entry::Vacant(place) = discovery.services.entry(key) else { continue };
+                let path = format!(
+                    "/api/v1/namespaces/{}/services/{name}?resourceVersion=0",
+                    key.0
+                );
+                let Entry::Vacant(place) = discovery.services.entry(key) else {
+                    continue;
+                };
                 match kubernetes::get(client, &path).await {
                     Ok(service) => {
                         place.insert(without_large_fields(service));
@@ -150,15 +181,23 @@ impl Scraper {
         for (target, counters) in targets {
             scrapes.push(async move {
                 let outcome = self.scrape(client, target, counters, publish).await;
-                outcome.with_context(|| format!("{}{}", target.url.authority(), target.url.path())).err()
+                outcome
+                    .with_context(|| format!("{}{}", target.url.authority(), target.url.path()))
+                    .err()
             });
         }
-        let outcomes: Vec<_> = futures::stream::iter(scrapes).buffer_unordered(SCRAPES_AT_ONCE).collect().await;
+        let outcomes: Vec<_> = futures::stream::iter(scrapes)
+            .buffer_unordered(SCRAPES_AT_ONCE)
+            .collect()
+            .await;
         let errors: Vec<_> = outcomes.into_iter().flatten().collect();
         match errors.first() {
             Some(first) => {
-                let message =
-                    format!("{} of {count} targets of {} failed, such as {first:#}", errors.len(), self.topic);
+                let message = format!(
+                    "{} of {count} targets of {} failed, such as {first:#}",
+                    errors.len(),
+                    self.topic
+                );
                 status.report_problem(&self.topic, message);
             }
             None => status.resolve_problem(&self.topic),
@@ -168,16 +207,36 @@ impl Scraper {
         }
     }
 
-    fn request(&self, client: &reqwest::Client, target: &ScrapeTarget) -> anyhow::Result<reqwest::RequestBuilder> {
-        let ScrapeConfig { authorization, bearer_token_file, basic_auth, .. } = &self.job;
+    fn request(
+        &self,
+        client: &reqwest::Client,
+        target: &ScrapeTarget,
+    ) -> anyhow::Result<reqwest::RequestBuilder> {
+        let ScrapeConfig {
+            authorization,
+            bearer_token_file,
+            basic_auth,
+            ..
+        } = &self.job;
         let mut request = client.get(target.url.clone());
-        let file = authorization.credentials_file.as_ref().or(bearer_token_file.as_ref());
+        let file = authorization
+            .credentials_file
+            .as_ref()
+            .or(bearer_token_file.as_ref());
         if let Some(token) = secret(&authorization.credentials, file)? {
-            request = request
-                .header("authorization", format!("{} {token}", authorization.scheme.as_deref().unwrap_or("Bearer")));
+            request = request.header(
+                "authorization",
+                format!(
+                    "{} {token}",
+                    authorization.scheme.as_deref().unwrap_or("Bearer")
+                ),
+            );
         }
         if let Some(basic) = basic_auth {
-            request = request.basic_auth(&basic.username, secret(&basic.password, basic.password_file.as_ref())?);
+            request = request.basic_auth(
+                &basic.username,
+                secret(&basic.password, basic.password_file.as_ref())?,
+            );
         }
         Ok(request)
     }
@@ -191,16 +250,29 @@ impl Scraper {
         counters: &mut CounterHistory,
         publish: bool,
     ) -> anyhow::Result<()> {
-        let cluster = non_empty(&self.settings.cluster_name).unwrap_or_else(|| self.context.host.cluster.clone());
-        let limit = if self.job.sample_limit == 0 { DEFAULT_SAMPLE_LIMIT } else { self.job.sample_limit };
-        let mut converter = SampleConverter::new(&self.settings, &self.job, &target.labels, &cluster, counters);
+        let cluster = non_empty(&self.settings.cluster_name)
+            .unwrap_or_else(|| self.context.host.cluster.clone());
+        let limit = if self.job.sample_limit == 0 {
+            DEFAULT_SAMPLE_LIMIT
+        } else {
+            self.job.sample_limit
+        };
+        let mut converter = SampleConverter::new(
+            &self.settings,
+            &self.job,
+            &target.labels,
+            &cluster,
+            counters,
+        );
         let mut parser = Parser::default();
         let mut bytes = 0;
         let millis = crate::now_millis();
         let mut deadline = tokio::time::Instant::now() + self.timeout;
         let late = "it is over the scrape_timeout";
         let request = self.request(client, target)?;
-        let mut page = tokio::time::timeout_at(deadline, open_page(request)).await.context(late)??;
+        let mut page = tokio::time::timeout_at(deadline, open_page(request))
+            .await
+            .context(late)??;
         let mut overflows = false;
         while !overflows
             && let Some(chunk) = tokio::time::timeout_at(deadline, page.chunk())
@@ -210,7 +282,9 @@ impl Scraper {
         {
             bytes += chunk.len();
             for slice in chunk.chunks(SLICE_BYTES) {
-                parser.feed(slice, &mut |sample: Sample| overflows |= !converter.add_within_limit(&sample, limit));
+                parser.feed(slice, &mut |sample: Sample| {
+                    overflows |= !converter.add_within_limit(&sample, limit)
+                });
                 if converter.bytes > BUFFERED_BYTES {
                     let paused = Instant::now();
                     self.send(&mut converter, millis, publish).await;
@@ -220,7 +294,9 @@ impl Scraper {
             overflows |= bytes > MAX_PAGE_BYTES;
         }
         if !overflows {
-            parser.finish(&mut |sample: Sample| overflows |= !converter.add_within_limit(&sample, limit));
+            parser.finish(&mut |sample: Sample| {
+                overflows |= !converter.add_within_limit(&sample, limit)
+            });
         }
         self.send(&mut converter, millis, publish).await;
         counters.evict_unseen();
@@ -245,7 +321,8 @@ impl Scraper {
             return;
         }
         for record in records {
-            let destination = Destination::for_metrics(&self.group, record.get_text("job").unwrap_or("default"));
+            let destination =
+                Destination::for_metrics(&self.group, record.get_text("job").unwrap_or("default"));
             self.sink.room().await;
             self.sink.send(&destination, record);
         }
@@ -254,8 +331,10 @@ impl Scraper {
 
 /// Removes a Service's large fields, which relabelling has no use for.
 fn without_large_fields(mut service: Value) -> Value {
-    for place in ["/metadata/managedFields", "/metadata/annotations/kubectl.kubernetes.io~1last-applied-configuration"]
-    {
+    for place in [
+        "/metadata/managedFields",
+        "/metadata/annotations/kubectl.kubernetes.io~1last-applied-configuration",
+    ] {
         if let Some(field) = service.pointer_mut(place) {
             *field = Value::Null;
         }

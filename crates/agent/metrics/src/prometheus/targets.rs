@@ -35,16 +35,30 @@ pub struct TargetDiscovery {
 }
 
 /// Sets the label `__meta_kubernetes_PREFIX_KEY` for each pair.
-fn meta<'a>(labels: &mut Labels, prefix: &str, values: impl IntoIterator<Item = (&'a str, &'a str)>) {
-    values.into_iter().for_each(|(key, value)| set(labels, &format!("{META}{prefix}_{key}"), value));
+fn meta<'a>(
+    labels: &mut Labels,
+    prefix: &str,
+    values: impl IntoIterator<Item = (&'a str, &'a str)>,
+) {
+    values
+        .into_iter()
+        .for_each(|(key, value)| set(labels, &format!("{META}{prefix}_{key}"), value));
 }
 
 /// Sets the two meta labels that Prometheus derives from each of an object's labels or annotations.
-fn meta_for_map<'a>(labels: &mut Labels, prefix: &str, entries: impl IntoIterator<Item = (&'a str, &'a str)>) {
+fn meta_for_map<'a>(
+    labels: &mut Labels,
+    prefix: &str,
+    entries: impl IntoIterator<Item = (&'a str, &'a str)>,
+) {
     for (key, value) in entries {
         let key = key.replace(|letter: char| !letter.is_ascii_alphanumeric(), "_");
         meta(labels, prefix, [(key.as_str(), value)]);
-        meta(labels, &format!("{prefix}present"), [(key.as_str(), "true")]);
+        meta(
+            labels,
+            &format!("{prefix}present"),
+            [(key.as_str(), "true")],
+        );
     }
 }
 
@@ -52,7 +66,8 @@ fn meta_for_map<'a>(labels: &mut Labels, prefix: &str, entries: impl IntoIterato
 fn meta_for_object(labels: &mut Labels, kind: &str, object: &Value) {
     meta(labels, kind, [("name", json::name(object))]);
     for (prefix, key) in [("label", "labels"), ("annotation", "annotations")] {
-        let pairs = json::entries(&object["metadata"][key]).map(|(key, value)| (key.as_str(), text(value)));
+        let pairs =
+            json::entries(&object["metadata"][key]).map(|(key, value)| (key.as_str(), text(value)));
         meta_for_map(labels, &format!("{kind}_{prefix}"), pairs);
     }
 }
@@ -70,15 +85,19 @@ impl TargetDiscovery {
         for discovery in &job.kubernetes_sd_configs {
             let names = &discovery.namespaces.names;
             let wanted = |pod: &&Arc<LocalPod>| names.is_empty() || names.contains(&pod.namespace);
-            let pods = self.pods.iter().filter(wanted).filter(|pod| !pod.ip.is_empty() && !pod.is_terminal());
+            let pods = self
+                .pods
+                .iter()
+                .filter(wanted)
+                .filter(|pod| !pod.ip.is_empty() && !pod.is_terminal());
             let found: Box<dyn Iterator<Item = Labels>> = match discovery.role {
                 DiscoveryRole::Pod => Box::new(pods.flat_map(|pod| self.of_pod(pod))),
                 DiscoveryRole::Endpoints => {
                     Box::new(pods.flat_map(|pod| self.of_endpoints(pod, "endpoint", "endpoints")))
                 }
-                DiscoveryRole::EndpointSlice => {
-                    Box::new(pods.flat_map(|pod| self.of_endpoints(pod, "endpointslice", "endpointslice")))
-                }
+                DiscoveryRole::EndpointSlice => Box::new(
+                    pods.flat_map(|pod| self.of_endpoints(pod, "endpointslice", "endpointslice")),
+                ),
                 DiscoveryRole::Node => Box::new(self.of_node().into_iter()),
                 DiscoveryRole::Service | DiscoveryRole::Ingress => continue,
             };
@@ -87,9 +106,18 @@ impl TargetDiscovery {
         targets
     }
 
-    fn pod_labels(&self, pod: &LocalPod, container: Option<&Container>, port: Option<&Port>) -> Labels {
+    fn pod_labels(
+        &self,
+        pod: &LocalPod,
+        container: Option<&Container>,
+        port: Option<&Port>,
+    ) -> Labels {
         let mut labels = Labels::new();
-        set(&mut labels, "__address__", &port.map_or(pod.ip.clone(), |port| socket_address(&pod.ip, port.number)));
+        set(
+            &mut labels,
+            "__address__",
+            &port.map_or(pod.ip.clone(), |port| socket_address(&pod.ip, port.number)),
+        );
         set(&mut labels, &format!("{META}namespace"), &pod.namespace);
         let ready = pod.ready.to_string();
         meta(
@@ -106,20 +134,56 @@ impl TargetDiscovery {
             .map(|(key, value)| (key, value.as_str())),
         );
         if let Some(controller) = &pod.controller {
-            meta(&mut labels, "pod_controller", [("kind", &*controller.kind), ("name", &controller.name)]);
+            meta(
+                &mut labels,
+                "pod_controller",
+                [("kind", &*controller.kind), ("name", &controller.name)],
+            );
         }
-        meta_for_map(&mut labels, "pod_label", pod.labels.iter().map(|(key, value)| (key.as_str(), value.as_str())));
-        meta_for_map(&mut labels, "pod_annotation", pod.annotations.iter().map(|(key, value)| (&**key, &**value)));
+        meta_for_map(
+            &mut labels,
+            "pod_label",
+            pod.labels
+                .iter()
+                .map(|(key, value)| (key.as_str(), value.as_str())),
+        );
+        meta_for_map(
+            &mut labels,
+            "pod_annotation",
+            pod.annotations
+                .iter()
+                .map(|(key, value)| (&**key, &**value)),
+        );
         if let Some(container) = container {
-            let image = pod.images.get(&container.name).map_or("", |image| &image.image);
+            let image = pod
+                .images
+                .get(&container.name)
+                .map_or("", |image| &image.image);
             let init = (container.role != ContainerRole::Main).to_string();
-            meta(&mut labels, "pod_container", [("name", &*container.name), ("image", image), ("init", &init)]);
+            meta(
+                &mut labels,
+                "pod_container",
+                [
+                    ("name", &*container.name),
+                    ("image", image),
+                    ("init", &init),
+                ],
+            );
         }
-        if let Some(Port { name, number, protocol }) = port {
+        if let Some(Port {
+            name,
+            number,
+            protocol,
+        }) = port
+        {
             meta(
                 &mut labels,
                 "pod_container_port",
-                [("name", &**name), ("number", &number.to_string()), ("protocol", protocol)],
+                [
+                    ("name", &**name),
+                    ("number", &number.to_string()),
+                    ("protocol", protocol),
+                ],
             );
         }
         labels
@@ -132,7 +196,12 @@ impl TargetDiscovery {
             if container.ports.is_empty() {
                 found.push(self.pod_labels(pod, Some(container), None));
             }
-            found.extend(container.ports.iter().map(|port| self.pod_labels(pod, Some(container), Some(port))));
+            found.extend(
+                container
+                    .ports
+                    .iter()
+                    .map(|port| self.pod_labels(pod, Some(container), Some(port))),
+            );
         }
         found
     }
@@ -143,18 +212,44 @@ impl TargetDiscovery {
         let services = self.memberships.of(pod).iter().filter_map(service);
         let endpoint = |(service, port): (&Value, &Value)| {
             let wanted = port.get("targetPort").unwrap_or(&port["port"]);
-            let mut declared =
-                pod.long_running_containers().flat_map(|one| one.ports.iter().map(move |port| (one, port)));
-            let declared = declared.find(|(_, port)| *wanted == port.number || *wanted == port.name);
-            let number = declared.map(|(_, port)| port.number.into()).or(wanted.as_u64())?;
-            let mut labels = self.pod_labels(pod, declared.map(|(one, _)| one), declared.map(|(_, port)| port));
+            let mut declared = pod
+                .long_running_containers()
+                .flat_map(|one| one.ports.iter().map(move |port| (one, port)));
+            let declared =
+                declared.find(|(_, port)| *wanted == port.number || *wanted == port.name);
+            let number = declared
+                .map(|(_, port)| port.number.into())
+                .or(wanted.as_u64())?;
+            let mut labels = self.pod_labels(
+                pod,
+                declared.map(|(one, _)| one),
+                declared.map(|(_, port)| port),
+            );
             set(&mut labels, "__address__", &socket_address(&pod.ip, number));
             meta_for_object(&mut labels, "service", service);
             // Endpoints have their Service's name and labels.
             meta_for_object(&mut labels, kind, service);
-            meta(&mut labels, prefix, [("port_name", text(&port["name"])), ("port_protocol", text(&port["protocol"]))]);
-            meta(&mut labels, prefix, [("address_target_kind", "Pod"), ("address_target_name", &pod.name)]);
-            meta(&mut labels, prefix, [("ready", "true"), ("node_name", &self.node_name)]);
+            meta(
+                &mut labels,
+                prefix,
+                [
+                    ("port_name", text(&port["name"])),
+                    ("port_protocol", text(&port["protocol"])),
+                ],
+            );
+            meta(
+                &mut labels,
+                prefix,
+                [
+                    ("address_target_kind", "Pod"),
+                    ("address_target_name", &pod.name),
+                ],
+            );
+            meta(
+                &mut labels,
+                prefix,
+                [("ready", "true"), ("node_name", &self.node_name)],
+            );
             Some(labels)
         };
         services
@@ -166,9 +261,16 @@ impl TargetDiscovery {
     fn of_node(&self) -> Option<Labels> {
         let status = &self.node["status"];
         let mut labels = Labels::new();
-        let address = items(&status["addresses"]).find(|address| address["type"] == "InternalIP")?;
-        let port = status["daemonEndpoints"]["kubeletEndpoint"]["Port"].as_u64().filter(|port| *port > 0);
-        set(&mut labels, "__address__", &socket_address(text(&address["address"]), port.unwrap_or(KUBELET_PORT)));
+        let address =
+            items(&status["addresses"]).find(|address| address["type"] == "InternalIP")?;
+        let port = status["daemonEndpoints"]["kubeletEndpoint"]["Port"]
+            .as_u64()
+            .filter(|port| *port > 0);
+        set(
+            &mut labels,
+            "__address__",
+            &socket_address(text(&address["address"]), port.unwrap_or(KUBELET_PORT)),
+        );
         set(&mut labels, "instance", &self.node_name);
         meta_for_object(&mut labels, "node", &self.node);
         meta(
@@ -195,14 +297,23 @@ pub(super) fn base_url(scheme: &str, address: &str) -> Option<reqwest::Url> {
 /// Adds the job's defaults to a discovered label set, relabels it, and builds the target's URL.
 /// Returns `None` if a rule drops the target or its address is unusable.
 fn finish(job: &ScrapeConfig, mut labels: Labels) -> Option<ScrapeTarget> {
-    let first_values =
-        job.params.iter().filter_map(|(key, values)| Some((format!("__param_{key}"), values.first()?.as_str())));
+    let first_values = job
+        .params
+        .iter()
+        .filter_map(|(key, values)| Some((format!("__param_{key}"), values.first()?.as_str())));
     let defaults = [
         ("job", job.job_name.as_str()),
         ("__scheme__", job.scheme.as_deref().unwrap_or("http")),
-        ("__metrics_path__", job.metrics_path.as_deref().unwrap_or("/metrics")),
+        (
+            "__metrics_path__",
+            job.metrics_path.as_deref().unwrap_or("/metrics"),
+        ),
     ];
-    for (key, value) in defaults.map(|(key, value)| (key.to_owned(), value)).into_iter().chain(first_values) {
+    for (key, value) in defaults
+        .map(|(key, value)| (key.to_owned(), value))
+        .into_iter()
+        .chain(first_values)
+    {
         labels.entry(key).or_insert_with(|| value.to_owned());
     }
     if !relabel::apply(&job.relabel_configs, &mut labels) {
@@ -211,9 +322,13 @@ fn finish(job: &ScrapeConfig, mut labels: Labels) -> Option<ScrapeTarget> {
     let address = labels.get("__address__")?.clone();
     let mut url = base_url(labels.get("__scheme__")?, &address)?;
     url.set_path(labels.get("__metrics_path__").map_or("", String::as_str));
-    for (key, value) in labels.iter().filter_map(|(key, value)| Some((key.strip_prefix("__param_")?, value))) {
+    for (key, value) in labels
+        .iter()
+        .filter_map(|(key, value)| Some((key.strip_prefix("__param_")?, value)))
+    {
         let further = job.params.get(key).into_iter().flatten().skip(1);
-        url.query_pairs_mut().extend_pairs([value].into_iter().chain(further).map(|value| (key, value)));
+        url.query_pairs_mut()
+            .extend_pairs([value].into_iter().chain(further).map(|value| (key, value)));
     }
     labels.retain(|key, _| !key.starts_with("__"));
     labels.entry("instance".to_owned()).or_insert(address);

@@ -32,7 +32,11 @@ impl Aggregate {
     fn new(update: SeriesUpdate) -> Self {
         match update {
             SeriesUpdate::Member(_) => Self::Members(HashSet::new()),
-            SeriesUpdate::Sample(value, _) => Self::Samples { buckets: BTreeMap::new(), min: value, max: value },
+            SeriesUpdate::Sample(value, _) => Self::Samples {
+                buckets: BTreeMap::new(),
+                min: value,
+                max: value,
+            },
             _ => Self::Number(0.0),
         }
     }
@@ -48,7 +52,9 @@ impl Aggregate {
     /// Applies an update. Returns false if it needs more memory while there is no `room`.
     fn apply(&mut self, update: SeriesUpdate, room: bool) -> bool {
         match (self, update) {
-            (Self::Number(number), SeriesUpdate::Count(value) | SeriesUpdate::Adjust(value)) => *number += value,
+            (Self::Number(number), SeriesUpdate::Count(value) | SeriesUpdate::Adjust(value)) => {
+                *number += value
+            }
             (Self::Number(number), SeriesUpdate::Gauge(value)) => *number = value,
             (Self::Members(members), SeriesUpdate::Member(member)) => {
                 let member = xxhash_rust::xxh3::xxh3_64(member.as_bytes());
@@ -76,8 +82,16 @@ impl Aggregate {
             Self::Members(members) => (members.len() as f64).into(),
             Self::Samples { buckets, min, max } => {
                 let sum = buckets.values().map(|(sum, _)| sum).sum();
-                let buckets = buckets.into_values().map(|(sum, count)| (sum / count, count)).collect();
-                MetricValue::Distribution { buckets, sum, min, max }
+                let buckets = buckets
+                    .into_values()
+                    .map(|(sum, count)| (sum / count, count))
+                    .collect();
+                MetricValue::Distribution {
+                    buckets,
+                    sum,
+                    min,
+                    max,
+                }
             }
         }
     }
@@ -106,7 +120,11 @@ pub struct RecordOptions {
 impl StatsdAggregator {
     /// Adds the lines of a datagram. A line that is refused does not affect the others.
     pub fn add_datagram(&mut self, datagram: &[u8], mut refuse: impl FnMut(Refusal)) {
-        for line in datagram.split(|byte| *byte == b'\n').map(<[u8]>::trim_ascii).filter(|line| !line.is_empty()) {
+        for line in datagram
+            .split(|byte| *byte == b'\n')
+            .map(<[u8]>::trim_ascii)
+            .filter(|line| !line.is_empty())
+        {
             match str::from_utf8(line).ok().and_then(parse) {
                 Some((name, tags, update)) => {
                     if !self.apply((name.to_owned(), tags), update) {
@@ -124,7 +142,9 @@ impl StatsdAggregator {
             return false;
         }
         let aggregate = self.series.entry(key).or_insert_with_key(|(name, tags)| {
-            let tags = tags.iter().map(|(key, value)| TAG_BYTES + key.len() + value.len());
+            let tags = tags
+                .iter()
+                .map(|(key, value)| TAG_BYTES + key.len() + value.len());
             self.bytes += SERIES_BYTES + name.len() + tags.sum::<usize>();
             Aggregate::new(update)
         });
@@ -134,18 +154,30 @@ impl StatsdAggregator {
         applied
     }
 
-    pub fn into_records(self, record_options: &RecordOptions, millis: i64) -> impl Iterator<Item = EmfRecord> {
-        self.series.into_iter().map(move |((name, tags), aggregate)| {
-            let mut record = EmfRecord::new(EmfFormat::Standard, &record_options.namespace, millis);
-            record.high_resolution = record_options.high_resolution;
-            let dimensions = || record_options.common.iter().chain(&tags);
-            for (key, value) in dimensions() {
-                record.text(key, value);
-            }
-            let mut sets = vec![dimensions().map(|(key, _)| key.clone()).collect()];
-            sets.extend_from_slice(&record_options.rollups);
-            record.metric(&name.replace('.', &record_options.separator), "", aggregate.into_reading(), &sets);
-            record
-        })
+    pub fn into_records(
+        self,
+        record_options: &RecordOptions,
+        millis: i64,
+    ) -> impl Iterator<Item = EmfRecord> {
+        self.series
+            .into_iter()
+            .map(move |((name, tags), aggregate)| {
+                let mut record =
+                    EmfRecord::new(EmfFormat::Standard, &record_options.namespace, millis);
+                record.high_resolution = record_options.high_resolution;
+                let dimensions = || record_options.common.iter().chain(&tags);
+                for (key, value) in dimensions() {
+                    record.text(key, value);
+                }
+                let mut sets = vec![dimensions().map(|(key, _)| key.clone()).collect()];
+                sets.extend_from_slice(&record_options.rollups);
+                record.metric(
+                    &name.replace('.', &record_options.separator),
+                    "",
+                    aggregate.into_reading(),
+                    &sets,
+                );
+                record
+            })
     }
 }

@@ -30,16 +30,26 @@ pub fn parse(line: &str) -> Option<(&str, Tags, SeriesUpdate<'_>)> {
     let mut bucket = bucket.split(',');
     let name = bucket.next()?;
     let mut rate = 1.0;
-    let mut tags: Vec<_> = bucket.map(|tag| tag.split_once('=')).collect::<Option<_>>()?;
+    let mut tags: Vec<_> = bucket
+        .map(|tag| tag.split_once('='))
+        .collect::<Option<_>>()?;
     for field in fields {
         if let Some(text) = field.strip_prefix('@') {
-            rate = text.parse().ok().filter(|rate| (1e-9..=1.0).contains(rate))?;
+            rate = text
+                .parse()
+                .ok()
+                .filter(|rate| (1e-9..=1.0).contains(rate))?;
         } else if let Some(list) = field.strip_prefix('#') {
             let named = list.split(',').filter(|tag| !tag.is_empty());
             tags.extend(named.map(|tag| tag.split_once(':').unwrap_or((tag, ""))));
         }
     }
-    let number = || value.parse().ok().filter(|number: &f64| number.abs() < LARGEST);
+    let number = || {
+        value
+            .parse()
+            .ok()
+            .filter(|number: &f64| number.abs() < LARGEST)
+    };
     let (kind, update) = match kind {
         "c" => ("counter", SeriesUpdate::Count(number()? / rate)),
         "g" if value.starts_with(['+', '-']) => ("gauge", SeriesUpdate::Adjust(number()?)),
@@ -50,13 +60,26 @@ pub fn parse(line: &str) -> Option<(&str, Tags, SeriesUpdate<'_>)> {
         _ => return None,
     };
     tags.push(("metric_type", kind));
-    let usable =
-        is_name(name) && tags.len() <= MAX_TAGS + 1 && tags.iter().all(|(key, _)| is_name(key) && *key != name);
+    let usable = is_name(name)
+        && tags.len() <= MAX_TAGS + 1
+        && tags.iter().all(|(key, _)| is_name(key) && *key != name);
     let owned = |(key, value): (&str, &str)| {
-        (key.to_owned(), if value.trim().is_empty() { "<empty>" } else { value }.to_owned())
+        (
+            key.to_owned(),
+            if value.trim().is_empty() {
+                "<empty>"
+            } else {
+                value
+            }
+            .to_owned(),
+        )
     };
     if !usable {
         return None;
     }
-    Some((name, BTreeMap::from_iter(tags).into_iter().map(owned).collect(), update))
+    Some((
+        name,
+        BTreeMap::from_iter(tags).into_iter().map(owned).collect(),
+        update,
+    ))
 }

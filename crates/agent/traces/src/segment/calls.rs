@@ -41,13 +41,22 @@ pub fn http(document: &mut DocumentWriter, view: &SpanView) {
     if signs.iter().all(|key| attributes.get(*key).is_none()) {
         return;
     }
-    let address = |key| attributes.take_text(key).filter(|text| text.parse::<IpAddr>().is_ok());
+    let address = |key| {
+        attributes
+            .take_text(key)
+            .filter(|text| text.parse::<IpAddr>().is_ok())
+    };
     let peer = address(AttributeKey::PeerIp);
-    let forwarded = attributes.take_text(AttributeKey::ClientIp).or(address(AttributeKey::ClientAddress));
+    let forwarded = attributes
+        .take_text(AttributeKey::ClientIp)
+        .or(address(AttributeKey::ClientAddress));
     document.object("http", |http| {
         http.object("request", |request| {
             request.string("method", attributes.take_text(AttributeKey::Method));
-            request.string("url", url(attributes, view.span.kind() == SpanKind::Server).as_deref());
+            request.string(
+                "url",
+                url(attributes, view.span.kind() == SpanKind::Server).as_deref(),
+            );
             request.string("user_agent", attributes.take_text(AttributeKey::UserAgent));
             request.string("client_ip", forwarded.or(peer));
             if forwarded.is_some() && peer.is_none() {
@@ -58,9 +67,16 @@ pub fn http(document: &mut DocumentWriter, view: &SpanView) {
             if let Some(status) = attributes.take(AttributeKey::Status).and_then(integer) {
                 response.number("status", status);
             }
-            let of_events =
-                || view.span.events.iter().find_map(|event| received(&AttributeIndex::new(&event.attributes)));
-            response.number("content_length", received(attributes).or_else(of_events).unwrap_or(0));
+            let of_events = || {
+                view.span
+                    .events
+                    .iter()
+                    .find_map(|event| received(&AttributeIndex::new(&event.attributes)))
+            };
+            response.number(
+                "content_length",
+                received(attributes).or_else(of_events).unwrap_or(0),
+            );
         });
     });
 }
@@ -75,7 +91,18 @@ fn received(attributes: &AttributeIndex) -> Option<i64> {
 
 /// Returns the request's URL, and assembles it from its parts if the span has no whole one.
 fn url<'a>(attributes: &AttributeIndex<'a>, is_server: bool) -> Option<Cow<'a, str>> {
-    let [whole, scheme, authority, target, path, query, server_name, host, server, peer] = [
+    let [
+        whole,
+        scheme,
+        authority,
+        target,
+        path,
+        query,
+        server_name,
+        host,
+        server,
+        peer,
+    ] = [
         AttributeKey::Url,
         AttributeKey::Scheme,
         AttributeKey::HttpHost,
@@ -88,16 +115,22 @@ fn url<'a>(attributes: &AttributeIndex<'a>, is_server: bool) -> Option<Cow<'a, s
         AttributeKey::PeerName,
     ]
     .map(|key| attributes.take_text(key));
-    let [host_port, server_port, peer_port] =
-        [AttributeKey::HostPort, AttributeKey::ServerPort, AttributeKey::PeerPort]
-            .map(|key| attributes.take(key).and_then(integer));
+    let [host_port, server_port, peer_port] = [
+        AttributeKey::HostPort,
+        AttributeKey::ServerPort,
+        AttributeKey::PeerPort,
+    ]
+    .map(|key| attributes.take(key).and_then(integer));
     if let Some(whole) = whole {
         return Some(whole.into());
     }
     let (host, port) = match (authority, is_server) {
         (Some(authority), _) => (authority, None),
         (None, true) => (server_name.or(host).or(server)?, host_port.or(server_port)),
-        (None, false) => (peer.or(server).or(attributes.text(AttributeKey::PeerIp))?, peer_port.or(server_port)),
+        (None, false) => (
+            peer.or(server).or(attributes.text(AttributeKey::PeerIp))?,
+            peer_port.or(server_port),
+        ),
     };
     let scheme = scheme.unwrap_or("http");
     let port = port.filter(|port| !matches!((scheme, port), ("http", 80) | ("https", 443)));
@@ -107,39 +140,79 @@ fn url<'a>(attributes: &AttributeIndex<'a>, is_server: bool) -> Option<Cow<'a, s
         (None, Some(query)) => ["?", query],
         _ => ["", ""],
     };
-    Some([scheme, "://", host, &port, target.or(path).unwrap_or("/"), query[0], query[1]].concat().into())
+    Some(
+        [
+            scheme,
+            "://",
+            host,
+            &port,
+            target.or(path).unwrap_or("/"),
+            query[0],
+            query[1],
+        ]
+        .concat()
+        .into(),
+    )
 }
 
 pub fn sql(document: &mut DocumentWriter, view: &SpanView) {
     let attributes = &view.attributes;
-    if !attributes.text(AttributeKey::DbSystem).is_some_and(|system| SQL_SYSTEMS.contains(&system)) {
+    if !attributes
+        .text(AttributeKey::DbSystem)
+        .is_some_and(|system| SQL_SYSTEMS.contains(&system))
+    {
         return;
     }
-    let server = attributes.take_text(AttributeKey::DbConnection).unwrap_or("localhost");
-    let database = attributes.take_text(AttributeKey::DbName).unwrap_or_default();
+    let server = attributes
+        .take_text(AttributeKey::DbConnection)
+        .unwrap_or("localhost");
+    let database = attributes
+        .take_text(AttributeKey::DbName)
+        .unwrap_or_default();
     document.object("sql", |sql| {
         sql.string("connection_string", &*[server, "/", database].concat());
         sql.string("url", &*view.span.name);
-        sql.string("database_type", attributes.take_text(AttributeKey::DbSystem));
+        sql.string(
+            "database_type",
+            attributes.take_text(AttributeKey::DbSystem),
+        );
         sql.string("user", attributes.take_text(AttributeKey::DbUser));
-        sql.string("sanitized_query", attributes.take_text(AttributeKey::DbStatement));
+        sql.string(
+            "sanitized_query",
+            attributes.take_text(AttributeKey::DbStatement),
+        );
     });
 }
 
 pub fn aws(aws: &mut DocumentWriter, view: &SpanView) {
     let attributes = &view.attributes;
-    aws.string("account_id", attributes.take_text(AttributeKey::AwsAccount).or(view.resource.account.as_deref()));
+    aws.string(
+        "account_id",
+        attributes
+            .take_text(AttributeKey::AwsAccount)
+            .or(view.resource.account.as_deref()),
+    );
     aws.string(
         "operation",
-        attributes.take_text(AttributeKey::AwsOperation).or(attributes.take_text(AttributeKey::RpcMethod)),
+        attributes
+            .take_text(AttributeKey::AwsOperation)
+            .or(attributes.take_text(AttributeKey::RpcMethod)),
     );
     aws.string("region", attributes.take_text(AttributeKey::AwsRegion));
-    aws.string("request_id", attributes.take_text(AttributeKey::AwsRequestId));
+    aws.string(
+        "request_id",
+        attributes.take_text(AttributeKey::AwsRequestId),
+    );
     aws.string(
         "queue_url",
-        attributes.text(AttributeKey::MessagingUrl).or(attributes.take_text(AttributeKey::AwsQueue)),
+        attributes
+            .text(AttributeKey::MessagingUrl)
+            .or(attributes.take_text(AttributeKey::AwsQueue)),
     );
-    match attributes.get(AttributeKey::AwsTables).map(|tables| (tables, texts(tables))) {
+    match attributes
+        .get(AttributeKey::AwsTables)
+        .map(|tables| (tables, texts(tables)))
+    {
         Some((tables, names)) if names.len() > 1 => aws.attribute("table_names", tables),
         Some((_, names)) => aws.string("table_name", names.first().copied()),
         None => aws.string("table_name", attributes.take_text(AttributeKey::AwsTable)),

@@ -51,7 +51,12 @@ impl DocumentWriter {
     }
 
     /// Writes a list with an object for each item, unless there are no items.
-    pub fn objects<T>(&mut self, key: &str, items: impl IntoIterator<Item = T>, mut fill: impl FnMut(&mut Self, T)) {
+    pub fn objects<T>(
+        &mut self,
+        key: &str,
+        items: impl IntoIterator<Item = T>,
+        mut fill: impl FnMut(&mut Self, T),
+    ) {
         self.unless_empty(key, ["[", "]"], |list| {
             for item in items {
                 list.separate();
@@ -94,7 +99,14 @@ impl DocumentWriter {
     }
 
     pub fn seconds(&mut self, key: &str, nanoseconds: u64) {
-        self.number(key, format_args!("{}.{:06}", nanoseconds / 1_000_000_000, nanoseconds % 1_000_000_000 / 1000));
+        self.number(
+            key,
+            format_args!(
+                "{}.{:06}",
+                nanoseconds / 1_000_000_000,
+                nanoseconds % 1_000_000_000 / 1000
+            ),
+        );
     }
 
     pub fn id(&mut self, key: &str, id: u64) {
@@ -125,7 +137,9 @@ impl DocumentWriter {
             Some(Value::BoolValue(flag)) => self.display(flag),
             Some(Value::IntValue(number)) => self.display(number),
             Some(Value::DoubleValue(number)) => self.display(serde_json::Value::from(*number)),
-            Some(Value::BytesValue(bytes)) => self.quoted(&base64::prelude::BASE64_STANDARD.encode(bytes)),
+            Some(Value::BytesValue(bytes)) => {
+                self.quoted(&base64::prelude::BASE64_STANDARD.encode(bytes))
+            }
             Some(Value::ArrayValue(list)) => self.enclose(["[", "]"], |document| {
                 for item in &list.values {
                     document.separate();
@@ -133,7 +147,9 @@ impl DocumentWriter {
                 }
             }),
             Some(Value::KvlistValue(list)) => {
-                self.braces(|object| pairs(&list.values).for_each(|(key, value)| object.attribute(key, value)));
+                self.braces(|object| {
+                    pairs(&list.values).for_each(|(key, value)| object.attribute(key, value))
+                });
             }
             Some(Value::StringValueStrindex(_)) | None => self.text.push("null"),
         }
@@ -175,11 +191,17 @@ impl DocumentWriter {
     }
 
     fn quoted(&mut self, text: &str) {
-        self.text.push_string(if self.truncated { truncate(text, TRUNCATED_TEXT_BYTES) } else { text });
+        self.text.push_string(if self.truncated {
+            truncate(text, TRUNCATED_TEXT_BYTES)
+        } else {
+            text
+        });
     }
 
     fn hex<const N: usize>(&mut self, bytes: [u8; N]) {
-        let digits = bytes.map(|byte| [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)]));
+        let digits = bytes.map(|byte| {
+            [byte >> 4, byte & 15].map(|digit| b"0123456789abcdef"[usize::from(digit)])
+        });
         self.text.push_plain(digits.as_flattened());
     }
 

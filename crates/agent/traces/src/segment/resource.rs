@@ -34,14 +34,21 @@ impl SegmentResource {
                 members.string("origin", text("cloud.platform").and_then(origin));
             }
             members.object("service", |service| {
-                service.string("version", text("service.version").or_else(|| text("container.image.tag")));
+                service.string(
+                    "version",
+                    text("service.version").or_else(|| text("container.image.tag")),
+                );
             });
         });
         let resource_metadata = DocumentWriter::of(|metadata| {
-            pairs(&attributes).for_each(|(key, value)| metadata.attribute(&[RESOURCE_PREFIX, key].concat(), value));
+            pairs(&attributes).for_each(|(key, value)| {
+                metadata.attribute(&[RESOURCE_PREFIX, key].concat(), value)
+            });
         });
         Self {
-            language: text("telemetry.sdk.language").unwrap_or_default().to_owned(),
+            language: text("telemetry.sdk.language")
+                .unwrap_or_default()
+                .to_owned(),
             service: text("service.name").map(str::to_owned),
             account: text("cloud.account.id").map(str::to_owned),
             on_aws,
@@ -49,7 +56,9 @@ impl SegmentResource {
             aws: DocumentWriter::of(|members| aws(members, &attributes)),
             resource_metadata,
             added_metadata: DocumentWriter::of(|members| {
-                added.iter().for_each(|(key, text)| members.string(key, &**text))
+                added
+                    .iter()
+                    .for_each(|(key, text)| members.string(key, &**text))
             }),
             attributes,
         }
@@ -81,16 +90,26 @@ fn aws(aws: &mut DocumentWriter, attributes: &[KeyValue]) {
         eks.string("container_id", text("container.id"));
     });
     // An environment variable cannot hold a list, so SDKs join several names with `&`.
-    let list = |name| find(attributes, name).into_iter().flat_map(texts).flat_map(|names| names.split('&'));
-    let arns = list("aws.log.group.arns").map(|arn| (arn.split(':').nth(6).unwrap_or(arn), Some(arn)));
+    let list = |name| {
+        find(attributes, name)
+            .into_iter()
+            .flat_map(texts)
+            .flat_map(|names| names.split('&'))
+    };
+    let arns =
+        list("aws.log.group.arns").map(|arn| (arn.split(':').nth(6).unwrap_or(arn), Some(arn)));
     let mut groups: Vec<_> = arns.collect();
     if groups.is_empty() {
         groups.extend(list("aws.log.group.names").map(|name| (name, None)));
     }
-    aws.objects("cloudwatch_logs", groups.iter().filter(|(name, _)| !name.is_empty()), |group, (name, arn)| {
-        group.string("log_group", *name);
-        group.string("arn", *arn);
-    });
+    aws.objects(
+        "cloudwatch_logs",
+        groups.iter().filter(|(name, _)| !name.is_empty()),
+        |group, (name, arn)| {
+            group.string("log_group", *name);
+            group.string("arn", *arn);
+        },
+    );
     aws.object("xray", |xray| {
         let sdk = text("telemetry.sdk.name").map(|name| match text("telemetry.sdk.language") {
             Some(language) if !name.contains(" for ") => format!("{name} for {language}"),
@@ -100,7 +119,9 @@ fn aws(aws: &mut DocumentWriter, attributes: &[KeyValue]) {
         xray.string("sdk_version", text("telemetry.sdk.version"));
         xray.flag(
             "auto_instrumentation",
-            text("telemetry.auto.version").or(text("telemetry.distro.version")).is_some(),
+            text("telemetry.auto.version")
+                .or(text("telemetry.distro.version"))
+                .is_some(),
         );
     });
 }

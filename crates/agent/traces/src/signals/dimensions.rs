@@ -26,11 +26,18 @@ pub struct Dimensions<'a>([Option<Cow<'a, str>>; 8]);
 
 impl<'a> Dimensions<'a> {
     pub fn take_from(attributes: &AttributeIndex<'a>) -> Self {
-        Self(TABLE.map(|(key, longest)| attributes.take_text(key).map(|text| truncate(text, longest).into())))
+        Self(TABLE.map(|(key, longest)| {
+            attributes
+                .take_text(key)
+                .map(|text| truncate(text, longest).into())
+        }))
     }
 
     pub fn into_owned(self) -> Dimensions<'static> {
-        Dimensions(self.0.map(|value| value.map(|value| value.into_owned().into())))
+        Dimensions(
+            self.0
+                .map(|value| value.map(|value| value.into_owned().into())),
+        )
     }
 
     pub fn get(&self, dimension: Dimension) -> Option<&str> {
@@ -40,18 +47,25 @@ impl<'a> Dimensions<'a> {
     pub fn set(&mut self, dimension: Dimension, value: impl Into<Cow<'a, str>>) {
         let longest = TABLE[dimension as usize].1;
         let value = value.into();
-        self.0[dimension as usize] =
-            Some(if value.len() > longest { truncate(&value, longest).to_owned().into() } else { value });
+        self.0[dimension as usize] = Some(if value.len() > longest {
+            truncate(&value, longest).to_owned().into()
+        } else {
+            value
+        });
     }
 
     pub fn iter(&self) -> impl Iterator<Item = (Dimension, &str)> {
-        Dimension::ALL.into_iter().filter_map(|dimension| Some((dimension, self.get(dimension)?)))
+        Dimension::ALL
+            .into_iter()
+            .filter_map(|dimension| Some((dimension, self.get(dimension)?)))
     }
 
     /// Says whether CloudWatch accepts every value. It takes only printable ASCII, and no value
     /// that is all spaces.
     pub fn are_legal(&self) -> bool {
-        self.iter().all(|(_, value)| !value.trim().is_empty() && value.bytes().all(|byte| matches!(byte, b' '..=b'~')))
+        self.iter().all(|(_, value)| {
+            !value.trim().is_empty() && value.bytes().all(|byte| matches!(byte, b' '..=b'~'))
+        })
     }
 
     /// Returns the dimension sets of this kind of record for which every dimension has a value.
@@ -61,9 +75,17 @@ impl<'a> Dimensions<'a> {
         const LOCAL: &[Dimension] = &[Environment, Service];
         const CALLS: &[Dimension] = &[Environment, Service, RemoteService];
         let sets: &[&[&[Dimension]]] = match source {
-            TelemetrySource::ServerSpan | TelemetrySource::LocalRootSpan => &[&[LOCAL, &[Operation]], &[LOCAL]],
-            TelemetrySource::ClientSpan | TelemetrySource::ProducerSpan | TelemetrySource::ConsumerSpan => &[
-                &[CALLS, &[RemoteOperation, Operation, RemoteEnvironment], RESOURCE],
+            TelemetrySource::ServerSpan | TelemetrySource::LocalRootSpan => {
+                &[&[LOCAL, &[Operation]], &[LOCAL]]
+            }
+            TelemetrySource::ClientSpan
+            | TelemetrySource::ProducerSpan
+            | TelemetrySource::ConsumerSpan => &[
+                &[
+                    CALLS,
+                    &[RemoteOperation, Operation, RemoteEnvironment],
+                    RESOURCE,
+                ],
                 &[CALLS, &[RemoteOperation, Operation, RemoteEnvironment]],
                 &[CALLS, &[RemoteOperation, Operation], RESOURCE],
                 &[CALLS, &[RemoteOperation, Operation]],
@@ -80,7 +102,11 @@ impl<'a> Dimensions<'a> {
             TelemetrySource::RuntimeMetric => &[&[LOCAL]],
         };
         let names = |parts: &&[&[Dimension]]| {
-            let known = parts.iter().copied().flatten().map(|dimension| self.get(*dimension).map(|_| dimension.name()));
+            let known = parts
+                .iter()
+                .copied()
+                .flatten()
+                .map(|dimension| self.get(*dimension).map(|_| dimension.name()));
             let mut names = known.collect::<Option<Vec<_>>>()?;
             names.sort_unstable();
             Some(names)
@@ -91,7 +117,9 @@ impl<'a> Dimensions<'a> {
 
 impl fmt::Display for Dimensions<'_> {
     fn fmt(&self, out: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let pairs = self.iter().map(|(dimension, value)| format!("({}, {value:?})", dimension.name()));
+        let pairs = self
+            .iter()
+            .map(|(dimension, value)| format!("({}, {value:?})", dimension.name()));
         write!(out, "[{}]", Vec::from_iter(pairs).join(", "))
     }
 }

@@ -27,7 +27,12 @@ pub struct CardinalityLimiter {
 
 impl CardinalityLimiter {
     pub fn new(threshold: usize, rotation: Duration, now: Instant) -> Self {
-        Self { threshold, rotation, rotated: now, services: LruCache::new(MAX_SERVICES) }
+        Self {
+            threshold,
+            rotation,
+            rotated: now,
+            services: LruCache::new(MAX_SERVICES),
+        }
     }
 
     /// Folds a series for which its service has no room into `AllOtherOperations`, and returns
@@ -35,7 +40,9 @@ impl CardinalityLimiter {
     pub fn fold(&mut self, dimensions: &mut Dimensions, now: Instant) -> bool {
         if now - self.rotated >= self.rotation {
             self.rotated = now;
-            self.services.iter_mut().for_each(|(_, series)| series.retain(|_, seen| std::mem::take(seen)));
+            self.services
+                .iter_mut()
+                .for_each(|(_, series)| series.retain(|_, seen| std::mem::take(seen)));
         }
         let service = Xxh3DefaultBuilder.hash_one(dimensions.get(Dimension::Service));
         let admitted = self.services.get_or_insert_mut(service, HashMap::new);
@@ -70,9 +77,18 @@ mod tests {
             limiter.fold(&mut dimensions, start + hour * hours);
             dimensions.get(Dimension::Operation).unwrap().to_owned()
         };
-        assert_eq!(["a", "b", "c", "a"].map(|name| operation("cart", name, 0)), ["a", "b", "AllOtherOperations", "a"]);
+        assert_eq!(
+            ["a", "b", "c", "a"].map(|name| operation("cart", name, 0)),
+            ["a", "b", "AllOtherOperations", "a"]
+        );
         assert_eq!(operation("other", "c", 0), "c");
-        assert_eq!(["c", "a"].map(|name| operation("cart", name, 1)), ["AllOtherOperations", "a"]);
-        assert_eq!(["c", "b", "a"].map(|name| operation("cart", name, 2)), ["c", "AllOtherOperations", "a"]);
+        assert_eq!(
+            ["c", "a"].map(|name| operation("cart", name, 1)),
+            ["AllOtherOperations", "a"]
+        );
+        assert_eq!(
+            ["c", "b", "a"].map(|name| operation("cart", name, 2)),
+            ["c", "AllOtherOperations", "a"]
+        );
     }
 }

@@ -6,7 +6,8 @@ use opentelemetry_proto::tonic::common::v1::KeyValue;
 use opentelemetry_proto::tonic::metrics::v1::exponential_histogram_data_point::Buckets;
 use opentelemetry_proto::tonic::metrics::v1::number_data_point::Value;
 use opentelemetry_proto::tonic::metrics::v1::{
-    AggregationTemporality, DataPointFlags, ExponentialHistogramDataPoint, HistogramDataPoint, NumberDataPoint,
+    AggregationTemporality, DataPointFlags, ExponentialHistogramDataPoint, HistogramDataPoint,
+    NumberDataPoint,
 };
 use serde::Deserialize;
 
@@ -74,8 +75,10 @@ impl<'a> OtlpMetric<'a> {
             if let Some(data) = encoding.parts(encoded, field)?.pop() {
                 let head: MetricHeader = encoding.decode_head(encoded)?;
                 let aggregation: Aggregation = encoding.decode_head(data)?;
-                let cumulative = aggregation.aggregation_temporality == AggregationTemporality::Cumulative as i32;
-                let is_cumulative = cumulative && (kind != MetricKind::Sum || aggregation.is_monotonic);
+                let cumulative = aggregation.aggregation_temporality
+                    == AggregationTemporality::Cumulative as i32;
+                let is_cumulative =
+                    cumulative && (kind != MetricKind::Sum || aggregation.is_monotonic);
                 let points = encoding.parts(data, Field(1, "dataPoints"))?;
                 return Ok(Some(Self {
                     unit: unit(&head.unit),
@@ -112,7 +115,11 @@ impl<'a> OtlpMetric<'a> {
             MetricKind::Histogram => point!(HistogramDataPoint, statistics),
             MetricKind::Exponential => point!(ExponentialHistogramDataPoint, distribution),
         };
-        if point.value.as_ref().is_none_or(is_possible) { Ok(point) } else { Err(Refusal::Malformed) }
+        if point.value.as_ref().is_none_or(is_possible) {
+            Ok(point)
+        } else {
+            Err(Refusal::Malformed)
+        }
     }
 }
 
@@ -121,7 +128,8 @@ impl<'a> OtlpMetric<'a> {
 fn is_possible(value: &MetricValue) -> bool {
     match value {
         MetricValue::Number(number) => number.is_finite(),
-        MetricValue::Statistics { sum, min, max, .. } | MetricValue::Distribution { sum, min, max, .. } => {
+        MetricValue::Statistics { sum, min, max, .. }
+        | MetricValue::Distribution { sum, min, max, .. } => {
             [sum, min, max].iter().all(|number| number.is_finite()) && min <= max
         }
     }
@@ -150,7 +158,12 @@ fn statistics(point: &HistogramDataPoint) -> Option<MetricValue> {
     let sum = point.sum?;
     let min = point.min.unwrap_or(sum / count);
     let max = point.max.unwrap_or(sum / count);
-    (point.count > 0).then_some(MetricValue::Statistics { count, sum, min, max })
+    (point.count > 0).then_some(MetricValue::Statistics {
+        count,
+        sum,
+        min,
+        max,
+    })
 }
 
 /// Converts an exponential histogram. Each bucket is represented by its midpoint, clamped to the
@@ -158,7 +171,9 @@ fn statistics(point: &HistogramDataPoint) -> Option<MetricValue> {
 fn distribution(point: &ExponentialHistogramDataPoint) -> Option<MetricValue> {
     let bound = |index: f64| (index * (-f64::from(point.scale)).exp2()).exp2();
     let side = |buckets: &Option<Buckets>, sign: f64| {
-        let counts = buckets.iter().flat_map(|it| it.bucket_counts.iter().zip(i64::from(it.offset)..));
+        let counts = buckets
+            .iter()
+            .flat_map(|it| it.bucket_counts.iter().zip(i64::from(it.offset)..));
         let middle = |index: f64| sign * f64::midpoint(bound(index), bound(index + 1.0));
         counts
             .filter(|(count, _)| **count > 0)
@@ -173,9 +188,18 @@ fn distribution(point: &ExponentialHistogramDataPoint) -> Option<MetricValue> {
     buckets.extend(side(&point.positive, 1.0));
     let min = point.min.unwrap_or(buckets.first()?.0);
     let max = point.max.unwrap_or(buckets.last()?.0);
-    buckets.iter_mut().for_each(|(value, _)| *value = value.max(min).min(max));
-    let sum = point.sum.unwrap_or_else(|| buckets.iter().map(|(value, count)| value * count).sum());
-    Some(MetricValue::Distribution { buckets, sum, min, max })
+    buckets
+        .iter_mut()
+        .for_each(|(value, _)| *value = value.max(min).min(max));
+    let sum = point
+        .sum
+        .unwrap_or_else(|| buckets.iter().map(|(value, count)| value * count).sum());
+    Some(MetricValue::Distribution {
+        buckets,
+        sum,
+        min,
+        max,
+    })
 }
 
 /// Adds `more` to `total`. If the two are of different kinds, it returns `more` and changes
@@ -184,8 +208,18 @@ pub fn merge(total: &mut MetricValue, more: MetricValue) -> Option<MetricValue> 
     match (total, more) {
         (MetricValue::Number(total), MetricValue::Number(more)) => *total += more,
         (
-            MetricValue::Statistics { count, sum, min, max },
-            MetricValue::Statistics { count: n, sum: s, min: low, max: high },
+            MetricValue::Statistics {
+                count,
+                sum,
+                min,
+                max,
+            },
+            MetricValue::Statistics {
+                count: n,
+                sum: s,
+                min: low,
+                max: high,
+            },
         ) => {
             *count += n;
             *sum += s;
@@ -193,8 +227,18 @@ pub fn merge(total: &mut MetricValue, more: MetricValue) -> Option<MetricValue> 
             *max = max.max(high);
         }
         (
-            MetricValue::Distribution { buckets, sum, min, max },
-            MetricValue::Distribution { buckets: more, sum: s, min: low, max: high },
+            MetricValue::Distribution {
+                buckets,
+                sum,
+                min,
+                max,
+            },
+            MetricValue::Distribution {
+                buckets: more,
+                sum: s,
+                min: low,
+                max: high,
+            },
         ) => {
             buckets.extend(more);
             *sum += s;

@@ -8,7 +8,9 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use joiner_agent_base::config::signal_rules::Dimension;
-use joiner_agent_base::lookup::{MAX_ADDRESSES, WORKLOADS_ROUTE, Workload, WorkloadsRequest, WorkloadsResponse};
+use joiner_agent_base::lookup::{
+    MAX_ADDRESSES, WORKLOADS_ROUTE, Workload, WorkloadsRequest, WorkloadsResponse,
+};
 use joiner_agent_base::status::AgentStatus;
 use joiner_agent_base::sync::lock;
 use lru::LruCache;
@@ -43,11 +45,21 @@ pub struct WorkloadResolver {
 impl WorkloadResolver {
     pub fn new(cluster_agent: Option<&Url>, status: Arc<AgentStatus>) -> anyhow::Result<Self> {
         let connect = |url: &Url| {
-            let client = reqwest::Client::builder().no_proxy().timeout(LOOKUP_TIMEOUT).build()?;
+            let client = reqwest::Client::builder()
+                .no_proxy()
+                .timeout(LOOKUP_TIMEOUT)
+                .build()?;
             anyhow::Ok((client, url.join(WORKLOADS_ROUTE)?))
         };
-        let cache = Mutex::new(WorkloadCache { answers: LruCache::sparse(CACHE_SIZE), paused_until: Instant::now() });
-        Ok(Self { cluster_agent: cluster_agent.map(connect).transpose()?, cache, status })
+        let cache = Mutex::new(WorkloadCache {
+            answers: LruCache::sparse(CACHE_SIZE),
+            paused_until: Instant::now(),
+        });
+        Ok(Self {
+            cluster_agent: cluster_agent.map(connect).transpose()?,
+            cache,
+            status,
+        })
     }
 
     /// Returns the remote service, if it is an IP address and there is a cluster agent to ask.
@@ -62,7 +74,11 @@ impl WorkloadResolver {
         self.address(dimensions).filter(|address| {
             let cache = lock(&self.cache);
             let now = Instant::now();
-            now >= cache.paused_until && cache.answers.peek(*address).is_none_or(|(_, until)| now >= *until)
+            now >= cache.paused_until
+                && cache
+                    .answers
+                    .peek(*address)
+                    .is_none_or(|(_, until)| now >= *until)
         })
     }
 
@@ -74,11 +90,23 @@ impl WorkloadResolver {
 
     /// Asks the cluster agent about these addresses, and caches its answers.
     pub async fn look_up(&self, addresses: BTreeSet<String>) {
-        let Some((client, url)) = &self.cluster_agent else { return };
+        let Some((client, url)) = &self.cluster_agent else {
+            return;
+        };
         let addresses: Vec<_> = addresses.into_iter().take(CACHE_SIZE.get()).collect();
         for addresses in addresses.chunks(MAX_ADDRESSES) {
-            let request = client.post(url.clone()).json(&WorkloadsRequest { addresses: addresses.to_vec() });
-            let outcome = async { request.send().await?.error_for_status()?.json::<WorkloadsResponse>().await }.await;
+            let request = client.post(url.clone()).json(&WorkloadsRequest {
+                addresses: addresses.to_vec(),
+            });
+            let outcome = async {
+                request
+                    .send()
+                    .await?
+                    .error_for_status()?
+                    .json::<WorkloadsResponse>()
+                    .await
+            }
+            .await;
             let mut cache = lock(&self.cache);
             let now = Instant::now();
             let mut answer = match outcome {
@@ -86,14 +114,20 @@ impl WorkloadResolver {
                 Err(error) => {
                     cache.paused_until = now + PAUSE;
                     let error = anyhow::Error::from(error);
-                    let message =
-                        format_args!("cannot ask the cluster agent, so callees keep their addresses: {error:#}");
+                    let message = format_args!(
+                        "cannot ask the cluster agent, so callees keep their addresses: {error:#}"
+                    );
                     return self.status.report_problem(TOPIC, message);
                 }
             };
             for address in addresses {
                 let workload = answer.workloads.remove(address);
-                let until = now + if workload.is_some() { KNOWN_TTL } else { UNKNOWN_TTL };
+                let until = now
+                    + if workload.is_some() {
+                        KNOWN_TTL
+                    } else {
+                        UNKNOWN_TTL
+                    };
                 cache.answers.put(address.clone(), (workload, until));
             }
             self.status.resolve_problem(TOPIC);

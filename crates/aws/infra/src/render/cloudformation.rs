@@ -5,7 +5,8 @@ use serde_json::{Value, json};
 use crate::{DesiredState, Resource, SPOT_SERVICE};
 
 pub fn cloudformation(desired: &DesiredState) -> String {
-    let mut template = json!({"AWSTemplateFormatVersion": "2010-09-09", "Description": desired.title()});
+    let mut template =
+        json!({"AWSTemplateFormatVersion": "2010-09-09", "Description": desired.title()});
     for resource in &desired.resources {
         add(desired, resource, &mut template);
     }
@@ -16,7 +17,10 @@ pub fn cloudformation(desired: &DesiredState) -> String {
 }
 
 fn logical_id(suffix: &str, kind: &str) -> String {
-    let capital = |word: &str| word.split_at_checked(1).map(|(first, rest)| first.to_uppercase() + rest);
+    let capital = |word: &str| {
+        word.split_at_checked(1)
+            .map(|(first, rest)| first.to_uppercase() + rest)
+    };
     suffix.split('-').filter_map(capital).collect::<String>() + kind
 }
 
@@ -31,7 +35,8 @@ fn add(desired: &DesiredState, resource: &Resource, template: &mut Value) {
     let (kind, mut properties) = match resource {
         Resource::Queue(queue) => {
             let policy = json!({"Queues": [{"Ref": "Queue"}], "PolicyDocument": queue.policy});
-            template["Resources"]["QueuePolicy"] = json!({"Type": "AWS::SQS::QueuePolicy", "Properties": policy});
+            template["Resources"]["QueuePolicy"] =
+                json!({"Type": "AWS::SQS::QueuePolicy", "Properties": policy});
             let properties = json!({
                 "QueueName": queue.name,
                 "MessageRetentionPeriod": queue.retention_seconds,
@@ -43,15 +48,21 @@ fn add(desired: &DesiredState, resource: &Resource, template: &mut Value) {
             ("SQS::Queue", properties)
         }
         Resource::Rule(rule) => {
-            let targets: Vec<_> = rule.targets.keys().map(|id| json!({"Id": id, "Arn": arn_of("Queue")})).collect();
+            let targets: Vec<_> = rule
+                .targets
+                .keys()
+                .map(|id| json!({"Id": id, "Arn": arn_of("Queue")}))
+                .collect();
             (
                 "Events::Rule",
                 json!({"Name": rule.name, "EventPattern": rule.pattern, "State": "ENABLED", "Targets": targets}),
             )
         }
         Resource::Role(role) => {
-            let inline =
-                role.inline_policies.iter().map(|(name, policy)| json!({"PolicyName": name, "PolicyDocument": policy}));
+            let inline = role
+                .inline_policies
+                .iter()
+                .map(|(name, policy)| json!({"PolicyName": name, "PolicyDocument": policy}));
             let properties = json!({
                 "RoleName": role.name,
                 "AssumeRolePolicyDocument": role.trust,
@@ -60,9 +71,10 @@ fn add(desired: &DesiredState, resource: &Resource, template: &mut Value) {
             });
             ("IAM::Role", properties)
         }
-        Resource::AccessEntry(entry) => {
-            ("EKS::AccessEntry", json!({"ClusterName": cluster, "PrincipalArn": role_arn, "Type": entry.kind}))
-        }
+        Resource::AccessEntry(entry) => (
+            "EKS::AccessEntry",
+            json!({"ClusterName": cluster, "PrincipalArn": role_arn, "Type": entry.kind}),
+        ),
         Resource::PodIdentity(identity) => {
             let properties = json!({
                 "ClusterName": cluster,
@@ -75,8 +87,13 @@ fn add(desired: &DesiredState, resource: &Resource, template: &mut Value) {
         Resource::SpotRole => return add_spot_role(template),
     };
     let tags = desired.location.tags_of("cloudformation").into_iter();
-    properties["Tags"] = tags.map(|(key, value)| json!({"Key": key, "Value": value})).collect();
-    let id = logical_id(&desired.own_suffix_of(resource), kind.rsplit(':').next().unwrap_or(kind));
+    properties["Tags"] = tags
+        .map(|(key, value)| json!({"Key": key, "Value": value}))
+        .collect();
+    let id = logical_id(
+        &desired.own_suffix_of(resource),
+        kind.rsplit(':').next().unwrap_or(kind),
+    );
     template["Resources"][id] = json!({"Type": format!("AWS::{kind}"), "Properties": properties});
 }
 
@@ -89,7 +106,8 @@ fn add_spot_role(template: &mut Value) {
         "Default": "false",
         "Description": "Set to true if the account has no AWSServiceRoleForEC2Spot yet",
     });
-    template["Conditions"]["SpotRoleIsMissing"] = json!({"Fn::Equals": [{"Ref": "CreateSpotRole"}, "true"]});
+    template["Conditions"]["SpotRoleIsMissing"] =
+        json!({"Fn::Equals": [{"Ref": "CreateSpotRole"}, "true"]});
     template["Resources"]["SpotServiceLinkedRole"] = json!({
         "Type": "AWS::IAM::ServiceLinkedRole",
         "Condition": "SpotRoleIsMissing",

@@ -9,7 +9,11 @@ use joiner_aws_infra::{ClusterLocation, DesiredState, Options};
 const ACCOUNT: &str = "012345678901";
 
 fn described(cluster: &str, region: &str, options: Options) -> DesiredState {
-    joiner_aws_infra::describe(ClusterLocation::new(cluster, region, ACCOUNT).unwrap(), options).unwrap()
+    joiner_aws_infra::describe(
+        ClusterLocation::new(cluster, region, ACCOUNT).unwrap(),
+        options,
+    )
+    .unwrap()
 }
 
 fn demo() -> DesiredState {

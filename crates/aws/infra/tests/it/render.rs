@@ -21,11 +21,20 @@ fn cases() -> [(&'static str, DesiredState); 4] {
         log_groups: vec!["/audit".into(), "/teams/*".into()],
         ..Options::default()
     };
-    let only_queue = Options { parts: [InfraPart::Queue].into(), ..Options::default() };
+    let only_queue = Options {
+        parts: [InfraPart::Queue].into(),
+        ..Options::default()
+    };
     [
         ("eks", demo()),
-        ("china-self-managed", described("prod.k8s.local", "cn-northwest-1", kops)),
-        ("govcloud-long-name", described(&"Long_name-".repeat(10), "us-gov-west-1", everything)),
+        (
+            "china-self-managed",
+            described("prod.k8s.local", "cn-northwest-1", kops),
+        ),
+        (
+            "govcloud-long-name",
+            described(&"Long_name-".repeat(10), "us-gov-west-1", everything),
+        ),
         ("only-queue", described("0123", "eu-west-1", only_queue)),
     ]
 }
@@ -33,7 +42,10 @@ fn cases() -> [(&'static str, DesiredState); 4] {
 #[test]
 fn every_format() {
     for (name, desired) in cases() {
-        assert_snapshot!(format!("{name}.cloudformation"), render::cloudformation(&desired));
+        assert_snapshot!(
+            format!("{name}.cloudformation"),
+            render::cloudformation(&desired)
+        );
         assert_snapshot!(format!("{name}.terraform"), render::terraform(&desired));
         assert_snapshot!(format!("{name}.helm-values"), render::helm_values(&desired));
     }
@@ -45,6 +57,10 @@ fn no_arn_leaves_its_partition() {
     for (name, desired) in cases() {
         let template = render::cloudformation(&desired);
         let ours = format!("'arn:{}:", desired.location.partition());
-        assert_eq!(template.matches("'arn:").count(), template.matches(&ours).count(), "{name}");
+        assert_eq!(
+            template.matches("'arn:").count(),
+            template.matches(&ours).count(),
+            "{name}"
+        );
     }
 }

@@ -17,10 +17,23 @@ impl Aws {
     pub(crate) async fn subnets(&self, class: &NodeClass) -> Resolved<Vec<Subnet>> {
         let mut subnets = BTreeMap::new();
         for subnet in self.selected_subnets(class).await? {
-            let (Some(id), Some(zone)) = (subnet.subnet_id, subnet.availability_zone) else { continue };
-            let free = if subnet.ipv6_native == Some(true) { None } else { subnet.available_ip_address_count };
+            let (Some(id), Some(zone)) = (subnet.subnet_id, subnet.availability_zone) else {
+                continue;
+            };
+            let free = if subnet.ipv6_native == Some(true) {
+                None
+            } else {
+                subnet.available_ip_address_count
+            };
             self.launches.addresses.count(&id, free);
-            subnets.insert((zone.clone(), id.clone()), Subnet { id, zone, zone_id: subnet.availability_zone_id });
+            subnets.insert(
+                (zone.clone(), id.clone()),
+                Subnet {
+                    id,
+                    zone,
+                    zone_id: subnet.availability_zone_id,
+                },
+            );
         }
         if subnets.is_empty() {
             return Err(ResolveError::no_match(
@@ -42,61 +55,117 @@ impl Aws {
     }
 
     pub(crate) async fn describe_subnets(&self, filters: Vec<Filter>) -> Result<Vec<ec2::Subnet>> {
-        let request = self.session.ec2.describe_subnets().set_filters(Some(filters)).max_results(1000);
+        let request = self
+            .session
+            .ec2
+            .describe_subnets()
+            .set_filters(Some(filters))
+            .max_results(1000);
         let page = |token| request.clone().set_next_token(token).send();
-        self.session.list("ec2:DescribeSubnets", page, |page| (page.subnets, page.next_token)).await
+        self.session
+            .list("ec2:DescribeSubnets", page, |page| {
+                (page.subnets, page.next_token)
+            })
+            .await
     }
 
     pub(crate) async fn security_groups(&self, class: &NodeClass) -> Resolved<Vec<SecurityGroup>> {
         let found = self.selected_groups(class).await?.into_iter();
-        let groups: Vec<_> =
-            found.filter_map(|group| Some(SecurityGroup { id: group.group_id?, name: group.group_name? })).collect();
+        let groups: Vec<_> = found
+            .filter_map(|group| {
+                Some(SecurityGroup {
+                    id: group.group_id?,
+                    name: group.group_name?,
+                })
+            })
+            .collect();
         if groups.is_empty() {
             let terms = &class.spec.security_group_selector_terms;
-            return Err(ResolveError::no_match("SecurityGroupsNotFound", "securityGroupSelectorTerms", terms));
+            return Err(ResolveError::no_match(
+                "SecurityGroupsNotFound",
+                "securityGroupSelectorTerms",
+                terms,
+            ));
         }
         Ok(groups)
     }
 
     /// Returns the class's security groups in the order of their ids.
-    pub(crate) async fn selected_groups(&self, class: &NodeClass) -> Result<Vec<ec2::SecurityGroup>> {
+    pub(crate) async fn selected_groups(
+        &self,
+        class: &NodeClass,
+    ) -> Result<Vec<ec2::SecurityGroup>> {
         let mut found = BTreeMap::new();
         for filters in queries(&class.spec.security_group_selector_terms, "group-id") {
-            found.extend(self.describe_groups(filters).await?.into_iter().map(|group| (group.group_id.clone(), group)));
+            found.extend(
+                self.describe_groups(filters)
+                    .await?
+                    .into_iter()
+                    .map(|group| (group.group_id.clone(), group)),
+            );
         }
         Ok(found.into_values().collect())
     }
 
-    pub(crate) async fn describe_groups(&self, filters: Vec<Filter>) -> Result<Vec<ec2::SecurityGroup>> {
-        let request = self.session.ec2.describe_security_groups().set_filters(Some(filters)).max_results(1000);
+    pub(crate) async fn describe_groups(
+        &self,
+        filters: Vec<Filter>,
+    ) -> Result<Vec<ec2::SecurityGroup>> {
+        let request = self
+            .session
+            .ec2
+            .describe_security_groups()
+            .set_filters(Some(filters))
+            .max_results(1000);
         let page = |token| request.clone().set_next_token(token).send();
-        self.session.list("ec2:DescribeSecurityGroups", page, |page| (page.security_groups, page.next_token)).await
+        self.session
+            .list("ec2:DescribeSecurityGroups", page, |page| {
+                (page.security_groups, page.next_token)
+            })
+            .await
     }
 
     pub(super) async fn placement_group(&self, class: &NodeClass) -> Resolved<Option<String>> {
-        self.placement_group_id(class).await.map_err(|error| match error.code.as_str() {
-            NO_PLACEMENT_GROUP => ResolveError::new(NO_PLACEMENT_GROUP, error.message),
-            _ => error.into(),
-        })
+        self.placement_group_id(class)
+            .await
+            .map_err(|error| match error.code.as_str() {
+                NO_PLACEMENT_GROUP => ResolveError::new(NO_PLACEMENT_GROUP, error.message),
+                _ => error.into(),
+            })
     }
 
     /// The status has no field for the placement group, so each launch calls this too.
     pub(crate) async fn placement_group_id(&self, class: &NodeClass) -> Result<Option<String>> {
-        let Some(term) = &class.spec.placement_group_selector else { return Ok(None) };
+        let Some(term) = &class.spec.placement_group_selector else {
+            return Ok(None);
+        };
         let described = super::describe(term);
         let fetch = async {
             let request = match &term.id {
                 Some(id) => self.session.ec2.describe_placement_groups().group_ids(id),
-                None => self.session.ec2.describe_placement_groups().filters(filter("group-name", &term.name)),
+                None => self
+                    .session
+                    .ec2
+                    .describe_placement_groups()
+                    .filters(filter("group-name", &term.name)),
             };
-            let found = match self.session.send("ec2:DescribePlacementGroups", || request.clone().send()).await {
+            let found = match self
+                .session
+                .send("ec2:DescribePlacementGroups", || request.clone().send())
+                .await
+            {
                 Err(error) if error.code == "InvalidPlacementGroup.Unknown" => None,
                 other => optional(other)?,
             };
-            let groups = found.and_then(|found| found.placement_groups).unwrap_or_default();
-            let available = groups.into_iter().find(|group| group.state == Some(PlacementGroupState::Available));
+            let groups = found
+                .and_then(|found| found.placement_groups)
+                .unwrap_or_default();
+            let available = groups
+                .into_iter()
+                .find(|group| group.state == Some(PlacementGroupState::Available));
             available.and_then(|group| group.group_id).ok_or_else(|| {
-                let message = format!("no available group matches spec.placementGroupSelector: {described}");
+                let message =
+                    format!("no available group matches spec.placementGroupSelector: {described}");
                 invalid(NO_PLACEMENT_GROUP, message)
             })
         };
@@ -113,5 +182,9 @@ fn queries(terms: &[SelectorTerm], id_filter: &str) -> Vec<Vec<Filter>> {
         let name = term.name.iter().map(|name| filter("group-name", [name]));
         name.chain(selector_filters(&term.tags)).collect::<Vec<_>>()
     });
-    by_id.into_iter().chain(others).filter(|filters| !filters.is_empty()).collect()
+    by_id
+        .into_iter()
+        .chain(others)
+        .filter(|filters| !filters.is_empty())
+        .collect()
 }

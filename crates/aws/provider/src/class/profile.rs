@@ -21,21 +21,34 @@ impl Aws {
             return Ok(Some(name.clone()));
         }
         let Some(role) = &class.spec.role else {
-            return Err(ResolveError::new("NoRole", "neither spec.role nor spec.instanceProfile is set"));
+            return Err(ResolveError::new(
+                "NoRole",
+                "neither spec.role nor spec.instanceProfile is set",
+            ));
         };
         let role = role.rsplit('/').next().unwrap_or(role);
         // The name follows from the class and the role, so that a retry after a crash finds the
         // same profile.
         let cluster: String = self.settings.cluster_name.chars().take(100).collect();
-        let name = format!("{cluster}_{}", digest(&format!("{}{role}", self.profile_path(class))));
+        let name = format!(
+            "{cluster}_{}",
+            digest(&format!("{}{role}", self.profile_path(class)))
+        );
         if self.settings.read_only {
             return Ok(class.status.instance_profile.clone().or(Some(name)));
         }
-        match self.profiles.get(&name, self.ensure_profile(class, &name, role)).await {
+        match self
+            .profiles
+            .get(&name, self.ensure_profile(class, &name, role))
+            .await
+        {
             Ok(name) => Ok(Some(name)),
             Err(error) if error.code == NO_ROLE => Err(ResolveError::new(NO_ROLE, error.message)),
             Err(error) if is_transient(&error) && self.settings.isolated_vpc => {
-                let message = format!("{}; without a route to IAM, set spec.instanceProfile", error.message);
+                let message = format!(
+                    "{}; without a route to IAM, set spec.instanceProfile",
+                    error.message
+                );
                 Err(CloudError { message, ..error }.into())
             }
             Err(error) => Err(error.into()),
@@ -43,10 +56,18 @@ impl Aws {
     }
 
     async fn ensure_profile(&self, class: &NodeClass, name: &str, role: &str) -> Result<String> {
-        let has_role =
-            |profile: &InstanceProfile| profile.roles.iter().any(|held| held.role_name.eq_ignore_ascii_case(role));
+        let has_role = |profile: &InstanceProfile| {
+            profile
+                .roles
+                .iter()
+                .any(|held| held.role_name.eq_ignore_ascii_case(role))
+        };
         // A profile that Karpenter created stays in use.
-        if let Some(current) = class.status.instance_profile.as_ref().filter(|current| *current != name)
+        if let Some(current) = class
+            .status
+            .instance_profile
+            .as_ref()
+            .filter(|current| *current != name)
             && self
                 .get_profile(current)
                 .await?
@@ -59,12 +80,22 @@ impl Aws {
             Some(profile) => self.remove_roles(&profile).await?,
             None => self.create_profile(class, name).await?,
         }
-        let add = || self.session.iam.add_role_to_instance_profile().instance_profile_name(name).role_name(role).send();
+        let add = || {
+            self.session
+                .iam
+                .add_role_to_instance_profile()
+                .instance_profile_name(name)
+                .role_name(role)
+                .send()
+        };
         match self.session.send("iam:AddRoleToInstanceProfile", add).await {
             // An error that names the profile only means that IAM does not know it yet, which the
             // next lookup repairs.
             Err(error) if error.kind == ErrorKind::NotFound && !error.message.contains(name) => {
-                Err(invalid(NO_ROLE, format!("spec.role: IAM has no role {role:?}")))
+                Err(invalid(
+                    NO_ROLE,
+                    format!("spec.role: IAM has no role {role:?}"),
+                ))
             }
             other => other.map(|_| name.to_owned()),
         }
@@ -73,11 +104,21 @@ impl Aws {
     async fn create_profile(&self, class: &NodeClass, name: &str) -> Result<()> {
         let mut tags = tags::of_class(&self.settings.cluster_name, class);
         tags.insert(keys::REGION.to_owned(), self.session.region.clone());
-        let tags = tags.iter().filter_map(|(key, value)| Tag::builder().key(key).value(value).build().ok());
-        let request = (self.session.iam.create_instance_profile().instance_profile_name(name))
-            .path(self.profile_path(class))
-            .set_tags(Some(tags.collect()));
-        match self.session.send("iam:CreateInstanceProfile", || request.clone().send()).await {
+        let tags = tags
+            .iter()
+            .filter_map(|(key, value)| Tag::builder().key(key).value(value).build().ok());
+        let request = (self
+            .session
+            .iam
+            .create_instance_profile()
+            .instance_profile_name(name))
+        .path(self.profile_path(class))
+        .set_tags(Some(tags.collect()));
+        match self
+            .session
+            .send("iam:CreateInstanceProfile", || request.clone().send())
+            .await
+        {
             Err(error) if error.code != "EntityAlreadyExists" => Err(error),
             _ => Ok(()),
         }
@@ -90,10 +131,17 @@ impl Aws {
             return Ok(());
         }
         let listed = self.list_profiles(&self.profile_path(class)).await?;
-        let mut names: BTreeSet<_> = listed.into_iter().map(|profile| profile.instance_profile_name).collect();
+        let mut names: BTreeSet<_> = listed
+            .into_iter()
+            .map(|profile| profile.instance_profile_name)
+            .collect();
         names.extend(class.status.instance_profile.clone());
         for name in &names {
-            if let Some(profile) = self.get_profile(name).await?.filter(|found| self.owns_profile(found, class)) {
+            if let Some(profile) = self
+                .get_profile(name)
+                .await?
+                .filter(|found| self.owns_profile(found, class))
+            {
                 self.delete_profile(&profile).await?;
             }
         }
@@ -106,24 +154,38 @@ impl Aws {
         }
         let mut unused = match self.list_profiles(&self.cluster_profile_path()).await {
             Err(error) if error.kind == ErrorKind::Denied => {
-                self.session.warn_once("profiles", &format!("unused instance profiles are not deleted: {error}"));
+                self.session.warn_once(
+                    "profiles",
+                    &format!("unused instance profiles are not deleted: {error}"),
+                );
                 return Ok(());
             }
             other => other?,
         };
         unused.retain(|profile| {
-            let age = timestamp(profile.create_date).map(|created| Timestamp::now().duration_since(created));
+            let age = timestamp(profile.create_date)
+                .map(|created| Timestamp::now().duration_since(created));
             let name = &profile.instance_profile_name;
-            age.is_some_and(|age| age >= MIN_AGE_TO_DELETE) && !keep.contains(name) && !self.profiles.has(name)
+            age.is_some_and(|age| age >= MIN_AGE_TO_DELETE)
+                && !keep.contains(name)
+                && !self.profiles.has(name)
         });
         if unused.is_empty() {
             return Ok(());
         }
         // Deleting a profile takes the credentials from every instance that has it.
-        let attached: BTreeSet<_> =
-            self.instances.list().await?.into_iter().filter_map(|instance| instance.instance_profile).collect();
+        let attached: BTreeSet<_> = self
+            .instances
+            .list()
+            .await?
+            .into_iter()
+            .filter_map(|instance| instance.instance_profile)
+            .collect();
         let mut outcome = Ok(());
-        for profile in unused.iter().filter(|profile| !attached.contains(&profile.instance_profile_name)) {
+        for profile in unused
+            .iter()
+            .filter(|profile| !attached.contains(&profile.instance_profile_name))
+        {
             outcome = outcome.and(self.delete_profile(profile).await);
         }
         outcome
@@ -133,8 +195,18 @@ impl Aws {
         let name = &profile.instance_profile_name;
         self.profiles.forget(name);
         self.remove_roles(profile).await?;
-        let request = || self.session.iam.delete_instance_profile().instance_profile_name(name).send();
-        optional(self.session.send("iam:DeleteInstanceProfile", request).await)?;
+        let request = || {
+            self.session
+                .iam
+                .delete_instance_profile()
+                .instance_profile_name(name)
+                .send()
+        };
+        optional(
+            self.session
+                .send("iam:DeleteInstanceProfile", request)
+                .await,
+        )?;
         tracing::info!(profile = name, "deleted an instance profile");
         Ok(())
     }
@@ -144,35 +216,66 @@ impl Aws {
             let request = (self.session.iam.remove_role_from_instance_profile())
                 .instance_profile_name(&profile.instance_profile_name)
                 .role_name(&role.role_name);
-            optional(self.session.send("iam:RemoveRoleFromInstanceProfile", || request.clone().send()).await)?;
+            optional(
+                self.session
+                    .send("iam:RemoveRoleFromInstanceProfile", || {
+                        request.clone().send()
+                    })
+                    .await,
+            )?;
         }
         Ok(())
     }
 
     pub(crate) async fn get_profile(&self, name: &str) -> Result<Option<InstanceProfile>> {
-        let request = || self.session.iam.get_instance_profile().instance_profile_name(name).send();
+        let request = || {
+            self.session
+                .iam
+                .get_instance_profile()
+                .instance_profile_name(name)
+                .send()
+        };
         let found = optional(self.session.send("iam:GetInstanceProfile", request).await)?;
         Ok(found.and_then(|found| found.instance_profile))
     }
 
     async fn list_profiles(&self, path: &str) -> Result<Vec<InstanceProfile>> {
-        let page = |marker| self.session.iam.list_instance_profiles().path_prefix(path).set_marker(marker).send();
+        let page = |marker| {
+            self.session
+                .iam
+                .list_instance_profiles()
+                .path_prefix(path)
+                .set_marker(marker)
+                .send()
+        };
         let action = "iam:ListInstanceProfiles";
-        let mut found = self.session.list(action, page, |page| (Some(page.instance_profiles), page.marker)).await?;
+        let mut found = self
+            .session
+            .list(action, page, |page| {
+                (Some(page.instance_profiles), page.marker)
+            })
+            .await?;
         found.retain(|profile| profile.path.starts_with(path));
         Ok(found)
     }
 
     /// The profile must come from `GetInstanceProfile`, since no other call returns its tags.
     fn owns_profile(&self, profile: &InstanceProfile, class: &NodeClass) -> bool {
-        let tags: Labels = profile.tags().iter().map(|tag| (tag.key.clone(), tag.value.clone())).collect();
+        let tags: Labels = profile
+            .tags()
+            .iter()
+            .map(|tag| (tag.key.clone(), tag.value.clone()))
+            .collect();
         tags::is_owned(&self.settings.cluster_name, &tags)
             && tags.get(keys::NODE_CLASS) == Some(&class.name)
             && tags.get(keys::REGION) == Some(&self.session.region)
     }
 
     fn cluster_profile_path(&self) -> String {
-        format!("/karpenter/{}/{}/", self.session.region, self.settings.cluster_name)
+        format!(
+            "/karpenter/{}/{}/",
+            self.session.region, self.settings.cluster_name
+        )
     }
 
     fn profile_path(&self, class: &NodeClass) -> String {

@@ -24,7 +24,10 @@ struct FreeAddresses {
     expected_for_pods: i64,
 }
 
-const UNLIMITED: FreeAddresses = FreeAddresses { free: i32::MAX as i64, expected_for_pods: 0 };
+const UNLIMITED: FreeAddresses = FreeAddresses {
+    free: i32::MAX as i64,
+    expected_for_pods: 0,
+};
 
 /// The free addresses of each subnet, by its id.
 #[derive(Default)]
@@ -34,16 +37,27 @@ impl SubnetAddresses {
     /// Records a fresh count. `None` stands for a subnet that cannot run out, such as one with only
     /// IPv6.
     pub fn count(&self, subnet: &str, free: Option<i32>) {
-        let room = free.map_or(UNLIMITED, |free| FreeAddresses { free: free.into(), expected_for_pods: 0 });
+        let room = free.map_or(UNLIMITED, |free| FreeAddresses {
+            free: free.into(),
+            expected_for_pods: 0,
+        });
         lock(&self.0).insert(subnet.to_owned(), room);
     }
 
     /// Takes addresses from the zone's subnet with the most left, if any has enough.
-    pub fn take<'a>(&self, subnets: &'a [Subnet], zone: &str, demand: AddressDemand) -> Option<&'a Subnet> {
+    pub fn take<'a>(
+        &self,
+        subnets: &'a [Subnet],
+        zone: &str,
+        demand: AddressDemand,
+    ) -> Option<&'a Subnet> {
         let mut rooms = lock(&self.0);
         let room = |subnet: &Subnet| rooms.get(&subnet.id).copied().unwrap_or(UNLIMITED);
-        let usable = subnets.iter().filter(|subnet| subnet.zone == zone && room(subnet).free >= demand.at_launch);
-        let best = usable.min_by_key(|subnet| room(subnet).expected_for_pods - room(subnet).free)?;
+        let usable = subnets
+            .iter()
+            .filter(|subnet| subnet.zone == zone && room(subnet).free >= demand.at_launch);
+        let best =
+            usable.min_by_key(|subnet| room(subnet).expected_for_pods - room(subnet).free)?;
         let room = rooms.entry(best.id.clone()).or_insert(UNLIMITED);
         room.free -= demand.at_launch;
         room.expected_for_pods += demand.for_pods;
@@ -60,7 +74,11 @@ impl SubnetAddresses {
     pub fn has_room(&self, subnets: &[Subnet], zone: &str, demand: AddressDemand) -> bool {
         let rooms = lock(&self.0);
         let mut in_zone = subnets.iter().filter(|subnet| subnet.zone == zone);
-        in_zone.any(|subnet| rooms.get(&subnet.id).is_none_or(|room| room.free >= demand.at_launch))
+        in_zone.any(|subnet| {
+            rooms
+                .get(&subnet.id)
+                .is_none_or(|room| room.free >= demand.at_launch)
+        })
     }
 }
 
@@ -70,12 +88,21 @@ mod tests {
 
     #[test]
     fn spreads_launches_by_what_pods_will_take_and_stops_only_when_none_is_free() {
-        let subnets = ["small", "large"].map(|id| Subnet { id: id.into(), zone: "a".into(), zone_id: None });
+        let subnets = ["small", "large"].map(|id| Subnet {
+            id: id.into(),
+            zone: "a".into(),
+            zone_id: None,
+        });
         let addresses = SubnetAddresses::default();
         addresses.count("small", Some(2));
         addresses.count("large", Some(3));
-        let demand = AddressDemand { at_launch: 1, for_pods: 30 };
-        let taken: Vec<_> = std::iter::from_fn(|| addresses.take(&subnets, "a", demand)).map(|one| &one.id).collect();
+        let demand = AddressDemand {
+            at_launch: 1,
+            for_pods: 30,
+        };
+        let taken: Vec<_> = std::iter::from_fn(|| addresses.take(&subnets, "a", demand))
+            .map(|one| &one.id)
+            .collect();
         assert_eq!(taken, ["large", "small", "large", "small", "large"]);
         assert!(!addresses.has_room(&subnets, "a", demand));
         addresses.give_back("small", demand);

@@ -3,9 +3,10 @@
 use aws_sdk_ec2::Client;
 use aws_sdk_ec2::operation::create_fleet::builders::CreateFleetFluentBuilder;
 use aws_sdk_ec2::types::{
-    DefaultTargetCapacityType, FleetLaunchTemplateConfigRequest, FleetLaunchTemplateOverridesRequest,
-    FleetLaunchTemplateSpecificationRequest, FleetOnDemandAllocationStrategy, FleetReservationType, FleetType,
-    OnDemandOptionsRequest, ReservedCapacityOptionsRequest, ResourceType, SpotAllocationStrategy, SpotOptionsRequest,
+    DefaultTargetCapacityType, FleetLaunchTemplateConfigRequest,
+    FleetLaunchTemplateOverridesRequest, FleetLaunchTemplateSpecificationRequest,
+    FleetOnDemandAllocationStrategy, FleetReservationType, FleetType, OnDemandOptionsRequest,
+    ReservedCapacityOptionsRequest, ResourceType, SpotAllocationStrategy, SpotOptionsRequest,
     TargetCapacitySpecificationRequest,
 };
 use joiner_model::{CapacityType, Labels, NodeClass, Subnet};
@@ -54,12 +55,19 @@ pub(crate) fn create_fleet(
     choices: &[FleetOverride],
     tags: &Labels,
 ) -> CreateFleetFluentBuilder {
-    let request = (ec2.create_fleet().r#type(FleetType::Instant).set_context(class.spec.context.clone()))
-        .set_launch_template_configs(Some(configurations(choices)))
-        .set_tag_specifications(tags::specifications(
-            &[ResourceType::Instance, ResourceType::Volume, ResourceType::Fleet],
-            tags,
-        ));
+    let request = (ec2
+        .create_fleet()
+        .r#type(FleetType::Instant)
+        .set_context(class.spec.context.clone()))
+    .set_launch_template_configs(Some(configurations(choices)))
+    .set_tag_specifications(tags::specifications(
+        &[
+            ResourceType::Instance,
+            ResourceType::Volume,
+            ResourceType::Fleet,
+        ],
+        tags,
+    ));
     let (request, target) = match choices.first().map(|choice| &choice.market) {
         Some(Market::Spot) => {
             let strategy = if choices.iter().any(|choice| choice.price_overlaid) {
@@ -68,18 +76,27 @@ pub(crate) fn create_fleet(
                 SpotAllocationStrategy::PriceCapacityOptimized
             };
             let options = SpotOptionsRequest::builder().allocation_strategy(strategy);
-            (request.spot_options(options.build()), DefaultTargetCapacityType::Spot)
+            (
+                request.spot_options(options.build()),
+                DefaultTargetCapacityType::Spot,
+            )
         }
         Some(Market::Block(_)) => (request, DefaultTargetCapacityType::CapacityBlock),
         Some(Market::Interruptible(_)) => {
             let options = ReservedCapacityOptionsRequest::builder()
                 .reservation_types(FleetReservationType::InterruptibleCapacityReservation);
-            (request.reserved_capacity_options(options.build()), DefaultTargetCapacityType::ReservedCapacity)
+            (
+                request.reserved_capacity_options(options.build()),
+                DefaultTargetCapacityType::ReservedCapacity,
+            )
         }
         _ => {
-            let options =
-                OnDemandOptionsRequest::builder().allocation_strategy(FleetOnDemandAllocationStrategy::Prioritized);
-            (request.on_demand_options(options.build()), DefaultTargetCapacityType::OnDemand)
+            let options = OnDemandOptionsRequest::builder()
+                .allocation_strategy(FleetOnDemandAllocationStrategy::Prioritized);
+            (
+                request.on_demand_options(options.build()),
+                DefaultTargetCapacityType::OnDemand,
+            )
         }
     };
     let one = TargetCapacitySpecificationRequest::builder().total_target_capacity(1);
@@ -96,14 +113,20 @@ fn configurations(choices: &[FleetOverride]) -> Vec<FleetLaunchTemplateConfigReq
             .image_id(&choice.image_id)
             .priority(rank.into())
             .build();
-        match by_template.iter_mut().find(|(name, _)| *name == choice.template) {
+        match by_template
+            .iter_mut()
+            .find(|(name, _)| *name == choice.template)
+        {
             Some((_, overrides)) => overrides.push(entry),
             None => by_template.push((&choice.template, vec![entry])),
         }
     }
     let configuration = |(name, overrides)| {
-        let template = FleetLaunchTemplateSpecificationRequest::builder().launch_template_name(name).version("$Latest");
-        let configuration = FleetLaunchTemplateConfigRequest::builder().launch_template_specification(template.build());
+        let template = FleetLaunchTemplateSpecificationRequest::builder()
+            .launch_template_name(name)
+            .version("$Latest");
+        let configuration = FleetLaunchTemplateConfigRequest::builder()
+            .launch_template_specification(template.build());
         configuration.set_overrides(Some(overrides)).build()
     };
     by_template.into_iter().map(configuration).collect()

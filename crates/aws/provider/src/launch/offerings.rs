@@ -40,17 +40,31 @@ impl Aws {
         let placement_group_id = self.placement_group_id(class).await?;
         let common = TemplateVariant {
             dedicated: needs_dedicated(claim),
-            partition: if placement_group_id.is_some() { partition(claim) } else { None },
+            partition: if placement_group_id.is_some() {
+                partition(claim)
+            } else {
+                None
+            },
             placement_group_id,
             ..TemplateVariant::default()
         };
-        let taints = [claim.template.taints.as_slice(), &claim.template.startup_taints].concat();
+        let taints = [
+            claim.template.taints.as_slice(),
+            &claim.template.startup_taints,
+        ]
+        .concat();
         let mut offers = Vec::new();
         let mut templates = Vec::<Arc<LaunchTemplate>>::new();
         let open = available_offerings(launch, unavailable_offerings);
         for &(candidate, offering) in &open {
-            let Some(image) = class.status.image_for(&candidate.labels) else { continue };
-            let efa_interfaces = if claim.requests.get(EFA) > 0 { candidate.capacity.get(EFA) } else { 0 };
+            let Some(image) = class.status.image_for(&candidate.labels) else {
+                continue;
+            };
+            let efa_interfaces = if claim.requests.get(EFA) > 0 {
+                candidate.capacity.get(EFA)
+            } else {
+                0
+            };
             let variant = TemplateVariant {
                 image_id: image.id.clone(),
                 max_pods: Some(candidate.capacity.pods).filter(|pods| *pods > 0),
@@ -58,22 +72,44 @@ impl Aws {
                 market: market(offering),
                 ..common.clone()
             };
-            let template = match templates.iter().find(|template| template.variant == variant) {
+            let template = match templates
+                .iter()
+                .find(|template| template.variant == variant)
+            {
                 Some(template) => Arc::clone(template),
                 None if templates.len() == MAX_TEMPLATES => continue,
                 None => {
                     let mut labels = claim.labels.clone();
-                    labels.insert(keys::CAPACITY_TYPE.to_owned(), offering.capacity_type.to_string());
-                    let template =
-                        Arc::new(LaunchTemplate::new(&self.settings, &cluster, class, &labels, &taints, variant)?);
+                    labels.insert(
+                        keys::CAPACITY_TYPE.to_owned(),
+                        offering.capacity_type.to_string(),
+                    );
+                    let template = Arc::new(LaunchTemplate::new(
+                        &self.settings,
+                        &cluster,
+                        class,
+                        &labels,
+                        &taints,
+                        variant,
+                    )?);
                     templates.push(Arc::clone(&template));
                     template
                 }
             };
-            offers.push(FleetOffering { candidate, offering, template });
+            offers.push(FleetOffering {
+                candidate,
+                offering,
+                template,
+            });
         }
         if offers.is_empty() && !open.is_empty() {
-            return Err(invalid("NoImage", format!("no image of {} suits the claim's instance types", class.name)));
+            return Err(invalid(
+                "NoImage",
+                format!(
+                    "no image of {} suits the claim's instance types",
+                    class.name
+                ),
+            ));
         }
         Ok(offers)
     }
@@ -87,23 +123,40 @@ fn available_offerings<'a>(
 ) -> Vec<(&'a LaunchCandidate, &'a Offering)> {
     let of_candidate = |candidate: &'a LaunchCandidate| {
         let is_open = |offering: &&Offering| {
-            !unavailable_offerings
-                .iter()
-                .any(|unavailable| unavailable.covers(&launch.class.name, &candidate.instance_type, offering))
+            !unavailable_offerings.iter().any(|unavailable| {
+                unavailable.covers(&launch.class.name, &candidate.instance_type, offering)
+            })
         };
-        let mut offerings: Vec<_> = candidate.offerings.iter().filter(is_open).map(|one| (candidate, one)).collect();
-        offerings.sort_by_key(|(_, offering)| Reverse(offering.reservation.as_ref().map(|held| held.free_slots)));
+        let mut offerings: Vec<_> = candidate
+            .offerings
+            .iter()
+            .filter(is_open)
+            .map(|one| (candidate, one))
+            .collect();
+        offerings.sort_by_key(|(_, offering)| {
+            Reverse(offering.reservation.as_ref().map(|held| held.free_slots))
+        });
         offerings
     };
-    let by_type = launch.candidates.iter().map(of_candidate).filter(|offerings| !offerings.is_empty());
+    let by_type = launch
+        .candidates
+        .iter()
+        .map(of_candidate)
+        .filter(|offerings| !offerings.is_empty());
     let mut open: Vec<_> = by_type.take(MAX_TYPES).flatten().collect();
-    let Some(first) = open.first().map(|(_, offering)| market(offering)) else { return open };
+    let Some(first) = open.first().map(|(_, offering)| market(offering)) else {
+        return open;
+    };
     let mut pools = BTreeSet::new();
     open.retain(|&(candidate, offering)| {
         discriminant(&market(offering)) == discriminant(&first)
             && pools.insert((&candidate.instance_type, &offering.zone))
     });
-    open.truncate(if matches!(first, Market::Block(_)) { 1 } else { MAX_OVERRIDES });
+    open.truncate(if matches!(first, Market::Block(_)) {
+        1
+    } else {
+        MAX_OVERRIDES
+    });
     open
 }
 
@@ -116,18 +169,41 @@ fn market(offering: &Offering) -> Market {
 }
 
 fn needs_dedicated(claim: &NodeClaim) -> bool {
-    claim.labels.get(TENANCY).is_some_and(|tenancy| tenancy == "dedicated")
-        || claim.template.requirements.iter().any(|rule| rule.key == TENANCY && !rule.accepts(Some("default")))
+    claim
+        .labels
+        .get(TENANCY)
+        .is_some_and(|tenancy| tenancy == "dedicated")
+        || claim
+            .template
+            .requirements
+            .iter()
+            .any(|rule| rule.key == TENANCY && !rule.accepts(Some("default")))
 }
 
 /// Returns the placement group partition to ask for. EC2 picks one unless the NodeClaim restricts
 /// it. A group has at most 7.
 fn partition(claim: &NodeClaim) -> Option<i32> {
-    let rules: Vec<_> =
-        claim.template.requirements.iter().filter(|rule| rule.key == keys::PLACEMENT_PARTITION).collect();
-    let allowed = |number: &i32| rules.iter().all(|rule| rule.accepts(Some(&number.to_string())));
-    if let Some(labelled) = claim.labels.get(keys::PLACEMENT_PARTITION).and_then(|number| number.parse().ok()) {
+    let rules: Vec<_> = claim
+        .template
+        .requirements
+        .iter()
+        .filter(|rule| rule.key == keys::PLACEMENT_PARTITION)
+        .collect();
+    let allowed = |number: &i32| {
+        rules
+            .iter()
+            .all(|rule| rule.accepts(Some(&number.to_string())))
+    };
+    if let Some(labelled) = claim
+        .labels
+        .get(keys::PLACEMENT_PARTITION)
+        .and_then(|number| number.parse().ok())
+    {
         return Some(labelled);
     }
-    if (1..=7).all(|number| allowed(&number)) { None } else { (1..=7).find(allowed) }
+    if (1..=7).all(|number| allowed(&number)) {
+        None
+    } else {
+        (1..=7).find(allowed)
+    }
 }

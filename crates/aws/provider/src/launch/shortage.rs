@@ -28,7 +28,9 @@ impl Shortage {
             | "ReservationCapacityExceeded"
             | "MaxFleetCountExceeded"
             | "SpotMaxPriceTooLow" => Self::Capacity,
-            "VcpuLimitExceeded" | "MaxSpotInstanceCountExceeded" | "InstanceLimitExceeded" => Self::Quota,
+            "VcpuLimitExceeded" | "MaxSpotInstanceCountExceeded" | "InstanceLimitExceeded" => {
+                Self::Quota
+            }
             "InsufficientFreeAddressesInSubnet" => Self::Addresses,
             "AuthFailure.ServiceLinkedRoleCreationNotPermitted" => Self::Spot,
             _ => return None,
@@ -53,16 +55,25 @@ impl Shortage {
             // The zone may have another subnet, and only the caller knows that.
             (Self::Addresses, _) => Vec::new(),
             (Self::Spot, _) => {
-                vec![UnavailableOffering { capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() }]
+                vec![UnavailableOffering {
+                    capacity_type: Some(CapacityType::Spot),
+                    ..UnavailableOffering::default()
+                }]
             }
-            (Self::Quota, Market::OnDemand | Market::Spot) => over_quota(&fleet_override.instance_type, catalog)
-                .chain([fleet_override.instance_type.as_str()])
-                .map(of_type)
-                .collect(),
+            (Self::Quota, Market::OnDemand | Market::Spot) => {
+                over_quota(&fleet_override.instance_type, catalog)
+                    .chain([fleet_override.instance_type.as_str()])
+                    .map(of_type)
+                    .collect()
+            }
             (_, Market::OnDemand | Market::Spot) => {
                 let zone = Some(fleet_override.subnet.zone.clone());
                 let node_class = grouped.map(str::to_owned);
-                vec![UnavailableOffering { zone, node_class, ..of_type(&fleet_override.instance_type) }]
+                vec![UnavailableOffering {
+                    zone,
+                    node_class,
+                    ..of_type(&fleet_override.instance_type)
+                }]
             }
             (_, reserved) => {
                 vec![UnavailableOffering {
@@ -77,14 +88,26 @@ impl Shortage {
 /// Returns the instance types that count against the same quota as `refused`, and need at least as
 /// much of it.
 fn over_quota<'a>(refused: &'a str, catalog: &'a Catalog) -> impl Iterator<Item = &'a str> {
-    let vcpus = catalog.types.iter().find(|known| known.name == refused).map_or(u32::MAX, |known| known.vcpus);
-    let as_large = catalog.types.iter().filter(move |other| other.vcpus >= vcpus).map(|other| other.name.as_str());
+    let vcpus = catalog
+        .types
+        .iter()
+        .find(|known| known.name == refused)
+        .map_or(u32::MAX, |known| known.vcpus);
+    let as_large = catalog
+        .types
+        .iter()
+        .filter(move |other| other.vcpus >= vcpus)
+        .map(|other| other.name.as_str());
     as_large.filter(move |other| quota_group(other) == quota_group(refused))
 }
 
 /// EC2 has one vCPU quota for the standard families, and one for each other group of them.
 fn quota_group(instance_type: &str) -> &str {
-    match instance_type.split(|letter: char| !letter.is_ascii_alphabetic()).next().unwrap_or_default() {
+    match instance_type
+        .split(|letter: char| !letter.is_ascii_alphabetic())
+        .next()
+        .unwrap_or_default()
+    {
         "a" | "c" | "d" | "h" | "i" | "im" | "is" | "m" | "r" | "t" | "z" => "standard",
         "g" | "gr" | "vt" => "g",
         other => other,

@@ -2,20 +2,22 @@
 //! never edited.
 
 use aws_sdk_ec2::types::{
-    CapacityReservationPreference, CapacityReservationTarget, ConnectionTrackingSpecificationRequest,
-    LaunchTemplateBlockDeviceMappingRequest, LaunchTemplateCapacityReservationSpecificationRequest,
-    LaunchTemplateCpuOptionsRequest, LaunchTemplateEbsBlockDeviceRequest,
-    LaunchTemplateIamInstanceProfileSpecificationRequest, LaunchTemplateInstanceMarketOptionsRequest,
-    LaunchTemplateInstanceMetadataOptionsRequest, LaunchTemplateInstanceMetadataTagsState,
-    LaunchTemplateInstanceNetworkInterfaceSpecificationRequest as Interface, LaunchTemplatePlacementRequest,
-    LaunchTemplateTagSpecificationRequest, LaunchTemplatesMonitoringRequest, MarketType, RequestLaunchTemplateData,
-    ResourceType, Tenancy,
+    CapacityReservationPreference, CapacityReservationTarget,
+    ConnectionTrackingSpecificationRequest, LaunchTemplateBlockDeviceMappingRequest,
+    LaunchTemplateCapacityReservationSpecificationRequest, LaunchTemplateCpuOptionsRequest,
+    LaunchTemplateEbsBlockDeviceRequest, LaunchTemplateIamInstanceProfileSpecificationRequest,
+    LaunchTemplateInstanceMarketOptionsRequest, LaunchTemplateInstanceMetadataOptionsRequest,
+    LaunchTemplateInstanceMetadataTagsState,
+    LaunchTemplateInstanceNetworkInterfaceSpecificationRequest as Interface,
+    LaunchTemplatePlacementRequest, LaunchTemplateTagSpecificationRequest,
+    LaunchTemplatesMonitoringRequest, MarketType, RequestLaunchTemplateData, ResourceType, Tenancy,
 };
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use joiner_bootstrap::{Cluster, NodeOptions};
 use joiner_model::{
-    BlockDeviceMapping, Labels, MetadataOptions, NetworkInterface, NodeClass, Reservation, Taint, keys,
+    BlockDeviceMapping, Labels, MetadataOptions, NetworkInterface, NodeClass, Reservation, Taint,
+    keys,
 };
 use serde_json::{Value, json};
 
@@ -40,7 +42,15 @@ pub(crate) struct TemplateVariant {
 impl TemplateVariant {
     /// Returns every field, for the digest that names a template.
     fn to_json(&self) -> Value {
-        let Self { image_id, max_pods, efa_interfaces, market, dedicated, placement_group_id, partition } = self;
+        let Self {
+            image_id,
+            max_pods,
+            efa_interfaces,
+            market,
+            dedicated,
+            placement_group_id,
+            partition,
+        } = self;
         let kind = match market {
             Market::OnDemand => "on-demand",
             Market::Spot => "spot",
@@ -49,7 +59,15 @@ impl TemplateVariant {
             Market::Block(_) => "capacity-block",
         };
         let market = (kind, market.reservation_id());
-        json!([image_id, max_pods, efa_interfaces, market, dedicated, placement_group_id, partition])
+        json!([
+            image_id,
+            max_pods,
+            efa_interfaces,
+            market,
+            dedicated,
+            placement_group_id,
+            partition
+        ])
     }
 }
 
@@ -99,7 +117,11 @@ impl LaunchTemplate {
         taints: &[Taint],
         variant: TemplateVariant,
     ) -> Result<Self> {
-        let node = NodeOptions { labels: labels.clone(), taints: taints.to_vec(), max_pods: variant.max_pods };
+        let node = NodeOptions {
+            labels: labels.clone(),
+            taints: taints.to_vec(),
+            max_pods: variant.max_pods,
+        };
         let user_data = joiner_bootstrap::render(class, cluster, &node)
             .map_err(|error| invalid("UserDataInvalid", error.to_string()))?;
         let pool = labels.get(keys::NODE_POOL).map_or("", String::as_str);
@@ -118,13 +140,21 @@ impl LaunchTemplate {
             .set_network_interfaces(Some(interfaces(class, variant.efa_interfaces, ipv6)))
             .metadata_options(metadata_options(&spec.metadata_options))
             .monitoring(
-                LaunchTemplatesMonitoringRequest::builder().enabled(spec.detailed_monitoring == Some(true)).build(),
+                LaunchTemplatesMonitoringRequest::builder()
+                    .enabled(spec.detailed_monitoring == Some(true))
+                    .build(),
             )
             .placement(placement(&variant))
-            .set_cpu_options(
-                nested.map(|on| LaunchTemplateCpuOptionsRequest::builder().nested_virtualization(on.into()).build()),
+            .set_cpu_options(nested.map(|on| {
+                LaunchTemplateCpuOptionsRequest::builder()
+                    .nested_virtualization(on.into())
+                    .build()
+            }))
+            .set_capacity_reservation_specification(
+                settings
+                    .reserved_capacity
+                    .then(|| reservation(&variant.market)),
             )
-            .set_capacity_reservation_specification(settings.reserved_capacity.then(|| reservation(&variant.market)))
             .set_instance_market_options(market_options(&variant.market))
             .set_tag_specifications(Some(tag_specifications(&variant.market, &tags)))
             .build();
@@ -139,13 +169,21 @@ impl LaunchTemplate {
             settings.reserved_capacity,
         ]);
         let name = format!("{NAME_PREFIX}{}", digest(&inputs.to_string()));
-        Ok(Self { name, variant, tags, ipv6, data })
+        Ok(Self {
+            name,
+            variant,
+            tags,
+            ipv6,
+            data,
+        })
     }
 }
 
 fn disk(mapping: &BlockDeviceMapping) -> LaunchTemplateBlockDeviceMappingRequest {
     let ebs = mapping.ebs.as_ref().map(|ebs| {
-        let gibibytes = ebs.volume_size.map(|size| size.0.unsigned_abs().div_ceil(1 << 30));
+        let gibibytes = ebs
+            .volume_size
+            .map(|size| size.0.unsigned_abs().div_ceil(1 << 30));
         LaunchTemplateEbsBlockDeviceRequest::builder()
             .set_volume_size(gibibytes.map(|size| size.try_into().unwrap_or(i32::MAX)))
             .set_volume_type(ebs.volume_type.as_deref().map(Into::into))
@@ -158,7 +196,10 @@ fn disk(mapping: &BlockDeviceMapping) -> LaunchTemplateBlockDeviceMappingRequest
             .set_volume_initialization_rate(ebs.volume_initialization_rate)
             .build()
     });
-    LaunchTemplateBlockDeviceMappingRequest::builder().set_device_name(mapping.device_name.clone()).set_ebs(ebs).build()
+    LaunchTemplateBlockDeviceMappingRequest::builder()
+        .set_device_name(mapping.device_name.clone())
+        .set_ebs(ebs)
+        .build()
 }
 
 /// Returns the network interfaces to attach: the class's own, or else one EFA on each card if the
@@ -170,7 +211,12 @@ pub(super) fn layout(class: &NodeClass, efa_interfaces: i32) -> Vec<NetworkInter
     let on_card = |card: i32| NetworkInterface {
         network_card_index: card,
         device_index: card.min(1),
-        interface_type: if efa_interfaces > 0 { "efa" } else { "interface" }.to_owned(),
+        interface_type: if efa_interfaces > 0 {
+            "efa"
+        } else {
+            "interface"
+        }
+        .to_owned(),
     };
     (0..efa_interfaces.max(1)).map(on_card).collect()
 }
@@ -189,17 +235,32 @@ fn interfaces(class: &NodeClass, efa_interfaces: i32, ipv6: bool) -> Vec<Interfa
             .network_card_index(wanted.network_card_index)
             .device_index(wanted.device_index)
             .interface_type(&wanted.interface_type)
-            .set_groups(Some(class.status.security_groups.iter().map(|group| group.id.clone()).collect()));
+            .set_groups(Some(
+                class
+                    .status
+                    .security_groups
+                    .iter()
+                    .map(|group| group.id.clone())
+                    .collect(),
+            ));
         if wanted.is_efa_only() {
             return interface.build();
         }
         let is_primary = (wanted.network_card_index, wanted.device_index) == (0, 0);
         let prefixes = spec.ip_prefix_count.filter(|count| *count > 0);
         let interface = interface
-            .set_associate_public_ip_address(if is_primary { spec.associate_public_ip_address } else { None })
+            .set_associate_public_ip_address(if is_primary {
+                spec.associate_public_ip_address
+            } else {
+                None
+            })
             .set_connection_tracking_specification(tracking.clone());
         if ipv6 {
-            interface.primary_ipv6(is_primary).ipv6_address_count(1).set_ipv6_prefix_count(prefixes).build()
+            interface
+                .primary_ipv6(is_primary)
+                .ipv6_address_count(1)
+                .set_ipv6_prefix_count(prefixes)
+                .build()
         } else {
             interface.set_ipv4_prefix_count(prefixes).build()
         }
@@ -220,7 +281,11 @@ fn metadata_options(options: &MetadataOptions) -> LaunchTemplateInstanceMetadata
 
 fn placement(variant: &TemplateVariant) -> LaunchTemplatePlacementRequest {
     LaunchTemplatePlacementRequest::builder()
-        .tenancy(if variant.dedicated { Tenancy::Dedicated } else { Tenancy::Default })
+        .tenancy(if variant.dedicated {
+            Tenancy::Dedicated
+        } else {
+            Tenancy::Default
+        })
         .set_group_id(variant.placement_group_id.clone())
         .set_partition_number(variant.partition)
         .build()
@@ -232,8 +297,14 @@ fn reservation(market: &Market) -> LaunchTemplateCapacityReservationSpecificatio
     let request = LaunchTemplateCapacityReservationSpecificationRequest::builder();
     match market.reservation_id() {
         Some(id) => request
-            .capacity_reservation_preference(CapacityReservationPreference::CapacityReservationsOnly)
-            .capacity_reservation_target(CapacityReservationTarget::builder().capacity_reservation_id(id).build()),
+            .capacity_reservation_preference(
+                CapacityReservationPreference::CapacityReservationsOnly,
+            )
+            .capacity_reservation_target(
+                CapacityReservationTarget::builder()
+                    .capacity_reservation_id(id)
+                    .build(),
+            ),
         None => request.capacity_reservation_preference(CapacityReservationPreference::None),
     }
     .build()
@@ -245,14 +316,29 @@ fn market_options(market: &Market) -> Option<LaunchTemplateInstanceMarketOptions
         Market::Interruptible(_) => MarketType::InterruptibleCapacityReservation,
         _ => return None,
     };
-    Some(LaunchTemplateInstanceMarketOptionsRequest::builder().market_type(market_type).build())
+    Some(
+        LaunchTemplateInstanceMarketOptionsRequest::builder()
+            .market_type(market_type)
+            .build(),
+    )
 }
 
 /// Tags the resources that the `CreateFleet` call cannot tag.
-fn tag_specifications(market: &Market, tags: &Labels) -> Vec<LaunchTemplateTagSpecificationRequest> {
+fn tag_specifications(
+    market: &Market,
+    tags: &Labels,
+) -> Vec<LaunchTemplateTagSpecificationRequest> {
     let spot_request = (*market == Market::Spot).then_some(ResourceType::SpotInstancesRequest);
-    let one = |kind| LaunchTemplateTagSpecificationRequest::builder().resource_type(kind).set_tags(tags::to_ec2(tags));
-    [ResourceType::NetworkInterface].into_iter().chain(spot_request).map(|kind| one(kind).build()).collect()
+    let one = |kind| {
+        LaunchTemplateTagSpecificationRequest::builder()
+            .resource_type(kind)
+            .set_tags(tags::to_ec2(tags))
+    };
+    [ResourceType::NetworkInterface]
+        .into_iter()
+        .chain(spot_request)
+        .map(|kind| one(kind).build())
+        .collect()
 }
 
 #[cfg(test)]
@@ -265,7 +351,16 @@ mod tests {
 
     fn name(class: &NodeClass, variant: TemplateVariant) -> String {
         let cluster = Cluster::default();
-        LaunchTemplate::new(&AwsSettings::default(), &cluster, class, &Labels::new(), &[], variant).unwrap().name
+        LaunchTemplate::new(
+            &AwsSettings::default(),
+            &cluster,
+            class,
+            &Labels::new(),
+            &[],
+            variant,
+        )
+        .unwrap()
+        .name
     }
 
     #[test]
@@ -273,21 +368,41 @@ mod tests {
         let mut class = NodeClass::default();
         class.spec.ami_family = Some(ImageFamily::Custom);
         let plain = TemplateVariant::default;
-        let reserved =
-            |market: fn(String) -> Market, id: &str| TemplateVariant { market: market(id.into()), ..plain() };
+        let reserved = |market: fn(String) -> Market, id: &str| TemplateVariant {
+            market: market(id.into()),
+            ..plain()
+        };
         let variants = [
             plain(),
-            TemplateVariant { image_id: "ami-1".into(), ..plain() },
-            TemplateVariant { efa_interfaces: 1, ..plain() },
-            TemplateVariant { dedicated: true, ..plain() },
-            TemplateVariant { partition: Some(1), ..plain() },
-            TemplateVariant { market: Market::Spot, ..plain() },
+            TemplateVariant {
+                image_id: "ami-1".into(),
+                ..plain()
+            },
+            TemplateVariant {
+                efa_interfaces: 1,
+                ..plain()
+            },
+            TemplateVariant {
+                dedicated: true,
+                ..plain()
+            },
+            TemplateVariant {
+                partition: Some(1),
+                ..plain()
+            },
+            TemplateVariant {
+                market: Market::Spot,
+                ..plain()
+            },
             reserved(Market::Reservation, "cr-1"),
             reserved(Market::Reservation, "cr-2"),
             reserved(Market::Interruptible, "cr-1"),
             reserved(Market::Block, "cr-1"),
         ];
-        let names: BTreeSet<_> = variants.iter().map(|variant| name(&class, variant.clone())).collect();
+        let names: BTreeSet<_> = variants
+            .iter()
+            .map(|variant| name(&class, variant.clone()))
+            .collect();
         assert_eq!(names.len(), variants.len());
         assert!(names.contains(&name(&class, plain())));
         class.spec.detailed_monitoring = Some(true);

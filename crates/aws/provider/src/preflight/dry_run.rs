@@ -3,8 +3,8 @@
 
 use aws_sdk_ec2::operation::run_instances::builders::RunInstancesFluentBuilder;
 use aws_sdk_ec2::types::{
-    BlockDeviceMapping, EbsBlockDevice, IamInstanceProfileSpecification, LaunchTemplateBlockDeviceMappingRequest,
-    ResourceType,
+    BlockDeviceMapping, EbsBlockDevice, IamInstanceProfileSpecification,
+    LaunchTemplateBlockDeviceMappingRequest, ResourceType,
 };
 use joiner_diagnose_preflight::{Fact, UnknownFact};
 use joiner_model::{NodeClass, NodeClassStatus, keys};
@@ -16,14 +16,22 @@ use crate::launch::{FleetOverride, LaunchTemplate, create_fleet};
 use crate::{Aws, tags};
 
 fn blocked(problem: ResolveError) -> UnknownFact {
-    problem
-        .failed_lookup
-        .map_or_else(|| UnknownFact::new(format!("nothing can be launched: {}", problem.shown.message)), gap)
+    problem.failed_lookup.map_or_else(
+        || {
+            UnknownFact::new(format!(
+                "nothing can be launched: {}",
+                problem.shown.message
+            ))
+        },
+        gap,
+    )
 }
 
 fn accepted<T>(answer: Result<T>) -> Result<()> {
     match answer {
-        Err(error) if error.code != "DryRunOperation" && !error.code.contains("AlreadyExists") => Err(error),
+        Err(error) if error.code != "DryRunOperation" && !error.code.contains("AlreadyExists") => {
+            Err(error)
+        }
         _ => Ok(()),
     }
 }
@@ -31,35 +39,69 @@ fn accepted<T>(answer: Result<T>) -> Result<()> {
 impl Aws {
     /// Returns the result of each dry run. `CreateFleet` is tried only if the class has a launch
     /// template already.
-    pub(super) async fn try_launching(&self, class: &NodeClass) -> Fact<Vec<(&'static str, Result<()>)>> {
+    pub(super) async fn try_launching(
+        &self,
+        class: &NodeClass,
+    ) -> Fact<Vec<(&'static str, Result<()>)>> {
         let status = NodeClassStatus {
             subnets: self.subnets(class).await.map_err(blocked)?,
             security_groups: self.security_groups(class).await.map_err(blocked)?,
             amis: self.images(class).await.map_err(blocked)?,
-            instance_profile: class.spec.instance_profile.clone().or(class.status.instance_profile.clone()),
+            instance_profile: class
+                .spec
+                .instance_profile
+                .clone()
+                .or(class.status.instance_profile.clone()),
             ..NodeClassStatus::default()
         };
         let session = &self.session;
-        let class = NodeClass { status, ..class.clone() };
+        let class = NodeClass {
+            status,
+            ..class.clone()
+        };
         let sample = self.sample(&class, None).await.map_err(blocked)?;
         let template = &sample.template;
-        let create = (session.ec2.create_launch_template().dry_run(true).launch_template_name(&template.name))
-            .launch_template_data(template.data.clone())
-            .set_tag_specifications(tags::specifications(&[ResourceType::LaunchTemplate], &template.tags));
+        let create = (session
+            .ec2
+            .create_launch_template()
+            .dry_run(true)
+            .launch_template_name(&template.name))
+        .launch_template_data(template.data.clone())
+        .set_tag_specifications(tags::specifications(
+            &[ResourceType::LaunchTemplate],
+            &template.tags,
+        ));
         let run = with_template_fields(self.run_request(&class, &sample), template);
         let creating = "ec2:CreateLaunchTemplate";
         let running = "ec2:RunInstances";
         let fleet = "ec2:CreateFleet";
         let mut answers = vec![
-            (creating, accepted(session.send(creating, || create.clone().send()).await)),
-            (running, accepted(session.send(running, || run.clone().send()).await)),
+            (
+                creating,
+                accepted(session.send(creating, || create.clone().send()).await),
+            ),
+            (
+                running,
+                accepted(session.send(running, || run.clone().send()).await),
+            ),
         ];
         match self.template_of(&class).await {
             Ok(Some(name)) => {
-                let SampleLaunch { instance_type, subnet, .. } = &sample;
-                let choice = FleetOverride { template: name, ..FleetOverride::new(instance_type, subnet, template) };
-                let request = create_fleet(&session.ec2, &class, &[choice], &template.tags).dry_run(true);
-                answers.push((fleet, accepted(session.send(fleet, || request.clone().send()).await)));
+                let SampleLaunch {
+                    instance_type,
+                    subnet,
+                    ..
+                } = &sample;
+                let choice = FleetOverride {
+                    template: name,
+                    ..FleetOverride::new(instance_type, subnet, template)
+                };
+                let request =
+                    create_fleet(&session.ec2, &class, &[choice], &template.tags).dry_run(true);
+                answers.push((
+                    fleet,
+                    accepted(session.send(fleet, || request.clone().send()).await),
+                ));
             }
             Ok(None) => {}
             Err(error) => answers.push(("ec2:DescribeLaunchTemplates", Err(error))),
@@ -69,33 +111,66 @@ impl Aws {
 
     async fn template_of(&self, class: &NodeClass) -> Result<Option<String>> {
         let mut filters = tags::owned_filters(&self.settings.cluster_name);
-        filters.push(tags::filter(&format!("tag:{}", keys::NODE_CLASS), [&class.name]));
-        let request = self.session.ec2.describe_launch_templates().set_filters(Some(filters)).max_results(200);
+        filters.push(tags::filter(
+            &format!("tag:{}", keys::NODE_CLASS),
+            [&class.name],
+        ));
+        let request = self
+            .session
+            .ec2
+            .describe_launch_templates()
+            .set_filters(Some(filters))
+            .max_results(200);
         let page = |token| request.clone().set_next_token(token).send();
-        let found = self.session.list("ec2:DescribeLaunchTemplates", page, |it| (it.launch_templates, it.next_token));
-        let newest = found.await?.into_iter().max_by_key(|template| template.create_time);
+        let found = self
+            .session
+            .list("ec2:DescribeLaunchTemplates", page, |it| {
+                (it.launch_templates, it.next_token)
+            });
+        let newest = found
+            .await?
+            .into_iter()
+            .max_by_key(|template| template.create_time);
         Ok(newest.and_then(|template| template.launch_template_name))
     }
 }
 
 /// Adds the fields that the launch template would have supplied.
-fn with_template_fields(run: RunInstancesFluentBuilder, template: &LaunchTemplate) -> RunInstancesFluentBuilder {
+fn with_template_fields(
+    run: RunInstancesFluentBuilder,
+    template: &LaunchTemplate,
+) -> RunInstancesFluentBuilder {
     let data = &template.data;
     let disk = |mapping: &LaunchTemplateBlockDeviceMappingRequest| {
         let ebs = mapping.ebs.clone().map(|ebs| {
-            (EbsBlockDevice::builder().set_volume_size(ebs.volume_size).set_volume_type(ebs.volume_type))
-                .set_snapshot_id(ebs.snapshot_id)
-                .set_iops(ebs.iops)
-                .set_throughput(ebs.throughput)
-                .set_encrypted(ebs.encrypted)
-                .set_kms_key_id(ebs.kms_key_id)
-                .build()
+            (EbsBlockDevice::builder()
+                .set_volume_size(ebs.volume_size)
+                .set_volume_type(ebs.volume_type))
+            .set_snapshot_id(ebs.snapshot_id)
+            .set_iops(ebs.iops)
+            .set_throughput(ebs.throughput)
+            .set_encrypted(ebs.encrypted)
+            .set_kms_key_id(ebs.kms_key_id)
+            .build()
         });
-        BlockDeviceMapping::builder().set_device_name(mapping.device_name.clone()).set_ebs(ebs).build()
+        BlockDeviceMapping::builder()
+            .set_device_name(mapping.device_name.clone())
+            .set_ebs(ebs)
+            .build()
     };
-    let profile = data.iam_instance_profile().and_then(|profile| profile.name());
+    let profile = data
+        .iam_instance_profile()
+        .and_then(|profile| profile.name());
     run.set_image_id(data.image_id.clone())
         .set_user_data(data.user_data.clone())
-        .set_iam_instance_profile(profile.map(|name| IamInstanceProfileSpecification::builder().name(name).build()))
-        .set_block_device_mappings(data.block_device_mappings.as_ref().map(|all| all.iter().map(disk).collect()))
+        .set_iam_instance_profile(profile.map(|name| {
+            IamInstanceProfileSpecification::builder()
+                .name(name)
+                .build()
+        }))
+        .set_block_device_mappings(
+            data.block_device_mappings
+                .as_ref()
+                .map(|all| all.iter().map(disk).collect()),
+        )
 }

@@ -18,7 +18,11 @@ async fn load(aws: &Aws) -> Arc<Catalog> {
 }
 
 fn entry<'a>(catalog: &'a Catalog, name: &str) -> &'a CatalogEntry {
-    catalog.types.iter().find(|known| known.name == name).unwrap()
+    catalog
+        .types
+        .iter()
+        .find(|known| known.name == name)
+        .unwrap()
 }
 
 fn built_in_price() -> f64 {
@@ -28,10 +32,18 @@ fn built_in_price() -> f64 {
 #[tokio::test]
 async fn it_has_the_newest_prices_for_linux_and_windows() {
     let catalog = load(&Account::new().aws).await;
-    assert_eq!((catalog.types.len(), catalog.caveats.len()), (TYPES.len(), 0));
+    assert_eq!(
+        (catalog.types.len(), catalog.caveats.len()),
+        (TYPES.len(), 0)
+    );
     let m5 = entry(&catalog, "m5.large");
     assert_eq!(
-        (m5.on_demand, m5.spot[ZONE_A], m5.windows_on_demand, m5.windows_spot[ZONE_A]),
+        (
+            m5.on_demand,
+            m5.spot[ZONE_A],
+            m5.windows_on_demand,
+            m5.windows_spot[ZONE_A]
+        ),
         (0.1, 0.05, Some(0.2), 0.1)
     );
     assert_eq!(m5.zones, ["us-east-1a", "us-east-1b", "us-east-1c"]);
@@ -55,7 +67,10 @@ async fn live_facts_equal_built_in_ones_so_that_no_label_changes() {
         ..known.clone()
     };
     let m5 = entry(&live, "m5.large");
-    assert_eq!((m5.nested_virtualization, m5.network_cards), (Some(false), Some(1)));
+    assert_eq!(
+        (m5.nested_virtualization, m5.network_cards),
+        (Some(false), Some(1))
+    );
     for (name, ..) in TYPES {
         assert_eq!(facts(entry(&live, name)), facts(entry(&built_in, name)));
     }
@@ -68,20 +83,38 @@ async fn prices_that_cannot_be_had_are_the_last_known_ones() {
     account.strict.set_price_factor(2.0);
     account.strict.deny("pricing:GetProducts");
     let catalog = load(&account.aws).await;
-    assert_eq!((entry(&catalog, "m5.large").on_demand, entry(&catalog, "m5.large").spot[ZONE_A]), (0.1, 0.1));
-    assert!(catalog.caveats[0].to_string().contains("pricing:GetProducts"), "{:?}", catalog.caveats);
+    assert_eq!(
+        (
+            entry(&catalog, "m5.large").on_demand,
+            entry(&catalog, "m5.large").spot[ZONE_A]
+        ),
+        (0.1, 0.1)
+    );
+    assert!(
+        catalog.caveats[0]
+            .to_string()
+            .contains("pricing:GetProducts"),
+        "{:?}",
+        catalog.caveats
+    );
 
     account.restart();
     account.strict.deny("ec2:DescribeSpotPriceHistory");
     let catalog = load(&account.aws).await;
     assert_eq!(
-        [entry(&catalog, "m5.large").on_demand, entry(&catalog, "m5.large").spot[ZONE_A]],
+        [
+            entry(&catalog, "m5.large").on_demand,
+            entry(&catalog, "m5.large").spot[ZONE_A]
+        ],
         [built_in_price(); 2]
     );
     assert_eq!(catalog.caveats.len(), 2);
 
     account.strict.deny("ec2:DescribeInstanceTypeOfferings");
-    assert!(matches!(account.aws.call(CloudCall::LoadCatalog).await, CloudReply::Failed(_)));
+    assert!(matches!(
+        account.aws.call(CloudCall::LoadCatalog).await,
+        CloudReply::Failed(_)
+    ));
 }
 
 #[tokio::test]
@@ -93,12 +126,33 @@ async fn each_partition_asks_the_price_list_where_it_has_one() {
         ("us-east-1", true, None, built_in_price()),
     ] {
         let strict = StrictAws::alone(region);
-        let catalog = load(&connect(&strict, region, AwsSettings { isolated_vpc, ..settings() })).await;
-        let regions: BTreeSet<_> =
-            strict.requests_for("pricing:GetProducts").into_iter().map(|request| request.region).collect();
+        let catalog = load(&connect(
+            &strict,
+            region,
+            AwsSettings {
+                isolated_vpc,
+                ..settings()
+            },
+        ))
+        .await;
+        let regions: BTreeSet<_> = strict
+            .requests_for("pricing:GetProducts")
+            .into_iter()
+            .map(|request| request.region)
+            .collect();
         assert_eq!(regions, asked.map(str::to_owned).into_iter().collect());
         let m5 = entry(&catalog, "m5.large");
-        assert_eq!((m5.on_demand, m5.spot[&format!("{region}a")]), (price, 0.05), "{region}");
-        assert_eq!(catalog.caveats.iter().any(|caveat| caveat.to_string().contains("CNY")), region.starts_with("cn-"));
+        assert_eq!(
+            (m5.on_demand, m5.spot[&format!("{region}a")]),
+            (price, 0.05),
+            "{region}"
+        );
+        assert_eq!(
+            catalog
+                .caveats
+                .iter()
+                .any(|caveat| caveat.to_string().contains("CNY")),
+            region.starts_with("cn-")
+        );
     }
 }

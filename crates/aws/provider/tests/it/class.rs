@@ -11,11 +11,19 @@ use crate::support::*;
 
 #[track_caller]
 fn problem(resolved: &ResolvedClass, condition: ConditionType) -> &ClassProblem {
-    resolved.problems.get(&condition).unwrap_or_else(|| panic!("{condition}: {:#?}", resolved.problems))
+    resolved
+        .problems
+        .get(&condition)
+        .unwrap_or_else(|| panic!("{condition}: {:#?}", resolved.problems))
 }
 
 fn image_ids(class: &NodeClass) -> Vec<&str> {
-    class.status.amis.iter().map(|image| image.id.as_str()).collect()
+    class
+        .status
+        .amis
+        .iter()
+        .map(|image| image.id.as_str())
+        .collect()
 }
 
 #[tokio::test]
@@ -23,13 +31,37 @@ async fn every_page_of_every_term_counts_once() {
     let account = Account::new();
     let terms = json!([{"tags": {"karpenter.sh/discovery": "*"}}, {"id": "subnet-0a"}, {"id": "subnet-gone"}]);
     let groups = json!([{"name": "nodes"}, {"id": "sg-01"}]);
-    let class = account.ready(class(json!({"subnetSelectorTerms": terms, "securityGroupSelectorTerms": groups}))).await;
-    let subnets: Vec<_> =
-        class.status.subnets.iter().map(|one| (one.id.as_str(), one.zone_id.as_deref().unwrap())).collect();
-    assert_eq!(subnets, [("subnet-0a", "zone-a"), ("subnet-0b", "zone-b"), ("subnet-0c", "zone-c")]);
+    let class = account
+        .ready(class(
+            json!({"subnetSelectorTerms": terms, "securityGroupSelectorTerms": groups}),
+        ))
+        .await;
+    let subnets: Vec<_> = class
+        .status
+        .subnets
+        .iter()
+        .map(|one| (one.id.as_str(), one.zone_id.as_deref().unwrap()))
+        .collect();
+    assert_eq!(
+        subnets,
+        [
+            ("subnet-0a", "zone-a"),
+            ("subnet-0b", "zone-b"),
+            ("subnet-0c", "zone-c")
+        ]
+    );
     assert_eq!(class.status.security_groups.len(), 1);
-    assert_eq!(image_ids(&class), ["ami-0a12023", "ami-0a12023a", "ami-0a12023d"]);
-    assert!(account.strict.requests_for("ec2:DescribeSubnets").iter().any(|request| request.params.has("NextToken")));
+    assert_eq!(
+        image_ids(&class),
+        ["ami-0a12023", "ami-0a12023a", "ami-0a12023d"]
+    );
+    assert!(
+        account
+            .strict
+            .requests_for("ec2:DescribeSubnets")
+            .iter()
+            .any(|request| request.params.has("NextToken"))
+    );
 }
 
 #[tokio::test]
@@ -41,18 +73,37 @@ async fn conditions_name_what_did_not_resolve() {
     }));
     let resolved = account.resolve(&class).await;
     for (condition, reason, text) in [
-        (ConditionType::SubnetsReady, "SubnetsNotFound", "(tag tier=private) or (id subnet-9)"),
-        (ConditionType::SecurityGroupsReady, "SecurityGroupsNotFound", "spec.securityGroupSelectorTerms"),
+        (
+            ConditionType::SubnetsReady,
+            "SubnetsNotFound",
+            "(tag tier=private) or (id subnet-9)",
+        ),
+        (
+            ConditionType::SecurityGroupsReady,
+            "SecurityGroupsNotFound",
+            "spec.securityGroupSelectorTerms",
+        ),
         (
             ConditionType::AMIsReady,
             "AMINotFound",
             "/aws/service/eks/optimized-ami/1.34/amazon-linux-2/recommended/image_id",
         ),
-        (ConditionType::PlacementGroupReady, "PlacementGroupNotFound", "id pg-9"),
-        (ConditionType::ValidationSucceeded, "DependenciesNotReady", "SubnetsReady"),
+        (
+            ConditionType::PlacementGroupReady,
+            "PlacementGroupNotFound",
+            "id pg-9",
+        ),
+        (
+            ConditionType::ValidationSucceeded,
+            "DependenciesNotReady",
+            "SubnetsReady",
+        ),
     ] {
         let problem = problem(&resolved, condition);
-        assert!(problem.reason == reason && problem.message.contains(text) && !problem.transient, "{problem:?}");
+        assert!(
+            problem.reason == reason && problem.message.contains(text) && !problem.transient,
+            "{problem:?}"
+        );
     }
 }
 
@@ -67,7 +118,11 @@ async fn a_failed_lookup_keeps_the_status_so_that_nothing_drifts() {
     });
     let resolved = account.resolve(&class).await;
     assert_eq!(resolved.status, class.status);
-    for condition in [ConditionType::SubnetsReady, ConditionType::AMIsReady, ConditionType::ValidationSucceeded] {
+    for condition in [
+        ConditionType::SubnetsReady,
+        ConditionType::AMIsReady,
+        ConditionType::ValidationSucceeded,
+    ] {
         assert!(problem(&resolved, condition).transient, "{condition}");
     }
 }
@@ -83,12 +138,19 @@ async fn images_by_name_come_only_from_trusted_owners() {
     let parameter = "/aws/service/bottlerocket/aws-k8s-1.34/x86_64/latest/image_id";
     for (term, wanted) in [
         (json!({"name": "golden-*"}), "ami-01"),
-        (json!({"name": "golden-*", "owner": "999999999999"}), "ami-02"),
+        (
+            json!({"name": "golden-*", "owner": "999999999999"}),
+            "ami-02",
+        ),
         (json!({"tags": {"by": "self"}}), "ami-01"),
         (json!({"id": "ami-02"}), "ami-02"),
         (json!({"ssmParameter": parameter}), "ami-0b0771e"),
     ] {
-        let class = account.ready(class(json!({"amiFamily": "AL2023", "amiSelectorTerms": [term]}))).await;
+        let class = account
+            .ready(class(
+                json!({"amiFamily": "AL2023", "amiSelectorTerms": [term]}),
+            ))
+            .await;
         assert_eq!(image_ids(&class), [wanted], "{term}");
     }
 }
@@ -98,7 +160,11 @@ async fn an_alias_follows_an_upgrade_of_the_control_plane() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
     account.aws.set_kubernetes_version("1.35".into());
-    assert!(problem(&account.resolve(&class).await, ConditionType::AMIsReady).message.contains("Kubernetes 1.35"));
+    assert!(
+        problem(&account.resolve(&class).await, ConditionType::AMIsReady)
+            .message
+            .contains("Kubernetes 1.35")
+    );
 }
 
 #[tokio::test]
@@ -106,27 +172,54 @@ async fn reservations_come_with_their_free_slots() {
     let account = Account::new();
     let soon = (jiff::Timestamp::now() + jiff::SignedDuration::from_mins(30)).to_string();
     account.reserve("cr-1", 3, json!({}));
-    account.reserve("cr-2", 1, json!({"reservationType": "capacity-block", "endDate": soon}));
+    account.reserve(
+        "cr-2",
+        1,
+        json!({"reservationType": "capacity-block", "endDate": soon}),
+    );
     account.reserve("cr-3", 1, json!({"state": "expired"}));
     account.reserve("cr-4", 1, json!({"ownerId": "999999999999"}));
     account.reserve("cr-5", 0, json!({"tagSet": [], "interruptible": true}));
     let terms = json!([{"tags": {"team": "a"}, "ownerID": "123456789012"}, {"id": "cr-gone"}, {"id": "cr-5"}]);
-    let resolved = account.resolve(&class(json!({"capacityReservationSelectorTerms": terms}))).await;
+    let resolved = account
+        .resolve(&class(json!({"capacityReservationSelectorTerms": terms})))
+        .await;
     let found = resolved.status.capacity_reservations.iter();
     let found: Vec<_> = found
-        .map(|one| (one.id.as_str(), one.state.as_str(), one.interruptible, resolved.free_slots[&one.id]))
+        .map(|one| {
+            (
+                one.id.as_str(),
+                one.state.as_str(),
+                one.interruptible,
+                resolved.free_slots[&one.id],
+            )
+        })
         .collect();
-    assert_eq!(found, [("cr-1", "active", false, 3), ("cr-2", "expiring", false, 1), ("cr-5", "active", true, 0)]);
+    assert_eq!(
+        found,
+        [
+            ("cr-1", "active", false, 3),
+            ("cr-2", "expiring", false, 1),
+            ("cr-5", "active", true, 0)
+        ]
+    );
 }
 
 #[tokio::test]
 async fn a_dry_run_names_the_action_that_is_denied() {
-    for action in ["ec2:CreateLaunchTemplate", "ec2:CreateFleet", "ec2:RunInstances"] {
+    for action in [
+        "ec2:CreateLaunchTemplate",
+        "ec2:CreateFleet",
+        "ec2:RunInstances",
+    ] {
         let account = Account::new();
         account.strict.deny(action);
         let resolved = account.resolve(&class(json!({}))).await;
         let problem = problem(&resolved, ConditionType::ValidationSucceeded);
-        assert_eq!((problem.reason.clone(), problem.transient), (format!("{}AuthCheckFailed", &action[4..]), false));
+        assert_eq!(
+            (problem.reason.clone(), problem.transient),
+            (format!("{}AuthCheckFailed", &action[4..]), false)
+        );
 
         account.strict.stop_intercepting();
         account.ready(class(json!({}))).await;
@@ -140,20 +233,33 @@ async fn a_dry_run_names_the_action_that_is_denied() {
 #[tokio::test]
 async fn what_ec2_would_refuse_is_found_before_any_launch() {
     let account = Account::new();
-    let many: serde_json::Map<_, _> = (0..45).map(|index| (format!("tag-{index}"), json!("x"))).collect();
+    let many: serde_json::Map<_, _> = (0..45)
+        .map(|index| (format!("tag-{index}"), json!("x")))
+        .collect();
     for (changes, reason, text) in [
-        (json!({"userData": format!("#!/bin/sh\n#{}", "x".repeat(17_000))}), "UserDataInvalid", "16"),
+        (
+            json!({"userData": format!("#!/bin/sh\n#{}", "x".repeat(17_000))}),
+            "UserDataInvalid",
+            "16",
+        ),
         (
             json!({"tags": {"kubernetes.io/cluster/other": "owned"}}),
             "TagValidationFailed",
             "kubernetes.io/cluster/other",
         ),
-        (json!({"tags": {"team": "x".repeat(257)}}), "TagValidationFailed", "team"),
+        (
+            json!({"tags": {"team": "x".repeat(257)}}),
+            "TagValidationFailed",
+            "team",
+        ),
         (json!({"tags": many}), "TagValidationFailed", "45 tags"),
     ] {
         let resolved = account.resolve(&class(changes)).await;
         let problem = problem(&resolved, ConditionType::ValidationSucceeded);
-        assert!(problem.reason == reason && problem.message.contains(text), "{problem:?}");
+        assert!(
+            problem.reason == reason && problem.message.contains(text),
+            "{problem:?}"
+        );
     }
     assert_eq!(account.count("ec2:CreateLaunchTemplate"), 0);
 }
@@ -168,17 +274,30 @@ async fn a_self_managed_cluster_needs_no_eks() {
     };
     let account = Account::on(StrictAws::alone(REGION), own.clone());
     let class = account.ready(class(json!({}))).await;
-    let data = user_data(&account.template_of(&account.launched(&plain_launch(&class, "one")).await));
+    let data =
+        user_data(&account.template_of(&account.launched(&plain_launch(&class, "one")).await));
     assert!(
-        ["https://api.kops.example.com", "T3duIENB", "100.64.0.0/13"].iter().all(|part| data.contains(part)),
+        ["https://api.kops.example.com", "T3duIENB", "100.64.0.0/13"]
+            .iter()
+            .all(|part| data.contains(part)),
         "{data}"
     );
     assert_eq!(account.count("eks:DescribeCluster"), 0);
 
-    let account = Account::on(StrictAws::alone(REGION), AwsSettings { cluster_cidr: None, ..own });
+    let account = Account::on(
+        StrictAws::alone(REGION),
+        AwsSettings {
+            cluster_cidr: None,
+            ..own
+        },
+    );
     account.strict.deny("eks:DescribeCluster");
     let resolved = account.resolve(&class).await;
-    assert!(problem(&resolved, ConditionType::ValidationSucceeded).message.contains("set CLUSTER_CIDR"));
+    assert!(
+        problem(&resolved, ConditionType::ValidationSucceeded)
+            .message
+            .contains("set CLUSTER_CIDR")
+    );
 }
 
 #[tokio::test]
@@ -193,16 +312,45 @@ async fn windows_is_told_the_service_range_if_eks_gives_it() {
         if !may_ask {
             account.strict.deny("eks:DescribeCluster");
         }
-        account.ready(class(json!({"amiFamily": "Windows2022", "amiSelectorTerms": [{"id": "ami-0a12023"}]}))).await;
-        let data = user_data(&account.strict.templates().into_values().next().unwrap().under("LaunchTemplateData"));
-        assert_eq!(data.contains("-ServiceCIDR '172.20.0.0/16'"), may_ask, "{data}");
+        account
+            .ready(class(
+                json!({"amiFamily": "Windows2022", "amiSelectorTerms": [{"id": "ami-0a12023"}]}),
+            ))
+            .await;
+        let data = user_data(
+            &account
+                .strict
+                .templates()
+                .into_values()
+                .next()
+                .unwrap()
+                .under("LaunchTemplateData"),
+        );
+        assert_eq!(
+            data.contains("-ServiceCIDR '172.20.0.0/16'"),
+            may_ask,
+            "{data}"
+        );
     }
 }
 
 #[tokio::test]
 async fn read_only_resolution_only_reads() {
-    let account = Account::on(StrictAws::alone(REGION), AwsSettings { read_only: true, ..settings() });
-    account.ready(class(json!({"instanceProfile": null, "role": "node"}))).await;
+    let account = Account::on(
+        StrictAws::alone(REGION),
+        AwsSettings {
+            read_only: true,
+            ..settings()
+        },
+    );
+    account
+        .ready(class(json!({"instanceProfile": null, "role": "node"})))
+        .await;
     let actions: Vec<_> = account.strict.counts().into_keys().collect();
-    assert!(actions.iter().all(|action| action.contains(":Describe") || action.contains(":Get")), "{actions:?}");
+    assert!(
+        actions
+            .iter()
+            .all(|action| action.contains(":Describe") || action.contains(":Get")),
+        "{actions:?}"
+    );
 }

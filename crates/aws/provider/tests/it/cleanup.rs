@@ -34,7 +34,9 @@ fn become_neighbour(account: &mut Account) {
 
 fn fail_second_pages(account: &Account) {
     let failure = Fault::Answer(Reply::error(500, "InternalError", ""));
-    account.strict.intercept(move |request| request.params.has("NextToken").then(|| failure.clone()));
+    account
+        .strict
+        .intercept(move |request| request.params.has("NextToken").then(|| failure.clone()));
 }
 
 #[tokio::test]
@@ -45,8 +47,23 @@ async fn a_neighbours_instance_is_neither_listed_nor_terminated() {
     let theirs = account.launched(&plain_launch(&class, "same-name")).await;
     account.restart();
     assert_eq!(account.instances(CloudCall::ListInstances).await, []);
-    assert_eq!(account.instances(CloudCall::FindInstance { claim: "same-name".into() }).await, []);
-    assert_eq!(failure(&account.aws.call(CloudCall::Terminate { id: theirs.id }).await), ErrorKind::Denied);
+    assert_eq!(
+        account
+            .instances(CloudCall::FindInstance {
+                claim: "same-name".into()
+            })
+            .await,
+        []
+    );
+    assert_eq!(
+        failure(
+            &account
+                .aws
+                .call(CloudCall::Terminate { id: theirs.id })
+                .await
+        ),
+        ErrorKind::Denied
+    );
     assert_eq!(account.count("ec2:TerminateInstances"), 0);
 }
 
@@ -59,7 +76,10 @@ async fn a_listing_is_whole_or_fails() {
     }
     assert_eq!(account.instances(CloudCall::ListInstances).await.len(), 3);
     fail_second_pages(&account);
-    assert_eq!(failure(&account.aws.call(CloudCall::ListInstances).await), ErrorKind::Unavailable);
+    assert_eq!(
+        failure(&account.aws.call(CloudCall::ListInstances).await),
+        ErrorKind::Unavailable
+    );
 }
 
 #[tokio::test]
@@ -68,14 +88,38 @@ async fn terminations_are_batched_and_one_bad_instance_stops_no_other() {
     let class = account.ready(class(json!({}))).await;
     let mut ids = vec![format!("i-{}", "0".repeat(300))];
     for index in 0..64 {
-        ids.push(account.launched(&plain_launch(&class, &format!("claim-{index}"))).await.id);
+        ids.push(
+            account
+                .launched(&plain_launch(&class, &format!("claim-{index}")))
+                .await
+                .id,
+        );
     }
-    account.strict.edit("DescribeInstances", |all| all[0]["disableApiTermination"] = true.into());
-    let replies = join_all(ids.iter().map(|id| account.aws.call(CloudCall::Terminate { id: id.clone() }))).await;
-    assert_eq!([failure(&replies[0]), failure(&replies[1])], [ErrorKind::NotFound, ErrorKind::Invalid]);
-    assert_eq!(replies[2..], vec![CloudReply::Terminating(InstanceState::ShuttingDown); 63]);
-    assert!(account.count("ec2:TerminateInstances") <= 13, "{:?}", account.strict.counts());
-    let again = account.aws.call(CloudCall::Terminate { id: ids[2].clone() }).await;
+    account.strict.edit("DescribeInstances", |all| {
+        all[0]["disableApiTermination"] = true.into()
+    });
+    let replies = join_all(
+        ids.iter()
+            .map(|id| account.aws.call(CloudCall::Terminate { id: id.clone() })),
+    )
+    .await;
+    assert_eq!(
+        [failure(&replies[0]), failure(&replies[1])],
+        [ErrorKind::NotFound, ErrorKind::Invalid]
+    );
+    assert_eq!(
+        replies[2..],
+        vec![CloudReply::Terminating(InstanceState::ShuttingDown); 63]
+    );
+    assert!(
+        account.count("ec2:TerminateInstances") <= 13,
+        "{:?}",
+        account.strict.counts()
+    );
+    let again = account
+        .aws
+        .call(CloudCall::Terminate { id: ids[2].clone() })
+        .await;
     assert_eq!(again, CloudReply::Terminating(InstanceState::Terminated));
 }
 
@@ -101,7 +145,14 @@ async fn garbage_collection_takes_only_this_clusters_old_and_idle_templates() {
     account.strict.stop_intercepting();
     account.ready(class(json!({"tags": {"team": "a"}}))).await;
     kept.push(
-        account.strict.requests_for("ec2:CreateLaunchTemplate").pop().unwrap().params.get("LaunchTemplateName").into(),
+        account
+            .strict
+            .requests_for("ec2:CreateLaunchTemplate")
+            .pop()
+            .unwrap()
+            .params
+            .get("LaunchTemplateName")
+            .into(),
     );
     kept.sort();
     account.done(CloudCall::DeleteUnusedTemplates).await;
@@ -113,8 +164,16 @@ async fn a_profile_lives_as_long_as_its_class_or_an_instance_needs_it() {
     let mut account = Account::with_moto();
     let iam = aws_sdk_iam::Client::new(&config(&account.strict.moto().endpoint(), REGION));
     let profiles = async || {
-        let listed = iam.list_instance_profiles().send().await.unwrap().instance_profiles;
-        let mut names: Vec<_> = listed.into_iter().map(|profile| profile.instance_profile_name).collect();
+        let listed = iam
+            .list_instance_profiles()
+            .send()
+            .await
+            .unwrap()
+            .instance_profiles;
+        let mut names: Vec<_> = listed
+            .into_iter()
+            .map(|profile| profile.instance_profile_name)
+            .collect();
         names.sort();
         names
     };
@@ -134,32 +193,64 @@ async fn a_profile_lives_as_long_as_its_class_or_an_instance_needs_it() {
     let made = account.ready(first.clone()).await;
     account.restart();
     assert_eq!(name(&account.ready(first).await), name(&made));
-    let profile =
-        iam.get_instance_profile().instance_profile_name(name(&made)).send().await.unwrap().instance_profile.unwrap();
-    assert_eq!((profile.path(), profile.roles()[0].role_name()), ("/karpenter/us-east-1/test/uid-1/", "node"));
+    let profile = iam
+        .get_instance_profile()
+        .instance_profile_name(name(&made))
+        .send()
+        .await
+        .unwrap()
+        .instance_profile
+        .unwrap();
+    assert_eq!(
+        (profile.path(), profile.roles()[0].role_name()),
+        ("/karpenter/us-east-1/test/uid-1/", "node")
+    );
 
     // A name that Karpenter chose is kept, as is this one for a class that was restored under
     // another uid.
-    assert_eq!(name(&account.ready(NodeClass { uid: "uid-2".into(), ..made.clone() }).await), name(&made));
+    assert_eq!(
+        name(
+            &account
+                .ready(NodeClass {
+                    uid: "uid-2".into(),
+                    ..made.clone()
+                })
+                .await
+        ),
+        name(&made)
+    );
 
     let missing = account.resolve(&with_role(&made, "misspelt")).await;
-    assert_eq!(missing.problems[&ConditionType::InstanceProfileReady].reason, "NodeRoleNotFound");
+    assert_eq!(
+        missing.problems[&ConditionType::InstanceProfileReady].reason,
+        "NodeRoleNotFound"
+    );
     let changed = account.ready(with_role(&made, "other")).await;
     assert_eq!(profiles().await.len(), 4);
 
     account.restart();
-    let sweep = CloudCall::DeleteUnusedProfiles { keep: [name(&changed)].into() };
+    let sweep = CloudCall::DeleteUnusedProfiles {
+        keep: [name(&changed)].into(),
+    };
     account.done(sweep.clone()).await;
     assert_eq!(profiles().await.len(), 4, "they are new");
     let instance = account.launched(&plain_launch(&made, "one")).await;
     account.strict.backdate();
     account.done(sweep.clone()).await;
-    assert!(profiles().await.len() == 3 && profiles().await.contains(&name(&made)), "an instance has it");
-    account.aws.call(CloudCall::Terminate { id: instance.id }).await;
+    assert!(
+        profiles().await.len() == 3 && profiles().await.contains(&name(&made)),
+        "an instance has it"
+    );
+    account
+        .aws
+        .call(CloudCall::Terminate { id: instance.id })
+        .await;
     account.done(sweep).await;
     assert_eq!(profiles().await, [theirs.clone(), name(&changed)]);
 
-    account.done(CloudCall::ReleaseClass(Arc::new(changed))).await;
+    account
+        .done(CloudCall::ReleaseClass(Arc::new(changed)))
+        .await;
     assert_eq!(profiles().await, [theirs]);
     assert_eq!(account.strict.templates().len(), 1, "the neighbour's");
 }

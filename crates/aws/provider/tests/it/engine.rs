@@ -4,7 +4,9 @@ use std::cell::Cell;
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use joiner_model::cloud::{CLAIM_TAG, CloudCall, CloudError, CloudReply, ErrorKind, LaunchOutcome, instance_id};
+use joiner_model::cloud::{
+    CLAIM_TAG, CloudCall, CloudError, CloudReply, ErrorKind, LaunchOutcome, instance_id,
+};
 use joiner_model::{Object, SignedDuration, Timestamp};
 use joiner_scenarios::*;
 use joiner_testbed::aws::{Fault, StrictAws, tags_of};
@@ -27,11 +29,17 @@ impl World {
     fn new(seed: u64, jitter: bool) -> Self {
         let strict = Rc::new(StrictAws::alone(REGION));
         let restart = Rc::new(Cell::new(false));
-        let settings = joiner_aws_provider::AwsSettings { rate_factor: 1000.0, ..settings() };
+        let settings = joiner_aws_provider::AwsSettings {
+            rate_factor: 1000.0,
+            ..settings()
+        };
         strict.set_rate_factor(settings.rate_factor);
         let mut sim = Sim::at(Timestamp::now(), catalog_of(&["c5", "m5", "r5"]), seed);
         sim.apply(Object::from(ClassBuilder(class(json!({})))));
-        let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+        let runtime = tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()
+            .unwrap();
         let server = strict.clone();
         let restarted = restart.clone();
         let mut aws = None;
@@ -44,8 +52,14 @@ impl World {
             let mut call = call.clone();
             match &mut call {
                 CloudCall::Interruption(_) => return None,
-                CloudCall::Terminate { id } if born.get(id).is_some_and(|born| now < *born + LAG) => {
-                    return Some(CloudReply::Failed(CloudError::new(ErrorKind::NotFound, "NotFound", "")));
+                CloudCall::Terminate { id }
+                    if born.get(id).is_some_and(|born| now < *born + LAG) =>
+                {
+                    return Some(CloudReply::Failed(CloudError::new(
+                        ErrorKind::NotFound,
+                        "NotFound",
+                        "",
+                    )));
                 }
                 CloudCall::Launch(launch) if jitter => {
                     turn += 1;
@@ -57,22 +71,33 @@ impl World {
             }
             let mut reply = runtime.block_on(aws.call(call));
             server.edit("DescribeInstances", |all| {
-                born.extend(all[born.len()..].iter().map(|new| (new["instanceId"].as_str().unwrap().to_owned(), now)));
+                born.extend(
+                    all[born.len()..]
+                        .iter()
+                        .map(|new| (new["instanceId"].as_str().unwrap().to_owned(), now)),
+                );
             });
             on_simulated_clock(&mut reply, now, &born);
             Some(reply)
         });
-        Self { sim, strict, restart }
+        Self {
+            sim,
+            strict,
+            restart,
+        }
     }
 }
 
 fn on_simulated_clock(reply: &mut CloudReply, now: Timestamp, born: &BTreeMap<String, Timestamp>) {
     match reply {
-        CloudReply::Launch { outcome: LaunchOutcome::Launched { instance, .. }, .. } => {
-            instance.launched = born[&instance.id]
-        }
+        CloudReply::Launch {
+            outcome: LaunchOutcome::Launched { instance, .. },
+            ..
+        } => instance.launched = born[&instance.id],
         CloudReply::Instances(instances) => {
-            instances.iter_mut().for_each(|instance| instance.launched = born[&instance.id]);
+            instances
+                .iter_mut()
+                .for_each(|instance| instance.launched = born[&instance.id]);
             instances.retain(|instance| instance.launched + LAG <= now);
         }
         _ => {}
@@ -83,20 +108,35 @@ fn on_simulated_clock(reply: &mut CloudReply, now: Timestamp, born: &BTreeMap<St
 #[test]
 fn launches_with_faults_and_crashes_create_one_instance_each() {
     const WAVE: usize = 25;
-    let nodes = std::env::var("JOINER_TEST_NODES").map_or(150, |count| count.parse::<usize>().unwrap()) / WAVE * WAVE;
-    let World { mut sim, strict, restart } = World::new(1, true);
+    let nodes = std::env::var("JOINER_TEST_NODES")
+        .map_or(150, |count| count.parse::<usize>().unwrap())
+        / WAVE
+        * WAVE;
+    let World {
+        mut sim,
+        strict,
+        restart,
+    } = World::new(1, true);
     strict.inject_faults(0.2, 1);
     // The provider's own retries hide most faults, so some launches lose more answers than it
     // retries.
     let mut tries = BTreeMap::<_, u32>::new();
     strict.intercept(move |request| {
         let token = request.params.get("ClientToken");
-        let tries = tries.entry(token.to_owned()).and_modify(|tries| *tries += 1).or_insert(1);
+        let tries = tries
+            .entry(token.to_owned())
+            .and_modify(|tries| *tries += 1)
+            .or_insert(1);
         (token.starts_with(['0', '1']) && *tries <= 8).then_some(Fault::LoseAnswer)
     });
     sim.delays.jitter = 20.0;
     sim.delays.restart = secs(1);
-    sim.apply(pool("default").types(&["c5.large", "m5.large", "r5.large"]).spot().never_consolidate());
+    sim.apply(
+        pool("default")
+            .types(&["c5.large", "m5.large", "r5.large"])
+            .spot()
+            .never_consolidate(),
+    );
     sim.apply(deployment("web", 0).cpu("1500m"));
     let launched = || strict.edit("DescribeInstances", |all| all.len());
     for wanted in (WAVE..=nodes).step_by(WAVE) {
@@ -122,27 +162,59 @@ fn launches_with_faults_and_crashes_create_one_instance_each() {
         instances.len(),
         strict.counts()
     );
-    assert!(mismatches > 0 && sim.log.violations.is_empty(), "{}", sim.describe());
-    let bought_for: BTreeSet<_> = instances.iter().map(|instance| tags_of(instance)[CLAIM_TAG].clone()).collect();
+    assert!(
+        mismatches > 0 && sim.log.violations.is_empty(),
+        "{}",
+        sim.describe()
+    );
+    let bought_for: BTreeSet<_> = instances
+        .iter()
+        .map(|instance| tags_of(instance)[CLAIM_TAG].clone())
+        .collect();
     assert_eq!(bought_for.len(), instances.len(), "a claim bought twice");
-    let running = instances.iter().filter(|instance| instance["instanceState"]["name"] == "running");
-    let running: BTreeSet<_> = running.map(|instance| instance["instanceId"].as_str()).collect();
-    let claimed: BTreeSet<_> =
-        sim.cluster().claims().map(|claim| instance_id(claim.status.provider_id.as_deref()?)).collect();
+    let running = instances
+        .iter()
+        .filter(|instance| instance["instanceState"]["name"] == "running");
+    let running: BTreeSet<_> = running
+        .map(|instance| instance["instanceId"].as_str())
+        .collect();
+    let claimed: BTreeSet<_> = sim
+        .cluster()
+        .claims()
+        .map(|claim| instance_id(claim.status.provider_id.as_deref()?))
+        .collect();
     assert_eq!((running.len(), &running), (nodes, &claimed));
 }
 
 #[test]
 fn with_no_capacity_for_the_first_choice_the_next_pass_launches_another_type() {
-    let World { mut sim, strict, .. } = World::new(1, false);
-    strict.set_shortage(|name, _, _| (name == "c5.large").then_some("InsufficientInstanceCapacity"));
-    sim.apply(pool("default").types(&["c5.large", "m5.large"]).require(keys::ZONE, &[ZONES[0]]));
+    let World {
+        mut sim, strict, ..
+    } = World::new(1, false);
+    strict
+        .set_shortage(|name, _, _| (name == "c5.large").then_some("InsufficientInstanceCapacity"));
+    sim.apply(
+        pool("default")
+            .types(&["c5.large", "m5.large"])
+            .require(keys::ZONE, &[ZONES[0]]),
+    );
     sim.apply(deployment("web", 1).cpu("1"));
-    let fleets = || strict.requests_for("ec2:CreateFleet").into_iter().filter(|request| !request.is_dry_run());
+    let fleets = || {
+        strict
+            .requests_for("ec2:CreateFleet")
+            .into_iter()
+            .filter(|request| !request.is_dry_run())
+    };
     sim.expect(mins(1), |_| fleets().count() == 1);
     sim.expect(secs(3), |_| fleets().count() == 2);
     sim.expect(mins(5), Sim::all_running);
-    let asked: Vec<_> =
-        fleets().map(|fleet| fleet.params.get("LaunchTemplateConfigs.1.Overrides.1.InstanceType").to_owned()).collect();
+    let asked: Vec<_> = fleets()
+        .map(|fleet| {
+            fleet
+                .params
+                .get("LaunchTemplateConfigs.1.Overrides.1.InstanceType")
+                .to_owned()
+        })
+        .collect();
     assert_eq!(asked, ["c5.large", "m5.large"]);
 }

@@ -16,7 +16,14 @@ async fn launched(account: &Account) -> String {
 }
 
 async fn gather(account: &Account, id: &str) -> CloudEvidence {
-    match account.aws.call(CloudCall::Gather { id: id.to_owned(), remote: true }).await {
+    match account
+        .aws
+        .call(CloudCall::Gather {
+            id: id.to_owned(),
+            remote: true,
+        })
+        .await
+    {
         CloudReply::CloudEvidence(gathered) => *gathered,
         other => panic!("{other:?}"),
     }
@@ -32,17 +39,25 @@ fn play_aws(account: &Account, lines: usize) {
             "GetConsoleOutput" if request.params.has("Latest") => {
                 Reply::error(400, "UnsupportedOperation", "Not Nitro.")
             }
-            "GetConsoleOutput" => Reply::Xml(json!({"output": BASE64_STANDARD.encode(b"booted \xff")})),
-            "DescribeInstanceStatus" => {
-                Reply::Xml(json!({"instanceStatusSet": [{"instanceStatus": {"status": "impaired"}}]}))
+            "GetConsoleOutput" => {
+                Reply::Xml(json!({"output": BASE64_STANDARD.encode(b"booted \xff")}))
             }
-            "GetLogEvents" if lines == 0 => Reply::error(400, "ResourceNotFoundException", "No such stream."),
-            "GetLogEvents" if asked["nextToken"].is_null() => {
-                Reply::Json(json!({"events": [], "nextForwardToken": "f", "nextBackwardToken": "b"}))
+            "DescribeInstanceStatus" => Reply::Xml(
+                json!({"instanceStatusSet": [{"instanceStatus": {"status": "impaired"}}]}),
+            ),
+            "GetLogEvents" if lines == 0 => {
+                Reply::error(400, "ResourceNotFoundException", "No such stream.")
             }
+            "GetLogEvents" if asked["nextToken"].is_null() => Reply::Json(
+                json!({"events": [], "nextForwardToken": "f", "nextBackwardToken": "b"}),
+            ),
             "GetLogEvents" => {
                 let limit = lines.min(asked["limit"].as_u64().unwrap() as usize);
-                let first = if asked["nextToken"] == "f" { 0 } else { lines - limit };
+                let first = if asked["nextToken"] == "f" {
+                    0
+                } else {
+                    lines - limit
+                };
                 let event = |n| json!({"timestamp": 1, "message": format!("[kubelet] line {n}")});
                 Reply::Json(json!({"events": Vec::from_iter((first..first + limit).map(event))}))
             }
@@ -51,7 +66,9 @@ fn play_aws(account: &Account, lines: usize) {
                 polls += 1;
                 match polls {
                     1 => Reply::error(400, "InvocationDoesNotExist", ""),
-                    _ => Reply::Json(json!({"Status": "Success", "StandardOutputContent": "from the machine"})),
+                    _ => Reply::Json(
+                        json!({"Status": "Success", "StandardOutputContent": "from the machine"}),
+                    ),
                 }
             }
             _ => return None,
@@ -71,18 +88,42 @@ async fn every_source_is_read_and_the_policy_allows_it() {
     play_aws(&account, 0);
     let texts = gather(&account, &id).await.texts;
     let ec2 = "State: running\nStateReason: Client.Odd: odd\ninstance status check impaired";
-    assert_eq!(["ec2", "console", "ssm"].map(|source| &*texts[source]), [ec2, "booted \u{fffd}", "from the machine"]);
+    assert_eq!(
+        ["ec2", "console", "ssm"].map(|source| &*texts[source]),
+        [ec2, "booted \u{fffd}", "from the machine"]
+    );
 
-    for (diagnose_with_ssm, expected) in [(true, &[][..]), (false, &["ssm:GetCommandInvocation", "ssm:SendCommand"])] {
+    for (diagnose_with_ssm, expected) in [
+        (true, &[][..]),
+        (false, &["ssm:GetCommandInvocation", "ssm:SendCommand"]),
+    ] {
         let site = ClusterLocation::new(CLUSTER, REGION, "123456789012").unwrap();
-        let resources = describe(site, Options { diagnose_with_ssm, ..Options::default() }).unwrap().resources;
+        let resources = describe(
+            site,
+            Options {
+                diagnose_with_ssm,
+                ..Options::default()
+            },
+        )
+        .unwrap()
+        .resources;
         let policy = resources.iter().find_map(|it| match it {
             Resource::Role(role) => role.inline_policies.get("controller"),
             _ => None,
         });
-        let accesses = account.strict.requests().into_iter().skip(before).flat_map(|request| request.accesses);
-        let denied = accesses.filter(|access| !allows(policy.unwrap(), access)).map(|access| access.action);
-        assert_eq!(Vec::from_iter(std::collections::BTreeSet::from_iter(denied)), expected);
+        let accesses = account
+            .strict
+            .requests()
+            .into_iter()
+            .skip(before)
+            .flat_map(|request| request.accesses);
+        let denied = accesses
+            .filter(|access| !allows(policy.unwrap(), access))
+            .map(|access| access.action);
+        assert_eq!(
+            Vec::from_iter(std::collections::BTreeSet::from_iter(denied)),
+            expected
+        );
     }
 }
 
@@ -104,7 +145,9 @@ async fn a_long_boot_log_gives_its_start_and_its_end_and_spares_ssm() {
 async fn a_denied_source_is_a_gap_and_stops_no_other() {
     let account = Account::new();
     let id = launched(&account).await;
-    ["ec2:GetConsoleOutput", "logs:GetLogEvents"].into_iter().for_each(|action| account.strict.deny(action));
+    ["ec2:GetConsoleOutput", "logs:GetLogEvents"]
+        .into_iter()
+        .for_each(|action| account.strict.deny(action));
     let gathered = gather(&account, &id).await;
     assert!(
         gathered.gaps["console"].contains("ec2:GetConsoleOutput")

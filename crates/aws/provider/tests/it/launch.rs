@@ -14,13 +14,18 @@ use crate::support::*;
 #[track_caller]
 fn unavailable_offerings(outcome: LaunchOutcome) -> Vec<UnavailableOffering> {
     match outcome {
-        LaunchOutcome::NoCapacity { unavailable_offerings, .. } => unavailable_offerings,
+        LaunchOutcome::NoCapacity {
+            unavailable_offerings,
+            ..
+        } => unavailable_offerings,
         other => panic!("{other:?}"),
     }
 }
 
 fn lose_fleet_answers(account: &Account) {
-    account.strict.intercept(|request| (request.action == "ec2:CreateFleet").then_some(Fault::LoseAnswer));
+    account
+        .strict
+        .intercept(|request| (request.action == "ec2:CreateFleet").then_some(Fault::LoseAnswer));
 }
 
 #[tokio::test]
@@ -29,7 +34,9 @@ async fn a_retry_after_a_lost_answer_gets_the_same_instance_though_prices_change
     let class = account.ready(class(json!({}))).await;
     lose_fleet_answers(&account);
     let mut launch = launch_of(&class, "one", &["m5.large", "c5.large"], CapacityType::Spot);
-    let LaunchOutcome::Unknown { sent, .. } = account.launch(&launch).await else { panic!("the answer was lost") };
+    let LaunchOutcome::Unknown { sent, .. } = account.launch(&launch).await else {
+        panic!("the answer was lost")
+    };
     launch.sent_before = sent;
 
     account.strict.stop_intercepting();
@@ -49,23 +56,35 @@ async fn a_retry_after_a_lost_answer_gets_the_same_instance_though_prices_change
 async fn after_a_crash_a_changed_request_is_a_mismatch_and_the_instance_is_found_by_its_claim() {
     let mut account = Account::new();
     let class = account.ready(class(json!({}))).await;
-    let mut launch = launch_of(&class, "one", &["m5.large", "c5.large"], CapacityType::OnDemand);
+    let mut launch = launch_of(
+        &class,
+        "one",
+        &["m5.large", "c5.large"],
+        CapacityType::OnDemand,
+    );
     let first = account.launched(&launch).await;
     account.restart();
     assert_eq!(account.launched(&launch).await.id, first.id);
     launch.candidates.reverse();
     assert_eq!(account.launch(&launch).await, LaunchOutcome::TokenMismatch);
-    let found = account.instances(CloudCall::FindInstance { claim: "one".into() }).await;
-    assert_eq!(Vec::from_iter(found.iter().map(|instance| (&instance.id, &instance.tags))), [(&first.id, &first.tags)]);
+    let found = account
+        .instances(CloudCall::FindInstance {
+            claim: "one".into(),
+        })
+        .await;
+    assert_eq!(
+        Vec::from_iter(found.iter().map(|instance| (&instance.id, &instance.tags))),
+        [(&first.id, &first.tags)]
+    );
 }
 
 #[tokio::test]
 async fn a_throttled_launch_keeps_its_token() {
     let account = Account::new();
     let launch = plain_launch(&account.ready(class(json!({}))).await, "one");
-    account
-        .strict
-        .intercept(|request| (request.action == "ec2:CreateFleet").then(|| Fault::Answer(Reply::throttled(request))));
+    account.strict.intercept(|request| {
+        (request.action == "ec2:CreateFleet").then(|| Fault::Answer(Reply::throttled(request)))
+    });
     let outcome = account.launch(&launch).await;
     assert!(
         matches!(&outcome, LaunchOutcome::Refused { error, token_spent: false } if error.kind == ErrorKind::Throttled),
@@ -92,17 +111,34 @@ async fn a_shortage_makes_only_its_offering_unavailable() {
         capacity_type: Some(CapacityType::Spot),
         ..UnavailableOffering::default()
     };
-    for code in ["InsufficientInstanceCapacity", "UnfulfillableCapacity", "Unsupported", "MaxFleetCountExceeded"] {
-        account.strict.set_shortage(move |_, zone, _| (zone == ZONE_A).then_some(code));
+    for code in [
+        "InsufficientInstanceCapacity",
+        "UnfulfillableCapacity",
+        "Unsupported",
+        "MaxFleetCountExceeded",
+    ] {
+        account
+            .strict
+            .set_shortage(move |_, zone, _| (zone == ZONE_A).then_some(code));
         let mut launch = launch_of(&class, code, &["m5.large"], CapacityType::Spot);
-        let LaunchOutcome::Launched { instance, unavailable_offerings: passed } = account.launch(&launch).await else {
+        let LaunchOutcome::Launched {
+            instance,
+            unavailable_offerings: passed,
+        } = account.launch(&launch).await
+        else {
             panic!("{code}")
         };
-        assert_eq!((instance.zone.as_str(), passed), ("us-east-1b", vec![unavailable.clone()]));
+        assert_eq!(
+            (instance.zone.as_str(), passed),
+            ("us-east-1b", vec![unavailable.clone()])
+        );
 
         launch.token.push('2');
         launch.candidates[0].offerings.truncate(1);
-        assert_eq!(unavailable_offerings(account.launch(&launch).await), std::slice::from_ref(&unavailable));
+        assert_eq!(
+            unavailable_offerings(account.launch(&launch).await),
+            std::slice::from_ref(&unavailable)
+        );
     }
 }
 
@@ -110,21 +146,36 @@ async fn a_shortage_makes_only_its_offering_unavailable() {
 async fn a_quota_rules_out_the_types_that_need_as_much_of_it() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
-    for (code, capacity_type) in
-        [("VcpuLimitExceeded", CapacityType::OnDemand), ("MaxSpotInstanceCountExceeded", CapacityType::Spot)]
-    {
+    for (code, capacity_type) in [
+        ("VcpuLimitExceeded", CapacityType::OnDemand),
+        ("MaxSpotInstanceCountExceeded", CapacityType::Spot),
+    ] {
         account.strict.set_shortage(move |_, _, _| Some(code));
-        let unavailable_offerings =
-            unavailable_offerings(account.launch(&launch_of(&class, code, &["m5.xlarge"], capacity_type)).await);
+        let unavailable_offerings = unavailable_offerings(
+            account
+                .launch(&launch_of(&class, code, &["m5.xlarge"], capacity_type))
+                .await,
+        );
         assert!(
             unavailable_offerings
                 .iter()
-                .all(|unavailable| unavailable.zone.is_none() && unavailable.capacity_type == Some(capacity_type))
+                .all(|unavailable| unavailable.zone.is_none()
+                    && unavailable.capacity_type == Some(capacity_type))
         );
-        let types: BTreeSet<_> =
-            unavailable_offerings.iter().map(|unavailable| unavailable.instance_type.as_deref().unwrap()).collect();
-        assert!(["m5.xlarge", "c6a.xlarge", "r5.4xlarge"].iter().all(|name| types.contains(name)));
-        assert!(["m5.large", "g4dn.xlarge", "inf2.xlarge", "trn1.2xlarge"].iter().all(|name| !types.contains(name)));
+        let types: BTreeSet<_> = unavailable_offerings
+            .iter()
+            .map(|unavailable| unavailable.instance_type.as_deref().unwrap())
+            .collect();
+        assert!(
+            ["m5.xlarge", "c6a.xlarge", "r5.4xlarge"]
+                .iter()
+                .all(|name| types.contains(name))
+        );
+        assert!(
+            ["m5.large", "g4dn.xlarge", "inf2.xlarge", "trn1.2xlarge"]
+                .iter()
+                .all(|name| !types.contains(name))
+        );
     }
 }
 
@@ -133,17 +184,28 @@ async fn without_the_service_linked_role_all_spot_is_unavailable() {
     const CODE: &str = "AuthFailure.ServiceLinkedRoleCreationNotPermitted";
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
-    let all_spot = [UnavailableOffering { capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() }];
+    let all_spot = [UnavailableOffering {
+        capacity_type: Some(CapacityType::Spot),
+        ..UnavailableOffering::default()
+    }];
     account.strict.set_shortage(|_, _, _| Some(CODE));
     assert_eq!(
-        unavailable_offerings(account.launch(&launch_of(&class, "one", &["m5.large"], CapacityType::Spot)).await),
+        unavailable_offerings(
+            account
+                .launch(&launch_of(&class, "one", &["m5.large"], CapacityType::Spot))
+                .await
+        ),
         all_spot
     );
-    account
-        .strict
-        .intercept(|request| (request.action == "ec2:CreateFleet").then(|| Fault::Answer(Reply::error(400, CODE, ""))));
+    account.strict.intercept(|request| {
+        (request.action == "ec2:CreateFleet").then(|| Fault::Answer(Reply::error(400, CODE, "")))
+    });
     assert_eq!(
-        unavailable_offerings(account.launch(&launch_of(&class, "two", &["m5.large"], CapacityType::Spot)).await),
+        unavailable_offerings(
+            account
+                .launch(&launch_of(&class, "two", &["m5.large"], CapacityType::Spot))
+                .await
+        ),
         all_spot
     );
 }
@@ -153,19 +215,35 @@ async fn a_full_reservation_or_placement_group_rules_out_nothing_else() {
     let account = Account::new();
     account.reserve("cr-1", 0, json!({}));
     account.add_placement_group();
-    let changes =
-        json!({"capacityReservationSelectorTerms": [{"id": "cr-1"}], "placementGroupSelector": {"id": "pg-01"}});
+    let changes = json!({"capacityReservationSelectorTerms": [{"id": "cr-1"}], "placementGroupSelector": {"id": "pg-01"}});
     let class = account.ready(class(changes)).await;
-    let reserved =
-        unavailable_offerings(account.launch(&launch_of(&class, "one", &["m5.large"], CapacityType::Reserved)).await);
+    let reserved = unavailable_offerings(
+        account
+            .launch(&launch_of(
+                &class,
+                "one",
+                &["m5.large"],
+                CapacityType::Reserved,
+            ))
+            .await,
+    );
     assert_eq!(
         reserved,
-        [UnavailableOffering { reservation_id: Some("cr-1".into()), ..UnavailableOffering::default() }]
+        [UnavailableOffering {
+            reservation_id: Some("cr-1".into()),
+            ..UnavailableOffering::default()
+        }]
     );
-    account.strict.set_shortage(|_, _, _| Some("InsufficientInstanceCapacity"));
+    account
+        .strict
+        .set_shortage(|_, _, _| Some("InsufficientInstanceCapacity"));
     let grouped = unavailable_offerings(account.launch(&plain_launch(&class, "two")).await);
     assert_eq!(
-        Vec::from_iter(grouped.iter().map(|unavailable| unavailable.node_class.as_deref())),
+        Vec::from_iter(
+            grouped
+                .iter()
+                .map(|unavailable| unavailable.node_class.as_deref())
+        ),
         [Some("default"); 3]
     );
 }
@@ -173,10 +251,15 @@ async fn a_full_reservation_or_placement_group_rules_out_nothing_else() {
 #[tokio::test]
 async fn addresses_are_counted_before_launch() {
     let account = Account::new();
-    let set_free =
-        |free: u32| account.strict.edit("DescribeSubnets", |all| all[0]["availableIpAddressCount"] = free.into());
+    let set_free = |free: u32| {
+        account.strict.edit("DescribeSubnets", |all| {
+            all[0]["availableIpAddressCount"] = free.into()
+        })
+    };
     set_free(2);
-    let class = account.ready(class(json!({"subnetSelectorTerms": [{"id": "subnet-0a"}]}))).await;
+    let class = account
+        .ready(class(json!({"subnetSelectorTerms": [{"id": "subnet-0a"}]})))
+        .await;
     let before = account.count("ec2:CreateFleet");
     let launches = ["one", "two", "three", "four"].map(|claim| plain_launch(&class, claim));
     let mut outcomes = join_all(launches.iter().map(|launch| account.launch(launch))).await;
@@ -186,58 +269,123 @@ async fn addresses_are_counted_before_launch() {
         node_class: Some("default".into()),
         ..UnavailableOffering::default()
     }];
-    assert_eq!(Vec::from_iter(outcomes.into_iter().map(unavailable_offerings)), [zone.clone(), zone.clone()]);
+    assert_eq!(
+        Vec::from_iter(outcomes.into_iter().map(unavailable_offerings)),
+        [zone.clone(), zone.clone()]
+    );
     assert_eq!(account.count("ec2:CreateFleet") - before, 2);
 
     // Someone else takes the addresses after they were counted.
     set_free(5);
     account.resolve(&class).await;
     set_free(0);
-    assert_eq!(unavailable_offerings(account.launch(&plain_launch(&class, "five")).await), zone);
+    assert_eq!(
+        unavailable_offerings(account.launch(&plain_launch(&class, "five")).await),
+        zone
+    );
 }
 
 #[tokio::test]
 async fn a_full_subnet_gives_way_to_another_in_its_zone() {
     let account = Account::new();
-    let spare = json!({"subnetId": "subnet-0d", "availabilityZone": ZONE_A, "availableIpAddressCount": 10});
-    account.strict.edit("DescribeSubnets", |all| all.push(spare));
+    let spare =
+        json!({"subnetId": "subnet-0d", "availabilityZone": ZONE_A, "availableIpAddressCount": 10});
+    account
+        .strict
+        .edit("DescribeSubnets", |all| all.push(spare));
     let terms = json!([{"id": "subnet-0a"}, {"id": "subnet-0d"}]);
-    let class = account.ready(class(json!({"subnetSelectorTerms": terms}))).await;
-    account.strict.edit("DescribeSubnets", |all| all[0]["availableIpAddressCount"] = 0.into());
+    let class = account
+        .ready(class(json!({"subnetSelectorTerms": terms})))
+        .await;
+    account.strict.edit("DescribeSubnets", |all| {
+        all[0]["availableIpAddressCount"] = 0.into()
+    });
     let outcome = account.launch(&plain_launch(&class, "one")).await;
-    assert!(matches!(outcome, LaunchOutcome::Refused { token_spent: true, .. }), "{outcome:?}");
-    assert_eq!(account.launched(&plain_launch(&class, "two")).await.subnet_id, "subnet-0d");
+    assert!(
+        matches!(
+            outcome,
+            LaunchOutcome::Refused {
+                token_spent: true,
+                ..
+            }
+        ),
+        "{outcome:?}"
+    );
+    assert_eq!(
+        account
+            .launched(&plain_launch(&class, "two"))
+            .await
+            .subnet_id,
+        "subnet-0d"
+    );
 }
 
 #[tokio::test]
 async fn launches_in_line_do_not_ask_for_what_was_just_found_lacking() {
     let account = Account::new();
     let class = account.ready(class(json!({}))).await;
-    account.strict.set_shortage(|_, _, _| Some("InsufficientInstanceCapacity"));
-    let launches: Vec<_> = (0..200).map(|index| plain_launch(&class, &format!("claim-{index}"))).collect();
+    account
+        .strict
+        .set_shortage(|_, _, _| Some("InsufficientInstanceCapacity"));
+    let launches: Vec<_> = (0..200)
+        .map(|index| plain_launch(&class, &format!("claim-{index}")))
+        .collect();
     let outcomes = join_all(launches.iter().map(|launch| account.launch(launch))).await;
-    assert!(outcomes.into_iter().all(|outcome| unavailable_offerings(outcome).len() == 3));
-    assert!(account.count("ec2:CreateFleet") < 100, "{:?}", account.strict.counts());
+    assert!(
+        outcomes
+            .into_iter()
+            .all(|outcome| unavailable_offerings(outcome).len() == 3)
+    );
+    assert!(
+        account.count("ec2:CreateFleet") < 100,
+        "{:?}",
+        account.strict.counts()
+    );
 }
 
 /// `JOINER_TEST_SPEED=1` runs it at EC2's real rates, which takes over three minutes.
 #[tokio::test(flavor = "multi_thread")]
 async fn a_thousand_launches_stay_within_the_request_rates() {
-    let rate_factor = std::env::var("JOINER_TEST_SPEED").map_or(10.0, |speed| speed.parse().unwrap());
-    let account = Account::on(StrictAws::alone(REGION), AwsSettings { rate_factor, ..settings() });
+    let rate_factor =
+        std::env::var("JOINER_TEST_SPEED").map_or(10.0, |speed| speed.parse().unwrap());
+    let account = Account::on(
+        StrictAws::alone(REGION),
+        AwsSettings {
+            rate_factor,
+            ..settings()
+        },
+    );
     let class = account.ready(class(json!({}))).await;
     let started = std::time::Instant::now();
     let node = async |index: u32| {
-        let instance = account.launched(&plain_launch(&class, &format!("claim-{index}"))).await;
+        let instance = account
+            .launched(&plain_launch(&class, &format!("claim-{index}")))
+            .await;
         account
-            .done(CloudCall::TagInstance { id: instance.id.clone(), tags: [("Name".into(), instance.id)].into() })
+            .done(CloudCall::TagInstance {
+                id: instance.id.clone(),
+                tags: [("Name".into(), instance.id)].into(),
+            })
             .await;
     };
     join_all((0..1000).map(node)).await;
-    assert_eq!(account.instances(CloudCall::ListInstances).await.len(), 1000);
-    println!("{:.0?} for {:#?}", started.elapsed(), account.strict.counts());
+    assert_eq!(
+        account.instances(CloudCall::ListInstances).await.len(),
+        1000
+    );
+    println!(
+        "{:.0?} for {:#?}",
+        started.elapsed(),
+        account.strict.counts()
+    );
     assert_eq!(account.strict.over_rate(), 0);
-    assert_eq!((account.count("ec2:CreateFleet"), account.count("ec2:CreateLaunchTemplate")), (1001, 2));
+    assert_eq!(
+        (
+            account.count("ec2:CreateFleet"),
+            account.count("ec2:CreateLaunchTemplate")
+        ),
+        (1001, 2)
+    );
 }
 
 #[tokio::test]

@@ -8,7 +8,9 @@ use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use joiner_aws_provider::{Aws, AwsSettings, Session};
 use joiner_catalog::{InstanceTypeInputs, instance_types};
-use joiner_model::cloud::{CloudCall, CloudReply, Instance, Launch, LaunchCandidate, LaunchOutcome, ResolvedClass};
+use joiner_model::cloud::{
+    CloudCall, CloudReply, Instance, Launch, LaunchCandidate, LaunchOutcome, ResolvedClass,
+};
 use joiner_model::{CapacityType, Catalog, NodeClaim, NodeClass, Settings, keys};
 use joiner_testbed::aws::{CLUSTER, DISCOVERY, KUBERNETES_VERSION, Params, StrictAws};
 use serde_json::{Value, json};
@@ -23,7 +25,9 @@ pub fn config(endpoint: &str, region: &str) -> SdkConfig {
         .behavior_version(BehaviorVersion::latest())
         .endpoint_url(endpoint)
         .region(Region::new(region.to_owned()))
-        .credentials_provider(SharedCredentialsProvider::new(Credentials::new("test", "test", None, None, "test")))
+        .credentials_provider(SharedCredentialsProvider::new(Credentials::new(
+            "test", "test", None, None, "test",
+        )))
         .build()
 }
 
@@ -38,7 +42,10 @@ pub fn settings() -> AwsSettings {
 
 /// Returns a provider with empty caches, as a controller has after a start.
 pub fn connect(strict: &StrictAws, region: &str, settings: AwsSettings) -> Aws {
-    Aws::new(Session::new(config(&strict.endpoint(), region), settings.rate_factor).unwrap(), settings)
+    Aws::new(
+        Session::new(config(&strict.endpoint(), region), settings.rate_factor).unwrap(),
+        settings,
+    )
 }
 
 /// Returns an AL2023 class with a profile of the user's own, and with `changes` to its spec. A null
@@ -47,20 +54,48 @@ pub fn class(changes: Value) -> NodeClass {
     let by_tag = json!([{"tags": {DISCOVERY: CLUSTER}}]);
     let mut spec = json!({"instanceProfile": "node", "amiSelectorTerms": [{"alias": "al2023@latest"}],
         "subnetSelectorTerms": by_tag, "securityGroupSelectorTerms": by_tag});
-    spec.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    spec.as_object_mut()
+        .unwrap()
+        .extend(changes.as_object().unwrap().clone());
     let spec = serde_json::from_value(spec).unwrap();
-    NodeClass { name: "default".into(), uid: "uid-1".into(), spec, ..NodeClass::default() }
+    NodeClass {
+        name: "default".into(),
+        uid: "uid-1".into(),
+        spec,
+        ..NodeClass::default()
+    }
 }
 
 /// Returns a launch for the NodePool `default`, in every zone. The claim's name is also the client
 /// token.
-pub fn launch_of(class: &NodeClass, claim: &str, types: &[&str], capacity_type: CapacityType) -> Launch {
+pub fn launch_of(
+    class: &NodeClass,
+    claim: &str,
+    types: &[&str],
+    capacity_type: CapacityType,
+) -> Launch {
     static CATALOG: LazyLock<Catalog> = LazyLock::new(|| joiner_catalog::built_in(REGION).unwrap());
     let candidate = |name: &&str| {
-        let types = CATALOG.types.iter().filter(|known| known.name == *name).cloned().collect();
-        let catalog = Catalog { types, region: REGION.into(), ..Catalog::default() };
-        let mut machine = instance_types(&catalog, class, &InstanceTypeInputs::new(&Settings::default())).remove(0);
-        machine.offerings.retain(|offering| offering.capacity_type == capacity_type);
+        let types = CATALOG
+            .types
+            .iter()
+            .filter(|known| known.name == *name)
+            .cloned()
+            .collect();
+        let catalog = Catalog {
+            types,
+            region: REGION.into(),
+            ..Catalog::default()
+        };
+        let mut machine = instance_types(
+            &catalog,
+            class,
+            &InstanceTypeInputs::new(&Settings::default()),
+        )
+        .remove(0);
+        machine
+            .offerings
+            .retain(|offering| offering.capacity_type == capacity_type);
         LaunchCandidate {
             instance_type: machine.name,
             labels: machine.labels,
@@ -70,7 +105,11 @@ pub fn launch_of(class: &NodeClass, claim: &str, types: &[&str], capacity_type: 
     };
     let labels = [(keys::NODE_POOL.to_owned(), "default".to_owned())].into();
     Launch {
-        claim: Arc::new(NodeClaim { name: claim.into(), labels, ..NodeClaim::default() }),
+        claim: Arc::new(NodeClaim {
+            name: claim.into(),
+            labels,
+            ..NodeClaim::default()
+        }),
         class: Arc::new(class.clone()),
         token: claim.into(),
         candidates: types.iter().map(candidate).collect(),
@@ -108,7 +147,10 @@ impl Account {
 
     pub fn on(strict: StrictAws, settings: AwsSettings) -> Self {
         strict.set_rate_factor(settings.rate_factor);
-        Self { aws: connect(&strict, REGION, settings), strict }
+        Self {
+            aws: connect(&strict, REGION, settings),
+            strict,
+        }
     }
 
     pub fn restart(&mut self) {
@@ -116,7 +158,11 @@ impl Account {
     }
 
     pub async fn resolve(&self, class: &NodeClass) -> ResolvedClass {
-        match self.aws.call(CloudCall::ResolveClass(Arc::new(class.clone()))).await {
+        match self
+            .aws
+            .call(CloudCall::ResolveClass(Arc::new(class.clone())))
+            .await
+        {
             CloudReply::Class(resolved) => *resolved,
             other => panic!("{other:?}"),
         }
@@ -126,11 +172,18 @@ impl Account {
     pub async fn ready(&self, class: NodeClass) -> NodeClass {
         let resolved = self.resolve(&class).await;
         assert!(resolved.problems.is_empty(), "{:#?}", resolved.problems);
-        NodeClass { status: resolved.status, ..class }
+        NodeClass {
+            status: resolved.status,
+            ..class
+        }
     }
 
     pub async fn launch(&self, launch: &Launch) -> LaunchOutcome {
-        match self.aws.call(CloudCall::Launch(Arc::new(launch.clone()))).await {
+        match self
+            .aws
+            .call(CloudCall::Launch(Arc::new(launch.clone())))
+            .await
+        {
             CloudReply::Launch { outcome, .. } => outcome,
             other => panic!("{other:?}"),
         }
@@ -156,12 +209,22 @@ impl Account {
 
     /// Returns the `LaunchTemplateData` that an instance was launched from.
     pub fn template_of(&self, instance: &Instance) -> Params {
-        let known = self.strict.instances().into_iter().find(|known| known["instanceId"] == *instance.id).unwrap();
-        self.strict.templates()[known["launchTemplateName"].as_str().unwrap()].under("LaunchTemplateData")
+        let known = self
+            .strict
+            .instances()
+            .into_iter()
+            .find(|known| known["instanceId"] == *instance.id)
+            .unwrap();
+        self.strict.templates()[known["launchTemplateName"].as_str().unwrap()]
+            .under("LaunchTemplateData")
     }
 
     pub fn last_fleet(&self) -> Params {
-        self.strict.requests_for("ec2:CreateFleet").pop().unwrap().params
+        self.strict
+            .requests_for("ec2:CreateFleet")
+            .pop()
+            .unwrap()
+            .params
     }
 
     pub fn count(&self, action: &str) -> usize {
@@ -173,13 +236,17 @@ impl Account {
         let mut item = json!({"capacityReservationId": id, "instanceType": "m5.large", "availabilityZone": ZONE_A,
             "state": "active", "ownerId": "123456789012", "instanceMatchCriteria": "targeted",
             "availableInstanceCount": slots, "tagSet": [{"key": "team", "value": "a"}]});
-        item.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
-        self.strict.edit("DescribeCapacityReservations", |all| all.push(item));
+        item.as_object_mut()
+            .unwrap()
+            .extend(changes.as_object().unwrap().clone());
+        self.strict
+            .edit("DescribeCapacityReservations", |all| all.push(item));
     }
 
     pub fn add_placement_group(&self) {
         let group = json!({"groupId": "pg-01", "groupName": "rack", "state": "available"});
-        self.strict.edit("DescribePlacementGroups", |all| all.push(group));
+        self.strict
+            .edit("DescribePlacementGroups", |all| all.push(group));
     }
 }
 

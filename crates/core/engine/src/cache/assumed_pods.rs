@@ -1,4 +1,5 @@
-//! Bindings and deletions that a pod's watch has not shown yet. kube-scheduler calls such a pod "assumed".
+//! Bindings and deletions that a pod's watch has not shown yet. kube-scheduler calls such a pod
+//! "assumed".
 
 use std::sync::Arc;
 
@@ -20,7 +21,12 @@ struct Assumption {
 
 impl AssumedPods {
     pub fn bind(&mut self, index: &mut Index, key: &ObjectKey, node: Option<&str>) {
-        if node.is_some() || self.0.get(key).is_some_and(|assumed| assumed.node.is_some()) {
+        if node.is_some()
+            || self
+                .0
+                .get(key)
+                .is_some_and(|assumed| assumed.node.is_some())
+        {
             self.assume(index, key, |assumed, pod| {
                 assumed.node = node.map(str::to_owned);
                 pod.node_name.clone_from(&assumed.node);
@@ -29,7 +35,10 @@ impl AssumedPods {
     }
 
     pub fn delete(&mut self, index: &mut Index, key: &ObjectKey, end: Timestamp) {
-        if index.pod(&key.namespace, &key.name).is_some_and(|pod| pod.deleted.is_none()) {
+        if index
+            .pod(&key.namespace, &key.name)
+            .is_some_and(|pod| pod.deleted.is_none())
+        {
             self.assume(index, key, |assumed, pod| {
                 assumed.deleted = Some(end);
                 pod.deleted = Some(end);
@@ -37,7 +46,12 @@ impl AssumedPods {
         }
     }
 
-    fn assume(&mut self, index: &mut Index, key: &ObjectKey, change: impl FnOnce(&mut Assumption, &mut Pod)) {
+    fn assume(
+        &mut self,
+        index: &mut Index,
+        key: &ObjectKey,
+        change: impl FnOnce(&mut Assumption, &mut Pod),
+    ) {
         if let Some(mut pod) = index.pod(&key.namespace, &key.name).cloned() {
             let assumed = self.0.entry(key.clone()).or_default();
             assumed.uid.clone_from(&pod.uid);
@@ -46,9 +60,12 @@ impl AssumedPods {
         }
     }
 
-    /// Applies the assumptions to a pod from the watch, and drops those that the pod has caught up with.
+    /// Applies the assumptions to a pod from the watch, and drops those that the pod has caught up
+    /// with.
     pub fn apply_to(&mut self, key: &ObjectKey, pod: &mut Arc<Pod>) {
-        let Some(mut assumed) = self.0.remove(key).filter(|assumed| assumed.uid == pod.uid) else { return };
+        let Some(mut assumed) = self.0.remove(key).filter(|assumed| assumed.uid == pod.uid) else {
+            return;
+        };
         if pod.node_name.is_some() {
             assumed.node = None;
         }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use joiner_model::annotations::{self, LANDING};
 use joiner_model::{
-    ApiCall, Effect, MetaPatch, Node, NodeClaim, NodePatch, Object, ObjectKey, Patch, Taint, Timestamp, keys,
+    ApiCall, Effect, MetaPatch, Node, NodeClaim, NodePatch, Object, ObjectKey, Patch, Taint,
+    Timestamp, keys,
 };
 
 use super::index::is_landing;
@@ -43,11 +44,19 @@ pub(crate) enum Cordon {
 impl NodeEdit {
     /// Keeps new pods and load balancers off a node.
     pub fn taint_for_drain() -> Self {
-        Self { load_balanced: Some(false), add_taints: vec![disrupted_taint()], ..Self::default() }
+        Self {
+            load_balanced: Some(false),
+            add_taints: vec![disrupted_taint()],
+            ..Self::default()
+        }
     }
 
     pub fn untaint() -> Self {
-        Self { load_balanced: Some(true), remove_taints: vec![keys::DISRUPTED_TAINT], ..Self::default() }
+        Self {
+            load_balanced: Some(true),
+            remove_taints: vec![keys::DISRUPTED_TAINT],
+            ..Self::default()
+        }
     }
 
     fn patch_for(&self, node: &Node) -> NodePatch {
@@ -77,8 +86,17 @@ impl NodeEdit {
         } else if self.cordon.is_some() && LANDING.is_present(&node.annotations) {
             meta = meta.annotate(LANDING.key, None);
         }
-        let taints = if taints == node.taints { None } else { Some(taints) };
-        NodePatch { meta, taints, cordoned, owner: self.owner.clone() }
+        let taints = if taints == node.taints {
+            None
+        } else {
+            Some(taints)
+        };
+        NodePatch {
+            meta,
+            taints,
+            cordoned,
+            owner: self.owner.clone(),
+        }
     }
 
     /// A patch replaces the whole list of taints, and a cordon depends on who set it, so these
@@ -102,7 +120,9 @@ impl Edit {
     pub(super) fn apply(&self, object: &mut Object) {
         match (self, &mut *object) {
             (Self::Patch(patch), _) => patch.apply(object),
-            (Self::Node(edit), Object::Node(node)) => Patch::Node(edit.patch_for(node)).apply(object),
+            (Self::Node(edit), Object::Node(node)) => {
+                Patch::Node(edit.patch_for(node)).apply(object)
+            }
             (Self::Delete(at), Object::Node(node)) => {
                 Arc::make_mut(node).deleted.get_or_insert(*at);
             }
@@ -115,7 +135,9 @@ impl Edit {
 
     /// Returns the call that applies this edit to the object as it is stored.
     pub(super) fn call(&self, key: &ObjectKey, stored: &Object) -> ApiCall {
-        let version = version_of(stored).filter(|version| !version.is_empty()).map(str::to_owned);
+        let version = version_of(stored)
+            .filter(|version| !version.is_empty())
+            .map(str::to_owned);
         let (patch, resource_version) = match (self, stored) {
             (Self::Create(claim), _) => return ApiCall::CreateClaim(claim.clone()),
             (Self::Patch(Patch::Meta(meta)), _) => {
@@ -124,18 +146,33 @@ impl Edit {
                     Object::NodeClass(class) => class.other_finalizers.clone(),
                     _ => Vec::new(),
                 };
-                (Patch::Meta(MetaPatch { other_finalizers, ..meta.clone() }), version)
+                (
+                    Patch::Meta(MetaPatch {
+                        other_finalizers,
+                        ..meta.clone()
+                    }),
+                    version,
+                )
             }
             (Self::Patch(status), _) => (status.clone(), None),
-            (Self::Node(edit), Object::Node(node)) => {
-                (Patch::Node(edit.patch_for(node)), if edit.needs_version() { version } else { None })
-            }
+            (Self::Node(edit), Object::Node(node)) => (
+                Patch::Node(edit.patch_for(node)),
+                if edit.needs_version() { version } else { None },
+            ),
             (Self::Node(_), _) => (Patch::Meta(MetaPatch::default()), None),
             (Self::Delete(_), _) => {
-                return ApiCall::Delete { key: key.clone(), uid: uid_of(stored).to_owned(), grace: None };
+                return ApiCall::Delete {
+                    key: key.clone(),
+                    uid: uid_of(stored).to_owned(),
+                    grace: None,
+                };
             }
         };
-        ApiCall::Patch { key: key.clone(), patch, resource_version }
+        ApiCall::Patch {
+            key: key.clone(),
+            patch,
+            resource_version,
+        }
     }
 
     pub(super) fn is_status(&self) -> bool {

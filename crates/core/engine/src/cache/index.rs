@@ -1,11 +1,13 @@
 //! Compact records of the cluster, which are updated for each event and never rebuilt.
 //!
-//! A NodeClaim and its Node are joined by their instance's id. Together, or either alone, they are a state node, as in
-//! Karpenter. A pod that needs room may be nominated for a state node. State nodes and instance types are worked out
-//! when a snapshot asks for them, and are kept until something that they depend on changes.
+//! A NodeClaim and its Node are joined by their instance's id. Together, or either alone, they are
+//! a state node, as in Karpenter. A pod that needs room may be nominated for a state node. State
+//! nodes and instance types are worked out when a snapshot asks for them, and are kept until
+//! something that they depend on changes.
 //!
-//! [`Index`] is made of small indexes, each of which keeps its own maps consistent: `pods`, `nodes`, `objects`,
-//! `nominations`, `instance_types` and `unavailable_offerings`. The other modules hold what needs several of them.
+//! [`Index`] is made of small indexes, each of which keeps its own maps consistent: `pods`,
+//! `nodes`, `objects`, `nominations`, `instance_types` and `unavailable_offerings`. The other
+//! modules hold what needs several of them.
 
 mod changes;
 mod daemon_sets;
@@ -29,7 +31,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::cloud::Instance;
-use joiner_model::{Catalog, Kind, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Settings, keys};
+use joiner_model::{
+    Catalog, Kind, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Settings, keys,
+};
 
 pub(crate) use self::changes::Changes;
 pub use self::daemon_sets::daemon_runs_on;
@@ -49,7 +53,8 @@ use self::reservations::ReservationIndex;
 use self::unavailable_offerings::UnavailableOfferingCache;
 pub(crate) use self::unavailable_offerings::{in_shifted_zone, zone_offering};
 
-/// Everything that the engine knows about the cluster. Commands that work offline build one from files.
+/// Everything that the engine knows about the cluster. Commands that work offline build one from
+/// files.
 #[derive(Debug, Default)]
 pub struct Index {
     settings: Arc<Settings>,
@@ -77,17 +82,27 @@ pub struct Index {
 impl Index {
     pub fn new(catalog: Arc<Catalog>, settings: Arc<Settings>) -> Self {
         let instance_types = InstanceTypeIndex::new(catalog);
-        Self { flag_settings: settings.clone(), settings, instance_types, ..Self::default() }
+        Self {
+            flag_settings: settings.clone(),
+            settings,
+            instance_types,
+            ..Self::default()
+        }
     }
 
     /// Indexes a cluster as it stands. Booting nodes keep the pods that they were launched for.
-    pub fn of(catalog: Arc<Catalog>, settings: Arc<Settings>, objects: impl IntoIterator<Item = Object>) -> Self {
+    pub fn of(
+        catalog: Arc<Catalog>,
+        settings: Arc<Settings>,
+        objects: impl IntoIterator<Item = Object>,
+    ) -> Self {
         let mut index = Self::new(catalog, settings);
         for object in objects {
             index.apply(object);
         }
-        let booting =
-            index.claims().filter(|claim| !index.is_open_to_scheduler(&StateNodeId::Claim(claim.name.clone())));
+        let booting = index
+            .claims()
+            .filter(|claim| !index.is_open_to_scheduler(&StateNodeId::Claim(claim.name.clone())));
         for claim in booting.cloned().collect::<Vec<_>>() {
             index.restore_nominations(&claim);
         }
@@ -119,15 +134,23 @@ impl Index {
     }
 
     fn set_node(&mut self, name: &str, node: Option<Arc<Node>>) {
-        if self.node(name) == node.as_ref() || node.as_ref().is_some_and(|node| self.nodes.absorb_heartbeat(node)) {
+        if self.node(name) == node.as_ref()
+            || node
+                .as_ref()
+                .is_some_and(|node| self.nodes.absorb_heartbeat(node))
+        {
             return;
         }
         let id = StateNodeId::Node(name.to_owned());
-        // The node may be joined to one NodeClaim before the update and to another after it, and both have changed.
+        // The node may be joined to one NodeClaim before the update and to another after it, and
+        // both have changed.
         self.state_node_changed(&id);
         let old = self.nodes.set_node(name, node.clone());
         if old.as_ref().map(|node| &node.capacity) != node.as_ref().map(|node| &node.capacity) {
-            let pools = old.iter().chain(&node).filter_map(|node| node.labels.get(keys::NODE_POOL));
+            let pools = old
+                .iter()
+                .chain(&node)
+                .filter_map(|node| node.labels.get(keys::NODE_POOL));
             self.changes.usage.extend(pools.cloned());
         }
         if node.is_some() {
@@ -148,8 +171,15 @@ impl Index {
         let id = StateNodeId::Claim(name.to_owned());
         self.state_node_changed(&id);
         let old = self.nodes.set_claim(name, claim.clone());
-        if old.as_ref().map(|claim| &claim.status.capacity) != claim.as_ref().map(|claim| &claim.status.capacity) {
-            self.changes.usage.extend(old.iter().chain(&claim).filter_map(|claim| claim.pool()).map(str::to_owned));
+        if old.as_ref().map(|claim| &claim.status.capacity)
+            != claim.as_ref().map(|claim| &claim.status.capacity)
+        {
+            self.changes.usage.extend(
+                old.iter()
+                    .chain(&claim)
+                    .filter_map(|claim| claim.pool())
+                    .map(str::to_owned),
+            );
         }
         if claim.is_some() {
             self.state_node_changed(&id);
@@ -159,7 +189,10 @@ impl Index {
         if claim.as_ref().is_none_or(|claim| claim.deleted.is_some()) {
             self.release_nominations(&id);
         }
-        if let Some(node) = claim.or(old).and_then(|claim| self.node_of(&claim).cloned()) {
+        if let Some(node) = claim
+            .or(old)
+            .and_then(|claim| self.node_of(&claim).cloned())
+        {
             self.update_departure(&node.name);
         }
     }
@@ -179,7 +212,14 @@ impl Index {
             (Kind::NodeOverlay, _) => self.invalidate_instance_types(),
             (_, Some(Object::Settings(settings))) => self.set_settings(settings),
             (Kind::Settings, _) => self.set_settings(self.flag_settings.clone()),
-            (Kind::DaemonSet | Kind::Namespace | Kind::VolumeClaim | Kind::Volume | Kind::StorageClass, _) => {
+            (
+                Kind::DaemonSet
+                | Kind::Namespace
+                | Kind::VolumeClaim
+                | Kind::Volume
+                | Kind::StorageClass,
+                _,
+            ) => {
                 self.changes.supply = true;
             }
             _ => {}

@@ -1,4 +1,5 @@
-//! Taking in watch events and relists, without undoing the writes that they have not caught up with.
+//! Taking in watch events and relists, without undoing the writes that they have not caught up
+//! with.
 
 use joiner_model::{Kind, Object, ObjectKey};
 use rustc_hash::FxHashSet;
@@ -10,17 +11,32 @@ use crate::outbox::Outbox;
 use crate::timers::Timers;
 
 impl Cache {
-    /// Stores an object from a watch, unless the answer to a write has already shown a newer version or its deletion.
-    pub fn on_applied(&mut self, outbox: &mut Outbox, timers: &mut Timers, key: ObjectKey, mut object: Object) {
+    /// Stores an object from a watch, unless the answer to a write has already shown a newer
+    /// version or its deletion.
+    pub fn on_applied(
+        &mut self,
+        outbox: &mut Outbox,
+        timers: &mut Timers,
+        key: ObjectKey,
+        mut object: Object,
+    ) {
         self.keep_through_relist(&key);
         if let Object::Pod(pod) = &mut object {
             self.assumed_pods.apply_to(&key, pod);
             return self.index.apply(object);
         }
-        if self.tombstones.get(&key).is_some_and(|uid| uid == uid_of(&object)) {
+        if self
+            .tombstones
+            .get(&key)
+            .is_some_and(|uid| uid == uid_of(&object))
+        {
             return;
         }
-        let known = self.write_queues.get(&key).map(|queue| queue.stored().clone()).or_else(|| self.index.get(&key));
+        let known = self
+            .write_queues
+            .get(&key)
+            .map(|queue| queue.stored().clone())
+            .or_else(|| self.index.get(&key));
         if let Some(known) = known {
             // A NodeClaim that is still being created has no uid.
             if ![uid_of(&object), ""].contains(&uid_of(&known)) {
@@ -30,7 +46,9 @@ impl Cache {
                 return;
             }
         }
-        let Some(queue) = self.write_queues.get_mut(&key) else { return self.index.apply(object) };
+        let Some(queue) = self.write_queues.get_mut(&key) else {
+            return self.index.apply(object);
+        };
         queue.rebase(object, self.now);
         self.show_and_send(outbox, timers, &key);
     }
@@ -46,8 +64,8 @@ impl Cache {
         self.index.remove(key);
     }
 
-    /// Returns the nodes that were deleted since the last call, including those that a new node of the same name has
-    /// replaced.
+    /// Returns the nodes that were deleted since the last call, including those that a new node of
+    /// the same name has replaced.
     pub fn take_removed_nodes(&mut self) -> Vec<String> {
         std::mem::take(&mut self.removed_nodes)
     }
@@ -58,10 +76,18 @@ impl Cache {
 
     /// Removes the objects that the new list lacks. A NodeClaim that is still being created stays.
     pub fn on_list_done(&mut self, timers: &mut Timers, kind: Kind) {
-        let Some(listed) = self.relists.remove(&kind) else { return };
-        self.tombstones.retain(|key, _| key.kind != kind || listed.contains(key));
+        let Some(listed) = self.relists.remove(&kind) else {
+            return;
+        };
+        self.tombstones
+            .retain(|key, _| key.kind != kind || listed.contains(key));
         for key in self.index.keys(kind) {
-            if !listed.contains(&key) && !self.write_queues.get(&key).is_some_and(WriteQueue::starts_with_create) {
+            if !listed.contains(&key)
+                && !self
+                    .write_queues
+                    .get(&key)
+                    .is_some_and(WriteQueue::starts_with_create)
+            {
                 self.on_deleted(timers, &key);
             }
         }

@@ -1,8 +1,8 @@
 //! The engine's memory of its own writes.
 //!
-//! Each object has a queue of edits, sent one at a time and retried until they are stored. The index shows the
-//! object as last stored, with the queue laid over it. The answer to a write is newer than the watch, whose older
-//! versions are dropped.
+//! Each object has a queue of edits, sent one at a time and retried until they are stored. The
+//! index shows the object as last stored, with the queue laid over it. The answer to a write is
+//! newer than the watch, whose older versions are dropped.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -27,7 +27,8 @@ pub(super) struct WriteQueue {
     /// This is the object as the API server last showed it or, before that, as it is to be created.
     stored: Object,
     edits: VecDeque<(Edit, Priority)>,
-    /// This is the call for the first edit, with the revision of the object that the call was made from.
+    /// This is the call for the first edit, with the revision of the object that the call was made
+    /// from.
     in_flight: Option<(CallId, Option<u64>)>,
     failures: u32,
     retry_at: Timestamp,
@@ -72,8 +73,8 @@ impl WriteQueue {
 }
 
 impl Cache {
-    /// Returns whether every edit of this object has reached the API server. The object is among the changes when
-    /// that becomes true.
+    /// Returns whether every edit of this object has reached the API server. The object is among
+    /// the changes when that becomes true.
     pub fn is_stored(&self, key: &ObjectKey) -> bool {
         !self.write_queues.contains_key(key)
     }
@@ -81,7 +82,10 @@ impl Cache {
     /// Returns the NodeClaim without the edits that are still on their way.
     pub fn stored_claim<'a>(&'a self, claim: &'a NodeClaim) -> &'a NodeClaim {
         match self.write_queues.get(&ObjectKey::claim(&claim.name)) {
-            Some(WriteQueue { stored: Object::NodeClaim(stored), .. }) => stored,
+            Some(WriteQueue {
+                stored: Object::NodeClaim(stored),
+                ..
+            }) => stored,
             _ => claim,
         }
     }
@@ -96,7 +100,9 @@ impl Cache {
         let key = ObjectKey::claim(&claim.name);
         let stored = Object::NodeClaim(claim.clone());
         self.index.apply(stored.clone());
-        self.write_queue(&key, stored).edits.push_back((Edit::Create(claim), priority));
+        self.write_queue(&key, stored)
+            .edits
+            .push_back((Edit::Create(claim), priority));
         self.send_next_write(outbox, timers, &key);
     }
 
@@ -104,7 +110,9 @@ impl Cache {
         if !self.mode.allows(SideEffect::Write) {
             return;
         }
-        let Some(before) = self.index.get(&key) else { return };
+        let Some(before) = self.index.get(&key) else {
+            return;
+        };
         let mut after = before.clone();
         edit.apply(&mut after);
         if after == before {
@@ -113,7 +121,10 @@ impl Cache {
         let queue = self.write_queue(&key, before);
         // A status is written whole, so a new one replaces one that has not been sent.
         let last_is_unsent = queue.edits.len() > usize::from(queue.in_flight.is_some());
-        if edit.is_status() && last_is_unsent && queue.edits.back().is_some_and(|(last, _)| last.is_status()) {
+        if edit.is_status()
+            && last_is_unsent
+            && queue.edits.back().is_some_and(|(last, _)| last.is_status())
+        {
             queue.edits.pop_back();
         }
         queue.edits.push_back((edit, priority));
@@ -132,7 +143,8 @@ impl Cache {
         })
     }
 
-    /// Sends what this step has queued. Waiting until the step's end lets several edits of a status become one call.
+    /// Sends what this step has queued. Waiting until the step's end lets several edits of a status
+    /// become one call.
     pub fn flush_writes(&mut self, outbox: &mut Outbox, timers: &mut Timers) {
         for key in std::mem::take(&mut self.edited) {
             self.send_next_write(outbox, timers, &key);
@@ -141,7 +153,13 @@ impl Cache {
 
     /// Sends an object's first edit, unless a call is in flight or the queue is backing off.
     pub fn send_next_write(&mut self, outbox: &mut Outbox, timers: &mut Timers, key: &ObjectKey) {
-        let Some(queue) = self.write_queues.get_mut(key).filter(|queue| queue.in_flight.is_none()) else { return };
+        let Some(queue) = self
+            .write_queues
+            .get_mut(key)
+            .filter(|queue| queue.in_flight.is_none())
+        else {
+            return;
+        };
         let Some((edit, _)) = queue.edits.front() else {
             self.write_queues.remove(key);
             return self.index.requeue(key);
@@ -150,8 +168,15 @@ impl Cache {
             return timers.requeue_at(key.clone(), queue.retry_at);
         }
         // An urgent edit makes those ahead of it urgent too.
-        let urgent = queue.edits.iter().any(|(_, priority)| *priority == Priority::Urgent);
-        let priority = if urgent { Priority::Urgent } else { Priority::Normal };
+        let urgent = queue
+            .edits
+            .iter()
+            .any(|(_, priority)| *priority == Priority::Urgent);
+        let priority = if urgent {
+            Priority::Urgent
+        } else {
+            Priority::Normal
+        };
         let id = outbox.call_api_as(Caller::Cache, edit.call(key, &queue.stored), priority);
         queue.in_flight = Some((id, revision_of(&queue.stored)));
     }
@@ -169,12 +194,18 @@ impl Cache {
             ApiCall::Patch { key, .. } | ApiCall::Delete { key, .. } => key.clone(),
             _ => return,
         };
-        let Some(queue) = self.write_queues.get_mut(&key) else { return };
-        let Some((_, sent_from)) = queue.in_flight.take_if(|(sent, _)| *sent == id) else { return };
+        let Some(queue) = self.write_queues.get_mut(&key) else {
+            return;
+        };
+        let Some((_, sent_from)) = queue.in_flight.take_if(|(sent, _)| *sent == id) else {
+            return;
+        };
         let creating = matches!(call, ApiCall::CreateClaim(_));
         let versioned = version_of(&queue.stored).is_some();
         match result.map(|objects| objects.into_iter().next()) {
-            Ok(None) | Err(ApiError::NotFound) if versioned && !creating => return self.on_found_gone(timers, &key),
+            Ok(None) | Err(ApiError::NotFound) if versioned && !creating => {
+                return self.on_found_gone(timers, &key);
+            }
             // The object is gone, and its watch is about to say so.
             Err(ApiError::NotFound) if !versioned => {
                 queue.stored = queue.with_edits_applied();
@@ -203,12 +234,23 @@ impl Cache {
         self.show_and_send(outbox, timers, &key);
     }
 
-    fn on_write_failure(&mut self, outbox: &mut Outbox, timers: &mut Timers, key: &ObjectKey, error: &ApiError) {
-        let Some(queue) = self.write_queues.get_mut(key) else { return };
+    fn on_write_failure(
+        &mut self,
+        outbox: &mut Outbox,
+        timers: &mut Timers,
+        key: &ObjectKey,
+        error: &ApiError,
+    ) {
+        let Some(queue) = self.write_queues.get_mut(key) else {
+            return;
+        };
         queue.failures += 1;
         queue.retry_at = later(self.now, backoff(queue.failures));
         queue.awaits_watch = *error == ApiError::Conflict;
-        let refused = matches!(error, ApiError::Invalid(_) | ApiError::Forbidden(_) | ApiError::NotFound);
+        let refused = matches!(
+            error,
+            ApiError::Invalid(_) | ApiError::Forbidden(_) | ApiError::NotFound
+        );
         if refused && queue.failures >= MAX_REFUSALS {
             if queue.is_creating() {
                 self.on_deleted(timers, key);
@@ -222,7 +264,8 @@ impl Cache {
         }
     }
 
-    /// Removes an object that a write found gone. Its tombstone keeps a late watch event from bringing it back.
+    /// Removes an object that a write found gone. Its tombstone keeps a late watch event from
+    /// bringing it back.
     fn on_found_gone(&mut self, timers: &mut Timers, key: &ObjectKey) {
         let uid = self.uid(key);
         self.on_deleted(timers, key);
@@ -232,7 +275,12 @@ impl Cache {
     }
 
     /// Shows an object in the index with its remaining edits applied, and sends the next of them.
-    pub(super) fn show_and_send(&mut self, outbox: &mut Outbox, timers: &mut Timers, key: &ObjectKey) {
+    pub(super) fn show_and_send(
+        &mut self,
+        outbox: &mut Outbox,
+        timers: &mut Timers,
+        key: &ObjectKey,
+    ) {
         if let Some(queue) = self.write_queues.get(key) {
             self.index.apply(queue.with_edits_applied());
             self.send_next_write(outbox, timers, key);

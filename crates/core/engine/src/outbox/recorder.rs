@@ -21,13 +21,32 @@ impl Outbox {
         self.record_event(object, false, reason, message.into());
     }
 
-    pub fn warning_event(&mut self, object: ObjectKey, reason: &'static str, message: impl Into<String>) {
+    pub fn warning_event(
+        &mut self,
+        object: ObjectKey,
+        reason: &'static str,
+        message: impl Into<String>,
+    ) {
         self.record_event(object, true, reason, message.into());
     }
 
-    pub fn record_event(&mut self, object: ObjectKey, warning: bool, reason: &'static str, message: String) {
-        if self.mode.allows(SideEffect::Event) && self.is_new_message(format!("{object} {reason} {message}")) {
-            self.actions.push(Action::Record(KubeEvent { object, uid: String::new(), warning, reason, message }));
+    pub fn record_event(
+        &mut self,
+        object: ObjectKey,
+        warning: bool,
+        reason: &'static str,
+        message: String,
+    ) {
+        if self.mode.allows(SideEffect::Event)
+            && self.is_new_message(format!("{object} {reason} {message}"))
+        {
+            self.actions.push(Action::Record(KubeEvent {
+                object,
+                uid: String::new(),
+                warning,
+                reason,
+                message,
+            }));
         }
     }
 
@@ -44,7 +63,9 @@ impl Outbox {
 
     /// Reports a decision that would be reached again for as long as nothing acts on it.
     pub fn decide_recurring(&mut self, decision: Decision) {
-        if self.mode.allows(SideEffect::RepeatedDecision) || self.is_new_message(decision.message.clone()) {
+        if self.mode.allows(SideEffect::RepeatedDecision)
+            || self.is_new_message(decision.message.clone())
+        {
             self.decide(decision);
         }
     }

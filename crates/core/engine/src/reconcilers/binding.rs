@@ -14,13 +14,17 @@ use std::sync::Arc;
 use joiner_model::annotations::LANDING;
 use joiner_model::metrics::{Counter, PodsBound};
 use joiner_model::{
-    ApiCall, ApiError, ApiResult, ConditionType, Node, NodeClaim, ObjectKey, Pod, SignedDuration, Timestamp,
+    ApiCall, ApiError, ApiResult, ConditionType, Node, NodeClaim, ObjectKey, Pod, SignedDuration,
+    Timestamp,
 };
 use joiner_verify::{BindingChecker, Rule};
 
 use self::expiry::expire_nominations;
 pub(crate) use self::restore::NominationRestorer;
-use crate::cache::{Changes, Cordon, Index, NodeEdit, StateNodeId, awaits_daemon, is_landing, is_ready, needs_cordon};
+use crate::cache::{
+    Changes, Cordon, Index, NodeEdit, StateNodeId, awaits_daemon, is_landing, is_ready,
+    needs_cordon,
+};
 use crate::context::Context;
 use crate::outbox::Priority;
 use crate::reconciler::Reconciler;
@@ -89,13 +93,24 @@ impl Reconciler for PodBinder {
     }
 
     fn on_api(&mut self, cx: &mut Context, call: ApiCall, result: ApiResult) {
-        let ApiCall::Bind { pod, uid, node } = call else { return };
+        let ApiCall::Bind { pod, uid, node } = call else {
+            return;
+        };
         if let Some(landing) = self.landing.get_mut(&node) {
             landing.binds_in_flight = landing.binds_in_flight.saturating_sub(1);
         }
         cx.cache.requeue(&ObjectKey::node(&node));
-        let Err(error) = result else { return cx.outbox.measure(PodsBound.increment()) };
-        let Some(refused) = cx.cache.pod(&pod.namespace, &pod.name).filter(|it| it.uid == uid).cloned() else { return };
+        let Err(error) = result else {
+            return cx.outbox.measure(PodsBound.increment());
+        };
+        let Some(refused) = cx
+            .cache
+            .pod(&pod.namespace, &pod.name)
+            .filter(|it| it.uid == uid)
+            .cloned()
+        else {
+            return;
+        };
         cx.cache.assume_bound(&pod, None);
         match error {
             // An admission webhook refuses with the same status, but its message does not name the
@@ -103,16 +118,25 @@ impl Reconciler for PodBinder {
             ApiError::Forbidden(message) if message.contains("pods/binding") => {
                 if cx.cache.settings().bind_pods {
                     cx.cache.deny_binding();
-                    cx.outbox.warn(format!("binding is off, and plans leave slack for kube-scheduler: {message}"));
+                    cx.outbox.warn(format!(
+                        "binding is off, and plans leave slack for kube-scheduler: {message}"
+                    ));
                 }
             }
-            ApiError::Forbidden(_) | ApiError::Invalid(_) => {
-                cx.outbox.warn(format!("cannot bind {pod} to {node}: {error}"))
-            }
+            ApiError::Forbidden(_) | ApiError::Invalid(_) => cx
+                .outbox
+                .warn(format!("cannot bind {pod} to {node}: {error}")),
             // The failure may pass, so the pod is nominated again and the next pass retries it.
             ApiError::Failed(_) | ApiError::TooManyRequests(_) => {
-                let unbound = cx.cache.pod(&pod.namespace, &pod.name).is_some_and(|pod| pod.node_name.is_none());
-                if let Some(landing) = self.landing.get(&node).filter(|landing| unbound && landing.limit > cx.now) {
+                let unbound = cx
+                    .cache
+                    .pod(&pod.namespace, &pod.name)
+                    .is_some_and(|pod| pod.node_name.is_none());
+                if let Some(landing) = self
+                    .landing
+                    .get(&node)
+                    .filter(|landing| unbound && landing.limit > cx.now)
+                {
                     cx.cache.nominate(&landing.id, &[refused]);
                 }
             }
@@ -139,32 +163,51 @@ impl PodBinder {
     }
 
     /// Has a landing node's pods bound once it is initialized.
-    fn track_landing(&mut self, cx: &mut Context, node: &Node, claim: &NodeClaim, id: &StateNodeId) {
-        let Some(initialized) = claim.status.conditions.true_since(ConditionType::Initialized) else {
-            if cx.timers.is_due(&ObjectKey::node(&node.name), later(node.created, BOOT_LIMIT)) {
+    fn track_landing(
+        &mut self,
+        cx: &mut Context,
+        node: &Node,
+        claim: &NodeClaim,
+        id: &StateNodeId,
+    ) {
+        let Some(initialized) = claim
+            .status
+            .conditions
+            .true_since(ConditionType::Initialized)
+        else {
+            if cx.timers.is_due(
+                &ObjectKey::node(&node.name),
+                later(node.created, BOOT_LIMIT),
+            ) {
                 end_landing(cx, &node.name);
             }
             return;
         };
-        self.landing.entry(node.name.clone()).or_insert_with(|| LandingNode {
-            id: id.clone(),
-            // Even after a long outage of the controller, the node gets some time to bind its pods.
-            limit: later(initialized, LANDING_LIMIT).max(cx.after(VACANCY_WAIT)),
-            initialized,
-            idle_since: None,
-            binds_in_flight: 0,
-            blocked: false,
-        });
+        self.landing
+            .entry(node.name.clone())
+            .or_insert_with(|| LandingNode {
+                id: id.clone(),
+                // Even after a long outage of the controller, the node gets some time to bind its pods.
+                limit: later(initialized, LANDING_LIMIT).max(cx.after(VACANCY_WAIT)),
+                initialized,
+                idle_since: None,
+                binds_in_flight: 0,
+                blocked: false,
+            });
         self.next_pass.get_or_insert(cx.after(PASS_INTERVAL));
     }
 
-    /// Binds every pod that may be bound now. One binding can allow another, on this node or the next.
+    /// Binds every pod that may be bound now. One binding can allow another, on this node or the
+    /// next.
     fn bind(&mut self, cx: &mut Context) {
         let mut queue = Vec::new();
         for (node, landing) in &mut self.landing {
             landing.blocked = false;
             if cx.cache.node(node).is_some_and(|node| is_ready(node)) {
-                let pods = cx.cache.nominated_pods(&landing.id).filter(|pod| can_bind(&cx.cache, pod));
+                let pods = cx
+                    .cache
+                    .nominated_pods(&landing.id)
+                    .filter(|pod| can_bind(&cx.cache, pod));
                 queue.extend(pods.map(|pod| (node.clone(), pod.clone())));
             }
         }
@@ -185,7 +228,9 @@ impl PodBinder {
                 let attempt = Some((node, Arc::as_ptr(&pod.spec)));
                 if blocked != attempt {
                     match binder.bind(node, pod).map_err(|fault| fault.rule) {
-                        Err(Rule::Spread { .. } | Rule::Affinity(_) | Rule::AntiAffinity(_)) => blocked = attempt,
+                        Err(Rule::Spread { .. } | Rule::Affinity(_) | Rule::AntiAffinity(_)) => {
+                            blocked = attempt
+                        }
                         Err(_) => {
                             misfits.entry(node).or_default().insert(pod.id());
                         }
@@ -198,7 +243,8 @@ impl PodBinder {
         for (node, landing) in &mut self.landing {
             landing.blocked = left.iter().any(|(target, _)| target == node);
             if let Some(misfits) = misfits.get(node.as_str()) {
-                cx.cache.release_nominations_where(&landing.id, |pod| misfits.contains(&pod.id()));
+                cx.cache
+                    .release_nominations_where(&landing.id, |pod| misfits.contains(&pod.id()));
             }
         }
     }
@@ -206,24 +252,41 @@ impl PodBinder {
     fn send_binding(&mut self, cx: &mut Context, node: &str, pod: &Pod) {
         let key = ObjectKey::pod(pod);
         cx.cache.assume_bound(&key, Some(node));
-        cx.outbox.call_api(ApiCall::Bind { pod: key, uid: pod.uid.clone(), node: node.to_owned() });
-        self.landing.entry(node.to_owned()).and_modify(|landing| landing.binds_in_flight += 1);
+        cx.outbox.call_api(ApiCall::Bind {
+            pod: key,
+            uid: pod.uid.clone(),
+            node: node.to_owned(),
+        });
+        self.landing
+            .entry(node.to_owned())
+            .and_modify(|landing| landing.binds_in_flight += 1);
     }
 
     /// Opens each landing node that has nothing more to wait for, or has waited long enough.
     fn lift_cordons(&mut self, cx: &mut Context) {
         // A pod that has yet to arrive on another node may be what a blocked pod needs.
-        let landing_ids: BTreeSet<_> = self.landing.values().map(|landing| landing.id.clone()).collect();
-        let more_to_come =
-            cx.cache.nominations.nodes().any(|id| {
-                cx.cache.nominated_pods(id).any(|pod| !landing_ids.contains(id) || !can_bind(&cx.cache, pod))
-            });
-        for (node, landing) in self.landing.iter_mut().filter(|(_, landing)| landing.binds_in_flight == 0) {
+        let landing_ids: BTreeSet<_> = self
+            .landing
+            .values()
+            .map(|landing| landing.id.clone())
+            .collect();
+        let more_to_come = cx.cache.nominations.nodes().any(|id| {
+            cx.cache
+                .nominated_pods(id)
+                .any(|pod| !landing_ids.contains(id) || !can_bind(&cx.cache, pod))
+        });
+        for (node, landing) in self
+            .landing
+            .iter_mut()
+            .filter(|(_, landing)| landing.binds_in_flight == 0)
+        {
             let promised = || cx.cache.nominated_pods(&landing.id);
             let scheduler_needed = !cx.cache.settings().bind_pods
                 || promised().any(|pod| pod.node_name.is_none() && !can_bind(&cx.cache, pod));
             let awaits_replacements = promised().any(|pod| pod.node_name.is_some());
-            let until = if (landing.blocked && more_to_come) || (awaits_replacements && !scheduler_needed) {
+            let until = if (landing.blocked && more_to_come)
+                || (awaits_replacements && !scheduler_needed)
+            {
                 landing.idle_since = None;
                 landing.limit
             } else if cx.cache.nominations.has_vacancy(&landing.id) && !scheduler_needed {
@@ -232,10 +295,16 @@ impl PodBinder {
                 cx.now
             };
             let key = ObjectKey::node(node);
-            let daemon_limit = if scheduler_needed { SHORT_DAEMON_LIMIT } else { DAEMON_LIMIT };
+            let daemon_limit = if scheduler_needed {
+                SHORT_DAEMON_LIMIT
+            } else {
+                DAEMON_LIMIT
+            };
             if cx.timers.is_due(&key, until)
                 && (!awaits_daemon(&cx.cache, &landing.id)
-                    || cx.timers.is_due(&key, later(landing.initialized, daemon_limit)))
+                    || cx
+                        .timers
+                        .is_due(&key, later(landing.initialized, daemon_limit)))
             {
                 end_landing(cx, node);
             }
@@ -246,13 +315,28 @@ impl PodBinder {
 /// Returns whether Joiner may bind the pod itself. Other pods need their scheduler, which also
 /// provisions volumes and allocates devices.
 fn can_bind(index: &Index, pod: &Arc<Pod>) -> bool {
-    let bound = |claim: &String| index.storage().mount(&pod.namespace, claim).is_ok_and(|mount| mount.bound);
+    let bound = |claim: &String| {
+        index
+            .storage()
+            .mount(&pod.namespace, claim)
+            .is_ok_and(|mount| mount.bound)
+    };
     index.settings().bind_pods
         && pod.node_name.is_none()
-        && !(pod.nominated || pod.spec.other_scheduler || pod.spec.gated || pod.spec.resource_claims)
+        && !(pod.nominated
+            || pod.spec.other_scheduler
+            || pod.spec.gated
+            || pod.spec.resource_claims)
         && pod.volume_claims.iter().all(bound)
 }
 
 fn end_landing(cx: &mut Context, node: &str) {
-    cx.cache.edit_node(node, NodeEdit { cordon: Some(Cordon::EndLanding), ..NodeEdit::default() }, Priority::Normal);
+    cx.cache.edit_node(
+        node,
+        NodeEdit {
+            cordon: Some(Cordon::EndLanding),
+            ..NodeEdit::default()
+        },
+        Priority::Normal,
+    );
 }

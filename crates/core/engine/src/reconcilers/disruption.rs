@@ -31,8 +31,8 @@ use joiner_model::metrics::{
     Counter, Gauge, NodePoolsAllowedDisruptions, PlansRejected, VoluntaryDisruptionEligibleNodes,
 };
 use joiner_model::{
-    ApiCall, ApiResult, DisruptionBudget, DisruptionReason, Kind, NodePhase, Pod, SignedDuration, Timestamp,
-    UnavailableOffering,
+    ApiCall, ApiResult, DisruptionBudget, DisruptionReason, Kind, NodePhase, Pod, SignedDuration,
+    Timestamp, UnavailableOffering,
 };
 use joiner_planner::consolidate::KeepReason;
 
@@ -100,8 +100,8 @@ pub(crate) struct Disrupter {
     eligible: BTreeMap<DisruptionReason, usize>,
 }
 
-/// The nodes that a consolidation could not remove at once. No other consolidation starts before they are gone or
-/// `until` has come.
+/// The nodes that a consolidation could not remove at once. No other consolidation starts before
+/// they are gone or `until` has come.
 #[derive(Debug, Default)]
 struct FollowUp {
     nodes: Vec<String>,
@@ -135,7 +135,11 @@ impl Reconciler for Disrupter {
             Kind::StatefulSet,
             Kind::Settings,
         ];
-        if changes.others.iter().any(|key| buffer_sources.contains(&key.kind)) {
+        if changes
+            .others
+            .iter()
+            .any(|key| buffer_sources.contains(&key.kind))
+        {
             buffers::reconcile(cx);
         }
         for mut execution in std::mem::take(&mut self.executions) {
@@ -163,24 +167,42 @@ impl Reconciler for Disrupter {
     }
 
     fn next_wake(&self) -> Option<Timestamp> {
-        self.executions.iter().map(Execution::next_wake).chain(self.next_scan).min()
+        self.executions
+            .iter()
+            .map(Execution::next_wake)
+            .chain(self.next_scan)
+            .min()
     }
 
     fn on_job(&mut self, cx: &mut Context, solution: Solution) {
-        let Solution::Disruption(mut solution) = solution else { return };
+        let Solution::Disruption(mut solution) = solution else {
+            return;
+        };
         if let Some(fault) = &solution.fault {
             cx.outbox.measure(PlansRejected.increment());
-            cx.outbox.warn(format!("a plan for disruption broke a rule and was replaced by a simpler one: {fault}"));
+            cx.outbox.warn(format!(
+                "a plan for disruption broke a rule and was replaced by a simpler one: {fault}"
+            ));
         }
-        let Some(id) = solution.execution else { return self.on_search(cx, *solution) };
-        let Some(position) = self.executions.iter().position(|execution| execution.id == id) else { return };
+        let Some(id) = solution.execution else {
+            return self.on_search(cx, *solution);
+        };
+        let Some(position) = self
+            .executions
+            .iter()
+            .position(|execution| execution.id == id)
+        else {
+            return;
+        };
         let mut execution = self.executions.remove(position);
         let progress = match (solution.commands.pop(), solution.refused.pop_first()) {
             (Some(command), _) => execution.on_replanned(cx, command),
-            (None, Some((_, (_, refusal)))) => CommandProgress::Abort(AbortReason::ClusterChanged(refusal.to_string())),
-            (None, None) => {
-                CommandProgress::Abort(AbortReason::Failed("no legal plan was found for its pods".to_owned()))
+            (None, Some((_, (_, refusal)))) => {
+                CommandProgress::Abort(AbortReason::ClusterChanged(refusal.to_string()))
             }
+            (None, None) => CommandProgress::Abort(AbortReason::Failed(
+                "no legal plan was found for its pods".to_owned(),
+            )),
         };
         self.on_progress(cx, execution, progress);
     }
@@ -191,10 +213,19 @@ impl Reconciler for Disrupter {
         for reason in DisruptionReason::ALL {
             let eligible = self.eligible.get(&reason).copied().unwrap_or(0) as f64;
             let reason_label = reason.as_str().to_lowercase();
-            gauges.push(VoluntaryDisruptionEligibleNodes { reason: &reason_label }.set(eligible));
+            gauges.push(
+                VoluntaryDisruptionEligibleNodes {
+                    reason: &reason_label,
+                }
+                .set(eligible),
+            );
             gauges.extend(cx.cache.pools().map(|pool| {
                 let allowed = evaluator.allowed(pool, reason).nodes;
-                NodePoolsAllowedDisruptions { nodepool: &pool.name, reason: reason.as_str() }.set(allowed.into())
+                NodePoolsAllowedDisruptions {
+                    nodepool: &pool.name,
+                    reason: reason.as_str(),
+                }
+                .set(allowed.into())
             }));
         }
         gauges
@@ -217,7 +248,12 @@ impl Disrupter {
             CommandProgress::Wait => {}
             CommandProgress::Replan => self.replan(cx, &execution),
             CommandProgress::Committed(pods) => {
-                self.backed_off.retain(|pool, _| execution.candidates.iter().all(|candidate| candidate.pool != *pool));
+                self.backed_off.retain(|pool, _| {
+                    execution
+                        .candidates
+                        .iter()
+                        .all(|candidate| candidate.pool != *pool)
+                });
                 if execution.command.reason == DisruptionReason::Underutilized {
                     for pod in &pods {
                         self.churn.count(&cx.cache, pod, cx.now);
@@ -227,14 +263,24 @@ impl Disrupter {
             CommandProgress::Done => {
                 let until = cx.after(FOLLOW_UP_WAIT);
                 if !execution.command.later.is_empty() {
-                    self.kept.extend(execution.replacements.iter().map(|claim| (claim.clone(), until)));
+                    self.kept.extend(
+                        execution
+                            .replacements
+                            .iter()
+                            .map(|claim| (claim.clone(), until)),
+                    );
                 }
                 if execution.command.reason == DisruptionReason::Underutilized {
-                    self.follow_up = FollowUp { nodes: execution.command.later, until };
+                    self.follow_up = FollowUp {
+                        nodes: execution.command.later,
+                        until,
+                    };
                 }
                 return self.scan_by(cx.after(SCAN_INTERVAL));
             }
-            CommandProgress::Abort(AbortReason::ClusterChanged(why)) => return execution.abort(cx, &why),
+            CommandProgress::Abort(AbortReason::ClusterChanged(why)) => {
+                return execution.abort(cx, &why);
+            }
             CommandProgress::Abort(AbortReason::Failed(why)) => {
                 self.learn_from_failure(cx, &execution);
                 return execution.abort(cx, &why);
@@ -248,16 +294,34 @@ impl Disrupter {
     fn learn_from_failure(&mut self, cx: &Context, execution: &Execution) {
         let is_cause = |unavailable: &&UnavailableOffering| {
             execution.command.plan.nodes.iter().any(|node| {
-                let class = cx.cache.pool(&node.pool).map_or("", |pool| &pool.template.node_class);
-                node.alternatives.iter().any(|name| unavailable.covers(class, name, &node.offering))
+                let class = cx
+                    .cache
+                    .pool(&node.pool)
+                    .map_or("", |pool| &pool.template.node_class);
+                node.alternatives
+                    .iter()
+                    .any(|name| unavailable.covers(class, name, &node.offering))
             })
         };
-        let shortages: Vec<_> = cx.cache.unavailable_offerings().keys().filter(is_cause).collect();
-        self.avoided.extend(shortages.iter().map(|unavailable| ((*unavailable).clone(), cx.after(AVOID_OFFERING_FOR))));
+        let shortages: Vec<_> = cx
+            .cache
+            .unavailable_offerings()
+            .keys()
+            .filter(is_cause)
+            .collect();
+        self.avoided.extend(
+            shortages
+                .iter()
+                .map(|unavailable| ((*unavailable).clone(), cx.after(AVOID_OFFERING_FOR))),
+        );
         if !shortages.is_empty() {
             return;
         }
-        let pools: BTreeSet<_> = execution.candidates.iter().map(|candidate| &candidate.pool).collect();
+        let pools: BTreeSet<_> = execution
+            .candidates
+            .iter()
+            .map(|candidate| &candidate.pool)
+            .collect();
         for pool in pools {
             let PoolBackoff { failures, until } = self.backed_off.entry(pool.clone()).or_default();
             *until = cx.after(FAILURE_BACKOFF * (1 << (*failures).min(5)));
@@ -269,7 +333,10 @@ impl Disrupter {
     fn replan(&mut self, cx: &mut Context, execution: &Execution) {
         let mut problem = self.problem(
             cx,
-            DisruptionRequest::Replan { execution: execution.id, command: execution.command.clone() },
+            DisruptionRequest::Replan {
+                execution: execution.id,
+                command: execution.command.clone(),
+            },
             SearchState::default(),
         );
         for state_node in problem
@@ -280,15 +347,29 @@ impl Disrupter {
         {
             let state_node = Arc::make_mut(state_node);
             state_node.state = NodePhase::Closed;
-            state_node.pods = cx.cache.pods_on(&state_node.name).filter(|pod| !pod.is_finished()).cloned().collect();
+            state_node.pods = cx
+                .cache
+                .pods_on(&state_node.name)
+                .filter(|pod| !pod.is_finished())
+                .cloned()
+                .collect();
         }
         cx.outbox.solve(Problem::Disruption(Box::new(problem)));
     }
 
-    fn problem(&mut self, cx: &Context, request: DisruptionRequest, search_state: SearchState) -> DisruptionProblem {
+    fn problem(
+        &mut self,
+        cx: &Context,
+        request: DisruptionRequest,
+        search_state: SearchState,
+    ) -> DisruptionProblem {
         let mut snapshot = cx.cache.snapshot();
-        snapshot.pending.extend(cx.signals.buffer_pods.get().iter().cloned());
-        snapshot.unavailable_offerings.extend(self.avoided.keys().cloned());
+        snapshot
+            .pending
+            .extend(cx.signals.buffer_pods.get().iter().cloned());
+        snapshot
+            .unavailable_offerings
+            .extend(self.avoided.keys().cloned());
         DisruptionProblem {
             now: cx.now,
             snapshot,
@@ -302,18 +383,30 @@ impl Disrupter {
 /// Updates `lastPodEventTime`, which restarts the wait of `consolidateAfter`. The pods of a CronJob
 /// do not count, or a frequent CronJob would keep a node for ever.
 fn note_pod_event(cx: &mut Context, pod: &Pod) {
-    let job = pod.owner.as_ref().and_then(|owner| cx.cache.workload(&pod.namespace, owner));
-    if job.and_then(|job| job.owner.as_ref()).is_some_and(|owner| owner.kind == "CronJob") {
+    let job = pod
+        .owner
+        .as_ref()
+        .and_then(|owner| cx.cache.workload(&pod.namespace, owner));
+    if job
+        .and_then(|job| job.owner.as_ref())
+        .is_some_and(|owner| owner.kind == "CronJob")
+    {
         return;
     }
     // Rounding up saves a write for each pod, and never lets a node go early.
-    let rounded =
-        Timestamp::from_second((cx.now.as_second() / SCAN_INTERVAL.as_secs() + 1) * SCAN_INTERVAL.as_secs()).ok();
-    let claim = pod.node_name.as_ref().and_then(|node| cx.cache.claim_of(cx.cache.node(node)?));
+    let rounded = Timestamp::from_second(
+        (cx.now.as_second() / SCAN_INTERVAL.as_secs() + 1) * SCAN_INTERVAL.as_secs(),
+    )
+    .ok();
+    let claim = pod
+        .node_name
+        .as_ref()
+        .and_then(|node| cx.cache.claim_of(cx.cache.node(node)?));
     if let Some(name) = claim
         .filter(|claim| claim.deleted.is_none() && claim.status.last_pod_event < rounded)
         .map(|claim| claim.name.clone())
     {
-        cx.cache.edit_claim_status(&name, |status| status.last_pod_event = rounded);
+        cx.cache
+            .edit_claim_status(&name, |status| status.last_pod_event = rounded);
     }
 }

@@ -36,8 +36,12 @@ enum PeriodicTask {
 }
 
 impl PeriodicTask {
-    const ALL: [Self; 4] =
-        [Self::RefreshCatalog, Self::ListInstances, Self::DeleteLaunchTemplates, Self::DeleteInstanceProfiles];
+    const ALL: [Self; 4] = [
+        Self::RefreshCatalog,
+        Self::ListInstances,
+        Self::DeleteLaunchTemplates,
+        Self::DeleteInstanceProfiles,
+    ];
 
     fn interval(self) -> SignedDuration {
         SignedDuration::from_mins(match self {
@@ -82,11 +86,23 @@ impl Reconciler for GarbageCollector {
             self.started = Some(cx.now);
             self.catalog_deadline = Some(cx.after(CATALOG_WAIT));
             for task in PeriodicTask::ALL {
-                self.due.insert(task, if task.runs_at_start() { cx.now } else { cx.after(task.interval()) });
+                self.due.insert(
+                    task,
+                    if task.runs_at_start() {
+                        cx.now
+                    } else {
+                        cx.after(task.interval())
+                    },
+                );
             }
         }
-        self.catalog_deadline.take_if(|deadline| *deadline <= cx.now);
-        let catalog = if self.catalog_deadline.is_none() { CatalogState::Ready } else { CatalogState::Loading };
+        self.catalog_deadline
+            .take_if(|deadline| *deadline <= cx.now);
+        let catalog = if self.catalog_deadline.is_none() {
+            CatalogState::Ready
+        } else {
+            CatalogState::Loading
+        };
         cx.signals.catalog.publish(catalog);
         for task in PeriodicTask::ALL {
             if self.due.get(&task).is_some_and(|due| *due <= cx.now) {
@@ -96,7 +112,11 @@ impl Reconciler for GarbageCollector {
     }
 
     fn next_wake(&self) -> Option<Timestamp> {
-        self.due.values().copied().chain(self.catalog_deadline).min()
+        self.due
+            .values()
+            .copied()
+            .chain(self.catalog_deadline)
+            .min()
     }
 }
 
@@ -104,14 +124,21 @@ impl GarbageCollector {
     fn start(&mut self, cx: &mut Context, task: PeriodicTask) {
         self.due.remove(&task);
         match task {
-            PeriodicTask::RefreshCatalog => cx.call_cloud(request::load_catalog(), Self::on_catalog),
+            PeriodicTask::RefreshCatalog => {
+                cx.call_cloud(request::load_catalog(), Self::on_catalog)
+            }
             PeriodicTask::ListInstances => {
                 let asked = cx.now;
-                cx.call_cloud(request::list_instances(), move |this: &mut Self, cx, reply| {
-                    this.on_listing(cx, asked, reply);
-                });
+                cx.call_cloud(
+                    request::list_instances(),
+                    move |this: &mut Self, cx, reply| {
+                        this.on_listing(cx, asked, reply);
+                    },
+                );
             }
-            PeriodicTask::DeleteLaunchTemplates => clean_up(cx, task, request::delete_unused_launch_templates()),
+            PeriodicTask::DeleteLaunchTemplates => {
+                clean_up(cx, task, request::delete_unused_launch_templates())
+            }
             // While the breaker is open, a profile that seems unused may belong to instances that
             // the cache lacks.
             PeriodicTask::DeleteInstanceProfiles if cx.breaker.is_open() => {
@@ -144,7 +171,12 @@ impl GarbageCollector {
         cx.cache.set_catalog(catalog);
     }
 
-    fn on_listing(&mut self, cx: &mut Context, asked: Timestamp, reply: Result<Vec<Instance>, CloudError>) {
+    fn on_listing(
+        &mut self,
+        cx: &mut Context,
+        asked: Timestamp,
+        reply: Result<Vec<Instance>, CloudError>,
+    ) {
         let task = PeriodicTask::ListInstances;
         let listed = match reply {
             Ok(listed) => listed,
@@ -153,8 +185,18 @@ impl GarbageCollector {
         instances::garbage_collect(cx, listed, asked);
         // An instance that the last controller left behind may have been too young to judge, or not
         // listed yet.
-        let is_starting = self.started.is_some_and(|started| cx.now < later(started, task.interval()));
-        self.on_success(cx, task, if is_starting { STARTUP_LISTING_INTERVAL } else { task.interval() });
+        let is_starting = self
+            .started
+            .is_some_and(|started| cx.now < later(started, task.interval()));
+        self.on_success(
+            cx,
+            task,
+            if is_starting {
+                STARTUP_LISTING_INTERVAL
+            } else {
+                task.interval()
+            },
+        );
     }
 
     fn on_success(&mut self, cx: &Context, task: PeriodicTask, wait: SignedDuration) {
@@ -167,7 +209,8 @@ impl GarbageCollector {
     fn on_failure(&mut self, cx: &mut Context, task: PeriodicTask, error: &CloudError) {
         let is_denied = error.kind == ErrorKind::Denied;
         if !is_denied || self.denied.insert(task) {
-            cx.outbox.warn(format!("{} failed: {error}", task.description()));
+            cx.outbox
+                .warn(format!("{} failed: {error}", task.description()));
         }
         let failures = self.failures.remove(&task).unwrap_or(0) + 1;
         let mut wait = task.interval();
@@ -181,17 +224,30 @@ impl GarbageCollector {
 
 /// Starts a task that the cloud provider carries out by itself.
 fn clean_up(cx: &mut Context, task: PeriodicTask, request: Request<()>) {
-    cx.call_cloud(request, move |collector: &mut GarbageCollector, cx, reply| match reply {
-        Ok(()) => collector.on_success(cx, task, task.interval()),
-        Err(error) => collector.on_failure(cx, task, &error),
-    });
+    cx.call_cloud(
+        request,
+        move |collector: &mut GarbageCollector, cx, reply| match reply {
+            Ok(()) => collector.on_success(cx, task, task.interval()),
+            Err(error) => collector.on_failure(cx, task, &error),
+        },
+    );
 }
 
 fn profiles_in_use(index: &Index) -> BTreeSet<String> {
-    let of_classes = index.classes().filter_map(|class| class.status.instance_profile.as_ref());
-    let of_claims = index.claims().filter_map(|claim| claim.annotations.get(keys::INSTANCE_PROFILE_NAME));
+    let of_classes = index
+        .classes()
+        .filter_map(|class| class.status.instance_profile.as_ref());
+    let of_claims = index
+        .claims()
+        .filter_map(|claim| claim.annotations.get(keys::INSTANCE_PROFILE_NAME));
     // Older releases of Karpenter did not annotate their NodeClaims, so the instances are asked
     // too.
-    let of_instances = index.claims().filter_map(|claim| index.instance_of(claim)?.instance_profile.as_ref());
-    of_classes.chain(of_claims).chain(of_instances).cloned().collect()
+    let of_instances = index
+        .claims()
+        .filter_map(|claim| index.instance_of(claim)?.instance_profile.as_ref());
+    of_classes
+        .chain(of_claims)
+        .chain(of_instances)
+        .cloned()
+        .collect()
 }

@@ -32,7 +32,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::cloud::{CloudError, instance_id};
 use joiner_model::interruption::{InstanceFacts, Message, Notice, NoticeKind, Parsed, parse};
-use joiner_model::metrics::{Counter, InterruptionMessageQueueDuration, InterruptionReceivedMessages, Timer};
+use joiner_model::metrics::{
+    Counter, InterruptionMessageQueueDuration, InterruptionReceivedMessages, Timer,
+};
 use joiner_model::{Kind, ObjectKey, SignedDuration, Timestamp};
 
 use self::node_or_claim::NodeOrClaim;
@@ -72,7 +74,10 @@ pub(crate) struct Interruptions {
 /// Whether an old notice may no longer hold. An instance may be started again, also after its group
 /// has put it in a warm pool.
 fn may_be_over(kind: &NoticeKind) -> bool {
-    !matches!(kind, NoticeKind::Terminated | NoticeKind::MaintenanceClosed | NoticeKind::GroupLaunching(_))
+    !matches!(
+        kind,
+        NoticeKind::Terminated | NoticeKind::MaintenanceClosed | NoticeKind::GroupLaunching(_)
+    )
 }
 
 impl Reconciler for Interruptions {
@@ -89,10 +94,15 @@ impl Reconciler for Interruptions {
     }
 
     fn next_wake(&self) -> Option<Timestamp> {
-        [self.reader.next_wake(), self.spot_pools.next_wake(), self.polls.next_wake(), self.zonal_shifts.next_wake()]
-            .into_iter()
-            .flatten()
-            .min()
+        [
+            self.reader.next_wake(),
+            self.spot_pools.next_wake(),
+            self.polls.next_wake(),
+            self.zonal_shifts.next_wake(),
+        ]
+        .into_iter()
+        .flatten()
+        .min()
     }
 }
 
@@ -109,7 +119,8 @@ impl Interruptions {
                 !notices.is_empty()
             });
         }
-        self.for_unknown_instances.retain(|_, (_, until)| *until > cx.now);
+        self.for_unknown_instances
+            .retain(|_, (_, until)| *until > cx.now);
         for message in messages {
             self.on_message(cx, message);
         }
@@ -119,16 +130,24 @@ impl Interruptions {
         let notices = match parse(&message.body, cx.now) {
             Parsed::Notices(notices) => notices,
             Parsed::Garbage(why) => {
-                cx.outbox.warn(format!("dropped a message of the interruption queue: {why}"));
+                cx.outbox.warn(format!(
+                    "dropped a message of the interruption queue: {why}"
+                ));
                 Vec::new()
             }
         };
-        let message_type = notices.first().map_or("no_op", |notice| announce::reason(&notice.kind));
-        cx.outbox.measure(InterruptionReceivedMessages { message_type }.increment());
+        let message_type = notices
+            .first()
+            .map_or("no_op", |notice| announce::reason(&notice.kind));
+        cx.outbox
+            .measure(InterruptionReceivedMessages { message_type }.increment());
         if let Some(time) = notices.first().map(|notice| notice.time).or(message.sent) {
-            cx.outbox.measure(InterruptionMessageQueueDuration.observe(cx.now.duration_since(time)));
+            cx.outbox
+                .measure(InterruptionMessageQueueDuration.observe(cx.now.duration_since(time)));
         }
-        let is_stale = message.sent.is_some_and(|sent| later(sent, STALE_AFTER) < cx.now);
+        let is_stale = message
+            .sent
+            .is_some_and(|sent| later(sent, STALE_AFTER) < cx.now);
         let delivery_id = self.reader.track(cx, message.receipt, notices.len());
         for notice in notices {
             let object = NodeOrClaim::of_instance(&cx.cache, &notice.instance_id);
@@ -138,25 +157,32 @@ impl Interruptions {
                     self.reader.acknowledge(delivery_id);
                 }
                 (_, NoticeKind::GroupLaunching(_)) | (None, NoticeKind::GroupTerminating(_)) => {
-                    self.hooks.handle_without_node(cx, &mut self.reader, delivery_id, notice);
+                    self.hooks
+                        .handle_without_node(cx, &mut self.reader, delivery_id, notice);
                 }
                 (Some(object), _) => {
                     intent::handle_notice(cx, &mut self.spot_pools, &object, &notice);
                     cx.cache.requeue(&object.key());
-                    self.unstored.entry(object.key()).or_default().push((delivery_id, notice));
+                    self.unstored
+                        .entry(object.key())
+                        .or_default()
+                        .push((delivery_id, notice));
                 }
                 (None, _) if is_stale => self.reader.acknowledge(delivery_id),
                 (None, _) => {
                     // Of several notices for one unknown instance, the most urgent is kept.
-                    let deadline =
-                        |notice: &Notice| deadline::end_of(notice).map_or(Timestamp::MAX, |end| end.deadline);
+                    let deadline = |notice: &Notice| {
+                        deadline::end_of(notice).map_or(Timestamp::MAX, |end| end.deadline)
+                    };
                     if self
                         .for_unknown_instances
                         .get(&notice.instance_id)
                         .is_none_or(|(kept, _)| deadline(&notice) < deadline(kept))
                     {
-                        self.for_unknown_instances
-                            .insert(notice.instance_id.clone(), (notice, cx.after(UNKNOWN_INSTANCE_TTL)));
+                        self.for_unknown_instances.insert(
+                            notice.instance_id.clone(),
+                            (notice, cx.after(UNKNOWN_INSTANCE_TTL)),
+                        );
                     }
                     self.reader.acknowledge(delivery_id);
                 }
@@ -171,10 +197,14 @@ impl Interruptions {
         asked: &[String],
         reply: Result<Vec<InstanceFacts>, CloudError>,
     ) {
-        self.hooks.on_instance_states(cx, &mut self.reader, asked, reply.as_deref().ok());
+        self.hooks
+            .on_instance_states(cx, &mut self.reader, asked, reply.as_deref().ok());
         match reply {
             Ok(instances) => {
-                let notices = instances.into_iter().filter_map(|facts| polls::notice_of(facts, cx.now)).collect();
+                let notices = instances
+                    .into_iter()
+                    .filter_map(|facts| polls::notice_of(facts, cx.now))
+                    .collect();
                 self.on_polled_notices(cx, notices);
             }
             Err(_) => self.polls.retry_catch_up(cx),
@@ -196,7 +226,11 @@ impl Interruptions {
             return;
         }
         let object = NodeOrClaim::at(&cx.cache, key);
-        if object.as_ref().and_then(NodeOrClaim::record).is_some_and(|record| record.draining) {
+        if object
+            .as_ref()
+            .and_then(NodeOrClaim::record)
+            .is_some_and(|record| record.draining)
+        {
             self.draining.insert(key.name.clone());
         } else if self.draining.remove(&key.name) && object.is_some() {
             cx.drainer.cancel(&mut cx.cache, &key.name);
@@ -207,8 +241,9 @@ impl Interruptions {
         let object = NodeOrClaim::at(&cx.cache, key);
         if let Some(object) = &object {
             let id = object.provider_id().and_then(instance_id);
-            if let Some((notice, _)) =
-                id.and_then(|id| self.for_unknown_instances.remove(id)).filter(|(_, until)| *until > cx.now)
+            if let Some((notice, _)) = id
+                .and_then(|id| self.for_unknown_instances.remove(id))
+                .filter(|(_, until)| *until > cx.now)
             {
                 intent::handle_notice(cx, &mut self.spot_pools, object, &notice);
             }
@@ -223,7 +258,9 @@ impl Interruptions {
         // An edit that the API server refused is gone from the cache again. Its message is then not
         // deleted, so it comes back.
         for (delivery_id, notice) in self.unstored.remove(key).unwrap_or_default() {
-            if NodeOrClaim::at(&cx.cache, key).is_none_or(|object| intent::is_stored(cx, &object, &notice)) {
+            if NodeOrClaim::at(&cx.cache, key)
+                .is_none_or(|object| intent::is_stored(cx, &object, &notice))
+            {
                 self.reader.acknowledge(delivery_id);
             }
         }

@@ -26,7 +26,9 @@ use std::collections::BTreeMap;
 pub use announce::EVENT_REASONS;
 pub use evidence::JoinEvidence;
 use joiner_diagnose_logs::{Diagnosis, Stage, UNKNOWN};
-use joiner_model::ConditionType::{Initialized, InstanceTerminating, JoinFailed, Launched, Registered};
+use joiner_model::ConditionType::{
+    Initialized, InstanceTerminating, JoinFailed, Launched, Registered,
+};
 use joiner_model::join::{JoinSettings, Texts};
 use joiner_model::metrics::{FailedMachinesKept, Gauge, Metric, NodeClassBackedOff};
 use joiner_model::{ApiError, Kind, NodeClaim, ObjectKey, SignedDuration, Timestamp};
@@ -97,13 +99,21 @@ impl Reconciler for JoinFailureReconciler {
         // A changed timeout also applies to the NodeClaims that are waiting already.
         let settings_changed = self.settings != cx.cache.settings().join;
         if settings_changed || !changes.classes.is_empty() {
-            self.by_claim.keys().for_each(|name| cx.cache.requeue(&ObjectKey::claim(name)));
+            self.by_claim
+                .keys()
+                .for_each(|name| cx.cache.requeue(&ObjectKey::claim(name)));
         }
         if settings_changed {
             self.settings = cx.cache.settings().join.clone();
-            cx.cache.keys(Kind::NodeClass).iter().for_each(|class| self.streaks.review(cx, &class.name));
+            cx.cache
+                .keys(Kind::NodeClass)
+                .iter()
+                .for_each(|class| self.streaks.review(cx, &class.name));
         }
-        changes.classes.iter().for_each(|name| self.streaks.review(cx, name));
+        changes
+            .classes
+            .iter()
+            .for_each(|name| self.streaks.review(cx, name));
         for name in &changes.claims {
             let holds_instance = self.reconcile_claim(cx, name);
             cx.signals.awaiting_diagnosis.publish(name, holds_instance);
@@ -119,7 +129,13 @@ impl Reconciler for JoinFailureReconciler {
         let mut gauges = Vec::new();
         for class in cx.cache.classes() {
             if let Some(backoff) = class.backoff().filter(|backoff| backoff.until.is_some()) {
-                gauges.push(NodeClassBackedOff { nodeclass: &class.name, cause: &backoff.cause }.set_flag(true));
+                gauges.push(
+                    NodeClassBackedOff {
+                        nodeclass: &class.name,
+                        cause: &backoff.cause,
+                    }
+                    .set_flag(true),
+                );
             }
         }
         gauges.push(FailedMachinesKept.set(keep::kept(&cx.cache) as f64));
@@ -135,7 +151,8 @@ impl JoinFailureReconciler {
             Some(claim) if !claim.status.conditions.is_true(Initialized) => {
                 let mut state = state.unwrap_or_default();
                 self.advance(cx, &claim, &mut state);
-                let holds_instance = claim.deleted.is_some() && !matches!(state.phase, DiagnosisPhase::Closed);
+                let holds_instance =
+                    claim.deleted.is_some() && !matches!(state.phase, DiagnosisPhase::Closed);
                 self.by_claim.insert(name.to_owned(), state);
                 holds_instance
             }
@@ -161,14 +178,23 @@ impl JoinFailureReconciler {
     }
 
     fn joined(&mut self, cx: &mut Context, claim: &NodeClaim) {
-        cx.cache.edit_claim_status(&claim.name, |status| status.conditions.remove(JoinFailed));
+        cx.cache
+            .edit_claim_status(&claim.name, |status| status.conditions.remove(JoinFailed));
         self.store.joined(cx, LaunchShape::of(claim));
         self.streaks.joined(cx, claim);
     }
 
     fn advance(&mut self, cx: &mut Context, claim: &NodeClaim, state: &mut ClaimDiagnosis) {
-        let is_over = [JoinFailed, InstanceTerminating].iter().any(|kind| claim.status.conditions.is_true(kind));
-        if is_over || (claim.deleted.is_some() && cx.cache.node_of(claim).is_some_and(|node| is_initialized(node))) {
+        let is_over = [JoinFailed, InstanceTerminating]
+            .iter()
+            .any(|kind| claim.status.conditions.is_true(kind));
+        if is_over
+            || (claim.deleted.is_some()
+                && cx
+                    .cache
+                    .node_of(claim)
+                    .is_some_and(|node| is_initialized(node)))
+        {
             self.gatherer.end(cx, &claim.name);
             state.phase = DiagnosisPhase::Closed;
         }
@@ -177,7 +203,9 @@ impl JoinFailureReconciler {
         }
         if let DiagnosisPhase::Recording(conclusion) = &state.phase
             && (!self.store.awaits(&conclusion.record)
-                || cx.timers.is_due(&ObjectKey::claim(&claim.name), conclusion.until))
+                || cx
+                    .timers
+                    .is_due(&ObjectKey::claim(&claim.name), conclusion.until))
         {
             self.close(cx, claim, conclusion);
             state.phase = DiagnosisPhase::Closed;
@@ -197,14 +225,19 @@ impl JoinFailureReconciler {
         let under_way = self.gatherer.is_under_way(&claim.name);
         if !is_last
             && !under_way
-            && !timeout.next_diagnosis(state.last_attempt).is_some_and(|time| cx.timers.is_due(&key, time))
+            && !timeout
+                .next_diagnosis(state.last_attempt)
+                .is_some_and(|time| cx.timers.is_due(&key, time))
         {
             return;
         }
-        let gave_up_waiting =
-            !under_way && deleted.is_some_and(|since| cx.timers.is_due(&key, later(since, MAX_WAIT_FOR_TURN)));
-        let evidence =
-            if gave_up_waiting { Some(JoinEvidence::default()) } else { self.gatherer.poll(cx, claim, is_last) };
+        let gave_up_waiting = !under_way
+            && deleted.is_some_and(|since| cx.timers.is_due(&key, later(since, MAX_WAIT_FOR_TURN)));
+        let evidence = if gave_up_waiting {
+            Some(JoinEvidence::default())
+        } else {
+            self.gatherer.poll(cx, claim, is_last)
+        };
         let Some(mut evidence) = evidence else { return };
         let ended = deleted.unwrap_or(cx.now);
         let node = cx.cache.node_of(claim).cloned();
@@ -212,7 +245,10 @@ impl JoinFailureReconciler {
         if let Some(node) = &node {
             evidence.add_node(node);
         }
-        evidence.facts.windows.get_or_insert(is_windows(&cx.cache, claim));
+        evidence
+            .facts
+            .windows
+            .get_or_insert(is_windows(&cx.cache, claim));
         evidence.facts.overdue = timeout.late() <= ended;
         let diagnosis = better_of(evidence.diagnose(), state.earlier.take());
         let is_doomed = node.is_none() && diagnosis.is_certainly_fatal();
@@ -231,8 +267,13 @@ impl JoinFailureReconciler {
         }
         // Much looks wrong for a while in a boot that goes on to work, so an early deletion alone
         // is no failure.
-        let has_failed = |stage| evidence.facts.overdue || is_doomed || (stage == Stage::Launch && !runs);
-        if !diagnosis.causes.first().is_some_and(|first| has_failed(first.stage)) {
+        let has_failed =
+            |stage| evidence.facts.overdue || is_doomed || (stage == Stage::Launch && !runs);
+        if !diagnosis
+            .causes
+            .first()
+            .is_some_and(|first| has_failed(first.stage))
+        {
             state.phase = DiagnosisPhase::Closed;
             return;
         }
@@ -240,20 +281,39 @@ impl JoinFailureReconciler {
         self.store.failed(cx, record.clone());
         // The record of a failed launch is not waited for, so that the launch is tried again at
         // once.
-        let until = if launched { cx.after(MAX_WAIT_FOR_RECORD) } else { cx.now };
+        let until = if launched {
+            cx.after(MAX_WAIT_FOR_RECORD)
+        } else {
+            cx.now
+        };
         let worth_keeping = runs && node.is_none() && (early || timeout.end() <= ended);
-        state.phase = DiagnosisPhase::Recording(Box::new(Conclusion { record, until, early, worth_keeping }));
+        state.phase = DiagnosisPhase::Recording(Box::new(Conclusion {
+            record,
+            until,
+            early,
+            worth_keeping,
+        }));
     }
 
     fn close(&mut self, cx: &mut Context, claim: &NodeClaim, conclusion: &Conclusion) {
-        let Conclusion { record, early, worth_keeping, .. } = conclusion;
+        let Conclusion {
+            record,
+            early,
+            worth_keeping,
+            ..
+        } = conclusion;
         let is_absent = cx.cache.node_of(claim).is_none();
         if is_absent && !claim.status.conditions.is_true(Registered) {
             // The back-off comes first, so that the pods are not planned for the same class again.
             self.streaks.failed(cx, claim, &record.cause);
         }
         if *early && claim.deleted.is_none() && is_absent {
-            give_up(cx, claim, "join_failed", &format!("its node cannot join, for cause {}", record.cause));
+            give_up(
+                cx,
+                claim,
+                "join_failed",
+                &format!("its node cannot join, for cause {}", record.cause),
+            );
         }
         if let Some(instance) = &record.instance
             && *worth_keeping
@@ -269,8 +329,16 @@ impl JoinFailureReconciler {
 /// one.
 fn better_of(new: Diagnosis, earlier: Option<Diagnosis>) -> Diagnosis {
     // These two causes are reported for an instance that shows no error.
-    let is_vague =
-        |diagnosis: &Diagnosis| diagnosis.causes.first().is_some_and(|it| [UNKNOWN, "W5"].contains(&&*it.id));
-    let stands = |earlier: &Diagnosis| !earlier.causes.is_empty() && !is_vague(earlier) && earlier.stage >= new.stage;
-    earlier.filter(|earlier| is_vague(&new) && stands(earlier)).unwrap_or(new)
+    let is_vague = |diagnosis: &Diagnosis| {
+        diagnosis
+            .causes
+            .first()
+            .is_some_and(|it| [UNKNOWN, "W5"].contains(&&*it.id))
+    };
+    let stands = |earlier: &Diagnosis| {
+        !earlier.causes.is_empty() && !is_vague(earlier) && earlier.stage >= new.stage
+    };
+    earlier
+        .filter(|earlier| is_vague(&new) && stands(earlier))
+        .unwrap_or(new)
 }

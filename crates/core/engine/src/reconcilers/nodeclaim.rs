@@ -68,7 +68,10 @@ impl Reconciler for NodeClaimLifecycle {
 impl NodeClaimLifecycle {
     /// Returns a NodeClaim's tracker, which starts afresh if another NodeClaim had the name before.
     fn tracker(&mut self, now: Timestamp, claim: &NodeClaim) -> &mut Tracker {
-        let tracker = self.by_claim.entry(claim.name.clone()).or_insert_with(|| Tracker::new(now, claim));
+        let tracker = self
+            .by_claim
+            .entry(claim.name.clone())
+            .or_insert_with(|| Tracker::new(now, claim));
         if tracker.uid.is_empty() {
             tracker.uid.clone_from(&claim.uid);
         } else if tracker.uid != claim.uid {
@@ -98,7 +101,11 @@ impl Tracker {
         let is_inherited = !claim.uid.is_empty() && LAUNCH_ATTEMPT.is_present(&claim.annotations);
         Self {
             uid: claim.uid.clone(),
-            state: if is_inherited { State::Ambiguous(AmbiguousLaunch::new(now)) } else { State::Launching },
+            state: if is_inherited {
+                State::Ambiguous(AmbiguousLaunch::new(now))
+            } else {
+                State::Launching
+            },
             calls: CallPacer::default(),
             launch_deadline: later(now, LAUNCH_TIMEOUT),
             grace_period_started: false,
@@ -130,17 +137,27 @@ impl Tracker {
         cx: &mut Context,
         claim: &NodeClaim,
         request: Request<T>,
-        on_reply: impl FnOnce(&mut Self, &mut Context, &NodeClaim, Result<T, CloudError>) + Send + Sync + 'static,
+        on_reply: impl FnOnce(&mut Self, &mut Context, &NodeClaim, Result<T, CloudError>)
+        + Send
+        + Sync
+        + 'static,
     ) {
         self.calls.in_flight = true;
         let name = claim.name.clone();
-        cx.call_cloud(request, move |lifecycle: &mut NodeClaimLifecycle, cx, reply| {
-            let Some(tracker) = lifecycle.by_claim.get_mut(&name) else { return };
-            let Some(claim) = cx.cache.claim(&name).cloned() else { return };
-            tracker.calls.in_flight = false;
-            cx.cache.requeue(&ObjectKey::claim(&name));
-            on_reply(tracker, cx, &claim, reply);
-        });
+        cx.call_cloud(
+            request,
+            move |lifecycle: &mut NodeClaimLifecycle, cx, reply| {
+                let Some(tracker) = lifecycle.by_claim.get_mut(&name) else {
+                    return;
+                };
+                let Some(claim) = cx.cache.claim(&name).cloned() else {
+                    return;
+                };
+                tracker.calls.in_flight = false;
+                cx.cache.requeue(&ObjectKey::claim(&name));
+                on_reply(tracker, cx, &claim, reply);
+            },
+        );
     }
 }
 
@@ -156,7 +173,10 @@ impl CallPacer {
     /// Returns whether a call may be made now. If it is too early, the NodeClaim is requeued for
     /// later.
     fn is_ready(&self, cx: &mut Context, claim: &NodeClaim) -> bool {
-        !self.in_flight && cx.timers.is_due(&ObjectKey::claim(&claim.name), self.not_before)
+        !self.in_flight
+            && cx
+                .timers
+                .is_due(&ObjectKey::claim(&claim.name), self.not_before)
     }
 
     fn back_off(&mut self, cx: &Context) {
@@ -172,15 +192,38 @@ impl CallPacer {
 
 /// Sets `Launched`, `Registered` or `Initialized`, and then `Ready`, which is True once all three
 /// are.
-fn set_progress(cx: &mut Context, claim: &NodeClaim, kind: ConditionType, status: Option<bool>, why: (&str, &str)) {
+fn set_progress(
+    cx: &mut Context,
+    claim: &NodeClaim,
+    kind: ConditionType,
+    status: Option<bool>,
+    why: (&str, &str),
+) {
     cx.cache.set_claim_condition(&claim.name, kind, status, why);
-    let Some(conditions) = cx.cache.claim(&claim.name).map(|claim| &claim.status.conditions) else { return };
-    let pending = [Launched, Registered, Initialized].into_iter().filter(|kind| !conditions.is_true(*kind));
-    let pending = pending.map(|kind| format!("{kind}=Unknown")).collect::<Vec<_>>().join(", ");
+    let Some(conditions) = cx
+        .cache
+        .claim(&claim.name)
+        .map(|claim| &claim.status.conditions)
+    else {
+        return;
+    };
+    let pending = [Launched, Registered, Initialized]
+        .into_iter()
+        .filter(|kind| !conditions.is_true(*kind));
+    let pending = pending
+        .map(|kind| format!("{kind}=Unknown"))
+        .collect::<Vec<_>>()
+        .join(", ");
     if pending.is_empty() {
-        cx.cache.set_claim_condition(&claim.name, Ready, Some(true), ("", ""));
+        cx.cache
+            .set_claim_condition(&claim.name, Ready, Some(true), ("", ""));
     } else {
-        cx.cache.set_claim_condition(&claim.name, Ready, None, ("ReconcilingDependents", &pending));
+        cx.cache.set_claim_condition(
+            &claim.name,
+            Ready,
+            None,
+            ("ReconcilingDependents", &pending),
+        );
     }
 }
 

@@ -56,7 +56,11 @@ struct Revision {
 
 impl Revision {
     fn of(class: &NodeClass) -> Self {
-        Self { uid: class.uid.clone(), generation: class.generation, is_deleted: class.deleted.is_some() }
+        Self {
+            uid: class.uid.clone(),
+            generation: class.generation,
+            is_deleted: class.deleted.is_some(),
+        }
     }
 }
 
@@ -79,7 +83,10 @@ impl Reconciler for NodeClassReconciler {
 impl NodeClassReconciler {
     pub fn new(config: &Config) -> Self {
         Self {
-            refresh_interval: config.class_refresh.unwrap_or(DEFAULT_REFRESH).max(seconds(1)),
+            refresh_interval: config
+                .class_refresh
+                .unwrap_or(DEFAULT_REFRESH)
+                .max(seconds(1)),
             runs_preflight: config.preflight,
             by_name: BTreeMap::new(),
         }
@@ -98,29 +105,44 @@ impl NodeClassReconciler {
             return;
         }
         if class.deleted.is_some() {
-            let users = cx.cache.claims().filter(|claim| claim.template.node_class == class.name).count();
+            let users = cx
+                .cache
+                .claims()
+                .filter(|claim| claim.template.node_class == class.name)
+                .count();
             if users > 0 {
                 let message = format!("Waiting on the termination of {users} NodeClaims");
-                cx.outbox.event(key.clone(), "WaitingOnNodeClaimTermination", message);
+                cx.outbox
+                    .event(key.clone(), "WaitingOnNodeClaimTermination", message);
                 return cx.timers.requeue_at(key, cx.after(RELEASE_POLL));
             }
         }
         state.called_at = Some(cx.now);
         state.revision = Revision::of(&class);
         if class.deleted.is_some() {
-            cx.call_cloud(request::release_class(class.clone()), move |this: &mut Self, cx, reply| {
-                this.on_released(cx, &class, reply);
-            });
+            cx.call_cloud(
+                request::release_class(class.clone()),
+                move |this: &mut Self, cx, reply| {
+                    this.on_released(cx, &class, reply);
+                },
+            );
         } else {
-            cx.call_cloud(request::resolve_class(class.clone()), move |this: &mut Self, cx, reply| {
-                this.on_resolved(cx, &class, reply);
-            });
+            cx.call_cloud(
+                request::resolve_class(class.clone()),
+                move |this: &mut Self, cx, reply| {
+                    this.on_resolved(cx, &class, reply);
+                },
+            );
         }
     }
 
     /// Notes that a call is over. Unless the class has changed since, returns it with the time of
     /// the call.
-    fn finish_call(&mut self, cx: &mut Context, sent: &NodeClass) -> Option<(Arc<NodeClass>, Timestamp)> {
+    fn finish_call(
+        &mut self,
+        cx: &mut Context,
+        sent: &NodeClass,
+    ) -> Option<(Arc<NodeClass>, Timestamp)> {
         let state = self.by_name.get_mut(&sent.name)?;
         let class = cx.cache.class(&sent.name)?.clone();
         let called_at = state.called_at.take().unwrap_or(cx.now);
@@ -128,11 +150,19 @@ impl NodeClassReconciler {
         (Revision::of(&class) == Revision::of(sent)).then_some((class, called_at))
     }
 
-    fn on_resolved(&mut self, cx: &mut Context, sent: &NodeClass, reply: Result<ResolvedClass, CloudError>) {
-        let Some((class, called_at)) = self.finish_call(cx, sent) else { return };
+    fn on_resolved(
+        &mut self,
+        cx: &mut Context,
+        sent: &NodeClass,
+        reply: Result<ResolvedClass, CloudError>,
+    ) {
+        let Some((class, called_at)) = self.finish_call(cx, sent) else {
+            return;
+        };
         let was_answered = reply.is_ok();
         let resolved = reply.unwrap_or_else(|error| {
-            cx.outbox.warn(format!("EC2NodeClass {}: {error}", class.name));
+            cx.outbox
+                .warn(format!("EC2NodeClass {}: {error}", class.name));
             all_lookups_failed(&class, &error)
         });
         let succeeded = resolved.problems.is_empty();
@@ -147,16 +177,22 @@ impl NodeClassReconciler {
     }
 
     fn on_released(&mut self, cx: &mut Context, sent: &NodeClass, reply: Result<(), CloudError>) {
-        let Some((class, _)) = self.finish_call(cx, sent) else { return };
+        let Some((class, _)) = self.finish_call(cx, sent) else {
+            return;
+        };
         match &reply {
             Ok(()) => cx.cache.set_finalizer(key_of(&class), false),
-            Err(error) => cx.outbox.warn(format!("EC2NodeClass {}: {error}", class.name)),
+            Err(error) => cx
+                .outbox
+                .warn(format!("EC2NodeClass {}: {error}", class.name)),
         }
         self.schedule_next_call(cx, &class, reply.is_ok());
     }
 
     fn schedule_next_call(&mut self, cx: &Context, class: &NodeClass, succeeded: bool) {
-        let Some(state) = self.by_name.get_mut(&class.name) else { return };
+        let Some(state) = self.by_name.get_mut(&class.name) else {
+            return;
+        };
         if succeeded {
             state.failures = 0;
             state.next_call = cx.after(self.refresh_interval);
@@ -168,22 +204,45 @@ impl NodeClassReconciler {
 }
 
 fn all_lookups_failed(class: &NodeClass, error: &CloudError) -> ResolvedClass {
-    let problem = ClassProblem { reason: "LookupFailed".to_owned(), message: error.to_string(), transient: true };
-    let problems = NodeClass::CONDITIONS.map(|kind| (kind, problem.clone())).into();
-    ResolvedClass { status: class.status.clone(), problems, ..ResolvedClass::default() }
+    let problem = ClassProblem {
+        reason: "LookupFailed".to_owned(),
+        message: error.to_string(),
+        transient: true,
+    };
+    let problems = NodeClass::CONDITIONS
+        .map(|kind| (kind, problem.clone()))
+        .into();
+    ResolvedClass {
+        status: class.status.clone(),
+        problems,
+        ..ResolvedClass::default()
+    }
 }
 
-fn write_status(cx: &mut Context, class: &NodeClass, resolved: ResolvedClass, called_at: Timestamp) {
-    let ResolvedClass { mut status, problems, free_slots, placement_group_id } = resolved;
+fn write_status(
+    cx: &mut Context,
+    class: &NodeClass,
+    resolved: ResolvedClass,
+    called_at: Timestamp,
+) {
+    let ResolvedClass {
+        mut status,
+        problems,
+        free_slots,
+        placement_group_id,
+    } = resolved;
     status.conditions = class.status.conditions.clone();
     let mut kinds = NodeClass::CONDITIONS.to_vec();
     if !cx.cache.settings().gates.reserved_capacity {
         kinds.retain(|kind| *kind != ConditionType::CapacityReservationsReady);
-        status.conditions.remove(ConditionType::CapacityReservationsReady);
+        status
+            .conditions
+            .remove(ConditionType::CapacityReservationsReady);
     }
     for &kind in &kinds {
         let old = status.conditions.get(kind);
-        let is_known = old.is_some_and(|old| old.status.is_some() && old.observed_generation == class.generation);
+        let is_known = old
+            .is_some_and(|old| old.status.is_some() && old.observed_generation == class.generation);
         let (value, why) = match problems.get(&kind) {
             None => (Some(true), ("", "")),
             // A failed lookup says nothing about the class, so what is known about this generation
@@ -194,15 +253,23 @@ fn write_status(cx: &mut Context, class: &NodeClass, resolved: ResolvedClass, ca
                 (value, (problem.reason.as_str(), problem.message.as_str()))
             }
         };
-        status.conditions.set(condition(cx.now, class.generation, kind, value, why));
+        status
+            .conditions
+            .set(condition(cx.now, class.generation, kind, value, why));
     }
     set_ready(cx.now, class.generation, &mut status.conditions, &kinds);
     for problem in problems.values() {
-        cx.outbox.warn(format!("EC2NodeClass {}: {}", class.name, problem.message));
+        cx.outbox
+            .warn(format!("EC2NodeClass {}: {}", class.name, problem.message));
     }
-    cx.cache.patch(key_of(class), Patch::ClassStatus(Box::new(status)), Priority::Normal);
+    cx.cache.patch(
+        key_of(class),
+        Patch::ClassStatus(Box::new(status)),
+        Priority::Normal,
+    );
     for (id, free) in &free_slots {
         cx.cache.set_free_slots(id, *free, called_at);
     }
-    cx.cache.set_placement_group(&class.name, placement_group_id);
+    cx.cache
+        .set_placement_group(&class.name, placement_group_id);
 }

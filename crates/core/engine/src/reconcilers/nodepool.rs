@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use joiner_model::{
-    ConditionType, Kind, NodeOverlay, NodePool, ObjectKey, Patch, PoolStatus, Resources, SignedDuration, Timestamp,
-    keys,
+    ConditionType, Kind, NodeOverlay, NodePool, ObjectKey, Patch, PoolStatus, Resources,
+    SignedDuration, Timestamp, keys,
 };
 
 use crate::cache::{Changes, pool_usage};
@@ -22,7 +22,8 @@ const REGISTRATION_FAILURES: usize = 2;
 /// This many of a NodePool's NodeClaims count as recent.
 const REGISTRATIONS_KEPT: usize = 4;
 
-/// For each NodePool, this says whether each of its last NodeClaims registered in time, newest first.
+/// For each NodePool, this says whether each of its last NodeClaims registered in time, newest
+/// first.
 type RegistrationHistory = BTreeMap<String, Vec<bool>>;
 
 /// Keeps each NodePool's resources and conditions up to date.
@@ -39,20 +40,36 @@ impl Reconciler for NodePoolStatus {
             history.insert(0, succeeded);
             history.truncate(REGISTRATIONS_KEPT);
         }
-        let overlaid = changes.others.iter().any(|key| key.kind == Kind::NodeOverlay);
-        if overlaid || !changes.classes.is_empty() || (changes.supply && !changes.pools.is_empty()) {
+        let overlaid = changes
+            .others
+            .iter()
+            .any(|key| key.kind == Kind::NodeOverlay);
+        if overlaid || !changes.classes.is_empty() || (changes.supply && !changes.pools.is_empty())
+        {
             validate_overlays(cx);
         }
-        if [&changes.pools, &changes.classes, &changes.usage].iter().any(|names| !names.is_empty()) {
+        if [&changes.pools, &changes.classes, &changes.usage]
+            .iter()
+            .any(|names| !names.is_empty())
+        {
             self.due.get_or_insert(cx.after(WRITE_INTERVAL));
         }
         if self.due.take_if(|due| *due <= cx.now).is_some() {
-            self.registrations.retain(|pool, _| cx.cache.pool(pool).is_some());
+            self.registrations
+                .retain(|pool, _| cx.cache.pool(pool).is_some());
             let mut usage = pool_usage(&cx.cache);
             for pool in cx.cache.pools().cloned().collect::<Vec<_>>() {
-                let status =
-                    status_of(cx, &mut self.registrations, &pool, usage.remove(&pool.name).unwrap_or_default());
-                cx.cache.patch(ObjectKey::pool(&pool.name), Patch::PoolStatus(status), Priority::Normal);
+                let status = status_of(
+                    cx,
+                    &mut self.registrations,
+                    &pool,
+                    usage.remove(&pool.name).unwrap_or_default(),
+                );
+                cx.cache.patch(
+                    ObjectKey::pool(&pool.name),
+                    Patch::PoolStatus(status),
+                    Priority::Normal,
+                );
             }
         }
     }
@@ -78,32 +95,51 @@ fn status_of(
         || conditions
             .get(ConditionType::NodeRegistrationHealthy)
             .is_none_or(|healthy| healthy.observed_generation != pool.generation);
-    if edited && conditions.get(ConditionType::NodeRegistrationHealthy).is_some() {
+    if edited
+        && conditions
+            .get(ConditionType::NodeRegistrationHealthy)
+            .is_some()
+    {
         registrations.remove(&pool.name);
     }
-    let mut set = |kind, status, why| conditions.set(condition(cx.now, pool.generation, kind, status, why));
+    let mut set =
+        |kind, status, why| conditions.set(condition(cx.now, pool.generation, kind, status, why));
     set(ConditionType::ValidationSucceeded, Some(true), ("", ""));
 
-    let problem = cx.cache.class_problem(name).map(|problem| format!("EC2NodeClass {name} {problem}"));
+    let problem = cx
+        .cache
+        .class_problem(name)
+        .map(|problem| format!("EC2NodeClass {name} {problem}"));
     let (status, reason) = match &class {
         _ if problem.is_none() => (Some(true), ""),
         None => (Some(false), "NodeClassNotFound"),
         Some(class) if class.deleted.is_some() => (Some(false), "NodeClassTerminating"),
         Some(class)
-            if class.status.conditions.get(ConditionType::Ready).is_some_and(|ready| ready.status == Some(false)) =>
+            if class
+                .status
+                .conditions
+                .get(ConditionType::Ready)
+                .is_some_and(|ready| ready.status == Some(false)) =>
         {
             (Some(false), "NodeClassNotReady")
         }
         Some(_) => (None, "NodeClassReadinessUnknown"),
     };
-    set(ConditionType::NodeClassReady, status, (reason, problem.as_deref().unwrap_or_default()));
+    set(
+        ConditionType::NodeClassReady,
+        status,
+        (reason, problem.as_deref().unwrap_or_default()),
+    );
 
     let last = registrations.get(&pool.name).map_or(&[][..], Vec::as_slice);
     if last.iter().filter(|registered| !**registered).count() >= REGISTRATION_FAILURES {
         set(
             ConditionType::NodeRegistrationHealthy,
             Some(false),
-            ("RegistrationFailed", "Nodes did not launch or register in time"),
+            (
+                "RegistrationFailed",
+                "Nodes did not launch or register in time",
+            ),
         );
     } else if last.contains(&true) {
         set(ConditionType::NodeRegistrationHealthy, Some(true), ("", ""));
@@ -111,14 +147,20 @@ fn status_of(
         set(
             ConditionType::NodeRegistrationHealthy,
             None,
-            ("AwaitingReconciliation", "No node has registered since the last change"),
+            (
+                "AwaitingReconciliation",
+                "No node has registered since the last change",
+            ),
         );
     }
     set_ready(
         cx.now,
         pool.generation,
         &mut conditions,
-        &[ConditionType::ValidationSucceeded, ConditionType::NodeClassReady],
+        &[
+            ConditionType::ValidationSucceeded,
+            ConditionType::NodeClassReady,
+        ],
     );
     PoolStatus {
         nodes: resources.get(keys::NODES),
@@ -131,15 +173,27 @@ fn status_of(
 /// Marks each NodeOverlay as valid, or as in conflict with another.
 fn validate_overlays(cx: &mut Context) {
     let overlays = cx.cache.overlays();
-    let conflicts = if overlays.len() > 1 { cx.cache.overlay_conflicts() } else { BTreeMap::new() };
-    for NodeOverlay { name, generation, mut conditions, .. } in overlays {
+    let conflicts = if overlays.len() > 1 {
+        cx.cache.overlay_conflicts()
+    } else {
+        BTreeMap::new()
+    };
+    for NodeOverlay {
+        name,
+        generation,
+        mut conditions,
+        ..
+    } in overlays
+    {
         let conflict = conflicts.get(&name).map(|winner| {
             format!(
-                "NodeOverlay {winner} has the same weight, and sets the same \
-                 price or resource of some instance type"
+                "NodeOverlay {winner} has the same weight, and sets the same price or resource of \
+                 some instance type"
             )
         });
-        let why = conflict.as_deref().map_or(("", ""), |message| ("Conflict", message));
+        let why = conflict
+            .as_deref()
+            .map_or(("", ""), |message| ("Conflict", message));
         conditions.set(condition(
             cx.now,
             generation,
@@ -147,7 +201,16 @@ fn validate_overlays(cx: &mut Context) {
             Some(conflict.is_none()),
             why,
         ));
-        set_ready(cx.now, generation, &mut conditions, &[ConditionType::ValidationSucceeded]);
-        cx.cache.patch(ObjectKey::global(Kind::NodeOverlay, &name), Patch::OverlayStatus(conditions), Priority::Normal);
+        set_ready(
+            cx.now,
+            generation,
+            &mut conditions,
+            &[ConditionType::ValidationSucceeded],
+        );
+        cx.cache.patch(
+            ObjectKey::global(Kind::NodeOverlay, &name),
+            Patch::OverlayStatus(conditions),
+            Priority::Normal,
+        );
     }
 }

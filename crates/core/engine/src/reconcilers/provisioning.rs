@@ -54,8 +54,8 @@ impl Reconciler for Provisioner {
     fn reconcile(&mut self, cx: &mut Context, changes: &Changes) {
         let idle = cx.cache.settings().batch_idle;
         let longest = cx.cache.settings().batch_max;
-        let may_help =
-            changes.supply && (cx.cache.waiting().next().is_some() || !cx.signals.buffer_pods.get().is_empty());
+        let may_help = changes.supply
+            && (cx.cache.waiting().next().is_some() || !cx.signals.buffer_pods.get().is_empty());
         if changes.unbound_pod_waits || (may_help && self.unbound.window.is_none()) {
             self.unbound.extend(cx.now, idle, longest);
         }
@@ -66,7 +66,10 @@ impl Reconciler for Provisioner {
             self.displaced_workloads.retain(|_, until| *until > cx.now);
         }
         let may_be_replacement = changes.unbound_pod_waits && !self.displaced_workloads.is_empty();
-        if changes.displaced_pod_waits || may_be_replacement || (may_help && self.displaced.unplaced > 0) {
+        if changes.displaced_pod_waits
+            || may_be_replacement
+            || (may_help && self.displaced.unplaced > 0)
+        {
             self.displaced.extend(cx.now, SHORT_WINDOW, SHORT_WINDOW);
         }
         self.catalog_is_ready = *cx.signals.catalog.get() == CatalogState::Ready;
@@ -86,8 +89,15 @@ impl Reconciler for Provisioner {
     }
 
     fn on_job(&mut self, cx: &mut Context, solution: Solution) {
-        let Solution::Provisioning(solution) = solution else { return };
-        let ProvisioningSolution { kind, revision, mut plan, faults } = *solution;
+        let Solution::Provisioning(solution) = solution else {
+            return;
+        };
+        let ProvisioningSolution {
+            kind,
+            revision,
+            mut plan,
+            faults,
+        } = *solution;
         if let Some(fault) = faults.first() {
             cx.outbox.measure(PlansRejected.increment());
             cx.outbox.warn(format!(
@@ -97,7 +107,12 @@ impl Reconciler for Provisioner {
         }
         let batch = self.batch(kind);
         batch.running = false;
-        batch.unplaced = plan.unplaced.iter().flat_map(|group| &group.pods).filter(|pod| !is_buffer_pod(pod)).count();
+        batch.unplaced = plan
+            .unplaced
+            .iter()
+            .flat_map(|group| &group.pods)
+            .filter(|pod| !is_buffer_pod(pod))
+            .count();
         report_unplaced(cx, &plan);
         cx.cache.fill_vacant_nominations();
         let unchanged = cx.cache.revision() == revision;
@@ -106,14 +121,26 @@ impl Reconciler for Provisioner {
             cx.outbox.measure(PlansOvertaken.increment());
             batch.extend(cx.now, SHORT_WINDOW, SHORT_WINDOW);
         }
-        carry_out(cx, &plan, if kind == BatchKind::Displaced { Priority::Urgent } else { Priority::Normal });
+        carry_out(
+            cx,
+            &plan,
+            if kind == BatchKind::Displaced {
+                Priority::Urgent
+            } else {
+                Priority::Normal
+            },
+        );
     }
 
     fn next_wake(&self) -> Option<Timestamp> {
         if !self.catalog_is_ready {
             return None;
         }
-        self.unbound.due().into_iter().chain(self.displaced.due()).min()
+        self.unbound
+            .due()
+            .into_iter()
+            .chain(self.displaced.due())
+            .min()
     }
 }
 
@@ -128,15 +155,25 @@ impl Provisioner {
     /// Starts a job for a batch if its window has closed or its recheck is due.
     fn start(&mut self, cx: &mut Context, kind: BatchKind) {
         let batch = self.batch(kind);
-        let buffers = if kind == BatchKind::Unbound { cx.signals.buffer_pods.get().as_slice() } else { &[] };
-        if (batch.unplaced > 0 || !buffers.is_empty()) && batch.planned_revision != cx.cache.revision() {
+        let buffers = if kind == BatchKind::Unbound {
+            cx.signals.buffer_pods.get().as_slice()
+        } else {
+            &[]
+        };
+        if (batch.unplaced > 0 || !buffers.is_empty())
+            && batch.planned_revision != cx.cache.revision()
+        {
             batch.recheck.get_or_insert(cx.after(RECHECK_INTERVAL));
         }
         if batch.due().is_none_or(|due| due > cx.now) {
             return;
         }
         cx.cache.fill_vacant_nominations();
-        let pending: Vec<_> = self.waiting_in(cx, kind).into_iter().chain(buffers.iter().cloned()).collect();
+        let pending: Vec<_> = self
+            .waiting_in(cx, kind)
+            .into_iter()
+            .chain(buffers.iter().cloned())
+            .collect();
         let batch = self.batch(kind);
         let revision = cx.cache.revision();
         batch.window = None;
@@ -144,7 +181,11 @@ impl Provisioner {
         batch.planned_revision = revision;
         batch.running = !pending.is_empty();
         if batch.running {
-            let problem = ProvisioningProblem { kind, revision, snapshot: cx.cache.snapshot_for(pending) };
+            let problem = ProvisioningProblem {
+                kind,
+                revision,
+                snapshot: cx.cache.snapshot_for(pending),
+            };
             cx.outbox.solve(Problem::Provisioning(Box::new(problem)));
         } else {
             batch.unplaced = 0;
@@ -154,16 +195,24 @@ impl Provisioner {
     /// Returns the pods of a batch. The replacement of a displaced pod is in both batches, and the
     /// plan that comes second is checked against the first.
     fn waiting_in(&mut self, cx: &Context, kind: BatchKind) -> Vec<Arc<Pod>> {
-        let (mut bound, unbound): (Vec<_>, Vec<_>) =
-            cx.cache.waiting().cloned().partition(|pod| pod.node_name.is_some());
+        let (mut bound, unbound): (Vec<_>, Vec<_>) = cx
+            .cache
+            .waiting()
+            .cloned()
+            .partition(|pod| pod.node_name.is_some());
         if kind == BatchKind::Unbound {
             return unbound;
         }
         let workload = |pod: &Pod| Some((pod.namespace.clone(), pod.owner.clone()?));
-        self.displaced_workloads
-            .extend(bound.iter().filter_map(|pod| Some((workload(pod)?, cx.after(REPLACEMENT_WINDOW)))));
+        self.displaced_workloads.extend(
+            bound
+                .iter()
+                .filter_map(|pod| Some((workload(pod)?, cx.after(REPLACEMENT_WINDOW)))),
+        );
         let is_replacement = |pod: &Arc<Pod>| {
-            workload(pod).and_then(|key| self.displaced_workloads.get(&key)).is_some_and(|until| *until > cx.now)
+            workload(pod)
+                .and_then(|key| self.displaced_workloads.get(&key))
+                .is_some_and(|until| *until > cx.now)
         };
         bound.extend(unbound.into_iter().filter(is_replacement));
         bound
@@ -179,14 +228,26 @@ fn real_pods(pods: &[Arc<Pod>]) -> impl Iterator<Item = &Arc<Pod>> {
 fn report_unplaced(cx: &mut Context, plan: &Plan) {
     for warning in &plan.warnings {
         // A CapacityBuffer's pods only hold room, so advice about its replicas would mislead.
-        if !warning.named_workloads().iter().any(|workload| workload.name.starts_with(BUFFER_PREFIX)) {
+        if !warning
+            .named_workloads()
+            .iter()
+            .any(|workload| workload.name.starts_with(BUFFER_PREFIX))
+        {
             cx.outbox.warn(warning.to_string());
         }
     }
-    let useless =
-        cx.cache.pools().filter(|pool| !plan.unplaced.is_empty() && cx.cache.has_no_compatible_instance_types(pool));
-    for pool in useless.map(|pool| ObjectKey::pool(&pool.name)).collect::<Vec<_>>() {
-        cx.outbox.warning_event(pool, "NoCompatibleInstanceTypes", "Its requirements rule out every instance type");
+    let useless = cx.cache.pools().filter(|pool| {
+        !plan.unplaced.is_empty() && cx.cache.has_no_compatible_instance_types(pool)
+    });
+    for pool in useless
+        .map(|pool| ObjectKey::pool(&pool.name))
+        .collect::<Vec<_>>()
+    {
+        cx.outbox.warning_event(
+            pool,
+            "NoCompatibleInstanceTypes",
+            "Its requirements rule out every instance type",
+        );
     }
     for group in &plan.unplaced {
         for pod in real_pods(&group.pods).take(MAX_EVENTS) {
@@ -197,9 +258,16 @@ fn report_unplaced(cx: &mut Context, plan: &Plan) {
             );
         }
         if let Some(first) = group.pods.first() {
-            let others =
-                if group.pods.len() > 1 { format!(" and {} more", group.pods.len() - 1) } else { String::new() };
-            cx.outbox.warn(format!("no node for {}{others}: {}", first.id(), group.reason));
+            let others = if group.pods.len() > 1 {
+                format!(" and {} more", group.pods.len() - 1)
+            } else {
+                String::new()
+            };
+            cx.outbox.warn(format!(
+                "no node for {}{others}: {}",
+                first.id(),
+                group.reason
+            ));
         }
     }
 }
@@ -208,24 +276,38 @@ fn report_unplaced(cx: &mut Context, plan: &Plan) {
 fn carry_out(cx: &mut Context, plan: &Plan, priority: Priority) {
     node_claims::nominate(cx, &plan.placements);
     let launched = node_claims::create(cx, &plan.nodes, "provisioned", priority);
-    let on_claims = launched.iter().zip(&plan.nodes).map(|(name, node)| (format!("nodeclaim/{name}"), &node.pods));
+    let on_claims = launched
+        .iter()
+        .zip(&plan.nodes)
+        .map(|(name, node)| (format!("nodeclaim/{name}"), &node.pods));
     let on_state_nodes = plan.placements.iter().map(|placement| {
-        let kind = if cx.cache.node(&placement.state_node).is_some() { "node" } else { "nodeclaim" };
+        let kind = if cx.cache.node(&placement.state_node).is_some() {
+            "node"
+        } else {
+            "nodeclaim"
+        };
         (format!("{kind}/{}", placement.state_node), &placement.pods)
     });
     let nominations = on_claims
         .chain(on_state_nodes)
         .flat_map(|(target, pods)| real_pods(pods).map(move |pod| (pod, target.clone())));
     for (pod, target) in nominations.take(MAX_EVENTS).collect::<Vec<_>>() {
-        cx.outbox.event(ObjectKey::pod(pod), "Nominated", format!("Pod should schedule on: {target}"));
+        cx.outbox.event(
+            ObjectKey::pod(pod),
+            "Nominated",
+            format!("Pod should schedule on: {target}"),
+        );
     }
     if plan.nodes.is_empty() {
         return;
     }
     let pods: usize = plan.nodes.iter().map(|node| node.pods.len()).sum();
     let noun = if pods == 1 { "pod" } else { "pods" };
-    let message =
-        format!("launch {} for {pods} {noun}, at ${:.4} an hour", count_by_instance_type(plan), plan.hourly_cost());
+    let message = format!(
+        "launch {} for {pods} {noun}, at ${:.4} an hour",
+        count_by_instance_type(plan),
+        plan.hourly_cost()
+    );
     cx.outbox.decide_recurring(Decision {
         reason: "provisioned",
         message,
@@ -241,5 +323,9 @@ fn count_by_instance_type(plan: &Plan) -> String {
     for node in &plan.nodes {
         *counts.entry(&node.instance_type).or_default() += 1;
     }
-    counts.iter().map(|(name, count)| format!("{count} {name}")).collect::<Vec<_>>().join(", ")
+    counts
+        .iter()
+        .map(|(name, count)| format!("{count} {name}"))
+        .collect::<Vec<_>>()
+        .join(", ")
 }

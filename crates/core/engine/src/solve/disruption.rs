@@ -10,7 +10,8 @@ use std::sync::Arc;
 
 use joiner_model::{DisruptionReason, Plan, Pod, Snapshot, Timestamp};
 use joiner_planner::consolidate::{
-    self, ChurnPenalties, KeepReason, NodeRemoval, RemovalBudgets, RemovalOptions, RemovalSimulator, SearchResult,
+    self, ChurnPenalties, KeepReason, NodeRemoval, RemovalBudgets, RemovalOptions,
+    RemovalSimulator, SearchResult,
 };
 use joiner_verify::Violation;
 
@@ -44,7 +45,11 @@ pub struct AllowedDisruptions {
 
 /// Returns how many nodes of a NodePool one consolidation may remove, including its follow-ups.
 fn span(allowed: &AllowedDisruptions) -> u32 {
-    if allowed.nodes == 0 { 0 } else { allowed.nodes.max(SMALLEST_SPAN).min(allowed.by_rate) }
+    if allowed.nodes == 0 {
+        0
+    } else {
+        allowed.nodes.max(SMALLEST_SPAN).min(allowed.by_rate)
+    }
 }
 
 /// The nodes that may be disrupted for one reason, with their budgets.
@@ -63,7 +68,10 @@ pub(crate) struct CandidateSet {
 pub(crate) enum DisruptionRequest {
     /// The job tries the sets in order until one yields a command. If `exhaustive`, it tries them
     /// all.
-    Search { sets: Vec<CandidateSet>, exhaustive: bool },
+    Search {
+        sets: Vec<CandidateSet>,
+        exhaustive: bool,
+    },
     /// The job plans a running command again, for the same nodes with their pods as they are now.
     Replan { execution: u64, command: Command },
 }
@@ -116,20 +124,33 @@ pub(crate) struct DisruptionSolution {
 
 impl DisruptionProblem {
     pub fn run(self, strategy: Strategy) -> DisruptionSolution {
-        let Self { now, mut snapshot, request, churn_penalties, mut search_state } = self;
-        let method = RemovalOptions { pack: strategy.pack, max_new_nodes: strategy.max_replacements };
+        let Self {
+            now,
+            mut snapshot,
+            request,
+            churn_penalties,
+            mut search_state,
+        } = self;
+        let method = RemovalOptions {
+            pack: strategy.pack,
+            max_new_nodes: strategy.max_replacements,
+        };
         search_state.renew(&snapshot, now);
         let awaited = settle(&mut snapshot, method);
         let mut search = Search {
             snapshot: &snapshot,
             churn_penalties: &churn_penalties,
-            solution: DisruptionSolution { search_state, ..DisruptionSolution::default() },
+            solution: DisruptionSolution {
+                search_state,
+                ..DisruptionSolution::default()
+            },
         };
         match request {
             DisruptionRequest::Search { sets, exhaustive } => {
                 for mut set in sets {
                     set.nodes.retain(|node| !awaited.contains(node));
-                    search.with_fallback(method, |search, simulator| search.try_set(simulator, &set));
+                    search
+                        .with_fallback(method, |search, simulator| search.try_set(simulator, &set));
                     if !exhaustive && !search.solution.commands.is_empty() {
                         break;
                     }
@@ -137,7 +158,9 @@ impl DisruptionProblem {
             }
             DisruptionRequest::Replan { execution, command } => {
                 search.solution.execution = Some(execution);
-                search.with_fallback(method, |search, simulator| search.replan(simulator, &command));
+                search.with_fallback(method, |search, simulator| {
+                    search.replan(simulator, &command)
+                });
             }
         }
         search.solution
@@ -149,7 +172,10 @@ impl DisruptionProblem {
 pub(crate) fn settle(snapshot: &mut Snapshot, method: RemovalOptions) -> BTreeSet<String> {
     snapshot.pending.retain(|pod| !pod.spec.gated);
     let settled = consolidate::reserve_for_pending(snapshot, method).into_iter();
-    settled.filter(|(_, pods)| pods.iter().any(|pod| !is_buffer_pod(pod))).map(|(state_node, _)| state_node).collect()
+    settled
+        .filter(|(_, pods)| pods.iter().any(|pod| !is_buffer_pod(pod)))
+        .map(|(state_node, _)| state_node)
+        .collect()
 }
 
 struct Search<'a> {
@@ -163,9 +189,22 @@ type Attempt = Result<Option<Command>, Box<Violation>>;
 impl Search<'_> {
     /// Makes an attempt with the packer and, if its plan breaks a rule, again with the simple
     /// planner.
-    fn with_fallback(&mut self, method: RemovalOptions, attempt: impl Fn(&mut Self, &RemovalSimulator) -> Attempt) {
-        for method in [method, RemovalOptions { pack: joiner_planner::plan_pod_by_pod, ..method }] {
-            match attempt(self, &RemovalSimulator::new(self.snapshot, method, self.churn_penalties)) {
+    fn with_fallback(
+        &mut self,
+        method: RemovalOptions,
+        attempt: impl Fn(&mut Self, &RemovalSimulator) -> Attempt,
+    ) {
+        for method in [
+            method,
+            RemovalOptions {
+                pack: joiner_planner::plan_pod_by_pod,
+                ..method
+            },
+        ] {
+            match attempt(
+                self,
+                &RemovalSimulator::new(self.snapshot, method, self.churn_penalties),
+            ) {
                 Ok(command) => return self.solution.commands.extend(command),
                 Err(fault) => self.solution.fault = Some(*fault),
             }
@@ -174,7 +213,10 @@ impl Search<'_> {
 
     fn try_set(&mut self, simulator: &RemovalSimulator, set: &CandidateSet) -> Attempt {
         let budgets = |size: fn(&AllowedDisruptions) -> u32| {
-            set.allowed.iter().map(|(pool, allowed)| (pool.clone(), size(allowed))).collect::<RemovalBudgets>()
+            set.allowed
+                .iter()
+                .map(|(pool, allowed)| (pool.clone(), size(allowed)))
+                .collect::<RemovalBudgets>()
         };
         let at_once = budgets(|allowed| allowed.nodes);
         let finding = match set.reason {
@@ -183,17 +225,31 @@ impl Search<'_> {
             DisruptionReason::Underutilized if set.is_follow_up => {
                 let mut found = simulator.complete(&set.nodes).ok();
                 if found.is_none() && set.nodes.len() > 1 {
-                    found = set.nodes.chunks(1).find_map(|node| simulator.complete(node).ok());
+                    found = set
+                        .nodes
+                        .chunks(1)
+                        .find_map(|node| simulator.complete(node).ok());
                 }
                 self.solution.abandoned = found.is_none();
-                SearchResult { found, ..SearchResult::default() }
+                SearchResult {
+                    found,
+                    ..SearchResult::default()
+                }
             }
             DisruptionReason::Underutilized => {
                 let spans = budgets(span);
-                let finding =
-                    consolidate::consolidate(simulator, &set.nodes, &spans, &mut self.solution.search_state.memory);
+                let finding = consolidate::consolidate(
+                    simulator,
+                    &set.nodes,
+                    &spans,
+                    &mut self.solution.search_state.memory,
+                );
                 match self.first_command(set.reason, finding, &at_once) {
-                    Ok(found) if found.as_ref().is_none_or(|found| self.is_worth_follow_ups(found)) => {
+                    Ok(found)
+                        if found
+                            .as_ref()
+                            .is_none_or(|found| self.is_worth_follow_ups(found)) =>
+                    {
                         return Ok(found);
                     }
                     Err(fault) if spans == at_once => return Err(fault),
@@ -217,7 +273,8 @@ impl Search<'_> {
     }
 
     fn is_worth_follow_ups(&self, command: &Command) -> bool {
-        let is_removed = |name: &String| command.nodes.contains(name) || command.later.contains(name);
+        let is_removed =
+            |name: &String| command.nodes.contains(name) || command.later.contains(name);
         let prices = || {
             self.snapshot
                 .state_nodes
@@ -229,15 +286,29 @@ impl Search<'_> {
         // way, and the pods of the follow-ups no longer fit.
         let lands_as_planned = self.snapshot.settings.bind_pods || command.plan.nodes.len() <= 1;
         command.later.is_empty()
-            || (lands_as_planned && command.saving >= MIN_SAVING_WITH_FOLLOW_UPS * prices().sum::<f64>())
+            || (lands_as_planned
+                && command.saving >= MIN_SAVING_WITH_FOLLOW_UPS * prices().sum::<f64>())
     }
 
     /// Turns what the planner found into a command for as many of its nodes as may go at once.
-    fn first_command(&mut self, reason: DisruptionReason, finding: SearchResult, at_once: &RemovalBudgets) -> Attempt {
+    fn first_command(
+        &mut self,
+        reason: DisruptionReason,
+        finding: SearchResult,
+        at_once: &RemovalBudgets,
+    ) -> Attempt {
         self.solution.unfinished |= finding.unfinished && reason == DisruptionReason::Underutilized;
-        self.solution.replacements_untried |= finding.unfinished && reason == DisruptionReason::Drifted;
-        self.solution.refused.extend(finding.refused.into_iter().map(|(node, refusal)| (node, (reason, refusal))));
-        let Some(found) = finding.found else { return Ok(None) };
+        self.solution.replacements_untried |=
+            finding.unfinished && reason == DisruptionReason::Drifted;
+        self.solution.refused.extend(
+            finding
+                .refused
+                .into_iter()
+                .map(|(node, refusal)| (node, (reason, refusal))),
+        );
+        let Some(found) = finding.found else {
+            return Ok(None);
+        };
         let pools: BTreeMap<_, _> = self
             .snapshot
             .state_nodes
@@ -246,7 +317,10 @@ impl Search<'_> {
             .collect();
         let mut left = at_once.clone();
         let goes_now = |node: &&String| {
-            let quota = pools.get(node).and_then(|pool| left.get_mut(*pool)).filter(|quota| **quota > 0);
+            let quota = pools
+                .get(node)
+                .and_then(|pool| left.get_mut(*pool))
+                .filter(|quota| **quota > 0);
             let Some(quota) = quota else { return false };
             *quota -= 1;
             true
@@ -265,7 +339,11 @@ impl Search<'_> {
         match result {
             Ok(found) => self.propose(old.reason, found, old.nodes.clone()).map(Some),
             Err(refusal) => {
-                self.solution.refused.extend(old.nodes.first().map(|node| (node.clone(), (old.reason, refusal))));
+                self.solution.refused.extend(
+                    old.nodes
+                        .first()
+                        .map(|node| (node.clone(), (old.reason, refusal))),
+                );
                 Ok(None)
             }
         }
@@ -278,26 +356,46 @@ impl Search<'_> {
         found: NodeRemoval,
         nodes: Vec<String>,
     ) -> Result<Command, Box<Violation>> {
-        let NodeRemoval { removed, mut plan, saving, .. } = found;
+        let NodeRemoval {
+            removed,
+            mut plan,
+            saving,
+            ..
+        } = found;
         let after = consolidate::without(self.snapshot, &nodes);
         keep_pods(&mut plan, &after.pending);
         if let Some(fault) = joiner_verify::check(&after, &plan).into_iter().next() {
             return Err(Box::new(fault));
         }
-        let later = removed.into_iter().filter(|node| !nodes.contains(node)).collect();
-        Ok(Command { reason, nodes, later, plan, saving })
+        let later = removed
+            .into_iter()
+            .filter(|node| !nodes.contains(node))
+            .collect();
+        Ok(Command {
+            reason,
+            nodes,
+            later,
+            plan,
+            saving,
+        })
     }
 }
 
 /// Replaces a plan's pods by their versions in `pods`, and drops the pods that are not there and
 /// the nodes that are left empty.
 pub(crate) fn keep_pods(plan: &mut Plan, pods: &[Arc<Pod>]) {
-    let by_name: BTreeMap<_, _> = pods.iter().map(|pod| ((&pod.namespace, &pod.name), pod)).collect();
+    let by_name: BTreeMap<_, _> = pods
+        .iter()
+        .map(|pod| ((&pod.namespace, &pod.name), pod))
+        .collect();
     let keep = |planned: &mut Vec<Arc<Pod>>| {
-        *planned =
-            planned.iter().filter_map(|pod| by_name.get(&(&pod.namespace, &pod.name)).copied().cloned()).collect();
+        *planned = planned
+            .iter()
+            .filter_map(|pod| by_name.get(&(&pod.namespace, &pod.name)).copied().cloned())
+            .collect();
         !planned.is_empty()
     };
     plan.nodes.retain_mut(|node| keep(&mut node.pods));
-    plan.placements.retain_mut(|placement| keep(&mut placement.pods));
+    plan.placements
+        .retain_mut(|placement| keep(&mut placement.pods));
 }

@@ -43,7 +43,12 @@ pub(crate) struct ProvisioningSolution {
 impl ProvisioningProblem {
     pub fn run(self, pack: fn(&Snapshot) -> Plan) -> ProvisioningSolution {
         let (plan, faults) = legal_plan(self.snapshot, pack, joiner_planner::plan_pod_by_pod);
-        ProvisioningSolution { kind: self.kind, revision: self.revision, plan, faults }
+        ProvisioningSolution {
+            kind: self.kind,
+            revision: self.revision,
+            plan,
+            faults,
+        }
     }
 }
 
@@ -62,14 +67,20 @@ fn legal_plan(
     let mut plan = simpler(&snapshot);
     let pods = prune(snapshot, &mut plan);
     if !pods.is_empty() {
-        let reason = format!("no plan for it passed Joiner's own checks, which is a fault in Joiner: {}", faults[0]);
+        let reason = format!(
+            "no plan for it passed Joiner's own checks, which is a fault in Joiner: {}",
+            faults[0]
+        );
         plan.unplaced.push(Unplaced { pods, reason });
     }
     (plan, faults)
 }
 
 pub(crate) fn placed_pods(plan: &Plan) -> impl Iterator<Item = &Arc<Pod>> {
-    plan.nodes.iter().flat_map(|node| &node.pods).chain(plan.placements.iter().flat_map(|placement| &placement.pods))
+    plan.nodes
+        .iter()
+        .flat_map(|node| &node.pods)
+        .chain(plan.placements.iter().flat_map(|placement| &placement.pods))
 }
 
 /// Takes nodes and placements out of a plan until the rest is legal, and returns their pods.
@@ -78,17 +89,27 @@ pub(crate) fn prune(mut snapshot: Snapshot, plan: &mut Plan) -> Vec<Arc<Pod>> {
     let mut dropped = Vec::new();
     for round in 1..=PRUNING_ROUNDS {
         // A pod that is in the plan twice must still show as a fault.
-        let distinct: BTreeMap<_, _> = placed_pods(plan).map(|pod| ((&pod.namespace, &pod.name), pod)).collect();
+        let distinct: BTreeMap<_, _> = placed_pods(plan)
+            .map(|pod| ((&pod.namespace, &pod.name), pod))
+            .collect();
         snapshot.pending = distinct.into_values().cloned().collect();
         let faults = joiner_verify::check(&snapshot, plan);
         if faults.is_empty() {
             break;
         }
-        let culprits: BTreeSet<_> = faults.iter().filter_map(|fault| fault.node.as_ref()).collect();
+        let culprits: BTreeSet<_> = faults
+            .iter()
+            .filter_map(|fault| fault.node.as_ref())
+            .collect();
         let all = culprits.is_empty() || round == PRUNING_ROUNDS;
-        dropped
-            .extend(plan.nodes.extract_if(.., |node| all || culprits.contains(&node.name)).flat_map(|node| node.pods));
-        let placements = plan.placements.extract_if(.., |placement| all || culprits.contains(&placement.state_node));
+        dropped.extend(
+            plan.nodes
+                .extract_if(.., |node| all || culprits.contains(&node.name))
+                .flat_map(|node| node.pods),
+        );
+        let placements = plan.placements.extract_if(.., |placement| {
+            all || culprits.contains(&placement.state_node)
+        });
         dropped.extend(placements.flat_map(|placement| placement.pods));
     }
     plan.unplaced = unplaced;
@@ -102,14 +123,30 @@ mod tests {
     use super::*;
 
     fn cpu(cpu: i64) -> Resources {
-        Resources { cpu, ..Resources::default() }
+        Resources {
+            cpu,
+            ..Resources::default()
+        }
     }
 
     fn two_pods_and_state_nodes(room: [i64; 2]) -> Snapshot {
-        let spec = Arc::new(PodSpec { requests: cpu(1000), ..PodSpec::default() });
-        let pod = |name: &str| Arc::new(Pod { name: name.to_owned(), spec: spec.clone(), ..Pod::default() });
+        let spec = Arc::new(PodSpec {
+            requests: cpu(1000),
+            ..PodSpec::default()
+        });
+        let pod = |name: &str| {
+            Arc::new(Pod {
+                name: name.to_owned(),
+                spec: spec.clone(),
+                ..Pod::default()
+            })
+        };
         let state_node = |name: &str, room| {
-            Arc::new(StateNode { name: name.to_owned(), allocatable: cpu(room), ..StateNode::default() })
+            Arc::new(StateNode {
+                name: name.to_owned(),
+                allocatable: cpu(room),
+                ..StateNode::default()
+            })
         };
         Snapshot {
             pending: vec![pod("a"), pod("b")],
@@ -120,16 +157,24 @@ mod tests {
 
     fn all_on_first(snapshot: &Snapshot) -> Plan {
         Plan {
-            placements: vec![Placement { state_node: "x".to_owned(), pods: snapshot.pending.clone() }],
+            placements: vec![Placement {
+                state_node: "x".to_owned(),
+                pods: snapshot.pending.clone(),
+            }],
             ..Plan::default()
         }
     }
 
     fn one_each(snapshot: &Snapshot) -> Plan {
         let pairs = snapshot.state_nodes.iter().zip(&snapshot.pending);
-        let placements =
-            pairs.map(|(state_node, pod)| Placement { state_node: state_node.name.clone(), pods: vec![pod.clone()] });
-        Plan { placements: placements.collect(), ..Plan::default() }
+        let placements = pairs.map(|(state_node, pod)| Placement {
+            state_node: state_node.name.clone(),
+            pods: vec![pod.clone()],
+        });
+        Plan {
+            placements: placements.collect(),
+            ..Plan::default()
+        }
     }
 
     #[test]
@@ -141,8 +186,17 @@ mod tests {
 
     #[test]
     fn only_the_legal_part_of_the_simpler_plan_is_kept() {
-        let (plan, _) = legal_plan(two_pods_and_state_nodes([1000, 500]), all_on_first, one_each);
-        assert_eq!(placed_pods(&plan).map(|pod| pod.name.as_str()).collect::<Vec<_>>(), ["a"]);
+        let (plan, _) = legal_plan(
+            two_pods_and_state_nodes([1000, 500]),
+            all_on_first,
+            one_each,
+        );
+        assert_eq!(
+            placed_pods(&plan)
+                .map(|pod| pod.name.as_str())
+                .collect::<Vec<_>>(),
+            ["a"]
+        );
         assert_eq!(plan.unplaced[0].pods[0].name, "b");
     }
 }

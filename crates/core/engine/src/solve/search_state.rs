@@ -27,17 +27,41 @@ impl SearchState {
     /// Forgets whatever a change of the cluster, or the passing of time, may have made untrue.
     pub fn renew(&mut self, snapshot: &Snapshot, now: Timestamp) {
         let limited = !snapshot.settings.cluster_limits.is_empty()
-            || snapshot.pools.iter().any(|supply| !supply.pool.limits.is_empty());
-        let state_nodes = if limited { snapshot.state_nodes.len() } else { 0 };
+            || snapshot
+                .pools
+                .iter()
+                .any(|supply| !supply.pool.limits.is_empty());
+        let state_nodes = if limited {
+            snapshot.state_nodes.len()
+        } else {
+            0
+        };
         let old = &self.basis;
         let holds = (&old.settings, &old.unavailable_offerings, &old.daemon_sets)
-            == (&snapshot.settings, &snapshot.unavailable_offerings, &snapshot.daemon_sets)
+            == (
+                &snapshot.settings,
+                &snapshot.unavailable_offerings,
+                &snapshot.daemon_sets,
+            )
             && old.pools.len() == snapshot.pools.len()
-            && old.pools.iter().zip(&snapshot.pools).all(|(old, new)| is_same_supply(old, new));
+            && old
+                .pools
+                .iter()
+                .zip(&snapshot.pools)
+                .all(|(old, new)| is_same_supply(old, new));
         if !holds {
-            let basis =
-                Snapshot { state_nodes: Vec::new(), pending: Vec::new(), storage: Arc::default(), ..snapshot.clone() };
-            *self = Self { memory: SearchCache::default(), basis, state_nodes, until: later(now, MEMORY_SPAN) };
+            let basis = Snapshot {
+                state_nodes: Vec::new(),
+                pending: Vec::new(),
+                storage: Arc::default(),
+                ..snapshot.clone()
+            };
+            *self = Self {
+                memory: SearchCache::default(),
+                basis,
+                state_nodes,
+                until: later(now, MEMORY_SPAN),
+            };
         } else if now >= self.until || state_nodes < self.state_nodes {
             self.memory.forget_failures();
             self.until = later(now, MEMORY_SPAN);
@@ -51,6 +75,19 @@ fn is_same_supply(old: &PoolSupply, new: &PoolSupply) -> bool {
     let b = &new.pool;
     (Arc::ptr_eq(&old.types, &new.types) || old.types == new.types)
         && old.blocked == new.blocked
-        && (&a.template, &a.limits, &a.settings, &a.disruption, a.weight, a.replicas)
-            == (&b.template, &b.limits, &b.settings, &b.disruption, b.weight, b.replicas)
+        && (
+            &a.template,
+            &a.limits,
+            &a.settings,
+            &a.disruption,
+            a.weight,
+            a.replicas,
+        ) == (
+            &b.template,
+            &b.limits,
+            &b.settings,
+            &b.disruption,
+            b.weight,
+            b.replicas,
+        )
 }

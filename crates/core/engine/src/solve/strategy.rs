@@ -12,6 +12,9 @@ pub struct Strategy {
 
 impl Default for Strategy {
     fn default() -> Self {
-        Self { pack: super::pod_affinity::plan, max_replacements: usize::MAX }
+        Self {
+            pack: super::pod_affinity::plan,
+            max_replacements: usize::MAX,
+        }
     }
 }

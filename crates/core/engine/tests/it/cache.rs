@@ -1,4 +1,5 @@
-//! The engine's memory of its own writes, with answers and watch events in the orders that a simulation seldom hits.
+//! The engine's memory of its own writes, with answers and watch events in the orders that a
+//! simulation seldom hits.
 
 use std::sync::Arc;
 
@@ -13,10 +14,14 @@ struct Shell {
 impl Shell {
     /// Returns the calls to the API server.
     fn step(&mut self, event: Event) -> Vec<(CallId, ApiCall)> {
-        let calls = self.engine.step(self.now, event).into_iter().filter_map(|action| match action {
-            Action::Api { id, call, .. } => Some((id, call)),
-            _ => None,
-        });
+        let calls =
+            self.engine
+                .step(self.now, event)
+                .into_iter()
+                .filter_map(|action| match action {
+                    Action::Api { id, call, .. } => Some((id, call)),
+                    _ => None,
+                });
         calls.collect()
     }
 
@@ -42,15 +47,34 @@ fn applied(node: Node) -> Event {
 
 /// An engine that has just asked to register a node.
 fn registering() -> (Shell, CallId, Patch) {
-    let status = ClaimStatus { provider_id: new_node(0).provider_id, ..ClaimStatus::default() };
-    let claim = NodeClaim { name: "c".into(), uid: "claim".into(), finalizer: true, status, ..NodeClaim::default() };
-    let mut shell = Shell { engine: Engine::new(Config::default()), now: Timestamp::UNIX_EPOCH };
+    let status = ClaimStatus {
+        provider_id: new_node(0).provider_id,
+        ..ClaimStatus::default()
+    };
+    let claim = NodeClaim {
+        name: "c".into(),
+        uid: "claim".into(),
+        finalizer: true,
+        status,
+        ..NodeClaim::default()
+    };
+    let mut shell = Shell {
+        engine: Engine::new(Config::default()),
+        now: Timestamp::UNIX_EPOCH,
+    };
     shell.step(Event::Applied(Object::NodeClaim(claim.into())));
     assert_eq!(shell.step(Event::Start), []);
     match shell.step(applied(new_node(9))).as_slice() {
-        [(id, ApiCall::Patch { patch, resource_version: Some(version), .. })] if version == "9" => {
-            (shell, *id, patch.clone())
-        }
+        [
+            (
+                id,
+                ApiCall::Patch {
+                    patch,
+                    resource_version: Some(version),
+                    ..
+                },
+            ),
+        ] if version == "9" => (shell, *id, patch.clone()),
         calls => panic!("{calls:?}"),
     }
 }
@@ -77,8 +101,20 @@ fn a_conflict_is_retried_on_the_newer_node_and_keeps_its_taints() {
     let theirs = Taint::new("theirs", Effect::NoSchedule);
     node.taints.push(theirs.clone());
     match shell.step(applied(node)).as_slice() {
-        [(_, ApiCall::Patch { patch: Patch::Node(patch), resource_version, .. })] => {
-            assert_eq!((patch.taints.clone(), resource_version.as_deref()), (Some(vec![theirs]), Some("10")));
+        [
+            (
+                _,
+                ApiCall::Patch {
+                    patch: Patch::Node(patch),
+                    resource_version,
+                    ..
+                },
+            ),
+        ] => {
+            assert_eq!(
+                (patch.taints.clone(), resource_version.as_deref()),
+                (Some(vec![theirs]), Some("10"))
+            );
         }
         calls => panic!("{calls:?}"),
     }
@@ -98,7 +134,10 @@ fn an_object_found_gone_stays_gone_but_its_namesake_is_seen() {
     shell.step(Event::Api(id, Err(ApiError::NotFound)));
     shell.step(applied(new_node(10)));
     assert_eq!(shell.node(), None);
-    shell.step(applied(Node { uid: "another".into(), ..new_node(12) }));
+    shell.step(applied(Node {
+        uid: "another".into(),
+        ..new_node(12)
+    }));
     assert!(shell.node().is_some());
 }
 
@@ -120,20 +159,53 @@ fn a_write_that_is_always_refused_makes_no_busy_loop() {
 fn a_new_list_drops_what_it_lacks_only_once_it_is_whole() {
     let (mut shell, ..) = registering();
     shell.step(Event::ListStarted(Kind::Node));
-    shell.step(applied(Node { name: "other".into(), provider_id: None, ..new_node(20) }));
+    shell.step(applied(Node {
+        name: "other".into(),
+        provider_id: None,
+        ..new_node(20)
+    }));
     assert_eq!(shell.engine.index().nodes().count(), 2);
     shell.step(Event::ListDone(Kind::Node));
-    assert_eq!(shell.engine.index().nodes().map(|node| node.name.as_str()).collect::<Vec<_>>(), ["other"]);
+    assert_eq!(
+        shell
+            .engine
+            .index()
+            .nodes()
+            .map(|node| node.name.as_str())
+            .collect::<Vec<_>>(),
+        ["other"]
+    );
     assert!(shell.engine.index().claim("c").is_some());
 }
 
 #[test]
 fn a_snapshot_shares_the_state_nodes_that_have_not_changed() {
-    let node = |name: &str| Object::Node(Node { name: name.into(), ..Node::default() }.into());
+    let node = |name: &str| {
+        Object::Node(
+            Node {
+                name: name.into(),
+                ..Node::default()
+            }
+            .into(),
+        )
+    };
     let mut index = Index::of(Arc::default(), Arc::default(), [node("a"), node("b")]);
     let before = index.snapshot();
-    index.apply(Object::Pod(Pod { name: "web".into(), node_name: Some("b".into()), ..Pod::default() }.into()));
+    index.apply(Object::Pod(
+        Pod {
+            name: "web".into(),
+            node_name: Some("b".into()),
+            ..Pod::default()
+        }
+        .into(),
+    ));
     let after = index.snapshot();
     assert!(Arc::ptr_eq(&before.state_nodes[0], &after.state_nodes[0]));
-    assert_eq!((before.state_nodes[1].pods.len(), after.state_nodes[1].pods.len()), (0, 1));
+    assert_eq!(
+        (
+            before.state_nodes[1].pods.len(),
+            after.state_nodes[1].pods.len()
+        ),
+        (0, 1)
+    );
 }

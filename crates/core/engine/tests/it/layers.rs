@@ -29,8 +29,18 @@ impl Source {
 }
 
 fn files_in(folder: &Path) -> Vec<PathBuf> {
-    let paths = std::fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
-    paths.flat_map(|path| if path.is_dir() { files_in(&path) } else { vec![path] }).collect()
+    let paths = std::fs::read_dir(folder)
+        .unwrap()
+        .map(|entry| entry.unwrap().path());
+    paths
+        .flat_map(|path| {
+            if path.is_dir() {
+                files_in(&path)
+            } else {
+                vec![path]
+            }
+        })
+        .collect()
 }
 
 fn sources() -> Vec<Source> {
@@ -41,42 +51,72 @@ fn sources() -> Vec<Source> {
         let code = lines.filter(|line| !line.trim_start().starts_with("//"));
         let relative = path.strip_prefix(&root).unwrap().with_extension("");
         Source {
-            module: relative.iter().map(|part| part.to_string_lossy().into_owned()).collect(),
+            module: relative
+                .iter()
+                .map(|part| part.to_string_lossy().into_owned())
+                .collect(),
             code: code.flat_map(str::split_whitespace).collect(),
         }
     };
-    files_in(&root).into_iter().filter(|path| *path != root.join("lib.rs")).map(read).collect()
+    files_in(&root)
+        .into_iter()
+        .filter(|path| *path != root.join("lib.rs"))
+        .map(read)
+        .collect()
 }
 
 #[test]
 fn top_level_modules_form_no_import_circle() {
     let sources = sources();
-    let modules: BTreeSet<_> = sources.iter().map(|source| source.module[0].as_str()).collect();
+    let modules: BTreeSet<_> = sources
+        .iter()
+        .map(|source| source.module[0].as_str())
+        .collect();
     let mut imports = BTreeMap::<&str, BTreeSet<&str>>::new();
     for source in &sources {
         let importer = source.module[0].as_str();
         for (name, _) in source.names_after("crate::") {
-            // A re-export of lib.rs, or a group such as `crate::{a, b}`, would hide an import from this test.
-            assert!(modules.contains(name), "{:?} must import from one named module", source.module);
+            // A re-export of lib.rs, or a group such as `crate::{a, b}`, would hide an import from
+            // this test.
+            assert!(
+                modules.contains(name),
+                "{:?} must import from one named module",
+                source.module
+            );
             if name != importer {
                 imports.entry(importer).or_default().insert(name);
             }
         }
     }
-    // Peel off the modules that import nothing that is left. Only a circle and its importers can remain.
-    while let Some(leaf) = imports.iter().find(|(_, used)| used.iter().all(|name| !imports.contains_key(name))) {
+    // Peel off the modules that import nothing that is left. Only a circle and its importers can
+    // remain.
+    while let Some(leaf) = imports
+        .iter()
+        .find(|(_, used)| used.iter().all(|name| !imports.contains_key(name)))
+    {
         let leaf = *leaf.0;
         imports.remove(leaf);
     }
-    assert!(imports.is_empty(), "there is an import circle among {imports:#?}");
+    assert!(
+        imports.is_empty(),
+        "there is an import circle among {imports:#?}"
+    );
 }
 
 #[test]
 fn no_reconciler_imports_another() {
-    for source in sources().iter().filter(|source| source.owner().starts_with("reconcilers::")) {
+    for source in sources()
+        .iter()
+        .filter(|source| source.owner().starts_with("reconcilers::"))
+    {
         let to_the_list = "super::".repeat(source.module.len() - 1);
-        let escapes = source.code.contains("crate::reconcilers") || source.code.contains(&to_the_list);
-        assert!(!escapes, "{:?} reaches into the list of reconcilers", source.module);
+        let escapes =
+            source.code.contains("crate::reconcilers") || source.code.contains(&to_the_list);
+        assert!(
+            !escapes,
+            "{:?} reaches into the list of reconcilers",
+            source.module
+        );
     }
 }
 
@@ -85,16 +125,24 @@ fn each_signal_has_one_writer() {
     let sources = sources();
     let mut writers = BTreeMap::<&str, BTreeSet<String>>::new();
     for source in &sources {
-        for (signal, _) in source.names_after("signals.").filter(|(_, rest)| rest.starts_with(".publish(")) {
+        for (signal, _) in source
+            .names_after("signals.")
+            .filter(|(_, rest)| rest.starts_with(".publish("))
+        {
             writers.entry(signal).or_default().insert(source.owner());
         }
     }
-    assert!(!writers.is_empty() && writers.values().all(|owners| owners.len() == 1), "{writers:#?}");
+    assert!(
+        !writers.is_empty() && writers.values().all(|owners| owners.len() == 1),
+        "{writers:#?}"
+    );
 }
 
 #[test]
 fn only_one_module_reads_the_dry_run_flag() {
     let sources = sources();
-    let readers = sources.iter().filter(|source| source.names_after(".").any(|(name, _)| name == "dry_run"));
+    let readers = sources
+        .iter()
+        .filter(|source| source.names_after(".").any(|(name, _)| name == "dry_run"));
     assert_eq!(readers.map(Source::owner).collect::<Vec<_>>(), ["dry_run"]);
 }

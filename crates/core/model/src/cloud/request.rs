@@ -9,9 +9,12 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::{
-    CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, Launch, LaunchResult, ResolvedClass,
+    CloudCall, CloudError, CloudReply, ErrorKind, Instance, InstanceState, Launch, LaunchResult,
+    ResolvedClass,
 };
-use crate::interruption::{Call, Hook, HookState, InstanceFacts, Message, Notice, Notification, Reply};
+use crate::interruption::{
+    Call, Hook, HookState, InstanceFacts, Message, Notice, Notification, Reply,
+};
 use crate::join::CloudEvidence;
 use crate::preflight::{CheckResult, PreflightSubject};
 use crate::{Catalog, Labels, NodeClass};
@@ -189,14 +192,29 @@ mod tests {
     fn a_reply_to_another_call_is_an_error() {
         let wrong = CloudReply::Instances(Vec::new());
         let tagging = tag_instance("i-1".into(), Labels::new());
-        assert_eq!(tagging.reader.read(wrong.clone()).unwrap_err().code, "WrongReply");
-        assert_eq!(terminate_instance("i-1".into()).reader.read(wrong.clone()).unwrap_err().code, "WrongReply");
+        assert_eq!(
+            tagging.reader.read(wrong.clone()).unwrap_err().code,
+            "WrongReply"
+        );
+        assert_eq!(
+            terminate_instance("i-1".into())
+                .reader
+                .read(wrong.clone())
+                .unwrap_err()
+                .code,
+            "WrongReply"
+        );
         assert_eq!(list_instances().reader.read(wrong), Ok(Vec::new()));
     }
 
     #[test]
     fn a_failure_keeps_its_error() {
         let error = CloudError::new(ErrorKind::Denied, "AccessDenied", "no");
-        assert_eq!(zonal_shifts().reader.read(CloudReply::Failed(error.clone())), Err(error));
+        assert_eq!(
+            zonal_shifts()
+                .reader
+                .read(CloudReply::Failed(error.clone())),
+            Err(error)
+        );
     }
 }

@@ -27,7 +27,9 @@ pub enum Parsed {
 /// Reads an EventBridge event or a notification of an Auto Scaling group, bare or wrapped by SNS.
 /// `received` stands in for a time that is missing or lies in the future.
 pub fn parse(body: &str, received: Timestamp) -> Parsed {
-    let read = |text: &str| serde_json::from_str::<Value>(text).map_err(|error| format!("not JSON: {error}"));
+    let read = |text: &str| {
+        serde_json::from_str::<Value>(text).map_err(|error| format!("not JSON: {error}"))
+    };
     read(body)
         .and_then(|outer| outer["Message"].as_str().map(read).unwrap_or(Ok(outer)))
         .and_then(|event| notices(&event, received))
@@ -35,7 +37,10 @@ pub fn parse(body: &str, received: Timestamp) -> Parsed {
 }
 
 fn notices(event: &Value, received: Timestamp) -> Result<Vec<Notice>, String> {
-    let stated = event["time"].as_str().or(event["Time"].as_str()).and_then(|time| time.parse().ok());
+    let stated = event["time"]
+        .as_str()
+        .or(event["Time"].as_str())
+        .and_then(|time| time.parse().ok());
     let time = stated.map_or(received, |stated: Timestamp| stated.min(received));
     if event["Event"] == "autoscaling:TEST_NOTIFICATION" {
         return Ok(Vec::new());
@@ -48,7 +53,9 @@ fn notices(event: &Value, received: Timestamp) -> Result<Vec<Notice>, String> {
     }
     let detail = &event["detail"];
     let kind = match (text(event, "source")?, text(event, "detail-type")?) {
-        ("aws.ec2", SPOT) => NoticeKind::Spot { hibernate: detail["instance-action"] == "hibernate" },
+        ("aws.ec2", SPOT) => NoticeKind::Spot {
+            hibernate: detail["instance-action"] == "hibernate",
+        },
         ("aws.ec2", REBALANCE) => NoticeKind::Rebalance,
         ("aws.ec2", RESERVATION) => NoticeKind::Reservation,
         ("aws.ec2", STATE) => match Power::of(text(detail, "state")?) {
@@ -57,14 +64,23 @@ fn notices(event: &Value, received: Timestamp) -> Result<Vec<Notice>, String> {
             Power::On => return Ok(Vec::new()),
         },
         ("aws.health", HEALTH) => return Ok(health(detail, time)),
-        ("aws.autoscaling", _) if detail.get("LifecycleTransition").is_some() => return lifecycle(detail, time),
+        ("aws.autoscaling", _) if detail.get("LifecycleTransition").is_some() => {
+            return lifecycle(detail, time);
+        }
         _ => return Ok(Vec::new()),
     };
-    Ok(vec![Notice { instance_id: text(detail, "instance-id")?.to_owned(), time, kind }])
+    Ok(vec![Notice {
+        instance_id: text(detail, "instance-id")?.to_owned(),
+        time,
+        kind,
+    }])
 }
 
 fn text<'a>(object: &'a Value, key: &str) -> Result<&'a str, String> {
-    object[key].as_str().filter(|text| !text.is_empty()).ok_or_else(|| format!("{key} is missing"))
+    object[key]
+        .as_str()
+        .filter(|text| !text.is_empty())
+        .ok_or_else(|| format!("{key} is missing"))
 }
 
 fn lifecycle(detail: &Value, time: Timestamp) -> Result<Vec<Notice>, String> {
@@ -79,7 +95,11 @@ fn lifecycle(detail: &Value, time: Timestamp) -> Result<Vec<Notice>, String> {
         LAUNCHING if detail["Destination"] != "WarmPool" => NoticeKind::GroupLaunching(hook),
         _ => return Ok(Vec::new()),
     };
-    Ok(vec![Notice { instance_id: text(detail, "EC2InstanceId")?.to_owned(), time, kind }])
+    Ok(vec![Notice {
+        instance_id: text(detail, "EC2InstanceId")?.to_owned(),
+        time,
+        kind,
+    }])
 }
 
 fn health(detail: &Value, time: Timestamp) -> Vec<Notice> {
@@ -88,7 +108,9 @@ fn health(detail: &Value, time: Timestamp) -> Vec<Notice> {
     }
     // AWS's own examples name the wrong day of the week.
     let parser = DateTimeParser::new().relaxed_weekday(true);
-    let start = detail["startTime"].as_str().and_then(|at| parser.parse_timestamp(at).or_else(|_| at.parse()).ok());
+    let start = detail["startTime"]
+        .as_str()
+        .and_then(|at| parser.parse_timestamp(at).or_else(|_| at.parse()).ok());
     let code = MaintenanceCode::of(detail["eventTypeCode"].as_str().unwrap_or_default());
     let entities = items(&detail["affectedEntities"]);
     let notice = |entity: &Value| {
@@ -96,9 +118,16 @@ fn health(detail: &Value, time: Timestamp) -> Vec<Notice> {
         let kind = if closed {
             NoticeKind::MaintenanceClosed
         } else {
-            NoticeKind::Maintenance { code, start: start.unwrap_or(time) }
+            NoticeKind::Maintenance {
+                code,
+                start: start.unwrap_or(time),
+            }
         };
-        Some(Notice { instance_id: entity["entityValue"].as_str()?.to_owned(), time, kind })
+        Some(Notice {
+            instance_id: entity["entityValue"].as_str()?.to_owned(),
+            time,
+            kind,
+        })
     };
     entities.filter_map(notice).collect()
 }
@@ -130,17 +159,31 @@ impl Notice {
             NoticeKind::Rebalance => ("aws.ec2", REBALANCE, json!({"instance-id": id})),
             NoticeKind::Stopped => ("aws.ec2", STATE, state("stopping")),
             NoticeKind::Terminated => ("aws.ec2", STATE, state("shutting-down")),
-            NoticeKind::Maintenance { code, start } => ("aws.health", HEALTH, health("upcoming", json!(code), *start)),
-            NoticeKind::MaintenanceClosed => ("aws.health", HEALTH, health("closed", Value::Null, self.time)),
-            NoticeKind::GroupTerminating(held) => {
-                ("aws.autoscaling", "EC2 Instance-terminate Lifecycle Action", hook(held, TERMINATING))
-            }
-            NoticeKind::GroupLaunching(held) => {
-                ("aws.autoscaling", "EC2 Instance-launch Lifecycle Action", hook(held, LAUNCHING))
-            }
+            NoticeKind::Maintenance { code, start } => (
+                "aws.health",
+                HEALTH,
+                health("upcoming", json!(code), *start),
+            ),
+            NoticeKind::MaintenanceClosed => (
+                "aws.health",
+                HEALTH,
+                health("closed", Value::Null, self.time),
+            ),
+            NoticeKind::GroupTerminating(held) => (
+                "aws.autoscaling",
+                "EC2 Instance-terminate Lifecycle Action",
+                hook(held, TERMINATING),
+            ),
+            NoticeKind::GroupLaunching(held) => (
+                "aws.autoscaling",
+                "EC2 Instance-launch Lifecycle Action",
+                hook(held, LAUNCHING),
+            ),
             NoticeKind::Impaired { .. } => return None,
         };
-        Some(json!({"version": "0", "source": source, "detail-type": detail_type, "time": self.time, "detail": detail}))
+        Some(
+            json!({"version": "0", "source": source, "detail-type": detail_type, "time": self.time, "detail": detail}),
+        )
     }
 }
 
@@ -157,18 +200,30 @@ mod tests {
     }
 
     fn one(time: &str, kind: NoticeKind) -> Parsed {
-        Parsed::Notices(vec![Notice { instance_id: "i-1".into(), time: at(time), kind }])
+        Parsed::Notices(vec![Notice {
+            instance_id: "i-1".into(),
+            time: at(time),
+            kind,
+        }])
     }
 
     #[test]
     fn a_warning_keeps_its_own_time_unless_that_is_in_the_future() {
         let warning = |time: &str| {
-            read(&json!({"version": "0", "source": "aws.ec2", "detail-type": "EC2 Spot Instance Interruption Warning",
-                "time": time, "detail": {"instance-id": "i-1", "instance-action": "hibernate"}}))
+            read(
+                &json!({"version": "0", "source": "aws.ec2", "detail-type": "EC2 Spot Instance Interruption Warning",
+                "time": time, "detail": {"instance-id": "i-1", "instance-action": "hibernate"}}),
+            )
         };
         let kind = NoticeKind::Spot { hibernate: true };
-        assert_eq!(warning("2026-03-01T11:59:00Z"), one("2026-03-01T11:59:00Z", kind.clone()));
-        assert_eq!(warning("9999-01-01T00:00:00Z"), one("2026-03-01T12:00:00Z", kind.clone()));
+        assert_eq!(
+            warning("2026-03-01T11:59:00Z"),
+            one("2026-03-01T11:59:00Z", kind.clone())
+        );
+        assert_eq!(
+            warning("9999-01-01T00:00:00Z"),
+            one("2026-03-01T12:00:00Z", kind.clone())
+        );
         assert_eq!(warning("soon"), one("2026-03-01T12:00:00Z", kind));
     }
 
@@ -179,11 +234,24 @@ mod tests {
         let event = json!({"version": "0", "source": "aws.autoscaling",
             "detail-type": "EC2 Instance-terminate Lifecycle Action", "detail": bare});
         let wrapped = json!({"Type": "Notification", "Message": bare.to_string()});
-        let hook = Hook { group: "g".into(), name: "h".into(), token: Some("t".into()) };
+        let hook = Hook {
+            group: "g".into(),
+            name: "h".into(),
+            token: Some("t".into()),
+        };
         for body in [bare, event, wrapped] {
-            assert_eq!(read(&body), one("2026-03-01T12:00:00Z", NoticeKind::GroupTerminating(hook.clone())));
+            assert_eq!(
+                read(&body),
+                one(
+                    "2026-03-01T12:00:00Z",
+                    NoticeKind::GroupTerminating(hook.clone())
+                )
+            );
         }
-        assert_eq!(read(&json!({"Event": "autoscaling:TEST_NOTIFICATION"})), Parsed::Notices(vec![]));
+        assert_eq!(
+            read(&json!({"Event": "autoscaling:TEST_NOTIFICATION"})),
+            Parsed::Notices(vec![])
+        );
     }
 
     #[test]
@@ -192,10 +260,24 @@ mod tests {
             "service": "EC2", "eventTypeCategory": "scheduledChange", "eventTypeCode": "AWS_EC2_INSTANCE_STOP_SCHEDULED",
             "startTime": "Sat, 05 Jun 2016 15:10:09 GMT",
             "affectedEntities": [{"entityValue": "i-1"}, {}, {"entityValue": "i-2", "status": "RESOLVED"}]}});
-        let Parsed::Notices(notices) = read(&event) else { panic!("garbage") };
-        let kinds: Vec<_> = notices.into_iter().map(|notice| (notice.instance_id, notice.kind)).collect();
-        let due = NoticeKind::Maintenance { code: MaintenanceCode::InstanceStop, start: at("2016-06-05T15:10:09Z") };
-        assert_eq!(kinds, [("i-1".into(), due), ("i-2".into(), NoticeKind::MaintenanceClosed)]);
+        let Parsed::Notices(notices) = read(&event) else {
+            panic!("garbage")
+        };
+        let kinds: Vec<_> = notices
+            .into_iter()
+            .map(|notice| (notice.instance_id, notice.kind))
+            .collect();
+        let due = NoticeKind::Maintenance {
+            code: MaintenanceCode::InstanceStop,
+            start: at("2016-06-05T15:10:09Z"),
+        };
+        assert_eq!(
+            kinds,
+            [
+                ("i-1".into(), due),
+                ("i-2".into(), NoticeKind::MaintenanceClosed)
+            ]
+        );
         event["detail"]["service"] = json!("RDS");
         assert_eq!(read(&event), Parsed::Notices(vec![]));
     }
@@ -203,29 +285,54 @@ mod tests {
     #[test]
     fn every_event_reads_back() {
         let time = "2026-02-01T00:00:00Z";
-        let hook = Hook { group: "g".into(), name: "h".into(), token: None };
+        let hook = Hook {
+            group: "g".into(),
+            name: "h".into(),
+            token: None,
+        };
         for kind in [
             NoticeKind::Spot { hibernate: false },
             NoticeKind::Reservation,
             NoticeKind::Rebalance,
             NoticeKind::Stopped,
             NoticeKind::Terminated,
-            NoticeKind::Maintenance { code: MaintenanceCode::SystemReboot, start: at("2026-04-01T00:00:00Z") },
+            NoticeKind::Maintenance {
+                code: MaintenanceCode::SystemReboot,
+                start: at("2026-04-01T00:00:00Z"),
+            },
             NoticeKind::MaintenanceClosed,
             NoticeKind::GroupTerminating(hook.clone()),
             NoticeKind::GroupLaunching(hook),
         ] {
-            let notice = Notice { instance_id: "i-1".into(), time: at(time), kind: kind.clone() };
+            let notice = Notice {
+                instance_id: "i-1".into(),
+                time: at(time),
+                kind: kind.clone(),
+            };
             assert_eq!(read(&notice.to_event().unwrap()), one(time, kind));
         }
     }
 
     #[test]
     fn garbage_is_named_as_such() {
-        let no_instance = json!({"version": "0", "source": "aws.ec2", "detail-type": REBALANCE, "detail": []});
-        for body in ["", "null", "[1]", r#"{"Message": "{"}"#, r#"{"version": "1"}"#, &"[".repeat(100_000)] {
-            assert!(matches!(parse(body, Timestamp::UNIX_EPOCH), Parsed::Garbage(_)), "{body}");
+        let no_instance =
+            json!({"version": "0", "source": "aws.ec2", "detail-type": REBALANCE, "detail": []});
+        for body in [
+            "",
+            "null",
+            "[1]",
+            r#"{"Message": "{"}"#,
+            r#"{"version": "1"}"#,
+            &"[".repeat(100_000),
+        ] {
+            assert!(
+                matches!(parse(body, Timestamp::UNIX_EPOCH), Parsed::Garbage(_)),
+                "{body}"
+            );
         }
-        assert_eq!(read(&no_instance), Parsed::Garbage("instance-id is missing".into()));
+        assert_eq!(
+            read(&no_instance),
+            Parsed::Garbage("instance-id is missing".into())
+        );
     }
 }

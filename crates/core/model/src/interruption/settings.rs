@@ -105,7 +105,10 @@ impl MaintenanceCode {
     /// `AWS_EC2_INSTANCE_STOP_SCHEDULED`.
     pub fn of(code: &str) -> Self {
         let code = code.to_ascii_lowercase();
-        match ["retirement", "stop", "reboot"].into_iter().find(|word| code.contains(word)) {
+        match ["retirement", "stop", "reboot"]
+            .into_iter()
+            .find(|word| code.contains(word))
+        {
             Some("retirement") => Self::InstanceRetirement,
             Some("stop") => Self::InstanceStop,
             Some(_) if code.contains("system") => Self::SystemReboot,
@@ -134,8 +137,10 @@ impl FromStr for MaintenancePolicies {
     type Err = String;
 
     fn from_str(text: &str) -> Result<Self, String> {
-        let entries =
-            text.split(',').filter(|entry| !entry.trim().is_empty()).map(|entry| match entry.split_once('=') {
+        let entries = text
+            .split(',')
+            .filter(|entry| !entry.trim().is_empty())
+            .map(|entry| match entry.split_once('=') {
                 Some((code, policy)) => Ok((Some(from_name(code)?), from_name(policy)?)),
                 None => Ok((None, from_name(entry)?)),
             });
@@ -166,19 +171,40 @@ mod tests {
     #[test]
     fn a_listed_code_wins_over_the_bare_policy() {
         let policies: MaintenancePolicies = "instance-reboot = ignore, drain".parse().unwrap();
-        assert_eq!(policies.get(MaintenanceCode::InstanceReboot), Some(MaintenancePolicy::Ignore));
-        assert_eq!(policies.get(MaintenanceCode::InstanceStop), Some(MaintenancePolicy::Drain));
+        assert_eq!(
+            policies.get(MaintenanceCode::InstanceReboot),
+            Some(MaintenancePolicy::Ignore)
+        );
+        assert_eq!(
+            policies.get(MaintenanceCode::InstanceStop),
+            Some(MaintenancePolicy::Drain)
+        );
         let error = "reboot=ignore".parse::<MaintenancePolicies>().unwrap_err();
-        assert!(error.contains("`reboot`") && error.contains("`instance-reboot`"), "{error}");
+        assert!(
+            error.contains("`reboot`") && error.contains("`instance-reboot`"),
+            "{error}"
+        );
     }
 
     #[test]
     fn health_codes_and_ec2_codes_agree() {
         for (health, ec2) in [
-            ("AWS_EC2_INSTANCE_REBOOT_MAINTENANCE_SCHEDULED", "instance-reboot"),
-            ("AWS_EC2_SYSTEM_REBOOT_MAINTENANCE_SCHEDULED", "system-reboot"),
-            ("AWS_EC2_INSTANCE_NETWORK_MAINTENANCE_SCHEDULED", "system-maintenance"),
-            ("AWS_EC2_PERSISTENT_INSTANCE_RETIREMENT_SCHEDULED", "instance-retirement"),
+            (
+                "AWS_EC2_INSTANCE_REBOOT_MAINTENANCE_SCHEDULED",
+                "instance-reboot",
+            ),
+            (
+                "AWS_EC2_SYSTEM_REBOOT_MAINTENANCE_SCHEDULED",
+                "system-reboot",
+            ),
+            (
+                "AWS_EC2_INSTANCE_NETWORK_MAINTENANCE_SCHEDULED",
+                "system-maintenance",
+            ),
+            (
+                "AWS_EC2_PERSISTENT_INSTANCE_RETIREMENT_SCHEDULED",
+                "instance-retirement",
+            ),
             ("AWS_EC2_INSTANCE_STOP_SCHEDULED", "instance-stop"),
         ] {
             assert_eq!(Ok(MaintenanceCode::of(health)), from_name(ec2));

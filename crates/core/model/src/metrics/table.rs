@@ -1,8 +1,10 @@
-//! Every metric that the controller serves. `docs/controller-metrics.md` is generated from this table.
+//! Every metric that the controller serves. `docs/controller-metrics.md` is generated from this
+//! table.
 
 use super::{Counter, Descriptor, Gauge, MetricKind, Series, Timer};
 
-/// Turns each row into a struct with one field for each label, and lists the rows' descriptors in a constant.
+/// Turns each row into a struct with one field for each label, and lists the rows' descriptors in a
+/// constant.
 macro_rules! metrics {
     (
         $(#[$meta:meta])* $list:ident:

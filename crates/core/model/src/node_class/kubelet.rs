@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use crate::keys;
 use crate::quantity::{self, QuantityError};
 
-/// The `spec.kubelet` block. It serializes to the kubelet's own configuration keys, leaving out what is unset.
+/// The `spec.kubelet` block. It serializes to the kubelet's own configuration keys, leaving out
+/// what is unset.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "camelCase", default)]
 pub struct Kubelet {
@@ -32,18 +33,27 @@ pub struct Kubelet {
     pub eviction_soft_grace_period: BTreeMap<String, String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub eviction_max_pod_grace_period: Option<i32>,
-    #[serde(rename = "imageGCHighThresholdPercent", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        rename = "imageGCHighThresholdPercent",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub image_gc_high_threshold_percent: Option<i32>,
-    #[serde(rename = "imageGCLowThresholdPercent", skip_serializing_if = "Option::is_none")]
+    #[serde(
+        rename = "imageGCLowThresholdPercent",
+        skip_serializing_if = "Option::is_none"
+    )]
     pub image_gc_low_threshold_percent: Option<i32>,
     #[serde(rename = "cpuCFSQuota", skip_serializing_if = "Option::is_none")]
     pub cpu_cfs_quota: Option<bool>,
 }
 
-/// The amounts of `kubeReserved` or `systemReserved`, with CPU in millicores. A zero overrides the default, and an
-/// absent key does not.
+/// The amounts of `kubeReserved` or `systemReserved`, with CPU in millicores. A zero overrides the
+/// default, and an absent key does not.
 #[derive(Debug, Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(try_from = "BTreeMap<String, String>", into = "BTreeMap<String, String>")]
+#[serde(
+    try_from = "BTreeMap<String, String>",
+    into = "BTreeMap<String, String>"
+)]
 pub struct Reserved(pub BTreeMap<String, i64>);
 
 impl Reserved {
@@ -56,14 +66,24 @@ impl TryFrom<BTreeMap<String, String>> for Reserved {
     type Error = QuantityError;
 
     fn try_from(texts: BTreeMap<String, String>) -> Result<Self, Self::Error> {
-        let parse = |(name, text): (String, String)| quantity::parse(&name, &text).map(|amount| (name, amount));
-        texts.into_iter().map(parse).collect::<Result<_, _>>().map(Self)
+        let parse = |(name, text): (String, String)| {
+            quantity::parse(&name, &text).map(|amount| (name, amount))
+        };
+        texts
+            .into_iter()
+            .map(parse)
+            .collect::<Result<_, _>>()
+            .map(Self)
     }
 }
 
 impl From<Reserved> for BTreeMap<String, String> {
     fn from(reserved: Reserved) -> Self {
-        reserved.0.iter().map(|(name, amount)| (name.clone(), quantity::format(name, *amount))).collect()
+        reserved
+            .0
+            .iter()
+            .map(|(name, amount)| (name.clone(), quantity::format(name, *amount)))
+            .collect()
     }
 }
 
@@ -83,8 +103,13 @@ impl TryFrom<String> for Threshold {
         let Some(number) = text.strip_suffix('%') else {
             return quantity::parse(keys::MEMORY, &text).map(Self::Amount);
         };
-        let percent = number.parse().ok().filter(|percent| (0.0..=100.0).contains(percent));
-        percent.map(Self::Percent).ok_or(QuantityError::Malformed(text))
+        let percent = number
+            .parse()
+            .ok()
+            .filter(|percent| (0.0..=100.0).contains(percent));
+        percent
+            .map(Self::Percent)
+            .ok_or(QuantityError::Malformed(text))
     }
 }
 

@@ -8,8 +8,8 @@ use serde::{Deserialize, Deserializer};
 
 use super::MetadataOptions;
 
-/// Reads a field whose type in the CRD is wider than in the model, such as `int64` for an `i32`. The value is read as
-/// a `Wide` first, so that an error speaks of the type that users know.
+/// Reads a field whose type in the CRD is wider than in the model, such as `int64` for an `i32`.
+/// The value is read as a `Wide` first, so that an error speaks of the type that users know.
 pub(super) fn via<'de, Wide, T, D>(deserializer: D) -> Result<T, D::Error>
 where
     Wide: Deserialize<'de> + IntoDeserializer<'de, D::Error>,
@@ -26,11 +26,16 @@ where
     T: DeserializeOwned,
     D: Deserializer<'de>,
 {
-    Option::<Wide>::deserialize(deserializer)?.map(|wide| T::deserialize(wide.into_deserializer())).transpose()
+    Option::<Wide>::deserialize(deserializer)?
+        .map(|wide| T::deserialize(wide.into_deserializer()))
+        .transpose()
 }
 
-/// Reads `metadataOptions` only from a map. Serde would also take a list for a struct whose fields all have defaults.
-pub(super) fn metadata_options<'de, D: Deserializer<'de>>(deserializer: D) -> Result<MetadataOptions, D::Error> {
+/// Reads `metadataOptions` only from a map. Serde would also take a list for a struct whose fields
+/// all have defaults.
+pub(super) fn metadata_options<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<MetadataOptions, D::Error> {
     struct MapOnly;
 
     impl<'de> Visitor<'de> for MapOnly {

@@ -1,8 +1,9 @@
-//! The selector terms of an EC2NodeClass, which choose its subnets, security groups, AMIs, capacity reservations and
-//! placement group.
+//! The selector terms of an EC2NodeClass, which choose its subnets, security groups, AMIs, capacity
+//! reservations and placement group.
 //!
-//! Each selector allows different fields, so each has a private type that parses it and gives its schema. All of them
-//! become a [`SelectorTerm`]. The comment on a field of a private type is its description in the CRD.
+//! Each selector allows different fields, so each has a private type that parses it and gives its
+//! schema. All of them become a [`SelectorTerm`]. The comment on a field of a private type is its
+//! description in the CRD.
 
 use joiner_apimachinery::cel::rules;
 use schemars::JsonSchema;
@@ -36,11 +37,16 @@ where
     T: Deserialize<'de> + Into<SelectorTerm>,
     D: Deserializer<'de>,
 {
-    Ok(Vec::<T>::deserialize(deserializer)?.into_iter().map(Into::into).collect())
+    Ok(Vec::<T>::deserialize(deserializer)?
+        .into_iter()
+        .map(Into::into)
+        .collect())
 }
 
 /// Parses `placementGroupSelector`, which is a single term.
-pub(super) fn placement_group<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Option<SelectorTerm>, D::Error> {
+pub(super) fn placement_group<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Option<SelectorTerm>, D::Error> {
     Ok(Option::<PlacementGroupTerm>::deserialize(deserializer)?.map(Into::into))
 }
 
@@ -66,7 +72,11 @@ pub(super) struct SubnetTerm {
 
 impl From<SubnetTerm> for SelectorTerm {
     fn from(SubnetTerm { id, tags }: SubnetTerm) -> Self {
-        Self { id, tags: tags.unwrap_or_default().0, ..Self::default() }
+        Self {
+            id,
+            tags: tags.unwrap_or_default().0,
+            ..Self::default()
+        }
     }
 }
 
@@ -84,7 +94,12 @@ pub(super) struct GroupTerm {
 
 impl From<GroupTerm> for SelectorTerm {
     fn from(GroupTerm { id, name, tags }: GroupTerm) -> Self {
-        Self { id, name, tags: tags.unwrap_or_default().0, ..Self::default() }
+        Self {
+            id,
+            name,
+            tags: tags.unwrap_or_default().0,
+            ..Self::default()
+        }
     }
 }
 
@@ -106,7 +121,10 @@ impl From<GroupTerm> for SelectorTerm {
 pub(super) struct ImageTerm {
     /// An image that AWS publishes for EKS, as FAMILY@VERSION: al2, al2023 or bottlerocket with a version or latest;
     /// windows2019, windows2022 or windows2025 with latest.
-    #[schemars(length(max = 30), pattern("^((al2|al2023|bottlerocket)@.+|windows20(19|22|25)@latest)$"))]
+    #[schemars(
+        length(max = 30),
+        pattern("^((al2|al2023|bottlerocket)@.+|windows20(19|22|25)@latest)$")
+    )]
     alias: Option<String>,
     /// An image's id.
     #[schemars(pattern("ami-[0-9a-z]+"))]
@@ -121,8 +139,25 @@ pub(super) struct ImageTerm {
 }
 
 impl From<ImageTerm> for SelectorTerm {
-    fn from(ImageTerm { alias, id, name, owner, ssm_parameter, tags }: ImageTerm) -> Self {
-        Self { alias, id, name, owner, ssm_parameter, tags: tags.unwrap_or_default().0, ..Self::default() }
+    fn from(
+        ImageTerm {
+            alias,
+            id,
+            name,
+            owner,
+            ssm_parameter,
+            tags,
+        }: ImageTerm,
+    ) -> Self {
+        Self {
+            alias,
+            id,
+            name,
+            owner,
+            ssm_parameter,
+            tags: tags.unwrap_or_default().0,
+            ..Self::default()
+        }
     }
 }
 
@@ -145,8 +180,21 @@ pub(super) struct ReservationTerm {
 }
 
 impl From<ReservationTerm> for SelectorTerm {
-    fn from(ReservationTerm { id, owner_id, instance_match_criteria, tags }: ReservationTerm) -> Self {
-        Self { id, owner_id, instance_match_criteria, tags: tags.unwrap_or_default().0, ..Self::default() }
+    fn from(
+        ReservationTerm {
+            id,
+            owner_id,
+            instance_match_criteria,
+            tags,
+        }: ReservationTerm,
+    ) -> Self {
+        Self {
+            id,
+            owner_id,
+            instance_match_criteria,
+            tags: tags.unwrap_or_default().0,
+            ..Self::default()
+        }
     }
 }
 
@@ -167,6 +215,10 @@ pub(super) struct PlacementGroupTerm {
 
 impl From<PlacementGroupTerm> for SelectorTerm {
     fn from(PlacementGroupTerm { id, name }: PlacementGroupTerm) -> Self {
-        Self { id, name, ..Self::default() }
+        Self {
+            id,
+            name,
+            ..Self::default()
+        }
     }
 }

@@ -1,4 +1,5 @@
-//! The spec of an EC2NodeClass. These types are the parser, the record and the source of the CRD's schema.
+//! The spec of an EC2NodeClass. These types are the parser, the record and the source of the CRD's
+//! schema.
 //!
 //! The comment on a field is its description in the CRD, so users read it.
 
@@ -6,14 +7,16 @@ use joiner_apimachinery::cel::rules;
 use schemars::{JsonSchema, Schema, SchemaGenerator, json_schema};
 use serde::{Deserialize, Serialize};
 
-use super::selectors::{self, GroupTerm, ImageTerm, PlacementGroupTerm, ReservationTerm, SubnetTerm};
+use super::selectors::{
+    self, GroupTerm, ImageTerm, PlacementGroupTerm, ReservationTerm, SubnetTerm,
+};
 use super::{BlockDeviceMapping, ImageFamily, InstanceStorePolicy, Kubelet, SelectorTerm, parse};
 use crate::Labels;
 
 const SWITCH: [&str; 2] = ["enabled", "disabled"];
 
-// `ami_family` is as written; `NodeClass::family` returns the family in force. A `!default` makes the CRD require a
-// field that a manifest may leave out and still be planned.
+// `ami_family` is as written; `NodeClass::family` returns the family in force. A `!default` makes
+// the CRD require a field that a manifest may leave out and still be planned.
 /// How machines are set up: their network, image, identity, disks and kubelet.
 #[derive(Debug, Clone, Default, PartialEq, Serialize, Deserialize, JsonSchema)]
 #[serde(rename_all = "camelCase")]
@@ -155,7 +158,9 @@ fn open_object(_: &mut SchemaGenerator) -> Schema {
 
 /// Lets users leave out any field of a struct.
 fn all_optional(schema: &mut Schema) {
-    schema.ensure_object().retain(|keyword, _| keyword != "required");
+    schema
+        .ensure_object()
+        .retain(|keyword, _| keyword != "required");
 }
 
 /// The settings of the instance metadata service (IMDS).

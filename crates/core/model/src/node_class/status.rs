@@ -37,7 +37,12 @@ pub struct NodeClassStatus {
 impl NodeClassStatus {
     /// Returns the newest AMI whose requirements a node with these labels meets.
     pub fn image_for(&self, labels: &Labels) -> Option<&Image> {
-        self.amis.iter().find(|image| image.requirements.iter().all(|requirement| requirement.matches(labels)))
+        self.amis.iter().find(|image| {
+            image
+                .requirements
+                .iter()
+                .all(|requirement| requirement.matches(labels))
+        })
     }
 }
 
@@ -125,9 +130,14 @@ struct ImageRequirement {
     values: Option<Vec<String>>,
 }
 
-fn image_requirements<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<Requirement>, D::Error> {
+fn image_requirements<'de, D: Deserializer<'de>>(
+    deserializer: D,
+) -> Result<Vec<Requirement>, D::Error> {
     let written = Vec::<ImageRequirement>::deserialize(deserializer)?;
-    Ok(written.into_iter().map(|it| Requirement::new(&it.key, it.operator, it.values.unwrap_or_default())).collect())
+    Ok(written
+        .into_iter()
+        .map(|it| Requirement::new(&it.key, it.operator, it.values.unwrap_or_default()))
+        .collect())
 }
 
 fn date_time(_: &mut SchemaGenerator) -> Schema {

@@ -4,7 +4,8 @@
 use jiff::tz::TimeZone;
 
 use super::values::{
-    count, dollars, limits, list, parse_duration, parsed, reserved_instances, savings_plans, share, switch, wait,
+    count, dollars, limits, list, parse_duration, parsed, reserved_instances, savings_plans, share,
+    switch, wait,
 };
 use crate::join::ClassSettings;
 use crate::{PoolSettings, Settings};
@@ -27,7 +28,8 @@ pub const CLUSTER_SETTINGS: &[Setting<Settings>] = &[
         key: "bind-pods",
         default: "true",
         example: "false",
-        meaning: "Joiner binds the planned pods to each new node. Without that, plans leave slack for kube-scheduler.",
+        meaning: "Joiner binds the planned pods to each new node. Without that, plans leave slack \
+                  for kube-scheduler.",
         set: |to, text| switch(text).map(|on| to.bind_pods = on),
     },
     Setting {
@@ -55,36 +57,41 @@ pub const CLUSTER_SETTINGS: &[Setting<Settings>] = &[
         key: "savings-plans",
         default: "",
         example: "compute=12.50, m6i=3",
-        meaning: "On-demand use that Savings Plans cover, in USD an hour at on-demand prices: `compute` for any \
-                  family, or one family. It is filled before anything else is bought.",
+        meaning: "On-demand use that Savings Plans cover, in USD an hour at on-demand prices: \
+                  `compute` for any family, or one family. It is filled before anything else is \
+                  bought.",
         set: |to, text| savings_plans(text).map(|plans| to.commitments.extend(plans)),
     },
     Setting {
         key: "reserved-instances",
         default: "",
         example: "m6i.large=10, c6a.xlarge@us-east-1a=4",
-        meaning: "Reserved Instances by type, in any zone or in one. They are filled before anything else is bought.",
+        meaning: "Reserved Instances by type, in any zone or in one. They are filled before \
+                  anything else is bought.",
         set: |to, text| reserved_instances(text).map(|held| to.commitments.extend(held)),
     },
     Setting {
         key: "breaker-nodes",
         default: "5",
         example: "20",
-        meaning: "Garbage collection stops when more machines than this seem lost, and also more than `breaker-share`.",
+        meaning: "Garbage collection stops when more machines than this seem lost, and also more \
+                  than `breaker-share`.",
         set: |to, text| count(text).map(|nodes| to.breaker_nodes = nodes),
     },
     Setting {
         key: "breaker-share",
         default: "20%",
         example: "100%",
-        meaning: "The share of all machines that may seem lost. At 100%, garbage collection never stops for their number.",
+        meaning: "The share of all machines that may seem lost. At 100%, garbage collection never \
+                  stops for their number.",
         set: |to, text| share(text, 0, 100).map(|share| to.breaker_share = share),
     },
     Setting {
         key: "group-nodes",
         default: "drain",
         example: "cordon-only",
-        meaning: "What an interruption does to a node that has no NodeClaim: `drain`, `cordon-only`, `dry-run` or `off`.",
+        meaning: "What an interruption does to a node that has no NodeClaim: `drain`, \
+                  `cordon-only`, `dry-run` or `off`.",
         set: |to, text| parsed(text).map(|mode| to.interruption.group_nodes = mode),
     },
     Setting {
@@ -98,7 +105,8 @@ pub const CLUSTER_SETTINGS: &[Setting<Settings>] = &[
         key: "hook-names",
         default: "",
         example: "drain, node-ready",
-        meaning: "The lifecycle hooks that Joiner answers. With none set, all but those of EKS's managed node groups.",
+        meaning: "The lifecycle hooks that Joiner answers. With none set, all but those of EKS's \
+                  managed node groups.",
         set: |to, text| list(text, ',', parsed).map(|names| to.interruption.hook_names = names),
     },
     Setting {
@@ -112,7 +120,8 @@ pub const CLUSTER_SETTINGS: &[Setting<Settings>] = &[
         key: "maintenance-lead",
         default: "1h",
         example: "6h",
-        meaning: "This long before scheduled maintenance, a node is drained whatever the budgets say.",
+        meaning: "This long before scheduled maintenance, a node is drained whatever the budgets \
+                  say.",
         set: |to, text| parse_duration(text).map(|lead| to.interruption.maintenance_lead = lead),
     },
     Setting {
@@ -126,8 +135,9 @@ pub const CLUSTER_SETTINGS: &[Setting<Settings>] = &[
         key: "on-maintenance",
         default: "",
         example: "drain, instance-reboot=ignore",
-        meaning: "The answer to scheduled maintenance, for all event codes or for one: `replace` (first, and within \
-                  budgets; this is done when nothing is set), `drain` or `ignore`.",
+        meaning: "The answer to scheduled maintenance, for all event codes or for one: `replace` \
+                  (first, and within budgets; this is done when nothing is set), `drain` or \
+                  `ignore`.",
         set: |to, text| parsed(text).map(|policies| to.interruption.on_maintenance = policies),
     },
     Setting {
@@ -155,14 +165,16 @@ pub const CLUSTER_SETTINGS: &[Setting<Settings>] = &[
         key: "join-backoff-after",
         default: "3",
         example: "5",
-        meaning: "After this many failed joins in a row with one cause, their node class is backed off. `0` never does.",
+        meaning: "After this many failed joins in a row with one cause, their node class is \
+                  backed off. `0` never does.",
         set: |to, text| count(text).map(|failures| to.join.backoff_after = failures),
     },
     Setting {
         key: "join-backoff",
         default: "5m",
         example: "15m",
-        meaning: "How long the first back-off lasts. Each further one doubles, up to eight times this.",
+        meaning: "How long the first back-off lasts. Each further one doubles, up to eight times \
+                  this.",
         set: |to, text| wait(text).map(|length| to.join.backoff = length),
     },
     Setting {
@@ -212,7 +224,8 @@ pub const POOL_SETTINGS: &[Setting<PoolSettings>] = &[
         key: "node-cost",
         default: "0",
         example: "0.021",
-        meaning: "USD an hour that each node costs beside its instance, such as for disks and per-host licences.",
+        meaning: "USD an hour that each node costs beside its instance, such as for disks and \
+                  per-host licences.",
         set: |to, text| dollars(text).map(|cost| to.node_cost = cost),
     },
     Setting {
@@ -226,7 +239,8 @@ pub const POOL_SETTINGS: &[Setting<PoolSettings>] = &[
         key: "max-workload-share",
         default: "",
         example: "50%",
-        meaning: "The share of a new node's CPU or memory that several pods of one workload may take together.",
+        meaning: "The share of a new node's CPU or memory that several pods of one workload may \
+                  take together.",
         set: |to, text| share(text, 1, 100).map(|most| to.max_workload_share = Some(most)),
     },
     Setting {
@@ -240,9 +254,11 @@ pub const POOL_SETTINGS: &[Setting<PoolSettings>] = &[
         key: "budget-time-zone",
         default: "",
         example: "Europe/Berlin",
-        meaning: "The time zone of the budgets' schedules and of `disrupt-only-during`, in place of UTC.",
+        meaning: "The time zone of the budgets' schedules and of `disrupt-only-during`, in place \
+                  of UTC.",
         set: |to, text| {
-            let zone = TimeZone::get(text).map_err(|_| "expected an IANA time zone such as Europe/Berlin")?;
+            let zone = TimeZone::get(text)
+                .map_err(|_| "expected an IANA time zone such as Europe/Berlin")?;
             to.disruption.time_zone = Some(zone);
             Ok(())
         },
@@ -265,14 +281,16 @@ pub const POOL_SETTINGS: &[Setting<PoolSettings>] = &[
         key: "consolidate-adopted",
         default: "false",
         example: "true",
-        meaning: "Nodes that Karpenter launched are consolidated, and replaced when a DaemonSet does not fit on them.",
+        meaning: "Nodes that Karpenter launched are consolidated, and replaced when a DaemonSet \
+                  does not fit on them.",
         set: |to, text| switch(text).map(|on| to.disruption.consolidate_adopted = on),
     },
     Setting {
         key: "gentle-expiry",
         default: "false",
         example: "true",
-        meaning: "Expired nodes are replaced as drifted ones are: within budgets, replacement first.",
+        meaning: "Expired nodes are replaced as drifted ones are: within budgets, replacement \
+                  first.",
         set: |to, text| switch(text).map(|on| to.disruption.gentle_expiry = on),
     },
     Setting {
@@ -286,7 +304,8 @@ pub const POOL_SETTINGS: &[Setting<PoolSettings>] = &[
         key: "spot-to-spot-min-types",
         default: "15",
         example: "5",
-        meaning: "How many cheaper types a spot node must be able to choose from to replace one other spot node.",
+        meaning: "How many cheaper types a spot node must be able to choose from to replace one \
+                  other spot node.",
         set: |to, text| count(text).map(|types| to.disruption.spot_to_spot_min_types = types),
     },
     Setting {

@@ -27,17 +27,32 @@ impl fmt::Display for KeepReason {
             Self::SmallSaving { saving, min_saving } => {
                 write!(
                     f,
-                    "moving its pods would save ${saving:.4} an hour, and their evictions call for ${min_saving:.4}"
+                    "moving its pods would save ${saving:.4} an hour, and their evictions call \
+                     for ${min_saving:.4}"
                 )
             }
             Self::UnknownPrice => write!(f, "the catalogue has no price for it"),
-            Self::SpotGate => write!(f, "replacing spot with spot needs the feature gate SpotToSpotConsolidation"),
+            Self::SpotGate => write!(
+                f,
+                "replacing spot with spot needs the feature gate SpotToSpotConsolidation"
+            ),
             Self::FewSpotTypes { found, wanted } => {
-                write!(f, "only {found} cheaper spot types hold its pods, and its pool asks for {wanted}")
+                write!(
+                    f,
+                    "only {found} cheaper spot types hold its pods, and its pool asks for {wanted}"
+                )
             }
-            Self::MinValues(key) => write!(f, "the cheaper types fall short of the pool's minValues for {key}"),
-            Self::OnDemandFloor => write!(f, "its pool would fall below its floor of on-demand nodes"),
-            Self::TooManyNodes => write!(f, "its pods would need more new nodes than one move may buy"),
+            Self::MinValues(key) => write!(
+                f,
+                "the cheaper types fall short of the pool's minValues for {key}"
+            ),
+            Self::OnDemandFloor => {
+                write!(f, "its pool would fall below its floor of on-demand nodes")
+            }
+            Self::TooManyNodes => write!(
+                f,
+                "its pods would need more new nodes than one move may buy"
+            ),
         }
     }
 }

@@ -11,15 +11,23 @@ use super::{KeepReason, NodeRemoval};
 impl RemovalSimulator<'_> {
     /// Drops the alternative instance types with which the removal would save nothing, and fails if
     /// the rest fall short of `minValues`.
-    pub(super) fn keep_cheaper_alternatives(&self, found: &mut NodeRemoval) -> Result<(), KeepReason> {
-        let margin = 1.0 + (found.saving - NEGLIGIBLE / 2.0) / found.plan.hourly_cost().max(NEGLIGIBLE);
+    pub(super) fn keep_cheaper_alternatives(
+        &self,
+        found: &mut NodeRemoval,
+    ) -> Result<(), KeepReason> {
+        let margin =
+            1.0 + (found.saving - NEGLIGIBLE / 2.0) / found.plan.hourly_cost().max(NEGLIGIBLE);
         for node in &mut found.plan.nodes {
-            let Some(facts) = self.pools.get(node.pool.as_str()) else { continue };
+            let Some(facts) = self.pools.get(node.pool.as_str()) else {
+                continue;
+            };
             let own = &node.offering;
             let listed = node.alternatives.len();
             node.alternatives.retain(|name| {
-                let mut offerings =
-                    facts.instance_type(name).into_iter().flat_map(|instance_type| &instance_type.offerings);
+                let mut offerings = facts
+                    .instance_type(name)
+                    .into_iter()
+                    .flat_map(|instance_type| &instance_type.offerings);
                 *name == node.instance_type
                     || offerings.any(|other| {
                         other.zone == own.zone
@@ -32,7 +40,12 @@ impl RemovalSimulator<'_> {
             }
             for wanted in &facts.pool.template.requirements {
                 let value = |name: &String| facts.instance_type(name)?.labels.get(&wanted.key);
-                let values = node.alternatives.iter().filter_map(value).collect::<BTreeSet<_>>().len();
+                let values = node
+                    .alternatives
+                    .iter()
+                    .filter_map(value)
+                    .collect::<BTreeSet<_>>()
+                    .len();
                 if (1..wanted.min_values.unwrap_or(0) as usize).contains(&values) {
                     return Err(KeepReason::MinValues(wanted.key.clone()));
                 }
@@ -45,8 +58,13 @@ impl RemovalSimulator<'_> {
     /// node also needs enough cheaper types. Otherwise it would step down to ever cheaper types,
     /// which EC2 reclaims most often.
     pub(super) fn check_spot(&self, set: &[&StateNode], plan: &Plan) -> Result<(), KeepReason> {
-        let spot = plan.nodes.iter().filter(|node| node.offering.capacity_type == CapacityType::Spot);
-        let Some(found) = spot.map(|node| node.alternatives.len().max(1)).min() else { return Ok(()) };
+        let spot = plan
+            .nodes
+            .iter()
+            .filter(|node| node.offering.capacity_type == CapacityType::Spot);
+        let Some(found) = spot.map(|node| node.alternatives.len().max(1)).min() else {
+            return Ok(());
+        };
         if !set.iter().all(|state_node| is_spot(state_node)) {
             return Ok(());
         }
@@ -54,19 +72,33 @@ impl RemovalSimulator<'_> {
             return Err(KeepReason::SpotGate);
         }
         let wanted = match set {
-            [only] => self.facts(only).map_or(0, |facts| facts.pool.settings.disruption.spot_to_spot_min_types),
+            [only] => self.facts(only).map_or(0, |facts| {
+                facts.pool.settings.disruption.spot_to_spot_min_types
+            }),
             _ => 0,
         };
-        if found < wanted as usize { Err(KeepReason::FewSpotTypes { found, wanted }) } else { Ok(()) }
+        if found < wanted as usize {
+            Err(KeepReason::FewSpotTypes { found, wanted })
+        } else {
+            Ok(())
+        }
     }
 
     pub(super) fn on_demand_surplus(&self) -> OnDemandSurplus {
-        let with_floor = self.pools.values().map(|facts| facts.pool).filter(|pool| pool.settings.on_demand_floor > 0);
+        let with_floor = self
+            .pools
+            .values()
+            .map(|facts| facts.pool)
+            .filter(|pool| pool.settings.on_demand_floor > 0);
         let spare = with_floor.filter_map(|pool| {
             let (spot, other): (Vec<_>, Vec<_>) =
                 pool_nodes(self.snapshot, pool).partition(|state_node| is_spot(state_node));
-            (!spot.is_empty())
-                .then(|| (pool.name.clone(), other.len() as i64 - i64::from(pool.settings.on_demand_floor)))
+            (!spot.is_empty()).then(|| {
+                (
+                    pool.name.clone(),
+                    other.len() as i64 - i64::from(pool.settings.on_demand_floor),
+                )
+            })
         });
         OnDemandSurplus(spare.collect())
     }
@@ -90,7 +122,10 @@ impl OnDemandSurplus {
         if is_spot(state_node) {
             return true;
         }
-        let spare = state_node.pool.as_ref().and_then(|pool| self.0.get_mut(pool));
+        let spare = state_node
+            .pool
+            .as_ref()
+            .and_then(|pool| self.0.get_mut(pool));
         spare.is_none_or(|spare| {
             *spare -= 1;
             *spare >= 0

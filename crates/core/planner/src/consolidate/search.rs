@@ -9,7 +9,9 @@ use joiner_model::{PoolSupply, Resources, StateNode, keys};
 
 use super::resource_prices::ResourcePrices;
 use super::simulate::{label, names};
-use super::{KeepReason, NodeRemoval, RemovalBudgets, RemovalSimulator, SearchCache, SearchResult, within};
+use super::{
+    KeepReason, NodeRemoval, RemovalBudgets, RemovalSimulator, SearchCache, SearchResult, within,
+};
 
 /// The work that one pass may take, in the units of [`RemovalSimulator`]. It allows about fifty
 /// plans on a small cluster, and a few on the largest.
@@ -32,12 +34,23 @@ pub fn consolidate(
     cache: &mut SearchCache,
 ) -> SearchResult {
     cache.refresh(simulator.snapshot);
-    let has_budget = |state_node: &&StateNode| !within(allowed_disruptions, std::iter::once(*state_node)).is_empty();
-    let pools: Vec<_> = simulator.snapshot.pools.iter().map(|supply| cache.shortlist.narrow(supply)).collect();
+    let has_budget = |state_node: &&StateNode| {
+        !within(allowed_disruptions, std::iter::once(*state_node)).is_empty()
+    };
+    let pools: Vec<_> = simulator
+        .snapshot
+        .pools
+        .iter()
+        .map(|supply| cache.shortlist.narrow(supply))
+        .collect();
     let ranked = rank(
         simulator,
         &pools,
-        candidates.iter().filter_map(|name| simulator.state_node(name)).filter(has_budget).collect(),
+        candidates
+            .iter()
+            .filter_map(|name| simulator.state_node(name))
+            .filter(has_budget)
+            .collect(),
     );
     let mut pass = ConsolidationPass {
         simulator,
@@ -49,13 +62,21 @@ pub fn consolidate(
     };
     pass.try_halving(&ranked);
     let groups = groups(&ranked, allowed_disruptions);
-    let start = if pass.result.found.is_none() { pass.cache.resume } else { 0 };
+    let start = if pass.result.found.is_none() {
+        pass.cache.resume
+    } else {
+        0
+    };
     pass.cache.resume = 0;
     let mut extensions = 0;
     for position in (0..groups.len()).map(|offset| (start + offset) % groups.len()) {
         if pass.is_spent() || extensions == EXTENSIONS {
             pass.result.unfinished = true;
-            pass.cache.resume = if pass.result.found.is_none() { position } else { 0 };
+            pass.cache.resume = if pass.result.found.is_none() {
+                position
+            } else {
+                0
+            };
             break;
         }
         let had_removal = pass.result.found.is_some();
@@ -66,32 +87,61 @@ pub fn consolidate(
 
 /// Sorts nodes with the least used first. Use is the value of a node's pods plus the cost of
 /// evicting them, divided by the node's cost.
-fn rank<'a>(simulator: &RemovalSimulator, pools: &[PoolSupply], state_nodes: Vec<&'a StateNode>) -> Vec<&'a StateNode> {
-    let requests = |state_node: &StateNode| simulator.pods(state_node).map(|pod| &pod.spec.requests).sum::<Resources>();
-    let loaded: Vec<_> = state_nodes.into_iter().map(|state_node| (state_node, requests(state_node))).collect();
+fn rank<'a>(
+    simulator: &RemovalSimulator,
+    pools: &[PoolSupply],
+    state_nodes: Vec<&'a StateNode>,
+) -> Vec<&'a StateNode> {
+    let requests = |state_node: &StateNode| {
+        simulator
+            .pods(state_node)
+            .map(|pod| &pod.spec.requests)
+            .sum::<Resources>()
+    };
+    let loaded: Vec<_> = state_nodes
+        .into_iter()
+        .map(|state_node| (state_node, requests(state_node)))
+        .collect();
     let mut demands: BTreeMap<_, Resources> = BTreeMap::new();
-    loaded.iter().for_each(|(state_node, requests)| *demands.entry(state_node.pool.as_ref()).or_default() += requests);
+    loaded.iter().for_each(|(state_node, requests)| {
+        *demands.entry(state_node.pool.as_ref()).or_default() += requests
+    });
     let priced = pools.iter().filter_map(|supply| {
         let pool = Some(&supply.pool.name);
         Some((pool, ResourcePrices::new(supply, demands.get(&pool)?)))
     });
     let prices: BTreeMap<_, _> = priced.collect();
     let used = |(state_node, requests): (&'a StateNode, Resources)| {
-        let value = prices.get(&state_node.pool.as_ref()).map_or(0.0, |prices| prices.value(&requests));
-        ((value + simulator.min_saving(state_node)) / simulator.cost(state_node).max(f64::MIN_POSITIVE), state_node)
+        let value = prices
+            .get(&state_node.pool.as_ref())
+            .map_or(0.0, |prices| prices.value(&requests));
+        (
+            (value + simulator.min_saving(state_node))
+                / simulator.cost(state_node).max(f64::MIN_POSITIVE),
+            state_node,
+        )
     };
     let mut ranked: Vec<_> = loaded.into_iter().map(used).collect();
     ranked.sort_by(|a, b| a.0.total_cmp(&b.0));
-    ranked.into_iter().map(|(_, state_node)| state_node).collect()
+    ranked
+        .into_iter()
+        .map(|(_, state_node)| state_node)
+        .collect()
 }
 
 /// Returns groups of neighbours in the ranking within each pool, and within each zone of a pool,
 /// because volumes and spreads keep pods in their zone.
-fn groups<'a>(ranked: &[&'a StateNode], allowed_disruptions: &RemovalBudgets) -> Vec<Vec<&'a StateNode>> {
+fn groups<'a>(
+    ranked: &[&'a StateNode],
+    allowed_disruptions: &RemovalBudgets,
+) -> Vec<Vec<&'a StateNode>> {
     let mut by_pool_and_zone: BTreeMap<_, Vec<(usize, &StateNode)>> = BTreeMap::new();
     for (rank, state_node) in ranked.iter().enumerate() {
         for zone in [None, Some(label(state_node, keys::ZONE))] {
-            by_pool_and_zone.entry((&state_node.pool, zone)).or_default().push((rank, state_node));
+            by_pool_and_zone
+                .entry((&state_node.pool, zone))
+                .or_default()
+                .push((rank, state_node));
         }
     }
     let mut groups = BTreeMap::new();
@@ -100,10 +150,16 @@ fn groups<'a>(ranked: &[&'a StateNode], allowed_disruptions: &RemovalBudgets) ->
             .as_ref()
             .and_then(|pool| allowed_disruptions.get(pool))
             .map_or(1, |allowed| (*allowed).max(1) as usize);
-        for group in GROUP_SIZES.iter().flat_map(|size| members.chunks(allowed.min(*size))) {
+        for group in GROUP_SIZES
+            .iter()
+            .flat_map(|size| members.chunks(allowed.min(*size)))
+        {
             let ranks: Vec<_> = group.iter().map(|(rank, _)| *rank).collect();
             let order = (ranks[0], std::cmp::Reverse(ranks.len()), ranks);
-            groups.insert(order, group.iter().map(|(_, state_node)| *state_node).collect());
+            groups.insert(
+                order,
+                group.iter().map(|(_, state_node)| *state_node).collect(),
+            );
         }
     }
     groups.into_values().collect()
@@ -156,8 +212,10 @@ impl<'a> ConsolidationPass<'_, 'a> {
         let mut set: Vec<_> = taken.collect();
         let before = set.len();
         let work = self.simulator.work.get();
-        let new: Vec<_> =
-            group.iter().filter(|state_node| !set.iter().any(|taken| taken.name == state_node.name)).collect();
+        let new: Vec<_> = group
+            .iter()
+            .filter(|state_node| !set.iter().any(|taken| taken.name == state_node.name))
+            .collect();
         set.extend(new);
         let set = within(self.allowed_disruptions, set.into_iter());
         if set.len() > before && before < MAX_STATE_NODES && !self.cache.has_failed(group) {
@@ -176,7 +234,11 @@ impl<'a> ConsolidationPass<'_, 'a> {
             self.cache.note_failure(names(&set));
             return false;
         };
-        let better = self.result.found.as_ref().is_none_or(|best| gain(&found) > gain(best));
+        let better = self
+            .result
+            .found
+            .as_ref()
+            .is_none_or(|best| gain(&found) > gain(best));
         if better {
             self.result.found = Some(found);
         }
@@ -188,9 +250,19 @@ impl<'a> ConsolidationPass<'_, 'a> {
     fn simulate_and_shrink(&mut self, mut set: Vec<&'a StateNode>) -> Option<NodeRemoval> {
         let mut best: Option<NodeRemoval> = None;
         for _ in 0..=RETRIES {
-            let plan = self.simulator.plan_among(&self.pools, &set, &BTreeSet::new());
-            let mut blocking: BTreeSet<_> = self.simulator.with_unplaced_pods(&set, &plan).into_keys().collect();
-            blocking.extend(self.simulator.swapped_like_for_like(&set, &plan).into_keys());
+            let plan = self
+                .simulator
+                .plan_among(&self.pools, &set, &BTreeSet::new());
+            let mut blocking: BTreeSet<_> = self
+                .simulator
+                .with_unplaced_pods(&set, &plan)
+                .into_keys()
+                .collect();
+            blocking.extend(
+                self.simulator
+                    .swapped_like_for_like(&set, &plan)
+                    .into_keys(),
+            );
             let bought_again = self.simulator.bought_again(&set, &plan);
             let outcome = match self.simulator.evaluate(&set, plan) {
                 // The shortlist hides most spot types, so they are counted again among all offers.
@@ -200,7 +272,10 @@ impl<'a> ConsolidationPass<'_, 'a> {
             match (outcome, &set[..]) {
                 (Ok(found), _) => {
                     blocking.extend(bought_again);
-                    best = best.into_iter().chain([found]).max_by(|a, b| gain(a).total_cmp(&gain(b)));
+                    best = best
+                        .into_iter()
+                        .chain([found])
+                        .max_by(|a, b| gain(a).total_cmp(&gain(b)));
                 }
                 (Err(reason), [only]) => {
                     self.result.refused.insert(only.name.clone(), reason);
@@ -226,7 +301,10 @@ impl<'a> ConsolidationPass<'_, 'a> {
                 *found = wider;
             }
             let removed: BTreeSet<_> = std::mem::take(&mut found.removed).into_iter().collect();
-            found.removed = names(ranked).into_iter().filter(|name| removed.contains(name)).collect();
+            found.removed = names(ranked)
+                .into_iter()
+                .filter(|name| removed.contains(name))
+                .collect();
         }
         self.result
     }

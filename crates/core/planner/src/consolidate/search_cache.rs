@@ -36,13 +36,19 @@ struct NodeDigest {
 impl NodeDigest {
     fn of(state_node: &StateNode) -> Self {
         let mut hasher = FxHasher::default();
-        let mut free =
-            if state_node.state == NodePhase::Ready { state_node.allocatable.clone() } else { Resources::default() };
+        let mut free = if state_node.state == NodePhase::Ready {
+            state_node.allocatable.clone()
+        } else {
+            Resources::default()
+        };
         for pod in &state_node.pods {
             free -= &pod.spec.requests;
             (&pod.name, &pod.spec.requests, pod.is_movable()).hash(&mut hasher);
         }
-        Self { pods: hasher.finish(), free }
+        Self {
+            pods: hasher.finish(),
+            free,
+        }
     }
 }
 
@@ -61,27 +67,49 @@ impl SearchCache {
             .map(|state_node| (state_node.name.clone(), NodeDigest::of(state_node)))
             .collect();
         let has_grown = |(name, seen): &(&String, &NodeDigest)| {
-            seen.free.pods > 0 && self.state_nodes.get(*name).is_none_or(|before| !seen.free.fits_in(&before.free))
+            seen.free.pods > 0
+                && self
+                    .state_nodes
+                    .get(*name)
+                    .is_none_or(|before| !seen.free.fits_in(&before.free))
         };
         let grown: Vec<_> = now.iter().filter(has_grown).collect();
         let is_unchanged = |state_node: &&std::sync::Arc<StateNode>| {
             let fits_new_room = |requests: &Resources| {
-                grown.iter().any(|(name, seen)| **name != state_node.name && requests.fits_in(&seen.free))
+                grown
+                    .iter()
+                    .any(|(name, seen)| **name != state_node.name && requests.fits_in(&seen.free))
             };
-            self.state_nodes.get(&state_node.name).is_some_and(|before| before.pods == now[&state_node.name].pods)
-                && !state_node.pods.iter().any(|pod| pod.is_movable() && fits_new_room(&pod.spec.requests))
+            self.state_nodes
+                .get(&state_node.name)
+                .is_some_and(|before| before.pods == now[&state_node.name].pods)
+                && !state_node
+                    .pods
+                    .iter()
+                    .any(|pod| pod.is_movable() && fits_new_room(&pod.spec.requests))
         };
         let mut unchanged = BTreeSet::new();
         if grown.len() <= MAX_GROWN {
-            unchanged.extend(snapshot.state_nodes.iter().filter(is_unchanged).map(|state_node| &state_node.name));
+            unchanged.extend(
+                snapshot
+                    .state_nodes
+                    .iter()
+                    .filter(is_unchanged)
+                    .map(|state_node| &state_node.name),
+            );
         }
-        self.failed.retain(|set| set.iter().all(|name| unchanged.contains(name)));
+        self.failed
+            .retain(|set| set.iter().all(|name| unchanged.contains(name)));
         self.state_nodes = now;
         self.shortlist.refresh(snapshot);
     }
 
     pub(super) fn has_failed(&self, set: &[&StateNode]) -> bool {
-        self.failed.contains(&sorted(set.iter().map(|state_node| state_node.name.clone()).collect()))
+        self.failed.contains(&sorted(
+            set.iter()
+                .map(|state_node| state_node.name.clone())
+                .collect(),
+        ))
     }
 
     /// Keeps later passes from proposing these nodes together, until something changes for them.

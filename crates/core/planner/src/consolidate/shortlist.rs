@@ -7,7 +7,9 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use joiner_model::{InstanceType, NodePool, Offering, PodSpec, PoolSupply, Selector, Snapshot, keys};
+use joiner_model::{
+    InstanceType, NodePool, Offering, PodSpec, PoolSupply, Selector, Snapshot, keys,
+};
 
 use crate::problem::{self, Offer};
 
@@ -36,26 +38,47 @@ fn note(known: &mut BTreeSet<String>, name: &str) {
 
 impl PodCriteria {
     fn note_selector(&mut self, selector: &Selector) {
-        selector.0.iter().for_each(|requirement| note(&mut self.labels, &requirement.key));
+        selector
+            .0
+            .iter()
+            .for_each(|requirement| note(&mut self.labels, &requirement.key));
     }
 
     fn note_spec(&mut self, spec: &PodSpec) {
         problem::node_selectors(spec).for_each(|term| self.note_selector(term));
         problem::topology_keys(spec).for_each(|key| note(&mut self.labels, key));
-        spec.requests.extended.keys().for_each(|name| note(&mut self.resources, name));
+        spec.requests
+            .extended
+            .keys()
+            .for_each(|name| note(&mut self.resources, name));
     }
 
     fn add(&mut self, snapshot: &Snapshot) {
         // The planner keeps pods that name no operating system off Windows, so this label always
         // matters.
         note(&mut self.labels, keys::OS);
-        snapshot.daemon_sets.iter().for_each(|set| self.note_spec(&set.spec));
-        for pod in snapshot.state_nodes.iter().flat_map(|state_node| &state_node.pods).filter(|pod| pod.is_movable()) {
+        snapshot
+            .daemon_sets
+            .iter()
+            .for_each(|set| self.note_spec(&set.spec));
+        for pod in snapshot
+            .state_nodes
+            .iter()
+            .flat_map(|state_node| &state_node.pods)
+            .filter(|pod| pod.is_movable())
+        {
             self.note_spec(&pod.spec);
-            for mount in pod.volume_claims.iter().filter_map(|claim| snapshot.storage.mount(&pod.namespace, claim).ok())
+            for mount in pod
+                .volume_claims
+                .iter()
+                .filter_map(|claim| snapshot.storage.mount(&pod.namespace, claim).ok())
             {
                 self.volumes = true;
-                mount.volume.node_terms.iter().for_each(|term| self.note_selector(term));
+                mount
+                    .volume
+                    .node_terms
+                    .iter()
+                    .for_each(|term| self.note_selector(term));
             }
         }
     }
@@ -65,13 +88,21 @@ impl PodCriteria {
     fn dominates(&self, instance_type: &InstanceType, other: &InstanceType) -> bool {
         let room = &instance_type.allocatable;
         let less = &other.allocatable;
-        let attaches = |(driver, limit)| other.volume_limits.get(driver).is_some_and(|fewer| fewer <= limit);
+        let attaches = |(driver, limit)| {
+            other
+                .volume_limits
+                .get(driver)
+                .is_some_and(|fewer| fewer <= limit)
+        };
         room.cpu >= less.cpu
             && room.memory >= less.memory
             && room.pods >= less.pods
             && room.ephemeral_storage >= less.ephemeral_storage
             && instance_type.burst.is_none()
-            && self.resources.iter().all(|name| room.get(name) >= less.get(name))
+            && self
+                .resources
+                .iter()
+                .all(|name| room.get(name) >= less.get(name))
             && (!self.volumes || instance_type.volume_limits.iter().all(attaches))
     }
 }
@@ -89,44 +120,99 @@ impl Shortlist {
         // types, so neither allows narrowing.
         let is_plain = |supply: &&PoolSupply| {
             snapshot.settings.commitments.is_empty()
-                && supply.pool.template.requirements.iter().all(|requirement| requirement.min_values.is_none())
+                && supply
+                    .pool
+                    .template
+                    .requirements
+                    .iter()
+                    .all(|requirement| requirement.min_values.is_none())
         };
         let offers = problem::all_offers(snapshot);
         let narrowed = |supply: &PoolSupply| {
-            let of_pool = offers.iter().filter(|offer| offer.pool.name == supply.pool.name);
-            let types = Some(undominated(of_pool, &self.criteria)).filter(|types| !types.is_empty())?.into();
+            let of_pool = offers
+                .iter()
+                .filter(|offer| offer.pool.name == supply.pool.name);
+            let types = Some(undominated(of_pool, &self.criteria))
+                .filter(|types| !types.is_empty())?
+                .into();
             // The remaining types all meet these requirements, so no plan needs to check them
             // again.
-            let is_of_type = |key: &str| keys::is_set_by_instance(key) && !problem::is_of_offering(key);
+            let is_of_type =
+                |key: &str| keys::is_set_by_instance(key) && !problem::is_of_offering(key);
             let mut pool = NodePool::clone(&supply.pool);
-            pool.template.requirements.retain(|requirement| !is_of_type(&requirement.key));
-            Some((pool.name.clone(), PoolSupply { pool: pool.into(), types, blocked: supply.blocked.clone() }))
+            pool.template
+                .requirements
+                .retain(|requirement| !is_of_type(&requirement.key));
+            Some((
+                pool.name.clone(),
+                PoolSupply {
+                    pool: pool.into(),
+                    types,
+                    blocked: supply.blocked.clone(),
+                },
+            ))
         };
-        self.narrowed = snapshot.pools.iter().filter(is_plain).filter_map(narrowed).collect();
+        self.narrowed = snapshot
+            .pools
+            .iter()
+            .filter(is_plain)
+            .filter_map(narrowed)
+            .collect();
     }
 
     pub fn narrow(&self, supply: &PoolSupply) -> PoolSupply {
-        self.narrowed.get(&supply.pool.name).unwrap_or(supply).clone()
+        self.narrowed
+            .get(&supply.pool.name)
+            .unwrap_or(supply)
+            .clone()
     }
 }
 
 /// Returns the instance types with their offerings that no cheaper offer dominates. `offers` must
 /// come cheapest first.
-fn undominated<'a>(offers: impl Iterator<Item = &'a Offer<'a>>, criteria: &PodCriteria) -> Vec<InstanceType> {
-    let minds_zones = [keys::ZONE, keys::ZONE_ID].iter().any(|key| criteria.labels.contains(*key));
+fn undominated<'a>(
+    offers: impl Iterator<Item = &'a Offer<'a>>,
+    criteria: &PodCriteria,
+) -> Vec<InstanceType> {
+    let minds_zones = [keys::ZONE, keys::ZONE_ID]
+        .iter()
+        .any(|key| criteria.labels.contains(*key));
     let mut fronts: BTreeMap<_, Vec<&InstanceType>> = BTreeMap::new();
     let mut kept: BTreeMap<&str, (&InstanceType, Vec<Offering>)> = BTreeMap::new();
-    for &Offer { instance_type, offering, available, .. } in offers {
-        let labels: Vec<_> = criteria.labels.iter().map(|key| instance_type.labels.get(key)).collect();
+    for &Offer {
+        instance_type,
+        offering,
+        available,
+        ..
+    } in offers
+    {
+        let labels: Vec<_> = criteria
+            .labels
+            .iter()
+            .map(|key| instance_type.labels.get(key))
+            .collect();
         let zone = minds_zones.then_some(&offering.zone);
-        let front = fronts.entry((zone, offering.capacity_type, labels)).or_default();
-        if front.iter().any(|cheaper| criteria.dominates(cheaper, instance_type)) {
+        let front = fronts
+            .entry((zone, offering.capacity_type, labels))
+            .or_default();
+        if front
+            .iter()
+            .any(|cheaper| criteria.dominates(cheaper, instance_type))
+        {
             continue;
         }
         if available && offering.reservation.is_none() {
             front.push(instance_type);
         }
-        kept.entry(&instance_type.name).or_insert((instance_type, Vec::new())).1.push(offering.clone());
+        kept.entry(&instance_type.name)
+            .or_insert((instance_type, Vec::new()))
+            .1
+            .push(offering.clone());
     }
-    kept.into_values().map(|(instance_type, offerings)| InstanceType { offerings, ..instance_type.clone() }).collect()
+    kept.into_values()
+        .map(|(instance_type, offerings)| InstanceType {
+            offerings,
+            ..instance_type.clone()
+        })
+        .collect()
 }

@@ -9,7 +9,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::{
-    Burst, InstanceType, NodePhase, NodePool, Plan, PlannedNode, Pod, PoolSupply, Snapshot, StateNode, keys,
+    Burst, InstanceType, NodePhase, NodePool, Plan, PlannedNode, Pod, PoolSupply, Snapshot,
+    StateNode, keys,
 };
 use rustc_hash::FxHashMap;
 
@@ -40,10 +41,11 @@ pub(super) struct PoolFacts<'a> {
 
 impl<'a> PoolFacts<'a> {
     fn new(snapshot: &Snapshot, supply: &'a PoolSupply) -> Self {
-        let bursts = supply
-            .types
-            .iter()
-            .filter_map(|instance_type| instance_type.burst.map(|burst| (&*instance_type.name, burst)));
+        let bursts = supply.types.iter().filter_map(|instance_type| {
+            instance_type
+                .burst
+                .map(|burst| (&*instance_type.name, burst))
+        });
         Self {
             pool: &supply.pool,
             offered: &supply.types,
@@ -54,9 +56,12 @@ impl<'a> PoolFacts<'a> {
     }
 
     pub fn instance_type(&self, name: &str) -> Option<&'a InstanceType> {
-        let by_name = self
-            .by_name
-            .get_or_init(|| self.offered.iter().map(|instance_type| (&*instance_type.name, instance_type)).collect());
+        let by_name = self.by_name.get_or_init(|| {
+            self.offered
+                .iter()
+                .map(|instance_type| (&*instance_type.name, instance_type))
+                .collect()
+        });
         by_name.get(name).copied()
     }
 }
@@ -74,8 +79,15 @@ pub struct RemovalSimulator<'a> {
 }
 
 impl<'a> RemovalSimulator<'a> {
-    pub fn new(snapshot: &'a Snapshot, options: RemovalOptions, churn_penalties: &'a ChurnPenalties) -> Self {
-        let facts = snapshot.pools.iter().map(|supply| (supply.pool.name.as_str(), PoolFacts::new(snapshot, supply)));
+    pub fn new(
+        snapshot: &'a Snapshot,
+        options: RemovalOptions,
+        churn_penalties: &'a ChurnPenalties,
+    ) -> Self {
+        let facts = snapshot
+            .pools
+            .iter()
+            .map(|supply| (supply.pool.name.as_str(), PoolFacts::new(snapshot, supply)));
         Self {
             snapshot,
             options,
@@ -86,7 +98,11 @@ impl<'a> RemovalSimulator<'a> {
                 .map(|state_node| (state_node.name.as_str(), &**state_node))
                 .collect(),
             pools: facts.collect(),
-            running_pods: snapshot.state_nodes.iter().map(|state_node| state_node.pods.len() as u64 + 1).sum(),
+            running_pods: snapshot
+                .state_nodes
+                .iter()
+                .map(|state_node| state_node.pods.len() as u64 + 1)
+                .sum(),
             work: Cell::new(0),
         }
     }
@@ -116,9 +132,17 @@ impl<'a> RemovalSimulator<'a> {
         first_unplaced(&plan).map_or_else(|| Ok(self.finish(&set, plan)), Err)
     }
 
-    pub(super) fn replace(&self, set: &[&StateNode], avoided: &BTreeSet<&str>) -> Result<NodeRemoval, BlockingNodes> {
+    pub(super) fn replace(
+        &self,
+        set: &[&StateNode],
+        avoided: &BTreeSet<&str>,
+    ) -> Result<NodeRemoval, BlockingNodes> {
         let plan = self.plan(set, avoided);
-        if plan.unplaced.is_empty() { Ok(self.finish(set, plan)) } else { Err(self.with_unplaced_pods(set, &plan)) }
+        if plan.unplaced.is_empty() {
+            Ok(self.finish(set, plan))
+        } else {
+            Err(self.with_unplaced_pods(set, &plan))
+        }
     }
 
     pub(super) fn state_node(&self, name: &str) -> Option<&'a StateNode> {
@@ -126,7 +150,10 @@ impl<'a> RemovalSimulator<'a> {
     }
 
     fn state_nodes_named(&self, names: &[String]) -> Vec<&'a StateNode> {
-        names.iter().filter_map(|name| self.state_node(name)).collect()
+        names
+            .iter()
+            .filter_map(|name| self.state_node(name))
+            .collect()
     }
 
     pub(super) fn facts(&self, state_node: &StateNode) -> Option<&PoolFacts<'a>> {
@@ -135,7 +162,10 @@ impl<'a> RemovalSimulator<'a> {
 
     /// Returns the pods of a node for which a removal must find room.
     pub(super) fn pods<'h>(&self, state_node: &'h StateNode) -> impl Iterator<Item = &'h Arc<Pod>> {
-        state_node.pods.iter().filter(|pod| needs_room(self.snapshot, pod))
+        state_node
+            .pods
+            .iter()
+            .filter(|pod| needs_room(self.snapshot, pod))
     }
 
     pub(super) fn plan(&self, set: &[&StateNode], avoided: &BTreeSet<&str>) -> Plan {
@@ -144,13 +174,27 @@ impl<'a> RemovalSimulator<'a> {
 
     /// Plans the pods of `set` with new nodes from `pools` only, and keeps them off the `avoided`
     /// nodes.
-    pub(super) fn plan_among(&self, pools: &[PoolSupply], set: &[&StateNode], avoided: &BTreeSet<&str>) -> Plan {
-        let mut after = Snapshot { pools: pools.to_vec(), ..without(self.snapshot, &names(set)) };
+    pub(super) fn plan_among(
+        &self,
+        pools: &[PoolSupply],
+        set: &[&StateNode],
+        avoided: &BTreeSet<&str>,
+    ) -> Plan {
+        let mut after = Snapshot {
+            pools: pools.to_vec(),
+            ..without(self.snapshot, &names(set))
+        };
         if after.pending.is_empty() {
             return Plan::default();
         }
-        for state_node in after.state_nodes.iter_mut().filter(|state_node| state_node.state.takes_pods()) {
-            let headroom = self.facts(state_node).map_or(0.0, |facts| facts.pool.settings.headroom);
+        for state_node in after
+            .state_nodes
+            .iter_mut()
+            .filter(|state_node| state_node.state.takes_pods())
+        {
+            let headroom = self
+                .facts(state_node)
+                .map_or(0.0, |facts| facts.pool.settings.headroom);
             if avoided.contains(state_node.name.as_str()) {
                 Arc::make_mut(state_node).state = NodePhase::Closed;
             } else if headroom > 0.0 {
@@ -161,7 +205,12 @@ impl<'a> RemovalSimulator<'a> {
                     .for_each(|amount| *amount -= (*amount as f64 * headroom) as i64);
             }
         }
-        self.work.set(self.work.get() + WORK_OF_PLAN + self.running_pods + WORK_OF_POD * after.pending.len() as u64);
+        self.work.set(
+            self.work.get()
+                + WORK_OF_PLAN
+                + self.running_pods
+                + WORK_OF_POD * after.pending.len() as u64,
+        );
         (self.options.pack)(&after)
     }
 
@@ -173,10 +222,18 @@ impl<'a> RemovalSimulator<'a> {
             .flat_map(|left| left.pods.iter().map(|pod| (Arc::as_ptr(pod), &left.reason)))
             .collect();
         let stranded = |pod: &Arc<Pod>| {
-            Some(KeepReason::Unplaced { pod: pod.id(), reason: (*reasons.get(&Arc::as_ptr(pod))?).clone() })
+            Some(KeepReason::Unplaced {
+                pod: pod.id(),
+                reason: (*reasons.get(&Arc::as_ptr(pod))?).clone(),
+            })
         };
         set.iter()
-            .filter_map(|state_node| Some((state_node.name.clone(), state_node.pods.iter().find_map(stranded)?)))
+            .filter_map(|state_node| {
+                Some((
+                    state_node.name.clone(),
+                    state_node.pods.iter().find_map(stranded)?,
+                ))
+            })
             .collect()
     }
 
@@ -185,15 +242,19 @@ impl<'a> RemovalSimulator<'a> {
     pub(super) fn swapped_like_for_like(&self, set: &[&StateNode], plan: &Plan) -> BlockingNodes {
         let homes: FxHashMap<_, _> = set
             .iter()
-            .flat_map(|state_node| self.pods(state_node).map(move |pod| (Arc::as_ptr(pod), *state_node)))
+            .flat_map(|state_node| {
+                self.pods(state_node)
+                    .map(move |pod| (Arc::as_ptr(pod), *state_node))
+            })
             .collect();
         let like_for_like = |node: &PlannedNode| {
             let home = homes.get(&Arc::as_ptr(node.pods.first()?))?;
             let same_pods = node.pods.len() == self.pods(home).count()
-                && node
-                    .pods
-                    .iter()
-                    .all(|pod| homes.get(&Arc::as_ptr(pod)).is_some_and(|other| other.name == home.name));
+                && node.pods.iter().all(|pod| {
+                    homes
+                        .get(&Arc::as_ptr(pod))
+                        .is_some_and(|other| other.name == home.name)
+                });
             (same_pods && node.offering.price + node.extras.net() > self.cost(home) - NEGLIGIBLE)
                 .then(|| (home.name.clone(), KeepReason::NoSaving))
         };
@@ -211,16 +272,22 @@ impl<'a> RemovalSimulator<'a> {
                 (keys::CAPACITY_TYPE, node.offering.capacity_type.as_str()),
             ];
             // The set is ranked with the least used first, so the last match is the best to keep.
-            let position = left
-                .iter()
-                .rposition(|state_node| labels.iter().all(|(key, value)| label(state_node, key) == Some(value)))?;
+            let position = left.iter().rposition(|state_node| {
+                labels
+                    .iter()
+                    .all(|(key, value)| label(state_node, key) == Some(value))
+            })?;
             Some(left.remove(position).name.clone())
         };
         plan.nodes.iter().filter_map(same_type).collect()
     }
 
     /// Applies every rule of consolidation to a plan for the pods of `set`.
-    pub(super) fn evaluate(&self, set: &[&StateNode], plan: Plan) -> Result<NodeRemoval, KeepReason> {
+    pub(super) fn evaluate(
+        &self,
+        set: &[&StateNode],
+        plan: Plan,
+    ) -> Result<NodeRemoval, KeepReason> {
         if let Some(reason) = first_unplaced(&plan) {
             return Err(reason);
         }
@@ -238,7 +305,10 @@ impl<'a> RemovalSimulator<'a> {
             return Err(KeepReason::NoSaving);
         }
         if !unpriced && found.saving < found.min_saving {
-            return Err(KeepReason::SmallSaving { saving: found.saving, min_saving: found.min_saving });
+            return Err(KeepReason::SmallSaving {
+                saving: found.saving,
+                min_saving: found.min_saving,
+            });
         }
         let mut spare = self.on_demand_surplus();
         found.plan.nodes.iter().for_each(|node| spare.add(node));
@@ -251,13 +321,23 @@ impl<'a> RemovalSimulator<'a> {
     }
 
     fn finish(&self, set: &[&StateNode], plan: Plan) -> NodeRemoval {
-        let min_saving = set.iter().map(|state_node| self.min_saving(state_node)).sum();
-        NodeRemoval { removed: names(set), saving: self.saving(set, &plan.nodes), min_saving, plan }
+        let min_saving = set
+            .iter()
+            .map(|state_node| self.min_saving(state_node))
+            .sum();
+        NodeRemoval {
+            removed: names(set),
+            saving: self.saving(set, &plan.nodes),
+            min_saving,
+            plan,
+        }
     }
 }
 
 pub(super) fn names(set: &[&StateNode]) -> Vec<String> {
-    set.iter().map(|state_node| state_node.name.clone()).collect()
+    set.iter()
+        .map(|state_node| state_node.name.clone())
+        .collect()
 }
 
 pub(super) fn label<'h>(state_node: &'h StateNode, key: &str) -> Option<&'h str> {
@@ -265,15 +345,20 @@ pub(super) fn label<'h>(state_node: &'h StateNode, key: &str) -> Option<&'h str>
 }
 
 /// Returns the nodes of a pool that are not leaving.
-pub(super) fn pool_nodes<'s>(snapshot: &'s Snapshot, pool: &NodePool) -> impl Iterator<Item = &'s Arc<StateNode>> {
-    snapshot
-        .state_nodes
-        .iter()
-        .filter(|state_node| state_node.pool.as_ref() == Some(&pool.name) && state_node.state != NodePhase::Leaving)
+pub(super) fn pool_nodes<'s>(
+    snapshot: &'s Snapshot,
+    pool: &NodePool,
+) -> impl Iterator<Item = &'s Arc<StateNode>> {
+    snapshot.state_nodes.iter().filter(|state_node| {
+        state_node.pool.as_ref() == Some(&pool.name) && state_node.state != NodePhase::Leaving
+    })
 }
 
 fn first_unplaced(plan: &Plan) -> Option<KeepReason> {
-    plan.unplaced
-        .iter()
-        .find_map(|left| Some(KeepReason::Unplaced { pod: left.pods.first()?.id(), reason: left.reason.clone() }))
+    plan.unplaced.iter().find_map(|left| {
+        Some(KeepReason::Unplaced {
+            pod: left.pods.first()?.id(),
+            reason: left.reason.clone(),
+        })
+    })
 }

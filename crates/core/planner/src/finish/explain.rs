@@ -8,8 +8,8 @@ use joiner_model::{Effect, NodePool, PodSpec, Requirement, Selector, Taint, keys
 
 use crate::place::{InstanceTypeOptions, PlacementResult};
 use crate::problem::{
-    ReplicaGroup, RuleKind, SchedulingClass, SchedulingProblem, TargetSet, TopologyGroup, TopologyRule,
-    daemon_hostname_counts, is_below_cutoff, takes_new_pods, why_empty,
+    ReplicaGroup, RuleKind, SchedulingClass, SchedulingProblem, TargetSet, TopologyGroup,
+    TopologyRule, daemon_hostname_counts, is_below_cutoff, takes_new_pods, why_empty,
 };
 use crate::resources::{self, NodeLoad};
 
@@ -34,38 +34,67 @@ pub fn reason(placed: &PlacementResult, class: &SchedulingClass) -> String {
         && is_below_cutoff(snapshot, replica_group)
     {
         return format!(
-            "no node has room, and its priority {} is below {cutoff}, the least that gets a new one",
+            "no node has room, and its priority {} is below {cutoff}, the least that gets a new \
+             one",
             replica_group.spec.priority
         );
     }
     let failures = snapshot.pools.iter().enumerate().map(|(index, supply)| {
-        let left = problem
-            .targets
-            .filter(|target| problem.targets.offers.get(target).is_some_and(|offer| offer.pool_index == index));
-        let mut filter = OfferFilter { placed, problem, class, replica_group, left, passed: 0 };
+        let left = problem.targets.filter(|target| {
+            problem
+                .targets
+                .offers
+                .get(target)
+                .is_some_and(|offer| offer.pool_index == index)
+        });
+        let mut filter = OfferFilter {
+            placed,
+            problem,
+            class,
+            replica_group,
+            left,
+            passed: 0,
+        };
         let failure = if supply.pool.replicas.is_some() {
             untolerated(&supply.pool, replica_group.spec).unwrap_or_else(|| {
-                "it is static: spec.replicas sets its size, and its nodes have no place for the pod".to_owned()
+                "it is static: spec.replicas sets its size, and its nodes have no place for the pod"
+                    .to_owned()
             })
         } else if !takes_new_pods(supply) {
             "it is being deleted".to_owned()
         } else if filter.left.is_clear() {
             format!("it can launch nothing: {}", why_empty(supply))
         } else {
-            filter.run(index).err().unwrap_or_else(|| "no node could be made for it beside the other pods".to_owned())
+            filter
+                .run(index)
+                .err()
+                .unwrap_or_else(|| "no node could be made for it beside the other pods".to_owned())
         };
-        (filter.passed, supply.pool.weight, &supply.pool.name, failure)
+        (
+            filter.passed,
+            supply.pool.weight,
+            &supply.pool.name,
+            failure,
+        )
     });
     match failures.max() {
         Some((.., pool, failure)) => {
-            format!("{} {pool}: {failure}", if snapshot.pools.len() > 1 { "nearest NodePool" } else { "NodePool" })
+            format!(
+                "{} {pool}: {failure}",
+                if snapshot.pools.len() > 1 {
+                    "nearest NodePool"
+                } else {
+                    "NodePool"
+                }
+            )
         }
         None => "no node has room, and there is no NodePool".to_owned(),
     }
 }
 
 fn untolerated(pool: &NodePool, spec: &PodSpec) -> Option<String> {
-    let repels = |taint: &&Taint| taint.effect != Effect::PreferNoSchedule && !spec.tolerates(taint);
+    let repels =
+        |taint: &&Taint| taint.effect != Effect::PreferNoSchedule && !spec.tolerates(taint);
     let taints = pool.template.taints.iter().filter(repels).join(", ");
     (!taints.is_empty()).then(|| format!("the pod does not tolerate its taint {taints}"))
 }
@@ -73,7 +102,11 @@ fn untolerated(pool: &NodePool, spec: &PodSpec) -> Option<String> {
 impl OfferFilter<'_, '_, '_> {
     /// Keeps the offers in `allowed`. If that would leave none, it fails with the message of `why`,
     /// which still sees the offers from before.
-    fn pass(&mut self, allowed: &TargetSet, why: impl FnOnce(&Self) -> String) -> Result<(), String> {
+    fn pass(
+        &mut self,
+        allowed: &TargetSet,
+        why: impl FnOnce(&Self) -> String,
+    ) -> Result<(), String> {
         if self.left.is_disjoint(allowed) {
             return Err(why(self));
         }
@@ -82,8 +115,15 @@ impl OfferFilter<'_, '_, '_> {
         Ok(())
     }
 
-    fn pass_if(&mut self, keep: impl Fn(usize) -> bool, why: impl FnOnce(&Self) -> String) -> Result<(), String> {
-        let allowed = self.problem.targets.filter(|target| self.left.contains(target) && keep(target));
+    fn pass_if(
+        &mut self,
+        keep: impl Fn(usize) -> bool,
+        why: impl FnOnce(&Self) -> String,
+    ) -> Result<(), String> {
+        let allowed = self
+            .problem
+            .targets
+            .filter(|target| self.left.contains(target) && keep(target));
         self.pass(&allowed, why)
     }
 
@@ -97,24 +137,30 @@ impl OfferFilter<'_, '_, '_> {
         let targets = &problem.targets;
         let supply = &problem.snapshot.pools[pool];
         self.pass(&targets.selected_by(&spec.node_selector), |filter| {
-            filter.unmet("the pod's node selector", std::slice::from_ref(&spec.node_selector))
+            filter.unmet(
+                "the pod's node selector",
+                std::slice::from_ref(&spec.node_selector),
+            )
         })?;
         self.pass(&targets.selected_by_any(&spec.node_terms), |filter| {
             filter.unmet("the pod's node affinity", &spec.node_terms)
         })?;
         for terms in &self.replica_group.volumes.node_terms {
-            self.pass(&targets.selected_by_any(terms), |filter| filter.unmet("the pod's volume", terms))?;
+            self.pass(&targets.selected_by_any(terms), |filter| {
+                filter.unmet("the pod's volume", terms)
+            })?;
         }
         self.daemons()?;
         self.size()?;
-        self.pass(&targets.tolerated_by(spec, false), |_| untolerated(&supply.pool, spec).unwrap_or_default())?;
+        self.pass(&targets.tolerated_by(spec, false), |_| {
+            untolerated(&supply.pool, spec).unwrap_or_default()
+        })?;
         self.pass_if(
             |offer| targets.offers[offer].available,
             |_| {
-                supply
-                    .blocked
-                    .clone()
-                    .unwrap_or_else(|| "EC2 has no capacity just now for any type that fits".to_owned())
+                supply.blocked.clone().unwrap_or_else(|| {
+                    "EC2 has no capacity just now for any type that fits".to_owned()
+                })
             },
         )?;
         self.topology()?;
@@ -133,8 +179,12 @@ impl OfferFilter<'_, '_, '_> {
             left = narrowed;
             false
         };
-        let Some(requirement) =
-            terms.iter().take(1).flat_map(|term| &term.0).find(fails).filter(|rule| !rule.key.is_empty())
+        let Some(requirement) = terms
+            .iter()
+            .take(1)
+            .flat_map(|term| &term.0)
+            .find(fails)
+            .filter(|rule| !rule.key.is_empty())
         else {
             return format!("{owner} has an empty term, which matches no node");
         };
@@ -150,8 +200,16 @@ impl OfferFilter<'_, '_, '_> {
             1..=6 => format!("it offers {}", values.join(", ")),
             count => format!("none of the {count} values that it offers fits"),
         };
-        let what = if requirement.key == keys::OS { "the operating system " } else { "" };
-        let others = if terms.len() > 1 { "; the other terms fail too" } else { "" };
+        let what = if requirement.key == keys::OS {
+            "the operating system "
+        } else {
+            ""
+        };
+        let others = if terms.len() > 1 {
+            "; the other terms fail too"
+        } else {
+            ""
+        };
         format!("{owner} needs {what}{requirement}, and {has}{others}")
     }
 
@@ -159,25 +217,33 @@ impl OfferFilter<'_, '_, '_> {
         let problem = self.problem;
         let spec = self.replica_group.spec;
         let hostname_rules = &problem.hostname_rules[self.class.hostname_rules];
-        let clashing = problem
-            .daemons
-            .iter()
-            .filter(|daemon| daemon_hostname_counts(&problem.topology, daemon).allows(hostname_rules) == 0);
+        let clashing = problem.daemons.iter().filter(|daemon| {
+            daemon_hostname_counts(&problem.topology, daemon).allows(hostname_rules) == 0
+        });
         let passed = self.passed;
         for daemon in clashing {
             self.pass_if(
                 |offer| !daemon.targets.contains(offer),
                 |_| {
                     let name = format!("DaemonSet {}/{}", daemon.set.namespace, daemon.set.name);
-                    match spec
-                        .host_ports
-                        .iter()
-                        .find(|port| daemon.set.spec.host_ports.iter().any(|other| port.clashes_with(other)))
-                    {
+                    match spec.host_ports.iter().find(|port| {
+                        daemon
+                            .set
+                            .spec
+                            .host_ports
+                            .iter()
+                            .any(|other| port.clashes_with(other))
+                    }) {
                         Some(port) => {
-                            format!("{name} takes host port {}/{} on each of its nodes", port.port, port.protocol)
+                            format!(
+                                "{name} takes host port {}/{} on each of its nodes",
+                                port.port, port.protocol
+                            )
                         }
-                        None => format!("{name} runs on each of its nodes, and anti-affinity keeps the two apart"),
+                        None => format!(
+                            "{name} runs on each of its nodes, and anti-affinity keeps the two \
+                             apart"
+                        ),
                     }
                 },
             )?;
@@ -185,7 +251,10 @@ impl OfferFilter<'_, '_, '_> {
             self.passed = passed;
         }
         self.pass(&problem.node_shapes.viable, |filter| {
-            format!("no type has room for the DaemonSets, which need {}", problem.node_shapes.overhead(filter.first()))
+            format!(
+                "no type has room for the DaemonSets, which need {}",
+                problem.node_shapes.overhead(filter.first())
+            )
         })
     }
 
@@ -194,7 +263,11 @@ impl OfferFilter<'_, '_, '_> {
         let all = self.left.clone();
         let request = problem.request(self.class);
         let most = |offers: &TargetSet, at: usize| {
-            offers.ones().map(|offer| problem.node_shapes.space(offer).room[at]).max().unwrap_or(0)
+            offers
+                .ones()
+                .map(|offer| problem.node_shapes.space(offer).room[at])
+                .max()
+                .unwrap_or(0)
         };
         self.pass_if(
             |offer| resources::fits(request, &problem.node_shapes.space(offer).room),
@@ -204,13 +277,20 @@ impl OfferFilter<'_, '_, '_> {
                     Ok(resource) => format!("{} {resource}", quantity::format(resource, amount)),
                     Err(driver) => format!("{amount} volume attachments of {driver}"),
                 };
-                let only_headroom =
-                    all.ones().any(|offer| resources::fits(request, &problem.node_shapes.legal(offer).room));
-                let after =
-                    if only_headroom { "DaemonSets and the pool's headroom" } else { "reservations and DaemonSets" };
+                let only_headroom = all
+                    .ones()
+                    .any(|offer| resources::fits(request, &problem.node_shapes.legal(offer).room));
+                let after = if only_headroom {
+                    "DaemonSets and the pool's headroom"
+                } else {
+                    "reservations and DaemonSets"
+                };
                 match (0..request.len()).find(|at| request[*at] > most(&all, *at)) {
                     Some(at) if most(&all, at) == 0 => {
-                        format!("the pod needs {}; no type has any", describe(at, request[at]))
+                        format!(
+                            "the pod needs {}; no type has any",
+                            describe(at, request[at])
+                        )
                     }
                     Some(at) => {
                         format!(
@@ -233,25 +313,35 @@ impl OfferFilter<'_, '_, '_> {
         let problem = self.problem;
         let class = self.class;
         let domain_counts = &self.placed.domain_counts;
-        let violated_rule =
-            |offer| domain_counts.violated_rule(&problem.topology, class.topology_pod(), offer, class.last_resort);
+        let violated_rule = |offer| {
+            domain_counts.violated_rule(
+                &problem.topology,
+                class.topology_pod(),
+                offer,
+                class.last_resort,
+            )
+        };
         // A rule may leave only a zone in which a limit is the real obstacle. That case passes
         // here, and `limits` reports it.
         self.pass_if(
             |offer| violated_rule(offer).is_none(),
-            |filter| violated_rule(filter.first()).map(|rule| filter.broken(rule)).unwrap_or_default(),
+            |filter| {
+                violated_rule(filter.first())
+                    .map(|rule| filter.broken(rule))
+                    .unwrap_or_default()
+            },
         )?;
-        let unmet_affinity = class
-            .hostname_affinity
-            .iter()
-            .find(|(rule, by_daemon)| !by_daemon && !domain_counts.may_be_first(class.topology_pod(), rule));
+        let unmet_affinity = class.hostname_affinity.iter().find(|(rule, by_daemon)| {
+            !by_daemon && !domain_counts.may_be_first(class.topology_pod(), rule)
+        });
         self.pass_if(
             |_| unmet_affinity.is_none(),
             |_| {
                 unmet_affinity
                     .map(|(rule, _)| {
                         format!(
-                            "the pod must share a node with pods matching {}, and no node that has one has room",
+                            "the pod must share a node with pods matching {}, and no node that \
+                             has one has room",
                             problem.topology.groups[rule.group].selector()
                         )
                     })
@@ -263,31 +353,47 @@ impl OfferFilter<'_, '_, '_> {
     fn broken(&self, rule: TopologyRule) -> String {
         let topology = &self.problem.topology;
         let group: &TopologyGroup = &topology.groups[rule.group];
-        let Some(topology_key) = group.topology_key().map(|topology_key| &topology.topology_keys[topology_key]) else {
+        let Some(topology_key) = group
+            .topology_key()
+            .map(|topology_key| &topology.topology_keys[topology_key])
+        else {
             return String::new();
         };
         let key = topology_key.key;
         let pods = group.selector();
         if topology_key.domain(self.first()).is_none() {
-            return format!("its nodes lack the label {key}, which the pod's spread or affinity needs");
+            return format!(
+                "its nodes lack the label {key}, which the pod's spread or affinity needs"
+            );
         }
         match rule.kind {
-            RuleKind::Spread { max_skew, min_domains } if topology_key.domains.len() < min_domains as usize => {
+            RuleKind::Spread {
+                max_skew,
+                min_domains,
+            } if topology_key.domains.len() < min_domains as usize => {
                 format!(
-                    "the pod's spread over {key} wants {min_domains} domains; with {} each may hold only {max_skew}",
+                    "the pod's spread over {key} wants {min_domains} domains; with {} each may \
+                     hold only {max_skew}",
                     topology_key.domains.len()
                 )
             }
             RuleKind::Spread { max_skew, .. } => {
                 format!(
-                    "the pod's spread over {key} (maxSkew {max_skew}) leaves only domains where it can launch nothing for the pod"
+                    "the pod's spread over {key} (maxSkew {max_skew}) leaves only domains where \
+                     it can launch nothing for the pod"
                 )
             }
             RuleKind::Affinity => {
-                format!("the pod must share its {key} with pods matching {pods}, and none runs where it can launch")
+                format!(
+                    "the pod must share its {key} with pods matching {pods}, and none runs where \
+                     it can launch"
+                )
             }
             RuleKind::AntiAffinity => {
-                format!("anti-affinity with pods matching {pods} rules out each {key} where it can launch")
+                format!(
+                    "anti-affinity with pods matching {pods} rules out each {key} where it can \
+                     launch"
+                )
             }
         }
     }
@@ -295,10 +401,13 @@ impl OfferFilter<'_, '_, '_> {
     fn limits(&mut self) -> Result<(), String> {
         let problem = self.problem;
         let remaining_limits = &self.placed.draft.remaining_limits;
-        let shortfall = |options: InstanceTypeOptions| remaining_limits.shortfall(&options.limit_usage);
+        let shortfall =
+            |options: InstanceTypeOptions| remaining_limits.shortfall(&options.limit_usage);
         let alone = |offer| shortfall(InstanceTypeOptions::single(problem, offer));
         let Some(cheapest) = self.left.ones().find(|offer| alone(*offer).is_none()) else {
-            return Err(alone(self.first()).map(|limit| problem.limits.describe(limit)).unwrap_or_default());
+            return Err(alone(self.first())
+                .map(|limit| problem.limits.describe(limit))
+                .unwrap_or_default());
         };
         self.passed += 1;
         let load = NodeLoad::of(problem.dimensions.len(), [(problem.request(self.class), 1)]);
@@ -308,8 +417,12 @@ impl OfferFilter<'_, '_, '_> {
             &load,
             &problem.masks[self.class.mask],
         ) {
-            Ok(options) => shortfall(options)
-                .map(|limit| format!("with the types that minValues calls for, {}", problem.limits.describe(limit))),
+            Ok(options) => shortfall(options).map(|limit| {
+                format!(
+                    "with the types that minValues calls for, {}",
+                    problem.limits.describe(limit)
+                )
+            }),
             Err(rule) => Some(format!(
                 "the types that fit the pod have fewer than {} values of {} (minValues)",
                 rule.min_values.unwrap_or(0),

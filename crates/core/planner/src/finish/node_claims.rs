@@ -22,7 +22,10 @@ struct PodNeeds {
 
 impl PodNeeds {
     fn of(draft: &DraftPlan, bin: &Bin) -> Self {
-        Self { load: draft.load(&bin.contents), allowed: draft.common_targets(&bin.contents) }
+        Self {
+            load: draft.load(&bin.contents),
+            allowed: draft.common_targets(&bin.contents),
+        }
     }
 
     fn fits(&self, problem: &SchedulingProblem, offer: usize) -> bool {
@@ -36,11 +39,18 @@ impl PodNeeds {
     /// Moves a node to another offer if `minValues` and the limits allow it, and returns whether
     /// they did.
     fn move_to(&self, draft: &mut DraftPlan, position: usize, offer: usize) -> bool {
-        let Ok(options) = InstanceTypeOptions::meeting_min_values(draft.problem, offer, &self.load, &self.allowed)
-        else {
+        let Ok(options) = InstanceTypeOptions::meeting_min_values(
+            draft.problem,
+            offer,
+            &self.load,
+            &self.allowed,
+        ) else {
             return false;
         };
-        let moved = draft.remaining_limits.exchange(&draft.nodes[position].options.limit_usage, &options.limit_usage);
+        let moved = draft.remaining_limits.exchange(
+            &draft.nodes[position].options.limit_usage,
+            &options.limit_usage,
+        );
         if moved {
             let contents = std::mem::take(&mut draft.nodes[position].contents);
             draft.nodes[position] = draft.node(options, contents);
@@ -63,17 +73,31 @@ pub fn even_out_zones(draft: &mut DraftPlan) {
             .take_while(|other| offers[*other].cost == own.cost && !draft.nodes[position].prepaid)
             .filter(|other| {
                 let found = &offers[*other];
-                (found.pool_index, &found.instance_type.name, found.offering.capacity_type)
-                    == (own.pool_index, &own.instance_type.name, own.offering.capacity_type)
-                    && needs.fits(problem, *other)
+                (
+                    found.pool_index,
+                    &found.instance_type.name,
+                    found.offering.capacity_type,
+                ) == (
+                    own.pool_index,
+                    &own.instance_type.name,
+                    own.offering.capacity_type,
+                ) && needs.fits(problem, *other)
             });
-        let spent_in = |offer: &usize| in_zone.get(offers[*offer].offering.zone.as_str()).copied().unwrap_or(0.0);
-        if let Some(emptiest) =
-            alike.min_by(|a, b| spent_in(a).total_cmp(&spent_in(b))).filter(|other| *other != target)
+        let spent_in = |offer: &usize| {
+            in_zone
+                .get(offers[*offer].offering.zone.as_str())
+                .copied()
+                .unwrap_or(0.0)
+        };
+        if let Some(emptiest) = alike
+            .min_by(|a, b| spent_in(a).total_cmp(&spent_in(b)))
+            .filter(|other| *other != target)
         {
             needs.move_to(draft, position, emptiest);
         }
-        *in_zone.entry(&offers[draft.nodes[position].target].offering.zone).or_default() += own.cost;
+        *in_zone
+            .entry(&offers[draft.nodes[position].target].offering.zone)
+            .or_default() += own.cost;
     }
 }
 
@@ -82,24 +106,43 @@ pub fn even_out_zones(draft: &mut DraftPlan) {
 pub fn keep_on_demand_floors(draft: &mut DraftPlan) {
     let problem = draft.problem;
     let offers = &problem.targets.offers;
-    for (index, supply) in
-        problem.snapshot.pools.iter().enumerate().filter(|(_, supply)| supply.pool.settings.on_demand_floor > 0)
+    for (index, supply) in problem
+        .snapshot
+        .pools
+        .iter()
+        .enumerate()
+        .filter(|(_, supply)| supply.pool.settings.on_demand_floor > 0)
     {
         let is_spot = |offer: usize| offers[offer].offering.capacity_type == CapacityType::Spot;
-        let state_nodes =
-            problem.targets.state_nodes.iter().filter(|state_node| state_node.pool.as_ref() == Some(&supply.pool.name));
+        let state_nodes = problem
+            .targets
+            .state_nodes
+            .iter()
+            .filter(|state_node| state_node.pool.as_ref() == Some(&supply.pool.name));
         let state_nodes = state_nodes
-            .filter(|state_node| CapacityType::from_labels(&state_node.labels) != Some(CapacityType::Spot))
+            .filter(|state_node| {
+                CapacityType::from_labels(&state_node.labels) != Some(CapacityType::Spot)
+            })
             .count();
-        let own = draft.nodes.iter().positions(|bin| offers[bin.target].pool_index == index);
-        let (spot, non_spot): (Vec<_>, Vec<_>) = own.partition(|position| is_spot(draft.nodes[*position].target));
-        let mut missing = (supply.pool.settings.on_demand_floor as usize).saturating_sub(state_nodes + non_spot.len());
-        for position in spot.into_iter().sorted_by_key(|position| draft.nodes[*position].target).collect_vec() {
+        let own = draft
+            .nodes
+            .iter()
+            .positions(|bin| offers[bin.target].pool_index == index);
+        let (spot, non_spot): (Vec<_>, Vec<_>) =
+            own.partition(|position| is_spot(draft.nodes[*position].target));
+        let mut missing = (supply.pool.settings.on_demand_floor as usize)
+            .saturating_sub(state_nodes + non_spot.len());
+        for position in spot
+            .into_iter()
+            .sorted_by_key(|position| draft.nodes[*position].target)
+            .collect_vec()
+        {
             if missing == 0 {
                 break;
             }
             let needs = PodNeeds::of(draft, &draft.nodes[position]);
-            let non_spot = (0..offers.len()).filter(|offer| offers[*offer].pool_index == index && !is_spot(*offer));
+            let non_spot = (0..offers.len())
+                .filter(|offer| offers[*offer].pool_index == index && !is_spot(*offer));
             let mut non_spot = non_spot
                 .filter(|offer| needs.fits(problem, *offer))
                 .sorted_by(|a, b| needs.cost(problem, *a).total_cmp(&needs.cost(problem, *b)));
@@ -117,13 +160,26 @@ pub fn list_alternatives(draft: &mut DraftPlan) {
     let margin = 1.0 + problem.snapshot.settings.alternative_margin;
     for position in 0..draft.nodes.len() {
         let needs = PodNeeds::of(draft, &draft.nodes[position]);
-        let Bin { target, prepaid, options, .. } = &mut draft.nodes[position];
+        let Bin {
+            target,
+            prepaid,
+            options,
+            ..
+        } = &mut draft.nodes[position];
         let own = &offers[*target];
         let highest_cost = needs.cost(problem, *target) * margin;
         let at_least =
-            if options.min_values_relaxed || own.offering.capacity_type == CapacityType::Spot { SPOT_TYPES } else { 1 };
-        let is_covered =
-            |other: usize| balances.0.iter().all(|balance| !balance.covers(own) || balance.covers(&offers[other]));
+            if options.min_values_relaxed || own.offering.capacity_type == CapacityType::Spot {
+                SPOT_TYPES
+            } else {
+                1
+            };
+        let is_covered = |other: usize| {
+            balances
+                .0
+                .iter()
+                .all(|balance| !balance.covers(own) || balance.covers(&offers[other]))
+        };
         for &other in &problem.claim_groups[own.claim_group] {
             let enough = options.offers.len() >= at_least;
             if options.offers.len() >= MOST_TYPES || (enough && offers[other].cost > highest_cost) {
@@ -132,12 +188,16 @@ pub fn list_alternatives(draft: &mut DraftPlan) {
             let wanted = needs.fits(problem, other)
                 && !options.offers.contains(&other)
                 && (!enough
-                    || (needs.cost(problem, other) <= highest_cost && (!offers[other].is_exotic() || own.is_exotic())))
+                    || (needs.cost(problem, other) <= highest_cost
+                        && (!offers[other].is_exotic() || own.is_exotic())))
                 && (!*prepaid || is_covered(other));
             if wanted {
                 options.offers.push(other);
                 let limit_usage = problem.limits.limit_usage(offers, &options.offers);
-                if draft.remaining_limits.exchange(&options.limit_usage, &limit_usage) {
+                if draft
+                    .remaining_limits
+                    .exchange(&options.limit_usage, &limit_usage)
+                {
                     options.limit_usage = limit_usage;
                 } else {
                     options.offers.pop();

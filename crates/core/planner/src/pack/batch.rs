@@ -50,7 +50,12 @@ impl BinProfile {
         Self {
             bin_types: Vec::new(),
             feasible_masks: 0,
-            units: bin_type.space.room.iter().map(|room| 1.0 / (*room as f64).max(0.5)).collect(),
+            units: bin_type
+                .space
+                .room
+                .iter()
+                .map(|room| 1.0 / (*room as f64).max(0.5))
+                .collect(),
         }
     }
 }
@@ -69,42 +74,83 @@ pub struct PackingBatch<'p> {
 
 impl PricedOffer<'_> {
     pub fn cost_at(&self, millicores: i64) -> f64 {
-        self.cost + self.burst.map_or(0.0, |(burst, overhead)| burst.cost(millicores.saturating_add(overhead)))
+        self.cost
+            + self.burst.map_or(0.0, |(burst, overhead)| {
+                burst.cost(millicores.saturating_add(overhead))
+            })
     }
 }
 
 impl<'p> PackingBatch<'p> {
     pub fn new(pod_groups: &[PodGroup<'p>], offer_set: &OfferSet<'_, 'p>) -> Self {
-        let dimensions = pod_groups.first().map_or(0, |pod_group| pod_group.request.len());
-        let masks = pod_groups.iter().map(|pod_group| pod_group.mask).sorted_unstable().dedup().collect_vec();
-        let demand = NodeLoad::of(dimensions, pod_groups.iter().map(|pod_group| (pod_group.request, pod_group.count)));
+        let dimensions = pod_groups
+            .first()
+            .map_or(0, |pod_group| pod_group.request.len());
+        let masks = pod_groups
+            .iter()
+            .map(|pod_group| pod_group.mask)
+            .sorted_unstable()
+            .dedup()
+            .collect_vec();
+        let demand = NodeLoad::of(
+            dimensions,
+            pod_groups
+                .iter()
+                .map(|pod_group| (pod_group.request, pod_group.count)),
+        );
         let mut bin_types = bin_types(offer_set, &masks, &demand);
 
         let mut profile_keys = Interner::default();
         let mut profiles = Vec::new();
         for (index, bin_type) in bin_types.iter_mut().enumerate() {
-            bin_type.profile =
-                profile_keys.intern((bin_type.offer.pool, bin_type.cost.to_bits(), bin_type.space.clone()));
+            bin_type.profile = profile_keys.intern((
+                bin_type.offer.pool,
+                bin_type.cost.to_bits(),
+                bin_type.space.clone(),
+            ));
             profiles.resize_with(profile_keys.values().len(), || BinProfile::of(bin_type));
             profiles[bin_type.profile].bin_types.push(index);
             profiles[bin_type.profile].feasible_masks |= bin_type.feasible_masks;
         }
-        let burstable_end =
-            bin_types.iter().rposition(|bin_type| bin_type.offer.burst.is_some()).map_or(0, |last| last + 1);
-        let mut batch = Self { items: Vec::new(), bin_types, profiles, dimensions, burstable_end };
-        let choices = (0..masks.len())
-            .map(|at| batch.bin_types.iter().filter(|bin_type| bin_type.feasible_masks >> at & 1 == 1).count());
+        let burstable_end = bin_types
+            .iter()
+            .rposition(|bin_type| bin_type.offer.burst.is_some())
+            .map_or(0, |last| last + 1);
+        let mut batch = Self {
+            items: Vec::new(),
+            bin_types,
+            profiles,
+            dimensions,
+            burstable_end,
+        };
+        let choices = (0..masks.len()).map(|at| {
+            batch
+                .bin_types
+                .iter()
+                .filter(|bin_type| bin_type.feasible_masks >> at & 1 == 1)
+                .count()
+        });
         let choices = choices.collect_vec();
         let mut measured = rustc_hash::FxHashMap::default();
         let items = pod_groups.iter().filter_map(|pod_group| {
             let bit = 1 << masks.binary_search(&pod_group.mask).ok()?;
-            let (cost_share, copies_per_node, solo_cost) =
-                (*measured.entry((bit, pod_group.request)).or_insert_with(|| batch.measure(pod_group, bit)))?;
-            Some(Item { pod_group: *pod_group, bit, cost_share, copies_per_node, solo_cost })
+            let (cost_share, copies_per_node, solo_cost) = (*measured
+                .entry((bit, pod_group.request))
+                .or_insert_with(|| batch.measure(pod_group, bit)))?;
+            Some(Item {
+                pod_group: *pod_group,
+                bit,
+                cost_share,
+                copies_per_node,
+                solo_cost,
+            })
         });
         let items = items.sorted_by_cached_key(|item| {
-            let nodes_needed =
-                item.pod_group.hostname_rules.own_cap().map_or(0, |cap| item.pod_group.count.div_ceil(cap.most.max(1)));
+            let nodes_needed = item
+                .pod_group
+                .hostname_rules
+                .own_cap()
+                .map_or(0, |cap| item.pod_group.count.div_ceil(cap.most.max(1)));
             (
                 Reverse(nodes_needed),
                 choices[item.bit.trailing_zeros() as usize].ilog2(),
@@ -121,9 +167,17 @@ impl<'p> PackingBatch<'p> {
         let mut cost_share = f64::INFINITY;
         let mut copies_per_node = 0.0;
         let mut solo_cost = None;
-        for profile in self.profiles.iter().filter(|profile| profile.feasible_masks & bit != 0) {
+        for profile in self
+            .profiles
+            .iter()
+            .filter(|profile| profile.feasible_masks & bit != 0)
+        {
             let bin_type = self.bin_type_of(profile);
-            let shares = pod_group.request.iter().zip(&profile.units).map(|(wanted, unit)| *wanted as f64 * unit);
+            let shares = pod_group
+                .request
+                .iter()
+                .zip(&profile.units)
+                .map(|(wanted, unit)| *wanted as f64 * unit);
             let share = shares.fold(1e-9, |most, share| if share > most { share } else { most });
             if share > 0.999 && !resources::fits(pod_group.request, &bin_type.space.room) {
                 continue;
@@ -145,8 +199,13 @@ impl<'p> PackingBatch<'p> {
         &self.bin_types[profile.bin_types[0]]
     }
 
-    pub fn requests<'s>(&'s self, contents: &'s [(usize, u32)]) -> impl Iterator<Item = (&'p [i64], u32)> + 's {
-        contents.iter().map(|(item, count)| (self.items[*item].pod_group.request, *count))
+    pub fn requests<'s>(
+        &'s self,
+        contents: &'s [(usize, u32)],
+    ) -> impl Iterator<Item = (&'p [i64], u32)> + 's {
+        contents
+            .iter()
+            .map(|(item, count)| (self.items[*item].pod_group.request, *count))
     }
 
     pub fn load(&self, contents: &[(usize, u32)]) -> NodeLoad {
@@ -156,17 +215,31 @@ impl<'p> PackingBatch<'p> {
     /// Returns whether the hostname rules of these pods let them share one node.
     pub fn may_share(&self, contents: &[(usize, u32)]) -> bool {
         let mut hostname_counts = HostnameCounts::default();
-        contents.iter().all(|(item, count)| hostname_counts.try_add(self.items[*item].pod_group.hostname_rules, *count))
+        contents.iter().all(|(item, count)| {
+            hostname_counts.try_add(self.items[*item].pod_group.hostname_rules, *count)
+        })
     }
 
     fn bits(&self, contents: &[(usize, u32)]) -> u64 {
-        contents.iter().fold(0, |bits, (item, _)| bits | self.items[*item].bit)
+        contents
+            .iter()
+            .fold(0, |bits, (item, _)| bits | self.items[*item].bit)
     }
 
     /// Returns the cheapest bin type within the limits that has the room and the labels for these
     /// pods, and its cost with them.
-    pub fn cheapest(&self, contents: &[(usize, u32)], remaining_limits: &RemainingLimits) -> Option<(usize, f64)> {
-        self.cheapest_from(0, contents, &self.load(contents), remaining_limits, f64::INFINITY)
+    pub fn cheapest(
+        &self,
+        contents: &[(usize, u32)],
+        remaining_limits: &RemainingLimits,
+    ) -> Option<(usize, f64)> {
+        self.cheapest_from(
+            0,
+            contents,
+            &self.load(contents),
+            remaining_limits,
+            f64::INFINITY,
+        )
     }
 
     /// Does what [`Self::cheapest`] does, among the bin types from `start` on that cost no more
@@ -192,7 +265,9 @@ impl<'p> PackingBatch<'p> {
                 && remaining_limits.affords(&bin_type.limit_usage)
             {
                 let cost = bin_type.offer.cost_at(load.total[CPU]);
-                best = best.filter(|(_, least)| *least <= cost).or(Some((index, cost)));
+                best = best
+                    .filter(|(_, least)| *least <= cost)
+                    .or(Some((index, cost)));
             }
         }
         best.filter(|(_, cost)| *cost <= ceiling)
@@ -200,13 +275,22 @@ impl<'p> PackingBatch<'p> {
 
     /// Returns the first bin type from `start` on that holds these pods, or from which on all cost
     /// more than `ceiling`.
-    pub fn first_holding(&self, start: usize, contents: &[(usize, u32)], load: &NodeLoad, ceiling: f64) -> usize {
+    pub fn first_holding(
+        &self,
+        start: usize,
+        contents: &[(usize, u32)],
+        load: &NodeLoad,
+        ceiling: f64,
+    ) -> usize {
         let bits = self.bits(contents);
         let ends_search = |index: &usize| {
             let bin_type = &self.bin_types[*index];
-            (*index >= self.burstable_end && bin_type.offer.cost > ceiling) || bin_type.holds(bits, load)
+            (*index >= self.burstable_end && bin_type.offer.cost > ceiling)
+                || bin_type.holds(bits, load)
         };
-        (start..self.bin_types.len()).find(ends_search).unwrap_or(self.bin_types.len())
+        (start..self.bin_types.len())
+            .find(ends_search)
+            .unwrap_or(self.bin_types.len())
     }
 }
 
@@ -218,7 +302,11 @@ impl BinType<'_> {
 
 /// Turns offers into bin types, and drops each offer that is dominated: a cheaper one has as much
 /// room and takes the same pods. Room beyond what all the pods request together does not count.
-fn bin_types<'p>(offer_set: &OfferSet<'_, 'p>, masks: &[usize], demand: &NodeLoad) -> Vec<BinType<'p>> {
+fn bin_types<'p>(
+    offer_set: &OfferSet<'_, 'p>,
+    masks: &[usize],
+    demand: &NodeLoad,
+) -> Vec<BinType<'p>> {
     let mut candidates = Vec::new();
     for offer in offer_set.offers {
         let feasible_masks = masks
@@ -236,7 +324,12 @@ fn bin_types<'p>(offer_set: &OfferSet<'_, 'p>, masks: &[usize], demand: &NodeLoa
             .map(|(burst, overhead)| burst.baseline_millicores - overhead)
             .filter(|cpu| (1..all).contains(cpu));
         for cpu in baseline.into_iter().chain([all]) {
-            candidates.push((offer.cost_at(cpu.min(demand.total[CPU])), offer, cpu, feasible_masks));
+            candidates.push((
+                offer.cost_at(cpu.min(demand.total[CPU])),
+                offer,
+                cpu,
+                feasible_masks,
+            ));
         }
     }
     candidates.sort_by(|a, b| a.0.total_cmp(&b.0));
@@ -254,7 +347,8 @@ fn bin_types<'p>(offer_set: &OfferSet<'_, 'p>, masks: &[usize], demand: &NodeLoa
         // A reservation, or another pool with a limit, may run out before this offer does, so it
         // cannot replace it.
         let can_replace = |bin_type: &BinType| {
-            bin_type.limit_usage.is_empty() || (bin_type.offer.pool == offer.pool && !bin_type.offer.reserved)
+            bin_type.limit_usage.is_empty()
+                || (bin_type.offer.pool == offer.pool && !bin_type.offer.reserved)
         };
         if bin_types.iter().rev().any(|bin_type| {
             bin_type.feasible_masks & feasible_masks == feasible_masks
@@ -276,7 +370,14 @@ fn bin_types<'p>(offer_set: &OfferSet<'_, 'p>, masks: &[usize], demand: &NodeLoa
         if feasible_masks != 0 {
             let mut space = offer.space.clone();
             space.room[CPU] = cpu;
-            bin_types.push(BinType { offer: *offer, space, cost, feasible_masks, limit_usage, profile: 0 });
+            bin_types.push(BinType {
+                offer: *offer,
+                space,
+                cost,
+                feasible_masks,
+                limit_usage,
+                profile: 0,
+            });
         }
     }
     bin_types

@@ -68,13 +68,30 @@ impl PricingProblem {
     fn new(batch: &PackingBatch, profile: usize, rows: &[DemandRow], most_of: MostOf) -> Self {
         let found = &batch.profiles[profile];
         let bin_type = batch.bin_type_of(found);
-        let room = bin_type.space.room.iter().map(|room| *room as f64).collect_vec();
+        let room = bin_type
+            .space
+            .room
+            .iter()
+            .map(|room| *room as f64)
+            .collect_vec();
         let mut taken = Vec::new();
         let mut sizes = Vec::new();
         let mut most = Vec::new();
-        for (index, row) in rows.iter().enumerate().filter(|(_, row)| row.bits & found.feasible_masks != 0) {
-            let shares = row.size.iter().zip(&room).map(|(size, room)| if *size > 0.0 { size / room } else { 0.0 });
-            let allowed = most_of(found, row, (1.0 + EPSILON) / shares.clone().fold(EPSILON, f64::max));
+        for (index, row) in rows
+            .iter()
+            .enumerate()
+            .filter(|(_, row)| row.bits & found.feasible_masks != 0)
+        {
+            let shares = row
+                .size
+                .iter()
+                .zip(&room)
+                .map(|(size, room)| if *size > 0.0 { size / room } else { 0.0 });
+            let allowed = most_of(
+                found,
+                row,
+                (1.0 + EPSILON) / shares.clone().fold(EPSILON, f64::max),
+            );
             if allowed > 0.0 {
                 sizes.extend(shares);
                 taken.push(index);
@@ -97,8 +114,17 @@ impl PricingProblem {
     }
 
     fn items(&self, prices: &[f64]) -> Vec<KnapsackItem<'_>> {
-        let each = self.rows.iter().zip(self.sizes.chunks_exact(self.room.len())).zip(&self.most);
-        each.map(|((row, size), most)| KnapsackItem { value: prices[*row], size, most: *most }).collect()
+        let each = self
+            .rows
+            .iter()
+            .zip(self.sizes.chunks_exact(self.room.len()))
+            .zip(&self.most);
+        each.map(|((row, size), most)| KnapsackItem {
+            value: prices[*row],
+            size,
+            most: *most,
+        })
+        .collect()
     }
 
     /// Updates the resource prices and the ratio bound. The knapsack is not solved again if the old
@@ -126,11 +152,30 @@ impl PricingProblem {
             if ceiling(&items, full, &resource_prices) <= to_beat {
                 break;
             }
-            let amounts = make_whole(&items, &self.whole, full, (amounts, &resource_prices), to_beat);
-            let main =
-                items.iter().zip(&amounts).map(|(item, amount)| item.value * amount).position_max_by(f64::total_cmp);
-            let entries = self.rows.iter().copied().zip(amounts).filter(|(_, amount)| *amount > 1e-6).collect();
-            let column = LpColumn { cost: self.cost, entries, origin: Some(self.profile) };
+            let amounts = make_whole(
+                &items,
+                &self.whole,
+                full,
+                (amounts, &resource_prices),
+                to_beat,
+            );
+            let main = items
+                .iter()
+                .zip(&amounts)
+                .map(|(item, amount)| item.value * amount)
+                .position_max_by(f64::total_cmp);
+            let entries = self
+                .rows
+                .iter()
+                .copied()
+                .zip(amounts)
+                .filter(|(_, amount)| *amount > 1e-6)
+                .collect();
+            let column = LpColumn {
+                cost: self.cost,
+                entries,
+                origin: Some(self.profile),
+            };
             let Some(main) = main else { break };
             let improves = column.value(prices) > to_beat;
             if !improves {
@@ -145,9 +190,15 @@ impl PricingProblem {
 
 /// Solves the linear program. It stops once the patterns are known to cost at most the share
 /// `tolerance` more than the optimum.
-pub fn solve_lp(batch: &PackingBatch, rows: &[DemandRow], most_of: MostOf, tolerance: f64) -> LpSolution {
-    let mut pricing_problems =
-        (0..batch.profiles.len()).map(|profile| PricingProblem::new(batch, profile, rows, most_of)).collect_vec();
+pub fn solve_lp(
+    batch: &PackingBatch,
+    rows: &[DemandRow],
+    most_of: MostOf,
+    tolerance: f64,
+) -> LpSolution {
+    let mut pricing_problems = (0..batch.profiles.len())
+        .map(|profile| PricingProblem::new(batch, profile, rows, most_of))
+        .collect_vec();
     let demand = rows.iter().map(|row| row.demand).collect_vec();
     let mut master = MasterProblem::new(&demand, singles(rows, &pricing_problems));
     let full = vec![1.0; batch.dimensions];
@@ -162,15 +213,28 @@ pub fn solve_lp(batch: &PackingBatch, rows: &[DemandRow], most_of: MostOf, toler
             .collect_vec();
         let gap = 1.0 - dot(&feasible, &demand) / dot(&master.duals, &demand);
         let sweep = round % ROUNDS_BETWEEN_SWEEPS == 0 || gap < 3.0 * tolerance;
-        let contender =
-            CONTENDER * pricing_problems.iter().map(|pricing| pricing.ratio_bound).fold(0.0, f64::max).min(1.0);
-        for pricing in pricing_problems.iter_mut().filter(|pricing| sweep || pricing.ratio_bound >= contender) {
+        let contender = CONTENDER
+            * pricing_problems
+                .iter()
+                .map(|pricing| pricing.ratio_bound)
+                .fold(0.0, f64::max)
+                .min(1.0);
+        for pricing in pricing_problems
+            .iter_mut()
+            .filter(|pricing| sweep || pricing.ratio_bound >= contender)
+        {
             pricing.update_bound(&prices, &full, 1.0);
         }
         let columns = proposals(&pricing_problems, &prices, &full);
-        let excess = columns.iter().map(|column| column.value(&prices) / column.cost).fold(1.0, f64::max);
+        let excess = columns
+            .iter()
+            .map(|column| column.value(&prices) / column.cost)
+            .fold(1.0, f64::max);
         // A profile that was skipped in the last rounds may show that those prices were too high.
-        let overshoot = columns.iter().map(|column| column.value(&feasible) / column.cost).fold(1.0, f64::max);
+        let overshoot = columns
+            .iter()
+            .map(|column| column.value(&feasible) / column.cost)
+            .fold(1.0, f64::max);
         feasible.iter_mut().for_each(|price| *price /= overshoot);
         if dot(&prices, &demand) / excess > dot(&feasible, &demand) {
             feasible = prices.iter().map(|price| price / excess).collect();
@@ -184,18 +248,32 @@ pub fn solve_lp(batch: &PackingBatch, rows: &[DemandRow], most_of: MostOf, toler
         }
     }
 
-    pricing_problems.iter_mut().for_each(|pricing| pricing.update_bound(&feasible, &full, 0.0));
+    pricing_problems
+        .iter_mut()
+        .for_each(|pricing| pricing.update_bound(&feasible, &full, 0.0));
     let pattern = |(column, nodes): (&LpColumn, f64)| {
-        Some(Pattern { profile: column.origin?, amounts: column.entries.clone(), nodes })
+        Some(Pattern {
+            profile: column.origin?,
+            amounts: column.entries.clone(),
+            nodes,
+        })
     };
     let unit_prices = |pricing: &PricingProblem| {
-        pricing.resource_prices.iter().zip(&pricing.room).map(|(price, room)| price / room.max(1.0)).collect()
+        pricing
+            .resource_prices
+            .iter()
+            .zip(&pricing.room)
+            .map(|(price, room)| price / room.max(1.0))
+            .collect()
     };
     LpSolution {
         duals: feasible,
         patterns: master.solution().filter_map(pattern).collect(),
         resource_prices: pricing_problems.iter().map(unit_prices).collect(),
-        ceilings: pricing_problems.iter().map(|pricing| pricing.ratio_bound * pricing.cost).collect(),
+        ceilings: pricing_problems
+            .iter()
+            .map(|pricing| pricing.ratio_bound * pricing.cost)
+            .collect(),
     }
 }
 
@@ -213,9 +291,20 @@ fn proposals(pricing_problems: &[PricingProblem], prices: &[f64], full: &[f64]) 
         if leaders >= LEADING_PROFILES && pricing.ratio_bound <= best {
             break;
         }
-        let proposed = pricing.propose(prices, full, if leaders < LEADING_PROFILES { PATTERNS_OF_A_LEADER } else { 1 });
+        let proposed = pricing.propose(
+            prices,
+            full,
+            if leaders < LEADING_PROFILES {
+                PATTERNS_OF_A_LEADER
+            } else {
+                1
+            },
+        );
         leaders += usize::from(!proposed.is_empty());
-        best = proposed.iter().map(|column| column.value(prices) / column.cost).fold(best, f64::max);
+        best = proposed
+            .iter()
+            .map(|column| column.value(prices) / column.cost)
+            .fold(best, f64::max);
         columns.extend(proposed);
     }
     columns
@@ -234,7 +323,11 @@ fn singles(rows: &[DemandRow], pricing_problems: &[PricingProblem]) -> Vec<LpCol
     for pricing in pricing_problems {
         for (&row, &most) in pricing.rows.iter().zip(&pricing.most) {
             if pricing.cost / most < best[row].cost / best[row].entries[0].1 {
-                best[row] = LpColumn { cost: pricing.cost, entries: vec![(row, most)], origin: Some(pricing.profile) };
+                best[row] = LpColumn {
+                    cost: pricing.cost,
+                    entries: vec![(row, most)],
+                    origin: Some(pricing.profile),
+                };
             }
         }
     }

@@ -6,7 +6,9 @@ use crate::limits::RemainingLimits;
 
 /// Returns how many distinct subsets the pods have.
 pub fn subsets(unpacked: &ItemCounts) -> usize {
-    unpacked.iter().fold(1, |subsets: usize, (_, count)| subsets.saturating_mul(*count as usize + 1))
+    unpacked.iter().fold(1, |subsets: usize, (_, count)| {
+        subsets.saturating_mul(*count as usize + 1)
+    })
 }
 
 /// Returns the optimal packing. It is `None` if the pods have more than `most` subsets, each of
@@ -34,20 +36,42 @@ pub fn solve(
     let mut load = batch.load(&[]);
     for subset in 1..count {
         let (word, first) = encoding.decode(subset, &mut contents);
-        let splits = parts[first].iter().filter(|part| encoding.is_within(part.word, word));
+        let splits = parts[first]
+            .iter()
+            .filter(|part| encoding.is_within(part.word, word));
         let splits = splits.map(|part| (part.cost + best[subset - part.subset].0, part.node));
-        best[subset] = splits.fold((f64::INFINITY, 0), |least, split| if split.0 < least.0 { split } else { least });
+        best[subset] = splits.fold((f64::INFINITY, 0), |least, split| {
+            if split.0 < least.0 { split } else { least }
+        });
 
         load.set(batch.requests(&contents));
         let from = first_bin_type[subset - encoding.digits[first].place_value];
         first_bin_type[subset] = batch.first_holding(from, &contents, &load, best[subset].0);
-        let found = batch.cheapest_from(first_bin_type[subset], &contents, &load, remaining_limits, best[subset].0);
+        let found = batch.cheapest_from(
+            first_bin_type[subset],
+            &contents,
+            &load,
+            remaining_limits,
+            best[subset].0,
+        );
         if let Some((bin_type, cost)) = found
             && batch.may_share(&contents)
         {
             best[subset] = (cost, worthwhile.len());
-            parts[first].push(SingleNodeSubset { subset, word, cost, node: worthwhile.len() });
-            worthwhile.push((subset, PackedBin { bin_type, contents: contents.clone(), cost }));
+            parts[first].push(SingleNodeSubset {
+                subset,
+                word,
+                cost,
+                node: worthwhile.len(),
+            });
+            worthwhile.push((
+                subset,
+                PackedBin {
+                    bin_type,
+                    contents: contents.clone(),
+                    cost,
+                },
+            ));
         }
     }
 
@@ -96,11 +120,19 @@ struct Digit {
 
 impl SubsetEncoding {
     fn new(unpacked: &ItemCounts) -> Self {
-        let mut encoding = Self { digits: Vec::new(), guards: 0 };
+        let mut encoding = Self {
+            digits: Vec::new(),
+            guards: 0,
+        };
         let mut place_value = 1;
         let mut shift = 0;
         for &(item, count) in unpacked {
-            encoding.digits.push(Digit { item, base: count + 1, place_value, shift });
+            encoding.digits.push(Digit {
+                item,
+                base: count + 1,
+                place_value,
+                shift,
+            });
             place_value *= count as usize + 1;
             shift += count.ilog2() + 2;
             encoding.guards |= 1 << (shift - 1);

@@ -33,9 +33,17 @@ pub struct PackedBin {
 impl PackedBin {
     /// Puts the pods on the cheapest bin type that holds them. The caller has checked that they may
     /// share a node.
-    pub fn holding(batch: &PackingBatch, contents: ItemCounts, remaining_limits: &RemainingLimits) -> Option<Self> {
+    pub fn holding(
+        batch: &PackingBatch,
+        contents: ItemCounts,
+        remaining_limits: &RemainingLimits,
+    ) -> Option<Self> {
         let (bin_type, cost) = batch.cheapest(&contents, remaining_limits)?;
-        Some(Self { bin_type, contents, cost })
+        Some(Self {
+            bin_type,
+            contents,
+            cost,
+        })
     }
 
     /// Puts all of the pods on one node, if they may share one and some bin type holds them.
@@ -45,7 +53,11 @@ impl PackedBin {
         remaining_limits: &RemainingLimits,
     ) -> Option<Self> {
         let (bin_type, cost) = batch.cheapest(contents, remaining_limits)?;
-        batch.may_share(contents).then(|| Self { bin_type, contents: contents.to_vec(), cost })
+        batch.may_share(contents).then(|| Self {
+            bin_type,
+            contents: contents.to_vec(),
+            cost,
+        })
     }
 }
 
@@ -85,8 +97,11 @@ pub fn fill(
     for &(item, left) in unpacked {
         let found = &batch.items[item];
         let request = found.pod_group.request;
-        if found.bit & bin_type.feasible_masks != 0 && resources::fits(request, &bin_type.space.room) {
-            let well_suited = prices.of_pod[item] >= WELL_SUITED * value_of(resource_prices, request);
+        if found.bit & bin_type.feasible_masks != 0
+            && resources::fits(request, &bin_type.space.room)
+        {
+            let well_suited =
+                prices.of_pod[item] >= WELL_SUITED * value_of(resource_prices, request);
             candidates.push(FillItem {
                 item,
                 request,
@@ -96,9 +111,15 @@ pub fn fill(
             });
         }
     }
-    let dimensions = bin_type.space.room.iter().enumerate().filter(|(_, room)| **room > 0);
-    let dimensions =
-        dimensions.map(|(at, room)| (at, 1.0 / *room as f64, resource_prices[at] * *room as f64)).collect();
+    let dimensions = bin_type
+        .space
+        .room
+        .iter()
+        .enumerate()
+        .filter(|(_, room)| **room > 0);
+    let dimensions = dimensions
+        .map(|(at, room)| (at, 1.0 / *room as f64, resource_prices[at] * *room as f64))
+        .collect();
     let mut filler = BinFiller {
         batch,
         bin_type,
@@ -117,13 +138,23 @@ pub fn fill(
         }
     }
     for only_well_suited in [true, false] {
-        for candidate in candidates.iter_mut().filter(|candidate| candidate.well_suited == only_well_suited) {
+        for candidate in candidates
+            .iter_mut()
+            .filter(|candidate| candidate.well_suited == only_well_suited)
+        {
             filler.take(candidate, filler.room_for(candidate));
         }
     }
-    let contents: ItemCounts =
-        candidates.iter().filter(|found| found.taken > 0).map(|found| (found.item, found.taken)).collect();
-    if contents.is_empty() { None } else { PackedBin::holding(batch, contents, remaining_limits) }
+    let contents: ItemCounts = candidates
+        .iter()
+        .filter(|found| found.taken > 0)
+        .map(|found| (found.item, found.taken))
+        .collect();
+    if contents.is_empty() {
+        None
+    } else {
+        PackedBin::holding(batch, contents, remaining_limits)
+    }
 }
 
 impl BinFiller<'_, '_> {
@@ -135,15 +166,24 @@ impl BinFiller<'_, '_> {
         let allowed = if hostname_rules.is_empty() {
             candidate.left
         } else {
-            self.hostname_counts.allows(hostname_rules).min(candidate.left)
+            self.hostname_counts
+                .allows(hostname_rules)
+                .min(candidate.left)
         };
-        if allowed <= 1 { allowed } else { allowed.min(resources::copies(candidate.request, &self.free)) }
+        if allowed <= 1 {
+            allowed
+        } else {
+            allowed.min(resources::copies(candidate.request, &self.free))
+        }
     }
 
     fn take(&mut self, candidate: &mut FillItem, count: u32) {
         if count > 0 {
             resources::take(&mut self.free, candidate.request, count);
-            self.hostname_counts.add(self.batch.items[candidate.item].pod_group.hostname_rules, count);
+            self.hostname_counts.add(
+                self.batch.items[candidate.item].pod_group.hostname_rules,
+                count,
+            );
             candidate.left -= count;
             candidate.taken += count;
         }
@@ -165,7 +205,11 @@ impl BinFiller<'_, '_> {
             for candidate in candidates.iter_mut() {
                 let row = prices.row_of[candidate.item];
                 if wanted[row] > 0.0 && prices.rows[row].whole == whole {
-                    let unit = if is_counted(row) { 1.0 } else { self.batch.items[candidate.item].cost_share };
+                    let unit = if is_counted(row) {
+                        1.0
+                    } else {
+                        self.batch.items[candidate.item].cost_share
+                    };
                     let count = self.room_for(candidate).min((wanted[row] / unit) as u32);
                     wanted[row] -= unit * f64::from(count);
                     self.take(candidate, count);
@@ -177,8 +221,13 @@ impl BinFiller<'_, '_> {
     /// Returns the value of the room that would be left when the scarcest resource runs out, after
     /// adding `count` such pods.
     fn stranded(&self, request: &[i64], count: u32) -> f64 {
-        let share = |at: usize, unit: f64| (self.free[at] - request[at] * i64::from(count)) as f64 * unit;
-        let scarcest = self.dimensions.iter().map(|(at, unit, _)| share(*at, *unit)).fold(1.0, f64::min);
+        let share =
+            |at: usize, unit: f64| (self.free[at] - request[at] * i64::from(count)) as f64 * unit;
+        let scarcest = self
+            .dimensions
+            .iter()
+            .map(|(at, unit, _)| share(*at, *unit))
+            .fold(1.0, f64::min);
         self.dimensions
             .iter()
             .map(|(at, unit, value)| value * (share(*at, *unit) - IMBALANCE * scarcest).max(0.0))
@@ -190,7 +239,10 @@ impl BinFiller<'_, '_> {
     fn balance(&mut self, candidates: &mut [FillItem], only_well_suited: bool) -> bool {
         let mut took = false;
         let mut tolerated = self.stranded(&self.bin_type.space.room, 0);
-        for candidate in candidates.iter_mut().filter(|candidate| candidate.well_suited || !only_well_suited) {
+        for candidate in candidates
+            .iter_mut()
+            .filter(|candidate| candidate.well_suited || !only_well_suited)
+        {
             // The stranded value is convex in the count, so the harmless counts form a range from
             // zero, and bisection finds its end.
             let mut harmless = 0;
@@ -202,7 +254,11 @@ impl BinFiller<'_, '_> {
                 } else {
                     most = count - 1;
                 }
-                count = if harmless == 0 { 1 } else { (harmless + most).div_ceil(2) };
+                count = if harmless == 0 {
+                    1
+                } else {
+                    (harmless + most).div_ceil(2)
+                };
             }
             if harmless > 0 {
                 self.take(candidate, harmless);
@@ -218,7 +274,9 @@ impl BinFiller<'_, '_> {
 pub fn remove(unpacked: &mut ItemCounts, contents: &[(usize, u32)]) {
     let mut contents = contents.iter().peekable();
     unpacked.retain_mut(|(item, left)| {
-        *left -= contents.next_if(|(taken, _)| taken == item).map_or(0, |(_, count)| *count);
+        *left -= contents
+            .next_if(|(taken, _)| taken == item)
+            .map_or(0, |(_, count)| *count);
         *left > 0
     });
 }

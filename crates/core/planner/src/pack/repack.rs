@@ -34,9 +34,13 @@ pub fn repack(
     let with_waste = |node: PackedBin| ((node.cost - prices.value(&node.contents)).max(0.0), node);
     let value: f64 = nodes.iter().map(|node| prices.value(&node.contents)).sum();
     let mut cost: f64 = nodes.iter().map(|node| node.cost).sum();
-    let pods: usize = batch.items.iter().map(|item| item.pod_group.count as usize).sum();
-    let patience =
-        (TRIES_FOR_EACH_NODE * nodes.len()).max(pods * pods.min(PODS_WORTH_A_TRY_EACH) / PODS_WORTH_A_TRY_EACH);
+    let pods: usize = batch
+        .items
+        .iter()
+        .map(|item| item.pod_group.count as usize)
+        .sum();
+    let patience = (TRIES_FOR_EACH_NODE * nodes.len())
+        .max(pods * pods.min(PODS_WORTH_A_TRY_EACH) / PODS_WORTH_A_TRY_EACH);
     let mut nodes = nodes.into_iter().map(with_waste).collect_vec();
     // The seed is fixed so that the same input gives the same plan.
     let mut random = Rng::with_seed(0);
@@ -48,15 +52,22 @@ pub fn repack(
     while (work as f64) < allowance(cost / value - 1.0) && failures < patience {
         let count = random.usize(1..=MOST_NODES_AT_ONCE.min(nodes.len()));
         let picked = pick(&nodes, count, &mut random);
-        let old = picked.iter().map(|position| &nodes[*position].1).collect_vec();
+        let old = picked
+            .iter()
+            .map(|position| &nodes[*position].1)
+            .collect_vec();
         let unpacked = pooled(&old);
         let old_cost = old.iter().map(|node| node.cost).sum::<f64>();
-        if optima.get(&unpacked).is_some_and(|least| old_cost - least < 1e-12) {
+        if optima
+            .get(&unpacked)
+            .is_some_and(|least| old_cost - least < 1e-12)
+        {
             failures += 1;
             continue;
         }
         let mut freed = remaining_limits.clone();
-        old.iter().for_each(|node| freed.refund(&batch.bin_types[node.bin_type].limit_usage));
+        old.iter()
+            .for_each(|node| freed.refund(&batch.bin_types[node.bin_type].limit_usage));
         let mut packer = GreedyPacker::new(batch, unpacked.clone(), freed);
         if packer.finish_exactly(EXACT_SUBSETS) {
             optima.insert(unpacked, packer.nodes.iter().map(|node| node.cost).sum());
@@ -67,7 +78,11 @@ pub fn repack(
         }
         work += packer.work + nodes.len() / 8;
         let saving = old_cost - packer.nodes.iter().map(|node| node.cost).sum::<f64>();
-        failures = if packer.unpacked.is_empty() && saving > 1e-12 { 0 } else { failures + 1 };
+        failures = if packer.unpacked.is_empty() && saving > 1e-12 {
+            0
+        } else {
+            failures + 1
+        };
         // A packing of equal cost is kept too, because it gives the next tries something new to
         // work on.
         if packer.unpacked.is_empty() && saving > -1e-12 {
@@ -83,7 +98,11 @@ pub fn repack(
 }
 
 fn allowance(gap: f64) -> f64 {
-    if gap > 0.0 { (WORK_AT_ONE_PERCENT * (100.0 * gap).powi(3)).min(MOST_WORK) } else { 0.0 }
+    if gap > 0.0 {
+        (WORK_AT_ONE_PERCENT * (100.0 * gap).powi(3)).min(MOST_WORK)
+    } else {
+        0.0
+    }
 }
 
 /// Picks up to `count` distinct nodes. The last of several is drawn uniformly, and the others in
@@ -97,13 +116,24 @@ fn pick(nodes: &[(f64, PackedBin)], count: usize, random: &mut Rng) -> Vec<usize
             mark -= waste;
             mark < 0.0
         });
-        let by_waste = by_waste.filter(|position| !picked.contains(position) && (turn == 0 || turn + 1 < count));
+        let by_waste = by_waste
+            .filter(|position| !picked.contains(position) && (turn == 0 || turn + 1 < count));
         picked.push(by_waste.unwrap_or_else(|| random.usize(..nodes.len())));
     }
     picked.into_iter().unique().collect()
 }
 
 fn pooled(nodes: &[&PackedBin]) -> ItemCounts {
-    let all = nodes.iter().map(|node| node.contents.iter().copied()).kmerge();
-    all.coalesce(|a, b| if a.0 == b.0 { Ok((a.0, a.1 + b.1)) } else { Err((a, b)) }).collect()
+    let all = nodes
+        .iter()
+        .map(|node| node.contents.iter().copied())
+        .kmerge();
+    all.coalesce(|a, b| {
+        if a.0 == b.0 {
+            Ok((a.0, a.1 + b.1))
+        } else {
+            Err((a, b))
+        }
+    })
+    .collect()
 }

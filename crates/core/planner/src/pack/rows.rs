@@ -63,16 +63,29 @@ struct RowTraits {
 pub fn rows(batch: &PackingBatch, unpacked: &[(usize, u32)]) -> Vec<DemandRow> {
     let traits = traits(batch, unpacked);
     let (whole, fractional): (Vec<_>, Vec<_>) = traits.iter().partition(|traits| traits.whole);
-    let profile_sets = traits.iter().map(|traits| traits.profile_set + 1).max().unwrap_or(0);
-    let most_fractional =
-        (profile_sets * FRACTIONAL_ROWS_FOR_EACH_PROFILE_SET).clamp(FRACTIONAL_ROWS, MOST_ROWS * 3 / 4);
-    let (capped, fractional): (Vec<&RowTraits>, Vec<_>) =
-        fractional.into_iter().partition(|traits| traits.nodes_needed.is_some());
+    let profile_sets = traits
+        .iter()
+        .map(|traits| traits.profile_set + 1)
+        .max()
+        .unwrap_or(0);
+    let most_fractional = (profile_sets * FRACTIONAL_ROWS_FOR_EACH_PROFILE_SET)
+        .clamp(FRACTIONAL_ROWS, MOST_ROWS * 3 / 4);
+    let (capped, fractional): (Vec<&RowTraits>, Vec<_>) = fractional
+        .into_iter()
+        .partition(|traits| traits.nodes_needed.is_some());
     let mut groups = group(batch, &fractional, &RESOLUTIONS[4..], most_fractional);
     groups.extend(group(batch, &capped, &RESOLUTIONS[4..], CAPPED_ROWS));
-    groups.extend(group(batch, &whole, &RESOLUTIONS, MOST_ROWS.saturating_sub(groups.len())));
+    groups.extend(group(
+        batch,
+        &whole,
+        &RESOLUTIONS,
+        MOST_ROWS.saturating_sub(groups.len()),
+    ));
     let left: FxHashMap<_, _> = unpacked.iter().copied().collect();
-    groups.into_iter().map(|members| row(batch, &members, &left)).collect()
+    groups
+        .into_iter()
+        .map(|members| row(batch, &members, &left))
+        .collect()
 }
 
 fn traits(batch: &PackingBatch, unpacked: &[(usize, u32)]) -> Vec<RowTraits> {
@@ -82,24 +95,49 @@ fn traits(batch: &PackingBatch, unpacked: &[(usize, u32)]) -> Vec<RowTraits> {
     let mut fractional_value = 0.0;
     let mut highest_node_cost = 0.0f64;
     for &(item, count) in unpacked {
-        let Item { pod_group, cost_share, copies_per_node, .. } = &batch.items[item];
-        pod_group.hostname_rules.own_cap().iter().for_each(|cap| *capped.entry(cap.group).or_default() += count);
+        let Item {
+            pod_group,
+            cost_share,
+            copies_per_node,
+            ..
+        } = &batch.items[item];
+        pod_group
+            .hostname_rules
+            .own_cap()
+            .iter()
+            .for_each(|cap| *capped.entry(cap.group).or_default() += count);
         pods += count;
         value += cost_share * f64::from(count);
-        fractional_value += if *copies_per_node >= FRACTIONAL_FIT { cost_share * f64::from(count) } else { 0.0 };
+        fractional_value += if *copies_per_node >= FRACTIONAL_FIT {
+            cost_share * f64::from(count)
+        } else {
+            0.0
+        };
         highest_node_cost = highest_node_cost.max(cost_share * f64::from(*copies_per_node));
     }
-    let fractional_fit =
-        if fractional_value > PLENTY_OF_FRACTIONAL * value { FRACTIONAL_FIT_AMONG_PLENTY } else { FRACTIONAL_FIT };
+    let fractional_fit = if fractional_value > PLENTY_OF_FRACTIONAL * value {
+        FRACTIONAL_FIT_AMONG_PLENTY
+    } else {
+        FRACTIONAL_FIT
+    };
     // The linear program does not tell apart masks that the same profiles take. Mostly they are the
     // zones of one pool.
     let mut profile_sets = Interner::default();
     let mut profile_set_of = [None; 64];
     let describe = |&(index, _): &(usize, u32)| {
         let item = &batch.items[index];
-        let takers = || batch.profiles.iter().positions(|profile| profile.feasible_masks & item.bit != 0).collect_vec();
-        let nodes_needed =
-            item.pod_group.hostname_rules.own_cap().map(|cap| capped[&cap.group].div_ceil(cap.most.max(1)));
+        let takers = || {
+            batch
+                .profiles
+                .iter()
+                .positions(|profile| profile.feasible_masks & item.bit != 0)
+                .collect_vec()
+        };
+        let nodes_needed = item
+            .pod_group
+            .hostname_rules
+            .own_cap()
+            .map(|cap| capped[&cap.group].div_ceil(cap.most.max(1)));
         RowTraits {
             item: index,
             profile_set: *profile_set_of[item.bit.trailing_zeros() as usize]
@@ -112,7 +150,9 @@ fn traits(batch: &PackingBatch, unpacked: &[(usize, u32)]) -> Vec<RowTraits> {
     };
     let mut traits = unpacked.iter().map(describe).collect_vec();
     let most = traits.iter().filter_map(|traits| traits.nodes_needed).max();
-    traits.iter_mut().for_each(|traits| traits.needs_most = traits.nodes_needed == most);
+    traits
+        .iter_mut()
+        .for_each(|traits| traits.needs_most = traits.nodes_needed == most);
     traits
 }
 
@@ -128,7 +168,11 @@ fn group<'t>(
         groups.clear();
         let mut keys = Interner::default();
         for traits in items {
-            let number = keys.intern(key(batch.items[traits.item].pod_group.request, traits, resolution));
+            let number = keys.intern(key(
+                batch.items[traits.item].pod_group.request,
+                traits,
+                resolution,
+            ));
             groups.resize_with(keys.values().len(), Vec::new);
             groups[number].push(*traits);
             if groups.len() > most && resolution > 0.0 {
@@ -149,33 +193,54 @@ fn key(request: &[i64], traits: &RowTraits, resolution: f64) -> (usize, u64) {
     let unit = if traits.whole {
         1
     } else {
-        [request[CPU], request[MEMORY], 1].into_iter().find(|amount| *amount > 0).unwrap_or(1)
+        [request[CPU], request[MEMORY], 1]
+            .into_iter()
+            .find(|amount| *amount > 0)
+            .unwrap_or(1)
     };
     let mut hasher = FxHasher::default();
     for (at, amount) in request.iter().enumerate() {
         // Pod slots seldom run out, so the absolute size of a fractional item needs few buckets.
-        let resolution = if at == PODS && !traits.whole { resolution / 8.0 } else { resolution };
+        let resolution = if at == PODS && !traits.whole {
+            resolution / 8.0
+        } else {
+            resolution
+        };
         bucket(*amount as f64 / unit as f64, resolution).hash(&mut hasher);
     }
-    traits.nodes_needed.map(|nodes| bucket(f64::from(nodes), (resolution * 2.0).clamp(1.5, 8.0))).hash(&mut hasher);
+    traits
+        .nodes_needed
+        .map(|nodes| bucket(f64::from(nodes), (resolution * 2.0).clamp(1.5, 8.0)))
+        .hash(&mut hasher);
     traits.needs_most.hash(&mut hasher);
     (traits.profile_set, hasher.finish())
 }
 
 fn row(batch: &PackingBatch, members: &[&RowTraits], left: &FxHashMap<usize, u32>) -> DemandRow {
-    let mut row = DemandRow { size: vec![0.0; batch.dimensions], ..DemandRow::default() };
+    let mut row = DemandRow {
+        size: vec![0.0; batch.dimensions],
+        ..DemandRow::default()
+    };
     for traits in members {
         let item = &batch.items[traits.item];
         let count = f64::from(left[&traits.item]);
-        row.size.iter_mut().zip(item.pod_group.request).for_each(|(size, amount)| *size += *amount as f64 * count);
+        row.size
+            .iter_mut()
+            .zip(item.pod_group.request)
+            .for_each(|(size, amount)| *size += *amount as f64 * count);
         row.cost_share += item.cost_share * count;
         row.solo_cost += item.solo_cost * count;
         row.demand += count;
-        row.per_node = traits.nodes_needed.map(|nodes| row.per_node.unwrap_or(0.0) + count / f64::from(nodes));
+        row.per_node = traits
+            .nodes_needed
+            .map(|nodes| row.per_node.unwrap_or(0.0) + count / f64::from(nodes));
         row.whole = traits.whole;
         row.bits |= item.bit;
         row.items.push(traits.item);
     }
-    row.size.iter_mut().chain([&mut row.cost_share, &mut row.solo_cost]).for_each(|total| *total /= row.demand);
+    row.size
+        .iter_mut()
+        .chain([&mut row.cost_share, &mut row.solo_cost])
+        .for_each(|total| *total /= row.demand);
     row
 }

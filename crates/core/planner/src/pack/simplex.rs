@@ -20,7 +20,9 @@ impl BasisInverse {
     fn diagonal(entries: impl ExactSizeIterator<Item = f64>) -> Self {
         let size = entries.len();
         let mut cells = vec![0.0; size * size];
-        entries.enumerate().for_each(|(at, entry)| cells[at * size + at] = entry);
+        entries
+            .enumerate()
+            .for_each(|(at, entry)| cells[at * size + at] = entry);
         Self { size, cells }
     }
 
@@ -33,13 +35,22 @@ impl BasisInverse {
     fn pivot(&mut self, leaving: usize, direction: &[f64], duals: &mut [f64], reduced: f64) {
         let (before, rest) = self.cells.split_at_mut(leaving * self.size);
         let (pivot, after) = rest.split_at_mut(self.size);
-        pivot.iter_mut().for_each(|cell| *cell /= direction[leaving]);
+        pivot
+            .iter_mut()
+            .for_each(|cell| *cell /= direction[leaving]);
         let factors = direction[..leaving].iter().chain(&direction[leaving + 1..]);
-        let rows = before.chunks_exact_mut(self.size).chain(after.chunks_exact_mut(self.size));
+        let rows = before
+            .chunks_exact_mut(self.size)
+            .chain(after.chunks_exact_mut(self.size));
         for (row, factor) in rows.zip(factors).filter(|(_, factor)| **factor != 0.0) {
-            row.iter_mut().zip(&*pivot).for_each(|(cell, unit)| *cell -= factor * unit);
+            row.iter_mut()
+                .zip(&*pivot)
+                .for_each(|(cell, unit)| *cell -= factor * unit);
         }
-        duals.iter_mut().zip(&*pivot).for_each(|(dual, unit)| *dual += reduced * unit);
+        duals
+            .iter_mut()
+            .zip(&*pivot)
+            .for_each(|(dual, unit)| *dual += reduced * unit);
     }
 }
 
@@ -57,7 +68,10 @@ pub struct LpColumn {
 
 impl LpColumn {
     pub fn value(&self, duals: &[f64]) -> f64 {
-        self.entries.iter().map(|(row, amount)| duals[*row] * amount).sum()
+        self.entries
+            .iter()
+            .map(|(row, amount)| duals[*row] * amount)
+            .sum()
     }
 }
 
@@ -80,9 +94,15 @@ impl MasterProblem {
         // Perturbing the demands slightly keeps the method from cycling.
         let nudge = |row: usize| 1.0 + 1e-7 * (row + 1) as f64;
         Self {
-            duals: singles.iter().zip(&amounts).map(|(column, amount)| column.cost / amount).collect(),
+            duals: singles
+                .iter()
+                .zip(&amounts)
+                .map(|(column, amount)| column.cost / amount)
+                .collect(),
             inverse: BasisInverse::diagonal(amounts.iter().map(|amount| 1.0 / amount)),
-            levels: (0..singles.len()).map(|row| demand[row] * nudge(row) / amounts[row]).collect(),
+            levels: (0..singles.len())
+                .map(|row| demand[row] * nudge(row) / amounts[row])
+                .collect(),
             basis: singles.into_iter().map(Some).collect(),
             nonbasic: Vec::new(),
         }
@@ -92,21 +112,33 @@ impl MasterProblem {
         let rows = self.duals.len();
         if self.nonbasic.len() > NONBASIC_FOR_EACH_ROW * rows {
             // Each step looks at every column, so the least useful ones are dropped.
-            self.nonbasic
-                .sort_by_cached_key(|column| Reverse((column.value(&self.duals) / column.cost).max(0.0).to_bits()));
+            self.nonbasic.sort_by_cached_key(|column| {
+                Reverse((column.value(&self.duals) / column.cost).max(0.0).to_bits())
+            });
             self.nonbasic.truncate(NONBASIC_FOR_EACH_ROW * rows / 2);
         }
         self.nonbasic.extend(columns);
         let mut direction = vec![0.0; rows];
         for _ in 0..10 * rows + 50 {
-            let Some((entering, reduced)) = self.entering(&mut direction) else { return };
-            let steps = (0..rows).filter(|at| direction[*at] > 1e-7).map(|at| (at, self.levels[at] / direction[at]));
-            let Some((leaving, step)) = steps.min_by(|a, b| a.1.total_cmp(&b.1)) else { return };
-            self.levels.iter_mut().zip(&direction).for_each(|(level, rate)| *level = (*level - step * rate).max(0.0));
+            let Some((entering, reduced)) = self.entering(&mut direction) else {
+                return;
+            };
+            let steps = (0..rows)
+                .filter(|at| direction[*at] > 1e-7)
+                .map(|at| (at, self.levels[at] / direction[at]));
+            let Some((leaving, step)) = steps.min_by(|a, b| a.1.total_cmp(&b.1)) else {
+                return;
+            };
+            self.levels
+                .iter_mut()
+                .zip(&direction)
+                .for_each(|(level, rate)| *level = (*level - step * rate).max(0.0));
             self.levels[leaving] = step;
             let entering = entering.map(|column| self.nonbasic.swap_remove(column));
-            self.nonbasic.extend(std::mem::replace(&mut self.basis[leaving], entering));
-            self.inverse.pivot(leaving, &direction, &mut self.duals, reduced);
+            self.nonbasic
+                .extend(std::mem::replace(&mut self.basis[leaving], entering));
+            self.inverse
+                .pivot(leaving, &direction, &mut self.duals, reduced);
         }
     }
 
@@ -114,20 +146,40 @@ impl MasterProblem {
     /// reduced cost. It sets `direction` to the column's image under the inverse.
     fn entering(&self, direction: &mut [f64]) -> Option<(Option<usize>, f64)> {
         let scale = self.duals.iter().copied().fold(0.0, f64::max);
-        if let Some(row) = self.duals.iter().position(|dual| *dual < -TOLERANCE * scale) {
-            direction.iter_mut().enumerate().for_each(|(at, rate)| *rate = -self.inverse.row(at)[row]);
+        if let Some(row) = self
+            .duals
+            .iter()
+            .position(|dual| *dual < -TOLERANCE * scale)
+        {
+            direction
+                .iter_mut()
+                .enumerate()
+                .for_each(|(at, rate)| *rate = -self.inverse.row(at)[row]);
             return Some((None, self.duals[row]));
         }
-        let gains = self.nonbasic.iter().map(|column| column.value(&self.duals) / column.cost).enumerate();
-        let (best, _) = gains.filter(|(_, gain)| *gain > 1.0 + 5e-5).max_by(|a, b| a.1.total_cmp(&b.1))?;
+        let gains = self
+            .nonbasic
+            .iter()
+            .map(|column| column.value(&self.duals) / column.cost)
+            .enumerate();
+        let (best, _) = gains
+            .filter(|(_, gain)| *gain > 1.0 + 5e-5)
+            .max_by(|a, b| a.1.total_cmp(&b.1))?;
         let column = &self.nonbasic[best];
-        direction.iter_mut().enumerate().for_each(|(at, rate)| *rate = column.value(self.inverse.row(at)));
+        direction
+            .iter_mut()
+            .enumerate()
+            .for_each(|(at, rate)| *rate = column.value(self.inverse.row(at)));
         Some((Some(best), column.cost - column.value(&self.duals)))
     }
 
     /// Returns the columns in use, with their amounts.
     pub fn solution(&self) -> impl Iterator<Item = (&LpColumn, f64)> {
-        let used = self.basis.iter().zip(&self.levels).filter(|(_, level)| **level > 1e-5);
+        let used = self
+            .basis
+            .iter()
+            .zip(&self.levels)
+            .filter(|(_, level)| **level > 1e-5);
         used.filter_map(|(column, level)| Some((column.as_ref()?, *level)))
     }
 }
@@ -150,38 +202,64 @@ pub fn fractional_knapsack(items: &[KnapsackItem], room: &[f64]) -> (Vec<f64>, V
     let mut basis: Vec<Option<usize>> = vec![None; dimensions];
     let mut levels = room.to_vec();
     let mut direction = vec![0.0; dimensions];
-    let scale = items.iter().map(|item| item.value * item.most).fold(0.0, f64::max);
+    let scale = items
+        .iter()
+        .map(|item| item.value * item.most)
+        .fold(0.0, f64::max);
     for _ in 0..3 * items.len() + 20 {
-        let (entering, reduced) =
-            if let Some(slack) = resource_prices.iter().position(|price| *price < -TOLERANCE * scale) {
-                (0..dimensions).for_each(|at| direction[at] = inverse.row(at)[slack]);
-                (None, -resource_prices[slack])
-            } else {
-                let Some((best, reduced)) = most_promising(items, &amounts, &resource_prices, TOLERANCE * scale) else {
-                    break;
-                };
-                (0..dimensions).for_each(|at| direction[at] = dot(inverse.row(at), items[best].size));
-                (Some(best), reduced)
+        let (entering, reduced) = if let Some(slack) = resource_prices
+            .iter()
+            .position(|price| *price < -TOLERANCE * scale)
+        {
+            (0..dimensions).for_each(|at| direction[at] = inverse.row(at)[slack]);
+            (None, -resource_prices[slack])
+        } else {
+            let Some((best, reduced)) =
+                most_promising(items, &amounts, &resource_prices, TOLERANCE * scale)
+            else {
+                break;
             };
+            (0..dimensions).for_each(|at| direction[at] = dot(inverse.row(at), items[best].size));
+            (Some(best), reduced)
+        };
         let sign = reduced.signum();
-        let most = |variable: Option<usize>| variable.map_or(f64::INFINITY, |item| items[item].most);
-        let steps = (0..dimensions).filter(|at| direction[*at].abs() > TOLERANCE).map(|at| {
-            let rate = sign * direction[at];
-            (at, if rate > 0.0 { levels[at] / rate } else { (levels[at] - most(basis[at])) / rate })
-        });
-        let blocking = steps.min_by(|a, b| a.1.total_cmp(&b.1)).filter(|(_, step)| *step < most(entering));
+        let most =
+            |variable: Option<usize>| variable.map_or(f64::INFINITY, |item| items[item].most);
+        let steps = (0..dimensions)
+            .filter(|at| direction[*at].abs() > TOLERANCE)
+            .map(|at| {
+                let rate = sign * direction[at];
+                (
+                    at,
+                    if rate > 0.0 {
+                        levels[at] / rate
+                    } else {
+                        (levels[at] - most(basis[at])) / rate
+                    },
+                )
+            });
+        let blocking = steps
+            .min_by(|a, b| a.1.total_cmp(&b.1))
+            .filter(|(_, step)| *step < most(entering));
         let step = blocking.map_or(most(entering), |(_, step)| step.max(0.0));
         if step.is_infinite() {
             break;
         }
-        levels.iter_mut().zip(&direction).for_each(|(level, rate)| *level -= sign * step * rate);
+        levels
+            .iter_mut()
+            .zip(&direction)
+            .for_each(|(level, rate)| *level -= sign * step * rate);
         let reached = entering.map_or(0.0, |item| amounts[item]) + sign * step;
         if let Some(item) = entering {
             amounts[item] = reached;
         }
         if let Some((leaving, _)) = blocking {
             if let Some(item) = basis[leaving] {
-                amounts[item] = if sign * direction[leaving] > 0.0 { 0.0 } else { items[item].most };
+                amounts[item] = if sign * direction[leaving] > 0.0 {
+                    0.0
+                } else {
+                    items[item].most
+                };
             }
             basis[leaving] = entering;
             levels[leaving] = reached;
@@ -193,7 +271,13 @@ pub fn fractional_knapsack(items: &[KnapsackItem], room: &[f64]) -> (Vec<f64>, V
             amounts[*item] = level.max(0.0);
         }
     }
-    (amounts, resource_prices.into_iter().map(|price| price.max(0.0)).collect())
+    (
+        amounts,
+        resource_prices
+            .into_iter()
+            .map(|price| price.max(0.0))
+            .collect(),
+    )
 }
 
 /// Returns the item that would gain most by moving to its other bound, with its reduced value. An
@@ -227,32 +311,68 @@ mod tests {
     fn the_knapsack_agrees_with_a_general_solver() {
         let mut random = fastrand::Rng::with_seed(1);
         for _ in 0..200 {
-            let sizes: Vec<Vec<f64>> =
-                (0..random.usize(1..12)).map(|_| (0..3).map(|_| random.f64() * 0.3).collect()).collect();
+            let sizes: Vec<Vec<f64>> = (0..random.usize(1..12))
+                .map(|_| (0..3).map(|_| random.f64() * 0.3).collect())
+                .collect();
             let items: Vec<_> = sizes
                 .iter()
-                .map(|size| KnapsackItem { value: random.f64(), size, most: f64::from(random.u32(1..8)) })
+                .map(|size| KnapsackItem {
+                    value: random.f64(),
+                    size,
+                    most: f64::from(random.u32(1..8)),
+                })
                 .collect();
             let mut reference = Problem::new(OptimizationDirection::Maximize);
-            let variables: Vec<_> = items.iter().map(|item| reference.add_var(item.value, (0.0, item.most))).collect();
+            let variables: Vec<_> = items
+                .iter()
+                .map(|item| reference.add_var(item.value, (0.0, item.most)))
+                .collect();
             for at in 0..3 {
-                let row: Vec<_> = variables.iter().zip(&sizes).map(|(variable, size)| (*variable, size[at])).collect();
+                let row: Vec<_> = variables
+                    .iter()
+                    .zip(&sizes)
+                    .map(|(variable, size)| (*variable, size[at]))
+                    .collect();
                 reference.add_constraint(row, ComparisonOp::Le, 1.0);
             }
             let (amounts, _) = fractional_knapsack(&items, &[1.0; 3]);
-            let value: f64 = items.iter().zip(amounts).map(|(item, amount)| item.value * amount).sum();
-            assert!((value - reference.solve().unwrap().into_solution().unwrap().objective()).abs() < 1e-6);
+            let value: f64 = items
+                .iter()
+                .zip(amounts)
+                .map(|(item, amount)| item.value * amount)
+                .sum();
+            assert!(
+                (value
+                    - reference
+                        .solve()
+                        .unwrap()
+                        .into_solution()
+                        .unwrap()
+                        .objective())
+                .abs()
+                    < 1e-6
+            );
         }
     }
 
     #[test]
     fn the_covering_program_mixes_columns() {
-        let single = |row| LpColumn { cost: 1.0, entries: vec![(row, 1.0)], origin: None };
-        let pair = |origin, a, b| LpColumn { cost: 2.0, entries: vec![(0, a), (1, b)], origin: Some(origin) };
+        let single = |row| LpColumn {
+            cost: 1.0,
+            entries: vec![(row, 1.0)],
+            origin: None,
+        };
+        let pair = |origin, a, b| LpColumn {
+            cost: 2.0,
+            entries: vec![(0, a), (1, b)],
+            origin: Some(origin),
+        };
         let mut master = MasterProblem::new(&[4.0, 5.0], vec![single(0), single(1)]);
         master.solve_with(vec![pair(0, 2.0, 1.0), pair(1, 1.0, 2.0)]);
-        let mut amounts: Vec<_> =
-            master.solution().map(|(column, amount)| (column.origin, amount.round() as u32)).collect();
+        let mut amounts: Vec<_> = master
+            .solution()
+            .map(|(column, amount)| (column.origin, amount.round() as u32))
+            .collect();
         amounts.sort_unstable();
         assert_eq!(amounts, [(Some(0), 1), (Some(1), 2)]);
         assert!((dot(&master.duals, &[4.0, 5.0]) - 6.0).abs() < 1e-6);

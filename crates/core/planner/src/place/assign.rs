@@ -14,7 +14,9 @@ use itertools::Itertools;
 use super::draft::{AssignedPod, Bin, DraftPlan};
 use super::first_fit::{self, AffordableRoom};
 use crate::domain_counts::DomainCounts;
-use crate::problem::{DomainPartition, RuleKind, SchedulingClass, SchedulingProblem, is_below_cutoff};
+use crate::problem::{
+    DomainPartition, RuleKind, SchedulingClass, SchedulingProblem, is_below_cutoff,
+};
 use crate::resources::{self, CPU, MEMORY};
 
 /// The pods of one class that still need a place.
@@ -48,7 +50,11 @@ pub struct PodAssigner<'l, 'p, 'a> {
 
 impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
     pub fn new(draft: &'l mut DraftPlan<'p, 'a>, domain_counts: &'l mut DomainCounts) -> Self {
-        Self { draft, domain_counts, affordable_room: AffordableRoom::default() }
+        Self {
+            draft,
+            domain_counts,
+            affordable_room: AffordableRoom::default(),
+        }
     }
 
     /// Assigns pods, which are given by class. Returns those that found no place even with every
@@ -61,7 +67,8 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
         let problem = self.draft.problem;
         let queue = |class: usize, pods| {
             let found = &problem.classes[class];
-            let uses_first_fit = uses_first_fit(found) || problem.hostname_rules[found.hostname_rules].pinned;
+            let uses_first_fit =
+                uses_first_fit(found) || problem.hostname_rules[found.hostname_rules].pinned;
             ClassQueue {
                 class,
                 pods,
@@ -69,8 +76,10 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
                 progress: vec![SearchProgress::default(); found.partitions.len()],
             }
         };
-        let mut stalled =
-            pods.into_iter().map(|(class, pods)| queue(class, pods.into_iter().rev().collect())).collect_vec();
+        let mut stalled = pods
+            .into_iter()
+            .map(|(class, pods)| queue(class, pods.into_iter().rev().collect()))
+            .collect_vec();
         stalled.sort_by_cached_key(|queue| sort_key(problem, &problem.classes[queue.class]));
         loop {
             // A stuck pod may be waiting for another to be placed, so no preference is relaxed
@@ -127,13 +136,23 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
             }
         }
         let partitions = self.open_partitions(class);
-        let most = if class.has_domain_rules || queue.uses_first_fit { 1 } else { queue.pods.len() as u32 };
-        let on_state_node = partitions.iter().find_map(|partition| self.onto_state_node(queue, *partition, most));
+        let most = if class.has_domain_rules || queue.uses_first_fit {
+            1
+        } else {
+            queue.pods.len() as u32
+        };
+        let on_state_node = partitions
+            .iter()
+            .find_map(|partition| self.onto_state_node(queue, *partition, most));
         let Some((partition, count)) = on_state_node.or_else(|| {
             if queue.uses_first_fit {
-                return self.onto_node(queue, &partitions).map(|partition| (partition, 1));
+                return self
+                    .onto_node(queue, &partitions)
+                    .map(|partition| (partition, 1));
             }
-            let partition = *partitions.iter().find(|partition| can_launch(problem, queue, **partition))?;
+            let partition = *partitions
+                .iter()
+                .find(|partition| can_launch(problem, queue, **partition))?;
             let shape = self.draft.shape(queue.class, &class.partitions[partition]);
             self.draft.waiting[shape] += most;
             Some((partition, most))
@@ -141,10 +160,18 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
             return false;
         };
         let partition = &class.partitions[partition];
-        self.domain_counts.add(&problem.topology, class.topology_pod(), partition.target, count);
+        self.domain_counts.add(
+            &problem.topology,
+            class.topology_pod(),
+            partition.target,
+            count,
+        );
         let shape = self.draft.shape(queue.class, partition);
         let taken = queue.pods.drain(queue.pods.len() - count as usize..).rev();
-        self.draft.pods_by_shape[shape].extend(taken.map(|pod| AssignedPod { pod, class: queue.class }));
+        self.draft.pods_by_shape[shape].extend(taken.map(|pod| AssignedPod {
+            pod,
+            class: queue.class,
+        }));
         true
     }
 
@@ -154,7 +181,9 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
         let topology = &self.draft.problem.topology;
         let pod = class.topology_pod();
         let is_open = |partition: &DomainPartition| {
-            self.domain_counts.violated_rule(topology, pod, partition.target, class.last_resort).is_none()
+            self.domain_counts
+                .violated_rule(topology, pod, partition.target, class.last_resort)
+                .is_none()
         };
         let mut partitions = class.partitions.iter().positions(is_open).collect_vec();
         partitions.sort_by_key(|partition| {
@@ -181,15 +210,22 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
 
     /// Puts up to `most` pods on the partition's first existing node with room. Returns the
     /// partition and the count.
-    fn onto_state_node(&mut self, queue: &mut ClassQueue, partition: usize, most: u32) -> Option<(usize, u32)> {
+    fn onto_state_node(
+        &mut self,
+        queue: &mut ClassQueue,
+        partition: usize,
+        most: u32,
+    ) -> Option<(usize, u32)> {
         let problem = self.draft.problem;
         let class = &problem.classes[queue.class];
         let state_nodes = &class.partitions[partition].state_nodes;
         let passed = &mut queue.progress[partition].state_nodes;
         let request = problem.request(class);
         let hostname_rules = &problem.hostname_rules[class.hostname_rules];
-        let found =
-            state_nodes[*passed..].iter().map(|state_node| &self.draft.state_nodes[*state_node]).position(|bin| {
+        let found = state_nodes[*passed..]
+            .iter()
+            .map(|state_node| &self.draft.state_nodes[*state_node])
+            .position(|bin| {
                 resources::fits(request, &bin.free)
                     && bin.hostname_counts.allows(hostname_rules) > 0
                     && self.affinity_holds(class, Some(bin))
@@ -197,8 +233,17 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
         *passed = found.map_or(state_nodes.len(), |offset| *passed + offset);
         let state_node = *state_nodes.get(*passed)?;
         let shape = self.draft.shape(queue.class, &class.partitions[partition]);
-        let count = self.draft.room_for(&self.draft.state_nodes[state_node], shape).min(most);
-        DraftPlan::put(problem, &self.draft.shapes, &mut self.draft.state_nodes[state_node], shape, count);
+        let count = self
+            .draft
+            .room_for(&self.draft.state_nodes[state_node], shape)
+            .min(most);
+        DraftPlan::put(
+            problem,
+            &self.draft.shapes,
+            &mut self.draft.state_nodes[state_node],
+            shape,
+            count,
+        );
         Some((partition, count))
     }
 
@@ -209,12 +254,22 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
         let class = &problem.classes[queue.class];
         let shapes = partitions
             .iter()
-            .map(|partition| (*partition, self.draft.shape(queue.class, &class.partitions[*partition])))
+            .map(|partition| {
+                (
+                    *partition,
+                    self.draft.shape(queue.class, &class.partitions[*partition]),
+                )
+            })
             .collect_vec();
         for &(partition, shape) in &shapes {
             let passed = &mut queue.progress[partition].nodes;
-            let has_room = |bin: &Bin| self.draft.room_for(bin, shape) > 0 && self.affinity_holds(class, Some(bin));
-            *passed += self.draft.nodes[*passed..].iter().take_while(|bin| !has_room(bin)).count();
+            let has_room = |bin: &Bin| {
+                self.draft.room_for(bin, shape) > 0 && self.affinity_holds(class, Some(bin))
+            };
+            *passed += self.draft.nodes[*passed..]
+                .iter()
+                .take_while(|bin| !has_room(bin))
+                .count();
             if let Some(bin) = self.draft.nodes.get_mut(*passed) {
                 DraftPlan::put(problem, &self.draft.shapes, bin, shape, 1);
                 return Some(partition);
@@ -224,7 +279,9 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
         let found = shapes.iter().find_map(|&(partition, shape)| {
             Some((
                 partition,
-                first_fit::make_room(self.draft, &mut affordable_room, shape, &|bin| self.affinity_holds(class, bin))?,
+                first_fit::make_room(self.draft, &mut affordable_room, shape, &|bin| {
+                    self.affinity_holds(class, bin)
+                })?,
             ))
         });
         let Some((partition, change)) = found else {
@@ -240,8 +297,15 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
 fn can_launch(problem: &SchedulingProblem, queue: &mut ClassQueue, partition: usize) -> bool {
     let class = &problem.classes[queue.class];
     *queue.progress[partition].can_launch.get_or_insert_with(|| {
-        let mut offers = problem.targets.offers_in(&problem.masks[class.partitions[partition].mask]);
-        offers.any(|offer| resources::fits(problem.request(class), &problem.node_shapes.space(offer).room))
+        let mut offers = problem
+            .targets
+            .offers_in(&problem.masks[class.partitions[partition].mask]);
+        offers.any(|offer| {
+            resources::fits(
+                problem.request(class),
+                &problem.node_shapes.space(offer).room,
+            )
+        })
     })
 }
 
@@ -249,8 +313,15 @@ fn can_launch(problem: &SchedulingProblem, queue: &mut ClassQueue, partition: us
 /// others after them, and large pods before small ones.
 fn sort_key(problem: &SchedulingProblem, class: &SchedulingClass) -> impl Ord + use<> {
     let has = |kind| class.rules.iter().any(|rule| rule.kind == kind);
-    let only_state_nodes = problem.targets.offers_in(&problem.masks[class.mask]).next().is_none();
-    let phase = if is_below_cutoff(problem.snapshot, &problem.replica_groups[class.replica_group]) {
+    let only_state_nodes = problem
+        .targets
+        .offers_in(&problem.masks[class.mask])
+        .next()
+        .is_none();
+    let phase = if is_below_cutoff(
+        problem.snapshot,
+        &problem.replica_groups[class.replica_group],
+    ) {
         4
     } else if has(RuleKind::Affinity) {
         3
@@ -262,6 +333,15 @@ fn sort_key(problem: &SchedulingProblem, class: &SchedulingClass) -> impl Ord + 
         2
     };
     let request = problem.request(class);
-    let choices = if class.has_domain_rules && has(RuleKind::Affinity) { class.partitions.len() } else { 0 };
-    (phase, choices, Reverse(request[CPU]), Reverse(request[MEMORY]))
+    let choices = if class.has_domain_rules && has(RuleKind::Affinity) {
+        class.partitions.len()
+    } else {
+        0
+    };
+    (
+        phase,
+        choices,
+        Reverse(request[CPU]),
+        Reverse(request[MEMORY]),
+    )
 }

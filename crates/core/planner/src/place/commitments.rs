@@ -1,6 +1,8 @@
 //! Savings Plans and Reserved Instances: what is left of each, and which offers it pays for.
 
-use joiner_model::{CapacityType, Commitment, Labels, NodePhase, Offering, Snapshot, StateNode, keys};
+use joiner_model::{
+    CapacityType, Commitment, Labels, NodePhase, Offering, Snapshot, StateNode, keys,
+};
 
 use crate::problem::Offer;
 
@@ -14,12 +16,14 @@ pub struct CommitmentBalance<'a> {
 impl CommitmentBalance<'_> {
     fn applies(&self, instance_type: &str, zone: &str) -> bool {
         match self.commitment {
-            Commitment::SavingsPlan { family, .. } => {
-                family.as_deref().is_none_or(|family| instance_type.split('.').next() == Some(family))
-            }
-            Commitment::ReservedInstances { instance_type: reserved, zone: only, .. } => {
-                reserved == instance_type && only.as_deref().is_none_or(|only| only == zone)
-            }
+            Commitment::SavingsPlan { family, .. } => family
+                .as_deref()
+                .is_none_or(|family| instance_type.split('.').next() == Some(family)),
+            Commitment::ReservedInstances {
+                instance_type: reserved,
+                zone: only,
+                ..
+            } => reserved == instance_type && only.as_deref().is_none_or(|only| only == zone),
         }
     }
 
@@ -29,12 +33,19 @@ impl CommitmentBalance<'_> {
     }
 
     pub fn covers_any_type(&self) -> bool {
-        matches!(self.commitment, Commitment::SavingsPlan { family: None, .. })
+        matches!(
+            self.commitment,
+            Commitment::SavingsPlan { family: None, .. }
+        )
     }
 
     /// Returns how much of the commitment a node at this price uses up.
     pub fn usage(&self, price: f64) -> f64 {
-        if matches!(self.commitment, Commitment::SavingsPlan { .. }) { price } else { 1.0 }
+        if matches!(self.commitment, Commitment::SavingsPlan { .. }) {
+            price
+        } else {
+            1.0
+        }
     }
 }
 
@@ -58,8 +69,14 @@ impl<'a> CommitmentBalances<'a> {
             Commitment::SavingsPlan { family, .. } => (1, family.is_none()),
         });
         let whole = |commitment: &'a Commitment| match commitment {
-            Commitment::SavingsPlan { hourly, .. } => CommitmentBalance { commitment, left: *hourly },
-            Commitment::ReservedInstances { count, .. } => CommitmentBalance { commitment, left: f64::from(*count) },
+            Commitment::SavingsPlan { hourly, .. } => CommitmentBalance {
+                commitment,
+                left: *hourly,
+            },
+            Commitment::ReservedInstances { count, .. } => CommitmentBalance {
+                commitment,
+                left: f64::from(*count),
+            },
         };
         Self(commitments.into_iter().map(whole).collect())
     }
@@ -70,14 +87,19 @@ impl<'a> CommitmentBalances<'a> {
         // A node without a capacity type label was not made by an autoscaler, and counts as
         // on-demand.
         let is_on_demand = |state_node: &&StateNode| {
-            CapacityType::from_labels(&state_node.labels).unwrap_or_default() == CapacityType::OnDemand
+            CapacityType::from_labels(&state_node.labels).unwrap_or_default()
+                == CapacityType::OnDemand
         };
         let pay = |state_node: &StateNode| {
             let instance_type = label(&state_node.labels, keys::INSTANCE_TYPE);
             let zone = label(&state_node.labels, keys::ZONE);
             self.charge(instance_type, zone, state_node.price.unwrap_or(0.0))
         };
-        state_nodes.filter(|state_node| state_node.state != NodePhase::Leaving).filter(is_on_demand).map(pay).sum()
+        state_nodes
+            .filter(|state_node| state_node.state != NodePhase::Leaving)
+            .filter(is_on_demand)
+            .map(pay)
+            .sum()
     }
 
     /// Charges a new node to the commitments. Returns the part of its price that is covered.
@@ -90,7 +112,11 @@ impl<'a> CommitmentBalances<'a> {
 
     fn charge(&mut self, instance_type: &str, zone: &str, price: f64) -> f64 {
         let mut unpaid = price;
-        for balance in self.0.iter_mut().filter(|balance| balance.left > 0.0 && balance.applies(instance_type, zone)) {
+        for balance in self
+            .0
+            .iter_mut()
+            .filter(|balance| balance.left > 0.0 && balance.applies(instance_type, zone))
+        {
             let usage = balance.usage(unpaid);
             if usage <= balance.left {
                 balance.left -= usage;

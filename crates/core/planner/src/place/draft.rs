@@ -62,17 +62,20 @@ pub struct DraftPlan<'p, 'a> {
 
 impl<'p, 'a> DraftPlan<'p, 'a> {
     pub fn new(problem: &'p SchedulingProblem<'a>) -> Self {
-        let state_nodes =
-            (problem.state_node_rooms.iter().zip(&problem.state_node_counts).zip(problem.targets.offers.len()..))
-                .map(|((free, hostname_counts), target)| Bin {
-                    target,
-                    free: free.clone(),
-                    hostname_counts: hostname_counts.clone(),
-                    contents: Vec::new(),
-                    options: InstanceTypeOptions::default(),
-                    prepaid: false,
-                })
-                .collect();
+        let state_nodes = (problem
+            .state_node_rooms
+            .iter()
+            .zip(&problem.state_node_counts)
+            .zip(problem.targets.offers.len()..))
+        .map(|((free, hostname_counts), target)| Bin {
+            target,
+            free: free.clone(),
+            hostname_counts: hostname_counts.clone(),
+            contents: Vec::new(),
+            options: InstanceTypeOptions::default(),
+            prepaid: false,
+        })
+        .collect();
         Self {
             problem,
             shapes: Interner::default(),
@@ -81,7 +84,11 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
             state_nodes,
             nodes: Vec::new(),
             remaining_limits: problem.limits.remaining_limits.clone(),
-            caps_shares: problem.snapshot.pools.iter().any(|supply| supply.pool.settings.max_workload_share.is_some()),
+            caps_shares: problem
+                .snapshot
+                .pools
+                .iter()
+                .any(|supply| supply.pool.settings.max_workload_share.is_some()),
         }
     }
 
@@ -94,7 +101,8 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
             hostname_rules: class.hostname_rules,
             replica_group: self.caps_shares.then_some(class.replica_group),
         });
-        self.pods_by_shape.resize_with(self.shapes.values().len(), Vec::new);
+        self.pods_by_shape
+            .resize_with(self.shapes.values().len(), Vec::new);
         self.waiting.resize(self.pods_by_shape.len(), 0);
         number
     }
@@ -106,39 +114,59 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
     pub fn load(&self, contents: &[(usize, u32)]) -> NodeLoad {
         NodeLoad::of(
             self.problem.dimensions.len(),
-            contents.iter().map(|(shape, count)| (self.request(*shape), *count)),
+            contents
+                .iter()
+                .map(|(shape, count)| (self.request(*shape), *count)),
         )
     }
 
     /// Returns the targets that are feasible for all of these pods.
     pub fn common_targets(&self, contents: &[(usize, u32)]) -> TargetSet {
-        let mut masks: Vec<_> = contents.iter().map(|(shape, _)| self.shapes[*shape].mask).collect();
+        let mut masks: Vec<_> = contents
+            .iter()
+            .map(|(shape, _)| self.shapes[*shape].mask)
+            .collect();
         masks.sort_unstable();
         masks.dedup();
         let mut common = self.problem.targets.all();
-        masks.into_iter().for_each(|mask| common.intersect_with(&self.problem.masks[mask]));
+        masks
+            .into_iter()
+            .for_each(|mask| common.intersect_with(&self.problem.masks[mask]));
         common
     }
 
     pub fn cost(&self, node: &Bin) -> f64 {
-        self.problem.cost(node.target, self.problem.node_shapes.space(node.target).room[CPU] - node.free[CPU])
+        self.problem.cost(
+            node.target,
+            self.problem.node_shapes.space(node.target).room[CPU] - node.free[CPU],
+        )
     }
 
     /// Returns how many more pods of a shape a bin can take without changing its instance type.
     pub fn room_for(&self, bin: &Bin, shape: usize) -> u32 {
         let request = self.request(shape);
-        let PackingShape { mask, hostname_rules, .. } = self.shapes[shape];
+        let PackingShape {
+            mask,
+            hostname_rules,
+            ..
+        } = self.shapes[shape];
         if !resources::fits(request, &bin.free) || !self.problem.masks[mask].contains(bin.target) {
             return 0;
         }
-        let room = resources::copies(request, &bin.free)
-            .min(bin.hostname_counts.allows(&self.problem.hostname_rules[hostname_rules]));
+        let room = resources::copies(request, &bin.free).min(
+            bin.hostname_counts
+                .allows(&self.problem.hostname_rules[hostname_rules]),
+        );
         if room == 0 || bin.target >= self.problem.targets.offers.len() {
             return room;
         }
         // Every instance type that the NodeClaim has to list must hold the pods too.
         let mut room = room.min(
-            self.problem.node_shapes.space(bin.target).pods_within_share(request).saturating_sub(held(bin, shape)),
+            self.problem
+                .node_shapes
+                .space(bin.target)
+                .pods_within_share(request)
+                .saturating_sub(held(bin, shape)),
         );
         if bin.options.offers.len() > 1 {
             let used = self.load(&bin.contents).total;
@@ -157,9 +185,20 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
 
     /// Adds pods to a bin. The caller must have checked the room, and must update
     /// [`DraftPlan::waiting`].
-    pub fn put(problem: &SchedulingProblem, shapes: &Interner<PackingShape>, bin: &mut Bin, shape: usize, count: u32) {
-        resources::take(&mut bin.free, &problem.requests[shapes[shape].request], count);
-        bin.hostname_counts.add(&problem.hostname_rules[shapes[shape].hostname_rules], count);
+    pub fn put(
+        problem: &SchedulingProblem,
+        shapes: &Interner<PackingShape>,
+        bin: &mut Bin,
+        shape: usize,
+        count: u32,
+    ) {
+        resources::take(
+            &mut bin.free,
+            &problem.requests[shapes[shape].request],
+            count,
+        );
+        bin.hostname_counts
+            .add(&problem.hostname_rules[shapes[shape].hostname_rules], count);
         merge(&mut bin.contents, shape, count);
     }
 
@@ -170,7 +209,10 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
         let mut hostname_counts = HostnameCounts::default();
         for &(shape, count) in &contents {
             resources::take(&mut free, self.request(shape), count);
-            hostname_counts.add(&self.problem.hostname_rules[self.shapes[shape].hostname_rules], count);
+            hostname_counts.add(
+                &self.problem.hostname_rules[self.shapes[shape].hostname_rules],
+                count,
+            );
         }
         Bin {
             target,
@@ -189,9 +231,17 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
                 if self.waiting[shape] == 0 {
                     break;
                 }
-                let count = self.room_for(&self.nodes[node], shape).min(self.waiting[shape]);
+                let count = self
+                    .room_for(&self.nodes[node], shape)
+                    .min(self.waiting[shape]);
                 if count > 0 {
-                    Self::put(self.problem, &self.shapes, &mut self.nodes[node], shape, count);
+                    Self::put(
+                        self.problem,
+                        &self.shapes,
+                        &mut self.nodes[node],
+                        shape,
+                        count,
+                    );
                     self.waiting[shape] -= count;
                 }
             }
@@ -203,12 +253,18 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
     pub fn withdraw_waiting(&mut self) -> Vec<(usize, Vec<usize>)> {
         let problem = self.problem;
         let mut by_class: FxHashMap<usize, Vec<usize>> = FxHashMap::default();
-        for (members, waiting) in
-            self.pods_by_shape.iter_mut().zip(&mut self.waiting).filter(|(_, waiting)| **waiting > 0)
+        for (members, waiting) in self
+            .pods_by_shape
+            .iter_mut()
+            .zip(&mut self.waiting)
+            .filter(|(_, waiting)| **waiting > 0)
         {
             members.sort_by_key(|member| {
                 let class = &problem.classes[member.class];
-                (!class.has_domain_rules, std::cmp::Reverse(problem.replica_groups[class.replica_group].spec.priority))
+                (
+                    !class.has_domain_rules,
+                    std::cmp::Reverse(problem.replica_groups[class.replica_group].spec.priority),
+                )
             });
             for member in members.split_off(members.len() - std::mem::take(waiting) as usize) {
                 by_class.entry(member.class).or_default().push(member.pod);
@@ -221,7 +277,11 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
 }
 
 fn held(bin: &Bin, shape: usize) -> u32 {
-    bin.contents.iter().rev().find(|(held, _)| *held == shape).map_or(0, |(_, count)| *count)
+    bin.contents
+        .iter()
+        .rev()
+        .find(|(held, _)| *held == shape)
+        .map_or(0, |(_, count)| *count)
 }
 
 pub fn merge(contents: &mut ShapeCounts, shape: usize, count: u32) {

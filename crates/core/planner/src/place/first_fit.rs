@@ -57,23 +57,42 @@ impl AffordableRoom {
         if draft.remaining_limits.is_unlimited() {
             return true;
         }
-        let refund = replaced.map(|bin| bin.options.limit_usage.clone()).unwrap_or_default();
-        let most = self.0.entry((mask, refund)).or_insert_with_key(|(_, refund)| {
-            let mut remaining_limits = draft.remaining_limits.clone();
-            let mut most = vec![0; problem.dimensions.len()];
-            remaining_limits.refund(refund);
-            for offer in problem.targets.offers_in(&problem.masks[mask]) {
-                let room = &problem.node_shapes.space(offer).room;
-                if !resources::fits(room, &most)
-                    && remaining_limits.affords(&problem.limits.limit_usage(&problem.targets.offers, &[offer]))
-                {
-                    most.iter_mut().zip(room).for_each(|(most, room)| *most = *room.max(most));
+        let refund = replaced
+            .map(|bin| bin.options.limit_usage.clone())
+            .unwrap_or_default();
+        let most = self
+            .0
+            .entry((mask, refund))
+            .or_insert_with_key(|(_, refund)| {
+                let mut remaining_limits = draft.remaining_limits.clone();
+                let mut most = vec![0; problem.dimensions.len()];
+                remaining_limits.refund(refund);
+                for offer in problem.targets.offers_in(&problem.masks[mask]) {
+                    let room = &problem.node_shapes.space(offer).room;
+                    if !resources::fits(room, &most)
+                        && remaining_limits.affords(
+                            &problem
+                                .limits
+                                .limit_usage(&problem.targets.offers, &[offer]),
+                        )
+                    {
+                        most.iter_mut()
+                            .zip(room)
+                            .for_each(|(most, room)| *most = *room.max(most));
+                    }
                 }
-            }
-            most
-        });
-        let used = |at: usize| replaced.map_or(0, |bin| problem.node_shapes.space(bin.target).room[at] - bin.free[at]);
-        draft.request(shape).iter().enumerate().all(|(at, wanted)| *wanted <= most[at] - used(at))
+                most
+            });
+        let used = |at: usize| {
+            replaced.map_or(0, |bin| {
+                problem.node_shapes.space(bin.target).room[at] - bin.free[at]
+            })
+        };
+        draft
+            .request(shape)
+            .iter()
+            .enumerate()
+            .all(|(at, wanted)| *wanted <= most[at] - used(at))
     }
 }
 
@@ -114,9 +133,15 @@ pub fn make_room(
                 weight(&node) >= weight(fresh)
                     && draft.cost(&node) <= GROWTH_FACTOR * draft.cost(bin) + draft.cost(fresh)
             });
-            worthwhile.then_some(NodeChange { replaces: Some(position), node })
+            worthwhile.then_some(NodeChange {
+                replaces: Some(position),
+                node,
+            })
         });
-    grown.or(fresh.map(|node| NodeChange { replaces: None, node }))
+    grown.or(fresh.map(|node| NodeChange {
+        replaces: None,
+        node,
+    }))
 }
 
 /// Returns the cheapest node that holds the contents within the limits. Reservations come first,
@@ -127,9 +152,19 @@ fn cheapest(draft: &DraftPlan, contents: ShapeCounts, replaced: Option<&Bin>) ->
     let load = draft.load(&contents);
     let allowed = draft.common_targets(&contents);
     let mut remaining_limits = draft.remaining_limits.clone();
-    replaced.iter().for_each(|bin| remaining_limits.refund(&bin.options.limit_usage));
-    let holding = problem.targets.offers_in(&allowed).filter(|offer| problem.node_shapes.space(*offer).holds(&load));
-    let holding = holding.sorted_by_key(|offer| (!offers[*offer].is_reserved(), Reverse(offers[*offer].pool.weight)));
+    replaced
+        .iter()
+        .for_each(|bin| remaining_limits.refund(&bin.options.limit_usage));
+    let holding = problem
+        .targets
+        .offers_in(&allowed)
+        .filter(|offer| problem.node_shapes.space(*offer).holds(&load));
+    let holding = holding.sorted_by_key(|offer| {
+        (
+            !offers[*offer].is_reserved(),
+            Reverse(offers[*offer].pool.weight),
+        )
+    });
     let affordable = holding
         .map(|offer| InstanceTypeOptions::single(problem, offer))
         .filter(|alone| remaining_limits.affords(&alone.limit_usage));
@@ -143,7 +178,11 @@ fn cheapest(draft: &DraftPlan, contents: ShapeCounts, replaced: Option<&Bin>) ->
         }
     }
     // Growing a node is no reason to give up `minValues` that it has met so far.
-    let may_fall_short =
-        problem.snapshot.settings.min_values_best_effort && replaced.is_none_or(|bin| bin.options.min_values_relaxed);
-    if may_fall_short { short.map(|options| draft.node(options, contents)) } else { None }
+    let may_fall_short = problem.snapshot.settings.min_values_best_effort
+        && replaced.is_none_or(|bin| bin.options.min_values_relaxed);
+    if may_fall_short {
+        short.map(|options| draft.node(options, contents))
+    } else {
+        None
+    }
 }

@@ -30,31 +30,50 @@ impl InstanceTypeOptions {
         let offers = &problem.targets.offers;
         let own = &offers[offer];
         let mut listed = vec![offer];
-        let varies_by_type =
-            |rule: &&Requirement| own.instance_type.labels.contains_key(&rule.key) && !own.is_reserved();
-        for rule in
-            own.pool.template.requirements.iter().filter(|rule| rule.min_values.is_some()).filter(varies_by_type)
+        let varies_by_type = |rule: &&Requirement| {
+            own.instance_type.labels.contains_key(&rule.key) && !own.is_reserved()
+        };
+        for rule in own
+            .pool
+            .template
+            .requirements
+            .iter()
+            .filter(|rule| rule.min_values.is_some())
+            .filter(varies_by_type)
         {
             let wanted = rule.min_values.unwrap_or(0) as usize;
-            let mut values: FxHashSet<_> =
-                listed.iter().filter_map(|listed| offers[*listed].label(&rule.key)).collect();
-            let mut others = (problem.claim_groups[own.claim_group].iter().copied())
-                .filter(|other| allowed.contains(*other) && problem.node_shapes.space(*other).holds(load));
+            let mut values: FxHashSet<_> = listed
+                .iter()
+                .filter_map(|listed| offers[*listed].label(&rule.key))
+                .collect();
+            let mut others =
+                (problem.claim_groups[own.claim_group].iter().copied()).filter(|other| {
+                    allowed.contains(*other) && problem.node_shapes.space(*other).holds(load)
+                });
             while values.len() < wanted {
                 let other = others.next().ok_or(rule)?;
-                if offers[other].label(&rule.key).is_some_and(|value| values.insert(value)) {
+                if offers[other]
+                    .label(&rule.key)
+                    .is_some_and(|value| values.insert(value))
+                {
                     listed.push(other);
                 }
             }
         }
-        Ok(Self { limit_usage: problem.limits.limit_usage(offers, &listed), offers: listed, min_values_relaxed: false })
+        Ok(Self {
+            limit_usage: problem.limits.limit_usage(offers, &listed),
+            offers: listed,
+            min_values_relaxed: false,
+        })
     }
 
     /// Lists `offer` alone, without regard to `minValues`.
     pub fn single(problem: &SchedulingProblem, offer: usize) -> Self {
         Self {
             offers: vec![offer],
-            limit_usage: problem.limits.limit_usage(&problem.targets.offers, &[offer]),
+            limit_usage: problem
+                .limits
+                .limit_usage(&problem.targets.offers, &[offer]),
             min_values_relaxed: true,
         }
     }

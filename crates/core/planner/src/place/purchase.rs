@@ -22,13 +22,23 @@ const MICROS: f64 = 1e6;
 pub fn buy(draft: &mut DraftPlan) {
     let problem = draft.problem;
     let offers = &problem.targets.offers;
-    let weights =
-        problem.snapshot.pools.iter().map(|supply| supply.pool.weight).sorted_by_key(|weight| Reverse(*weight));
+    let weights = problem
+        .snapshot
+        .pools
+        .iter()
+        .map(|supply| supply.pool.weight)
+        .sorted_by_key(|weight| Reverse(*weight));
     let weights = weights.dedup().collect_vec();
     for &weight in &weights {
-        stage(draft, &|offer| offer.pool.weight == weight && offer.is_reserved(), None);
+        stage(
+            draft,
+            &|offer| offer.pool.weight == weight && offer.is_reserved(),
+            None,
+        );
     }
-    let has_spot = offers.iter().any(|offer| offer.offering.capacity_type == CapacityType::Spot);
+    let has_spot = offers
+        .iter()
+        .any(|offer| offer.offering.capacity_type == CapacityType::Spot);
     let mut balances = CommitmentBalances::new(problem.snapshot);
     for (index, &weight) in (0..balances.0.len()).cartesian_product(&weights) {
         let balance = &balances.0[index];
@@ -36,17 +46,32 @@ pub fn buy(draft: &mut DraftPlan) {
         // Without spot offers, a Savings Plan for any family pays for whatever is bought, so it
         // needs no stage of its own.
         if balance.left > 0.0 && (has_spot || !balance.covers_any_type()) {
-            let usage = |offer: &Offer| (balance.usage(offer.offering.price) * MICROS).round() as i64;
-            let commitment = CommitmentLimit { left: (balance.left * MICROS).round() as i64, usage: &usage };
-            stage(draft, &|offer| offer.pool.weight == weight && balance.covers(offer), Some(commitment));
+            let usage =
+                |offer: &Offer| (balance.usage(offer.offering.price) * MICROS).round() as i64;
+            let commitment = CommitmentLimit {
+                left: (balance.left * MICROS).round() as i64,
+                usage: &usage,
+            };
+            stage(
+                draft,
+                &|offer| offer.pool.weight == weight && balance.covers(offer),
+                Some(commitment),
+            );
         }
         for node in &mut draft.nodes[before..] {
             node.prepaid = true;
-            balances.pay(&offers[node.target].instance_type.name, offers[node.target].offering);
+            balances.pay(
+                &offers[node.target].instance_type.name,
+                offers[node.target].offering,
+            );
         }
     }
     for &weight in &weights {
-        stage(draft, &|offer| offer.pool.weight == weight && !offer.is_reserved(), None);
+        stage(
+            draft,
+            &|offer| offer.pool.weight == weight && !offer.is_reserved(),
+            None,
+        );
     }
 }
 
@@ -58,13 +83,26 @@ struct CommitmentLimit<'u> {
 }
 
 /// Packs the waiting pods onto the offers that `includes` accepts.
-fn stage(draft: &mut DraftPlan, includes: &dyn Fn(&Offer) -> bool, commitment: Option<CommitmentLimit>) {
+fn stage(
+    draft: &mut DraftPlan,
+    includes: &dyn Fn(&Offer) -> bool,
+    commitment: Option<CommitmentLimit>,
+) {
     let problem = draft.problem;
-    let offers = problem.targets.offers.iter().positions(includes).collect_vec();
+    let offers = problem
+        .targets
+        .offers
+        .iter()
+        .positions(includes)
+        .collect_vec();
     if offers.is_empty() {
         return;
     }
-    let shapes = draft.waiting.iter().positions(|waiting| *waiting > 0).collect_vec();
+    let shapes = draft
+        .waiting
+        .iter()
+        .positions(|waiting| *waiting > 0)
+        .collect_vec();
     draft.top_up(&shapes);
     let pod_group = |shape: usize| {
         let found = draft.shapes[shape];
@@ -77,23 +115,47 @@ fn stage(draft: &mut DraftPlan, includes: &dyn Fn(&Offer) -> bool, commitment: O
             count,
         }
     };
-    let pod_groups = shapes.into_iter().map(pod_group).filter(|pod_group| pod_group.count > 0).collect_vec();
+    let pod_groups = shapes
+        .into_iter()
+        .map(pod_group)
+        .filter(|pod_group| pod_group.count > 0)
+        .collect_vec();
     let mut remaining_limits = draft.remaining_limits.clone();
-    let extra = commitment.map(|commitment| (remaining_limits.add_limit(commitment.left), commitment.usage));
+    let extra = commitment.map(|commitment| {
+        (
+            remaining_limits.add_limit(commitment.left),
+            commitment.usage,
+        )
+    });
     let limit_usage = |offer: usize, load: &_, mask: usize| -> Option<LimitUsage> {
         let mut limit_usage =
-            InstanceTypeOptions::meeting_min_values(problem, offer, load, &problem.masks[mask]).ok()?.limit_usage;
-        limit_usage.extend(extra.map(|(limit, usage)| (limit, usage(&problem.targets.offers[offer]))));
+            InstanceTypeOptions::meeting_min_values(problem, offer, load, &problem.masks[mask])
+                .ok()?
+                .limit_usage;
+        limit_usage
+            .extend(extra.map(|(limit, usage)| (limit, usage(&problem.targets.offers[offer]))));
         Some(limit_usage)
     };
     let priced_offers = priced_offers(draft, &offers);
-    let supply = |offers| OfferSet { offers, masks: problem.masks.values(), limit_usage: &limit_usage };
-    let mut packing = pack::pack(&pod_groups, &supply(&priced_offers), remaining_limits.clone());
+    let supply = |offers| OfferSet {
+        offers,
+        masks: problem.masks.values(),
+        limit_usage: &limit_usage,
+    };
+    let mut packing = pack::pack(
+        &pod_groups,
+        &supply(&priced_offers),
+        remaining_limits.clone(),
+    );
     // When a limit leaves pods over, a second packing tries to fit more of them under it. A
     // commitment that is used up needs no such try, because later stages take the rest.
     if packing.ran_out && commitment.is_none() {
         let priced_by_limits = priced_by_limits(draft, &priced_offers, &remaining_limits);
-        packing = better(packing, pack::pack(&pod_groups, &supply(&priced_by_limits), remaining_limits), draft);
+        packing = better(
+            packing,
+            pack::pack(&pod_groups, &supply(&priced_by_limits), remaining_limits),
+            draft,
+        );
     }
     for node in packing.nodes {
         let load = draft.load(&node.contents);
@@ -101,9 +163,14 @@ fn stage(draft: &mut DraftPlan, includes: &dyn Fn(&Offer) -> bool, commitment: O
         // Pods that each leave enough types for `minValues` may not do so together. They stay
         // waiting, and first fit takes them.
         let options = InstanceTypeOptions::meeting_min_values(problem, node.offer, &load, &allowed);
-        if let Some(options) = options.ok().filter(|options| draft.remaining_limits.affords(&options.limit_usage)) {
+        if let Some(options) = options
+            .ok()
+            .filter(|options| draft.remaining_limits.affords(&options.limit_usage))
+        {
             draft.remaining_limits.spend(&options.limit_usage);
-            node.contents.iter().for_each(|(shape, count)| draft.waiting[*shape] -= count);
+            node.contents
+                .iter()
+                .for_each(|(shape, count)| draft.waiting[*shape] -= count);
             draft.nodes.push(draft.node(options, node.contents));
         }
     }
@@ -119,7 +186,10 @@ fn priced_offers<'p>(draft: &DraftPlan<'p, '_>, offers: &[usize]) -> Vec<PricedO
             reserved: found.is_reserved(),
             space: problem.node_shapes.space(index),
             cost: found.cost,
-            burst: found.instance_type.burst.map(|burst| (burst, problem.node_shapes.overhead(index).cpu)),
+            burst: found
+                .instance_type
+                .burst
+                .map(|burst| (burst, problem.node_shapes.overhead(index).cpu)),
         }
     };
     offers.iter().map(priced).collect()
@@ -132,12 +202,23 @@ fn priced_by_limits<'p>(
     remaining_limits: &RemainingLimits,
 ) -> Vec<PricedOffer<'p>> {
     let problem = draft.problem;
-    let highest_cost = priced_offers.iter().map(|offer| offer.cost).fold(0.0, f64::max);
-    let shares = priced_offers
+    let highest_cost = priced_offers
         .iter()
-        .map(|offer| remaining_limits.share(&problem.limits.limit_usage(&problem.targets.offers, &[offer.index])));
+        .map(|offer| offer.cost)
+        .fold(0.0, f64::max);
+    let shares = priced_offers.iter().map(|offer| {
+        remaining_limits.share(
+            &problem
+                .limits
+                .limit_usage(&problem.targets.offers, &[offer.index]),
+        )
+    });
     let shares = shares.collect_vec();
-    let largest = shares.iter().copied().filter(|share| *share <= 1.0).fold(f64::MIN_POSITIVE, f64::max);
+    let largest = shares
+        .iter()
+        .copied()
+        .filter(|share| *share <= 1.0)
+        .fold(f64::MIN_POSITIVE, f64::max);
     let reprice = |(offer, share): (&PricedOffer<'p>, f64)| PricedOffer {
         cost: offer.cost + 20.0 * highest_cost * (share / largest).min(2.0),
         ..*offer
@@ -148,10 +229,23 @@ fn priced_by_limits<'p>(
 /// Returns the packing that holds more pods or, with equally many, the cheaper one.
 fn better(first: PackResult, second: PackResult, draft: &DraftPlan) -> PackResult {
     let pods = |packing: &PackResult| {
-        packing.nodes.iter().flat_map(|node| &node.contents).map(|(_, count)| count).sum::<u32>()
+        packing
+            .nodes
+            .iter()
+            .flat_map(|node| &node.contents)
+            .map(|(_, count)| count)
+            .sum::<u32>()
     };
     let cost = |packing: &PackResult| {
-        packing.nodes.iter().map(|node| draft.problem.targets.offers[node.offer].cost).sum::<f64>()
+        packing
+            .nodes
+            .iter()
+            .map(|node| draft.problem.targets.offers[node.offer].cost)
+            .sum::<f64>()
     };
-    if (pods(&second), -cost(&second)) > (pods(&first), -cost(&first)) { second } else { first }
+    if (pods(&second), -cost(&second)) > (pods(&first), -cost(&first)) {
+        second
+    } else {
+        first
+    }
 }

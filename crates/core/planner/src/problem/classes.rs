@@ -49,7 +49,10 @@ pub struct SchedulingClass {
 
 impl SchedulingClass {
     pub fn topology_pod(&self) -> TopologyPod<'_> {
-        TopologyPod { member_of: &self.member_of, rules: &self.rules }
+        TopologyPod {
+            member_of: &self.member_of,
+            rules: &self.rules,
+        }
     }
 }
 
@@ -107,15 +110,25 @@ pub struct ClassBuilder<'b, 'a> {
 
 /// Returns whether the pods' priority is too low for a new node to be bought for them.
 pub fn is_below_cutoff(snapshot: &Snapshot, replica_group: &ReplicaGroup) -> bool {
-    snapshot.settings.priority_cutoff.is_some_and(|cutoff| replica_group.spec.priority < cutoff)
+    snapshot
+        .settings
+        .priority_cutoff
+        .is_some_and(|cutoff| replica_group.spec.priority < cutoff)
 }
 
 /// Returns the counts of a node that holds only this DaemonSet's pod. Spreads do not count
 /// DaemonSets.
 pub fn daemon_hostname_counts(topology: &Topology, daemon: &DaemonPlacement) -> HostnameCounts {
-    let member_of = daemon.member_of.iter().copied().filter(|group| !topology.groups[*group].is_for_spread());
+    let member_of = daemon
+        .member_of
+        .iter()
+        .copied()
+        .filter(|group| !topology.groups[*group].is_for_spread());
     let mut hostname_counts = HostnameCounts::default();
-    hostname_counts.add(&topology.hostname_rules(&member_of.collect_vec(), &daemon.rules), 1);
+    hostname_counts.add(
+        &topology.hostname_rules(&member_of.collect_vec(), &daemon.rules),
+        1,
+    );
     hostname_counts
 }
 
@@ -130,14 +143,19 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
     ) -> Self {
         let open = targets.filter(|target| match targets.offers.get(target) {
             Some(offer) => offer.available && node_shapes.viable.contains(target),
-            None => targets.state_nodes[target - targets.offers.len()].state.takes_pods(),
+            None => targets.state_nodes[target - targets.offers.len()]
+                .state
+                .takes_pods(),
         });
         Self {
             snapshot,
             targets,
             topology,
             daemons,
-            daemon_counts: daemons.iter().map(|daemon| daemon_hostname_counts(topology, daemon)).collect(),
+            daemon_counts: daemons
+                .iter()
+                .map(|daemon| daemon_hostname_counts(topology, daemon))
+                .collect(),
             node_shapes,
             affinity_groups,
             open,
@@ -157,19 +175,30 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
         rules: Vec<TopologyRule>,
     ) -> SchedulingClass {
         let topology = self.topology;
-        let affinities =
-            rules.iter().filter(|rule| rule.kind == RuleKind::Affinity && topology.is_on_hostname(rule.group));
+        let affinities = rules
+            .iter()
+            .filter(|rule| rule.kind == RuleKind::Affinity && topology.is_on_hostname(rule.group));
         let matching_daemons = |rule: &TopologyRule| {
-            self.daemon_counts.iter().positions(|hostname_counts| hostname_counts.members(rule.group) > 0).collect_vec()
+            self.daemon_counts
+                .iter()
+                .positions(|hostname_counts| hostname_counts.members(rule.group) > 0)
+                .collect_vec()
         };
-        let affinities = affinities.map(|rule| (*rule, matching_daemons(rule))).collect_vec();
+        let affinities = affinities
+            .map(|rule| (*rule, matching_daemons(rule)))
+            .collect_vec();
         let hostname_rules = HostnameRules {
             last_resort: level.last_resort,
-            pinned: !affinities.is_empty() || member_of.iter().any(|group| self.affinity_groups.contains(*group)),
+            pinned: !affinities.is_empty()
+                || member_of
+                    .iter()
+                    .any(|group| self.affinity_groups.contains(*group)),
             ..topology.hostname_rules(member_of, &rules)
         };
-        let hostname_affinity =
-            affinities.iter().map(|(rule, matching_daemons)| (*rule, !matching_daemons.is_empty())).collect();
+        let hostname_affinity = affinities
+            .iter()
+            .map(|(rule, matching_daemons)| (*rule, !matching_daemons.is_empty()))
+            .collect();
         let last_resort = level.last_resort;
         let mask_key = MaskKey {
             node_selector: &replica_group.spec.node_selector,
@@ -192,13 +221,21 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
                 .collect(),
         };
         let mask = self.mask_by_key.get(&mask_key).copied().unwrap_or_else(|| {
-            let mask = self.masks.intern(self.feasible_targets(replica_group, &mask_key));
+            let mask = self
+                .masks
+                .intern(self.feasible_targets(replica_group, &mask_key));
             self.mask_by_key.insert(mask_key, mask);
             mask
         });
-        let groups = member_of.iter().copied().chain(rules.iter().map(|rule| rule.group));
-        let topology_keys =
-            groups.filter_map(|group| topology.groups[group].topology_key()).sorted_unstable().dedup().collect_vec();
+        let groups = member_of
+            .iter()
+            .copied()
+            .chain(rules.iter().map(|rule| rule.group));
+        let topology_keys = groups
+            .filter_map(|group| topology.groups[group].topology_key())
+            .sorted_unstable()
+            .dedup()
+            .collect_vec();
         SchedulingClass {
             replica_group: number,
             next: None,
@@ -217,13 +254,24 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
         let targets = self.targets;
         let mut allowed = &self.open & &targets.wanted_by(replica_group.spec);
         allowed.intersect_with(&targets.tolerated_by(replica_group.spec, !mask_key.last_resort));
-        mask_key.volumes.iter().for_each(|terms| allowed.intersect_with(&targets.selected_by_any(terms)));
-        mask_key.node_preferences.iter().for_each(|term| allowed.intersect_with(&targets.selected_by(term)));
-        mask_key.clashing_daemons.iter().for_each(|daemon| allowed.difference_with(&self.daemons[*daemon].targets));
+        mask_key
+            .volumes
+            .iter()
+            .for_each(|terms| allowed.intersect_with(&targets.selected_by_any(terms)));
+        mask_key
+            .node_preferences
+            .iter()
+            .for_each(|term| allowed.intersect_with(&targets.selected_by(term)));
+        mask_key
+            .clashing_daemons
+            .iter()
+            .for_each(|daemon| allowed.difference_with(&self.daemons[*daemon].targets));
         for matching_daemons in &mask_key.needed_daemons {
             let with_daemon = matching_daemons
                 .iter()
-                .fold(targets.none(), |with_daemon, daemon| &with_daemon | &self.daemons[*daemon].targets);
+                .fold(targets.none(), |with_daemon, daemon| {
+                    &with_daemon | &self.daemons[*daemon].targets
+                });
             targets.restrict_offers(&mut allowed, with_daemon);
         }
         if let Some(term) = mask_key.node_term {
@@ -250,7 +298,11 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
             return Rc::clone(partitions);
         }
         let mut parts = vec![self.masks[mask].ones().collect_vec()];
-        for topology_key in key.1.iter().map(|topology_key| &self.topology.topology_keys[*topology_key]) {
+        for topology_key in key
+            .1
+            .iter()
+            .map(|topology_key| &self.topology.topology_keys[*topology_key])
+        {
             let split = |mut part: Vec<usize>| {
                 part.sort_by_key(|target| topology_key.domain(*target));
                 part.chunk_by(|a, b| topology_key.domain(*a) == topology_key.domain(*b))
@@ -259,23 +311,38 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
             };
             parts = parts.into_iter().flat_map(split).collect();
         }
-        let partitions: Rc<[DomainPartition]> =
-            parts.iter().filter(|part| !part.is_empty()).map(|part| self.partition(part)).collect();
+        let partitions: Rc<[DomainPartition]> = parts
+            .iter()
+            .filter(|part| !part.is_empty())
+            .map(|part| self.partition(part))
+            .collect();
         self.partitions_by_keys.insert(key, Rc::clone(&partitions));
         partitions
     }
 
     fn partition(&mut self, part: &[usize]) -> DomainPartition {
         let all_offers = &self.targets.offers;
-        let (offers, state_nodes) = part.split_at(part.partition_point(|target| *target < all_offers.len()));
-        let weight = offers.iter().map(|offer| all_offers[*offer].pool.weight).max().unwrap_or(0);
-        let cpu_costs = (offers.iter().filter(|offer| all_offers[**offer].pool.weight == weight))
-            .map(|offer| all_offers[*offer].cost / self.node_shapes.space(*offer).room[CPU].max(1) as f64);
+        let (offers, state_nodes) =
+            part.split_at(part.partition_point(|target| *target < all_offers.len()));
+        let weight = offers
+            .iter()
+            .map(|offer| all_offers[*offer].pool.weight)
+            .max()
+            .unwrap_or(0);
+        let cpu_costs = (offers
+            .iter()
+            .filter(|offer| all_offers[**offer].pool.weight == weight))
+        .map(|offer| {
+            all_offers[*offer].cost / self.node_shapes.space(*offer).room[CPU].max(1) as f64
+        });
         let mut set = self.targets.none();
         set.extend(part.iter().copied());
         DomainPartition {
             target: part[0],
-            state_nodes: state_nodes.iter().map(|target| target - all_offers.len()).collect(),
+            state_nodes: state_nodes
+                .iter()
+                .map(|target| target - all_offers.len())
+                .collect(),
             weight,
             cpu_cost: cpu_costs.fold(f64::INFINITY, f64::min),
             mask: self.masks.intern(set),

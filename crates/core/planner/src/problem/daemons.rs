@@ -56,38 +56,57 @@ impl NodeShapes {
         for daemon in daemons {
             *by_targets.entry(&daemon.targets).or_default() += &daemon.set.spec.requests;
         }
-        let mut node_shapes =
-            Self { overheads: Vec::new(), shapes: Vec::new(), shape_of: Vec::new(), viable: targets.none() };
+        let mut node_shapes = Self {
+            overheads: Vec::new(),
+            shapes: Vec::new(),
+            shape_of: Vec::new(),
+            viable: targets.none(),
+        };
         let mut taken: Vec<ResourceVector> = Vec::new();
         let mut examples: Vec<usize> = Vec::new();
         for (index, offer) in targets.offers.iter().enumerate() {
-            let same_daemons = |other: &usize| by_targets.keys().all(|targets| targets[*other] == targets[index]);
+            let same_daemons = |other: &usize| {
+                by_targets
+                    .keys()
+                    .all(|targets| targets[*other] == targets[index])
+            };
             let overhead = examples.iter().position(same_daemons).unwrap_or_else(|| {
-                let running =
-                    by_targets.iter().filter(|(targets, _)| targets[index]).map(|(_, requests)| requests).sum();
+                let running = by_targets
+                    .iter()
+                    .filter(|(targets, _)| targets[index])
+                    .map(|(_, requests)| requests)
+                    .sum();
                 taken.push(dimensions.request(&running, &[].into()));
                 node_shapes.overheads.push(running);
                 examples.push(index);
                 examples.len() - 1
             });
-            let same_type = node_shapes
-                .shapes
-                .last()
-                .filter(|last| last.overhead == overhead && offer.has_same_type_as(&targets.offers[last.first_offer]));
+            let same_type = node_shapes.shapes.last().filter(|last| {
+                last.overhead == overhead
+                    && offer.has_same_type_as(&targets.offers[last.first_offer])
+            });
             let viable = same_type.map(|same_type| node_shapes.viable[same_type.first_offer]);
             if viable.is_none() {
-                let mut room = dimensions.room(&offer.instance_type.allocatable, &offer.instance_type.volume_limits);
+                let mut room = dimensions.room(
+                    &offer.instance_type.allocatable,
+                    &offer.instance_type.volume_limits,
+                );
                 resources::take(&mut room, &taken[overhead], 1);
                 node_shapes.shapes.push(NodeShape {
                     first_offer: index,
                     overhead,
-                    legal: NodeSpace { room, share: NodeSpace::UNSHARED },
+                    legal: NodeSpace {
+                        room,
+                        share: NodeSpace::UNSHARED,
+                    },
                     usable: None,
                 });
             }
             node_shapes.viable.set(
                 index,
-                viable.unwrap_or_else(|| node_shapes.overheads[overhead].fits_in(&offer.instance_type.allocatable)),
+                viable.unwrap_or_else(|| {
+                    node_shapes.overheads[overhead].fits_in(&offer.instance_type.allocatable)
+                }),
             );
             node_shapes.shape_of.push(node_shapes.shapes.len() - 1);
         }
@@ -123,21 +142,43 @@ fn set_usable_room(
     // Pods of one size pack the same in any order, so they need no slack.
     let needs_slack = !snapshot.settings.bind_pods && !requests.iter().all_equal();
     let mut settings = snapshot.pools.iter().map(|supply| &supply.pool.settings);
-    if !needs_slack && settings.all(|pool| pool.headroom == 0.0 && pool.max_workload_share.is_none()) {
+    if !needs_slack
+        && settings.all(|pool| pool.headroom == 0.0 && pool.max_workload_share.is_none())
+    {
         return;
     }
-    let sizes = [CPU, MEMORY].map(|at| requests.iter().map(|request| request[at]).sorted_unstable().collect_vec());
-    for NodeShape { first_offer, legal, usable, .. } in shapes {
+    let sizes = [CPU, MEMORY].map(|at| {
+        requests
+            .iter()
+            .map(|request| request[at])
+            .sorted_unstable()
+            .collect_vec()
+    });
+    for NodeShape {
+        first_offer,
+        legal,
+        usable,
+        ..
+    } in shapes
+    {
         let offer = &targets.offers[*first_offer];
         let settings = &offer.pool.settings;
         let mut space = legal.clone();
-        for (at, whole) in
-            [(CPU, offer.instance_type.allocatable.cpu), (MEMORY, offer.instance_type.allocatable.memory)]
-        {
+        for (at, whole) in [
+            (CPU, offer.instance_type.allocatable.cpu),
+            (MEMORY, offer.instance_type.allocatable.memory),
+        ] {
             let room = legal.room[at];
-            let slack = if needs_slack { slack(room, &sizes[at]) } else { 0 };
-            space.room[at] = (room - slack.max((whole as f64 * settings.headroom).ceil() as i64)).max(0);
-            space.share[at] = settings.max_workload_share.map_or(i64::MAX, |share| (whole as f64 * share) as i64);
+            let slack = if needs_slack {
+                slack(room, &sizes[at])
+            } else {
+                0
+            };
+            space.room[at] =
+                (room - slack.max((whole as f64 * settings.headroom).ceil() as i64)).max(0);
+            space.share[at] = settings
+                .max_workload_share
+                .map_or(i64::MAX, |share| (whole as f64 * share) as i64);
         }
         *usable = Some(space);
     }
@@ -146,6 +187,11 @@ fn set_usable_room(
 /// Returns how much of one resource to leave free. Room for one more of the largest pod lets pods
 /// arrive in any order, but the slack must not keep that pod off the node.
 fn slack(room: i64, ascending_sizes: &[i64]) -> i64 {
-    let largest = ascending_sizes[..ascending_sizes.partition_point(|size| *size <= room)].last().copied().unwrap_or(0);
-    largest.min((room as f64 * MOST_SLACK) as i64).min(room - largest)
+    let largest = ascending_sizes[..ascending_sizes.partition_point(|size| *size <= room)]
+        .last()
+        .copied()
+        .unwrap_or(0);
+    largest
+        .min((room as f64 * MOST_SLACK) as i64)
+        .min(room - largest)
 }

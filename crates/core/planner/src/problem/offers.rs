@@ -3,7 +3,9 @@
 
 use std::rc::Rc;
 
-use joiner_model::{CapacityType, InstanceType, Labels, NodePool, Offering, PoolSupply, Requirement, Snapshot, keys};
+use joiner_model::{
+    CapacityType, InstanceType, Labels, NodePool, Offering, PoolSupply, Requirement, Snapshot, keys,
+};
 
 use super::open_labels::RequestedLabels;
 use crate::intern::Interner;
@@ -60,19 +62,27 @@ impl Offer<'_> {
     }
 
     fn is_metal(&self) -> bool {
-        self.instance_type.name.rsplit_once('.').is_some_and(|(_, size)| size.starts_with("metal"))
+        self.instance_type
+            .name
+            .rsplit_once('.')
+            .is_some_and(|(_, size)| size.starts_with("metal"))
     }
 
     /// Returns whether both have the same instance type and pool labels, so that only the offering
     /// differs.
     pub fn has_same_type_as(&self, other: &Self) -> bool {
-        std::ptr::eq(self.instance_type, other.instance_type) && Rc::ptr_eq(&self.pool_labels, &other.pool_labels)
+        std::ptr::eq(self.instance_type, other.instance_type)
+            && Rc::ptr_eq(&self.pool_labels, &other.pool_labels)
     }
 
     /// Returns whether the type should not be listed unasked: bare metal boots slowly, and an
     /// accelerator that no pod requests is wasted.
     pub fn is_exotic(&self) -> bool {
-        let has = |suffix| self.instance_type.labels.contains_key(&format!("{}{suffix}", keys::INSTANCE_PREFIX));
+        let has = |suffix| {
+            self.instance_type
+                .labels
+                .contains_key(&format!("{}{suffix}", keys::INSTANCE_PREFIX))
+        };
         self.is_metal() || has("gpu-name") || has("accelerator-name")
     }
 }
@@ -86,7 +96,11 @@ fn label<'l>(
     if is_of_offering(key) {
         return offering_label(offering, key);
     }
-    pool_labels.labels.get(key).or_else(|| instance_type.labels.get(key)).map(String::as_str)
+    pool_labels
+        .labels
+        .get(key)
+        .or_else(|| instance_type.labels.get(key))
+        .map(String::as_str)
 }
 
 pub fn is_of_offering(key: &str) -> bool {
@@ -99,21 +113,30 @@ fn offering_label<'l>(offering: &'l Offering, key: &str) -> Option<&'l str> {
     match key {
         keys::ZONE => Some(&offering.zone),
         keys::CAPACITY_TYPE => Some(offering.capacity_type.as_str()),
-        _ => offering.labels().find(|(known, _)| *known == key).map(|(_, value)| value),
+        _ => offering
+            .labels()
+            .find(|(known, _)| *known == key)
+            .map(|(_, value)| value),
     }
 }
 
 fn pool_labels(pool: &NodePool, chosen: Labels) -> PoolLabels {
     let mut labels = pool.node_labels(&chosen);
     // The instance type and the offering decide their own labels, whatever the template says.
-    labels.retain(|key, _| key == keys::NODE_POOL || key == keys::NODE_CLASS || !keys::is_set_by_instance(key));
+    labels.retain(|key, _| {
+        key == keys::NODE_POOL || key == keys::NODE_CLASS || !keys::is_set_by_instance(key)
+    });
     PoolLabels { chosen, labels }
 }
 
 /// Returns the pool's requirements. A template label that the instance decides, such as its zone,
 /// counts as one, because only buying such an instance gives a node that label.
 fn requirements(pool: &NodePool) -> Vec<Requirement> {
-    let labels = pool.template.labels.iter().filter(|(key, _)| keys::is_set_by_instance(key));
+    let labels = pool
+        .template
+        .labels
+        .iter()
+        .filter(|(key, _)| keys::is_set_by_instance(key));
     pool.template
         .requirements
         .iter()
@@ -139,28 +162,47 @@ pub fn offers<'a>(
 ) -> Vec<Offer<'a>> {
     let mut offers = Vec::new();
     let mut claim_groups = Interner::default();
-    for (pool_index, supply) in snapshot.pools.iter().enumerate().filter(|(_, supply)| takes_new_pods(supply)) {
+    for (pool_index, supply) in snapshot
+        .pools
+        .iter()
+        .enumerate()
+        .filter(|(_, supply)| takes_new_pods(supply))
+    {
         let pool = &*supply.pool;
         let before = offers.len();
-        let (of_offering, of_type): (Vec<_>, Vec<_>) =
-            requirements(pool).into_iter().partition(|requirement| is_of_offering(&requirement.key));
+        let (of_offering, of_type): (Vec<_>, Vec<_>) = requirements(pool)
+            .into_iter()
+            .partition(|requirement| is_of_offering(&requirement.key));
         for (labels_index, chosen) in requested_labels.choices(pool).into_iter().enumerate() {
             let pool_labels = Rc::new(pool_labels(pool, chosen));
             let allows_type = |instance_type: &InstanceType| {
                 let any = instance_type.offerings.first();
                 any.is_some_and(|any| {
-                    of_type.iter().all(|rule| rule.accepts(label(&pool_labels, instance_type, any, &rule.key)))
+                    of_type.iter().all(|rule| {
+                        rule.accepts(label(&pool_labels, instance_type, any, &rule.key))
+                    })
                 })
             };
-            let allows_offering =
-                |offering: &&Offering| of_offering.iter().all(|rule| rule.accepts(offering_label(offering, &rule.key)));
+            let allows_offering = |offering: &&Offering| {
+                of_offering
+                    .iter()
+                    .all(|rule| rule.accepts(offering_label(offering, &rule.key)))
+            };
             for instance_type in supply.types.iter() {
-                if (offers.len() > before && !is_of_use(pool_index, instance_type)) || !allows_type(instance_type) {
+                if (offers.len() > before && !is_of_use(pool_index, instance_type))
+                    || !allows_type(instance_type)
+                {
                     continue;
                 }
                 for offering in instance_type.offerings.iter().filter(allows_offering) {
                     let reservation = offering.reservation.as_ref().map(|held| &held.id);
-                    let claim_group = (pool_index, labels_index, &offering.zone, offering.capacity_type, reservation);
+                    let claim_group = (
+                        pool_index,
+                        labels_index,
+                        &offering.zone,
+                        offering.capacity_type,
+                        reservation,
+                    );
                     let is_unavailable = snapshot.unavailable_offerings.iter().any(|unavailable| {
                         unavailable.covers(&pool.template.node_class, &instance_type.name, offering)
                     });
@@ -179,11 +221,21 @@ pub fn offers<'a>(
         }
     }
     // At equal cost Karpenter takes the pool with the later name, and so does this order.
-    let later_names =
-        |supply: &PoolSupply| snapshot.pools.iter().filter(|other| other.pool.name > supply.pool.name).count();
+    let later_names = |supply: &PoolSupply| {
+        snapshot
+            .pools
+            .iter()
+            .filter(|other| other.pool.name > supply.pool.name)
+            .count()
+    };
     let later_names: Vec<_> = snapshot.pools.iter().map(later_names).collect();
     offers.sort_by_cached_key(|offer| {
-        (offer.cost.to_bits(), offer.offering.capacity_type, offer.is_metal(), later_names[offer.pool_index])
+        (
+            offer.cost.to_bits(),
+            offer.offering.capacity_type,
+            offer.is_metal(),
+            later_names[offer.pool_index],
+        )
     });
     offers
 }
@@ -195,17 +247,30 @@ pub fn why_empty(supply: &PoolSupply) -> String {
     let choice = RequestedLabels::default().choices(pool).pop();
     let pool_labels = pool_labels(pool, choice.unwrap_or_default());
     let all: Vec<_> = (supply.types.iter())
-        .flat_map(|instance_type| instance_type.offerings.iter().map(move |offering| (instance_type, offering)))
+        .flat_map(|instance_type| {
+            instance_type
+                .offerings
+                .iter()
+                .map(move |offering| (instance_type, offering))
+        })
         .collect();
     if all.is_empty() {
-        let no_types = || format!("node class {} offers no instance type", pool.template.node_class);
+        let no_types = || {
+            format!(
+                "node class {} offers no instance type",
+                pool.template.node_class
+            )
+        };
         return supply.blocked.clone().unwrap_or_else(no_types);
     }
     let meets = |rule: &Requirement, (instance_type, offering): &(&InstanceType, &Offering)| {
         rule.accepts(label(&pool_labels, instance_type, offering, &rule.key))
     };
     let requirements = requirements(pool);
-    if let Some(rule) = requirements.iter().find(|rule| !all.iter().any(|offer| meets(rule, offer))) {
+    if let Some(rule) = requirements
+        .iter()
+        .find(|rule| !all.iter().any(|offer| meets(rule, offer)))
+    {
         return format!("its requirement {rule} rules out every instance type");
     }
     let mut left = all;
@@ -215,6 +280,11 @@ pub fn why_empty(supply: &PoolSupply) -> String {
     });
     last.map_or_else(
         || "its requirements contradict each other".to_owned(),
-        |rule| format!("its requirement {rule} rules out every instance type that its earlier requirements allow"),
+        |rule| {
+            format!(
+                "its requirement {rule} rules out every instance type that its earlier \
+                 requirements allow"
+            )
+        },
     )
 }

@@ -41,14 +41,24 @@ pub fn relaxation_levels(
     ignore_preferences: bool,
     needs_last_resort: bool,
 ) -> Vec<RelaxationLevel<'_>> {
-    let mut levels = if ignore_preferences { vec![RelaxationLevel::default()] } else { preference_levels(spec) };
+    let mut levels = if ignore_preferences {
+        vec![RelaxationLevel::default()]
+    } else {
+        preference_levels(spec)
+    };
     if needs_last_resort {
-        levels.push(RelaxationLevel { last_resort: true, ..RelaxationLevel::default() });
+        levels.push(RelaxationLevel {
+            last_resort: true,
+            ..RelaxationLevel::default()
+        });
     }
     if spec.node_terms.len() < 2 {
         return levels;
     }
-    let in_turn = spec.node_terms[..spec.node_terms.len() - 1].iter().take(TERMS_TRIED_IN_TURN).map(Some);
+    let in_turn = spec.node_terms[..spec.node_terms.len() - 1]
+        .iter()
+        .take(TERMS_TRIED_IN_TURN)
+        .map(Some);
     let node_terms = in_turn.chain([None]).collect_vec();
     levels
         .into_iter()
@@ -63,7 +73,11 @@ fn preference_levels(spec: &PodSpec) -> Vec<RelaxationLevel<'_>> {
         node_preferences: node_preferences.clone(),
         affinity: heaviest_first(&spec.preferred_affinity),
         anti_affinity: heaviest_first(&spec.preferred_anti_affinity),
-        spread: spec.spread.iter().filter(|spread| !spread.required).collect(),
+        spread: spec
+            .spread
+            .iter()
+            .filter(|spread| !spread.required)
+            .collect(),
         ..RelaxationLevel::default()
     };
     let mut levels = vec![current.clone()];

@@ -34,7 +34,9 @@ impl<'a> VolumeNeeds<'a> {
         let mut volumes = Self::default();
         for claim in pod.volume_claims.iter().unique() {
             let mount = snapshot.storage.mount(&pod.namespace, claim);
-            let volume = mount.map_err(|problem| format!("its volume claim {claim} {problem}"))?.volume;
+            let volume = mount
+                .map_err(|problem| format!("its volume claim {claim} {problem}"))?
+                .volume;
             if !volume.node_terms.is_empty() {
                 volumes.node_terms.push(&volume.node_terms);
             }
@@ -49,7 +51,10 @@ impl<'a> VolumeNeeds<'a> {
 /// Returns a key that is equal for the pods of one workload. A pod without an owner is a workload
 /// of its own, named after the pod.
 pub fn workload_of(pod: &Pod) -> (&str, Result<&Owner, &str>) {
-    (&pod.namespace, pod.owner.as_deref().ok_or(pod.name.as_str()))
+    (
+        &pod.namespace,
+        pod.owner.as_deref().ok_or(pod.name.as_str()),
+    )
 }
 
 pub fn replica_groups(snapshot: &Snapshot) -> Vec<ReplicaGroup<'_>> {
@@ -57,17 +62,31 @@ pub fn replica_groups(snapshot: &Snapshot) -> Vec<ReplicaGroup<'_>> {
     let mut known = Interner::default();
     for (index, pod) in snapshot.pending.iter().enumerate() {
         let volumes = if pod.spec.resource_claims && snapshot.settings.ignore_resource_claims {
-            Err("it has resource claims, and dynamic resource allocation is not planned for".to_owned())
+            Err(
+                "it has resource claims, and dynamic resource allocation is not planned for"
+                    .to_owned(),
+            )
         } else if pod.volume_claims.is_empty() {
             Ok(VolumeNeeds::default())
         } else {
             VolumeNeeds::of(snapshot, pod)
         };
-        let number = known.intern((Arc::as_ptr(&pod.spec), &pod.namespace, pod.owner.as_deref(), volumes.clone()));
+        let number = known.intern((
+            Arc::as_ptr(&pod.spec),
+            &pod.namespace,
+            pod.owner.as_deref(),
+            volumes.clone(),
+        ));
         if number == replica_groups.len() {
             let obstacle = volumes.as_ref().err().cloned();
             let volumes = volumes.unwrap_or_default();
-            replica_groups.push(ReplicaGroup { sample: pod, spec: &pod.spec, volumes, obstacle, pods: Vec::new() });
+            replica_groups.push(ReplicaGroup {
+                sample: pod,
+                spec: &pod.spec,
+                volumes,
+                obstacle,
+                pods: Vec::new(),
+            });
         }
         replica_groups[number].pods.push(index);
     }

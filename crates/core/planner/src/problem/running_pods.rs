@@ -25,7 +25,11 @@ fn replica_key(pod: &Pod) -> ReplicaKey<'_> {
 }
 
 fn running(state_node: &StateNode) -> impl Iterator<Item = &Pod> {
-    state_node.pods.iter().map(|pod| &**pod).filter(|pod| !pod.is_finished())
+    state_node
+        .pods
+        .iter()
+        .map(|pod| &**pod)
+        .filter(|pod| !pod.is_finished())
 }
 
 /// The anti-affinity and host port rules of the running pods, which also bind pods that come later.
@@ -34,11 +38,15 @@ pub struct RunningPods<'a>(FxHashMap<ReplicaKey<'a>, Vec<TopologyRule>>);
 impl<'a> RunningPods<'a> {
     pub fn new(targets: &PlacementTargets<'a>, topology: &mut Topology<'a>) -> Self {
         let mut rules = FxHashMap::default();
-        for pod in targets.state_nodes.iter().flat_map(|state_node| running(state_node)) {
+        for pod in targets
+            .state_nodes
+            .iter()
+            .flat_map(|state_node| running(state_node))
+        {
             if !pod.spec.anti_affinity.is_empty() || !pod.spec.host_ports.is_empty() {
-                rules
-                    .entry(replica_key(pod))
-                    .or_insert_with(|| topology.symmetric_rules(targets, &pod.namespace, &pod.spec));
+                rules.entry(replica_key(pod)).or_insert_with(|| {
+                    topology.symmetric_rules(targets, &pod.namespace, &pod.spec)
+                });
             }
         }
         Self(rules)
@@ -58,22 +66,30 @@ impl<'a> RunningPods<'a> {
         if relevant.is_clear() {
             return (domain_counts, node_counts);
         }
-        let mut known: FxHashMap<_, (Vec<usize>, Vec<TopologyRule>, HostnameRules)> = FxHashMap::default();
+        let mut known: FxHashMap<_, (Vec<usize>, Vec<TopologyRule>, HostnameRules)> =
+            FxHashMap::default();
         for (position, state_node) in targets.state_nodes.iter().enumerate() {
             for pod in running(state_node) {
                 let terminating = pod.deleted.is_some();
-                let (member_of, rules, hostname_rules) =
-                    known.entry((replica_key(pod), terminating)).or_insert_with(|| {
+                let (member_of, rules, hostname_rules) = known
+                    .entry((replica_key(pod), terminating))
+                    .or_insert_with(|| {
                         let mut member_of = index.groups_of(&pod.namespace, &pod.spec);
                         member_of.retain(|group| {
-                            relevant[*group] && !(terminating && topology.groups[*group].is_for_spread())
+                            relevant[*group]
+                                && !(terminating && topology.groups[*group].is_for_spread())
                         });
                         let mut rules = self.0.get(&replica_key(pod)).cloned().unwrap_or_default();
                         rules.retain(|rule| relevant[rule.group]);
                         let hostname_rules = topology.hostname_rules(&member_of, &rules);
                         (member_of, rules, hostname_rules)
                     });
-                domain_counts.add(topology, TopologyPod { member_of, rules }, targets.offers.len() + position, 1);
+                domain_counts.add(
+                    topology,
+                    TopologyPod { member_of, rules },
+                    targets.offers.len() + position,
+                    1,
+                );
                 node_counts[position].add(hostname_rules, 1);
             }
         }
@@ -93,18 +109,33 @@ pub fn free_room(
     let mut used = running(state_node).map(|pod| &pod.spec.requests).sum();
     if state_node.state == NodePhase::Booting {
         let is_there = |daemon: &DaemonPlacement| {
-            let named = |pod: &Pod| pod.owner.as_ref().is_some_and(|owner| owner.name == daemon.set.name);
-            running(state_node).any(|pod| pod.is_daemon() && pod.namespace == daemon.set.namespace && named(pod))
+            let named = |pod: &Pod| {
+                pod.owner
+                    .as_ref()
+                    .is_some_and(|owner| owner.name == daemon.set.name)
+            };
+            running(state_node)
+                .any(|pod| pod.is_daemon() && pod.namespace == daemon.set.namespace && named(pod))
         };
-        for daemon in daemons.iter().filter(|daemon| daemon.targets.contains(target) && !is_there(daemon)) {
+        for daemon in daemons
+            .iter()
+            .filter(|daemon| daemon.targets.contains(target) && !is_there(daemon))
+        {
             used += &daemon.set.spec.requests;
         }
     }
     let mut attached = BTreeMap::new();
     if dimensions.has_volumes() {
-        let claims: BTreeSet<_> =
-            running(state_node).flat_map(|pod| pod.volume_claims.iter().map(|claim| (&pod.namespace, claim))).collect();
-        let mounts = claims.into_iter().filter_map(|(namespace, claim)| snapshot.storage.mount(namespace, claim).ok());
+        let claims: BTreeSet<_> = running(state_node)
+            .flat_map(|pod| {
+                pod.volume_claims
+                    .iter()
+                    .map(|claim| (&pod.namespace, claim))
+            })
+            .collect();
+        let mounts = claims
+            .into_iter()
+            .filter_map(|(namespace, claim)| snapshot.storage.mount(namespace, claim).ok());
         mounts
             .filter_map(|mount| mount.volume.driver.as_deref())
             .for_each(|driver| *attached.entry(driver).or_default() += 1);

@@ -38,13 +38,25 @@ impl<'a> PlacementTargets<'a> {
         let count = offers.len() + state_nodes.len();
         let of_offers = offers.iter().map(|offer| &offer.pool.template.taints);
         let mut tainted = FxHashMap::default();
-        for (target, taints) in of_offers.chain(state_nodes.iter().map(|state_node| &state_node.taints)).enumerate() {
+        for (target, taints) in of_offers
+            .chain(state_nodes.iter().map(|state_node| &state_node.taints))
+            .enumerate()
+        {
             if !taints.is_empty() {
-                tainted.entry(taints.as_slice()).or_insert_with(|| TargetSet::with_capacity(count)).insert(target);
+                tainted
+                    .entry(taints.as_slice())
+                    .or_insert_with(|| TargetSet::with_capacity(count))
+                    .insert(target);
             }
         }
         let tainted = tainted.into_iter().collect();
-        Self { offers, state_nodes, tainted, columns: RefCell::default(), matches: RefCell::default() }
+        Self {
+            offers,
+            state_nodes,
+            tainted,
+            columns: RefCell::default(),
+            matches: RefCell::default(),
+        }
     }
 
     pub fn len(&self) -> usize {
@@ -85,18 +97,23 @@ impl<'a> PlacementTargets<'a> {
             return Rc::clone(column);
         }
         let of_state_nodes = self.state_nodes.iter().map(|state_node| {
-            state_node.labels.get(key).map(String::as_str).or((key == keys::HOSTNAME).then_some(&state_node.name))
+            state_node
+                .labels
+                .get(key)
+                .map(String::as_str)
+                .or((key == keys::HOSTNAME).then_some(&state_node.name))
         });
         let mut seen = Interner::default();
         let mut of_target = Vec::with_capacity(self.len());
         let by_type = !is_of_offering(key);
         for (target, offer) in self.offers.iter().enumerate() {
-            let same_type =
-                target.checked_sub(1).filter(|before| by_type && offer.has_same_type_as(&self.offers[*before]));
-            of_target.push(
-                same_type
-                    .map_or_else(|| offer.label(key).map(|value| seen.intern(value)), |same_type| of_target[same_type]),
-            );
+            let same_type = target
+                .checked_sub(1)
+                .filter(|before| by_type && offer.has_same_type_as(&self.offers[*before]));
+            of_target.push(same_type.map_or_else(
+                || offer.label(key).map(|value| seen.intern(value)),
+                |same_type| of_target[same_type],
+            ));
         }
         of_target.extend(of_state_nodes.map(|value| value.map(|value| seen.intern(value))));
         let mut values = Interner::default();
@@ -104,7 +121,9 @@ impl<'a> PlacementTargets<'a> {
             values.intern((*value).to_owned());
         }
         let column = Rc::new(LabelColumn { values, of_target });
-        self.columns.borrow_mut().insert(key.to_owned(), Rc::clone(&column));
+        self.columns
+            .borrow_mut()
+            .insert(key.to_owned(), Rc::clone(&column));
         column
     }
 
@@ -116,30 +135,50 @@ impl<'a> PlacementTargets<'a> {
         let column = self.column(&requirement.key);
         let mut accepted = FixedBitSet::with_capacity(column.values.values().len());
         if requirement.operator == Operator::In {
-            accepted.extend(requirement.values.iter().filter_map(|value| column.values.find(value)));
+            accepted.extend(
+                requirement
+                    .values
+                    .iter()
+                    .filter_map(|value| column.values.find(value)),
+            );
         } else {
-            accepted.extend((0..accepted.len()).filter(|value| requirement.accepts(Some(&column.values[*value]))));
+            accepted.extend(
+                (0..accepted.len())
+                    .filter(|value| requirement.accepts(Some(&column.values[*value]))),
+            );
         }
         let without = requirement.accepts(None);
-        let set = self.filter(|target| column.of_target[target].map_or(without, |value| accepted.contains(value)));
-        self.matches.borrow_mut().insert(requirement.clone(), set.clone());
+        let set = self.filter(|target| {
+            column.of_target[target].map_or(without, |value| accepted.contains(value))
+        });
+        self.matches
+            .borrow_mut()
+            .insert(requirement.clone(), set.clone());
         set
     }
 
     pub fn selected_by(&self, selector: &Selector) -> TargetSet {
         let mut set = self.all();
-        selector.0.iter().for_each(|requirement| set.intersect_with(&self.meeting(requirement)));
+        selector
+            .0
+            .iter()
+            .for_each(|requirement| set.intersect_with(&self.meeting(requirement)));
         set
     }
 
     /// Returns the targets that match any of the terms, or every target if there is no term.
     pub fn selected_by_any(&self, terms: &[Selector]) -> TargetSet {
         let each = terms.iter().map(|term| self.selected_by(term));
-        each.reduce(|union, set| &union | &set).unwrap_or_else(|| self.all())
+        each.reduce(|union, set| &union | &set)
+            .unwrap_or_else(|| self.all())
     }
 
     pub fn labelled(&self, key: &str) -> TargetSet {
-        self.meeting(&Requirement { key: key.to_owned(), operator: Operator::Exists, ..Requirement::default() })
+        self.meeting(&Requirement {
+            key: key.to_owned(),
+            operator: Operator::Exists,
+            ..Requirement::default()
+        })
     }
 
     /// Returns the targets that the pod's node selector and required node affinity allow.
@@ -150,16 +189,24 @@ impl<'a> PlacementTargets<'a> {
     /// Returns the targets whose taints the pod tolerates. `PreferNoSchedule` taints count only
     /// with `heed_preferences`.
     pub fn tolerated_by(&self, spec: &PodSpec, heed_preferences: bool) -> TargetSet {
-        let repels =
-            |taint: &Taint| (heed_preferences || taint.effect != Effect::PreferNoSchedule) && !spec.tolerates(taint);
+        let repels = |taint: &Taint| {
+            (heed_preferences || taint.effect != Effect::PreferNoSchedule) && !spec.tolerates(taint)
+        };
         let mut set = self.all();
-        for (_, targets) in self.tainted.iter().filter(|(taints, _)| taints.iter().any(repels)) {
+        for (_, targets) in self
+            .tainted
+            .iter()
+            .filter(|(taints, _)| taints.iter().any(repels))
+        {
             set.difference_with(targets);
         }
         set
     }
 
     pub fn has_preference_taints(&self) -> bool {
-        self.tainted.iter().flat_map(|(taints, _)| *taints).any(|taint| taint.effect == Effect::PreferNoSchedule)
+        self.tainted
+            .iter()
+            .flat_map(|(taints, _)| *taints)
+            .any(|taint| taint.effect == Effect::PreferNoSchedule)
     }
 }

@@ -28,7 +28,11 @@ pub struct TopologyKey<'a> {
 impl TopologyKey<'_> {
     /// Returns the domain of a target, or `None` if it lacks the label or is not counted.
     pub fn domain(&self, target: usize) -> Option<usize> {
-        if self.counted.contains(target) { self.column.of_target[target] } else { None }
+        if self.counted.contains(target) {
+            self.column.of_target[target]
+        } else {
+            None
+        }
     }
 }
 
@@ -76,16 +80,25 @@ impl<'a> Topology<'a> {
         namespace: &'a str,
         spec: &'a PodSpec,
     ) -> Vec<TopologyRule> {
-        let anti_affinity = |group| TopologyRule { group, kind: RuleKind::AntiAffinity, required: true };
+        let anti_affinity = |group| TopologyRule {
+            group,
+            kind: RuleKind::AntiAffinity,
+            required: true,
+        };
         let mut rules = Vec::new();
         for term in &spec.anti_affinity {
-            rules.push(anti_affinity(self.term_group(targets, term, vec![PodQuery::of_term(term, namespace)])));
+            rules.push(anti_affinity(self.term_group(
+                targets,
+                term,
+                vec![PodQuery::of_term(term, namespace)],
+            )));
         }
-        rules.extend(
-            spec.host_ports
-                .iter()
-                .map(|port| anti_affinity(self.groups.intern(TopologyGroup::of_port(port, port.address)))),
-        );
+        rules.extend(spec.host_ports.iter().map(|port| {
+            anti_affinity(
+                self.groups
+                    .intern(TopologyGroup::of_port(port, port.address)),
+            )
+        }));
         rules
     }
 
@@ -101,56 +114,110 @@ impl<'a> Topology<'a> {
         let mut rules = self.symmetric_rules(targets, namespace, spec);
         for term in &spec.affinity {
             // kube-scheduler counts only the pods that match every required term.
-            let queries = spec.affinity.iter().map(|term| PodQuery::of_term(term, namespace)).collect();
+            let queries = spec
+                .affinity
+                .iter()
+                .map(|term| PodQuery::of_term(term, namespace))
+                .collect();
             rules.push(TopologyRule {
                 group: self.term_group(targets, term, queries),
                 kind: RuleKind::Affinity,
                 required: true,
             });
         }
-        for (terms, kind) in [(&level.affinity, RuleKind::Affinity), (&level.anti_affinity, RuleKind::AntiAffinity)] {
+        for (terms, kind) in [
+            (&level.affinity, RuleKind::Affinity),
+            (&level.anti_affinity, RuleKind::AntiAffinity),
+        ] {
             for term in terms {
-                let group = self.term_group(targets, term, vec![PodQuery::of_term(term, namespace)]);
-                rules.push(TopologyRule { group, kind, required: false });
+                let group =
+                    self.term_group(targets, term, vec![PodQuery::of_term(term, namespace)]);
+                rules.push(TopologyRule {
+                    group,
+                    kind,
+                    required: false,
+                });
             }
         }
-        for spread in spec.spread.iter().filter(|spread| spread.required).chain(level.spread.iter().copied()) {
+        for spread in spec
+            .spread
+            .iter()
+            .filter(|spread| spread.required)
+            .chain(level.spread.iter().copied())
+        {
             let queries = vec![PodQuery::in_namespace(&spread.selector, namespace)];
             let topology_key = self.spread_key(targets, spec, spread);
-            let group = self.groups.intern(TopologyGroup::Pods { queries, topology_key, for_spread: true });
-            let kind = RuleKind::Spread { max_skew: spread.max_skew, min_domains: spread.min_domains };
-            rules.push(TopologyRule { group, kind, required: spread.required });
+            let group = self.groups.intern(TopologyGroup::Pods {
+                queries,
+                topology_key,
+                for_spread: true,
+            });
+            let kind = RuleKind::Spread {
+                max_skew: spread.max_skew,
+                min_domains: spread.min_domains,
+            };
+            rules.push(TopologyRule {
+                group,
+                kind,
+                required: spread.required,
+            });
         }
         rules
     }
 
-    fn term_group(&mut self, targets: &PlacementTargets, term: &'a AffinityTerm, queries: Vec<PodQuery<'a>>) -> usize {
+    fn term_group(
+        &mut self,
+        targets: &PlacementTargets,
+        term: &'a AffinityTerm,
+        queries: Vec<PodQuery<'a>>,
+    ) -> usize {
         let key = term.topology_key.as_str();
         let topology_key = if key == keys::HOSTNAME {
             None
         } else {
             Some(self.topology_key(targets, key, SpreadScope::default(), || targets.all()))
         };
-        self.groups.intern(TopologyGroup::Pods { queries, topology_key, for_spread: false })
+        self.groups.intern(TopologyGroup::Pods {
+            queries,
+            topology_key,
+            for_spread: false,
+        })
     }
 
-    fn spread_key(&mut self, targets: &PlacementTargets, spec: &'a PodSpec, spread: &'a Spread) -> Option<usize> {
+    fn spread_key(
+        &mut self,
+        targets: &PlacementTargets,
+        spec: &'a PodSpec,
+        spread: &'a Spread,
+    ) -> Option<usize> {
         if spread.topology_key == keys::HOSTNAME {
             return None;
         }
-        let required_keys = spec.spread.iter().filter(|other| other.required).map(|other| other.topology_key.as_str());
+        let required_keys = spec
+            .spread
+            .iter()
+            .filter(|other| other.required)
+            .map(|other| other.topology_key.as_str());
         let needed_keys: Vec<_> = required_keys.filter(|key| *key != keys::HOSTNAME).collect();
         let scope = SpreadScope {
-            selection: spread.honor_node_affinity.then_some((&spec.node_selector, &spec.node_terms)),
+            selection: spread
+                .honor_node_affinity
+                .then_some((&spec.node_selector, &spec.node_terms)),
             tolerations: spread.honor_taints.then_some(&spec.tolerations),
             needed_keys: needed_keys.clone(),
         };
         Some(self.topology_key(targets, &spread.topology_key, scope, || {
-            let mut counted = if spread.honor_node_affinity { targets.wanted_by(spec) } else { targets.all() };
+            let mut counted = if spread.honor_node_affinity {
+                targets.wanted_by(spec)
+            } else {
+                targets.all()
+            };
             if spread.honor_taints {
                 counted.intersect_with(&targets.tolerated_by(spec, false));
             }
-            needed_keys.iter().for_each(|key| counted.intersect_with(&targets.labelled(key)));
+            needed_keys
+                .iter()
+                .for_each(|key| counted.intersect_with(&targets.labelled(key)));
             counted
         }))
     }
@@ -167,8 +234,16 @@ impl<'a> Topology<'a> {
             let number = self.key_numbers.intern((key, counted.clone()));
             if number == self.topology_keys.len() {
                 let column = targets.column(key);
-                let domains: FixedBitSet = counted.ones().filter_map(|target| column.of_target[target]).collect();
-                self.topology_keys.push(TopologyKey { key, column, counted, domains: domains.ones().collect() });
+                let domains: FixedBitSet = counted
+                    .ones()
+                    .filter_map(|target| column.of_target[target])
+                    .collect();
+                self.topology_keys.push(TopologyKey {
+                    key,
+                    column,
+                    counted,
+                    domains: domains.ones().collect(),
+                });
             }
             number
         })
@@ -189,11 +264,24 @@ impl<'a> Topology<'a> {
                 RuleKind::AntiAffinity => u32::from(counts_owner),
                 RuleKind::Affinity => return None,
             };
-            Some(HostnameCap { group: rule.group, most, counts_owner, required: rule.required })
+            Some(HostnameCap {
+                group: rule.group,
+                most,
+                counts_owner,
+                required: rule.required,
+            })
         };
         HostnameRules {
-            member_of: member_of.iter().copied().filter(|group| self.is_on_hostname(*group)).collect(),
-            caps: rules.iter().filter(|rule| self.is_on_hostname(rule.group)).filter_map(cap).collect(),
+            member_of: member_of
+                .iter()
+                .copied()
+                .filter(|group| self.is_on_hostname(*group))
+                .collect(),
+            caps: rules
+                .iter()
+                .filter(|rule| self.is_on_hostname(rule.group))
+                .filter_map(cap)
+                .collect(),
             ..HostnameRules::default()
         }
     }

@@ -22,20 +22,40 @@ pub struct PodQuery<'a> {
 
 impl<'a> PodQuery<'a> {
     pub fn in_namespace(selector: &'a Selector, namespace: &'a str) -> Self {
-        Self { selector, own_namespace: Some(namespace), namespaces: &[], namespace_selector: None }
+        Self {
+            selector,
+            own_namespace: Some(namespace),
+            namespaces: &[],
+            namespace_selector: None,
+        }
     }
 
     pub fn of_term(term: &'a AffinityTerm, namespace: &'a str) -> Self {
         let namespace_selector = term.namespace_selector.as_ref();
-        let own_namespace = (term.namespaces.is_empty() && namespace_selector.is_none()).then_some(namespace);
-        Self { selector: &term.selector, own_namespace, namespaces: &term.namespaces, namespace_selector }
+        let own_namespace =
+            (term.namespaces.is_empty() && namespace_selector.is_none()).then_some(namespace);
+        Self {
+            selector: &term.selector,
+            own_namespace,
+            namespaces: &term.namespaces,
+            namespace_selector,
+        }
     }
 
-    fn matches(&self, namespace: &str, labels: &Labels, namespaces: &BTreeMap<String, Labels>) -> bool {
+    fn matches(
+        &self,
+        namespace: &str,
+        labels: &Labels,
+        namespaces: &BTreeMap<String, Labels>,
+    ) -> bool {
         let selects_namespace = |selector: &Selector| {
-            let mut labels = namespaces.get(namespace).map_or_else(Cow::default, Cow::Borrowed);
+            let mut labels = namespaces
+                .get(namespace)
+                .map_or_else(Cow::default, Cow::Borrowed);
             if !labels.contains_key(NAMESPACE_NAME) {
-                labels.to_mut().insert(NAMESPACE_NAME.to_owned(), namespace.to_owned());
+                labels
+                    .to_mut()
+                    .insert(NAMESPACE_NAME.to_owned(), namespace.to_owned());
             }
             selector.matches(&labels)
         };
@@ -63,12 +83,20 @@ pub enum TopologyGroup<'a> {
     },
     /// The pods that use a host port on one address. With no address, it is those that use the port
     /// on any.
-    Port { protocol: &'a str, port: u16, address: Option<IpAddr> },
+    Port {
+        protocol: &'a str,
+        port: u16,
+        address: Option<IpAddr>,
+    },
 }
 
 impl<'a> TopologyGroup<'a> {
     pub fn of_port(port: &'a HostPort, address: Option<IpAddr>) -> Self {
-        Self::Port { protocol: &port.protocol, port: port.port, address }
+        Self::Port {
+            protocol: &port.protocol,
+            port: port.port,
+            address,
+        }
     }
 
     pub fn topology_key(&self) -> Option<usize> {
@@ -81,13 +109,23 @@ impl<'a> TopologyGroup<'a> {
     /// Describes the members for a message.
     pub fn selector(&self) -> String {
         match self {
-            Self::Pods { queries, .. } => queries.iter().map(|query| query.selector).unique().join(" and "),
+            Self::Pods { queries, .. } => queries
+                .iter()
+                .map(|query| query.selector)
+                .unique()
+                .join(" and "),
             Self::Port { protocol, port, .. } => format!("host port {port}/{protocol}"),
         }
     }
 
     pub fn is_for_spread(&self) -> bool {
-        matches!(self, Self::Pods { for_spread: true, .. })
+        matches!(
+            self,
+            Self::Pods {
+                for_spread: true,
+                ..
+            }
+        )
     }
 }
 
@@ -102,22 +140,41 @@ pub struct TopologyGroupIndex<'g, 'a> {
 }
 
 impl<'g, 'a> TopologyGroupIndex<'g, 'a> {
-    pub fn new(groups: &'g Interner<TopologyGroup<'a>>, namespaces: &'a BTreeMap<String, Labels>) -> Self {
-        let mut index = Self { groups, namespaces, by_label: FxHashMap::default(), others: Vec::new() };
+    pub fn new(
+        groups: &'g Interner<TopologyGroup<'a>>,
+        namespaces: &'a BTreeMap<String, Labels>,
+    ) -> Self {
+        let mut index = Self {
+            groups,
+            namespaces,
+            by_label: FxHashMap::default(),
+            others: Vec::new(),
+        };
         for (number, group) in groups.values().iter().enumerate() {
-            let TopologyGroup::Pods { queries, .. } = group else { continue };
-            let required_labels =
-                queries.iter().flat_map(|query| &query.selector.0).filter(|rule| rule.operator == Operator::In);
+            let TopologyGroup::Pods { queries, .. } = group else {
+                continue;
+            };
+            let required_labels = queries
+                .iter()
+                .flat_map(|query| &query.selector.0)
+                .filter(|rule| rule.operator == Operator::In);
             // Selectors often share a label, such as a Helm release's name, so the group is filed
             // under the label with the fewest groups so far.
             let filed = |key, value| index.by_label.get(&(key, value)).map_or(0, Vec::len);
-            match required_labels
-                .min_by_key(|rule| rule.values.iter().map(|value| filed(&rule.key, value)).sum::<usize>())
-            {
+            match required_labels.min_by_key(|rule| {
+                rule.values
+                    .iter()
+                    .map(|value| filed(&rule.key, value))
+                    .sum::<usize>()
+            }) {
                 Some(rule) => {
-                    rule.values
-                        .iter()
-                        .for_each(|value| index.by_label.entry((&rule.key, value)).or_default().push(number));
+                    rule.values.iter().for_each(|value| {
+                        index
+                            .by_label
+                            .entry((&rule.key, value))
+                            .or_default()
+                            .push(number)
+                    });
                 }
                 None => index.others.push(number),
             }
@@ -130,16 +187,24 @@ impl<'g, 'a> TopologyGroupIndex<'g, 'a> {
         if self.groups.values().is_empty() {
             return Vec::new();
         }
-        let listed = spec.labels.iter().filter_map(|(key, value)| self.by_label.get(&(key, value))).flatten();
+        let listed = spec
+            .labels
+            .iter()
+            .filter_map(|(key, value)| self.by_label.get(&(key, value)))
+            .flatten();
         let by_labels = listed.chain(&self.others).copied().filter(|group| {
             matches!(&self.groups[*group], TopologyGroup::Pods { queries, .. }
                 if queries.iter().all(|query| query.matches(namespace, &spec.labels, self.namespaces)))
         });
-        let ports = spec
-            .host_ports
-            .iter()
-            .flat_map(|port| [TopologyGroup::of_port(port, None), TopologyGroup::of_port(port, port.address)]);
-        let mut found: Vec<_> = by_labels.chain(ports.filter_map(|port| self.groups.find(&port))).collect();
+        let ports = spec.host_ports.iter().flat_map(|port| {
+            [
+                TopologyGroup::of_port(port, None),
+                TopologyGroup::of_port(port, port.address),
+            ]
+        });
+        let mut found: Vec<_> = by_labels
+            .chain(ports.filter_map(|port| self.groups.find(&port)))
+            .collect();
         found.sort_unstable();
         found.dedup();
         found

@@ -8,7 +8,14 @@ use joiner_model::*;
 use crate::support::*;
 
 const APPS: [&str; 6] = ["a", "b", "c", "d", "e", "f"];
-const TOPOLOGY_KEYS: [&str; 6] = [keys::ZONE, keys::ZONE, keys::HOSTNAME, keys::HOSTNAME, keys::CAPACITY_TYPE, "rack"];
+const TOPOLOGY_KEYS: [&str; 6] = [
+    keys::ZONE,
+    keys::ZONE,
+    keys::HOSTNAME,
+    keys::HOSTNAME,
+    keys::CAPACITY_TYPE,
+    "rack",
+];
 
 /// Returns the seeds to run. The variable `PLANNER_SEEDS` sets how many there are.
 fn seeds() -> std::ops::Range<u64> {
@@ -29,7 +36,11 @@ impl Generator {
 
     /// Makes a list that is mostly empty, sometimes has one element, and seldom two.
     fn few<T>(&mut self, one_in: u32, mut make: impl FnMut(&mut Self) -> T) -> Vec<T> {
-        let count = if self.one_in(one_in) { 1 + usize::from(self.one_in(4)) } else { 0 };
+        let count = if self.one_in(one_in) {
+            1 + usize::from(self.one_in(4))
+        } else {
+            0
+        };
         (0..count).map(|_| make(self)).collect()
     }
 
@@ -41,7 +52,11 @@ impl Generator {
             2 => Requirement::new(FAMILY, operator, ["c6a", self.pick(&["m5", "t3a", "g5"])]),
             3 => Requirement::new(keys::CAPACITY_TYPE, operator, ["on-demand"]),
             4 => Requirement::new("rack", operator, ["1", self.pick(&["2", "3"])]),
-            _ => Requirement::new("karpenter.k8s.aws/instance-cpu", Operator::Lt, [self.pick(&["5", "17"])]),
+            _ => Requirement::new(
+                "karpenter.k8s.aws/instance-cpu",
+                Operator::Lt,
+                [self.pick(&["5", "17"])],
+            ),
         }
     }
 
@@ -55,11 +70,18 @@ impl Generator {
     }
 
     fn weighted<T>(&mut self, term: T) -> Weighted<T> {
-        Weighted { weight: self.0.i32(1..100), term }
+        Weighted {
+            weight: self.0.i32(1..100),
+            term,
+        }
     }
 
     fn spread(&mut self, own: &str) -> Spread {
-        let AffinityTerm { topology_key, selector, .. } = self.term(own);
+        let AffinityTerm {
+            topology_key,
+            selector,
+            ..
+        } = self.term(own);
         Spread {
             topology_key,
             selector,
@@ -72,11 +94,19 @@ impl Generator {
     }
 
     fn spec(&mut self, name: &str) -> PodSpec {
-        let sized = app(name, self.pick(&[0, 100, 250, 1000, 3500, 20_000]), self.pick(&[0, 128, 1024, 6000, 40_000]));
+        let sized = app(
+            name,
+            self.pick(&[0, 100, 250, 1000, 3500, 20_000]),
+            self.pick(&[0, 128, 1024, 6000, 40_000]),
+        );
         PodSpec {
             node_selector: Selector(self.few(4, Self::requirement)),
             node_terms: self.few(5, Self::selector),
-            preferred_node_terms: self.few(6, Self::selector).into_iter().map(|term| self.weighted(term)).collect(),
+            preferred_node_terms: self
+                .few(6, Self::selector)
+                .into_iter()
+                .map(|term| self.weighted(term))
+                .collect(),
             tolerations: self.few(2, |_| Toleration::default()),
             spread: self.few(3, |generator| generator.spread(name)),
             affinity: self.few(7, |generator| generator.term(name)),
@@ -91,7 +121,11 @@ impl Generator {
                 .into_iter()
                 .map(|term| self.weighted(term))
                 .collect(),
-            host_ports: self.few(9, |generator| port(generator.pick(&[80, 443]))).into_iter().take(1).collect(),
+            host_ports: self
+                .few(9, |generator| port(generator.pick(&[80, 443])))
+                .into_iter()
+                .take(1)
+                .collect(),
             priority: self.0.i32(-2..8),
             ..asking(sized, keys::NVIDIA_GPU, i64::from(self.one_in(10)))
         }
@@ -100,18 +134,26 @@ impl Generator {
     fn pool(&mut self, index: usize) -> PoolSupply {
         let min_values = self.one_in(5).then(|| self.0.u32(2..4));
         let mut requirements = self.few(2, Self::requirement);
-        requirements.push(Requirement { min_values, ..one_of(FAMILY, &["c6a", "c6g", "m5", "t3a", "g5"]) });
+        requirements.push(Requirement {
+            min_values,
+            ..one_of(FAMILY, &["c6a", "c6g", "m5", "t3a", "g5"])
+        });
         requirements.extend(self.few(2, |_| one_of("rack", &["1", "2"])));
         let supply = pool(&format!("pool{index}"), requirements);
         let supply = if self.one_in(2) {
-            with_spot(supply, 0.4, |instance_type| instance_type.capacity.cpu < 20_000)
+            with_spot(supply, 0.4, |instance_type| {
+                instance_type.capacity.cpu < 20_000
+            })
         } else {
             supply
         };
         edited(supply, |pool| {
             pool.weight = self.pick(&[0, 0, 10]);
             pool.template.taints = self.few(4, |generator| {
-                Taint::new("team", generator.pick(&[Effect::NoSchedule, Effect::PreferNoSchedule]))
+                Taint::new(
+                    "team",
+                    generator.pick(&[Effect::NoSchedule, Effect::PreferNoSchedule]),
+                )
             });
             pool.limits = self.few(3, Self::limit).into_iter().collect();
             pool.settings.headroom = self.pick(&[0.0, 0.0, 0.2]);
@@ -134,18 +176,24 @@ impl Generator {
             let spec = self.spec(name);
             pods.extend(replicas(self.pick(&[1, 2, 3, 7, 20]), spec));
         }
-        pods.iter_mut().for_each(|pod| Arc::make_mut(pod).name += &format!("-{wave}"));
+        pods.iter_mut()
+            .for_each(|pod| Arc::make_mut(pod).name += &format!("-{wave}"));
         pods
     }
 
     fn cluster(&mut self) -> Snapshot {
-        let pools: Vec<_> = (0..self.0.usize(1..4)).map(|index| self.pool(index)).collect();
+        let pools: Vec<_> = (0..self.0.usize(1..4))
+            .map(|index| self.pool(index))
+            .collect();
         let mut snapshot = with_settings(snapshot(pools, [self.pods(0)]), |settings| {
             settings.min_values_best_effort = self.one_in(3);
             settings.bind_pods = !self.one_in(6);
             settings.cluster_limits = self.few(8, Self::limit).into_iter().collect();
             settings.priority_cutoff = self.one_in(6).then_some(0);
-            settings.commitments = self.few(6, |_| Commitment::SavingsPlan { family: Some("m5".into()), hourly: 0.5 });
+            settings.commitments = self.few(6, |_| Commitment::SavingsPlan {
+                family: Some("m5".into()),
+                hourly: 0.5,
+            });
         });
         let agent = PodSpec {
             node_terms: self.few(2, Self::selector),
@@ -153,11 +201,16 @@ impl Generator {
             ..app("agent", 200, 100)
         };
         snapshot.daemon_sets.push(daemon(agent));
-        snapshot.unavailable_offerings.extend(self.few(4, |generator| UnavailableOffering {
-            zone: Some(generator.pick(&ZONES).into()),
-            ..Default::default()
-        }));
-        let volume = Volume { driver: Some(keys::EBS_DRIVER.into()), node_terms: self.few(2, Self::selector) };
+        snapshot
+            .unavailable_offerings
+            .extend(self.few(4, |generator| UnavailableOffering {
+                zone: Some(generator.pick(&ZONES).into()),
+                ..Default::default()
+            }));
+        let volume = Volume {
+            driver: Some(keys::EBS_DRIVER.into()),
+            node_terms: self.few(2, Self::selector),
+        };
         with_volumes(snapshot, self.pick(&[0, 0, 0, 5]), &volume)
     }
 }
@@ -192,15 +245,30 @@ fn the_packers_plans_are_legal_repeatable_and_above_their_bound() {
         let plan = joiner_planner::plan_with_bound(snapshot);
         assert_eq!(joiner_verify::check(snapshot, &plan), [], "seed {seed}");
         assert!(plan.lower_bound <= plan.hourly_cost() + 1e-9, "seed {seed}");
-        assert!(plan.unplaced.iter().all(|unplaced| !unplaced.reason.ends_with(": ")), "seed {seed}");
+        assert!(
+            plan.unplaced
+                .iter()
+                .all(|unplaced| !unplaced.reason.ends_with(": ")),
+            "seed {seed}"
+        );
         if seed % 10 == 0 {
-            assert!(plan == joiner_planner::plan_with_bound(snapshot), "seed {seed}");
+            assert!(
+                plan == joiner_planner::plan_with_bound(snapshot),
+                "seed {seed}"
+            );
         }
         pods += snapshot.pending.len();
-        unplaced += plan.unplaced.iter().map(|unplaced| unplaced.pods.len()).sum::<usize>();
+        unplaced += plan
+            .unplaced
+            .iter()
+            .map(|unplaced| unplaced.pods.len())
+            .sum::<usize>();
         plan
     });
-    assert!(unplaced * 3 < pods * 2, "{unplaced} of {pods} pods had no place, so little was tested");
+    assert!(
+        unplaced * 3 < pods * 2,
+        "{unplaced} of {pods} pods had no place, so little was tested"
+    );
 }
 
 #[test]
@@ -218,7 +286,11 @@ fn leaving_out_useless_types_changes_no_outcome() {
     for_each_cluster(|seed, snapshot| {
         let plan = joiner_planner::plan(snapshot);
         assert_eq!(joiner_verify::check(snapshot, &plan), [], "seed {seed}");
-        assert_eq!(outcome(&plan), outcome(&joiner_planner::plan_with_bound(snapshot)), "seed {seed}");
+        assert_eq!(
+            outcome(&plan),
+            outcome(&joiner_planner::plan_with_bound(snapshot)),
+            "seed {seed}"
+        );
         plan
     });
 }

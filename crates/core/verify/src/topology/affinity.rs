@@ -26,12 +26,20 @@ pub(super) fn check(index: &PodIndex, violations: &mut Vec<Violation>) {
         .replica_groups
         .iter()
         .enumerate()
-        .filter(|(_, replica_group)| replica_group.has_planned && !replica_group.spec.affinity.is_empty());
-    let rules =
-        grouped(carriers.map(|(id, replica_group)| ((replica_group.namespace, &replica_group.spec.affinity[..]), id)));
+        .filter(|(_, replica_group)| {
+            replica_group.has_planned && !replica_group.spec.affinity.is_empty()
+        });
+    let rules = grouped(carriers.map(|(id, replica_group)| {
+        (
+            (replica_group.namespace, &replica_group.spec.affinity[..]),
+            id,
+        )
+    }));
     let mut groups: Vec<_> = rules
         .into_iter()
-        .map(|((own_namespace, terms), owners)| AffinityGroup::new(index, own_namespace, terms, &owners))
+        .map(|((own_namespace, terms), owners)| {
+            AffinityGroup::new(index, own_namespace, terms, &owners)
+        })
         .collect();
     let mut bound = FxHashSet::default();
     let mut bound_first = FxHashSet::default();
@@ -39,22 +47,46 @@ pub(super) fn check(index: &PodIndex, violations: &mut Vec<Violation>) {
         let before = bound.len();
         groups.retain_mut(|group| !group.bind(index, &mut bound));
         if bound.len() == before {
-            bound.extend(groups.iter_mut().filter_map(|group| group.bind_first(index, &mut bound_first)));
+            bound.extend(
+                groups
+                    .iter_mut()
+                    .filter_map(|group| group.bind_first(index, &mut bound_first)),
+            );
         }
         if bound.len() == before {
             break;
         }
     }
     for AffinityGroup { terms, waiting, .. } in groups {
-        let keys = terms.iter().map(|term| term.topology_key.as_str()).collect::<Vec<_>>().join(" and ");
-        violations.extend(waiting.iter().map(|(_, entry)| violation(index, entry, Rule::Affinity(keys.clone()))));
+        let keys = terms
+            .iter()
+            .map(|term| term.topology_key.as_str())
+            .collect::<Vec<_>>()
+            .join(" and ");
+        violations.extend(
+            waiting
+                .iter()
+                .map(|(_, entry)| violation(index, entry, Rule::Affinity(keys.clone()))),
+        );
     }
 }
 
 impl<'c, 'a> AffinityGroup<'c, 'a> {
-    fn new(index: &'c PodIndex<'a>, own_namespace: &'a str, terms: &'a [AffinityTerm], owners: &[usize]) -> Self {
-        let waiting = entries(index, owners).filter(|(_, entry)| entry.presence == Presence::Planned).collect();
-        Self { own_namespace, terms, matching: index.select_by_terms(own_namespace, terms), waiting }
+    fn new(
+        index: &'c PodIndex<'a>,
+        own_namespace: &'a str,
+        terms: &'a [AffinityTerm],
+        owners: &[usize],
+    ) -> Self {
+        let waiting = entries(index, owners)
+            .filter(|(_, entry)| entry.presence == Presence::Planned)
+            .collect();
+        Self {
+            own_namespace,
+            terms,
+            matching: index.select_by_terms(own_namespace, terms),
+            waiting,
+        }
     }
 
     /// Binds the pods that have a matching pod in their domains. Returns whether none is left
@@ -68,11 +100,16 @@ impl<'c, 'a> AffinityGroup<'c, 'a> {
         let keys = || self.terms.iter().map(|term| term.topology_key.as_str());
         let present = entries(index, &self.matching).filter(is_there);
         let occupied: FxHashSet<_> = present
-            .flat_map(|(_, entry)| keys().filter_map(move |key| Some((key, index.domain(entry, key)?))))
+            .flat_map(|(_, entry)| {
+                keys().filter_map(move |key| Some((key, index.domain(entry, key)?)))
+            })
             .collect();
         self.waiting.retain(|(id, entry)| {
-            let is_satisfied =
-                keys().all(|key| index.domain(entry, key).is_some_and(|domain| occupied.contains(&(key, domain))));
+            let is_satisfied = keys().all(|key| {
+                index
+                    .domain(entry, key)
+                    .is_some_and(|domain| occupied.contains(&(key, domain)))
+            });
             if is_satisfied {
                 bound.insert((*id, entry.position));
             }
@@ -83,17 +120,35 @@ impl<'c, 'a> AffinityGroup<'c, 'a> {
 
     /// Lets a pod that matches its own terms go first, if no other pod that matches them could have
     /// been bound before it.
-    fn bind_first(&mut self, index: &PodIndex, bound_first: &mut FxHashSet<usize>) -> Option<GroupOnNode> {
-        let in_a_domain = |entry| self.terms.iter().any(|term| index.domain(entry, &term.topology_key).is_some());
-        let earlier =
-            |(id, entry): (usize, &'_ PodsOnNode)| bound_first.contains(&id) || entry.presence != Presence::Planned;
-        if entries(index, &self.matching).any(|(id, entry)| earlier((id, entry)) && in_a_domain(entry)) {
+    fn bind_first(
+        &mut self,
+        index: &PodIndex,
+        bound_first: &mut FxHashSet<usize>,
+    ) -> Option<GroupOnNode> {
+        let in_a_domain = |entry| {
+            self.terms
+                .iter()
+                .any(|term| index.domain(entry, &term.topology_key).is_some())
+        };
+        let earlier = |(id, entry): (usize, &'_ PodsOnNode)| {
+            bound_first.contains(&id) || entry.presence != Presence::Planned
+        };
+        if entries(index, &self.matching)
+            .any(|(id, entry)| earlier((id, entry)) && in_a_domain(entry))
+        {
             return None;
         }
         let matches_itself = |(id, _): &(usize, &PodsOnNode)| {
-            index.all_select(self.own_namespace, self.terms, self.own_namespace, index.replica_groups[*id].spec)
+            index.all_select(
+                self.own_namespace,
+                self.terms,
+                self.own_namespace,
+                index.replica_groups[*id].spec,
+            )
         };
-        let (id, entry) = self.waiting.remove(self.waiting.iter().position(matches_itself)?);
+        let (id, entry) = self
+            .waiting
+            .remove(self.waiting.iter().position(matches_itself)?);
         bound_first.insert(id);
         Some((id, entry.position))
     }
@@ -103,5 +158,10 @@ fn entries<'c, 'a>(
     index: &'c PodIndex<'a>,
     replica_groups: &[usize],
 ) -> impl Iterator<Item = (usize, &'c PodsOnNode<'a>)> {
-    replica_groups.iter().flat_map(|&id| index.replica_groups[id].entries.iter().map(move |entry| (id, entry)))
+    replica_groups.iter().flat_map(|&id| {
+        index.replica_groups[id]
+            .entries
+            .iter()
+            .map(move |entry| (id, entry))
+    })
 }

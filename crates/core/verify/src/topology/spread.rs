@@ -20,16 +20,33 @@ struct SpreadCount {
     unavoidable: u32,
 }
 
-pub(super) fn check<'a>(snapshot: &'a Snapshot, index: &PodIndex<'a>, violations: &mut Vec<Violation>) {
-    let carried =
-        index.replica_groups.iter().enumerate().filter(|(_, replica_group)| replica_group.has_planned).flat_map(
-            |(id, replica_group)| {
-                let required = replica_group.spec.spread.iter().filter(|spread| spread.required);
-                required.map(move |spread| {
-                    ((replica_group.namespace, spread, SpreadEligibility::new(replica_group.spec, spread)), id)
-                })
-            },
-        );
+pub(super) fn check<'a>(
+    snapshot: &'a Snapshot,
+    index: &PodIndex<'a>,
+    violations: &mut Vec<Violation>,
+) {
+    let carried = index
+        .replica_groups
+        .iter()
+        .enumerate()
+        .filter(|(_, replica_group)| replica_group.has_planned)
+        .flat_map(|(id, replica_group)| {
+            let required = replica_group
+                .spec
+                .spread
+                .iter()
+                .filter(|spread| spread.required);
+            required.map(move |spread| {
+                (
+                    (
+                        replica_group.namespace,
+                        spread,
+                        SpreadEligibility::new(replica_group.spec, spread),
+                    ),
+                    id,
+                )
+            })
+        });
     let mut launchable = None;
     let mut known_domains: FxHashMap<_, FxHashSet<&str>> = FxHashMap::default();
     for ((own_namespace, spread, eligibility), owners) in grouped(carried) {
@@ -38,20 +55,28 @@ pub(super) fn check<'a>(snapshot: &'a Snapshot, index: &PodIndex<'a>, violations
         // An empty node can always be added, so the minimum over hostnames is zero.
         let mut floor = 0;
         if key != keys::HOSTNAME {
-            let domains = known_domains.entry((key, eligibility.clone())).or_insert_with(|| {
-                let mut domains =
-                    launchable.get_or_insert_with(|| LaunchableNodes::new(snapshot)).domains(key, &eligibility);
-                let eligible = index.nodes.iter().filter(|node| eligibility.admits(**node));
-                domains.extend(eligible.filter_map(|node| node.domain(key)));
-                domains
-            });
+            let domains = known_domains
+                .entry((key, eligibility.clone()))
+                .or_insert_with(|| {
+                    let mut domains = launchable
+                        .get_or_insert_with(|| LaunchableNodes::new(snapshot))
+                        .domains(key, &eligibility);
+                    let eligible = index.nodes.iter().filter(|node| eligibility.admits(**node));
+                    domains.extend(eligible.filter_map(|node| node.domain(key)));
+                    domains
+                });
             if domains.len() >= spread.min_domains as usize && domains.len() == by_domain.len() {
                 floor = by_domain.values().map(|count| count.all).min().unwrap_or(0);
             }
         }
         let mut reported = FxHashSet::default();
-        for entry in index.entries(&owners).filter(|entry| entry.presence == Presence::Planned) {
-            let Some((domain, count)) = index.domain(entry, key).and_then(|domain| by_domain.get_key_value(domain))
+        for entry in index
+            .entries(&owners)
+            .filter(|entry| entry.presence == Presence::Planned)
+        {
+            let Some((domain, count)) = index
+                .domain(entry, key)
+                .and_then(|domain| by_domain.get_key_value(domain))
             else {
                 continue;
             };
@@ -60,7 +85,11 @@ pub(super) fn check<'a>(snapshot: &'a Snapshot, index: &PodIndex<'a>, violations
                 violations.push(violation(
                     index,
                     entry,
-                    Rule::Spread { key: key.to_owned(), skew, allowed: spread.max_skew },
+                    Rule::Spread {
+                        key: key.to_owned(),
+                        skew,
+                        allowed: spread.max_skew,
+                    },
                 ));
             }
         }
@@ -76,15 +105,22 @@ fn count<'a>(
     owners: &[usize],
 ) -> FxHashMap<&'a str, SpreadCount> {
     let mut by_domain: FxHashMap<_, SpreadCount> = FxHashMap::default();
-    let counts =
-        |entry: &&PodsOnNode| entry.presence != Presence::Uncounted && eligibility.admits(index.nodes[entry.position]);
+    let counts = |entry: &&PodsOnNode| {
+        entry.presence != Presence::Uncounted && eligibility.admits(index.nodes[entry.position])
+    };
     for id in index.select(own_namespace, &spread.selector) {
         let carries = owners.binary_search(&id).is_ok();
         for entry in index.replica_groups[id].entries.iter().filter(counts) {
-            let Some(domain) = index.domain(entry, &spread.topology_key) else { continue };
+            let Some(domain) = index.domain(entry, &spread.topology_key) else {
+                continue;
+            };
             let count = by_domain.entry(domain).or_default();
             count.all += entry.count;
-            count.unavoidable += if carries || entry.presence == Presence::Running { entry.count } else { 0 };
+            count.unavoidable += if carries || entry.presence == Presence::Running {
+                entry.count
+            } else {
+                0
+            };
         }
     }
     by_domain

@@ -12,8 +12,17 @@ use joiner_verify::{Rule, check};
 const ZONES: [&str; 3] = ["a", "b", "c"];
 
 fn instance_type(name: &str, cores: i64) -> InstanceType {
-    let room = Resources { cpu: cores * 1000, memory: cores << 30, pods: 100, ..Resources::default() };
-    let offering = |zone: &str| Offering { zone: zone.into(), price: cores as f64, ..Offering::default() };
+    let room = Resources {
+        cpu: cores * 1000,
+        memory: cores << 30,
+        pods: 100,
+        ..Resources::default()
+    };
+    let offering = |zone: &str| Offering {
+        zone: zone.into(),
+        price: cores as f64,
+        ..Offering::default()
+    };
     InstanceType {
         name: name.into(),
         labels: [(keys::INSTANCE_TYPE.into(), name.into())].into(),
@@ -30,17 +39,33 @@ fn app(name: &str) -> Selector {
 }
 
 fn term(name: &str, key: &str) -> AffinityTerm {
-    AffinityTerm { topology_key: key.into(), selector: app(name), ..AffinityTerm::default() }
+    AffinityTerm {
+        topology_key: key.into(),
+        selector: app(name),
+        ..AffinityTerm::default()
+    }
 }
 
 fn spread(name: &str, key: &str) -> Spread {
-    Spread { topology_key: key.into(), selector: app(name), ..Spread::default() }
+    Spread {
+        topology_key: key.into(),
+        selector: app(name),
+        ..Spread::default()
+    }
 }
 
 /// Returns the spec of a pod that requests one core and has the label `app`.
 fn spec(name: &str, edit: impl FnOnce(&mut PodSpec)) -> Arc<PodSpec> {
-    let requests = Resources { cpu: 1000, pods: 1, ..Resources::default() };
-    let mut spec = PodSpec { labels: [("app".into(), name.into())].into(), requests, ..PodSpec::default() };
+    let requests = Resources {
+        cpu: 1000,
+        pods: 1,
+        ..Resources::default()
+    };
+    let mut spec = PodSpec {
+        labels: [("app".into(), name.into())].into(),
+        requests,
+        ..PodSpec::default()
+    };
     edit(&mut spec);
     Arc::new(spec)
 }
@@ -59,13 +84,23 @@ struct Case {
 
 impl Case {
     fn new() -> Self {
-        let pool = Arc::new(NodePool { name: "p".into(), ..NodePool::default() });
+        let pool = Arc::new(NodePool {
+            name: "p".into(),
+            ..NodePool::default()
+        });
         let pools = vec![PoolSupply {
             pool,
             types: Arc::new(vec![instance_type("small", 2), instance_type("large", 8)]),
             blocked: None,
         }];
-        Self { snapshot: Snapshot { pools, ..Snapshot::default() }, plan: Plan::default(), pods: 0 }
+        Self {
+            snapshot: Snapshot {
+                pools,
+                ..Snapshot::default()
+            },
+            plan: Plan::default(),
+            pods: 0,
+        }
     }
 
     fn pool(&mut self) -> &mut NodePool {
@@ -77,7 +112,13 @@ impl Case {
             self.pods += 1;
             let name = format!("pod-{}", self.pods);
             let node_name = node_name.map(Into::into);
-            Arc::new(Pod { namespace: "default".into(), name, spec: Arc::clone(spec), node_name, ..Pod::default() })
+            Arc::new(Pod {
+                namespace: "default".into(),
+                name,
+                spec: Arc::clone(spec),
+                node_name,
+                ..Pod::default()
+            })
         };
         specs.iter().map(pod).collect()
     }
@@ -94,7 +135,11 @@ impl Case {
             name: format!("p-{}", self.plan.nodes.len()),
             pool: "p".into(),
             instance_type: "large".into(),
-            offering: Offering { zone: zone.into(), price: 8.0, ..Offering::default() },
+            offering: Offering {
+                zone: zone.into(),
+                price: 8.0,
+                ..Offering::default()
+            },
             alternatives: vec!["large".into()],
             pods: self.pending(specs),
             ..PlannedNode::default()
@@ -104,7 +149,12 @@ impl Case {
 
     /// Adds an existing `large` node.
     fn state_node(&mut self, name: &str, zone: &str, specs: &[&Arc<PodSpec>]) -> &mut StateNode {
-        let InstanceType { capacity, allocatable, volume_limits, .. } = instance_type("large", 8);
+        let InstanceType {
+            capacity,
+            allocatable,
+            volume_limits,
+            ..
+        } = instance_type("large", 8);
         let labels = [(keys::ZONE.into(), zone.into())].into();
         let pods = self.pods(specs, Some(name));
         let state_node = StateNode {
@@ -122,11 +172,18 @@ impl Case {
 
     fn put(&mut self, state_node: &str, specs: &[&Arc<PodSpec>]) {
         let pods = self.pending(specs);
-        self.plan.placements.push(Placement { state_node: state_node.into(), pods });
+        self.plan.placements.push(Placement {
+            state_node: state_node.into(),
+            pods,
+        });
     }
 
     fn daemon(&mut self, spec: Arc<PodSpec>) {
-        self.snapshot.daemon_sets.push(DaemonSet { namespace: "default".into(), name: "daemon".into(), spec });
+        self.snapshot.daemon_sets.push(DaemonSet {
+            namespace: "default".into(),
+            name: "daemon".into(),
+            spec,
+        });
     }
 }
 
@@ -134,11 +191,17 @@ impl Case {
 fn broken(build: impl FnOnce(&mut Case)) -> String {
     let mut case = Case::new();
     build(&mut case);
-    let mut kinds: Vec<_> = check(&case.snapshot, &case.plan).iter().map(|violation| kind(&violation.rule)).collect();
+    let mut kinds: Vec<_> = check(&case.snapshot, &case.plan)
+        .iter()
+        .map(|violation| kind(&violation.rule))
+        .collect();
     kinds.dedup();
     kinds.join(" ")
 }
 
 fn kind(rule: &Rule) -> String {
-    format!("{rule:?}").chars().take_while(char::is_ascii_alphabetic).collect()
+    format!("{rule:?}")
+        .chars()
+        .take_while(char::is_ascii_alphabetic)
+        .collect()
 }

@@ -48,18 +48,29 @@ impl Bench {
         let links = root.path().join("var/log/containers");
         fs::create_dir_all(&links)?;
         for number in 0..containers {
-            let folder = root.path().join(format!("var/log/pods/shop_web-{number}_{number:036}/app"));
+            let folder = root
+                .path()
+                .join(format!("var/log/pods/shop_web-{number}_{number:036}/app"));
             fs::create_dir_all(&folder)?;
             let log = logs.push_mut(folder.join("0.log"));
-            std::os::unix::fs::symlink(log, links.join(format!("web-{number}_shop_app-{number:064}.log")))?;
+            std::os::unix::fs::symlink(
+                log,
+                links.join(format!("web-{number}_shop_app-{number:064}.log")),
+            )?;
         }
-        Ok(Self { root, logs, cloudwatch: CloudWatch::start(), written: 0, arrived: 0 })
+        Ok(Self {
+            root,
+            logs,
+            cloudwatch: CloudWatch::start(),
+            written: 0,
+            arrived: 0,
+        })
     }
 
     /// Half of the lines are JSON. They are about 200 bytes long.
     fn write(&mut self, lines_each: usize) -> anyhow::Result<()> {
-        let words =
-            "the basket was priced, reserved and handed to the warehouse without any need to ask the customer again";
+        let words = "the basket was priced, reserved and handed to the warehouse without any need \
+                     to ask the customer again";
         for log in &self.logs {
             let time = format!("{:.9}", jiff::Timestamp::now());
             let mut text = Vec::new();
@@ -76,7 +87,11 @@ impl Bench {
                     )?;
                 }
             }
-            File::options().create(true).append(true).open(log)?.write_all(&text)?;
+            File::options()
+                .create(true)
+                .append(true)
+                .open(log)?
+                .write_all(&text)?;
             self.written += lines_each;
         }
         Ok(())
@@ -110,8 +125,13 @@ impl Bench {
     fn await_all(&mut self) {
         until("every line", || {
             let mut service = self.cloudwatch.service();
-            let streams = service.groups.values_mut().flat_map(|group| group.streams.values_mut());
-            self.arrived += streams.map(|events| std::mem::take(events).len()).sum::<usize>();
+            let streams = service
+                .groups
+                .values_mut()
+                .flat_map(|group| group.streams.values_mut());
+            self.arrived += streams
+                .map(|events| std::mem::take(events).len())
+                .sum::<usize>();
             self.arrived >= self.written
         });
     }
@@ -122,28 +142,57 @@ fn cpu_seconds(agent: &Process) -> anyhow::Result<f64> {
     let mut nanoseconds = 0.0;
     for thread in fs::read_dir(format!("/proc/{}/task", agent.id()))? {
         let statistics = fs::read_to_string(thread?.path().join("schedstat"))?;
-        nanoseconds += statistics.split(' ').next().unwrap_or_default().parse::<f64>()?;
+        nanoseconds += statistics
+            .split(' ')
+            .next()
+            .unwrap_or_default()
+            .parse::<f64>()?;
     }
     Ok(nanoseconds / 1e9)
 }
 
 fn peak_mib(agent: &Process) -> anyhow::Result<f64> {
     let status = fs::read_to_string(format!("/proc/{}/status", agent.id()))?;
-    let kib = status.split_whitespace().skip_while(|word| *word != "VmHWM:").nth(1).unwrap_or_default();
+    let kib = status
+        .split_whitespace()
+        .skip_while(|word| *word != "VmHWM:")
+        .nth(1)
+        .unwrap_or_default();
     Ok(kib.parse::<f64>()? / 1024.0)
 }
 
 fn measure(agent: &Path, scenario: Scenario) -> anyhow::Result<()> {
     let mut bench = Bench::new(if scenario == Scenario::Idle { 250 } else { 20 })?;
-    bench.write(if scenario == Scenario::Backlog { 50_000 } else { 1 })?;
+    bench.write(if scenario == Scenario::Backlog {
+        50_000
+    } else {
+        1
+    })?;
     if scenario == Scenario::Outage {
-        bench.cloudwatch.service().fail(|_, _| Some("ServiceUnavailable"));
+        bench
+            .cloudwatch
+            .service()
+            .fail(|_, _| Some("ServiceUnavailable"));
     }
     let mut command = Command::new(agent);
-    command.args(["run", "--cluster-name", "bench", "--node-name", "node", "--host-root"]).arg(bench.root.path());
-    command.arg("--state-dir").arg(bench.root.path().join("state")).envs(aws_variables(&bench.cloudwatch.endpoint()));
+    command
+        .args([
+            "run",
+            "--cluster-name",
+            "bench",
+            "--node-name",
+            "node",
+            "--host-root",
+        ])
+        .arg(bench.root.path());
+    command
+        .arg("--state-dir")
+        .arg(bench.root.path().join("state"))
+        .envs(aws_variables(&bench.cloudwatch.endpoint()));
     let agent = Process::spawn(
-        command.env_remove("KUBECONFIG").env_remove("KUBERNETES_SERVICE_HOST"),
+        command
+            .env_remove("KUBECONFIG")
+            .env_remove("KUBERNETES_SERVICE_HOST"),
         &bench.root.path().join("log"),
     );
     if matches!(scenario, Scenario::Steady | Scenario::Outage) {
@@ -154,9 +203,15 @@ fn measure(agent: &Path, scenario: Scenario) -> anyhow::Result<()> {
     let cpu = cpu_seconds(&agent)?;
     let figure = if scenario == Scenario::Idle {
         sleep(Duration::from_secs(60));
-        format!("{:.2}% of a core", (cpu_seconds(&agent)? - cpu) / 60.0 * 100.0)
+        format!(
+            "{:.2}% of a core",
+            (cpu_seconds(&agent)? - cpu) / 60.0 * 100.0
+        )
     } else {
-        format!("{:.0} lines for each CPU-second", bench.written as f64 / cpu)
+        format!(
+            "{:.0} lines for each CPU-second",
+            bench.written as f64 / cpu
+        )
     };
     let repeated = bench.arrived - bench.written;
     let refused = bench.cloudwatch.service().violations.len();
@@ -168,12 +223,17 @@ fn measure(agent: &Path, scenario: Scenario) -> anyhow::Result<()> {
         Scenario::Idle => "Idle",
     };
     let peak = peak_mib(&agent)?;
-    println!("{name}: {figure}, {peak:.1} MiB at most; {lines} lines, {repeated} repeated, {refused} invalid calls");
+    println!(
+        "{name}: {figure}, {peak:.1} MiB at most; {lines} lines, {repeated} repeated, {refused} \
+         invalid calls"
+    );
     Ok(())
 }
 
 impl AgentLogs {
     pub fn run(self, agent: &Path) -> anyhow::Result<()> {
-        self.scenarios.iter().try_for_each(|scenario| measure(agent, *scenario))
+        self.scenarios
+            .iter()
+            .try_for_each(|scenario| measure(agent, *scenario))
     }
 }

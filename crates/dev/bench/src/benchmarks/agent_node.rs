@@ -1,4 +1,5 @@
-//! Measures a build of the agent on a made-up node, between its pods and the strict CloudWatch and X-Ray. Linux only.
+//! Measures a build of the agent on a made-up node, between its pods and the strict CloudWatch and
+//! X-Ray. Linux only.
 
 mod machine;
 mod pod;
@@ -43,7 +44,8 @@ enum Scenario {
         #[arg(long, default_value_t = 500_000)]
         count: u64,
     },
-    /// Logs, enhanced Container Insights and traces of 110 pods: 1,000 lines and 500 spans a second.
+    /// Logs, enhanced Container Insights and traces of 110 pods: 1,000 lines and 500 spans a
+    /// second.
     Steady {
         #[arg(long, default_value_t = 3)]
         minutes: usize,
@@ -82,51 +84,108 @@ impl Bench {
         });
         machine.write("config.json", config.to_string())?;
         let mut command = Command::new(agent);
-        command.args(["run", "--only", parts, "--cluster-name", "bench", "--node-name", "ip-10-0-1-17.ec2.internal"]);
-        command.args(["--instance-id", "i-0123456789abcdef0", "--zone", "us-east-1a", "--bind", "127.0.0.1"]);
-        command.args(["--kubelet-url", &machine.endpoint(), "--cluster-agent-url", &machine.endpoint()]);
-        command.args(["--listen", &format!("127.0.0.1:{health}"), "--host-root"]).arg(machine.path(""));
-        command.arg("--config").arg(machine.path("config.json")).arg("--state-dir").arg(machine.path("state"));
-        command.envs(aws_variables(&cloudwatch.endpoint())).env("AWS_ENDPOINT_URL_XRAY", xray.endpoint());
-        command.env_remove("KUBECONFIG").env_remove("KUBERNETES_SERVICE_HOST");
+        command.args([
+            "run",
+            "--only",
+            parts,
+            "--cluster-name",
+            "bench",
+            "--node-name",
+            "ip-10-0-1-17.ec2.internal",
+        ]);
+        command.args([
+            "--instance-id",
+            "i-0123456789abcdef0",
+            "--zone",
+            "us-east-1a",
+            "--bind",
+            "127.0.0.1",
+        ]);
+        command.args([
+            "--kubelet-url",
+            &machine.endpoint(),
+            "--cluster-agent-url",
+            &machine.endpoint(),
+        ]);
+        command
+            .args(["--listen", &format!("127.0.0.1:{health}"), "--host-root"])
+            .arg(machine.path(""));
+        command
+            .arg("--config")
+            .arg(machine.path("config.json"))
+            .arg("--state-dir")
+            .arg(machine.path("state"));
+        command
+            .envs(aws_variables(&cloudwatch.endpoint()))
+            .env("AWS_ENDPOINT_URL_XRAY", xray.endpoint());
+        command
+            .env_remove("KUBECONFIG")
+            .env_remove("KUBERNETES_SERVICE_HOST");
         let mut agent = Process::spawn(&mut command, &machine.path("agent.log"));
         until("the agent to listen", || {
             assert!(agent.exit_status().is_none(), "{}", agent.log());
             TcpStream::connect(("127.0.0.1", otlp)).is_ok()
         });
         eprintln!("the agent's process is {}", agent.id());
-        Ok(Self { agent, machine, cloudwatch, xray, otlp, health })
+        Ok(Self {
+            agent,
+            machine,
+            cloudwatch,
+            xray,
+            otlp,
+            health,
+        })
     }
 
     fn sent_segments(&self) -> u64 {
         let (_, page) = http_get(self.health, "/metrics").unwrap_or_default();
-        let count = page.lines().find_map(|line| line.strip_prefix("joiner_agent_traces_sent_segments_total "));
+        let count = page
+            .lines()
+            .find_map(|line| line.strip_prefix("joiner_agent_traces_sent_segments_total "));
         count.and_then(|count| count.parse().ok()).unwrap_or(0)
     }
 
-    /// Throws away what has arrived, and returns how many of its events were lines, and how many metrics.
+    /// Throws away what has arrived, and returns how many of its events were lines, and how many
+    /// metrics.
     fn collect(&self) -> [usize; 2] {
         let mut service = self.cloudwatch.service();
         let mut counts = [0; 2];
         service.forget_metrics();
         for (name, group) in &mut service.groups {
-            let events: usize = group.streams.values_mut().map(|events| std::mem::take(events).len()).sum();
+            let events: usize = group
+                .streams
+                .values_mut()
+                .map(|events| std::mem::take(events).len())
+                .sum();
             counts[usize::from(!name.ends_with("/application"))] += events;
         }
         counts
     }
 
     fn finish(&self) {
-        let invalid = self.cloudwatch.service().violations.len() + self.xray.service().violations.len();
-        println!("{:.1} MiB at most; {invalid} invalid calls", Usage::of(&self.agent).peak_mib);
-        self.agent.log().lines().filter(|line| !line.contains(" INFO ")).take(20).for_each(|line| eprintln!("{line}"));
+        let invalid =
+            self.cloudwatch.service().violations.len() + self.xray.service().violations.len();
+        println!(
+            "{:.1} MiB at most; {invalid} invalid calls",
+            Usage::of(&self.agent).peak_mib
+        );
+        self.agent
+            .log()
+            .lines()
+            .filter(|line| !line.contains(" INFO "))
+            .take(20)
+            .for_each(|line| eprintln!("{line}"));
     }
 }
 
 fn spans(agent: &Path, count: u64) -> anyhow::Result<()> {
     let bench = Bench::start(agent, "traces", Machine::new()?)?;
     let spans = otlp_samples::requests("cart", SPANS_IN_A_REQUEST / 4);
-    let request = otlp_samples::spans(&otlp_samples::resource("cart", "cart-7d9c5b6f4-x2k9p"), &spans).encode_to_vec();
+    let request = otlp_samples::spans(
+        &otlp_samples::resource("cart", "cart-7d9c5b6f4-x2k9p"),
+        &spans,
+    )
+    .encode_to_vec();
     let mut connection = Connection::open(bench.otlp)?;
     let requests = count.div_ceil(SPANS_IN_A_REQUEST);
     let count = requests * SPANS_IN_A_REQUEST;
@@ -140,9 +199,15 @@ fn spans(agent: &Path, count: u64) -> anyhow::Result<()> {
     Ok(())
 }
 
-fn node(agent: &Path, minutes: usize, ticks_between_replacements: Option<usize>) -> anyhow::Result<()> {
+fn node(
+    agent: &Path,
+    minutes: usize,
+    ticks_between_replacements: Option<usize>,
+) -> anyhow::Result<()> {
     let machine = Machine::new()?;
-    let mut pods = (0..PODS).map(|number| Pod::start(&machine, number)).collect::<anyhow::Result<VecDeque<_>>>()?;
+    let mut pods = (0..PODS)
+        .map(|number| Pod::start(&machine, number))
+        .collect::<anyhow::Result<VecDeque<_>>>()?;
     let bench = Bench::start(agent, "logs,metrics,traces", machine)?;
     let started = Instant::now();
     let mut cpu = Usage::of(&bench.agent).cpu_seconds;
@@ -150,7 +215,8 @@ fn node(agent: &Path, minutes: usize, ticks_between_replacements: Option<usize>)
     let mut arrived = [0; 2];
     println!("minute  resident MiB  % of a core  open files  lines  metric records  segments");
     for tick in 1..=minutes * TICKS_IN_A_MINUTE {
-        (0..LINES_IN_A_TICK).try_for_each(|line| pods[(tick * LINES_IN_A_TICK + line) % PODS].log(tick))?;
+        (0..LINES_IN_A_TICK)
+            .try_for_each(|line| pods[(tick * LINES_IN_A_TICK + line) % PODS].log(tick))?;
         for pod in &mut pods {
             spans += pod.export(bench.otlp, tick)?;
         }
@@ -171,7 +237,10 @@ fn node(agent: &Path, minutes: usize, ticks_between_replacements: Option<usize>)
             let share = used / 60.0 * 100.0;
             let files = std::fs::read_dir(format!("/proc/{}/fd", bench.agent.id()))?.count();
             let segments = bench.sent_segments();
-            println!("{minute:6}  {resident:12.1}  {share:11.2}  {files:10}  {lines:5}  {records:14}  {segments:8}");
+            println!(
+                "{minute:6}  {resident:12.1}  {share:11.2}  {files:10}  {lines:5}  {records:14}  \
+                 {segments:8}"
+            );
         }
         sleep((TICK * tick as u32).saturating_sub(started.elapsed()));
     }
@@ -181,7 +250,10 @@ fn node(agent: &Path, minutes: usize, ticks_between_replacements: Option<usize>)
         arrived[0] += bench.collect()[0];
         arrived[0] >= lines && bench.sent_segments() >= spans
     });
-    println!("all {lines} lines and {spans} spans of {seconds} s arrived; {} lines twice", arrived[0] - lines);
+    println!(
+        "all {lines} lines and {spans} spans of {seconds} s arrived; {} lines twice",
+        arrived[0] - lines
+    );
     bench.finish();
     Ok(())
 }

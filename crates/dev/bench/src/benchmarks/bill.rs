@@ -22,8 +22,16 @@ impl Bill {
         if self.json {
             println!("{}", serde_json::to_string_pretty(&bill)?);
         }
-        eprintln!("plan: {} pods on {} nodes, ${:.4} an hour", bill.pods, bill.planned_nodes, bill.planned_hourly_cost);
-        eprintln!("bill: {} nodes after {:.0} s, ${:.4} an hour", bill.nodes.len(), bill.seconds, bill.hourly_cost);
+        eprintln!(
+            "plan: {} pods on {} nodes, ${:.4} an hour",
+            bill.pods, bill.planned_nodes, bill.planned_hourly_cost
+        );
+        eprintln!(
+            "bill: {} nodes after {:.0} s, ${:.4} an hour",
+            bill.nodes.len(),
+            bill.seconds,
+            bill.hourly_cost
+        );
         eprintln!("ratio: {:.3}", bill.ratio());
         Ok(())
     }

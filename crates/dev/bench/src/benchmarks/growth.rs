@@ -27,16 +27,24 @@ impl Growth {
         let _kubelets = joiner_bench::kubelets(&cluster);
         let mut class = node_class();
         class["spec"]["kubelet"] = json!({"maxPods": PODS_ON_A_NODE});
-        let workloads = (0..DEPLOYMENTS).map(|app| deployment(&format!("app-{app}"), self.nodes, "150m", "200Mi"));
+        let workloads = (0..DEPLOYMENTS)
+            .map(|app| deployment(&format!("app-{app}"), self.nodes, "150m", "200Mi"));
         cluster.apply(&list_of([class, pool(2)].into_iter().chain(workloads)));
         let pods = self.nodes * DEPLOYMENTS;
         wait_for(&cluster, "replicas", pods);
 
         // No other client uses a ServiceAccount, so the server counts this one's requests apart.
-        let account = cluster.account("joiner", json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]));
-        let variables = [("LOG_LEVEL", "info"), ("KUBECONFIG", account.to_str().expect("a UTF-8 path"))];
+        let account = cluster.account(
+            "joiner",
+            json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]),
+        );
+        let variables = [
+            ("LOG_LEVEL", "info"),
+            ("KUBECONFIG", account.to_str().expect("a UTF-8 path")),
+        ];
         let start = Instant::now();
-        let controller = cluster.controller(&["--cloud=simulated", "--simulated-detached"], &variables);
+        let controller =
+            cluster.controller(&["--cloud=simulated", "--simulated-detached"], &variables);
         wait_for(&cluster, "readyReplicas", pods);
         let seconds = start.elapsed().as_secs_f64();
         let usage = Usage::of(&controller);
@@ -48,7 +56,10 @@ impl Growth {
             joiner_bench::dispatched_requests(&cluster, "service-accounts"),
             controller.metric("joiner_pods_bound_total")
         );
-        println!("{:.1} s of CPU, and {:.0} MiB at the peak", usage.cpu_seconds, usage.peak_mib);
+        println!(
+            "{:.1} s of CPU, and {:.0} MiB at the peak",
+            usage.cpu_seconds, usage.peak_mib
+        );
     }
 }
 
@@ -57,6 +68,10 @@ fn wait_for(cluster: &Cluster, field: &str, total: usize) {
     eventually_within(LIMIT, field, || {
         std::thread::sleep(POLL);
         let all = cluster.list("/apis/apps/v1/deployments");
-        (all.iter().filter_map(|one| one["status"][field].as_u64()).sum::<u64>() == total as u64).then_some(())
+        (all.iter()
+            .filter_map(|one| one["status"][field].as_u64())
+            .sum::<u64>()
+            == total as u64)
+            .then_some(())
     });
 }

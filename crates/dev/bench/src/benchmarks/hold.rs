@@ -42,21 +42,31 @@ impl Hold {
         let server = ApiServer::new(store);
         let folder = tempfile::tempdir().expect("a temporary folder");
         let runtime = tokio::runtime::Runtime::new().expect("a runtime");
-        let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0")).expect("a free port");
+        let listener = runtime
+            .block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))
+            .expect("a free port");
         let url = format!("http://{}", listener.local_addr().expect("an address"));
         runtime.spawn(server.clone().serve(listener));
-        std::fs::write(folder.path().join("cloud.json"), cloud.save()).expect("the instances are written");
+        std::fs::write(folder.path().join("cloud.json"), cloud.save())
+            .expect("the instances are written");
 
         let start = Instant::now();
         let controller = start_controller(joiner, folder.path(), &url);
         let report = |what: &str| {
-            let Usage { cpu_seconds, resident_mib, peak_mib } = Usage::of(&controller);
+            let Usage {
+                cpu_seconds,
+                resident_mib,
+                peak_mib,
+            } = Usage::of(&controller);
             let seconds = start.elapsed().as_secs_f64();
             println!(
-                "{what}: at {seconds:.0} s, {cpu_seconds:.1} s of CPU, {resident_mib:.0} MiB, peak {peak_mib:.0} MiB"
+                "{what}: at {seconds:.0} s, {cpu_seconds:.1} s of CPU, {resident_mib:.0} MiB, \
+                 peak {peak_mib:.0} MiB"
             );
         };
-        eventually_within(LIMIT, "the first lists", || controller.probe("/readyz").filter(|answer| answer.0 == 200));
+        eventually_within(LIMIT, "the first lists", || {
+            controller.probe("/readyz").filter(|answer| answer.0 == 200)
+        });
         report("listed");
         let writes = wait_for_quiet(&server);
         report(&format!("taken over with {writes} writes"));
@@ -68,9 +78,16 @@ impl Hold {
         let text = controller.metrics();
         let took = asked.elapsed();
         let cpu = Usage::of(&controller).cpu_seconds - before.cpu_seconds;
-        println!("a scrape: {} lines in {took:.2?}, {cpu:.2} s of CPU", text.lines().count());
+        println!(
+            "a scrape: {} lines in {took:.2?}, {cpu:.2} s of CPU",
+            text.lines().count()
+        );
         report("after the scrape");
-        for line in controller.log_lines().iter().filter(|line| line["level"] != "INFO") {
+        for line in controller
+            .log_lines()
+            .iter()
+            .filter(|line| line["level"] != "INFO")
+        {
             println!("the controller said: {}", line["message"]);
         }
     }
@@ -84,12 +101,20 @@ impl Hold {
         for turn in (0..).take_while(|_| start.elapsed().as_secs() < self.idle_seconds) {
             std::thread::sleep((pace * turn).saturating_sub(start.elapsed()));
             let mut store = server.lock();
-            let mut node = store.get("nodes", &fleet::node_name((turn % self.nodes) as usize)).expect("a node");
-            node["status"]["conditions"][0]["lastHeartbeatTime"] = json!(joiner_model::Timestamp::now());
+            let mut node = store
+                .get("nodes", &fleet::node_name((turn % self.nodes) as usize))
+                .expect("a node");
+            node["status"]["conditions"][0]["lastHeartbeatTime"] =
+                json!(joiner_model::Timestamp::now());
             store.put("nodes", node);
         }
-        let share = (Usage::of(controller).cpu_seconds - before.cpu_seconds) / start.elapsed().as_secs_f64();
-        println!("idle for {} s: {:.2}% of a core", self.idle_seconds, share * 100.0);
+        let share = (Usage::of(controller).cpu_seconds - before.cpu_seconds)
+            / start.elapsed().as_secs_f64();
+        println!(
+            "idle for {} s: {:.2}% of a core",
+            self.idle_seconds,
+            share * 100.0
+        );
     }
 
     fn time_new_pods(&self, server: &ApiServer) {
@@ -97,13 +122,16 @@ impl Hold {
             std::thread::sleep(BATCH_WINDOW);
             server.lock().put("pods", fleet::unschedulable(number));
             let shown = Instant::now();
-            let claimed = eventually_within(LIMIT, "a NodeClaim", || server.lock().claimed.get(number).copied());
+            let claimed = eventually_within(LIMIT, "a NodeClaim", || {
+                server.lock().claimed.get(number).copied()
+            });
             (claimed - shown).saturating_sub(BATCH_WINDOW).as_secs_f64() * 1000.0
         };
         let delays: Vec<_> = (0..self.samples).map(time).collect();
         let [median, most_of, longest] = [50, 90, 100].map(|percent| percentile(&delays, percent));
         println!(
-            "from the batch window's end to a NodeClaim: median {median:.0} ms, p90 {most_of:.0} ms, most {longest:.0} ms"
+            "from the batch window's end to a NodeClaim: median {median:.0} ms, p90 {most_of:.0} \
+             ms, most {longest:.0} ms"
         );
     }
 }
@@ -117,12 +145,24 @@ fn start_controller(joiner: &Path, folder: &Path, url: &str) -> Controller {
         "users": [{"name": "trial", "user": {}}],
         "contexts": [{"name": "trial", "context": {"cluster": "trial", "user": "trial"}}],
     });
-    std::fs::write(folder.join("kubeconfig"), kubeconfig.to_string()).expect("the kubeconfig is written");
+    std::fs::write(folder.join("kubeconfig"), kubeconfig.to_string())
+        .expect("the kubeconfig is written");
     let mut command = Command::new(joiner);
-    command.current_dir(folder).env_clear().envs(aws_variables("http://127.0.0.1:9"));
-    command.args(["controller", "--kubeconfig=kubeconfig", "--bind-address=127.0.0.1"]);
+    command
+        .current_dir(folder)
+        .env_clear()
+        .envs(aws_variables("http://127.0.0.1:9"));
+    command.args([
+        "controller",
+        "--kubeconfig=kubeconfig",
+        "--bind-address=127.0.0.1",
+    ]);
     command.args(["--metrics-port=0", "--health-probe-port=0"]);
-    command.args(["--cloud=simulated", "--simulated-detached", "--simulated-state=cloud.json"]);
+    command.args([
+        "--cloud=simulated",
+        "--simulated-detached",
+        "--simulated-state=cloud.json",
+    ]);
     Controller::start(&mut command, &folder.join("joiner.log"))
 }
 

@@ -1,7 +1,8 @@
 //! Measures how soon a spot warning leads to a cordon and to a new NodeClaim.
 //!
-//! The controller runs in this process with its default rate limits, on the real control plane and the simulated
-//! cloud. Times run from the moment a message can be received until a watch shows the change, so SQS is not in them.
+//! The controller runs in this process with its default rate limits, on the real control plane and
+//! the simulated cloud. Times run from the moment a message can be received until a watch shows the
+//! change, so SQS is not in them.
 
 use std::collections::BTreeMap;
 use std::pin::pin;
@@ -27,7 +28,8 @@ use tokio::sync::mpsc;
 const LIMIT: Duration = Duration::from_mins(20);
 const PAUSE: Duration = Duration::from_millis(500);
 
-/// While this is set, a job that plans for pending pods or consolidates keeps a core busy and does not end.
+/// While this is set, a job that plans for pending pods or consolidates keeps a core busy and does
+/// not end.
 static STALL: AtomicBool = AtomicBool::new(false);
 static STALLED: AtomicUsize = AtomicUsize::new(0);
 
@@ -42,7 +44,10 @@ fn work(job: Job) -> JobResult {
 }
 
 /// The simulated cloud, with a queue that delivers each message once.
-struct WithQueue(SimulatedCloud, tokio::sync::Mutex<mpsc::UnboundedReceiver<Message>>);
+struct WithQueue(
+    SimulatedCloud,
+    tokio::sync::Mutex<mpsc::UnboundedReceiver<Message>>,
+);
 
 #[async_trait::async_trait]
 impl Cloud for WithQueue {
@@ -62,20 +67,34 @@ impl Cloud for WithQueue {
     }
 }
 
-async fn run_controller(access: Access, state: std::path::PathBuf, queue: mpsc::UnboundedReceiver<Message>) {
+async fn run_controller(
+    access: Access,
+    state: std::path::PathBuf,
+    queue: mpsc::UnboundedReceiver<Message>,
+) {
     let mut connection = access.config().await.expect("a kubeconfig");
     connection.default_retry = false;
     let client = Client::try_from(connection).expect("a client");
     let catalog = Arc::new(joiner_catalog::built_in("us-east-1").expect("a built-in region"));
     let mut cloud = SimCloud::new(catalog.clone(), 1);
-    cloud.timing = Timing { jitter: 0.0, ..Timing::default() };
+    cloud.timing = Timing {
+        jitter: 0.0,
+        ..Timing::default()
+    };
     let cloud = SimulatedCloud::open(cloud, state, Some(client.clone())).expect("a state file");
     let mut settings = Settings::default();
     settings.interruption.queue = Some("queue".into());
     let listen = async || TcpListener::bind("127.0.0.1:0").await.expect("a free port");
     let controller = Controller {
-        config: Config { settings: Arc::new(settings), catalog, ..Config::default() },
-        throttle: Throttle::new(200.try_into().expect("not zero"), 300.try_into().expect("not zero")),
+        config: Config {
+            settings: Arc::new(settings),
+            catalog,
+            ..Config::default()
+        },
+        throttle: Throttle::new(
+            200.try_into().expect("not zero"),
+            300.try_into().expect("not zero"),
+        ),
         cloud: Arc::new(WithQueue(cloud, queue.into())),
         client,
         namespace: "default".into(),
@@ -86,7 +105,10 @@ async fn run_controller(access: Access, state: std::path::PathBuf, queue: mpsc::
         metrics: listen().await,
         work,
     };
-    controller.run(std::future::pending()).await.expect("the controller runs");
+    controller
+        .run(std::future::pending())
+        .await
+        .expect("the controller runs");
 }
 
 /// The time at which each object, by name, was first seen to match.
@@ -100,17 +122,28 @@ impl FirstSeen {
             if let Change::Applied(object) = change
                 && matches(&object)
             {
-                self.0.lock().expect("no panic").entry(name(&object).to_owned()).or_insert_with(Instant::now);
+                self.0
+                    .lock()
+                    .expect("no panic")
+                    .entry(name(&object).to_owned())
+                    .or_insert_with(Instant::now);
             }
         }
     }
 
-    /// Waits for `count` sightings after `start`, and returns the seconds until the last: infinity if it never comes.
+    /// Waits for `count` sightings after `start`, and returns the seconds until the last: infinity
+    /// if it never comes.
     fn nth_since(&self, start: Instant, count: usize) -> f64 {
         let patience = Duration::from_secs(10 + count as u64 / 4);
         eventually_within(LIMIT, "cordons and claims", || {
-            let mut times: Vec<_> =
-                self.0.lock().expect("no panic").values().copied().filter(|at| *at > start).collect();
+            let mut times: Vec<_> = self
+                .0
+                .lock()
+                .expect("no panic")
+                .values()
+                .copied()
+                .filter(|at| *at > start)
+                .collect();
             times.sort();
             let last = times.get(count - 1).map(|at| (*at - start).as_secs_f64());
             last.or((start.elapsed() > patience).then_some(f64::INFINITY))
@@ -121,10 +154,16 @@ impl FirstSeen {
 /// Builds a NodePool of small spot instances, and a Deployment whose pods each fill one.
 fn manifests(pods: usize) -> String {
     let mut pool = pool(2);
-    let requirements = pool["spec"]["template"]["spec"]["requirements"].as_array_mut().expect("requirements");
+    let requirements = pool["spec"]["template"]["spec"]["requirements"]
+        .as_array_mut()
+        .expect("requirements");
     requirements.retain(|requirement| requirement["key"] != keys::CAPACITY_TYPE);
     requirements.push(json!({"key": keys::CAPACITY_TYPE, "operator": "In", "values": ["spot"]}));
-    list_of([node_class(), pool, deployment("web", pods, "1500m", "128Mi")])
+    list_of([
+        node_class(),
+        pool,
+        deployment("web", pods, "1500m", "128Mi"),
+    ])
 }
 
 struct SpotCluster {
@@ -136,12 +175,14 @@ struct SpotCluster {
 }
 
 impl SpotCluster {
-    /// Waits until each pod runs on a node of its own and no other node is left, and returns the nodes.
+    /// Waits until each pod runs on a node of its own and no other node is left, and returns the
+    /// nodes.
     fn at_rest(&self) -> Vec<Value> {
         eprintln!("waiting for {} nodes to come to rest", self.nodes);
         eventually_within(LIMIT, "the cluster to come to rest", || {
             std::thread::sleep(Duration::from_secs(5));
-            let is_whole = |objects: &Vec<Value>| objects.len() == self.nodes && objects.iter().all(is_ready);
+            let is_whole =
+                |objects: &Vec<Value>| objects.len() == self.nodes && objects.iter().all(is_ready);
             Some(self.plane.list("/api/v1/pods?labelSelector=app%3Dweb")).filter(is_whole)?;
             Some(self.plane.list("/api/v1/nodes")).filter(is_whole)
         })
@@ -152,11 +193,23 @@ impl SpotCluster {
     fn warn(&self, nodes: &[Value]) -> [f64; 2] {
         let start = Instant::now();
         for node in nodes {
-            let instance_id =
-                node["spec"]["providerID"].as_str().and_then(instance_id).expect("an instance").to_owned();
-            let notice = Notice { instance_id, time: Timestamp::now(), kind: NoticeKind::Spot { hibernate: false } };
+            let instance_id = node["spec"]["providerID"]
+                .as_str()
+                .and_then(instance_id)
+                .expect("an instance")
+                .to_owned();
+            let notice = Notice {
+                instance_id,
+                time: Timestamp::now(),
+                kind: NoticeKind::Spot { hibernate: false },
+            };
             let body = notice.to_event().expect("an event").to_string();
-            self.queue.send(Message { body, ..Message::default() }).expect("the controller runs");
+            self.queue
+                .send(Message {
+                    body,
+                    ..Message::default()
+                })
+                .expect("the controller runs");
         }
         [&self.cordons, &self.claims].map(|seen| seen.nth_since(start, nodes.len()))
     }
@@ -171,7 +224,8 @@ impl SpotCluster {
             let delays: Vec<_> = times.iter().map(|pair| pair[index]).collect();
             let [median, p99, most] = [50, 99, 100].map(|percent| percentile(&delays, percent));
             println!(
-                "{} warnings {title}, {what}: median {median:.3} s, p99 {p99:.3} s, most {most:.3} s",
+                "{} warnings {title}, {what}: median {median:.3} s, p99 {p99:.3} s, most \
+                 {most:.3} s",
                 nodes.len()
             );
         }
@@ -195,22 +249,35 @@ impl Interruptions {
         let singles = self.single_warnings.clamp(1, nodes);
         let plane = ControlPlane::start();
         plane.install_crds(
-            &json!({"apiVersion": "v1", "kind": "List", "items": joiner_k8s_manifests::crds()}).to_string(),
+            &json!({"apiVersion": "v1", "kind": "List", "items": joiner_k8s_manifests::crds()})
+                .to_string(),
         );
         plane.apply(&manifests(nodes));
 
         let (queue, received) = mpsc::unbounded_channel();
-        let access = Access { kubeconfig: Some(plane.kubeconfig()), context: None };
+        let access = Access {
+            kubeconfig: Some(plane.kubeconfig()),
+            context: None,
+        };
         let observer = tokio::runtime::Runtime::new().expect("a runtime");
         let client = observer.block_on(access.connect()).expect("a client");
         let state = plane.folder().join("cloud.json");
         std::thread::spawn(|| {
-            tokio::runtime::Runtime::new().expect("a runtime").block_on(run_controller(access, state, received))
+            tokio::runtime::Runtime::new()
+                .expect("a runtime")
+                .block_on(run_controller(access, state, received))
         });
-        let cluster = SpotCluster { plane, nodes, queue, cordons: FirstSeen::default(), claims: FirstSeen::default() };
+        let cluster = SpotCluster {
+            plane,
+            nodes,
+            queue,
+            cordons: FirstSeen::default(),
+            claims: FirstSeen::default(),
+        };
         // A new node is cordoned too while its pods are bound, but it has no disruption taint.
         let is_disrupted = |node: &Value| {
-            node["spec"]["unschedulable"] == true && node["spec"]["taints"].to_string().contains("disrupted")
+            node["spec"]["unschedulable"] == true
+                && node["spec"]["taints"].to_string().contains("disrupted")
         };
         observer.spawn(cluster.cordons.clone().watch(
             client.clone(),
@@ -227,14 +294,19 @@ impl Interruptions {
 
         let fleet = cluster.at_rest();
         STALL.store(true, Ordering::Relaxed);
-        cluster.plane.apply(&deployment("too-large", 1, "64", "128Mi").to_string());
-        eventually_within(LIMIT, "a planning job", || (STALLED.load(Ordering::Relaxed) > 0).then_some(()));
+        cluster
+            .plane
+            .apply(&deployment("too-large", 1, "64", "128Mi").to_string());
+        eventually_within(LIMIT, "a planning job", || {
+            (STALLED.load(Ordering::Relaxed) > 0).then_some(())
+        });
         cluster.one_by_one("during a planning job", &fleet[..singles]);
         STALL.store(false, Ordering::Relaxed);
 
         let [cordoned, replaced] = cluster.warn(&cluster.at_rest());
         println!(
-            "{nodes} warnings at once: all cordoned after {cordoned:.2} s, the last NodeClaim after {replaced:.2} s"
+            "{nodes} warnings at once: all cordoned after {cordoned:.2} s, the last NodeClaim \
+             after {replaced:.2} s"
         );
     }
 }

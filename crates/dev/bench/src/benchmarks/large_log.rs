@@ -7,19 +7,45 @@ use std::time::Instant;
 use joiner_diagnose_logs::{Evidence, Facts};
 
 const MESSAGES: [(char, &str); 6] = [
-    ('I', r#"kubelet_node_status.go:73] "Attempting to register node" node="ip-10-0-1-5.ec2.internal""#),
-    ('E', r#"kubelet_node_status.go:96] "Unable to register node with API server" err="Unauthorized""#),
-    ('I', r#"kubelet_node_status.go:679] "Recording event message for node" event="NodeHasSufficientMemory""#),
-    ('I', r#"kubelet_node_status.go:373] "Setting node annotation to enable volume controller attach/detach""#),
-    ('E', r#"kubelet.go:2902] "Container runtime network not ready" networkReady="cni plugin not initialized""#),
-    ('I', r#"csi_plugin.go:884] Failed to contact API server when waiting for CSINode publishing: Unauthorized"#),
+    (
+        'I',
+        r#"kubelet_node_status.go:73] "Attempting to register node" node="ip-10-0-1-5.ec2.internal""#,
+    ),
+    (
+        'E',
+        r#"kubelet_node_status.go:96] "Unable to register node with API server" err="Unauthorized""#,
+    ),
+    (
+        'I',
+        r#"kubelet_node_status.go:679] "Recording event message for node" event="NodeHasSufficientMemory""#,
+    ),
+    (
+        'I',
+        r#"kubelet_node_status.go:373] "Setting node annotation to enable volume controller attach/detach""#,
+    ),
+    (
+        'E',
+        r#"kubelet.go:2902] "Container runtime network not ready" networkReady="cni plugin not initialized""#,
+    ),
+    (
+        'I',
+        r#"csi_plugin.go:884] Failed to contact API server when waiting for CSINode publishing: Unauthorized"#,
+    ),
 ];
 
 fn line(form: &str, number: usize) -> Vec<u8> {
     let (level, message) = MESSAGES[number % MESSAGES.len()];
     let second = number / 100 % 86_400;
-    let time = format!("{:02}:{:02}:{:02}", second / 3600, second / 60 % 60, second % 60);
-    let klog = format!("{level}0304 {time}.{:06}    2044 {message}", number % 1_000_000);
+    let time = format!(
+        "{:02}:{:02}:{:02}",
+        second / 3600,
+        second / 60 % 60,
+        second % 60
+    );
+    let klog = format!(
+        "{level}0304 {time}.{:06}    2044 {message}",
+        number % 1_000_000
+    );
     match form {
         "journal JSON" => {
             let time = (1_772_582_400_000_000 + second * 1_000_000).to_string();
@@ -36,7 +62,10 @@ fn line(form: &str, number: usize) -> Vec<u8> {
         }
         "UTF-16" => {
             let mark = if number == 0 { "\u{feff}" } else { "" };
-            format!("{mark}{klog}\r\n").encode_utf16().flat_map(u16::to_le_bytes).collect()
+            format!("{mark}{klog}\r\n")
+                .encode_utf16()
+                .flat_map(u16::to_le_bytes)
+                .collect()
         }
         _ => format!("Mar 04 {time} ip-10-0-1-5.ec2.internal kubelet[2044]: {klog}\n").into_bytes(),
     }
@@ -81,13 +110,28 @@ impl LargeLog {
             let cpu = cpu_seconds()?;
             let mut evidence = Evidence::default();
             evidence.read("kubelet.log", file)?;
-            let ids: Vec<_> = evidence.diagnose(&Facts::default()).causes.into_iter().map(|cause| cause.id).collect();
+            let ids: Vec<_> = evidence
+                .diagnose(&Facts::default())
+                .causes
+                .into_iter()
+                .map(|cause| cause.id)
+                .collect();
             let wall = start.elapsed().as_secs_f64();
             let cpu = cpu_seconds()? - cpu;
-            println!("{megabytes} MB of {form}: {wall:.2} s, {cpu:.2} s of CPU, causes {}", ids.join(" "));
+            println!(
+                "{megabytes} MB of {form}: {wall:.2} s, {cpu:.2} s of CPU, causes {}",
+                ids.join(" ")
+            );
         }
         let status = std::fs::read_to_string("/proc/self/status")?;
-        println!("peak memory: {}", status.lines().find_map(|line| line.strip_prefix("VmHWM:")).unwrap_or("?").trim());
+        println!(
+            "peak memory: {}",
+            status
+                .lines()
+                .find_map(|line| line.strip_prefix("VmHWM:"))
+                .unwrap_or("?")
+                .trim()
+        );
         Ok(())
     }
 }

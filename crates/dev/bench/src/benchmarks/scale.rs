@@ -18,7 +18,11 @@ struct TimedEngine {
 }
 
 fn conditions(kinds: &[ConditionType]) -> Conditions {
-    let holds = |kind: &ConditionType| Condition { kind: kind.to_string(), status: Some(true), ..Condition::default() };
+    let holds = |kind: &ConditionType| Condition {
+        kind: kind.to_string(),
+        status: Some(true),
+        ..Condition::default()
+    };
     Conditions(kinds.iter().map(holds).collect())
 }
 
@@ -42,7 +46,10 @@ fn node_and_claim(number: usize, kind: &InstanceType) -> [Object; 2] {
         labels: labels.clone(),
         annotations: [(keys::TAGGED.to_owned(), "true".to_owned())].into(),
         finalizer: true,
-        template: NodeTemplate { node_class: "default".to_owned(), ..NodeTemplate::default() },
+        template: NodeTemplate {
+            node_class: "default".to_owned(),
+            ..NodeTemplate::default()
+        },
         status: ClaimStatus {
             provider_id: provider_id.clone(),
             conditions: conditions(&[
@@ -58,7 +65,15 @@ fn node_and_claim(number: usize, kind: &InstanceType) -> [Object; 2] {
     let capacity = kind.capacity.clone();
     let allocatable = kind.allocatable.clone();
     let conditions = conditions(&[ConditionType::Ready]);
-    let node = Node { name, labels, provider_id, capacity, allocatable, conditions, ..Node::default() };
+    let node = Node {
+        name,
+        labels,
+        provider_id,
+        capacity,
+        allocatable,
+        conditions,
+        ..Node::default()
+    };
     [Object::NodeClaim(claim.into()), Object::Node(node.into())]
 }
 
@@ -70,7 +85,11 @@ impl TimedEngine {
             uid: format!("{number:036}"),
             spec: self.specs[number % WORKLOADS].clone(),
             node_name: node.map(|node| format!("node-{node}")),
-            phase: if node.is_some() { Phase::Running } else { Phase::Pending },
+            phase: if node.is_some() {
+                Phase::Running
+            } else {
+                Phase::Pending
+            },
             unschedulable: node.is_none(),
             ready,
             ..Pod::default()
@@ -105,57 +124,122 @@ pub struct Scale {
 impl Scale {
     pub fn run(&self) {
         let nodes = self.nodes;
-        let catalog = Arc::new(joiner_catalog::built_in("us-east-1").expect("the built-in catalogue"));
-        let status = NodeClassStatus { conditions: conditions(&[ConditionType::Ready]), ..NodeClassStatus::default() };
-        let class = NodeClass { name: "default".to_owned(), status, ..NodeClass::default() };
-        let template = NodeTemplate { node_class: "default".to_owned(), ..NodeTemplate::default() };
-        let pool = NodePool { name: "default".to_owned(), template, ..NodePool::default() };
+        let catalog =
+            Arc::new(joiner_catalog::built_in("us-east-1").expect("the built-in catalogue"));
+        let status = NodeClassStatus {
+            conditions: conditions(&[ConditionType::Ready]),
+            ..NodeClassStatus::default()
+        };
+        let class = NodeClass {
+            name: "default".to_owned(),
+            status,
+            ..NodeClass::default()
+        };
+        let template = NodeTemplate {
+            node_class: "default".to_owned(),
+            ..NodeTemplate::default()
+        };
+        let pool = NodePool {
+            name: "default".to_owned(),
+            template,
+            ..NodePool::default()
+        };
         let types = joiner_catalog::instance_types(
             &catalog,
             &class,
             &joiner_catalog::InstanceTypeInputs::new(&Settings::default()),
         );
-        let kind = types.iter().find(|kind| kind.name == "m6a.4xlarge").expect("a common type");
+        let kind = types
+            .iter()
+            .find(|kind| kind.name == "m6a.4xlarge")
+            .expect("a common type");
         let spec = |number: usize| {
-            let requests = Resources { cpu: 510, memory: 1 << 30, pods: 1, ..Resources::default() };
+            let requests = Resources {
+                cpu: 510,
+                memory: 1 << 30,
+                pods: 1,
+                ..Resources::default()
+            };
             Arc::new(PodSpec {
                 labels: [("app".to_owned(), number.to_string())].into(),
                 requests,
                 ..PodSpec::default()
             })
         };
-        let engine = Engine::new(Config { catalog: catalog.clone(), ..Config::default() });
-        let mut bench = TimedEngine { engine, now: Timestamp::UNIX_EPOCH, specs: (0..WORKLOADS).map(spec).collect() };
+        let engine = Engine::new(Config {
+            catalog: catalog.clone(),
+            ..Config::default()
+        });
+        let mut bench = TimedEngine {
+            engine,
+            now: Timestamp::UNIX_EPOCH,
+            specs: (0..WORKLOADS).map(spec).collect(),
+        };
 
         let pods = nodes * PODS_ON_A_NODE;
-        let objects = [Object::NodeClass(class.into()), Object::NodePool(pool.into())];
-        let objects = objects.into_iter().chain((0..nodes).flat_map(|number| node_and_claim(number, kind)));
-        bench.timed("first list of nodes and claims", objects.map(Event::Applied).collect());
-        bench.timed("first list of pods", (0..pods).map(|pod| bench.pod(pod, Some(pod % nodes), true)).collect());
-        let loads = bench.timed("start", vec![Event::Start]).into_iter().filter_map(|action| match action {
-            Action::Cloud { id, call: CloudCall::LoadCatalog } => {
-                Some(Event::Cloud(id, CloudReply::Catalog(catalog.clone())))
-            }
-            _ => None,
-        });
+        let objects = [
+            Object::NodeClass(class.into()),
+            Object::NodePool(pool.into()),
+        ];
+        let objects = objects
+            .into_iter()
+            .chain((0..nodes).flat_map(|number| node_and_claim(number, kind)));
+        bench.timed(
+            "first list of nodes and claims",
+            objects.map(Event::Applied).collect(),
+        );
+        bench.timed(
+            "first list of pods",
+            (0..pods)
+                .map(|pod| bench.pod(pod, Some(pod % nodes), true))
+                .collect(),
+        );
+        let loads = bench
+            .timed("start", vec![Event::Start])
+            .into_iter()
+            .filter_map(|action| match action {
+                Action::Cloud {
+                    id,
+                    call: CloudCall::LoadCatalog,
+                } => Some(Event::Cloud(id, CloudReply::Catalog(catalog.clone()))),
+                _ => None,
+            });
         bench.timed("catalogue", loads.collect());
         let flaps = (0..EVENTS.min(pods)).map(|pod| bench.pod(pod, Some(pod % nodes), false));
         bench.timed("a pod's status changes", flaps.collect());
-        bench.timed("nothing happens", (0..EVENTS).map(|_| Event::Tick).collect());
+        bench.timed(
+            "nothing happens",
+            (0..EVENTS).map(|_| Event::Tick).collect(),
+        );
 
         for round in 1..=2 {
             let newcomers = (0..1000).map(|pod| bench.pod(pods + round * 1000 + pod, None, false));
             bench.timed("a pod is unschedulable", newcomers.collect());
             bench.now += SignedDuration::from_secs(2);
-            let job = bench.timed("the batch closes", vec![Event::Tick]).into_iter().find_map(|action| match action {
-                Action::Run(job) if job.name() == "provisioning" => Some(job),
-                _ => None,
-            });
+            let job = bench
+                .timed("the batch closes", vec![Event::Tick])
+                .into_iter()
+                .find_map(|action| match action {
+                    Action::Run(job) if job.name() == "provisioning" => Some(job),
+                    _ => None,
+                });
             let result = job.expect("a planning job").run();
-            bench.timed("a pod's status changes", vec![bench.pod(round, Some(round % nodes), true)]);
-            bench.timed("the plan is checked again and carried out", vec![Event::JobDone(result)]);
+            bench.timed(
+                "a pod's status changes",
+                vec![bench.pod(round, Some(round % nodes), true)],
+            );
+            bench.timed(
+                "the plan is checked again and carried out",
+                vec![Event::JobDone(result)],
+            );
         }
         let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-        println!("{}", status.lines().find(|line| line.starts_with("VmHWM")).unwrap_or_default());
+        println!(
+            "{}",
+            status
+                .lines()
+                .find(|line| line.starts_with("VmHWM"))
+                .unwrap_or_default()
+        );
     }
 }

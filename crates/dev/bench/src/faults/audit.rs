@@ -57,9 +57,15 @@ impl Audit {
     /// Starts the checks. The pods under the PodDisruptionBudget must already be running.
     pub fn start(&self, client: Client, aws: &StrictAws, runtime: &Runtime) {
         let nodes = Collection::new("", "v1", "Node", "nodes");
-        runtime.spawn(self.clone().follow(client.clone(), nodes, check_node_budget));
+        runtime.spawn(
+            self.clone()
+                .follow(client.clone(), nodes, check_node_budget),
+        );
         let guarded = pods().with_labels(&format!("app={GUARDED}"));
-        runtime.spawn(self.clone().follow(client.clone(), guarded, check_pod_budget));
+        runtime.spawn(
+            self.clone()
+                .follow(client.clone(), guarded, check_pod_budget),
+        );
         let audit = self.clone();
         let runtime = runtime.handle().clone();
         aws.intercept(move |request| {
@@ -74,7 +80,12 @@ impl Audit {
 
     /// Watches a collection and runs `check` after every single change, so that no brief violation
     /// is missed.
-    async fn follow(self, client: Client, collection: Collection, check: fn(&mut Findings, &Store<Value>)) {
+    async fn follow(
+        self,
+        client: Client,
+        collection: Collection,
+        check: fn(&mut Findings, &Store<Value>),
+    ) {
         let mut changes = pin!(joiner_k8s_client::watch(client, collection));
         let mut objects = Store::default();
         while let Some(change) = changes.next().await {
@@ -97,7 +108,9 @@ impl Audit {
         });
         if let Ok(Ok(())) = tokio::time::timeout(Duration::from_secs(5), listing).await {
             self.lock().checked_terminations += 1;
-            self.require(left.is_empty(), || format!("{instance} was terminated with {left:?} on it"));
+            self.require(left.is_empty(), || {
+                format!("{instance} was terminated with {left:?} on it")
+            });
         }
     }
 }
@@ -111,13 +124,20 @@ fn check_node_budget(findings: &mut Findings, nodes: &Store<Value>) {
     let disrupted: Vec<_> = nodes.values().filter(counts).map(name).collect();
     findings.most_disrupted = findings.most_disrupted.max(disrupted.len());
     if disrupted.len() > NODE_BUDGET {
-        findings.violations.insert(format!("{disrupted:?} were disrupted at once, with a budget of {NODE_BUDGET}"));
+        findings.violations.insert(format!(
+            "{disrupted:?} were disrupted at once, with a budget of {NODE_BUDGET}"
+        ));
     }
 }
 
 fn check_pod_budget(findings: &mut Findings, pods: &Store<Value>) {
-    let running = pods.values().filter(|pod| is_staying(pod) && pod["status"]["phase"] == "Running").count();
+    let running = pods
+        .values()
+        .filter(|pod| is_staying(pod) && pod["status"]["phase"] == "Running")
+        .count();
     if running + 1 < GUARDED_REPLICAS {
-        findings.violations.insert(format!("{running} of {GUARDED_REPLICAS} pods ran, where one may be unavailable"));
+        findings.violations.insert(format!(
+            "{running} of {GUARDED_REPLICAS} pods ran, where one may be unavailable"
+        ));
     }
 }

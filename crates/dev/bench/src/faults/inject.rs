@@ -73,19 +73,26 @@ impl RunningCluster {
     fn freeze_leader(&mut self) {
         let frozen = self.busy_leader();
         let signal = |replicas: &ControllerReplicas, signal| {
-            replicas.slots[frozen].iter().for_each(|replica| replica.signal(signal))
+            replicas.slots[frozen]
+                .iter()
+                .for_each(|replica| replica.signal(signal))
         };
         signal(&self.replicas, Signal::SIGSTOP);
         // The frozen leader will find these pods Pending when it wakes, and must not act on them.
         self.workload.change(&self.cluster);
-        until("the other replica to lead", || self.replicas.has_led(1 - frozen));
+        until("the other replica to lead", || {
+            self.replicas.has_led(1 - frozen)
+        });
         let before = ControllerReplicas::writes(&self.cluster, frozen);
         signal(&self.replicas, Signal::SIGCONT);
-        let status = eventually("the old leader to end", || self.replicas.slots[frozen].as_mut()?.exit_status());
-        let late = ControllerReplicas::writes(&self.cluster, frozen) - before;
-        self.audit.require(status.code() == Some(LEASE_LOST) && late == 0.0, || {
-            format!("a leader without its Lease made {late} writes and ended with {status}")
+        let status = eventually("the old leader to end", || {
+            self.replicas.slots[frozen].as_mut()?.exit_status()
         });
+        let late = ControllerReplicas::writes(&self.cluster, frozen) - before;
+        self.audit
+            .require(status.code() == Some(LEASE_LOST) && late == 0.0, || {
+                format!("a leader without its Lease made {late} writes and ended with {status}")
+            });
     }
 
     /// Makes the leader's watches expire. A changed CRD gets a new watch cache, which cannot serve
@@ -93,7 +100,9 @@ impl RunningCluster {
     fn expire_watches(&mut self) {
         let leader = self.replicas.leader(&self.cluster);
         let lists = |run: &Self| {
-            let lines = run.replicas.slots[leader].iter().flat_map(|replica| replica.log_lines());
+            let lines = run.replicas.slots[leader]
+                .iter()
+                .flat_map(|replica| replica.log_lines());
             lines.filter(|line| line["message"] == "listing").count()
         };
         let before = lists(self);
@@ -103,8 +112,18 @@ impl RunningCluster {
                     "names": {"categories": ["karpenter", format!("c{}", self.random.u32(..))]},
                 },
             });
-            let crds = ["nodeclaims.karpenter.sh", "nodepools.karpenter.sh", "ec2nodeclasses.karpenter.k8s.aws"];
-            self.cluster.kubectl(&[&["patch", "crd", "--type=merge", "-p", &patch.to_string()], &crds[..]].concat());
+            let crds = [
+                "nodeclaims.karpenter.sh",
+                "nodepools.karpenter.sh",
+                "ec2nodeclasses.karpenter.k8s.aws",
+            ];
+            self.cluster.kubectl(
+                &[
+                    &["patch", "crd", "--type=merge", "-p", &patch.to_string()],
+                    &crds[..],
+                ]
+                .concat(),
+            );
             std::thread::sleep(Duration::from_secs(8));
             lists(self) > before
         });
@@ -122,16 +141,32 @@ impl RunningCluster {
                 && !audit::is_disrupted(node)
                 && node["metadata"]["labels"]["karpenter.sh/nodepool"] == "default"
         };
-        let node = eventually("a node to interrupt", || self.cluster.nodes().into_iter().find(is_plain));
+        let node = eventually("a node to interrupt", || {
+            self.cluster.nodes().into_iter().find(is_plain)
+        });
         let instance_id = name(&node).to_owned();
         self.audit.lock().interrupted.insert(instance_id.clone());
-        let notice = Notice { instance_id, time: Timestamp::now(), kind: NoticeKind::Spot { hibernate: false } };
-        self.send(vec![notice.to_event().expect("a warning has an event").to_string()]);
+        let notice = Notice {
+            instance_id,
+            time: Timestamp::now(),
+            kind: NoticeKind::Spot { hibernate: false },
+        };
+        self.send(vec![
+            notice
+                .to_event()
+                .expect("a warning has an event")
+                .to_string(),
+        ]);
     }
 
     fn send(&self, bodies: Vec<String>) {
-        let entry = |(id, body): (usize, String)| json!({"Id": format!("m{id}"), "MessageBody": body});
+        let entry =
+            |(id, body): (usize, String)| json!({"Id": format!("m{id}"), "MessageBody": body});
         let entries: Value = bodies.into_iter().enumerate().map(entry).collect();
-        self.aws.ask_json("sqs", "SendMessageBatch", &json!({"QueueUrl": self.queue, "Entries": entries}));
+        self.aws.ask_json(
+            "sqs",
+            "SendMessageBatch",
+            &json!({"QueueUrl": self.queue, "Entries": entries}),
+        );
     }
 }

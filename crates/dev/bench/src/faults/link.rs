@@ -13,7 +13,9 @@ pub struct AwsProxy {
 impl AwsProxy {
     /// Starts a proxy for `target`, which is an `http://` endpoint on loopback.
     pub fn to(target: &str, runtime: &Runtime) -> Self {
-        let listener = runtime.block_on(TcpListener::bind("127.0.0.1:0")).expect("a free port");
+        let listener = runtime
+            .block_on(TcpListener::bind("127.0.0.1:0"))
+            .expect("a free port");
         let endpoint = format!("http://{}", listener.local_addr().expect("an address"));
         let target = target.trim_start_matches("http://").to_owned();
         let (cut, state) = watch::channel(false);
@@ -33,6 +35,8 @@ impl AwsProxy {
 }
 
 async fn carry(mut client: TcpStream, target: String, mut cut: watch::Receiver<bool>) {
-    let relay = async { tokio::io::copy_bidirectional(&mut client, &mut TcpStream::connect(target).await?).await };
+    let relay = async {
+        tokio::io::copy_bidirectional(&mut client, &mut TcpStream::connect(target).await?).await
+    };
     tokio::select! { biased; _ = cut.wait_for(|cut| *cut) => {}, _ = relay => {} }
 }

@@ -28,21 +28,41 @@ impl ControllerReplicas {
         let kubeconfigs = [0, 1].map(|slot| {
             let everything = json!([{"apiGroups": ["*"], "resources": ["*"], "verbs": ["*"]}]);
             count_writes_apart(cluster, &account(slot));
-            cluster.account(&account(slot), everything).display().to_string()
+            cluster
+                .account(&account(slot), everything)
+                .display()
+                .to_string()
         });
-        Self { slots: [None, None], kubeconfigs, endpoint: endpoint.to_owned(), audit, starts: 0 }
+        Self {
+            slots: [None, None],
+            kubeconfigs,
+            endpoint: endpoint.to_owned(),
+            audit,
+            starts: 0,
+        }
     }
 
     /// Starts the replicas that are not running. The API server must be up.
     pub fn restart_ended(&mut self, cluster: &Cluster) {
         for slot in 0..self.slots.len() {
-            if let Some(status) = self.slots[slot].as_mut().and_then(|replica| replica.exit_status()) {
-                self.audit.require(status.code() == Some(LEASE_LOST), || format!("a controller ended with {status}"));
+            if let Some(status) = self.slots[slot]
+                .as_mut()
+                .and_then(|replica| replica.exit_status())
+            {
+                self.audit.require(status.code() == Some(LEASE_LOST), || {
+                    format!("a controller ended with {status}")
+                });
                 self.kill(slot);
             }
             if self.slots[slot].is_none() {
-                let flags = [&format!("--cluster-name={CLUSTER}"), &format!("--interruption-queue={QUEUE}")];
-                let variables = [("AWS_ENDPOINT_URL", &*self.endpoint), ("KUBECONFIG", &self.kubeconfigs[slot])];
+                let flags = [
+                    &format!("--cluster-name={CLUSTER}"),
+                    &format!("--interruption-queue={QUEUE}"),
+                ];
+                let variables = [
+                    ("AWS_ENDPOINT_URL", &*self.endpoint),
+                    ("KUBECONFIG", &self.kubeconfigs[slot]),
+                ];
                 self.slots[slot] = Some(cluster.controller(&flags.map(String::as_str), &variables));
                 self.starts += 1;
             }
@@ -51,22 +71,35 @@ impl ControllerReplicas {
 
     /// Kills a replica, and records any panic or internal fault in its log as a violation.
     pub fn kill(&mut self, slot: usize) {
-        let log = self.slots[slot].take().map(|replica| replica.log()).unwrap_or_default();
-        let is_internal_fault =
-            |line: &&str| ["panicked", "fault in Joiner", "a plan broke"].iter().any(|words| line.contains(words));
-        self.audit.lock().violations.extend(log.lines().filter(is_internal_fault).map(str::to_owned));
+        let log = self.slots[slot]
+            .take()
+            .map(|replica| replica.log())
+            .unwrap_or_default();
+        let is_internal_fault = |line: &&str| {
+            ["panicked", "fault in Joiner", "a plan broke"]
+                .iter()
+                .any(|words| line.contains(words))
+        };
+        self.audit
+            .lock()
+            .violations
+            .extend(log.lines().filter(is_internal_fault).map(str::to_owned));
     }
 
     /// Returns whether the replica has started its engine, which only a leader does.
     pub fn has_led(&self, slot: usize) -> bool {
-        self.slots[slot].as_ref().is_some_and(|replica| replica.log().contains(r#""message":"started""#))
+        self.slots[slot]
+            .as_ref()
+            .is_some_and(|replica| replica.log().contains(r#""message":"started""#))
     }
 
     /// Waits until a replica leads, and returns its slot.
     pub fn leader(&mut self, cluster: &Cluster) -> usize {
         eventually("a leader", || {
             self.restart_ended(cluster);
-            let leads = |slot: &usize| self.slots[*slot].as_ref().is_some_and(Controller::leads) && self.has_led(*slot);
+            let leads = |slot: &usize| {
+                self.slots[*slot].as_ref().is_some_and(Controller::leads) && self.has_led(*slot)
+            };
             (0..self.slots.len()).find(leads)
         })
     }

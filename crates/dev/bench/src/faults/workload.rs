@@ -3,7 +3,9 @@
 
 use fastrand::Rng;
 use joiner_testbed::Cluster;
-use joiner_testbed::objects::{apart, daemon_set, deployment, list_of, node_class, pod_budget, pool};
+use joiner_testbed::objects::{
+    apart, daemon_set, deployment, list_of, node_class, pod_budget, pool,
+};
 use serde_json::{Value, json};
 
 pub const NODE_BUDGET: usize = 2;
@@ -26,25 +28,44 @@ pub struct ChangingWorkload {
 
 impl ChangingWorkload {
     pub fn start(cluster: &Cluster, seed: u64) -> Self {
-        let mut workload = Self { random: Rng::with_seed(seed), growing_replicas: 0, revision: 0 };
+        let mut workload = Self {
+            random: Rng::with_seed(seed),
+            growing_replicas: 0,
+            revision: 0,
+        };
         let guarded = deployment(GUARDED, GUARDED_REPLICAS, "600m", "256Mi");
-        let standing = [node_class(), daemon_set("logs"), guarded, pod_budget(GUARDED, 1), exclusive(GROWING)];
-        cluster.apply(&list_of(standing.into_iter().chain([workload.pool(NODE_BUDGET)])));
+        let standing = [
+            node_class(),
+            daemon_set("logs"),
+            guarded,
+            pod_budget(GUARDED, 1),
+            exclusive(GROWING),
+        ];
+        cluster.apply(&list_of(
+            standing.into_iter().chain([workload.pool(NODE_BUDGET)]),
+        ));
         workload.change(cluster);
         workload
     }
 
     fn pool(&self, budget: usize) -> Value {
         let mut pool = pool(2);
-        pool["spec"]["template"]["metadata"] = json!({"labels": {"edition": self.revision.to_string()}});
-        pool["spec"]["disruption"] = json!({"consolidateAfter": "0s", "budgets": [{"nodes": budget.to_string()}]});
+        pool["spec"]["template"]["metadata"] =
+            json!({"labels": {"edition": self.revision.to_string()}});
+        pool["spec"]["disruption"] =
+            json!({"consolidateAfter": "0s", "budgets": [{"nodes": budget.to_string()}]});
         pool
     }
 
     /// Resizes or rolls out a Deployment, and adds a replica to [`GROWING`].
     pub fn change(&mut self, cluster: &Cluster) {
         let app = format!("app-{}", self.random.usize(..APPS));
-        let app = deployment(&app, self.random.usize(1..7), &format!("{}m", self.random.u32(2..8) * 100), "256Mi");
+        let app = deployment(
+            &app,
+            self.random.usize(1..7),
+            &format!("{}m", self.random.u32(2..8) * 100),
+            "256Mi",
+        );
         self.growing_replicas += 1;
         let mut growing = apart(deployment(GROWING, self.growing_replicas, "1", "256Mi"));
         confine(&mut growing["spec"]["template"]["spec"], GROWING);
@@ -62,11 +83,16 @@ impl ChangingWorkload {
     }
 
     pub fn is_running(&self, cluster: &Cluster) -> bool {
-        cluster.list("/apis/apps/v1/namespaces/default/deployments").iter().all(|app| {
-            let status = &app["status"];
-            status["observedGeneration"] == app["metadata"]["generation"]
-                && ["readyReplicas", "updatedReplicas"].iter().all(|count| status[count] == app["spec"]["replicas"])
-        })
+        cluster
+            .list("/apis/apps/v1/namespaces/default/deployments")
+            .iter()
+            .all(|app| {
+                let status = &app["status"];
+                status["observedGeneration"] == app["metadata"]["generation"]
+                    && ["readyReplicas", "updatedReplicas"]
+                        .iter()
+                        .all(|count| status[count] == app["spec"]["replicas"])
+            })
     }
 }
 
@@ -86,7 +112,8 @@ fn confine(pod: &mut Value, pool: &str) {
 /// Builds objects with extreme or senseless values, all of which the API server accepts.
 pub fn absurd_objects() -> String {
     let most = i64::MAX;
-    let mut objects = vec![json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "absurd"}})];
+    let mut objects =
+        vec![json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": "absurd"}})];
     let mut add = |mut object: Value, name: &str, patch: Value| {
         object["metadata"]["name"] = name.into();
         json_patch::merge(&mut object, &patch);
@@ -98,16 +125,32 @@ pub fn absurd_objects() -> String {
         "operator": "Gt",
         "values": [most.to_string()],
     }]);
-    add(exclusive("absurd"), "absurd", of_template(json!({"requirements": beyond, "expireAfter": "2562047h"})));
-    add(exclusive("absurd"), "classless", of_template(json!({"nodeClassRef": {"name": "none"}, "expireAfter": "0s"})));
+    add(
+        exclusive("absurd"),
+        "absurd",
+        of_template(json!({"requirements": beyond, "expireAfter": "2562047h"})),
+    );
+    add(
+        exclusive("absurd"),
+        "classless",
+        of_template(json!({"nodeClassRef": {"name": "none"}, "expireAfter": "0s"})),
+    );
     let never = json!([
         {"nodes": "100%", "schedule": "0 0 30 2 *", "duration": "2562047h"},
         {"nodes": most.to_string()},
     ]);
     let limits = json!({"cpu": "9E", "memory": "-1", "nodes": "0"});
-    add(exclusive("absurd"), "unbounded", json!({"spec": {"limits": limits, "disruption": {"budgets": never}}}));
+    add(
+        exclusive("absurd"),
+        "unbounded",
+        json!({"spec": {"limits": limits, "disruption": {"budgets": never}}}),
+    );
     let kubelet = json!({"maxPods": i32::MAX, "kubeReserved": {"memory": "7Ei"}});
-    add(node_class(), "absurd", json!({"spec": {"userData": "{{ \u{202e} [[ --//", "kubelet": kubelet}}));
+    add(
+        node_class(),
+        "absurd",
+        json!({"spec": {"userData": "{{ \u{202e} [[ --//", "kubelet": kubelet}}),
+    );
 
     let spread = json!([{
         "maxSkew": i32::MAX,
@@ -116,8 +159,16 @@ pub fn absurd_objects() -> String {
         "whenUnsatisfiable": "DoNotSchedule",
     }]);
     let workloads = [
-        ("vast", deployment("vast", 3, "9E", "7Ei"), json!({"terminationGracePeriodSeconds": most})),
-        ("scattered", deployment("scattered", 3, "1n", "1m"), json!({"topologySpreadConstraints": spread})),
+        (
+            "vast",
+            deployment("vast", 3, "9E", "7Ei"),
+            json!({"terminationGracePeriodSeconds": most}),
+        ),
+        (
+            "scattered",
+            deployment("scattered", 3, "1n", "1m"),
+            json!({"topologySpreadConstraints": spread}),
+        ),
         (
             "homeless",
             deployment("homeless", 2, "0", "0"),
@@ -126,10 +177,18 @@ pub fn absurd_objects() -> String {
                 "tolerations": [{"operator": "Exists"}],
             }),
         ),
-        ("greedy", daemon_set("greedy"), json!({"nodeSelector": {"karpenter.sh/nodepool": "absurd"}})),
+        (
+            "greedy",
+            daemon_set("greedy"),
+            json!({"nodeSelector": {"karpenter.sh/nodepool": "absurd"}}),
+        ),
     ];
     for (name, workload, spec) in workloads {
-        add(workload, name, json!({"metadata": {"namespace": "absurd"}, "spec": {"template": {"spec": spec}}}));
+        add(
+            workload,
+            name,
+            json!({"metadata": {"namespace": "absurd"}, "spec": {"template": {"spec": spec}}}),
+        );
     }
     add(
         pod_budget("vast", 0),
@@ -145,17 +204,29 @@ pub fn absurd_objects() -> String {
         "kind": "NodeClaim",
         "spec": exclusive("absurd")["spec"]["template"]["spec"],
     });
-    add(claim, "poolless", json!({"spec": {"resources": {"requests": {"cpu": "9E"}}}}));
+    add(
+        claim,
+        "poolless",
+        json!({"spec": {"resources": {"requests": {"cpu": "9E"}}}}),
+    );
     let node = json!({
         "apiVersion": "v1",
         "kind": "Node",
         "spec": {"providerID": "aws:////", "unschedulable": true},
     });
-    add(node, "phantom", json!({"metadata": {"labels": {"karpenter.sh/nodepool": "absurd"}}}));
+    add(
+        node,
+        "phantom",
+        json!({"metadata": {"labels": {"karpenter.sh/nodepool": "absurd"}}}),
+    );
     let settings = json!({
         "data": {"limits": "cpu=", "breaker-share": "1e999%", "priority-cutoff": "\u{1F4A5}"},
     });
-    add(json!({"apiVersion": "v1", "kind": "ConfigMap"}), joiner_model::CONFIG_MAP, settings);
+    add(
+        json!({"apiVersion": "v1", "kind": "ConfigMap"}),
+        joiner_model::CONFIG_MAP,
+        settings,
+    );
     list_of(objects)
 }
 
@@ -173,13 +244,18 @@ pub fn garbage(random: &mut Rng) -> Vec<String> {
         .to_string()
     };
     vec![
-        std::iter::repeat_with(|| random.alphanumeric()).take(20_000).collect(),
+        std::iter::repeat_with(|| random.alphanumeric())
+            .take(20_000)
+            .collect(),
         "null".into(),
         "{\"source\": \"aws.ec2\", \"detail\": ".into(),
         "[".repeat(10_000),
         "\u{feff}{}".into(),
         json!({"Type": "Notification", "Message": "{\"Message\": 1e999}"}).to_string(),
-        warning(json!({"instance-id": "i-0000000000000dead"}), "9999-12-31T23:59:59Z"),
+        warning(
+            json!({"instance-id": "i-0000000000000dead"}),
+            "9999-12-31T23:59:59Z",
+        ),
         warning(json!({"instance-id": ""}), "0000-01-01T00:00:00Z"),
         warning(json!({"instance-id": ["*"]}), "soon"),
         warning(Value::Null, ""),

@@ -2,8 +2,8 @@
 
 use fastrand::Rng;
 use joiner_model::{
-    CapacityType, ConsolidationPolicy, DisruptionBudget, DisruptionReason, HostPort, IntOrPercent, Object, Owner, Pod,
-    StorageClass, Volume, VolumeClaim,
+    CapacityType, ConsolidationPolicy, DisruptionBudget, DisruptionReason, HostPort, IntOrPercent,
+    Object, Owner, Pod, StorageClass, Volume, VolumeClaim,
 };
 
 use crate::*;
@@ -33,7 +33,11 @@ impl Scenario {
     pub fn set_up(sim: &mut Sim) -> Self {
         let mut rng = sim.rng.fork();
         sim.configure(|settings| {
-            settings.interruption.queue = if one_in(&mut rng, 5) { None } else { Some("queue".into()) };
+            settings.interruption.queue = if one_in(&mut rng, 5) {
+                None
+            } else {
+                Some("queue".into())
+            };
             settings.bind_pods = !one_in(&mut rng, 8);
             settings.gates.spot_to_spot_consolidation = rng.bool();
             settings.gates.node_repair = rng.bool();
@@ -47,12 +51,20 @@ impl Scenario {
         }
         pools.iter().for_each(|pool| sim.apply(pool.clone()));
         for index in 0..rng.usize(..3) {
-            sim.apply(daemon_set(&format!("daemon{index}")).tolerate_all().cpu(pick(&mut rng, &["50m", "200m"])));
+            sim.apply(
+                daemon_set(&format!("daemon{index}"))
+                    .tolerate_all()
+                    .cpu(pick(&mut rng, &["50m", "200m"])),
+            );
         }
         if one_in(&mut rng, 8) {
             sim.apply(deployment(IMPOSSIBLE, 1).cpu("1000"));
         }
-        let mut scenario = Self { pools, workloads: Vec::new(), rng };
+        let mut scenario = Self {
+            pools,
+            workloads: Vec::new(),
+            rng,
+        };
         (0..scenario.rng.usize(1..6)).for_each(|_| scenario.add_workload(sim));
         scenario
     }
@@ -61,7 +73,14 @@ impl Scenario {
         let rng = &mut self.rng;
         let name = format!("app{}", self.workloads.len());
         let is_stateful = one_in(rng, 6);
-        let plain = sized(if is_stateful { stateful_set } else { deployment }(&name, rng.u32(1..9)), rng);
+        let plain = sized(
+            if is_stateful {
+                stateful_set
+            } else {
+                deployment
+            }(&name, rng.u32(1..9)),
+            rng,
+        );
         let mut workload = match rng.u32(..12) {
             // A StatefulSet gets no constraint. Its volumes hold each pod to a zone, which a
             // constraint could then rule out for good.
@@ -71,7 +90,13 @@ impl Scenario {
             3 => plain.spread(keys::HOSTNAME),
             4 => plain.near(&name, keys::ZONE),
             5 => plain.select(keys::ZONE, pick(rng, &ZONES)),
-            6 => plain.with(|spec| spec.host_ports.push(HostPort { protocol: "TCP".into(), port: 80, address: None })),
+            6 => plain.with(|spec| {
+                spec.host_ports.push(HostPort {
+                    protocol: "TCP".into(),
+                    port: 80,
+                    address: None,
+                })
+            }),
             _ => plain,
         };
         if one_in(rng, 8) {
@@ -104,15 +129,47 @@ pub fn sized(pods: WorkloadBuilder, rng: &mut Rng) -> WorkloadBuilder {
 fn with_volume(set: &WorkloadBuilder) -> Vec<Object> {
     let namespace = set.0.namespace.clone();
     let name = format!("{}-0", set.0.name);
-    let volume = Volume { driver: Some(keys::EBS_DRIVER.into()), ..Volume::default() };
-    let claim = VolumeClaim { class_name: Some("gp3".into()), ..VolumeClaim::default() };
-    let owner = Some(Owner { kind: set.0.kind.clone(), name: set.0.name.clone() }.into());
+    let volume = Volume {
+        driver: Some(keys::EBS_DRIVER.into()),
+        ..Volume::default()
+    };
+    let claim = VolumeClaim {
+        class_name: Some("gp3".into()),
+        ..VolumeClaim::default()
+    };
+    let owner = Some(
+        Owner {
+            kind: set.0.kind.clone(),
+            name: set.0.name.clone(),
+        }
+        .into(),
+    );
     let volume_claims = vec![format!("data-{name}")];
     let spec = set.0.template.clone();
     vec![
-        Object::StorageClass { name: "gp3".into(), class: StorageClass { volume, waits_for_consumer: true } },
-        Object::VolumeClaim { namespace: namespace.clone(), name: volume_claims[0].clone(), claim },
-        Object::Pod(Pod { namespace, name, owner, volume_claims, spec, ..Pod::default() }.into()),
+        Object::StorageClass {
+            name: "gp3".into(),
+            class: StorageClass {
+                volume,
+                waits_for_consumer: true,
+            },
+        },
+        Object::VolumeClaim {
+            namespace: namespace.clone(),
+            name: volume_claims[0].clone(),
+            claim,
+        },
+        Object::Pod(
+            Pod {
+                namespace,
+                name,
+                owner,
+                volume_claims,
+                spec,
+                ..Pod::default()
+            }
+            .into(),
+        ),
         set.clone().into(),
     ]
 }
@@ -122,18 +179,37 @@ fn random_pool(rng: &mut Rng, name: &str) -> PoolBuilder {
     use ConsolidationPolicy::{Balanced, WhenEmpty, WhenEmptyOrUnderutilized};
     let mut pool = pool(name)
         .capacity_types(pick(rng, &[&[OnDemand][..], &[OnDemand, Spot]]))
-        .policy(pick(rng, &[WhenEmpty, Balanced, WhenEmptyOrUnderutilized, WhenEmptyOrUnderutilized]))
+        .policy(pick(
+            rng,
+            &[
+                WhenEmpty,
+                Balanced,
+                WhenEmptyOrUnderutilized,
+                WhenEmptyOrUnderutilized,
+            ],
+        ))
         .consolidate_after(pick(rng, &[secs(0), secs(30), mins(5)]))
         .budget(pick(
             rng,
-            &[IntOrPercent::Count(1), IntOrPercent::Count(2), IntOrPercent::Percent(10), IntOrPercent::Percent(50)],
+            &[
+                IntOrPercent::Count(1),
+                IntOrPercent::Count(2),
+                IntOrPercent::Percent(10),
+                IntOrPercent::Percent(50),
+            ],
         ));
     if rng.bool() {
-        pool = pool.require("karpenter.k8s.aws/instance-size", &["large", "xlarge", "2xlarge"]);
+        pool = pool.require(
+            "karpenter.k8s.aws/instance-size",
+            &["large", "xlarge", "2xlarge"],
+        );
     }
     let reasons = vec![pick(rng, &DisruptionReason::ALL)];
-    let freeze =
-        DisruptionBudget { nodes: IntOrPercent::Count(0), reasons, schedule: Some(("20 0 * * *".into(), mins(20))) };
+    let freeze = DisruptionBudget {
+        nodes: IntOrPercent::Count(0),
+        reasons,
+        schedule: Some(("20 0 * * *".into(), mins(20))),
+    };
     pool = match rng.u32(..12) {
         0 => pool.never_consolidate(),
         1 => pool.startup_taint("example.com/starting"),
@@ -141,8 +217,14 @@ fn random_pool(rng: &mut Rng, name: &str) -> PoolBuilder {
         3 => pool.limit(keys::CPU, "32"),
         4 => pool.with(|pool| pool.disruption.budgets.push(freeze)),
         5 => pool.with(|pool| pool.settings.disruption.surge_lone_replicas = true),
-        6 => pool.expire_after(mins(25)).with(|pool| pool.settings.disruption.gentle_expiry = true),
+        6 => pool
+            .expire_after(mins(25))
+            .with(|pool| pool.settings.disruption.gentle_expiry = true),
         _ => pool,
     };
-    if one_in(rng, 4) { pool.termination_grace(mins(10)) } else { pool }
+    if one_in(rng, 4) {
+        pool.termination_grace(mins(10))
+    } else {
+        pool
+    }
 }

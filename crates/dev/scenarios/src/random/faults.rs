@@ -11,7 +11,11 @@ use crate::*;
 pub fn inject(sim: &mut Sim, scenario: &mut Scenario) {
     let rng = &mut scenario.rng;
     let mut chance = |most: f64| if rng.bool() { most * rng.f64() } else { 0.0 };
-    sim.faults = ClusterFaults { api_errors: chance(0.1), lost_api_replies: chance(0.1), crashes: chance(0.02) };
+    sim.faults = ClusterFaults {
+        api_errors: chance(0.1),
+        lost_api_replies: chance(0.1),
+        crashes: chance(0.02),
+    };
     sim.cloud.faults = CloudFaults {
         errors: chance(0.2),
         lost_replies: chance(0.2),
@@ -26,7 +30,11 @@ pub fn inject(sim: &mut Sim, scenario: &mut Scenario) {
     sim.delays.pod_stop = secs(1 + chance(40.0) as i64);
     for round in 0..scenario.rng.u32(4..16) {
         sim.run_for(secs(pick(&mut scenario.rng, &[2, 20, 60, 180, 600])));
-        if scenario.rng.bool() { change_something(sim, scenario, round) } else { fail_something(sim, scenario) }
+        if scenario.rng.bool() {
+            change_something(sim, scenario, round)
+        } else {
+            fail_something(sim, scenario)
+        }
     }
     sim.run_for(mins(3));
 }
@@ -43,16 +51,31 @@ fn change_something(sim: &mut Sim, scenario: &mut Scenario, round: u32) {
         }
         6 | 7 => {
             let job = sized(job(&format!("job{round}"), rng.u32(1..6)), rng);
-            sim.run_job(if one_in(rng, 3) { job.do_not_disrupt() } else { job }, mins(rng.i64(1..15)));
+            sim.run_job(
+                if one_in(rng, 3) {
+                    job.do_not_disrupt()
+                } else {
+                    job
+                },
+                mins(rng.i64(1..15)),
+            );
         }
         8 => scenario.add_workload(sim),
-        9 => sim.apply(node_class("default").with(|spec| spec.user_data = Some(format!("# {round}")))),
+        9 => sim
+            .apply(node_class("default").with(|spec| spec.user_data = Some(format!("# {round}")))),
         10 => {
             let index = rng.usize(..scenario.pools.len());
-            scenario.pools[index] = scenario.pools[index].clone().label("revision", &round.to_string());
+            scenario.pools[index] = scenario.pools[index]
+                .clone()
+                .label("revision", &round.to_string());
             sim.apply(scenario.pools[index].clone());
         }
-        _ => sim.apply(daemon_set("late").tolerate_all().cpu("300m").priority(pick(rng, &[0, 1000]))),
+        _ => sim.apply(
+            daemon_set("late")
+                .tolerate_all()
+                .cpu("300m")
+                .priority(pick(rng, &[0, 1000])),
+        ),
     }
 }
 
@@ -60,7 +83,9 @@ fn change_something(sim: &mut Sim, scenario: &mut Scenario, round: u32) {
 fn fail_something(sim: &mut Sim, scenario: &mut Scenario) {
     let rng = &mut scenario.rng;
     let machines: Vec<_> = sim.cloud.running().cloned().collect();
-    let Some(machine) = rng.choice(machines) else { return };
+    let Some(machine) = rng.choice(machines) else {
+        return;
+    };
     let id = &machine.instance.id;
     let node = &machine.node_name;
     match rng.u32(..12) {
@@ -69,7 +94,14 @@ fn fail_something(sim: &mut Sim, scenario: &mut Scenario) {
         }
         3 => sim.announce_instance(
             id,
-            pick(rng, &[NoticeKind::Terminated, NoticeKind::Impaired { system: true }, NoticeKind::Rebalance]),
+            pick(
+                rng,
+                &[
+                    NoticeKind::Terminated,
+                    NoticeKind::Impaired { system: true },
+                    NoticeKind::Rebalance,
+                ],
+            ),
         ),
         4 => sim.delete(&ObjectKey::node(node)),
         5 => {
@@ -78,14 +110,14 @@ fn fail_something(sim: &mut Sim, scenario: &mut Scenario) {
             }
         }
         6 if machine.stage == BootStage::Settled => sim.silence(node),
-        7 => sim
-            .cloud
-            .shortages
-            .push(UnavailableOffering { zone: Some(machine.instance.zone.clone()), ..UnavailableOffering::default() }),
-        8 => sim
-            .cloud
-            .shortages
-            .push(UnavailableOffering { capacity_type: Some(CapacityType::Spot), ..UnavailableOffering::default() }),
+        7 => sim.cloud.shortages.push(UnavailableOffering {
+            zone: Some(machine.instance.zone.clone()),
+            ..UnavailableOffering::default()
+        }),
+        8 => sim.cloud.shortages.push(UnavailableOffering {
+            capacity_type: Some(CapacityType::Spot),
+            ..UnavailableOffering::default()
+        }),
         9 => sim.cloud.release_image(),
         _ => sim.crash_for(secs(rng.i64(15..400))),
     }
@@ -96,9 +128,18 @@ pub fn recover(sim: &mut Sim, scenario: &mut Scenario) {
     sim.faults = ClusterFaults::default();
     sim.cloud.faults = CloudFaults::default();
     sim.cloud.shortages.clear();
-    let dead: Vec<_> = sim.node_names().into_iter().filter(|node| sim.is_silent(node)).collect();
-    dead.iter().for_each(|node| sim.announce(node, NoticeKind::Terminated));
-    for pool in scenario.pools.iter_mut().filter(|pool| pool.0.template.expire_after.length.is_some()) {
+    let dead: Vec<_> = sim
+        .node_names()
+        .into_iter()
+        .filter(|node| sim.is_silent(node))
+        .collect();
+    dead.iter()
+        .for_each(|node| sim.announce(node, NoticeKind::Terminated));
+    for pool in scenario
+        .pools
+        .iter_mut()
+        .filter(|pool| pool.0.template.expire_after.length.is_some())
+    {
         pool.0.template.expire_after = Period::default();
         sim.apply(pool.clone());
     }

@@ -36,12 +36,36 @@ pub const SPOT_SHARE: f64 = 0.5;
 /// The AMIs. The columns are id, architecture, and the part of its SSM parameter's name between
 /// `/aws/service/` and `/image_id`, in which `K` stands for the Kubernetes version.
 pub const IMAGES: [(&str, &str, &str); 6] = [
-    ("ami-0a12023", "x86_64", "eks/optimized-ami/K/amazon-linux-2023/x86_64/standard/recommended"),
-    ("ami-0a12023a", "arm64", "eks/optimized-ami/K/amazon-linux-2023/arm64/standard/recommended"),
-    ("ami-0a12023d", "x86_64", "eks/optimized-ami/K/amazon-linux-2023/x86_64/nvidia/recommended"),
-    ("ami-0b0771e", "x86_64", "bottlerocket/aws-k8s-K/x86_64/latest"),
-    ("ami-0002019", "x86_64", "ami-windows-latest/Windows_Server-2019-English-Core-EKS_Optimized-K"),
-    ("ami-0002022", "x86_64", "ami-windows-latest/Windows_Server-2022-English-Core-EKS_Optimized-K"),
+    (
+        "ami-0a12023",
+        "x86_64",
+        "eks/optimized-ami/K/amazon-linux-2023/x86_64/standard/recommended",
+    ),
+    (
+        "ami-0a12023a",
+        "arm64",
+        "eks/optimized-ami/K/amazon-linux-2023/arm64/standard/recommended",
+    ),
+    (
+        "ami-0a12023d",
+        "x86_64",
+        "eks/optimized-ami/K/amazon-linux-2023/x86_64/nvidia/recommended",
+    ),
+    (
+        "ami-0b0771e",
+        "x86_64",
+        "bottlerocket/aws-k8s-K/x86_64/latest",
+    ),
+    (
+        "ami-0002019",
+        "x86_64",
+        "ami-windows-latest/Windows_Server-2019-English-Core-EKS_Optimized-K",
+    ),
+    (
+        "ami-0002022",
+        "x86_64",
+        "ami-windows-latest/Windows_Server-2022-English-Core-EKS_Optimized-K",
+    ),
 ];
 pub(super) const IMAGE_DATE: &str = "2025-01-01T00:00:00.000Z";
 
@@ -65,7 +89,15 @@ pub(super) fn images_for_moto() -> Value {
 /// Returns minimal records for `DescribeInstanceTypes`. With moto, its real records are used
 /// instead.
 pub(super) fn instance_types() -> Vec<Value> {
-    let describe = |(name, architecture, vcpus, gibibytes, interfaces, addresses, _): (&str, _, _, u32, _, _, _)| {
+    let describe = |(name, architecture, vcpus, gibibytes, interfaces, addresses, _): (
+        &str,
+        _,
+        _,
+        u32,
+        _,
+        _,
+        _,
+    )| {
         let gpu = json!({"gpus": [{"name": "T4", "manufacturer": "NVIDIA", "count": 1}]});
         let neuron = json!({"neuronDevices": [{"name": "Inferentia2", "count": 1}]});
         json!({
@@ -89,15 +121,23 @@ pub(super) fn instance_types() -> Vec<Value> {
 
 /// Lists the on-demand price of each instance type and operating system. Windows runs on x86 only.
 fn prices(factor: f64) -> impl Iterator<Item = (&'static str, &'static str, f64)> {
-    TYPES.into_iter().flat_map(move |(name, architecture, vcpus, .., price)| {
-        let windows = (architecture == "x86_64").then_some(("Windows", price + WINDOWS_LICENCE * f64::from(vcpus)));
-        [("Linux", price)].into_iter().chain(windows).map(move |(system, price)| (name, system, price * factor))
-    })
+    TYPES
+        .into_iter()
+        .flat_map(move |(name, architecture, vcpus, .., price)| {
+            let windows = (architecture == "x86_64")
+                .then_some(("Windows", price + WINDOWS_LICENCE * f64::from(vcpus)));
+            [("Linux", price)]
+                .into_iter()
+                .chain(windows)
+                .map(move |(system, price)| (name, system, price * factor))
+        })
 }
 
 pub(super) fn offerings(region: &str) -> Vec<Value> {
-    let zones =
-        |name| ZONE_LETTERS.map(|letter| json!({"instanceType": name, "location": format!("{region}{letter}")}));
+    let zones = |name| {
+        ZONE_LETTERS
+            .map(|letter| json!({"instanceType": name, "location": format!("{region}{letter}")}))
+    };
     TYPES.iter().flat_map(|(name, ..)| zones(name)).collect()
 }
 
@@ -125,7 +165,11 @@ pub(super) fn spot_prices(region: &str, factor: f64) -> Vec<Value> {
 /// Answers `GetProducts` in pages of three. Each price also has a dedicated variant and one without
 /// the licence, which a client must filter out.
 pub(super) fn products(request: &Request, region: &str, factor: f64) -> Reply {
-    let currency = if region.starts_with("cn-") { "CNY" } else { "USD" };
+    let currency = if region.starts_with("cn-") {
+        "CNY"
+    } else {
+        "USD"
+    };
     let variants = [
         ("Shared", "No License required", 1.0),
         ("Dedicated", "No License required", 2.0),
@@ -154,21 +198,34 @@ pub(super) fn products(request: &Request, region: &str, factor: f64) -> Reply {
         })
     });
     let is_wanted = |product: &Value| {
-        let holds = |filter: &Value| product["product"]["attributes"][text(&filter["Field"])] == filter["Value"];
+        let holds = |filter: &Value| {
+            product["product"]["attributes"][text(&filter["Field"])] == filter["Value"]
+        };
         items(&request.json["Filters"]).iter().all(holds)
     };
     let start: usize = text(&request.json["NextToken"]).parse().unwrap_or(0);
-    let mut rest = all.filter(is_wanted).skip(start).map(|product| product.to_string());
+    let mut rest = all
+        .filter(is_wanted)
+        .skip(start)
+        .map(|product| product.to_string());
     let page: Vec<_> = rest.by_ref().take(3).collect();
-    Reply::Json(json!({"PriceList": page, "NextToken": rest.next().map(|_| (start + 3).to_string())}))
+    Reply::Json(
+        json!({"PriceList": page, "NextToken": rest.next().map(|_| (start + 3).to_string())}),
+    )
 }
 
 pub(super) fn public_parameter(name: &str) -> Reply {
     let version = |path: &str| {
-        path.replace("/K/", &format!("/{KUBERNETES_VERSION}/")).replace("-K", &format!("-{KUBERNETES_VERSION}"))
+        path.replace("/K/", &format!("/{KUBERNETES_VERSION}/"))
+            .replace("-K", &format!("-{KUBERNETES_VERSION}"))
     };
-    match IMAGES.iter().find(|(.., path)| name == format!("/aws/service/{}/image_id", version(path))) {
-        Some((id, ..)) => Reply::Json(json!({"Parameter": {"Name": name, "Type": "String", "Value": id}})),
+    match IMAGES
+        .iter()
+        .find(|(.., path)| name == format!("/aws/service/{}/image_id", version(path)))
+    {
+        Some((id, ..)) => {
+            Reply::Json(json!({"Parameter": {"Name": name, "Type": "String", "Value": id}}))
+        }
         None => Reply::error(400, "ParameterNotFound", ""),
     }
 }

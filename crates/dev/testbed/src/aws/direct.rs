@@ -15,7 +15,10 @@ impl StrictAws {
             _ => ("AWSEvents", "1.1"),
         };
         // moto checks no signature, but tells the service from its scope.
-        let scope = format!("AWS4-HMAC-SHA256 Credential=test/20250101/us-east-1/{service}/aws4_request, Signature=0");
+        let scope = format!(
+            "AWS4-HMAC-SHA256 Credential=test/20250101/us-east-1/{service}/aws4_request, \
+             Signature=0"
+        );
         let endpoint = self.moto().endpoint();
         let (status, text) = send(|client| {
             (client.post(endpoint).header("authorization", scope))
@@ -29,7 +32,11 @@ impl StrictAws {
     }
 
     pub fn ask_iam(&self, action: &str, params: &[(&str, &str)]) -> Value {
-        let answer = self.state.lock().ec2.query_moto(("iam", "2010-05-08"), action, &Params::of(params));
+        let answer =
+            self.state
+                .lock()
+                .ec2
+                .query_moto(("iam", "2010-05-08"), action, &Params::of(params));
         answer.expect(action).expect("started with moto")
     }
 }

@@ -47,7 +47,11 @@ pub(super) struct Ec2 {
 
 impl Ec2 {
     pub fn new(region: &str, moto: Option<String>) -> Self {
-        let mut ec2 = Self { region: region.to_owned(), moto, ..Self::default() };
+        let mut ec2 = Self {
+            region: region.to_owned(),
+            moto,
+            ..Self::default()
+        };
         let image = |(id, architecture, _)| {
             json!({
                 "imageId": id,
@@ -67,33 +71,62 @@ impl Ec2 {
     }
 
     fn create_network(&mut self) {
-        let create = |ec2: &Self, action: &str, pointer: &str, fallback: &str, pairs: &[(&str, &str)]| {
-            let Some(created) = ec2.ask_moto(action, &Params::of(pairs)).expect(action) else {
-                return fallback.to_owned();
+        let create =
+            |ec2: &Self, action: &str, pointer: &str, fallback: &str, pairs: &[(&str, &str)]| {
+                let Some(created) = ec2.ask_moto(action, &Params::of(pairs)).expect(action) else {
+                    return fallback.to_owned();
+                };
+                let id = text(created.pointer(pointer).expect("an id"));
+                let tag = Params::of(&[
+                    ("ResourceId.1", id),
+                    ("Tag.1.Key", DISCOVERY),
+                    ("Tag.1.Value", CLUSTER),
+                ]);
+                ec2.ask_moto("CreateTags", &tag).expect("CreateTags");
+                id.to_owned()
             };
-            let id = text(created.pointer(pointer).expect("an id"));
-            let tag = Params::of(&[("ResourceId.1", id), ("Tag.1.Key", DISCOVERY), ("Tag.1.Value", CLUSTER)]);
-            ec2.ask_moto("CreateTags", &tag).expect("CreateTags");
-            id.to_owned()
-        };
         let tags = tag_set([(DISCOVERY, CLUSTER)]);
-        let vpc = create(self, "CreateVpc", "/vpc/vpcId", "vpc-0", &[("CidrBlock", "10.0.0.0/16")]);
+        let vpc = create(
+            self,
+            "CreateVpc",
+            "/vpc/vpcId",
+            "vpc-0",
+            &[("CidrBlock", "10.0.0.0/16")],
+        );
         for (index, letter) in ZONE_LETTERS.iter().enumerate() {
             let zone = format!("{}{letter}", self.region);
             let range = format!("10.0.{}.0/20", index * 16);
-            let pairs = [("VpcId", vpc.as_str()), ("CidrBlock", &range), ("AvailabilityZone", &zone)];
-            let id = create(self, "CreateSubnet", "/subnet/subnetId", &format!("subnet-0{letter}"), &pairs);
-            self.resources
-                .edit("DescribeSubnets")
-                .push(json!({"subnetId": id, "availabilityZone": zone, "tagSet": tags,
-                "availabilityZoneId": format!("zone-{letter}"), "availableIpAddressCount": 4091}));
+            let pairs = [
+                ("VpcId", vpc.as_str()),
+                ("CidrBlock", &range),
+                ("AvailabilityZone", &zone),
+            ];
+            let id = create(
+                self,
+                "CreateSubnet",
+                "/subnet/subnetId",
+                &format!("subnet-0{letter}"),
+                &pairs,
+            );
+            self.resources.edit("DescribeSubnets").push(
+                json!({"subnetId": id, "availabilityZone": zone, "tagSet": tags,
+                "availabilityZoneId": format!("zone-{letter}"), "availableIpAddressCount": 4091}),
+            );
         }
-        let pairs = [("VpcId", vpc.as_str()), ("GroupName", "nodes"), ("GroupDescription", "Nodes")];
+        let pairs = [
+            ("VpcId", vpc.as_str()),
+            ("GroupName", "nodes"),
+            ("GroupDescription", "Nodes"),
+        ];
         let id = create(self, "CreateSecurityGroup", "/groupId", "sg-01", &pairs);
         self.resources
             .edit("DescribeSecurityGroups")
             .push(json!({"groupId": id, "groupName": "nodes", "tagSet": tags}));
-        let subnets = self.resources.all("DescribeSubnets").iter().map(|subnet| text(&subnet["subnetId"]).to_owned());
+        let subnets = self
+            .resources
+            .all("DescribeSubnets")
+            .iter()
+            .map(|subnet| text(&subnet["subnetId"]).to_owned());
         let subnets: Vec<_> = subnets.collect();
         if self.moto.is_some() {
             self.connect_network(&vpc, &subnets, &id);
@@ -105,17 +138,42 @@ impl Ec2 {
     /// and its security group admits itself.
     fn connect_network(&self, vpc: &str, subnets: &[String], group: &str) {
         let ask = |action: &str, pairs: &[(&str, &str)]| {
-            self.ask_moto(action, &Params::of(pairs)).expect(action).unwrap_or_default()
+            self.ask_moto(action, &Params::of(pairs))
+                .expect(action)
+                .unwrap_or_default()
         };
-        let gateway = ask("CreateInternetGateway", &[])["internetGateway"]["internetGatewayId"].take();
-        ask("AttachInternetGateway", &[("VpcId", vpc), ("InternetGatewayId", text(&gateway))]);
-        let tables = ask("DescribeRouteTables", &[("Filter.1.Name", "vpc-id"), ("Filter.1.Value.1", vpc)]);
-        let table = ("RouteTableId", text(&tables["routeTableSet"][0]["routeTableId"]));
-        ask("CreateRoute", &[table, ("DestinationCidrBlock", "0.0.0.0/0"), ("GatewayId", text(&gateway))]);
+        let gateway =
+            ask("CreateInternetGateway", &[])["internetGateway"]["internetGatewayId"].take();
+        ask(
+            "AttachInternetGateway",
+            &[("VpcId", vpc), ("InternetGatewayId", text(&gateway))],
+        );
+        let tables = ask(
+            "DescribeRouteTables",
+            &[("Filter.1.Name", "vpc-id"), ("Filter.1.Value.1", vpc)],
+        );
+        let table = (
+            "RouteTableId",
+            text(&tables["routeTableSet"][0]["routeTableId"]),
+        );
+        ask(
+            "CreateRoute",
+            &[
+                table,
+                ("DestinationCidrBlock", "0.0.0.0/0"),
+                ("GatewayId", text(&gateway)),
+            ],
+        );
         for subnet in subnets {
-            ask("ModifySubnetAttribute", &[("SubnetId", subnet), ("MapPublicIpOnLaunch.Value", "true")]);
+            ask(
+                "ModifySubnetAttribute",
+                &[("SubnetId", subnet), ("MapPublicIpOnLaunch.Value", "true")],
+            );
         }
-        ask("ModifyVpcAttribute", &[("VpcId", vpc), ("EnableDnsHostnames.Value", "true")]);
+        ask(
+            "ModifyVpcAttribute",
+            &[("VpcId", vpc), ("EnableDnsHostnames.Value", "true")],
+        );
         let options = [
             ("DhcpConfiguration.1.Key", "domain-name"),
             ("DhcpConfiguration.1.Value.1", "ec2.internal"),
@@ -123,9 +181,15 @@ impl Ec2 {
             ("DhcpConfiguration.2.Value.1", "AmazonProvidedDNS"),
         ];
         let options = ask("CreateDhcpOptions", &options)["dhcpOptions"]["dhcpOptionsId"].take();
-        ask("AssociateDhcpOptions", &[("VpcId", vpc), ("DhcpOptionsId", text(&options))]);
-        let itself =
-            [("GroupId", group), ("IpPermissions.1.IpProtocol", "-1"), ("IpPermissions.1.Groups.1.GroupId", group)];
+        ask(
+            "AssociateDhcpOptions",
+            &[("VpcId", vpc), ("DhcpOptionsId", text(&options))],
+        );
+        let itself = [
+            ("GroupId", group),
+            ("IpPermissions.1.IpProtocol", "-1"),
+            ("IpPermissions.1.Groups.1.GroupId", group),
+        ];
         ask("AuthorizeSecurityGroupIngress", &itself);
     }
 
@@ -140,18 +204,36 @@ impl Ec2 {
         action: &str,
         params: &Params,
     ) -> Result<Option<Value>, Reply> {
-        let Some(endpoint) = &self.moto else { return Ok(None) };
+        let Some(endpoint) = &self.moto else {
+            return Ok(None);
+        };
         let mut params = params.clone();
-        params.0.extend(Params::of(&[("Action", action), ("Version", version)]).0);
-        let form = form_urlencoded::Serializer::new(String::new()).extend_pairs(&params.0).finish();
-        let scope =
-            format!("AWS4-HMAC-SHA256 Credential=test/20250101/{}/{service}/aws4_request, Signature=0", self.region);
+        params
+            .0
+            .extend(Params::of(&[("Action", action), ("Version", version)]).0);
+        let form = form_urlencoded::Serializer::new(String::new())
+            .extend_pairs(&params.0)
+            .finish();
+        let scope = format!(
+            "AWS4-HMAC-SHA256 Credential=test/20250101/{}/{service}/aws4_request, Signature=0",
+            self.region
+        );
         let (status, body) = send(|client| {
-            let request = client.post(endpoint).header("content-type", "application/x-www-form-urlencoded");
+            let request = client
+                .post(endpoint)
+                .header("content-type", "application/x-www-form-urlencoded");
             request.header("authorization", scope).body(form)
         })
         .expect("moto answers");
-        if status == 200 { Ok(Some(xml::read(&body))) } else { Err(Reply::Raw { status, headers: Vec::new(), body }) }
+        if status == 200 {
+            Ok(Some(xml::read(&body)))
+        } else {
+            Err(Reply::Raw {
+                status,
+                headers: Vec::new(),
+                body,
+            })
+        }
     }
 
     pub fn answer(&mut self, request: &Request) -> Result<Value, Reply> {
@@ -161,7 +243,11 @@ impl Ec2 {
             return self.page(name, element, params);
         }
         if ["RunInstances", "CreateLaunchTemplate"].contains(&name) && request.is_dry_run() {
-            params.0.get("LaunchTemplate.LaunchTemplateName").map(|name| self.template(name)).transpose()?;
+            params
+                .0
+                .get("LaunchTemplate.LaunchTemplateName")
+                .map(|name| self.template(name))
+                .transpose()?;
             return Err(dry_run());
         }
         let own = match name {
@@ -172,7 +258,9 @@ impl Ec2 {
             "CreateTags" => self.tag(params)?,
             "GetEbsDefaultKmsKeyId" => return Ok(json!({"kmsKeyId": "alias/aws/ebs"})),
             _ if self.moto.is_none() && name.starts_with("Describe") => json!({}),
-            _ if self.moto.is_none() => return invalid("InvalidAction", format!("{name} needs moto")),
+            _ if self.moto.is_none() => {
+                return invalid("InvalidAction", format!("{name} needs moto"));
+            }
             _ => Value::Null,
         };
         Ok(self.ask_moto(name, params)?.unwrap_or(own))
@@ -181,13 +269,24 @@ impl Ec2 {
     /// Answers one page of a list. EC2 may end a page early, so any list of more than two items
     /// does so here.
     fn page(&mut self, action: &str, element: &str, params: &Params) -> Result<Value, Reply> {
-        let mut found = match params.0.get("NextToken").map(|token| self.pages.get(token.parse::<usize>().ok()?)) {
+        let mut found = match params
+            .0
+            .get("NextToken")
+            .map(|token| self.pages.get(token.parse::<usize>().ok()?))
+        {
             None => self.list(action, element, params)?,
             Some(Some(rest)) => rest.clone(),
             Some(None) => return invalid("InvalidPaginationToken", "unknown token"),
         };
-        let first_size = if params.has("NextToken") { usize::MAX } else { found.len().div_ceil(2).max(2) };
-        let size = params.get("MaxResults").parse().map_or(usize::MAX, |most: usize| most.min(first_size));
+        let first_size = if params.has("NextToken") {
+            usize::MAX
+        } else {
+            found.len().div_ceil(2).max(2)
+        };
+        let size = params
+            .get("MaxResults")
+            .parse()
+            .map_or(usize::MAX, |most: usize| most.min(first_size));
         let mut token = None;
         if found.len() > size {
             token = Some(self.pages.len().to_string());
@@ -203,28 +302,47 @@ impl Ec2 {
         };
         if action == "DescribeInstances" {
             found.retain(|instance| self.shows(text(&instance["instanceId"])));
-            found = found.into_iter().map(|instance| json!({"instancesSet": [instance]})).collect();
+            found = found
+                .into_iter()
+                .map(|instance| json!({"instancesSet": [instance]}))
+                .collect();
         }
         Ok(found)
     }
 
-    fn list_in_moto(&mut self, action: &str, element: &str, params: &Params) -> Result<Vec<Value>, Reply> {
+    fn list_in_moto(
+        &mut self,
+        action: &str,
+        element: &str,
+        params: &Params,
+    ) -> Result<Vec<Value>, Reply> {
         let mut params = params.clone();
-        params.0.entry("MaxResults".to_owned()).and_modify(|most| *most = "10000".to_owned());
+        params
+            .0
+            .entry("MaxResults".to_owned())
+            .and_modify(|most| *most = "10000".to_owned());
         if action == "DescribeInstanceTypes" {
             // Listing every instance type takes moto minutes.
-            params.0 =
-                (1..).zip(TYPES).map(|(index, known)| (format!("InstanceType.{index}"), known.0.into())).collect();
+            params.0 = (1..)
+                .zip(TYPES)
+                .map(|(index, known)| (format!("InstanceType.{index}"), known.0.into()))
+                .collect();
         }
         let listed = self.ask_moto(action, &params)?.unwrap_or_default();
         if action != "DescribeInstances" {
             return Ok(items(&listed[element]).to_vec());
         }
-        let mut instances: Vec<_> =
-            items(&listed[element]).iter().flat_map(|held| items(&held["instancesSet"])).cloned().collect();
+        let mut instances: Vec<_> = items(&listed[element])
+            .iter()
+            .flat_map(|held| items(&held["instancesSet"]))
+            .cloned()
+            .collect();
         for instance in &mut instances {
             // moto drops a template's security groups and instance profile.
-            if let Some(known) = self.resources.find(action, "instanceId", text(&instance["instanceId"])) {
+            if let Some(known) =
+                self.resources
+                    .find(action, "instanceId", text(&instance["instanceId"]))
+            {
                 instance["groupSet"] = known["groupSet"].clone();
                 instance["iamInstanceProfile"] = known["iamInstanceProfile"].clone();
             }
@@ -233,30 +351,51 @@ impl Ec2 {
     }
 
     fn shows(&self, id: &str) -> bool {
-        self.shows_at.get(id).is_none_or(|time| *time <= Instant::now())
+        self.shows_at
+            .get(id)
+            .is_none_or(|time| *time <= Instant::now())
     }
 
     pub fn template(&self, name: &str) -> Result<Params, Reply> {
-        let created = self.templates.get(name).map(|created| Ok(created.under("LaunchTemplateData")));
-        created.unwrap_or_else(|| invalid("InvalidLaunchTemplateName.NotFoundException", format!("no template {name}")))
+        let created = self
+            .templates
+            .get(name)
+            .map(|created| Ok(created.under("LaunchTemplateData")));
+        created.unwrap_or_else(|| {
+            invalid(
+                "InvalidLaunchTemplateName.NotFoundException",
+                format!("no template {name}"),
+            )
+        })
     }
 
     fn create_template(&mut self, params: &Params) -> Result<Value, Reply> {
         let name = params.get("LaunchTemplateName");
         if self.templates.contains_key(name) {
-            return invalid("InvalidLaunchTemplateName.AlreadyExistsException", "Launch template name already in use.");
+            return invalid(
+                "InvalidLaunchTemplateName.AlreadyExistsException",
+                "Launch template name already in use.",
+            );
         }
         self.templates.insert(name.to_owned(), params.clone());
-        let tags = params.tag_specifications().remove("launch-template").unwrap_or_default();
-        let item = json!({"launchTemplateName": name, "createTime": now(), "tagSet": tag_set(tags)});
-        self.resources.edit("DescribeLaunchTemplates").push(item.clone());
+        let tags = params
+            .tag_specifications()
+            .remove("launch-template")
+            .unwrap_or_default();
+        let item =
+            json!({"launchTemplateName": name, "createTime": now(), "tagSet": tag_set(tags)});
+        self.resources
+            .edit("DescribeLaunchTemplates")
+            .push(item.clone());
         Ok(json!({"launchTemplate": item}))
     }
 
     fn delete_template(&mut self, name: &str) -> Result<Value, Reply> {
         self.template(name)?;
         self.templates.remove(name);
-        self.resources.edit("DescribeLaunchTemplates").retain(|item| item["launchTemplateName"] != name);
+        self.resources
+            .edit("DescribeLaunchTemplates")
+            .retain(|item| item["launchTemplateName"] != name);
         Ok(json!({}))
     }
 
@@ -266,15 +405,24 @@ impl Ec2 {
         let has_moto = self.moto.is_some();
         match self.resources.find("DescribeInstances", "instanceId", id) {
             found if shows && (found.is_some() || has_moto) => Ok(found),
-            _ => invalid("InvalidInstanceID.NotFound", format!("The instance ID '{id}' does not exist")),
+            _ => invalid(
+                "InvalidInstanceID.NotFound",
+                format!("The instance ID '{id}' does not exist"),
+            ),
         }
     }
 
     /// Terminates instances. As in EC2, one bad instance fails the whole call.
     fn terminate(&mut self, ids: &[&str]) -> Result<Value, Reply> {
         for id in ids {
-            if self.instance(id)?.is_some_and(|instance| instance["disableApiTermination"] == true) {
-                return invalid("OperationNotPermitted", format!("The instance '{id}' may not be terminated."));
+            if self
+                .instance(id)?
+                .is_some_and(|instance| instance["disableApiTermination"] == true)
+            {
+                return invalid(
+                    "OperationNotPermitted",
+                    format!("The instance '{id}' may not be terminated."),
+                );
             }
         }
         for id in ids {
@@ -299,7 +447,11 @@ impl Ec2 {
 }
 
 pub(super) fn dry_run() -> Reply {
-    Reply::error(412, "DryRunOperation", "Request would have succeeded, but DryRun flag is set.")
+    Reply::error(
+        412,
+        "DryRunOperation",
+        "Request would have succeeded, but DryRun flag is set.",
+    )
 }
 
 pub(super) fn now() -> String {

@@ -11,8 +11,13 @@ use super::{Reply, Request};
 
 /// Returns the name of the action that a method and the segments of a path stand for.
 pub(super) fn action(method: &str, segments: &[&str]) -> Option<String> {
-    let (["", "clusters", _, collection], id) = segments.split_at_checked(4)? else { return None };
-    let kinds = [("access-entries", "AccessEntry"), ("pod-identity-associations", "PodIdentityAssociation")];
+    let (["", "clusters", _, collection], id) = segments.split_at_checked(4)? else {
+        return None;
+    };
+    let kinds = [
+        ("access-entries", "AccessEntry"),
+        ("pod-identity-associations", "PodIdentityAssociation"),
+    ];
     let (_, kind) = kinds.into_iter().find(|(name, _)| name == collection)?;
     match (method, id) {
         ("POST", []) => Some(format!("Create{kind}")),
@@ -37,19 +42,32 @@ impl EksResources {
 
     pub fn put_access_entry(&mut self, arn: &str, kind: &str) {
         let now = k8s_openapi::jiff::Timestamp::now().as_second();
-        self.stored
-            .insert(("accessEntry", arn.to_owned()), json!({"principalArn": arn, "type": kind, "createdAt": now}));
+        self.stored.insert(
+            ("accessEntry", arn.to_owned()),
+            json!({"principalArn": arn, "type": kind, "createdAt": now}),
+        );
     }
 
     pub fn answer(&mut self, request: &Request) -> Option<Reply> {
         let name = request.name();
-        let kinds = [("AccessEntry", "accessEntry"), ("PodIdentity", "association")];
-        let (_, kind) = kinds.into_iter().find(|(part, _)| request.service() == "eks" && name.contains(part))?;
+        let kinds = [
+            ("AccessEntry", "accessEntry"),
+            ("PodIdentity", "association"),
+        ];
+        let (_, kind) = kinds
+            .into_iter()
+            .find(|(part, _)| request.service() == "eks" && name.contains(part))?;
         let missing = || Reply::error(404, "ResourceNotFoundException", "It could not be found.");
-        let Some(rest) = request.path.strip_prefix(&format!("/clusters/{CLUSTER}/")) else { return Some(missing()) };
-        let id = rest.split_once('/').and_then(|(_, id)| form_urlencoded::parse(id.as_bytes()).next());
+        let Some(rest) = request.path.strip_prefix(&format!("/clusters/{CLUSTER}/")) else {
+            return Some(missing());
+        };
+        let id = rest
+            .split_once('/')
+            .and_then(|(_, id)| form_urlencoded::parse(id.as_bytes()).next());
         let key = (kind, id.map(|(id, _)| id.into_owned()).unwrap_or_default());
-        let found = |item: Option<Value>| item.map_or_else(missing, |item| Reply::Json(json!({kind: item})));
+        let found = |item: Option<Value>| {
+            item.map_or_else(missing, |item| Reply::Json(json!({kind: item})))
+        };
         Some(match name {
             _ if name.starts_with("Create") => self.create(kind, request.json.clone()),
             _ if name.starts_with("Describe") => found(self.stored.get(&key).cloned()),
@@ -66,13 +84,21 @@ impl EksResources {
     fn create(&mut self, kind: &'static str, mut item: Value) -> Reply {
         let id = match item["principalArn"].as_str() {
             Some(arn) => arn.to_owned(),
-            None => format!("a-{}.{}", text(&item["namespace"]), text(&item["serviceAccount"])),
+            None => format!(
+                "a-{}.{}",
+                text(&item["namespace"]),
+                text(&item["serviceAccount"])
+            ),
         };
         item["associationId"] = json!(id);
         match self.stored.entry((kind, id)).or_insert(item.clone()) {
             // A request counts as a repeat only if it is identical, including its client token.
             first if *first == item => Reply::Json(json!({kind: item})),
-            _ => Reply::error(409, "ResourceInUseException", "It is already in use on this cluster."),
+            _ => Reply::error(
+                409,
+                "ResourceInUseException",
+                "It is already in use on this cluster.",
+            ),
         }
     }
 }

@@ -11,7 +11,8 @@ use super::request::invalid;
 use super::resources::tag_set;
 use super::{Params, Reply, Request};
 
-pub(super) const RESERVATION: &str = "CapacityReservationSpecification.CapacityReservationTarget.CapacityReservationId";
+pub(super) const RESERVATION: &str =
+    "CapacityReservationSpecification.CapacityReservationTarget.CapacityReservationId";
 
 /// Takes an instance type, a zone and a market, and returns an error code if there is no capacity.
 pub(super) type Shortage = Box<dyn Fn(&str, &str, &str) -> Option<&'static str> + Send>;
@@ -47,12 +48,20 @@ impl Ec2 {
         match self.fleets.get(token) {
             Some((first, answer)) if first == params => return Ok(answer.clone()),
             Some(_) => {
-                return invalid("IdempotentParameterMismatch", "The client token was used with other parameters.");
+                return invalid(
+                    "IdempotentParameterMismatch",
+                    "The client token was used with other parameters.",
+                );
             }
             None => {}
         }
-        if params.get("Type") != "instant" || params.get("TargetCapacitySpecification.TotalTargetCapacity") != "1" {
-            return invalid("InvalidParameterValue", "only instant fleets of one instance are served");
+        if params.get("Type") != "instant"
+            || params.get("TargetCapacitySpecification.TotalTargetCapacity") != "1"
+        {
+            return invalid(
+                "InvalidParameterValue",
+                "only instant fleets of one instance are served",
+            );
         }
         let pools = self.pools(params)?;
         if request.is_dry_run() {
@@ -84,7 +93,8 @@ impl Ec2 {
             "errorSet": errors,
             "fleetInstanceSet": instances,
         });
-        self.fleets.insert(token.to_owned(), (params.clone(), answer.clone()));
+        self.fleets
+            .insert(token.to_owned(), (params.clone(), answer.clone()));
         Ok(answer)
     }
 
@@ -95,15 +105,29 @@ impl Ec2 {
             let name = configuration.get("LaunchTemplateSpecification.LaunchTemplateName");
             let template = self.template(name)?;
             for overrides in configuration.each("Overrides") {
-                let subnet = self.resources.find("DescribeSubnets", "subnetId", overrides.get("SubnetId"));
-                if subnet.is_none_or(|subnet| subnet["availabilityZone"] != overrides.get("AvailabilityZone")) {
-                    return invalid("InvalidSubnetID.NotFound", format!("no such subnet: {overrides:?}"));
+                let subnet =
+                    self.resources
+                        .find("DescribeSubnets", "subnetId", overrides.get("SubnetId"));
+                if subnet.is_none_or(|subnet| {
+                    subnet["availabilityZone"] != overrides.get("AvailabilityZone")
+                }) {
+                    return invalid(
+                        "InvalidSubnetID.NotFound",
+                        format!("no such subnet: {overrides:?}"),
+                    );
                 }
-                pools.push(CapacityPool { template_name: name.to_owned(), template: template.clone(), overrides });
+                pools.push(CapacityPool {
+                    template_name: name.to_owned(),
+                    template: template.clone(),
+                    overrides,
+                });
             }
         }
         pools.sort_by_key(|pool| {
-            pool.overrides.get("Priority").parse().map_or(u32::MAX, |priority: f64| priority as u32)
+            pool.overrides
+                .get("Priority")
+                .parse()
+                .map_or(u32::MAX, |priority: f64| priority as u32)
         });
         Ok(pools)
     }
@@ -116,11 +140,17 @@ impl Ec2 {
         let Some((_, architecture, ..)) = TYPES.iter().find(|known| known.0 == name) else {
             return Some("Unsupported");
         };
-        let image = self.resources.find("DescribeImages", "imageId", pool.template.get("ImageId"));
+        let image = self
+            .resources
+            .find("DescribeImages", "imageId", pool.template.get("ImageId"));
         if image.is_none_or(|image| image["architecture"] != *architecture) {
             return Some("InvalidParameterValue");
         }
-        if let Some(code) = self.shortage.as_ref().and_then(|shortage| shortage(name, zone, market)) {
+        if let Some(code) = self
+            .shortage
+            .as_ref()
+            .and_then(|shortage| shortage(name, zone, market))
+        {
             return Some(code);
         }
         let take = |item: Option<&mut Value>, field: &str| {
@@ -139,30 +169,64 @@ impl Ec2 {
         if pool.template.has(RESERVATION) && !take(reservation, "availableInstanceCount") {
             return Some("ReservationCapacityExceeded");
         }
-        let subnet = self.resources.find("DescribeSubnets", "subnetId", pool.overrides.get("SubnetId"));
-        if take(subnet, "availableIpAddressCount") { None } else { Some("InsufficientFreeAddressesInSubnet") }
+        let subnet = self.resources.find(
+            "DescribeSubnets",
+            "subnetId",
+            pool.overrides.get("SubnetId"),
+        );
+        if take(subnet, "availableIpAddressCount") {
+            None
+        } else {
+            Some("InsufficientFreeAddressesInSubnet")
+        }
     }
 
-    fn run_instance(&mut self, params: &Params, pool: &CapacityPool, market: &str) -> Result<String, Reply> {
+    fn run_instance(
+        &mut self,
+        params: &Params,
+        pool: &CapacityPool,
+        market: &str,
+    ) -> Result<String, Reply> {
         // moto takes the first override, so it gets only the one that was chosen.
         let mut chosen = params.clone();
-        chosen.0.retain(|key, _| !key.starts_with("LaunchTemplateConfigs."));
-        let specification = Params::of(&[("LaunchTemplateName", &pool.template_name), ("Version", "$Latest")]);
-        for (part, values) in [("LaunchTemplateSpecification", &specification), ("Overrides.1", &pool.overrides)] {
-            chosen.0.extend(
-                values.0.iter().map(|(key, value)| (format!("LaunchTemplateConfigs.1.{part}.{key}"), value.clone())),
-            );
+        chosen
+            .0
+            .retain(|key, _| !key.starts_with("LaunchTemplateConfigs."));
+        let specification = Params::of(&[
+            ("LaunchTemplateName", &pool.template_name),
+            ("Version", "$Latest"),
+        ]);
+        for (part, values) in [
+            ("LaunchTemplateSpecification", &specification),
+            ("Overrides.1", &pool.overrides),
+        ] {
+            chosen.0.extend(values.0.iter().map(|(key, value)| {
+                (
+                    format!("LaunchTemplateConfigs.1.{part}.{key}"),
+                    value.clone(),
+                )
+            }));
         }
         let id = match self.ask_moto("CreateFleet", &chosen)? {
             Some(fleet) => text(&fleet["fleetInstanceSet"][0]["instanceIds"][0]).to_owned(),
-            None => format!("i-{:017x}", self.resources.all("DescribeInstances").len() + 1),
+            None => format!(
+                "i-{:017x}",
+                self.resources.all("DescribeInstances").len() + 1
+            ),
         };
         let template = &pool.template;
         let overrides = &pool.overrides;
-        let groups = template.values("NetworkInterface.1.SecurityGroupId").into_iter().map(|id| json!({"groupId": id}));
-        let profile = format!("arn:aws:iam::{ACCOUNT}:instance-profile/{}", template.get("IamInstanceProfile.Name"));
+        let groups = template
+            .values("NetworkInterface.1.SecurityGroupId")
+            .into_iter()
+            .map(|id| json!({"groupId": id}));
+        let profile = format!(
+            "arn:aws:iam::{ACCOUNT}:instance-profile/{}",
+            template.get("IamInstanceProfile.Name")
+        );
         let reservation = template.0.get(RESERVATION);
-        let target = reservation.map(|id| json!({"capacityReservationTarget": {"capacityReservationId": id}}));
+        let target = reservation
+            .map(|id| json!({"capacityReservationTarget": {"capacityReservationId": id}}));
         self.resources.edit("DescribeInstances").push(json!({
             "instanceId": id,
             "instanceState": {"name": "running"},

@@ -16,7 +16,12 @@ pub struct Params(pub BTreeMap<String, String>);
 
 impl Params {
     pub fn of(pairs: &[(&str, &str)]) -> Self {
-        Self(pairs.iter().map(|&(key, value)| (key.to_owned(), value.to_owned())).collect())
+        Self(
+            pairs
+                .iter()
+                .map(|&(key, value)| (key.to_owned(), value.to_owned()))
+                .collect(),
+        )
     }
 
     /// Returns a parameter, or an empty string if it is absent.
@@ -31,27 +36,40 @@ impl Params {
     /// Returns the parameters whose keys start with `prefix.`, with that taken off.
     pub fn under(&self, prefix: &str) -> Self {
         let prefix = format!("{prefix}.");
-        let rest = |(key, value): (&String, &String)| Some((key.strip_prefix(&prefix)?.to_owned(), value.clone()));
+        let rest = |(key, value): (&String, &String)| {
+            Some((key.strip_prefix(&prefix)?.to_owned(), value.clone()))
+        };
         Self(self.0.range(prefix.clone()..).map_while(rest).collect())
     }
 
     /// Returns the values of `prefix.1`, `prefix.2` and so on.
     pub fn values(&self, prefix: &str) -> Vec<&str> {
-        (1..).map_while(|index| self.0.get(&format!("{prefix}.{index}")).map(String::as_str)).collect()
+        (1..)
+            .map_while(|index| self.0.get(&format!("{prefix}.{index}")).map(String::as_str))
+            .collect()
     }
 
     /// Returns the structures under `prefix.1`, `prefix.2` and so on.
     pub fn each(&self, prefix: &str) -> Vec<Self> {
-        (1..).map(|index| self.under(&format!("{prefix}.{index}"))).take_while(|one| !one.0.is_empty()).collect()
+        (1..)
+            .map(|index| self.under(&format!("{prefix}.{index}")))
+            .take_while(|one| !one.0.is_empty())
+            .collect()
     }
 
     pub fn tags(&self, prefix: &str) -> Tags {
-        self.each(prefix).iter().map(|tag| (tag.get("Key").to_owned(), tag.get("Value").to_owned())).collect()
+        self.each(prefix)
+            .iter()
+            .map(|tag| (tag.get("Key").to_owned(), tag.get("Value").to_owned()))
+            .collect()
     }
 
     /// Returns the tags that the request asks for, by resource type.
     pub fn tag_specifications(&self) -> BTreeMap<String, Tags> {
-        self.each("TagSpecification").iter().map(|one| (one.get("ResourceType").to_owned(), one.tags("Tag"))).collect()
+        self.each("TagSpecification")
+            .iter()
+            .map(|one| (one.get("ResourceType").to_owned(), one.tags("Tag")))
+            .collect()
     }
 }
 
@@ -75,27 +93,50 @@ pub struct Request {
 
 impl Request {
     pub(super) fn parse(head: &Parts, body: &[u8]) -> Self {
-        let header = |name| head.headers.get(name).and_then(|value| value.to_str().ok()).unwrap_or_default();
+        let header = |name| {
+            head.headers
+                .get(name)
+                .and_then(|value| value.to_str().ok())
+                .unwrap_or_default()
+        };
         let scope: Vec<_> = header("authorization").split('/').collect();
         let region = scope.get(2).copied().unwrap_or_default();
         let service = scope.get(3).copied().unwrap_or_default();
         let is_query = header("content-type").contains("x-www-form-urlencoded");
-        let params = Params(form_urlencoded::parse(if is_query { body } else { &[] }).into_owned().collect());
+        let params = Params(
+            form_urlencoded::parse(if is_query { body } else { &[] })
+                .into_owned()
+                .collect(),
+        );
         let path = head.uri.path();
-        let name = match (service, head.method.as_str(), path.split('/').collect::<Vec<_>>().as_slice()) {
+        let name = match (
+            service,
+            head.method.as_str(),
+            path.split('/').collect::<Vec<_>>().as_slice(),
+        ) {
             _ if is_query => params.get("Action").to_owned(),
             ("eks", "GET", ["", "clusters", _]) => "DescribeCluster".to_owned(),
-            ("arc-zonal-shift", "GET", ["", "managedresources", _]) => "GetManagedResource".to_owned(),
+            ("arc-zonal-shift", "GET", ["", "managedresources", _]) => {
+                "GetManagedResource".to_owned()
+            }
             (_, method, segments) => match header("x-amz-target").rsplit_once('.') {
                 Some((_, name)) => name.to_owned(),
-                None => super::eks::action(method, segments).unwrap_or_else(|| format!("{method} {path}")),
+                None => super::eks::action(method, segments)
+                    .unwrap_or_else(|| format!("{method} {path}")),
             },
         };
         let json = serde_json::from_slice(body).unwrap_or_default();
         let action = format!("{service}:{name}");
         let region = region.to_owned();
         let path = path.to_owned();
-        Self { action, region, path, params, json, ..Self::default() }
+        Self {
+            action,
+            region,
+            path,
+            params,
+            json,
+            ..Self::default()
+        }
     }
 
     pub fn service(&self) -> &str {
@@ -133,12 +174,24 @@ pub enum Reply {
 
 impl Reply {
     pub fn error(status: u16, code: &str, message: impl Into<String>) -> Self {
-        Self::Error { status, code: code.to_owned(), message: message.into() }
+        Self::Error {
+            status,
+            code: code.to_owned(),
+            message: message.into(),
+        }
     }
 
     pub fn denied(request: &Request) -> Self {
-        let code = if request.service() == "ec2" { "UnauthorizedOperation" } else { "AccessDeniedException" };
-        Self::error(403, code, format!("You are not authorized to perform {}.", request.action))
+        let code = if request.service() == "ec2" {
+            "UnauthorizedOperation"
+        } else {
+            "AccessDeniedException"
+        };
+        Self::error(
+            403,
+            code,
+            format!("You are not authorized to perform {}.", request.action),
+        )
     }
 
     pub fn throttled(request: &Request) -> Self {
@@ -152,17 +205,39 @@ impl Reply {
     pub(super) fn encode(self, request: &Request) -> (u16, Vec<(String, String)>, String) {
         let typed = |kind: &str| vec![("content-type".to_owned(), kind.to_owned())];
         match self {
-            Self::Raw { status, headers, body } => (status, headers, body),
-            Self::Xml(value) => (200, typed("text/xml"), xml::write(&format!("{}Response", request.name()), &value)),
+            Self::Raw {
+                status,
+                headers,
+                body,
+            } => (status, headers, body),
+            Self::Xml(value) => (
+                200,
+                typed("text/xml"),
+                xml::write(&format!("{}Response", request.name()), &value),
+            ),
             Self::Json(value) => (200, typed("application/json"), value.to_string()),
-            Self::Error { status, code, message } => {
+            Self::Error {
+                status,
+                code,
+                message,
+            } => {
                 let error = json!({"Error": {"Code": code, "Message": message}});
                 match request.service() {
-                    "ec2" => (status, typed("text/xml"), xml::write("Response", &json!({"Errors": error}))),
-                    _ if request.params.has("Action") => {
-                        (status, typed("text/xml"), xml::write("ErrorResponse", &error))
-                    }
-                    _ => (status, typed("application/json"), json!({"__type": code, "message": message}).to_string()),
+                    "ec2" => (
+                        status,
+                        typed("text/xml"),
+                        xml::write("Response", &json!({"Errors": error})),
+                    ),
+                    _ if request.params.has("Action") => (
+                        status,
+                        typed("text/xml"),
+                        xml::write("ErrorResponse", &error),
+                    ),
+                    _ => (
+                        status,
+                        typed("application/json"),
+                        json!({"__type": code, "message": message}).to_string(),
+                    ),
                 }
             }
         }

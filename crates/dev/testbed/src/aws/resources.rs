@@ -13,10 +13,20 @@ use super::{Params, Reply, Tags};
 /// For each kind of resource: the action that lists it, the element that holds the list, and the
 /// bounds of `MaxResults`.
 pub(super) const LISTS: [(&str, &str, usize, usize); 10] = [
-    ("DescribeCapacityReservations", "capacityReservationSet", 1, 1000),
+    (
+        "DescribeCapacityReservations",
+        "capacityReservationSet",
+        1,
+        1000,
+    ),
     ("DescribeImages", "imagesSet", 5, 1000),
     ("DescribeInstances", "reservationSet", 5, 1000),
-    ("DescribeInstanceTypeOfferings", "instanceTypeOfferingSet", 5, 1000),
+    (
+        "DescribeInstanceTypeOfferings",
+        "instanceTypeOfferingSet",
+        5,
+        1000,
+    ),
     ("DescribeInstanceTypes", "instanceTypeSet", 5, 100),
     ("DescribeLaunchTemplates", "launchTemplates", 1, 200),
     ("DescribePlacementGroups", "placementGroupSet", 0, 0),
@@ -30,14 +40,30 @@ pub(super) const LISTS: [(&str, &str, usize, usize); 10] = [
 const FILTERS: [(&str, &str, &str); 14] = [
     ("DescribeCapacityReservations", "state", "/state"),
     ("DescribeCapacityReservations", "owner-id", "/ownerId"),
-    ("DescribeCapacityReservations", "instance-match-criteria", "/instanceMatchCriteria"),
+    (
+        "DescribeCapacityReservations",
+        "instance-match-criteria",
+        "/instanceMatchCriteria",
+    ),
     ("DescribeImages", "image-id", "/imageId"),
     ("DescribeImages", "name", "/name"),
     ("DescribeImages", "state", "/imageState"),
     ("DescribeInstances", "instance-id", "/instanceId"),
-    ("DescribeInstances", "instance-state-name", "/instanceState/name"),
-    ("DescribeInstanceTypes", "supported-virtualization-type", "/supportedVirtualizationTypes/0"),
-    ("DescribeLaunchTemplates", "launch-template-name", "/launchTemplateName"),
+    (
+        "DescribeInstances",
+        "instance-state-name",
+        "/instanceState/name",
+    ),
+    (
+        "DescribeInstanceTypes",
+        "supported-virtualization-type",
+        "/supportedVirtualizationTypes/0",
+    ),
+    (
+        "DescribeLaunchTemplates",
+        "launch-template-name",
+        "/launchTemplateName",
+    ),
     ("DescribePlacementGroups", "group-name", "/groupName"),
     ("DescribeSecurityGroups", "group-id", "/groupId"),
     ("DescribeSecurityGroups", "group-name", "/groupName"),
@@ -47,9 +73,17 @@ const FILTERS: [(&str, &str, &str); 14] = [
 /// The parameters that name resources. The columns are parameter, an item's field, and the error
 /// for a resource that does not exist.
 const SELECTORS: [(&str, &str, Option<&str>); 5] = [
-    ("CapacityReservationId", "capacityReservationId", Some("InvalidCapacityReservationId.NotFound")),
+    (
+        "CapacityReservationId",
+        "capacityReservationId",
+        Some("InvalidCapacityReservationId.NotFound"),
+    ),
     ("GroupId", "groupId", Some("InvalidPlacementGroup.Unknown")),
-    ("InstanceId", "instanceId", Some("InvalidInstanceID.NotFound")),
+    (
+        "InstanceId",
+        "instanceId",
+        Some("InvalidInstanceID.NotFound"),
+    ),
     ("Owner", "imageOwnerAlias", None),
     ("ProductDescription", "productDescription", None),
 ];
@@ -68,11 +102,17 @@ impl Ec2Resources {
     }
 
     pub fn find(&mut self, action: &str, field: &str, value: &str) -> Option<&mut Value> {
-        self.edit(action).iter_mut().find(|item| item[field] == value)
+        self.edit(action)
+            .iter_mut()
+            .find(|item| item[field] == value)
     }
 
     pub fn instance_tags(&self, id: &str) -> Tags {
-        self.all("DescribeInstances").iter().find(|item| item["instanceId"] == id).map(tags_of).unwrap_or_default()
+        self.all("DescribeInstances")
+            .iter()
+            .find(|item| item["instanceId"] == id)
+            .map(tags_of)
+            .unwrap_or_default()
     }
 
     pub fn describe(&self, action: &str, params: &Params) -> Result<Vec<Value>, Reply> {
@@ -89,17 +129,33 @@ impl Ec2Resources {
         for filter in params.each("Filter") {
             let name = filter.get("Name");
             let patterns = filter.values("Value");
-            let accepts =
-                |value: &Value| value.as_str().is_some_and(|value| patterns.iter().any(|one| matches(one, value)));
-            let any_tag = |item: &Value, test: &dyn Fn(&Value) -> bool| items(&item["tagSet"]).iter().any(test);
-            let field = FILTERS.iter().find(|known| (known.0, known.1) == (action, name));
+            let accepts = |value: &Value| {
+                value
+                    .as_str()
+                    .is_some_and(|value| patterns.iter().any(|one| matches(one, value)))
+            };
+            let any_tag = |item: &Value, test: &dyn Fn(&Value) -> bool| {
+                items(&item["tagSet"]).iter().any(test)
+            };
+            let field = FILTERS
+                .iter()
+                .find(|known| (known.0, known.1) == (action, name));
             match (name.strip_prefix("tag:"), field) {
-                (Some(key), _) => {
-                    found.retain(|item| any_tag(item, &|tag| tag["key"] == key && accepts(&tag["value"])))
+                (Some(key), _) => found.retain(|item| {
+                    any_tag(item, &|tag| tag["key"] == key && accepts(&tag["value"]))
+                }),
+                _ if name == "tag-key" => {
+                    found.retain(|item| any_tag(item, &|tag| accepts(&tag["key"])))
                 }
-                _ if name == "tag-key" => found.retain(|item| any_tag(item, &|tag| accepts(&tag["key"]))),
-                (_, Some((.., pointer))) => found.retain(|item| item.pointer(pointer).is_some_and(accepts)),
-                _ => return invalid("InvalidParameterValue", format!("The filter '{name}' is invalid")),
+                (_, Some((.., pointer))) => {
+                    found.retain(|item| item.pointer(pointer).is_some_and(accepts))
+                }
+                _ => {
+                    return invalid(
+                        "InvalidParameterValue",
+                        format!("The filter '{name}' is invalid"),
+                    );
+                }
             }
         }
         Ok(found.into_iter().cloned().collect())
@@ -111,16 +167,22 @@ pub(super) fn matches(pattern: &str, value: &str) -> bool {
     match pattern.split_once('*') {
         None => pattern == value,
         Some((start, rest)) => value.strip_prefix(start).is_some_and(|value| {
-            (0..=value.len()).any(|skipped| value.get(skipped..).is_some_and(|tail| matches(rest, tail)))
+            (0..=value.len())
+                .any(|skipped| value.get(skipped..).is_some_and(|tail| matches(rest, tail)))
         }),
     }
 }
 
 /// Returns the tags of an item that a `Describe` call returned.
 pub fn tags_of(item: &Value) -> Tags {
-    items(&item["tagSet"]).iter().map(|tag| (text(&tag["key"]).to_owned(), text(&tag["value"]).to_owned())).collect()
+    items(&item["tagSet"])
+        .iter()
+        .map(|tag| (text(&tag["key"]).to_owned(), text(&tag["value"]).to_owned()))
+        .collect()
 }
 
 pub fn tag_set<K: AsRef<str>, V: AsRef<str>>(tags: impl IntoIterator<Item = (K, V)>) -> Value {
-    tags.into_iter().map(|(key, value)| json!({"key": key.as_ref(), "value": value.as_ref()})).collect()
+    tags.into_iter()
+        .map(|(key, value)| json!({"key": key.as_ref(), "value": value.as_ref()}))
+        .collect()
 }

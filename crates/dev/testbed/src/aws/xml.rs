@@ -19,7 +19,11 @@ pub(super) fn read(xml: &str) -> Value {
                     escaped.push_str(&text);
                 }
             }
-            Event::GeneralRef(name) => open.last_mut().expect("an element").0.push_str(&format!("&{};", &*name)),
+            Event::GeneralRef(name) => open
+                .last_mut()
+                .expect("an element")
+                .0
+                .push_str(&format!("&{};", &*name)),
             Event::End(end) => {
                 let (escaped, children) = open.pop().expect("an open element");
                 let value = match children.first() {
@@ -29,7 +33,9 @@ pub(super) fn read(xml: &str) -> Value {
                     }
                     Some(_) => Value::Object(children.into_iter().collect()),
                 };
-                let Some((_, siblings)) = open.last_mut() else { return value };
+                let Some((_, siblings)) = open.last_mut() else {
+                    return value;
+                };
                 siblings.push((end.local_name().as_ref().to_owned(), value));
             }
             Event::Eof => panic!("not an XML document: {xml}"),
@@ -41,7 +47,10 @@ pub(super) fn read(xml: &str) -> Value {
 pub(super) fn write(name: &str, value: &Value) -> String {
     let content: String = match value {
         Value::Null => return String::new(),
-        Value::Object(fields) => fields.iter().map(|(name, value)| write(name, value)).collect(),
+        Value::Object(fields) => fields
+            .iter()
+            .map(|(name, value)| write(name, value))
+            .collect(),
         Value::Array(items) => items.iter().map(|item| write("item", item)).collect(),
         Value::String(text) => escape(text.as_str()).into_owned(),
         other => other.to_string(),

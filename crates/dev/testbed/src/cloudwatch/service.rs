@@ -10,8 +10,10 @@ use super::emf;
 
 const HOUR: i64 = 3_600_000;
 const DAY: i64 = 24 * HOUR;
-const RETENTIONS: [i64; 22] =
-    [1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 2192, 2557, 2922, 3288, 3653];
+const RETENTIONS: [i64; 22] = [
+    1, 3, 5, 7, 14, 30, 60, 90, 120, 150, 180, 365, 400, 545, 731, 1096, 1827, 2192, 2557, 2922,
+    3288, 3653,
+];
 
 /// A log event, as `PutLogEvents` takes it.
 #[derive(Clone, Debug, Deserialize)]
@@ -83,16 +85,34 @@ pub struct Entity {
 
 impl Entity {
     fn is_valid(&self) -> bool {
-        let keys = ["Type", "Name", "Environment", "AwsAccountId", "ResourceType", "Identifier"];
+        let keys = [
+            "Type",
+            "Name",
+            "Environment",
+            "AwsAccountId",
+            "ResourceType",
+            "Identifier",
+        ];
         (2..=4).contains(&self.key_attributes.len())
-            && self.key_attributes.keys().all(|key| keys.contains(&key.as_str()))
+            && self
+                .key_attributes
+                .keys()
+                .all(|key| keys.contains(&key.as_str()))
             && self.attributes.len() <= 10
-            && self.key_attributes.values().chain(self.attributes.values()).all(|text| (1..=512).contains(&text.len()))
+            && self
+                .key_attributes
+                .values()
+                .chain(self.attributes.values())
+                .all(|text| (1..=512).contains(&text.len()))
     }
 }
 
 fn require(holds: bool, kind: &'static str, message: &'static str) -> Result<(), ErrorReply> {
-    if holds { Ok(()) } else { Err(ErrorReply { kind, message }) }
+    if holds {
+        Ok(())
+    } else {
+        Err(ErrorReply { kind, message })
+    }
 }
 
 fn valid(holds: bool, message: &'static str) -> Result<(), ErrorReply> {
@@ -100,7 +120,10 @@ fn valid(holds: bool, message: &'static str) -> Result<(), ErrorReply> {
 }
 
 fn found<T>(thing: Option<T>, message: &'static str) -> Result<T, ErrorReply> {
-    thing.ok_or(ErrorReply { kind: "ResourceNotFound", message })
+    thing.ok_or(ErrorReply {
+        kind: "ResourceNotFound",
+        message,
+    })
 }
 
 impl Service {
@@ -113,7 +136,9 @@ impl Service {
     }
 
     pub fn events(&self) -> impl Iterator<Item = &Event> {
-        self.groups.values().flat_map(|group| group.streams.values().flatten())
+        self.groups
+            .values()
+            .flat_map(|group| group.streams.values().flatten())
     }
 
     pub fn metrics(&self) -> &[emf::Metric] {
@@ -131,7 +156,10 @@ impl Service {
                 Ok(metrics) => self.metrics.extend(metrics),
                 Err(cause) => {
                     eprintln!("{cause}: {}", event.message);
-                    self.violations.push(ErrorReply { kind: "EmbeddedMetrics", message: "A record is invalid." });
+                    self.violations.push(ErrorReply {
+                        kind: "EmbeddedMetrics",
+                        message: "A record is invalid.",
+                    });
                 }
             }
         }
@@ -144,37 +172,69 @@ impl Service {
         embedded: bool,
         body: &[u8],
     ) -> Result<Value, ErrorReply> {
-        let request = self.admit(authorization, body).inspect_err(|error| self.violations.push(error.clone()))?;
-        self.calls.insert((action.to_owned(), request.log_group_name.clone()));
-        if let Some(kind) = self.fault.as_mut().and_then(|fault| fault(action, &request.log_group_name)) {
+        let request = self
+            .admit(authorization, body)
+            .inspect_err(|error| self.violations.push(error.clone()))?;
+        self.calls
+            .insert((action.to_owned(), request.log_group_name.clone()));
+        if let Some(kind) = self
+            .fault
+            .as_mut()
+            .and_then(|fault| fault(action, &request.log_group_name))
+        {
             self.faults += 1;
-            return Err(ErrorReply { kind, message: "As the test asked." });
+            return Err(ErrorReply {
+                kind,
+                message: "As the test asked.",
+            });
         }
-        let records = if embedded { request.log_events.clone() } else { Vec::new() };
-        self.act(action, request).inspect(|_| self.extract(&records)).inspect_err(|error| {
-            if !error.kind.starts_with("Resource") {
-                self.violations.push(error.clone());
-            }
-        })
+        let records = if embedded {
+            request.log_events.clone()
+        } else {
+            Vec::new()
+        };
+        self.act(action, request)
+            .inspect(|_| self.extract(&records))
+            .inspect_err(|error| {
+                if !error.kind.starts_with("Resource") {
+                    self.violations.push(error.clone());
+                }
+            })
     }
 
     fn admit(&mut self, authorization: &str, body: &[u8]) -> Result<LogsRequest, ErrorReply> {
-        let scope =
-            authorization.strip_prefix("AWS4-HMAC-SHA256 ").and_then(|rest| rest.split_once("/logs/aws4_request,"));
-        require(scope.is_some(), "IncompleteSignature", "The call is not signed for CloudWatch Logs.")?;
-        self.region = scope.and_then(|(scope, _)| scope.rsplit('/').next()).unwrap_or_default().to_owned();
-        serde_json::from_slice(body)
-            .map_err(|_| ErrorReply { kind: "Serialization", message: "The body is malformed." })
+        let scope = authorization
+            .strip_prefix("AWS4-HMAC-SHA256 ")
+            .and_then(|rest| rest.split_once("/logs/aws4_request,"));
+        require(
+            scope.is_some(),
+            "IncompleteSignature",
+            "The call is not signed for CloudWatch Logs.",
+        )?;
+        self.region = scope
+            .and_then(|(scope, _)| scope.rsplit('/').next())
+            .unwrap_or_default()
+            .to_owned();
+        serde_json::from_slice(body).map_err(|_| ErrorReply {
+            kind: "Serialization",
+            message: "The body is malformed.",
+        })
     }
 
     fn act(&mut self, action: &str, request: LogsRequest) -> Result<Value, ErrorReply> {
         if action == "CreateLogGroup" {
             return self.create_group(request);
         }
-        let group = found(self.groups.get_mut(&request.log_group_name), "The log group does not exist.")?;
+        let group = found(
+            self.groups.get_mut(&request.log_group_name),
+            "The log group does not exist.",
+        )?;
         let stream = request.log_stream_name;
         if let Some(entity) = request.entity {
-            valid(action == "PutLogEvents" && entity.is_valid(), "Invalid entity.")?;
+            valid(
+                action == "PutLogEvents" && entity.is_valid(),
+                "Invalid entity.",
+            )?;
             group.entities.insert(stream.clone(), entity);
         }
         match action {
@@ -184,46 +244,109 @@ impl Service {
                     (1..=512).contains(&stream.chars().count()) && !stream.contains([':', '*']),
                     "Invalid stream name.",
                 )?;
-                require(!group.streams.contains_key(&stream), "ResourceAlreadyExists", "The log stream exists.")?;
+                require(
+                    !group.streams.contains_key(&stream),
+                    "ResourceAlreadyExists",
+                    "The log stream exists.",
+                )?;
                 group.streams.insert(stream, Vec::new());
             }
             "PutRetentionPolicy" => {
-                valid(RETENTIONS.contains(&request.retention_in_days), "Invalid retention.")?;
+                valid(
+                    RETENTIONS.contains(&request.retention_in_days),
+                    "Invalid retention.",
+                )?;
                 group.retention_days = Some(request.retention_in_days);
             }
             "AssociateKmsKey" => group.kms_key_id = request.kms_key_id,
-            _ => return Err(ErrorReply { kind: "UnknownOperation", message: "There is no such action." }),
+            _ => {
+                return Err(ErrorReply {
+                    kind: "UnknownOperation",
+                    message: "There is no such action.",
+                });
+            }
         }
         Ok(json!({}))
     }
 
     fn create_group(&mut self, request: LogsRequest) -> Result<Value, ErrorReply> {
-        let LogsRequest { log_group_name: name, log_group_class: class, kms_key_id, .. } = request;
-        let legal = name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-._/#".contains(&byte));
-        valid(legal && (1..=512).contains(&name.len()), "Invalid group name.")?;
-        valid(matches!(class.as_deref(), None | Some("STANDARD" | "INFREQUENT_ACCESS")), "Invalid class.")?;
-        require(!self.groups.contains_key(&name), "ResourceAlreadyExists", "The log group exists.")?;
-        self.groups.insert(name, Group { class, kms_key_id, ..Default::default() });
+        let LogsRequest {
+            log_group_name: name,
+            log_group_class: class,
+            kms_key_id,
+            ..
+        } = request;
+        let legal = name
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-._/#".contains(&byte));
+        valid(
+            legal && (1..=512).contains(&name.len()),
+            "Invalid group name.",
+        )?;
+        valid(
+            matches!(
+                class.as_deref(),
+                None | Some("STANDARD" | "INFREQUENT_ACCESS")
+            ),
+            "Invalid class.",
+        )?;
+        require(
+            !self.groups.contains_key(&name),
+            "ResourceAlreadyExists",
+            "The log group exists.",
+        )?;
+        self.groups.insert(
+            name,
+            Group {
+                class,
+                kms_key_id,
+                ..Default::default()
+            },
+        );
         Ok(json!({}))
     }
 }
 
 impl Group {
     fn put(&mut self, stream: &str, mut events: Vec<Event>) -> Result<Value, ErrorReply> {
-        let stream = found(self.streams.get_mut(stream), "The log stream does not exist.")?;
-        valid((1..=10_000).contains(&events.len()), "A batch has 1 to 10,000 events.")?;
-        valid(events.iter().all(|event| !event.message.is_empty()), "An event is empty.")?;
+        let stream = found(
+            self.streams.get_mut(stream),
+            "The log stream does not exist.",
+        )?;
         valid(
-            events.iter().map(|event| event.message.len() + 26).sum::<usize>() <= 1_048_576,
+            (1..=10_000).contains(&events.len()),
+            "A batch has 1 to 10,000 events.",
+        )?;
+        valid(
+            events.iter().all(|event| !event.message.is_empty()),
+            "An event is empty.",
+        )?;
+        valid(
+            events
+                .iter()
+                .map(|event| event.message.len() + 26)
+                .sum::<usize>()
+                <= 1_048_576,
             "The batch is too large.",
         )?;
-        valid(events.is_sorted_by_key(|event| event.timestamp), "The events are not in order.")?;
-        valid(events[events.len() - 1].timestamp - events[0].timestamp <= DAY, "The batch spans over 24 hours.")?;
-        let now = SystemTime::now().duration_since(UNIX_EPOCH).expect("it is after 1970").as_millis() as i64;
+        valid(
+            events.is_sorted_by_key(|event| event.timestamp),
+            "The events are not in order.",
+        )?;
+        valid(
+            events[events.len() - 1].timestamp - events[0].timestamp <= DAY,
+            "The batch spans over 24 hours.",
+        )?;
+        let now = SystemTime::now()
+            .duration_since(UNIX_EPOCH)
+            .expect("it is after 1970")
+            .as_millis() as i64;
         let before = |time: i64| events.partition_point(|event| event.timestamp < time);
         let too_old = before(now - 14 * DAY);
         let end = before(now + 2 * HOUR);
-        let expired = self.retention_days.map_or(0, |days| before(now - days * DAY));
+        let expired = self
+            .retention_days
+            .map_or(0, |days| before(now - days * DAY));
         let indices = [
             ("tooOldLogEventEndIndex", too_old, too_old > 0),
             ("expiredLogEventEndIndex", expired, expired > 0),

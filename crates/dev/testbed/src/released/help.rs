@@ -39,7 +39,10 @@ impl Interface {
                 self.add_flag(command, entry);
             } else if entry.starts_with(['<', '[']) {
                 positionals += 1;
-                self.add(&format!("{command} argument {positionals}"), annotations(entry));
+                self.add(
+                    &format!("{command} argument {positionals}"),
+                    annotations(entry),
+                );
             }
         }
     }
@@ -70,24 +73,30 @@ impl Interface {
 
 /// What a usage line has outside square brackets. The names of values do not matter.
 fn required_arguments(usage: &str) -> String {
-    let words = usage.split_whitespace().filter_map(|word| match word.chars().next()? {
-        '-' => Some(word),
-        '<' => Some("VALUE"),
-        _ => None,
-    });
+    let words = usage
+        .split_whitespace()
+        .filter_map(|word| match word.chars().next()? {
+            '-' => Some(word),
+            '<' => Some("VALUE"),
+            _ => None,
+        });
     format!("requires [{}]", Vec::from_iter(words).join(" "))
 }
 
 /// What clap puts in square brackets after an argument's description.
 fn annotations(entry: &str) -> Vec<String> {
     let entry = Vec::from_iter(entry.split_whitespace()).join(" ");
-    let bracketed = entry.split('[').filter_map(|rest| rest.split_once(']')?.0.split_once(": "));
+    let bracketed = entry
+        .split('[')
+        .filter_map(|rest| rest.split_once(']')?.0.split_once(": "));
     let mut properties = Vec::new();
     for (label, text) in bracketed {
         match label {
             "env" => properties.push(format!("env {}", text.split('=').next().unwrap_or(text))),
             "default" => properties.push(format!("default {text}")),
-            "possible values" => properties.extend(text.split(", ").map(|it| format!("takes {it}"))),
+            "possible values" => {
+                properties.extend(text.split(", ").map(|it| format!("takes {it}")))
+            }
             _ => {}
         }
     }

@@ -7,8 +7,18 @@ use super::Interface;
 /// What is below these keys is the user's own data or a message, and no part of the interface.
 const FREE_FORM: [&str; 6] = ["from", "to", "gaps", "labels", "refusedBy", "spot"];
 /// Programs compare the values of these keys with fixed words.
-const ENUMERATIONS: [&str; 10] =
-    ["action", "apiVersion", "check", "confidence", "milestone", "outcome", "severity", "stage", "state", "status"];
+const ENUMERATIONS: [&str; 10] = [
+    "action",
+    "apiVersion",
+    "check",
+    "confidence",
+    "milestone",
+    "outcome",
+    "severity",
+    "stage",
+    "state",
+    "status",
+];
 
 impl Interface {
     /// The path of every key in `document`, with the type of its value.
@@ -53,8 +63,16 @@ impl Interface {
             one => vec![plain_text(one)],
         };
         self.add(path, words("type"));
-        self.add(path, words("enum").iter().map(|choice| format!("takes {choice}")));
-        self.add(path, schema.get("default").map(|default| format!("default {default}")));
+        self.add(
+            path,
+            words("enum").iter().map(|choice| format!("takes {choice}")),
+        );
+        self.add(
+            path,
+            schema
+                .get("default")
+                .map(|default| format!("default {default}")),
+        );
         for (key, field) in schema["properties"].as_object().into_iter().flatten() {
             self.add_schema(&format!("{path}.{key}"), field);
         }
@@ -67,5 +85,7 @@ impl Interface {
 }
 
 fn plain_text(value: &Value) -> String {
-    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+    value
+        .as_str()
+        .map_or_else(|| value.to_string(), str::to_owned)
 }

@@ -14,8 +14,14 @@ impl Interface {
             } else if !line.starts_with('#') {
                 let (name, rest) = line.split_once(['{', ' ']).expect("a name and a value");
                 // Every second piece between quotation marks is a label's value.
-                let labels = rest.split('"').step_by(2).filter_map(|piece| piece.strip_suffix('='));
-                interface.add(name, labels.map(|it| format!("label {}", it.trim_matches(','))));
+                let labels = rest
+                    .split('"')
+                    .step_by(2)
+                    .filter_map(|piece| piece.strip_suffix('='));
+                interface.add(
+                    name,
+                    labels.map(|it| format!("label {}", it.trim_matches(','))),
+                );
             }
         }
         interface
@@ -30,7 +36,14 @@ impl Interface {
             let cells: Vec<_> = row.split('|').map(str::trim).collect();
             let name = cells[1].trim_matches('`');
             interface.add(name, [cells[2].to_lowercase()]);
-            interface.add(name, cells[3].split('`').skip(1).step_by(2).map(|it| format!("label {it}")));
+            interface.add(
+                name,
+                cells[3]
+                    .split('`')
+                    .skip(1)
+                    .step_by(2)
+                    .map(|it| format!("label {it}")),
+            );
         }
         interface
     }

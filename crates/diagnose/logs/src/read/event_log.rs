@@ -57,7 +57,11 @@ pub fn read(scan: &mut SourceScan, reader: &mut dyn Read) -> io::Result<()> {
         }
     }
     // A log that was copied while in use often has a torn chunk, which is no reason to complain.
-    if good == 0 && damaged > 0 { Err(io::Error::other("the event log is damaged")) } else { Ok(()) }
+    if good == 0 && damaged > 0 {
+        Err(io::Error::other("the event log is damaged"))
+    } else {
+        Ok(())
+    }
 }
 
 /// Scans a chunk, and returns how many records were read. Returns `None` if it has records and none
@@ -65,19 +69,33 @@ pub fn read(scan: &mut SourceScan, reader: &mut dyn Read) -> io::Result<()> {
 fn chunk(scan: &mut SourceScan, bytes: Vec<u8>, settings: &Arc<ParserSettings>) -> Option<usize> {
     let mut data = EvtxChunkData::new(bytes, false).ok()?;
     let mut chunk = data.parse(Arc::clone(settings)).ok()?;
-    let results: Vec<_> = chunk.iter().map(|found| record(scan, found.ok()?)).collect();
+    let results: Vec<_> = chunk
+        .iter()
+        .map(|found| record(scan, found.ok()?))
+        .collect();
     let read = results.iter().flatten().count();
-    if read > 0 || results.is_empty() { Some(read) } else { None }
+    if read > 0 || results.is_empty() {
+        Some(read)
+    } else {
+        None
+    }
 }
 
 fn record(scan: &mut SourceScan, record: EvtxRecord) -> Option<()> {
     let record = record.into_json_bytes().ok()?;
     let EventRecord { event } = serde_json::from_slice(&record.data).ok()?;
-    let provider = event.system.provider["#attributes"]["Name"].as_str().unwrap_or_default();
+    let provider = event.system.provider["#attributes"]["Name"]
+        .as_str()
+        .unwrap_or_default();
     let mut parts = Vec::new();
     texts(&event.event_data, &mut parts);
     let prefix = format!("{:.0} {provider}: ", record.timestamp);
-    message(scan, record.event_record_id, &prefix, parts.join(" ").as_bytes());
+    message(
+        scan,
+        record.event_record_id,
+        &prefix,
+        parts.join(" ").as_bytes(),
+    );
     Some(())
 }
 

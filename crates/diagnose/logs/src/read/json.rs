@@ -35,8 +35,12 @@ struct JournalEntry<'a> {
 /// Scans the text inside a line of JSON. Returns false if the caller should scan the line as it is.
 pub fn read(scan: &mut SourceScan, number: u64, line: &[u8]) -> bool {
     let line = line.strip_prefix(b"\x1e").unwrap_or(line);
-    let hides_text =
-        || line.len() > LONGEST_RECORD || [br"\n", br"\u"].iter().any(|it| memmem::find(line, *it).is_some());
+    let hides_text = || {
+        line.len() > LONGEST_RECORD
+            || [br"\n", br"\u"]
+                .iter()
+                .any(|it| memmem::find(line, *it).is_some())
+    };
     let value = match line {
         [b'{', ..] if journal(scan, number, line).is_some() => return true,
         [b'{', ..] | [b'[', b'{', ..] if hides_text() => serde_json::from_slice(line),
@@ -52,9 +56,20 @@ pub fn read(scan: &mut SourceScan, number: u64, line: &[u8]) -> bool {
 fn journal(scan: &mut SourceScan, number: u64, line: &[u8]) -> Option<()> {
     memmem::find(line, b"\"MESSAGE\"")?;
     let entry: JournalEntry = serde_json::from_slice(line).ok()?;
-    let time = entry.microseconds.parse().ok().and_then(|it| Timestamp::from_microsecond(it).ok());
-    let program = if entry.program.is_empty() { entry.unit } else { entry.program };
-    let prefix = time.map_or_else(|| format!("{program}: "), |time| format!("{time:.0} {program}: "));
+    let time = entry
+        .microseconds
+        .parse()
+        .ok()
+        .and_then(|it| Timestamp::from_microsecond(it).ok());
+    let program = if entry.program.is_empty() {
+        entry.unit
+    } else {
+        entry.program
+    };
+    let prefix = time.map_or_else(
+        || format!("{program}: "),
+        |time| format!("{time:.0} {program}: "),
+    );
     let text = match entry.message {
         Value::String(text) => text.into_bytes(),
         bytes => serde_json::from_value(bytes).ok()?,
@@ -67,7 +82,9 @@ fn journal(scan: &mut SourceScan, number: u64, line: &[u8]) -> Option<()> {
 /// an error's code stays with its message.
 fn document(scan: &mut SourceScan, number: u64, value: &Value) {
     match value {
-        Value::String(text) if !encoded(scan, number, text.as_bytes()) => message(scan, number, "", text.as_bytes()),
+        Value::String(text) if !encoded(scan, number, text.as_bytes()) => {
+            message(scan, number, "", text.as_bytes())
+        }
         Value::Array(items) => items.iter().for_each(|item| document(scan, number, item)),
         Value::Object(members) => {
             let mut line = String::new();
@@ -92,6 +109,11 @@ fn encoded(scan: &mut SourceScan, number: u64, text: &[u8]) -> bool {
     if text.len() < SHORTEST_ENCODED || memchr::memchr(b' ', text).is_some() {
         return false;
     }
-    let decoded = BASE64_STANDARD.decode(text).ok().filter(|bytes| bytes.contains(&b'\n'));
-    decoded.map(|bytes| message(scan, number, "", &bytes)).is_some()
+    let decoded = BASE64_STANDARD
+        .decode(text)
+        .ok()
+        .filter(|bytes| bytes.contains(&b'\n'));
+    decoded
+        .map(|bytes| message(scan, number, "", &bytes))
+        .is_some()
 }

@@ -23,7 +23,10 @@ pub fn read(scan: &mut SourceScan, reader: &mut dyn Read) -> io::Result<()> {
     let mut number = 1;
     let result = loop {
         line.clear();
-        let read = reader.by_ref().take(LONGEST_LINE).read_until(b'\n', &mut line);
+        let read = reader
+            .by_ref()
+            .take(LONGEST_LINE)
+            .read_until(b'\n', &mut line);
         let plain = plain(&line);
         for part in split(plain.trim_ascii_end(), b'\r') {
             if !record.continues_with(part) {
@@ -57,7 +60,8 @@ fn split(text: &[u8], separator: u8) -> impl Iterator<Item = &[u8]> {
 /// of text copied from a web page.
 fn plain(line: &[u8]) -> Cow<'_, [u8]> {
     static CODES: LazyLock<Regex> = LazyLock::new(|| {
-        Regex::new(r"\x1b\[[0-9;?]*[A-Za-z]|\x00+|\xa0").expect("the pattern of terminal codes is valid")
+        Regex::new(r"\x1b\[[0-9;?]*[A-Za-z]|\x00+|\xa0")
+            .expect("the pattern of terminal codes is valid")
     });
     let replacement = |code: &Captures| if code[0].ends_with(b"\xa0") { " " } else { "" };
     if memchr::memchr3(0x1b, 0, 0xa0, line).is_none() {
@@ -91,8 +95,12 @@ impl WrappedLine {
             return false;
         }
         let start = &self.text[own..];
-        let is_message = start.get(..7).is_some_and(|word| word.eq_ignore_ascii_case(b"message"));
-        let is_row = own < TABLE_INDENT && next >= TABLE_INDENT && start.first().is_some_and(u8::is_ascii_digit);
+        let is_message = start
+            .get(..7)
+            .is_some_and(|word| word.eq_ignore_ascii_case(b"message"));
+        let is_row = own < TABLE_INDENT
+            && next >= TABLE_INDENT
+            && start.first().is_some_and(u8::is_ascii_digit);
         if is_message || is_row {
             self.text.push(b' ');
             self.text.extend(&line[next..]);

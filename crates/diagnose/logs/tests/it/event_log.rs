@@ -1,4 +1,5 @@
-//! Writes `.evtx` files as MS-EVEN6 describes them: chunks of records, each an instance of a template.
+//! Writes `.evtx` files as MS-EVEN6 describes them: chunks of records, each an instance of a
+//! template.
 
 use crate::logs::Entry;
 
@@ -22,24 +23,38 @@ impl Chunk {
 
     /// Writes an offset that points at the data right after it.
     fn inline(&mut self) -> &mut Self {
-        self.put(&(self.0.len() as u32 + 4).to_le_bytes()).put(&[0; 4])
+        self.put(&(self.0.len() as u32 + 4).to_le_bytes())
+            .put(&[0; 4])
     }
 
     fn name(&mut self, name: &str) -> &mut Self {
-        self.inline().put(&[0, 0, name.len() as u8, 0]).put(&utf16(name)).put(&[0, 0])
+        self.inline()
+            .put(&[0, 0, name.len() as u8, 0])
+            .put(&utf16(name))
+            .put(&[0, 0])
     }
 
     fn open(&mut self, name: &str) -> &mut Self {
-        self.put(&[0x01, 0xff, 0xff, 0, 0, 0, 0]).name(name).put(&[0x02])
+        self.put(&[0x01, 0xff, 0xff, 0, 0, 0, 0])
+            .name(name)
+            .put(&[0x02])
     }
 
     /// `<Event><System><Provider Name="%0"/></System><EventData><Data>%1</Data></EventData></Event>`
     fn template(&mut self) {
-        self.put(&[0x0c, 1, 1, 0, 0, 0]).inline().put(&[7; 16]).put(&[0; 4]);
+        self.put(&[0x0c, 1, 1, 0, 0, 0])
+            .inline()
+            .put(&[7; 16])
+            .put(&[0; 4]);
         let start = self.0.len();
         self.put(&[0x0f, 1, 1, 0]).open("Event").open("System");
-        self.put(&[0x41, 0xff, 0xff, 0, 0, 0, 0]).name("Provider").put(&[0, 0, 0, 0, 0x06]).name("Name");
-        self.put(&[0x0d, 0, 0, 0x01, 0x03, 0x04]).open("EventData").open("Data");
+        self.put(&[0x41, 0xff, 0xff, 0, 0, 0, 0])
+            .name("Provider")
+            .put(&[0, 0, 0, 0, 0x06])
+            .name("Name");
+        self.put(&[0x0d, 0, 0, 0x01, 0x03, 0x04])
+            .open("EventData")
+            .open("Data");
         self.put(&[0x0d, 1, 0, 0x01, 0x04, 0x04, 0x04, 0x00]);
         self.patch(start - 4, self.0.len() - start);
     }
@@ -47,12 +62,16 @@ impl Chunk {
     fn record(&mut self, id: u64, entry: &Entry) {
         let start = self.0.len();
         let ticks_since_1601 = (entry.time().as_second() + 11_644_473_600) * 10_000_000;
-        self.put(b"**\0\0\0\0\0\0").put(&id.to_le_bytes()).put(&ticks_since_1601.to_le_bytes()).put(&[0x0f, 1, 1, 0]);
+        self.put(b"**\0\0\0\0\0\0")
+            .put(&id.to_le_bytes())
+            .put(&ticks_since_1601.to_le_bytes())
+            .put(&[0x0f, 1, 1, 0]);
         self.template();
         let values = [utf16(&entry.program), utf16(&entry.message)];
         self.put(&[2, 0, 0, 0]);
         for value in &values {
-            self.put(&(value.len() as u16).to_le_bytes()).put(&[0x01, 0]);
+            self.put(&(value.len() as u16).to_le_bytes())
+                .put(&[0x01, 0]);
         }
         self.put(&values.concat()).put(&[0; 5]);
         let end = self.0.len();
@@ -71,10 +90,16 @@ pub fn event_log(entries: &[Entry]) -> Vec<u8> {
     for records in numbered.chunks(40) {
         let mut chunk = Chunk(b"ElfChnk\0".to_vec());
         chunk.0.resize(512, 0);
-        for (at, value) in [(8, records[0].0 as usize), (24, records[0].0 as usize), (40, 128)] {
+        for (at, value) in [
+            (8, records[0].0 as usize),
+            (24, records[0].0 as usize),
+            (40, 128),
+        ] {
             chunk.patch(at, value);
         }
-        records.iter().for_each(|(id, entry)| chunk.record(*id, entry));
+        records
+            .iter()
+            .for_each(|(id, entry)| chunk.record(*id, entry));
         assert!(chunk.0.len() <= CHUNK);
         chunk.0.resize(CHUNK, 0);
         file.extend(chunk.0);

@@ -2,12 +2,18 @@
 
 use joiner_diagnose_logs::{Diagnosis, Evidence, Facts};
 
-pub const FAMILIES: [&str; 7] = ["al2023", "al2", "bottlerocket", "kops", "windows2019", "windows2022", "controller"];
+pub const FAMILIES: [&str; 7] = [
+    "al2023",
+    "al2",
+    "bottlerocket",
+    "kops",
+    "windows2019",
+    "windows2022",
+    "controller",
+];
 
-const NOT_FOUND: &str =
-    r#"kubelet| E kubelet.go:2448] "Error getting node" err="node \"ip-10-0-1-5.ec2.internal\" not found""#;
-const NO_NETWORK: &str =
-    r#"kubelet| E kubelet.go:2901] "Container runtime network not ready" networkReady="cni plugin not initialized""#;
+const NOT_FOUND: &str = r#"kubelet| E kubelet.go:2448] "Error getting node" err="node \"ip-10-0-1-5.ec2.internal\" not found""#;
+const NO_NETWORK: &str = r#"kubelet| E kubelet.go:2901] "Container runtime network not ready" networkReady="cni plugin not initialized""#;
 const CHATTER: &str = "chronyd| Selected source 169.254.169.123";
 
 #[derive(Clone)]
@@ -20,7 +26,12 @@ pub struct Entry {
 
 impl Entry {
     pub fn clock(&self) -> String {
-        format!("{}:{:02}:{:02}", 10 + self.second / 3600, self.second / 60 % 60, self.second % 60)
+        format!(
+            "{}:{:02}:{:02}",
+            10 + self.second / 3600,
+            self.second / 60 % 60,
+            self.second % 60
+        )
     }
 
     pub fn time(&self) -> jiff::Timestamp {
@@ -36,21 +47,33 @@ fn sections(text: &'static str) -> impl Iterator<Item = (&'static str, Vec<&'sta
 }
 
 fn expanded(name: &str) -> Vec<&'static str> {
-    let (_, lines) = sections(include_str!("../data/boots.txt")).find(|(own, _)| *own == name).unwrap();
-    lines.into_iter().flat_map(|line| line.strip_prefix('+').map_or(vec![line], expanded)).collect()
+    let (_, lines) = sections(include_str!("../data/boots.txt"))
+        .find(|(own, _)| *own == name)
+        .unwrap();
+    lines
+        .into_iter()
+        .flat_map(|line| line.strip_prefix('+').map_or(vec![line], expanded))
+        .collect()
 }
 
 /// Stamps lines of the form `PROGRAM| MESSAGE`, two seconds apart.
 pub fn entries<'a>(start: u32, lines: impl IntoIterator<Item = &'a str>) -> Vec<Entry> {
     let entry = |(number, line): (u32, &str)| {
         let (program, message) = line.split_once("| ").unwrap();
-        let mut entry = Entry { second: start + 2 * number, program: program.to_owned(), message: message.to_owned() };
+        let mut entry = Entry {
+            second: start + 2 * number,
+            program: program.to_owned(),
+            message: message.to_owned(),
+        };
         if let Some((level @ ("I" | "W" | "E" | "F"), rest)) = message.split_once(' ') {
             entry.message = format!("{level}0304 {}.120455    2044 {rest}", entry.clock());
         }
         entry
     };
-    (0..).zip(lines.into_iter().filter(|line| !line.starts_with('@'))).map(entry).collect()
+    (0..)
+        .zip(lines.into_iter().filter(|line| !line.starts_with('@')))
+        .map(entry)
+        .collect()
 }
 
 pub fn healthy(family: &str) -> Vec<Entry> {
@@ -85,7 +108,14 @@ pub fn faults() -> impl Iterator<Item = (&'static str, &'static str, Vec<Entry>)
 pub fn journal(entries: &[Entry]) -> String {
     entries
         .iter()
-        .map(|it| format!("Mar 04 {} ip-10-0-1-5 {}[2044]: {}\n", it.clock(), it.program, it.message))
+        .map(|it| {
+            format!(
+                "Mar 04 {} ip-10-0-1-5 {}[2044]: {}\n",
+                it.clock(),
+                it.program,
+                it.message
+            )
+        })
         .collect()
 }
 
@@ -100,5 +130,10 @@ pub fn diagnose(entries: &[Entry]) -> Diagnosis {
 }
 
 pub fn ids(diagnosis: &Diagnosis) -> String {
-    diagnosis.causes.iter().map(|cause| cause.id.as_str()).collect::<Vec<_>>().join(",")
+    diagnosis
+        .causes
+        .iter()
+        .map(|cause| cause.id.as_str())
+        .collect::<Vec<_>>()
+        .join(",")
 }

@@ -35,13 +35,19 @@ fn secrets_go() {
         "got eyJhbGciOiJSUzI1.hunter2hunter2.c2ln",
     ] {
         let masked = mask(line);
-        assert!(!masked.contains("hunter2") && masked.contains("***"), "{masked}");
+        assert!(
+            !masked.contains("hunter2") && masked.contains("***"),
+            "{masked}"
+        );
     }
 }
 
 #[test]
 fn base64_goes_if_it_holds_a_secret() {
-    assert_eq!(mask("user-data = \"ZXhwb3J0IFRPS0VOPWh1bnRlcjIK\""), "user-data = \"***\"");
+    assert_eq!(
+        mask("user-data = \"ZXhwb3J0IFRPS0VOPWh1bnRlcjIK\""),
+        "user-data = \"***\""
+    );
     assert_eq!(mask("ZWNobyBoZWxsbyB3b3JsZAo="), "ZWNobyBoZWxsbyB3b3JsZAo=");
 }
 
@@ -49,7 +55,8 @@ fn base64_goes_if_it_holds_a_secret() {
 fn what_explains_a_failure_stays() {
     for line in [
         "failed to verify token: received status code 403 from STS",
-        "Post \"https://a.example:443/api/v1/nodes\": getting credentials: exec: executable aws failed",
+        "Post \"https://a.example:443/api/v1/nodes\": getting credentials: exec: executable aws \
+         failed",
         "AWS_WEB_IDENTITY_TOKEN_FILE=/var/run/token",
         "pull access denied: no basic auth credentials",
         "--image-credential-provider-config=/etc/eks/config.json --node-labels=team=a",
@@ -65,19 +72,42 @@ fn what_explains_a_failure_stays() {
 #[test]
 fn names_of_secrets_are_told_from_others() {
     assert!(
-        ["DB_PASSWORD", "apiKey", "GITHUB_TOKEN", "client-secret", "SENTRY_DSN", "PASSWORD_PROD"]
-            .into_iter()
-            .all(is_secret_name)
+        [
+            "DB_PASSWORD",
+            "apiKey",
+            "GITHUB_TOKEN",
+            "client-secret",
+            "SENTRY_DSN",
+            "PASSWORD_PROD"
+        ]
+        .into_iter()
+        .all(is_secret_name)
     );
-    assert!(!["LOG_LEVEL", "topologyKey", "secretName", "TOKEN_PATH", "httpTokens"].into_iter().any(is_secret_name));
+    assert!(
+        ![
+            "LOG_LEVEL",
+            "topologyKey",
+            "secretName",
+            "TOKEN_PATH",
+            "httpTokens"
+        ]
+        .into_iter()
+        .any(is_secret_name)
+    );
 }
 
 #[test]
 fn a_diagnosis_holds_no_secret() {
     let mut evidence = Evidence::default();
     let mut facts = Facts::default();
-    evidence.add_text("log", "Started kubelet with TOKEN=hunter2\nfailed to parse kubelet flag: --password=hunter2");
+    evidence.add_text(
+        "log",
+        "Started kubelet with TOKEN=hunter2\nfailed to parse kubelet flag: --password=hunter2",
+    );
     facts.confirm("K2", "the user data has --password=hunter2");
     let shown = serde_json::to_string(&evidence.diagnose(&facts)).unwrap();
-    assert!(!shown.contains("hunter2") && shown.matches("***").count() == 3, "{shown}");
+    assert!(
+        !shown.contains("hunter2") && shown.matches("***").count() == 3,
+        "{shown}"
+    );
 }

@@ -17,7 +17,9 @@ pub fn day(date: &str) -> Timestamp {
 }
 
 pub fn authority(body: &str) -> String {
-    BASE64_STANDARD.encode(format!("-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n"))
+    BASE64_STANDARD.encode(format!(
+        "-----BEGIN CERTIFICATE-----\n{body}\n-----END CERTIFICATE-----\n"
+    ))
 }
 
 pub fn allow(actions: &[&str]) -> Value {
@@ -25,15 +27,27 @@ pub fn allow(actions: &[&str]) -> Value {
 }
 
 pub fn al2023() -> ClassFacts {
-    with_image("al2023@latest", "amazon-eks-node-al2023-x86_64-standard-1.32-v20260301", ("/dev/xvda", 20))
+    with_image(
+        "al2023@latest",
+        "amazon-eks-node-al2023-x86_64-standard-1.32-v20260301",
+        ("/dev/xvda", 20),
+    )
 }
 
 pub fn al2() -> ClassFacts {
-    with_image("al2@latest", "amazon-eks-node-1.32-v20260301", ("/dev/xvda", 20))
+    with_image(
+        "al2@latest",
+        "amazon-eks-node-1.32-v20260301",
+        ("/dev/xvda", 20),
+    )
 }
 
 pub fn bottlerocket() -> ClassFacts {
-    with_image("bottlerocket@latest", "bottlerocket-aws-k8s-1.32-x86_64-v1.55.0-0a1b2c3d", ("/dev/xvda", 2))
+    with_image(
+        "bottlerocket@latest",
+        "bottlerocket-aws-k8s-1.32-x86_64-v1.55.0-0a1b2c3d",
+        ("/dev/xvda", 2),
+    )
 }
 
 pub fn windows() -> ClassFacts {
@@ -41,13 +55,18 @@ pub fn windows() -> ClassFacts {
     let mut facts = with_image("windows2022@latest", name, ("/dev/sda1", 50));
     image(&mut facts).windows = true;
     entry(&mut facts).kind = "EC2_WINDOWS".into();
-    class(&mut facts).annotations.insert("joiner.sh/boot-logs".into(), "true".into());
+    class(&mut facts)
+        .annotations
+        .insert("joiner.sh/boot-logs".into(), "true".into());
     facts
 }
 
 /// Makes the class Custom: it selects the same AMI by id, and uses this user data unchanged.
 pub fn custom(mut facts: ClassFacts, user_data: &str) -> ClassFacts {
-    spec(&mut facts, json!({"amiFamily": "Custom", "amiSelectorTerms": [{"id": "ami-1"}], "userData": user_data}));
+    spec(
+        &mut facts,
+        json!({"amiFamily": "Custom", "amiSelectorTerms": [{"id": "ami-1"}], "userData": user_data}),
+    );
     class(&mut facts).annotations.clear();
     facts
 }
@@ -62,7 +81,9 @@ pub fn pool(facts: &mut ClassFacts) -> &mut NodePool {
 
 pub fn spec(facts: &mut ClassFacts, changes: Value) {
     let mut spec = serde_json::to_value(&facts.subject.class.spec).unwrap();
-    spec.as_object_mut().unwrap().extend(changes.as_object().unwrap().clone());
+    spec.as_object_mut()
+        .unwrap()
+        .extend(changes.as_object().unwrap().clone());
     class(facts).spec = serde_json::from_value(spec).unwrap();
 }
 
@@ -83,7 +104,9 @@ pub fn entry(facts: &mut ClassFacts) -> &mut AccessEntryFacts {
 }
 
 pub fn role(account: &mut AccountFacts) -> &mut RoleFacts {
-    let NodeIdentity::Role(role) = known(&mut account.identity) else { panic!("no role") };
+    let NodeIdentity::Role(role) = known(&mut account.identity) else {
+        panic!("no role")
+    };
     role
 }
 
@@ -95,31 +118,59 @@ pub fn object(kind: &str, name: &str, mut rest: Value) -> Value {
 
 /// Replaces the cluster's objects of this kind, or the one with this name.
 pub fn put(facts: &mut ClassFacts, objects: &[Value]) {
-    let query = ObjectQuery::ALL.into_iter().find(|query| query.holds(&objects[0])).unwrap();
+    let query = ObjectQuery::ALL
+        .into_iter()
+        .find(|query| query.holds(&objects[0]))
+        .unwrap();
     facts.cluster.insert(query, Ok(objects.to_vec()));
 }
 
 pub fn daemon_set(name: &str, host_path: &str, tolerations: Value) -> Value {
     let pod = json!({"tolerations": tolerations, "volumes": [{"name": "host", "hostPath": {"path": host_path}}]});
-    object("DaemonSet", name, json!({"spec": {"template": {"spec": pod}}}))
+    object(
+        "DaemonSet",
+        name,
+        json!({"spec": {"template": {"spec": pod}}}),
+    )
 }
 
 pub fn vpc_cni() -> Value {
-    daemon_set("aws-node", "/etc/cni/net.d", json!([{"operator": "Exists"}]))
+    daemon_set(
+        "aws-node",
+        "/etc/cni/net.d",
+        json!([{"operator": "Exists"}]),
+    )
 }
 
 fn with_image(alias: &str, name: &str, (device, size): (&str, i64)) -> ClassFacts {
     let spec = json!({"role": "KarpenterNode", "amiSelectorTerms": [{"alias": alias}]});
-    let class = NodeClass { name: "default".into(), spec: serde_json::from_value(spec).unwrap(), ..Default::default() };
+    let class = NodeClass {
+        name: "default".into(),
+        spec: serde_json::from_value(spec).unwrap(),
+        ..Default::default()
+    };
     let machine = |(name, gibibytes): (&str, i64)| {
-        let capacity =
-            Resources { cpu: 2000, memory: gibibytes << 30, ephemeral_storage: 20 << 30, ..Resources::default() };
+        let capacity = Resources {
+            cpu: 2000,
+            memory: gibibytes << 30,
+            ephemeral_storage: 20 << 30,
+            ..Resources::default()
+        };
         let labels = [(keys::INSTANCE_TYPE.into(), name.into())].into();
-        InstanceType { name: name.into(), labels, allocatable: capacity.clone(), capacity, ..Default::default() }
+        InstanceType {
+            name: name.into(),
+            labels,
+            allocatable: capacity.clone(),
+            capacity,
+            ..Default::default()
+        }
     };
     let subject = PreflightSubject {
         class: Arc::new(class),
-        pools: vec![Arc::new(NodePool { name: "general".into(), ..Default::default() })],
+        pools: vec![Arc::new(NodePool {
+            name: "general".into(),
+            ..Default::default()
+        })],
         types: Arc::new([("t3.small", 2), ("m5.large", 8)].map(machine).into()),
     };
     let cluster_settings = ClusterSettings {
@@ -145,9 +196,28 @@ fn with_image(alias: &str, name: &str, (device, size): (&str, i64)) -> ClassFact
         cluster: ClusterFacts::default(),
         account: account(image),
     };
-    ObjectQuery::ALL.into_iter().for_each(|query| facts.cluster.insert(query, Ok(Vec::new())));
-    put(&mut facts, &[vpc_cni(), daemon_set("kube-proxy", "/run/xtables.lock", json!([{"operator": "Exists"}]))]);
-    put(&mut facts, &[object("ConfigMap", "amazon-vpc-cni", json!({"data": {"enable-windows-ipam": "true"}}))]);
+    ObjectQuery::ALL
+        .into_iter()
+        .for_each(|query| facts.cluster.insert(query, Ok(Vec::new())));
+    put(
+        &mut facts,
+        &[
+            vpc_cni(),
+            daemon_set(
+                "kube-proxy",
+                "/run/xtables.lock",
+                json!([{"operator": "Exists"}]),
+            ),
+        ],
+    );
+    put(
+        &mut facts,
+        &[object(
+            "ConfigMap",
+            "amazon-vpc-cni",
+            json!({"data": {"enable-windows-ipam": "true"}}),
+        )],
+    );
     facts
 }
 
@@ -165,8 +235,16 @@ fn account(image: ImageFacts) -> AccountFacts {
         ..EksCluster::default()
     };
     let documents = vec![
-        allow(&["ecr:GetAuthorizationToken", "ecr:BatchGetImage", "ecr:GetDownloadUrlForLayer"]),
-        allow(&["ec2:AssignPrivateIpAddresses", "ec2:AttachNetworkInterface", "ec2:Describe*"]),
+        allow(&[
+            "ecr:GetAuthorizationToken",
+            "ecr:BatchGetImage",
+            "ecr:GetDownloadUrlForLayer",
+        ]),
+        allow(&[
+            "ec2:AssignPrivateIpAddresses",
+            "ec2:AttachNetworkInterface",
+            "ec2:Describe*",
+        ]),
         json!({"Statement": {"Effect": "Allow", "Action": "logs:*",
             "Resource": "arn:aws:logs:eu-west-1:111122223333:log-group:/aws/containerinsights/shop/*"}}),
     ];
@@ -175,14 +253,20 @@ fn account(image: ImageFacts) -> AccountFacts {
         arn: ROLE.into(),
         created: day("2025-01-01"),
         trust,
-        policies: Ok(RolePolicies { documents, boundary: None }),
+        policies: Ok(RolePolicies {
+            documents,
+            boundary: None,
+        }),
     };
     AccountFacts {
         region: "eu-west-1".into(),
         eks: Ok(Some(eks)),
         images: Ok(Ok(vec![image])),
         identity: Ok(NodeIdentity::Role(role)),
-        access_entry: Ok(Some(AccessEntryFacts { kind: "EC2_LINUX".into(), created: day("2025-01-02") })),
+        access_entry: Ok(Some(AccessEntryFacts {
+            kind: "EC2_LINUX".into(),
+            created: day("2025-01-02"),
+        })),
         cni_has_pod_identity: Ok(false),
         has_spot_role: Ok(true),
         keys: Ok(Vec::new()),
@@ -194,15 +278,27 @@ fn account(image: ImageFacts) -> AccountFacts {
 }
 
 pub fn route(destination: &str, target: &str) -> Route {
-    Route { destination: destination.parse().ok(), target: target.into(), blackhole: false }
+    Route {
+        destination: destination.parse().ok(),
+        target: target.into(),
+        blackhole: false,
+    }
 }
 
 pub fn from_group(traffic: Traffic, group: &str) -> SecurityGroupRule {
-    SecurityGroupRule { traffic, groups: vec![group.into()], ..SecurityGroupRule::default() }
+    SecurityGroupRule {
+        traffic,
+        groups: vec![group.into()],
+        ..SecurityGroupRule::default()
+    }
 }
 
 pub fn from_range(traffic: Traffic, range: &str) -> SecurityGroupRule {
-    SecurityGroupRule { traffic, ranges: vec![range.parse().unwrap()], ..SecurityGroupRule::default() }
+    SecurityGroupRule {
+        traffic,
+        ranges: vec![range.parse().unwrap()],
+        ..SecurityGroupRule::default()
+    }
 }
 
 fn network() -> NetworkFacts {
@@ -232,7 +328,12 @@ fn network() -> NetworkFacts {
         subnets,
         routes: vec![route("10.0.0.0/16", "local"), route("0.0.0.0/0", target)],
     };
-    let open = |egress| NetworkAclRule { number: 100, egress, allows: true, ..NetworkAclRule::default() };
+    let open = |egress| NetworkAclRule {
+        number: 100,
+        egress,
+        allows: true,
+        ..NetworkAclRule::default()
+    };
     let acl = |subnet: &SubnetFacts| NetworkAcl {
         id: format!("acl-{}", subnet.id),
         subnets: vec![subnet.id.clone()],
@@ -247,7 +348,10 @@ fn network() -> NetworkFacts {
     NetworkFacts {
         subnets: Ok(all[..2].to_vec()),
         groups: Ok(vec![group("sg-nodes", of_nodes)]),
-        other_groups: Ok(vec![group("sg-cluster", vec![from_group(Traffic::Tcp(443..=443), "sg-nodes")])]),
+        other_groups: Ok(vec![group(
+            "sg-cluster",
+            vec![from_group(Traffic::Tcp(443..=443), "sg-nodes")],
+        )]),
         route_tables: Ok(vec![
             table("rtb-main", Vec::new(), "nat-1"),
             table("rtb-public", vec!["subnet-public".into()], "igw-1"),

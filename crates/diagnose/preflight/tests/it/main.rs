@@ -9,7 +9,9 @@ mod user_data;
 
 use joiner_diagnose_logs::Facts;
 use joiner_diagnose_logs::preflight::apply_check_results;
-use joiner_diagnose_preflight::{AccountFacts, ClassFacts, ClusterFacts, UnknownFact, check_class, check_names};
+use joiner_diagnose_preflight::{
+    AccountFacts, ClassFacts, ClusterFacts, UnknownFact, check_class, check_names,
+};
 use joiner_model::preflight::{CheckResult, CheckStatus};
 
 use self::healthy::*;
@@ -20,22 +22,39 @@ fn findings(facts: &ClassFacts) -> Vec<String> {
         CheckStatus::NotChecked => format!("{} NotChecked", result.check),
         status => {
             assert!(result.fix.is_some_and(|fix| !fix.is_empty()) && !result.message.is_empty());
-            assert!(result.causes.iter().all(|id| joiner_diagnose_logs::cause(id).is_some()));
-            format!("{} {status:?} {}", result.check, result.causes.concat()).trim_end().to_owned()
+            assert!(
+                result
+                    .causes
+                    .iter()
+                    .all(|id| joiner_diagnose_logs::cause(id).is_some())
+            );
+            format!("{} {status:?} {}", result.check, result.causes.concat())
+                .trim_end()
+                .to_owned()
         }
     };
-    check_class(facts).into_iter().filter(|result| result.status != CheckStatus::Passed).map(show).collect()
+    check_class(facts)
+        .into_iter()
+        .filter(|result| result.status != CheckStatus::Passed)
+        .map(show)
+        .collect()
 }
 
 #[track_caller]
 fn expect(mut facts: ClassFacts, change: impl FnOnce(&mut ClassFacts), wanted: &[&str]) {
     change(&mut facts);
-    let shown: Vec<_> = check_class(&facts).into_iter().filter(|it| it.status != CheckStatus::Passed).collect();
+    let shown: Vec<_> = check_class(&facts)
+        .into_iter()
+        .filter(|it| it.status != CheckStatus::Passed)
+        .collect();
     assert_eq!(findings(&facts), wanted, "{shown:#?}");
 }
 
 fn result(facts: &ClassFacts, check: &str) -> CheckResult {
-    check_class(facts).into_iter().find(|result| result.check == check).unwrap()
+    check_class(facts)
+        .into_iter()
+        .find(|result| result.check == check)
+        .unwrap()
 }
 
 #[test]
@@ -51,20 +70,50 @@ fn what_was_denied_is_not_checked_and_names_the_permission() {
     type Deny = fn(&mut AccountFacts, UnknownFact);
     let reads: [(Deny, &[&str]); 16] = [
         (|it, gap| it.images = Err(gap), &["image", "volume-size"]),
-        (|it, gap| it.identity = Err(gap), &["instance-profile", "node-access", "image-pull", "cni", "node-logs"]),
-        (|it, gap| role(it).policies = Err(gap), &["image-pull", "cni", "node-logs"]),
+        (
+            |it, gap| it.identity = Err(gap),
+            &[
+                "instance-profile",
+                "node-access",
+                "image-pull",
+                "cni",
+                "node-logs",
+            ],
+        ),
+        (
+            |it, gap| role(it).policies = Err(gap),
+            &["image-pull", "cni", "node-logs"],
+        ),
         (|it, gap| it.access_entry = Err(gap), &["node-access"]),
         (|it, gap| it.cni_has_pod_identity = Err(gap), &["cni"]),
         (|it, gap| it.has_spot_role = Err(gap), &["spot-role"]),
         (|it, gap| it.keys = Err(gap), &["ebs-key"]),
         (|it, gap| it.dry_runs = Err(gap), &["dry-runs"]),
-        (|it, gap| it.network.route_tables = Err(gap), &["ec2-path", "ecr-path"]),
-        (|it, gap| it.network.nat_gateways = Err(gap), &["ec2-path", "ecr-path"]),
-        (|it, gap| it.network.endpoints = Err(gap), &["ec2-path", "ecr-path"]),
-        (|it, gap| it.network.acls = Err(gap), &["ec2-path", "api-path", "ecr-path", "kubelet-port"]),
-        (|it, gap| it.network.other_groups = Err(gap), &["api-path", "kubelet-port"]),
+        (
+            |it, gap| it.network.route_tables = Err(gap),
+            &["ec2-path", "ecr-path"],
+        ),
+        (
+            |it, gap| it.network.nat_gateways = Err(gap),
+            &["ec2-path", "ecr-path"],
+        ),
+        (
+            |it, gap| it.network.endpoints = Err(gap),
+            &["ec2-path", "ecr-path"],
+        ),
+        (
+            |it, gap| it.network.acls = Err(gap),
+            &["ec2-path", "api-path", "ecr-path", "kubelet-port"],
+        ),
+        (
+            |it, gap| it.network.other_groups = Err(gap),
+            &["api-path", "kubelet-port"],
+        ),
         (|it, gap| it.network.dhcp = Err(gap), &["vpc-dns"]),
-        (|it, gap| it.network.dns_attributes_off = Err(gap), &["vpc-dns"]),
+        (
+            |it, gap| it.network.dns_attributes_off = Err(gap),
+            &["vpc-dns"],
+        ),
         (
             |it, gap| it.eks = Err(gap),
             &[
@@ -81,8 +130,18 @@ fn what_was_denied_is_not_checked_and_names_the_permission() {
     for (deny, checks) in reads {
         let mut facts = al2023();
         deny(&mut facts.account, UnknownFact::denied("some:Read"));
-        assert_eq!(findings(&facts), checks.iter().map(|check| format!("{check} NotChecked")).collect::<Vec<_>>());
-        assert!(checks.iter().all(|check| result(&facts, check).permission.as_deref() == Some("some:Read")));
+        assert_eq!(
+            findings(&facts),
+            checks
+                .iter()
+                .map(|check| format!("{check} NotChecked"))
+                .collect::<Vec<_>>()
+        );
+        assert!(
+            checks
+                .iter()
+                .all(|check| result(&facts, check).permission.as_deref() == Some("some:Read"))
+        );
     }
 }
 
@@ -90,17 +149,40 @@ fn what_was_denied_is_not_checked_and_names_the_permission() {
 fn files_alone_pass_only_what_files_can_show() {
     let passed = |facts: ClassFacts| {
         let results = check_class(&offline(facts, &[]));
-        assert!(results.iter().all(|result| result.fix.is_none()), "{results:#?}");
-        results.into_iter().filter(|it| it.status == CheckStatus::Passed).map(|it| it.check).collect::<Vec<_>>()
+        assert!(
+            results.iter().all(|result| result.fix.is_none()),
+            "{results:#?}"
+        );
+        results
+            .into_iter()
+            .filter(|it| it.status == CheckStatus::Passed)
+            .map(|it| it.check)
+            .collect::<Vec<_>>()
     };
     let kubelet = ["kubelet-labels", "kubelet-flags", "kubelet-reservations"];
-    assert_eq!(passed(al2023()), [&["instance-metadata", "user-data"], &kubelet[..]].concat());
-    assert_eq!(passed(windows()), [&["instance-metadata", "user-data"], &kubelet[..], &["boot-logs"]].concat());
+    assert_eq!(
+        passed(al2023()),
+        [&["instance-metadata", "user-data"], &kubelet[..]].concat()
+    );
+    assert_eq!(
+        passed(windows()),
+        [
+            &["instance-metadata", "user-data"],
+            &kubelet[..],
+            &["boot-logs"]
+        ]
+        .concat()
+    );
 }
 
 fn offline(facts: ClassFacts, objects: &[serde_json::Value]) -> ClassFacts {
     let account = AccountFacts::unknown(&UnknownFact::new("AWS was not asked"));
-    ClassFacts { account, cluster: ClusterFacts::from_files(objects), cluster_settings: Default::default(), ..facts }
+    ClassFacts {
+        account,
+        cluster: ClusterFacts::from_files(objects),
+        cluster_settings: Default::default(),
+        ..facts
+    }
 }
 
 #[test]
@@ -121,5 +203,8 @@ fn a_diagnosis_learns_only_what_is_sure() {
 #[test]
 fn every_check_is_documented() {
     let page = include_str!("../../../../../docs/doctor.md");
-    assert_eq!(check_names().find(|name| !page.contains(&format!("| `{name}` |"))), None);
+    assert_eq!(
+        check_names().find(|name| !page.contains(&format!("| `{name}` |"))),
+        None
+    );
 }

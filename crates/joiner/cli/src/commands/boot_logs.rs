@@ -8,11 +8,14 @@ use crate::exit::ExitStatus;
 use crate::output;
 
 #[derive(clap::Args)]
-#[command(after_help = "Other image families than Custom need only the annotation joiner.sh/boot-logs: \"true\".
+#[command(
+    after_help = "Other image families than Custom need only the annotation joiner.sh/boot-logs: \
+                  \"true\".
 
 Examples:
   joiner boot-logs --cluster-name prod.example.com > boot-logs.sh
-  joiner boot-logs --cluster-name prod --os windows --for 1h")]
+  joiner boot-logs --cluster-name prod --os windows --for 1h"
+)]
 /// The arguments of `joiner boot-logs`.
 pub struct Args {
     /// The logs go to /aws/containerinsights/NAME/boot

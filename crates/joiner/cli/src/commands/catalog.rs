@@ -97,7 +97,10 @@ pub fn run(args: Args) -> Result<ExitStatus> {
     let mut catalog = args.source.load()?;
     if args.unpriced {
         let names = joiner_catalog::unpriced(&catalog.region);
-        args.output.print(&serde_json::json!({"region": catalog.region, "unpriced": names}), || names.join("\n"))?;
+        args.output.print(
+            &serde_json::json!({"region": catalog.region, "unpriced": names}),
+            || names.join("\n"),
+        )?;
         return Ok(ExitStatus::Success);
     }
     if args.windows {
@@ -106,7 +109,10 @@ pub fn run(args: Args) -> Result<ExitStatus> {
     args.filter.apply(&mut catalog);
     catalog.caveats.iter().for_each(output::note);
     let status = if catalog.types.is_empty() {
-        output::warn(format_args!("no instance type of {} matches", catalog.region));
+        output::warn(format_args!(
+            "no instance type of {} matches",
+            catalog.region
+        ));
         ExitStatus::Findings
     } else {
         ExitStatus::Success
@@ -133,10 +139,17 @@ pub fn run(args: Args) -> Result<ExitStatus> {
 
 fn use_windows_prices(catalog: &mut Catalog) -> Result<()> {
     let for_windows = |entry: CatalogEntry| {
-        Some(CatalogEntry { on_demand: entry.windows_on_demand?, spot: entry.windows_spot.clone(), ..entry })
+        Some(CatalogEntry {
+            on_demand: entry.windows_on_demand?,
+            spot: entry.windows_spot.clone(),
+            ..entry
+        })
     };
     catalog.types = catalog.types.drain(..).filter_map(for_windows).collect();
-    anyhow::ensure!(!catalog.types.is_empty(), "this catalogue has no Windows prices; --from-account gets them");
+    anyhow::ensure!(
+        !catalog.types.is_empty(),
+        "this catalogue has no Windows prices; --from-account gets them"
+    );
     Ok(())
 }
 
@@ -153,11 +166,13 @@ impl TypeFilter {
 
     fn accepts(&self, entry: &CatalogEntry) -> bool {
         let family = entry.name.split('.').next().unwrap_or_default();
-        let is_named = |pattern: &GlobSet| pattern.is_match(&entry.name) || pattern.is_match(family);
+        let is_named =
+            |pattern: &GlobSet| pattern.is_match(&entry.name) || pattern.is_match(family);
         (self.names.is_empty() || self.names.iter().any(is_named))
             && self.arch.as_ref().is_none_or(|arch| *arch == entry.arch)
             && (self.min_cpu.unwrap_or(0)..=self.max_cpu.unwrap_or(u32::MAX)).contains(&entry.vcpus)
-            && (self.min_memory.unwrap_or(0)..=self.max_memory.unwrap_or(u64::MAX)).contains(&entry.memory_mib)
+            && (self.min_memory.unwrap_or(0)..=self.max_memory.unwrap_or(u64::MAX))
+                .contains(&entry.memory_mib)
             && self.min_gpus.is_none_or(|least| entry.gpu_count >= least)
             && self.max_price.is_none_or(|most| entry.on_demand <= most)
             && !entry.zones.is_empty()
@@ -179,7 +194,11 @@ fn listing(catalog: &Catalog) -> CatalogListing<'_> {
     });
     let mut types: Vec<_> = rows.collect();
     types.sort_by(|a, b| a.on_demand.total_cmp(&b.on_demand).then(a.name.cmp(b.name)));
-    CatalogListing { region: &catalog.region, types, caveats: &catalog.caveats }
+    CatalogListing {
+        region: &catalog.region,
+        types,
+        caveats: &catalog.caveats,
+    }
 }
 
 fn table(rows: &[TypeRow]) -> String {
@@ -198,24 +217,43 @@ fn table(rows: &[TypeRow]) -> String {
         ]
     };
     output::table(
-        &["TYPE", "ARCH", "VCPUS", "MEMORY", "GPUS", "ON-DEMAND/H", "LOWEST SPOT/H", "ZONES"],
+        &[
+            "TYPE",
+            "ARCH",
+            "VCPUS",
+            "MEMORY",
+            "GPUS",
+            "ON-DEMAND/H",
+            "LOWEST SPOT/H",
+            "ZONES",
+        ],
         rows.iter().map(cells),
     )
 }
 
 fn pattern(text: &str) -> Result<GlobSet> {
     // A deeply nested pattern would overflow the stack of the glob parser.
-    anyhow::ensure!(text.len() <= LONGEST_PATTERN, "a pattern has at most {LONGEST_PATTERN} characters");
+    anyhow::ensure!(
+        text.len() <= LONGEST_PATTERN,
+        "a pattern has at most {LONGEST_PATTERN} characters"
+    );
     Ok(GlobSet::new([Glob::new(text)?])?)
 }
 
 /// Parses an amount of memory into MiB. A bare `16` is refused: it would mean bytes, which nobody
 /// intends.
 fn mebibytes(text: &str) -> Result<u64, &'static str> {
-    let bytes = quantity::parse(keys::MEMORY, text).ok().filter(|bytes| *bytes == 0 || *bytes >= 1 << 20);
-    bytes.map(|bytes| bytes.unsigned_abs() >> 20).ok_or("expected an amount with its unit, such as 16Gi")
+    let bytes = quantity::parse(keys::MEMORY, text)
+        .ok()
+        .filter(|bytes| *bytes == 0 || *bytes >= 1 << 20);
+    bytes
+        .map(|bytes| bytes.unsigned_abs() >> 20)
+        .ok_or("expected an amount with its unit, such as 16Gi")
 }
 
 fn price(text: &str) -> Result<f64, &'static str> {
-    text.parse().ok().filter(|price| *price >= 0.0).ok_or("expected a price such as 0.25")
+    text.parse()
+        .ok()
+        .filter(|price| *price >= 0.0)
+        .ok_or("expected a price such as 0.25")
 }

@@ -50,7 +50,8 @@ pub struct Args {
     #[arg(long, env = "JOINER_DRY_RUN", value_name = "BOOL", default_value = "false", action = clap::ArgAction::Set)]
     #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
     dry_run: bool,
-    /// The namespace of the joiner-settings ConfigMap and of the Lease [default: the context's, or the pod's own]
+    /// The namespace of the joiner-settings ConfigMap and of the Lease [default: the context's, or
+    /// the pod's own]
     #[arg(long, short, value_name = "NAMESPACE")]
     namespace: Option<String>,
     /// The name or URL of the SQS queue of interruption notices
@@ -66,7 +67,8 @@ pub struct Args {
     /// How often a node class's images are looked up
     #[arg(long, env, default_value = "1m", value_name = "DURATION", value_parser = interval)]
     ami_refresh_interval: SignedDuration,
-    /// How often a node class's subnets are looked up. The shorter of the two intervals holds for both
+    /// How often a node class's subnets are looked up. The shorter of the two intervals holds for
+    /// both
     #[arg(long, env, default_value = "1m", value_name = "DURATION", value_parser = interval)]
     subnet_refresh_interval: SignedDuration,
     #[command(flatten)]
@@ -135,7 +137,11 @@ struct UnusedArgs {
 fn interval(text: &str) -> Result<SignedDuration, String> {
     let range = SignedDuration::from_millis(100)..=SignedDuration::from_hours(24 * 365);
     let duration = joiner_model::parse_duration(text).map_err(|error| error.to_string())?;
-    if range.contains(&duration) { Ok(duration) } else { Err("expected from 100ms to a year".into()) }
+    if range.contains(&duration) {
+        Ok(duration)
+    } else {
+        Err("expected from 100ms to a year".into())
+    }
 }
 
 pub fn run(args: Args) -> Result<ExitStatus> {
@@ -157,7 +163,9 @@ pub fn run(args: Args) -> Result<ExitStatus> {
             Stopped::LeaseLost | Stopped::OtherController(_) => {
                 anyhow!(stopped).context(ExternalFailure("leader election"))
             }
-            Stopped::Fault(_) => anyhow!(stopped).context(ExternalFailure("a task of the controller")),
+            Stopped::Fault(_) => {
+                anyhow!(stopped).context(ExternalFailure("a task of the controller"))
+            }
         })
     });
     // The runtime does not wait for a running planning job: it cannot be interrupted, and its
@@ -168,30 +176,61 @@ pub fn run(args: Args) -> Result<ExitStatus> {
 
 impl Args {
     async fn controller(&self, mut config: Config) -> Result<Controller> {
-        let webhook = non_empty(&self.notification_webhook).map(|url| NotificationWebhook::new(&url)).transpose();
+        let webhook = non_empty(&self.notification_webhook)
+            .map(|url| NotificationWebhook::new(&url))
+            .transpose();
         let webhook = webhook.map_err(|error| anyhow!("--notification-webhook: {error}"))?;
         let mut access = self.cluster.access().config().await?;
         access.default_retry = false;
-        let namespace = self.namespace.clone().unwrap_or_else(|| access.default_namespace.clone());
+        let namespace = self
+            .namespace
+            .clone()
+            .unwrap_or_else(|| access.default_namespace.clone());
         let ca_bundle = facts::ca_bundle(&access);
         let server = access.cluster_url.host().unwrap_or_default().to_owned();
         let client = Client::try_from(access).context("no usable kubeconfig")?;
 
-        let probes = listen(self.process.bind_address, "--health-probe-port", self.process.health_probe_port).await?;
-        let metrics = listen(self.process.bind_address, "--metrics-port", self.process.metrics_port).await?;
-        let may_bind = facts::may_bind(&client).await.context(server).context(ExternalFailure::KUBERNETES)?;
+        let probes = listen(
+            self.process.bind_address,
+            "--health-probe-port",
+            self.process.health_probe_port,
+        )
+        .await?;
+        let metrics = listen(
+            self.process.bind_address,
+            "--metrics-port",
+            self.process.metrics_port,
+        )
+        .await?;
+        let may_bind = facts::may_bind(&client)
+            .await
+            .context(server)
+            .context(ExternalFailure::KUBERNETES)?;
         // A dry run shows what a controller that may bind pods would do.
         config.binding_denied = !may_bind && !self.dry_run;
         if config.binding_denied {
-            tracing::warn!("RBAC does not allow pods/binding, so plans leave slack for kube-scheduler and cost more");
+            tracing::warn!(
+                "RBAC does not allow pods/binding, so plans leave slack for kube-scheduler and \
+                 cost more"
+            );
         }
         let cloud = self.open_cloud(&client, ca_bundle, &mut config).await?;
         let health_probe_port = probes.local_addr()?.port();
         let metrics_port = metrics.local_addr()?.port();
         let version = env!("CARGO_PKG_VERSION");
-        tracing::info!(version, dry_run = self.dry_run, health_probe_port, metrics_port, "listening");
+        tracing::info!(
+            version,
+            dry_run = self.dry_run,
+            health_probe_port,
+            metrics_port,
+            "listening"
+        );
         Ok(Controller {
-            election: if self.dry_run { None } else { self.process.election(&client, &namespace) },
+            election: if self.dry_run {
+                None
+            } else {
+                self.process.election(&client, &namespace)
+            },
             contested_lease: if self.dry_run || self.process.ignore_rivals {
                 None
             } else {
@@ -213,10 +252,19 @@ impl Args {
         let name = non_empty(&self.cluster_name);
         let (cluster_name, catalog) = match self.cloud {
             CloudKind::Aws => {
-                ensure!(self.catalog.file.is_none(), "--catalog is for --cloud simulated: AWS has its own prices");
-                (name.context("--cloud aws needs --cluster-name or CLUSTER_NAME")?, Catalog::default())
+                ensure!(
+                    self.catalog.file.is_none(),
+                    "--catalog is for --cloud simulated: AWS has its own prices"
+                );
+                (
+                    name.context("--cloud aws needs --cluster-name or CLUSTER_NAME")?,
+                    Catalog::default(),
+                )
             }
-            CloudKind::Simulated => (name.unwrap_or_else(|| "simulated".into()), self.catalog.load()?),
+            CloudKind::Simulated => (
+                name.unwrap_or_else(|| "simulated".into()),
+                self.catalog.load()?,
+            ),
         };
         let mut settings = self.settings.settings();
         settings.cluster_name = cluster_name.clone();
@@ -248,7 +296,9 @@ impl Args {
             #[cfg(not(feature = "aws"))]
             CloudKind::Aws => {
                 drop(ca_bundle);
-                anyhow::bail!("this joiner was built without the aws feature; try --cloud simulated")
+                anyhow::bail!(
+                    "this joiner was built without the aws feature; try --cloud simulated"
+                )
             }
         }
     }
@@ -259,8 +309,13 @@ impl Args {
 pub(super) async fn listen(address: Option<IpAddr>, flag: &str, port: u16) -> Result<TcpListener> {
     let all = vec![Ipv6Addr::UNSPECIFIED.into(), Ipv4Addr::UNSPECIFIED.into()];
     let addresses = address.map_or(all, |address| vec![address]);
-    let addresses: Vec<_> = addresses.into_iter().map(|address| SocketAddr::new(address, port)).collect();
-    TcpListener::bind(&addresses[..]).await.with_context(|| format!("cannot listen on {flag} {port}"))
+    let addresses: Vec<_> = addresses
+        .into_iter()
+        .map(|address| SocketAddr::new(address, port))
+        .collect();
+    TcpListener::bind(&addresses[..])
+        .await
+        .with_context(|| format!("cannot listen on {flag} {port}"))
 }
 
 impl ProcessArgs {
@@ -271,7 +326,8 @@ impl ProcessArgs {
         let host = std::env::var("HOSTNAME").unwrap_or_else(|_| "joiner".into());
         Some(Election {
             client: client.clone(),
-            namespace: non_empty(&self.leader_election_namespace).unwrap_or_else(|| namespace.to_owned()),
+            namespace: non_empty(&self.leader_election_namespace)
+                .unwrap_or_else(|| namespace.to_owned()),
             name: self.leader_election_name.clone(),
             identity: format!("{host}_{:016x}", fastrand::u64(..)),
         })

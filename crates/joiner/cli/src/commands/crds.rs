@@ -43,7 +43,9 @@ pub fn run(args: Args) -> Result<ExitStatus> {
     crds.iter_mut().for_each(protect_from_deletion);
     output::print(&match args.output {
         CrdFormat::Yaml => serde_saphyr::to_string_multiple(&crds)?,
-        CrdFormat::Json => serde_json::to_string_pretty(&json!({"apiVersion": "v1", "kind": "List", "items": crds}))?,
+        CrdFormat::Json => serde_json::to_string_pretty(
+            &json!({"apiVersion": "v1", "kind": "List", "items": crds}),
+        )?,
     })?;
     Ok(ExitStatus::Success)
 }

@@ -32,7 +32,12 @@ pub struct Args {
     #[arg(short = 'f', long = "filename", value_name = "PATH")]
     files: Vec<PathBuf>,
     /// Also save the evidence as an archive, which -f reads
-    #[arg(long, value_name = "FILE.tar.gz", requires = "name", conflicts_with = "files")]
+    #[arg(
+        long,
+        value_name = "FILE.tar.gz",
+        requires = "name",
+        conflicts_with = "files"
+    )]
     bundle: Option<PathBuf>,
     /// With -f: the node is known not to have joined, so logs without an error are a finding too
     #[arg(long, requires = "files")]
@@ -48,9 +53,16 @@ pub fn run(args: Args) -> Result<ExitStatus> {
         return live::run(&args);
     }
     let (evidence, status) = read(&args.files)?;
-    let diagnosis = evidence.diagnose(&Facts { overdue: args.overdue, ..Facts::default() });
+    let diagnosis = evidence.diagnose(&Facts {
+        overdue: args.overdue,
+        ..Facts::default()
+    });
     args.output.print(&diagnosis, || render::text(&diagnosis))?;
-    Ok(status.max(if diagnosis.outcome == JoinOutcome::Failed { ExitStatus::Findings } else { ExitStatus::Success }))
+    Ok(status.max(if diagnosis.outcome == JoinOutcome::Failed {
+        ExitStatus::Findings
+    } else {
+        ExitStatus::Success
+    }))
 }
 
 /// Reads the logs at `paths`. A file that cannot be read is reported, and does not stop the others.
@@ -65,7 +77,11 @@ fn read(paths: &[PathBuf]) -> Result<(Evidence, ExitStatus)> {
     };
     for path in paths {
         if path == Path::new("-") {
-            report(evidence.read("<stdin>", io::stdin().lock()).map_err(Into::into));
+            report(
+                evidence
+                    .read("<stdin>", io::stdin().lock())
+                    .map_err(Into::into),
+            );
         } else if path.is_dir() {
             WalkDir::new(path)
                 .sort_by_file_name()
@@ -88,16 +104,22 @@ fn read_file(evidence: &mut Evidence, path: &Path) -> Result<()> {
 
 /// Reads a file that was found in a folder. A folder may hold anything, so a file that is not a log
 /// is skipped with a note.
-fn read_found(evidence: &mut Evidence, folder: &Path, found: Result<walkdir::DirEntry, walkdir::Error>) -> Result<()> {
+fn read_found(
+    evidence: &mut Evidence,
+    folder: &Path,
+    found: Result<walkdir::DirEntry, walkdir::Error>,
+) -> Result<()> {
     let path = found?.into_path();
     if !path.is_file() || is_skipped(&path.strip_prefix(folder)?.to_string_lossy()) {
         return Ok(());
     }
-    read_file(evidence, &path).or_else(|error| match error.downcast_ref::<joiner_diagnose_logs::ReadError>() {
-        Some(other) if other.is_other_format() => {
-            output::note(other);
-            Ok(())
+    read_file(evidence, &path).or_else(|error| {
+        match error.downcast_ref::<joiner_diagnose_logs::ReadError>() {
+            Some(other) if other.is_other_format() => {
+                output::note(other);
+                Ok(())
+            }
+            _ => Err(error),
         }
-        _ => Err(error),
     })
 }

@@ -24,7 +24,8 @@ const EXAMPLES: &str = "Examples:
   joiner diff --from main/ --to branch/ -o markdown    # for a pull request
   helmfile template | joiner diff --to -
 
-Exit status: 0 no differences; 1 there are differences; 2 bad input or usage; 3 the cluster could not be read.";
+Exit status: 0 no differences; 1 there are differences; 2 bad input or usage; 3 the cluster could \
+                        not be read.";
 
 #[derive(Debug, Clone, Copy, PartialEq, Eq, clap::ValueEnum)]
 enum DiffFormat {
@@ -38,7 +39,8 @@ enum DiffFormat {
 #[derive(clap::Args)]
 #[command(after_help = EXAMPLES)]
 pub struct Args {
-    /// A file, a folder, or - for standard input; may be repeated. Without it, the current cluster is read
+    /// A file, a folder, or - for standard input; may be repeated. Without it, the current cluster
+    /// is read
     #[arg(long, value_name = "OLD", conflicts_with_all = ["kubeconfig", "context"])]
     from: Vec<PathBuf>,
     /// A file, a folder, or - for standard input; may be repeated
@@ -50,7 +52,8 @@ pub struct Args {
     /// The namespace of objects that name none
     #[arg(short, long, default_value = "default")]
     namespace: String,
-    /// Judge budgets as if the change were applied at this time, such as 2026-06-01T22:00:00Z [default: now]
+    /// Judge budgets as if the change were applied at this time, such as 2026-06-01T22:00:00Z
+    /// [default: now]
     #[arg(long, value_name = "TIME")]
     at: Option<Timestamp>,
     /// How long one node takes, from its replacement's launch until it is gone
@@ -77,19 +80,42 @@ struct DiffDocument {
 }
 
 pub fn run(args: Args) -> Result<ExitStatus> {
-    let piped = args.from.iter().chain(&args.to).filter(|path| *path == Path::new("-"));
+    let piped = args
+        .from
+        .iter()
+        .chain(&args.to)
+        .filter(|path| *path == Path::new("-"));
     ensure!(piped.count() <= 1, "standard input can be read only once");
     let limits = SignedDuration::from_secs(1)..=SignedDuration::from_hours(24);
-    ensure!(limits.contains(&args.replace_time), "--replace-time must be from 1s to 24h");
-    let sides = if args.from.is_empty() { live::sides(&args)? } else { sides::of_files(&args)? };
-    let effect = if sides.is_complete { Some(effect(&args, sides.before, sides.after)?) } else { None };
-    let document = DiffDocument { changes: sides.changes, not_compared: sides.not_compared, effect };
+    ensure!(
+        limits.contains(&args.replace_time),
+        "--replace-time must be from 1s to 24h"
+    );
+    let sides = if args.from.is_empty() {
+        live::sides(&args)?
+    } else {
+        sides::of_files(&args)?
+    };
+    let effect = if sides.is_complete {
+        Some(effect(&args, sides.before, sides.after)?)
+    } else {
+        None
+    };
+    let document = DiffDocument {
+        changes: sides.changes,
+        not_compared: sides.not_compared,
+        effect,
+    };
     let format = match args.format {
         DiffFormat::Table | DiffFormat::Markdown => output::Format::Table,
         DiffFormat::Json => output::Format::Json,
         DiffFormat::Yaml => output::Format::Yaml,
     };
-    let render = if args.format == DiffFormat::Markdown { render::markdown } else { render::text };
+    let render = if args.format == DiffFormat::Markdown {
+        render::markdown
+    } else {
+        render::text
+    };
     OutputArgs { format }.print(&document, || render(&document))?;
     Ok(match (sides.is_complete, document.changes.is_empty()) {
         (false, _) => ExitStatus::BadInput,
@@ -100,15 +126,53 @@ pub fn run(args: Args) -> Result<ExitStatus> {
 
 fn effect(args: &Args, before: Contents, after: Contents) -> Result<DiffEffect> {
     let mut zones = before.zones.clone();
-    zones.extend(after.zones.iter().filter(|zone| !before.zones.contains(zone)).cloned());
+    zones.extend(
+        after
+            .zones
+            .iter()
+            .filter(|zone| !before.zones.contains(zone))
+            .cloned(),
+    );
     let catalog = Arc::new(args.catalog.load_for(&zones)?);
-    let has_nodes = before.objects.iter().any(|object| matches!(object, Object::Node(_) | Object::NodeClaim(_)));
-    let [(before, _), (after, notes)] = [before, after].map(|Contents { objects, mut settings, mut notes, .. }| {
-        notes.extend(input::enable_needed_gates(&mut settings, &objects));
-        (DiffSide { catalog: catalog.clone(), settings: Arc::new(settings), objects }, notes)
-    });
-    input::show("note", &[notes, catalog.caveats.iter().map(ToString::to_string).collect()].concat());
+    let has_nodes = before
+        .objects
+        .iter()
+        .any(|object| matches!(object, Object::Node(_) | Object::NodeClaim(_)));
+    let [(before, _), (after, notes)] = [before, after].map(
+        |Contents {
+             objects,
+             mut settings,
+             mut notes,
+             ..
+         }| {
+            notes.extend(input::enable_needed_gates(&mut settings, &objects));
+            (
+                DiffSide {
+                    catalog: catalog.clone(),
+                    settings: Arc::new(settings),
+                    objects,
+                },
+                notes,
+            )
+        },
+    );
+    input::show(
+        "note",
+        &[
+            notes,
+            catalog.caveats.iter().map(ToString::to_string).collect(),
+        ]
+        .concat(),
+    );
     let now = args.at.unwrap_or_else(Timestamp::now);
     let is_planned = !has_nodes && !args.from.is_empty();
-    Ok(diff::effect(&before, &after, EffectOptions { now, replace_time: args.replace_time, is_planned }))
+    Ok(diff::effect(
+        &before,
+        &after,
+        EffectOptions {
+            now,
+            replace_time: args.replace_time,
+            is_planned,
+        },
+    ))
 }

@@ -11,7 +11,8 @@ use std::sync::Arc;
 
 use anyhow::{Result, bail};
 use joiner_diagnose_preflight::{
-    AccountFacts, ClassFacts, ClusterSettings, Fact, QueueFacts, UnknownFact, check_class, check_queue,
+    AccountFacts, ClassFacts, ClusterSettings, Fact, QueueFacts, UnknownFact, check_class,
+    check_queue,
 };
 use joiner_engine::{Index, preflight_subject};
 use joiner_model::Timestamp;
@@ -40,7 +41,8 @@ pub struct Args {
     /// The EC2NodeClasses to check [default: all]
     #[arg(value_name = "CLASS")]
     classes: Vec<String>,
-    /// A file, a folder, or - for standard input; may be repeated. Without it, the current cluster is read
+    /// A file, a folder, or - for standard input; may be repeated. Without it, the current cluster
+    /// is read
     #[arg(short = 'f', long = "filename", value_name = "PATH", conflicts_with_all = ["kubeconfig", "context"])]
     files: Vec<PathBuf>,
     /// With -f, also ask AWS
@@ -55,7 +57,8 @@ pub struct Args {
     /// The AWS region [default: the SDK's]
     #[arg(long)]
     region: Option<String>,
-    /// The controller's IAM role, to check its use of EBS keys. If these credentials are its own, a denied dry run fails
+    /// The controller's IAM role, to check its use of EBS keys. If these credentials are its own, a
+    /// denied dry run fails
     #[arg(long, value_name = "NAME")]
     controller_role: Option<String>,
     /// The control plane's version, such as 1.34 [default: the API server's, else EKS's]
@@ -90,9 +93,13 @@ struct ControllerArgs {
 }
 
 fn version(text: &str) -> Result<String, &'static str> {
-    let minor =
-        text.trim_start_matches('v').strip_prefix("1.").and_then(|rest| rest.split('.').next()?.parse::<u8>().ok());
-    minor.map(|minor| format!("1.{minor}")).ok_or("expected a version such as 1.34")
+    let minor = text
+        .trim_start_matches('v')
+        .strip_prefix("1.")
+        .and_then(|rest| rest.split('.').next()?.parse::<u8>().ok());
+    minor
+        .map(|minor| format!("1.{minor}"))
+        .ok_or("expected a version such as 1.34")
 }
 
 /// The facts for the checks of each EC2NodeClass, and for the check of the interruption queue.
@@ -109,8 +116,12 @@ pub fn run(args: Args) -> Result<ExitStatus> {
         DoctorInput::of_files(&args.files)?
     };
     let subjects = args.subjects(&mut objects)?;
-    let setting =
-        |flag, given: &Option<String>| given.clone().filter(|it| !it.is_empty()).or_else(|| objects.setting(flag));
+    let setting = |flag, given: &Option<String>| {
+        given
+            .clone()
+            .filter(|it| !it.is_empty())
+            .or_else(|| objects.setting(flag))
+    };
     let flags = &args.controller;
     let cluster_settings = ClusterSettings {
         cluster_name: setting("cluster-name", &flags.cluster_name),
@@ -126,7 +137,13 @@ pub fn run(args: Args) -> Result<ExitStatus> {
     };
     let queue = setting("interruption-queue", &flags.interruption_queue);
     let gathered = if args.from_account || args.files.is_empty() && !args.without_account {
-        runtime.block_on(account::gather(&args, &cluster_settings, &objects.cluster, &subjects, queue.as_deref()))?
+        runtime.block_on(account::gather(
+            &args,
+            &cluster_settings,
+            &objects.cluster,
+            &subjects,
+            queue.as_deref(),
+        ))?
     } else {
         let unknown_fact = UnknownFact::new("AWS was not asked");
         let facts = |subject: &Arc<PreflightSubject>| ClassFacts {
@@ -136,7 +153,10 @@ pub fn run(args: Args) -> Result<ExitStatus> {
             cluster: objects.cluster.clone(),
             account: AccountFacts::unknown(&unknown_fact),
         };
-        CheckInputs { classes: subjects.iter().map(facts).collect(), queue: Err(unknown_fact.clone()) }
+        CheckInputs {
+            classes: subjects.iter().map(facts).collect(),
+            queue: Err(unknown_fact.clone()),
+        }
     };
 
     let mut report = DoctorReport::default();
@@ -146,26 +166,47 @@ pub fn run(args: Args) -> Result<ExitStatus> {
     let queue_name = if queue.is_some() || objects.controller.is_some() {
         Ok(queue.as_deref())
     } else {
-        Err(UnknownFact::new("the controller's Deployment was not found; name its queue with --interruption-queue"))
+        Err(UnknownFact::new(
+            "the controller's Deployment was not found; name its queue with --interruption-queue",
+        ))
     };
     report.add(None, [check_queue(queue_name, &gathered.queue)]);
     args.output.print(&report, || report.text())?;
-    Ok(objects.status.max(if report.has_findings(args.strict) { ExitStatus::Findings } else { ExitStatus::Success }))
+    Ok(objects.status.max(if report.has_findings(args.strict) {
+        ExitStatus::Findings
+    } else {
+        ExitStatus::Success
+    }))
 }
 
 impl Args {
     fn subjects(&self, objects: &mut DoctorInput) -> Result<Vec<Arc<PreflightSubject>>> {
         let catalog = joiner_catalog::built_in(joiner_catalog::DEFAULT_REGION)?;
-        let index = Index::of(Arc::new(catalog), Arc::default(), std::mem::take(&mut objects.records));
+        let index = Index::of(
+            Arc::new(catalog),
+            Arc::default(),
+            std::mem::take(&mut objects.records),
+        );
         let names: Vec<_> = index.classes().map(|class| class.name.as_str()).collect();
         if names.is_empty() {
             bail!("there is no EC2NodeClass to check");
         }
-        if let Some(name) = self.classes.iter().find(|name| !names.contains(&name.as_str())) {
-            bail!("there is no EC2NodeClass {name}; there are {}", names.join(", "));
+        if let Some(name) = self
+            .classes
+            .iter()
+            .find(|name| !names.contains(&name.as_str()))
+        {
+            bail!(
+                "there is no EC2NodeClass {name}; there are {}",
+                names.join(", ")
+            );
         }
-        let chosen = index.classes().filter(|class| self.classes.is_empty() || self.classes.contains(&class.name));
-        Ok(chosen.map(|class| preflight_subject(&index, class)).collect())
+        let chosen = index
+            .classes()
+            .filter(|class| self.classes.is_empty() || self.classes.contains(&class.name));
+        Ok(chosen
+            .map(|class| preflight_subject(&index, class))
+            .collect())
     }
 }
 
@@ -180,8 +221,17 @@ mod account {
         _: &[Arc<PreflightSubject>],
         _: Option<&str>,
     ) -> Result<CheckInputs> {
-        let flags = [("--region", &args.region), ("--controller-role", &args.controller_role)];
-        let needs = flags.iter().find(|(_, value)| value.is_some()).map_or("asking AWS", |(flag, _)| flag);
-        bail!("{needs} needs AWS support, which this build of joiner leaves out; see -f and --without-account")
+        let flags = [
+            ("--region", &args.region),
+            ("--controller-role", &args.controller_role),
+        ];
+        let needs = flags
+            .iter()
+            .find(|(_, value)| value.is_some())
+            .map_or("asking AWS", |(flag, _)| flag);
+        bail!(
+            "{needs} needs AWS support, which this build of joiner leaves out; see -f and \
+             --without-account"
+        )
     }
 }

@@ -38,7 +38,8 @@ pub struct Args {
     kind: ExplainKind,
     /// A pod's NAME or NAMESPACE/NAME; a Node's or NodeClaim's name
     name: String,
-    /// Judge budgets, expiry and consolidateAfter at this time, such as 2026-06-01T22:00:00Z [default: now]
+    /// Judge budgets, expiry and consolidateAfter at this time, such as 2026-06-01T22:00:00Z
+    /// [default: now]
     #[arg(long, value_name = "TIME")]
     at: Option<Timestamp>,
     #[command(flatten)]
@@ -49,12 +50,22 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitStatus> {
     let input = args.input.load()?;
-    let index = Index::of(Arc::new(input.catalog), Arc::new(input.settings), input.objects);
+    let index = Index::of(
+        Arc::new(input.catalog),
+        Arc::new(input.settings),
+        input.objects,
+    );
     let stuck = match args.kind {
         ExplainKind::Pod => {
-            let (namespace, name) = args.name.split_once('/').unwrap_or((&args.input.namespace, &args.name));
+            let (namespace, name) = args
+                .name
+                .split_once('/')
+                .unwrap_or((&args.input.namespace, &args.name));
             let pod = index.pod(namespace, name).with_context(|| {
-                format!("there is no pod {namespace}/{name}; a workload's pods in files are named WORKLOAD-0 and so on")
+                format!(
+                    "there is no pod {namespace}/{name}; a workload's pods in files are named \
+                     WORKLOAD-0 and so on"
+                )
             })?;
             let report = explain_pod(&index, pod);
             args.output.print(&report, || pod_text(&report))?;
@@ -68,35 +79,61 @@ pub fn run(args: Args) -> Result<ExitStatus> {
             report.state == DisruptionState::Blocked
         }
     };
-    Ok(input.status.max(if stuck { ExitStatus::Findings } else { ExitStatus::Success }))
+    Ok(input.status.max(if stuck {
+        ExitStatus::Findings
+    } else {
+        ExitStatus::Success
+    }))
 }
 
 fn pod_text(report: &PodReport) -> String {
     let mut paragraphs = vec![format!("Pod {} {}.", report.pod, report.summary)];
     if !report.refused_by.is_empty() {
-        let rows = report.refused_by.iter().map(|(why, nodes)| [nodes.to_string(), why.clone()]);
+        let rows = report
+            .refused_by
+            .iter()
+            .map(|(why, nodes)| [nodes.to_string(), why.clone()]);
         paragraphs.push(output::table(&["NODES", "WHY NOT THERE"], rows));
     }
     paragraphs.join("\n\n")
 }
 
 fn node_text(report: &NodeReport) -> String {
-    let price = report.hourly_cost.map(|price| format!("${price:.4} an hour"));
+    let price = report
+        .hourly_cost
+        .map(|price| format!("${price:.4} an hour"));
     let facts = [
         ("Type", report.instance_type.clone()),
         ("Price", price),
         ("Pool", report.node_pool.clone()),
-        ("Drift", report.drift.as_ref().map(|drift| format!("{}: {}", drift.reason, drift.message))),
+        (
+            "Drift",
+            report
+                .drift
+                .as_ref()
+                .map(|drift| format!("{}: {}", drift.reason, drift.message)),
+        ),
         ("Health", report.health.clone()),
         ("Expires", report.expires.map(|time| format!("{time:.0}"))),
         ("Budget", report.budget.clone()),
     ];
-    let blockers = report.blockers.iter().map(|blocker| ("Blocker", Some(blocker.clone())));
-    let lines: Vec<_> =
-        blockers.chain(facts).filter_map(|(name, value)| Some(format!("{:9}{}", format!("{name}:"), value?))).collect();
-    let mut paragraphs = vec![format!("Node {} {}.", report.node, report.summary), lines.join("\n")];
+    let blockers = report
+        .blockers
+        .iter()
+        .map(|blocker| ("Blocker", Some(blocker.clone())));
+    let lines: Vec<_> = blockers
+        .chain(facts)
+        .filter_map(|(name, value)| Some(format!("{:9}{}", format!("{name}:"), value?)))
+        .collect();
+    let mut paragraphs = vec![
+        format!("Node {} {}.", report.node, report.summary),
+        lines.join("\n"),
+    ];
     if !report.destinations.is_empty() {
-        let rows = report.destinations.iter().map(|found| [found.pod.clone(), found.place()]);
+        let rows = report
+            .destinations
+            .iter()
+            .map(|found| [found.pod.clone(), found.place()]);
         paragraphs.push(output::table(&["POD", "WOULD GO TO"], rows));
     }
     paragraphs.join("\n\n")

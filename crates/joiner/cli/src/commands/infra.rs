@@ -111,7 +111,8 @@ struct InfraArgs {
     /// Pods have IPv6 addresses
     #[arg(long)]
     ipv6: bool,
-    /// Let the controller read a failed machine's logs through SSM, and so run commands on any node as root
+    /// Let the controller read a failed machine's logs through SSM, and so run commands on any node
+    /// as root
     #[arg(long)]
     diagnose_with_ssm: bool,
     /// Another role that node classes may use; repeats
@@ -133,10 +134,16 @@ impl InfraArgs {
     /// was asked.
     fn identity(&self, issuer: Option<&String>) -> Result<PodCredentials> {
         match (self.identity, &self.oidc_issuer) {
-            (Some(IdentityName::PodIdentity), Some(_)) => anyhow::bail!("--oidc-issuer is for --identity irsa"),
+            (Some(IdentityName::PodIdentity), Some(_)) => {
+                anyhow::bail!("--oidc-issuer is for --identity irsa")
+            }
             (Some(IdentityName::PodIdentity) | None, None) => Ok(PodCredentials::PodIdentity),
             (_, given) => Ok(PodCredentials::Irsa(
-                given.as_ref().or(issuer).context("--identity irsa needs --oidc-issuer")?.clone(),
+                given
+                    .as_ref()
+                    .or(issuer)
+                    .context("--identity irsa needs --oidc-issuer")?
+                    .clone(),
             )),
         }
     }
@@ -148,7 +155,11 @@ impl InfraArgs {
             PartName::NodeRoles => InfraPart::NodeRoles,
         });
         Options {
-            parts: if self.only.is_empty() { InfraPart::ALL.into() } else { chosen.collect() },
+            parts: if self.only.is_empty() {
+                InfraPart::ALL.into()
+            } else {
+                chosen.collect()
+            },
             self_managed: self.self_managed,
             identity,
             namespace: self.namespace.clone(),
@@ -177,7 +188,10 @@ pub fn run(args: Args) -> Result<ExitStatus> {
 fn write(format: RenderFormat, infra: &InfraArgs) -> Result<ExitStatus> {
     let needed = |flag| format!("render makes no call to AWS, so it needs {flag}");
     let region = infra.region.as_ref().with_context(|| needed("--region"))?;
-    let account = infra.account_id.as_ref().with_context(|| needed("--account-id"))?;
+    let account = infra
+        .account_id
+        .as_ref()
+        .with_context(|| needed("--account-id"))?;
     let location = ClusterLocation::new(&infra.cluster_name, region, account)?;
     let desired = joiner_aws_infra::describe(location, infra.options(infra.identity(None)?))?;
     output::print(&match format {

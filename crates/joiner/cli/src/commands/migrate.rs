@@ -25,7 +25,8 @@ Nothing in the cluster is changed. The exit status is 1 if something blocks the 
 #[derive(clap::Subcommand)]
 #[command(after_help = EXAMPLES)]
 pub enum Command {
-    /// Say what is unsupported, what a repack would save, what would clash, and which chart values to use
+    /// Say what is unsupported, what a repack would save, what would clash, and which chart values
+    /// to use
     #[command(after_help = EXAMPLES)]
     Check(CheckArgs),
 }
@@ -43,15 +44,22 @@ pub struct CheckArgs {
 }
 
 pub fn run(Command::Check(args): Command) -> Result<ExitStatus> {
-    let crds = Collection::new("apiextensions.k8s.io", "v1", "CustomResourceDefinition", "customresourcedefinitions");
+    let crds = Collection::new(
+        "apiextensions.k8s.io",
+        "v1",
+        "CustomResourceDefinition",
+        "customresourcedefinitions",
+    );
     // Only Joiner's CRDs are listed, by name, because all of a cluster's CRDs can take a hundred
     // megabytes.
     let ours = joiner_k8s_manifests::crds()
         .into_iter()
         .filter_map(|crd| Some(crds.clone().named(crd["metadata"]["name"].as_str()?)));
     let accounts = Collection::new("", "v1", "ServiceAccount", "serviceaccounts");
-    let (input, objects) =
-        args.input.load_with_raw(migrate::needs_raw_json, &ours.chain([accounts]).collect::<Vec<_>>())?;
+    let (input, objects) = args.input.load_with_raw(
+        migrate::needs_raw_json,
+        &ours.chain([accounts]).collect::<Vec<_>>(),
+    )?;
     let cluster = MigrationInput {
         objects,
         records: input.objects,
@@ -62,7 +70,8 @@ pub fn run(Command::Check(args): Command) -> Result<ExitStatus> {
     let report = migrate::check(cluster, Timestamp::now());
     let values = serde_saphyr::to_string(&report.values)?;
     if let Some(path) = &args.values {
-        std::fs::write(path, &values).with_context(|| format!("cannot write {}", path.display()))?;
+        std::fs::write(path, &values)
+            .with_context(|| format!("cannot write {}", path.display()))?;
     }
     args.output.print(&report, || text(&report, &values))?;
     Ok(match report.ready {
@@ -80,16 +89,26 @@ fn text(report: &MigrationReport, values: &str) -> String {
         let indented: Vec<_> = values.lines().map(|line| format!("  {line}")).collect();
         parts.push(format!("Chart values:\n{}", indented.join("\n")));
     }
-    parts.push(match report.findings.iter().filter(|finding| finding.severity == Severity::Blocker).count() {
-        0 => "Nothing blocks the switch. docs/migrate.md has the procedure.".to_owned(),
-        1 => "1 finding blocks the switch.".to_owned(),
-        count => format!("{count} findings block the switch."),
-    });
+    parts.push(
+        match report
+            .findings
+            .iter()
+            .filter(|finding| finding.severity == Severity::Blocker)
+            .count()
+        {
+            0 => "Nothing blocks the switch. docs/migrate.md has the procedure.".to_owned(),
+            1 => "1 finding blocks the switch.".to_owned(),
+            count => format!("{count} findings block the switch."),
+        },
+    );
     parts.join("\n\n")
 }
 
 fn installation(karpenter: &Installation) -> String {
-    let lease = karpenter.lease.as_ref().map(|lease| format!("{}/{}", lease.namespace, lease.name));
+    let lease = karpenter
+        .lease
+        .as_ref()
+        .map(|lease| format!("{}/{}", lease.namespace, lease.name));
     let facts = [
         ("Karpenter", karpenter.version.as_deref()),
         ("Namespace", Some(&karpenter.namespace)),
@@ -97,7 +116,9 @@ fn installation(karpenter: &Installation) -> String {
         ("ServiceAccount", Some(&karpenter.service_account)),
         ("Lease", lease.as_deref()),
     ];
-    facts.map(|(name, value)| format!("{:16}{}", format!("{name}:"), value.unwrap_or("none found"))).join("\n")
+    facts
+        .map(|(name, value)| format!("{:16}{}", format!("{name}:"), value.unwrap_or("none found")))
+        .join("\n")
 }
 
 fn finding(finding: &MigrationFinding) -> String {
@@ -106,18 +127,28 @@ fn finding(finding: &MigrationFinding) -> String {
         Severity::Warning => "warning",
         Severity::Note => "note",
     };
-    let steps: String = (1..).zip(&finding.steps).map(|(number, step)| format!("\n  {number}. {step}")).collect();
+    let steps: String = (1..)
+        .zip(&finding.steps)
+        .map(|(number, step)| format!("\n  {number}. {step}"))
+        .collect();
     format!("{word} {}: {}{steps}", finding.id, finding.message)
 }
 
 fn repack(repack: &RepackEstimate) -> String {
-    let RepackEstimate { nodes, hourly_cost, hourly_saving, launched_nodes, .. } = repack;
+    let RepackEstimate {
+        nodes,
+        hourly_cost,
+        hourly_saving,
+        launched_nodes,
+        ..
+    } = repack;
     let mut text = format!("Pools have {nodes} nodes for ${hourly_cost:.4} an hour. ");
     text += &match (repack.removed_nodes.len(), repack.evicted_pods.len()) {
         (0, _) => "A repack would save nothing.".to_owned(),
         (removed, evicted) => format!(
-            "Once they opt in, a repack would save {}${hourly_saving:.4} an hour (${:.2} a month).\n\
-            It would remove {removed} nodes, launch {launched_nodes} and evict {evicted} pods.",
+            "Once they opt in, a repack would save {}${hourly_saving:.4} an hour (${:.2} a \
+             month).\nIt would remove {removed} nodes, launch {launched_nodes} and evict \
+             {evicted} pods.",
             if repack.complete { "" } else { "at least " },
             hourly_saving * HOURS_A_MONTH,
         ),

@@ -56,7 +56,9 @@ pub fn run(args: Args) -> Result<ExitStatus> {
     let mut index = input.index();
     let static_nodes = StaticNodes::launch(&mut index);
     let mut snapshot = index.snapshot();
-    snapshot.pending.extend(joiner_engine::disruption::buffer_pods(&index));
+    snapshot
+        .pending
+        .extend(joiner_engine::disruption::buffer_pods(&index));
     drop(index);
     timings.read = start.elapsed();
     let Some(mut plan) = verified_plan(&snapshot, &mut timings) else {
@@ -65,26 +67,52 @@ pub fn run(args: Args) -> Result<ExitStatus> {
     };
     static_nodes.add_to(&mut plan);
     if let Some(cause) = &input.no_pool {
-        plan.unplaced.iter_mut().for_each(|unplaced| unplaced.reason = format!("no NodePool could be read ({cause})"));
+        plan.unplaced
+            .iter_mut()
+            .for_each(|unplaced| unplaced.reason = format!("no NodePool could be read ({cause})"));
     }
     plan.warnings.iter().for_each(output::warn);
-    args.output.print(&PlanDocument::new(&plan, &input), || table::render(&plan, &snapshot, args.all_nodes))?;
+    args.output.print(&PlanDocument::new(&plan, &input), || {
+        table::render(&plan, &snapshot, args.all_nodes)
+    })?;
     let plan_warnings: Vec<_> = plan.warnings.iter().map(ToString::to_string).collect();
-    let remarks = [&input.errors[..], &plan_warnings, &input.warnings, &input.notes];
-    args.report.write(|| HtmlReport { notes: remarks.concat(), ..HtmlReport::of_plan(&plan) })?;
+    let remarks = [
+        &input.errors[..],
+        &plan_warnings,
+        &input.warnings,
+        &input.notes,
+    ];
+    args.report.write(|| HtmlReport {
+        notes: remarks.concat(),
+        ..HtmlReport::of_plan(&plan)
+    })?;
     if args.timings {
         timings.print();
     }
-    Ok(input.status.max(if plan.unplaced.is_empty() { ExitStatus::Success } else { ExitStatus::Findings }))
+    Ok(input.status.max(if plan.unplaced.is_empty() {
+        ExitStatus::Success
+    } else {
+        ExitStatus::Findings
+    }))
 }
 
 /// Returns the packer's plan. If the verifier rejects it, the simpler first-fit planner is tried.
 fn verified_plan(snapshot: &Snapshot, timings: &mut Timings) -> Option<Plan> {
-    for planner in [joiner_planner::plan_with_bound, joiner_planner::plan_pod_by_pod] {
+    for planner in [
+        joiner_planner::plan_with_bound,
+        joiner_planner::plan_pod_by_pod,
+    ] {
         let plan = timed(&mut timings.solve, || planner(snapshot));
-        let faults = timed(&mut timings.verify, || joiner_verify::check(snapshot, &plan));
-        let Some(first) = faults.first() else { return Some(plan) };
-        output::warn(format_args!("a plan failed verification and was dropped: {first} ({} in all)", faults.len()));
+        let faults = timed(&mut timings.verify, || {
+            joiner_verify::check(snapshot, &plan)
+        });
+        let Some(first) = faults.first() else {
+            return Some(plan);
+        };
+        output::warn(format_args!(
+            "a plan failed verification and was dropped: {first} ({} in all)",
+            faults.len()
+        ));
     }
     None
 }
@@ -98,13 +126,25 @@ fn timed<T>(total: &mut Duration, work: impl FnOnce() -> T) -> T {
 
 impl Timings {
     fn print(&self) {
-        for (step, time) in [("read", self.read), ("solve", self.solve), ("verify", self.verify)] {
+        for (step, time) in [
+            ("read", self.read),
+            ("solve", self.solve),
+            ("verify", self.verify),
+        ] {
             output::print_labeled(step, format_args!("{:.1} ms", time.as_secs_f64() * 1000.0));
         }
         #[cfg(unix)]
-        if let Ok(usage) = nix::sys::resource::getrusage(nix::sys::resource::UsageWho::RUSAGE_SELF) {
-            let per_mebibyte = if cfg!(target_os = "macos") { 1 << 20 } else { 1 << 10 };
-            output::print_labeled("peak memory", format_args!("{} MiB", usage.max_rss() / per_mebibyte));
+        if let Ok(usage) = nix::sys::resource::getrusage(nix::sys::resource::UsageWho::RUSAGE_SELF)
+        {
+            let per_mebibyte = if cfg!(target_os = "macos") {
+                1 << 20
+            } else {
+                1 << 10
+            };
+            output::print_labeled(
+                "peak memory",
+                format_args!("{} MiB", usage.max_rss() / per_mebibyte),
+            );
         }
     }
 }

@@ -53,7 +53,8 @@ pub struct Args {
     /// The same seed gives the same run
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// Where the clock starts, for budgets with schedules [default: the time of a dump, else 2026-01-05T00:00:00Z]
+    /// Where the clock starts, for budgets with schedules [default: the time of a dump, else
+    /// 2026-01-05T00:00:00Z]
     #[arg(long, value_name = "TIME")]
     start: Option<Timestamp>,
     /// Leave the controller without an interruption queue, so that spot nodes go without warning
@@ -71,15 +72,31 @@ pub struct Args {
 }
 
 pub fn run(args: Args) -> Result<ExitStatus> {
-    let timeline = args.timeline.as_deref().map(|path| read(path, Timeline::read)).transpose()?;
-    let arrivals = args.arrivals.as_deref().map(|path| read(path, Arrivals::read)).transpose()?;
+    let timeline = args
+        .timeline
+        .as_deref()
+        .map(|path| read(path, Timeline::read))
+        .transpose()?;
+    let arrivals = args
+        .arrivals
+        .as_deref()
+        .map(|path| read(path, Arrivals::read))
+        .transpose()?;
     let arrivals = arrivals.map(|arrivals| arrivals.skip(args.skip.unwrap_or_default()));
-    let length = args.length.or(arrivals.as_ref().map(Arrivals::length).filter(|it| it.is_positive())).unwrap_or(A_DAY);
+    let length = args
+        .length
+        .or(arrivals
+            .as_ref()
+            .map(Arrivals::length)
+            .filter(|it| it.is_positive()))
+        .unwrap_or(A_DAY);
     args.report.check()?;
     let mut input = args.input.load()?;
     let mut sim = set_up(&args, &mut input)?;
     if let Some((timeline, path)) = timeline.zip(args.timeline.as_ref()) {
-        timeline.schedule(&mut sim).with_context(|| path.display().to_string())?;
+        timeline
+            .schedule(&mut sim)
+            .with_context(|| path.display().to_string())?;
     }
     arrivals.unwrap_or_default().schedule(&mut sim);
     let initial_hourly_cost = sim.hourly_cost();
@@ -87,11 +104,17 @@ pub fn run(args: Args) -> Result<ExitStatus> {
 
     let result = SimulationResult::new(&sim, &input, args.seed, initial_hourly_cost);
     for violation in &result.violations {
-        output::error(format_args!("{violation}; this is a bug in Joiner, not in the input"));
+        output::error(format_args!(
+            "{violation}; this is a bug in Joiner, not in the input"
+        ));
     }
     args.output.print(&result, || result.text())?;
     args.report.write(|| result.report(&sim))?;
-    Ok(input.status.max(if result.has_findings() { ExitStatus::Findings } else { ExitStatus::Success }))
+    Ok(input.status.max(if result.has_findings() {
+        ExitStatus::Findings
+    } else {
+        ExitStatus::Success
+    }))
 }
 
 fn read<T>(path: &Path, parse: fn(File) -> Result<T, ScriptError>) -> Result<T> {
@@ -100,23 +123,43 @@ fn read<T>(path: &Path, parse: fn(File) -> Result<T, ScriptError>) -> Result<T> 
 }
 
 fn set_up(args: &Args, input: &mut Input) -> Result<Sim> {
-    let start = args.start.or_else(|| dumped_at(&input.objects)).unwrap_or(START);
-    ensure!((Timestamp::UNIX_EPOCH..LAST_START).contains(&start), "the start, {start}, is not between 1970 and 3000");
+    let start = args
+        .start
+        .or_else(|| dumped_at(&input.objects))
+        .unwrap_or(START);
+    ensure!(
+        (Timestamp::UNIX_EPOCH..LAST_START).contains(&start),
+        "the start, {start}, is not between 1970 and 3000"
+    );
     ensure!(
         input.objects.len() <= MAX_OBJECTS,
         "the input is beyond the limit of {MAX_OBJECTS} objects in a simulation"
     );
     let mut sim = Sim::at(start, input.catalog.clone().into(), args.seed);
-    let mut settings = Settings { dry_run: false, ..input.settings.clone() };
-    settings.interruption.queue = if args.no_interruption_queue { None } else { Some("simulated".into()) };
+    let mut settings = Settings {
+        dry_run: false,
+        ..input.settings.clone()
+    };
+    settings.interruption.queue = if args.no_interruption_queue {
+        None
+    } else {
+        Some("simulated".into())
+    };
     sim.config.settings = settings.into();
     sim.cloud.settings = sim.config.settings.clone();
     sim.log.brief = true;
     if args.baseline {
-        sim.run_jobs_with(|job| job.run_with(Strategy { pack: joiner_planner::plan_pod_by_pod, max_replacements: 1 }));
+        sim.run_jobs_with(|job| {
+            job.run_with(Strategy {
+                pack: joiner_planner::plan_pod_by_pod,
+                max_replacements: 1,
+            })
+        });
     }
     // The ConfigMap is part of the settings already.
-    input.objects.retain(|object| !matches!(object, Object::Settings(_)));
+    input
+        .objects
+        .retain(|object| !matches!(object, Object::Settings(_)));
     sim.load(std::mem::take(&mut input.objects));
     Ok(sim)
 }
@@ -124,7 +167,11 @@ fn set_up(args: &Args, input: &mut Input) -> Result<Sim> {
 fn play(sim: &mut Sim, length: SignedDuration) -> Result<()> {
     let style = ProgressStyle::with_template("{wide_bar} {msg}")?;
     let bar = ProgressBar::new(length.as_secs().unsigned_abs()).with_style(style);
-    let every = if bar.is_hidden() { PROGRESS_LINES_EVERY } else { Duration::from_millis(200) };
+    let every = if bar.is_hidden() {
+        PROGRESS_LINES_EVERY
+    } else {
+        Duration::from_millis(200)
+    };
     let mut shown = Instant::now();
     let overgrown = sim.run_until(length, |sim| {
         if shown.elapsed() >= every {
@@ -137,7 +184,8 @@ fn play(sim: &mut Sim, length: SignedDuration) -> Result<()> {
     let elapsed = units::duration(sim.elapsed().as_secs_f64());
     ensure!(
         !overgrown,
-        "after {elapsed}, the cluster has grown beyond the limit of {MAX_OBJECTS} objects in a simulation"
+        "after {elapsed}, the cluster has grown beyond the limit of {MAX_OBJECTS} objects in a \
+         simulation"
     );
     Ok(())
 }
@@ -145,7 +193,10 @@ fn play(sim: &mut Sim, length: SignedDuration) -> Result<()> {
 fn show_progress(bar: &ProgressBar, sim: &Sim, length: SignedDuration) {
     let [done, whole] = [sim.elapsed(), length].map(|time| units::duration(time.as_secs_f64()));
     let nodes = units::count_with_noun(sim.cloud.running().count(), "node");
-    let message = format!("{done} of {whole}, {nodes}, {} an hour", units::price(sim.hourly_cost()));
+    let message = format!(
+        "{done} of {whole}, {nodes}, {} an hour",
+        units::price(sim.hourly_cost())
+    );
     if std::io::stderr().is_terminal() {
         bar.set_position(sim.elapsed().as_secs().unsigned_abs());
         bar.set_message(message);

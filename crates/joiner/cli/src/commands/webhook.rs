@@ -8,8 +8,8 @@ use anyhow::Result;
 use clap::builder::BoolishValueParser;
 use joiner_k8s_client::{Client, Election};
 use joiner_webhook::{
-    AutoAnnotationConfig, AutoMonitorConfig, CertificateSpec, Certificates, Images, InjectionSettings, IssuedSecret,
-    Language, LanguageSettings, Webhook,
+    AutoAnnotationConfig, AutoMonitorConfig, CertificateSpec, Certificates, Images,
+    InjectionSettings, IssuedSecret, Language, LanguageSettings, Webhook,
 };
 use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
@@ -54,8 +54,8 @@ pub struct Args {
 #[derive(clap::Args)]
 #[command(next_help_heading = "Injection")]
 struct InjectionArgs {
-    /// Pods to instrument without an annotation: monitorAllServices, languages, customSelector, exclude, restartPods,
-    /// dryRun
+    /// Pods to instrument without an annotation: monitorAllServices, languages, customSelector,
+    /// exclude, restartPods, dryRun
     #[arg(long, value_name = "JSON")]
     auto_monitor_config: Option<AutoMonitorConfig>,
     /// More of customSelector. By language: namespaces, deployments, daemonsets, statefulsets
@@ -111,7 +111,8 @@ struct CertificateArgs {
     /// The mutating and the validating webhook configuration, whose caBundle it keeps
     #[arg(long, default_value = "joiner-webhook", value_name = "NAME", value_parser = host)]
     webhook_configuration: String,
-    /// Serve tls.crt and tls.key from here, as with cert-manager, and leave the Secret and caBundle alone
+    /// Serve tls.crt and tls.key from here, as with cert-manager, and leave the Secret and caBundle
+    /// alone
     #[arg(long, value_name = "DIR")]
     tls_dir: Option<PathBuf>,
     /// Holds the exporters' certificate, in the agents' namespace. Empty for exporters without TLS
@@ -145,7 +146,10 @@ struct ProcessArgs {
 
 fn host(text: &str) -> Result<String, &'static str> {
     let text = text.trim_matches(['[', ']']);
-    let is_name = !text.is_empty() && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
+    let is_name = !text.is_empty()
+        && text
+            .bytes()
+            .all(|byte| byte.is_ascii_alphanumeric() || b"-.".contains(&byte));
     if is_name || text.parse::<IpAddr>().is_ok() {
         Ok(text.into())
     } else {
@@ -155,13 +159,19 @@ fn host(text: &str) -> Result<String, &'static str> {
 
 fn image(text: &str) -> Result<String, &'static str> {
     let is_whole = !text.is_empty() && !text.ends_with(':') && !text.contains(char::is_whitespace);
-    if is_whole { Ok(text.into()) } else { Err("expected REPOSITORY:TAG") }
+    if is_whole {
+        Ok(text.into())
+    } else {
+        Err("expected REPOSITORY:TAG")
+    }
 }
 
 fn lifetime(text: &str) -> Result<Duration, String> {
     let duration = joiner_model::parse_duration(text).map_err(|error| error.to_string())?;
     let range = Duration::from_secs(10)..=Duration::from_hours(24 * 3660);
-    let duration = Duration::try_from(duration).ok().filter(|duration| range.contains(duration));
+    let duration = Duration::try_from(duration)
+        .ok()
+        .filter(|duration| range.contains(duration));
     duration.ok_or_else(|| "expected from 10s to ten years".into())
 }
 
@@ -178,17 +188,36 @@ pub fn run(args: Args) -> Result<ExitStatus> {
                 stop.cancel();
             });
         }
-        args.webhook().await?.run(stop).await.map(|()| ExitStatus::Success)
+        args.webhook()
+            .await?
+            .run(stop)
+            .await
+            .map(|()| ExitStatus::Success)
     })
 }
 
 impl Args {
     async fn webhook(self) -> Result<Webhook> {
-        let Self { agent_namespace, injection, workloads, certificates, process, .. } = self;
+        let Self {
+            agent_namespace,
+            injection,
+            workloads,
+            certificates,
+            process,
+            ..
+        } = self;
         let client = self.cluster.access().connect().await?;
-        let namespace = self.namespace.unwrap_or_else(|| client.default_namespace().into());
-        let admission = listen(process.bind_address, "--webhook-port", process.webhook_port).await?;
-        let probes = listen(process.bind_address, "--health-probe-port", process.health_probe_port).await?;
+        let namespace = self
+            .namespace
+            .unwrap_or_else(|| client.default_namespace().into());
+        let admission =
+            listen(process.bind_address, "--webhook-port", process.webhook_port).await?;
+        let probes = listen(
+            process.bind_address,
+            "--health-probe-port",
+            process.health_probe_port,
+        )
+        .await?;
         let metrics = listen(process.bind_address, "--metrics-port", process.metrics_port).await?;
         tracing::info!(
             version = env!("CARGO_PKG_VERSION"),
@@ -199,7 +228,11 @@ impl Args {
         );
         Ok(Webhook {
             election: process.election(&client, &namespace),
-            exporter_secret: if workloads.reconcile { certificates.for_exporters(&agent_namespace) } else { None },
+            exporter_secret: if workloads.reconcile {
+                certificates.for_exporters(&agent_namespace)
+            } else {
+                None
+            },
             certificates: certificates.own(&namespace),
             images: workloads.images(),
             settings: injection.settings(agent_namespace),
@@ -245,13 +278,20 @@ impl WorkloadArgs {
 impl CertificateArgs {
     fn secret(&self, namespace: &str, name: &str, services: &[&str]) -> IssuedSecret {
         let spec = CertificateSpec::for_services(namespace, services, self.certificate_lifetime);
-        IssuedSecret { namespace: namespace.into(), name: name.into(), spec }
+        IssuedSecret {
+            namespace: namespace.into(),
+            name: name.into(),
+            spec,
+        }
     }
 
     fn own(self, namespace: &str) -> Certificates {
         let mut secret = self.secret(namespace, &self.tls_secret, &[&self.service_name]);
         secret.spec.names.extend(self.tls_name);
-        let issued = Certificates::Issued { secret, configuration: self.webhook_configuration };
+        let issued = Certificates::Issued {
+            secret,
+            configuration: self.webhook_configuration,
+        };
         self.tls_dir.map_or(issued, Certificates::Folder)
     }
 
@@ -268,7 +308,16 @@ impl ProcessArgs {
         if self.disable_leader_election {
             return None;
         }
-        let identity = format!("{}_{:016x}", std::env::var("HOSTNAME").unwrap_or_default(), fastrand::u64(..));
-        Some(Election { client: client.clone(), namespace: namespace.into(), name: LEASE.into(), identity })
+        let identity = format!(
+            "{}_{:016x}",
+            std::env::var("HOSTNAME").unwrap_or_default(),
+            fastrand::u64(..)
+        );
+        Some(Election {
+            client: client.clone(),
+            namespace: namespace.into(),
+            name: LEASE.into(),
+            identity,
+        })
     }
 }

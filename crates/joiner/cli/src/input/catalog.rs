@@ -21,7 +21,8 @@ pub struct CatalogArgs {
     /// Ask AWS for the account's own instance types, zones and prices
     #[arg(long, conflicts_with = "file")]
     pub from_account: bool,
-    /// The AWS region [default: that of the input's zones; else the SDK's when AWS is asked, or us-east-1]
+    /// The AWS region [default: that of the input's zones; else the SDK's when AWS is asked, or
+    /// us-east-1]
     #[arg(long)]
     pub region: Option<String>,
 }
@@ -36,18 +37,25 @@ impl CatalogArgs {
     pub fn load_for(&self, zones: &[String]) -> Result<Catalog> {
         let Some(path) = &self.file else {
             let known = joiner_catalog::regions();
-            let implied =
-                zones.iter().filter_map(|zone| region_of_zone(zone)).find(|it| known.iter().any(|own| own == it));
+            let implied = zones
+                .iter()
+                .filter_map(|zone| region_of_zone(zone))
+                .find(|it| known.iter().any(|own| own == it));
             let region = self.region.as_deref().or(implied);
             if self.from_account {
                 return account_catalog(region);
             }
             return Ok(joiner_catalog::built_in(region.unwrap_or(DEFAULT_REGION))?);
         };
-        let catalog = read(path).with_context(|| format!("cannot read the catalogue {}", path.display()))?;
+        let catalog =
+            read(path).with_context(|| format!("cannot read the catalogue {}", path.display()))?;
         match &self.region {
             Some(region) if *region != catalog.region => {
-                bail!("--region is {region}, but {} is a catalogue of {}", path.display(), catalog.region)
+                bail!(
+                    "--region is {region}, but {} is a catalogue of {}",
+                    path.display(),
+                    catalog.region
+                )
             }
             _ => Ok(catalog),
         }
@@ -61,13 +69,17 @@ fn account_catalog(_region: Option<&str>) -> Result<Catalog> {
 
 fn read(path: &Path) -> Result<Catalog> {
     let mut bytes = Vec::new();
-    File::open(path)?.take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    File::open(path)?
+        .take(MAX_FILE_BYTES + 1)
+        .read_to_end(&mut bytes)?;
     Ok(joiner_catalog::read(&bytes)?)
 }
 
 /// Returns a warning if the input names a zone outside the catalogue's region.
 pub(super) fn foreign_zones(catalog: &Catalog, zones: &[String]) -> Option<String> {
-    let zone = zones.iter().find(|zone| region_of_zone(zone).is_some_and(|region| region != catalog.region))?;
+    let zone = zones
+        .iter()
+        .find(|zone| region_of_zone(zone).is_some_and(|region| region != catalog.region))?;
     Some(format!(
         "the input names zone {zone}, but the region in use is {}; see --region and --catalog",
         catalog.region

@@ -24,36 +24,56 @@ pub struct ClusterArgs {
 
 impl ClusterArgs {
     pub fn access(&self) -> Access {
-        Access { kubeconfig: self.kubeconfig.clone(), context: self.context.clone() }
+        Access {
+            kubeconfig: self.kubeconfig.clone(),
+            context: self.context.clone(),
+        }
     }
 
     /// Calls `each` with every object that planning needs, and with the objects of the collections
     /// in `more`.
     pub fn for_each(&self, more: &[Collection], mut each: impl FnMut(Value)) -> Result<()> {
-        tokio::runtime::Builder::new_current_thread().enable_all().build()?.block_on(async {
-            let client = self.access().connect().await.context("without -f the cluster is read, but there is none")?;
-            for resource in Resource::all() {
-                list(&client, resource, &mut each).await?;
-            }
-            for collection in more {
-                match joiner_k8s_client::list(&client, collection, &mut each).await {
-                    Err(error) if error.is_forbidden() => output::warn(error),
-                    result => result.context(ExternalFailure::KUBERNETES)?,
+        tokio::runtime::Builder::new_current_thread()
+            .enable_all()
+            .build()?
+            .block_on(async {
+                let client = self
+                    .access()
+                    .connect()
+                    .await
+                    .context("without -f the cluster is read, but there is none")?;
+                for resource in Resource::all() {
+                    list(&client, resource, &mut each).await?;
                 }
-            }
-            Ok(())
-        })
+                for collection in more {
+                    match joiner_k8s_client::list(&client, collection, &mut each).await {
+                        Err(error) if error.is_forbidden() => output::warn(error),
+                        result => result.context(ExternalFailure::KUBERNETES)?,
+                    }
+                }
+                Ok(())
+            })
     }
 }
 
 async fn list(client: &Client, resource: &Resource, each: impl FnMut(Value)) -> Result<()> {
-    let Resource { group, version, kind, plural, record, .. } = *resource;
+    let Resource {
+        group,
+        version,
+        kind,
+        plural,
+        record,
+        ..
+    } = *resource;
     let mut collection = Collection::new(group, version, kind, plural);
     if record == Some(Kind::Settings) {
         collection = collection.named(joiner_model::CONFIG_MAP);
     }
     // Without these kinds a plan would be wrong, and not only less exact.
-    let essential = matches!(record, Some(Kind::Pod | Kind::Node | Kind::NodePool | Kind::DaemonSet));
+    let essential = matches!(
+        record,
+        Some(Kind::Pod | Kind::Node | Kind::NodePool | Kind::DaemonSet)
+    );
     match joiner_k8s_client::list(client, &collection, each).await {
         Err(error) if error.is_not_served() && !group.is_empty() => Ok(()),
         Err(error) if error.is_forbidden() && !essential => {
@@ -61,10 +81,14 @@ async fn list(client: &Client, resource: &Resource, each: impl FnMut(Value)) -> 
             // that it does not serve. Few clusters have EKS Auto Mode's NodeClass, so a warning
             // would mislead.
             if kind != "NodeClass" {
-                output::warn(format_args!("not allowed to list {plural}; going on as if there were none"));
+                output::warn(format_args!(
+                    "not allowed to list {plural}; going on as if there were none"
+                ));
             }
             Ok(())
         }
-        result => result.with_context(|| format!("cannot list {plural}")).context(ExternalFailure::KUBERNETES),
+        result => result
+            .with_context(|| format!("cannot list {plural}"))
+            .context(ExternalFailure::KUBERNETES),
     }
 }

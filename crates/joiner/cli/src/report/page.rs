@@ -32,8 +32,15 @@ struct TypeCost<'a> {
 
 impl HtmlReport {
     pub fn html(&self) -> String {
-        let has_gpus = self.nodes.iter().any(|node| node.allocatable.get(keys::NVIDIA_GPU) > 0);
-        let mut resources = vec![(keys::CPU, "CPU"), (keys::MEMORY, "Memory"), (keys::PODS, "Pod slots")];
+        let has_gpus = self
+            .nodes
+            .iter()
+            .any(|node| node.allocatable.get(keys::NVIDIA_GPU) > 0);
+        let mut resources = vec![
+            (keys::CPU, "CPU"),
+            (keys::MEMORY, "Memory"),
+            (keys::PODS, "Pod slots"),
+        ];
         if has_gpus {
             resources.push((keys::NVIDIA_GPU, "GPUs"));
         }
@@ -43,9 +50,13 @@ impl HtmlReport {
             ticks: chart::ticks(&self.history),
             spending: spending(&self.nodes),
             resources,
-            timed: self.decisions.iter().any(|decision| decision.seconds.is_some()),
+            timed: self
+                .decisions
+                .iter()
+                .any(|decision| decision.seconds.is_some()),
         };
-        page.render().expect("no value of the page can fail to format")
+        page.render()
+            .expect("no value of the page can fail to format")
     }
 }
 
@@ -53,8 +64,15 @@ fn spending(nodes: &[NodeRow]) -> Vec<TypeCost<'_>> {
     let total: f64 = nodes.iter().map(|node| node.price).sum();
     let mut by_type = BTreeMap::new();
     for node in nodes {
-        let nothing = TypeCost { sample: node, nodes: 0, hourly: 0.0, percent: 0 };
-        let sum = by_type.entry((&node.instance_type, node.capacity_type)).or_insert(nothing);
+        let nothing = TypeCost {
+            sample: node,
+            nodes: 0,
+            hourly: 0.0,
+            percent: 0,
+        };
+        let sum = by_type
+            .entry((&node.instance_type, node.capacity_type))
+            .or_insert(nothing);
         sum.nodes += 1;
         sum.hourly += node.price;
         sum.percent = units::percent(sum.hourly, total);
@@ -67,7 +85,10 @@ fn spending(nodes: &[NodeRow]) -> Vec<TypeCost<'_>> {
 impl NodeRow {
     /// Returns the pods' requests as a percentage of the node's allocatable amount.
     pub fn fullness(&self, resource: &str) -> u8 {
-        units::percent(self.requests.get(resource) as f64, self.allocatable.get(resource) as f64)
+        units::percent(
+            self.requests.get(resource) as f64,
+            self.allocatable.get(resource) as f64,
+        )
     }
 }
 
@@ -94,12 +115,23 @@ mod tests {
                 zone: name(),
                 ..NodeRow::default()
             }],
-            decisions: vec![DecisionRow { reason: name(), message: name(), ..DecisionRow::default() }],
-            waiting: vec![PendingPods { first_pod: name(), count: 2, reason: name() }],
+            decisions: vec![DecisionRow {
+                reason: name(),
+                message: name(),
+                ..DecisionRow::default()
+            }],
+            waiting: vec![PendingPods {
+                first_pod: name(),
+                count: 2,
+                reason: name(),
+            }],
             notes: vec![name()],
             ..HtmlReport::default()
         }
         .html();
-        assert_eq!((html.matches("alert(1)").count(), html.contains("<script")), (13, false));
+        assert_eq!(
+            (html.matches("alert(1)").count(), html.contains("<script")),
+            (13, false)
+        );
     }
 }

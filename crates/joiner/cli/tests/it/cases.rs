@@ -7,10 +7,16 @@ use crate::support::{POOL, joiner, run};
 
 /// Returns the instance type and the requested CPU of the one node that the manifests need.
 fn only_node(manifests: &str) -> (Value, Value) {
-    let outcome = run(&mut joiner(&["plan", "-f", "-", "-o", "json"]), format!("{POOL}---{manifests}"));
+    let outcome = run(
+        &mut joiner(&["plan", "-f", "-", "-o", "json"]),
+        format!("{POOL}---{manifests}"),
+    );
     let plan = outcome.json();
     assert_eq!(plan["nodes"].as_array().map(Vec::len), Some(1), "{plan}");
-    (plan["nodes"][0]["instanceType"].clone(), plan["nodes"][0]["requests"]["cpu"].clone())
+    (
+        plan["nodes"][0]["instanceType"].clone(),
+        plan["nodes"][0]["requests"]["cpu"].clone(),
+    )
 }
 
 #[test]
@@ -38,7 +44,10 @@ kind: Pod
 metadata: {name: large}
 spec: {containers: [{name: main, image: app, resources: {requests: {cpu: 15}}}]}
 ";
-    assert_eq!(only_node(manifests), ("c6a.8xlarge".into(), "16630m".into()));
+    assert_eq!(
+        only_node(manifests),
+        ("c6a.8xlarge".into(), "16630m".into())
+    );
 }
 
 #[test]
@@ -48,7 +57,8 @@ apiVersion: v1
 kind: Pod
 metadata: {name: meshed}
 spec:
-  initContainers: [{name: proxy, image: proxy, restartPolicy: Always, resources: {requests: {cpu: 1000m}}}]
+  initContainers: [{name: proxy, image: proxy, restartPolicy: Always, resources: {requests: {cpu: \
+                     1000m}}}]
   containers: [{name: main, image: app, resources: {requests: {cpu: 1500m}}}]
 ";
     assert_eq!(only_node(manifests), ("c6a.xlarge".into(), "2500m".into()));

@@ -1,4 +1,5 @@
-//! `joiner controller --cloud simulated` on real etcd, kube-apiserver, kube-scheduler and kube-controller-manager.
+//! `joiner controller --cloud simulated` on real etcd, kube-apiserver, kube-scheduler and
+//! kube-controller-manager.
 
 mod cost;
 mod disruption;

@@ -1,4 +1,5 @@
-//! `joiner diagnose -f`. Causes and formats are tested in `joiner-diagnose-logs`; the logs here are synthetic.
+//! `joiner diagnose -f`. Causes and formats are tested in `joiner-diagnose-logs`; the logs here are
+//! synthetic.
 
 use crate::support::{Ran, joiner, run};
 
@@ -15,14 +16,25 @@ fn diagnose(args: &[&str], stdin: &str) -> Ran {
 fn a_failed_join_is_a_finding_with_its_candidates_lines_and_fixes() {
     let ran = diagnose(&["-f", "-", "-o", "json"], REFUSED);
     let first = &ran.json()["causes"][0];
-    assert_eq!((ran.code, &first["id"], &first["stage"]), (1, &"A1".into(), &"identity".into()));
-    assert!(first["evidence"][0].as_str().unwrap().ends_with(r#"err="Unauthorized" token=***"#));
+    assert_eq!(
+        (ran.code, &first["id"], &first["stage"]),
+        (1, &"A1".into(), &"identity".into())
+    );
+    assert!(
+        first["evidence"][0]
+            .as_str()
+            .unwrap()
+            .ends_with(r#"err="Unauthorized" token=***"#)
+    );
     assert!(first["fix"].as_str().unwrap().contains("access entry"));
 
     let text = diagnose(&["-f", "-"], REFUSED).stdout;
-    for part in
-        ["stopped at the identity stage", "running    2026-03-04T10:00:20Z   +20s", "A5 (possible)", "<stdin>:3: "]
-    {
+    for part in [
+        "stopped at the identity stage",
+        "running    2026-03-04T10:00:20Z   +20s",
+        "A5 (possible)",
+        "<stdin>:3: ",
+    ] {
         assert_eq!(text.matches(part).count(), 1, "{part} in {text}");
     }
 }
@@ -36,7 +48,10 @@ fn a_log_without_a_failure_is_no_finding_unless_the_node_is_overdue() {
         (0, &"undecided".into(), &serde_json::json!([]))
     );
     let late = diagnose(&["-f", "-", "-o", "json", "--overdue"], booted);
-    assert_eq!((late.code, &late.json()["causes"][0]["id"]), (1, &"unknown".into()));
+    assert_eq!(
+        (late.code, &late.json()["causes"][0]["id"]),
+        (1, &"unknown".into())
+    );
 }
 
 #[test]
@@ -46,10 +61,21 @@ fn a_folder_is_read_whole_and_a_bad_file_stops_no_other() {
     std::fs::write(folder.path().join("screen.png"), b"\x89PNG").unwrap();
     let path = folder.path().to_str().unwrap();
     let ran = diagnose(&["-f", path], "");
-    assert!(ran.code == 1 && ran.stderr.starts_with("note: ") && ran.stdout.contains("kubelet.log:3"), "{ran:#?}");
+    assert!(
+        ran.code == 1 && ran.stderr.starts_with("note: ") && ran.stdout.contains("kubelet.log:3"),
+        "{ran:#?}"
+    );
 
     let ran = diagnose(&["-f", "missing.log", "-f", path], "");
-    assert!(ran.code == 2 && ran.stderr.contains("cannot read missing.log") && ran.stdout.contains("A1"), "{ran:#?}");
+    assert!(
+        ran.code == 2
+            && ran.stderr.contains("cannot read missing.log")
+            && ran.stdout.contains("A1"),
+        "{ran:#?}"
+    );
     let ran = diagnose(&["-f", "-"], "\n");
-    assert!(ran.code == 2 && ran.stderr.contains("no line of a log"), "{ran:#?}");
+    assert!(
+        ran.code == 2 && ran.stderr.contains("no line of a log"),
+        "{ran:#?}"
+    );
 }

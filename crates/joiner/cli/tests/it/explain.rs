@@ -43,19 +43,44 @@ fn pod(name: &str, cpu: &str, node: Option<&str>) -> Value {
 }
 
 fn explain_at(time: &str, words: &str, disruption: Value, pods: &[Value]) -> Ran {
-    let nodes = [node_objects("a", "c6a"), node_objects("b", "c6a"), node_objects("old", "c5")].concat();
-    let items = [&[pool(disruption), pod("anchor", "3900m", Some("old"))][..], &nodes, pods].concat();
-    let args: Vec<_> = ["explain", "-f", "-", "--at", time].into_iter().chain(words.split(' ')).collect();
-    run(&mut joiner(&args), json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string())
+    let nodes = [
+        node_objects("a", "c6a"),
+        node_objects("b", "c6a"),
+        node_objects("old", "c5"),
+    ]
+    .concat();
+    let items = [
+        &[pool(disruption), pod("anchor", "3900m", Some("old"))][..],
+        &nodes,
+        pods,
+    ]
+    .concat();
+    let args: Vec<_> = ["explain", "-f", "-", "--at", time]
+        .into_iter()
+        .chain(words.split(' '))
+        .collect();
+    run(
+        &mut joiner(&args),
+        json!({"apiVersion": "v1", "kind": "List", "items": items}).to_string(),
+    )
 }
 
 fn explain(words: &str, pods: &[Value]) -> Ran {
-    explain_at("2026-06-02T00:00:00Z", words, json!({"consolidateAfter": "0s"}), pods)
+    explain_at(
+        "2026-06-02T00:00:00Z",
+        words,
+        json!({"consolidateAfter": "0s"}),
+        pods,
+    )
 }
 
 #[track_caller]
 fn assert_says(ran: &Ran, code: i32, parts: &[&str]) {
-    assert!(ran.code == code && parts.iter().all(|part| ran.stdout.contains(part)), "{}\n{ran:#?}", ran.stdout);
+    assert!(
+        ran.code == code && parts.iter().all(|part| ran.stdout.contains(part)),
+        "{}\n{ran:#?}",
+        ran.stdout
+    );
 }
 
 #[test]
@@ -64,45 +89,74 @@ fn a_node_whose_pods_fit_elsewhere_leaves() {
     assert_says(
         &explain("node b", &pods),
         0,
-        &["Node b leaves, as moving its pods saves $0.1530 an hour.", "default/small   a"],
+        &[
+            "Node b leaves, as moving its pods saves $0.1530 an hour.",
+            "default/small   a",
+        ],
     );
     let report = explain("node claim-b -o json", &pods).json();
     assert_eq!(
         (&report["state"], &report["destinations"]),
-        (&json!("leaves"), &json!([{"pod": "default/small", "node": "a"}]))
+        (
+            &json!("leaves"),
+            &json!([{"pod": "default/small", "node": "a"}])
+        )
     );
 }
 
 #[test]
 fn a_full_node_stays_until_it_expires() {
-    let pods = [pod("one", "3900m", Some("a")), pod("two", "3900m", Some("b"))];
+    let pods = [
+        pod("one", "3900m", Some("a")),
+        pod("two", "3900m", Some("b")),
+    ];
     assert_says(
         &explain("node a", &pods),
         0,
-        &["Node a stays, as no cheaper nodes hold its pods.", "Expires: 2026-07-01T00:00:00Z"],
+        &[
+            "Node a stays, as no cheaper nodes hold its pods.",
+            "Expires: 2026-07-01T00:00:00Z",
+        ],
     );
-    let later = explain_at("2026-07-02T00:00:00Z", "node a", json!({"consolidateAfter": "0s"}), &pods);
+    let later = explain_at(
+        "2026-07-02T00:00:00Z",
+        "node a",
+        json!({"consolidateAfter": "0s"}),
+        &pods,
+    );
     assert_says(&later, 0, &["leaves now, whatever its budgets say"]);
 }
 
 #[test]
 fn a_drifted_node_names_the_requirement_and_what_blocks_it() {
     let closed = json!({"consolidateAfter": "0s", "budgets": [{"nodes": "0", "schedule": "0 9 * * *", "duration": "8h"}, {"nodes": "1"}]});
-    let drift =
-        "RequirementsDrifted: its NodePool now requires karpenter.k8s.aws/instance-family In [c6a], and it has \"c5\"";
+    let drift = "RequirementsDrifted: its NodePool now requires karpenter.k8s.aws/instance-family \
+                 In [c6a], and it has \"c5\"";
     assert_says(
         &explain_at("2026-06-02T10:00:00Z", "node old", closed.clone(), &[]),
         1,
         &["but is blocked", drift, "(0 9 * * * for 8h) is 0 of 3"],
     );
-    assert_says(&explain_at("2026-06-02T18:00:00Z", "node old", closed, &[]), 0, &["Node old leaves"]);
+    assert_says(
+        &explain_at("2026-06-02T18:00:00Z", "node old", closed, &[]),
+        0,
+        &["Node old leaves"],
+    );
 }
 
 #[test]
 fn an_empty_node_is_held_for_a_pending_pod_that_fits_it() {
     let pods = [pod("one", "3900m", Some("a")), pod("late", "3", None)];
-    assert_says(&explain("node b", &pods), 0, &["Node b stays, as room on it is held for pods that are on their way."]);
-    assert_says(&explain("pod late", &pods), 0, &["Pod default/late needs no new node: it fits b."]);
+    assert_says(
+        &explain("node b", &pods),
+        0,
+        &["Node b stays, as room on it is held for pods that are on their way."],
+    );
+    assert_says(
+        &explain("pod late", &pods),
+        0,
+        &["Pod default/late needs no new node: it fits b."],
+    );
 }
 
 #[test]
@@ -111,7 +165,11 @@ fn a_pending_pod_is_told_what_it_would_get_or_why_nothing() {
     assert_says(
         &explain("pod default/large", &pods),
         0,
-        &["would get a new", "c6a.2xlarge of pool default", "3       too little cpu free"],
+        &[
+            "would get a new",
+            "c6a.2xlarge of pool default",
+            "3       too little cpu free",
+        ],
     );
     assert_says(&explain("pod huge", &pods), 1, &["can get no node", "900"]);
     assert_says(&explain("pod anchor", &pods), 0, &["runs on old"]);
@@ -119,9 +177,10 @@ fn a_pending_pod_is_told_what_it_would_get_or_why_nothing() {
 
 #[test]
 fn an_unknown_name_is_bad_input() {
-    for (words, message) in
-        [("pod nobody", "there is no pod default/nobody"), ("node nobody", "there is no Node or NodeClaim nobody")]
-    {
+    for (words, message) in [
+        ("pod nobody", "there is no pod default/nobody"),
+        ("node nobody", "there is no Node or NodeClaim nobody"),
+    ] {
         let ran = explain(words, &[]);
         assert!(ran.code == 2 && ran.stderr.contains(message), "{ran:#?}");
     }

@@ -6,7 +6,10 @@ use crate::support::{joiner, run};
 
 #[test]
 fn the_version_is_the_crates() {
-    assert_eq!(run(&mut joiner(&["--version"]), "").stdout, concat!("joiner ", env!("CARGO_PKG_VERSION"), "\n"));
+    assert_eq!(
+        run(&mut joiner(&["--version"]), "").stdout,
+        concat!("joiner ", env!("CARGO_PKG_VERSION"), "\n")
+    );
 }
 
 #[test]
@@ -19,6 +22,14 @@ fn bash_completes_commands_flags_and_values() {
         );
         run(&mut Command::new("bash"), format!("{script}{ask}\n")).stdout
     };
-    let asked = ["joiner mig", "joiner migrate check --val", "joiner diff --output m", "joiner boot-logs --clu"];
-    assert_eq!(asked.map(complete), ["migrate\n", "--values\n", "markdown\n", "--cluster-name\n"]);
+    let asked = [
+        "joiner mig",
+        "joiner migrate check --val",
+        "joiner diff --output m",
+        "joiner boot-logs --clu",
+    ];
+    assert_eq!(
+        asked.map(complete),
+        ["migrate\n", "--values\n", "markdown\n", "--cluster-name\n"]
+    );
 }

@@ -17,31 +17,81 @@ fn workload(kind: &str, namespace: &str, name: &str, pod: Value) -> Value {
 
 /// Returns Karpenter's Deployment, which belongs to the Helm release `nodes`.
 pub fn karpenter(version: &str, env: Value) -> Value {
-    let image = format!("public.ecr.aws/karpenter/controller:{version}@sha256:{}", "0".repeat(64));
-    let pod =
-        json!({"serviceAccountName": "scaler", "containers": [{"name": "controller", "image": image, "env": env}]});
+    let image = format!(
+        "public.ecr.aws/karpenter/controller:{version}@sha256:{}",
+        "0".repeat(64)
+    );
+    let pod = json!({"serviceAccountName": "scaler", "containers": [{"name": "controller", "image": image, "env": env}]});
     workload("Deployment", "kube-system", "karpenter", pod)
 }
 
 fn variables(pairs: &[(&str, &str)]) -> Value {
-    pairs.iter().map(|(name, value)| json!({"name": name, "value": value})).collect()
+    pairs
+        .iter()
+        .map(|(name, value)| json!({"name": name, "value": value}))
+        .collect()
 }
 
 fn stack() -> Vec<Value> {
     let part = |kind, name, image: &str, host_network: bool, ports: Value| {
-        let container = json!({"name": "main", "image": format!("public.ecr.aws/{image}:1.0"), "ports": ports});
-        workload(kind, "amazon-cloudwatch", name, json!({"hostNetwork": host_network, "containers": [container]}))
+        let container =
+            json!({"name": "main", "image": format!("public.ecr.aws/{image}:1.0"), "ports": ports});
+        workload(
+            kind,
+            "amazon-cloudwatch",
+            name,
+            json!({"hostNetwork": host_network, "containers": [container]}),
+        )
     };
     let mut app = part("Deployment", "shop", "shop/web", false, json!([]));
     let sidecar = json!({"name": "xray", "image": "amazon/aws-xray-daemon"});
-    app["spec"]["template"]["spec"]["containers"].as_array_mut().unwrap().push(sidecar);
+    app["spec"]["template"]["spec"]["containers"]
+        .as_array_mut()
+        .unwrap()
+        .push(sidecar);
     vec![
-        part("DaemonSet", "cloudwatch-agent", "cloudwatch-agent/cloudwatch-agent", true, json!([])),
-        part("DaemonSet", "collector", "otel/collector", false, json!([{"containerPort": 1, "hostPort": 4317}])),
-        part("DaemonSet", "fluent-bit", "aws-observability/aws-for-fluent-bit", true, json!([])),
-        part("DaemonSet", "xray", "xray/aws-xray-daemon", false, json!([{"containerPort": 2000, "hostPort": 2000}])),
-        part("Deployment", "operator", "cloudwatch-agent/cloudwatch-agent-operator", false, json!([])),
-        part("Deployment", "scanner", "jfrog/xray-server", false, json!([])),
+        part(
+            "DaemonSet",
+            "cloudwatch-agent",
+            "cloudwatch-agent/cloudwatch-agent",
+            true,
+            json!([]),
+        ),
+        part(
+            "DaemonSet",
+            "collector",
+            "otel/collector",
+            false,
+            json!([{"containerPort": 1, "hostPort": 4317}]),
+        ),
+        part(
+            "DaemonSet",
+            "fluent-bit",
+            "aws-observability/aws-for-fluent-bit",
+            true,
+            json!([]),
+        ),
+        part(
+            "DaemonSet",
+            "xray",
+            "xray/aws-xray-daemon",
+            false,
+            json!([{"containerPort": 2000, "hostPort": 2000}]),
+        ),
+        part(
+            "Deployment",
+            "operator",
+            "cloudwatch-agent/cloudwatch-agent-operator",
+            false,
+            json!([]),
+        ),
+        part(
+            "Deployment",
+            "scanner",
+            "jfrog/xray-server",
+            false,
+            json!([]),
+        ),
         app,
     ]
 }
@@ -62,9 +112,11 @@ fn node_objects(name: &str, cpu: &str) -> [Value; 3] {
         "node.kubernetes.io/instance-type": "m5.xlarge", "topology.kubernetes.io/zone": "us-east-1a", "kubernetes.io/os": "linux"});
     let id = format!("aws:///us-east-1a/i-{name}");
     let room = json!({"cpu": "3920m", "memory": "14Gi", "pods": "58"});
-    let stamp = json!({"karpenter.sh/nodepool-hash": "1", "karpenter.sh/nodepool-hash-version": "v3"});
+    let stamp =
+        json!({"karpenter.sh/nodepool-hash": "1", "karpenter.sh/nodepool-hash-version": "v3"});
     let class = &pool(4)["spec"]["template"]["spec"]["nodeClassRef"];
-    let container = json!({"name": "main", "image": "app", "resources": {"requests": {"cpu": cpu}}});
+    let container =
+        json!({"name": "main", "image": "app", "resources": {"requests": {"cpu": cpu}}});
     [
         json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}, "spec": {"providerID": id},
             "status": {"capacity": room, "allocatable": room, "conditions": [condition("Ready")]}}),
@@ -83,26 +135,51 @@ fn cluster_objects() -> Vec<Value> {
     let mut pool = pool(4);
     let mut class = node_class();
     pool["spec"]["disruption"] = json!({"consolidateAfter": "1h", "budgets": [{"nodes": "0"}]});
-    pool["spec"]["template"]["spec"]["requirements"] =
-        json!([{"key": "node.kubernetes.io/instance-type", "operator": "In", "values": ["m5.xlarge"]}]);
+    pool["spec"]["template"]["spec"]["requirements"] = json!([{"key": "node.kubernetes.io/instance-type", "operator": "In", "values": ["m5.xlarge"]}]);
     class["spec"]["amiSelectorTerms"] = json!([{"alias": "al2023@v20260301"}]);
-    let nodes = [node_objects("a", "1"), node_objects("b", "1"), node_objects("c", "1"), node_objects("full", "3910m")];
+    let nodes = [
+        node_objects("a", "1"),
+        node_objects("b", "1"),
+        node_objects("c", "1"),
+        node_objects("full", "3910m"),
+    ];
     [vec![pool, class], nodes.concat()].concat()
 }
 
 fn check(objects: impl IntoIterator<Item = Value>, args: &[&str]) -> Ran {
-    run(joiner(&["migrate", "check", "-f", "-"]).args(args), list_of(objects))
+    run(
+        joiner(&["migrate", "check", "-f", "-"]).args(args),
+        list_of(objects),
+    )
 }
 
 /// Returns the exit status, and each finding's severity and id.
 fn findings(ran: &Ran) -> (i32, Vec<String>) {
-    let show = |it: &Value| format!("{} {}", it["severity"].as_str().unwrap(), it["id"].as_str().unwrap());
-    (ran.code, ran.json()["findings"].as_array().unwrap().iter().map(show).collect())
+    let show = |it: &Value| {
+        format!(
+            "{} {}",
+            it["severity"].as_str().unwrap(),
+            it["id"].as_str().unwrap()
+        )
+    };
+    (
+        ran.code,
+        ran.json()["findings"]
+            .as_array()
+            .unwrap()
+            .iter()
+            .map(show)
+            .collect(),
+    )
 }
 
 #[track_caller]
 fn expect(change: impl FnOnce(&mut Vec<Value>), code: i32, wanted: &[&str]) -> Value {
-    let mut objects = [cluster_objects(), vec![crd(&["v1"]), karpenter("1.8.2", json!([]))]].concat();
+    let mut objects = [
+        cluster_objects(),
+        vec![crd(&["v1"]), karpenter("1.8.2", json!([]))],
+    ]
+    .concat();
     change(&mut objects);
     let ran = check(objects, &["-o", "json"]);
     assert_eq!(
@@ -119,37 +196,59 @@ fn expect(change: impl FnOnce(&mut Vec<Value>), code: i32, wanted: &[&str]) -> V
 fn a_repack_is_priced_with_its_evictions() {
     let repack = expect(|_| {}, 0, &[])["repack"].take();
     // The repack saves two of the four nodes, at $0.192 an hour each.
-    assert!((repack["hourlySaving"].as_f64().unwrap() - 0.384).abs() < 1e-6, "{repack:#}");
+    assert!(
+        (repack["hourlySaving"].as_f64().unwrap() - 0.384).abs() < 1e-6,
+        "{repack:#}"
+    );
     let counts = ["removedNodes", "evictedPods"].map(|list| repack[list].as_array().unwrap().len());
-    assert_eq!((counts, &repack["launchedNodes"], &repack["complete"]), ([2, 2], &json!(0), &json!(true)));
+    assert_eq!(
+        (counts, &repack["launchedNodes"], &repack["complete"]),
+        ([2, 2], &json!(0), &json!(true))
+    );
 
     let protect = |all: &mut Vec<Value>| {
-        [4, 7]
-            .into_iter()
-            .for_each(|pod| all[pod]["metadata"]["annotations"] = json!({"karpenter.sh/do-not-disrupt": "true"}))
+        [4, 7].into_iter().for_each(|pod| {
+            all[pod]["metadata"]["annotations"] = json!({"karpenter.sh/do-not-disrupt": "true"})
+        })
     };
     let repack = expect(protect, 0, &[])["repack"].take();
-    assert_eq!((&repack["evictedPods"], &repack["blockedNodes"][0]["node"]), (&json!(["default/on-c"]), &json!("a")));
+    assert_eq!(
+        (&repack["evictedPods"], &repack["blockedNodes"][0]["node"]),
+        (&json!(["default/on-c"]), &json!("a"))
+    );
 }
 
 #[test]
 fn older_versions_exit_1_with_the_steps() {
-    let running = |version| move |all: &mut Vec<Value>| *all.last_mut().unwrap() = karpenter(version, json!([]));
+    let running = |version| {
+        move |all: &mut Vec<Value>| *all.last_mut().unwrap() = karpenter(version, json!([]))
+    };
     for (version, steps) in [("v0.31.5", 5), ("0.37.7", 4), ("1.0.9", 3)] {
         let report = expect(running(version), 1, &["blocker upgrade-first"]);
         assert_eq!(
-            (report["findings"][0]["steps"].as_array().unwrap().len(), &report["repack"]),
+            (
+                report["findings"][0]["steps"].as_array().unwrap().len(),
+                &report["repack"]
+            ),
             (steps, &Value::Null)
         );
     }
     expect(running("1.1.0"), 0, &[]);
     expect(running("1.15.0"), 0, &["warning karpenter-version"]);
     expect(running("latest"), 1, &["blocker karpenter-version"]);
-    let report = expect(|all| all[14] = crd(&["v1beta1", "v1"]), 1, &["blocker upgrade-first"]);
-    assert!(report["findings"][0]["steps"][2].as_str().unwrap().starts_with("only then: kubectl patch crd nodepools"));
+    let report = expect(
+        |all| all[14] = crd(&["v1beta1", "v1"]),
+        1,
+        &["blocker upgrade-first"],
+    );
+    assert!(
+        report["findings"][0]["steps"][2]
+            .as_str()
+            .unwrap()
+            .starts_with("only then: kubectl patch crd nodepools")
+    );
     expect(|all| drop(all.remove(14)), 0, &["warning stored-versions"]);
-    let provisioner =
-        json!({"apiVersion": "karpenter.sh/v1alpha5", "kind": "Provisioner", "metadata": {"name": "old"}});
+    let provisioner = json!({"apiVersion": "karpenter.sh/v1alpha5", "kind": "Provisioner", "metadata": {"name": "old"}});
     expect(|all| all.push(provisioner), 1, &["blocker upgrade-first"]);
 }
 
@@ -161,7 +260,12 @@ fn what_is_unsupported_blocks_the_switch() {
             json!([{"deviceName": "/dev/xvda", "ebs": {"volumeSize": "20Gi", "turbo": true}}]);
     };
     let message = expect(newer, 1, &["blocker unknown-field"])["findings"][0]["message"].take();
-    assert!(message.as_str().unwrap().contains("spec.blockDeviceMappings[].ebs.turbo, spec.kubelet.registryPullQPS"));
+    assert!(
+        message
+            .as_str()
+            .unwrap()
+            .contains("spec.blockDeviceMappings[].ebs.turbo, spec.kubelet.registryPullQPS")
+    );
     let another = |path: &'static str, value: Value| {
         move |all: &mut Vec<Value>| {
             let mut pool = all[0].clone();
@@ -171,10 +275,22 @@ fn what_is_unsupported_blocks_the_switch() {
         }
     };
     let dedicated = json!([{"key": "karpenter.k8s.aws/instance-tenancy", "operator": "In", "values": ["dedicated"]}]);
-    expect(another("/requirements", dedicated), 1, &["blocker unmet-requirement"]);
+    expect(
+        another("/requirements", dedicated),
+        1,
+        &["blocker unmet-requirement"],
+    );
     let foreign = json!({"group": "karpenter.kwok.sh", "kind": "KWOKNodeClass", "name": "default"});
-    expect(another("/nodeClassRef", foreign), 1, &["blocker foreign-pool"]);
-    expect(|all| all[1]["spec"]["kubelet"] = json!({"maxPods": "vcpus * 8"}), 2, &["blocker unreadable"]);
+    expect(
+        another("/nodeClassRef", foreign),
+        1,
+        &["blocker foreign-pool"],
+    );
+    expect(
+        |all| all[1]["spec"]["kubelet"] = json!({"maxPods": "vcpus * 8"}),
+        2,
+        &["blocker unreadable"],
+    );
 }
 
 #[test]
@@ -184,17 +300,28 @@ fn hazards_of_the_switch_are_named() {
         0,
         &["warning floating-image"],
     );
-    expect(|all| all[3]["status"] = json!({}), 0, &["warning launching"]);
-    let resized =
-        |all: &mut Vec<Value>| all[3]["metadata"]["labels"]["node.kubernetes.io/instance-type"] = "m4.xlarge".into();
+    expect(
+        |all| all[3]["status"] = json!({}),
+        0,
+        &["warning launching"],
+    );
+    let resized = |all: &mut Vec<Value>| {
+        all[3]["metadata"]["labels"]["node.kubernetes.io/instance-type"] = "m4.xlarge".into()
+    };
     expect(resized, 1, &["blocker new-drift"]);
     let marked = |all: &mut Vec<Value>| {
         resized(all);
-        all[3]["status"]["conditions"].as_array_mut().unwrap().push(condition("Drifted"));
+        all[3]["status"]["conditions"]
+            .as_array_mut()
+            .unwrap()
+            .push(condition("Drifted"));
     };
     expect(marked, 0, &["note pending-drift"]);
     expect(
-        |all| all[14]["metadata"]["annotations"] = json!({"meta.helm.sh/release-name": "karpenter-crd"}),
+        |all| {
+            all[14]["metadata"]["annotations"] =
+                json!({"meta.helm.sh/release-name": "karpenter-crd"})
+        },
         0,
         &["warning crd-release"],
     );
@@ -225,10 +352,17 @@ fn values_keep_karpenters_settings_and_no_secret() {
         ("FEATURE_GATES", "NodeRepair=true,Teleport=true"),
         ("HTTPS_PROXY", "http://user:hunter2@proxy"),
     ]);
-    let report = expect(|all| all[15] = karpenter("1.8.2", env), 0, &["warning setting", "warning setting"]);
+    let report = expect(
+        |all| all[15] = karpenter("1.8.2", env),
+        0,
+        &["warning setting", "warning setting"],
+    );
     let values = &report["values"];
     let settings = &values["settings"];
-    assert_eq!(values["leaderElection"], json!({"namespace": "kube-system", "name": "leader"}));
+    assert_eq!(
+        values["leaderElection"],
+        json!({"namespace": "kube-system", "name": "leader"})
+    );
     assert_eq!(values["serviceAccount"], json!({"name": "scaler"}));
     let kept = json!([
         settings["clusterName"],
@@ -249,20 +383,45 @@ fn open_reservations_stay_in_use_after_a_karpenter_that_used_them() {
         ("1.6.0", "", true),
         ("1.8.2", "ReservedCapacity=false", false),
     ] {
-        let report = expect(|all| all[15] = karpenter(version, variables(&[("FEATURE_GATES", gates)])), 0, &[]);
-        assert_eq!(report["values"]["settings"]["featureGates"]["reservedCapacity"], is_on, "{version} {gates}");
+        let report = expect(
+            |all| all[15] = karpenter(version, variables(&[("FEATURE_GATES", gates)])),
+            0,
+            &[],
+        );
+        assert_eq!(
+            report["values"]["settings"]["featureGates"]["reservedCapacity"], is_on,
+            "{version} {gates}"
+        );
     }
 }
 
 #[test]
 fn the_cloudwatch_stack_is_found_with_its_ports() {
-    let ids =
-        ["cloudwatch-agent", "host-port", "fluent-bit", "xray-daemon", "cloudwatch-operator", "no-room-for-agent"];
+    let ids = [
+        "cloudwatch-agent",
+        "host-port",
+        "fluent-bit",
+        "xray-daemon",
+        "cloudwatch-operator",
+        "no-room-for-agent",
+    ];
     let wanted = ids.map(|id| format!("warning {id}"));
-    let report = expect(|all| all.extend(stack()), 0, &wanted.each_ref().map(String::as_str));
-    let ports: Value = report["cloudWatch"].as_array().unwrap().iter().map(|it| it["clashingPorts"].clone()).collect();
+    let report = expect(
+        |all| all.extend(stack()),
+        0,
+        &wanted.each_ref().map(String::as_str),
+    );
+    let ports: Value = report["cloudWatch"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .map(|it| it["clashingPorts"].clone())
+        .collect();
     assert_eq!(ports, json!([[2000, 4315, 4316], [4317], [], [2000], []]));
-    assert_eq!(report["findings"][5]["message"], "these nodes have no room for the agent: full");
+    assert_eq!(
+        report["findings"][5]["message"],
+        "these nodes have no room for the agent: full"
+    );
     assert_eq!(report["values"]["agent"]["createNamespace"], false);
 
     let alone = check(stack(), &[]);

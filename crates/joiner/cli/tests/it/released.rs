@@ -16,7 +16,10 @@ use crate::support::{Ran, joiner, run};
 
 /// Runs `joiner ARGS` in the folder of the fixtures. The arguments are split at spaces.
 fn run_on_fixtures(args: &str) -> Ran {
-    run(joiner(&Vec::from_iter(args.split(' '))).current_dir(fixture("")), "")
+    run(
+        joiner(&Vec::from_iter(args.split(' '))).current_dir(fixture("")),
+        "",
+    )
 }
 
 /// Fails unless `printed` has every key of the release's `output/NAME.json`, with the same type.

@@ -26,8 +26,13 @@ pub fn counts_by(cluster: &Cluster, app: &str, key: &str) -> BTreeMap<String, us
     let nodes = cluster.nodes();
     let mut counts = BTreeMap::new();
     for pod in pods_of(cluster, app) {
-        let node = nodes.iter().find(|node| pod["spec"]["nodeName"] == name(node)).unwrap();
-        *counts.entry(node["metadata"]["labels"][key].as_str().unwrap().to_owned()).or_default() += 1;
+        let node = nodes
+            .iter()
+            .find(|node| pod["spec"]["nodeName"] == name(node))
+            .unwrap();
+        *counts
+            .entry(node["metadata"]["labels"][key].as_str().unwrap().to_owned())
+            .or_default() += 1;
     }
     counts
 }
@@ -44,14 +49,22 @@ impl WatchedCount {
         let range = Arc::new(Mutex::new(None));
         let runtime = tokio::runtime::Runtime::new().unwrap();
         let seen = range.clone();
-        let access = Access { kubeconfig: Some(cluster.kubeconfig()), context: None };
+        let access = Access {
+            kubeconfig: Some(cluster.kubeconfig()),
+            context: None,
+        };
         runtime.spawn(async move {
-            let mut changes = pin!(joiner_k8s_client::watch(access.connect().await.unwrap(), collection));
+            let mut changes = pin!(joiner_k8s_client::watch(
+                access.connect().await.unwrap(),
+                collection
+            ));
             let mut objects = BTreeMap::new();
             let mut listed = false;
             while let Some(change) = changes.next().await {
                 match change {
-                    Change::Applied(object) => drop(objects.insert(name(&object).to_owned(), matches(&object))),
+                    Change::Applied(object) => {
+                        drop(objects.insert(name(&object).to_owned(), matches(&object)))
+                    }
                     Change::Deleted(object) => drop(objects.remove(name(&object))),
                     Change::ListDone => listed = true,
                     Change::ListStarted | Change::Failed(_) => {}
@@ -59,12 +72,17 @@ impl WatchedCount {
                 if listed {
                     let count = objects.values().filter(|matches| **matches).count();
                     let mut range = seen.lock().unwrap();
-                    *range = Some(range.map_or((count, count), |(low, high)| (count.min(low), count.max(high))));
+                    *range = Some(range.map_or((count, count), |(low, high)| {
+                        (count.min(low), count.max(high))
+                    }));
                 }
             }
         });
         eventually("the count to begin", || *range.lock().unwrap());
-        Self { range, _runtime: runtime }
+        Self {
+            range,
+            _runtime: runtime,
+        }
     }
 
     /// Watches the number of an app's Ready pods.
@@ -85,17 +103,37 @@ impl WatchedCount {
 /// A real kubelet would refuse the pods that do not fit.
 pub fn assert_no_node_is_overfull(cluster: &Cluster) {
     let amount = |amounts: &Value, resource| {
-        amounts[resource].as_str().map_or(0, |text| quantity::parse(resource, text).unwrap())
+        amounts[resource]
+            .as_str()
+            .map_or(0, |text| quantity::parse(resource, text).unwrap())
     };
     let pods = cluster.list("/api/v1/pods");
     for node in cluster.nodes() {
-        let own: Vec<&Value> = pods.iter().filter(|pod| pod["spec"]["nodeName"] == name(&node)).collect();
+        let own: Vec<&Value> = pods
+            .iter()
+            .filter(|pod| pod["spec"]["nodeName"] == name(&node))
+            .collect();
         let room = &node["status"]["allocatable"];
-        assert!(own.len() as i64 <= amount(room, "pods"), "too many pods on {}", name(&node));
+        assert!(
+            own.len() as i64 <= amount(room, "pods"),
+            "too many pods on {}",
+            name(&node)
+        );
         for resource in ["cpu", "memory"] {
-            let used: i64 =
-                own.iter().map(|pod| amount(&pod["spec"]["containers"][0]["resources"]["requests"], resource)).sum();
-            assert!(used <= amount(room, resource), "too much {resource} on {}", name(&node));
+            let used: i64 = own
+                .iter()
+                .map(|pod| {
+                    amount(
+                        &pod["spec"]["containers"][0]["resources"]["requests"],
+                        resource,
+                    )
+                })
+                .sum();
+            assert!(
+                used <= amount(room, resource),
+                "too much {resource} on {}",
+                name(&node)
+            );
         }
     }
 }

@@ -28,17 +28,34 @@ impl Summary {
     }
 
     /// The values of `labels` are names of objects, which need no escapes.
-    pub fn write(&self, text: &mut String, name: &str, labels: &[(&str, String)]) -> std::fmt::Result {
-        let in_window = self.recent.iter().filter(|(time, _)| time.elapsed() < WINDOW);
+    pub fn write(
+        &self,
+        text: &mut String,
+        name: &str,
+        labels: &[(&str, String)],
+    ) -> std::fmt::Result {
+        let in_window = self
+            .recent
+            .iter()
+            .filter(|(time, _)| time.elapsed() < WINDOW);
         let mut sorted: Vec<f64> = in_window.map(|(_, value)| *value).collect();
         sorted.sort_by(f64::total_cmp);
-        let labels: String = labels.iter().map(|(key, value)| format!("{key}=\"{value}\",")).collect();
+        let labels: String = labels
+            .iter()
+            .map(|(key, value)| format!("{key}=\"{value}\","))
+            .collect();
         for quantile in QUANTILES {
             let rank = (quantile * sorted.len() as f64).ceil() as usize;
             let value = sorted.get(rank.saturating_sub(1)).unwrap_or(&f64::NAN);
             writeln!(text, "{name}{{{labels}quantile=\"{quantile}\"}} {value}")?;
         }
-        let labels = labels.strip_suffix(',').map_or(String::new(), |labels| format!("{{{labels}}}"));
-        writeln!(text, "{name}_sum{labels} {}\n{name}_count{labels} {}", self.sum, self.count)
+        let labels = labels
+            .strip_suffix(',')
+            .map_or(String::new(), |labels| format!("{{{labels}}}"));
+        writeln!(
+            text,
+            "{name}_sum{labels} {}\n{name}_count{labels} {}",
+            self.sum, self.count
+        )
     }
 }

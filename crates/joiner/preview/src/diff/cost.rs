@@ -36,7 +36,9 @@ pub(super) fn plan(side: &DiffSide) -> Plan {
     let mut index = side.without_nodes().index();
     let static_nodes = StaticNodes::launch(&mut index);
     let mut snapshot = index.snapshot();
-    snapshot.pending.extend(joiner_engine::disruption::buffer_pods(&index));
+    snapshot
+        .pending
+        .extend(joiner_engine::disruption::buffer_pods(&index));
     let mut plan = joiner_planner::plan(&snapshot);
     static_nodes.add_to(&mut plan);
     plan
@@ -44,11 +46,21 @@ pub(super) fn plan(side: &DiffSide) -> Plan {
 
 /// Returns the pods that only the change makes unschedulable. Replicas are interchangeable, so for
 /// each workload only the increase counts.
-pub(super) fn newly_unschedulable(index: &Index, before: &Plan, after: &Plan) -> Vec<UnschedulablePods> {
-    let group =
-        |pod: &Pod| workload_of(index, pod).map_or_else(|| pod.id(), |it| format!("{}/{}", it.namespace, it.name));
+pub(super) fn newly_unschedulable(
+    index: &Index,
+    before: &Plan,
+    after: &Plan,
+) -> Vec<UnschedulablePods> {
+    let group = |pod: &Pod| {
+        workload_of(index, pod)
+            .map_or_else(|| pod.id(), |it| format!("{}/{}", it.namespace, it.name))
+    };
     let mut excused = BTreeMap::<_, usize>::new();
-    before.unplaced.iter().flat_map(|left| &left.pods).for_each(|pod| *excused.entry(group(pod)).or_default() += 1);
+    before
+        .unplaced
+        .iter()
+        .flat_map(|left| &left.pods)
+        .for_each(|pod| *excused.entry(group(pod)).or_default() += 1);
     let mut is_new = |pod: &Pod| match excused.get_mut(&group(pod)) {
         Some(left) if *left > 0 => {
             *left -= 1;
@@ -57,36 +69,68 @@ pub(super) fn newly_unschedulable(index: &Index, before: &Plan, after: &Plan) ->
         _ => true,
     };
     let groups = after.unplaced.iter().map(|left| UnschedulablePods {
-        pods: left.pods.iter().filter(|pod| is_new(pod)).map(|pod| pod.id()).collect(),
+        pods: left
+            .pods
+            .iter()
+            .filter(|pod| is_new(pod))
+            .map(|pod| pod.id())
+            .collect(),
         reason: left.reason.clone(),
     });
     groups.filter(|group| !group.pods.is_empty()).collect()
 }
 
 pub(super) fn unschedulable_ids(groups: &[UnschedulablePods]) -> HashSet<&str> {
-    groups.iter().flat_map(|group| &group.pods).map(String::as_str).collect()
+    groups
+        .iter()
+        .flat_map(|group| &group.pods)
+        .map(String::as_str)
+        .collect()
 }
 
 /// Returns the DaemonSets of `after` that are new, or whose requests or node selection differ from
 /// `before`.
 pub(super) fn resized<'a>(before: &Index, after: &'a Index) -> Vec<&'a DaemonSet> {
     let is_as_before = |set: &DaemonSet| {
-        let Some(Object::DaemonSet(old)) = before.get(&Object::DaemonSet(set.clone()).key()) else { return false };
-        let [old, new] =
-            [&old.spec, &set.spec].map(|it| (&it.requests, &it.node_selector, &it.node_terms, &it.tolerations));
+        let Some(Object::DaemonSet(old)) = before.get(&Object::DaemonSet(set.clone()).key()) else {
+            return false;
+        };
+        let [old, new] = [&old.spec, &set.spec].map(|it| {
+            (
+                &it.requests,
+                &it.node_selector,
+                &it.node_terms,
+                &it.tolerations,
+            )
+        });
         old == new
     };
-    after.daemon_sets().filter(|set| !is_as_before(set)).collect()
+    after
+        .daemon_sets()
+        .filter(|set| !is_as_before(set))
+        .collect()
 }
 
-pub(super) fn daemon_set_cost(set: &DaemonSet, before: &Index, after: &DiffSide, planned: &Plan) -> DaemonSetCost {
+pub(super) fn daemon_set_cost(
+    set: &DaemonSet,
+    before: &Index,
+    after: &DiffSide,
+    planned: &Plan,
+) -> DaemonSetCost {
     let key = Object::DaemonSet(set.clone()).key();
     let index = after.index();
-    let others = after.objects.iter().filter(|object| object.key() != key).cloned();
+    let others = after
+        .objects
+        .iter()
+        .filter(|object| object.key() != key)
+        .cloned();
     let without = plan(&after.with(others.chain(before.get(&key))));
-    let runs_it = |node: &&PlannedNode| node_of(&index, node).is_some_and(|node| runs_on(set, &node));
+    let runs_it =
+        |node: &&PlannedNode| node_of(&index, node).is_some_and(|node| runs_on(set, &node));
     let share = |node: &PlannedNode| {
-        let part = |resource| set.spec.requests.get(resource) as f64 / node.allocatable.get(resource).max(1) as f64;
+        let part = |resource| {
+            set.spec.requests.get(resource) as f64 / node.allocatable.get(resource).max(1) as f64
+        };
         node.offering.price * part(keys::CPU).max(part(keys::MEMORY))
     };
     let shares: Vec<_> = planned.nodes.iter().filter(runs_it).map(share).collect();

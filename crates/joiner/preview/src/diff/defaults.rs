@@ -18,8 +18,9 @@ struct DefaultsTable {
     assigned: Vec<String>,
 }
 
-static TABLE: LazyLock<DefaultsTable> =
-    LazyLock::new(|| serde_json::from_str(include_str!("defaults.json")).expect("defaults.json is valid"));
+static TABLE: LazyLock<DefaultsTable> = LazyLock::new(|| {
+    serde_json::from_str(include_str!("defaults.json")).expect("defaults.json is valid")
+});
 
 const QUANTITIES: [&str; 9] = [
     ".limits.",
@@ -32,12 +33,19 @@ const QUANTITIES: [&str; 9] = [
     ".volumeSize",
     ".divisor",
 ];
-const DURATIONS: [&str; 4] = [".consolidateAfter", ".expireAfter", ".terminationGracePeriod", ".budgets.duration"];
+const DURATIONS: [&str; 4] = [
+    ".consolidateAfter",
+    ".expireAfter",
+    ".terminationGracePeriod",
+    ".budgets.duration",
+];
 
 /// Fills in the defaults of a CustomResourceDefinition's schema, as the server does.
 pub fn fill(value: &mut Value, schema: &Value) {
     match value {
-        Value::Array(items) => items.iter_mut().for_each(|item| fill(item, &schema["items"])),
+        Value::Array(items) => items
+            .iter_mut()
+            .for_each(|item| fill(item, &schema["items"])),
         Value::Object(fields) => {
             for (key, property) in json::entries(&schema["properties"]) {
                 if let Some(default) = property.get("default") {
@@ -45,7 +53,12 @@ pub fn fill(value: &mut Value, schema: &Value) {
                 }
             }
             for (key, field) in fields {
-                fill(field, schema["properties"].get(key).unwrap_or(&schema["additionalProperties"]));
+                fill(
+                    field,
+                    schema["properties"]
+                        .get(key)
+                        .unwrap_or(&schema["additionalProperties"]),
+                );
             }
         }
         _ => {}
@@ -64,7 +77,10 @@ pub fn is_default(schema_path: &str, value: &Value, parent: &Value) -> bool {
         "targetPort" => *value == parent["port"],
         "serviceAccount" => *value == parent["serviceAccountName"],
         "apiGroup" if *value == "" => true,
-        _ => TABLE.defaults.iter().any(|(end, default)| default == value && schema_path.ends_with(end)),
+        _ => TABLE
+            .defaults
+            .iter()
+            .any(|(end, default)| default == value && schema_path.ends_with(end)),
     }
 }
 
@@ -76,23 +92,35 @@ pub fn is_blank(schema_path: &str, value: &Value) -> bool {
 
 fn pull_policy(image: &str) -> &'static str {
     let name = image.rsplit('/').next().unwrap_or_default();
-    if name.ends_with(":latest") || !name.contains(':') { "Always" } else { "IfNotPresent" }
+    if name.ends_with(":latest") || !name.contains(':') {
+        "Always"
+    } else {
+        "IfNotPresent"
+    }
 }
 
 /// Whether an empty object here differs from a missing one. An empty selector selects everything,
 /// and an empty `emptyDir` or `subresources.status` turns something on.
 pub fn counts_when_empty(schema_path: &str) -> bool {
-    let is_selector = schema_path.to_lowercase().ends_with("selector") && !schema_path.ends_with(".nodeSelector");
-    is_selector || schema_path.ends_with(".emptyDir") || schema_path.ends_with(".subresources.status")
+    let is_selector =
+        schema_path.to_lowercase().ends_with("selector") && !schema_path.ends_with(".nodeSelector");
+    is_selector
+        || schema_path.ends_with(".emptyDir")
+        || schema_path.ends_with(".subresources.status")
 }
 
 /// Whether two values are the same quantity or duration, such as `1000m` and `1`.
 pub fn mean_the_same(schema_path: &str, old: &Value, new: &Value) -> bool {
-    let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+    let text = |value: &Value| {
+        value
+            .as_str()
+            .map_or_else(|| value.to_string(), str::to_owned)
+    };
     if QUANTITIES.iter().any(|part| schema_path.contains(part)) {
         let amount = |value| quantity::parse(keys::CPU, &text(value)).ok();
         return amount(old).is_some_and(|old| Some(old) == amount(new));
     }
     let length = |value| text(value).parse::<SignedDuration>().ok();
-    DURATIONS.iter().any(|end| schema_path.ends_with(end)) && length(old).is_some_and(|old| Some(old) == length(new))
+    DURATIONS.iter().any(|end| schema_path.ends_with(end))
+        && length(old).is_some_and(|old| Some(old) == length(new))
 }

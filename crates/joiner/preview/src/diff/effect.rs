@@ -94,7 +94,10 @@ pub fn effect(before: &DiffSide, after: &DiffSide, options: EffectOptions) -> Di
     };
     let change = BeforeAndAfter::new(&running, after, &resized, options);
     let nodes = change.nodes(&cost::unschedulable_ids(&unschedulable));
-    let prices = old.claims().filter_map(|claim| old.state_node(&StateNodeId::Claim(claim.name.clone()))?.price);
+    let prices = old.claims().filter_map(|claim| {
+        old.state_node(&StateNodeId::Claim(claim.name.clone()))?
+            .price
+    });
     DiffEffect {
         nodes_are_planned: options.is_planned,
         may_drift: change.may_drift(&nodes),
@@ -104,8 +107,15 @@ pub fn effect(before: &DiffSide, after: &DiffSide, options: EffectOptions) -> Di
         unschedulable,
         hourly_cost_before: rounded(old_plan.hourly_cost()),
         hourly_cost_after: rounded(new_plan.hourly_cost()),
-        hourly_cost_running: if options.is_planned { None } else { Some(rounded(prices.sum())) },
-        daemon_sets: resized.iter().map(|set| cost::daemon_set_cost(set, &old, &rolled_out, &new_plan)).collect(),
+        hourly_cost_running: if options.is_planned {
+            None
+        } else {
+            Some(rounded(prices.sum()))
+        },
+        daemon_sets: resized
+            .iter()
+            .map(|set| cost::daemon_set_cost(set, &old, &rolled_out, &new_plan))
+            .collect(),
     }
 }
 
@@ -117,31 +127,49 @@ struct BeforeAndAfter {
 }
 
 impl BeforeAndAfter {
-    fn new(running: &DiffSide, after: &DiffSide, resized: &[&DaemonSet], options: EffectOptions) -> Self {
+    fn new(
+        running: &DiffSide,
+        after: &DiffSide,
+        resized: &[&DaemonSet],
+        options: EffectOptions,
+    ) -> Self {
         let old = running.index();
         let is_renewed = |pod: &Pod| {
             let is_of = |set: &&DaemonSet| {
-                set.namespace == pod.namespace && pod.owner.as_ref().is_some_and(|it| it.name == set.name)
+                set.namespace == pod.namespace
+                    && pod.owner.as_ref().is_some_and(|it| it.name == set.name)
             };
             pod.is_daemon() && resized.iter().any(is_of)
         };
-        let is_pod_or_node = |it: &Object| matches!(it, Object::Pod(_) | Object::Node(_) | Object::NodeClaim(_));
+        let is_pod_or_node =
+            |it: &Object| matches!(it, Object::Pod(_) | Object::Node(_) | Object::NodeClaim(_));
         let state = running
             .objects
             .iter()
             .filter(|it| is_pod_or_node(it) && !matches!(it, Object::Pod(pod) if is_renewed(pod)));
         // A new PodDisruptionBudget has no status yet, and would seem to allow no eviction.
-        let is_new_budget = |it: &Object| matches!(it, Object::PodDisruptionBudget(_)) && old.get(&it.key()).is_none();
+        let is_new_budget = |it: &Object| {
+            matches!(it, Object::PodDisruptionBudget(_)) && old.get(&it.key()).is_none()
+        };
         let rest = selectors::resolve(after, Some(&old)).objects.into_iter();
         let rest = rest.filter(|it| !is_pod_or_node(it) && !is_new_budget(it));
-        let mut new = after.with(rest.chain(state.cloned()).chain(waiting_daemons(&old, resized))).index();
+        let mut new = after
+            .with(
+                rest.chain(state.cloned())
+                    .chain(waiting_daemons(&old, resized)),
+            )
+            .index();
         forecast::carry_over(&old, &mut new);
         Self { old, new, options }
     }
 
     fn node(&self, claim: &NodeClaim, reason: &'static str, fields: Vec<String>) -> NodeEffect {
         NodeEffect {
-            name: self.old.node_of(claim).map_or(&claim.name, |node| &node.name).clone(),
+            name: self
+                .old
+                .node_of(claim)
+                .map_or(&claim.name, |node| &node.name)
+                .clone(),
             node_claim: claim.name.clone(),
             node_pool: claim.pool().unwrap_or_default().to_owned(),
             reason,
@@ -154,35 +182,68 @@ impl BeforeAndAfter {
     }
 
     fn pods(&self, claim: &NodeClaim) -> impl Iterator<Item = &Arc<Pod>> {
-        self.old.node_of(claim).into_iter().flat_map(|node| self.old.pods_on(&node.name)).filter(|pod| pod.is_movable())
+        self.old
+            .node_of(claim)
+            .into_iter()
+            .flat_map(|node| self.old.pods_on(&node.name))
+            .filter(|pod| pod.is_movable())
     }
 
     fn nodes(&self, unschedulable_ids: &HashSet<&str>) -> Vec<NodeEffect> {
         let now = self.options.now;
-        let already: HashSet<_> =
-            forecast::outdated(&self.old, now).into_iter().map(|it| it.claim.name.clone()).collect();
+        let already: HashSet<_> = forecast::outdated(&self.old, now)
+            .into_iter()
+            .map(|it| it.claim.name.clone())
+            .collect();
         let drifted = forecast::outdated(&self.new, now).into_iter().map(|found| {
-            let Outdated { claim, reason, fields, message, blocker } = found;
-            let stuck = self.pods(&claim).map(|pod| pod.id()).find(|pod| unschedulable_ids.contains(pod.as_str()));
+            let Outdated {
+                claim,
+                reason,
+                fields,
+                message,
+                blocker,
+            } = found;
+            let stuck = self
+                .pods(&claim)
+                .map(|pod| pod.id())
+                .find(|pod| unschedulable_ids.contains(pod.as_str()));
             NodeEffect {
                 // The message is shown only if it names no fields. Their values are left to the
                 // field diff, which knows which are secret.
-                message: if fields.is_empty() { Some(mask(&message).into_owned()) } else { None },
+                message: if fields.is_empty() {
+                    Some(mask(&message).into_owned())
+                } else {
+                    None
+                },
                 already_drifted: already.contains(&claim.name),
                 blocked_by: blocker
                     .map(|it| it.to_string())
                     .or(stuck.map(|pod| format!("pod {pod} would fit nowhere"))),
-                ..self.node(&claim, reason.as_str(), if fields.is_empty() { field_of(reason) } else { fields })
+                ..self.node(
+                    &claim,
+                    reason.as_str(),
+                    if fields.is_empty() {
+                        field_of(reason)
+                    } else {
+                        fields
+                    },
+                )
             }
         });
         let is_orphaned = |claim: &&Arc<NodeClaim>| {
             claim.deleted.is_none()
-                && claim.pool().is_some_and(|it| self.old.pool(it).is_some() && self.new.pool(it).is_none())
+                && claim
+                    .pool()
+                    .is_some_and(|it| self.old.pool(it).is_some() && self.new.pool(it).is_none())
         };
-        let orphans = self.old.claims().filter(is_orphaned).map(|claim| NodeEffect {
-            message: Some("its NodePool is deleted, which no budget slows".to_owned()),
-            ..self.node(claim, POOL_DELETED, Vec::new())
-        });
+        let orphans = self
+            .old
+            .claims()
+            .filter(is_orphaned)
+            .map(|claim| NodeEffect {
+                message: Some("its NodePool is deleted, which no budget slows".to_owned()),
+                ..self.node(claim, POOL_DELETED, Vec::new())
+            });
         drifted.chain(orphans).collect()
     }
 
@@ -191,9 +252,15 @@ impl BeforeAndAfter {
     fn may_drift(&self, certain: &[NodeEffect]) -> Vec<NodeEffect> {
         let certain: HashSet<_> = certain.iter().map(|node| &node.node_claim).collect();
         let may_drift = |claim: &Arc<NodeClaim>| {
-            let [old, new] = [&self.old, &self.new].map(|index| index.class(&claim.template.node_class));
-            let fields = selectors::unresolved_selectors(claim, old?, new?, self.options.is_planned);
-            if fields.is_empty() { None } else { Some(self.node(claim, "SelectorChanged", fields)) }
+            let [old, new] =
+                [&self.old, &self.new].map(|index| index.class(&claim.template.node_class));
+            let fields =
+                selectors::unresolved_selectors(claim, old?, new?, self.options.is_planned);
+            if fields.is_empty() {
+                None
+            } else {
+                Some(self.node(claim, "SelectorChanged", fields))
+            }
         };
         self.old
             .claims()
@@ -203,9 +270,14 @@ impl BeforeAndAfter {
     }
 
     fn rolls(&self, nodes: &[NodeEffect]) -> Vec<Rollout> {
-        let EffectOptions { now, replace_time, .. } = self.options;
+        let EffectOptions {
+            now, replace_time, ..
+        } = self.options;
         let mut counts = BTreeMap::<_, u32>::new();
-        nodes.iter().filter(|it| it.blocked_by.is_none()).for_each(|it| *counts.entry(&it.node_pool).or_default() += 1);
+        nodes
+            .iter()
+            .filter(|it| it.blocked_by.is_none())
+            .for_each(|it| *counts.entry(&it.node_pool).or_default() += 1);
         let roll = |(pool, nodes): (&String, u32)| {
             let pace = forecast::pace(&self.new, now, self.new.pool(pool)?, nodes, replace_time);
             let from_now = |time: Timestamp| time.duration_since(now).as_secs();
@@ -227,10 +299,20 @@ impl BeforeAndAfter {
 fn waiting_daemons(index: &Index, sets: &[&DaemonSet]) -> Vec<Object> {
     let mut pods = Vec::new();
     for set in sets {
-        let can_preempt =
-            |node: &str| index.pods_on(node).any(|it| it.is_movable() && it.spec.priority < set.spec.priority);
-        let nodes = index.nodes().filter(|node| runs_on(set, node) && !can_preempt(&node.name));
-        pods.extend(nodes.map(|node| Object::Pod(Arc::new(Pod { unschedulable: true, ..daemon_pod(set, node) }))));
+        let can_preempt = |node: &str| {
+            index
+                .pods_on(node)
+                .any(|it| it.is_movable() && it.spec.priority < set.spec.priority)
+        };
+        let nodes = index
+            .nodes()
+            .filter(|node| runs_on(set, node) && !can_preempt(&node.name));
+        pods.extend(nodes.map(|node| {
+            Object::Pod(Arc::new(Pod {
+                unschedulable: true,
+                ..daemon_pod(set, node)
+            }))
+        }));
     }
     pods
 }
@@ -242,8 +324,12 @@ fn field_of(reason: OutdatedReason) -> Vec<String> {
         OutdatedReason::Drift(DriftReason::RequirementsDrifted) => "NodePool requirements",
         OutdatedReason::Drift(DriftReason::AMIDrift) => "EC2NodeClass amiSelectorTerms",
         OutdatedReason::Drift(DriftReason::SubnetDrift) => "EC2NodeClass subnetSelectorTerms",
-        OutdatedReason::Drift(DriftReason::SecurityGroupDrift) => "EC2NodeClass securityGroupSelectorTerms",
-        OutdatedReason::Drift(DriftReason::CapacityReservationDrift) => "EC2NodeClass capacityReservationSelectorTerms",
+        OutdatedReason::Drift(DriftReason::SecurityGroupDrift) => {
+            "EC2NodeClass securityGroupSelectorTerms"
+        }
+        OutdatedReason::Drift(DriftReason::CapacityReservationDrift) => {
+            "EC2NodeClass capacityReservationSelectorTerms"
+        }
         _ => return Vec::new(),
     };
     vec![field.to_owned()]

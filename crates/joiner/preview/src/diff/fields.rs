@@ -45,42 +45,74 @@ impl FieldChange {
     /// If a value has several lines, returns those that differ, marked `-` and `+`, with two lines
     /// of context on each side.
     pub fn changed_lines(&self) -> Option<Vec<(char, String)>> {
-        let [from, to] = [&self.from, &self.to].map(|side| side.as_ref().map_or(Some(""), Value::as_str));
-        let (from, to) = from.zip(to).filter(|(from, to)| from.contains('\n') || to.contains('\n'))?;
+        let [from, to] =
+            [&self.from, &self.to].map(|side| side.as_ref().map_or(Some(""), Value::as_str));
+        let (from, to) = from
+            .zip(to)
+            .filter(|(from, to)| from.contains('\n') || to.contains('\n'))?;
         let diff = TextDiff::from_lines(from, to);
         let mut lines = Vec::new();
         for group in diff.grouped_ops(2) {
             if !lines.is_empty() {
                 lines.push((' ', "...".to_owned()));
             }
-            lines.extend(group.iter().flat_map(|step| diff.iter_changes(step)).map(|line| {
-                let sign = match line.tag() {
-                    ChangeTag::Delete => '-',
-                    ChangeTag::Insert => '+',
-                    ChangeTag::Equal => ' ',
-                };
-                (sign, line.value().trim_end().to_owned())
-            }));
+            lines.extend(
+                group
+                    .iter()
+                    .flat_map(|step| diff.iter_changes(step))
+                    .map(|line| {
+                        let sign = match line.tag() {
+                            ChangeTag::Delete => '-',
+                            ChangeTag::Insert => '+',
+                            ChangeTag::Equal => ' ',
+                        };
+                        (sign, line.value().trim_end().to_owned())
+                    }),
+            );
         }
         Some(lines)
     }
 }
 
 /// Compares two versions of an object. Returns `None` if they mean the same.
-pub fn compare(kinds: &KindRegistry, old: Option<&Value>, new: Option<&Value>) -> Option<ObjectChange> {
+pub fn compare(
+    kinds: &KindRegistry,
+    old: Option<&Value>,
+    new: Option<&Value>,
+) -> Option<ObjectChange> {
     let id = kinds.id(new.or(old)?)?;
     let Some((old, new)) = old.zip(new) else {
-        let action = if new.is_some() { ObjectAction::Add } else { ObjectAction::Remove };
-        return Some(ObjectChange { action, id, fields: Vec::new() });
+        let action = if new.is_some() {
+            ObjectAction::Add
+        } else {
+            ObjectAction::Remove
+        };
+        return Some(ObjectChange {
+            action,
+            id,
+            fields: Vec::new(),
+        });
     };
     let is_stored = old["metadata"]["uid"].is_string();
-    let mut differ = FieldDiffer { is_built_in: is_built_in(&id.group), is_stored, fields: Vec::new() };
-    let root = FieldPosition { path: String::new(), schema_path: id.kind.clone(), secret: false };
+    let mut differ = FieldDiffer {
+        is_built_in: is_built_in(&id.group),
+        is_stored,
+        fields: Vec::new(),
+    };
+    let root = FieldPosition {
+        path: String::new(),
+        schema_path: id.kind.clone(),
+        secret: false,
+    };
     differ.values(&root, &prepared(kinds, old), &prepared(kinds, new));
     if differ.fields.is_empty() {
         return None;
     }
-    Some(ObjectChange { action: ObjectAction::Change, id, fields: differ.fields })
+    Some(ObjectChange {
+        action: ObjectAction::Change,
+        id,
+        fields: differ.fields,
+    })
 }
 
 /// Normalizes an object: removes the fields that the API server manages, and fills in its schema's
@@ -90,7 +122,8 @@ fn prepared(kinds: &KindRegistry, object: &Value) -> Value {
     if let Some(schema) = kinds.schema(object) {
         defaults::fill(&mut prepared, schema);
     }
-    let mut remove = |parent: &str, key: &str| prepared.pointer_mut(parent)?.as_object_mut()?.remove(key);
+    let mut remove =
+        |parent: &str, key: &str| prepared.pointer_mut(parent)?.as_object_mut()?.remove(key);
     remove("", "status");
     remove("/metadata/annotations", LAST_APPLIED);
     for key in SERVER_METADATA.into_iter().chain(["namespace"]) {
@@ -111,18 +144,28 @@ struct FieldPosition {
 
 impl FieldPosition {
     fn field(&self, key: &str, parents: [&Value; 2]) -> Self {
-        let is_plain = key.chars().all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
+        let is_plain = key
+            .chars()
+            .all(|c| c.is_ascii_alphanumeric() || "_-".contains(c));
         let path = match self.path.as_str() {
             path if !is_plain => format!("{path}[{key:?}]"),
             "" => key.to_owned(),
             path => format!("{path}.{key}"),
         };
         let secret = self.secret || parents.iter().any(|parent| secrets::is_secret(parent, key));
-        Self { path, schema_path: format!("{}.{key}", self.schema_path), secret }
+        Self {
+            path,
+            schema_path: format!("{}.{key}", self.schema_path),
+            secret,
+        }
     }
 
     fn item(&self, label: impl std::fmt::Display) -> Self {
-        Self { path: format!("{}[{label}]", self.path), schema_path: self.schema_path.clone(), secret: self.secret }
+        Self {
+            path: format!("{}[{label}]", self.path),
+            schema_path: self.schema_path.clone(),
+            secret: self.secret,
+        }
     }
 }
 
@@ -148,16 +191,25 @@ impl FieldDiffer {
     }
 
     fn objects(&mut self, position: &FieldPosition, old: &Value, new: &Value) {
-        let keys: BTreeSet<_> = [old, new].into_iter().filter_map(Value::as_object).flat_map(|it| it.keys()).collect();
+        let keys: BTreeSet<_> = [old, new]
+            .into_iter()
+            .filter_map(Value::as_object)
+            .flat_map(|it| it.keys())
+            .collect();
         for key in keys {
             let position = position.field(key, [old, new]);
-            match (old.get(key).filter(|it| !it.is_null()), new.get(key).filter(|it| !it.is_null())) {
+            match (
+                old.get(key).filter(|it| !it.is_null()),
+                new.get(key).filter(|it| !it.is_null()),
+            ) {
                 (Some(blank), Some(value)) | (Some(value), Some(blank))
                     if defaults::is_blank(&position.schema_path, blank)
                         && self.is_default(&position, value, [old, new]) => {}
                 (Some(old), Some(new)) => self.values(&position, old, new),
-                (Some(_), None) if self.is_stored && defaults::is_assigned(&position.schema_path) => {}
-                (Some(value), None) | (None, Some(value)) if self.is_default(&position, value, [old, new]) => {}
+                (Some(_), None)
+                    if self.is_stored && defaults::is_assigned(&position.schema_path) => {}
+                (Some(value), None) | (None, Some(value))
+                    if self.is_default(&position, value, [old, new]) => {}
                 (old, new) => self.one_side(&position, old, new),
             }
         }
@@ -166,7 +218,10 @@ impl FieldDiffer {
     /// Whether the value is the field's default. A default that depends on a sibling field is
     /// checked against both sides.
     fn is_default(&self, position: &FieldPosition, value: &Value, parents: [&Value; 2]) -> bool {
-        self.is_built_in && parents.iter().any(|parent| defaults::is_default(&position.schema_path, value, parent))
+        self.is_built_in
+            && parents
+                .iter()
+                .any(|parent| defaults::is_default(&position.schema_path, value, parent))
     }
 
     /// Compares a field that only one side has. An object is compared field by field, because it
@@ -176,10 +231,15 @@ impl FieldDiffer {
             Some(Value::Object(fields))
                 if !(fields.is_empty() && defaults::counts_when_empty(&position.schema_path)) =>
             {
-                self.objects(position, old.unwrap_or(&Value::Null), new.unwrap_or(&Value::Null));
+                self.objects(
+                    position,
+                    old.unwrap_or(&Value::Null),
+                    new.unwrap_or(&Value::Null),
+                );
             }
             Some(Value::Array(items)) if items.iter().all(Value::is_object) => {
-                let [old, new] = [old, new].map(|side| if side.is_some() { &items[..] } else { &[] });
+                let [old, new] =
+                    [old, new].map(|side| if side.is_some() { &items[..] } else { &[] });
                 self.lists(position, old, new);
             }
             Some(_) => self.record(position, old, new),
@@ -188,7 +248,9 @@ impl FieldDiffer {
     }
 
     fn lists(&mut self, position: &FieldPosition, old: &[Value], new: &[Value]) {
-        let Some((old_labels, new_labels)) = ITEM_KEYS.iter().find_map(|key| labels(old, key).zip(labels(new, key)))
+        let Some((old_labels, new_labels)) = ITEM_KEYS
+            .iter()
+            .find_map(|key| labels(old, key).zip(labels(new, key)))
         else {
             return self.by_position(position, old, new);
         };
@@ -198,10 +260,19 @@ impl FieldDiffer {
                 None => self.record(&position.item(label), Some(item), None),
             }
         }
-        for (label, item) in new_labels.iter().zip(new).filter(|(label, _)| !old_labels.contains(label)) {
+        for (label, item) in new_labels
+            .iter()
+            .zip(new)
+            .filter(|(label, _)| !old_labels.contains(label))
+        {
             self.record(&position.item(label), None, Some(item));
         }
-        let order = |own: &[&str], other: &[&str]| own.iter().filter(|it| other.contains(it)).copied().collect();
+        let order = |own: &[&str], other: &[&str]| {
+            own.iter()
+                .filter(|it| other.contains(it))
+                .copied()
+                .collect()
+        };
         let before: Value = order(&old_labels, &new_labels);
         let after: Value = order(&new_labels, &old_labels);
         if before != after && position.schema_path.ends_with(".initContainers") {
@@ -219,13 +290,21 @@ impl FieldDiffer {
     }
 
     fn record(&mut self, position: &FieldPosition, old: Option<&Value>, new: Option<&Value>) {
-        let [from, to] = [old, new].map(|value| value.map(|value| secrets::shown(value, position.secret)));
-        self.fields.push(FieldChange { path: position.path.clone(), from, to });
+        let [from, to] =
+            [old, new].map(|value| value.map(|value| secrets::shown(value, position.secret)));
+        self.fields.push(FieldChange {
+            path: position.path.clone(),
+            from,
+            to,
+        });
     }
 }
 
 fn labels<'a>(items: &'a [Value], key: &str) -> Option<Vec<&'a str>> {
-    let labels: Vec<_> = items.iter().map(|item| item[key].as_str()).collect::<Option<_>>()?;
+    let labels: Vec<_> = items
+        .iter()
+        .map(|item| item[key].as_str())
+        .collect::<Option<_>>()?;
     let are_unique = labels.iter().collect::<BTreeSet<_>>().len() == labels.len();
     if are_unique { Some(labels) } else { None }
 }

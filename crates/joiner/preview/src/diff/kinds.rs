@@ -65,7 +65,11 @@ pub struct KindRegistry {
 impl KindRegistry {
     /// Creates a registry in which objects that name no namespace belong to `namespace`.
     pub fn new(namespace: &str) -> Self {
-        Self { namespace: namespace.to_owned(), schemas: HashMap::new(), cluster_scoped: HashSet::new() }
+        Self {
+            namespace: namespace.to_owned(),
+            schemas: HashMap::new(),
+            cluster_scoped: HashSet::new(),
+        }
     }
 
     /// Records the schema and scope of a CustomResourceDefinition. Any other object is ignored.
@@ -77,7 +81,10 @@ impl KindRegistry {
         let kind = text(&spec["names"]["kind"]);
         for version in json::items(&spec["versions"]) {
             let api_version = format!("{}/{}", text(&spec["group"]), text(&version["name"]));
-            self.schemas.insert((api_version, kind.to_owned()), version["schema"]["openAPIV3Schema"].clone());
+            self.schemas.insert(
+                (api_version, kind.to_owned()),
+                version["schema"]["openAPIV3Schema"].clone(),
+            );
         }
         if spec["scope"] == "Cluster" {
             self.set_cluster_scoped(text(&spec["group"]), kind);
@@ -86,24 +93,48 @@ impl KindRegistry {
 
     /// Records that a kind is cluster-scoped.
     pub fn set_cluster_scoped(&mut self, group: &str, kind: &str) {
-        self.cluster_scoped.insert((group.to_owned(), kind.to_owned()));
+        self.cluster_scoped
+            .insert((group.to_owned(), kind.to_owned()));
     }
 
     /// Identifies an object. Returns `None` for a document that is not a Kubernetes object.
     pub fn id(&self, object: &Value) -> Option<ObjectId> {
         let kind = object["kind"].as_str()?.to_owned();
         let metadata = &object["metadata"];
-        let group = object["apiVersion"].as_str()?.split_once('/').map_or("", |(group, _)| group).to_owned();
+        let group = object["apiVersion"]
+            .as_str()?
+            .split_once('/')
+            .map_or("", |(group, _)| group)
+            .to_owned();
         let is_cluster_scoped = self.cluster_scoped.contains(&(group.clone(), kind.clone()))
-            || is_built_in(&group) && (kind.starts_with("Cluster") || CLUSTER_SCOPED_KINDS.contains(&kind.as_str()));
-        let namespace = metadata["namespace"].as_str().filter(|name| !name.is_empty()).unwrap_or(&self.namespace);
-        let name = metadata["name"].as_str().or(metadata["generateName"].as_str())?.to_owned();
-        let namespace = if is_cluster_scoped { None } else { Some(namespace.to_owned()) };
-        Some(ObjectId { kind, group, namespace, name })
+            || is_built_in(&group)
+                && (kind.starts_with("Cluster") || CLUSTER_SCOPED_KINDS.contains(&kind.as_str()));
+        let namespace = metadata["namespace"]
+            .as_str()
+            .filter(|name| !name.is_empty())
+            .unwrap_or(&self.namespace);
+        let name = metadata["name"]
+            .as_str()
+            .or(metadata["generateName"].as_str())?
+            .to_owned();
+        let namespace = if is_cluster_scoped {
+            None
+        } else {
+            Some(namespace.to_owned())
+        };
+        Some(ObjectId {
+            kind,
+            group,
+            namespace,
+            name,
+        })
     }
 
     pub(super) fn schema(&self, object: &Value) -> Option<&Value> {
-        self.schemas.get(&(text(&object["apiVersion"]).to_owned(), text(&object["kind"]).to_owned()))
+        self.schemas.get(&(
+            text(&object["apiVersion"]).to_owned(),
+            text(&object["kind"]).to_owned(),
+        ))
     }
 }
 
@@ -118,7 +149,14 @@ pub fn is_node_or_claim(object: &Value) -> bool {
 /// Whether the cluster makes such an object by itself, so that nobody applies or removes it.
 pub fn is_cluster_managed(object: &Value) -> bool {
     let mut owners = json::items(&object["metadata"]["ownerReferences"]);
-    let is_running = object["kind"] == "Pod" && object["spec"]["nodeName"].is_string() && object["status"].is_object();
-    let kept_by_cluster = ["CSINode", "Event", "VolumeAttachment"].iter().any(|kind| object["kind"] == *kind);
-    is_node_or_claim(object) || is_running || kept_by_cluster || owners.any(|owner| owner["controller"] == true)
+    let is_running = object["kind"] == "Pod"
+        && object["spec"]["nodeName"].is_string()
+        && object["status"].is_object();
+    let kept_by_cluster = ["CSINode", "Event", "VolumeAttachment"]
+        .iter()
+        .any(|kind| object["kind"] == *kind);
+    is_node_or_claim(object)
+        || is_running
+        || kept_by_cluster
+        || owners.any(|owner| owner["controller"] == true)
 }

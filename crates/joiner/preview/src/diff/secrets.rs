@@ -16,14 +16,21 @@ pub fn is_secret(parent: &Value, key: &str) -> bool {
 /// Returns the value with its secrets masked. If `secret` is set, all of it is masked.
 pub fn shown(value: &Value, secret: bool) -> Value {
     match value {
-        Value::Object(fields) => {
-            fields.iter().map(|(key, field)| (key.clone(), shown(field, secret || is_secret(value, key)))).collect()
-        }
+        Value::Object(fields) => fields
+            .iter()
+            .map(|(key, field)| (key.clone(), shown(field, secret || is_secret(value, key))))
+            .collect(),
         Value::Array(items) => {
-            let is_secret_flag =
-                |item: &Value| item.as_str().is_some_and(|it| it.starts_with('-') && is_secret_name(it));
+            let is_secret_flag = |item: &Value| {
+                item.as_str()
+                    .is_some_and(|it| it.starts_with('-') && is_secret_name(it))
+            };
             let after_flag = std::iter::once(false).chain(items.iter().map(is_secret_flag));
-            items.iter().zip(after_flag).map(|(item, after_flag)| shown(item, secret || after_flag)).collect()
+            items
+                .iter()
+                .zip(after_flag)
+                .map(|(item, after_flag)| shown(item, secret || after_flag))
+                .collect()
         }
         _ if secret => MASK.into(),
         Value::String(text) => mask(text).into(),

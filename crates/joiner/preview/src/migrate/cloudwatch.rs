@@ -30,7 +30,8 @@ struct KnownComponent {
 
 /// The signal that log shippers send.
 const LOGS: &str = "logs";
-const LOGS_STEP: &str = "set containerLogs.enabled, and remove it once every node has a Ready agent";
+const LOGS_STEP: &str =
+    "set containerLogs.enabled, and remove it once every node has a Ready agent";
 const TRACES_STEP: &str = "remove it, then set applicationSignals.enabled";
 
 /// The first entry that matches an image counts, so the operator comes before the agent.
@@ -40,15 +41,16 @@ const KNOWN: [KnownComponent; 6] = [
         id: "cloudwatch-operator",
         sends: &["instrumentation"],
         ports: &[],
-        step: "remove it last, as it brings the agent back; then set webhook.enabled and crds.observability",
+        step: "remove it last, as it brings the agent back; then set webhook.enabled and \
+               crds.observability",
     },
     KnownComponent {
         images: &["cloudwatch-agent"],
         id: "cloudwatch-agent",
         sends: &["metrics", "traces"],
         ports: &[2000, 4315, 4316],
-        step: "take Container Insights out of its configuration, then set containerInsights.enabled; \
-            remove it, then set applicationSignals.enabled",
+        step: "take Container Insights out of its configuration, then set \
+               containerInsights.enabled; remove it, then set applicationSignals.enabled",
     },
     KnownComponent {
         images: &["fluent-bit", "fluentbit"],
@@ -57,7 +59,13 @@ const KNOWN: [KnownComponent; 6] = [
         ports: &[],
         step: LOGS_STEP,
     },
-    KnownComponent { images: &["fluentd"], id: "fluentd", sends: &[LOGS], ports: &[], step: LOGS_STEP },
+    KnownComponent {
+        images: &["fluentd"],
+        id: "fluentd",
+        sends: &[LOGS],
+        ports: &[],
+        step: LOGS_STEP,
+    },
     KnownComponent {
         images: &["xray-daemon"],
         id: "xray-daemon",
@@ -96,10 +104,20 @@ pub struct CloudWatchComponent {
 /// sidecar shares neither the node's ports nor its logs.
 fn known(workload: &Value) -> Option<&'static KnownComponent> {
     let containers = items(&workload["spec"]["template"]["spec"]["containers"]);
-    let looked_at = if kind(workload) == "DaemonSet" { containers.len() } else { 1 };
+    let looked_at = if kind(workload) == "DaemonSet" {
+        containers.len()
+    } else {
+        1
+    };
     containers.take(looked_at).find_map(|container| {
-        let image = text(&container["image"]).rsplit('/').next()?.split([':', '@']).next()?;
-        KNOWN.iter().find(|known| known.images.iter().any(|part| image.contains(part)))
+        let image = text(&container["image"])
+            .rsplit('/')
+            .next()?
+            .split([':', '@'])
+            .next()?;
+        KNOWN
+            .iter()
+            .find(|known| known.images.iter().any(|part| image.contains(part)))
     })
 }
 
@@ -108,7 +126,9 @@ pub(super) fn is_part(workload: &Value) -> bool {
 }
 
 pub(super) fn find(objects: &[Value]) -> Vec<CloudWatchComponent> {
-    let is_ours = |it: &Value| it["spec"]["template"]["metadata"]["labels"]["app.kubernetes.io/part-of"] == "joiner";
+    let is_ours = |it: &Value| {
+        it["spec"]["template"]["metadata"]["labels"]["app.kubernetes.io/part-of"] == "joiner"
+    };
     objects
         .iter()
         .filter(|it| ["DaemonSet", "Deployment"].contains(&kind(it)) && !is_ours(it))
@@ -121,13 +141,16 @@ fn component(workload: &Value) -> Option<CloudWatchComponent> {
     let known = known(workload);
     let on_host = pod["hostNetwork"] == true;
     let declared = items(&pod["containers"]).flat_map(|container| items(&container["ports"]));
-    let declared = declared.filter_map(|port| port[if on_host { "containerPort" } else { "hostPort" }].as_u64());
+    let declared = declared
+        .filter_map(|port| port[if on_host { "containerPort" } else { "hostPort" }].as_u64());
     let undeclared = match known {
         Some(known) if on_host => known.ports,
         _ => &[],
     };
-    let clashing_ports: BTreeSet<_> =
-        declared.chain(undeclared.iter().copied()).filter(|port| AGENT_PORTS.contains(port)).collect();
+    let clashing_ports: BTreeSet<_> = declared
+        .chain(undeclared.iter().copied())
+        .filter(|port| AGENT_PORTS.contains(port))
+        .collect();
     if known.is_none() && clashing_ports.is_empty() {
         return None;
     }
@@ -138,8 +161,10 @@ fn component(workload: &Value) -> Option<CloudWatchComponent> {
         name: name(workload).to_owned(),
         release: release(workload).map(str::to_owned),
         doubles: known.map_or(&[], |known| known.sends),
-        step: known
-            .map_or("move it to other ports, or leave these out of the agent's configuration", |known| known.step),
+        step: known.map_or(
+            "move it to other ports, or leave these out of the agent's configuration",
+            |known| known.step,
+        ),
         clashing_ports,
     })
 }
@@ -154,9 +179,23 @@ pub(super) fn findings(components: &[CloudWatchComponent], index: &Index) -> Vec
         if !ports.is_empty() {
             harm.push(format!("the node's port {} would clash", ports.join(", ")));
         }
-        let message = format!("beside {} {}/{}, {}", it.kind, it.namespace, it.name, harm.join(", and "));
-        MigrationFinding::new(Warning, if it.doubles.is_empty() { "host-port" } else { it.component }, message)
-            .with_step(it.step)
+        let message = format!(
+            "beside {} {}/{}, {}",
+            it.kind,
+            it.namespace,
+            it.name,
+            harm.join(", and ")
+        );
+        MigrationFinding::new(
+            Warning,
+            if it.doubles.is_empty() {
+                "host-port"
+            } else {
+                it.component
+            },
+            message,
+        )
+        .with_step(it.step)
     };
     let mut findings: Vec<_> = components.iter().map(finding).collect();
     if components.iter().any(|it| it.doubles.contains(&LOGS)) {
@@ -169,21 +208,41 @@ pub(super) fn findings(components: &[CloudWatchComponent], index: &Index) -> Vec
 /// until the old log shipper is removed.
 fn full_nodes(index: &Index) -> Option<MigrationFinding> {
     let is_full = |node: &&std::sync::Arc<joiner_model::Node>| {
-        let pods: Vec<_> = index.pods_on(&node.name).filter(|pod| !pod.is_finished()).collect();
-        let has_agent =
-            pods.iter().any(|pod| pod.spec.labels.get("app.kubernetes.io/name").is_some_and(|it| it == "joiner-agent"));
+        let pods: Vec<_> = index
+            .pods_on(&node.name)
+            .filter(|pod| !pod.is_finished())
+            .collect();
+        let has_agent = pods.iter().any(|pod| {
+            pod.spec
+                .labels
+                .get("app.kubernetes.io/name")
+                .is_some_and(|it| it == "joiner-agent")
+        });
         let mut free = node.allocatable.clone();
         free -= &pods.iter().map(|pod| &pod.spec.requests).sum::<Resources>();
-        let is_fargate = node.labels.get("eks.amazonaws.com/compute-type").is_some_and(|it| it == "fargate");
-        !has_agent && !is_fargate && (free.cpu < AGENT_MILLICORES || free.memory < AGENT_MEMORY || free.pods < 1)
+        let is_fargate = node
+            .labels
+            .get("eks.amazonaws.com/compute-type")
+            .is_some_and(|it| it == "fargate");
+        !has_agent
+            && !is_fargate
+            && (free.cpu < AGENT_MILLICORES || free.memory < AGENT_MEMORY || free.pods < 1)
     };
-    let full: Vec<_> = index.nodes().filter(is_full).map(|node| &node.name).collect();
+    let full: Vec<_> = index
+        .nodes()
+        .filter(is_full)
+        .map(|node| &node.name)
+        .collect();
     if full.is_empty() {
         return None;
     }
-    let message = format!("these nodes have no room for the agent: {}", list_first_few(&full));
+    let message = format!(
+        "these nodes have no room for the agent: {}",
+        list_first_few(&full)
+    );
     Some(
-        MigrationFinding::new(Warning, "no-room-for-agent", message)
-            .with_step("it starts there when the old shipper leaves, and reads the logs from their start"),
+        MigrationFinding::new(Warning, "no-room-for-agent", message).with_step(
+            "it starts there when the old shipper leaves, and reads the logs from their start",
+        ),
     )
 }

@@ -1,7 +1,9 @@
 //! Finds what could replace or lose nodes at the switch from Karpenter, such as drift or a second
 //! controller.
 
-use joiner_diagnose_preflight::{AccountFacts, BOTTLEROCKET_SETTINGS_CHECK, ClassFacts, UnknownFact, check_class};
+use joiner_diagnose_preflight::{
+    AccountFacts, BOTTLEROCKET_SETTINGS_CHECK, ClassFacts, UnknownFact, check_class,
+};
 use joiner_engine::disruption::disruption_statuses;
 use joiner_engine::{Index, preflight_subject};
 use joiner_model::{ConditionType, ImageFamily, Timestamp};
@@ -21,7 +23,12 @@ pub(super) fn findings(
     let mut add = |severity, id, names: Vec<String>, message: &str, step: &str| {
         if !names.is_empty() {
             findings.push(
-                MigrationFinding::new(severity, id, format!("{message}: {}", list_first_few(&names))).with_step(step),
+                MigrationFinding::new(
+                    severity,
+                    id,
+                    format!("{message}: {}", list_first_few(&names)),
+                )
+                .with_step(step),
             );
         }
     };
@@ -29,18 +36,28 @@ pub(super) fn findings(
     add(
         Blocker,
         "second-karpenter",
-        others.iter().filter(|other| !other.is_stopped()).map(full_name).collect(),
+        others
+            .iter()
+            .filter(|other| !other.is_stopped())
+            .map(full_name)
+            .collect(),
         "another Karpenter runs, and Joiner will wait for as long as it does",
         "remove it",
     );
     add(
         Blocker,
         "no-lease",
-        karpenter.iter().filter(|it| it.lease.is_none()).map(|it| full_name(it)).collect(),
+        karpenter
+            .iter()
+            .filter(|it| it.lease.is_none())
+            .map(|it| full_name(it))
+            .collect(),
         "without leader election, Karpenter would act beside Joiner on the way back",
         "remove DISABLE_LEADER_ELECTION",
     );
-    let launching = index.claims().filter(|claim| claim.status.provider_id.is_none() && claim.deleted.is_none());
+    let launching = index
+        .claims()
+        .filter(|claim| claim.status.provider_id.is_none() && claim.deleted.is_none());
     add(
         Warning,
         "launching",
@@ -56,13 +73,18 @@ pub(super) fn findings(
     add(
         Warning,
         "floating-image",
-        of_kind(objects, "EC2NodeClass").filter(floats).map(|class| name(class).to_owned()).collect(),
+        of_kind(objects, "EC2NodeClass")
+            .filter(floats)
+            .map(|class| name(class).to_owned())
+            .collect(),
         "Joiner looks up @latest afresh, so a new image would drift every node of these classes",
         "pin the alias to the version in status.amis",
     );
     let own = karpenter.and_then(|karpenter| karpenter.release.as_deref());
-    let mut owners: Vec<_> =
-        of_kind(objects, "CustomResourceDefinition").filter_map(release).filter(|it| Some(*it) != own).collect();
+    let mut owners: Vec<_> = of_kind(objects, "CustomResourceDefinition")
+        .filter_map(release)
+        .filter(|it| Some(*it) != own)
+        .collect();
     owners.sort_unstable();
     owners.dedup();
     add(
@@ -84,7 +106,12 @@ fn drift(index: &Index, now: Timestamp) -> Vec<MigrationFinding> {
     let mut why = None;
     for status in disruption_statuses(index, now) {
         let Some(drift) = status.drift else { continue };
-        if status.claim.status.conditions.is_true(ConditionType::Drifted) {
+        if status
+            .claim
+            .status
+            .conditions
+            .is_true(ConditionType::Drifted)
+        {
             pending.push(status.claim.name.clone());
         } else {
             why.get_or_insert_with(|| format!("for {}, {}", status.claim.name, drift.message));
@@ -98,12 +125,16 @@ fn drift(index: &Index, now: Timestamp) -> Vec<MigrationFinding> {
             list_first_few(&fresh)
         );
         findings.push(
-            MigrationFinding::new(Blocker, "new-drift", message)
-                .with_step("wait five minutes for Karpenter to agree, or change the pool or class to fit them"),
+            MigrationFinding::new(Blocker, "new-drift", message).with_step(
+                "wait five minutes for Karpenter to agree, or change the pool or class to fit them",
+            ),
         );
     }
     if !pending.is_empty() {
-        let message = format!("these have drifted, and Joiner will go on replacing them: {}", list_first_few(&pending));
+        let message = format!(
+            "these have drifted, and Joiner will go on replacing them: {}",
+            list_first_few(&pending)
+        );
         findings.push(MigrationFinding::new(Note, "pending-drift", message));
     }
     findings
@@ -113,19 +144,30 @@ fn drift(index: &Index, now: Timestamp) -> Vec<MigrationFinding> {
 /// Joiner passes them on.
 fn bottlerocket_settings(index: &Index, now: Timestamp) -> Vec<MigrationFinding> {
     let mut findings = Vec::new();
-    for class in index.classes().filter(|class| class.family() == ImageFamily::Bottlerocket) {
+    for class in index
+        .classes()
+        .filter(|class| class.family() == ImageFamily::Bottlerocket)
+    {
         let subject = preflight_subject(index, class).as_ref().clone();
         let account = AccountFacts::unknown(&UnknownFact::new(""));
-        let facts =
-            ClassFacts { subject, now, cluster_settings: Default::default(), cluster: Default::default(), account };
-        for result in check_class(&facts).into_iter().filter(|result| result.check == BOTTLEROCKET_SETTINGS_CHECK) {
+        let facts = ClassFacts {
+            subject,
+            now,
+            cluster_settings: Default::default(),
+            cluster: Default::default(),
+            account,
+        };
+        for result in check_class(&facts)
+            .into_iter()
+            .filter(|result| result.check == BOTTLEROCKET_SETTINGS_CHECK)
+        {
             let message = format!(
                 "EC2NodeClass {}: {}; Karpenter may drop it, but Joiner passes it on",
                 class.name, result.message
             );
-            findings.extend(
-                result.fix.map(|fix| MigrationFinding::new(Warning, "bottlerocket-setting", message).with_step(fix)),
-            );
+            findings.extend(result.fix.map(|fix| {
+                MigrationFinding::new(Warning, "bottlerocket-setting", message).with_step(fix)
+            }));
         }
     }
     findings

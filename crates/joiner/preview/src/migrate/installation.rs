@@ -39,7 +39,9 @@ pub(super) fn is_karpenter(deployment: &Value) -> bool {
 
 /// Returns every Deployment of Karpenter. Those that are scaled to zero come last.
 pub(super) fn find(objects: &[Value]) -> Vec<Installation> {
-    let mut found: Vec<_> = of_kind(objects, "Deployment").filter_map(Installation::of).collect();
+    let mut found: Vec<_> = of_kind(objects, "Deployment")
+        .filter_map(Installation::of)
+        .collect();
     found.sort_by_key(Installation::is_stopped);
     found
 }
@@ -49,21 +51,38 @@ impl Installation {
         let pod = &deployment["spec"]["template"];
         let namespace = namespace(deployment);
         let container = karpenter::controller(pod)?;
-        let option = |flag, default: &str| karpenter::option(container, flag).unwrap_or(default).to_owned();
+        let option = |flag, default: &str| {
+            karpenter::option(container, flag)
+                .unwrap_or(default)
+                .to_owned()
+        };
         let lease = KarpenterLease {
             namespace: option("leader-election-namespace", namespace),
             name: option("leader-election-name", DEFAULT_LEASE),
         };
-        let tag = text(&container["image"]).split('@').next().and_then(|image| image.rsplit(':').next());
+        let tag = text(&container["image"])
+            .split('@')
+            .next()
+            .and_then(|image| image.rsplit(':').next());
         let label = deployment["metadata"]["labels"]["app.kubernetes.io/version"].as_str();
-        let version = [tag, label].into_iter().flatten().find_map(|it| Version::parse(it.trim_start_matches('v')).ok());
+        let version = [tag, label]
+            .into_iter()
+            .flatten()
+            .find_map(|it| Version::parse(it.trim_start_matches('v')).ok());
         Some(Self {
             namespace: namespace.to_owned(),
             deployment: name(deployment).to_owned(),
             version: version.map(|version| version.to_string()),
             release: release(deployment).map(str::to_owned),
-            service_account: pod["spec"]["serviceAccountName"].as_str().unwrap_or("default").to_owned(),
-            lease: if karpenter::has_switch(container, "disable-leader-election") { None } else { Some(lease) },
+            service_account: pod["spec"]["serviceAccountName"]
+                .as_str()
+                .unwrap_or("default")
+                .to_owned(),
+            lease: if karpenter::has_switch(container, "disable-leader-election") {
+                None
+            } else {
+                Some(lease)
+            },
             object: deployment.clone(),
             container: container.clone(),
         })
@@ -75,7 +94,9 @@ impl Installation {
 
     /// Returns the major and minor version.
     pub(super) fn series(&self) -> Option<(u64, u64)> {
-        Version::parse(self.version.as_ref()?).ok().map(|version| (version.major, version.minor))
+        Version::parse(self.version.as_ref()?)
+            .ok()
+            .map(|version| (version.major, version.minor))
     }
 
     pub(super) fn option(&self, flag: &str) -> Option<&str> {
@@ -97,11 +118,16 @@ impl Installation {
     /// estimated with them.
     pub(super) fn copy_settings_to(&self, settings: &mut Settings) {
         settings.gates = self.gates().unwrap_or(settings.gates);
-        let overhead = self.option("vm-memory-overhead-percent").and_then(|text| text.parse().ok());
-        settings.vm_memory_overhead =
-            overhead.filter(|share| (0.0..1.0).contains(share)).unwrap_or(settings.vm_memory_overhead);
-        settings.reserved_enis =
-            self.option("reserved-enis").and_then(|text| text.parse().ok()).unwrap_or(settings.reserved_enis);
+        let overhead = self
+            .option("vm-memory-overhead-percent")
+            .and_then(|text| text.parse().ok());
+        settings.vm_memory_overhead = overhead
+            .filter(|share| (0.0..1.0).contains(share))
+            .unwrap_or(settings.vm_memory_overhead);
+        settings.reserved_enis = self
+            .option("reserved-enis")
+            .and_then(|text| text.parse().ok())
+            .unwrap_or(settings.reserved_enis);
         settings.ignore_preferences |= self.option("preference-policy") == Some("Ignore");
         settings.min_values_best_effort |= self.option("min-values-policy") == Some("BestEffort");
     }

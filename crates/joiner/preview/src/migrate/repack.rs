@@ -8,10 +8,12 @@ use std::sync::Arc;
 
 use joiner_engine::Index;
 use joiner_engine::disruption::{buffer_pods, disruption_statuses};
-use joiner_model::{NodePhase, Object, PlannedNode, SignedDuration, Snapshot, StateNode, Timestamp};
+use joiner_model::{
+    NodePhase, Object, PlannedNode, SignedDuration, Snapshot, StateNode, Timestamp,
+};
 use joiner_planner::consolidate::{
-    ChurnPenalties, NodeRemoval, RemovalBudgets, RemovalOptions, RemovalSimulator, SearchCache, consolidate,
-    remove_empty, reserve_for_pending,
+    ChurnPenalties, NodeRemoval, RemovalBudgets, RemovalOptions, RemovalSimulator, SearchCache,
+    consolidate, remove_empty, reserve_for_pending,
 };
 use serde::Serialize;
 
@@ -49,7 +51,10 @@ pub(super) fn opt_in(records: &mut [Object]) {
         if let Object::NodePool(pool) = record {
             let pool = Arc::make_mut(pool);
             pool.settings.disruption.consolidate_adopted = true;
-            pool.disruption.consolidate_after = pool.disruption.consolidate_after.map(|_| SignedDuration::ZERO);
+            pool.disruption.consolidate_after = pool
+                .disruption
+                .consolidate_after
+                .map(|_| SignedDuration::ZERO);
         }
     }
 }
@@ -60,9 +65,14 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<RepackEstimate> 
     let mut repack = RepackEstimate::default();
     let mut candidates = Vec::new();
     for status in disruption_statuses(index, now) {
-        let Some(node) = index.node_of(&status.claim).map(|node| node.name.clone()) else { continue };
+        let Some(node) = index.node_of(&status.claim).map(|node| node.name.clone()) else {
+            continue;
+        };
         match status.blocker {
-            Some(blocker) => repack.blocked_nodes.push(BlockedNode { node, reason: blocker.to_string() }),
+            Some(blocker) => repack.blocked_nodes.push(BlockedNode {
+                node,
+                reason: blocker.to_string(),
+            }),
             None => candidates.push(node),
         }
     }
@@ -73,16 +83,23 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<RepackEstimate> 
         .filter(|state_node| state_node.pool.is_some() && state_node.state != NodePhase::Leaving)
         .collect();
     repack.nodes = in_pools.len();
-    repack.hourly_cost = in_pools.iter().filter_map(|state_node| state_node.price).fold(0.0, |sum, price| sum + price);
+    repack.hourly_cost = in_pools
+        .iter()
+        .filter_map(|state_node| state_node.price)
+        .fold(0.0, |sum, price| sum + price);
     snapshot.pending.retain(|pod| !pod.spec.gated);
     snapshot.pending.extend(buffer_pods(index));
     reserve_for_pending(&mut snapshot, RemovalOptions::default());
 
-    let budgets: RemovalBudgets = index.pools().map(|pool| (pool.name.clone(), u32::MAX)).collect();
+    let budgets: RemovalBudgets = index
+        .pools()
+        .map(|pool| (pool.name.clone(), u32::MAX))
+        .collect();
     let churn_penalties = ChurnPenalties::new();
     let mut memory = SearchCache::default();
     for _ in 0..MAX_PASSES {
-        let simulator = RemovalSimulator::new(&snapshot, RemovalOptions::default(), &churn_penalties);
+        let simulator =
+            RemovalSimulator::new(&snapshot, RemovalOptions::default(), &churn_penalties);
         let mut finding = remove_empty(&simulator, &candidates, &budgets);
         if finding.found.is_none() {
             finding = consolidate(&simulator, &candidates, &budgets, &mut memory);
@@ -105,11 +122,16 @@ impl RepackEstimate {
             .into_iter()
             .partition(|state_node| found.removed.contains(&state_node.name));
         snapshot.state_nodes = kept;
-        let evicted = gone.iter().flat_map(|state_node| index.pods_on(&state_node.name)).filter(|pod| pod.is_movable());
+        let evicted = gone
+            .iter()
+            .flat_map(|state_node| index.pods_on(&state_node.name))
+            .filter(|pod| pod.is_movable());
         self.evicted_pods.extend(evicted.map(|pod| pod.id()));
         for placement in found.plan.placements {
-            if let Some(state_node) =
-                snapshot.state_nodes.iter_mut().find(|state_node| state_node.name == placement.state_node)
+            if let Some(state_node) = snapshot
+                .state_nodes
+                .iter_mut()
+                .find(|state_node| state_node.name == placement.state_node)
             {
                 Arc::make_mut(state_node).pods.extend(placement.pods);
             }
@@ -127,9 +149,16 @@ impl RepackEstimate {
 /// Returns a replacement node for the snapshot. It counts for limits and topology spread, but takes
 /// no more pods.
 fn launched(snapshot: &Snapshot, node: PlannedNode) -> StateNode {
-    let supply = snapshot.pools.iter().find(|supply| supply.pool.name == node.pool);
-    let instance_type =
-        supply.and_then(|supply| supply.types.iter().find(|instance_type| instance_type.name == node.instance_type));
+    let supply = snapshot
+        .pools
+        .iter()
+        .find(|supply| supply.pool.name == node.pool);
+    let instance_type = supply.and_then(|supply| {
+        supply
+            .types
+            .iter()
+            .find(|instance_type| instance_type.name == node.instance_type)
+    });
     let labels = supply
         .zip(instance_type)
         .map(|(supply, instance_type)| node.labels(&supply.pool, instance_type))
@@ -137,7 +166,9 @@ fn launched(snapshot: &Snapshot, node: PlannedNode) -> StateNode {
     StateNode {
         labels,
         state: NodePhase::Closed,
-        capacity: instance_type.map(|instance_type| instance_type.capacity.clone()).unwrap_or_default(),
+        capacity: instance_type
+            .map(|instance_type| instance_type.capacity.clone())
+            .unwrap_or_default(),
         allocatable: node.allocatable,
         price: Some(node.offering.price),
         pods: node.pods,
@@ -155,12 +186,35 @@ mod tests {
 
     #[test]
     fn a_launched_node_counts_for_spreads_over_its_zone_id_and_node_class() {
-        let template = NodeTemplate { node_class: "private".to_owned(), ..NodeTemplate::default() };
-        let pool = Arc::new(NodePool { template, ..NodePool::default() });
-        let supply = PoolSupply { pool, types: Arc::new(vec![InstanceType::default()]), blocked: None };
-        let snapshot = Snapshot { pools: vec![supply], ..Snapshot::default() };
-        let offering = Offering { zone_id: Some("use1-az1".to_owned()), ..Offering::default() };
-        let labels = launched(&snapshot, PlannedNode { offering, ..PlannedNode::default() }).labels;
+        let template = NodeTemplate {
+            node_class: "private".to_owned(),
+            ..NodeTemplate::default()
+        };
+        let pool = Arc::new(NodePool {
+            template,
+            ..NodePool::default()
+        });
+        let supply = PoolSupply {
+            pool,
+            types: Arc::new(vec![InstanceType::default()]),
+            blocked: None,
+        };
+        let snapshot = Snapshot {
+            pools: vec![supply],
+            ..Snapshot::default()
+        };
+        let offering = Offering {
+            zone_id: Some("use1-az1".to_owned()),
+            ..Offering::default()
+        };
+        let labels = launched(
+            &snapshot,
+            PlannedNode {
+                offering,
+                ..PlannedNode::default()
+            },
+        )
+        .labels;
         assert_eq!(labels[keys::ZONE_ID], "use1-az1");
         assert_eq!(labels[keys::NODE_CLASS], "private");
     }

@@ -29,20 +29,28 @@ const SETTINGS: [(&str, &str); 17] = [
 const FIRST_TYPED: usize = 11;
 /// The environment variables that are carried over in another way, or that either chart sets by
 /// itself.
-const ACCOUNTED_FOR: &str =
-    "FEATURE_GATES AWS_FEATURE_GATES SCHEDULER_CONFIG LEADER_ELECTION_NAME LEADER_ELECTION_NAMESPACE
-    DISABLE_LEADER_ELECTION AWS_REGION LOG_LEVEL LOG_OUTPUT_PATHS LOG_ERROR_OUTPUT_PATHS METRICS_PORT HEALTH_PROBE_PORT
-    KARPENTER_SERVICE KUBERNETES_MIN_VERSION SYSTEM_NAMESPACE MEMORY_LIMIT CPU_REQUESTS ENABLE_PROFILING
+const ACCOUNTED_FOR: &str = "FEATURE_GATES AWS_FEATURE_GATES SCHEDULER_CONFIG \
+                             LEADER_ELECTION_NAME LEADER_ELECTION_NAMESPACE
+    DISABLE_LEADER_ELECTION AWS_REGION LOG_LEVEL LOG_OUTPUT_PATHS LOG_ERROR_OUTPUT_PATHS \
+                             METRICS_PORT HEALTH_PROBE_PORT
+    KARPENTER_SERVICE KUBERNETES_MIN_VERSION SYSTEM_NAMESPACE MEMORY_LIMIT CPU_REQUESTS \
+                             ENABLE_PROFILING
     DISABLE_CONTROLLER_WARMUP DISABLE_CLUSTER_STATE_OBSERVABILITY";
 
 /// Returns the names of Karpenter's environment variables that the chart values do not carry over.
 pub(super) fn not_carried(karpenter: &Installation) -> Vec<&str> {
     let is_carried = |variable: &&Value| {
         let name = text(&variable["name"]);
-        let is_setting = SETTINGS.iter().any(|(flag, _)| flag.to_uppercase().replace('-', "_") == name);
-        is_setting && variable["valueFrom"].is_null() || ACCOUNTED_FOR.split_whitespace().any(|known| known == name)
+        let is_setting = SETTINGS
+            .iter()
+            .any(|(flag, _)| flag.to_uppercase().replace('-', "_") == name);
+        is_setting && variable["valueFrom"].is_null()
+            || ACCOUNTED_FOR.split_whitespace().any(|known| known == name)
     };
-    items(&karpenter.container["env"]).filter(|it| !is_carried(it)).map(|it| text(&it["name"])).collect()
+    items(&karpenter.container["env"])
+        .filter(|it| !is_carried(it))
+        .map(|it| text(&it["name"]))
+        .collect()
 }
 
 /// Returns the chart values. Logs, metrics and traces start disabled, so that switching the
@@ -62,12 +70,18 @@ pub(super) fn values(karpenter: Option<&Installation>, objects: &[Value]) -> Val
         "crds": {"observability": false},
         "agent": {"createNamespace": !has_namespace},
     });
-    let Some(karpenter) = karpenter else { return values };
+    let Some(karpenter) = karpenter else {
+        return values;
+    };
     // A Deployment's selector is immutable, so the chart must keep Karpenter's names.
     let selector = &karpenter.object["spec"]["selector"]["matchLabels"];
-    values["nameOverride"] = selector["app.kubernetes.io/name"].as_str().unwrap_or("karpenter").into();
+    values["nameOverride"] = selector["app.kubernetes.io/name"]
+        .as_str()
+        .unwrap_or("karpenter")
+        .into();
     values["fullnameOverride"] = karpenter.deployment.as_str().into();
-    // The release's own values may name a tag or a mirror of Karpenter's image, which would run with Joiner's arguments.
+    // The release's own values may name a tag or a mirror of Karpenter's image, which would run
+    // with Joiner's arguments.
     values["controller"] = json!({"image": {"repository": "", "tag": "", "digest": ""}});
     values["settings"] = settings(karpenter);
     values["serviceAccount"] = service_account(karpenter, objects);
@@ -85,8 +99,14 @@ pub(super) fn values(karpenter: Option<&Installation>, objects: &[Value]) -> Val
 fn settings(karpenter: &Installation) -> Value {
     let mut settings = json!({});
     for (place, (flag, key)) in SETTINGS.into_iter().enumerate() {
-        let Some(text) = karpenter.option(flag) else { continue };
-        let typed = if place >= FIRST_TYPED { serde_json::from_str(&text.to_lowercase()).ok() } else { None };
+        let Some(text) = karpenter.option(flag) else {
+            continue;
+        };
+        let typed = if place >= FIRST_TYPED {
+            serde_json::from_str(&text.to_lowercase()).ok()
+        } else {
+            None
+        };
         settings[key] = typed.unwrap_or_else(|| text.into());
     }
     if let Some(gates) = karpenter.gates() {
@@ -107,9 +127,13 @@ fn settings(karpenter: &Installation) -> Value {
 /// another tool created.
 fn service_account(karpenter: &Installation, objects: &[Value]) -> Value {
     let mut values = json!({"name": karpenter.service_account});
-    let is_it = |it: &&Value| (namespace(it), name(it)) == (&karpenter.namespace, &karpenter.service_account);
+    let is_it = |it: &&Value| {
+        (namespace(it), name(it)) == (&karpenter.namespace, &karpenter.service_account)
+    };
     if let Some(account) = of_kind(objects, "ServiceAccount").find(is_it) {
-        values["create"] = (release(account) == karpenter.release.as_deref() && karpenter.release.is_some()).into();
+        values["create"] = (release(account) == karpenter.release.as_deref()
+            && karpenter.release.is_some())
+        .into();
         let annotations = json::entries(&account["metadata"]["annotations"]);
         for (key, value) in annotations.filter(|(key, _)| key.starts_with("eks.amazonaws.com/")) {
             values["annotations"][key] = value.clone();

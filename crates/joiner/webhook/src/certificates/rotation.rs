@@ -1,16 +1,17 @@
 //! Decides what a Secret of certificates must hold as time passes.
 //!
-//! Each certificate has a certificate authority (CA) of its own, whose key is thrown away once it has signed. Halfway
-//! through a certificate's life its successor is issued and trusted, and a while later the successor is served. A CA is
-//! trusted until it expires. So a client or replica that lags by a sixth of the lifetime still works.
+//! Each certificate has a certificate authority (CA) of its own, whose key is thrown away once it
+//! has signed. Halfway through a certificate's life its successor is issued and trusted, and a
+//! while later the successor is served. A CA is trusted until it expires. So a client or replica
+//! that lags by a sixth of the lifetime still works.
 
 use std::collections::BTreeMap;
 use std::net::IpAddr;
 use std::time::Duration;
 
 use rcgen::{
-    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa, KeyPair,
-    KeyUsagePurpose, date_time_ymd,
+    BasicConstraints, CertificateParams, CertifiedIssuer, DnType, ExtendedKeyUsagePurpose, IsCa,
+    KeyPair, KeyUsagePurpose, date_time_ymd,
 };
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
@@ -53,22 +54,29 @@ pub fn signing_key(certificate: &str, key: &str) -> Result<CertifiedKey, String>
 
 fn inspect<T>(pem: &str, read: impl FnOnce(&X509Certificate) -> T) -> Option<T> {
     let der = CertificateDer::from_pem_slice(pem.as_bytes()).ok()?;
-    X509Certificate::from_der(&der).ok().map(|(_, certificate)| read(&certificate))
+    X509Certificate::from_der(&der)
+        .ok()
+        .map(|(_, certificate)| read(&certificate))
 }
 
 /// Returns when a certificate expires, in seconds since 1970.
 pub fn expiry_of(pem: &str) -> Option<i64> {
-    inspect(pem, |certificate| certificate.validity().not_after.timestamp())
+    inspect(pem, |certificate| {
+        certificate.validity().not_after.timestamp()
+    })
 }
 
 fn covers(certificate: &X509Certificate, name: &str) -> bool {
     let names = certificate.subject_alternative_name().ok().flatten();
-    names.iter().flat_map(|names| &names.value.general_names).any(|own| match (own, name.parse()) {
-        (GeneralName::IPAddress(bytes), Ok(IpAddr::V4(ip))) => **bytes == ip.octets(),
-        (GeneralName::IPAddress(bytes), Ok(IpAddr::V6(ip))) => **bytes == ip.octets(),
-        (GeneralName::DNSName(own), _) => *own == name,
-        _ => false,
-    })
+    names
+        .iter()
+        .flat_map(|names| &names.value.general_names)
+        .any(|own| match (own, name.parse()) {
+            (GeneralName::IPAddress(bytes), Ok(IpAddr::V4(ip))) => **bytes == ip.octets(),
+            (GeneralName::IPAddress(bytes), Ok(IpAddr::V6(ip))) => **bytes == ip.octets(),
+            (GeneralName::DNSName(own), _) => *own == name,
+            _ => false,
+        })
 }
 
 impl CertificateSpec {
@@ -80,57 +88,94 @@ impl CertificateSpec {
             format!(".{namespace}.svc"),
             format!(".{namespace}.svc.cluster.local"),
         ];
-        let names = services.iter().flat_map(|service| endings.iter().map(move |ending| format!("{service}{ending}")));
-        Self { names: names.collect(), lifetime }
+        let names = services.iter().flat_map(|service| {
+            endings
+                .iter()
+                .map(move |ending| format!("{service}{ending}"))
+        });
+        Self {
+            names: names.collect(),
+            lifetime,
+        }
     }
 
-    /// Returns what `stored` should be at `now`. A certificate that is missing, damaged or for other names is issued
-    /// anew.
+    /// Returns what `stored` should be at `now`. A certificate that is missing, damaged or for
+    /// other names is issued anew.
     pub fn renewed(&self, stored: &Files, now: i64) -> Result<Files, rcgen::Error> {
-        let trusted = stored.get(AUTHORITIES).into_iter().flat_map(|bundle| bundle.split_inclusive(PEM_END));
-        let mut trusted: Vec<_> =
-            trusted.filter(|pem| expiry_of(pem).is_some_and(|end| end > now)).map(String::from).collect();
+        let trusted = stored
+            .get(AUTHORITIES)
+            .into_iter()
+            .flat_map(|bundle| bundle.split_inclusive(PEM_END));
+        let mut trusted: Vec<_> = trusted
+            .filter(|pem| expiry_of(pem).is_some_and(|end| end > now))
+            .map(String::from)
+            .collect();
         let [current, next] = [CURRENT, NEXT].map(|keys| self.usable(stored, keys, &trusted, now));
         let lifetime = self.lifetime.as_secs() as i64;
         let (current, next) = match (current, next) {
-            (Some(current), Some(next)) if now < next.issued + (lifetime / 6).min((current.ends - next.issued) / 2) => {
+            (Some(current), Some(next))
+                if now < next.issued + (lifetime / 6).min((current.ends - next.issued) / 2) =>
+            {
                 (current.files, Some(next.files))
             }
             (_, Some(next)) => (next.files, None),
-            (Some(current), None) if now < current.issued + lifetime.min(current.ends - current.issued) / 2 => {
+            (Some(current), None)
+                if now < current.issued + lifetime.min(current.ends - current.issued) / 2 =>
+            {
                 (current.files, None)
             }
             (Some(current), None) => (current.files, Some(self.issue(&mut trusted, now)?)),
             (None, None) => (self.issue(&mut trusted, now)?, None),
         };
         let bundle = trusted[trusted.len().saturating_sub(MAX_AUTHORITIES)..].concat();
-        let pairs = CURRENT.into_iter().zip(current).chain(NEXT.into_iter().zip(next.into_iter().flatten()));
+        let pairs = CURRENT
+            .into_iter()
+            .zip(current)
+            .chain(NEXT.into_iter().zip(next.into_iter().flatten()));
         let all = pairs.chain([(AUTHORITIES, bundle), ("version", "1".into())]);
         Ok(all.map(|(name, text)| (name.to_owned(), text)).collect())
     }
 
-    fn usable(&self, stored: &Files, [certificate, key]: [&str; 2], trusted: &[String], now: i64) -> Option<Leaf> {
+    fn usable(
+        &self,
+        stored: &Files,
+        [certificate, key]: [&str; 2],
+        trusted: &[String],
+        now: i64,
+    ) -> Option<Leaf> {
         let (pem, key) = stored.get(certificate).zip(stored.get(key))?;
         signing_key(pem, key).ok()?;
         inspect(pem, |own| {
             let starts = own.validity().not_before.timestamp();
             let ends = own.validity().not_after.timestamp();
-            let is_issuer = |pem: &String| inspect(pem, |issuer| issuer.subject() == own.issuer()) == Some(true);
-            let fits = (starts..ends).contains(&now) && self.names.iter().all(|name| covers(own, name));
-            let leaf = Leaf { files: [pem.clone(), key.clone()], issued: starts + BACKDATED, ends };
+            let is_issuer = |pem: &String| {
+                inspect(pem, |issuer| issuer.subject() == own.issuer()) == Some(true)
+            };
+            let fits =
+                (starts..ends).contains(&now) && self.names.iter().all(|name| covers(own, name));
+            let leaf = Leaf {
+                files: [pem.clone(), key.clone()],
+                issued: starts + BACKDATED,
+                ends,
+            };
             (fits && trusted.iter().any(is_issuer)).then_some(leaf)
         })?
     }
 
     fn issue(&self, trusted: &mut Vec<String>, now: i64) -> Result<[String; 2], rcgen::Error> {
-        let time = |seconds: i64| date_time_ymd(1970, 1, 1) + Duration::from_secs(seconds.max(0).unsigned_abs());
+        let time = |seconds: i64| {
+            date_time_ymd(1970, 1, 1) + Duration::from_secs(seconds.max(0).unsigned_abs())
+        };
         let mut authority = CertificateParams::default();
         let mut own = CertificateParams::new(self.names.clone())?;
         for params in [&mut authority, &mut own] {
             params.not_before = time(now - BACKDATED);
             params.not_after = time(now) + self.lifetime;
         }
-        authority.distinguished_name.push(DnType::CommonName, format!("Joiner authority {:016x}", fastrand::u64(..)));
+        authority.distinguished_name.push(
+            DnType::CommonName,
+            format!("Joiner authority {:016x}", fastrand::u64(..)),
+        );
         authority.is_ca = IsCa::Ca(BasicConstraints::Constrained(0));
         authority.key_usages = vec![KeyUsagePurpose::KeyCertSign];
         own.distinguished_name.push(DnType::CommonName, "Joiner");
@@ -166,7 +211,9 @@ mod tests {
 
     fn trusts(client: &Files, server: &Files, name: &'static str, now: i64) -> bool {
         let mut roots = RootCertStore::empty();
-        roots.add_parsable_certificates(CertificateDer::pem_slice_iter(client[AUTHORITIES].as_bytes()).flatten());
+        roots.add_parsable_certificates(
+            CertificateDer::pem_slice_iter(client[AUTHORITIES].as_bytes()).flatten(),
+        );
         let verifier = WebPkiServerVerifier::builder_with_provider(
             Arc::new(roots),
             rustls::crypto::aws_lc_rs::default_provider().into(),
@@ -175,7 +222,9 @@ mod tests {
         .unwrap();
         let served = signing_key(&server["tls.crt"], &server["tls.key"]).unwrap();
         let time = UnixTime::since_unix_epoch(Duration::from_secs(now as u64));
-        verifier.verify_server_cert(&served.cert[0], &[], &name.try_into().unwrap(), &[], time).is_ok()
+        verifier
+            .verify_server_cert(&served.cert[0], &[], &name.try_into().unwrap(), &[], time)
+            .is_ok()
     }
 
     #[test]
@@ -187,20 +236,30 @@ mod tests {
             let today = spec.renewed(&days[day - 1], now).unwrap();
             let earlier = &days[day.saturating_sub(14)];
             assert!(
-                trusts(earlier, &today, "::1", now) && trusts(&today, earlier, "webhook.joiner.svc", now),
+                trusts(earlier, &today, "::1", now)
+                    && trusts(&today, earlier, "webhook.joiner.svc", now),
                 "day {day}"
             );
             assert_eq!(spec.renewed(&today, now).unwrap(), today);
             days.push(today);
         }
         let changes = (1..365).filter(|day| days[*day]["tls.crt"] != days[day - 1]["tls.crt"]);
-        assert_eq!(changes.collect::<Vec<_>>(), [60, 105, 150, 195, 240, 285, 330]);
+        assert_eq!(
+            changes.collect::<Vec<_>>(),
+            [60, 105, 150, 195, 240, 285, 330]
+        );
     }
 
     #[test]
     fn whatever_is_spoilt_expired_or_for_other_names_is_replaced_at_once() {
-        let [good, other] = ["a", "b"].map(|name| spec(&[name]).renewed(&Files::new(), START).unwrap());
-        let with = |key: &str, text: &str| good.clone().into_iter().chain([(key.into(), text.into())]).collect();
+        let [good, other] =
+            ["a", "b"].map(|name| spec(&[name]).renewed(&Files::new(), START).unwrap());
+        let with = |key: &str, text: &str| {
+            good.clone()
+                .into_iter()
+                .chain([(key.into(), text.into())])
+                .collect()
+        };
         for (stored, now) in [
             (with("tls.crt", "nonsense"), START),
             (with("tls.key", &other["tls.key"]), START),

@@ -1,5 +1,5 @@
-//! Declares the fields of a pod that injection reads. The lists that it adds to are kept as they came, so that no field
-//! is lost.
+//! Declares the fields of a pod that injection reads. The lists that it adds to are kept as they
+//! came, so that no field is lost.
 
 use joiner_k8s_client::json::items;
 use serde::{Deserialize, Serialize};
@@ -9,7 +9,8 @@ use crate::fields::TextMap;
 
 const OS: &str = "kubernetes.io/os";
 
-/// A pod in an admission request. It parses only what injection needs, since every new pod waits for it.
+/// A pod in an admission request. It parses only what injection needs, since every new pod waits
+/// for it.
 #[derive(Debug, Clone, Default, Deserialize)]
 #[serde(default)]
 pub struct IncomingPod {
@@ -90,22 +91,31 @@ pub struct Variable {
 impl IncomingPod {
     pub fn owner(&self) -> Option<&Owner> {
         let owners = &self.metadata.owner_references;
-        owners.iter().find(|owner| owner.controller).or(owners.first())
+        owners
+            .iter()
+            .find(|owner| owner.controller)
+            .or(owners.first())
     }
 
     /// Returns the kind and name of the pod's workload.
     pub fn workload(&self) -> Option<(&str, &str)> {
         let Owner { kind, name, .. } = self.owner()?;
-        Some(joiner_k8s_client::pod::workload_of(kind, name, |key| self.metadata.labels.get(key).map(String::as_str)))
+        Some(joiner_k8s_client::pod::workload_of(kind, name, |key| {
+            self.metadata.labels.get(key).map(String::as_str)
+        }))
     }
 
     pub fn is_for_windows(&self) -> bool {
         let spec = &self.spec;
-        let required = &spec.affinity["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
+        let required =
+            &spec.affinity["nodeAffinity"]["requiredDuringSchedulingIgnoredDuringExecution"];
         let asks_for_it = |rule: &Value| {
-            rule["key"] == OS && rule["operator"] == "In" && items(&rule["values"]).all(|value| value == "windows")
+            rule["key"] == OS
+                && rule["operator"] == "In"
+                && items(&rule["values"]).all(|value| value == "windows")
         };
-        let terms = items(&required["nodeSelectorTerms"]).map(|term| items(&term["matchExpressions"]).any(asks_for_it));
+        let terms = items(&required["nodeSelectorTerms"])
+            .map(|term| items(&term["matchExpressions"]).any(asks_for_it));
         spec.os.name == "windows"
             || spec.node_selector.get(OS).is_some_and(|os| os == "windows")
             || terms.reduce(|a, b| a && b) == Some(true)

@@ -11,8 +11,15 @@ use crate::calls::MANAGER;
 use crate::fields::TextMap;
 
 pub const MANAGED_BY: &str = "app.kubernetes.io/managed-by";
-const CONTAINER_FIELDS: [&str; 7] =
-    ["command", "envFrom", "imagePullPolicy", "lifecycle", "resources", "securityContext", "workingDir"];
+const CONTAINER_FIELDS: [&str; 7] = [
+    "command",
+    "envFrom",
+    "imagePullPolicy",
+    "lifecycle",
+    "resources",
+    "securityContext",
+    "workingDir",
+];
 const POD_FIELDS: [&str; 10] = [
     "affinity",
     "hostNetwork",
@@ -40,10 +47,12 @@ pub struct DesiredWorkloads {
     pub component: &'static str,
     /// The resource's spec, with the defaults filled in.
     pub spec: Value,
-    /// The container's name. It is the CloudWatch operator's, so that its workloads can be taken over.
+    /// The container's name. It is the CloudWatch operator's, so that its workloads can be taken
+    /// over.
     pub container: &'static str,
     pub args: Vec<String>,
-    /// An entry of `env`, `volumes` or `mounts` gives way to one in the spec with the same name or path.
+    /// An entry of `env`, `volumes` or `mounts` gives way to one in the spec with the same name or
+    /// path.
     pub env: Vec<Value>,
     pub volumes: Vec<Value>,
     pub mounts: Vec<Value>,
@@ -62,35 +71,59 @@ pub fn from_field(name: &str, path: &str) -> Value {
 /// Returns the spec's own entries, and then those of `defaults` whose `key` the spec lacks.
 fn merged(own: &Value, defaults: impl IntoIterator<Item = Value>, key: &str) -> Vec<Value> {
     let identity = |entry: &Value| text(&entry[key]).trim_end_matches('/').to_owned();
-    let added = defaults.into_iter().filter(|entry| items(own).all(|known| identity(known) != identity(entry)));
+    let added = defaults
+        .into_iter()
+        .filter(|entry| items(own).all(|known| identity(known) != identity(entry)));
     items(own).cloned().chain(added).collect()
 }
 
 impl DesiredWorkloads {
-    /// Builds the objects. If the workload exists, `selector` is its selector, which can never change.
+    /// Builds the objects. If the workload exists, `selector` is its selector, which can never
+    /// change.
     pub fn objects(&self, owner: &Value, selector: Option<&Value>) -> Vec<(OwnedKind, Value)> {
         let name = json::name(owner);
-        let own_selector =
-            json!({"app.kubernetes.io/name": name, "app.kubernetes.io/component": self.component, MANAGED_BY: MANAGER});
+        let own_selector = json!({"app.kubernetes.io/name": name, "app.kubernetes.io/component": self.component, MANAGED_BY: MANAGER});
         let selector = selector.unwrap_or(&own_selector);
         let mut parts = Vec::new();
-        let account = self.spec["serviceAccount"].as_str().filter(|account| !account.is_empty());
+        let account = self.spec["serviceAccount"]
+            .as_str()
+            .filter(|account| !account.is_empty());
         if account.is_none() {
             parts.push((OwnedKind::ServiceAccount, name, json!({})));
         }
-        parts.extend(self.config_maps.iter().map(|map| (OwnedKind::ConfigMap, &*map.name, json!({"data": map.files}))));
-        parts.push((self.workload, name, json!({"spec": self.workload_spec(name, account.unwrap_or(name), selector)})));
-        let services = if self.ports.is_empty() { &[][..] } else { &self.services };
+        parts.extend(
+            self.config_maps
+                .iter()
+                .map(|map| (OwnedKind::ConfigMap, &*map.name, json!({"data": map.files}))),
+        );
+        parts.push((
+            self.workload,
+            name,
+            json!({"spec": self.workload_spec(name, account.unwrap_or(name), selector)}),
+        ));
+        let services = if self.ports.is_empty() {
+            &[][..]
+        } else {
+            &self.services
+        };
         for (name, spec) in services {
             let port = |port: &Value| {
-                ["name", "port", "protocol", "targetPort", "appProtocol"].map(|key| (key, port[key].clone()))
+                ["name", "port", "protocol", "targetPort", "appProtocol"]
+                    .map(|key| (key, port[key].clone()))
             };
             let mut spec = spec.clone();
-            spec["ports"] = self.ports.iter().map(|own| json!(BTreeMap::from(port(own)))).collect();
+            spec["ports"] = self
+                .ports
+                .iter()
+                .map(|own| json!(BTreeMap::from(port(own))))
+                .collect();
             spec["selector"] = selector.clone();
             parts.push((OwnedKind::Service, name, json!({"spec": spec})));
         }
-        parts.into_iter().map(|(child, name, body)| (child, self.object(owner, child, name, body))).collect()
+        parts
+            .into_iter()
+            .map(|(child, name, body)| (child, self.object(owner, child, name, body)))
+            .collect()
     }
 
     fn object(&self, owner: &Value, child: OwnedKind, name: &str, mut object: Value) -> Value {
@@ -101,7 +134,8 @@ impl DesiredWorkloads {
         let labels = json!({MANAGED_BY: MANAGER, "app.kubernetes.io/component": self.component, "k8s-app": name});
         object["apiVersion"] = child.api_version().into();
         object["kind"] = child.kind().into();
-        object["metadata"] = json!({"name": name, "labels": labels, "ownerReferences": [reference]});
+        object["metadata"] =
+            json!({"name": name, "labels": labels, "ownerReferences": [reference]});
         remove_nulls(&mut object);
         object
     }
@@ -109,7 +143,10 @@ impl DesiredWorkloads {
     fn workload_spec(&self, name: &str, account: &str, selector: &Value) -> Value {
         let spec = &self.spec;
         let with = |own: &Value, added: &Value| -> Map<_, _> {
-            entries(own).chain(entries(added)).map(|(key, value)| (key.clone(), value.clone())).collect()
+            entries(own)
+                .chain(entries(added))
+                .map(|(key, value)| (key.clone(), value.clone()))
+                .collect()
         };
         let metadata = json!({
             "labels": with(&spec["podLabels"], selector),
@@ -120,7 +157,9 @@ impl DesiredWorkloads {
             "template": {"metadata": metadata, "spec": self.pod(account)},
         });
         // An empty strategy is left out, since a later apply would not fill in its defaults.
-        let stated = |field: &str| json!(Some(&spec[field]).filter(|strategy| entries(strategy).next().is_some()));
+        let stated = |field: &str| {
+            json!(Some(&spec[field]).filter(|strategy| entries(strategy).next().is_some()))
+        };
         match self.workload {
             OwnedKind::Deployment => {
                 own["replicas"] = spec["replicas"].clone();
@@ -140,20 +179,35 @@ impl DesiredWorkloads {
     fn digest(&self) -> String {
         let files: Vec<_> = self.config_maps.iter().map(|map| &map.files).collect();
         let digest = Sha256::digest(json!([files, self.inputs]).to_string());
-        digest.iter().take(8).map(|byte| format!("{byte:02x}")).collect()
+        digest
+            .iter()
+            .take(8)
+            .map(|byte| format!("{byte:02x}"))
+            .collect()
     }
 
     fn pod(&self, account: &str) -> Value {
         let spec = &self.spec;
         let maps = || self.config_maps.iter();
-        let mounts = maps().map(|map| json!({"name": map.volume, "mountPath": map.path})).chain(self.mounts.clone());
+        let mounts = maps()
+            .map(|map| json!({"name": map.volume, "mountPath": map.path}))
+            .chain(self.mounts.clone());
         let mounts = merged(&spec["volumeMounts"], mounts, "mountPath");
-        let volumes = maps().map(|map| json!({"name": map.volume, "configMap": {"name": map.name}}));
-        let is_mounted = |volume: &Value| mounts.iter().any(|mount| mount["name"] == volume["name"]);
-        let volumes = merged(&spec["volumes"], volumes.chain(self.volumes.clone()).filter(is_mounted), "name");
+        let volumes =
+            maps().map(|map| json!({"name": map.volume, "configMap": {"name": map.name}}));
+        let is_mounted =
+            |volume: &Value| mounts.iter().any(|mount| mount["name"] == volume["name"]);
+        let volumes = merged(
+            &spec["volumes"],
+            volumes.chain(self.volumes.clone()).filter(is_mounted),
+            "name",
+        );
         let port = |port: &Value| {
-            let number =
-                if port["targetPort"].as_u64().is_some_and(|target| target > 0) { "targetPort" } else { "port" };
+            let number = if port["targetPort"].as_u64().is_some_and(|target| target > 0) {
+                "targetPort"
+            } else {
+                "port"
+            };
             json!({
                 "name": port["name"], "containerPort": port[number],
                 "protocol": port["protocol"], "hostPort": port["hostPort"],
@@ -167,9 +221,12 @@ impl DesiredWorkloads {
             "ports": self.ports.iter().map(port).collect::<Value>(),
             "volumeMounts": mounts,
         });
-        CONTAINER_FIELDS.into_iter().for_each(|field| container[field] = spec[field].clone());
-        let containers: Value =
-            std::iter::once(container).chain(items(&spec["additionalContainers"]).cloned()).collect();
+        CONTAINER_FIELDS
+            .into_iter()
+            .for_each(|field| container[field] = spec[field].clone());
+        let containers: Value = std::iter::once(container)
+            .chain(items(&spec["additionalContainers"]).cloned())
+            .collect();
         let mut pod = json!({
             "serviceAccountName": account,
             "securityContext": spec["podSecurityContext"],
@@ -177,7 +234,9 @@ impl DesiredWorkloads {
             "containers": containers,
             "volumes": volumes,
         });
-        POD_FIELDS.into_iter().for_each(|field| pod[field] = spec[field].clone());
+        POD_FIELDS
+            .into_iter()
+            .for_each(|field| pod[field] = spec[field].clone());
         pod
     }
 }
@@ -198,5 +257,8 @@ pub fn stated_ports(spec: &Value) -> Vec<Value> {
         json_patch::merge(&mut own, port);
         own
     };
-    items(&spec["ports"]).filter(|port| port.is_object()).map(with_protocol).collect()
+    items(&spec["ports"])
+        .filter(|port| port.is_object())
+        .map(with_protocol)
+        .collect()
 }

@@ -21,11 +21,24 @@ pub enum OwnedKind {
 }
 
 impl OwnedKind {
-    pub const ALL: [Self; 6] =
-        [Self::ServiceAccount, Self::ConfigMap, Self::Service, Self::DaemonSet, Self::Deployment, Self::StatefulSet];
+    pub const ALL: [Self; 6] = [
+        Self::ServiceAccount,
+        Self::ConfigMap,
+        Self::Service,
+        Self::DaemonSet,
+        Self::Deployment,
+        Self::StatefulSet,
+    ];
 
     pub fn kind(self) -> &'static str {
-        ["ServiceAccount", "ConfigMap", "Service", "DaemonSet", "Deployment", "StatefulSet"][self as usize]
+        [
+            "ServiceAccount",
+            "ConfigMap",
+            "Service",
+            "DaemonSet",
+            "Deployment",
+            "StatefulSet",
+        ][self as usize]
     }
 
     pub fn is_workload(self) -> bool {
@@ -44,26 +57,36 @@ impl OwnedKind {
 }
 
 pub fn is_owned(object: &Value, resource: &Value) -> bool {
-    items(&object["metadata"]["ownerReferences"]).any(|owner| owner["uid"] == resource["metadata"]["uid"])
+    items(&object["metadata"]["ownerReferences"])
+        .any(|owner| owner["uid"] == resource["metadata"]["uid"])
 }
 
-/// Returns values that change whenever the object does. For a kind with a generation, a change of the status does not
-/// count.
+/// Returns values that change whenever the object does. For a kind with a generation, a change of
+/// the status does not count.
 pub fn revision(object: &Value) -> [&Value; 2] {
     let metadata = &object["metadata"];
-    [&metadata["uid"], metadata.get("generation").unwrap_or(&metadata["resourceVersion"])]
+    [
+        &metadata["uid"],
+        metadata
+            .get("generation")
+            .unwrap_or(&metadata["resourceVersion"]),
+    ]
 }
 
-/// Returns a patch that makes the CloudWatch operator's fields ours, so that an apply removes those that are no longer
-/// wanted.
+/// Returns a patch that makes the CloudWatch operator's fields ours, so that an apply removes those
+/// that are no longer wanted.
 pub fn takeover(object: &Value) -> Option<Value> {
     let metadata = &object["metadata"];
     let mut managers: Vec<_> = items(&metadata["managedFields"]).cloned().collect();
     if managers.iter().any(|entry| entry["manager"] == MANAGER) {
         return None;
     }
-    let entry = managers.iter_mut().find(|entry| entry["manager"] == OPERATOR && entry["subresource"].is_null())?;
+    let entry = managers
+        .iter_mut()
+        .find(|entry| entry["manager"] == OPERATOR && entry["subresource"].is_null())?;
     entry["manager"] = MANAGER.into();
     entry["operation"] = "Apply".into();
-    Some(json!({"metadata": {"resourceVersion": metadata["resourceVersion"], "managedFields": managers}}))
+    Some(
+        json!({"metadata": {"resourceVersion": metadata["resourceVersion"], "managedFields": managers}}),
+    )
 }

@@ -33,17 +33,25 @@ impl ReadyReason {
 /// The reason and message of the `Ready` condition.
 pub type Readiness = (ReadyReason, String);
 
-/// Builds the status. The `notes` are added to the message, and do not keep the resource from being ready.
+/// Builds the status. The `notes` are added to the message, and do not keep the resource from being
+/// ready.
 pub fn status(resource: &Value, workload: Result<&Value, &Readiness>, notes: &[String]) -> Value {
     let mut status = json!({"observedGeneration": resource["metadata"]["generation"]});
     let (reason, message) = match workload {
         Ok(workload) => describe(workload, &mut status),
         Err(readiness) => readiness.clone(),
     };
-    let holds = if reason == ReadyReason::Ready { "True" } else { "False" };
-    let before = items(&resource["status"]["conditions"]).find(|own| own["type"] == "Ready" && own["status"] == holds);
-    let since =
-        before.map_or_else(|| format!("{:.0}", Timestamp::now()).into(), |own| own["lastTransitionTime"].clone());
+    let holds = if reason == ReadyReason::Ready {
+        "True"
+    } else {
+        "False"
+    };
+    let before = items(&resource["status"]["conditions"])
+        .find(|own| own["type"] == "Ready" && own["status"] == holds);
+    let since = before.map_or_else(
+        || format!("{:.0}", Timestamp::now()).into(),
+        |own| own["lastTransitionTime"].clone(),
+    );
     let message = [&[message], notes].concat().join("; ");
     status["conditions"] = json!([{"type": "Ready", "status": holds, "reason": reason.as_str(),
         "message": message, "lastTransitionTime": since, "observedGeneration": resource["metadata"]["generation"]}]);
@@ -54,16 +62,33 @@ fn describe(workload: &Value, status: &mut Value) -> Readiness {
     let spec = &workload["spec"];
     let seen = &workload["status"];
     let counts = match workload["kind"] == "DaemonSet" {
-        true => [&seen["desiredNumberScheduled"], &seen["numberReady"], &seen["updatedNumberScheduled"]],
-        false => [&spec["replicas"], &seen["readyReplicas"], &seen["updatedReplicas"]],
+        true => [
+            &seen["desiredNumberScheduled"],
+            &seen["numberReady"],
+            &seen["updatedNumberScheduled"],
+        ],
+        false => [
+            &spec["replicas"],
+            &seen["readyReplicas"],
+            &seen["updatedReplicas"],
+        ],
     };
     let [wanted, ready, updated] = counts.map(|count| count.as_u64().unwrap_or(0));
-    let labels = entries(&spec["selector"]["matchLabels"]).map(|(key, value)| format!("{key}={}", text(value)));
+    let labels = entries(&spec["selector"]["matchLabels"])
+        .map(|(key, value)| format!("{key}={}", text(value)));
     let image = text(&spec["template"]["spec"]["containers"][0]["image"]);
     status["image"] = image.into();
     status["version"] = crate::fields::image_tag(image).into();
     status["scale"] = json!({"replicas": wanted, "statusReplicas": format!("{ready}/{wanted}"),
         "selector": labels.collect::<Vec<_>>().join(",")});
-    let done = seen["observedGeneration"] == workload["metadata"]["generation"] && ready.min(updated) >= wanted;
-    (if done { ReadyReason::Ready } else { ReadyReason::Progressing }, format!("{ready} of {wanted} pods are ready"))
+    let done = seen["observedGeneration"] == workload["metadata"]["generation"]
+        && ready.min(updated) >= wanted;
+    (
+        if done {
+            ReadyReason::Ready
+        } else {
+            ReadyReason::Progressing
+        },
+        format!("{ready} of {wanted} pods are ready"),
+    )
 }

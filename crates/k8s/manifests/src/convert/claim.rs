@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use joiner_model::{ClaimStatus, NodeClaim, NodeTemplate, Object, Period, Requirement, Taint, keys, parse_duration};
+use joiner_model::{
+    ClaimStatus, NodeClaim, NodeTemplate, Object, Period, Requirement, Taint, keys, parse_duration,
+};
 
 use super::fields::{self, non_empty, variant, with_placeholder_hint};
 use super::{Converted, ObjectReader, ResourceList, selector};
@@ -11,11 +13,22 @@ use crate::resource::KARPENTER_AWS;
 use crate::schema;
 
 pub fn claim(mut source: ObjectReader) -> Result<Converted> {
-    let schema::Manifest::<schema::ClaimSpec, schema::ClaimStatus> { metadata, mut spec, status, .. } =
-        source.parse()?;
-    let requests = spec.resources.take().and_then(|resources| resources.requests);
+    let schema::Manifest::<schema::ClaimSpec, schema::ClaimStatus> {
+        metadata,
+        mut spec,
+        status,
+        ..
+    } = source.parse()?;
+    let requests = spec
+        .resources
+        .take()
+        .and_then(|resources| resources.requests);
     let foreign = class_group(&spec) != KARPENTER_AWS;
-    let pool = metadata.owner_references.iter().flatten().find(|owner| owner.kind == "NodePool");
+    let pool = metadata
+        .owner_references
+        .iter()
+        .flatten()
+        .find(|owner| owner.kind == "NodePool");
     let claim = NodeClaim {
         name: source.name.to_owned(),
         pool_uid: pool.map(|pool| pool.uid.clone()),
@@ -52,31 +65,55 @@ fn status(status: schema::ClaimStatus) -> Result<ClaimStatus> {
 }
 
 pub fn class_group(spec: &schema::ClaimSpec) -> &str {
-    spec.node_class_ref.as_ref().and_then(|class| class.group.as_deref()).unwrap_or(KARPENTER_AWS)
+    spec.node_class_ref
+        .as_ref()
+        .and_then(|class| class.group.as_deref())
+        .unwrap_or(KARPENTER_AWS)
 }
 
 /// Converts a claim's spec. The caller adds the labels and annotations.
 pub fn template(spec: schema::ClaimSpec) -> Result<NodeTemplate> {
     Ok(NodeTemplate {
-        node_class: spec.node_class_ref.and_then(|class| non_empty(class.name)).unwrap_or_else(|| "default".to_owned()),
+        node_class: spec
+            .node_class_ref
+            .and_then(|class| non_empty(class.name))
+            .unwrap_or_else(|| "default".to_owned()),
         requirements: requirements(spec.requirements)?,
         taints: each("taints", spec.taints, taint)?,
         startup_taints: each("startupTaints", spec.startup_taints, taint)?,
-        expire_after: period("expireAfter", spec.expire_after.unwrap_or_else(|| schema::DEFAULT_EXPIRY.to_owned()))?,
-        termination_grace_period: period("terminationGracePeriod", spec.termination_grace_period.unwrap_or_default())?,
+        expire_after: period(
+            "expireAfter",
+            spec.expire_after
+                .unwrap_or_else(|| schema::DEFAULT_EXPIRY.to_owned()),
+        )?,
+        termination_grace_period: period(
+            "terminationGracePeriod",
+            spec.termination_grace_period.unwrap_or_default(),
+        )?,
         ..NodeTemplate::default()
     })
 }
 
 pub fn requirements(written: Option<schema::Requirements>) -> Result<Vec<Requirement>> {
     each("requirements", written.map(|list| list.0), |written| {
-        let requirement = selector::requirement(keys::canonical(&written.key), &written.operator, written.values)?;
-        Ok(Requirement { min_values: written.min_values, ..requirement })
+        let requirement = selector::requirement(
+            keys::canonical(&written.key),
+            &written.operator,
+            written.values,
+        )?;
+        Ok(Requirement {
+            min_values: written.min_values,
+            ..requirement
+        })
     })
 }
 
 fn taint(taint: schema::Taint) -> Result<Taint> {
-    Ok(Taint { effect: variant("effect", &taint.effect)?, key: taint.key, value: taint.value.unwrap_or_default() })
+    Ok(Taint {
+        effect: variant("effect", &taint.effect)?,
+        key: taint.key,
+        value: taint.value.unwrap_or_default(),
+    })
 }
 
 pub fn period(field: &str, text: String) -> Result<Period> {
@@ -84,7 +121,13 @@ pub fn period(field: &str, text: String) -> Result<Period> {
         return Ok(Period { length: None, text });
     }
     match parse_duration(&text) {
-        Ok(length) => Ok(Period { length: Some(length), text }),
-        Err(expected) => fail(field, with_placeholder_hint(format!("{expected}, not {text:?}"))),
+        Ok(length) => Ok(Period {
+            length: Some(length),
+            text,
+        }),
+        Err(expected) => fail(
+            field,
+            with_placeholder_hint(format!("{expected}, not {text:?}")),
+        ),
     }
 }

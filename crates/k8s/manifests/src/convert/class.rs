@@ -3,7 +3,8 @@
 use std::sync::Arc;
 
 use joiner_model::{
-    ImageFamily, Kubelet, NodeClass, NodeClassSpec, NodeClassStatus, Object, SelectorTerm, VolumeSize, keys,
+    ImageFamily, Kubelet, NodeClass, NodeClassSpec, NodeClassStatus, Object, SelectorTerm,
+    VolumeSize, keys,
 };
 use serde_json::Value;
 
@@ -14,12 +15,26 @@ use crate::schema;
 
 pub fn class(mut source: ObjectReader) -> Result<Converted> {
     let mut object = source.object.clone();
-    let written_kubelet = object.get_mut("spec").and_then(Value::as_object_mut).and_then(|spec| spec.remove("kubelet"));
-    let schema::Manifest::<NodeClassSpec, NodeClassStatus> { metadata, mut spec, status, .. } =
-        source.parse_from(&object)?;
-    let conditions = read(&object["status"]["conditions"], &mut |_| {}).under("status.conditions")?;
-    let status = NodeClassStatus { conditions: fields::conditions(conditions), ..status.unwrap_or_default() };
-    spec.kubelet = written_kubelet.map(|it| kubelet(&mut source, "spec.kubelet", it)).transpose()?.unwrap_or_default();
+    let written_kubelet = object
+        .get_mut("spec")
+        .and_then(Value::as_object_mut)
+        .and_then(|spec| spec.remove("kubelet"));
+    let schema::Manifest::<NodeClassSpec, NodeClassStatus> {
+        metadata,
+        mut spec,
+        status,
+        ..
+    } = source.parse_from(&object)?;
+    let conditions =
+        read(&object["status"]["conditions"], &mut |_| {}).under("status.conditions")?;
+    let status = NodeClassStatus {
+        conditions: fields::conditions(conditions),
+        ..status.unwrap_or_default()
+    };
+    spec.kubelet = written_kubelet
+        .map(|it| kubelet(&mut source, "spec.kubelet", it))
+        .transpose()?
+        .unwrap_or_default();
     check_aliases(&spec.ami_selector_terms)?;
     Ok(Converted::Plain(Object::NodeClass(Arc::new(NodeClass {
         name: source.name.to_owned(),
@@ -37,31 +52,54 @@ pub fn class(mut source: ObjectReader) -> Result<Converted> {
 
 /// Refuses an alias of an unknown family, which would otherwise be taken for AL2023.
 fn check_aliases(terms: &[SelectorTerm]) -> Result<()> {
-    for (index, alias) in terms.iter().enumerate().filter_map(|(index, term)| Some((index, term.alias.as_ref()?))) {
-        if alias.split_once('@').and_then(|(family, _)| ImageFamily::from_alias(family)).is_none() {
+    for (index, alias) in terms
+        .iter()
+        .enumerate()
+        .filter_map(|(index, term)| Some((index, term.alias.as_ref()?)))
+    {
+        if alias
+            .split_once('@')
+            .and_then(|(family, _)| ImageFamily::from_alias(family))
+            .is_none()
+        {
             let message = format!("expected an alias such as al2023@latest, not {alias:?}");
-            return fail(format_args!("spec.amiSelectorTerms[{index}].alias"), fields::with_placeholder_hint(message));
+            return fail(
+                format_args!("spec.amiSelectorTerms[{index}].alias"),
+                fields::with_placeholder_hint(message),
+            );
         }
     }
     Ok(())
 }
 
-/// Reads a kubelet block. The API server does not check this block, so unknown keys get a warning even in a stored
-/// object.
+/// Reads a kubelet block. The API server does not check this block, so unknown keys get a warning
+/// even in a stored object.
 pub fn kubelet(source: &mut ObjectReader, field: &str, mut kubelet: Value) -> Result<Kubelet> {
     // Quantities may be bare numbers.
-    let maps =
-        kubelet.as_object_mut().into_iter().flat_map(|block| block.values_mut()).filter_map(Value::as_object_mut);
-    for number in maps.flat_map(|map| map.values_mut()).filter(|value| value.is_number()) {
+    let maps = kubelet
+        .as_object_mut()
+        .into_iter()
+        .flat_map(|block| block.values_mut())
+        .filter_map(Value::as_object_mut);
+    for number in maps
+        .flat_map(|map| map.values_mut())
+        .filter(|value| value.is_number())
+    {
         *number = number.to_string().into();
     }
-    read(&kubelet, &mut |path| source.warn(format_args!("{field}.{path}"), "unknown field, ignored")).under(field)
+    read(&kubelet, &mut |path| {
+        source.warn(format_args!("{field}.{path}"), "unknown field, ignored")
+    })
+    .under(field)
 }
 
 pub fn auto_mode_class(source: ObjectReader) -> Result<Converted> {
     let size = &source.object["spec"]["ephemeralStorage"]["size"];
     let size = read(size, &mut |_| {}).under("spec.ephemeralStorage.size")?;
-    Ok(Converted::Plain(Object::NodeClass(Arc::new(auto_mode(source.name, size)))))
+    Ok(Converted::Plain(Object::NodeClass(Arc::new(auto_mode(
+        source.name,
+        size,
+    )))))
 }
 
 /// Auto Mode runs Bottlerocket, with 80Gi for pods unless told otherwise, and at most 110 pods.
@@ -69,7 +107,12 @@ pub fn auto_mode(name: &str, storage: Option<VolumeSize>) -> NodeClass {
     let mut class = default_node_class(&auto_mode_name(name), ImageFamily::Bottlerocket);
     class.spec.kubelet.max_pods = Some(110);
     class.spec.block_device_mappings = class.disks();
-    if let Some(disk) = class.spec.block_device_mappings.last_mut().and_then(|mapping| mapping.ebs.as_mut()) {
+    if let Some(disk) = class
+        .spec
+        .block_device_mappings
+        .last_mut()
+        .and_then(|mapping| mapping.ebs.as_mut())
+    {
         disk.volume_size = storage.or(Some(VolumeSize(80 << 30)));
     }
     class
@@ -84,8 +127,15 @@ pub fn auto_mode_name(name: &str) -> String {
 pub fn default_node_class(name: &str, family: ImageFamily) -> NodeClass {
     let alias = Some(format!("{}@latest", family.as_str().to_lowercase()));
     let spec = NodeClassSpec {
-        ami_selector_terms: vec![SelectorTerm { alias, ..SelectorTerm::default() }],
+        ami_selector_terms: vec![SelectorTerm {
+            alias,
+            ..SelectorTerm::default()
+        }],
         ..NodeClassSpec::default()
     };
-    NodeClass { name: name.to_owned(), spec, ..NodeClass::default() }
+    NodeClass {
+        name: name.to_owned(),
+        spec,
+        ..NodeClass::default()
+    }
 }

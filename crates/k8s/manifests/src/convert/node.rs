@@ -10,17 +10,35 @@ use super::{Converted, ObjectReader, ResourceList};
 use crate::problem::{Result, each};
 
 pub fn node(mut source: ObjectReader) -> Result<Converted> {
-    let core::Node { metadata, spec, status } = source.parse()?;
+    let core::Node {
+        metadata,
+        spec,
+        status,
+    } = source.parse()?;
     let spec = spec.unwrap_or_default();
     let status = status.unwrap_or_default();
     let capacity = ResourceList::read("status.capacity", status.capacity)?;
     let allocatable = ResourceList::read("status.allocatable", status.allocatable)?;
-    let or_else =
-        |own: &ResourceList, other: &ResourceList| if own.is_empty() { other.resources() } else { own.resources() };
-    let mut conditions: Vec<_> = status.conditions.into_iter().flatten().map(condition).collect();
+    let or_else = |own: &ResourceList, other: &ResourceList| {
+        if own.is_empty() {
+            other.resources()
+        } else {
+            own.resources()
+        }
+    };
+    let mut conditions: Vec<_> = status
+        .conditions
+        .into_iter()
+        .flatten()
+        .map(condition)
+        .collect();
     if conditions.is_empty() && !source.is_stored() {
         // Whoever writes a Node by hand means one that takes pods.
-        conditions.push(Condition { kind: "Ready".to_owned(), status: Some(true), ..Condition::default() });
+        conditions.push(Condition {
+            kind: "Ready".to_owned(),
+            status: Some(true),
+            ..Condition::default()
+        });
     }
     Ok(Converted::Plain(Object::Node(Arc::new(Node {
         name: source.name.to_owned(),
@@ -41,7 +59,11 @@ pub fn node(mut source: ObjectReader) -> Result<Converted> {
 }
 
 fn taint(taint: core::Taint) -> Result<Taint> {
-    Ok(Taint { effect: variant("effect", &taint.effect)?, key: taint.key, value: taint.value.unwrap_or_default() })
+    Ok(Taint {
+        effect: variant("effect", &taint.effect)?,
+        key: taint.key,
+        value: taint.value.unwrap_or_default(),
+    })
 }
 
 fn condition(condition: core::NodeCondition) -> Condition {

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 
 use joiner_model::{
-    DoNotDisrupt, HostPort, Labels, Owner, Phase, Pod, PodSpec, Requirement, Selector, SignedDuration, keys,
-    parse_duration,
+    DoNotDisrupt, HostPort, Labels, Owner, Phase, Pod, PodSpec, Requirement, Selector,
+    SignedDuration, keys, parse_duration,
 };
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
@@ -46,8 +46,12 @@ impl Volumes {
         for volume in volumes.into_iter().flatten() {
             if let Some(claim) = volume.persistent_volume_claim {
                 add_new(&mut own.shared, &[claim.claim_name]);
-            } else if let Some(template) = volume.ephemeral.and_then(|ephemeral| ephemeral.volume_claim_template) {
-                let class = storage::class_name(&template.metadata.unwrap_or_default(), &template.spec);
+            } else if let Some(template) = volume
+                .ephemeral
+                .and_then(|ephemeral| ephemeral.volume_claim_template)
+            {
+                let class =
+                    storage::class_name(&template.metadata.unwrap_or_default(), &template.spec);
                 own.ephemeral.push((volume.name, class));
             }
         }
@@ -55,7 +59,10 @@ impl Volumes {
     }
 
     pub fn claims_of(&self, pod: &str) -> Vec<String> {
-        let own = self.ephemeral.iter().map(|(volume, _)| format!("{pod}-{volume}"));
+        let own = self
+            .ephemeral
+            .iter()
+            .map(|(volume, _)| format!("{pod}-{volume}"));
         self.shared.iter().cloned().chain(own).collect()
     }
 }
@@ -63,22 +70,36 @@ impl Volumes {
 impl PodSpecDraft {
     /// Returns the spec without applying admission, for a pod that has been through it.
     pub fn into_spec(self) -> PodSpec {
-        PodSpec { requests: self.requests.total(), priority: self.priority.unwrap_or(0), ..self.spec }
+        PodSpec {
+            requests: self.requests.total(),
+            priority: self.priority.unwrap_or(0),
+            ..self.spec
+        }
     }
 
-    /// Reads a template, whose `spec.nodeName` pins every replica. The volumes in `replaced` are left out.
+    /// Reads a template, whose `spec.nodeName` pins every replica. The volumes in `replaced` are
+    /// left out.
     pub fn from_template(template: core::PodTemplateSpec, replaced: &[&str]) -> Result<Self> {
         let mut spec = required("spec", template.spec)?;
         if let Some(volumes) = &mut spec.volumes {
             volumes.retain(|volume| !replaced.contains(&volume.name.as_str()));
         }
         let node = non_empty(spec.node_name.take());
-        let mut draft = Self::read(template.metadata.unwrap_or_default(), spec, None).under("spec")?;
-        draft.spec.node_selector.0.extend(node.map(|node| Requirement::equals(keys::HOSTNAME, &node)));
+        let mut draft =
+            Self::read(template.metadata.unwrap_or_default(), spec, None).under("spec")?;
+        draft
+            .spec
+            .node_selector
+            .0
+            .extend(node.map(|node| Requirement::equals(keys::HOSTNAME, &node)));
         Ok(draft)
     }
 
-    fn read(metadata: ObjectMeta, mut pod: core::PodSpec, status: Option<&core::PodStatus>) -> Result<Self> {
+    fn read(
+        metadata: ObjectMeta,
+        mut pod: core::PodSpec,
+        status: Option<&core::PodStatus>,
+    ) -> Result<Self> {
         if pod.containers.is_empty() {
             return fail("containers", "needs at least one container");
         }
@@ -90,13 +111,19 @@ impl PodSpecDraft {
         let mut spec = PodSpec {
             node_selector: node_selector(pod.node_selector, pod.os),
             tolerations: selector::tolerations(pod.tolerations)?,
-            spread: each("topologySpreadConstraints", pod.topology_spread_constraints, |spread| {
-                selector::spread(spread, &labels)
-            })?,
+            spread: each(
+                "topologySpreadConstraints",
+                pod.topology_spread_constraints,
+                |spread| selector::spread(spread, &labels),
+            )?,
             labels,
             host_ports,
-            critical: priority_class.as_deref().and_then(system_priority).is_some(),
-            other_scheduler: non_empty(pod.scheduler_name).is_some_and(|name| name != "default-scheduler"),
+            critical: priority_class
+                .as_deref()
+                .and_then(system_priority)
+                .is_some(),
+            other_scheduler: non_empty(pod.scheduler_name)
+                .is_some_and(|name| name != "default-scheduler"),
             gated: pod.scheduling_gates.is_some_and(|gates| !gates.is_empty()),
             resource_claims: pod.resource_claims.is_some_and(|claims| !claims.is_empty()),
             do_not_disrupt: do_not_disrupt(&annotations),
@@ -135,15 +162,29 @@ impl PodDraft {
     ) -> Arc<Pod> {
         let spec = specs.share(admit(self.draft));
         let owner = self.owner.map(|owner| owners.share(owner));
-        Arc::new(Pod { spec, owner, ..self.pod })
+        Arc::new(Pod {
+            spec,
+            owner,
+            ..self.pod
+        })
     }
 }
 
 pub fn pod(mut source: ObjectReader) -> Result<Converted> {
-    let core::Pod { metadata, spec, status } = source.parse()?;
+    let core::Pod {
+        metadata,
+        spec,
+        status,
+    } = source.parse()?;
     let mut spec = required("spec", spec)?;
     let status = status.unwrap_or_default();
-    let condition = |kind: &str| status.conditions.iter().flatten().find(|condition| condition.type_ == kind);
+    let condition = |kind: &str| {
+        status
+            .conditions
+            .iter()
+            .flatten()
+            .find(|condition| condition.type_ == kind)
+    };
     let mut pod = Pod {
         namespace: source.namespace.to_owned(),
         name: source.name.to_owned(),
@@ -154,7 +195,10 @@ pub fn pod(mut source: ObjectReader) -> Result<Converted> {
         unschedulable: condition("PodScheduled").is_some_and(|scheduled| {
             scheduled.status == "False" && scheduled.reason.as_deref() == Some("Unschedulable")
         }),
-        nominated: status.nominated_node_name.as_ref().is_some_and(|node| !node.is_empty()),
+        nominated: status
+            .nominated_node_name
+            .as_ref()
+            .is_some_and(|node| !node.is_empty()),
         created: fields::time(metadata.creation_timestamp.as_ref()).unwrap_or_default(),
         started: fields::time(status.start_time.as_ref()),
         deleted: fields::time(metadata.deletion_timestamp.as_ref()),
@@ -163,10 +207,17 @@ pub fn pod(mut source: ObjectReader) -> Result<Converted> {
     let owner = fields::owner(&metadata);
     let mut draft = PodSpecDraft::read(metadata, spec, Some(&status)).under("spec")?;
     pod.volume_claims = draft.volumes.claims_of(source.name);
-    if pod.node_name.is_some() && owner.as_ref().is_some_and(|owner| owner.kind == "DaemonSet") {
-        // The DaemonSet controller pins each pod to one node by affinity. Once the pod is bound, that term only keeps
-        // the pods from sharing one spec.
-        draft.spec.node_terms.retain(|term| !term.0.iter().all(|rule| rule.key == keys::HOSTNAME));
+    if pod.node_name.is_some()
+        && owner
+            .as_ref()
+            .is_some_and(|owner| owner.kind == "DaemonSet")
+    {
+        // The DaemonSet controller pins each pod to one node by affinity. Once the pod is bound,
+        // that term only keeps the pods from sharing one spec.
+        draft
+            .spec
+            .node_terms
+            .retain(|term| !term.0.iter().all(|rule| rule.key == keys::HOSTNAME));
     }
     Ok(Converted::Pod(Box::new(PodDraft { pod, owner, draft })))
 }
@@ -182,21 +233,38 @@ fn phase(phase: Option<&str>) -> Phase {
 
 fn node_selector(labels: Option<Labels>, os: Option<core::PodOS>) -> Selector {
     let mut selector = selector::node_labels(labels);
-    add_new(&mut selector.0, os.map(|os| Requirement::equals(keys::OS, &os.name)).as_slice());
+    add_new(
+        &mut selector.0,
+        os.map(|os| Requirement::equals(keys::OS, &os.name))
+            .as_slice(),
+    );
     selector
 }
 
 /// On the host's network, every port of a container is a host port.
 fn host_ports(pod: &core::PodSpec) -> Result<Vec<HostPort>> {
-    let sidecars = pod.init_containers.iter().flatten().filter(|container| is_sidecar(container));
+    let sidecars = pod
+        .init_containers
+        .iter()
+        .flatten()
+        .filter(|container| is_sidecar(container));
     let mut taken = Vec::new();
-    for port in sidecars.chain(&pod.containers).flat_map(|container| container.ports.iter().flatten()) {
+    for port in sidecars
+        .chain(&pod.containers)
+        .flat_map(|container| container.ports.iter().flatten())
+    {
         let implied = (pod.host_network == Some(true)).then_some(port.container_port);
-        let Some(number) = port.host_port.filter(|number| *number != 0).or(implied) else { continue };
-        let address = port.host_ip.as_ref().and_then(|address| address.parse::<std::net::IpAddr>().ok());
+        let Some(number) = port.host_port.filter(|number| *number != 0).or(implied) else {
+            continue;
+        };
+        let address = port
+            .host_ip
+            .as_ref()
+            .and_then(|address| address.parse::<std::net::IpAddr>().ok());
         let port = HostPort {
             protocol: non_empty(port.protocol.clone()).unwrap_or_else(|| "TCP".to_owned()),
-            port: u16::try_from(number).or_else(|_| fail("containers", format_args!("{number} is not a port")))?,
+            port: u16::try_from(number)
+                .or_else(|_| fail("containers", format_args!("{number} is not a port")))?,
             address: address.filter(|address| !address.is_unspecified()),
         };
         add_new(&mut taken, &[port]);
@@ -216,9 +284,16 @@ fn do_not_disrupt(annotations: &Labels) -> DoNotDisrupt {
 
 /// Returns the grace period, capped so that adding it to a time cannot overflow.
 fn grace(seconds: Option<i64>) -> SignedDuration {
-    SignedDuration::from_secs(seconds.unwrap_or(DEFAULT_GRACE_SECONDS).clamp(0, i32::MAX.into()))
+    SignedDuration::from_secs(
+        seconds
+            .unwrap_or(DEFAULT_GRACE_SECONDS)
+            .clamp(0, i32::MAX.into()),
+    )
 }
 
 fn deletion_cost(annotations: &Labels) -> i32 {
-    annotations.get("controller.kubernetes.io/pod-deletion-cost").and_then(|cost| cost.parse().ok()).unwrap_or(0)
+    annotations
+        .get("controller.kubernetes.io/pod-deletion-cost")
+        .and_then(|cost| cost.parse().ok())
+        .unwrap_or(0)
 }

@@ -1,5 +1,5 @@
-//! Converts the kinds that affect other objects' pods: Namespaces, LimitRanges, PriorityClasses, RuntimeClasses,
-//! PodDisruptionBudgets and CapacityBuffers.
+//! Converts the kinds that affect other objects' pods: Namespaces, LimitRanges, PriorityClasses,
+//! RuntimeClasses, PodDisruptionBudgets and CapacityBuffers.
 
 use std::sync::Arc;
 
@@ -18,8 +18,14 @@ use crate::schema;
 pub fn namespace(mut source: ObjectReader) -> Result<Converted> {
     let core::Namespace { metadata, .. } = source.parse()?;
     let mut labels = metadata.labels.unwrap_or_default();
-    labels.insert("kubernetes.io/metadata.name".to_owned(), source.name.to_owned());
-    Ok(Converted::Plain(Object::Namespace { name: source.name.to_owned(), labels }))
+    labels.insert(
+        "kubernetes.io/metadata.name".to_owned(),
+        source.name.to_owned(),
+    );
+    Ok(Converted::Plain(Object::Namespace {
+        name: source.name.to_owned(),
+        labels,
+    }))
 }
 
 pub fn limit_range(mut source: ObjectReader) -> Result<Converted> {
@@ -41,66 +47,113 @@ pub fn limit_range(mut source: ObjectReader) -> Result<Converted> {
     })?;
     let mut requests = ResourceList::default();
     defaults.iter().for_each(|item| requests.fill_from(item));
-    Ok(Converted::Admission(AdmissionRule::DefaultRequests(requests)))
+    Ok(Converted::Admission(AdmissionRule::DefaultRequests(
+        requests,
+    )))
 }
 
 pub fn priority_class(mut source: ObjectReader) -> Result<Converted> {
-    let PriorityClass { value, global_default, .. } = source.parse()?;
-    Ok(Converted::Admission(AdmissionRule::Priority { value, global_default: global_default == Some(true) }))
+    let PriorityClass {
+        value,
+        global_default,
+        ..
+    } = source.parse()?;
+    Ok(Converted::Admission(AdmissionRule::Priority {
+        value,
+        global_default: global_default == Some(true),
+    }))
 }
 
 pub fn runtime_class(mut source: ObjectReader) -> Result<Converted> {
-    let RuntimeClass { overhead, scheduling, .. } = source.parse()?;
+    let RuntimeClass {
+        overhead,
+        scheduling,
+        ..
+    } = source.parse()?;
     let scheduling = scheduling.unwrap_or_default();
-    Ok(Converted::Admission(AdmissionRule::Runtime(RuntimeClassSettings {
-        overhead: ResourceList::read("overhead.podFixed", overhead.and_then(|overhead| overhead.pod_fixed))?,
-        node_selector: selector::node_labels(scheduling.node_selector),
-        tolerations: selector::tolerations(scheduling.tolerations).under("scheduling")?,
-    })))
+    Ok(Converted::Admission(AdmissionRule::Runtime(
+        RuntimeClassSettings {
+            overhead: ResourceList::read(
+                "overhead.podFixed",
+                overhead.and_then(|overhead| overhead.pod_fixed),
+            )?,
+            node_selector: selector::node_labels(scheduling.node_selector),
+            tolerations: selector::tolerations(scheduling.tolerations).under("scheduling")?,
+        },
+    )))
 }
 
 pub fn pod_disruption_budget(mut source: ObjectReader) -> Result<Converted> {
-    let policy::PodDisruptionBudget { metadata, spec, status } = source.parse()?;
+    let policy::PodDisruptionBudget {
+        metadata,
+        spec,
+        status,
+    } = source.parse()?;
     let spec = spec.unwrap_or_default();
     let int_or_percent = |field, written: Option<IntOrString>| {
         let text = written.map(|written| match written {
             IntOrString::Int(count) => count.to_string(),
             IntOrString::String(text) => text,
         });
-        text.map(|text| fields::int_or_percent(field, &text)).transpose()
+        text.map(|text| fields::int_or_percent(field, &text))
+            .transpose()
     };
     // The Eviction API refuses while the status lags behind the spec.
     let status = status.filter(|status| status.observed_generation >= metadata.generation);
-    Ok(Converted::Plain(Object::PodDisruptionBudget(Arc::new(PodDisruptionBudget {
-        namespace: source.namespace.to_owned(),
-        name: source.name.to_owned(),
-        selector: selector::label_selector("spec.selector", spec.selector)?,
-        min_available: int_or_percent("spec.minAvailable", spec.min_available)?,
-        max_unavailable: int_or_percent("spec.maxUnavailable", spec.max_unavailable)?,
-        always_allow_unhealthy: spec.unhealthy_pod_eviction_policy.as_deref() == Some("AlwaysAllow"),
-        disruptions_allowed: status.and_then(|status| status.disruptions_allowed.try_into().ok()).unwrap_or(0),
-    }))))
+    Ok(Converted::Plain(Object::PodDisruptionBudget(Arc::new(
+        PodDisruptionBudget {
+            namespace: source.namespace.to_owned(),
+            name: source.name.to_owned(),
+            selector: selector::label_selector("spec.selector", spec.selector)?,
+            min_available: int_or_percent("spec.minAvailable", spec.min_available)?,
+            max_unavailable: int_or_percent("spec.maxUnavailable", spec.max_unavailable)?,
+            always_allow_unhealthy: spec.unhealthy_pod_eviction_policy.as_deref()
+                == Some("AlwaysAllow"),
+            disruptions_allowed: status
+                .and_then(|status| status.disruptions_allowed.try_into().ok())
+                .unwrap_or(0),
+        },
+    ))))
 }
 
 pub fn capacity_buffer(mut source: ObjectReader) -> Result<Converted> {
-    let schema::Manifest::<schema::BufferSpec, schema::BufferStatus> { metadata, spec, status, .. } = source.parse()?;
-    if spec.provisioning_strategy.is_some_and(|strategy| strategy != schema::ACTIVE_CAPACITY) {
+    let schema::Manifest::<schema::BufferSpec, schema::BufferStatus> {
+        metadata,
+        spec,
+        status,
+        ..
+    } = source.parse()?;
+    if spec
+        .provisioning_strategy
+        .is_some_and(|strategy| strategy != schema::ACTIVE_CAPACITY)
+    {
         return Ok(Converted::Skipped);
     }
     let owner = match (spec.pod_template_ref, spec.scalable_ref) {
-        (Some(template), None) => Owner { kind: "PodTemplate".to_owned(), name: template.name },
-        (None, Some(scalable)) => Owner { kind: scalable.kind, name: scalable.name },
+        (Some(template), None) => Owner {
+            kind: "PodTemplate".to_owned(),
+            name: template.name,
+        },
+        (None, Some(scalable)) => Owner {
+            kind: scalable.kind,
+            name: scalable.name,
+        },
         _ => return fail("spec", "needs either podTemplateRef or scalableRef"),
     };
     let status = status.unwrap_or_default();
-    Ok(Converted::Plain(Object::CapacityBuffer(Arc::new(CapacityBuffer {
-        namespace: source.namespace.to_owned(),
-        name: source.name.to_owned(),
-        generation: metadata.generation.unwrap_or_default(),
-        source: owner,
-        replicas: spec.replicas,
-        percentage: spec.percentage,
-        limits: ResourceList::read("spec.limits", spec.limits)?.into_map(),
-        status: BufferStatus { replicas: status.replicas, conditions: fields::conditions(status.conditions) },
-    }))))
+    Ok(Converted::Plain(Object::CapacityBuffer(Arc::new(
+        CapacityBuffer {
+            namespace: source.namespace.to_owned(),
+            name: source.name.to_owned(),
+            generation: metadata.generation.unwrap_or_default(),
+            source: owner,
+            replicas: spec.replicas,
+            percentage: spec.percentage,
+            limits: ResourceList::read("spec.limits", spec.limits)?.into_map(),
+            status: BufferStatus {
+                replicas: status.replicas,
+                conditions: fields::conditions(status.conditions),
+            },
+        },
+    ))))
 }

@@ -10,12 +10,16 @@ use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use super::fields::with_placeholder_hint;
 use crate::problem::{Result, Under, each, fail};
 
-/// Amounts of resources as they were written. A zero differs from a missing entry, which a default may fill.
+/// Amounts of resources as they were written. A zero differs from a missing entry, which a default
+/// may fill.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct ResourceList(Vec<(String, i64)>);
 
 impl ResourceList {
-    pub fn read(field: &str, quantities: Option<BTreeMap<String, impl Into<Quantity>>>) -> Result<Self> {
+    pub fn read(
+        field: &str,
+        quantities: Option<BTreeMap<String, impl Into<Quantity>>>,
+    ) -> Result<Self> {
         let quantities = quantities.unwrap_or_default();
         let mut amounts = Vec::with_capacity(quantities.len());
         for (name, text) in quantities {
@@ -23,7 +27,12 @@ impl ResourceList {
                 Ok(amount) => amounts.push((name, amount)),
                 // Kubernetes stores such an amount, and no node will ever have it.
                 Err(QuantityError::TooLarge(_)) => amounts.push((name, i64::MAX)),
-                Err(error) => return fail(format_args!("{field}.{name}"), with_placeholder_hint(error.to_string())),
+                Err(error) => {
+                    return fail(
+                        format_args!("{field}.{name}"),
+                        with_placeholder_hint(error.to_string()),
+                    );
+                }
             }
         }
         Ok(Self(amounts))
@@ -46,7 +55,10 @@ impl ResourceList {
     }
 
     pub fn resources(&self) -> Resources {
-        self.0.iter().map(|(name, amount)| (name, *amount)).collect()
+        self.0
+            .iter()
+            .map(|(name, amount)| (name, *amount))
+            .collect()
     }
 
     fn has(&self, name: &str) -> bool {
@@ -56,7 +68,9 @@ impl ResourceList {
     fn raise_to(&mut self, other: &Self) {
         self.fill_from(other);
         let floor = other.resources();
-        self.0.iter_mut().for_each(|(name, amount)| *amount = floor.get(name).max(*amount));
+        self.0
+            .iter_mut()
+            .for_each(|(name, amount)| *amount = floor.get(name).max(*amount));
     }
 }
 
@@ -92,13 +106,21 @@ impl PodRequests {
     /// Reads the requests, and takes the containers out of `spec` to avoid a copy.
     pub fn read(spec: &mut core::PodSpec, status: Option<&core::PodStatus>) -> Result<Self> {
         let mut containers = each("initContainers", spec.init_containers.take(), |container| {
-            let role = if is_sidecar(&container) { Role::Sidecar } else { Role::Init };
+            let role = if is_sidecar(&container) {
+                Role::Sidecar
+            } else {
+                Role::Init
+            };
             Container::read(role, container, status)
         })?;
         let main = Some(std::mem::take(&mut spec.containers));
-        containers.extend(each("containers", main, |container| Container::read(Role::Main, container, status))?);
+        containers.extend(each("containers", main, |container| {
+            Container::read(Role::Main, container, status)
+        })?);
         containers.shrink_to_fit();
-        let ResourceRequirements { requests, limits, .. } = spec.resources.take().unwrap_or_default();
+        let ResourceRequirements {
+            requests, limits, ..
+        } = spec.resources.take().unwrap_or_default();
         Ok(Self {
             containers,
             pod_requests: ResourceList::read("resources.requests", requests)?,
@@ -122,13 +144,21 @@ impl PodRequests {
             }
         }
         total.raise_to(&peak_while_starting);
-        // A pod-level limit serves as the request only if no container requests the resource. Huge pages cannot be
-        // overcommitted, so their limit always does.
+        // A pod-level limit serves as the request only if no container requests the resource. Huge
+        // pages cannot be overcommitted, so their limit always does.
         let replaces_request = |name: &str| {
-            name.starts_with("hugepages-") || !self.containers.iter().any(|container| container.requests.has(name))
+            name.starts_with("hugepages-")
+                || !self
+                    .containers
+                    .iter()
+                    .any(|container| container.requests.has(name))
         };
-        for (name, amount) in
-            self.pod_limits.0.iter().filter(|(name, _)| replaces_request(name)).chain(&self.pod_requests.0)
+        for (name, amount) in self
+            .pod_limits
+            .0
+            .iter()
+            .filter(|(name, _)| replaces_request(name))
+            .chain(&self.pod_requests.0)
         {
             if name == keys::CPU || name == keys::MEMORY || name.starts_with("hugepages-") {
                 total.set(name, *amount);
@@ -141,12 +171,20 @@ impl PodRequests {
 }
 
 impl Container {
-    fn read(role: Role, container: core::Container, status: Option<&core::PodStatus>) -> Result<Self> {
-        let ResourceRequirements { requests, limits, .. } = container.resources.unwrap_or_default();
+    fn read(
+        role: Role,
+        container: core::Container,
+        status: Option<&core::PodStatus>,
+    ) -> Result<Self> {
+        let ResourceRequirements {
+            requests, limits, ..
+        } = container.resources.unwrap_or_default();
         let mut requests = ResourceList::read("resources.requests", requests)?;
         requests.fill_from(&ResourceList::read("resources.limits", limits)?);
         if let Some((name, _)) = requests.0.iter().find(|(name, _)| !is_resource(name)) {
-            let message = format!("{name:?} is not cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME");
+            let message = format!(
+                "{name:?} is not cpu, memory, ephemeral-storage, hugepages-SIZE or DOMAIN/NAME"
+            );
             return fail("resources", message);
         }
         if let Some(status) = status
@@ -164,16 +202,32 @@ fn is_resource(name: &str) -> bool {
         || name.contains('/')
 }
 
-/// Accounts for an in-place resize. A container holds the larger of what it has and what it wants, unless the resize is
-/// infeasible.
-fn count_resize(requests: &mut ResourceList, container: &str, status: &core::PodStatus) -> Result<()> {
-    let mut statuses = status.container_statuses.iter().chain(&status.init_container_statuses).flatten();
-    let Some(own) = statuses.find(|own| own.name == container) else { return Ok(()) };
-    let Some(actual) = &own.resources else { return Ok(()) };
+/// Accounts for an in-place resize. A container holds the larger of what it has and what it wants,
+/// unless the resize is infeasible.
+fn count_resize(
+    requests: &mut ResourceList,
+    container: &str,
+    status: &core::PodStatus,
+) -> Result<()> {
+    let mut statuses = status
+        .container_statuses
+        .iter()
+        .chain(&status.init_container_statuses)
+        .flatten();
+    let Some(own) = statuses.find(|own| own.name == container) else {
+        return Ok(());
+    };
+    let Some(actual) = &own.resources else {
+        return Ok(());
+    };
     let mut held = ResourceList::read("resources.requests", actual.requests.clone())?;
-    held.raise_to(&ResourceList::read("allocatedResources", own.allocated_resources.clone())?);
-    let infeasible = (status.conditions.iter().flatten())
-        .any(|condition| condition.type_ == "PodResizePending" && condition.reason.as_deref() == Some("Infeasible"));
+    held.raise_to(&ResourceList::read(
+        "allocatedResources",
+        own.allocated_resources.clone(),
+    )?);
+    let infeasible = (status.conditions.iter().flatten()).any(|condition| {
+        condition.type_ == "PodResizePending" && condition.reason.as_deref() == Some("Infeasible")
+    });
     if infeasible {
         *requests = held;
     } else {

@@ -3,7 +3,8 @@
 use joiner_apimachinery::json;
 use joiner_model::join::ClassSettings;
 use joiner_model::{
-    ANNOTATION_PREFIX, CLASS_SETTINGS, CLUSTER_SETTINGS, Labels, POOL_SETTINGS, PoolSettings, Setting, Settings,
+    ANNOTATION_PREFIX, CLASS_SETTINGS, CLUSTER_SETTINGS, Labels, POOL_SETTINGS, PoolSettings,
+    Setting, Settings,
 };
 use k8s_openapi::api::core::v1::ConfigMap;
 
@@ -31,38 +32,62 @@ pub fn configured(flags: &Settings, data: &Labels) -> Settings {
     settings
 }
 
-pub fn pool_settings(source: &mut ObjectReader, annotations: &Labels, template_annotations: &Labels) -> PoolSettings {
+pub fn pool_settings(
+    source: &mut ObjectReader,
+    annotations: &Labels,
+    template_annotations: &Labels,
+) -> PoolSettings {
     let mut settings = PoolSettings::default();
     for (key, text) in annotations {
-        // Joiner keeps its count for the disruption rate in this annotation, which is not a setting.
-        let Some(name) = key.strip_prefix(ANNOTATION_PREFIX).filter(|name| *name != "recent-disruptions") else {
+        // Joiner keeps its count for the disruption rate in this annotation, which is not a
+        // setting.
+        let Some(name) = key
+            .strip_prefix(ANNOTATION_PREFIX)
+            .filter(|name| *name != "recent-disruptions")
+        else {
             continue;
         };
         if let Err(message) = set(POOL_SETTINGS, &mut settings, name, text) {
             source.warn(format_args!("metadata.annotations.{key}"), message);
         }
     }
-    for key in template_annotations.keys().filter(|key| key.starts_with(ANNOTATION_PREFIX)) {
+    for key in template_annotations
+        .keys()
+        .filter(|key| key.starts_with(ANNOTATION_PREFIX))
+    {
         let field = format!("spec.template.metadata.annotations.{key}");
-        source.warn(field, "has no effect on the template; move it to the NodePool's own metadata");
+        source.warn(
+            field,
+            "has no effect on the template; move it to the NodePool's own metadata",
+        );
     }
     settings
 }
 
-/// Checks the settings on an EC2NodeClass, and warns of any on a kind that takes none. A NodePool's are checked by
-/// [`pool_settings`]. Nodes and NodeClaims carry Joiner's own records under the same prefix.
+/// Checks the settings on an EC2NodeClass, and warns of any on a kind that takes none. A NodePool's
+/// are checked by [`pool_settings`]. Nodes and NodeClaims carry Joiner's own records under the same
+/// prefix.
 pub fn warn_of_misplaced(source: &mut ObjectReader, kind: &str) {
     if ["NodePool", "Node", "NodeClaim"].contains(&kind) {
         return;
     }
     for (key, value) in json::entries(&source.object["metadata"]["annotations"]) {
-        let Some(name) = key.strip_prefix(ANNOTATION_PREFIX) else { continue };
+        let Some(name) = key.strip_prefix(ANNOTATION_PREFIX) else {
+            continue;
+        };
         if key == joiner_model::annotations::BACKOFF.key {
             continue;
         }
         let checked = match kind {
-            "EC2NodeClass" => set(CLASS_SETTINGS, &mut ClassSettings::default(), name, json::text(value)),
-            _ => Err("has no effect here; only NodePools and EC2NodeClasses take settings".to_owned()),
+            "EC2NodeClass" => set(
+                CLASS_SETTINGS,
+                &mut ClassSettings::default(),
+                name,
+                json::text(value),
+            ),
+            _ => Err(
+                "has no effect here; only NodePools and EC2NodeClasses take settings".to_owned(),
+            ),
         };
         if let Err(message) = checked {
             source.warn(format_args!("metadata.annotations.{key}"), message);
@@ -70,9 +95,18 @@ pub fn warn_of_misplaced(source: &mut ObjectReader, kind: &str) {
     }
 }
 
-fn set<T>(table: &[Setting<T>], target: &mut T, key: &str, text: &str) -> std::result::Result<(), String> {
+fn set<T>(
+    table: &[Setting<T>],
+    target: &mut T,
+    key: &str,
+    text: &str,
+) -> std::result::Result<(), String> {
     let Some(setting) = table.iter().find(|setting| setting.key == key) else {
-        return Err(format!("unknown setting, ignored{}", suggestion(key, table.iter().map(|setting| setting.key))));
+        return Err(format!(
+            "unknown setting, ignored{}",
+            suggestion(key, table.iter().map(|setting| setting.key))
+        ));
     };
-    (setting.set)(target, text.trim()).map_err(|expected| format!("{text:?} is ignored: {expected}"))
+    (setting.set)(target, text.trim())
+        .map_err(|expected| format!("{text:?} is ignored: {expected}"))
 }

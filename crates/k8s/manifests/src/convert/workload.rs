@@ -35,16 +35,30 @@ pub struct Autoscaler {
 }
 
 impl ObjectReader<'_> {
-    fn workload(&self, kind: &str, metadata: &ObjectMeta, replicas: u32, template: PodSpecDraft) -> Box<WorkloadDraft> {
+    fn workload(
+        &self,
+        kind: &str,
+        metadata: &ObjectMeta,
+        replicas: u32,
+        template: PodSpecDraft,
+    ) -> Box<WorkloadDraft> {
         let record = Workload {
             kind: kind.to_owned(),
             namespace: self.namespace.to_owned(),
             name: self.name.to_owned(),
             owner: fields::owner(metadata),
-            replicas: if metadata.deletion_timestamp.is_some() { 0 } else { replicas },
+            replicas: if metadata.deletion_timestamp.is_some() {
+                0
+            } else {
+                replicas
+            },
             ..Workload::default()
         };
-        Box::new(WorkloadDraft { record, template, ..WorkloadDraft::default() })
+        Box::new(WorkloadDraft {
+            record,
+            template,
+            ..WorkloadDraft::default()
+        })
     }
 }
 
@@ -57,29 +71,39 @@ fn template(template: core::PodTemplateSpec) -> Result<PodSpecDraft> {
 }
 
 pub fn deployment(mut source: ObjectReader) -> Result<Converted> {
-    let apps::Deployment { metadata, spec, status } = source.parse()?;
+    let apps::Deployment {
+        metadata,
+        spec,
+        status,
+    } = source.parse()?;
     let spec = required("spec", spec)?;
     let status = status.unwrap_or_default();
-    let mut workload = source.workload("Deployment", &metadata, replicas(spec.replicas)?, template(spec.template)?);
+    let mut workload = source.workload(
+        "Deployment",
+        &metadata,
+        replicas(spec.replicas)?,
+        template(spec.template)?,
+    );
     let stuck = (status.conditions.iter().flatten())
         .any(|condition| condition.type_ == "Progressing" && condition.status == "False");
     let has_old_pods = status.replicas.unwrap_or(0) > status.updated_replicas.unwrap_or(0);
     workload.record.rolling_out = has_old_pods && !stuck && spec.paused != Some(true);
-    workload.record.surges =
-        spec.paused != Some(true) && surges(spec.strategy.unwrap_or_default(), workload.record.replicas);
+    workload.record.surges = spec.paused != Some(true)
+        && surges(spec.strategy.unwrap_or_default(), workload.record.replicas);
     Ok(Converted::Workload(workload))
 }
 
 /// Says whether a rolling update starts a new pod before it stops any old one.
 fn surges(strategy: apps::DeploymentStrategy, replicas: u32) -> bool {
     let rolling = strategy.rolling_update.unwrap_or_default();
-    let hundredths =
-        |written: Option<IntOrString>| match written.unwrap_or_else(|| IntOrString::String("25%".to_owned())) {
-            IntOrString::Int(count) => i64::from(count) * 100,
-            IntOrString::String(percent) => {
-                i64::from(percent.trim_end_matches('%').parse().unwrap_or(100i16)) * i64::from(replicas)
-            }
-        };
+    let hundredths = |written: Option<IntOrString>| match written
+        .unwrap_or_else(|| IntOrString::String("25%".to_owned()))
+    {
+        IntOrString::Int(count) => i64::from(count) * 100,
+        IntOrString::String(percent) => {
+            i64::from(percent.trim_end_matches('%').parse().unwrap_or(100i16)) * i64::from(replicas)
+        }
+    };
     // Kubernetes rounds `maxUnavailable` down and `maxSurge` up.
     strategy.type_.as_deref() != Some("Recreate")
         && hundredths(rolling.max_unavailable) < 100
@@ -90,32 +114,61 @@ pub fn replica_set(mut source: ObjectReader) -> Result<Converted> {
     let apps::ReplicaSet { metadata, spec, .. } = source.parse()?;
     let spec = required("spec", spec)?;
     let template = template(required("spec.template", spec.template)?)?;
-    Ok(Converted::Workload(source.workload("ReplicaSet", &metadata, replicas(spec.replicas)?, template)))
+    Ok(Converted::Workload(source.workload(
+        "ReplicaSet",
+        &metadata,
+        replicas(spec.replicas)?,
+        template,
+    )))
 }
 
 pub fn replication_controller(mut source: ObjectReader) -> Result<Converted> {
     let core::ReplicationController { metadata, spec, .. } = source.parse()?;
     let spec = required("spec", spec)?;
     let template = template(required("spec.template", spec.template)?)?;
-    Ok(Converted::Workload(source.workload("ReplicationController", &metadata, replicas(spec.replicas)?, template)))
+    Ok(Converted::Workload(source.workload(
+        "ReplicationController",
+        &metadata,
+        replicas(spec.replicas)?,
+        template,
+    )))
 }
 
 pub fn stateful_set(mut source: ObjectReader) -> Result<Converted> {
-    let apps::StatefulSet { metadata, spec, status } = source.parse()?;
+    let apps::StatefulSet {
+        metadata,
+        spec,
+        status,
+    } = source.parse()?;
     let spec = required("spec", spec)?;
     let status = status.unwrap_or_default();
     let claim_template = |claim: core::PersistentVolumeClaim| {
         let class = storage::class_name(&claim.metadata, &claim.spec.unwrap_or_default());
         (claim.metadata.name.unwrap_or_default(), class)
     };
-    let claim_templates: Vec<_> = spec.volume_claim_templates.into_iter().flatten().map(claim_template).collect();
-    let replaced: Vec<_> = claim_templates.iter().map(|(name, _)| name.as_str()).collect();
+    let claim_templates: Vec<_> = spec
+        .volume_claim_templates
+        .into_iter()
+        .flatten()
+        .map(claim_template)
+        .collect();
+    let replaced: Vec<_> = claim_templates
+        .iter()
+        .map(|(name, _)| name.as_str())
+        .collect();
     let template = PodSpecDraft::from_template(spec.template, &replaced).under("spec.template")?;
-    let mut workload = source.workload("StatefulSet", &metadata, replicas(spec.replicas)?, template);
+    let mut workload =
+        source.workload("StatefulSet", &metadata, replicas(spec.replicas)?, template);
     workload.claim_templates = claim_templates;
-    workload.first_ordinal = count("spec.ordinals.start", spec.ordinals.and_then(|it| it.start).unwrap_or(0))?;
+    workload.first_ordinal = count(
+        "spec.ordinals.start",
+        spec.ordinals.and_then(|it| it.start).unwrap_or(0),
+    )?;
     let strategy = spec.update_strategy.unwrap_or_default();
-    let held_back = strategy.rolling_update.and_then(|rolling| rolling.partition).unwrap_or(0);
+    let held_back = strategy
+        .rolling_update
+        .and_then(|rolling| rolling.partition)
+        .unwrap_or(0);
     workload.record.rolling_out = strategy.type_.as_deref() != Some("OnDelete")
         && status.current_revision != status.update_revision
         && status.updated_replicas.unwrap_or(0) < status.replicas.saturating_sub(held_back);
@@ -123,15 +176,29 @@ pub fn stateful_set(mut source: ObjectReader) -> Result<Converted> {
 }
 
 pub fn job(mut source: ObjectReader) -> Result<Converted> {
-    let batch::Job { metadata, spec, status } = source.parse()?;
+    let batch::Job {
+        metadata,
+        spec,
+        status,
+    } = source.parse()?;
     let spec = required("spec", spec)?;
     let status = status.unwrap_or_default();
     let ended = status.conditions.iter().flatten().any(|condition| {
         condition.status == "True"
-            && ["Complete", "Failed", "FailureTarget", "SuccessCriteriaMet"].contains(&condition.type_.as_str())
+            && ["Complete", "Failed", "FailureTarget", "SuccessCriteriaMet"]
+                .contains(&condition.type_.as_str())
     });
-    let running = if ended { 0 } else { running_at_once(&spec, status.succeeded.unwrap_or(0)).under("spec")? };
-    Ok(Converted::Workload(source.workload("Job", &metadata, running, template(spec.template)?)))
+    let running = if ended {
+        0
+    } else {
+        running_at_once(&spec, status.succeeded.unwrap_or(0)).under("spec")?
+    };
+    Ok(Converted::Workload(source.workload(
+        "Job",
+        &metadata,
+        running,
+        template(spec.template)?,
+    )))
 }
 
 pub fn cron_job(mut source: ObjectReader) -> Result<Converted> {
@@ -139,16 +206,26 @@ pub fn cron_job(mut source: ObjectReader) -> Result<Converted> {
     let batch::CronJob { metadata, spec, .. } = source.parse()?;
     let spec = required("spec", spec)?;
     let job = required(JOB, spec.job_template.spec)?;
-    let running = if spec.suspend == Some(true) { 0 } else { running_at_once(&job, 0).under(JOB)? };
-    let template = PodSpecDraft::from_template(job.template, &[]).under("template").under(JOB)?;
-    Ok(Converted::Workload(source.workload("CronJob", &metadata, running, template)))
+    let running = if spec.suspend == Some(true) {
+        0
+    } else {
+        running_at_once(&job, 0).under(JOB)?
+    };
+    let template = PodSpecDraft::from_template(job.template, &[])
+        .under("template")
+        .under(JOB)?;
+    Ok(Converted::Workload(
+        source.workload("CronJob", &metadata, running, template),
+    ))
 }
 
 fn running_at_once(job: &batch::JobSpec, succeeded: i32) -> Result<u32> {
     let parallelism = count("parallelism", job.parallelism.unwrap_or(1))?;
     let remaining = match job.completions {
         _ if job.suspend == Some(true) => 0,
-        Some(completions) => count("completions", completions)?.saturating_sub(succeeded.unsigned_abs()),
+        Some(completions) => {
+            count("completions", completions)?.saturating_sub(succeeded.unsigned_abs())
+        }
         // A Job without `completions` is a work queue, which starts no pod once one has succeeded.
         None if succeeded > 0 => 0,
         None => parallelism,
@@ -174,27 +251,40 @@ pub fn daemon_set(mut source: ObjectReader) -> Result<Converted> {
         ("node.kubernetes.io/pid-pressure", Effect::NoSchedule),
         (keys::UNSCHEDULABLE_TAINT, Effect::NoSchedule),
     ];
-    let on_host_network = draft.host_network.then_some(("node.kubernetes.io/network-unavailable", Effect::NoSchedule));
+    let on_host_network = draft
+        .host_network
+        .then_some(("node.kubernetes.io/network-unavailable", Effect::NoSchedule));
     let tolerations: Vec<_> = (added_by_controller.into_iter().chain(on_host_network))
-        .map(|(key, effect)| Toleration { key: Some(key.to_owned()), value: None, effect: Some(effect) })
+        .map(|(key, effect)| Toleration {
+            key: Some(key.to_owned()),
+            value: None,
+            effect: Some(effect),
+        })
         .collect();
     add_new(&mut draft.spec.tolerations, &tolerations);
     Ok(Converted::DaemonSet(Box::new(draft)))
 }
 
-/// Converts a HorizontalPodAutoscaler of any version, since the fields that matter are the same in all.
+/// Converts a HorizontalPodAutoscaler of any version, since the fields that matter are the same in
+/// all.
 pub fn autoscaler(mut source: ObjectReader) -> Result<Converted> {
     let mut spec = source.object["spec"].clone();
     if let Some(fields) = spec.as_object_mut() {
-        fields.retain(|name, _| !["metrics", "targetCPUUtilizationPercentage"].contains(&name.as_str()));
+        fields.retain(|name, _| {
+            !["metrics", "targetCPUUtilizationPercentage"].contains(&name.as_str())
+        });
     }
-    let autoscaling::HorizontalPodAutoscaler { spec, .. } = source.parse_from(&json!({"spec": spec}))?;
+    let autoscaling::HorizontalPodAutoscaler { spec, .. } =
+        source.parse_from(&json!({"spec": spec}))?;
     let spec = required("spec", spec)?;
     let min = count("spec.minReplicas", spec.min_replicas.unwrap_or(1))?;
     let max = count("spec.maxReplicas", spec.max_replicas)?;
     if max < min.max(1) {
         return fail("spec.maxReplicas", "is missing, or below minReplicas");
     }
-    let target = Owner { kind: spec.scale_target_ref.kind, name: spec.scale_target_ref.name };
+    let target = Owner {
+        kind: spec.scale_target_ref.kind,
+        name: spec.scale_target_ref.name,
+    };
     Ok(Converted::Autoscaler(Autoscaler { target, min, max }))
 }

@@ -30,16 +30,24 @@ pub struct SyntaxError {
     /// The line within the document, counted from 1.
     pub line: usize,
     pub message: String,
-    /// Whether the document broke a limit on its size, after which the rest of the file is not read.
+    /// Whether the document broke a limit on its size, after which the rest of the file is not
+    /// read.
     pub is_limit: bool,
 }
 
 /// Reads a file that is in UTF-8, or in UTF-16 with a byte order mark.
 pub fn decode(reader: impl Read) -> io::Result<String> {
     let mut bytes = Vec::new();
-    DecodeReaderBytesBuilder::new().strip_bom(true).build(reader).take(MAX_FILE_BYTES + 1).read_to_end(&mut bytes)?;
+    DecodeReaderBytesBuilder::new()
+        .strip_bom(true)
+        .build(reader)
+        .take(MAX_FILE_BYTES + 1)
+        .read_to_end(&mut bytes)?;
     if bytes.len() as u64 > MAX_FILE_BYTES {
-        return Err(io::Error::other(format!("it is larger than the limit of {} GiB", MAX_FILE_BYTES >> 30)));
+        return Err(io::Error::other(format!(
+            "it is larger than the limit of {} GiB",
+            MAX_FILE_BYTES >> 30
+        )));
     }
     // YAML takes a lone CR for the end of a line, as the splitting and counting here must.
     for at in 0..bytes.len() {
@@ -56,21 +64,31 @@ pub fn decode(reader: impl Read) -> io::Result<String> {
     })
 }
 
-/// Splits a file as kubectl does, at `---` lines and between JSON objects, so that a syntax error costs only one
-/// document.
+/// Splits a file as kubectl does, at `---` lines and between JSON objects, so that a syntax error
+/// costs only one document.
 pub fn split(text: &str) -> Vec<Document> {
     let mut documents = Vec::new();
     let mut add = |span: Range<usize>| match json_objects(text, span.clone()) {
         Some(objects) => documents.extend(objects),
-        None => documents.push(Document { span, is_json: false }),
+        None => documents.push(Document {
+            span,
+            is_json: false,
+        }),
     };
     let mut start = 0;
     let mut end = 0;
     let mut has_content = false;
     for line in text.split_inclusive('\n') {
-        let after =
-            |marker| line.strip_prefix(marker).filter(|rest| rest.chars().next().is_none_or(char::is_whitespace));
-        let is_blank = |rest: &str| rest.trim_start().chars().next().is_none_or(|first| first == '#');
+        let after = |marker| {
+            line.strip_prefix(marker)
+                .filter(|rest| rest.chars().next().is_none_or(char::is_whitespace))
+        };
+        let is_blank = |rest: &str| {
+            rest.trim_start()
+                .chars()
+                .next()
+                .is_none_or(|first| first == '#')
+        };
         if let Some(rest) = after("---").or_else(|| after("...")) {
             if has_content {
                 add(start..end);
@@ -101,7 +119,10 @@ fn json_objects(text: &str, span: Range<usize>) -> Option<Vec<Document>> {
     while let Some(value) = values.next() {
         value.ok()?;
         let end = offset + values.byte_offset();
-        documents.push(Document { span: start..end, is_json: true });
+        documents.push(Document {
+            span: start..end,
+            is_json: true,
+        });
         start = end;
     }
     Some(documents)
@@ -114,15 +135,21 @@ impl Document {
     pub fn parse(&self, text: &str, sink: Sink) -> Result<(), SyntaxError> {
         let text = &text[self.span.clone()];
         if self.is_json {
-            return Objects(sink).deserialize(&mut serde_json::Deserializer::from_str(text)).map_err(|error| {
-                // serde_json has no error type for its limit on nesting.
-                let is_limit = error.to_string().starts_with("recursion limit");
-                SyntaxError {
-                    line: error.line(),
-                    message: if is_limit { too_deep() } else { error.to_string() },
-                    is_limit,
-                }
-            });
+            return Objects(sink)
+                .deserialize(&mut serde_json::Deserializer::from_str(text))
+                .map_err(|error| {
+                    // serde_json has no error type for its limit on nesting.
+                    let is_limit = error.to_string().starts_with("recursion limit");
+                    SyntaxError {
+                        line: error.line(),
+                        message: if is_limit {
+                            too_deep()
+                        } else {
+                            error.to_string()
+                        },
+                        is_limit,
+                    }
+                });
         }
         serde_saphyr::with_deserializer_from_str_with_options(text, options(text.len()), |it| {
             Objects(sink).deserialize(it)
@@ -131,8 +158,8 @@ impl Document {
     }
 }
 
-/// Returns the options that read YAML as kubectl does. Only aliases and nesting are limited, since all else grows only
-/// with the text.
+/// Returns the options that read YAML as kubectl does. Only aliases and nesting are limited, since
+/// all else grows only with the text.
 fn options(bytes: usize) -> serde_saphyr::Options {
     let mut budget = serde_saphyr::Budget::default();
     budget.max_depth = MAX_DEPTH;
@@ -160,13 +187,19 @@ fn too_deep() -> String {
 }
 
 fn explain(error: &Error, text: &str) -> SyntaxError {
-    let line = error.location().and_then(|place| usize::try_from(place.line()).ok()).unwrap_or(1).max(1);
+    let line = error
+        .location()
+        .and_then(|place| usize::try_from(place.line()).ok())
+        .unwrap_or(1)
+        .max(1);
     let cause = error.original_error();
-    let message = serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, cause).into_owned();
+    let message =
+        serde_saphyr::MessageFormatter::format_message(&UserMessageFormatter, cause).into_owned();
     let limit = match (cause.budget_breach(), cause) {
         (Some(BudgetBreach::Depth { .. }), _) => Some(too_deep()),
         (Some(_), _) | (_, Error::AliasReplayLimitExceeded { .. }) => Some(format!(
-            "aliases expand beyond the limit of {ALIAS_VALUES} values or {} MiB more than the document's own size",
+            "aliases expand beyond the limit of {ALIAS_VALUES} values or {} MiB more than the \
+             document's own size",
             ALIAS_BYTES >> 20
         )),
         // The parser has no error type for its own limit on nesting.

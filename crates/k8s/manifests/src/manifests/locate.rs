@@ -22,22 +22,45 @@ pub struct Origin {
     pub item: Option<usize>,
 }
 
-/// Gives each problem its file and line, and sorts the problems by those. A line that is already set counts from the
-/// start of its document.
+/// Gives each problem its file and line, and sorts the problems by those. A line that is already
+/// set counts from the start of its document.
 pub fn locate(files: &[File], mut problems: Vec<(Origin, InputProblem)>) -> Vec<InputProblem> {
     let document_of = |origin: &Origin| (origin.file, origin.document.start);
     problems.sort_by_key(|(origin, _)| document_of(origin));
     let mut counted = (None, 0, 0);
     for group in problems.chunk_by_mut(|(a, _), (b, _)| document_of(a) == document_of(b)) {
-        let Origin { file: Some(index), document, .. } = group[0].0.clone() else { continue };
+        let Origin {
+            file: Some(index),
+            document,
+            ..
+        } = group[0].0.clone()
+        else {
+            continue;
+        };
         let file = &files[index];
-        let (from, lines) = if counted.0 == Some(index) { (counted.1, counted.2) } else { (0, 0) };
-        let lines_before = lines + file.text[from..document.start].bytes().filter(|byte| *byte == b'\n').count();
+        let (from, lines) = if counted.0 == Some(index) {
+            (counted.1, counted.2)
+        } else {
+            (0, 0)
+        };
+        let lines_before = lines
+            + file.text[from..document.start]
+                .bytes()
+                .filter(|byte| *byte == b'\n')
+                .count();
         counted = (Some(index), document.start, lines_before);
-        let paths: Vec<_> = group.iter().map(|(origin, problem)| path(origin, problem)).collect();
-        let lines = lines_of(&file.text[document], paths.iter().flat_map(|path| with_parents(path)));
+        let paths: Vec<_> = group
+            .iter()
+            .map(|(origin, problem)| path(origin, problem))
+            .collect();
+        let lines = lines_of(
+            &file.text[document],
+            paths.iter().flat_map(|path| with_parents(path)),
+        );
         for ((_, problem), path) in group.iter_mut().zip(&paths) {
-            let line = problem.line.or_else(|| with_parents(path).find_map(|path| lines.get(path).copied().flatten()));
+            let line = problem
+                .line
+                .or_else(|| with_parents(path).find_map(|path| lines.get(path).copied().flatten()));
             problem.file.clone_from(&file.name);
             problem.line = Some(lines_before + line.unwrap_or(1));
         }
@@ -46,13 +69,22 @@ pub fn locate(files: &[File], mut problems: Vec<(Origin, InputProblem)>) -> Vec<
     problems.into_iter().map(|(_, problem)| problem).collect()
 }
 
-/// Returns the path of a problem's field from the root of the document, with a dot before every key.
+/// Returns the path of a problem's field from the root of the document, with a dot before every
+/// key.
 fn path(origin: &Origin, problem: &InputProblem) -> String {
-    let item = origin.item.map(|index| format!(".items[{index}]")).unwrap_or_default();
-    if problem.field.is_empty() { item } else { format!("{item}.{}", problem.field) }
+    let item = origin
+        .item
+        .map(|index| format!(".items[{index}]"))
+        .unwrap_or_default();
+    if problem.field.is_empty() {
+        item
+    } else {
+        format!("{item}.{}", problem.field)
+    }
 }
 
-/// Returns a path and its parents, longest first. A missing field is reported at the nearest parent that is there.
+/// Returns a path and its parents, longest first. A missing field is reported at the nearest parent
+/// that is there.
 fn with_parents(path: &str) -> impl Iterator<Item = &str> {
     std::iter::once(path).chain(path.rmatch_indices(['.', '[']).map(|(at, _)| &path[..at]))
 }
@@ -62,7 +94,10 @@ enum Within {
     Mapping { at_key: bool },
 }
 
-fn lines_of<'a>(document: &str, wanted: impl Iterator<Item = &'a str>) -> HashMap<String, Option<usize>> {
+fn lines_of<'a>(
+    document: &str,
+    wanted: impl Iterator<Item = &'a str>,
+) -> HashMap<String, Option<usize>> {
     let mut lines: HashMap<_, _> = wanted.map(|path| (path.to_owned(), None)).collect();
     let mut path = String::new();
     let mut open: Vec<(usize, Within)> = Vec::new();

@@ -4,7 +4,8 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use joiner_model::{
-    ImageFamily, Labels, NodeClass, NodePool, NodeTemplate, Object, Operator, PodSpec, Requirement, keys,
+    ImageFamily, Labels, NodeClass, NodePool, NodeTemplate, Object, Operator, PodSpec, Requirement,
+    keys,
 };
 
 use super::resolver::Resolver;
@@ -26,11 +27,19 @@ impl Resolver {
         }
         let given = classes.clone();
         let has_auto_mode = pools.iter().any(|pool| pool.class_group == AUTO_MODE);
-        for PoolDraft { record: mut pool, class_group, kubelet } in pools {
+        for PoolDraft {
+            record: mut pool,
+            class_group,
+            kubelet,
+        } in pools
+        {
             let mut class = if class_group == AUTO_MODE {
                 self.auto_mode_class(&mut pool, &given)
             } else {
-                given.get(&pool.template.node_class).cloned().unwrap_or_else(|| self.default_class(&pool, &classes))
+                given
+                    .get(&pool.template.node_class)
+                    .cloned()
+                    .unwrap_or_else(|| self.default_class(&pool, &classes))
             };
             if let Some(kubelet) = kubelet {
                 self.add_class(&mut classes, &class);
@@ -48,76 +57,137 @@ impl Resolver {
     }
 
     fn add_class(&mut self, classes: &mut HashMap<String, Arc<NodeClass>>, class: &Arc<NodeClass>) {
-        if classes.insert(class.name.clone(), Arc::clone(class)).is_none() {
+        if classes
+            .insert(class.name.clone(), Arc::clone(class))
+            .is_none()
+        {
             self.objects.push(Object::NodeClass(Arc::clone(class)));
         }
     }
 
     fn default_pool(&mut self, classes: &HashMap<String, Arc<NodeClass>>) -> PoolDraft {
-        let only_class = if classes.len() == 1 { classes.keys().next() } else { None };
+        let only_class = if classes.len() == 1 {
+            classes.keys().next()
+        } else {
+            None
+        };
         let template = NodeTemplate {
             node_class: only_class.map_or("default", String::as_str).to_owned(),
             requirements: vec![
                 Requirement::equals(keys::ARCH, "amd64"),
                 Requirement::equals(keys::CAPACITY_TYPE, "on-demand"),
-                Requirement::new(&format!("{}category", keys::INSTANCE_PREFIX), Operator::NotIn, ["t"]),
+                Requirement::new(
+                    &format!("{}category", keys::INSTANCE_PREFIX),
+                    Operator::NotIn,
+                    ["t"],
+                ),
             ],
             ..NodeTemplate::default()
         };
-        let note =
-            "the input has no NodePool; using one named default: on-demand amd64, any type but the burstable ones";
+        let note = "the input has no NodePool; using one named default: on-demand amd64, any type \
+                    but the burstable ones";
         self.diagnostics.notes.push(note.to_owned());
-        let record = NodePool { name: "default".to_owned(), template, ..NodePool::default() };
-        PoolDraft { record, class_group: String::new(), kubelet: None }
+        let record = NodePool {
+            name: "default".to_owned(),
+            template,
+            ..NodePool::default()
+        };
+        PoolDraft {
+            record,
+            class_group: String::new(),
+            kubelet: None,
+        }
     }
 
-    fn default_class(&mut self, pool: &NodePool, classes: &HashMap<String, Arc<NodeClass>>) -> Arc<NodeClass> {
+    fn default_class(
+        &mut self,
+        pool: &NodePool,
+        classes: &HashMap<String, Arc<NodeClass>>,
+    ) -> Arc<NodeClass> {
         let name = &pool.template.node_class;
         let family = family_for(&pool.template);
         // A Linux pool and a Windows pool may name the same missing class.
-        let own_name = if family.is_windows() { format!("{name}.{family}").to_lowercase() } else { name.clone() };
+        let own_name = if family.is_windows() {
+            format!("{name}.{family}").to_lowercase()
+        } else {
+            name.clone()
+        };
         if let Some(class) = classes.get(&own_name) {
             return Arc::clone(class);
         }
-        let note =
-            format!("EC2NodeClass {name} is not in the input; assuming {family} with its default disk and kubelet");
+        let note = format!(
+            "EC2NodeClass {name} is not in the input; assuming {family} with its default disk and \
+             kubelet"
+        );
         self.diagnostics.notes.push(note);
         Arc::new(convert::default_node_class(&own_name, family))
     }
 
-    fn auto_mode_class(&mut self, pool: &mut NodePool, classes: &HashMap<String, Arc<NodeClass>>) -> Arc<NodeClass> {
+    fn auto_mode_class(
+        &mut self,
+        pool: &mut NodePool,
+        classes: &HashMap<String, Arc<NodeClass>>,
+    ) -> Arc<NodeClass> {
         let template = &mut pool.template;
-        template.requirements.iter_mut().for_each(|requirement| translate(&mut requirement.key));
+        template
+            .requirements
+            .iter_mut()
+            .for_each(|requirement| translate(&mut requirement.key));
         template.requirements.extend([
-            Requirement::new(&format!("{}cpu", keys::INSTANCE_PREFIX), Operator::Gt, ["1"]),
-            Requirement::new(&format!("{}size", keys::INSTANCE_PREFIX), Operator::NotIn, ["nano", "micro", "small"]),
+            Requirement::new(
+                &format!("{}cpu", keys::INSTANCE_PREFIX),
+                Operator::Gt,
+                ["1"],
+            ),
+            Requirement::new(
+                &format!("{}size", keys::INSTANCE_PREFIX),
+                Operator::NotIn,
+                ["nano", "micro", "small"],
+            ),
         ]);
-        template.labels.insert(format!("{AUTO_MODE}/compute-type"), "auto".to_owned());
-        template.labels.insert(format!("{AUTO_MODE}/nodeclass"), template.node_class.clone());
+        template
+            .labels
+            .insert(format!("{AUTO_MODE}/compute-type"), "auto".to_owned());
+        template.labels.insert(
+            format!("{AUTO_MODE}/nodeclass"),
+            template.node_class.clone(),
+        );
         let known = classes.get(&convert::auto_mode_name(&template.node_class));
         let missing = match known {
             Some(_) => String::new(),
             None => {
-                format!("; its NodeClass {} is not in the input, so 80Gi of storage is assumed", template.node_class)
+                format!(
+                    "; its NodeClass {} is not in the input, so 80Gi of storage is assumed",
+                    template.node_class
+                )
             }
         };
         self.diagnostics.notes.push(format!(
-            "NodePool {} is of EKS Auto Mode: planned as Bottlerocket with 110 pods a node, without Auto Mode's fee{missing}",
+            "NodePool {} is of EKS Auto Mode: planned as Bottlerocket with 110 pods a node, \
+             without Auto Mode's fee{missing}",
             pool.name
         ));
-        known.cloned().unwrap_or_else(|| Arc::new(convert::auto_mode(&template.node_class, None)))
+        known
+            .cloned()
+            .unwrap_or_else(|| Arc::new(convert::auto_mode(&template.node_class, None)))
     }
 
     /// Rewrites Auto Mode's instance labels, which are Karpenter's under a domain of its own.
     fn translate_auto_mode_labels(&mut self) {
         let mut translated: HashMap<Arc<PodSpec>, Arc<PodSpec>> = HashMap::new();
         let mut swap = |spec: &Arc<PodSpec>| {
-            Arc::clone(translated.entry(Arc::clone(spec)).or_insert_with(|| Arc::new(translate_spec(spec))))
+            Arc::clone(
+                translated
+                    .entry(Arc::clone(spec))
+                    .or_insert_with(|| Arc::new(translate_spec(spec))),
+            )
         };
         for object in &mut self.objects {
             match object {
                 Object::Pod(pod) => Arc::make_mut(pod).spec = swap(&pod.spec),
-                Object::Workload(workload) => Arc::make_mut(workload).template = swap(&workload.template),
+                Object::Workload(workload) => {
+                    Arc::make_mut(workload).template = swap(&workload.template)
+                }
                 Object::DaemonSet(set) => set.spec = swap(&set.spec),
                 Object::PodTemplate { spec, .. } => *spec = swap(spec),
                 Object::Node(node) => translate_labels(&mut Arc::make_mut(node).labels),
@@ -128,18 +198,32 @@ impl Resolver {
     }
 }
 
-/// Chooses an AMI family for a pool without a class. That is AL2023, unless the pool allows only Windows, and then a
-/// release that it allows.
+/// Chooses an AMI family for a pool without a class. That is AL2023, unless the pool allows only
+/// Windows, and then a release that it allows.
 fn family_for(template: &NodeTemplate) -> ImageFamily {
     let allows = |key: &str, value: Option<&str>| {
-        template.labels.get(key).is_none_or(|label| Some(label.as_str()) == value)
-            && template.requirements.iter().filter(|rule| rule.key == key).all(|rule| rule.accepts(value))
+        template
+            .labels
+            .get(key)
+            .is_none_or(|label| Some(label.as_str()) == value)
+            && template
+                .requirements
+                .iter()
+                .filter(|rule| rule.key == key)
+                .all(|rule| rule.accepts(value))
     };
     if allows(keys::OS, Some("linux")) || !allows(keys::OS, Some("windows")) {
         return ImageFamily::Al2023;
     }
-    let releases = [ImageFamily::Windows2022, ImageFamily::Windows2025, ImageFamily::Windows2019];
-    releases.into_iter().find(|it| allows(keys::WINDOWS_BUILD, it.windows_build())).unwrap_or(ImageFamily::Windows2022)
+    let releases = [
+        ImageFamily::Windows2022,
+        ImageFamily::Windows2025,
+        ImageFamily::Windows2019,
+    ];
+    releases
+        .into_iter()
+        .find(|it| allows(keys::WINDOWS_BUILD, it.windows_build()))
+        .unwrap_or(ImageFamily::Windows2022)
 }
 
 fn translate(key: &mut String) {
@@ -158,9 +242,20 @@ fn translate_labels(labels: &mut Labels) {
 
 fn translate_spec(spec: &PodSpec) -> PodSpec {
     let mut spec = spec.clone();
-    let preferred = spec.preferred_node_terms.iter_mut().map(|weighted| &mut weighted.term);
-    let selectors = spec.node_terms.iter_mut().chain(preferred).chain([&mut spec.node_selector]);
-    selectors.flat_map(|selector| &mut selector.0).for_each(|rule| translate(&mut rule.key));
-    spec.spread.iter_mut().for_each(|spread| translate(&mut spread.topology_key));
+    let preferred = spec
+        .preferred_node_terms
+        .iter_mut()
+        .map(|weighted| &mut weighted.term);
+    let selectors = spec
+        .node_terms
+        .iter_mut()
+        .chain(preferred)
+        .chain([&mut spec.node_selector]);
+    selectors
+        .flat_map(|selector| &mut selector.0)
+        .for_each(|rule| translate(&mut rule.key));
+    spec.spread
+        .iter_mut()
+        .for_each(|spread| translate(&mut spread.topology_key));
     spec
 }

@@ -1,4 +1,5 @@
-//! Resolves the objects against one another, since much of what a manifest means depends on the others.
+//! Resolves the objects against one another, since much of what a manifest means depends on the
+//! others.
 
 use std::collections::{HashMap, HashSet};
 use std::sync::Arc;
@@ -23,9 +24,11 @@ pub(super) struct Resolver {
     pub owners: Interner<Owner>,
     pub objects: Vec<Object>,
     pub default_storage_class: Option<String>,
-    /// The namespace, name and storage class of each claim that exists or will, whether or not the input shows it.
+    /// The namespace, name and storage class of each claim that exists or will, whether or not the
+    /// input shows it.
     pub implied_claims: Vec<(String, String, Option<String>)>,
-    /// The kind and name of each missing PriorityClass and RuntimeClass, so that each gets one warning.
+    /// The kind and name of each missing PriorityClass and RuntimeClass, so that each gets one
+    /// warning.
     missing_classes: HashSet<(&'static str, String)>,
     pub diagnostics: Diagnostics,
 }
@@ -42,51 +45,94 @@ pub(super) struct Unresolved {
 }
 
 impl Resolver {
-    pub fn new(options: Options, specs: Interner<PodSpec>, owners: Interner<Owner>, diagnostics: Diagnostics) -> Self {
-        Self { settings: options.flags.clone(), options, specs, owners, diagnostics, ..Self::default() }
+    pub fn new(
+        options: Options,
+        specs: Interner<PodSpec>,
+        owners: Interner<Owner>,
+        diagnostics: Diagnostics,
+    ) -> Self {
+        Self {
+            settings: options.flags.clone(),
+            options,
+            specs,
+            owners,
+            diagnostics,
+            ..Self::default()
+        }
     }
 
     /// Finishes the objects that need nothing but admission, and returns the others.
     pub fn partition(&mut self, entries: Vec<Entry>) -> Unresolved {
-        for Entry { identity, record, .. } in &entries {
+        for Entry {
+            identity, record, ..
+        } in &entries
+        {
             if let Converted::Admission(rule) = record {
-                self.admission.insert(&identity.namespace, &identity.name, rule.clone());
+                self.admission
+                    .insert(&identity.namespace, &identity.name, rule.clone());
             }
         }
         let mut unresolved = Unresolved::default();
-        for Entry { origin, identity, record } in entries {
+        for Entry {
+            origin,
+            identity,
+            record,
+        } in entries
+        {
             let namespace = identity.namespace.clone();
             let name = identity.name.clone();
             match record {
                 Converted::Plain(Object::Pod(pod)) => unresolved.pods.push(pod),
                 Converted::Plain(Object::CapacityBuffer(record)) => {
-                    unresolved.buffers.push(Entry { origin, identity, record })
+                    unresolved.buffers.push(Entry {
+                        origin,
+                        identity,
+                        record,
+                    })
                 }
                 Converted::Plain(object) => self.objects.push(object),
                 Converted::Pod(pod) => {
                     self.check_classes(&origin, &identity, &pod.draft);
                     self.imply_claims(&namespace, &name, &pod.draft.volumes.ephemeral);
                     let admit = |draft| self.admission.admit(&namespace, draft);
-                    unresolved.pods.push(pod.finish(admit, &mut self.specs, &mut self.owners));
+                    unresolved
+                        .pods
+                        .push(pod.finish(admit, &mut self.specs, &mut self.owners));
                 }
-                Converted::Workload(record) => unresolved.workloads.push(Entry { origin, identity, record }),
+                Converted::Workload(record) => unresolved.workloads.push(Entry {
+                    origin,
+                    identity,
+                    record,
+                }),
                 Converted::DaemonSet(draft) => {
                     let spec = self.admit(&origin, &identity, *draft);
-                    self.objects.push(Object::DaemonSet(DaemonSet { namespace, name, spec }));
+                    self.objects.push(Object::DaemonSet(DaemonSet {
+                        namespace,
+                        name,
+                        spec,
+                    }));
                 }
                 Converted::PodTemplate(draft) => {
                     let spec = self.admit(&origin, &identity, *draft);
-                    self.objects.push(Object::PodTemplate { namespace, name, spec });
+                    self.objects.push(Object::PodTemplate {
+                        namespace,
+                        name,
+                        spec,
+                    });
                 }
                 Converted::Autoscaler(it) => {
-                    unresolved.autoscalers.insert((namespace, it.target.clone()), it);
+                    unresolved
+                        .autoscalers
+                        .insert((namespace, it.target.clone()), it);
                 }
                 Converted::DefaultStorageClass(object) => {
                     self.default_storage_class = Some(name);
                     self.objects.push(object);
                 }
                 Converted::Pool(pool) => unresolved.pools.push(*pool),
-                Converted::ForeignClaim(claim) => self.objects.push(Object::NodeClaim(Arc::new(*claim))),
+                Converted::ForeignClaim(claim) => {
+                    self.objects.push(Object::NodeClaim(Arc::new(*claim)))
+                }
                 Converted::Config(data) => self.configure(origin, &identity, &data),
                 Converted::Admission(_) | Converted::Skipped => {}
             }
@@ -96,15 +142,25 @@ impl Resolver {
 
     fn configure(&mut self, origin: Origin, identity: &ObjectId, data: &Labels) {
         if std::mem::replace(&mut self.configured, true) {
-            let problem = InputProblem::new("another namespace has a ConfigMap of this name too; this one counts");
-            self.diagnostics.warnings.push((origin, identity.attribute(problem)));
+            let problem = InputProblem::new(
+                "another namespace has a ConfigMap of this name too; this one counts",
+            );
+            self.diagnostics
+                .warnings
+                .push((origin, identity.attribute(problem)));
         }
         self.settings = convert::configured(&self.options.flags, data);
     }
 
-    pub fn admit(&mut self, origin: &Origin, identity: &ObjectId, draft: PodSpecDraft) -> Arc<PodSpec> {
+    pub fn admit(
+        &mut self,
+        origin: &Origin,
+        identity: &ObjectId,
+        draft: PodSpecDraft,
+    ) -> Arc<PodSpec> {
         self.check_classes(origin, identity, &draft);
-        self.specs.share(self.admission.admit(&identity.namespace, draft))
+        self.specs
+            .share(self.admission.admit(&identity.namespace, draft))
     }
 
     fn check_classes(&mut self, origin: &Origin, identity: &ObjectId, draft: &PodSpecDraft) {
@@ -113,7 +169,9 @@ impl Resolver {
                 let problem = InputProblem::new(format_args!(
                     "{kind} {name} is not in the input, so its pods are planned without it"
                 ));
-                self.diagnostics.warnings.push((origin.clone(), identity.attribute(problem)));
+                self.diagnostics
+                    .warnings
+                    .push((origin.clone(), identity.attribute(problem)));
             }
         }
     }

@@ -1,4 +1,5 @@
-//! Adds the claims that workloads would make, and the storage that a cluster would have and manifests leave out.
+//! Adds the claims that workloads would make, and the storage that a cluster would have and
+//! manifests leave out.
 
 use std::collections::{BTreeSet, HashSet};
 
@@ -16,7 +17,9 @@ impl Resolver {
         let mut classes = HashSet::new();
         for object in &self.objects {
             match object {
-                Object::VolumeClaim { namespace, name, .. } => claims.insert((namespace.clone(), name.clone())),
+                Object::VolumeClaim {
+                    namespace, name, ..
+                } => claims.insert((namespace.clone(), name.clone())),
                 Object::Volume { name, .. } => volumes.insert(name.clone()),
                 Object::StorageClass { name, .. } => classes.insert(name.clone()),
                 _ => continue,
@@ -24,23 +27,45 @@ impl Resolver {
         }
         for (namespace, name, class_name) in std::mem::take(&mut self.implied_claims) {
             if claims.insert((namespace.clone(), name.clone())) {
-                let claim = VolumeClaim { class_name, ..VolumeClaim::default() };
-                self.objects.push(Object::VolumeClaim { namespace, name, claim });
+                let claim = VolumeClaim {
+                    class_name,
+                    ..VolumeClaim::default()
+                };
+                self.objects.push(Object::VolumeClaim {
+                    namespace,
+                    name,
+                    claim,
+                });
             }
         }
-        let assumed = if self.options.complete { None } else { Some(ASSUMED_DEFAULT.to_owned()) };
+        let assumed = if self.options.complete {
+            None
+        } else {
+            Some(ASSUMED_DEFAULT.to_owned())
+        };
         let default = self.default_storage_class.clone().or(assumed);
         let mut missing_volumes = BTreeSet::new();
         let mut missing_classes = BTreeSet::new();
         for object in &mut self.objects {
-            let Object::VolumeClaim { claim, .. } = object else { continue };
-            claim.class_name = claim.class_name.take().or_else(|| default.clone()).filter(|name| !name.is_empty());
+            let Object::VolumeClaim { claim, .. } = object else {
+                continue;
+            };
+            claim.class_name = claim
+                .class_name
+                .take()
+                .or_else(|| default.clone())
+                .filter(|name| !name.is_empty());
             match &claim.volume_name {
                 Some(volume) if volumes.contains(volume) => {}
                 Some(volume) => {
                     missing_volumes.insert(volume.clone());
                 }
-                None => missing_classes.extend(claim.class_name.clone().filter(|class| !classes.contains(class))),
+                None => missing_classes.extend(
+                    claim
+                        .class_name
+                        .clone()
+                        .filter(|class| !classes.contains(class)),
+                ),
             }
         }
         if !self.options.complete {
@@ -49,22 +74,37 @@ impl Resolver {
     }
 
     fn assume(&mut self, volumes: BTreeSet<String>, classes: BTreeSet<String>) {
-        let volume = || Volume { driver: Some(keys::EBS_DRIVER.to_owned()), node_terms: Vec::new() };
+        let volume = || Volume {
+            driver: Some(keys::EBS_DRIVER.to_owned()),
+            node_terms: Vec::new(),
+        };
         if let Some(first) = volumes.first() {
-            let others =
-                if volumes.len() > 1 { format!(" (nor are {} more)", volumes.len() - 1) } else { String::new() };
-            self.diagnostics
-                .notes
-                .push(format!("PersistentVolume {first} is not in the input{others}; assuming EBS in any zone"));
+            let others = if volumes.len() > 1 {
+                format!(" (nor are {} more)", volumes.len() - 1)
+            } else {
+                String::new()
+            };
+            self.diagnostics.notes.push(format!(
+                "PersistentVolume {first} is not in the input{others}; assuming EBS in any zone"
+            ));
         }
-        self.objects.extend(volumes.into_iter().map(|name| Object::Volume { name, volume: volume() }));
+        self.objects
+            .extend(volumes.into_iter().map(|name| Object::Volume {
+                name,
+                volume: volume(),
+            }));
         for name in classes {
             let missing = match name.as_str() {
                 ASSUMED_DEFAULT => "the input has no default StorageClass".to_owned(),
                 name => format!("StorageClass {name} is not in the input"),
             };
-            self.diagnostics.notes.push(format!("{missing}; assuming EBS volumes that are made in their pod's zone"));
-            let class = StorageClass { volume: volume(), waits_for_consumer: true };
+            self.diagnostics.notes.push(format!(
+                "{missing}; assuming EBS volumes that are made in their pod's zone"
+            ));
+            let class = StorageClass {
+                volume: volume(),
+                waits_for_consumer: true,
+            };
             self.objects.push(Object::StorageClass { name, class });
         }
     }

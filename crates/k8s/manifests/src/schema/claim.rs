@@ -3,7 +3,9 @@
 use schemars::JsonSchema;
 use serde::Deserialize;
 
-use super::{Condition, DURATION, DURATION_OR_NEVER, QUALIFIED_NAME, Quantities, Requirements, Time, rules};
+use super::{
+    Condition, DURATION, DURATION_OR_NEVER, QUALIFIED_NAME, Quantities, Requirements, Time, rules,
+};
 
 pub const DEFAULT_EXPIRY: &str = "720h";
 

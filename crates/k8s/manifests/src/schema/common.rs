@@ -15,8 +15,7 @@ use super::rules;
 pub(super) const DURATION: &str = "^([0-9]+[smh])+$";
 pub(super) const DURATION_OR_NEVER: &str = "^(Never|([0-9]+[smh])+)$";
 /// A name, with or without a DNS domain and a slash before it.
-pub(super) const QUALIFIED_NAME: &str =
-    r"^([a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?$";
+pub(super) const QUALIFIED_NAME: &str = r"^([a-z0-9]([a-z0-9-]*[a-z0-9])?(\.[a-z0-9]([a-z0-9-]*[a-z0-9])?)*/)?[A-Za-z0-9]([\w.-]*[A-Za-z0-9])?$";
 
 /// The labels of the `karpenter.k8s.aws` domain that a pool may use.
 pub const AWS_LABELS: &[&str] = &[
@@ -66,17 +65,27 @@ pub struct Manifest<Spec, Status> {
 /// `key`.
 pub(super) fn label_key_rules(key: &str, wrap: fn(String) -> String) -> Vec<Value> {
     let domain = format!("{key}.find('^[^/]+')");
-    let known: Vec<_> = AWS_LABELS.iter().map(|name| format!("karpenter.k8s.aws/{name}")).collect();
+    let known: Vec<_> = AWS_LABELS
+        .iter()
+        .map(|name| format!("karpenter.k8s.aws/{name}"))
+        .collect();
     [
-        (format!("{key} != 'kubernetes.io/hostname'"), "kubernetes.io/hostname is set by the node itself"),
+        (
+            format!("{key} != 'kubernetes.io/hostname'"),
+            "kubernetes.io/hostname is set by the node itself",
+        ),
         (
             format!(
-                "{key} in ['karpenter.sh/capacity-type', 'karpenter.sh/nodepool'] || !{domain}.endsWith('karpenter.sh')"
+                "{key} in ['karpenter.sh/capacity-type', 'karpenter.sh/nodepool'] || \
+                 !{domain}.endsWith('karpenter.sh')"
             ),
             "this is not a label of the karpenter.sh domain that can be chosen",
         ),
         (
-            format!("{key} in {} || !{domain}.endsWith('karpenter.k8s.aws')", json!(known)),
+            format!(
+                "{key} in {} || !{domain}.endsWith('karpenter.k8s.aws')",
+                json!(known)
+            ),
             "this is not a known label of the karpenter.k8s.aws domain",
         ),
     ]
@@ -132,7 +141,11 @@ pub struct Condition {
     #[schemars(extend("enum" = ["True", "False", "Unknown"]))]
     pub status: String,
     /// The cause, as one word for programs.
-    #[schemars(required, length(min = 1, max = 1024), pattern(r"^[A-Za-z]([\w,:]*\w)?$"))]
+    #[schemars(
+        required,
+        length(min = 1, max = 1024),
+        pattern(r"^[A-Za-z]([\w,:]*\w)?$")
+    )]
     pub reason: Option<String>,
     /// The cause, for people.
     #[schemars(required, length(max = 32768))]

@@ -8,8 +8,8 @@ use serde_json::{Value, json};
 
 use super::definition::{AGE, Column, Definition, READY};
 use super::{
-    BufferSpec, BufferStatus, ClaimSpec, ClaimStatus, Condition, OverlaySpec, OverlayStatus, PoolSpec, PoolStatus,
-    immutable_claim,
+    BufferSpec, BufferStatus, ClaimSpec, ClaimStatus, Condition, OverlaySpec, OverlayStatus,
+    PoolSpec, PoolStatus, immutable_claim,
 };
 use crate::Resource;
 
@@ -17,15 +17,21 @@ const WEIGHT: Column = ("Weight", "integer", ".spec.weight");
 const VERSION: &str = "/spec/versions/0";
 
 pub fn crds() -> Vec<Value> {
-    vec![node_class(), node_pool(), node_claim(), node_overlay(), capacity_buffer()]
+    vec![
+        node_class(),
+        node_pool(),
+        node_claim(),
+        node_overlay(),
+        capacity_buffer(),
+    ]
 }
 
 fn node_class() -> Value {
     let mut status = schema::<NodeClassStatus>();
     let mut conditions = schema::<Vec<Condition>>();
-    conditions["description"] =
-        "One for each selector, one for the instance profile, and ValidationSucceeded. Together they make it Ready."
-            .into();
+    conditions["description"] = "One for each selector, one for the instance profile, and \
+                                 ValidationSucceeded. Together they make it Ready."
+        .into();
     status["properties"]["conditions"] = conditions;
     Definition {
         resource: Resource::of(Kind::NodeClass),
@@ -43,7 +49,11 @@ fn node_pool() -> Value {
         description: "A range of nodes that are launched as pods need them.",
         short_names: &[],
         columns: &[
-            ("NodeClass", "string", ".spec.template.spec.nodeClassRef.name"),
+            (
+                "NodeClass",
+                "string",
+                ".spec.template.spec.nodeClassRef.name",
+            ),
             ("Nodes", "string", ".status.nodes"),
             READY,
             AGE,
@@ -67,12 +77,25 @@ fn node_claim() -> Value {
     spec["x-kubernetes-validations"] = immutable_claim();
     Definition {
         resource: Resource::of(Kind::NodeClaim),
-        description: "One machine, from its launch to its end. Deleting it drains and terminates the node.",
+        description: "One machine, from its launch to its end. Deleting it drains and terminates \
+                      the node.",
         short_names: &[],
         columns: &[
-            ("Type", "string", r".metadata.labels.node\.kubernetes\.io/instance-type"),
-            ("Capacity", "string", r".metadata.labels.karpenter\.sh/capacity-type"),
-            ("Zone", "string", r".metadata.labels.topology\.kubernetes\.io/zone"),
+            (
+                "Type",
+                "string",
+                r".metadata.labels.node\.kubernetes\.io/instance-type",
+            ),
+            (
+                "Capacity",
+                "string",
+                r".metadata.labels.karpenter\.sh/capacity-type",
+            ),
+            (
+                "Zone",
+                "string",
+                r".metadata.labels.topology\.kubernetes\.io/zone",
+            ),
             ("Node", "string", ".status.nodeName"),
             READY,
             AGE,
@@ -80,9 +103,17 @@ fn node_claim() -> Value {
         wide_columns: &[
             ("ImageID", "string", ".status.imageID"),
             ("ID", "string", ".status.providerID"),
-            ("NodePool", "string", r".metadata.labels.karpenter\.sh/nodepool"),
+            (
+                "NodePool",
+                "string",
+                r".metadata.labels.karpenter\.sh/nodepool",
+            ),
             ("NodeClass", "string", ".spec.nodeClassRef.name"),
-            ("Drifted", "string", r#".status.conditions[?(@.type=="Drifted")].status"#),
+            (
+                "Drifted",
+                "string",
+                r#".status.conditions[?(@.type=="Drifted")].status"#,
+            ),
         ],
     }
     .of_karpenter(spec, schema::<ClaimStatus>())
@@ -108,7 +139,11 @@ fn capacity_buffer() -> Value {
             ("Strategy", "string", ".spec.provisioningStrategy"),
             ("PodTemplate", "string", ".spec.podTemplateRef.name"),
             ("Replicas", "integer", ".status.replicas"),
-            ("Provisioning", "string", r#".status.conditions[?(@.type=="Provisioning")].status"#),
+            (
+                "Provisioning",
+                "string",
+                r#".status.conditions[?(@.type=="Provisioning")].status"#,
+            ),
             AGE,
         ],
         wide_columns: &[],
@@ -131,19 +166,30 @@ impl Definition<'_> {
 }
 
 fn schema<T: JsonSchema>() -> Value {
-    let mut settings = SchemaSettings::draft07().with_transform(RecursiveTransform(make_structural));
+    let mut settings =
+        SchemaSettings::draft07().with_transform(RecursiveTransform(make_structural));
     settings.inline_subschemas = true;
     settings.meta_schema = None;
-    settings.into_generator().into_root_schema_for::<T>().to_value()
+    settings
+        .into_generator()
+        .into_root_schema_for::<T>()
+        .to_value()
 }
 
 /// Makes a schema structural, as Kubernetes requires: one type for each field, no null, and signed integers only.
 fn make_structural(schema: &mut Schema) {
     schema.remove("title");
-    // `#[serde(default)]` shows up as an empty default, which the API server would write into every object.
-    schema.ensure_object().retain(|keyword, value| keyword != "default" || !is_empty(value));
+    // `#[serde(default)]` shows up as an empty default, which the API server would write into every
+    // object.
+    schema
+        .ensure_object()
+        .retain(|keyword, value| keyword != "default" || !is_empty(value));
     if let Some(Value::Array(types)) = schema.get("type") {
-        let own = types.iter().find(|name| *name != "null").cloned().unwrap_or_default();
+        let own = types
+            .iter()
+            .find(|name| *name != "null")
+            .cloned()
+            .unwrap_or_default();
         schema.insert("type".to_owned(), own);
     }
     if let Some(Value::Array(values)) = schema.get_mut("enum") {

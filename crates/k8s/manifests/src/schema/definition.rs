@@ -1,7 +1,7 @@
 //! Builds the frame of a CustomResourceDefinition that has one version.
 //!
-//! `kube::CustomResource` is not used for this, because it would bring the Kubernetes client into the crates that do no
-//! I/O.
+//! `kube::CustomResource` is not used for this, because it would bring the Kubernetes client into
+//! the crates that do no I/O.
 
 use serde_json::{Value, json};
 
@@ -10,7 +10,11 @@ use crate::Resource;
 /// The name, type and JSON path of a column of `kubectl get`.
 pub type Column = (&'static str, &'static str, &'static str);
 
-pub const READY: Column = ("Ready", "string", r#".status.conditions[?(@.type=="Ready")].status"#);
+pub const READY: Column = (
+    "Ready",
+    "string",
+    r#".status.conditions[?(@.type=="Ready")].status"#,
+);
 pub const AGE: Column = ("Age", "date", ".metadata.creationTimestamp");
 
 /// What a CRD says besides its schemas.
@@ -25,7 +29,14 @@ pub struct Definition<'a> {
 impl Definition<'_> {
     /// Builds the CRD from the schemas of `spec` and `status`.
     pub fn build(&self, spec: Value, status: Value) -> Value {
-        let Resource { group, version, kind, plural, namespaced, .. } = self.resource;
+        let Resource {
+            group,
+            version,
+            kind,
+            plural,
+            namespaced,
+            ..
+        } = self.resource;
         let columns = [(self.columns, 0), (self.wide_columns, 1)].into_iter().flat_map(|(columns, priority)| {
             columns.iter().map(
                 move |(name, kind, path)| json!({"name": name, "type": kind, "jsonPath": path, "priority": priority}),

@@ -24,7 +24,9 @@ pub struct OverlaySpec {
     #[schemars(pattern(r"^[0-9]+(\.[0-9]+)?$"))]
     pub price: Option<String>,
     /// A change to the listed price, with its sign: USD an hour, or a percentage down to -100%.
-    #[schemars(pattern(r"^([+-][0-9]*\.?[0-9]+|(\+[0-9]*\.?[0-9]+|-[0-9]?[0-9](\.[0-9]+)?|-100)%)$"))]
+    #[schemars(pattern(
+        r"^([+-][0-9]*\.?[0-9]+|(\+[0-9]*\.?[0-9]+|-[0-9]?[0-9](\.[0-9]+)?|-100)%)$"
+    ))]
     pub price_adjustment: Option<String>,
     /// Extended resources that the machines will have.
     #[schemars(extend("x-kubernetes-validations" = rules(&[(

@@ -84,7 +84,9 @@ fn template_label_rules() -> Vec<Value> {
 #[derive(Debug, Deserialize, JsonSchema)]
 #[serde(transparent)]
 #[schemars(description = "")]
-pub struct LabelValue(#[schemars(length(max = 63), pattern(r"^([A-Za-z0-9]([\w.-]*[A-Za-z0-9])?)?$"))] pub String);
+pub struct LabelValue(
+    #[schemars(length(max = 63), pattern(r"^([A-Za-z0-9]([\w.-]*[A-Za-z0-9])?)?$"))] pub String,
+);
 
 /// A pool's disruption settings.
 #[derive(Debug, Deserialize, JsonSchema)]

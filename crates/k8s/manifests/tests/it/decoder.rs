@@ -18,13 +18,26 @@ fn apply(decoder: &mut Decoder, yaml: &str) -> Vec<Object> {
 fn the_pods_of_a_daemon_set_share_one_spec_and_owner() {
     let mut decoder = Decoder::default();
     let [a, b] = ["a", "b"].map(|node| {
-        let pin = format!("{{nodeSelectorTerms: [{{matchFields: [{{key: metadata.name, operator: In, values: [{node}]}}]}}]}}");
-        let spec = format!("{CONTAINERS}, nodeName: {node}, affinity: {{nodeAffinity: {{requiredDuringSchedulingIgnoredDuringExecution: {pin}}}}}");
-        let metadata = format!("agent-{node}, ownerReferences: [{{kind: DaemonSet, name: agent, controller: true}}]");
-        let Object::Pod(pod) = apply(&mut decoder, &pod(&metadata, &spec)).remove(0) else { panic!() };
+        let pin = format!(
+            "{{nodeSelectorTerms: [{{matchFields: [{{key: metadata.name, operator: In, values: \
+             [{node}]}}]}}]}}"
+        );
+        let spec = format!(
+            "{CONTAINERS}, nodeName: {node}, affinity: {{nodeAffinity: \
+             {{requiredDuringSchedulingIgnoredDuringExecution: {pin}}}}}"
+        );
+        let metadata = format!(
+            "agent-{node}, ownerReferences: [{{kind: DaemonSet, name: agent, controller: true}}]"
+        );
+        let Object::Pod(pod) = apply(&mut decoder, &pod(&metadata, &spec)).remove(0) else {
+            panic!()
+        };
         pod
     });
-    assert!(Arc::ptr_eq(&a.spec, &b.spec) && Arc::ptr_eq(a.owner.as_ref().unwrap(), b.owner.as_ref().unwrap()));
+    assert!(
+        Arc::ptr_eq(&a.spec, &b.spec)
+            && Arc::ptr_eq(a.owner.as_ref().unwrap(), b.owner.as_ref().unwrap())
+    );
 }
 
 #[test]
@@ -34,9 +47,20 @@ fn a_limit_range_changes_the_daemon_sets_of_its_namespace_as_it_comes_and_goes()
         other => panic!("{other:?}"),
     };
     let mut decoder = Decoder::default();
-    apply(&mut decoder, &workload("DaemonSet", "elsewhere, namespace: other", ""));
-    assert_eq!(cpu(apply(&mut decoder, &workload("DaemonSet", "agent", ""))), 0);
-    let range = object("v1", "LimitRange", "r", "spec: {limits: [{type: Container, defaultRequest: {cpu: 1}}]}");
+    apply(
+        &mut decoder,
+        &workload("DaemonSet", "elsewhere, namespace: other", ""),
+    );
+    assert_eq!(
+        cpu(apply(&mut decoder, &workload("DaemonSet", "agent", ""))),
+        0
+    );
+    let range = object(
+        "v1",
+        "LimitRange",
+        "r",
+        "spec: {limits: [{type: Container, defaultRequest: {cpu: 1}}]}",
+    );
     assert_eq!(cpu(apply(&mut decoder, &range)), 1000);
     assert_eq!(cpu(decoder.delete("LimitRange", "default", "r")), 0);
     decoder.delete("DaemonSet", "default", "agent");
@@ -45,46 +69,98 @@ fn a_limit_range_changes_the_daemon_sets_of_its_namespace_as_it_comes_and_goes()
 
 #[test]
 fn the_config_map_is_laid_over_the_flags_until_it_is_deleted() {
-    let flags = Settings { reserved_enis: 1, ..Settings::default() };
+    let flags = Settings {
+        reserved_enis: 1,
+        ..Settings::default()
+    };
     let mut decoder = Decoder::new(flags.clone());
     let config = |name| object("v1", "ConfigMap", name, "data: {bind-pods: 'false'}");
     assert_eq!(apply(&mut decoder, &config("other")), []);
-    let configured = Settings { bind_pods: false, ..flags.clone() };
-    assert_eq!(apply(&mut decoder, &config("joiner-settings")), [Object::Settings(Arc::new(configured))]);
-    assert_eq!(decoder.delete("ConfigMap", "default", "joiner-settings"), [Object::Settings(Arc::new(flags))]);
+    let configured = Settings {
+        bind_pods: false,
+        ..flags.clone()
+    };
+    assert_eq!(
+        apply(&mut decoder, &config("joiner-settings")),
+        [Object::Settings(Arc::new(configured))]
+    );
+    assert_eq!(
+        decoder.delete("ConfigMap", "default", "joiner-settings"),
+        [Object::Settings(Arc::new(flags))]
+    );
 }
 
 #[test]
 fn pools_and_claims_of_auto_mode_are_left_to_it() {
-    let spec = "{nodeClassRef: {group: eks.amazonaws.com, kind: NodeClass, name: default}, requirements: []}";
+    let spec = "{nodeClassRef: {group: eks.amazonaws.com, kind: NodeClass, name: default}, \
+                requirements: []}";
     let mut decoder = Decoder::default();
     assert_eq!(
         apply(
             &mut decoder,
-            &object("karpenter.sh/v1", "NodePool", "p", &format!("spec: {{template: {{spec: {spec}}}}}"))
+            &object(
+                "karpenter.sh/v1",
+                "NodePool",
+                "p",
+                &format!("spec: {{template: {{spec: {spec}}}}}")
+            )
         ),
         []
     );
-    assert_eq!(apply(&mut decoder, &object("karpenter.sh/v1", "NodeClaim", "c", &format!("spec: {spec}"))), []);
+    assert_eq!(
+        apply(
+            &mut decoder,
+            &object(
+                "karpenter.sh/v1",
+                "NodeClaim",
+                "c",
+                &format!("spec: {spec}")
+            )
+        ),
+        []
+    );
 }
 
 #[test]
 fn a_claim_with_a_bad_field_stays_in_view() {
-    let fields =
-        "spec: {requirements: []}, status: {providerID: 'aws:///a/i-1', capacity: {cpu: 2, nvidia.com/gpu: -1}}";
-    let decoded = Decoder::default().apply("NodeClaim", &value(&object("karpenter.sh/v1", "NodeClaim", "c", fields)));
-    let [Object::NodeClaim(claim)] = &decoded.objects[..] else { panic!("{decoded:?}") };
-    assert_eq!((claim.status.provider_id.as_deref(), claim.status.capacity.cpu), (Some("aws:///a/i-1"), 2000));
-    assert_eq!(texts(&decoded.warnings), ["NodeClaim c: status.capacity.nvidia.com/gpu: \"-1\" is negative; ignored"]);
+    let fields = "spec: {requirements: []}, status: {providerID: 'aws:///a/i-1', capacity: {cpu: \
+                  2, nvidia.com/gpu: -1}}";
+    let decoded = Decoder::default().apply(
+        "NodeClaim",
+        &value(&object("karpenter.sh/v1", "NodeClaim", "c", fields)),
+    );
+    let [Object::NodeClaim(claim)] = &decoded.objects[..] else {
+        panic!("{decoded:?}")
+    };
+    assert_eq!(
+        (
+            claim.status.provider_id.as_deref(),
+            claim.status.capacity.cpu
+        ),
+        (Some("aws:///a/i-1"), 2000)
+    );
+    assert_eq!(
+        texts(&decoded.warnings),
+        ["NodeClaim c: status.capacity.nvidia.com/gpu: \"-1\" is negative; ignored"]
+    );
 }
 
 #[test]
 fn a_budget_whose_status_lags_allows_nothing() {
     let allowed = |observed: u32| {
-        let fields =
-            format!("spec: {{minAvailable: 50%}}, status: {{observedGeneration: {observed}, disruptionsAllowed: 3}}");
-        match &apply(&mut Decoder::default(), &object("policy/v1", "PodDisruptionBudget", "b, generation: 2", &fields))
-            [0]
+        let fields = format!(
+            "spec: {{minAvailable: 50%}}, status: {{observedGeneration: {observed}, \
+             disruptionsAllowed: 3}}"
+        );
+        match &apply(
+            &mut Decoder::default(),
+            &object(
+                "policy/v1",
+                "PodDisruptionBudget",
+                "b, generation: 2",
+                &fields,
+            ),
+        )[0]
         {
             Object::PodDisruptionBudget(budget) => budget.disruptions_allowed,
             other => panic!("{other:?}"),
@@ -97,7 +173,10 @@ fn a_budget_whose_status_lags_allows_nothing() {
 fn each_kind_of_record_has_one_resource() {
     for resource in RESOURCES {
         if let Some(kind) = resource.record {
-            assert_eq!((Resource::of(kind), kind.as_str()), (resource, resource.kind));
+            assert_eq!(
+                (Resource::of(kind), kind.as_str()),
+                (resource, resource.kind)
+            );
         }
     }
 }

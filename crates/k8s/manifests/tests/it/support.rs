@@ -21,7 +21,10 @@ pub fn read(bytes: impl AsRef<[u8]>) -> Contents {
 /// Reads documents in which nothing is wrong.
 pub fn clean(documents: &[&str]) -> Contents {
     let contents = read(documents.join("\n---\n"));
-    assert_eq!((texts(&contents.errors), texts(&contents.warnings)), (vec![], vec![]));
+    assert_eq!(
+        (texts(&contents.errors), texts(&contents.warnings)),
+        (vec![], vec![])
+    );
     contents
 }
 
@@ -49,12 +52,28 @@ pub fn workload(kind: &str, metadata: &str, spec: &str) -> String {
         "ReplicationController" => "v1",
         _ => "apps/v1",
     };
-    let template = format!("template: {{metadata: {{labels: {{app: web}}}}, spec: {{{CONTAINERS}}}}}");
-    object(api_version, kind, metadata, &format!("spec: {{{template}, {spec}}}"))
+    let template =
+        format!("template: {{metadata: {{labels: {{app: web}}}}, spec: {{{CONTAINERS}}}}}");
+    object(
+        api_version,
+        kind,
+        metadata,
+        &format!("spec: {{{template}, {spec}}}"),
+    )
 }
 
 pub fn pods(contents: &Contents) -> Vec<&Arc<Pod>> {
-    contents.objects.iter().filter_map(|object| if let Object::Pod(pod) = object { Some(pod) } else { None }).collect()
+    contents
+        .objects
+        .iter()
+        .filter_map(|object| {
+            if let Object::Pod(pod) = object {
+                Some(pod)
+            } else {
+                None
+            }
+        })
+        .collect()
 }
 
 pub fn pod_ids(contents: &Contents) -> Vec<String> {
@@ -65,12 +84,28 @@ pub fn pod_ids(contents: &Contents) -> Vec<String> {
 
 /// Returns the spec of a pod after admission by the `others`.
 pub fn spec_of(spec: &str, others: &[&str]) -> Arc<PodSpec> {
-    let contents = clean(&[&[pod("web, labels: {app: web, tier: front}", spec).as_str()], others].concat());
+    let contents = clean(
+        &[
+            &[pod("web, labels: {app: web, tier: front}", spec).as_str()],
+            others,
+        ]
+        .concat(),
+    );
     Arc::clone(&pods(&contents)[0].spec)
 }
 
 pub fn pools(contents: &Contents) -> Vec<&Arc<NodePool>> {
-    contents.objects.iter().filter_map(|it| if let Object::NodePool(pool) = it { Some(pool) } else { None }).collect()
+    contents
+        .objects
+        .iter()
+        .filter_map(|it| {
+            if let Object::NodePool(pool) = it {
+                Some(pool)
+            } else {
+                None
+            }
+        })
+        .collect()
 }
 
 pub fn class_of<'a>(contents: &'a Contents, pool: &NodePool) -> &'a NodeClass {
@@ -85,9 +120,11 @@ pub fn storage(contents: &Contents) -> Storage {
     let mut storage = Storage::default();
     for object in contents.objects.iter().cloned() {
         match object {
-            Object::VolumeClaim { namespace, name, claim } => {
-                drop(storage.claims.insert(format!("{namespace}/{name}"), claim))
-            }
+            Object::VolumeClaim {
+                namespace,
+                name,
+                claim,
+            } => drop(storage.claims.insert(format!("{namespace}/{name}"), claim)),
             Object::Volume { name, volume } => drop(storage.volumes.insert(name, volume)),
             Object::StorageClass { name, class } => drop(storage.classes.insert(name, class)),
             _ => {}
@@ -99,11 +136,21 @@ pub fn storage(contents: &Contents) -> Storage {
 /// Returns the JSON pointers of a value and of everything in it.
 pub fn pointers(value: &Value) -> Vec<String> {
     let children: Vec<(String, &Value)> = match value {
-        Value::Object(fields) => fields.iter().map(|(key, field)| (key.replace('/', "~1"), field)).collect(),
-        Value::Array(items) => items.iter().enumerate().map(|(index, item)| (index.to_string(), item)).collect(),
+        Value::Object(fields) => fields
+            .iter()
+            .map(|(key, field)| (key.replace('/', "~1"), field))
+            .collect(),
+        Value::Array(items) => items
+            .iter()
+            .enumerate()
+            .map(|(index, item)| (index.to_string(), item))
+            .collect(),
         _ => Vec::new(),
     };
-    let below =
-        children.iter().flat_map(|(key, child)| pointers(child).into_iter().map(move |rest| format!("/{key}{rest}")));
+    let below = children.iter().flat_map(|(key, child)| {
+        pointers(child)
+            .into_iter()
+            .map(move |rest| format!("/{key}{rest}"))
+    });
     below.chain([String::new()]).collect()
 }

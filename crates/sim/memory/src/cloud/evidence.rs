@@ -7,15 +7,29 @@ use super::SimCloud;
 
 impl SimCloud {
     pub(super) fn gather(&self, now: Timestamp, id: &str) -> CloudEvidence {
-        let Some(machine) = self.machine(id).filter(|machine| machine.visible_from <= now) else {
+        let Some(machine) = self
+            .machine(id)
+            .filter(|machine| machine.visible_from <= now)
+        else {
             return CloudEvidence::default();
         };
-        let log = machine.instance.tags.get(keys::NODE_CLASS).and_then(|class| self.broken_classes.get(class));
+        let log = machine
+            .instance
+            .tags
+            .get(keys::NODE_CLASS)
+            .and_then(|class| self.broken_classes.get(class));
         CloudEvidence {
             not_listed: false,
             instance: Some(machine.instance.clone()),
-            windows: machine.kubelet.labels.get(keys::OS).map(|system| system == "windows"),
-            texts: log.map(|log| ("boot/kubelet".to_owned(), log.clone())).into_iter().collect(),
+            windows: machine
+                .kubelet
+                .labels
+                .get(keys::OS)
+                .map(|system| system == "windows"),
+            texts: log
+                .map(|log| ("boot/kubelet".to_owned(), log.clone()))
+                .into_iter()
+                .collect(),
             ..CloudEvidence::default()
         }
     }

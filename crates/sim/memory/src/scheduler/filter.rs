@@ -19,8 +19,17 @@ impl<'a> Filters<'a> {
     /// Returns `None` if one of the pod's PersistentVolumeClaims rules out every node.
     pub fn new(cluster: &'a SimCluster, pod: &'a Pod) -> Option<Self> {
         let volume = |name: &String| Some(cluster.storage.mount(&pod.namespace, name).ok()?.volume);
-        let volumes = pod.volume_claims.iter().map(volume).collect::<Option<_>>()?;
-        Some(Self { cluster, pod, volumes, topology: TopologyFilter::new(cluster, pod) })
+        let volumes = pod
+            .volume_claims
+            .iter()
+            .map(volume)
+            .collect::<Option<_>>()?;
+        Some(Self {
+            cluster,
+            pod,
+            volumes,
+            topology: TopologyFilter::new(cluster, pod),
+        })
     }
 
     /// Returns the one node that a DaemonSet's pod is meant for.
@@ -40,7 +49,8 @@ impl<'a> Filters<'a> {
     pub fn pass_ignoring_resources(&self, info: &NodeInfo) -> bool {
         let spec = &self.pod.spec;
         let node = &info.node;
-        (!node.cordoned || spec.tolerates(&Taint::new(keys::UNSCHEDULABLE_TAINT, Effect::NoSchedule)))
+        (!node.cordoned
+            || spec.tolerates(&Taint::new(keys::UNSCHEDULABLE_TAINT, Effect::NoSchedule)))
             && tolerates(spec, node)
             && self.kubelet_accepts(info)
             && self.volumes_fit(info)
@@ -55,12 +65,20 @@ impl<'a> Filters<'a> {
     fn kubelet_accepts(&self, info: &NodeInfo) -> bool {
         let taken = || info.pods.values().flat_map(|other| &other.spec.host_ports);
         (self.pinned_to().is_some() || matches_node_affinity(&self.pod.spec, &info.node.labels))
-            && !self.pod.spec.host_ports.iter().any(|port| taken().any(|other| port.clashes_with(other)))
+            && !self
+                .pod
+                .spec
+                .host_ports
+                .iter()
+                .any(|port| taken().any(|other| port.clashes_with(other)))
     }
 
     fn volumes_fit(&self, info: &NodeInfo) -> bool {
         self.volumes.iter().all(|volume| {
-            let limit = volume.driver.as_ref().and_then(|driver| info.volume_limits.get(driver));
+            let limit = volume
+                .driver
+                .as_ref()
+                .and_then(|driver| info.volume_limits.get(driver));
             any_term(&volume.node_terms, &info.node.labels)
                 && limit.is_none_or(|limit| self.attachments(info, volume) <= *limit as usize)
         })
@@ -69,17 +87,29 @@ impl<'a> Filters<'a> {
     /// Counts the claims of this volume's driver that the node would hold with the pod on it.
     fn attachments(&self, info: &NodeInfo, volume: &Volume) -> usize {
         let pods = info.pods.values().map(|pod| &**pod).chain([self.pod]);
-        let claims = pods.flat_map(|pod| pod.volume_claims.iter().map(|name| (&pod.namespace, name)));
+        let claims =
+            pods.flat_map(|pod| pod.volume_claims.iter().map(|name| (&pod.namespace, name)));
         let same_driver = |&(namespace, name): &(&String, &String)| {
-            self.cluster.storage.mount(namespace, name).is_ok_and(|mount| mount.volume.driver == volume.driver)
+            self.cluster
+                .storage
+                .mount(namespace, name)
+                .is_ok_and(|mount| mount.volume.driver == volume.driver)
         };
         claims.filter(same_driver).collect::<BTreeSet<_>>().len()
     }
 }
 
 pub fn has_room(pod: &Pod, info: &NodeInfo, requested: &Resources) -> bool {
-    let free = |name| info.node.allocatable.get(name).saturating_sub(requested.get(name));
-    pod.spec.requests.iter().all(|(name, amount)| amount <= free(name))
+    let free = |name| {
+        info.node
+            .allocatable
+            .get(name)
+            .saturating_sub(requested.get(name))
+    };
+    pod.spec
+        .requests
+        .iter()
+        .all(|(name, amount)| amount <= free(name))
 }
 
 /// Returns whether a node with these labels meets the pod's node selector and required node
@@ -89,7 +119,9 @@ pub fn matches_node_affinity(spec: &PodSpec, labels: &Labels) -> bool {
 }
 
 pub fn tolerates(spec: &PodSpec, node: &Node) -> bool {
-    node.taints.iter().all(|taint| taint.effect == Effect::PreferNoSchedule || spec.tolerates(taint))
+    node.taints
+        .iter()
+        .all(|taint| taint.effect == Effect::PreferNoSchedule || spec.tolerates(taint))
 }
 
 fn any_term(terms: &[Selector], labels: &Labels) -> bool {

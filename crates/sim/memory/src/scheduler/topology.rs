@@ -28,31 +28,50 @@ pub fn selects(cluster: &SimCluster, holder: &Pod, term: &AffinityTerm, other: &
 
 /// Lists each bound pod with the labels of its node.
 pub fn bound_pods(cluster: &SimCluster) -> impl Iterator<Item = (&Pod, &Labels)> {
-    cluster.node_infos().flat_map(|info| info.pods.values().map(|pod| (&**pod, &info.node.labels)))
+    cluster
+        .node_infos()
+        .flat_map(|info| info.pods.values().map(|pod| (&**pod, &info.node.labels)))
 }
 
 /// Lists each bound pod that has affinity or anti-affinity terms, with the labels of its node.
 pub fn term_holders(cluster: &SimCluster) -> impl Iterator<Item = (&Pod, &Labels)> {
     let pods = cluster.with_affinity.values();
-    pods.filter_map(|pod| Some((&**pod, &cluster.node_infos.get(pod.node_name.as_ref()?)?.node.labels)))
+    pods.filter_map(|pod| {
+        Some((
+            &**pod,
+            &cluster.node_infos.get(pod.node_name.as_ref()?)?.node.labels,
+        ))
+    })
 }
 
 /// Counts the pods that `spread` selects in each domain. A node counts only if it has the topology
 /// keys of all the pod's constraints with the same `whenUnsatisfiable`.
-pub fn spread_counts<'a>(cluster: &'a SimCluster, pod: &Pod, spread: &Spread) -> BTreeMap<&'a str, usize> {
-    let peers = || pod.spec.spread.iter().filter(|other| other.required == spread.required);
+pub fn spread_counts<'a>(
+    cluster: &'a SimCluster,
+    pod: &Pod,
+    spread: &Spread,
+) -> BTreeMap<&'a str, usize> {
+    let peers = || {
+        pod.spec
+            .spread
+            .iter()
+            .filter(|other| other.required == spread.required)
+    };
     let eligible = |info: &&NodeInfo| {
         peers().all(|peer| info.node.labels.contains_key(&peer.topology_key))
             && (!spread.honor_node_affinity || matches_node_affinity(&pod.spec, &info.node.labels))
             && (!spread.honor_taints || tolerates(&pod.spec, &info.node))
     };
     let counted = |other: &Pod| {
-        other.deleted.is_none() && spread.selector.matches(&other.spec.labels) && other.namespace == pod.namespace
+        other.deleted.is_none()
+            && spread.selector.matches(&other.spec.labels)
+            && other.namespace == pod.namespace
     };
     let mut counts = BTreeMap::new();
     for info in cluster.node_infos().filter(eligible) {
         if let Some(value) = info.node.labels.get(&spread.topology_key) {
-            *counts.entry(value.as_str()).or_default() += info.pods.values().filter(|other| counted(other)).count();
+            *counts.entry(value.as_str()).or_default() +=
+                info.pods.values().filter(|other| counted(other)).count();
         }
     }
     counts
@@ -75,18 +94,28 @@ impl<'a> TopologyFilter<'a> {
     pub fn new(cluster: &'a SimCluster, pod: &'a Pod) -> Self {
         let spec = &pod.spec;
         let spreads = || spec.spread.iter().filter(|spread| spread.required);
-        let mut forbidden: BTreeSet<_> = spreads().flat_map(|spread| too_full(cluster, pod, spread)).collect();
+        let mut forbidden: BTreeSet<_> = spreads()
+            .flat_map(|spread| too_full(cluster, pod, spread))
+            .collect();
         for term in &spec.anti_affinity {
-            let avoided = bound_pods(cluster).filter(|(other, _)| selects(cluster, pod, term, other));
+            let avoided =
+                bound_pods(cluster).filter(|(other, _)| selects(cluster, pod, term, other));
             forbidden.extend(avoided.filter_map(|(_, labels)| domain(&term.topology_key, labels)));
         }
         for (holder, labels) in term_holders(cluster) {
-            let against = holder.spec.anti_affinity.iter().filter(|term| selects(cluster, holder, term, pod));
+            let against = holder
+                .spec
+                .anti_affinity
+                .iter()
+                .filter(|term| selects(cluster, holder, term, pod));
             forbidden.extend(against.filter_map(|term| domain(&term.topology_key, labels)));
         }
         let affinity_keys = spec.affinity.iter().map(|term| term.topology_key.as_str());
         Self {
-            needed_keys: spreads().map(|spread| spread.topology_key.as_str()).chain(affinity_keys).collect(),
+            needed_keys: spreads()
+                .map(|spread| spread.topology_key.as_str())
+                .chain(affinity_keys)
+                .collect(),
             forbidden_keys: forbidden.iter().map(|(key, _)| *key).collect(),
             forbidden,
             affinity: &spec.affinity,
@@ -95,11 +124,19 @@ impl<'a> TopologyFilter<'a> {
     }
 
     pub fn allow(&self, labels: &Labels) -> bool {
-        let is_in = |domains: &BTreeSet<Domain>, key: &str| domain(key, labels).is_some_and(|it| domains.contains(&it));
+        let is_in = |domains: &BTreeSet<Domain>, key: &str| {
+            domain(key, labels).is_some_and(|it| domains.contains(&it))
+        };
         self.needed_keys.iter().all(|key| labels.contains_key(*key))
-            && !self.forbidden_keys.iter().any(|key| is_in(&self.forbidden, key))
-            && (self.affinity_domains.as_ref())
-                .is_none_or(|domains| self.affinity.iter().all(|term| is_in(domains, &term.topology_key)))
+            && !self
+                .forbidden_keys
+                .iter()
+                .any(|key| is_in(&self.forbidden, key))
+            && (self.affinity_domains.as_ref()).is_none_or(|domains| {
+                self.affinity
+                    .iter()
+                    .all(|term| is_in(domains, &term.topology_key))
+            })
     }
 }
 
@@ -107,10 +144,17 @@ impl<'a> TopologyFilter<'a> {
 fn too_full<'a>(cluster: &'a SimCluster, pod: &Pod, spread: &'a Spread) -> Vec<Domain<'a>> {
     let counts = spread_counts(cluster, pod, spread);
     let enough_domains = counts.len() >= spread.min_domains as usize;
-    let fewest = if enough_domains { counts.values().copied().min().unwrap_or(0) } else { 0 };
+    let fewest = if enough_domains {
+        counts.values().copied().min().unwrap_or(0)
+    } else {
+        0
+    };
     let itself = usize::from(spread.selector.matches(&pod.spec.labels));
-    let full = counts.into_iter().filter(|(_, count)| count + itself > fewest + spread.max_skew as usize);
-    full.map(|(value, _)| (spread.topology_key.as_str(), value)).collect()
+    let full = counts
+        .into_iter()
+        .filter(|(_, count)| count + itself > fewest + spread.max_skew as usize);
+    full.map(|(value, _)| (spread.topology_key.as_str(), value))
+        .collect()
 }
 
 fn affinity_domains<'a>(cluster: &'a SimCluster, pod: &'a Pod) -> Option<BTreeSet<Domain<'a>>> {
@@ -120,8 +164,16 @@ fn affinity_domains<'a>(cluster: &'a SimCluster, pod: &'a Pod) -> Option<BTreeSe
     }
     let meets_all = |other: &Pod| terms.iter().all(|term| selects(cluster, pod, term, other));
     let domains: BTreeSet<_> = (bound_pods(cluster).filter(|(other, _)| meets_all(other)))
-        .flat_map(|(_, labels)| terms.iter().filter_map(|term| domain(&term.topology_key, labels)))
+        .flat_map(|(_, labels)| {
+            terms
+                .iter()
+                .filter_map(|term| domain(&term.topology_key, labels))
+        })
         .collect();
     // As in kube-scheduler, the first pod of a group with affinity to itself may go anywhere.
-    if domains.is_empty() && meets_all(pod) { None } else { Some(domains) }
+    if domains.is_empty() && meets_all(pod) {
+        None
+    } else {
+        Some(domains)
+    }
 }

@@ -39,19 +39,26 @@ struct Column {
 impl Column {
     fn find(header: &StringRecord, (own, other, unit): Names) -> Result<Option<Self>, String> {
         let mut found = header.iter().enumerate().filter_map(|(index, title)| {
-            let (name, unit) =
-                [(own, ""), (other, unit)].into_iter().find(|(name, _)| title.eq_ignore_ascii_case(name))?;
+            let (name, unit) = [(own, ""), (other, unit)]
+                .into_iter()
+                .find(|(name, _)| title.eq_ignore_ascii_case(name))?;
             Some(Self { index, name, unit })
         });
         match (found.next(), found.next()) {
-            (Some(first), Some(second)) => Err(format!("the header has both `{}` and `{}`", first.name, second.name)),
+            (Some(first), Some(second)) => Err(format!(
+                "the header has both `{}` and `{}`",
+                first.name, second.name
+            )),
             (first, _) => Ok(first),
         }
     }
 
     fn require(header: &StringRecord, names: Names) -> Result<Self, String> {
         Self::find(header, names)?.ok_or_else(|| {
-            format!("no column is named `{}` or `{}`; the first row must name the columns", names.0, names.1)
+            format!(
+                "no column is named `{}` or `{}`; the first row must name the columns",
+                names.0, names.1
+            )
         })
     }
 
@@ -66,9 +73,14 @@ impl Column {
 
     fn amount(&self, row: &StringRecord, resource: &str) -> Result<Option<i64>, String> {
         let parse = |text: &str| quantity::parse(resource, &format!("{text}{}", self.unit));
-        let problem =
-            |text| self.in_column(format_args!("{text:?} is not an amount; write digits, with a point for decimals"));
-        self.text(row).map(|text| parse(text).map_err(|_| problem(text))).transpose()
+        let problem = |text| {
+            self.in_column(format_args!(
+                "{text:?} is not an amount; write digits, with a point for decimals"
+            ))
+        };
+        self.text(row)
+            .map(|text| parse(text).map_err(|_| problem(text)))
+            .transpose()
     }
 
     /// Reads a number of seconds, or a duration with its units.
@@ -77,10 +89,15 @@ impl Column {
             Ok(seconds) if (0.0..=MAX_DURATION.as_secs_f64()).contains(&seconds) => {
                 Ok(SignedDuration::from_millis((seconds * 1000.0) as i64))
             }
-            Ok(_) => Err(format!("{text} is not between 0 and ten years; times are seconds from the start")),
-            Err(_) => parse_duration(text).map_err(|problem| format!("{problem}, nor a number of seconds")),
+            Ok(_) => Err(format!(
+                "{text} is not between 0 and ten years; times are seconds from the start"
+            )),
+            Err(_) => parse_duration(text)
+                .map_err(|problem| format!("{problem}, nor a number of seconds")),
         };
-        self.text(row).map(|text| parse(text).map_err(|problem| self.in_column(problem))).transpose()
+        self.text(row)
+            .map(|text| parse(text).map_err(|problem| self.in_column(problem)))
+            .transpose()
     }
 }
 
@@ -111,22 +128,57 @@ impl Table {
 
     fn arrival(&mut self, row: &StringRecord, number: usize) -> Result<Arrival, String> {
         if row.iter().skip(self.width).any(|cell| !cell.is_empty()) {
-            return Err(format!("it has {} cells, and the header has {}", row.len(), self.width));
+            return Err(format!(
+                "it has {} cells, and the header has {}",
+                row.len(),
+                self.width
+            ));
         }
-        let needed =
-            |column: &Column, resource| column.amount(row, resource)?.ok_or_else(|| column.in_column("it is empty"));
-        let gpus = self.gpus.as_ref().map(|column| column.amount(row, keys::NVIDIA_GPU)).transpose()?.flatten();
-        let shape @ [cpu, memory, gpus] =
-            [needed(&self.cpu, keys::CPU)?, needed(&self.memory, keys::MEMORY)?, gpus.unwrap_or(0)];
-        let start = self.start.time(row)?.ok_or_else(|| self.start.in_column("it is empty"))?;
+        let needed = |column: &Column, resource| {
+            column
+                .amount(row, resource)?
+                .ok_or_else(|| column.in_column("it is empty"))
+        };
+        let gpus = self
+            .gpus
+            .as_ref()
+            .map(|column| column.amount(row, keys::NVIDIA_GPU))
+            .transpose()?
+            .flatten();
+        let shape @ [cpu, memory, gpus] = [
+            needed(&self.cpu, keys::CPU)?,
+            needed(&self.memory, keys::MEMORY)?,
+            gpus.unwrap_or(0),
+        ];
+        let start = self
+            .start
+            .time(row)?
+            .ok_or_else(|| self.start.in_column("it is empty"))?;
         let end = self.end.time(row)?;
         if end.is_some_and(|end| end < start) {
-            return Err(self.end.in_column(format_args!("it is before {}", self.start.name)));
+            return Err(self
+                .end
+                .in_column(format_args!("it is before {}", self.start.name)));
         }
         // The row's number makes the name unique, since names may repeat in a trace.
-        let name = format!("{}-{number}", self.name.as_ref().and_then(|column| column.text(row)).unwrap_or("pod"));
-        let spec = self.specs.entry(shape).or_insert_with(|| plain_pod(cpu, memory, gpus).into()).clone();
-        Ok(Arrival { name, spec, start, end })
+        let name = format!(
+            "{}-{number}",
+            self.name
+                .as_ref()
+                .and_then(|column| column.text(row))
+                .unwrap_or("pod")
+        );
+        let spec = self
+            .specs
+            .entry(shape)
+            .or_insert_with(|| plain_pod(cpu, memory, gpus).into())
+            .clone();
+        Ok(Arrival {
+            name,
+            spec,
+            start,
+            end,
+        })
     }
 }
 
@@ -134,11 +186,19 @@ impl Arrivals {
     pub fn read(file: impl Read) -> Result<Self, ScriptError> {
         let text = read_text(file)?;
         // No column's name has a semicolon or a tab in it, so the header shows the delimiter.
-        let header = text.lines().find(|line| !line.starts_with('#') && line.contains(char::is_alphabetic));
-        let delimiter = b",;\t".iter().find(|it| header.is_some_and(|line| line.as_bytes().contains(it)));
+        let header = text
+            .lines()
+            .find(|line| !line.starts_with('#') && line.contains(char::is_alphabetic));
+        let delimiter = b",;\t"
+            .iter()
+            .find(|it| header.is_some_and(|line| line.as_bytes().contains(it)));
         let mut reader = ReaderBuilder::new();
         reader.delimiter(delimiter.copied().unwrap_or(b','));
-        reader.has_headers(false).flexible(true).trim(Trim::All).comment(Some(b'#'));
+        reader
+            .has_headers(false)
+            .flexible(true)
+            .trim(Trim::All)
+            .comment(Some(b'#'));
         let mut table = None;
         let mut arrivals = Vec::new();
         for row in reader.from_reader(text.as_bytes()).records() {
@@ -147,10 +207,14 @@ impl Arrivals {
             match &mut table {
                 _ if row.iter().all(str::is_empty) => {}
                 None => table = Some(Table::new(&row).map_err(on_line)?),
-                Some(table) => arrivals.push(table.arrival(&row, arrivals.len() + 1).map_err(on_line)?),
+                Some(table) => {
+                    arrivals.push(table.arrival(&row, arrivals.len() + 1).map_err(on_line)?)
+                }
             }
         }
-        table.map(|_| Self(arrivals)).ok_or_else(|| ScriptError::Whole("it is empty".into()))
+        table
+            .map(|_| Self(arrivals))
+            .ok_or_else(|| ScriptError::Whole("it is empty".into()))
     }
 
     /// Leaves out the beginning of the trace. Pods that exist at the new start are created at once.
@@ -165,13 +229,23 @@ impl Arrivals {
 
     /// Returns the time at which the last pod is created or deleted.
     pub fn length(&self) -> SignedDuration {
-        self.0.iter().map(|pod| pod.end.unwrap_or(pod.start)).max().unwrap_or_default()
+        self.0
+            .iter()
+            .map(|pod| pod.end.unwrap_or(pod.start))
+            .max()
+            .unwrap_or_default()
     }
 
     /// Puts the pods on the simulator's clock. Each gets a ReplicaSet of its own, so it comes back
     /// if it is evicted before its end.
     pub fn schedule(self, sim: &mut Sim) {
-        for Arrival { name, spec, start, end } in self.0.into_iter().filter(|pod| pod.end != Some(pod.start)) {
+        for Arrival {
+            name,
+            spec,
+            start,
+            end,
+        } in self.0.into_iter().filter(|pod| pod.end != Some(pod.start))
+        {
             let set = Object::Workload(workload("ReplicaSet", name, 1, spec).into());
             let key = set.key();
             sim.after(start, move |sim| sim.apply(set));
@@ -185,7 +259,13 @@ impl Arrivals {
 /// Finds a row's line. The CSV reader's own position is where it began to look for the row, which
 /// is before any blank lines and comments.
 fn line_of(text: &str, row: &StringRecord) -> u64 {
-    let (line, byte) = row.position().map_or((1, 0), |position| (position.line(), position.byte() as usize));
-    let passed = text.get(byte..).unwrap_or_default().lines().take_while(|it| it.is_empty() || it.starts_with('#'));
+    let (line, byte) = row.position().map_or((1, 0), |position| {
+        (position.line(), position.byte() as usize)
+    });
+    let passed = text
+        .get(byte..)
+        .unwrap_or_default()
+        .lines()
+        .take_while(|it| it.is_empty() || it.starts_with('#'));
     line + passed.count() as u64
 }

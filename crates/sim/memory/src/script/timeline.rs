@@ -157,19 +157,27 @@ macro_rules! scalar {
 }
 
 scalar!(Length(SignedDuration), parse_duration);
-scalar!(Cpu(i64), |text| quantity::parse(keys::CPU, text).map_err(|error| format!("cpu: {error}")));
-scalar!(Memory(i64), |text| quantity::parse(keys::MEMORY, text).map_err(|error| format!("memory: {error}")));
+scalar!(Cpu(i64), |text| quantity::parse(keys::CPU, text)
+    .map_err(|error| format!("cpu: {error}")));
+scalar!(Memory(i64), |text| quantity::parse(keys::MEMORY, text)
+    .map_err(|error| format!("memory: {error}")));
 scalar!(PodCount(u32), pod_count);
 scalar!(Share(IntOrPercent), share);
 
 fn pod_count(text: &str) -> Result<u32, String> {
     let count = text.parse().ok().filter(|count| *count <= MAX_PODS);
-    count.ok_or_else(|| format!("{text:?} is not a number of pods from 0 to the limit of {MAX_PODS}"))
+    count.ok_or_else(|| {
+        format!("{text:?} is not a number of pods from 0 to the limit of {MAX_PODS}")
+    })
 }
 
 fn share(text: &str) -> Result<IntOrPercent, String> {
     let share = match text.strip_suffix('%') {
-        Some(percent) => percent.parse().ok().filter(|percent| *percent <= 100).map(IntOrPercent::Percent),
+        Some(percent) => percent
+            .parse()
+            .ok()
+            .filter(|percent| *percent <= 100)
+            .map(IntOrPercent::Percent),
         None => text.parse().ok().map(IntOrPercent::Count),
     };
     share.ok_or_else(|| format!("nodes: {text:?} is neither a count nor a percentage up to 100%"))
@@ -178,20 +186,36 @@ fn share(text: &str) -> Result<IntOrPercent, String> {
 impl Timeline {
     /// Reads YAML or JSON. The events of several documents are joined.
     pub fn read(file: impl Read) -> Result<Self, ScriptError> {
-        let documents: Vec<Document> = serde_saphyr::from_multiple(&read_text(file)?).map_err(|error| {
-            let message = UserMessageFormatter.format_message(error.original_error()).into_owned();
-            error.location().map_or(ScriptError::Whole(message.clone()), |place| at(place.line(), message))
-        })?;
+        let documents: Vec<Document> =
+            serde_saphyr::from_multiple(&read_text(file)?).map_err(|error| {
+                let message = UserMessageFormatter
+                    .format_message(error.original_error())
+                    .into_owned();
+                error
+                    .location()
+                    .map_or(ScriptError::Whole(message.clone()), |place| {
+                        at(place.line(), message)
+                    })
+            })?;
         if documents.is_empty() {
-            return Err(ScriptError::Whole("it is empty; a timeline has a list of `events`".into()));
+            return Err(ScriptError::Whole(
+                "it is empty; a timeline has a list of `events`".into(),
+            ));
         }
-        let mut versions = documents.iter().filter_map(|document| document.api_version.as_ref());
+        let mut versions = documents
+            .iter()
+            .filter_map(|document| document.api_version.as_ref());
         if let Some(other) = versions.find(|version| version.value != API_VERSION) {
-            return Err(at(other.referenced.line(), format!("apiVersion: {:?} is not {API_VERSION}", other.value)));
+            return Err(at(
+                other.referenced.line(),
+                format!("apiVersion: {:?} is not {API_VERSION}", other.value),
+            ));
         }
         let entries = documents.into_iter().flat_map(|document| document.events);
         Ok(Self {
-            events: entries.map(|entry| entry.value.into_event(entry.referenced.line())).collect::<Result<_, _>>()?,
+            events: entries
+                .map(|entry| entry.value.into_event(entry.referenced.line()))
+                .collect::<Result<_, _>>()?,
         })
     }
 }
@@ -200,9 +224,16 @@ impl Entry {
     fn into_event(self, line: u64) -> Result<TimelineEvent, ScriptError> {
         let every = self.every.map(|every| every.0);
         if every.is_some_and(|every| every < SHORTEST_PERIOD) {
-            return Err(at(line, format!("every: the shortest period is {SHORTEST_PERIOD:#}")));
+            return Err(at(
+                line,
+                format!("every: the shortest period is {SHORTEST_PERIOD:#}"),
+            ));
         }
-        if self.boot_failures.as_ref().is_some_and(|failures| failures.percent > 100) {
+        if self
+            .boot_failures
+            .as_ref()
+            .is_some_and(|failures| failures.percent > 100)
+        {
             return Err(at(line, "bootFailures.percent: it is over 100"));
         }
         let actions = [
@@ -217,11 +248,16 @@ impl Entry {
         ];
         let mut actions = actions.into_iter().flatten();
         match (actions.next(), actions.next()) {
-            (Some(action), None) => Ok(TimelineEvent { line, at: self.at.0, every, action }),
+            (Some(action), None) => Ok(TimelineEvent {
+                line,
+                at: self.at.0,
+                every,
+                action,
+            }),
             _ => Err(at(
                 line,
-                "an event has exactly one of scale, rollout, job, interrupt, shortage, bootFailures, releaseImage and \
-                 stopController",
+                "an event has exactly one of scale, rollout, job, interrupt, shortage, \
+                 bootFailures, releaseImage and stopController",
             )),
         }
     }

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_model::{ApiError, IntOrPercent, Kind, Object, ObjectKey, Phase, Pod, PodDisruptionBudget};
+use joiner_model::{
+    ApiError, IntOrPercent, Kind, Object, ObjectKey, Phase, Pod, PodDisruptionBudget,
+};
 
 use super::{ApiWrite, WorkloadControllers};
 use crate::cluster::{SimCluster, WatchEvent, as_pod};
@@ -30,21 +32,45 @@ impl PdbController {
     pub fn observe(&mut self, cluster: &SimCluster, change: &WatchEvent) {
         match (&change.new, change.key.kind) {
             (Some(Object::PodDisruptionBudget(budget)), _) => {
-                let known = self.all.remove(&change.key).filter(|old| old.budget.selector == budget.selector);
-                let selected =
-                    || cluster.pods().filter(|pod| covers(budget, pod)).map(|pod| (pod.name.clone(), pod.clone()));
+                let known = self
+                    .all
+                    .remove(&change.key)
+                    .filter(|old| old.budget.selector == budget.selector);
+                let selected = || {
+                    cluster
+                        .pods()
+                        .filter(|pod| covers(budget, pod))
+                        .map(|pod| (pod.name.clone(), pod.clone()))
+                };
                 let pods = known.map_or_else(|| selected().collect(), |old| old.pods);
-                self.all.insert(change.key.clone(), PdbState { budget: budget.clone(), pods, dirty: true });
+                self.all.insert(
+                    change.key.clone(),
+                    PdbState {
+                        budget: budget.clone(),
+                        pods,
+                        dirty: true,
+                    },
+                );
                 self.dirty = true;
             }
             (None, Kind::PodDisruptionBudget) => {
                 self.all.remove(&change.key);
             }
             (_, Kind::Pod) => {
-                for covered in self.all.values_mut().filter(|it| it.budget.namespace == change.key.namespace) {
+                for covered in self
+                    .all
+                    .values_mut()
+                    .filter(|it| it.budget.namespace == change.key.namespace)
+                {
                     let was_covered = covered.pods.remove(&change.key.name).is_some();
-                    let pod = change.new.as_ref().and_then(as_pod).filter(|pod| covers(&covered.budget, pod));
-                    covered.pods.extend(pod.map(|pod| (pod.name.clone(), pod.clone())));
+                    let pod = change
+                        .new
+                        .as_ref()
+                        .and_then(as_pod)
+                        .filter(|pod| covers(&covered.budget, pod));
+                    covered
+                        .pods
+                        .extend(pod.map(|pod| (pod.name.clone(), pod.clone())));
                     covered.dirty |= was_covered || pod.is_some();
                     self.dirty |= covered.dirty;
                 }
@@ -62,27 +88,44 @@ impl PdbController {
                 return None;
             }
             let disruptions_allowed = covered.slack(workloads).max(0) as u32;
-            let budget = PodDisruptionBudget { disruptions_allowed, ..(*covered.budget).clone() };
+            let budget = PodDisruptionBudget {
+                disruptions_allowed,
+                ..(*covered.budget).clone()
+            };
             Some(ApiWrite::Put(Object::PodDisruptionBudget(budget.into())))
         };
         self.all.values_mut().filter_map(status).collect()
     }
 
     /// Answers as the Eviction API would, without evicting the pod.
-    pub fn check_eviction(&self, workloads: &WorkloadControllers, pod: &Pod) -> Result<(), ApiError> {
+    pub fn check_eviction(
+        &self,
+        workloads: &WorkloadControllers,
+        pod: &Pod,
+    ) -> Result<(), ApiError> {
         if pod.phase != Phase::Running || pod.deleted.is_some() {
             return Ok(());
         }
-        let mut covering = self.all.values().filter(|covered| covers(&covered.budget, pod));
-        let Some(covered) = covering.next() else { return Ok(()) };
+        let mut covering = self
+            .all
+            .values()
+            .filter(|covered| covers(&covered.budget, pod));
+        let Some(covered) = covering.next() else {
+            return Ok(());
+        };
         if covering.next().is_some() {
-            let message = "This pod has more than one PodDisruptionBudget, which eviction does not support.";
+            let message =
+                "This pod has more than one PodDisruptionBudget, which eviction does not support.";
             return Err(ApiError::Failed(message.into()));
         }
-        if covered.slack(workloads) >= i64::from(pod.ready) || (!pod.ready && covered.budget.always_allow_unhealthy) {
+        if covered.slack(workloads) >= i64::from(pod.ready)
+            || (!pod.ready && covered.budget.always_allow_unhealthy)
+        {
             return Ok(());
         }
-        Err(ApiError::TooManyRequests("Cannot evict pod as it would violate the pod's disruption budget.".into()))
+        Err(ApiError::TooManyRequests(
+            "Cannot evict pod as it would violate the pod's disruption budget.".into(),
+        ))
     }
 }
 
@@ -90,9 +133,17 @@ impl PdbState {
     /// Returns the number of healthy pods, less the number that the budget requires. It can be
     /// negative.
     fn slack(&self, workloads: &WorkloadControllers) -> i64 {
-        let healthy = self.pods.values().filter(|pod| pod.ready && pod.deleted.is_none()).count() as i64;
+        let healthy = self
+            .pods
+            .values()
+            .filter(|pod| pod.ready && pod.deleted.is_none())
+            .count() as i64;
         let expected = || {
-            let owners: BTreeSet<_> = self.pods.values().filter_map(|pod| workloads.key_of(pod)).collect();
+            let owners: BTreeSet<_> = self
+                .pods
+                .values()
+                .filter_map(|pod| workloads.key_of(pod))
+                .collect();
             owners
                 .iter()
                 .filter_map(|key| workloads.sets.get(key))
@@ -101,7 +152,9 @@ impl PdbState {
         let needed = match (self.budget.max_unavailable, self.budget.min_available) {
             (None, Some(IntOrPercent::Count(count))) => count,
             (None, Some(share)) => share.of(expected()),
-            (Some(unavailable), _) if expected() > 0 => expected().saturating_sub(unavailable.of(expected())),
+            (Some(unavailable), _) if expected() > 0 => {
+                expected().saturating_sub(unavailable.of(expected()))
+            }
             // With no pod expected, Kubernetes allows no disruption.
             _ => return 0,
         };

@@ -3,7 +3,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
-use joiner_model::{DaemonSet, Kind, Node, Object, ObjectKey, Owner, Pod, Requirement, Selector, keys};
+use joiner_model::{
+    DaemonSet, Kind, Node, Object, ObjectKey, Owner, Pod, Requirement, Selector, keys,
+};
 
 use super::ApiWrite;
 use crate::cluster::{SimCluster, WatchEvent, as_pod};
@@ -21,7 +23,9 @@ pub struct DaemonSetController {
 
 /// Returns the node that a DaemonSet's pod is meant for.
 fn target(pod: &Pod) -> Option<&String> {
-    pod.node_name.as_ref().or_else(|| pod.spec.node_terms.first()?.0.last()?.values.first())
+    pod.node_name
+        .as_ref()
+        .or_else(|| pod.spec.node_terms.first()?.0.last()?.values.first())
 }
 
 impl DaemonSetController {
@@ -35,8 +39,14 @@ impl DaemonSetController {
                 self.dirty_nodes.extend(cluster.node_infos.keys().cloned());
             }
             _ => {
-                let pod = change.new.as_ref().or(change.old.as_ref()).and_then(as_pod).filter(|pod| pod.is_daemon());
-                let Some((pod, (node, owner))) = pod.and_then(|pod| Some((pod, target(pod).zip(pod.owner.as_ref())?)))
+                let pod = change
+                    .new
+                    .as_ref()
+                    .or(change.old.as_ref())
+                    .and_then(as_pod)
+                    .filter(|pod| pod.is_daemon());
+                let Some((pod, (node, owner))) =
+                    pod.and_then(|pod| Some((pod, target(pod).zip(pod.owner.as_ref())?)))
                 else {
                     return;
                 };
@@ -56,11 +66,19 @@ impl DaemonSetController {
         let mut writes = Vec::new();
         for name in std::mem::take(&mut self.dirty_nodes) {
             let Some(node) = cluster.node(&name) else {
-                writes.extend(self.pods.remove(&name).into_iter().flatten().map(|(_, pod)| ApiWrite::Delete(pod)));
+                writes.extend(
+                    self.pods
+                        .remove(&name)
+                        .into_iter()
+                        .flatten()
+                        .map(|(_, pod)| ApiWrite::Delete(pod)),
+                );
                 continue;
             };
             let present = self.pods.entry(name).or_default();
-            let outdated = present.iter().filter(|(set, _)| self.outdated.contains(set));
+            let outdated = present
+                .iter()
+                .filter(|(set, _)| self.outdated.contains(set));
             writes.extend(outdated.map(|(_, pod)| ApiWrite::Delete(pod.clone())));
             for set in cluster.daemon_sets() {
                 let wanted = matches_node_affinity(&set.spec, &node.labels);
@@ -80,7 +98,18 @@ impl DaemonSetController {
 
 fn pinned_pod(set: &DaemonSet, node: &Node) -> Pod {
     let mut spec = (*set.spec).clone();
-    spec.node_terms = vec![Selector(vec![Requirement::equals(keys::HOSTNAME, &node.name)])];
-    let owner = Owner { kind: "DaemonSet".into(), name: set.name.clone() };
-    Pod { namespace: set.namespace.clone(), spec: spec.into(), owner: Some(Arc::new(owner)), ..Pod::default() }
+    spec.node_terms = vec![Selector(vec![Requirement::equals(
+        keys::HOSTNAME,
+        &node.name,
+    )])];
+    let owner = Owner {
+        kind: "DaemonSet".into(),
+        name: set.name.clone(),
+    };
+    Pod {
+        namespace: set.namespace.clone(),
+        spec: spec.into(),
+        owner: Some(Arc::new(owner)),
+        ..Pod::default()
+    }
 }

@@ -4,7 +4,8 @@ use std::sync::Arc;
 
 use joiner_model::join::{Inquiry, Texts};
 use joiner_model::{
-    ApiCall, ApiError, ApiResult, ClaimStatus, Kind, NodeClaim, Object, ObjectKey, Owner, Patch, Pod, SignedDuration,
+    ApiCall, ApiError, ApiResult, ClaimStatus, Kind, NodeClaim, Object, ObjectKey, Owner, Patch,
+    Pod, SignedDuration,
 };
 
 use super::Sim;
@@ -24,7 +25,11 @@ impl Sim {
     pub(super) fn answer(&mut self, call: &ApiCall) -> ApiResult {
         match call {
             ApiCall::CreateClaim(claim) => self.create_claim(claim),
-            ApiCall::Patch { key, patch, resource_version } => self.patch(key, patch, resource_version.as_deref()),
+            ApiCall::Patch {
+                key,
+                patch,
+                resource_version,
+            } => self.patch(key, patch, resource_version.as_deref()),
             ApiCall::Delete { key, uid, grace } if key.kind == Kind::Pod => {
                 let pod = self.find_pod(key, uid)?;
                 self.audit_removal(&pod, false);
@@ -49,15 +54,24 @@ impl Sim {
                 self.audit_removal(&pod, true);
                 self.remove_pod(&pod, None)
             }
-            ApiCall::Restart { workload, .. } => self.edit_workload(workload, |set| set.roll(|_| {})),
-            ApiCall::ListPods { node } => Ok(self.cluster.pods_on(node).cloned().map(Object::Pod).collect()),
+            ApiCall::Restart { workload, .. } => {
+                self.edit_workload(workload, |set| set.roll(|_| {}))
+            }
+            ApiCall::ListPods { node } => Ok(self
+                .cluster
+                .pods_on(node)
+                .cloned()
+                .map(Object::Pod)
+                .collect()),
         }
     }
 
     /// Serves the ConfigMap of failed joins. The simulator has no Events or
     /// CertificateSigningRequests, so other inquiries get an empty answer.
     pub(super) fn answer_inquiry(&mut self, inquiry: Inquiry) -> Result<Texts, ApiError> {
-        let Inquiry::Records(changes) = inquiry else { return Ok(Texts::new()) };
+        let Inquiry::Records(changes) = inquiry else {
+            return Ok(Texts::new());
+        };
         let records = self.join_records.as_mut().map_err(|error| error.clone())?;
         for (key, text) in changes {
             match text {
@@ -75,11 +89,17 @@ impl Sim {
 
     fn find(&self, key: &ObjectKey, uid: &str) -> Result<&Object, ApiError> {
         let object = self.cluster.get(key).ok_or(ApiError::NotFound)?;
-        if uid.is_empty() || uid == uid_and_version(object).0 { Ok(object) } else { Err(ApiError::Conflict) }
+        if uid.is_empty() || uid == uid_and_version(object).0 {
+            Ok(object)
+        } else {
+            Err(ApiError::Conflict)
+        }
     }
 
     fn find_pod(&self, key: &ObjectKey, uid: &str) -> Result<Arc<Pod>, ApiError> {
-        crate::cluster::as_pod(self.find(key, uid)?).cloned().ok_or(ApiError::NotFound)
+        crate::cluster::as_pod(self.find(key, uid)?)
+            .cloned()
+            .ok_or(ApiError::NotFound)
     }
 
     fn remove_pod(&mut self, pod: &Pod, grace: Option<SignedDuration>) -> ApiResult {
@@ -94,11 +114,23 @@ impl Sim {
         }
         let uid = self.new_uid();
         let status = ClaimStatus::default();
-        let stored = NodeClaim { uid, generation: 1, created: self.now, deleted: None, status, ..claim.clone() };
+        let stored = NodeClaim {
+            uid,
+            generation: 1,
+            created: self.now,
+            deleted: None,
+            status,
+            ..claim.clone()
+        };
         Ok(vec![self.cluster.put(Object::NodeClaim(stored.into()))])
     }
 
-    fn patch(&mut self, key: &ObjectKey, patch: &Patch, expected_version: Option<&str>) -> ApiResult {
+    fn patch(
+        &mut self,
+        key: &ObjectKey,
+        patch: &Patch,
+        expected_version: Option<&str>,
+    ) -> ApiResult {
         let mut object = self.find(key, "")?.clone();
         if expected_version.is_some_and(|expected| expected != uid_and_version(&object).1) {
             return Err(ApiError::Conflict);
@@ -111,13 +143,22 @@ impl Sim {
         let before = terminating_without_finalizer(&object);
         patch.apply(&mut object);
         if (before, terminating_without_finalizer(&object)) == (Some(true), Some(false)) {
-            return Err(ApiError::Invalid("no new finalizers can be added if the object is being deleted".into()));
+            return Err(ApiError::Invalid(
+                "no new finalizers can be added if the object is being deleted".into(),
+            ));
         }
         Ok(self.cluster.put_or_finish(object).into_iter().collect())
     }
 
-    fn edit_workload(&mut self, key: &ObjectKey, edit: impl FnOnce(&mut WorkloadState)) -> ApiResult {
-        let owner = Arc::new(Owner { kind: key.kind.as_str().into(), name: key.name.clone() });
+    fn edit_workload(
+        &mut self,
+        key: &ObjectKey,
+        edit: impl FnOnce(&mut WorkloadState),
+    ) -> ApiResult {
+        let owner = Arc::new(Owner {
+            kind: key.kind.as_str().into(),
+            name: key.name.clone(),
+        });
         if self.workloads.edit(&(key.namespace.clone(), owner), edit) {
             Ok(Vec::new())
         } else {

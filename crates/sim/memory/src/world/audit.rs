@@ -12,8 +12,8 @@ use jiff::tz::TimeZone;
 use joiner_engine::Decision;
 use joiner_model::interruption::NoticeKind;
 use joiner_model::{
-    DisruptionReason, DoNotDisrupt, Effect, Node, NodeClaim, NodePool, Object, Pod, SignedDuration, Taint, Timestamp,
-    Window, keys,
+    DisruptionReason, DoNotDisrupt, Effect, Node, NodeClaim, NodePool, Object, Pod, SignedDuration,
+    Taint, Timestamp, Window, keys,
 };
 
 use super::Sim;
@@ -58,7 +58,10 @@ impl Audit {
     }
 
     pub fn note(&mut self, instance_id: &str, kind: &NoticeKind) {
-        if !matches!(kind, NoticeKind::Rebalance | NoticeKind::MaintenanceClosed | NoticeKind::GroupLaunching(_)) {
+        if !matches!(
+            kind,
+            NoticeKind::Rebalance | NoticeKind::MaintenanceClosed | NoticeKind::GroupLaunching(_)
+        ) {
             self.interrupted.insert(instance_id.to_owned());
         }
     }
@@ -68,26 +71,45 @@ fn is_protected(pod: &Pod, now: Timestamp) -> bool {
     match pod.spec.do_not_disrupt {
         DoNotDisrupt::None => false,
         DoNotDisrupt::Always => true,
-        DoNotDisrupt::For(length) => pod.started.is_some_and(|started| now < later(started, length)),
+        DoNotDisrupt::For(length) => pod
+            .started
+            .is_some_and(|started| now < later(started, length)),
     }
 }
 
 fn has_disrupted_taint(node: &Node) -> bool {
-    node.taints.iter().any(|taint| taint.key == keys::DISRUPTED_TAINT)
+    node.taints
+        .iter()
+        .any(|taint| taint.key == keys::DISRUPTED_TAINT)
 }
 
 fn grace_deadline(claim: &NodeClaim) -> Option<Timestamp> {
-    Some(later(claim.deleted?, claim.template.termination_grace_period.length?))
+    Some(later(
+        claim.deleted?,
+        claim.template.termination_grace_period.length?,
+    ))
 }
 
 /// Returns how many nodes the tightest active budget allows. One whose window has only just opened
 /// does not count yet.
 fn allowed(pool: &NodePool, reason: DisruptionReason, nodes: u32, now: Timestamp) -> Option<u32> {
-    let zone = pool.settings.disruption.time_zone.clone().unwrap_or(TimeZone::UTC);
+    let zone = pool
+        .settings
+        .disruption
+        .time_zone
+        .clone()
+        .unwrap_or(TimeZone::UTC);
     let moments = [now, now.checked_sub(NOTICE_DELAY).unwrap_or(now)];
     let is_open = |window: Window| moments.iter().all(|moment| window.is_open(*moment, &zone));
-    let budgets = pool.disruption.budgets.iter().filter(|budget| budget.covers(reason));
-    budgets.filter(|it| it.window().is_none_or(|window| window.is_ok_and(is_open))).map(|it| it.nodes.of(nodes)).min()
+    let budgets = pool
+        .disruption
+        .budgets
+        .iter()
+        .filter(|budget| budget.covers(reason));
+    budgets
+        .filter(|it| it.window().is_none_or(|window| window.is_ok_and(is_open)))
+        .map(|it| it.nodes.of(nodes))
+        .min()
 }
 
 impl Sim {
@@ -98,91 +120,170 @@ impl Sim {
     /// Returns whether the node is lost anyway, or must be empty within `margin`. Its pods are then
     /// unprotected.
     fn is_forced(&self, node: &Node, margin: SignedDuration) -> bool {
-        let is_unhealthy = |it: &joiner_model::Condition| it.kind.ends_with("Ready") && it.status != Some(true);
-        let deadline = self.cluster.claim_of(node).and_then(|claim| grace_deadline(claim));
-        self.machine_of(node).is_none_or(|machine| self.audit.interrupted.contains(&machine.instance.id))
+        let is_unhealthy =
+            |it: &joiner_model::Condition| it.kind.ends_with("Ready") && it.status != Some(true);
+        let deadline = self
+            .cluster
+            .claim_of(node)
+            .and_then(|claim| grace_deadline(claim));
+        self.machine_of(node)
+            .is_none_or(|machine| self.audit.interrupted.contains(&machine.instance.id))
             || !self.kubelets.is_alive(&node.name)
             || node.conditions.0.iter().any(is_unhealthy)
-            || deadline.is_some_and(|deadline| deadline <= later(self.now, margin.saturating_add(DEADLINE_MARGIN)))
+            || deadline.is_some_and(|deadline| {
+                deadline <= later(self.now, margin.saturating_add(DEADLINE_MARGIN))
+            })
     }
 
     /// Checks the eviction or deletion of a pod. The API server has already checked an eviction
     /// against PodDisruptionBudgets, but a deletion bypasses them.
     pub(super) fn audit_removal(&mut self, pod: &Pod, evicted: bool) {
-        let Some(node) = pod.node_name.as_ref().and_then(|name| self.cluster.node(name)) else { return };
-        if pod.deleted.is_some() || pod.is_finished() || self.is_forced(node, pod.spec.termination_grace) {
+        let Some(node) = pod
+            .node_name
+            .as_ref()
+            .and_then(|name| self.cluster.node(name))
+        else {
+            return;
+        };
+        if pod.deleted.is_some()
+            || pod.is_finished()
+            || self.is_forced(node, pod.spec.termination_grace)
+        {
             return;
         }
         if is_protected(pod, self.now) {
-            self.violation(format!("pod {} was removed against do-not-disrupt", pod.id()));
+            self.violation(format!(
+                "pod {} was removed against do-not-disrupt",
+                pod.id()
+            ));
         } else if !evicted && self.budgets.check_eviction(&self.workloads, pod).is_err() {
-            self.violation(format!("pod {} was deleted past its PodDisruptionBudget", pod.id()));
+            self.violation(format!(
+                "pod {} was deleted past its PodDisruptionBudget",
+                pod.id()
+            ));
         }
     }
 
     /// Checks that an instance is terminated only after its node is drained.
     pub(super) fn audit_termination(&mut self, instance_id: &str) {
         let machine = self.cloud.machine(instance_id);
-        let Some(node) = machine.and_then(|machine| self.cluster.node(&machine.node_name)) else { return };
+        let Some(node) = machine.and_then(|machine| self.cluster.node(&machine.node_name)) else {
+            return;
+        };
         let disrupted = Taint::new(keys::DISRUPTED_TAINT, Effect::NoSchedule);
-        let stranded = self.cluster.pods_on(&node.name).find(|pod| pod.is_movable() && !pod.spec.tolerates(&disrupted));
+        let stranded = self
+            .cluster
+            .pods_on(&node.name)
+            .find(|pod| pod.is_movable() && !pod.spec.tolerates(&disrupted));
         if let Some(pod) = stranded
             && !self.is_forced(node, SignedDuration::ZERO)
         {
-            self.violation(format!("node {} was terminated under pod {}", node.name, pod.id()));
+            self.violation(format!(
+                "node {} was terminated under pod {}",
+                node.name,
+                pod.id()
+            ));
         }
     }
 
     /// Checks a binding against the node's labels and taints. Room and spread are not checked,
     /// since they can change while the call is on its way.
     pub(super) fn audit_binding(&mut self, pod: &Pod, name: &str) {
-        let Some(node) = self.cluster.node(name).filter(|node| is_ready(node) && node.deleted.is_none()) else {
+        let Some(node) = self
+            .cluster
+            .node(name)
+            .filter(|node| is_ready(node) && node.deleted.is_none())
+        else {
             return;
         };
         let mut open = (**node).clone();
-        open.taints.retain(|taint| ![keys::UNSCHEDULABLE_TAINT, keys::DISRUPTED_TAINT].contains(&taint.key.as_str()));
+        open.taints.retain(|taint| {
+            ![keys::UNSCHEDULABLE_TAINT, keys::DISRUPTED_TAINT].contains(&taint.key.as_str())
+        });
         if !matches_node_affinity(&pod.spec, &node.labels) || !tolerates(&pod.spec, &open) {
-            self.violation(format!("pod {} was bound to node {name}, which does not suit it", pod.id()));
+            self.violation(format!(
+                "pod {} was bound to node {name}, which does not suit it",
+                pod.id()
+            ));
         }
     }
 
     /// Checks a disruption against the pool's budgets. The decision is reported long after the node
     /// was tainted, so the budget is judged as of the taint.
     pub(super) fn audit_decision(&mut self, decision: &Decision) {
-        let reason = DisruptionReason::ALL.into_iter().find(|it| it.as_str().eq_ignore_ascii_case(decision.reason));
+        let reason = DisruptionReason::ALL
+            .into_iter()
+            .find(|it| it.as_str().eq_ignore_ascii_case(decision.reason));
         for claim in &decision.removed {
-            let Some((reason, PoolWhenTainted { pool, time, nodes, out })) = reason.zip(self.audit.tainted.get(claim))
+            let Some((
+                reason,
+                PoolWhenTainted {
+                    pool,
+                    time,
+                    nodes,
+                    out,
+                },
+            )) = reason.zip(self.audit.tainted.get(claim))
             else {
                 continue;
             };
-            if let Some(allowed) = allowed(pool, reason, *nodes, *time).filter(|allowed| allowed < out) {
-                self.violation(format!("{claim} ({reason}) made {out} nodes out of service; the budget is {allowed}"));
+            if let Some(allowed) =
+                allowed(pool, reason, *nodes, *time).filter(|allowed| allowed < out)
+            {
+                self.violation(format!(
+                    "{claim} ({reason}) made {out} nodes out of service; the budget is {allowed}"
+                ));
             }
         }
     }
 
     fn note_disrupted_taint(&mut self, node: &Node) -> Option<()> {
-        let claim = self.cluster.claim_of(node).filter(|claim| claim.deleted.is_none())?;
+        let claim = self
+            .cluster
+            .claim_of(node)
+            .filter(|claim| claim.deleted.is_none())?;
         let pool = self.cluster.pool(claim.pool()?)?.clone();
         let peers = || {
-            self.cluster.claims().filter(|it| it.pool() == claim.pool() && it.status.conditions.is_true("Initialized"))
+            self.cluster.claims().filter(|it| {
+                it.pool() == claim.pool() && it.status.conditions.is_true("Initialized")
+            })
         };
-        let out = peers().filter(|it| it.name == claim.name || self.is_out_of_service(it)).count() as u32;
-        self.audit
-            .tainted
-            .insert(claim.name.clone(), PoolWhenTainted { pool, time: self.now, nodes: peers().count() as u32, out });
+        let out = peers()
+            .filter(|it| it.name == claim.name || self.is_out_of_service(it))
+            .count() as u32;
+        self.audit.tainted.insert(
+            claim.name.clone(),
+            PoolWhenTainted {
+                pool,
+                time: self.now,
+                nodes: peers().count() as u32,
+                out,
+            },
+        );
         Some(())
     }
 
     /// Returns whether the node counts against a disruption budget, and has done so for long enough
     /// that the engine must know.
     fn is_out_of_service(&self, claim: &NodeClaim) -> bool {
-        let Some(node) = claim.status.node_name.as_ref().and_then(|name| self.cluster.node(name)) else { return false };
+        let Some(node) = claim
+            .status
+            .node_name
+            .as_ref()
+            .and_then(|name| self.cluster.node(name))
+        else {
+            return false;
+        };
         let is_known = |since: Timestamp| later(since, NOTICE_DELAY) <= self.now;
         let tainted = has_disrupted_taint(node) && self.audit.tainted.contains_key(&claim.name);
-        let unready = node.conditions.get("Ready").is_some_and(|it| it.status != Some(true) && is_known(it.since));
+        let unready = node
+            .conditions
+            .get("Ready")
+            .is_some_and(|it| it.status != Some(true) && is_known(it.since));
         (unready || tainted || claim.deleted.is_some_and(is_known))
-            && self.machine_of(node).is_some_and(|machine| machine.stage != BootStage::Off)
+            && self
+                .machine_of(node)
+                .is_some_and(|machine| machine.stage != BootStage::Off)
     }
 
     pub(super) fn audit_change(&mut self, change: &WatchEvent) {
@@ -193,8 +294,15 @@ impl Sim {
                 self.note_disrupted_taint(new);
             }
             (_, Some(Object::NodeClaim(claim))) => {
-                let Some(id) = &claim.status.provider_id else { return };
-                if self.audit.instances.insert(claim.name.clone(), id.clone()).is_some_and(|old| old != *id) {
+                let Some(id) = &claim.status.provider_id else {
+                    return;
+                };
+                if self
+                    .audit
+                    .instances
+                    .insert(claim.name.clone(), id.clone())
+                    .is_some_and(|old| old != *id)
+                {
                     self.violation(format!("claim {} was given a second instance", claim.name));
                 }
             }

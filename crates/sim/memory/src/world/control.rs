@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use joiner_model::interruption::NoticeKind;
-use joiner_model::{Kind, Node, Object, ObjectKey, Pod, PodSpec, Settings, SignedDuration, Workload};
+use joiner_model::{
+    Kind, Node, Object, ObjectKey, Pod, PodSpec, Settings, SignedDuration, Workload,
+};
 
 use super::Sim;
 use crate::workloads::{WorkloadKey, WorkloadState, workload_key};
@@ -31,7 +33,12 @@ impl Sim {
                 pool.uid = old.uid.clone();
                 pool.generation = old.generation + 1;
                 pool.status = old.status.clone();
-                pool.annotations = old.annotations.clone().into_iter().chain(pool.annotations.clone()).collect();
+                pool.annotations = old
+                    .annotations
+                    .clone()
+                    .into_iter()
+                    .chain(pool.annotations.clone())
+                    .collect();
             }
             (Object::NodeClass(class), Some(Object::NodeClass(old))) => {
                 let mut merged = (*old).clone();
@@ -88,9 +95,12 @@ impl Sim {
 
     /// Finds the workloads that `name` or `namespace/name` stands for.
     pub(crate) fn find_workloads(&self, name: &str) -> Vec<WorkloadKey> {
-        let (namespace, name) = name.split_once('/').map_or((None, name), |(namespace, name)| (Some(namespace), name));
-        let named =
-            |(space, owner): &&WorkloadKey| owner.name == name && namespace.is_none_or(|wanted| wanted == space);
+        let (namespace, name) = name
+            .split_once('/')
+            .map_or((None, name), |(namespace, name)| (Some(namespace), name));
+        let named = |(space, owner): &&WorkloadKey| {
+            owner.name == name && namespace.is_none_or(|wanted| wanted == space)
+        };
         self.workloads.sets.keys().filter(named).cloned().collect()
     }
 
@@ -113,24 +123,36 @@ impl Sim {
 
     /// Scales a pod's workload down by one, and deletes that particular pod.
     pub fn scale_away(&mut self, key: &ObjectKey) {
-        if let Some(set) = self.cluster.pod(key).and_then(|pod| self.workloads.key_of(pod)) {
-            self.workloads.edit(&set, |set| set.replicas = set.replicas.saturating_sub(1));
+        if let Some(set) = self
+            .cluster
+            .pod(key)
+            .and_then(|pod| self.workloads.key_of(pod))
+        {
+            self.workloads
+                .edit(&set, |set| set.replicas = set.replicas.saturating_sub(1));
         }
         self.delete(key);
     }
 
     /// Starts a Job whose pods each run for `run_time`, and start over if they are evicted.
     pub fn run_job(&mut self, job: impl Into<Workload>, run_time: SignedDuration) {
-        let job = Workload { kind: "Job".into(), ..job.into() };
+        let job = Workload {
+            kind: "Job".into(),
+            ..job.into()
+        };
         let key = workload_key(&job);
         self.apply(Object::Workload(job.into()));
-        self.workloads.edit(&key, |set| set.run_time = Some(run_time));
+        self.workloads
+            .edit(&key, |set| set.run_time = Some(run_time));
     }
 
     /// Has the cloud send an interruption notice for a node's instance, and later do what the
     /// notice says.
     pub fn announce(&mut self, node: &str, kind: NoticeKind) {
-        let machine = self.cloud.machines().find(|machine| machine.node_name == node);
+        let machine = self
+            .cloud
+            .machines()
+            .find(|machine| machine.node_name == node);
         if let Some(id) = machine.map(|machine| machine.instance.id.clone()) {
             self.announce_instance(&id, kind);
         }
@@ -138,7 +160,8 @@ impl Sim {
 
     pub fn announce_instance(&mut self, id: &str, kind: NoticeKind) {
         self.audit.note(id, &kind);
-        self.log.note_outside(self.now, || format!("{id}: {kind:?}"));
+        self.log
+            .note_outside(self.now, || format!("{id}: {kind:?}"));
         self.cloud.announce(self.now, id, kind);
     }
 }

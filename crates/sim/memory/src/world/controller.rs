@@ -43,7 +43,10 @@ pub struct ControllerProcess {
 
 impl ControllerProcess {
     pub fn starting_at(start: Timestamp) -> Self {
-        Self { starts_at: Some(start), ..Self::default() }
+        Self {
+            starts_at: Some(start),
+            ..Self::default()
+        }
     }
 }
 
@@ -60,7 +63,9 @@ impl Sim {
 
     pub fn crash_for(&mut self, downtime: SignedDuration) {
         self.log.crashes += u64::from(self.controller.engine.take().is_some());
-        self.log.note_outside(self.now, || format!("the controller is down for {downtime:#}"));
+        self.log.note_outside(self.now, || {
+            format!("the controller is down for {downtime:#}")
+        });
         self.controller.incarnation += 1;
         self.controller.polls.clear();
         self.audit.forget_removals();
@@ -73,13 +78,19 @@ impl Sim {
     }
 
     /// Answers calls in the API server's place, whenever `answer` gives a result.
-    pub fn intercept_api(&mut self, answer: impl FnMut(Timestamp, &ApiCall) -> Option<ApiResult> + 'static) {
+    pub fn intercept_api(
+        &mut self,
+        answer: impl FnMut(Timestamp, &ApiCall) -> Option<ApiResult> + 'static,
+    ) {
         self.controller.api = Some(Box::new(answer));
     }
 
     /// Answers calls in the cloud's place, whenever `answer` gives a reply. The instances in those
     /// replies boot and terminate like the simulated cloud's own.
-    pub fn intercept_cloud(&mut self, answer: impl FnMut(Timestamp, &CloudCall) -> Option<CloudReply> + 'static) {
+    pub fn intercept_cloud(
+        &mut self,
+        answer: impl FnMut(Timestamp, &CloudCall) -> Option<CloudReply> + 'static,
+    ) {
         self.controller.cloud = Some(Box::new(answer));
     }
 
@@ -95,16 +106,27 @@ impl Sim {
     fn wake(&self) -> Option<Timestamp> {
         let wake = self.engine()?.next_wake()?;
         let (when, count) = self.controller.ticks;
-        Some(if count < MAX_TICKS_AT_ONCE { wake } else { wake.max(later(when, SignedDuration::from_secs(1))) })
+        Some(if count < MAX_TICKS_AT_ONCE {
+            wake
+        } else {
+            wake.max(later(when, SignedDuration::from_secs(1)))
+        })
     }
 
     fn poll_due(&self) -> Option<Timestamp> {
         let (gives_up, ..) = self.controller.polls.front()?;
-        Some(self.cloud.next_message(self.now).map_or(*gives_up, |message| message.min(*gives_up)))
+        Some(
+            self.cloud
+                .next_message(self.now)
+                .map_or(*gives_up, |message| message.min(*gives_up)),
+        )
     }
 
     pub(super) fn controller_due(&self) -> Option<Timestamp> {
-        [self.controller.starts_at, self.poll_due(), self.wake()].into_iter().flatten().min()
+        [self.controller.starts_at, self.poll_due(), self.wake()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Does one thing that is due in the controller. Returns whether there was any.
@@ -117,7 +139,11 @@ impl Sim {
             && let Some((_, id, call)) = self.controller.polls.pop_front()
         {
             let reply = self.cloud.call(now, &call);
-            self.deliver_after(self.controller.incarnation, self.delays.cloud, Event::Cloud(id, reply));
+            self.deliver_after(
+                self.controller.incarnation,
+                self.delays.cloud,
+                Event::Cloud(id, reply),
+            );
         } else if is_due(self.wake()) {
             let (when, count) = self.controller.ticks;
             self.controller.ticks = (now, if when == now { count + 1 } else { 1 });
@@ -132,13 +158,18 @@ impl Sim {
     }
 
     fn start_controller(&mut self) {
-        let mut engine = Engine::new(Config { seed: self.rng.u64(..), ..self.config.clone() });
+        let mut engine = Engine::new(Config {
+            seed: self.rng.u64(..),
+            ..self.config.clone()
+        });
         let mut listed: Vec<_> = self.cluster.objects().cloned().collect();
         // The initial lists of a real controller's watches arrive in any order.
         let first = self.rng.usize(..=listed.len());
         listed.rotate_left(first);
         let events = listed.into_iter().map(Event::Applied).chain([Event::Start]);
-        let actions = events.flat_map(|event| engine.step(self.now, event)).collect();
+        let actions = events
+            .flat_map(|event| engine.step(self.now, event))
+            .collect();
         self.controller.engine = Some(engine);
         self.controller.starts_at = None;
         self.carry_out(actions);
@@ -153,8 +184,14 @@ impl Sim {
                 .entry(change.key.kind)
                 .and_modify(|last| *last = due.max(*last))
                 .or_insert(due);
-            let event = change.new.map_or(Event::Deleted(change.key), Event::Applied);
-            self.deliver_after(self.controller.incarnation, due.duration_since(self.now), event);
+            let event = change
+                .new
+                .map_or(Event::Deleted(change.key), Event::Applied);
+            self.deliver_after(
+                self.controller.incarnation,
+                due.duration_since(self.now),
+                event,
+            );
         }
     }
 
@@ -177,7 +214,11 @@ impl Sim {
         let incarnation = self.controller.incarnation;
         for action in actions {
             let is_call = matches!(action, Action::Api { .. } | Action::Cloud { .. });
-            let triggered = self.controller.crash_trigger.take_if(|trigger| trigger(&action)).is_some();
+            let triggered = self
+                .controller
+                .crash_trigger
+                .take_if(|trigger| trigger(&action))
+                .is_some();
             if triggered || (is_call && self.happens(self.faults.crashes)) {
                 return self.crash();
             }
@@ -210,12 +251,21 @@ impl Sim {
 
     fn serve_api(&mut self, incarnation: u64, id: CallId, call: &ApiCall) {
         let failed = |why: &str| Err(ApiError::Failed(why.into()));
-        let result = match self.controller.api.as_mut().and_then(|answer| answer(self.now, call)) {
+        let result = match self
+            .controller
+            .api
+            .as_mut()
+            .and_then(|answer| answer(self.now, call))
+        {
             Some(result) => result,
             None if self.happens(self.faults.api_errors) => failed("the API server is unavailable"),
             None => {
                 let result = self.answer(call);
-                if self.happens(self.faults.lost_api_replies) { failed("the reply was lost") } else { result }
+                if self.happens(self.faults.lost_api_replies) {
+                    failed("the reply was lost")
+                } else {
+                    result
+                }
             }
         };
         let delay = self.jittered(self.delays.api);
@@ -230,7 +280,9 @@ impl Sim {
             Some(reply) => reply,
             None if matches!(call, CloudCall::Interruption(Call::Receive { .. })) => {
                 if self.controller.incarnation == incarnation {
-                    self.controller.polls.push_back((later(self.now, LONG_POLL), id, call));
+                    self.controller
+                        .polls
+                        .push_back((later(self.now, LONG_POLL), id, call));
                 }
                 return;
             }
@@ -246,7 +298,9 @@ impl Sim {
         if let CloudCall::Launch(launch) = call {
             launches.insert(launch.claim.name.clone(), launch.clone());
         }
-        self.cloud.mirror(self.now, (call, &reply), |claim| launches.get(claim).map(|launch| &**launch));
+        self.cloud.mirror(self.now, (call, &reply), |claim| {
+            launches.get(claim).map(|launch| &**launch)
+        });
         Some(reply)
     }
 }

@@ -4,7 +4,9 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use joiner_model::cloud::InstanceState;
-use joiner_model::{Condition, Effect, Kind, Node, NodeClaim, Object, ObjectKey, Phase, SignedDuration, Taint, keys};
+use joiner_model::{
+    Condition, Effect, Kind, Node, NodeClaim, Object, ObjectKey, Phase, SignedDuration, Taint, keys,
+};
 
 use super::Sim;
 use crate::cluster::{WatchEvent, is_ready};
@@ -46,7 +48,12 @@ impl Sim {
     /// Reports the instances that have changed to the API server. Returns whether there were any.
     pub(super) fn run_kubelets(&mut self) -> bool {
         let changed = self.cloud.advance(self.now);
-        for machine in changed.iter().filter_map(|id| self.cloud.machine(id)).cloned().collect::<Vec<_>>() {
+        for machine in changed
+            .iter()
+            .filter_map(|id| self.cloud.machine(id))
+            .cloned()
+            .collect::<Vec<_>>()
+        {
             self.log.cost_changed = true;
             match machine.node() {
                 Some(node) => self.report(&machine, node),
@@ -65,15 +72,23 @@ impl Sim {
                 reported.created = self.now;
                 self.cluster.put(Object::Node(reported.into()));
                 let limits = machine.kubelet.volume_limits.clone();
-                self.cluster.put(Object::CsiNode { name: name.clone(), limits });
+                self.cluster.put(Object::CsiNode {
+                    name: name.clone(),
+                    limits,
+                });
             }
             Some(stage) if stage == machine.stage || !self.kubelets.is_alive(name) => {}
             Some(_) => self.cluster.edit_node(name, |node| {
                 node.capacity = reported.capacity;
                 node.allocatable = reported.allocatable;
-                reported.conditions.0.into_iter().for_each(|condition| node.conditions.set(condition));
+                reported
+                    .conditions
+                    .0
+                    .into_iter()
+                    .for_each(|condition| node.conditions.set(condition));
                 let lifted = |taint: &Taint| {
-                    machine.stage == BootStage::Settled && machine.kubelet.startup_taints.contains(taint)
+                    machine.stage == BootStage::Settled
+                        && machine.kubelet.startup_taints.contains(taint)
                 };
                 node.taints.retain(|taint| !lifted(taint));
             }),
@@ -94,9 +109,12 @@ impl Sim {
     /// Makes a node's kubelet stop answering, for good.
     pub fn silence(&mut self, node: &str) {
         if self.kubelets.silent.insert(node.to_owned()) {
-            self.log.note_outside(self.now, || format!("the kubelet of {node} falls silent"));
+            self.log
+                .note_outside(self.now, || format!("the kubelet of {node} falls silent"));
             let node = node.to_owned();
-            self.after(MONITOR_GRACE, move |sim| sim.set_condition(&node, "Ready", None));
+            self.after(MONITOR_GRACE, move |sim| {
+                sim.set_condition(&node, "Ready", None)
+            });
         }
     }
 
@@ -106,14 +124,22 @@ impl Sim {
 
     /// Sets a condition of a node, such as `Ready` or `KernelReady`. `None` is `Unknown`.
     pub fn set_condition(&mut self, node: &str, kind: &str, status: Option<bool>) {
-        let condition = Condition { kind: kind.into(), status, since: self.now, ..Condition::default() };
-        self.cluster.edit_node(node, |node| node.conditions.set(condition));
+        let condition = Condition {
+            kind: kind.into(),
+            status,
+            since: self.now,
+            ..Condition::default()
+        };
+        self.cluster
+            .edit_node(node, |node| node.conditions.set(condition));
     }
 
     /// Deletes a Node that is not Ready and whose instance is terminated, as the cloud controller
     /// manager does.
     fn delete_if_gone(&mut self, name: &str) {
-        if self.kubelets.gone.contains(name) && self.cluster.node(name).is_some_and(|node| !is_ready(node)) {
+        if self.kubelets.gone.contains(name)
+            && self.cluster.node(name).is_some_and(|node| !is_ready(node))
+        {
             self.cluster.delete(self.now, &ObjectKey::node(name));
         }
     }
@@ -134,8 +160,14 @@ impl Sim {
             }
             (Some(Object::NodeClaim(claim)), None) => self.collect_node_of(claim),
             (Some(Object::NodePool(pool)), None) => {
-                let owned = self.cluster.claims().filter(|claim| claim.pool_uid.as_ref() == Some(&pool.uid));
-                for key in owned.map(|claim| ObjectKey::claim(&claim.name)).collect::<Vec<_>>() {
+                let owned = self
+                    .cluster
+                    .claims()
+                    .filter(|claim| claim.pool_uid.as_ref() == Some(&pool.uid));
+                for key in owned
+                    .map(|claim| ObjectKey::claim(&claim.name))
+                    .collect::<Vec<_>>()
+                {
                     self.cluster.delete(self.now, &key);
                 }
             }
@@ -145,14 +177,16 @@ impl Sim {
 
     fn collect_node_of(&mut self, claim: &NodeClaim) {
         if let Some(node) = &claim.status.node_name {
-            self.cluster.delete(self.now, &ObjectKey::global(Kind::Node, node));
+            self.cluster
+                .delete(self.now, &ObjectKey::global(Kind::Node, node));
         }
     }
 
     fn node_changed(&mut self, old: Option<&Node>, new: &Node) {
         self.cluster.edit_node(&new.name, sync_taints);
         let pods: Vec<_> = self.cluster.pods_on(&new.name).cloned().collect();
-        let evicting = |taint: &&Taint| taint.effect == Effect::NoExecute && !is_health_taint(taint);
+        let evicting =
+            |taint: &&Taint| taint.effect == Effect::NoExecute && !is_health_taint(taint);
         for taint in new.taints.iter().filter(evicting) {
             pods.iter()
                 .filter(|pod| !pod.spec.tolerates(taint))
@@ -163,7 +197,9 @@ impl Sim {
             return;
         }
         for pod in pods {
-            self.cluster.edit_pod(&ObjectKey::pod(&pod), |pod| pod.ready = ready && pod.phase == Phase::Running);
+            self.cluster.edit_pod(&ObjectKey::pod(&pod), |pod| {
+                pod.ready = ready && pod.phase == Phase::Running
+            });
             self.start_later(&pod);
         }
         if !ready {
@@ -174,24 +210,44 @@ impl Sim {
     }
 
     fn evict_from_unready(&mut self, name: &str) {
-        let ready = self.cluster.node(name).and_then(|node| node.conditions.get("Ready"));
-        if ready.is_some_and(|it| it.status != Some(true) && self.now.duration_since(it.since) >= DEFAULT_TOLERATION) {
-            let pods = self.cluster.pods_on(name).filter(|pod| pod.is_movable()).map(|pod| ObjectKey::pod(pod));
-            pods.collect::<Vec<_>>().iter().for_each(|key| self.delete_pod(key, None));
+        let ready = self
+            .cluster
+            .node(name)
+            .and_then(|node| node.conditions.get("Ready"));
+        if ready.is_some_and(|it| {
+            it.status != Some(true) && self.now.duration_since(it.since) >= DEFAULT_TOLERATION
+        }) {
+            let pods = self
+                .cluster
+                .pods_on(name)
+                .filter(|pod| pod.is_movable())
+                .map(|pod| ObjectKey::pod(pod));
+            pods.collect::<Vec<_>>()
+                .iter()
+                .for_each(|key| self.delete_pod(key, None));
         }
     }
 }
 
 /// Gives a node the taints that follow from its readiness and its cordon.
 fn sync_taints(node: &mut Node) {
-    let unhealthy = match node.conditions.get("Ready").map(|condition| condition.status) {
+    let unhealthy = match node
+        .conditions
+        .get("Ready")
+        .map(|condition| condition.status)
+    {
         Some(Some(false)) => Some(NOT_READY_TAINT),
         Some(None) => Some(UNREACHABLE_TAINT),
         _ => None,
     };
-    let wanted = [unhealthy, node.cordoned.then_some(keys::UNSCHEDULABLE_TAINT)];
-    let is_synced = |taint: &Taint| is_health_taint(taint) || taint.key == keys::UNSCHEDULABLE_TAINT;
-    node.taints.retain(|taint| !is_synced(taint) || wanted.contains(&Some(taint.key.as_str())));
+    let wanted = [
+        unhealthy,
+        node.cordoned.then_some(keys::UNSCHEDULABLE_TAINT),
+    ];
+    let is_synced =
+        |taint: &Taint| is_health_taint(taint) || taint.key == keys::UNSCHEDULABLE_TAINT;
+    node.taints
+        .retain(|taint| !is_synced(taint) || wanted.contains(&Some(taint.key.as_str())));
     for key in wanted.into_iter().flatten() {
         if !node.taints.iter().any(|taint| taint.key == key) {
             node.taints.push(Taint::new(key, Effect::NoSchedule));

@@ -13,8 +13,14 @@ const SHOWN: usize = 30;
 
 /// Lists the types of the conditions that are true.
 fn true_conditions(conditions: &Conditions) -> String {
-    let true_conditions = conditions.0.iter().filter(|condition| condition.status == Some(true));
-    true_conditions.map(|condition| condition.kind.as_str()).collect::<Vec<_>>().join(",")
+    let true_conditions = conditions
+        .0
+        .iter()
+        .filter(|condition| condition.status == Some(true));
+    true_conditions
+        .map(|condition| condition.kind.as_str())
+        .collect::<Vec<_>>()
+        .join(",")
 }
 
 fn api_line(call: &ApiCall) -> String {
@@ -22,12 +28,25 @@ fn api_line(call: &ApiCall) -> String {
         ApiCall::CreateClaim(claim) => format!("create {}", claim.name),
         ApiCall::Patch { key, patch, .. } => match patch {
             Patch::ClaimStatus(status) => {
-                format!("status {key}: {:?} {}", status.node_name, true_conditions(&status.conditions))
+                format!(
+                    "status {key}: {:?} {}",
+                    status.node_name,
+                    true_conditions(&status.conditions)
+                )
             }
-            Patch::Meta(meta) => format!("patch {key}: {:?} finalizer={:?}", meta.annotations, meta.finalizer),
+            Patch::Meta(meta) => format!(
+                "patch {key}: {:?} finalizer={:?}",
+                meta.annotations, meta.finalizer
+            ),
             Patch::Node(it) => {
-                let taints = it.taints.as_ref().map(|taints| taints.iter().map(|taint| &taint.key).collect::<Vec<_>>());
-                format!("patch {key}: taints={taints:?} cordoned={:?} finalizer={:?}", it.cordoned, it.meta.finalizer)
+                let taints = it
+                    .taints
+                    .as_ref()
+                    .map(|taints| taints.iter().map(|taint| &taint.key).collect::<Vec<_>>());
+                format!(
+                    "patch {key}: taints={taints:?} cordoned={:?} finalizer={:?}",
+                    it.cordoned, it.meta.finalizer
+                )
             }
             _ => format!("status {key}"),
         },
@@ -41,7 +60,10 @@ fn api_line(call: &ApiCall) -> String {
 /// Describes a call that is about one instance. Other calls are left out.
 fn cloud_line(call: &CloudCall) -> Option<String> {
     match call {
-        CloudCall::Launch(launch) => Some(format!("launch {} token={}", launch.claim.name, launch.token)),
+        CloudCall::Launch(launch) => Some(format!(
+            "launch {} token={}",
+            launch.claim.name, launch.token
+        )),
         CloudCall::FindInstance { .. } | CloudCall::Terminate { .. } => Some(format!("{call:?}")),
         _ => None,
     }
@@ -55,16 +77,44 @@ impl Sim {
     /// Lists, in order, everything that the controller did and that was done to the cluster.
     pub fn story(&self) -> String {
         let log = &self.log;
-        let mut lines: Vec<_> = log.outside.iter().map(|(time, text)| (time, format!("** {text}"))).collect();
-        lines.extend(log.decisions.iter().map(|(time, it)| (time, format!("== {}: {}", it.reason, it.message))));
-        lines.extend(log.api_calls.iter().map(|(time, call)| (time, api_line(call))));
-        lines.extend(log.cloud_calls.iter().filter_map(|(time, call)| Some((time, cloud_line(call)?))));
+        let mut lines: Vec<_> = log
+            .outside
+            .iter()
+            .map(|(time, text)| (time, format!("** {text}")))
+            .collect();
         lines.extend(
-            log.events.iter().map(|(time, it)| (time, format!("event {} {}: {}", it.object, it.reason, it.message))),
+            log.decisions
+                .iter()
+                .map(|(time, it)| (time, format!("== {}: {}", it.reason, it.message))),
         );
-        lines.extend(log.warnings.iter().chain(&log.violations).map(|(time, text)| (time, format!("!! {text}"))));
+        lines.extend(
+            log.api_calls
+                .iter()
+                .map(|(time, call)| (time, api_line(call))),
+        );
+        lines.extend(
+            log.cloud_calls
+                .iter()
+                .filter_map(|(time, call)| Some((time, cloud_line(call)?))),
+        );
+        lines.extend(log.events.iter().map(|(time, it)| {
+            (
+                time,
+                format!("event {} {}: {}", it.object, it.reason, it.message),
+            )
+        }));
+        lines.extend(
+            log.warnings
+                .iter()
+                .chain(&log.violations)
+                .map(|(time, text)| (time, format!("!! {text}"))),
+        );
         lines.sort_by_key(|(time, _)| *time);
-        lines.iter().map(|(time, line)| format!("{} {line}", self.clock(time))).collect::<Vec<_>>().join("\n")
+        lines
+            .iter()
+            .map(|(time, line)| format!("{} {line}", self.clock(time)))
+            .collect::<Vec<_>>()
+            .join("\n")
     }
 
     /// Describes the cluster's state and the latest decisions, for the message of a failed test.
@@ -73,30 +123,54 @@ impl Sim {
         let claims = self.cluster.claims().map(|claim| {
             let held = true_conditions(&claim.status.conditions);
             let deleted = claim.deleted.as_ref().map(at);
-            format!("{} {:?} {held} deleted={deleted:?}", claim.name, claim.status.node_name)
+            format!(
+                "{} {:?} {held} deleted={deleted:?}",
+                claim.name, claim.status.node_name
+            )
         });
         let nodes = self.cluster.node_infos().map(|info| {
             let node = &info.node;
             let pods = info.pods.keys().map(|key| key.name.as_str()).take(SHOWN);
             let bought = self.machine_of(node).map(|it| &it.instance);
-            let bought = bought.map(|it| format!("{} {} {}", it.instance_type, it.zone, it.capacity_type));
+            let bought =
+                bought.map(|it| format!("{} {} {}", it.instance_type, it.zone, it.capacity_type));
             let taints: Vec<_> = node.taints.iter().map(ToString::to_string).collect();
             let ready = is_ready(node);
             let pods = pods.collect::<Vec<_>>().join(" ");
-            format!("{} {} ready={ready} {taints:?}: {pods}", node.name, bought.unwrap_or_default())
+            format!(
+                "{} {} ready={ready} {taints:?}: {pods}",
+                node.name,
+                bought.unwrap_or_default()
+            )
         });
         let timed = |(time, text): &(_, String)| format!("{} {text}", at(time));
-        let decisions =
-            self.log.decisions.iter().map(|(time, it)| format!("{} {}: {}", at(time), it.reason, it.message));
+        let decisions = self
+            .log
+            .decisions
+            .iter()
+            .map(|(time, it)| format!("{} {}: {}", at(time), it.reason, it.message));
         let sections: [(&str, Vec<String>); 6] = [
-            ("violations", self.log.violations.iter().map(timed).collect()),
+            (
+                "violations",
+                self.log.violations.iter().map(timed).collect(),
+            ),
             ("claims", claims.collect()),
             ("nodes", nodes.collect()),
-            ("waiting", self.waiting_pods().into_iter().map(|pod| pod.id()).collect()),
+            (
+                "waiting",
+                self.waiting_pods()
+                    .into_iter()
+                    .map(|pod| pod.id())
+                    .collect(),
+            ),
             ("decisions", decisions.collect()),
             ("warnings", self.log.warnings.iter().map(timed).collect()),
         ];
-        let mut text = format!("after {}, at {:.4} USD an hour", at(&self.now), self.hourly_cost());
+        let mut text = format!(
+            "after {}, at {:.4} USD an hour",
+            at(&self.now),
+            self.hourly_cost()
+        );
         for (title, lines) in sections.iter().filter(|(_, lines)| !lines.is_empty()) {
             let latest = lines[lines.len().saturating_sub(SHOWN)..].join("\n  ");
             let _ = write!(text, "\n{title} ({}):\n  {latest}", lines.len());

@@ -23,7 +23,9 @@ fn fleet() -> Sim {
 
 fn open_causes(sim: &Sim) -> Vec<String> {
     let gauges = sim.engine().unwrap().gauges().into_iter();
-    let open = gauges.filter(|gauge| gauge.name == "joiner_breaker_open" && gauge.value == MetricValue::Gauge(1.0));
+    let open = gauges.filter(|gauge| {
+        gauge.name == "joiner_breaker_open" && gauge.value == MetricValue::Gauge(1.0)
+    });
     open.map(|gauge| gauge.labels[0].1.clone()).collect()
 }
 
@@ -34,22 +36,38 @@ fn assert_held(sim: &mut Sim, cause: &str) {
     sim.run_for(mins(35));
     assert_eq!(open_causes(sim), [cause]);
     assert!(
-        !sim.log.cloud_calls[calls..].iter().any(|(_, call)| matches!(call, CloudCall::DeleteUnusedProfiles { .. }))
+        !sim.log.cloud_calls[calls..]
+            .iter()
+            .any(|(_, call)| matches!(call, CloudCall::DeleteUnusedProfiles { .. }))
     );
-    assert!(sim.cloud.machines().all(|machine| !machine.instance.state.is_ending()), "{}", sim.describe());
-    assert!(sim.cluster().claims().all(|claim| claim.deleted.is_none()), "{}", sim.describe());
+    assert!(
+        sim.cloud
+            .machines()
+            .all(|machine| !machine.instance.state.is_ending()),
+        "{}",
+        sim.describe()
+    );
+    assert!(
+        sim.cluster().claims().all(|claim| claim.deleted.is_none()),
+        "{}",
+        sim.describe()
+    );
     assert!(!sim.log.recorded("BreakerOpen").is_empty());
 }
 
 /// Hides objects from the controller, as if etcd had been restored from before they existed.
 fn hide(sim: &mut Sim, objects: &[Object]) {
-    objects.iter().for_each(|object| sim.tell_engine(Event::Deleted(object.key())));
+    objects
+        .iter()
+        .for_each(|object| sim.tell_engine(Event::Deleted(object.key())));
 }
 
 #[test]
 fn an_empty_listing_of_instances_deletes_no_claim() {
     let mut sim = fleet();
-    sim.intercept_cloud(|_, call| (*call == CloudCall::ListInstances).then(|| CloudReply::Instances(Vec::new())));
+    sim.intercept_cloud(|_, call| {
+        (*call == CloudCall::ListInstances).then(|| CloudReply::Instances(Vec::new()))
+    });
     let silent = sim.node_names().remove(0);
     sim.silence(&silent);
     assert_held(&mut sim, "missing_instances");
@@ -67,8 +85,13 @@ fn the_instances_of_a_namesake_cluster_are_spared_until_the_operator_says_otherw
         sim.cloud.add_machine(stray);
     }
     assert_held(&mut sim, "missing_nodeclaims");
-    sim.apply(Object::Settings(Arc::new(Settings { breaker_share: 1.0, ..Settings::default() })));
-    sim.expect(mins(3), |sim| sim.cloud.running().count() == NODES && open_causes(sim).is_empty());
+    sim.apply(Object::Settings(Arc::new(Settings {
+        breaker_share: 1.0,
+        ..Settings::default()
+    })));
+    sim.expect(mins(3), |sim| {
+        sim.cloud.running().count() == NODES && open_causes(sim).is_empty()
+    });
 }
 
 #[test]
@@ -77,7 +100,9 @@ fn claims_outlast_the_loss_of_most_nodes_from_view() {
     let nodes: Vec<_> = sim.cluster().nodes().cloned().map(Object::Node).collect();
     hide(&mut sim, &nodes);
     assert_held(&mut sim, "missing_nodes");
-    nodes.into_iter().for_each(|node| sim.tell_engine(Event::Applied(node)));
+    nodes
+        .into_iter()
+        .for_each(|node| sim.tell_engine(Event::Applied(node)));
     sim.expect(mins(3), |sim| open_causes(sim).is_empty());
 }
 
@@ -87,9 +112,19 @@ fn a_node_that_has_lost_its_claim_is_drained_before_its_instance_ends() {
     let claim = sim.cluster().claims().next().unwrap().clone();
     let node = claim.status.node_name.clone().unwrap();
     hide(&mut sim, &[Object::NodeClaim(claim)]);
-    let has_ended = |sim: &Sim| sim.cloud.machines().any(|machine| machine.instance.state.is_ending());
+    let has_ended = |sim: &Sim| {
+        sim.cloud
+            .machines()
+            .any(|machine| machine.instance.state.is_ending())
+    };
     sim.expect(mins(10), has_ended);
-    assert!(sim.pods_of("web").iter().all(|pod| pod.node_name.as_ref() != Some(&node)), "{}", sim.describe());
+    assert!(
+        sim.pods_of("web")
+            .iter()
+            .all(|pod| pod.node_name.as_ref() != Some(&node)),
+        "{}",
+        sim.describe()
+    );
     assert_eq!(sim.log.recorded("Evicted").len(), 1);
 }
 
@@ -99,7 +134,10 @@ fn nothing_is_taken_for_empty_while_pods_are_listed_again_or_their_watch_fails()
     sim.tell_engine(Event::ListStarted(Kind::Pod));
     sim.scale("web", 0);
     sim.run_for(mins(20));
-    assert_eq!((sim.node_names().len(), open_causes(&sim)), (NODES, vec!["stale_watch".to_owned()]));
+    assert_eq!(
+        (sim.node_names().len(), open_causes(&sim)),
+        (NODES, vec!["stale_watch".to_owned()])
+    );
     sim.tell_engine(Event::ListDone(Kind::Pod));
     for _ in 0..20 {
         sim.tell_engine(Event::WatchFailed(Kind::Pod));

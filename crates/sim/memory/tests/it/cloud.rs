@@ -1,6 +1,8 @@
 //! The simulated cloud behaves as EC2 does.
 
-use joiner_model::cloud::{CloudCall, CloudReply, Instance, Launch, LaunchCandidate, LaunchOutcome};
+use joiner_model::cloud::{
+    CloudCall, CloudReply, Instance, Launch, LaunchCandidate, LaunchOutcome,
+};
 use joiner_model::interruption::{Call, NoticeKind, Reply};
 use joiner_model::{Offering, Timestamp, UnavailableOffering};
 use joiner_scenarios::*;
@@ -17,10 +19,18 @@ fn at(seconds: i64) -> Timestamp {
 fn launch(cloud: &mut SimCloud, token: &str, types: &[(&str, f64)]) -> LaunchOutcome {
     let candidate = |&(name, price): &(&str, f64)| LaunchCandidate {
         instance_type: name.into(),
-        offerings: vec![Offering { zone: ZONES[0].into(), price, ..Offering::default() }],
+        offerings: vec![Offering {
+            zone: ZONES[0].into(),
+            price,
+            ..Offering::default()
+        }],
         ..LaunchCandidate::default()
     };
-    let launch = Launch { token: token.into(), candidates: types.iter().map(candidate).collect(), ..Launch::default() };
+    let launch = Launch {
+        token: token.into(),
+        candidates: types.iter().map(candidate).collect(),
+        ..Launch::default()
+    };
     match cloud.call(START, &CloudCall::Launch(launch.into())) {
         CloudReply::Launch { outcome, .. } => outcome,
         other => panic!("{other:?}"),
@@ -28,7 +38,9 @@ fn launch(cloud: &mut SimCloud, token: &str, types: &[(&str, f64)]) -> LaunchOut
 }
 
 fn launched(outcome: LaunchOutcome) -> Instance {
-    let LaunchOutcome::Launched { instance, .. } = outcome else { panic!("{outcome:?}") };
+    let LaunchOutcome::Launched { instance, .. } = outcome else {
+        panic!("{outcome:?}")
+    };
     *instance
 }
 
@@ -38,23 +50,42 @@ const TWO: [(&str, f64); 2] = [("c6a.xlarge", 2.0), ("c6a.large", 1.0)];
 fn a_token_buys_one_machine_also_across_a_lost_reply_and_a_restart() {
     let mut first = cloud();
     first.faults.lost_replies = 1.0;
-    assert!(matches!(launch(&mut first, "a", &TWO), LaunchOutcome::Unknown { .. }));
+    assert!(matches!(
+        launch(&mut first, "a", &TWO),
+        LaunchOutcome::Unknown { .. }
+    ));
     let mut second = cloud();
     second.restore(&first.save()).unwrap();
     let instance = launched(launch(&mut second, "a", &TWO));
-    assert_eq!((instance.instance_type.as_str(), second.running().count()), ("c6a.large", 1));
-    assert_eq!(launch(&mut second, "a", &TWO[..1]), LaunchOutcome::TokenMismatch);
+    assert_eq!(
+        (instance.instance_type.as_str(), second.running().count()),
+        ("c6a.large", 1)
+    );
+    assert_eq!(
+        launch(&mut second, "a", &TWO[..1]),
+        LaunchOutcome::TokenMismatch
+    );
     assert_ne!(launched(launch(&mut second, "b", &TWO)).id, instance.id);
-    assert!(second.restore(r#"{"version": 2}"#).unwrap_err().to_string().contains("version 2"));
+    assert!(
+        second
+            .restore(r#"{"version": 2}"#)
+            .unwrap_err()
+            .to_string()
+            .contains("version 2")
+    );
 }
 
 #[test]
 fn a_shortage_gives_the_next_type_or_nothing() {
     let mut cloud = cloud();
-    cloud
-        .shortages
-        .push(UnavailableOffering { instance_type: Some("c6a.large".into()), ..UnavailableOffering::default() });
-    assert_eq!(launched(launch(&mut cloud, "a", &TWO)).instance_type, "c6a.xlarge");
+    cloud.shortages.push(UnavailableOffering {
+        instance_type: Some("c6a.large".into()),
+        ..UnavailableOffering::default()
+    });
+    assert_eq!(
+        launched(launch(&mut cloud, "a", &TWO)).instance_type,
+        "c6a.xlarge"
+    );
     assert!(
         matches!(launch(&mut cloud, "b", &TWO[1..]), LaunchOutcome::NoCapacity { unavailable_offerings, .. } if unavailable_offerings.len() == 1)
     );
@@ -66,12 +97,30 @@ fn a_new_instance_shows_late_and_is_paid_for_until_it_shuts_down() {
     cloud.faults.visibility_delay = secs(10);
     let id = launched(launch(&mut cloud, "a", &TWO)).id;
     let terminate = CloudCall::Terminate { id: id.clone() };
-    assert!(matches!(cloud.call(at(5), &terminate), CloudReply::Failed(_)));
+    assert!(matches!(
+        cloud.call(at(5), &terminate),
+        CloudReply::Failed(_)
+    ));
     cloud.advance(at(100));
-    let node = cloud.machine(&id).and_then(|machine| machine.node()).unwrap();
-    assert_eq!((node.allocatable.cpu, node.conditions.is_true("Ready")), (1930, true));
-    assert!(matches!(cloud.call(at(1800), &terminate), CloudReply::Terminating(_)));
-    assert_eq!((cloud.machine(&id).unwrap().stage, cloud.total_cost(at(9000))), (BootStage::Off, 0.5));
+    let node = cloud
+        .machine(&id)
+        .and_then(|machine| machine.node())
+        .unwrap();
+    assert_eq!(
+        (node.allocatable.cpu, node.conditions.is_true("Ready")),
+        (1930, true)
+    );
+    assert!(matches!(
+        cloud.call(at(1800), &terminate),
+        CloudReply::Terminating(_)
+    ));
+    assert_eq!(
+        (
+            cloud.machine(&id).unwrap().stage,
+            cloud.total_cost(at(9000))
+        ),
+        (BootStage::Off, 0.5)
+    );
 }
 
 #[test]
@@ -81,8 +130,16 @@ fn a_message_comes_again_until_it_is_deleted() {
     let receive = CloudCall::Interruption(Call::Receive { queue: "q".into() });
     cloud.call(START, &receive);
     assert!(!cloud.has_messages(at(19)));
-    let CloudReply::Interruption(Reply::Messages(again)) = cloud.call(at(20), &receive) else { panic!("no messages") };
+    let CloudReply::Interruption(Reply::Messages(again)) = cloud.call(at(20), &receive) else {
+        panic!("no messages")
+    };
     let receipts = vec![again[0].receipt.clone()];
-    cloud.call(at(20), &CloudCall::Interruption(Call::Delete { queue: "q".into(), receipts }));
+    cloud.call(
+        at(20),
+        &CloudCall::Interruption(Call::Delete {
+            queue: "q".into(),
+            receipts,
+        }),
+    );
     assert_eq!(cloud.queue_length(at(20)), 0);
 }

@@ -5,7 +5,9 @@ mod groups;
 mod pools;
 
 use joiner_model::cloud::{CloudCall, instance_id};
-use joiner_model::interruption::{Call, Hook, InterruptionSettings, MaintenanceCode, Notice, NoticeKind};
+use joiner_model::interruption::{
+    Call, Hook, InterruptionSettings, MaintenanceCode, Notice, NoticeKind,
+};
 use joiner_model::{NodeClaim, SignedDuration, Timestamp};
 use joiner_scenarios::*;
 
@@ -39,15 +41,30 @@ fn group_node(sim: &mut Sim) -> String {
 }
 
 fn instance_of(sim: &Sim, node: &str) -> String {
-    instance_id(sim.cluster().node(node).unwrap().provider_id.as_ref().unwrap()).unwrap().to_owned()
+    instance_id(
+        sim.cluster()
+            .node(node)
+            .unwrap()
+            .provider_id
+            .as_ref()
+            .unwrap(),
+    )
+    .unwrap()
+    .to_owned()
 }
 
 fn claim_of<'a>(sim: &'a Sim, node: &str) -> Option<&'a NodeClaim> {
-    sim.cluster().claim_of(sim.cluster().node(node)?).map(AsRef::as_ref)
+    sim.cluster()
+        .claim_of(sim.cluster().node(node)?)
+        .map(AsRef::as_ref)
 }
 
 fn deadline_of(sim: &Sim, node: &str) -> Option<Timestamp> {
-    claim_of(sim, node)?.annotations.get(keys::TERMINATION_TIMESTAMP)?.parse().ok()
+    claim_of(sim, node)?
+        .annotations
+        .get(keys::TERMINATION_TIMESTAMP)?
+        .parse()
+        .ok()
 }
 
 fn is_cordoned(sim: &Sim, node: &str) -> bool {
@@ -55,7 +72,10 @@ fn is_cordoned(sim: &Sim, node: &str) -> bool {
 }
 
 fn pods_on(sim: &Sim, node: &str) -> usize {
-    sim.cluster().pods_on(node).filter(|pod| pod.deleted.is_none()).count()
+    sim.cluster()
+        .pods_on(node)
+        .filter(|pod| pod.deleted.is_none())
+        .count()
 }
 
 fn queued(sim: &Sim) -> usize {
@@ -64,27 +84,47 @@ fn queued(sim: &Sim) -> usize {
 
 /// Puts a notice in the queue without anything happening to the instance.
 fn send(sim: &mut Sim, instance_id: &str, age: SignedDuration, kind: NoticeKind) {
-    let notice = Notice { instance_id: instance_id.to_owned(), time: sim.now() - age, kind };
-    sim.cloud.send_message(sim.now(), notice.to_event().unwrap().to_string());
+    let notice = Notice {
+        instance_id: instance_id.to_owned(),
+        time: sim.now() - age,
+        kind,
+    };
+    sim.cloud
+        .send_message(sim.now(), notice.to_event().unwrap().to_string());
 }
 
 fn calls(sim: &Sim, wanted: fn(&Call) -> bool) -> Vec<&Call> {
-    let calls = sim.log.cloud_calls.iter().filter_map(|(_, call)| match call {
-        CloudCall::Interruption(call) => Some(call),
-        _ => None,
-    });
+    let calls = sim
+        .log
+        .cloud_calls
+        .iter()
+        .filter_map(|(_, call)| match call {
+            CloudCall::Interruption(call) => Some(call),
+            _ => None,
+        });
     calls.filter(|call| wanted(call)).collect()
 }
 
 fn hook(name: &str) -> Hook {
-    Hook { group: "group".into(), name: name.into(), token: Some("token".into()) }
+    Hook {
+        group: "group".into(),
+        name: name.into(),
+        token: Some("token".into()),
+    }
 }
 
 fn maintenance(sim: &Sim, code: MaintenanceCode, lead: SignedDuration) -> NoticeKind {
-    NoticeKind::Maintenance { code, start: Timestamp::from_second((sim.now() + lead).as_second()).unwrap() }
+    NoticeKind::Maintenance {
+        code,
+        start: Timestamp::from_second((sim.now() + lead).as_second()).unwrap(),
+    }
 }
 
 #[track_caller]
 fn assert_moved_off(sim: &Sim, node: &str) {
-    assert!(sim.all_running() && sim.pods_of("web").len() == 2 && pods_on(sim, node) == 0, "{}", sim.describe());
+    assert!(
+        sim.all_running() && sim.pods_of("web").len() == 2 && pods_on(sim, node) == 0,
+        "{}",
+        sim.describe()
+    );
 }

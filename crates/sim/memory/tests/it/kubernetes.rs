@@ -10,13 +10,20 @@ use joiner_scenarios::*;
 fn cluster(zones: &[usize]) -> (Sim, Vec<String>) {
     let mut sim = Sim::selling(&["c6a"], 1);
     sim.crash_for(hours(1000));
-    let nodes = zones.iter().map(|zone| sim.add_node("none", "c6a.xlarge", ZONES[*zone])).collect();
+    let nodes = zones
+        .iter()
+        .map(|zone| sim.add_node("none", "c6a.xlarge", ZONES[*zone]))
+        .collect();
     (sim, nodes)
 }
 
 fn counts(sim: &Sim, workload: &str, key: &str) -> Vec<usize> {
     let mut counts = BTreeMap::new();
-    for node in sim.pods_of(workload).iter().filter_map(|pod| sim.cluster().node(pod.node_name.as_ref()?)) {
+    for node in sim
+        .pods_of(workload)
+        .iter()
+        .filter_map(|pod| sim.cluster().node(pod.node_name.as_ref()?))
+    {
         *counts.entry(node.labels[key].clone()).or_default() += 1;
     }
     counts.into_values().collect()
@@ -24,9 +31,16 @@ fn counts(sim: &Sim, workload: &str, key: &str) -> Vec<usize> {
 
 fn disruptions_allowed(sim: &Sim) -> Vec<u32> {
     let allowed = |object: &Object| {
-        if let Object::PodDisruptionBudget(it) = object { Some(it.disruptions_allowed) } else { None }
+        if let Object::PodDisruptionBudget(it) = object {
+            Some(it.disruptions_allowed)
+        } else {
+            None
+        }
     };
-    sim.cluster().list(Kind::PodDisruptionBudget).filter_map(allowed).collect()
+    sim.cluster()
+        .list(Kind::PodDisruptionBudget)
+        .filter_map(allowed)
+        .collect()
 }
 
 #[test]
@@ -69,7 +83,10 @@ fn a_cordon_keeps_out_all_but_daemons() {
     sim.apply(daemon_set("logs"));
     sim.apply(deployment("web", 1));
     sim.run_for(mins(1));
-    assert_eq!((counts(&sim, "logs", keys::ZONE), sim.waiting_pods().len()), (vec![1], 1));
+    assert_eq!(
+        (counts(&sim, "logs", keys::ZONE), sim.waiting_pods().len()),
+        (vec![1], 1)
+    );
     sim.edit_node(&nodes[0], |node| node.cordoned = false);
     sim.expect(secs(20), Sim::all_running);
 }
@@ -81,7 +98,13 @@ fn an_important_pod_preempts_as_few_as_it_must() {
     sim.run_for(mins(1));
     sim.apply(deployment("web", 1).cpu("2"));
     sim.run_for(mins(1));
-    assert_eq!((counts(&sim, "web", keys::ZONE), counts(&sim, "filler", keys::ZONE)), (vec![1], vec![1]));
+    assert_eq!(
+        (
+            counts(&sim, "web", keys::ZONE),
+            counts(&sim, "filler", keys::ZONE)
+        ),
+        (vec![1], vec![1])
+    );
 }
 
 #[test]
@@ -92,8 +115,13 @@ fn a_rollout_keeps_three_quarters_ready_and_adds_a_quarter_at_most() {
     sim.roll_out("web", |spec| spec.requests.cpu = 200);
     sim.expect(mins(5), |sim| {
         let pods = sim.pods_of("web");
-        assert!(pods.len() <= 10 && pods.iter().filter(|pod| pod.ready).count() >= 6, "{}", sim.describe());
-        pods.iter().all(|pod| pod.ready && pod.spec.requests.cpu == 200)
+        assert!(
+            pods.len() <= 10 && pods.iter().filter(|pod| pod.ready).count() >= 6,
+            "{}",
+            sim.describe()
+        );
+        pods.iter()
+            .all(|pod| pod.ready && pod.spec.requests.cpu == 200)
     });
     assert_eq!(sim.pods_of("web").len(), 8);
 }
@@ -125,29 +153,69 @@ fn a_job_ends() {
 #[test]
 fn a_stateful_pod_keeps_its_name_and_its_volumes_zone() {
     let (mut sim, nodes) = cluster(&[0, 1]);
-    let class = StorageClass { volume: Volume::default(), waits_for_consumer: true };
-    let claim = VolumeClaim { class_name: Some("gp3".into()), ..VolumeClaim::default() };
-    let owner = Some(joiner_model::Owner { kind: "StatefulSet".into(), name: "db".into() }.into());
+    let class = StorageClass {
+        volume: Volume::default(),
+        waits_for_consumer: true,
+    };
+    let claim = VolumeClaim {
+        class_name: Some("gp3".into()),
+        ..VolumeClaim::default()
+    };
+    let owner = Some(
+        joiner_model::Owner {
+            kind: "StatefulSet".into(),
+            name: "db".into(),
+        }
+        .into(),
+    );
     let set = stateful_set("db", 1).0;
     let namespace = set.namespace.clone();
     let name = "db-0".into();
     let volume_claims = vec!["data-db-0".into()];
-    let pod =
-        joiner_model::Pod { namespace, name, owner, volume_claims, spec: set.template.clone(), ..Default::default() };
+    let pod = joiner_model::Pod {
+        namespace,
+        name,
+        owner,
+        volume_claims,
+        spec: set.template.clone(),
+        ..Default::default()
+    };
     let key = ObjectKey::pod(&pod);
     sim.load(vec![
-        Object::StorageClass { name: "gp3".into(), class },
-        Object::VolumeClaim { namespace: "default".into(), name: "data-db-0".into(), claim },
+        Object::StorageClass {
+            name: "gp3".into(),
+            class,
+        },
+        Object::VolumeClaim {
+            namespace: "default".into(),
+            name: "data-db-0".into(),
+            claim,
+        },
         Object::Workload(set.into()),
         Object::Pod(pod.into()),
     ]);
     sim.run_for(mins(1));
-    let home = sim.cluster().pod(&key).and_then(|pod| pod.node_name.clone()).unwrap();
+    let home = sim
+        .cluster()
+        .pod(&key)
+        .and_then(|pod| pod.node_name.clone())
+        .unwrap();
     sim.delete(&ObjectKey::node(&home));
     sim.scale("db", 2);
     sim.run_for(mins(1));
-    assert_eq!(sim.waiting_pods().iter().map(|pod| pod.id()).collect::<Vec<_>>(), ["default/db-0"]);
-    assert_eq!(sim.cluster().pods_on(nodes.iter().find(|node| **node != home).unwrap()).count(), 1);
+    assert_eq!(
+        sim.waiting_pods()
+            .iter()
+            .map(|pod| pod.id())
+            .collect::<Vec<_>>(),
+        ["default/db-0"]
+    );
+    assert_eq!(
+        sim.cluster()
+            .pods_on(nodes.iter().find(|node| **node != home).unwrap())
+            .count(),
+        1
+    );
 }
 
 #[test]
@@ -158,5 +226,8 @@ fn the_pods_of_a_reclaimed_machine_come_back_elsewhere() {
     sim.run_for(secs(119));
     assert_eq!(sim.instance_types().len(), 2);
     sim.run_for(mins(2));
-    assert_eq!((sim.node_names(), sim.cluster().pods_on(&nodes[1]).count()), (vec![nodes[1].clone()], 2));
+    assert_eq!(
+        (sim.node_names(), sim.cluster().pods_on(&nodes[1]).count()),
+        (vec![nodes[1].clone()], 2)
+    );
 }

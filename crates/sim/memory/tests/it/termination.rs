@@ -8,7 +8,11 @@ use joiner_scenarios::*;
 #[test]
 fn a_grace_period_runs_from_when_the_deletion_is_stored() {
     let mut sim = Sim::selling(&["c6a"], 1);
-    sim.apply(pool("default").termination_grace(mins(10)).never_consolidate());
+    sim.apply(
+        pool("default")
+            .termination_grace(mins(10))
+            .never_consolidate(),
+    );
     let node = sim.add_node("default", "c6a.large", ZONES[0]);
     sim.place(deployment("protected", 1).do_not_disrupt(), &[&node]);
     sim.settle();
@@ -21,14 +25,19 @@ fn a_grace_period_runs_from_when_the_deletion_is_stored() {
         _ => None,
     });
     sim.delete(&ObjectKey::node(&node));
-    sim.expect(mins(6), |sim| sim.cluster().claims().any(|claim| claim.deleted.is_some()));
+    sim.expect(mins(6), |sim| {
+        sim.cluster().claims().any(|claim| claim.deleted.is_some())
+    });
     let stored = sim.now();
     assert!(stored >= outage_ends);
 
     sim.expect(mins(15), |sim| sim.log.evictions == 1);
     // The pod is deleted 30 seconds before the deadline, which leaves it its own grace period.
     let waited = sim.now().duration_since(stored);
-    assert!((secs(569)..=secs(571)).contains(&waited), "the pod was deleted after {waited:#}");
+    assert!(
+        (secs(569)..=secs(571)).contains(&waited),
+        "the pod was deleted after {waited:#}"
+    );
     sim.settle();
 }
 
@@ -46,22 +55,37 @@ fn a_pod_on_a_draining_node_keeps_its_zone_while_a_pod_with_affinity_to_it_is_pe
         for other in ZONES.into_iter().filter(|other| *other != zone) {
             sim.add_node("default", "c6a.xlarge", other);
         }
-        sim.place(deployment("pair", 1).cpu("1500m").near("pair", keys::ZONE), &[&node]);
+        sim.place(
+            deployment("pair", 1).cpu("1500m").near("pair", keys::ZONE),
+            &[&node],
+        );
         sim.apply(pdb("pair").min_available(1));
         sim.settle();
 
         let zone_name = Some(zone.to_owned());
-        sim.cloud.shortages.push(UnavailableOffering { zone: zone_name, ..UnavailableOffering::default() });
+        sim.cloud.shortages.push(UnavailableOffering {
+            zone: zone_name,
+            ..UnavailableOffering::default()
+        });
         sim.scale("pair", 2);
         sim.delete(&ObjectKey::node(&node));
         sim.run_for(mins(2));
         let nominations = sim.log.recorded("Nominated");
-        let elsewhere = nominations.iter().find(|event| event.message.contains("node/"));
-        assert_eq!(elsewhere, None, "a pod is nominated to a node outside {zone}");
+        let elsewhere = nominations
+            .iter()
+            .find(|event| event.message.contains("node/"));
+        assert_eq!(
+            elsewhere, None,
+            "a pod is nominated to a node outside {zone}"
+        );
 
         sim.cloud.shortages.clear();
         sim.settle();
-        assert!(sim.all_running() && sim.cluster().node(&node).is_none(), "{zone}: {}", sim.describe());
+        assert!(
+            sim.all_running() && sim.cluster().node(&node).is_none(),
+            "{zone}: {}",
+            sim.describe()
+        );
         for pod in sim.pods_of("pair") {
             let home = sim.cluster().node(pod.node_name.as_ref().unwrap()).unwrap();
             assert_eq!(home.labels[keys::ZONE], zone, "{}", sim.describe());

@@ -16,11 +16,19 @@ impl Collector {
     /// on.
     pub(super) fn spool_at_risk(&mut self, context: &SourceContext) -> bool {
         let endangered = |state: &SourceState| {
-            let stalled = self.outage.is_failing() || state.retry.is_failing() && !state.backlog.expendable;
-            let overdue = state.orphaned_since.is_some_and(|since| context.now - since > ORPHAN_TIMEOUT);
+            let stalled =
+                self.outage.is_failing() || state.retry.is_failing() && !state.backlog.expendable;
+            let overdue = state
+                .orphaned_since
+                .is_some_and(|since| context.now - since > ORPHAN_TIMEOUT);
             state.has_work() && !state.flushed && (overdue || stalled && state.backlog.at_risk)
         };
-        let mut keys: Vec<_> = self.sources.states.iter().filter(|(_, state)| endangered(state)).collect();
+        let mut keys: Vec<_> = self
+            .sources
+            .states
+            .iter()
+            .filter(|(_, state)| endangered(state))
+            .collect();
         // If the spool is nearly full, the quietest containers get what is left.
         keys.sort_by_key(|(_, state)| state.backlog.bytes);
         let keys: Vec<_> = keys.into_iter().map(|(key, _)| key.clone()).collect();
@@ -34,11 +42,18 @@ impl Collector {
     }
 
     fn spool_one_read(&mut self, key: &str, context: &SourceContext) -> bool {
-        let (Some(spool), Some(state)) = (&self.spool, self.sources.states.get_mut(key)) else { return false };
-        let Some(mut batches) = state.read(key, context) else { return false };
+        let (Some(spool), Some(state)) = (&self.spool, self.sources.states.get_mut(key)) else {
+            return false;
+        };
+        let Some(mut batches) = state.read(key, context) else {
+            return false;
+        };
         while let Some(batch) = batches.front() {
             if let Err(error) = spool.store(batch) {
-                self.status.report_problem("spooling", format_args!("{error:#}; deleted files are held open instead"));
+                self.status.report_problem(
+                    "spooling",
+                    format_args!("{error:#}; deleted files are held open instead"),
+                );
                 self.spool_retry.fail(context.now, LONGEST_OUTAGE_PAUSE);
                 state.put_back(batches);
                 return false;
@@ -60,12 +75,23 @@ impl Collector {
     /// most.
     fn drop_excess(&mut self, context: &SourceContext) -> bool {
         let states = &mut self.sources.states;
-        if states.values().map(|state| state.backlog.orphaned_bytes).sum::<u64>() <= self.limits.orphaned_bytes {
+        if states
+            .values()
+            .map(|state| state.backlog.orphaned_bytes)
+            .sum::<u64>()
+            <= self.limits.orphaned_bytes
+        {
             return false;
         }
-        let loudest = states.iter_mut().max_by_key(|(_, state)| state.backlog.orphaned_bytes);
-        let Some((key, state)) = loudest.filter(|(_, state)| state.has_work()) else { return false };
-        let Some(batches) = state.read(key, context) else { return false };
+        let loudest = states
+            .iter_mut()
+            .max_by_key(|(_, state)| state.backlog.orphaned_bytes);
+        let Some((key, state)) = loudest.filter(|(_, state)| state.has_work()) else {
+            return false;
+        };
+        let Some(batches) = state.read(key, context) else {
+            return false;
+        };
         let key = key.clone();
         let events = batches.iter().map(|batch| batch.events as u64).sum();
         self.status.dropped(

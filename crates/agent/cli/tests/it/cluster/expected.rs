@@ -1,19 +1,40 @@
 //! The metrics and series that the objects of `objects.yaml` should give, worked out from that
 //! file.
 
-/// The record's type, its dimension sets besides `ClusterName` alone, and its metrics. Every unit is `Count`.
-pub type Row = (&'static str, &'static [&'static str], &'static [(&'static str, u32)]);
+/// The record's type, its dimension sets besides `ClusterName` alone, and its metrics. Every unit
+/// is `Count`.
+pub type Row = (
+    &'static str,
+    &'static [&'static str],
+    &'static [(&'static str, u32)],
+);
 
-pub const NODES: &[Row] = &[("Cluster", &[], &[("cluster_node_count", 3), ("cluster_failed_node_count", 2)])];
+pub const NODES: &[Row] = &[(
+    "Cluster",
+    &[],
+    &[("cluster_node_count", 3), ("cluster_failed_node_count", 2)],
+)];
 
 pub const BASIC: &[Row] = &[
-    ("ClusterNamespace", &["Namespace=default"], &[("namespace_number_of_running_pods", 3)]),
-    ("ClusterService", &["Namespace=default Service=shop"], &[("service_number_of_running_pods", 1)]),
+    (
+        "ClusterNamespace",
+        &["Namespace=default"],
+        &[("namespace_number_of_running_pods", 3)],
+    ),
+    (
+        "ClusterService",
+        &["Namespace=default Service=shop"],
+        &[("service_number_of_running_pods", 1)],
+    ),
 ];
 
 pub const ENHANCED: &[Row] = &[
     ("Cluster", &[], &[("cluster_number_of_running_pods", 3)]),
-    ("ClusterNamespace", &["Namespace=default"], &[("namespace_ingress_count", 1)]),
+    (
+        "ClusterNamespace",
+        &["Namespace=default"],
+        &[("namespace_ingress_count", 1)],
+    ),
     (
         "ClusterDeployment",
         &["Namespace=default PodName=web"],
@@ -27,12 +48,20 @@ pub const ENHANCED: &[Row] = &[
     (
         "ClusterReplicaSet",
         &["Namespace=default PodName=web-5d9c"],
-        &[("replicas_desired", 6), ("replicas_ready", 2), ("status_replicas_available", 1)],
+        &[
+            ("replicas_desired", 6),
+            ("replicas_ready", 2),
+            ("status_replicas_available", 1),
+        ],
     ),
     (
         "ClusterStatefulSet",
         &["Namespace=default PodName=db"],
-        &[("replicas_desired", 3), ("replicas_ready", 2), ("status_replicas_available", 1)],
+        &[
+            ("replicas_desired", 3),
+            ("replicas_ready", 2),
+            ("status_replicas_available", 1),
+        ],
     ),
     (
         "ClusterDaemonSet",
@@ -49,7 +78,10 @@ pub const ENHANCED: &[Row] = &[
     ("PersistentVolume", &[], &[("persistent_volume_count", 1)]),
     (
         "PersistentVolumeClaim",
-        &["Namespace=default", "Namespace=default PersistentVolumeClaimName=data"],
+        &[
+            "Namespace=default",
+            "Namespace=default PersistentVolumeClaimName=data",
+        ],
         &[
             ("persistent_volume_claim_count", 1),
             ("persistent_volume_claim_status_bound", 1),
@@ -59,7 +91,10 @@ pub const ENHANCED: &[Row] = &[
     ),
     (
         "Pod",
-        &["Namespace=default PodName=web", "FullPodName=web-5d9c-c Namespace=default PodName=web"],
+        &[
+            "Namespace=default PodName=web",
+            "FullPodName=web-5d9c-c Namespace=default PodName=web",
+        ],
         &[
             ("pod_status_pending", 1),
             ("pod_status_running", 0),

@@ -12,12 +12,21 @@ fn bill(config: &Value, flags: &str) -> Value {
         .arg(node.config(config))
         .output()
         .unwrap();
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     serde_json::from_slice::<Value>(&output.stdout).unwrap()["bill"].take()
 }
 
 fn item(bill: &Value, name: &str) -> [f64; 2] {
-    let item = bill["items"].as_array().unwrap().iter().find(|item| item["name"] == name).unwrap();
+    let item = bill["items"]
+        .as_array()
+        .unwrap()
+        .iter()
+        .find(|item| item["name"] == name)
+        .unwrap();
     ["quantity", "monthlyCost"].map(|key| item[key].as_f64().unwrap())
 }
 
@@ -42,16 +51,34 @@ fn basic_container_insights_is_billed_by_the_series() {
     };
     assert_eq!((series(10, 40, 10), series(1000, 4000, 10)), (723, 64_083));
     let config = insights(json!({}), json!({"include_namespaces": ["prod"]}));
-    assert_eq!(item(&bill(&config, ""), "Container Insights"), [723.0, 216.9]);
+    assert_eq!(
+        item(&bill(&config, ""), "Container Insights"),
+        [723.0, 216.9]
+    );
     // The first 10,000 series cost $0.30 each, and the rest $0.10.
-    assert_eq!(item(&bill(&config, "--nodes 1000"), "Container Insights"), [64_083.0, 8408.3]);
+    assert_eq!(
+        item(&bill(&config, "--nodes 1000"), "Container Insights"),
+        [64_083.0, 8408.3]
+    );
     // Each of the 40 Services loses 6 series: 5 of its pods' usage, and its number of pods.
     assert_eq!(
-        item(&bill(&insights(json!({}), json!({"exclude_dimensions": ["Service"]})), ""), "Container Insights")[0],
+        item(
+            &bill(
+                &insights(json!({}), json!({"exclude_dimensions": ["Service"]})),
+                ""
+            ),
+            "Container Insights"
+        )[0],
         483.0
     );
     assert_eq!(
-        item(&bill(&insights(json!({"disable_metric_extraction": true}), json!({})), ""), "Container Insights"),
+        item(
+            &bill(
+                &insights(json!({"disable_metric_extraction": true}), json!({})),
+                ""
+            ),
+            "Container Insights"
+        ),
         [0.0, 0.0]
     );
 }
@@ -59,7 +86,10 @@ fn basic_container_insights_is_billed_by_the_series() {
 #[test]
 fn enhanced_container_insights_is_billed_by_the_observation() {
     let only_cpu = json!({"include_metrics": ["pod_cpu_utilization", "container_cpu_utilization"]});
-    let config = insights(json!({"enhanced_container_insights": true, "metrics_collection_interval": 30}), only_cpu);
+    let config = insights(
+        json!({"enhanced_container_insights": true, "metrics_collection_interval": 30}),
+        only_cpu,
+    );
     // Each of 100 pods has 5 dimension sets, and two containers with 3. The control plane adds
     // 1,700 observations, and a month has 87,600 reports.
     let bill = bill(&config, "--pods 100 --containers 2");
@@ -70,7 +100,10 @@ fn enhanced_container_insights_is_billed_by_the_observation() {
 #[test]
 fn only_what_is_configured_is_billed() {
     assert_eq!(
-        bill(&json!({"joiner": {"logs": {"log_group_class": "INFREQUENT_ACCESS"}}}), "--log-gb 100")["monthlyCost"],
+        bill(
+            &json!({"joiner": {"logs": {"log_group_class": "INFREQUENT_ACCESS"}}}),
+            "--log-gb 100"
+        )["monthlyCost"],
         25.0
     );
     let config = json!({"logs": {"metrics_collected": {"emf": {}, "application_signals": {}}}, "traces": {"traces_collected": {"xray": {}}}});
@@ -84,6 +117,12 @@ fn only_what_is_configured_is_billed() {
 #[test]
 fn the_example_in_the_manual_is_wholly_supported() {
     let manual = include_str!("../../../../../../docs/agent-metrics.md");
-    let example = manual.split("```json").nth(1).unwrap().split("```").next().unwrap();
+    let example = manual
+        .split("```json")
+        .nth(1)
+        .unwrap()
+        .split("```")
+        .next()
+        .unwrap();
     assert!(bill(&serde_json::from_str(example).unwrap(), "")["insightsAsCustomMetrics"].is_f64());
 }

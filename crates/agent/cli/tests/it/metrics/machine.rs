@@ -51,29 +51,56 @@ pub fn net_dev(interfaces: &[(&str, [u64; 4])], step: u64) -> String {
 }
 
 pub fn write_node(root: &Path, step: u64) {
-    let ticks = [600, 100, 200, 2400, 500, 40, 60, 100].map(|ticks| (90_000 + ticks * step).to_string()).join(" ");
-    write(root, "proc/stat", format!("cpu  {ticks} 0 0\ncpu0 1\ncpu1 1\ncpu2 1\ncpu3 1\nintr 5\n"));
-    let memory = "MemTotal: 8388608 kB\nMemFree: 100 kB\nBuffers: 262144 kB\nCached: 786432 kB\nSwapCached: 0 kB\n\
-        Inactive: 9 kB\nInactive(file): 524288 kB\nAnonPages: 2621440 kB\n";
+    let ticks = [600, 100, 200, 2400, 500, 40, 60, 100]
+        .map(|ticks| (90_000 + ticks * step).to_string())
+        .join(" ");
+    write(
+        root,
+        "proc/stat",
+        format!("cpu  {ticks} 0 0\ncpu0 1\ncpu1 1\ncpu2 1\ncpu3 1\nintr 5\n"),
+    );
+    let memory = "MemTotal: 8388608 kB\nMemFree: 100 kB\nBuffers: 262144 kB\nCached: 786432 \
+                  kB\nSwapCached: 0 kB\nInactive: 9 kB\nInactive(file): 524288 kB\nAnonPages: \
+                  2621440 kB\n";
     write(root, "proc/meminfo", memory);
     let mut interfaces = vec![("ens5", [10_000, 20_000, 20, 30])];
-    interfaces.extend(["lo", "eni0a1b2c3d4e5", "ifb0", "vxlan.calico", "pod-id-link0"].map(|name| (name, [777; 4])));
+    interfaces.extend(
+        [
+            "lo",
+            "eni0a1b2c3d4e5",
+            "ifb0",
+            "vxlan.calico",
+            "pod-id-link0",
+        ]
+        .map(|name| (name, [777; 4])),
+    );
     write(root, "proc/1/net/dev", net_dev(&interfaces, step));
     write(root, "proc/1/cgroup", "0::/init.scope\n");
     let [reads, read, writes, written] = [100, 2000, 300, 4000].map(|count| 5000 + count * step);
     let disk = |name| format!(" 259 0 {name} {reads} 1 {read} 1 {writes} 1 {written} 1 0 1 1\n");
-    write(root, "proc/diskstats", ["nvme0n1", "nvme0n1p1", "loop0"].map(disk).concat());
-    write(root, "sys/block/nvme0n1/device/model", "Amazon Elastic Block Store");
-    let mounts = "25 1 259:1 / / rw shared:1 - xfs /dev/nvme0n1p1 rw,attr2\n\
-        26 25 259:1 /var /var rw - xfs /dev/nvme0n1p1 rw\n27 25 0:5 / /run rw - tmpfs tmpfs rw\n\
-        28 25 7:0 / /snap ro - squashfs /dev/loop0 ro\n29 25 259:9 / /unseen rw - xfs /dev/nvme1n1 rw\n";
+    write(
+        root,
+        "proc/diskstats",
+        ["nvme0n1", "nvme0n1p1", "loop0"].map(disk).concat(),
+    );
+    write(
+        root,
+        "sys/block/nvme0n1/device/model",
+        "Amazon Elastic Block Store",
+    );
+    let mounts = "25 1 259:1 / / rw shared:1 - xfs /dev/nvme0n1p1 rw,attr2\n26 25 259:1 /var /var \
+                  rw - xfs /dev/nvme0n1p1 rw\n27 25 0:5 / /run rw - tmpfs tmpfs rw\n28 25 7:0 / \
+                  /snap ro - squashfs /dev/loop0 ro\n29 25 259:9 / /unseen rw - xfs /dev/nvme1n1 \
+                  rw\n";
     write(root, "proc/1/mountinfo", mounts);
 }
 
 /// Returns the path of a container's cgroup, or of the pod's own if `container` is empty.
 pub fn cgroup(system: System, uid: &str, container: &str) -> String {
-    let slice =
-        format!("kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{}.slice", uid.replace('-', "_"));
+    let slice = format!(
+        "kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{}.slice",
+        uid.replace('-', "_")
+    );
     match (system, container) {
         (System::CgroupV2, "") => slice,
         (System::CgroupV2, id) => format!("{slice}/cri-containerd-{id}.scope"),
@@ -82,40 +109,78 @@ pub fn cgroup(system: System, uid: &str, container: &str) -> String {
 }
 
 /// Writes a cgroup's files. In each step the cgroup has 100 minor page faults and 20 major ones.
-pub fn write_cgroup(root: &Path, system: System, cgroup: &str, (millicores, mebibytes): (u64, u64), step: u64) {
+pub fn write_cgroup(
+    root: &Path,
+    system: System,
+    cgroup: &str,
+    (millicores, mebibytes): (u64, u64),
+    step: u64,
+) {
     let micros = millicores * 10_000 * step;
     let minor = 100 * step;
     let major = 20 * step;
     let idle = 128 * MIB;
     let usage = (mebibytes + 128) * MIB;
     let file = |controller: &str, name: &str, text: String| {
-        write(root, &format!("sys/fs/cgroup/{controller}/{cgroup}/{name}"), text)
+        write(
+            root,
+            &format!("sys/fs/cgroup/{controller}/{cgroup}/{name}"),
+            text,
+        )
     };
     if system == System::CgroupV2 {
         write(root, "sys/fs/cgroup/cgroup.controllers", "cpu memory");
-        file(".", "cpu.stat", format!("usage_usec {micros}\nuser_usec {micros}\nsystem_usec 0\n"));
+        file(
+            ".",
+            "cpu.stat",
+            format!("usage_usec {micros}\nuser_usec {micros}\nsystem_usec 0\n"),
+        );
         file(".", "memory.current", format!("{usage}\n"));
         file(
             ".",
             "memory.stat",
-            format!("anon 1\nactive_file 5\ninactive_file {idle}\npgfault {minor}\npgmajfault {major}\n"),
+            format!(
+                "anon 1\nactive_file 5\ninactive_file {idle}\npgfault {minor}\npgmajfault \
+                 {major}\n"
+            ),
         );
     } else {
-        file("cpu,cpuacct", "cpuacct.usage", format!("{}\n", micros * 1000));
+        file(
+            "cpu,cpuacct",
+            "cpuacct.usage",
+            format!("{}\n", micros * 1000),
+        );
         file("memory", "memory.usage_in_bytes", format!("{usage}\n"));
         let stat = format!(
-            "inactive_file 0\npgfault 0\ntotal_inactive_file {idle}\ntotal_pgfault {minor}\ntotal_pgmajfault {major}\n"
+            "inactive_file 0\npgfault 0\ntotal_inactive_file {idle}\ntotal_pgfault \
+             {minor}\ntotal_pgmajfault {major}\n"
         );
         file("memory", "memory.stat", stat);
     }
 }
 
 pub fn write_web(root: &Path, system: System, uid: &str, step: u64) {
-    for (container, usage) in [("", (400, 512)), ("a11", (300, 384)), ("b22", (100, 128)), ("pause", (0, 0))] {
+    for (container, usage) in [
+        ("", (400, 512)),
+        ("a11", (300, 384)),
+        ("b22", (100, 128)),
+        ("pause", (0, 0)),
+    ] {
         write_cgroup(root, system, &cgroup(system, uid, container), usage, step);
     }
-    write(root, "proc/70/cgroup", format!("1:name=systemd:/\n0::/../../{}\n", cgroup(system, uid, "pause")));
-    write(root, "proc/70/net/dev", net_dev(&[("lo", [555; 4]), ("eth0", [4000, 6000, 10, 50])], step));
+    write(
+        root,
+        "proc/70/cgroup",
+        format!(
+            "1:name=systemd:/\n0::/../../{}\n",
+            cgroup(system, uid, "pause")
+        ),
+    );
+    write(
+        root,
+        "proc/70/net/dev",
+        net_dev(&[("lo", [555; 4]), ("eth0", [4000, 6000, 10, 50])], step),
+    );
 }
 
 /// Returns the same figures as the kubelet's `/stats/summary` gives them.
@@ -160,8 +225,7 @@ pub fn web(step: u64) -> Value {
     let setup = json!({"name": "setup", "image": "i", "resources": {"requests": {"cpu": "3"}}});
     let mut sidecar = running("proxy", "b22", 2 * step);
     sidecar["lastState"] = json!({"terminated": {"reason": "OOMKilled", "exitCode": 137}});
-    let owner =
-        json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-5d9c", "uid": UID, "controller": true});
+    let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-5d9c", "uid": UID, "controller": true});
     json!({"apiVersion": "v1", "kind": "Pod",
         "metadata": {"namespace": "default", "name": WEB, "uid": UID, "labels": {"pod-template-hash": "5d9c"}, "ownerReferences": [owner]},
         "spec": {"nodeName": "n", "containers": [app], "initContainers": [setup, proxy]},
@@ -171,9 +235,12 @@ pub fn web(step: u64) -> Value {
 
 /// Returns a pod without an owner, whose containers each request 100m and are in these states.
 pub fn bare(name: &str, phase: &str, states: &[(&str, &str)]) -> Value {
-    let containers =
-        states.iter().map(|(_, reason)| json!({"name": reason, "resources": {"requests": {"cpu": "100m"}}}));
-    let statuses = states.iter().map(|(state, reason)| json!({"name": reason, "state": {*state: {"reason": reason}}}));
+    let containers = states
+        .iter()
+        .map(|(_, reason)| json!({"name": reason, "resources": {"requests": {"cpu": "100m"}}}));
+    let statuses = states
+        .iter()
+        .map(|(state, reason)| json!({"name": reason, "state": {*state: {"reason": reason}}}));
     json!({"metadata": {"namespace": "jobs", "name": name, "uid": name}, "spec": {"containers": Value::from_iter(containers)},
         "status": {"phase": phase, "containerStatuses": Value::from_iter(statuses), "conditions": [{"type": "PodScheduled", "status": "True"}]}})
 }
@@ -191,7 +258,10 @@ impl InsightsRig {
     pub fn new(system: System, enhanced: bool) -> Self {
         let root = TempDir::new().unwrap();
         let windows = system == System::Windows;
-        let instance = Instance { id: Some("i-1".into()), ..Default::default() };
+        let instance = Instance {
+            id: Some("i-1".into()),
+            ..Default::default()
+        };
         let host = Host {
             cluster: "c".into(),
             node: "n".into(),
@@ -203,11 +273,25 @@ impl InsightsRig {
         let host = Arc::new(host);
         let mut linux = LinuxSampler::new(host.clone());
         linux.space = |_| {
-            let space = FilesystemSize { capacity: 1000.0, used: 400.0, available: 550.0, inodes: Some((80.0, 70.0)) };
+            let space = FilesystemSize {
+                capacity: 1000.0,
+                used: 400.0,
+                available: 550.0,
+                inodes: Some((80.0, 70.0)),
+            };
             Some(("259:1".to_owned(), space))
         };
-        let settings = InsightsConfig { enhanced_container_insights: enhanced, ..Default::default() };
-        Self { root, host, settings, rates: CounterHistory::default(), linux }
+        let settings = InsightsConfig {
+            enhanced_container_insights: enhanced,
+            ..Default::default()
+        };
+        Self {
+            root,
+            host,
+            settings,
+            rates: CounterHistory::default(),
+            linux,
+        }
     }
 
     /// Returns the records of the node and its pods, and those that `more` adds.
@@ -218,29 +302,55 @@ impl InsightsRig {
         summary: Value,
         more: impl Fn(&InsightsReport) -> Vec<EmfRecord>,
     ) -> Vec<EmfRecord> {
-        let pods: Vec<_> = pods.iter().map(|pod| Arc::new(LocalPod::from(pod.clone()))).collect();
+        let pods: Vec<_> = pods
+            .iter()
+            .map(|pod| Arc::new(LocalPod::from(pod.clone())))
+            .collect();
         let usage = &self.measure(step, &pods, serde_json::from_value(summary).unwrap());
         let services = &PodServices([(format!("default/{WEB}"), vec!["front".to_owned()])].into());
         let host = &*self.host;
         let settings = &self.settings;
         let millis = 1_800_000_000_000;
-        let report = InsightsReport { host, settings, node: &node(), pods: &pods, services, usage, millis };
+        let report = InsightsReport {
+            host,
+            settings,
+            node: &node(),
+            pods: &pods,
+            services,
+            usage,
+            millis,
+        };
         let mut records = report.node_records(true);
-        records.extend(pods.iter().flat_map(|pod| report.pod_records(pod, &mut self.rates)).chain(more(&report)));
+        records.extend(
+            pods.iter()
+                .flat_map(|pod| report.pod_records(pod, &mut self.rates))
+                .chain(more(&report)),
+        );
         self.rates.evict_unseen();
         records
     }
 
-    fn measure(&mut self, step: u64, pods: &[Arc<LocalPod>], summary: StatsSummary) -> ResourceUsage {
+    fn measure(
+        &mut self,
+        step: u64,
+        pods: &[Arc<LocalPod>],
+        summary: StatsSummary,
+    ) -> ResourceUsage {
         if self.host.windows {
             return summary.usage(&mut self.rates);
         }
-        let mut usage = self.linux.measure(pods, &mut self.rates, step as f64 * 10.0).unwrap();
+        let mut usage = self
+            .linux
+            .measure(pods, &mut self.rates, step as f64 * 10.0)
+            .unwrap();
         summary.add_filesystems(&mut usage);
         usage
     }
 }
 
 pub fn encoded(records: Vec<EmfRecord>, filter: &MetricFilter) -> Vec<String> {
-    records.into_iter().filter_map(|record| record.encode(filter)).collect()
+    records
+        .into_iter()
+        .filter_map(|record| record.encode(filter))
+        .collect()
 }

@@ -23,7 +23,8 @@ scrape_configs:
 - job_name: endpoints
   kubernetes_sd_configs: [{role: endpoints}]
   relabel_configs:
-  - {action: keep, regex: true, source_labels: [__meta_kubernetes_service_annotation_prometheus_io_scrape]}
+  - {action: keep, regex: true, source_labels: \
+                                 [__meta_kubernetes_service_annotation_prometheus_io_scrape]}
   - {source_labels: [__meta_kubernetes_service_name], target_label: Service}
 ";
 
@@ -51,8 +52,7 @@ scrape_configs:
 #[test]
 fn the_usual_annotations_find_this_nodes_pods_once_each() {
     let pod = |namespace: &str, ip: &str, phase: &str, scrape: &str| {
-        let annotations =
-            json!({"prometheus.io/scrape": scrape, "prometheus.io/port": "9102", "prometheus.io/path": "/m?x"});
+        let annotations = json!({"prometheus.io/scrape": scrape, "prometheus.io/port": "9102", "prometheus.io/path": "/m?x"});
         let metadata = json!({"namespace": namespace, "name": ip, "annotations": annotations, "labels": {"app.io/name": "web"},
             "ownerReferences": [{"kind": "ReplicaSet", "name": "web-1"}]});
         let containers = json!([{"name": "a", "ports": [{"containerPort": 80}, {"containerPort": 81}]}, {"name": "b"}]);
@@ -68,14 +68,28 @@ fn the_usual_annotations_find_this_nodes_pods_once_each() {
     ];
     let node = json!({"status": {"addresses": [{"type": "InternalIP", "address": "fd00::1"}]}});
     let (inventory, (config, warnings)) = (
-        TargetDiscovery { node_name: "n".into(), node, pods, ..Default::default() },
+        TargetDiscovery {
+            node_name: "n".into(),
+            node,
+            pods,
+            ..Default::default()
+        },
         PrometheusConfig::parse(ANNOTATED_PODS).unwrap(),
     );
-    let targets = config.scrape_configs.iter().flat_map(|job| inventory.targets(job));
-    let labels = json!({"app_io_name": "web", "instance": "10.0.0.1:9102", "job": "pods", "owner": "web-1"});
+    let targets = config
+        .scrape_configs
+        .iter()
+        .flat_map(|job| inventory.targets(job));
+    let labels =
+        json!({"app_io_name": "web", "instance": "10.0.0.1:9102", "job": "pods", "owner": "web-1"});
     let wanted = json!([["http://10.0.0.1:9102/m%3Fx?format=text&format=short", labels], ["https://[fd00::1]:10250/metrics", {"instance": "n", "job": "kubelet"}]]);
     assert_eq!(
-        (json!(Vec::from_iter(targets.map(|target| (target.url.to_string(), target.labels)))), warnings),
+        (
+            json!(Vec::from_iter(
+                targets.map(|target| (target.url.to_string(), target.labels))
+            )),
+            warnings
+        ),
         (wanted, vec![])
     );
 }
@@ -83,22 +97,46 @@ fn the_usual_annotations_find_this_nodes_pods_once_each() {
 #[test]
 fn each_action_relabels_as_prometheus_does() {
     for (rule, wanted) in [
-        ("{action: drop, source_labels: [a], regex: X}", json!({"a": "Xy", "b": "Xy"})),
-        ("{action: drop, source_labels: [a, none], separator: '-', regex: Xy-}", json!(null)),
-        ("{action: keepequal, source_labels: [a], target_label: c}", json!(null)),
-        ("{action: dropequal, source_labels: [a], target_label: b}", json!(null)),
+        (
+            "{action: drop, source_labels: [a], regex: X}",
+            json!({"a": "Xy", "b": "Xy"}),
+        ),
+        (
+            "{action: drop, source_labels: [a, none], separator: '-', regex: Xy-}",
+            json!(null),
+        ),
+        (
+            "{action: keepequal, source_labels: [a], target_label: c}",
+            json!(null),
+        ),
+        (
+            "{action: dropequal, source_labels: [a], target_label: b}",
+            json!(null),
+        ),
         ("{action: labeldrop, regex: a|c}", json!({"b": "Xy"})),
         ("{action: labelkeep, regex: a}", json!({"a": "Xy"})),
-        ("{action: lowercase, source_labels: [a], target_label: b}", json!({"a": "Xy", "b": "xy"})),
-        ("{action: uppercase, source_labels: [a], target_label: b}", json!({"a": "Xy", "b": "XY"})),
-        ("{source_labels: [none], target_label: b}", json!({"a": "Xy"})),
+        (
+            "{action: lowercase, source_labels: [a], target_label: b}",
+            json!({"a": "Xy", "b": "xy"}),
+        ),
+        (
+            "{action: uppercase, source_labels: [a], target_label: b}",
+            json!({"a": "Xy", "b": "XY"}),
+        ),
+        (
+            "{source_labels: [none], target_label: b}",
+            json!({"a": "Xy"}),
+        ),
         (
             "{source_labels: [a], regex: (.)(.), target_label: 'k_${1}', replacement: '${2}z'}",
             json!({"a": "Xy", "b": "Xy", "k_X": "yz"}),
         ),
     ] {
         let mut labels = Labels::from(["a", "b"].map(|key| (key.to_owned(), "Xy".to_owned())));
-        let kept = relabel::apply(&[serde_saphyr::from_str::<RelabelConfig>(rule).unwrap()], &mut labels);
+        let kept = relabel::apply(
+            &[serde_saphyr::from_str::<RelabelConfig>(rule).unwrap()],
+            &mut labels,
+        );
         assert_eq!(json!(kept.then_some(labels)), wanted, "{rule}");
     }
 }
@@ -116,10 +154,16 @@ fn a_bad_or_unsupported_configuration_is_named() {
         ("relabel_configs: [{action: hashmod}]", "hashmod"),
     ] {
         let error = format!("{:#}", job(more).err().unwrap());
-        assert!(error.contains(part) && error.contains("line 4") && !error.contains("hunter2"), "{error}");
+        assert!(
+            error.contains(part) && error.contains("line 4") && !error.contains("hunter2"),
+            "{error}"
+        );
     }
     for (more, wanted) in [
-        ("scheme: ftp", r#"scrape_configs[0]: scheme: "ftp" is neither http nor https"#),
+        (
+            "scheme: ftp",
+            r#"scrape_configs[0]: scheme: "ftp" is neither http nor https"#,
+        ),
         (
             "static_configs: [{targets: ['a:1', 'http://u:hunter2@b:2']}]",
             "scrape_configs[0]: static_configs: target 2 is not HOST:PORT",
@@ -127,7 +171,8 @@ fn a_bad_or_unsupported_configuration_is_named() {
     ] {
         assert_eq!(format!("{:#}", job(more).err().unwrap()), wanted);
     }
-    let (_, warnings) = job("kubernetes_sd_configs: [{role: service}]\n  ec2_sd_configs: []").unwrap();
+    let (_, warnings) =
+        job("kubernetes_sd_configs: [{role: service}]\n  ec2_sd_configs: []").unwrap();
     assert!(
         warnings[0].starts_with("scrape_configs[0].ec2_sd_configs is not supported")
             && warnings[1].contains("role service")
@@ -136,7 +181,10 @@ fn a_bad_or_unsupported_configuration_is_named() {
 
 fn page(scrapes: u64) -> String {
     // The target restarts before the third scrape.
-    let requests = [1_000_000, 1_000_007, 2].get(scrapes as usize).copied().unwrap_or(2);
+    let requests = [1_000_000, 1_000_007, 2]
+        .get(scrapes as usize)
+        .copied()
+        .unwrap_or(2);
     format!(
         r#"# TYPE requests_total counter
 requests_total{{code="200",job="own"}} {requests}
@@ -163,7 +211,9 @@ fn declared_series_become_metrics_and_failing_targets_cost_only_themselves() {
     let site = Site::new();
     let scrapes = Arc::new(AtomicU64::new(0));
     let answer = move |headers: HeaderMap| async move {
-        let allowed = headers.get("authorization").is_some_and(|value| value == "Bearer sesame");
+        let allowed = headers
+            .get("authorization")
+            .is_some_and(|value| value == "Bearer sesame");
         if !allowed {
             return Err(StatusCode::UNAUTHORIZED);
         }
@@ -173,7 +223,9 @@ fn declared_series_become_metrics_and_failing_targets_cost_only_themselves() {
         "# TYPE large gauge\n{}",
         String::from_iter((0..50).map(|index| format!("large{{n=\"{index}\"}} 1\n")))
     );
-    let routes = Router::new().route("/metrics", get(answer)).route("/large", get(large));
+    let routes = Router::new()
+        .route("/metrics", get(answer))
+        .route("/large", get(large));
     let server = Loopback::serve(routes.route("/hangs", get(std::future::pending::<()>)));
     let address = server.endpoint().replace("http://", "");
     let root = site.node.root();
@@ -189,37 +241,69 @@ fn declared_series_become_metrics_and_failing_targets_cost_only_themselves() {
         {"source_labels": ["job", "team"], "label_matcher": "^app;a$", "metric_selectors": ["^heap_", "^wait"], "dimensions": [["ClusterName"], ["quantile"]]},
         {"metric_selectors": ["^requests_total$", "^heap_bytes$"], "dimensions": [["ClusterName"], ["code", "exported_job"]]},
         {"source_labels": ["job"], "label_matcher": "other", "metric_selectors": ["threads"], "dimensions": [["ClusterName"]]}]);
-    let processor = json!({"metric_declaration": declarations, "metric_unit": {"heap_bytes": "Bytes"}});
+    let processor =
+        json!({"metric_declaration": declarations, "metric_unit": {"heap_bytes": "Bytes"}});
     let config = json!({"logs": {"metrics_collected": {"prometheus": {"prometheus_config_path": root.join("prometheus.yaml"), "emf_processor": processor}}}});
     let agent = Agent::start(&site, &config, &[]);
 
     let requests = || {
         Vec::from_iter(
-            points(&site, "requests_total", &[("code", "200"), ("exported_job", "own")])
-                .into_iter()
-                .map(|point| point.value),
+            points(
+                &site,
+                "requests_total",
+                &[("code", "200"), ("exported_job", "own")],
+            )
+            .into_iter()
+            .map(|point| point.value),
         )
     };
     until("three increases", || requests().len() >= 3);
     assert_eq!(requests()[..3], [7, 2, 0]);
     let heap = wait_for(&site, "heap_bytes", &[("ClusterName", "c")]);
-    assert_eq!((&*heap.namespace, &*heap.unit, heap.value), ("ContainerInsights/Prometheus", "Bytes", json!(512)));
+    assert_eq!(
+        (&*heap.namespace, &*heap.unit, heap.value),
+        ("ContainerInsights/Prometheus", "Bytes", json!(512))
+    );
     assert_eq!(wait_for(&site, "wait", &[("quantile", "0.5")]).value, 0.2);
-    assert_eq!(wait_for(&site, "wait_count", &[("ClusterName", "c")]).value, 3);
+    assert_eq!(
+        wait_for(&site, "wait_count", &[("ClusterName", "c")]).value,
+        3
+    );
     let stored = json!(site.records()).to_string();
     assert!(
         stored.contains(r#""threads_created":4"#)
             && points(&site, "threads_created", &[("ClusterName", "c")]).is_empty()
     );
-    assert!(!stored.contains("secret") && !stored.contains("heap_histogram") && !stored.contains(r#""n":"10""#));
-    assert!(site.cloudwatch.service().groups["/aws/containerinsights/c/prometheus"].streams.contains_key("app"));
+    assert!(
+        !stored.contains("secret")
+            && !stored.contains("heap_histogram")
+            && !stored.contains(r#""n":"10""#)
+    );
+    assert!(
+        site.cloudwatch.service().groups["/aws/containerinsights/c/prometheus"]
+            .streams
+            .contains_key("app")
+    );
 
-    until("the hanging job to be stale", || agent.health()["staleSeconds"]["the Prometheus job hangs"].is_u64());
+    until("the hanging job to be stale", || {
+        agent.health()["staleSeconds"]["the Prometheus job hangs"].is_u64()
+    });
     let problems = agent.health()["problems"].clone();
-    for (job, part) in
-        [("app", "1 of 2 targets"), ("app", "404"), ("large", "over 10 samples"), ("hangs", "scrape_timeout")]
-    {
-        assert!(problems[format!("the Prometheus job {job}")].as_str().unwrap().contains(part), "{problems}");
+    for (job, part) in [
+        ("app", "1 of 2 targets"),
+        ("app", "404"),
+        ("large", "over 10 samples"),
+        ("hangs", "scrape_timeout"),
+    ] {
+        assert!(
+            problems[format!("the Prometheus job {job}")]
+                .as_str()
+                .unwrap()
+                .contains(part),
+            "{problems}"
+        );
     }
-    assert!(agent.dropped("prometheus", "malformed") > 0 && !agent.process.log().contains("sesame"));
+    assert!(
+        agent.dropped("prometheus", "malformed") > 0 && !agent.process.log().contains("sesame")
+    );
 }

@@ -8,7 +8,8 @@ use crate::node::{Node, agent};
 use crate::running::Site;
 
 fn assert_has_released_keys(name: &str, printed: &[u8]) {
-    let released: Value = serde_json::from_str(&read_fixture(&format!("output/{name}.json"))).unwrap();
+    let released: Value =
+        serde_json::from_str(&read_fixture(&format!("output/{name}.json"))).unwrap();
     let printed: Value = serde_json::from_slice(printed).unwrap();
     Interface::of_json(name, &printed).assert_includes(&Interface::of_json(name, &released));
 }
@@ -21,7 +22,9 @@ fn every_released_flag_keeps_its_variable_and_default() {
 #[test]
 fn check_prints_the_released_keys() {
     let mut check = agent();
-    check.args(["check", "-o", "json"]).arg(fixture("agent/billed.json"));
+    check
+        .args(["check", "-o", "json"])
+        .arg(fixture("agent/billed.json"));
     assert_has_released_keys("agent-check", &check.output().unwrap().stdout);
 }
 
@@ -37,7 +40,11 @@ fn a_dry_run_prints_the_released_keys() {
 fn exit_statuses_keep_their_meaning() {
     let site = Site::new();
     let check = |config: Value, flags: &[&str]| {
-        let output = agent().arg("check").arg(site.node.config(&config)).args(flags).output();
+        let output = agent()
+            .arg("check")
+            .arg(site.node.config(&config))
+            .args(flags)
+            .output();
         output.unwrap().status.code()
     };
     assert_eq!(check(json!({"unknown": 1}), &[]), Some(0));
@@ -46,7 +53,9 @@ fn exit_statuses_keep_their_meaning() {
     assert_eq!(check(json!({}), &["--no-such-flag"]), Some(2));
 
     site.node.container("shop", "web").write("never sent");
-    site.cloudwatch.service().fail(|_, _| Some("ServiceUnavailable"));
+    site.cloudwatch
+        .service()
+        .fail(|_, _| Some("ServiceUnavailable"));
     let mut running = site.start(&["--shutdown-seconds", "1"]);
     joiner_testbed::until("a failed call", || site.cloudwatch.service().faults > 0);
     assert_eq!(running.terminate().code(), Some(3));

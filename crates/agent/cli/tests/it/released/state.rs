@@ -35,9 +35,15 @@ fn ship_again(with_checkpoints: bool) -> Vec<String> {
     let node = &site.node;
     let container = node.container("shop", "web");
     let plain = node.path("var/log/app.log");
-    let journal = node.path(&format!("var/log/journal/{}/system@1.journal", "a".repeat(32)));
+    let journal = node.path(&format!(
+        "var/log/journal/{}/system@1.journal",
+        "a".repeat(32)
+    ));
     copy_fixture("logs/0.log", &container.log);
-    copy_fixture(&format!("logs/{ROTATED}"), &container.log.with_file_name(ROTATED));
+    copy_fixture(
+        &format!("logs/{ROTATED}"),
+        &container.log.with_file_name(ROTATED),
+    );
     copy_fixture("logs/app.log", &plain);
     append(&journal, gunzip(JOURNAL));
     if with_checkpoints {
@@ -47,18 +53,34 @@ fn ship_again(with_checkpoints: bool) -> Vec<String> {
     append(&plain, "new in the file\n");
 
     site.once(&["--config", fixture("agent/config.json").to_str().unwrap()]);
-    site.cloudwatch.service().events().map(|event| event.message.clone()).collect()
+    site.cloudwatch
+        .service()
+        .events()
+        .map(|event| event.message.clone())
+        .collect()
 }
 
 #[test]
 fn checkpoints_repeat_no_line_and_skip_no_new_one() {
     let sent = ship_again(true);
     assert_eq!(sent.len(), 2, "{sent:#?}");
-    assert!(sent.iter().all(|message| message.contains("new in the")), "{sent:#?}");
+    assert!(
+        sent.iter().all(|message| message.contains("new in the")),
+        "{sent:#?}"
+    );
 
     let without = ship_again(false).concat();
-    for old in ["\"first\"", "\"fourth\"", "plain second", "kubelet started", "session opened"] {
-        assert!(without.contains(old), "only the checkpoints hold back {old}: {without}");
+    for old in [
+        "\"first\"",
+        "\"fourth\"",
+        "plain second",
+        "kubelet started",
+        "session opened",
+    ] {
+        assert!(
+            without.contains(old),
+            "only the checkpoints hold back {old}: {without}"
+        );
     }
 }
 
@@ -73,7 +95,9 @@ fn accept_every_call() -> (String, mpsc::Receiver<Vec<u8>>) {
             let mut request = BufReader::new(&connection);
             let head = request.by_ref().lines().map_while(Result::ok);
             let head: Vec<_> = head.take_while(|line| !line.is_empty()).collect();
-            let length = head.iter().find_map(|line| line.strip_prefix("content-length: "));
+            let length = head
+                .iter()
+                .find_map(|line| line.strip_prefix("content-length: "));
             let mut body = vec![0; length.unwrap().parse().unwrap()];
             request.read_exact(&mut body).unwrap();
             sender.send(body).unwrap();
@@ -94,17 +118,28 @@ fn a_spooled_batch_is_delivered_and_then_deleted() {
     assert!(stored.contains("last words"), "{stored}");
 
     let (endpoint, bodies) = accept_every_call();
-    let output = node.run().envs(aws_variables(&endpoint)).arg("--once").output().unwrap();
+    let output = node
+        .run()
+        .envs(aws_variables(&endpoint))
+        .arg("--once")
+        .output()
+        .unwrap();
     assert!(output.status.success(), "{output:?}");
-    let sent = bodies.try_iter().map(|body| serde_json::from_slice::<Value>(&body).unwrap());
-    assert_eq!(Vec::from_iter(sent), [serde_json::from_str::<Value>(stored).unwrap()]);
+    let sent = bodies
+        .try_iter()
+        .map(|body| serde_json::from_slice::<Value>(&body).unwrap());
+    assert_eq!(
+        Vec::from_iter(sent),
+        [serde_json::from_str::<Value>(stored).unwrap()]
+    );
     assert!(!spooled.exists());
 }
 
 #[test]
 fn events_up_to_the_stored_resource_version_are_not_sent_again() {
     let plane = ControlPlane::start_api_server();
-    let stored: Value = serde_json::from_str(&read_fixture("agent/joiner-agent-events.json")).unwrap();
+    let stored: Value =
+        serde_json::from_str(&read_fixture("agent/joiner-agent-events.json")).unwrap();
     let number = |version: &Value| version.as_str().unwrap().parse::<u64>().unwrap();
     let position = number(&stored["data"]["resourceVersion"]);
     let report = |name: &str| {
@@ -113,24 +148,42 @@ fn events_up_to_the_stored_resource_version_are_not_sent_again() {
             "involvedObject": {"kind": "Pod", "namespace": "default", "name": "web"},
         });
         plane.apply(&event.to_string());
-        let event = plane.get(&format!("/api/v1/namespaces/default/events/{name}")).unwrap();
+        let event = plane
+            .get(&format!("/api/v1/namespaces/default/events/{name}"))
+            .unwrap();
         number(&event["metadata"]["resourceVersion"])
     };
     let before = report("before-the-upgrade");
-    assert!(before < position, "a new API server is past the stored version already");
+    assert!(
+        before < position,
+        "a new API server is past the stored version already"
+    );
     // Each write takes this API server one version nearer to the one that the release had reached.
     let filler = |n: u64| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": n.to_string()}});
     plane.apply(&list_of((before..position).map(filler)));
-    assert!(plane.try_kubectl(&["create", "-f", "-"], &stored.to_string()).status.success());
+    assert!(
+        plane
+            .try_kubectl(&["create", "-f", "-"], &stored.to_string())
+            .status
+            .success()
+    );
     report("during-the-upgrade");
 
     let site = Site::new();
     let mut command = agent();
     command.args(["run", "--only", "cluster", "--cluster-name", "c"]);
-    command.arg("--kubeconfig").arg(plane.kubeconfig()).arg("--state-dir").arg(site.node.root());
+    command
+        .arg("--kubeconfig")
+        .arg(plane.kubeconfig())
+        .arg("--state-dir")
+        .arg(site.node.root());
     let mut running = site.spawn(command.envs(aws_variables(&site.cloudwatch.endpoint())));
     site.wait_for("during-the-upgrade");
     running.terminate();
-    let repeated = site.cloudwatch.service().events().any(|it| it.message.contains("before-the"));
+    let repeated = site
+        .cloudwatch
+        .service()
+        .events()
+        .any(|it| it.message.contains("before-the"));
     assert!(!repeated);
 }

@@ -21,7 +21,11 @@ fn plain(number: u64) -> Value {
 /// Sends a request that announces a body and never sends it, and returns the answer's status line.
 fn announce(agent: &Agent, port: Port, path: &str, bytes: usize) -> String {
     let mut stream = TcpStream::connect(agent.address(port)).unwrap();
-    write!(stream, "POST {path} HTTP/1.1\r\nhost: a\r\ncontent-length: {bytes}\r\n\r\n").unwrap();
+    write!(
+        stream,
+        "POST {path} HTTP/1.1\r\nhost: a\r\ncontent-length: {bytes}\r\n\r\n"
+    )
+    .unwrap();
     let mut line = [0; 12];
     stream.read_exact(&mut line).unwrap();
     String::from_utf8_lossy(&line).into_owned()
@@ -44,18 +48,41 @@ fn bad_requests_are_refused_and_counted() {
         (&[PROTOBUF], [0x0a, 0].repeat(60_000), 413),
         (&[JSON], countless.into(), 413),
     ] {
-        assert_eq!(agent.post(Port::Http, "/v1/traces", headers, body).0, status, "{headers:?}");
+        assert_eq!(
+            agent.post(Port::Http, "/v1/traces", headers, body).0,
+            status,
+            "{headers:?}"
+        );
     }
-    assert_eq!(announce(&agent, Port::Http, "/v1/traces", 1 << 30), "HTTP/1.1 413");
-    assert_eq!(announce(&agent, Port::XRay, "/SamplingTargets", 1 << 20), "HTTP/1.1 413");
-    assert_eq!(["malformed", "oversized"].map(|reason| agent.refused("otlp-http", reason)), [6, 4]);
+    assert_eq!(
+        announce(&agent, Port::Http, "/v1/traces", 1 << 30),
+        "HTTP/1.1 413"
+    );
+    assert_eq!(
+        announce(&agent, Port::XRay, "/SamplingTargets", 1 << 20),
+        "HTTP/1.1 413"
+    );
+    assert_eq!(
+        ["malformed", "oversized"].map(|reason| agent.refused("otlp-http", reason)),
+        [6, 4]
+    );
 
     let huge = otlp_samples::spans(&json!({"text": "x".repeat(5 << 20)}), &[plain(1)]);
     let refusal = tokio::runtime::Runtime::new().unwrap().block_on(async {
-        let client = TraceServiceClient::connect(format!("http://{}", agent.address(Port::Grpc))).await.unwrap();
-        client.send_compressed(CompressionEncoding::Gzip).export(huge).await.unwrap_err().code()
+        let client = TraceServiceClient::connect(format!("http://{}", agent.address(Port::Grpc)))
+            .await
+            .unwrap();
+        client
+            .send_compressed(CompressionEncoding::Gzip)
+            .export(huge)
+            .await
+            .unwrap_err()
+            .code()
     });
-    assert_eq!((refusal, agent.refused("otlp-grpc", "oversized")), (tonic::Code::ResourceExhausted, 1));
+    assert_eq!(
+        (refusal, agent.refused("otlp-grpc", "oversized")),
+        (tonic::Code::ResourceExhausted, 1)
+    );
 
     let spans = [
         span(0, 1, &json!({}), &json!({})),
@@ -64,10 +91,21 @@ fn bad_requests_are_refused_and_counted() {
         span(4, 1, &json!({"text": "x".repeat(300_000)}), &json!({})),
         plain(5),
     ];
-    let (status, answer) =
-        agent.post(Port::Http, "/v1/traces", &[JSON], otlp_samples::spans_json(&json!({}), &spans).to_string());
-    assert!(status == 200 && answer.contains(r#""rejectedSpans":"4""#), "{answer}");
-    let dropped = |reason| agent.count(&format!(r#"traces_dropped_segments_total{{reason="{reason}"}}"#));
+    let (status, answer) = agent.post(
+        Port::Http,
+        "/v1/traces",
+        &[JSON],
+        otlp_samples::spans_json(&json!({}), &spans).to_string(),
+    );
+    assert!(
+        status == 200 && answer.contains(r#""rejectedSpans":"4""#),
+        "{answer}"
+    );
+    let dropped = |reason| {
+        agent.count(&format!(
+            r#"traces_dropped_segments_total{{reason="{reason}"}}"#
+        ))
+    };
     assert_eq!(["malformed", "oversized"].map(dropped), [3, 1]);
     assert_eq!(agent.segments(1)[0]["id"], "0000000000000005");
     assert_eq!(agent.problems(), "{}");
@@ -86,25 +124,44 @@ fn bad_datagrams_are_counted_and_dropped() {
         good.replace("end_time", "end"),
         good.replace("0000000000000001", "+000000000000001"),
     ];
-    malformed.iter().for_each(|datagram| agent.send_datagram(datagram));
+    malformed
+        .iter()
+        .for_each(|datagram| agent.send_datagram(datagram));
     agent.send_datagram(b"\xff\n\xff");
     agent.send_datagram(good.replace("legacy", &"x".repeat(64_000)));
     agent.send_datagram(datagram(2));
     assert_eq!(agent.segments(1)[0]["id"], "0000000000000002");
-    assert_eq!(["malformed", "oversized"].map(|reason| agent.refused("xray", reason)), [8, 1]);
+    assert_eq!(
+        ["malformed", "oversized"].map(|reason| agent.refused("xray", reason)),
+        [8, 1]
+    );
 }
 
 #[test]
 fn a_flood_on_one_port_stops_nothing_else() {
-    let agent = Agent::start(&json!({"joiner": {"listeners": {"messages_per_second": 5, "connections": 8}}}));
-    let _idle: Vec<_> = (0..20).map(|_| TcpStream::connect(agent.address(Port::Grpc)).unwrap()).collect();
-    until("connections to be refused", || agent.refused("otlp-grpc", "connections") >= 12);
-    until("requests to be refused", || (0..20).any(|_| agent.post(Port::Http, "/v1/traces", &[PROTOBUF], "").0 == 429));
+    let agent = Agent::start(
+        &json!({"joiner": {"listeners": {"messages_per_second": 5, "connections": 8}}}),
+    );
+    let _idle: Vec<_> = (0..20)
+        .map(|_| TcpStream::connect(agent.address(Port::Grpc)).unwrap())
+        .collect();
+    until("connections to be refused", || {
+        agent.refused("otlp-grpc", "connections") >= 12
+    });
+    until("requests to be refused", || {
+        (0..20).any(|_| agent.post(Port::Http, "/v1/traces", &[PROTOBUF], "").0 == 429)
+    });
     std::thread::scope(|scope| {
         let others = scope.spawn(|| {
-            until("datagrams to be refused", || agent.refused("xray", "rate") > 0);
+            until("datagrams to be refused", || {
+                agent.refused("xray", "rate") > 0
+            });
             agent.send_spans(Port::SignalsHttp, &json!({}), &[plain(1)]);
-            agent.site.node.container("shop", "web").write("still shipped");
+            agent
+                .site
+                .node
+                .container("shop", "web")
+                .write("still shipped");
             agent.site.wait_for("still shipped");
             agent.segments(1);
         });
@@ -121,9 +178,15 @@ fn a_port_that_is_taken_is_reported_and_tried_again() {
     let address = taken.local_addr().unwrap();
     let site = crate::running::Site::new();
     let otlp = json!({"grpc_endpoint": "127.0.0.1:0", "http_endpoint": address});
-    let config = site.node.config(&json!({"traces": {"traces_collected": {"otlp": otlp}}}));
+    let config = site
+        .node
+        .config(&json!({"traces": {"traces_collected": {"otlp": otlp}}}));
     let agent = site.start(&["--only", "traces", "--config", config.to_str().unwrap()]);
-    until("the report", || agent.log().contains(&format!("cannot listen on TCP {address}")));
+    until("the report", || {
+        agent
+            .log()
+            .contains(&format!("cannot listen on TCP {address}"))
+    });
     drop(taken);
     until("the listener", || TcpStream::connect(address).is_ok());
 }

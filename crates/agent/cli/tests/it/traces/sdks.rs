@@ -8,7 +8,8 @@ use axum::http::{HeaderMap, Uri};
 use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
 use joiner_testbed::aws::{Access, allows};
 use joiner_testbed::{
-    HeavyTestPermit, Loopback, Moto, Process, aws_variables, eventually, free_port, http_get, tool, until,
+    HeavyTestPermit, Loopback, Moto, Process, aws_variables, eventually, free_port, http_get, tool,
+    until,
 };
 use serde_json::{Value, json};
 
@@ -18,25 +19,53 @@ use super::{Agent, JSON, Port, post};
 /// sampling rules, and segments go to both.
 fn both(moto: String, strict: Arc<Mutex<String>>) -> Loopback {
     let client = reqwest::Client::builder().no_proxy().build().unwrap();
-    Loopback::serve(axum::Router::new().fallback(async move |uri: Uri, headers: HeaderMap, body: bytes::Bytes| {
-        let ask = async |endpoint: String| {
-            let request = client.post(format!("{endpoint}{uri}")).headers(headers.clone()).body(body.clone());
-            let answer = request.send().await.unwrap();
-            (answer.status(), answer.bytes().await.unwrap())
-        };
-        let strict = strict.lock().unwrap().clone();
-        let answer = ask(strict).await;
-        if uri.path() == "/TraceSegments" { ask(moto).await } else { answer }
-    }))
+    Loopback::serve(axum::Router::new().fallback(
+        async move |uri: Uri, headers: HeaderMap, body: bytes::Bytes| {
+            let ask = async |endpoint: String| {
+                let request = client
+                    .post(format!("{endpoint}{uri}"))
+                    .headers(headers.clone())
+                    .body(body.clone());
+                let answer = request.send().await.unwrap();
+                (answer.status(), answer.bytes().await.unwrap())
+            };
+            let strict = strict.lock().unwrap().clone();
+            let answer = ask(strict).await;
+            if uri.path() == "/TraceSegments" {
+                ask(moto).await
+            } else {
+                answer
+            }
+        },
+    ))
 }
 
 fn service(agent: &Agent, script: &str, ports: [u16; 2], variables: &[(&str, String)]) -> Process {
-    let allowed = ports.iter().chain(&agent.ports).map(u16::to_string).collect::<Vec<_>>().join(",");
+    let allowed = ports
+        .iter()
+        .chain(&agent.ports)
+        .map(u16::to_string)
+        .collect::<Vec<_>>()
+        .join(",");
     let mut command = Command::new(tool("tracing-sdks").join("python"));
-    command.arg("-B").arg(format!("{}/tests/services/{script}.py", env!("CARGO_MANIFEST_DIR"))).env_clear();
-    command.envs(aws_variables(&agent.xray.endpoint())).envs(variables.iter().cloned()).env("ALLOWED_PORTS", allowed);
-    command.env("PORT", ports[0].to_string()).env("PORT_OF_STOCK", ports[1].to_string());
-    Process::spawn(&mut command, &agent.site.node.path(&format!("{script}.log")))
+    command
+        .arg("-B")
+        .arg(format!(
+            "{}/tests/services/{script}.py",
+            env!("CARGO_MANIFEST_DIR")
+        ))
+        .env_clear();
+    command
+        .envs(aws_variables(&agent.xray.endpoint()))
+        .envs(variables.iter().cloned())
+        .env("ALLOWED_PORTS", allowed);
+    command
+        .env("PORT", ports[0].to_string())
+        .env("PORT_OF_STOCK", ports[1].to_string());
+    Process::spawn(
+        &mut command,
+        &agent.site.node.path(&format!("{script}.log")),
+    )
 }
 
 /// Returns the environment variables that the webhook would inject.
@@ -55,32 +84,68 @@ fn injected(agent: &Agent) -> Vec<(&'static str, String)> {
         ("OTEL_METRICS_EXPORTER", "none"),
         ("OTEL_LOGS_EXPORTER", "none"),
         ("OTEL_SERVICE_NAME", "shop"),
-        ("OTEL_RESOURCE_ATTRIBUTES", "k8s.namespace.name=retail,k8s.pod.name=shop-1,k8s.deployment.name=shop"),
+        (
+            "OTEL_RESOURCE_ATTRIBUTES",
+            "k8s.namespace.name=retail,k8s.pod.name=shop-1,k8s.deployment.name=shop",
+        ),
     ];
     let addressed = [
-        ("OTEL_AWS_APPLICATION_SIGNALS_EXPORTER_ENDPOINT", format!("http://{signals}/v1/metrics")),
-        ("OTEL_EXPORTER_OTLP_TRACES_ENDPOINT", format!("http://{signals}/v1/traces")),
-        ("OTEL_AWS_OTLP_LOGS_ENDPOINT", format!("http://{signals}/v1/logs")),
-        ("OTEL_AWS_OTLP_METRICS_ENDPOINT", format!("http://{signals}/v1/metrics")),
-        ("OTEL_AWS_DYNAMIC_INSTRUMENTATION_API_URL", format!("http://{proxy}")),
-        ("OTEL_TRACES_SAMPLER_ARG", format!("endpoint=http://{proxy}")),
+        (
+            "OTEL_AWS_APPLICATION_SIGNALS_EXPORTER_ENDPOINT",
+            format!("http://{signals}/v1/metrics"),
+        ),
+        (
+            "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT",
+            format!("http://{signals}/v1/traces"),
+        ),
+        (
+            "OTEL_AWS_OTLP_LOGS_ENDPOINT",
+            format!("http://{signals}/v1/logs"),
+        ),
+        (
+            "OTEL_AWS_OTLP_METRICS_ENDPOINT",
+            format!("http://{signals}/v1/metrics"),
+        ),
+        (
+            "OTEL_AWS_DYNAMIC_INSTRUMENTATION_API_URL",
+            format!("http://{proxy}"),
+        ),
+        (
+            "OTEL_TRACES_SAMPLER_ARG",
+            format!("endpoint=http://{proxy}"),
+        ),
     ];
-    fixed.map(|(name, value)| (name, value.to_owned())).into_iter().chain(addressed).collect()
+    fixed
+        .map(|(name, value)| (name, value.to_owned()))
+        .into_iter()
+        .chain(addressed)
+        .collect()
 }
 
 fn read_back(moto: &Moto, trace: &Value) -> Vec<Value> {
-    let scope =
-        "AWS4-HMAC-SHA256 Credential=test/20260101/us-east-1/xray/aws4_request, SignedHeaders=host, Signature=0";
+    let scope = "AWS4-HMAC-SHA256 Credential=test/20260101/us-east-1/xray/aws4_request, \
+                 SignedHeaders=host, Signature=0";
     let request = json!({"TraceIds": [trace]}).to_string();
-    let (_, answer) = post(&format!("{}/Traces", moto.endpoint()), &[JSON, ("authorization", scope)], request.into());
+    let (_, answer) = post(
+        &format!("{}/Traces", moto.endpoint()),
+        &[JSON, ("authorization", scope)],
+        request.into(),
+    );
     let answer: Value = serde_json::from_str(&answer).unwrap();
     let segments = answer["Traces"][0]["Segments"].as_array().unwrap();
-    segments.iter().map(|segment| serde_json::from_str(segment["Document"].as_str().unwrap()).unwrap()).collect()
+    segments
+        .iter()
+        .map(|segment| serde_json::from_str(segment["Document"].as_str().unwrap()).unwrap())
+        .collect()
 }
 
 /// Checks every call that the agent has made against the policy that `joiner infra` gives its role.
 fn assert_allowed(agent: &Agent) {
-    let site = ClusterLocation { cluster: "c".into(), region: "us-east-1".into(), account: "123456789012".into() };
+    let site = ClusterLocation {
+        cluster: "c".into(),
+        region: "us-east-1".into(),
+        account: "123456789012".into(),
+    };
     let resources = describe(site, Options::default()).unwrap().resources;
     let mut policies = resources.iter().filter_map(|resource| match resource {
         Resource::Role(role) => role.inline_policies.get("telemetry"),
@@ -90,10 +155,20 @@ fn assert_allowed(agent: &Agent) {
     let logs = agent.site.cloudwatch.service().calls.clone();
     let xray = agent.xray.service().actions.clone();
     assert_eq!((logs.len(), xray.len()), (3, 3), "{logs:?} {xray:?}");
-    let stream = |group| format!("arn:aws:logs:us-east-1:123456789012:log-group:{group}:log-stream:n");
-    let logs = logs.iter().map(|(action, group)| (format!("logs:{action}"), stream(group)));
-    for (action, resource) in logs.chain(xray.iter().map(|action| (action.to_string(), "*".to_owned()))) {
-        let access = Access { action, resource, ..Default::default() };
+    let stream =
+        |group| format!("arn:aws:logs:us-east-1:123456789012:log-group:{group}:log-stream:n");
+    let logs = logs
+        .iter()
+        .map(|(action, group)| (format!("logs:{action}"), stream(group)));
+    for (action, resource) in logs.chain(
+        xray.iter()
+            .map(|action| (action.to_string(), "*".to_owned())),
+    ) {
+        let access = Access {
+            action,
+            resource,
+            ..Default::default()
+        };
         assert!(allows(policy, &access), "{access:?}");
     }
 }
@@ -110,7 +185,12 @@ fn a_trace_through_both_sdks_is_read_back_from_moto() {
     let stock_port = free_port();
     let daemon = [("AWS_XRAY_DAEMON_ADDRESS", agent.address(Port::XRay))];
     let mut services = [
-        service(&agent, "with_opentelemetry", [shop_port, stock_port], &injected(&agent)),
+        service(
+            &agent,
+            "with_opentelemetry",
+            [shop_port, stock_port],
+            &injected(&agent),
+        ),
         service(&agent, "with_xray_sdk", [stock_port; 2], &daemon),
     ];
     for service in &mut services {
@@ -120,55 +200,112 @@ fn a_trace_through_both_sdks_is_read_back_from_moto() {
         });
     }
     assert_eq!(http_get(shop_port, "/order").unwrap().0, 500);
-    services.iter().for_each(|service| until("the request to end", || service.log().contains("HTTP/1.1\" ")));
+    services.iter().for_each(|service| {
+        until("the request to end", || {
+            service.log().contains("HTTP/1.1\" ")
+        })
+    });
     for service in &mut services {
         assert!(service.terminate().success(), "{}", service.log());
-        assert!(!service.log().contains("Failed to export"), "{}", service.log());
+        assert!(
+            !service.log().contains("Failed to export"),
+            "{}",
+            service.log()
+        );
     }
     let trace = eventually("the shop's segment", || {
-        agent.xray.service().segments.iter().find(|it| it["name"] == "shop").map(|it| it["trace_id"].clone())
+        agent
+            .xray
+            .service()
+            .segments
+            .iter()
+            .find(|it| it["name"] == "shop")
+            .map(|it| it["trace_id"].clone())
     });
-    assert_eq!(agent.post(Port::XRay, "/SamplingTargets", &[JSON], "{}").0, 200);
+    assert_eq!(
+        agent.post(Port::XRay, "/SamplingTargets", &[JSON], "{}").0,
+        200
+    );
     agent.stop();
     assert_allowed(&agent);
     assert_eq!(agent.xray.service().violations, [""; 0]);
 
     let segments = read_back(&moto, &trace);
     let callee = format!("127.0.0.1:{stock_port}");
-    let named = |name: &str| segments.iter().find(|it| it["name"] == name).unwrap_or_else(|| panic!("{segments:#?}"));
+    let named = |name: &str| {
+        segments
+            .iter()
+            .find(|it| it["name"] == name)
+            .unwrap_or_else(|| panic!("{segments:#?}"))
+    };
     let shop = named("shop");
     let call = named(&callee);
     let stock = named("stock");
     assert_eq!(segments.len(), 3, "{segments:#?}");
-    assert_eq!([&shop["parent_id"], &call["parent_id"], &stock["parent_id"]], [&Value::Null, &shop["id"], &call["id"]]);
+    assert_eq!(
+        [&shop["parent_id"], &call["parent_id"], &stock["parent_id"]],
+        [&Value::Null, &shop["id"], &call["id"]]
+    );
     let flags = |segment: &Value| ["fault", "error"].map(|flag| segment[flag] == true);
-    assert_eq!([shop, call, stock].map(flags), [[true, false], [false, true], [false, true]]);
+    assert_eq!(
+        [shop, call, stock].map(flags),
+        [[true, false], [false, true], [false, true]]
+    );
     let annotations = json!({
         "aws.local.service": "shop", "aws.local.operation": "GET /order", "aws.local.environment": "eks:c/retail",
         "customer": "c-42",
     });
     assert_eq!(shop["annotations"], annotations);
-    assert_eq!([&call["type"], &call["annotations"]["aws.remote.operation"]], ["subsegment", "GET /stock"]);
+    assert_eq!(
+        [&call["type"], &call["annotations"]["aws.remote.operation"]],
+        ["subsegment", "GET /stock"]
+    );
     let thrown = &shop["cause"]["exceptions"];
     assert_eq!(
-        [&thrown[0]["type"], &thrown[0]["stack"][0]["label"], &thrown[1]["type"]],
+        [
+            &thrown[0]["type"],
+            &thrown[0]["stack"][0]["label"],
+            &thrown[1]["type"]
+        ],
         ["ValueError", "order", "KeyError"]
     );
     assert_eq!(stock["annotations"], json!({"warehouse": "north"}));
-    assert_eq!(stock["subsegments"][0]["cause"]["exceptions"][0]["type"], "LookupError");
+    assert_eq!(
+        stock["subsegments"][0]["cause"]["exceptions"][0]["type"],
+        "LookupError"
+    );
 
     let records = agent.site.records();
     let sums = |key: &str, value: &str| {
-        let record = records.iter().find(|it| it[key] == value).unwrap_or_else(|| panic!("{records:#?}"));
+        let record = records
+            .iter()
+            .find(|it| it[key] == value)
+            .unwrap_or_else(|| panic!("{records:#?}"));
         assert_eq!(
-            [&record["Service"], &record["Environment"], &record["Operation"]],
+            [
+                &record["Service"],
+                &record["Environment"],
+                &record["Operation"]
+            ],
             ["shop", "eks:c/retail", "GET /order"]
         );
-        json!([record["Latency"]["Count"], record["Error"]["Sum"], record["Fault"]["Sum"]])
+        json!([
+            record["Latency"]["Count"],
+            record["Error"]["Sum"],
+            record["Fault"]["Sum"]
+        ])
     };
     assert_eq!(sums("Telemetry.Source", "LocalRootSpan"), json!([1, 0, 1]));
     assert_eq!(sums("RemoteService", &callee), json!([1, 1, 0]));
     let service = agent.site.cloudwatch.service();
-    let has = |name: &str, unit: &str| service.metrics().iter().any(|it| it.name == name && it.unit == unit);
-    assert!(has("Latency", "Milliseconds") && has("PythonProcessRSSMemoryUsed", "Bytes"), "{records:#?}");
+    let has = |name: &str, unit: &str| {
+        service
+            .metrics()
+            .iter()
+            .any(|it| it.name == name && it.unit == unit)
+    };
+    assert!(
+        has("Latency", "Milliseconds") && has("PythonProcessRSSMemoryUsed", "Bytes"),
+        "{records:#?}"
+    );
 }

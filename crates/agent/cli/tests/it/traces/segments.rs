@@ -28,7 +28,11 @@ fn a_server_span_is_a_whole_segment() {
         "aws.xray.metadata.broken": "{", "nested": {"ok": true},
     });
     let own = json!({"service.name": "svc", "service.version": "2", "k8s.namespace.name": "shop", "k8s.pod.name": "p"});
-    agent.send_spans(Port::SignalsHttp, &own, &[span(1, SERVER, &request, &child())]);
+    agent.send_spans(
+        Port::SignalsHttp,
+        &own,
+        &[span(1, SERVER, &request, &child())],
+    );
     let log_group = "/aws/containerinsights/c/application";
     let expected = json!({
         "name": "cart", "id": "0000000000000001", "parent_id": "00000000000000ff",
@@ -77,8 +81,7 @@ fn cases() -> Vec<(u8, Value, Value, Value)> {
             During handling of the above exception, another exception occurred:\n\n  File \"b.py\", line 7, in g\nValueError: no",
     });
     let attempt = json!({"http.response.status_code": 503, "aws.http.error_message": "Slow down"});
-    let attempt =
-        json!({"name": "HTTP request failure", "timeUnixNano": "1500000000", "attributes": attributes(&attempt)});
+    let attempt = json!({"name": "HTTP request failure", "timeUnixNano": "1500000000", "attributes": attributes(&attempt)});
     let sdk = json!({
         "rpc.system": "aws-api", "rpc.method": "Query", "aws.remote.service": "AWS::DynamoDB", "aws.region": "eu-west-1",
         "aws.request_id": "r-1", "aws.dynamodb.table_names": ["orders"],
@@ -89,16 +92,66 @@ fn cases() -> Vec<(u8, Value, Value, Value)> {
     });
     let none = || json!({});
     vec![
-        (INTERNAL, none(), none(), json!({"/name": "work", "/type": null, "/namespace": null, "/http": null})),
-        (INTERNAL, none(), child(), json!({"/type": "subsegment", "/metadata": null})),
-        (SERVER, none(), child(), json!({"/name": "cart", "/type": null, "/aws/xray/sdk": "opentelemetry for python"})),
-        (INTERNAL, none(), json!({"name": "<a*b> é"}), json!({"/name": "ab é"})),
-        (INTERNAL, none(), json!({"name": "*"}), json!({"/name": "span"})),
-        (INTERNAL, none(), json!({"name": "é".repeat(300)}), json!({"/name": "é".repeat(200)})),
-        (INTERNAL, none(), json!({"endTimeUnixNano": "0"}), json!({"/end_time": 1_800_000_000.25})),
-        (CLIENT, json!({"peer.service": "a", "aws.service": "b"}), child(), json!({"/name": "a"})),
-        (CLIENT, json!({"aws.service": "S3", "db.name": "x"}), child(), json!({"/name": "S3", "/namespace": "aws"})),
-        (CLIENT, json!({"rpc.service": "a", "http.host": "b"}), child(), json!({"/name": "a", "/namespace": "remote"})),
+        (
+            INTERNAL,
+            none(),
+            none(),
+            json!({"/name": "work", "/type": null, "/namespace": null, "/http": null}),
+        ),
+        (
+            INTERNAL,
+            none(),
+            child(),
+            json!({"/type": "subsegment", "/metadata": null}),
+        ),
+        (
+            SERVER,
+            none(),
+            child(),
+            json!({"/name": "cart", "/type": null, "/aws/xray/sdk": "opentelemetry for python"}),
+        ),
+        (
+            INTERNAL,
+            none(),
+            json!({"name": "<a*b> é"}),
+            json!({"/name": "ab é"}),
+        ),
+        (
+            INTERNAL,
+            none(),
+            json!({"name": "*"}),
+            json!({"/name": "span"}),
+        ),
+        (
+            INTERNAL,
+            none(),
+            json!({"name": "é".repeat(300)}),
+            json!({"/name": "é".repeat(200)}),
+        ),
+        (
+            INTERNAL,
+            none(),
+            json!({"endTimeUnixNano": "0"}),
+            json!({"/end_time": 1_800_000_000.25}),
+        ),
+        (
+            CLIENT,
+            json!({"peer.service": "a", "aws.service": "b"}),
+            child(),
+            json!({"/name": "a"}),
+        ),
+        (
+            CLIENT,
+            json!({"aws.service": "S3", "db.name": "x"}),
+            child(),
+            json!({"/name": "S3", "/namespace": "aws"}),
+        ),
+        (
+            CLIENT,
+            json!({"rpc.service": "a", "http.host": "b"}),
+            child(),
+            json!({"/name": "a", "/namespace": "remote"}),
+        ),
         (
             CLIENT,
             json!({"net.peer.name": "b", "net.peer.port": 81, "http.target": "/x", "http.status_code": "503"}),
@@ -136,7 +189,12 @@ fn cases() -> Vec<(u8, Value, Value, Value)> {
                 "user": "app", "sanitized_query": "SELECT ?",
             }}),
         ),
-        (CLIENT, json!({"db.system": "redis"}), child(), json!({"/sql": null, "/metadata/default/db.system": "redis"})),
+        (
+            CLIENT,
+            json!({"db.system": "redis"}),
+            child(),
+            json!({"/sql": null, "/metadata/default/db.system": "redis"}),
+        ),
         (
             SERVER,
             none(),
@@ -161,11 +219,19 @@ fn cases() -> Vec<(u8, Value, Value, Value)> {
 fn names_flags_and_calls_follow_the_exporters_rules() {
     let agent = Agent::start(&json!({}));
     let cases = cases();
-    let spans: Vec<_> = cases.iter().zip(1..).map(|(case, number)| span(number, case.0, &case.1, &case.2)).collect();
+    let spans: Vec<_> = cases
+        .iter()
+        .zip(1..)
+        .map(|(case, number)| span(number, case.0, &case.1, &case.2))
+        .collect();
     agent.send_spans(Port::Http, &resource("cart", "cart-1"), &spans);
     for (segment, (.., expected)) in agent.segments(cases.len()).iter().zip(&cases) {
         for (place, value) in expected.as_object().unwrap() {
-            assert_eq!(segment.pointer(place).unwrap_or(&Value::Null), value, "{place} of {segment}");
+            assert_eq!(
+                segment.pointer(place).unwrap_or(&Value::Null),
+                value,
+                "{place} of {segment}"
+            );
         }
         if let Some(cause) = segment.pointer("/cause/exceptions/1/id") {
             assert_eq!(&segment["cause"]["exceptions"][0]["cause"], cause);
@@ -180,14 +246,34 @@ fn a_call_that_starts_a_services_work_gets_a_segment_to_hang_from() {
         "aws.span.kind": "LOCAL_ROOT", "aws.local.service": "worker", "aws.remote.service": "kafka", "topic": "orders",
     });
     let mut fields = child();
-    fields["links"] = json!([{"traceId": "11111111222222222222222222222222", "spanId": "0000000000000009"}]);
-    agent.send_spans(Port::SignalsHttp, &resource("worker", "worker-1"), &[span(1, CONSUMER, &receive, &fields)]);
+    fields["links"] =
+        json!([{"traceId": "11111111222222222222222222222222", "spanId": "0000000000000009"}]);
+    agent.send_spans(
+        Port::SignalsHttp,
+        &resource("worker", "worker-1"),
+        &[span(1, CONSUMER, &receive, &fields)],
+    );
     let [call, service] = <[Value; 2]>::try_from(agent.segments(2)).unwrap();
-    let pick = |segment: &Value| json!(["name", "type", "namespace", "parent_id", "links"].map(|key| &segment[key]));
-    assert_eq!(pick(&call), json!(["kafka", "subsegment", "remote", service["id"], null]));
-    let links = json!([{"trace_id": "1-11111111-222222222222222222222222", "id": "0000000000000009"}]);
-    assert_eq!(pick(&service), json!(["worker", null, null, "00000000000000ff", links]));
-    assert_eq!(service["annotations"], json!({"aws.local.service": "worker", "aws.local.environment": "eks:c/shop"}));
+    let pick = |segment: &Value| {
+        json!(["name", "type", "namespace", "parent_id", "links"].map(|key| &segment[key]))
+    };
+    assert_eq!(
+        pick(&call),
+        json!(["kafka", "subsegment", "remote", service["id"], null])
+    );
+    let links =
+        json!([{"trace_id": "1-11111111-222222222222222222222222", "id": "0000000000000009"}]);
+    assert_eq!(
+        pick(&service),
+        json!(["worker", null, null, "00000000000000ff", links])
+    );
+    assert_eq!(
+        service["annotations"],
+        json!({"aws.local.service": "worker", "aws.local.environment": "eks:c/shop"})
+    );
     let topic = |segment: &Value| segment["metadata"]["default"]["topic"].clone();
-    assert_eq!([topic(&call), topic(&service)], [json!("orders"), Value::Null]);
+    assert_eq!(
+        [topic(&call), topic(&service)],
+        [json!("orders"), Value::Null]
+    );
 }

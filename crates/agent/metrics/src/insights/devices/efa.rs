@@ -41,13 +41,22 @@ pub struct EfaReader {
 }
 
 impl EfaReader {
-    pub async fn read(&mut self, host: &Host, rates: &mut CounterHistory, seconds: f64) -> Vec<Device> {
+    pub async fn read(
+        &mut self,
+        host: &Host,
+        rates: &mut CounterHistory,
+        seconds: f64,
+    ) -> Vec<Device> {
         let class = host.path("/sys/class/infiniband");
         let is_efa = |name: &String| {
-            fs::read_to_string(class.join(name).join("device/vendor")).is_ok_and(|vendor| vendor.trim() == AMAZON)
+            fs::read_to_string(class.join(name).join("device/vendor"))
+                .is_ok_and(|vendor| vendor.trim() == AMAZON)
         };
         let names: Vec<_> = folders(&class).filter(is_efa).collect();
-        let mut devices: Vec<_> = names.iter().map(|name| measure(&class, name, rates, seconds)).collect();
+        let mut devices: Vec<_> = names
+            .iter()
+            .map(|name| measure(&class, name, rates, seconds))
+            .collect();
         for (name, device) in names.into_iter().zip(&mut devices) {
             if !self.interfaces.contains_key(&name) && seconds >= self.next_lookup {
                 match interface_id(&class.join(&name)).await {
@@ -57,7 +66,11 @@ impl EfaReader {
                     None => self.next_lookup = seconds + LOOKUP_RETRY_SECONDS,
                 }
             }
-            device.tags.extend(self.interfaces.get(&name).map(|id| ("NetworkInterfaceId", id.clone())));
+            device.tags.extend(
+                self.interfaces
+                    .get(&name)
+                    .map(|id| ("NetworkInterfaceId", id.clone())),
+            );
         }
         devices
     }
@@ -67,11 +80,18 @@ fn measure(class: &Path, name: &str, rates: &mut CounterHistory, seconds: f64) -
     let mut device = Device::new(&EFA, [("EfaDevice", name.to_owned())]);
     let ports = class.join(name).join("ports");
     device.resource_ids.push((RESOURCE, name.to_owned()));
-    for (port, counter) in folders(&ports).flat_map(|port| COUNTERS.map(|counter| (port.clone(), counter))) {
+    for (port, counter) in
+        folders(&ports).flat_map(|port| COUNTERS.map(|counter| (port.clone(), counter)))
+    {
         let file = ports.join(port).join("hw_counters").join(counter);
-        let value = fs::read_to_string(&file).ok().and_then(|text| number(&text));
+        let value = fs::read_to_string(&file)
+            .ok()
+            .and_then(|text| number(&text));
         if let Some(rate) = value.and_then(|value| rates.rate(&file, value, seconds)) {
-            device.add(&format!("efa_{}", counter.replace("drops", "dropped")), rate);
+            device.add(
+                &format!("efa_{}", counter.replace("drops", "dropped")),
+                rate,
+            );
         }
     }
     device
@@ -80,12 +100,26 @@ fn measure(class: &Path, name: &str, rates: &mut CounterHistory, seconds: f64) -
 /// Looks up an adapter's network interface. Only the instance metadata service knows it, under the
 /// MAC address from which the adapter's global id (GID) is derived.
 async fn interface_id(adapter: &Path) -> Option<String> {
-    if std::env::var("AWS_EC2_METADATA_DISABLED").is_ok_and(|value| value.eq_ignore_ascii_case("true")) {
+    if std::env::var("AWS_EC2_METADATA_DISABLED")
+        .is_ok_and(|value| value.eq_ignore_ascii_case("true"))
+    {
         return None;
     }
-    let gid: Ipv6Addr = fs::read_to_string(adapter.join("ports/1/gids/0")).ok()?.trim().parse().ok()?;
+    let gid: Ipv6Addr = fs::read_to_string(adapter.join("ports/1/gids/0"))
+        .ok()?
+        .trim()
+        .parse()
+        .ok()?;
     let [.., a, b, c, _, _, d, e, f] = gid.octets();
-    let mac = [a ^ 2, b, c, d, e, f].map(|byte| format!("{byte:02x}")).join(":");
+    let mac = [a ^ 2, b, c, d, e, f]
+        .map(|byte| format!("{byte:02x}"))
+        .join(":");
     let metadata = aws_config::imds::Client::builder().max_attempts(1).build();
-    metadata.get(format!("/latest/meta-data/network/interfaces/macs/{mac}/interface-id")).await.ok().map(String::from)
+    metadata
+        .get(format!(
+            "/latest/meta-data/network/interfaces/macs/{mac}/interface-id"
+        ))
+        .await
+        .ok()
+        .map(String::from)
 }

@@ -13,10 +13,18 @@ use crate::rates::CounterHistory;
 const CORES: &str = "aws.amazon.com/neuroncore";
 const DEVICES: [&str; 2] = ["aws.amazon.com/neuron", "aws.amazon.com/neurondevice"];
 const MEMORY: &str = "neuroncore_memory_usage_";
-const MEMORY_PARTS: [&str; 5] = ["constants", "model_code", "model_shared_scratchpad", "runtime_memory", "tensors"];
+const MEMORY_PARTS: [&str; 5] = [
+    "constants",
+    "model_code",
+    "model_shared_scratchpad",
+    "runtime_memory",
+    "tensors",
+];
 
 pub fn is_present(host: &Host) -> bool {
-    folders(&host.path("/sys/devices/virtual/neuron_device")).next().is_some()
+    folders(&host.path("/sys/devices/virtual/neuron_device"))
+        .next()
+        .is_some()
 }
 
 /// Collects the samples of one scrape of neuron-monitor, by core, device and runtime.
@@ -33,7 +41,10 @@ pub struct NeuronScrape {
 fn idle_core() -> Device {
     let mut core = Device::new(&NEURON_CORE, []);
     core.add("neuroncore_utilization", 0.0);
-    MEMORY_PARTS.iter().chain(&["total"]).for_each(|part| core.add(&format!("{MEMORY}{part}"), 0.0));
+    MEMORY_PARTS
+        .iter()
+        .chain(&["total"])
+        .for_each(|part| core.add(&format!("{MEMORY}{part}"), 0.0));
     core
 }
 
@@ -48,7 +59,13 @@ impl NeuronScrape {
     /// Adds a sample to its core, device or runtime. The values of runtimes that share a core are
     /// summed. Returns `None` for a sample that cannot be used.
     fn read(&mut self, sample: &Sample, rates: &mut CounterHistory) -> Option<()> {
-        let index = |key| sample.label(key)?.parse::<usize>().ok().filter(|index| *index < MAX_DEVICES);
+        let index = |key| {
+            sample
+                .label(key)?
+                .parse::<usize>()
+                .ok()
+                .filter(|index| *index < MAX_DEVICES)
+        };
         let mut increase = || rates.increase((sample.name, &sample.labels), sample.value);
         let is = |key, value| sample.label(key) == Some(value);
         match sample.name {
@@ -61,19 +78,27 @@ impl NeuronScrape {
                     .add("neuroncore_utilization", sample.value * 100.0);
             }
             "hardware_ecc_events_total" => {
-                let device = bounded_entry(&mut self.devices, index("neuron_device_index")?, || {
-                    Device::new(&NEURON_DEVICE, [])
-                })?;
+                let device =
+                    bounded_entry(&mut self.devices, index("neuron_device_index")?, || {
+                        Device::new(&NEURON_DEVICE, [])
+                    })?;
                 device.add("neurondevice_hw_ecc_events_total", increase()?);
             }
-            "execution_errors_total" => self.runtime(sample)?.add("neuron_execution_errors_total", increase()?),
+            "execution_errors_total" => self
+                .runtime(sample)?
+                .add("neuron_execution_errors_total", increase()?),
             "execution_latency_seconds" if is("percentile", "p50") => {
-                self.runtime(sample)?.add("neuron_execution_latency", sample.value);
+                self.runtime(sample)?
+                    .add("neuron_execution_latency", sample.value);
             }
             "neuron_runtime_memory_used_bytes" if is("memory_location", "neuron_device") => {
-                self.runtime(sample)?.add("neurondevice_runtime_memory_used_bytes", sample.value);
+                self.runtime(sample)?
+                    .add("neurondevice_runtime_memory_used_bytes", sample.value);
             }
-            name if name.strip_prefix(MEMORY).is_some_and(|part| MEMORY_PARTS.contains(&part)) => {
+            name if name
+                .strip_prefix(MEMORY)
+                .is_some_and(|part| MEMORY_PARTS.contains(&part)) =>
+            {
                 let core = bounded_entry(&mut self.cores, index("neuroncore")?, idle_core)?;
                 core.add(name, sample.value);
                 core.add("neuroncore_memory_usage_total", sample.value);
@@ -106,14 +131,21 @@ impl NeuronScrape {
         }
         for (index, device) in &mut self.devices {
             name_device(device, *index);
-            device
-                .resource_ids
-                .extend((index * per_device..(index + 1) * per_device).map(|core| (CORES, core.to_string())));
+            device.resource_ids.extend(
+                (index * per_device..(index + 1) * per_device)
+                    .map(|core| (CORES, core.to_string())),
+            );
         }
-        let mut all: Vec<_> =
-            self.cores.into_values().chain(self.devices.into_values()).chain(self.runtimes.into_values()).collect();
+        let mut all: Vec<_> = self
+            .cores
+            .into_values()
+            .chain(self.devices.into_values())
+            .chain(self.runtimes.into_values())
+            .collect();
         for device in &mut all {
-            device.tags.extend(self.ultraserver.clone().map(|id| ("UltraServer", id)));
+            device
+                .tags
+                .extend(self.ultraserver.clone().map(|id| ("UltraServer", id)));
         }
         all
     }
@@ -121,5 +153,7 @@ impl NeuronScrape {
 
 fn name_device(device: &mut Device, index: usize) {
     device.tags.insert("NeuronDevice", format!("device{index}"));
-    device.resource_ids.extend(DEVICES.map(|resource| (resource, index.to_string())));
+    device
+        .resource_ids
+        .extend(DEVICES.map(|resource| (resource, index.to_string())));
 }

@@ -66,7 +66,11 @@ pub struct DeviceAllocations(BTreeMap<(String, String), Vec<ContainerRef>>);
 impl From<ListResponse> for DeviceAllocations {
     fn from(list: ListResponse) -> Self {
         let mut containers = Self::default();
-        for (pod, container) in list.pods.iter().flat_map(|pod| pod.containers.iter().map(move |one| (pod, one))) {
+        for (pod, container) in list
+            .pods
+            .iter()
+            .flat_map(|pod| pod.containers.iter().map(move |one| (pod, one)))
+        {
             let assigned = ContainerRef {
                 namespace: pod.namespace.clone(),
                 pod: pod.name.clone(),
@@ -77,7 +81,11 @@ impl From<ListResponse> for DeviceAllocations {
                 // `GPU-...::3`.
                 let resource = devices.resource.trim_end_matches(".shared");
                 for id in devices.ids.iter().filter_map(|id| id.split("::").next()) {
-                    containers.0.entry((resource.to_owned(), id.to_owned())).or_default().push(assigned.clone());
+                    containers
+                        .0
+                        .entry((resource.to_owned(), id.to_owned()))
+                        .or_default()
+                        .push(assigned.clone());
                 }
             }
         }
@@ -89,20 +97,38 @@ impl DeviceAllocations {
     pub async fn fetch(host: &Host) -> anyhow::Result<Self> {
         let socket = host.path(SOCKET);
         let call = async {
-            let mut client = Grpc::new(Endpoint::from_shared(format!("unix://{}", socket.display()))?.connect().await?);
+            let mut client = Grpc::new(
+                Endpoint::from_shared(format!("unix://{}", socket.display()))?
+                    .connect()
+                    .await?,
+            );
             client.ready().await?;
             let method = PathAndQuery::from_static("/v1.PodResourcesLister/List");
             let codec = tonic_prost::ProstCodec::<(), ListResponse>::default();
-            anyhow::Ok(client.unary(tonic::Request::new(()), method, codec).await?.into_inner().into())
+            anyhow::Ok(
+                client
+                    .unary(tonic::Request::new(()), method, codec)
+                    .await?
+                    .into_inner()
+                    .into(),
+            )
         };
-        let outcome = tokio::time::timeout(TIMEOUT, call).await.unwrap_or_else(|elapsed| Err(elapsed.into()));
+        let outcome = tokio::time::timeout(TIMEOUT, call)
+            .await
+            .unwrap_or_else(|elapsed| Err(elapsed.into()));
         outcome.with_context(|| format!("cannot ask the kubelet at {}", socket.display()))
     }
 
     /// Adds to `device` the containers that it is allocated to.
     pub fn attribute(&self, device: &mut Device) {
         for (resource, id) in &device.resource_ids {
-            device.containers.extend(self.0.get(&((*resource).to_owned(), id.clone())).into_iter().flatten().cloned());
+            device.containers.extend(
+                self.0
+                    .get(&((*resource).to_owned(), id.clone()))
+                    .into_iter()
+                    .flatten()
+                    .cloned(),
+            );
         }
     }
 }

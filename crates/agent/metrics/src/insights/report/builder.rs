@@ -24,7 +24,9 @@ impl RecordBuilder {
     }
 
     pub fn put_all(&mut self, prefix: &str, values: &Measurements) {
-        values.iter().for_each(|(name, value)| self.put(&format!("{prefix}{name}"), *value));
+        values
+            .iter()
+            .for_each(|(name, value)| self.put(&format!("{prefix}{name}"), *value));
     }
 }
 
@@ -40,14 +42,34 @@ impl InsightsReport<'_> {
     ) -> RecordBuilder {
         let host = self.host;
         let mut record = EmfRecord::new(EmfFormat::Insights, "ContainerInsights", self.millis);
-        let provider =
-            text(&self.node["spec"]["providerID"]).strip_prefix("aws:///").and_then(|id| id.rsplit('/').next());
-        (record.text("Type", &format!("{}{kind}", level.name())).text("ClusterName", &host.cluster))
-            .text("NodeName", &host.node)
-            .text("InstanceId", host.instance.id.as_deref().or(provider).unwrap_or(&host.node))
-            .text("InstanceType", text(&self.node["metadata"]["labels"]["node.kubernetes.io/instance-type"]))
-            .text("OperatingSystem", if host.windows { "windows" } else { "" })
-            .json("Sources", json!([if host.windows { "kubelet" } else { "/proc" }, "pod", "calculated"]));
+        let provider = text(&self.node["spec"]["providerID"])
+            .strip_prefix("aws:///")
+            .and_then(|id| id.rsplit('/').next());
+        (record
+            .text("Type", &format!("{}{kind}", level.name()))
+            .text("ClusterName", &host.cluster))
+        .text("NodeName", &host.node)
+        .text(
+            "InstanceId",
+            host.instance
+                .id
+                .as_deref()
+                .or(provider)
+                .unwrap_or(&host.node),
+        )
+        .text(
+            "InstanceType",
+            text(&self.node["metadata"]["labels"]["node.kubernetes.io/instance-type"]),
+        )
+        .text("OperatingSystem", if host.windows { "windows" } else { "" })
+        .json(
+            "Sources",
+            json!([
+                if host.windows { "kubelet" } else { "/proc" },
+                "pod",
+                "calculated"
+            ]),
+        );
         let mut about = json!({"host": host.node});
         if let Some(pod) = pod {
             self.name_pod(&mut record, &mut about, pod);
@@ -55,8 +77,11 @@ impl InsightsReport<'_> {
         if let Some(container) = container {
             record.text("ContainerName", &container.name);
             about["container_name"] = json!(container.name);
-            about[if container.runtime.is_empty() { "containerd" } else { &container.runtime }] =
-                json!({"container_id": container.id});
+            about[if container.runtime.is_empty() {
+                "containerd"
+            } else {
+                &container.runtime
+            }] = json!({"container_id": container.id});
         }
         record.json("kubernetes", about);
         RecordBuilder { record, level }
@@ -64,10 +89,23 @@ impl InsightsReport<'_> {
 
     fn name_pod(&self, record: &mut EmfRecord, about: &mut Value, pod: &LocalPod) {
         let settings = self.settings;
-        let service = if settings.tag_service.unwrap_or(true) { self.services.of(pod).first() } else { None };
-        (record.text("Namespace", &pod.namespace).text("PodName", pod.metric_name(settings.keeps_full_names())))
-            .text("FullPodName", if settings.enhanced_container_insights { &pod.name } else { "" })
-            .text("Service", service.map_or("", String::as_str));
+        let service = if settings.tag_service.unwrap_or(true) {
+            self.services.of(pod).first()
+        } else {
+            None
+        };
+        (record
+            .text("Namespace", &pod.namespace)
+            .text("PodName", pod.metric_name(settings.keeps_full_names())))
+        .text(
+            "FullPodName",
+            if settings.enhanced_container_insights {
+                &pod.name
+            } else {
+                ""
+            },
+        )
+        .text("Service", service.map_or("", String::as_str));
         about["namespace_name"] = json!(pod.namespace);
         about["pod_name"] = json!(pod.name);
         about["pod_id"] = json!(pod.node_uid);

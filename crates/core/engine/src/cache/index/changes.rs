@@ -20,7 +20,8 @@ pub(crate) struct Changes {
     pub others: BTreeSet<ObjectKey>,
     /// These NodePools have gained or lost a node, or capacity.
     pub usage: BTreeSet<String>,
-    /// These pods were bound to a node, or finished, began to terminate or vanished there. DaemonSet pods are left out.
+    /// These pods were bound to a node, or finished, began to terminate or vanished there.
+    /// DaemonSet pods are left out.
     pub pod_events: Vec<Arc<Pod>>,
     pub pods_bound: Vec<Arc<Pod>>,
     pub pods_started: Vec<Arc<Pod>>,
@@ -34,8 +35,18 @@ pub(crate) struct Changes {
 
 impl Changes {
     pub fn is_empty(&self) -> bool {
-        [&self.nodes, &self.claims, &self.pools, &self.classes, &self.usage].iter().all(|names| names.is_empty())
-            && [&self.pod_events, &self.pods_bound, &self.pods_started].iter().all(|pods| pods.is_empty())
+        [
+            &self.nodes,
+            &self.claims,
+            &self.pools,
+            &self.classes,
+            &self.usage,
+        ]
+        .iter()
+        .all(|names| names.is_empty())
+            && [&self.pod_events, &self.pods_bound, &self.pods_started]
+                .iter()
+                .all(|pods| pods.is_empty())
             && self.others.is_empty()
             && !(self.unbound_pod_waits || self.displaced_pod_waits || self.supply)
     }
@@ -64,7 +75,8 @@ impl Index {
         }
     }
 
-    /// Replaces the changes with every object there is, as a controller that has just started needs.
+    /// Replaces the changes with every object there is, as a controller that has just started
+    /// needs.
     pub(crate) fn requeue_all(&mut self) {
         let unbound_pod_waits = self.waiting().any(|pod| pod.node_name.is_none());
         let displaced_pod_waits = self.waiting().any(|pod| pod.node_name.is_some());

@@ -1,4 +1,5 @@
-//! The instance types that each EC2NodeClass can launch, worked out from the catalogue on demand and then kept.
+//! The instance types that each EC2NodeClass can launch, worked out from the catalogue on demand
+//! and then kept.
 //!
 //! The catalogue only estimates how much of an instance is allocatable, so real nodes correct it.
 
@@ -7,7 +8,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 
 use joiner_catalog::{DiscoveredCapacity, InstanceTypeInputs};
 use joiner_model::{
-    CapacityType, Catalog, InstanceType, Kind, NodeClaim, NodeClass, NodeOverlay, NodePool, Object, StateNode, keys,
+    CapacityType, Catalog, InstanceType, Kind, NodeClaim, NodeClass, NodeOverlay, NodePool, Object,
+    StateNode, keys,
 };
 use rustc_hash::FxHashMap;
 
@@ -34,7 +36,8 @@ pub struct InstanceTypes {
     observed_revision: u64,
 }
 
-/// Whether a caller needs the latest corrections from real nodes, which means working the types out again.
+/// Whether a caller needs the latest corrections from real nodes, which means working the types out
+/// again.
 #[derive(Debug, Clone, Copy, PartialEq, Eq)]
 pub(super) enum Capacities {
     Latest,
@@ -49,7 +52,10 @@ impl InstanceTypes {
 
 impl InstanceTypeIndex {
     pub fn new(catalog: Arc<Catalog>) -> Self {
-        Self { catalog, ..Self::default() }
+        Self {
+            catalog,
+            ..Self::default()
+        }
     }
 
     pub fn forget_class(&mut self, name: &str) {
@@ -78,26 +84,66 @@ impl Index {
 
     /// Learns from the nodes that were seen before their NodePool or EC2NodeClass was.
     pub(super) fn learn_capacities(&mut self) {
-        let unused = self.nodes.node_entries().filter(|entry| !entry.capacity_learned);
-        for name in unused.map(|entry| entry.node.name.clone()).collect::<Vec<_>>() {
+        let unused = self
+            .nodes
+            .node_entries()
+            .filter(|entry| !entry.capacity_learned);
+        for name in unused
+            .map(|entry| entry.node.name.clone())
+            .collect::<Vec<_>>()
+        {
             self.learn_capacity_from(&name);
         }
     }
 
-    /// Lets a node's real capacity correct the estimate for its instance type. Each node is used once.
+    /// Lets a node's real capacity correct the estimate for its instance type. Each node is used
+    /// once.
     pub(super) fn learn_capacity_from(&mut self, name: &str) {
-        let Some(entry) = self.nodes.node_entry(name).filter(|entry| !entry.capacity_learned) else { return };
+        let Some(entry) = self
+            .nodes
+            .node_entry(name)
+            .filter(|entry| !entry.capacity_learned)
+        else {
+            return;
+        };
         let node = entry.node.clone();
-        let of_pool = || Some(&self.pool(node.labels.get(keys::NODE_POOL)?)?.template.node_class);
-        let class = node.labels.get(keys::NODE_CLASS).or_else(of_pool).and_then(|class| self.classes.get(class));
-        let Some((class, instance_type)) = class.zip(node.labels.get(keys::INSTANCE_TYPE)) else { return };
+        let of_pool = || {
+            Some(
+                &self
+                    .pool(node.labels.get(keys::NODE_POOL)?)?
+                    .template
+                    .node_class,
+            )
+        };
+        let class = node
+            .labels
+            .get(keys::NODE_CLASS)
+            .or_else(of_pool)
+            .and_then(|class| self.classes.get(class));
+        let Some((class, instance_type)) = class.zip(node.labels.get(keys::INSTANCE_TYPE)) else {
+            return;
+        };
         if !is_initialized(&node) && !is_ready(&node) {
             return;
         }
-        // A node that was launched from an older version of its EC2NodeClass says nothing about the present one.
-        let differs = |key| node.annotations.get(key).zip(class.annotations.get(key)).map(|(old, new)| old != new);
-        let drifted = differs(keys::CLASS_HASH) == Some(true) && differs(keys::CLASS_HASH_VERSION) != Some(true);
-        if !drifted && self.instance_types.observed.record(class, instance_type, &node.capacity, &node.allocatable) {
+        // A node that was launched from an older version of its EC2NodeClass says nothing about the
+        // present one.
+        let differs = |key| {
+            node.annotations
+                .get(key)
+                .zip(class.annotations.get(key))
+                .map(|(old, new)| old != new)
+        };
+        let drifted = differs(keys::CLASS_HASH) == Some(true)
+            && differs(keys::CLASS_HASH_VERSION) != Some(true);
+        if !drifted
+            && self.instance_types.observed.record(
+                class,
+                instance_type,
+                &node.capacity,
+                &node.allocatable,
+            )
+        {
             self.instance_types.observed_revision += 1;
             self.supply_changed();
         }
@@ -112,9 +158,18 @@ impl Index {
         pool: Option<&NodePool>,
         capacities: Capacities,
     ) -> Arc<InstanceTypes> {
-        let InstanceTypeIndex { catalog, observed, observed_revision, by_class } = &self.instance_types;
+        let InstanceTypeIndex {
+            catalog,
+            observed,
+            observed_revision,
+            by_class,
+        } = &self.instance_types;
         let overlays = self.overlays();
-        let pool = if joiner_catalog::depends_on_pool(&overlays) { pool } else { None };
+        let pool = if joiner_catalog::depends_on_pool(&overlays) {
+            pool
+        } else {
+            None
+        };
         let key = (class.name.clone(), pool.map(|pool| pool.name.clone()));
         let mut by_class = by_class.lock().unwrap_or_else(PoisonError::into_inner);
         let old = by_class.get(&key);
@@ -123,15 +178,29 @@ impl Index {
         {
             return old.clone();
         }
-        let inputs = InstanceTypeInputs { settings: &self.settings, overlays: &overlays, observed, pool };
+        let inputs = InstanceTypeInputs {
+            settings: &self.settings,
+            overlays: &overlays,
+            observed,
+            pool,
+        };
         let list = joiner_catalog::instance_types(catalog, class, &inputs);
-        let positions = list.iter().enumerate().map(|(position, found)| (found.name.clone(), position)).collect();
-        // An unchanged list keeps its allocation, so that consolidation can tell by a pointer that its memory holds.
+        let positions = list
+            .iter()
+            .enumerate()
+            .map(|(position, found)| (found.name.clone(), position))
+            .collect();
+        // An unchanged list keeps its allocation, so that consolidation can tell by a pointer that
+        // its memory holds.
         let list = match old {
             Some(old) if *old.list == list => old.list.clone(),
             _ => Arc::new(list),
         };
-        let types = Arc::new(InstanceTypes { list, positions, observed_revision: *observed_revision });
+        let types = Arc::new(InstanceTypes {
+            list,
+            positions,
+            observed_revision: *observed_revision,
+        });
         by_class.insert(key, types.clone());
         types
     }
@@ -139,7 +208,11 @@ impl Index {
     /// Returns every instance type that the NodeClaim's EC2NodeClass can launch.
     pub fn types_of_claim(&self, claim: &NodeClaim) -> Option<Arc<InstanceTypes>> {
         let pool = claim.pool().and_then(|pool| self.pool(pool));
-        Some(self.types_of_class(self.class(&claim.template.node_class)?, pool.map(Arc::as_ref), Capacities::Latest))
+        Some(self.types_of_class(
+            self.class(&claim.template.node_class)?,
+            pool.map(Arc::as_ref),
+            Capacities::Latest,
+        ))
     }
 
     /// Looks up the volume limits of a state node's instance type, and the price of its offering.
@@ -148,30 +221,51 @@ impl Index {
         claim: Option<&NodeClaim>,
         state_node: &StateNode,
     ) -> Option<(BTreeMap<String, u32>, Option<f64>)> {
-        let pool = state_node.pool.as_ref().and_then(|pool| self.pool(pool)).map(Arc::as_ref);
-        let template = claim.map(|claim| &claim.template).or(pool.map(|pool| &pool.template))?;
-        let types = self.types_of_class(self.class(&template.node_class)?, pool, Capacities::MayBeStale);
+        let pool = state_node
+            .pool
+            .as_ref()
+            .and_then(|pool| self.pool(pool))
+            .map(Arc::as_ref);
+        let template = claim
+            .map(|claim| &claim.template)
+            .or(pool.map(|pool| &pool.template))?;
+        let types = self.types_of_class(
+            self.class(&template.node_class)?,
+            pool,
+            Capacities::MayBeStale,
+        );
         let instance_type = types.get(state_node.labels.get(keys::INSTANCE_TYPE)?)?;
         let capacity_type = CapacityType::from_labels(&state_node.labels).unwrap_or_default();
         let offering = instance_type.offerings.iter().find(|offering| {
-            offering.capacity_type == capacity_type && Some(&offering.zone) == state_node.labels.get(keys::ZONE)
+            offering.capacity_type == capacity_type
+                && Some(&offering.zone) == state_node.labels.get(keys::ZONE)
         });
-        Some((instance_type.volume_limits.clone(), offering.map(|offering| offering.price)))
+        Some((
+            instance_type.volume_limits.clone(),
+            offering.map(|offering| offering.price),
+        ))
     }
 
     /// Returns the NodeOverlays, or none while their feature gate is off.
     pub(crate) fn overlays(&self) -> Vec<NodeOverlay> {
-        let in_force = self.objects(Kind::NodeOverlay).filter_map(|object| match object {
-            Object::NodeOverlay(overlay) if self.settings.gates.node_overlay => Some(NodeOverlay::clone(overlay)),
-            _ => None,
-        });
+        let in_force = self
+            .objects(Kind::NodeOverlay)
+            .filter_map(|object| match object {
+                Object::NodeOverlay(overlay) if self.settings.gates.node_overlay => {
+                    Some(NodeOverlay::clone(overlay))
+                }
+                _ => None,
+            });
         in_force.collect()
     }
 
-    /// Maps each NodeOverlay that conflicts with another in some NodePool to the name of that other one.
+    /// Maps each NodeOverlay that conflicts with another in some NodePool to the name of that other
+    /// one.
     pub(crate) fn overlay_conflicts(&self) -> BTreeMap<String, String> {
         let overlays = self.overlays();
-        let with_class = self.pools().filter_map(|pool| Some((pool, self.class(&pool.template.node_class)?)));
+        let with_class = self
+            .pools()
+            .filter_map(|pool| Some((pool, self.class(&pool.template.node_class)?)));
         let conflicts = with_class.flat_map(|(pool, class)| {
             let types = self.types_of_class(class, Some(pool), Capacities::MayBeStale);
             joiner_catalog::conflicts(&overlays, &class.name, Some(pool), &types.list)

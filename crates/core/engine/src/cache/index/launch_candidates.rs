@@ -4,7 +4,9 @@ use std::sync::Arc;
 
 use joiner_model::annotations::PLANNED_PODS;
 use joiner_model::cloud::LaunchCandidate;
-use joiner_model::{CapacityType, InstanceType, Labels, NodeClaim, NodePool, Offering, Operator, Requirement, keys};
+use joiner_model::{
+    CapacityType, InstanceType, Labels, NodeClaim, NodePool, Offering, Operator, Requirement, keys,
+};
 
 use super::Index;
 
@@ -12,14 +14,28 @@ use super::Index;
 const MAX_INSTANCE_TYPES: usize = 60;
 
 impl Index {
-    /// Returns what a NodeClaim can be launched as, best first. All candidates have the same capacity type, which is
-    /// the most preferred one that has any.
-    pub(crate) fn launch_candidates(&self, claim: &NodeClaim, skip_unavailable: bool) -> Vec<LaunchCandidate> {
-        let Some(types) = self.types_of_claim(claim) else { return Vec::new() };
+    /// Returns what a NodeClaim can be launched as, best first. All candidates have the same
+    /// capacity type, which is the most preferred one that has any.
+    pub(crate) fn launch_candidates(
+        &self,
+        claim: &NodeClaim,
+        skip_unavailable: bool,
+    ) -> Vec<LaunchCandidate> {
+        let Some(types) = self.types_of_claim(claim) else {
+            return Vec::new();
+        };
         let is_usable = |instance_type: &InstanceType, offering: &Offering| {
-            satisfies(&claim.template.requirements, &claim.labels, instance_type, offering)
-                && !(skip_unavailable
-                    && self.unavailable_offerings.covers(&claim.template.node_class, &instance_type.name, offering))
+            satisfies(
+                &claim.template.requirements,
+                &claim.labels,
+                instance_type,
+                offering,
+            ) && !(skip_unavailable
+                && self.unavailable_offerings.covers(
+                    &claim.template.node_class,
+                    &instance_type.name,
+                    offering,
+                ))
         };
         let mut instance_types: Vec<_> = match listed_values(claim, keys::INSTANCE_TYPE) {
             [] => types.list.iter().collect(),
@@ -29,10 +45,14 @@ impl Index {
         let mut offered = Vec::new();
         for capacity_type in CapacityType::ALL {
             for instance_type in &instance_types {
-                let offerings =
-                    instance_type.offerings.iter().filter(|offering| offering.capacity_type == capacity_type);
-                let mut offerings: Vec<_> =
-                    offerings.filter(|offering| is_usable(instance_type, offering)).cloned().collect();
+                let offerings = instance_type
+                    .offerings
+                    .iter()
+                    .filter(|offering| offering.capacity_type == capacity_type);
+                let mut offerings: Vec<_> = offerings
+                    .filter(|offering| is_usable(instance_type, offering))
+                    .cloned()
+                    .collect();
                 if !offerings.is_empty() {
                     offerings.sort_by(|a, b| a.price.total_cmp(&b.price));
                     offered.push((*instance_type, offerings));
@@ -42,7 +62,8 @@ impl Index {
                 break;
             }
         }
-        // A NodeClaim that Joiner created lists its instance types best first. Any other gets the cheapest first.
+        // A NodeClaim that Joiner created lists its instance types best first. Any other gets the
+        // cheapest first.
         if !PLANNED_PODS.is_present(&claim.annotations) {
             offered.sort_by(|(_, a), (_, b)| a[0].price.total_cmp(&b[0].price));
         }
@@ -52,10 +73,15 @@ impl Index {
             capacity: instance_type.capacity.clone(),
             offerings,
         };
-        offered.into_iter().take(MAX_INSTANCE_TYPES).map(candidate).collect()
+        offered
+            .into_iter()
+            .take(MAX_INSTANCE_TYPES)
+            .map(candidate)
+            .collect()
     }
 
-    /// Returns whether a NodePool's requirements rule out everything that its EC2NodeClass can launch.
+    /// Returns whether a NodePool's requirements rule out everything that its EC2NodeClass can
+    /// launch.
     pub(crate) fn has_no_compatible_instance_types(&self, pool: &Arc<NodePool>) -> bool {
         let supply = self.supply_of(pool);
         let template = &pool.template;
@@ -72,17 +98,42 @@ impl Index {
 
 /// Returns the values of the NodeClaim's first `In` requirement for a key.
 pub(super) fn listed_values<'a>(claim: &'a NodeClaim, key: &str) -> &'a [String] {
-    let is_list = |requirement: &&Requirement| requirement.key == key && requirement.operator == Operator::In;
-    claim.template.requirements.iter().find(is_list).map_or(&[], |requirement| &requirement.values)
+    let is_list =
+        |requirement: &&Requirement| requirement.key == key && requirement.operator == Operator::In;
+    claim
+        .template
+        .requirements
+        .iter()
+        .find(is_list)
+        .map_or(&[], |requirement| &requirement.values)
 }
 
-/// Checks the requirements on labels that an instance type or an offering decides. `labels` supplies any that both lack.
-fn satisfies(requirements: &[Requirement], labels: &Labels, instance_type: &InstanceType, offering: &Offering) -> bool {
-    requirements.iter().filter(|wanted| keys::is_set_by_instance(&wanted.key)).all(|wanted| {
-        let of_offering = offering.labels().find(|(key, _)| *key == wanted.key).map(|(_, value)| value);
-        let of_type = || instance_type.labels.get(&wanted.key).or(labels.get(&wanted.key)).map(String::as_str);
-        let value = of_offering.or_else(of_type);
-        // EC2 picks the partition of a placement group, so no instance type or offering knows it.
-        wanted.accepts(value) || (value.is_none() && wanted.key.starts_with("karpenter.k8s.aws/placement-group-"))
-    })
+/// Checks the requirements on labels that an instance type or an offering decides. `labels`
+/// supplies any that both lack.
+fn satisfies(
+    requirements: &[Requirement],
+    labels: &Labels,
+    instance_type: &InstanceType,
+    offering: &Offering,
+) -> bool {
+    requirements
+        .iter()
+        .filter(|wanted| keys::is_set_by_instance(&wanted.key))
+        .all(|wanted| {
+            let of_offering = offering
+                .labels()
+                .find(|(key, _)| *key == wanted.key)
+                .map(|(_, value)| value);
+            let of_type = || {
+                instance_type
+                    .labels
+                    .get(&wanted.key)
+                    .or(labels.get(&wanted.key))
+                    .map(String::as_str)
+            };
+            let value = of_offering.or_else(of_type);
+            // EC2 picks the partition of a placement group, so no instance type or offering knows it.
+            wanted.accepts(value)
+                || (value.is_none() && wanted.key.starts_with("karpenter.k8s.aws/placement-group-"))
+        })
 }

@@ -1,4 +1,5 @@
-//! NodePools and their EC2NodeClasses: whether they can launch just now, what they can launch, and what they use.
+//! NodePools and their EC2NodeClasses: whether they can launch just now, what they can launch, and
+//! what they use.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -21,7 +22,12 @@ impl Index {
         self.changes.pools.insert(name.to_owned());
         match (old, pool) {
             // A new status changes nothing about what the NodePool can launch.
-            (Some(old), Some(new)) if *old == (NodePool { status: old.status.clone(), ..NodePool::clone(&new) }) => {}
+            (Some(old), Some(new))
+                if *old
+                    == (NodePool {
+                        status: old.status.clone(),
+                        ..NodePool::clone(&new)
+                    }) => {}
             (Some(old), Some(new)) if old.template == new.template => self.supply_changed(),
             _ => {
                 self.invalidate_instance_types();
@@ -40,7 +46,9 @@ impl Index {
         }
         self.changes.classes.insert(name.to_owned());
         match (old, class) {
-            (Some(old), Some(new)) if old.spec == new.spec && old.status == new.status => self.supply_changed(),
+            (Some(old), Some(new)) if old.spec == new.spec && old.status == new.status => {
+                self.supply_changed()
+            }
             (_, None) => {
                 self.instance_types.forget_class(name);
                 self.placement_groups.remove(name);
@@ -53,37 +61,56 @@ impl Index {
         }
     }
 
-    /// Says why an EC2NodeClass can launch nothing, if that is so. The text is a clause to put after the class's name.
+    /// Says why an EC2NodeClass can launch nothing, if that is so. The text is a clause to put
+    /// after the class's name.
     pub fn class_problem(&self, name: &str) -> Option<String> {
-        let Some(class) = self.class(name) else { return Some("does not exist".to_owned()) };
+        let Some(class) = self.class(name) else {
+            return Some("does not exist".to_owned());
+        };
         if class.deleted.is_some() {
             return Some("is being deleted".to_owned());
         }
         match class.status.conditions.get(ConditionType::Ready) {
-            Some(ready) if ready.status == Some(false) => Some(format!("is not ready: {}", ready.message)),
-            Some(ready) if ready.status.is_some() && ready.observed_generation >= class.generation => None,
+            Some(ready) if ready.status == Some(false) => {
+                Some(format!("is not ready: {}", ready.message))
+            }
+            Some(ready)
+                if ready.status.is_some() && ready.observed_generation >= class.generation =>
+            {
+                None
+            }
             _ if self.needs_class_status => Some("has not been resolved yet".to_owned()),
             _ => None,
         }
     }
 
-    /// Returns a NodePool with its instance types and, if it can launch nothing just now, the reason.
+    /// Returns a NodePool with its instance types and, if it can launch nothing just now, the
+    /// reason.
     pub fn supply_of(&self, pool: &Arc<NodePool>) -> PoolSupply {
         let name = &pool.template.node_class;
         let backed_off = || {
             let backoff = self.class(name)?.backoff()?;
-            Some(format!("is backed off until {:.0}: its machines fail to join ({})", backoff.until?, backoff.cause))
+            Some(format!(
+                "is backed off until {:.0}: its machines fail to join ({})",
+                backoff.until?, backoff.cause
+            ))
         };
         let blocked = if pool.deleted.is_some() {
             Some("it is being deleted".to_owned())
         } else {
-            self.class_problem(name).or_else(backed_off).map(|problem| format!("its EC2NodeClass {name} {problem}"))
+            self.class_problem(name)
+                .or_else(backed_off)
+                .map(|problem| format!("its EC2NodeClass {name} {problem}"))
         };
         let types = self.class(name).map(|class| {
             let types = self.types_of_class(class, Some(pool), Capacities::Latest);
             self.with_free_slots(class, types.list.clone())
         });
-        PoolSupply { pool: pool.clone(), types: types.unwrap_or_default(), blocked }
+        PoolSupply {
+            pool: pool.clone(),
+            types: types.unwrap_or_default(),
+            blocked,
+        }
     }
 
     pub(crate) fn placement_group(&self, class: &str) -> Option<&String> {
@@ -104,9 +131,20 @@ impl Index {
 
 /// Gathers what the preflight checks need to know about an EC2NodeClass.
 pub fn preflight_subject(index: &Index, class: &Arc<NodeClass>) -> Arc<PreflightSubject> {
-    let pools: Vec<_> = index.pools().filter(|pool| pool.template.node_class == class.name).cloned().collect();
-    let types = pools.first().map(|pool| index.supply_of(pool).types).unwrap_or_default();
-    Arc::new(PreflightSubject { class: class.clone(), pools, types })
+    let pools: Vec<_> = index
+        .pools()
+        .filter(|pool| pool.template.node_class == class.name)
+        .cloned()
+        .collect();
+    let types = pools
+        .first()
+        .map(|pool| index.supply_of(pool).types)
+        .unwrap_or_default();
+    Arc::new(PreflightSubject {
+        class: class.clone(),
+        pools,
+        types,
+    })
 }
 
 /// Sums the capacity of each NodePool's NodeClaims, and counts them under [`keys::NODES`].
@@ -115,7 +153,11 @@ pub(crate) fn pool_usage(index: &Index) -> BTreeMap<String, Resources> {
     for claim in index.claims() {
         let Some(pool) = claim.pool() else { continue };
         let mut capacity = claim.status.capacity.clone();
-        for (name, amount) in index.node_of(claim).into_iter().flat_map(|node| node.capacity.iter()) {
+        for (name, amount) in index
+            .node_of(claim)
+            .into_iter()
+            .flat_map(|node| node.capacity.iter())
+        {
             capacity.set(name, amount);
         }
         capacity.set(keys::NODES, 1);

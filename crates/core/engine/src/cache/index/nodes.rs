@@ -8,7 +8,8 @@ use joiner_model::cloud::{Instance, instance_id};
 use joiner_model::{ConditionType, Node, NodeClaim, StateNode, keys};
 use rustc_hash::FxHashMap;
 
-/// Names a state node. It goes by its NodeClaim if it has one, since the NodeClaim comes first and leaves last.
+/// Names a state node. It goes by its NodeClaim if it has one, since the NodeClaim comes first and
+/// leaves last.
 #[derive(Debug, Clone, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum StateNodeId {
     Claim(String),
@@ -20,13 +21,16 @@ pub enum StateNodeId {
 pub(super) enum Departure {
     #[default]
     Staying,
-    /// The node has the disruption taint. Whoever set it plans for the node's pods, and may yet remove it.
+    /// The node has the disruption taint. Whoever set it plans for the node's pods, and may yet
+    /// remove it.
     Tainted,
-    /// The node's pods need room elsewhere. With a deadline, that includes pods that ask not to be disrupted.
+    /// The node's pods need room elsewhere. With a deadline, that includes pods that ask not to be
+    /// disrupted.
     Draining { has_deadline: bool },
 }
 
-/// A state node as it was last built. It is cleared whenever something that it was built from changes.
+/// A state node as it was last built. It is cleared whenever something that it was built from
+/// changes.
 #[derive(Debug, Default)]
 pub(super) struct BuiltStateNode {
     /// This version has the pods that are bound to the node.
@@ -70,26 +74,32 @@ pub fn is_ready(node: &Node) -> bool {
 }
 
 pub fn is_initialized(node: &Node) -> bool {
-    node.labels.get(keys::INITIALIZED).is_some_and(|value| value == "true")
+    node.labels
+        .get(keys::INITIALIZED)
+        .is_some_and(|value| value == "true")
 }
 
 /// Returns whether the node has the `karpenter.sh/disrupted` taint.
 pub(crate) fn is_tainted(node: &Node) -> bool {
-    node.taints.iter().any(|taint| taint.key == keys::DISRUPTED_TAINT)
+    node.taints
+        .iter()
+        .any(|taint| taint.key == keys::DISRUPTED_TAINT)
 }
 
-/// Returns whether the node belongs to another provider's NodePool, such as one of EKS Auto Mode. Such a node has the
-/// same finalizer and taint as Joiner's own.
+/// Returns whether the node belongs to another provider's NodePool, such as one of EKS Auto Mode.
+/// Such a node has the same finalizer and taint as Joiner's own.
 pub(crate) fn is_foreign(node: &Node) -> bool {
     node.labels.contains_key(keys::NODE_POOL) && !node.labels.contains_key(keys::NODE_CLASS)
 }
 
-/// Returns whether the node is landing, which means that Joiner keeps it cordoned until its nominated pods are bound.
+/// Returns whether the node is landing, which means that Joiner keeps it cordoned until its
+/// nominated pods are bound.
 pub fn is_landing(node: &Node) -> bool {
     node.cordoned && LANDING.is_present(&node.annotations)
 }
 
-/// Returns the key that joins a NodeClaim to its Node. A provider id of an unknown form is used whole.
+/// Returns the key that joins a NodeClaim to its Node. A provider id of an unknown form is used
+/// whole.
 fn instance_key(provider_id: Option<&String>) -> Option<&str> {
     provider_id.map(|id| instance_id(id).unwrap_or(id))
 }
@@ -132,28 +142,42 @@ impl NodeIndex {
     }
 
     pub fn instance_of(&self, claim: &NodeClaim) -> Option<&Instance> {
-        self.instances.get(instance_key(claim.status.provider_id.as_ref())?)
+        self.instances
+            .get(instance_key(claim.status.provider_id.as_ref())?)
     }
 
-    /// Returns the names of a state node's NodeClaim and Node. The name in `id` is returned even if its object is gone.
+    /// Returns the names of a state node's NodeClaim and Node. The name in `id` is returned even if
+    /// its object is gone.
     pub fn names_of(&self, id: &StateNodeId) -> (Option<String>, Option<String>) {
         match id {
             StateNodeId::Claim(name) => {
-                let node = self.claims.get(name).and_then(|entry| self.node_of(&entry.claim));
+                let node = self
+                    .claims
+                    .get(name)
+                    .and_then(|entry| self.node_of(&entry.claim));
                 (Some(name.clone()), node.map(|node| node.name.clone()))
             }
             StateNodeId::Node(name) => {
-                let claim = self.nodes.get(name).and_then(|entry| self.claim_of(&entry.node));
+                let claim = self
+                    .nodes
+                    .get(name)
+                    .and_then(|entry| self.claim_of(&entry.node));
                 (claim.map(|claim| claim.name.clone()), Some(name.clone()))
             }
         }
     }
 
-    /// Stores the node and returns true if only its resource version differs, as after a kubelet's heartbeat.
+    /// Stores the node and returns true if only its resource version differs, as after a kubelet's
+    /// heartbeat.
     pub fn absorb_heartbeat(&mut self, node: &Arc<Node>) -> bool {
-        let Some(entry) = self.nodes.get_mut(&node.name) else { return false };
-        let is_heartbeat =
-            *entry.node == Node { resource_version: entry.node.resource_version.clone(), ..Node::clone(node) };
+        let Some(entry) = self.nodes.get_mut(&node.name) else {
+            return false;
+        };
+        let is_heartbeat = *entry.node
+            == Node {
+                resource_version: entry.node.resource_version.clone(),
+                ..Node::clone(node)
+            };
         if is_heartbeat {
             entry.node = node.clone();
         }
@@ -163,8 +187,12 @@ impl NodeIndex {
     /// Stores or removes a Node, and returns its previous version.
     pub fn set_node(&mut self, name: &str, node: Option<Arc<Node>>) -> Option<Arc<Node>> {
         let old = self.nodes.remove(name);
-        let old_id = old.as_ref().and_then(|entry| instance_key(entry.node.provider_id.as_ref()));
-        let new_id = node.as_ref().and_then(|node| instance_key(node.provider_id.as_ref()));
+        let old_id = old
+            .as_ref()
+            .and_then(|entry| instance_key(entry.node.provider_id.as_ref()));
+        let new_id = node
+            .as_ref()
+            .and_then(|node| instance_key(node.provider_id.as_ref()));
         relink(&mut self.node_by_instance, name, old_id, new_id);
         if let Some(node) = node {
             let same = old.as_ref().filter(|entry| entry.node.uid == node.uid);
@@ -181,20 +209,35 @@ impl NodeIndex {
     }
 
     /// Stores or removes a NodeClaim, and returns its previous version.
-    pub fn set_claim(&mut self, name: &str, claim: Option<Arc<NodeClaim>>) -> Option<Arc<NodeClaim>> {
+    pub fn set_claim(
+        &mut self,
+        name: &str,
+        claim: Option<Arc<NodeClaim>>,
+    ) -> Option<Arc<NodeClaim>> {
         let old = self.claims.remove(name).map(|entry| entry.claim);
-        let old_id = old.as_ref().and_then(|claim| instance_key(claim.status.provider_id.as_ref()));
-        let new_id = claim.as_ref().and_then(|claim| instance_key(claim.status.provider_id.as_ref()));
+        let old_id = old
+            .as_ref()
+            .and_then(|claim| instance_key(claim.status.provider_id.as_ref()));
+        let new_id = claim
+            .as_ref()
+            .and_then(|claim| instance_key(claim.status.provider_id.as_ref()));
         relink(&mut self.claim_by_instance, name, old_id, new_id);
         if let Some(claim) = claim {
-            self.claims.insert(name.to_owned(), ClaimEntry { claim, built: BuiltStateNode::default() });
+            self.claims.insert(
+                name.to_owned(),
+                ClaimEntry {
+                    claim,
+                    built: BuiltStateNode::default(),
+                },
+            );
         } else if let Some(id) = old_id {
             self.instances.remove(id);
         }
         old
     }
 
-    /// Stores an instance that has a NodeClaim. Returns the NodeClaim's name if anything has changed.
+    /// Stores an instance that has a NodeClaim. Returns the NodeClaim's name if anything has
+    /// changed.
     pub fn set_instance(&mut self, instance: Instance) -> Option<String> {
         let claim = self.claim_by_instance.get(&instance.id)?;
         if self.instances.get(&instance.id) == Some(&instance) {
@@ -222,7 +265,8 @@ impl NodeIndex {
     }
 }
 
-/// Moves `name` from one instance id to another. If another object has taken over the old id, it keeps it.
+/// Moves `name` from one instance id to another. If another object has taken over the old id, it
+/// keeps it.
 fn relink(names: &mut FxHashMap<String, String>, name: &str, old: Option<&str>, new: Option<&str>) {
     if let Some(old) = old.filter(|old| names.get(*old).is_some_and(|linked| linked == name)) {
         names.remove(old);

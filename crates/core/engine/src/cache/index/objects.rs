@@ -6,7 +6,8 @@ use std::sync::Arc;
 use joiner_model::{Kind, Labels, Object, ObjectKey, Storage, VolumeAttachment};
 use rustc_hash::FxHashMap;
 
-/// Objects by key. Namespaces and storage are also kept in the form that snapshots share without copying.
+/// Objects by key. Namespaces and storage are also kept in the form that snapshots share without
+/// copying.
 #[derive(Debug, Default)]
 pub(super) struct ObjectIndex {
     by_key: BTreeMap<ObjectKey, Object>,
@@ -26,12 +27,20 @@ impl ObjectIndex {
 
     pub fn of_kind(&self, kind: Kind) -> impl Iterator<Item = &Object> {
         let from_first = self.by_key.range(ObjectKey::global(kind, "")..);
-        from_first.take_while(move |(key, _)| key.kind == kind).map(|(_, object)| object)
+        from_first
+            .take_while(move |(key, _)| key.kind == kind)
+            .map(|(_, object)| object)
     }
 
-    pub fn in_namespace<'a>(&'a self, kind: Kind, namespace: &'a str) -> impl Iterator<Item = &'a Object> {
+    pub fn in_namespace<'a>(
+        &'a self,
+        kind: Kind,
+        namespace: &'a str,
+    ) -> impl Iterator<Item = &'a Object> {
         let from_first = self.by_key.range(ObjectKey::new(kind, namespace, "")..);
-        from_first.take_while(move |(key, _)| key.kind == kind && key.namespace == namespace).map(|(_, object)| object)
+        from_first
+            .take_while(move |(key, _)| key.kind == kind && key.namespace == namespace)
+            .map(|(_, object)| object)
     }
 
     pub fn namespaces(&self) -> &Arc<BTreeMap<String, Labels>> {
@@ -43,7 +52,10 @@ impl ObjectIndex {
     }
 
     pub fn attachments_on(&self, node: &str) -> impl Iterator<Item = &VolumeAttachment> + use<'_> {
-        self.attachments_by_node.get(node).into_iter().flat_map(|attachments| attachments.values())
+        self.attachments_by_node
+            .get(node)
+            .into_iter()
+            .flat_map(|attachments| attachments.values())
     }
 
     /// Stores or removes an object, and returns its previous version.
@@ -64,17 +76,30 @@ impl ObjectIndex {
             Object::Namespace { name, labels } => {
                 Arc::make_mut(&mut self.namespaces).insert(name.clone(), labels.clone());
             }
-            Object::VolumeClaim { namespace, name, claim } => {
-                Arc::make_mut(&mut self.storage).claims.insert(format!("{namespace}/{name}"), claim.clone());
+            Object::VolumeClaim {
+                namespace,
+                name,
+                claim,
+            } => {
+                Arc::make_mut(&mut self.storage)
+                    .claims
+                    .insert(format!("{namespace}/{name}"), claim.clone());
             }
             Object::Volume { name, volume } => {
-                Arc::make_mut(&mut self.storage).volumes.insert(name.clone(), volume.clone());
+                Arc::make_mut(&mut self.storage)
+                    .volumes
+                    .insert(name.clone(), volume.clone());
             }
             Object::StorageClass { name, class } => {
-                Arc::make_mut(&mut self.storage).classes.insert(name.clone(), class.clone());
+                Arc::make_mut(&mut self.storage)
+                    .classes
+                    .insert(name.clone(), class.clone());
             }
             Object::VolumeAttachment(attachment) => {
-                let on_node = self.attachments_by_node.entry(attachment.node_name.clone()).or_default();
+                let on_node = self
+                    .attachments_by_node
+                    .entry(attachment.node_name.clone())
+                    .or_default();
                 on_node.insert(attachment.name.clone(), attachment.clone());
             }
             _ => {}
@@ -86,8 +111,12 @@ impl ObjectIndex {
             Object::Namespace { name, .. } => {
                 Arc::make_mut(&mut self.namespaces).remove(name);
             }
-            Object::VolumeClaim { namespace, name, .. } => {
-                Arc::make_mut(&mut self.storage).claims.remove(&format!("{namespace}/{name}"));
+            Object::VolumeClaim {
+                namespace, name, ..
+            } => {
+                Arc::make_mut(&mut self.storage)
+                    .claims
+                    .remove(&format!("{namespace}/{name}"));
             }
             Object::Volume { name, .. } => {
                 Arc::make_mut(&mut self.storage).volumes.remove(name);
@@ -96,7 +125,10 @@ impl ObjectIndex {
                 Arc::make_mut(&mut self.storage).classes.remove(name);
             }
             Object::VolumeAttachment(attachment) => {
-                let on_node = self.attachments_by_node.entry(attachment.node_name.clone()).or_default();
+                let on_node = self
+                    .attachments_by_node
+                    .entry(attachment.node_name.clone())
+                    .or_default();
                 on_node.remove(&attachment.name);
                 if on_node.is_empty() {
                     self.attachments_by_node.remove(&attachment.node_name);

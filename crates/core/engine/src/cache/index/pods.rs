@@ -24,7 +24,10 @@ pub(super) struct PodIndex {
 
 /// Returns whether the pod's anti-affinity keeps other pods out of more than its own node.
 pub(super) fn has_wide_anti_affinity(pod: &Pod) -> bool {
-    pod.spec.anti_affinity.iter().any(|term| term.topology_key != keys::HOSTNAME)
+    pod.spec
+        .anti_affinity
+        .iter()
+        .any(|term| term.topology_key != keys::HOSTNAME)
 }
 
 impl PodIndex {

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use joiner_model::cloud::Instance;
 use joiner_model::{
-    DaemonSet, Kind, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Owner, Pod, PodDisruptionBudget,
-    Settings, Storage, VolumeAttachment, Workload,
+    DaemonSet, Kind, Node, NodeClaim, NodeClass, NodePool, Object, ObjectKey, Owner, Pod,
+    PodDisruptionBudget, Settings, Storage, VolumeAttachment, Workload,
 };
 
 use super::{Index, StateNodeId};
@@ -22,7 +22,10 @@ impl Index {
 
     pub fn get(&self, key: &ObjectKey) -> Option<Object> {
         match key.kind {
-            Kind::Pod => self.pod(&key.namespace, &key.name).cloned().map(Object::Pod),
+            Kind::Pod => self
+                .pod(&key.namespace, &key.name)
+                .cloned()
+                .map(Object::Pod),
             Kind::Node => self.node(&key.name).cloned().map(Object::Node),
             Kind::NodeClaim => self.claim(&key.name).cloned().map(Object::NodeClaim),
             Kind::NodePool => self.pool(&key.name).cloned().map(Object::NodePool),
@@ -56,14 +59,18 @@ impl Index {
 
     /// Lists the pods that are bound to a node, including those that have finished.
     pub fn pods_on(&self, node: &str) -> impl Iterator<Item = &Arc<Pod>> + use<'_> {
-        self.pods.on_node(node).into_iter().flat_map(|pods| pods.values())
+        self.pods
+            .on_node(node)
+            .into_iter()
+            .flat_map(|pods| pods.values())
     }
 
     pub fn unbound(&self) -> impl Iterator<Item = &Arc<Pod>> {
         self.pods.unbound().values()
     }
 
-    /// Lists the pods that need a plan. They are unschedulable or on a node that is being drained, and not nominated.
+    /// Lists the pods that need a plan. They are unschedulable or on a node that is being drained,
+    /// and not nominated.
     pub fn waiting(&self) -> impl Iterator<Item = &Arc<Pod>> {
         self.pods.waiting.values()
     }
@@ -100,22 +107,34 @@ impl Index {
         self.nodes.claim_by_instance(id)
     }
 
-    /// Returns the instance as it was launched or last listed. It is unknown for the first moments after a start.
+    /// Returns the instance as it was launched or last listed. It is unknown for the first moments
+    /// after a start.
     pub fn instance_of(&self, claim: &NodeClaim) -> Option<&Instance> {
         self.nodes.instance_of(claim)
     }
 
-    pub fn claim_and_node(&self, id: &StateNodeId) -> (Option<&Arc<NodeClaim>>, Option<&Arc<Node>>) {
+    pub fn claim_and_node(
+        &self,
+        id: &StateNodeId,
+    ) -> (Option<&Arc<NodeClaim>>, Option<&Arc<Node>>) {
         match id {
-            StateNodeId::Claim(name) => (self.claim(name), self.claim(name).and_then(|claim| self.node_of(claim))),
-            StateNodeId::Node(name) => (self.node(name).and_then(|node| self.claim_of(node)), self.node(name)),
+            StateNodeId::Claim(name) => (
+                self.claim(name),
+                self.claim(name).and_then(|claim| self.node_of(claim)),
+            ),
+            StateNodeId::Node(name) => (
+                self.node(name).and_then(|node| self.claim_of(node)),
+                self.node(name),
+            ),
         }
     }
 
     /// Returns the state node that has a Node or, failing that, a NodeClaim of this name.
     pub fn state_node_id(&self, name: &str) -> Option<StateNodeId> {
         let Some(node) = self.node(name) else {
-            return self.claim(name).map(|claim| StateNodeId::Claim(claim.name.clone()));
+            return self
+                .claim(name)
+                .map(|claim| StateNodeId::Claim(claim.name.clone()));
         };
         Some(match self.claim_of(node) {
             Some(claim) => StateNodeId::Claim(claim.name.clone()),
@@ -140,25 +159,37 @@ impl Index {
     }
 
     pub fn daemon_sets(&self) -> impl Iterator<Item = &DaemonSet> {
-        self.objects(Kind::DaemonSet).filter_map(|object| match object {
-            Object::DaemonSet(set) => Some(set),
-            _ => None,
-        })
+        self.objects(Kind::DaemonSet)
+            .filter_map(|object| match object {
+                Object::DaemonSet(set) => Some(set),
+                _ => None,
+            })
     }
 
     pub fn workload(&self, namespace: &str, owner: &Owner) -> Option<&Arc<Workload>> {
-        match self.objects.get(&ObjectKey::new(Kind::of_workload(&owner.kind)?, namespace, &owner.name))? {
+        match self.objects.get(&ObjectKey::new(
+            Kind::of_workload(&owner.kind)?,
+            namespace,
+            &owner.name,
+        ))? {
             Object::Workload(workload) => Some(workload),
             _ => None,
         }
     }
 
     /// Lists the PodDisruptionBudgets that cover a pod.
-    pub fn pdbs_of<'a>(&'a self, pod: &'a Pod) -> impl Iterator<Item = &'a Arc<PodDisruptionBudget>> {
-        self.objects.in_namespace(Kind::PodDisruptionBudget, &pod.namespace).filter_map(|object| match object {
-            Object::PodDisruptionBudget(pdb) if pdb.selector.matches(&pod.spec.labels) => Some(pdb),
-            _ => None,
-        })
+    pub fn pdbs_of<'a>(
+        &'a self,
+        pod: &'a Pod,
+    ) -> impl Iterator<Item = &'a Arc<PodDisruptionBudget>> {
+        self.objects
+            .in_namespace(Kind::PodDisruptionBudget, &pod.namespace)
+            .filter_map(|object| match object {
+                Object::PodDisruptionBudget(pdb) if pdb.selector.matches(&pod.spec.labels) => {
+                    Some(pdb)
+                }
+                _ => None,
+            })
     }
 
     pub fn storage(&self) -> &Storage {

@@ -1,4 +1,5 @@
-//! Snapshots of the cluster for the planner and the verifier. A snapshot shares every state node that has not changed.
+//! Snapshots of the cluster for the planner and the verifier. A snapshot shares every state node
+//! that has not changed.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
@@ -12,19 +13,38 @@ use super::pods::has_wide_anti_affinity;
 impl Index {
     /// Takes a snapshot in which every pod that needs room and is not nominated is pending.
     pub fn snapshot(&self) -> Snapshot {
-        let unbound =
-            self.pods.unbound().iter().filter(|(id, pod)| pod.is_movable() && self.nominations.get(id).is_none());
+        let unbound = self
+            .pods
+            .unbound()
+            .iter()
+            .filter(|(id, pod)| pod.is_movable() && self.nominations.get(id).is_none());
         let displaced = self.waiting().filter(|pod| pod.node_name.is_some());
-        self.snapshot_for(unbound.map(|(_, pod)| pod).chain(displaced).cloned().collect())
+        self.snapshot_for(
+            unbound
+                .map(|(_, pod)| pod)
+                .chain(displaced)
+                .cloned()
+                .collect(),
+        )
     }
 
-    /// Takes a snapshot with these pending pods. Its state nodes include the pods that are nominated for them.
+    /// Takes a snapshot with these pending pods. Its state nodes include the pods that are
+    /// nominated for them.
     pub fn snapshot_for(&self, pending: Vec<Arc<Pod>>) -> Snapshot {
-        let nodes =
-            self.nodes.node_entries().map(|entry| self.planned_state_node(&entry.built, None, Some(&entry.node)));
-        let without_node = self.nodes.claim_entries().filter(|entry| self.node_of(&entry.claim).is_none());
-        let claims = without_node.map(|entry| self.planned_state_node(&entry.built, Some(&entry.claim), None));
-        let lingering = self.nodes.node_entries().filter_map(|entry| self.state_node_for_lingering_pods(entry));
+        let nodes = self
+            .nodes
+            .node_entries()
+            .map(|entry| self.planned_state_node(&entry.built, None, Some(&entry.node)));
+        let without_node = self
+            .nodes
+            .claim_entries()
+            .filter(|entry| self.node_of(&entry.claim).is_none());
+        let claims = without_node
+            .map(|entry| self.planned_state_node(&entry.built, Some(&entry.claim), None));
+        let lingering = self
+            .nodes
+            .node_entries()
+            .filter_map(|entry| self.state_node_for_lingering_pods(entry));
         Snapshot {
             pools: self.pools().map(|pool| self.supply_of(pool)).collect(),
             unavailable_offerings: self.unavailable_offerings().keys().cloned().collect(),
@@ -33,16 +53,22 @@ impl Index {
         }
     }
 
-    /// The planner leaves a draining node out of every topology spread. But its `do-not-disrupt` pods may stay for
-    /// long, and kube-scheduler counts them meanwhile. They therefore get a closed state node of their own, which
-    /// belongs to no NodePool.
+    /// The planner leaves a draining node out of every topology spread. But its `do-not-disrupt`
+    /// pods may stay for long, and kube-scheduler counts them meanwhile. They therefore get a
+    /// closed state node of their own, which belongs to no NodePool.
     fn state_node_for_lingering_pods(&self, entry: &NodeEntry) -> Option<Arc<StateNode>> {
-        if entry.departure != (Departure::Draining { has_deadline: false }) {
+        if entry.departure
+            != (Departure::Draining {
+                has_deadline: false,
+            })
+        {
             return None;
         }
         let actual = self.actual_state_node(&entry.built, None, Some(&entry.node));
         let lingers = |pod: &&Arc<Pod>| {
-            self.needs_room(pod) && !self.is_provisionable(pod) && pod.spec.spread.iter().any(|spread| spread.required)
+            self.needs_room(pod)
+                && !self.is_provisionable(pod)
+                && pod.spec.spread.iter().any(|spread| spread.required)
         };
         let pods: Vec<_> = actual.pods.iter().filter(lingers).cloned().collect();
         if pods.is_empty() {
@@ -58,19 +84,26 @@ impl Index {
         }))
     }
 
-    /// Takes a snapshot of what kube-scheduler would see when it made these bindings, which is only the bound pods.
-    /// Nodes other than the targets are left out unless a spread or an affinity can involve them.
+    /// Takes a snapshot of what kube-scheduler would see when it made these bindings, which is only
+    /// the bound pods. Nodes other than the targets are left out unless a spread or an affinity can
+    /// involve them.
     pub(crate) fn snapshot_for_binding(&self, bindings: &[(String, Arc<Pod>)]) -> Snapshot {
         let depends_on_other_nodes = |pod: &Pod| {
             has_wide_anti_affinity(pod)
                 || !pod.spec.affinity.is_empty()
                 || pod.spec.spread.iter().any(|spread| spread.required)
         };
-        let needs_all =
-            self.pods.any_has_wide_anti_affinity() || bindings.iter().any(|(_, pod)| depends_on_other_nodes(pod));
+        let needs_all = self.pods.any_has_wide_anti_affinity()
+            || bindings.iter().any(|(_, pod)| depends_on_other_nodes(pod));
         let targets: BTreeSet<_> = bindings.iter().map(|(node, _)| node).collect();
-        let entries = self.nodes.node_entries().filter(|entry| needs_all || targets.contains(&entry.node.name));
-        let state_nodes = entries.map(|entry| self.actual_state_node(&entry.built, None, Some(&entry.node)).clone());
+        let entries = self
+            .nodes
+            .node_entries()
+            .filter(|entry| needs_all || targets.contains(&entry.node.name));
+        let state_nodes = entries.map(|entry| {
+            self.actual_state_node(&entry.built, None, Some(&entry.node))
+                .clone()
+        });
         self.snapshot_of(state_nodes.collect())
     }
 

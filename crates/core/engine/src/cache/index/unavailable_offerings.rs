@@ -1,7 +1,8 @@
 //! Offerings that are marked unavailable for a while, which Karpenter also calls the ICE cache.
 //!
-//! An offering is marked after a launch finds insufficient capacity, after a spot interruption, and during a zonal
-//! shift. Plans and launches then avoid it until the mark expires. The marks are kept only in memory.
+//! An offering is marked after a launch finds insufficient capacity, after a spot interruption, and
+//! during a zonal shift. Plans and launches then avoid it until the mark expires. The marks are
+//! kept only in memory.
 
 use std::collections::BTreeMap;
 
@@ -15,7 +16,9 @@ pub(super) struct UnavailableOfferingCache(BTreeMap<UnavailableOffering, Timesta
 
 impl UnavailableOfferingCache {
     pub fn covers(&self, class: &str, instance_type: &str, offering: &Offering) -> bool {
-        self.0.keys().any(|unavailable| unavailable.covers(class, instance_type, offering))
+        self.0
+            .keys()
+            .any(|unavailable| unavailable.covers(class, instance_type, offering))
     }
 }
 
@@ -25,9 +28,14 @@ impl Index {
         &self.unavailable_offerings.0
     }
 
-    /// Marks an offering unavailable until a time. A mark that lasts longer already is not shortened.
+    /// Marks an offering unavailable until a time. A mark that lasts longer already is not
+    /// shortened.
     pub(crate) fn mark_unavailable(&mut self, offering: UnavailableOffering, until: Timestamp) {
-        let expiry = self.unavailable_offerings.0.entry(offering).or_insert(until);
+        let expiry = self
+            .unavailable_offerings
+            .0
+            .entry(offering)
+            .or_insert(until);
         *expiry = until.max(*expiry);
         self.revision += 1;
     }
@@ -39,7 +47,10 @@ impl Index {
     }
 
     /// Removes the marks that are picked, given each with its expiry.
-    pub(crate) fn mark_available_where(&mut self, pick: impl Fn(&UnavailableOffering, Timestamp) -> bool) {
+    pub(crate) fn mark_available_where(
+        &mut self,
+        pick: impl Fn(&UnavailableOffering, Timestamp) -> bool,
+    ) {
         let marks = &mut self.unavailable_offerings.0;
         let before = marks.len();
         marks.retain(|offering, expiry| !pick(offering, *expiry));
@@ -51,11 +62,19 @@ impl Index {
 
 /// Returns the mark that covers every offering in a zone.
 pub(crate) fn zone_offering(zone: &str) -> UnavailableOffering {
-    UnavailableOffering { zone: Some(zone.to_owned()), ..UnavailableOffering::default() }
+    UnavailableOffering {
+        zone: Some(zone.to_owned()),
+        ..UnavailableOffering::default()
+    }
 }
 
-/// Returns whether a node with these labels is in a zone under a zonal shift. Such a node is left as it is.
+/// Returns whether a node with these labels is in a zone under a zonal shift. Such a node is left
+/// as it is.
 pub(crate) fn in_shifted_zone(index: &Index, labels: &Labels) -> bool {
     index.settings().interruption.zonal_shift
-        && labels.get(keys::ZONE).is_some_and(|zone| index.unavailable_offerings().contains_key(&zone_offering(zone)))
+        && labels.get(keys::ZONE).is_some_and(|zone| {
+            index
+                .unavailable_offerings()
+                .contains_key(&zone_offering(zone))
+        })
 }

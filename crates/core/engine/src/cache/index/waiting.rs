@@ -1,7 +1,7 @@
 //! Which pods wait for a plan.
 //!
-//! A pod waits if kube-scheduler has marked it unschedulable, or if its node is being drained, and it is not nominated
-//! for any node. The provisioner plans for exactly these pods.
+//! A pod waits if kube-scheduler has marked it unschedulable, or if its node is being drained, and
+//! it is not nominated for any node. The provisioner plans for exactly these pods.
 
 use std::sync::Arc;
 
@@ -37,7 +37,9 @@ impl Index {
     }
 
     pub(super) fn remove_pod(&mut self, id: &str) {
-        let Some((id, pod)) = self.pods.remove(id) else { return };
+        let Some((id, pod)) = self.pods.remove(id) else {
+            return;
+        };
         self.revision += 1;
         self.node_of_pod_changed(&pod);
         self.vacate_nomination(&id);
@@ -66,15 +68,23 @@ impl Index {
     }
 
     pub(super) fn departure_of(&self, node: &str) -> Departure {
-        self.nodes.node_entry(node).map_or(Departure::Staying, |entry| entry.departure)
+        self.nodes
+            .node_entry(node)
+            .map_or(Departure::Staying, |entry| entry.departure)
     }
 
     /// Returns whether the pod, or the pod that will replace it, has yet to find a node.
     pub(super) fn needs_room(&self, pod: &Pod) -> bool {
-        let Some(node) = &pod.node_name else { return pod.is_movable() };
-        // A StatefulSet creates the replacement only once the pod is gone, so a terminating pod still needs room.
-        let is_replaced_late =
-            !pod.is_finished() && pod.owner.as_ref().is_some_and(|owner| owner.kind == "StatefulSet");
+        let Some(node) = &pod.node_name else {
+            return pod.is_movable();
+        };
+        // A StatefulSet creates the replacement only once the pod is gone, so a terminating pod
+        // still needs room.
+        let is_replaced_late = !pod.is_finished()
+            && pod
+                .owner
+                .as_ref()
+                .is_some_and(|owner| owner.kind == "StatefulSet");
         self.departure_of(node) != Departure::Staying && (pod.is_movable() || is_replaced_late)
     }
 
@@ -98,13 +108,19 @@ impl Index {
     }
 
     pub(super) fn update_waiting(&mut self, id: &PodId) {
-        let waits = |pod: &&Arc<Pod>| self.is_provisionable(pod) && self.nominations.get(id).is_none();
+        let waits =
+            |pod: &&Arc<Pod>| self.is_provisionable(pod) && self.nominations.get(id).is_none();
         let Some(pod) = self.pods.get(id).filter(waits).cloned() else {
             self.pods.waiting.remove(id);
             return;
         };
         // An update that leaves the spec alone, such as a new status, starts no new batch.
-        if self.pods.waiting.insert(id.clone(), pod.clone()).is_some_and(|old| old.spec == pod.spec) {
+        if self
+            .pods
+            .waiting
+            .insert(id.clone(), pod.clone())
+            .is_some_and(|old| old.spec == pod.spec)
+        {
             return;
         }
         if pod.node_name.is_some() {
@@ -114,27 +130,43 @@ impl Index {
         }
     }
 
-    /// Notes that a drain has begun, so that the node's pods need room elsewhere, or that it was called off.
+    /// Notes that a drain has begun, so that the node's pods need room elsewhere, or that it was
+    /// called off.
     pub(crate) fn set_draining(&mut self, node: &str, draining: bool) {
-        if let Some(entry) = self.nodes.node_entry_mut(node).filter(|entry| entry.draining != draining) {
+        if let Some(entry) = self
+            .nodes
+            .node_entry_mut(node)
+            .filter(|entry| entry.draining != draining)
+        {
             entry.draining = draining;
             self.update_departure(node);
         }
     }
 
     pub(super) fn update_departure(&mut self, name: &str) {
-        let Some(entry) = self.nodes.node_entry(name) else { return };
-        let deleted_claim = self.claim_of(&entry.node).filter(|claim| claim.deleted.is_some());
-        let departure = if deleted_claim.is_some() || entry.node.deleted.is_some() || entry.draining {
-            let has_deadline =
-                deleted_claim.is_none_or(|claim| claim.annotations.contains_key(keys::TERMINATION_TIMESTAMP));
+        let Some(entry) = self.nodes.node_entry(name) else {
+            return;
+        };
+        let deleted_claim = self
+            .claim_of(&entry.node)
+            .filter(|claim| claim.deleted.is_some());
+        let departure = if deleted_claim.is_some() || entry.node.deleted.is_some() || entry.draining
+        {
+            let has_deadline = deleted_claim
+                .is_none_or(|claim| claim.annotations.contains_key(keys::TERMINATION_TIMESTAMP));
             Departure::Draining { has_deadline }
         } else if is_tainted(&entry.node) {
             Departure::Tainted
         } else {
             Departure::Staying
         };
-        let Some(entry) = self.nodes.node_entry_mut(name).filter(|entry| entry.departure != departure) else { return };
+        let Some(entry) = self
+            .nodes
+            .node_entry_mut(name)
+            .filter(|entry| entry.departure != departure)
+        else {
+            return;
+        };
         entry.departure = departure;
         self.state_node_changed(&StateNodeId::Node(name.to_owned()));
         if departure != Departure::Staying
@@ -145,7 +177,8 @@ impl Index {
         self.review_pods_on(name);
     }
 
-    /// Decides afresh, for each pod on a node, whether it keeps its nomination and whether it waits for a plan.
+    /// Decides afresh, for each pod on a node, whether it keeps its nomination and whether it waits
+    /// for a plan.
     pub(super) fn review_pods_on(&mut self, node: &str) {
         for (id, pod) in self.pods.on_node(node).cloned().unwrap_or_default() {
             self.review_nomination(&id, &pod, false);

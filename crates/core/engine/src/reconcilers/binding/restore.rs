@@ -6,7 +6,8 @@ use crate::cache::{Changes, StateNodeId};
 use crate::context::Context;
 use crate::reconciler::Reconciler;
 
-/// Gives a booting NodeClaim from before a restart its pods back, so that they are not planned for twice.
+/// Gives a booting NodeClaim from before a restart its pods back, so that they are not planned for
+/// twice.
 #[derive(Debug, Default)]
 pub(crate) struct NominationRestorer {
     /// The annotations of these NodeClaims have been read.

@@ -3,7 +3,9 @@
 use std::sync::Arc;
 
 use joiner_model::{DisruptionReason, NodeClaim, Plan, Snapshot, Timestamp};
-use joiner_planner::consolidate::{ChurnPenalties, KeepReason, NodeRemoval, RemovalOptions, RemovalSimulator};
+use joiner_planner::consolidate::{
+    ChurnPenalties, KeepReason, NodeRemoval, RemovalOptions, RemovalSimulator,
+};
 
 use super::blockers::Blocker;
 use super::drift::{Drift, ReplacementCause};
@@ -12,7 +14,9 @@ use super::repair::Repair;
 use super::{budget_warning, buffer_pods, static_pools};
 use crate::cache::Index;
 use crate::solve::Strategy;
-use crate::solve::disruption::{AllowedDisruptions, CandidateSet, DisruptionProblem, DisruptionRequest, settle};
+use crate::solve::disruption::{
+    AllowedDisruptions, CandidateSet, DisruptionProblem, DisruptionRequest, settle,
+};
 use crate::time::later;
 
 /// Everything that bears on whether one node is disrupted.
@@ -50,28 +54,59 @@ pub fn assess(index: &Index, now: Timestamp, claim: &Arc<NodeClaim>) -> Option<A
     let awaited = settle(&mut snapshot, RemovalOptions::default());
     let churn_penalties = ChurnPenalties::new();
     let simulator = RemovalSimulator::new(&snapshot, RemovalOptions::default(), &churn_penalties);
-    let alone = [evaluation.node.as_ref().map_or(&claim.name, |node| &node.name).clone()];
+    let alone = [evaluation
+        .node
+        .as_ref()
+        .map_or(&claim.name, |node| &node.name)
+        .clone()];
     let mut evacuation = simulator.evacuate(&alone);
     let (reason, blocker) = match (&evaluation.cause, evaluation.empty) {
-        (Some(_), _) => (DisruptionReason::Drifted, evaluation.replacement_blocker.clone()),
-        (None, true) => (DisruptionReason::Empty, evaluation.consolidation_blocker.clone()),
-        (None, false) => (DisruptionReason::Underutilized, evaluation.consolidation_blocker.clone()),
+        (Some(_), _) => (
+            DisruptionReason::Drifted,
+            evaluation.replacement_blocker.clone(),
+        ),
+        (None, true) => (
+            DisruptionReason::Empty,
+            evaluation.consolidation_blocker.clone(),
+        ),
+        (None, false) => (
+            DisruptionReason::Underutilized,
+            evaluation.consolidation_blocker.clone(),
+        ),
     };
     if evaluation.pool.replicas.is_some() && evaluation.cause.is_some() {
         evacuation = match static_pools::nodes_for(index, &evaluation.pool, 1) {
-            Ok(nodes) => Ok(NodeRemoval { plan: Plan { nodes, ..Default::default() }, ..NodeRemoval::default() }),
+            Ok(nodes) => Ok(NodeRemoval {
+                plan: Plan {
+                    nodes,
+                    ..Default::default()
+                },
+                ..NodeRemoval::default()
+            }),
             Err(reason) => Err(KeepReason::NoReplacement(reason)),
         };
     }
-    let refusal = if evaluation.cause.is_none() { simulator.consolidate(&alone).err() } else { None };
+    let refusal = if evaluation.cause.is_none() {
+        simulator.consolidate(&alone).err()
+    } else {
+        None
+    };
     let together = if refusal.is_some() && blocker.is_none() {
         next_consolidation(&evaluator, &snapshot, &simulator)
     } else {
         None
     };
-    let blocker = if blocker.is_none() && awaited.contains(&alone[0]) { Some(Blocker::Nominated) } else { blocker };
+    let blocker = if blocker.is_none() && awaited.contains(&alone[0]) {
+        Some(Blocker::Nominated)
+    } else {
+        blocker
+    };
     Some(Assessment {
-        expires: claim.template.expire_after.length.map(|age| later(claim.created, age)),
+        expires: claim
+            .template
+            .expire_after
+            .length
+            .map(|age| later(claim.created, age)),
         allowed: evaluator.allowed(&evaluation.pool, reason),
         blocker,
         together: together.filter(|found| found.removed.contains(&alone[0])),
@@ -100,30 +135,50 @@ pub fn disruption_statuses(index: &Index, now: Timestamp) -> Vec<DisruptionStatu
     let evaluator = Evaluator::new(index, now, false);
     let evaluations = index.claims().filter_map(|claim| evaluator.evaluate(claim));
     evaluations
-        .map(|it| DisruptionStatus { claim: it.claim, drift: it.drift, blocker: it.consolidation_blocker })
+        .map(|it| DisruptionStatus {
+            claim: it.claim,
+            drift: it.drift,
+            blocker: it.consolidation_blocker,
+        })
         .collect()
 }
 
 /// Returns what the controller's own search would propose once the nodes that are due for
 /// replacement are gone.
-fn next_consolidation(evaluator: &Evaluator, snapshot: &Snapshot, simulator: &RemovalSimulator) -> Option<NodeRemoval> {
+fn next_consolidation(
+    evaluator: &Evaluator,
+    snapshot: &Snapshot,
+    simulator: &RemovalSimulator,
+) -> Option<NodeRemoval> {
     let index = evaluator.index;
     let reason = DisruptionReason::Underutilized;
-    let evaluations =
-        index.claims().filter_map(|claim| evaluator.evaluate(claim)).filter(|evaluation| evaluation.cause.is_none());
+    let evaluations = index
+        .claims()
+        .filter_map(|claim| evaluator.evaluate(claim))
+        .filter(|evaluation| evaluation.cause.is_none());
     let set = CandidateSet {
         reason,
         is_follow_up: false,
-        nodes: evaluations.filter_map(|evaluation| Some(evaluation.candidate(reason)?.node)).collect(),
-        allowed: index.pools().map(|pool| (pool.name.clone(), evaluator.allowed(pool, reason))).collect(),
+        nodes: evaluations
+            .filter_map(|evaluation| Some(evaluation.candidate(reason)?.node))
+            .collect(),
+        allowed: index
+            .pools()
+            .map(|pool| (pool.name.clone(), evaluator.allowed(pool, reason)))
+            .collect(),
     };
     let problem = DisruptionProblem {
         now: evaluator.now,
         snapshot: snapshot.clone(),
-        request: DisruptionRequest::Search { sets: vec![set], exhaustive: false },
+        request: DisruptionRequest::Search {
+            sets: vec![set],
+            exhaustive: false,
+        },
         churn_penalties: ChurnPenalties::new(),
         search_state: Default::default(),
     };
     let command = problem.run(Strategy::default()).commands.pop()?;
-    simulator.evacuate(&[command.nodes, command.later].concat()).ok()
+    simulator
+        .evacuate(&[command.nodes, command.later].concat())
+        .ok()
 }

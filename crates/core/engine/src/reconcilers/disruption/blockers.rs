@@ -1,11 +1,11 @@
-//! What keeps a node from being disrupted voluntarily: `do-not-disrupt`, PodDisruptionBudgets, `consolidateAfter`,
-//! rollouts and nominations. Disruption budgets are in `budget`.
+//! What keeps a node from being disrupted voluntarily: `do-not-disrupt`, PodDisruptionBudgets,
+//! `consolidateAfter`, rollouts and nominations. Disruption budgets are in `budget`.
 
 use std::sync::Arc;
 
 use joiner_model::{
-    ConditionType, ConsolidationPolicy, DisruptionReason, DoNotDisrupt, Node, NodeClaim, NodePool, Phase, Pod,
-    SignedDuration, Timestamp, keys,
+    ConditionType, ConsolidationPolicy, DisruptionReason, DoNotDisrupt, Node, NodeClaim, NodePool,
+    Phase, Pod, SignedDuration, Timestamp, keys,
 };
 
 use super::evaluator::Evaluator;
@@ -39,7 +39,10 @@ pub enum Blocker {
     MultiplePdbs(String),
     #[error("its pool has a fixed number of nodes")]
     StaticPool,
-    #[error("Karpenter launched it, and its pool lacks the annotation joiner.sh/consolidate-adopted: \"true\"")]
+    #[error(
+        "Karpenter launched it, and its pool lacks the annotation joiner.sh/consolidate-adopted: \
+         \"true\""
+    )]
     Adopted,
     #[error("its pool's consolidateAfter is Never")]
     Never,
@@ -66,7 +69,11 @@ impl Evaluator<'_> {
         if !claim.status.conditions.is_true(ConditionType::Initialized) {
             return Some(Blocker::NotInitialized);
         }
-        if is_landing(node) || self.index.is_nominated(&StateNodeId::Claim(claim.name.clone())) {
+        if is_landing(node)
+            || self
+                .index
+                .is_nominated(&StateNodeId::Claim(claim.name.clone()))
+        {
             return Some(Blocker::Nominated);
         }
         if ignore_pods {
@@ -82,17 +89,20 @@ impl Evaluator<'_> {
         node: &Node,
         pods: impl Iterator<Item = &'p Arc<Pod>>,
     ) -> Option<Blocker> {
-        if [&node.annotations, &claim.annotations]
-            .iter()
-            .any(|own| own.get(keys::DO_NOT_DISRUPT).is_some_and(|value| value == "true"))
-        {
+        if [&node.annotations, &claim.annotations].iter().any(|own| {
+            own.get(keys::DO_NOT_DISRUPT)
+                .is_some_and(|value| value == "true")
+        }) {
             return Some(Blocker::DoNotDisruptNode);
         }
         if in_shifted_zone(self.index, &node.labels) {
             return Some(Blocker::ZoneShifted);
         }
         let mut active = pods.filter(|pod| !pod.is_finished() && pod.deleted.is_none());
-        active.find_map(|pod| self.do_not_disrupt(pod).or_else(|| self.pdb_blocker(claim, pod)))
+        active.find_map(|pod| {
+            self.do_not_disrupt(pod)
+                .or_else(|| self.pdb_blocker(claim, pod))
+        })
     }
 
     fn do_not_disrupt(&self, pod: &Pod) -> Option<Blocker> {
@@ -101,7 +111,11 @@ impl Evaluator<'_> {
             DoNotDisrupt::Always => Some(Blocker::ProtectedPod(pod.id())),
             DoNotDisrupt::For(span) => {
                 let end = later(pod.started.unwrap_or(pod.created), span);
-                if self.is_due(end) { None } else { Some(Blocker::ProtectedUntil(pod.id(), end)) }
+                if self.is_due(end) {
+                    None
+                } else {
+                    Some(Blocker::ProtectedUntil(pod.id(), end))
+                }
             }
         }
     }
@@ -113,25 +127,45 @@ impl Evaluator<'_> {
         }
         let mut cache = self.pdbs.as_ref()?.borrow_mut();
         let key = (pod.namespace.clone(), Arc::as_ptr(&pod.spec));
-        match &cache.entry(key).or_insert_with(|| self.index.pdbs_of(pod).cloned().collect())[..] {
+        match &cache
+            .entry(key)
+            .or_insert_with(|| self.index.pdbs_of(pod).cloned().collect())[..]
+        {
             [] => None,
-            [pdb] if pdb.disruptions_allowed > 0 || (pdb.always_allow_unhealthy && !pod.ready) => None,
+            [pdb] if pdb.disruptions_allowed > 0 || (pdb.always_allow_unhealthy && !pod.ready) => {
+                None
+            }
             _ if surging_workload(self.index, claim, pod).is_some() => None,
-            [pdb] => Some(Blocker::PodDisruptionBudget(format!("{}/{}", pdb.namespace, pdb.name))),
+            [pdb] => Some(Blocker::PodDisruptionBudget(format!(
+                "{}/{}",
+                pdb.namespace, pdb.name
+            ))),
             _ => Some(Blocker::MultiplePdbs(pod.id())),
         }
     }
 
     /// Returns what keeps a NodeClaim from having the `Consolidatable` condition.
     pub fn not_consolidatable(&self, claim: &NodeClaim, pool: &NodePool) -> Option<Blocker> {
-        let Some(initialized) = claim.status.conditions.true_since(ConditionType::Initialized) else {
+        let Some(initialized) = claim
+            .status
+            .conditions
+            .true_since(ConditionType::Initialized)
+        else {
             return Some(Blocker::NotInitialized);
         };
-        let Some(wait) = pool.disruption.consolidate_after else { return Some(Blocker::Never) };
+        let Some(wait) = pool.disruption.consolidate_after else {
+            return Some(Blocker::Never);
+        };
         if awaits_opt_in(claim, pool) {
             return Some(Blocker::Adopted);
         }
-        let quiet_until = later(claim.status.last_pod_event.map_or(initialized, |event| event.max(initialized)), wait);
+        let quiet_until = later(
+            claim
+                .status
+                .last_pod_event
+                .map_or(initialized, |event| event.max(initialized)),
+            wait,
+        );
         if pool.replicas.is_some() {
             Some(Blocker::StaticPool)
         } else if self.is_due(quiet_until) {
@@ -147,24 +181,37 @@ impl Evaluator<'_> {
         if pool.disruption.policy == ConsolidationPolicy::WhenEmpty && !self.is_empty(node) {
             return Some(Blocker::NotEmpty);
         }
-        self.index.pods_on(&node.name).filter(|pod| !pod.is_finished()).find_map(|pod| {
-            let stateful = pod.owner.as_ref().is_some_and(|owner| owner.kind == "StatefulSet");
-            if stateful && pod.deleted.is_some_and(|end| !self.is_due(end)) {
-                return Some(Blocker::Stopping(pod.id()));
-            }
-            if self.rollouts.is_empty() || !pod.is_movable() {
-                return None;
-            }
-            let key = key_of(workload_of(self.index, pod)?);
-            let stalls_at = later(*self.rollouts.get(&key)?, ROLLOUT_STALL);
-            if self.is_due(stalls_at) { None } else { Some(Blocker::Rollout(key.to_string())) }
-        })
+        self.index
+            .pods_on(&node.name)
+            .filter(|pod| !pod.is_finished())
+            .find_map(|pod| {
+                let stateful = pod
+                    .owner
+                    .as_ref()
+                    .is_some_and(|owner| owner.kind == "StatefulSet");
+                if stateful && pod.deleted.is_some_and(|end| !self.is_due(end)) {
+                    return Some(Blocker::Stopping(pod.id()));
+                }
+                if self.rollouts.is_empty() || !pod.is_movable() {
+                    return None;
+                }
+                let key = key_of(workload_of(self.index, pod)?);
+                let stalls_at = later(*self.rollouts.get(&key)?, ROLLOUT_STALL);
+                if self.is_due(stalls_at) {
+                    None
+                } else {
+                    Some(Blocker::Rollout(key.to_string()))
+                }
+            })
     }
 
     /// Returns whether no pod needs the node. A pod below the priority cutoff keeps no node, just
     /// as it gets none.
     pub fn is_empty(&self, node: &Node) -> bool {
         let cutoff = self.index.settings().priority_cutoff.unwrap_or(i32::MIN);
-        !self.index.pods_on(&node.name).any(|pod| pod.is_movable() && pod.spec.priority >= cutoff)
+        !self
+            .index
+            .pods_on(&node.name)
+            .any(|pod| pod.is_movable() && pod.spec.priority >= cutoff)
     }
 }

@@ -8,7 +8,8 @@ use std::collections::BTreeMap;
 use jiff::tz::TimeZone;
 use joiner_model::annotations::RECENT_DISRUPTIONS;
 use joiner_model::{
-    ConditionType, DisruptionBudget, DisruptionReason, NodePool, ObjectKey, SignedDuration, Timestamp, Window,
+    ConditionType, DisruptionBudget, DisruptionReason, NodePool, ObjectKey, SignedDuration,
+    Timestamp, Window,
 };
 
 use super::evaluator::Evaluator;
@@ -23,7 +24,11 @@ const HORIZON: SignedDuration = seconds(7 * 24 * 3600);
 const HORIZON_STEPS: usize = 200;
 
 fn time_zone(pool: &NodePool) -> TimeZone {
-    pool.settings.disruption.time_zone.clone().unwrap_or(TimeZone::UTC)
+    pool.settings
+        .disruption
+        .time_zone
+        .clone()
+        .unwrap_or(TimeZone::UTC)
 }
 
 /// Counts of a NodePool's initialized nodes.
@@ -40,12 +45,18 @@ struct NodeCounts {
 fn count_nodes(index: &Index, pool: &NodePool) -> NodeCounts {
     let mut count = NodeCounts::default();
     let initialized = index.claims().filter(|claim| {
-        claim.pool() == Some(&pool.name) && claim.status.conditions.is_true(ConditionType::Initialized)
+        claim.pool() == Some(&pool.name)
+            && claim.status.conditions.is_true(ConditionType::Initialized)
     });
     for (claim, node) in initialized.filter_map(|claim| Some((claim, index.node_of(claim)?))) {
         let deleted = claim.deleted.is_some() || node.deleted.is_some();
         let tainted = is_tainted(node);
-        count.total += u32::from(!claim.status.conditions.is_true(ConditionType::InstanceTerminating));
+        count.total += u32::from(
+            !claim
+                .status
+                .conditions
+                .is_true(ConditionType::InstanceTerminating),
+        );
         count.unavailable += u32::from(deleted || !(tainted || is_ready(node)));
         count.disrupting += u32::from(deleted || tainted || !is_ready(node));
     }
@@ -54,18 +65,36 @@ fn count_nodes(index: &Index, pool: &NodePool) -> NodeCounts {
 
 impl Evaluator<'_> {
     pub fn allowed(&self, pool: &NodePool, reason: DisruptionReason) -> AllowedDisruptions {
-        let NodeCounts { total, unavailable, disrupting } = count_nodes(self.index, pool);
+        let NodeCounts {
+            total,
+            unavailable,
+            disrupting,
+        } = count_nodes(self.index, pool);
         let settings = &pool.settings.disruption;
-        let budgets = pool.disruption.budgets.iter().filter(|budget| budget.covers(reason));
+        let budgets = pool
+            .disruption
+            .budgets
+            .iter()
+            .filter(|budget| budget.covers(reason));
         let caps = budgets.filter_map(|budget| self.cap(pool, budget, total, reason, disrupting));
         // Every window is checked, so that the evaluator notes the next change of each.
-        let open = settings.only_during.iter().filter(|window| self.is_open(pool, window)).count();
+        let open = settings
+            .only_during
+            .iter()
+            .filter(|window| self.is_open(pool, window))
+            .count();
         let mut closed = None;
         if open == 0 && !settings.only_during.is_empty() {
-            let next =
-                settings.only_during.iter().filter_map(|window| window.next_change(self.now, &time_zone(pool))).min();
+            let next = settings
+                .only_during
+                .iter()
+                .filter_map(|window| window.next_change(self.now, &time_zone(pool)))
+                .min();
             let next = next.map_or(String::new(), |at| format!(", next at {at:.0}"));
-            closed = Some((0, format!("its pool is disrupted only during windows{next}")));
+            closed = Some((
+                0,
+                format!("its pool is disrupted only during windows{next}"),
+            ));
         }
         let (ceiling, why) = closed
             .into_iter()
@@ -74,12 +103,30 @@ impl Evaluator<'_> {
             .unwrap_or((u32::MAX, "no budget is active".to_owned()));
         let at_once = ceiling.saturating_sub(disrupting);
         let Some(rate) = settings.rate else {
-            return AllowedDisruptions { nodes: at_once, ceiling, unavailable, by_rate: u32::MAX, why };
+            return AllowedDisruptions {
+                nodes: at_once,
+                ceiling,
+                unavailable,
+                by_rate: u32::MAX,
+                why,
+            };
         };
-        let recent = recent(pool).into_iter().filter(|(time, _)| !self.is_due(later(*time, rate.per)));
+        let recent = recent(pool)
+            .into_iter()
+            .filter(|(time, _)| !self.is_due(later(*time, rate.per)));
         let by_rate = recent.fold(rate.nodes, |left, (_, nodes)| left.saturating_sub(nodes));
-        let why = if by_rate < at_once { format!("its pool's rate of {rate} leaves {by_rate}") } else { why };
-        AllowedDisruptions { nodes: at_once.min(by_rate), ceiling, unavailable, by_rate, why }
+        let why = if by_rate < at_once {
+            format!("its pool's rate of {rate} leaves {by_rate}")
+        } else {
+            why
+        };
+        AllowedDisruptions {
+            nodes: at_once.min(by_rate),
+            ceiling,
+            unavailable,
+            by_rate,
+            why,
+        }
     }
 
     /// Returns how many nodes a budget allows, and a text that says so, if the budget is active.
@@ -92,7 +139,12 @@ impl Evaluator<'_> {
         disrupting: u32,
     ) -> Option<(u32, String)> {
         let during = match budget.window() {
-            Some(Err(error)) => return Some((0, format!("a budget of its pool allows nothing, since {error}"))),
+            Some(Err(error)) => {
+                return Some((
+                    0,
+                    format!("a budget of its pool allows nothing, since {error}"),
+                ));
+            }
             Some(Ok(window)) if !self.is_open(pool, &window) => return None,
             Some(Ok(window)) => format!(" ({window})"),
             None => String::new(),
@@ -101,8 +153,8 @@ impl Evaluator<'_> {
         Some((
             cap,
             format!(
-                "its pool's budget for {reason}{during} is {cap} of {total} nodes, \
-                 with {disrupting} leaving or not ready"
+                "its pool's budget for {reason}{during} is {cap} of {total} nodes, with \
+                 {disrupting} leaving or not ready"
             ),
         ))
     }
@@ -119,9 +171,17 @@ impl Evaluator<'_> {
 fn recent(pool: &NodePool) -> BTreeMap<Timestamp, u32> {
     let entry = |word: &str| {
         let (second, nodes) = word.split_once('=')?;
-        Some((Timestamp::from_second(second.parse().ok()?).ok()?, nodes.parse().ok()?))
+        Some((
+            Timestamp::from_second(second.parse().ok()?).ok()?,
+            nodes.parse().ok()?,
+        ))
     };
-    RECENT_DISRUPTIONS.read(&pool.annotations).unwrap_or_default().split(' ').filter_map(entry).collect()
+    RECENT_DISRUPTIONS
+        .read(&pool.annotations)
+        .unwrap_or_default()
+        .split(' ')
+        .filter_map(entry)
+        .collect()
 }
 
 /// Counts one more node against the NodePool's rate. The count is stored on the NodePool, so that a
@@ -138,8 +198,14 @@ pub(super) fn spent(pool: &NodePool, now: Timestamp, more: u32) -> Option<(Strin
     let mut recent = recent(pool);
     recent.retain(|time, _| later(*time, rate.per) > now);
     let next_second = Timestamp::from_second(now.as_second() + 1).unwrap_or(now);
-    recent.entry(next_second).and_modify(|nodes| *nodes = nodes.saturating_add(more)).or_insert(more);
-    let entries: Vec<_> = recent.iter().map(|(time, nodes)| format!("{}={nodes}", time.as_second())).collect();
+    recent
+        .entry(next_second)
+        .and_modify(|nodes| *nodes = nodes.saturating_add(more))
+        .or_insert(more);
+    let entries: Vec<_> = recent
+        .iter()
+        .map(|(time, nodes)| format!("{}={nodes}", time.as_second()))
+        .collect();
     Some(RECENT_DISRUPTIONS.entry(entries.join(" ")))
 }
 
@@ -149,18 +215,27 @@ pub fn budget_warning(pool: &NodePool, now: Timestamp) -> Option<String> {
     let name = &pool.name;
     let budgets = &pool.disruption.budgets;
     if let Some(error) = budgets.iter().find_map(|budget| budget.window()?.err()) {
-        return Some(format!("NodePool {name}: a budget allows no disruption, since {error}"));
+        return Some(format!(
+            "NodePool {name}: a budget allows no disruption, since {error}"
+        ));
     }
     if !pool.settings.disruption.only_during.is_empty() {
         return None;
     }
     DisruptionReason::ALL.into_iter().find_map(|reason| {
-        let windows: Option<Vec<_>> =
-            budgets.iter().filter(|budget| budget.covers(reason)).map(|budget| budget.window()?.ok()).collect();
-        let gap = first_gap(&windows.filter(|windows| !windows.is_empty())?, &time_zone(pool), now)?;
+        let windows: Option<Vec<_>> = budgets
+            .iter()
+            .filter(|budget| budget.covers(reason))
+            .map(|budget| budget.window()?.ok())
+            .collect();
+        let gap = first_gap(
+            &windows.filter(|windows| !windows.is_empty())?,
+            &time_zone(pool),
+            now,
+        )?;
         Some(format!(
-            "NodePool {name}: no budget for {reason} is active at {gap:.0}, \
-             so any number of nodes may go at once then"
+            "NodePool {name}: no budget for {reason} is active at {gap:.0}, so any number of \
+             nodes may go at once then"
         ))
     })
 }
@@ -175,5 +250,7 @@ fn first_gap(windows: &[Window], time_zone: &TimeZone, now: Timestamp) -> Option
             .max()
     };
     let times = std::iter::successors(Some(now), |time| covered_until(*time)).take(HORIZON_STEPS);
-    times.take_while(|time| *time < later(now, HORIZON)).find(|time| covered_until(*time).is_none())
+    times
+        .take_while(|time| *time < later(now, HORIZON))
+        .find(|time| covered_until(*time).is_none())
 }

@@ -26,7 +26,12 @@ pub(super) struct Candidate {
 
 impl Candidate {
     pub fn record_event(&self, cx: &mut Context, reason: &'static str, message: &str) {
-        cx.node_event(&StateNodeId::Claim(self.claim.clone()), false, reason, message);
+        cx.node_event(
+            &StateNodeId::Claim(self.claim.clone()),
+            false,
+            reason,
+            message,
+        );
     }
 }
 
@@ -52,7 +57,10 @@ pub(super) struct Evaluation {
 impl Evaluator<'_> {
     /// Returns `None` for a NodeClaim that is being deleted, or whose NodePool is gone.
     pub fn evaluate(&self, claim: &Arc<NodeClaim>) -> Option<Evaluation> {
-        let pool = self.index.pool(claim.pool()?).filter(|pool| pool.deleted.is_none())?;
+        let pool = self
+            .index
+            .pool(claim.pool()?)
+            .filter(|pool| pool.deleted.is_none())?;
         let node = self.index.node_of(claim);
         if claim.deleted.is_some() || node.is_some_and(|node| node.deleted.is_some()) {
             return None;
@@ -65,13 +73,19 @@ impl Evaluator<'_> {
             None => Some(Blocker::NotInitialized),
         };
         let is_left_over = node.is_some_and(|node| self.follow_up_nodes.contains(&node.name));
-        let waiting = not_consolidatable
-            .clone()
-            .filter(|not_consolidatable| !(is_left_over && matches!(not_consolidatable, Blocker::TooSoon(_))));
+        let waiting = not_consolidatable.clone().filter(|not_consolidatable| {
+            !(is_left_over && matches!(not_consolidatable, Blocker::TooSoon(_)))
+        });
         let pod_blocker = || self.pod_blocker(node?, pool);
         Some(Evaluation {
-            replacement_blocker: if cause.is_some() { blocker(DisruptionReason::Drifted) } else { None },
-            consolidation_blocker: waiting.or_else(pod_blocker).or_else(|| blocker(DisruptionReason::Underutilized)),
+            replacement_blocker: if cause.is_some() {
+                blocker(DisruptionReason::Drifted)
+            } else {
+                None
+            },
+            consolidation_blocker: waiting
+                .or_else(pod_blocker)
+                .or_else(|| blocker(DisruptionReason::Underutilized)),
             repair: node.and_then(|node| self.repair(node, pool)),
             expired: !pool.settings.disruption.gentle_expiry && self.is_expired(claim),
             empty: node.is_some_and(|node| self.is_empty(node)),
@@ -99,13 +113,20 @@ impl Evaluation {
                 let cause = self.cause.as_ref()?;
                 (cause.reason_label(), cause.to_string())
             }
-            DisruptionReason::Empty if consolidatable && self.empty => ("empty", reason.to_string()),
+            DisruptionReason::Empty if consolidatable && self.empty => {
+                ("empty", reason.to_string())
+            }
             // An empty node counts too, because it may hold a CapacityBuffer's room that could be
             // had for less.
-            DisruptionReason::Underutilized if consolidatable => ("underutilized", reason.to_string()),
+            DisruptionReason::Underutilized if consolidatable => {
+                ("underutilized", reason.to_string())
+            }
             _ => return None,
         };
-        let node = self.node.as_ref().filter(|node| !is_tainted(node) && !self.is_forced())?;
+        let node = self
+            .node
+            .as_ref()
+            .filter(|node| !is_tainted(node) && !self.is_forced())?;
         Some(Candidate {
             node: node.name.clone(),
             claim: self.claim.name.clone(),
@@ -125,18 +146,33 @@ impl Evaluation {
         let claim = &self.claim;
         let name = self.claim.name.as_str();
         if !self.missing_annotations.is_empty() {
-            cx.cache.annotate(ObjectKey::claim(name), self.missing_annotations.clone());
+            cx.cache
+                .annotate(ObjectKey::claim(name), self.missing_annotations.clone());
         }
-        let drifted = self.drift.as_ref().map(|drift| (drift.reason.as_str(), drift.message.as_str()));
-        let consolidatable =
-            if self.not_consolidatable.is_none() { Some((ConditionType::Consolidatable.as_str(), "")) } else { None };
-        for (kind, why) in [(ConditionType::Drifted, drifted), (ConditionType::Consolidatable, consolidatable)] {
-            let present =
-                claim.status.conditions.get(kind).map(|present| (present.reason.as_str(), present.message.as_str()));
+        let drifted = self
+            .drift
+            .as_ref()
+            .map(|drift| (drift.reason.as_str(), drift.message.as_str()));
+        let consolidatable = if self.not_consolidatable.is_none() {
+            Some((ConditionType::Consolidatable.as_str(), ""))
+        } else {
+            None
+        };
+        for (kind, why) in [
+            (ConditionType::Drifted, drifted),
+            (ConditionType::Consolidatable, consolidatable),
+        ] {
+            let present = claim
+                .status
+                .conditions
+                .get(kind)
+                .map(|present| (present.reason.as_str(), present.message.as_str()));
             match why {
                 _ if why == present => {}
                 Some(why) => cx.cache.set_claim_condition(name, kind, Some(true), why),
-                None => cx.cache.edit_claim_status(name, |status| status.conditions.remove(kind)),
+                None => cx
+                    .cache
+                    .edit_claim_status(name, |status| status.conditions.remove(kind)),
             }
         }
     }
@@ -153,7 +189,10 @@ impl Evaluation {
                     | Blocker::MultiplePdbs(_)
             )
         };
-        [&self.replacement_blocker, &self.consolidation_blocker].into_iter().flatten().find(lasting)
+        [&self.replacement_blocker, &self.consolidation_blocker]
+            .into_iter()
+            .flatten()
+            .find(lasting)
     }
 }
 
@@ -163,14 +202,22 @@ pub(super) fn candidates_by_pool(
     reason: DisruptionReason,
 ) -> BTreeMap<&str, Vec<(&Evaluation, Candidate)>> {
     let mut by_pool = BTreeMap::<_, Vec<_>>::new();
-    for (evaluation, candidate) in
-        evaluations.iter().filter_map(|evaluation| Some((evaluation, evaluation.candidate(reason)?)))
+    for (evaluation, candidate) in evaluations
+        .iter()
+        .filter_map(|evaluation| Some((evaluation, evaluation.candidate(reason)?)))
     {
-        by_pool.entry(evaluation.pool.name.as_str()).or_default().push((evaluation, candidate));
+        by_pool
+            .entry(evaluation.pool.name.as_str())
+            .or_default()
+            .push((evaluation, candidate));
     }
     for members in by_pool.values_mut() {
         members.sort_by_key(|(evaluation, _)| {
-            (evaluation.cause.as_ref().map(ReplacementCause::rank), !evaluation.empty, evaluation.claim.created)
+            (
+                evaluation.cause.as_ref().map(ReplacementCause::rank),
+                !evaluation.empty,
+                evaluation.claim.created,
+            )
         });
     }
     by_pool

@@ -32,7 +32,8 @@ impl ChurnTracker {
         self.decay(now);
         let (key, replicas) = match (workload_of(index, pod), &pod.owner) {
             (Some(workload), _) => (key_of(workload), workload.replicas),
-            // The size of a workload of another kind is unknown, so each of its pods counts for little.
+            // The size of a workload of another kind is unknown, so each of its pods counts for
+            // little.
             (None, Some(owner)) => (ObjectKey::new(Kind::Pod, &pod.namespace, &owner.name), 4),
             (None, None) => return,
         };
@@ -42,20 +43,28 @@ impl ChurnTracker {
     /// Returns the factor by which each workload's minimum saving is multiplied.
     pub fn churn_penalties(&mut self, index: &Index, now: Timestamp) -> ChurnPenalties {
         self.decay(now);
-        let churned = self.by_workload.iter().filter(|(_, moves)| **moves > FREE_MOVES);
+        let churned = self
+            .by_workload
+            .iter()
+            .filter(|(_, moves)| **moves > FREE_MOVES);
         let mut churn_penalties: ChurnPenalties = churned
-            .map(|(key, moves)| ((key.namespace.clone(), key.name.clone()), GROWTH.powf(moves - FREE_MOVES)))
+            .map(|(key, moves)| {
+                (
+                    (key.namespace.clone(), key.name.clone()),
+                    GROWTH.powf(moves - FREE_MOVES),
+                )
+            })
             .collect();
         if self.by_workload.is_empty() {
             return churn_penalties;
         }
-        // Pods name their ReplicaSet as their owner, so each ReplicaSet gets its Deployment's penalty.
+        // Pods name their ReplicaSet as their owner, so each ReplicaSet gets its Deployment's
+        // penalty.
         for object in index.objects(Kind::ReplicaSet) {
             if let Object::Workload(set) = object
-                && let Some(factor) = set
-                    .owner
-                    .as_ref()
-                    .and_then(|owner| churn_penalties.get(&(set.namespace.clone(), owner.name.clone())))
+                && let Some(factor) = set.owner.as_ref().and_then(|owner| {
+                    churn_penalties.get(&(set.namespace.clone(), owner.name.clone()))
+                })
             {
                 churn_penalties.insert((set.namespace.clone(), set.name.clone()), *factor);
             }
@@ -65,11 +74,13 @@ impl ChurnTracker {
 
     fn decay(&mut self, now: Timestamp) {
         if now > self.as_of {
-            let kept = 0.5_f64.powf(now.duration_since(self.as_of).as_secs_f64() / HALF_LIFE_SECONDS);
+            let kept =
+                0.5_f64.powf(now.duration_since(self.as_of).as_secs_f64() / HALF_LIFE_SECONDS);
             for moves in self.by_workload.values_mut() {
                 *moves *= kept;
             }
-            self.by_workload.retain(|_, moves| *moves >= FORGOTTEN_BELOW);
+            self.by_workload
+                .retain(|_, moves| *moves >= FORGOTTEN_BELOW);
             self.as_of = now;
         }
     }

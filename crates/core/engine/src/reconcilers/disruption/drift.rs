@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use joiner_model::{
-    CapacityType, ConditionType, DriftReason, Node, NodeClaim, NodeClass, NodePhase, NodePool, Requirement, Resources,
-    SignedDuration, keys,
+    CapacityType, ConditionType, DriftReason, Node, NodeClaim, NodeClass, NodePhase, NodePool,
+    Requirement, Resources, SignedDuration, keys,
 };
 
 use super::evaluator::Evaluator;
@@ -67,7 +67,12 @@ fn drift(reason: DriftReason, message: String) -> Option<Drift> {
 
 impl Evaluator<'_> {
     /// Returns the most urgent cause for replacing a NodeClaim, if there is any.
-    pub fn cause(&self, claim: &NodeClaim, pool: &NodePool, drift: Option<Drift>) -> Option<ReplacementCause> {
+    pub fn cause(
+        &self,
+        claim: &NodeClaim,
+        pool: &NodePool,
+        drift: Option<Drift>,
+    ) -> Option<ReplacementCause> {
         if let Some(notice) = wants_replacement(claim) {
             return Some(ReplacementCause::Notice(notice));
         }
@@ -87,7 +92,11 @@ impl Evaluator<'_> {
     }
 
     pub fn is_expired(&self, claim: &NodeClaim) -> bool {
-        claim.template.expire_after.length.is_some_and(|age| self.is_due(later(claim.created, age)))
+        claim
+            .template
+            .expire_after
+            .length
+            .is_some_and(|age| self.is_due(later(claim.created, age)))
     }
 
     /// Returns the first way in which a NodeClaim differs from what its NodePool would launch now.
@@ -96,22 +105,33 @@ impl Evaluator<'_> {
             return None;
         }
         let types = self.types.get(pool.name.as_str());
-        let instance_type = types.zip(claim.labels.get(keys::INSTANCE_TYPE)).and_then(|(types, name)| types.get(name));
-        let label = |key: &str| claim.labels.get(key).or_else(|| instance_type?.labels.get(key)).map(String::as_str);
+        let instance_type = types
+            .zip(claim.labels.get(keys::INSTANCE_TYPE))
+            .and_then(|(types, name)| types.get(name));
+        let label = |key: &str| {
+            claim
+                .labels
+                .get(key)
+                .or_else(|| instance_type?.labels.get(key))
+                .map(String::as_str)
+        };
         // The status of an EC2NodeClass that is not ready may be incomplete, so nothing is compared
         // with it.
         let class = self
             .index
             .class(&claim.template.node_class)
             .filter(|class| self.index.class_problem(&class.name).is_none());
-        (self.desired.get(pool.name.as_str()).and_then(|desired| static_drift(claim, desired)))
-            .or_else(|| requirement_drift(pool, label))
-            .or_else(|| self.unlisted_type(claim))
-            .or_else(|| image_drift(claim, class?, label))
-            .or_else(|| self.network_drift(claim, class?))
-            .or_else(|| reservation_drift(claim, class?))
-            .or_else(|| self.placement_drift(claim, class?))
-            .or_else(|| self.unverified_drift(claim, class))
+        (self
+            .desired
+            .get(pool.name.as_str())
+            .and_then(|desired| static_drift(claim, desired)))
+        .or_else(|| requirement_drift(pool, label))
+        .or_else(|| self.unlisted_type(claim))
+        .or_else(|| image_drift(claim, class?, label))
+        .or_else(|| self.network_drift(claim, class?))
+        .or_else(|| reservation_drift(claim, class?))
+        .or_else(|| self.placement_drift(claim, class?))
+        .or_else(|| self.unverified_drift(claim, class))
     }
 
     /// A placement group that is deleted and created again keeps its name, so only its id shows the
@@ -122,7 +142,10 @@ impl Evaluator<'_> {
         if old == new {
             return None;
         }
-        drift(DriftReason::PlacementGroupDrift, format!("its placement group changed from {old} to {new}"))
+        drift(
+            DriftReason::PlacementGroupDrift,
+            format!("its placement group changed from {old} to {new}"),
+        )
     }
 
     /// Keeps a `Drifted` condition that was set earlier, perhaps by Karpenter, for as long as it
@@ -141,7 +164,9 @@ impl Evaluator<'_> {
                 class.is_some_and(|class| self.index.placement_group(&class.name).is_some()),
             ),
         ];
-        let (reason, _) = checked.into_iter().find(|(reason, checked)| reason.as_str() == marked.reason && !checked)?;
+        let (reason, _) = checked
+            .into_iter()
+            .find(|(reason, checked)| reason.as_str() == marked.reason && !checked)?;
         drift(reason, marked.message.clone())
     }
 
@@ -150,31 +175,61 @@ impl Evaluator<'_> {
     fn unlisted_type(&self, claim: &NodeClaim) -> Option<Drift> {
         let name = claim.labels.get(keys::INSTANCE_TYPE)?;
         let zone = claim.labels.get(keys::ZONE)?;
-        let listed = self.listed.as_ref()?.get(name.as_str()).is_some_and(|zones| zones.contains(zone));
+        let listed = self
+            .listed
+            .as_ref()?
+            .get(name.as_str())
+            .is_some_and(|zones| zones.contains(zone));
         if listed || !self.is_due(later(claim.created, UNLISTED_AFTER)) {
             return None;
         }
-        drift(DriftReason::InstanceTypeNotFound, format!("{name} is no longer offered in {zone}"))
+        drift(
+            DriftReason::InstanceTypeNotFound,
+            format!("{name} is no longer offered in {zone}"),
+        )
     }
 
     fn network_drift(&self, claim: &NodeClaim, class: &NodeClass) -> Option<Drift> {
         let instance = self.index.instance_of(claim)?;
         let status = &class.status;
-        let subnets: BTreeSet<_> = status.subnets.iter().map(|subnet| subnet.id.as_str()).collect();
-        if !subnets.is_empty() && !instance.subnet_id.is_empty() && !subnets.contains(instance.subnet_id.as_str()) {
+        let subnets: BTreeSet<_> = status
+            .subnets
+            .iter()
+            .map(|subnet| subnet.id.as_str())
+            .collect();
+        if !subnets.is_empty()
+            && !instance.subnet_id.is_empty()
+            && !subnets.contains(instance.subnet_id.as_str())
+        {
             return drift(
                 DriftReason::SubnetDrift,
-                format!("its subnet is {}, and its class now has {}", instance.subnet_id, list(subnets)),
+                format!(
+                    "its subnet is {}, and its class now has {}",
+                    instance.subnet_id,
+                    list(subnets)
+                ),
             );
         }
-        let old: BTreeSet<_> = instance.security_group_ids.iter().map(String::as_str).collect();
-        let new: BTreeSet<_> = status.security_groups.iter().map(|group| group.id.as_str()).collect();
+        let old: BTreeSet<_> = instance
+            .security_group_ids
+            .iter()
+            .map(String::as_str)
+            .collect();
+        let new: BTreeSet<_> = status
+            .security_groups
+            .iter()
+            .map(|group| group.id.as_str())
+            .collect();
         if old.is_empty() || new.is_empty() || old == new {
             return None;
         }
         drift(
             DriftReason::SecurityGroupDrift,
-            format!("its security groups changed from {} to {}", list(old), list(new)),
+            format!(
+                "its security groups changed from {} to {}",
+                list(old),
+                list(new)
+            ),
         )
     }
 
@@ -189,12 +244,20 @@ impl Evaluator<'_> {
             .index
             .state_node(&StateNodeId::Claim(claim.name.clone()))
             .filter(|state_node| state_node.state != NodePhase::Booting)?;
-        let used: Resources =
-            state_node.pods.iter().filter(|pod| pod.deleted.is_none()).map(|pod| &pod.spec.requests).sum();
+        let used: Resources = state_node
+            .pods
+            .iter()
+            .filter(|pod| pod.deleted.is_none())
+            .map(|pod| &pod.spec.requests)
+            .sum();
         let mut free = state_node.allocatable.clone();
         free -= &used;
-        let is_short = |(name, amount): (&str, i64)| amount > free.get(name) && state_node.allocatable.get(name) > 0;
-        let pod = waiting.iter().find(|pod| pod.spec.requests.iter().any(is_short))?;
+        let is_short = |(name, amount): (&str, i64)| {
+            amount > free.get(name) && state_node.allocatable.get(name) > 0
+        };
+        let pod = waiting
+            .iter()
+            .find(|pod| pod.spec.requests.iter().any(is_short))?;
         Some(format!("{}/{}", pod.namespace, pod.owner.as_ref()?.name))
     }
 }
@@ -212,23 +275,51 @@ fn static_drift(claim: &NodeClaim, desired: &DesiredSpec) -> Option<Drift> {
     let changed = |reason, kind, old: &Option<Fields>, new: &Option<Fields>| match (old, new) {
         _ if old == new => None,
         (Some(old), Some(new)) => drift(reason, format!("its {kind}'s {}", differences(old, new))),
-        _ => drift(reason, format!("its {kind} changed before Joiner took it over")),
+        _ => drift(
+            reason,
+            format!("its {kind} changed before Joiner took it over"),
+        ),
     };
-    changed(DriftReason::NodePoolDrifted, "NodePool", &old.pool, &new.pool)
-        .or_else(|| changed(DriftReason::NodeClassDrift, "EC2NodeClass", &old.class, &new.class))
+    changed(
+        DriftReason::NodePoolDrifted,
+        "NodePool",
+        &old.pool,
+        &new.pool,
+    )
+    .or_else(|| {
+        changed(
+            DriftReason::NodeClassDrift,
+            "EC2NodeClass",
+            &old.class,
+            &new.class,
+        )
+    })
 }
 
 pub(super) fn changed_paths<'a>(old: &'a Fields, new: &'a Fields) -> BTreeSet<&'a String> {
-    old.keys().chain(new.keys()).filter(|path| old.get(*path) != new.get(*path)).collect()
+    old.keys()
+        .chain(new.keys())
+        .filter(|path| old.get(*path) != new.get(*path))
+        .collect()
 }
 
 fn differences(old: &Fields, new: &Fields) -> String {
     let paths = changed_paths(old, new);
-    let value = |fields: &Fields, path: &str| fields.get(path).map_or("unset".to_owned(), |value| format!("{value:?}"));
+    let value = |fields: &Fields, path: &str| {
+        fields
+            .get(path)
+            .map_or("unset".to_owned(), |value| format!("{value:?}"))
+    };
     let mut parts: Vec<_> = paths
         .iter()
         .take(FIELDS_NAMED)
-        .map(|path| format!("{path} changed from {} to {}", value(old, path), value(new, path)))
+        .map(|path| {
+            format!(
+                "{path} changed from {} to {}",
+                value(old, path),
+                value(new, path)
+            )
+        })
         .collect();
     if paths.len() > FIELDS_NAMED {
         parts.push(format!("and {} more", paths.len() - FIELDS_NAMED));
@@ -236,22 +327,47 @@ fn differences(old: &Fields, new: &Fields) -> String {
     parts.join(", ")
 }
 
-fn requirement_drift<'a>(pool: &NodePool, label: impl Fn(&str) -> Option<&'a str>) -> Option<Drift> {
-    let unmet = pool.template.requirements.iter().find(|requirement| !requirement.accepts(label(&requirement.key)))?;
+fn requirement_drift<'a>(
+    pool: &NodePool,
+    label: impl Fn(&str) -> Option<&'a str>,
+) -> Option<Drift> {
+    let unmet = pool
+        .template
+        .requirements
+        .iter()
+        .find(|requirement| !requirement.accepts(label(&requirement.key)))?;
     let has = label(&unmet.key).map_or("no such label".to_owned(), |value| format!("{value:?}"));
-    drift(DriftReason::RequirementsDrifted, format!("its NodePool now requires {unmet}, and it has {has}"))
+    drift(
+        DriftReason::RequirementsDrifted,
+        format!("its NodePool now requires {unmet}, and it has {has}"),
+    )
 }
 
-fn image_drift<'a>(claim: &NodeClaim, class: &NodeClass, label: impl Fn(&str) -> Option<&'a str>) -> Option<Drift> {
+fn image_drift<'a>(
+    claim: &NodeClaim,
+    class: &NodeClass,
+    label: impl Fn(&str) -> Option<&'a str>,
+) -> Option<Drift> {
     if class.status.amis.is_empty() {
         return None;
     }
     let old = claim.status.image_id.as_ref()?;
     let meets = |requirement: &Requirement| requirement.accepts(label(&requirement.key));
-    match class.status.amis.iter().find(|image| image.requirements.iter().all(meets)) {
+    match class
+        .status
+        .amis
+        .iter()
+        .find(|image| image.requirements.iter().all(meets))
+    {
         Some(image) if image.id == *old => None,
-        Some(image) => drift(DriftReason::AMIDrift, format!("its image changed from {old} to {}", image.id)),
-        None => drift(DriftReason::AMIDrift, format!("its image is {old}, and its class now has none for its type")),
+        Some(image) => drift(
+            DriftReason::AMIDrift,
+            format!("its image changed from {old} to {}", image.id),
+        ),
+        None => drift(
+            DriftReason::AMIDrift,
+            format!("its image is {old}, and its class now has none for its type"),
+        ),
     }
 }
 
@@ -260,8 +376,17 @@ fn reservation_drift(claim: &NodeClaim, class: &NodeClass) -> Option<Drift> {
         return None;
     }
     let id = claim.labels.get(keys::RESERVATION_ID)?;
-    if class.status.subnets.is_empty() || class.status.capacity_reservations.iter().any(|held| held.id == *id) {
+    if class.status.subnets.is_empty()
+        || class
+            .status
+            .capacity_reservations
+            .iter()
+            .any(|held| held.id == *id)
+    {
         return None;
     }
-    drift(DriftReason::CapacityReservationDrift, format!("its class no longer selects reservation {id}"))
+    drift(
+        DriftReason::CapacityReservationDrift,
+        format!("its class no longer selects reservation {id}"),
+    )
 }

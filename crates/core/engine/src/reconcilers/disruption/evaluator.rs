@@ -5,7 +5,9 @@ use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use joiner_model::{Kind, ObjectKey, Pod, PodDisruptionBudget, PodSpec, SignedDuration, Timestamp, keys};
+use joiner_model::{
+    Kind, ObjectKey, Pod, PodDisruptionBudget, PodSpec, SignedDuration, Timestamp, keys,
+};
 use rustc_hash::FxHashMap;
 
 use super::workloads::rollouts;
@@ -44,7 +46,13 @@ impl<'a> Evaluator<'a> {
     pub fn new(index: &'a Index, now: Timestamp, catalog_known: bool) -> Self {
         let catalog = index.catalog();
         let listed = if catalog_known && catalog.caveats.is_empty() && !catalog.types.is_empty() {
-            Some(catalog.types.iter().map(|entry| (entry.name.as_str(), &entry.zones[..])).collect())
+            Some(
+                catalog
+                    .types
+                    .iter()
+                    .map(|entry| (entry.name.as_str(), &entry.zones[..]))
+                    .collect(),
+            )
         } else {
             None
         };
@@ -60,15 +68,26 @@ impl<'a> Evaluator<'a> {
             stuck_daemons: BTreeMap::new(),
             follow_up_nodes: &[],
             rollouts: rollouts(index),
-            pdbs: index.objects(Kind::PodDisruptionBudget).next().map(|_| RefCell::default()),
+            pdbs: index
+                .objects(Kind::PodDisruptionBudget)
+                .next()
+                .map(|_| RefCell::default()),
             next: Cell::new(None),
         };
         for claim in index.claims() {
-            if let Some(pool) = claim.pool().filter(|pool| !evaluator.types.contains_key(pool)) {
-                evaluator.types.extend(index.types_of_claim(claim).map(|types| (pool, types)));
+            if let Some(pool) = claim
+                .pool()
+                .filter(|pool| !evaluator.types.contains_key(pool))
+            {
+                evaluator
+                    .types
+                    .extend(index.types_of_claim(claim).map(|types| (pool, types)));
             }
         }
-        for pod in index.unbound().filter(|pod| pod.is_daemon() && pod.unschedulable && !pod.nominated) {
+        for pod in index
+            .unbound()
+            .filter(|pod| pod.is_daemon() && pod.unschedulable && !pod.nominated)
+        {
             if let Some(node) = pinned_to(pod)
                 && evaluator.is_due(later(pod.created, PREEMPTION_WAIT))
             {
@@ -81,7 +100,8 @@ impl<'a> Evaluator<'a> {
     /// Returns whether `time` has come. If not, it is noted for [`Self::next_change`].
     pub fn is_due(&self, time: Timestamp) -> bool {
         if time > self.now {
-            self.next.set(Some(self.next.get().map_or(time, |next| next.min(time))));
+            self.next
+                .set(Some(self.next.get().map_or(time, |next| next.min(time))));
         }
         time <= self.now
     }
@@ -94,9 +114,16 @@ impl<'a> Evaluator<'a> {
 
 /// Returns the node that the DaemonSet controller has created a pod for.
 fn pinned_to(pod: &Pod) -> Option<&str> {
-    let mut requirements = pod.spec.node_terms.iter().chain([&pod.spec.node_selector]).flat_map(|term| &term.0);
+    let mut requirements = pod
+        .spec
+        .node_terms
+        .iter()
+        .chain([&pod.spec.node_selector])
+        .flat_map(|term| &term.0);
     requirements.find_map(|requirement| match &requirement.values[..] {
-        [node] if requirement.key == keys::HOSTNAME && requirement.accepts(Some(node)) => Some(node.as_str()),
+        [node] if requirement.key == keys::HOSTNAME && requirement.accepts(Some(node)) => {
+            Some(node.as_str())
+        }
         _ => None,
     })
 }

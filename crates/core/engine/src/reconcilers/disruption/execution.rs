@@ -14,7 +14,8 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use joiner_model::{
-    ApiCall, ApiResult, ConditionType, DisruptionReason, NodeClaim, Object, ObjectKey, Pod, SignedDuration, Timestamp,
+    ApiCall, ApiResult, ConditionType, DisruptionReason, NodeClaim, Object, ObjectKey, Pod,
+    SignedDuration, Timestamp,
 };
 
 use super::candidates::Candidate;
@@ -98,12 +99,19 @@ impl Execution {
         let plan = describe(&cx.cache, &command, &candidates).message;
         for candidate in &candidates {
             if command.reason != DisruptionReason::Drifted {
-                candidate.record_event(cx, "ConsolidationCandidate", &format!("Consolidation candidate: {plan}"));
+                candidate.record_event(
+                    cx,
+                    "ConsolidationCandidate",
+                    &format!("Consolidation candidate: {plan}"),
+                );
             }
             budget::spend_rate(cx, &candidate.pool);
             cx.cache.edit_node(
                 &candidate.node,
-                NodeEdit { add_taints: vec![disrupted_taint()], ..NodeEdit::default() },
+                NodeEdit {
+                    add_taints: vec![disrupted_taint()],
+                    ..NodeEdit::default()
+                },
                 Priority::Normal,
             );
             cx.cache.set_claim_condition(
@@ -135,31 +143,48 @@ impl Execution {
     /// Returns whether the candidates' pods are nominated, so that another command cannot count on
     /// the same room.
     pub fn is_planned(&self) -> bool {
-        matches!(self.stage, CommandStage::Launching | CommandStage::Surging(_) | CommandStage::Draining)
+        matches!(
+            self.stage,
+            CommandStage::Launching | CommandStage::Surging(_) | CommandStage::Draining
+        )
     }
 
     pub fn next_wake(&self) -> Timestamp {
-        if let CommandStage::AwaitingScheduler(until) = self.stage { until.min(self.limit) } else { self.limit }
+        if let CommandStage::AwaitingScheduler(until) = self.stage {
+            until.min(self.limit)
+        } else {
+            self.limit
+        }
     }
 
     /// Returns whether only a change in the cache can take the execution further.
     pub fn is_idle(&self, now: Timestamp) -> bool {
         now < self.next_wake()
             && self.failure.is_none()
-            && !matches!(self.stage, CommandStage::Tainting | CommandStage::Listing(_))
+            && !matches!(
+                self.stage,
+                CommandStage::Tainting | CommandStage::Listing(_)
+            )
     }
 
     pub fn advance(&mut self, cx: &mut Context) -> CommandProgress {
         let claim = |candidate: &Candidate| cx.cache.claim(&candidate.claim);
         if self.is_committed() {
-            return if cx.now < self.limit && self.candidates.iter().any(|candidate| claim(candidate).is_some()) {
+            return if cx.now < self.limit
+                && self
+                    .candidates
+                    .iter()
+                    .any(|candidate| claim(candidate).is_some())
+            {
                 CommandProgress::Wait
             } else {
                 CommandProgress::Done
             };
         }
-        if let Some(gone) =
-            self.candidates.iter().find(|candidate| claim(candidate).is_none_or(|claim| claim.deleted.is_some()))
+        if let Some(gone) = self
+            .candidates
+            .iter()
+            .find(|candidate| claim(candidate).is_none_or(|claim| claim.deleted.is_some()))
             && !self.is_planned()
         {
             return CommandProgress::Abort(AbortReason::ClusterChanged(format!(
@@ -167,8 +192,14 @@ impl Execution {
                 gone.node
             )));
         }
-        let booting = self.replacements.iter().filter_map(|name| cx.cache.claim(name)).filter(|it| is_booting(it));
-        self.limit = booting.map(|claim| JoinTimeout::of(&cx.cache, claim).end()).fold(self.limit, Timestamp::max);
+        let booting = self
+            .replacements
+            .iter()
+            .filter_map(|name| cx.cache.claim(name))
+            .filter(|it| is_booting(it));
+        self.limit = booting
+            .map(|claim| JoinTimeout::of(&cx.cache, claim).end())
+            .fold(self.limit, Timestamp::max);
         if let Some(failure) = self.failure.take() {
             return CommandProgress::Abort(AbortReason::Failed(failure));
         }
@@ -180,8 +211,12 @@ impl Execution {
 
     fn timeout_message(&self) -> &'static str {
         match self.stage {
-            CommandStage::Launching => "its replacements, or room in its budget, did not come in time",
-            CommandStage::Surging(_) => "the successor of a lone replica did not become Ready in time",
+            CommandStage::Launching => {
+                "its replacements, or room in its budget, did not come in time"
+            }
+            CommandStage::Surging(_) => {
+                "the successor of a lone replica did not become Ready in time"
+            }
             _ => "its nodes could not be tainted and read in time",
         }
     }
@@ -203,10 +238,14 @@ impl Execution {
                 self.stage = CommandStage::Listing(nodes);
             }
             CommandStage::Listing(awaited) if awaited.is_empty() => return self.on_pods_listed(cx),
-            CommandStage::Launching if self.are_replacements_ready(&cx.cache)? && self.may_commit(cx)? => {
+            CommandStage::Launching
+                if self.are_replacements_ready(&cx.cache)? && self.may_commit(cx)? =>
+            {
                 return Ok(self.surge(cx));
             }
-            CommandStage::Surging(pods) if pods.iter().all(|pod| is_gone(&cx.cache, pod)) && self.may_commit(cx)? => {
+            CommandStage::Surging(pods)
+                if pods.iter().all(|pod| is_gone(&cx.cache, pod)) && self.may_commit(cx)? =>
+            {
                 return Ok(self.commit(cx));
             }
             _ => {}
@@ -216,11 +255,22 @@ impl Execution {
 
     pub fn on_api(&mut self, call: &ApiCall, result: &ApiResult) {
         match (call, result, &mut self.stage) {
-            (ApiCall::ListPods { node }, _, CommandStage::Listing(awaited)) if awaited.contains(node) => {
+            (ApiCall::ListPods { node }, _, CommandStage::Listing(awaited))
+                if awaited.contains(node) =>
+            {
                 awaited.remove(node);
-                let pod = |object: &Object| if let Object::Pod(pod) = object { Some(pod.clone()) } else { None };
-                self.listed
-                    .extend(result.iter().map(|objects| (node.clone(), objects.iter().filter_map(pod).collect())));
+                let pod = |object: &Object| {
+                    if let Object::Pod(pod) = object {
+                        Some(pod.clone())
+                    } else {
+                        None
+                    }
+                };
+                self.listed.extend(
+                    result
+                        .iter()
+                        .map(|objects| (node.clone(), objects.iter().filter_map(pod).collect())),
+                );
             }
             (ApiCall::Restart { workload, .. }, Err(error), CommandStage::Surging(pods))
                 if pods.iter().any(|pod| pod.namespace == workload.namespace) =>
@@ -242,7 +292,11 @@ impl Execution {
                 .is_some_and(|known| known.uid == pod.uid && known.node_name == pod.node_name)
         };
         if listed.len() < self.candidates.len()
-            || !listed.values().flatten().filter(|pod| pod.is_movable()).all(is_indexed)
+            || !listed
+                .values()
+                .flatten()
+                .filter(|pod| pod.is_movable())
+                .all(is_indexed)
         {
             // A read has failed or the watch is behind, so the pods are read again in a moment.
             self.stage = CommandStage::AwaitingScheduler(cx.after(TAINT_LAG));
@@ -265,7 +319,8 @@ impl Execution {
             .and_then(|candidate| cx.cache.pool(&candidate.pool))
             .filter(|pool| pool.replicas.is_some())
         {
-            let nodes = static_pools::nodes_for(&cx.cache, pool, self.candidates.len()).map_err(AbortReason::Failed)?;
+            let nodes = static_pools::nodes_for(&cx.cache, pool, self.candidates.len())
+                .map_err(AbortReason::Failed)?;
             if nodes.len() < self.candidates.len() {
                 return Err(AbortReason::ClusterChanged(
                     "its pool cannot launch a replacement for each node".to_owned(),
@@ -284,16 +339,17 @@ impl Execution {
         // block the room.
         let surging = self.surging(&cx.cache);
         let mut plan = self.command.plan.clone();
-        let lists = plan
-            .nodes
-            .iter_mut()
-            .map(|node| &mut node.pods)
-            .chain(plan.placements.iter_mut().map(|placement| &mut placement.pods));
+        let lists = plan.nodes.iter_mut().map(|node| &mut node.pods).chain(
+            plan.placements
+                .iter_mut()
+                .map(|placement| &mut placement.pods),
+        );
         for pods in lists {
             pods.retain(|pod| !surging.iter().any(|(lone, _)| lone == pod));
         }
         node_claims::nominate(cx, &plan.placements);
-        self.replacements = node_claims::create(cx, &plan.nodes, self.reason_label(), Priority::Normal);
+        self.replacements =
+            node_claims::create(cx, &plan.nodes, self.reason_label(), Priority::Normal);
         for name in &self.replacements {
             cx.outbox.event(
                 ObjectKey::claim(name),
@@ -312,21 +368,33 @@ impl Execution {
     }
 
     /// Returns the candidates that nothing else has deleted meanwhile.
-    pub fn remaining<'a>(&'a self, index: &'a Index) -> impl Iterator<Item = (&'a Candidate, &'a Arc<NodeClaim>)> {
+    pub fn remaining<'a>(
+        &'a self,
+        index: &'a Index,
+    ) -> impl Iterator<Item = (&'a Candidate, &'a Arc<NodeClaim>)> {
         self.candidates.iter().filter_map(|candidate| {
-            Some((candidate, index.claim(&candidate.claim).filter(|claim| claim.deleted.is_none())?))
+            Some((
+                candidate,
+                index
+                    .claim(&candidate.claim)
+                    .filter(|claim| claim.deleted.is_none())?,
+            ))
         })
     }
 
     fn reason_label(&self) -> &'static str {
-        self.candidates.first().map_or("", |candidate| candidate.reason_label)
+        self.candidates
+            .first()
+            .map_or("", |candidate| candidate.reason_label)
     }
 }
 
 /// Removes the disruption taint and condition, which gives a node back to kube-scheduler.
 pub(super) fn release(cx: &mut Context, node: &str, claim: &str) {
     cx.drainer.cancel(&mut cx.cache, node);
-    cx.cache.edit_claim_status(claim, |status| status.conditions.remove(ConditionType::DisruptionReason));
+    cx.cache.edit_claim_status(claim, |status| {
+        status.conditions.remove(ConditionType::DisruptionReason)
+    });
 }
 
 fn is_booting(claim: &NodeClaim) -> bool {
@@ -334,5 +402,7 @@ fn is_booting(claim: &NodeClaim) -> bool {
 }
 
 fn is_gone(index: &Index, pod: &Pod) -> bool {
-    index.pod(&pod.namespace, &pod.name).is_none_or(|present| present.uid != pod.uid || !present.is_movable())
+    index
+        .pod(&pod.namespace, &pod.name)
+        .is_none_or(|present| present.uid != pod.uid || !present.is_movable())
 }

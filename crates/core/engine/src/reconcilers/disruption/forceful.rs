@@ -14,11 +14,21 @@ use crate::node_claims;
 pub(super) fn repair_or_expire(cx: &mut Context, evaluation: &Evaluation) {
     let claim = &evaluation.claim;
     match &evaluation.repair {
-        Some(due @ Repair::Due(_)) => remove(cx, claim, "unhealthy", Some(cx.now), &due.to_string()),
-        _ if evaluation.expired => remove(cx, claim, "expired", None, &ReplacementCause::Expiry.to_string()),
-        Some(halted @ Repair::Halted(..)) => {
-            cx.outbox.warning_event(ObjectKey::claim(&claim.name), "NodeRepairBlocked", halted.to_string())
+        Some(due @ Repair::Due(_)) => {
+            remove(cx, claim, "unhealthy", Some(cx.now), &due.to_string())
         }
+        _ if evaluation.expired => remove(
+            cx,
+            claim,
+            "expired",
+            None,
+            &ReplacementCause::Expiry.to_string(),
+        ),
+        Some(halted @ Repair::Halted(..)) => cx.outbox.warning_event(
+            ObjectKey::claim(&claim.name),
+            "NodeRepairBlocked",
+            halted.to_string(),
+        ),
         _ => {}
     }
 }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 
 use joiner_model::cloud::{Instance, instance_id};
 use joiner_model::{
-    ConditionType, DisruptionReason, DriftReason, NodeClaim, NodePool, Object, SignedDuration, Timestamp, keys,
+    ConditionType, DisruptionReason, DriftReason, NodeClaim, NodePool, Object, SignedDuration,
+    Timestamp, keys,
 };
 
 use super::blockers::Blocker;
@@ -63,7 +64,9 @@ pub struct Pace {
 pub fn carry_over(before: &Index, after: &mut Index) {
     for claim in before.claims() {
         let pool = claim.pool().and_then(|pool| before.pool(pool));
-        let Some(desired) = pool.and_then(|pool| DesiredSpec::of(before, pool)) else { continue };
+        let Some(desired) = pool.and_then(|pool| DesiredSpec::of(before, pool)) else {
+            continue;
+        };
         let mut annotated = NodeClaim::clone(claim);
         annotated.annotations.extend(desired.missing_on(claim));
         after.apply(Object::NodeClaim(Arc::new(annotated)));
@@ -81,11 +84,23 @@ fn presumed_instance(index: &Index, claim: &NodeClaim) -> Option<Instance> {
         return None;
     }
     let id = instance_id(claim.status.provider_id.as_ref()?)?;
-    let in_zone: Vec<_> = status.subnets.iter().filter(|it| claim.labels.get(keys::ZONE) == Some(&it.zone)).collect();
+    let in_zone: Vec<_> = status
+        .subnets
+        .iter()
+        .filter(|it| claim.labels.get(keys::ZONE) == Some(&it.zone))
+        .collect();
     Some(Instance {
         id: id.to_owned(),
-        subnet_id: if let [only] = in_zone[..] { only.id.clone() } else { String::new() },
-        security_group_ids: status.security_groups.iter().map(|group| group.id.clone()).collect(),
+        subnet_id: if let [only] = in_zone[..] {
+            only.id.clone()
+        } else {
+            String::new()
+        },
+        security_group_ids: status
+            .security_groups
+            .iter()
+            .map(|group| group.id.clone())
+            .collect(),
         ..Instance::default()
     })
 }
@@ -104,15 +119,24 @@ pub fn outdated(index: &Index, now: Timestamp) -> Vec<Outdated> {
             _ => return None,
         };
         let desired = evaluator.desired.get(evaluation.pool.name.as_str());
-        let is_static =
-            matches!(reason, OutdatedReason::Drift(DriftReason::NodePoolDrifted | DriftReason::NodeClassDrift));
+        let is_static = matches!(
+            reason,
+            OutdatedReason::Drift(DriftReason::NodePoolDrifted | DriftReason::NodeClassDrift)
+        );
         let fields = match desired {
             Some(desired) if is_static => changed_fields(claim, desired),
             _ => Vec::new(),
         };
-        let blocker =
-            evaluation.replacement_blocker.filter(|it| !matches!(it, Blocker::Nominated | Blocker::NotInitialized));
-        Some(Outdated { claim: claim.clone(), reason, fields, message, blocker })
+        let blocker = evaluation
+            .replacement_blocker
+            .filter(|it| !matches!(it, Blocker::Nominated | Blocker::NotInitialized));
+        Some(Outdated {
+            claim: claim.clone(),
+            reason,
+            fields,
+            message,
+            blocker,
+        })
     };
     index.claims().filter_map(outdated).collect()
 }
@@ -121,8 +145,14 @@ fn changed_fields(claim: &NodeClaim, desired: &DesiredSpec) -> Vec<String> {
     let old = desired.launched_with(claim);
     let new = &desired.spec;
     let mut fields = Vec::new();
-    for (kind, old, new) in [("NodePool", &old.pool, &new.pool), ("EC2NodeClass", &old.class, &new.class)] {
-        let paths = old.iter().zip(new).flat_map(|(old, new)| changed_paths(old, new));
+    for (kind, old, new) in [
+        ("NodePool", &old.pool, &new.pool),
+        ("EC2NodeClass", &old.class, &new.class),
+    ] {
+        let paths = old
+            .iter()
+            .zip(new)
+            .flat_map(|(old, new)| changed_paths(old, new));
         fields.extend(paths.map(|path| format!("{kind} {path}")));
     }
     fields
@@ -130,20 +160,31 @@ fn changed_fields(claim: &NodeClaim, desired: &DesiredSpec) -> Vec<String> {
 
 /// Plays a NodePool's budgets, windows and rate forward, for nodes that take `each` to replace. The
 /// error says what stops the replacement for good.
-pub fn pace(index: &Index, now: Timestamp, pool: &NodePool, nodes: u32, each: SignedDuration) -> Result<Pace, String> {
+pub fn pace(
+    index: &Index,
+    now: Timestamp,
+    pool: &NodePool,
+    nodes: u32,
+    each: SignedDuration,
+) -> Result<Pace, String> {
     let mut pool = pool.clone();
     let mut left = nodes;
     let mut time = now;
     let mut waits = 0;
-    let mut pace = Pace { most_at_once: 0, starts: now, ends: now };
+    let mut pace = Pace {
+        most_at_once: 0,
+        starts: now,
+        ends: now,
+    };
     while left > 0 {
         let evaluator = Evaluator::new(index, time, false);
         let allowed = evaluator.allowed(&pool, DisruptionReason::Drifted);
         let wave = left.min(allowed.ceiling).min(allowed.by_rate);
         if wave == 0 {
             waits += 1;
-            let next =
-                evaluator.next_change().filter(|next| *next < later(pace.ends, STUCK_AFTER) && waits < MAX_WAITS);
+            let next = evaluator
+                .next_change()
+                .filter(|next| *next < later(pace.ends, STUCK_AFTER) && waits < MAX_WAITS);
             time = next.ok_or(allowed.why)?;
             continue;
         }

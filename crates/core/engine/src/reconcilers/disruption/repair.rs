@@ -1,6 +1,8 @@
 //! Node repair: replacing a node whose health conditions have been bad for too long.
 
-use joiner_model::{Condition, ConditionType, IntOrPercent, Node, NodePool, SignedDuration, Timestamp};
+use joiner_model::{
+    Condition, ConditionType, IntOrPercent, Node, NodePool, SignedDuration, Timestamp,
+};
 
 use super::evaluator::Evaluator;
 use crate::cache::in_shifted_zone;
@@ -33,12 +35,15 @@ pub enum Repair {
 
 /// Returns the bad condition whose toleration ends first, and when it ends.
 fn unhealthy_condition(node: &Node) -> Option<(&Condition, Timestamp)> {
-    let bad = TOLERATION_DURATIONS.into_iter().filter_map(|(kind, tolerated)| {
-        let condition = node.conditions.get(kind).filter(|found| {
-            found.status == Some(false) || (kind == ConditionType::Ready.as_str() && found.status.is_none())
-        })?;
-        Some((condition, later(condition.since, tolerated)))
-    });
+    let bad = TOLERATION_DURATIONS
+        .into_iter()
+        .filter_map(|(kind, tolerated)| {
+            let condition = node.conditions.get(kind).filter(|found| {
+                found.status == Some(false)
+                    || (kind == ConditionType::Ready.as_str() && found.status.is_none())
+            })?;
+            Some((condition, later(condition.since, tolerated)))
+        });
     bad.min_by_key(|(_, end)| *end)
 }
 
@@ -55,10 +60,17 @@ impl Evaluator<'_> {
         if in_shifted_zone(self.index, &node.labels) {
             return Some(Repair::Halted(kind, "its zone is under a zonal shift"));
         }
-        let claims = self.index.claims().filter(|claim| claim.pool() == Some(&pool.name));
+        let claims = self
+            .index
+            .claims()
+            .filter(|claim| claim.pool() == Some(&pool.name));
         let nodes = claims.filter_map(|claim| self.index.node_of(claim));
-        let (total, unhealthy) =
-            nodes.fold((0, 0), |(total, bad), node| (total + 1, bad + u32::from(unhealthy_condition(node).is_some())));
+        let (total, unhealthy) = nodes.fold((0, 0), |(total, bad), node| {
+            (
+                total + 1,
+                bad + u32::from(unhealthy_condition(node).is_some()),
+            )
+        });
         Some(if unhealthy > MAX_UNHEALTHY.of(total) {
             Repair::Halted(kind, "more than 20% of its pool is unhealthy")
         } else {

@@ -25,16 +25,31 @@ impl Disrupter {
         let is_releasing = self.release_stale_taints(cx);
         self.kept.retain(|_, until| *until > cx.now);
         self.refused.retain(|node, _| cx.cache.node(node).is_some());
-        self.last_event.retain(|node, _| cx.cache.node(node).is_some());
-        self.checked_budgets.retain(|pool, _| cx.cache.pool(pool).is_some());
+        self.last_event
+            .retain(|node, _| cx.cache.node(node).is_some());
+        self.checked_budgets
+            .retain(|pool, _| cx.cache.pool(pool).is_some());
         let mut evaluator = Evaluator::new(&cx.cache, cx.now, true);
-        let FollowUp { nodes: left_over, until } = &mut self.follow_up;
-        left_over.retain(|node| cx.cache.node(node).is_some_and(|node| !is_tainted(node)) && !evaluator.is_due(*until));
+        let FollowUp {
+            nodes: left_over,
+            until,
+        } = &mut self.follow_up;
+        left_over.retain(|node| {
+            cx.cache.node(node).is_some_and(|node| !is_tainted(node)) && !evaluator.is_due(*until)
+        });
         let left_over = left_over.clone();
         evaluator.follow_up_nodes = &left_over;
         self.avoided.retain(|_, until| !evaluator.is_due(*until));
-        let evaluations: Vec<_> = cx.cache.claims().filter_map(|claim| evaluator.evaluate(claim)).collect();
-        let (sets, frozen) = self.candidate_sets(&evaluator, &evaluations, !cx.signals.buffer_pods.get().is_empty());
+        let evaluations: Vec<_> = cx
+            .cache
+            .claims()
+            .filter_map(|claim| evaluator.evaluate(claim))
+            .collect();
+        let (sets, frozen) = self.candidate_sets(
+            &evaluator,
+            &evaluations,
+            !cx.signals.buffer_pods.get().is_empty(),
+        );
         if let Some(time) = evaluator.next_change() {
             self.scan_by(time.max(cx.after(seconds(1))));
         }
@@ -45,11 +60,18 @@ impl Disrupter {
         annotate_parents(&mut cx.cache);
         self.reconcile_pools(cx);
         let blocked = evaluations.iter().filter_map(|evaluation| {
-            Some((&evaluation.node.as_ref()?.name, format!("It stays, as {}", evaluation.reportable_blocker()?)))
+            Some((
+                &evaluation.node.as_ref()?.name,
+                format!("It stays, as {}", evaluation.reportable_blocker()?),
+            ))
         });
         self.report_changes(cx, "DisruptionBlocked", blocked);
         for (pool, why) in frozen {
-            cx.outbox.event(pool, "DisruptionBlocked", format!("Its nodes stay, as {why}"));
+            cx.outbox.event(
+                pool,
+                "DisruptionBlocked",
+                format!("Its nodes stay, as {why}"),
+            );
         }
         // After a restart, a new taint could overtake the write that removes an old one, and the
         // two together would break a budget.
@@ -64,10 +86,22 @@ impl Disrupter {
         if !cx.mode.allows(SideEffect::Disruption) {
             return false;
         }
-        let own: BTreeSet<_> = self.executions.iter().flat_map(|execution| &execution.command.nodes).collect();
+        let own: BTreeSet<_> = self
+            .executions
+            .iter()
+            .flat_map(|execution| &execution.command.nodes)
+            .collect();
         let stale = |claim: &Arc<NodeClaim>| {
-            let node = cx.cache.node_of(claim).filter(|node| claim.deleted.is_none() && node.deleted.is_none())?;
-            let marked = is_tainted(node) || claim.status.conditions.get(ConditionType::DisruptionReason).is_some();
+            let node = cx
+                .cache
+                .node_of(claim)
+                .filter(|node| claim.deleted.is_none() && node.deleted.is_none())?;
+            let marked = is_tainted(node)
+                || claim
+                    .status
+                    .conditions
+                    .get(ConditionType::DisruptionReason)
+                    .is_some();
             if !marked || own.contains(&node.name) || cx.drainer.is_draining(&node.name) {
                 return None;
             }
@@ -95,7 +129,10 @@ impl Disrupter {
                 budgets: pool.disruption.budgets.clone(),
                 windows: pool.settings.disruption.only_during.len(),
             };
-            if self.checked_budgets.insert(pool.name.clone(), budgets.clone()) != Some(budgets)
+            if self
+                .checked_budgets
+                .insert(pool.name.clone(), budgets.clone())
+                != Some(budgets)
                 && let Some(warning) = budget::budget_warning(&pool, cx.now)
             {
                 cx.outbox.warn(warning);
@@ -110,8 +147,10 @@ impl Disrupter {
         reason: &'static str,
         messages: impl Iterator<Item = (&'a String, String)>,
     ) {
-        let news: Vec<_> =
-            messages.filter(|(node, message)| self.last_event.get(*node) != Some(message)).take(MAX_EVENTS).collect();
+        let news: Vec<_> = messages
+            .filter(|(node, message)| self.last_event.get(*node) != Some(message))
+            .take(MAX_EVENTS)
+            .collect();
         for (node, message) in news {
             cx.node_event(&StateNodeId::Node(node.clone()), false, reason, &message);
             self.last_event.insert(node.clone(), message);
@@ -130,36 +169,62 @@ impl Disrupter {
         evaluations: &[Evaluation],
         buffered: bool,
     ) -> (Vec<CandidateSet>, Vec<(ObjectKey, String)>) {
-        let replacements: BTreeSet<_> = self.executions.iter().flat_map(|execution| &execution.replacements).collect();
-        let consolidating =
-            self.executions.iter().any(|execution| execution.command.reason == DisruptionReason::Underutilized);
+        let replacements: BTreeSet<_> = self
+            .executions
+            .iter()
+            .flat_map(|execution| &execution.replacements)
+            .collect();
+        let consolidating = self
+            .executions
+            .iter()
+            .any(|execution| execution.command.reason == DisruptionReason::Underutilized);
         let mut sets = Vec::new();
         let mut frozen = Vec::new();
         for reason in DisruptionReason::ALL {
             let by_pool = candidates_by_pool(evaluations, reason);
-            self.eligible.insert(reason, by_pool.values().map(Vec::len).sum());
-            let is_follow_up = reason == DisruptionReason::Underutilized && !evaluator.follow_up_nodes.is_empty();
+            self.eligible
+                .insert(reason, by_pool.values().map(Vec::len).sum());
+            let is_follow_up =
+                reason == DisruptionReason::Underutilized && !evaluator.follow_up_nodes.is_empty();
             // Only one consolidation runs at a time.
             if consolidating && reason == DisruptionReason::Underutilized {
                 continue;
             }
-            let blank = CandidateSet { reason, is_follow_up, nodes: Vec::new(), allowed: BTreeMap::new() };
+            let blank = CandidateSet {
+                reason,
+                is_follow_up,
+                nodes: Vec::new(),
+                allowed: BTreeMap::new(),
+            };
             let mut set = blank.clone();
             for (name, mut members) in by_pool {
                 let is_kept = |claim: &String| {
-                    replacements.contains(claim) || self.kept.get(claim).is_some_and(|until| !evaluator.is_due(*until))
+                    replacements.contains(claim)
+                        || self
+                            .kept
+                            .get(claim)
+                            .is_some_and(|until| !evaluator.is_due(*until))
                 };
                 let is_for_emptiness = |evaluation: &Evaluation| {
                     reason == DisruptionReason::Underutilized && evaluation.empty && !buffered
                 };
-                members.retain(|(evaluation, candidate)| !is_kept(&candidate.claim) && !is_for_emptiness(evaluation));
-                members.retain(|(_, candidate)| !is_follow_up || evaluator.follow_up_nodes.contains(&candidate.node));
+                members.retain(|(evaluation, candidate)| {
+                    !is_kept(&candidate.claim) && !is_for_emptiness(evaluation)
+                });
+                members.retain(|(_, candidate)| {
+                    !is_follow_up || evaluator.follow_up_nodes.contains(&candidate.node)
+                });
                 let is_backed_off = reason != DisruptionReason::Empty
-                    && self.backed_off.get(name).is_some_and(|backoff| !evaluator.is_due(backoff.until));
+                    && self
+                        .backed_off
+                        .get(name)
+                        .is_some_and(|backoff| !evaluator.is_due(backoff.until));
                 if is_backed_off {
                     continue;
                 }
-                let Some((first, _)) = members.first() else { continue };
+                let Some((first, _)) = members.first() else {
+                    continue;
+                };
                 let allowed = evaluator.allowed(&first.pool, reason);
                 if allowed.ceiling == 0 {
                     frozen.push((ObjectKey::pool(name), allowed.why.clone()));
@@ -167,11 +232,15 @@ impl Disrupter {
                 if allowed.nodes == 0 {
                     continue;
                 }
-                // Nodes that could not be replaced last time must not keep the others from being tried.
+                // Nodes that could not be replaced last time must not keep the others from being
+                // tried.
                 members.sort_by_key(|(_, candidate)| {
-                    self.refused.get(&candidate.node).is_some_and(|(last, _)| *last == DisruptionReason::Drifted)
+                    self.refused
+                        .get(&candidate.node)
+                        .is_some_and(|(last, _)| *last == DisruptionReason::Drifted)
                 });
-                set.nodes.extend(members.into_iter().map(|(_, candidate)| candidate.node));
+                set.nodes
+                    .extend(members.into_iter().map(|(_, candidate)| candidate.node));
                 set.allowed.insert(name.to_owned(), allowed);
                 if reason == DisruptionReason::Drifted {
                     sets.push(std::mem::replace(&mut set, blank.clone()));

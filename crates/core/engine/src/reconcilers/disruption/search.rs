@@ -25,7 +25,11 @@ impl Disrupter {
     /// Starts a job that searches the candidates, unless other plans are still being made.
     pub(super) fn search(&mut self, cx: &mut Context, mut sets: Vec<CandidateSet>) {
         let is_static = |set: &mut CandidateSet| {
-            set.allowed.keys().any(|pool| cx.cache.pool(pool).is_some_and(|pool| pool.replicas.is_some()))
+            set.allowed.keys().any(|pool| {
+                cx.cache
+                    .pool(pool)
+                    .is_some_and(|pool| pool.replicas.is_some())
+            })
         };
         for set in sets.extract_if(.., is_static).collect::<Vec<_>>() {
             self.replace_static(cx, &set);
@@ -44,7 +48,10 @@ impl Disrupter {
         let search_state = std::mem::take(&mut self.search_state);
         let problem = self.problem(
             cx,
-            DisruptionRequest::Search { sets, exhaustive: !cx.mode.allows(SideEffect::Disruption) },
+            DisruptionRequest::Search {
+                sets,
+                exhaustive: !cx.mode.allows(SideEffect::Disruption),
+            },
             search_state,
         );
         cx.outbox.solve(Problem::Disruption(Box::new(problem)));
@@ -52,25 +59,42 @@ impl Disrupter {
 
     /// Replaces the drifted nodes of a static NodePool one for one, whatever their pods need.
     fn replace_static(&mut self, cx: &mut Context, set: &CandidateSet) {
-        let Some((pool, allowed)) =
-            set.allowed.first_key_value().and_then(|(pool, allowed)| Some((cx.cache.pool(pool)?, allowed)))
+        let Some((pool, allowed)) = set
+            .allowed
+            .first_key_value()
+            .and_then(|(pool, allowed)| Some((cx.cache.pool(pool)?, allowed)))
         else {
             return;
         };
         if !cx.cache.settings().gates.static_capacity {
             return;
         }
-        match static_pools::nodes_for(&cx.cache, pool, set.nodes.len().min(allowed.nodes as usize)) {
+        match static_pools::nodes_for(&cx.cache, pool, set.nodes.len().min(allowed.nodes as usize))
+        {
             Ok(new) => {
                 let nodes = set.nodes.iter().take(new.len()).cloned().collect();
-                let plan = Plan { nodes: new, ..Plan::default() };
-                self.begin(cx, Command { reason: set.reason, nodes, later: Vec::new(), plan, saving: 0.0 });
+                let plan = Plan {
+                    nodes: new,
+                    ..Plan::default()
+                };
+                self.begin(
+                    cx,
+                    Command {
+                        reason: set.reason,
+                        nodes,
+                        later: Vec::new(),
+                        plan,
+                        saving: 0.0,
+                    },
+                );
             }
             Err(reason) => {
-                let messages = set
-                    .nodes
-                    .iter()
-                    .map(|node| (node, format!("It stays, as {}", KeepReason::NoReplacement(reason.clone()))));
+                let messages = set.nodes.iter().map(|node| {
+                    (
+                        node,
+                        format!("It stays, as {}", KeepReason::NoReplacement(reason.clone())),
+                    )
+                });
                 self.report_changes(cx, "DisruptionBlocked", messages);
             }
         }
@@ -83,13 +107,18 @@ impl Disrupter {
             self.follow_up.nodes.clear();
             self.scan_by(cx.after(SCAN_INTERVAL));
         }
-        let learnt = solution.refused.keys().any(|node| !self.refused.contains_key(node));
+        let learnt = solution
+            .refused
+            .keys()
+            .any(|node| !self.refused.contains_key(node));
         if solution.unfinished || (solution.replacements_untried && learnt) {
             self.scan_by(cx.after(SCAN_INTERVAL));
         }
         for (event, drifted) in [("DisruptionBlocked", true), ("Unconsolidatable", false)] {
-            let refused =
-                solution.refused.iter().filter(|(_, (reason, _))| (*reason == DisruptionReason::Drifted) == drifted);
+            let refused = solution
+                .refused
+                .iter()
+                .filter(|(_, (reason, _))| (*reason == DisruptionReason::Drifted) == drifted);
             self.report_changes(
                 cx,
                 event,
@@ -116,11 +145,21 @@ impl Disrupter {
             return self.scan_by(cx.after(SCAN_INTERVAL));
         };
         if !cx.mode.allows(SideEffect::Disruption) {
-            return cx.outbox.decide_recurring(describe(&cx.cache, &command, &candidates));
+            return cx
+                .outbox
+                .decide_recurring(describe(&cx.cache, &command, &candidates));
         }
-        command.nodes = candidates.iter().map(|candidate| candidate.node.clone()).collect();
+        command.nodes = candidates
+            .iter()
+            .map(|candidate| candidate.node.clone())
+            .collect();
         self.executions_begun += 1;
-        self.executions.push(Execution::begin(cx, self.executions_begun, command, candidates));
+        self.executions.push(Execution::begin(
+            cx,
+            self.executions_begun,
+            command,
+            candidates,
+        ));
     }
 
     /// Returns the nodes of a command that may still go, now that its job is back. A consolidation
@@ -139,7 +178,15 @@ impl Disrupter {
             Some(candidate)
         };
         let candidates: Vec<_> = command.nodes.iter().filter_map(confirmed).collect();
-        let needed = if command.reason == DisruptionReason::Underutilized { command.nodes.len() } else { 1 };
-        if candidates.len() >= needed { Some(candidates) } else { None }
+        let needed = if command.reason == DisruptionReason::Underutilized {
+            command.nodes.len()
+        } else {
+            1
+        };
+        if candidates.len() >= needed {
+            Some(candidates)
+        } else {
+            None
+        }
     }
 }

@@ -13,7 +13,8 @@ use std::collections::BTreeSet;
 
 use joiner_model::cloud::{Instance, instance_id, request};
 use joiner_model::{
-    CapacityType, ConditionType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, Timestamp, keys,
+    CapacityType, ConditionType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, Timestamp,
+    keys,
 };
 
 use super::GarbageCollector;
@@ -49,7 +50,13 @@ pub(super) fn garbage_collect(cx: &mut Context, mut instances: Vec<Instance>, as
             leaked.push(instance);
         }
     }
-    if cx.breaker.allows_collection(&cx.cache, &mut cx.outbox, Missing::Claims, leaked.len(), total) {
+    if cx.breaker.allows_collection(
+        &cx.cache,
+        &mut cx.outbox,
+        Missing::Claims,
+        leaked.len(),
+        total,
+    ) {
         for instance in leaked {
             remove_leaked_instance(cx, instance);
         }
@@ -57,10 +64,24 @@ pub(super) fn garbage_collect(cx: &mut Context, mut instances: Vec<Instance>, as
 }
 
 fn delete_claims_without_instance(cx: &mut Context, instances: &[Instance], asked: Timestamp) {
-    let listed: BTreeSet<_> = instances.iter().map(|instance| instance.id.as_str()).collect();
-    let unlisted: Vec<_> = cx.cache.claims().filter(|claim| is_unlisted(claim, &listed, asked)).cloned().collect();
+    let listed: BTreeSet<_> = instances
+        .iter()
+        .map(|instance| instance.id.as_str())
+        .collect();
+    let unlisted: Vec<_> = cx
+        .cache
+        .claims()
+        .filter(|claim| is_unlisted(claim, &listed, asked))
+        .cloned()
+        .collect();
     let total = cx.cache.claims().count();
-    if !cx.breaker.allows_collection(&cx.cache, &mut cx.outbox, Missing::Instances, unlisted.len(), total) {
+    if !cx.breaker.allows_collection(
+        &cx.cache,
+        &mut cx.outbox,
+        Missing::Instances,
+        unlisted.len(),
+        total,
+    ) {
         return;
     }
     for claim in unlisted {
@@ -68,7 +89,11 @@ fn delete_claims_without_instance(cx: &mut Context, instances: &[Instance], aske
         // a wrong list.
         if !cx.cache.node_of(&claim).is_some_and(|node| is_ready(node)) {
             node_claims::terminate(cx, &claim.name, "garbage_collected", None);
-            report(cx, format!("delete {}: its instance is gone", claim.name), vec![claim.name.clone()]);
+            report(
+                cx,
+                format!("delete {}: its instance is gone", claim.name),
+                vec![claim.name.clone()],
+            );
         }
     }
 }
@@ -77,7 +102,12 @@ fn is_unlisted(claim: &NodeClaim, listed: &BTreeSet<&str>, asked: Timestamp) -> 
     let launched = claim.status.conditions.get(ConditionType::Launched);
     let launched = launched.map_or(claim.created, |launched| launched.since);
     claim.deleted.is_none()
-        && claim.status.provider_id.as_deref().and_then(instance_id).is_some_and(|id| !listed.contains(id))
+        && claim
+            .status
+            .provider_id
+            .as_deref()
+            .and_then(instance_id)
+            .is_some_and(|id| !listed.contains(id))
         && later(launched, LISTED_WITHIN) <= asked
 }
 
@@ -93,38 +123,77 @@ fn is_leaked(cx: &Context, instance: &Instance, asked: Timestamp) -> bool {
 fn remove_leaked_instance(cx: &mut Context, instance: Instance) {
     let mut removed = Vec::new();
     if let Some(node) = cx.cache.node_by_instance(&instance.id).cloned() {
-        cx.cache.delete(ObjectKey::node(&node.name), Priority::Normal);
+        cx.cache
+            .delete(ObjectKey::node(&node.name), Priority::Normal);
         removed.push(node.name.clone());
         if node.finalizer && is_ready(&node) {
             if node.deleted.is_none() {
-                report(cx, format!("drain {}: it has no NodeClaim", node.name), removed);
+                report(
+                    cx,
+                    format!("drain {}: it has no NodeClaim", node.name),
+                    removed,
+                );
             }
             return;
         }
     }
-    report(cx, format!("terminate {}: it has no NodeClaim", instance.id), removed);
-    cx.call_cloud(request::terminate_instance(instance.id), |_: &mut GarbageCollector, cx, reply| {
-        if let Err(error) = reply {
-            cx.outbox.warn(format!("cannot end an instance that has no NodeClaim: {error}"));
-        }
-    });
+    report(
+        cx,
+        format!("terminate {}: it has no NodeClaim", instance.id),
+        removed,
+    );
+    cx.call_cloud(
+        request::terminate_instance(instance.id),
+        |_: &mut GarbageCollector, cx, reply| {
+            if let Err(error) = reply {
+                cx.outbox.warn(format!(
+                    "cannot end an instance that has no NodeClaim: {error}"
+                ));
+            }
+        },
+    );
 }
 
 fn report(cx: &mut Context, message: String, removed: Vec<String>) {
-    cx.outbox.decide(Decision { reason: "garbage_collected", message, removed, ..Decision::default() });
+    cx.outbox.decide(Decision {
+        reason: "garbage_collected",
+        message,
+        removed,
+        ..Decision::default()
+    });
 }
 
 /// Labels a reserved NodeClaim and its Node as on-demand once the instance has outlived its
 /// capacity reservation.
 fn relabel_if_reservation_ended(cx: &mut Context, claim: &NodeClaim, instance: &Instance) {
-    if CapacityType::from_labels(&claim.labels) != Some(CapacityType::Reserved) || instance.reservation_id.is_some() {
+    if CapacityType::from_labels(&claim.labels) != Some(CapacityType::Reserved)
+        || instance.reservation_id.is_some()
+    {
         return;
     }
-    let of_reservation = [keys::RESERVATION_ID, keys::RESERVATION_TYPE, keys::RESERVATION_INTERRUPTIBLE];
-    let on_demand = MetaPatch::default().label(keys::CAPACITY_TYPE, Some(CapacityType::OnDemand.as_str()));
-    let meta = of_reservation.into_iter().fold(on_demand, |meta, key| meta.label(key, None));
+    let of_reservation = [
+        keys::RESERVATION_ID,
+        keys::RESERVATION_TYPE,
+        keys::RESERVATION_INTERRUPTIBLE,
+    ];
+    let on_demand =
+        MetaPatch::default().label(keys::CAPACITY_TYPE, Some(CapacityType::OnDemand.as_str()));
+    let meta = of_reservation
+        .into_iter()
+        .fold(on_demand, |meta, key| meta.label(key, None));
     if let Some(node) = cx.cache.node_of(claim).map(|node| node.name.clone()) {
-        cx.cache.edit_node(&node, NodeEdit { meta: meta.clone(), ..NodeEdit::default() }, Priority::Normal);
+        cx.cache.edit_node(
+            &node,
+            NodeEdit {
+                meta: meta.clone(),
+                ..NodeEdit::default()
+            },
+            Priority::Normal,
+        );
     }
-    cx.cache.patch(ObjectKey::claim(&claim.name), Patch::Meta(meta), Priority::Normal);
+    cx.cache.patch(
+        ObjectKey::claim(&claim.name),
+        Patch::Meta(meta),
+        Priority::Normal,
+    );
 }

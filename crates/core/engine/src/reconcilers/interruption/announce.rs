@@ -19,25 +19,57 @@ pub(super) fn reason(kind: &NoticeKind) -> &'static str {
 /// Returns the reason for metrics, the reason for the event, and what happens to the instance.
 fn words(kind: &NoticeKind) -> (&'static str, &'static str, &'static str) {
     match kind {
-        NoticeKind::Spot { .. } => ("spot_interrupted", "SpotInterrupted", "is reclaimed by the spot market"),
-        NoticeKind::Reservation => {
-            ("capacity_reservation_interrupted", "CapacityReservationInstanceInterrupted", "loses its reservation")
-        }
-        NoticeKind::Rebalance => {
-            ("rebalance_recommendation", "SpotRebalanceRecommendation", "is likely to be reclaimed")
-        }
+        NoticeKind::Spot { .. } => (
+            "spot_interrupted",
+            "SpotInterrupted",
+            "is reclaimed by the spot market",
+        ),
+        NoticeKind::Reservation => (
+            "capacity_reservation_interrupted",
+            "CapacityReservationInstanceInterrupted",
+            "loses its reservation",
+        ),
+        NoticeKind::Rebalance => (
+            "rebalance_recommendation",
+            "SpotRebalanceRecommendation",
+            "is likely to be reclaimed",
+        ),
         NoticeKind::Stopped => ("instance_stopped", "InstanceStopping", "is stopping"),
-        NoticeKind::Terminated => ("instance_terminated", "InstanceTerminating", "is terminating"),
-        NoticeKind::Maintenance { .. } => ("scheduled_change", "InstanceUnhealthy", "is due for maintenance"),
-        NoticeKind::MaintenanceClosed => {
-            ("scheduled_change", "MaintenanceClosed", "is not due for maintenance any more")
-        }
-        NoticeKind::Impaired { system: false } => ("instance_status", "InstanceUnhealthy", "fails its status check"),
-        NoticeKind::Impaired { system: true } => {
-            ("system_status", "InstanceUnhealthy", "fails its host's status check")
-        }
-        NoticeKind::GroupTerminating(_) => ("group_terminating", "InstanceTerminating", "is ended by its group"),
-        NoticeKind::GroupLaunching(_) => ("group_launching", "InstanceLaunching", "is started by its group"),
+        NoticeKind::Terminated => (
+            "instance_terminated",
+            "InstanceTerminating",
+            "is terminating",
+        ),
+        NoticeKind::Maintenance { .. } => (
+            "scheduled_change",
+            "InstanceUnhealthy",
+            "is due for maintenance",
+        ),
+        NoticeKind::MaintenanceClosed => (
+            "scheduled_change",
+            "MaintenanceClosed",
+            "is not due for maintenance any more",
+        ),
+        NoticeKind::Impaired { system: false } => (
+            "instance_status",
+            "InstanceUnhealthy",
+            "fails its status check",
+        ),
+        NoticeKind::Impaired { system: true } => (
+            "system_status",
+            "InstanceUnhealthy",
+            "fails its host's status check",
+        ),
+        NoticeKind::GroupTerminating(_) => (
+            "group_terminating",
+            "InstanceTerminating",
+            "is ended by its group",
+        ),
+        NoticeKind::GroupLaunching(_) => (
+            "group_launching",
+            "InstanceLaunching",
+            "is started by its group",
+        ),
     }
 }
 
@@ -51,29 +83,66 @@ fn status_category(kind: &NoticeKind) -> Option<&'static str> {
     }
 }
 
-pub(super) fn announce(cx: &mut Context, object: &NodeOrClaim, notice: &Notice, is_ignored: bool, dry_run: bool) {
+pub(super) fn announce(
+    cx: &mut Context,
+    object: &NodeOrClaim,
+    notice: &Notice,
+    is_ignored: bool,
+    dry_run: bool,
+) {
     let (reason, event, happening) = words(&notice.kind);
     let deadline = match notice.kind {
         NoticeKind::Maintenance { start, .. } => Some(start),
         _ => end_of(notice).map(|end| end.deadline),
     };
-    let node = object.node(&cx.cache).map_or_else(|| object.key().name, |node| node.name.clone());
-    let when =
-        deadline.filter(|deadline| *deadline > cx.now).map(|deadline| format!(" at {deadline}")).unwrap_or_default();
+    let node = object
+        .node(&cx.cache)
+        .map_or_else(|| object.key().name, |node| node.name.clone());
+    let when = deadline
+        .filter(|deadline| *deadline > cx.now)
+        .map(|deadline| format!(" at {deadline}"))
+        .unwrap_or_default();
     let aside = if dry_run { " (dry run)" } else { "" };
-    let text = format!("Instance {} of node {node} {happening}{when}{aside}", notice.instance_id);
+    let text = format!(
+        "Instance {} of node {node} {happening}{when}{aside}",
+        notice.instance_id
+    );
     cx.node_event(&object.id(), !is_ignored, event, &text);
     if let Some(category) = status_category(&notice.kind) {
-        cx.outbox.measure(InterruptionInstanceStatusUnhealthy { category }.increment());
+        cx.outbox
+            .measure(InterruptionInstanceStatusUnhealthy { category }.increment());
     }
     if is_ignored {
         return;
     }
-    let is_removed = end_of(notice).is_some() && matches!(object, NodeOrClaim::Claim(claim) if claim.deleted.is_none());
-    let removed = if is_removed { vec![object.key().name] } else { Vec::new() };
-    cx.outbox.decide(Decision { reason, message: text.clone(), removed, ..Decision::default() });
+    let is_removed = end_of(notice).is_some()
+        && matches!(object, NodeOrClaim::Claim(claim) if claim.deleted.is_none());
+    let removed = if is_removed {
+        vec![object.key().name]
+    } else {
+        Vec::new()
+    };
+    cx.outbox.decide(Decision {
+        reason,
+        message: text.clone(),
+        removed,
+        ..Decision::default()
+    });
     let instance_id = notice.instance_id.clone();
     let time = notice.time;
-    let notification = Notification { text, kind: reason.to_owned(), instance_id, node, time, deadline, dry_run };
-    call(cx, Purpose::Notify, request::notify(notification), |_, _, _| {});
+    let notification = Notification {
+        text,
+        kind: reason.to_owned(),
+        instance_id,
+        node,
+        time,
+        deadline,
+        dry_run,
+    };
+    call(
+        cx,
+        Purpose::Notify,
+        request::notify(notification),
+        |_, _, _| {},
+    );
 }

@@ -36,7 +36,10 @@ impl Purpose {
     /// Whether an operator may leave the IAM permission out on purpose, so that a denial is
     /// reported only once.
     fn is_optional(self) -> bool {
-        matches!(self, Self::ReadStatusChecks | Self::ReadZonalShifts | Self::FindHooks | Self::AnswerHook)
+        matches!(
+            self,
+            Self::ReadStatusChecks | Self::ReadZonalShifts | Self::FindHooks | Self::AnswerHook
+        )
     }
 }
 
@@ -45,22 +48,34 @@ pub(super) fn call<T: 'static>(
     cx: &mut Context,
     purpose: Purpose,
     request: Request<T>,
-    on_reply: impl FnOnce(&mut Interruptions, &mut Context, Result<T, CloudError>) + Send + Sync + 'static,
+    on_reply: impl FnOnce(&mut Interruptions, &mut Context, Result<T, CloudError>)
+    + Send
+    + Sync
+    + 'static,
 ) {
-    cx.call_cloud(request, move |interruptions: &mut Interruptions, cx, reply| {
-        if let Err(error) = &reply {
-            let is_tolerated = purpose.is_optional() && error.kind == ErrorKind::Denied;
-            if !is_tolerated || interruptions.denied.insert(purpose) {
-                cx.outbox.warn(format!("cannot {}: {error}", purpose.description()));
+    cx.call_cloud(
+        request,
+        move |interruptions: &mut Interruptions, cx, reply| {
+            if let Err(error) = &reply {
+                let is_tolerated = purpose.is_optional() && error.kind == ErrorKind::Denied;
+                if !is_tolerated || interruptions.denied.insert(purpose) {
+                    cx.outbox
+                        .warn(format!("cannot {}: {error}", purpose.description()));
+                }
             }
-        }
-        on_reply(interruptions, cx, reply);
-    });
+            on_reply(interruptions, cx, reply);
+        },
+    );
 }
 
 /// Asks EC2 for the states and tags of instances.
 pub(super) fn read_instance_states(cx: &mut Context, ids: Vec<String>) {
-    call(cx, Purpose::ReadInstanceStates, request::inspect_instances(ids.clone()), move |interruptions, cx, reply| {
-        interruptions.on_instance_states(cx, &ids, reply);
-    });
+    call(
+        cx,
+        Purpose::ReadInstanceStates,
+        request::inspect_instances(ids.clone()),
+        move |interruptions, cx, reply| {
+            interruptions.on_instance_states(cx, &ids, reply);
+        },
+    );
 }

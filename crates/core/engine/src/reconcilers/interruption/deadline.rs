@@ -15,12 +15,17 @@ const INTERRUPTION_NOTICE: SignedDuration = seconds(120);
 pub(super) fn end_of(notice: &Notice) -> Option<End> {
     let lead = match notice.kind {
         NoticeKind::Spot { hibernate: false } | NoticeKind::Reservation => INTERRUPTION_NOTICE,
-        NoticeKind::Spot { .. } | NoticeKind::Stopped | NoticeKind::Terminated | NoticeKind::Impaired { .. } => {
-            seconds(0)
-        }
+        NoticeKind::Spot { .. }
+        | NoticeKind::Stopped
+        | NoticeKind::Terminated
+        | NoticeKind::Impaired { .. } => seconds(0),
         _ => return None,
     };
     // Deadlines are stored in whole seconds.
-    let deadline = Timestamp::from_second(later(notice.time, lead).as_second()).unwrap_or(notice.time);
-    Some(End { deadline, certain: notice.kind == NoticeKind::Terminated })
+    let deadline =
+        Timestamp::from_second(later(notice.time, lead).as_second()).unwrap_or(notice.time);
+    Some(End {
+        deadline,
+        certain: notice.kind == NoticeKind::Terminated,
+    })
 }

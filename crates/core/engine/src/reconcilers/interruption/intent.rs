@@ -9,7 +9,9 @@
 //! because what follows from them depends on settings that may change. `response` acts on the
 //! record.
 
-use joiner_model::interruption::{GroupMode, MaintenancePolicy, Notice, NoticeKind, RebalancePolicy};
+use joiner_model::interruption::{
+    GroupMode, MaintenancePolicy, Notice, NoticeKind, RebalancePolicy,
+};
 use joiner_model::{ConditionType, SignedDuration, Timestamp};
 
 use super::announce::{announce, reason};
@@ -42,8 +44,16 @@ fn intent(cx: &Context, object: &NodeOrClaim, notice: &Notice) -> Option<Intent>
         if let Some(End { deadline, .. }) = end_of(notice) {
             let has_deadline = deadline_of(claim).is_some_and(|set| set <= deadline.max(cx.now));
             let is_known = claim.deleted.is_some()
-                && (has_deadline || claim.status.conditions.is_true(ConditionType::InstanceTerminating));
-            return if is_known { None } else { Some(Intent::Terminate(deadline)) };
+                && (has_deadline
+                    || claim
+                        .status
+                        .conditions
+                        .is_true(ConditionType::InstanceTerminating));
+            return if is_known {
+                None
+            } else {
+                Some(Intent::Terminate(deadline))
+            };
         }
         if claim.deleted.is_some() && notice.kind == NoticeKind::Rebalance {
             return None;
@@ -51,7 +61,12 @@ fn intent(cx: &Context, object: &NodeOrClaim, notice: &Notice) -> Option<Intent>
     }
     let old = object.record().unwrap_or_default();
     let mut record = old.clone();
-    merge(cx, &mut record, notice, matches!(object, NodeOrClaim::Node(_)));
+    merge(
+        cx,
+        &mut record,
+        notice,
+        matches!(object, NodeOrClaim::Node(_)),
+    );
     (record != old).then_some(Intent::Store(record))
 }
 
@@ -63,19 +78,38 @@ fn merge(cx: &Context, record: &mut InterruptionRecord, notice: &Notice, has_no_
             record.rebalance.get_or_insert(notice.time);
         }
         NoticeKind::Maintenance { code, start } => {
-            let is_old = |known: &Maintenance| known.start == *start || known.announced > notice.time;
-            if record.maintenance_closed < Some(notice.time) && !record.maintenance.get(code).is_some_and(is_old) {
+            let is_old =
+                |known: &Maintenance| known.start == *start || known.announced > notice.time;
+            if record.maintenance_closed < Some(notice.time)
+                && !record.maintenance.get(code).is_some_and(is_old)
+            {
                 let deadline = cx.after(SHORTEST_MAINTENANCE_DRAIN).max(*start);
-                record.maintenance.insert(*code, Maintenance { announced: notice.time, start: *start, deadline });
+                record.maintenance.insert(
+                    *code,
+                    Maintenance {
+                        announced: notice.time,
+                        start: *start,
+                        deadline,
+                    },
+                );
             }
         }
         NoticeKind::MaintenanceClosed => {
-            record.maintenance.retain(|_, known| known.announced > notice.time);
+            record
+                .maintenance
+                .retain(|_, known| known.announced > notice.time);
             record.maintenance_closed = record.maintenance_closed.max(Some(notice.time));
         }
         NoticeKind::GroupTerminating(hook) if has_no_claim && settings.answers_hook(&hook.name) => {
-            if record.hooks.iter().all(|known| known.hook.name != hook.name) {
-                record.hooks.push(WaitingHook { hook: hook.clone(), until: cx.after(settings.hook_limit) });
+            if record
+                .hooks
+                .iter()
+                .all(|known| known.hook.name != hook.name)
+            {
+                record.hooks.push(WaitingHook {
+                    hook: hook.clone(),
+                    until: cx.after(settings.hook_limit),
+                });
             }
         }
         _ => {
@@ -92,7 +126,12 @@ pub(super) fn is_stored(cx: &Context, object: &NodeOrClaim, notice: &Notice) -> 
 }
 
 /// Announces a notice and stores what it asks for, unless that is stored already.
-pub(super) fn handle_notice(cx: &mut Context, spot_pools: &mut SpotPools, object: &NodeOrClaim, notice: &Notice) {
+pub(super) fn handle_notice(
+    cx: &mut Context,
+    spot_pools: &mut SpotPools,
+    object: &NodeOrClaim,
+    notice: &Notice,
+) {
     let is_ignored = is_ignored(&cx.cache, object, &notice.kind);
     let intent = intent(cx, object, notice);
     // The interruption of a NodeClaim that is deleted already still shows that its spot pool is
@@ -101,15 +140,22 @@ pub(super) fn handle_notice(cx: &mut Context, spot_pools: &mut SpotPools, object
         spot_pools.mark_unavailable(cx, object, notice, is_ignored);
     }
     let Some(intent) = intent else { return };
-    let dry_run = !cx.mode.allows(SideEffect::Interruption) || object.mode(&cx.cache) == GroupMode::DryRun;
-    if !dry_run || cx.outbox.is_new_message(format!("{} {}", notice.instance_id, reason(&notice.kind))) {
+    let dry_run =
+        !cx.mode.allows(SideEffect::Interruption) || object.mode(&cx.cache) == GroupMode::DryRun;
+    if !dry_run
+        || cx
+            .outbox
+            .is_new_message(format!("{} {}", notice.instance_id, reason(&notice.kind)))
+    {
         announce(cx, object, notice, is_ignored, dry_run);
     }
     if dry_run {
         return;
     }
     match intent {
-        Intent::Terminate(deadline) => response::terminate(cx, object, reason(&notice.kind), deadline),
+        Intent::Terminate(deadline) => {
+            response::terminate(cx, object, reason(&notice.kind), deadline)
+        }
         Intent::Store(record) => {
             response::carry_out(cx, object, record);
         }

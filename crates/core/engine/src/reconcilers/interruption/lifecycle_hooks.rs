@@ -7,7 +7,9 @@
 use std::collections::BTreeMap;
 
 use joiner_model::cloud::{CloudError, ErrorKind, instance_id, request};
-use joiner_model::interruption::{GroupMode, Hook, HookState, InstanceFacts, Notice, NoticeKind, Power};
+use joiner_model::interruption::{
+    GroupMode, Hook, HookState, InstanceFacts, Notice, NoticeKind, Power,
+};
 use joiner_model::{Kind, Node, ObjectKey, SignedDuration, Timestamp};
 
 use super::calls::{Purpose, call, read_instance_states};
@@ -47,11 +49,16 @@ pub(super) struct LifecycleHooks {
 }
 
 fn answers_hooks(cx: &Context) -> bool {
-    [GroupMode::Drain, GroupMode::CordonOnly].contains(&cx.cache.settings().interruption.group_nodes)
+    [GroupMode::Drain, GroupMode::CordonOnly]
+        .contains(&cx.cache.settings().interruption.group_nodes)
 }
 
 fn instance_of(node: &Node) -> String {
-    node.provider_id.as_deref().and_then(instance_id).unwrap_or_default().to_owned()
+    node.provider_id
+        .as_deref()
+        .and_then(instance_id)
+        .unwrap_or_default()
+        .to_owned()
 }
 
 /// The two calls that answer a lifecycle hook.
@@ -67,21 +74,37 @@ fn send(cx: &mut Context, kind: HookCall, action: LifecycleAction) {
         HookCall::Heartbeat => request::heartbeat_hook(instance_id, hook),
         HookCall::Complete => request::complete_hook(instance_id, hook),
     };
-    call(cx, Purpose::AnswerHook, request, move |interruptions, cx, reply| {
-        interruptions.hooks.on_answer(cx, &mut interruptions.reader, kind, &action, &reply);
-    });
+    call(
+        cx,
+        Purpose::AnswerHook,
+        request,
+        move |interruptions, cx, reply| {
+            interruptions
+                .hooks
+                .on_answer(cx, &mut interruptions.reader, kind, &action, &reply);
+        },
+    );
 }
 
 impl LifecycleHooks {
     /// Sends heartbeats while the node drains, and completes its hooks after that.
-    pub fn keep_waiting(&mut self, cx: &mut Context, node: &Node, record: &InterruptionRecord, is_drained: bool) {
+    pub fn keep_waiting(
+        &mut self,
+        cx: &mut Context,
+        node: &Node,
+        record: &InterruptionRecord,
+        is_drained: bool,
+    ) {
         if !answers_hooks(cx) {
             return;
         }
         let key = ObjectKey::node(&node.name);
         for waiting in &record.hooks {
             let action = (instance_of(node), waiting.hook.clone());
-            let fresh = || StoredHook { node: node.name.clone(), ..StoredHook::default() };
+            let fresh = || StoredHook {
+                node: node.name.clone(),
+                ..StoredHook::default()
+            };
             let stored = self.stored.entry(action.clone()).or_insert_with(fresh);
             if stored.in_flight || !cx.timers.is_due(&key, stored.retry_at) {
                 continue;
@@ -104,14 +127,20 @@ impl LifecycleHooks {
         let before = record.hooks.len();
         record.hooks.retain(|waiting| {
             let action = (instance_of(node), waiting.hook.clone());
-            let is_finished = self.stored.get(&action).is_some_and(|stored| stored.is_finished);
+            let is_finished = self
+                .stored
+                .get(&action)
+                .is_some_and(|stored| stored.is_finished);
             if is_finished {
                 self.stored.remove(&action);
             }
             !is_finished
         });
         if record.hooks.is_empty() && before > 0 {
-            record.end_by(End { deadline: cx.now, certain: true });
+            record.end_by(End {
+                deadline: cx.now,
+                certain: true,
+            });
         }
     }
 
@@ -119,7 +148,9 @@ impl LifecycleHooks {
     /// nothing is left to drain.
     pub fn release(&mut self, cx: &mut Context, key: &ObjectKey) {
         if key.kind == Kind::Node && cx.cache.node(&key.name).is_none() {
-            let gone = self.stored.extract_if(.., |_, stored| stored.node == key.name);
+            let gone = self
+                .stored
+                .extract_if(.., |_, stored| stored.node == key.name);
             for (action, stored) in gone {
                 if !stored.is_finished {
                     send(cx, HookCall::Complete, action);
@@ -148,7 +179,11 @@ impl LifecycleHooks {
             return reader.acknowledge(delivery_id);
         }
         let action = (notice.instance_id, hook);
-        match cx.cache.node_by_instance(&action.0).map(|node| is_ready(node)) {
+        match cx
+            .cache
+            .node_by_instance(&action.0)
+            .map(|node| is_ready(node))
+        {
             Some(true) => {
                 self.completing.insert(action.clone(), delivery_id);
                 send(cx, HookCall::Complete, action);
@@ -157,7 +192,8 @@ impl LifecycleHooks {
             Some(false) => {}
             None => {
                 read_instance_states(cx, vec![action.0.clone()]);
-                self.awaiting_owner.insert(action, (delivery_id, is_termination));
+                self.awaiting_owner
+                    .insert(action, (delivery_id, is_termination));
             }
         }
     }
@@ -172,14 +208,17 @@ impl LifecycleHooks {
         instances: Option<&[InstanceFacts]>,
     ) {
         let tag = format!("kubernetes.io/cluster/{}", cx.cluster_name);
-        for (action, (delivery_id, is_termination)) in
-            self.awaiting_owner.extract_if(.., |(id, _), _| asked.contains(id))
+        for (action, (delivery_id, is_termination)) in self
+            .awaiting_owner
+            .extract_if(.., |(id, _), _| asked.contains(id))
         {
             let Some(instances) = instances else { continue };
             let facts = instances.iter().find(|facts| facts.id == action.0);
-            let is_ours = facts.is_some_and(|facts| facts.tags.get(&tag).is_some_and(|value| value == "owned"));
+            let is_ours = facts
+                .is_some_and(|facts| facts.tags.get(&tag).is_some_and(|value| value == "owned"));
             // A new instance may not be listed yet, or have no tags yet.
-            let may_join = facts.is_none_or(|facts| facts.power == Power::On && (is_ours || facts.tags.is_empty()));
+            let may_join = facts
+                .is_none_or(|facts| facts.power == Power::On && (is_ours || facts.tags.is_empty()));
             if is_termination && is_ours {
                 // If the instance has joined meanwhile, the next delivery of the message drains its
                 // Node.
@@ -202,14 +241,19 @@ impl LifecycleHooks {
         reply: &Result<HookState, CloudError>,
     ) {
         // Without the permission, the hook is left to time out.
-        let is_denied = reply.as_ref().is_err_and(|error| error.kind == ErrorKind::Denied);
-        let is_over = *reply == Ok(HookState::Gone) || kind == HookCall::Complete && (reply.is_ok() || is_denied);
+        let is_denied = reply
+            .as_ref()
+            .is_err_and(|error| error.kind == ErrorKind::Denied);
+        let is_over = *reply == Ok(HookState::Gone)
+            || kind == HookCall::Complete && (reply.is_ok() || is_denied);
         if let Some(delivery_id) = self.completing.remove(action)
             && is_over
         {
             reader.acknowledge(delivery_id);
         }
-        let Some(stored) = self.stored.get_mut(action) else { return };
+        let Some(stored) = self.stored.get_mut(action) else {
+            return;
+        };
         stored.in_flight = false;
         stored.is_finished = is_over;
         if reply.is_err() && !is_denied {

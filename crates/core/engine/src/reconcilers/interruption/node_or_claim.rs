@@ -25,7 +25,11 @@ impl NodeOrClaim {
     pub fn at(index: &Index, key: &ObjectKey) -> Option<Self> {
         match key.kind {
             Kind::NodeClaim => index.claim(&key.name).cloned().map(Self::Claim),
-            _ => index.node(&key.name).filter(|node| index.claim_of(node).is_none()).cloned().map(Self::Node),
+            _ => index
+                .node(&key.name)
+                .filter(|node| index.claim_of(node).is_none())
+                .cloned()
+                .map(Self::Node),
         }
     }
 

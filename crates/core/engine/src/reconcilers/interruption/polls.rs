@@ -30,27 +30,44 @@ impl Polls {
     pub fn reconcile(&mut self, cx: &mut Context) {
         if self.next_statuses <= cx.now {
             self.next_statuses = cx.after(STATUS_PERIOD);
-            let has_instances = cx.cache.claims().next().is_some() || !group_instances(cx).is_empty();
+            let has_instances =
+                cx.cache.claims().next().is_some() || !group_instances(cx).is_empty();
             if has_instances && !self.statuses_in_flight {
                 self.statuses_in_flight = true;
-                call(cx, Purpose::ReadStatusChecks, request::instance_statuses(), |interruptions, cx, reply| {
-                    interruptions.polls.statuses_in_flight = false;
-                    interruptions.on_polled_notices(cx, reply.unwrap_or_default());
-                });
+                call(
+                    cx,
+                    Purpose::ReadStatusChecks,
+                    request::instance_statuses(),
+                    |interruptions, cx, reply| {
+                        interruptions.polls.statuses_in_flight = false;
+                        interruptions.on_polled_notices(cx, reply.unwrap_or_default());
+                    },
+                );
             }
         }
         if self.next_catch_up <= cx.now {
             self.next_catch_up = cx.after(CATCH_UP_PERIOD);
             let in_groups = group_instances(cx);
-            let claimed = cx.cache.claims().filter_map(|claim| instance_id(claim.status.provider_id.as_ref()?));
-            let instance_ids: Vec<_> = claimed.map(str::to_owned).chain(in_groups.iter().cloned()).collect();
+            let claimed = cx
+                .cache
+                .claims()
+                .filter_map(|claim| instance_id(claim.status.provider_id.as_ref()?));
+            let instance_ids: Vec<_> = claimed
+                .map(str::to_owned)
+                .chain(in_groups.iter().cloned())
+                .collect();
             if !instance_ids.is_empty() {
                 read_instance_states(cx, instance_ids);
             }
             if !in_groups.is_empty() {
-                call(cx, Purpose::FindHooks, request::waiting_hooks(in_groups), |interruptions, cx, reply| {
-                    interruptions.on_polled_notices(cx, reply.unwrap_or_default());
-                });
+                call(
+                    cx,
+                    Purpose::FindHooks,
+                    request::waiting_hooks(in_groups),
+                    |interruptions, cx, reply| {
+                        interruptions.on_polled_notices(cx, reply.unwrap_or_default());
+                    },
+                );
             }
         }
     }
@@ -74,9 +91,16 @@ impl Polls {
 /// Returns the instances of the Nodes that have no NodeClaim and whose interruptions Joiner
 /// handles.
 fn group_instances(cx: &Context) -> Vec<String> {
-    let nodes = cx.cache.nodes().filter(|node| cx.cache.claim_of(node).is_none());
-    let handled = nodes.filter(|node| NodeOrClaim::Node((*node).clone()).mode(&cx.cache) != GroupMode::Off);
-    handled.filter_map(|node| instance_id(node.provider_id.as_ref()?)).map(str::to_owned).collect()
+    let nodes = cx
+        .cache
+        .nodes()
+        .filter(|node| cx.cache.claim_of(node).is_none());
+    let handled =
+        nodes.filter(|node| NodeOrClaim::Node((*node).clone()).mode(&cx.cache) != GroupMode::Off);
+    handled
+        .filter_map(|node| instance_id(node.provider_id.as_ref()?))
+        .map(str::to_owned)
+        .collect()
 }
 
 /// Returns the notice that the queue would have carried for an instance in this state.
@@ -88,7 +112,11 @@ pub(super) fn notice_of(facts: InstanceFacts, time: Timestamp) -> Option<Notice>
         Power::Stopped => NoticeKind::Stopped,
         Power::Terminated => NoticeKind::Terminated,
     };
-    Some(Notice { instance_id: facts.id, time, kind })
+    Some(Notice {
+        instance_id: facts.id,
+        time,
+        kind,
+    })
 }
 
 /// Whether a notice that every poll repeats calls for anything now.
@@ -101,8 +129,12 @@ pub(super) fn needs_action(cx: &Context, object: &NodeOrClaim, notice: &Notice) 
                 && !in_shifted_zone(&cx.cache, object.labels())
                 && !matches!(object, NodeOrClaim::Node(node) if is_ready(node))
         }
-        NoticeKind::MaintenanceClosed => object.record().is_some_and(|record| !record.maintenance.is_empty()),
-        NoticeKind::Spot { .. } => !matches!(object, NodeOrClaim::Claim(claim) if claim.deleted.is_some()),
+        NoticeKind::MaintenanceClosed => object
+            .record()
+            .is_some_and(|record| !record.maintenance.is_empty()),
+        NoticeKind::Spot { .. } => {
+            !matches!(object, NodeOrClaim::Claim(claim) if claim.deleted.is_some())
+        }
         _ => true,
     }
 }

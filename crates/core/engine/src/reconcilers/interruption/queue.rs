@@ -49,22 +49,32 @@ pub(super) struct QueueReader {
 impl QueueReader {
     pub fn reconcile(&mut self, cx: &mut Context) {
         self.retry_at.take_if(|at| *at <= cx.now);
-        if self.to_delete.is_empty() && (self.retry_at.is_some() || self.receiving > 0 && self.extra == 0) {
+        if self.to_delete.is_empty()
+            && (self.retry_at.is_some() || self.receiving > 0 && self.extra == 0)
+        {
             return;
         }
-        let Some(queue) = cx.cache.settings().interruption.queue.clone() else { return };
+        let Some(queue) = cx.cache.settings().interruption.queue.clone() else {
+            return;
+        };
         for receipts in std::mem::take(&mut self.to_delete).chunks(BATCH) {
             let request = request::delete_messages(queue.clone(), receipts.to_vec());
             call(cx, Purpose::DeleteMessages, request, |_, cx, reply| {
                 if let Ok(count) = reply {
-                    cx.outbox.measure(InterruptionDeletedMessages.increment_by(count as u64));
+                    cx.outbox
+                        .measure(InterruptionDeletedMessages.increment_by(count as u64));
                 }
             });
         }
         let wanted = (self.receiving + std::mem::take(&mut self.extra)).clamp(1, MAX_RECEIVES);
         while self.retry_at.is_none() && self.receiving < wanted {
             self.receiving += 1;
-            call(cx, Purpose::ReceiveMessages, request::receive_messages(queue.clone()), Interruptions::on_messages);
+            call(
+                cx,
+                Purpose::ReceiveMessages,
+                request::receive_messages(queue.clone()),
+                Interruptions::on_messages,
+            );
         }
     }
 
@@ -74,10 +84,18 @@ impl QueueReader {
 
     /// Returns why the queue cannot be read, if there is an outage.
     pub fn outage(&self) -> Option<&CloudError> {
-        if self.failures >= OUTAGE_FAILURES { self.last_error.as_ref() } else { None }
+        if self.failures >= OUTAGE_FAILURES {
+            self.last_error.as_ref()
+        } else {
+            None
+        }
     }
 
-    pub fn on_receive(&mut self, cx: &Context, reply: Result<Vec<Message>, CloudError>) -> Vec<Message> {
+    pub fn on_receive(
+        &mut self,
+        cx: &Context,
+        reply: Result<Vec<Message>, CloudError>,
+    ) -> Vec<Message> {
         self.receiving = self.receiving.saturating_sub(1);
         let messages = match reply {
             Ok(messages) => messages,
@@ -105,17 +123,27 @@ impl QueueReader {
         } else {
             self.open.insert(
                 self.last_id,
-                Delivery { receipt, unhandled_notices: notices, expires: cx.after(RECEIPT_LIFETIME) },
+                Delivery {
+                    receipt,
+                    unhandled_notices: notices,
+                    expires: cx.after(RECEIPT_LIFETIME),
+                },
             );
         }
         self.last_id
     }
 
     pub fn acknowledge(&mut self, delivery_id: DeliveryId) {
-        let Some(delivery) = self.open.get_mut(&delivery_id) else { return };
+        let Some(delivery) = self.open.get_mut(&delivery_id) else {
+            return;
+        };
         delivery.unhandled_notices -= 1;
         if delivery.unhandled_notices == 0 {
-            self.to_delete.extend(self.open.remove(&delivery_id).map(|delivery| delivery.receipt));
+            self.to_delete.extend(
+                self.open
+                    .remove(&delivery_id)
+                    .map(|delivery| delivery.receipt),
+            );
         }
     }
 
@@ -126,7 +154,11 @@ impl QueueReader {
     /// Forgets old deliveries, and returns whether there were any.
     pub fn expire(&mut self, now: Timestamp) -> bool {
         let before = self.open.len();
-        while let Some(oldest) = self.open.first_entry().filter(|oldest| oldest.get().expires <= now) {
+        while let Some(oldest) = self
+            .open
+            .first_entry()
+            .filter(|oldest| oldest.get().expires <= now)
+        {
             oldest.remove();
         }
         self.open.len() < before

@@ -5,7 +5,8 @@
 
 use joiner_model::interruption::{GroupMode, MaintenanceCode, MaintenancePolicy, RebalancePolicy};
 use joiner_model::{
-    ConditionType, Node, NodeClaim, NodePool, ObjectKey, Patch, SignedDuration, Timestamp, UnavailableOffering, keys,
+    ConditionType, Node, NodeClaim, NodePool, ObjectKey, Patch, SignedDuration, Timestamp,
+    UnavailableOffering, keys,
 };
 
 use super::lifecycle_hooks::LifecycleHooks;
@@ -26,7 +27,9 @@ const BLOCK_TERMINATES: SignedDuration = seconds(-30 * 60);
 const BLOCK_DRAIN: SignedDuration = seconds(-10 * 60);
 
 fn pool<'a>(index: &'a Index, object: &NodeOrClaim) -> Option<&'a NodePool> {
-    let NodeOrClaim::Claim(claim) = object else { return None };
+    let NodeOrClaim::Claim(claim) = object else {
+        return None;
+    };
     index.pool(claim.pool()?).map(AsRef::as_ref)
 }
 
@@ -36,16 +39,27 @@ pub(super) fn on_rebalance(index: &Index, object: &NodeOrClaim) -> RebalancePoli
         .unwrap_or(index.settings().interruption.on_rebalance)
 }
 
-pub(super) fn on_maintenance(index: &Index, object: &NodeOrClaim, code: MaintenanceCode) -> MaintenancePolicy {
+pub(super) fn on_maintenance(
+    index: &Index,
+    object: &NodeOrClaim,
+    code: MaintenanceCode,
+) -> MaintenancePolicy {
     let own = pool(index, object).and_then(|pool| pool.settings.on_maintenance.get(code));
-    own.or(index.settings().interruption.on_maintenance.get(code)).unwrap_or_default()
+    own.or(index.settings().interruption.on_maintenance.get(code))
+        .unwrap_or_default()
 }
 
 /// Requeues every object that has an interruption record, after a change of policy.
 pub(super) fn requeue_recorded(cx: &mut Context) {
-    let claims = cx.cache.claims().map(|claim| NodeOrClaim::Claim(claim.clone()));
+    let claims = cx
+        .cache
+        .claims()
+        .map(|claim| NodeOrClaim::Claim(claim.clone()));
     let objects = claims.chain(cx.cache.nodes().map(|node| NodeOrClaim::Node(node.clone())));
-    let keys: Vec<_> = objects.filter(|object| object.record().is_some()).map(|object| object.key()).collect();
+    let keys: Vec<_> = objects
+        .filter(|object| object.record().is_some())
+        .map(|object| object.key())
+        .collect();
     keys.iter().for_each(|key| cx.cache.requeue(key));
 }
 
@@ -53,7 +67,9 @@ pub(super) fn reconcile(cx: &mut Context, hooks: &mut LifecycleHooks, key: &Obje
     if !cx.mode.allows(SideEffect::Interruption) {
         return;
     }
-    let Some(object) = NodeOrClaim::at(&cx.cache, key) else { return };
+    let Some(object) = NodeOrClaim::at(&cx.cache, key) else {
+        return;
+    };
     if let NodeOrClaim::Claim(claim) = &object
         && claim.deleted.is_none()
         && let Some(deadline) = end_of_block(&cx.cache, claim)
@@ -61,12 +77,17 @@ pub(super) fn reconcile(cx: &mut Context, hooks: &mut LifecycleHooks, key: &Obje
     {
         let reservation_id = claim.labels.get(keys::RESERVATION_ID).cloned();
         cx.cache.mark_unavailable(
-            UnavailableOffering { reservation_id, ..UnavailableOffering::default() },
+            UnavailableOffering {
+                reservation_id,
+                ..UnavailableOffering::default()
+            },
             later(deadline, -BLOCK_TERMINATES),
         );
         terminate(cx, &object, "capacity_block_expired", deadline);
     }
-    let Some(mut record) = object.record() else { return };
+    let Some(mut record) = object.record() else {
+        return;
+    };
     if let NodeOrClaim::Node(node) = &object {
         hooks.forget_finished(cx, node, &mut record);
         forget_end_if_spared(cx, node, &mut record);
@@ -81,10 +102,13 @@ pub(super) fn reconcile(cx: &mut Context, hooks: &mut LifecycleHooks, key: &Obje
 /// Returns when EC2 starts to terminate a NodeClaim's instance, if it runs in a Capacity Block.
 fn end_of_block(index: &Index, claim: &NodeClaim) -> Option<Timestamp> {
     let id = claim.labels.get(keys::RESERVATION_ID)?;
-    let reservations = &index.class(&claim.template.node_class)?.status.capacity_reservations;
-    let block = reservations
-        .iter()
-        .find(|reservation| reservation.id == *id && reservation.reservation_type == "capacity-block")?;
+    let reservations = &index
+        .class(&claim.template.node_class)?
+        .status
+        .capacity_reservations;
+    let block = reservations.iter().find(|reservation| {
+        reservation.id == *id && reservation.reservation_type == "capacity-block"
+    })?;
     Some(later(block.end_time?, BLOCK_TERMINATES))
 }
 
@@ -95,9 +119,16 @@ fn forget_end_if_spared(cx: &mut Context, node: &Node, record: &mut Interruption
     if !is_ready(node) || !record.hooks.is_empty() {
         return;
     }
-    let is_back = node.conditions.get(ConditionType::Ready).is_some_and(|ready| ready.since > end.deadline);
-    let is_overdue =
-        |cx: &mut Context| cx.timers.is_due(&ObjectKey::node(&node.name), later(end.deadline, SPARED_AFTER));
+    let is_back = node
+        .conditions
+        .get(ConditionType::Ready)
+        .is_some_and(|ready| ready.since > end.deadline);
+    let is_overdue = |cx: &mut Context| {
+        cx.timers.is_due(
+            &ObjectKey::node(&node.name),
+            later(end.deadline, SPARED_AFTER),
+        )
+    };
     if (is_back || !end.certain) && is_overdue(cx) {
         record.end = None;
         record.rebalance = None;
@@ -105,16 +136,29 @@ fn forget_end_if_spared(cx: &mut Context, node: &Node, record: &mut Interruption
 }
 
 /// Cordons a NodeClaim's Node ahead of other writes, and deletes the NodeClaim.
-pub(super) fn terminate(cx: &mut Context, object: &NodeOrClaim, reason: &'static str, deadline: Timestamp) {
+pub(super) fn terminate(
+    cx: &mut Context,
+    object: &NodeOrClaim,
+    reason: &'static str,
+    deadline: Timestamp,
+) {
     if let Some(node) = object.node(&cx.cache) {
         cx.cache.edit_node(
             &node.name,
-            NodeEdit { cordon: Some(Cordon::Set), ..NodeEdit::taint_for_drain() },
+            NodeEdit {
+                cordon: Some(Cordon::Set),
+                ..NodeEdit::taint_for_drain()
+            },
             Priority::Urgent,
         );
     }
     if matches!(object, NodeOrClaim::Claim(claim) if claim.deleted.is_none()) {
-        cx.node_event(&object.id(), true, "TerminatingOnInterruption", "An interruption ends this node");
+        cx.node_event(
+            &object.id(),
+            true,
+            "TerminatingOnInterruption",
+            "An interruption ends this node",
+        );
     }
     node_claims::terminate(cx, &object.key().name, reason, Some(deadline));
 }
@@ -131,7 +175,10 @@ struct Response {
 impl Response {
     fn drain_by(&mut self, deadline: Timestamp) {
         self.drain = true;
-        self.deadline = Some(self.deadline.map_or(deadline, |earlier| earlier.min(deadline)));
+        self.deadline = Some(
+            self.deadline
+                .map_or(deadline, |earlier| earlier.min(deadline)),
+        );
     }
 
     fn of(cx: &mut Context, object: &NodeOrClaim, record: &InterruptionRecord) -> Self {
@@ -140,7 +187,9 @@ impl Response {
         if record.rebalance.is_some() {
             match on_rebalance(&cx.cache, object) {
                 RebalancePolicy::Cordon => response.cordon = true,
-                RebalancePolicy::Replace if has_claim => response.replace = Some(Replace::Rebalance),
+                RebalancePolicy::Replace if has_claim => {
+                    response.replace = Some(Replace::Rebalance)
+                }
                 RebalancePolicy::Replace => response.drain = true,
                 RebalancePolicy::Ignore => {}
             }
@@ -149,17 +198,31 @@ impl Response {
         for (code, maintenance) in &record.maintenance {
             match on_maintenance(&cx.cache, object, *code) {
                 MaintenancePolicy::Ignore => {}
-                MaintenancePolicy::Replace if !cx.timers.is_due(&object.key(), later(maintenance.start, -lead)) => {
+                MaintenancePolicy::Replace
+                    if !cx
+                        .timers
+                        .is_due(&object.key(), later(maintenance.start, -lead)) =>
+                {
                     response.replace = has_claim.then_some(Replace::Maintenance);
                 }
-                MaintenancePolicy::Replace | MaintenancePolicy::Drain => response.drain_by(maintenance.deadline),
+                MaintenancePolicy::Replace | MaintenancePolicy::Drain => {
+                    response.drain_by(maintenance.deadline)
+                }
             }
         }
         let hooks = record.hooks.iter().map(|waiting| waiting.until);
-        hooks.chain(record.end.map(|end| end.deadline)).for_each(|deadline| response.drain_by(deadline));
+        hooks
+            .chain(record.end.map(|end| end.deadline))
+            .for_each(|deadline| response.drain_by(deadline));
         match object.mode(&cx.cache) {
-            GroupMode::Drain => Self { cordon: response.cordon || response.drain, ..response },
-            GroupMode::CordonOnly => Self { cordon: response.cordon || response.drain, ..Self::default() },
+            GroupMode::Drain => Self {
+                cordon: response.cordon || response.drain,
+                ..response
+            },
+            GroupMode::CordonOnly => Self {
+                cordon: response.cordon || response.drain,
+                ..Self::default()
+            },
             GroupMode::DryRun | GroupMode::Off => Self::default(),
         }
     }
@@ -174,7 +237,9 @@ pub(super) fn carry_out(
 ) -> Option<(InterruptionRecord, bool)> {
     let response = Response::of(cx, object, &record);
     let node = object.node(&cx.cache);
-    let can_cordon = node.as_ref().is_some_and(|node| !node.cordoned || is_landing(node));
+    let can_cordon = node
+        .as_ref()
+        .is_some_and(|node| !node.cordoned || is_landing(node));
     let cordon = match (response.cordon, record.cordoned) {
         (true, _) if can_cordon => Some(Cordon::Set),
         (false, true) => Some(Cordon::Lift),
@@ -188,11 +253,19 @@ pub(super) fn carry_out(
             match (response.deadline, node) {
                 (Some(deadline), _) => terminate(cx, object, "scheduled_change", deadline),
                 (None, Some(node)) if claim.deleted.is_none() => {
-                    cx.cache.edit_node(&node.name, NodeEdit { cordon, ..NodeEdit::default() }, Priority::Normal);
+                    cx.cache.edit_node(
+                        &node.name,
+                        NodeEdit {
+                            cordon,
+                            ..NodeEdit::default()
+                        },
+                        Priority::Normal,
+                    );
                 }
                 _ => {}
             }
-            cx.cache.patch(object.key(), Patch::Meta(record.patch()), Priority::Normal);
+            cx.cache
+                .patch(object.key(), Patch::Meta(record.patch()), Priority::Normal);
             return None;
         }
     };
@@ -200,11 +273,28 @@ pub(super) fn carry_out(
         cx.drainer.cancel(&mut cx.cache, &node.name);
     }
     record.draining = response.drain;
-    let mut edit =
-        NodeEdit { cordon, ..if response.drain { NodeEdit::taint_for_drain() } else { NodeEdit::default() } };
+    let mut edit = NodeEdit {
+        cordon,
+        ..if response.drain {
+            NodeEdit::taint_for_drain()
+        } else {
+            NodeEdit::default()
+        }
+    };
     edit.meta.annotations = record.patch().annotations;
-    cx.cache.edit_node(&node.name, edit, if response.cordon { Priority::Urgent } else { Priority::Normal });
-    let is_done =
-        if response.drain { cx.drain(&node.name, response.deadline) } else { cx.cache.is_stored(&object.key()) };
+    cx.cache.edit_node(
+        &node.name,
+        edit,
+        if response.cordon {
+            Priority::Urgent
+        } else {
+            Priority::Normal
+        },
+    );
+    let is_done = if response.drain {
+        cx.drain(&node.name, response.deadline)
+    } else {
+        cx.cache.is_stored(&object.key())
+    };
     Some((record, is_done))
 }

@@ -10,7 +10,9 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::interruption::{Notice, NoticeKind};
-use joiner_model::{CapacityType, Pod, SignedDuration, StateNode, Timestamp, UnavailableOffering, keys};
+use joiner_model::{
+    CapacityType, Pod, SignedDuration, StateNode, Timestamp, UnavailableOffering, keys,
+};
 
 use super::node_or_claim::NodeOrClaim;
 use crate::context::Context;
@@ -51,15 +53,23 @@ pub(super) struct SpotPools {
 impl SpotPools {
     /// Marks the offering of an interrupted instance unavailable. Waves are told apart by the
     /// notices' own times, so that a repeated notice is not a new wave.
-    pub fn mark_unavailable(&mut self, cx: &mut Context, object: &NodeOrClaim, notice: &Notice, is_ignored: bool) {
+    pub fn mark_unavailable(
+        &mut self,
+        cx: &mut Context,
+        object: &NodeOrClaim,
+        notice: &Notice,
+        is_ignored: bool,
+    ) {
         let label = |key| object.labels().get(key).cloned();
         let is_reclaimed = match notice.kind {
             NoticeKind::Spot { .. } => true,
             NoticeKind::Rebalance => false,
             NoticeKind::Reservation => {
                 if let Some(id) = label(keys::RESERVATION_ID) {
-                    let unavailable =
-                        UnavailableOffering { reservation_id: Some(id), ..UnavailableOffering::default() };
+                    let unavailable = UnavailableOffering {
+                        reservation_id: Some(id),
+                        ..UnavailableOffering::default()
+                    };
                     let until = cx.after(AFTER_RESERVATION);
                     cx.cache.mark_unavailable(unavailable, until);
                 }
@@ -67,7 +77,11 @@ impl SpotPools {
             }
             _ => return,
         };
-        let (instance_type @ Some(_), zone @ Some(_)) = (label(keys::INSTANCE_TYPE), label(keys::ZONE)) else { return };
+        let (instance_type @ Some(_), zone @ Some(_)) =
+            (label(keys::INSTANCE_TYPE), label(keys::ZONE))
+        else {
+            return;
+        };
         let unavailable = UnavailableOffering {
             instance_type,
             zone,
@@ -75,21 +89,37 @@ impl SpotPools {
             ..UnavailableOffering::default()
         };
         let spot_pool = self.by_offering.entry(unavailable.clone()).or_default();
-        spot_pool.waves.retain(|wave| cx.now < later(*wave, WAVE_MEMORY));
-        if is_reclaimed && spot_pool.waves.iter().all(|wave| notice.time.duration_since(*wave).abs() >= MIN_UNAVAILABLE)
+        spot_pool
+            .waves
+            .retain(|wave| cx.now < later(*wave, WAVE_MEMORY));
+        if is_reclaimed
+            && spot_pool
+                .waves
+                .iter()
+                .all(|wave| notice.time.duration_since(*wave).abs() >= MIN_UNAVAILABLE)
         {
             spot_pool.waves.push(notice.time);
         }
         let length = match (is_reclaimed, is_ignored) {
-            (true, _) => {
-                spot_pool.waves.iter().skip(1).fold(MIN_UNAVAILABLE, |length, _| (length * GROWTH).min(MAX_UNAVAILABLE))
-            }
+            (true, _) => spot_pool
+                .waves
+                .iter()
+                .skip(1)
+                .fold(MIN_UNAVAILABLE, |length, _| {
+                    (length * GROWTH).min(MAX_UNAVAILABLE)
+                }),
             (false, true) => MIN_UNAVAILABLE,
             (false, false) => AFTER_REBALANCE,
         };
         spot_pool.min_until = cx.after(MIN_UNAVAILABLE);
-        spot_pool.until = spot_pool.until.max(later(notice.time, length)).max(spot_pool.min_until);
-        spot_pool.last_node = cx.cache.state_node_id(&object.key().name).and_then(|id| cx.cache.state_node(&id));
+        spot_pool.until = spot_pool
+            .until
+            .max(later(notice.time, length))
+            .max(spot_pool.min_until);
+        spot_pool.last_node = cx
+            .cache
+            .state_node_id(&object.key().name)
+            .and_then(|id| cx.cache.state_node(&id));
         self.next_check.get_or_insert(cx.after(STUCK_POD_CHECK));
         cx.cache.mark_unavailable(unavailable, spot_pool.until);
     }
@@ -101,10 +131,14 @@ impl SpotPools {
             return;
         }
         let now = cx.now;
-        for (unavailable, spot_pool) in
-            self.by_offering.iter_mut().filter(|(_, spot_pool)| (spot_pool.min_until..spot_pool.until).contains(&now))
+        for (unavailable, spot_pool) in self
+            .by_offering
+            .iter_mut()
+            .filter(|(_, spot_pool)| (spot_pool.min_until..spot_pool.until).contains(&now))
         {
-            let is_stuck = |pod: &&Arc<Pod>| pod.node_name.is_none() && later(pod.created, STUCK_POD_CHECK) <= now;
+            let is_stuck = |pod: &&Arc<Pod>| {
+                pod.node_name.is_none() && later(pod.created, STUCK_POD_CHECK) <= now
+            };
             let last_node = spot_pool.last_node.as_deref();
             if cx
                 .cache
@@ -116,8 +150,13 @@ impl SpotPools {
                 cx.cache.mark_available(unavailable);
             }
         }
-        self.by_offering.retain(|_, spot_pool| now < later(spot_pool.until, WAVE_MEMORY));
-        if self.by_offering.values().any(|spot_pool| now < spot_pool.until) {
+        self.by_offering
+            .retain(|_, spot_pool| now < later(spot_pool.until, WAVE_MEMORY));
+        if self
+            .by_offering
+            .values()
+            .any(|spot_pool| now < spot_pool.until)
+        {
             self.next_check = Some(cx.after(STUCK_POD_CHECK));
         }
     }

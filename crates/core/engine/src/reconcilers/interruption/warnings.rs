@@ -38,14 +38,24 @@ impl SetupWarnings {
                 self.policies.remove(name);
                 continue;
             };
-            let policies = (pool.settings.on_rebalance, pool.settings.on_maintenance.clone());
-            review |= self.policies.insert(name.clone(), policies.clone()).is_some_and(|old| old != policies);
+            let policies = (
+                pool.settings.on_rebalance,
+                pool.settings.on_maintenance.clone(),
+            );
+            review |= self
+                .policies
+                .insert(name.clone(), policies.clone())
+                .is_some_and(|old| old != policies);
             set_condition(cx, &pool, outage);
         }
         if review {
             response::requeue_recorded(cx);
         }
-        for key in changes.others.iter().filter(|key| is_termination_handler(key)) {
+        for key in changes
+            .others
+            .iter()
+            .filter(|key| is_termination_handler(key))
+        {
             if cx.cache.get(key).is_none() {
                 self.handlers.remove(key);
             } else if self.handlers.insert(key.clone()) {
@@ -56,10 +66,19 @@ impl SetupWarnings {
 }
 
 fn allows_spot(pool: &NodePool) -> bool {
-    let spot: Labels = [(keys::CAPACITY_TYPE.to_owned(), CapacityType::Spot.as_str().to_owned())].into();
-    let mut wanted = pool.template.requirements.iter().filter(|requirement| requirement.key == keys::CAPACITY_TYPE);
+    let spot: Labels = [(
+        keys::CAPACITY_TYPE.to_owned(),
+        CapacityType::Spot.as_str().to_owned(),
+    )]
+    .into();
+    let mut wanted = pool
+        .template
+        .requirements
+        .iter()
+        .filter(|requirement| requirement.key == keys::CAPACITY_TYPE);
     wanted.all(|requirement| requirement.matches(&spot))
-        && CapacityType::from_labels(&pool.template.labels).is_none_or(|fixed| fixed == CapacityType::Spot)
+        && CapacityType::from_labels(&pool.template.labels)
+            .is_none_or(|fixed| fixed == CapacityType::Spot)
 }
 
 fn set_condition(cx: &mut Context, pool: &NodePool, outage: Option<&CloudError>) {
@@ -68,37 +87,72 @@ fn set_condition(cx: &mut Context, pool: &NodePool, outage: Option<&CloudError>)
     if !allows_spot(pool) {
         let mut status = pool.status.clone();
         status.conditions.remove(InterruptionsHandled);
-        return cx.cache.patch(key, Patch::PoolStatus(status), Priority::Normal);
+        return cx
+            .cache
+            .patch(key, Patch::PoolStatus(status), Priority::Normal);
     }
     let (reason, cause) = match (&cx.cache.settings().interruption.queue, outage) {
-        (None, _) => {
-            ("NoInterruptionQueue", "INTERRUPTION_QUEUE is not set; `joiner infra apply` creates a queue".to_owned())
+        (None, _) => (
+            "NoInterruptionQueue",
+            "INTERRUPTION_QUEUE is not set; `joiner infra apply` creates a queue".to_owned(),
+        ),
+        (Some(_), Some(error)) => (
+            "QueueUnreadable",
+            format!("the queue cannot be read ({})", error.code),
+        ),
+        (Some(_), None) => {
+            return cx.cache.set_pool_condition(
+                &pool.name,
+                InterruptionsHandled,
+                Some(true),
+                ("", ""),
+            );
         }
-        (Some(_), Some(error)) => ("QueueUnreadable", format!("the queue cannot be read ({})", error.code)),
-        (Some(_), None) => return cx.cache.set_pool_condition(&pool.name, InterruptionsHandled, Some(true), ("", "")),
     };
-    let message = format!("Interruptions are not handled, so spot nodes will vanish without a drain: {cause}");
+    let message = format!(
+        "Interruptions are not handled, so spot nodes will vanish without a drain: {cause}"
+    );
     if old.is_none_or(|old| old.reason != reason) {
-        cx.outbox.warning_event(key, "InterruptionsNotHandled", &message);
+        cx.outbox
+            .warning_event(key, "InterruptionsNotHandled", &message);
     }
-    cx.cache.set_pool_condition(&pool.name, InterruptionsHandled, Some(false), (reason, &message));
+    cx.cache.set_pool_condition(
+        &pool.name,
+        InterruptionsHandled,
+        Some(false),
+        (reason, &message),
+    );
 }
 
 fn is_termination_handler(key: &ObjectKey) -> bool {
-    [Kind::DaemonSet, Kind::Deployment].contains(&key.kind) && key.name.contains("node-termination-handler")
+    [Kind::DaemonSet, Kind::Deployment].contains(&key.kind)
+        && key.name.contains("node-termination-handler")
 }
 
 fn warn_of_termination_handler(cx: &mut Context, key: &ObjectKey) {
     let settings = &cx.cache.settings().interruption;
     let advice = match (&settings.queue, settings.group_nodes) {
-        (None, _) => "it may drain a node without Joiner learning why; set INTERRUPTION_QUEUE, then remove it",
+        (None, _) => {
+            "it may drain a node without Joiner learning why; set INTERRUPTION_QUEUE, then remove \
+             it"
+        }
         (Some(_), GroupMode::Off | GroupMode::DryRun) => {
             "keep it away from the nodes of pools, and from Joiner's queue"
         }
-        (Some(_), _) => "Joiner drains the nodes of Auto Scaling groups too, so remove it, or set group-nodes to off",
+        (Some(_), _) => {
+            "Joiner drains the nodes of Auto Scaling groups too, so remove it, or set group-nodes \
+             to off"
+        }
     };
     let message = format!("aws-node-termination-handler runs here as {key}: {advice}");
-    let pools: Vec<_> = cx.cache.pools().map(|pool| ObjectKey::pool(&pool.name)).collect();
-    pools.into_iter().for_each(|pool| cx.outbox.warning_event(pool, "TerminationHandlerPresent", &message));
+    let pools: Vec<_> = cx
+        .cache
+        .pools()
+        .map(|pool| ObjectKey::pool(&pool.name))
+        .collect();
+    pools.into_iter().for_each(|pool| {
+        cx.outbox
+            .warning_event(pool, "TerminationHandlerPresent", &message)
+    });
     cx.outbox.warn(message);
 }

@@ -28,11 +28,19 @@ pub(super) struct ZonalShifts {
 impl ZonalShifts {
     pub fn reconcile(&mut self, cx: &mut Context) {
         self.next_poll.take_if(|at| *at <= cx.now);
-        if cx.cache.settings().interruption.zonal_shift && self.next_poll.is_none() && !self.in_flight {
+        if cx.cache.settings().interruption.zonal_shift
+            && self.next_poll.is_none()
+            && !self.in_flight
+        {
             self.in_flight = true;
-            call(cx, Purpose::ReadZonalShifts, request::zonal_shifts(), |interruptions, cx, reply| {
-                interruptions.zonal_shifts.on_reply(cx, reply);
-            });
+            call(
+                cx,
+                Purpose::ReadZonalShifts,
+                request::zonal_shifts(),
+                |interruptions, cx, reply| {
+                    interruptions.zonal_shifts.on_reply(cx, reply);
+                },
+            );
         }
     }
 
@@ -48,22 +56,37 @@ impl ZonalShifts {
         // Zone names differ between accounts, so only this account's subnets can map a zone id to
         // its name.
         let subnets = cx.cache.classes().flat_map(|class| &class.status.subnets);
-        let in_shift = subnets.filter(|subnet| subnet.zone_id.as_ref().is_some_and(|id| ids.contains(id)));
+        let in_shift =
+            subnets.filter(|subnet| subnet.zone_id.as_ref().is_some_and(|id| ids.contains(id)));
         let shifted: BTreeSet<_> = in_shift.map(|subnet| subnet.zone.clone()).collect();
-        let pools: Vec<_> = cx.cache.pools().map(|pool| ObjectKey::pool(&pool.name)).collect();
+        let pools: Vec<_> = cx
+            .cache
+            .pools()
+            .map(|pool| ObjectKey::pool(&pool.name))
+            .collect();
         for zone in shifted.difference(&self.shifted) {
-            let message = format!("A zonal shift is active: no nodes are launched or disrupted in {zone}");
-            pools.iter().for_each(|pool| cx.outbox.warning_event(pool.clone(), "ZonalShiftActive", &message));
+            let message =
+                format!("A zonal shift is active: no nodes are launched or disrupted in {zone}");
+            pools.iter().for_each(|pool| {
+                cx.outbox
+                    .warning_event(pool.clone(), "ZonalShiftActive", &message)
+            });
             cx.outbox.warn(message);
         }
         for zone in self.shifted.difference(&shifted) {
             cx.cache.mark_available(&zone_offering(zone));
-            pools
-                .iter()
-                .for_each(|pool| cx.outbox.event(pool.clone(), "ZonalShiftCleared", format!("{zone} is in use again")));
+            pools.iter().for_each(|pool| {
+                cx.outbox.event(
+                    pool.clone(),
+                    "ZonalShiftCleared",
+                    format!("{zone} is in use again"),
+                )
+            });
         }
         let until = cx.after(MAX_SHIFT_LENGTH);
-        shifted.iter().for_each(|zone| cx.cache.mark_unavailable(zone_offering(zone), until));
+        shifted
+            .iter()
+            .for_each(|zone| cx.cache.mark_unavailable(zone_offering(zone), until));
         self.shifted = shifted;
     }
 }

@@ -16,19 +16,32 @@ const FAILED_EVENT: &str = JoinFailed.as_str();
 /// Reports what is known so far about a NodeClaim that may still join.
 pub(super) fn late(cx: &mut Context, claim: &NodeClaim, diagnosis: &Diagnosis) {
     let Some((reason, message)) = wording(claim, diagnosis) else {
-        return cx.cache.edit_claim_status(&claim.name, |status| status.conditions.remove(JoinFailed));
+        return cx
+            .cache
+            .edit_claim_status(&claim.name, |status| status.conditions.remove(JoinFailed));
     };
-    if claim.status.conditions.get(JoinFailed).is_none_or(|known| known.reason != reason) {
-        cx.outbox.warning_event(ObjectKey::claim(&claim.name), LATE_EVENT, &message);
+    if claim
+        .status
+        .conditions
+        .get(JoinFailed)
+        .is_none_or(|known| known.reason != reason)
+    {
+        cx.outbox
+            .warning_event(ObjectKey::claim(&claim.name), LATE_EVENT, &message);
     }
-    cx.cache.set_claim_condition(&claim.name, JoinFailed, None, (reason, &message));
+    cx.cache
+        .set_claim_condition(&claim.name, JoinFailed, None, (reason, &message));
 }
 
 /// Reports that a join has failed.
 pub(super) fn failed(cx: &mut Context, claim: &NodeClaim, record: &JoinFailureRecord) {
-    let Some((reason, message)) = wording(claim, &record.diagnosis) else { return };
-    cx.cache.set_claim_condition(&claim.name, JoinFailed, Some(true), (reason, &message));
-    cx.outbox.warning_event(ObjectKey::claim(&claim.name), FAILED_EVENT, message);
+    let Some((reason, message)) = wording(claim, &record.diagnosis) else {
+        return;
+    };
+    cx.cache
+        .set_claim_condition(&claim.name, JoinFailed, Some(true), (reason, &message));
+    cx.outbox
+        .warning_event(ObjectKey::claim(&claim.name), FAILED_EVENT, message);
     let failures = JoinFailures {
         cause: &record.cause,
         stage: record.diagnosis.causes[0].stage.as_str(),
@@ -46,7 +59,23 @@ fn wording<'a>(claim: &NodeClaim, diagnosis: &'a Diagnosis) -> Option<(&'a str, 
         let ids: Vec<_> = others.iter().map(|other| other.id.as_str()).collect();
         message += &format!(" It may also be {}.", ids.join(", "));
     }
-    message.extend(first.evidence.first().map(|line| format!(" Evidence: {line}.")));
-    message += &format!(" Fix: {}. See `joiner diagnose {}`", first.fix.trim_end_matches('.'), claim.name);
-    Some((if first.id == UNKNOWN { "Unknown" } else { &first.id }, message))
+    message.extend(
+        first
+            .evidence
+            .first()
+            .map(|line| format!(" Evidence: {line}.")),
+    );
+    message += &format!(
+        " Fix: {}. See `joiner diagnose {}`",
+        first.fix.trim_end_matches('.'),
+        claim.name
+    );
+    Some((
+        if first.id == UNKNOWN {
+            "Unknown"
+        } else {
+            &first.id
+        },
+        message,
+    ))
 }

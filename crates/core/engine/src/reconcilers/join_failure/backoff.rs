@@ -35,8 +35,12 @@ fn key_of(class: &NodeClass) -> ObjectKey {
 }
 
 fn store(cx: &mut Context, class: &NodeClass, backoff: Option<Backoff>) {
-    let patch = backoff.map_or_else(|| BACKOFF.remove(), |backoff| BACKOFF.set(backoff.payload()));
-    cx.cache.patch(key_of(class), Patch::Meta(patch), Priority::Normal);
+    let patch = backoff.map_or_else(
+        || BACKOFF.remove(),
+        |backoff| BACKOFF.set(backoff.payload()),
+    );
+    cx.cache
+        .patch(key_of(class), Patch::Meta(patch), Priority::Normal);
 }
 
 impl Streaks {
@@ -49,9 +53,13 @@ impl Streaks {
 
     pub fn failed(&mut self, cx: &mut Context, claim: &NodeClaim, cause: &str) {
         let settings = cx.cache.settings().join.clone();
-        let Some(class) = cx.cache.class(&claim.template.node_class).cloned() else { return };
+        let Some(class) = cx.cache.class(&claim.template.node_class).cloned() else {
+            return;
+        };
         let last = class.backoff();
-        let is_known = last.as_ref().is_some_and(|last| last.until.is_some() || claim.created < last.since);
+        let is_known = last
+            .as_ref()
+            .is_some_and(|last| last.until.is_some() || claim.created < last.since);
         if settings.backoff_after == 0
             || SHORTAGES.contains(&cause)
             || is_known
@@ -59,28 +67,55 @@ impl Streaks {
         {
             return;
         }
-        let before =
-            self.0.remove(&class.name).filter(|streak| streak.cause == cause && streak.generation == class.generation);
+        let before = self
+            .0
+            .remove(&class.name)
+            .filter(|streak| streak.cause == cause && streak.generation == class.generation);
         let failures = before.map_or(0, |streak| streak.failures) + 1;
-        let rounds = last.filter(|last| last.cause == cause).map_or(0, |last| last.rounds);
+        let rounds = last
+            .filter(|last| last.cause == cause)
+            .map_or(0, |last| last.rounds);
         if rounds == 0 && failures < settings.backoff_after {
-            self.0
-                .insert(class.name.clone(), Streak { cause: cause.to_owned(), generation: class.generation, failures });
+            self.0.insert(
+                class.name.clone(),
+                Streak {
+                    cause: cause.to_owned(),
+                    generation: class.generation,
+                    failures,
+                },
+            );
             return;
         }
-        let length = settings.backoff.saturating_mul(1 << rounds.min(MAX_DOUBLINGS));
+        let length = settings
+            .backoff
+            .saturating_mul(1 << rounds.min(MAX_DOUBLINGS));
         let rounds = rounds.saturating_add(1);
         let until = Some(cx.after(length));
         store(
             cx,
             &class,
-            Some(Backoff { cause: cause.to_owned(), generation: class.generation, rounds, since: cx.now, until }),
+            Some(Backoff {
+                cause: cause.to_owned(),
+                generation: class.generation,
+                rounds,
+                since: cx.now,
+                until,
+            }),
         );
-        let message = format!("Machines keep failing to join with cause {cause}, so none is launched for {length:#}");
-        cx.outbox.warning_event(key_of(&class), "BackedOff", message);
-        let message =
-            format!("back off EC2NodeClass {} for {length:#}: its machines keep failing with {cause}", class.name);
-        cx.outbox.decide(Decision { reason: "backed_off", message, ..Decision::default() });
+        let message = format!(
+            "Machines keep failing to join with cause {cause}, so none is launched for {length:#}"
+        );
+        cx.outbox
+            .warning_event(key_of(&class), "BackedOff", message);
+        let message = format!(
+            "back off EC2NodeClass {} for {length:#}: its machines keep failing with {cause}",
+            class.name
+        );
+        cx.outbox.decide(Decision {
+            reason: "backed_off",
+            message,
+            ..Decision::default()
+        });
     }
 
     /// Ends a back-off whose time is up, or whose class has been edited.
@@ -93,8 +128,19 @@ impl Streaks {
         let backoff = if is_enabled { class.backoff() } else { None };
         match backoff {
             None => store(cx, &class, None),
-            Some(backoff) if backoff.until.is_some_and(|until| cx.timers.is_due(&key_of(&class), until)) => {
-                store(cx, &class, Some(Backoff { until: None, ..backoff }));
+            Some(backoff)
+                if backoff
+                    .until
+                    .is_some_and(|until| cx.timers.is_due(&key_of(&class), until)) =>
+            {
+                store(
+                    cx,
+                    &class,
+                    Some(Backoff {
+                        until: None,
+                        ..backoff
+                    }),
+                );
             }
             Some(_) => {}
         }
@@ -104,10 +150,19 @@ impl Streaks {
 /// Whether a NodeClaim's failure says anything about its class. It does not if the class has
 /// changed since, or if another of its nodes has joined meanwhile.
 fn is_evidence_against(cx: &Context, class: &NodeClass, claim: &NodeClaim) -> bool {
-    let hashes = claim.annotations.get(keys::CLASS_HASH).zip(class.annotations.get(keys::CLASS_HASH));
-    let mut peers = cx.cache.claims().filter(|peer| peer.template.node_class == class.name);
+    let hashes = claim
+        .annotations
+        .get(keys::CLASS_HASH)
+        .zip(class.annotations.get(keys::CLASS_HASH));
+    let mut peers = cx
+        .cache
+        .claims()
+        .filter(|peer| peer.template.node_class == class.name);
     hashes.is_none_or(|(then, now)| then == now)
         && !peers.any(|peer| {
-            peer.status.conditions.true_since(ConditionType::Initialized).is_some_and(|joined| joined >= claim.created)
+            peer.status
+                .conditions
+                .true_since(ConditionType::Initialized)
+                .is_some_and(|joined| joined >= claim.created)
         })
 }

@@ -49,7 +49,12 @@ impl EvidenceGatherer {
 
     /// Starts an attempt, or returns its evidence once it is over. The NodeClaim is requeued
     /// whenever there is more to do.
-    pub fn poll(&mut self, cx: &mut Context, claim: &NodeClaim, is_last: bool) -> Option<JoinEvidence> {
+    pub fn poll(
+        &mut self,
+        cx: &mut Context,
+        claim: &NodeClaim,
+        is_last: bool,
+    ) -> Option<JoinEvidence> {
         let Some(id) = claim.status.provider_id.as_deref().and_then(instance_id) else {
             return Some(JoinEvidence::default());
         };
@@ -57,8 +62,13 @@ impl EvidenceGatherer {
             self.start(cx, claim, id, is_last);
             return None;
         };
-        let is_whole = attempt.instance.is_none() && attempt.inquiry.is_none() && attempt.class.is_none();
-        if is_whole || cx.timers.is_due(&ObjectKey::claim(&claim.name), attempt.until) {
+        let is_whole =
+            attempt.instance.is_none() && attempt.inquiry.is_none() && attempt.class.is_none();
+        if is_whole
+            || cx
+                .timers
+                .is_due(&ObjectKey::claim(&claim.name), attempt.until)
+        {
             self.end(cx, &claim.name)
         } else {
             None
@@ -66,7 +76,11 @@ impl EvidenceGatherer {
     }
 
     fn start(&mut self, cx: &mut Context, claim: &NodeClaim, id: &str, is_last: bool) {
-        let limit = if is_last { 2 * MAX_CONCURRENT } else { MAX_CONCURRENT };
+        let limit = if is_last {
+            2 * MAX_CONCURRENT
+        } else {
+            MAX_CONCURRENT
+        };
         if self.by_claim.len() >= limit {
             self.waiting.insert((!is_last, claim.name.clone()));
             return;
@@ -74,10 +88,18 @@ impl EvidenceGatherer {
         self.last_id += 1;
         let attempt_id = self.last_id;
         let node = cx.cache.node_of(claim).map(|node| node.name.clone());
-        let inquiry = Inquiry::Evidence { claim: claim.name.clone(), instance_id: id.to_owned(), node };
-        cx.inquire(inquiry, move |this: &mut JoinFailureReconciler, cx, reply| {
-            this.gatherer.on_cluster_evidence(cx, attempt_id, reply.unwrap_or_default());
-        });
+        let inquiry = Inquiry::Evidence {
+            claim: claim.name.clone(),
+            instance_id: id.to_owned(),
+            node,
+        };
+        cx.inquire(
+            inquiry,
+            move |this: &mut JoinFailureReconciler, cx, reply| {
+                this.gatherer
+                    .on_cluster_evidence(cx, attempt_id, reply.unwrap_or_default());
+            },
+        );
         // No command is run on an instance whose NodeClaim was deleted before it was late.
         let remote = JoinTimeout::of(&cx.cache, claim).late() <= cx.now;
         let instance = id.to_owned();
@@ -90,9 +112,13 @@ impl EvidenceGatherer {
         let class = cx.cache.class(&claim.template.node_class).cloned();
         if let Some(class) = class.clone() {
             let request = request::preflight(preflight_subject(&cx.cache, &class));
-            cx.call_cloud(request, move |this: &mut JoinFailureReconciler, cx, reply| {
-                this.gatherer.on_preflight(cx, &class.name, &reply.unwrap_or_default());
-            });
+            cx.call_cloud(
+                request,
+                move |this: &mut JoinFailureReconciler, cx, reply| {
+                    this.gatherer
+                        .on_preflight(cx, &class.name, &reply.unwrap_or_default());
+                },
+            );
         }
         let until = cx.after(GATHER_TIMEOUT);
         cx.timers.requeue_at(ObjectKey::claim(&claim.name), until);
@@ -123,14 +149,25 @@ impl EvidenceGatherer {
     fn on_preflight(&mut self, cx: &mut Context, class: &str, results: &[CheckResult]) {
         for attempt in self.by_claim.values_mut() {
             if attempt.class.take_if(|awaited| awaited == class).is_some() {
-                joiner_diagnose_logs::preflight::apply_check_results(results, &mut attempt.evidence.facts);
+                joiner_diagnose_logs::preflight::apply_check_results(
+                    results,
+                    &mut attempt.evidence.facts,
+                );
             }
         }
         self.wake(cx);
     }
 
-    fn on_cloud_evidence(&mut self, cx: &mut Context, instance: &str, reply: Result<CloudEvidence, CloudError>) {
-        let Some(attempt) = self.by_claim.values_mut().find(|attempt| attempt.instance.as_deref() == Some(instance))
+    fn on_cloud_evidence(
+        &mut self,
+        cx: &mut Context,
+        instance: &str,
+        reply: Result<CloudEvidence, CloudError>,
+    ) {
+        let Some(attempt) = self
+            .by_claim
+            .values_mut()
+            .find(|attempt| attempt.instance.as_deref() == Some(instance))
         else {
             return;
         };
@@ -138,14 +175,21 @@ impl EvidenceGatherer {
         match reply {
             Ok(gathered) => attempt.evidence.add_cloud(gathered),
             Err(error) => {
-                attempt.evidence.gaps.insert("ec2".to_owned(), error.to_string());
+                attempt
+                    .evidence
+                    .gaps
+                    .insert("ec2".to_owned(), error.to_string());
             }
         }
         self.wake(cx);
     }
 
     fn on_cluster_evidence(&mut self, cx: &mut Context, id: u64, texts: Texts) {
-        if let Some(attempt) = self.by_claim.values_mut().find(|attempt| attempt.inquiry == Some(id)) {
+        if let Some(attempt) = self
+            .by_claim
+            .values_mut()
+            .find(|attempt| attempt.inquiry == Some(id))
+        {
             attempt.inquiry = None;
             attempt.evidence.texts.extend(texts);
             self.wake(cx);
@@ -153,6 +197,8 @@ impl EvidenceGatherer {
     }
 
     fn wake(&self, cx: &mut Context) {
-        self.by_claim.keys().for_each(|name| cx.cache.requeue(&ObjectKey::claim(name)));
+        self.by_claim
+            .keys()
+            .for_each(|name| cx.cache.requeue(&ObjectKey::claim(name)));
     }
 }

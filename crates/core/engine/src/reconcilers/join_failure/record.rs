@@ -42,8 +42,17 @@ pub struct LaunchShape {
 impl LaunchShape {
     pub fn of(claim: &NodeClaim) -> Self {
         let value = |key: &str| {
-            let asked = claim.template.requirements.iter().find(|it| it.key == key && it.operator == Operator::In);
-            claim.labels.get(key).or_else(|| asked?.values.first()).cloned().unwrap_or_default()
+            let asked = claim
+                .template
+                .requirements
+                .iter()
+                .find(|it| it.key == key && it.operator == Operator::In);
+            claim
+                .labels
+                .get(key)
+                .or_else(|| asked?.values.first())
+                .cloned()
+                .unwrap_or_default()
         };
         Self {
             node_class: claim.template.node_class.clone(),
@@ -89,10 +98,19 @@ impl JoinFailureRecord {
             claim: claim.name.clone(),
             uid: claim.uid.clone(),
             node_pool: claim.pool().unwrap_or_default().to_owned(),
-            instance: claim.status.provider_id.as_deref().and_then(instance_id).map(str::to_owned),
+            instance: claim
+                .status
+                .provider_id
+                .as_deref()
+                .and_then(instance_id)
+                .map(str::to_owned),
             shape: LaunchShape::of(claim),
             time: now,
-            cause: diagnosis.causes.first().map(|first| first.id.clone()).unwrap_or_default(),
+            cause: diagnosis
+                .causes
+                .first()
+                .map(|first| first.id.clone())
+                .unwrap_or_default(),
             diagnosis,
             facts: evidence.facts.clone(),
             gaps: evidence.gaps.clone(),
@@ -126,7 +144,10 @@ impl JoinFailureRecord {
 
     pub(super) fn key(&self) -> String {
         // A ConfigMap's key may have at most 253 characters.
-        format!("{RECORD_PREFIX}{}", self.claim).chars().take(253).collect()
+        format!("{RECORD_PREFIX}{}", self.claim)
+            .chars()
+            .take(253)
+            .collect()
     }
 
     pub(super) fn encode(&self) -> String {
@@ -139,7 +160,9 @@ impl JoinFailureRecord {
 
     /// Returns the readable records in the ConfigMap's data, newest first.
     pub fn all(data: &Texts) -> Vec<Self> {
-        let stored = data.iter().filter(|(key, _)| key.starts_with(RECORD_PREFIX));
+        let stored = data
+            .iter()
+            .filter(|(key, _)| key.starts_with(RECORD_PREFIX));
         let mut records: Vec<Self> = stored.filter_map(|(_, text)| decode_json(text)).collect();
         records.sort_by_key(|record| std::cmp::Reverse(record.time));
         records
@@ -168,13 +191,28 @@ fn day_of(time: Timestamp) -> Date {
 impl JoinTally {
     /// Reads the last [`TALLY_DAYS`] days from the ConfigMap's data.
     pub fn read(now: Timestamp, data: &Texts) -> Self {
-        let pairs: Vec<(TallyGroup, u32)> = data.get(TALLY_KEY).and_then(|text| decode_json(text)).unwrap_or_default();
+        let pairs: Vec<(TallyGroup, u32)> = data
+            .get(TALLY_KEY)
+            .and_then(|text| decode_json(text))
+            .unwrap_or_default();
         let first = day_of(later(now, seconds((1 - TALLY_DAYS) * 24 * 3600)));
-        Self(pairs.into_iter().filter(|(group, _)| group.day >= first).collect())
+        Self(
+            pairs
+                .into_iter()
+                .filter(|(group, _)| group.day >= first)
+                .collect(),
+        )
     }
 
     pub(super) fn count(&mut self, time: Timestamp, shape: LaunchShape, cause: Option<String>) {
-        self.add(TallyGroup { day: day_of(time), shape, cause }, 1);
+        self.add(
+            TallyGroup {
+                day: day_of(time),
+                shape,
+                cause,
+            },
+            1,
+        );
     }
 
     pub(super) fn add(&mut self, group: TallyGroup, count: u32) {
@@ -207,11 +245,28 @@ mod tests {
             r#""time":null,"text":""}]},"facts":{"overdue":true},"gaps":{"ssm":"g"},"excerpts":{"console":"x"}}"#,
         );
         let tally = r#"v1 [[{"day":"2026-01-02","zone":"z","cause":"A1"},2],[{"day":"2026-01-01","zone":"z"},9]]"#;
-        let data = [("claim.win-a", record), ("claim.newer", "v2 {}"), ("tally", tally)];
-        let data: Texts = data.map(|(key, text)| (key.to_owned(), text.to_owned())).into();
-        let [record] = &JoinFailureRecord::all(&data)[..] else { panic!("one record can be read") };
-        assert_eq!((&*record.shape.image, &*record.diagnosis.causes[0].evidence[0]), ("ami-1", "e"));
-        assert_eq!(JoinFailureRecord::decode(&record.encode()).as_ref(), Some(record));
+        let data = [
+            ("claim.win-a", record),
+            ("claim.newer", "v2 {}"),
+            ("tally", tally),
+        ];
+        let data: Texts = data
+            .map(|(key, text)| (key.to_owned(), text.to_owned()))
+            .into();
+        let [record] = &JoinFailureRecord::all(&data)[..] else {
+            panic!("one record can be read")
+        };
+        assert_eq!(
+            (
+                &*record.shape.image,
+                &*record.diagnosis.causes[0].evidence[0]
+            ),
+            ("ami-1", "e")
+        );
+        assert_eq!(
+            JoinFailureRecord::decode(&record.encode()).as_ref(),
+            Some(record)
+        );
         assert_eq!(
             Vec::from_iter(JoinTally::read(record.time, &data).0.into_values()),
             [2],
@@ -221,12 +276,16 @@ mod tests {
 
     #[test]
     fn no_evidence_makes_a_record_too_long() {
-        let unauthorized =
-            format!("E0101 kubelet.go:1] \"Unable to register node\" err=\"Unauthorized\" {}\n", "\"é".repeat(400));
+        let unauthorized = format!(
+            "E0101 kubelet.go:1] \"Unable to register node\" err=\"Unauthorized\" {}\n",
+            "\"é".repeat(400)
+        );
         for line in [&unauthorized, "\u{1}\u{1}\u{1}\n", "é"] {
             let mut evidence = JoinEvidence::default();
             evidence.facts.overdue = true;
-            evidence.texts.extend((0..12).map(|source| (format!("boot/{source}"), line.repeat(60))));
+            evidence
+                .texts
+                .extend((0..12).map(|source| (format!("boot/{source}"), line.repeat(60))));
             evidence.gaps.insert("ssm".into(), "x".repeat(20_000));
             let record = JoinFailureRecord::new(
                 Timestamp::UNIX_EPOCH,
@@ -235,7 +294,10 @@ mod tests {
                 &evidence,
                 evidence.diagnose(),
             );
-            assert!(record.encode().len() <= RECORD_BYTES && !record.cause.is_empty(), "{record:?}");
+            assert!(
+                record.encode().len() <= RECORD_BYTES && !record.cause.is_empty(),
+                "{record:?}"
+            );
         }
     }
 
@@ -244,11 +306,26 @@ mod tests {
         let mut tally = JoinTally::default();
         let time = |day: i64| later(Timestamp::UNIX_EPOCH, seconds(day * 24 * 3600));
         (0..5000).for_each(|n| {
-            tally.count(time(n / 1000), LaunchShape { image: n.to_string(), ..LaunchShape::default() }, None)
+            tally.count(
+                time(n / 1000),
+                LaunchShape {
+                    image: n.to_string(),
+                    ..LaunchShape::default()
+                },
+                None,
+            )
         });
         let data = Texts::from([(TALLY_KEY.to_owned(), tally.encode())]);
         let kept = JoinTally::read(time(4), &data).0;
-        assert!(data[TALLY_KEY].len() <= TALLY_BYTES && kept.keys().all(|group| group.day > day_of(time(0))));
-        assert_eq!(kept.keys().filter(|group| group.day == day_of(time(4))).count(), 1000);
+        assert!(
+            data[TALLY_KEY].len() <= TALLY_BYTES
+                && kept.keys().all(|group| group.day > day_of(time(0)))
+        );
+        assert_eq!(
+            kept.keys()
+                .filter(|group| group.day == day_of(time(4)))
+                .count(),
+            1000
+        );
     }
 }

@@ -7,7 +7,9 @@ use joiner_model::join::{Inquiry, RECORDS, Texts};
 use joiner_model::{ApiError, LabelChanges, SignedDuration, Timestamp};
 
 use super::JoinFailureReconciler;
-use super::record::{JoinFailureRecord, JoinTally, LaunchShape, MAX_RECORDS, RECORD_PREFIX, TALLY_KEY};
+use super::record::{
+    JoinFailureRecord, JoinTally, LaunchShape, MAX_RECORDS, RECORD_PREFIX, TALLY_KEY,
+};
 use crate::context::Context;
 use crate::time::{backoff, seconds};
 
@@ -44,10 +46,14 @@ impl JoinFailureStore {
     pub fn failed(&mut self, cx: &Context, record: JoinFailureRecord) {
         self.due = Some(cx.now);
         self.records.insert(record.key(), record);
-        let ages = self.records.iter().map(|(key, record)| (key.clone(), record.cause.clone(), record.time));
+        let ages = self
+            .records
+            .iter()
+            .map(|(key, record)| (key.clone(), record.cause.clone(), record.time));
         for key in surplus(ages.collect()) {
             if let Some(dropped) = self.records.remove(&key) {
-                self.counts.count(dropped.time, dropped.shape, Some(dropped.cause));
+                self.counts
+                    .count(dropped.time, dropped.shape, Some(dropped.cause));
             }
         }
     }
@@ -55,11 +61,17 @@ impl JoinFailureStore {
     /// Whether this record is yet to be stored, and can be.
     pub fn awaits(&self, record: &JoinFailureRecord) -> bool {
         let key = record.key();
-        !self.refused && (self.records.contains_key(&key) || self.batch.iter().any(|batch| batch.contains_key(&key)))
+        !self.refused
+            && (self.records.contains_key(&key)
+                || self.batch.iter().any(|batch| batch.contains_key(&key)))
     }
 
     pub fn next_wake(&self) -> Option<Timestamp> {
-        if self.in_flight { None } else { self.due.map(|due| due.max(self.not_before)) }
+        if self.in_flight {
+            None
+        } else {
+            self.due.map(|due| due.max(self.not_before))
+        }
     }
 
     pub fn flush(&mut self, cx: &mut Context) {
@@ -77,15 +89,26 @@ impl JoinFailureStore {
 
     fn take_batch(&mut self, now: Timestamp) -> Option<LabelChanges> {
         let stored = self.stored.as_ref()?;
-        let old = stored.iter().filter(|(key, _)| key.starts_with(RECORD_PREFIX));
-        let mut all: BTreeMap<_, _> = old.map(|(key, text)| (key.clone(), JoinFailureRecord::decode(text))).collect();
+        let old = stored
+            .iter()
+            .filter(|(key, _)| key.starts_with(RECORD_PREFIX));
+        let mut all: BTreeMap<_, _> = old
+            .map(|(key, text)| (key.clone(), JoinFailureRecord::decode(text)))
+            .collect();
         let mut tally = JoinTally::read(now, stored);
         let mut batch = LabelChanges::new();
-        std::mem::take(&mut self.counts).0.into_iter().for_each(|(group, count)| tally.add(group, count));
+        std::mem::take(&mut self.counts)
+            .0
+            .into_iter()
+            .for_each(|(group, count)| tally.add(group, count));
         for (key, record) in std::mem::take(&mut self.records) {
             // An earlier controller may have stored and counted this record already.
             if !matches!(all.get(&key), Some(Some(known)) if known.uid == record.uid) {
-                tally.count(record.time, record.shape.clone(), Some(record.cause.clone()));
+                tally.count(
+                    record.time,
+                    record.shape.clone(),
+                    Some(record.cause.clone()),
+                );
                 batch.insert(key.clone(), Some(record.encode()));
                 all.insert(key, Some(record));
             }
@@ -94,7 +117,11 @@ impl JoinFailureStore {
             let JoinFailureRecord { cause, time, .. } = record.unwrap_or_default();
             (key, cause, time)
         };
-        batch.extend(surplus(all.into_iter().map(age).collect()).into_iter().map(|key| (key, None)));
+        batch.extend(
+            surplus(all.into_iter().map(age).collect())
+                .into_iter()
+                .map(|key| (key, None)),
+        );
         batch.insert(TALLY_KEY.to_owned(), Some(tally.encode()));
         self.due = None;
         Some(batch)
@@ -116,12 +143,19 @@ impl JoinFailureStore {
             }
             Err(error @ (ApiError::Forbidden(_) | ApiError::Invalid(_) | ApiError::NotFound)) => {
                 if !self.refused {
-                    cx.outbox.warn(format!("failed joins are not recorded in the ConfigMap {RECORDS}: {error}"));
+                    cx.outbox.warn(format!(
+                        "failed joins are not recorded in the ConfigMap {RECORDS}: {error}"
+                    ));
                 }
-                *self = Self { refused: true, not_before: cx.after(AFTER_REFUSAL), ..Self::default() };
+                *self = Self {
+                    refused: true,
+                    not_before: cx.after(AFTER_REFUSAL),
+                    ..Self::default()
+                };
             }
             Err(error) => {
-                cx.outbox.warn(format!("cannot write the ConfigMap {RECORDS}: {error}"));
+                cx.outbox
+                    .warn(format!("cannot write the ConfigMap {RECORDS}: {error}"));
                 self.failures = self.failures.saturating_add(1);
                 self.due = Some(cx.now);
                 self.not_before = cx.after(backoff(self.failures));
@@ -136,8 +170,20 @@ impl JoinFailureStore {
 fn surplus(mut records: Vec<(String, String, Timestamp)>) -> Vec<String> {
     records.sort_by_key(|(.., time)| std::cmp::Reverse(*time));
     let mut newer = BTreeMap::<String, usize>::new();
-    let rank = |(key, cause, _)| (*newer.entry(cause).and_modify(|count| *count += 1).or_default(), key);
+    let rank = |(key, cause, _)| {
+        (
+            *newer
+                .entry(cause)
+                .and_modify(|count| *count += 1)
+                .or_default(),
+            key,
+        )
+    };
     let mut ranked: Vec<(usize, String)> = records.into_iter().map(rank).collect();
     ranked.sort_by_key(|(rank, _)| *rank);
-    ranked.into_iter().skip(MAX_RECORDS).map(|(_, key)| key).collect()
+    ranked
+        .into_iter()
+        .skip(MAX_RECORDS)
+        .map(|(_, key)| key)
+        .collect()
 }

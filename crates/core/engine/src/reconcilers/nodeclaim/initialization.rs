@@ -24,7 +24,14 @@ pub(super) fn initialize(cx: &mut Context, claim: &NodeClaim, node: &Node) {
         }
     } else {
         let meta = MetaPatch::default().label(keys::INITIALIZED, Some("true"));
-        cx.cache.edit_node(&node.name, NodeEdit { meta, ..NodeEdit::default() }, Priority::Normal);
+        cx.cache.edit_node(
+            &node.name,
+            NodeEdit {
+                meta,
+                ..NodeEdit::default()
+            },
+            Priority::Normal,
+        );
     }
 }
 
@@ -35,14 +42,30 @@ fn why_not_initialized(claim: &NodeClaim, node: &Node) -> Option<(&'static str, 
         return Some(("NodeNotReady", "Node status is NotReady".to_owned()));
     }
     let startup = &claim.template.startup_taints;
-    if let Some(taint) = node.taints.iter().find(|taint| startup.iter().any(|own| own.is_same_as(taint))) {
-        return Some(("StartupTaintsExist", format!("Startup taint {taint} still exists")));
+    if let Some(taint) = node
+        .taints
+        .iter()
+        .find(|taint| startup.iter().any(|own| own.is_same_as(taint)))
+    {
+        return Some((
+            "StartupTaintsExist",
+            format!("Startup taint {taint} still exists"),
+        ));
     }
     if let Some(taint) = node.taints.iter().find(|taint| taint.is_transient()) {
-        return Some(("KnownEphemeralTaintsExist", format!("Taint {taint} still exists")));
+        return Some((
+            "KnownEphemeralTaintsExist",
+            format!("Taint {taint} still exists"),
+        ));
     }
-    let (missing, _) = claim.requests.iter().find(|(name, _)| node.allocatable.get(name) == 0)?;
-    Some(("ResourceNotRegistered", format!("Resource {missing} was requested but not registered")))
+    let (missing, _) = claim
+        .requests
+        .iter()
+        .find(|(name, _)| node.allocatable.get(name) == 0)?;
+    Some((
+        "ResourceNotRegistered",
+        format!("Resource {missing} was requested but not registered"),
+    ))
 }
 
 /// Warns if the Node has less than 90% of the expected capacity of a resource that the NodeClaim
@@ -50,11 +73,25 @@ fn why_not_initialized(claim: &NodeClaim, node: &Node) -> Option<(&'static str, 
 fn check_consistency(cx: &mut Context, claim: &NodeClaim, node: &Node) {
     let is_short = |name: &str| node.capacity.get(name) < claim.status.capacity.get(name) / 10 * 9;
     let Some((name, _)) = claim.requests.iter().find(|(name, _)| is_short(name)) else {
-        return cx.cache.set_claim_condition(&claim.name, ConsistentStateFound, Some(true), ("", ""));
+        return cx.cache.set_claim_condition(
+            &claim.name,
+            ConsistentStateFound,
+            Some(true),
+            ("", ""),
+        );
     };
     let found = quantity::format(name, node.capacity.get(name));
     let expected = quantity::format(name, claim.status.capacity.get(name));
     let message = format!("expected {expected} of resource {name}, but found {found}");
-    cx.cache.set_claim_condition(&claim.name, ConsistentStateFound, Some(false), ("ConsistencyCheckFailed", &message));
-    cx.outbox.warning_event(ObjectKey::claim(&claim.name), "FailedConsistencyCheck", message);
+    cx.cache.set_claim_condition(
+        &claim.name,
+        ConsistentStateFound,
+        Some(false),
+        ("ConsistencyCheckFailed", &message),
+    );
+    cx.outbox.warning_event(
+        ObjectKey::claim(&claim.name),
+        "FailedConsistencyCheck",
+        message,
+    );
 }

@@ -14,7 +14,9 @@ use std::sync::Arc;
 use joiner_model::annotations::LAUNCH_ATTEMPT;
 use joiner_model::cloud::{CloudError, Instance, Launch, LaunchOutcome, LaunchResult, request};
 use joiner_model::metrics::{Counter, InstanceLaunchFailures};
-use joiner_model::{ConditionType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, UnavailableOffering};
+use joiner_model::{
+    ConditionType, MetaPatch, NodeClaim, ObjectKey, Patch, SignedDuration, UnavailableOffering,
+};
 
 use super::state::LifecycleEvent;
 use super::{Tracker, launched, set_progress};
@@ -30,7 +32,9 @@ const UNAVAILABLE_OFFERING_TTL: SignedDuration = seconds(3 * 60);
 const LOOKUP_INTERVAL: SignedDuration = seconds(5);
 
 fn client_token(claim: &NodeClaim) -> Option<&str> {
-    LAUNCH_ATTEMPT.read(&claim.annotations).filter(|token| !token.is_empty())
+    LAUNCH_ATTEMPT
+        .read(&claim.annotations)
+        .filter(|token| !token.is_empty())
 }
 
 impl Tracker {
@@ -45,13 +49,22 @@ impl Tracker {
             return cx.timers.requeue_at(key, cx.after(seconds(1)));
         }
         if cx.timers.is_due(&key, self.launch_deadline) {
-            return give_up(cx, claim, "launch_timeout", "it was not launched within 5 minutes");
+            return give_up(
+                cx,
+                claim,
+                "launch_timeout",
+                "it was not launched within 5 minutes",
+            );
         }
         if !self.calls.is_ready(cx, claim) {
             return;
         }
         let ambiguous = self.state.ambiguous_launch();
-        let token = if ambiguous.is_some_and(|launch| launch.token_is_lost) { None } else { client_token(claim) };
+        let token = if ambiguous.is_some_and(|launch| launch.token_is_lost) {
+            None
+        } else {
+            client_token(claim)
+        };
         // The same token is safe to use after one lookup. A new token must wait until no instance
         // can still show.
         if let Some(launch) = ambiguous
@@ -59,20 +72,37 @@ impl Tracker {
         {
             return self.find_instance(cx, claim);
         }
-        let Some(token) = token else { return self.replace_token(cx, claim) };
+        let Some(token) = token else {
+            return self.replace_token(cx, claim);
+        };
         let repeated = ambiguous.and_then(|launch| launch.request.clone());
-        let Some(launch) = repeated.or_else(|| prepare_launch(cx, claim, token)) else { return };
-        self.state.apply(LifecycleEvent::LaunchSent(launch.clone()), cx.now);
-        self.call(cx, claim, request::launch(launch.clone()), move |tracker, cx, claim, reply| {
-            tracker.on_launch_reply(cx, claim, launch, reply);
-        });
+        let Some(launch) = repeated.or_else(|| prepare_launch(cx, claim, token)) else {
+            return;
+        };
+        self.state
+            .apply(LifecycleEvent::LaunchSent(launch.clone()), cx.now);
+        self.call(
+            cx,
+            claim,
+            request::launch(launch.clone()),
+            move |tracker, cx, claim, reply| {
+                tracker.on_launch_reply(cx, claim, launch, reply);
+            },
+        );
     }
 
     /// Stores a new client token. The caller must know that the old one launched nothing.
     fn replace_token(&mut self, cx: &mut Context, claim: &NodeClaim) {
         self.state.apply(LifecycleEvent::TokenSpent, cx.now);
-        let patch = MetaPatch::default().annotate(LAUNCH_ATTEMPT.key, Some(&node_claims::new_launch_attempt(cx)));
-        cx.cache.patch(ObjectKey::claim(&claim.name), Patch::Meta(patch), Priority::Normal);
+        let patch = MetaPatch::default().annotate(
+            LAUNCH_ATTEMPT.key,
+            Some(&node_claims::new_launch_attempt(cx)),
+        );
+        cx.cache.patch(
+            ObjectKey::claim(&claim.name),
+            Patch::Meta(patch),
+            Priority::Normal,
+        );
     }
 
     fn on_launch_reply(
@@ -91,13 +121,26 @@ impl Tracker {
         };
         self.launch_deadline = later(self.launch_deadline, waited);
         match outcome {
-            LaunchOutcome::Launched { instance, unavailable_offerings } => {
+            LaunchOutcome::Launched {
+                instance,
+                unavailable_offerings,
+            } => {
                 mark_unavailable(cx, unavailable_offerings);
                 self.on_instance_found(cx, claim, *instance);
             }
-            LaunchOutcome::NoCapacity { mut unavailable_offerings, error, token_spent } => {
-                self.state
-                    .apply(if token_spent { LifecycleEvent::TokenSpent } else { LifecycleEvent::NoCapacity }, cx.now);
+            LaunchOutcome::NoCapacity {
+                mut unavailable_offerings,
+                error,
+                token_spent,
+            } => {
+                self.state.apply(
+                    if token_spent {
+                        LifecycleEvent::TokenSpent
+                    } else {
+                        LifecycleEvent::NoCapacity
+                    },
+                    cx.now,
+                );
                 // If nothing were marked unavailable, the next plan would ask for the same
                 // offerings again.
                 if unavailable_offerings.is_empty() {
@@ -105,7 +148,13 @@ impl Tracker {
                 }
                 mark_unavailable(cx, unavailable_offerings);
                 count_failure(cx, claim, &error);
-                set_progress(cx, claim, ConditionType::Launched, None, ("LaunchFailed", &error.to_string()));
+                set_progress(
+                    cx,
+                    claim,
+                    ConditionType::Launched,
+                    None,
+                    ("LaunchFailed", &error.to_string()),
+                );
                 delete_for_insufficient_capacity(cx, claim, &error.to_string());
             }
             LaunchOutcome::Refused { error, token_spent } => {
@@ -115,8 +164,12 @@ impl Tracker {
                 self.retry_later(cx, claim, &error);
             }
             LaunchOutcome::Unknown { error, sent } => {
-                let repeat = Launch { sent_before: sent, ..Arc::unwrap_or_clone(launch) };
-                self.state.apply(LifecycleEvent::ReplyLost(Arc::new(repeat)), cx.now);
+                let repeat = Launch {
+                    sent_before: sent,
+                    ..Arc::unwrap_or_clone(launch)
+                };
+                self.state
+                    .apply(LifecycleEvent::ReplyLost(Arc::new(repeat)), cx.now);
                 self.retry_later(cx, claim, &error);
             }
             LaunchOutcome::TokenMismatch => self.state.apply(LifecycleEvent::TokenMismatch, cx.now),
@@ -126,25 +179,44 @@ impl Tracker {
     fn retry_later(&mut self, cx: &mut Context, claim: &NodeClaim, error: &CloudError) {
         self.calls.back_off(cx);
         count_failure(cx, claim, error);
-        cx.outbox.warn(format!("cannot launch for pool {}: {error}", claim.pool().unwrap_or_default()));
-        set_progress(cx, claim, ConditionType::Launched, None, ("LaunchFailed", &error.to_string()));
+        cx.outbox.warn(format!(
+            "cannot launch for pool {}: {error}",
+            claim.pool().unwrap_or_default()
+        ));
+        set_progress(
+            cx,
+            claim,
+            ConditionType::Launched,
+            None,
+            ("LaunchFailed", &error.to_string()),
+        );
     }
 
     fn on_call_failed(&mut self, cx: &mut Context, claim: &NodeClaim, error: &CloudError) {
-        cx.outbox.warn(format!("cannot launch or find the instance of NodeClaim {}: {error}", claim.name));
+        cx.outbox.warn(format!(
+            "cannot launch or find the instance of NodeClaim {}: {error}",
+            claim.name
+        ));
         self.calls.back_off(cx);
     }
 
     /// Looks for an instance that carries the NodeClaim's tag, to settle an ambiguous launch.
     pub(super) fn find_instance(&mut self, cx: &mut Context, claim: &NodeClaim) {
-        self.call(cx, claim, request::find_instance(claim.name.clone()), |tracker, cx, claim, reply| match reply {
-            Ok(found) => tracker.on_lookup(cx, claim, found),
-            Err(error) => tracker.on_call_failed(cx, claim, &error),
-        });
+        self.call(
+            cx,
+            claim,
+            request::find_instance(claim.name.clone()),
+            |tracker, cx, claim, reply| match reply {
+                Ok(found) => tracker.on_lookup(cx, claim, found),
+                Err(error) => tracker.on_call_failed(cx, claim, &error),
+            },
+        );
     }
 
     fn on_lookup(&mut self, cx: &mut Context, claim: &NodeClaim, found: Vec<Instance>) {
-        let best = found.into_iter().min_by_key(|instance| (instance.state.is_ending(), instance.launched));
+        let best = found
+            .into_iter()
+            .min_by_key(|instance| (instance.state.is_ending(), instance.launched));
         if let Some(instance) = best {
             return self.on_instance_found(cx, claim, instance);
         }
@@ -171,31 +243,50 @@ fn prepare_launch(cx: &mut Context, claim: &Arc<NodeClaim>, token: &str) -> Opti
     let name = &claim.template.node_class;
     let class = cx.cache.class(name).cloned();
     if let Some(problem) = cx.cache.class_problem(name) {
-        let is_certainly_fatal =
-            class.is_none_or(|class| class.deleted.is_some() || class.status.conditions.is_false(ConditionType::Ready));
+        let is_certainly_fatal = class.is_none_or(|class| {
+            class.deleted.is_some() || class.status.conditions.is_false(ConditionType::Ready)
+        });
         if is_certainly_fatal {
             let message = format!("EC2NodeClass {name} {problem}");
-            cx.outbox.warning_event(ObjectKey::claim(&claim.name), "NodeClassNotReady", message);
+            cx.outbox
+                .warning_event(ObjectKey::claim(&claim.name), "NodeClassNotReady", message);
             node_claims::terminate(cx, &claim.name, "nodeclass_not_ready", None);
         } else {
-            cx.timers.requeue_at(ObjectKey::claim(&claim.name), cx.after(seconds(1)));
+            cx.timers
+                .requeue_at(ObjectKey::claim(&claim.name), cx.after(seconds(1)));
         }
         return None;
     }
     let candidates = cx.cache.launch_candidates(claim, true);
     if candidates.is_empty() {
-        delete_for_insufficient_capacity(cx, claim, "none of its instance types can be had just now");
+        delete_for_insufficient_capacity(
+            cx,
+            claim,
+            "none of its instance types can be had just now",
+        );
         return None;
     }
     let token = token.to_owned();
-    Some(Arc::new(Launch { claim: claim.clone(), class: class?, token, candidates, sent_before: None }))
+    Some(Arc::new(Launch {
+        claim: claim.clone(),
+        class: class?,
+        token,
+        candidates,
+        sent_before: None,
+    }))
 }
 
 fn delete_for_insufficient_capacity(cx: &mut Context, claim: &NodeClaim, why: &str) {
     let message = format!("NodeClaim {} event: {why}", claim.name);
-    cx.outbox.warning_event(ObjectKey::claim(&claim.name), "InsufficientCapacityError", message);
+    cx.outbox.warning_event(
+        ObjectKey::claim(&claim.name),
+        "InsufficientCapacityError",
+        message,
+    );
     node_claims::terminate(cx, &claim.name, "insufficient_capacity", None);
-    cx.signals.insufficient_capacity.publish(InsufficientCapacity);
+    cx.signals
+        .insufficient_capacity
+        .publish(InsufficientCapacity);
 }
 
 fn mark_unavailable(cx: &mut Context, offerings: Vec<UnavailableOffering>) {
@@ -208,17 +299,28 @@ fn mark_unavailable(cx: &mut Context, offerings: Vec<UnavailableOffering>) {
 fn all_offerings(launch: &Launch) -> Vec<UnavailableOffering> {
     let mut offerings = Vec::new();
     for candidate in &launch.candidates {
-        offerings.extend(candidate.offerings.iter().map(|offering| UnavailableOffering {
-            instance_type: Some(candidate.instance_type.clone()),
-            zone: Some(offering.zone.clone()),
-            capacity_type: Some(offering.capacity_type),
-            ..UnavailableOffering::default()
-        }));
+        offerings.extend(
+            candidate
+                .offerings
+                .iter()
+                .map(|offering| UnavailableOffering {
+                    instance_type: Some(candidate.instance_type.clone()),
+                    zone: Some(offering.zone.clone()),
+                    capacity_type: Some(offering.capacity_type),
+                    ..UnavailableOffering::default()
+                }),
+        );
     }
     offerings
 }
 
 fn count_failure(cx: &mut Context, claim: &NodeClaim, error: &CloudError) {
     let nodepool = claim.pool().unwrap_or_default();
-    cx.outbox.measure(InstanceLaunchFailures { reason: &error.code, nodepool }.increment());
+    cx.outbox.measure(
+        InstanceLaunchFailures {
+            reason: &error.code,
+            nodepool,
+        }
+        .increment(),
+    );
 }

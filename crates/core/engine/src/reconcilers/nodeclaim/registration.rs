@@ -9,8 +9,8 @@ use joiner_model::ConditionType::{Initialized, Launched, Registered};
 use joiner_model::cloud::{CLAIM_TAG, CloudError, ErrorKind, instance_id, request};
 use joiner_model::metrics::{Counter, NodesCreated};
 use joiner_model::{
-    ANNOTATION_PREFIX, LabelChanges, Labels, MetaPatch, Node, NodeClaim, ObjectKey, Patch, SignedDuration, Timestamp,
-    keys,
+    ANNOTATION_PREFIX, LabelChanges, Labels, MetaPatch, Node, NodeClaim, ObjectKey, Patch,
+    SignedDuration, Timestamp, keys,
 };
 
 use super::state::{LifecycleEvent, State};
@@ -34,11 +34,18 @@ impl Tracker {
     /// Takes the next step for a NodeClaim that has an instance.
     pub(super) fn register(&mut self, cx: &mut Context, claim: &NodeClaim, node: Option<&Node>) {
         let has_registered = claim.status.conditions.is_true(Registered);
-        self.state.apply(LifecycleEvent::HasInstance { node_is_missing: has_registered && node.is_none() }, cx.now);
+        self.state.apply(
+            LifecycleEvent::HasInstance {
+                node_is_missing: has_registered && node.is_none(),
+            },
+            cx.now,
+        );
         if let State::NodeMissing { since } = self.state {
             return garbage_collect_without_node(cx, claim, since);
         }
-        let Some(node) = node else { return enforce_registration_timeout(cx, claim) };
+        let Some(node) = node else {
+            return enforce_registration_timeout(cx, claim);
+        };
         if !cx.cache.is_stored(&ObjectKey::node(&node.name)) {
             return;
         }
@@ -46,11 +53,16 @@ impl Tracker {
             return sync_node(cx, claim, node);
         }
         if !has_registered {
-            cx.cache.edit_claim_status(&claim.name, |status| status.node_name = Some(node.name.clone()));
+            cx.cache.edit_claim_status(&claim.name, |status| {
+                status.node_name = Some(node.name.clone())
+            });
             set_progress(cx, claim, Launched, Some(true), ("", ""));
             set_progress(cx, claim, Registered, Some(true), ("", ""));
             report_registration(cx, claim, true);
-            let created = NodesCreated { nodepool: label(claim, keys::NODE_POOL), zone: label(claim, keys::ZONE) };
+            let created = NodesCreated {
+                nodepool: label(claim, keys::NODE_POOL),
+                zone: label(claim, keys::ZONE),
+            };
             cx.outbox.measure(created.increment());
         }
         initialization::initialize(cx, claim, node);
@@ -63,57 +75,104 @@ impl Tracker {
         if claim.annotations.contains_key(keys::TAGGED) || !self.calls.is_ready(cx, claim) {
             return;
         }
-        let Some(id) = claim.status.provider_id.as_deref().and_then(instance_id) else { return };
-        let wanted = [("Name", &node.name), (CLAIM_TAG, &claim.name), (CLUSTER_TAG, &cx.cluster_name)];
-        let of_class = cx.cache.class(&claim.template.node_class).map(|class| &class.spec.tags);
-        let present = [cx.cache.instance_of(claim).map(|instance| &instance.tags), of_class];
-        let absent =
-            wanted.into_iter().filter(|(key, _)| !present.iter().flatten().any(|tags| tags.contains_key(*key)));
-        let tags: Labels = absent.map(|(key, value)| (key.to_owned(), value.clone())).collect();
+        let Some(id) = claim.status.provider_id.as_deref().and_then(instance_id) else {
+            return;
+        };
+        let wanted = [
+            ("Name", &node.name),
+            (CLAIM_TAG, &claim.name),
+            (CLUSTER_TAG, &cx.cluster_name),
+        ];
+        let of_class = cx
+            .cache
+            .class(&claim.template.node_class)
+            .map(|class| &class.spec.tags);
+        let present = [
+            cx.cache.instance_of(claim).map(|instance| &instance.tags),
+            of_class,
+        ];
+        let absent = wanted
+            .into_iter()
+            .filter(|(key, _)| !present.iter().flatten().any(|tags| tags.contains_key(*key)));
+        let tags: Labels = absent
+            .map(|(key, value)| (key.to_owned(), value.clone()))
+            .collect();
         if tags.is_empty() {
             mark_tagged(cx, claim);
         } else {
-            self.call(cx, claim, request::tag_instance(id.to_owned(), tags), Self::on_tagged);
+            self.call(
+                cx,
+                claim,
+                request::tag_instance(id.to_owned(), tags),
+                Self::on_tagged,
+            );
         }
     }
 
     fn on_tagged(&mut self, cx: &mut Context, claim: &NodeClaim, reply: Result<(), CloudError>) {
-        let Err(error) = reply else { return mark_tagged(cx, claim) };
+        let Err(error) = reply else {
+            return mark_tagged(cx, claim);
+        };
         self.calls.back_off(cx);
         if matches!(error.kind, ErrorKind::Denied | ErrorKind::Invalid) {
             self.calls.not_before = cx.after(TAGGING_REFUSED_RETRY);
-            cx.outbox.warn(format!("cannot name instances after their nodes: {}", error.code));
+            cx.outbox.warn(format!(
+                "cannot name instances after their nodes: {}",
+                error.code
+            ));
         }
     }
 }
 
 fn mark_tagged(cx: &mut Context, claim: &NodeClaim) {
-    let patch = MetaPatch::default().annotate(keys::TAGGED, Some("true")).annotate(CLUSTER_TAGGED, Some("true"));
-    cx.cache.patch(ObjectKey::claim(&claim.name), Patch::Meta(patch), Priority::Normal);
+    let patch = MetaPatch::default()
+        .annotate(keys::TAGGED, Some("true"))
+        .annotate(CLUSTER_TAGGED, Some("true"));
+    cx.cache.patch(
+        ObjectKey::claim(&claim.name),
+        Patch::Meta(patch),
+        Priority::Normal,
+    );
 }
 
 fn enforce_registration_timeout(cx: &mut Context, claim: &NodeClaim) {
     let timeout = JoinTimeout::of(&cx.cache, claim);
-    if cx.timers.is_due(&ObjectKey::claim(&claim.name), timeout.end()) {
-        give_up(cx, claim, "registration_timeout", &format!("its node did not register within {:#}", timeout.limit));
+    if cx
+        .timers
+        .is_due(&ObjectKey::claim(&claim.name), timeout.end())
+    {
+        give_up(
+            cx,
+            claim,
+            "registration_timeout",
+            &format!("its node did not register within {:#}", timeout.limit),
+        );
     }
 }
 
 fn garbage_collect_without_node(cx: &mut Context, claim: &NodeClaim, missing_since: Timestamp) {
     let key = ObjectKey::claim(&claim.name);
-    if cx.timers.is_due(&key, later(missing_since, NODE_MISSING_LIMIT))
-        && cx.breaker.allows_deleting_nodeless(&cx.cache, &mut cx.outbox, &mut cx.timers, &key)
+    if cx
+        .timers
+        .is_due(&key, later(missing_since, NODE_MISSING_LIMIT))
+        && cx
+            .breaker
+            .allows_deleting_nodeless(&cx.cache, &mut cx.outbox, &mut cx.timers, &key)
     {
         node_claims::terminate(cx, &claim.name, "garbage_collected", None);
     }
 }
 
 pub(super) fn is_registered(node: &Node) -> bool {
-    node.labels.get(keys::REGISTERED).is_some_and(|value| value == "true")
+    node.labels
+        .get(keys::REGISTERED)
+        .is_some_and(|value| value == "true")
 }
 
 pub(super) fn has_unregistered_taint(node: &Node) -> bool {
-    node.taints.iter().any(|taint| taint.key == keys::UNREGISTERED_TAINT)
+    node.taints
+        .iter()
+        .any(|taint| taint.key == keys::UNREGISTERED_TAINT)
 }
 
 /// Registers a Node in one write. That write removes the `unregistered` taint, and also sets the
@@ -121,12 +180,21 @@ pub(super) fn has_unregistered_taint(node: &Node) -> bool {
 fn sync_node(cx: &mut Context, claim: &NodeClaim, node: &Node) {
     let is_new = !claim.status.conditions.is_true(Initialized);
     if is_new && !has_unregistered_taint(node) {
-        let message =
-            format!("Missing {} taint, so pods may have reached the node too early", keys::UNREGISTERED_TAINT);
-        cx.outbox.warning_event(ObjectKey::claim(&claim.name), "UnregisteredTaintMissing", message);
+        let message = format!(
+            "Missing {} taint, so pods may have reached the node too early",
+            keys::UNREGISTERED_TAINT
+        );
+        cx.outbox.warning_event(
+            ObjectKey::claim(&claim.name),
+            "UnregisteredTaintMissing",
+            message,
+        );
     }
     let set_all = |labels: &Labels| -> LabelChanges {
-        labels.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect()
+        labels
+            .iter()
+            .map(|(key, value)| (key.clone(), Some(value.clone())))
+            .collect()
     };
     let mut meta = MetaPatch {
         labels: set_all(&claim.labels),
@@ -137,11 +205,17 @@ fn sync_node(cx: &mut Context, claim: &NodeClaim, node: &Node) {
     // Joiner's own annotations describe the NodeClaim, so they are copied only if the NodePool's
     // template has them.
     let pool = claim.pool().and_then(|pool| cx.cache.pool(pool));
-    let is_in_template = |key: &String| pool.is_some_and(|pool| pool.template.annotations.contains_key(key));
-    meta.annotations.retain(|key, _| !key.starts_with(ANNOTATION_PREFIX) || is_in_template(key));
+    let is_in_template =
+        |key: &String| pool.is_some_and(|pool| pool.template.annotations.contains_key(key));
+    meta.annotations
+        .retain(|key, _| !key.starts_with(ANNOTATION_PREFIX) || is_in_template(key));
 
     let mut add_taints = Vec::new();
-    if node.labels.get(keys::DO_NOT_SYNC_TAINTS).is_none_or(|value| value != "true") {
+    if node
+        .labels
+        .get(keys::DO_NOT_SYNC_TAINTS)
+        .is_none_or(|value| value != "true")
+    {
         add_taints.extend_from_slice(&claim.template.taints);
         if is_new {
             add_taints.extend_from_slice(&claim.template.startup_taints);

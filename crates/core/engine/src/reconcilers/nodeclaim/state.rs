@@ -91,16 +91,36 @@ impl State {
     pub fn apply(&mut self, event: LifecycleEvent, now: Timestamp) {
         use State::*;
         *self = match (std::mem::take(self), event) {
-            (Ambiguous(launch) | Canceling(launch), LifecycleEvent::HasNoInstance) => Ambiguous(launch),
+            (Ambiguous(launch) | Canceling(launch), LifecycleEvent::HasNoInstance) => {
+                Ambiguous(launch)
+            }
             (_, LifecycleEvent::HasNoInstance) => Launching,
 
-            (NodeMissing { since }, LifecycleEvent::HasInstance { node_is_missing: true }) => NodeMissing { since },
-            (_, LifecycleEvent::HasInstance { node_is_missing: true }) => NodeMissing { since: now },
-            (_, LifecycleEvent::HasInstance { node_is_missing: false }) => Launched,
+            (
+                NodeMissing { since },
+                LifecycleEvent::HasInstance {
+                    node_is_missing: true,
+                },
+            ) => NodeMissing { since },
+            (
+                _,
+                LifecycleEvent::HasInstance {
+                    node_is_missing: true,
+                },
+            ) => NodeMissing { since: now },
+            (
+                _,
+                LifecycleEvent::HasInstance {
+                    node_is_missing: false,
+                },
+            ) => Launched,
 
-            (Ambiguous(launch) | Canceling(launch), LifecycleEvent::Deleted { has_instance: false }) => {
-                Canceling(launch)
-            }
+            (
+                Ambiguous(launch) | Canceling(launch),
+                LifecycleEvent::Deleted {
+                    has_instance: false,
+                },
+            ) => Canceling(launch),
             (
                 Launching | Ambiguous(_) | Launched | NodeMissing { .. } | Canceling(_),
                 LifecycleEvent::Deleted { .. },
@@ -108,14 +128,17 @@ impl State {
 
             (Launching | Ambiguous(_), LifecycleEvent::InstanceFound) => Launched,
             (Ambiguous(_), LifecycleEvent::TokenSpent) => Launching,
-            (Canceling(_), LifecycleEvent::InstanceFound | LifecycleEvent::TokenSpent) => Terminating,
+            (Canceling(_), LifecycleEvent::InstanceFound | LifecycleEvent::TokenSpent) => {
+                Terminating
+            }
 
             (Launching, event @ (LifecycleEvent::ReplyLost(_) | LifecycleEvent::TokenMismatch)) => {
                 Ambiguous(AmbiguousLaunch::new(now).after(event, now))
             }
-            (Terminating, event @ (LifecycleEvent::ReplyLost(_) | LifecycleEvent::TokenMismatch)) => {
-                Canceling(AmbiguousLaunch::new(now).after(event, now))
-            }
+            (
+                Terminating,
+                event @ (LifecycleEvent::ReplyLost(_) | LifecycleEvent::TokenMismatch),
+            ) => Canceling(AmbiguousLaunch::new(now).after(event, now)),
             (Ambiguous(launch), event) => Ambiguous(launch.after(event, now)),
             (Canceling(launch), event) => Canceling(launch.after(event, now)),
 
@@ -127,7 +150,10 @@ impl State {
     }
 
     pub fn is_deleted(&self) -> bool {
-        matches!(self, Self::Canceling(_) | Self::Terminating | Self::ShuttingDown | Self::Terminated)
+        matches!(
+            self,
+            Self::Canceling(_) | Self::Terminating | Self::ShuttingDown | Self::Terminated
+        )
     }
 
     pub fn ambiguous_launch(&self) -> Option<&AmbiguousLaunch> {
@@ -154,21 +180,42 @@ pub(super) struct AmbiguousLaunch {
 
 impl AmbiguousLaunch {
     pub fn new(since: Timestamp) -> Self {
-        Self { since, last_lookup: None, token_is_lost: false, request: None }
+        Self {
+            since,
+            last_lookup: None,
+            token_is_lost: false,
+            request: None,
+        }
     }
 
     /// Whether a lookup found nothing although any instance would have shown by then.
     pub fn launched_nothing(&self) -> bool {
-        self.last_lookup.is_some_and(|lookup| lookup.duration_since(self.since) >= VISIBLE_WITHIN)
+        self.last_lookup
+            .is_some_and(|lookup| lookup.duration_since(self.since) >= VISIBLE_WITHIN)
     }
 
     fn after(self, event: LifecycleEvent, now: Timestamp) -> Self {
         match event {
-            LifecycleEvent::LaunchSent(request) => Self { request: Some(request), ..self },
-            LifecycleEvent::ReplyLost(request) => Self { request: Some(request), ..Self::new(now) },
-            LifecycleEvent::TokenMismatch => Self { token_is_lost: true, ..Self::new(self.since) },
-            LifecycleEvent::NoCapacity => Self { request: None, ..self },
-            LifecycleEvent::NothingFound => Self { last_lookup: Some(now), ..self },
+            LifecycleEvent::LaunchSent(request) => Self {
+                request: Some(request),
+                ..self
+            },
+            LifecycleEvent::ReplyLost(request) => Self {
+                request: Some(request),
+                ..Self::new(now)
+            },
+            LifecycleEvent::TokenMismatch => Self {
+                token_is_lost: true,
+                ..Self::new(self.since)
+            },
+            LifecycleEvent::NoCapacity => Self {
+                request: None,
+                ..self
+            },
+            LifecycleEvent::NothingFound => Self {
+                last_lookup: Some(now),
+                ..self
+            },
             _ => self,
         }
     }
@@ -201,11 +248,20 @@ mod tests {
         for (event, next) in [
             (LifecycleEvent::LaunchSent(Arc::default()), State::Launching),
             (LifecycleEvent::InstanceFound, State::Launched),
-            (LifecycleEvent::Deleted { has_instance: true }, State::Terminating),
+            (
+                LifecycleEvent::Deleted { has_instance: true },
+                State::Terminating,
+            ),
             (LifecycleEvent::InstanceShuttingDown, State::ShuttingDown),
-            (LifecycleEvent::Deleted { has_instance: true }, State::ShuttingDown),
+            (
+                LifecycleEvent::Deleted { has_instance: true },
+                State::ShuttingDown,
+            ),
             (LifecycleEvent::InstanceGone, State::Terminated),
-            (LifecycleEvent::Deleted { has_instance: true }, State::Terminated),
+            (
+                LifecycleEvent::Deleted { has_instance: true },
+                State::Terminated,
+            ),
         ] {
             state.apply(event, at(0));
             assert_eq!(state, next);
@@ -215,9 +271,19 @@ mod tests {
     #[test]
     fn a_lost_reply_is_settled_only_by_a_lookup_a_minute_later() {
         let is_settled = |state: State| state.ambiguous_launch().unwrap().launched_nothing();
-        assert!(!is_settled(after([(0, lost()), (59, LifecycleEvent::NothingFound)])));
-        assert!(is_settled(after([(0, lost()), (60, LifecycleEvent::NothingFound)])));
-        assert!(!is_settled(after([(0, lost()), (30, lost()), (60, LifecycleEvent::NothingFound)])));
+        assert!(!is_settled(after([
+            (0, lost()),
+            (59, LifecycleEvent::NothingFound)
+        ])));
+        assert!(is_settled(after([
+            (0, lost()),
+            (60, LifecycleEvent::NothingFound)
+        ])));
+        assert!(!is_settled(after([
+            (0, lost()),
+            (30, lost()),
+            (60, LifecycleEvent::NothingFound)
+        ])));
         assert!(is_settled(after([
             (0, lost()),
             (30, LifecycleEvent::TokenMismatch),
@@ -227,7 +293,9 @@ mod tests {
 
     #[test]
     fn a_reply_that_is_lost_before_or_after_the_deletion_keeps_the_nodeclaim() {
-        let deleted = || LifecycleEvent::Deleted { has_instance: false };
+        let deleted = || LifecycleEvent::Deleted {
+            has_instance: false,
+        };
         for events in [[lost(), deleted()], [deleted(), lost()]] {
             let mut state = after(events.map(|event| (0, event)));
             assert!(matches!(state, State::Canceling(_)), "{state:?}");
@@ -240,7 +308,12 @@ mod tests {
     fn a_refused_deletion_does_not_forget_an_ambiguous_launch() {
         let state = after([
             (0, lost()),
-            (1, LifecycleEvent::Deleted { has_instance: false }),
+            (
+                1,
+                LifecycleEvent::Deleted {
+                    has_instance: false,
+                },
+            ),
             (2, LifecycleEvent::HasNoInstance),
         ]);
         assert_eq!(state, after([(0, lost())]));
@@ -249,7 +322,12 @@ mod tests {
     #[test]
     fn a_node_is_missing_since_it_was_last_seen_to_go() {
         let node = |node_is_missing| LifecycleEvent::HasInstance { node_is_missing };
-        let state = after([(0, node(true)), (1, node(false)), (2, node(true)), (3, node(true))]);
+        let state = after([
+            (0, node(true)),
+            (1, node(false)),
+            (2, node(true)),
+            (3, node(true)),
+        ]);
         assert_eq!(state, State::NodeMissing { since: at(2) });
     }
 }

@@ -44,14 +44,18 @@ struct CheckedInputs {
 
 impl CheckedInputs {
     fn of(index: &Index, class: &NodeClass) -> Self {
-        let pools = index.pools().filter(|pool| pool.template.node_class == class.name);
+        let pools = index
+            .pools()
+            .filter(|pool| pool.template.node_class == class.name);
         let status = &class.status;
         let validation = status.conditions.get(ConditionType::ValidationSucceeded);
         Self {
             uid: class.uid.clone(),
             generation: class.generation,
             boot_logs: class.settings().boot_logs,
-            pools: pools.map(|pool| (pool.uid.clone(), pool.generation)).collect(),
+            pools: pools
+                .map(|pool| (pool.uid.clone(), pool.generation))
+                .collect(),
             resolved: NodeClassStatus {
                 subnets: status.subnets.clone(),
                 security_groups: status.security_groups.clone(),
@@ -68,7 +72,9 @@ impl Preflight {
     /// Starts the checks if their inputs have changed or their interval is over. It is called
     /// whenever the class has been resolved, so it needs no timer.
     pub fn run_if_due(&mut self, cx: &mut Context, name: &str) {
-        let Some(class) = cx.cache.class(name).cloned() else { return };
+        let Some(class) = cx.cache.class(name).cloned() else {
+            return;
+        };
         let inputs = Some(CheckedInputs::of(&cx.cache, &class));
         if self.in_flight || (inputs == self.last_checked && cx.now < self.next_run) {
             return;
@@ -76,22 +82,41 @@ impl Preflight {
         self.in_flight = true;
         self.last_checked = inputs;
         let request = request::preflight(preflight_subject(&cx.cache, &class));
-        cx.call_cloud(request, move |reconciler: &mut NodeClassReconciler, cx, reply| {
-            if let Some(state) = reconciler.by_name.get_mut(&class.name) {
-                state.preflight.on_results(cx, &class.name, &reply.unwrap_or_default());
-            }
-        });
+        cx.call_cloud(
+            request,
+            move |reconciler: &mut NodeClassReconciler, cx, reply| {
+                if let Some(state) = reconciler.by_name.get_mut(&class.name) {
+                    state
+                        .preflight
+                        .on_results(cx, &class.name, &reply.unwrap_or_default());
+                }
+            },
+        );
     }
 
     /// Takes in the results, of which there are none if the call failed.
     fn on_results(&mut self, cx: &mut Context, name: &str, results: &[CheckResult]) {
         self.in_flight = false;
-        let Some(class) = cx.cache.class(name).cloned().filter(|class| class.deleted.is_none()) else { return };
+        let Some(class) = cx
+            .cache
+            .class(name)
+            .cloned()
+            .filter(|class| class.deleted.is_none())
+        else {
+            return;
+        };
         if Some(CheckedInputs::of(&cx.cache, &class)) != self.last_checked {
             return self.run_if_due(cx, name);
         }
-        let has_failed = results.is_empty() || results.iter().any(|result| result.status == CheckStatus::Failed);
-        self.next_run = cx.after(if has_failed { INTERVAL_AFTER_FAILURE } else { INTERVAL });
+        let has_failed = results.is_empty()
+            || results
+                .iter()
+                .any(|result| result.status == CheckStatus::Failed);
+        self.next_run = cx.after(if has_failed {
+            INTERVAL_AFTER_FAILURE
+        } else {
+            INTERVAL
+        });
         if !results.is_empty() {
             report(cx, &class, results);
         }
@@ -101,19 +126,30 @@ impl Preflight {
 fn report(cx: &mut Context, class: &NodeClass, results: &[CheckResult]) {
     let with = |status| results.iter().filter(move |result| result.status == status);
     let mut sentences = Vec::new();
-    for (status, reason) in [(CheckStatus::Failed, "PreflightFailed"), (CheckStatus::Warning, "PreflightWarning")] {
+    for (status, reason) in [
+        (CheckStatus::Failed, "PreflightFailed"),
+        (CheckStatus::Warning, "PreflightWarning"),
+    ] {
         for problem in with(status).map(describe) {
             cx.outbox.warning_event(key_of(class), reason, &problem);
             sentences.push(problem);
         }
     }
-    let not_checked: Vec<_> = with(CheckStatus::NotChecked).map(|result| result.check).collect();
+    let not_checked: Vec<_> = with(CheckStatus::NotChecked)
+        .map(|result| result.check)
+        .collect();
     if !not_checked.is_empty() {
         sentences.push(format!("Not checked: {}.", not_checked.join(", ")));
     }
-    let missing: BTreeSet<_> = results.iter().filter_map(|result| result.permission.as_deref()).collect();
+    let missing: BTreeSet<_> = results
+        .iter()
+        .filter_map(|result| result.permission.as_deref())
+        .collect();
     if !missing.is_empty() {
-        sentences.push(format!("Missing permissions: {}.", Vec::from_iter(missing).join(", ")));
+        sentences.push(format!(
+            "Missing permissions: {}.",
+            Vec::from_iter(missing).join(", ")
+        ));
     }
     let (value, reason) = if with(CheckStatus::Failed).next().is_some() {
         (Some(false), "ChecksFailed")
@@ -122,15 +158,38 @@ fn report(cx: &mut Context, class: &NodeClass, results: &[CheckResult]) {
     } else {
         (None, "NotAllChecked")
     };
-    let message: String = sentences.join(" ").chars().take(MAX_MESSAGE_CHARS).collect();
+    let message: String = sentences
+        .join(" ")
+        .chars()
+        .take(MAX_MESSAGE_CHARS)
+        .collect();
     let mut status = class.status.clone();
     let kind = ConditionType::PreflightPassed;
-    status.conditions.set(condition(cx.now, class.generation, kind, value, (reason, &message)));
-    cx.cache.patch(key_of(class), Patch::ClassStatus(Box::new(status)), Priority::Normal);
+    status.conditions.set(condition(
+        cx.now,
+        class.generation,
+        kind,
+        value,
+        (reason, &message),
+    ));
+    cx.cache.patch(
+        key_of(class),
+        Patch::ClassStatus(Box::new(status)),
+        Priority::Normal,
+    );
 }
 
 fn describe(result: &CheckResult) -> String {
     let causes: String = result.causes.iter().map(|id| format!(" ({id})")).collect();
-    let word = if result.status == CheckStatus::Failed { "failed" } else { "warns" };
-    format!("{} {word}{causes}: {}. Fix: {}.", result.check, result.message, result.fix.as_deref().unwrap_or_default())
+    let word = if result.status == CheckStatus::Failed {
+        "failed"
+    } else {
+        "warns"
+    };
+    format!(
+        "{} {word}{causes}: {}. Fix: {}.",
+        result.check,
+        result.message,
+        result.fix.as_deref().unwrap_or_default()
+    )
 }

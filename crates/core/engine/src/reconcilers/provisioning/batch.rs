@@ -32,8 +32,14 @@ pub(super) struct BatchWindow {
 impl PodBatch {
     /// Opens the window, or keeps it open for `idle` more. It stays open for `max` at most.
     pub fn extend(&mut self, now: Timestamp, idle: SignedDuration, max: SignedDuration) {
-        let max_end = self.window.map_or(Timestamp::MAX, |window| window.max_end).min(later(now, max));
-        self.window = Some(BatchWindow { idle_end: later(now, idle), max_end });
+        let max_end = self
+            .window
+            .map_or(Timestamp::MAX, |window| window.max_end)
+            .min(later(now, max));
+        self.window = Some(BatchWindow {
+            idle_end: later(now, idle),
+            max_end,
+        });
     }
 
     /// Returns when the next job is to start. Only one runs at a time.
@@ -41,7 +47,11 @@ impl PodBatch {
         if self.running {
             return None;
         }
-        self.window.map(|window| window.idle_end.min(window.max_end)).into_iter().chain(self.recheck).min()
+        self.window
+            .map(|window| window.idle_end.min(window.max_end))
+            .into_iter()
+            .chain(self.recheck)
+            .min()
     }
 
     pub fn is_busy(&self) -> bool {

@@ -28,7 +28,10 @@ pub(super) fn rebase(index: &Index, plan: &mut Plan, keep_oversized: bool) -> bo
     });
     plan.placements.retain_mut(|placement| {
         // A NodeClaim that has got its Node since then goes by the Node's name.
-        if let Some(node) = index.claim(&placement.state_node).and_then(|claim| index.node_of(claim)) {
+        if let Some(node) = index
+            .claim(&placement.state_node)
+            .and_then(|claim| index.node_of(claim))
+        {
             placement.state_node.clone_from(&node.name);
         }
         pods.refresh(&mut placement.pods);
@@ -49,9 +52,14 @@ struct Substitutes<'a> {
 
 impl<'a> Substitutes<'a> {
     fn new(index: &'a Index, plan: &Plan) -> Self {
-        let planned: FxHashSet<_> = placed_pods(plan).map(|pod| (&pod.namespace, &pod.name)).collect();
+        let planned: FxHashSet<_> = placed_pods(plan)
+            .map(|pod| (&pod.namespace, &pod.name))
+            .collect();
         let mut newcomers = FxHashMap::<_, Vec<_>>::default();
-        for pod in index.waiting().filter(|pod| !planned.contains(&(&pod.namespace, &pod.name))) {
+        for pod in index
+            .waiting()
+            .filter(|pod| !planned.contains(&(&pod.namespace, &pod.name)))
+        {
             newcomers.entry(PodShape::of(pod)).or_default().push(pod);
         }
         Self { index, newcomers }
@@ -61,7 +69,10 @@ impl<'a> Substitutes<'a> {
     /// returns the pods that have neither.
     fn refresh(&mut self, pods: &mut Vec<Arc<Pod>>) -> Vec<Arc<Pod>> {
         let stale = |pod: &mut Arc<Pod>| {
-            let itself = self.index.pod(&pod.namespace, &pod.name).filter(|pod| self.index.is_waiting(pod));
+            let itself = self
+                .index
+                .pod(&pod.namespace, &pod.name)
+                .filter(|pod| self.index.is_waiting(pod));
             match itself.or_else(|| self.newcomers.get_mut(&PodShape::of(pod))?.pop()) {
                 Some(present) => *pod = present.clone(),
                 None => return !is_buffer_pod(pod),

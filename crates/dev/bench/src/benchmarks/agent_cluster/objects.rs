@@ -1,6 +1,7 @@
 //! A large cluster, made up an object at a time.
 //!
-//! Ten pods make a Deployment, with a Service and five ReplicaSets. A pod has two containers and an init container.
+//! Ten pods make a Deployment, with a Service and five ReplicaSets. A pod has two containers and an
+//! init container.
 
 use serde_json::{Value, json};
 
@@ -29,22 +30,34 @@ fn revision_name(app: usize, revision: usize) -> String {
 }
 
 fn pod_name(pod: usize) -> String {
-    format!("{}-x{:04}", revision_name(pod / REPLICAS, 0), pod % REPLICAS)
+    format!(
+        "{}-x{:04}",
+        revision_name(pod / REPLICAS, 0),
+        pod % REPLICAS
+    )
 }
 
 fn node_name(node: usize) -> String {
-    format!("ip-{}.eu-west-1.compute.internal", ip(11, node).replace('.', "-"))
+    format!(
+        "ip-{}.eu-west-1.compute.internal",
+        ip(11, node).replace('.', "-")
+    )
 }
 
 fn metadata(app: usize, name: &str, owner: Option<(&str, String)>) -> Value {
-    let owners = owner.map(|(kind, name)| json!([{"kind": kind, "name": name, "controller": true}]));
-    let labels = json!({"pod-template-hash": "7d9c5b6f40", "kubernetes.io/service-name": app_name(app)});
+    let owners =
+        owner.map(|(kind, name)| json!([{"kind": kind, "name": name, "controller": true}]));
+    let labels =
+        json!({"pod-template-hash": "7d9c5b6f40", "kubernetes.io/service-name": app_name(app)});
     json!({"name": name, "namespace": format!("team-{}", app % NAMESPACES), "uid": format!("{:036x}", fastrand::u128(..)),
         "resourceVersion": "1", "creationTimestamp": TIME, "labels": labels, "ownerReferences": owners})
 }
 
 fn conditions(kinds: &[&str], status: &str) -> Value {
-    kinds.iter().map(|kind| json!({"type": kind, "status": status, "lastTransitionTime": TIME})).collect()
+    kinds
+        .iter()
+        .map(|kind| json!({"type": kind, "status": status, "lastTransitionTime": TIME}))
+        .collect()
 }
 
 impl Cluster {
@@ -72,15 +85,18 @@ impl Cluster {
             "replicasets" => {
                 let app = number / REVISIONS;
                 let revision = number % REVISIONS;
-                let own = metadata(app, &revision_name(app, revision), Some(("Deployment", app_name(app))));
+                let own = metadata(
+                    app,
+                    &revision_name(app, revision),
+                    Some(("Deployment", app_name(app))),
+                );
                 replicas(own, if revision == 0 { REPLICAS } else { 0 })
             }
             "services" => {
                 json!({"metadata": own, "spec": {"type": "ClusterIP", "clusterIP": ip(12, number), "clusterIPs": [ip(12, number)]}})
             }
             "endpointslices" => {
-                let endpoint =
-                    |pod| json!({"addresses": [ip(10, pod)], "targetRef": {"kind": "Pod", "name": pod_name(pod)}});
+                let endpoint = |pod| json!({"addresses": [ip(10, pod)], "targetRef": {"kind": "Pod", "name": pod_name(pod)}});
                 let endpoints: Value = (number * REPLICAS..).take(REPLICAS).map(endpoint).collect();
                 json!({"metadata": metadata(number, &format!("{}-abcde", app_name(number)), None), "endpoints": endpoints})
             }
@@ -93,9 +109,12 @@ impl Cluster {
     fn pod(self, number: usize) -> Value {
         let app = number / REPLICAS;
         let node = number % self.nodes;
-        let image = |name| format!("111122223333.dkr.ecr.eu-west-1.amazonaws.com/{name}-{app}:1.24.3");
+        let image =
+            |name| format!("111122223333.dkr.ecr.eu-west-1.amazonaws.com/{name}-{app}:1.24.3");
         let container = |name| {
-            let env: Value = (0..20).map(|at| json!({"name": format!("SETTING_{at}"), "value": "a value"})).collect();
+            let env: Value = (0..20)
+                .map(|at| json!({"name": format!("SETTING_{at}"), "value": "a value"}))
+                .collect();
             let amounts = json!({"cpu": "250m", "memory": "512Mi"});
             json!({"name": name, "image": image(name), "env": env, "resources": {"requests": amounts, "limits": amounts}})
         };
@@ -115,10 +134,8 @@ impl Cluster {
 }
 
 fn node(number: usize) -> Value {
-    let amounts =
-        json!({"cpu": "16", "memory": "64Gi", "pods": "110", "ephemeral-storage": "80Gi", "hugepages-2Mi": "0"});
-    let system =
-        json!({"kernelVersion": "6.12.40", "osImage": "Amazon Linux 2023", "systemUUID": format!("{number:036}")});
+    let amounts = json!({"cpu": "16", "memory": "64Gi", "pods": "110", "ephemeral-storage": "80Gi", "hugepages-2Mi": "0"});
+    let system = json!({"kernelVersion": "6.12.40", "osImage": "Amazon Linux 2023", "systemUUID": format!("{number:036}")});
     json!({"metadata": {"name": node_name(number), "resourceVersion": "1", "creationTimestamp": TIME},
         "spec": {"providerID": format!("aws:///eu-west-1a/i-{number:017}")},
         "status": {"capacity": amounts, "allocatable": amounts, "nodeInfo": system,

@@ -12,7 +12,8 @@ use joiner_testbed::Loopback;
 use serde_json::{Value, json};
 use tempfile::TempDir;
 
-pub const INTERFACES: &str = "Inter-|   Receive\n face |bytes\n    lo: 1 1 0 0 0 0 0 0 1 1 0 0 0 0 0 0\n  eth0: 900000 900 0 0 0 0 0 0 700000 700 0 0 0 0 0 0\n";
+pub const INTERFACES: &str = "Inter-|   Receive\n face |bytes\n    lo: 1 1 0 0 0 0 0 0 1 1 0 0 0 \
+                              0 0 0\n  eth0: 900000 900 0 0 0 0 0 0 700000 700 0 0 0 0 0 0\n";
 
 /// For each pod's number, its object and its part of the kubelet's summary.
 type Listed = BTreeMap<usize, [String; 2]>;
@@ -31,7 +32,14 @@ impl Machine {
             let listed = listed.clone();
             get(async move || {
                 let listed = listed.lock().unwrap();
-                format!("{opening}[{}]}}", listed.values().map(|pod| &*pod[part]).collect::<Vec<_>>().join(","))
+                format!(
+                    "{opening}[{}]}}",
+                    listed
+                        .values()
+                        .map(|pod| &*pod[part])
+                        .collect::<Vec<_>>()
+                        .join(",")
+                )
             })
         };
         let workloads = async |Json(question): Json<WorkloadsRequest>| {
@@ -42,14 +50,34 @@ impl Machine {
             .route("/pods", list(r#"{"items":"#, 0))
             .route("/stats/summary", list(r#"{"node":{},"pods":"#, 1))
             .route(lookup::WORKLOADS_ROUTE, post(workloads))
-            .route(lookup::SERVICES_ROUTE, post(async || Json(json!({"services": {}}))));
-        let machine = Self { root: TempDir::new()?, listed, server: Loopback::serve(routes) };
-        let cores: String = (0..16).map(|core| format!("cpu{core} 1 0 1 9 0 0 0 0\n")).collect();
+            .route(
+                lookup::SERVICES_ROUTE,
+                post(async || Json(json!({"services": {}}))),
+            );
+        let machine = Self {
+            root: TempDir::new()?,
+            listed,
+            server: Loopback::serve(routes),
+        };
+        let cores: String = (0..16)
+            .map(|core| format!("cpu{core} 1 0 1 9 0 0 0 0\n"))
+            .collect();
         machine.write("proc/stat", format!("cpu  16 0 16 144 0 0 0 0\n{cores}"))?;
-        let memory =
-            ["MemTotal", "AnonPages", "Cached", "Buffers", "Inactive(file)"].into_iter().zip([64, 20, 9, 1, 4]);
-        machine
-            .write("proc/meminfo", memory.map(|(key, gib)| format!("{key}: {} kB\n", gib << 20)).collect::<String>())?;
+        let memory = [
+            "MemTotal",
+            "AnonPages",
+            "Cached",
+            "Buffers",
+            "Inactive(file)",
+        ]
+        .into_iter()
+        .zip([64, 20, 9, 1, 4]);
+        machine.write(
+            "proc/meminfo",
+            memory
+                .map(|(key, gib)| format!("{key}: {} kB\n", gib << 20))
+                .collect::<String>(),
+        )?;
         machine.write("proc/1/net/dev", INTERFACES)?;
         machine.write("sys/fs/cgroup/cgroup.controllers", "cpu memory")?;
         fs::create_dir_all(machine.path("var/log/containers"))?;

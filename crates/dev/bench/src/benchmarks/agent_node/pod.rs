@@ -23,16 +23,27 @@ pub struct Connection(BufReader<TcpStream>);
 
 impl Connection {
     pub fn open(port: u16) -> anyhow::Result<Self> {
-        Ok(Self(BufReader::new(TcpStream::connect(("127.0.0.1", port))?)))
+        Ok(Self(BufReader::new(TcpStream::connect((
+            "127.0.0.1",
+            port,
+        ))?)))
     }
 
     pub fn post(&mut self, path: &str, body: &[u8]) -> anyhow::Result<()> {
         let kind = "content-type: application/x-protobuf";
-        let head = format!("POST {path} HTTP/1.1\r\nhost: agent\r\n{kind}\r\ncontent-length: {}\r\n\r\n", body.len());
-        self.0.get_mut().write_all(&[head.as_bytes(), body].concat())?;
+        let head = format!(
+            "POST {path} HTTP/1.1\r\nhost: agent\r\n{kind}\r\ncontent-length: {}\r\n\r\n",
+            body.len()
+        );
+        self.0
+            .get_mut()
+            .write_all(&[head.as_bytes(), body].concat())?;
         let mut answer = String::new();
         while !answer.ends_with("\r\n\r\n") && self.0.read_line(&mut answer)? > 0 {}
-        ensure!(answer.starts_with("HTTP/1.1 200") && answer.contains("content-length: 0"), "{path}: {answer}");
+        ensure!(
+            answer.starts_with("HTTP/1.1 200") && answer.contains("content-length: 0"),
+            "{path}: {answer}"
+        );
         Ok(())
     }
 }
@@ -54,23 +65,31 @@ impl Pod {
         let name = format!("{workload}-7d9c5b6f4-{number:05}");
         let uid = format!("{number:036}");
         let id = format!("{number:064}");
-        let cgroup = format!("kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{uid}.slice");
+        let cgroup =
+            format!("kubepods.slice/kubepods-burstable.slice/kubepods-burstable-pod{uid}.slice");
         let container = format!("{cgroup}/cri-containerd-{id}.scope");
-        let memory =
-            "anon 90000000\nfile 20000000\nfile_mapped 800000\ninactive_file 5000000\npgfault 900\npgmajfault 3\n";
+        let memory = "anon 90000000\nfile 20000000\nfile_mapped 800000\ninactive_file \
+                      5000000\npgfault 900\npgmajfault 3\n";
         for folder in [&cgroup, &container] {
             machine.write(
                 &format!("sys/fs/cgroup/{folder}/cpu.stat"),
                 "usage_usec 9000\nuser_usec 6000\nsystem_usec 3000\n",
             )?;
             machine.write(&format!("sys/fs/cgroup/{folder}/memory.stat"), memory)?;
-            machine.write(&format!("sys/fs/cgroup/{folder}/memory.current"), "110000000\n")?;
+            machine.write(
+                &format!("sys/fs/cgroup/{folder}/memory.current"),
+                "110000000\n",
+            )?;
         }
         let process = format!("proc/{}", 1000 + number);
         let logs = format!("var/log/pods/shop_{name}_{uid}");
         machine.write(&format!("{process}/cgroup"), format!("0::/{container}\n"))?;
         machine.write(&format!("{process}/net/dev"), INTERFACES)?;
-        let listed = [object(&workload, &name, &uid, &id, number), summary(&name, &uid)].map(|json| json.to_string());
+        let listed = [
+            object(&workload, &name, &uid, &id, number),
+            summary(&name, &uid),
+        ]
+        .map(|json| json.to_string());
         machine.listed().insert(number, listed);
 
         let log = format!("{logs}/app/0.log");
@@ -80,29 +99,45 @@ impl Pod {
         let resource = otlp_samples::resource(&workload, &name);
         let callee = format!("{}:8080", address(number + 1));
         let operations = (0..OPERATIONS).map(|operation| format!("GET /v2/orders/{operation}"));
-        let series = operations
-            .flat_map(|it| [otlp_samples::served(&workload, &it), otlp_samples::called(&workload, &it, &callee)]);
+        let series = operations.flat_map(|it| {
+            [
+                otlp_samples::served(&workload, &it),
+                otlp_samples::called(&workload, &it, &callee),
+            ]
+        });
         Ok(Self {
             number,
             log: File::options().append(true).open(machine.path(&log))?,
             link,
             folders: [format!("sys/fs/cgroup/{cgroup}"), process, logs],
-            spans: otlp_samples::spans(&resource, &otlp_samples::requests(&workload, REQUESTS_IN_AN_EXPORT))
-                .encode_to_vec(),
-            metrics: otlp_samples::metrics(&resource, &otlp_samples::red(&series.collect::<Vec<_>>())).encode_to_vec(),
+            spans: otlp_samples::spans(
+                &resource,
+                &otlp_samples::requests(&workload, REQUESTS_IN_AN_EXPORT),
+            )
+            .encode_to_vec(),
+            metrics: otlp_samples::metrics(
+                &resource,
+                &otlp_samples::red(&series.collect::<Vec<_>>()),
+            )
+            .encode_to_vec(),
             connection: None,
         })
     }
 
     /// Writes a line of about 200 bytes. Half of the lines are JSON.
     pub fn log(&mut self, order: usize) -> std::io::Result<()> {
-        let words =
-            "the basket was priced, reserved and handed to the warehouse without any need to ask the customer again";
+        let words = "the basket was priced, reserved and handed to the warehouse without any need \
+                     to ask the customer again";
         let text = match order % 2 {
-            0 => format!(r#"{{"level":"info","order":{order},"msg":"{words}","path":"/v2/checkout","ms":41}}"#),
-            _ => format!(r#"INFO [pool-3] order {order}: {words} "POST /v2/checkout HTTP/1.1" 201"#),
+            0 => format!(
+                r#"{{"level":"info","order":{order},"msg":"{words}","path":"/v2/checkout","ms":41}}"#
+            ),
+            _ => {
+                format!(r#"INFO [pool-3] order {order}: {words} "POST /v2/checkout HTTP/1.1" 201"#)
+            }
         };
-        self.log.write_all(format!("{:.9} stdout F {text}\n", jiff::Timestamp::now()).as_bytes())
+        self.log
+            .write_all(format!("{:.9} stdout F {text}\n", jiff::Timestamp::now()).as_bytes())
     }
 
     /// Sends what is due, and returns how many spans that was.
@@ -111,7 +146,10 @@ impl Pod {
         if !own_time.is_multiple_of(TICKS_BETWEEN_EXPORTS) {
             return Ok(0);
         }
-        let mut connection = self.connection.take().map_or_else(|| Connection::open(port), Ok)?;
+        let mut connection = self
+            .connection
+            .take()
+            .map_or_else(|| Connection::open(port), Ok)?;
         connection.post("/v1/traces", &self.spans)?;
         if own_time.is_multiple_of(TICKS_IN_A_MINUTE) {
             connection.post("/v1/metrics", &self.metrics)?;
@@ -123,7 +161,9 @@ impl Pod {
     pub fn delete(self, machine: &Machine) -> std::io::Result<()> {
         machine.listed().remove(&self.number);
         fs::remove_file(&self.link)?;
-        self.folders.iter().try_for_each(|folder| fs::remove_dir_all(machine.path(folder)))
+        self.folders
+            .iter()
+            .try_for_each(|folder| fs::remove_dir_all(machine.path(folder)))
     }
 }
 
@@ -135,10 +175,13 @@ fn address(number: usize) -> String {
 fn object(workload: &str, name: &str, uid: &str, id: &str, number: usize) -> Value {
     let variables = (0..40)
         .map(|count| json!({"name": format!("SETTING_NUMBER_{count}"), "value": "some-value-of-a-usual-length"}));
-    let fields: Value = (0..60).map(|count| (format!("f:someField{count}"), json!({}))).collect();
+    let fields: Value = (0..60)
+        .map(|count| (format!("f:someField{count}"), json!({})))
+        .collect();
     let amounts = json!({"cpu": "250m", "memory": "256Mi"});
     let image = format!("123456789012.dkr.ecr.us-east-1.amazonaws.com/{workload}");
-    let conditions = ["Ready", "PodScheduled", "ContainersReady"].map(|kind| json!({"type": kind, "status": "True"}));
+    let conditions = ["Ready", "PodScheduled", "ContainersReady"]
+        .map(|kind| json!({"type": kind, "status": "True"}));
     json!({
         "metadata": {
             "namespace": "shop", "name": name, "uid": uid, "labels": {"app": workload, "pod-template-hash": "7d9c5b6f4"},
@@ -157,6 +200,7 @@ fn object(workload: &str, name: &str, uid: &str, id: &str, number: usize) -> Val
 }
 
 fn summary(name: &str, uid: &str) -> Value {
-    let space = json!({"capacityBytes": 8e10 as u64, "availableBytes": 6e10 as u64, "usedBytes": 40_960});
+    let space =
+        json!({"capacityBytes": 8e10 as u64, "availableBytes": 6e10 as u64, "usedBytes": 40_960});
     json!({"podRef": {"namespace": "shop", "name": name, "uid": uid}, "containers": [{"name": "app", "rootfs": space}]})
 }

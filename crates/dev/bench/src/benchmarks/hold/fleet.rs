@@ -6,7 +6,9 @@ use joiner_catalog::InstanceTypeInputs;
 use joiner_k8s_manifests::write::quantities;
 use joiner_model::{InstanceType, Object, Settings, Timestamp, keys};
 use joiner_sim_memory::{Machine, SimCloud};
-use joiner_testbed::objects::{apart, daemon_set, deployment, name, node_class, pod_budget, pool, spread};
+use joiner_testbed::objects::{
+    apart, daemon_set, deployment, name, node_class, pod_budget, pool, spread,
+};
 use serde_json::{Value, json};
 
 use super::server::ServedObjects;
@@ -36,9 +38,13 @@ impl PodTemplates {
     pub fn write(&self, number: usize, page: &mut Vec<u8>) {
         for piece in self.templates[number].iter() {
             match piece.as_bytes().split_last() {
-                Some((b'#', text)) => page.extend_from_slice(&[text, format!("{number:06}").as_bytes()].concat()),
+                Some((b'#', text)) => {
+                    page.extend_from_slice(&[text, format!("{number:06}").as_bytes()].concat())
+                }
                 Some((b'@', text)) => {
-                    page.extend_from_slice(&[text, (number % self.nodes).to_string().as_bytes()].concat());
+                    page.extend_from_slice(
+                        &[text, (number % self.nodes).to_string().as_bytes()].concat(),
+                    );
                 }
                 _ => page.extend_from_slice(piece.as_bytes()),
             }
@@ -46,7 +52,12 @@ impl PodTemplates {
     }
 
     fn add(&mut self, pod: &Value, count: usize) {
-        let template = Arc::new(pod.to_string().split_inclusive(['#', '@']).map(str::to_owned).collect());
+        let template = Arc::new(
+            pod.to_string()
+                .split_inclusive(['#', '@'])
+                .map(str::to_owned)
+                .collect(),
+        );
         self.templates.extend(std::iter::repeat_n(template, count));
     }
 }
@@ -54,10 +65,21 @@ impl PodTemplates {
 /// Returns the cluster's objects, and the cloud that has its instances.
 pub fn build(nodes: usize) -> (ServedObjects, SimCloud) {
     let catalog = Arc::new(joiner_catalog::built_in("us-east-1").expect("a built-in region"));
-    let types =
-        joiner_catalog::instance_types(&catalog, &Default::default(), &InstanceTypeInputs::new(&Settings::default()));
-    let kind = types.iter().find(|kind| kind.name == TYPE).expect("a common type");
-    let choice: Vec<_> = types.iter().take(59).chain([kind]).map(|kind| kind.name.clone()).collect();
+    let types = joiner_catalog::instance_types(
+        &catalog,
+        &Default::default(),
+        &InstanceTypeInputs::new(&Settings::default()),
+    );
+    let kind = types
+        .iter()
+        .find(|kind| kind.name == TYPE)
+        .expect("a common type");
+    let choice: Vec<_> = types
+        .iter()
+        .take(59)
+        .chain([kind])
+        .map(|kind| kind.name.clone())
+        .collect();
     let mut store = ServedObjects::default();
     let mut cloud = SimCloud::new(catalog, 1);
 
@@ -69,10 +91,20 @@ pub fn build(nodes: usize) -> (ServedObjects, SimCloud) {
     for number in 0..nodes {
         let launched = launched(number, kind);
         let claim = store.put("nodeclaims", managed(launched.claim(&pool, &choice)));
-        let node = store.put("nodes", managed(reported(launched.node(&claim["metadata"]["uid"]))));
+        let node = store.put(
+            "nodes",
+            managed(reported(launched.node(&claim["metadata"]["uid"]))),
+        );
         let driver = json!({"name": keys::EBS_DRIVER, "nodeID": launched.instance, "allocatable": {"count": 25}});
-        store.put("csinodes", json!({"metadata": {"name": launched.node}, "spec": {"drivers": [driver]}}));
-        if let Some(Object::Node(node)) = joiner_k8s_manifests::Decoder::default().apply("Node", &node).objects.pop() {
+        store.put(
+            "csinodes",
+            json!({"metadata": {"name": launched.node}, "spec": {"drivers": [driver]}}),
+        );
+        if let Some(Object::Node(node)) = joiner_k8s_manifests::Decoder::default()
+            .apply("Node", &node)
+            .objects
+            .pop()
+        {
             cloud.add_machine(Machine::behind(&node, 0.0, Timestamp::now()));
         }
     }
@@ -99,7 +131,10 @@ fn launched(number: usize, kind: &InstanceType) -> Launched {
 /// Adds the images and conditions that a kubelet reports.
 fn reported(mut node: Value) -> Value {
     let image = |number: usize| {
-        let names = [format!("registry.example.com/app-{number}@sha256:{number:064x}"), format!("app-{number}:1.0")];
+        let names = [
+            format!("registry.example.com/app-{number}@sha256:{number:064x}"),
+            format!("app-{number}:1.0"),
+        ];
         json!({"names": names, "sizeBytes": 123_456_789})
     };
     node["status"]["images"] = (0..30).map(image).collect();
@@ -107,7 +142,10 @@ fn reported(mut node: Value) -> Value {
         json!({"type": kind, "status": "False", "reason": format!("KubeletHasNo{kind}"), "lastTransitionTime": long_ago(),
             "message": format!("kubelet has no {kind}")})
     });
-    node["status"]["conditions"].as_array_mut().expect("conditions").extend(pressures);
+    node["status"]["conditions"]
+        .as_array_mut()
+        .expect("conditions")
+        .extend(pressures);
     node
 }
 
@@ -115,15 +153,15 @@ fn reported(mut node: Value) -> Value {
 fn managed(mut object: Value) -> Value {
     fn fields(value: &Value) -> Value {
         match value {
-            Value::Object(members) => {
-                members.iter().map(|(key, member)| (format!("f:{key}"), fields(member))).collect()
-            }
+            Value::Object(members) => members
+                .iter()
+                .map(|(key, member)| (format!("f:{key}"), fields(member)))
+                .collect(),
             Value::Array(items) => items.first().map_or(json!({}), fields),
             _ => json!({}),
         }
     }
-    let entry =
-        json!({"manager": "trial", "operation": "Update", "fieldsType": "FieldsV1", "fieldsV1": fields(&object)});
+    let entry = json!({"manager": "trial", "operation": "Update", "fieldsType": "FieldsV1", "fieldsV1": fields(&object)});
     object["metadata"]["managedFields"] = json!([entry]);
     object
 }
@@ -131,10 +169,16 @@ fn managed(mut object: Value) -> Value {
 fn add_workloads(store: &mut ServedObjects, nodes: usize) {
     store.pods.nodes = nodes;
     for number in 0..NAMESPACES {
-        store.put("namespaces", json!({"metadata": {"name": format!("team-{number}")}}));
+        store.put(
+            "namespaces",
+            json!({"metadata": {"name": format!("team-{number}")}}),
+        );
     }
     for number in 0..DAEMONS {
-        let set = store.put("daemonsets", fleshed_out(daemon_set(&format!("daemon-{number}")), number));
+        let set = store.put(
+            "daemonsets",
+            fleshed_out(daemon_set(&format!("daemon-{number}")), number),
+        );
         store.pods.add(&running(&set), nodes);
     }
     let replicas = nodes.min(APP_PODS_ON_A_NODE * 5);
@@ -150,7 +194,9 @@ fn add_workloads(store: &mut ServedObjects, nodes: usize) {
         budget["metadata"]["namespace"] = app["metadata"]["namespace"].clone();
         budget["status"] = json!({"disruptionsAllowed": 1, "currentHealthy": replicas, "desiredHealthy": replicas - 1, "expectedPods": replicas});
         store.put("poddisruptionbudgets", budget);
-        let sets: Vec<_> = (0..REVISIONS).map(|age| store.put("replicasets", replica_set(&app, age))).collect();
+        let sets: Vec<_> = (0..REVISIONS)
+            .map(|age| store.put("replicasets", replica_set(&app, age)))
+            .collect();
         let mut pod = running(&sets[0]);
         if number % 20 == 19 {
             // As in a StatefulSet, no two of these pods have the same labels.
@@ -169,23 +215,28 @@ fn fleshed_out(mut workload: Value, number: usize) -> Value {
     }
     let template = &mut workload["spec"]["template"];
     for label in ["name", "instance", "version", "component"] {
-        template["metadata"]["labels"][format!("app.kubernetes.io/{label}")] = format!("{label}-{number}").into();
+        template["metadata"]["labels"][format!("app.kubernetes.io/{label}")] =
+            format!("{label}-{number}").into();
     }
     template["metadata"]["annotations"] = json!({"checksum/config": format!("{number:064x}")});
     let tolerate = |key| json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300});
-    template["spec"]["tolerations"] =
-        json!(["node.kubernetes.io/not-ready", "node.kubernetes.io/unreachable"].map(tolerate));
+    template["spec"]["tolerations"] = json!(
+        [
+            "node.kubernetes.io/not-ready",
+            "node.kubernetes.io/unreachable"
+        ]
+        .map(tolerate)
+    );
     let token = json!({"serviceAccountToken": {"expirationSeconds": 3607, "path": "token"}});
-    template["spec"]["volumes"] = json!([{"name": "kube-api-access", "projected": {"sources": [token]}}]);
+    template["spec"]["volumes"] =
+        json!([{"name": "kube-api-access", "projected": {"sources": [token]}}]);
     let container = &mut template["spec"]["containers"][0];
     let variable = |index| json!({"name": format!("SETTING_{index}"), "value": format!("https://service-{index}.example.com/path")});
     container["env"] = (0..20).map(variable).collect();
     container["ports"] = json!([{"name": "http", "containerPort": 8080, "protocol": "TCP"}]);
-    container["volumeMounts"] =
-        json!([{"name": "kube-api-access", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"}]);
+    container["volumeMounts"] = json!([{"name": "kube-api-access", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"}]);
     for probe in ["livenessProbe", "readinessProbe"] {
-        container[probe] =
-            json!({"httpGet": {"path": "/healthz", "port": 8080}, "periodSeconds": 10, "failureThreshold": 3});
+        container[probe] = json!({"httpGet": {"path": "/healthz", "port": 8080}, "periodSeconds": 10, "failureThreshold": 3});
     }
     workload
 }
@@ -200,7 +251,8 @@ fn owned_by(owner: &Value, name: &str) -> Value {
 fn replica_set(deployment: &Value, age: usize) -> Value {
     let metadata = owned_by(deployment, &format!("{}-{age:010x}", name(deployment)));
     let mut set = json!({"kind": "ReplicaSet", "metadata": metadata, "spec": deployment["spec"]});
-    set["spec"]["template"]["metadata"]["labels"]["pod-template-hash"] = format!("{age:010x}").into();
+    set["spec"]["template"]["metadata"]["labels"]["pod-template-hash"] =
+        format!("{age:010x}").into();
     if age > 0 {
         set["spec"]["replicas"] = 0.into();
     }
@@ -209,15 +261,23 @@ fn replica_set(deployment: &Value, age: usize) -> Value {
 
 fn running(owner: &Value) -> Value {
     let mut pod = owner["spec"]["template"].clone();
-    json_patch::merge(&mut pod["metadata"], &owned_by(owner, &format!("{}-#", name(owner))));
-    let identity =
-        json!({"uid": "00000000-0000-4000-8000-000000#", "resourceVersion": "1", "creationTimestamp": long_ago()});
+    json_patch::merge(
+        &mut pod["metadata"],
+        &owned_by(owner, &format!("{}-#", name(owner))),
+    );
+    let identity = json!({"uid": "00000000-0000-4000-8000-000000#", "resourceVersion": "1", "creationTimestamp": long_ago()});
     json_patch::merge(&mut pod["metadata"], &identity);
     pod["spec"]["nodeName"] = "ip-@.ec2.internal".into();
     let container = json!({"name": "main", "image": "example.com/app", "imageID": format!("sha256:{:064x}", 1),
         "containerID": format!("containerd://{:058x}#", 1), "ready": true, "started": true, "restartCount": 0,
         "state": {"running": {"startedAt": long_ago()}}});
-    let conditions = ["PodReadyToStartContainers", "Initialized", "Ready", "ContainersReady", "PodScheduled"];
+    let conditions = [
+        "PodReadyToStartContainers",
+        "Initialized",
+        "Ready",
+        "ContainersReady",
+        "PodScheduled",
+    ];
     pod["status"] = json!({"phase": "Running", "qosClass": "Burstable", "startTime": long_ago(), "podIP": "10.0.0.1",
         "conditions": conditions.map(|kind| condition(kind, "")), "containerStatuses": [container]});
     managed(pod)
@@ -226,8 +286,16 @@ fn running(owner: &Value) -> Value {
 /// Builds a Pending pod that needs a node to itself. Every second one must also spread over zones.
 pub fn unschedulable(number: usize) -> Value {
     let plain = deployment("new", 1, "12", "8Gi");
-    let mut pod = if number.is_multiple_of(2) { plain } else { spread(plain) }["spec"]["template"].take();
-    json_patch::merge(&mut pod["metadata"], &json!({"name": format!("new-{number}"), "namespace": "team-0"}));
+    let mut pod = if number.is_multiple_of(2) {
+        plain
+    } else {
+        spread(plain)
+    }["spec"]["template"]
+        .take();
+    json_patch::merge(
+        &mut pod["metadata"],
+        &json!({"name": format!("new-{number}"), "namespace": "team-0"}),
+    );
     let refusal = json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable"});
     pod["status"] = json!({"phase": "Pending", "conditions": [refusal]});
     pod

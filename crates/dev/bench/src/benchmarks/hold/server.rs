@@ -54,22 +54,33 @@ impl ServedObjects {
         }
         let name = metadata["name"].as_str().unwrap_or_default().to_owned();
         let text = Bytes::from(object.to_string());
-        self.objects.entry(plural.to_owned()).or_default().insert(name, text.clone());
+        self.objects
+            .entry(plural.to_owned())
+            .or_default()
+            .insert(name, text.clone());
         self.log.push((plural.to_owned(), text));
         self.versions.send_replace(());
         object
     }
 
     fn list(&self, plural: &str, params: &Params) -> Vec<u8> {
-        let token = params.get("continue").and_then(|token| token.split_once('-'));
+        let token = params
+            .get("continue")
+            .and_then(|token| token.split_once('-'));
         let (version, start) = token.map_or((self.log.len().to_string(), 0), |(version, start)| {
-            (version.to_owned(), start.parse().expect("this server's token"))
+            (
+                version.to_owned(),
+                start.parse().expect("this server's token"),
+            )
         });
         let stored = self.objects.get(plural);
-        let total = if plural == "pods" { self.pods.count() } else { stored.map_or(0, BTreeMap::len) };
+        let total = if plural == "pods" {
+            self.pods.count()
+        } else {
+            stored.map_or(0, BTreeMap::len)
+        };
         let end = total.min(start + PAGE);
-        let metadata =
-            json!({"resourceVersion": version, "continue": (end < total).then(|| format!("{version}-{end}"))});
+        let metadata = json!({"resourceVersion": version, "continue": (end < total).then(|| format!("{version}-{end}"))});
         let mut page = format!(r#"{{"metadata":{metadata},"items":["#).into_bytes();
         let mut texts = stored.into_iter().flat_map(BTreeMap::values).skip(start);
         for position in start..end {
@@ -86,14 +97,26 @@ impl ServedObjects {
     /// Returns the events for a watch that has `seen` that many changes, and moves `seen` to the
     /// end.
     fn changes(&self, plural: &str, seen: &mut usize) -> Vec<u8> {
-        let new = self.log[std::mem::replace(seen, self.log.len())..].iter().filter(|change| change.0 == plural);
-        new.flat_map(|(_, text)| [br#"{"type":"MODIFIED","object":"#, &text[..], b"}\n"]).collect::<Vec<_>>().concat()
+        let new = self.log[std::mem::replace(seen, self.log.len())..]
+            .iter()
+            .filter(|change| change.0 == plural);
+        new.flat_map(|(_, text)| [br#"{"type":"MODIFIED","object":"#, &text[..], b"}\n"])
+            .collect::<Vec<_>>()
+            .concat()
     }
 
-    fn write(&mut self, method: &Method, plural: &str, name: &str, mut body: Value) -> Option<Value> {
+    fn write(
+        &mut self,
+        method: &Method,
+        plural: &str,
+        name: &str,
+        mut body: Value,
+    ) -> Option<Value> {
         self.writes += usize::from(plural != "leases");
         let object = match (method.as_str(), plural) {
-            ("POST", "selfsubjectaccessreviews") => return Some(json!({"spec": {}, "status": {"allowed": true}})),
+            ("POST", "selfsubjectaccessreviews") => {
+                return Some(json!({"spec": {}, "status": {"allowed": true}}));
+            }
             ("POST", "events") => return Some(body),
             ("POST", "nodeclaims") => {
                 self.claimed.push(Instant::now());
@@ -133,12 +156,22 @@ impl ApiServer {
     pub async fn serve(self, listener: tokio::net::TcpListener) {
         use axum::serve::ListenerExt;
         let listener = listener.tap_io(|stream| stream.set_nodelay(true).expect("a socket option"));
-        axum::serve(listener, axum::Router::new().fallback(answer).with_state(self)).await.expect("the server runs");
+        axum::serve(
+            listener,
+            axum::Router::new().fallback(answer).with_state(self),
+        )
+        .await
+        .expect("the server runs");
     }
 
     fn watch(self, plural: String, seen: usize) -> Body {
         let versions = self.lock().versions.subscribe();
-        let next = |(server, plural, mut versions, mut seen): (Self, String, watch::Receiver<()>, usize)| async move {
+        let next = |(server, plural, mut versions, mut seen): (
+            Self,
+            String,
+            watch::Receiver<()>,
+            usize,
+        )| async move {
             loop {
                 let lines = server.lock().changes(&plural, &mut seen);
                 if !lines.is_empty() {
@@ -147,14 +180,24 @@ impl ApiServer {
                 versions.changed().await.ok()?;
             }
         };
-        Body::from_stream(futures::stream::unfold((self, plural, versions, seen), next))
+        Body::from_stream(futures::stream::unfold(
+            (self, plural, versions, seen),
+            next,
+        ))
     }
 }
 
 /// Returns the plural and the name in an API path.
 fn target(path: &str) -> (&str, &str) {
-    let parts: Vec<_> = path.split('/').skip(if path.starts_with("/api/") { 3 } else { 4 }).collect();
-    let parts = if parts.len() > 2 && parts[0] == "namespaces" { &parts[2..] } else { &parts[..] };
+    let parts: Vec<_> = path
+        .split('/')
+        .skip(if path.starts_with("/api/") { 3 } else { 4 })
+        .collect();
+    let parts = if parts.len() > 2 && parts[0] == "namespaces" {
+        &parts[2..]
+    } else {
+        &parts[..]
+    };
     (parts.first().unwrap_or(&""), parts.get(1).unwrap_or(&""))
 }
 
@@ -168,16 +211,29 @@ async fn answer(
     let (plural, name) = target(uri.path());
     let object = match method {
         Method::GET if params.contains_key("watch") => {
-            return server.watch(plural.to_owned(), params["resourceVersion"].parse().unwrap_or(0)).into_response();
+            return server
+                .watch(
+                    plural.to_owned(),
+                    params["resourceVersion"].parse().unwrap_or(0),
+                )
+                .into_response();
         }
-        Method::GET if name.is_empty() => return server.lock().list(plural, &params).into_response(),
+        Method::GET if name.is_empty() => {
+            return server.lock().list(plural, &params).into_response();
+        }
         Method::GET => server.lock().get(plural, name),
-        _ => server.lock().write(&method, plural, name, serde_json::from_slice(&body).unwrap_or_default()),
+        _ => server.lock().write(
+            &method,
+            plural,
+            name,
+            serde_json::from_slice(&body).unwrap_or_default(),
+        ),
     };
     match object {
         Some(object) => object.to_string().into_response(),
         None => {
-            let status = json!({"kind": "Status", "status": "Failure", "reason": "NotFound", "code": 404});
+            let status =
+                json!({"kind": "Status", "status": "Failure", "reason": "NotFound", "code": 404});
             (StatusCode::NOT_FOUND, status.to_string()).into_response()
         }
     }

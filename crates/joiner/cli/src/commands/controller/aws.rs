@@ -41,7 +41,11 @@ pub async fn open(
     settings.reserved_capacity = config.settings.gates.reserved_capacity;
     settings.read_only = config.dry_run;
     settings.cluster_ca_bundle = settings.cluster_ca_bundle.or(ca_bundle);
-    settings.kubernetes_version = Some(facts::kubernetes_version(client).await.context(ExternalFailure::KUBERNETES)?);
+    settings.kubernetes_version = Some(
+        facts::kubernetes_version(client)
+            .await
+            .context(ExternalFailure::KUBERNETES)?,
+    );
     if settings.cluster_dns.is_none() {
         match facts::dns_address(client).await {
             Err(error) if error.is_forbidden() => {
@@ -52,7 +56,8 @@ pub async fn open(
     }
     let session = Session::connect(args.catalog.region.as_deref(), settings.rate_factor).await?;
     let reader = client.clone();
-    let aws = Aws::new(session, settings).reading_cluster(move || Box::pin(doctor::cluster_facts(reader.clone())));
+    let aws = Aws::new(session, settings)
+        .reading_cluster(move || Box::pin(doctor::cluster_facts(reader.clone())));
     let cloud = Arc::new(AwsCloud(aws));
     config.preflight = true;
     config.catalog = cloud.0.catalog();

@@ -17,7 +17,13 @@ pub struct LogArgs {
     #[arg(long, env, default_value = "info", value_name = "LEVEL")]
     log_level: String,
     /// stdout, stderr or files, with commas between them
-    #[arg(long, env, default_value = "stderr", value_name = "PATHS", value_delimiter = ',')]
+    #[arg(
+        long,
+        env,
+        default_value = "stderr",
+        value_name = "PATHS",
+        value_delimiter = ','
+    )]
     log_output_paths: Vec<String>,
     /// The form of each line [default: text on a terminal, else json]
     #[arg(long, env, value_name = "FORMAT")]
@@ -34,7 +40,9 @@ impl LogArgs {
     pub fn install(&self) -> Result<()> {
         let level: LevelFilter = match self.log_level.as_str() {
             "" => LevelFilter::INFO,
-            name => name.parse().with_context(|| format!("--log-level {name}"))?,
+            name => name
+                .parse()
+                .with_context(|| format!("--log-level {name}"))?,
         };
         // Only Joiner's own crates log. Libraries would log whole requests and details of
         // credentials, and would repeat failures that Joiner reports itself.
@@ -46,16 +54,33 @@ impl LogArgs {
                 "stderr" | "" => (BoxMakeWriter::new(io::stderr), io::stderr().is_terminal()),
                 path => {
                     let file = File::options().create(true).append(true).open(path);
-                    (BoxMakeWriter::new(file.with_context(|| format!("cannot open the log file {path}"))?), false)
+                    (
+                        BoxMakeWriter::new(
+                            file.with_context(|| format!("cannot open the log file {path}"))?,
+                        ),
+                        false,
+                    )
                 }
             };
-            let layer = tracing_subscriber::fmt::layer().with_writer(writer).with_target(false).with_ansi(is_terminal);
-            layers.push(match self.log_format.unwrap_or(if is_terminal { LogFormat::Text } else { LogFormat::Json }) {
-                LogFormat::Text => layer.boxed(),
-                LogFormat::Json => layer.json().flatten_event(true).boxed(),
-            });
+            let layer = tracing_subscriber::fmt::layer()
+                .with_writer(writer)
+                .with_target(false)
+                .with_ansi(is_terminal);
+            layers.push(
+                match self.log_format.unwrap_or(if is_terminal {
+                    LogFormat::Text
+                } else {
+                    LogFormat::Json
+                }) {
+                    LogFormat::Text => layer.boxed(),
+                    LogFormat::Json => layer.json().flatten_event(true).boxed(),
+                },
+            );
         }
-        tracing_subscriber::registry().with(layers).with(targets).init();
+        tracing_subscriber::registry()
+            .with(layers)
+            .with(targets)
+            .init();
         Ok(())
     }
 }

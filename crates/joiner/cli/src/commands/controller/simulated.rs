@@ -27,13 +27,15 @@ pub struct SimulatedArgs {
     /// Each stage of a boot takes longer at random, by up to this percentage
     #[arg(long, default_value = "100", value_name = "PERCENT")]
     simulated_jitter: u16,
-    /// The chance that a call is throttled, that its reply is lost, and that a launch gives another listed type
+    /// The chance that a call is throttled, that its reply is lost, and that a launch gives another
+    /// listed type
     #[arg(long, default_value = "0", value_name = "SHARE", value_parser = share)]
     simulated_faults: f64,
     /// Where the instances are kept [default: a file for each cluster in the temporary folder]
     #[arg(long, value_name = "FILE")]
     simulated_state: Option<PathBuf>,
-    /// Run no kubelets and never write the instances' file, so that a benchmark measures the controller alone
+    /// Run no kubelets and never write the instances' file, so that a benchmark measures the
+    /// controller alone
     #[arg(long)]
     simulated_detached: bool,
 }
@@ -71,33 +73,59 @@ impl Cloud for Detached {
 impl SimulatedArgs {
     pub async fn open(&self, client: &Client, config: &Config) -> Result<Arc<dyn Cloud>> {
         if !config.dry_run
-            && let Some(node) = find_real_node(client).await.context(ExternalFailure::KUBERNETES)?
+            && let Some(node) = find_real_node(client)
+                .await
+                .context(ExternalFailure::KUBERNETES)?
         {
-            bail!("--cloud simulated would harm this cluster, whose node {node} is real; see --context and --dry-run");
+            bail!(
+                "--cloud simulated would harm this cluster, whose node {node} is real; see \
+                 --context and --dry-run"
+            );
         }
         let mut cloud = SimCloud::new(config.catalog.clone(), config.seed);
         let tenth = self.simulated_boot / 10;
         let jitter = f64::from(self.simulated_jitter) / 100.0;
-        cloud.timing = Timing { join: tenth * 6, ready: tenth * 3, settle: tenth, shutdown: tenth * 3, jitter };
+        cloud.timing = Timing {
+            join: tenth * 6,
+            ready: tenth * 3,
+            settle: tenth,
+            shutdown: tenth * 3,
+            jitter,
+        };
         let chance = self.simulated_faults;
-        cloud.faults = CloudFaults { errors: chance, lost_replies: chance, other_type: chance, ..Default::default() };
+        cloud.faults = CloudFaults {
+            errors: chance,
+            lost_replies: chance,
+            other_type: chance,
+            ..Default::default()
+        };
         cloud.settings = config.settings.clone();
         if self.simulated_detached {
             if let Some(file) = &self.simulated_state {
                 let name = || file.display().to_string();
-                cloud.restore(&std::fs::read_to_string(file).with_context(name)?).with_context(name)?;
+                cloud
+                    .restore(&std::fs::read_to_string(file).with_context(name)?)
+                    .with_context(name)?;
             }
             return Ok(Arc::new(Detached(cloud.into())));
         }
         let file = match &self.simulated_state {
             Some(file) => std::path::absolute(file)?,
             None => {
-                let uid = facts::cluster_uid(client).await.context(ExternalFailure::KUBERNETES)?;
+                let uid = facts::cluster_uid(client)
+                    .await
+                    .context(ExternalFailure::KUBERNETES)?;
                 std::env::temp_dir().join(format!("joiner-simulated-{uid}.json"))
             }
         };
-        let kubelet_client = if config.dry_run { None } else { Some(client.clone()) };
+        let kubelet_client = if config.dry_run {
+            None
+        } else {
+            Some(client.clone())
+        };
         let opened = SimulatedCloud::open(cloud, file.clone(), kubelet_client);
-        Ok(Arc::new(Simulated(opened.with_context(|| file.display().to_string())?)))
+        Ok(Arc::new(Simulated(
+            opened.with_context(|| file.display().to_string())?,
+        )))
     }
 }

@@ -31,7 +31,8 @@ pub struct Args {
     /// The controller's namespace [default: all are searched]
     #[arg(short, long, value_name = "NAME")]
     namespace: Option<String>,
-    /// The cluster, whose name is part of the boot logs' group [default: from the record, or the instance's tags]
+    /// The cluster, whose name is part of the boot logs' group [default: from the record, or the
+    /// instance's tags]
     #[arg(long, env, value_name = "NAME")]
     cluster_name: Option<String>,
     /// Read the logs of a running machine that sends none, through SSM Run Command
@@ -56,21 +57,32 @@ struct JoinReport {
 }
 
 pub fn run(args: &super::Args) -> Result<ExitStatus> {
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .enable_all()
+        .build()?;
     let has_failures = match &args.name {
-        Some(name) => runtime.block_on(diagnose_one(args, name.strip_prefix("nodeclaim/").unwrap_or(name)))?,
+        Some(name) => runtime.block_on(diagnose_one(
+            args,
+            name.strip_prefix("nodeclaim/").unwrap_or(name),
+        ))?,
         None => {
-            let data = runtime.block_on(async { ClusterReader::connect(&args.live).await?.records().await })?;
+            let data = runtime
+                .block_on(async { ClusterReader::connect(&args.live).await?.records().await })?;
             let summary = JoinSummary::new(Timestamp::now(), &data);
             args.output.print(&summary, || summary.text())?;
             summary.failed > 0
         }
     };
-    Ok(if has_failures { ExitStatus::Findings } else { ExitStatus::Success })
+    Ok(if has_failures {
+        ExitStatus::Findings
+    } else {
+        ExitStatus::Success
+    })
 }
 
 fn is_instance_id(name: &str) -> bool {
-    name.strip_prefix("i-").is_some_and(|id| [8, 17].contains(&id.len()) && id.bytes().all(|b| b.is_ascii_hexdigit()))
+    name.strip_prefix("i-")
+        .is_some_and(|id| [8, 17].contains(&id.len()) && id.bytes().all(|b| b.is_ascii_hexdigit()))
 }
 
 /// Prints the diagnosis of one NodeClaim or instance, and returns whether its join failed.
@@ -78,20 +90,33 @@ async fn diagnose_one(args: &super::Args, name: &str) -> Result<bool> {
     let found = match async { ClusterReader::connect(&args.live).await?.find(name).await }.await {
         Err(error) if is_instance_id(name) => {
             output::warn(format_args!("{error:#}; going on with what AWS knows"));
-            NodeLookup { instance: Some(name.to_owned()), ..NodeLookup::default() }
+            NodeLookup {
+                instance: Some(name.to_owned()),
+                ..NodeLookup::default()
+            }
         }
         found => found?,
     };
     if found.claim.is_none() && found.record.is_none() && found.instance.is_none() {
-        bail!("there is no NodeClaim {name}, and no record of one; `joiner diagnose` lists the recent failures");
+        bail!(
+            "there is no NodeClaim {name}, and no record of one; `joiner diagnose` lists the \
+             recent failures"
+        );
     }
-    let is_explained = found.record.as_ref().is_some_and(|record| record.cause != UNKNOWN);
+    let is_explained = found
+        .record
+        .as_ref()
+        .is_some_and(|record| record.cause != UNKNOWN);
     let mut evidence = found.evidence();
     let mut is_not_listed = false;
     if !is_explained || args.bundle.is_some() || args.live.ssm {
         is_not_listed = ask_aws(&args.live, &found, &mut evidence).await;
     }
-    if evidence.texts.is_empty() && found.claim.is_none() && found.record.is_none() && found.node.is_none() {
+    if evidence.texts.is_empty()
+        && found.claim.is_none()
+        && found.record.is_none()
+        && found.node.is_none()
+    {
         return Err(nothing_known(name, &evidence.gaps, is_not_listed));
     }
     if let Some(path) = &args.bundle {
@@ -107,7 +132,11 @@ async fn diagnose_one(args: &super::Args, name: &str) -> Result<bool> {
 fn nothing_known(name: &str, gaps: &Texts, is_not_listed: bool) -> anyhow::Error {
     let why = gaps.get("ec2").map_or("", String::as_str);
     let error = anyhow::anyhow!("nothing is known of {name}: {why}");
-    if is_not_listed { error } else { error.context(crate::exit::ExternalFailure::AWS) }
+    if is_not_listed {
+        error
+    } else {
+        error.context(crate::exit::ExternalFailure::AWS)
+    }
 }
 
 #[cfg(feature = "aws")]
@@ -116,12 +145,23 @@ use self::aws::ask as ask_aws;
 #[cfg(not(feature = "aws"))]
 async fn ask_aws(args: &Args, found: &NodeLookup, evidence: &mut JoinEvidence) -> bool {
     let _ = (&args.cluster_name, args.ssm, &found.class);
-    evidence.gaps.insert("ec2".to_owned(), "this build of joiner has no AWS support".to_owned());
+    evidence.gaps.insert(
+        "ec2".to_owned(),
+        "this build of joiner has no AWS support".to_owned(),
+    );
     false
 }
 
 impl JoinReport {
-    fn new(NodeLookup { claim, instance, record, .. }: NodeLookup, evidence: JoinEvidence) -> Self {
+    fn new(
+        NodeLookup {
+            claim,
+            instance,
+            record,
+            ..
+        }: NodeLookup,
+        evidence: JoinEvidence,
+    ) -> Self {
         let fresh = Self {
             shape: claim.as_deref().map(LaunchShape::of).unwrap_or_default(),
             claim: claim.map(|claim| claim.name.clone()),
@@ -130,25 +170,69 @@ impl JoinReport {
             diagnosis: evidence.diagnose(),
             gaps: evidence.gaps,
         };
-        let Some(JoinFailureRecord { claim, shape, time, cause, diagnosis, .. }) = record else { return fresh };
-        let fresh = Self { claim: Some(claim), shape, ..fresh };
+        let Some(JoinFailureRecord {
+            claim,
+            shape,
+            time,
+            cause,
+            diagnosis,
+            ..
+        }) = record
+        else {
+            return fresh;
+        };
+        let fresh = Self {
+            claim: Some(claim),
+            shape,
+            ..fresh
+        };
         // The user may be allowed to read more than the controller was, so a fresh diagnosis can
         // find a cause where the record has none.
-        let knows_more = cause == UNKNOWN && fresh.diagnosis.causes.first().is_some_and(|first| first.id != UNKNOWN);
-        if knows_more { fresh } else { Self { recorded: Some(time), diagnosis, ..fresh } }
+        let knows_more = cause == UNKNOWN
+            && fresh
+                .diagnosis
+                .causes
+                .first()
+                .is_some_and(|first| first.id != UNKNOWN);
+        if knows_more {
+            fresh
+        } else {
+            Self {
+                recorded: Some(time),
+                diagnosis,
+                ..fresh
+            }
+        }
     }
 
     fn text(&self) -> String {
-        let LaunchShape { node_class, image, instance_type, zone } = &self.shape;
-        let names = self.claim.iter().chain(&self.instance).chain([instance_type, zone, image]);
-        let mut head = names.filter(|name| !name.is_empty()).cloned().collect::<Vec<_>>().join("  ");
-        head.extend(
-            self.recorded.map(|time| format!("\nThe controller's verdict of {time:.0}, for EC2NodeClass {node_class}")),
-        );
+        let LaunchShape {
+            node_class,
+            image,
+            instance_type,
+            zone,
+        } = &self.shape;
+        let names = self
+            .claim
+            .iter()
+            .chain(&self.instance)
+            .chain([instance_type, zone, image]);
+        let mut head = names
+            .filter(|name| !name.is_empty())
+            .cloned()
+            .collect::<Vec<_>>()
+            .join("  ");
+        head.extend(self.recorded.map(|time| {
+            format!("\nThe controller's verdict of {time:.0}, for EC2NodeClass {node_class}")
+        }));
         let mut text = format!("{head}\n\n{}\n", render::text(&self.diagnosis).trim_end());
         if self.diagnosis.outcome != JoinOutcome::Joined && !self.gaps.is_empty() {
             text += "\nNo evidence from:\n";
-            text.extend(self.gaps.iter().map(|(source, why)| format!("  {source}: {why}\n")));
+            text.extend(
+                self.gaps
+                    .iter()
+                    .map(|(source, why)| format!("  {source}: {why}\n")),
+            );
         }
         text
     }

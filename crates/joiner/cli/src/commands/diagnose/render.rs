@@ -6,9 +6,13 @@ use crate::output;
 
 pub fn text(diagnosis: &Diagnosis) -> String {
     let headline = match (diagnosis.outcome, diagnosis.stage) {
-        (JoinOutcome::Failed, Some(stage)) => format!("The node stopped at the {} stage.", stage.as_str()),
+        (JoinOutcome::Failed, Some(stage)) => {
+            format!("The node stopped at the {} stage.", stage.as_str())
+        }
         (JoinOutcome::Joined, _) => "The node joined, and no failure stands.".to_owned(),
-        _ => "No failure shows, but the evidence does not reach the node's registration.".to_owned(),
+        _ => {
+            "No failure shows, but the evidence does not reach the node's registration.".to_owned()
+        }
     };
     let mut parts = vec![headline];
     parts.extend(timeline(diagnosis));
@@ -27,16 +31,35 @@ fn timeline(diagnosis: &Diagnosis) -> Option<String> {
     let start = diagnosis.timeline.iter().filter_map(|step| step.time).min();
     let row = |step: &TimelineEntry| {
         let time = step.time.map(|time| format!("{time:.0}"));
-        let after = step.time.zip(start).map(|(time, start)| format!("+{}s", time.duration_since(start).as_secs()));
-        [step.milestone.describe().to_owned(), time.unwrap_or_default(), after.unwrap_or_default()]
+        let after = step
+            .time
+            .zip(start)
+            .map(|(time, start)| format!("+{}s", time.duration_since(start).as_secs()));
+        [
+            step.milestone.describe().to_owned(),
+            time.unwrap_or_default(),
+            after.unwrap_or_default(),
+        ]
     };
     let columns = if start.is_some() { 3 } else { 1 };
-    let rows = diagnosis.timeline.iter().map(|step| row(step)[..columns].to_vec());
-    Some(output::table(&["TIMELINE", "TIME", "AFTER"][..columns], rows))
+    let rows = diagnosis
+        .timeline
+        .iter()
+        .map(|step| row(step)[..columns].to_vec());
+    Some(output::table(
+        &["TIMELINE", "TIME", "AFTER"][..columns],
+        rows,
+    ))
 }
 
 fn cause(finding: &Finding) -> String {
-    format!("{} ({}): {}.\n  Fix: {}", finding.id, finding.confidence.as_str(), finding.title, finding.fix)
+    format!(
+        "{} ({}): {}.\n  Fix: {}",
+        finding.id,
+        finding.confidence.as_str(),
+        finding.title,
+        finding.fix
+    )
 }
 
 fn evidence(finding: &Finding) -> Option<String> {
@@ -45,5 +68,9 @@ fn evidence(finding: &Finding) -> Option<String> {
         None => format!("\n  {text}"),
     };
     let lines: String = finding.evidence.iter().enumerate().map(line).collect();
-    if lines.is_empty() { None } else { Some(format!("Evidence:{lines}")) }
+    if lines.is_empty() {
+        None
+    } else {
+        Some(format!("Evidence:{lines}"))
+    }
 }

@@ -2,7 +2,8 @@
 
 use joiner_model::SignedDuration;
 use joiner_preview::diff::{
-    DaemonSetCost, DiffEffect, FieldChange, NodeEffect, ObjectAction, ObjectChange, Rollout, UnschedulablePods,
+    DaemonSetCost, DiffEffect, FieldChange, NodeEffect, ObjectAction, ObjectChange, Rollout,
+    UnschedulablePods,
 };
 use serde_json::Value;
 
@@ -29,27 +30,65 @@ pub fn text(document: &DiffDocument) -> String {
         Block::Sentences(lines) | Block::Diff(lines) => Some(lines.join("\n")),
         Block::Table(header, rows) => Some(output::table(header, rows)),
     };
-    blocks(document).into_iter().filter_map(render).collect::<Vec<_>>().join("\n\n")
+    blocks(document)
+        .into_iter()
+        .filter_map(render)
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }
 
 pub fn markdown(document: &DiffDocument) -> String {
-    let row = |cells: &[String]| format!("| {} |", cells.iter().map(|it| escaped(it)).collect::<Vec<_>>().join(" | "));
+    let row = |cells: &[String]| {
+        format!(
+            "| {} |",
+            cells
+                .iter()
+                .map(|it| escaped(it))
+                .collect::<Vec<_>>()
+                .join(" | ")
+        )
+    };
     let render = |block| match block {
         Block::Heading(title) => format!("### {title}"),
-        Block::Sentences(lines) => lines.iter().map(|it| format!("- {}", escaped(it))).collect::<Vec<_>>().join("\n"),
+        Block::Sentences(lines) => lines
+            .iter()
+            .map(|it| format!("- {}", escaped(it)))
+            .collect::<Vec<_>>()
+            .join("\n"),
         Block::Diff(lines) => {
             let body = lines.join("\n");
-            let fence = "`".repeat(body.split(|c| c != '`').map(str::len).max().unwrap_or(0).max(2) + 1);
-            folded(lines.len(), "lines", format!("{fence}diff\n{body}\n{fence}"))
+            let fence = "`".repeat(
+                body.split(|c| c != '`')
+                    .map(str::len)
+                    .max()
+                    .unwrap_or(0)
+                    .max(2)
+                    + 1,
+            );
+            folded(
+                lines.len(),
+                "lines",
+                format!("{fence}diff\n{body}\n{fence}"),
+            )
         }
         Block::Table(header, rows) => {
-            let titles: Vec<_> = header.iter().map(|it| format!("{}{}", &it[..1], it[1..].to_lowercase())).collect();
+            let titles: Vec<_> = header
+                .iter()
+                .map(|it| format!("{}{}", &it[..1], it[1..].to_lowercase()))
+                .collect();
             let top = [row(&titles), format!("|{}", "---|".repeat(header.len()))];
-            let lines: Vec<_> = top.into_iter().chain(rows.iter().map(|cells| row(cells))).collect();
+            let lines: Vec<_> = top
+                .into_iter()
+                .chain(rows.iter().map(|cells| row(cells)))
+                .collect();
             folded(rows.len(), "nodes", lines.join("\n"))
         }
     };
-    blocks(document).into_iter().map(render).collect::<Vec<_>>().join("\n\n")
+    blocks(document)
+        .into_iter()
+        .map(render)
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }
 
 fn folded(count: usize, what: &str, body: String) -> String {
@@ -70,23 +109,49 @@ fn escaped(text: &str) -> String {
     text.chars().map(escape).collect()
 }
 
-fn blocks(DiffDocument { changes, not_compared, effect }: &DiffDocument) -> Vec<Block> {
-    let count = |action| changes.iter().filter(|change| change.action == action).count();
-    let [added, changed, removed] = [ObjectAction::Add, ObjectAction::Change, ObjectAction::Remove].map(count);
+fn blocks(
+    DiffDocument {
+        changes,
+        not_compared,
+        effect,
+    }: &DiffDocument,
+) -> Vec<Block> {
+    let count = |action| {
+        changes
+            .iter()
+            .filter(|change| change.action == action)
+            .count()
+    };
+    let [added, changed, removed] = [
+        ObjectAction::Add,
+        ObjectAction::Change,
+        ObjectAction::Remove,
+    ]
+    .map(count);
     let mut summary = vec![match changes.len() {
         0 => "No differences.".to_owned(),
         _ => format!("Objects: {added} added, {changed} changed, {removed} removed."),
     }];
-    summary.extend(not_compared.iter().map(|id| format!("{id} may not be read, and is not compared.")));
+    summary.extend(
+        not_compared
+            .iter()
+            .map(|id| format!("{id} may not be read, and is not compared.")),
+    );
     if changes.is_empty() {
         return vec![Block::Sentences(summary)];
     }
     let lines = changes.iter().flat_map(object_lines).collect();
-    let mut blocks =
-        vec![Block::Heading("Changes"), Block::Diff(lines), Block::Sentences(summary), Block::Heading("Effect")];
+    let mut blocks = vec![
+        Block::Heading("Changes"),
+        Block::Diff(lines),
+        Block::Sentences(summary),
+        Block::Heading("Effect"),
+    ];
     match effect {
         Some(effect) => blocks.extend(effect_blocks(effect)),
-        None => blocks.push(Block::Sentences(vec!["The effect is not known, as the input has errors.".to_owned()])),
+        None => blocks.push(Block::Sentences(vec![
+            "The effect is not known, as the input has errors.".to_owned(),
+        ])),
     }
     blocks
 }
@@ -98,7 +163,9 @@ fn object_lines(change: &ObjectChange) -> Vec<String> {
         ObjectAction::Remove => '-',
     };
     let title = format!("{sign} {}", change.id).replace('\n', " ");
-    std::iter::once(title).chain(change.fields.iter().flat_map(field_lines)).collect()
+    std::iter::once(title)
+        .chain(change.fields.iter().flat_map(field_lines))
+        .collect()
 }
 
 fn field_lines(field: &FieldChange) -> Vec<String> {
@@ -109,18 +176,31 @@ fn field_lines(field: &FieldChange) -> Vec<String> {
     }
     match field.changed_lines() {
         Some(lines) => {
-            let lines = lines.into_iter().map(|(sign, line)| format!("{sign}       {}", line.replace('\t', "    ")));
-            std::iter::once(format!("      {path}:")).chain(lines).collect()
+            let lines = lines
+                .into_iter()
+                .map(|(sign, line)| format!("{sign}       {}", line.replace('\t', "    ")));
+            std::iter::once(format!("      {path}:"))
+                .chain(lines)
+                .collect()
         }
         None => {
-            let line = |(sign, value): (char, &Option<Value>)| Some(format!("{sign}     {path}: {}", value.as_ref()?));
-            [('-', from), ('+', to)].into_iter().filter_map(line).collect()
+            let line = |(sign, value): (char, &Option<Value>)| {
+                Some(format!("{sign}     {path}: {}", value.as_ref()?))
+            };
+            [('-', from), ('+', to)]
+                .into_iter()
+                .filter_map(line)
+                .collect()
         }
     }
 }
 
 fn effect_blocks(effect: &DiffEffect) -> Vec<Block> {
-    let noun = if effect.nodes_are_planned { "planned node" } else { "node" };
+    let noun = if effect.nodes_are_planned {
+        "planned node"
+    } else {
+        "node"
+    };
     let mut sentences = vec![match effect.nodes.len() {
         0 if effect.may_drift.is_empty() => format!("No {noun} would be replaced."),
         0 => format!("No {noun} is sure to be replaced."),
@@ -132,31 +212,57 @@ fn effect_blocks(effect: &DiffEffect) -> Vec<Block> {
     }];
     if !effect.may_drift.is_empty() {
         let nodes = count_with_noun(effect.may_drift.len(), noun);
-        sentences.push(format!("{nodes} may drift, if the changed selectors select something else in AWS."));
+        sentences.push(format!(
+            "{nodes} may drift, if the changed selectors select something else in AWS."
+        ));
     }
     sentences.extend(effect.rolls.iter().map(rollout));
     sentences.extend(effect.unschedulable.iter().map(unschedulable));
     let before = effect.hourly_cost_before;
     let after = effect.hourly_cost_after;
-    sentences.push(format!("Cost: ${before:.4} an hour before, ${after:.4} after ({}).", monthly(after - before)));
+    sentences.push(format!(
+        "Cost: ${before:.4} an hour before, ${after:.4} after ({}).",
+        monthly(after - before)
+    ));
     let running = effect.hourly_cost_running;
-    sentences.extend(
-        running.map(|cost| format!("Both are of a fresh plan. The nodes that run now cost ${cost:.4} an hour.")),
-    );
+    sentences.extend(running.map(|cost| {
+        format!("Both are of a fresh plan. The nodes that run now cost ${cost:.4} an hour.")
+    }));
     sentences.extend(effect.daemon_sets.iter().map(daemon_set));
-    let rows: Vec<_> = effect.nodes.iter().chain(&effect.may_drift).map(node_row).collect();
+    let rows: Vec<_> = effect
+        .nodes
+        .iter()
+        .chain(&effect.may_drift)
+        .map(node_row)
+        .collect();
     let mut blocks = vec![Block::Sentences(sentences)];
     if !rows.is_empty() {
-        blocks.push(Block::Table(&["NODE", "POOL", "PODS", "REASON", "FIELDS", "NOTE"], rows));
+        blocks.push(Block::Table(
+            &["NODE", "POOL", "PODS", "REASON", "FIELDS", "NOTE"],
+            rows,
+        ));
     }
     blocks
 }
 
 fn monthly(hourly: f64) -> String {
-    format!("{}${:.2} a month", if hourly < 0.0 { '-' } else { '+' }, hourly.abs() * HOURS_A_MONTH)
+    format!(
+        "{}${:.2} a month",
+        if hourly < 0.0 { '-' } else { '+' },
+        hourly.abs() * HOURS_A_MONTH
+    )
 }
 
-fn rollout(Rollout { node_pool, nodes, most_at_once, wait_seconds, seconds, stopped_by }: &Rollout) -> String {
+fn rollout(
+    Rollout {
+        node_pool,
+        nodes,
+        most_at_once,
+        wait_seconds,
+        seconds,
+        stopped_by,
+    }: &Rollout,
+) -> String {
     let nodes = count_with_noun(*nodes as usize, "node");
     let time = |seconds: i64| format!("{:#}", SignedDuration::from_secs(seconds));
     let Some(seconds) = seconds else {
@@ -166,24 +272,45 @@ fn rollout(Rollout { node_pool, nodes, most_at_once, wait_seconds, seconds, stop
         );
     };
     let wait = if *wait_seconds > 0 {
-        format!(", of which {} is the wait for a budget", time(*wait_seconds))
+        format!(
+            ", of which {} is the wait for a budget",
+            time(*wait_seconds)
+        )
     } else {
         String::new()
     };
-    format!("NodePool {node_pool}: {nodes}, at most {most_at_once} at once, in about {}{wait}.", time(*seconds))
+    format!(
+        "NodePool {node_pool}: {nodes}, at most {most_at_once} at once, in about {}{wait}.",
+        time(*seconds)
+    )
 }
 
 fn unschedulable(UnschedulablePods { pods, reason }: &UnschedulablePods) -> String {
     let named = pods[..pods.len().min(PODS_NAMED)].join(", ");
-    let rest = if pods.len() > PODS_NAMED { format!(" and {} more", pods.len() - PODS_NAMED) } else { String::new() };
-    format!("{} would not fit ({named}{rest}): {reason}.", count_with_noun(pods.len(), "pod"))
+    let rest = if pods.len() > PODS_NAMED {
+        format!(" and {} more", pods.len() - PODS_NAMED)
+    } else {
+        String::new()
+    };
+    format!(
+        "{} would not fit ({named}{rest}): {reason}.",
+        count_with_noun(pods.len(), "pod")
+    )
 }
 
-fn daemon_set(DaemonSetCost { name, nodes, hourly_cost, hourly_share }: &DaemonSetCost) -> String {
+fn daemon_set(
+    DaemonSetCost {
+        name,
+        nodes,
+        hourly_cost,
+        hourly_share,
+    }: &DaemonSetCost,
+) -> String {
     let nodes = count_with_noun(*nodes, "node");
     let per_month = monthly(*hourly_cost);
     format!(
-        "DaemonSet {name} adds ${hourly_cost:.4} an hour ({per_month}). Its room on {nodes} is worth ${hourly_share:.4} an hour."
+        "DaemonSet {name} adds ${hourly_cost:.4} an hour ({per_month}). Its room on {nodes} is \
+         worth ${hourly_share:.4} an hour."
     )
 }
 
@@ -198,5 +325,12 @@ fn node_row(node: &NodeEffect) -> Vec<String> {
     notes.extend(node.message.clone());
     let name = node.name.clone();
     let pool = node.node_pool.clone();
-    vec![name, pool, node.pods.to_string(), node.reason.to_owned(), node.fields.join(", "), notes.join("; ")]
+    vec![
+        name,
+        pool,
+        node.pods.to_string(),
+        node.reason.to_owned(),
+        node.fields.join(", "),
+        notes.join("; "),
+    ]
 }

@@ -37,11 +37,18 @@ impl Args {
     pub(super) fn manifests(&self, complete: bool) -> Manifests {
         let namespace = self.namespace.clone();
         let flags = self.settings.settings();
-        Manifests::new(Options { namespace, complete, flags, ..Options::default() })
+        Manifests::new(Options {
+            namespace,
+            complete,
+            flags,
+            ..Options::default()
+        })
     }
 
     pub(super) fn read(&self, paths: &[PathBuf]) -> Result<SideFiles> {
-        let mut manifests = self.manifests(false).keeping(|object| object["kind"].is_string());
+        let mut manifests = self
+            .manifests(false)
+            .keeping(|object| object["kind"].is_string());
         input::read_files(paths, &mut manifests)?;
         let objects = manifests.take_kept();
         let contents = manifests.finish();
@@ -52,7 +59,9 @@ impl Args {
 
     pub(super) fn kinds<'a>(&self, objects: impl IntoIterator<Item = &'a Value>) -> KindRegistry {
         let mut kinds = KindRegistry::new(&self.namespace);
-        joiner_k8s_manifests::crds().iter().for_each(|crd| kinds.learn(crd));
+        joiner_k8s_manifests::crds()
+            .iter()
+            .for_each(|crd| kinds.learn(crd));
         objects.into_iter().for_each(|object| kinds.learn(object));
         kinds
     }
@@ -60,20 +69,35 @@ impl Args {
 
 /// Prints problems with secrets masked, because a message may quote the value that is wrong.
 pub fn show(label: &str, problems: &[InputProblem]) {
-    input::show(label, &problems.iter().map(|problem| mask(&problem.to_string()).into_owned()).collect::<Vec<_>>());
+    input::show(
+        label,
+        &problems
+            .iter()
+            .map(|problem| mask(&problem.to_string()).into_owned())
+            .collect::<Vec<_>>(),
+    );
 }
 
 pub fn by_id(kinds: &KindRegistry, objects: impl IntoIterator<Item = Value>) -> ObjectsById {
-    objects.into_iter().filter_map(|object| Some((kinds.id(&object)?, object))).collect()
+    objects
+        .into_iter()
+        .filter_map(|object| Some((kinds.id(&object)?, object)))
+        .collect()
 }
 
 /// Turns each manifest into the object that applying it would leave, and returns the differences.
 pub fn apply(kinds: &KindRegistry, old: &ObjectsById, new: &mut ObjectsById) -> Vec<ObjectChange> {
     let change = |(id, manifest): (&ObjectId, &mut Value)| {
-        let Some(stored) = old.get(id) else { return compare(kinds, None, Some(manifest)) };
+        let Some(stored) = old.get(id) else {
+            return compare(kinds, None, Some(manifest));
+        };
         let result = applied(stored, manifest);
         let change = compare(kinds, Some(stored), Some(&result));
-        *manifest = if change.is_some() { result } else { stored.clone() };
+        *manifest = if change.is_some() {
+            result
+        } else {
+            stored.clone()
+        };
         change
     };
     new.iter_mut().filter_map(change).collect()
@@ -82,18 +106,32 @@ pub fn apply(kinds: &KindRegistry, old: &ObjectsById, new: &mut ObjectsById) -> 
 pub fn of_files(args: &Args) -> Result<DiffInput> {
     let from = args.read(&args.from)?;
     let to = args.read(&args.to)?;
-    ensure!(!(from.objects.is_empty() && to.objects.is_empty()), "neither side holds a Kubernetes object");
+    ensure!(
+        !(from.objects.is_empty() && to.objects.is_empty()),
+        "neither side holds a Kubernetes object"
+    );
     // An empty side more often means that a command in a pipe failed than that everything is added
     // or removed.
-    for (flag, _) in [("--from", &from), ("--to", &to)].iter().filter(|(_, side)| side.objects.is_empty()) {
-        output::warn(format_args!("{flag} holds no Kubernetes object, so every object differs"));
+    for (flag, _) in [("--from", &from), ("--to", &to)]
+        .iter()
+        .filter(|(_, side)| side.objects.is_empty())
+    {
+        output::warn(format_args!(
+            "{flag} holds no Kubernetes object, so every object differs"
+        ));
     }
     let kinds = args.kinds(from.objects.iter().chain(&to.objects));
     // If `--from` is a dump of a cluster and `--to` is not, the manifests are applied on top of the
     // dump, as they would be to a cluster. An object that `--to` lacks is then kept.
-    let is_overlay = from.objects.iter().any(is_node_or_claim) && !to.objects.iter().any(is_node_or_claim);
+    let is_overlay =
+        from.objects.iter().any(is_node_or_claim) && !to.objects.iter().any(is_node_or_claim);
     let old = by_id(&kinds, from.objects);
-    let mut new = by_id(&kinds, to.objects.into_iter().filter(|object| !is_cluster_managed(object)));
+    let mut new = by_id(
+        &kinds,
+        to.objects
+            .into_iter()
+            .filter(|object| !is_cluster_managed(object)),
+    );
     let mut changes = apply(&kinds, &old, &mut new);
     let mut before = args.manifests(false);
     let mut after = args.manifests(false);
@@ -108,5 +146,11 @@ pub fn of_files(args: &Args) -> Result<DiffInput> {
     new.into_values().for_each(|object| after.add(object));
     changes.sort_by(|a, b| a.id.cmp(&b.id));
     let is_complete = from.contents.errors.is_empty() && to.contents.errors.is_empty();
-    Ok(DiffInput { changes, not_compared: Vec::new(), before: before.finish(), after: after.finish(), is_complete })
+    Ok(DiffInput {
+        changes,
+        not_compared: Vec::new(),
+        before: before.finish(),
+        after: after.finish(),
+        is_complete,
+    })
 }

@@ -18,7 +18,8 @@ pub(super) async fn gather(
     subjects: &[Arc<PreflightSubject>],
     queue: Option<&str>,
 ) -> Result<CheckInputs> {
-    let unnamed = "no controller's Deployment names the cluster; give --cluster-name, or --without-account";
+    let unnamed =
+        "no controller's Deployment names the cluster; give --cluster-name, or --without-account";
     let settings = AwsSettings {
         cluster_name: cluster_settings.cluster_name.clone().context(unnamed)?,
         cluster_endpoint: cluster_settings.endpoint.clone(),
@@ -37,7 +38,9 @@ pub(super) async fn gather(
         .context("no usable credentials; see --without-account")
         .context(ExternalFailure::AWS)?;
     let aws = Aws::new(session, settings);
-    let requester = Requester::Person { controller_role: args.controller_role.clone() };
+    let requester = Requester::Person {
+        controller_role: args.controller_role.clone(),
+    };
     let mut classes = Vec::new();
     for subject in subjects {
         classes.push(aws.class_facts(subject, cluster.clone(), &requester).await);

@@ -34,13 +34,28 @@ impl DoctorInput {
     }
 
     pub async fn of_cluster(args: &ClusterArgs) -> Result<Self> {
-        let client = args.access().connect().await.context("without -f the cluster is read, but there is none")?;
+        let client = args
+            .access()
+            .connect()
+            .await
+            .context("without -f the cluster is read, but there is none")?;
         let mut manifests = manifests();
         for kind in [Kind::NodeClass, Kind::NodePool, Kind::Deployment] {
-            let Resource { group, version, kind: name, plural, .. } = *Resource::of(kind);
+            let Resource {
+                group,
+                version,
+                kind: name,
+                plural,
+                ..
+            } = *Resource::of(kind);
             match all(&client, Collection::new(group, version, name, plural)).await {
-                Ok(found) => found.into_iter().filter(is_wanted).for_each(|object| manifests.add(object)),
-                Err(error) if error.is_not_served() || error.is_forbidden() && kind == Kind::Deployment => {}
+                Ok(found) => found
+                    .into_iter()
+                    .filter(is_wanted)
+                    .for_each(|object| manifests.add(object)),
+                Err(error)
+                    if error.is_not_served()
+                        || error.is_forbidden() && kind == Kind::Deployment => {}
                 Err(error) => {
                     return Err(error)
                         .with_context(|| format!("cannot list {plural}"))
@@ -51,27 +66,41 @@ impl DoctorInput {
         let cluster_settings = ClusterSettings {
             ca_bundle: pods_ca_bundle(&client).await,
             dns_ip: facts::dns_address(&client).await.ok().flatten(),
-            kubernetes_version: Some(facts::kubernetes_version(&client).await.context(ExternalFailure::KUBERNETES)?),
+            kubernetes_version: Some(
+                facts::kubernetes_version(&client)
+                    .await
+                    .context(ExternalFailure::KUBERNETES)?,
+            ),
             ..ClusterSettings::default()
         };
-        Ok(Self { cluster: cluster_facts(client).await, cluster_settings, ..Self::new(manifests) })
+        Ok(Self {
+            cluster: cluster_facts(client).await,
+            cluster_settings,
+            ..Self::new(manifests)
+        })
     }
 
     fn new(mut manifests: Manifests) -> Self {
         let kept = manifests.take_kept();
         let contents = manifests.finish();
-        let [warnings, errors] =
-            [contents.warnings, contents.errors].map(|all| all.iter().map(ToString::to_string).collect::<Vec<_>>());
+        let [warnings, errors] = [contents.warnings, contents.errors]
+            .map(|all| all.iter().map(ToString::to_string).collect::<Vec<_>>());
         input::show("warning", &warnings);
         input::show("error", &errors);
         // Reading manifests adds a default NodePool or EC2NodeClass if the input has none. Only the
         // user's own are checked.
         let is_given = |object: &Object| {
             let key = object.key();
-            let is_it = |given: &Value| given["kind"] == key.kind.as_str() && given["metadata"]["name"] == *key.name;
+            let is_it = |given: &Value| {
+                given["kind"] == key.kind.as_str() && given["metadata"]["name"] == *key.name
+            };
             matches!(key.kind, Kind::NodeClass | Kind::NodePool) && kept.iter().any(is_it)
         };
-        let templates = || kept.iter().filter(|it| it["kind"] == "Deployment").map(|it| &it["spec"]["template"]);
+        let templates = || {
+            kept.iter()
+                .filter(|it| it["kind"] == "Deployment")
+                .map(|it| &it["spec"]["template"])
+        };
         Self {
             records: contents.objects.into_iter().filter(is_given).collect(),
             cluster: ClusterFacts::from_files(&kept),
@@ -80,7 +109,11 @@ impl DoctorInput {
                 .or_else(|| templates().find_map(karpenter::controller))
                 .cloned(),
             cluster_settings: ClusterSettings::default(),
-            status: if errors.is_empty() { ExitStatus::Success } else { ExitStatus::BadInput },
+            status: if errors.is_empty() {
+                ExitStatus::Success
+            } else {
+                ExitStatus::BadInput
+            },
         }
     }
 
@@ -98,7 +131,9 @@ fn is_wanted(object: &Value) -> bool {
     let template = &object["spec"]["template"];
     match object["kind"].as_str() {
         Some("EC2NodeClass" | "NodePool") => true,
-        Some("Deployment") => joiner_controller(template).or_else(|| karpenter::controller(template)).is_some(),
+        Some("Deployment") => joiner_controller(template)
+            .or_else(|| karpenter::controller(template))
+            .is_some(),
         _ => ObjectQuery::ALL.iter().any(|query| query.holds(object)),
     }
 }
@@ -106,12 +141,17 @@ fn is_wanted(object: &Value) -> bool {
 /// Returns the container of Joiner's controller, if this pod template has it.
 fn joiner_controller(pod: &Value) -> Option<&Value> {
     let is_ours = pod["metadata"]["labels"]["app.kubernetes.io/part-of"] == "joiner";
-    pod["spec"]["containers"].as_array()?.iter().find(|container| is_ours && container["name"] == "controller")
+    pod["spec"]["containers"]
+        .as_array()?
+        .iter()
+        .find(|container| is_ours && container["name"] == "controller")
 }
 
 async fn all(client: &Client, collection: Collection) -> Result<Vec<Value>, Error> {
     let mut found = Vec::new();
-    joiner_k8s_client::list(client, &collection, |object| found.push(object)).await.map(|()| found)
+    joiner_k8s_client::list(client, &collection, |object| found.push(object))
+        .await
+        .map(|()| found)
 }
 
 /// Returns the CA bundle that pods trust, in base64. The kubeconfig's CA is not used, because it

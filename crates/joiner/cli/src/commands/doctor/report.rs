@@ -45,7 +45,10 @@ impl DoctorReport {
                 CheckStatus::NotChecked => &mut self.summary.not_checked,
             } += 1;
             self.missing_permissions.extend(result.permission.clone());
-            self.results.push(CheckEntry { node_class: class.map(str::to_owned), result });
+            self.results.push(CheckEntry {
+                node_class: class.map(str::to_owned),
+                result,
+            });
         }
     }
 
@@ -54,13 +57,26 @@ impl DoctorReport {
     }
 
     pub fn text(&self) -> String {
-        let mut parts: Vec<_> =
-            self.results.chunk_by(|one, next| one.node_class == next.node_class).map(section).collect();
-        let CheckCounts { passed, failed, warnings, not_checked } = self.summary;
-        let mut last =
-            format!("{failed} failed, {warnings} with a warning, {not_checked} not checked, {passed} passed");
+        let mut parts: Vec<_> = self
+            .results
+            .chunk_by(|one, next| one.node_class == next.node_class)
+            .map(section)
+            .collect();
+        let CheckCounts {
+            passed,
+            failed,
+            warnings,
+            not_checked,
+        } = self.summary;
+        let mut last = format!(
+            "{failed} failed, {warnings} with a warning, {not_checked} not checked, {passed} \
+             passed"
+        );
         if !self.missing_permissions.is_empty() {
-            last += &format!("\nMissing permissions: {}", Vec::from_iter(self.missing_permissions.clone()).join(", "));
+            last += &format!(
+                "\nMissing permissions: {}",
+                Vec::from_iter(self.missing_permissions.clone()).join(", ")
+            );
         }
         parts.push(last);
         parts.join("\n\n")
@@ -71,12 +87,16 @@ impl DoctorReport {
 /// reason share a row.
 fn section(entries: &[CheckEntry]) -> String {
     let mut results: Vec<_> = entries.iter().map(|entry| &entry.result).collect();
-    results
-        .sort_by_key(|result| (result.status, (result.status == CheckStatus::NotChecked).then_some(&result.message)));
+    results.sort_by_key(|result| {
+        (
+            result.status,
+            (result.status == CheckStatus::NotChecked).then_some(&result.message),
+        )
+    });
     let mut rows = Vec::new();
-    for same in results
-        .chunk_by(|one, next| [one.status, next.status] == [CheckStatus::NotChecked; 2] && one.message == next.message)
-    {
+    for same in results.chunk_by(|one, next| {
+        [one.status, next.status] == [CheckStatus::NotChecked; 2] && one.message == next.message
+    }) {
         let result = same[0];
         let names: Vec<_> = same.iter().map(|result| result.check).collect();
         let word = match result.status {
@@ -92,7 +112,11 @@ fn section(entries: &[CheckEntry]) -> String {
             fix = format!("\nFix: {advice}");
         }
         rows.push(match names[..] {
-            [name] => [word.to_owned(), name.to_owned(), format!("{causes}{}{fix}", result.message)],
+            [name] => [
+                word.to_owned(),
+                name.to_owned(),
+                format!("{causes}{}{fix}", result.message),
+            ],
             _ => {
                 let lines: Vec<_> = names.chunks(6).map(|names| names.join(", ")).collect();
                 [
@@ -103,6 +127,12 @@ fn section(entries: &[CheckEntry]) -> String {
             }
         });
     }
-    let title = entries[0].node_class.as_ref().map_or("Cluster".to_owned(), |name| format!("EC2NodeClass {name}"));
-    format!("{title}\n{}", output::table(&["RESULT", "CHECK", "DETAIL"], rows))
+    let title = entries[0]
+        .node_class
+        .as_ref()
+        .map_or("Cluster".to_owned(), |name| format!("EC2NodeClass {name}"));
+    format!(
+        "{title}\n{}",
+        output::table(&["RESULT", "CHECK", "DETAIL"], rows)
+    )
 }

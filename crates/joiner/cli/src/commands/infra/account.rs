@@ -4,7 +4,9 @@ use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use anyhow::{Context, Result, bail, ensure};
-use joiner_aws_infra::{ClusterLocation, DesiredState, InfraPart, InfraPlan, PodCredentials, render};
+use joiner_aws_infra::{
+    ClusterLocation, DesiredState, InfraPart, InfraPlan, PodCredentials, render,
+};
 use joiner_aws_provider::Session;
 use joiner_aws_provider::infra::{Account, EksCluster};
 use serde::Serialize;
@@ -70,10 +72,17 @@ impl Command {
         match self {
             Self::Plan(common) => {
                 let (_, desired, plan) = common.plan().await?;
-                let report =
-                    InfraReport { plan: &plan, applied: false, outputs: desired.outputs().into_iter().collect() };
+                let report = InfraReport {
+                    plan: &plan,
+                    applied: false,
+                    outputs: desired.outputs().into_iter().collect(),
+                };
                 common.output.print(&report, || plan.to_string())?;
-                Ok(if plan.changes.is_empty() { ExitStatus::Success } else { ExitStatus::Findings })
+                Ok(if plan.changes.is_empty() {
+                    ExitStatus::Success
+                } else {
+                    ExitStatus::Findings
+                })
             }
             Self::Apply { common, yes } => {
                 let (account, desired, plan) = common.plan().await?;
@@ -81,10 +90,20 @@ impl Command {
             }
             Self::Destroy { common, yes, force } => {
                 let (account, cluster) = common.connect().await?;
-                let scope = account.location.scope(&common.infra.options(PodCredentials::default()));
-                let found = account.read(&scope, cluster.as_ref()).await.context(ExternalFailure::AWS)?;
+                let scope = account
+                    .location
+                    .scope(&common.infra.options(PodCredentials::default()));
+                let found = account
+                    .read(&scope, cluster.as_ref())
+                    .await
+                    .context(ExternalFailure::AWS)?;
                 common
-                    .carry_out(&account, &InfraPlan::to_destroy(&account.location, &scope, &found, force), yes, None)
+                    .carry_out(
+                        &account,
+                        &InfraPlan::to_destroy(&account.location, &scope, &found, force),
+                        yes,
+                        None,
+                    )
                     .await
             }
         }
@@ -98,36 +117,66 @@ impl AccountArgs {
     }
 
     async fn connect(&self) -> Result<(Account, Option<EksCluster>)> {
-        let InfraArgs { cluster_name, region, account_id, .. } = &self.infra;
+        let InfraArgs {
+            cluster_name,
+            region,
+            account_id,
+            ..
+        } = &self.infra;
         ClusterLocation::check_cluster(cluster_name)?;
         let session = Session::connect(region.as_deref(), 1.0).await?;
         let id = Account::id(&session).await.context(ExternalFailure::AWS)?;
         if let Some(expected) = account_id {
-            ensure!(*expected == id, "--account-id is {expected}, but the credentials belong to {id}");
+            ensure!(
+                *expected == id,
+                "--account-id is {expected}, but the credentials belong to {id}"
+            );
         }
-        let account = Account::new(&session, ClusterLocation::new(cluster_name, session.region(), &id)?);
-        let cluster = if self.needs_eks() { account.eks_cluster().await.context(ExternalFailure::AWS)? } else { None };
+        let account = Account::new(
+            &session,
+            ClusterLocation::new(cluster_name, session.region(), &id)?,
+        );
+        let cluster = if self.needs_eks() {
+            account.eks_cluster().await.context(ExternalFailure::AWS)?
+        } else {
+            None
+        };
         Ok((account, cluster))
     }
 
     async fn plan(&self) -> Result<(Account, DesiredState, InfraPlan)> {
         let (account, cluster) = self.connect().await?;
-        let ClusterLocation { cluster: name, region, .. } = &account.location;
+        let ClusterLocation {
+            cluster: name,
+            region,
+            ..
+        } = &account.location;
         if self.needs_eks() && cluster.is_none() {
-            bail!("{region} has no EKS cluster {name}; for another kind of cluster, give --self-managed");
+            bail!(
+                "{region} has no EKS cluster {name}; for another kind of cluster, give \
+                 --self-managed"
+            );
         }
-        let options =
-            self.infra.options(self.infra.identity(cluster.as_ref().and_then(|eks| eks.oidc_issuer.as_ref()))?);
+        let options = self.infra.options(
+            self.infra
+                .identity(cluster.as_ref().and_then(|eks| eks.oidc_issuer.as_ref()))?,
+        );
         let wants_entries = options.parts.contains(&InfraPart::NodeRoles) && !options.aws_auth;
         if wants_entries && cluster.as_ref().is_some_and(|eks| !eks.has_access_entries) {
             bail!(
-                "{name} takes no access entries; give --aws-auth, or set its authentication mode to API_AND_CONFIG_MAP"
+                "{name} takes no access entries; give --aws-auth, or set its authentication mode \
+                 to API_AND_CONFIG_MAP"
             );
         }
         let scope = account.location.scope(&options);
         let desired = joiner_aws_infra::describe(account.location.clone(), options)?;
-        let plan =
-            InfraPlan::to_apply(&desired, &account.read(&scope, cluster.as_ref()).await.context(ExternalFailure::AWS)?);
+        let plan = InfraPlan::to_apply(
+            &desired,
+            &account
+                .read(&scope, cluster.as_ref())
+                .await
+                .context(ExternalFailure::AWS)?,
+        );
         Ok((account, desired, plan))
     }
 
@@ -147,10 +196,15 @@ impl AccountArgs {
             output::print_labeled("plan", format_args!("\n{plan}"));
         }
         let is_blocked = plan.blocked().next().is_some();
-        let applied = !is_blocked && (plan.changes.is_empty() || yes || confirmed(&account.location)?);
+        let applied =
+            !is_blocked && (plan.changes.is_empty() || yes || confirmed(&account.location)?);
         if applied {
-            let result = account.carry_out(plan, |change| output::print_labeled("done", change)).await;
-            result.context("running the command again goes on from here").context(ExternalFailure::AWS)?;
+            let result = account
+                .carry_out(plan, |change| output::print_labeled("done", change))
+                .await;
+            result
+                .context("running the command again goes on from here")
+                .context(ExternalFailure::AWS)?;
         } else {
             output::note(if is_blocked {
                 "nothing was changed, since a change is blocked"
@@ -161,24 +215,51 @@ impl AccountArgs {
         let goal = if applied { goal } else { None };
         if !as_text {
             let outputs = goal.into_iter().flat_map(DesiredState::outputs).collect();
-            self.output.print(&InfraReport { plan, applied, outputs }, String::new)?;
+            self.output.print(
+                &InfraReport {
+                    plan,
+                    applied,
+                    outputs,
+                },
+                String::new,
+            )?;
         } else if let Some(desired) = goal {
             output::print(&next_steps(desired))?;
         }
-        Ok(if applied { ExitStatus::Success } else { ExitStatus::Findings })
+        Ok(if applied {
+            ExitStatus::Success
+        } else {
+            ExitStatus::Findings
+        })
     }
 }
 
-fn confirmed(ClusterLocation { account, region, .. }: &ClusterLocation) -> Result<bool> {
-    write!(io::stderr(), "Make these changes to the account {account} in {region}? [y/N] ")?;
+fn confirmed(
+    ClusterLocation {
+        account, region, ..
+    }: &ClusterLocation,
+) -> Result<bool> {
+    write!(
+        io::stderr(),
+        "Make these changes to the account {account} in {region}? [y/N] "
+    )?;
     let mut answer = String::new();
-    let read = io::stdin().read_line(&mut answer).context("cannot read the answer")?;
-    ensure!(read > 0, "there is no answer on standard input; give --yes to go ahead without one");
+    let read = io::stdin()
+        .read_line(&mut answer)
+        .context("cannot read the answer")?;
+    ensure!(
+        read > 0,
+        "there is no answer on standard input; give --yes to go ahead without one"
+    );
     Ok(["y", "yes"].contains(&answer.trim().to_ascii_lowercase().as_str()))
 }
 
 fn next_steps(desired: &DesiredState) -> String {
-    let mut text: String = desired.outputs().iter().map(|(name, value)| format!("\n{name}: {value}")).collect();
+    let mut text: String = desired
+        .outputs()
+        .iter()
+        .map(|(name, value)| format!("\n{name}: {value}"))
+        .collect();
     if desired.options.aws_auth && desired.options.parts.contains(&InfraPart::NodeRoles) {
         text += "\n\nAdd to mapRoles in the ConfigMap kube-system/aws-auth:\n";
         text += &render::aws_auth(desired);

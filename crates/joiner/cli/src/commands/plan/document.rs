@@ -70,8 +70,12 @@ struct UnschedulableEntry<'a> {
 
 impl<'a> PlanDocument<'a> {
     pub fn new(plan: &'a Plan, input: &'a Input) -> Self {
-        let unschedulable = (plan.unplaced.iter())
-            .flat_map(|group| group.pods.iter().map(|pod| UnschedulableEntry { pod: pod.id(), reason: &group.reason }));
+        let unschedulable = (plan.unplaced.iter()).flat_map(|group| {
+            group.pods.iter().map(|pod| UnschedulableEntry {
+                pod: pod.id(),
+                reason: &group.reason,
+            })
+        });
         Self {
             region: &input.catalog.region,
             hourly_cost: rounded(plan.hourly_cost()),
@@ -82,11 +86,19 @@ impl<'a> PlanDocument<'a> {
             existing_nodes: plan
                 .placements
                 .iter()
-                .map(|it| ExistingNodeEntry { name: &it.state_node, pods: ids(&it.pods) })
+                .map(|it| ExistingNodeEntry {
+                    name: &it.state_node,
+                    pods: ids(&it.pods),
+                })
                 .collect(),
             unschedulable: unschedulable.collect(),
             notes: &input.notes,
-            warnings: input.warnings.iter().cloned().chain(plan.warnings.iter().map(ToString::to_string)).collect(),
+            warnings: input
+                .warnings
+                .iter()
+                .cloned()
+                .chain(plan.warnings.iter().map(ToString::to_string))
+                .collect(),
             errors: &input.errors,
         }
     }
@@ -94,7 +106,9 @@ impl<'a> PlanDocument<'a> {
 
 impl CostAdjustments {
     pub fn of(nodes: &[PlannedNode]) -> Self {
-        let sum = |part: fn(&PlannedNode) -> f64| rounded(nodes.iter().fold(0.0, |sum, node| sum + part(node)));
+        let sum = |part: fn(&PlannedNode) -> f64| {
+            rounded(nodes.iter().fold(0.0, |sum, node| sum + part(node)))
+        };
         Self {
             node_cost: sum(|node| node.extras.node_cost),
             burst_surcharge: sum(|node| node.extras.burst_surcharge),
@@ -111,7 +125,11 @@ impl<'a> NewNodeEntry<'a> {
             instance_type: &node.instance_type,
             zone: &node.offering.zone,
             capacity_type: node.offering.capacity_type,
-            reservation: node.offering.reservation.as_ref().map(|reservation| reservation.id.as_str()),
+            reservation: node
+                .offering
+                .reservation
+                .as_ref()
+                .map(|reservation| reservation.id.as_str()),
             hourly_cost: rounded(node.offering.price),
             extras: CostAdjustments::of(std::slice::from_ref(node)),
             alternatives: &node.alternatives,

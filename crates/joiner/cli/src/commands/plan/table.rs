@@ -19,7 +19,11 @@ pub fn render(plan: &Plan, snapshot: &Snapshot, all_nodes: bool) -> String {
         _ => by_type(&plan.nodes),
     };
     let sections = [nodes, totals(plan, snapshot), unplaced(&plan.unplaced)];
-    sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n\n")
+    sections
+        .into_iter()
+        .filter(|section| !section.is_empty())
+        .collect::<Vec<_>>()
+        .join("\n\n")
 }
 
 fn by_node(nodes: &[PlannedNode]) -> String {
@@ -27,9 +31,21 @@ fn by_node(nodes: &[PlannedNode]) -> String {
     let row = |node: &PlannedNode| {
         let zone = node.offering.zone.clone();
         let capacity_type = node.offering.capacity_type.to_string();
-        [vec![node.name.clone(), node.instance_type.clone(), zone, capacity_type], usage.cells(&[node])].concat()
+        [
+            vec![
+                node.name.clone(),
+                node.instance_type.clone(),
+                zone,
+                capacity_type,
+            ],
+            usage.cells(&[node]),
+        ]
+        .concat()
     };
-    table(&[&["NODE", "TYPE", "ZONE", "CAPACITY"], usage.header()].concat(), nodes.iter().map(row))
+    table(
+        &[&["NODE", "TYPE", "ZONE", "CAPACITY"], usage.header()].concat(),
+        nodes.iter().map(row),
+    )
 }
 
 /// Formats one row for each NodePool, instance type and capacity type, most expensive first.
@@ -37,14 +53,29 @@ fn by_type(nodes: &[PlannedNode]) -> String {
     let usage = UsageColumns::of(nodes);
     let mut groups: BTreeMap<_, Vec<&PlannedNode>> = BTreeMap::new();
     for node in nodes {
-        groups.entry([&node.pool, &node.instance_type, node.offering.capacity_type.as_str()]).or_default().push(node);
+        groups
+            .entry([
+                &node.pool,
+                &node.instance_type,
+                node.offering.capacity_type.as_str(),
+            ])
+            .or_default()
+            .push(node);
     }
     let mut groups: Vec<_> = groups.into_iter().collect();
     groups.sort_by(|(_, a), (_, b)| price(b).total_cmp(&price(a)));
     let rows = groups.iter().map(|(names, nodes)| {
-        [names.map(str::to_owned).to_vec(), vec![nodes.len().to_string()], usage.cells(nodes)].concat()
+        [
+            names.map(str::to_owned).to_vec(),
+            vec![nodes.len().to_string()],
+            usage.cells(nodes),
+        ]
+        .concat()
     });
-    table(&[&["POOL", "TYPE", "CAPACITY", "NODES"], usage.header()].concat(), rows)
+    table(
+        &[&["POOL", "TYPE", "CAPACITY", "NODES"], usage.header()].concat(),
+        rows,
+    )
 }
 
 /// The columns that say how full nodes are, and what they cost.
@@ -54,7 +85,9 @@ struct UsageColumns {
 
 impl UsageColumns {
     fn of(nodes: &[PlannedNode]) -> Self {
-        Self { with_devices: nodes.iter().any(|node| !node.requests.extended.is_empty()) }
+        Self {
+            with_devices: nodes.iter().any(|node| !node.requests.extended.is_empty()),
+        }
     }
 
     fn header(&self) -> &'static [&'static str] {
@@ -64,18 +97,33 @@ impl UsageColumns {
     fn cells(&self, nodes: &[&PlannedNode]) -> Vec<String> {
         let used: Resources = nodes.iter().map(|node| &node.requests).sum();
         let room: Resources = nodes.iter().map(|node| &node.allocatable).sum();
-        let percent = |used: i64, room: i64| format!("{:.0}%", 100.0 * used as f64 / room.max(1) as f64);
+        let percent =
+            |used: i64, room: i64| format!("{:.0}%", 100.0 * used as f64 / room.max(1) as f64);
         let device = |(name, count): (&String, &i64)| {
-            format!("{} {count}/{}", name.rsplit('/').next().unwrap_or(name), room.get(name))
+            format!(
+                "{} {count}/{}",
+                name.rsplit('/').next().unwrap_or(name),
+                room.get(name)
+            )
         };
         let mut cells = vec![
-            nodes.iter().map(|node| node.pods.len()).sum::<usize>().to_string(),
+            nodes
+                .iter()
+                .map(|node| node.pods.len())
+                .sum::<usize>()
+                .to_string(),
             percent(used.cpu, room.cpu),
             percent(used.memory, room.memory),
             format!("{:.4}", price(nodes)),
         ];
         if self.with_devices {
-            cells.push(used.extended.iter().map(device).collect::<Vec<_>>().join(", "));
+            cells.push(
+                used.extended
+                    .iter()
+                    .map(device)
+                    .collect::<Vec<_>>()
+                    .join(", "),
+            );
         }
         cells
     }
@@ -98,12 +146,23 @@ fn totals(plan: &Plan, snapshot: &Snapshot) -> String {
         lines.extend(bound(plan));
         lines.extend(extras(plan));
     }
-    let settled: usize = plan.placements.iter().map(|placement| placement.pods.len()).sum();
+    let settled: usize = plan
+        .placements
+        .iter()
+        .map(|placement| placement.pods.len())
+        .sum();
     if settled > 0 {
-        lines.push(format!("Existing nodes have room for {}.", count_with_noun(settled, "pod")));
+        lines.push(format!(
+            "Existing nodes have room for {}.",
+            count_with_noun(settled, "pod")
+        ));
     }
     if plan.nodes.is_empty() && plan.unplaced.is_empty() {
-        let why = if snapshot.pending.is_empty() { "No pod is waiting, so no" } else { "No" };
+        let why = if snapshot.pending.is_empty() {
+            "No pod is waiting, so no"
+        } else {
+            "No"
+        };
         lines.push(format!("{why} new node is needed."));
     }
     lines.join("\n")
@@ -114,18 +173,32 @@ fn bound(plan: &Plan) -> Option<String> {
     let bound = plan.lower_bound;
     let gap = 100.0 * (cost - bound).max(0.0) / cost;
     if bound > 0.0 {
-        Some(format!("Lower bound: ${bound:.4} an hour, so no plan could save more than {gap:.1}%"))
+        Some(format!(
+            "Lower bound: ${bound:.4} an hour, so no plan could save more than {gap:.1}%"
+        ))
     } else {
         None
     }
 }
 
 fn extras(plan: &Plan) -> Vec<String> {
-    let CostAdjustments { node_cost, burst_surcharge, committed } = CostAdjustments::of(&plan.nodes);
+    let CostAdjustments {
+        node_cost,
+        burst_surcharge,
+        committed,
+    } = CostAdjustments::of(&plan.nodes);
     let parts = [
         ("plus", node_cost, "of costs for each node"),
-        ("plus", burst_surcharge, "for CPU above the baseline of burstable types, if the requests are used"),
-        ("less", committed, "that Savings Plans and Reserved Instances have paid"),
+        (
+            "plus",
+            burst_surcharge,
+            "for CPU above the baseline of burstable types, if the requests are used",
+        ),
+        (
+            "less",
+            committed,
+            "that Savings Plans and Reserved Instances have paid",
+        ),
     ];
     let mut lines: Vec<_> = (parts.iter().filter(|(_, amount, _)| *amount > 0.0))
         .map(|(sign, amount, what)| format!("  {sign} ${amount:.4} an hour {what}"))
@@ -138,7 +211,10 @@ fn extras(plan: &Plan) -> Vec<String> {
 }
 
 fn hourly_and_monthly(hourly: f64) -> String {
-    format!("${hourly:.4} an hour, ${:.2} a month", hourly * HOURS_A_MONTH)
+    format!(
+        "${hourly:.4} an hour, ${:.2} a month",
+        hourly * HOURS_A_MONTH
+    )
 }
 
 /// Lists the unschedulable pods by workload. Each reason is printed once, under the workloads that
@@ -148,23 +224,36 @@ fn unplaced(groups: &[Unplaced]) -> String {
     for group in groups {
         for pod in &group.pods {
             let workload = pod.owner.as_ref().map_or(&pod.name, |owner| &owner.name);
-            *by_reason.entry(&group.reason).or_default().entry(format!("{}/{workload}", pod.namespace)).or_default() +=
-                1;
+            *by_reason
+                .entry(&group.reason)
+                .or_default()
+                .entry(format!("{}/{workload}", pod.namespace))
+                .or_default() += 1;
         }
     }
     let mut lines = Vec::new();
     for (reason, workloads) in by_reason {
         let named = workloads.iter().take(MAX_WORKLOADS_NAMED);
-        lines.extend(named.map(|(workload, pods)| format!("  {workload} ({})", count_with_noun(*pods, "pod"))));
+        lines.extend(
+            named.map(|(workload, pods)| {
+                format!("  {workload} ({})", count_with_noun(*pods, "pod"))
+            }),
+        );
         if workloads.len() > MAX_WORKLOADS_NAMED {
-            lines.push(format!("  and {}", count_with_noun(workloads.len() - MAX_WORKLOADS_NAMED, "more workload")));
+            lines.push(format!(
+                "  and {}",
+                count_with_noun(workloads.len() - MAX_WORKLOADS_NAMED, "more workload")
+            ));
         }
         lines.push(format!("    {reason}"));
     }
     if !lines.is_empty() {
         lines.insert(
             0,
-            format!("No node for {}:", count_with_noun(groups.iter().map(|group| group.pods.len()).sum(), "pod")),
+            format!(
+                "No node for {}:",
+                count_with_noun(groups.iter().map(|group| group.pods.len()).sum(), "pod")
+            ),
         );
     }
     lines.join("\n")

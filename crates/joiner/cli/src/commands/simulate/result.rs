@@ -88,13 +88,27 @@ impl<'a> SimulationResult<'a> {
             removed: &it.removed,
             hourly_cost_change: rounded(it.cost_change),
         };
-        let index = Index::of(sim.cloud.catalog.clone(), sim.config.settings.clone(), sim.cluster().objects().cloned());
+        let index = Index::of(
+            sim.cloud.catalog.clone(),
+            sim.config.settings.clone(),
+            sim.cluster().objects().cloned(),
+        );
         let unplaced = joiner_planner::plan(&index.snapshot()).unplaced;
         let unschedulable = (unplaced.iter()).flat_map(|group| {
-            group.pods.iter().map(|pod| FinalUnschedulablePod { pod: pod.id(), reason: group.reason.clone() })
+            group.pods.iter().map(|pod| FinalUnschedulablePod {
+                pod: pod.id(),
+                reason: group.reason.clone(),
+            })
         });
-        let logged: BTreeSet<_> = sim.log.warnings.iter().map(|(_, warning)| warning).collect();
-        let violation = |(time, text): &(Timestamp, String)| format!("at {}, {text}", units::clock(since_start(time)));
+        let logged: BTreeSet<_> = sim
+            .log
+            .warnings
+            .iter()
+            .map(|(_, warning)| warning)
+            .collect();
+        let violation = |(time, text): &(Timestamp, String)| {
+            format!("at {}, {text}", units::clock(since_start(time)))
+        };
         Self {
             region: &input.catalog.region,
             seed,
@@ -106,7 +120,11 @@ impl<'a> SimulationResult<'a> {
             evictions: sim.log.evictions,
             pending_seconds: sim.log.pending_seconds(sim.now()).round(),
             launches: sim.cloud.launches(),
-            nodes: sim.cloud.running().map(|machine| FinalNode::new(sim, machine)).collect(),
+            nodes: sim
+                .cloud
+                .running()
+                .map(|machine| FinalNode::new(sim, machine))
+                .collect(),
             unschedulable: unschedulable.collect(),
             decisions: sim.log.decisions.iter().map(decision).collect(),
             violations: sim.log.violations.iter().map(violation).collect(),
@@ -122,26 +140,48 @@ impl<'a> SimulationResult<'a> {
     }
 
     fn title(&self) -> String {
-        format!("Simulation of {} in {}, seed {}", units::duration(self.seconds), self.region, self.seed)
+        format!(
+            "Simulation of {} in {}, seed {}",
+            units::duration(self.seconds),
+            self.region,
+            self.seed
+        )
     }
 
     fn figures(&self) -> Vec<(&'static str, String)> {
         vec![
             ("Total cost", units::money(self.total_cost)),
-            ("An hour, at the start", units::price(self.initial_hourly_cost)),
+            (
+                "An hour, at the start",
+                units::price(self.initial_hourly_cost),
+            ),
             ("An hour, at the end", units::price(self.hourly_cost)),
             ("Nodes launched", self.launches.to_string()),
             ("Evictions", self.evictions.to_string()),
-            ("Pods' waiting, in sum", units::duration(self.pending_seconds)),
+            (
+                "Pods' waiting, in sum",
+                units::duration(self.pending_seconds),
+            ),
         ]
     }
 
     pub fn text(&self) -> String {
-        let figures = self.figures().into_iter().map(|(label, value)| format!("{:<24}{value}", format!("{label}:")));
+        let figures = self
+            .figures()
+            .into_iter()
+            .map(|(label, value)| format!("{:<24}{value}", format!("{label}:")));
         let waiting = (self.waiting.iter().take(MAX_REASONS_SHOWN)).map(|it| {
-            format!("No node for {}, such as {}: {}", count_with_noun(it.count, "pod"), it.first_pod, it.reason)
+            format!(
+                "No node for {}, such as {}: {}",
+                count_with_noun(it.count, "pod"),
+                it.first_pod,
+                it.reason
+            )
         });
-        let more = self.waiting.get(MAX_REASONS_SHOWN..).filter(|rest| !rest.is_empty());
+        let more = self
+            .waiting
+            .get(MAX_REASONS_SHOWN..)
+            .filter(|rest| !rest.is_empty());
         let more = more.map(|rest| format!("and {}", count_with_noun(rest.len(), "more workload")));
         let sections = [
             self.title(),
@@ -150,7 +190,11 @@ impl<'a> SimulationResult<'a> {
             self.by_type(),
             waiting.chain(more).collect::<Vec<_>>().join("\n"),
         ];
-        sections.into_iter().filter(|section| !section.is_empty()).collect::<Vec<_>>().join("\n\n")
+        sections
+            .into_iter()
+            .filter(|section| !section.is_empty())
+            .collect::<Vec<_>>()
+            .join("\n\n")
     }
 
     fn by_reason(&self) -> String {
@@ -161,8 +205,9 @@ impl<'a> SimulationResult<'a> {
             *launched += decision.launched.len();
             *removed += decision.removed.len();
         }
-        let rows =
-            sums.iter().map(|(reason, sums)| [&[reason.to_string()][..], &sums.map(|sum| sum.to_string())].concat());
+        let rows = sums.iter().map(|(reason, sums)| {
+            [&[reason.to_string()][..], &sums.map(|sum| sum.to_string())].concat()
+        });
         if sums.is_empty() {
             String::new()
         } else {
@@ -173,40 +218,76 @@ impl<'a> SimulationResult<'a> {
     fn by_type(&self) -> String {
         let mut groups: BTreeMap<_, Vec<&FinalNode>> = BTreeMap::new();
         for node in &self.nodes {
-            let names = [node.node_pool.unwrap_or("<none>"), node.instance_type, node.capacity_type.as_str()];
+            let names = [
+                node.node_pool.unwrap_or("<none>"),
+                node.instance_type,
+                node.capacity_type.as_str(),
+            ];
             groups.entry(names).or_default().push(node);
         }
         let row = |(names, nodes): (&[&str; 3], &Vec<&FinalNode>)| {
-            let sum = |part: &dyn Fn(&FinalNode) -> f64| nodes.iter().map(|node| part(node)).sum::<f64>();
+            let sum =
+                |part: &dyn Fn(&FinalNode) -> f64| nodes.iter().map(|node| part(node)).sum::<f64>();
             let used = |name| {
-                units::percent(sum(&|it| it.requests.get(name) as f64), sum(&|it| it.allocatable.get(name) as f64))
+                units::percent(
+                    sum(&|it| it.requests.get(name) as f64),
+                    sum(&|it| it.allocatable.get(name) as f64),
+                )
             };
-            let counts = [nodes.len() as f64, sum(&|node| node.pods.len() as f64)].map(|count| count.to_string());
+            let counts = [nodes.len() as f64, sum(&|node| node.pods.len() as f64)]
+                .map(|count| count.to_string());
             let shares = [keys::CPU, keys::MEMORY].map(|name| format!("{}%", used(name)));
-            [&names.map(str::to_owned)[..], &counts, &shares, &[format!("{:.4}", sum(&|node| node.hourly_cost))]]
-                .concat()
+            [
+                &names.map(str::to_owned)[..],
+                &counts,
+                &shares,
+                &[format!("{:.4}", sum(&|node| node.hourly_cost))],
+            ]
+            .concat()
         };
         if groups.is_empty() {
             return "No node is running at the end.".into();
         }
-        table(&["POOL", "TYPE", "CAPACITY", "NODES", "PODS", "CPU", "MEMORY", "USD/HOUR"], groups.iter().map(row))
+        table(
+            &[
+                "POOL", "TYPE", "CAPACITY", "NODES", "PODS", "CPU", "MEMORY", "USD/HOUR",
+            ],
+            groups.iter().map(row),
+        )
     }
 
     pub fn report(&self, sim: &Sim) -> HtmlReport {
-        let last = sim.log.samples.last().map(|last| joiner_sim_memory::ClusterSample { time: sim.now(), ..*last });
-        let history = sim.log.samples.iter().chain(&last).map(|sample| HistoryPoint {
-            seconds: sample.time.duration_since(self.start).as_secs_f64(),
-            hourly_cost: sample.hourly_cost,
-            nodes: sample.machines,
-            waiting_pods: sample.waiting_pods,
-        });
+        let last = sim
+            .log
+            .samples
+            .last()
+            .map(|last| joiner_sim_memory::ClusterSample {
+                time: sim.now(),
+                ..*last
+            });
+        let history = sim
+            .log
+            .samples
+            .iter()
+            .chain(&last)
+            .map(|sample| HistoryPoint {
+                seconds: sample.time.duration_since(self.start).as_secs_f64(),
+                hourly_cost: sample.hourly_cost,
+                nodes: sample.machines,
+                waiting_pods: sample.waiting_pods,
+            });
         let decision = |it: &DecisionEntry| DecisionRow {
             seconds: Some(it.seconds),
             reason: it.reason.into(),
             message: it.message.into(),
             cost_change: it.hourly_cost_change,
         };
-        let notes = self.violations.iter().chain(self.errors).chain(self.warnings.iter().copied()).chain(self.notes);
+        let notes = self
+            .violations
+            .iter()
+            .chain(self.errors)
+            .chain(self.warnings.iter().copied())
+            .chain(self.notes);
         HtmlReport {
             title: self.title(),
             figures: self.figures(),
@@ -222,7 +303,11 @@ impl<'a> SimulationResult<'a> {
 impl<'a> FinalNode<'a> {
     /// Describes a running instance. One that is still booting counts too, because it is paid for.
     fn new(sim: &'a Sim, machine: &'a Machine) -> Self {
-        let pods = || sim.cluster().pods_on(&machine.node_name).filter(|pod| pod.deleted.is_none());
+        let pods = || {
+            sim.cluster()
+                .pods_on(&machine.node_name)
+                .filter(|pod| pod.deleted.is_none())
+        };
         Self {
             name: &machine.node_name,
             node_pool: machine.instance.pool(),
@@ -230,9 +315,17 @@ impl<'a> FinalNode<'a> {
             zone: &machine.instance.zone,
             capacity_type: machine.instance.capacity_type,
             hourly_cost: rounded(machine.price),
-            allocatable: machine.kubelet.allocatable.iter().map(|(name, amount)| (name, *amount)).collect(),
+            allocatable: machine
+                .kubelet
+                .allocatable
+                .iter()
+                .map(|(name, amount)| (name, *amount))
+                .collect(),
             requests: pods().map(|pod| &pod.spec.requests).sum(),
-            pods: pods().filter(|pod| pod.is_movable()).map(|pod| pod.id()).collect(),
+            pods: pods()
+                .filter(|pod| pod.is_movable())
+                .map(|pod| pod.id())
+                .collect(),
         }
     }
 

@@ -19,13 +19,29 @@ fn measure(binding_off: bool) -> Bill {
         spread(apart(deployment("quorum", 4, "250m", "512Mi"))),
     ];
     let scenario = cluster.folder().join("scenario.json");
-    std::fs::write(&scenario, list_of([node_class(), pool(16), daemon_set("logs")].into_iter().chain(apps))).unwrap();
+    std::fs::write(
+        &scenario,
+        list_of(
+            [node_class(), pool(16), daemon_set("logs")]
+                .into_iter()
+                .chain(apps),
+        ),
+    )
+    .unwrap();
     let flags = vec!["--simulated-boot=1s".into()];
-    let bill = BillRun { scenario: scenario.display().to_string(), binding_off, flags, ..BillRun::default() }
-        .measure(&cluster);
+    let bill = BillRun {
+        scenario: scenario.display().to_string(),
+        binding_off,
+        flags,
+        ..BillRun::default()
+    }
+    .measure(&cluster);
 
     assert_eq!(bill.pods, 84);
-    assert_eq!(Vec::from_iter(counts_by(&cluster, "web", ZONE).into_values()), [4, 4, 4]);
+    assert_eq!(
+        Vec::from_iter(counts_by(&cluster, "web", ZONE).into_values()),
+        [4, 4, 4]
+    );
     assert_eq!(counts_by(&cluster, "store", HOSTNAME).len(), 5);
     assert_no_node_is_overfull(&cluster);
     bill
@@ -37,7 +53,8 @@ fn the_cost_matches_the_plan() {
     assert!(bill.ratio() <= 1.05, "{bill:#?}");
 }
 
-/// kube-scheduler strands pods at random, and they get nodes of their own. The bound only rules out a runaway.
+/// kube-scheduler strands pods at random, and they get nodes of their own. The bound only rules out
+/// a runaway.
 #[test]
 fn without_binding_every_pod_still_runs_at_a_bounded_cost() {
     let bill = measure(true);

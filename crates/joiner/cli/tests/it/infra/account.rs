@@ -21,7 +21,11 @@ fn account() -> StrictAws {
 
 fn infra_with_input(strict: &StrictAws, args: &str, stdin: &str) -> Ran {
     let args: Vec<_> = ["infra"].into_iter().chain(args.split(' ')).collect();
-    let variables = [("AWS_ENDPOINT_URL", &*strict.endpoint()), ("AWS_REGION", "us-east-1"), ("CLUSTER_NAME", "test")];
+    let variables = [
+        ("AWS_ENDPOINT_URL", &*strict.endpoint()),
+        ("AWS_REGION", "us-east-1"),
+        ("CLUSTER_NAME", "test"),
+    ];
     run(joiner(&args).envs(variables), stdin)
 }
 
@@ -33,11 +37,17 @@ fn infra(strict: &StrictAws, args: &str, code: i32) -> Ran {
 }
 
 fn is_write(request: &Request) -> bool {
-    !["Describe", "Get", "List"].iter().any(|verb| request.name().starts_with(verb))
+    !["Describe", "Get", "List"]
+        .iter()
+        .any(|verb| request.name().starts_with(verb))
 }
 
 fn writes(strict: &StrictAws) -> usize {
-    strict.requests().iter().filter(|request| is_write(request)).count()
+    strict
+        .requests()
+        .iter()
+        .filter(|request| is_write(request))
+        .count()
 }
 
 /// The names of all queues, rules, roles, access entries and associations.
@@ -46,11 +56,24 @@ fn inventory(strict: &StrictAws) -> Vec<String> {
     let rules = strict.ask_json("events", "ListRules", &json!({}));
     let roles = strict.ask_iam("ListRoles", &[]);
     let rules = items(&rules["Rules"]).iter().map(|rule| &rule["Name"]);
-    let roles = items(&roles["ListRolesResult"]["Roles"]).iter().map(|role| &role["RoleName"]);
+    let roles = items(&roles["ListRolesResult"]["Roles"])
+        .iter()
+        .map(|role| &role["RoleName"]);
     let eks = strict.eks_resources();
-    let all =
-        items(&queues["QueueUrls"]).iter().chain(rules).chain(roles).chain(eks.iter().map(|it| &it["associationId"]));
-    all.map(|name| name.as_str().unwrap().rsplit('/').next().unwrap().to_owned()).collect()
+    let all = items(&queues["QueueUrls"])
+        .iter()
+        .chain(rules)
+        .chain(roles)
+        .chain(eks.iter().map(|it| &it["associationId"]));
+    all.map(|name| {
+        name.as_str()
+            .unwrap()
+            .rsplit('/')
+            .next()
+            .unwrap()
+            .to_owned()
+    })
+    .collect()
 }
 
 fn queue_url(strict: &StrictAws, queue: &Value) -> Value {
@@ -64,16 +87,30 @@ fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
     infra(&strict, &format!("apply --yes {NEIGHBOUR}"), 0);
     let neighbours = inventory(&strict);
     let before = writes(&strict);
-    assert!(neighbours.iter().any(|name| name == SPOT_ROLE), "{neighbours:?}");
+    assert!(
+        neighbours.iter().any(|name| name == SPOT_ROLE),
+        "{neighbours:?}"
+    );
 
     assert!(infra(&strict, "plan", 1).stdout.ends_with("13 changes.\n"));
     assert!(infra(&strict, "apply", 2).stderr.contains("give --yes"));
     assert_eq!(infra_with_input(&strict, "apply", "n\n").code, 1);
-    assert!(infra(&strict, "apply --yes --account-id=000000000000", 2).stderr.contains("belong to 123456789012"));
-    assert!(infra(&strict, "plan --cluster-name=absent", 2).stderr.contains("--self-managed"));
+    assert!(
+        infra(&strict, "apply --yes --account-id=000000000000", 2)
+            .stderr
+            .contains("belong to 123456789012")
+    );
+    assert!(
+        infra(&strict, "plan --cluster-name=absent", 2)
+            .stderr
+            .contains("--self-managed")
+    );
     assert_eq!(writes(&strict), before);
 
-    assert_eq!(infra_with_input(&strict, "apply --agent-service-account=agent", "yes\r\n").code, 0);
+    assert_eq!(
+        infra_with_input(&strict, "apply --agent-service-account=agent", "yes\r\n").code,
+        0
+    );
     let applied = writes(&strict);
     let again = infra(&strict, "apply --agent-service-account=agent -o json", 0).json();
     assert_eq!((&again["changes"], writes(&strict)), (&json!([]), applied));
@@ -83,9 +120,17 @@ fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
     let url = queue_url(&strict, queue);
     let rule = format!("{}-spot", queue.as_str().unwrap());
     // moto drops the policy of a queue unless each edit repeats it.
-    let stored = strict.ask_json("sqs", "GetQueueAttributes", &json!({"QueueUrl": url, "AttributeNames": ["Policy"]}));
+    let stored = strict.ask_json(
+        "sqs",
+        "GetQueueAttributes",
+        &json!({"QueueUrl": url, "AttributeNames": ["Policy"]}),
+    );
     let edit = json!({"MessageRetentionPeriod": "60", "Policy": stored["Attributes"]["Policy"]});
-    strict.ask_json("sqs", "SetQueueAttributes", &json!({"QueueUrl": url, "Attributes": edit}));
+    strict.ask_json(
+        "sqs",
+        "SetQueueAttributes",
+        &json!({"QueueUrl": url, "Attributes": edit}),
+    );
     strict.ask_json("events", "DisableRule", &json!({"Name": rule}));
     strict.ask_json(
         "events",
@@ -94,16 +139,29 @@ fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
     );
     strict.ask_iam(
         "AttachRolePolicy",
-        &[("RoleName", role), ("PolicyArn", "arn:aws:iam::aws:policy/AdministratorAccess")],
+        &[
+            ("RoleName", role),
+            ("PolicyArn", "arn:aws:iam::aws:policy/AdministratorAccess"),
+        ],
     );
     insta::assert_snapshot!(infra(&strict, "plan --agent-service-account=agent", 1).stdout);
     infra(&strict, "apply --yes --agent-service-account=agent", 0);
     infra(&strict, "plan --agent-service-account=agent", 0);
 
-    strict.ask_iam("CreateInstanceProfile", &[("InstanceProfileName", "in-use")]);
-    strict.ask_iam("AddRoleToInstanceProfile", &[("InstanceProfileName", "in-use"), ("RoleName", role)]);
+    strict.ask_iam(
+        "CreateInstanceProfile",
+        &[("InstanceProfileName", "in-use")],
+    );
+    strict.ask_iam(
+        "AddRoleToInstanceProfile",
+        &[("InstanceProfileName", "in-use"), ("RoleName", role)],
+    );
     let before = writes(&strict);
-    assert!(infra(&strict, "destroy --yes", 1).stdout.contains("nodes may still use it through in-use"));
+    assert!(
+        infra(&strict, "destroy --yes", 1)
+            .stdout
+            .contains("nodes may still use it through in-use")
+    );
     assert_eq!(writes(&strict), before);
     infra(&strict, "destroy --yes --force", 0);
     assert_eq!(inventory(&strict), neighbours);
@@ -112,8 +170,16 @@ fn apply_repeats_drift_shows_and_destroy_spares_the_neighbour() {
     // This queue is someone else's, but happens to have Joiner's name.
     strict.ask_json("sqs", "CreateQueue", &json!({"QueueName": queue}));
     let before = writes(&strict);
-    assert!(infra(&strict, "apply --yes --only=queue", 1).stdout.contains("blocked"));
-    assert!(infra(&strict, "destroy --yes", 0).stdout.contains("is left alone"));
+    assert!(
+        infra(&strict, "apply --yes --only=queue", 1)
+            .stdout
+            .contains("blocked")
+    );
+    assert!(
+        infra(&strict, "destroy --yes", 0)
+            .stdout
+            .contains("is left alone")
+    );
     assert_eq!(writes(&strict), before);
 }
 
@@ -125,8 +191,10 @@ fn apply_and_destroy_finish_wherever_they_were_cut_short() {
     let allowance = Arc::new(AtomicUsize::new(0));
     let left = allowance.clone();
     strict.intercept(move |request| {
-        let is_spent =
-            is_write(request) && left.fetch_update(Ordering::SeqCst, Ordering::SeqCst, |n| n.checked_sub(1)).is_err();
+        let is_spent = is_write(request)
+            && left
+                .fetch_update(Ordering::SeqCst, Ordering::SeqCst, |n| n.checked_sub(1))
+                .is_err();
         is_spent.then(|| Fault::Answer(Reply::denied(request)))
     });
     let cut_short = |args: &str| {
@@ -136,10 +204,18 @@ fn apply_and_destroy_finish_wherever_they_were_cut_short() {
             assert!([0, 3].contains(&ran.code), "{ran:#?}");
             ran.code == 0
         };
-        (0..60).find(attempt).expect("it gets further with each run")
+        (0..60)
+            .find(attempt)
+            .expect("it gets further with each run")
     };
     assert!(cut_short("apply --yes") > 10);
-    assert_eq!((infra(&strict, "plan", 0).stdout.as_str(), inventory(&strict).len()), ("No changes.\n", 14));
+    assert_eq!(
+        (
+            infra(&strict, "plan", 0).stdout.as_str(),
+            inventory(&strict).len()
+        ),
+        ("No changes.\n", 14)
+    );
     assert!(cut_short("destroy --yes") > 10);
     assert_eq!(inventory(&strict), [SPOT_ROLE]);
 }
@@ -156,37 +232,79 @@ fn a_spot_warning_travels_from_the_event_bus_to_a_new_node() {
     let mut pool = pool(4);
     class["spec"]["role"] = outputs["linux-node-role"].clone();
     pool["spec"]["template"]["spec"]["requirements"][1]["values"] = json!(["spot"]);
-    cluster.apply(&list_of([class, pool, deployment("web", 2, "500m", "512Mi")]));
-    let controller = controller(&cluster, &strict, &["--interruption-queue", queue.as_str().unwrap()]);
-    let running_pods = || Some(pods_of(&cluster, "web")).filter(|pods| pods.len() == 2 && pods.iter().all(is_ready));
+    cluster.apply(&list_of([
+        class,
+        pool,
+        deployment("web", 2, "500m", "512Mi"),
+    ]));
+    let controller = controller(
+        &cluster,
+        &strict,
+        &["--interruption-queue", queue.as_str().unwrap()],
+    );
+    let running_pods = || {
+        Some(pods_of(&cluster, "web")).filter(|pods| pods.len() == 2 && pods.iter().all(is_ready))
+    };
     let old_node = eventually("the pods to run", running_pods)[0]["spec"]["nodeName"].clone();
     let old = cluster.claims().remove(0);
 
-    let detail = json!({"instance-id": instance_id(&old), "instance-action": "terminate"}).to_string();
+    let detail =
+        json!({"instance-id": instance_id(&old), "instance-action": "terminate"}).to_string();
     let event = json!({"Source": "aws.ec2", "DetailType": "EC2 Spot Instance Interruption Warning", "Detail": detail});
     strict.ask_json("events", "PutEvents", &json!({"Entries": [event]}));
-    until("the old claim to go", || cluster.claims().iter().all(|claim| name(claim) != name(&old)));
-    assert!(eventually("the pods to run again", running_pods).iter().all(|pod| pod["spec"]["nodeName"] != old_node));
+    until("the old claim to go", || {
+        cluster
+            .claims()
+            .iter()
+            .all(|claim| name(claim) != name(&old))
+    });
+    assert!(
+        eventually("the pods to run again", running_pods)
+            .iter()
+            .all(|pod| pod["spec"]["nodeName"] != old_node)
+    );
     let market = |claim: &Value| {
-        ["node.kubernetes.io/instance-type", running::ZONE].map(|key| claim["metadata"]["labels"][key].clone())
+        ["node.kubernetes.io/instance-type", running::ZONE]
+            .map(|key| claim["metadata"]["labels"][key].clone())
     };
-    assert!(matches!(cluster.claims().as_slice(), [new] if market(new) != market(&old)), "{}", controller.log());
-    assert!(cluster.list("/api/v1/events").iter().any(|event| event["reason"] == "SpotInterrupted"));
+    assert!(
+        matches!(cluster.claims().as_slice(), [new] if market(new) != market(&old)),
+        "{}",
+        controller.log()
+    );
+    assert!(
+        cluster
+            .list("/api/v1/events")
+            .iter()
+            .any(|event| event["reason"] == "SpotInterrupted")
+    );
     let counts = strict.ask_json(
         "sqs",
         "GetQueueAttributes",
         &json!({"QueueUrl": queue_url(&strict, queue), "AttributeNames": ["All"]}),
     );
     assert_eq!(
-        ["", "NotVisible"].map(|suffix| &counts["Attributes"][format!("ApproximateNumberOfMessages{suffix}")]),
+        ["", "NotVisible"]
+            .map(|suffix| &counts["Attributes"][format!("ApproximateNumberOfMessages{suffix}")]),
         ["0", "0"]
     );
 
-    cluster.kubectl(&["delete", "deployments,nodepools,ec2nodeclasses", "--all", "--timeout=240s"]);
+    cluster.kubectl(&[
+        "delete",
+        "deployments,nodepools,ec2nodeclasses",
+        "--all",
+        "--timeout=240s",
+    ]);
     let requests = strict.requests();
-    let put = requests.iter().find(|request| request.params.get("PolicyName") == "controller").unwrap();
+    let put = requests
+        .iter()
+        .find(|request| request.params.get("PolicyName") == "controller")
+        .unwrap();
     let policy = serde_json::from_str(put.params.get("PolicyDocument")).unwrap();
-    for access in requests[by_infra..].iter().flat_map(|request| &request.accesses) {
+    for access in requests[by_infra..]
+        .iter()
+        .flat_map(|request| &request.accesses)
+    {
         assert!(allows(&policy, access), "{access:#?}");
     }
     drop(controller);

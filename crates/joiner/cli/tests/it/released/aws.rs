@@ -14,26 +14,50 @@ use crate::support::{joiner, run};
 /// cannot be made again.
 #[test]
 fn launch_templates_and_instance_profiles_keep_their_prefixes_and_tags() {
-    let cluster = Cluster::new(ControlPlane::start_api_server(), env!("CARGO_BIN_EXE_joiner"));
+    let cluster = Cluster::new(
+        ControlPlane::start_api_server(),
+        env!("CARGO_BIN_EXE_joiner"),
+    );
     let strict = StrictAws::with_moto(&[]);
     strict.create_role("node");
     cluster.apply(&list_of([node_class(), pool(4)]));
     let flags = ["--cluster-name=test", "--disable-leader-election"];
     let _controller = cluster.controller(&flags, &[("AWS_ENDPOINT_URL", &strict.endpoint())]);
-    let class = cluster.get("/apis/karpenter.k8s.aws/v1/ec2nodeclasses/default").unwrap();
+    let class = cluster
+        .get("/apis/karpenter.k8s.aws/v1/ec2nodeclasses/default")
+        .unwrap();
     let uid = class["metadata"]["uid"].as_str().unwrap();
 
     let mut marks = Interface::default();
     for (action, name_key, tags_key) in [
-        ("ec2:CreateLaunchTemplate", "LaunchTemplateName", "TagSpecification.1.Tag"),
-        ("iam:CreateInstanceProfile", "InstanceProfileName", "Tags.member"),
+        (
+            "ec2:CreateLaunchTemplate",
+            "LaunchTemplateName",
+            "TagSpecification.1.Tag",
+        ),
+        (
+            "iam:CreateInstanceProfile",
+            "InstanceProfileName",
+            "Tags.member",
+        ),
     ] {
         let params = eventually(action, || strict.requests_for(action).pop()).params;
-        let prefix = params.get(name_key).trim_end_matches(|it: char| it.is_ascii_hexdigit());
+        let prefix = params
+            .get(name_key)
+            .trim_end_matches(|it: char| it.is_ascii_hexdigit());
         marks.add(action, [format!("prefix {prefix}")]);
-        marks.add(action, params.tags(tags_key).iter().map(|(key, it)| format!("tag {key}={it}")));
+        marks.add(
+            action,
+            params
+                .tags(tags_key)
+                .iter()
+                .map(|(key, it)| format!("tag {key}={it}")),
+        );
         if params.has("Path") {
-            marks.add(action, [format!("path {}", params.get("Path").replace(uid, "UID"))]);
+            marks.add(
+                action,
+                [format!("path {}", params.get("Path").replace(uid, "UID"))],
+            );
         }
     }
     marks.assert_includes_list("aws-controller");
@@ -45,8 +69,15 @@ fn infra_keeps_its_exit_statuses_and_json_keys() {
     let strict = StrictAws::with_moto(&[]);
     let infra = |args: &[&str], status, output| {
         let mut command = joiner(&["infra"]);
-        command.args(args).args(["--only=queue", "--cluster-name=test", "--region=us-east-1"]);
-        let ran = run(command.arg("-ojson").env("AWS_ENDPOINT_URL", strict.endpoint()), "");
+        command
+            .args(args)
+            .args(["--only=queue", "--cluster-name=test", "--region=us-east-1"]);
+        let ran = run(
+            command
+                .arg("-ojson")
+                .env("AWS_ENDPOINT_URL", strict.endpoint()),
+            "",
+        );
         assert_eq!(ran.code, status, "{ran:#?}");
         assert_has_released_keys(output, &ran.json());
     };

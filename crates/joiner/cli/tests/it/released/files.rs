@@ -18,13 +18,18 @@ fn cluster() -> Vec<Value> {
 }
 
 fn object<'a>(objects: &'a mut [Value], kind: &str, wanted: &str) -> &'a mut Value {
-    objects.iter_mut().find(|it| it["kind"] == kind && name(it) == wanted).unwrap()
+    objects
+        .iter_mut()
+        .find(|it| it["kind"] == kind && name(it) == wanted)
+        .unwrap()
 }
 
 /// The JSON that `joiner ARGS` prints for these objects and the release's catalogue.
 fn ask(objects: Vec<Value>, args: &str) -> Value {
     let mut command = joiner(&Vec::from_iter(args.split(' ')));
-    command.args(["-f", "-", "-o", "json", "--catalog"]).arg(fixture("files/catalog.json"));
+    command
+        .args(["-f", "-", "-o", "json", "--catalog"])
+        .arg(fixture("files/catalog.json"));
     run(&mut command, list_of(objects)).json()
 }
 
@@ -34,7 +39,10 @@ fn explain(objects: Vec<Value>, subject: &str, time: &str) -> Value {
 
 #[track_caller]
 fn assert_mentions(value: &Value, words: &str) {
-    assert!(value.to_string().contains(words), "{words} is not in {value}");
+    assert!(
+        value.to_string().contains(words),
+        "{words} is not in {value}"
+    );
 }
 
 #[test]
@@ -44,12 +52,18 @@ fn a_node_of_the_release_drifts_only_when_its_class_or_pool_changes() {
 
     let mut objects = cluster();
     object(&mut objects, "EC2NodeClass", "full")["spec"]["kubelet"]["maxPods"] = 21.into();
-    assert_mentions(&drift(objects), r#"kubelet.maxPods changed from \"20\" to \"21\""#);
+    assert_mentions(
+        &drift(objects),
+        r#"kubelet.maxPods changed from \"20\" to \"21\""#,
+    );
 
     let mut objects = cluster();
     let template = &mut object(&mut objects, "NodePool", "full")["spec"]["template"];
     template["metadata"]["labels"]["team"] = "b".into();
-    assert_mentions(&drift(objects), r#"labels.team changed from \"a\" to \"b\""#);
+    assert_mentions(
+        &drift(objects),
+        r#"labels.team changed from \"a\" to \"b\""#,
+    );
 }
 
 #[test]
@@ -102,7 +116,10 @@ fn a_catalogue_gives_its_types_prices_and_devices() {
     let pod = &mut object(&mut objects, "Deployment", "web")["spec"]["template"]["spec"];
     pod["containers"][0]["resources"]["limits"] = json!({"nvidia.com/gpu": 1});
     let node = ask(objects, "plan")["nodes"][0].take();
-    assert_eq!((&node["instanceType"], &node["hourlyCost"]), (&json!("g5.xlarge"), &json!(1.006)));
+    assert_eq!(
+        (&node["instanceType"], &node["hourlyCost"]),
+        (&json!("g5.xlarge"), &json!(1.006))
+    );
 }
 
 /// Saving writes every field that reading has understood.
@@ -110,7 +127,13 @@ fn a_catalogue_gives_its_types_prices_and_devices() {
 fn a_catalogue_loses_no_field_when_it_is_read_and_saved_again() {
     let saved = tempfile::NamedTempFile::new().unwrap();
     let mut command = joiner(&["catalog", "--catalog"]);
-    run(command.arg(fixture("files/catalog.json")).arg("--save").arg(saved.path()), "");
+    run(
+        command
+            .arg(fixture("files/catalog.json"))
+            .arg("--save")
+            .arg(saved.path()),
+        "",
+    );
     let saved: Value = serde_json::from_reader(saved.reopen().unwrap()).unwrap();
     let released: Value = serde_json::from_str(&read_fixture("files/catalog.json")).unwrap();
     assert_eq!(saved["zoneIds"], released["zoneIds"]);
@@ -125,16 +148,31 @@ fn a_catalogue_loses_no_field_when_it_is_read_and_saved_again() {
 fn a_timeline_plays_its_events() {
     let objects = parse_objects(&read_fixture("files/workloads.yaml"));
     let timeline = fixture("files/timeline.yaml");
-    let outcome = ask(objects, &format!("simulate --for 6h --timeline={}", timeline.display()));
+    let outcome = ask(
+        objects,
+        &format!("simulate --for 6h --timeline={}", timeline.display()),
+    );
     let decisions = outcome["decisions"].as_array().unwrap();
-    for effect in ["g5.xlarge", "spot_interrupted", "registration_timeout", "its image changed"] {
+    for effect in [
+        "g5.xlarge",
+        "spot_interrupted",
+        "registration_timeout",
+        "its image changed",
+    ] {
         assert_mentions(&outcome["decisions"], effect);
     }
     // The controller is stopped from 5h to 5h30m, while the Deployment grows to eight pods.
-    let is_while_stopped = |it: &Value| (18_000.0..19_800.0).contains(&it["seconds"].as_f64().unwrap());
+    let is_while_stopped =
+        |it: &Value| (18_000.0..19_800.0).contains(&it["seconds"].as_f64().unwrap());
     assert!(!decisions.iter().any(is_while_stopped), "{decisions:#?}");
     let nodes = outcome["nodes"].as_array().unwrap();
-    assert_eq!(nodes.iter().map(|it| it["pods"].as_array().unwrap().len()).sum::<usize>(), 8);
+    assert_eq!(
+        nodes
+            .iter()
+            .map(|it| it["pods"].as_array().unwrap().len())
+            .sum::<usize>(),
+        8
+    );
 }
 
 #[test]
@@ -148,5 +186,8 @@ fn an_evidence_bundle_gives_its_cause_and_the_facts_of_its_launch() {
 #[test]
 fn every_released_setting_takes_its_documented_value() {
     let plan = ask(parse_objects(&read_fixture("files/settings.yaml")), "plan");
-    assert_eq!((&plan["warnings"], &plan["errors"]), (&json!([]), &json!([])));
+    assert_eq!(
+        (&plan["warnings"], &plan["errors"]),
+        (&json!([]), &json!([]))
+    );
 }

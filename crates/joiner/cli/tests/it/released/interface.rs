@@ -17,9 +17,14 @@ fn every_released_flag_keeps_its_variable_and_default() {
 
 #[test]
 fn recorded_commands_keep_their_exit_status_and_json_keys() {
-    for line in read_fixture("commands.txt").lines().filter(|line| !line.starts_with('#')) {
+    for line in read_fixture("commands.txt")
+        .lines()
+        .filter(|line| !line.starts_with('#'))
+    {
         let cells: Vec<_> = line.split('|').map(str::trim).collect();
-        let [status, output, args] = cells[..] else { panic!("{line}") };
+        let [status, output, args] = cells[..] else {
+            panic!("{line}")
+        };
         let ran = run_on_fixtures(args);
         assert_eq!(ran.code.to_string(), status, "joiner {args}: {ran:#?}");
         if output != "-" {
@@ -41,8 +46,14 @@ fn every_released_setting_keeps_its_place_and_default() {
     for section in read("docs/settings.md").split("<!-- generated: ").skip(1) {
         let (place, table) = section.split_once(" -->").unwrap();
         for row in table.lines().filter(|line| line.starts_with("| `")) {
-            let cells: Vec<_> = row.split('|').map(|cell| cell.trim().trim_matches('`')).collect();
-            settings.add(&format!("{place} {}", cells[1]), [format!("default {}", cells[2])]);
+            let cells: Vec<_> = row
+                .split('|')
+                .map(|cell| cell.trim().trim_matches('`'))
+                .collect();
+            settings.add(
+                &format!("{place} {}", cells[1]),
+                [format!("default {}", cells[2])],
+            );
         }
     }
     settings.assert_includes_list("settings");
@@ -51,13 +62,30 @@ fn every_released_setting_keeps_its_place_and_default() {
 #[test]
 fn the_crds_keep_every_released_field() {
     let mut fields = Interface::default();
-    for crd in run_on_fixtures("crds -o json").json()["items"].as_array().unwrap() {
+    for crd in run_on_fixtures("crds -o json").json()["items"]
+        .as_array()
+        .unwrap()
+    {
         let text = |value: &Value| value.as_str().unwrap().to_owned();
         let spec = &crd["spec"];
         for version in spec["versions"].as_array().unwrap() {
-            let name = format!("{}/{}", text(&spec["names"]["kind"]), text(&version["name"]));
-            fields.add(&name, [text(&crd["metadata"]["name"]), text(&spec["scope"])]);
-            fields.add(&name, spec["names"]["shortNames"].as_array().into_iter().flatten().map(text));
+            let name = format!(
+                "{}/{}",
+                text(&spec["names"]["kind"]),
+                text(&version["name"])
+            );
+            fields.add(
+                &name,
+                [text(&crd["metadata"]["name"]), text(&spec["scope"])],
+            );
+            fields.add(
+                &name,
+                spec["names"]["shortNames"]
+                    .as_array()
+                    .into_iter()
+                    .flatten()
+                    .map(text),
+            );
             fields.add_schema(&name, &version["schema"]["openAPIV3Schema"]);
         }
     }
@@ -90,7 +118,10 @@ fn the_chart_keeps_every_released_value_with_its_type_and_default() {
 #[test]
 fn the_resources_in_aws_keep_their_names_and_tags() {
     let mut resources = Interface::default();
-    for cluster in ["test", "a-rather-long-cluster-name.eu-west-1.k8s.example.com"] {
+    for cluster in [
+        "test",
+        "a-rather-long-cluster-name.eu-west-1.k8s.example.com",
+    ] {
         let template = run_on_fixtures(&format!(
             "infra render --format cloudformation --cluster-name {cluster} --region eu-west-1 \
              --account-id 111122223333 --agent-service-account agent \
@@ -101,9 +132,15 @@ fn the_resources_in_aws_keep_their_names_and_tags() {
             let entry = format!("{cluster} {id}");
             let properties = resource["Properties"].as_object().unwrap();
             let names = properties.iter().filter(|(key, _)| key.ends_with("Name"));
-            let tags = resource["Properties"]["Tags"].as_array().into_iter().flatten();
+            let tags = resource["Properties"]["Tags"]
+                .as_array()
+                .into_iter()
+                .flatten();
             resources.add(&entry, names.map(|(key, name)| format!("{key} {name}")));
-            resources.add(&entry, tags.map(|tag| format!("tag {}={}", tag["Key"], tag["Value"])));
+            resources.add(
+                &entry,
+                tags.map(|tag| format!("tag {}={}", tag["Key"], tag["Value"])),
+            );
         }
     }
     resources.assert_includes_list("aws-infra");

@@ -15,7 +15,11 @@ pub fn parse_objects(yaml: &str) -> Vec<Value> {
 #[track_caller]
 fn kubectl(plane: &ControlPlane, args: &[&str], input: &str) -> String {
     let output = plane.try_kubectl(&[args, &["-f", "-"]].concat(), input);
-    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stderr));
+    assert!(
+        output.status.success(),
+        "{}",
+        String::from_utf8_lossy(&output.stderr)
+    );
     String::from_utf8(output.stdout).unwrap()
 }
 
@@ -28,20 +32,43 @@ pub fn restore(plane: &ControlPlane, objects: &[Value]) {
         for (old, new) in &new_uids {
             text = text.replace(old, new);
         }
-        let printed = kubectl(plane, &["create", "-o", r#"jsonpath={.metadata.uid}{"\n"}"#], &text);
-        let old_uids = batch.iter().map(|it| it["metadata"]["uid"].as_str().unwrap().to_owned());
+        let printed = kubectl(
+            plane,
+            &["create", "-o", r#"jsonpath={.metadata.uid}{"\n"}"#],
+            &text,
+        );
+        let old_uids = batch
+            .iter()
+            .map(|it| it["metadata"]["uid"].as_str().unwrap().to_owned());
         new_uids.extend(old_uids.zip(printed.lines().map(str::to_owned)));
 
         let with_status = batch.iter().filter(|object| object["status"].is_object());
         let statuses: Vec<_> = with_status.map(only_status).collect();
         if !statuses.is_empty() {
-            let apply = ["apply", "--server-side", "--force-conflicts", "--subresource=status"];
+            let apply = [
+                "apply",
+                "--server-side",
+                "--force-conflicts",
+                "--subresource=status",
+            ];
             // kubectl's own validation would ask for a spec.
-            kubectl(plane, &[&apply[..], &["--validate=false"]].concat(), &list_of(statuses));
+            kubectl(
+                plane,
+                &[&apply[..], &["--validate=false"]].concat(),
+                &list_of(statuses),
+            );
         }
     }
-    for object in objects.iter().filter(|it| it["metadata"]["deletionTimestamp"].is_string()) {
-        plane.kubectl(&["delete", object["kind"].as_str().unwrap(), name(object), "--wait=false"]);
+    for object in objects
+        .iter()
+        .filter(|it| it["metadata"]["deletionTimestamp"].is_string())
+    {
+        plane.kubectl(&[
+            "delete",
+            object["kind"].as_str().unwrap(),
+            name(object),
+            "--wait=false",
+        ]);
     }
 }
 
@@ -64,7 +91,9 @@ pub fn shift_times(text: &str, seconds: i64) -> String {
         let mut used = next.len_utf8();
         if let Some(form) = [TIME, DAY].into_iter().find(|form| starts_like(rest, form)) {
             used = form.len();
-            let old: Timestamp = format!("{}{}Z", &rest[..used], &TIME[used..]).parse().unwrap();
+            let old: Timestamp = format!("{}{}Z", &rest[..used], &TIME[used..])
+                .parse()
+                .unwrap();
             shifted += &shift(old.as_second()).to_string()[..used];
         } else if starts_like(rest, " 0000000000=") {
             // This is an entry of `joiner.sh/recent-disruptions`, in seconds since 1970.
@@ -80,6 +109,7 @@ pub fn shift_times(text: &str, seconds: i64) -> String {
 
 /// Whether `text` starts with `form`, in which a zero stands for any digit.
 fn starts_like(text: &str, form: &str) -> bool {
-    let fits = |(found, wanted): (u8, u8)| found == wanted || wanted == b'0' && found.is_ascii_digit();
+    let fits =
+        |(found, wanted): (u8, u8)| found == wanted || wanted == b'0' && found.is_ascii_digit();
     text.len() >= form.len() && text.bytes().zip(form.bytes()).all(fits)
 }

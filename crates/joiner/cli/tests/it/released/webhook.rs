@@ -19,7 +19,12 @@ fn current(plane: &ControlPlane, object: &Value) -> Value {
     let api = if version == "v1" { "api" } else { "apis" };
     let namespace = text(&object["metadata"]["namespace"]);
     let plural = text(&object["kind"]) + "s";
-    plane.get(&format!("/{api}/{version}/namespaces/{namespace}/{plural}/{}", name(object))).unwrap()
+    plane
+        .get(&format!(
+            "/{api}/{version}/namespaces/{namespace}/{plural}/{}",
+            name(object)
+        ))
+        .unwrap()
 }
 
 /// Has the API server send pods to the webhook, and trust only the authority of `secret`. The
@@ -44,20 +49,33 @@ fn send_pods_to(plane: &ControlPlane, port: u16, secret: &Value) {
 
 /// A pod that asks for this Instrumentation, as it is after admission.
 fn admitted_pod(plane: &ControlPlane, instrumentation: &str) -> String {
-    let annotation = format!("--annotations=instrumentation.opentelemetry.io/inject-java={instrumentation}");
+    let annotation =
+        format!("--annotations=instrumentation.opentelemetry.io/inject-java={instrumentation}");
     let pod = format!("pod-{}", fastrand::u32(..));
-    plane.kubectl(&["run", &pod, "--image=example.com/app", &annotation, "--output=json"])
+    plane.kubectl(&[
+        "run",
+        &pod,
+        "--image=example.com/app",
+        &annotation,
+        "--output=json",
+    ])
 }
 
 #[test]
 fn an_upgraded_webhook_keeps_its_certificates_and_restarts_no_pod() {
-    let cluster = Cluster::new(ControlPlane::start_api_server(), env!("CARGO_BIN_EXE_joiner"));
+    let cluster = Cluster::new(
+        ControlPlane::start_api_server(),
+        env!("CARGO_BIN_EXE_joiner"),
+    );
     cluster.kubectl(&["create", "namespace", AGENTS]);
     cluster.kubectl(&["create", "serviceaccount", "default"]);
     let mut objects = parse_objects(&read_fixture("webhook/cluster.yaml"));
     // A resource whose status is back has been reconciled by today's webhook.
     let mut resources = Vec::new();
-    for object in objects.iter_mut().filter(|it| it["status"]["observedGeneration"].is_number()) {
+    for object in objects
+        .iter_mut()
+        .filter(|it| it["status"]["observedGeneration"].is_number())
+    {
         if object["apiVersion"] == format!("{GROUP}/v1alpha1") {
             resources.push((object.clone(), object["status"].take()));
         }
@@ -69,29 +87,47 @@ fn an_upgraded_webhook_keeps_its_certificates_and_restarts_no_pod() {
     restore(&cluster, &objects);
 
     let [port, probes, metrics] = [(); 3].map(|()| free_port());
-    let mut command = cluster.joiner(&["webhook", "--bind-address=127.0.0.1", "--tls-name=127.0.0.1"]);
-    command.args(["--disable-leader-election", "--auto-monitor-config", SELECTION]);
-    command.arg(format!("--webhook-port={port}")).arg(format!("--metrics-port={metrics}"));
+    let mut command = cluster.joiner(&[
+        "webhook",
+        "--bind-address=127.0.0.1",
+        "--tls-name=127.0.0.1",
+    ]);
+    command.args([
+        "--disable-leader-election",
+        "--auto-monitor-config",
+        SELECTION,
+    ]);
+    command
+        .arg(format!("--webhook-port={port}"))
+        .arg(format!("--metrics-port={metrics}"));
     command.arg(format!("--health-probe-port={probes}"));
     let _webhook = Process::spawn(&mut command, &cluster.folder().join("webhook.log"));
-    until("the webhook", || matches!(http_get(probes, "/readyz"), Some((200, _))));
+    until("the webhook", || {
+        matches!(http_get(probes, "/readyz"), Some((200, _)))
+    });
 
     send_pods_to(&cluster, port, &objects[0]);
     let pod = eventually("an injection under the released certificate", || {
         Some(admitted_pod(&cluster, "collector")).filter(|pod| pod.contains("initContainers"))
     });
-    assert!(pod.contains("example.com/java:1") && pod.contains("parentbased_traceidratio"), "{pod}");
+    assert!(
+        pod.contains("example.com/java:1") && pod.contains("parentbased_traceidratio"),
+        "{pod}"
+    );
 
     for (resource, released) in &resources {
-        let status = eventually("a status", || current(&cluster, resource).get("status").cloned());
+        let status = eventually("a status", || {
+            current(&cluster, resource).get("status").cloned()
+        });
         let keys = |status| Interface::of_json(name(resource), status);
         keys(&status).assert_includes(&keys(released));
         assert_eq!(status["conditions"][0]["reason"], "Ready", "{status}");
     }
     // Workloads are restarted in the order of their names, so `shop` has had its turn by then.
-    until("a restart of the workload that has no record of its languages", || {
-        current(&cluster, &unrecorded)["metadata"]["generation"] != 1
-    });
+    until(
+        "a restart of the workload that has no record of its languages",
+        || current(&cluster, &unrecorded)["metadata"]["generation"] != 1,
+    );
     for released in &objects {
         let current = current(&cluster, released);
         let parts: &[&str] = match released["kind"].as_str() {
@@ -100,7 +136,12 @@ fn an_upgraded_webhook_keeps_its_certificates_and_restarts_no_pod() {
             _ => &["/spec", "/data"],
         };
         for part in parts {
-            assert_eq!(current.pointer(part), released.pointer(part), "{}", name(released));
+            assert_eq!(
+                current.pointer(part),
+                released.pointer(part),
+                "{}",
+                name(released)
+            );
         }
     }
 
@@ -116,6 +157,9 @@ fn assert_serves_released_series(plane: &ControlPlane, port: u16) {
         "spec": {"priorityClassName": "Not A Name"},
     });
     plane.apply(&refused.to_string());
-    until("a failed write", || current(plane, &refused)["status"]["conditions"][0]["reason"] == "WriteFailed");
-    Interface::of_scrape(&http_get(port, "/metrics").unwrap().1).assert_includes_list("webhook-series");
+    until("a failed write", || {
+        current(plane, &refused)["status"]["conditions"][0]["reason"] == "WriteFailed"
+    });
+    Interface::of_scrape(&http_get(port, "/metrics").unwrap().1)
+        .assert_includes_list("webhook-series");
 }

@@ -7,7 +7,8 @@ use serde_json::{Map, Value};
 
 use super::Sink;
 
-/// Passes on the items of a list one by one, so that a dump of a whole cluster is never in memory as values.
+/// Passes on the items of a list one by one, so that a dump of a whole cluster is never in memory
+/// as values.
 pub struct Objects<'a>(pub Sink<'a>);
 
 impl<'de> DeserializeSeed<'de> for Objects<'_> {
@@ -30,7 +31,12 @@ impl<'de> Visitor<'de> for Objects<'_> {
         let mut kindless = Vec::new();
         let mut is_list = false;
         while let Some(key) = map.next_key::<String>()? {
-            if key == "items" && fields.get("kind").and_then(Value::as_str).is_none_or(|kind| kind.ends_with("List")) {
+            if key == "items"
+                && fields
+                    .get("kind")
+                    .and_then(Value::as_str)
+                    .is_none_or(|kind| kind.ends_with("List"))
+            {
                 is_list = true;
                 let mut sink = |index, item: Value| {
                     if item.is_object() && item["kind"].is_null() {
@@ -45,7 +51,10 @@ impl<'de> Visitor<'de> for Objects<'_> {
             }
         }
         // The items of a PodList and the like take their kind from it, which may come after them.
-        let kind = fields.get("kind").and_then(Value::as_str).and_then(|kind| kind.strip_suffix("List"));
+        let kind = fields
+            .get("kind")
+            .and_then(Value::as_str)
+            .and_then(|kind| kind.strip_suffix("List"));
         for (index, mut item) in kindless {
             item["kind"] = kind.filter(|kind| !kind.is_empty()).into();
             if item["apiVersion"].is_null() && !item["kind"].is_null() {
@@ -97,7 +106,9 @@ impl<'de> Visitor<'de> for Items<'_> {
 
     fn visit_seq<A: SeqAccess<'de>>(self, mut items: A) -> Result<(), A::Error> {
         for index in 0.. {
-            let Some(item) = items.next_element()? else { break };
+            let Some(item) = items.next_element()? else {
+                break;
+            };
             self.0(Some(index), item);
         }
         Ok(())

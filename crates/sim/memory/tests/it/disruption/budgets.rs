@@ -6,7 +6,12 @@ use joiner_model::{DisruptionBudget, DisruptionReason, NodePool};
 
 use super::*;
 
-fn scheduled(nodes: u32, reasons: &[DisruptionReason], cron: &str, length: i64) -> DisruptionBudget {
+fn scheduled(
+    nodes: u32,
+    reasons: &[DisruptionReason],
+    cron: &str,
+    length: i64,
+) -> DisruptionBudget {
     DisruptionBudget {
         nodes: IntOrPercent::Count(nodes),
         reasons: reasons.to_vec(),
@@ -16,7 +21,9 @@ fn scheduled(nodes: u32, reasons: &[DisruptionReason], cron: &str, length: i64) 
 
 /// Runs until the clock next shows this hour in UTC.
 fn run_to_hour(sim: &mut Sim, hour: i64) {
-    sim.run_for(secs((hour * 3600 - sim.now().as_second()).rem_euclid(24 * 3600)));
+    sim.run_for(secs(
+        (hour * 3600 - sim.now().as_second()).rem_euclid(24 * 3600),
+    ));
 }
 
 /// Returns the gauges of allowed disruptions for the reasons Empty, Drifted and Underutilized.
@@ -39,7 +46,10 @@ fn a_budget_binds_only_its_reasons_and_only_while_it_is_active() {
     let (mut sim, _) = empty_nodes(5, |pool| {
         pool.disruption.consolidate_after = None;
         pool.disruption.budgets = vec![
-            DisruptionBudget { nodes: IntOrPercent::Count(2), ..DisruptionBudget::default() },
+            DisruptionBudget {
+                nodes: IntOrPercent::Count(2),
+                ..DisruptionBudget::default()
+            },
             scheduled(1, &[Empty, Drifted], "0 7 * * *", 20),
             scheduled(0, &[Underutilized], "0 7 * * *", 20),
         ];
@@ -53,10 +63,14 @@ fn a_budget_binds_only_its_reasons_and_only_while_it_is_active() {
 
 #[test]
 fn a_percentage_is_rounded_up_and_unready_nodes_count_against_it() {
-    let (mut sim, nodes) = empty_nodes(11, |pool| pool.disruption.budgets = vec![DisruptionBudget::default()]);
+    let (mut sim, nodes) = empty_nodes(11, |pool| {
+        pool.disruption.budgets = vec![DisruptionBudget::default()]
+    });
     assert_eq!(roll(&mut sim, &nodes), 2);
 
-    let (mut sim, nodes) = empty_nodes(10, |pool| pool.disruption.budgets = vec![DisruptionBudget::default()]);
+    let (mut sim, nodes) = empty_nodes(10, |pool| {
+        pool.disruption.budgets = vec![DisruptionBudget::default()]
+    });
     sim.set_condition(&nodes[0], "Ready", Some(false));
     sim.run_for(hours(1));
     assert_eq!(sim.node_names().len(), 10);
@@ -69,38 +83,68 @@ fn a_window_opens_in_its_own_time_zone_with_nothing_else_to_wake_the_controller(
         pool.settings.disruption.only_during = vec!["30 3 * * * for 1h".parse().unwrap()];
     });
     sim.run_for(hours(25));
-    let hours: Vec<_> = deletions(&sim).iter().map(|time| time.strftime("%H:%M").to_string()).collect();
+    let hours: Vec<_> = deletions(&sim)
+        .iter()
+        .map(|time| time.strftime("%H:%M").to_string())
+        .collect();
     assert_eq!(hours, vec!["18:30"; nodes.len()]);
 }
 
 #[test]
 fn a_rate_holds_through_restarts() {
-    let (mut sim, _) = empty_nodes(7, |pool| pool.settings.disruption.rate = "2/1h".parse().ok());
+    let (mut sim, _) = empty_nodes(7, |pool| {
+        pool.settings.disruption.rate = "2/1h".parse().ok()
+    });
     for _ in 0..12 {
         sim.run_for(mins(20));
         sim.crash();
     }
     let times = deletions(&sim);
     assert_eq!(times.len(), 7);
-    assert!(times.windows(3).all(|three| three[2].duration_since(three[0]) > mins(59)), "{times:?}");
+    assert!(
+        times
+            .windows(3)
+            .all(|three| three[2].duration_since(three[0]) > mins(59)),
+        "{times:?}"
+    );
 }
 
 #[test]
 fn a_schedule_that_cannot_be_read_allows_nothing() {
-    let (mut sim, nodes) = empty_nodes(2, |pool| pool.disruption.budgets.push(scheduled(5, &[], "0 25 * * *", 1)));
+    let (mut sim, nodes) = empty_nodes(2, |pool| {
+        pool.disruption
+            .budgets
+            .push(scheduled(5, &[], "0 25 * * *", 1))
+    });
     sim.settle();
     assert_eq!(sim.node_names(), nodes);
-    assert!(sim.log.warnings[0].1.contains("\"0 25 * * *\" is not a cron expression"), "{:?}", sim.log.warnings);
+    assert!(
+        sim.log.warnings[0]
+            .1
+            .contains("\"0 25 * * *\" is not a cron expression"),
+        "{:?}",
+        sim.log.warnings
+    );
 }
 
 #[test]
 fn hours_that_no_budget_covers_get_a_warning() {
     let monday = "2026-06-01T10:00:00Z".parse().unwrap();
     let warning = |budgets: Vec<DisruptionBudget>| {
-        budget_warning(&pool("p").with(|pool| pool.disruption.budgets = budgets).0, monday)
+        budget_warning(
+            &pool("p").with(|pool| pool.disruption.budgets = budgets).0,
+            monday,
+        )
     };
     let day = scheduled(0, &[], "0 9 * * *", 8);
-    assert!(warning(vec![day.clone()]).unwrap().contains("at 2026-06-01T17:00:00Z"));
-    assert_eq!(warning(vec![day.clone(), scheduled(2, &[], "0 17 * * *", 16)]), None);
+    assert!(
+        warning(vec![day.clone()])
+            .unwrap()
+            .contains("at 2026-06-01T17:00:00Z")
+    );
+    assert_eq!(
+        warning(vec![day.clone(), scheduled(2, &[], "0 17 * * *", 16)]),
+        None
+    );
     assert_eq!(warning(vec![day, DisruptionBudget::default()]), None);
 }

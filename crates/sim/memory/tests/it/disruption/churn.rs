@@ -5,13 +5,26 @@ use super::*;
 /// Creates a packed cluster with 60 pods of six services.
 fn services() -> Sim {
     let mut sim = Sim::selling(&["c6a", "m6a", "r6a"], 1);
-    sim.apply(pool("default").require("karpenter.k8s.aws/instance-size", &["large", "xlarge", "2xlarge"]));
-    for (number, (cpu, memory)) in
-        [("250m", "512Mi"), ("500m", "1Gi"), ("1", "1Gi"), ("300m", "2Gi"), ("750m", "3Gi"), ("1500m", "2Gi")]
-            .iter()
-            .enumerate()
+    sim.apply(pool("default").require(
+        "karpenter.k8s.aws/instance-size",
+        &["large", "xlarge", "2xlarge"],
+    ));
+    for (number, (cpu, memory)) in [
+        ("250m", "512Mi"),
+        ("500m", "1Gi"),
+        ("1", "1Gi"),
+        ("300m", "2Gi"),
+        ("750m", "3Gi"),
+        ("1500m", "2Gi"),
+    ]
+    .iter()
+    .enumerate()
     {
-        sim.apply(deployment(&format!("service-{number}"), 10).cpu(cpu).memory(memory));
+        sim.apply(
+            deployment(&format!("service-{number}"), 10)
+                .cpu(cpu)
+                .memory(memory),
+        );
     }
     sim.settle();
     sim
@@ -37,7 +50,10 @@ fn hourly_rollouts_cause_few_evictions() {
         sim.roll_out(&format!("service-{}", hour % 6), |_| {});
         sim.run_for(hours(1));
     });
-    assert!(halves[0] <= 240 && halves[1] <= 120 && cost < 1.15, "{halves:?}, {cost}");
+    assert!(
+        halves[0] <= 240 && halves[1] <= 120 && cost < 1.15,
+        "{halves:?}, {cost}"
+    );
 }
 
 #[test]
@@ -48,7 +64,10 @@ fn a_replica_count_that_swings_causes_few_evictions() {
             sim.run_for(mins(10));
         }
     });
-    assert!(halves[0] <= 240 && halves[1] <= 120 && cost < 1.15, "{halves:?}, {cost}");
+    assert!(
+        halves[0] <= 240 && halves[1] <= 120 && cost < 1.15,
+        "{halves:?}, {cost}"
+    );
 }
 
 #[test]
@@ -57,7 +76,9 @@ fn nodes_of_a_rollout_in_progress_are_left_alone() {
     sim.apply(pool("default"));
     let nodes = add_nodes(&mut sim, "default", "c6a.4xlarge", 1);
     place(&mut sim, deployment("web", 4), &nodes);
-    sim.roll_out("web", |spec| spec.node_selector = joiner_model::Selector::nothing());
+    sim.roll_out("web", |spec| {
+        spec.node_selector = joiner_model::Selector::nothing()
+    });
     sim.run_for(mins(14));
     assert_eq!(sim.cloud.launches(), 0);
     sim.run_for(mins(10));

@@ -9,7 +9,11 @@ const ONE_NODE: IntOrPercent = IntOrPercent::Count(1);
 /// improves on. The full nodes give a search more sets to try than one pass gets through.
 fn pair_with_a_small_saving(budget: IntOrPercent) -> Sim {
     let mut sim = Sim::selling(&["c5a", "c6i"], 1);
-    sim.apply(pool("default").types(&["c6i.xlarge", "c5a.2xlarge"]).budget(budget));
+    sim.apply(
+        pool("default")
+            .types(&["c6i.xlarge", "c5a.2xlarge"])
+            .budget(budget),
+    );
     let pair = add_nodes(&mut sim, "default", "c6i.xlarge", 2);
     place(&mut sim, deployment("small", 2).cpu("3"), &pair);
     let full = add_nodes(&mut sim, "default", "c5a.2xlarge", 8);
@@ -21,7 +25,12 @@ fn pair_with_a_small_saving(budget: IntOrPercent) -> Sim {
 fn a_move_that_is_not_worth_its_steps_is_not_searched_for_again_and_again() {
     let mut at_once = pair_with_a_small_saving(ALL);
     at_once.settle();
-    assert_eq!(at_once.instance_types(), ["c5a.2xlarge"; 9], "the move exists: {}", at_once.describe());
+    assert_eq!(
+        at_once.instance_types(),
+        ["c5a.2xlarge"; 9],
+        "the move exists: {}",
+        at_once.describe()
+    );
 
     // A move in steps must save a tenth of its nodes' prices.
     let mut sim = pair_with_a_small_saving(ONE_NODE);
@@ -29,8 +38,16 @@ fn a_move_that_is_not_worth_its_steps_is_not_searched_for_again_and_again() {
     let searches = sim.log.jobs.clone();
     assert!(!searches.is_empty());
     sim.run_for(mins(10));
-    assert_eq!(sim.log.jobs, searches, "nothing has changed, so nothing is searched");
-    assert_eq!((sim.cloud.launches(), sim.log.evictions), (0, 0), "{}", sim.describe());
+    assert_eq!(
+        sim.log.jobs, searches,
+        "nothing has changed, so nothing is searched"
+    );
+    assert_eq!(
+        (sim.cloud.launches(), sim.log.evictions),
+        (0, 0),
+        "{}",
+        sim.describe()
+    );
 }
 
 /// Creates two nodes whose pods fit on one node of the same size and one of half the size. Neither
@@ -38,9 +55,17 @@ fn a_move_that_is_not_worth_its_steps_is_not_searched_for_again_and_again() {
 fn pair_that_needs_two_new_nodes(bind_pods: bool) -> Sim {
     let mut sim = Sim::selling(&["c6a"], 1);
     sim.configure(|settings| settings.bind_pods = bind_pods);
-    sim.apply(pool("default").types(&["c6a.xlarge", "c6a.2xlarge"]).budget(ONE_NODE));
+    sim.apply(
+        pool("default")
+            .types(&["c6a.xlarge", "c6a.2xlarge"])
+            .budget(ONE_NODE),
+    );
     // The limit of two pods keeps a small pod from simply moving to the other node.
-    let mut add_node = || sim.add_node_with("default", "c6a.2xlarge", ZONES[0], |node| node.allocatable.pods = 2);
+    let mut add_node = || {
+        sim.add_node_with("default", "c6a.2xlarge", ZONES[0], |node| {
+            node.allocatable.pods = 2
+        })
+    };
     let nodes = [add_node(), add_node()];
     place(&mut sim, deployment("large", 2).cpu("3500m"), &nodes);
     place(&mut sim, deployment("small", 2).cpu("1700m"), &nodes);
@@ -54,10 +79,25 @@ fn without_binding_no_move_in_steps_counts_on_several_new_nodes() {
     let mut binding = pair_that_needs_two_new_nodes(true);
     binding.settle();
     let first_step = binding.log.decided("underutilized")[0];
-    assert_eq!((first_step.removed.len(), first_step.launched.len()), (1, 2), "{}", binding.describe());
-    assert_eq!(binding.instance_types(), ["c6a.2xlarge", "c6a.xlarge"], "{}", binding.describe());
+    assert_eq!(
+        (first_step.removed.len(), first_step.launched.len()),
+        (1, 2),
+        "{}",
+        binding.describe()
+    );
+    assert_eq!(
+        binding.instance_types(),
+        ["c6a.2xlarge", "c6a.xlarge"],
+        "{}",
+        binding.describe()
+    );
 
     let mut sim = pair_that_needs_two_new_nodes(false);
     sim.settle();
-    assert_eq!((sim.cloud.launches(), sim.log.evictions), (0, 0), "{}", sim.describe());
+    assert_eq!(
+        (sim.cloud.launches(), sim.log.evictions),
+        (0, 0),
+        "{}",
+        sim.describe()
+    );
 }

@@ -9,12 +9,19 @@ use super::*;
 #[test]
 fn after_a_restart_no_new_taint_overtakes_the_lifting_of_an_old_one() {
     let mut sim = Sim::selling(&["c6a"], 1);
-    sim.apply(pool("default").budget(IntOrPercent::Count(1)).consolidate_after(secs(0)));
+    sim.apply(
+        pool("default")
+            .budget(IntOrPercent::Count(1))
+            .consolidate_after(secs(0)),
+    );
     let nodes = add_nodes(&mut sim, "default", "c6a.large", 2);
     let (busy, empty) = nodes.split_at(1);
     place(&mut sim, deployment("web", 1).do_not_disrupt(), busy);
     sim.crash_for(mins(5));
-    sim.edit_node(&busy[0], |node| node.taints.push(Taint::new(keys::DISRUPTED_TAINT, Effect::NoSchedule)));
+    sim.edit_node(&busy[0], |node| {
+        node.taints
+            .push(Taint::new(keys::DISRUPTED_TAINT, Effect::NoSchedule))
+    });
 
     let busy_key = ObjectKey::node(&busy[0]);
     let mut failure = Some(Err(ApiError::Failed("timeout".into())));

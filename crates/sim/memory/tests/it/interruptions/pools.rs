@@ -7,14 +7,18 @@ use super::*;
 
 fn market_of(sim: &Sim, node: &str) -> (String, String) {
     let labels = &sim.cluster().node(node).unwrap().labels;
-    (labels[keys::INSTANCE_TYPE].clone(), labels[keys::ZONE].clone())
+    (
+        labels[keys::INSTANCE_TYPE].clone(),
+        labels[keys::ZONE].clone(),
+    )
 }
 
 /// Returns how long the spot offering stays marked as unavailable.
 fn unavailable_for(sim: &Sim, (instance_type, zone): &(String, String)) -> Option<SignedDuration> {
     let mut unavailable_offerings = sim.engine().unwrap().index().unavailable_offerings().iter();
     let found = unavailable_offerings.find(|(unavailable, _)| {
-        unavailable.instance_type.as_ref() == Some(instance_type) && unavailable.zone.as_ref() == Some(zone)
+        unavailable.instance_type.as_ref() == Some(instance_type)
+            && unavailable.zone.as_ref() == Some(zone)
     });
     found.map(|(_, until)| until.duration_since(sim.now()))
 }
@@ -26,14 +30,27 @@ fn a_spot_warning_cordons_and_replaces_at_once_and_elsewhere() {
     let market = market_of(&sim, &node);
     let warned = sim.now();
     sim.announce(&node, SPOT);
-    sim.expect(secs(1), |sim| is_cordoned(sim, &node) && sim.cluster().claims().count() == 2);
+    sim.expect(secs(1), |sim| {
+        is_cordoned(sim, &node) && sim.cluster().claims().count() == 2
+    });
     sim.run_for(secs(1));
-    assert_eq!(deadline_of(&sim, &node).map(|deadline| deadline.as_second() - warned.as_second()), Some(120));
-    assert!(unavailable_for(&sim, &market).is_some_and(|left| (secs(175)..=secs(180)).contains(&left)));
+    assert_eq!(
+        deadline_of(&sim, &node).map(|deadline| deadline.as_second() - warned.as_second()),
+        Some(120)
+    );
+    assert!(
+        unavailable_for(&sim, &market).is_some_and(|left| (secs(175)..=secs(180)).contains(&left))
+    );
     sim.settle();
     assert_moved_off(&sim, &node);
     assert_ne!(market_of(&sim, &sim.node_names()[0]), market);
-    assert_eq!((sim.log.decided("spot_interrupted").len(), sim.log.recorded("SpotInterrupted").len()), (1, 2));
+    assert_eq!(
+        (
+            sim.log.decided("spot_interrupted").len(),
+            sim.log.recorded("SpotInterrupted").len()
+        ),
+        (1, 2)
+    );
     assert_eq!(sim.log.recorded("TerminatingOnInterruption").len(), 2);
 }
 
@@ -52,8 +69,16 @@ fn warned_during_a_long_job() -> (Sim, String) {
 #[test]
 fn a_warning_waits_for_no_planning_job() {
     let (mut sim, node) = warned_during_a_long_job();
-    sim.expect(secs(1), |sim| is_cordoned(sim, &node) && sim.cluster().claims().count() == 2);
-    assert_eq!(sim.pods_of("batch").iter().filter(|pod| pod.node_name.is_none()).count(), 3);
+    sim.expect(secs(1), |sim| {
+        is_cordoned(sim, &node) && sim.cluster().claims().count() == 2
+    });
+    assert_eq!(
+        sim.pods_of("batch")
+            .iter()
+            .filter(|pod| pod.node_name.is_none())
+            .count(),
+        3
+    );
 }
 
 #[test]
@@ -81,7 +106,11 @@ fn a_budget_holds_pods_only_until_they_need_their_grace_period() {
 
 #[test]
 fn no_budget_holds_the_pods_of_a_machine_that_is_off() {
-    for kind in [NoticeKind::Stopped, NoticeKind::Terminated, NoticeKind::Spot { hibernate: true }] {
+    for kind in [
+        NoticeKind::Stopped,
+        NoticeKind::Terminated,
+        NoticeKind::Spot { hibernate: true },
+    ] {
         let mut sim = with_queue(1, |_| {});
         let node = one_node(&mut sim, pool("default").spot());
         sim.apply(pdb("web").max_unavailable(0));
@@ -107,17 +136,30 @@ fn a_warning_for_a_machine_that_has_not_joined_yet_replaces_it() {
 #[test]
 fn a_market_that_reclaims_again_is_avoided_for_longer_unless_pods_have_no_other() {
     let mut sim = with_queue(1, |_| {});
-    sim.apply(pool("default").spot().types(&["c6a.large"]).require(keys::ZONE, &[ZONES[0]]).never_consolidate());
+    sim.apply(
+        pool("default")
+            .spot()
+            .types(&["c6a.large"])
+            .require(keys::ZONE, &[ZONES[0]])
+            .never_consolidate(),
+    );
     sim.apply(deployment("web", 4).cpu("800m"));
     for minutes in [3, 9, 27] {
-        sim.expect(mins(7), |sim| sim.all_running() && sim.node_names().len() == 2 && sim.pods_of("web").len() == 4);
+        sim.expect(mins(7), |sim| {
+            sim.all_running() && sim.node_names().len() == 2 && sim.pods_of("web").len() == 4
+        });
         sim.run_for(mins(1));
         let market = market_of(&sim, &sim.node_names()[0]);
         // Two warnings of one wave count once.
-        sim.node_names().iter().for_each(|node| sim.announce(node, SPOT));
+        sim.node_names()
+            .iter()
+            .for_each(|node| sim.announce(node, SPOT));
         sim.run_for(secs(10));
         let left = unavailable_for(&sim, &market).unwrap();
-        assert!((mins(minutes) - secs(11)..mins(minutes)).contains(&left), "{left:#}");
+        assert!(
+            (mins(minutes) - secs(11)..mins(minutes)).contains(&left),
+            "{left:#}"
+        );
         sim.run_for(secs(160));
         assert_eq!(sim.waiting_pods().len(), 4, "{}", sim.describe());
     }
@@ -125,28 +167,58 @@ fn a_market_that_reclaims_again_is_avoided_for_longer_unless_pods_have_no_other(
 
 #[test]
 fn a_rebalance_recommendation_follows_the_pools_policy() {
-    let policies = [None, Some(RebalancePolicy::Cordon), Some(RebalancePolicy::Replace)];
-    for (policy, expected) in policies.into_iter().zip([(2, false), (2, true), (0, false)]) {
+    let policies = [
+        None,
+        Some(RebalancePolicy::Cordon),
+        Some(RebalancePolicy::Replace),
+    ];
+    for (policy, expected) in policies
+        .into_iter()
+        .zip([(2, false), (2, true), (0, false)])
+    {
         let mut sim = with_queue(1, |_| {});
-        let node = one_node(&mut sim, pool("default").spot().with(|pool| pool.settings.on_rebalance = policy));
+        let node = one_node(
+            &mut sim,
+            pool("default")
+                .spot()
+                .with(|pool| pool.settings.on_rebalance = policy),
+        );
         let market = market_of(&sim, &node);
         sim.announce(&node, NoticeKind::Rebalance);
         sim.run_for(secs(20));
         assert!(unavailable_for(&sim, &market).is_some());
-        assert_eq!((pods_on(&sim, &node), sim.log.recorded("SpotRebalanceRecommendation").len()), (2, 2));
+        assert_eq!(
+            (
+                pods_on(&sim, &node),
+                sim.log.recorded("SpotRebalanceRecommendation").len()
+            ),
+            (2, 2)
+        );
         sim.settle();
-        assert_eq!((pods_on(&sim, &node), is_cordoned(&sim, &node)), expected, "{policy:?} {}", sim.describe());
+        assert_eq!(
+            (pods_on(&sim, &node), is_cordoned(&sim, &node)),
+            expected,
+            "{policy:?} {}",
+            sim.describe()
+        );
     }
 }
 
 #[test]
 fn a_cordon_lifts_with_the_policy_that_set_it() {
     let mut sim = with_queue(1, |_| {});
-    let cordoning = pool("default").spot().with(|pool| pool.settings.on_rebalance = Some(RebalancePolicy::Cordon));
+    let cordoning = pool("default")
+        .spot()
+        .with(|pool| pool.settings.on_rebalance = Some(RebalancePolicy::Cordon));
     let node = one_node(&mut sim, cordoning);
     sim.announce(&node, NoticeKind::Rebalance);
     sim.expect(secs(5), |sim| is_cordoned(sim, &node));
-    sim.apply(pool("default").spot().types(&["c6a.large", "c5a.large"]).never_consolidate());
+    sim.apply(
+        pool("default")
+            .spot()
+            .types(&["c6a.large", "c5a.large"])
+            .never_consolidate(),
+    );
     sim.expect(secs(5), |sim| !is_cordoned(sim, &node));
 }
 
@@ -154,9 +226,17 @@ fn a_cordon_lifts_with_the_policy_that_set_it() {
 fn maintenance_replaces_first() {
     let mut sim = with_queue(1, |_| {});
     let node = one_node(&mut sim, pool("default"));
-    sim.announce(&node, maintenance(&sim, MaintenanceCode::InstanceStop, hours(200)));
+    sim.announce(
+        &node,
+        maintenance(&sim, MaintenanceCode::InstanceStop, hours(200)),
+    );
     sim.expect(mins(10), |sim| pods_on(sim, &node) < 2);
-    assert_eq!((sim.node_names().len(), deadline_of(&sim, &node)), (2, None), "{}", sim.describe());
+    assert_eq!(
+        (sim.node_names().len(), deadline_of(&sim, &node)),
+        (2, None),
+        "{}",
+        sim.describe()
+    );
     sim.settle();
     assert_moved_off(&sim, &node);
 }
@@ -173,18 +253,30 @@ fn a_budget_holds_maintenance_back_until_it_is_near_even_with_no_queue() {
     assert_eq!((pods_on(&sim, &node), sim.cloud.launches()), (2, 1));
     sim.expect(mins(2), |sim| pods_on(sim, &node) < 2);
     let code = MaintenanceCode::SystemReboot;
-    assert_eq!(deadline_of(&sim, &node).map(|start| NoticeKind::Maintenance { code, start }), Some(notice));
+    assert_eq!(
+        deadline_of(&sim, &node).map(|start| NoticeKind::Maintenance { code, start }),
+        Some(notice)
+    );
 }
 
 #[test]
 fn maintenance_has_a_policy_for_each_code() {
-    let mut sim = with_queue(1, |settings| settings.on_maintenance = "drain".parse().unwrap());
-    let lenient = pool("default").with(|pool| pool.settings.on_maintenance = "instance-reboot=ignore".parse().unwrap());
+    let mut sim = with_queue(1, |settings| {
+        settings.on_maintenance = "drain".parse().unwrap()
+    });
+    let lenient = pool("default")
+        .with(|pool| pool.settings.on_maintenance = "instance-reboot=ignore".parse().unwrap());
     let node = one_node(&mut sim, lenient.budget(IntOrPercent::Count(0)));
-    sim.announce(&node, maintenance(&sim, MaintenanceCode::InstanceReboot, mins(10)));
+    sim.announce(
+        &node,
+        maintenance(&sim, MaintenanceCode::InstanceReboot, mins(10)),
+    );
     sim.run_for(mins(30));
     assert_eq!((pods_on(&sim, &node), is_cordoned(&sim, &node)), (2, false));
-    sim.announce(&node, maintenance(&sim, MaintenanceCode::InstanceRetirement, hours(200)));
+    sim.announce(
+        &node,
+        maintenance(&sim, MaintenanceCode::InstanceRetirement, hours(200)),
+    );
     sim.expect(secs(10), |sim| pods_on(sim, &node) < 2);
 }
 
@@ -196,7 +288,16 @@ fn maintenance_that_is_called_off_stays_so_in_either_order() {
         let instance = instance_of(&sim, &node);
         let open = maintenance(&sim, MaintenanceCode::InstanceStop, hours(2));
         for age in ages {
-            send(&mut sim, &instance, mins(age), if age == 2 { open.clone() } else { NoticeKind::MaintenanceClosed });
+            send(
+                &mut sim,
+                &instance,
+                mins(age),
+                if age == 2 {
+                    open.clone()
+                } else {
+                    NoticeKind::MaintenanceClosed
+                },
+            );
             sim.run_for(secs(5));
         }
         sim.run_for(hours(3));
@@ -215,24 +316,46 @@ fn a_status_check_that_fails_for_two_minutes_ends_the_node() {
     sim.expect(secs(70), |sim| pods_on(sim, &node) == 0);
     sim.settle();
     assert_moved_off(&sim, &node);
-    assert_eq!(sim.log.counters["karpenter_interruption_instance_status_unhealthy_total"], 1);
+    assert_eq!(
+        sim.log.counters["karpenter_interruption_instance_status_unhealthy_total"],
+        1
+    );
 }
 
 #[test]
 fn a_shifted_zone_gets_no_new_node_and_loses_none() {
     let mut sim = with_queue(1, |settings| settings.zonal_shift = true);
     let node = one_node(&mut sim, pool("default").require(keys::ZONE, &[ZONES[0]]));
-    sim.cloud.shifted_zones.insert(sim.cloud.catalog.zone_ids[ZONES[0]].clone());
+    sim.cloud
+        .shifted_zones
+        .insert(sim.cloud.catalog.zone_ids[ZONES[0]].clone());
     sim.run_for(mins(1));
     sim.announce(&node, NoticeKind::Impaired { system: false });
     sim.scale("web", 3);
     sim.run_for(mins(10));
-    assert_eq!((pods_on(&sim, &node), sim.waiting_pods().len(), sim.cloud.launches()), (2, 1, 1));
+    assert_eq!(
+        (
+            pods_on(&sim, &node),
+            sim.waiting_pods().len(),
+            sim.cloud.launches()
+        ),
+        (2, 1, 1)
+    );
     sim.cloud.shifted_zones.clear();
     sim.run_for(mins(2));
     sim.settle();
-    assert!(sim.all_running() && sim.cluster().node(&node).is_none(), "{}", sim.describe());
-    assert_eq!((sim.log.recorded("ZonalShiftActive").len(), sim.log.recorded("ZonalShiftCleared").len()), (1, 1));
+    assert!(
+        sim.all_running() && sim.cluster().node(&node).is_none(),
+        "{}",
+        sim.describe()
+    );
+    assert_eq!(
+        (
+            sim.log.recorded("ZonalShiftActive").len(),
+            sim.log.recorded("ZonalShiftCleared").len()
+        ),
+        (1, 1)
+    );
 }
 
 fn reserved_node(sim: &mut Sim, kind: &str, end_time: Option<Timestamp>) -> String {
@@ -246,10 +369,21 @@ fn reserved_node(sim: &mut Sim, kind: &str, end_time: Option<Timestamp>) -> Stri
         ..CapacityReservation::default()
     };
     sim.cloud.add_reservation(reservation, 5);
-    let term = SelectorTerm { id: Some("cr-1".into()), ..SelectorTerm::default() };
-    sim.apply(node_class("default").with(|spec| spec.capacity_reservation_selector_terms = vec![term]));
-    let node = one_node(sim, pool("default").capacity_types(&[CapacityType::Reserved, CapacityType::OnDemand]));
-    assert_eq!(claim_of(sim, &node).unwrap().labels[keys::RESERVATION_ID], "cr-1");
+    let term = SelectorTerm {
+        id: Some("cr-1".into()),
+        ..SelectorTerm::default()
+    };
+    sim.apply(
+        node_class("default").with(|spec| spec.capacity_reservation_selector_terms = vec![term]),
+    );
+    let node = one_node(
+        sim,
+        pool("default").capacity_types(&[CapacityType::Reserved, CapacityType::OnDemand]),
+    );
+    assert_eq!(
+        claim_of(sim, &node).unwrap().labels[keys::RESERVATION_ID],
+        "cr-1"
+    );
     node
 }
 
@@ -260,7 +394,11 @@ fn a_reservation_that_takes_a_machine_back_is_not_used_for_its_replacement() {
     sim.announce(&node, NoticeKind::Reservation);
     sim.run_for(mins(5));
     assert_moved_off(&sim, &node);
-    assert!(sim.cloud.running().all(|machine| machine.instance.capacity_type == CapacityType::OnDemand));
+    assert!(
+        sim.cloud
+            .running()
+            .all(|machine| machine.instance.capacity_type == CapacityType::OnDemand)
+    );
 }
 
 #[test]
@@ -270,7 +408,9 @@ fn a_capacity_block_is_drained_forty_minutes_before_its_end() {
     let node = reserved_node(&mut sim, "capacity-block", Some(end));
     sim.run_for(end.duration_since(sim.now()) - mins(41));
     assert_eq!(pods_on(&sim, &node), 2);
-    sim.expect(mins(2), |sim| deadline_of(sim, &node) == Some(end - mins(30)));
+    sim.expect(mins(2), |sim| {
+        deadline_of(sim, &node) == Some(end - mins(30))
+    });
     sim.run_for(mins(5));
     assert_moved_off(&sim, &node);
     assert_eq!(sim.cloud.launches(), 2, "{}", sim.describe());

@@ -1,6 +1,8 @@
 //! The two ends of a command: deleting its candidates, or calling it off.
 
-use joiner_model::metrics::{Counter, VoluntaryDisruptionDecisions, VoluntaryDisruptionQueueFailures};
+use joiner_model::metrics::{
+    Counter, VoluntaryDisruptionDecisions, VoluntaryDisruptionQueueFailures,
+};
 use joiner_model::{ConsolidationPolicy, DisruptionReason, SignedDuration};
 
 use super::super::report::{describe, list_names};
@@ -17,9 +19,14 @@ const DRAIN_WAIT: SignedDuration = seconds(5 * 60);
 impl Execution {
     /// Deletes the candidates, which drains them.
     pub(super) fn commit(&mut self, cx: &mut Context) -> CommandProgress {
-        let decision =
-            Decision { launched: self.replacements.clone(), ..describe(&cx.cache, &self.command, &self.candidates) };
-        let going: Vec<_> = self.remaining(&cx.cache).map(|(candidate, _)| candidate.clone()).collect();
+        let decision = Decision {
+            launched: self.replacements.clone(),
+            ..describe(&cx.cache, &self.command, &self.candidates)
+        };
+        let going: Vec<_> = self
+            .remaining(&cx.cache)
+            .map(|(candidate, _)| candidate.clone())
+            .collect();
         let pods = going
             .iter()
             .flat_map(|candidate| cx.cache.pods_on(&candidate.node))
@@ -37,10 +44,18 @@ impl Execution {
                     &format!("Consolidation approved: {}", decision.message),
                 );
             }
-            candidate.record_event(cx, "DisruptionTerminating", &format!("Disrupting Node: {}", self.command.reason));
+            candidate.record_event(
+                cx,
+                "DisruptionTerminating",
+                &format!("Disrupting Node: {}", self.command.reason),
+            );
             node_claims::terminate(cx, &candidate.claim, candidate.reason_label, None);
         }
-        let kind = if self.replacements.is_empty() { "delete" } else { "replace" };
+        let kind = if self.replacements.is_empty() {
+            "delete"
+        } else {
+            "replace"
+        };
         let decisions = VoluntaryDisruptionDecisions {
             decision: kind,
             reason: self.reason_label(),
@@ -56,15 +71,29 @@ impl Execution {
     /// Calls the command off. A replacement that is initialized stays, as room that the next search
     /// may use or remove.
     pub fn abort(&self, cx: &mut Context, why: &str) {
-        for candidate in self.remaining(&cx.cache).map(|(candidate, _)| candidate.clone()).collect::<Vec<_>>() {
+        for candidate in self
+            .remaining(&cx.cache)
+            .map(|(candidate, _)| candidate.clone())
+            .collect::<Vec<_>>()
+        {
             release(cx, &candidate.node, &candidate.claim);
             let is_drift = self.command.reason == DisruptionReason::Drifted;
-            let event = if is_drift { "DisruptionBlocked" } else { "ConsolidationRejected" };
+            let event = if is_drift {
+                "DisruptionBlocked"
+            } else {
+                "ConsolidationRejected"
+            };
             candidate.record_event(cx, event, &format!("Disruption was called off: {why}"));
         }
         for name in &self.replacements {
             let booting = cx.cache.claim(name).is_some_and(|claim| is_booting(claim));
-            if booting && cx.cache.nominated_pods(&StateNodeId::Claim(name.clone())).next().is_none() {
+            if booting
+                && cx
+                    .cache
+                    .nominated_pods(&StateNodeId::Claim(name.clone()))
+                    .next()
+                    .is_none()
+            {
                 node_claims::terminate(cx, name, "disruption_undone", None);
             }
         }
@@ -74,11 +103,18 @@ impl Execution {
         };
         cx.outbox.measure(failures.increment());
         let message = format!("keep {} after all: {why}", list_names(&self.command.nodes));
-        cx.outbox.decide(Decision { reason: "undone", message, ..Decision::default() });
+        cx.outbox.decide(Decision {
+            reason: "undone",
+            message,
+            ..Decision::default()
+        });
     }
 
     fn consolidation_type(&self) -> &'static str {
-        match (self.command.reason, self.candidates.len() + self.command.later.len()) {
+        match (
+            self.command.reason,
+            self.candidates.len() + self.command.later.len(),
+        ) {
             (DisruptionReason::Empty, _) => "empty",
             (DisruptionReason::Drifted, _) => "",
             (DisruptionReason::Underutilized, 1) => "single",

@@ -19,11 +19,13 @@ impl Execution {
     /// Returns the candidates' pods that are their Deployments' only replicas, each with its
     /// Deployment.
     pub(super) fn surging(&self, index: &Index) -> Vec<(Arc<Pod>, ObjectKey)> {
-        let on_targets = self
-            .remaining(index)
-            .flat_map(|(candidate, claim)| index.pods_on(&candidate.node).map(move |pod| (claim, pod)));
+        let on_targets = self.remaining(index).flat_map(|(candidate, claim)| {
+            index.pods_on(&candidate.node).map(move |pod| (claim, pod))
+        });
         on_targets
-            .filter_map(|(claim, pod)| Some((pod.clone(), key_of(surging_workload(index, claim, pod)?))))
+            .filter_map(|(claim, pod)| {
+                Some((pod.clone(), key_of(surging_workload(index, claim, pod)?)))
+            })
             .collect()
     }
 
@@ -36,7 +38,10 @@ impl Execution {
             return self.commit(cx);
         }
         for workload in workloads {
-            cx.outbox.call_api(ApiCall::Restart { workload, at: cx.now });
+            cx.outbox.call_api(ApiCall::Restart {
+                workload,
+                at: cx.now,
+            });
         }
         self.stage = CommandStage::Surging(pods);
         self.limit = cx.after(SURGE_LIMIT);

@@ -1,4 +1,5 @@
-//! Checking that a command which is being carried out is still safe, since the cluster changes meanwhile.
+//! Checking that a command which is being carried out is still safe, since the cluster changes
+//! meanwhile.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -19,9 +20,17 @@ impl Execution {
     pub fn revalidate(&mut self, index: &Index) -> Option<String> {
         let mut snapshot = index.snapshot_for(Vec::new());
         let plan = &mut self.command.plan;
-        let real =
-            self.command.nodes.iter().flat_map(|node| index.pods_on(node)).filter(|pod| needs_room(&snapshot, pod));
-        let buffered = plan.nodes.iter().flat_map(|node| &node.pods).filter(|pod| is_buffer_pod(pod));
+        let real = self
+            .command
+            .nodes
+            .iter()
+            .flat_map(|node| index.pods_on(node))
+            .filter(|pod| needs_room(&snapshot, pod));
+        let buffered = plan
+            .nodes
+            .iter()
+            .flat_map(|node| &node.pods)
+            .filter(|pod| is_buffer_pod(pod));
         snapshot.pending = real.chain(buffered).cloned().collect();
         if self.command.reason == DisruptionReason::Empty
             && let Some(pod) = snapshot.pending.first()
@@ -29,16 +38,20 @@ impl Execution {
             return Some(format!("pod {} has come to it", pod.id()));
         }
         keep_pods(plan, &snapshot.pending);
-        joiner_verify::check(&snapshot, plan).first().map(|fault| format!("its plan no longer holds: {fault}"))
+        joiner_verify::check(&snapshot, plan)
+            .first()
+            .map(|fault| format!("its plan no longer holds: {fault}"))
     }
 
     pub fn are_replacements_ready(&self, index: &Index) -> Result<bool, AbortReason> {
         self.replacements.iter().try_fold(true, |ready, name| {
             match index.claim(name).filter(|claim| claim.deleted.is_none()) {
-                Some(claim) => {
-                    Ok(ready && !is_booting(claim) && index.node_of(claim).is_some_and(|node| is_ready(node)))
-                }
-                None => Err(AbortReason::Failed(format!("its replacement {name} did not come up"))),
+                Some(claim) => Ok(ready
+                    && !is_booting(claim)
+                    && index.node_of(claim).is_some_and(|node| is_ready(node))),
+                None => Err(AbortReason::Failed(format!(
+                    "its replacement {name} did not come up"
+                ))),
             }
         })
     }
@@ -49,14 +62,20 @@ impl Execution {
         pods_on: impl Fn(&str) -> Vec<Arc<Pod>>,
     ) -> Result<(), AbortReason> {
         for (candidate, claim) in self.remaining(evaluator.index) {
-            let pods =
-                if ignores_pod_blockers(self.command.reason, claim) { Vec::new() } else { pods_on(&candidate.node) };
+            let pods = if ignores_pod_blockers(self.command.reason, claim) {
+                Vec::new()
+            } else {
+                pods_on(&candidate.node)
+            };
             if let Some(blocker) = evaluator
                 .index
                 .node(&candidate.node)
                 .and_then(|node| evaluator.lasting_blocker(claim, node, pods.iter()))
             {
-                return Err(AbortReason::ClusterChanged(format!("{} stays, as {blocker}", candidate.node)));
+                return Err(AbortReason::ClusterChanged(format!(
+                    "{} stays, as {blocker}",
+                    candidate.node
+                )));
             }
         }
         Ok(())
@@ -74,7 +93,10 @@ impl Execution {
         for (candidate, _) in self.remaining(&cx.cache) {
             *counts.entry(&candidate.pool).or_default() += 1;
         }
-        for (pool, count) in counts.into_iter().filter_map(|(pool, count)| Some((cx.cache.pool(pool)?, count))) {
+        for (pool, count) in counts
+            .into_iter()
+            .filter_map(|(pool, count)| Some((cx.cache.pool(pool)?, count)))
+        {
             let allowed = evaluator.allowed(pool, self.command.reason);
             if allowed.ceiling < count {
                 return Err(AbortReason::ClusterChanged(allowed.why));

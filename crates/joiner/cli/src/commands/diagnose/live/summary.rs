@@ -71,8 +71,13 @@ fn counts_by(tally: &JoinTally, name_of: fn(&LaunchShape) -> &str) -> Vec<JoinCo
             }
         }
     }
-    let mut counts_by: Vec<_> =
-        by_name.into_iter().map(|(name, counts)| JoinCounts { name: name.to_owned(), ..counts }).collect();
+    let mut counts_by: Vec<_> = by_name
+        .into_iter()
+        .map(|(name, counts)| JoinCounts {
+            name: name.to_owned(),
+            ..counts
+        })
+        .collect();
     counts_by.sort_by_key(|counts| Reverse((counts.failed, counts.joined)));
     counts_by
 }
@@ -85,12 +90,28 @@ impl JoinSummary {
     pub fn new(now: Timestamp, data: &Texts) -> Self {
         let tally = JoinTally::read(now, data);
         let all = counts_by(&tally, |_| "").pop().unwrap_or_default();
-        let title =
-            |id: &str| joiner_diagnose_logs::cause(id).map_or("No known cause fits", |cause| cause.title.as_ref());
-        let mut causes: Vec<_> =
-            all.causes.into_iter().map(|(id, failed)| CauseCount { title: title(&id), id, failed }).collect();
+        let title = |id: &str| {
+            joiner_diagnose_logs::cause(id)
+                .map_or("No known cause fits", |cause| cause.title.as_ref())
+        };
+        let mut causes: Vec<_> = all
+            .causes
+            .into_iter()
+            .map(|(id, failed)| CauseCount {
+                title: title(&id),
+                id,
+                failed,
+            })
+            .collect();
         causes.sort_by_key(|cause| Reverse(cause.failed));
-        let failure = |JoinFailureRecord { claim, instance, time, cause, shape, .. }| RecentFailure {
+        let failure = |JoinFailureRecord {
+                           claim,
+                           instance,
+                           time,
+                           cause,
+                           shape,
+                           ..
+                       }| RecentFailure {
             claim,
             instance,
             time,
@@ -106,17 +127,28 @@ impl JoinSummary {
             images: counts_by(&tally, |shape| &shape.image),
             instance_types: counts_by(&tally, |shape| &shape.instance_type),
             zones: counts_by(&tally, |shape| &shape.zone),
-            recent: JoinFailureRecord::all(data).into_iter().map(failure).collect(),
+            recent: JoinFailureRecord::all(data)
+                .into_iter()
+                .map(failure)
+                .collect(),
         }
     }
 
     pub fn text(&self) -> String {
-        let head = format!("In the last {} days: {} joined, {} failed", self.days, self.joined, self.failed);
+        let head = format!(
+            "In the last {} days: {} joined, {} failed",
+            self.days, self.joined, self.failed
+        );
         if self.failed == 0 {
             return head;
         }
-        let causes =
-            self.causes.iter().map(|cause| [cause.id.clone(), cause.failed.to_string(), cause.title.to_owned()]);
+        let causes = self.causes.iter().map(|cause| {
+            [
+                cause.id.clone(),
+                cause.failed.to_string(),
+                cause.title.to_owned(),
+            ]
+        });
         let mut parts = vec![head, table(&["CAUSE", "FAILED", "WHAT"], causes)];
         for (what, counts_by) in [
             ("NODECLASS", &self.node_classes),
@@ -129,9 +161,22 @@ impl JoinSummary {
                 counts_by.iter().take(MAX_ROWS).map(JoinCounts::row),
             ));
         }
-        let recent = self.recent.iter().take(MAX_ROWS).map(|RecentFailure { claim, instance, time, cause, .. }| {
-            [claim.clone(), or_dash(instance.as_deref().unwrap_or_default()), format!("{time:.0}"), cause.clone()]
-        });
+        let recent = self.recent.iter().take(MAX_ROWS).map(
+            |RecentFailure {
+                 claim,
+                 instance,
+                 time,
+                 cause,
+                 ..
+             }| {
+                [
+                    claim.clone(),
+                    or_dash(instance.as_deref().unwrap_or_default()),
+                    format!("{time:.0}"),
+                    cause.clone(),
+                ]
+            },
+        );
         parts.push(table(&["NODECLAIM", "INSTANCE", "TIME", "CAUSE"], recent));
         parts.push("`joiner diagnose NODECLAIM` shows the evidence and the fix.".to_owned());
         parts.join("\n\n")
@@ -141,8 +186,18 @@ impl JoinSummary {
 impl JoinCounts {
     fn row(&self) -> [String; 5] {
         let rate = 100.0 * self.failed as f64 / (self.failed + self.joined).max(1) as f64;
-        let causes: Vec<_> = self.causes.iter().map(|(id, count)| format!("{id}={count}")).collect();
-        [or_dash(&self.name), self.failed.to_string(), self.joined.to_string(), format!("{rate:.0}%"), causes.join(" ")]
+        let causes: Vec<_> = self
+            .causes
+            .iter()
+            .map(|(id, count)| format!("{id}={count}"))
+            .collect();
+        [
+            or_dash(&self.name),
+            self.failed.to_string(),
+            self.joined.to_string(),
+            format!("{rate:.0}%"),
+            causes.join(" "),
+        ]
     }
 }
 
@@ -154,9 +209,17 @@ mod tests {
     fn a_zone_that_fails_now_and_then_comes_first() {
         let tally = r#"v1 [[{"day":"1970-01-01","zone":"a"},40],[{"day":"1970-01-01","zone":"b"},12],
             [{"day":"1970-01-01","zone":"b","cause":"K5"},3],[{"day":"1970-01-02","zone":"b","cause":"unknown"},1]]"#;
-        let text = JoinSummary::new(Timestamp::UNIX_EPOCH, &[("tally".into(), tally.into())].into()).text();
-        assert!(text.starts_with("In the last 7 days: 52 joined, 4 failed"), "{text}");
-        let zones = "ZONE   FAILED   JOINED   RATE   CAUSES\nb      4        12       25%    K5=3 unknown=1\na      0        40       0%\n";
+        let text = JoinSummary::new(
+            Timestamp::UNIX_EPOCH,
+            &[("tally".into(), tally.into())].into(),
+        )
+        .text();
+        assert!(
+            text.starts_with("In the last 7 days: 52 joined, 4 failed"),
+            "{text}"
+        );
+        let zones = "ZONE   FAILED   JOINED   RATE   CAUSES\nb      4        12       25%    K5=3 \
+                     unknown=1\na      0        40       0%\n";
         assert!(text.contains(zones), "{text}");
     }
 }
