@@ -133,10 +133,20 @@ pub struct RunArgs {
     pub once: bool,
 
     /// Names the log groups.
-    #[arg(long, env = "CLUSTER_NAME", help_heading = "Identity", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(
+        long,
+        env = "CLUSTER_NAME",
+        help_heading = "Identity",
+        value_parser = NonEmptyStringValueParser::new()
+    )]
     pub cluster_name: Option<String>,
     /// Names the log streams.
-    #[arg(long, env = "K8S_NODE_NAME", help_heading = "Identity", value_parser = NonEmptyStringValueParser::new())]
+    #[arg(
+        long,
+        env = "K8S_NODE_NAME",
+        help_heading = "Identity",
+        value_parser = NonEmptyStringValueParser::new()
+    )]
     pub node_name: Option<String>,
     /// The AWS region to send to. [default: the configuration's, AWS_REGION, the Node's, the AWS
     /// SDK's]
@@ -183,7 +193,13 @@ pub struct RunArgs {
     pub kms_key_id: Option<String>,
 
     /// The memory budget of the whole process.
-    #[arg(long, value_name = "MIB", default_value_t = 64, help_heading = "Limits", value_parser = value_parser!(u16).range(48..))]
+    #[arg(
+        long,
+        value_name = "MIB",
+        default_value_t = 64,
+        help_heading = "Limits",
+        value_parser = value_parser!(u16).range(48..)
+    )]
     pub memory_mib: u16,
     /// The most that the spool may take of the state folder; 0 turns it off.
     #[arg(

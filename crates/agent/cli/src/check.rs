@@ -84,7 +84,11 @@ pub fn check(args: &CheckArgs) -> anyhow::Result<Exit> {
     match args.output {
         Output::Table => write!(io::stdout(), "{} is valid\n\n{bill}", path.display())?,
         Output::Json => {
-            let result = serde_json::json!({"apiVersion": joiner_agent_base::API_VERSION, "warnings": warnings, "bill": bill});
+            let result = serde_json::json!({
+                "apiVersion": joiner_agent_base::API_VERSION,
+                "warnings": warnings,
+                "bill": bill,
+            });
             writeln!(io::stdout(), "{result:#}")?;
         }
     }

@@ -452,8 +452,13 @@ mod tests {
                 _ => json!({"Count": 3, "Sum": 1.5, "Min": 0.1, "Max": 1}),
             };
             let finest: Vec<_> = ["ClusterName"].into_iter().chain(keys.split(' ')).collect();
-            let directives = json!([{"Namespace": "ContainerInsights", "Dimensions": [["ClusterName"], finest],
-                "Metrics": [{"Name": name, "Unit": unit}]}]);
+            let directives = json!([
+                {
+                    "Namespace": "ContainerInsights",
+                    "Dimensions": [["ClusterName"], finest],
+                    "Metrics": [{"Name": name, "Unit": unit}],
+                }
+            ]);
             assert_eq!(
                 (&record[name], &record["CloudWatchMetrics"]),
                 (&value, &directives)

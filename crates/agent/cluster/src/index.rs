@@ -352,8 +352,19 @@ mod tests {
     fn a_listing_drops_what_it_does_not_name_and_nothing_of_that_stays_in_memory() {
         let mut index = ClusterIndex::default();
         let now = Instant::now();
-        let metadata = |name| json!({"namespace": "a", "name": name, "labels": {"kubernetes.io/service-name": "web"}});
-        let slice = |name| json!({"metadata": metadata(name), "endpoints": [{"targetRef": {"kind": "Pod", "name": "p"}}]});
+        let metadata = |name| {
+            json!({
+                "namespace": "a",
+                "name": name,
+                "labels": {"kubernetes.io/service-name": "web"},
+            })
+        };
+        let slice = |name| {
+            json!({
+                "metadata": metadata(name),
+                "endpoints": [{"targetRef": {"kind": "Pod", "name": "p"}}],
+            })
+        };
         let service = json!({"metadata": metadata("web"), "spec": {"clusterIPs": ["10.96.0.5"]}});
         let relist = |index: &mut ClusterIndex, kind, objects: &[Value]| {
             let changes = objects.iter().cloned().map(Change::Applied);

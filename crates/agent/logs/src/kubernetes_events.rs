@@ -311,9 +311,12 @@ impl EventWatcher {
 
     async fn store(&self, position: u64) -> bool {
         let data = json!({"version": "1", "resourceVersion": position.to_string()});
-        let map = Patch::Apply(
-            json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": NAME}, "data": data}),
-        );
+        let map = Patch::Apply(json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": NAME},
+            "data": data,
+        }));
         let outcome = in_time(self.config_maps().patch(
             NAME,
             &PatchParams::apply("joiner-agent").force(),

@@ -99,7 +99,10 @@ impl SigningProxy {
             },
             Err(error) => (StatusCode::BAD_GATEWAY, error.code),
         };
-        let error = json!({"__type": format!("{code}Exception"), "message": "see the log of this node's joiner-agent"});
+        let error = json!({
+            "__type": format!("{code}Exception"),
+            "message": "see the log of this node's joiner-agent",
+        });
         Ok((status, json, error.to_string()).into_response())
     }
 }

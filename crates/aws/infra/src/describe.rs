@@ -61,7 +61,10 @@ pub(crate) fn patterns() -> [(&'static str, Value); 6] {
     });
     let lifecycle = json!({
         "source": ["aws.autoscaling"],
-        "detail-type": ["EC2 Instance-launch Lifecycle Action", "EC2 Instance-terminate Lifecycle Action"],
+        "detail-type": [
+            "EC2 Instance-launch Lifecycle Action",
+            "EC2 Instance-terminate Lifecycle Action",
+        ],
     });
     [
         ("spot", ec2("EC2 Spot Instance Interruption Warning")),

@@ -103,7 +103,10 @@ pub fn helm_values(desired: &DesiredState) -> String {
     let account = |name: &str, suffix| match options.identity {
         PodCredentials::PodIdentity => json!({"name": name}),
         PodCredentials::Irsa(_) => {
-            json!({"name": name, "annotations": {"eks.amazonaws.com/role-arn": location.role_arn(suffix)}})
+            json!({
+                "name": name,
+                "annotations": {"eks.amazonaws.com/role-arn": location.role_arn(suffix)},
+            })
         }
     };
     let mut values = json!({"settings": {"clusterName": location.cluster}});

@@ -50,7 +50,11 @@ fn node_config(inputs: &UserDataInputs) -> Result<Value, Error> {
         .as_ref()
         .ok_or(Error::Unknown("service range"))?;
     let mut spec = json!({
-        "cluster": {"name": inputs.cluster.name, "apiServerEndpoint": inputs.cluster.endpoint, "cidr": cidr},
+        "cluster": {
+            "name": inputs.cluster.name,
+            "apiServerEndpoint": inputs.cluster.endpoint,
+            "cidr": cidr,
+        },
         "kubelet": {"config": inputs.kubelet.config, "flags": [inputs.kubelet.label_flag()]},
     });
     spec["kubelet"]["config"]["registerWithTaints"] = json!(inputs.kubelet.taints);

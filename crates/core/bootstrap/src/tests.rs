@@ -116,11 +116,18 @@ fn each_family_with_every_setting_and_the_users_own() {
         let mut class = class(family, custom);
         class.spec.instance_store_policy = Some(InstanceStorePolicy::Raid0);
         class.spec.kubelet = serde_json::from_value(json!({
-            "clusterDNS": ["10.0.1.100"], "maxPods": 50, "podsPerCore": 10, "cpuCFSQuota": false,
-            "kubeReserved": {"cpu": "200m", "memory": "1Gi"}, "systemReserved": {"pid": "1000"},
+            "clusterDNS": ["10.0.1.100"],
+            "maxPods": 50,
+            "podsPerCore": 10,
+            "cpuCFSQuota": false,
+            "kubeReserved": {"cpu": "200m", "memory": "1Gi"},
+            "systemReserved": {"pid": "1000"},
             "evictionHard": {"memory.available": "5%", "nodefs.available": "1Gi"},
-            "evictionSoft": {"memory.available": "500Mi"}, "evictionSoftGracePeriod": {"memory.available": "1m30s"},
-            "evictionMaxPodGracePeriod": 60, "imageGCHighThresholdPercent": 85, "imageGCLowThresholdPercent": 80,
+            "evictionSoft": {"memory.available": "500Mi"},
+            "evictionSoftGracePeriod": {"memory.available": "1m30s"},
+            "evictionMaxPodGracePeriod": 60,
+            "imageGCHighThresholdPercent": 85,
+            "imageGCLowThresholdPercent": 80,
         }))
         .unwrap();
         // This value is valid, but YAML 1.1 would take it for a number.

@@ -96,11 +96,19 @@ impl Launched {
             "Ready",
         ];
         json!({
-            "apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "spec": spec,
-            "metadata": self.metadata(&self.claim, ("NodePool", "default", &pool["metadata"]["uid"])),
+            "apiVersion": "karpenter.sh/v1",
+            "kind": "NodeClaim",
+            "spec": spec,
+            "metadata": self.metadata(
+                &self.claim,
+                ("NodePool", "default", &pool["metadata"]["uid"])
+            ),
             "status": {
-                "nodeName": self.node, "providerID": self.provider_id(), "lastPodEventTime": long_ago(),
-                "capacity": self.capacity, "allocatable": self.allocatable,
+                "nodeName": self.node,
+                "providerID": self.provider_id(),
+                "lastPodEventTime": long_ago(),
+                "capacity": self.capacity,
+                "allocatable": self.allocatable,
                 "conditions": conditions.map(|kind| condition(kind, kind)),
             },
         })

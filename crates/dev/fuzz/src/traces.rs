@@ -42,11 +42,21 @@ pub const SPANS: Target = Target {
     name: "otlp-spans",
     seeds: || {
         let odd = json!({
-            "aws.span.kind": "LOCAL_ROOT", "rpc.system": "aws-api", "aws.xray.annotations": ["a b"], "a b": 1.5,
-            "aws.xray.metadata.default": "{\"a\":1}", "aws.xray.metadata.own": "{\"b\":[]}", "list": [{"a": true}],
-            "db.name": "a", "db.connection_string": "jdbc:mysql://b", "aws.dynamodb.table_names": ["a", "b"],
+            "aws.span.kind": "LOCAL_ROOT",
+            "rpc.system": "aws-api",
+            "aws.xray.annotations": ["a b"],
+            "a b": 1.5,
+            "aws.xray.metadata.default": "{\"a\":1}",
+            "aws.xray.metadata.own": "{\"b\":[]}",
+            "list": [{"a": true}],
+            "db.name": "a",
+            "db.connection_string": "jdbc:mysql://b",
+            "aws.dynamodb.table_names": ["a", "b"],
         });
-        let link = json!({"links": [{"traceId": "1".repeat(32), "spanId": "2".repeat(16)}], "status": {"code": 2, "message": "no"}});
+        let link = json!({
+            "links": [{"traceId": "1".repeat(32), "spanId": "2".repeat(16)}],
+            "status": {"code": 2, "message": "no"},
+        });
         let resource = json!({"telemetry.sdk.language": "python", "aws.log.group.arns": "a:b&c"});
         let usual = otlp_samples::requests("a", 25);
         let spans = usual[96..]
@@ -114,13 +124,23 @@ pub const STACKS: Target = Target {
 pub const SIGNALS: Target = Target {
     name: "otlp-metrics",
     seeds: || {
-        let point = json!({"attributes": otlp_samples::attributes(&json!({"name": "G1 Old Generation"})), "asDouble": 2.5});
+        let point = json!({
+            "attributes": otlp_samples::attributes(&json!({"name": "G1 Old Generation"})),
+            "asDouble": 2.5,
+        });
         let sum =
             json!({"aggregationTemporality": 2, "isMonotonic": true, "dataPoints": [point, point]});
-        let served = json!({"attributes": otlp_samples::attributes(&otlp_samples::served("a", "b")), "count": "2", "sum": 3.0});
+        let served = json!({
+            "attributes": otlp_samples::attributes(&otlp_samples::served("a", "b")),
+            "count": "2",
+            "sum": 3.0,
+        });
         let others = vec![
             json!({"name": "jvm.gc.collections.count", "sum": sum}),
-            json!({"name": "Latency", "histogram": {"aggregationTemporality": 1, "dataPoints": [served]}}),
+            json!({
+                "name": "Latency",
+                "histogram": {"aggregationTemporality": 1, "dataPoints": [served]},
+            }),
         ];
         let resource = json!({"service.name": "a", "k8s.pod.name": "b"});
         let both = |metrics: Vec<_>| {

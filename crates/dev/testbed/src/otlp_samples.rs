@@ -29,8 +29,12 @@ pub fn attributes(object: &Value) -> Value {
 /// Span `number` of one trace. `fields` replace the span's own.
 pub fn span(number: u64, kind: u8, span_attributes: &Value, fields: &Value) -> Value {
     let mut span = json!({
-        "traceId": "6789abcd0123456789abcdef01234567", "spanId": format!("{number:016x}"), "name": "work", "kind": kind,
-        "startTimeUnixNano": "1800000000250000000", "endTimeUnixNano": "1800000001000001999",
+        "traceId": "6789abcd0123456789abcdef01234567",
+        "spanId": format!("{number:016x}"),
+        "name": "work",
+        "kind": kind,
+        "startTimeUnixNano": "1800000000250000000",
+        "endTimeUnixNano": "1800000001000001999",
         "attributes": attributes(span_attributes),
     });
     fields
@@ -42,7 +46,11 @@ pub fn span(number: u64, kind: u8, span_attributes: &Value, fields: &Value) -> V
 }
 
 pub fn spans_json(resource: &Value, spans: &[Value]) -> Value {
-    json!({"resourceSpans": [{"resource": {"attributes": attributes(resource)}, "scopeSpans": [{"spans": spans}]}]})
+    json!({
+        "resourceSpans": [
+            {"resource": {"attributes": attributes(resource)}, "scopeSpans": [{"spans": spans}]}
+        ],
+    })
 }
 
 pub fn spans(resource: &Value, spans: &[Value]) -> ExportTraceServiceRequest {
@@ -61,11 +69,20 @@ pub fn metrics(resource: &Value, metrics: &[Value]) -> ExportMetricsServiceReque
 /// The resource of a pod into which the webhook has injected Python's instrumentation.
 pub fn resource(workload: &str, pod: &str) -> Value {
     json!({
-        "service.name": workload, "aws.local.service": workload, "service.version": "1.4.2",
-        "service.instance.id": format!("shop.{pod}.app"), "k8s.namespace.name": "shop", "k8s.container.name": "app",
-        "k8s.deployment.name": workload, "k8s.replicaset.name": format!("{workload}-7d9c5b6f4"), "k8s.pod.name": pod,
-        "k8s.node.name": "ip-10-0-1-17.ec2.internal", "telemetry.sdk.name": "opentelemetry",
-        "telemetry.sdk.language": "python", "telemetry.sdk.version": "1.45.1", "telemetry.auto.version": "0.22.0-aws",
+        "service.name": workload,
+        "aws.local.service": workload,
+        "service.version": "1.4.2",
+        "service.instance.id": format!("shop.{pod}.app"),
+        "k8s.namespace.name": "shop",
+        "k8s.container.name": "app",
+        "k8s.deployment.name": workload,
+        "k8s.replicaset.name": format!("{workload}-7d9c5b6f4"),
+        "k8s.pod.name": pod,
+        "k8s.node.name": "ip-10-0-1-17.ec2.internal",
+        "telemetry.sdk.name": "opentelemetry",
+        "telemetry.sdk.language": "python",
+        "telemetry.sdk.version": "1.45.1",
+        "telemetry.auto.version": "0.22.0-aws",
     })
 }
 
@@ -79,7 +96,13 @@ pub fn requests(service: &str, count: u64) -> Vec<Value> {
             "6789abcd{:024x}",
             u128::from(number) * 0x9e37_79b9_7f4a_7c15
         );
-        let child = |name: &str| json!({"traceId": trace, "parentSpanId": format!("{id:016x}"), "name": name});
+        let child = |name: &str| {
+            json!({
+                "traceId": trace,
+                "parentSpanId": format!("{id:016x}"),
+                "name": name,
+            })
+        };
         let mut own = json!({"traceId": trace, "name": operation});
         let fails = number % 25 == 24;
         if fails {
@@ -89,27 +112,53 @@ pub fn requests(service: &str, count: u64) -> Vec<Value> {
                 "Traceback (most recent call last):\n{}KeyError: 'sku'\n",
                 frame.repeat(12)
             );
-            let thrown = json!({"exception.type": "KeyError", "exception.message": "'sku'", "exception.stacktrace": stack});
+            let thrown = json!({
+                "exception.type": "KeyError",
+                "exception.message": "'sku'",
+                "exception.stacktrace": stack,
+            });
             own["events"] = json!([{"name": "exception", "attributes": attributes(&thrown)}]);
         }
         let server = json!({
-            "http.method": "GET", "http.scheme": "http", "http.host": "10.0.1.23:8080", "net.host.port": 8080,
-            "http.target": format!("/v2/orders/{number}?expand=items"), "http.route": "/v2/orders/<id>",
-            "http.flavor": "1.1", "http.user_agent": "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36",
-            "net.peer.ip": "10.0.7.101", "net.peer.port": 51_234, "http.status_code": if fails { 500 } else { 200 },
-            "aws.local.service": service, "aws.local.operation": operation, "aws.span.kind": "LOCAL_ROOT",
+            "http.method": "GET",
+            "http.scheme": "http",
+            "http.host": "10.0.1.23:8080",
+            "net.host.port": 8080,
+            "http.target": format!("/v2/orders/{number}?expand=items"),
+            "http.route": "/v2/orders/<id>",
+            "http.flavor": "1.1",
+            "http.user_agent": "Mozilla/5.0 (X11; Linux x86_64) AppleWebKit/537.36",
+            "net.peer.ip": "10.0.7.101",
+            "net.peer.port": 51_234,
+            "http.status_code": if fails { 500 } else { 200 },
+            "aws.local.service": service,
+            "aws.local.operation": operation,
+            "aws.span.kind": "LOCAL_ROOT",
         });
         let call = json!({
-            "http.method": "POST", "http.url": "http://10.0.2.5:8080/v1/prices", "http.status_code": 200,
-            "aws.local.service": service, "aws.local.operation": operation, "aws.span.kind": "CLIENT",
-            "aws.remote.service": "10.0.2.5:8080", "aws.remote.operation": "POST /v1",
+            "http.method": "POST",
+            "http.url": "http://10.0.2.5:8080/v1/prices",
+            "http.status_code": 200,
+            "aws.local.service": service,
+            "aws.local.operation": operation,
+            "aws.span.kind": "CLIENT",
+            "aws.remote.service": "10.0.2.5:8080",
+            "aws.remote.operation": "POST /v1",
         });
         let query = json!({
-            "db.system": "postgresql", "db.name": "shop", "db.user": "orders", "net.peer.name": "db.shop",
-            "db.statement": "SELECT id, sku, count FROM order_items WHERE order_id = %s ORDER BY id", "net.peer.port": 5432,
-            "aws.local.service": service, "aws.local.operation": operation, "aws.span.kind": "CLIENT",
-            "aws.remote.service": "postgresql", "aws.remote.operation": "SELECT",
-            "aws.remote.resource.type": "DB::Connection", "aws.remote.resource.identifier": "shop|db.shop|5432",
+            "db.system": "postgresql",
+            "db.name": "shop",
+            "db.user": "orders",
+            "net.peer.name": "db.shop",
+            "db.statement": "SELECT id, sku, count FROM order_items WHERE order_id = %s ORDER BY id",
+            "net.peer.port": 5432,
+            "aws.local.service": service,
+            "aws.local.operation": operation,
+            "aws.span.kind": "CLIENT",
+            "aws.remote.service": "postgresql",
+            "aws.remote.operation": "SELECT",
+            "aws.remote.resource.type": "DB::Connection",
+            "aws.remote.resource.identifier": "shop|db.shop|5432",
         });
         let work =
             json!({"aws.local.operation": operation, "order.items": 3, "order.express": false});
@@ -133,7 +182,11 @@ pub fn red(series: &[Value]) -> Vec<Value> {
             point
         };
         let points: Value = series.iter().map(point).collect();
-        json!({"name": name, "unit": unit, "exponentialHistogram": {"aggregationTemporality": 1, "dataPoints": points}})
+        json!({
+            "name": name,
+            "unit": unit,
+            "exponentialHistogram": {"aggregationTemporality": 1, "dataPoints": points},
+        })
     };
     let buckets = |offset: i32, counts: &[u8]| json!({"offset": offset, "bucketCounts": counts});
     vec![
@@ -150,13 +203,23 @@ pub fn red(series: &[Value]) -> Vec<Value> {
         metric(
             "fault",
             "",
-            json!({"sum": 1.0, "min": 0.0, "max": 1.0, "zeroCount": "2", "positive": buckets(-1, &[1])}),
+            json!({
+                "sum": 1.0,
+                "min": 0.0,
+                "max": 1.0,
+                "zeroCount": "2",
+                "positive": buckets(-1, &[1]),
+            }),
         ),
     ]
 }
 
 pub fn served(service: &str, operation: &str) -> Value {
-    json!({"aws.span.kind": "LOCAL_ROOT", "aws.local.service": service, "aws.local.operation": operation})
+    json!({
+        "aws.span.kind": "LOCAL_ROOT",
+        "aws.local.service": service,
+        "aws.local.operation": operation,
+    })
 }
 
 pub fn called(service: &str, operation: &str, remote: &str) -> Value {
@@ -168,8 +231,12 @@ pub fn called(service: &str, operation: &str, remote: &str) -> Value {
 
 pub fn datagram(number: u64) -> String {
     let segment = json!({
-        "name": "legacy", "id": format!("{number:016x}"), "trace_id": "1-6789abcd-0123456789abcdef01234567",
-        "start_time": 1.8e9, "end_time": 1.8e9 + 1.0, "annotations": {"quote": "\"é\\\n"},
+        "name": "legacy",
+        "id": format!("{number:016x}"),
+        "trace_id": "1-6789abcd-0123456789abcdef01234567",
+        "start_time": 1.8e9,
+        "end_time": 1.8e9 + 1.0,
+        "annotations": {"quote": "\"é\\\n"},
     });
     format!("{{\"format\": \"json\", \"version\": 1}}\n{segment}")
 }

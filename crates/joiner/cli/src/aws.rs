@@ -24,18 +24,36 @@ pub struct AwsArgs {
     cluster_cidr: Option<String>,
     /// Take the Kubernetes version for image aliases from EKS, not from the API server
     #[arg(long, env, value_name = "BOOL", default_value = "false", action = ArgAction::Set)]
-    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(
+        num_args = 0..=1,
+        default_missing_value = "true",
+        value_parser = BoolishValueParser::new()
+    )]
     eks_control_plane: bool,
     /// There is no route to the Price List API or IAM: use built-in on-demand prices
     #[arg(long, env, value_name = "BOOL", default_value = "false", action = ArgAction::Set)]
-    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(
+        num_args = 0..=1,
+        default_missing_value = "true",
+        value_parser = BoolishValueParser::new()
+    )]
     isolated_vpc: bool,
     /// Do not test node classes with EC2's dry runs
     #[arg(long, env, value_name = "BOOL", default_value = "false", action = ArgAction::Set)]
-    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(
+        num_args = 0..=1,
+        default_missing_value = "true",
+        value_parser = BoolishValueParser::new()
+    )]
     disable_dry_run: bool,
     /// The request rates to keep to, as a multiple of EC2's default ones
-    #[arg(long, env = "JOINER_AWS_RATE_FACTOR", default_value = "1", value_name = "FACTOR", value_parser = factor)]
+    #[arg(
+        long,
+        env = "JOINER_AWS_RATE_FACTOR",
+        default_value = "1",
+        value_name = "FACTOR",
+        value_parser = factor
+    )]
     aws_rate_factor: f64,
 }
 

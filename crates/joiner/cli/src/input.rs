@@ -32,7 +32,12 @@ const MAX_SHOWN: usize = 50;
 pub struct InputArgs {
     /// A file, a folder, or - for standard input; may be repeated. Without it, the current cluster
     /// is read
-    #[arg(short = 'f', long = "filename", value_name = "PATH", conflicts_with_all = ["kubeconfig", "context"])]
+    #[arg(
+        short = 'f',
+        long = "filename",
+        value_name = "PATH",
+        conflicts_with_all = ["kubeconfig", "context"]
+    )]
     pub files: Vec<PathBuf>,
     /// The namespace of objects that name none
     #[arg(short, long, default_value = "default")]

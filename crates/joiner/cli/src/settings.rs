@@ -11,10 +11,22 @@ use joiner_model::{FeatureGates, Settings, SignedDuration};
 #[command(next_help_heading = "Karpenter's settings")]
 pub struct SettingsArgs {
     /// A batch of pods closes once none has joined it for this long
-    #[arg(long, env, default_value = "1s", value_name = "DURATION", value_parser = joiner_model::parse_duration)]
+    #[arg(
+        long,
+        env,
+        default_value = "1s",
+        value_name = "DURATION",
+        value_parser = joiner_model::parse_duration
+    )]
     batch_idle_duration: SignedDuration,
     /// A batch of pods closes after this long at the latest
-    #[arg(long, env, default_value = "10s", value_name = "DURATION", value_parser = joiner_model::parse_duration)]
+    #[arg(
+        long,
+        env,
+        default_value = "10s",
+        value_name = "DURATION",
+        value_parser = joiner_model::parse_duration
+    )]
     batch_max_duration: SignedDuration,
     /// Whether preferred affinities and ScheduleAnyway spreads count
     #[arg(
@@ -42,7 +54,11 @@ pub struct SettingsArgs {
     reserved_enis: u32,
     /// Launch no node for pods with dynamic resource claims
     #[arg(long, env, default_value = "true", value_name = "BOOL", action = ArgAction::Set)]
-    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(
+        num_args = 0..=1,
+        default_missing_value = "true",
+        value_parser = BoolishValueParser::new()
+    )]
     ignore_dra_requests: bool,
     /// Gates, such as NodeRepair=true,SpotToSpotConsolidation=true. Also: ReservedCapacity,
     /// NodeOverlay, StaticCapacity, CapacityBuffer

@@ -90,13 +90,23 @@ pub async fn send(client: &Client, call: &ApiCall) -> Result<Vec<Value>, Error> 
             on_pod(
                 "binding",
                 pod,
-                json!({"apiVersion": "v1", "kind": "Binding", "metadata": metadata, "target": target}),
+                json!({
+                    "apiVersion": "v1",
+                    "kind": "Binding",
+                    "metadata": metadata,
+                    "target": target,
+                }),
             )
         }
         ApiCall::Evict { pod, uid } => {
             let metadata = json!({"name": pod.name});
             let options = only_uid(uid);
-            let eviction = json!({"apiVersion": "policy/v1", "kind": "Eviction", "metadata": metadata, "deleteOptions": options});
+            let eviction = json!({
+                "apiVersion": "policy/v1",
+                "kind": "Eviction",
+                "metadata": metadata,
+                "deleteOptions": options,
+            });
             on_pod("eviction", pod, eviction)
         }
         ApiCall::Restart { workload, at } => {

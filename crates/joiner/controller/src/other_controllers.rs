@@ -122,7 +122,10 @@ mod tests {
     }
 
     fn karpenter(namespace: &str, cluster: &str) -> Value {
-        let env = json!([{"name": "KARPENTER_SERVICE", "value": "karpenter"}, {"name": "CLUSTER_NAME", "value": cluster}]);
+        let env = json!([
+            {"name": "KARPENTER_SERVICE", "value": "karpenter"},
+            {"name": "CLUSTER_NAME", "value": cluster},
+        ]);
         json!({
             "metadata": {"namespace": namespace, "name": "karpenter-0"},
             "spec": {"containers": [{"name": "controller", "env": env}]},
@@ -157,7 +160,10 @@ mod tests {
             ("free", "", 0),
             ("old", "c", 2),
         ] {
-            let spec = json!({"holderIdentity": holder, "renewTime": Timestamp::now() - SignedDuration::from_secs(age)});
+            let spec = json!({
+                "holderIdentity": holder,
+                "renewTime": Timestamp::now() - SignedDuration::from_secs(age),
+            });
             let metadata = json!({"namespace": namespace, "name": "karpenter-leader-election"});
             others.observe(
                 "Lease",

@@ -93,7 +93,13 @@ fn node(patch: &NodePatch, version: Option<&str>) -> Value {
     }
     if let Some((name, uid)) = &patch.owner {
         body["metadata"]["ownerReferences"] = json!([
-            {"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "name": name, "uid": uid, "blockOwnerDeletion": true}
+            {
+                "apiVersion": "karpenter.sh/v1",
+                "kind": "NodeClaim",
+                "name": name,
+                "uid": uid,
+                "blockOwnerDeletion": true,
+            }
         ]);
     }
     if let Some(taints) = &patch.taints {

@@ -226,6 +226,10 @@ impl AdmissionResponse {
                 .encode(Value::from(self.patch).to_string())
                 .into();
         }
-        json!({"apiVersion": "admission.k8s.io/v1", "kind": "AdmissionReview", "response": response})
+        json!({
+            "apiVersion": "admission.k8s.io/v1",
+            "kind": "AdmissionReview",
+            "response": response,
+        })
     }
 }

@@ -115,7 +115,9 @@ fn change(shared: &WebhookState, workload: &Value) -> Option<Value> {
             .parse()
             .is_ok_and(|created: Timestamp| created > shared.started);
     let has_it = is_new && wanted == selected(served_since.is_some_and(|since| *since <= *created));
-    let mut patch = json!({"metadata": {"annotations": {RECORDED: Some(wanted).filter(|wanted| !wanted.is_empty())}}});
+    let mut patch = json!({
+        "metadata": {"annotations": {RECORDED: Some(wanted).filter(|wanted| !wanted.is_empty())}},
+    });
     if !has_it {
         patch["spec"]["template"]["metadata"]["annotations"][RESTARTED] =
             format!("{:.0}", Timestamp::now()).into();

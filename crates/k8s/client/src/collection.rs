@@ -94,7 +94,13 @@ impl Collection {
                 let ObjectMeta {
                     namespace, name, ..
                 } = &object.meta;
-                tracing::warn!(kind, namespace, name, %error, "skipped an object that cannot be read");
+                tracing::warn!(
+                    kind,
+                    namespace,
+                    name,
+                    %error,
+                    "skipped an object that cannot be read"
+                );
                 None
             }
         }

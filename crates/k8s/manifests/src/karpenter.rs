@@ -92,7 +92,10 @@ mod tests {
 
     fn pod(container: Value) -> Value {
         json!({
-            "metadata": {"namespace": "kube-system", "labels": {"app.kubernetes.io/name": "karpenter"}},
+            "metadata": {
+                "namespace": "kube-system",
+                "labels": {"app.kubernetes.io/name": "karpenter"},
+            },
             "spec": {"containers": [{"name": "proxy"}, container]},
             "status": {"containerStatuses": [{"name": "controller", "state": {"running": {}}}]},
         })

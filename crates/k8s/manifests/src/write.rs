@@ -28,7 +28,11 @@ pub fn claim(claim: &NodeClaim) -> Value {
             }])
         });
     let mut spec = without_blanks(json!({
-        "nodeClassRef": {"group": KARPENTER_AWS, "kind": "EC2NodeClass", "name": template.node_class},
+        "nodeClassRef": {
+            "group": KARPENTER_AWS,
+            "kind": "EC2NodeClass",
+            "name": template.node_class,
+        },
         "resources": {"requests": quantities(&claim.requests)},
         "taints": template.taints,
         "startupTaints": template.startup_taints,
@@ -43,7 +47,12 @@ pub fn claim(claim: &NodeClaim) -> Value {
         "finalizers": finalizers,
         "ownerReferences": owners,
     }));
-    json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim", "metadata": metadata, "spec": spec})
+    json!({
+        "apiVersion": "karpenter.sh/v1",
+        "kind": "NodeClaim",
+        "metadata": metadata,
+        "spec": spec,
+    })
 }
 
 pub fn claim_status(status: &ClaimStatus) -> Value {

@@ -88,7 +88,13 @@ async fn report(api: &Api, machine: &Machine, node: &Node) -> Result<(), Error> 
         .await?;
     if machine.stage == BootStage::Settled {
         let limits = machine.kubelet.volume_limits.iter();
-        let driver = |(driver, count)| json!({"name": driver, "nodeID": machine.instance.id, "allocatable": {"count": count}});
+        let driver = |(driver, count)| {
+            json!({
+                "name": driver,
+                "nodeID": machine.instance.id,
+                "allocatable": {"count": count},
+            })
+        };
         let drivers: Vec<Value> = limits.map(driver).collect();
         let csi_nodes = Collection::new("storage.k8s.io", "v1", "CSINode", "csinodes");
         api.ensure(

@@ -63,10 +63,20 @@ fn running(pod: &Value) -> Value {
         .map(|kind| json!({"type": kind, "status": "True", "lastTransitionTime": now}));
     let started = |container: &Value| {
         json!({
-            "name": container["name"], "image": container["image"], "imageID": "", "restartCount": 0,
-            "ready": true, "started": true, "state": {"running": {"startedAt": now}},
+            "name": container["name"],
+            "image": container["image"],
+            "imageID": "",
+            "restartCount": 0,
+            "ready": true,
+            "started": true,
+            "state": {"running": {"startedAt": now}},
         })
     };
     let containers: Vec<Value> = items(&pod["spec"]["containers"]).map(started).collect();
-    json!({"phase": "Running", "startTime": now, "conditions": conditions, "containerStatuses": containers})
+    json!({
+        "phase": "Running",
+        "startTime": now,
+        "conditions": conditions,
+        "containerStatuses": containers,
+    })
 }

@@ -33,7 +33,11 @@ pub async fn provision(api: &Api, claim: &Value, zone: &str) {
     let volume = json!({
         "metadata": {"name": name},
         "spec": {
-            "claimRef": {"namespace": metadata["namespace"], "name": metadata["name"], "uid": metadata["uid"]},
+            "claimRef": {
+                "namespace": metadata["namespace"],
+                "name": metadata["name"],
+                "uid": metadata["uid"],
+            },
             "csi": {"driver": provisioner(claim), "volumeHandle": name},
             "nodeAffinity": {"required": {"nodeSelectorTerms": [in_zone]}},
             "capacity": spec["resources"]["requests"],

@@ -73,9 +73,12 @@ impl MetricValue {
                 return None;
             }
             let count = number(count)?;
-            Some(
-                json!({"Count": count, "Sum": number(sum)?, "Min": number(min)?, "Max": number(max)?}),
-            )
+            Some(json!({
+                "Count": count,
+                "Sum": number(sum)?,
+                "Min": number(min)?,
+                "Max": number(max)?,
+            }))
         };
         match self {
             Self::Number(value) => number(value),

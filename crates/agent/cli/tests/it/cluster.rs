@@ -106,11 +106,24 @@ fn fill(plane: &ControlPlane) {
         ("IPv4", ["10.0.1.5", "10.0.1.6"]),
         ("IPv6", ["fd00::5", "fd00::6"]),
     ] {
-        let endpoint = |ip, pod, ready| json!({"addresses": [ip], "conditions": {"ready": ready}, "targetRef": {"kind": "Pod", "name": pod}});
+        let endpoint = |ip, pod, ready| {
+            json!({
+                "addresses": [ip],
+                "conditions": {"ready": ready},
+                "targetRef": {"kind": "Pod", "name": pod},
+            })
+        };
         let name = format!("shop-{}", family.to_lowercase());
-        let slice = json!({"apiVersion": "discovery.k8s.io/v1", "kind": "EndpointSlice", "addressType": family,
+        let slice = json!({
+            "apiVersion": "discovery.k8s.io/v1",
+            "kind": "EndpointSlice",
+            "addressType": family,
             "metadata": {"name": name, "labels": {"kubernetes.io/service-name": "shop"}},
-            "endpoints": [endpoint(ips[0], "web-5d9c-a", true), endpoint(ips[1], "web-5d9c-b", false)]});
+            "endpoints": [
+                endpoint(ips[0], "web-5d9c-a", true),
+                endpoint(ips[1], "web-5d9c-b", false),
+            ],
+        });
         plane.apply(&slice.to_string());
     }
 }
@@ -124,9 +137,17 @@ fn rules(without: &str) -> Value {
         .filter(|resource| *resource != without)
         .collect();
     json!([
-        {"apiGroups": ["", "apps", "batch", "discovery.k8s.io", "networking.k8s.io"], "resources": watched, "verbs": ["list", "watch"]},
+        {
+            "apiGroups": ["", "apps", "batch", "discovery.k8s.io", "networking.k8s.io"],
+            "resources": watched,
+            "verbs": ["list", "watch"],
+        },
         {"nonResourceURLs": ["/metrics"], "verbs": ["get"]},
-        {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "create", "update"]},
+        {
+            "apiGroups": ["coordination.k8s.io"],
+            "resources": ["leases"],
+            "verbs": ["get", "create", "update"],
+        },
     ])
 }
 

@@ -32,8 +32,14 @@ fn with_file(entry: &str) -> String {
 fn each_unsupported_key_is_named_however_the_file_was_saved() {
     let config = json!({
         "agent": {"region": "eu-west-1", "run_as_user": "root"},
-        "logs": {"logs_collected": {"files": {"collect_list": [{"file_path": "/a.log", "auto_removal": true}]}},
-                 "metrics_collected": {"kubernetes": {"cluster_name": "c", "jmx_container_insights": true}}},
+        "logs": {
+            "logs_collected": {
+                "files": {"collect_list": [{"file_path": "/a.log", "auto_removal": true}]},
+            },
+            "metrics_collected": {
+                "kubernetes": {"cluster_name": "c", "jmx_container_insights": true},
+            },
+        },
         "metrics": {"metrics_collected": {"cpu": {}}},
     });
     let keys = [

@@ -75,8 +75,13 @@ fn records_have_fluent_bits_keys_and_units_can_be_configured() {
             .map(|event| event.record())
             .collect::<Vec<_>>()
     };
-    let wanted = json!({"hostname": "ip-1", "systemd_unit": "kubelet.service", "message": "kubelet started",
-        "az": "us-east-1a", "ec2_instance_id": "i-1"});
+    let wanted = json!({
+        "hostname": "ip-1",
+        "systemd_unit": "kubelet.service",
+        "message": "kubelet started",
+        "az": "us-east-1a",
+        "ec2_instance_id": "i-1",
+    });
     assert_eq!(records("n-dataplane.systemd.kubelet.service"), [wanted]);
     let wanted = json!({"host": "ip-1", "ident": "sshd", "pid": "7", "message": "session opened",
         "az": "us-east-1a", "ec2_instance_id": "i-1"});

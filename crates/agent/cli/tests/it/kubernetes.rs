@@ -10,13 +10,23 @@ use crate::node::Node;
 use crate::running::Site;
 
 fn status() -> Value {
-    let container = json!({"name": "app", "image": "web:1", "imageID": "docker-pullable://web@sha256:ab", "ready": true, "restartCount": 0});
+    let container = json!({
+        "name": "app",
+        "image": "web:1",
+        "imageID": "docker-pullable://web@sha256:ab",
+        "ready": true,
+        "restartCount": 0,
+    });
     json!({"podIP": "10.0.0.7", "containerStatuses": [container]})
 }
 
 fn pod(name: &str, labels: &Value) -> Value {
-    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name, "namespace": "default", "labels": labels},
-        "spec": {"nodeName": "n", "containers": [{"name": "app", "image": "web:1"}]}})
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name, "namespace": "default", "labels": labels},
+        "spec": {"nodeName": "n", "containers": [{"name": "app", "image": "web:1"}]},
+    })
 }
 
 #[test]
@@ -26,7 +36,12 @@ fn records_gain_their_pods_details_and_the_region_comes_from_the_node() {
     let rules = json!([{"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "watch"]},
         {"apiGroups": [""], "resources": ["nodes"], "verbs": ["get"]}]);
     let kubeconfig = plane.account("default", rules);
-    let node = json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "n"}, "spec": {"providerID": "aws:///eu-west-3b/i-0abc"}});
+    let node = json!({
+        "apiVersion": "v1",
+        "kind": "Node",
+        "metadata": {"name": "n"},
+        "spec": {"providerID": "aws:///eu-west-3b/i-0abc"},
+    });
     plane.apply(&node.to_string());
     let run_pod = |name: &str, labels: Value| {
         plane.apply(&pod(name, &labels).to_string());
@@ -48,9 +63,11 @@ fn records_gain_their_pods_details_and_the_region_comes_from_the_node() {
     };
     run_pod("secret", json!({"private": "yes"}));
     let uid = run_pod("aws-node-1", json!({"app": "cni"}));
-    let config = site
-        .node
-        .config(&json!({"joiner": {"logs": {"containers": {"exclude_labels": {"private": "*"}, "add_labels": true}}}}));
+    let config = site.node.config(&json!({
+        "joiner": {
+            "logs": {"containers": {"exclude_labels": {"private": "*"}, "add_labels": true}},
+        },
+    }));
     let mut command = site.command(&["--config", config.to_str().unwrap()]);
     let mut agent = site.spawn(
         command
@@ -65,9 +82,18 @@ fn records_gain_their_pods_details_and_the_region_comes_from_the_node() {
 
     assert_eq!(site.logs(), ["from later", "from aws-node-1"]);
     let records = site.records();
-    let wanted = json!({"pod_name": "aws-node-1", "namespace_name": "default", "pod_id": uid, "pod_ip": "10.0.0.7", "host": "n",
-        "container_name": "app", "docker_id": "c0ffee", "container_hash": "web@sha256:ab", "container_image": "web:1",
-        "labels": {"app": "cni"}});
+    let wanted = json!({
+        "pod_name": "aws-node-1",
+        "namespace_name": "default",
+        "pod_id": uid,
+        "pod_ip": "10.0.0.7",
+        "host": "n",
+        "container_name": "app",
+        "docker_id": "c0ffee",
+        "container_hash": "web@sha256:ab",
+        "container_image": "web:1",
+        "labels": {"app": "cni"},
+    });
     assert_eq!(records[1]["kubernetes"], wanted);
     assert_eq!(
         (&records[1]["az"], &records[1]["ec2_instance_id"]),
@@ -115,9 +141,15 @@ fn a_kubelet_that_fails_at_first_is_asked_again() {
 fn events_and_their_updates_are_shipped_once_by_two_agents_that_come_and_go() {
     let plane = ControlPlane::start_api_server();
     let site = Site::new();
-    let rules = json!([{"apiGroups": [""], "resources": ["events"], "verbs": ["list", "watch"]},
+    let rules = json!([
+        {"apiGroups": [""], "resources": ["events"], "verbs": ["list", "watch"]},
         {"apiGroups": [""], "resources": ["configmaps"], "verbs": ["get", "create", "patch"]},
-        {"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "create", "update"]}]);
+        {
+            "apiGroups": ["coordination.k8s.io"],
+            "resources": ["leases"],
+            "verbs": ["get", "create", "update"],
+        },
+    ]);
     let kubeconfig = plane.account("events", rules);
     // Each has a state folder of its own, as pods on different nodes do.
     let start = |folder: &Node| {
@@ -139,8 +171,14 @@ fn events_and_their_updates_are_shipped_once_by_two_agents_that_come_and_go() {
         site.spawn(&mut command)
     };
     let report = |name: &str, count: u32| {
-        let event = json!({"apiVersion": "v1", "kind": "Event", "metadata": {"name": name}, "count": count,
-            "message": format!("seen {name} {count}"), "involvedObject": {"kind": "Pod", "namespace": "default", "name": "web"}});
+        let event = json!({
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"name": name},
+            "count": count,
+            "message": format!("seen {name} {count}"),
+            "involvedObject": {"kind": "Pod", "namespace": "default", "name": "web"},
+        });
         plane.apply(&event.to_string());
     };
     let folders = [Node::new(), Node::new(), Node::new()];

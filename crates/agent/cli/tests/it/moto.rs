@@ -48,7 +48,10 @@ fn create_user(endpoint: &str) -> [String; 2] {
         "logs:CreateLogGroup",
         "logs:PutRetentionPolicy",
     ];
-    let policy = json!({"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": actions, "Resource": "*"}]});
+    let policy = json!({
+        "Version": "2012-10-17",
+        "Statement": [{"Effect": "Allow", "Action": actions, "Resource": "*"}],
+    });
     iam("CreateUser");
     iam(&format!(
         "PutUserPolicy&PolicyName=logs&PolicyDocument={policy}"

@@ -41,10 +41,22 @@ fn groups_streams_and_keys_are_those_of_container_insights() {
         "n-application.var.log.containers.web-0_shop_app-c0ffee.log"
     );
     assert_eq!(application.timestamp, time.as_millisecond());
-    let kubernetes = json!({"pod_name": "web-0", "namespace_name": "shop", "pod_id": "uid-1", "host": "n",
-        "container_name": "app", "docker_id": "c0ffee"});
-    let wanted = json!({"time": time, "stream": "stderr", "_p": "F", "log": r#"{"n": 1.50, "é": "\""}"#,
-        "log_processed": {"n": 1.5, "é": "\""}, "kubernetes": kubernetes});
+    let kubernetes = json!({
+        "pod_name": "web-0",
+        "namespace_name": "shop",
+        "pod_id": "uid-1",
+        "host": "n",
+        "container_name": "app",
+        "docker_id": "c0ffee",
+    });
+    let wanted = json!({
+        "time": time,
+        "stream": "stderr",
+        "_p": "F",
+        "log": r#"{"n": 1.50, "é": "\""}"#,
+        "log_processed": {"n": 1.5, "é": "\""},
+        "kubernetes": kubernetes,
+    });
     assert_eq!(application.record(), wanted);
 
     let dataplane = find("dataplane");
@@ -60,7 +72,14 @@ fn groups_streams_and_keys_are_those_of_container_insights() {
         (&json!("us-east-1a"), &json!(null))
     );
 
-    let wanted = json!({"host": "ip-1", "ident": "sshd", "pid": "7", "message": "hello", "az": "us-east-1a", "ec2_instance_id": "i-1"});
+    let wanted = json!({
+        "host": "ip-1",
+        "ident": "sshd",
+        "pid": "7",
+        "message": "hello",
+        "az": "us-east-1a",
+        "ec2_instance_id": "i-1",
+    });
     assert_eq!(
         (find("host").stream.as_str(), find("host").record()),
         ("n.host.messages", wanted)
@@ -125,8 +144,11 @@ fn namespaces_patterns_and_redaction_apply_to_joined_records() {
     ];
     lines.iter().for_each(|line| web.write(line));
     node.container("test-1", "web").write("unwanted");
-    let own = json!({"exclude_namespaces": ["test-*"], "redact": [{"expression": r"\d{4}-\d{4}", "replacement": "$1"}],
-        "containers": {"filters": [{"type": "exclude", "expression": "healthz"}]}});
+    let own = json!({
+        "exclude_namespaces": ["test-*"],
+        "redact": [{"expression": r"\d{4}-\d{4}", "replacement": "$1"}],
+        "containers": {"filters": [{"type": "exclude", "expression": "healthz"}]},
+    });
     let printed = node.dry_run(&json!({"joiner": {"logs": own}}));
     assert_eq!(
         logs(&printed),
@@ -155,9 +177,15 @@ fn files_named_in_the_cloudwatch_agents_json_are_sent_as_text() {
     append(&node.path("srv/a/x.txt"), b"one \xff\n  indented\n\n");
     append(&node.path("srv/b/x.txt"), "two\n");
     let files = json!([
-        {"file_path": "/opt/*.log", "log_group_name": "app", "log_stream_name": "{instance_id}:{hostname}",
-         "timestamp_format": "%Y-%m-%d %H:%M:%S", "timezone": "UTC", "multi_line_start_pattern": "{timestamp_format}",
-         "filters": [{"type": "exclude", "expression": "DEBUG"}]},
+        {
+            "file_path": "/opt/*.log",
+            "log_group_name": "app",
+            "log_stream_name": "{instance_id}:{hostname}",
+            "timestamp_format": "%Y-%m-%d %H:%M:%S",
+            "timezone": "UTC",
+            "multi_line_start_pattern": "{timestamp_format}",
+            "filters": [{"type": "exclude", "expression": "DEBUG"}],
+        },
         {"file_path": "/srv/**.txt", "log_group_name": "srv", "publish_multi_logs": true},
     ]);
     let printed =
@@ -213,7 +241,9 @@ fn files_in_other_encodings_give_the_same_records() {
         rotated
             .set_modified(std::time::SystemTime::now() - std::time::Duration::from_secs(60))
             .unwrap();
-        let files = json!([{"file_path": "/app.log", "encoding": encoding, "multi_line_start_pattern": "^{"}]);
+        let files = json!([
+            {"file_path": "/app.log", "encoding": encoding, "multi_line_start_pattern": "^{"}
+        ]);
         let printed =
             node.dry_run(&json!({"logs": {"logs_collected": {"files": {"collect_list": files}}}}));
         let seen = printed.iter().map(|event| &event.message);

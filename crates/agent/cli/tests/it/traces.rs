@@ -61,11 +61,16 @@ impl Agent {
         let signals =
             json!({"grpc_endpoint": at(Port::SignalsGrpc), "http_endpoint": at(Port::SignalsHttp)});
         let mut whole = json!({
-            "traces": {"traces_collected": {
-                "application_signals": {},
-                "otlp": {"grpc_endpoint": at(Port::Grpc), "http_endpoint": at(Port::Http)},
-                "xray": {"bind_address": at(Port::XRay), "tcp_proxy": {"bind_address": at(Port::XRay)}},
-            }},
+            "traces": {
+                "traces_collected": {
+                    "application_signals": {},
+                    "otlp": {"grpc_endpoint": at(Port::Grpc), "http_endpoint": at(Port::Http)},
+                    "xray": {
+                        "bind_address": at(Port::XRay),
+                        "tcp_proxy": {"bind_address": at(Port::XRay)},
+                    },
+                },
+            },
             "logs": {"force_flush_interval": 1, "metrics_collected": {"application_signals": {}}},
             "joiner": {"traces": {"application_signals": signals}},
         });

@@ -47,9 +47,21 @@ fn container_insights_statsd_and_segments_come_through() {
     let sender = UdpSocket::bind("127.0.0.1:0").unwrap();
     drop(sockets);
     let config = json!({
-        "logs": {"force_flush_interval": 0, "metrics_collected": {"kubernetes": {"metrics_collection_interval": 1}}},
-        "metrics": {"metrics_collected": {"statsd": {"service_address": statsd, "metrics_aggregation_interval": 1}}},
-        "traces": {"traces_collected": {"xray": {"bind_address": xray, "tcp_proxy": {"bind_address": "127.0.0.1:0"}}}}});
+        "logs": {
+            "force_flush_interval": 0,
+            "metrics_collected": {"kubernetes": {"metrics_collection_interval": 1}},
+        },
+        "metrics": {
+            "metrics_collected": {
+                "statsd": {"service_address": statsd, "metrics_aggregation_interval": 1},
+            },
+        },
+        "traces": {
+            "traces_collected": {
+                "xray": {"bind_address": xray, "tcp_proxy": {"bind_address": "127.0.0.1:0"}},
+            },
+        },
+    });
     let mut command = node.run();
     let output = File::create(node.path("output")).unwrap();
     command.args([
@@ -65,7 +77,13 @@ fn container_insights_statsd_and_segments_come_through() {
         .stderr(output);
     let mut agent = command.spawn().unwrap();
 
-    let segment = json!({"name": "checkout", "id": "0123456789abcdef", "trace_id": "1-1-1", "start_time": 1, "end_time": 2});
+    let segment = json!({
+        "name": "checkout",
+        "id": "0123456789abcdef",
+        "trace_id": "1-1-1",
+        "start_time": 1,
+        "end_time": 2,
+    });
     let segment = format!("{}\n{segment}", json!({"format": "json", "version": 1}));
     let wanted = [
         r#""OperatingSystem":"windows""#,

@@ -98,10 +98,21 @@ fn an_event_gets_the_keys_that_fluent_bit_gives_it() {
         .remove(0)
     };
     let wanted = json!({
-        "RecordNumber": 5, "TimeGenerated": "2026-03-01 10:00:00 +0000", "TimeWritten": "2026-03-01 10:00:00 +0000",
-        "EventID": 7, "Qualifiers": 16384, "EventType": "Warning", "EventCategory": 1, "Channel": "EKS",
-        "SourceName": "kubelet", "ComputerName": "EC2AMAZ-1", "Data": "0aff", "Sid": "S-1-5-18",
-        "Message": "pod <5> \u{1b}failed", "StringInserts": ["pod <5> \u{1b}failed"], "az": "a",
+        "RecordNumber": 5,
+        "TimeGenerated": "2026-03-01 10:00:00 +0000",
+        "TimeWritten": "2026-03-01 10:00:00 +0000",
+        "EventID": 7,
+        "Qualifiers": 16384,
+        "EventType": "Warning",
+        "EventCategory": 1,
+        "Channel": "EKS",
+        "SourceName": "kubelet",
+        "ComputerName": "EC2AMAZ-1",
+        "Data": "0aff",
+        "Sid": "S-1-5-18",
+        "Message": "pod <5> \u{1b}failed",
+        "StringInserts": ["pod <5> \u{1b}failed"],
+        "az": "a",
     });
     assert_eq!(
         serde_json::from_str::<Value>(&message(EventFormat::Json)).unwrap(),

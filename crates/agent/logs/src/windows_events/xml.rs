@@ -139,7 +139,9 @@ impl WindowsEvent {
             "ComputerName": computer,
             "Data": self.event_data.binary.to_lowercase(),
             "Sid": security.user,
-            "StringInserts": self.inserts().into_iter().map(|insert| rules.redact(insert)).collect::<Vec<_>>(),
+            "StringInserts": self.inserts().into_iter().map(
+                |insert| rules.redact(insert)
+            ).collect::<Vec<_>>(),
         })
     }
 

@@ -37,7 +37,13 @@ fn part(names: &'static str) -> DeviceUsage {
 fn pod(names: &[String]) -> Value {
     let resources =
         json!({"requests": {"cpu": "250m", "memory": "512Mi"}, "limits": {"memory": "512Mi"}});
-    let status = |name| json!({"name": name, "containerID": format!("containerd://{:064}", 0), "state": {"running": {}}});
+    let status = |name| {
+        json!({
+            "name": name,
+            "containerID": format!("containerd://{:064}", 0),
+            "state": {"running": {}},
+        })
+    };
     let labels = json!({
         "app.kubernetes.io/name": "checkout",
         "app.kubernetes.io/instance": "shop",

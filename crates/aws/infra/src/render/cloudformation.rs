@@ -55,7 +55,12 @@ fn add(desired: &DesiredState, resource: &Resource, template: &mut Value) {
                 .collect();
             (
                 "Events::Rule",
-                json!({"Name": rule.name, "EventPattern": rule.pattern, "State": "ENABLED", "Targets": targets}),
+                json!({
+                    "Name": rule.name,
+                    "EventPattern": rule.pattern,
+                    "State": "ENABLED",
+                    "Targets": targets,
+                }),
             )
         }
         Resource::Role(role) => {

@@ -29,7 +29,11 @@ fn image_ids(class: &NodeClass) -> Vec<&str> {
 #[tokio::test]
 async fn every_page_of_every_term_counts_once() {
     let account = Account::new();
-    let terms = json!([{"tags": {"karpenter.sh/discovery": "*"}}, {"id": "subnet-0a"}, {"id": "subnet-gone"}]);
+    let terms = json!([
+        {"tags": {"karpenter.sh/discovery": "*"}},
+        {"id": "subnet-0a"},
+        {"id": "subnet-gone"},
+    ]);
     let groups = json!([{"name": "nodes"}, {"id": "sg-01"}]);
     let class = account
         .ready(class(
@@ -68,8 +72,10 @@ async fn every_page_of_every_term_counts_once() {
 async fn conditions_name_what_did_not_resolve() {
     let account = Account::new();
     let class = class(json!({
-        "subnetSelectorTerms": [{"tags": {"tier": "private"}}, {"id": "subnet-9"}], "securityGroupSelectorTerms": [{}],
-        "amiSelectorTerms": [{"alias": "al2@latest"}], "placementGroupSelector": {"id": "pg-9"},
+        "subnetSelectorTerms": [{"tags": {"tier": "private"}}, {"id": "subnet-9"}],
+        "securityGroupSelectorTerms": [{}],
+        "amiSelectorTerms": [{"alias": "al2@latest"}],
+        "placementGroupSelector": {"id": "pg-9"},
     }));
     let resolved = account.resolve(&class).await;
     for (condition, reason, text) in [
@@ -131,8 +137,15 @@ async fn a_failed_lookup_keeps_the_status_so_that_nothing_drifts() {
 async fn images_by_name_come_only_from_trusted_owners() {
     let account = Account::new();
     for (id, owner, year) in [("ami-01", "self", 2025), ("ami-02", "999999999999", 2026)] {
-        let image = json!({"imageId": id, "name": format!("golden-{year}"), "architecture": "x86_64", "imageState": "available",
-            "imageOwnerAlias": owner, "creationDate": format!("{year}-01-01T00:00:00.000Z"), "tagSet": tag_set([("by", owner)])});
+        let image = json!({
+            "imageId": id,
+            "name": format!("golden-{year}"),
+            "architecture": "x86_64",
+            "imageState": "available",
+            "imageOwnerAlias": owner,
+            "creationDate": format!("{year}-01-01T00:00:00.000Z"),
+            "tagSet": tag_set([("by", owner)]),
+        });
         account.strict.edit("DescribeImages", |all| all.push(image));
     }
     let parameter = "/aws/service/bottlerocket/aws-k8s-1.34/x86_64/latest/image_id";
@@ -180,7 +193,11 @@ async fn reservations_come_with_their_free_slots() {
     account.reserve("cr-3", 1, json!({"state": "expired"}));
     account.reserve("cr-4", 1, json!({"ownerId": "999999999999"}));
     account.reserve("cr-5", 0, json!({"tagSet": [], "interruptible": true}));
-    let terms = json!([{"tags": {"team": "a"}, "ownerID": "123456789012"}, {"id": "cr-gone"}, {"id": "cr-5"}]);
+    let terms = json!([
+        {"tags": {"team": "a"}, "ownerID": "123456789012"},
+        {"id": "cr-gone"},
+        {"id": "cr-5"},
+    ]);
     let resolved = account
         .resolve(&class(json!({"capacityReservationSelectorTerms": terms})))
         .await;

@@ -91,14 +91,34 @@ async fn read_the_queue(account: &Account) {
 }
 
 async fn read_statuses(account: &Account) {
-    let failing = json!({"details": [{"name": "reachability", "status": "failed", "impairedSince": "2026-01-01T00:00:00Z"}]});
-    let event = |text: &str| json!([{"code": "instance-stop", "description": text, "notBefore": "2026-02-01T00:00:00Z"}]);
-    let statuses = json!({"instanceStatusSet": [
-        {"instanceId": "i-1", "systemStatus": failing},
-        {"instanceId": "i-2", "attachedEbsStatus": failing, "instanceStatus": {"details": [{"status": "passed"}]}},
-        {"instanceId": "i-3", "eventsSet": event("The instance is running on degraded hardware")},
-        {"instanceId": "i-4", "eventsSet": event("[Canceled] The instance is running on degraded hardware")},
-    ]});
+    let failing = json!({
+        "details": [
+            {"name": "reachability", "status": "failed", "impairedSince": "2026-01-01T00:00:00Z"}
+        ],
+    });
+    let event = |text: &str| {
+        json!([
+            {"code": "instance-stop", "description": text, "notBefore": "2026-02-01T00:00:00Z"}
+        ])
+    };
+    let statuses = json!({
+        "instanceStatusSet": [
+            {"instanceId": "i-1", "systemStatus": failing},
+            {
+                "instanceId": "i-2",
+                "attachedEbsStatus": failing,
+                "instanceStatus": {"details": [{"status": "passed"}]},
+            },
+            {
+                "instanceId": "i-3",
+                "eventsSet": event("The instance is running on degraded hardware"),
+            },
+            {
+                "instanceId": "i-4",
+                "eventsSet": event("[Canceled] The instance is running on degraded hardware"),
+            },
+        ],
+    });
     answer(
         account,
         "ec2:DescribeInstanceStatus",
@@ -128,8 +148,15 @@ async fn read_statuses(account: &Account) {
 
 async fn read_zonal_shifts(account: &Account) {
     let shift = |zone, status| {
-        json!({"awayFrom": zone, "appliedStatus": status, "zonalShiftId": "1", "resourceIdentifier": "a", "comment": "",
-            "startTime": 1, "expiryTime": 2})
+        json!({
+            "awayFrom": zone,
+            "appliedStatus": status,
+            "zonalShiftId": "1",
+            "resourceIdentifier": "a",
+            "comment": "",
+            "startTime": 1,
+            "expiryTime": 2,
+        })
     };
     let resource = json!({"appliedWeights": {}, "autoshifts": [shift("use1-az3", "APPLIED")],
         "zonalShifts": [shift("use1-az1", "APPLIED"), shift("use1-az2", "NOT_APPLIED")]});
@@ -153,20 +180,48 @@ fn hold_an_instance(account: &Account) {
             "DescribeAutoScalingInstances" => {
                 let ids = params.values("InstanceIds.member");
                 assert!(ids.len() <= 50);
-                let state = if ids.contains(&"i-77") { "Terminating:Wait" } else { "InService" };
-                json!({"AutoScalingInstances": {"member": {"InstanceId": "i-77", "AutoScalingGroupName": "g", "LifecycleState": state}}})
+                let state = if ids.contains(&"i-77") {
+                    "Terminating:Wait"
+                } else {
+                    "InService"
+                };
+                json!({
+                    "AutoScalingInstances": {
+                        "member": {
+                            "InstanceId": "i-77",
+                            "AutoScalingGroupName": "g",
+                            "LifecycleState": state,
+                        },
+                    },
+                })
             }
-            "DescribeLifecycleHooks" => json!({"LifecycleHooks": {"member":
-                {"LifecycleHookName": "drain", "LifecycleTransition": "autoscaling:EC2_INSTANCE_TERMINATING"}}}),
-            _ if !is_held || ["AutoScalingGroupName", "LifecycleHookName", "InstanceId"].map(|key| params.get(key)) != ["g", "drain", "i-77"] => {
-                return Some(Fault::Answer(aws::Reply::error(400, "ValidationError", "No active Lifecycle Action found")));
+            "DescribeLifecycleHooks" => json!({
+                "LifecycleHooks": {
+                    "member": {
+                        "LifecycleHookName": "drain",
+                        "LifecycleTransition": "autoscaling:EC2_INSTANCE_TERMINATING",
+                    },
+                },
+            }),
+            _ if !is_held
+                || ["AutoScalingGroupName", "LifecycleHookName", "InstanceId"]
+                    .map(|key| params.get(key))
+                    != ["g", "drain", "i-77"] =>
+            {
+                return Some(Fault::Answer(aws::Reply::error(
+                    400,
+                    "ValidationError",
+                    "No active Lifecycle Action found",
+                )));
             }
             _ => {
                 is_held = params.get("LifecycleActionResult") != "CONTINUE";
                 json!({})
             }
         };
-        Some(Fault::Answer(aws::Reply::Xml(json!({format!("{}Result", request.name()): result}))))
+        Some(Fault::Answer(aws::Reply::Xml(
+            json!({format!("{}Result", request.name()): result}),
+        )))
     });
 }
 

@@ -215,7 +215,10 @@ async fn a_full_reservation_or_placement_group_rules_out_nothing_else() {
     let account = Account::new();
     account.reserve("cr-1", 0, json!({}));
     account.add_placement_group();
-    let changes = json!({"capacityReservationSelectorTerms": [{"id": "cr-1"}], "placementGroupSelector": {"id": "pg-01"}});
+    let changes = json!({
+        "capacityReservationSelectorTerms": [{"id": "cr-1"}],
+        "placementGroupSelector": {"id": "pg-01"},
+    });
     let class = account.ready(class(changes)).await;
     let reserved = unavailable_offerings(
         account

@@ -19,8 +19,13 @@ pub async fn whole_life(account: &Account) {
         account.aws.call(CloudCall::LoadCatalog).await,
         CloudReply::Catalog(_)
     ));
-    let changes = json!({"instanceProfile": null, "role": "node", "tags": {"team": "a"},
-        "capacityReservationSelectorTerms": [{"id": "cr-1"}], "placementGroupSelector": {"name": "rack"}});
+    let changes = json!({
+        "instanceProfile": null,
+        "role": "node",
+        "tags": {"team": "a"},
+        "capacityReservationSelectorTerms": [{"id": "cr-1"}],
+        "placementGroupSelector": {"name": "rack"},
+    });
     let class = account.ready(class(changes)).await;
     for capacity_type in CapacityType::ALL {
         let claim = capacity_type.to_string();

@@ -68,7 +68,11 @@ fn assert_findings(results: Vec<CheckResult>, wanted: &[&str]) {
 }
 
 fn policy(actions: &[&str]) -> String {
-    json!({"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": actions, "Resource": "*"}]}).to_string()
+    json!({
+        "Version": "2012-10-17",
+        "Statement": [{"Effect": "Allow", "Action": actions, "Resource": "*"}],
+    })
+    .to_string()
 }
 
 fn text(value: &Value) -> &str {
@@ -231,7 +235,12 @@ async fn feed_a_queue(account: &Account) {
     assert_eq!(status().await, CheckStatus::Failed);
     let strict = &account.strict;
     let arn = "arn:aws:sqs:us-east-1:123456789012:events";
-    let statement = json!({"Effect": "Allow", "Principal": {"Service": "events.amazonaws.com"}, "Action": "sqs:SendMessage", "Resource": arn});
+    let statement = json!({
+        "Effect": "Allow",
+        "Principal": {"Service": "events.amazonaws.com"},
+        "Action": "sqs:SendMessage",
+        "Resource": arn,
+    });
     let policy = json!({"Version": "2012-10-17", "Statement": [statement]}).to_string();
     strict.ask_json(
         "sqs",

@@ -52,8 +52,12 @@ pub fn connect(strict: &StrictAws, region: &str, settings: AwsSettings) -> Aws {
 /// removes a field.
 pub fn class(changes: Value) -> NodeClass {
     let by_tag = json!([{"tags": {DISCOVERY: CLUSTER}}]);
-    let mut spec = json!({"instanceProfile": "node", "amiSelectorTerms": [{"alias": "al2023@latest"}],
-        "subnetSelectorTerms": by_tag, "securityGroupSelectorTerms": by_tag});
+    let mut spec = json!({
+        "instanceProfile": "node",
+        "amiSelectorTerms": [{"alias": "al2023@latest"}],
+        "subnetSelectorTerms": by_tag,
+        "securityGroupSelectorTerms": by_tag,
+    });
     spec.as_object_mut()
         .unwrap()
         .extend(changes.as_object().unwrap().clone());
@@ -233,9 +237,16 @@ impl Account {
 
     /// Adds an active reservation of m5.large in the first zone, tagged `team=a`, with `changes`.
     pub fn reserve(&self, id: &str, slots: u32, changes: Value) {
-        let mut item = json!({"capacityReservationId": id, "instanceType": "m5.large", "availabilityZone": ZONE_A,
-            "state": "active", "ownerId": "123456789012", "instanceMatchCriteria": "targeted",
-            "availableInstanceCount": slots, "tagSet": [{"key": "team", "value": "a"}]});
+        let mut item = json!({
+            "capacityReservationId": id,
+            "instanceType": "m5.large",
+            "availabilityZone": ZONE_A,
+            "state": "active",
+            "ownerId": "123456789012",
+            "instanceMatchCriteria": "targeted",
+            "availableInstanceCount": slots,
+            "tagSet": [{"key": "team", "value": "a"}],
+        });
         item.as_object_mut()
             .unwrap()
             .extend(changes.as_object().unwrap().clone());

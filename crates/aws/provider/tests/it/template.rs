@@ -13,15 +13,32 @@ use crate::support::*;
 async fn every_field_of_the_class_reaches_ec2() {
     let account = Account::new();
     account.add_placement_group();
-    let ebs = json!({"volumeSize": "100G", "volumeType": "io2", "iops": 4000, "throughput": 200, "encrypted": true,
-        "kmsKeyID": "key", "deleteOnTermination": false, "snapshotID": "snap-1", "volumeInitializationRate": 150});
+    let ebs = json!({
+        "volumeSize": "100G",
+        "volumeType": "io2",
+        "iops": 4000,
+        "throughput": 200,
+        "encrypted": true,
+        "kmsKeyID": "key",
+        "deleteOnTermination": false,
+        "snapshotID": "snap-1",
+        "volumeInitializationRate": 150,
+    });
     let class = class(json!({
-        "blockDeviceMappings": [{"deviceName": "/dev/xvdb", "ebs": ebs}], "tags": {"team": "a&b <c>"}, "context": "ctx",
-        "metadataOptions": {"httpPutResponseHopLimit": 2}, "detailedMonitoring": true, "associatePublicIPAddress": false,
-        "ipPrefixCount": 2, "connectionTracking": {"udpTimeout": 45}, "cpuOptions": {"nestedVirtualization": "enabled"},
+        "blockDeviceMappings": [{"deviceName": "/dev/xvdb", "ebs": ebs}],
+        "tags": {"team": "a&b <c>"},
+        "context": "ctx",
+        "metadataOptions": {"httpPutResponseHopLimit": 2},
+        "detailedMonitoring": true,
+        "associatePublicIPAddress": false,
+        "ipPrefixCount": 2,
+        "connectionTracking": {"udpTimeout": 45},
+        "cpuOptions": {"nestedVirtualization": "enabled"},
         "placementGroupSelector": {"name": "rack"},
-        "networkInterfaces": [{"networkCardIndex": 0, "deviceIndex": 0, "interfaceType": "interface"},
-            {"networkCardIndex": 1, "deviceIndex": 0, "interfaceType": "efa-only"}],
+        "networkInterfaces": [
+            {"networkCardIndex": 0, "deviceIndex": 0, "interfaceType": "interface"},
+            {"networkCardIndex": 1, "deviceIndex": 0, "interfaceType": "efa-only"},
+        ],
     }));
     // The catalogue would not offer m5.large to a class with EFA, and the strict server does not
     // mind.

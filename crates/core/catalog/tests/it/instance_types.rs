@@ -80,7 +80,9 @@ fn kubelet_settings_override_key_by_key() {
     assert_eq!(
         room(
             "m5.large",
-            json!({"kubelet": {"kubeReserved": {"memory": "7Ei"}, "systemReserved": {"memory": "7Ei"}}})
+            json!({
+                "kubelet": {"kubeReserved": {"memory": "7Ei"}, "systemReserved": {"memory": "7Ei"}},
+            })
         )[2],
         0
     );
@@ -100,7 +102,10 @@ fn kubelet_settings_override_key_by_key() {
 
 #[test]
 fn storage_is_the_disk_that_pods_use() {
-    let disks = json!([{"deviceName": "/dev/xvda", "ebs": {"volumeSize": "10Gi"}}, {"deviceName": "/dev/xvdb", "ebs": {"volumeSize": "100Gi"}}]);
+    let disks = json!([
+        {"deviceName": "/dev/xvda", "ebs": {"volumeSize": "10Gi"}},
+        {"deviceName": "/dev/xvdb", "ebs": {"volumeSize": "100Gi"}},
+    ]);
     let storage = |name, spec| instance_type(name, spec).capacity.ephemeral_storage;
     assert_eq!(
         storage("m5.large", json!({"blockDeviceMappings": disks})),
@@ -205,7 +210,11 @@ fn a_class_launches_only_what_it_can_run_on() {
         "m5.large",
         json!({"cpuOptions": {"nestedVirtualization": "enabled"}})
     ));
-    let efa = json!({"networkInterfaces": [{"networkCardIndex": 1, "deviceIndex": 0, "interfaceType": "efa-only"}]});
+    let efa = json!({
+        "networkInterfaces": [
+            {"networkCardIndex": 1, "deviceIndex": 0, "interfaceType": "efa-only"}
+        ],
+    });
     assert_eq!(
         [
             offered("m5.large", efa.clone()),
@@ -219,12 +228,30 @@ fn a_class_launches_only_what_it_can_run_on() {
 fn the_status_decides_zones_images_and_reservations() {
     let status = json!({
         "subnets": [{"id": "subnet-1", "zone": "us-east-1a", "zoneID": "use1-az9"}],
-        "amis": [{"id": "ami-1", "requirements": [{"key": keys::ARCH, "operator": "In", "values": ["amd64"]}]}],
+        "amis": [
+            {
+                "id": "ami-1",
+                "requirements": [{"key": keys::ARCH, "operator": "In", "values": ["amd64"]}],
+            }
+        ],
         "capacityReservations": [
-            {"id": "cr-1", "availabilityZone": "us-east-1a", "instanceType": "m5.large",
-                "ownerID": "111122223333", "instanceMatchCriteria": "open", "state": "active"},
-            {"id": "cr-2", "availabilityZone": "us-east-1a", "instanceType": "m5.large",
-                "ownerID": "111122223333", "instanceMatchCriteria": "open", "state": "expiring"}],
+            {
+                "id": "cr-1",
+                "availabilityZone": "us-east-1a",
+                "instanceType": "m5.large",
+                "ownerID": "111122223333",
+                "instanceMatchCriteria": "open",
+                "state": "active",
+            },
+            {
+                "id": "cr-2",
+                "availabilityZone": "us-east-1a",
+                "instanceType": "m5.large",
+                "ownerID": "111122223333",
+                "instanceMatchCriteria": "open",
+                "state": "expiring",
+            },
+        ],
     });
     let class = NodeClass {
         status: serde_json::from_value(status).unwrap(),

@@ -187,7 +187,8 @@ impl PodBinder {
             .entry(node.name.clone())
             .or_insert_with(|| LandingNode {
                 id: id.clone(),
-                // Even after a long outage of the controller, the node gets some time to bind its pods.
+                // Even after a long outage of the controller, the node gets some time to bind its
+                // pods.
                 limit: later(initialized, LANDING_LIMIT).max(cx.after(VACANCY_WAIT)),
                 initialized,
                 idle_since: None,

@@ -79,7 +79,10 @@ pub fn preflight(subject: Arc<PreflightSubject>) -> Request<Vec<CheckResult>> {
 /// Launches at most one instance. A cloud reports its failures in the outcome, so after an error an
 /// instance may exist.
 pub fn launch(launch: Arc<Launch>) -> Request<LaunchResult> {
-    request!(CloudCall::Launch(launch), CloudReply::Launch { outcome, waited } => LaunchResult { outcome, waited })
+    request!(
+        CloudCall::Launch(launch),
+        CloudReply::Launch { outcome, waited } => LaunchResult { outcome, waited }
+    )
 }
 
 /// Finds this cluster's instances that carry a NodeClaim's tag, in any state. A new one may not
@@ -90,7 +93,10 @@ pub fn find_instance(claim: String) -> Request<Vec<Instance>> {
 
 /// Describes an instance, whoever owns it. `None` means that it is long gone, or too new to show.
 pub fn describe_instance(id: String) -> Request<Option<Instance>> {
-    request!(CloudCall::DescribeInstance { id }, CloudReply::Instances(found) => found.into_iter().next())
+    request!(
+        CloudCall::DescribeInstance { id },
+        CloudReply::Instances(found) => found.into_iter().next()
+    )
 }
 
 /// Lists the instances of all this cluster's NodePools that are not terminated. A partial listing
@@ -132,18 +138,27 @@ pub fn gather_evidence(id: String, remote: bool) -> Request<CloudEvidence> {
 ///
 /// Several polls may be under way. A message that is not deleted comes again after 20 seconds.
 pub fn receive_messages(queue: String) -> Request<Vec<Message>> {
-    request!(Call::Receive { queue }, CloudReply::Interruption(Reply::Messages(messages)) => messages)
+    request!(
+        Call::Receive { queue },
+        CloudReply::Interruption(Reply::Messages(messages)) => messages
+    )
 }
 
 /// Deletes up to [`BATCH`](crate::interruption::BATCH) messages, and returns how many went. The
 /// others come again.
 pub fn delete_messages(queue: String, receipts: Vec<String>) -> Request<usize> {
-    request!(Call::Delete { queue, receipts }, CloudReply::Interruption(Reply::Deleted(count)) => count)
+    request!(
+        Call::Delete { queue, receipts },
+        CloudReply::Interruption(Reply::Deleted(count)) => count
+    )
 }
 
 /// Reads the states and tags of instances. Those that EC2 does not know are left out.
 pub fn inspect_instances(instance_ids: Vec<String>) -> Request<Vec<InstanceFacts>> {
-    request!(Call::Inspect { instance_ids }, CloudReply::Interruption(Reply::Instances(facts)) => facts)
+    request!(
+        Call::Inspect { instance_ids },
+        CloudReply::Interruption(Reply::Instances(facts)) => facts
+    )
 }
 
 /// Reads the failed status checks and scheduled events of the whole region.
@@ -158,7 +173,10 @@ pub fn zonal_shifts() -> Request<BTreeSet<String>> {
 
 /// Finds the termination lifecycle hooks that hold any of these instances.
 pub fn waiting_hooks(instance_ids: Vec<String>) -> Request<Vec<Notice>> {
-    request!(Call::WaitingHooks { instance_ids }, CloudReply::Interruption(Reply::Notices(notices)) => notices)
+    request!(
+        Call::WaitingHooks { instance_ids },
+        CloudReply::Interruption(Reply::Notices(notices)) => notices
+    )
 }
 
 /// Extends the time for which a lifecycle hook holds an instance.

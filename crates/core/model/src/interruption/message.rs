@@ -141,15 +141,21 @@ impl Notice {
         let state = |state: &str| json!({"instance-id": id, "state": state});
         let health = |status: &str, code: Value, start: Timestamp| {
             json!({
-                "service": "EC2", "eventTypeCategory": "scheduledChange", "statusCode": status, "eventTypeCode": code,
+                "service": "EC2",
+                "eventTypeCategory": "scheduledChange",
+                "statusCode": status,
+                "eventTypeCode": code,
                 "startTime": start.strftime("%a, %d %b %Y %H:%M:%S GMT").to_string(),
                 "affectedEntities": [{"entityValue": id}],
             })
         };
         let hook = |hook: &Hook, transition: &str| {
             json!({
-                "EC2InstanceId": id, "AutoScalingGroupName": hook.group, "LifecycleHookName": hook.name,
-                "LifecycleActionToken": hook.token, "LifecycleTransition": transition,
+                "EC2InstanceId": id,
+                "AutoScalingGroupName": hook.group,
+                "LifecycleHookName": hook.name,
+                "LifecycleActionToken": hook.token,
+                "LifecycleTransition": transition,
             })
         };
         let (source, detail_type, detail) = match &self.kind {
@@ -181,9 +187,13 @@ impl Notice {
             ),
             NoticeKind::Impaired { .. } => return None,
         };
-        Some(
-            json!({"version": "0", "source": source, "detail-type": detail_type, "time": self.time, "detail": detail}),
-        )
+        Some(json!({
+            "version": "0",
+            "source": source,
+            "detail-type": detail_type,
+            "time": self.time,
+            "detail": detail,
+        }))
     }
 }
 
@@ -210,10 +220,13 @@ mod tests {
     #[test]
     fn a_warning_keeps_its_own_time_unless_that_is_in_the_future() {
         let warning = |time: &str| {
-            read(
-                &json!({"version": "0", "source": "aws.ec2", "detail-type": "EC2 Spot Instance Interruption Warning",
-                "time": time, "detail": {"instance-id": "i-1", "instance-action": "hibernate"}}),
-            )
+            read(&json!({
+                "version": "0",
+                "source": "aws.ec2",
+                "detail-type": "EC2 Spot Instance Interruption Warning",
+                "time": time,
+                "detail": {"instance-id": "i-1", "instance-action": "hibernate"},
+            }))
         };
         let kind = NoticeKind::Spot { hibernate: true };
         assert_eq!(
@@ -229,8 +242,13 @@ mod tests {
 
     #[test]
     fn a_lifecycle_action_comes_in_three_shapes() {
-        let bare = json!({"EC2InstanceId": "i-1", "AutoScalingGroupName": "g", "LifecycleHookName": "h",
-            "LifecycleActionToken": "t", "LifecycleTransition": "autoscaling:EC2_INSTANCE_TERMINATING"});
+        let bare = json!({
+            "EC2InstanceId": "i-1",
+            "AutoScalingGroupName": "g",
+            "LifecycleHookName": "h",
+            "LifecycleActionToken": "t",
+            "LifecycleTransition": "autoscaling:EC2_INSTANCE_TERMINATING",
+        });
         let event = json!({"version": "0", "source": "aws.autoscaling",
             "detail-type": "EC2 Instance-terminate Lifecycle Action", "detail": bare});
         let wrapped = json!({"Type": "Notification", "Message": bare.to_string()});
@@ -256,10 +274,22 @@ mod tests {
 
     #[test]
     fn a_health_event_gives_a_notice_for_each_instance() {
-        let mut event = json!({"version": "0", "source": "aws.health", "detail-type": "AWS Health Event", "detail": {
-            "service": "EC2", "eventTypeCategory": "scheduledChange", "eventTypeCode": "AWS_EC2_INSTANCE_STOP_SCHEDULED",
-            "startTime": "Sat, 05 Jun 2016 15:10:09 GMT",
-            "affectedEntities": [{"entityValue": "i-1"}, {}, {"entityValue": "i-2", "status": "RESOLVED"}]}});
+        let mut event = json!({
+            "version": "0",
+            "source": "aws.health",
+            "detail-type": "AWS Health Event",
+            "detail": {
+                "service": "EC2",
+                "eventTypeCategory": "scheduledChange",
+                "eventTypeCode": "AWS_EC2_INSTANCE_STOP_SCHEDULED",
+                "startTime": "Sat, 05 Jun 2016 15:10:09 GMT",
+                "affectedEntities": [
+                    {"entityValue": "i-1"},
+                    {},
+                    {"entityValue": "i-2", "status": "RESOLVED"},
+                ],
+            },
+        });
         let Parsed::Notices(notices) = read(&event) else {
             panic!("garbage")
         };

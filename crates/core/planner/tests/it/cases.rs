@@ -159,7 +159,10 @@ fn on_demand_pool(requirement: Requirement) -> PoolSupply {
 
 #[test]
 fn bottlerocket_reserves_memory_for_each_pod_slot() {
-    let spec = serde_json::json!({"amiSelectorTerms": [{"alias": "bottlerocket@latest"}], "kubelet": {"maxPods": 110}});
+    let spec = serde_json::json!({
+        "amiSelectorTerms": [{"alias": "bottlerocket@latest"}],
+        "kubelet": {"maxPods": 110},
+    });
     let class = NodeClass {
         spec: serde_json::from_value(spec).unwrap(),
         ..Default::default()

@@ -91,8 +91,16 @@ impl Server {
         } else if plural == "pods" {
             let cluster = self.cluster;
             let events = stream::once(self.expire.clone().cancelled_owned()).flat_map(move |()| {
-                let changed = move |pod| json!({"type": "MODIFIED", "object": cluster.object("pods", pod)});
-                let gone = json!({"type": "ERROR", "object": {"status": "Failure", "reason": "Expired", "code": 410}});
+                let changed = move |pod| {
+                    json!({
+                        "type": "MODIFIED",
+                        "object": cluster.object("pods", pod),
+                    })
+                };
+                let gone = json!({
+                    "type": "ERROR",
+                    "object": {"status": "Failure", "reason": "Expired", "code": 410},
+                });
                 stream::iter((0..cluster.pods).map(changed).chain([gone]))
             });
             return Body::from_stream(
@@ -159,8 +167,13 @@ impl AgentCluster {
             relisted: CancellationToken::new(),
         });
         let listener = runtime.block_on(tokio::net::TcpListener::bind("127.0.0.1:0"))?;
-        let kubeconfig = json!({"current-context": "c", "contexts": [{"name": "c", "context": {"cluster": "c"}}],
-        "clusters": [{"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr()?)}}]});
+        let kubeconfig = json!({
+            "current-context": "c",
+            "contexts": [{"name": "c", "context": {"cluster": "c"}}],
+            "clusters": [
+                {"name": "c", "cluster": {"server": format!("http://{}", listener.local_addr()?)}}
+            ],
+        });
         runtime.spawn(
             axum::serve(
                 listener,
@@ -168,7 +181,9 @@ impl AgentCluster {
             )
             .into_future(),
         );
-        let config = json!({"logs": {"metrics_collected": {"kubernetes": {"enhanced_container_insights": true}}}});
+        let config = json!({
+            "logs": {"metrics_collected": {"kubernetes": {"enhanced_container_insights": true}}},
+        });
         std::fs::write(folder.path().join("kubeconfig"), kubeconfig.to_string())?;
         std::fs::write(folder.path().join("config"), config.to_string())?;
         let mut command = Command::new(agent);
@@ -202,7 +217,9 @@ impl AgentCluster {
         step(&agent, "Look up", || {
             let mut found = 0;
             for start in (0..cluster.pods).step_by(100) {
-                let question = json!({"addresses": (start..start + 100).map(|pod| ip(10, pod)).collect::<Vec<_>>()});
+                let question = json!({
+                    "addresses": (start..start + 100).map(|pod| ip(10, pod)).collect::<Vec<_>>(),
+                });
                 let answer = client
                     .post(format!("http://127.0.0.1:{port}/v1/workloads"))
                     .json(&question)

@@ -79,8 +79,17 @@ impl Bench {
         let insights = json!({"enhanced_container_insights": true});
         let config = json!({
             "logs": {"metrics_collected": {"kubernetes": insights, "application_signals": {}}},
-            "traces": {"traces_collected": {"application_signals": {}, "otlp": any, "xray": daemon}},
-            "joiner": {"traces": {"application_signals": {"grpc_endpoint": ":0", "http_endpoint": format!(":{otlp}")}}},
+            "traces": {
+                "traces_collected": {"application_signals": {}, "otlp": any, "xray": daemon},
+            },
+            "joiner": {
+                "traces": {
+                    "application_signals": {
+                        "grpc_endpoint": ":0",
+                        "http_endpoint": format!(":{otlp}"),
+                    },
+                },
+            },
         });
         machine.write("config.json", config.to_string())?;
         let mut command = Command::new(agent);

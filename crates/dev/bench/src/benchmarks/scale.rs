@@ -117,7 +117,10 @@ impl TimedEngine {
 #[derive(clap::Args)]
 pub struct Scale {
     /// The number of nodes. Each has 30 pods
-    #[arg(default_value_t = 5000, value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..))]
+    #[arg(
+        default_value_t = 5000,
+        value_parser = clap::builder::RangedU64ValueParser::<usize>::new().range(1..)
+    )]
     nodes: usize,
 }
 

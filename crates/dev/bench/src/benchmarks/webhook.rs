@@ -31,10 +31,31 @@ fn review(labels: Value, annotations: Value, sources: Value) -> String {
         .map(|at| json!({"name": format!("SETTING_{at}"), "value": "a value of the usual length"}))
         .collect();
     let amounts = json!({"cpu": "250m", "memory": "512Mi"});
-    let container = |name| json!({"name": name, "image": "web:1", "env": env, "envFrom": sources, "resources": {"requests": amounts}});
-    let owner = json!({"apiVersion": "apps/v1", "kind": "StatefulSet", "name": "web", "uid": "1", "controller": true});
-    let pod = json!({"metadata": {"name": "web-0", "labels": labels, "annotations": annotations, "ownerReferences": [owner]},
-        "spec": {"containers": [container("app"), container("proxy")]}});
+    let container = |name| {
+        json!({
+            "name": name,
+            "image": "web:1",
+            "env": env,
+            "envFrom": sources,
+            "resources": {"requests": amounts},
+        })
+    };
+    let owner = json!({
+        "apiVersion": "apps/v1",
+        "kind": "StatefulSet",
+        "name": "web",
+        "uid": "1",
+        "controller": true,
+    });
+    let pod = json!({
+        "metadata": {
+            "name": "web-0",
+            "labels": labels,
+            "annotations": annotations,
+            "ownerReferences": [owner],
+        },
+        "spec": {"containers": [container("app"), container("proxy")]},
+    });
     json!({"request": {"uid": "1", "operation": "CREATE", "namespace": "default", "object": pod}})
         .to_string()
 }

@@ -74,9 +74,11 @@ impl EksResources {
             _ if name.starts_with("Delete") => found(self.stored.remove(&key)),
             _ => {
                 let ids = self.stored.keys().filter(|(stored, _)| *stored == kind);
-                Reply::Json(
-                    json!({"associations": ids.map(|(_, id)| json!({"associationId": id})).collect::<Vec<_>>()}),
-                )
+                Reply::Json(json!({
+                    "associations": ids.map(
+                        |(_, id)| json!({"associationId": id})
+                    ).collect::<Vec<_>>(),
+                }))
             }
         })
     }

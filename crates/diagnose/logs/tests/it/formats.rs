@@ -55,7 +55,13 @@ fn journal_json(log: &[Entry]) -> String {
             json!(entry.message)
         };
         let time = entry.time().as_microsecond().to_string();
-        json!({"__REALTIME_TIMESTAMP": time, "SYSLOG_IDENTIFIER": entry.program, "MESSAGE": message}).to_string() + "\n"
+        json!({
+            "__REALTIME_TIMESTAMP": time,
+            "SYSLOG_IDENTIFIER": entry.program,
+            "MESSAGE": message,
+        })
+        .to_string()
+            + "\n"
     };
     log.iter().enumerate().map(entry).collect()
 }
@@ -148,7 +154,12 @@ fn windows_forms(log: &[Entry]) -> Vec<(&'static str, Vec<u8>)> {
     let objects: Vec<_> = log
         .iter()
         .rev()
-        .map(|it| json!({"Message": it.message, "TimeCreated": format!("/Date({})/", it.time().as_millisecond())}))
+        .map(|it| {
+            json!({
+                "Message": it.message,
+                "TimeCreated": format!("/Date({})/", it.time().as_millisecond()),
+            })
+        })
         .collect();
     let escaped = serde_json::to_string_pretty(&objects)
         .unwrap()

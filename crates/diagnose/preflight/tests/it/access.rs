@@ -169,7 +169,11 @@ fn rights_that_the_role_lacks() {
 
     let mut irsa = al2023();
     let mut pod_identity = al2023();
-    let annotated = json!({"metadata": {"annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::111122223333:role/cni"}}});
+    let annotated = json!({
+        "metadata": {
+            "annotations": {"eks.amazonaws.com/role-arn": "arn:aws:iam::111122223333:role/cni"},
+        },
+    });
     put(
         &mut irsa,
         &[object("ServiceAccount", "aws-node", annotated)],
@@ -234,8 +238,13 @@ fn a_webhook_that_can_refuse_every_pod() {
     let configuration = |selector: Value| {
         let rules =
             json!([{"apiGroups": [""], "operations": ["CREATE", "UPDATE"], "resources": ["pods"]}]);
-        let webhook = json!({"clientConfig": {"service": {"name": "policy"}}, "failurePolicy": "Fail", "rules": rules,
-            "namespaceSelector": selector, "objectSelector": {}});
+        let webhook = json!({
+            "clientConfig": {"service": {"name": "policy"}},
+            "failurePolicy": "Fail",
+            "rules": rules,
+            "namespaceSelector": selector,
+            "objectSelector": {},
+        });
         [object(
             "ValidatingWebhookConfiguration",
             "policy",

@@ -23,7 +23,10 @@ pub fn authority(body: &str) -> String {
 }
 
 pub fn allow(actions: &[&str]) -> Value {
-    json!({"Version": "2012-10-17", "Statement": [{"Effect": "Allow", "Action": actions, "Resource": "*"}]})
+    json!({
+        "Version": "2012-10-17",
+        "Statement": [{"Effect": "Allow", "Action": actions, "Resource": "*"}],
+    })
 }
 
 pub fn al2023() -> ClassFacts {
@@ -65,7 +68,11 @@ pub fn windows() -> ClassFacts {
 pub fn custom(mut facts: ClassFacts, user_data: &str) -> ClassFacts {
     spec(
         &mut facts,
-        json!({"amiFamily": "Custom", "amiSelectorTerms": [{"id": "ami-1"}], "userData": user_data}),
+        json!({
+            "amiFamily": "Custom",
+            "amiSelectorTerms": [{"id": "ami-1"}],
+            "userData": user_data,
+        }),
     );
     class(&mut facts).annotations.clear();
     facts
@@ -126,7 +133,10 @@ pub fn put(facts: &mut ClassFacts, objects: &[Value]) {
 }
 
 pub fn daemon_set(name: &str, host_path: &str, tolerations: Value) -> Value {
-    let pod = json!({"tolerations": tolerations, "volumes": [{"name": "host", "hostPath": {"path": host_path}}]});
+    let pod = json!({
+        "tolerations": tolerations,
+        "volumes": [{"name": "host", "hostPath": {"path": host_path}}],
+    });
     object(
         "DaemonSet",
         name,
@@ -245,10 +255,23 @@ fn account(image: ImageFacts) -> AccountFacts {
             "ec2:AttachNetworkInterface",
             "ec2:Describe*",
         ]),
-        json!({"Statement": {"Effect": "Allow", "Action": "logs:*",
-            "Resource": "arn:aws:logs:eu-west-1:111122223333:log-group:/aws/containerinsights/shop/*"}}),
+        json!({
+            "Statement": {
+                "Effect": "Allow",
+                "Action": "logs:*",
+                "Resource": "arn:aws:logs:eu-west-1:111122223333:log-group:/aws/containerinsights/shop/*",
+            },
+        }),
     ];
-    let trust = json!({"Statement": [{"Effect": "Allow", "Principal": {"Service": "ec2.amazonaws.com"}, "Action": "sts:AssumeRole"}]});
+    let trust = json!({
+        "Statement": [
+            {
+                "Effect": "Allow",
+                "Principal": {"Service": "ec2.amazonaws.com"},
+                "Action": "sts:AssumeRole",
+            }
+        ],
+    });
     let role = RoleFacts {
         arn: ROLE.into(),
         created: day("2025-01-01"),

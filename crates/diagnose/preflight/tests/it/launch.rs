@@ -124,7 +124,15 @@ fn a_missing_profile_or_role() {
             ["instance-profile Failed L6", "node-access NotChecked"]
         );
     }
-    let for_pods = json!({"Statement": [{"Effect": "Allow", "Principal": {"Service": "pods.eks.amazonaws.com"}, "Action": "sts:*"}]});
+    let for_pods = json!({
+        "Statement": [
+            {
+                "Effect": "Allow",
+                "Principal": {"Service": "pods.eks.amazonaws.com"},
+                "Action": "sts:*",
+            }
+        ],
+    });
     expect(
         al2023(),
         |it| role(&mut it.account).trust = for_pods,
@@ -166,7 +174,11 @@ fn images_that_are_gone_old_or_out_of_place() {
 
 #[test]
 fn a_volume_smaller_than_its_image_also_from_files() {
-    let disk = |device, size| json!({"blockDeviceMappings": [{"deviceName": device, "ebs": {"volumeSize": size}}]});
+    let disk = |device, size| {
+        json!({
+            "blockDeviceMappings": [{"deviceName": device, "ebs": {"volumeSize": size}}],
+        })
+    };
     let mut small = windows();
     spec(&mut small, disk("/dev/sda1", "30Gi"));
     assert_eq!(findings(&small), ["volume-size Failed L9"]);
@@ -180,7 +192,16 @@ fn with_key(
     principal: Value,
     controller_may: Option<&[&str]>,
 ) -> impl FnOnce(&mut ClassFacts) {
-    let policy = json!({"Statement": [{"Effect": "Allow", "Principal": {"AWS": principal}, "Action": "kms:*", "Resource": "*"}]});
+    let policy = json!({
+        "Statement": [
+            {
+                "Effect": "Allow",
+                "Principal": {"AWS": principal},
+                "Action": "kms:*",
+                "Resource": "*",
+            }
+        ],
+    });
     let arn = "arn:aws:kms:eu-west-1:111122223333:key/1".to_owned();
     let state = state.to_owned();
     let found = Ok(Some(KmsKeyDetails {
@@ -263,11 +284,23 @@ fn a_queue_that_nothing_reaches() {
     };
     let healthy = QueueFacts {
         arn: "arn:aws:sqs:eu-west-1:111122223333:shop".into(),
-        policy: json!({"Statement": [
-            {"Effect": "Allow", "Principal": {"Service": ["events.amazonaws.com", "sqs.amazonaws.com"]},
-                "Action": "sqs:SendMessage", "Resource": "arn:aws:sqs:eu-west-1:111122223333:shop"},
-            {"Effect": "Deny", "Principal": "*", "Action": "sqs:*", "Resource": "*",
-                "Condition": {"Bool": {"aws:SecureTransport": false}}}]}),
+        policy: json!({
+            "Statement": [
+                {
+                    "Effect": "Allow",
+                    "Principal": {"Service": ["events.amazonaws.com", "sqs.amazonaws.com"]},
+                    "Action": "sqs:SendMessage",
+                    "Resource": "arn:aws:sqs:eu-west-1:111122223333:shop",
+                },
+                {
+                    "Effect": "Deny",
+                    "Principal": "*",
+                    "Action": "sqs:*",
+                    "Resource": "*",
+                    "Condition": {"Bool": {"aws:SecureTransport": false}},
+                },
+            ],
+        }),
         kms_key: None,
         rules: Ok(vec![
             rule("aws.ec2", json!([{"prefix": "EC2 "}])),

@@ -257,7 +257,11 @@ fn flags_that_were_removed() {
 
 #[test]
 fn reservations_beyond_the_instance_type() {
-    let reserve = |kube: &str| json!({"kubelet": {"kubeReserved": {"memory": kube}, "systemReserved": {"memory": "1Gi"}}});
+    let reserve = |kube: &str| {
+        json!({
+            "kubelet": {"kubeReserved": {"memory": kube}, "systemReserved": {"memory": "1Gi"}},
+        })
+    };
     for facts in [al2023(), al2(), bottlerocket(), windows()] {
         expect(
             facts,

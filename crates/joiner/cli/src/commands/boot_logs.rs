@@ -25,7 +25,12 @@ pub struct Args {
     #[arg(long, value_enum, default_value_t = OperatingSystem::Linux)]
     os: OperatingSystem,
     /// How long to send logs, unless the agent takes over first
-    #[arg(long = "for", value_name = "DURATION", default_value = "30m", value_parser = parse_duration)]
+    #[arg(
+        long = "for",
+        value_name = "DURATION",
+        default_value = "30m",
+        value_parser = parse_duration
+    )]
     limit: SignedDuration,
 }
 

@@ -47,8 +47,18 @@ pub struct Args {
     #[arg(long, env, value_name = "NAME")]
     cluster_name: Option<String>,
     /// Decide and log, but take no Lease, receive no message and change nothing
-    #[arg(long, env = "JOINER_DRY_RUN", value_name = "BOOL", default_value = "false", action = clap::ArgAction::Set)]
-    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(
+        long,
+        env = "JOINER_DRY_RUN",
+        value_name = "BOOL",
+        default_value = "false",
+        action = clap::ArgAction::Set
+    )]
+    #[arg(
+        num_args = 0..=1,
+        default_missing_value = "true",
+        value_parser = BoolishValueParser::new()
+    )]
     dry_run: bool,
     /// The namespace of the joiner-settings ConfigMap and of the Lease [default: the context's, or
     /// the pod's own]
@@ -62,7 +72,11 @@ pub struct Args {
     notification_webhook: Option<String>,
     /// Launch nothing in a zone that traffic is shifted away from
     #[arg(long, env, value_name = "BOOL", default_value = "false", action = clap::ArgAction::Set)]
-    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(
+        num_args = 0..=1,
+        default_missing_value = "true",
+        value_parser = BoolishValueParser::new()
+    )]
     enable_zonal_shift: bool,
     /// How often a node class's images are looked up
     #[arg(long, env, default_value = "1m", value_name = "DURATION", value_parser = interval)]
@@ -107,18 +121,37 @@ struct ProcessArgs {
     #[arg(long, env, default_value = "300", value_name = "COUNT")]
     kube_client_burst: NonZeroU32,
     /// The Lease that the leader holds
-    #[arg(long, env, default_value = joiner_k8s_manifests::karpenter::DEFAULT_LEASE, value_name = "NAME")]
+    #[arg(
+        long,
+        env,
+        default_value = joiner_k8s_manifests::karpenter::DEFAULT_LEASE,
+        value_name = "NAME"
+    )]
     leader_election_name: String,
     /// The namespace of the Lease [default: --namespace]
     #[arg(long, env, value_name = "NAMESPACE")]
     leader_election_namespace: Option<String>,
     /// Act without the Lease. Two controllers that do this launch every node twice
     #[arg(long, env, value_name = "BOOL", default_value = "false", action = clap::ArgAction::Set)]
-    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(
+        num_args = 0..=1,
+        default_missing_value = "true",
+        value_parser = BoolishValueParser::new()
+    )]
     disable_leader_election: bool,
     /// Act although a Karpenter, or another Joiner, seems to run with another Lease
-    #[arg(long, env = "JOINER_IGNORE_RIVALS", value_name = "BOOL", default_value = "false", action = clap::ArgAction::Set)]
-    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(
+        long,
+        env = "JOINER_IGNORE_RIVALS",
+        value_name = "BOOL",
+        default_value = "false",
+        action = clap::ArgAction::Set
+    )]
+    #[arg(
+        num_args = 0..=1,
+        default_missing_value = "true",
+        value_parser = BoolishValueParser::new()
+    )]
     ignore_rivals: bool,
     #[command(flatten)]
     _unused: UnusedArgs,
@@ -128,9 +161,19 @@ struct ProcessArgs {
 /// line keeps working.
 #[derive(Debug, clap::Args)]
 struct UnusedArgs {
-    #[arg(long = "karpenter-service", hide = true, num_args = 0..=1, action = clap::ArgAction::Append)]
-    #[arg(aliases = ["memory-limit", "cpu-requests", "enable-profiling", "disable-controller-warmup"])]
-    #[arg(aliases = ["log-error-output-paths", "disable-cluster-state-observability"], allow_negative_numbers = true)]
+    #[arg(
+        long = "karpenter-service",
+        hide = true,
+        num_args = 0..=1,
+        action = clap::ArgAction::Append
+    )]
+    #[arg(
+        aliases = ["memory-limit", "cpu-requests", "enable-profiling", "disable-controller-warmup"]
+    )]
+    #[arg(
+        aliases = ["log-error-output-paths", "disable-cluster-state-observability"],
+        allow_negative_numbers = true
+    )]
     _values: Vec<String>,
 }
 

@@ -43,7 +43,12 @@ pub struct Args {
     classes: Vec<String>,
     /// A file, a folder, or - for standard input; may be repeated. Without it, the current cluster
     /// is read
-    #[arg(short = 'f', long = "filename", value_name = "PATH", conflicts_with_all = ["kubeconfig", "context"])]
+    #[arg(
+        short = 'f',
+        long = "filename",
+        value_name = "PATH",
+        conflicts_with_all = ["kubeconfig", "context"]
+    )]
     files: Vec<PathBuf>,
     /// With -f, also ask AWS
     #[arg(long, conflicts_with = "without_account")]

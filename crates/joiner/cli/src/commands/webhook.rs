@@ -65,16 +65,36 @@ struct InjectionArgs {
     #[arg(long, value_name = "JSON")]
     auto_instrumentation_config: Option<LanguageSettings>,
     /// For Java pods whose Instrumentation names none
-    #[arg(long, default_value_t = Language::Java.default_image(), value_name = "IMAGE", value_parser = image)]
+    #[arg(
+        long,
+        default_value_t = Language::Java.default_image(),
+        value_name = "IMAGE",
+        value_parser = image
+    )]
     auto_instrumentation_java_image: String,
     /// For Node.js pods whose Instrumentation names none
-    #[arg(long, default_value_t = Language::NodeJs.default_image(), value_name = "IMAGE", value_parser = image)]
+    #[arg(
+        long,
+        default_value_t = Language::NodeJs.default_image(),
+        value_name = "IMAGE",
+        value_parser = image
+    )]
     auto_instrumentation_nodejs_image: String,
     /// For Python pods whose Instrumentation names none
-    #[arg(long, default_value_t = Language::Python.default_image(), value_name = "IMAGE", value_parser = image)]
+    #[arg(
+        long,
+        default_value_t = Language::Python.default_image(),
+        value_name = "IMAGE",
+        value_parser = image
+    )]
     auto_instrumentation_python_image: String,
     /// For .NET pods whose Instrumentation names none
-    #[arg(long, default_value_t = Language::DotNet.default_image(), value_name = "IMAGE", value_parser = image)]
+    #[arg(
+        long,
+        default_value_t = Language::DotNet.default_image(),
+        value_name = "IMAGE",
+        value_parser = image
+    )]
     auto_instrumentation_dotnet_image: String,
 }
 
@@ -83,16 +103,35 @@ struct InjectionArgs {
 struct WorkloadArgs {
     /// Turn AmazonCloudWatchAgents, DcgmExporters and NeuronMonitors into workloads
     #[arg(long, value_name = "BOOL", default_value = "true", action = clap::ArgAction::Set)]
-    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(
+        num_args = 0..=1,
+        default_missing_value = "true",
+        value_parser = BoolishValueParser::new()
+    )]
     reconcile: bool,
     /// For an AmazonCloudWatchAgent that names none
-    #[arg(long, default_value_t = Images::default().agent, value_name = "IMAGE", value_parser = image)]
+    #[arg(
+        long,
+        default_value_t = Images::default().agent,
+        value_name = "IMAGE",
+        value_parser = image
+    )]
     agent_image: String,
     /// For a DcgmExporter that names none
-    #[arg(long, default_value_t = Images::default().dcgm_exporter, value_name = "IMAGE", value_parser = image)]
+    #[arg(
+        long,
+        default_value_t = Images::default().dcgm_exporter,
+        value_name = "IMAGE",
+        value_parser = image
+    )]
     dcgm_exporter_image: String,
     /// For a NeuronMonitor that names none
-    #[arg(long, default_value_t = Images::default().neuron_monitor, value_name = "IMAGE", value_parser = image)]
+    #[arg(
+        long,
+        default_value_t = Images::default().neuron_monitor,
+        value_name = "IMAGE",
+        value_parser = image
+    )]
     neuron_monitor_image: String,
 }
 
@@ -140,7 +179,11 @@ struct ProcessArgs {
     health_probe_port: u16,
     /// Write workloads without the Lease
     #[arg(long, env, value_name = "BOOL", default_value = "false", action = clap::ArgAction::Set)]
-    #[arg(num_args = 0..=1, default_missing_value = "true", value_parser = BoolishValueParser::new())]
+    #[arg(
+        num_args = 0..=1,
+        default_missing_value = "true",
+        value_parser = BoolishValueParser::new()
+    )]
     disable_leader_election: bool,
 }
 

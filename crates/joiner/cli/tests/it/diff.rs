@@ -119,7 +119,14 @@ fn defaults_and_spellings_are_no_difference() {
 
 #[test]
 fn objects_of_any_kind_are_compared_by_field() {
-    let widget = |name: &str, ports: Value| json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": name}, "spec": {"ports": ports}});
+    let widget = |name: &str, ports: Value| {
+        json!({
+            "apiVersion": "example.com/v1",
+            "kind": "Widget",
+            "metadata": {"name": name},
+            "spec": {"ports": ports},
+        })
+    };
     let a = json!({"name": "a", "port": 1});
     let b = json!({"name": "b", "port": 2});
     let from = [widget("kept", json!([a, b])), widget("old", json!([]))];
@@ -138,7 +145,10 @@ fn objects_of_any_kind_are_compared_by_field() {
 #[test]
 fn no_format_shows_a_secret() {
     let objects = |secret: &str| {
-        let env = json!([{"name": "DB_PASSWORD", "value": secret}, {"name": "URL", "value": format!("db://me:{secret}@db")}]);
+        let env = json!([
+            {"name": "DB_PASSWORD", "value": secret},
+            {"name": "URL", "value": format!("db://me:{secret}@db")},
+        ]);
         let sidecar =
             json!({"name": secret.len().to_string(), "env": env, "args": ["--api-key", secret]});
         let web = with(
@@ -154,7 +164,12 @@ fn no_format_shows_a_secret() {
             "/spec/userData",
             format!("echo {}\nexport API_TOKEN={secret}\n", secret.len()).into(),
         );
-        let stored = json!({"apiVersion": "v1", "kind": "Secret", "metadata": {"name": "db"}, "stringData": {"url": secret}});
+        let stored = json!({
+            "apiVersion": "v1",
+            "kind": "Secret",
+            "metadata": {"name": "db"},
+            "stringData": {"url": secret},
+        });
         [
             with(class, "/spec/tags/token", secret.into()),
             pool(2),

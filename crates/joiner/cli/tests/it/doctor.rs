@@ -115,7 +115,10 @@ fn a_cluster_and_its_account_are_checked_by_doctor_and_by_the_controller() {
     let strict = StrictAws::with_moto(&[]);
     strict.create_role("node");
     strict.deny("ec2:DescribeNetworkAcls");
-    let env = json!([{"name": "CLUSTER_NAME", "value": "test"}, {"name": "INTERRUPTION_QUEUE", "value": "gone"}]);
+    let env = json!([
+        {"name": "CLUSTER_NAME", "value": "test"},
+        {"name": "INTERRUPTION_QUEUE", "value": "gone"},
+    ]);
     cluster.apply(
         &[
             CLASSES,
@@ -176,7 +179,13 @@ fn a_cluster_and_its_account_are_checked_by_doctor_and_by_the_controller() {
         "IAM has no role typo"
     );
 
-    let rules = json!([{"apiGroups": ["karpenter.sh", "karpenter.k8s.aws", "apps"], "resources": ["*"], "verbs": ["list"]}]);
+    let rules = json!([
+        {
+            "apiGroups": ["karpenter.sh", "karpenter.k8s.aws", "apps"],
+            "resources": ["*"],
+            "verbs": ["list"],
+        }
+    ]);
     let report = doctor(&cluster.account("reader", rules), &strict.endpoint()).json();
     assert_eq!(
         result(&report, "default", "node-access")["permission"],

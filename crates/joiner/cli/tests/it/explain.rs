@@ -7,39 +7,99 @@ use crate::support::{Ran, joiner, run};
 const CREATED: &str = "2026-06-01T00:00:00Z";
 
 fn pool(disruption: Value) -> Value {
-    json!({"apiVersion": "karpenter.sh/v1", "kind": "NodePool", "metadata": {"name": "default"}, "spec": {
-        "disruption": disruption,
-        "template": {"spec": {
-            "nodeClassRef": {"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"},
-            "requirements": [{"key": "karpenter.k8s.aws/instance-family", "operator": "In", "values": ["c6a"]}]}}}})
+    json!({
+        "apiVersion": "karpenter.sh/v1",
+        "kind": "NodePool",
+        "metadata": {"name": "default"},
+        "spec": {
+            "disruption": disruption,
+            "template": {
+                "spec": {
+                    "nodeClassRef": {
+                        "group": "karpenter.k8s.aws",
+                        "kind": "EC2NodeClass",
+                        "name": "default",
+                    },
+                    "requirements": [
+                        {
+                            "key": "karpenter.k8s.aws/instance-family",
+                            "operator": "In",
+                            "values": ["c6a"],
+                        }
+                    ],
+                },
+            },
+        },
+    })
 }
 
 /// Returns a Node with 4 cores, and its NodeClaim.
 fn node_objects(name: &str, family: &str) -> [Value; 2] {
     let labels = json!({
-        "karpenter.sh/nodepool": "default", "karpenter.sh/capacity-type": "on-demand", "karpenter.sh/initialized": "true",
-        "node.kubernetes.io/instance-type": format!("{family}.xlarge"), "topology.kubernetes.io/zone": "us-east-1a",
-        "karpenter.k8s.aws/instance-family": family, "kubernetes.io/os": "linux"});
+        "karpenter.sh/nodepool": "default",
+        "karpenter.sh/capacity-type": "on-demand",
+        "karpenter.sh/initialized": "true",
+        "node.kubernetes.io/instance-type": format!("{family}.xlarge"),
+        "topology.kubernetes.io/zone": "us-east-1a",
+        "karpenter.k8s.aws/instance-family": family,
+        "kubernetes.io/os": "linux",
+    });
     let conditions = |kinds: &[&str]| -> Value {
-        kinds.iter().map(|kind| json!({"type": kind, "status": "True", "reason": kind, "message": "", "lastTransitionTime": CREATED})).collect()
+        kinds
+            .iter()
+            .map(|kind| {
+                json!({
+                    "type": kind,
+                    "status": "True",
+                    "reason": kind,
+                    "message": "",
+                    "lastTransitionTime": CREATED,
+                })
+            })
+            .collect()
     };
     let id = format!("aws:///us-east-1a/i-{name}");
     let room = json!({"cpu": "3920m", "memory": "6584Mi", "pods": "58"});
     let class = json!({"group": "karpenter.k8s.aws", "kind": "EC2NodeClass", "name": "default"});
     [
-        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}, "spec": {"providerID": id},
-            "status": {"capacity": room, "allocatable": room, "conditions": conditions(&["Ready"])}}),
-        json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim",
-            "metadata": {"name": format!("claim-{name}"), "labels": labels, "creationTimestamp": CREATED},
+        json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": name, "labels": labels},
+            "spec": {"providerID": id},
+            "status": {"capacity": room, "allocatable": room, "conditions": conditions(&["Ready"])},
+        }),
+        json!({
+            "apiVersion": "karpenter.sh/v1",
+            "kind": "NodeClaim",
+            "metadata": {
+                "name": format!("claim-{name}"),
+                "labels": labels,
+                "creationTimestamp": CREATED,
+            },
             "spec": {"nodeClassRef": class, "requirements": [], "expireAfter": "720h"},
-            "status": {"providerID": id, "nodeName": name, "conditions": conditions(&["Launched", "Registered", "Initialized"])}}),
+            "status": {
+                "providerID": id,
+                "nodeName": name,
+                "conditions": conditions(&["Launched", "Registered", "Initialized"]),
+            },
+        }),
     ]
 }
 
 fn pod(name: &str, cpu: &str, node: Option<&str>) -> Value {
-    json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name},
-        "spec": {"nodeName": node, "containers": [{"name": "main", "image": "app", "resources": {"requests": {"cpu": cpu}}}]},
-        "status": {"phase": if node.is_some() { "Running" } else { "Pending" }}})
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {"name": name},
+        "spec": {
+            "nodeName": node,
+            "containers": [
+                {"name": "main", "image": "app", "resources": {"requests": {"cpu": cpu}}}
+            ],
+        },
+        "status": {"phase": if node.is_some() { "Running" } else { "Pending" }},
+    })
 }
 
 fn explain_at(time: &str, words: &str, disruption: Value, pods: &[Value]) -> Ran {
@@ -129,7 +189,10 @@ fn a_full_node_stays_until_it_expires() {
 
 #[test]
 fn a_drifted_node_names_the_requirement_and_what_blocks_it() {
-    let closed = json!({"consolidateAfter": "0s", "budgets": [{"nodes": "0", "schedule": "0 9 * * *", "duration": "8h"}, {"nodes": "1"}]});
+    let closed = json!({
+        "consolidateAfter": "0s",
+        "budgets": [{"nodes": "0", "schedule": "0 9 * * *", "duration": "8h"}, {"nodes": "1"}],
+    });
     let drift = "RequirementsDrifted: its NodePool now requires karpenter.k8s.aws/instance-family \
                  In [c6a], and it has \"c5\"";
     assert_says(

@@ -114,10 +114,19 @@ fn an_unmapped_windows_role_is_named_and_its_evidence_outlives_the_instance() {
 
     // The NodeClaim counts as late after a fifth of this timeout, which has just passed.
     let timeout = format!("{}s", 5 * launched.elapsed().as_secs().max(10));
-    let settings = json!({"windows-join-timeout": timeout, "join-backoff-after": "1", "keep-failed-machines": "1"});
+    let settings = json!({
+        "windows-join-timeout": timeout,
+        "join-backoff-after": "1",
+        "keep-failed-machines": "1",
+    });
     cluster.apply(
-        &json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": "joiner-settings"}, "data": settings})
-            .to_string(),
+        &json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": "joiner-settings"},
+            "data": settings,
+        })
+        .to_string(),
     );
     let verdict = eventually("the verdict on the claim", || {
         let stored = cluster
@@ -211,13 +220,28 @@ fn an_unmapped_windows_role_is_named_and_its_evidence_outlives_the_instance() {
 fn events_and_csrs_speak_for_a_node_of_a_group(cluster: &Cluster, strict: &StrictAws) {
     let id = "i-0000000000000beef";
     let event = |host: &str, message: &str| {
-        json!({"apiVersion": "v1", "kind": "Event", "metadata": {"name": host, "namespace": "kube-system"},
-            "involvedObject": {"kind": "Pod", "namespace": "kube-system", "name": "aws-node"}, "source": {"host": host},
-            "type": "Warning", "reason": "Failed", "message": message})
+        json!({
+            "apiVersion": "v1",
+            "kind": "Event",
+            "metadata": {"name": host, "namespace": "kube-system"},
+            "involvedObject": {"kind": "Pod", "namespace": "kube-system", "name": "aws-node"},
+            "source": {"host": host},
+            "type": "Warning",
+            "reason": "Failed",
+            "message": message,
+        })
     };
     cluster.apply(&list_of([
-        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": "other"}, "spec": {"providerID": format!("aws:///z/{id}")}}),
-        event("other", "Failed to pull image: pull access denied, no basic auth credentials"),
+        json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": "other"},
+            "spec": {"providerID": format!("aws:///z/{id}")},
+        }),
+        event(
+            "other",
+            "Failed to pull image: pull access denied, no basic auth credentials",
+        ),
         event("third", "failed to get sandbox image"),
     ]));
     assert_eq!(
@@ -225,8 +249,17 @@ fn events_and_csrs_speak_for_a_node_of_a_group(cluster: &Cluster, strict: &Stric
         ["R2"]
     );
 
-    let spec = json!({"request": BASE64_STANDARD.encode(REQUEST), "signerName": "kubernetes.io/kubelet-serving", "usages": ["server auth"]});
-    let request = json!({"apiVersion": "certificates.k8s.io/v1", "kind": "CertificateSigningRequest", "metadata": {"name": "csr-1"}, "spec": spec});
+    let spec = json!({
+        "request": BASE64_STANDARD.encode(REQUEST),
+        "signerName": "kubernetes.io/kubelet-serving",
+        "usages": ["server auth"],
+    });
+    let request = json!({
+        "apiVersion": "certificates.k8s.io/v1",
+        "kind": "CertificateSigningRequest",
+        "metadata": {"name": "csr-1"},
+        "spec": spec,
+    });
     let create = [
         "create",
         "-f-",

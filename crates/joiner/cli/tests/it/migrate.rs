@@ -11,8 +11,15 @@ const CREATED: &str = "2026-06-01T00:00:00Z";
 
 fn workload(kind: &str, namespace: &str, name: &str, pod: Value) -> Value {
     let labels = json!({"app.kubernetes.io/name": name, "app.kubernetes.io/instance": "nodes"});
-    json!({"apiVersion": "apps/v1", "kind": kind, "metadata": {"name": name, "namespace": namespace, "labels": labels},
-        "spec": {"selector": {"matchLabels": labels}, "template": {"metadata": {"labels": labels}, "spec": pod}}})
+    json!({
+        "apiVersion": "apps/v1",
+        "kind": kind,
+        "metadata": {"name": name, "namespace": namespace, "labels": labels},
+        "spec": {
+            "selector": {"matchLabels": labels},
+            "template": {"metadata": {"labels": labels}, "spec": pod},
+        },
+    })
 }
 
 /// Returns Karpenter's Deployment, which belongs to the Helm release `nodes`.
@@ -21,7 +28,10 @@ pub fn karpenter(version: &str, env: Value) -> Value {
         "public.ecr.aws/karpenter/controller:{version}@sha256:{}",
         "0".repeat(64)
     );
-    let pod = json!({"serviceAccountName": "scaler", "containers": [{"name": "controller", "image": image, "env": env}]});
+    let pod = json!({
+        "serviceAccountName": "scaler",
+        "containers": [{"name": "controller", "image": image, "env": env}],
+    });
     workload("Deployment", "kube-system", "karpenter", pod)
 }
 
@@ -102,14 +112,25 @@ fn crd(stored: &[&str]) -> Value {
 }
 
 fn condition(kind: &str) -> Value {
-    json!({"type": kind, "status": "True", "reason": kind, "message": "", "lastTransitionTime": CREATED})
+    json!({
+        "type": kind,
+        "status": "True",
+        "reason": kind,
+        "message": "",
+        "lastTransitionTime": CREATED,
+    })
 }
 
 /// An m5.xlarge that Karpenter launched: its Node, its NodeClaim and its one pod.
 fn node_objects(name: &str, cpu: &str) -> [Value; 3] {
     let labels = json!({
-        "karpenter.sh/nodepool": "default", "karpenter.sh/capacity-type": "on-demand", "karpenter.sh/initialized": "true",
-        "node.kubernetes.io/instance-type": "m5.xlarge", "topology.kubernetes.io/zone": "us-east-1a", "kubernetes.io/os": "linux"});
+        "karpenter.sh/nodepool": "default",
+        "karpenter.sh/capacity-type": "on-demand",
+        "karpenter.sh/initialized": "true",
+        "node.kubernetes.io/instance-type": "m5.xlarge",
+        "topology.kubernetes.io/zone": "us-east-1a",
+        "kubernetes.io/os": "linux",
+    });
     let id = format!("aws:///us-east-1a/i-{name}");
     let room = json!({"cpu": "3920m", "memory": "14Gi", "pods": "58"});
     let stamp =
@@ -118,14 +139,31 @@ fn node_objects(name: &str, cpu: &str) -> [Value; 3] {
     let container =
         json!({"name": "main", "image": "app", "resources": {"requests": {"cpu": cpu}}});
     [
-        json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}, "spec": {"providerID": id},
-            "status": {"capacity": room, "allocatable": room, "conditions": [condition("Ready")]}}),
-        json!({"apiVersion": "karpenter.sh/v1", "kind": "NodeClaim",
+        json!({
+            "apiVersion": "v1",
+            "kind": "Node",
+            "metadata": {"name": name, "labels": labels},
+            "spec": {"providerID": id},
+            "status": {"capacity": room, "allocatable": room, "conditions": [condition("Ready")]},
+        }),
+        json!({
+            "apiVersion": "karpenter.sh/v1",
+            "kind": "NodeClaim",
             "metadata": {"name": format!("claim-{name}"), "labels": labels, "annotations": stamp},
             "spec": {"nodeClassRef": class, "requirements": [], "expireAfter": "Never"},
-            "status": {"providerID": id, "nodeName": name, "conditions": (["Launched", "Registered", "Initialized"].map(condition))}}),
-        json!({"apiVersion": "v1", "kind": "Pod", "metadata": {"name": format!("on-{name}"), "namespace": "default"},
-            "spec": {"nodeName": name, "containers": [container]}, "status": {"phase": "Running"}}),
+            "status": {
+                "providerID": id,
+                "nodeName": name,
+                "conditions": (["Launched", "Registered", "Initialized"].map(condition)),
+            },
+        }),
+        json!({
+            "apiVersion": "v1",
+            "kind": "Pod",
+            "metadata": {"name": format!("on-{name}"), "namespace": "default"},
+            "spec": {"nodeName": name, "containers": [container]},
+            "status": {"phase": "Running"},
+        }),
     ]
 }
 
@@ -135,7 +173,9 @@ fn cluster_objects() -> Vec<Value> {
     let mut pool = pool(4);
     let mut class = node_class();
     pool["spec"]["disruption"] = json!({"consolidateAfter": "1h", "budgets": [{"nodes": "0"}]});
-    pool["spec"]["template"]["spec"]["requirements"] = json!([{"key": "node.kubernetes.io/instance-type", "operator": "In", "values": ["m5.xlarge"]}]);
+    pool["spec"]["template"]["spec"]["requirements"] = json!([
+        {"key": "node.kubernetes.io/instance-type", "operator": "In", "values": ["m5.xlarge"]}
+    ]);
     class["spec"]["amiSelectorTerms"] = json!([{"alias": "al2023@v20260301"}]);
     let nodes = [
         node_objects("a", "1"),
@@ -248,7 +288,11 @@ fn older_versions_exit_1_with_the_steps() {
             .starts_with("only then: kubectl patch crd nodepools")
     );
     expect(|all| drop(all.remove(14)), 0, &["warning stored-versions"]);
-    let provisioner = json!({"apiVersion": "karpenter.sh/v1alpha5", "kind": "Provisioner", "metadata": {"name": "old"}});
+    let provisioner = json!({
+        "apiVersion": "karpenter.sh/v1alpha5",
+        "kind": "Provisioner",
+        "metadata": {"name": "old"},
+    });
     expect(|all| all.push(provisioner), 1, &["blocker upgrade-first"]);
 }
 
@@ -274,7 +318,9 @@ fn what_is_unsupported_blocks_the_switch() {
             all.push(pool);
         }
     };
-    let dedicated = json!([{"key": "karpenter.k8s.aws/instance-tenancy", "operator": "In", "values": ["dedicated"]}]);
+    let dedicated = json!([
+        {"key": "karpenter.k8s.aws/instance-tenancy", "operator": "In", "values": ["dedicated"]}
+    ]);
     expect(
         another("/requirements", dedicated),
         1,

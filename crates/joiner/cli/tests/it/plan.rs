@@ -291,8 +291,18 @@ fn the_region_is_that_of_the_inputs_zones_unless_one_is_given() {
 #[test]
 fn a_catalogue_file_and_karpenters_variables_decide_what_fits() {
     let file = tempfile::NamedTempFile::new().unwrap();
-    let types = json!([{"name": "m9x.large", "arch": "amd64", "vcpus": 2, "memory_mib": 8192, "max_enis": 3,
-        "ipv4_per_eni": 10, "zones": ["ap-south-1a"], "on_demand": 0.5}]);
+    let types = json!([
+        {
+            "name": "m9x.large",
+            "arch": "amd64",
+            "vcpus": 2,
+            "memory_mib": 8192,
+            "max_enis": 3,
+            "ipv4_per_eni": 10,
+            "zones": ["ap-south-1a"],
+            "on_demand": 0.5,
+        }
+    ]);
     fs::write(&file, types.to_string()).unwrap();
     let cost = |reserved: &str| {
         let mut command = joiner(&[

@@ -49,8 +49,18 @@ fn launched(number: usize, claim: &str) -> Launched {
         instance,
         zone: "us-east-1a".into(),
         labels: labels.map(|(key, value)| (key.into(), value.into())).into(),
-        capacity: json!({"cpu": "4", "memory": "15155Mi", "pods": "58", "ephemeral-storage": "20Gi"}),
-        allocatable: json!({"cpu": "3920m", "memory": "14162Mi", "pods": "58", "ephemeral-storage": "17Gi"}),
+        capacity: json!({
+            "cpu": "4",
+            "memory": "15155Mi",
+            "pods": "58",
+            "ephemeral-storage": "20Gi",
+        }),
+        allocatable: json!({
+            "cpu": "3920m",
+            "memory": "14162Mi",
+            "pods": "58",
+            "ephemeral-storage": "17Gi",
+        }),
     }
 }
 
@@ -112,10 +122,17 @@ impl Scene {
             IMAGE
         };
         let instance = json!({
-            "instanceId": launched.instance, "instanceState": {"name": "running"}, "instanceType": "m5.xlarge",
-            "imageId": image, "subnetId": "subnet-0a", "groupSet": [{"groupId": "sg-01"}], "launchTime": long_ago(),
+            "instanceId": launched.instance,
+            "instanceState": {"name": "running"},
+            "instanceType": "m5.xlarge",
+            "imageId": image,
+            "subnetId": "subnet-0a",
+            "groupSet": [{"groupId": "sg-01"}],
+            "launchTime": long_ago(),
             "placement": {"availabilityZone": launched.zone},
-            "tagSet": tag_set(owner_tags().into_iter().chain([("karpenter.sh/nodeclaim", &*launched.claim)])),
+            "tagSet": tag_set(
+                owner_tags().into_iter().chain([("karpenter.sh/nodeclaim", &*launched.claim)])
+            ),
         });
         self.aws.edit("DescribeInstances", |all| all.push(instance));
         let mut claim = launched.claim(&self.cluster.get(POOL).unwrap(), &["m5.xlarge".into()]);
@@ -145,7 +162,12 @@ impl Scene {
             let mut pod = deployment(&launched.claim, 1, cpu, "128Mi")["spec"]["template"].take();
             pod["metadata"]["name"] = json!(launched.claim);
             pod["spec"]["nodeName"] = json!(launched.node);
-            self.create(&json!({"apiVersion": "v1", "kind": "Pod", "metadata": pod["metadata"], "spec": pod["spec"]}));
+            self.create(&json!({
+                "apiVersion": "v1",
+                "kind": "Pod",
+                "metadata": pod["metadata"],
+                "spec": pod["spec"],
+            }));
         }
     }
 
@@ -175,7 +197,11 @@ impl Scene {
 
     /// Starts a Karpenter in a namespace, as far as the API server can tell.
     fn start_karpenter(&self, namespace: &str) {
-        let metadata = json!({"name": "karpenter", "namespace": namespace, "labels": {"app.kubernetes.io/name": "karpenter"}});
+        let metadata = json!({
+            "name": "karpenter",
+            "namespace": namespace,
+            "labels": {"app.kubernetes.io/name": "karpenter"},
+        });
         let containers = json!([{"name": "controller", "image": "example.com/karpenter"}]);
         let spec = json!({"nodeName": launched(2, "idle").node, "containers": containers});
         self.create(
@@ -287,8 +313,12 @@ fn joiner_waits_for_karpenter_to_stop_and_then_disrupts_nothing() {
     let lease =
         json!({"holderIdentity": "elsewhere", "renewTime": format!("{:.6}", Timestamp::now())});
     let metadata = json!({"name": "karpenter-leader-election", "namespace": "kube-system"});
-    scene
-        .create(&json!({"apiVersion": "coordination.k8s.io/v1", "kind": "Lease", "metadata": metadata, "spec": lease}));
+    scene.create(&json!({
+        "apiVersion": "coordination.k8s.io/v1",
+        "kind": "Lease",
+        "metadata": metadata,
+        "spec": lease,
+    }));
     until("Joiner to give way", || joiner.exit_status().is_some());
     assert!(
         joiner

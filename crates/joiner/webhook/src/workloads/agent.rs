@@ -54,7 +54,12 @@ const RECEIVERS: [(&str, &[Port]); 9] = [
 
 /// Returns a merge patch that fills in the defaults.
 pub fn defaults(object: &Value) -> Value {
-    let all = json!({"mode": "deployment", "replicas": 1, "upgradeStrategy": "automatic", "managementState": "managed"});
+    let all = json!({
+        "mode": "deployment",
+        "replicas": 1,
+        "upgradeStrategy": "automatic",
+        "managementState": "managed",
+    });
     let open = entries(&all)
         .filter(|(field, _)| object["spec"][field].is_null() || object["spec"][field] == "");
     json!({"spec": open.map(|(field, value)| (field.clone(), value.clone())).collect::<Value>()})
@@ -152,7 +157,12 @@ pub fn desired_state(object: &Value, image: &str) -> Result<DesiredWorkloads, St
             text(&map["mountpath"]).trim_matches('/'),
             &volume,
         ];
-        json!({"name": volume, "mountPath": folders.into_iter().filter(|part| !part.is_empty()).collect::<Vec<_>>().join("/")})
+        json!({
+            "name": volume,
+            "mountPath": folders.into_iter().filter(
+                |part| !part.is_empty()
+            ).collect::<Vec<_>>().join("/"),
+        })
     };
     let policy = if workload == OwnedKind::DaemonSet {
         "Local"

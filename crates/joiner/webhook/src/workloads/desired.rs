@@ -82,7 +82,11 @@ impl DesiredWorkloads {
     /// change.
     pub fn objects(&self, owner: &Value, selector: Option<&Value>) -> Vec<(OwnedKind, Value)> {
         let name = json::name(owner);
-        let own_selector = json!({"app.kubernetes.io/name": name, "app.kubernetes.io/component": self.component, MANAGED_BY: MANAGER});
+        let own_selector = json!({
+            "app.kubernetes.io/name": name,
+            "app.kubernetes.io/component": self.component,
+            MANAGED_BY: MANAGER,
+        });
         let selector = selector.unwrap_or(&own_selector);
         let mut parts = Vec::new();
         let account = self.spec["serviceAccount"]
@@ -128,10 +132,19 @@ impl DesiredWorkloads {
 
     fn object(&self, owner: &Value, child: OwnedKind, name: &str, mut object: Value) -> Value {
         let metadata = &owner["metadata"];
-        let reference = json!({"apiVersion": owner["apiVersion"], "kind": owner["kind"], "name": metadata["name"],
-            "uid": metadata["uid"], "controller": true});
+        let reference = json!({
+            "apiVersion": owner["apiVersion"],
+            "kind": owner["kind"],
+            "name": metadata["name"],
+            "uid": metadata["uid"],
+            "controller": true,
+        });
         // The CloudWatch agent finds the exporters' Services by `k8s-app`.
-        let labels = json!({MANAGED_BY: MANAGER, "app.kubernetes.io/component": self.component, "k8s-app": name});
+        let labels = json!({
+            MANAGED_BY: MANAGER,
+            "app.kubernetes.io/component": self.component,
+            "k8s-app": name,
+        });
         object["apiVersion"] = child.api_version().into();
         object["kind"] = child.kind().into();
         object["metadata"] =
@@ -150,7 +163,10 @@ impl DesiredWorkloads {
         };
         let metadata = json!({
             "labels": with(&spec["podLabels"], selector),
-            "annotations": with(&spec["podAnnotations"], &json!({"observability.joiner.sh/inputs": self.digest()})),
+            "annotations": with(
+                &spec["podAnnotations"],
+                &json!({"observability.joiner.sh/inputs": self.digest()})
+            ),
         });
         let mut own = json!({
             "selector": {"matchLabels": selector},
@@ -230,7 +246,9 @@ impl DesiredWorkloads {
         let mut pod = json!({
             "serviceAccountName": account,
             "securityContext": spec["podSecurityContext"],
-            "dnsPolicy": if spec["hostNetwork"] == true { "ClusterFirstWithHostNet" } else { "ClusterFirst" },
+            "dnsPolicy": if spec["hostNetwork"] == true {
+                "ClusterFirstWithHostNet"
+            } else { "ClusterFirst" },
             "containers": containers,
             "volumes": volumes,
         });

@@ -81,7 +81,10 @@ pub fn dcgm(object: &Value, image: &str, tls: Option<Tls>) -> DesiredWorkloads {
     own.env.extend([
         json!({"name": "DCGM_EXPORTER_KUBERNETES", "value": "true"}),
         json!({"name": "DCGM_EXPORTER_LISTEN", "value": format!(":{}", own.ports[0]["port"])}),
-        json!({"name": "DCGM_EXPORTER_COLLECTORS", "value": format!("{DCGM_FOLDER}/dcp-metrics-included.csv")}),
+        json!({
+            "name": "DCGM_EXPORTER_COLLECTORS",
+            "value": format!("{DCGM_FOLDER}/dcp-metrics-included.csv"),
+        }),
     ]);
     own.mount_files(object, "dcgm-config", DCGM_FOLDER, files);
     own.mount_host(
@@ -263,7 +266,10 @@ impl DesiredWorkloads {
         else {
             return;
         };
-        let files = json!([{"key": "tls.crt", "path": "server.crt"}, {"key": "tls.key", "path": "server.key"}]);
+        let files = json!([
+            {"key": "tls.crt", "path": "server.crt"},
+            {"key": "tls.key", "path": "server.key"},
+        ]);
         self.volumes
             .push(json!({"name": "joiner-tls", "secret": {"secretName": secret, "items": files}}));
         self.mounts

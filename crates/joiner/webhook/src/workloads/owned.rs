@@ -86,7 +86,7 @@ pub fn takeover(object: &Value) -> Option<Value> {
         .find(|entry| entry["manager"] == OPERATOR && entry["subresource"].is_null())?;
     entry["manager"] = MANAGER.into();
     entry["operation"] = "Apply".into();
-    Some(
-        json!({"metadata": {"resourceVersion": metadata["resourceVersion"], "managedFields": managers}}),
-    )
+    Some(json!({
+        "metadata": {"resourceVersion": metadata["resourceVersion"], "managedFields": managers},
+    }))
 }

@@ -53,8 +53,16 @@ pub fn status(resource: &Value, workload: Result<&Value, &Readiness>, notes: &[S
         |own| own["lastTransitionTime"].clone(),
     );
     let message = [&[message], notes].concat().join("; ");
-    status["conditions"] = json!([{"type": "Ready", "status": holds, "reason": reason.as_str(),
-        "message": message, "lastTransitionTime": since, "observedGeneration": resource["metadata"]["generation"]}]);
+    status["conditions"] = json!([
+        {
+            "type": "Ready",
+            "status": holds,
+            "reason": reason.as_str(),
+            "message": message,
+            "lastTransitionTime": since,
+            "observedGeneration": resource["metadata"]["generation"],
+        }
+    ]);
     status
 }
 

@@ -105,12 +105,21 @@ impl Replica {
 }
 
 pub fn resource(kind: &str, namespace: &str, name: &str, spec: Value) -> Value {
-    json!({"apiVersion": format!("{GROUP}/v1alpha1"), "kind": kind, "metadata": {"namespace": namespace, "name": name}, "spec": spec})
+    json!({
+        "apiVersion": format!("{GROUP}/v1alpha1"),
+        "kind": kind,
+        "metadata": {"namespace": namespace, "name": name},
+        "spec": spec,
+    })
 }
 
 pub fn add_namespace(plane: &ControlPlane, name: &str, mut metadata: Value) {
     metadata["name"] = name.into();
-    let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default", "namespace": name}});
+    let account = json!({
+        "apiVersion": "v1",
+        "kind": "ServiceAccount",
+        "metadata": {"name": "default", "namespace": name},
+    });
     plane.apply(&format!(
         "{}\n{account}",
         json!({"apiVersion": "v1", "kind": "Namespace", "metadata": metadata})
@@ -168,10 +177,21 @@ pub fn install(plane: &ControlPlane, port: u16) -> std::path::PathBuf {
 /// Makes both configurations anew, without a `caBundle`.
 pub fn configure(plane: &ControlPlane, port: u16) {
     let hook = |path: String, group: &str, resource: &str| {
-        let rule = json!({"apiGroups": [group], "apiVersions": ["*"], "resources": [format!("{resource}s")], "operations": ["CREATE", "UPDATE"]});
-        json!({"name": format!("{resource}.joiner.sh"), "admissionReviewVersions": ["v1"], "sideEffects": "NoneOnDryRun",
-            "failurePolicy": "Ignore", "timeoutSeconds": 30, "rules": [rule],
-            "clientConfig": {"url": format!("https://127.0.0.1:{port}{path}")}})
+        let rule = json!({
+            "apiGroups": [group],
+            "apiVersions": ["*"],
+            "resources": [format!("{resource}s")],
+            "operations": ["CREATE", "UPDATE"],
+        });
+        json!({
+            "name": format!("{resource}.joiner.sh"),
+            "admissionReviewVersions": ["v1"],
+            "sideEffects": "NoneOnDryRun",
+            "failurePolicy": "Ignore",
+            "timeoutSeconds": 30,
+            "rules": [rule],
+            "clientConfig": {"url": format!("https://127.0.0.1:{port}{path}")},
+        })
     };
     for (verb, kind) in [
         ("mutate", "MutatingWebhookConfiguration"),
@@ -188,7 +208,15 @@ pub fn configure(plane: &ControlPlane, port: u16) {
         hooks.extend((verb == "mutate").then(|| hook("/mutate-v1-pod".into(), "", "pod")));
         plane.kubectl(&["delete", kind, "joiner", "--ignore-not-found"]);
         let metadata = json!({"name": "joiner"});
-        plane.apply(&json!({"apiVersion": "admissionregistration.k8s.io/v1", "kind": kind, "metadata": metadata, "webhooks": hooks}).to_string());
+        plane.apply(
+            &json!({
+                "apiVersion": "admissionregistration.k8s.io/v1",
+                "kind": kind,
+                "metadata": metadata,
+                "webhooks": hooks,
+            })
+            .to_string(),
+        );
     }
 }
 

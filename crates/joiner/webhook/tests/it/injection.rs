@@ -46,9 +46,16 @@ OTEL_TRACES_SAMPLER_ARG=endpoint=http://cloudwatch-agent.amazon-cloudwatch:2000"
     let name = "opentelemetry-auto-instrumentation-java";
     let container = &pod["spec"]["containers"][0];
     let mounts = json!([{"name": name, "mountPath": "/otel-auto-instrumentation-java"}]);
-    let copier = json!({"name": name, "image": "public.ecr.aws/aws-observability/adot-autoinstrumentation-java:v2.29.0",
-        "command": ["cp", "/javaagent.jar", "/otel-auto-instrumentation-java/javaagent.jar"], "volumeMounts": mounts,
-        "resources": {"limits": {"cpu": "500m", "memory": "64Mi"}, "requests": {"cpu": "50m", "memory": "64Mi"}}});
+    let copier = json!({
+        "name": name,
+        "image": "public.ecr.aws/aws-observability/adot-autoinstrumentation-java:v2.29.0",
+        "command": ["cp", "/javaagent.jar", "/otel-auto-instrumentation-java/javaagent.jar"],
+        "volumeMounts": mounts,
+        "resources": {
+            "limits": {"cpu": "500m", "memory": "64Mi"},
+            "requests": {"cpu": "50m", "memory": "64Mi"},
+        },
+    });
     assert_eq!(
         (&pod["spec"]["initContainers"], &container["volumeMounts"]),
         (&json!([copier]), &mounts)
@@ -125,7 +132,11 @@ fn all_languages_share_a_container_whose_own_values_are_kept() {
 #[test]
 fn windows_is_recognised_in_three_ways_and_has_its_own_paths_and_agent() {
     let rule = json!({"key": "kubernetes.io/os", "operator": "In", "values": ["windows"]});
-    let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}});
+    let required = json!({
+        "requiredDuringSchedulingIgnoredDuringExecution": {
+            "nodeSelectorTerms": [{"matchExpressions": [rule]}],
+        },
+    });
     for sign in [
         json!({"nodeSelector": {"kubernetes.io/os": "windows"}}),
         json!({"os": {"name": "windows"}}),
@@ -191,10 +202,17 @@ fn variables_come_from_the_container_then_config_maps_then_the_language_then_the
         names.iter().map(|name| (*name, level)).collect::<Vec<_>>()
     };
     let names = ["OTEL_A", "OTEL_B", "OTEL_C", "OTEL_SERVICE_NAME"];
-    let spec = json!({"python": {"env": variables(&levels("language", &names[..3])), "volumeLimitSize": "1Gi"},
-        "env": variables(&levels("spec", &names)), "exporter": {"endpoint": "http://collector:4318"},
-        "sampler": {"type": "traceidratio", "argument": "0.5"}, "propagators": ["b3"],
-        "resource": {"resourceAttributes": {"note": "a,b=c", "service.version": "9"}, "addK8sUIDAttributes": true}});
+    let spec = json!({
+        "python": {"env": variables(&levels("language", &names[..3])), "volumeLimitSize": "1Gi"},
+        "env": variables(&levels("spec", &names)),
+        "exporter": {"endpoint": "http://collector:4318"},
+        "sampler": {"type": "traceidratio", "argument": "0.5"},
+        "propagators": ["b3"],
+        "resource": {
+            "resourceAttributes": {"note": "a,b=c", "service.version": "9"},
+            "addK8sUIDAttributes": true,
+        },
+    });
     let mut shop = Shop::new("").instrumentation("shop", "only", spec);
     let data = [
         ("A", "map"),
@@ -207,7 +225,12 @@ fn variables_come_from_the_container_then_config_maps_then_the_language_then_the
             data.map(|(key, value)| (key.into(), value.into())).into(),
         )),
     );
-    let sources = json!({"envFrom": [{"prefix": "OTEL_", "configMapRef": {"name": "settings"}}, {"secretRef": {"name": "s"}}]});
+    let sources = json!({
+        "envFrom": [
+            {"prefix": "OTEL_", "configMapRef": {"name": "settings"}},
+            {"secretRef": {"name": "s"}},
+        ],
+    });
     let pod = with(
         with_env(
             pod("inject-python=true"),
@@ -292,7 +315,10 @@ fn a_service_keeps_its_name_from_run_to_run_and_revision_to_revision() {
             "k8s.container.name=app,k8s.namespace.name",
         ),
     ] {
-        let owned = json!({"ownerReferences": [{"kind": kind, "name": name}], "labels": {"rollouts-pod-template-hash": "77f8"}});
+        let owned = json!({
+            "ownerReferences": [{"kind": kind, "name": name}],
+            "labels": {"rollouts-pod-template-hash": "77f8"},
+        });
         let pod = Shop::new("").injected(&with(pod("inject-java=true"), "/metadata", owned));
         assert_eq!(env(&pod)["OTEL_SERVICE_NAME"], service);
         assert!(
@@ -374,7 +400,11 @@ fn the_security_context_is_copied_for_java_only_where_pod_security_demands_it() 
 
 #[test]
 fn the_selection_fills_in_for_absent_annotations() {
-    let all = json!({"monitorAllServices": true, "languages": ["python", "java"], "customSelector": null});
+    let all = json!({
+        "monitorAllServices": true,
+        "languages": ["python", "java"],
+        "customSelector": null,
+    });
     let listed = |list: Value| json!({"customSelector": {"nodejs": list}});
     let excluding = with(
         all.clone(),

@@ -132,7 +132,10 @@ fn check_a_demanding_pod(plane: &ControlPlane) {
     ]);
     let context = json!({"runAsNonRoot": true, "runAsUser": 1000, "allowPrivilegeEscalation": false,
         "capabilities": {"drop": ["ALL"]}, "seccompProfile": {"type": "RuntimeDefault"}});
-    let sources = json!([{"configMapRef": {"name": "jvm"}}, {"configMapRef": {"name": "absent", "optional": true}}]);
+    let sources = json!([
+        {"configMapRef": {"name": "jvm"}},
+        {"configMapRef": {"name": "absent", "optional": true}},
+    ]);
     let pod = with(
         pod(""),
         "/spec/containers/0",
@@ -285,8 +288,14 @@ fn check_resources(plane: &ControlPlane) {
         "AmazonCloudWatchAgent",
         json!({"config": "{}", "autoscaler": {"maxReplicas": 3}}),
     );
-    let wanted = json!({"config": "{}", "autoscaler": {"maxReplicas": 3}, "mode": "deployment", "replicas": 1,
-        "managementState": "managed", "upgradeStrategy": "automatic"});
+    let wanted = json!({
+        "config": "{}",
+        "autoscaler": {"maxReplicas": 3},
+        "mode": "deployment",
+        "replicas": 1,
+        "managementState": "managed",
+        "upgradeStrategy": "automatic",
+    });
     assert_eq!(stored.unwrap()["spec"], wanted);
     assert!(
         warnings.contains("spec.autoscaler is not supported"),
@@ -359,7 +368,9 @@ fn check_bad_requests(plane: &ControlPlane, port: u16) {
         json!({"spec": 1}),
         json!({"spec": {"containers": [[]]}, "metadata": []}),
     ] {
-        let review = json!({"request": {"uid": "u", "operation": "CREATE", "namespace": "shop", "object": object}});
+        let review = json!({
+            "request": {"uid": "u", "operation": "CREATE", "namespace": "shop", "object": object},
+        });
         for path in paths {
             let answer: Value = post(path, review.to_string()).json().unwrap();
             assert_eq!(
@@ -423,7 +434,10 @@ fn check_a_folder(plane: &ControlPlane, kubeconfig: &std::path::Path, port: u16)
             own.signing_key.serialize_pem(),
         )
         .unwrap();
-        let hook = json!({"name": "pod.joiner.sh", "clientConfig": {"caBundle": BASE64_STANDARD.encode(own.cert.pem())}});
+        let hook = json!({
+            "name": "pod.joiner.sh",
+            "clientConfig": {"caBundle": BASE64_STANDARD.encode(own.cert.pem())},
+        });
         plane.kubectl(&[
             "patch",
             "mutatingwebhookconfiguration",

@@ -140,7 +140,9 @@ fn one_language_that_is_skipped_leaves_no_trace_and_stops_no_other() {
 
 #[test]
 fn an_instrumentation_that_would_make_a_pod_invalid_is_refused_by_field() {
-    let both = json!([{"name": "OTEL_A", "value": "secret", "valueFrom": {"fieldRef": {"fieldPath": "a"}}}]);
+    let both = json!([
+        {"name": "OTEL_A", "value": "secret", "valueFrom": {"fieldRef": {"fieldPath": "a"}}}
+    ]);
     let inverted = json!({"limits": {"memory": "1Mi"}, "requests": {"memory": "1Gi"}});
     for (spec, wanted) in [
         (json!({"sampler": {"type": "often"}}), "spec.sampler.type"),

@@ -24,11 +24,24 @@ pub fn annotations(pairs: &str) -> BTreeMap<String, String> {
 
 /// Returns a pod of the Deployment `web`.
 pub fn pod(annotated: &str) -> Value {
-    let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-5d9c", "uid": "1", "controller": true});
-    json!({"apiVersion": "v1", "kind": "Pod",
-        "metadata": {"generateName": "web-5d9c-", "labels": {"pod-template-hash": "5d9c"}, "ownerReferences": [owner],
-            "annotations": annotations(annotated)},
-        "spec": {"containers": [{"name": "app", "image": "registry:5000/web:1.2@sha256:ab"}]}})
+    let owner = json!({
+        "apiVersion": "apps/v1",
+        "kind": "ReplicaSet",
+        "name": "web-5d9c",
+        "uid": "1",
+        "controller": true,
+    });
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "generateName": "web-5d9c-",
+            "labels": {"pod-template-hash": "5d9c"},
+            "ownerReferences": [owner],
+            "annotations": annotations(annotated),
+        },
+        "spec": {"containers": [{"name": "app", "image": "registry:5000/web:1.2@sha256:ab"}]},
+    })
 }
 
 pub fn with(mut object: Value, pointer: &str, fields: Value) -> Value {

@@ -41,9 +41,18 @@ fn applied(plane: &ControlPlane, resource: Value, reason: &str) -> Value {
 }
 
 fn deployment(namespace: &str, name: &str, container: Value) -> Value {
-    json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": {"namespace": namespace, "name": name},
-        "spec": {"selector": {"matchLabels": {"app": name}},
-            "template": {"metadata": {"labels": {"app": name}}, "spec": {"containers": [container]}}}})
+    json!({
+        "apiVersion": "apps/v1",
+        "kind": "Deployment",
+        "metadata": {"namespace": namespace, "name": name},
+        "spec": {
+            "selector": {"matchLabels": {"app": name}},
+            "template": {
+                "metadata": {"labels": {"app": name}},
+                "spec": {"containers": [container]},
+            },
+        },
+    })
 }
 
 /// Waits until a DaemonSet has made `count` pods, and returns their nodes.
@@ -84,12 +93,29 @@ fn check_exporters(plane: &ControlPlane) {
     ] {
         let labels = json!({"kubernetes.io/os": "linux", key: value});
         plane.apply(
-            &json!({"apiVersion": "v1", "kind": "Node", "metadata": {"name": name, "labels": labels}}).to_string(),
+            &json!({
+                "apiVersion": "v1",
+                "kind": "Node",
+                "metadata": {"name": name, "labels": labels},
+            })
+            .to_string(),
         );
     }
-    let rule = json!({"key": "node.kubernetes.io/instance-type", "operator": "In", "values": ["inf1.xlarge"]});
-    let required = json!({"requiredDuringSchedulingIgnoredDuringExecution": {"nodeSelectorTerms": [{"matchExpressions": [rule]}]}});
-    let spec = json!({"image": "mirror/neuron:7", "affinity": {"nodeAffinity": required}, "args": {"port": "8001"}});
+    let rule = json!({
+        "key": "node.kubernetes.io/instance-type",
+        "operator": "In",
+        "values": ["inf1.xlarge"],
+    });
+    let required = json!({
+        "requiredDuringSchedulingIgnoredDuringExecution": {
+            "nodeSelectorTerms": [{"matchExpressions": [rule]}],
+        },
+    });
+    let spec = json!({
+        "image": "mirror/neuron:7",
+        "affinity": {"nodeAffinity": required},
+        "args": {"port": "8001"},
+    });
     let status = applied(
         plane,
         resource("NeuronMonitor", AGENTS, "neuron-monitor", spec),
@@ -135,11 +161,21 @@ fn check_exporters(plane: &ControlPlane) {
 }
 
 fn check_an_agent(plane: &ControlPlane) {
-    let config = json!({"metrics": {"metrics_collected": {"statsd": {"service_address": ":9125"}}},
-        "logs": {"metrics_collected": {"prometheus": {}}}, "traces": {"traces_collected": {"xray": {}, "application_signals": {}}}});
+    let config = json!({
+        "metrics": {"metrics_collected": {"statsd": {"service_address": ":9125"}}},
+        "logs": {"metrics_collected": {"prometheus": {}}},
+        "traces": {"traces_collected": {"xray": {}, "application_signals": {}}},
+    });
     let spec = |mode, replicas| {
         let scrape = json!({"config": {"scrape_configs": []}});
-        json!({"mode": mode, "replicas": replicas, "image": "cw:1", "config": config.to_string(), "prometheus": scrape, "ingress": {"type": "route"}})
+        json!({
+            "mode": mode,
+            "replicas": replicas,
+            "image": "cw:1",
+            "config": config.to_string(),
+            "prometheus": scrape,
+            "ingress": {"type": "route"},
+        })
     };
     let status = applied(
         plane,
@@ -262,7 +298,15 @@ fn leave_a_workload_behind(plane: &ControlPlane) -> Value {
         "old",
         json!({"name": "otc-container", "image": "old", "env": [{"name": "STALE"}]}),
     );
-    old["metadata"]["ownerReferences"] = json!([{"apiVersion": owner["apiVersion"], "kind": AGENT, "name": "old", "uid": owner["metadata"]["uid"], "controller": true}]);
+    old["metadata"]["ownerReferences"] = json!([
+        {
+            "apiVersion": owner["apiVersion"],
+            "kind": AGENT,
+            "name": "old",
+            "uid": owner["metadata"]["uid"],
+            "controller": true,
+        }
+    ]);
     create(plane, &old, &["--field-manager=manager"]).0.unwrap()
 }
 

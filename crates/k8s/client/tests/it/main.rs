@@ -46,7 +46,12 @@ async fn lists_in_pages_then_watches_past_an_unreadable_object() {
     );
     plane.install_crds(WIDGETS);
     let create = async |name: &str, spec: Value| {
-        let body = json!({"apiVersion": "example.com/v1", "kind": "Widget", "metadata": {"name": name}, "spec": spec});
+        let body = json!({
+            "apiVersion": "example.com/v1",
+            "kind": "Widget",
+            "metadata": {"name": name},
+            "spec": spec,
+        });
         let request = widgets
             .requests()
             .create(&Default::default(), body.to_string().into())

@@ -37,11 +37,18 @@ impl Definition<'_> {
             namespaced,
             ..
         } = self.resource;
-        let columns = [(self.columns, 0), (self.wide_columns, 1)].into_iter().flat_map(|(columns, priority)| {
-            columns.iter().map(
-                move |(name, kind, path)| json!({"name": name, "type": kind, "jsonPath": path, "priority": priority}),
-            )
-        });
+        let columns = [(self.columns, 0), (self.wide_columns, 1)]
+            .into_iter()
+            .flat_map(|(columns, priority)| {
+                columns.iter().map(move |(name, kind, path)| {
+                    json!({
+                        "name": name,
+                        "type": kind,
+                        "jsonPath": path,
+                        "priority": priority,
+                    })
+                })
+            });
         let text = json!({"type": "string"});
         json!({
             "apiVersion": "apiextensions.k8s.io/v1",

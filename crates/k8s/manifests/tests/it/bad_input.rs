@@ -104,7 +104,11 @@ fn a_bad_field_is_named_with_its_line() {
 #[test]
 fn lines_are_right_within_lists_and_in_json() {
     let bad = value(&DEPLOYMENT.replace("cpu: 1", "cpu: banana"));
-    let list = serde_json::json!({"apiVersion": "v1", "kind": "List", "items": [value(&pod("fine", CONTAINERS)), bad]});
+    let list = serde_json::json!({
+        "apiVersion": "v1",
+        "kind": "List",
+        "items": [value(&pod("fine", CONTAINERS)), bad],
+    });
     for text in [
         serde_saphyr::to_string(&list).unwrap(),
         format!("{{}}\n{list:#}"),

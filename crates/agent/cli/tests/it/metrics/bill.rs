@@ -31,7 +31,10 @@ fn item(bill: &Value, name: &str) -> [f64; 2] {
 }
 
 fn insights(settings: Value, filters: Value) -> Value {
-    json!({"logs": {"metrics_collected": {"kubernetes": settings}}, "joiner": {"metrics": {"filters": filters}}})
+    json!({
+        "logs": {"metrics_collected": {"kubernetes": settings}},
+        "joiner": {"metrics": {"filters": filters}},
+    })
 }
 
 #[test]
@@ -106,7 +109,10 @@ fn only_what_is_configured_is_billed() {
         )["monthlyCost"],
         25.0
     );
-    let config = json!({"logs": {"metrics_collected": {"emf": {}, "application_signals": {}}}, "traces": {"traces_collected": {"xray": {}}}});
+    let config = json!({
+        "logs": {"metrics_collected": {"emf": {}, "application_signals": {}}},
+        "traces": {"traces_collected": {"xray": {}}},
+    });
     let bill = bill(&config, "--custom-series 50 --requests 200 --traces 2");
     assert_eq!(
         ["Custom metrics", "Application Signals", "X-Ray"].map(|name| item(&bill, name)[1]),

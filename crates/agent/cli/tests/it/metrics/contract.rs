@@ -182,12 +182,33 @@ fn records_have_the_fields_that_queries_use() {
             .unwrap()
     };
     let container = find(System::CgroupV2, "Container");
-    let wanted = json!({"ClusterName": "c", "NodeName": "n", "InstanceId": "i-1", "InstanceType": "g9.test", "Version": "0",
-        "Timestamp": "1800000000000", "Namespace": "default", "PodName": "web", "FullPodName": WEB, "Service": "front",
-        "ContainerName": "app", "container_status": "Running", "container_memory_usage": 512 << 20, "OperatingSystem": null,
-        "kubernetes": {"host": "n", "namespace_name": "default", "pod_name": WEB, "pod_id": UID, "service_name": "front",
-            "container_name": "app", "containerd": {"container_id": "a11"}, "labels": {"pod-template-hash": "5d9c"},
-            "pod_owners": [{"owner_kind": "Deployment", "owner_name": "web"}]}});
+    let wanted = json!({
+        "ClusterName": "c",
+        "NodeName": "n",
+        "InstanceId": "i-1",
+        "InstanceType": "g9.test",
+        "Version": "0",
+        "Timestamp": "1800000000000",
+        "Namespace": "default",
+        "PodName": "web",
+        "FullPodName": WEB,
+        "Service": "front",
+        "ContainerName": "app",
+        "container_status": "Running",
+        "container_memory_usage": 512 << 20,
+        "OperatingSystem": null,
+        "kubernetes": {
+            "host": "n",
+            "namespace_name": "default",
+            "pod_name": WEB,
+            "pod_id": UID,
+            "service_name": "front",
+            "container_name": "app",
+            "containerd": {"container_id": "a11"},
+            "labels": {"pod-template-hash": "5d9c"},
+            "pod_owners": [{"owner_kind": "Deployment", "owner_name": "web"}],
+        },
+    });
     wanted
         .as_object()
         .unwrap()

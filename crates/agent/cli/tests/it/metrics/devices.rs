@@ -247,9 +247,22 @@ fn exporter(name: &str, page: String) -> (Value, Loopback) {
         .unwrap()
         .parse()
         .unwrap();
-    let pod = json!({"metadata": {"namespace": "system", "name": name, "uid": name, "ownerReferences": [{"kind": "DaemonSet", "name": name}]},
-        "spec": {"containers": [{"name": "main", "ports": [{"name": "metrics", "containerPort": port}]}]},
-        "status": {"phase": "Running", "podIP": "127.0.0.1", "containerStatuses": [running("main", name, 0)]}});
+    let pod = json!({
+        "metadata": {
+            "namespace": "system",
+            "name": name,
+            "uid": name,
+            "ownerReferences": [{"kind": "DaemonSet", "name": name}],
+        },
+        "spec": {
+            "containers": [{"name": "main", "ports": [{"name": "metrics", "containerPort": port}]}],
+        },
+        "status": {
+            "phase": "Running",
+            "podIP": "127.0.0.1",
+            "containerStatuses": [running("main", name, 0)],
+        },
+    });
     (pod, server)
 }
 
@@ -260,7 +273,16 @@ fn start(site: &Site, pods: &[Value], variables: &[(&str, &str)]) -> (Agent, Loo
         .route("/pods", get(json!({"items": pods}).to_string()))
         .route("/stats/summary", get("{}"));
     let kubelet = Loopback::serve(routes);
-    let config = json!({"logs": {"metrics_collected": {"kubernetes": {"enhanced_container_insights": true, "metrics_collection_interval": 1}}}});
+    let config = json!({
+        "logs": {
+            "metrics_collected": {
+                "kubernetes": {
+                    "enhanced_container_insights": true,
+                    "metrics_collection_interval": 1,
+                },
+            },
+        },
+    });
     (
         Agent::start_with(
             site,
@@ -344,7 +366,9 @@ fn gpus_and_adapters_are_found_by_their_devices_and_attributed_by_the_kubelet() 
     let problems = agent.health()["problems"].clone();
     assert_eq!(
         problems,
-        json!({"Neuron metrics": "Neuron metrics are missing: this node has Neuron devices, but runs no neuron-monitor"})
+        json!({
+            "Neuron metrics": "Neuron metrics are missing: this node has Neuron devices, but runs no neuron-monitor",
+        })
     );
 }
 

@@ -98,8 +98,12 @@ fn a_node_reports_through_the_real_api_server_with_only_the_documented_rights() 
     let uid = create(&plane, web);
     create(
         &plane,
-        json!({"apiVersion": "v1", "kind": "Service", "spec": {"ports": [{"port": 80, "targetPort": "http"}]},
-        "metadata": {"name": "front", "annotations": {"prometheus.io/scrape": "true"}}}),
+        json!({
+            "apiVersion": "v1",
+            "kind": "Service",
+            "spec": {"ports": [{"port": 80, "targetPort": "http"}]},
+            "metadata": {"name": "front", "annotations": {"prometheus.io/scrape": "true"}},
+        }),
     );
 
     let root = site.node.root();
@@ -127,13 +131,39 @@ fn a_node_reports_through_the_real_api_server_with_only_the_documented_rights() 
     let listeners = [free_port(), free_port()];
     let declaration = json!({"metric_selectors": ["^carts$"], "dimensions": [["Service"]]});
     let config = json!({
-        "logs": {"metrics_collected": {
-            "kubernetes": {"enhanced_container_insights": true, "metrics_collection_interval": 1},
-            "prometheus": {"prometheus_config_path": root.join("prometheus.yaml"), "emf_processor": {"metric_declaration": [declaration]}},
-            "emf": {"service_address": format!("udp://:{}", listeners[0])}}},
-        "metrics": {"append_dimensions": {"InstanceId": "${aws:InstanceId}", "InstanceType": "${aws:InstanceType}"},
-            "metrics_collected": {"statsd": {"service_address": format!(":{}", listeners[1]), "metrics_aggregation_interval": 1}}},
-        "joiner": {"logs": {"retention_in_days": 7, "kms_key_id": "key", "log_group_class": "INFREQUENT_ACCESS"}}});
+        "logs": {
+            "metrics_collected": {
+                "kubernetes": {
+                    "enhanced_container_insights": true,
+                    "metrics_collection_interval": 1,
+                },
+                "prometheus": {
+                    "prometheus_config_path": root.join("prometheus.yaml"),
+                    "emf_processor": {"metric_declaration": [declaration]},
+                },
+                "emf": {"service_address": format!("udp://:{}", listeners[0])},
+            },
+        },
+        "metrics": {
+            "append_dimensions": {
+                "InstanceId": "${aws:InstanceId}",
+                "InstanceType": "${aws:InstanceType}",
+            },
+            "metrics_collected": {
+                "statsd": {
+                    "service_address": format!(":{}", listeners[1]),
+                    "metrics_aggregation_interval": 1,
+                },
+            },
+        },
+        "joiner": {
+            "logs": {
+                "retention_in_days": 7,
+                "kms_key_id": "key",
+                "log_group_class": "INFREQUENT_ACCESS",
+            },
+        },
+    });
     let url = &others.endpoint();
     let flags = [
         "--kubeconfig",
@@ -230,7 +260,14 @@ fn a_node_reports_through_the_real_api_server_with_only_the_documented_rights() 
 fn a_failing_source_shows_as_stale_stops_nothing_else_and_recovers() {
     let site = Site::new();
     let port = free_port();
-    let config = json!({"logs": {"metrics_collected": {"kubernetes": {"metrics_collection_interval": 1}, "emf": {"service_address": format!(":{port}")}}}});
+    let config = json!({
+        "logs": {
+            "metrics_collected": {
+                "kubernetes": {"metrics_collection_interval": 1},
+                "emf": {"service_address": format!(":{port}")},
+            },
+        },
+    });
     let agent = Agent::start(&site, &config, &["--instance-id", "i-1"]);
     until("the stale source", || {
         agent.health()["staleSeconds"]["Container Insights"].is_u64()

@@ -48,14 +48,29 @@ fn aggregate(lines: &str) -> (Vec<Metric>, Vec<Refusal>) {
 }
 
 fn embedded(group: &str, name: &str, value: u32) -> Value {
-    let directive = json!({"Namespace": "shop", "Dimensions": [["Service"], ["Service", "User"]], "Metrics": [{"Name": name, "Unit": "Count"}]});
-    let metadata = json!({"Timestamp": jiff::Timestamp::now().as_millisecond(), "LogGroupName": group, "CloudWatchMetrics": [directive]});
+    let directive = json!({
+        "Namespace": "shop",
+        "Dimensions": [["Service"], ["Service", "User"]],
+        "Metrics": [{"Name": name, "Unit": "Count"}],
+    });
+    let metadata = json!({
+        "Timestamp": jiff::Timestamp::now().as_millisecond(),
+        "LogGroupName": group,
+        "CloudWatchMetrics": [directive],
+    });
     json!({"_aws": metadata, "Service": "cart", "User": "u", name: value})
 }
 
 #[test]
 fn each_kind_of_statsd_is_aggregated() {
-    let timer = json!({"Values": [10.25, 100], "Counts": [2, 2], "Count": 4, "Sum": 220.5, "Min": 10, "Max": 100});
+    let timer = json!({
+        "Values": [10.25, 100],
+        "Counts": [2, 2],
+        "Count": 4,
+        "Sum": 220.5,
+        "Min": 10,
+        "Max": 100,
+    });
     for (lines, name, dimensions, value) in [
         (
             "a.b:1|c\r\na.b:2|c|@0.1\n\na.b:-4|c",
@@ -211,8 +226,14 @@ fn bad_input_is_counted_and_dropped_and_what_follows_it_arrives() {
     site.cloudwatch
         .service()
         .fail(|_, group| (group == "denied").then_some("AccessDenied"));
-    let config = json!({"logs": {"metrics_collected": {"emf": {"service_address": format!(":{emf}")}}},
-        "metrics": {"namespace": "Shop", "aggregation_dimensions": [[]], "metrics_collected": {"statsd": {"service_address": format!(":{statsd}")}}}});
+    let config = json!({
+        "logs": {"metrics_collected": {"emf": {"service_address": format!(":{emf}")}}},
+        "metrics": {
+            "namespace": "Shop",
+            "aggregation_dimensions": [[]],
+            "metrics_collected": {"statsd": {"service_address": format!(":{statsd}")}},
+        },
+    });
     let mut agent = Agent::start(&site, &config, &[]);
     let mut stream = eventually("the listener", || {
         TcpStream::connect(("127.0.0.1", emf)).ok()
@@ -292,9 +313,13 @@ fn a_flood_is_cut_to_the_rate_and_spares_the_other_listener() {
     let site = Site::new();
     let emf = free_port();
     let statsd = free_port();
-    let config = json!({"logs": {"metrics_collected": {"emf": {"service_address": format!("tcp://127.0.0.1:{emf}")}}},
+    let config = json!({
+        "logs": {
+            "metrics_collected": {"emf": {"service_address": format!("tcp://127.0.0.1:{emf}")}},
+        },
         "metrics": {"metrics_collected": {"statsd": {"service_address": format!(":{statsd}")}}},
-        "joiner": {"listeners": {"messages_per_second": 5, "connections": 1}}});
+        "joiner": {"listeners": {"messages_per_second": 5, "connections": 1}},
+    });
     let agent = Agent::start(&site, &config, &[]);
     let mut stream = eventually("the listener", || {
         TcpStream::connect(("127.0.0.1", emf)).ok()

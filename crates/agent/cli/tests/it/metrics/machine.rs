@@ -187,50 +187,135 @@ pub fn write_web(root: &Path, system: System, uid: &str, step: u64) {
 pub fn summary(uid: &str, step: u64) -> Value {
     let time = jiff::Timestamp::from_second(1_800_000_000 + 10 * step as i64).unwrap();
     let stats = |name: &str, millicores: u64, mebibytes: u64, used: u64| {
-        let memory = json!({"time": time, "workingSetBytes": mebibytes * MIB, "pageFaults": 100 * step, "majorPageFaults": 20 * step});
+        let memory = json!({
+            "time": time,
+            "workingSetBytes": mebibytes * MIB,
+            "pageFaults": 100 * step,
+            "majorPageFaults": 20 * step,
+        });
         let space = json!({"capacityBytes": 1000, "usedBytes": used, "availableBytes": 550});
         let cpu = json!({"time": time, "usageCoreNanoSeconds": millicores * 10_000_000 * step});
-        json!({"name": name, "startTime": "2026-01-01T00:00:00Z", "cpu": cpu, "memory": memory, if name == "n" { "fs" } else { "rootfs" }: space})
+        json!({
+            "name": name,
+            "startTime": "2026-01-01T00:00:00Z",
+            "cpu": cpu,
+            "memory": memory,
+            if name == "n" { "fs" } else { "rootfs" }: space,
+        })
     };
-    let network = |rx: u64, tx: u64| json!({"time": time, "interfaces": [{"name": "Ethernet", "rxBytes": rx * step, "txBytes": tx * step}]});
+    let network = |rx: u64, tx: u64| {
+        json!({
+            "time": time,
+            "interfaces": [{"name": "Ethernet", "rxBytes": rx * step, "txBytes": tx * step}],
+        })
+    };
     let mut node = stats("n", 1000, 3072, 400);
     node["network"] = network(10_000, 20_000);
     let containers = [stats("app", 300, 384, 50), stats("proxy", 100, 128, 10)];
-    json!({"node": node, "pods": [{"podRef": {"uid": uid}, "containers": containers, "network": network(4000, 6000)}]})
+    json!({
+        "node": node,
+        "pods": [
+            {"podRef": {"uid": uid}, "containers": containers, "network": network(4000, 6000)}
+        ],
+    })
 }
 
 pub fn node() -> Value {
     let condition = |kind: &str, status: &str| json!({"type": kind, "status": status});
-    let capacity = json!({"cpu": "4", "memory": "8Gi", "pods": "58", "nvidia.com/gpu": "4", "vpc.amazonaws.com/efa": "2",
-        "aws.amazon.com/neuron": "5", "aws.amazon.com/neuroncore": "10"});
-    json!({"apiVersion": "v1", "kind": "Node",
+    let capacity = json!({
+        "cpu": "4",
+        "memory": "8Gi",
+        "pods": "58",
+        "nvidia.com/gpu": "4",
+        "vpc.amazonaws.com/efa": "2",
+        "aws.amazon.com/neuron": "5",
+        "aws.amazon.com/neuroncore": "10",
+    });
+    json!({
+        "apiVersion": "v1",
+        "kind": "Node",
         "metadata": {"name": "n", "labels": {"node.kubernetes.io/instance-type": "g9.test"}},
         "spec": {"providerID": "aws:///us-east-1a/i-1"},
-        "status": {"capacity": capacity, "allocatable": {"pods": "50"}, "conditions": [
-            condition("Ready", "True"), condition("DiskPressure", "False"), condition("MemoryPressure", "True"),
-            condition("PIDPressure", "Unknown"), condition("NetworkUnavailable", "False")]}})
+        "status": {
+            "capacity": capacity,
+            "allocatable": {"pods": "50"},
+            "conditions": [
+                condition("Ready", "True"),
+                condition("DiskPressure", "False"),
+                condition("MemoryPressure", "True"),
+                condition("PIDPressure", "Unknown"),
+                condition("NetworkUnavailable", "False"),
+            ],
+        },
+    })
 }
 
 pub fn running(name: &str, id: &str, restarts: u64) -> Value {
-    json!({"name": name, "containerID": format!("containerd://{id}"), "restartCount": restarts, "state": {"running": {}},
-        "image": "i", "imageID": "i", "ready": true})
+    json!({
+        "name": name,
+        "containerID": format!("containerd://{id}"),
+        "restartCount": restarts,
+        "state": {"running": {}},
+        "image": "i",
+        "imageID": "i",
+        "ready": true,
+    })
 }
 
 /// Returns the pod `web`, whose sidecar is killed for lack of memory twice in each step.
 pub fn web(step: u64) -> Value {
-    let limits = json!({"cpu": "1", "memory": "512Mi", "nvidia.com/gpu": "1", "vpc.amazonaws.com/efa": "1", "aws.amazon.com/neuron": "1"});
-    let app = json!({"name": "app", "image": "i", "resources": {"requests": {"cpu": "500m", "memory": "256Mi"}, "limits": limits}});
-    let proxy = json!({"name": "proxy", "image": "i", "restartPolicy": "Always",
-        "resources": {"requests": {"cpu": "0.1", "memory": "768Mi"}, "limits": {"cpu": "1000m", "memory": "1.5Gi"}}});
+    let limits = json!({
+        "cpu": "1",
+        "memory": "512Mi",
+        "nvidia.com/gpu": "1",
+        "vpc.amazonaws.com/efa": "1",
+        "aws.amazon.com/neuron": "1",
+    });
+    let app = json!({
+        "name": "app",
+        "image": "i",
+        "resources": {"requests": {"cpu": "500m", "memory": "256Mi"}, "limits": limits},
+    });
+    let proxy = json!({
+        "name": "proxy",
+        "image": "i",
+        "restartPolicy": "Always",
+        "resources": {
+            "requests": {"cpu": "0.1", "memory": "768Mi"},
+            "limits": {"cpu": "1000m", "memory": "1.5Gi"},
+        },
+    });
     let setup = json!({"name": "setup", "image": "i", "resources": {"requests": {"cpu": "3"}}});
     let mut sidecar = running("proxy", "b22", 2 * step);
     sidecar["lastState"] = json!({"terminated": {"reason": "OOMKilled", "exitCode": 137}});
-    let owner = json!({"apiVersion": "apps/v1", "kind": "ReplicaSet", "name": "web-5d9c", "uid": UID, "controller": true});
-    json!({"apiVersion": "v1", "kind": "Pod",
-        "metadata": {"namespace": "default", "name": WEB, "uid": UID, "labels": {"pod-template-hash": "5d9c"}, "ownerReferences": [owner]},
+    let owner = json!({
+        "apiVersion": "apps/v1",
+        "kind": "ReplicaSet",
+        "name": "web-5d9c",
+        "uid": UID,
+        "controller": true,
+    });
+    json!({
+        "apiVersion": "v1",
+        "kind": "Pod",
+        "metadata": {
+            "namespace": "default",
+            "name": WEB,
+            "uid": UID,
+            "labels": {"pod-template-hash": "5d9c"},
+            "ownerReferences": [owner],
+        },
         "spec": {"nodeName": "n", "containers": [app], "initContainers": [setup, proxy]},
-        "status": {"phase": "Running", "containerStatuses": [running("app", "a11", 0)], "initContainerStatuses": [sidecar],
-            "conditions": [{"type": "Ready", "status": "True"}, {"type": "PodScheduled", "status": "True"}]}})
+        "status": {
+            "phase": "Running",
+            "containerStatuses": [running("app", "a11", 0)],
+            "initContainerStatuses": [sidecar],
+            "conditions": [
+                {"type": "Ready", "status": "True"},
+                {"type": "PodScheduled", "status": "True"},
+            ],
+        },
+    })
 }
 
 /// Returns a pod without an owner, whose containers each request 100m and are in these states.
@@ -241,8 +326,15 @@ pub fn bare(name: &str, phase: &str, states: &[(&str, &str)]) -> Value {
     let statuses = states
         .iter()
         .map(|(state, reason)| json!({"name": reason, "state": {*state: {"reason": reason}}}));
-    json!({"metadata": {"namespace": "jobs", "name": name, "uid": name}, "spec": {"containers": Value::from_iter(containers)},
-        "status": {"phase": phase, "containerStatuses": Value::from_iter(statuses), "conditions": [{"type": "PodScheduled", "status": "True"}]}})
+    json!({
+        "metadata": {"namespace": "jobs", "name": name, "uid": name},
+        "spec": {"containers": Value::from_iter(containers)},
+        "status": {
+            "phase": phase,
+            "containerStatuses": Value::from_iter(statuses),
+            "conditions": [{"type": "PodScheduled", "status": "True"}],
+        },
+    })
 }
 
 /// Runs Container Insights in this process, on a clock that the test advances.

@@ -52,13 +52,27 @@ scrape_configs:
 #[test]
 fn the_usual_annotations_find_this_nodes_pods_once_each() {
     let pod = |namespace: &str, ip: &str, phase: &str, scrape: &str| {
-        let annotations = json!({"prometheus.io/scrape": scrape, "prometheus.io/port": "9102", "prometheus.io/path": "/m?x"});
-        let metadata = json!({"namespace": namespace, "name": ip, "annotations": annotations, "labels": {"app.io/name": "web"},
-            "ownerReferences": [{"kind": "ReplicaSet", "name": "web-1"}]});
-        let containers = json!([{"name": "a", "ports": [{"containerPort": 80}, {"containerPort": 81}]}, {"name": "b"}]);
-        Arc::new(LocalPod::from(
-            json!({"metadata": metadata, "spec": {"containers": containers}, "status": {"podIP": ip, "phase": phase}}),
-        ))
+        let annotations = json!({
+            "prometheus.io/scrape": scrape,
+            "prometheus.io/port": "9102",
+            "prometheus.io/path": "/m?x",
+        });
+        let metadata = json!({
+            "namespace": namespace,
+            "name": ip,
+            "annotations": annotations,
+            "labels": {"app.io/name": "web"},
+            "ownerReferences": [{"kind": "ReplicaSet", "name": "web-1"}],
+        });
+        let containers = json!([
+            {"name": "a", "ports": [{"containerPort": 80}, {"containerPort": 81}]},
+            {"name": "b"},
+        ]);
+        Arc::new(LocalPod::from(json!({
+            "metadata": metadata,
+            "spec": {"containers": containers},
+            "status": {"podIP": ip, "phase": phase},
+        })))
     };
     let pods = vec![
         pod("shop", "10.0.0.1", "Running", "true"),
@@ -82,7 +96,10 @@ fn the_usual_annotations_find_this_nodes_pods_once_each() {
         .flat_map(|job| inventory.targets(job));
     let labels =
         json!({"app_io_name": "web", "instance": "10.0.0.1:9102", "job": "pods", "owner": "web-1"});
-    let wanted = json!([["http://10.0.0.1:9102/m%3Fx?format=text&format=short", labels], ["https://[fd00::1]:10250/metrics", {"instance": "n", "job": "kubelet"}]]);
+    let wanted = json!([
+        ["http://10.0.0.1:9102/m%3Fx?format=text&format=short", labels],
+        ["https://[fd00::1]:10250/metrics", {"instance": "n", "job": "kubelet"}],
+    ]);
     assert_eq!(
         (
             json!(Vec::from_iter(
@@ -230,20 +247,58 @@ fn declared_series_become_metrics_and_failing_targets_cost_only_themselves() {
     let address = server.endpoint().replace("http://", "");
     let root = site.node.root();
     write(root, "token", "sesame\n");
-    let targets = |path: &str| json!({"targets": [address], "labels": {"__metrics_path__": path, "team": "a"}});
-    let jobs = json!({"global": {"scrape_interval": "300ms"}, "scrape_configs": [
-        {"job_name": "app", "bearer_token_file": root.join("token"), "static_configs": [targets("/metrics"), targets("/missing")],
-         "metric_relabel_configs": [{"action": "drop", "source_labels": ["__name__"], "regex": "secret"}]},
-        {"job_name": "large", "sample_limit": 10, "static_configs": [targets("/large")]},
-        {"job_name": "hangs", "scrape_timeout": "200ms", "static_configs": [targets("/hangs")]}]});
+    let targets = |path: &str| {
+        json!({
+            "targets": [address],
+            "labels": {"__metrics_path__": path, "team": "a"},
+        })
+    };
+    let jobs = json!({
+        "global": {"scrape_interval": "300ms"},
+        "scrape_configs": [
+            {
+                "job_name": "app",
+                "bearer_token_file": root.join("token"),
+                "static_configs": [targets("/metrics"), targets("/missing")],
+                "metric_relabel_configs": [
+                    {"action": "drop", "source_labels": ["__name__"], "regex": "secret"}
+                ],
+            },
+            {"job_name": "large", "sample_limit": 10, "static_configs": [targets("/large")]},
+            {"job_name": "hangs", "scrape_timeout": "200ms", "static_configs": [targets("/hangs")]},
+        ],
+    });
     write(root, "prometheus.yaml", jobs.to_string());
     let declarations = json!([
-        {"source_labels": ["job", "team"], "label_matcher": "^app;a$", "metric_selectors": ["^heap_", "^wait"], "dimensions": [["ClusterName"], ["quantile"]]},
-        {"metric_selectors": ["^requests_total$", "^heap_bytes$"], "dimensions": [["ClusterName"], ["code", "exported_job"]]},
-        {"source_labels": ["job"], "label_matcher": "other", "metric_selectors": ["threads"], "dimensions": [["ClusterName"]]}]);
+        {
+            "source_labels": ["job", "team"],
+            "label_matcher": "^app;a$",
+            "metric_selectors": ["^heap_", "^wait"],
+            "dimensions": [["ClusterName"], ["quantile"]],
+        },
+        {
+            "metric_selectors": ["^requests_total$", "^heap_bytes$"],
+            "dimensions": [["ClusterName"], ["code", "exported_job"]],
+        },
+        {
+            "source_labels": ["job"],
+            "label_matcher": "other",
+            "metric_selectors": ["threads"],
+            "dimensions": [["ClusterName"]],
+        },
+    ]);
     let processor =
         json!({"metric_declaration": declarations, "metric_unit": {"heap_bytes": "Bytes"}});
-    let config = json!({"logs": {"metrics_collected": {"prometheus": {"prometheus_config_path": root.join("prometheus.yaml"), "emf_processor": processor}}}});
+    let config = json!({
+        "logs": {
+            "metrics_collected": {
+                "prometheus": {
+                    "prometheus_config_path": root.join("prometheus.yaml"),
+                    "emf_processor": processor,
+                },
+            },
+        },
+    });
     let agent = Agent::start(&site, &config, &[]);
 
     let requests = || {

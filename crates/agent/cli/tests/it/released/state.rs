@@ -159,7 +159,13 @@ fn events_up_to_the_stored_resource_version_are_not_sent_again() {
         "a new API server is past the stored version already"
     );
     // Each write takes this API server one version nearer to the one that the release had reached.
-    let filler = |n: u64| json!({"apiVersion": "v1", "kind": "ConfigMap", "metadata": {"name": n.to_string()}});
+    let filler = |n: u64| {
+        json!({
+            "apiVersion": "v1",
+            "kind": "ConfigMap",
+            "metadata": {"name": n.to_string()},
+        })
+    };
     plane.apply(&list_of((before..position).map(filler)));
     assert!(
         plane

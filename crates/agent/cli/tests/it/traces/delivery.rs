@@ -100,9 +100,12 @@ fn every_transport_and_encoding_gives_the_same_segments() {
 fn json_may_be_as_short_as_protobufs_mapping_allows() {
     let agent = Agent::start(&json!({}));
     let short = json!([
-        {"key": "list", "value": {"arrayValue": {}}}, {"key": "map", "value": {"kvlistValue": {}}},
-        {"key": "ratio", "value": {"doubleValue": "NaN"}}, {"key": "count", "value": {"future": 1, "intValue": 3}},
-        {"value": {"boolValue": true}}, {"key": "nothing"},
+        {"key": "list", "value": {"arrayValue": {}}},
+        {"key": "map", "value": {"kvlistValue": {}}},
+        {"key": "ratio", "value": {"doubleValue": "NaN"}},
+        {"key": "count", "value": {"future": 1, "intValue": 3}},
+        {"value": {"boolValue": true}},
+        {"key": "nothing"},
     ]);
     let spans = [span(
         1,
@@ -110,7 +113,9 @@ fn json_may_be_as_short_as_protobufs_mapping_allows() {
         &json!({}),
         &json!({"parentSpanId": "00000000000000ff", "attributes": short}),
     )];
-    let request = json!({"resourceSpans": [{"resource": {"attributes": short}, "scopeSpans": [{"spans": spans}]}]});
+    let request = json!({
+        "resourceSpans": [{"resource": {"attributes": short}, "scopeSpans": [{"spans": spans}]}],
+    });
     assert_eq!(
         agent.post(Port::Http, "/v1/traces", &[JSON], request.to_string()),
         (200, "{}".to_owned())

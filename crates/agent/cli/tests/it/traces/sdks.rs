@@ -252,7 +252,9 @@ fn a_trace_through_both_sdks_is_read_back_from_moto() {
         [[true, false], [false, true], [false, true]]
     );
     let annotations = json!({
-        "aws.local.service": "shop", "aws.local.operation": "GET /order", "aws.local.environment": "eks:c/retail",
+        "aws.local.service": "shop",
+        "aws.local.operation": "GET /order",
+        "aws.local.environment": "eks:c/retail",
         "customer": "c-42",
     });
     assert_eq!(shop["annotations"], annotations);

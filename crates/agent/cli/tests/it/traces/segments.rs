@@ -19,15 +19,33 @@ fn child() -> Value {
 fn a_server_span_is_a_whole_segment() {
     let agent = Agent::start(&json!({}));
     let request = json!({
-        "http.request.method": "GET", "url.scheme": "https", "server.address": "shop.test", "server.port": 443,
-        "url.path": "/cart", "url.query": "id=\"1\"", "client.address": "203.0.113.9", "user_agent.original": "curl",
-        "http.response.status_code": 429, "enduser.id": "u-7", "aws.local.service": "cart",
-        "aws.local.operation": "GET /cart", "aws.span.kind": "LOCAL_ROOT", "tier name": "gold", "items": [1, 2.5],
+        "http.request.method": "GET",
+        "url.scheme": "https",
+        "server.address": "shop.test",
+        "server.port": 443,
+        "url.path": "/cart",
+        "url.query": "id=\"1\"",
+        "client.address": "203.0.113.9",
+        "user_agent.original": "curl",
+        "http.response.status_code": 429,
+        "enduser.id": "u-7",
+        "aws.local.service": "cart",
+        "aws.local.operation": "GET /cart",
+        "aws.span.kind": "LOCAL_ROOT",
+        "tier name": "gold",
+        "items": [1, 2.5],
         "aws.xray.annotations": ["tier name", "items", "otel.resource.service.name", "absent"],
-        "aws.xray.metadata.default": r#"{"merged": 1}"#, "aws.xray.metadata.own": "{\"a\":\n\"\\u00e9\"}",
-        "aws.xray.metadata.broken": "{", "nested": {"ok": true},
+        "aws.xray.metadata.default": r#"{"merged": 1}"#,
+        "aws.xray.metadata.own": "{\"a\":\n\"\\u00e9\"}",
+        "aws.xray.metadata.broken": "{",
+        "nested": {"ok": true},
     });
-    let own = json!({"service.name": "svc", "service.version": "2", "k8s.namespace.name": "shop", "k8s.pod.name": "p"});
+    let own = json!({
+        "service.name": "svc",
+        "service.version": "2",
+        "k8s.namespace.name": "shop",
+        "k8s.pod.name": "p",
+    });
     agent.send_spans(
         Port::SignalsHttp,
         &own,
@@ -35,36 +53,66 @@ fn a_server_span_is_a_whole_segment() {
     );
     let log_group = "/aws/containerinsights/c/application";
     let expected = json!({
-        "name": "cart", "id": "0000000000000001", "parent_id": "00000000000000ff",
-        "trace_id": "1-6789abcd-0123456789abcdef01234567", "start_time": 1_800_000_000.25, "end_time": 1_800_000_001.000_001,
-        "user": "u-7", "origin": "AWS::EKS::Container", "service": {"version": "2"},
-        "error": true, "throttle": true, "fault": false,
+        "name": "cart",
+        "id": "0000000000000001",
+        "parent_id": "00000000000000ff",
+        "trace_id": "1-6789abcd-0123456789abcdef01234567",
+        "start_time": 1_800_000_000.25,
+        "end_time": 1_800_000_001.000_001,
+        "user": "u-7",
+        "origin": "AWS::EKS::Container",
+        "service": {"version": "2"},
+        "error": true,
+        "throttle": true,
+        "fault": false,
         "http": {
             "request": {
-                "method": "GET", "url": "https://shop.test/cart?id=\"1\"", "user_agent": "curl",
-                "client_ip": "203.0.113.9", "x_forwarded_for": true,
+                "method": "GET",
+                "url": "https://shop.test/cart?id=\"1\"",
+                "user_agent": "curl",
+                "client_ip": "203.0.113.9",
+                "x_forwarded_for": true,
             },
             "response": {"status": 429, "content_length": 0},
         },
         "aws": {
-            "ec2": {"instance_id": "i-1", "availability_zone": "us-east-1a"}, "eks": {"cluster_name": "c", "pod": "p"},
-            "cloudwatch_logs": [{"log_group": log_group}], "xray": {"auto_instrumentation": false},
+            "ec2": {"instance_id": "i-1", "availability_zone": "us-east-1a"},
+            "eks": {"cluster_name": "c", "pod": "p"},
+            "cloudwatch_logs": [{"log_group": log_group}],
+            "xray": {"auto_instrumentation": false},
         },
         "annotations": {
-            "aws.local.service": "cart", "aws.local.operation": "GET /cart", "aws.local.environment": "eks:c/shop",
-            "tier_name": "gold", "otel.resource.service.name": "svc",
+            "aws.local.service": "cart",
+            "aws.local.operation": "GET /cart",
+            "aws.local.environment": "eks:c/shop",
+            "tier_name": "gold",
+            "otel.resource.service.name": "svc",
         },
         "metadata": {
             "own": {"a": "é"},
             "default": {
-                "merged": 1, "aws.xray.metadata.broken": "{", "items": [1, 2.5], "nested": {"ok": true},
-                "aws.span.kind": "LOCAL_ROOT", "PlatformType": "AWS::EKS", "EKS.Cluster": "c", "K8s.Namespace": "shop",
-                "K8s.Node": "n", "EC2.InstanceId": "i-1", "otel.resource.service.name": "svc",
-                "otel.resource.service.version": "2", "otel.resource.k8s.namespace.name": "shop",
-                "otel.resource.k8s.pod.name": "p", "otel.resource.K8s.Pod": "p", "otel.resource.cloud.provider": "aws",
-                "otel.resource.cloud.platform": "aws_eks", "otel.resource.cloud.region": "us-east-1",
-                "otel.resource.cloud.availability_zone": "us-east-1a", "otel.resource.host.id": "i-1",
-                "otel.resource.k8s.cluster.name": "c", "otel.resource.aws.log.group.names": log_group,
+                "merged": 1,
+                "aws.xray.metadata.broken": "{",
+                "items": [1, 2.5],
+                "nested": {"ok": true},
+                "aws.span.kind": "LOCAL_ROOT",
+                "PlatformType": "AWS::EKS",
+                "EKS.Cluster": "c",
+                "K8s.Namespace": "shop",
+                "K8s.Node": "n",
+                "EC2.InstanceId": "i-1",
+                "otel.resource.service.name": "svc",
+                "otel.resource.service.version": "2",
+                "otel.resource.k8s.namespace.name": "shop",
+                "otel.resource.k8s.pod.name": "p",
+                "otel.resource.K8s.Pod": "p",
+                "otel.resource.cloud.provider": "aws",
+                "otel.resource.cloud.platform": "aws_eks",
+                "otel.resource.cloud.region": "us-east-1",
+                "otel.resource.cloud.availability_zone": "us-east-1a",
+                "otel.resource.host.id": "i-1",
+                "otel.resource.k8s.cluster.name": "c",
+                "otel.resource.aws.log.group.names": log_group,
             },
         },
     });
@@ -81,14 +129,25 @@ fn cases() -> Vec<(u8, Value, Value, Value)> {
             During handling of the above exception, another exception occurred:\n\n  File \"b.py\", line 7, in g\nValueError: no",
     });
     let attempt = json!({"http.response.status_code": 503, "aws.http.error_message": "Slow down"});
-    let attempt = json!({"name": "HTTP request failure", "timeUnixNano": "1500000000", "attributes": attributes(&attempt)});
+    let attempt = json!({
+        "name": "HTTP request failure",
+        "timeUnixNano": "1500000000",
+        "attributes": attributes(&attempt),
+    });
     let sdk = json!({
-        "rpc.system": "aws-api", "rpc.method": "Query", "aws.remote.service": "AWS::DynamoDB", "aws.region": "eu-west-1",
-        "aws.request_id": "r-1", "aws.dynamodb.table_names": ["orders"],
+        "rpc.system": "aws-api",
+        "rpc.method": "Query",
+        "aws.remote.service": "AWS::DynamoDB",
+        "aws.region": "eu-west-1",
+        "aws.request_id": "r-1",
+        "aws.dynamodb.table_names": ["orders"],
     });
     let sql = json!({
-        "db.system": "mysql", "db.name": "shop", "db.connection_string": "jdbc:mysql://db.test:3306",
-        "db.statement": "SELECT ?", "db.user": "app",
+        "db.system": "mysql",
+        "db.name": "shop",
+        "db.connection_string": "jdbc:mysql://db.test:3306",
+        "db.statement": "SELECT ?",
+        "db.user": "app",
     });
     let none = || json!({});
     vec![
@@ -154,9 +213,19 @@ fn cases() -> Vec<(u8, Value, Value, Value)> {
         ),
         (
             CLIENT,
-            json!({"net.peer.name": "b", "net.peer.port": 81, "http.target": "/x", "http.status_code": "503"}),
+            json!({
+                "net.peer.name": "b",
+                "net.peer.port": 81,
+                "http.target": "/x",
+                "http.status_code": "503",
+            }),
             child(),
-            json!({"/name": "b", "/http/request/url": "http://b:81/x", "/fault": true, "/error": false}),
+            json!({
+                "/name": "b",
+                "/http/request/url": "http://b:81/x",
+                "/fault": true,
+                "/error": false,
+            }),
         ),
         (
             CLIENT,
@@ -175,19 +244,32 @@ fn cases() -> Vec<(u8, Value, Value, Value)> {
             sdk,
             json!({"parentSpanId": "00000000000000ff", "events": [attempt]}),
             json!({
-                "/name": "DynamoDB", "/namespace": "aws", "/aws/operation": "Query", "/aws/region": "eu-west-1",
-                "/aws/request_id": "r-1", "/aws/table_name": "orders", "/annotations/aws.remote.service": "AWS::DynamoDB",
-                "/cause/exceptions/0/message": "503@1.500000@Slow down", "/fault": false,
+                "/name": "DynamoDB",
+                "/namespace": "aws",
+                "/aws/operation": "Query",
+                "/aws/region": "eu-west-1",
+                "/aws/request_id": "r-1",
+                "/aws/table_name": "orders",
+                "/annotations/aws.remote.service": "AWS::DynamoDB",
+                "/cause/exceptions/0/message": "503@1.500000@Slow down",
+                "/fault": false,
             }),
         ),
         (
             CLIENT,
             sql,
             child(),
-            json!({"/name": "shop@db.test", "/metadata": null, "/sql": {
-                "connection_string": "jdbc:mysql://db.test:3306/shop", "url": "work", "database_type": "mysql",
-                "user": "app", "sanitized_query": "SELECT ?",
-            }}),
+            json!({
+                "/name": "shop@db.test",
+                "/metadata": null,
+                "/sql": {
+                    "connection_string": "jdbc:mysql://db.test:3306/shop",
+                    "url": "work",
+                    "database_type": "mysql",
+                    "user": "app",
+                    "sanitized_query": "SELECT ?",
+                },
+            }),
         ),
         (
             CLIENT,
@@ -198,17 +280,27 @@ fn cases() -> Vec<(u8, Value, Value, Value)> {
         (
             SERVER,
             none(),
-            json!({"status": {"code": 2}, "events": [{"name": "exception", "attributes": attributes(&thrown)}]}),
             json!({
-                "/fault": true, "/cause/exceptions/0/type": "ValueError", "/cause/exceptions/1/type": "KeyError",
-                "/cause/exceptions/0/stack": [{"path": "b.py", "line": 7, "label": "g"}], "/cause/exceptions/1/cause": null,
+                "status": {"code": 2},
+                "events": [{"name": "exception", "attributes": attributes(&thrown)}],
+            }),
+            json!({
+                "/fault": true,
+                "/cause/exceptions/0/type": "ValueError",
+                "/cause/exceptions/1/type": "KeyError",
+                "/cause/exceptions/0/stack": [{"path": "b.py", "line": 7, "label": "g"}],
+                "/cause/exceptions/1/cause": null,
             }),
         ),
         // This one is over X-Ray's limit, so its metadata is left out and its long strings are
         // truncated.
         (
             CLIENT,
-            json!({"prompt": "x".repeat(70_000), "db.system": "mysql", "db.statement": "y".repeat(3000)}),
+            json!({
+                "prompt": "x".repeat(70_000),
+                "db.system": "mysql",
+                "db.statement": "y".repeat(3000),
+            }),
             child(),
             json!({"/metadata": null, "/sql/sanitized_query": "y".repeat(2048)}),
         ),
@@ -243,7 +335,10 @@ fn names_flags_and_calls_follow_the_exporters_rules() {
 fn a_call_that_starts_a_services_work_gets_a_segment_to_hang_from() {
     let agent = Agent::start(&json!({}));
     let receive = json!({
-        "aws.span.kind": "LOCAL_ROOT", "aws.local.service": "worker", "aws.remote.service": "kafka", "topic": "orders",
+        "aws.span.kind": "LOCAL_ROOT",
+        "aws.local.service": "worker",
+        "aws.remote.service": "kafka",
+        "topic": "orders",
     });
     let mut fields = child();
     fields["links"] =

@@ -160,7 +160,10 @@ fn records_have_the_names_values_and_dimension_sets_of_application_signals() {
 #[test]
 fn without_the_cluster_agent_addresses_stay_and_health_says_so() {
     let broken = Loopback::serve(axum::Router::new());
-    let config = json!({"joiner": {"traces": {"platform": "k8s"}}, "logs": settings(&json!({"hosted_in": "prod"}))["logs"]});
+    let config = json!({
+        "joiner": {"traces": {"platform": "k8s"}},
+        "logs": settings(&json!({"hosted_in": "prod"}))["logs"],
+    });
     let agent = Agent::start_with(&config, |command| {
         _ = command.args(["--cluster-agent-url", &broken.endpoint()])
     });
@@ -235,7 +238,12 @@ fn rules_keep_drop_and_replace() {
     let rule = |action: &str, dimension: &str, pattern: &str, value: &str| {
         let replacements = json!([{"target_dimension": "Operation", "value": value}]);
         let selectors = json!([{"dimension": dimension, "match": pattern}]);
-        json!({"rule_name": "r", "action": action, "selectors": selectors, "replacements": replacements})
+        json!({
+            "rule_name": "r",
+            "action": action,
+            "selectors": selectors,
+            "replacements": replacements,
+        })
     };
     let rules = [
         rule("keep", "Service", "c?rt", ""),
@@ -292,8 +300,19 @@ fn runtime_metrics_are_renamed_summed_and_turned_into_changes() {
     let agent = Agent::start(&json!({}));
     let now = jiff::Timestamp::now().as_second();
     let export = |seconds: i64, collections: i64| {
-        let point = |key: &str, label: &str, value: i64| json!({"attributes": attributes(&json!({key: label})), "asInt": value.to_string(), "timeUnixNano": format!("{seconds}000000000")});
-        let sum = |name: &str, is_monotonic: bool, points: Value| json!({"name": name, "sum": {"aggregationTemporality": 2, "isMonotonic": is_monotonic, "dataPoints": points}});
+        let point = |key: &str, label: &str, value: i64| {
+            json!({
+                "attributes": attributes(&json!({key: label})),
+                "asInt": value.to_string(),
+                "timeUnixNano": format!("{seconds}000000000"),
+            })
+        };
+        let sum = |name: &str, is_monotonic: bool, points: Value| {
+            json!({
+                "name": name,
+                "sum": {"aggregationTemporality": 2, "isMonotonic": is_monotonic, "dataPoints": points},
+            })
+        };
         let pools = json!([
             point("name", "G1 Old Gen", 700),
             point("name", "Metaspace", 9)
@@ -349,7 +368,14 @@ fn a_pods_logs_belong_to_its_workload_until_it_names_its_service() {
     let owner = json!([{"kind": "StatefulSet", "name": "web", "controller": true}]);
     let metadata =
         json!({"namespace": "shop", "name": "web-0", "uid": "uid-1", "ownerReferences": owner});
-    let pods = json!({"items": [{"metadata": metadata, "status": {"containerStatuses": [{"name": "app", "imageID": "x"}]}}]});
+    let pods = json!({
+        "items": [
+            {
+                "metadata": metadata,
+                "status": {"containerStatuses": [{"name": "app", "imageID": "x"}]},
+            }
+        ],
+    });
     let kubelet = Loopback::serve(
         axum::Router::new().route("/pods", axum::routing::get(async move || axum::Json(pods))),
     );
@@ -372,13 +398,23 @@ fn a_pods_logs_belong_to_its_workload_until_it_names_its_service() {
     let mut expected = json!([
         {"Type": "Service", "Name": "web", "Environment": "eks:c/shop"},
         {
-            "PlatformType": "AWS::EKS", "EKS.Cluster": "c", "K8s.Namespace": "shop", "K8s.Workload": "web",
-            "K8s.Node": "n", "EC2.InstanceId": "i-1", "AWS.ServiceNameSource": "K8sWorkload",
+            "PlatformType": "AWS::EKS",
+            "EKS.Cluster": "c",
+            "K8s.Namespace": "shop",
+            "K8s.Workload": "web",
+            "K8s.Node": "n",
+            "EC2.InstanceId": "i-1",
+            "AWS.ServiceNameSource": "K8sWorkload",
         },
     ]);
     assert_eq!(entity_after("before"), expected);
 
-    let own = json!({"service.name": "front", "k8s.namespace.name": "shop", "k8s.pod.name": "web-0", "deployment.environment": "prod"});
+    let own = json!({
+        "service.name": "front",
+        "k8s.namespace.name": "shop",
+        "k8s.pod.name": "web-0",
+        "deployment.environment": "prod",
+    });
     agent.send_spans(
         Port::SignalsHttp,
         &own,

@@ -77,8 +77,8 @@ impl DeviceExporter {
                     .flat_map(|container| &container.ports)
                     .find(|port| port.name == "metrics");
                 let port = named.map(|port| port.number).or(signature.port)?;
-                // Exporters use TLS under the CloudWatch operator, and plain HTTP under their makers'
-                // charts.
+                // Exporters use TLS under the CloudWatch operator, and plain HTTP under their
+                // makers' charts.
                 let urls = ["http", "https"]
                     .map(|scheme| format!("{scheme}://{}/metrics", socket_address(&pod.ip, port)));
                 Some(Self { urls: urls.into() })

@@ -132,7 +132,8 @@ fn satisfies(
                     .map(String::as_str)
             };
             let value = of_offering.or_else(of_type);
-            // EC2 picks the partition of a placement group, so no instance type or offering knows it.
+            // EC2 picks the partition of a placement group, so no instance type or offering knows
+            // it.
             wanted.accepts(value)
                 || (value.is_none() && wanted.key.starts_with("karpenter.k8s.aws/placement-group-"))
         })

@@ -49,8 +49,15 @@ fn metadata(app: usize, name: &str, owner: Option<(&str, String)>) -> Value {
         owner.map(|(kind, name)| json!([{"kind": kind, "name": name, "controller": true}]));
     let labels =
         json!({"pod-template-hash": "7d9c5b6f40", "kubernetes.io/service-name": app_name(app)});
-    json!({"name": name, "namespace": format!("team-{}", app % NAMESPACES), "uid": format!("{:036x}", fastrand::u128(..)),
-        "resourceVersion": "1", "creationTimestamp": TIME, "labels": labels, "ownerReferences": owners})
+    json!({
+        "name": name,
+        "namespace": format!("team-{}", app % NAMESPACES),
+        "uid": format!("{:036x}", fastrand::u128(..)),
+        "resourceVersion": "1",
+        "creationTimestamp": TIME,
+        "labels": labels,
+        "ownerReferences": owners,
+    })
 }
 
 fn conditions(kinds: &[&str], status: &str) -> Value {
@@ -75,8 +82,16 @@ impl Cluster {
     pub fn object(self, plural: &str, number: usize) -> Value {
         let own = metadata(number, &app_name(number), None);
         let replicas = |metadata, count| {
-            json!({"metadata": metadata, "spec": {"replicas": count}, "status": {"replicas": count, "readyReplicas": count,
-                "availableReplicas": count, "conditions": conditions(&["Available", "Progressing"], "True")}})
+            json!({
+                "metadata": metadata,
+                "spec": {"replicas": count},
+                "status": {
+                    "replicas": count,
+                    "readyReplicas": count,
+                    "availableReplicas": count,
+                    "conditions": conditions(&["Available", "Progressing"], "True"),
+                },
+            })
         };
         match plural {
             "nodes" => node(number),
@@ -93,15 +108,34 @@ impl Cluster {
                 replicas(own, if revision == 0 { REPLICAS } else { 0 })
             }
             "services" => {
-                json!({"metadata": own, "spec": {"type": "ClusterIP", "clusterIP": ip(12, number), "clusterIPs": [ip(12, number)]}})
+                json!({
+                    "metadata": own,
+                    "spec": {
+                        "type": "ClusterIP",
+                        "clusterIP": ip(12, number),
+                        "clusterIPs": [ip(12, number)],
+                    },
+                })
             }
             "endpointslices" => {
-                let endpoint = |pod| json!({"addresses": [ip(10, pod)], "targetRef": {"kind": "Pod", "name": pod_name(pod)}});
+                let endpoint = |pod| {
+                    json!({
+                        "addresses": [ip(10, pod)],
+                        "targetRef": {"kind": "Pod", "name": pod_name(pod)},
+                    })
+                };
                 let endpoints: Value = (number * REPLICAS..).take(REPLICAS).map(endpoint).collect();
-                json!({"metadata": metadata(number, &format!("{}-abcde", app_name(number)), None), "endpoints": endpoints})
+                json!({
+                    "metadata": metadata(number, &format!("{}-abcde", app_name(number)), None),
+                    "endpoints": endpoints,
+                })
             }
             _ => {
-                json!({"metadata": own, "spec": {"volumeName": format!("pvc-{number:036}")}, "status": {"phase": "Bound"}})
+                json!({
+                    "metadata": own,
+                    "spec": {"volumeName": format!("pvc-{number:036}")},
+                    "status": {"phase": "Bound"},
+                })
             }
         }
     }
@@ -116,28 +150,75 @@ impl Cluster {
                 .map(|at| json!({"name": format!("SETTING_{at}"), "value": "a value"}))
                 .collect();
             let amounts = json!({"cpu": "250m", "memory": "512Mi"});
-            json!({"name": name, "image": image(name), "env": env, "resources": {"requests": amounts, "limits": amounts}})
+            json!({
+                "name": name,
+                "image": image(name),
+                "env": env,
+                "resources": {"requests": amounts, "limits": amounts},
+            })
         };
         let status = |name| {
-            json!({"name": name, "image": image(name), "imageID": format!("{}@sha256:{app:064}", image(name)), "ready": true,
-                "containerID": format!("containerd://{:064x}", fastrand::u128(..)), "state": {"running": {"startedAt": TIME}}})
+            json!({
+                "name": name,
+                "image": image(name),
+                "imageID": format!("{}@sha256:{app:064}", image(name)),
+                "ready": true,
+                "containerID": format!("containerd://{:064x}", fastrand::u128(..)),
+                "state": {"running": {"startedAt": TIME}},
+            })
         };
         json!({
-            "metadata": metadata(app, &pod_name(number), Some(("ReplicaSet", revision_name(app, 0)))),
-            "spec": {"nodeName": node_name(node), "containers": [container("app"), container("proxy")],
-                "initContainers": [container("setup")]},
-            "status": {"phase": "Running", "qosClass": "Guaranteed", "hostIP": ip(11, node), "podIPs": [{"ip": ip(10, number)}],
-                "startTime": TIME, "conditions": conditions(&["Initialized", "Ready", "ContainersReady", "PodScheduled"], "True"),
-                "containerStatuses": [status("app"), status("proxy")], "initContainerStatuses": [status("setup")]},
+            "metadata": metadata(
+                app,
+                &pod_name(number),
+                Some(("ReplicaSet", revision_name(app, 0)))
+            ),
+            "spec": {
+                "nodeName": node_name(node),
+                "containers": [container("app"), container("proxy")],
+                "initContainers": [container("setup")],
+            },
+            "status": {
+                "phase": "Running",
+                "qosClass": "Guaranteed",
+                "hostIP": ip(11, node),
+                "podIPs": [{"ip": ip(10, number)}],
+                "startTime": TIME,
+                "conditions": conditions(
+                    &["Initialized", "Ready", "ContainersReady", "PodScheduled"],
+                    "True"
+                ),
+                "containerStatuses": [status("app"), status("proxy")],
+                "initContainerStatuses": [status("setup")],
+            },
         })
     }
 }
 
 fn node(number: usize) -> Value {
-    let amounts = json!({"cpu": "16", "memory": "64Gi", "pods": "110", "ephemeral-storage": "80Gi", "hugepages-2Mi": "0"});
-    let system = json!({"kernelVersion": "6.12.40", "osImage": "Amazon Linux 2023", "systemUUID": format!("{number:036}")});
-    json!({"metadata": {"name": node_name(number), "resourceVersion": "1", "creationTimestamp": TIME},
+    let amounts = json!({
+        "cpu": "16",
+        "memory": "64Gi",
+        "pods": "110",
+        "ephemeral-storage": "80Gi",
+        "hugepages-2Mi": "0",
+    });
+    let system = json!({
+        "kernelVersion": "6.12.40",
+        "osImage": "Amazon Linux 2023",
+        "systemUUID": format!("{number:036}"),
+    });
+    json!({
+        "metadata": {"name": node_name(number), "resourceVersion": "1", "creationTimestamp": TIME},
         "spec": {"providerID": format!("aws:///eu-west-1a/i-{number:017}")},
-        "status": {"capacity": amounts, "allocatable": amounts, "nodeInfo": system,
-            "conditions": conditions(&["Ready", "MemoryPressure", "DiskPressure", "PIDPressure"], "False")}})
+        "status": {
+            "capacity": amounts,
+            "allocatable": amounts,
+            "nodeInfo": system,
+            "conditions": conditions(
+                &["Ready", "MemoryPressure", "DiskPressure", "PIDPressure"],
+                "False"
+            ),
+        },
+    })
 }

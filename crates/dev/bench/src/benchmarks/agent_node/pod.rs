@@ -173,8 +173,12 @@ fn address(number: usize) -> String {
 
 /// Makes the pod's object, which has about 5 kB like a real one.
 fn object(workload: &str, name: &str, uid: &str, id: &str, number: usize) -> Value {
-    let variables = (0..40)
-        .map(|count| json!({"name": format!("SETTING_NUMBER_{count}"), "value": "some-value-of-a-usual-length"}));
+    let variables = (0..40).map(|count| {
+        json!({
+            "name": format!("SETTING_NUMBER_{count}"),
+            "value": "some-value-of-a-usual-length",
+        })
+    });
     let fields: Value = (0..60)
         .map(|count| (format!("f:someField{count}"), json!({})))
         .collect();
@@ -184,23 +188,48 @@ fn object(workload: &str, name: &str, uid: &str, id: &str, number: usize) -> Val
         .map(|kind| json!({"type": kind, "status": "True"}));
     json!({
         "metadata": {
-            "namespace": "shop", "name": name, "uid": uid, "labels": {"app": workload, "pod-template-hash": "7d9c5b6f4"},
-            "ownerReferences": [{"kind": "ReplicaSet", "name": format!("{workload}-7d9c5b6f4"), "controller": true}],
+            "namespace": "shop",
+            "name": name,
+            "uid": uid,
+            "labels": {"app": workload, "pod-template-hash": "7d9c5b6f4"},
+            "ownerReferences": [
+                {"kind": "ReplicaSet", "name": format!("{workload}-7d9c5b6f4"), "controller": true}
+            ],
             "managedFields": [{"manager": "kube-controller-manager", "fieldsV1": fields}],
         },
-        "spec": {"containers": [{
-            "name": "app", "image": format!("{image}:1.4.2"), "env": variables.collect::<Value>(),
-            "resources": {"requests": amounts, "limits": amounts},
-        }]},
-        "status": {"phase": "Running", "podIP": address(number), "conditions": conditions, "containerStatuses": [{
-            "name": "app", "containerID": format!("containerd://{id}"), "image": format!("{image}:1.4.2"),
-            "imageID": format!("{image}@sha256:{id}"), "restartCount": 0, "state": {"running": {}},
-        }]},
+        "spec": {
+            "containers": [
+                {
+                    "name": "app",
+                    "image": format!("{image}:1.4.2"),
+                    "env": variables.collect::<Value>(),
+                    "resources": {"requests": amounts, "limits": amounts},
+                }
+            ],
+        },
+        "status": {
+            "phase": "Running",
+            "podIP": address(number),
+            "conditions": conditions,
+            "containerStatuses": [
+                {
+                    "name": "app",
+                    "containerID": format!("containerd://{id}"),
+                    "image": format!("{image}:1.4.2"),
+                    "imageID": format!("{image}@sha256:{id}"),
+                    "restartCount": 0,
+                    "state": {"running": {}},
+                }
+            ],
+        },
     })
 }
 
 fn summary(name: &str, uid: &str) -> Value {
     let space =
         json!({"capacityBytes": 8e10 as u64, "availableBytes": 6e10 as u64, "usedBytes": 40_960});
-    json!({"podRef": {"namespace": "shop", "name": name, "uid": uid}, "containers": [{"name": "app", "rootfs": space}]})
+    json!({
+        "podRef": {"namespace": "shop", "name": name, "uid": uid},
+        "containers": [{"name": "app", "rootfs": space}],
+    })
 }

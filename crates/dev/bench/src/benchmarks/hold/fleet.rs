@@ -95,7 +95,11 @@ pub fn build(nodes: usize) -> (ServedObjects, SimCloud) {
             "nodes",
             managed(reported(launched.node(&claim["metadata"]["uid"]))),
         );
-        let driver = json!({"name": keys::EBS_DRIVER, "nodeID": launched.instance, "allocatable": {"count": 25}});
+        let driver = json!({
+            "name": keys::EBS_DRIVER,
+            "nodeID": launched.instance,
+            "allocatable": {"count": 25},
+        });
         store.put(
             "csinodes",
             json!({"metadata": {"name": launched.node}, "spec": {"drivers": [driver]}}),
@@ -139,8 +143,13 @@ fn reported(mut node: Value) -> Value {
     };
     node["status"]["images"] = (0..30).map(image).collect();
     let pressures = ["MemoryPressure", "DiskPressure", "PIDPressure"].map(|kind| {
-        json!({"type": kind, "status": "False", "reason": format!("KubeletHasNo{kind}"), "lastTransitionTime": long_ago(),
-            "message": format!("kubelet has no {kind}")})
+        json!({
+            "type": kind,
+            "status": "False",
+            "reason": format!("KubeletHasNo{kind}"),
+            "lastTransitionTime": long_ago(),
+            "message": format!("kubelet has no {kind}"),
+        })
     });
     node["status"]["conditions"]
         .as_array_mut()
@@ -161,7 +170,12 @@ fn managed(mut object: Value) -> Value {
             _ => json!({}),
         }
     }
-    let entry = json!({"manager": "trial", "operation": "Update", "fieldsType": "FieldsV1", "fieldsV1": fields(&object)});
+    let entry = json!({
+        "manager": "trial",
+        "operation": "Update",
+        "fieldsType": "FieldsV1",
+        "fieldsV1": fields(&object),
+    });
     object["metadata"]["managedFields"] = json!([entry]);
     object
 }
@@ -192,7 +206,12 @@ fn add_workloads(store: &mut ServedObjects, nodes: usize) {
         let app = store.put("deployments", fleshed_out(app, number));
         let mut budget = pod_budget(name(&app), 1);
         budget["metadata"]["namespace"] = app["metadata"]["namespace"].clone();
-        budget["status"] = json!({"disruptionsAllowed": 1, "currentHealthy": replicas, "desiredHealthy": replicas - 1, "expectedPods": replicas});
+        budget["status"] = json!({
+            "disruptionsAllowed": 1,
+            "currentHealthy": replicas,
+            "desiredHealthy": replicas - 1,
+            "expectedPods": replicas,
+        });
         store.put("poddisruptionbudgets", budget);
         let sets: Vec<_> = (0..REVISIONS)
             .map(|age| store.put("replicasets", replica_set(&app, age)))
@@ -210,8 +229,13 @@ fn fleshed_out(mut workload: Value, number: usize) -> Value {
     workload["metadata"]["namespace"] = format!("team-{}", number % NAMESPACES).into();
     let count = workload["spec"]["replicas"].clone();
     if count.is_number() {
-        workload["status"] = json!({"observedGeneration": 1, "replicas": count, "updatedReplicas": count,
-            "readyReplicas": count, "availableReplicas": count});
+        workload["status"] = json!({
+            "observedGeneration": 1,
+            "replicas": count,
+            "updatedReplicas": count,
+            "readyReplicas": count,
+            "availableReplicas": count,
+        });
     }
     let template = &mut workload["spec"]["template"];
     for label in ["name", "instance", "version", "component"] {
@@ -219,7 +243,14 @@ fn fleshed_out(mut workload: Value, number: usize) -> Value {
             format!("{label}-{number}").into();
     }
     template["metadata"]["annotations"] = json!({"checksum/config": format!("{number:064x}")});
-    let tolerate = |key| json!({"key": key, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": 300});
+    let tolerate = |key| {
+        json!({
+            "key": key,
+            "operator": "Exists",
+            "effect": "NoExecute",
+            "tolerationSeconds": 300,
+        })
+    };
     template["spec"]["tolerations"] = json!(
         [
             "node.kubernetes.io/not-ready",
@@ -231,20 +262,40 @@ fn fleshed_out(mut workload: Value, number: usize) -> Value {
     template["spec"]["volumes"] =
         json!([{"name": "kube-api-access", "projected": {"sources": [token]}}]);
     let container = &mut template["spec"]["containers"][0];
-    let variable = |index| json!({"name": format!("SETTING_{index}"), "value": format!("https://service-{index}.example.com/path")});
+    let variable = |index| {
+        json!({
+            "name": format!("SETTING_{index}"),
+            "value": format!("https://service-{index}.example.com/path"),
+        })
+    };
     container["env"] = (0..20).map(variable).collect();
     container["ports"] = json!([{"name": "http", "containerPort": 8080, "protocol": "TCP"}]);
-    container["volumeMounts"] = json!([{"name": "kube-api-access", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"}]);
+    container["volumeMounts"] = json!([
+        {"name": "kube-api-access", "mountPath": "/var/run/secrets/kubernetes.io/serviceaccount"}
+    ]);
     for probe in ["livenessProbe", "readinessProbe"] {
-        container[probe] = json!({"httpGet": {"path": "/healthz", "port": 8080}, "periodSeconds": 10, "failureThreshold": 3});
+        container[probe] = json!({
+            "httpGet": {"path": "/healthz", "port": 8080},
+            "periodSeconds": 10,
+            "failureThreshold": 3,
+        });
     }
     workload
 }
 
 fn owned_by(owner: &Value, name: &str) -> Value {
-    let reference = json!({"apiVersion": "apps/v1", "kind": owner["kind"], "name": owner["metadata"]["name"],
-        "uid": owner["metadata"]["uid"], "controller": true});
-    json!({"name": name, "namespace": owner["metadata"]["namespace"], "ownerReferences": [reference]})
+    let reference = json!({
+        "apiVersion": "apps/v1",
+        "kind": owner["kind"],
+        "name": owner["metadata"]["name"],
+        "uid": owner["metadata"]["uid"],
+        "controller": true,
+    });
+    json!({
+        "name": name,
+        "namespace": owner["metadata"]["namespace"],
+        "ownerReferences": [reference],
+    })
 }
 
 /// Builds one of a Deployment's ReplicaSets. Only the one of age 0 has pods.
@@ -265,12 +316,23 @@ fn running(owner: &Value) -> Value {
         &mut pod["metadata"],
         &owned_by(owner, &format!("{}-#", name(owner))),
     );
-    let identity = json!({"uid": "00000000-0000-4000-8000-000000#", "resourceVersion": "1", "creationTimestamp": long_ago()});
+    let identity = json!({
+        "uid": "00000000-0000-4000-8000-000000#",
+        "resourceVersion": "1",
+        "creationTimestamp": long_ago(),
+    });
     json_patch::merge(&mut pod["metadata"], &identity);
     pod["spec"]["nodeName"] = "ip-@.ec2.internal".into();
-    let container = json!({"name": "main", "image": "example.com/app", "imageID": format!("sha256:{:064x}", 1),
-        "containerID": format!("containerd://{:058x}#", 1), "ready": true, "started": true, "restartCount": 0,
-        "state": {"running": {"startedAt": long_ago()}}});
+    let container = json!({
+        "name": "main",
+        "image": "example.com/app",
+        "imageID": format!("sha256:{:064x}", 1),
+        "containerID": format!("containerd://{:058x}#", 1),
+        "ready": true,
+        "started": true,
+        "restartCount": 0,
+        "state": {"running": {"startedAt": long_ago()}},
+    });
     let conditions = [
         "PodReadyToStartContainers",
         "Initialized",
@@ -278,8 +340,14 @@ fn running(owner: &Value) -> Value {
         "ContainersReady",
         "PodScheduled",
     ];
-    pod["status"] = json!({"phase": "Running", "qosClass": "Burstable", "startTime": long_ago(), "podIP": "10.0.0.1",
-        "conditions": conditions.map(|kind| condition(kind, "")), "containerStatuses": [container]});
+    pod["status"] = json!({
+        "phase": "Running",
+        "qosClass": "Burstable",
+        "startTime": long_ago(),
+        "podIP": "10.0.0.1",
+        "conditions": conditions.map(|kind| condition(kind, "")),
+        "containerStatuses": [container],
+    });
     managed(pod)
 }
 

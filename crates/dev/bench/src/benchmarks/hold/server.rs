@@ -80,7 +80,10 @@ impl ServedObjects {
             stored.map_or(0, BTreeMap::len)
         };
         let end = total.min(start + PAGE);
-        let metadata = json!({"resourceVersion": version, "continue": (end < total).then(|| format!("{version}-{end}"))});
+        let metadata = json!({
+            "resourceVersion": version,
+            "continue": (end < total).then(|| format!("{version}-{end}")),
+        });
         let mut page = format!(r#"{{"metadata":{metadata},"items":["#).into_bytes();
         let mut texts = stored.into_iter().flat_map(BTreeMap::values).skip(start);
         for position in start..end {

@@ -43,13 +43,24 @@ pub fn local_values(
         )
     };
     let on_a = json!({"kubernetes.io/hostname": "a"});
-    let quickly = json!({"force_flush_interval": 1, "metrics_collected": {"kubernetes": {"metrics_collection_interval": 2}}});
+    let quickly = json!({
+        "force_flush_interval": 1,
+        "metrics_collected": {"kubernetes": {"metrics_collection_interval": 2}},
+    });
     json!({
         "controller": {"env": variables(&[("AWS_ENDPOINT_URL", controller_aws)])},
-        "webhook": {"replicas": 1, "hostNetwork": true, "nodeSelector": on_a, "url": format!("https://{}:9443", kubelets.address("a"))},
+        "webhook": {
+            "replicas": 1,
+            "hostNetwork": true,
+            "nodeSelector": on_a,
+            "url": format!("https://{}:9443", kubelets.address("a")),
+        },
         "agent": {
-            "env": variables(agent_aws), "bindAddress": "$(HOST_IP)", "kubeletPort": free_port(),
-            "cluster": {"nodeSelector": on_a}, "defaultConfig": {"logs": quickly},
+            "env": variables(agent_aws),
+            "bindAddress": "$(HOST_IP)",
+            "kubeletPort": free_port(),
+            "cluster": {"nodeSelector": on_a},
+            "defaultConfig": {"logs": quickly},
         },
     })
 }
@@ -85,8 +96,13 @@ fn send_segment(plane: &ControlPlane, kubelets: &Kubelets) {
         .find(|port| port["name"] == "xray")
         .unwrap();
     let now = Timestamp::now().as_second();
-    let segment = json!({"name": "web", "id": "00000000000000a1", "trace_id": format!("1-{now:08x}-{:024x}", 1),
-        "start_time": now, "end_time": now});
+    let segment = json!({
+        "name": "web",
+        "id": "00000000000000a1",
+        "trace_id": format!("1-{now:08x}-{:024x}", 1),
+        "start_time": now,
+        "end_time": now,
+    });
     let datagram = format!("{}\n{segment}", json!({"format": "json", "version": 1}));
     let address = format!("{}:{}", kubelets.address("a"), port["targetPort"]);
     UdpSocket::bind("127.0.0.1:0")

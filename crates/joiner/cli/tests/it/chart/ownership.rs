@@ -42,11 +42,19 @@ fn install_karpenter(plane: &ControlPlane) {
     }
     let labels =
         json!({"app.kubernetes.io/name": "karpenter", "app.kubernetes.io/instance": "karpenter"});
-    let pod = json!({"metadata": {"labels": labels}, "spec": {"containers": [{"name": "controller", "image": "example.com/karpenter"}]}});
+    let pod = json!({
+        "metadata": {"labels": labels},
+        "spec": {"containers": [{"name": "controller", "image": "example.com/karpenter"}]},
+    });
     let metadata = json!({"name": "karpenter"});
     let release = [
         json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": metadata}),
-        json!({"apiVersion": "apps/v1", "kind": "Deployment", "metadata": metadata, "spec": {"selector": {"matchLabels": labels}, "template": pod}}),
+        json!({
+            "apiVersion": "apps/v1",
+            "kind": "Deployment",
+            "metadata": metadata,
+            "spec": {"selector": {"matchLabels": labels}, "template": pod},
+        }),
     ];
     for (name, objects) in [
         ("karpenter-crd", crds.as_array().unwrap().clone()),

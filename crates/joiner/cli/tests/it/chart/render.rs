@@ -167,7 +167,12 @@ fn karpenters_values_keep_their_meaning() {
     let rendered = render("karpenter", "", KARPENTER);
     let deployment = rendered.get("Deployment", "karpenter");
     let controller = rendered.container("Deployment", "karpenter");
-    let selector = json!({"matchLabels": {"app.kubernetes.io/name": "karpenter", "app.kubernetes.io/instance": "karpenter"}});
+    let selector = json!({
+        "matchLabels": {
+            "app.kubernetes.io/name": "karpenter",
+            "app.kubernetes.io/instance": "karpenter",
+        },
+    });
     let pod = &deployment["spec"]["template"]["spec"];
     assert_eq!(deployment["spec"]["selector"], selector);
     assert_eq!(
@@ -220,12 +225,24 @@ fn karpenters_values_keep_their_meaning() {
 
 #[test]
 fn the_observability_charts_values_keep_theirs() {
-    let config = json!({"logs": {"metrics_collected": {"kubernetes": {"tag_service": false}}}, "agent": {"region": "a\"b: {{"}});
+    let config = json!({
+        "logs": {"metrics_collected": {"kubernetes": {"tag_service": false}}},
+        "agent": {"region": "a\"b: {{"},
+    });
     for given in [config.clone(), config.to_string().into()] {
         let agent =
             json!({"config": given, "image": {"repository": "cloudwatch-agent", "tag": "1.3"}});
-        let manager = json!({"autoInstrumentationImage": {"nodejs": {"tag": "v9"}}, "applicationSignals": {"autoMonitor": {"monitorAllServices": true}}});
-        let values = json!({"clusterName": "prod", "region": "eu-west-1", "agent": agent, "manager": manager, "containerLogs": {"enabled": false}});
+        let manager = json!({
+            "autoInstrumentationImage": {"nodejs": {"tag": "v9"}},
+            "applicationSignals": {"autoMonitor": {"monitorAllServices": true}},
+        });
+        let values = json!({
+            "clusterName": "prod",
+            "region": "eu-west-1",
+            "agent": agent,
+            "manager": manager,
+            "containerLogs": {"enabled": false},
+        });
         let rendered = render("joiner", "", &values.to_string());
         assert_eq!(rendered.agent_config(), config);
         for name in ["joiner-agent", "joiner-agent-windows"] {

@@ -91,7 +91,13 @@ fn readiness_waits_for_the_crds_but_not_for_kinds_that_karpenter_may_not_read() 
         env!("CARGO_BIN_EXE_joiner"),
     );
     cluster.kubectl(&["delete", "crd", "nodepools.karpenter.sh"]);
-    let read = |group: &str, resources: &[&str]| json!({"apiGroups": [group], "resources": resources, "verbs": ["get", "list", "watch"]});
+    let read = |group: &str, resources: &[&str]| {
+        json!({
+            "apiGroups": [group],
+            "resources": resources,
+            "verbs": ["get", "list", "watch"],
+        })
+    };
     let rules = json!([
         read("karpenter.sh", &["nodepools", "nodeclaims"]),
         read("karpenter.k8s.aws", &["ec2nodeclasses"]),

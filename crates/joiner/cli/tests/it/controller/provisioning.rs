@@ -236,7 +236,11 @@ fn a_pod_with_a_volume_comes_back_in_its_zone() {
         "provisioner": "ebs.csi.aws.com", "volumeBindingMode": "WaitForFirstConsumer",
     });
     let mut store = spread(deployment("store", 3, "1", "1Gi"));
-    let claim = json!({"storageClassName": "disk", "accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1Gi"}}});
+    let claim = json!({
+        "storageClassName": "disk",
+        "accessModes": ["ReadWriteOnce"],
+        "resources": {"requests": {"storage": "1Gi"}},
+    });
     store["kind"] = "StatefulSet".into();
     store["spec"]["volumeClaimTemplates"] = json!([{"metadata": {"name": "data"}, "spec": claim}]);
     cluster.apply(&list_of([node_class(), pool(2), class, store]));
@@ -266,9 +270,21 @@ fn documented_account(cluster: &Cluster) -> String {
         .unwrap();
     let mut role: Value = serde_saphyr::from_str(role).unwrap();
     role["rules"].as_array_mut().unwrap().extend([
-        json!({"apiGroups": ["", "storage.k8s.io"], "resources": ["nodes", "csinodes"], "verbs": ["create"]}),
-        json!({"apiGroups": [""], "resources": ["nodes/status", "pods/status"], "verbs": ["patch"]}),
-        json!({"apiGroups": ["coordination.k8s.io"], "resources": ["leases"], "verbs": ["get", "patch"]}),
+        json!({
+            "apiGroups": ["", "storage.k8s.io"],
+            "resources": ["nodes", "csinodes"],
+            "verbs": ["create"],
+        }),
+        json!({
+            "apiGroups": [""],
+            "resources": ["nodes/status", "pods/status"],
+            "verbs": ["patch"],
+        }),
+        json!({
+            "apiGroups": ["coordination.k8s.io"],
+            "resources": ["leases"],
+            "verbs": ["get", "patch"],
+        }),
     ]);
     cluster
         .account("joiner", role["rules"].take())

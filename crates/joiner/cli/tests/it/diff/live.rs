@@ -49,18 +49,37 @@ fn extras() -> Vec<Value> {
         )
     };
     let container = json!({
-        "name": "main", "image": "example.com/app:1", "ports": [{"containerPort": 80}],
-        "readinessProbe": {"httpGet": {"port": 80}}, "volumeMounts": [{"name": "data", "mountPath": "/data", "readOnly": false}],
-        "env": [{"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}}, {"name": "EMPTY", "value": ""}],
+        "name": "main",
+        "image": "example.com/app:1",
+        "ports": [{"containerPort": 80}],
+        "readinessProbe": {"httpGet": {"port": 80}},
+        "volumeMounts": [{"name": "data", "mountPath": "/data", "readOnly": false}],
+        "env": [
+            {"name": "NODE", "valueFrom": {"fieldRef": {"fieldPath": "spec.nodeName"}}},
+            {"name": "EMPTY", "value": ""},
+        ],
     });
-    let pod = json!({"containers": [container], "serviceAccountName": "default", "volumes": [{"name": "config", "configMap": {"name": "extra"}}]});
-    let claim = json!({"metadata": {"name": "data"}, "spec": {"accessModes": ["ReadWriteOnce"], "resources": {"requests": {"storage": "1024Mi"}}}});
+    let pod = json!({
+        "containers": [container],
+        "serviceAccountName": "default",
+        "volumes": [{"name": "config", "configMap": {"name": "extra"}}],
+    });
+    let claim = json!({
+        "metadata": {"name": "data"},
+        "spec": {
+            "accessModes": ["ReadWriteOnce"],
+            "resources": {"requests": {"storage": "1024Mi"}},
+        },
+    });
     let set = with(
         deployment("extra", 0, "1", "1Gi"),
         "/spec/template/spec",
         pod,
     );
-    let subjects = json!([{"kind": "Group", "name": "a"}, {"kind": "ServiceAccount", "name": "b", "namespace": "default"}]);
+    let subjects = json!([
+        {"kind": "Group", "name": "a"},
+        {"kind": "ServiceAccount", "name": "b", "namespace": "default"},
+    ]);
     vec![
         object(
             "apps/v1",
@@ -70,7 +89,13 @@ fn extras() -> Vec<Value> {
         object(
             "v1",
             "Service",
-            json!({"spec": {"type": "NodePort", "ports": [{"port": 80, "targetPort": 0}], "selector": {"app": "extra"}}}),
+            json!({
+                "spec": {
+                    "type": "NodePort",
+                    "ports": [{"port": 80, "targetPort": 0}],
+                    "selector": {"app": "extra"},
+                },
+            }),
         ),
         object("v1", "Namespace", json!({})),
         object("v1", "ConfigMap", json!({"data": {"a": "1", "b": "2"}})),
@@ -82,7 +107,14 @@ fn extras() -> Vec<Value> {
         object(
             "rbac.authorization.k8s.io/v1",
             "ClusterRoleBinding",
-            json!({"roleRef": {"apiGroup": "rbac.authorization.k8s.io", "kind": "ClusterRole", "name": "view"}, "subjects": subjects}),
+            json!({
+                "roleRef": {
+                    "apiGroup": "rbac.authorization.k8s.io",
+                    "kind": "ClusterRole",
+                    "name": "view",
+                },
+                "subjects": subjects,
+            }),
         ),
     ]
 }

@@ -250,7 +250,11 @@ fn a_spot_warning_travels_from_the_event_bus_to_a_new_node() {
 
     let detail =
         json!({"instance-id": instance_id(&old), "instance-action": "terminate"}).to_string();
-    let event = json!({"Source": "aws.ec2", "DetailType": "EC2 Spot Instance Interruption Warning", "Detail": detail});
+    let event = json!({
+        "Source": "aws.ec2",
+        "DetailType": "EC2 Spot Instance Interruption Warning",
+        "Detail": detail,
+    });
     strict.ask_json("events", "PutEvents", &json!({"Entries": [event]}));
     until("the old claim to go", || {
         cluster

@@ -23,7 +23,11 @@ fn helm(cluster: &Cluster, args: &str) {
 fn install_karpenter(cluster: &Cluster) {
     let chart = cluster.folder().join("karpenter");
     let role = json!({"eks.amazonaws.com/role-arn": "arn:aws:iam::1:role/scaler"});
-    let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "scaler", "annotations": role}});
+    let account = json!({
+        "apiVersion": "v1",
+        "kind": "ServiceAccount",
+        "metadata": {"name": "scaler", "annotations": role},
+    });
     let env = variables(&[
         ("CLUSTER_NAME", "test"),
         ("LEADER_ELECTION_NAME", "leader"),
@@ -49,7 +53,11 @@ fn apply_with_status(cluster: &Cluster, objects: &[Value]) {
     for name in ["default", "amazon-cloudwatch"] {
         let namespace =
             json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name}});
-        let account = json!({"apiVersion": "v1", "kind": "ServiceAccount", "metadata": {"name": "default", "namespace": name}});
+        let account = json!({
+            "apiVersion": "v1",
+            "kind": "ServiceAccount",
+            "metadata": {"name": "default", "namespace": name},
+        });
         cluster.apply(&list_of([namespace, account]));
     }
     cluster.apply(&list_of(objects.to_vec()));
@@ -194,7 +202,12 @@ fn a_live_cluster_is_checked_switched_and_switched_back() {
 }
 
 fn store_an_older_version(cluster: &Cluster) {
-    let old = json!({"name": "v1beta1", "served": false, "storage": false, "schema": {"openAPIV3Schema": {"type": "object"}}});
+    let old = json!({
+        "name": "v1beta1",
+        "served": false,
+        "storage": false,
+        "schema": {"openAPIV3Schema": {"type": "object"}},
+    });
     let add = json!([{"op": "add", "path": "/spec/versions/-", "value": old}]).to_string();
     cluster.kubectl(&[
         "patch",

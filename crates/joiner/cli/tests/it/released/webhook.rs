@@ -31,9 +31,16 @@ fn current(plane: &ControlPlane, object: &Value) -> Value {
 /// webhook keeps no configuration of this name up to date.
 fn send_pods_to(plane: &ControlPlane, port: u16, secret: &Value) {
     let hook = json!({
-        "name": "pods.joiner.sh", "admissionReviewVersions": ["v1"], "sideEffects": "NoneOnDryRun",
+        "name": "pods.joiner.sh",
+        "admissionReviewVersions": ["v1"],
+        "sideEffects": "NoneOnDryRun",
         "rules": [
-            {"apiGroups": [""], "apiVersions": ["v1"], "resources": ["pods"], "operations": ["CREATE"]},
+            {
+                "apiGroups": [""],
+                "apiVersions": ["v1"],
+                "resources": ["pods"],
+                "operations": ["CREATE"],
+            }
         ],
         "clientConfig": {
             "url": format!("https://127.0.0.1:{port}/mutate-v1-pod"),
