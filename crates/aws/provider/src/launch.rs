@@ -29,7 +29,7 @@ use tokio::sync::Semaphore;
 use self::addresses::{AddressDemand, SubnetAddresses};
 pub(crate) use self::fleet::{FleetOverride, create_fleet};
 use self::offerings::FleetOffering;
-pub(crate) use self::template::{LaunchTemplate, TemplateVariant};
+pub(crate) use self::template::{DesiredTemplate, TemplateVariant};
 use crate::error::{failed, invalid};
 use crate::session::during;
 use crate::ttl_cache::TtlCache;
@@ -69,7 +69,7 @@ impl Default for Launches {
 struct FleetRequest {
     class: Arc<NodeClass>,
     overrides: Vec<FleetOverride>,
-    templates: Vec<Arc<LaunchTemplate>>,
+    templates: Vec<Arc<DesiredTemplate>>,
     tags: Labels,
     /// The addresses that are held in each subnet of the overrides until EC2 responds.
     demand: AddressDemand,
@@ -139,7 +139,7 @@ impl Aws {
         };
         let demand = demand(class, best);
         let mut overrides = Vec::new();
-        let mut templates = Vec::<Arc<LaunchTemplate>>::new();
+        let mut templates = Vec::<Arc<DesiredTemplate>>::new();
         let mut subnets = BTreeMap::new();
         for FleetOffering {
             candidate,

@@ -10,7 +10,7 @@ use joiner_model::{DryRunFailure, Labels, NodeClass, Subnet, keys};
 
 use super::{ResolveError, Resolved};
 use crate::error::{Result, is_transient};
-use crate::launch::{FleetOverride, LaunchTemplate, TemplateVariant, create_fleet};
+use crate::launch::{DesiredTemplate, FleetOverride, TemplateVariant, create_fleet};
 use crate::{Aws, tags};
 
 /// Karpenter's IAM policy requires a NodePool tag on everything that is created.
@@ -19,7 +19,7 @@ const NOT_READY: &str = "DependenciesNotReady";
 
 /// A made-up launch with which a class is tried.
 pub(crate) struct SampleLaunch {
-    pub template: LaunchTemplate,
+    pub template: DesiredTemplate,
     pub subnet: Subnet,
     pub instance_type: &'static str,
 }
@@ -89,7 +89,7 @@ impl Aws {
             placement_group_id,
             ..TemplateVariant::default()
         };
-        let template = LaunchTemplate::new(&self.settings, &cluster, class, &labels, &[], variant)
+        let template = DesiredTemplate::new(&self.settings, &cluster, class, &labels, &[], variant)
             .map_err(|error| ResolveError::new("UserDataInvalid", error.message))?;
         let is_arm = image
             .requirements
@@ -174,7 +174,7 @@ impl Aws {
     async fn dry_run<F>(
         &self,
         action: DryRun,
-        template: &LaunchTemplate,
+        template: &DesiredTemplate,
         call: impl Fn() -> F,
     ) -> Result<()>
     where

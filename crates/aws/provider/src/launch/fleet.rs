@@ -11,7 +11,7 @@ use aws_sdk_ec2::types::{
 };
 use joiner_model::{CapacityType, Labels, NodeClass, Subnet};
 
-use super::template::{LaunchTemplate, Market};
+use super::template::{DesiredTemplate, Market};
 use crate::tags;
 
 /// One combination of instance type, subnet and launch template that the fleet may use.
@@ -26,7 +26,7 @@ pub(crate) struct FleetOverride {
 }
 
 impl FleetOverride {
-    pub fn new(instance_type: &str, subnet: &Subnet, template: &LaunchTemplate) -> Self {
+    pub fn new(instance_type: &str, subnet: &Subnet, template: &DesiredTemplate) -> Self {
         Self {
             instance_type: instance_type.to_owned(),
             subnet: subnet.clone(),

@@ -8,7 +8,7 @@ use std::sync::Arc;
 use joiner_model::cloud::{Launch, LaunchCandidate};
 use joiner_model::{CapacityType, NodeClaim, Offering, UnavailableOffering, keys};
 
-use super::template::{LaunchTemplate, Market, TemplateVariant};
+use super::template::{DesiredTemplate, Market, TemplateVariant};
 use crate::Aws;
 use crate::error::{Result, invalid};
 
@@ -23,7 +23,7 @@ const TENANCY: &str = "karpenter.k8s.aws/instance-tenancy";
 pub(super) struct FleetOffering<'a> {
     pub candidate: &'a LaunchCandidate,
     pub offering: &'a Offering,
-    pub template: Arc<LaunchTemplate>,
+    pub template: Arc<DesiredTemplate>,
 }
 
 impl Aws {
@@ -54,7 +54,7 @@ impl Aws {
         ]
         .concat();
         let mut offers = Vec::new();
-        let mut templates = Vec::<Arc<LaunchTemplate>>::new();
+        let mut templates = Vec::<Arc<DesiredTemplate>>::new();
         let open = available_offerings(launch, unavailable_offerings);
         for &(candidate, offering) in &open {
             let Some(image) = class.status.image_for(&candidate.labels) else {
@@ -84,7 +84,7 @@ impl Aws {
                         keys::CAPACITY_TYPE.to_owned(),
                         offering.capacity_type.to_string(),
                     );
-                    let template = Arc::new(LaunchTemplate::new(
+                    let template = Arc::new(DesiredTemplate::new(
                         &self.settings,
                         &cluster,
                         class,

@@ -100,7 +100,7 @@ impl Market {
 }
 
 /// A launch template, which may not exist in EC2 yet.
-pub(crate) struct LaunchTemplate {
+pub(crate) struct DesiredTemplate {
     pub name: String,
     pub variant: TemplateVariant,
     pub tags: Labels,
@@ -108,7 +108,7 @@ pub(crate) struct LaunchTemplate {
     pub data: RequestLaunchTemplateData,
 }
 
-impl LaunchTemplate {
+impl DesiredTemplate {
     pub fn new(
         settings: &AwsSettings,
         cluster: &Cluster,
@@ -351,7 +351,7 @@ mod tests {
 
     fn name(class: &NodeClass, variant: TemplateVariant) -> String {
         let cluster = Cluster::default();
-        LaunchTemplate::new(
+        DesiredTemplate::new(
             &AwsSettings::default(),
             &cluster,
             class,

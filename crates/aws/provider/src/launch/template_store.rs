@@ -4,7 +4,7 @@ use aws_sdk_ec2::types::{LaunchTemplate, ResourceType};
 use jiff::{SignedDuration, Timestamp};
 use joiner_model::keys;
 
-use super::template::{LaunchTemplate, NAME_PREFIX};
+use super::template::{DesiredTemplate, NAME_PREFIX};
 use crate::error::{Result, optional};
 use crate::{Aws, tags, timestamp};
 
@@ -12,7 +12,7 @@ use crate::{Aws, tags, timestamp};
 const MIN_AGE_TO_DELETE: SignedDuration = SignedDuration::from_mins(10);
 
 impl Aws {
-    pub(crate) async fn ensure_template(&self, template: &LaunchTemplate) -> Result<()> {
+    pub(crate) async fn ensure_template(&self, template: &DesiredTemplate) -> Result<()> {
         let create = async {
             let request = (self
                 .session

@@ -12,7 +12,7 @@ use joiner_model::{NodeClass, NodeClassStatus, keys};
 use super::gap;
 use crate::class::{ResolveError, SampleLaunch};
 use crate::error::Result;
-use crate::launch::{FleetOverride, LaunchTemplate, create_fleet};
+use crate::launch::{DesiredTemplate, FleetOverride, create_fleet};
 use crate::{Aws, tags};
 
 fn blocked(problem: ResolveError) -> UnknownFact {
@@ -138,7 +138,7 @@ impl Aws {
 /// Adds the fields that the launch template would have supplied.
 fn with_template_fields(
     run: RunInstancesFluentBuilder,
-    template: &LaunchTemplate,
+    template: &DesiredTemplate,
 ) -> RunInstancesFluentBuilder {
     let data = &template.data;
     let disk = |mapping: &LaunchTemplateBlockDeviceMappingRequest| {

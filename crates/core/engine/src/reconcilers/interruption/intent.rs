@@ -24,7 +24,7 @@ use crate::context::Context;
 use crate::dry_run::SideEffect;
 use crate::interruption_record::{End, InterruptionRecord, Maintenance, WaitingHook};
 use crate::node_claims::deadline_of;
-use crate::time::{later, seconds};
+use crate::time::seconds;
 
 /// A drain gets this long even for maintenance that should have started.
 const SHORTEST_MAINTENANCE_DRAIN: SignedDuration = seconds(300);
