@@ -63,9 +63,11 @@ impl WatchedCount {
             while let Some(change) = changes.next().await {
                 match change {
                     Change::Applied(object) => {
-                        drop(objects.insert(name(&object).to_owned(), matches(&object)))
+                        objects.insert(name(&object).to_owned(), matches(&object));
                     }
-                    Change::Deleted(object) => drop(objects.remove(name(&object))),
+                    Change::Deleted(object) => {
+                        objects.remove(name(&object));
+                    }
                     Change::ListDone => listed = true,
                     Change::ListStarted | Change::Failed(_) => {}
                 }
