@@ -8,6 +8,7 @@ use axum::http::{StatusCode, header};
 use axum::response::IntoResponse;
 use axum::routing::get;
 use axum::{Json, Router};
+use joiner_k8s_client::json::sorted;
 use serde_json::{Value, json};
 
 use crate::status::AgentStatus;
@@ -53,7 +54,7 @@ fn report(status: &AgentStatus, passes: bool) -> (StatusCode, Json<Value>) {
         } else {
             StatusCode::SERVICE_UNAVAILABLE
         },
-        Json(body),
+        Json(sorted(body)),
     )
 }
 

@@ -9,6 +9,7 @@ use joiner_agent_base::host::Host;
 use joiner_agent_logs::settings::LogSettings;
 use joiner_agent_metrics::bill::MonthlyBill;
 use joiner_agent_metrics::prometheus;
+use joiner_k8s_client::json::sorted;
 
 use crate::args::{CheckArgs, Output};
 use crate::exit::Exit;
@@ -89,7 +90,7 @@ pub fn check(args: &CheckArgs) -> anyhow::Result<Exit> {
                 "warnings": warnings,
                 "bill": bill,
             });
-            writeln!(io::stdout(), "{result:#}")?;
+            writeln!(io::stdout(), "{:#}", sorted(result))?;
         }
     }
     Ok(if args.strict && !warnings.is_empty() {

@@ -255,7 +255,7 @@ impl EventWatcher {
             .iter()
             .find_map(|path| json::time(event.pointer(path)?));
         self.push(QueuedEvent {
-            json: event.to_string(),
+            json: json::sorted(event).to_string(),
             time: time.unwrap_or_else(Timestamp::now),
             position,
         })

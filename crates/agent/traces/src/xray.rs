@@ -8,6 +8,7 @@ use backon::{BackoffBuilder, ExponentialBuilder};
 use bytes::Bytes;
 use joiner_agent_base::aws::{self, Response, Service};
 use joiner_agent_base::status::AgentStatus;
+use joiner_k8s_client::json::sorted;
 use serde::Deserialize;
 use serde_json::{Value, json};
 
@@ -189,7 +190,7 @@ fn print(batch: &SegmentBatch) -> std::io::Result<()> {
         writeln!(
             out,
             "{}",
-            json!({"apiVersion": joiner_agent_base::API_VERSION, "segment": segment})
+            sorted(json!({"apiVersion": joiner_agent_base::API_VERSION, "segment": segment}))
         )?;
     }
     Ok(())

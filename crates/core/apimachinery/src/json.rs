@@ -11,6 +11,13 @@ use crate::Quantity;
 /// An object's namespace and name. The namespace is empty for a cluster-scoped kind.
 pub type NamespacedName = (String, String);
 
+/// Sorts the keys of every object in a value. Whether `serde_json` keeps keys sorted depends on a
+/// feature that any crate can turn on, and users' patterns can depend on the order.
+pub fn sorted(mut value: Value) -> Value {
+    value.sort_all_objects();
+    value
+}
+
 /// Reads a string.
 pub fn text(value: &Value) -> &str {
     value.as_str().unwrap_or_default()

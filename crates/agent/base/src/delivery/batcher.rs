@@ -5,6 +5,7 @@ use std::io::Write;
 use std::ops::Range;
 use std::sync::Arc;
 
+use joiner_k8s_client::json::sorted;
 use serde_json::Value;
 
 use super::batch::{Batch, BatchSet, Destination, EVENT_OVERHEAD, MAX_MESSAGE_BYTES, write_json};
@@ -146,7 +147,7 @@ impl Batcher {
         let render = |piece: &str| {
             let mut object = fields.clone();
             object[key] = piece.into();
-            let mut unclosed = object.to_string();
+            let mut unclosed = sorted(object).to_string();
             unclosed.pop();
             unclosed
         };

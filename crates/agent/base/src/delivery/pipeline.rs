@@ -4,6 +4,7 @@ use std::io::{self, Write};
 use std::sync::{Arc, mpsc};
 use std::time::{Duration, Instant};
 
+use joiner_k8s_client::json::sorted;
 use serde_json::json;
 use tokio::runtime::Handle;
 use tokio_util::sync::CancellationToken;
@@ -103,7 +104,7 @@ fn print(batch: &Batch) -> io::Result<()> {
             "timestamp": event.timestamp,
             "message": event.message,
         });
-        writeln!(out, "{line}")?;
+        writeln!(out, "{}", sorted(line))?;
     }
     out.flush()
 }

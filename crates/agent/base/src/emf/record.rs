@@ -356,6 +356,7 @@ impl EmfRecord {
                 );
             }
         }
+        self.fields.values_mut().for_each(Value::sort_all_objects);
         serde_json::to_string(&self.fields).ok()
     }
 }

@@ -62,6 +62,21 @@ fn entries_go_to_their_streams_once_across_restarts_a_clock_step_and_a_reboot() 
 }
 
 #[test]
+fn the_keys_of_a_record_are_sorted() {
+    let node = Node::new();
+    install(&node, "system.journal", FIRST);
+    let records = Rig::start(&node, limits()).run(80, Ok(()));
+    assert!(!records.is_empty());
+    for (_, record) in records {
+        let fields: Value = serde_json::from_str(&record).unwrap();
+        // A `Value` may sort its keys by itself, so their order is read from the text.
+        let mut keys: Vec<_> = fields.as_object().unwrap().keys().collect();
+        keys.sort_by_key(|key| record.find(&format!("\"{key}\":")));
+        assert!(keys.is_sorted(), "{record}");
+    }
+}
+
+#[test]
 fn records_have_fluent_bits_keys_and_units_can_be_configured() {
     let node = Node::new();
     install(&node, "system.journal", FIRST);

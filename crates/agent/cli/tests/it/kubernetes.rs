@@ -206,4 +206,9 @@ fn events_and_their_updates_are_shipped_once_by_two_agents_that_come_and_go() {
         .filter_map(|message| message.strip_prefix("seen "))
         .collect();
     assert_eq!(own, ["before 1", "before 2", "handover 1", "unwatched 1"]);
+
+    // Patterns that redact may span keys, so listed and watched events have one order of keys.
+    let texts = records.iter().filter_map(|record| record["log"].as_str());
+    let sorted = texts.filter(|text| text.starts_with(r#"{"apiVersion":"v1","count":"#));
+    assert_eq!(sorted.filter(|text| text.contains("seen ")).count(), 4);
 }

@@ -2,6 +2,7 @@
 
 use joiner_agent_base::config::{MetricFilter, check_group_name};
 use joiner_agent_base::emf::NAMESPACE_KEYS;
+use joiner_k8s_client::json::sorted;
 use serde::Deserialize;
 use serde_json::{Map, Value};
 
@@ -80,7 +81,7 @@ pub fn parse(line: &[u8], filter: &MetricFilter) -> Result<ReceivedRecord, &'sta
     }
     let message = match (wanted, changed) {
         (false, _) => None,
-        (true, true) => Some(Value::Object(root).to_string()),
+        (true, true) => Some(sorted(Value::Object(root)).to_string()),
         (true, false) => Some(text.to_owned()),
     };
     Ok(ReceivedRecord {
