@@ -1,5 +1,5 @@
-//! Draining a node: evicting its pods in order, and deleting them when a deadline leaves no time
-//! for that.
+//! Draining a node: the eviction order, and deleting pods when a deadline leaves no time to evict
+//! them.
 //!
 //! A drain taints the node and waits a moment for the plan that replaces it. It then evicts
 //! ordinary pods, DaemonSet pods and critical pods, in that order. The log agent is stopped last,

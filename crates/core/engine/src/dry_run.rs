@@ -4,6 +4,9 @@
 //! the [`SideEffect`] that they are about to have, and [`RunMode::allows`] answers. The outbox and
 //! the cache ask for every call, event and write, so a reconciler that never asks is still safe in
 //! a dry run.
+//!
+//! The shell has two writes of its own, and `joiner controller` leaves both out of a dry run: it
+//! takes no Lease, and does not save the simulated cloud.
 
 use joiner_model::ApiCall;
 use joiner_model::cloud::CloudCall;

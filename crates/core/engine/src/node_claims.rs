@@ -25,7 +25,8 @@ const NAME_LETTERS: &[u8] = b"bcdfghjklmnpqrstvwxz2456789";
 /// A generated name keeps this much of its prefix.
 const NAME_PREFIX_LENGTH: usize = 57;
 
-/// Returns when a NodeClaim's pods are deleted whatever protects them.
+/// Returns the deadline after which a NodeClaim's pods are deleted, in spite of
+/// PodDisruptionBudgets and `do-not-disrupt`.
 pub(crate) fn deadline_of(claim: &NodeClaim) -> Option<Timestamp> {
     claim
         .annotations

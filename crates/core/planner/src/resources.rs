@@ -145,7 +145,7 @@ impl NodeLoad {
     }
 }
 
-/// What an empty new node has for pods.
+/// The resources that an empty new node offers to pods.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
 pub struct NodeSpace {
     pub room: ResourceVector,

@@ -28,7 +28,7 @@ const RENAMED: [(&str, &str); 5] = [
     ("aws.remote.resource.region", "RemoteResourceRegion"),
 ];
 
-/// Identifies a record. Values with the same key share one.
+/// Identifies an EMF record. Values with the same key are written into the same record.
 #[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
 pub struct SeriesKey {
     pub seconds: i64,

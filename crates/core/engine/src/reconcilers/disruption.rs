@@ -15,6 +15,7 @@ mod churn;
 mod drift;
 mod evaluator;
 mod execution;
+mod expiration;
 mod forceful;
 pub mod forecast;
 mod repair;
@@ -60,7 +61,7 @@ use crate::time::seconds;
 /// Changes are gathered for this long before a scan. `lastPodEventTime` is stored with the same
 /// precision.
 const SCAN_INTERVAL: SignedDuration = seconds(10);
-/// The follow-up of a consolidation is waited for this long, and its replacements are kept for it.
+/// When a consolidation needs a follow-up command, its replacement nodes are kept this long for it.
 const FOLLOW_UP_WAIT: SignedDuration = seconds(15 * 60);
 /// A NodePool is left alone for this long after a command has failed. That doubles with each
 /// further failure, up to 32 times as long.

@@ -21,7 +21,7 @@ struct OfferFilter<'f, 'p, 'a> {
     replica_group: &'p ReplicaGroup<'a>,
     /// The offers that have passed every rule so far.
     left: TargetSet,
-    /// The number of rules passed. The pool that gets furthest is the nearest.
+    /// The pool has passed this many rules. The one that passes most is reported as the nearest.
     passed: usize,
 }
 

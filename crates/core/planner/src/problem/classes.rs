@@ -61,7 +61,7 @@ impl SchedulingClass {
 pub struct DomainPartition {
     /// The index of the set of these targets.
     pub mask: usize,
-    /// Any one of the targets, by which the domains are looked up.
+    /// All the targets share their topology domains, so this one is used to look them up.
     pub target: usize,
     /// The existing nodes among the targets, as indices into [`PlacementTargets::state_nodes`].
     pub state_nodes: Vec<usize>,

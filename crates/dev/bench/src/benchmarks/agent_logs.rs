@@ -29,7 +29,7 @@ enum Scenario {
     Steady,
     /// The same, with every call refused until the writing ends.
     Outage,
-    /// 250 containers that have written a line each, for 60 s.
+    /// Measures the idle cost for 60 s, with 250 containers that have each written one line.
     Idle,
 }
 

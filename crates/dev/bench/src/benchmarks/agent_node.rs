@@ -39,7 +39,7 @@ pub struct AgentNode {
 
 #[derive(Subcommand)]
 enum Scenario {
-    /// Spans as fast as they are taken, over OTLP/HTTP to the port of Application Signals.
+    /// Sends spans over OTLP/HTTP to the Application Signals port, as fast as they are accepted.
     Spans {
         #[arg(long, default_value_t = 500_000)]
         count: u64,

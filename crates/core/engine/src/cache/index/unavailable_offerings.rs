@@ -1,8 +1,12 @@
 //! Offerings that are marked unavailable for a while, which Karpenter also calls the ICE cache.
 //!
-//! An offering is marked after a launch finds insufficient capacity, after a spot interruption, and
-//! during a zonal shift. Plans and launches then avoid it until the mark expires. The marks are
-//! kept only in memory.
+//! Plans and launches avoid an offering until its mark expires. The marks are kept only in memory.
+//! These files of `reconcilers` set them:
+//!
+//! - `nodeclaim/launch.rs`, for three minutes after insufficient capacity. The AWS provider's
+//!   `launch/shortage.rs` says which offerings each of EC2's errors covers.
+//! - `interruption/spot_pools.rs`, after a spot interruption.
+//! - `interruption/zonal_shift.rs`, for a whole zone while traffic is shifted away from it.
 
 use std::collections::BTreeMap;
 

@@ -1,4 +1,5 @@
-//! Ending nominations on a node that is open to kube-scheduler, which may place the pods elsewhere.
+//! Ends the nominations on an uncordoned node, because kube-scheduler may place those pods
+//! elsewhere.
 
 use joiner_model::{Node, NodePhase, ObjectKey, Pod, Resources, SignedDuration};
 

@@ -10,6 +10,7 @@ use joiner_planner::consolidate::{
 use super::blockers::Blocker;
 use super::drift::{Drift, ReplacementCause};
 use super::evaluator::Evaluator;
+use super::expiration::expires_at;
 use super::repair::Repair;
 use super::{budget_warning, buffer_pods, static_pools};
 use crate::cache::Index;
@@ -17,7 +18,6 @@ use crate::solve::Strategy;
 use crate::solve::disruption::{
     AllowedDisruptions, CandidateSet, DisruptionProblem, DisruptionRequest, settle,
 };
-use crate::time::later;
 
 /// Everything that bears on whether one node is disrupted.
 #[derive(Debug, Clone)]
@@ -102,11 +102,7 @@ pub fn assess(index: &Index, now: Timestamp, claim: &Arc<NodeClaim>) -> Option<A
         blocker
     };
     Some(Assessment {
-        expires: claim
-            .template
-            .expire_after
-            .length
-            .map(|age| later(claim.created, age)),
+        expires: expires_at(claim),
         allowed: evaluator.allowed(&evaluation.pool, reason),
         blocker,
         together: together.filter(|found| found.removed.contains(&alone[0])),

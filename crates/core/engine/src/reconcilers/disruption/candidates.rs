@@ -9,6 +9,7 @@ use joiner_model::{ConditionType, DisruptionReason, Labels, Node, NodeClaim, Nod
 use super::blockers::{Blocker, ignores_pod_blockers};
 use super::drift::{Drift, ReplacementCause};
 use super::evaluator::Evaluator;
+use super::expiration::Expiration;
 use super::repair::Repair;
 use crate::cache::{StateNodeId, is_tainted};
 use crate::context::Context;
@@ -87,7 +88,7 @@ impl Evaluator<'_> {
                 .or_else(pod_blocker)
                 .or_else(|| blocker(DisruptionReason::Underutilized)),
             repair: node.and_then(|node| self.repair(node, pool)),
-            expired: !pool.settings.disruption.gentle_expiry && self.is_expired(claim),
+            expired: self.is_expired(claim, pool, Expiration::Forceful),
             empty: node.is_some_and(|node| self.is_empty(node)),
             missing_annotations: self
                 .desired

@@ -9,6 +9,7 @@ use joiner_model::{
 };
 
 use super::evaluator::Evaluator;
+use super::expiration::Expiration;
 use crate::cache::{StateNodeId, is_initialized};
 use crate::interruption_record::wants_replacement;
 use crate::static_drift::{DesiredSpec, Fields, awaits_opt_in};
@@ -85,18 +86,10 @@ impl Evaluator<'_> {
         if let Some(drift) = drift {
             return Some(ReplacementCause::Drift(drift));
         }
-        if pool.settings.disruption.gentle_expiry && self.is_expired(claim) {
+        if self.is_expired(claim, pool, Expiration::Gentle) {
             return Some(ReplacementCause::Expiry);
         }
         None
-    }
-
-    pub fn is_expired(&self, claim: &NodeClaim) -> bool {
-        claim
-            .template
-            .expire_after
-            .length
-            .is_some_and(|age| self.is_due(later(claim.created, age)))
     }
 
     /// Returns the first way in which a NodeClaim differs from what its NodePool would launch now.

@@ -119,7 +119,7 @@ pub(super) fn notice_of(facts: InstanceFacts, time: Timestamp) -> Option<Notice>
     })
 }
 
-/// Whether a notice that every poll repeats calls for anything now.
+/// Returns whether a notice still needs action. Every poll reports the same notice again.
 pub(super) fn needs_action(cx: &Context, object: &NodeOrClaim, notice: &Notice) -> bool {
     match notice.kind {
         // Draining a group's Node does not get it replaced, so one that is still Ready is left
