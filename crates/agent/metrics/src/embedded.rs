@@ -218,7 +218,7 @@ impl EmfListener {
         let destination = Destination::for_metrics(&group, stream.as_ref().unwrap_or(&host.node));
         sink.send_text(
             &destination,
-            event.millis.unwrap_or_else(super::now_millis),
+            event.millis.unwrap_or_else(crate::clock::now_millis),
             message,
         );
         Some(sink)

@@ -48,7 +48,7 @@ pub async fn start(context: &AgentContext) -> anyhow::Result<()> {
     }
     context.status.expect_data(
         TOPIC,
-        context.config.insights_interval() * super::STALE_AFTER_INTERVALS,
+        context.config.insights_interval() * crate::clock::STALE_AFTER_INTERVALS,
     );
     context.supervise_until_stop(TOPIC, |context| InsightsCollector::new(context).run());
     Ok(())
@@ -84,13 +84,13 @@ impl InsightsCollector {
         let interval = self.context.config.insights_interval();
         let once = self.context.options.once;
         self.collect(false).await?;
-        let mut ticks = super::sample_timer(interval, once);
+        let mut ticks = crate::clock::sample_timer(interval, once);
         loop {
             ticks.tick().await;
             self.collect(true).await?;
             self.context
                 .status
-                .mark_fresh(TOPIC, interval * super::STALE_AFTER_INTERVALS);
+                .mark_fresh(TOPIC, interval * crate::clock::STALE_AFTER_INTERVALS);
             if once {
                 return Ok(());
             }
@@ -103,7 +103,7 @@ impl InsightsCollector {
         let context = self.context.clone();
         let settings = context.config.insights();
         let pods = kubernetes::pods(&context);
-        let millis = super::now_millis();
+        let millis = crate::clock::now_millis();
         let usage = self.measure(&pods).await?;
         if publish {
             self.refresh_from_kubernetes(&pods).await;

@@ -78,7 +78,7 @@ async fn fetch(
     url: &reqwest::Url,
     pods: &[Arc<LocalPod>],
 ) -> anyhow::Result<BTreeMap<String, Vec<String>>> {
-    let client = super::in_cluster_client()
+    let client = crate::http::in_cluster_client()
         .tls_certs_only([])
         .timeout(LOOKUP_TIMEOUT)
         .build()?;

@@ -17,7 +17,8 @@ use joiner_k8s_client::json::text;
 
 pub use self::aggregator::{RecordOptions, StatsdAggregator};
 use self::line::Tags;
-use crate::{kubernetes, now_millis};
+use crate::clock::now_millis;
+use crate::kubernetes;
 
 const NAME: &str = "statsd";
 const PORT: u16 = 8125;

@@ -10,7 +10,7 @@ use joiner_agent_base::config::{key_name, read_text};
 use serde::Deserialize;
 
 use super::relabel::{Labels, RelabelConfig};
-use super::targets::{base_url, is_scheme};
+use crate::http::{base_url, is_scheme};
 
 const DEFAULT_INTERVAL: Duration = Duration::from_secs(60);
 const DEFAULT_TIMEOUT: Duration = Duration::from_secs(10);

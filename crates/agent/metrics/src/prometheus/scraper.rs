@@ -19,8 +19,9 @@ use serde_json::Value;
 use super::config::{DiscoveryRole, ScrapeConfig};
 use super::convert::SampleConverter;
 use super::targets::{ScrapeTarget, TargetDiscovery};
+use crate::clock::STALE_AFTER_INTERVALS;
+use crate::kubernetes;
 use crate::rates::CounterHistory;
-use crate::{STALE_AFTER_INTERVALS, kubernetes};
 
 const LISTENER: &str = "prometheus";
 const SCRAPES_AT_ONCE: usize = 4;
@@ -73,7 +74,7 @@ impl Scraper {
         };
         let mut counters = BTreeMap::<ScrapeTarget, CounterHistory>::new();
         let mut services_read = Instant::now();
-        let mut ticks = crate::sample_timer(self.interval, once);
+        let mut ticks = crate::clock::sample_timer(self.interval, once);
         for round in 0_u64.. {
             if services_read.elapsed() > SERVICES_TTL {
                 discovery.services = BTreeMap::new();
@@ -101,8 +102,8 @@ impl Scraper {
 
     fn client(&self) -> anyhow::Result<reqwest::Client> {
         let tls = &self.job.tls_config;
-        let mut builder =
-            crate::in_cluster_client().tls_danger_accept_invalid_certs(tls.insecure_skip_verify);
+        let mut builder = crate::http::in_cluster_client()
+            .tls_danger_accept_invalid_certs(tls.insecure_skip_verify);
         if let Some(path) = &tls.ca_file {
             builder = builder.tls_certs_only(reqwest::Certificate::from_pem_bundle(
                 read(path)?.as_bytes(),
@@ -266,7 +267,7 @@ impl Scraper {
         );
         let mut parser = Parser::default();
         let mut bytes = 0;
-        let millis = crate::now_millis();
+        let millis = crate::clock::now_millis();
         let mut deadline = tokio::time::Instant::now() + self.timeout;
         let late = "it is over the scrape_timeout";
         let request = self.request(client, target)?;

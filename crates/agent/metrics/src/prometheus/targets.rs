@@ -10,8 +10,8 @@ use serde_json::Value;
 
 use super::config::{DiscoveryRole, ScrapeConfig};
 use super::relabel::{self, Labels, set};
+use crate::http::{base_url, socket_address};
 use crate::kubernetes::PodServices;
-use crate::socket_address;
 
 const META: &str = "__meta_kubernetes_";
 const KUBELET_PORT: u64 = 10250;
@@ -280,18 +280,6 @@ impl TargetDiscovery {
         );
         Some(labels)
     }
-}
-
-pub(super) fn is_scheme(text: &str) -> bool {
-    matches!(text, "http" | "https")
-}
-
-pub(super) fn base_url(scheme: &str, address: &str) -> Option<reqwest::Url> {
-    let is_bare = is_scheme(scheme) && !address.contains(['/', '@', '?', '#', '\\']);
-    if !is_bare {
-        return None;
-    }
-    reqwest::Url::parse(&format!("{scheme}://{address}")).ok()
 }
 
 /// Adds the job's defaults to a discovered label set, relabels it, and builds the target's URL.

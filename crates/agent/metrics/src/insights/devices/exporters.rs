@@ -9,7 +9,7 @@ use joiner_agent_base::exposition::{Parser, Sample, read_page};
 use joiner_agent_base::pod::LocalPod;
 use joiner_k8s_client::pod::ContainerState;
 
-use crate::{in_cluster_client, socket_address};
+use crate::http::{in_cluster_client, socket_address};
 
 const TIMEOUT: Duration = Duration::from_secs(5);
 const MAX_PAGE_BYTES: u64 = 8 << 20;
