@@ -7,8 +7,8 @@ use serde_json::{Value, json};
 
 use crate::location::{AGENT, CONTROLLER, LINUX_NODE, WINDOWS_NODE};
 use crate::{
-    AccessEntry, ClusterLocation, Error, EventRule, IamRole, InfraPart, Options, PodCredentials,
-    PodIdentity, Queue, Resource, RuleTarget, policy,
+    AccessEntry, ClusterLocation, Error, EventRule, IamRole, InfraPart, InfraResource, Options,
+    PodCredentials, PodIdentity, Queue, RuleTarget, policy,
 };
 
 /// IAM's limit on all the inline policies of a role together, without white space.
@@ -22,7 +22,7 @@ pub struct DesiredState {
     pub location: ClusterLocation,
     pub options: Options,
     /// Each resource comes after those that it depends on.
-    pub resources: Vec<Resource>,
+    pub resources: Vec<InfraResource>,
 }
 
 /// Describes the resources that the options ask for. Fails if an option is malformed, or if a role
@@ -38,7 +38,7 @@ pub fn describe(location: ClusterLocation, options: Options) -> Result<DesiredSt
         });
     }
     for resource in &resources {
-        if let Resource::Role(role) = resource {
+        if let InfraResource::Role(role) = resource {
             check_limits(role)?;
         }
     }
@@ -79,7 +79,7 @@ pub(crate) fn patterns() -> [(&'static str, Value); 6] {
     ]
 }
 
-fn queue(location: &ClusterLocation) -> Vec<Resource> {
+fn queue(location: &ClusterLocation) -> Vec<InfraResource> {
     let rules = patterns().map(|(suffix, pattern)| EventRule {
         name: location.name(suffix),
         pattern,
@@ -108,13 +108,13 @@ fn queue(location: &ClusterLocation) -> Vec<Resource> {
         encrypted: true,
         policy: policy::queue(location, rule_arns),
     };
-    [Resource::Queue(queue)]
+    [InfraResource::Queue(queue)]
         .into_iter()
-        .chain(rules.map(Resource::Rule))
+        .chain(rules.map(InfraResource::Rule))
         .collect()
 }
 
-fn controller_role(location: &ClusterLocation, options: &Options) -> Vec<Resource> {
+fn controller_role(location: &ClusterLocation, options: &Options) -> Vec<InfraResource> {
     let role = IamRole {
         managed_policies: options.controller_policies.iter().cloned().collect(),
         inline_policies: [(
@@ -144,17 +144,17 @@ fn for_pods(
     suffix: &str,
     pods: (&str, &[String]),
     role: IamRole,
-) -> Vec<Resource> {
+) -> Vec<InfraResource> {
     let (namespace, accounts) = pods;
     let role = IamRole {
         name: location.name(suffix),
         trust: policy::pod_trust(location, options, namespace, accounts),
         ..role
     };
-    let mut resources = vec![Resource::Role(role)];
+    let mut resources = vec![InfraResource::Role(role)];
     if options.identity == PodCredentials::PodIdentity {
         resources.extend(accounts.iter().map(|account| {
-            Resource::PodIdentity(PodIdentity {
+            InfraResource::PodIdentity(PodIdentity {
                 namespace: namespace.to_owned(),
                 service_account: account.clone(),
                 role_arn: location.role_arn(suffix),
@@ -164,14 +164,14 @@ fn for_pods(
     resources
 }
 
-fn node_roles(location: &ClusterLocation, options: &Options) -> Vec<Resource> {
+fn node_roles(location: &ClusterLocation, options: &Options) -> Vec<InfraResource> {
     let mut resources = Vec::new();
     // A role can have only one access entry, and an entry is for one operating system, so each
     // needs its own role.
     for (suffix, kind) in [(LINUX_NODE, "EC2_LINUX"), (WINDOWS_NODE, "EC2_WINDOWS")] {
-        resources.push(Resource::Role(node_role(location, options, suffix)));
+        resources.push(InfraResource::Role(node_role(location, options, suffix)));
         if !options.self_managed && !options.aws_auth {
-            resources.push(Resource::AccessEntry(AccessEntry {
+            resources.push(InfraResource::AccessEntry(AccessEntry {
                 role_arn: location.role_arn(suffix),
                 kind: kind.into(),
             }));
@@ -192,7 +192,7 @@ fn node_roles(location: &ClusterLocation, options: &Options) -> Vec<Resource> {
             },
         ));
     }
-    resources.push(Resource::SpotRole);
+    resources.push(InfraResource::SpotRole);
     resources
 }
 

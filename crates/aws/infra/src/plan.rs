@@ -6,12 +6,12 @@ use std::fmt;
 use serde::Serialize;
 use serde_json::{Value, json};
 
-use crate::{ClusterLocation, DesiredState, Resource, ResourceScope};
+use crate::{ClusterLocation, DesiredState, InfraResource, ResourceScope};
 
 /// A resource as the account holds it.
 #[derive(Debug, Clone, PartialEq)]
 pub struct ExistingResource {
-    pub resource: Resource,
+    pub resource: InfraResource,
     pub tags: BTreeMap<String, String>,
     /// The identifier that AWS's API takes where that is not the name: a queue's URL, or an
     /// association's id.
@@ -21,7 +21,7 @@ pub struct ExistingResource {
 }
 
 impl ExistingResource {
-    pub fn new(resource: Resource, tags: BTreeMap<String, String>) -> Self {
+    pub fn new(resource: InfraResource, tags: BTreeMap<String, String>) -> Self {
         Self {
             resource,
             tags,
@@ -68,7 +68,7 @@ pub struct ResourceChange {
     #[serde(skip_serializing_if = "Option::is_none")]
     pub blocked: Option<String>,
     #[serde(skip)]
-    pub wanted: Option<Resource>,
+    pub wanted: Option<InfraResource>,
     #[serde(skip)]
     pub found: Option<ExistingResource>,
 }
@@ -106,9 +106,9 @@ impl InfraPlan {
             // EKS refers to a role by its unique id, not its ARN, so what is tied to a recreated
             // role must be replaced.
             let is_new = |role| {
-                !found
-                    .iter()
-                    .any(|found| matches!(&found.resource, Resource::Role(own) if own.name == role))
+                !found.iter().any(
+                    |found| matches!(&found.resource, InfraResource::Role(own) if own.name == role),
+                )
             };
             plan.reconcile(
                 location,
@@ -130,7 +130,7 @@ impl InfraPlan {
     ) -> Self {
         let mut plan = Self::default();
         let in_scope = |found: &&ExistingResource| match &found.resource {
-            Resource::SpotRole => false,
+            InfraResource::SpotRole => false,
             // If someone has pointed one of Joiner's associations at a foreign role, it belongs to
             // no part, so every scope includes it.
             tied => tied.role().is_none_or(|role| {
@@ -166,7 +166,7 @@ impl InfraPlan {
     fn reconcile(
         &mut self,
         location: &ClusterLocation,
-        wanted: &Resource,
+        wanted: &InfraResource,
         found: Option<&ExistingResource>,
         role_is_new: bool,
     ) {
@@ -187,7 +187,7 @@ impl InfraPlan {
         let mut change = ResourceChange::new(action, wanted, Some(wanted), Some(found));
         change.differences = differences(&found.resource, wanted);
         if change.differences.is_empty() && !role_is_new {
-            if !found.is_ours(location) && *wanted != Resource::SpotRole {
+            if !found.is_ours(location) && *wanted != InfraResource::SpotRole {
                 self.note_foreign(found);
             }
             return;
@@ -211,8 +211,8 @@ impl InfraPlan {
 impl ResourceChange {
     fn new(
         action: ResourceAction,
-        subject: &Resource,
-        wanted: Option<&Resource>,
+        subject: &InfraResource,
+        wanted: Option<&InfraResource>,
         found: Option<&ExistingResource>,
     ) -> Self {
         Self {
@@ -227,7 +227,7 @@ impl ResourceChange {
     }
 }
 
-fn differences(found: &Resource, wanted: &Resource) -> Vec<FieldDifference> {
+fn differences(found: &InfraResource, wanted: &InfraResource) -> Vec<FieldDifference> {
     let [found, wanted] = [found, wanted].map(|resource| {
         let mut fields = BTreeMap::new();
         flatten("", &json!(resource), &mut fields);

@@ -23,7 +23,7 @@ fn allow(sid: &str, actions: &[&str], resources: impl Into<Value>) -> Value {
 trait Conditional: Sized {
     fn when(self, operator: &str, key: &str, value: impl Into<Value>) -> Self;
 
-    /// Requires tags on the `Request` or the `Resource`, as `side` says. The value `*` matches any
+    /// Requires tags on the `Request` or the `InfraResource`, as `side` says. The value `*` matches any
     /// value.
     fn tagged(self, side: &str, tags: &[(&str, &str)]) -> Self {
         tags.iter().fold(self, |statement, (key, value)| {

@@ -9,7 +9,7 @@ pub use cloudformation::cloudformation;
 pub use terraform::terraform;
 
 use crate::location::{AGENT, CONTROLLER, LINUX_NODE, WINDOWS_NODE};
-use crate::{DesiredState, InfraPart, PodCredentials, Resource};
+use crate::{DesiredState, InfraPart, InfraResource, PodCredentials};
 
 impl DesiredState {
     /// Returns the names and ARNs that the chart and the EC2NodeClasses need.
@@ -68,16 +68,16 @@ impl DesiredState {
     }
 
     /// Returns a resource's suffix. A resource that is tied to a role has that role's suffix.
-    fn suffix_of(&self, resource: &Resource) -> String {
+    fn suffix_of(&self, resource: &InfraResource) -> String {
         self.suffix(resource.role().unwrap_or(&resource.name()))
     }
 
     /// Works like `suffix_of`, but tells the two associations of the agent's role apart.
-    fn own_suffix_of(&self, resource: &Resource) -> String {
+    fn own_suffix_of(&self, resource: &InfraResource) -> String {
         let suffix = self.suffix_of(resource);
         let accounts = self.options.agent_accounts();
         match resource {
-            Resource::PodIdentity(identity)
+            InfraResource::PodIdentity(identity)
                 if suffix == AGENT && accounts.first() != Some(&identity.service_account) =>
             {
                 format!("{suffix}-cluster")

@@ -8,7 +8,7 @@ use serde_json::Value;
 /// One AWS resource, either as it should be or as it is.
 #[derive(Debug, Clone, PartialEq, Serialize)]
 #[serde(untagged)]
-pub enum Resource {
+pub enum InfraResource {
     Queue(Queue),
     Rule(EventRule),
     Role(IamRole),
@@ -86,7 +86,7 @@ pub struct PodIdentity {
 const SPOT_ROLE: &str = "AWSServiceRoleForEC2Spot";
 pub const SPOT_SERVICE: &str = "spot.amazonaws.com";
 
-impl Resource {
+impl InfraResource {
     pub fn kind(&self) -> &'static str {
         match self {
             Self::Queue(_) => "queue",

@@ -14,7 +14,7 @@ use std::time::Duration;
 use aws_config::retry::RetryConfig;
 use backon::{ConstantBuilder, Retryable};
 use joiner_aws_infra::{
-    ClusterLocation, ExistingResource, InfraPlan, Resource, ResourceAction, ResourceChange,
+    ClusterLocation, ExistingResource, InfraPlan, InfraResource, ResourceAction, ResourceChange,
     ResourceScope,
 };
 use serde_json::Value;
@@ -155,32 +155,34 @@ impl Account {
         Ok(())
     }
 
-    async fn put(&self, wanted: &Resource, found: Option<&ExistingResource>) -> Result<()> {
+    async fn put(&self, wanted: &InfraResource, found: Option<&ExistingResource>) -> Result<()> {
         match (wanted, found.map(|found| &found.resource)) {
-            (Resource::Queue(queue), _) => {
+            (InfraResource::Queue(queue), _) => {
                 self.put_queue(queue, found.map(|found| found.handle.as_str()))
                     .await
             }
-            (Resource::Rule(rule), Some(Resource::Rule(old))) => {
+            (InfraResource::Rule(rule), Some(InfraResource::Rule(old))) => {
                 self.put_rule(rule, Some(old)).await
             }
-            (Resource::Rule(rule), _) => self.put_rule(rule, None).await,
-            (Resource::Role(role), Some(Resource::Role(old))) => self.update_role(role, old).await,
-            (Resource::Role(role), _) => self.create_role(role).await,
-            (Resource::AccessEntry(entry), _) => self.create_access_entry(entry).await,
-            (Resource::PodIdentity(identity), _) => self.create_pod_identity(identity).await,
-            (Resource::SpotRole, _) => self.create_spot_role().await,
+            (InfraResource::Rule(rule), _) => self.put_rule(rule, None).await,
+            (InfraResource::Role(role), Some(InfraResource::Role(old))) => {
+                self.update_role(role, old).await
+            }
+            (InfraResource::Role(role), _) => self.create_role(role).await,
+            (InfraResource::AccessEntry(entry), _) => self.create_access_entry(entry).await,
+            (InfraResource::PodIdentity(identity), _) => self.create_pod_identity(identity).await,
+            (InfraResource::SpotRole, _) => self.create_spot_role().await,
         }
     }
 
     async fn delete(&self, found: &ExistingResource) -> Result<()> {
         let result = match &found.resource {
-            Resource::Queue(_) => self.delete_queue(&found.handle).await,
-            Resource::Rule(rule) => self.delete_rule(rule).await,
-            Resource::Role(role) => self.delete_role(role, &found.profiles).await,
-            Resource::AccessEntry(entry) => self.delete_access_entry(entry).await,
-            Resource::PodIdentity(_) => self.delete_pod_identity(&found.handle).await,
-            Resource::SpotRole => Ok(()),
+            InfraResource::Queue(_) => self.delete_queue(&found.handle).await,
+            InfraResource::Rule(rule) => self.delete_rule(rule).await,
+            InfraResource::Role(role) => self.delete_role(role, &found.profiles).await,
+            InfraResource::AccessEntry(entry) => self.delete_access_entry(entry).await,
+            InfraResource::PodIdentity(_) => self.delete_pod_identity(&found.handle).await,
+            InfraResource::SpotRole => Ok(()),
         };
         crate::error::optional(result).map(drop)
     }

@@ -13,7 +13,7 @@ use joiner_model::{CostAdjustments, Placement, Plan, PlannedNode, Pod, Unplaced}
 use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::bound::lower_bound;
-use crate::intern::Interner;
+use crate::intern::Numbering;
 use crate::place::{Bin, CommitmentBalances, DraftPlan, PlacementResult};
 use crate::problem::{SchedulingProblem, workload_of};
 
@@ -211,7 +211,7 @@ fn unplaced(placed: &PlacementResult) -> Vec<Unplaced> {
     let each = all
         .iter()
         .flat_map(|(reason, pods)| pods.iter().map(move |pod| (*pod, reason)));
-    let mut groups = Interner::default();
+    let mut groups = Numbering::default();
     let mut unplaced = Vec::<Unplaced>::new();
     for (pod, reason) in each.sorted_unstable() {
         let pod = &problem.snapshot.pending[pod];

@@ -7,12 +7,12 @@ use rustc_hash::FxHashMap;
 
 /// Numbers distinct values from 0 in the order in which they are first seen, so the numbers do not
 /// depend on hashing.
-pub struct Interner<T> {
+pub struct Numbering<T> {
     values: Vec<T>,
     numbers: FxHashMap<T, usize>,
 }
 
-impl<T> Default for Interner<T> {
+impl<T> Default for Numbering<T> {
     fn default() -> Self {
         Self {
             values: Vec::new(),
@@ -21,7 +21,7 @@ impl<T> Default for Interner<T> {
     }
 }
 
-impl<T: Hash + Eq + Clone> Interner<T> {
+impl<T: Hash + Eq + Clone> Numbering<T> {
     pub fn intern(&mut self, value: T) -> usize {
         *self.numbers.entry(value).or_insert_with_key(|value| {
             self.values.push(value.clone());
@@ -38,7 +38,7 @@ impl<T: Hash + Eq + Clone> Interner<T> {
     }
 }
 
-impl<T> Index<usize> for Interner<T> {
+impl<T> Index<usize> for Numbering<T> {
     type Output = T;
 
     fn index(&self, number: usize) -> &T {

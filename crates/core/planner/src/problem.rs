@@ -41,7 +41,7 @@ pub use self::topology_groups::TopologyGroup;
 use self::topology_groups::TopologyGroupIndex;
 use crate::domain_counts::DomainCounts;
 use crate::hostname_counts::{HostnameCounts, HostnameRules};
-use crate::intern::Interner;
+use crate::intern::Numbering;
 use crate::limits::PlanLimits;
 use crate::resources::{ResourceDimensions, ResourceVector};
 
@@ -64,7 +64,7 @@ pub struct SchedulingProblem<'a> {
     pub topology: Topology<'a>,
     pub replica_groups: Vec<ReplicaGroup<'a>>,
     /// The distinct resource requests of the pending pods.
-    pub requests: Interner<ResourceVector>,
+    pub requests: Numbering<ResourceVector>,
     /// For each replica group, the index of its request in `requests`.
     pub request_of: Vec<usize>,
     /// The classes of each replica group in turn, from the strictest to the most relaxed.
@@ -72,9 +72,9 @@ pub struct SchedulingProblem<'a> {
     /// For each replica group, the index of its strictest class.
     pub first_class: Vec<usize>,
     /// The distinct sets of feasible targets. Everything else refers to a mask by its index here.
-    pub masks: Interner<TargetSet>,
+    pub masks: Numbering<TargetSet>,
     /// The distinct sets of per-node rules, which are also referred to by index.
-    pub hostname_rules: Interner<HostnameRules>,
+    pub hostname_rules: Numbering<HostnameRules>,
     /// The counts of the pods that already run, before any pending pod is placed.
     pub domain_counts: DomainCounts,
     /// For each existing node, the counts of the pods that run on it.
@@ -154,7 +154,7 @@ impl<'a> SchedulingProblem<'a> {
                 .map(|replica_group| &replica_group.spec.requests),
             drivers,
         );
-        let mut requests = Interner::default();
+        let mut requests = Numbering::default();
         let request_of = (replica_groups.iter())
             .map(|replica_group| {
                 requests.intern(dimensions.request(

@@ -14,5 +14,5 @@ pub use apply::applied;
 pub use cost::{DaemonSetCost, UnschedulablePods};
 pub use effect::{DiffEffect, EffectOptions, NodeEffect, Rollout, effect};
 pub use fields::{FieldChange, ObjectAction, ObjectChange, compare};
-pub use kinds::{KindRegistry, ObjectId, is_cluster_managed, is_node_or_claim};
+pub use kinds::{DiffKey, KindRegistry, is_cluster_managed, is_node_or_claim};
 pub use side::DiffSide;

@@ -106,7 +106,9 @@ pub fn check(cluster: MigrationInput, now: Timestamp) -> MigrationReport {
     } = cluster;
     // Sorting makes the result independent of the input's order. Of an object that is given twice,
     // the last copy counts.
-    let key = |object: &Value| [kind(object), namespace(object), name(object)].map(str::to_owned);
+    let key = |object: &Value| {
+        [kind(object), namespace_or_default(object), name(object)].map(str::to_owned)
+    };
     let by_key: BTreeMap<_, _> = objects
         .into_iter()
         .map(|object| (key(&object), object))
@@ -170,7 +172,7 @@ fn kind(object: &Value) -> &str {
 }
 
 /// Returns the namespace. A manifest that names none is taken to be in `default`.
-fn namespace(object: &Value) -> &str {
+fn namespace_or_default(object: &Value) -> &str {
     object["metadata"]["namespace"]
         .as_str()
         .unwrap_or("default")

@@ -2,7 +2,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{DesiredState, Resource, SPOT_SERVICE};
+use crate::{DesiredState, InfraResource, SPOT_SERVICE};
 
 pub fn cloudformation(desired: &DesiredState) -> String {
     let mut template =
@@ -28,12 +28,12 @@ fn arn_of(id: &str) -> Value {
     json!({"Fn::GetAtt": [id, "Arn"]})
 }
 
-fn add(desired: &DesiredState, resource: &Resource, template: &mut Value) {
+fn add(desired: &DesiredState, resource: &InfraResource, template: &mut Value) {
     let suffix = desired.suffix_of(resource);
     let cluster = &desired.location.cluster;
     let role_arn = arn_of(&logical_id(&suffix, "Role"));
     let (kind, mut properties) = match resource {
-        Resource::Queue(queue) => {
+        InfraResource::Queue(queue) => {
             let policy = json!({"Queues": [{"Ref": "Queue"}], "PolicyDocument": queue.policy});
             template["Resources"]["QueuePolicy"] =
                 json!({"Type": "AWS::SQS::QueuePolicy", "Properties": policy});
@@ -47,7 +47,7 @@ fn add(desired: &DesiredState, resource: &Resource, template: &mut Value) {
             });
             ("SQS::Queue", properties)
         }
-        Resource::Rule(rule) => {
+        InfraResource::Rule(rule) => {
             let targets: Vec<_> = rule
                 .targets
                 .keys()
@@ -63,7 +63,7 @@ fn add(desired: &DesiredState, resource: &Resource, template: &mut Value) {
                 }),
             )
         }
-        Resource::Role(role) => {
+        InfraResource::Role(role) => {
             let inline = role
                 .inline_policies
                 .iter()
@@ -76,11 +76,11 @@ fn add(desired: &DesiredState, resource: &Resource, template: &mut Value) {
             });
             ("IAM::Role", properties)
         }
-        Resource::AccessEntry(entry) => (
+        InfraResource::AccessEntry(entry) => (
             "EKS::AccessEntry",
             json!({"ClusterName": cluster, "PrincipalArn": role_arn, "Type": entry.kind}),
         ),
-        Resource::PodIdentity(identity) => {
+        InfraResource::PodIdentity(identity) => {
             let properties = json!({
                 "ClusterName": cluster,
                 "Namespace": identity.namespace,
@@ -89,7 +89,7 @@ fn add(desired: &DesiredState, resource: &Resource, template: &mut Value) {
             });
             ("EKS::PodIdentityAssociation", properties)
         }
-        Resource::SpotRole => return add_spot_role(template),
+        InfraResource::SpotRole => return add_spot_role(template),
     };
     let tags = desired.location.tags_of("cloudformation").into_iter();
     properties["Tags"] = tags

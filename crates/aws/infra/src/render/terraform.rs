@@ -3,7 +3,7 @@
 
 use serde_json::{Value, json};
 
-use crate::{DesiredState, EventRule, IamRole, Queue, Resource, SPOT_SERVICE};
+use crate::{DesiredState, EventRule, IamRole, InfraResource, Queue, SPOT_SERVICE};
 
 /// The attributes of a block, each with its HCL expression.
 type Attributes = Vec<(&'static str, String)>;
@@ -89,15 +89,15 @@ impl TerraformFile<'_> {
         self.resource(kind, suffix, attributes)
     }
 
-    fn add(&mut self, resource: &Resource) {
+    fn add(&mut self, resource: &InfraResource) {
         let suffix = self.desired.suffix_of(resource);
         let cluster = ("cluster_name", literal(&*self.desired.location.cluster));
         let role_arn = format!("aws_iam_role.{}.arn", label(&suffix));
         match resource {
-            Resource::Queue(queue) => self.queue(queue),
-            Resource::Rule(rule) => self.rule(&suffix, rule),
-            Resource::Role(role) => self.role(&suffix, role),
-            Resource::AccessEntry(entry) => {
+            InfraResource::Queue(queue) => self.queue(queue),
+            InfraResource::Rule(rule) => self.rule(&suffix, rule),
+            InfraResource::Role(role) => self.role(&suffix, role),
+            InfraResource::AccessEntry(entry) => {
                 let attributes = vec![
                     cluster,
                     ("principal_arn", role_arn),
@@ -105,7 +105,7 @@ impl TerraformFile<'_> {
                 ];
                 self.tagged("eks_access_entry", &suffix, attributes);
             }
-            Resource::PodIdentity(identity) => {
+            InfraResource::PodIdentity(identity) => {
                 let attributes = vec![
                     cluster,
                     ("namespace", literal(&*identity.namespace)),
@@ -118,7 +118,7 @@ impl TerraformFile<'_> {
                     attributes,
                 );
             }
-            Resource::SpotRole => self.spot_role(),
+            InfraResource::SpotRole => self.spot_role(),
         }
     }
 

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use joiner_aws_infra::{
-    ClusterLocation, Error, InfraPart, Options, PodCredentials, Resource, describe,
+    ClusterLocation, Error, InfraPart, InfraResource, Options, PodCredentials, describe,
 };
 
 use crate::{ACCOUNT, demo, described};
@@ -38,7 +38,9 @@ fn similar_clusters_share_no_name_and_every_name_is_legal() {
         .flat_map(|cluster| [(cluster, "us-east-1"), (cluster, "us-east-2")])
     {
         for resource in described(cluster, region, options.clone()).resources {
-            if let Resource::Queue(_) | Resource::Rule(_) | Resource::Role(_) = resource {
+            if let InfraResource::Queue(_) | InfraResource::Rule(_) | InfraResource::Role(_) =
+                resource
+            {
                 let name = resource.name();
                 assert!(
                     name.len() <= 64
@@ -65,8 +67,8 @@ fn the_longest_names_stay_within_the_limits_on_policies() {
     for region in ["ap-southeast-7", "cn-northwest-1", "us-gov-west-1"] {
         for resource in described(&"x".repeat(100), region, options.clone()).resources {
             match resource {
-                Resource::Queue(queue) => assert!(queue.policy.to_string().len() <= 8_192),
-                Resource::Role(role) => {
+                InfraResource::Queue(queue) => assert!(queue.policy.to_string().len() <= 8_192),
+                InfraResource::Role(role) => {
                     assert!(
                         role.inline_policies
                             .values()
@@ -198,6 +200,6 @@ fn a_self_managed_cluster_needs_an_issuer_only_for_the_roles_of_pods() {
         },
     )
     .unwrap();
-    let kinds: Vec<_> = nodes.resources.iter().map(Resource::kind).collect();
+    let kinds: Vec<_> = nodes.resources.iter().map(InfraResource::kind).collect();
     assert_eq!(kinds, ["role", "role", "service-linked-role"]);
 }

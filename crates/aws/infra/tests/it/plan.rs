@@ -1,7 +1,7 @@
 //! Which changes are planned for an account that differs from the description.
 
 use joiner_aws_infra::{
-    DesiredState, ExistingResource, InfraPart, InfraPlan, Options, PodCredentials, Resource,
+    DesiredState, ExistingResource, InfraPart, InfraPlan, InfraResource, Options, PodCredentials,
     ResourceAction,
 };
 use serde_json::json;
@@ -26,7 +26,7 @@ fn actions(plan: &InfraPlan) -> Vec<(ResourceAction, &str)> {
 #[test]
 fn the_way_aws_rewrites_a_policy_is_no_difference() {
     let mut found = applied(&demo());
-    let Resource::Queue(queue) = &mut found[0].resource else {
+    let InfraResource::Queue(queue) = &mut found[0].resource else {
         panic!("the queue comes first")
     };
     let statements = queue.policy["Statement"].as_array_mut().unwrap();
@@ -45,12 +45,12 @@ fn drift_is_shown_field_by_field() {
     let mut found = applied(&demo());
     for found in &mut found {
         match &mut found.resource {
-            Resource::Queue(queue) => {
+            InfraResource::Queue(queue) => {
                 queue.retention_seconds = 60;
                 queue.policy["Statement"][1]["Effect"] = json!("Allow");
             }
-            Resource::Rule(rule) if rule.name.ends_with("spot") => rule.targets.clear(),
-            Resource::Role(role) if role.name.ends_with("controller") => {
+            InfraResource::Rule(rule) if rule.name.ends_with("spot") => rule.targets.clear(),
+            InfraResource::Role(role) if role.name.ends_with("controller") => {
                 role.managed_policies
                     .insert("arn:aws:iam::aws:policy/AdministratorAccess".into());
             }
@@ -115,7 +115,7 @@ fn another_owners_resource_is_never_changed() {
     );
     assert_eq!(destroy.changes.len(), found.len() - 2);
 
-    let Resource::Queue(queue) = &mut found[0].resource else {
+    let InfraResource::Queue(queue) = &mut found[0].resource else {
         panic!("the queue comes first")
     };
     queue.encrypted = false;

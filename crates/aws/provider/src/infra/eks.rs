@@ -2,7 +2,7 @@
 //! associations.
 
 use aws_sdk_eks::types::AuthenticationMode;
-use joiner_aws_infra::{AccessEntry, ExistingResource, PodIdentity, Resource};
+use joiner_aws_infra::{AccessEntry, ExistingResource, InfraResource, PodIdentity};
 
 use super::{Account, retry_while_failing_with, tags_of};
 use crate::error::{Result, failed, optional};
@@ -53,7 +53,7 @@ impl Account {
                 role_arn: role_arn.to_owned(),
                 kind: stored.r#type.unwrap_or_default(),
             };
-            ExistingResource::new(Resource::AccessEntry(entry), tags_of(stored.tags))
+            ExistingResource::new(InfraResource::AccessEntry(entry), tags_of(stored.tags))
         }))
     }
 
@@ -116,7 +116,7 @@ impl Account {
             };
             found.push(ExistingResource {
                 handle: id,
-                ..ExistingResource::new(Resource::PodIdentity(identity), tags_of(stored.tags))
+                ..ExistingResource::new(InfraResource::PodIdentity(identity), tags_of(stored.tags))
             });
         }
         Ok(found)

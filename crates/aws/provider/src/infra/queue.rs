@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use aws_sdk_sqs::types::QueueAttributeName as Name;
-use joiner_aws_infra::{ExistingResource, Queue, Resource};
+use joiner_aws_infra::{ExistingResource, InfraResource, Queue};
 
 use super::{Account, document, retry_while_failing_with, tags_of};
 use crate::error::{Result, failed, optional};
@@ -55,7 +55,7 @@ impl Account {
             .tags;
         Ok(Some(ExistingResource {
             handle: url,
-            ..ExistingResource::new(Resource::Queue(queue), tags_of(tags))
+            ..ExistingResource::new(InfraResource::Queue(queue), tags_of(tags))
         }))
     }
 

@@ -1,7 +1,7 @@
 //! Reads, creates and deletes IAM roles with their policies.
 
 use aws_sdk_iam::types::Tag;
-use joiner_aws_infra::{ExistingResource, IamRole, Resource, SPOT_SERVICE};
+use joiner_aws_infra::{ExistingResource, IamRole, InfraResource, SPOT_SERVICE};
 use serde_json::Value;
 
 use super::{Account, built, document};
@@ -66,7 +66,7 @@ impl Account {
             .collect();
         Ok(Some(ExistingResource {
             profiles,
-            ..ExistingResource::new(Resource::Role(role), tags)
+            ..ExistingResource::new(InfraResource::Role(role), tags)
         }))
     }
 
@@ -169,7 +169,7 @@ impl Account {
             .try_next()
             .await
             .map_err(failed)?;
-        Ok(first.map(|_| ExistingResource::new(Resource::SpotRole, [].into())))
+        Ok(first.map(|_| ExistingResource::new(InfraResource::SpotRole, [].into())))
     }
 
     pub(super) async fn create_spot_role(&self) -> Result<()> {

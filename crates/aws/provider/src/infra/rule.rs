@@ -1,7 +1,7 @@
 //! Reads, creates and deletes EventBridge rules on the default bus, with their targets.
 
 use aws_sdk_eventbridge::types::{self, RuleState, Tag};
-use joiner_aws_infra::{EventRule, ExistingResource, Resource, RuleTarget};
+use joiner_aws_infra::{EventRule, ExistingResource, InfraResource, RuleTarget};
 
 use super::{Account, built, document};
 use crate::error::{Result, failed, invalid, optional};
@@ -56,7 +56,7 @@ impl Account {
             targets: targets.collect(),
         };
         Ok(Some(ExistingResource::new(
-            Resource::Rule(rule),
+            InfraResource::Rule(rule),
             tags.into_iter()
                 .flatten()
                 .map(|tag| (tag.key, tag.value))

@@ -2,7 +2,7 @@
 
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
+use joiner_aws_infra::{ClusterLocation, InfraResource, Options, describe};
 use joiner_model::cloud::{CloudCall, CloudReply};
 use joiner_model::join::CloudEvidence;
 use joiner_testbed::aws::{CLUSTER, Fault, Reply, allows};
@@ -108,7 +108,7 @@ async fn every_source_is_read_and_the_policy_allows_it() {
         .unwrap()
         .resources;
         let policy = resources.iter().find_map(|it| match it {
-            Resource::Role(role) => role.inline_policies.get("controller"),
+            InfraResource::Role(role) => role.inline_policies.get("controller"),
             _ => None,
         });
         let accesses = account

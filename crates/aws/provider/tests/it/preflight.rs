@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use base64::prelude::{BASE64_STANDARD, Engine as _};
-use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
+use joiner_aws_infra::{ClusterLocation, InfraResource, Options, describe};
 use joiner_aws_provider::Requester;
 use joiner_diagnose_preflight::{ClusterFacts, ObjectQuery, check_class, check_queue};
 use joiner_model::preflight::{CheckResult, CheckStatus, PreflightSubject};
@@ -283,7 +283,7 @@ async fn the_controllers_policy_allows_its_checks(account: &Account, class: &Nod
     .unwrap()
     .resources;
     let of_role = |resource| {
-        if let Resource::Role(mut role) = resource {
+        if let InfraResource::Role(mut role) = resource {
             role.inline_policies.remove("controller")
         } else {
             None

@@ -1,6 +1,6 @@
 //! Runs the boot log shipper under the real bash and PowerShell, on synthetic logs.
 
-use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
+use joiner_aws_infra::{ClusterLocation, InfraResource, Options, describe};
 use joiner_bootstrap::{BootLogs, Cluster, MAX_BYTES, has_boot_logs, render};
 use joiner_model::{ImageFamily, NodeClass, SignedDuration};
 use joiner_testbed::aws::{Access, allows};
@@ -174,7 +174,7 @@ fn assert_signed_and_allowed(machine: &BootingInstance) {
         .unwrap()
         .resources;
         let roles = resources.iter().filter_map(|it| {
-            if let Resource::Role(role) = it {
+            if let InfraResource::Role(role) = it {
                 Some(role)
             } else {
                 None

@@ -4,7 +4,7 @@ use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use crate::hostname_counts::HostnameRules;
-use crate::intern::Interner;
+use crate::intern::Numbering;
 use crate::pack::{OfferSet, PodGroup, PricedOffer, bound::feasible_prices};
 use crate::place::DraftPlan;
 use crate::problem::SchedulingProblem;
@@ -150,7 +150,7 @@ fn pod_groups<'p>(
         .iter()
         .flatten()
         .for_each(|member| placed[problem.classes[member.class].replica_group] += 1);
-    let mut masks = Interner::default();
+    let mut masks = Numbering::default();
     let mut pod_groups = Vec::<PodGroup>::new();
     let mut positions = FxHashMap::default();
     for (replica_group, count) in placed

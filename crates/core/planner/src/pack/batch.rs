@@ -8,7 +8,7 @@ use itertools::Itertools;
 
 use super::{OfferSet, PodGroup, PricedOffer};
 use crate::hostname_counts::HostnameCounts;
-use crate::intern::Interner;
+use crate::intern::Numbering;
 use crate::limits::{LimitUsage, RemainingLimits};
 use crate::resources::{self, CPU, NodeLoad, NodeSpace};
 
@@ -100,7 +100,7 @@ impl<'p> PackingBatch<'p> {
         );
         let mut bin_types = bin_types(offer_set, &masks, &demand);
 
-        let mut profile_keys = Interner::default();
+        let mut profile_keys = Numbering::default();
         let mut profiles = Vec::new();
         for (index, bin_type) in bin_types.iter_mut().enumerate() {
             bin_type.profile = profile_keys.intern((

@@ -10,7 +10,7 @@ use itertools::Itertools;
 use rustc_hash::{FxHashMap, FxHasher};
 
 use super::batch::{Item, PackingBatch};
-use crate::intern::Interner;
+use crate::intern::Numbering;
 use crate::resources::{CPU, MEMORY, PODS};
 
 const MOST_ROWS: usize = 80;
@@ -122,7 +122,7 @@ fn traits(batch: &PackingBatch, unpacked: &[(usize, u32)]) -> Vec<RowTraits> {
     };
     // The linear program does not tell apart masks that the same profiles take. Mostly they are the
     // zones of one pool.
-    let mut profile_sets = Interner::default();
+    let mut profile_sets = Numbering::default();
     let mut profile_set_of = [None; 64];
     let describe = |&(index, _): &(usize, u32)| {
         let item = &batch.items[index];
@@ -166,7 +166,7 @@ fn group<'t>(
     let mut groups: Vec<Vec<_>> = Vec::new();
     for &resolution in resolutions {
         groups.clear();
-        let mut keys = Interner::default();
+        let mut keys = Numbering::default();
         for traits in items {
             let number = keys.intern(key(
                 batch.items[traits.item].pod_group.request,

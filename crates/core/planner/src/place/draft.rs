@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use super::min_values::InstanceTypeOptions;
 use crate::hostname_counts::HostnameCounts;
-use crate::intern::Interner;
+use crate::intern::Numbering;
 use crate::limits::RemainingLimits;
 use crate::problem::{DomainPartition, SchedulingProblem, TargetSet};
 use crate::resources::{self, CPU, NodeLoad, ResourceVector};
@@ -47,7 +47,7 @@ pub struct Bin {
 /// The nodes chosen so far, and the pods that still wait for one.
 pub struct DraftPlan<'p, 'a> {
     pub problem: &'p SchedulingProblem<'a>,
-    pub shapes: Interner<PackingShape>,
+    pub shapes: Numbering<PackingShape>,
     /// The pods of each shape. Bins hold only counts, and `finish` decides which pod goes to which
     /// bin.
     pub pods_by_shape: Vec<Vec<AssignedPod>>,
@@ -78,7 +78,7 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
         .collect();
         Self {
             problem,
-            shapes: Interner::default(),
+            shapes: Numbering::default(),
             pods_by_shape: Vec::new(),
             waiting: Vec::new(),
             state_nodes,
@@ -187,7 +187,7 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
     /// [`DraftPlan::waiting`].
     pub fn put(
         problem: &SchedulingProblem,
-        shapes: &Interner<PackingShape>,
+        shapes: &Numbering<PackingShape>,
         bin: &mut Bin,
         shape: usize,
         count: u32,

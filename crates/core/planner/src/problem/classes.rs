@@ -19,7 +19,7 @@ use super::targets::{PlacementTargets, TargetSet};
 use super::topology::{RuleKind, Topology, TopologyRule};
 use crate::domain_counts::TopologyPod;
 use crate::hostname_counts::{HostnameCounts, HostnameRules};
-use crate::intern::Interner;
+use crate::intern::Numbering;
 use crate::resources::CPU;
 
 /// The pods of one replica group with the preferences of one [`RelaxationLevel`] treated as
@@ -104,8 +104,8 @@ pub struct ClassBuilder<'b, 'a> {
     open: TargetSet,
     mask_by_key: FxHashMap<MaskKey<'a>, usize>,
     partitions_by_keys: FxHashMap<(usize, Vec<usize>), Rc<[DomainPartition]>>,
-    pub masks: Interner<TargetSet>,
-    pub hostname_rules: Interner<HostnameRules>,
+    pub masks: Numbering<TargetSet>,
+    pub hostname_rules: Numbering<HostnameRules>,
 }
 
 /// Returns whether the pods' priority is too low for a new node to be bought for them.
@@ -161,8 +161,8 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
             open,
             mask_by_key: FxHashMap::default(),
             partitions_by_keys: FxHashMap::default(),
-            masks: Interner::default(),
-            hostname_rules: Interner::default(),
+            masks: Numbering::default(),
+            hostname_rules: Numbering::default(),
         }
     }
 

@@ -8,7 +8,7 @@ use joiner_model::{
 };
 
 use super::open_labels::RequestedLabels;
-use crate::intern::Interner;
+use crate::intern::Numbering;
 
 /// This is added to the cost of each node so that, at equal cost, the plan with fewer nodes wins.
 const NODE_TIE_BREAK: f64 = 1e-11;
@@ -161,7 +161,7 @@ pub fn offers<'a>(
     is_of_use: impl Fn(usize, &InstanceType) -> bool,
 ) -> Vec<Offer<'a>> {
     let mut offers = Vec::new();
-    let mut claim_groups = Interner::default();
+    let mut claim_groups = Numbering::default();
     for (pool_index, supply) in snapshot
         .pools
         .iter()

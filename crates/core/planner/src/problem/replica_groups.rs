@@ -6,7 +6,7 @@ use std::sync::Arc;
 use itertools::Itertools;
 use joiner_model::{Owner, Pod, PodSpec, Selector, Snapshot};
 
-use crate::intern::Interner;
+use crate::intern::Numbering;
 
 /// Pending pods with the same spec, namespace, owner and volume constraints.
 pub struct ReplicaGroup<'a> {
@@ -59,7 +59,7 @@ pub fn workload_of(pod: &Pod) -> (&str, Result<&Owner, &str>) {
 
 pub fn replica_groups(snapshot: &Snapshot) -> Vec<ReplicaGroup<'_>> {
     let mut replica_groups: Vec<ReplicaGroup> = Vec::new();
-    let mut known = Interner::default();
+    let mut known = Numbering::default();
     for (index, pod) in snapshot.pending.iter().enumerate() {
         let volumes = if pod.spec.resource_claims && snapshot.settings.ignore_resource_claims {
             Err(

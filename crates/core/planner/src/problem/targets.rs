@@ -11,14 +11,14 @@ use joiner_model::{Effect, Operator, PodSpec, Requirement, Selector, StateNode, 
 use rustc_hash::FxHashMap;
 
 use super::offers::{Offer, is_of_offering};
-use crate::intern::Interner;
+use crate::intern::Numbering;
 
 /// A set of targets, with one bit for each.
 pub type TargetSet = FixedBitSet;
 
 /// The value of one label on every target.
 pub struct LabelColumn {
-    pub values: Interner<String>,
+    pub values: Numbering<String>,
     /// For each target, the index of its value, or `None` if it lacks the label.
     pub of_target: Vec<Option<usize>>,
 }
@@ -103,7 +103,7 @@ impl<'a> PlacementTargets<'a> {
                 .map(String::as_str)
                 .or((key == keys::HOSTNAME).then_some(&state_node.name))
         });
-        let mut seen = Interner::default();
+        let mut seen = Numbering::default();
         let mut of_target = Vec::with_capacity(self.len());
         let by_type = !is_of_offering(key);
         for (target, offer) in self.offers.iter().enumerate() {
@@ -116,7 +116,7 @@ impl<'a> PlacementTargets<'a> {
             ));
         }
         of_target.extend(of_state_nodes.map(|value| value.map(|value| seen.intern(value))));
-        let mut values = Interner::default();
+        let mut values = Numbering::default();
         for value in seen.values() {
             values.intern((*value).to_owned());
         }

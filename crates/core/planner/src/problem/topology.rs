@@ -14,7 +14,7 @@ use super::preferences::RelaxationLevel;
 use super::targets::{LabelColumn, PlacementTargets, TargetSet};
 use super::topology_groups::{PodQuery, TopologyGroup};
 use crate::hostname_counts::{HostnameCap, HostnameRules};
-use crate::intern::Interner;
+use crate::intern::Numbering;
 
 /// A topology key, together with the targets that a rule counts for it.
 pub struct TopologyKey<'a> {
@@ -65,9 +65,9 @@ struct SpreadScope<'a> {
 /// All topology groups and topology keys of a problem, each with a number.
 #[derive(Default)]
 pub struct Topology<'a> {
-    pub groups: Interner<TopologyGroup<'a>>,
+    pub groups: Numbering<TopologyGroup<'a>>,
     pub topology_keys: Vec<TopologyKey<'a>>,
-    key_numbers: Interner<(&'a str, TargetSet)>,
+    key_numbers: Numbering<(&'a str, TargetSet)>,
     key_by_scope: FxHashMap<(&'a str, SpreadScope<'a>), usize>,
 }
 

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use joiner_model::{AffinityTerm, HostPort, Labels, Operator, PodSpec, Selector};
 use rustc_hash::FxHashMap;
 
-use crate::intern::Interner;
+use crate::intern::Numbering;
 
 /// Selects pods by namespace and labels, as an affinity term or a spread constraint does.
 #[derive(Debug, Clone, PartialEq, Eq, Hash)]
@@ -131,7 +131,7 @@ impl<'a> TopologyGroup<'a> {
 
 /// Finds the topology groups of a pod without trying every selector.
 pub struct TopologyGroupIndex<'g, 'a> {
-    groups: &'g Interner<TopologyGroup<'a>>,
+    groups: &'g Numbering<TopologyGroup<'a>>,
     namespaces: &'a BTreeMap<String, Labels>,
     /// Each group is filed under one label that all of its members must have.
     by_label: FxHashMap<(&'a str, &'a str), Vec<usize>>,
@@ -141,7 +141,7 @@ pub struct TopologyGroupIndex<'g, 'a> {
 
 impl<'g, 'a> TopologyGroupIndex<'g, 'a> {
     pub fn new(
-        groups: &'g Interner<TopologyGroup<'a>>,
+        groups: &'g Numbering<TopologyGroup<'a>>,
         namespaces: &'a BTreeMap<String, Labels>,
     ) -> Self {
         let mut index = Self {

@@ -7,7 +7,7 @@ use serde_json::Value;
 use similar::{ChangeTag, TextDiff};
 
 use super::apply::{LAST_APPLIED, SERVER_METADATA, with_encoded_data};
-use super::kinds::{KindRegistry, ObjectId, is_built_in};
+use super::kinds::{DiffKey, KindRegistry, is_built_in};
 use super::{defaults, secrets};
 
 /// The items of two lists are matched by the first of these keys that every item has and no two
@@ -28,7 +28,7 @@ pub enum ObjectAction {
 pub struct ObjectChange {
     pub action: ObjectAction,
     #[serde(flatten)]
-    pub id: ObjectId,
+    pub id: DiffKey,
     /// This is empty for an object that is added or removed.
     pub fields: Vec<FieldChange>,
 }

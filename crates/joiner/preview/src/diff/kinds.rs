@@ -36,7 +36,7 @@ const CLUSTER_SCOPED_KINDS: [&str; 22] = [
 
 /// What identifies an object on both sides of a diff. The API version is not part of it.
 #[derive(Debug, Clone, PartialEq, Eq, PartialOrd, Ord, Serialize)]
-pub struct ObjectId {
+pub struct DiffKey {
     pub kind: String,
     /// This is empty for the core group.
     pub group: String,
@@ -44,7 +44,7 @@ pub struct ObjectId {
     pub name: String,
 }
 
-impl fmt::Display for ObjectId {
+impl fmt::Display for DiffKey {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         match &self.namespace {
             Some(namespace) => write!(f, "{} {namespace}/{}", self.kind, self.name),
@@ -98,7 +98,7 @@ impl KindRegistry {
     }
 
     /// Identifies an object. Returns `None` for a document that is not a Kubernetes object.
-    pub fn id(&self, object: &Value) -> Option<ObjectId> {
+    pub fn id(&self, object: &Value) -> Option<DiffKey> {
         let kind = object["kind"].as_str()?.to_owned();
         let metadata = &object["metadata"];
         let group = object["apiVersion"]
@@ -122,7 +122,7 @@ impl KindRegistry {
         } else {
             Some(namespace.to_owned())
         };
-        Some(ObjectId {
+        Some(DiffKey {
             kind,
             group,
             namespace,

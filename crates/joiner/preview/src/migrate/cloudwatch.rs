@@ -9,7 +9,9 @@ use serde::Serialize;
 use serde_json::Value;
 
 use super::Severity::Warning;
-use super::{MigrationFinding, items, kind, list_first_few, name, namespace, release, text};
+use super::{
+    MigrationFinding, items, kind, list_first_few, name, namespace_or_default, release, text,
+};
 
 /// The ports that the chart's agents may listen on.
 const AGENT_PORTS: [u64; 10] = [2000, 2021, 2022, 2023, 4315, 4316, 4317, 4318, 8125, 25888];
@@ -157,7 +159,7 @@ fn component(workload: &Value) -> Option<CloudWatchComponent> {
     Some(CloudWatchComponent {
         component: known.map_or("other", |known| known.id),
         kind: kind(workload).to_owned(),
-        namespace: namespace(workload).to_owned(),
+        namespace: namespace_or_default(workload).to_owned(),
         name: name(workload).to_owned(),
         release: release(workload).map(str::to_owned),
         doubles: known.map_or(&[], |known| known.sends),

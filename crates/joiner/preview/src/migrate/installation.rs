@@ -6,7 +6,7 @@ use semver::Version;
 use serde::Serialize;
 use serde_json::Value;
 
-use super::{name, namespace, of_kind, release, text};
+use super::{name, namespace_or_default, of_kind, release, text};
 
 /// One Deployment of Karpenter.
 #[derive(Debug, Clone, Serialize)]
@@ -49,7 +49,7 @@ pub(super) fn find(objects: &[Value]) -> Vec<Installation> {
 impl Installation {
     fn of(deployment: &Value) -> Option<Self> {
         let pod = &deployment["spec"]["template"];
-        let namespace = namespace(deployment);
+        let namespace = namespace_or_default(deployment);
         let container = karpenter::controller(pod)?;
         let option = |flag, default: &str| {
             karpenter::option(container, flag)

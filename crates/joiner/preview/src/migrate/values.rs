@@ -3,7 +3,7 @@
 use joiner_apimachinery::json;
 use serde_json::{Value, json};
 
-use super::{Installation, items, name, namespace, of_kind, release, text};
+use super::{Installation, items, name, namespace_or_default, of_kind, release, text};
 
 /// Each of Karpenter's flags, with its key under the chart's `settings`.
 const SETTINGS: [(&str, &str); 17] = [
@@ -59,7 +59,7 @@ pub(super) fn values(karpenter: Option<&Installation>, objects: &[Value]) -> Val
     let off = json!({"enabled": false});
     let has_namespace = objects.iter().any(|object| match super::kind(object) {
         "Namespace" => name(object) == "amazon-cloudwatch",
-        _ => namespace(object) == "amazon-cloudwatch",
+        _ => namespace_or_default(object) == "amazon-cloudwatch",
     });
     let mut values = json!({
         "containerLogs": off,
@@ -128,7 +128,7 @@ fn settings(karpenter: &Installation) -> Value {
 fn service_account(karpenter: &Installation, objects: &[Value]) -> Value {
     let mut values = json!({"name": karpenter.service_account});
     let is_it = |it: &&Value| {
-        (namespace(it), name(it)) == (&karpenter.namespace, &karpenter.service_account)
+        (namespace_or_default(it), name(it)) == (&karpenter.namespace, &karpenter.service_account)
     };
     if let Some(account) = of_kind(objects, "ServiceAccount").find(is_it) {
         values["create"] = (release(account) == karpenter.release.as_deref()

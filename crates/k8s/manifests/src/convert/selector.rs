@@ -111,20 +111,24 @@ pub fn affinity(affinity: core::Affinity, spec: &mut PodSpec) -> Result<()> {
         .under("nodeAffinity")?;
     }
     if let Some(pods) = affinity.pod_affinity {
-        (spec.affinity, spec.preferred_affinity) = pod_terms(
+        let (required, preferred) = pod_terms(
             pods.required_during_scheduling_ignored_during_execution,
             pods.preferred_during_scheduling_ignored_during_execution,
             &spec.labels,
         )
         .under("podAffinity")?;
+        spec.affinity = required;
+        spec.preferred_affinity = preferred;
     }
     if let Some(pods) = affinity.pod_anti_affinity {
-        (spec.anti_affinity, spec.preferred_anti_affinity) = pod_terms(
+        let (required, preferred) = pod_terms(
             pods.required_during_scheduling_ignored_during_execution,
             pods.preferred_during_scheduling_ignored_during_execution,
             &spec.labels,
         )
         .under("podAntiAffinity")?;
+        spec.anti_affinity = required;
+        spec.preferred_anti_affinity = preferred;
     }
     Ok(())
 }

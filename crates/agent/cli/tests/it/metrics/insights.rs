@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use axum::Router;
 use axum::routing::{get, post};
-use joiner_aws_infra::{Options, Resource, describe};
+use joiner_aws_infra::{InfraResource, Options, describe};
 use joiner_testbed::aws::{Access, allows};
 use joiner_testbed::{ControlPlane, Loopback, free_port, until};
 use serde_json::{Value, json};
@@ -49,7 +49,7 @@ fn assert_allowed(site: &Site) {
     };
     let resources = describe(place, Options::default()).unwrap().resources;
     let policy = resources.iter().find_map(|resource| match resource {
-        Resource::Role(role) => role.inline_policies.get("telemetry"),
+        InfraResource::Role(role) => role.inline_policies.get("telemetry"),
         _ => None,
     });
     let calls = site.cloudwatch.service().calls.clone();

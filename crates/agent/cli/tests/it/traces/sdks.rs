@@ -5,7 +5,7 @@ use std::process::Command;
 use std::sync::{Arc, Mutex};
 
 use axum::http::{HeaderMap, Uri};
-use joiner_aws_infra::{ClusterLocation, Options, Resource, describe};
+use joiner_aws_infra::{ClusterLocation, InfraResource, Options, describe};
 use joiner_testbed::aws::{Access, allows};
 use joiner_testbed::{
     HeavyTestPermit, Loopback, Moto, Process, aws_variables, eventually, free_port, http_get, tool,
@@ -148,7 +148,7 @@ fn assert_allowed(agent: &Agent) {
     };
     let resources = describe(site, Options::default()).unwrap().resources;
     let mut policies = resources.iter().filter_map(|resource| match resource {
-        Resource::Role(role) => role.inline_policies.get("telemetry"),
+        InfraResource::Role(role) => role.inline_policies.get("telemetry"),
         _ => None,
     });
     let policy = policies.next().unwrap();

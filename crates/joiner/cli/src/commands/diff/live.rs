@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use anyhow::{Context, Result, ensure};
 use joiner_k8s_client::{Client, Collection, Error, in_time};
-use joiner_preview::diff::{KindRegistry, ObjectId, is_cluster_managed};
+use joiner_preview::diff::{DiffKey, KindRegistry, is_cluster_managed};
 use serde_json::Value;
 
 use super::Args;
@@ -61,7 +61,7 @@ pub fn sides(args: &Args) -> Result<DiffInput> {
     let before = before.finish();
     let after = after.finish();
     sides::show("warning", &before.errors);
-    let not_compared = refused.iter().map(ObjectId::to_string).collect();
+    let not_compared = refused.iter().map(DiffKey::to_string).collect();
     Ok(DiffInput {
         changes,
         not_compared,
@@ -75,7 +75,7 @@ pub fn sides(args: &Args) -> Result<DiffInput> {
 struct LiveObjects {
     kinds: KindRegistry,
     objects: ObjectsById,
-    refused: Vec<ObjectId>,
+    refused: Vec<DiffKey>,
 }
 
 impl LiveObjects {

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use joiner_diagnose_logs::mask;
 use joiner_k8s_manifests::{Contents, InputProblem, Manifests, Options};
 use joiner_preview::diff::{
-    KindRegistry, ObjectChange, ObjectId, applied, compare, is_cluster_managed, is_node_or_claim,
+    DiffKey, KindRegistry, ObjectChange, applied, compare, is_cluster_managed, is_node_or_claim,
 };
 use serde_json::Value;
 
@@ -25,7 +25,7 @@ pub struct DiffInput {
 }
 
 /// The objects of one side, by their identity.
-pub type ObjectsById = BTreeMap<ObjectId, Value>;
+pub type ObjectsById = BTreeMap<DiffKey, Value>;
 
 /// The files of one side. Their warnings and errors have been printed.
 pub struct SideFiles {
@@ -87,7 +87,7 @@ pub fn by_id(kinds: &KindRegistry, objects: impl IntoIterator<Item = Value>) -> 
 
 /// Turns each manifest into the object that applying it would leave, and returns the differences.
 pub fn apply(kinds: &KindRegistry, old: &ObjectsById, new: &mut ObjectsById) -> Vec<ObjectChange> {
-    let change = |(id, manifest): (&ObjectId, &mut Value)| {
+    let change = |(id, manifest): (&DiffKey, &mut Value)| {
         let Some(stored) = old.get(id) else {
             return compare(kinds, None, Some(manifest));
         };
