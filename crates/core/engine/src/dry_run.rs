@@ -6,7 +6,7 @@
 //! a dry run.
 //!
 //! The shell has two writes of its own, and `joiner controller` leaves both out of a dry run: it
-//! takes no Lease, and does not save the simulated cloud.
+//! takes no Lease, and runs no simulated kubelets.
 
 use joiner_model::ApiCall;
 use joiner_model::cloud::CloudCall;

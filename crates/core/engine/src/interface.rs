@@ -8,6 +8,7 @@ use joiner_model::join::{Inquiry, Texts};
 pub use joiner_model::metrics::{Metric, MetricValue};
 use joiner_model::{ApiCall, ApiError, ApiResult, Catalog, Kind, Object, ObjectKey, Settings};
 
+use crate::decision_reason::DecisionReason;
 use crate::solve::{Job, JobResult};
 
 /// What the engine is told once, when it is created.
@@ -102,9 +103,7 @@ pub struct KubeEvent {
 /// Something that the engine chose to do, or in a dry run would do.
 #[derive(Debug, Clone, Default, PartialEq)]
 pub struct Decision {
-    /// The reason is Karpenter's word, such as `provisioned`, `underutilized`, `drifted` or
-    /// `spot_interrupted`.
-    pub reason: &'static str,
+    pub reason: DecisionReason,
     /// The message is one sentence for a person.
     pub message: String,
     /// This and `removed` name NodeClaims, or Nodes that have no NodeClaim.

@@ -1,6 +1,7 @@
 //! What AWS has announced for an instance, as it is stored in an annotation of its NodeClaim, or of
 //! its Node if it has none.
 
+use crate::decision_reason::DecisionReason;
 use std::collections::BTreeMap;
 
 use joiner_model::annotations::{INTERRUPTION, json_payload};
@@ -98,12 +99,12 @@ impl InterruptionRecord {
 
 /// Returns why a NodeClaim should be replaced as a drifted one is: within budgets, and with the
 /// replacement first.
-pub(crate) fn wants_replacement(claim: &NodeClaim) -> Option<&'static str> {
+pub(crate) fn wants_replacement(claim: &NodeClaim) -> Option<DecisionReason> {
     InterruptionRecord::read(&claim.annotations)?
         .replace
         .map(|why| match why {
-            Replace::Maintenance => "scheduled_change",
-            Replace::Rebalance => "rebalance_recommendation",
+            Replace::Maintenance => DecisionReason::ScheduledChange,
+            Replace::Rebalance => DecisionReason::RebalanceRecommendation,
         })
 }
 

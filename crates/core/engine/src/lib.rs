@@ -25,6 +25,7 @@ mod cache;
 mod caller;
 mod conditions;
 mod context;
+mod decision_reason;
 mod drain;
 mod dry_run;
 mod engine;
@@ -47,6 +48,7 @@ mod timers;
 pub use cache::{
     Index, StateNodeId, daemon_runs_on, is_initialized, is_landing, is_ready, preflight_subject,
 };
+pub use decision_reason::DecisionReason;
 pub use engine::Engine;
 pub use interface::*;
 pub use metrics::NodeGauges;

@@ -12,6 +12,7 @@ use joiner_model::{
 
 use crate::cache::{PodShape, StateNodeId};
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::dry_run::SideEffect;
 use crate::interface::Decision;
 use crate::outbox::Priority;
@@ -40,7 +41,7 @@ pub(crate) fn deadline_of(claim: &NodeClaim) -> Option<Timestamp> {
 pub(crate) fn create(
     cx: &mut Context,
     nodes: &[PlannedNode],
-    reason: &'static str,
+    reason: DecisionReason,
     priority: Priority,
 ) -> Vec<String> {
     if !cx.mode.allows(SideEffect::Write) {
@@ -69,7 +70,7 @@ pub(crate) fn create(
         };
         cx.outbox.measure(
             NodeClaimsCreated {
-                reason,
+                reason: reason.as_str(),
                 nodepool: &pool.name,
                 min_values_relaxed: relaxed,
             }
@@ -107,12 +108,12 @@ pub(crate) fn nominate(cx: &mut Context, placements: &[Placement]) {
     }
 }
 
-/// Deletes a NodeClaim, which drains its node and terminates its instance. `reason` is Karpenter's
-/// word for why. Of all the deadlines that a NodeClaim is given, the earliest holds.
+/// Deletes a NodeClaim, which drains its node and terminates its instance. Of all the deadlines
+/// that a NodeClaim is given, the earliest holds.
 pub(crate) fn terminate(
     cx: &mut Context,
     name: &str,
-    reason: &'static str,
+    reason: DecisionReason,
     deadline: Option<Timestamp>,
 ) {
     if !cx.mode.allows(SideEffect::Write) {
@@ -143,7 +144,7 @@ pub(crate) fn terminate(
             .map_or("", String::as_str);
         cx.outbox.measure(
             NodeClaimsDisrupted {
-                reason,
+                reason: reason.as_str(),
                 nodepool,
                 capacity_type,
             }
@@ -168,7 +169,7 @@ pub(crate) fn set_deadline(cx: &mut Context, claim: &NodeClaim, deadline: Timest
 
 /// Deletes a NodeClaim whose node has not joined in time, or never will, and counts that against
 /// its NodePool.
-pub(crate) fn give_up(cx: &mut Context, claim: &NodeClaim, reason: &'static str, why: &str) {
+pub(crate) fn give_up(cx: &mut Context, claim: &NodeClaim, reason: DecisionReason, why: &str) {
     report_registration(cx, claim, false);
     terminate(cx, &claim.name, reason, None);
     let message = format!("delete {}: {why}", claim.name);

@@ -166,7 +166,8 @@ fn stays_put(sim: &mut Sim) -> Result<(), String> {
         .decisions
         .get(decisions)
         .map(|(_, decision)| decision);
-    let is_expected = first.is_none_or(|first| ["underutilized", "undone"].contains(&first.reason));
+    let is_expected =
+        first.is_none_or(|first| ["underutilized", "undone"].contains(&first.reason.as_str()));
     require(is_expected, || format!("a restart leads to {first:?}"))?;
     require(sim.hourly_cost() <= cost + 1e-9, || {
         format!(

@@ -230,7 +230,7 @@ impl Driver {
             }
             Action::Measure(metric) => self.metrics.record(metric),
             Action::Decided(decision) => {
-                let reason = decision.reason;
+                let reason = decision.reason.as_str();
                 let cost_change = (decision.cost_change * 1e6).round() / 1e6;
                 let list = |names: &[String]| (!names.is_empty()).then(|| names.join(","));
                 let launched = list(&decision.launched);

@@ -141,7 +141,7 @@ impl RunLog {
         self.decisions
             .iter()
             .map(|(_, decision)| decision)
-            .filter(|decision| decision.reason == reason)
+            .filter(|decision| decision.reason.as_str() == reason)
             .collect()
     }
 

@@ -138,7 +138,7 @@ impl Interruptions {
         };
         let message_type = notices
             .first()
-            .map_or("no_op", |notice| announce::reason(&notice.kind));
+            .map_or("no_op", |notice| announce::reason(&notice.kind).as_str());
         cx.outbox
             .measure(InterruptionReceivedMessages { message_type }.increment());
         if let Some(time) = notices.first().map(|notice| notice.time).or(message.sent) {

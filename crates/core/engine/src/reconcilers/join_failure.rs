@@ -36,6 +36,7 @@ pub use record::{JoinFailureRecord, JoinTally, LaunchShape, TALLY_DAYS, TallyGro
 
 use crate::cache::{Changes, is_initialized};
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::join_timeout::{JoinTimeout, is_windows};
 use crate::node_claims::give_up;
 use crate::reconciler::Reconciler;
@@ -311,7 +312,7 @@ impl JoinFailureReconciler {
             give_up(
                 cx,
                 claim,
-                "join_failed",
+                DecisionReason::JoinFailed,
                 &format!("its node cannot join, for cause {}", record.cause),
             );
         }

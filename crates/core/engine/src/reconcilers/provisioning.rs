@@ -17,6 +17,7 @@ use self::batch::PodBatch;
 use crate::buffer_pods::{BUFFER_PREFIX, is_buffer_pod};
 use crate::cache::Changes;
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::interface::Decision;
 use crate::node_claims;
 use crate::outbox::Priority;
@@ -275,7 +276,7 @@ fn report_unplaced(cx: &mut Context, plan: &Plan) {
 /// Nominates the plan's pods, creates its NodeClaims and reports both.
 fn carry_out(cx: &mut Context, plan: &Plan, priority: Priority) {
     node_claims::nominate(cx, &plan.placements);
-    let launched = node_claims::create(cx, &plan.nodes, "provisioned", priority);
+    let launched = node_claims::create(cx, &plan.nodes, DecisionReason::Provisioned, priority);
     let on_claims = launched
         .iter()
         .zip(&plan.nodes)
@@ -309,7 +310,7 @@ fn carry_out(cx: &mut Context, plan: &Plan, priority: Priority) {
         plan.hourly_cost()
     );
     cx.outbox.decide_recurring(Decision {
-        reason: "provisioned",
+        reason: DecisionReason::Provisioned,
         message,
         launched,
         cost_change: plan.hourly_cost(),

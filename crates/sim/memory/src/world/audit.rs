@@ -213,7 +213,7 @@ impl Sim {
     pub(super) fn audit_decision(&mut self, decision: &Decision) {
         let reason = DisruptionReason::ALL
             .into_iter()
-            .find(|it| it.as_str().eq_ignore_ascii_case(decision.reason));
+            .find(|it| it.as_str().eq_ignore_ascii_case(decision.reason.as_str()));
         for claim in &decision.removed {
             let Some((
                 reason,

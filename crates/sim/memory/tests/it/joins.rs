@@ -353,7 +353,7 @@ fn a_crash_at_any_step_leaves_one_record() {
             )
         },
         |action| matches!(action, Action::Inquire { inquiry, .. } if format!("{inquiry:?}").contains("K2")),
-        |action| matches!(action, Action::Decided(decision) if decision.reason == "join_failed"),
+        |action| matches!(action, Action::Decided(decision) if decision.reason.as_str() == "join_failed"),
         |action| {
             matches!(
                 action,

@@ -13,6 +13,7 @@ use super::expiration::Expiration;
 use super::repair::Repair;
 use crate::cache::{StateNodeId, is_tainted};
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 
 /// A node that may be disrupted for one reason, budgets aside.
 #[derive(Debug, Clone)]
@@ -21,7 +22,7 @@ pub(super) struct Candidate {
     pub claim: String,
     pub pool: String,
     /// This is Karpenter's word for the reason, as metrics and decisions show it.
-    pub reason_label: &'static str,
+    pub decision_reason: DecisionReason,
     pub why: String,
 }
 
@@ -109,18 +110,18 @@ impl Evaluation {
     /// Returns the node as a candidate for this reason, if it is one.
     pub fn candidate(&self, reason: DisruptionReason) -> Option<Candidate> {
         let consolidatable = self.consolidation_blocker.is_none();
-        let (reason_label, why) = match reason {
+        let (decision_reason, why) = match reason {
             DisruptionReason::Drifted if self.replacement_blocker.is_none() => {
                 let cause = self.cause.as_ref()?;
-                (cause.reason_label(), cause.to_string())
+                (cause.decision_reason(), cause.to_string())
             }
             DisruptionReason::Empty if consolidatable && self.empty => {
-                ("empty", reason.to_string())
+                (DecisionReason::Empty, reason.to_string())
             }
             // An empty node counts too, because it may hold a CapacityBuffer's room that could be
             // had for less.
             DisruptionReason::Underutilized if consolidatable => {
-                ("underutilized", reason.to_string())
+                (DecisionReason::Underutilized, reason.to_string())
             }
             _ => return None,
         };
@@ -132,7 +133,7 @@ impl Evaluation {
             node: node.name.clone(),
             claim: self.claim.name.clone(),
             pool: self.pool.name.clone(),
-            reason_label,
+            decision_reason,
             why,
         })
     }

@@ -11,6 +11,7 @@ use joiner_model::{
 use super::evaluator::Evaluator;
 use super::expiration::Expiration;
 use crate::cache::{StateNodeId, is_initialized};
+use crate::decision_reason::DecisionReason;
 use crate::interruption_record::wants_replacement;
 use crate::static_drift::{DesiredSpec, Fields, awaits_opt_in};
 use crate::time::{later, seconds};
@@ -31,8 +32,8 @@ pub struct Drift {
 /// Why a node is replaced within the budget for drift. The most urgent cause comes first.
 #[derive(Debug, Clone, PartialEq, Eq, thiserror::Error)]
 pub enum ReplacementCause {
-    #[error("AWS has announced a {}", .0.replace('_', " "))]
-    Notice(&'static str),
+    #[error("AWS has announced a {}", .0.as_str().replace('_', " "))]
+    Notice(DecisionReason),
     #[error("DaemonSet {0} does not fit beside its pods")]
     DaemonSet(String),
     #[error("{}", .0.message)]
@@ -43,11 +44,11 @@ pub enum ReplacementCause {
 
 impl ReplacementCause {
     /// Returns Karpenter's word for the cause, as metrics and decisions show it.
-    pub fn reason_label(&self) -> &'static str {
+    pub fn decision_reason(&self) -> DecisionReason {
         match self {
-            Self::Notice(label) => label,
-            Self::DaemonSet(_) | Self::Drift(_) => "drifted",
-            Self::Expiry => "expired",
+            Self::Notice(label) => *label,
+            Self::DaemonSet(_) | Self::Drift(_) => DecisionReason::Drifted,
+            Self::Expiry => DecisionReason::Expired,
         }
     }
 

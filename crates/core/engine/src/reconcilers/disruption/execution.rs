@@ -24,6 +24,7 @@ use super::report::describe;
 use super::{budget, static_pools};
 use crate::cache::{Index, NodeEdit, disrupted_taint};
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::join_timeout::JoinTimeout;
 use crate::node_claims;
 use crate::outbox::Priority;
@@ -349,7 +350,7 @@ impl Execution {
         }
         node_claims::nominate(cx, &plan.placements);
         self.replacements =
-            node_claims::create(cx, &plan.nodes, self.reason_label(), Priority::Normal);
+            node_claims::create(cx, &plan.nodes, self.decision_reason(), Priority::Normal);
         for name in &self.replacements {
             cx.outbox.event(
                 ObjectKey::claim(name),
@@ -382,10 +383,11 @@ impl Execution {
         })
     }
 
-    fn reason_label(&self) -> &'static str {
+    fn decision_reason(&self) -> DecisionReason {
         self.candidates
             .first()
-            .map_or("", |candidate| candidate.reason_label)
+            .map(|candidate| candidate.decision_reason)
+            .unwrap_or_default()
     }
 }
 

@@ -7,6 +7,7 @@ use super::drift::ReplacementCause;
 use super::repair::Repair;
 use super::report::price_of;
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::interface::Decision;
 use crate::node_claims;
 
@@ -14,13 +15,17 @@ use crate::node_claims;
 pub(super) fn repair_or_expire(cx: &mut Context, evaluation: &Evaluation) {
     let claim = &evaluation.claim;
     match &evaluation.repair {
-        Some(due @ Repair::Due(_)) => {
-            remove(cx, claim, "unhealthy", Some(cx.now), &due.to_string())
-        }
+        Some(due @ Repair::Due(_)) => remove(
+            cx,
+            claim,
+            DecisionReason::Unhealthy,
+            Some(cx.now),
+            &due.to_string(),
+        ),
         _ if evaluation.expired => remove(
             cx,
             claim,
-            "expired",
+            DecisionReason::Expired,
             None,
             &ReplacementCause::Expiry.to_string(),
         ),
@@ -37,7 +42,7 @@ pub(super) fn repair_or_expire(cx: &mut Context, evaluation: &Evaluation) {
 pub(super) fn remove(
     cx: &mut Context,
     claim: &NodeClaim,
-    reason: &'static str,
+    reason: DecisionReason,
     deadline: Option<Timestamp>,
     why: &str,
 ) {

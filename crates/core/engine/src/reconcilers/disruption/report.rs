@@ -61,7 +61,8 @@ pub(super) fn describe(index: &Index, command: &Command, candidates: &[Candidate
     Decision {
         reason: candidates
             .first()
-            .map_or("", |candidate| candidate.reason_label),
+            .map(|candidate| candidate.decision_reason)
+            .unwrap_or_default(),
         message,
         launched: Vec::new(),
         removed,

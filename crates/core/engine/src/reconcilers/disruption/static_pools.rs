@@ -12,6 +12,7 @@ use super::evaluator::Evaluator;
 use super::forceful;
 use crate::cache::Index;
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::interface::Decision;
 use crate::node_claims;
 use crate::outbox::Priority;
@@ -135,9 +136,10 @@ fn scale_up(cx: &mut Context, pool: &NodePool, missing: usize) {
                 nodes.len(),
                 pool.name
             );
-            let launched = node_claims::create(cx, &nodes, "provisioned", Priority::Normal);
+            let launched =
+                node_claims::create(cx, &nodes, DecisionReason::Provisioned, Priority::Normal);
             cx.outbox.decide_recurring(Decision {
-                reason: "provisioned",
+                reason: DecisionReason::Provisioned,
                 message,
                 launched,
                 cost_change,
@@ -187,7 +189,7 @@ fn scale_down(cx: &mut Context, pool: &NodePool, mut claims: Vec<Arc<NodeClaim>>
         forceful::remove(
             cx,
             &claim,
-            "deprovisioned",
+            DecisionReason::Deprovisioned,
             None,
             &format!("NodePool {} has more nodes than replicas", pool.name),
         );

@@ -21,6 +21,7 @@ use super::GarbageCollector;
 use crate::breaker::Missing;
 use crate::cache::{NodeEdit, is_ready};
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::dry_run::SideEffect;
 use crate::interface::Decision;
 use crate::node_claims;
@@ -88,7 +89,7 @@ fn delete_claims_without_instance(cx: &mut Context, instances: &[Instance], aske
         // A Ready Node shows that its instance runs. The breaker has still counted it as a sign of
         // a wrong list.
         if !cx.cache.node_of(&claim).is_some_and(|node| is_ready(node)) {
-            node_claims::terminate(cx, &claim.name, "garbage_collected", None);
+            node_claims::terminate(cx, &claim.name, DecisionReason::GarbageCollected, None);
             report(
                 cx,
                 format!("delete {}: its instance is gone", claim.name),
@@ -156,7 +157,7 @@ fn remove_leaked_instance(cx: &mut Context, instance: Instance) {
 
 fn report(cx: &mut Context, message: String, removed: Vec<String>) {
     cx.outbox.decide(Decision {
-        reason: "garbage_collected",
+        reason: DecisionReason::GarbageCollected,
         message,
         removed,
         ..Decision::default()

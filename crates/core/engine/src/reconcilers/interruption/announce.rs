@@ -8,65 +8,70 @@ use super::calls::{Purpose, call};
 use super::deadline::end_of;
 use super::node_or_claim::NodeOrClaim;
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::interface::Decision;
 
 /// Returns the reason that metrics and decisions give for a notice. It is Karpenter's word, if
 /// Karpenter has one.
-pub(super) fn reason(kind: &NoticeKind) -> &'static str {
+pub(super) fn reason(kind: &NoticeKind) -> DecisionReason {
     words(kind).0
 }
 
 /// Returns the reason for metrics, the reason for the event, and what happens to the instance.
-fn words(kind: &NoticeKind) -> (&'static str, &'static str, &'static str) {
+fn words(kind: &NoticeKind) -> (DecisionReason, &'static str, &'static str) {
     match kind {
         NoticeKind::Spot { .. } => (
-            "spot_interrupted",
+            DecisionReason::SpotInterrupted,
             "SpotInterrupted",
             "is reclaimed by the spot market",
         ),
         NoticeKind::Reservation => (
-            "capacity_reservation_interrupted",
+            DecisionReason::CapacityReservationInterrupted,
             "CapacityReservationInstanceInterrupted",
             "loses its reservation",
         ),
         NoticeKind::Rebalance => (
-            "rebalance_recommendation",
+            DecisionReason::RebalanceRecommendation,
             "SpotRebalanceRecommendation",
             "is likely to be reclaimed",
         ),
-        NoticeKind::Stopped => ("instance_stopped", "InstanceStopping", "is stopping"),
+        NoticeKind::Stopped => (
+            DecisionReason::InstanceStopped,
+            "InstanceStopping",
+            "is stopping",
+        ),
         NoticeKind::Terminated => (
-            "instance_terminated",
+            DecisionReason::InstanceTerminated,
             "InstanceTerminating",
             "is terminating",
         ),
         NoticeKind::Maintenance { .. } => (
-            "scheduled_change",
+            DecisionReason::ScheduledChange,
             "InstanceUnhealthy",
             "is due for maintenance",
         ),
         NoticeKind::MaintenanceClosed => (
-            "scheduled_change",
+            DecisionReason::ScheduledChange,
             "MaintenanceClosed",
             "is not due for maintenance any more",
         ),
         NoticeKind::Impaired { system: false } => (
-            "instance_status",
+            DecisionReason::InstanceStatus,
             "InstanceUnhealthy",
             "fails its status check",
         ),
         NoticeKind::Impaired { system: true } => (
-            "system_status",
+            DecisionReason::SystemStatus,
             "InstanceUnhealthy",
             "fails its host's status check",
         ),
         NoticeKind::GroupTerminating(_) => (
-            "group_terminating",
+            DecisionReason::GroupTerminating,
             "InstanceTerminating",
             "is ended by its group",
         ),
         NoticeKind::GroupLaunching(_) => (
-            "group_launching",
+            DecisionReason::GroupLaunching,
             "InstanceLaunching",
             "is started by its group",
         ),
@@ -132,7 +137,7 @@ pub(super) fn announce(
     let time = notice.time;
     let notification = Notification {
         text,
-        kind: reason.to_owned(),
+        kind: reason.to_string(),
         instance_id,
         node,
         time,

@@ -13,6 +13,7 @@ use super::lifecycle_hooks::LifecycleHooks;
 use super::node_or_claim::NodeOrClaim;
 use crate::cache::{Cordon, Index, NodeEdit, is_landing, is_ready};
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::dry_run::SideEffect;
 use crate::interruption_record::{InterruptionRecord, Replace};
 use crate::node_claims;
@@ -83,7 +84,7 @@ pub(super) fn reconcile(cx: &mut Context, hooks: &mut LifecycleHooks, key: &Obje
             },
             later(deadline, -BLOCK_TERMINATES),
         );
-        terminate(cx, &object, "capacity_block_expired", deadline);
+        terminate(cx, &object, DecisionReason::CapacityBlockExpired, deadline);
     }
     let Some(mut record) = object.record() else {
         return;
@@ -139,7 +140,7 @@ fn forget_end_if_spared(cx: &mut Context, node: &Node, record: &mut Interruption
 pub(super) fn terminate(
     cx: &mut Context,
     object: &NodeOrClaim,
-    reason: &'static str,
+    reason: DecisionReason,
     deadline: Timestamp,
 ) {
     if let Some(node) = object.node(&cx.cache) {
@@ -251,7 +252,9 @@ pub(super) fn carry_out(
         NodeOrClaim::Node(node) => node,
         NodeOrClaim::Claim(claim) => {
             match (response.deadline, node) {
-                (Some(deadline), _) => terminate(cx, object, "scheduled_change", deadline),
+                (Some(deadline), _) => {
+                    terminate(cx, object, DecisionReason::ScheduledChange, deadline)
+                }
                 (None, Some(node)) if claim.deleted.is_none() => {
                     cx.cache.edit_node(
                         &node.name,

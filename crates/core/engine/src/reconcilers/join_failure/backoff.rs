@@ -10,6 +10,7 @@ use joiner_model::join::Backoff;
 use joiner_model::{ConditionType, Kind, NodeClaim, NodeClass, ObjectKey, Patch, keys};
 
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::interface::Decision;
 use crate::outbox::Priority;
 
@@ -112,7 +113,7 @@ impl Streaks {
             class.name
         );
         cx.outbox.decide(Decision {
-            reason: "backed_off",
+            reason: DecisionReason::BackedOff,
             message,
             ..Decision::default()
         });

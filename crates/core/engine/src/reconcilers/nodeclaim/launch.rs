@@ -21,6 +21,7 @@ use joiner_model::{
 use super::state::LifecycleEvent;
 use super::{Tracker, launched, set_progress};
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::node_claims::{self, give_up};
 use crate::outbox::Priority;
 use crate::signals::{CatalogState, InsufficientCapacity};
@@ -52,7 +53,7 @@ impl Tracker {
             return give_up(
                 cx,
                 claim,
-                "launch_timeout",
+                DecisionReason::LaunchTimeout,
                 "it was not launched within 5 minutes",
             );
         }
@@ -250,7 +251,7 @@ fn prepare_launch(cx: &mut Context, claim: &Arc<NodeClaim>, token: &str) -> Opti
             let message = format!("EC2NodeClass {name} {problem}");
             cx.outbox
                 .warning_event(ObjectKey::claim(&claim.name), "NodeClassNotReady", message);
-            node_claims::terminate(cx, &claim.name, "nodeclass_not_ready", None);
+            node_claims::terminate(cx, &claim.name, DecisionReason::NodeClassNotReady, None);
         } else {
             cx.timers
                 .requeue_at(ObjectKey::claim(&claim.name), cx.after(seconds(1)));
@@ -283,7 +284,7 @@ fn delete_for_insufficient_capacity(cx: &mut Context, claim: &NodeClaim, why: &s
         "InsufficientCapacityError",
         message,
     );
-    node_claims::terminate(cx, &claim.name, "insufficient_capacity", None);
+    node_claims::terminate(cx, &claim.name, DecisionReason::InsufficientCapacity, None);
     cx.signals
         .insufficient_capacity
         .publish(InsufficientCapacity);

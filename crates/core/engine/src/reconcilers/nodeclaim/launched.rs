@@ -9,6 +9,7 @@ use joiner_model::{
 
 use super::set_progress;
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::node_claims;
 use crate::outbox::Priority;
 
@@ -64,7 +65,7 @@ pub(super) fn record_instance(cx: &mut Context, claim: &NodeClaim, instance: Ins
         );
     }
     if instance.state.is_ending() {
-        node_claims::terminate(cx, &claim.name, "instance_terminated", None);
+        node_claims::terminate(cx, &claim.name, DecisionReason::InstanceTerminated, None);
     }
     cx.cache.set_instance(instance);
 }

@@ -17,6 +17,7 @@ use super::state::{LifecycleEvent, State};
 use super::{Tracker, initialization, label, set_progress};
 use crate::cache::{Cordon, NodeEdit, StateNodeId, needs_cordon};
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::join_timeout::JoinTimeout;
 use crate::node_claims::{self, give_up, report_registration};
 use crate::outbox::Priority;
@@ -144,7 +145,7 @@ fn enforce_registration_timeout(cx: &mut Context, claim: &NodeClaim) {
         give_up(
             cx,
             claim,
-            "registration_timeout",
+            DecisionReason::RegistrationTimeout,
             &format!("its node did not register within {:#}", timeout.limit),
         );
     }
@@ -159,7 +160,7 @@ fn garbage_collect_without_node(cx: &mut Context, claim: &NodeClaim, missing_sin
             .breaker
             .allows_deleting_nodeless(&cx.cache, &mut cx.outbox, &mut cx.timers, &key)
     {
-        node_claims::terminate(cx, &claim.name, "garbage_collected", None);
+        node_claims::terminate(cx, &claim.name, DecisionReason::GarbageCollected, None);
     }
 }
 

@@ -82,7 +82,7 @@ impl<'a> SimulationResult<'a> {
         let since_start = |time: &Timestamp| time.duration_since(sim.started()).as_secs_f64();
         let decision = |(time, it): &'a (Timestamp, joiner_engine::Decision)| DecisionEntry {
             seconds: since_start(time),
-            reason: it.reason,
+            reason: it.reason.as_str(),
             message: &it.message,
             launched: &it.launched,
             removed: &it.removed,

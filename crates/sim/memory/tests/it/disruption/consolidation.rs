@@ -73,7 +73,7 @@ fn a_short_job_sets_off_no_swaps_of_like_for_like() {
         sim.log
             .decisions
             .iter()
-            .all(|(_, made)| made.reason == "provisioned" || made.cost_change < 0.0),
+            .all(|(_, made)| made.reason.as_str() == "provisioned" || made.cost_change < 0.0),
         "{}",
         sim.describe()
     );

@@ -9,6 +9,7 @@ use super::super::report::{describe, list_names};
 use super::{CommandProgress, CommandStage, Execution, is_booting, release};
 use crate::cache::StateNodeId;
 use crate::context::Context;
+use crate::decision_reason::DecisionReason;
 use crate::interface::Decision;
 use crate::node_claims;
 use crate::time::seconds;
@@ -49,7 +50,7 @@ impl Execution {
                 "DisruptionTerminating",
                 &format!("Disrupting Node: {}", self.command.reason),
             );
-            node_claims::terminate(cx, &candidate.claim, candidate.reason_label, None);
+            node_claims::terminate(cx, &candidate.claim, candidate.decision_reason, None);
         }
         let kind = if self.replacements.is_empty() {
             "delete"
@@ -58,7 +59,7 @@ impl Execution {
         };
         let decisions = VoluntaryDisruptionDecisions {
             decision: kind,
-            reason: self.reason_label(),
+            reason: self.decision_reason().as_str(),
             consolidation_type: self.consolidation_type(),
         };
         cx.outbox.measure(decisions.increment());
@@ -94,17 +95,17 @@ impl Execution {
                     .next()
                     .is_none()
             {
-                node_claims::terminate(cx, name, "disruption_undone", None);
+                node_claims::terminate(cx, name, DecisionReason::DisruptionUndone, None);
             }
         }
         let failures = VoluntaryDisruptionQueueFailures {
-            reason: self.reason_label(),
+            reason: self.decision_reason().as_str(),
             consolidation_type: self.consolidation_type(),
         };
         cx.outbox.measure(failures.increment());
         let message = format!("keep {} after all: {why}", list_names(&self.command.nodes));
         cx.outbox.decide(Decision {
-            reason: "undone",
+            reason: DecisionReason::Undone,
             message,
             ..Decision::default()
         });
