@@ -29,13 +29,14 @@ impl<T: Clone + Send + Sync + 'static> Reflector<T> {
         let follow = async move {
             let mut changes = pin!(changes);
             let mut errors = LogOnChange::default();
+            let mut listing = None;
             while let Some(change) = changes.next().await {
                 if let Change::Failed(error) = &change
                     && errors.allows(error)
                 {
                     tracing::warn!(kind, %error, "cannot watch");
                 }
-                publish.send_if_modified(|store| apply(store, change, reduce));
+                publish.send_if_modified(|store| apply(store, &mut listing, change, reduce));
             }
         };
         Self {
@@ -66,20 +67,62 @@ impl<T: Clone + Send + Sync + 'static> Reflector<T> {
     }
 }
 
-/// Applies a change, and says whether to wake the readers. A list wakes them once, at its end.
-fn apply<T: Clone>(store: &mut Arc<Store<T>>, change: Change, reduce: fn(Value) -> T) -> bool {
+/// Applies a change, and says whether to wake the readers. A list is collected in `listing` and
+/// published at its end, so that no pod is admitted against a mix of new and deleted objects.
+fn apply<T: Clone>(
+    store: &mut Arc<Store<T>>,
+    listing: &mut Option<Store<T>>,
+    change: Change,
+    reduce: fn(Value) -> T,
+) -> bool {
     match change {
         // A kind that the server does not know, as when its CRD is absent, has no objects.
         Change::Failed(error)
             if error.is_not_served() && !(store.has_synced() && store.is_empty()) =>
         {
             *store = Arc::new(Store::from_iter([]));
+            return true;
+        }
+        Change::Failed(_) => return false,
+        Change::ListStarted => *listing = Some(Store::default()),
+        _ => {}
+    }
+    let Some(listed) = listing else {
+        Arc::make_mut(store).apply(change, reduce);
+        return true;
+    };
+    listed.apply(change, reduce);
+    match listing.take_if(|listed| !listed.is_listing()) {
+        Some(whole) => {
+            *store = Arc::new(whole);
             true
         }
-        Change::Failed(_) => false,
-        change => {
-            Arc::make_mut(store).apply(change, reduce);
-            !store.is_listing()
-        }
+        None => false,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use serde_json::json;
+
+    use super::*;
+
+    #[test]
+    fn readers_see_the_old_objects_until_a_relist_has_ended() {
+        let mut store = Arc::default();
+        let mut listing = None;
+        let mut names_after = |change| {
+            apply(&mut store, &mut listing, change, |_| ());
+            let names = store.iter().map(|((_, name), ())| name.as_str());
+            names.collect::<Vec<_>>().join(" ")
+        };
+        let applied = |name| Change::Applied(json!({"metadata": {"name": name}}));
+        assert_eq!(names_after(Change::ListStarted), "");
+        assert_eq!(names_after(applied("old")), "");
+        assert_eq!(names_after(Change::ListDone), "old");
+        assert_eq!(names_after(Change::ListStarted), "old");
+        assert_eq!(names_after(applied("new")), "old");
+        assert_eq!(names_after(Change::ListDone), "new");
+        assert_eq!(names_after(applied("watched")), "new watched");
     }
 }
