@@ -27,6 +27,9 @@ pub struct Pod {
     pub unschedulable: bool,
     /// Whether kube-scheduler is preempting other pods for it.
     pub nominated: bool,
+    /// Whether only its scheduler may bind it, because it sets a field that Joiner does not judge as
+    /// kube-scheduler does, or could be read only in part.
+    pub needs_scheduler: bool,
     pub created: Timestamp,
     pub started: Option<Timestamp>,
     /// Its `deletionTimestamp`, which is when its grace period ends.

@@ -20,6 +20,8 @@ pub struct VolumeClaim {
     pub class_name: Option<String>,
     pub lost: bool,
     pub deleting: bool,
+    /// Whether only kube-scheduler may bind its pods, as it must those of a `ReadWriteOncePod` claim.
+    pub needs_scheduler: bool,
 }
 
 /// A PersistentVolume.
@@ -29,6 +31,8 @@ pub struct Volume {
     pub driver: Option<String>,
     /// The terms of its node affinity, of which one must hold. With none, any node will do.
     pub node_terms: Vec<Selector>,
+    /// Whether only kube-scheduler may bind its pods, as it must those of a local volume.
+    pub needs_scheduler: bool,
 }
 
 /// A StorageClass, which decides where an unbound claim's volume can be created.
@@ -44,6 +48,8 @@ pub struct StorageClass {
 pub struct Mount<'a> {
     pub volume: &'a Volume,
     pub bound: bool,
+    /// Whether only kube-scheduler may bind the pod. It alone can have a volume provisioned.
+    pub needs_scheduler: bool,
 }
 
 /// Why a pod with this PersistentVolumeClaim can run on no node. Each message continues "its claim
@@ -86,6 +92,7 @@ impl Storage {
             return Ok(Mount {
                 volume,
                 bound: true,
+                needs_scheduler: claim.needs_scheduler || volume.needs_scheduler,
             });
         }
         let name = claim.class_name.as_ref().ok_or(ClaimProblem::NoClass)?;
@@ -99,6 +106,7 @@ impl Storage {
         Ok(Mount {
             volume: &class.volume,
             bound: false,
+            needs_scheduler: true,
         })
     }
 }

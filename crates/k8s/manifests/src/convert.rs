@@ -1,5 +1,6 @@
 //! Converts one object, without knowing any other.
 
+mod bindable;
 mod claim;
 mod class;
 mod fields;

@@ -180,6 +180,10 @@ fn convert_leniently(
         ));
         record = convert::convert(identity, &object, &mut Vec::new());
     }
+    if let Ok(Converted::Pod(draft)) = &mut record {
+        // A field that was left out may be a scheduling rule.
+        draft.pod.needs_scheduler = true;
+    }
     record
 }
 

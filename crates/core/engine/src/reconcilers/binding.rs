@@ -314,21 +314,23 @@ impl PodBinder {
 }
 
 /// Returns whether Joiner may bind the pod itself. Other pods need their scheduler, which also
-/// provisions volumes and allocates devices.
+/// provisions volumes and allocates devices. `convert/bindable.rs` of the manifests crate lists the
+/// fields that are safe.
 fn can_bind(index: &Index, pod: &Arc<Pod>) -> bool {
-    let bound = |claim: &String| {
+    let is_bindable = |claim: &String| {
         index
             .storage()
             .mount(&pod.namespace, claim)
-            .is_ok_and(|mount| mount.bound)
+            .is_ok_and(|mount| !mount.needs_scheduler)
     };
     index.settings().bind_pods
         && pod.node_name.is_none()
         && !(pod.nominated
+            || pod.needs_scheduler
             || pod.spec.other_scheduler
             || pod.spec.gated
             || pod.spec.resource_claims)
-        && pod.volume_claims.iter().all(bound)
+        && pod.volume_claims.iter().all(is_bindable)
 }
 
 fn end_landing(cx: &mut Context, node: &str) {

@@ -210,6 +210,7 @@ impl Generator {
         let volume = Volume {
             driver: Some(keys::EBS_DRIVER.into()),
             node_terms: self.few(2, Self::selector),
+            needs_scheduler: false,
         };
         with_volumes(snapshot, self.pick(&[0, 0, 0, 5]), &volume)
     }

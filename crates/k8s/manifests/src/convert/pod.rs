@@ -9,6 +9,7 @@ use joiner_model::{
 use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
+use super::bindable::is_bindable_pod;
 use super::fields::{self, non_empty, required};
 use super::requests::{PodRequests, is_sidecar};
 use super::{Converted, ObjectReader, selector, storage};
@@ -204,6 +205,7 @@ pub fn pod(mut source: ObjectReader) -> Result<Converted> {
         deleted: fields::time(metadata.deletion_timestamp.as_ref()),
         ..Pod::default()
     };
+    pod.needs_scheduler = pod.node_name.is_none() && !is_bindable_pod(source.object);
     let owner = fields::owner(&metadata);
     let mut draft = PodSpecDraft::read(metadata, spec, Some(&status)).under("spec")?;
     pod.volume_claims = draft.volumes.claims_of(source.name);

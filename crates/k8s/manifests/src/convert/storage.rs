@@ -8,6 +8,7 @@ use k8s_openapi::api::core::v1 as core;
 use k8s_openapi::api::storage::v1 as storage;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::ObjectMeta;
 
+use super::bindable::{is_bindable_claim, is_bindable_volume};
 use super::fields::{either, non_empty, required};
 use super::{Converted, ObjectReader, selector};
 use crate::problem::{Result, Under};
@@ -40,6 +41,7 @@ pub fn claim(mut source: ObjectReader) -> Result<Converted> {
         volume_name: non_empty(spec.volume_name),
         lost: status.is_some_and(|status| status.phase.as_deref() == Some("Lost")),
         deleting: metadata.deletion_timestamp.is_some(),
+        needs_scheduler: !is_bindable_claim(source.object),
     };
     Ok(Converted::Plain(Object::VolumeClaim {
         namespace: source.namespace.to_owned(),
@@ -82,6 +84,7 @@ pub fn volume(mut source: ObjectReader) -> Result<Converted> {
     let volume = Volume {
         driver: spec.csi.map(|csi| csi.driver).or(in_tree),
         node_terms,
+        needs_scheduler: !is_bindable_volume(source.object),
     };
     Ok(Converted::Plain(Object::Volume {
         name: source.name.to_owned(),
@@ -115,6 +118,7 @@ pub fn class(mut source: ObjectReader) -> Result<Converted> {
         volume: Volume {
             driver: Some(driver),
             node_terms: allowed_topologies.into_iter().flatten().map(term).collect(),
+            ..Volume::default()
         },
         waits_for_consumer: either(
             "volumeBindingMode",

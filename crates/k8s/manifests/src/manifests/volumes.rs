@@ -77,6 +77,7 @@ impl Resolver {
         let volume = || Volume {
             driver: Some(keys::EBS_DRIVER.to_owned()),
             node_terms: Vec::new(),
+            needs_scheduler: false,
         };
         if let Some(first) = volumes.first() {
             let others = if volumes.len() > 1 {

@@ -1,6 +1,7 @@
 //! Tests how manifests and API objects are read, and how records are written back.
 
 mod bad_input;
+mod bindable;
 mod decoder;
 mod files;
 mod pods;

@@ -169,7 +169,11 @@ impl Sim {
                 .collect();
             self.cluster.put(Object::Volume {
                 name: volume_name.clone(),
-                volume: Volume { driver, node_terms },
+                volume: Volume {
+                    driver,
+                    node_terms,
+                    needs_scheduler: false,
+                },
             });
             self.cluster.put(Object::VolumeClaim {
                 namespace: namespace.into(),

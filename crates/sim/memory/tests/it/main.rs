@@ -1,5 +1,6 @@
 //! Tests of the simulator's own parts, and of the engine as it behaves in the simulator.
 
+mod binding;
 mod breaker;
 mod cloud;
 mod disruption;
