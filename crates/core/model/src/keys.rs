@@ -15,6 +15,8 @@ pub const NODE_POOL: &str = "karpenter.sh/nodepool";
 pub const CAPACITY_TYPE: &str = "karpenter.sh/capacity-type";
 pub const REGISTERED: &str = "karpenter.sh/registered";
 pub const INITIALIZED: &str = "karpenter.sh/initialized";
+/// The labels that a new node gets on its way to being ready for pods.
+pub const LIFECYCLE_LABELS: [(&str, &str); 2] = [(REGISTERED, "true"), (INITIALIZED, "true")];
 pub const DO_NOT_SYNC_TAINTS: &str = "karpenter.sh/do-not-sync-taints";
 pub const NODE_CLASS: &str = "karpenter.k8s.aws/ec2nodeclass";
 pub const RESERVATION_ID: &str = "karpenter.k8s.aws/capacity-reservation-id";

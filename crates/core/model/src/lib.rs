@@ -26,6 +26,7 @@ mod plan_warning;
 mod pod;
 mod pool;
 pub mod preflight;
+mod priority;
 pub mod quantity;
 mod resources;
 mod selector;

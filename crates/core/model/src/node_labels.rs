@@ -21,7 +21,8 @@ impl NodePool {
 }
 
 impl PlannedNode {
-    /// Returns the labels that this node has once it is launched from `pool` as `instance_type`.
+    /// Returns the labels that this node has once it is launched from `pool` as `instance_type`,
+    /// and initialized.
     ///
     /// The node's name in the plan stands in for its hostname, which is not known before the
     /// launch.
@@ -33,6 +34,8 @@ impl PlannedNode {
                 .labels()
                 .map(|(key, value)| (key.to_owned(), value.to_owned())),
         );
+        labels
+            .extend(keys::LIFECYCLE_LABELS.map(|(key, value)| (key.to_owned(), value.to_owned())));
         labels.insert(keys::HOSTNAME.to_owned(), self.name.clone());
         labels
     }
@@ -86,6 +89,8 @@ mod tests {
             (keys::ZONE_ID, "az1"),
             (keys::CAPACITY_TYPE, "on-demand"),
             (keys::HOSTNAME, "general-1"),
+            (keys::REGISTERED, "true"),
+            (keys::INITIALIZED, "true"),
         ]);
         assert_eq!(node.labels(&pool, &instance_type), expected);
     }

@@ -27,6 +27,8 @@ pub struct Pod {
     pub unschedulable: bool,
     /// Whether kube-scheduler is preempting other pods for it.
     pub nominated: bool,
+    /// Whether its `preemptionPolicy` is `Never`.
+    pub never_preempts: bool,
     /// Whether only its scheduler may bind it, because it sets a field that Joiner does not judge as
     /// kube-scheduler does, or could be read only in part.
     pub needs_scheduler: bool,

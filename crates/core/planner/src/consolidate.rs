@@ -79,11 +79,7 @@ impl Default for RemovalOptions {
 /// Returns whether a removal must find room for this pod. A pod below the priority cutoff has to
 /// take whatever room is left.
 pub fn needs_room(snapshot: &Snapshot, pod: &Pod) -> bool {
-    pod.is_movable()
-        && snapshot
-            .settings
-            .priority_cutoff
-            .is_none_or(|cutoff| pod.spec.priority >= cutoff)
+    pod.is_movable() && !snapshot.settings.is_below_cutoff(&pod.spec)
 }
 
 /// Returns the cluster with these nodes leaving, and with their pods as the only pending ones.

@@ -4,6 +4,7 @@
 //! It counts the members of each topology group in each domain, and from that tells where the next
 //! pod may go.
 
+use crate::hostname_counts::Exclusions;
 use crate::problem::{RuleKind, Topology, TopologyRule};
 
 /// The state of one topology group in one domain.
@@ -14,6 +15,9 @@ struct DomainState {
     forbidden: bool,
     /// A pod in this domain has a required or preferred anti-affinity against the group.
     discouraged: bool,
+    /// The anti-affinities here that exempt some pods. Each counts in its wide group and in its
+    /// exempt group.
+    exclusions: Exclusions,
 }
 
 /// How many pods of each topology group are in each domain.
@@ -71,7 +75,14 @@ impl DomainCounts {
             .iter()
             .filter(|rule| rule.kind == RuleKind::AntiAffinity)
         {
-            if let Some(domain) = domain_index(topology, rule.group, target) {
+            let Some(domain) = domain_index(topology, rule.group, target) else {
+                continue;
+            };
+            if let Some(wide) = topology.groups[rule.group].wide() {
+                for group in [wide, rule.group] {
+                    self.domains[group][domain].exclusions.add(rule.required);
+                }
+            } else {
                 let domain = &mut self.domains[rule.group][domain];
                 domain.forbidden |= rule.required;
                 domain.discouraged = true;
@@ -109,9 +120,17 @@ impl DomainCounts {
             .copied();
         own.or_else(|| {
             let group = *pod.member_of.iter().find(|group| {
-                let domain = self.domain(topology, **group, target);
-                domain
-                    .is_some_and(|domain| domain.forbidden || (domain.discouraged && !last_resort))
+                let Some(domain) = self.domain(topology, **group, target) else {
+                    return false;
+                };
+                let exempting = topology
+                    .exempting(pod.member_of, **group)
+                    .filter_map(|exempt| self.domain(topology, exempt, target))
+                    .map(|exempt| exempt.exclusions);
+                domain.forbidden
+                    || (domain.discouraged && !last_resort)
+                    || (topology.groups[**group].wide().is_none()
+                        && domain.exclusions.outnumber(exempting, last_resort))
             })?;
             Some(TopologyRule {
                 group,
@@ -135,7 +154,12 @@ impl DomainCounts {
             return rule.kind == RuleKind::AntiAffinity;
         };
         match rule.kind {
-            RuleKind::AntiAffinity => here.members == 0,
+            RuleKind::AntiAffinity => match topology.groups[rule.group].wide() {
+                Some(wide) => self
+                    .domain(topology, wide, target)
+                    .is_none_or(|wide| wide.members == here.members),
+                None => here.members == 0,
+            },
             RuleKind::Affinity => here.members > 0 || self.may_be_first(pod, rule),
             RuleKind::Spread {
                 max_skew,

@@ -14,7 +14,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::bound::lower_bound;
 use crate::intern::Numbering;
-use crate::place::{Bin, CommitmentBalances, DraftPlan, PlacementResult};
+use crate::place::{AffordableRoom, Bin, CommitmentBalances, DraftPlan, PlacementResult};
 use crate::problem::{SchedulingProblem, workload_of};
 
 /// Makes the last adjustments to the new nodes, puts actual pods on them, and adds reasons and
@@ -89,7 +89,8 @@ fn node<'a>(
             .iter()
             .map(|listed| problem.targets.offers[*listed].instance_type.name.clone())
             .collect(),
-        chosen_labels: offer.pool_labels.chosen.clone(),
+        chosen_labels: (problem.targets.folded)
+            .unfold(&offer.pool_labels.chosen, bin.hostname_counts.open_labels()),
         min_values_relaxed: bin.options.min_values_relaxed,
         allocatable: offer.instance_type.allocatable.clone(),
         requests,
@@ -183,6 +184,7 @@ fn unplaced(placed: &PlacementResult) -> Vec<Unplaced> {
         .filter_map(|replica_group| Some((replica_group.obstacle.clone()?, &replica_group.pods)));
     // Working out a reason looks at every offer, so classes that are alike share theirs.
     let mut reasons = FxHashMap::default();
+    let mut affordable_room = AffordableRoom::default();
     let failed = placed.unplaced.iter().map(|(number, pods)| {
         let class = &problem.classes[*number];
         let spec = problem.replica_groups[class.replica_group].spec;
@@ -202,7 +204,7 @@ fn unplaced(placed: &PlacementResult) -> Vec<Unplaced> {
         (
             reasons
                 .entry(replica_key)
-                .or_insert_with(|| explain::reason(placed, class))
+                .or_insert_with(|| explain::reason(placed, &mut affordable_room, class))
                 .clone(),
             pods,
         )

@@ -1,7 +1,10 @@
 //! Enforces what can run out: NodePool limits, the cluster's limits, and the slots of capacity
 //! reservations.
 
-use joiner_model::{Resources, Snapshot, keys, quantity};
+use std::ops::Range;
+
+use joiner_model::{Limits, Resources, Snapshot, StateNode, keys, quantity};
+use rustc_hash::FxHashMap;
 
 use crate::problem::Offer;
 
@@ -10,12 +13,8 @@ pub type LimitUsage = Vec<(usize, i64)>;
 
 /// One thing that new nodes use up.
 enum PlanLimit<'a> {
-    /// A limit on one resource, of a pool or, with `None`, of the whole cluster.
-    Resource {
-        pool: Option<&'a str>,
-        resource: &'a str,
-        most: i64,
-    },
+    /// A limit on one resource, of a pool or of the whole cluster.
+    Resource { resource: &'a str, most: i64 },
     /// The slots of the capacity reservation with this id.
     Reservation(&'a str),
 }
@@ -23,12 +22,17 @@ enum PlanLimit<'a> {
 /// All limits that apply to a plan.
 pub struct PlanLimits<'a> {
     limits: Vec<PlanLimit<'a>>,
+    /// The indices of the limits of each pool of the snapshot. They come first.
+    of_pool: Vec<Range<usize>>,
+    /// The indices of the cluster's limits. Only reservations follow them.
+    of_cluster: Range<usize>,
+    of_reservation: FxHashMap<&'a str, usize>,
     /// What the existing nodes leave of each limit.
     pub remaining_limits: RemainingLimits,
 }
 
 /// What is left of each limit, in the order of [`PlanLimits`].
-#[derive(Debug, Clone, Default)]
+#[derive(Debug, Clone, Default, PartialEq, Eq)]
 pub struct RemainingLimits(Vec<i64>);
 
 fn usage(capacity: &Resources, resource: &str) -> i64 {
@@ -43,88 +47,91 @@ impl<'a> PlanLimits<'a> {
     pub fn new(snapshot: &'a Snapshot, offers: &[Offer<'a>]) -> Self {
         let mut all = Self {
             limits: Vec::new(),
+            of_pool: Vec::new(),
+            of_cluster: 0..0,
+            of_reservation: FxHashMap::default(),
             remaining_limits: RemainingLimits::default(),
         };
-        let of_pools = snapshot
-            .pools
-            .iter()
-            .map(|supply| (Some(supply.pool.name.as_str()), &supply.pool.limits));
-        for (pool, amounts) in of_pools.chain([(None, &snapshot.settings.cluster_limits)]) {
-            for (resource, &most) in amounts {
-                let state_nodes = snapshot.state_nodes.iter().filter(|state_node| {
-                    state_node
-                        .pool
-                        .as_deref()
-                        .is_some_and(|own| pool.is_none_or(|limited| limited == own))
-                });
-                all.remaining_limits
-                    .add_limit(state_nodes.fold(most, |left, state_node| {
-                        left.saturating_sub(usage(&state_node.capacity, resource))
-                    }));
-                all.limits.push(PlanLimit::Resource {
-                    pool,
-                    resource,
-                    most,
-                });
+        let mut by_pool: FxHashMap<&str, Vec<&StateNode>> = FxHashMap::default();
+        for state_node in &snapshot.state_nodes {
+            if let Some(pool) = &state_node.pool {
+                by_pool.entry(pool).or_default().push(state_node);
             }
         }
+        for supply in &snapshot.pools {
+            let own = by_pool.get(supply.pool.name.as_str()).into_iter().flatten();
+            let added = all.add(&supply.pool.limits, own.copied());
+            all.of_pool.push(added);
+        }
+        let in_any_pool = by_pool.values().flatten().copied();
+        all.of_cluster = all.add(&snapshot.settings.cluster_limits, in_any_pool);
         for reservation in offers
             .iter()
             .filter_map(|offer| offer.offering.reservation.as_deref())
         {
-            if !all
-                .limits
-                .iter()
-                .any(|limit| matches!(limit, PlanLimit::Reservation(id) if *id == reservation.id))
-            {
-                all.remaining_limits
-                    .add_limit(i64::from(reservation.free_slots));
-                all.limits.push(PlanLimit::Reservation(&reservation.id));
-            }
+            all.of_reservation
+                .entry(&reservation.id)
+                .or_insert_with(|| {
+                    all.limits.push(PlanLimit::Reservation(&reservation.id));
+                    all.remaining_limits
+                        .add_limit(i64::from(reservation.free_slots))
+                });
         }
         all
+    }
+
+    /// Adds the limits that these nodes count towards, and returns their indices.
+    fn add<'n>(
+        &mut self,
+        limits: &'a Limits,
+        state_nodes: impl Iterator<Item = &'n StateNode> + Clone,
+    ) -> Range<usize> {
+        let first = self.limits.len();
+        for (resource, &most) in limits {
+            let left = state_nodes.clone().fold(most, |left, state_node| {
+                left.saturating_sub(usage(&state_node.capacity, resource))
+            });
+            self.remaining_limits.add_limit(left);
+            self.limits.push(PlanLimit::Resource { resource, most });
+        }
+        first..self.limits.len()
     }
 
     /// Returns what a NodeClaim uses of each limit. It counts as the largest of the offers that it
     /// lists, which are all of one pool.
     pub fn limit_usage(&self, offers: &[Offer], listed: &[usize]) -> LimitUsage {
         let first = &offers[listed[0]];
-        let used = |limit: &PlanLimit| match limit {
-            PlanLimit::Resource { pool, resource, .. }
-                if pool.is_none_or(|pool| pool == first.pool.name) =>
-            {
-                listed
-                    .iter()
-                    .map(|offer| usage(&offers[*offer].instance_type.capacity, resource))
-                    .max()
-            }
-            PlanLimit::Reservation(id)
-                if first
-                    .offering
-                    .reservation
-                    .as_ref()
-                    .is_some_and(|held| held.id == *id) =>
-            {
-                Some(1)
-            }
-            _ => None,
+        let used = |limit: usize| match &self.limits[limit] {
+            PlanLimit::Resource { resource, .. } => listed
+                .iter()
+                .map(|offer| usage(&offers[*offer].instance_type.capacity, resource))
+                .max()
+                .unwrap_or(0),
+            PlanLimit::Reservation(_) => 1,
         };
-        self.limits
-            .iter()
-            .enumerate()
-            .filter_map(|(index, limit)| Some((index, used(limit)?)))
+        let reservation = first.offering.reservation.as_ref();
+        (self.of_pool[first.pool_index].clone())
+            .chain(self.of_cluster.clone())
+            .chain(reservation.map(|held| self.of_reservation[held.id.as_str()]))
+            .map(|limit| (limit, used(limit)))
             .collect()
+    }
+
+    /// Returns what is left of each limit that may apply to a pool's offers.
+    pub fn left_for(&self, pool: usize, remaining_limits: &RemainingLimits) -> Vec<i64> {
+        let left = &remaining_limits.0;
+        [
+            &left[self.of_pool[pool].clone()],
+            &left[self.of_cluster.start..],
+        ]
+        .concat()
     }
 
     /// Tells a user that this limit has been reached.
     pub fn describe(&self, limit: usize) -> String {
         match &self.limits[limit] {
-            PlanLimit::Resource {
-                pool,
-                resource,
-                most,
-            } => {
-                let owner = if pool.is_some() {
+            PlanLimit::Resource { resource, most } => {
+                let owner = if limit < self.of_cluster.start {
                     "its"
                 } else {
                     "the cluster's"

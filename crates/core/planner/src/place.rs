@@ -2,24 +2,29 @@
 //!
 //! `assign` fills the existing nodes and gives each remaining pod its topology domains. `purchase`
 //! has the packer buy nodes for those pods. Pods whose rules the packer cannot express go through
-//! `first_fit`, one at a time.
+//! `first_fit`, one at a time. Where a limit runs out, `priority` repeats this in tiers.
 
+mod affordable;
 mod assign;
 mod commitments;
 mod draft;
 mod eliminate;
 mod first_fit;
 mod min_values;
+mod priority;
 mod purchase;
+mod subproblems;
 
 use fixedbitset::FixedBitSet;
 
+pub use self::affordable::AffordableRoom;
 use self::assign::PodAssigner;
 pub use self::commitments::CommitmentBalances;
 pub use self::draft::{Bin, DraftPlan};
 pub use self::min_values::InstanceTypeOptions;
+use self::priority::{Tier, by_priority};
 use crate::domain_counts::DomainCounts;
-use crate::problem::{SchedulingClass, SchedulingProblem};
+use crate::problem::{RuleKind, SchedulingClass, SchedulingProblem};
 
 /// The outcome of placing all pending pods.
 pub struct PlacementResult<'p, 'a> {
@@ -31,44 +36,71 @@ pub struct PlacementResult<'p, 'a> {
 
 /// Places the pods with the packer wherever it can be used.
 pub fn with_packer<'p, 'a>(problem: &'p SchedulingProblem<'a>) -> PlacementResult<'p, 'a> {
-    // Pods are counted in a zone on the assumption that the packer finds them a node there. If it
-    // cannot, as at a limit, the counts were wrong, so placing starts again with more pods on first
-    // fit.
-    let failed = match attempt(problem, &|_| false) {
-        Ok(placed) => return placed,
-        Err(failed) => failed,
-    };
-    attempt(problem, &|class| failed.contains(class.replica_group))
-        .or_else(|_| attempt(problem, &|class| class.has_domain_rules))
-        .unwrap_or_else(|_| pod_by_pod(problem))
+    by_priority(problem, |tiers| {
+        // Pods are counted in a zone on the assumption that the packer finds them a node there. If
+        // it cannot, as at a limit, the counts were wrong, so placing starts again with more pods on
+        // first fit.
+        let failed = match attempt(problem, tiers, &|_| false) {
+            Ok(placed) => return placed,
+            Err(failed) => failed,
+        };
+        attempt(problem, tiers, &|class| {
+            failed.contains(class.replica_group)
+        })
+        .or_else(|_| attempt(problem, tiers, &|class| class.has_domain_rules))
+        .unwrap_or_else(|_| by_first_fit(problem, tiers))
+    })
 }
 
 /// Places every pod by first fit.
 pub fn pod_by_pod<'p, 'a>(problem: &'p SchedulingProblem<'a>) -> PlacementResult<'p, 'a> {
-    start(problem, &|_| true)
+    by_priority(problem, |tiers| by_first_fit(problem, tiers))
 }
 
-/// Fills the existing nodes and assigns domains. The classes that `uses_first_fit` accepts get
-/// their new nodes here too.
-fn start<'p, 'a>(
+fn by_first_fit<'p, 'a>(
     problem: &'p SchedulingProblem<'a>,
-    uses_first_fit: &dyn Fn(&SchedulingClass) -> bool,
+    tiers: &[Tier],
 ) -> PlacementResult<'p, 'a> {
-    let mut draft = DraftPlan::new(problem);
-    let mut domain_counts = problem.domain_counts.clone();
-    let replica_groups = problem
-        .replica_groups
-        .iter()
-        .zip(&problem.first_class)
-        .filter(|(replica_group, _)| replica_group.obstacle.is_none());
-    let pods = replica_groups
-        .map(|(replica_group, class)| (*class, replica_group.pods.clone()))
-        .collect();
-    let unplaced = PodAssigner::new(&mut draft, &mut domain_counts).assign(pods, uses_first_fit);
-    PlacementResult {
-        draft,
-        domain_counts,
-        unplaced,
+    let mut placed = PlacementResult::new(problem);
+    for tier in tiers {
+        placed.start(tier, &|_| true);
+    }
+    placed
+}
+
+impl<'p, 'a> PlacementResult<'p, 'a> {
+    fn new(problem: &'p SchedulingProblem<'a>) -> Self {
+        Self {
+            draft: DraftPlan::new(problem),
+            domain_counts: problem.domain_counts.clone(),
+            unplaced: Vec::new(),
+        }
+    }
+
+    /// Fills the existing nodes with a tier's pods and assigns their domains. The classes that
+    /// `uses_first_fit` accepts get their new nodes here too.
+    fn start(&mut self, tier: &Tier, uses_first_fit: &dyn Fn(&SchedulingClass) -> bool) {
+        let problem = self.draft.problem;
+        // A pod of a higher tier may have waited for one of this tier, by affinity or a spread.
+        let may_follow = |(class, _): &mut (usize, Vec<usize>)| {
+            let mut rules = problem.classes[*class].rules.iter();
+            rules.any(|rule| rule.kind != RuleKind::AntiAffinity)
+        };
+        let mut pods: Vec<_> = self.unplaced.extract_if(.., may_follow).collect();
+        pods.extend(tier.iter().map(|replica_group| {
+            let pods = problem.replica_groups[*replica_group].pods.clone();
+            (problem.first_class[*replica_group], pods)
+        }));
+        self.assign(pods, uses_first_fit);
+    }
+
+    fn assign(
+        &mut self,
+        pods: Vec<(usize, Vec<usize>)>,
+        uses_first_fit: &dyn Fn(&SchedulingClass) -> bool,
+    ) {
+        let mut assigner = PodAssigner::new(&mut self.draft, &mut self.domain_counts);
+        self.unplaced.extend(assigner.assign(pods, uses_first_fit));
     }
 }
 
@@ -76,28 +108,24 @@ fn start<'p, 'a>(
 /// no node there.
 fn attempt<'p, 'a>(
     problem: &'p SchedulingProblem<'a>,
+    tiers: &[Tier],
     uses_first_fit: &dyn Fn(&SchedulingClass) -> bool,
 ) -> Result<PlacementResult<'p, 'a>, FixedBitSet> {
-    let PlacementResult {
-        mut draft,
-        mut domain_counts,
-        mut unplaced,
-    } = start(problem, uses_first_fit);
-    purchase::buy(&mut draft);
-    let unpacked = draft.withdraw_waiting();
-    let classes = unpacked.iter().map(|(class, _)| &problem.classes[*class]);
-    let failed: FixedBitSet = classes
-        .filter(|class| class.has_domain_rules)
-        .map(|class| class.replica_group)
-        .collect();
-    if !failed.is_clear() {
-        return Err(failed);
+    let mut placed = PlacementResult::new(problem);
+    for tier in tiers {
+        placed.start(tier, uses_first_fit);
+        purchase::buy(&mut placed.draft);
+        let unpacked = placed.draft.withdraw_waiting();
+        let classes = unpacked.iter().map(|(class, _)| &problem.classes[*class]);
+        let failed: FixedBitSet = classes
+            .filter(|class| class.has_domain_rules)
+            .map(|class| class.replica_group)
+            .collect();
+        if !failed.is_clear() {
+            return Err(failed);
+        }
+        placed.assign(unpacked, &|_| true);
     }
-    unplaced.extend(PodAssigner::new(&mut draft, &mut domain_counts).assign(unpacked, &|_| true));
-    eliminate::eliminate_nodes(&mut draft);
-    Ok(PlacementResult {
-        draft,
-        domain_counts,
-        unplaced,
-    })
+    eliminate::eliminate_nodes(&mut placed.draft);
+    Ok(placed)
 }

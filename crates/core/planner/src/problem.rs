@@ -7,8 +7,10 @@
 
 mod classes;
 mod daemons;
+mod folded_labels;
 mod offers;
 mod open_labels;
+mod placeholders;
 mod preferences;
 mod replica_groups;
 mod running_pods;
@@ -16,6 +18,7 @@ mod targets;
 mod topology;
 mod topology_groups;
 
+use std::cell::OnceCell;
 use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
@@ -30,6 +33,8 @@ pub use self::classes::{
     DomainPartition, SchedulingClass, daemon_hostname_counts, is_below_cutoff, windows,
 };
 use self::daemons::{DaemonPlacement, NodeShapes};
+use self::folded_labels::FoldedLabels;
+pub use self::folded_labels::NeededValues;
 pub use self::offers::{Offer, is_of_offering, takes_new_pods, why_empty};
 use self::open_labels::RequestedLabels;
 pub use self::open_labels::{node_selectors, topology_keys};
@@ -73,6 +78,7 @@ pub struct SchedulingProblem<'a> {
     pub first_class: Vec<usize>,
     /// The distinct sets of feasible targets. Everything else refers to a mask by its index here.
     pub masks: Numbering<TargetSet>,
+    pools_of_mask: Vec<OnceCell<FixedBitSet>>,
     /// The distinct sets of per-node rules, which are also referred to by index.
     pub hostname_rules: Numbering<HostnameRules>,
     /// The counts of the pods that already run, before any pending pod is placed.
@@ -138,12 +144,13 @@ impl<'a> SchedulingProblem<'a> {
         is_of_use: &dyn Fn(usize, &InstanceType) -> bool,
     ) -> Self {
         let replica_groups = replica_groups::replica_groups(snapshot);
-        let offers = offers::offers(
-            snapshot,
-            &requested_labels(snapshot, &replica_groups),
-            is_of_use,
+        let requested_labels = requested_labels(snapshot, &replica_groups);
+        let targets = PlacementTargets::new(
+            snapshot.pools.len(),
+            offers::offers(snapshot, &requested_labels, is_of_use),
+            state_nodes_in_order(snapshot),
+            requested_labels.folded,
         );
-        let targets = PlacementTargets::new(offers, state_nodes_in_order(snapshot));
         let drivers = replica_groups
             .iter()
             .flat_map(|replica_group| replica_group.volumes.by_driver.keys().copied())
@@ -155,7 +162,7 @@ impl<'a> SchedulingProblem<'a> {
             drivers,
         );
         let mut requests = Numbering::default();
-        let request_of = (replica_groups.iter())
+        let request_of: Vec<_> = (replica_groups.iter())
             .map(|replica_group| {
                 requests.intern(dimensions.request(
                     &replica_group.spec.requests,
@@ -190,7 +197,7 @@ impl<'a> SchedulingProblem<'a> {
         let mut relevant = FixedBitSet::with_capacity(topology.groups.values().len());
         relevant.extend(
             rules()
-                .map(|rule| rule.group)
+                .flat_map(|rule| [rule.group, topology.counted_and_exempt(rule.group).0])
                 .chain(memberships.iter().flat_map(|groups| groups.iter().copied())),
         );
         let (domain_counts, state_node_counts) =
@@ -201,6 +208,15 @@ impl<'a> SchedulingProblem<'a> {
         let affinity_groups = rules()
             .filter(|rule| rule.kind == RuleKind::Affinity && topology.is_on_hostname(rule.group));
         let affinity_groups = affinity_groups.map(|rule| rule.group).collect();
+        let (state_node_rooms, preempting) = placeholders::rooms_and_preempting_targets(
+            snapshot,
+            &targets,
+            &daemons,
+            &dimensions,
+            &requests,
+            &request_of,
+            &replica_groups,
+        );
         let mut builder = ClassBuilder::new(
             snapshot,
             &targets,
@@ -208,6 +224,7 @@ impl<'a> SchedulingProblem<'a> {
             &daemons,
             &node_shapes,
             affinity_groups,
+            preempting,
         );
         let mut classes = Vec::new();
         let mut first_class = Vec::new();
@@ -238,11 +255,6 @@ impl<'a> SchedulingProblem<'a> {
             ..
         } = builder;
 
-        let state_node_rooms = (targets.state_nodes.iter().zip(targets.offers.len()..))
-            .map(|(state_node, target)| {
-                running_pods::free_room(snapshot, state_node, target, &daemons, &dimensions)
-            })
-            .collect();
         Self {
             snapshot,
             dimensions,
@@ -257,6 +269,7 @@ impl<'a> SchedulingProblem<'a> {
             request_of,
             classes,
             first_class,
+            pools_of_mask: vec![OnceCell::new(); masks.values().len()],
             masks,
             hostname_rules,
             domain_counts,
@@ -267,6 +280,16 @@ impl<'a> SchedulingProblem<'a> {
 
     pub fn request(&self, class: &SchedulingClass) -> &[i64] {
         &self.requests[self.request_of[class.replica_group]]
+    }
+
+    /// Returns the indices of the pools that have an offer in a mask.
+    pub fn pools_of(&self, mask: usize) -> &FixedBitSet {
+        self.pools_of_mask[mask].get_or_init(|| {
+            let offers = self.targets.offers_in(&self.masks[mask]);
+            offers
+                .map(|offer| self.targets.offers[offer].pool_index)
+                .collect()
+        })
     }
 
     /// Returns the class of a replica group in which every preference has been relaxed.
@@ -304,7 +327,7 @@ fn requested_labels<'a>(
 ) -> RequestedLabels<'a> {
     let mut requested_labels = RequestedLabels::default();
     for replica_group in replica_groups {
-        requested_labels.note_spec(replica_group.spec);
+        requested_labels.note_pod(replica_group.spec);
         replica_group
             .volumes
             .node_terms
@@ -316,7 +339,11 @@ fn requested_labels<'a>(
     snapshot
         .daemon_sets
         .iter()
-        .for_each(|daemon| requested_labels.note_spec(&daemon.spec));
+        .for_each(|daemon| requested_labels.note_daemon(&daemon.spec));
+    for supply in &snapshot.pools {
+        requested_labels.note_pool(&supply.pool);
+    }
+    requested_labels.folded = FoldedLabels::new(snapshot, replica_groups, &requested_labels);
     requested_labels
 }
 

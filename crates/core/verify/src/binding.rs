@@ -146,27 +146,30 @@ impl<'a> BindingChecker<'a> {
         Some(Rule::Affinity(unmet.topology_key.clone()))
     }
 
-    fn anti_affinity(&self, node: NodeView, pod: &Pod) -> Option<Rule> {
+    fn anti_affinity(&self, node: NodeView<'a>, pod: &Pod) -> Option<Rule> {
         let index = &self.index;
         let own = pod.spec.anti_affinity.iter().find(|term| {
             self.is_near(
-                &index.select_by_terms(&pod.namespace, std::slice::from_ref(term)),
+                &index.select_in_domains(&pod.namespace, term, node.domain(&term.topology_key)),
                 node,
                 &term.topology_key,
             )
         });
         let of_others = || {
-            index.with_anti_affinity.iter().find_map(|&id| {
-                let replica_group = &index.replica_groups[id];
-                replica_group.spec.anti_affinity.iter().find(|term| {
-                    index.all_select(
-                        replica_group.namespace,
-                        std::slice::from_ref(term),
-                        &pod.namespace,
-                        &pod.spec,
-                    ) && self.is_near(&[id], node, &term.topology_key)
+            index
+                .with_anti_affinity_near(node)
+                .into_iter()
+                .find_map(|id| {
+                    let replica_group = &index.replica_groups[id];
+                    replica_group.spec.anti_affinity.iter().find(|term| {
+                        index.all_select(
+                            replica_group.namespace,
+                            std::slice::from_ref(term),
+                            &pod.namespace,
+                            &pod.spec,
+                        ) && self.is_near(&[id], node, &term.topology_key)
+                    })
                 })
-            })
         };
         own.or_else(of_others)
             .map(|term| Rule::AntiAffinity(term.topology_key.clone()))

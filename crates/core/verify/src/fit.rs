@@ -53,6 +53,11 @@ impl<'a> NodeRoom<'a> {
         self.ports.extend(&spec.host_ports);
     }
 
+    /// Gives back the resources of a pod that is preempted. Its host ports stay taken.
+    pub fn preempt(&mut self, spec: &PodSpec) {
+        self.free += &spec.requests;
+    }
+
     pub fn take(&mut self, storage: &'a Storage, pod: &'a Pod) {
         self.reserve(&pod.spec);
         for claim in &pod.volume_claims {

@@ -127,14 +127,27 @@ fn check_state_nodes(snapshot: &Snapshot, placed: &PodsByNode, violations: &mut 
                     pods.iter().copied(),
                     violations,
                 );
-                load.check(
-                    NodeView::of(state_node),
-                    &NodeRoom::of(snapshot, state_node, |_| true),
-                    violations,
-                );
+                let room = room_for(snapshot, state_node, pods);
+                load.check(NodeView::of(state_node), &room, violations);
             }
         }
     }
+}
+
+/// Returns the room on an existing node. It includes that of placeholder DaemonSets if all of the
+/// pods would preempt them.
+fn room_for<'a>(snapshot: &'a Snapshot, state_node: &'a StateNode, pods: &[&Pod]) -> NodeRoom<'a> {
+    let settings = &snapshot.settings;
+    let mut room = NodeRoom::of(snapshot, state_node, |_| true);
+    if pods.iter().all(|pod| settings.preempts_placeholders(pod)) {
+        let running = state_node.pods.iter().filter(|pod| pod.is_daemon());
+        let awaited = fit::awaited_daemons(snapshot, state_node, |_| true);
+        (running.map(|pod| &pod.spec))
+            .chain(awaited.map(|daemon| &daemon.spec))
+            .filter(|spec| settings.is_below_cutoff(spec))
+            .for_each(|spec| room.preempt(spec));
+    }
+    room
 }
 
 /// Returns a filter for the running pods that topology rules need to see.

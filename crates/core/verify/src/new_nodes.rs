@@ -117,8 +117,9 @@ fn check_limits(
     }
 }
 
-/// Where a node is launched: its zone, capacity type, reservation and chosen labels.
-type LaunchLocation<'a> = (&'a str, CapacityType, Option<&'a str>, &'a Labels);
+/// Where a node is launched: its zone, capacity type, reservation and chosen labels. The flag says
+/// whether its pods preempt placeholder DaemonSets.
+type LaunchLocation<'a> = (&'a str, CapacityType, Option<&'a str>, &'a Labels, bool);
 
 /// An instance type at one location, with the room that its DaemonSets leave.
 type CheckedType<'a> = (LaunchOption<'a>, NodeRoom<'a>);
@@ -167,11 +168,14 @@ impl<'a> PoolChecker<'a> {
         node: &'a PlannedNode,
         violations: &mut Vec<Violation>,
     ) -> Option<LaunchOption<'a>> {
+        let settings = &self.snapshot.settings;
+        let preempts = (node.pods.iter()).all(|pod| settings.preempts_placeholders(pod));
         let location = (
             &*node.offering.zone,
             node.offering.capacity_type,
             reservation_id(&node.offering),
             &node.chosen_labels,
+            preempts,
         );
         let mut checked = self.checked.remove(&location).unwrap_or_default();
         let others = node
@@ -182,7 +186,7 @@ impl<'a> PoolChecker<'a> {
         for name in names.clone() {
             checked
                 .entry(name)
-                .or_insert_with(|| self.check_type(node, name, violations));
+                .or_insert_with(|| self.check_type(node, name, preempts, violations));
         }
         let own = checked[node.instance_type.as_str()]
             .as_ref()
@@ -209,6 +213,7 @@ impl<'a> PoolChecker<'a> {
         &self,
         node: &'a PlannedNode,
         name: &str,
+        preempts: bool,
         violations: &mut Vec<Violation>,
     ) -> Option<CheckedType<'a>> {
         let mut report = |rule| violations.push(Violation::of_node(&node.name, rule));
@@ -251,7 +256,12 @@ impl<'a> PoolChecker<'a> {
             .daemon_sets
             .iter()
             .filter(|daemon| launch.named(&node.name).runs(&daemon.spec));
-        daemons.for_each(|daemon| room.reserve(&daemon.spec));
+        for daemon in daemons {
+            room.reserve(&daemon.spec);
+            if preempts && self.snapshot.settings.is_below_cutoff(&daemon.spec) {
+                room.preempt(&daemon.spec);
+            }
+        }
         Some((launch, room))
     }
 

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use joiner_model::{AffinityTerm, DaemonSet, Labels, Operator, Pod, PodSpec, Selector, keys};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::node_view::NodeView;
 
@@ -51,11 +51,52 @@ pub(crate) struct ReplicaGroup<'a> {
     pub has_planned: bool,
 }
 
-/// The replica groups of one namespace.
+/// Some replica groups, by their labels.
 #[derive(Default)]
-struct NamespaceIndex<'a> {
+struct LabelIndex<'a> {
     replica_groups: Vec<usize>,
+    by_key: FxHashMap<&'a str, Vec<usize>>,
     by_label: FxHashMap<(&'a str, &'a str), Vec<usize>>,
+}
+
+impl<'a> LabelIndex<'a> {
+    fn insert(&mut self, id: usize, labels: &'a Labels) {
+        self.replica_groups.push(id);
+        for (key, value) in labels {
+            self.by_key.entry(key).or_default().push(id);
+            self.by_label.entry((key, value)).or_default().push(id);
+        }
+    }
+
+    /// Returns lists that hold every replica group that the selector matches, and few others.
+    fn candidates<'s>(&'s self, selector: &'s Selector) -> Vec<&'s Vec<usize>> {
+        let listed = selector.0.iter().filter_map(|requirement| {
+            let key = requirement.key.as_str();
+            let with_value = |value: &'s String| self.by_label.get(&(key, value.as_str()));
+            match requirement.operator {
+                Operator::In => Some(requirement.values.iter().filter_map(with_value).collect()),
+                Operator::Exists => Some(Vec::from_iter(self.by_key.get(key))),
+                _ => None,
+            }
+        });
+        listed
+            .min_by_key(|lists| total_length(lists))
+            .unwrap_or_else(|| vec![&self.replica_groups])
+    }
+}
+
+fn total_length(lists: &[&Vec<usize>]) -> usize {
+    lists.iter().map(|list| list.len()).sum()
+}
+
+/// The replica groups that have pods in each domain of one topology key.
+type Residents<'a> = FxHashMap<&'a str, Vec<usize>>;
+
+fn add_resident<'a>(residents: &mut Residents<'a>, domain: &'a str, id: usize) {
+    let of_domain = residents.entry(domain).or_default();
+    if of_domain.last() != Some(&id) {
+        of_domain.push(id);
+    }
 }
 
 /// The nodes, and their pods by replica group, namespace and label.
@@ -65,7 +106,10 @@ pub(crate) struct PodIndex<'a> {
     /// The replica groups that have required anti-affinity.
     pub with_anti_affinity: Vec<usize>,
     by_spec: FxHashMap<(&'a str, *const PodSpec), usize>,
-    namespaces: FxHashMap<&'a str, NamespaceIndex<'a>>,
+    namespaces: FxHashMap<&'a str, LabelIndex<'a>>,
+    all_namespaces: LabelIndex<'a>,
+    /// These are kept for the topology key of each anti-affinity in the index.
+    residents: FxHashMap<String, Residents<'a>>,
     namespace_labels: &'a BTreeMap<String, Labels>,
 }
 
@@ -77,6 +121,8 @@ impl<'a> PodIndex<'a> {
             with_anti_affinity: Vec::new(),
             by_spec: FxHashMap::default(),
             namespaces: FxHashMap::default(),
+            all_namespaces: LabelIndex::default(),
+            residents: FxHashMap::default(),
             namespace_labels,
         }
     }
@@ -128,15 +174,17 @@ impl<'a> PodIndex<'a> {
             if !spec.anti_affinity.is_empty() {
                 self.with_anti_affinity.push(id);
             }
+            for term in &spec.anti_affinity {
+                self.track(&term.topology_key);
+            }
             let in_namespace = self.namespaces.entry(namespace).or_default();
-            in_namespace.replica_groups.push(id);
-            spec.labels.iter().for_each(|(key, value)| {
-                in_namespace
-                    .by_label
-                    .entry((key, value))
-                    .or_default()
-                    .push(id)
-            });
+            in_namespace.insert(id, &spec.labels);
+            self.all_namespaces.insert(id, &spec.labels);
+        }
+        for (key, residents) in &mut self.residents {
+            if let Some(domain) = self.nodes[entry.position].domain(key) {
+                add_resident(residents, domain, id);
+            }
         }
         let replica_group = &mut self.replica_groups[id];
         replica_group.has_planned |= entry.presence == Presence::Planned;
@@ -172,24 +220,8 @@ impl<'a> PodIndex<'a> {
         let Some(in_namespace) = self.namespaces.get(namespace) else {
             return Vec::new();
         };
-        let listed = selector
-            .0
-            .iter()
-            .filter(|requirement| requirement.operator == Operator::In)
-            .map(|requirement| {
-                let lists = requirement
-                    .values
-                    .iter()
-                    .filter_map(|value| in_namespace.by_label.get(&(&*requirement.key, &**value)));
-                lists.collect::<Vec<_>>()
-            });
-        let narrowest =
-            listed.min_by_key(|lists| lists.iter().map(|list| list.len()).sum::<usize>());
-        let candidates = narrowest
-            .unwrap_or_else(|| vec![&in_namespace.replica_groups])
-            .into_iter()
-            .flatten()
-            .copied();
+        let candidates = in_namespace.candidates(selector);
+        let candidates = candidates.into_iter().flatten().copied();
         let mut matching: Vec<_> = candidates
             .filter(|id| selector.matches(&self.replica_groups[*id].spec.labels))
             .collect();
@@ -198,31 +230,93 @@ impl<'a> PodIndex<'a> {
         matching
     }
 
+    /// Returns lists that hold every replica group that a term of a pod in `own_namespace` matches.
+    fn candidates<'s>(
+        &'s self,
+        own_namespace: &str,
+        term: &'s AffinityTerm,
+    ) -> Vec<&'s Vec<usize>> {
+        if term.namespace_selector.is_some() {
+            return self.all_namespaces.candidates(&term.selector);
+        }
+        let own = term.namespaces.is_empty().then_some(own_namespace);
+        (term.namespaces.iter().map(String::as_str).chain(own))
+            .filter_map(|namespace| self.namespaces.get(namespace))
+            .flat_map(|in_namespace| in_namespace.candidates(&term.selector))
+            .collect()
+    }
+
     /// Returns the replica groups that match all of the terms of a pod in `own_namespace`.
     pub fn select_by_terms(&self, own_namespace: &str, terms: &[AffinityTerm]) -> Vec<usize> {
-        let Some((first, rest)) = terms.split_first() else {
+        let Some(first) = terms.first() else {
             return Vec::new();
         };
-        let mut matching = if first.namespaces.is_empty() && first.namespace_selector.is_none() {
-            self.select(own_namespace, &first.selector)
-        } else {
-            let reached = self
-                .namespaces
-                .keys()
-                .filter(|namespace| self.reaches(own_namespace, first, namespace));
-            reached
-                .flat_map(|namespace| self.select(namespace, &first.selector))
-                .collect()
-        };
+        self.matching(&self.candidates(own_namespace, first), own_namespace, terms)
+    }
+
+    /// Returns replica groups that match a term, among them all that have a pod in one of `domains`.
+    ///
+    /// A term that matches most of the cluster, as by `NotIn`, costs only a look at those domains.
+    pub fn select_in_domains(
+        &self,
+        own_namespace: &str,
+        term: &AffinityTerm,
+        domains: impl IntoIterator<Item = &'a str>,
+    ) -> Vec<usize> {
+        let by_labels = self.candidates(own_namespace, term);
+        let by_domains = self.residents.get(&term.topology_key).map(|residents| {
+            let domains: FxHashSet<_> = domains.into_iter().collect();
+            Vec::from_iter(domains.iter().filter_map(|domain| residents.get(domain)))
+        });
+        let fewer = by_domains.filter(|lists| total_length(lists) < total_length(&by_labels));
+        let terms = std::slice::from_ref(term);
+        self.matching(&fewer.unwrap_or(by_labels), own_namespace, terms)
+    }
+
+    /// Returns the replica groups with anti-affinity that may have a pod in a domain of `node` for
+    /// the topology key of one of their terms.
+    pub fn with_anti_affinity_near(&self, node: NodeView<'a>) -> Vec<usize> {
+        let near = (self.residents.iter())
+            .filter_map(|(key, residents)| residents.get(node.domain(key)?))
+            .collect::<Vec<_>>();
+        if total_length(&near) >= self.with_anti_affinity.len() {
+            return self.with_anti_affinity.clone();
+        }
+        let mut near: Vec<_> = near.into_iter().flatten().copied().collect();
+        near.sort_unstable();
+        near.dedup();
+        near
+    }
+
+    fn matching(
+        &self,
+        candidates: &[&Vec<usize>],
+        own_namespace: &str,
+        terms: &[AffinityTerm],
+    ) -> Vec<usize> {
+        let mut matching: Vec<_> = candidates.iter().copied().flatten().copied().collect();
+        matching.sort_unstable();
+        matching.dedup();
         matching.retain(|id| {
-            self.all_select(
-                own_namespace,
-                rest,
-                self.replica_groups[*id].namespace,
-                self.replica_groups[*id].spec,
-            )
+            let found = &self.replica_groups[*id];
+            self.all_select(own_namespace, terms, found.namespace, found.spec)
         });
         matching
+    }
+
+    /// Starts to keep the residents of a topology key's domains.
+    fn track(&mut self, key: &str) {
+        if self.residents.contains_key(key) {
+            return;
+        }
+        let mut residents = Residents::default();
+        for (id, replica_group) in self.replica_groups.iter().enumerate() {
+            let entries = replica_group.entries.iter();
+            for domain in entries.filter_map(|entry| self.nodes[entry.position].domain(key)) {
+                add_resident(&mut residents, domain, id);
+            }
+        }
+        self.residents.insert(key.to_owned(), residents);
     }
 
     /// Returns whether all of these terms of a pod in `own_namespace` match a pod in `namespace`.

@@ -76,7 +76,9 @@ fn check_anti_affinity(
 ) {
     let terms = std::slice::from_ref(term);
     let key = &term.topology_key;
-    let matching = index.select_by_terms(own_namespace, terms);
+    let homes = index.entries(owners);
+    let homes = homes.filter_map(|entry| index.domain(entry, key));
+    let matching = index.select_in_domains(own_namespace, term, homes);
     if !owners
         .iter()
         .chain(&matching)

@@ -140,6 +140,8 @@ fn pod_groups<'p>(
     static UNCAPPED: HostnameRules = HostnameRules {
         member_of: Vec::new(),
         caps: Vec::new(),
+        exemptions: Vec::new(),
+        open_labels: Vec::new(),
         last_resort: false,
         pinned: false,
     };

@@ -3,10 +3,12 @@
 //! Each NodePool's offers are filtered by one rule after another. The reason names the pool that
 //! passes the most rules, and the rule that fails there.
 
+use std::cmp::Reverse;
+
 use itertools::Itertools;
 use joiner_model::{Effect, NodePool, PodSpec, Requirement, Selector, Taint, keys, quantity};
 
-use crate::place::{InstanceTypeOptions, PlacementResult};
+use crate::place::{AffordableRoom, InstanceTypeOptions, PlacementResult};
 use crate::problem::{
     ReplicaGroup, RuleKind, SchedulingClass, SchedulingProblem, TargetSet, TopologyGroup,
     TopologyRule, daemon_hostname_counts, is_below_cutoff, takes_new_pods, why_empty,
@@ -23,10 +25,16 @@ struct OfferFilter<'f, 'p, 'a> {
     left: TargetSet,
     /// The pool has passed this many rules. The one that passes most is reported as the nearest.
     passed: usize,
+    /// The pool has passed every rule but those on limits and `minValues`.
+    reached_limits: bool,
 }
 
 /// Returns the reason why the pods of a class got no node.
-pub fn reason(placed: &PlacementResult, class: &SchedulingClass) -> String {
+pub fn reason(
+    placed: &PlacementResult,
+    affordable_room: &mut AffordableRoom,
+    class: &SchedulingClass,
+) -> String {
     let problem = placed.draft.problem;
     let snapshot = problem.snapshot;
     let replica_group = &problem.replica_groups[class.replica_group];
@@ -39,14 +47,23 @@ pub fn reason(placed: &PlacementResult, class: &SchedulingClass) -> String {
             replica_group.spec.priority
         );
     }
-    let failures = snapshot.pools.iter().enumerate().map(|(index, supply)| {
-        let left = problem.targets.filter(|target| {
-            problem
-                .targets
-                .offers
-                .get(target)
-                .is_some_and(|offer| offer.pool_index == index)
-        });
+    let feasible = problem.pools_of(class.mask);
+    let affordable = affordable_room.pools(&placed.draft, class.mask, problem.request(class), None);
+    let likeliest_first = (snapshot.pools.iter().enumerate()).sorted_by_key(|(index, supply)| {
+        Reverse((
+            feasible.contains(*index),
+            supply.pool.weight,
+            &supply.pool.name,
+        ))
+    });
+    let mut reached_limits = false;
+    let failures = likeliest_first.filter_map(|(index, supply)| {
+        // From then on, only a pool with room under its limits could be nearer.
+        if reached_limits && affordable.binary_search(&index).is_err() {
+            return None;
+        }
+        let mut left = problem.targets.none();
+        left.extend(problem.targets.offers_of_pool[index].iter().copied());
         let mut filter = OfferFilter {
             placed,
             problem,
@@ -54,6 +71,7 @@ pub fn reason(placed: &PlacementResult, class: &SchedulingClass) -> String {
             replica_group,
             left,
             passed: 0,
+            reached_limits: false,
         };
         let failure = if supply.pool.replicas.is_some() {
             untolerated(&supply.pool, replica_group.spec).unwrap_or_else(|| {
@@ -70,12 +88,13 @@ pub fn reason(placed: &PlacementResult, class: &SchedulingClass) -> String {
                 .err()
                 .unwrap_or_else(|| "no node could be made for it beside the other pods".to_owned())
         };
-        (
+        reached_limits |= filter.reached_limits;
+        Some((
             filter.passed,
             supply.pool.weight,
             &supply.pool.name,
             failure,
-        )
+        ))
     });
     match failures.max() {
         Some((.., pool, failure)) => {
@@ -120,10 +139,8 @@ impl OfferFilter<'_, '_, '_> {
         keep: impl Fn(usize) -> bool,
         why: impl FnOnce(&Self) -> String,
     ) -> Result<(), String> {
-        let allowed = self
-            .problem
-            .targets
-            .filter(|target| self.left.contains(target) && keep(target));
+        let mut allowed = self.problem.targets.none();
+        allowed.extend(self.left.ones().filter(|target| keep(*target)));
         self.pass(&allowed, why)
     }
 
@@ -150,6 +167,11 @@ impl OfferFilter<'_, '_, '_> {
                 filter.unmet("the pod's volume", terms)
             })?;
         }
+        let preempts = (problem.snapshot.settings).preempts_placeholders(self.replica_group.sample);
+        self.pass_if(
+            |offer| preempts || !targets.offers[offer].preempts,
+            |_| "the pod never preempts, and placeholder DaemonSets hold the room".to_owned(),
+        )?;
         self.daemons()?;
         self.size()?;
         self.pass(&targets.tolerated_by(spec, false), |_| {
@@ -164,6 +186,7 @@ impl OfferFilter<'_, '_, '_> {
             },
         )?;
         self.topology()?;
+        self.reached_limits = true;
         self.limits()
     }
 
@@ -191,6 +214,8 @@ impl OfferFilter<'_, '_, '_> {
         let values = left
             .ones()
             .filter_map(|offer| targets.offers[offer].label(&requirement.key))
+            .unique()
+            .flat_map(|value| targets.folded.values_of(&requirement.key, value))
             .unique()
             .sorted()
             .collect_vec();

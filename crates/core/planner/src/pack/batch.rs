@@ -5,6 +5,7 @@
 use std::cmp::Reverse;
 
 use itertools::Itertools;
+use rustc_hash::FxHashMap;
 
 use super::{OfferSet, PodGroup, PricedOffer};
 use crate::hostname_counts::HostnameCounts;
@@ -131,7 +132,7 @@ impl<'p> PackingBatch<'p> {
                 .count()
         });
         let choices = choices.collect_vec();
-        let mut measured = rustc_hash::FxHashMap::default();
+        let mut measured = FxHashMap::default();
         let items = pod_groups.iter().filter_map(|pod_group| {
             let bit = 1 << masks.binary_search(&pod_group.mask).ok()?;
             let (cost_share, copies_per_node, solo_cost) = (*measured
@@ -335,6 +336,10 @@ fn bin_types<'p>(
     candidates.sort_by(|a, b| a.0.total_cmp(&b.0));
 
     let mut bin_types: Vec<BinType> = Vec::new();
+    // A reservation, or another pool with a limit, may run out before an offer does. So only the bin
+    // types without a limit, and those of the offer's own pool, can replace it.
+    let mut unlimited: Vec<usize> = Vec::new();
+    let mut by_pool: FxHashMap<usize, Vec<usize>> = FxHashMap::default();
     let mut useful = demand.clone();
     for (cost, offer, cpu, mut feasible_masks) in candidates {
         useful
@@ -344,16 +349,11 @@ fn bin_types<'p>(
             .for_each(|(to, (a, b))| *to = *a.min(b));
         useful.total[CPU] = useful.total[CPU].min(cpu);
         useful.peak = [0, 1].map(|at| offer.space.share[at].min(demand.peak[at]));
-        // A reservation, or another pool with a limit, may run out before this offer does, so it
-        // cannot replace it.
-        let can_replace = |bin_type: &BinType| {
-            bin_type.limit_usage.is_empty()
-                || (bin_type.offer.pool == offer.pool && !bin_type.offer.reserved)
-        };
-        if bin_types.iter().rev().any(|bin_type| {
-            bin_type.feasible_masks & feasible_masks == feasible_masks
-                && bin_type.space.holds(&useful)
-                && can_replace(bin_type)
+        let of_pool = by_pool.entry(offer.pool).or_default();
+        if unlimited.iter().chain(&*of_pool).rev().any(|cheaper| {
+            let cheaper = &bin_types[*cheaper];
+            cheaper.feasible_masks & feasible_masks == feasible_masks
+                && cheaper.space.holds(&useful)
         }) {
             continue;
         }
@@ -368,6 +368,11 @@ fn bin_types<'p>(
             }
         }
         if feasible_masks != 0 {
+            if limit_usage.is_empty() {
+                unlimited.push(bin_types.len());
+            } else if !offer.reserved {
+                of_pool.push(bin_types.len());
+            }
             let mut space = offer.space.clone();
             space.room[CPU] = cpu;
             bin_types.push(BinType {

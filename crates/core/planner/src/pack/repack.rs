@@ -34,11 +34,8 @@ pub fn repack(
     let with_waste = |node: PackedBin| ((node.cost - prices.value(&node.contents)).max(0.0), node);
     let value: f64 = nodes.iter().map(|node| prices.value(&node.contents)).sum();
     let mut cost: f64 = nodes.iter().map(|node| node.cost).sum();
-    let pods: usize = batch
-        .items
-        .iter()
-        .map(|item| item.pod_group.count as usize)
-        .sum();
+    let packed = nodes.iter().flat_map(|node| &node.contents);
+    let pods: usize = packed.map(|(_, count)| *count as usize).sum();
     let patience = (TRIES_FOR_EACH_NODE * nodes.len())
         .max(pods * pods.min(PODS_WORTH_A_TRY_EACH) / PODS_WORTH_A_TRY_EACH);
     let mut nodes = nodes.into_iter().map(with_waste).collect_vec();

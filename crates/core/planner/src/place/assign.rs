@@ -11,8 +11,9 @@ use std::cmp::Reverse;
 
 use itertools::Itertools;
 
+use super::affordable::AffordableRoom;
 use super::draft::{AssignedPod, Bin, DraftPlan};
-use super::first_fit::{self, AffordableRoom};
+use super::first_fit;
 use crate::domain_counts::DomainCounts;
 use crate::problem::{
     DomainPartition, RuleKind, SchedulingClass, SchedulingProblem, is_below_cutoff,
@@ -284,10 +285,8 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
                 })?,
             ))
         });
-        let Some((partition, change)) = found else {
-            self.affordable_room = affordable_room;
-            return None;
-        };
+        self.affordable_room = affordable_room;
+        let (partition, change) = found?;
         let node = change.apply(self.draft);
         queue.progress[partition].nodes = queue.progress[partition].nodes.min(node);
         Some(partition)

@@ -224,10 +224,10 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
         }
     }
 
-    /// Puts waiting pods of these shapes into the room that the new nodes have left.
-    pub fn top_up(&mut self, shapes: &[usize]) {
+    /// Puts waiting pods of these shapes into the room that the new nodes from `first` on have left.
+    pub fn top_up(&mut self, shapes: &[usize], first: usize) {
         for &shape in shapes {
-            for node in 0..self.nodes.len() {
+            for node in first..self.nodes.len() {
                 if self.waiting[shape] == 0 {
                     break;
                 }

@@ -8,12 +8,10 @@
 use std::cmp::Reverse;
 
 use itertools::Itertools;
-use rustc_hash::FxHashMap;
 
+use super::affordable::AffordableRoom;
 use super::draft::{Bin, DraftPlan, ShapeCounts, merge};
 use super::min_values::InstanceTypeOptions;
-use crate::limits::LimitUsage;
-use crate::resources::{self, ResourceVector};
 
 /// Only this many of the newest nodes are tried with a larger type, because older ones have mostly
 /// grown as far as they can.
@@ -41,61 +39,6 @@ impl NodeChange {
     }
 }
 
-/// Caches the most room, in each dimension, among the offers that the limits still allow.
-///
-/// Once a limit is reached, this spares each remaining pod a look at every offer. It is valid only
-/// until the remaining limits change.
-#[derive(Default)]
-pub struct AffordableRoom(FxHashMap<(usize, LimitUsage), ResourceVector>);
-
-impl AffordableRoom {
-    /// Returns whether an offer that is feasible for the shape might hold one of its pods beside
-    /// those of `replaced`.
-    fn may_hold(&mut self, draft: &DraftPlan, shape: usize, replaced: Option<&Bin>) -> bool {
-        let problem = draft.problem;
-        let mask = draft.shapes[shape].mask;
-        if draft.remaining_limits.is_unlimited() {
-            return true;
-        }
-        let refund = replaced
-            .map(|bin| bin.options.limit_usage.clone())
-            .unwrap_or_default();
-        let most = self
-            .0
-            .entry((mask, refund))
-            .or_insert_with_key(|(_, refund)| {
-                let mut remaining_limits = draft.remaining_limits.clone();
-                let mut most = vec![0; problem.dimensions.len()];
-                remaining_limits.refund(refund);
-                for offer in problem.targets.offers_in(&problem.masks[mask]) {
-                    let room = &problem.node_shapes.space(offer).room;
-                    if !resources::fits(room, &most)
-                        && remaining_limits.affords(
-                            &problem
-                                .limits
-                                .limit_usage(&problem.targets.offers, &[offer]),
-                        )
-                    {
-                        most.iter_mut()
-                            .zip(room)
-                            .for_each(|(most, room)| *most = *room.max(most));
-                    }
-                }
-                most
-            });
-        let used = |at: usize| {
-            replaced.map_or(0, |bin| {
-                problem.node_shapes.space(bin.target).room[at] - bin.free[at]
-            })
-        };
-        draft
-            .request(shape)
-            .iter()
-            .enumerate()
-            .all(|(at, wanted)| *wanted <= most[at] - used(at))
-    }
-}
-
 /// Finds room for one pod of a shape, by growing a new node or by adding one.
 ///
 /// `affinity_holds` says whether the pod's affinity on the hostname holds on a node or, for `None`,
@@ -107,28 +50,33 @@ pub fn make_room(
     affinity_holds: &dyn Fn(Option<&Bin>) -> bool,
 ) -> Option<NodeChange> {
     let problem = draft.problem;
-    let fresh = if affinity_holds(None) && affordable_room.may_hold(draft, shape, None) {
-        cheapest(draft, vec![(shape, 1)], None)
+    let feasible = draft.shapes[shape].mask;
+    let mut pools = |replaced: Option<&Bin>| {
+        affordable_room.pools(draft, feasible, draft.request(shape), replaced)
+    };
+    let fresh = if affinity_holds(None) {
+        cheapest(draft, &pools(None), vec![(shape, 1)], None)
     } else {
         None
     };
     let hostname_rules = &problem.hostname_rules[draft.shapes[shape].hostname_rules];
-    let mask = &problem.masks[draft.shapes[shape].mask];
+    let mask = &problem.masks[feasible];
     let weight = |bin: &Bin| problem.targets.offers[bin.target].pool.weight;
     let growable = draft.nodes.iter().enumerate().rev().filter(|(_, bin)| {
-        let claim_group = &problem.claim_groups[problem.targets.offers[bin.target].claim_group];
+        let offer = &problem.targets.offers[bin.target];
+        let claim_group = &problem.claim_groups[offer.claim_group];
         !bin.prepaid
+            && problem.pools_of(feasible).contains(offer.pool_index)
             && bin.hostname_counts.allows(hostname_rules) > 0
             && affinity_holds(Some(bin))
             && claim_group.iter().any(|offer| mask.contains(*offer))
     });
     let grown = growable
         .take(NODES_TRIED_FOR_GROWTH)
-        .filter(|(_, bin)| affordable_room.may_hold(draft, shape, Some(bin)))
         .find_map(|(position, bin)| {
             let mut contents = bin.contents.clone();
             merge(&mut contents, shape, 1);
-            let node = cheapest(draft, contents, Some(bin))?;
+            let node = cheapest(draft, &pools(Some(bin)), contents, Some(bin))?;
             let worthwhile = fresh.as_ref().is_none_or(|fresh| {
                 weight(&node) >= weight(fresh)
                     && draft.cost(&node) <= GROWTH_FACTOR * draft.cost(bin) + draft.cost(fresh)
@@ -144,9 +92,17 @@ pub fn make_room(
     }))
 }
 
-/// Returns the cheapest node that holds the contents within the limits. Reservations come first,
-/// then the heaviest pool.
-fn cheapest(draft: &DraftPlan, contents: ShapeCounts, replaced: Option<&Bin>) -> Option<Bin> {
+/// Returns the cheapest node of these pools that holds the contents within the limits. Reservations
+/// come first, then the heaviest pool.
+fn cheapest(
+    draft: &DraftPlan,
+    pools: &[usize],
+    contents: ShapeCounts,
+    replaced: Option<&Bin>,
+) -> Option<Bin> {
+    if pools.is_empty() {
+        return None;
+    }
     let problem = draft.problem;
     let offers = &problem.targets.offers;
     let load = draft.load(&contents);
@@ -155,16 +111,15 @@ fn cheapest(draft: &DraftPlan, contents: ShapeCounts, replaced: Option<&Bin>) ->
     replaced
         .iter()
         .for_each(|bin| remaining_limits.refund(&bin.options.limit_usage));
-    let holding = problem
-        .targets
-        .offers_in(&allowed)
-        .filter(|offer| problem.node_shapes.space(*offer).holds(&load));
-    let holding = holding.sorted_by_key(|offer| {
-        (
-            !offers[*offer].is_reserved(),
-            Reverse(offers[*offer].pool.weight),
-        )
-    });
+    let rank = |offer: usize| {
+        let found = &offers[offer];
+        (!found.is_reserved(), Reverse(found.pool.weight), offer)
+    };
+    let holding = pools
+        .iter()
+        .map(|pool| problem.targets.offers_of_pool[*pool].iter().copied())
+        .kmerge_by(|a, b| rank(*a) < rank(*b))
+        .filter(|offer| allowed.contains(*offer) && problem.node_shapes.space(*offer).holds(&load));
     let affordable = holding
         .map(|offer| InstanceTypeOptions::single(problem, offer))
         .filter(|alone| remaining_limits.affords(&alone.limit_usage));

@@ -4,13 +4,15 @@
 //! Each stage runs the packer on the pods that are still waiting, with only that stage's offers.
 
 use std::cmp::Reverse;
+use std::collections::BTreeMap;
 
 use itertools::Itertools;
 use joiner_model::CapacityType;
 
 use super::commitments::CommitmentBalances;
-use super::draft::DraftPlan;
+use super::draft::{Bin, DraftPlan};
 use super::min_values::InstanceTypeOptions;
+use super::subproblems;
 use crate::limits::{LimitUsage, RemainingLimits};
 use crate::pack::{self, OfferSet, PackResult, PodGroup, PricedOffer};
 use crate::problem::Offer;
@@ -22,27 +24,33 @@ const MICROS: f64 = 1e6;
 pub fn buy(draft: &mut DraftPlan) {
     let problem = draft.problem;
     let offers = &problem.targets.offers;
-    let weights = problem
-        .snapshot
-        .pools
-        .iter()
-        .map(|supply| supply.pool.weight)
-        .sorted_by_key(|weight| Reverse(*weight));
-    let weights = weights.dedup().collect_vec();
-    for &weight in &weights {
-        stage(
-            draft,
-            &|offer| offer.pool.weight == weight && offer.is_reserved(),
-            None,
-        );
+    let mut by_weight: BTreeMap<_, Vec<usize>> = BTreeMap::new();
+    for (index, supply) in problem.snapshot.pools.iter().enumerate() {
+        let weight = Reverse(supply.pool.weight);
+        by_weight.entry(weight).or_default().push(index);
+    }
+    let mut buyer = Buyer {
+        draft,
+        topped_up: 0,
+    };
+    for pools in by_weight.values() {
+        buyer.stage(pools, &|offer| offer.is_reserved(), None);
     }
     let has_spot = offers
         .iter()
         .any(|offer| offer.offering.capacity_type == CapacityType::Spot);
     let mut balances = CommitmentBalances::new(problem.snapshot);
-    for (index, &weight) in (0..balances.0.len()).cartesian_product(&weights) {
+    let pay = |balances: &mut CommitmentBalances, node: &Bin| {
+        let offer = &offers[node.target];
+        balances.pay(&offer.instance_type.name, offer.offering);
+    };
+    // Pods of a higher priority may have used commitments already.
+    for node in buyer.draft.nodes.iter().filter(|node| node.prepaid) {
+        pay(&mut balances, node);
+    }
+    for (index, pools) in (0..balances.0.len()).cartesian_product(by_weight.values()) {
         let balance = &balances.0[index];
-        let before = draft.nodes.len();
+        let before = buyer.draft.nodes.len();
         // Without spot offers, a Savings Plan for any family pays for whatever is bought, so it
         // needs no stage of its own.
         if balance.left > 0.0 && (has_spot || !balance.covers_any_type()) {
@@ -52,26 +60,15 @@ pub fn buy(draft: &mut DraftPlan) {
                 left: (balance.left * MICROS).round() as i64,
                 usage: &usage,
             };
-            stage(
-                draft,
-                &|offer| offer.pool.weight == weight && balance.covers(offer),
-                Some(commitment),
-            );
+            buyer.stage(pools, &|offer| balance.covers(offer), Some(commitment));
         }
-        for node in &mut draft.nodes[before..] {
+        for node in &mut buyer.draft.nodes[before..] {
             node.prepaid = true;
-            balances.pay(
-                &offers[node.target].instance_type.name,
-                offers[node.target].offering,
-            );
+            pay(&mut balances, node);
         }
     }
-    for &weight in &weights {
-        stage(
-            draft,
-            &|offer| offer.pool.weight == weight && !offer.is_reserved(),
-            None,
-        );
+    for pools in by_weight.values() {
+        buyer.stage(pools, &|offer| !offer.is_reserved(), None);
     }
 }
 
@@ -82,28 +79,73 @@ struct CommitmentLimit<'u> {
     usage: &'u dyn Fn(&Offer) -> i64,
 }
 
-/// Packs the waiting pods onto the offers that `includes` accepts.
-fn stage(
-    draft: &mut DraftPlan,
-    includes: &dyn Fn(&Offer) -> bool,
-    commitment: Option<CommitmentLimit>,
+/// Runs the stages on one draft.
+struct Buyer<'d, 'p, 'a> {
+    draft: &'d mut DraftPlan<'p, 'a>,
+    /// The new nodes before this position have no room for any waiting pod.
+    topped_up: usize,
+}
+
+impl Buyer<'_, '_, '_> {
+    /// Puts waiting pods on the nodes bought so far, and returns the shapes that still wait.
+    fn top_up(&mut self) -> Vec<usize> {
+        let waiting = self.draft.waiting.iter();
+        let mut shapes = waiting.positions(|waiting| *waiting > 0).collect_vec();
+        self.draft.top_up(&shapes, self.topped_up);
+        self.topped_up = self.draft.nodes.len();
+        shapes.retain(|shape| self.draft.waiting[*shape] > 0);
+        shapes
+    }
+
+    /// Packs the waiting pods onto the offers of these pools that `includes` accepts.
+    fn stage(
+        &mut self,
+        pools: &[usize],
+        includes: &dyn Fn(&Offer) -> bool,
+        mut commitment: Option<CommitmentLimit>,
+    ) {
+        let problem = self.draft.problem;
+        let offers_of = |pool: &usize| {
+            let own = problem.targets.offers_of_pool[*pool].iter().copied();
+            own.filter(move |offer| includes(&problem.targets.offers[*offer]))
+        };
+        let pools = pools.iter().copied();
+        let pools = pools
+            .filter(|pool| offers_of(pool).next().is_some())
+            .collect_vec();
+        if pools.is_empty() {
+            return;
+        }
+        let shapes = self.top_up();
+        for pools in subproblems::pool_sets(self.draft, &pools, &shapes) {
+            let mut shapes = self.top_up();
+            shapes.retain(|shape| {
+                let feasible = problem.pools_of(self.draft.shapes[*shape].mask);
+                pools.iter().any(|pool| feasible.contains(*pool))
+            });
+            if shapes.is_empty() {
+                continue;
+            }
+            let offers = pools.iter().flat_map(offers_of).sorted().collect_vec();
+            let offers = priced_offers(self.draft, &offers);
+            let (tenants, others) = subproblems::tenants(self.draft, &shapes);
+            for shapes in &tenants {
+                pack_shapes(self.draft, shapes, &offers, &mut commitment);
+            }
+            self.top_up();
+            pack_shapes(self.draft, &others, &offers, &mut commitment);
+        }
+    }
+}
+
+/// Runs the packer on the waiting pods of these shapes, and adds its nodes to the draft.
+fn pack_shapes<'p>(
+    draft: &mut DraftPlan<'p, '_>,
+    shapes: &[usize],
+    priced_offers: &[PricedOffer<'p>],
+    commitment: &mut Option<CommitmentLimit>,
 ) {
     let problem = draft.problem;
-    let offers = problem
-        .targets
-        .offers
-        .iter()
-        .positions(includes)
-        .collect_vec();
-    if offers.is_empty() {
-        return;
-    }
-    let shapes = draft
-        .waiting
-        .iter()
-        .positions(|waiting| *waiting > 0)
-        .collect_vec();
-    draft.top_up(&shapes);
     let pod_group = |shape: usize| {
         let found = draft.shapes[shape];
         let count = draft.waiting[shape];
@@ -115,12 +157,14 @@ fn stage(
             count,
         }
     };
-    let pod_groups = shapes
-        .into_iter()
+    let mut pod_groups = shapes
+        .iter()
+        .copied()
         .map(pod_group)
         .filter(|pod_group| pod_group.count > 0)
         .collect_vec();
     let mut remaining_limits = draft.remaining_limits.clone();
+    subproblems::trim_to_limits(problem, &mut pod_groups, priced_offers, &remaining_limits);
     let extra = commitment.map(|commitment| {
         (
             remaining_limits.add_limit(commitment.left),
@@ -136,7 +180,6 @@ fn stage(
             .extend(extra.map(|(limit, usage)| (limit, usage(&problem.targets.offers[offer]))));
         Some(limit_usage)
     };
-    let priced_offers = priced_offers(draft, &offers);
     let supply = |offers| OfferSet {
         offers,
         masks: problem.masks.values(),
@@ -144,13 +187,13 @@ fn stage(
     };
     let mut packing = pack::pack(
         &pod_groups,
-        &supply(&priced_offers),
+        &supply(priced_offers),
         remaining_limits.clone(),
     );
     // When a limit leaves pods over, a second packing tries to fit more of them under it. A
     // commitment that is used up needs no such try, because later stages take the rest.
     if packing.ran_out && commitment.is_none() {
-        let priced_by_limits = priced_by_limits(draft, &priced_offers, &remaining_limits);
+        let priced_by_limits = priced_by_limits(draft, priced_offers, &remaining_limits);
         packing = better(
             packing,
             pack::pack(&pod_groups, &supply(&priced_by_limits), remaining_limits),
@@ -168,6 +211,9 @@ fn stage(
             .filter(|options| draft.remaining_limits.affords(&options.limit_usage))
         {
             draft.remaining_limits.spend(&options.limit_usage);
+            if let Some(commitment) = commitment {
+                commitment.left -= (commitment.usage)(&problem.targets.offers[node.offer]);
+            }
             node.contents
                 .iter()
                 .for_each(|(shape, count)| draft.waiting[*shape] -= count);

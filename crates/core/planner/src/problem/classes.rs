@@ -82,6 +82,7 @@ struct MaskKey<'a> {
     node_preferences: Vec<&'a Selector>,
     last_resort: bool,
     below_cutoff: bool,
+    preempts_placeholders: bool,
     /// The DaemonSets that the pods cannot share a node with, because of a host port or
     /// anti-affinity.
     clashing_daemons: Vec<usize>,
@@ -102,6 +103,8 @@ pub struct ClassBuilder<'b, 'a> {
     affinity_groups: FixedBitSet,
     /// The targets that take pods at all.
     open: TargetSet,
+    /// The targets whose room includes that of placeholder DaemonSets.
+    preempting: TargetSet,
     mask_by_key: FxHashMap<MaskKey<'a>, usize>,
     partitions_by_keys: FxHashMap<(usize, Vec<usize>), Rc<[DomainPartition]>>,
     pub masks: Numbering<TargetSet>,
@@ -110,10 +113,7 @@ pub struct ClassBuilder<'b, 'a> {
 
 /// Returns whether the pods' priority is too low for a new node to be bought for them.
 pub fn is_below_cutoff(snapshot: &Snapshot, replica_group: &ReplicaGroup) -> bool {
-    snapshot
-        .settings
-        .priority_cutoff
-        .is_some_and(|cutoff| replica_group.spec.priority < cutoff)
+    snapshot.settings.is_below_cutoff(replica_group.spec)
 }
 
 /// Returns the counts of a node that holds only this DaemonSet's pod. Spreads do not count
@@ -140,6 +140,7 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
         daemons: &'b [DaemonPlacement<'a>],
         node_shapes: &'b NodeShapes,
         affinity_groups: FixedBitSet,
+        preempting: TargetSet,
     ) -> Self {
         let open = targets.filter(|target| match targets.offers.get(target) {
             Some(offer) => offer.available && node_shapes.viable.contains(target),
@@ -159,6 +160,7 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
             node_shapes,
             affinity_groups,
             open,
+            preempting,
             mask_by_key: FxHashMap::default(),
             partitions_by_keys: FxHashMap::default(),
             masks: Numbering::default(),
@@ -187,7 +189,10 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
         let affinities = affinities
             .map(|rule| (*rule, matching_daemons(rule)))
             .collect_vec();
+        let folded = &self.targets.folded;
+        let needed = folded.needed_by(replica_group.spec, &level.node_preferences);
         let hostname_rules = HostnameRules {
+            open_labels: needed.iter().map(|(needed, _)| *needed).collect(),
             last_resort: level.last_resort,
             pinned: !affinities.is_empty()
                 || member_of
@@ -209,6 +214,8 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
             node_preferences: level.node_preferences,
             last_resort: level.last_resort,
             below_cutoff: is_below_cutoff(self.snapshot, replica_group),
+            preempts_placeholders: (self.snapshot.settings)
+                .preempts_placeholders(replica_group.sample),
             clashing_daemons: self
                 .daemon_counts
                 .iter()
@@ -250,7 +257,11 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
         }
     }
 
-    fn feasible_targets(&self, replica_group: &ReplicaGroup, mask_key: &MaskKey) -> TargetSet {
+    fn feasible_targets(
+        &self,
+        replica_group: &ReplicaGroup<'a>,
+        mask_key: &MaskKey<'a>,
+    ) -> TargetSet {
         let targets = self.targets;
         let mut allowed = &self.open & &targets.wanted_by(replica_group.spec);
         allowed.intersect_with(&targets.tolerated_by(replica_group.spec, !mask_key.last_resort));
@@ -277,15 +288,24 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
         if let Some(term) = mask_key.node_term {
             targets.restrict_offers(&mut allowed, targets.selected_by(term));
         }
+        // Two requirements may each list a value of one stand-in, and yet have no value in common.
+        let preferences = &mask_key.node_preferences;
+        for (_, common) in targets.folded.needed_by(replica_group.spec, preferences) {
+            targets.restrict_offers(&mut allowed, targets.meeting(&common));
+        }
+        if !mask_key.preempts_placeholders {
+            allowed.difference_with(&self.preempting);
+        }
         if mask_key.below_cutoff {
             targets.restrict_offers(&mut allowed, targets.none());
         }
         // A pod that names no operating system almost always has a Linux image, so it gets a
         // Windows node only as a last resort.
         if !mask_key.last_resort {
-            let elsewhere = allowed.difference(&windows(targets)).collect();
+            let mut elsewhere = allowed.clone();
+            elsewhere.difference_with(&windows(targets));
             if targets.offers_in(&elsewhere).next().is_some() {
-                allowed.difference_with(&windows(targets));
+                return elsewhere;
             }
         }
         allowed

@@ -24,7 +24,7 @@ pub struct DaemonPlacement<'a> {
 
 /// The room that each offer has for pods once its DaemonSets are subtracted.
 pub struct NodeShapes {
-    /// The distinct sums of DaemonSet requests.
+    /// The sums of DaemonSet requests.
     overheads: Vec<Resources>,
     shapes: Vec<NodeShape>,
     /// For each offer, the index of its shape.
@@ -52,35 +52,19 @@ impl NodeShapes {
         dimensions: &ResourceDimensions,
         requests: &[ResourceVector],
     ) -> Self {
-        let mut by_targets: FxHashMap<&TargetSet, Resources> = FxHashMap::default();
-        for daemon in daemons {
-            *by_targets.entry(&daemon.targets).or_default() += &daemon.set.spec.requests;
-        }
+        let (overheads, overhead_of) = overheads(snapshot, targets, daemons);
+        let taken = overheads
+            .iter()
+            .map(|overhead| dimensions.request(overhead, &[].into()))
+            .collect_vec();
         let mut node_shapes = Self {
-            overheads: Vec::new(),
+            overheads,
             shapes: Vec::new(),
             shape_of: Vec::new(),
             viable: targets.none(),
         };
-        let mut taken: Vec<ResourceVector> = Vec::new();
-        let mut examples: Vec<usize> = Vec::new();
         for (index, offer) in targets.offers.iter().enumerate() {
-            let same_daemons = |other: &usize| {
-                by_targets
-                    .keys()
-                    .all(|targets| targets[*other] == targets[index])
-            };
-            let overhead = examples.iter().position(same_daemons).unwrap_or_else(|| {
-                let running = by_targets
-                    .iter()
-                    .filter(|(targets, _)| targets[index])
-                    .map(|(_, requests)| requests)
-                    .sum();
-                taken.push(dimensions.request(&running, &[].into()));
-                node_shapes.overheads.push(running);
-                examples.push(index);
-                examples.len() - 1
-            });
+            let overhead = overhead_of[index];
             let same_type = node_shapes.shapes.last().filter(|last| {
                 last.overhead == overhead
                     && offer.has_same_type_as(&targets.offers[last.first_offer])
@@ -129,6 +113,38 @@ impl NodeShapes {
         let shape = &self.shapes[self.shape_of[offer]];
         shape.usable.as_ref().unwrap_or(&shape.legal)
     }
+}
+
+/// Returns the sums of the requests of DaemonSets that run together, and each offer's index among
+/// them.
+fn overheads(
+    snapshot: &Snapshot,
+    targets: &PlacementTargets,
+    daemons: &[DaemonPlacement],
+) -> (Vec<Resources>, Vec<usize>) {
+    let mut by_targets: FxHashMap<(&TargetSet, bool), Resources> = FxHashMap::default();
+    for daemon in daemons {
+        let is_placeholder = snapshot.settings.is_below_cutoff(&daemon.set.spec);
+        *by_targets
+            .entry((&daemon.targets, is_placeholder))
+            .or_default() += &daemon.set.spec.requests;
+    }
+    let mut overheads = vec![Resources::default()];
+    let mut overhead_of = vec![0; targets.offers.len()];
+    for ((runs_on, is_placeholder), requests) in by_targets {
+        let mut raised = vec![None; overheads.len()];
+        for offer in targets
+            .offers_in(runs_on)
+            .filter(|offer| !(is_placeholder && targets.offers[*offer].preempts))
+        {
+            let before = overhead_of[offer];
+            overhead_of[offer] = *raised[before].get_or_insert_with(|| {
+                overheads.push([&overheads[before], &requests].into_iter().sum());
+                overheads.len() - 1
+            });
+        }
+    }
+    (overheads, overhead_of)
 }
 
 /// Sets the usable room of each shape from the pools' headroom and workload share, and from the

@@ -3,11 +3,13 @@
 
 use std::rc::Rc;
 
+use itertools::Itertools;
 use joiner_model::{
     CapacityType, InstanceType, Labels, NodePool, Offering, PoolSupply, Requirement, Snapshot, keys,
 };
 
 use super::open_labels::RequestedLabels;
+use super::placeholders::offer_kinds;
 use crate::intern::Numbering;
 
 /// This is added to the cost of each node so that, at equal cost, the plan with fewer nodes wins.
@@ -38,6 +40,8 @@ pub struct Offer<'a> {
     pub cost: f64,
     /// This is false if the offering is marked unavailable or its pool cannot launch.
     pub available: bool,
+    /// Its pods take the room of placeholder DaemonSets.
+    pub preempts: bool,
 }
 
 /// The labels that a pool gives a node, with one value picked for each label that the pool leaves
@@ -126,6 +130,7 @@ fn pool_labels(pool: &NodePool, chosen: Labels) -> PoolLabels {
     labels.retain(|key, _| {
         key == keys::NODE_POOL || key == keys::NODE_CLASS || !keys::is_set_by_instance(key)
     });
+    labels.extend(keys::LIFECYCLE_LABELS.map(|(key, value)| (key.to_owned(), value.to_owned())));
     PoolLabels { chosen, labels }
 }
 
@@ -162,6 +167,7 @@ pub fn offers<'a>(
 ) -> Vec<Offer<'a>> {
     let mut offers = Vec::new();
     let mut claim_groups = Numbering::default();
+    let kinds = offer_kinds(snapshot);
     for (pool_index, supply) in snapshot
         .pools
         .iter()
@@ -173,7 +179,8 @@ pub fn offers<'a>(
         let (of_offering, of_type): (Vec<_>, Vec<_>) = requirements(pool)
             .into_iter()
             .partition(|requirement| is_of_offering(&requirement.key));
-        for (labels_index, chosen) in requested_labels.choices(pool).into_iter().enumerate() {
+        let choices = requested_labels.choices(pool).into_iter();
+        for (labels_index, (chosen, &preempts)) in choices.cartesian_product(kinds).enumerate() {
             let pool_labels = Rc::new(pool_labels(pool, chosen));
             let allows_type = |instance_type: &InstanceType| {
                 let any = instance_type.offerings.first();
@@ -215,6 +222,7 @@ pub fn offers<'a>(
                         claim_group: claim_groups.intern(claim_group),
                         cost: offering.price.max(0.0) + pool.settings.node_cost + NODE_TIE_BREAK,
                         available: supply.blocked.is_none() && !is_unavailable,
+                        preempts,
                     });
                 }
             }

@@ -75,6 +75,7 @@ pub fn replica_groups(snapshot: &Snapshot) -> Vec<ReplicaGroup<'_>> {
             Arc::as_ptr(&pod.spec),
             &pod.namespace,
             pod.owner.as_deref(),
+            pod.never_preempts,
             volumes.clone(),
         ));
         if number == replica_groups.len() {

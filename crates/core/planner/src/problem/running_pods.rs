@@ -62,7 +62,7 @@ impl<'a> RunningPods<'a> {
         relevant: &FixedBitSet,
     ) -> (DomainCounts, Vec<HostnameCounts>) {
         let mut domain_counts = DomainCounts::new(topology);
-        let mut node_counts = vec![HostnameCounts::default(); targets.state_nodes.len()];
+        let mut node_counts = vec![HostnameCounts::of_existing_node(); targets.state_nodes.len()];
         if relevant.is_clear() {
             return (domain_counts, node_counts);
         }
@@ -80,7 +80,7 @@ impl<'a> RunningPods<'a> {
                                 && !(terminating && topology.groups[*group].is_for_spread())
                         });
                         let mut rules = self.0.get(&replica_key(pod)).cloned().unwrap_or_default();
-                        rules.retain(|rule| relevant[rule.group]);
+                        rules.retain(|rule| relevant[topology.counted_and_exempt(rule.group).0]);
                         let hostname_rules = topology.hostname_rules(&member_of, &rules);
                         (member_of, rules, hostname_rules)
                     });
@@ -98,15 +98,18 @@ impl<'a> RunningPods<'a> {
 }
 
 /// Returns the resources that an existing node has free. A booting node keeps room for the
-/// DaemonSets whose pods have not arrived yet.
+/// DaemonSets whose pods have not arrived yet. With `preempts`, placeholder DaemonSets take none.
 pub fn free_room(
     snapshot: &Snapshot,
     state_node: &StateNode,
     target: usize,
     daemons: &[DaemonPlacement],
     dimensions: &ResourceDimensions,
+    preempts: bool,
 ) -> ResourceVector {
-    let mut used = running(state_node).map(|pod| &pod.spec.requests).sum();
+    let gives_way = |spec: &PodSpec| preempts && snapshot.settings.is_below_cutoff(spec);
+    let staying = running(state_node).filter(|pod| !(gives_way(&pod.spec) && pod.is_daemon()));
+    let mut used = staying.map(|pod| &pod.spec.requests).sum();
     if state_node.state == NodePhase::Booting {
         let is_there = |daemon: &DaemonPlacement| {
             let named = |pod: &Pod| {
@@ -120,6 +123,7 @@ pub fn free_room(
         for daemon in daemons
             .iter()
             .filter(|daemon| daemon.targets.contains(target) && !is_there(daemon))
+            .filter(|daemon| !gives_way(&daemon.set.spec))
         {
             used += &daemon.set.spec.requests;
         }

@@ -8,8 +8,9 @@ use std::rc::Rc;
 
 use fixedbitset::FixedBitSet;
 use joiner_model::{Effect, Operator, PodSpec, Requirement, Selector, StateNode, Taint, keys};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::folded_labels::FoldedLabels;
 use super::offers::{Offer, is_of_offering};
 use crate::intern::Numbering;
 
@@ -21,12 +22,18 @@ pub struct LabelColumn {
     pub values: Numbering<String>,
     /// For each target, the index of its value, or `None` if it lacks the label.
     pub of_target: Vec<Option<usize>>,
+    /// For each value, the targets that have it, in ascending order.
+    targets_with: Vec<Vec<usize>>,
 }
 
 /// The offers and the existing nodes, with caches for matching labels against all of them at once.
 pub struct PlacementTargets<'a> {
     pub offers: Vec<Offer<'a>>,
     pub state_nodes: Vec<&'a StateNode>,
+    /// The offers of each pool of the snapshot: reservations first, and then the cheapest.
+    pub offers_of_pool: Vec<Vec<usize>>,
+    pub folded: FoldedLabels<'a>,
+    untainted: TargetSet,
     /// Each distinct list of taints, with the targets that have it.
     tainted: Vec<(&'a [Taint], TargetSet)>,
     columns: RefCell<FxHashMap<String, Rc<LabelColumn>>>,
@@ -34,15 +41,30 @@ pub struct PlacementTargets<'a> {
 }
 
 impl<'a> PlacementTargets<'a> {
-    pub fn new(offers: Vec<Offer<'a>>, state_nodes: Vec<&'a StateNode>) -> Self {
+    pub fn new(
+        pools: usize,
+        offers: Vec<Offer<'a>>,
+        state_nodes: Vec<&'a StateNode>,
+        folded: FoldedLabels<'a>,
+    ) -> Self {
+        let mut offers_of_pool = vec![Vec::new(); pools];
+        for (index, offer) in offers.iter().enumerate() {
+            offers_of_pool[offer.pool_index].push(index);
+        }
+        for own in &mut offers_of_pool {
+            own.sort_by_key(|offer| !offers[*offer].is_reserved());
+        }
         let count = offers.len() + state_nodes.len();
+        let mut untainted = TargetSet::with_capacity(count);
         let of_offers = offers.iter().map(|offer| &offer.pool.template.taints);
         let mut tainted = FxHashMap::default();
         for (target, taints) in of_offers
             .chain(state_nodes.iter().map(|state_node| &state_node.taints))
             .enumerate()
         {
-            if !taints.is_empty() {
+            if taints.is_empty() {
+                untainted.insert(target);
+            } else {
                 tainted
                     .entry(taints.as_slice())
                     .or_insert_with(|| TargetSet::with_capacity(count))
@@ -53,6 +75,9 @@ impl<'a> PlacementTargets<'a> {
         Self {
             offers,
             state_nodes,
+            offers_of_pool,
+            folded,
+            untainted,
             tainted,
             columns: RefCell::default(),
             matches: RefCell::default(),
@@ -120,37 +145,66 @@ impl<'a> PlacementTargets<'a> {
         for value in seen.values() {
             values.intern((*value).to_owned());
         }
-        let column = Rc::new(LabelColumn { values, of_target });
+        let mut targets_with = vec![Vec::new(); values.values().len()];
+        for (target, value) in of_target.iter().enumerate() {
+            if let Some(value) = value {
+                targets_with[*value].push(target);
+            }
+        }
+        let column = Rc::new(LabelColumn {
+            values,
+            of_target,
+            targets_with,
+        });
         self.columns
             .borrow_mut()
             .insert(key.to_owned(), Rc::clone(&column));
         column
     }
 
-    /// Returns the targets that meet a requirement.
+    /// Returns the targets that meet a requirement. An offer with a stand-in for a listed value
+    /// does.
     pub fn meeting(&self, requirement: &Requirement) -> TargetSet {
         if let Some(set) = self.matches.borrow().get(requirement) {
             return set.clone();
         }
         let column = self.column(&requirement.key);
-        let mut accepted = FixedBitSet::with_capacity(column.values.values().len());
-        if requirement.operator == Operator::In {
-            accepted.extend(
-                requirement
-                    .values
-                    .iter()
-                    .filter_map(|value| column.values.find(value)),
-            );
-        } else {
-            accepted.extend(
-                (0..accepted.len())
-                    .filter(|value| requirement.accepts(Some(&column.values[*value]))),
-            );
+        let having = |value: &str| {
+            let found = column.values.find(&value.to_owned());
+            found.map_or(&[][..], |value| &column.targets_with[value][..])
+        };
+        let mut set = self.none();
+        match requirement.operator {
+            Operator::In | Operator::NotIn => {
+                let folded = self.folded.get(&requirement.key);
+                let folded = folded.filter(|_| requirement.operator == Operator::In);
+                let is_offer = |target: &usize| *target < self.offers.len();
+                let mut offered = FxHashSet::default();
+                for value in &requirement.values {
+                    let own = having(value);
+                    set.extend(own[own.partition_point(is_offer)..].iter().copied());
+                    offered.insert(folded.map_or(value.as_str(), |label| label.stand_in(value)));
+                }
+                for value in offered {
+                    set.extend(having(value).iter().copied().take_while(is_offer));
+                }
+                if requirement.operator == Operator::NotIn {
+                    set.toggle_range(..);
+                }
+            }
+            _ => {
+                // Only the values that fare otherwise than a missing label are visited.
+                let without = requirement.accepts(None);
+                for (value, targets) in column.values.values().iter().zip(&column.targets_with) {
+                    if requirement.accepts(Some(value)) != without {
+                        set.extend(targets.iter().copied());
+                    }
+                }
+                if without {
+                    set.toggle_range(..);
+                }
+            }
         }
-        let without = requirement.accepts(None);
-        let set = self.filter(|target| {
-            column.of_target[target].map_or(without, |value| accepted.contains(value))
-        });
         self.matches
             .borrow_mut()
             .insert(requirement.clone(), set.clone());
@@ -192,13 +246,13 @@ impl<'a> PlacementTargets<'a> {
         let repels = |taint: &Taint| {
             (heed_preferences || taint.effect != Effect::PreferNoSchedule) && !spec.tolerates(taint)
         };
-        let mut set = self.all();
+        let mut set = self.untainted.clone();
         for (_, targets) in self
             .tainted
             .iter()
-            .filter(|(taints, _)| taints.iter().any(repels))
+            .filter(|(taints, _)| !taints.iter().any(repels))
         {
-            set.difference_with(targets);
+            set.union_with(targets);
         }
         set
     }

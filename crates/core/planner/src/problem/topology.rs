@@ -67,6 +67,8 @@ struct SpreadScope<'a> {
 pub struct Topology<'a> {
     pub groups: Numbering<TopologyGroup<'a>>,
     pub topology_keys: Vec<TopologyKey<'a>>,
+    /// The groups that some [`TopologyGroup::Exempt`] belongs to.
+    wide_groups: FixedBitSet,
     key_numbers: Numbering<(&'a str, TargetSet)>,
     key_by_scope: FxHashMap<(&'a str, SpreadScope<'a>), usize>,
 }
@@ -87,11 +89,7 @@ impl<'a> Topology<'a> {
         };
         let mut rules = Vec::new();
         for term in &spec.anti_affinity {
-            rules.push(anti_affinity(self.term_group(
-                targets,
-                term,
-                vec![PodQuery::of_term(term, namespace)],
-            )));
+            rules.push(anti_affinity(self.avoided_group(targets, term, namespace)));
         }
         rules.extend(spec.host_ports.iter().map(|port| {
             anti_affinity(
@@ -130,8 +128,11 @@ impl<'a> Topology<'a> {
             (&level.anti_affinity, RuleKind::AntiAffinity),
         ] {
             for term in terms {
-                let group =
-                    self.term_group(targets, term, vec![PodQuery::of_term(term, namespace)]);
+                let group = if kind == RuleKind::AntiAffinity {
+                    self.avoided_group(targets, term, namespace)
+                } else {
+                    self.term_group(targets, term, vec![PodQuery::of_term(term, namespace)])
+                };
                 rules.push(TopologyRule {
                     group,
                     kind,
@@ -163,6 +164,38 @@ impl<'a> Topology<'a> {
             });
         }
         rules
+    }
+
+    /// Returns the group for an anti-affinity term.
+    fn avoided_group(
+        &mut self,
+        targets: &PlacementTargets,
+        term: &'a AffinityTerm,
+        namespace: &'a str,
+    ) -> usize {
+        let query = PodQuery::of_term(term, namespace);
+        let Some(widened) = query.widened() else {
+            return self.term_group(targets, term, vec![query]);
+        };
+        let wide = self.term_group(targets, term, vec![widened]);
+        self.wide_groups.grow_and_insert(wide);
+        self.groups.intern(TopologyGroup::Exempt {
+            wide,
+            query,
+            topology_key: self.groups[wide].topology_key(),
+        })
+    }
+
+    /// Returns the group whose members a rule on `group` is about, and the group that it spares.
+    pub fn counted_and_exempt(&self, group: usize) -> (usize, Option<usize>) {
+        let wide = self.groups[group].wide();
+        wide.map_or((group, None), |wide| (wide, Some(group)))
+    }
+
+    /// Returns those of a pod's groups that exempt it from anti-affinities against `wide`.
+    pub fn exempting(&self, member_of: &[usize], wide: usize) -> impl Iterator<Item = usize> {
+        let groups = member_of.iter().copied();
+        groups.filter(move |group| self.groups[*group].wide() == Some(wide))
     }
 
     fn term_group(
@@ -256,7 +289,9 @@ impl<'a> Topology<'a> {
     /// Returns the part of a pod's groups and rules that concerns a single node.
     pub fn hostname_rules(&self, member_of: &[usize], rules: &[TopologyRule]) -> HostnameRules {
         let cap = |rule: &TopologyRule| {
-            let counts_owner = member_of.contains(&rule.group);
+            let (group, exempt) = self.counted_and_exempt(rule.group);
+            let counts_owner = member_of.contains(&group)
+                && exempt.is_none_or(|exempt| !member_of.contains(&exempt));
             let most = match rule.kind {
                 // An empty node can always be added, so the emptiest hostname has no members and
                 // the skew is the cap.
@@ -265,7 +300,8 @@ impl<'a> Topology<'a> {
                 RuleKind::Affinity => return None,
             };
             Some(HostnameCap {
-                group: rule.group,
+                group,
+                exempt,
                 most,
                 counts_owner,
                 required: rule.required,
@@ -281,6 +317,11 @@ impl<'a> Topology<'a> {
                 .iter()
                 .filter(|rule| self.is_on_hostname(rule.group))
                 .filter_map(cap)
+                .collect(),
+            exemptions: member_of
+                .iter()
+                .filter(|group| self.wide_groups.contains(**group) && self.is_on_hostname(**group))
+                .map(|wide| (*wide, self.exempting(member_of, *wide).collect()))
                 .collect(),
             ..HostnameRules::default()
         }

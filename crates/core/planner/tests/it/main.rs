@@ -3,7 +3,9 @@
 mod cases;
 mod optimum;
 mod prices;
+mod priority;
 mod random;
 mod reasons;
 mod rules;
 mod support;
+mod tenants;
