@@ -60,6 +60,11 @@ impl DomainCounts {
         Some(self.domains[group][domain_index(topology, group, target)?])
     }
 
+    /// Returns how many pods a group has in all domains together.
+    pub fn total(&self, group: usize) -> u32 {
+        self.members[group]
+    }
+
     /// Counts `count` such pods in the domains of `target`.
     pub fn add(&mut self, topology: &Topology, pod: TopologyPod, target: usize, count: u32) {
         for &group in pod.member_of {

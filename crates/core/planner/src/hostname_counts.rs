@@ -4,6 +4,7 @@
 //! All three come down to a cap on how many members of a topology group one node holds. Pods that
 //! need different values of a folded open label are kept apart here too.
 
+use itertools::Itertools;
 use rustc_hash::FxHashMap;
 
 use crate::problem::NeededValues;
@@ -33,12 +34,39 @@ pub struct HostnameRules {
     pub open_labels: Vec<NeededValues>,
     /// The pod disregards the caps that other pods only prefer.
     pub last_resort: bool,
-    /// The pod has pod affinity on the hostname, or may be what satisfies another's, so it must
-    /// stay on the node that it was put on.
+    /// The pod has pod affinity on the hostname, or may be what satisfies another's, so it moves
+    /// only with its bundle.
     pub pinned: bool,
 }
 
 impl HostnameRules {
+    /// Returns the rules of one pod that stands for several. Each group counts it once. There are
+    /// none if an anti-affinity could exempt only some of the pods.
+    pub fn union<'r>(each: impl Iterator<Item = &'r Self> + Clone) -> Option<Self> {
+        let exemptions = each
+            .clone()
+            .map(|rules| &rules.exemptions)
+            .all_equal_value()
+            .ok()?;
+        let open_labels = each.clone().flat_map(|rules| &rules.open_labels);
+        let member_of = each.clone().flat_map(|rules| &rules.member_of);
+        let member_of = member_of.copied().sorted_unstable().dedup().collect_vec();
+        let caps = each.clone().flat_map(|rules| &rules.caps);
+        let caps = caps.map(|cap| HostnameCap {
+            counts_owner: cap.counts_owner
+                || (cap.exempt.is_none() && member_of.contains(&cap.group)),
+            ..*cap
+        });
+        Some(Self {
+            exemptions: exemptions.clone(),
+            open_labels: open_labels.copied().unique().collect(),
+            caps: caps.unique().collect(),
+            member_of,
+            last_resort: each.clone().all(|rules| rules.last_resort),
+            pinned: true,
+        })
+    }
+
     pub fn is_empty(&self) -> bool {
         self.member_of.is_empty() && self.caps.is_empty() && self.open_labels.is_empty()
     }

@@ -2,27 +2,38 @@
 //!
 //! `assign` fills the existing nodes and gives each remaining pod its topology domains. `purchase`
 //! has the packer buy nodes for those pods. Pods whose rules the packer cannot express go through
-//! `first_fit`, one at a time. Where a limit runs out, `priority` repeats this in tiers.
+//! `first_fit`, one at a time. `colocate` ties pods that must share a node into `bundles`, and the
+//! packer takes each as one pod. Where a limit runs out, `priority` repeats this in tiers.
 
 mod affordable;
 mod assign;
+mod bins;
+mod bundle_packing;
+mod bundles;
+mod colocate;
 mod commitments;
 mod draft;
 mod eliminate;
 mod first_fit;
+mod lookahead;
 mod min_values;
+mod order;
 mod priority;
 mod purchase;
+mod second_try;
 mod subproblems;
 
 use fixedbitset::FixedBitSet;
 
 pub use self::affordable::AffordableRoom;
 use self::assign::PodAssigner;
+use self::bundle_packing::WaitingBundles;
+pub use self::bundles::Bundle;
 pub use self::commitments::CommitmentBalances;
-pub use self::draft::{Bin, DraftPlan};
+pub use self::draft::{Bin, DraftPlan, ShapeCounts};
 pub use self::min_values::InstanceTypeOptions;
 use self::priority::{Tier, by_priority};
+use self::second_try::{SecondTry, best_of};
 use crate::domain_counts::DomainCounts;
 use crate::problem::{RuleKind, SchedulingClass, SchedulingProblem};
 
@@ -37,31 +48,42 @@ pub struct PlacementResult<'p, 'a> {
 /// Places the pods with the packer wherever it can be used.
 pub fn with_packer<'p, 'a>(problem: &'p SchedulingProblem<'a>) -> PlacementResult<'p, 'a> {
     by_priority(problem, |tiers| {
-        // Pods are counted in a zone on the assumption that the packer finds them a node there. If
-        // it cannot, as at a limit, the counts were wrong, so placing starts again with more pods on
-        // first fit.
-        let failed = match attempt(problem, tiers, &|_| false) {
-            Ok(placed) => return placed,
-            Err(failed) => failed,
-        };
-        attempt(problem, tiers, &|class| {
-            failed.contains(class.replica_group)
-        })
-        .or_else(|_| attempt(problem, tiers, &|class| class.has_domain_rules))
-        .unwrap_or_else(|_| by_first_fit(problem, tiers))
+        best_of(|second_try| with_fallbacks(|| PlacementResult::new(problem, second_try), tiers))
     })
 }
 
 /// Places every pod by first fit.
 pub fn pod_by_pod<'p, 'a>(problem: &'p SchedulingProblem<'a>) -> PlacementResult<'p, 'a> {
-    by_priority(problem, |tiers| by_first_fit(problem, tiers))
+    by_priority(problem, |tiers| {
+        best_of(|second_try| by_first_fit(PlacementResult::new(problem, second_try), tiers))
+    })
+}
+
+/// Pods are counted in a zone, and tied into bundles, on the assumption that the packer finds them a
+/// node. If it cannot, as at a limit, placing starts again with more pods on first fit.
+fn with_fallbacks<'p, 'a>(
+    empty: impl Fn() -> PlacementResult<'p, 'a>,
+    tiers: &[Tier],
+) -> PlacementResult<'p, 'a> {
+    let failed = match attempt(empty(), tiers, &|_| false) {
+        Ok(placed) => return placed,
+        Err(failed) => failed,
+    };
+    attempt(empty(), tiers, &|class| {
+        failed.contains(class.replica_group)
+    })
+    .or_else(|_| {
+        attempt(empty(), tiers, &|class| {
+            class.has_domain_rules || class.is_bundled
+        })
+    })
+    .unwrap_or_else(|_| by_first_fit(empty(), tiers))
 }
 
 fn by_first_fit<'p, 'a>(
-    problem: &'p SchedulingProblem<'a>,
+    mut placed: PlacementResult<'p, 'a>,
     tiers: &[Tier],
 ) -> PlacementResult<'p, 'a> {
-    let mut placed = PlacementResult::new(problem);
     for tier in tiers {
         placed.start(tier, &|_| true);
     }
@@ -69,9 +91,9 @@ fn by_first_fit<'p, 'a>(
 }
 
 impl<'p, 'a> PlacementResult<'p, 'a> {
-    fn new(problem: &'p SchedulingProblem<'a>) -> Self {
+    fn new(problem: &'p SchedulingProblem<'a>, second_try: &SecondTry) -> Self {
         Self {
-            draft: DraftPlan::new(problem),
+            draft: DraftPlan::new(problem, second_try),
             domain_counts: problem.domain_counts.clone(),
             unplaced: Vec::new(),
         }
@@ -104,21 +126,24 @@ impl<'p, 'a> PlacementResult<'p, 'a> {
     }
 }
 
-/// Places all pods once. `Err` holds the replica groups that were counted in a domain and then got
-/// no node there.
+/// Places all pods once. `Err` holds the replica groups that were counted in a domain or tied
+/// into a bundle, and then got no node.
 fn attempt<'p, 'a>(
-    problem: &'p SchedulingProblem<'a>,
+    mut placed: PlacementResult<'p, 'a>,
     tiers: &[Tier],
     uses_first_fit: &dyn Fn(&SchedulingClass) -> bool,
 ) -> Result<PlacementResult<'p, 'a>, FixedBitSet> {
-    let mut placed = PlacementResult::new(problem);
+    let problem = placed.draft.problem;
     for tier in tiers {
+        let bought = placed.draft.nodes.len();
         placed.start(tier, uses_first_fit);
-        purchase::buy(&mut placed.draft);
+        let mut bundles = WaitingBundles::lift(&mut placed.draft, bought, uses_first_fit);
+        purchase::buy(&mut placed.draft, &mut bundles);
         let unpacked = placed.draft.withdraw_waiting();
         let classes = unpacked.iter().map(|(class, _)| &problem.classes[*class]);
         let failed: FixedBitSet = classes
             .filter(|class| class.has_domain_rules)
+            .chain(bundles.shapes_left().map(|shape| placed.draft.class(shape)))
             .map(|class| class.replica_group)
             .collect();
         if !failed.is_clear() {

@@ -53,7 +53,7 @@ impl PodNeeds {
         );
         if moved {
             let contents = std::mem::take(&mut draft.nodes[position].contents);
-            draft.nodes[position] = draft.node(options, contents);
+            draft.replace_node(position, draft.node(options, contents));
         }
         moved
     }

@@ -12,13 +12,15 @@ use std::cmp::Reverse;
 use itertools::Itertools;
 
 use super::affordable::AffordableRoom;
+use super::bundles::{Bundle, HostnameAffinity};
+use super::colocate::{Candidates, Colocator};
 use super::draft::{AssignedPod, Bin, DraftPlan};
 use super::first_fit;
+use super::lookahead::Lookahead;
+use super::order::{Turn, sort_key};
 use crate::domain_counts::DomainCounts;
-use crate::problem::{
-    DomainPartition, RuleKind, SchedulingClass, SchedulingProblem, is_below_cutoff,
-};
-use crate::resources::{self, CPU, MEMORY};
+use crate::problem::{DomainPartition, SchedulingClass, SchedulingProblem};
+use crate::resources;
 
 /// The pods of one class that still need a place.
 struct ClassQueue {
@@ -27,8 +29,20 @@ struct ClassQueue {
     pods: Vec<usize>,
     /// New nodes are opened for these pods at once and one by one, instead of by the packer.
     uses_first_fit: bool,
+    turn: Turn,
+    /// The queue lets the others place a pod after each of its own.
+    takes_turns: bool,
     /// The progress in each of the class's partitions.
     progress: Vec<SearchProgress>,
+    candidates: Candidates,
+    /// This is worked out when the first pod enters a bundle.
+    lookahead: Option<Lookahead>,
+}
+
+/// The partition and the number of the bin in which a pod was put.
+struct Spot {
+    partition: usize,
+    bin: usize,
 }
 
 /// How far a queue has searched one partition.
@@ -47,11 +61,13 @@ pub struct PodAssigner<'l, 'p, 'a> {
     draft: &'l mut DraftPlan<'p, 'a>,
     domain_counts: &'l mut DomainCounts,
     affordable_room: AffordableRoom,
+    colocator: Colocator,
 }
 
 impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
     pub fn new(draft: &'l mut DraftPlan<'p, 'a>, domain_counts: &'l mut DomainCounts) -> Self {
         Self {
+            colocator: Colocator::new(draft),
             draft,
             domain_counts,
             affordable_room: AffordableRoom::default(),
@@ -66,45 +82,91 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
         uses_first_fit: &dyn Fn(&SchedulingClass) -> bool,
     ) -> Vec<(usize, Vec<usize>)> {
         let problem = self.draft.problem;
-        let queue = |class: usize, pods| {
-            let found = &problem.classes[class];
-            let uses_first_fit =
-                uses_first_fit(found) || problem.hostname_rules[found.hostname_rules].pinned;
-            ClassQueue {
-                class,
-                pods,
-                uses_first_fit,
-                progress: vec![SearchProgress::default(); found.partitions.len()],
+        let queues = pods.into_iter().map(|(mut class, mut pods)| {
+            while let Some(next) = problem.classes[class].next
+                && (self.draft.second_try.involved).contains(problem.classes[class].replica_group)
+            {
+                class = next;
             }
-        };
-        let mut stalled = pods
+            pods.reverse();
+            self.queue(class, pods, uses_first_fit)
+        });
+        let mut queues = queues.collect_vec();
+        queues.sort_by_cached_key(|queue| sort_key(self.draft, &problem.classes[queue.class]));
+        // Pods that can only join running ones take that room before all others, even if they have
+        // to relax their preferences for it.
+        let turn = |queue: &ClassQueue| queue.turn;
+        let tied = queues.partition_point(|queue| turn(queue) == Turn::TiedToRunning);
+        let mut rest = queues.split_off(tied);
+        let mut queues = self.serve(queues, uses_first_fit);
+        // A chain of followers takes several rounds, and must be whole before other pods take the
+        // room that it needs.
+        let early = rest
+            .iter()
+            .rposition(|queue| turn(queue) == Turn::Followers);
+        let mut late = rest.split_off(early.map_or(0, |last| last + 1));
+        while self.advance(&mut rest) {}
+        queues.append(&mut rest);
+        queues.append(&mut late);
+        let stalled = self.serve(queues, uses_first_fit);
+        self.draft.drop_empty_nodes();
+        stalled
             .into_iter()
-            .map(|(class, pods)| queue(class, pods.into_iter().rev().collect()))
-            .collect_vec();
-        stalled.sort_by_cached_key(|queue| sort_key(problem, &problem.classes[queue.class]));
+            .map(|queue| (queue.class, queue.pods.into_iter().rev().collect()))
+            .collect()
+    }
+
+    fn queue(
+        &self,
+        class: usize,
+        pods: Vec<usize>,
+        uses_first_fit: &dyn Fn(&SchedulingClass) -> bool,
+    ) -> ClassQueue {
+        let found = &self.draft.problem.classes[class];
+        let second_try = &self.draft.second_try;
+        ClassQueue {
+            class,
+            pods,
+            turn: Turn::of(self.draft, found),
+            uses_first_fit: found.is_bundled || uses_first_fit(found),
+            takes_turns: if found.is_bundled {
+                !found.hostname_affinity.is_empty()
+                    && !second_try.involved.contains(found.replica_group)
+            } else {
+                uses_first_fit(found)
+            },
+            progress: vec![SearchProgress::default(); found.partitions.len()],
+            candidates: Candidates::new(second_try.involved.contains(found.replica_group)),
+            lookahead: None,
+        }
+    }
+
+    /// Serves the queues and relaxes those that are stuck. Returns those that are stuck for good.
+    fn serve(
+        &mut self,
+        mut stalled: Vec<ClassQueue>,
+        uses_first_fit: &dyn Fn(&SchedulingClass) -> bool,
+    ) -> Vec<ClassQueue> {
         loop {
             // A stuck pod may be waiting for another to be placed, so no preference is relaxed
             // while any pod still moves.
             while self.advance(&mut stalled) {}
             let mut relaxed = false;
             for waiting in &mut stalled {
-                if let Some(next) = problem.classes[waiting.class].next {
-                    *waiting = queue(next, std::mem::take(&mut waiting.pods));
+                if let Some(next) = self.draft.problem.classes[waiting.class].next {
+                    *waiting = self.queue(next, std::mem::take(&mut waiting.pods), uses_first_fit);
                     relaxed = true;
                 }
             }
             if !relaxed {
-                return stalled
-                    .into_iter()
-                    .map(|queue| (queue.class, queue.pods.into_iter().rev().collect()))
-                    .collect();
+                return stalled;
             }
         }
     }
 
     /// Serves each queue until it is empty or stuck, and returns whether another round may help.
-    /// First-fit queues take turns, so that pods with affinity find room beside the pods that they
-    /// follow.
+    /// Followers and first-fit queues take turns, so that no one of them uses up the room that all
+    /// need.
     fn advance(&mut self, queues: &mut Vec<ClassQueue>) -> bool {
         let mut moved = false;
         let mut active = (0..queues.len()).collect_vec();
@@ -113,7 +175,7 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
                 let queue = &mut queues[*index];
                 while !queue.pods.is_empty() && self.step(queue) {
                     moved = true;
-                    if queue.uses_first_fit {
+                    if queue.takes_turns {
                         return true;
                     }
                 }
@@ -129,35 +191,14 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
     fn step(&mut self, queue: &mut ClassQueue) -> bool {
         let problem = self.draft.problem;
         let class = &problem.classes[queue.class];
-        if !class.hostname_affinity.is_empty() {
-            // A node that did not satisfy the hostname affinity earlier may satisfy it by now.
-            for progress in &mut queue.progress {
-                progress.state_nodes = 0;
-                progress.nodes = 0;
-            }
-        }
         let partitions = self.open_partitions(class);
-        let most = if class.has_domain_rules || queue.uses_first_fit {
-            1
+        let found = if class.is_bundled {
+            self.in_bundle(queue, partitions)
+                .map(|partition| (partition, 1))
         } else {
-            queue.pods.len() as u32
+            self.alone(queue, &partitions)
         };
-        let on_state_node = partitions
-            .iter()
-            .find_map(|partition| self.onto_state_node(queue, *partition, most));
-        let Some((partition, count)) = on_state_node.or_else(|| {
-            if queue.uses_first_fit {
-                return self
-                    .onto_node(queue, &partitions)
-                    .map(|partition| (partition, 1));
-            }
-            let partition = *partitions
-                .iter()
-                .find(|partition| can_launch(problem, queue, **partition))?;
-            let shape = self.draft.shape(queue.class, &class.partitions[partition]);
-            self.draft.waiting[shape] += most;
-            Some((partition, most))
-        }) else {
+        let Some((partition, count)) = found else {
             return false;
         };
         let partition = &class.partitions[partition];
@@ -174,6 +215,104 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
             class: queue.class,
         }));
         true
+    }
+
+    /// Finds a place for pods that are in no bundle. Returns their partition and their number.
+    fn alone(&mut self, queue: &mut ClassQueue, partitions: &[usize]) -> Option<(usize, u32)> {
+        let problem = self.draft.problem;
+        let class = &problem.classes[queue.class];
+        let most = if class.has_domain_rules || queue.uses_first_fit {
+            1
+        } else {
+            queue.pods.len() as u32
+        };
+        let on_state_node = partitions
+            .iter()
+            .find_map(|partition| self.onto_state_node(queue, *partition, &[], most));
+        if let Some((spot, count)) = on_state_node {
+            return Some((spot.partition, count));
+        }
+        if queue.uses_first_fit {
+            return Some((self.onto_node(queue, partitions)?.partition, 1));
+        }
+        let partition = *partitions
+            .iter()
+            .find(|partition| can_launch(problem, queue, **partition))?;
+        let shape = self.draft.shape(queue.class, &class.partitions[partition]);
+        self.draft.waiting[shape] += most;
+        Some((partition, most))
+    }
+
+    /// Has the next pod start a bundle or join one, and returns its partition.
+    fn in_bundle(&mut self, queue: &mut ClassQueue, mut partitions: Vec<usize>) -> Option<usize> {
+        let class = &self.draft.problem.classes[queue.class];
+        let lookahead = (queue.lookahead)
+            .get_or_insert_with(|| Lookahead::new(self.draft, self.domain_counts, queue.class));
+        lookahead.order(&mut partitions);
+        let needs = class.hostname_affinity.iter().filter(|(rule, by_daemon)| {
+            *by_daemon || !self.domain_counts.may_be_first(class.topology_pod(), rule)
+        });
+        let needs = needs.map(HostnameAffinity::of).collect_vec();
+        let join = |assigner: &mut Self, queue: &mut ClassQueue| {
+            let (lookahead, candidates) = (queue.lookahead.as_ref()?, &mut queue.candidates);
+            let Self {
+                draft, colocator, ..
+            } = assigner;
+            colocator.join(
+                draft,
+                queue.class,
+                &needs,
+                &partitions,
+                lookahead,
+                candidates,
+            )
+        };
+        // Beside a running leader a pod costs nothing, but it cannot move to make room for its own
+        // followers.
+        let partition = if needs.is_empty() {
+            self.start_bundle(queue, &partitions, &needs)
+        } else if needs.iter().any(|need| need.by_daemon)
+            || self.draft.bundles.led_for_others(class).is_empty()
+        {
+            (self.start_bundle(queue, &partitions, &needs)).or_else(|| join(self, queue))
+        } else {
+            join(self, queue).or_else(|| self.start_bundle(queue, &partitions, &needs))
+        }?;
+        queue.lookahead.as_mut()?.note_pod_in(partition);
+        Some(partition)
+    }
+
+    /// Places a pod where running pods or DaemonSets meet its needs, as the first of a bundle.
+    fn start_bundle(
+        &mut self,
+        queue: &mut ClassQueue,
+        partitions: &[usize],
+        needs: &[HostnameAffinity],
+    ) -> Option<usize> {
+        let problem = self.draft.problem;
+        let class = &problem.classes[queue.class];
+        if !(needs.iter()).all(|need| need.by_daemon || need.has_running_leader(problem)) {
+            return None;
+        }
+        let lookahead = queue.lookahead.as_ref()?;
+        let tiers = partitions.chunk_by(|a, b| lookahead.rank(*a) == lookahead.rank(*b));
+        let spot = tiers.collect_vec().into_iter().find_map(|tier| {
+            let on_state_node = (tier.iter())
+                .find_map(|partition| self.onto_state_node(queue, *partition, needs, 1));
+            match on_state_node {
+                Some((spot, _)) => Some(spot),
+                None if needs.iter().all(|need| need.by_daemon) => self.onto_node(queue, tier),
+                None => None,
+            }
+        })?;
+        let shape = (self.draft).shape(queue.class, &class.partitions[spot.partition]);
+        let bundle = Bundle {
+            contents: vec![(shape, 1)],
+            met_outside: needs.to_vec(),
+            leads: self.draft.bundles.led_by(class),
+        };
+        self.colocator.settle(self.draft, bundle, &[], spot.bin);
+        Some(spot.partition)
     }
 
     /// Returns the partitions that the topology rules let the next pod enter. The least crowded
@@ -198,25 +337,15 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
         partitions
     }
 
-    /// Returns whether the class's pod affinity on the hostname holds in a bin. `None` stands for a
-    /// node that has yet to be opened.
-    fn affinity_holds(&self, class: &SchedulingClass, bin: Option<&Bin>) -> bool {
-        let is_new = bin.is_none_or(|bin| bin.target < self.draft.problem.targets.offers.len());
-        class.hostname_affinity.iter().all(|(rule, by_daemon)| {
-            (is_new && *by_daemon)
-                || bin.is_some_and(|bin| bin.hostname_counts.members(rule.group) > 0)
-                || (!by_daemon && self.domain_counts.may_be_first(class.topology_pod(), rule))
-        })
-    }
-
-    /// Puts up to `most` pods on the partition's first existing node with room. Returns the
-    /// partition and the count.
+    /// Puts up to `most` pods on the partition's first existing node that has room and meets their
+    /// needs. Returns where, and how many.
     fn onto_state_node(
         &mut self,
         queue: &mut ClassQueue,
         partition: usize,
+        needs: &[HostnameAffinity],
         most: u32,
-    ) -> Option<(usize, u32)> {
+    ) -> Option<(Spot, u32)> {
         let problem = self.draft.problem;
         let class = &problem.classes[queue.class];
         let state_nodes = &class.partitions[partition].state_nodes;
@@ -229,7 +358,7 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
             .position(|bin| {
                 resources::fits(request, &bin.free)
                     && bin.hostname_counts.allows(hostname_rules) > 0
-                    && self.affinity_holds(class, Some(bin))
+                    && needs.iter().all(|need| need.holds_on(problem, bin.target))
             });
         *passed = found.map_or(state_nodes.len(), |offset| *passed + offset);
         let state_node = *state_nodes.get(*passed)?;
@@ -245,12 +374,14 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
             shape,
             count,
         );
-        Some((partition, count))
+        let bin = state_node;
+        Some((Spot { partition, bin }, count))
     }
 
     /// Places one pod by first fit: on the first new node with room, else on one that grows to a
     /// larger type, else on another node.
-    fn onto_node(&mut self, queue: &mut ClassQueue, partitions: &[usize]) -> Option<usize> {
+    fn onto_node(&mut self, queue: &mut ClassQueue, partitions: &[usize]) -> Option<Spot> {
+        let first_new = self.draft.state_nodes.len();
         let problem = self.draft.problem;
         let class = &problem.classes[queue.class];
         let shapes = partitions
@@ -264,32 +395,30 @@ impl<'l, 'p, 'a> PodAssigner<'l, 'p, 'a> {
             .collect_vec();
         for &(partition, shape) in &shapes {
             let passed = &mut queue.progress[partition].nodes;
-            let has_room = |bin: &Bin| {
-                self.draft.room_for(bin, shape) > 0 && self.affinity_holds(class, Some(bin))
-            };
+            let has_room = |bin: &Bin| self.draft.room_for(bin, shape) > 0;
             *passed += self.draft.nodes[*passed..]
                 .iter()
                 .take_while(|bin| !has_room(bin))
                 .count();
             if let Some(bin) = self.draft.nodes.get_mut(*passed) {
                 DraftPlan::put(problem, &self.draft.shapes, bin, shape, 1);
-                return Some(partition);
+                let bin = first_new + *passed;
+                return Some(Spot { partition, bin });
             }
         }
         let mut affordable_room = std::mem::take(&mut self.affordable_room);
         let found = shapes.iter().find_map(|&(partition, shape)| {
             Some((
                 partition,
-                first_fit::make_room(self.draft, &mut affordable_room, shape, &|bin| {
-                    self.affinity_holds(class, bin)
-                })?,
+                first_fit::make_room(self.draft, &mut affordable_room, shape)?,
             ))
         });
         self.affordable_room = affordable_room;
         let (partition, change) = found?;
         let node = change.apply(self.draft);
         queue.progress[partition].nodes = queue.progress[partition].nodes.min(node);
-        Some(partition)
+        let bin = first_new + node;
+        Some(Spot { partition, bin })
     }
 }
 
@@ -306,41 +435,4 @@ fn can_launch(problem: &SchedulingProblem, queue: &mut ClassQueue, partition: us
             )
         })
     })
-}
-
-/// Returns the sort key of a class. Pods with the fewest choices go first, pods that depend on
-/// others after them, and large pods before small ones.
-fn sort_key(problem: &SchedulingProblem, class: &SchedulingClass) -> impl Ord + use<> {
-    let has = |kind| class.rules.iter().any(|rule| rule.kind == kind);
-    let only_state_nodes = problem
-        .targets
-        .offers_in(&problem.masks[class.mask])
-        .next()
-        .is_none();
-    let phase = if is_below_cutoff(
-        problem.snapshot,
-        &problem.replica_groups[class.replica_group],
-    ) {
-        4
-    } else if has(RuleKind::Affinity) {
-        3
-    } else if only_state_nodes || (class.has_domain_rules && has(RuleKind::AntiAffinity)) {
-        0
-    } else if class.has_domain_rules && class.rules.is_empty() {
-        1
-    } else {
-        2
-    };
-    let request = problem.request(class);
-    let choices = if class.has_domain_rules && has(RuleKind::Affinity) {
-        class.partitions.len()
-    } else {
-        0
-    };
-    (
-        phase,
-        choices,
-        Reverse(request[CPU]),
-        Reverse(request[MEMORY]),
-    )
 }

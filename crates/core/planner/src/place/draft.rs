@@ -2,11 +2,13 @@
 
 use rustc_hash::FxHashMap;
 
+use super::bundles::Bundles;
 use super::min_values::InstanceTypeOptions;
-use crate::hostname_counts::HostnameCounts;
+use super::second_try::SecondTry;
+use crate::hostname_counts::{HostnameCounts, HostnameRules};
 use crate::intern::Numbering;
 use crate::limits::RemainingLimits;
-use crate::problem::{DomainPartition, SchedulingProblem, TargetSet};
+use crate::problem::{DomainPartition, SchedulingClass, SchedulingProblem, TargetSet};
 use crate::resources::{self, CPU, NodeLoad, ResourceVector};
 
 /// Pods that are interchangeable on any node, even if they belong to different workloads.
@@ -15,7 +17,8 @@ pub struct PackingShape {
     pub request: usize,
     pub mask: usize,
     pub hostname_rules: usize,
-    /// This keeps workloads in separate shapes when some pool caps one workload's share of a node.
+    /// This keeps workloads in separate shapes when their pods are in bundles, or when some pool
+    /// caps one workload's share of a node.
     pub replica_group: Option<usize>,
 }
 
@@ -37,6 +40,8 @@ pub struct Bin {
     pub free: ResourceVector,
     pub hostname_counts: HostnameCounts,
     pub contents: ShapeCounts,
+    /// The numbers of the bundles that some of its contents form.
+    pub bundles: Vec<usize>,
     /// The instance types that its NodeClaim lists. This is empty for an existing node.
     pub options: InstanceTypeOptions,
     /// The node uses a capacity reservation or a commitment, so it must not be resized, moved or
@@ -57,11 +62,14 @@ pub struct DraftPlan<'p, 'a> {
     /// The new nodes.
     pub nodes: Vec<Bin>,
     pub remaining_limits: RemainingLimits,
-    caps_shares: bool,
+    pub bundles: Bundles,
+    pub second_try: SecondTry,
+    /// Some pool caps one workload's share of a node.
+    pub caps_shares: bool,
 }
 
 impl<'p, 'a> DraftPlan<'p, 'a> {
-    pub fn new(problem: &'p SchedulingProblem<'a>) -> Self {
+    pub fn new(problem: &'p SchedulingProblem<'a>, second_try: &SecondTry) -> Self {
         let state_nodes = (problem
             .state_node_rooms
             .iter()
@@ -72,6 +80,7 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
             free: free.clone(),
             hostname_counts: hostname_counts.clone(),
             contents: Vec::new(),
+            bundles: Vec::new(),
             options: InstanceTypeOptions::default(),
             prepaid: false,
         })
@@ -84,6 +93,8 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
             state_nodes,
             nodes: Vec::new(),
             remaining_limits: problem.limits.remaining_limits.clone(),
+            bundles: Bundles::new(problem),
+            second_try: second_try.clone(),
             caps_shares: problem
                 .snapshot
                 .pools
@@ -95,11 +106,12 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
     /// Returns the shape of a class's pods within one partition, and registers it if it is new.
     pub fn shape(&mut self, class: usize, partition: &DomainPartition) -> usize {
         let class = &self.problem.classes[class];
+        let is_apart = self.caps_shares || class.is_bundled;
         let number = self.shapes.intern(PackingShape {
             request: self.problem.request_of[class.replica_group],
             mask: partition.mask,
             hostname_rules: class.hostname_rules,
-            replica_group: self.caps_shares.then_some(class.replica_group),
+            replica_group: is_apart.then_some(class.replica_group),
         });
         self.pods_by_shape
             .resize_with(self.shapes.values().len(), Vec::new);
@@ -109,6 +121,15 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
 
     pub fn request(&self, shape: usize) -> &'p [i64] {
         &self.problem.requests[self.shapes[shape].request]
+    }
+
+    pub fn hostname_rules(&self, shape: usize) -> &'p HostnameRules {
+        &self.problem.hostname_rules[self.shapes[shape].hostname_rules]
+    }
+
+    /// Returns the class of the first pod that was assigned to a shape.
+    pub fn class(&self, shape: usize) -> &'p SchedulingClass {
+        &self.problem.classes[self.pods_by_shape[shape][0].class]
     }
 
     pub fn load(&self, contents: &[(usize, u32)]) -> NodeLoad {
@@ -219,6 +240,7 @@ impl<'p, 'a> DraftPlan<'p, 'a> {
             free,
             hostname_counts,
             contents,
+            bundles: Vec::new(),
             options,
             prepaid: self.problem.targets.offers[target].is_reserved(),
         }

@@ -33,32 +33,24 @@ impl NodeChange {
             draft.nodes.push(self.node);
             return draft.nodes.len() - 1;
         };
-        let old = std::mem::replace(&mut draft.nodes[position], self.node);
+        let old = draft.replace_node(position, self.node);
         draft.remaining_limits.refund(&old.options.limit_usage);
         position
     }
 }
 
 /// Finds room for one pod of a shape, by growing a new node or by adding one.
-///
-/// `affinity_holds` says whether the pod's affinity on the hostname holds on a node or, for `None`,
-/// on an empty one.
 pub fn make_room(
     draft: &DraftPlan,
     affordable_room: &mut AffordableRoom,
     shape: usize,
-    affinity_holds: &dyn Fn(Option<&Bin>) -> bool,
 ) -> Option<NodeChange> {
     let problem = draft.problem;
     let feasible = draft.shapes[shape].mask;
     let mut pools = |replaced: Option<&Bin>| {
         affordable_room.pools(draft, feasible, draft.request(shape), replaced)
     };
-    let fresh = if affinity_holds(None) {
-        cheapest(draft, &pools(None), vec![(shape, 1)], None)
-    } else {
-        None
-    };
+    let fresh = cheapest(draft, &pools(None), vec![(shape, 1)], None);
     let hostname_rules = &problem.hostname_rules[draft.shapes[shape].hostname_rules];
     let mask = &problem.masks[feasible];
     let weight = |bin: &Bin| problem.targets.offers[bin.target].pool.weight;
@@ -68,7 +60,6 @@ pub fn make_room(
         !bin.prepaid
             && problem.pools_of(feasible).contains(offer.pool_index)
             && bin.hostname_counts.allows(hostname_rules) > 0
-            && affinity_holds(Some(bin))
             && claim_group.iter().any(|offer| mask.contains(*offer))
     });
     let grown = growable
@@ -90,6 +81,39 @@ pub fn make_room(
         replaces: None,
         node,
     }))
+}
+
+/// Finds room for pods that must share a node. It grows one of the `former` nodes of these pods,
+/// else adds a node, else grows any of the newest.
+pub fn make_room_for_all(
+    draft: &DraftPlan,
+    affordable_room: &mut AffordableRoom,
+    pods: &[(usize, u32)],
+    former: &[usize],
+) -> Option<NodeChange> {
+    let (mask, request) = (draft.shapes[pods.first()?.0].mask, draft.load(pods).total);
+    let mut change = |replaces: Option<usize>| {
+        let bin = replaces.map(|position| &draft.nodes[position]);
+        if bin.is_some_and(|bin| bin.prepaid && !bin.contents.is_empty())
+            || !draft.may_share(bin, pods)
+        {
+            return None;
+        }
+        let mut contents = bin.map(|bin| bin.contents.clone()).unwrap_or_default();
+        for &(shape, count) in pods {
+            merge(&mut contents, shape, count);
+        }
+        let pools = affordable_room.pools(draft, mask, &request, bin);
+        let node = cheapest(draft, &pools, contents, bin)?;
+        Some(NodeChange { replaces, node })
+    };
+    let weight = |bin: &Bin| draft.problem.targets.offers[bin.target].pool.weight;
+    let grown = former.iter().find_map(|&position| {
+        change(Some(position)).filter(|grown| weight(&grown.node) >= weight(&draft.nodes[position]))
+    });
+    let newest = (0..draft.nodes.len()).rev().take(NODES_TRIED_FOR_GROWTH);
+    let others = former.iter().copied().chain(newest).map(Some);
+    grown.or_else(|| [None].into_iter().chain(others).find_map(change))
 }
 
 /// Returns the cheapest node of these pools that holds the contents within the limits. Reservations

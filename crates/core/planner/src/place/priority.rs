@@ -85,7 +85,7 @@ fn starved(placed: &PlacementResult) -> BTreeSet<i32> {
 }
 
 /// Returns the priorities of the unplaced pods, the highest first. The lesser list is the better.
-fn shortfall(placed: &PlacementResult) -> Vec<i32> {
+pub fn shortfall(placed: &PlacementResult) -> Vec<i32> {
     let each = placed.unplaced.iter().flat_map(|(class, pods)| {
         std::iter::repeat_n(priority_of(placed.draft.problem, *class), pods.len())
     });

@@ -9,6 +9,7 @@ use std::collections::BTreeMap;
 use itertools::Itertools;
 use joiner_model::CapacityType;
 
+use super::bundle_packing::WaitingBundles;
 use super::commitments::CommitmentBalances;
 use super::draft::{Bin, DraftPlan};
 use super::min_values::InstanceTypeOptions;
@@ -20,8 +21,8 @@ use crate::problem::Offer;
 /// Limits count in whole numbers, so a commitment's dollars are scaled by this.
 const MICROS: f64 = 1e6;
 
-/// Buys new nodes for the waiting pods.
-pub fn buy(draft: &mut DraftPlan) {
+/// Buys new nodes for the waiting pods and bundles.
+pub fn buy(draft: &mut DraftPlan, bundles: &mut WaitingBundles) {
     let problem = draft.problem;
     let offers = &problem.targets.offers;
     let mut by_weight: BTreeMap<_, Vec<usize>> = BTreeMap::new();
@@ -31,6 +32,7 @@ pub fn buy(draft: &mut DraftPlan) {
     }
     let mut buyer = Buyer {
         draft,
+        bundles,
         topped_up: 0,
     };
     for pools in by_weight.values() {
@@ -82,18 +84,21 @@ struct CommitmentLimit<'u> {
 /// Runs the stages on one draft.
 struct Buyer<'d, 'p, 'a> {
     draft: &'d mut DraftPlan<'p, 'a>,
+    bundles: &'d mut WaitingBundles,
     /// The new nodes before this position have no room for any waiting pod.
     topped_up: usize,
 }
 
 impl Buyer<'_, '_, '_> {
-    /// Puts waiting pods on the nodes bought so far, and returns the shapes that still wait.
+    /// Puts waiting pods on the nodes bought so far, and returns the shapes that still wait, alone
+    /// or in bundles.
     fn top_up(&mut self) -> Vec<usize> {
         let waiting = self.draft.waiting.iter();
         let mut shapes = waiting.positions(|waiting| *waiting > 0).collect_vec();
         self.draft.top_up(&shapes, self.topped_up);
         self.topped_up = self.draft.nodes.len();
         shapes.retain(|shape| self.draft.waiting[*shape] > 0);
+        shapes.extend(self.bundles.shapes_left().unique());
         shapes
     }
 
@@ -130,18 +135,20 @@ impl Buyer<'_, '_, '_> {
             let offers = priced_offers(self.draft, &offers);
             let (tenants, others) = subproblems::tenants(self.draft, &shapes);
             for shapes in &tenants {
-                pack_shapes(self.draft, shapes, &offers, &mut commitment);
+                let none = &mut WaitingBundles::default();
+                pack_shapes(self.draft, shapes, none, &offers, &mut commitment);
             }
             self.top_up();
-            pack_shapes(self.draft, &others, &offers, &mut commitment);
+            pack_shapes(self.draft, &others, self.bundles, &offers, &mut commitment);
         }
     }
 }
 
-/// Runs the packer on the waiting pods of these shapes, and adds its nodes to the draft.
+/// Runs the packer on the waiting pods of these shapes and on the bundles, and adds its nodes to the draft.
 fn pack_shapes<'p>(
     draft: &mut DraftPlan<'p, '_>,
     shapes: &[usize],
+    bundles: &mut WaitingBundles,
     priced_offers: &[PricedOffer<'p>],
     commitment: &mut Option<CommitmentLimit>,
 ) {
@@ -161,6 +168,7 @@ fn pack_shapes<'p>(
         .iter()
         .copied()
         .map(pod_group)
+        .chain(bundles.pod_groups())
         .filter(|pod_group| pod_group.count > 0)
         .collect_vec();
     let mut remaining_limits = draft.remaining_limits.clone();
@@ -171,9 +179,10 @@ fn pack_shapes<'p>(
             commitment.usage,
         )
     });
+    let masks = bundles.masks(problem);
     let limit_usage = |offer: usize, load: &_, mask: usize| -> Option<LimitUsage> {
         let mut limit_usage =
-            InstanceTypeOptions::meeting_min_values(problem, offer, load, &problem.masks[mask])
+            InstanceTypeOptions::meeting_min_values(problem, offer, load, &masks[mask])
                 .ok()?
                 .limit_usage;
         limit_usage
@@ -182,7 +191,7 @@ fn pack_shapes<'p>(
     };
     let supply = |offers| OfferSet {
         offers,
-        masks: problem.masks.values(),
+        masks: &masks,
         limit_usage: &limit_usage,
     };
     let mut packing = pack::pack(
@@ -201,8 +210,9 @@ fn pack_shapes<'p>(
         );
     }
     for node in packing.nodes {
-        let load = draft.load(&node.contents);
-        let allowed = draft.common_targets(&node.contents);
+        let contents = bundles.unbundle(&node.contents);
+        let load = draft.load(&contents);
+        let allowed = draft.common_targets(&contents);
         // Pods that each leave enough types for `minValues` may not do so together. They stay
         // waiting, and first fit takes them.
         let options = InstanceTypeOptions::meeting_min_values(problem, node.offer, &load, &allowed);
@@ -214,10 +224,9 @@ fn pack_shapes<'p>(
             if let Some(commitment) = commitment {
                 commitment.left -= (commitment.usage)(&problem.targets.offers[node.offer]);
             }
-            node.contents
-                .iter()
-                .for_each(|(shape, count)| draft.waiting[*shape] -= count);
-            draft.nodes.push(draft.node(options, node.contents));
+            let mut bin = draft.node(options, contents);
+            bundles.place(&node.contents, &mut bin, &mut draft.waiting);
+            draft.nodes.push(bin);
         }
     }
 }

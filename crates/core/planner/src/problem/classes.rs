@@ -45,6 +45,8 @@ pub struct SchedulingClass {
     pub hostname_affinity: Vec<(TopologyRule, bool)>,
     /// This is the last level of relaxation, at which other pods' preferences are disregarded too.
     pub last_resort: bool,
+    /// The pods have affinity on the hostname, or may satisfy another pod's, and so form bundles.
+    pub is_bundled: bool,
 }
 
 impl SchedulingClass {
@@ -248,6 +250,7 @@ impl<'b, 'a> ClassBuilder<'b, 'a> {
             next: None,
             member_of: Rc::clone(member_of),
             rules,
+            is_bundled: hostname_rules.pinned,
             hostname_rules: self.hostname_rules.intern(hostname_rules),
             mask,
             has_domain_rules: !topology_keys.is_empty(),

@@ -1,6 +1,7 @@
 //! Tests of the planner. `joiner_verify` checks every plan that they make.
 
 mod cases;
+mod colocation;
 mod optimum;
 mod prices;
 mod priority;
