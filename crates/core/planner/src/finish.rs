@@ -3,6 +3,7 @@
 mod bound;
 mod explain;
 mod node_claims;
+mod spread;
 mod warnings;
 
 use std::cmp::Reverse;
@@ -14,7 +15,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 pub use self::bound::lower_bound;
 use crate::intern::Numbering;
-use crate::place::{AffordableRoom, Bin, CommitmentBalances, DraftPlan, PlacementResult};
+use crate::place::{AffordableRoom, Bin, CommitmentBalances, PlacementResult};
 use crate::problem::{SchedulingProblem, workload_of};
 
 /// Makes the last adjustments to the new nodes, puts actual pods on them, and adds reasons and
@@ -28,18 +29,16 @@ pub fn finish(mut placed: PlacementResult) -> Plan {
         .nodes
         .sort_by_key(|bin| (!bin.prepaid, Reverse(bin.target)));
     node_claims::even_out_zones(draft);
+    let mut pods = spread::distribute(draft).into_iter();
     node_claims::list_alternatives(draft);
 
-    let mut distributor = PodDistributor::new(draft);
-    let state_nodes = draft
-        .state_nodes
-        .iter()
-        .zip(&problem.targets.state_nodes)
-        .filter(|(bin, _)| !bin.contents.is_empty());
+    let state_nodes = (problem.targets.state_nodes.iter())
+        .zip(&mut pods)
+        .filter(|(_, pods)| !pods.is_empty());
     let placements = state_nodes
-        .map(|(bin, state_node)| Placement {
+        .map(|(state_node, pods)| Placement {
             state_node: state_node.name.clone(),
-            pods: distributor.pods_for(bin),
+            pods,
         })
         .collect();
     let mut names = NodeNames::new(problem);
@@ -47,15 +46,8 @@ pub fn finish(mut placed: PlacementResult) -> Plan {
     let nodes = draft
         .nodes
         .iter()
-        .map(|bin| {
-            node(
-                problem,
-                bin,
-                distributor.pods_for(bin),
-                &mut names,
-                &mut balances,
-            )
-        })
+        .zip(pods)
+        .map(|(bin, pods)| node(problem, bin, pods, &mut names, &mut balances))
         .collect();
     let mut plan = Plan {
         nodes,
@@ -131,47 +123,6 @@ impl<'a> NodeNames<'a> {
                 return name;
             }
         }
-    }
-}
-
-/// Hands out the pods of each shape with their workloads interleaved, so that replicas land on
-/// different nodes where that costs nothing.
-struct PodDistributor<'p> {
-    pending: &'p [Arc<Pod>],
-    /// For each shape, the pods that have not been handed out yet.
-    queues: Vec<std::vec::IntoIter<usize>>,
-}
-
-impl<'p> PodDistributor<'p> {
-    fn new(draft: &DraftPlan<'p, '_>) -> Self {
-        let queues = draft.pods_by_shape.iter().map(|members| {
-            let runs = members.chunk_by(|a, b| a.class == b.class);
-            let spaced = runs.flat_map(|run| {
-                run.iter()
-                    .enumerate()
-                    .map(|(at, member)| (((2 * at + 1) << 20) / run.len(), member.pod))
-            });
-            spaced
-                .sorted_unstable()
-                .map(|(_, pod)| pod)
-                .collect_vec()
-                .into_iter()
-        });
-        Self {
-            pending: &draft.problem.snapshot.pending,
-            queues: queues.collect(),
-        }
-    }
-
-    fn pods_for(&mut self, bin: &Bin) -> Vec<Arc<Pod>> {
-        let mut pods = Vec::new();
-        bin.contents.iter().for_each(|(shape, count)| {
-            pods.extend(self.queues[*shape].by_ref().take(*count as usize))
-        });
-        pods.sort_unstable();
-        pods.into_iter()
-            .map(|pod| Arc::clone(&self.pending[pod]))
-            .collect()
     }
 }
 

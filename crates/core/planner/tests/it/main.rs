@@ -7,6 +7,7 @@ mod prices;
 mod priority;
 mod random;
 mod reasons;
+mod replicas;
 mod rules;
 mod support;
 mod tenants;

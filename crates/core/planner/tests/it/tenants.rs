@@ -182,6 +182,8 @@ fn teams_that_avoid_all_others_get_one_node_or_zone_each() {
             later.pending = [1, 99].map(|number| team(number, how, key, "job")).concat();
             for pod in later.pending.iter_mut().map(Arc::make_mut) {
                 Arc::make_mut(&mut pod.spec).anti_affinity.clear();
+                // Replicas would be parted, over the other newcomers' node too.
+                pod.owner = None;
             }
             let second = plan(&later);
             let joined = second
