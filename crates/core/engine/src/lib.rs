@@ -53,4 +53,4 @@ pub use engine::Engine;
 pub use interface::*;
 pub use metrics::NodeGauges;
 pub use reconcilers::{disruption, join_failure};
-pub use solve::{Job, JobResult, Strategy};
+pub use solve::{Job, JobResult, Strategy, VerifiedPlan};

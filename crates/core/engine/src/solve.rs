@@ -5,14 +5,15 @@
 //! acts.
 
 pub(crate) mod disruption;
-mod pod_affinity;
 pub(crate) mod provisioning;
 pub(crate) mod search_state;
 mod strategy;
+pub(crate) mod verified;
 
 use self::disruption::{DisruptionProblem, DisruptionSolution};
 use self::provisioning::{BatchKind, ProvisioningProblem, ProvisioningSolution};
 pub use self::strategy::Strategy;
+pub use self::verified::VerifiedPlan;
 use crate::caller::ReconcilerId;
 
 /// What a job is asked to work out.

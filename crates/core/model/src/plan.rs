@@ -18,6 +18,12 @@ pub struct Plan {
 }
 
 impl Plan {
+    /// Lists the pods that get a node, whether it is new or not.
+    pub fn placed_pods(&self) -> impl Iterator<Item = &Arc<Pod>> {
+        let on_new_nodes = self.nodes.iter().flat_map(|node| &node.pods);
+        on_new_nodes.chain(self.placements.iter().flat_map(|placement| &placement.pods))
+    }
+
     /// Returns the sum of the new instances' prices.
     pub fn hourly_cost(&self) -> f64 {
         self.nodes

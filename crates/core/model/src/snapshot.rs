@@ -1,6 +1,7 @@
 //! Everything that a plan is made from.
 
-use std::collections::BTreeMap;
+use std::borrow::Cow;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::{
@@ -21,8 +22,37 @@ pub struct Snapshot {
     pub namespaces: Arc<BTreeMap<String, Labels>>,
     pub storage: Arc<Storage>,
     pub state_nodes: Vec<Arc<StateNode>>,
-    /// The pods to find room for. None of them is also in a [`StateNode`].
+    /// The pods to find room for. Only a node that is leaving may list one of them too.
     pub pending: Vec<Arc<Pod>>,
+}
+
+impl Snapshot {
+    /// Returns the cluster in which each leaving node lists only the pods that may stay on it for
+    /// long. Those are the movable pods that are neither in `moved` nor nominated for another node.
+    pub fn after_moving<'p>(
+        &'p self,
+        moved: impl IntoIterator<Item = &'p Arc<Pod>>,
+    ) -> Cow<'p, Self> {
+        let is_occupied =
+            |node: &StateNode| node.state == NodePhase::Leaving && !node.pods.is_empty();
+        if !self.state_nodes.iter().any(|node| is_occupied(node)) {
+            return Cow::Borrowed(self);
+        }
+        let nominated = self.state_nodes.iter().flat_map(|node| {
+            let is_elsewhere = |name: &String| *name != node.name;
+            (node.pods.iter()).filter(move |pod| pod.node_name.as_ref().is_some_and(is_elsewhere))
+        });
+        let gone: BTreeSet<_> = (moved.into_iter().chain(nominated))
+            .map(|pod| (&pod.namespace, &pod.name))
+            .collect();
+        let mut after = self.clone();
+        for node in (after.state_nodes.iter_mut()).filter(|node| is_occupied(node)) {
+            Arc::make_mut(node)
+                .pods
+                .retain(|pod| pod.is_movable() && !gone.contains(&(&pod.namespace, &pod.name)));
+        }
+        Cow::Owned(after)
+    }
 }
 
 /// A NodePool with every instance type that its EC2NodeClass could launch, before its requirements
@@ -59,6 +89,13 @@ pub struct StateNode {
     pub price: Option<f64>,
 }
 
+impl StateNode {
+    /// Whether the node is leaving and lists no pod, so that no scheduling rule counts it.
+    pub fn is_vacated(&self) -> bool {
+        self.state == NodePhase::Leaving && self.pods.is_empty()
+    }
+}
+
 /// What a [`StateNode`] is good for in a plan.
 #[derive(Debug, Clone, Copy, Default, PartialEq, Eq)]
 pub enum NodePhase {
@@ -71,7 +108,8 @@ pub enum NodePhase {
     /// The node is cordoned or not Ready. It takes no pods, but its own pods count for spread and
     /// affinity.
     Closed,
-    /// The node is being removed. It takes no pods, and counts only towards limits.
+    /// The node is being removed. It takes no pods, and counts towards limits. It counts for spread
+    /// and affinity while it has pods with nowhere to go: see [`Snapshot::after_moving`].
     Leaving,
 }
 

@@ -18,6 +18,8 @@ struct DomainState {
     /// The anti-affinities here that exempt some pods. Each counts in its wide group and in its
     /// exempt group.
     exclusions: Exclusions,
+    /// A pending member still runs in this domain, on a node that is leaving.
+    is_anchor: bool,
 }
 
 /// How many pods of each topology group are in each domain.
@@ -27,6 +29,8 @@ pub struct DomainCounts {
     domains: Vec<Vec<DomainState>>,
     /// The total for each group, including the groups that are counted by hostname.
     members: Vec<u32>,
+    /// For each group, whether its first member must go to an anchor.
+    anchored: Vec<bool>,
 }
 
 /// A pod as topology sees it: the groups that count it, and its own rules.
@@ -53,6 +57,16 @@ impl DomainCounts {
         Self {
             domains,
             members: vec![0; groups.len()],
+            anchored: vec![false; groups.len()],
+        }
+    }
+
+    /// Notes that a pending member of a group still runs in a domain. `None` stands for a domain
+    /// that no target is in.
+    pub fn anchor(&mut self, group: usize, domain: Option<usize>) {
+        self.anchored[group] = true;
+        if let Some(domain) = domain {
+            self.domains[group][domain].is_anchor = true;
         }
     }
 
@@ -165,7 +179,11 @@ impl DomainCounts {
                     .is_none_or(|wide| wide.members == here.members),
                 None => here.members == 0,
             },
-            RuleKind::Affinity => here.members > 0 || self.may_be_first(pod, rule),
+            RuleKind::Affinity => {
+                let may_start_here =
+                    here.is_anchor || !(rule.required && self.anchored[rule.group]);
+                here.members > 0 || (may_start_here && self.may_be_first(pod, rule))
+            }
             RuleKind::Spread {
                 max_skew,
                 min_domains,

@@ -17,6 +17,7 @@ mod domain_counts;
 mod finish;
 mod hostname_counts;
 mod intern;
+mod leaving;
 mod limits;
 mod pack;
 mod place;
@@ -30,6 +31,10 @@ use crate::problem::SchedulingProblem;
 /// Finds the cheapest legal nodes for a snapshot's pending pods. [`Plan::lower_bound`] is left at
 /// zero.
 pub fn plan(snapshot: &Snapshot) -> Plan {
+    leaving::plan(snapshot, pack)
+}
+
+fn pack(snapshot: &Snapshot) -> Plan {
     // The smaller problem is faster, but only the full one can explain an unschedulable pod.
     let lean = SchedulingProblem::lean(snapshot);
     match lean
@@ -44,6 +49,10 @@ pub fn plan(snapshot: &Snapshot) -> Plan {
 
 /// Does what [`plan`] does, and also computes [`Plan::lower_bound`].
 pub fn plan_with_bound(snapshot: &Snapshot) -> Plan {
+    leaving::plan(snapshot, pack_with_bound)
+}
+
+fn pack_with_bound(snapshot: &Snapshot) -> Plan {
     let problem = SchedulingProblem::new(snapshot);
     let placed = place::with_packer(&problem);
     let lower_bound = finish::lower_bound(&placed.draft);
@@ -56,5 +65,7 @@ pub fn plan_with_bound(snapshot: &Snapshot) -> Plan {
 /// Plans by first fit, one pod at a time and without the packer. Callers fall back on this when a
 /// plan fails `joiner_verify`.
 pub fn plan_pod_by_pod(snapshot: &Snapshot) -> Plan {
-    finish::finish(place::pod_by_pod(&SchedulingProblem::new(snapshot)))
+    leaving::plan(snapshot, |snapshot| {
+        finish::finish(place::pod_by_pod(&SchedulingProblem::new(snapshot)))
+    })
 }

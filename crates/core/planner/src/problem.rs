@@ -200,8 +200,15 @@ impl<'a> SchedulingProblem<'a> {
                 .flat_map(|rule| [rule.group, topology.counted_and_exempt(rule.group).0])
                 .chain(memberships.iter().flat_map(|groups| groups.iter().copied())),
         );
-        let (domain_counts, state_node_counts) =
+        let (mut domain_counts, state_node_counts) =
             running_pods.count(&targets, &topology, &index, &relevant);
+        crate::leaving::anchor_groups(
+            snapshot,
+            &topology,
+            &replica_groups,
+            &memberships,
+            &mut domain_counts,
+        );
 
         let node_shapes =
             NodeShapes::new(snapshot, &targets, &daemons, &dimensions, requests.values());
@@ -354,7 +361,7 @@ fn state_nodes_in_order(snapshot: &Snapshot) -> Vec<&StateNode> {
         .state_nodes
         .iter()
         .map(|state_node| &**state_node)
-        .filter(|state_node| state_node.state != NodePhase::Leaving);
+        .filter(|state_node| !state_node.is_vacated());
     staying
         .sorted_by_key(|state_node| {
             (

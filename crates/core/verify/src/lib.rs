@@ -35,6 +35,7 @@ type PodsByNode<'a> = BTreeMap<&'a str, Vec<&'a Pod>>;
 
 /// Returns every rule that `plan` breaks.
 pub fn check(snapshot: &Snapshot, plan: &Plan) -> Vec<Violation> {
+    let snapshot = &*snapshot.after_moving(plan.placed_pods());
     let mut violations = Vec::new();
     check_names(snapshot, plan, &mut violations);
     let mut placed = PodsByNode::new();
@@ -185,10 +186,14 @@ fn final_state<'a>(
 ) -> PodIndex<'a> {
     let mut index = PodIndex::new(&snapshot.namespaces);
     let matters = running_pods_that_matter(placed.values().flatten().copied(), bought);
+    index.leaving = (snapshot.state_nodes.iter())
+        .filter(|state_node| state_node.state == NodePhase::Leaving)
+        .map(|state_node| (state_node.name.as_str(), NodeView::of(state_node)))
+        .collect();
     for state_node in snapshot
         .state_nodes
         .iter()
-        .filter(|state_node| state_node.state != NodePhase::Leaving)
+        .filter(|state_node| !state_node.is_vacated())
     {
         let position = index.add_node(NodeView::of(state_node));
         let running = state_node.pods.iter().filter(|pod| matters(pod));

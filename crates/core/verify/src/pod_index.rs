@@ -49,6 +49,8 @@ pub(crate) struct ReplicaGroup<'a> {
     pub spec: &'a PodSpec,
     pub entries: Vec<PodsOnNode<'a>>,
     pub has_planned: bool,
+    /// For each planned pod that still runs on a leaving node, that node.
+    pub origins: Vec<NodeView<'a>>,
 }
 
 /// Some replica groups, by their labels.
@@ -105,6 +107,8 @@ pub(crate) struct PodIndex<'a> {
     pub replica_groups: Vec<ReplicaGroup<'a>>,
     /// The replica groups that have required anti-affinity.
     pub with_anti_affinity: Vec<usize>,
+    /// The nodes that are leaving, by name.
+    pub leaving: FxHashMap<&'a str, NodeView<'a>>,
     by_spec: FxHashMap<(&'a str, *const PodSpec), usize>,
     namespaces: FxHashMap<&'a str, LabelIndex<'a>>,
     all_namespaces: LabelIndex<'a>,
@@ -119,6 +123,7 @@ impl<'a> PodIndex<'a> {
             nodes: Vec::new(),
             replica_groups: Vec::new(),
             with_anti_affinity: Vec::new(),
+            leaving: FxHashMap::default(),
             by_spec: FxHashMap::default(),
             namespaces: FxHashMap::default(),
             all_namespaces: LabelIndex::default(),
@@ -170,6 +175,7 @@ impl<'a> PodIndex<'a> {
                 spec,
                 entries: Vec::new(),
                 has_planned: false,
+                origins: Vec::new(),
             });
             if !spec.anti_affinity.is_empty() {
                 self.with_anti_affinity.push(id);
@@ -187,7 +193,11 @@ impl<'a> PodIndex<'a> {
             }
         }
         let replica_group = &mut self.replica_groups[id];
-        replica_group.has_planned |= entry.presence == Presence::Planned;
+        if entry.presence == Presence::Planned {
+            replica_group.has_planned = true;
+            let origin = entry.pod.and_then(|pod| pod.node_name.as_deref());
+            (replica_group.origins).extend(origin.and_then(|name| self.leaving.get(name)));
+        }
         match replica_group.entries.last_mut() {
             Some(last) if last.position == entry.position && last.presence == entry.presence => {
                 last.count += 1

@@ -3,6 +3,7 @@
 //! Each builds an index of the cluster and asks the engine's own logic, so a preview agrees with
 //! what the controller would do. Nothing here does I/O.
 
+mod demand;
 pub mod diff;
 pub mod migrate;
 mod node;
@@ -12,9 +13,9 @@ mod static_nodes;
 use joiner_model::{Plan, PlannedNode, Pod};
 use serde::Serialize;
 
+pub use demand::ClusterDemand;
 pub use node::{DisruptionState, NodeReport, explain_node};
 pub use pod::{PodReport, PodState, explain_pod};
-pub use static_nodes::StaticNodes;
 
 /// The node that a plan puts a pod on.
 #[derive(Debug, Clone, PartialEq, Serialize)]

@@ -8,7 +8,7 @@ use joiner_model::{NodePhase, Phase, Pod, Snapshot};
 use joiner_verify::{BindingChecker, Rule};
 use serde::Serialize;
 
-use crate::{PlannedPlacement, destinations};
+use crate::{ClusterDemand, PlannedPlacement, destinations};
 
 /// How far a pod is from having a node.
 #[derive(Debug, Clone, Copy, PartialEq, Eq, Serialize)]
@@ -43,7 +43,7 @@ pub struct PodReport {
     pub refused_by: BTreeMap<String, usize>,
 }
 
-pub fn explain_pod(index: &Index, pod: &Arc<Pod>) -> PodReport {
+pub fn explain_pod(index: &mut Index, pod: &Arc<Pod>) -> PodReport {
     let report = |state, summary| PodReport {
         pod: pod.id(),
         state,
@@ -54,9 +54,10 @@ pub fn explain_pod(index: &Index, pod: &Arc<Pod>) -> PodReport {
     if let Some((state, summary)) = without_plan(index, pod) {
         return report(state, summary);
     }
-    let mut snapshot = index.snapshot();
-    snapshot.pending.retain(|other| !other.spec.gated);
-    let plan = joiner_planner::plan(&snapshot);
+    let snapshot = index.snapshot_for(Vec::new());
+    let mut demand = ClusterDemand::of(index);
+    demand.snapshot.pending.retain(|other| !other.spec.gated);
+    let plan = demand.plan();
     let is_it = |other: &Pod| (&other.namespace, &other.name) == (&pod.namespace, &pod.name);
     let destination = destinations(&plan, is_it).pop();
     let (state, summary) = match &destination {

@@ -13,7 +13,7 @@ use joiner_model::{
 };
 
 /// The nodes that static NodePools would launch, and warnings about those that they cannot.
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub struct StaticNodes {
     nodes: Vec<PlannedNode>,
     warnings: Vec<PlanWarning>,

@@ -96,16 +96,13 @@ impl Reconciler for Provisioner {
         let ProvisioningSolution {
             kind,
             revision,
-            mut plan,
-            faults,
+            verified,
         } = *solution;
-        if let Some(fault) = faults.first() {
+        if let Some(warning) = verified.warning() {
             cx.outbox.measure(PlansRejected.increment());
-            cx.outbox.warn(format!(
-                "a plan broke {} rules and was replaced by a simpler one; the first: {fault}",
-                faults.len()
-            ));
+            cx.outbox.warn(warning);
         }
+        let mut plan = verified.plan;
         let batch = self.batch(kind);
         batch.running = false;
         batch.unplaced = plan

@@ -13,7 +13,7 @@ pub struct Strategy {
 impl Default for Strategy {
     fn default() -> Self {
         Self {
-            pack: super::pod_affinity::plan,
+            pack: joiner_planner::plan,
             max_replacements: usize::MAX,
         }
     }

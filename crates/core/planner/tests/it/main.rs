@@ -2,6 +2,7 @@
 
 mod cases;
 mod colocation;
+mod leaving;
 mod optimum;
 mod prices;
 mod priority;

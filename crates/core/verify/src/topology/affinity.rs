@@ -1,7 +1,7 @@
 //! Checks required pod affinity: there must be an order of binding in which each pod finds a
 //! matching pod in its domain.
 
-use joiner_model::AffinityTerm;
+use joiner_model::{AffinityTerm, keys};
 use rustc_hash::FxHashSet;
 
 use super::{grouped, violation};
@@ -122,7 +122,7 @@ impl<'c, 'a> AffinityGroup<'c, 'a> {
     /// been bound before it.
     fn bind_first(
         &mut self,
-        index: &PodIndex,
+        index: &PodIndex<'a>,
         bound_first: &mut FxHashSet<usize>,
     ) -> Option<GroupOnNode> {
         let in_a_domain = |entry| {
@@ -146,11 +146,41 @@ impl<'c, 'a> AffinityGroup<'c, 'a> {
                 index.replica_groups[*id].spec,
             )
         };
+        let anchors = self.anchors(index);
+        let may_go_first = |waiting: &(usize, &PodsOnNode)| {
+            matches_itself(waiting)
+                && anchors.iter().all(|(key, domains)| {
+                    (index.domain(waiting.1, key)).is_some_and(|domain| domains.contains(domain))
+                })
+        };
         let (id, entry) = self
             .waiting
-            .remove(self.waiting.iter().position(matches_itself)?);
+            .remove(self.waiting.iter().position(may_go_first)?);
         bound_first.insert(id);
         Some((id, entry.position))
+    }
+
+    /// Returns, for each topology key, the domains in which the first pod finds the others still
+    /// running on leaving nodes. A pod that is alone finds none, and no pod can join a leaving node
+    /// itself.
+    fn anchors(&self, index: &PodIndex<'a>) -> Vec<(&'a str, FxHashSet<&'a str>)> {
+        let planned = entries(index, &self.matching)
+            .filter(|(_, entry)| entry.presence == Presence::Planned)
+            .map(|(_, entry)| entry.count);
+        if planned.sum::<u32>() < 2 {
+            return Vec::new();
+        }
+        let domains = |key| -> FxHashSet<_> {
+            let groups = self.matching.iter().map(|id| &index.replica_groups[*id]);
+            (groups.flat_map(|group| &group.origins))
+                .filter_map(|origin| origin.domain(key))
+                .collect()
+        };
+        (self.terms.iter().map(|term| term.topology_key.as_str()))
+            .filter(|key| *key != keys::HOSTNAME)
+            .map(|key| (key, domains(key)))
+            .filter(|(_, domains)| !domains.is_empty())
+            .collect()
     }
 }
 

@@ -1,6 +1,7 @@
 //! Tests of the verifier with legal plans, and with plans that break one rule on purpose.
 
 mod binding;
+mod leaving;
 mod one_node;
 mod topology;
 

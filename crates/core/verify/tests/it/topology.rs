@@ -98,7 +98,7 @@ fn a_spread_is_not_blamed_for_what_was_there_or_for_pods_without_it() {
     for (state, zone, expected) in [
         (NodePhase::Ready, "b", ""),
         (NodePhase::Closed, "a", "Spread"),
-        (NodePhase::Leaving, "a", ""),
+        (NodePhase::Leaving, "a", "Spread"),
     ] {
         let faults = broken(|case| {
             case.state_node("h", "a", &[&web; 4]).state = state;

@@ -50,7 +50,7 @@ pub struct Args {
 
 pub fn run(args: Args) -> Result<ExitStatus> {
     let input = args.input.load()?;
-    let index = Index::of(
+    let mut index = Index::of(
         Arc::new(input.catalog),
         Arc::new(input.settings),
         input.objects,
@@ -61,13 +61,13 @@ pub fn run(args: Args) -> Result<ExitStatus> {
                 .name
                 .split_once('/')
                 .unwrap_or((&args.input.namespace, &args.name));
-            let pod = index.pod(namespace, name).with_context(|| {
+            let pod = index.pod(namespace, name).cloned().with_context(|| {
                 format!(
                     "there is no pod {namespace}/{name}; a workload's pods in files are named \
                      WORKLOAD-0 and so on"
                 )
             })?;
-            let report = explain_pod(&index, pod);
+            let report = explain_pod(&mut index, &pod);
             args.output.print(&report, || pod_text(&report))?;
             report.state == PodState::Unschedulable
         }

@@ -7,8 +7,7 @@ mod table;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use joiner_model::{Plan, Snapshot};
-use joiner_preview::StaticNodes;
+use joiner_preview::ClusterDemand;
 
 use crate::exit::ExitStatus;
 use crate::input::InputArgs;
@@ -53,19 +52,16 @@ pub fn run(args: Args) -> Result<ExitStatus> {
     let mut timings = Timings::default();
     let start = Instant::now();
     let mut input = args.input.load()?;
-    let mut index = input.index();
-    let static_nodes = StaticNodes::launch(&mut index);
-    let mut snapshot = index.snapshot();
-    snapshot
-        .pending
-        .extend(joiner_engine::disruption::buffer_pods(&index));
-    drop(index);
+    let demand = ClusterDemand::of(&mut input.index());
     timings.read = start.elapsed();
-    let Some(mut plan) = verified_plan(&snapshot, &mut timings) else {
-        output::error("no plan passed verification; this is a bug in Joiner, not in the input");
-        return Ok(ExitStatus::Findings);
-    };
-    static_nodes.add_to(&mut plan);
+    let verified = demand.packed_by(|snapshot| {
+        let plan = joiner_planner::plan_with_bound(snapshot);
+        timings.solve = start.elapsed() - timings.read;
+        plan
+    });
+    timings.verify = start.elapsed() - timings.read - timings.solve;
+    verified.warning().iter().for_each(output::warn);
+    let mut plan = verified.plan;
     if let Some(cause) = &input.no_pool {
         plan.unplaced
             .iter_mut()
@@ -73,7 +69,7 @@ pub fn run(args: Args) -> Result<ExitStatus> {
     }
     plan.warnings.iter().for_each(output::warn);
     args.output.print(&PlanDocument::new(&plan, &input), || {
-        table::render(&plan, &snapshot, args.all_nodes)
+        table::render(&plan, &demand.snapshot, args.all_nodes)
     })?;
     let plan_warnings: Vec<_> = plan.warnings.iter().map(ToString::to_string).collect();
     let remarks = [
@@ -94,34 +90,6 @@ pub fn run(args: Args) -> Result<ExitStatus> {
     } else {
         ExitStatus::Findings
     }))
-}
-
-/// Returns the packer's plan. If the verifier rejects it, the simpler first-fit planner is tried.
-fn verified_plan(snapshot: &Snapshot, timings: &mut Timings) -> Option<Plan> {
-    for planner in [
-        joiner_planner::plan_with_bound,
-        joiner_planner::plan_pod_by_pod,
-    ] {
-        let plan = timed(&mut timings.solve, || planner(snapshot));
-        let faults = timed(&mut timings.verify, || {
-            joiner_verify::check(snapshot, &plan)
-        });
-        let Some(first) = faults.first() else {
-            return Some(plan);
-        };
-        output::warn(format_args!(
-            "a plan failed verification and was dropped: {first} ({} in all)",
-            faults.len()
-        ));
-    }
-    None
-}
-
-fn timed<T>(total: &mut Duration, work: impl FnOnce() -> T) -> T {
-    let start = Instant::now();
-    let result = work();
-    *total += start.elapsed();
-    result
 }
 
 impl Timings {

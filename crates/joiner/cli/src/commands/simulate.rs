@@ -108,6 +108,12 @@ pub fn run(args: Args) -> Result<ExitStatus> {
             "{violation}; this is a bug in Joiner, not in the input"
         ));
     }
+    if result.rejected_plans > 0 {
+        output::error(format_args!(
+            "{} failed verification; this is a bug in Joiner, not in the input",
+            units::count_with_noun(result.rejected_plans, "plan")
+        ));
+    }
     args.output.print(&result, || result.text())?;
     args.report.write(|| result.report(&sim))?;
     Ok(input.status.max(if result.has_findings() {

@@ -318,3 +318,15 @@ fn both_commands_write_a_page_that_needs_nothing_else() {
         );
     }
 }
+
+#[test]
+fn a_pod_that_could_have_a_node_and_still_waits_is_a_finding() {
+    for (length, code, waiting) in [("20s", 1, &["default/web-0"][..]), ("5m", 0, &[])] {
+        let ran = simulate(&[POOL, WEB], timeline("events: []"), &["--for", length]);
+        let outcome = ran.json();
+        assert_eq!(ran.code, code, "{ran:#?}");
+        assert_eq!(outcome["stillWaiting"], serde_json::json!(waiting));
+        assert_eq!(outcome["unschedulable"], serde_json::json!([]));
+        assert_eq!(outcome["rejectedPlans"], 0);
+    }
+}

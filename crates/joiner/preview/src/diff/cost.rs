@@ -9,7 +9,7 @@ use joiner_model::{DaemonSet, Object, Plan, PlannedNode, Pod, keys};
 use serde::Serialize;
 
 use super::side::{DiffSide, node_of, runs_on, workload_of};
-use crate::StaticNodes;
+use crate::ClusterDemand;
 
 /// Pods of one workload that would be unschedulable for the same reason.
 #[derive(Debug, Clone, PartialEq, Serialize)]
@@ -33,15 +33,7 @@ pub struct DaemonSetCost {
 
 /// Plans all of a side's pods, as if its NodePools had no nodes yet.
 pub(super) fn plan(side: &DiffSide) -> Plan {
-    let mut index = side.without_nodes().index();
-    let static_nodes = StaticNodes::launch(&mut index);
-    let mut snapshot = index.snapshot();
-    snapshot
-        .pending
-        .extend(joiner_engine::disruption::buffer_pods(&index));
-    let mut plan = joiner_planner::plan(&snapshot);
-    static_nodes.add_to(&mut plan);
-    plan
+    ClusterDemand::of(&mut side.without_nodes().index()).plan()
 }
 
 /// Returns the pods that only the change makes unschedulable. Replicas are interchangeable, so for

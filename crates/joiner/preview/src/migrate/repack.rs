@@ -6,8 +6,8 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use joiner_engine::Index;
 use joiner_engine::disruption::{buffer_pods, disruption_statuses};
+use joiner_engine::{Index, VerifiedPlan};
 use joiner_model::{
     NodePhase, Object, PlannedNode, SignedDuration, Snapshot, StateNode, Timestamp,
 };
@@ -99,7 +99,7 @@ pub(super) fn estimate(index: &Index, now: Timestamp) -> Option<RepackEstimate> 
     let mut memory = SearchCache::default();
     for _ in 0..MAX_PASSES {
         let simulator =
-            RemovalSimulator::new(&snapshot, RemovalOptions::default(), &churn_penalties);
+            RemovalSimulator::new(&snapshot, VerifiedPlan::for_removals(), &churn_penalties);
         let mut finding = remove_empty(&simulator, &candidates, &budgets);
         if finding.found.is_none() {
             finding = consolidate(&simulator, &candidates, &budgets, &mut memory);

@@ -4,10 +4,9 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use joiner_model::{NodePhase, Pod, Snapshot, StateNode};
+use joiner_model::{Pod, Snapshot, StateNode};
 
 use super::Index;
-use super::nodes::{Departure, NodeEntry};
 use super::pods::has_wide_anti_affinity;
 
 impl Index {
@@ -19,13 +18,9 @@ impl Index {
             .iter()
             .filter(|(id, pod)| pod.is_movable() && self.nominations.get(id).is_none());
         let displaced = self.waiting().filter(|pod| pod.node_name.is_some());
-        self.snapshot_for(
-            unbound
-                .map(|(_, pod)| pod)
-                .chain(displaced)
-                .cloned()
-                .collect(),
-        )
+        // As in the controller, displaced pods have the first claim on room.
+        let pending = displaced.chain(unbound.map(|(_, pod)| pod));
+        self.snapshot_for(pending.cloned().collect())
     }
 
     /// Takes a snapshot with these pending pods. Its state nodes include the pods that are
@@ -41,47 +36,12 @@ impl Index {
             .filter(|entry| self.node_of(&entry.claim).is_none());
         let claims = without_node
             .map(|entry| self.planned_state_node(&entry.built, Some(&entry.claim), None));
-        let lingering = self
-            .nodes
-            .node_entries()
-            .filter_map(|entry| self.state_node_for_lingering_pods(entry));
         Snapshot {
             pools: self.pools().map(|pool| self.supply_of(pool)).collect(),
             unavailable_offerings: self.unavailable_offerings().keys().cloned().collect(),
             pending,
-            ..self.snapshot_of(nodes.chain(claims).chain(lingering).collect())
+            ..self.snapshot_of(nodes.chain(claims).collect())
         }
-    }
-
-    /// The planner leaves a draining node out of every topology spread. But its `do-not-disrupt`
-    /// pods may stay for long, and kube-scheduler counts them meanwhile. They therefore get a
-    /// closed state node of their own, which belongs to no NodePool.
-    fn state_node_for_lingering_pods(&self, entry: &NodeEntry) -> Option<Arc<StateNode>> {
-        if entry.departure
-            != (Departure::Draining {
-                has_deadline: false,
-            })
-        {
-            return None;
-        }
-        let actual = self.actual_state_node(&entry.built, None, Some(&entry.node));
-        let lingers = |pod: &&Arc<Pod>| {
-            self.needs_room(pod)
-                && !self.is_provisionable(pod)
-                && pod.spec.spread.iter().any(|spread| spread.required)
-        };
-        let pods: Vec<_> = actual.pods.iter().filter(lingers).cloned().collect();
-        if pods.is_empty() {
-            return None;
-        }
-        Some(Arc::new(StateNode {
-            name: format!("{} (draining)", actual.name),
-            state: NodePhase::Closed,
-            labels: actual.labels.clone(),
-            taints: actual.taints.clone(),
-            pods,
-            ..StateNode::default()
-        }))
     }
 
     /// Takes a snapshot of what kube-scheduler would see when it made these bindings, which is only

@@ -59,13 +59,7 @@ impl Index {
     ) -> Arc<StateNode> {
         let build = || {
             let mut state_node = self.actual_state_node(built, claim, node).clone();
-            if state_node.state == NodePhase::Leaving {
-                // A pod with an affinity stays listed, because it may still draw other pods to its
-                // zone.
-                Arc::make_mut(&mut state_node)
-                    .pods
-                    .retain(|pod| !self.needs_room(pod) || !pod.spec.affinity.is_empty());
-            } else if let Some(id) = self
+            if let Some(id) = self
                 .state_node_id(&state_node.name)
                 .filter(|id| self.is_nominated(id))
             {

@@ -14,10 +14,10 @@ use super::expiration::expires_at;
 use super::repair::Repair;
 use super::{budget_warning, buffer_pods, static_pools};
 use crate::cache::Index;
-use crate::solve::Strategy;
 use crate::solve::disruption::{
     AllowedDisruptions, CandidateSet, DisruptionProblem, DisruptionRequest, settle,
 };
+use crate::solve::{Strategy, VerifiedPlan};
 
 /// Everything that bears on whether one node is disrupted.
 #[derive(Debug, Clone)]
@@ -53,7 +53,8 @@ pub fn assess(index: &Index, now: Timestamp, claim: &Arc<NodeClaim>) -> Option<A
     snapshot.pending.extend(buffer_pods(index));
     let awaited = settle(&mut snapshot, RemovalOptions::default());
     let churn_penalties = ChurnPenalties::new();
-    let simulator = RemovalSimulator::new(&snapshot, RemovalOptions::default(), &churn_penalties);
+    let simulator =
+        RemovalSimulator::new(&snapshot, VerifiedPlan::for_removals(), &churn_penalties);
     let alone = [evaluation
         .node
         .as_ref()

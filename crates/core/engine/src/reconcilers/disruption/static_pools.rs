@@ -16,6 +16,7 @@ use crate::decision_reason::DecisionReason;
 use crate::interface::Decision;
 use crate::node_claims;
 use crate::outbox::Priority;
+use crate::solve::VerifiedPlan;
 
 /// One scan launches or removes at most this many nodes of a NodePool.
 const MAX_PER_SCAN: usize = 200;
@@ -77,10 +78,7 @@ pub fn nodes_for(index: &Index, pool: &NodePool, count: usize) -> Result<Vec<Pla
     }) {
         Arc::make_mut(state_node).pods.push(Arc::new(pod.clone()));
     }
-    let mut plan = joiner_planner::plan(&snapshot);
-    if let Some(fault) = joiner_verify::check(&snapshot, &plan).first() {
-        return Err(format!("its plan broke a rule: {fault}"));
-    }
+    let mut plan = VerifiedPlan::of(&snapshot).plan;
     for node in &mut plan.nodes {
         node.pods.clear();
         node.requests -= &pod.spec.requests;

@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::buffer_pods::is_buffer_pod;
 use crate::cache::{Index, PodShape};
-use crate::solve::provisioning::{placed_pods, prune};
+use crate::solve::verified::{Pruning, prune};
 
 /// Keeps the part of a plan that is still needed and legal. Returns whether every pod that still
 /// waits has kept its room.
@@ -40,7 +40,7 @@ pub(super) fn rebase(index: &Index, plan: &mut Plan, keep_oversized: bool) -> bo
     if plan.nodes.is_empty() && plan.placements.is_empty() {
         return all_kept;
     }
-    prune(index.snapshot_for(Vec::new()), plan).is_empty() && all_kept
+    !prune(index.snapshot_for(Vec::new()), plan, Pruning::Nodes) && all_kept
 }
 
 /// Finds the pods that take the place of a plan's pods.
@@ -52,7 +52,8 @@ struct Substitutes<'a> {
 
 impl<'a> Substitutes<'a> {
     fn new(index: &'a Index, plan: &Plan) -> Self {
-        let planned: FxHashSet<_> = placed_pods(plan)
+        let planned: FxHashSet<_> = plan
+            .placed_pods()
             .map(|pod| (&pod.namespace, &pod.name))
             .collect();
         let mut newcomers = FxHashMap::<_, Vec<_>>::default();

@@ -3,7 +3,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use joiner_engine::Index;
+use joiner_engine::{Index, VerifiedPlan};
+use joiner_model::metrics::{PlansRejected, Series};
 use joiner_model::{CapacityType, Resources, Timestamp, keys};
 use joiner_sim_memory::{Machine, Sim};
 use serde::{Serialize, Serializer};
@@ -31,6 +32,10 @@ pub struct SimulationResult<'a> {
     launches: u64,
     nodes: Vec<FinalNode<'a>>,
     unschedulable: Vec<FinalUnschedulablePod>,
+    /// These pods have no node at the end, although a plan finds them one.
+    still_waiting: Vec<String>,
+    /// This many plans failed verification.
+    pub rejected_plans: usize,
     decisions: Vec<DecisionEntry<'a>>,
     pub violations: Vec<String>,
     notes: &'a [String],
@@ -93,7 +98,18 @@ impl<'a> SimulationResult<'a> {
             sim.config.settings.clone(),
             sim.cluster().objects().cloned(),
         );
-        let unplaced = joiner_planner::plan(&index.snapshot()).unplaced;
+        let last = VerifiedPlan::of(&index.snapshot());
+        let rejected = sim.log.counters.get(PlansRejected::DESCRIPTOR.name);
+        let rejected_plans =
+            rejected.map_or(0, |count| *count as usize) + usize::from(!last.faults.is_empty());
+        let unplaced = last.plan.unplaced;
+        let excused: BTreeSet<_> = (unplaced.iter().flat_map(|group| &group.pods))
+            .map(|pod| pod.id())
+            .collect();
+        let still_waiting = (sim.waiting_pods().into_iter())
+            .filter(|pod| !pod.spec.gated)
+            .map(|pod| pod.id())
+            .filter(|id| !excused.contains(id));
         let unschedulable = (unplaced.iter()).flat_map(|group| {
             group.pods.iter().map(|pod| FinalUnschedulablePod {
                 pod: pod.id(),
@@ -126,6 +142,8 @@ impl<'a> SimulationResult<'a> {
                 .map(|machine| FinalNode::new(sim, machine))
                 .collect(),
             unschedulable: unschedulable.collect(),
+            still_waiting: still_waiting.collect(),
+            rejected_plans,
             decisions: sim.log.decisions.iter().map(decision).collect(),
             violations: sim.log.violations.iter().map(violation).collect(),
             notes: &input.notes,
@@ -136,7 +154,18 @@ impl<'a> SimulationResult<'a> {
     }
 
     pub fn has_findings(&self) -> bool {
-        !self.unschedulable.is_empty() || !self.violations.is_empty()
+        !self.unschedulable.is_empty()
+            || !self.still_waiting.is_empty()
+            || !self.violations.is_empty()
+            || self.rejected_plans > 0
+    }
+
+    fn still_waiting_text(&self) -> Option<String> {
+        let first = self.still_waiting.first()?;
+        Some(format!(
+            "Still waiting at the end: {} that could have a node, such as {first}",
+            count_with_noun(self.still_waiting.len(), "pod")
+        ))
     }
 
     fn title(&self) -> String {
@@ -189,6 +218,7 @@ impl<'a> SimulationResult<'a> {
             self.by_reason(),
             self.by_type(),
             waiting.chain(more).collect::<Vec<_>>().join("\n"),
+            self.still_waiting_text().unwrap_or_default(),
         ];
         sections
             .into_iter()
@@ -295,7 +325,7 @@ impl<'a> SimulationResult<'a> {
             nodes: self.nodes.iter().map(FinalNode::row).collect(),
             decisions: self.decisions.iter().map(decision).collect(),
             waiting: self.waiting.clone(),
-            notes: notes.cloned().collect(),
+            notes: (self.still_waiting_text().into_iter().chain(notes.cloned())).collect(),
         }
     }
 }
